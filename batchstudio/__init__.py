@@ -1,0 +1,37 @@
+"""A flight recorder and debugger for batched MuJoCo.
+
+Each public name is loaded on first use, so importing the package loads neither JAX nor MuJoCo.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from batchstudio import overlays
+    from batchstudio.api import Simulation, view
+    from batchstudio.errors import Error
+    from batchstudio.history.frame import Frame
+    from batchstudio.history.history import Episode, History
+
+__all__ = ["Episode", "Error", "Frame", "History", "Simulation", "overlays", "view"]
+
+_HOMES = {
+    "Episode": "history.history",
+    "Error": "errors",
+    "Frame": "history.frame",
+    "History": "history.history",
+    "Simulation": "api",
+    "view": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "overlays":
+        return importlib.import_module(f"{__name__}.overlays")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

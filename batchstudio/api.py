@@ -1,0 +1,128 @@
+"""Turns names and paths into objects, and wires them together."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+
+from batchstudio import errors
+from batchstudio.history.history import History
+from batchstudio.rl import policies, tasks
+from batchstudio.steppers import compiling
+from batchstudio.steppers.batch import Batch
+from batchstudio.steppers.env import Channels, Policy, Task
+
+_DEFAULT_CPU_ENVS = 32
+_DEFAULT_ACCELERATOR_ENVS = 4096
+
+
+class Simulation:
+    """A batch of envs that steps on the device, and keeps the last seconds of every one there.
+
+    Making one compiles all that it will run, so no later call has to.
+
+    Args:
+        task: A built-in name, a model file or an `MjModel`, `module:factory`, or an `Env`.
+        backend: The engine. Left out, it is an `Env`'s own, and otherwise `mjx`.
+        num_envs: Left out, 32 on a CPU and 4,096 on an accelerator.
+        history: How many simulated seconds the ring holds at least.
+        seed: Env `i` is first reset with `split(PRNGKey(seed), num_envs)[i]`.
+        policy: `zero`, `random`, `module:function`, or `fn(obs, rng) -> action` for one env. Left
+            out, it is the task's own controller, or `zero`.
+        episode_length: In steps. Left out, it is the task's own, or there is no limit.
+        channels: `fn(state) -> {name: array}` for one env, recorded beside the rest.
+        keyframe: The keyframe at which a bare model starts, in place of `qpos0`.
+        reset_noise: The standard deviation of the noise on a bare model's first `qvel`.
+
+    Raises:
+        Error: For anything that the user can mend, before the long compile.
+    """
+
+    def __init__(
+        self,
+        task: Any = "quadruped",
+        *,
+        backend: str | None = None,
+        num_envs: int | None = None,
+        history: float = 5.0,
+        seed: int = 0,
+        policy: str | Policy | None = None,
+        episode_length: int | None = None,
+        channels: Channels | None = None,
+        keyframe: str | None = None,
+        reset_noise: float = 0.0,
+    ) -> None:
+        num_envs = errors.whole_number("--num-envs", _or_default(num_envs), 1)
+        history = errors.not_negative("--history", history)
+        seed = errors.whole_number("--seed", seed, 0, 2**32 - 1)
+        reset_noise = errors.not_negative("--reset-noise", reset_noise)
+        if episode_length is not None:
+            episode_length = errors.whole_number("--episode-length", episode_length, 1)
+        with compiling.disk_cache():
+            name, env = tasks.resolve(task, backend, keyframe, reset_noise)
+            length = episode_length or tasks.episode_length(env)
+            self._task = Task(name, env, policies.resolve(policy, env), length, channels)
+            self._batch = Batch(self._task, num_envs, history, seed)
+        self._history = History(self._batch.store)
+
+    @property
+    def history(self) -> History:
+        """The ring. It moves on as the simulation steps."""
+        return self._history
+
+    def step(self, count: int = 1) -> None:
+        """Queues `count` steps of every env, and returns at once."""
+        self._batch.step(errors.whole_number("The count of steps", count, 0))
+
+    def wait(self) -> None:
+        """Blocks until the device has done all that is queued."""
+        self._batch.wait()
+
+    def rewind(self, step: int) -> None:
+        """Takes the whole batch back to a step that is held, and drops the rows after it.
+
+        A negative step counts from the newest, which is -1.
+        """
+        self._batch.rewind(step)
+
+    def __repr__(self) -> str:
+        envs, step = self._history.num_envs, self._history.steps[-1]
+        return f"<Simulation of {envs} {self._task.name} envs at step {step}>"
+
+
+def view(
+    source: Simulation | History,
+    *,
+    viewer: str = "auto",
+    port: int | None = None,
+    public: bool = False,
+    overlays: Iterable[str] = ("command",),
+    plugins: Iterable[Any] = (),
+) -> None:
+    """Shows a simulation or a history, until the window is closed or Ctrl-C is pressed.
+
+    Args:
+        source: A simulation is stepped. A history is only played and scrubbed.
+        viewer: `studio` for a window, `web` for a browser, or `auto` for the first if there is a
+            display and otherwise the second.
+        port: The web viewer's port. Left out, the first free one from 8080.
+        public: Opens the web viewer to the network. It has no login.
+        overlays: The overlays that are on at the start.
+        plugins: Studio plugins to run beside ours.
+    """
+    # Studio and ImGui are loaded only by those who open a window.
+    from batchstudio.viewer import hosts, options
+
+    if not isinstance(source, Simulation | History):
+        raise errors.Error(f"view takes a Simulation or a History, not {type(source).__name__}.")
+    window = hosts.prepare(options.WindowOptions(viewer, port, public, tuple(overlays)))
+    if isinstance(source, Simulation):
+        hosts.run(source.history, source._batch, window, plugins)
+    else:
+        hosts.run(source, None, window, plugins)
+
+
+def _or_default(num_envs: int | None) -> int:
+    if num_envs is not None:
+        return num_envs
+    return _DEFAULT_CPU_ENVS if jax.default_backend() == "cpu" else _DEFAULT_ACCELERATOR_ENVS

@@ -1,0 +1,43 @@
+"""The errors that a user can mend, and help in wording them."""
+
+import difflib
+import numbers
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """Something that the user can mend. The message gives the cause and the fix."""
+
+
+class NotHeldError(Error, IndexError):
+    """A step or an env that the history does not hold."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> Error:
+    """Returns the error for a name that is not on offer, with the nearest ones that are."""
+    known = list(known)
+    near = difflib.get_close_matches(str(name), known)
+    hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+    offer = f"Choose from: {', '.join(known)}." if known else "There are none."
+    return Error(f"Unknown {kind} {name!r}.{hint} {offer}")
+
+
+def describe(error: BaseException) -> str:
+    """Returns an exception from someone else's code as text for one of our messages."""
+    return f"{type(error).__name__}: {str(error).strip()}"
+
+
+def whole_number(name: str, value: object, least: int, most: int = 2**31 - 1) -> int:
+    """Returns `value` as an int, or refuses it under `name`."""
+    if not isinstance(value, numbers.Integral) or int(value) < least:
+        raise Error(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    if int(value) > most:
+        raise Error(f"{name} can be {most} at most, not {value}.")
+    return int(value)
+
+
+def not_negative(name: str, value: object) -> float:
+    """Returns `value` as a finite float, or refuses it under `name`."""
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < float("inf"):
+        raise Error(f"{name} must be a finite number, 0 or more, not {value!r}.")
+    return float(value)

@@ -1,0 +1,68 @@
+"""Where each named array of a row lies once the row is packed."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """One array of a row.
+
+    Attributes:
+        shape: Its shape for one env and step.
+        dtype: Its type, which is never converted.
+        start: Its first column among the fields of that type.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    start: int
+
+    @property
+    def columns(self) -> slice:
+        return slice(self.start, self.start + math.prod(self.shape))
+
+
+class Layout:
+    """Packs a row's arrays side by side, into one block for each type.
+
+    So a step costs the device one write per type, however many channels there are, and no byte
+    is spent on padding.
+
+    Attributes:
+        fields: Each array by its name.
+        widths: The number of columns in each block that has any, by the name of its type.
+        record: The bytes of the blocks, in the order of `widths`, as a NumPy structured type.
+    """
+
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
+        """Lays out `arrays`: anything with the `shape` and `dtype` of one env's values."""
+        self.fields: dict[str, Field] = {}
+        widths: dict[np.dtype, int] = {}
+        for name, array in arrays.items():
+            dtype = np.dtype(array.dtype)
+            self.fields[name] = Field(tuple(array.shape), dtype, widths.get(dtype, 0))
+            widths[dtype] = self.fields[name].columns.stop
+        self.widths = {dtype.name: width for dtype, width in widths.items() if width}
+
+        block_starts, size = {}, 0
+        for dtype, width in widths.items():
+            block_starts[dtype] = size
+            size += width * dtype.itemsize
+        fields = self.fields.values()
+        self.record = np.dtype(
+            {
+                "names": list(self.fields),
+                "formats": [(field.dtype, field.shape) for field in fields],
+                "offsets": [block_starts[f.dtype] + f.start * f.dtype.itemsize for f in fields],
+                "itemsize": size,
+            }
+        )
+
+    @property
+    def row_bytes(self) -> int:
+        return self.record.itemsize

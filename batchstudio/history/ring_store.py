@@ -1,0 +1,98 @@
+"""The host's side of the ring: which steps it holds, and how rows leave the device."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from batchstudio.history import ring
+from batchstudio.history.layout import Layout
+from batchstudio.history.store import Origin, Request, Store
+
+# A gather compiles once for each size, so requests are padded to one of a few sizes.
+_GRID_SIZES = (16, 64)
+_BULK_BYTES = 8 << 20
+
+
+class RingStore(Store):
+    """The newest `capacity` rows of every env, on the device.
+
+    Attributes:
+        blocks: The device's arrays. Whoever donates them holds `lock` until `advance`.
+    """
+
+    def __init__(self, origin: Origin, layout: Layout, blocks: ring.Blocks) -> None:
+        """Takes over blocks that hold row 0."""
+        block = next(iter(blocks.values()))
+        self.capacity, num_envs, _ = block.shape
+        (device,) = block.devices()
+        super().__init__(origin, layout, np.arange(num_envs), range(1), device.device_kind)
+        self.blocks = blocks
+        self._gathers: dict[str | None, Callable[..., jax.Array]] = {
+            name: jax.jit(functools.partial(ring.gather_field, field))
+            for name, field in layout.fields.items()
+        }
+        self._gathers[None] = jax.jit(functools.partial(ring.gather_rows, layout))
+        # Compiled now, so that showing another env or step never has to.
+        for size in _GRID_SIZES:
+            self._gathers[None](blocks, np.zeros((2, size), np.int32))
+
+    @property
+    def nbytes(self) -> int:
+        return self.capacity * len(self.env_ids) * self.layout.row_bytes
+
+    def advance(self, blocks: ring.Blocks, count: int) -> None:
+        """Takes the blocks that will hold `count` more rows."""
+        stop = self.steps.stop + count
+        self.blocks = blocks
+        self.steps = range(max(self.steps.start, stop - self.capacity), stop)
+
+    def rewind(self, step: int) -> None:
+        """Drops the rows after `step`."""
+        self.steps = range(self.steps.start, step + 1)
+        self.revision += 1
+
+    def restart(self, blocks: ring.Blocks) -> None:
+        """Takes blocks that hold a new row 0."""
+        self.blocks = blocks
+        self.steps = range(1)
+        self.revision += 1
+
+    def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
+        field = None if channel is None else self.layout.fields[channel]
+        dtype, shape = (self.layout.record, ()) if field is None else (field.dtype, field.shape)
+        out = np.empty((len(steps), len(envs), *shape), dtype)
+        if not out.size:
+            return Request(lambda: out)
+
+        count = len(steps) * len(envs)
+        size = self._gather_size(count, math.prod(shape) * dtype.itemsize, bool(field and not shape))
+        target = out.reshape(count, -1).view(np.uint8)
+
+        def gather(start: int) -> jax.Array:
+            index = np.minimum(np.arange(start, start + size), count - 1)
+            pairs = [steps[index // len(envs)] % self.capacity, envs[index % len(envs)]]
+            return self._gathers[channel](self.blocks, np.array(pairs, np.int32))
+
+        def finish(start: int, piece: jax.Array) -> np.ndarray:
+            target[start : start + size] = np.asarray(piece)[: count - start].view(np.uint8)
+            return out
+
+        # All but the last piece are fetched at once, so the device never holds a second ring.
+        *earlier, last = range(0, count, size)
+        with self.lock:
+            for start in earlier:
+                finish(start, gather(start))
+            piece = gather(last)
+        piece.copy_to_host_async()
+        return Request(functools.partial(finish, last, piece), piece.is_ready)
+
+    def _gather_size(self, count: int, item_bytes: int, scalar: bool) -> int:
+        """Returns how many items each gather of a request takes."""
+        # One size serves both one env's past and one moment of the batch.
+        line = max(self.capacity, len(self.env_ids))
+        bulk = max(min(_BULK_BYTES // item_bytes, 1 << 18, self.capacity * len(self.env_ids)), 1)
+        small = () if scalar else _GRID_SIZES
+        return next((size for size in (*small, min(line, bulk)) if count <= size), bulk)

@@ -1,0 +1,53 @@
+"""MuJoCo's integration state as channels, and the `health` bits that describe it."""
+
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+import mujoco
+import numpy as np
+
+PARTS = (
+    "time",
+    "qpos",
+    "qvel",
+    "act",
+    "history",
+    "qacc_warmstart",
+    "ctrl",
+    "qfrc_applied",
+    "xfrc_applied",
+    "eq_active",
+    "mocap_pos",
+    "mocap_quat",
+    "userdata",
+    "plugin_state",
+    "plastic",
+)
+"""The parts of the integration state by their `MjData` names, in `mj_getState`'s order."""
+
+INTEGRATION = int(mujoco.mjtState.mjSTATE_INTEGRATION)
+
+LIMIT = float(mujoco.mjMAXVAL)
+
+
+class Health(enum.IntFlag):
+    """The bits of the `health` channel. Each describes its own row alone."""
+
+    NOT_FINITE = 1
+    BEYOND_LIMIT = 2
+
+
+DIVERGED = int(Health.NOT_FINITE | Health.BEYOND_LIMIT)
+
+
+def load(model: Any, data: Any, row: Mapping[str, np.ndarray]) -> None:
+    """Puts one row's state into an `MjData`, and computes its derived quantities."""
+    vector = np.concatenate([row[part].ravel() for part in PARTS], dtype=np.float64)
+    mujoco.mj_setState(model, data, vector, INTEGRATION)
+    if row["health"] & DIVERGED:
+        # Collisions and the solver warn, or fail outright, on such a state.
+        mujoco.mj_kinematics(model, data)
+        mujoco.mj_comPos(model, data)
+    else:
+        mujoco.mj_forward(model, data)

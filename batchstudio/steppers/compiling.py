@@ -1,0 +1,70 @@
+"""Compiles through a cache on disk, and tells the user about a long wait."""
+
+import concurrent.futures
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import jax
+import platformdirs
+from jax.experimental.compilation_cache import compilation_cache
+
+_T = TypeVar("_T")
+
+_QUIET_SECONDS = 3.0
+_REMINDER_SECONDS = 30.0
+
+
+@contextlib.contextmanager
+def disk_cache() -> Iterator[None]:
+    """Caches what is compiled inside. A cache that the user has set up for JAX is left in charge."""
+    if jax.config.values["jax_compilation_cache_dir"]:
+        yield
+        return
+    ours = {
+        "jax_compilation_cache_dir": str(platformdirs.user_cache_path("batchstudio") / "jax"),
+        "jax_persistent_cache_min_compile_time_secs": 0.0,
+    }
+    theirs = {name: jax.config.values[name] for name in ours}
+    _configure(ours)
+    try:
+        yield
+    finally:
+        _configure(theirs)
+
+
+def announced(what: str, compile_: Callable[[], _T]) -> _T:
+    """Runs `compile_`, and says `what` is being compiled on stderr if that takes long.
+
+    It runs on another thread, because XLA does not notice Ctrl-C.
+    """
+    future: concurrent.futures.Future[_T] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(compile_())
+        except Exception as error:
+            future.set_exception(error)
+
+    began = time.monotonic()
+    threading.Thread(target=run, name="batchstudio compile").start()
+    if not concurrent.futures.wait([future], _QUIET_SECONDS).done:
+        _say(f"Compiling {what}. The result is cached, so the next launch is quicker.")
+        while not concurrent.futures.wait([future], _REMINDER_SECONDS).done:
+            _say(f"Still compiling after {time.monotonic() - began:.0f} s.")
+        _say(f"Compiled in {time.monotonic() - began:.0f} s.")
+    return future.result()
+
+
+def _configure(settings: dict[str, object]) -> None:
+    for name, value in settings.items():
+        jax.config.update(name, value)
+    # JAX decides at its first compile whether there is a cache, and must be told to look again.
+    compilation_cache.reset_cache()
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

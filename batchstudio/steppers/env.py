@@ -1,0 +1,66 @@
+"""The `Env` protocol, and the task: an `Env` with all that decides how it is run."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+Policy = Callable[[Any, jax.Array], jax.Array]
+"""`fn(obs, rng) -> action`, for one env."""
+
+Channels = Callable[[Any], Mapping[str, Any]]
+"""`fn(state) -> {name: array}`, for one env."""
+
+
+class State(NamedTuple):
+    """One env's state. A user's `Env` may return any pytree with these attributes."""
+
+    data: Any
+    obs: Any
+    reward: jax.Array | None
+    done: jax.Array
+    metrics: dict[str, Any]
+    info: dict[str, Any]
+
+
+class Env(Protocol):
+    """MuJoCo Playground's protocol for one env. `reset` and `step` are pure JAX functions."""
+
+    @property
+    def mj_model(self) -> Any: ...
+
+    @property
+    def mjx_model(self) -> Any: ...
+
+    @property
+    def dt(self) -> float: ...
+
+    @property
+    def action_size(self) -> int: ...
+
+    def reset(self, rng: jax.Array, /) -> Any: ...
+
+    def step(self, state: Any, action: jax.Array, /) -> Any: ...
+
+
+ENV_MEMBERS = ("reset", "step", "mj_model", "mjx_model", "dt", "action_size")
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """What a batch runs.
+
+    Attributes:
+        name: What messages and the window call it.
+        env: The dynamics.
+        policy: Chooses each action.
+        episode_length: Steps after which an episode is truncated, or None for no limit.
+        channels: The user's own channels, if any.
+    """
+
+    name: str
+    env: Env
+    policy: Policy
+    episode_length: int | None = None
+    channels: Channels | None = None

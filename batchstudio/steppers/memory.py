@@ -1,0 +1,58 @@
+"""Refuses a batch that will not fit, before any of it is allocated."""
+
+import math
+
+import jax
+import psutil
+
+from batchstudio import errors
+
+# A step holds the state that it reads, the one that it builds, and the solver's arrays.
+_STATES_PER_STEP = 3
+
+
+def free_bytes() -> int:
+    """Returns the memory that the default device has left."""
+    stats = jax.devices()[0].memory_stats()
+    if stats and "bytes_limit" in stats:
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    return psutil.virtual_memory().available
+
+
+def capacity(history: float, dt: float) -> int:
+    """Returns how many rows span `history` seconds."""
+    return math.ceil(round(min(history / dt, 1e30), 6)) + 1
+
+
+def check(num_envs: int, rows: int, dt: float, row_bytes: int, state_bytes: int) -> None:
+    """Refuses a ring of `rows` that does not fit beside the step, and says what would."""
+    free = free_bytes()
+    step_bytes = _STATES_PER_STEP * state_bytes
+    per_env = rows * row_bytes + step_bytes
+    if num_envs * per_env <= free:
+        return
+    # The advice leaves some room, since what is free changes from one launch to the next.
+    room = 0.9 * free
+    envs = int(room // per_env)
+    seconds = ((room / num_envs - step_bytes) // row_bytes - 1) * dt
+    fixes = [f"--history {_rounded_down(seconds)}"] if seconds > 0 else []
+    fixes += [f"--num-envs {_rounded_down(envs)}"] if envs else []
+    fix = f"It fits with {' or with '.join(fixes)}." if fixes else "Lower --history and --num-envs."
+    raise errors.Error(
+        f"{num_envs:,} envs with {(rows - 1) * dt:g} s of history need "
+        f"{size_text(num_envs * per_env)} of memory ({size_text(num_envs * rows * row_bytes)} for "
+        f"the ring), but {jax.devices()[0].device_kind} has {size_text(free)} free. {fix}"
+    )
+
+
+def size_text(size: float) -> str:
+    """Returns a number of bytes as people write it."""
+    units = ("B", "KiB", "MiB", "GiB", "TiB")
+    power = min(int(math.log(max(size, 1), 1024)), len(units) - 1)
+    return f"{size / 1024**power:,.{1 if power else 0}f} {units[power]}"
+
+
+def _rounded_down(value: float) -> str:
+    """Returns `value` cut to two significant digits."""
+    exponent = math.floor(math.log10(value)) - 1
+    return f"{math.floor(value / 10**exponent) * 10**exponent:.12g}"

@@ -1,0 +1,211 @@
+"""What one env does in one step: restart if it has ended, act, step, and give its row.
+
+All of it is traced by JAX. The user's code runs inside, so this is also where its faults are named.
+"""
+
+import contextlib
+import pathlib
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from mujoco import mjx
+
+from batchstudio import errors
+from batchstudio.history import state as integration
+from batchstudio.history.state import Health
+from batchstudio.steppers.env import State, Task
+
+# Refused for the user's channels even where this task has no such channel, since readers of a
+# history give these names their meaning.
+_RESERVED = ("reward", "episode_reward", "health")
+
+
+class Carry(NamedTuple):
+    """One env after a step. Where `done` is set, it still holds the episode's last pose."""
+
+    state: Any
+    key: jax.Array
+    action: jax.Array
+    done: jax.Array
+    truncated: jax.Array
+    episode_step: jax.Array
+    episode_reward: jax.Array
+    pushed: jax.Array
+
+
+def start(task: Task, key: jax.Array) -> Carry:
+    """Returns an env after its first reset, which takes `key` as it is."""
+    with _blamed("The task's reset"):
+        state = task.env.reset(key)
+    _check_state(state)
+    no = jnp.zeros((), bool)
+    return Carry(
+        state=jax.tree.map(jnp.asarray, state),
+        # Not a `split` of the key, which would repeat the keys that the task draws from it.
+        key=jax.random.fold_in(key, 0x5EED),
+        action=jnp.zeros(task.env.action_size),
+        done=no,
+        truncated=no,
+        episode_step=jnp.zeros((), jnp.int32),
+        episode_reward=jnp.zeros(()),
+        pushed=no,
+    )
+
+
+def step(task: Task, carry: Carry, pushed: jax.Array, push: jax.Array) -> Carry:
+    """Steps an env. If `pushed`, `push` is its `xfrc_applied` for this step only."""
+    key, policy_key = jax.random.split(carry.key)
+    with _blamed("The policy"):
+        action = jnp.asarray(task.policy(carry.state.obs, policy_key), float)
+    if action.shape != carry.action.shape:
+        raise errors.Error(
+            f"The policy returned an action of shape {action.shape}, but {task.name} takes "
+            f"{carry.action.shape}. A policy is fn(obs, rng) -> action, for one env."
+        )
+
+    def apply_push(data: Any) -> Any:
+        released = jnp.where(carry.pushed, 0.0, data.xfrc_applied)
+        return data.replace(xfrc_applied=jnp.where(pushed, push, released))
+
+    with _blamed("The task's step"):
+        state = task.env.step(_with_data(carry.state, apply_push), action)
+    state = jax.tree.map(jnp.asarray, state)
+    _check_same(carry.state, state)
+
+    ended = state.done.astype(bool)
+    count = carry.episode_step + 1
+    truncated = ~ended & (count >= task.episode_length if task.episode_length else False)
+    total = carry.episode_reward + (0.0 if state.reward is None else state.reward)
+    return Carry(state, key, action, ended | truncated, truncated, count, total, pushed)
+
+
+def kept_channels(carry: Carry) -> dict[str, Any]:
+    """Returns the channels that are leaves of the carry as they stand. Computes nothing."""
+    state = carry.state
+    channels = {part: getattr(state.data, part) for part in integration.PARTS}
+    channels |= {
+        "action": carry.action,
+        "done": carry.done,
+        "truncated": carry.truncated,
+        "episode_step": carry.episode_step,
+    }
+    if state.reward is not None:
+        channels |= {"reward": state.reward, "episode_reward": carry.episode_reward}
+    if "command" in state.info:
+        _add(channels, "command", state.info["command"])
+    _add(channels, "metrics", state.metrics)
+    return channels
+
+
+def row(task: Task, carry: Carry, *, after_reset: bool = False) -> dict[str, jax.Array]:
+    """Returns all of an env's channels."""
+    channels = kept_channels(carry)
+    channels["health"] = _health(carry.state.data)
+    if task.channels is None:
+        return channels
+
+    state = carry.state
+    if after_reset:
+        # A reset need not compute poses or sensors, but the user's channels may read them.
+        state = _with_data(state, lambda data: mjx.forward(task.env.mjx_model, data))
+    with _blamed("The channels function"):
+        own = task.channels(state)
+        if not isinstance(own, Mapping):
+            raise errors.Error(
+                f"The channels function returned {type(own).__name__}, not a dict of arrays."
+            )
+        for name, value in own.items():
+            if name in _RESERVED:
+                raise _taken(name)
+            _add(channels, str(name), value)
+        return {name: jnp.asarray(value) for name, value in channels.items()}
+
+
+def _add(channels: dict[str, Any], name: str, value: Any) -> None:
+    """Adds a channel, or one for each entry of a dict."""
+    if isinstance(value, Mapping):
+        for key, entry in value.items():
+            _add(channels, f"{name}/{key}", entry)
+    elif not name:
+        raise errors.Error("A channel's name cannot be empty.")
+    elif name in channels:
+        raise _taken(name)
+    else:
+        channels[name] = value
+
+
+def _taken(name: str) -> errors.Error:
+    return errors.Error(f"The channel name {name!r} is taken. Give yours another.")
+
+
+def _health(data: Any) -> jax.Array:
+    parts = [getattr(data, part).ravel() for part in integration.PARTS if part != "eq_active"]
+    size = jnp.abs(jnp.concatenate(parts))
+    not_finite = ~jnp.isfinite(size).all() * int(Health.NOT_FINITE)
+    beyond = (size > integration.LIMIT).any() * int(Health.BEYOND_LIMIT)
+    return (not_finite | beyond).astype(jnp.uint8)
+
+
+def _with_data(state: Any, change: Callable[[Any], Any]) -> Any:
+    """Returns `state` with its `data` changed, whatever kind of pytree it is."""
+    return jax.tree.map(
+        lambda node: change(node) if node is state.data else node,
+        state,
+        is_leaf=lambda node: node is state.data,
+    )
+
+
+def _check_state(state: Any) -> None:
+    missing = [name for name in State._fields if not hasattr(state, name)]
+    if missing:
+        problem = f"it has no {', '.join(missing)}"
+    elif not isinstance(state.data, mjx.Data):
+        problem = f"its data is {type(state.data).__name__}, not an mjx.Data"
+    elif not isinstance(state.metrics, Mapping) or not isinstance(state.info, Mapping):
+        problem = "its metrics and its info must be dicts"
+    elif not all(_is_numeric(leaf) for leaf in jax.tree.leaves(state)):
+        problem = "it must be a pytree of arrays, such as a NamedTuple or a Flax dataclass"
+    elif jnp.ndim(state.done) or (state.reward is not None and jnp.ndim(state.reward)):
+        problem = "its reward and its done must be scalars"
+    else:
+        return
+    raise errors.Error(f"The task's reset did not return a State for one env: {problem}.")
+
+
+def _is_numeric(leaf: Any) -> bool:
+    return isinstance(leaf, int | float) or hasattr(leaf, "dtype")
+
+
+def _check_same(before: Any, after: Any) -> None:
+    """Refuses a step whose State has other entries or shapes than the reset's."""
+    first, second = (
+        {jax.tree_util.keystr(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(state)}
+        for state in (before, after)
+    )
+    for path in first | second:
+        if first.get(path) != second.get(path):
+            raise errors.Error(
+                f"The task's reset and step disagree on state{path}: its shape is "
+                f"{first.get(path, 'missing')} after reset and {second.get(path, 'missing')} "
+                "after step. Both must return the same entries and shapes."
+            )
+
+
+@contextlib.contextmanager
+def _blamed(who: str) -> Iterator[None]:
+    """Turns an exception in the user's code into an `Error` that gives their line."""
+    try:
+        yield
+    except errors.Error:
+        raise
+    except Exception as error:
+        libraries = (sysconfig.get_path("purelib"), str(pathlib.Path(__file__).parents[1]) + "/")
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [f for f in frames[1:] if not f.filename.startswith(libraries)]
+        place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+        cause = errors.describe(error).splitlines()[0]
+        raise errors.Error(f"{who} failed{place}: {cause}") from error
