@@ -1,6 +1,6 @@
 """Turns names and paths into objects, and wires them together."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -96,7 +96,7 @@ def view(
     viewer: str = "auto",
     port: int | None = None,
     public: bool = False,
-    overlays: Iterable[str] = ("command",),
+    overlays: Sequence[str] = ("command",),
     plugins: Iterable[Any] = (),
 ) -> None:
     """Shows a simulation or a history, until the window is closed or Ctrl-C is pressed.
@@ -115,7 +115,7 @@ def view(
 
     if not isinstance(source, Simulation | History):
         raise errors.Error(f"view takes a Simulation or a History, not {type(source).__name__}.")
-    window = hosts.prepare(options.WindowOptions(viewer, port, public, tuple(overlays)))
+    window = hosts.prepare(options.WindowOptions(viewer, port, public, overlays))
     if isinstance(source, Simulation):
         hosts.run(source.history, source._batch, window, plugins)
     else:

@@ -41,3 +41,14 @@ def not_negative(name: str, value: object) -> float:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) < float("inf"):
         raise Error(f"{name} must be a finite number, 0 or more, not {value!r}.")
     return float(value)
+
+
+def names_among(kind: str, names: Iterable[str], known: Iterable[str]) -> tuple[str, ...]:
+    """Returns `names`, a list or comma-separated text, without repeats; refuses an unknown one."""
+    if isinstance(names, str):
+        names = [name.strip() for name in names.split(",") if name.strip()]
+    names, known = tuple(dict.fromkeys(names)), list(known)
+    for name in names:
+        if name not in known:
+            raise unknown(kind, name, known)
+    return names

@@ -68,7 +68,9 @@ class RingStore(Store):
             return Request(lambda: out)
 
         count = len(steps) * len(envs)
-        size = self._gather_size(count, math.prod(shape) * dtype.itemsize, bool(field and not shape))
+        size = self._gather_size(
+            count, math.prod(shape) * dtype.itemsize, bool(field and not shape)
+        )
         target = out.reshape(count, -1).view(np.uint8)
 
         def gather(start: int) -> jax.Array:

@@ -45,7 +45,10 @@ class Store(abc.ABC):
         revision: Changes whenever a step that was held may come to mean another row.
         lock: While it is held, nothing above changes.
         place: Where the rows are, in a word or two for the status line.
+        fixed: Whether no row will ever be added.
     """
+
+    fixed = False
 
     def __init__(
         self, origin: Origin, layout: Layout, env_ids: np.ndarray, steps: range, place: str
@@ -74,6 +77,8 @@ class Store(abc.ABC):
 
 class HostStore(Store):
     """Rows in host memory that never change."""
+
+    fixed = True
 
     def __init__(self, source: Store, steps: range, envs: np.ndarray) -> None:
         """Copies a run of steps of some envs, given as ascending positions, out of `source`."""

@@ -22,4 +22,6 @@ def resolve(policy: str | Policy | None, env: Env) -> Policy:
         return lambda obs, rng: jax.random.uniform(rng, shape, minval=low, maxval=high)
     if isinstance(policy, str) and references.is_reference(policy):
         return references.load(policy)
-    raise errors.unknown("policy", policy, ["zero", "random", "module:function", "file.py:function"])
+    raise errors.unknown(
+        "policy", policy, ["zero", "random", "module:function", "file.py:function"]
+    )

@@ -16,7 +16,7 @@ _COMMAND_HIGH = np.array([0.8, 0.25, 0.9])
 _COMMAND_SECONDS = 4.0
 _SHOVE_SECONDS = 0.12
 _MEAN_SECONDS_BETWEEN_SHOVES = 4.0
-_SHOVE_NEWTONS = (30.0, 145.0)
+_SHOVE_NEWTONS = (30.0, 120.0)
 # The height of the torso's up axis below which the robot has fallen: a tilt of 75 degrees.
 _FALLEN = 0.26
 

@@ -7,11 +7,11 @@
   </visual>
   <asset>
     <texture type="skybox" builtin="gradient" rgb1="0.45 0.58 0.75" rgb2="0.75 0.8 0.86" width="64" height="384"/>
-    <texture name="tiles" type="2d" builtin="checker" rgb1="0.25 0.29 0.35" rgb2="0.29 0.33 0.39" width="128" height="128"/>
+    <texture name="tiles" type="2d" builtin="checker" rgb1="0.3 0.34 0.4" rgb2="0.34 0.38 0.44" width="128" height="128"/>
     <material name="tiles" texture="tiles" texuniform="true" texrepeat="2 2"/>
   </asset>
   <worldbody>
     <light type="directional" pos="0 0 6" dir="0.3 0.5 -1" diffuse="0.65 0.65 0.62" specular="0.1 0.1 0.1"/>
-    <geom name="floor" type="plane" size="0 0 0.5" material="tiles" contype="0" conaffinity="1"/>
+    <geom name="floor" type="plane" size="0 0 0.5" material="tiles" rgba="1 1 1 1" contype="0" conaffinity="1"/>
   </worldbody>
 </mujoco>

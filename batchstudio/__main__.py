@@ -1,0 +1,7 @@
+"""`python -m batchstudio`."""
+
+import sys
+
+from batchstudio.cli import main
+
+sys.exit(main())

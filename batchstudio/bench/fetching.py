@@ -1,0 +1,90 @@
+"""One env into `MjData`, beside MJX's own way, and again out of larger rings."""
+
+import itertools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+from mujoco import mjx
+
+from batchstudio.api import Simulation
+from batchstudio.bench import bare
+from batchstudio.bench.figure import Figure, median_seconds
+from batchstudio.history.history import History, store_of
+from batchstudio.history.ring_store import RingStore
+from batchstudio.steppers import memory
+from batchstudio.viewer.selector import Selector
+
+_ROUNDS = 15
+# Each round fetches this many, so that no way is timed on caches that another has just emptied.
+_FETCHES = 8
+_SAME = 1.25
+
+
+def measure(sim: Simulation) -> list[Figure]:
+    store, history, env = sim._batch.store, sim.history, sim._task.env
+    sim.step(store.capacity)
+    states = bare.first_states(sim._task, history.num_envs)
+    batched = jax.jit(jax.vmap(lambda data: mjx.forward(env.mjx_model, data)))(states.data)
+    data = mujoco.MjData(env.mj_model)
+
+    def by_mjx(index: int) -> None:
+        one = jax.tree.map(lambda leaf: leaf[index % history.num_envs], batched)
+        mjx.get_data_into(data, env.mj_model, one)
+
+    def by_frame(index: int) -> object:
+        return history.frame(index % history.num_envs).data
+
+    ways = {"mjx": by_mjx, "selector": _by_selector(history), "frame": by_frame}
+    if 25 * store.nbytes < memory.free_bytes():
+        ways |= {"envs": _by_selector(_tiled(store, 1, 10))}
+        ways |= {"history": _by_selector(_tiled(store, 10, 1))}
+    seconds = median_seconds([_repeated(way) for way in ways.values()], _ROUNDS)
+    ms = {name: 1000 * each / _FETCHES for name, each in zip(ways, seconds, strict=True)}
+
+    what = "one env into MjData"
+    return [
+        Figure(
+            "fetch", f"{what}: get_data_into / the window's", ms["mjx"], ms["selector"], "ms", 30
+        ),
+        Figure(
+            "fetch_frame", f"{what}: get_data_into / frame().data", ms["mjx"], ms["frame"], "ms"
+        ),
+        *(
+            Figure(
+                f"fetch_10x_{more}",
+                f"{what}: 10 times the {more} / as given",
+                ms.get(more),
+                ms["selector"],
+                "ms",
+                at_most=_SAME,
+            )
+            for more in ("envs", "history")
+        ),
+    ]
+
+
+def _by_selector(history: History) -> Callable[[int], object]:
+    selector, steps, envs = Selector(history), history.steps, history.num_envs
+
+    def fetch(index: int) -> object:
+        shown = selector.show(np.array([index % envs]), steps[index % len(steps)], wait=True)
+        return shown.frames[0].data
+
+    return fetch
+
+
+def _repeated(fetch: Callable[[int], object]) -> Callable[[], object]:
+    """Returns one round of fetches. A prime stride scatters them over the ring."""
+    indices = itertools.count(0, 7919)
+    return lambda: [fetch(next(indices)) for _ in range(_FETCHES)]
+
+
+def _tiled(store: RingStore, rows: int, envs: int) -> History:
+    """Returns a larger ring with the same rows over again, which needs no step compiled for it."""
+    blocks = {name: jnp.tile(block, (rows, envs, 1)) for name, block in store.blocks.items()}
+    history = History(RingStore(store.origin, store.layout, blocks))
+    store_of(history).steps = range(rows * store.capacity)
+    return history

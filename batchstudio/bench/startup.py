@@ -1,0 +1,50 @@
+"""The time to the first frame, with the compile cache empty and then full."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any
+
+import numpy as np
+
+from batchstudio import api, errors
+from batchstudio.bench.figure import Figure
+from batchstudio.viewer.selector import Selector
+
+
+def measure(options: dict[str, Any]) -> list[Figure]:
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"XDG_CACHE_HOME": cache}
+        environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+        first, second = (_time_launch(options, environment) for _ in range(2))
+    what = "time to first frame: second launch / first"
+    return [Figure("first_frame", what, second, first, "s", at_most=0.5)]
+
+
+def _time_launch(options: dict[str, Any], environment: dict[str, str]) -> float:
+    began = time.time()
+    command = [sys.executable, "-c", f"import {__name__} as m; m.launch()", json.dumps(options)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"The launch that was to be timed failed:\n{done.stderr}")
+    answer = json.loads(done.stdout.splitlines()[-1])
+    if "error" in answer:
+        raise errors.Error(answer["error"])
+    return answer["shown_at"] - began
+
+
+def launch() -> None:
+    """Does all that `view` does before a renderer takes over, and prints when it was done."""
+    import batchstudio.viewer.hosts  # noqa: F401  (loading Studio is part of a launch)
+
+    try:
+        sim = api.Simulation(**json.loads(sys.argv[1]))
+    except errors.Error as error:
+        print(json.dumps({"error": str(error)}))
+        return
+    sim.step(1)
+    Selector(sim.history).show(np.array([0]), 1).frames[0].data  # noqa: B018
+    print(json.dumps({"shown_at": time.time()}))

@@ -1,0 +1,35 @@
+"""The command line. Each command loads what it needs when it runs, so `--help` answers at once."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from batchstudio import errors
+from batchstudio.cli import arguments, bench, view
+
+_COMMANDS = {"view": view, "bench": bench}
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command, `view` if none is named, and returns its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    name = words.pop(0) if words and not words[0].startswith("-") else "view"
+    warnings.formatwarning = lambda message, *_, **__: f"batchstudio: warning: {message}\n"
+    try:
+        if name not in _COMMANDS:
+            error = errors.unknown("command", name, _COMMANDS)
+            raise errors.Error(f"{error} A task or a model file goes after --env.")
+        command = _COMMANDS[name]
+        parser = arguments.Parser(name, {key: each.SUMMARY for key, each in _COMMANDS.items()})
+        command.add_options(parser)
+        return command.run(parser.read(words)) or 0
+    except errors.Error as error:
+        print(f"batchstudio: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        # A compile cannot be stopped, and an orderly exit would wait for it.
+        os._exit(_INTERRUPTED)

@@ -1,0 +1,80 @@
+"""The parser, and the options that several commands share."""
+
+import argparse
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from batchstudio import errors
+from batchstudio.viewer.options import VIEWERS, WindowOptions
+
+
+class Parser(argparse.ArgumentParser):
+    """Parses one command's options, with hyphens or underscores, and raises our own errors."""
+
+    def __init__(self, command: str, summaries: Mapping[str, str]) -> None:
+        listing = "\n".join(f"  {name:8}{summary}" for name, summary in summaries.items())
+        super().__init__(
+            prog=f"batchstudio {command}",
+            usage="%(prog)s [options]",
+            description=summaries[command],
+            epilog=f"commands (view if none is given):\n{listing}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+
+    def read(self, words: list[str]) -> argparse.Namespace:
+        spelled = [re.sub(r"^--[\w-]+", lambda m: m[0].replace("_", "-"), word) for word in words]
+        parsed, rest = self.parse_known_args(spelled)
+        if rest and rest[0].startswith("-"):
+            known = [name for name in self._option_string_actions if name.startswith("--")]
+            raise errors.unknown("option", rest[0].partition("=")[0], known)
+        if rest:
+            self.error(f"{rest[0]!r} belongs to no option")
+        return parsed
+
+    def error(self, message: str) -> NoReturn:
+        raise errors.Error(f"{message}. See `{self.prog} --help`.")
+
+
+def add_simulation(parser: Parser) -> None:
+    """Adds the options that `simulation` reads. One that is left out keeps the API's default."""
+    group = parser.add_argument_group("simulation", argument_default=argparse.SUPPRESS)
+    add = group.add_argument
+    add(
+        "--env",
+        dest="task",
+        nargs="?",
+        const="quadruped",
+        metavar="TASK",
+        help="quadruped (the default), cartpole, a model file, module:factory or file.py:factory",
+    )
+    add("--backend", metavar="NAME", help="the engine: mjx")
+    add("--num-envs", type=int, metavar="N", help="default: 32 on a CPU, 4096 on a GPU")
+    add("--policy", help="zero, random or module:function (default: the task's own, or zero)")
+    add("--history", type=float, metavar="SECONDS", help="how much to keep (default: 5)")
+    add("--seed", type=int, metavar="S", help="default: 0")
+    add("--episode-length", type=int, metavar="N", help="in steps (default: the task's own)")
+    add("--keyframe", metavar="NAME", help="where a model file's episodes start")
+    add("--reset-noise", type=float, metavar="S", help="Gaussian, on a model file's first qvel")
+    parser.set_defaults(simulation_options=[action.dest for action in group._group_actions])
+
+
+def simulation(parsed: argparse.Namespace) -> dict[str, Any]:
+    """Returns the arguments for a `Simulation`."""
+    return {name: getattr(parsed, name) for name in parsed.simulation_options if name in parsed}
+
+
+def add_window(parser: Parser) -> None:
+    """Adds the options that `window` reads."""
+    add = parser.add_argument_group("window", argument_default=argparse.SUPPRESS).add_argument
+    add("--viewer", metavar="|".join(VIEWERS), help="auto is web where there is no display")
+    add("--port", type=int, metavar="P", help="of the web viewer (default: first free from 8080)")
+    add("--public", action="store_true", help="open the web viewer to the network, with no login")
+    add("--overlays", metavar="A,B", help="those that start switched on (default: command)")
+
+
+def window(parsed: argparse.Namespace) -> WindowOptions:
+    names = [field.name for field in dataclasses.fields(WindowOptions)]
+    return WindowOptions(**{name: getattr(parsed, name) for name in names if name in parsed})

@@ -1,0 +1,93 @@
+"""The Batch panel: which envs are shown, which is selected, and what its row holds."""
+
+import numpy as np
+
+from batchstudio import overlays
+from batchstudio.viewer import status, widgets
+from batchstudio.viewer.controls import Controls
+from batchstudio.viewer.widgets import Widgets
+
+_SHOWN_COUNTS = (1, 4, 9, 16, 25, 36, 64)
+_READOUT = ("episode_step", "time", "reward", "episode_reward", "command")
+_MOST_UNHEALTHY = 12
+_KEYS = (
+    ("Click", "select an env"),
+    ("Up, Down", "previous, next env"),
+    ("Space", "pause, play"),
+    ("Left, Right", "one step back, on"),
+    ("Ctrl-drag", "push a body"),
+)
+
+
+def draw(ui: Widgets, controls: Controls) -> None:
+    _selection(ui, controls)
+    _unhealthy(ui, controls)
+    _readout(ui, controls)
+    ui.heading("Overlays")
+    for name in overlays.names():
+        controls.switch_overlay(name, ui.checkbox(name, name, name in controls.overlays))
+    ui.heading("Keys")
+    with ui.table("keys"):
+        for key, action in _KEYS:
+            ui.row(key, action)
+
+
+def _selection(ui: Widgets, controls: Controls) -> None:
+    ui.label("Env")
+    ui.same_line(3.5)
+    if ui.button(widgets.PREVIOUS, "Previous env (Up)", width=1.8):
+        controls.select(controls.selected - 1)
+    ui.same_line()
+    typed = ui.entry("env", str(controls.store.env_ids[controls.selected]), 4.5)
+    ui.tip("Type an env's number, and press Enter")
+    if typed is not None:
+        controls.select_typed(typed)
+    ui.same_line()
+    if ui.button(widgets.NEXT, "Next env (Down)", width=1.8):
+        controls.select(controls.selected + 1)
+    if controls.complaint:
+        ui.text(controls.complaint, widgets.DANGER, wrap=True)
+
+    total = controls.num_envs
+    counts = sorted({min(count, total) for count in _SHOWN_COUNTS})
+    ui.label("Show")
+    ui.same_line(3.5)
+    options = [f"{count} of {total:,}" for count in counts]
+    picked = ui.choice("shown", f"{controls.grid.shown_nsim} of {total:,}", options, 9)
+    if picked is not None:
+        controls.show(counts[picked])
+    controls.follow = ui.checkbox("follow", "Follow the selected env", controls.follow)
+
+
+def _unhealthy(ui: Widgets, controls: Controls) -> None:
+    positions = np.flatnonzero(controls.report.findings.health)
+    if not len(positions):
+        return
+    ui.heading(f"Unhealthy: {len(positions):,}")
+    for index, position in enumerate(positions[:_MOST_UNHEALTHY].tolist()):
+        if index % 4:
+            ui.same_line()
+        if ui.button(str(controls.store.env_ids[position]), "Select it", width=3.2):
+            controls.select(position)
+
+
+def _readout(ui: Widgets, controls: Controls) -> None:
+    cell = controls.report.cells.get(controls.selected)
+    if cell is None:
+        return
+    ui.heading("Selected env")
+    with ui.table("readout"):
+        text, colour = status.condition(cell.channels)
+        ui.row("state", text or "running", colour)
+        metrics = [name for name in cell.channels if name.startswith("metrics/")]
+        for name in (*_READOUT, *metrics):
+            if name in cell.channels:
+                ui.row(name.removeprefix("metrics/"), _numbers(cell.channels[name]))
+
+
+def _numbers(values: np.ndarray) -> str:
+    shown = [
+        f"{value:.2f}" if isinstance(value, float) and abs(value) < 1e6 else f"{value:.7g}"
+        for value in values.ravel()[:6].tolist()
+    ]
+    return " ".join(shown) + (" ..." if values.size > 6 else "")

@@ -1,0 +1,102 @@
+"""What the user can do in the window, apart from the widgets and keys that do it."""
+
+from typing import Any
+
+from mujoco.studio import messages, sim
+
+from batchstudio.history.store import Store
+from batchstudio.steppers import plugin as stepping
+from batchstudio.viewer.grid import Grid
+from batchstudio.viewer.report import OverlaysSnapshot, Report
+
+
+class Controls:
+    """Lives on the viewer thread. Envs go by their positions in `env_ids`, as in Studio.
+
+    Attributes:
+        store: Only for what never changes: reading rows would make this thread wait.
+        steppable: Whether there is a batch to step, rather than only a history to play.
+        report: The sim thread's latest.
+        follow: Whether the camera keeps the selected env in sight.
+        complaint: What was wrong with the env number that the user typed, if anything.
+    """
+
+    def __init__(
+        self, viewer: Any, store: Store, steppable: bool, overlays: tuple[str, ...], report: Report
+    ) -> None:
+        self._viewer = viewer
+        self.store = store
+        self.steppable = steppable
+        self.overlays = overlays
+        self.report = report
+        self.follow = True
+        self.complaint = ""
+
+    @property
+    def grid(self) -> Grid:
+        return self._viewer.batch
+
+    @property
+    def selected(self) -> int:
+        return self.grid.active_sim or 0
+
+    @property
+    def num_envs(self) -> int:
+        return len(self.store.env_ids)
+
+    def select(self, position: int) -> None:
+        """Selects an env, wrapping round at the ends, and turns the grid to its page."""
+        position %= self.num_envs
+        self.complaint = ""
+        if position != self.selected:
+            self._viewer.perturb.active = 0
+            self._show(position, self.grid.shown_nsim, position not in self.grid.shown_ids())
+
+    def select_typed(self, text: str) -> None:
+        """Selects the env with that index in the whole batch, or complains."""
+        ids, digits = self.store.env_ids.tolist(), text.strip().replace(",", "")
+        if digits.isdecimal() and len(digits) < 20 and int(digits) in ids:
+            self.select(ids.index(int(digits)))
+        else:
+            self.complaint = f"There is no env {text.strip()!r}. The last is {ids[-1]}."
+
+    def show(self, count: int) -> None:
+        """Sets how many envs the grid holds."""
+        self._show(self.selected, count, True)
+
+    def switch_overlay(self, name: str, on: bool) -> None:
+        if on != (name in self.overlays):
+            others = tuple(other for other in self.overlays if other != name)
+            self.overlays = (*others, name) if on else others
+            self._viewer.send_to_sim(OverlaysSnapshot(self.overlays))
+
+    def toggle_pause(self) -> None:
+        state = sim.PauseState.UNPAUSED if self.report.paused else sim.PauseState.NORMAL_PAUSED
+        self._viewer.send_to_sim(messages.RequestPauseEvent(state))
+
+    def seek(self, step: int) -> None:
+        self._viewer.send_to_sim(stepping.SeekEvent(step))
+
+    def step_back(self) -> None:
+        self._viewer.send_to_sim(stepping.StepBackEvent())
+
+    def step_forward(self) -> None:
+        self._viewer.send_to_sim(messages.SingleStepEvent())
+
+    def set_speed(self, speed: float) -> None:
+        self._viewer.send_to_sim(stepping.SpeedEvent(speed))
+
+    def resume_here(self) -> None:
+        self._viewer.send_to_sim(stepping.ResumeHereEvent())
+
+    def reset(self) -> None:
+        self._viewer.send_to_sim(messages.ResetEvent())
+
+    def _show(self, position: int, count: int, turn_page: bool) -> None:
+        viewer, grid = self._viewer, self.grid
+        with viewer.send_if_changes(grid.select_snapshot):
+            grid.set_active_sim(position, viewer.model, viewer.data)
+            if turn_page and count:
+                first = max(min(position - position % count, self.num_envs - count), 0)
+                page = ",".join(map(str, range(first, first + count)))
+                grid.set_shown_ids_csv(page, viewer.model, viewer.data)

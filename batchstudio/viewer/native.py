@@ -1,0 +1,36 @@
+"""Studio's native window, with what it takes to open one."""
+
+import collections.abc
+import os
+import sys
+import warnings
+from typing import Any
+from unittest import mock
+
+import glfw
+import numpy as np
+
+# Despite its name this opens a window. Studio's default aborts with "Target not found".
+GFX = "opengl_headless"
+
+
+def has_display() -> bool:
+    """Returns whether there is a display that answers."""
+    if sys.platform != "linux":
+        return True
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", glfw.GLFWError)
+        found = bool(glfw.init())
+        glfw.terminate()
+    return found
+
+
+def viewer_class() -> Any:
+    """Returns Studio's `NativeViewer`."""
+    # Filament's shaders ask for OpenGL 4.6, and Mesa offers 4.5 though it can run them.
+    os.environ.setdefault("MESA_GL_VERSION_OVERRIDE", "4.6")
+    # Studio's renderer imports `Buffer`, which came with Python 3.12. It is only given arrays.
+    buffer = getattr(collections.abc, "Buffer", np.ndarray)
+    with mock.patch.object(collections.abc, "Buffer", buffer, create=True):
+        from mujoco.studio import native_viewer
+    return native_viewer.NativeViewer

@@ -1,0 +1,111 @@
+"""Brings the shown envs to the host, in one transfer for each step that is drawn."""
+
+import collections
+import dataclasses
+import time
+from typing import Any, NamedTuple
+
+import mujoco
+import numpy as np
+
+from batchstudio.history import state
+from batchstudio.history.frame import Frame
+from batchstudio.history.history import History, store_of
+from batchstudio.history.store import Request
+
+_FETCH_SECONDS = 1 / 60
+_MOST_IN_FLIGHT = 3
+_SEARCH_ROWS = 64
+# The rows just before a divergence are finite, but have often flung the robot out of sight.
+_CALM_SPEED = 1e3
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shown:
+    """The shown envs at one step. Their `MjData` are reused for the next `Shown`.
+
+    Attributes:
+        step: The step.
+        frames: One for each env.
+        poses: The frame to draw for each: its own, or an earlier one if it has diverged.
+    """
+
+    step: int
+    frames: list[Frame]
+    poses: list[Frame]
+
+
+class _Wanted(NamedTuple):
+    revision: int
+    step: int
+    positions: tuple[int, ...]
+
+
+class Selector:
+    """Fetches without waiting: until the device answers, the rows before stay on show."""
+
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._store = store_of(history)
+        self._asked: _Wanted | None = None
+        self._asked_at = 0.0
+        self._pending: collections.deque[tuple[_Wanted, Request]] = collections.deque()
+        self._shown: Shown | None = None
+        self._scratch: list[Any] = []
+        self._stand_ins: dict[tuple[int, int, int], Frame] = {}
+
+    def show(self, positions: np.ndarray, step: int, *, wait: bool = False) -> Shown:
+        """Asks for envs, by their positions in `env_ids`, and returns the newest rows of them.
+
+        It waits if told to, or if there are no rows of these envs yet.
+        """
+        now = time.monotonic()
+        with self._store.lock:
+            steps = self._store.steps
+            step = min(max(step, steps[0]), steps[-1])
+            wanted = _Wanted(self._store.revision, step, tuple(positions.tolist()))
+            wait = wait or self._asked is None or self._asked.positions != wanted.positions
+            room = len(self._pending) < _MOST_IN_FLIGHT and now - self._asked_at >= _FETCH_SECONDS
+            if wanted != self._asked and (wait or room):
+                self._pending.append((wanted, self._store.request(np.array([step]), positions)))
+                self._asked, self._asked_at = wanted, now
+        arrived = None
+        while self._pending and (wait or self._pending[0][1].ready()):
+            arrived = self._pending.popleft()
+        if arrived is not None:
+            self._shown = self._unpack(arrived[0], arrived[1].result()[0])
+        assert self._shown is not None
+        return self._shown
+
+    def _unpack(self, wanted: _Wanted, rows: np.ndarray) -> Shown:
+        model = self._store.origin.model
+        self._scratch += [mujoco.MjData(model) for _ in range(len(self._scratch), len(rows))]
+        frames, poses, stand_ins = [], [], {}
+        for slot, position in enumerate(wanted.positions):
+            env, row = int(self._store.env_ids[position]), rows[slot, ...]
+            frame = pose = Frame(self._history, env, wanted.step, model, row, self._scratch[slot])
+            if frame.channels["health"] & state.DIVERGED:
+                key = wanted.revision, env, wanted.step - int(frame.channels["episode_step"])
+                pose = self._stand_ins.get(key) or self._last_calm(frame, position, row)
+                stand_ins[key] = pose
+            frames.append(frame)
+            poses.append(pose)
+        self._stand_ins = stand_ins
+        return Shown(wanted.step, frames, poses)
+
+    def _last_calm(self, frame: Frame, position: int, row: np.ndarray) -> Frame:
+        """Returns the env's last pose worth drawing, or the model's own if none is held."""
+        with self._store.lock:
+            held = self._store.steps
+            for stop in range(min(frame.step, held.stop), held.start, -_SEARCH_ROWS):
+                steps = np.arange(max(stop - _SEARCH_ROWS, held.start), stop)
+                rows = self._store.request(steps, np.array([position])).result()[:, 0]
+                sane = rows["health"] & state.DIVERGED == 0
+                calm = np.flatnonzero(sane & (np.abs(rows["qvel"]) < _CALM_SPEED).all(axis=1))
+                if len(calm):
+                    step, found = int(steps[calm[-1]]), rows[calm[-1], ...]
+                    return Frame(self._history, frame.env, step, frame.model, found)
+        blank, rest = np.zeros_like(row), mujoco.MjData(frame.model)
+        for part in state.PARTS:
+            blank[part] = getattr(rest, part)
+        return Frame(self._history, frame.env, frame.step, frame.model, blank)

@@ -1,0 +1,42 @@
+"""The status line, and the words for how an env is doing."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from batchstudio.history.state import Health
+from batchstudio.history.store import Store
+from batchstudio.steppers.memory import size_text
+from batchstudio.viewer import widgets
+from batchstudio.viewer.report import Report
+
+
+def line(store: Store, report: Report) -> str:
+    """Returns the status line."""
+    if report.notice:
+        return report.notice
+    origin, envs, rate = store.origin, len(store.env_ids), report.steps_per_second
+    parts = [f"{origin.backend} on {store.place}", f"{envs:,} env{'s' * (envs != 1)}"]
+    if rate:
+        parts += [
+            f"{rate * envs:,.0f} env-steps/s",
+            f"{rate * origin.dt:.2f}\N{MULTIPLICATION SIGN} real time",
+        ]
+    else:
+        parts += ["paused" if report.paused else "replaying" if report.replaying else "playing"]
+    span = (len(report.steps) - 1) * origin.dt
+    parts += [f"history {span:,.1f} s, {size_text(store.nbytes)}"]
+    unhealthy = np.count_nonzero(report.findings.health)
+    parts += [f"{unhealthy:,} unhealthy" if unhealthy else "all healthy"]
+    return "   \N{MIDDLE DOT}   ".join(parts)
+
+
+def condition(row: Mapping[str, np.ndarray]) -> tuple[str, widgets.Colour | None]:
+    """Returns a word or two on a row that stands out, with their colour, or else nothing."""
+    if row["health"] & int(Health.NOT_FINITE):
+        return "NaN", widgets.DANGER
+    if row["health"] & int(Health.BEYOND_LIMIT):
+        return "diverged", widgets.DANGER
+    if row["done"]:
+        return ("out of steps", None) if row["truncated"] else ("ended", widgets.WARNING)
+    return "", None

@@ -1,0 +1,99 @@
+"""What we add to the 3D view: overlays, the ring under the selected env, labels and framing."""
+
+from typing import Any
+
+import numpy as np
+
+from batchstudio.overlays import Canvas
+from batchstudio.viewer import status, widgets
+from batchstudio.viewer.camera import Camera, Screen
+from batchstudio.viewer.controls import Controls
+from batchstudio.viewer.geoms import Geoms
+from batchstudio.viewer.widgets import Widgets
+
+_RING_ANGLES = np.linspace(0, 2 * np.pi, 33)
+_RING = np.stack([np.cos(_RING_ANGLES), np.sin(_RING_ANGLES), 0 * _RING_ANGLES], axis=1)
+_RING_RGBA = (0.2, 0.6, 1.0, 1.0)
+_LABEL: widgets.Colour = (0.08, 0.09, 0.11, 0.6)
+_BOX = np.array([[x, y, z] for x in (-0.6, 0.6) for y in (-0.6, 0.6) for z in (0, 1)])
+
+
+class Viewport:
+    """Draws on the viewer thread, from the latest report alone."""
+
+    def __init__(self, viewer: Any, controls: Controls) -> None:
+        self._viewer = viewer
+        self._controls = controls
+        self._camera = Camera(viewer)
+        self._geoms = Geoms()
+        self._framed: object = None
+        self._drawn: object = None
+
+    def reframe(self) -> None:
+        """Brings the whole grid into view on the next frame."""
+        self._framed = None
+
+    def draw(self, ui: Widgets, screen: Screen, seconds: float) -> None:
+        """Draws one frame, `seconds` after the last."""
+        controls, model = self._controls, self._viewer.model
+        grid, cells = controls.grid, controls.report.cells
+        offsets = dict(zip(grid.positions, grid.offsets(model).astype(float), strict=False))
+        crowns = {env: cells[env].crown + offsets[env] for env in offsets if env in cells}
+        if not crowns:
+            return
+        footprint = grid.footprint(model)
+
+        layout = len(offsets), grid.spacing(model), grid.layout.columns
+        if layout != self._framed:
+            self._framed = layout
+            height = footprint.height + 1.5 * model.stat.meansize
+            box = footprint.base + _BOX * [footprint.side, footprint.side, height]
+            self._camera.frame((grid.cells(model)[:, None] + box).reshape(-1, 3), screen)
+        if controls.follow and controls.selected in crowns:
+            self._camera.follow(crowns[controls.selected], 0.3 * footprint.side, screen, seconds)
+
+        self._put_geoms(offsets)
+        self._label(ui, screen, {env: offsets[env] for env in crowns})
+
+    def _put_geoms(self, offsets: dict[int, np.ndarray]) -> None:
+        controls, model = self._controls, self._viewer.model
+        cells, selected = controls.report.cells, controls.selected
+        # Studio shifts every extra geom by the active env's offset.
+        active = controls.grid.active_offset(model)
+        shifts = {env: offsets[env] - (0 if active is None else active) for env in offsets}
+        drawn = cells, selected, np.array(list(shifts.values())).tobytes()
+        if drawn != self._drawn:
+            self._drawn = drawn
+            # Hosts cut the list off when it is long, so the selected env's shapes go first.
+            envs = sorted(cells.keys() & shifts.keys(), key=lambda env: env != selected)
+            groups = [(cells[env].canvas.shapes, shifts[env]) for env in envs]
+            if selected in envs and len(envs) > 1:
+                ring = Canvas()
+                side = controls.grid.footprint(model).side
+                ring.path(self._stand(selected) + 0.62 * side * _RING, 0.01 * side, _RING_RGBA)
+                groups.insert(0, (ring.shapes, shifts[selected]))
+            self._geoms.update(groups)
+        self._geoms.put(self._viewer.extra_geoms)
+
+    def _stand(self, env: int) -> np.ndarray:
+        """Returns the point on the floor where a shown env stands, in its own frame."""
+        footprint = self._controls.grid.footprint(self._viewer.model)
+        if not footprint.drift.any():
+            return footprint.base
+        return np.array([*self._controls.report.cells[env].crown[:2], footprint.base[2]])
+
+    def _label(self, ui: Widgets, screen: Screen, offsets: dict[int, np.ndarray]) -> None:
+        """Labels each env at its feet: over its head, the label would be on the env behind."""
+        controls, em, paint = self._controls, ui.em, ui.scene_painter()
+        stands = np.array([self._stand(env) + offset for env, offset in offsets.items()])
+        pixels = self._camera.project(stands, screen) + np.array([0.0, 1.2 * em])
+        for env, (x, y), stray in zip(offsets, pixels, screen.strays(pixels), strict=True):
+            if stray > 1:
+                continue
+            note, colour = status.condition(controls.report.cells[env].channels)
+            text = f"{controls.store.env_ids[env]} {note}".strip()
+            fill = colour or (widgets.ACCENT if env == controls.selected else _LABEL)
+            half = ui.text_width(text) / 2
+            reach = np.array([half + em / 3, 0.65 * em])
+            paint.box(((x, y) - reach).tolist(), ((x, y) + reach).tolist(), fill, em / 4)
+            paint.text((round(x - half), round(y - em / 2)), text, widgets.WHITE)
