@@ -19,7 +19,7 @@ from batchstudio.viewer.selector import Selector
 
 _ROUNDS = 15
 # Each round fetches this many, so that no way is timed on caches that another has just emptied.
-_FETCHES = 8
+_FETCHES = 30
 _SAME = 1.25
 
 

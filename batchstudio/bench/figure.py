@@ -54,7 +54,7 @@ def median_seconds(calls: Sequence[Callable[[], object]], rounds: int) -> list[f
     """Times calls in turn, so that a busy spell hits them alike. The first round only warms up."""
     seconds = np.zeros((rounds + 1, len(calls)))
     for turn in range(rounds + 1):
-        for index in np.roll(np.arange(len(calls)), turn):
+        for index in np.roll(np.arange(len(calls)), turn).tolist():
             began = time.perf_counter()
             calls[index]()
             seconds[turn, index] = time.perf_counter() - began

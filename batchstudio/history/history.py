@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -142,10 +142,10 @@ def held_step(store: Store, step: int) -> int:
     return int(_within("step", [step], store.steps)[0])
 
 
-def _within(kind: str, wanted: int | Iterable[int], held: range | np.ndarray) -> np.ndarray:
+def _within(kind: str, wanted: Any, held: range | np.ndarray) -> np.ndarray:
     """Returns indices as an array, once they are known to lie between the ends of `held`."""
     if isinstance(wanted, range):
-        values, checked = wanted, [*wanted[:1], *wanted[-1:]]
+        values, checked = wanted, list[Any]((*wanted[:1], *wanted[-1:]))
     else:
         listed = wanted.tolist() if hasattr(wanted, "tolist") else wanted
         values = checked = list(listed) if isinstance(listed, Iterable) else [listed]

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -87,7 +88,7 @@ class RingStore(Store):
         with self.lock:
             for start in earlier:
                 finish(start, gather(start))
-            piece = gather(last)
+            piece: Any = gather(last)
         piece.copy_to_host_async()
         return Request(functools.partial(finish, last, piece), piece.is_ready)
 

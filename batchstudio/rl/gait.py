@@ -1,4 +1,4 @@
-"""The quadruped's scripted trot: where each foot should be, and the joint angles that put it there."""
+"""The quadruped's scripted trot: where each foot should be, and the angles that put it there."""
 
 import jax
 import jax.numpy as jnp

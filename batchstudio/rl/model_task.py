@@ -65,6 +65,10 @@ def load_model(path: pathlib.Path) -> Any:
     if not path.is_file():
         cause = "is a folder" if path.is_dir() else "does not exist"
         raise errors.Error(f"The model file {path} {cause}. Check the path.")
+    # Why an MJB does not load comes as a warning, which MuJoCo would also write to a log file.
+    said: list[str] = []
+    handler = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(said.append)
     try:
         if path.suffix.lower() == ".mjb":
             return mujoco.MjModel.from_binary_path(str(path))
@@ -72,8 +76,10 @@ def load_model(path: pathlib.Path) -> Any:
         with mujoco.MjVfs() as vfs:
             return mujoco.MjSpec.from_file(str(path), vfs=vfs).compile(vfs=vfs)
     except (ValueError, mujoco.FatalError) as error:
-        cause = " ".join(str(error).split())
+        cause = " ".join(". ".join([*said, str(error)]).split())
         raise errors.Error(f"Cannot load the model {path}: {cause}") from error
+    finally:
+        mujoco.set_mju_user_warning(handler)
 
 
 def _keyframe_id(model: Any, keyframe: str) -> int:

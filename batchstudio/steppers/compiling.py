@@ -20,7 +20,7 @@ _REMINDER_SECONDS = 30.0
 
 @contextlib.contextmanager
 def disk_cache() -> Iterator[None]:
-    """Caches what is compiled inside. A cache that the user has set up for JAX is left in charge."""
+    """Caches what is compiled inside. A cache that the user has set for JAX stays in charge."""
     if jax.config.values["jax_compilation_cache_dir"]:
         yield
         return

@@ -20,7 +20,7 @@ _RATE_SECONDS = 1.5
 
 class _Chunk(NamedTuple):
     done: Any
-    count: int
+    steps: int
     queued_at: float
 
 
@@ -138,7 +138,7 @@ class Player:
         count, began = 0, math.inf
         while self._chunks and self._chunks[0].done.is_ready():
             chunk = self._chunks.popleft()
-            count, began = count + chunk.count, min(began, chunk.queued_at)
+            count, began = count + chunk.steps, min(began, chunk.queued_at)
         if count:
             self._step_seconds = max(now - max(began, self._finished_at), 1e-3) / count
             self._finished_at = now

@@ -176,7 +176,7 @@ def _layout(batched: dict[str, Any]) -> Layout:
 
 
 def _is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _widened(leaf: jax.Array, like: Any) -> jax.Array:

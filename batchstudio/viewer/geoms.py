@@ -32,7 +32,7 @@ class Geoms:
                 geom = self._next()
                 if kind == "sphere":
                     geom.type = _TYPES[kind]
-                    geom.size, geom.pos = (radius,) * 3, start + offset
+                    geom.size[:], geom.pos = radius, start + offset
                 else:
                     mujoco.mjv_connector(geom, _TYPES[kind], radius, start + offset, end + offset)
                 if kind == "arrow":

@@ -94,6 +94,6 @@ class Viewport:
             text = f"{controls.store.env_ids[env]} {note}".strip()
             fill = colour or (widgets.ACCENT if env == controls.selected else _LABEL)
             half = ui.text_width(text) / 2
-            reach = np.array([half + em / 3, 0.65 * em])
-            paint.box(((x, y) - reach).tolist(), ((x, y) + reach).tolist(), fill, em / 4)
+            wide, tall = half + em / 3, 0.65 * em
+            paint.box((x - wide, y - tall), (x + wide, y + tall), fill, em / 4)
             paint.text((round(x - half), round(y - em / 2)), text, widgets.WHITE)

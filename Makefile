@@ -1,0 +1,44 @@
+# Every target sets up what it needs. `make run ARGS="--env cartpole"` passes options on.
+
+PYTHON ?= python3
+BIN := .venv/bin
+
+# Debian's names. The window tests need a virtual screen, a browser and software OpenGL.
+SYSTEM_PACKAGES := xvfb xdotool chromium libgl1 libegl1 libgl1-mesa-dri libglx-mesa0 libegl-mesa0
+
+.PHONY: run test quick lint system-packages
+
+run: .venv/installed
+	$(BIN)/batchstudio $(ARGS)
+
+test: .venv/installed-dev system-packages
+	$(BIN)/pytest $(ARGS)
+
+quick: .venv/installed-dev
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/pyright
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+system-packages:
+	@if ! command -v apt-get >/dev/null; then \
+	  echo "There is no apt-get. The window tests need this system's own: $(SYSTEM_PACKAGES)"; \
+	elif ! dpkg --status $(SYSTEM_PACKAGES) >/dev/null 2>&1; then \
+	  as_root=$$([ "$$(id -u)" = 0 ] || echo sudo); \
+	  $$as_root apt-get update -qq && $$as_root env DEBIAN_FRONTEND=noninteractive \
+	    apt-get install -qq --no-install-recommends $(SYSTEM_PACKAGES) >/dev/null; \
+	fi

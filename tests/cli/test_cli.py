@@ -1,0 +1,133 @@
+"""What the command line takes, and how it refuses the rest."""
+
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from batchstudio import api, cli
+from tests.support import compiles
+from tests.support.running import Command
+
+BODY = "<mujoco>{}<worldbody>{}</worldbody></mujoco>"
+CYLINDER = '<body><freejoint/><geom type="cylinder" size="1 1"/></body>'
+ROPE = '<flexcomp name="rope" type="grid" count="3 1 1" dim="1"><edge equality="true"/></flexcomp>'
+FILES = {
+    "cut.xml": "<mujoco><worldbody>",
+    "empty.xml": "",
+    "noise.mjb": "not a model",
+    "mesh.xml": BODY.format(
+        '<asset><mesh file="gone.stl"/></asset>', '<geom type="mesh" mesh="gone"/>'
+    ),
+    "still.xml": BODY.format("", '<geom size="1"/>'),
+    "pair.xml": BODY.format("", '<geom type="box" size="1 1 1"/>' + CYLINDER),
+    "flex.xml": BODY.format("", ROPE),
+    "ball.xml": BODY.format("", '<body><joint/><geom size="1"/></body>'),
+    "mine.py": "def wide(obs, rng):\n    return obs\n",
+    "typo.py": "def (",
+}
+
+
+@pytest.fixture
+def viewed(monkeypatch, tmp_path):
+    """What would have been shown."""
+    for name, text in FILES.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path)
+    calls = []
+    monkeypatch.setattr(api, "view", lambda sim, **window: calls.append((sim, window)))
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--env gone.xml", "gone.xml does not exist"),
+        ("--env cut.xml", "Cannot load the model cut.xml: XML"),
+        ("--env empty.xml", "Cannot load the model empty.xml"),
+        ("--env noise.mjb", "Cannot load the model noise.mjb"),
+        ("--env mesh.xml", "gone.stl"),
+        ("--env ./", "is a folder"),
+        ("--env quadraped", "Did you mean 'quadruped'?"),
+        ("--env pair.xml", "mjGEOM_CYLINDER, mjGEOM_BOX"),
+        ("--env flex.xml", "lacks: Flex"),
+        ("--env still.xml", "Nothing in this model can move"),
+        ("--env ball.xml --keyframe home", "Unknown keyframe 'home'"),
+        ("--env nowhere:make", "No module named 'nowhere'"),
+        ("--env typo.py:make", "SyntaxError"),
+        ("--num-envs 0", "--num-envs must be a whole number, 1 or more"),
+        ("--num-envs many", "--num-envs: invalid int value: 'many'"),
+        ("--history -1", "--history must be a finite number, 0 or more"),
+        ("--history=inf", "--history must be a finite number"),
+        ("--env cartpole --history 1e12", "It fits with --history"),
+        ("--env cartpole --num-envs 2000000000", "--num-envs"),
+        ("--env cartpole --policy mine.py:wide", "shape (4,), but cartpole takes (1,)"),
+        ("--env cartpole --policy mine.py:wid", "Did you mean 'wide'?"),
+        ("--env cartpole --policy randon", "Did you mean 'random'?"),
+        ("--backend mjz", "Did you mean 'mjx'?"),
+        ("--viewer studio", "no display"),
+        ("--overlays command,comet", "Unknown overlay 'comet'"),
+        ("--port 70000", "65535"),
+        ("--num-env 3", "Did you mean '--num-envs'"),
+        ("robot.xml", "goes after --env"),
+    ],
+)
+def test_bad_input_gets_one_message_before_any_long_compile(viewed, capfd, words, message):
+    with compiles.counted() as compiled:
+        assert cli.main(words.split()) == 2
+    out, err = capfd.readouterr()
+    assert message in err
+    assert (out, len(err.splitlines()), viewed) == ("", 1, [])
+    assert "jit(step)" not in compiled
+
+
+def test_a_port_in_use_is_refused(viewed, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert cli.main(["--port", str(port)]) == 2
+    assert f"Port {port} is in use" in capsys.readouterr().err
+
+
+def test_options_take_either_spelling(viewed):
+    words = "view --env=tests.support.tasks:Counter --num_envs=3 --history 0.5 --episode_length 2"
+    with compiles.counted() as compiled:
+        assert cli.main([*words.split(), "--overlays="]) == 0
+    ((sim, window),) = viewed
+    sim.step(9)
+    assert "jit(step)" in compiled
+    assert (sim.history.num_envs, sim.history.steps) == (3, range(4, 10))
+    assert [episode.steps[-1] for episode in sim.history.episodes()[::3]] == [4, 6, 8]
+    assert window == {"viewer": "web", "port": None, "public": False, "overlays": ()}
+
+
+def test_help_and_the_import_load_no_engine():
+    script = (
+        "import atexit, sys, batchstudio, batchstudio.cli\n"
+        "atexit.register(lambda: print({'jax', 'mujoco'} & set(sys.modules)))\n"
+        "batchstudio.cli.main(['--help'])"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert "--num-envs" in printed
+    assert printed.endswith("set()\n")
+
+
+@pytest.mark.slow
+def test_ctrl_c_during_a_compile_exits_without_a_traceback(tmp_path):
+    with Command(tmp_path, XDG_CACHE_HOME=str(tmp_path)) as command:
+        command.wait_for("Compiling the step of .* quadruped envs")
+        assert command.interrupt() == 130
+        assert "Traceback" not in command.output
+
+
+@pytest.mark.slow
+def test_bench_prints_json_with_every_figure():
+    words = "-m batchstudio bench --json --env cartpole --num-envs 64 --history 2"
+    report = json.loads(subprocess.check_output([sys.executable, *words.split()]))
+    figures = {figure["key"]: figure for figure in report["figures"]}
+    absent = figures.pop("throughput_gpu" if report["device"] == "cpu" else "throughput_cpu")
+    assert (absent["ratio"], absent["met"]) == ("not measured", None)
+    assert {"fetch", "fetch_10x_envs", "bytes_held", "bytes_resuming", "first_frame"} < set(figures)
+    for figure in figures.values():
+        assert figure["ratio"] == figure["value"] / figure["beside"] > 0

@@ -1,0 +1,58 @@
+"""Keeps the tests away from the user's files, and shares the batches that are slow to compile."""
+
+import os
+import pathlib
+import tempfile
+
+import hypothesis
+import pytest
+
+_HOME = tempfile.TemporaryDirectory()
+os.environ["HOME"] = _HOME.name
+# Compiled programs outlast a run, so that the next is quicker.
+os.environ["XDG_CACHE_HOME"] = str(pathlib.Path(__file__).parents[1] / ".pytest_cache" / "xdg")
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+for name in ("DISPLAY", "WAYLAND_DISPLAY", "JAX_COMPILATION_CACHE_DIR", "XDG_CONFIG_HOME"):
+    os.environ.pop(name, None)
+
+hypothesis.settings.register_profile("ours", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("ours")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import jax
+
+        if jax.default_backend() != "gpu":
+            pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", "Only a test marked gpu may be skipped."
+    return report
+
+
+def _shared(*arguments, **options):
+    """Returns a fixture that compiles a simulation once, and gives it to each test at row 0."""
+    made = []
+
+    @pytest.fixture
+    def fixture():
+        import batchstudio as bs
+
+        if not made:
+            made.append(bs.Simulation(*arguments, **options))
+        made[0]._batch.release()
+        made[0]._batch.reset()
+        return made[0]
+
+    return fixture
+
+
+cartpole = _shared("cartpole", num_envs=20, history=2.0)
+quadruped = _shared("quadruped", num_envs=32)
+counter = _shared("tests.support.tasks:Counter", num_envs=5, history=0.7)
+puck = _shared("tests.support.tasks:Puck", num_envs=12, history=1.0)

@@ -1,0 +1,37 @@
+"""The `command` overlay, on a box that faces +y and drifts along +x."""
+
+import numpy as np
+import pytest
+
+import batchstudio as bs
+
+
+def by_colour(canvas, channel):
+    return [shape for shape in canvas.shapes if np.argmax(shape.rgba[:3]) == channel]
+
+
+def test_the_command_is_green_above_the_torso_and_in_the_world_frame(puck):
+    puck.step(50)
+    canvas = bs.overlays.draw(puck.history.frame(0), ["command"])
+    (asked, *arc), (achieved,) = by_colour(canvas, 1), by_colour(canvas, 2)
+    assert (asked.kind, achieved.kind, canvas.geom_rgba) == ("arrow", "arrow", None)
+    assert asked.start[:2] == pytest.approx([1, 0], abs=1e-4)
+    assert asked.start[2] > 0.4
+
+    seconds = achieved.end[0] - achieved.start[0]
+    assert achieved.end - achieved.start == pytest.approx([seconds, 0, 0], abs=1e-6)
+    assert asked.end - asked.start == pytest.approx([0, 0.5 * seconds, 0], abs=1e-6)
+    bearings = [np.arctan2(*(point - asked.start)[1::-1]) for point in (arc[0].start, arc[-1].end)]
+    assert bearings == pytest.approx([np.pi / 2, np.pi / 2 + seconds], abs=1e-5)
+
+
+def test_there_is_nothing_to_draw_without_a_command_or_on_nan(puck, counter):
+    puck._batch.push(0, np.full((2, 6), np.nan))
+    puck.step(1)
+    for history in (puck.history, counter.history):
+        assert bs.overlays.draw(history.frame(0), ["command"]).shapes == []
+
+
+def test_an_unknown_overlay_is_refused(puck):
+    with pytest.raises(bs.Error, match="Did you mean 'command'"):
+        bs.overlays.draw(puck.history.frame(0), ["comand"])

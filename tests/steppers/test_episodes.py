@@ -1,0 +1,118 @@
+"""Resets, truncation, pushes, the user's channels and health."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import batchstudio as bs
+from tests.support.tasks import Counter
+
+
+def test_a_done_row_holds_the_fall_and_the_next_is_a_new_episode():
+    sim = bs.Simulation(Counter(limit=3), num_envs=2)
+    sim.step(7)
+    read = lambda name: sim.history.read(name, 1).ravel().tolist()  # noqa: E731
+    assert read("qpos") == [0, 1, 2, 3, 1, 2, 3, 1]
+    assert read("done") == [False, False, False, True, False, False, True, False]
+    assert read("episode_step") == [0, 1, 2, 3, 1, 2, 3, 1]
+    assert not any(read("truncated"))
+    tags = read("metrics/tag")
+    assert tags[0] == tags[3] != tags[4] == tags[6] != tags[7]
+    assert sim.history.episodes() == [
+        bs.Episode(env, steps, 6.0, False) for steps in (range(1, 4), range(4, 7)) for env in (0, 1)
+    ]
+
+
+def test_a_cartpole_that_is_left_alone_is_recorded_lying_down():
+    sim = bs.Simulation("cartpole", num_envs=4, policy="zero")
+    sim.step(150)
+    episodes = [each for each in sim.history.episodes() if each.steps[-1] < 150]
+    assert {each.env for each in episodes} == {0, 1, 2, 3}
+    for env, steps, *_ in episodes:
+        before, fall, after = np.abs(sim.history.read("qpos", env, steps[-1] + np.arange(-1, 2)))
+        assert after[0, 1] < 0.3 < before[0, 1] <= 0.8 < fall[0, 1]
+
+
+@pytest.mark.parametrize(("limit", "truncated"), [(3, False), (4, True)])
+def test_a_fall_on_the_last_step_is_no_truncation(limit, truncated):
+    sim = bs.Simulation(Counter(limit), num_envs=1, episode_length=3, history=0.1)
+    sim.step(4)
+    assert sim.history.steps == range(3, 5)
+    assert sim.history.episodes() == [bs.Episode(0, range(1, 4), 6.0, truncated)]
+
+
+def test_each_env_is_first_reset_with_its_share_of_the_seed():
+    sim = bs.Simulation(Counter(), num_envs=3, seed=7)
+    keys = jax.random.split(jax.random.PRNGKey(7), 3)
+    assert sim.history.read("metrics/tag")[0].tolist() == [jax.random.uniform(k) for k in keys]
+
+
+def test_a_push_is_recorded_reaches_one_env_and_ends(counter):
+    counter._batch.push(2, np.array([[0.0] * 6, [10.0] + [0.0] * 5]))
+    counter.step(2)
+    counter._batch.release()
+    counter.step(1)
+    assert counter.history.read("qpos", steps=3).ravel().tolist() == [3, 3, 23, 3, 3]
+    assert counter.history.read("xfrc_applied", 2)[:, 0, 1, 0].tolist() == [0, 10, 10, 0]
+
+
+def test_an_env_that_diverges_is_marked_and_disturbs_no_other(puck):
+    puck.step(10)
+    calm = puck.history.snapshot()
+    puck.rewind(4)
+    for env, force in [(3, np.nan), (5, 1e11)]:
+        puck._batch.push(env, np.array([[0.0] * 6, [force] + [0.0] * 5]))
+        puck.step(1)
+    puck._batch.release()
+    puck.step(4)
+    assert puck.history.read("health", 3).ravel().tolist() == [0] * 5 + [1] * 6
+    assert puck.history.read("health", 5).ravel().tolist() == [0] * 6 + [2] + [0] * 4
+    others = [env for env in range(12) if env not in (3, 5)]
+    for name in calm.channels:
+        assert puck.history.read(name, others).tobytes() == calm.read(name, others).tobytes()
+
+
+def test_the_users_channels_keep_their_types_and_nest_by_slashes():
+    def channels(state):
+        count = state.data.qpos[0]
+        return {"a": {"b": count.astype(jnp.int8), "c": jnp.full((2, 3), count, jnp.float16)}}
+
+    sim = bs.Simulation(Counter(), num_envs=2, channels=channels)
+    sim.step(2)
+    assert sim.history.channels["a/c"] == (2, 3)
+    np.testing.assert_array_equal(sim.history.read("a/b", 0), np.int8([[0], [1], [2]]), strict=True)
+    frame = sim.history.frame(1)
+    np.testing.assert_array_equal(frame.channels["a/c"], np.full((2, 3), 2, "f2"), strict=True)
+
+
+class Shapeless(Counter):
+    def step(self, state, action):
+        return state._replace(info={"late": 1.0})
+
+
+class Broken(Counter):
+    def step(self, state, action):
+        return state.missing
+
+
+@pytest.mark.parametrize(
+    ("task", "options", "message"),
+    [
+        (Counter, {"channels": lambda s: {"qpos": s.obs}}, "'qpos' is taken"),
+        (Counter, {"channels": lambda s: {"health": s.obs}}, "'health' is taken"),
+        (Counter, {"channels": lambda s: s.obs}, "not a dict"),
+        (Counter, {"channels": lambda s: {"name": "text"}}, "channels function failed"),
+        (Counter, {"policy": lambda obs, rng: jnp.zeros(3)}, r"shape \(3,\).*takes \(1,\)"),
+        (Counter, {"policy": lambda obs: obs}, "policy failed.*argument"),
+        (Counter, {"keyframe": "home"}, "for model files"),
+        (Counter, {"num_envs": 2.5}, "whole number"),
+        (Counter, {"history": float("nan")}, "finite"),
+        (Shapeless, {}, r"disagree on state.info\['late'\]"),
+        (Broken, {}, r"step failed at .*test_episodes.py:\d+: AttributeError"),
+        (object, {}, "not an Env: it has no reset"),
+    ],
+)
+def test_a_fault_in_the_users_code_is_named(task, options, message):
+    with pytest.raises(bs.Error, match=message):
+        bs.Simulation(task(), **options)

@@ -1,0 +1,142 @@
+"""The real command in its own process, on a virtual screen or in a headless browser."""
+
+import contextlib
+import io
+import os
+import pathlib
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+from PIL import Image, ImageGrab
+from playwright.sync_api import sync_playwright
+
+ROOT = pathlib.Path(__file__).parents[2]
+
+
+def until(probe, what, seconds=120):
+    """Polls until `probe` gives something true, and returns that."""
+    deadline = time.monotonic() + seconds
+    while not (found := probe()):
+        assert time.monotonic() < deadline, f"Timed out waiting for {what}."
+        time.sleep(0.2)
+    return found
+
+
+class Command:
+    """`python -m batchstudio`, or another Python program, with its output in a file."""
+
+    def __init__(self, folder, *words, program=("-m", "batchstudio"), **environment):
+        self._log = folder / "output.txt"
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, *program, *map(str, words)],
+                stdout=log,
+                stderr=log,
+                cwd=ROOT,
+                env=os.environ | {"HOME": str(folder)} | environment,
+                # A test run in the background inherits "ignore" for Ctrl-C.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        print(self.output)
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    def wait_for(self, pattern):
+        def search():
+            assert self.process.poll() is None, self.output
+            return re.search(pattern, self.output)
+
+        return until(search, pattern, 300)
+
+    def port(self):
+        return int(self.wait_for(r"http://localhost:(\d+)/")[1])
+
+    def interrupt(self):
+        """Presses Ctrl-C, and returns the exit status."""
+        self.process.send_signal(signal.SIGINT)
+        return self.process.wait(60)
+
+
+@contextlib.contextmanager
+def virtual_display():
+    command = ["Xvfb", "-displayfd", "1", "-screen", "0", "1280x800x24", "-nolisten", "tcp"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
+        try:
+            yield f":{int(server.stdout.readline())}"
+        finally:
+            server.terminate()
+
+
+class Desktop:
+    """A user at an X display."""
+
+    def __init__(self, display):
+        self._display = display
+
+    def xdotool(self, *words):
+        environment = os.environ | {"DISPLAY": self._display}
+        return subprocess.check_output(["xdotool", *map(str, words)], env=environment, text=True)
+
+    def look(self):
+        return np.asarray(ImageGrab.grab(xdisplay=self._display).convert("RGB"), int)
+
+    def move(self, x, y):
+        self.xdotool("mousemove", round(x), round(y))
+
+    def button(self, down):
+        self.xdotool("mousedown" if down else "mouseup", 1)
+
+    def key(self, name):
+        self.xdotool("key", {"Space": "space", "Enter": "Return"}.get(name, name))
+
+
+class Browser:
+    """A user at a page."""
+
+    def __init__(self, page):
+        self._page = page
+
+    def look(self):
+        return np.asarray(Image.open(io.BytesIO(self._page.screenshot())).convert("RGB"), int)
+
+    def move(self, x, y):
+        self._page.mouse.move(float(x), float(y))
+
+    def button(self, down):
+        (self._page.mouse.down if down else self._page.mouse.up)()
+
+    def key(self, name):
+        self._page.keyboard.press(name, delay=100)
+
+
+@contextlib.contextmanager
+def browser(port):
+    flags = [
+        "--enable-unsafe-swiftshader",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+    ]
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        page = chromium.new_page(viewport={"width": 1280, "height": 800})
+        page.set_default_timeout(120_000)
+        page.goto(f"http://localhost:{port}/")
+        yield Browser(page)
+        chromium.close()

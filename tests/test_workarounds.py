@@ -1,0 +1,103 @@
+"""Each test shows a fault in a dependency. When one fails, take out the workaround it names."""
+
+import subprocess
+import sys
+
+import mujoco
+import numpy as np
+import pytest
+
+from tests.support import running
+from tests.viewer.test_web import get
+
+pytestmark = pytest.mark.slow
+
+STUDIO = """
+import collections.abc, os, sys, numpy
+collections.abc.Buffer = getattr(collections.abc, "Buffer", numpy.ndarray)
+from mujoco.studio import launch_native, launch_web, messages, plugin, viewer_protocol
+class Quit(plugin.ViewerPlugin):
+    frames = 0
+    @messages.handler
+    def count(self, _: messages.UpdateEvent):
+        self.frames += 1
+        if self.frames == 5:
+            os._exit(0)
+gfx = sys.argv[1]
+launcher = launch_web if gfx == "web" else launch_native
+launcher.run(viewer_protocol.ViewerConfig(gfx=gfx, private=True), plugins=[Quit()])
+"""
+
+
+def python(script):
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+
+
+def test_studios_renderer_needs_buffer():
+    """`viewer/native.py` lends it one."""
+    done = python(
+        "import collections.abc, mujoco.studio.messages\n"
+        "vars(collections.abc).pop('Buffer', None)\n"
+        "import mujoco.studio.native_viewer"
+    )
+    assert "cannot import name 'Buffer'" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("gfx", "version", "opens"),
+    [("opengl_headless", "4.6", True), ("", "4.6", False), ("opengl_headless", "4.5", False)],
+)
+def test_studios_window_opens_only_one_way(tmp_path, gfx, version, opens):
+    """`viewer/native.py` picks the mode and raises Mesa's version."""
+    with (
+        running.virtual_display() as display,
+        running.Command(
+            tmp_path, gfx, program=("-c", STUDIO), DISPLAY=display, MESA_GL_VERSION_OVERRIDE=version
+        ) as studio,
+    ):
+        assert (studio.process.wait(120) == 0) == opens
+
+
+def test_studios_web_viewer_answers_any_site(tmp_path):
+    """`viewer/web.py` guards it."""
+    with running.Command(tmp_path, "web", program=("-c", STUDIO)) as studio:
+        assert get(studio.port(), Host="other.example", Origin="http://x.example").status == 200
+
+
+def test_mjx_prints_when_warp_is_missing():
+    """`steppers/__init__.py` silences it."""
+    assert (
+        "Failed to import"
+        in python("import sys; sys.modules['warp'] = None\nimport mujoco.mjx").stdout
+    )
+
+
+def test_studio_spaces_cells_by_the_index_in_the_whole_batch():
+    """`viewer/grid.py` packs them."""
+    from mujoco.studio import batch, messages
+
+    model = mujoco.MjModel.from_xml_string("<mujoco/>")
+    grid, sig = batch.Batch(), int(mujoco.mjtState.mjSTATE_TIME)
+    states = messages.BatchStates(np.array([0, 99]), np.zeros((2, 1)), sig, nsim=100)
+    grid.apply_snapshot(
+        messages.StateSnapshot(np.zeros(1), sig, states), model, mujoco.MjData(model)
+    )
+    assert grid.view(model).offsets[1, 0] > 5 * grid.spacing(model)
+
+
+def test_an_arrow_is_drawn_at_half_its_length():
+    """`viewer/geoms.py` doubles it."""
+    done = python("""
+import os; os.environ["MUJOCO_GL"] = "egl"
+import mujoco, numpy as np
+model = mujoco.MjModel.from_xml_string("<mujoco><statistic extent='2' center='0 0 0'/></mujoco>")
+with mujoco.Renderer(model) as renderer:
+    for kind in (mujoco.mjtGeom.mjGEOM_ARROW, mujoco.mjtGeom.mjGEOM_CYLINDER):
+        renderer.update_scene(mujoco.MjData(model))
+        geom, renderer.scene.ngeom = renderer.scene.geoms[0], 1
+        mujoco.mjv_initGeom(geom, kind, np.ones(3), np.zeros(3), np.eye(3).ravel(), np.ones(4, "f"))
+        mujoco.mjv_connector(geom, kind, 0.03, np.zeros(3), np.array([1.0, 0, 0]))
+        print(renderer.render().any(axis=(0, 2)).sum())
+""")
+    arrow, cylinder = map(int, done.stdout.split())
+    assert arrow / cylinder == pytest.approx(0.5, abs=0.05)

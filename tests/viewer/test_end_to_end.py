@@ -1,0 +1,168 @@
+"""A user's whole path, judged by the pixels alone, in the native window and in a browser."""
+
+import time
+
+import numpy as np
+import pytest
+
+from tests.support import running
+from tests.support.running import until
+
+pytestmark = pytest.mark.slow
+
+# Each of four orange balls rises for a second from the floor, and then stays up.
+LIFTS = """
+<mujoco>
+  <visual><headlight ambient=".4 .4 .4"/></visual>
+  <option timestep="0.02" gravity="0 0 0"/>
+  <worldbody>
+    <light directional="true" pos="0 0 5" dir="0 .3 -1" castshadow="false"/>
+    <geom type="plane" size="0 0 1" rgba=".3 .3 .3 1" contype="0" conaffinity="0"/>
+    <geom type="box" size=".8 .8 .01" rgba=".4 .4 .4 1" contype="0" conaffinity="0"/>
+    <body pos="0 0 .2">
+      <joint type="slide" axis="0 0 1" springref=".6" stiffness="3" damping="3"/>
+      <geom size=".15" mass=".1" rgba="1 .4 0 1"/>
+    </body>
+  </worldbody>
+</mujoco>
+"""
+VIEWPORT = np.s_[130:640, 260:1150]
+TIMELINE = np.s_[650:765, 250:1280]
+
+
+def where(picture, region, test):
+    """Returns the (x, y) of the pixels in a region whose (r, g, b) pass a test."""
+    mask = np.zeros(picture.shape[:2], bool)
+    mask[region] = test(*np.moveaxis(picture[region], -1, 0))
+    return np.argwhere(mask)[:, ::-1]
+
+
+def orange(r, g, b):
+    return (r > g + 40) & (g > b + 20)
+
+
+def blue(r, g, b):
+    return (b > r + 90) & (b > 180)
+
+
+def balls(picture):
+    """Returns the balls' centres in reading order, or nothing unless all four are seen."""
+    pixels = where(picture, VIEWPORT, orange)
+    if not len(pixels):
+        return []
+    right, low = (pixels > (pixels.min(axis=0) + pixels.max(axis=0)) / 2).T
+    quarters = [pixels[2 * low + right == index] for index in range(4)]
+    return [each.mean(axis=0) for each in quarters] if min(map(len, quarters)) > 50 else []
+
+
+def ring_is_round(picture, position):
+    found, ring = balls(picture), where(picture, VIEWPORT, blue)
+    if not found or len(ring) < 100:
+        return False
+    return np.linalg.norm(np.array(found) - ring.mean(axis=0), axis=1).argmin() == position
+
+
+def knob(picture):
+    """Returns the right end of the timeline's filled bar."""
+    bar = where(picture, TIMELINE, blue)
+    bar = bar[bar[:, 1] > 700]
+    return np.array([bar[:, 0].max(), np.median(bar[:, 1])])
+
+
+def click(user, x, y):
+    for action in (lambda: user.move(x, y), lambda: user.button(True), lambda: user.button(False)):
+        action()
+        time.sleep(0.7)
+
+
+def steady(user):
+    """Returns the picture once the balls and the timeline have stopped changing."""
+
+    def probe():
+        first = user.look()
+        time.sleep(2)
+        second = user.look()
+        still = np.abs(first[TIMELINE] - second[TIMELINE]).max() < 30
+        return (
+            still and balls(first) and np.allclose(balls(first), balls(second), atol=1) and [second]
+        )
+
+    return until(probe, "the picture to stand still")[0]
+
+
+def select_pause_and_scrub(user):
+    until(lambda: ring_is_round(user.look(), 0), "four balls, with the first selected")
+    time.sleep(4)
+    user.move(700, 100)
+    user.key("Space")
+    paused = steady(user)
+    risen = np.array(balls(paused))
+
+    click(user, *risen[3])
+    until(lambda: ring_is_round(user.look(), 3), "the clicked env to be selected")
+
+    x, y = knob(paused)
+    assert x > 1250
+    user.move(x - 10, y)
+    time.sleep(0.7)
+    user.button(True)
+    time.sleep(0.7)
+    user.move(200, y)
+    until(lambda: knob(user.look())[0] < 290, "the cursor to reach the start")
+    user.button(False)
+    earlier = steady(user)
+    # Row 0 has each ball at rest on its own plate, which for env 3 is the middle of its ring.
+    ring = where(earlier, VIEWPORT, blue)
+    middle = (ring.min(axis=0) + ring.max(axis=0)) / 2
+    assert np.linalg.norm(balls(earlier)[3] - middle) < 0.5 * np.linalg.norm(risen[3] - middle)
+    assert (np.array(balls(earlier))[:, 1] > risen[:, 1] + 30).all()
+
+    click(user, x - 8, y)
+    np.testing.assert_allclose(balls(steady(user)), risen, atol=2)
+
+
+@pytest.fixture
+def options(tmp_path):
+    (tmp_path / "lifts.xml").write_text(LIFTS)
+    return "--env", tmp_path / "lifts.xml", "--num-envs=4", "--history=900"
+
+
+def test_in_the_native_window(tmp_path, options):
+    with (
+        running.virtual_display() as display,
+        running.Command(tmp_path, *options, DISPLAY=display) as command,
+    ):
+        user = running.Desktop(display)
+        select_pause_and_scrub(user)
+        click(user, 122, 66)
+        user.key("1")
+        user.key("Enter")
+        until(lambda: ring_is_round(user.look(), 1), "the typed env to be selected")
+        click(user, 16, 12)
+        click(user, 24, 40)
+        assert command.process.wait(60) == 0
+        assert "Traceback" not in command.output
+
+
+def test_in_a_browser(tmp_path, options):
+    with running.Command(tmp_path, *options) as command:
+        with running.browser(command.port()) as user:
+            select_pause_and_scrub(user)
+        assert command.interrupt() == 0
+        assert "Traceback" not in command.output
+
+
+def test_the_default_run_shows_robots_with_their_commands(tmp_path):
+    def robots_and_arrows():
+        picture = user.look()
+        green = where(picture, VIEWPORT, lambda r, g, b: (g > r + 80) & (g > b + 80))
+        return len(where(picture, VIEWPORT, orange)) > 10_000 and len(green) > 300
+
+    with (
+        running.virtual_display() as display,
+        running.Command(tmp_path, "--env", "--backend=mjx", DISPLAY=display) as command,
+    ):
+        user = running.Desktop(display)
+        until(robots_and_arrows, "the robots", 300)
+        assert command.interrupt() == 0
+        assert "Traceback" not in command.output

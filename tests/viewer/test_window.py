@@ -1,0 +1,192 @@
+"""The window's behaviour, through Studio's messages and ImGui's input."""
+
+import mujoco
+import numpy as np
+import pytest
+from mujoco.studio import messages, plugin, sim_history
+from mujoco.studio.dear_imgui import dear_imgui as imgui
+
+import batchstudio as bs
+from batchstudio.history.store import Request
+from batchstudio.viewer.selector import Selector
+from tests.support import compiles
+from tests.support.tasks import Puck
+
+
+def test_the_grid_and_the_viewers_data_show_the_rows_at_the_cursor(show, cartpole):
+    cartpole.step(60)
+    window = show(cartpole)
+    window.controls.select(13)
+    window.pause_at(40)
+    drawn = window.viewer.batch.view(window.viewer.model)
+    assert window.viewer.batch.positions == list(range(9, 18))
+    np.testing.assert_array_equal(drawn.states, cartpole.history.read("qpos", range(9, 18), 40)[0])
+    np.testing.assert_array_equal(window.viewer.data.qvel, cartpole.history.frame(13, 40).data.qvel)
+    # A packed square, wherever its envs are in the batch.
+    assert [len(np.unique(drawn.offsets[:, axis])) for axis in (0, 1)] == [3, 3]
+
+
+def test_an_env_is_selected_by_click_key_and_number(show, puck):
+    window = show(puck)
+    window.click(window.pixel_of(5))
+    assert window.controls.selected == 5
+    window.click((window.pixel_of(0) + window.pixel_of(1)) / 2)
+    window.key(imgui.Key.DownArrow)
+    assert window.controls.selected == 6
+    window.controls.select_typed(" 11 ")
+    window.until(lambda: 11 in window.report.cells)
+    window.key(imgui.Key.DownArrow)
+    assert window.controls.selected == 0
+    for typed in ("12", "-1", "%s", "", "9" * 5000):
+        window.controls.select_typed(typed)
+        window.frame()
+        assert "no env" in window.controls.complaint
+        assert window.controls.selected == 0
+
+
+def test_dragging_the_camera_selects_nothing(show, puck):
+    window = show(puck)
+    window.move(window.pixel_of(5) - [40, 0])
+    window.button(True)
+    window.move(window.pixel_of(5))
+    window.button(False)
+    assert window.controls.selected == 0
+
+
+def test_studios_keys_pause_step_and_reset(show, counter):
+    counter.step(5)
+    window = show(counter)
+    window.key(imgui.Key.Space)
+    window.until(lambda: window.report.paused and window.report.step == counter.history.steps[-1])
+    newest = window.report.step
+    for key, step in [("LeftArrow", -1), ("RightArrow", 0), ("RightArrow", 1)]:
+        window.key(getattr(imgui.Key, key))
+        window.until(lambda step=step: window.viewer.data.qpos[0] == newest + step)
+    assert counter.history.steps[-1] == newest + 1
+    window.key(imgui.Key.Backspace)
+    window.until(lambda: window.report.step == 0)
+    assert counter.history.steps == range(1)
+
+
+def test_studios_scrubber_and_speed_reach_the_player(show, counter):
+    counter.step(5)
+    window = show(counter)
+    window.controls.set_speed(4.0)
+    window.key(imgui.Key.Space)
+    window.until(lambda: window.report.paused)
+    assert window.report.speed == 4.0
+    window.viewer.send_to_sim(sim_history.SimHistorySnapshot(index=-3))
+    window.until(lambda: window.report.step == counter.history.steps[-4])
+    window.key(imgui.Key.Minus)
+    assert 0.5 <= window.report.speed < 1
+
+
+def test_the_same_step_is_drawn_anew_after_a_rewind(show, counter):
+    counter.step(5)
+    window = show(counter)
+    window.pause_at(5)
+    counter.rewind(4)
+    counter._batch.push(0, np.full((2, 6), 100.0))
+    counter.step(1)
+    window.until(lambda: window.viewer.data.qpos[0] == 105)
+    assert window.report.step == 5
+
+
+def test_a_ctrl_drag_pushes_one_env_and_compiles_nothing(show):
+    sim = bs.Simulation(Puck(), num_envs=70, history=60)
+    window = show(sim)
+    window.until(lambda: len(window.report.findings.health))
+    with compiles.counted() as compiled:
+        start = window.pixel_of(4)
+        window.input.KeyCtrl = True
+        window.move(start)
+        window.button(True, 1)
+        window.move(start - [0, 80])
+        window.until(lambda: window.viewer.data.qvel[2] > 0.05)
+        window.button(False, 1)
+        window.until(lambda: not window.report.cells[4].channels["xfrc_applied"].any())
+        for count in (1, 25, 64):
+            window.controls.show(count)
+            window.until(lambda count=count: len(window.report.cells) == count)
+        window.controls.select(69)
+        window.pause_at(1)
+    assert compiled == []
+    assert np.flatnonzero(sim.history.read("xfrc_applied").any(axis=(0, 2, 3))).tolist() == [4]
+
+
+@pytest.mark.parametrize(("later", "x"), [(10, 0.4), (80, 0.0)])
+def test_a_nan_env_stays_visible_and_marked(show, puck, later, x):
+    puck.step(20)
+    puck._batch.push(2, np.full((2, 6), np.nan))
+    puck.step(later)
+    window = show(puck.history)
+    window.controls.select(2)
+    window.until(lambda: window.report.findings.position == 2)
+    drawn = window.viewer.batch.view(window.viewer.model)
+    assert drawn.states[2, :3] == pytest.approx([x, 0, 0.3], abs=1e-5)
+    assert np.isfinite(drawn.offsets).all()
+    assert np.isfinite(window.viewer.data.xpos).all()
+    assert [env for env, _ in window.viewer.batch.failed_sims()] == [2]
+    assert "1 unhealthy" in window.app.status
+    assert window.report.findings.sickened.tolist() == [max(21, puck.history.steps[0])]
+
+
+def test_overlays_stand_over_their_own_envs_beside_a_users_geoms(show, puck):
+    own = mujoco.MjvGeom()
+
+    class Users(plugin.ViewerPlugin):
+        @messages.handler
+        def draw(self, _: messages.BuildGuiEvent):
+            self.viewer.extra_geoms.clear()
+            self.viewer.extra_geoms.append(own)
+
+    puck.step(30)
+    window = show(puck, [Users()])
+    window.controls.select(4)
+    window.pause_at(30)
+    viewer = window.viewer
+    drawn = viewer.batch.view(viewer.model)
+    arrows = [g for g in viewer.extra_geoms if g.type == mujoco.mjtGeom.mjGEOM_ARROW]
+    starts = np.array([g.pos for g in arrows if g.rgba[1] > 0.8]) + drawn.offsets[4]
+    torsos = drawn.states[:, :3] + drawn.offsets
+    np.testing.assert_allclose(starts[[1, 2, 3, 4, 0, 5, 6, 7, 8], :2], torsos[:, :2], atol=1e-5)
+    assert viewer.extra_geoms[0] is own
+
+    window.controls.switch_overlay("command", False)
+    window.frame(3)
+    assert not any(g.type == mujoco.mjtGeom.mjGEOM_ARROW for g in viewer.extra_geoms)
+
+
+def test_a_snapshot_keeps_its_envs_numbers(show, cartpole):
+    cartpole.step(30)
+    window = show(cartpole.history.snapshot(envs=[3, 17], steps=range(10, 20)))
+    window.controls.select_typed("17")
+    window.until(lambda: window.report.paused and window.report.step == 19)
+    np.testing.assert_array_equal(window.viewer.data.qpos, cartpole.history.frame(17, 19).data.qpos)
+
+
+def test_the_camera_goes_to_a_selected_env_that_is_out_of_sight(show, puck):
+    window = show(puck)
+    window.viewer.camera.distance = 0.8
+    window.controls.select(8)
+    window.frame(90)
+    assert window.pixel_of(8) == pytest.approx([765, 340], abs=25)
+
+
+def test_the_selector_keeps_the_old_rows_while_the_device_is_busy(counter, monkeypatch):
+    counter.step(2)
+    selector, store, busy, asked = Selector(counter.history), counter._batch.store, [True], []
+    envs = np.array([4, 1])
+    assert selector.show(envs, 1).step == 1
+    request = store.request
+
+    def slow(*arguments):
+        asked.append(arguments)
+        return Request(request(*arguments).result, lambda: not busy)
+
+    monkeypatch.setattr(store, "request", slow)
+    while not asked:
+        assert selector.show(envs, 2).step == 1
+    busy.clear()
+    assert [(f.env, f.data.qpos[0]) for f in selector.show(envs, 2).frames] == [(4, 2), (1, 2)]
+    assert len(asked) == 1
