@@ -27,8 +27,9 @@ def line(store: Store, report: Report) -> str:
     span = (len(report.steps) - 1) * origin.dt
     parts += [f"history {span:,.1f} s, {size_text(store.nbytes)}"]
     unhealthy = np.count_nonzero(report.findings.health)
-    parts += [f"{unhealthy:,} unhealthy" if unhealthy else "all healthy"]
-    return "   \N{MIDDLE DOT}   ".join(parts)
+    # Early in the line, whose end a narrow window cuts off.
+    parts.insert(2, f"{unhealthy:,} unhealthy" if unhealthy else "all healthy")
+    return "  \N{MIDDLE DOT}  ".join(parts)
 
 
 def condition(row: Mapping[str, np.ndarray]) -> tuple[str, widgets.Colour | None]:

@@ -34,13 +34,12 @@ class Command:
         self._log = folder / "output.txt"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, *program, *map(str, words)],
+                # Tests that run in the background would pass on "ignore" for Ctrl-C.
+                ["env", "--default-signal=INT", sys.executable, *program, *map(str, words)],
                 stdout=log,
                 stderr=log,
                 cwd=ROOT,
                 env=os.environ | {"HOME": str(folder)} | environment,
-                # A test run in the background inherits "ignore" for Ctrl-C.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     def __enter__(self):
@@ -103,6 +102,9 @@ class Desktop:
     def key(self, name):
         self.xdotool("key", {"Space": "space", "Enter": "Return"}.get(name, name))
 
+    def settle(self):
+        time.sleep(0.8)
+
 
 class Browser:
     """A user at a page."""
@@ -121,6 +123,12 @@ class Browser:
 
     def key(self, name):
         self._page.keyboard.press(name, delay=100)
+
+    def settle(self):
+        """Waits out a round trip. Before it, a drag on a panel would turn the camera."""
+        for _ in range(4):
+            self._page.evaluate("new Promise(requestAnimationFrame)")
+            time.sleep(0.1)
 
 
 @contextlib.contextmanager

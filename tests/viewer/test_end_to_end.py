@@ -20,13 +20,13 @@ LIFTS = """
     <geom type="plane" size="0 0 1" rgba=".3 .3 .3 1" contype="0" conaffinity="0"/>
     <geom type="box" size=".8 .8 .01" rgba=".4 .4 .4 1" contype="0" conaffinity="0"/>
     <body pos="0 0 .2">
-      <joint type="slide" axis="0 0 1" springref=".6" stiffness="3" damping="3"/>
+      <joint type="slide" axis="0 0 1" springref=".45" stiffness="3" damping="3"/>
       <geom size=".15" mass=".1" rgba="1 .4 0 1"/>
     </body>
   </worldbody>
 </mujoco>
 """
-VIEWPORT = np.s_[130:640, 260:1150]
+VIEWPORT = np.s_[30:640, 260:1150]
 TIMELINE = np.s_[650:765, 250:1280]
 
 
@@ -56,10 +56,11 @@ def balls(picture):
 
 
 def ring_is_round(picture, position):
-    found, ring = balls(picture), where(picture, VIEWPORT, blue)
-    if not found or len(ring) < 100:
+    ring = where(picture, VIEWPORT, blue)
+    if not balls(picture) or len(ring) < 100:
         return False
-    return np.linalg.norm(np.array(found) - ring.mean(axis=0), axis=1).argmin() == position
+    right, low = ring.mean(axis=0) > [770, 320]
+    return 2 * low + right == position
 
 
 def knob(picture):
@@ -72,7 +73,7 @@ def knob(picture):
 def click(user, x, y):
     for action in (lambda: user.move(x, y), lambda: user.button(True), lambda: user.button(False)):
         action()
-        time.sleep(0.7)
+        user.settle()
 
 
 def steady(user):
@@ -80,7 +81,8 @@ def steady(user):
 
     def probe():
         first = user.look()
-        time.sleep(2)
+        time.sleep(1)
+        user.settle()
         second = user.look()
         still = np.abs(first[TIMELINE] - second[TIMELINE]).max() < 30
         return (
@@ -104,9 +106,9 @@ def select_pause_and_scrub(user):
     x, y = knob(paused)
     assert x > 1250
     user.move(x - 10, y)
-    time.sleep(0.7)
+    user.settle()
     user.button(True)
-    time.sleep(0.7)
+    user.settle()
     user.move(200, y)
     until(lambda: knob(user.look())[0] < 290, "the cursor to reach the start")
     user.button(False)
