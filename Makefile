@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
+CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 
 # Debian's names. The window tests need a virtual screen, a browser and software OpenGL.
 SYSTEM_PACKAGES := xvfb xdotool chromium libgl1 libegl1 libgl1-mesa-dri libglx-mesa0 libegl-mesa0
@@ -27,11 +28,11 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --editable '.[playground,warp$(CUDA)]'
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev$(CUDA)]'
 	touch $@
 
 system-packages:

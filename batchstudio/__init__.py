@@ -8,12 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from batchstudio import overlays
-    from batchstudio.api import Simulation, view
+    from batchstudio.api import Simulation, apply_workarounds, view
     from batchstudio.errors import Error
     from batchstudio.history.frame import Frame
     from batchstudio.history.history import Episode, History
 
-__all__ = ["Episode", "Error", "Frame", "History", "Simulation", "overlays", "view"]
+__all__ = [
+    "Episode",
+    "Error",
+    "Frame",
+    "History",
+    "Simulation",
+    "apply_workarounds",
+    "overlays",
+    "view",
+]
 
 _HOMES = {
     "Episode": "history.history",
@@ -21,6 +30,7 @@ _HOMES = {
     "Frame": "history.frame",
     "History": "history.history",
     "Simulation": "api",
+    "apply_workarounds": "api",
     "view": "api",
 }
 

@@ -1,16 +1,23 @@
 """Turns names and paths into objects, and wires them together."""
 
-from collections.abc import Iterable, Sequence
+import importlib.util
+import os
+import pathlib
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from batchstudio import errors
 from batchstudio.history.history import History
-from batchstudio.rl import policies, tasks
-from batchstudio.steppers import compiling
+from batchstudio.rl import brax_faults, policies, tasks
+from batchstudio.rl.checkpoints import CheckpointPolicy
+from batchstudio.steppers import backends, compiling, devices, warp_faults
 from batchstudio.steppers.batch import Batch
+from batchstudio.steppers.engine import Buffers
 from batchstudio.steppers.env import Channels, Policy, Task
+from batchstudio.steppers.randomised import Randomised, Randomize
 
 _DEFAULT_CPU_ENVS = 32
 _DEFAULT_ACCELERATOR_ENVS = 4096
@@ -22,13 +29,20 @@ class Simulation:
     Making one compiles all that it will run, so no later call has to.
 
     Args:
-        task: A built-in name, a model file or an `MjModel`, `module:factory`, or an `Env`.
-        backend: The engine. Left out, it is an `Env`'s own, and otherwise `mjx`.
+        task: A built-in or Playground name, a model file, `module:factory`, an `MjModel` or
+            an `Env`.
+        backend: `mjx` or `warp`. Left out, it is an `Env`'s own, and otherwise `mjx`.
         num_envs: Left out, 32 on a CPU and 4,096 on an accelerator.
         history: How many simulated seconds the ring holds at least.
         seed: Env `i` is first reset with `split(PRNGKey(seed), num_envs)[i]`.
-        policy: `zero`, `random`, `module:function`, or `fn(obs, rng) -> action` for one env. Left
-            out, it is the task's own controller, or `zero`.
+        policy: `zero`, `random`, a checkpoint folder, `module:function`, or
+            `fn(obs, rng) -> action` for one env. Left out, it is the task's own, or `zero`.
+        stochastic: Samples a checkpoint's actions, rather than taking the likeliest.
+        randomize: `fn(mjx_model, rng[num_envs]) -> (batched model, in_axes)`, its
+            `module:function`, or True for the task's own.
+        settings: Values for a Playground task's config, by their dotted keys.
+        naconmax: The contacts that Warp has room for in the whole batch.
+        njmax: The constraint rows that Warp has room for in each env.
         episode_length: In steps. Left out, it is the task's own, or there is no limit.
         channels: `fn(state) -> {name: array}` for one env, recorded beside the rest.
         keyframe: The keyframe at which a bare model starts, in place of `qpos0`.
@@ -46,7 +60,12 @@ class Simulation:
         num_envs: int | None = None,
         history: float = 5.0,
         seed: int = 0,
-        policy: str | Policy | None = None,
+        policy: str | os.PathLike[str] | Policy | None = None,
+        stochastic: bool = False,
+        randomize: Randomize | str | bool | None = None,
+        settings: Mapping[str, Any] | None = None,
+        naconmax: int | None = None,
+        njmax: int | None = None,
         episode_length: int | None = None,
         channels: Channels | None = None,
         keyframe: str | None = None,
@@ -56,13 +75,29 @@ class Simulation:
         history = errors.not_negative("--history", history)
         seed = errors.whole_number("--seed", seed, 0, 2**32 - 1)
         reset_noise = errors.not_negative("--reset-noise", reset_noise)
-        if episode_length is not None:
-            episode_length = errors.whole_number("--episode-length", episode_length, 1)
+        episode_length = _if_given("--episode-length", episode_length)
+        buffers = Buffers(_if_given("--naconmax", naconmax), _if_given("--njmax", njmax))
+        if idle := devices.idle_card():
+            warnings.warn("JAX runs on the CPU, not on the {}. Run: {}".format(*idle), stacklevel=2)
+
         with compiling.disk_cache():
-            name, env = tasks.resolve(task, backend, keyframe, reset_noise)
-            length = episode_length or tasks.episode_length(env)
-            self._task = Task(name, env, policies.resolve(policy, env), length, channels)
-            self._batch = Batch(self._task, num_envs, history, seed)
+            options = tasks.TaskOptions(
+                backend, num_envs, keyframe, reset_noise, settings or {}, buffers
+            )
+            name, env = tasks.resolve(task, options)
+            resolved = Task(
+                name=name,
+                env=env,
+                engine=backends.of_model(env.mjx_model),
+                policy=policies.resolve(policy, env, stochastic),
+                randomised=Randomised.draw(
+                    env, tasks.randomiser(name, env, randomize), num_envs, seed
+                ),
+                buffers=buffers,
+                episode_length=episode_length or tasks.episode_length(env),
+                channels=channels,
+            )
+            self._batch = Batch(resolved, num_envs, history, seed)
         self._history = History(self._batch.store)
 
     @property
@@ -85,9 +120,19 @@ class Simulation:
         """
         self._batch.rewind(step)
 
+    def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Acts with another checkpoint of the same network from the next step, without a compile.
+
+        Given the folder above the checkpoints, it takes the newest that is wholly written.
+        """
+        policy = self._batch.task.policy
+        if not isinstance(policy, CheckpointPolicy):
+            raise errors.Error("Only a simulation whose policy is a checkpoint can load another.")
+        policy.load(pathlib.Path(path).expanduser())
+
     def __repr__(self) -> str:
         envs, step = self._history.num_envs, self._history.steps[-1]
-        return f"<Simulation of {envs} {self._task.name} envs at step {step}>"
+        return f"<Simulation of {envs} {self._batch.task.name} envs at step {step}>"
 
 
 def view(
@@ -120,6 +165,20 @@ def view(
         hosts.run(source.history, source._batch, window, plugins)
     else:
         hosts.run(source, None, window, plugins)
+
+
+def apply_workarounds() -> None:
+    """Lets Brax train on today's JAX, and MJX step any sensor on Warp, in this process.
+
+    A `Simulation` needs no such call. It is for a training script of your own.
+    """
+    brax_faults.mend()
+    if importlib.util.find_spec("warp"):
+        warp_faults.mend()
+
+
+def _if_given(name: str, count: int | None) -> int | None:
+    return None if count is None else errors.whole_number(name, count, 1)
 
 
 def _or_default(num_envs: int | None) -> int:

@@ -1,6 +1,7 @@
 """The errors that a user can mend, and help in wording them."""
 
 import difflib
+import importlib.util
 import numbers
 from collections.abc import Iterable
 
@@ -13,13 +14,18 @@ class NotHeldError(Error, IndexError):
     """A step or an env that the history does not hold."""
 
 
+def suggestion(name: object, known: Iterable[str]) -> str:
+    """Returns a question with the nearest names, whatever their case, or nothing."""
+    spelled = {each.lower(): each for each in known}
+    near = [repr(spelled[each]) for each in difflib.get_close_matches(str(name).lower(), spelled)]
+    return f" Did you mean {' or '.join(near)}?" if near else ""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> Error:
     """Returns the error for a name that is not on offer, with the nearest ones that are."""
     known = list(known)
-    near = difflib.get_close_matches(str(name), known)
-    hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
     offer = f"Choose from: {', '.join(known)}." if known else "There are none."
-    return Error(f"Unknown {kind} {name!r}.{hint} {offer}")
+    return Error(f"Unknown {kind} {name!r}.{suggestion(name, known)} {offer}")
 
 
 def describe(error: BaseException) -> str:
@@ -52,3 +58,13 @@ def names_among(kind: str, names: Iterable[str], known: Iterable[str]) -> tuple[
         if name not in known:
             raise unknown(kind, name, known)
     return names
+
+
+def install_command(extra: str) -> str:
+    return f"pip install 'batchstudio[{extra}]'"
+
+
+def require_extra(extra: str, what: str, *modules: str) -> None:
+    """Refuses `what` unless the modules that come with one of our extras are installed."""
+    if not all(importlib.util.find_spec(module) for module in modules):
+        raise Error(f"{what} needs the {extra} extra. Run: {install_command(extra)}")

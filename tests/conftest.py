@@ -11,6 +11,7 @@ _HOME = tempfile.TemporaryDirectory()
 os.environ["HOME"] = _HOME.name
 # Compiled programs outlast a run, so that the next is quicker.
 os.environ["XDG_CACHE_HOME"] = str(pathlib.Path(__file__).parents[1] / ".pytest_cache" / "xdg")
+os.environ["WARP_CACHE_PATH"] = os.path.join(os.environ["XDG_CACHE_HOME"], "warp")
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 for name in ("DISPLAY", "WAYLAND_DISPLAY", "JAX_COMPILATION_CACHE_DIR", "XDG_CONFIG_HOME"):
     os.environ.pop(name, None)
@@ -56,3 +57,22 @@ cartpole = _shared("cartpole", num_envs=20, history=2.0)
 quadruped = _shared("quadruped", num_envs=32)
 counter = _shared("tests.support.tasks:Counter", num_envs=5, history=0.7)
 puck = _shared("tests.support.tasks:Puck", num_envs=12, history=1.0)
+
+
+@pytest.fixture
+def show(monkeypatch):
+    """Opens a source in a window with no renderer."""
+    from tests.support.windowless import Windowless
+
+    # ImGui leaves its settings in the working folder.
+    monkeypatch.chdir(pathlib.Path.home())
+    opened = []
+
+    def open_(source, plugins=()):
+        opened.append(Windowless(source, plugins))
+        return opened[-1]
+
+    yield open_
+    for window in opened:
+        window.close()
+    (pathlib.Path.home() / ".mujoco.ini").unlink(missing_ok=True)

@@ -101,3 +101,22 @@ with mujoco.Renderer(model) as renderer:
 """)
     arrow, cylinder = map(int, done.stdout.split())
     assert arrow / cylinder == pytest.approx(0.5, abs=0.05)
+
+
+def test_warp_cannot_trace_a_sensor_of_a_high_type_number():
+    """`steppers/warp_faults.py` narrows the operands."""
+    done = python("""
+import jax, mujoco
+from mujoco import mjx
+model = mujoco.MjModel.from_xml_string('''<mujoco>
+  <worldbody><body name="b"><joint/><geom size="1"/></body></worldbody>
+  <sensor><framelinvel objtype="body" objname="b"/></sensor></mujoco>''')
+jax.eval_shape(mjx.step, mjx.put_model(model, impl="warp"), mjx.make_data(model, impl="warp"))
+""")
+    assert "OverflowError" in done.stderr
+
+
+def test_brax_calls_a_function_that_jax_has_dropped():
+    """`rl/brax_faults.py` puts it back."""
+    done = python("import brax.training.pmap as p; p.bcast_local_devices(1.0)")
+    assert "device_put_replicated" in done.stderr

@@ -3,43 +3,45 @@
 import importlib.metadata
 import platform
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import psutil
 
-from batchstudio import api
-from batchstudio.bench import fetching, footprint, startup, throughput
+from batchstudio import errors
+from batchstudio.bench import checkpoints, contacts, fetching, footprint, startup, throughput
 from batchstudio.bench.figure import Figure
+from batchstudio.bench.subject import Subject
+
+# Start-up is first, while this process has not yet taken the accelerator's memory.
+_SECTIONS = {
+    "startup": startup,
+    "throughput": throughput,
+    "fetching": fetching,
+    "memory": footprint,
+    "contacts": contacts,
+    "checkpoints": checkpoints,
+}
 
 
-def run(options: dict[str, Any]) -> tuple[dict[str, Any], list[Figure]]:
+def run(options: dict[str, Any], only: Sequence[str] | None) -> tuple[dict[str, Any], list[Figure]]:
     """Returns a description of the run, and its figures. `options` are a `Simulation`'s."""
-    # First, while this process has not yet taken the accelerator's memory.
-    _say("the time to the first frame")
-    launches = startup.measure(options)
-    sim = api.Simulation(**options)
-    figures: list[Figure] = []
-    for what, section in (
-        ("throughput", throughput),
-        ("fetching", fetching),
-        ("memory", footprint),
-    ):
-        _say(what)
-        figures += section.measure(sim)
-    origin = sim._batch.store.origin
+    wanted = errors.names_among("section", only or _SECTIONS, _SECTIONS)
+    subject, figures = Subject(options), []
+    for name, section in _SECTIONS.items():
+        if name in wanted:
+            print(f"Measuring {name}.", file=sys.stderr, flush=True)
+            figures += section.measure(subject)
+    store = subject.sim._batch.store
     setup = {
-        "task": origin.task,
-        "backend": origin.backend,
-        "num_envs": sim.history.num_envs,
-        "rows": sim._batch.store.capacity,
+        "task": store.origin.task,
+        "backend": store.origin.backend,
+        "num_envs": len(store.env_ids),
+        "rows": store.capacity,
         "device": jax.devices()[0].device_kind,
         "cores": psutil.cpu_count(),
         "python": platform.python_version(),
         **{name: importlib.metadata.version(name) for name in ("jax", "mujoco")},
     }
-    return setup, figures + launches
-
-
-def _say(what: str) -> None:
-    print(f"Measuring {what}.", file=sys.stderr, flush=True)
+    return setup, figures

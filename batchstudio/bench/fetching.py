@@ -9,29 +9,31 @@ import mujoco
 import numpy as np
 from mujoco import mjx
 
-from batchstudio.api import Simulation
 from batchstudio.bench import bare
-from batchstudio.bench.figure import Figure, median_seconds
+from batchstudio.bench.figure import SAME, Figure, median_seconds
+from batchstudio.bench.subject import Subject
 from batchstudio.history.history import History, store_of
 from batchstudio.history.ring_store import RingStore
-from batchstudio.steppers import memory
+from batchstudio.steppers import memory, warp_faults
 from batchstudio.viewer.selector import Selector
 
 _ROUNDS = 15
 # Each round fetches this many, so that no way is timed on caches that another has just emptied.
 _FETCHES = 30
-_SAME = 1.25
 
 
-def measure(sim: Simulation) -> list[Figure]:
-    store, history, env = sim._batch.store, sim.history, sim._task.env
+def measure(subject: Subject) -> list[Figure]:
+    sim = subject.sim
+    store, history, env = sim._batch.store, sim.history, sim._batch.task.env
     sim.step(store.capacity)
-    states = bare.first_states(sim._task, history.num_envs)
-    batched = jax.jit(jax.vmap(lambda data: mjx.forward(env.mjx_model, data)))(states.data)
+    states = bare.first_states(sim._batch.task, history.num_envs)
+    with warp_faults.silenced():
+        batched = jax.jit(jax.vmap(lambda data: mjx.forward(env.mjx_model, data)))(states.data)
+    shared = set(map(id, sim._batch.task.engine.shared(batched)))
     data = mujoco.MjData(env.mj_model)
 
     def by_mjx(index: int) -> None:
-        one = jax.tree.map(lambda leaf: leaf[index % history.num_envs], batched)
+        one = jax.tree.map(lambda x: x if id(x) in shared else x[index % history.num_envs], batched)
         mjx.get_data_into(data, env.mj_model, one)
 
     def by_frame(index: int) -> object:
@@ -59,7 +61,7 @@ def measure(sim: Simulation) -> list[Figure]:
                 ms.get(more),
                 ms["selector"],
                 "ms",
-                at_most=_SAME,
+                at_most=SAME,
             )
             for more in ("envs", "history")
         ),

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 NOT_MEASURED = "not measured"
+SAME = 1.25
+"""The target for two timings that should be the same, which leaves room for noise."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """The bytes that the ring holds on the device, beside the channels' own size."""
 
-from batchstudio.api import Simulation
 from batchstudio.bench.figure import Figure
+from batchstudio.bench.subject import Subject
 
 
-def measure(sim: Simulation) -> list[Figure]:
+def measure(subject: Subject) -> list[Figure]:
+    sim = subject.sim
     batch, history = sim._batch, sim.history
     store = batch.store
     row = sum(value.nbytes for value in history.frame(0).channels.values())

@@ -12,14 +12,15 @@ import numpy as np
 
 from batchstudio import api, errors
 from batchstudio.bench.figure import Figure
+from batchstudio.bench.subject import Subject
 from batchstudio.viewer.selector import Selector
 
 
-def measure(options: dict[str, Any]) -> list[Figure]:
+def measure(subject: Subject) -> list[Figure]:
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"XDG_CACHE_HOME": cache}
         environment.pop("JAX_COMPILATION_CACHE_DIR", None)
-        first, second = (_time_launch(options, environment) for _ in range(2))
+        first, second = (_time_launch(subject.options, environment) for _ in range(2))
     what = "time to first frame: second launch / first"
     return [Figure("first_frame", what, second, first, "s", at_most=0.5)]
 

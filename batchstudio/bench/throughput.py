@@ -1,37 +1,52 @@
 """Stepping with the ring, beside a bare scan."""
 
+import contextlib
 import math
 
 import jax
 
+from batchstudio import errors
 from batchstudio.api import Simulation
 from batchstudio.bench.bare import BareScan
 from batchstudio.bench.figure import Figure, median_seconds
+from batchstudio.bench.subject import Subject
 
 _RUN_SECONDS = 0.25
+_LEAST_STEPS = 10
 _ROUNDS = 30
 
 
-def measure(sim: Simulation) -> list[Figure]:
+def measure(subject: Subject) -> list[Figure]:
+    """Measures the task's backend, and Warp too if none was chosen and the task runs on it."""
+    backend = subject.sim._batch.store.origin.backend
+    here = "cpu" if jax.default_backend() == "cpu" else "gpu"
+    rates = {here if backend == "mjx" else backend: _rates(subject.sim)}
+    if "backend" not in subject.options and "warp" not in rates:
+        with contextlib.suppress(errors.Error):
+            rates["warp"] = _rates(subject.but(backend="warp"))
+    return [
+        Figure(
+            f"throughput_{key}",
+            f"throughput of {where}: with the ring / a bare scan",
+            *rates.get(key, (None, None)),
+            "env-steps/s",
+            at_least=target,
+        )
+        for key, where, target in (
+            ("cpu", "MJX on a CPU", 0.97),
+            ("gpu", "MJX on a GPU", 0.99),
+            ("warp", "Warp", 0.97),
+        )
+    ]
+
+
+def _rates(sim: Simulation) -> tuple[float, float]:
     def ours(count: int) -> None:
         sim.step(count)
         sim.wait()
 
-    (ten_steps,) = median_seconds([lambda: ours(10)], 3)
-    count = math.ceil(10 * _RUN_SECONDS / ten_steps)
-    bare = BareScan(sim._task, sim.history.num_envs, count)
-    seconds = median_seconds([lambda: ours(count), bare.run], _ROUNDS)
-    rates = [count * sim.history.num_envs / each for each in seconds]
-
-    here = "CPU" if jax.default_backend() == "cpu" else "GPU"
-    return [
-        Figure(
-            f"throughput_{device.lower()}",
-            f"throughput on a {device}: with the ring / a bare scan",
-            rates[0] if device == here else None,
-            rates[1] if device == here else None,
-            "env-steps/s",
-            at_least=target,
-        )
-        for device, target in (("CPU", 0.97), ("GPU", 0.99))
-    ]
+    (few,) = median_seconds([lambda: ours(_LEAST_STEPS)], 3)
+    count = math.ceil(_LEAST_STEPS * max(_RUN_SECONDS / few, 1))
+    bare = BareScan(sim._batch.task, sim.history.num_envs, count)
+    with_ring, without = median_seconds([lambda: ours(count), bare.run], _ROUNDS)
+    return count * sim.history.num_envs / with_ring, count * sim.history.num_envs / without

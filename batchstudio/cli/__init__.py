@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Sequence
 
 from batchstudio import errors
-from batchstudio.cli import arguments, bench, view
+from batchstudio.cli import arguments, bench, doctor, envs, view
 
-_COMMANDS = {"view": view, "bench": bench}
+_COMMANDS = {"view": view, "bench": bench, "envs": envs, "doctor": doctor}
 _INTERRUPTED = 130
 
 

@@ -48,11 +48,30 @@ def add_simulation(parser: Parser) -> None:
         nargs="?",
         const="quadruped",
         metavar="TASK",
-        help="quadruped (the default), cartpole, a model file, module:factory or file.py:factory",
+        help="a name from `batchstudio envs` (default: quadruped), a model file or module:factory",
     )
-    add("--backend", metavar="NAME", help="the engine: mjx")
+    add("--backend", metavar="mjx|warp", help="the engine (default: the task's own, or mjx)")
     add("--num-envs", type=int, metavar="N", help="default: 32 on a CPU, 4096 on a GPU")
-    add("--policy", help="zero, random or module:function (default: the task's own, or zero)")
+    add("--policy", help="zero, random, a checkpoint folder or module:function")
+    add("--stochastic", action="store_true", help="sample a checkpoint's actions")
+    add(
+        "--randomize",
+        nargs="?",
+        const=True,
+        metavar="FUNCTION",
+        help="give each env its own model, by the task's randomiser or by module:function",
+    )
+    add(
+        "--set",
+        dest="settings",
+        type=_setting,
+        action="extend",
+        nargs="+",
+        metavar="KEY=VALUE",
+        help="a setting of a Playground task",
+    )
+    add("--naconmax", type=int, metavar="N", help="Warp's room for contacts, in the whole batch")
+    add("--njmax", type=int, metavar="N", help="Warp's room for constraint rows, in each env")
     add("--history", type=float, metavar="SECONDS", help="how much to keep (default: 5)")
     add("--seed", type=int, metavar="S", help="default: 0")
     add("--episode-length", type=int, metavar="N", help="in steps (default: the task's own)")
@@ -63,7 +82,15 @@ def add_simulation(parser: Parser) -> None:
 
 def simulation(parsed: argparse.Namespace) -> dict[str, Any]:
     """Returns the arguments for a `Simulation`."""
-    return {name: getattr(parsed, name) for name in parsed.simulation_options if name in parsed}
+    given = {name: getattr(parsed, name) for name in parsed.simulation_options if name in parsed}
+    return given | {"settings": dict(given.get("settings", ()))}
+
+
+def _setting(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    return key.strip(), value
 
 
 def add_window(parser: Parser) -> None:

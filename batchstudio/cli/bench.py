@@ -14,13 +14,18 @@ SUMMARY = "Measure our cost beside the bare engine, in one run."
 
 def add_options(parser: arguments.Parser) -> None:
     arguments.add_simulation(parser)
+    parser.add_argument(
+        "--only",
+        metavar="A,B",
+        help="some of: startup, throughput, fetching, memory, contacts, checkpoints",
+    )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 
 def run(parsed: argparse.Namespace) -> None:
     from batchstudio import bench
 
-    setup, figures = bench.run(arguments.simulation(parsed))
+    setup, figures = bench.run(arguments.simulation(parsed), parsed.only)
     if parsed.json:
         print(json.dumps(setup | {"figures": [figure.as_json() for figure in figures]}, indent=2))
         return

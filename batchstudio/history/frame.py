@@ -7,6 +7,7 @@ import mujoco
 import numpy as np
 
 from batchstudio.history import state
+from batchstudio.history.contacts import Contacts
 
 if TYPE_CHECKING:
     from batchstudio.history.history import History
@@ -19,26 +20,34 @@ class Frame:
         history: Where it came from.
         env: The env's index in the whole batch.
         step: The step.
-        model: The env's `MjModel`. Frames share it, so copy it before you change it.
         channels: The row's arrays by name.
     """
 
     def __init__(
-        self,
-        history: "History",
-        env: int,
-        step: int,
-        model: Any,
-        row: np.ndarray,
-        scratch: Any = None,
+        self, history: "History", env: int, step: int, row: np.ndarray, scratch: Any = None
     ) -> None:
         """Wraps a structured row. `scratch` is an `MjData` to reuse, which spares making one."""
         self.history = history
         self.env = env
         self.step = step
-        self.model = model
         self.channels: dict[str, np.ndarray] = {name: row[name] for name in row.dtype.names or ()}
+        self._origin = history._store.origin
         self._scratch = scratch
+
+    @functools.cached_property
+    def model(self) -> Any:
+        """The env's own `MjModel`. Frames share it, so copy it before you change it."""
+        return self._origin.models.of(self.env)
+
+    @functools.cached_property
+    def contacts(self) -> Contacts:
+        """The active contacts, from the engine's forward pass on this row with the env's model.
+
+        The first frame that is asked compiles that pass. A state that has diverged has none.
+        """
+        if self.channels["health"] & state.DIVERGED:
+            return Contacts.none(self._origin.backend)
+        return self._origin.contacts(self.env, self.channels)
 
     @functools.cached_property
     def data(self) -> Any:

@@ -76,7 +76,7 @@ class History:
         with self._store.lock:
             step = held_step(self._store, step)
             request = self._store.request(np.array([step]), self._positions([env]))
-        return Frame(self, int(env), step, self._store.origin.model, request.result()[0, 0, ...])
+        return Frame(self, int(env), step, request.result()[0, 0, ...])
 
     def snapshot(self, envs: Indices = None, steps: range | None = None) -> "History":
         """Returns a copy on the host that no longer moves. Envs and steps keep their indices."""

@@ -64,3 +64,10 @@ def gather_field(field: Field, blocks: Blocks, pairs: jax.Array) -> jax.Array:
     slots, envs = pairs
     columns = jnp.arange(field.columns.start, field.columns.stop)
     return blocks[field.dtype.name][slots[:, None], envs[:, None], columns]
+
+
+def any_bits(field: Field, blocks: Blocks, first_slot: jax.Array, count: jax.Array) -> jax.Array:
+    """Returns the OR of a scalar field over every env, and `count` slots from `first_slot` on."""
+    values = blocks[field.dtype.name][:, :, field.start]
+    held = (jnp.arange(len(values)) - first_slot) % len(values) < count
+    return jnp.bitwise_or.reduce(jnp.where(held[:, None], values, 0), axis=None)

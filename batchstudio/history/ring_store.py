@@ -36,6 +36,7 @@ class RingStore(Store):
             for name, field in layout.fields.items()
         }
         self._gathers[None] = jax.jit(functools.partial(ring.gather_rows, layout))
+        self._any_health = jax.jit(functools.partial(ring.any_bits, layout.fields["health"]))
         # Compiled now, so that showing another env or step never has to.
         for size in _GRID_SIZES:
             self._gathers[None](blocks, np.zeros((2, size), np.int32))
@@ -91,6 +92,11 @@ class RingStore(Store):
             piece: Any = gather(last)
         piece.copy_to_host_async()
         return Request(functools.partial(finish, last, piece), piece.is_ready)
+
+    def health_bits(self) -> Request:
+        with self.lock:
+            bits = self._any_health(self.blocks, self.steps.start % self.capacity, len(self.steps))
+        return Request(lambda: np.asarray(bits), bits.is_ready)
 
     def _gather_size(self, count: int, item_bytes: int, scalar: bool) -> int:
         """Returns how many items each gather of a request takes."""

@@ -36,6 +36,8 @@ class Health(enum.IntFlag):
 
     NOT_FINITE = 1
     BEYOND_LIMIT = 2
+    CONTACTS_DROPPED = 4
+    CONSTRAINTS_DROPPED = 8
 
 
 DIVERGED = int(Health.NOT_FINITE | Health.BEYOND_LIMIT)

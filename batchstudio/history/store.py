@@ -3,12 +3,13 @@
 import abc
 import dataclasses
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from batchstudio.history.contacts import Contacts
 from batchstudio.history.layout import Layout
+from batchstudio.history.models import Models
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,16 +25,20 @@ class Origin:
     """What made the rows.
 
     Attributes:
-        model: The `MjModel`.
+        models: Each env's `MjModel`.
         dt: Simulated seconds per step.
         task: The task's name.
         backend: The engine's name.
+        contacts: Computes them for an env, by its index in the whole batch, and its row.
+        remedies: What mends a bit of `health`, where an option does.
     """
 
-    model: Any
+    models: Models
     dt: float
     task: str
     backend: str
+    contacts: Callable[[int, Mapping[str, np.ndarray]], Contacts]
+    remedies: Mapping[int, str]
 
 
 class Store(abc.ABC):
@@ -74,6 +79,10 @@ class Store(abc.ABC):
         the time of the request, and is the caller's own.
         """
 
+    @abc.abstractmethod
+    def health_bits(self) -> Request:
+        """Asks for the bits of `health` that are set in any row that is held."""
+
 
 class HostStore(Store):
     """Rows in host memory that never change."""
@@ -93,3 +102,6 @@ class HostStore(Store):
         rows = self._rows if channel is None else self._rows[channel]
         copy = rows[np.ix_(steps - self.steps.start, envs)]
         return Request(lambda: copy)
+
+    def health_bits(self) -> Request:
+        return Request(lambda: np.bitwise_or.reduce(self._rows["health"], axis=None))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from mujoco import mjx
 
-from batchstudio.rl import model_task
+from batchstudio.rl import physics
 from batchstudio.steppers.env import State
 
 _RAIL = 0.85
@@ -22,26 +22,23 @@ def balance(obs: jax.Array, rng: jax.Array) -> jax.Array:
     return jnp.clip(obs @ _GAINS, -1.0, 1.0)[None]
 
 
-class Cartpole:
+class Cartpole(physics.Physics):
     """`obs` is the cart's position, the pole's angle and their rates; the action drives the cart.
 
     An episode ends when the pole leans past 0.8 rad or the cart reaches an end of its rail.
     """
 
+    summary = "Keeps a pole up in a gusty wind. Compiles in seconds."
     episode_length = 500
     controller = staticmethod(balance)
 
     def __init__(self, backend: str = "mjx") -> None:
-        self._physics = model_task.built_in("cartpole", backend)
-        self.mj_model = self._physics.mj_model
-        self.mjx_model = self._physics.mjx_model
-        self.dt = self._physics.dt
-        self.action_size = self._physics.action_size
+        super().__init__(physics.built_in_model("cartpole"), backend)
 
     def reset(self, rng: jax.Array) -> State:
         rng, pose_key = jax.random.split(rng)
         qpos = jax.random.uniform(pose_key, (2,), minval=-0.25, maxval=0.25)
-        return _state(self._physics.start.replace(qpos=qpos), rng)
+        return _state(self.start.replace(qpos=qpos), rng)
 
     def step(self, state: State, action: jax.Array) -> State:
         rng, gust_key = jax.random.split(state.info["rng"])

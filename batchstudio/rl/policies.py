@@ -1,20 +1,50 @@
-"""Turns the value of `--policy` into a function."""
+"""Turns the value of `--policy` into something that acts."""
+
+import os
+import pathlib
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 
 from batchstudio import errors
 from batchstudio.rl import references
-from batchstudio.steppers.env import Env, Policy
+from batchstudio.rl.checkpoints import CheckpointPolicy
+from batchstudio.steppers.env import Actor, Env, Policy
+
+_BUILT_IN = ("zero", "random")
 
 
-def resolve(policy: str | Policy | None, env: Env) -> Policy:
+class _Function(Actor):
+    def __init__(self, function: Policy) -> None:
+        self._function = function
+
+    def act(self, params: Any, obs: Any, rng: jax.Array) -> jax.Array:
+        return self._function(obs, rng)
+
+
+def resolve(policy: Any, env: Env, stochastic: bool) -> Actor:
     """Returns the policy that is named. None is the task's own controller, or else `zero`."""
+    if _is_folder(policy):
+        return CheckpointPolicy(pathlib.Path(policy).expanduser(), env.action_size, stochastic)
+    function = _function(getattr(env, "controller", "zero") if policy is None else policy, env)
+    if stochastic:
+        raise errors.Error("--stochastic is for a checkpoint. Give one as --policy.")
+    return _Function(function)
+
+
+def _is_folder(policy: Any) -> bool:
+    if not isinstance(policy, str):
+        return isinstance(policy, os.PathLike)
+    if policy in _BUILT_IN:
+        return False
+    return os.path.exists(policy) or (os.sep in policy and not references.is_reference(policy))
+
+
+def _function(policy: Any, env: Env) -> Policy:
     shape = (env.action_size,)
-    if policy is None:
-        policy = getattr(env, "controller", None) or "zero"
     if callable(policy):
-        return policy
+        return cast(Policy, policy)
     if policy == "zero":
         return lambda obs, rng: jnp.zeros(shape)
     if policy == "random":
@@ -22,6 +52,5 @@ def resolve(policy: str | Policy | None, env: Env) -> Policy:
         return lambda obs, rng: jax.random.uniform(rng, shape, minval=low, maxval=high)
     if isinstance(policy, str) and references.is_reference(policy):
         return references.load(policy)
-    raise errors.unknown(
-        "policy", policy, ["zero", "random", "module:function", "file.py:function"]
-    )
+    forms = ["a checkpoint folder", "module:function", "file.py:function"]
+    raise errors.unknown("policy", policy, [*_BUILT_IN, *forms])

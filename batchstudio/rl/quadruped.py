@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from mujoco import mjx
 
-from batchstudio.rl import gait, model_task
+from batchstudio.rl import gait, physics
 from batchstudio.steppers.env import State
 
 _SUBSTEPS = 4
@@ -17,31 +17,49 @@ _COMMAND_SECONDS = 4.0
 _SHOVE_SECONDS = 0.12
 _MEAN_SECONDS_BETWEEN_SHOVES = 4.0
 _SHOVE_NEWTONS = (30.0, 120.0)
+_FOOT_FRICTION = (0.3, 1.3)
+_TORSO_MASS_SCALE = (0.8, 1.25)
 # The height of the torso's up axis below which the robot has fallen: a tilt of 75 degrees.
 _FALLEN = 0.26
 
 
-class Quadruped:
+class Quadruped(physics.Physics):
     """A dog whose action is its 12 target joint angles, in radians.
 
     `info["command"]` is (vx, vy, yaw rate) in the torso's frame. A shove is a level force on the
     torso. It goes into `qfrc_applied`, which leaves `xfrc_applied` to the user's own pushes.
     """
 
+    summary = "Trots after random velocity commands, and is shoved now and then."
     episode_length = 1000
     controller = staticmethod(gait.trot)
 
     def __init__(self, backend: str = "mjx") -> None:
-        self._physics = model_task.built_in("quadruped", backend, keyframe="stand")
-        self.mj_model = self._physics.mj_model
-        self.mjx_model = self._physics.mjx_model
-        self.dt = self._physics.dt * _SUBSTEPS
-        self.action_size = self._physics.action_size
+        super().__init__(physics.built_in_model("quadruped"), backend, keyframe="stand")
+        self.dt *= _SUBSTEPS
+
+    def randomize(self, model: Any, rng: jax.Array) -> tuple[Any, Any]:
+        """Draws the friction of each foot, and the mass of the torso."""
+        feet = np.array([self.mj_model.geom(f"foot_{leg}").id for leg in ("fl", "fr", "hl", "hr")])
+        torso = self.mj_model.body("torso").id
+
+        def draw(key: jax.Array) -> dict[str, jax.Array]:
+            friction_key, mass_key = jax.random.split(key)
+            friction = jax.random.uniform(friction_key, (4,), float, *_FOOT_FRICTION)
+            scale = jax.random.uniform(mass_key, (), float, *_TORSO_MASS_SCALE)
+            return {
+                "geom_friction": model.geom_friction.at[feet, 0].set(friction),
+                "body_mass": model.body_mass.at[torso].multiply(scale),
+            }
+
+        fields = jax.vmap(draw)(rng)
+        in_axes = jax.tree.map(lambda _: None, model).tree_replace(dict.fromkeys(fields, 0))
+        return model.tree_replace(fields), in_axes
 
     def reset(self, rng: jax.Array) -> State:
         rng, yaw_key, command_key, phase_key = jax.random.split(rng, 4)
         half_yaw = jax.random.uniform(yaw_key, minval=-jnp.pi / 2, maxval=jnp.pi / 2)
-        start = self._physics.start
+        start = self.start
         heading = jnp.array([jnp.cos(half_yaw), 0.0, 0.0, jnp.sin(half_yaw)])
         info = {
             "rng": rng,

@@ -1,51 +1,90 @@
 """Turns the value of `--env` into an `Env`."""
 
+import dataclasses
 import inspect
 import os
 import pathlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, cast
 
 import mujoco
 
 from batchstudio import errors
-from batchstudio.rl import model_task, references
+from batchstudio.rl import physics, playground, references
 from batchstudio.rl.cartpole import Cartpole
+from batchstudio.rl.model_task import ModelTask
 from batchstudio.rl.quadruped import Quadruped
 from batchstudio.steppers import backends
+from batchstudio.steppers.engine import Buffers
 from batchstudio.steppers.env import ENV_MEMBERS, Env
+from batchstudio.steppers.randomised import Randomize
 
-BUILT_IN: dict[str, Callable[..., Env]] = {"quadruped": Quadruped, "cartpole": Cartpole}
+BUILT_IN: dict[str, Any] = {"quadruped": Quadruped, "cartpole": Cartpole}
 
 
-def resolve(
-    task: Any, backend: str | None, keyframe: str | None, reset_noise: float
-) -> tuple[str, Env]:
-    """Returns a task's name and its `Env`, built for `backend` if one is given."""
-    if backend is not None:
-        backends.named(backend)
-    if isinstance(task, mujoco.MjModel):
-        name = task.names.partition(b"\0")[0].decode(errors="replace")
-        return name, model_task.ModelTask(task, backend or "mjx", keyframe, reset_noise)
-    if _is_model_file(task):
-        path = pathlib.Path(task).expanduser()
-        model = model_task.load_model(path)
-        return path.name, model_task.ModelTask(model, backend or "mjx", keyframe, reset_noise)
+@dataclasses.dataclass(frozen=True)
+class TaskOptions:
+    """The arguments of a `Simulation` that go into building its `Env`."""
 
-    name, env = (task, _build(task, backend)) if isinstance(task, str) else (_type_name(task), task)
-    if keyframe is not None or reset_noise:
+    backend: str | None = None
+    num_envs: int = 1
+    keyframe: str | None = None
+    reset_noise: float = 0.0
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    buffers: Buffers = dataclasses.field(default_factory=Buffers)
+
+
+def resolve(task: Any, options: TaskOptions) -> tuple[str, Env]:
+    """Returns a task's name and its `Env`, built for the backend if one is given."""
+    engine = backends.named(options.backend or "mjx")
+    bare = isinstance(task, mujoco.MjModel) or _is_model_file(task)
+    named = isinstance(task, str) and not bare and not references.is_reference(task)
+    from_playground = named and task not in BUILT_IN
+    if from_playground:
+        _check_in_playground(task)
+    elif options.settings:
+        raise errors.Error("--set is for Playground's tasks. This one has no settings.")
+    if not bare and (options.keyframe is not None or options.reset_noise):
         raise errors.Error(
-            f"--keyframe and --reset-noise are for model files. {name} resets itself: "
+            "--keyframe and --reset-noise are for model files. This task resets itself: "
             "leave them out."
         )
-    _check(name, env, backend)
+
+    if bare:
+        name, model = _model(task)
+        env = ModelTask(model, engine.name, options.keyframe, options.reset_noise)
+    elif from_playground:
+        name = task
+        env = playground.load(task, engine, options.settings, options.num_envs, options.buffers)
+    elif isinstance(task, str):
+        name, env = task, BUILT_IN[task](engine.name) if named else _build(task, options.backend)
+    else:
+        name, env = _type_name(task), task
+    _check(name, env, options.backend)
     return name, env
+
+
+def randomiser(name: str, env: Env, wanted: Any) -> Randomize | None:
+    """Returns the function that `--randomize` names. True is the task's own."""
+    if not wanted or callable(wanted):
+        return cast(Randomize | None, wanted or None)
+    if isinstance(wanted, str) and references.is_reference(wanted):
+        return references.load(wanted)
+    if wanted is not True:
+        raise errors.unknown("randomiser", wanted, ["module:function", "file.py:function"])
+    own = getattr(env, "randomize", None)
+    if own is None:
+        raise errors.Error(
+            f"{name} has no randomiser of its own. Give yours as --randomize file.py:function."
+        )
+    return own
 
 
 def episode_length(env: Env) -> int | None:
     """Returns the task's own limit. Playground keeps it in the task's config."""
-    config = getattr(env, "_config", None)
-    return getattr(env, "episode_length", None) or getattr(config, "episode_length", None)
+    length = getattr(getattr(env, "_config", None), "episode_length", None)
+    length = getattr(env, "episode_length", length)
+    return None if length is None else errors.whole_number("The task's episode_length", length, 1)
 
 
 def _is_model_file(task: Any) -> bool:
@@ -53,14 +92,27 @@ def _is_model_file(task: Any) -> bool:
         return True
     if not isinstance(task, str) or task in BUILT_IN or references.is_reference(task):
         return False
-    return task.lower().endswith(model_task.SUFFIXES) or os.sep in task or os.path.isfile(task)
+    return task.lower().endswith(physics.SUFFIXES) or os.sep in task or os.path.isfile(task)
+
+
+def _model(task: Any) -> tuple[str, Any]:
+    if isinstance(task, mujoco.MjModel):
+        return task.names.partition(b"\0")[0].decode(errors="replace"), task
+    path = pathlib.Path(task).expanduser()
+    return path.name, physics.load_model(path)
+
+
+def _check_in_playground(task: str) -> None:
+    offered = [name for suite in playground.names().values() for name in suite]
+    if task not in offered:
+        install = f" Playground's tasks need: {errors.install_command('playground')}"
+        raise errors.Error(
+            f"Unknown task {task!r}.{errors.suggestion(task, [*BUILT_IN, *offered])} "
+            f"`batchstudio envs` lists the tasks.{'' if offered else install}"
+        )
 
 
 def _build(task: str, backend: str | None) -> Any:
-    if task in BUILT_IN:
-        return BUILT_IN[task](backend or "mjx")
-    if not references.is_reference(task):
-        raise errors.unknown("task", task, [*BUILT_IN, "a model file", "module:factory"])
     factory = references.load(task)
     try:
         backend_parameter = inspect.signature(factory).parameters.get("backend")

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import pathlib
 import sys
 import threading
 import time
@@ -19,13 +20,15 @@ _REMINDER_SECONDS = 30.0
 
 
 @contextlib.contextmanager
-def disk_cache() -> Iterator[None]:
+def disk_cache(folder: pathlib.Path | None = None) -> Iterator[None]:
     """Caches what is compiled inside. A cache that the user has set for JAX stays in charge."""
-    if jax.config.values["jax_compilation_cache_dir"]:
+    if folder is None and jax.config.values["jax_compilation_cache_dir"]:
         yield
         return
     ours = {
-        "jax_compilation_cache_dir": str(platformdirs.user_cache_path("batchstudio") / "jax"),
+        "jax_compilation_cache_dir": str(
+            folder or platformdirs.user_cache_path("batchstudio") / "jax"
+        ),
         "jax_persistent_cache_min_compile_time_secs": 0.0,
     }
     theirs = {name: jax.config.values[name] for name in ours}

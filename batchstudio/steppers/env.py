@@ -1,10 +1,14 @@
 """The `Env` protocol, and the task: an `Env` with all that decides how it is run."""
 
+import abc
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
+
+from batchstudio.steppers.engine import Buffers, Engine
+from batchstudio.steppers.randomised import Randomised
 
 Policy = Callable[[Any, jax.Array], jax.Array]
 """`fn(obs, rng) -> action`, for one env."""
@@ -47,6 +51,20 @@ class Env(Protocol):
 ENV_MEMBERS = ("reset", "step", "mj_model", "mjx_model", "dt", "action_size")
 
 
+class Actor(abc.ABC):
+    """A policy, with its weights apart.
+
+    Attributes:
+        params: Arrays that each step takes as an argument, so they can be swapped at any time.
+    """
+
+    params: Any = None
+
+    @abc.abstractmethod
+    def act(self, params: Any, obs: Any, rng: jax.Array) -> jax.Array:
+        """Returns one env's action."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Task:
     """What a batch runs.
@@ -54,13 +72,18 @@ class Task:
     Attributes:
         name: What messages and the window call it.
         env: The dynamics.
+        engine: The adapter for the engine that `env` was built for.
         policy: Chooses each action.
+        randomised: Each env's model.
         episode_length: Steps after which an episode is truncated, or None for no limit.
         channels: The user's own channels, if any.
     """
 
     name: str
     env: Env
-    policy: Policy
-    episode_length: int | None = None
-    channels: Channels | None = None
+    engine: Engine
+    policy: Actor
+    randomised: Randomised
+    buffers: Buffers
+    episode_length: int | None
+    channels: Channels | None

@@ -1,11 +1,14 @@
 """Refuses a batch that will not fit, before any of it is allocated."""
 
 import math
+from typing import Any
 
 import jax
+import mujoco
 import psutil
 
 from batchstudio import errors
+from batchstudio.history import state
 
 # A step holds the state that it reads, the one that it builds, and the solver's arrays.
 _STATES_PER_STEP = 3
@@ -43,6 +46,16 @@ def check(num_envs: int, rows: int, dt: float, row_bytes: int, state_bytes: int)
         f"{size_text(num_envs * per_env)} of memory ({size_text(num_envs * rows * row_bytes)} for "
         f"the ring), but {jax.devices()[0].device_kind} has {size_text(free)} free. {fix}"
     )
+
+
+def check_least(num_envs: int, model: Any) -> None:
+    """Refuses a batch whose states alone do not fit, for what must allocate before `check` can."""
+    least = 4 * mujoco.mj_stateSize(model, state.INTEGRATION) * _STATES_PER_STEP * num_envs
+    if least > free_bytes():
+        raise errors.Error(
+            f"{num_envs:,} envs need over {size_text(least)} of memory, but "
+            f"{size_text(free_bytes())} is free. Lower --num-envs."
+        )
 
 
 def size_text(size: float) -> str:

@@ -4,18 +4,20 @@ import re
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import mujoco
 import numpy as np
 from mujoco import mjx
 
 from batchstudio import errors
-from batchstudio.history import state
+from batchstudio.steppers import engine
+from batchstudio.steppers.engine import Buffers, Slots
 
 # What MJX lacks and MuJoCo Warp has, by a word in MJX's refusal.
-_IN_WARP = re.compile("collisions|Flex|Contact sensor|margin|fluid|mjTRN|condim")
+_IN_WARP = re.compile("collisions|Flex|Contact sensor|margin|fluid|mjTRN|condim", re.IGNORECASE)
 
 
-class MjxEngine:
+class MjxEngine(engine.Engine):
     """MJX with `impl="jax"`."""
 
     name = "mjx"
@@ -24,35 +26,55 @@ class MjxEngine:
     def put(self, model: Any, data: Any) -> tuple[Any, Any]:
         try:
             mjx_model = mjx.put_model(model, impl=self.impl)
-            blank = mjx.make_data(model, impl=self.impl)
+            return mjx_model, engine.with_state(mjx.make_data(model, impl=self.impl), data)
         except NotImplementedError as error:
-            # MJX prints enums whole, as in "<mjtGeom.mjGEOM_BOX: 6>".
-            feature = re.sub(r"<?mjt\w+\.(\w+)(: \d+>)?", r"\1", str(error)).rstrip(".")
-            others = "MuJoCo Warp and C MuJoCo have" if _IN_WARP.search(feature) else "C MuJoCo has"
-            raise errors.Error(
-                f"The model uses a feature that the mjx backend lacks: {feature}. {others} it. "
-                "To run on MJX, take it out of the model."
-            ) from error
-        parts = {
-            part: np.asarray(getattr(data, part), getattr(blank, part).dtype)
-            for part in state.PARTS
-        }
-        return mjx_model, blank.replace(**jax.device_put(parts))
+            raise lacking(error) from error
 
     def ignored(self, model: Any) -> list[str]:
         sleep = model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_SLEEP)
         plugins = (model.actuator_plugin >= 0).any() or (model.body_plugin >= 0).any()
         features = [
-            (model.actuator_delay.any(), "actuator delay", "MuJoCo Warp"),
-            (model.sensor_delay.any(), "sensor delay", "MuJoCo Warp"),
-            (sleep, "sleep", "MuJoCo Warp"),
-            (model.flg_adhesion, "adhesion", "MuJoCo Warp"),
-            (model.flg_surfacevel, "surface velocity", "MuJoCo Warp"),
-            (model.opt.noslip_iterations, "the noslip solver", "C MuJoCo"),
-            (plugins, "engine plugins", "C MuJoCo"),
+            (model.actuator_delay.any(), "actuator delay"),
+            (model.sensor_delay.any(), "sensor delay"),
+            (sleep, "sleep"),
+            (model.flg_adhesion, "adhesion"),
+            (model.flg_surfacevel, "surface velocity"),
+            (model.opt.noslip_iterations, "the noslip solver"),
         ]
+        others = [(feature, "--backend=warp") for used, feature in features if used]
         return [
             f"The model uses {feature}, which the mjx backend ignores. {other} has it."
-            for used, feature, other in features
-            if used
+            for feature, other in others + [("engine plugins", "Only C MuJoCo")] * bool(plugins)
         ]
+
+    def sized(self, model: Any, data: Any, num_envs: int, buffers: Buffers) -> Any:
+        if buffers != Buffers():
+            raise errors.Error(
+                "--naconmax and --njmax are for --backend=warp. The mjx backend has a slot for "
+                "every contact that can happen."
+            )
+        return data
+
+    def slots(self, model: Any, mjx_model: Any, row: dict[str, jax.Array]) -> Slots:
+        data: Any = mjx.forward(mjx_model, mjx.make_data(model, impl=self.impl).replace(**row))
+        contact, forces = data._impl.contact, jnp.pad(data._impl.efc_force, (0, 10))
+        return Slots(
+            active=contact.dist < contact.includemargin,
+            geom=contact.geom,
+            pos=contact.pos,
+            frame=contact.frame,
+            dim=contact.dim,
+            friction=contact.friction,
+            rows=forces[contact.efc_address[:, None] + np.arange(10)],
+            adhesion=jnp.zeros_like(contact.dist),
+        )
+
+
+def lacking(error: NotImplementedError) -> errors.Error:
+    """Returns our error for a model that MJX has refused."""
+    feature = engine.feature_in(error)
+    fix = "Try --backend=warp, which has it" if _IN_WARP.search(feature) else "C MuJoCo has it"
+    return errors.Error(
+        f"The model uses a feature that the mjx backend lacks: {feature}. {fix}. "
+        "To run on MJX, take it out of the model."
+    )

@@ -1,11 +1,12 @@
-"""The two device programs of a batch: start it, and step it into the ring.
+"""The device programs of a batch: start it, and step it into the ring.
 
-The ring is the only state. A program picks up from the newest row, so a rewind is no more than
-calling an older row the newest. For that, each row holds what the task needs beside the channels:
-its observation, its random keys, and so on. Which leaves of the task's `State` those are is read
-off the traced step. The others, which is nearly all of `mjx.Data`, are neither kept nor carried.
+A program picks up from the newest row, so a rewind is no more than calling an older row the
+newest. For that, each row holds what the task needs beside the channels: its observation, its
+random keys, and so on. Which leaves of the task's `State` those are is read off the traced step.
+The others, which is nearly all of `mjx.Data`, are in no row.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,16 +17,25 @@ from batchstudio.history import ring
 from batchstudio.history.layout import Layout
 from batchstudio.steppers import transition
 from batchstudio.steppers.env import Task
+from batchstudio.steppers.randomised import Fields
 from batchstudio.steppers.transition import Carry
 
 Row = dict[str, jax.Array]
+Leaves = list[jax.Array]
 
 
-class Rings(NamedTuple):
-    """The channels' blocks, and those of what resuming needs beside them."""
+class Memory(NamedTuple):
+    """All that a batch holds on the device. It is donated, so every array keeps its address.
+
+    Attributes:
+        channels: The ring.
+        resume: A ring of the other leaves that the next step reads.
+        workspace: The rest of an opaque engine's data, by the index of the leaf.
+    """
 
     channels: ring.Blocks
     resume: ring.Blocks
+    workspace: dict[int, jax.Array]
 
 
 class Push(NamedTuple):
@@ -35,6 +45,14 @@ class Push(NamedTuple):
     xfrc: Any
 
 
+class Inputs(NamedTuple):
+    """What a step takes as arguments, so that it can change without a compile."""
+
+    push: Push
+    params: Any
+    fields: Fields
+
+
 class Program:
     """Traces a task for a batch of one size. Allocates and compiles nothing.
 
@@ -42,114 +60,137 @@ class Program:
         channels: The layout of the channels.
         resume: The layout of the other leaves that the next step reads.
         state_bytes: The size of one env's whole `State`, which a step builds as it goes.
+        data_type: The batch's `mjx.Data`, with shapes in place of its arrays.
     """
 
-    def __init__(self, task: Task, num_envs: int) -> None:
+    def __init__(self, task: Task, num_envs: int, inputs: Inputs) -> None:
         self._task = task
         self._num_envs = num_envs
-        self._start = jax.jit(jax.vmap(lambda key: transition.start(task, key)))
+        self._start = jax.jit(self._per_env(lambda key: transition.start(task, key, num_envs)))
         keys = jax.ShapeDtypeStruct((num_envs, 2), jnp.uint32)
-        self._types, self._tree = jax.tree.flatten(jax.eval_shape(self._start, keys))
-        self.push_type = Push(
-            jax.ShapeDtypeStruct((), jnp.int32),
-            jax.ShapeDtypeStruct((task.env.mj_model.nbody, 6), jnp.result_type(float)),
-        )
+        first = jax.eval_shape(self._start, inputs.fields, keys)
+        self.data_type = first.state.data
+        self._types, self._tree = jax.tree.flatten(first)
+        indices: Carry = self._tree.unflatten(range(len(self._types)))
+        self._shared = set(task.engine.shared(indices.state.data))
         self._advance = jax.jit(self._advance_leaves)
-        traced = self._trace()
+        traced = self._trace(inputs)
+
+        jaxpr = task.engine.transparent(task.env.mj_model, traced.jaxpr.jaxpr)
+        self._live = [i for i in _live_inputs(jaxpr, len(self._types)) if i not in self._shared]
+        in_data = jax.tree.leaves(indices.state.data) if task.engine.opaque else []
+        self._workspace = [i for i in in_data if i not in self._live]
 
         # A leaf that is a channel is kept as that channel, and any other under its index.
-        indices = transition.kept_channels(self._tree.unflatten(range(len(self._types))))
-        self._channel_of = {index: name for name, index in indices.items()}
-        self._live = _live_inputs(traced.jaxpr.jaxpr, len(self._types))
+        kept = transition.kept_channels(task, indices)
+        self._channel_of = {index: name for name, index in kept.items()}
         stored = jax.eval_shape(lambda leaves: [_stored(leaf) for leaf in leaves], self._types)
         row = traced.out_info[1]
-        self.channels = _layout({name: row[name] for name in [*indices, *row]})
+        self.channels = _layout({name: row[name] for name in [*kept, *row]})
         self.resume = _layout({str(i): stored[i] for i in self._live if i not in self._channel_of})
         self.state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in stored) // num_envs
 
-    def allocate(self, capacity: int) -> Rings:
-        return Rings(
+    def allocate(self, capacity: int) -> Memory:
+        return Memory(
             ring.allocate(self.channels, capacity, self._num_envs),
             ring.allocate(self.resume, capacity, self._num_envs),
+            {i: jnp.zeros_like(self._types[i]) for i in self._workspace},
         )
 
-    def start(self, rings: Rings, key: jax.Array) -> Rings:
+    def start(self, memory: Memory, key: jax.Array, fields: Fields) -> Memory:
         """Resets every env, and writes row 0."""
-        leaves = self._fresh(jax.random.split(key, self._num_envs))
-        row = jax.vmap(lambda carry: transition.row(self._task, carry, after_reset=True))(
-            self._tree.unflatten(leaves)
-        )
-        return self._write(rings, 0, leaves, row)
+        leaves = self._fresh(fields, jax.random.split(key, self._num_envs))
+        first_row = self._per_env(lambda carry: transition.row(self._task, carry, after_reset=True))
+        return self._write(memory, 0, leaves, first_row(fields, self._tree.unflatten(leaves)))
 
     def step(
-        self, rings: Rings, slot: jax.Array, count: jax.Array, push: Push
-    ) -> tuple[Rings, jax.Array]:
+        self, memory: Memory, slot: jax.Array, count: jax.Array, inputs: Inputs
+    ) -> tuple[Memory, jax.Array]:
         """Takes `count` steps from the row in `slot`. Also returns a scalar to wait on.
 
         The loop's length is an argument, so one compiled program serves every count.
         """
-        capacity = next(iter(rings.channels.values())).shape[0]
+        capacity = next(iter(memory.channels.values())).shape[0]
 
-        def body(_: jax.Array, loop: tuple[Rings, jax.Array, dict[int, jax.Array]]) -> Any:
-            rings, slot, live = loop
-            leaves = [
-                live[i] if i in live else jnp.zeros(leaf.shape, leaf.dtype)
-                for i, leaf in enumerate(self._types)
-            ]
-            leaves, row = self._advance(leaves, push)
+        def body(_: jax.Array, loop: tuple[Memory, jax.Array, dict[int, jax.Array]]) -> Any:
+            memory, slot, live = loop
+            leaves, row = self._advance(self._filled(memory.workspace | live), inputs)
             slot = (slot + 1) % capacity
-            return self._write(rings, slot, leaves, row), slot, {i: leaves[i] for i in live}
+            return self._write(memory, slot, leaves, row), slot, {i: leaves[i] for i in live}
 
-        loop = (rings, slot, self._load(rings, slot))
-        rings, slot, _ = jax.lax.fori_loop(0, count, body, loop)
-        return rings, slot
+        loop = (memory, slot, self._load(memory, slot))
+        memory, slot, _ = jax.lax.fori_loop(0, count, body, loop)
+        return memory, slot
 
-    def _trace(self) -> Any:
+    def wake(self, memory: Memory, slot: jax.Array, fields: Fields) -> Memory:
+        """Fills the workspace from the row in `slot`, for an engine that `needs_waking`."""
+        carry = self._tree.unflatten(self._filled(memory.workspace | self._load(memory, slot)))
+        leaves = jax.tree.leaves(
+            self._per_env(lambda c: transition.wake(self._task, c))(fields, carry)
+        )
+        return memory._replace(workspace={i: leaves[i] for i in self._workspace})
+
+    def _per_env(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Maps a function over the envs, each with its own model. The fields come first."""
+
+        def with_own_model(own: Fields, *arguments: Any) -> Any:
+            with self._task.randomised.applied(self._task.env, own):
+                return function(*arguments)
+
+        return jax.vmap(with_own_model)
+
+    def _trace(self, inputs: Inputs) -> Any:
         """Traces the step, widening any leaf that a reset gives as, say, 0 and a step as 0.5."""
         while True:
             self._types = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in self._types]
-            traced = self._advance.trace(self._types, self.push_type)
+            traced = self._advance.trace(self._types, inputs)
             stepped = traced.out_info[0]
             if all(a.dtype == b.dtype for a, b in zip(self._types, stepped, strict=True)):
                 return traced
             self._types = stepped
 
-    def _fresh(self, keys: jax.Array) -> list[jax.Array]:
-        leaves = jax.tree.leaves(self._start(keys))
+    def _filled(self, known: dict[int, jax.Array]) -> Leaves:
+        """Returns all leaves. Those not known are never read, so zeros do."""
+        return [known[i] if i in known else jnp.zeros_like(t) for i, t in enumerate(self._types)]
+
+    def _fresh(self, fields: Fields, keys: jax.Array) -> Leaves:
+        leaves = jax.tree.leaves(self._start(fields, keys))
         return [_widened(leaf, like) for leaf, like in zip(leaves, self._types, strict=True)]
 
-    def _advance_leaves(self, leaves: list[jax.Array], push: Push) -> tuple[list[jax.Array], Row]:
+    def _advance_leaves(self, leaves: Leaves, inputs: Inputs) -> tuple[Leaves, Row]:
         """Restarts the envs that have ended, and steps them all."""
         ended: Carry = self._tree.unflatten(leaves)
 
-        def restart(leaves: list[jax.Array]) -> list[jax.Array]:
+        def restart(leaves: Leaves) -> Leaves:
             choose = jax.vmap(lambda done, new, old: jax.lax.select(done, new, old))
-            fresh = self._fresh(ended.key)
-            return [choose(ended.done, new, old) for new, old in zip(fresh, leaves, strict=True)]
+            fresh = self._fresh(inputs.fields, ended.key)
+            return [
+                old if i in self._shared else choose(ended.done, fresh[i], old)
+                for i, old in enumerate(leaves)
+            ]
 
         def step(carry: Carry, pushed: jax.Array) -> tuple[Carry, Row]:
-            carry = transition.step(self._task, carry, pushed, push.xfrc)
+            carry = transition.step(self._task, carry, inputs.params, pushed, inputs.push.xfrc)
             pairs = zip(jax.tree.leaves(carry), self._types, strict=True)
             carry = self._tree.unflatten([_widened(leaf, like) for leaf, like in pairs])
             return carry, transition.row(self._task, carry)
 
         leaves = jax.lax.cond(ended.done.any(), restart, lambda leaves: leaves, leaves)
-        pushed = jnp.arange(self._num_envs) == push.env
-        carry, row = jax.vmap(step)(self._tree.unflatten(leaves), pushed)
+        pushed = jnp.arange(self._num_envs) == inputs.push.env
+        carry, row = self._per_env(step)(inputs.fields, self._tree.unflatten(leaves), pushed)
         return jax.tree.leaves(carry), row
 
-    def _write(
-        self, rings: Rings, slot: jax.Array | int, leaves: list[jax.Array], row: Row
-    ) -> Rings:
+    def _write(self, memory: Memory, slot: jax.Array | int, leaves: Leaves, row: Row) -> Memory:
         resume = {name: _stored(leaves[int(name)]) for name in self.resume.fields}
-        return Rings(
-            ring.write(self.channels, rings.channels, slot, row),
-            ring.write(self.resume, rings.resume, slot, resume),
+        return Memory(
+            ring.write(self.channels, memory.channels, slot, row),
+            ring.write(self.resume, memory.resume, slot, resume),
+            {i: leaves[i] for i in self._workspace},
         )
 
-    def _load(self, rings: Rings, slot: jax.Array) -> dict[int, jax.Array]:
-        row = ring.load(self.channels, rings.channels, slot, self._num_envs)
-        resume = ring.load(self.resume, rings.resume, slot, self._num_envs)
+    def _load(self, memory: Memory, slot: jax.Array) -> dict[int, jax.Array]:
+        row = ring.load(self.channels, memory.channels, slot, self._num_envs)
+        resume = ring.load(self.resume, memory.resume, slot, self._num_envs)
         return {
             i: row[self._channel_of[i]]
             if i in self._channel_of

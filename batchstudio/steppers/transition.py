@@ -21,7 +21,7 @@ from batchstudio.steppers.env import State, Task
 
 # Refused for the user's channels even where this task has no such channel, since readers of a
 # history give these names their meaning.
-_RESERVED = ("reward", "episode_reward", "health")
+_RESERVED = ("reward", "episode_reward", "health", "tree_asleep")
 
 
 class Carry(NamedTuple):
@@ -37,11 +37,13 @@ class Carry(NamedTuple):
     pushed: jax.Array
 
 
-def start(task: Task, key: jax.Array) -> Carry:
+def start(task: Task, key: jax.Array, num_envs: int) -> Carry:
     """Returns an env after its first reset, which takes `key` as it is."""
     with _blamed("The task's reset"):
         state = task.env.reset(key)
     _check_state(state)
+    model = task.env.mj_model
+    state = _with_data(state, lambda data: task.engine.sized(model, data, num_envs, task.buffers))
     no = jnp.zeros((), bool)
     return Carry(
         state=jax.tree.map(jnp.asarray, state),
@@ -56,11 +58,11 @@ def start(task: Task, key: jax.Array) -> Carry:
     )
 
 
-def step(task: Task, carry: Carry, pushed: jax.Array, push: jax.Array) -> Carry:
+def step(task: Task, carry: Carry, params: Any, pushed: jax.Array, push: jax.Array) -> Carry:
     """Steps an env. If `pushed`, `push` is its `xfrc_applied` for this step only."""
     key, policy_key = jax.random.split(carry.key)
     with _blamed("The policy"):
-        action = jnp.asarray(task.policy(carry.state.obs, policy_key), float)
+        action = jnp.asarray(task.policy.act(params, carry.state.obs, policy_key), float)
     if action.shape != carry.action.shape:
         raise errors.Error(
             f"The policy returned an action of shape {action.shape}, but {task.name} takes "
@@ -69,7 +71,7 @@ def step(task: Task, carry: Carry, pushed: jax.Array, push: jax.Array) -> Carry:
 
     def apply_push(data: Any) -> Any:
         released = jnp.where(carry.pushed, 0.0, data.xfrc_applied)
-        return data.replace(xfrc_applied=jnp.where(pushed, push, released))
+        return task.engine.cleared(data).replace(xfrc_applied=jnp.where(pushed, push, released))
 
     with _blamed("The task's step"):
         state = task.env.step(_with_data(carry.state, apply_push), action)
@@ -83,10 +85,18 @@ def step(task: Task, carry: Carry, pushed: jax.Array, push: jax.Array) -> Carry:
     return Carry(state, key, action, ended | truncated, truncated, count, total, pushed)
 
 
-def kept_channels(carry: Carry) -> dict[str, Any]:
+def wake(task: Task, carry: Carry) -> Carry:
+    """Returns an env after a forward pass with nothing asleep."""
+    engine, model = task.engine, task.env.mjx_model
+    state = _with_data(carry.state, lambda data: mjx.forward(model, engine.woken(data)))
+    return carry._replace(state=state)
+
+
+def kept_channels(task: Task, carry: Carry) -> dict[str, Any]:
     """Returns the channels that are leaves of the carry as they stand. Computes nothing."""
     state = carry.state
     channels = {part: getattr(state.data, part) for part in integration.PARTS}
+    channels |= task.engine.channels(task.env.mj_model, state.data)
     channels |= {
         "action": carry.action,
         "done": carry.done,
@@ -103,8 +113,9 @@ def kept_channels(carry: Carry) -> dict[str, Any]:
 
 def row(task: Task, carry: Carry, *, after_reset: bool = False) -> dict[str, jax.Array]:
     """Returns all of an env's channels."""
-    channels = kept_channels(carry)
-    channels["health"] = _health(carry.state.data)
+    channels = kept_channels(task, carry)
+    data = carry.state.data
+    channels["health"] = (_health(data) | task.engine.health(data)).astype(jnp.uint8)
     if task.channels is None:
         return channels
 
@@ -147,7 +158,7 @@ def _health(data: Any) -> jax.Array:
     size = jnp.abs(jnp.concatenate(parts))
     not_finite = ~jnp.isfinite(size).all() * int(Health.NOT_FINITE)
     beyond = (size > integration.LIMIT).any() * int(Health.BEYOND_LIMIT)
-    return (not_finite | beyond).astype(jnp.uint8)
+    return not_finite | beyond
 
 
 def _with_data(state: Any, change: Callable[[Any], Any]) -> Any:

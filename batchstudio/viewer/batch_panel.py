@@ -3,7 +3,7 @@
 import numpy as np
 
 from batchstudio import overlays
-from batchstudio.viewer import status, widgets
+from batchstudio.viewer import checkpoints, status, widgets
 from batchstudio.viewer.controls import Controls
 from batchstudio.viewer.widgets import Widgets
 
@@ -21,6 +21,8 @@ _KEYS = (
 
 def draw(ui: Widgets, controls: Controls) -> None:
     _selection(ui, controls)
+    if controls.checkpoints and (choice := checkpoints.draw(ui, controls.checkpoints)):
+        controls.choose_checkpoint(choice)
     _unhealthy(ui, controls)
     _readout(ui, controls)
     ui.heading("Overlays")

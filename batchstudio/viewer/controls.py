@@ -6,6 +6,7 @@ from mujoco.studio import messages, sim
 
 from batchstudio.history.store import Store
 from batchstudio.steppers import plugin as stepping
+from batchstudio.viewer.checkpoints import CheckpointEvent, CheckpointsSnapshot
 from batchstudio.viewer.grid import Grid
 from batchstudio.viewer.report import OverlaysSnapshot, Report
 
@@ -19,6 +20,7 @@ class Controls:
         report: The sim thread's latest.
         follow: Whether the camera keeps the selected env in sight.
         complaint: What was wrong with the env number that the user typed, if anything.
+        checkpoints: Where the policy is a checkpoint, it and those beside it.
     """
 
     def __init__(
@@ -31,6 +33,7 @@ class Controls:
         self.report = report
         self.follow = True
         self.complaint = ""
+        self.checkpoints: CheckpointsSnapshot | None = None
 
     @property
     def grid(self) -> Grid:
@@ -69,6 +72,9 @@ class Controls:
             others = tuple(other for other in self.overlays if other != name)
             self.overlays = (*others, name) if on else others
             self._viewer.send_to_sim(OverlaysSnapshot(self.overlays))
+
+    def choose_checkpoint(self, choice: CheckpointEvent) -> None:
+        self._viewer.send_to_sim(choice)
 
     def toggle_pause(self) -> None:
         state = sim.PauseState.UNPAUSED if self.report.paused else sim.PauseState.NORMAL_PAUSED

@@ -9,10 +9,11 @@ from mujoco.studio import launch_thread, plugin, viewer_handle, viewer_protocol
 
 from batchstudio import errors, overlays
 from batchstudio.history.history import History, store_of
+from batchstudio.rl.checkpoints import CheckpointPolicy
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.player import Player
 from batchstudio.steppers.plugin import Stepper
-from batchstudio.viewer import native, web, window
+from batchstudio.viewer import checkpoints, native, opengl, web, window
 from batchstudio.viewer.options import VIEWERS, WindowOptions
 from batchstudio.viewer.source import Source
 
@@ -30,10 +31,10 @@ def prepare(options: WindowOptions) -> WindowOptions:
     viewer, for_web = options.viewer, options.port is not None or options.public
     if viewer == "studio" and for_web:
         raise errors.Error("--port and --public are for the web viewer. Use --viewer web.")
-    if viewer == "studio" and not native.has_display():
-        raise errors.Error("There is no display to open a window on. Use --viewer web.")
+    if viewer == "studio" and not _can_draw():
+        raise errors.Error("There is no display with OpenGL to open a window on. Use --viewer web.")
     if viewer == "auto":
-        viewer = "web" if for_web or not native.has_display() else "studio"
+        viewer = "web" if for_web or not _can_draw() else "studio"
     if viewer == "web":
         web.check_port(options.port, options.public)
     return dataclasses.replace(options, viewer=viewer, overlays=names)
@@ -43,7 +44,9 @@ def own_plugins(history: History, batch: Batch | None, options: WindowOptions) -
     """Returns the plugins that show a history in Studio's app, and step its batch if it has one."""
     store, names = store_of(history), tuple(options.overlays)
     player = Player(store, batch)
+    policy = batch and batch.task.policy
     return [
+        *([checkpoints.Switcher(policy)] if isinstance(policy, CheckpointPolicy) else []),
         window.Window(store, batch is not None, names),
         Stepper(player),
         Source(history, player, names),
@@ -82,3 +85,8 @@ def run(
 
     with web.guarded(), launch_thread.launch_thread(show, sim_plugins=sim_plugins) as handle:
         viewer_handle.run_sim_loop(handle)
+
+
+def _can_draw() -> bool:
+    found = opengl.probe()
+    return found is not None and bool(found.renderer)

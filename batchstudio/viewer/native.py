@@ -2,27 +2,13 @@
 
 import collections.abc
 import os
-import sys
-import warnings
 from typing import Any
 from unittest import mock
 
-import glfw
 import numpy as np
 
 # Despite its name this opens a window. Studio's default aborts with "Target not found".
 GFX = "opengl_headless"
-
-
-def has_display() -> bool:
-    """Returns whether there is a display that answers."""
-    if sys.platform != "linux":
-        return True
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", glfw.GLFWError)
-        found = bool(glfw.init())
-        glfw.terminate()
-    return found
 
 
 def viewer_class() -> Any:

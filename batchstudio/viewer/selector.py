@@ -78,12 +78,12 @@ class Selector:
         return self._shown
 
     def _unpack(self, wanted: _Wanted, rows: np.ndarray) -> Shown:
-        model = self._store.origin.model
+        model = self._store.origin.models.nominal
         self._scratch += [mujoco.MjData(model) for _ in range(len(self._scratch), len(rows))]
         frames, poses, stand_ins = [], [], {}
         for slot, position in enumerate(wanted.positions):
             env, row = int(self._store.env_ids[position]), rows[slot, ...]
-            frame = pose = Frame(self._history, env, wanted.step, model, row, self._scratch[slot])
+            frame = pose = Frame(self._history, env, wanted.step, row, self._scratch[slot])
             if frame.channels["health"] & state.DIVERGED:
                 key = wanted.revision, env, wanted.step - int(frame.channels["episode_step"])
                 pose = self._stand_ins.get(key) or self._last_calm(frame, position, row)
@@ -104,8 +104,8 @@ class Selector:
                 calm = np.flatnonzero(sane & (np.abs(rows["qvel"]) < _CALM_SPEED).all(axis=1))
                 if len(calm):
                     step, found = int(steps[calm[-1]]), rows[calm[-1], ...]
-                    return Frame(self._history, frame.env, step, frame.model, found)
+                    return Frame(self._history, frame.env, step, found)
         blank, rest = np.zeros_like(row), mujoco.MjData(frame.model)
         for part in state.PARTS:
             blank[part] = getattr(rest, part)
-        return Frame(self._history, frame.env, frame.step, frame.model, blank)
+        return Frame(self._history, frame.env, frame.step, blank)

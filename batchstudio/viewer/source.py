@@ -6,7 +6,7 @@ from typing import Any
 
 import mujoco
 import numpy as np
-from mujoco.studio import batch_source, messages, plugin
+from mujoco.studio import batch_fields, batch_source, messages, plugin
 
 from batchstudio import overlays
 from batchstudio.history import state
@@ -35,6 +35,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         self._shown: Shown | None = None
         self._cells: dict[int, Cell] = {}
         self._poses = np.zeros(0)
+        self._looks: tuple[list[int], dict[str, np.ndarray]] = [], {}
         self._notice, self._notice_until = "", 0.0
 
     @property
@@ -51,6 +52,20 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
 
     def set_active_sim(self, sim: int | None, model: Any, data: Any) -> None:
         self._selected = min(sim or 0, self.nsim - 1)
+
+    def model_fields(self, model: Any, ids: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns the shown envs' own sizes, colours and frames."""
+        if ids.tolist() != self._looks[0]:
+            models, envs = self._store.origin.models, self._store.env_ids[ids]
+            drawn = models.fields.keys() & batch_fields.SUPPORTED_MODEL_FIELDS
+            fields = {name: models.fields[name][envs] for name in drawn}
+            if "geom_rgba" in fields:
+                # Studio draws a geom's material in place of its colour.
+                own = (fields["geom_rgba"] != models.nominal.geom_rgba).any(axis=-1)
+                materials: Any = fields.get("geom_matid", models.nominal.geom_matid)
+                fields["geom_matid"] = np.where(own, -1, materials)
+            self._looks = ids.tolist(), fields
+        return self._looks[1]
 
     def states(self, model: Any, ids: np.ndarray) -> tuple[np.ndarray, int]:
         """Returns the shown envs' poses. Only this call knows which they are, so it does it all."""
@@ -84,7 +99,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
     def _on_init(self, _: plugin.SimInitEvent) -> None:
         self.handle.batch = self
         # A copy, since Studio writes the user's edits into the model that it is given.
-        self.handle.set_model(copy.copy(self._store.origin.model))
+        self.handle.set_model(copy.copy(self._store.origin.models.nominal))
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_overlays(self, snapshot: OverlaysSnapshot) -> None:
@@ -102,7 +117,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_option_edit(self, _: messages.MjOptionSnapshot) -> bool:
-        unchanged = copy.copy(self._store.origin.model.opt)
+        unchanged = copy.copy(self._store.origin.models.nominal.opt)
         self.handle.send_to_viewer(messages.MjOptionSnapshot(unchanged))
         self._refuse("Physics settings are compiled in. Change them in the model.")
         return True

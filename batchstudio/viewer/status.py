@@ -10,6 +10,11 @@ from batchstudio.steppers.memory import size_text
 from batchstudio.viewer import widgets
 from batchstudio.viewer.report import Report
 
+_DROPPED = {
+    Health.CONTACTS_DROPPED: "contacts dropped",
+    Health.CONSTRAINTS_DROPPED: "constraints dropped",
+}
+
 
 def line(store: Store, report: Report) -> str:
     """Returns the status line."""
@@ -29,6 +34,9 @@ def line(store: Store, report: Report) -> str:
     unhealthy = np.count_nonzero(report.findings.health)
     # Early in the line, whose end a narrow window cuts off.
     parts.insert(2, f"{unhealthy:,} unhealthy" if unhealthy else "all healthy")
+    for bit, remedy in origin.remedies.items():
+        if report.findings.lately & bit:
+            parts.insert(0, f"{_DROPPED[Health(bit)]}: {remedy}")
     return "  \N{MIDDLE DOT}  ".join(parts)
 
 
@@ -40,4 +48,7 @@ def condition(row: Mapping[str, np.ndarray]) -> tuple[str, widgets.Colour | None
         return "diverged", widgets.DANGER
     if row["done"]:
         return ("out of steps", None) if row["truncated"] else ("ended", widgets.WARNING)
+    for bit, text in _DROPPED.items():
+        if row["health"] & int(bit):
+            return text, widgets.WARNING
     return "", None

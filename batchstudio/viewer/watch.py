@@ -20,6 +20,7 @@ class Findings:
 
     Attributes:
         health: Each env's `health` at the cursor, by its position in `env_ids`.
+        lately: The bits of `health` that are set in any row that is held.
         position: The env that the marks below belong to.
         ended: The steps at which the task ended its episode.
         truncated: The steps at which its episode ran out.
@@ -27,6 +28,7 @@ class Findings:
     """
 
     health: np.ndarray = dataclasses.field(default_factory=_none)
+    lately: int = 0
     position: int = -1
     ended: np.ndarray = dataclasses.field(default_factory=_none)
     truncated: np.ndarray = dataclasses.field(default_factory=_none)
@@ -47,12 +49,11 @@ class Watch:
         """Returns the newest findings, and asks again if they are out of date."""
         if self._asked and self._pending and all(request.ready() for request in self._pending):
             _, steps, asked_position, _ = self._asked
-            health, done, truncated, own = (request.result().ravel() for request in self._pending)
+            health, bits, done, truncated, own = (each.result().ravel() for each in self._pending)
             sickened = np.diff(own != 0, prepend=False) & (own != 0)
             marks = (done & ~truncated, truncated, sickened)
-            self._findings = Findings(
-                health, asked_position, *(steps.start + np.flatnonzero(mark) for mark in marks)
-            )
+            marked = (steps.start + np.flatnonzero(mark) for mark in marks)
+            self._findings = Findings(health, int(bits[0]), asked_position, *marked)
             self._pending = []
         if not self._pending and time.monotonic() - self._asked_at >= _POLL_SECONDS:
             self._ask(position, step)
@@ -67,6 +68,7 @@ class Watch:
             past, env = np.arange(store.steps.start, store.steps.stop), np.array([position])
             self._pending = [
                 store.request(np.array([step]), np.arange(len(store.env_ids)), "health"),
+                store.health_bits(),
                 *(store.request(past, env, name) for name in ("done", "truncated", "health")),
             ]
         self._asked, self._asked_at = wanted, time.monotonic()

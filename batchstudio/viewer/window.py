@@ -8,6 +8,7 @@ from mujoco.studio.dear_imgui import dear_imgui as imgui
 from batchstudio.history.store import Store
 from batchstudio.viewer import batch_panel, status, timeline
 from batchstudio.viewer.camera import Screen
+from batchstudio.viewer.checkpoints import CheckpointsSnapshot
 from batchstudio.viewer.controls import Controls
 from batchstudio.viewer.grid import Grid
 from batchstudio.viewer.inputs import Inputs
@@ -56,6 +57,11 @@ class Window(plugin.ViewerPlugin):
         self._parts[0].report = report
         if self._app is not None:
             self._app.status = status.line(self._store, report)
+
+    @messages.handler(priority=messages.Priority.LIBRARY)
+    def _on_checkpoints(self, snapshot: CheckpointsSnapshot) -> None:
+        if self._parts is not None:
+            self._parts[0].checkpoints = snapshot
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _before_studio(self, _: messages.UpdateEvent) -> None:

@@ -116,18 +116,20 @@ def test_help_and_the_import_load_no_engine():
 @pytest.mark.slow
 def test_ctrl_c_during_a_compile_exits_without_a_traceback(tmp_path):
     with Command(tmp_path, XDG_CACHE_HOME=str(tmp_path)) as command:
-        command.wait_for("Compiling the step of .* quadruped envs")
+        command.wait_for("Compiling the mjx step of .* quadruped envs")
         assert command.interrupt() == 130
         assert "Traceback" not in command.output
 
 
 @pytest.mark.slow
 def test_bench_prints_json_with_every_figure():
-    words = "-m batchstudio bench --json --env cartpole --num-envs 64 --history 2"
+    words = "-m batchstudio bench --json --env cartpole --backend mjx --num-envs 64 --history 2"
     report = json.loads(subprocess.check_output([sys.executable, *words.split()]))
     figures = {figure["key"]: figure for figure in report["figures"]}
     absent = figures.pop("throughput_gpu" if report["device"] == "cpu" else "throughput_cpu")
     assert (absent["ratio"], absent["met"]) == ("not measured", None)
+    assert figures.pop("throughput_warp")["ratio"] == "not measured"
+    assert {"contacts", "contacts_10x", "checkpoint"} < set(figures)
     assert {"fetch", "fetch_10x_envs", "bytes_held", "bytes_resuming", "first_frame"} < set(figures)
     for figure in figures.values():
         assert figure["ratio"] == figure["value"] / figure["beside"] > 0

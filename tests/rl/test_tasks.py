@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
-from batchstudio.rl import model_task, tasks
+from batchstudio.rl import physics, tasks
 from tests.support.tasks import SLIDER
 
 MOTOR = SLIDER.replace("<joint", '<joint name="j"').replace(
@@ -68,7 +68,7 @@ def test_every_kind_of_model_file_loads(tmp_path, suffix):
     spec.encode(str(tmp_path / "m.mjz"))
     if suffix in (".mjb", ".mjz"):
         (tmp_path / "shape.obj").unlink()
-    model = model_task.load_model(tmp_path / f"m{suffix}")
+    model = physics.load_model(tmp_path / f"m{suffix}")
     assert (model.nv, model.nmeshvert) == (1, 4)
 
 
@@ -76,14 +76,16 @@ def test_a_feature_that_mjx_ignores_is_warned_of():
     model = mujoco.MjModel.from_xml_string(
         SLIDER.replace("<option", '<option noslip_iterations="2"')
     )
-    with pytest.warns(UserWarning, match="noslip solver, which the mjx backend ignores. C MuJoCo"):
+    with pytest.warns(
+        UserWarning, match="noslip solver, which the mjx backend ignores. --backend=warp"
+    ):
         bs.Simulation(model, num_envs=1)
 
 
 def test_a_built_in_name_is_not_hidden_by_a_file(tmp_path, monkeypatch):
     (tmp_path / "cartpole").write_text("")
     monkeypatch.chdir(tmp_path)
-    assert tasks.resolve("cartpole", None, None, 0.0)[1].mj_model.nv == 2
+    assert tasks.resolve("cartpole", tasks.TaskOptions())[1].mj_model.nv == 2
 
 
 def test_most_cartpoles_stay_up(cartpole):

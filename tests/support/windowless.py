@@ -75,7 +75,7 @@ class Windowless:
         history, batch = (source.history, source._batch) if stepped else (source, None)
         self.app = window.studio_app()
         own = hosts.own_plugins(history, batch, WindowOptions())
-        self._window = own[0]
+        (self._window,) = (each for each in own if isinstance(each, window.Window))
         viewer_plugins, sim_plugins = plugin.split_plugins([self.app, *own, *plugins])
         viewer_end, sim_end = launch_thread.make_thread_endpoints()
         self.viewer = _Viewer(viewer_protocol.ViewerConfig(), viewer_end, plugins=viewer_plugins)

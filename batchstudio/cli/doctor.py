@@ -1,0 +1,70 @@
+"""`batchstudio doctor`."""
+
+import argparse
+import importlib.metadata
+import importlib.util
+from collections.abc import Iterator
+
+from batchstudio import errors
+from batchstudio.cli import arguments
+
+SUMMARY = "Say what this machine can run, and how to mend what it cannot."
+
+Finding = tuple[str, str, str]
+"""What was looked at, what was found, and the command that mends it if it is a gap."""
+
+
+def add_options(parser: arguments.Parser) -> None:
+    pass
+
+
+def run(parsed: argparse.Namespace) -> None:
+    for what, found, fix in (*_device(), *_packages(), *_opengl()):
+        print(f"{'gap' if fix else 'ok':5}{what:14}{found}")
+        if fix:
+            print(f"{'':19}To mend it: {fix}")
+
+
+def _device() -> Iterator[Finding]:
+    import jax
+
+    from batchstudio.steppers import devices, memory
+
+    kind, free = jax.devices()[0].device_kind, memory.size_text(memory.free_bytes())
+    found = f"JAX {jax.__version__} runs on {kind}, with {free} free"
+    card, fix = devices.idle_card() or ("", "")
+    yield "device", f"{found}. It does not use the {card}" if card else found, fix
+
+
+def _packages() -> Iterator[Finding]:
+    for what, extra, packages in (
+        ("backend mjx", "", {"mujoco.mjx": "mujoco-mjx"}),
+        ("backend warp", "warp", {"warp": "warp-lang"}),
+        ("Playground", "playground", {"mujoco_playground": "playground"}),
+        ("checkpoints", "playground", {"brax": "brax", "orbax": "orbax-checkpoint"}),
+    ):
+        if all(importlib.util.find_spec(module) for module in packages):
+            names = packages.values()
+            yield (
+                what,
+                ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names),
+                "",
+            )
+        else:
+            yield what, "not installed", errors.install_command(extra)
+
+
+def _opengl() -> Iterator[Finding]:
+    from batchstudio.viewer import opengl
+
+    found = opengl.probe()
+    if found is None:
+        tunnel = "ssh -L 8080:localhost:8080 <this machine>, from the one with your browser"
+        yield "OpenGL", "no display, so the window is served as a web page", tunnel
+    elif not found.renderer:
+        yield "OpenGL", "the display has none", "sudo apt install libgl1 libglx-mesa0"
+    elif found.software:
+        slow = f"{found.renderer} is software, so Studio draws slowly"
+        yield "OpenGL", slow, "batchstudio --viewer web, with a browser on a machine with a GPU"
+    else:
+        yield "OpenGL", f"{found.renderer}, {found.version}", ""

@@ -1,0 +1,62 @@
+"""Each env's own `MjModel`, where the batch is randomised."""
+
+import copy
+import functools
+from typing import Any
+
+import mujoco
+import numpy as np
+
+# As many as the window can show. Each is a whole copy, meshes included.
+_KEPT = 64
+# `mj_setConst` rewrites these, but a randomised model on the device keeps them as they were.
+_NOMINAL = (
+    *(f"{kind}_invweight0" for kind in ("body", "dof", "tendon")),
+    *(f"stat.{name}" for name in ("meaninertia", "meanmass", "meansize", "extent", "center")),
+    "actuator_acc0",
+)
+
+
+class Models:
+    """Makes an env's model when it is first asked for.
+
+    Attributes:
+        nominal: The model before randomising.
+        fields: `[envs, ...]` by dotted name, for each field that envs have their own values of.
+    """
+
+    def __init__(self, nominal: Any, fields: dict[str, np.ndarray]) -> None:
+        self.nominal = nominal
+        # The engines have fields of their own, which an `MjModel` has no place for.
+        self.fields = {
+            name: values.reshape(len(values), *np.shape(_get(nominal, name)))
+            for name, values in ((key.replace("_impl.", ""), each) for key, each in fields.items())
+            if _get(nominal, name) is not None and np.size(_get(nominal, name)) == values[0].size
+        }
+        self._made = functools.lru_cache(_KEPT)(self._make)
+
+    def of(self, env: int) -> Any:
+        """Returns the model of the env with that index in the whole batch."""
+        return self._made(env) if self.fields else self.nominal
+
+    def _make(self, env: int) -> Any:
+        model = copy.copy(self.nominal)
+        own = {name: values[env] for name, values in self.fields.items()}
+        # C MuJoCo skips frames that were the same as their parent's when the model was compiled.
+        for kind in ("body", "geom", "site"):
+            if any(name.startswith(kind) and name.endswith(("pos", "quat")) for name in own):
+                getattr(model, f"{kind}_sameframe")[:] = 0
+        _set_all(model, own)
+        mujoco.mj_setConst(model, mujoco.MjData(model))
+        _set_all(model, {name: _get(self.nominal, name) for name in _NOMINAL} | own)
+        return model
+
+
+def _get(model: Any, name: str) -> Any:
+    return functools.reduce(lambda part, key: getattr(part, key, None), name.split("."), model)
+
+
+def _set_all(model: Any, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        owner, _, field = name.rpartition(".")
+        setattr(_get(model, owner) if owner else model, field, value)

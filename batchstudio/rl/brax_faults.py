@@ -1,0 +1,21 @@
+"""Lets Brax train on a JAX that has dropped `device_put_replicated`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def mend() -> None:
+    if not hasattr(jax, "device_put_replicated"):
+        setattr(jax, "device_put_replicated", _put_replicated)  # noqa: B010
+
+
+def _put_replicated(tree: Any, devices: Sequence[Any]) -> Any:
+    """Returns each leaf with a leading axis that has one copy on every device."""
+    mesh = jax.sharding.Mesh(np.array(devices), ("device",))
+    sharding = jax.NamedSharding(mesh, jax.P("device"))
+    return jax.tree.map(
+        lambda leaf: jax.device_put(jax.numpy.stack([leaf] * len(devices)), sharding), tree
+    )

@@ -1,0 +1,64 @@
+"""A model on an engine: what the built-in tasks and model files have in common."""
+
+import pathlib
+from typing import Any
+
+import mujoco
+
+from batchstudio import errors
+from batchstudio.steppers import backends, engine, quiet
+
+SUFFIXES = (".xml", ".urdf", ".mjz", ".mjb")
+
+
+class Physics:
+    """All of an `Env` but `reset` and `step`.
+
+    Attributes:
+        start: The `mjx.Data` at `qpos0` or the keyframe, without derived quantities.
+    """
+
+    def __init__(self, model: Any, backend: str, keyframe: str | None = None) -> None:
+        adapter = backends.named(backend)
+        engine.check_moves(model)
+        start = mujoco.MjData(model)
+        if keyframe is not None:
+            mujoco.mj_resetDataKeyframe(model, start, _keyframe_id(model, keyframe))
+        self.mj_model = model
+        self._mjx_model, self.start = adapter.put(model, start)
+        self.dt = float(model.opt.timestep)
+        self.action_size = int(model.nu)
+
+    @property
+    def mjx_model(self) -> Any:
+        return self._mjx_model
+
+
+def built_in_model(name: str) -> Any:
+    return load_model(pathlib.Path(__file__).parent / "models" / f"{name}.xml")
+
+
+def load_model(path: pathlib.Path) -> Any:
+    """Returns the `MjModel` in an XML, URDF, MJZ or MJB file."""
+    if not path.is_file():
+        cause = "is a folder" if path.is_dir() else "does not exist"
+        raise errors.Error(f"The model file {path} {cause}. Check the path.")
+    # Why an MJB does not load comes as a warning.
+    with quiet.mujoco_warnings() as said:
+        try:
+            if path.suffix.lower() == ".mjb":
+                return mujoco.MjModel.from_binary_path(str(path))
+            # An MJZ mounts its meshes in the VFS while it is parsed, and compiling needs them.
+            with mujoco.MjVfs() as vfs:
+                return mujoco.MjSpec.from_file(str(path), vfs=vfs).compile(vfs=vfs)
+        except (ValueError, mujoco.FatalError) as error:
+            cause = " ".join(". ".join([*said, str(error)]).split())
+            raise errors.Error(f"Cannot load the model {path}: {cause}") from error
+
+
+def _keyframe_id(model: Any, keyframe: str) -> int:
+    """Finds a keyframe by its name; one with no name goes by its number."""
+    names = [model.key(key).name or str(key) for key in range(model.nkey)]
+    if str(keyframe) not in names:
+        raise errors.unknown("keyframe", keyframe, names)
+    return names.index(str(keyframe))

@@ -1,0 +1,62 @@
+"""A row's contacts, from a forward pass of the engine that stepped it."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import mujoco
+import numpy as np
+
+from batchstudio.history import state
+from batchstudio.history.contacts import Contacts
+from batchstudio.steppers import compiling, warp_faults
+from batchstudio.steppers.engine import Slots
+from batchstudio.steppers.env import Task
+
+
+class ContactPass:
+    """Runs on one env, so its cost does not grow with the batch. It compiles when first called."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._fields = jax.device_get(task.randomised.fields)
+        self._compiled: Any = None
+        self._lock = threading.Lock()
+
+    def __call__(self, env: int, row: Mapping[str, np.ndarray]) -> Contacts:
+        task = self._task
+        own = {name: values[env] for name, values in self._fields.items()}
+        parts = {part: row[part] for part in state.PARTS}
+        with self._lock:
+            self._compiled = self._compiled or self._compile(own, parts)
+        slots = jax.device_get(self._compiled(own, parts))
+        pyramidal = task.env.mj_model.opt.cone == mujoco.mjtCone.mjCONE_PYRAMIDAL
+        return _decoded(Slots(*(each[slots.active] for each in slots)), pyramidal, task.engine.name)
+
+    def _compile(self, *example: Any) -> Any:
+        task = self._task
+
+        def slots(own: dict[str, jax.Array], parts: dict[str, jax.Array]) -> Slots:
+            return task.engine.slots(task.env.mj_model, task.randomised.model(own), parts)
+
+        with warp_faults.silenced(), compiling.disk_cache():
+            lowered = jax.jit(slots).lower(*example)
+            return compiling.announced(f"the contacts of {task.name}", lowered.compile)
+
+
+def _decoded(slots: Slots, pyramidal: bool, source: str) -> Contacts:
+    """Turns the forces of constraint rows into a force on each contact."""
+    dim, rows = slots.dim[:, None], slots.rows.astype(float)
+    if pyramidal:
+        # Each friction direction has two edges of the pyramid, and all edges push outwards.
+        rows = np.where(np.arange(10) < np.maximum(2 * (dim - 1), 1), rows, 0.0)
+        tangents = (rows[:, 0:4:2] - rows[:, 1:4:2]) * slots.friction[:, :2]
+        local = np.column_stack([rows.sum(axis=1), tangents])
+    else:
+        local = rows[:, :3]
+    local = np.where(np.arange(3) < dim, local, 0.0)
+    local[:, 0] -= slots.adhesion
+    frame = slots.frame.astype(float)
+    force = np.einsum("ci,cij->cj", local, frame)
+    return Contacts(slots.geom, slots.pos.astype(float), frame[:, 0], local[:, 0], force, source)

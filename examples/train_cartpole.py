@@ -1,0 +1,58 @@
+"""Trains Playground's CartpoleBalance with Brax's PPO, in a few minutes on two cores.
+
+    python examples/train_cartpole.py checkpoints
+
+As soon as the first checkpoint is there, watch the policy improve from another terminal:
+
+    batchstudio --env CartpoleBalance --policy checkpoints
+"""
+
+import argparse
+import functools
+import pathlib
+from typing import Any
+
+from brax.training.agents.ppo import networks
+from brax.training.agents.ppo import train as ppo
+from mujoco_playground import registry, wrapper
+
+import batchstudio as bs
+
+parser = argparse.ArgumentParser()
+parser.add_argument("folder", type=pathlib.Path, nargs="?", default="checkpoints")
+parser.add_argument("--steps", type=int, default=800_000)
+parser.add_argument("--checkpoints", type=int, default=10)
+options = parser.parse_args()
+if any(options.folder.glob("*")):
+    parser.error(f"{options.folder} is not empty, and Brax would overwrite its checkpoints")
+
+
+def report(step: int, metrics: dict[str, Any]) -> None:
+    print(f"step {step:>9,}: {metrics['eval/episode_reward']:.0f} of 200", flush=True)
+
+
+bs.apply_workarounds()
+ppo.train(
+    registry.load("CartpoleBalance", config_overrides={"impl": "jax"}),
+    wrap_env_fn=wrapper.wrap_for_brax_training,
+    num_timesteps=options.steps,
+    num_evals=options.checkpoints + 1,
+    # Short episodes keep the pole near the top, where there is something to learn.
+    episode_length=200,
+    num_envs=256,
+    num_eval_envs=16,
+    unroll_length=32,
+    batch_size=32,
+    num_minibatches=8,
+    num_updates_per_batch=8,
+    learning_rate=1e-3,
+    discounting=0.98,
+    entropy_cost=1e-3,
+    reward_scaling=0.1,
+    normalize_observations=True,
+    network_factory=functools.partial(
+        networks.make_ppo_networks, value_hidden_layer_sizes=(64, 64)
+    ),
+    save_checkpoint_path=options.folder.absolute(),
+    progress_fn=report,
+)
