@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from batchstudio import overlays
-    from batchstudio.api import Simulation, apply_workarounds, view
+    from batchstudio.api import Simulation, apply_workarounds, plugins, view
     from batchstudio.errors import Error
     from batchstudio.history.frame import Frame
     from batchstudio.history.history import Episode, History
@@ -21,6 +21,7 @@ __all__ = [
     "Simulation",
     "apply_workarounds",
     "overlays",
+    "plugins",
     "view",
 ]
 
@@ -31,6 +32,7 @@ _HOMES = {
     "History": "history.history",
     "Simulation": "api",
     "apply_workarounds": "api",
+    "plugins": "api",
     "view": "api",
 }
 

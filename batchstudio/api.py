@@ -10,14 +10,17 @@ from typing import Any
 import jax
 
 from batchstudio import errors
-from batchstudio.history.history import History
+from batchstudio.history.history import History, store_of
 from batchstudio.rl import brax_faults, policies, tasks
 from batchstudio.rl.checkpoints import CheckpointPolicy
+from batchstudio.rl.model_task import ModelTask
 from batchstudio.steppers import backends, compiling, devices, warp_faults
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.engine import Buffers
 from batchstudio.steppers.env import Channels, Policy, Task
 from batchstudio.steppers.randomised import Randomised, Randomize
+from batchstudio.viewer.feed import Feed, Run
+from batchstudio.viewer.options import WindowOptions
 
 _DEFAULT_CPU_ENVS = 32
 _DEFAULT_ACCELERATOR_ENVS = 4096
@@ -71,6 +74,7 @@ class Simulation:
         keyframe: str | None = None,
         reset_noise: float = 0.0,
     ) -> None:
+        self._options = {name: value for name, value in locals().items() if name != "self"}
         num_envs = errors.whole_number("--num-envs", _or_default(num_envs), 1)
         history = errors.not_negative("--history", history)
         seed = errors.whole_number("--seed", seed, 0, 2**32 - 1)
@@ -88,6 +92,7 @@ class Simulation:
             resolved = Task(
                 name=name,
                 env=env,
+                bare=isinstance(env, ModelTask),
                 engine=backends.of_model(env.mjx_model),
                 policy=policies.resolve(policy, env, stochastic),
                 randomised=Randomised.draw(
@@ -143,28 +148,75 @@ def view(
     public: bool = False,
     overlays: Sequence[str] = ("command",),
     plugins: Iterable[Any] = (),
+    hot_reload: str = "",
+    minimal: bool = False,
 ) -> None:
     """Shows a simulation or a history, until the window is closed or Ctrl-C is pressed.
 
     Args:
         source: A simulation is stepped. A history is only played and scrubbed.
-        viewer: `studio` for a window, `web` for a browser, or `auto` for the first if there is a
-            display and otherwise the second.
+        viewer: `studio` or `lite` for a window, `web` for a browser, or `auto` for the one that
+            suits the display.
         port: The web viewer's port. Left out, the first free one from 8080.
         public: Opens the web viewer to the network. It has no login.
         overlays: The overlays that are on at the start.
-        plugins: Studio plugins to run beside ours.
+        plugins: Studio plugins to run beside ours: instances, classes or the paths of files.
+        hot_reload: What to load again when it is saved: `all`, `plugins`, `model` or class names.
+        minimal: Leaves out all but the scene, the timeline and the plugins' panels.
     """
     # Studio and ImGui are loaded only by those who open a window.
-    from batchstudio.viewer import hosts, options
+    from batchstudio.viewer import hosts
 
-    if not isinstance(source, Simulation | History):
-        raise errors.Error(f"view takes a Simulation or a History, not {type(source).__name__}.")
-    window = hosts.prepare(options.WindowOptions(viewer, port, public, overlays))
-    if isinstance(source, Simulation):
-        hosts.run(source.history, source._batch, window, plugins)
-    else:
-        hosts.run(source, None, window, plugins)
+    feed = SourceFeed(source)
+    options = WindowOptions(viewer, port, public, overlays, plugins, hot_reload, minimal)
+    hosts.run(feed, hosts.prepare(options))
+
+
+def plugins(source: Simulation | History, *, overlays: Sequence[str] = ("command",)) -> list[Any]:
+    """Returns the plugins that show `source`, for one call of Studio's own launchers.
+
+    They take the place of Studio's `SIM_PLUGINS`, and bring their own model.
+    """
+    from batchstudio.viewer import hosts
+
+    return hosts.for_studios_launchers(SourceFeed(source), overlays)
+
+
+class SourceFeed(Feed):
+    """A window's feed. A simulation that it was given takes on each batch that is rebuilt."""
+
+    def __init__(self, source: Simulation | History | None, **options: Any) -> None:
+        """With no source, the first is made from a `Simulation`'s `options` if no scene comes."""
+        if not isinstance(source, Simulation | History) and (source is not None or not options):
+            raise errors.Error(f"Give a Simulation or a History, not {type(source).__name__}.")
+        self._source = source
+        self._options = source._options if isinstance(source, Simulation) else options
+        self.path = tasks.model_file(self._options.get("task"))
+        self.title = "scene" if source is None else self.first().store.origin.task
+
+    def first(self) -> Run:
+        source = self._source = self._source or Simulation(**self._options)
+        if isinstance(source, History):
+            return Run(store_of(source), None)
+        return Run(source._batch.store, source._batch)
+
+    def rebuilt(self, model: Any, path: str) -> Run:
+        source, options = self._source, dict(self._options)
+        if isinstance(source, Simulation):
+            task = source._batch.task
+            if not task.bare or path != self.path:
+                # The rest belongs to the task or model that is being replaced.
+                options = {key: options[key] for key in ("num_envs", "history", "seed")}
+                options |= {"policy": "random"} if self._options["policy"] == "random" else {}
+            options["backend"] = task.engine.name
+        made = Simulation(**options | {"task": model})
+        made._options["task"] = path or model
+        if isinstance(source, Simulation):
+            vars(source).update(vars(made))
+        else:
+            self._source = made
+        self._options, self.path = made._options, path
+        return self.first()
 
 
 def apply_workarounds() -> None:

@@ -20,7 +20,7 @@ import batchstudio as bs
 
 parser = argparse.ArgumentParser()
 parser.add_argument("folder", type=pathlib.Path, nargs="?", default="checkpoints")
-parser.add_argument("--steps", type=int, default=800_000)
+parser.add_argument("--steps", type=int, default=1_600_000)
 parser.add_argument("--checkpoints", type=int, default=10)
 options = parser.parse_args()
 if any(options.folder.glob("*")):
@@ -28,7 +28,7 @@ if any(options.folder.glob("*")):
 
 
 def report(step: int, metrics: dict[str, Any]) -> None:
-    print(f"step {step:>9,}: {metrics['eval/episode_reward']:.0f} of 200", flush=True)
+    print(f"step {step:>9,}: {metrics['eval/episode_reward']:.0f} of 300", flush=True)
 
 
 bs.apply_workarounds()
@@ -38,20 +38,25 @@ ppo.train(
     num_timesteps=options.steps,
     num_evals=options.checkpoints + 1,
     # Short episodes keep the pole near the top, where there is something to learn.
-    episode_length=200,
-    num_envs=256,
+    episode_length=300,
+    # Deciding less often shortens the horizon. The policy is as good when it acts at every step.
+    action_repeat=4,
+    deterministic_eval=True,
+    num_envs=128,
     num_eval_envs=16,
-    unroll_length=32,
-    batch_size=32,
+    unroll_length=16,
+    batch_size=16,
     num_minibatches=8,
     num_updates_per_batch=8,
     learning_rate=1e-3,
-    discounting=0.98,
+    discounting=0.97,
     entropy_cost=1e-3,
     reward_scaling=0.1,
     normalize_observations=True,
     network_factory=functools.partial(
-        networks.make_ppo_networks, value_hidden_layer_sizes=(64, 64)
+        networks.make_ppo_networks,
+        policy_hidden_layer_sizes=(32, 32),
+        value_hidden_layer_sizes=(64, 64),
     ),
     save_checkpoint_path=options.folder.absolute(),
     progress_fn=report,

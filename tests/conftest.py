@@ -1,5 +1,6 @@
 """Keeps the tests away from the user's files, and shares the batches that are slow to compile."""
 
+import importlib
 import os
 import pathlib
 import tempfile
@@ -36,7 +37,7 @@ def pytest_runtest_makereport(item):
     return report
 
 
-def _shared(*arguments, **options):
+def _shared(task, **options):
     """Returns a fixture that compiles a simulation once, and gives it to each test at row 0."""
     made = []
 
@@ -45,7 +46,7 @@ def _shared(*arguments, **options):
         import batchstudio as bs
 
         if not made:
-            made.append(bs.Simulation(*arguments, **options))
+            made.append(bs.Simulation(task() if callable(task) else task, **options))
         made[0]._batch.release()
         made[0]._batch.reset()
         return made[0]
@@ -57,19 +58,22 @@ cartpole = _shared("cartpole", num_envs=20, history=2.0)
 quadruped = _shared("quadruped", num_envs=32)
 counter = _shared("tests.support.tasks:Counter", num_envs=5, history=0.7)
 puck = _shared("tests.support.tasks:Puck", num_envs=12, history=1.0)
+arm = _shared(lambda: importlib.import_module("tests.support.tasks").bare_arm(), num_envs=4)
 
 
 @pytest.fixture
-def show(monkeypatch):
+def show(monkeypatch, tmp_path_factory):
     """Opens a source in a window with no renderer."""
     from tests.support.windowless import Windowless
 
     # ImGui leaves its settings in the working folder.
-    monkeypatch.chdir(pathlib.Path.home())
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
     opened = []
 
-    def open_(source, plugins=()):
-        opened.append(Windowless(source, plugins))
+    def open_(*arguments, **options):
+        while opened:
+            opened.pop().close()
+        opened.append(Windowless(*arguments, **options))
         return opened[-1]
 
     yield open_

@@ -10,18 +10,29 @@ import jax
 import psutil
 
 from batchstudio import errors
-from batchstudio.bench import checkpoints, contacts, fetching, footprint, startup, throughput
+from batchstudio.bench import (
+    checkpoints,
+    contacts,
+    fetching,
+    footprint,
+    frame_rate,
+    panels,
+    startup,
+    throughput,
+)
 from batchstudio.bench.figure import Figure
 from batchstudio.bench.subject import Subject
 
-# Start-up is first, while this process has not yet taken the accelerator's memory.
+# Those that start processes are first, while this one has not yet taken the accelerator's memory.
 _SECTIONS = {
     "startup": startup,
+    "lite": frame_rate,
     "throughput": throughput,
     "fetching": fetching,
     "memory": footprint,
     "contacts": contacts,
     "checkpoints": checkpoints,
+    "panels": panels,
 }
 
 

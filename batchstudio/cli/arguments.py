@@ -96,10 +96,19 @@ def _setting(text: str) -> tuple[str, str]:
 def add_window(parser: Parser) -> None:
     """Adds the options that `window` reads."""
     add = parser.add_argument_group("window", argument_default=argparse.SUPPRESS).add_argument
-    add("--viewer", metavar="|".join(VIEWERS), help="auto is web where there is no display")
+    add("--viewer", metavar="|".join(VIEWERS), help="auto picks the one that suits the display")
     add("--port", type=int, metavar="P", help="of the web viewer (default: first free from 8080)")
     add("--public", action="store_true", help="open the web viewer to the network, with no login")
     add("--overlays", metavar="A,B", help="those that start switched on (default: command)")
+    add("--plugins", metavar="A.py,B.py", help="files with Studio plugins")
+    add(
+        "--hot-reload",
+        nargs="?",
+        const="all",
+        metavar="WHAT",
+        help="load again when saved: all, plugins, model or plugins' class names",
+    )
+    add("--minimal", action="store_true", help="only the scene, the timeline and plugins' panels")
 
 
 def window(parsed: argparse.Namespace) -> WindowOptions:

@@ -17,7 +17,7 @@ def add_options(parser: arguments.Parser) -> None:
     parser.add_argument(
         "--only",
         metavar="A,B",
-        help="some of: startup, throughput, fetching, memory, contacts, checkpoints",
+        help="some of: startup, lite, throughput, fetching, memory, contacts, checkpoints, panels",
     )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 

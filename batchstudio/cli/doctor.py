@@ -64,7 +64,7 @@ def _opengl() -> Iterator[Finding]:
     elif not found.renderer:
         yield "OpenGL", "the display has none", "sudo apt install libgl1 libglx-mesa0"
     elif found.software:
-        slow = f"{found.renderer} is software, so Studio draws slowly"
+        slow = f"{found.renderer} is software, so the lite window opens in place of Studio's"
         yield "OpenGL", slow, "batchstudio --viewer web, with a browser on a machine with a GPU"
     else:
         yield "OpenGL", f"{found.renderer}, {found.version}", ""

@@ -1,7 +1,6 @@
 """`batchstudio view`."""
 
 import argparse
-import dataclasses
 
 from batchstudio.cli import arguments
 
@@ -15,7 +14,9 @@ def add_options(parser: arguments.Parser) -> None:
 
 def run(parsed: argparse.Namespace) -> None:
     from batchstudio import api
-    from batchstudio.viewer import hosts
+    from batchstudio.viewer import hosts, user_plugins
 
-    window = hosts.prepare(arguments.window(parsed))
-    api.view(api.Simulation(**arguments.simulation(parsed)), **dataclasses.asdict(window))
+    window, options = hosts.prepare(arguments.window(parsed)), arguments.simulation(parsed)
+    # A Python scene takes the default task's place, which then need not be compiled.
+    later = "task" not in options and user_plugins.may_have_scene(window.plugins)
+    hosts.run(api.SourceFeed(None if later else api.Simulation(**options), **options), window)

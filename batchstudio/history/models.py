@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import mujoco
@@ -35,13 +36,20 @@ class Models:
         }
         self._made = functools.lru_cache(_KEPT)(self._make)
 
+    @property
+    def options(self) -> set[str]:
+        """The fields that are in `opt`."""
+        return {name for name in self.fields if name.startswith("opt.")}
+
     def of(self, env: int) -> Any:
         """Returns the model of the env with that index in the whole batch."""
         return self._made(env) if self.fields else self.nominal
 
-    def _make(self, env: int) -> Any:
-        model = copy.copy(self.nominal)
-        own = {name: values[env] for name, values in self.fields.items()}
+    def dress(self, model: Any, env: int, but: Collection[str] = ()) -> None:
+        """Gives a copy of the nominal model one env's own values, except those named."""
+        own = {name: values[env] for name, values in self.fields.items() if name not in but}
+        if not own:
+            return
         # C MuJoCo skips frames that were the same as their parent's when the model was compiled.
         for kind in ("body", "geom", "site"):
             if any(name.startswith(kind) and name.endswith(("pos", "quat")) for name in own):
@@ -49,6 +57,10 @@ class Models:
         _set_all(model, own)
         mujoco.mj_setConst(model, mujoco.MjData(model))
         _set_all(model, {name: _get(self.nominal, name) for name in _NOMINAL} | own)
+
+    def _make(self, env: int) -> Any:
+        model = copy.copy(self.nominal)
+        self.dress(model, env)
         return model
 
 

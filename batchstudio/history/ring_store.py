@@ -62,6 +62,17 @@ class RingStore(Store):
         self.steps = range(1)
         self.revision += 1
 
+    def amend(self, blocks: ring.Blocks) -> None:
+        """Takes blocks in which the newest row has changed."""
+        self.blocks = blocks
+        self.revision += 1
+
+    def begin_anew(self, origin: Origin, blocks: ring.Blocks) -> None:
+        """Drops all rows but the newest, since those that follow are made another way."""
+        self.origin, self.blocks = origin, blocks
+        self.steps = self.steps[-1:]
+        self.revision += 1
+
     def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
         field = None if channel is None else self.layout.fields[channel]
         dtype, shape = (self.layout.record, ()) if field is None else (field.dtype, field.shape)

@@ -16,8 +16,9 @@ _BUILT_IN = ("zero", "random")
 
 
 class _Function(Actor):
-    def __init__(self, function: Policy) -> None:
+    def __init__(self, function: Policy, idle: bool) -> None:
         self._function = function
+        self.idle = idle
 
     def act(self, params: Any, obs: Any, rng: jax.Array) -> jax.Array:
         return self._function(obs, rng)
@@ -27,10 +28,11 @@ def resolve(policy: Any, env: Env, stochastic: bool) -> Actor:
     """Returns the policy that is named. None is the task's own controller, or else `zero`."""
     if _is_folder(policy):
         return CheckpointPolicy(pathlib.Path(policy).expanduser(), env.action_size, stochastic)
-    function = _function(getattr(env, "controller", "zero") if policy is None else policy, env)
+    policy = getattr(env, "controller", "zero") if policy is None else policy
+    function = _function(policy, env)
     if stochastic:
         raise errors.Error("--stochastic is for a checkpoint. Give one as --policy.")
-    return _Function(function)
+    return _Function(function, idle=policy == "zero")
 
 
 def _is_folder(policy: Any) -> bool:

@@ -87,6 +87,11 @@ def episode_length(env: Env) -> int | None:
     return None if length is None else errors.whole_number("The task's episode_length", length, 1)
 
 
+def model_file(task: Any) -> str:
+    """Returns the absolute path of a task that is a model file, and otherwise nothing."""
+    return os.path.abspath(os.path.expanduser(task)) if _is_model_file(task) else ""
+
+
 def _is_model_file(task: Any) -> bool:
     if isinstance(task, os.PathLike):
         return True

@@ -75,6 +75,15 @@ class Engine(abc.ABC):
     def slots(self, model: Any, mjx_model: Any, row: dict[str, jax.Array]) -> Slots:
         """Runs a forward pass on one row's integration state. Traced, but not under `vmap`."""
 
+    def options(self, mjx_model: Any) -> dict[str, Any]:
+        """Returns all that an `MjOption` decides in an `mjx.Model`, by dotted name."""
+        return {
+            f"{prefix}.{field.name}": getattr(part, field.name)
+            for prefix, part in (("opt", mjx_model.opt), ("opt._impl", mjx_model.opt._impl))
+            for field in dataclasses.fields(part)
+            if field.name != "_impl"
+        }
+
     def cleared(self, data: Any) -> Any:
         """Returns data that is ready for a step, with what `health` reads set back."""
         return data

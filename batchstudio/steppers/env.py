@@ -56,9 +56,11 @@ class Actor(abc.ABC):
 
     Attributes:
         params: Arrays that each step takes as an argument, so they can be swapped at any time.
+        idle: Whether its action is always zero.
     """
 
     params: Any = None
+    idle = False
 
     @abc.abstractmethod
     def act(self, params: Any, obs: Any, rng: jax.Array) -> jax.Array:
@@ -72,6 +74,7 @@ class Task:
     Attributes:
         name: What messages and the window call it.
         env: The dynamics.
+        bare: Whether it is only a model, whose action is `ctrl` and whose step is the physics'.
         engine: The adapter for the engine that `env` was built for.
         policy: Chooses each action.
         randomised: Each env's model.
@@ -81,6 +84,7 @@ class Task:
 
     name: str
     env: Env
+    bare: bool
     engine: Engine
     policy: Actor
     randomised: Randomised

@@ -31,6 +31,7 @@ class Player:
         cursor: The step to show.
         paused: Whether the cursor stands still.
         speed: Simulated seconds per second. Infinity is as fast as the device can step.
+        lockstep: Whether a tick moves by one step at most, for code that must see every one.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Player:
         self.cursor = store.steps[0] if store.fixed else store.steps[-1]
         self.paused = False
         self.speed = 1.0
+        self.lockstep = False
         self._clock = clock
         self._ticked_at: float | None = None
         self._due = 0.0
@@ -58,6 +60,12 @@ class Player:
         (began, first), (ended, _) = self._finished[0], self._finished[-1]
         return (sum(count for _, count in self._finished) - first) / max(ended - began, 1e-9)
 
+    @property
+    def seconds_to_step(self) -> float:
+        """How long it is until a step is due, if the player is playing."""
+        since = 0.0 if self._ticked_at is None else self._clock() - self._ticked_at
+        return max((1 - self._due) * self.store.origin.dt / self.speed - since, 0.0)
+
     def tick(self) -> None:
         """Does what has come due since the last tick."""
         now = self._clock()
@@ -73,13 +81,13 @@ class Player:
         replaying = self.cursor < steps[-1]
         per_second = min(self.speed, 8.0 if replaying else 1e9) / self.store.origin.dt
         self._due = min(self._due + elapsed * per_second, 1 + _BACKLOG_SECONDS * per_second)
-        count = int(self._due + 1e-9)
+        count = int(min(self._due + 1e-9, 1 if self.lockstep else math.inf))
         if replaying:
             count = min(count, steps[-1] - self.cursor)
         elif self.batch is None:
             count, self._due, self.paused = 0, 0.0, self.store.fixed
         else:
-            count = self._queue(self.batch, min(count, self._room(now)), now)
+            count = self._queue(self.batch, min(count, self.lockstep or self._room(now)), now)
         self.cursor += count
         self._due -= count
 

@@ -6,11 +6,17 @@ import time
 import numpy as np
 from mujoco.studio import messages, plugin, sim, sim_history
 
+from batchstudio.steppers.hand import Noise
 from batchstudio.steppers.player import Player
 
 # Studio's loop never sleeps by itself, and would starve the viewer's thread of the GIL.
-_YIELD_SECONDS = 0.002
+_YIELD_SECONDS = 0.005
+# In lockstep, a step that is due within this is waited for, so that each event has its step.
+_LONGEST_WAIT = 0.25
 _PAUSED, _PLAYING = sim.PauseState.NORMAL_PAUSED, sim.PauseState.UNPAUSED
+
+STEP_PRIORITY = messages.Priority.INTERNAL + 1
+"""When the batch steps within a `StepEvent`: after any plugin that might consume it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,27 +43,32 @@ class ResumeHereEvent(messages.Event):
     """Drops the rows after the cursor, and steps on."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class PushSnapshot(messages.Snapshot):
-    """`[nbody, 6]` forces and torques on one env from now on, or None to let go."""
-
-    env: int
-    xfrc: np.ndarray | None
-
-
 class Stepper(plugin.SimPlugin):
     """Drives a `Player` from Studio's messages, and keeps Studio's own controls in step with it."""
 
-    def __init__(self, player: Player) -> None:
+    def __init__(self, player: Player, before: "Stepper | None" = None) -> None:
+        """Takes over the pause, speed and noise of the stepper `before`, if one is given."""
         self._player = player
-        self._controls = messages.StepControlSnapshot()
+        self._controls = before._controls if before else messages.StepControlSnapshot()
+        self._reported = False
+        self._single_steps = 0
         self._scrubber: sim_history.SimHistorySnapshot | None = None
+        if before:
+            player.paused, player.speed = before._player.paused, before._player.speed
 
-    @messages.handler(priority=messages.Priority.INTERNAL)
+    @messages.handler(priority=STEP_PRIORITY)
     def _on_step(self, _: messages.StepEvent) -> None:
-        self._player.tick()
+        player, controls = self._player, self._controls
+        if player.batch is not None:
+            dt = player.store.origin.dt
+            player.batch.noise = Noise.of(controls.noise_scale, controls.noise_rate, dt)
+        paced = player.lockstep and not player.paused
+        time.sleep(min(player.seconds_to_step, _LONGEST_WAIT) if paced else _YIELD_SECONDS)
+        if self._single_steps:
+            self._single_steps -= 1
+            player.step_once()
+        player.tick()
         self._report()
-        time.sleep(_YIELD_SECONDS)
 
     @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_controls(self, controls: messages.StepControlSnapshot) -> bool:
@@ -76,7 +87,8 @@ class Stepper(plugin.SimPlugin):
 
     @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_single_step(self, _: messages.SingleStepEvent) -> bool:
-        self._player.step_once()
+        # It waits for the `StepEvent`, so that controllers have their say first.
+        self._single_steps += 1
         return True
 
     @messages.handler(priority=messages.Priority.INTERNAL)
@@ -108,17 +120,10 @@ class Stepper(plugin.SimPlugin):
         self._scrubber = None
 
     @messages.handler(priority=messages.Priority.INTERNAL)
-    def _on_push(self, push: PushSnapshot) -> None:
-        batch = self._player.batch
-        if batch is not None and push.xfrc is not None:
-            batch.push(push.env, push.xfrc)
-        elif batch is not None:
-            batch.release()
-
-    @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_exit(self, _: messages.ExitEvent) -> None:
-        # The simulation outlives the window, which may be closed in the middle of a push.
-        self._on_push(PushSnapshot(0, None))
+        # The simulation outlives the window.
+        if self._player.batch is not None:
+            self._player.batch.noise = Noise()
 
     def _set_pause(self, state: sim.PauseState) -> None:
         if state == _PLAYING:
@@ -133,8 +138,8 @@ class Stepper(plugin.SimPlugin):
             pause_state=_PAUSED if player.paused else _PLAYING,
             speed=min(max(100 * player.speed, 0.1), 100.0),
         )
-        if controls != self._controls:
-            self._controls = controls
+        if controls != self._controls or not self._reported:
+            self._controls, self._reported = controls, True
             self.handle.send_to_viewer(controls)
 
         steps, dt = player.store.steps, player.store.origin.dt

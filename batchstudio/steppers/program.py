@@ -15,8 +15,10 @@ from jax.interpreters import partial_eval
 
 from batchstudio.history import ring
 from batchstudio.history.layout import Layout
+from batchstudio.history.state import DIVERGED
 from batchstudio.steppers import transition
 from batchstudio.steppers.env import Task
+from batchstudio.steppers.hand import Hand, Noise
 from batchstudio.steppers.randomised import Fields
 from batchstudio.steppers.transition import Carry
 
@@ -31,24 +33,22 @@ class Memory(NamedTuple):
         channels: The ring.
         resume: A ring of the other leaves that the next step reads.
         workspace: The rest of an opaque engine's data, by the index of the leaf.
+        drift: Each env's control noise.
+        draws: How often that has been drawn.
     """
 
     channels: ring.Blocks
     resume: ring.Blocks
     workspace: dict[int, jax.Array]
-
-
-class Push(NamedTuple):
-    """`[nbody, 6]` forces and torques on one env, or on none if `env` is -1."""
-
-    env: Any
-    xfrc: Any
+    drift: jax.Array
+    draws: jax.Array
 
 
 class Inputs(NamedTuple):
     """What a step takes as arguments, so that it can change without a compile."""
 
-    push: Push
+    hand: Hand
+    noise: Noise
     params: Any
     fields: Fields
 
@@ -61,20 +61,23 @@ class Program:
         resume: The layout of the other leaves that the next step reads.
         state_bytes: The size of one env's whole `State`, which a step builds as it goes.
         data_type: The batch's `mjx.Data`, with shapes in place of its arrays.
+        idle_hand: A `Hand` for this task that holds nothing.
     """
 
-    def __init__(self, task: Task, num_envs: int, inputs: Inputs) -> None:
-        self._task = task
-        self._num_envs = num_envs
+    def __init__(self, task: Task, num_envs: int) -> None:
+        self.task = task
+        self.num_envs = num_envs
         self._start = jax.jit(self._per_env(lambda key: transition.start(task, key, num_envs)))
         keys = jax.ShapeDtypeStruct((num_envs, 2), jnp.uint32)
-        first = jax.eval_shape(self._start, inputs.fields, keys)
+        first = jax.eval_shape(self._start, task.randomised.fields, keys)
+        self.idle_hand = Hand.idle(first.state, task.env.action_size)
+        self._drift_type = jax.ShapeDtypeStruct(first.action.shape, first.action.dtype)
         self.data_type = first.state.data
         self._types, self._tree = jax.tree.flatten(first)
         indices: Carry = self._tree.unflatten(range(len(self._types)))
         self._shared = set(task.engine.shared(indices.state.data))
         self._advance = jax.jit(self._advance_leaves)
-        traced = self._trace(inputs)
+        traced = self._trace(self.idle_inputs)
 
         jaxpr = task.engine.transparent(task.env.mj_model, traced.jaxpr.jaxpr)
         self._live = [i for i in _live_inputs(jaxpr, len(self._types)) if i not in self._shared]
@@ -90,17 +93,35 @@ class Program:
         self.resume = _layout({str(i): stored[i] for i in self._live if i not in self._channel_of})
         self.state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in stored) // num_envs
 
+    @property
+    def idle_inputs(self) -> Inputs:
+        task = self.task
+        return Inputs(self.idle_hand, Noise(), task.policy.params, task.randomised.fields)
+
+    def take_over(self, old: "Program", memory: Memory, slot: jax.Array) -> Memory:
+        """Returns another program's memory, with the same channels, as ours from `slot` on.
+
+        Other options may have the engine carry more of its derived quantities. Those start at zero.
+        """
+        kept = ring.load(old.resume, memory.resume, slot, self.num_envs)
+        blank = self.allocate(len(next(iter(memory.channels.values()))))
+        row = ring.load(self.resume, blank.resume, slot, self.num_envs)
+        resume = ring.write(self.resume, blank.resume, slot, row | kept)
+        return memory._replace(resume=resume, workspace=blank.workspace)
+
     def allocate(self, capacity: int) -> Memory:
         return Memory(
-            ring.allocate(self.channels, capacity, self._num_envs),
-            ring.allocate(self.resume, capacity, self._num_envs),
+            ring.allocate(self.channels, capacity, self.num_envs),
+            ring.allocate(self.resume, capacity, self.num_envs),
             {i: jnp.zeros_like(self._types[i]) for i in self._workspace},
+            jnp.zeros_like(self._drift_type),
+            jnp.zeros((), jnp.uint32),
         )
 
     def start(self, memory: Memory, key: jax.Array, fields: Fields) -> Memory:
         """Resets every env, and writes row 0."""
-        leaves = self._fresh(fields, jax.random.split(key, self._num_envs))
-        first_row = self._per_env(lambda carry: transition.row(self._task, carry, after_reset=True))
+        leaves = self._fresh(fields, jax.random.split(key, self.num_envs))
+        first_row = self._per_env(lambda carry: transition.row(self.task, carry, after_reset=True))
         return self._write(memory, 0, leaves, first_row(fields, self._tree.unflatten(leaves)))
 
     def step(
@@ -114,7 +135,10 @@ class Program:
 
         def body(_: jax.Array, loop: tuple[Memory, jax.Array, dict[int, jax.Array]]) -> Any:
             memory, slot, live = loop
-            leaves, row = self._advance(self._filled(memory.workspace | live), inputs)
+            leaves = self._filled(memory.workspace | live)
+            drift = inputs.noise.drifted(self.task, memory.drift, memory.draws)
+            memory = memory._replace(drift=drift, draws=memory.draws + 1)
+            leaves, row = self._advance(leaves, inputs, drift)
             slot = (slot + 1) % capacity
             return self._write(memory, slot, leaves, row), slot, {i: leaves[i] for i in live}
 
@@ -126,15 +150,23 @@ class Program:
         """Fills the workspace from the row in `slot`, for an engine that `needs_waking`."""
         carry = self._tree.unflatten(self._filled(memory.workspace | self._load(memory, slot)))
         leaves = jax.tree.leaves(
-            self._per_env(lambda c: transition.wake(self._task, c))(fields, carry)
+            self._per_env(lambda c: transition.wake(self.task, c))(fields, carry)
         )
         return memory._replace(workspace={i: leaves[i] for i in self._workspace})
+
+    def amend(self, blocks: ring.Blocks, slot: jax.Array, envs: jax.Array, values: Row) -> Any:
+        """Overwrites channels of some envs in one slot, and judges their health anew."""
+        row = ring.load(self.channels, blocks, slot, self.num_envs)
+        row |= {name: row[name].at[envs].set(value) for name, value in values.items()}
+        others = row["health"] & (0xFF ^ DIVERGED)
+        row["health"] = others | jax.vmap(transition.divergence)(row).astype(jnp.uint8)
+        return ring.write(self.channels, blocks, slot, row)
 
     def _per_env(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Maps a function over the envs, each with its own model. The fields come first."""
 
         def with_own_model(own: Fields, *arguments: Any) -> Any:
-            with self._task.randomised.applied(self._task.env, own):
+            with self.task.randomised.applied(self.task.env, own):
                 return function(*arguments)
 
         return jax.vmap(with_own_model)
@@ -143,7 +175,7 @@ class Program:
         """Traces the step, widening any leaf that a reset gives as, say, 0 and a step as 0.5."""
         while True:
             self._types = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in self._types]
-            traced = self._advance.trace(self._types, inputs)
+            traced = self._advance.trace(self._types, inputs, self._drift_type)
             stepped = traced.out_info[0]
             if all(a.dtype == b.dtype for a, b in zip(self._types, stepped, strict=True)):
                 return traced
@@ -157,7 +189,9 @@ class Program:
         leaves = jax.tree.leaves(self._start(fields, keys))
         return [_widened(leaf, like) for leaf, like in zip(leaves, self._types, strict=True)]
 
-    def _advance_leaves(self, leaves: Leaves, inputs: Inputs) -> tuple[Leaves, Row]:
+    def _advance_leaves(
+        self, leaves: Leaves, inputs: Inputs, drift: jax.Array
+    ) -> tuple[Leaves, Row]:
         """Restarts the envs that have ended, and steps them all."""
         ended: Carry = self._tree.unflatten(leaves)
 
@@ -169,28 +203,29 @@ class Program:
                 for i, old in enumerate(leaves)
             ]
 
-        def step(carry: Carry, pushed: jax.Array) -> tuple[Carry, Row]:
-            carry = transition.step(self._task, carry, inputs.params, pushed, inputs.push.xfrc)
+        def step(carry: Carry, env: jax.Array, drift: jax.Array) -> tuple[Carry, Row]:
+            hand, noise = inputs.hand.on(env), inputs.noise
+            carry = transition.step(self.task, carry, inputs.params, hand, noise, drift)
             pairs = zip(jax.tree.leaves(carry), self._types, strict=True)
             carry = self._tree.unflatten([_widened(leaf, like) for leaf, like in pairs])
-            return carry, transition.row(self._task, carry)
+            return carry, transition.row(self.task, carry)
 
         leaves = jax.lax.cond(ended.done.any(), restart, lambda leaves: leaves, leaves)
-        pushed = jnp.arange(self._num_envs) == inputs.push.env
-        carry, row = self._per_env(step)(inputs.fields, self._tree.unflatten(leaves), pushed)
+        carry, envs = self._tree.unflatten(leaves), jnp.arange(self.num_envs)
+        carry, row = self._per_env(step)(inputs.fields, carry, envs, drift)
         return jax.tree.leaves(carry), row
 
     def _write(self, memory: Memory, slot: jax.Array | int, leaves: Leaves, row: Row) -> Memory:
         resume = {name: _stored(leaves[int(name)]) for name in self.resume.fields}
-        return Memory(
-            ring.write(self.channels, memory.channels, slot, row),
-            ring.write(self.resume, memory.resume, slot, resume),
-            {i: leaves[i] for i in self._workspace},
+        return memory._replace(
+            channels=ring.write(self.channels, memory.channels, slot, row),
+            resume=ring.write(self.resume, memory.resume, slot, resume),
+            workspace={i: leaves[i] for i in self._workspace},
         )
 
     def _load(self, memory: Memory, slot: jax.Array) -> dict[int, jax.Array]:
-        row = ring.load(self.channels, memory.channels, slot, self._num_envs)
-        resume = ring.load(self.resume, memory.resume, slot, self._num_envs)
+        row = ring.load(self.channels, memory.channels, slot, self.num_envs)
+        resume = ring.load(self.resume, memory.resume, slot, self.num_envs)
         return {
             i: row[self._channel_of[i]]
             if i in self._channel_of

@@ -26,16 +26,18 @@ class Randomised:
     Attributes:
         base: The `mjx.Model` that they all start from.
         fields: `[num_envs, ...]` for each field that differs between them.
+        edited: Those of the fields that are alike in all: options that the user has edited.
     """
 
     base: Any
     fields: Fields
+    edited: frozenset[str] = frozenset()
 
     @classmethod
     def draw(cls, env: Any, randomize: Randomize | None, num_envs: int, seed: int) -> "Randomised":
         if randomize is None:
             return cls(env.mjx_model, {})
-        if not hasattr(_unwrapped(env), "_mjx_model"):
+        if not swappable(env):
             raise errors.Error(
                 "This task cannot be randomised: it has no unwrapped._mjx_model to swap. "
                 "Keep its model under that name, and step with it."
@@ -90,7 +92,12 @@ class Randomised:
             for name, value in _by_name(self.base).items()
             if value is not before[name] and not np.array_equal(value, before[name], equal_nan=True)
         }
-        return alike | jax.device_get(self.fields)
+        own = alike | jax.device_get(self.fields)
+        return {name: values for name, values in own.items() if name not in self.edited}
+
+
+def swappable(env: Any) -> bool:
+    return hasattr(_unwrapped(env), "_mjx_model")
 
 
 def _unwrapped(env: Any) -> Any:

@@ -18,6 +18,7 @@ from batchstudio import errors
 from batchstudio.history import state as integration
 from batchstudio.history.state import Health
 from batchstudio.steppers.env import State, Task
+from batchstudio.steppers.hand import FORCES, Hand, Noise
 
 # Refused for the user's channels even where this task has no such channel, since readers of a
 # history give these names their meaning.
@@ -25,7 +26,10 @@ _RESERVED = ("reward", "episode_reward", "health", "tree_asleep")
 
 
 class Carry(NamedTuple):
-    """One env after a step. Where `done` is set, it still holds the episode's last pose."""
+    """One env after a step. Where `done` is set, it still holds the episode's last pose.
+
+    `forced` says which of the `FORCES` were the user's, and so must not outlast that step.
+    """
 
     state: Any
     key: jax.Array
@@ -34,7 +38,7 @@ class Carry(NamedTuple):
     truncated: jax.Array
     episode_step: jax.Array
     episode_reward: jax.Array
-    pushed: jax.Array
+    forced: jax.Array
 
 
 def start(task: Task, key: jax.Array, num_envs: int) -> Carry:
@@ -54,12 +58,14 @@ def start(task: Task, key: jax.Array, num_envs: int) -> Carry:
         truncated=no,
         episode_step=jnp.zeros((), jnp.int32),
         episode_reward=jnp.zeros(()),
-        pushed=no,
+        forced=jnp.zeros(len(FORCES), bool),
     )
 
 
-def step(task: Task, carry: Carry, params: Any, pushed: jax.Array, push: jax.Array) -> Carry:
-    """Steps an env. If `pushed`, `push` is its `xfrc_applied` for this step only."""
+def step(
+    task: Task, carry: Carry, params: Any, hand: Hand, noise: Noise, drift: jax.Array
+) -> Carry:
+    """Steps an env, with what the user holds in place of its own inputs."""
     key, policy_key = jax.random.split(carry.key)
     with _blamed("The policy"):
         action = jnp.asarray(task.policy.act(params, carry.state.obs, policy_key), float)
@@ -69,20 +75,28 @@ def step(task: Task, carry: Carry, params: Any, pushed: jax.Array, push: jax.Arr
             f"{carry.action.shape}. A policy is fn(obs, rng) -> action, for one env."
         )
 
-    def apply_push(data: Any) -> Any:
-        released = jnp.where(carry.pushed, 0.0, data.xfrc_applied)
-        return task.engine.cleared(data).replace(xfrc_applied=jnp.where(pushed, push, released))
+    action = noise.added(task, hand.over("action", action), drift)
+
+    def with_forces(data: Any) -> Any:
+        forces = {
+            name: hand.over(name, jnp.where(carry.forced[index], 0.0, getattr(data, name)))
+            for index, name in enumerate(FORCES)
+        }
+        return task.engine.cleared(data).replace(**forces)
 
     with _blamed("The task's step"):
-        state = task.env.step(_with_data(carry.state, apply_push), action)
+        state = task.env.step(_steered(_with_data(carry.state, with_forces), hand), action)
     state = jax.tree.map(jnp.asarray, state)
     _check_same(carry.state, state)
+    # Again, since the task may just have drawn a new command.
+    state = _steered(state, hand)
 
     ended = state.done.astype(bool)
     count = carry.episode_step + 1
     truncated = ~ended & (count >= task.episode_length if task.episode_length else False)
     total = carry.episode_reward + (0.0 if state.reward is None else state.reward)
-    return Carry(state, key, action, ended | truncated, truncated, count, total, pushed)
+    forced = jnp.stack([hand.held[name] for name in FORCES])
+    return Carry(state, key, action, ended | truncated, truncated, count, total, forced)
 
 
 def wake(task: Task, carry: Carry) -> Carry:
@@ -115,7 +129,7 @@ def row(task: Task, carry: Carry, *, after_reset: bool = False) -> dict[str, jax
     """Returns all of an env's channels."""
     channels = kept_channels(task, carry)
     data = carry.state.data
-    channels["health"] = (_health(data) | task.engine.health(data)).astype(jnp.uint8)
+    channels["health"] = (divergence(channels) | task.engine.health(data)).astype(jnp.uint8)
     if task.channels is None:
         return channels
 
@@ -153,20 +167,30 @@ def _taken(name: str) -> errors.Error:
     return errors.Error(f"The channel name {name!r} is taken. Give yours another.")
 
 
-def _health(data: Any) -> jax.Array:
-    parts = [getattr(data, part).ravel() for part in integration.PARTS if part != "eq_active"]
+def divergence(row: Mapping[str, jax.Array]) -> jax.Array:
+    """Returns the bits of `health` that the state alone decides."""
+    parts = [row[part].ravel() for part in integration.PARTS if part != "eq_active"]
     size = jnp.abs(jnp.concatenate(parts))
     not_finite = ~jnp.isfinite(size).all() * int(Health.NOT_FINITE)
     beyond = (size > integration.LIMIT).any() * int(Health.BEYOND_LIMIT)
     return not_finite | beyond
 
 
+def _steered(state: Any, hand: Hand) -> Any:
+    if "command" not in hand.values:
+        return state
+    info = {**state.info, "command": hand.over("command", state.info["command"])}
+    return _with_node(state, state.info, info)
+
+
 def _with_data(state: Any, change: Callable[[Any], Any]) -> Any:
-    """Returns `state` with its `data` changed, whatever kind of pytree it is."""
+    return _with_node(state, state.data, change(state.data))
+
+
+def _with_node(state: Any, old: Any, new: Any) -> Any:
+    """Returns `state` with one of its parts replaced, whatever kind of pytree it is."""
     return jax.tree.map(
-        lambda node: change(node) if node is state.data else node,
-        state,
-        is_leaf=lambda node: node is state.data,
+        lambda node: new if node is old else node, state, is_leaf=lambda node: node is old
     )
 
 

@@ -78,6 +78,9 @@ class WarpEngine(engine.Engine):
             adhesion=pool.contact__adhesion,
         )
 
+    def options(self, mjx_model: Any) -> dict[str, Any]:
+        return super().options(mjx_model) | {"_impl.has_fluid": mjx_model._impl.has_fluid}
+
     def cleared(self, data: Any) -> Any:
         # Warp never clears these bits itself.
         return data.tree_replace({"_impl.overflow": jnp.zeros_like(data._impl.overflow)})

@@ -8,15 +8,8 @@ from batchstudio.viewer.controls import Controls
 from batchstudio.viewer.widgets import Widgets
 
 _SHOWN_COUNTS = (1, 4, 9, 16, 25, 36, 64)
-_READOUT = ("episode_step", "time", "reward", "episode_reward", "command")
+_READOUT = ("episode_step", "time", "reward", "episode_reward")
 _MOST_UNHEALTHY = 12
-_KEYS = (
-    ("Click", "select an env"),
-    ("Up, Down", "previous, next env"),
-    ("Space", "pause, play"),
-    ("Left, Right", "one step back, on"),
-    ("Ctrl-drag", "push a body"),
-)
 
 
 def draw(ui: Widgets, controls: Controls) -> None:
@@ -25,13 +18,13 @@ def draw(ui: Widgets, controls: Controls) -> None:
         controls.choose_checkpoint(choice)
     _unhealthy(ui, controls)
     _readout(ui, controls)
+    controls.steering.draw(ui, controls.report.held)
     ui.heading("Overlays")
     for name in overlays.names():
         controls.switch_overlay(name, ui.checkbox(name, name, name in controls.overlays))
-    ui.heading("Keys")
-    with ui.table("keys"):
-        for key, action in _KEYS:
-            ui.row(key, action)
+    ui.heading("Help")
+    if ui.button("Keys and mouse (F1)"):
+        controls.toggle_help()
 
 
 def _selection(ui: Widgets, controls: Controls) -> None:
@@ -81,6 +74,8 @@ def _readout(ui: Widgets, controls: Controls) -> None:
     with ui.table("readout"):
         text, colour = status.condition(cell.channels)
         ui.row("state", text or "running", colour)
+        if "command" in cell.channels and controls.steering.command is None:
+            ui.row("command", _numbers(cell.channels["command"]))
         metrics = [name for name in cell.channels if name.startswith("metrics/")]
         for name in (*_READOUT, *metrics):
             if name in cell.channels:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import functools
 import pathlib
 import time
 
@@ -9,7 +10,7 @@ from mujoco.studio import messages, plugin
 
 from batchstudio import errors
 from batchstudio.rl import checkpoints
-from batchstudio.viewer import widgets
+from batchstudio.viewer import widgets, worker
 from batchstudio.viewer.widgets import Widgets
 
 _POLL_SECONDS = 1.0
@@ -38,7 +39,6 @@ class Switcher(plugin.SimPlugin):
     def __init__(self, policy: checkpoints.CheckpointPolicy) -> None:
         self._policy = policy
         self._wanted = None if policy.newest_wanted else policy.path
-        self._worker = concurrent.futures.ThreadPoolExecutor(1, "batchstudio checkpoints")
         self._pending: concurrent.futures.Future[CheckpointsSnapshot] | None = None
         self._due = 0.0
 
@@ -52,12 +52,8 @@ class Switcher(plugin.SimPlugin):
             self.handle.send_to_viewer(self._pending.result())
             self._pending = None
         if self._pending is None and time.monotonic() >= self._due:
-            self._pending = self._worker.submit(self._look, self._wanted)
+            self._pending = worker.start(functools.partial(self._look, self._wanted))
             self._due = time.monotonic() + _POLL_SECONDS
-
-    @messages.handler(priority=messages.Priority.LIBRARY)
-    def _on_exit(self, _: messages.ExitEvent) -> None:
-        self._worker.shutdown()
 
     def _look(self, wanted: pathlib.Path | None) -> CheckpointsSnapshot:
         """One that fails is tried again, as it may be a copy that has not yet all arrived."""

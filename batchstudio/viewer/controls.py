@@ -1,22 +1,24 @@
 """What the user can do in the window, apart from the widgets and keys that do it."""
 
+import math
 from typing import Any
 
-from mujoco.studio import messages, sim
+from mujoco.studio import messages, sim, ux
 
-from batchstudio.history.store import Store
 from batchstudio.steppers import plugin as stepping
 from batchstudio.viewer.checkpoints import CheckpointEvent, CheckpointsSnapshot
 from batchstudio.viewer.grid import Grid
 from batchstudio.viewer.report import OverlaysSnapshot, Report
+from batchstudio.viewer.steering import Steering
+
+SPEEDS = (0.02, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, math.inf)
+HELP = "batchstudio.help"
 
 
 class Controls:
     """Lives on the viewer thread. Envs go by their positions in `env_ids`, as in Studio.
 
     Attributes:
-        store: Only for what never changes: reading rows would make this thread wait.
-        steppable: Whether there is a batch to step, rather than only a history to play.
         report: The sim thread's latest.
         follow: Whether the camera keeps the selected env in sight.
         complaint: What was wrong with the env number that the user typed, if anything.
@@ -24,16 +26,24 @@ class Controls:
     """
 
     def __init__(
-        self, viewer: Any, store: Store, steppable: bool, overlays: tuple[str, ...], report: Report
+        self, viewer: Any, overlays: tuple[str, ...], report: Report, in_studios_app: bool
     ) -> None:
+        self.in_studios_app = in_studios_app
         self._viewer = viewer
-        self.store = store
-        self.steppable = steppable
+        self.store = report.store
+        self.steppable = report.steppable
         self.overlays = overlays
         self.report = report
         self.follow = True
         self.complaint = ""
         self.checkpoints: CheckpointsSnapshot | None = None
+        self.steering = Steering(viewer)
+        viewer.send_to_sim(OverlaysSnapshot(overlays))
+
+    def take(self, report: Report) -> None:
+        self.report = report
+        if self.steppable:
+            self.steering.follow(report, self.selected)
 
     @property
     def grid(self) -> Grid:
@@ -46,6 +56,10 @@ class Controls:
     @property
     def num_envs(self) -> int:
         return len(self.store.env_ids)
+
+    def can_steer(self) -> bool:
+        """Whether there is a command, and Studio's flying camera does not need its keys."""
+        return self.steering.command is not None and self._viewer.camera_index != ux.FREE_CAMERA_IDX
 
     def select(self, position: int) -> None:
         """Selects an env, wrapping round at the ends, and turns the grid to its page."""
@@ -91,6 +105,24 @@ class Controls:
 
     def set_speed(self, speed: float) -> None:
         self._viewer.send_to_sim(stepping.SpeedEvent(speed))
+
+    def slow_down(self) -> None:
+        self.set_speed(max((s for s in SPEEDS if s < self.report.speed), default=SPEEDS[0]))
+
+    def speed_up(self) -> None:
+        self.set_speed(min((s for s in SPEEDS if s > self.report.speed), default=SPEEDS[-1]))
+
+    def toggle_help(self) -> None:
+        if panel := self._viewer.hosted_gui(HELP):
+            panel.open = not panel.open
+
+    def turn_camera(self, by: int | None) -> None:
+        """Looks through the model's next or previous camera, or with None through the free one."""
+        viewer = self._viewer
+        index = -1 if by is None else viewer.camera.fixedcamid + by
+        if not 0 <= index < viewer.model.ncam:
+            index, viewer.camera.fixedcamid = ux.TUMBLE_CAMERA_IDX, -1
+        viewer.camera_index = ux.set_camera(viewer.model, viewer.camera, index)
 
     def resume_here(self) -> None:
         self._viewer.send_to_sim(stepping.ResumeHereEvent())

@@ -1,5 +1,6 @@
 """Puts shapes into a viewer's `extra_geoms`, beside those of other plugins."""
 
+import ctypes
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +15,17 @@ _TYPES = {
     "sphere": int(mujoco.mjtGeom.mjGEOM_SPHERE),
 }
 _ZERO, _UPRIGHT, _WHITE = np.zeros(3), np.eye(3).ravel(), np.ones(4, np.float32)
+# The C struct, up to the last field that we use.
+_INTS = "type dataid objtype objid category matid texid texuniform texcoord segid".split()  # noqa: SIM905
+_FLOATS = {"size": 3, "pos": 3, "mat": 9, "rgba": 4, "surface": 6}
+_RECORD = np.dtype(
+    [
+        *((name, np.int32) for name in _INTS),
+        *((name, np.float32, count) for name, count in _FLOATS.items()),
+        ("castshadow", np.uint8),
+        ("rest", "V115"),
+    ]
+)
 
 
 class Geoms:
@@ -54,3 +66,20 @@ class Geoms:
             self._own.add(id(geom))
         self._count += 1
         return self._pool[self._count - 1]
+
+
+def records(scene: Any) -> np.ndarray:
+    """Returns all of an `MjvScene`'s geoms as one array in the scene's own memory."""
+    memory = (ctypes.c_char * (scene.maxgeom * _RECORD.itemsize)).from_address(_at(scene.geoms[0]))
+    return np.frombuffer(memory, _RECORD)
+
+
+def copied(geoms: Iterable[Any]) -> np.ndarray:
+    """Returns `MjvGeom`s as records."""
+    return np.frombuffer(
+        b"".join([ctypes.string_at(_at(g), _RECORD.itemsize) for g in geoms]), _RECORD
+    )
+
+
+def _at(geom: Any) -> int:
+    return geom.size.__array_interface__["data"][0] - 4 * len(_INTS)

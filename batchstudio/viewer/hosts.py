@@ -1,81 +1,100 @@
 """Chooses where the window opens, and runs it."""
 
 import dataclasses
+import importlib
+import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from mujoco.studio import launch_thread, plugin, viewer_handle, viewer_protocol
 
 from batchstudio import errors, overlays
-from batchstudio.history.history import History, store_of
-from batchstudio.rl.checkpoints import CheckpointPolicy
-from batchstudio.steppers.batch import Batch
-from batchstudio.steppers.player import Player
-from batchstudio.steppers.plugin import Stepper
-from batchstudio.viewer import checkpoints, native, opengl, web, window
+from batchstudio.viewer import guard, native, opengl, user_plugins, web, window
+from batchstudio.viewer.feed import Feed
+from batchstudio.viewer.loader import Loader
 from batchstudio.viewer.options import VIEWERS, WindowOptions
-from batchstudio.viewer.source import Source
 
 _WIDTH, _HEIGHT = 1280, 800
 
 
 def prepare(options: WindowOptions) -> WindowOptions:
-    """Settles `auto`, and refuses what cannot open. It is quick, so it can precede a compile."""
+    """Settles `auto`, loads the plugins, and refuses what cannot open. It can precede a compile."""
     if options.viewer not in VIEWERS:
         raise errors.unknown("viewer", options.viewer, VIEWERS)
     names = errors.names_among("overlay", options.overlays, overlays.names())
     if options.port is not None:
         errors.whole_number("--port", options.port, 1, 65535)
+    plugins = user_plugins.load(options.plugins)
+    hot_reload = user_plugins.reloaded(options.hot_reload, plugins)
 
     viewer, for_web = options.viewer, options.port is not None or options.public
-    if viewer == "studio" and for_web:
+    if viewer in ("studio", "lite") and for_web:
         raise errors.Error("--port and --public are for the web viewer. Use --viewer web.")
-    if viewer == "studio" and not _can_draw():
+    found = None if viewer == "web" or for_web else opengl.probe()
+    if viewer in ("studio", "lite") and not (found and found.renderer):
         raise errors.Error("There is no display with OpenGL to open a window on. Use --viewer web.")
+    reason = ""
     if viewer == "auto":
-        viewer = "web" if for_web or not _can_draw() else "studio"
+        viewer, reason = ("web", "--port or --public is given") if for_web else suited(found)
     if viewer == "web":
         web.check_port(options.port, options.public)
-    return dataclasses.replace(options, viewer=viewer, overlays=names)
+    return dataclasses.replace(
+        options, viewer=viewer, overlays=names, plugins=plugins, hot_reload=hot_reload, why=reason
+    )
 
 
-def own_plugins(history: History, batch: Batch | None, options: WindowOptions) -> list[Any]:
-    """Returns the plugins that show a history in Studio's app, and step its batch if it has one."""
-    store, names = store_of(history), tuple(options.overlays)
-    player = Player(store, batch)
-    policy = batch and batch.task.policy
+def suited(found: opengl.OpenGl | None) -> tuple[str, str]:
+    """Returns the viewer for a display, and the reason."""
+    if found is None:
+        return "web", "there is no display"
+    if not found.renderer:
+        return "web", "the display has no OpenGL"
+    if found.software:
+        return "lite", f"OpenGL here is software: {found.renderer}"
+    if found.old:
+        return "lite", f"OpenGL {found.version} is too old for Studio"
+    return "studio", f"OpenGL here is hardware: {found.renderer}"
+
+
+def own_plugins(feed: Feed, options: WindowOptions) -> list[Any]:
+    """Returns the plugins that show a batch in any of Studio's viewers, with its app or without."""
+    return [guard.ViewerGuard(), window.Window(options), guard.SimGuard(), Loader(feed)]
+
+
+def for_studios_launchers(feed: Feed, overlay_names: Sequence[str]) -> list[Any]:
+    # The user's script has Studio import its native viewer, which needs mending first.
+    native.viewer_class()
+    names = errors.names_among("overlay", overlay_names, overlays.names())
+    return own_plugins(feed, WindowOptions(overlays=names))
+
+
+def all_plugins(feed: Feed, options: WindowOptions) -> list[Any]:
+    with_app = options.viewer != "lite" and not options.minimal
     return [
-        *([checkpoints.Switcher(policy)] if isinstance(policy, CheckpointPolicy) else []),
-        window.Window(store, batch is not None, names),
-        Stepper(player),
-        Source(history, player, names),
+        *([window.studio_app()] if with_app else []),
+        *own_plugins(feed, options),
+        *options.plugins,
     ]
 
 
-def run(
-    history: History, batch: Batch | None, options: WindowOptions, plugins: Iterable[Any]
-) -> None:
+def run(feed: Feed, options: WindowOptions) -> None:
     """Runs a prepared window until it is closed or Ctrl-C is pressed."""
+    if options.why:
+        print(f"Using --viewer {options.viewer}, since {options.why}.", file=sys.stderr, flush=True)
     if options.public:
         warnings.warn(
             "--public opens the viewer to the network, and it has no login: "
             "whoever can reach the port can watch and control the simulation.",
             stacklevel=3,
         )
-    try:
-        viewer_plugins, sim_plugins = plugin.split_plugins(
-            [window.studio_app(), *own_plugins(history, batch, options), *plugins]
-        )
-    except TypeError as error:
-        raise errors.Error(str(error)) from error
-    on_web = options.viewer == "web"
-    viewer_class = web.WebViewer if on_web else native.viewer_class()
+    viewer_plugins, sim_plugins = plugin.split_plugins(all_plugins(feed, options))
+    viewer_class = _viewer_class(options.viewer)
     config = viewer_protocol.ViewerConfig(
-        title=f"batchstudio: {store_of(history).origin.task}",
+        title=f"batchstudio: {feed.title}",
         width=_WIDTH,
         height=_HEIGHT,
-        gfx="web" if on_web else native.GFX,
+        gfx="web" if options.viewer == "web" else native.GFX,
         http_port=options.port or 0,
         private=not options.public,
     )
@@ -83,10 +102,15 @@ def run(
     def show(endpoint: Any) -> None:
         viewer_protocol.run_viewer_loop(viewer_class(config, endpoint, plugins=viewer_plugins))
 
-    with web.guarded(), launch_thread.launch_thread(show, sim_plugins=sim_plugins) as handle:
+    with (
+        web.guarded(),
+        user_plugins.reloading(options.hot_reload),
+        launch_thread.launch_thread(show, sim_plugins=sim_plugins) as handle,
+    ):
         viewer_handle.run_sim_loop(handle)
 
 
-def _can_draw() -> bool:
-    found = opengl.probe()
-    return found is not None and bool(found.renderer)
+def _viewer_class(viewer: str) -> Any:
+    if viewer == "lite":
+        return importlib.import_module("batchstudio.viewer.lite.viewer").LiteViewer
+    return web.WebViewer if viewer == "web" else native.viewer_class()

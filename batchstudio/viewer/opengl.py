@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import re
 import warnings
 from collections.abc import Iterator
 
@@ -22,6 +23,11 @@ class OpenGl:
     @property
     def software(self) -> bool:
         return any(name in self.renderer.lower() for name in _SOFTWARE)
+
+    @property
+    def old(self) -> bool:
+        """Whether it is older than Studio's shaders need."""
+        return tuple(map(int, re.findall(r"\d+", self.version)[:2])) < (4, 5)
 
 
 def probe() -> OpenGl | None:

@@ -1,16 +1,21 @@
 """The window's settings. The command line and `view` both fill them in."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-VIEWERS = ("auto", "studio", "web")
+VIEWERS = ("auto", "studio", "lite", "web")
 
 
 @dataclasses.dataclass(frozen=True)
 class WindowOptions:
-    """See `batchstudio.view` for each one."""
+    """See `batchstudio.view` for each one. `why` is the reason for the viewer that `auto` chose."""
 
     viewer: str = "auto"
     port: int | None = None
     public: bool = False
     overlays: Sequence[str] = ("command",)
+    plugins: Iterable[Any] = ()
+    hot_reload: str = ""
+    minimal: bool = False
+    why: str = ""

@@ -1,10 +1,12 @@
 """The messages between the window's two threads, beside Studio's own."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 from mujoco.studio import messages
 
+from batchstudio.history.store import Store
 from batchstudio.overlays import Canvas
 from batchstudio.viewer.watch import Findings
 
@@ -29,21 +31,37 @@ class Report(messages.Snapshot):
     """All that the panels show, from the sim thread.
 
     Attributes:
+        model: The one that Studio was sent for this batch, to tell a report that is out of date.
+        store: Only for what never changes: reading rows would make the viewer thread wait.
+        steppable: Whether there is a batch to step, rather than only a history to play.
         steps: The steps held.
         step: The step of `cells`.
+        taken_over: Whether a plugin steps the selected env on the host, in our place.
         cells: The shown envs, by their positions in `env_ids`.
-        notice: Something to tell the user for a moment, or nothing.
+        held: The selected env's inputs that are the user's.
     """
 
+    model: Any
+    store: Store
+    steppable: bool
     steps: range
     step: int
     paused: bool
     replaying: bool
+    taken_over: bool
     speed: float
     steps_per_second: float
     cells: dict[int, Cell]
     findings: Findings
-    notice: str
+    held: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class NoticeEvent(messages.Event):
+    """Something to tell the user for a while. With no text, it takes the last one down."""
+
+    text: str
+    seconds: float = 6.0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,11 +25,13 @@ class Shown:
     """The shown envs at one step. Their `MjData` are reused for the next `Shown`.
 
     Attributes:
+        revision: The store's, when they were asked for.
         step: The step.
         frames: One for each env.
         poses: The frame to draw for each: its own, or an earlier one if it has diverged.
     """
 
+    revision: int
     step: int
     frames: list[Frame]
     poses: list[Frame]
@@ -91,7 +93,7 @@ class Selector:
             frames.append(frame)
             poses.append(pose)
         self._stand_ins = stand_ins
-        return Shown(wanted.step, frames, poses)
+        return Shown(wanted.revision, wanted.step, frames, poses)
 
     def _last_calm(self, frame: Frame, position: int, row: np.ndarray) -> Frame:
         """Returns the env's last pose worth drawing, or the model's own if none is held."""

@@ -1,6 +1,5 @@
 """The sim thread's side of the window: feeds Studio's batch grid, and reports to our panels."""
 
-import copy
 import time
 from typing import Any
 
@@ -13,30 +12,45 @@ from batchstudio.history import state
 from batchstudio.history.history import History
 from batchstudio.overlays import subject
 from batchstudio.steppers.player import Player
+from batchstudio.steppers.plugin import STEP_PRIORITY
+from batchstudio.viewer import guard
+from batchstudio.viewer.editor import Editor
 from batchstudio.viewer.report import Cell, OverlaysSnapshot, Report
 from batchstudio.viewer.selector import Selector, Shown
 from batchstudio.viewer.watch import Watch
 
 _DEFAULT_SHOWN = 9
-_NOTICE_SECONDS = 5.0
+_DRAW_SECONDS = 1 / 70
 _POSE = ("qpos", "mocap_pos", "mocap_quat")
+_STEP_EVENTS = messages.PreStepEvent, messages.StepEvent, messages.PostStepEvent
 
 
 class Source(plugin.SimPlugin, batch_source.BatchSource):
-    """A history as Studio's `BatchSource`. Studio's index of a sim is its position in `env_ids`."""
+    """A history as Studio's `BatchSource`. Studio's index of a sim is its position in `env_ids`.
 
-    def __init__(self, history: History, player: Player, overlay_names: tuple[str, ...]) -> None:
+    Attributes:
+        editor: Keeps the handle's data.
+    """
+
+    def __init__(self, player: Player, handle: Any) -> None:
+        self.handle = handle
+        self.editor = Editor(player, handle.model, handle.data)
         self._player = player
         self._store = player.store
-        self._selector = Selector(history)
+        self._model = handle.model
+        self._selector = Selector(History(self._store))
         self._watch = Watch(self._store)
-        self._overlays = overlay_names
-        self._selected = 0
-        self._shown: Shown | None = None
+        self._overlays: tuple[str, ...] = ()
+        self._ids = np.arange(min(_DEFAULT_SHOWN, self.nsim))
+        self._drawn: Shown | None = None
+        self._drawn_at = 0.0
         self._cells: dict[int, Cell] = {}
         self._poses = np.zeros(0)
         self._looks: tuple[list[int], dict[str, np.ndarray]] = [], {}
-        self._notice, self._notice_until = "", 0.0
+        self._stepped = True
+        self._shown = self._selector.show(self._ids, player.cursor)
+        self._fetch(wait=True)
+        self._on_reload(messages.HotReloadEvent(()))
 
     @property
     def nsim(self) -> int:
@@ -44,14 +58,23 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
 
     @property
     def active_sim(self) -> int:
-        return self._selected
+        return self.editor.position
 
     @property
     def default_shown_nsim(self) -> int:
         return _DEFAULT_SHOWN
 
     def set_active_sim(self, sim: int | None, model: Any, data: Any) -> None:
-        self._selected = min(sim or 0, self.nsim - 1)
+        position = min(sim or 0, self.nsim - 1)
+        moved = position != self.active_sim
+        self.editor.select(position)
+        self._ids = self.handle._shown_ids()
+        if moved:
+            self._fetch(wait=True)
+
+    def reset(self, model: Any, data: Any, key: int | None = None) -> None:
+        self.editor.reset(key)
+        self._fetch(wait=True)
 
     def model_fields(self, model: Any, ids: np.ndarray) -> dict[str, np.ndarray]:
         """Returns the shown envs' own sizes, colours and frames."""
@@ -68,79 +91,72 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         return self._looks[1]
 
     def states(self, model: Any, ids: np.ndarray) -> tuple[np.ndarray, int]:
-        """Returns the shown envs' poses. Only this call knows which they are, so it does it all."""
-        player = self._player
-        shown = self._selector.show(ids, player.cursor)
-        if shown is not self._shown:
-            self._take(shown, ids)
-        pose = shown.poses[ids.tolist().index(self._selected)]
-        mujoco.mj_copyData(self.handle.data, model, pose.data)
-        steps = self._store.steps
+        """Returns the shown envs' poses, and reports to the panels."""
+        player, steps, positions = self._player, self._store.steps, ids.tolist()
+        if positions != list(self._cells):
+            self._shown, self._drawn = self._selector.show(ids, player.cursor), None
+        # In lockstep there may be a new row far more often than a new picture.
+        due = self._drawn is None or player.paused or time.monotonic() > self._drawn_at
+        if self._shown is not self._drawn and due:
+            self._draw(self._shown, positions)
+        assert self._drawn is not None
         self.handle.send_to_viewer(
             Report(
+                model=self._model,
+                store=self._store,
+                steppable=player.batch is not None,
                 steps=steps,
-                step=shown.step,
+                step=self._drawn.step,
                 paused=player.paused,
                 replaying=player.cursor < steps[-1],
+                taken_over=not self._stepped,
                 speed=player.speed,
                 steps_per_second=player.steps_per_second,
                 cells=self._cells,
-                findings=self._watch.look(self._selected, player.cursor),
-                notice=self._notice if time.monotonic() < self._notice_until else "",
+                findings=self._watch.look(self.active_sim, player.cursor),
+                held=tuple(self.editor.held),
             )
         )
-        return self._poses, messages.BATCH_STATE_SIG
+        poses = self._poses
+        if not self._stepped:
+            poses, slot = poses.copy(), positions.index(self.active_sim)
+            mujoco.mj_getState(model, self.handle.data, poses[slot], messages.BATCH_STATE_SIG)
+        self._stepped = False
+        return poses, messages.BATCH_STATE_SIG
 
     def status(self, ids: np.ndarray) -> np.ndarray:
         health = np.array([self._cells[position].channels["health"] for position in ids.tolist()])
         return np.where(health & state.DIVERGED, int(mujoco.mjtWarning.mjWARN_BADQPOS), 0)
 
+    @messages.handler(priority=STEP_PRIORITY - 1)
+    def _on_step(self, _: messages.StepEvent) -> None:
+        """A plugin that consumes the event keeps this from running, and so keeps the data."""
+        self._stepped = True
+        self._fetch(wait=self._player.lockstep or self._store.revision != self._shown.revision)
+
     @messages.handler(priority=messages.Priority.LIBRARY)
-    def _on_init(self, _: plugin.SimInitEvent) -> None:
-        self.handle.batch = self
-        # A copy, since Studio writes the user's edits into the model that it is given.
-        self.handle.set_model(copy.copy(self._store.origin.models.nominal))
+    def _on_reload(self, _: messages.HotReloadEvent) -> None:
+        self._player.lockstep = guard.handles(self.handle._sim_plugins.plugins, *_STEP_EVENTS)
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_overlays(self, snapshot: OverlaysSnapshot) -> None:
-        self._overlays, self._shown = snapshot.names, None
+        self._overlays, self._drawn = snapshot.names, None
 
-    @messages.handler(priority=messages.Priority.LIBRARY)
-    def _on_load_model(self, _: messages.LoadModelEvent) -> bool:
-        self._refuse("To load another model, start again with --env.")
-        return True
+    def _fetch(self, *, wait: bool) -> None:
+        before, editor = self._shown, self.editor
+        self._shown = self._selector.show(self._ids, self._player.cursor, wait=wait)
+        if self._shown is not before or editor.stale:
+            editor.show(self._shown.poses[self._ids.tolist().index(editor.position)])
 
-    @messages.handler(priority=messages.Priority.LIBRARY)
-    def _on_state_edit(self, _: messages.StateEvent) -> bool:
-        self._refuse("The state cannot be edited. To push a body, play and Ctrl-drag it.")
-        return True
-
-    @messages.handler(priority=messages.Priority.LIBRARY)
-    def _on_option_edit(self, _: messages.MjOptionSnapshot) -> bool:
-        unchanged = copy.copy(self._store.origin.models.nominal.opt)
-        self.handle.send_to_viewer(messages.MjOptionSnapshot(unchanged))
-        self._refuse("Physics settings are compiled in. Change them in the model.")
-        return True
-
-    @messages.handler(priority=messages.Priority.LIBRARY)
-    def _on_controls(self, controls: messages.StepControlSnapshot) -> None:
-        if controls.noise_scale:
-            self._refuse("Control noise is not applied to a batch. Try --policy random.")
-
-    def _refuse(self, notice: str) -> None:
-        self._notice, self._notice_until = notice, time.monotonic() + _NOTICE_SECONDS
-
-    def _take(self, shown: Shown, positions: np.ndarray) -> None:
-        self._shown = shown
+    def _draw(self, shown: Shown, positions: list[int]) -> None:
+        self._drawn, self._drawn_at = shown, time.monotonic() + _DRAW_SECONDS
         self._cells = {
             position: Cell(
                 frame.channels,
                 overlays.draw(frame, self._overlays),
                 subject.crown(pose.model, pose.data),
             )
-            for position, frame, pose in zip(
-                positions.tolist(), shown.frames, shown.poses, strict=True
-            )
+            for position, frame, pose in zip(positions, shown.frames, shown.poses, strict=True)
         }
         rows = [[pose.channels[part].ravel() for part in _POSE] for pose in shown.poses]
         self._poses = np.array([np.concatenate(row) for row in rows], np.float64)

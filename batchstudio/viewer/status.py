@@ -5,7 +5,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from batchstudio.history.state import Health
-from batchstudio.history.store import Store
 from batchstudio.steppers.memory import size_text
 from batchstudio.viewer import widgets
 from batchstudio.viewer.report import Report
@@ -16,10 +15,11 @@ _DROPPED = {
 }
 
 
-def line(store: Store, report: Report) -> str:
+def line(report: Report) -> str:
     """Returns the status line."""
-    if report.notice:
-        return report.notice
+    if report.taken_over:
+        return "A plugin steps the selected env on the host. The batch waits, and records nothing."
+    store = report.store
     origin, envs, rate = store.origin, len(store.env_ids), report.steps_per_second
     parts = [f"{origin.backend} on {store.place}", f"{envs:,} env{'s' * (envs != 1)}"]
     if rate:

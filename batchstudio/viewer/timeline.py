@@ -3,10 +3,8 @@
 import math
 
 from batchstudio.viewer import widgets
-from batchstudio.viewer.controls import Controls
+from batchstudio.viewer.controls import SPEEDS, Controls
 from batchstudio.viewer.widgets import Widgets
-
-_SPEEDS = (0.02, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, math.inf)
 
 
 def draw(ui: Widgets, controls: Controls) -> None:
@@ -26,10 +24,10 @@ def _transport(ui: Widgets, controls: Controls) -> None:
     if ui.button(widgets.FORWARD, "One step on (Right)", width=2.2):
         controls.step_forward()
     ui.same_line()
-    picked = ui.choice("speed", _speed_text(report.speed), list(map(_speed_text, _SPEEDS)), 5)
+    picked = ui.choice("speed", _speed_text(report.speed), list(map(_speed_text, SPEEDS)), 5)
     ui.tip("Speed, as a factor of real time")
     if picked is not None:
-        controls.set_speed(_SPEEDS[picked])
+        controls.set_speed(SPEEDS[picked])
     if controls.steppable:
         ui.same_line()
         tip = "Drop every env's rows after the cursor, and step on from it"

@@ -1,5 +1,6 @@
 """What we add to the 3D view: overlays, the ring under the selected env, labels and framing."""
 
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,15 @@ _RING_ANGLES = np.linspace(0, 2 * np.pi, 33)
 _RING = np.stack([np.cos(_RING_ANGLES), np.sin(_RING_ANGLES), 0 * _RING_ANGLES], axis=1)
 _RING_RGBA = (0.2, 0.6, 1.0, 1.0)
 _LABEL: widgets.Colour = (0.08, 0.09, 0.11, 0.6)
+_NOTICE: widgets.Colour = (0.55, 0.3, 0.02, 0.95)
 _BOX = np.array([[x, y, z] for x in (-0.6, 0.6) for y in (-0.6, 0.6) for z in (0, 1)])
 
 
 class Viewport:
     """Draws on the viewer thread, from the latest report alone."""
 
-    def __init__(self, viewer: Any, controls: Controls) -> None:
+    def __init__(self, viewer: Any, controls: Controls, *, keep_camera: bool) -> None:
+        self._keep_camera = keep_camera
         self._viewer = viewer
         self._controls = controls
         self._camera = Camera(viewer)
@@ -44,6 +47,8 @@ class Viewport:
         footprint = grid.footprint(model)
 
         layout = len(offsets), grid.spacing(model), grid.layout.columns
+        if self._keep_camera:
+            self._keep_camera, self._framed = False, layout
         if layout != self._framed:
             self._framed = layout
             height = footprint.height + 1.5 * model.stat.meansize
@@ -66,7 +71,9 @@ class Viewport:
             self._drawn = drawn
             # Hosts cut the list off when it is long, so the selected env's shapes go first.
             envs = sorted(cells.keys() & shifts.keys(), key=lambda env: env != selected)
-            groups = [(cells[env].canvas.shapes, shifts[env]) for env in envs]
+            # The selected env's row is not what is on show while a plugin steps it.
+            stale = selected if controls.report.taken_over else None
+            groups = [(cells[env].canvas.shapes, shifts[env]) for env in envs if env != stale]
             if selected in envs and len(envs) > 1:
                 ring = Canvas()
                 side = controls.grid.footprint(model).side
@@ -97,3 +104,15 @@ class Viewport:
             wide, tall = half + em / 3, 0.65 * em
             paint.box((x - wide, y - tall), (x + wide, y + tall), fill, em / 4)
             paint.text((round(x - half), round(y - em / 2)), text, widgets.WHITE)
+
+
+def announce(ui: Widgets, screen: Screen, text: str) -> None:
+    """Shows a notice at the top of the scene."""
+    (x, y, width, _), em, paint = screen.clear, ui.em, ui.scene_painter()
+    lines = textwrap.wrap(text, max(int(1.5 * width / em), 20), max_lines=4)
+    half, middle = max(map(ui.text_width, lines)) / 2, x + width / 2
+    bottom = y + (1.8 + 1.2 * len(lines)) * em
+    paint.box((middle - half - em, y + em), (middle + half + em, bottom), _NOTICE, em / 3)
+    for index, line in enumerate(lines):
+        corner = round(middle - half), round(y + (1.5 + 1.2 * index) * em)
+        paint.text(corner, line, widgets.WHITE)

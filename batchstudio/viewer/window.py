@@ -1,101 +1,184 @@
-"""The viewer thread's side of the window: our grid, panels and status line in Studio's app."""
+"""The viewer thread's side of the window: our grid, panels, keys and status line, in any host."""
 
+import contextlib
+import functools
 import pathlib
+import time
+from typing import Any, NamedTuple
 
-from mujoco.studio import app, messages, plugin, ux
-from mujoco.studio.dear_imgui import dear_imgui as imgui
+from mujoco.studio import app, batch_fields, messages, plugin, ux
+from mujoco.studio.dear_imgui import dear_imgui
 
-from batchstudio.history.store import Store
-from batchstudio.viewer import batch_panel, status, timeline
+from batchstudio.viewer import batch_panel, chrome, keys, status, timeline, viewport
 from batchstudio.viewer.camera import Screen
 from batchstudio.viewer.checkpoints import CheckpointsSnapshot
-from batchstudio.viewer.controls import Controls
+from batchstudio.viewer.controls import HELP, Controls
 from batchstudio.viewer.grid import Grid
-from batchstudio.viewer.inputs import Inputs
-from batchstudio.viewer.report import Report
+from batchstudio.viewer.mouse import Mouse
+from batchstudio.viewer.options import WindowOptions
+from batchstudio.viewer.report import NoticeEvent, Report
 from batchstudio.viewer.viewport import Viewport
 from batchstudio.viewer.widgets import Widgets
 
-_BATCH, _TIMELINE = "batchstudio.batch", "batchstudio.timeline"
-_TIMELINE_EMS = 7.2
+_BATCH = "batchstudio.batch"
+_DOCKS = {_BATCH: "left", chrome.TIMELINE: "bottom", HELP: "right"}
 # ImGui takes a few frames to settle its docks.
 _SETTLING_FRAMES = 3
 
 
+class _Parts(NamedTuple):
+    controls: Controls
+    viewport: Viewport
+    mouse: Mouse
+
+
 def studio_app() -> app.App:
     """Returns Studio's app, with room made for our panels. Its own are in the View menu."""
-    docks = {_BATCH: "left", _TIMELINE: "bottom"}
-    panels = {name: app.HostedGuiConfig(dock=dock) for name, dock in docks.items()}
-    return app.App(app.Config(show_options=False, show_inspector=False, hosted_guis=panels))
+    return app.App(app.Config(show_options=False, show_inspector=False))
 
 
 class Window(plugin.ViewerPlugin):
-    """Does nothing until the sim thread's first report."""
+    """Has its parts from a batch's first report until the model changes."""
 
-    def __init__(self, store: Store, steppable: bool, overlays: tuple[str, ...]) -> None:
-        self._store = store
-        self._steppable = steppable
-        self._overlays = overlays
-        self._ui = Widgets()
-        self._app: app.App | None = None
-        self._parts: tuple[Controls, Viewport, Inputs] | None = None
+    def __init__(self, options: WindowOptions) -> None:
+        self._overlays = tuple(options.overlays)
+        self._minimal = options.minimal
+        self._ui = Widgets(dear_imgui)
+        self._app: Any = None
+        self._chrome: chrome.Chrome | None = None
+        self._closing = contextlib.ExitStack()
+        self._parts: _Parts | None = None
+        self._model: Any = None
+        self._framed_path: str | None = None
+        self._dressed: int | None = None
+        self._notice, self._notice_until = "", 0.0
+        self._took_key = False
         self._frames = 0
 
     @messages.handler(priority=messages.Priority.CRITICAL)
     def _on_init(self, _: plugin.ViewerInitEvent) -> None:
         self.viewer.batch = Grid()
+        self._ui = Widgets(getattr(self.viewer, "imgui", dear_imgui))
+
+    @messages.handler(priority=messages.Priority.LOWEST)
+    def _after_init(self, _: plugin.ViewerInitEvent) -> None:
+        """Hosts the panels, unless Studio's app or a plugin has offered to and is able to."""
+        viewer, in_studio = self.viewer, self._ui.imgui is dear_imgui
+        if in_studio and viewer.gui_host is not None:
+            return
+        viewer.gui_host, viewer.show_status_bar = viewer.gui_host or self, False
+        self._chrome = chrome.Chrome(viewer, self._ui, _DOCKS, self._minimal)
+        self._closing.callback(self._chrome.close)
+        if in_studio:
+            self._closing.callback(chrome.StudioLayout().close)
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_app(self, event: app.InitEvent) -> None:
-        self._app = event.app
+        self._app, studios_keys = event.app, event.app.handle_keyboard_events
+        self._app.handle_keyboard_events = lambda: self._took_key or studios_keys()
+        for name, dock in _DOCKS.items():
+            self._app.config.hosted_guis.setdefault(name, app.HostedGuiConfig(dock=dock))
+
+    @messages.handler(priority=messages.Priority.LIBRARY)
+    def _on_exit(self, _: messages.ExitEvent) -> None:
+        self._closing.close()
+
+    @messages.handler(priority=messages.Priority.CRITICAL)
+    def _on_model(self, event: messages.ModelEvent) -> None:
+        if self._parts is not None:
+            self._overlays = self._parts.controls.overlays
+        self._model, self._parts, self._dressed = event.model, None, None
+        self.viewer.perturb.select = self.viewer.perturb.active = 0
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_report(self, report: Report) -> None:
+        viewer = self.viewer
+        if report.model is not self._model:
+            return
         if self._parts is None:
-            controls = Controls(self.viewer, self._store, self._steppable, self._overlays, report)
-            self._parts = controls, Viewport(self.viewer, controls), Inputs(self.viewer, controls)
-        self._parts[0].report = report
-        if self._app is not None:
-            self._app.status = status.line(self._store, report)
+            controls = Controls(viewer, self._overlays, report, self._app is not None)
+            # A model that is loaded again keeps the camera.
+            scene = Viewport(viewer, controls, keep_camera=self._framed_path == viewer.model_path)
+            self._parts = _Parts(controls, scene, Mouse(viewer, self._ui.imgui, controls))
+            self._framed_path = viewer.model_path
+        self._parts.controls.take(report)
+        if host := self._app or self._chrome:
+            host.status = status.line(report)
+
+    @messages.handler(priority=messages.Priority.LIBRARY)
+    def _on_notice(self, event: NoticeEvent) -> None:
+        self._notice, self._notice_until = event.text, time.monotonic() + event.seconds
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_checkpoints(self, snapshot: CheckpointsSnapshot) -> None:
         if self._parts is not None:
-            self._parts[0].checkpoints = snapshot
+            self._parts.controls.checkpoints = snapshot
+
+    @messages.handler(priority=messages.Priority.CRITICAL)
+    def _dress(self, _: messages.UpdateEvent) -> None:
+        """Makes the viewer's model the selected env's. Studio does so only for what it draws."""
+        if self._parts is not None and self._dressed != self._parts.controls.selected:
+            store, self._dressed = self._parts.controls.store, self._parts.controls.selected
+            models, env = store.origin.models, int(store.env_ids[self._dressed])
+            models.dress(
+                self.viewer.model, env, batch_fields.SUPPORTED_MODEL_FIELDS | models.options
+            )
 
     @messages.handler(priority=messages.Priority.LIBRARY)
-    def _before_studio(self, _: messages.UpdateEvent) -> None:
+    def _on_update(self, _: messages.UpdateEvent) -> None:
+        if self._app is None and (dropped := self.viewer.get_drop_file()):
+            self.viewer.send_to_sim(messages.LoadModelEvent(dropped))
+        self._took_key = False
         if self._parts is not None:
-            self._parts[2].before_studio(self._screen())
+            self._took_key = keys.press(self._ui.imgui, self._parts.controls)
+            self._parts.mouse.before_studio(self._screen())
+            if self._app is None:
+                self._parts.mouse.in_studios_place(self._screen())
 
-    @messages.handler(priority=messages.Priority.LOWEST)
-    def _after_studio(self, _: messages.UpdateEvent) -> None:
-        if self._parts is not None:
-            self._parts[2].after_studio()
+    @messages.handler(priority=messages.Priority.CRITICAL)
+    def _before_gui(self, _: messages.BuildGuiEvent) -> None:
+        if self._chrome is not None:
+            self._chrome.begin()
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_build_gui(self, _: messages.BuildGuiEvent) -> None:
-        if self._parts is None:
-            return
-        controls, viewport, _inputs = self._parts
-        if self._frames == 0:
-            self._fit_timeline()
-        if self._frames < _SETTLING_FRAMES:
-            viewport.reframe()
-        self._frames += 1
-        self.submit_hosted_gui(f"Batch###{_BATCH}", lambda: batch_panel.draw(self._ui, controls))
-        self.submit_hosted_gui(f"Timeline###{_TIMELINE}", lambda: timeline.draw(self._ui, controls))
+        if self._parts is not None:
+            if self._frames == 0 and self._app is not None:
+                self._fit_timeline()
+            if self._frames < _SETTLING_FRAMES:
+                self._parts.viewport.reframe()
+            self._frames += 1
+        if not self._minimal:
+            self.submit_hosted_gui(f"Batch###{_BATCH}", functools.partial(self._draw, batch_panel))
+        self.submit_hosted_gui(
+            f"Timeline###{chrome.TIMELINE}", functools.partial(self._draw, timeline)
+        )
+        self.submit_hosted_gui(
+            f"Help###{HELP}", functools.partial(keys.draw_help, self._ui), default_open=False
+        )
+
+    @messages.handler(priority=messages.Priority.INTERNAL)
+    def _on_host_gui(self, event: messages.HostGuiEvent) -> None:
+        if self._chrome is not None:
+            self._chrome.host(event)
 
     # Last of all, since users' plugins clear `extra_geoms` in any of the events before.
     @messages.handler(priority=messages.Priority.LOWEST - 1)
-    def _on_host_gui(self, _: messages.HostGuiEvent) -> None:
+    def _after_gui(self, _: messages.HostGuiEvent) -> None:
+        screen = self._screen()
         if self._parts is not None:
-            self._parts[1].draw(self._ui, self._screen(), imgui.GetIO().DeltaTime)
+            self._parts.viewport.draw(self._ui, screen, self._ui.imgui.GetIO().DeltaTime)
+        if self._notice and time.monotonic() < self._notice_until:
+            viewport.announce(self._ui, screen, self._notice)
+
+    def _draw(self, panel: Any) -> None:
+        if self._parts is not None:
+            panel.draw(self._ui, self._parts.controls)
 
     def _screen(self) -> Screen:
-        size, bar = imgui.GetIO().DisplaySize, self.viewer.status_bar_window
+        size, bar = self._ui.imgui.GetIO().DisplaySize, self.viewer.status_bar_window
         width, height = max(size.x, 1.0), max(size.y - (bar[3] if bar else 0.0), 1.0)
-        clear = self._app._workspace_rect if self._app is not None else None
+        clear = self._app._workspace_rect if self._app else self._chrome and self._chrome.clear
         whole = 0.0, 0.0, width, height
         return Screen(width, height, clear if clear and min(clear[2:]) > 0 else whole)
 
@@ -103,6 +186,8 @@ class Window(plugin.ViewerPlugin):
         """Shrinks the bottom dock to the timeline, unless the user has a saved layout with it."""
         saved = pathlib.Path(ux.get_default_ini_path())
         dock = ux.get_dock_nodes().get("console")
-        if dock and not (saved.is_file() and _TIMELINE.encode() in saved.read_bytes()):
-            size = imgui.Vec2(imgui.GetIO().DisplaySize.x, _TIMELINE_EMS * self._ui.em)
-            imgui.DockBuilderSetNodeSize(dock, size)
+        if dock and not (saved.is_file() and chrome.TIMELINE.encode() in saved.read_bytes()):
+            width = dear_imgui.GetIO().DisplaySize.x
+            dear_imgui.DockBuilderSetNodeSize(
+                dock, dear_imgui.Vec2(width, chrome.TIMELINE_EMS * self._ui.em)
+            )

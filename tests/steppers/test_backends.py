@@ -129,7 +129,7 @@ def test_sensors_of_high_type_numbers_agree_with_c_mujoco(resting):
 def test_a_rewind_is_exact_even_from_a_future_that_diverged(resting):
     _, sim = resting
     old = sim.history.snapshot()
-    sim._batch.push(2, np.full((5, 6), np.nan))
+    sim._batch.hold(2, xfrc_applied=np.full((5, 6), np.nan))
     sim.step(2)
     sim._batch.release()
     assert len(sim.history.frame(2).contacts) == 0

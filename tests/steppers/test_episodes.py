@@ -49,7 +49,7 @@ def test_each_env_is_first_reset_with_its_share_of_the_seed():
 
 
 def test_a_push_is_recorded_reaches_one_env_and_ends(counter):
-    counter._batch.push(2, np.array([[0.0] * 6, [10.0] + [0.0] * 5]))
+    counter._batch.hold(2, xfrc_applied=np.array([[0.0] * 6, [10.0] + [0.0] * 5]))
     counter.step(2)
     counter._batch.release()
     counter.step(1)
@@ -62,7 +62,7 @@ def test_an_env_that_diverges_is_marked_and_disturbs_no_other(puck):
     calm = puck.history.snapshot()
     puck.rewind(4)
     for env, force in [(3, np.nan), (5, 1e11)]:
-        puck._batch.push(env, np.array([[0.0] * 6, [force] + [0.0] * 5]))
+        puck._batch.hold(env, xfrc_applied=np.array([[0.0] * 6, [force] + [0.0] * 5]))
         puck.step(1)
     puck._batch.release()
     puck.step(4)

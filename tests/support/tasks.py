@@ -30,6 +30,24 @@ PUCK = """
 </mujoco>
 """
 
+ARM = """
+<mujoco model="arm">
+  <option timestep="0.01"/>
+  <default><geom type="capsule" fromto="0 0 0 0 0 -.3" size=".03" mass=".5" contype="0"/></default>
+  <worldbody>
+    <body pos="0 0 1"><joint name="a" axis="0 1 0" armature=".01"/><geom/>
+      <body pos="0 0 -.3"><joint name="b" axis="0 1 0" armature=".01"/><geom/></body>
+    </body>
+  </worldbody>
+  <actuator><motor joint="a" ctrlrange="-20 20"/><motor joint="b" ctrlrange="-10 30"/></actuator>
+  <keyframe><key qpos=".5 .25"/></keyframe>
+</mujoco>
+"""
+
+
+def bare_arm():
+    return mujoco.MjModel.from_xml_string(ARM)
+
 
 class Counter:
     """No physics: each step adds 1 and the push to `qpos`, and pays 2. It ends at `limit`."""

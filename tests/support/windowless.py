@@ -1,30 +1,16 @@
-"""The whole window, with Studio's app and ImGui, but no renderer and no threads."""
+"""The window with no renderer, and a user at it."""
 
 import time
 from unittest import mock
 
 import numpy as np
-from mujoco.studio import launch_thread, messages, plugin, ux, viewer_handle, viewer_protocol
+from mujoco.studio import app
 from mujoco.studio.dear_imgui import dear_imgui as imgui
 
 from batchstudio import api
-from batchstudio.viewer import hosts, window
+from batchstudio.bench import windowless
+from batchstudio.viewer import hosts, user_plugins, window
 from batchstudio.viewer.options import WindowOptions
-
-
-class _Viewer(viewer_protocol.Viewer):
-    def prepare_next_frame(self):
-        imgui.NewFrame()
-        return True
-
-    def sync(self):
-        imgui.Render()
-
-    def get_drop_file(self):
-        return ""
-
-    def upload_image(self, tex_id, img, width, height, bpp):
-        return 1
 
 
 class _Input:
@@ -35,14 +21,15 @@ class _Input:
 
     def __init__(self, io):
         self._io = io
-        self.KeyCtrl = False
+        self.KeyCtrl = self.KeyShift = False
         self.MousePos = imgui.Vec2(0, 0)
         self.down = set()
         self.end_frame()
         self.patch = mock.patch.multiple(
             imgui,
             GetIO=lambda: self,
-            IsKeyPressed=lambda key: int(key) == self.key,
+            IsKeyPressed=lambda key, repeat=True: int(key) == self.key,
+            IsKeyDown=lambda key: int(key) == self.key,
             IsKeyChordPressed=lambda key: int(key) == self.key,
             IsAnyMouseDown=lambda: bool(self.down),
             IsMouseDown=lambda button: int(button) in self.down,
@@ -57,59 +44,57 @@ class _Input:
         self.key, self.MouseDelta, self._before = None, imgui.Vec2(0, 0), set(self.down)
 
 
-class Windowless:
+class Windowless(windowless.Windowless):
     """Each `frame` runs the sim thread's loop once, and then the viewer thread's."""
 
-    def __init__(self, source, plugins=()):
-        self._context = imgui.CreateContext()
-        imgui.SetCurrentContext(self._context)
-        ux.set_imgui_context(self._context)
-        io = imgui.GetIO()
-        io.DisplaySize = imgui.Vec2(1280, 800)
-        io.ConfigFlags |= int(imgui.ConfigFlags.DockingEnable)
-        io.BackendFlags |= int(imgui.BackendFlags.RendererHasTextures)
-        self.input = _Input(io)
+    def __init__(self, source, plugins=(), **options):
+        """`source` may be a list of plugins, which is then all that runs."""
+        if not isinstance(source, list):
+            feed = source if isinstance(source, api.SourceFeed) else api.SourceFeed(source)
+            options = WindowOptions("studio", plugins=user_plugins.load(plugins), **options)
+            source = hosts.all_plugins(feed, options)
+        super().__init__(source)
+        self.plugins = source
+        self.input = _Input(imgui.GetIO())
         self.input.patch.start()
-
-        stepped = isinstance(source, api.Simulation)
-        history, batch = (source.history, source._batch) if stepped else (source, None)
-        self.app = window.studio_app()
-        own = hosts.own_plugins(history, batch, WindowOptions())
-        (self._window,) = (each for each in own if isinstance(each, window.Window))
-        viewer_plugins, sim_plugins = plugin.split_plugins([self.app, *own, *plugins])
-        viewer_end, sim_end = launch_thread.make_thread_endpoints()
-        self.viewer = _Viewer(viewer_protocol.ViewerConfig(), viewer_end, plugins=viewer_plugins)
-        self.viewer.dispatch(viewer_protocol.ViewerInitEvent(viewer=self.viewer))
-        self.handle = viewer_handle.ViewerHandle(sim_end, sim_plugins=sim_plugins)
         self.frame(5)
 
     def close(self):
         self.input.patch.stop()
-        self.handle.close()
-        imgui.DestroyContext(self._context)
+        super().close()
+
+    def find(self, name):
+        (found,) = (each for each in self.plugins if type(each).__name__ == name)
+        return found
+
+    @property
+    def app(self):
+        return self.find(app.App.__name__)
+
+    @property
+    def _window(self):
+        return self.find(window.Window.__name__)
+
+    @property
+    def notice(self):
+        return self._window._notice
 
     @property
     def controls(self):
-        return self._window._parts[0]
+        return self._window._parts and self._window._parts.controls
 
     @property
     def report(self):
         return self.controls.report
 
     def frame(self, count=1):
-        viewer = self.viewer
         for _ in range(count):
             self.handle.sync()
-            viewer.prepare_next_frame()
-            for message in [*viewer.get_sim_events(), *viewer.get_sim_snapshots()]:
-                viewer.dispatch(message)
-            viewer.dispatch(messages.UpdateEvent())
-            viewer.dispatch_gui()
-            viewer.sync()
+            self.draw()
             self.input.end_frame()
 
     def until(self, condition):
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 180
         while not condition():
             assert time.monotonic() < deadline, "The window never got there."
             self.frame()
@@ -118,6 +103,13 @@ class Windowless:
         self.controls.seek(step)
         self.until(lambda: self.report.paused and self.report.step == step)
         self.frame(2)
+
+    def step_on(self, count):
+        """Takes single steps, and ends paused on the last."""
+        last = self.report.step + count
+        for _ in range(count):
+            self.controls.step_forward()
+        self.until(lambda: self.report.step == last)
 
     def key(self, key):
         self.input.key = int(key)

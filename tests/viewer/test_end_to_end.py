@@ -129,10 +129,27 @@ def options(tmp_path):
     return "--env", tmp_path / "lifts.xml", "--num-envs=4", "--history=900"
 
 
-def test_in_the_native_window(tmp_path, options):
+def push_and_zoom(user):
+    """Holds a ball down with Ctrl and the right button, and then turns the wheel."""
+    before = balls(steady(user))
+    user.key("Space")
+    user.move(*before[0])
+    user.settle()
+    user.xdotool("keydown", "ctrl", "sleep", 0.5, "mousedown", 3, "sleep", 0.5)
+    user.move(before[0][0], before[0][1] + 40)
+    until(lambda: (now := balls(user.look())) and now[0][1] > before[0][1] + 15, "the ball to sink")
+    np.testing.assert_allclose(balls(user.look())[1:], before[1:], atol=3)
+    user.xdotool("mouseup", 3, "keyup", "ctrl")
+    size = len(where(user.look(), VIEWPORT, orange))
+    user.xdotool("click", "--repeat", 3, 5)
+    until(lambda: abs(len(where(user.look(), VIEWPORT, orange)) / size - 1) > 0.15, "the zoom")
+
+
+@pytest.mark.parametrize(("viewer", "layout"), [("studio", ".mujoco.ini"), ("lite", "lite.ini")])
+def test_in_a_window(tmp_path, options, viewer, layout):
     with (
         running.virtual_display() as display,
-        running.Command(tmp_path, *options, DISPLAY=display) as command,
+        running.Command(tmp_path, *options, f"--viewer={viewer}", DISPLAY=display) as command,
     ):
         user = running.Desktop(display)
         select_pause_and_scrub(user)
@@ -140,14 +157,79 @@ def test_in_the_native_window(tmp_path, options):
         user.key("1")
         user.key("Enter")
         until(lambda: ring_is_round(user.look(), 1), "the typed env to be selected")
+        push_and_zoom(user)
+        scene = user.look()[600, 1200]
+        user.key("F1")
+        until(lambda: np.abs(user.look()[600, 1200] - scene).max() > 20, "the help")
         click(user, 16, 12)
         click(user, 24, 40)
         assert command.process.wait(60) == 0
         assert "Traceback" not in command.output
+    assert "batchstudio.help" in next(tmp_path.rglob(layout)).read_text()
+
+
+PLUGIN = """
+import mujoco, numpy as np
+from mujoco.studio import messages, plugin
+from mujoco.studio.dear_imgui import dear_imgui as imgui
+
+class Own(plugin.ViewerPlugin):
+    @messages.handler
+    def draw(self, _: messages.BuildGuiEvent):
+        ball, green = mujoco.MjvGeom(), np.array([0, 1, 0, 1], np.float32)
+        mujoco.mjv_initGeom(ball, 2, np.full(3, .1), np.array([.4, 0, .1]), np.eye(3).ravel(), green)
+        self.viewer.extra_geoms[:] = [ball]
+        self.submit_hosted_gui("Hosted", lambda: imgui.Button("Press"))
+        self.submit_hosted_gui("Broken", lambda: 1 / 0)
+        imgui.Begin("Direct")
+        imgui.End()
+        print("panels:", *(panel.name for panel in self.viewer.hosted_guis), flush=True)
+"""
+
+
+@pytest.mark.parametrize("words", [(), ("--viewer=studio", "--minimal")])
+def test_a_users_plugin_draws_in_lite_and_in_the_minimal_window(tmp_path, options, words):
+    (tmp_path / "own.py").write_text(PLUGIN)
+    words = *options, *words, "--plugins", tmp_path / "own.py"
+    with (
+        running.virtual_display() as display,
+        running.Command(tmp_path, *words, DISPLAY=display) as command,
+    ):
+        user, everywhere = running.Desktop(display), np.s_[:, :]
+        until(
+            lambda: len(where(user.look(), everywhere, lambda r, g, b: g > r + b + 60)) > 100,
+            "the plugin's ball",
+        )
+        assert command.interrupt() == 0
+    lite = "--minimal" not in words
+    panels = [line for line in command.output.splitlines() if line.startswith("panels:")][-1]
+    assert ("since OpenGL here is software" in command.output) == lite
+    assert ("Direct" in panels) == ("Batch" in panels) == lite
+    assert command.output.count("ZeroDivisionError") == 1
+
+
+OWN_SCRIPT = """
+import batchstudio as bs, sys
+from mujoco.studio import app, launch_native, viewer_protocol
+sim = bs.Simulation(sys.argv[2], num_envs=4)
+config = viewer_protocol.ViewerConfig(width=1280, height=800, gfx="opengl_headless")
+launch_native.run(config, plugins=[app.App(app.Config(show_inspector=False)), *bs.plugins(sim)])
+"""
+
+
+def test_in_a_script_that_launches_studio_itself(tmp_path, options):
+    with (
+        running.virtual_display() as display,
+        running.Command(tmp_path, *options, program=("-c", OWN_SCRIPT), DISPLAY=display) as command,
+    ):
+        user = running.Desktop(display)
+        until(lambda: ring_is_round(user.look(), 0), "four balls, with the first selected")
+        assert command.interrupt() == 0
 
 
 def test_in_a_browser(tmp_path, options):
     with running.Command(tmp_path, *options) as command:
+        command.wait_for("Using --viewer web, since there is no display")
         with running.browser(command.port()) as user:
             select_pause_and_scrub(user)
         assert command.interrupt() == 0

@@ -78,7 +78,7 @@ def test_studios_scrubber_and_speed_reach_the_player(show, counter):
     window.viewer.send_to_sim(sim_history.SimHistorySnapshot(index=-3))
     window.until(lambda: window.report.step == counter.history.steps[-4])
     window.key(imgui.Key.Minus)
-    assert 0.5 <= window.report.speed < 1
+    assert window.report.speed == 2.0
 
 
 def test_the_same_step_is_drawn_anew_after_a_rewind(show, counter):
@@ -86,15 +86,16 @@ def test_the_same_step_is_drawn_anew_after_a_rewind(show, counter):
     window = show(counter)
     window.pause_at(5)
     counter.rewind(4)
-    counter._batch.push(0, np.full((2, 6), 100.0))
+    counter._batch.hold(0, xfrc_applied=np.full((2, 6), 100.0))
     counter.step(1)
     window.until(lambda: window.viewer.data.qpos[0] == 105)
     assert window.report.step == 5
 
 
-def test_a_ctrl_drag_pushes_one_env_and_compiles_nothing(show):
+@pytest.mark.parametrize("minimal", [False, True])
+def test_a_ctrl_drag_pushes_one_env_and_compiles_nothing(show, minimal):
     sim = bs.Simulation(Puck(), num_envs=70, history=60)
-    window = show(sim)
+    window = show(sim, minimal=minimal)
     window.until(lambda: len(window.report.findings.health))
     with compiles.counted() as compiled:
         start = window.pixel_of(4)
@@ -112,12 +113,14 @@ def test_a_ctrl_drag_pushes_one_env_and_compiles_nothing(show):
         window.pause_at(1)
     assert compiled == []
     assert np.flatnonzero(sim.history.read("xfrc_applied").any(axis=(0, 2, 3))).tolist() == [4]
+    qvel = np.delete(sim.history.read("qvel"), 4, axis=1)
+    assert (qvel == [1, 0, 0, 0, 0, 0]).all()
 
 
 @pytest.mark.parametrize(("later", "x"), [(10, 0.4), (80, 0.0)])
 def test_a_nan_env_stays_visible_and_marked(show, puck, later, x):
     puck.step(20)
-    puck._batch.push(2, np.full((2, 6), np.nan))
+    puck._batch.hold(2, xfrc_applied=np.full((2, 6), np.nan))
     puck.step(later)
     window = show(puck.history)
     window.controls.select(2)

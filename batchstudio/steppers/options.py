@@ -1,0 +1,57 @@
+"""Carries an edit of `model.opt` into a task's model on the device."""
+
+import copy
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.steppers import randomised
+from batchstudio.steppers.env import Task
+
+_NAMES = [name for name in dir(mujoco.MjOption) if not name.startswith("_")]
+
+
+def changed(before: Any, after: Any) -> list[str]:
+    """Returns the names in which two `MjOption`s differ."""
+    return [
+        name for name in _NAMES if not np.array_equal(getattr(before, name), getattr(after, name))
+    ]
+
+
+def edited(task: Task, model: Any, opt: Any, num_envs: int) -> tuple[Task, Any]:
+    """Returns the task, and a copy of its present `MjModel`, with other options.
+
+    An option that is an array becomes a field that every env has alike. That makes it an argument
+    of the step, so only its first edit needs a compile.
+    """
+    if "timestep" in changed(model.opt, opt) and not (task.bare and opt.timestep > 0):
+        raise errors.Error("It must be above 0." if task.bare else "The task sets its own step.")
+    if not randomised.swappable(task.env):
+        raise errors.Error("The task has no unwrapped._mjx_model to swap.")
+    engine, after = task.engine, copy.copy(model)
+    after.opt = opt
+    for feature in set(engine.ignored(after)) - set(engine.ignored(model)):
+        raise errors.Error(feature)
+    old, new = (engine.options(engine.put(m, mujoco.MjData(m))[0]) for m in (model, after))
+    differing = {name: new[name] for name in new if not np.array_equal(new[name], old[name])}
+    if not differing:
+        raise errors.Error(f"It has no effect on the {engine.name} backend.")
+
+    arrays = {
+        name: jnp.broadcast_to(value, (num_envs, *value.shape))
+        for name, value in differing.items()
+        if isinstance(value, jax.Array)
+    }
+    statics = {name: value for name, value in differing.items() if name not in arrays}
+    own = task.randomised
+    models = randomised.Randomised(
+        own.base.tree_replace(statics) if statics else own.base,
+        own.fields | arrays,
+        own.edited | arrays.keys(),
+    )
+    return dataclasses.replace(task, randomised=models), after

@@ -1,0 +1,171 @@
+"""Makes the sim thread's `MjData` the selected env, and takes what is written there to the device.
+
+The state is written into the env's newest row. Inputs are held, as they would stay in an `MjData`,
+until they are written again or another env is selected.
+"""
+
+import collections
+import dataclasses
+from typing import Any
+
+import mujoco
+import numpy as np
+from mujoco.studio import messages, plugin
+
+from batchstudio.history import state
+from batchstudio.history.frame import Frame
+from batchstudio.steppers.hand import FORCES
+from batchstudio.steppers.player import Player
+from batchstudio.steppers.plugin import STEP_PRIORITY
+from batchstudio.viewer.report import NoticeEvent
+
+STATE = tuple(part for part in state.PARTS if part not in (*FORCES, "ctrl", "qacc_warmstart"))
+"""The parts of the integration state that an edit overwrites."""
+
+_XFRC = int(mujoco.mjtState.mjSTATE_XFRC_APPLIED)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SteerEvent(messages.Event):
+    """Holds the `command` of the selected env, which is at that position."""
+
+    position: int
+    command: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class HandBackEvent(messages.Event):
+    """Lets go of all that is held on the selected env."""
+
+
+class Editor(plugin.SimPlugin):
+    """Finds edits by comparing the data with what it last put there.
+
+    Attributes:
+        position: The selected env.
+        held: Its inputs that are the user's, by their names in `Hand`.
+        stale: Whether the data must be filled again, though the row is the same.
+    """
+
+    def __init__(self, player: Player, model: Any, data: Any) -> None:
+        self._player = player
+        self._model, self._data = model, data
+        self.position = 0
+        self.held: dict[str, np.ndarray] = {}
+        self.stale = True
+        self._dressed: int | None = None
+        self._seen = self._parts()
+        self._steering: SteerEvent | None = None
+        self._echoes: collections.deque[int] = collections.deque(maxlen=1024)
+
+    def select(self, position: int) -> None:
+        if position != self.position:
+            self._absorb()
+            self.position, self.stale = position, True
+            self._hold({})
+            self._steer()
+
+    def show(self, frame: Frame) -> None:
+        """Fills the data with a frame of the selected env, and the model with that env's values."""
+        models = self._player.store.origin.models
+        if frame.env != self._dressed:
+            self._dressed = frame.env
+            models.dress(self._model, frame.env, models.options)
+        row = dict(frame.channels)
+        if "action" in self.held and not self._in_the_past:
+            action = self.held["action"]
+            row["ctrl"] = np.where(np.ma.getmaskarray(action), row["ctrl"], np.ma.getdata(action))
+        if row["xfrc_applied"].any():
+            self._echoes.append(hash(row["xfrc_applied"].astype(float).tobytes()))
+        state.load(self._model, self._data, row)
+        self._seen, self.stale = self._parts(), False
+
+    def reset(self, keyframe: int | None) -> None:
+        """Follows a reset of the batch. Studio has put the data at the keyframe, if any."""
+        batch = self._player.batch
+        if batch is not None and keyframe is not None and keyframe >= 0:
+            parts = self._parts()
+            batch.amend(np.arange(len(batch.store.env_ids)), {name: parts[name] for name in STATE})
+        self._hold({name: value for name, value in self.held.items() if name == "command"})
+
+    @messages.handler(priority=STEP_PRIORITY + 1)
+    def _on_step(self, _: messages.StepEvent) -> None:
+        self._absorb()
+
+    @messages.handler(priority=messages.Priority.INTERNAL + 1)
+    def _on_state(self, event: messages.StateEvent) -> None:
+        """Says why an edit from the window will come to nothing."""
+        batch, reason = self._player.batch, ""
+        if batch is None:
+            reason = "This history is only played, and cannot be edited."
+        elif self._in_the_past:
+            reason = "The past cannot be edited. Press Resume from here first."
+        elif event.state_sig == mujoco.mjtState.mjSTATE_CTRL and not batch.task.bare:
+            reason = "On a task, the policy owns ctrl."
+        if reason:
+            self.handle.send_to_viewer(NoticeEvent(reason))
+
+    @messages.handler(priority=messages.Priority.INTERNAL + 1)
+    def _on_perturb(self, snapshot: messages.PerturbSnapshot) -> bool:
+        """Studio sends the window's forces on every frame: while paused, a row's own."""
+        if snapshot.state_sig != _XFRC or snapshot.state.size != self._data.xfrc_applied.size:
+            return False
+        if hash(snapshot.state.tobytes()) in self._echoes:
+            return True
+        if snapshot.state.any() or "xfrc_applied" in self.held:
+            xfrc = snapshot.state.reshape(-1, 6).copy()
+            self._data.xfrc_applied = self._seen["xfrc_applied"] = xfrc
+            self._hold(self.held | {"xfrc_applied": xfrc})
+            self.stale = True
+        return True
+
+    @messages.handler(priority=messages.Priority.LIBRARY)
+    def _on_steer(self, event: SteerEvent) -> None:
+        # It may overtake the selection that it belongs to.
+        self._steering = event
+        self._steer()
+
+    @messages.handler(priority=messages.Priority.LIBRARY)
+    def _on_hand_back(self, _: HandBackEvent) -> None:
+        self._hold({})
+        self.stale = True
+
+    @messages.handler(priority=messages.Priority.INTERNAL)
+    def _on_exit(self, _: messages.ExitEvent) -> None:
+        # The simulation outlives the window, which may be closed in the middle of a push.
+        self._hold({})
+
+    @property
+    def _in_the_past(self) -> bool:
+        return self._player.cursor < self._player.store.steps[-1]
+
+    def _parts(self) -> dict[str, np.ndarray]:
+        return {part: np.array(getattr(self._data, part)) for part in (*STATE, *FORCES, "ctrl")}
+
+    def _steer(self) -> None:
+        if self._steering is not None and self._steering.position == self.position:
+            self._hold(self.held | {"command": self._steering.command})
+            self._steering = None
+
+    def _absorb(self) -> None:
+        seen, now, batch = self._seen, self._parts(), self._player.batch
+        edited = {name: now[name] for name in now if now[name].tobytes() != seen[name].tobytes()}
+        if not edited:
+            return
+        self._seen, self.stale = now, True
+        if batch is None or self._in_the_past:
+            return
+        held = dict(self.held)
+        for name in edited.keys() & FORCES:
+            held[name] = np.where(now[name] != seen[name], now[name], held.get(name, 0.0))
+        if "ctrl" in edited and batch.task.bare:
+            free = np.ma.getmaskarray(held["action"]) if "action" in held else True
+            held["action"] = np.ma.array(now["ctrl"], mask=free & (now["ctrl"] == seen["ctrl"]))
+        self._hold(held)
+        if values := {name: edited[name] for name in STATE if name in edited}:
+            batch.amend(np.array([self.position]), values)
+
+    def _hold(self, held: dict[str, np.ndarray]) -> None:
+        if self._player.batch is not None:
+            self.held = {name: v for name, v in held.items() if name not in FORCES or v.any()}
+            self._player.batch.hold(self.position, **self.held)

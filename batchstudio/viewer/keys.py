@@ -1,0 +1,124 @@
+"""Our keys, which are the same in every host and win over Studio's, and the Help panel."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from batchstudio.viewer.controls import Controls
+from batchstudio.viewer.widgets import Widgets
+
+
+class Key(NamedTuple):
+    """One key.
+
+    Attributes:
+        name: As in Studio's ImGui, after `Shift+` if it needs that.
+        offered: Whether it does anything now. If not, it is left to Studio.
+    """
+
+    name: str
+    does: Callable[[Controls], object]
+    repeats: bool = False
+    offered: Callable[[Controls], bool] = lambda _: True
+
+
+class Line(NamedTuple):
+    """A line of help, and the keys that it tells of."""
+
+    label: str
+    text: str
+    keys: tuple[Key, ...] = ()
+
+
+def _move(name: str, envs: int = 0, pages: int = 0) -> Key:
+    return Key(name, lambda c: c.select(c.selected + envs + pages * c.grid.shown_nsim), True)
+
+
+def _steer(names: str, component: int) -> tuple[Key, ...]:
+    def key(name: str, sign: int) -> Key:
+        return Key(name, lambda c: c.steering.nudge(component, sign), True, Controls.can_steer)
+
+    return key(names[0], 1), key(names[1], -1)
+
+
+def _camera(name: str, by: int | None) -> Key:
+    return Key(name, lambda c: c.turn_camera(by), offered=lambda c: not c.in_studios_app)
+
+
+_HELP = {
+    "Envs": (
+        Line("Click", "Select an env"),
+        Line("Up, Down", "Previous, next env", (_move("UpArrow", -1), _move("DownArrow", 1))),
+        Line(
+            "PgUp, PgDn",
+            "Turn the grid's page",
+            (_move("PageUp", pages=-1), _move("PageDown", pages=1)),
+        ),
+    ),
+    "Time": (
+        Line("Space", "Pause, play", (Key("Space", Controls.toggle_pause),)),
+        Line(
+            "Left, Right",
+            "One step back, on",
+            (
+                Key("LeftArrow", Controls.step_back, True),
+                Key("RightArrow", Controls.step_forward, True),
+            ),
+        ),
+        Line(
+            "-, =",
+            "Slower, faster",
+            (Key("Minus", Controls.slow_down), Key("Equal", Controls.speed_up)),
+        ),
+        Line(
+            "Backspace",
+            "Start the batch again",
+            (Key("Backspace", Controls.reset, offered=lambda c: not c.in_studios_app),),
+        ),
+    ),
+    "By hand": (
+        Line("Ctrl, right-drag", "Push a body"),
+        Line("Ctrl, left-drag", "Twist a body"),
+        Line("W, S", "Command forward, back", _steer("WS", 0)),
+        Line("A, D", "Command left, right", _steer("AD", 1)),
+        Line("Q, E", "Command a turn", _steer("QE", 2)),
+        Line(
+            "X",
+            "Hand back to the task",
+            (Key("X", lambda c: c.steering.hand_back(), offered=lambda c: bool(c.report.held)),),
+        ),
+    ),
+    "View": (
+        Line("Drag", "Turn the camera"),
+        Line("Right-drag, wheel", "Move it, zoom"),
+        Line(
+            "[, ], Esc",
+            "The model's cameras, the free one",
+            (_camera("LeftBracket", -1), _camera("RightBracket", 1), _camera("Escape", None)),
+        ),
+        Line("F1", "This help", (Key("F1", Controls.toggle_help),)),
+    ),
+}
+_KEYS = [key for lines in _HELP.values() for line in lines for key in line.keys]
+
+
+def press(imgui: Any, controls: Controls) -> bool:
+    """Does what this frame's keys ask for, and returns whether any of ours is down."""
+    io, taken = imgui.GetIO(), False
+    if io.WantCaptureKeyboard or io.KeyCtrl or io.KeyAlt:
+        return False
+    for key in _KEYS:
+        shift, _, name = key.name.rpartition("+")
+        code = getattr(imgui.Key, name)
+        if bool(shift) == io.KeyShift and imgui.IsKeyDown(code) and key.offered(controls):
+            taken = True
+            if imgui.IsKeyPressed(code, key.repeats):
+                key.does(controls)
+    return taken
+
+
+def draw_help(ui: Widgets) -> None:
+    for heading, lines in _HELP.items():
+        ui.heading(heading)
+        with ui.table(heading, 8.5):
+            for line in lines:
+                ui.row(line.label, line.text)

@@ -1,0 +1,48 @@
+"""Choosing the viewer, and what the lite window's renderer rests on."""
+
+import mujoco
+import numpy as np
+import pytest
+
+from batchstudio import cli
+from batchstudio.viewer import geoms, hosts
+from batchstudio.viewer.opengl import OpenGl
+
+
+@pytest.mark.parametrize(
+    ("found", "viewer"),
+    [
+        (None, "web"),
+        (OpenGl(), "web"),
+        (OpenGl("llvmpipe (LLVM 15.0.6, 256 bits)", "4.5 Mesa 22.3.6"), "lite"),
+        (OpenGl("Mesa DRI Intel(R) Sandybridge", "3.3 Mesa 21.2"), "lite"),
+        (OpenGl("NVIDIA GeForce RTX 4090/PCIe/SSE2", "4.6.0 NVIDIA 550.54"), "studio"),
+    ],
+)
+def test_auto_suits_the_display(found, viewer):
+    assert hosts.suited(found)[0] == viewer
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--viewer lite", "no display"),
+        ("--viewer studio", "no display"),
+        ("--viewer lite --port 8123", "for the web viewer"),
+        ("--hot_reload=modle", "Did you mean 'model'"),
+    ],
+)
+def test_a_window_that_cannot_open_gets_one_message(capsys, words, message):
+    assert cli.main(words.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_records_are_laid_out_as_mujocos_geoms():
+    scene = mujoco.MjvScene(mujoco.MjSpec().compile(), 3)
+    records, rng = geoms.records(scene), np.random.default_rng(0)
+    for name in set(records.dtype.names) - {"surface", "rest"}:
+        records[name] = rng.integers(1, 100, records[name].shape)
+        for geom, value in zip(scene.geoms, records[name], strict=True):
+            np.testing.assert_array_equal(np.ravel(getattr(geom, name)), value)
+    assert geoms.copied(scene.geoms[::-1]).tobytes() == records[::-1].tobytes()
