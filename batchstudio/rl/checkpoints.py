@@ -108,14 +108,20 @@ def _located(path: pathlib.Path) -> tuple[pathlib.Path, tuple[str, dict[str, Any
 
 def _weights(path: pathlib.Path) -> Any:
     """Returns the normaliser and the policy's weights, on the device."""
+    import tensorstore
     from brax.training import checkpoint
 
     try:
+        # Orbax abandons its other reads when one fails, and each then prints a traceback.
+        if (path / "manifest.ocdbt").exists():
+            base = {"driver": "file", "path": f"{path}/"}
+            stored = tensorstore.KvStore.open({"driver": "ocdbt", "base": base}).result()
+            for key in stored.list().result():
+                stored.read(key).result()
         normaliser, policy, *_ = checkpoint.load(str(path))
     except Exception as error:
-        cause = errors.describe(error).splitlines()[0][:160]
         raise errors.Error(
-            f"The checkpoint {path} is cut off or damaged ({cause}). "
+            f"The checkpoint {path} is cut off or damaged: its weights cannot be read. "
             "Copy it again, or give an earlier one."
         ) from error
     return jax.device_put(jax.tree.map(np.asarray, (normaliser, policy)))

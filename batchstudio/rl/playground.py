@@ -45,6 +45,11 @@ def load(
     if "njmax" in config and buffers.njmax:
         config.njmax = buffers.njmax
     _apply(name, config, settings)
+    if not 0 < config.sim_dt <= config.ctrl_dt:
+        raise errors.Error(
+            f"sim_dt must be above 0 and at most ctrl_dt, or {name} would take no physics step. "
+            f"They are {config.sim_dt} and {config.ctrl_dt}."
+        )
     try:
         with contextlib.redirect_stdout(sys.stderr):
             env: Any = registry.load(name, config)

@@ -26,6 +26,8 @@ class _Function(Actor):
 
 def resolve(policy: Any, env: Env, stochastic: bool) -> Actor:
     """Returns the policy that is named. None is the task's own controller, or else `zero`."""
+    if isinstance(policy, str) and policy.endswith(".py"):
+        raise errors.Error(f"Name the function in that file too: --policy {policy}:function.")
     if _is_folder(policy):
         return CheckpointPolicy(pathlib.Path(policy).expanduser(), env.action_size, stochastic)
     policy = getattr(env, "controller", "zero") if policy is None else policy

@@ -50,6 +50,7 @@ class Batch:
             self._program = program = Program(task, num_envs)
             capacity = memory.capacity(history, dt)
             row_bytes = program.channels.row_bytes + program.resume.row_bytes
+            memory.check_buffers(num_envs * program.state_bytes, task.buffers)
             memory.check(num_envs, capacity, dt, row_bytes, program.state_bytes)
             compile_ = self._lower(program, capacity)
         self.release()

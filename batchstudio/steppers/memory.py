@@ -9,6 +9,7 @@ import psutil
 
 from batchstudio import errors
 from batchstudio.history import state
+from batchstudio.steppers.engine import Buffers
 
 # A step holds the state that it reads, the one that it builds, and the solver's arrays.
 _STATES_PER_STEP = 3
@@ -46,6 +47,16 @@ def check(num_envs: int, rows: int, dt: float, row_bytes: int, state_bytes: int)
         f"{size_text(num_envs * per_env)} of memory ({size_text(num_envs * rows * row_bytes)} for "
         f"the ring), but {jax.devices()[0].device_kind} has {size_text(free)} free. {fix}"
     )
+
+
+def check_buffers(state_bytes: int, buffers: Buffers) -> None:
+    """Refuses a batch whose step does not fit, where the user has chosen its buffers' sizes."""
+    given = [f"--{name}" for name, size in vars(buffers).items() if size]
+    if given and _STATES_PER_STEP * state_bytes > free_bytes():
+        raise errors.Error(
+            f"A step needs {size_text(_STATES_PER_STEP * state_bytes)} of memory, but "
+            f"{size_text(free_bytes())} is free. Lower {', '.join(given)} or --num-envs."
+        )
 
 
 def check_least(num_envs: int, model: Any) -> None:

@@ -74,7 +74,8 @@ def lacking(error: NotImplementedError) -> errors.Error:
     """Returns our error for a model that MJX has refused."""
     feature = engine.feature_in(error)
     fix = "Try --backend=warp, which has it" if _IN_WARP.search(feature) else "C MuJoCo has it"
+    change = 'use solver="Newton" or "CG"' if "mjSOL" in feature else "take it out of the model"
     return errors.Error(
         f"The model uses a feature that the mjx backend lacks: {feature}. {fix}. "
-        "To run on MJX, take it out of the model."
+        f"To run on MJX, {change}."
     )

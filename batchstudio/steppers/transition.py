@@ -67,7 +67,7 @@ def step(
 ) -> Carry:
     """Steps an env, with what the user holds in place of its own inputs."""
     key, policy_key = jax.random.split(carry.key)
-    with _blamed("The policy"):
+    with _blamed("The policy", " A policy is fn(obs, rng) -> action, for one env."):
         action = jnp.asarray(task.policy.act(params, carry.state.obs, policy_key), float)
     if action.shape != carry.action.shape:
         raise errors.Error(
@@ -231,7 +231,7 @@ def _check_same(before: Any, after: Any) -> None:
 
 
 @contextlib.contextmanager
-def _blamed(who: str) -> Iterator[None]:
+def _blamed(who: str, hint: str = "") -> Iterator[None]:
     """Turns an exception in the user's code into an `Error` that gives their line."""
     try:
         yield
@@ -243,4 +243,4 @@ def _blamed(who: str) -> Iterator[None]:
         own = [f for f in frames[1:] if not f.filename.startswith(libraries)]
         place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
         cause = errors.describe(error).splitlines()[0]
-        raise errors.Error(f"{who} failed{place}: {cause}") from error
+        raise errors.Error(f"{who} failed{place}: {cause}{hint and f'.{hint}'}") from error

@@ -41,6 +41,7 @@ class Switcher(plugin.SimPlugin):
         self._wanted = None if policy.newest_wanted else policy.path
         self._pending: concurrent.futures.Future[CheckpointsSnapshot] | None = None
         self._due = 0.0
+        self._failed: tuple[object, str] = None, ""
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_choice(self, event: CheckpointEvent) -> None:
@@ -56,15 +57,23 @@ class Switcher(plugin.SimPlugin):
             self._due = time.monotonic() + _POLL_SECONDS
 
     def _look(self, wanted: pathlib.Path | None) -> CheckpointsSnapshot:
-        """One that fails is tried again, as it may be a copy that has not yet all arrived."""
+        """One that fails is tried again when it grows: it may be a copy that is still arriving."""
         policy, problem = self._policy, ""
         offered = tuple(checkpoints.complete_in(policy.folder))
         target = wanted or (offered[-1] if offered else policy.path)
         if target != policy.path:
             try:
-                policy.load(target)
+                version = target, sum(file.stat().st_size for file in target.rglob("*"))
+            except OSError:
+                version = object()
+            try:
+                if version == self._failed[0]:
+                    problem = self._failed[1]
+                else:
+                    policy.load(target)
             except errors.Error as error:
                 problem = str(error)
+                self._failed = version, problem
         return CheckpointsSnapshot(offered, policy.path, wanted is None, problem)
 
 

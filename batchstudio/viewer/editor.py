@@ -33,6 +33,13 @@ class SteerEvent(messages.Event):
     command: np.ndarray
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class PullSnapshot(messages.Snapshot):
+    """The `MjvPerturb` of a Ctrl-drag, or None once it has ended."""
+
+    perturb: Any
+
+
 @dataclasses.dataclass(frozen=True)
 class HandBackEvent(messages.Event):
     """Lets go of all that is held on the selected env."""
@@ -45,6 +52,7 @@ class Editor(plugin.SimPlugin):
         position: The selected env.
         held: Its inputs that are the user's, by their names in `Hand`.
         stale: Whether the data must be filled again, though the row is the same.
+        pull: The drag that is going on, if any.
     """
 
     def __init__(self, player: Player, model: Any, data: Any) -> None:
@@ -53,6 +61,7 @@ class Editor(plugin.SimPlugin):
         self.position = 0
         self.held: dict[str, np.ndarray] = {}
         self.stale = True
+        self.pull: Any = None
         self._dressed: int | None = None
         self._seen = self._parts()
         self._steering: SteerEvent | None = None
@@ -91,6 +100,15 @@ class Editor(plugin.SimPlugin):
     @messages.handler(priority=STEP_PRIORITY + 1)
     def _on_step(self, _: messages.StepEvent) -> None:
         self._absorb()
+        if self.pull is not None and not self._player.paused:
+            # The drag is a spring. Worked out at the window's pace, it would fling the body.
+            self._data.xfrc_applied = 0.0
+            mujoco.mjv_applyPerturbForce(self._model, self._data, self.pull)
+            self._push(self._data.xfrc_applied.copy())
+
+    @messages.handler(priority=messages.Priority.LIBRARY)
+    def _on_pull(self, snapshot: PullSnapshot) -> None:
+        self.pull = snapshot.perturb
 
     @messages.handler(priority=messages.Priority.INTERNAL + 1)
     def _on_state(self, event: messages.StateEvent) -> None:
@@ -110,13 +128,10 @@ class Editor(plugin.SimPlugin):
         """Studio sends the window's forces on every frame: while paused, a row's own."""
         if snapshot.state_sig != _XFRC or snapshot.state.size != self._data.xfrc_applied.size:
             return False
-        if hash(snapshot.state.tobytes()) in self._echoes:
+        if self.pull is not None or hash(snapshot.state.tobytes()) in self._echoes:
             return True
         if snapshot.state.any() or "xfrc_applied" in self.held:
-            xfrc = snapshot.state.reshape(-1, 6).copy()
-            self._data.xfrc_applied = self._seen["xfrc_applied"] = xfrc
-            self._hold(self.held | {"xfrc_applied": xfrc})
-            self.stale = True
+            self._push(snapshot.state.reshape(-1, 6).copy())
         return True
 
     @messages.handler(priority=messages.Priority.LIBRARY)
@@ -141,6 +156,11 @@ class Editor(plugin.SimPlugin):
 
     def _parts(self) -> dict[str, np.ndarray]:
         return {part: np.array(getattr(self._data, part)) for part in (*STATE, *FORCES, "ctrl")}
+
+    def _push(self, xfrc: np.ndarray) -> None:
+        self._data.xfrc_applied = self._seen["xfrc_applied"] = xfrc
+        self._hold(self.held | {"xfrc_applied": xfrc})
+        self.stale = True
 
     def _steer(self) -> None:
         if self._steering is not None and self._steering.position == self.position:

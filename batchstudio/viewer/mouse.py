@@ -9,6 +9,7 @@ from mujoco.studio import ux, viewer_utils
 
 from batchstudio.viewer.camera import Screen
 from batchstudio.viewer.controls import Controls
+from batchstudio.viewer.editor import PullSnapshot
 
 # A press that travels further than this, in pixels, is a drag of the camera.
 _CLICK_SLACK = 4.0
@@ -24,6 +25,7 @@ class Mouse:
         self._imgui = imgui
         self._controls = controls
         self._pressed_at: np.ndarray | None = None
+        self._pulling = False
 
     def before_studio(self, screen: Screen) -> None:
         imgui = self._imgui
@@ -43,6 +45,12 @@ class Mouse:
         # Studio misses the end of a drag that is let go over a panel.
         if not imgui.IsAnyMouseDown():
             self._viewer.perturb.active = 0
+
+    def after_studio(self) -> None:
+        perturb = self._viewer.perturb
+        if perturb.active or self._pulling:
+            self._pulling = bool(perturb.active)
+            self._viewer.send_to_sim(PullSnapshot(copy.copy(perturb) if perturb.active else None))
 
     def in_studios_place(self, screen: Screen) -> None:
         """Does what Studio's app would. Its own code reads only its own ImGui."""

@@ -136,7 +136,11 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_reload(self, _: messages.HotReloadEvent) -> None:
-        self._player.lockstep = guard.handles(self.handle._sim_plugins.plugins, *_STEP_EVENTS)
+        self._controlled = guard.handles(self.handle._sim_plugins.plugins, *_STEP_EVENTS)
+
+    @messages.handler(priority=messages.Priority.CRITICAL)
+    def _on_pre_step(self, _: messages.PreStepEvent) -> None:
+        self._player.lockstep = self._controlled or self.editor.pull is not None
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_overlays(self, snapshot: OverlaysSnapshot) -> None:

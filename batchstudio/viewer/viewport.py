@@ -93,7 +93,7 @@ class Viewport:
         """Labels each env at its feet: over its head, the label would be on the env behind."""
         controls, em, paint = self._controls, ui.em, ui.scene_painter()
         stands = np.array([self._stand(env) + offset for env, offset in offsets.items()])
-        pixels = self._camera.project(stands, screen) + np.array([0.0, 1.2 * em])
+        pixels = self._camera.project(stands, screen) + np.array([0.0, 0.3 * em])
         for env, (x, y), stray in zip(offsets, pixels, screen.strays(pixels), strict=True):
             if stray > 1:
                 continue

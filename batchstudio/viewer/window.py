@@ -167,6 +167,7 @@ class Window(plugin.ViewerPlugin):
     def _after_gui(self, _: messages.HostGuiEvent) -> None:
         screen = self._screen()
         if self._parts is not None:
+            self._parts.mouse.after_studio()
             self._parts.viewport.draw(self._ui, screen, self._ui.imgui.GetIO().DeltaTime)
         if self._notice and time.monotonic() < self._notice_until:
             viewport.announce(self._ui, screen, self._notice)

@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from batchstudio import api, cli
+from batchstudio import cli
+from batchstudio.viewer import hosts
 from tests.support import compiles
 from tests.support.running import Command
 
@@ -25,7 +26,8 @@ FILES = {
     "pair.xml": BODY.format("", '<geom type="box" size="1 1 1"/>' + CYLINDER),
     "flex.xml": BODY.format("", ROPE),
     "ball.xml": BODY.format("", '<body><joint/><geom size="1"/></body>'),
-    "mine.py": "def wide(obs, rng):\n    return obs\n",
+    "mine.py": "def wide(obs, rng):\n    return obs\ndef pair(obs, rng):\n    return obs, {}\n",
+    "pgs.xml": BODY.format('<option solver="PGS"/>', '<body><joint/><geom size="1"/></body>'),
     "typo.py": "def (",
 }
 
@@ -37,7 +39,7 @@ def viewed(monkeypatch, tmp_path):
         (tmp_path / name).write_text(text)
     monkeypatch.chdir(tmp_path)
     calls = []
-    monkeypatch.setattr(api, "view", lambda sim, **window: calls.append((sim, window)))
+    monkeypatch.setattr(hosts, "run", lambda feed, window: calls.append((feed._source, window)))
     return calls
 
 
@@ -66,6 +68,12 @@ def viewed(monkeypatch, tmp_path):
         ("--env cartpole --policy mine.py:wide", "shape (4,), but cartpole takes (1,)"),
         ("--env cartpole --policy mine.py:wid", "Did you mean 'wide'?"),
         ("--env cartpole --policy randon", "Did you mean 'random'?"),
+        ("--env cartpole --policy mine.py", "mine.py:function"),
+        ("--env cartpole --policy mine.py:pair", "A policy is fn(obs, rng) -> action"),
+        ("--env pgs.xml", 'use solver="Newton"'),
+        ("--env CartpoleBalance --set ctrl_dt=0.001", "at most ctrl_dt"),
+        ("--env CartpoleBalance --set sim_dt=0", "sim_dt must be above 0"),
+        ("--env ball.xml --backend warp --naconmax 2000000000", "Lower --naconmax"),
         ("--backend mjz", "Did you mean 'mjx'?"),
         ("--viewer studio", "no display"),
         ("--overlays command,comet", "Unknown overlay 'comet'"),
@@ -99,7 +107,7 @@ def test_options_take_either_spelling(viewed):
     assert "jit(step)" in compiled
     assert (sim.history.num_envs, sim.history.steps) == (3, range(4, 10))
     assert [episode.steps[-1] for episode in sim.history.episodes()[::3]] == [4, 6, 8]
-    assert window == {"viewer": "web", "port": None, "public": False, "overlays": ()}
+    assert (window.viewer, window.port, window.public, window.overlays) == ("web", None, False, ())
 
 
 def test_help_and_the_import_load_no_engine():
@@ -128,7 +136,8 @@ def test_bench_prints_json_with_every_figure():
     figures = {figure["key"]: figure for figure in report["figures"]}
     absent = figures.pop("throughput_gpu" if report["device"] == "cpu" else "throughput_cpu")
     assert (absent["ratio"], absent["met"]) == ("not measured", None)
-    assert figures.pop("throughput_warp")["ratio"] == "not measured"
+    for key in ("throughput_warp", "frame_rate"):
+        assert figures.pop(key)["ratio"] == "not measured"
     assert {"contacts", "contacts_10x", "checkpoint"} < set(figures)
     assert {"fetch", "fetch_10x_envs", "bytes_held", "bytes_resuming", "first_frame"} < set(figures)
     for figure in figures.values():

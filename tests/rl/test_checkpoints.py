@@ -122,11 +122,8 @@ def test_the_window_follows_training_and_passes_over_what_is_half_written(tmp_pa
 
 
 def cut_the_weights(path):
-    largest = max(
-        (f for f in path.rglob("*") if f.is_file()),
-        key=lambda f: f.stat().st_size * (f.parent.name == "d"),
-    )
-    largest.write_bytes(largest.read_bytes()[:100])
+    for file in path.rglob("*/d/*"):
+        file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
 
 
 @pytest.mark.parametrize(
@@ -141,13 +138,14 @@ def cut_the_weights(path):
         ({}, cut_the_weights, "cut off or damaged"),
     ],
 )
-def test_a_bad_checkpoint_is_refused_before_the_compile(tmp_path, saved, damage, message):
+def test_a_bad_checkpoint_is_refused_before_the_compile(tmp_path, caplog, saved, damage, message):
     save(tmp_path, 1, **saved)
     if damage:
         damage(tmp_path / "000000000001")
     with compiles.counted() as compiled, pytest.raises(bs.Error, match=message):
         bs.Simulation("cartpole", policy=tmp_path)
     assert "jit(step)" not in compiled
+    assert "Event loop" not in caplog.text
 
 
 def test_braxs_own_loader_fails_on_its_own_checkpoint(tmp_path):

@@ -177,7 +177,8 @@ class Own(plugin.ViewerPlugin):
     @messages.handler
     def draw(self, _: messages.BuildGuiEvent):
         ball, green = mujoco.MjvGeom(), np.array([0, 1, 0, 1], np.float32)
-        mujoco.mjv_initGeom(ball, 2, np.full(3, .1), np.array([.4, 0, .1]), np.eye(3).ravel(), green)
+        size, place = np.full(3, .1), np.array([.4, 0, .1])
+        mujoco.mjv_initGeom(ball, 2, size, place, np.eye(3).ravel(), green)
         self.viewer.extra_geoms[:] = [ball]
         self.submit_hosted_gui("Hosted", lambda: imgui.Button("Press"))
         self.submit_hosted_gui("Broken", lambda: 1 / 0)
