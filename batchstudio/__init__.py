@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from batchstudio.errors import Error
     from batchstudio.history.frame import Frame
     from batchstudio.history.history import Episode, History
+    from batchstudio.steppers.launchers import Launcher
 
 __all__ = [
     "Episode",
     "Error",
     "Frame",
     "History",
+    "Launcher",
     "Simulation",
     "apply_workarounds",
     "overlays",
@@ -30,6 +32,7 @@ _HOMES = {
     "Error": "errors",
     "Frame": "history.frame",
     "History": "history.history",
+    "Launcher": "steppers.launchers",
     "Simulation": "api",
     "apply_workarounds": "api",
     "plugins": "api",

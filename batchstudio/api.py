@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.history import History, store_of
@@ -15,9 +16,11 @@ from batchstudio.rl import brax_faults, policies, tasks
 from batchstudio.rl.checkpoints import CheckpointPolicy
 from batchstudio.rl.model_task import ModelTask
 from batchstudio.steppers import backends, compiling, devices, warp_faults
+from batchstudio.steppers import launchers as launching
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.engine import Buffers
 from batchstudio.steppers.env import Channels, Policy, Task
+from batchstudio.steppers.launchers import Launcher
 from batchstudio.steppers.randomised import Randomised, Randomize
 from batchstudio.viewer.feed import Feed, Run
 from batchstudio.viewer.options import WindowOptions
@@ -125,6 +128,16 @@ class Simulation:
         """
         self._batch.rewind(step)
 
+    def launch(
+        self, launchers: Iterable[Launcher] | None = None, envs: Iterable[int] | None = None
+    ) -> None:
+        """Fires launchers, or else the model's own, by changing `qvel` in the newest row."""
+        model = self._batch.store.origin.models.nominal
+        given = launching.of_model(model) if launchers is None else launchers
+        if not (checked := launching.checked(model, given)):
+            raise errors.Error("There is no launcher to fire. Give a list of bs.Launcher.")
+        launching.fire(self._batch, checked, np.unique(self._history._positions(envs)))
+
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Acts with another checkpoint of the same network from the next step, without a compile.
 
@@ -150,6 +163,7 @@ def view(
     plugins: Iterable[Any] = (),
     hot_reload: str = "",
     minimal: bool = False,
+    launchers: Iterable[Launcher] = (),
 ) -> None:
     """Shows a simulation or a history, until the window is closed or Ctrl-C is pressed.
 
@@ -159,16 +173,18 @@ def view(
             suits the display.
         port: The web viewer's port. Left out, the first free one from 8080.
         public: Opens the web viewer to the network. It has no login.
-        overlays: The overlays that are on at the start.
+        overlays: The overlays that are on at the start, and any `setting=value`.
         plugins: Studio plugins to run beside ours: instances, classes or the paths of files.
         hot_reload: What to load again when it is saved: `all`, `plugins`, `model` or class names.
         minimal: Leaves out all but the scene, the timeline and the plugins' panels.
+        launchers: What the F key fires, beside those in the model.
     """
     # Studio and ImGui are loaded only by those who open a window.
     from batchstudio.viewer import hosts
 
     feed = SourceFeed(source)
-    options = WindowOptions(viewer, port, public, overlays, plugins, hot_reload, minimal)
+    launchers = launching.checked(feed.first().store.origin.models.nominal, launchers)
+    options = WindowOptions(viewer, port, public, overlays, plugins, hot_reload, minimal, launchers)
     hosts.run(feed, hosts.prepare(options))
 
 

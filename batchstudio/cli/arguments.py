@@ -99,7 +99,11 @@ def add_window(parser: Parser) -> None:
     add("--viewer", metavar="|".join(VIEWERS), help="auto picks the one that suits the display")
     add("--port", type=int, metavar="P", help="of the web viewer (default: first free from 8080)")
     add("--public", action="store_true", help="open the web viewer to the network, with no login")
-    add("--overlays", metavar="A,B", help="those that start switched on (default: command)")
+    add(
+        "--overlays",
+        metavar="A,B",
+        help="those that start on (default: command), and SETTING=VALUE",
+    )
     add("--plugins", metavar="A.py,B.py", help="files with Studio plugins")
     add(
         "--hot-reload",

@@ -45,6 +45,10 @@ class Models:
         """Returns the model of the env with that index in the whole batch."""
         return self._made(env) if self.fields else self.nominal
 
+    def value(self, name: str, env: int) -> Any:
+        """Returns one field of an env's model, without making that model."""
+        return self.fields[name][env] if name in self.fields else _get(self.nominal, name)
+
     def dress(self, model: Any, env: int, but: Collection[str] = ()) -> None:
         """Gives a copy of the nominal model one env's own values, except those named."""
         own = {name: values[env] for name, values in self.fields.items() if name not in but}

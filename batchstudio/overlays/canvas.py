@@ -1,24 +1,37 @@
 """What overlays draw on. It knows no renderer."""
 
-import itertools
-from collections.abc import Sequence
-from typing import NamedTuple
+import dataclasses
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-Rgba = Sequence[float]
+from batchstudio import errors
+from batchstudio.overlays.settings import Settings
+
+ARROW, TUBE, WIRE, SPHERE, GEOM = range(5)
+# A wire is a tube so thin that a host may give it any cross-section.
+_KINDS = ("arrow", "tube", "tube", "sphere", "geom")
+_SHAPE = np.dtype(
+    [
+        *(("kind", int), ("start", float, 3), ("end", float, 3), ("radius", float)),
+        *(("rgba", float, 4), ("geom", int), ("mat", float, (3, 3))),
+    ]
+)
 
 
-class Shape(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shape:
     """One shape, in the env's world frame and in metres.
 
     Attributes:
-        kind: `arrow`, `tube` or `sphere`.
-        start: Where it begins, or a sphere's centre.
-        end: Where it ends: an arrow's tip, or a sphere's centre again.
+        kind: `arrow`, `tube`, `sphere`, or `geom` for a copy of one of the model's geoms.
+        start: Where it begins, or the centre of a sphere or geom.
+        end: Where it ends: an arrow's tip, or that centre again.
         radius: Of the shaft, or of the sphere.
         rgba: Its colour, from 0 to 1.
+        geom: The id of the geom that is copied, or -1.
+        mat: That copy's `[3, 3]` orientation.
     """
 
     kind: str
@@ -26,32 +39,74 @@ class Shape(NamedTuple):
     end: np.ndarray
     radius: float
     rgba: tuple[float, ...]
+    geom: int
+    mat: np.ndarray
 
 
 class Canvas:
-    """Collects shapes.
+    """Collects shapes. Each call draws one, or many if it is given arrays with a leading axis."""
 
-    Attributes:
-        shapes: What has been drawn, in order.
-        geom_rgba: `[ngeom, 4]` colours for the model's geoms, or None if no overlay recolours.
-    """
+    def __init__(self, model: Any = None, settings: Settings | None = None) -> None:
+        self._model = model
+        self._settings = settings or Settings()
+        self._blocks: list[np.ndarray] = []
+        self._looks: dict[str, np.ndarray] = {}
+        self._notes: list[str] = []
 
-    def __init__(self) -> None:
-        self.shapes: list[Shape] = []
-        self.geom_rgba: np.ndarray | None = None
+    @property
+    def shapes(self) -> list[Shape]:
+        """What has been drawn, in order."""
+        return [
+            Shape(_KINDS[kind], start.copy(), end.copy(), radius, tuple(rgba.tolist()), geom, mat)
+            for kind, start, end, radius, rgba, geom, mat in table_of(self).tolist()
+        ]
 
-    def arrow(self, start: ArrayLike, end: ArrayLike, radius: float, rgba: Rgba) -> None:
-        self._add("arrow", start, end, radius, rgba)
+    @property
+    def geom_rgba(self) -> np.ndarray | None:
+        """`[ngeom, 4]` colours for the model's geoms, or None if no overlay recolours."""
+        return self._looks.get("geom_rgba")
 
-    def sphere(self, centre: ArrayLike, radius: float, rgba: Rgba) -> None:
-        self._add("sphere", centre, centre, radius, rgba)
+    def arrow(self, start: ArrayLike, end: ArrayLike, radius: ArrayLike, rgba: ArrayLike) -> None:
+        self._add(ARROW, start, end, radius, rgba)
 
-    def path(self, points: ArrayLike, radius: float, rgba: Rgba) -> None:
+    def tube(self, start: ArrayLike, end: ArrayLike, radius: ArrayLike, rgba: ArrayLike) -> None:
+        self._add(TUBE, start, end, radius, rgba)
+
+    def sphere(self, centre: ArrayLike, radius: ArrayLike, rgba: ArrayLike) -> None:
+        self._add(SPHERE, centre, centre, radius, rgba)
+
+    def path(self, points: ArrayLike, radius: ArrayLike, rgba: ArrayLike) -> None:
         """Draws tubes through `[n, 3]` points."""
-        for start, end in itertools.pairwise(np.array(points, float)):
-            self.shapes.append(Shape("tube", start, end, radius, tuple(rgba)))
+        points = np.asarray(points, float)
+        self._add(TUBE, points[:-1], points[1:], radius, rgba)
 
-    def _add(self, kind: str, start: ArrayLike, end: ArrayLike, radius: float, rgba: Rgba) -> None:
-        # Copied, since a point is often a view into an `MjData` that is about to be reused.
-        ends = np.array(start, float), np.array(end, float)
-        self.shapes.append(Shape(kind, *ends, float(radius), tuple(rgba)))
+    def recolour(self, geoms: ArrayLike, rgba: ArrayLike) -> None:
+        """Paints geoms, given by ids or by a mask, in place of their colours and materials."""
+        self._look("geom_rgba")[np.asarray(geoms)] = rgba
+        self._look("geom_matid")[np.asarray(geoms)] = -1
+
+    def _look(self, field: str) -> np.ndarray:
+        """Returns a copy of a field of the model, which hosts draw in place of the model's."""
+        if field not in self._looks:
+            self._looks[field] = getattr(self._model, field).copy()
+        return self._looks[field]
+
+    def _add(self, kind: int, start: Any, end: Any, radius: Any, rgba: Any, **more: Any) -> None:
+        leading = np.broadcast_shapes(np.shape(start), np.shape(end))
+        if leading[-1:] != (3,) or np.shape(rgba)[-1:] != (4,):
+            raise errors.Error(
+                f"A point has 3 numbers and a colour 4, not shapes {leading} and {np.shape(rgba)}."
+            )
+        block = np.zeros(leading[:-1], _SHAPE)
+        block["kind"], block["start"], block["end"], block["geom"] = kind, start, end, -1
+        block["radius"], block["rgba"] = radius, rgba
+        for name, value in more.items():
+            block[name] = value
+        self._blocks.append(block.ravel())
+
+
+def table_of(canvas: Canvas) -> np.ndarray:
+    """Returns all of a canvas's shapes as one structured array, for a host."""
+    # As bytes, since joining structured arrays spends most of its time comparing their types.
+    joined = np.concatenate([np.zeros(0, np.uint8), *(b.view(np.uint8) for b in canvas._blocks)])
+    return joined.view(_SHAPE)

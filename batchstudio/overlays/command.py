@@ -4,11 +4,13 @@ import math
 
 import mujoco
 import numpy as np
+from numpy.typing import ArrayLike
 
 from batchstudio.history.frame import Frame
 from batchstudio.overlays import subject
-from batchstudio.overlays.canvas import Canvas, Rgba
+from batchstudio.overlays.canvas import Canvas
 
+SHAPES = ((2,), (3,))
 COMMANDED = (0.1, 0.85, 0.2, 1.0)
 ACHIEVED = (0.15, 0.45, 1.0, 1.0)
 
@@ -19,8 +21,8 @@ _ARC_SEGMENT = math.radians(12)
 
 def draw(frame: Frame, canvas: Canvas) -> None:
     """Draws a `command` channel of (vx, vy, yaw rate) or (vx, vy), in the torso's heading."""
-    command = frame.channels.get("command")
-    if command is None or command.shape not in ((2,), (3,)) or not np.isfinite(command).all():
+    command = frame.channels.get("command", np.zeros(0))
+    if command.shape not in SHAPES or not np.isfinite(command).all():
         return
     model, data = frame.model, frame.data
     torso = subject.torso(model)
@@ -43,7 +45,7 @@ def draw(frame: Frame, canvas: Canvas) -> None:
 
 
 def _arc(
-    canvas: Canvas, centre: np.ndarray, heading: float, turn: float, size: float, rgba: Rgba
+    canvas: Canvas, centre: np.ndarray, heading: float, turn: float, size: float, rgba: ArrayLike
 ) -> None:
     """Draws a level arc from straight ahead through `turn` radians, with a bead on its end."""
     if abs(turn) < 0.02:

@@ -3,7 +3,9 @@
 import pathlib
 from typing import Any
 
+import jax
 import mujoco
+from mujoco import mjx
 
 from batchstudio import errors
 from batchstudio.steppers import backends, engine, quiet
@@ -18,7 +20,9 @@ class Physics:
         start: The `mjx.Data` at `qpos0` or the keyframe, without derived quantities.
     """
 
-    def __init__(self, model: Any, backend: str, keyframe: str | None = None) -> None:
+    def __init__(
+        self, model: Any, backend: str, keyframe: str | None = None, substeps: int = 1
+    ) -> None:
         adapter = backends.named(backend)
         engine.check_moves(model)
         start = mujoco.MjData(model)
@@ -26,12 +30,19 @@ class Physics:
             mujoco.mj_resetDataKeyframe(model, start, _keyframe_id(model, keyframe))
         self.mj_model = model
         self._mjx_model, self.start = adapter.put(model, start)
-        self.dt = float(model.opt.timestep)
+        self._substeps = substeps
+        self.dt = float(model.opt.timestep) * substeps
         self.action_size = int(model.nu)
 
     @property
     def mjx_model(self) -> Any:
         return self._mjx_model
+
+    def advance(self, data: Any) -> Any:
+        """Takes the physics steps of one step."""
+        return jax.lax.scan(
+            lambda data, _: (mjx.step(self.mjx_model, data), None), data, length=self._substeps
+        )[0]
 
 
 def built_in_model(name: str) -> Any:

@@ -5,12 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from mujoco import mjx
 
 from batchstudio.rl import gait, physics
 from batchstudio.steppers.env import State
 
-_SUBSTEPS = 4
 _COMMAND_LOW = np.array([-0.3, -0.25, -0.9])
 _COMMAND_HIGH = np.array([0.8, 0.25, 0.9])
 _COMMAND_SECONDS = 4.0
@@ -35,8 +33,7 @@ class Quadruped(physics.Physics):
     controller = staticmethod(gait.trot)
 
     def __init__(self, backend: str = "mjx") -> None:
-        super().__init__(physics.built_in_model("quadruped"), backend, keyframe="stand")
-        self.dt *= _SUBSTEPS
+        super().__init__(physics.built_in_model("quadruped"), backend, keyframe="stand", substeps=4)
 
     def randomize(self, model: Any, rng: jax.Array) -> tuple[Any, Any]:
         """Draws the friction of each foot, and the mass of the torso."""
@@ -82,10 +79,7 @@ class Quadruped(physics.Physics):
         shove = jnp.where(begins, (weak + (strong - weak) * strength) * direction, applied[:2])
         applied = applied.at[:2].set(jnp.where(left > 0, shove, 0.0))
 
-        data = state.data.replace(ctrl=action, qfrc_applied=applied)
-        data, _ = jax.lax.scan(
-            lambda data, _: (mjx.step(self.mjx_model, data), None), data, length=_SUBSTEPS
-        )
+        data = self.advance(state.data.replace(ctrl=action, qfrc_applied=applied))
 
         changes = command_draw < self.dt / _COMMAND_SECONDS
         info = {

@@ -11,15 +11,17 @@ import mujoco
 
 from batchstudio import errors
 from batchstudio.rl import physics, playground, references
+from batchstudio.rl.arm import Arm
 from batchstudio.rl.cartpole import Cartpole
 from batchstudio.rl.model_task import ModelTask
+from batchstudio.rl.pile import Pile
 from batchstudio.rl.quadruped import Quadruped
 from batchstudio.steppers import backends
 from batchstudio.steppers.engine import Buffers
 from batchstudio.steppers.env import ENV_MEMBERS, Env
 from batchstudio.steppers.randomised import Randomize
 
-BUILT_IN: dict[str, Any] = {"quadruped": Quadruped, "cartpole": Cartpole}
+BUILT_IN: dict[str, Any] = {"quadruped": Quadruped, "cartpole": Cartpole, "arm": Arm, "pile": Pile}
 
 
 @dataclasses.dataclass(frozen=True)

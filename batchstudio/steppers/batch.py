@@ -110,6 +110,13 @@ class Batch:
             self.store.amend(blocks)
             self._wake()
 
+    def end_episodes(self, envs: np.ndarray) -> None:
+        """Truncates some envs' episodes at the newest row, so that their next step starts anew."""
+        with self.store.lock:
+            rows = self.store.request(np.array([self.store.steps[-1]]), envs).result()[0]
+            cut = rows["truncated"] | ~rows["done"]
+            self.amend(envs, {"done": np.ones(len(envs), bool), "truncated": cut})
+
     def prepare_options(self, opt: Any) -> Callable[[], None]:
         """Makes ready to step with another `MjOption`. The batch may step on meanwhile.
 

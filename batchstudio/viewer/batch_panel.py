@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from batchstudio import overlays
 from batchstudio.viewer import checkpoints, status, widgets
 from batchstudio.viewer.controls import Controls
 from batchstudio.viewer.widgets import Widgets
@@ -19,9 +18,6 @@ def draw(ui: Widgets, controls: Controls) -> None:
     _unhealthy(ui, controls)
     _readout(ui, controls)
     controls.steering.draw(ui, controls.report.held)
-    ui.heading("Overlays")
-    for name in overlays.names():
-        controls.switch_overlay(name, ui.checkbox(name, name, name in controls.overlays))
     ui.heading("Help")
     if ui.button("Keys and mouse (F1)"):
         controls.toggle_help()

@@ -58,7 +58,12 @@ class Camera:
         self._glide[:] = 0
         self._seen = None
 
-    def follow(self, target: np.ndarray, slack: float, screen: Screen, seconds: float) -> None:
+    def centre(self, target: np.ndarray, screen: Screen) -> None:
+        """Glides until a point is in the middle of the clear part of the screen."""
+        middle = np.array([screen.width, screen.height]) / 2
+        self._glide = target + self._pan(middle, screen) - self._viewer.camera.lookat
+
+    def follow(self, target: np.ndarray, slack: float, screen: Screen) -> None:
         """Glides to a target that has moved by over `slack` metres and is leaving the screen.
 
         A target that stays put is left alone, so the user can look away from it.
@@ -71,8 +76,10 @@ class Camera:
         if np.linalg.norm(target - self._seen) > slack:
             self._seen = target
             if screen.strays(self.project(target[None], screen))[0] > 0.85:
-                centre = np.array([screen.width, screen.height]) / 2
-                self._glide = target + self._pan(centre, screen) - camera.lookat
+                self.centre(target, screen)
+
+    def glide(self, seconds: float) -> None:
+        camera = self._viewer.camera
         if np.linalg.norm(self._glide) > 0.002 * camera.distance:
             move = self._glide * -math.expm1(-seconds / _GLIDE_SECONDS)
             camera.lookat[:] += move

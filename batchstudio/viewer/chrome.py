@@ -14,7 +14,7 @@ from batchstudio.viewer.widgets import Widgets
 Rect = tuple[float, float, float, float]
 
 TIMELINE, TIMELINE_EMS = "batchstudio.timeline", 7.2
-_LEFT_EMS, _RIGHT_EMS, _STATUS_EMS = 15.5, 19.0, 1.6
+_LEFT_EMS, _RIGHT_EMS, _STATUS_EMS = 15.5, 16.5, 1.6
 # ImGuiDockNodeFlags_DockSpace, which is internal to ImGui and not in Studio's binding.
 _DOCK_SPACE = 1 << 10
 

@@ -45,10 +45,11 @@ class Renderer:
     def update(
         self, data: Any, camera: Any, options: Any, perturb: Any, view: Any, extra: Sequence[Any]
     ) -> None:
-        """Fills the scene. `view` is Studio's `BatchView` or None. `extra` goes with `data`."""
+        """Fills it. `view` is Studio's `BatchView` or None. `extra` records go with `data`."""
         scene = self.scene
         mujoco.mjv_updateScene(self.model, data, options, perturb, camera, _ALL, scene)
-        self._append(geoms.copied(extra))
+        for records in extra:
+            self._append(records)
         if view is None:
             return
         offset = view.offsets[view.active_sim]

@@ -5,11 +5,17 @@ from typing import Any
 
 from mujoco.studio import messages, sim, ux
 
+from batchstudio.history.history import History
+from batchstudio.overlays.registry import COLOUR_MODES, Choice
 from batchstudio.steppers import plugin as stepping
 from batchstudio.viewer.checkpoints import CheckpointEvent, CheckpointsSnapshot
 from batchstudio.viewer.grid import Grid
+from batchstudio.viewer.launch_pad import LaunchPad
+from batchstudio.viewer.options import WindowOptions
 from batchstudio.viewer.report import OverlaysSnapshot, Report
 from batchstudio.viewer.steering import Steering
+from batchstudio.viewer.tour import Tour
+from batchstudio.viewer.triggers import RestartEvent
 
 SPEEDS = (0.02, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, math.inf)
 HELP = "batchstudio.help"
@@ -22,23 +28,27 @@ class Controls:
         report: The sim thread's latest.
         follow: Whether the camera keeps the selected env in sight.
         complaint: What was wrong with the env number that the user typed, if anything.
+        shortage: The shapes that the viewer had no room for, if any.
         checkpoints: Where the policy is a checkpoint, it and those beside it.
     """
 
     def __init__(
-        self, viewer: Any, overlays: tuple[str, ...], report: Report, in_studios_app: bool
+        self, viewer: Any, options: WindowOptions, report: Report, in_studios_app: bool
     ) -> None:
         self.in_studios_app = in_studios_app
         self._viewer = viewer
         self.store = report.store
+        self.history = History(report.store)
         self.steppable = report.steppable
-        self.overlays = overlays
         self.report = report
         self.follow = True
         self.complaint = ""
         self.checkpoints: CheckpointsSnapshot | None = None
         self.steering = Steering(viewer)
-        viewer.send_to_sim(OverlaysSnapshot(overlays))
+        self.tour = Tour(viewer)
+        self.launch_pad = LaunchPad(viewer, self.store.origin.models.nominal, options.launchers)
+        self.shortage = ""
+        self.choose_overlays(options.overlays)
 
     def take(self, report: Report) -> None:
         self.report = report
@@ -81,11 +91,26 @@ class Controls:
         """Sets how many envs the grid holds."""
         self._show(self.selected, count, True)
 
-    def switch_overlay(self, name: str, on: bool) -> None:
-        if on != (name in self.overlays):
-            others = tuple(other for other in self.overlays if other != name)
-            self.overlays = (*others, name) if on else others
-            self._viewer.send_to_sim(OverlaysSnapshot(self.overlays))
+    @property
+    def colour_mode(self) -> str:
+        return next((name for name in self.overlays.names if name in COLOUR_MODES), "")
+
+    def choose_overlays(self, choice: Choice) -> None:
+        self.overlays = choice
+        self._viewer.send_to_sim(OverlaysSnapshot(choice))
+
+    def switch_overlay(self, name: str, on: bool | None = None) -> None:
+        """Switches it on or off, or with None to the other."""
+        if on != (was := name in self.overlays.names):
+            self.choose_overlays(self.overlays.switched(name, on=not was))
+
+    def next_colour_mode(self) -> None:
+        modes = ("", *COLOUR_MODES, "")
+        following = modes[modes.index(self.colour_mode) + 1]
+        self.switch_overlay(following or self.colour_mode, bool(following))
+
+    def restart(self, position: int | None) -> None:
+        self._viewer.send_to_sim(RestartEvent(position))
 
     def choose_checkpoint(self, choice: CheckpointEvent) -> None:
         self._viewer.send_to_sim(choice)

@@ -45,6 +45,14 @@ class HandBackEvent(messages.Event):
     """Lets go of all that is held on the selected env."""
 
 
+def refusal(player: Player) -> str:
+    """Returns why the row at the cursor cannot be edited, or nothing."""
+    if player.batch is None:
+        return "This history is only played, and cannot be edited."
+    past = player.cursor < player.store.steps[-1]
+    return "The past cannot be edited. Press Resume from here first." * past
+
+
 class Editor(plugin.SimPlugin):
     """Finds edits by comparing the data with what it last put there.
 
@@ -113,12 +121,8 @@ class Editor(plugin.SimPlugin):
     @messages.handler(priority=messages.Priority.INTERNAL + 1)
     def _on_state(self, event: messages.StateEvent) -> None:
         """Says why an edit from the window will come to nothing."""
-        batch, reason = self._player.batch, ""
-        if batch is None:
-            reason = "This history is only played, and cannot be edited."
-        elif self._in_the_past:
-            reason = "The past cannot be edited. Press Resume from here first."
-        elif event.state_sig == mujoco.mjtState.mjSTATE_CTRL and not batch.task.bare:
+        batch, reason = self._player.batch, refusal(self._player)
+        if batch and not batch.task.bare and event.state_sig == mujoco.mjtState.mjSTATE_CTRL:
             reason = "On a task, the policy owns ctrl."
         if reason:
             self.handle.send_to_viewer(NoticeEvent(reason))

@@ -1,20 +1,21 @@
-"""Puts shapes into a viewer's `extra_geoms`, beside those of other plugins."""
+"""Turns a canvas's shapes into `MjvGeom`s, all at once, as an array over the C structs."""
 
 import ctypes
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 import mujoco
 import numpy as np
 
-from batchstudio.overlays import Shape
+from batchstudio.overlays import canvas
 
-_TYPES = {
-    "arrow": int(mujoco.mjtGeom.mjGEOM_ARROW),
-    "tube": int(mujoco.mjtGeom.mjGEOM_CAPSULE),
-    "sphere": int(mujoco.mjtGeom.mjGEOM_SPHERE),
-}
-_ZERO, _UPRIGHT, _WHITE = np.zeros(3), np.eye(3).ravel(), np.ones(4, np.float32)
+_GEOM = mujoco.mjtGeom
+# By a shape's kind. A wire is a box, which has far fewer triangles than a capsule.
+_TYPES = np.array(
+    [_GEOM.mjGEOM_ARROW, _GEOM.mjGEOM_CAPSULE, _GEOM.mjGEOM_BOX, *[_GEOM.mjGEOM_SPHERE] * 2], int
+)
+_GLOW = 0.3
 # The C struct, up to the last field that we use.
 _INTS = "type dataid objtype objid category matid texid texuniform texcoord segid".split()  # noqa: SIM905
 _FLOATS = {"size": 3, "pos": 3, "mat": 9, "rgba": 4, "surface": 6}
@@ -28,44 +29,52 @@ _RECORD = np.dtype(
 )
 
 
-class Geoms:
-    """Reuses its `MjvGeom`s, since making one costs several times as much as changing one."""
+def of_shapes(model: Any, shapes: np.ndarray) -> np.ndarray:
+    """Returns records for a canvas's table. Shapes that are not finite are left out."""
+    kind, start, span = shapes["kind"], shapes["start"], shapes["end"] - shapes["start"]
+    length = np.sqrt(np.einsum("ij,ij->i", span, span))
+    arrow, straight = kind == canvas.ARROW, kind <= canvas.WIRE
+    made = np.frombuffer(bytearray(_blank() * len(shapes)), _RECORD)
+    made["type"], made["rgba"] = _TYPES[kind], shapes["rgba"]
+    made["pos"] = start + span * np.where(arrow, 0.0, 0.5)[:, None]
+    made["size"] = shapes["radius"][:, None]
+    # MuJoCo's renderers draw an arrow at half the length that it is given.
+    made["size"][straight, 2] = (length * np.where(arrow, 2.0, 0.5))[straight]
+    with np.errstate(all="ignore"):
+        made["mat"] = _turned_to(np.where(length[:, None] > 0, span / length[:, None], [0, 0, 1]))
 
-    def __init__(self) -> None:
-        self._pool: list[Any] = []
-        self._own: set[int] = set()
+    if len(copies := np.flatnonzero(kind == canvas.GEOM)):
+        ids = shapes["geom"][copies]
+        types, sizes = model.geom_type[ids], model.geom_size[ids]
+        round_ = (types == _GEOM.mjGEOM_CAPSULE) | (types == _GEOM.mjGEOM_CYLINDER)
+        sizes[round_] = sizes[round_][:, [0, 0, 1]]
+        sizes[types == _GEOM.mjGEOM_SPHERE] = sizes[types == _GEOM.mjGEOM_SPHERE, :1]
+        made["type"][copies], made["size"][copies] = types, sizes
+        made["mat"][copies] = shapes["mat"][copies].reshape(-1, 9)
+        made["dataid"][copies] = np.maximum(2 * model.geom_dataid[ids], -1)
+    drawable = np.isfinite(length) & (~arrow | (length > 0))
+    return made if drawable.all() else made[drawable]
+
+
+class Pool:
+    """Lends `MjvGeom`s to a viewer's `extra_geoms`. They are made once, and only overwritten."""
+
+    def __init__(self, model: Any, capacity: int) -> None:
+        self._scene = mujoco.MjvScene(model, capacity)
+        self._geoms, self._records = self._scene.geoms, records(self._scene)
+        self._own = set(map(id, self._geoms))
         self._count = 0
 
-    def update(self, groups: Iterable[tuple[list[Shape], np.ndarray]]) -> None:
-        """Takes the shapes to show: groups of them, each shifted by its own offset."""
-        self._count = 0
-        for shapes, offset in groups:
-            for kind, start, end, radius, rgba in shapes:
-                geom = self._next()
-                if kind == "sphere":
-                    geom.type = _TYPES[kind]
-                    geom.size[:], geom.pos = radius, start + offset
-                else:
-                    mujoco.mjv_connector(geom, _TYPES[kind], radius, start + offset, end + offset)
-                if kind == "arrow":
-                    # MuJoCo's renderers draw an arrow at half the length that it is given.
-                    geom.size[2] *= 2
-                geom.rgba = rgba
+    def others(self, extra_geoms: list[Any]) -> list[Any]:
+        return [geom for geom in extra_geoms if id(geom) not in self._own]
 
-    def put(self, extra_geoms: list[Any]) -> None:
-        """Makes our geoms the last in the list, whatever others have done to it."""
-        theirs = [geom for geom in extra_geoms if id(geom) not in self._own]
-        extra_geoms[:] = theirs + self._pool[: self._count]
+    def fill(self, made: np.ndarray) -> None:
+        self._count = len(made)
+        self._records[: len(made)].view(np.uint8)[:] = made.view(np.uint8)
 
-    def _next(self) -> Any:
-        if self._count == len(self._pool):
-            geom = mujoco.MjvGeom()
-            mujoco.mjv_initGeom(geom, _TYPES["sphere"], _ZERO, _ZERO, _UPRIGHT, _WHITE)
-            geom.category = mujoco.mjtCatBit.mjCAT_DECOR
-            self._pool.append(geom)
-            self._own.add(id(geom))
-        self._count += 1
-        return self._pool[self._count - 1]
+    @property
+    def filled(self) -> list[Any]:
+        return list(self._geoms[: self._count])
 
 
 def records(scene: Any) -> np.ndarray:
@@ -83,3 +92,22 @@ def copied(geoms: Iterable[Any]) -> np.ndarray:
 
 def _at(geom: Any) -> int:
     return geom.size.__array_interface__["data"][0] - 4 * len(_INTS)
+
+
+@functools.cache
+def _blank() -> bytes:
+    geom, zero = mujoco.MjvGeom(), np.zeros(3)
+    mujoco.mjv_initGeom(geom, _GEOM.mjGEOM_SPHERE, zero, zero, np.eye(3).ravel(), np.ones(4, "f"))
+    geom.category, geom.emission, geom.castshadow = mujoco.mjtCatBit.mjCAT_DECOR, _GLOW, 0
+    geom.segid = -1
+    return copied([geom]).tobytes()
+
+
+def _turned_to(axes: np.ndarray) -> np.ndarray:
+    """Returns `[n, 9]` rotations that take z to unit vectors, never dividing by less than 1."""
+    x, y, z = axes.T
+    sign = np.where(z < 0, -1.0, 1.0)
+    a = -1 / (sign + z)
+    b = x * y * a
+    rows = 1 + sign * x * x * a, b, x, sign * b, sign + y * y * a, y, -sign * x, -y, z
+    return np.stack(rows, axis=1)

@@ -9,7 +9,8 @@ from typing import Any
 
 from mujoco.studio import launch_thread, plugin, viewer_handle, viewer_protocol
 
-from batchstudio import errors, overlays
+from batchstudio import errors
+from batchstudio.overlays.registry import Choice
 from batchstudio.viewer import guard, native, opengl, user_plugins, web, window
 from batchstudio.viewer.feed import Feed
 from batchstudio.viewer.loader import Loader
@@ -22,10 +23,11 @@ def prepare(options: WindowOptions) -> WindowOptions:
     """Settles `auto`, loads the plugins, and refuses what cannot open. It can precede a compile."""
     if options.viewer not in VIEWERS:
         raise errors.unknown("viewer", options.viewer, VIEWERS)
-    names = errors.names_among("overlay", options.overlays, overlays.names())
     if options.port is not None:
         errors.whole_number("--port", options.port, 1, 65535)
     plugins = user_plugins.load(options.plugins)
+    # After the plugins, whose files may register overlays.
+    choice = Choice.parse(options.overlays)
     hot_reload = user_plugins.reloaded(options.hot_reload, plugins)
 
     viewer, for_web = options.viewer, options.port is not None or options.public
@@ -40,7 +42,7 @@ def prepare(options: WindowOptions) -> WindowOptions:
     if viewer == "web":
         web.check_port(options.port, options.public)
     return dataclasses.replace(
-        options, viewer=viewer, overlays=names, plugins=plugins, hot_reload=hot_reload, why=reason
+        options, viewer=viewer, overlays=choice, plugins=plugins, hot_reload=hot_reload, why=reason
     )
 
 
@@ -65,8 +67,7 @@ def own_plugins(feed: Feed, options: WindowOptions) -> list[Any]:
 def for_studios_launchers(feed: Feed, overlay_names: Sequence[str]) -> list[Any]:
     # The user's script has Studio import its native viewer, which needs mending first.
     native.viewer_class()
-    names = errors.names_among("overlay", overlay_names, overlays.names())
-    return own_plugins(feed, WindowOptions(overlays=names))
+    return own_plugins(feed, WindowOptions(overlays=Choice.parse(overlay_names)))
 
 
 def all_plugins(feed: Feed, options: WindowOptions) -> list[Any]:

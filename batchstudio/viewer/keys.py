@@ -44,6 +44,15 @@ def _camera(name: str, by: int | None) -> Key:
     return Key(name, lambda c: c.turn_camera(by), offered=lambda c: not c.in_studios_app)
 
 
+def _overlay(digit: str, text: str, name: str) -> Line:
+    return Line(digit, text, (Key(f"N{digit}", lambda c: c.switch_overlay(name)),))
+
+
+def _on_envs(name: str, text: str, does: Callable[[Controls, int | None], None]) -> Line:
+    keys = Key(name, lambda c: does(c, c.selected)), Key(f"Shift+{name}", lambda c: does(c, None))
+    return Line(f"{name}, Shift+{name}", f"{text}: selected env, all", keys)
+
+
 _HELP = {
     "Envs": (
         Line("Click", "Select an env"),
@@ -55,7 +64,9 @@ _HELP = {
         ),
     ),
     "Time": (
-        Line("Space", "Pause, play", (Key("Space", Controls.toggle_pause),)),
+        Line(
+            "Space, P", "Pause, play", tuple(Key(k, Controls.toggle_pause) for k in ("Space", "P"))
+        ),
         Line(
             "Left, Right",
             "One step back, on",
@@ -75,7 +86,18 @@ _HELP = {
             (Key("Backspace", Controls.reset, offered=lambda c: not c.in_studios_app),),
         ),
     ),
+    "Overlays": (
+        _overlay("1", "Contacts", "contacts"),
+        _overlay("2", "Hide visual geoms", "hide_visuals"),
+        _overlay("3", "Collision geoms", "collision"),
+        _overlay("4", "Joints", "joints"),
+        _overlay("5", "Props' collision geoms", "props"),
+        Line("6", "Next body colours", (Key("N6", Controls.next_colour_mode),)),
+        _overlay("7", "Tendons", "tendons"),
+    ),
     "By hand": (
+        _on_envs("R", "Reset", Controls.restart),
+        _on_envs("F", "Launch", lambda c, position: c.launch_pad.fire(position)),
         Line("Ctrl, right-drag", "Push a body"),
         Line("Ctrl, left-drag", "Twist a body"),
         Line("W, S", "Command forward, back", _steer("WS", 0)),
@@ -89,12 +111,15 @@ _HELP = {
     ),
     "View": (
         Line("Drag", "Turn the camera"),
-        Line("Right-drag, wheel", "Move it, zoom"),
+        Line("Right-drag", "Move it"),
+        Line("Wheel", "Zoom"),
         Line(
             "[, ], Esc",
             "The model's cameras, the free one",
             (_camera("LeftBracket", -1), _camera("RightBracket", 1), _camera("Escape", None)),
         ),
+        Line("O", "Orbit, keyframe camera", (Key("O", lambda c: c.tour.toggle()),)),
+        Line("K", "Save a view for that", (Key("K", lambda c: c.tour.save()),)),
         Line("F1", "This help", (Key("F1", Controls.toggle_help),)),
     ),
 }
@@ -119,6 +144,6 @@ def press(imgui: Any, controls: Controls) -> bool:
 def draw_help(ui: Widgets) -> None:
     for heading, lines in _HELP.items():
         ui.heading(heading)
-        with ui.table(heading, 8.5):
+        with ui.table(heading, 7.0):
             for line in lines:
                 ui.row(line.label, line.text)

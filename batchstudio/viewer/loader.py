@@ -22,6 +22,7 @@ from batchstudio.viewer.checkpoints import Switcher
 from batchstudio.viewer.feed import Feed, Run
 from batchstudio.viewer.report import NoticeEvent
 from batchstudio.viewer.source import Source
+from batchstudio.viewer.triggers import Triggers
 from batchstudio.viewer.tuner import Tuner
 
 _LOG = logging.getLogger("batchstudio")
@@ -146,7 +147,8 @@ class Loader(plugin.SimPlugin):
         before = self._stepper[0] if self._stepper and self._stepper[1] == path else None
         self._stepper = Stepper(player, before), path
         source = Source(player, handle)
-        plugins = [self._stepper[0], source, source.editor, Tuner(player, handle.model)]
+        plugins = [self._stepper[0], source, source.editor, Triggers(player)]
+        plugins.append(Tuner(player, handle.model))
         if run.batch is not None and isinstance(run.batch.task.policy, CheckpointPolicy):
             plugins.append(Switcher(run.batch.task.policy))
         self._register(plugins)

@@ -9,13 +9,17 @@ VIEWERS = ("auto", "studio", "lite", "web")
 
 @dataclasses.dataclass(frozen=True)
 class WindowOptions:
-    """See `batchstudio.view` for each one. `why` is the reason for the viewer that `auto` chose."""
+    """See `batchstudio.view` for each one.
+
+    Once prepared, `overlays` is a `Choice`, and `why` the reason for the viewer that `auto` chose.
+    """
 
     viewer: str = "auto"
     port: int | None = None
     public: bool = False
-    overlays: Sequence[str] = ("command",)
+    overlays: Any = ("command",)
     plugins: Iterable[Any] = ()
     hot_reload: str = ""
     minimal: bool = False
+    launchers: Sequence[Any] = ()
     why: str = ""

@@ -7,7 +7,7 @@ import numpy as np
 from mujoco.studio import messages
 
 from batchstudio.history.store import Store
-from batchstudio.overlays import Canvas
+from batchstudio.overlays.registry import Choice
 from batchstudio.viewer.watch import Findings
 
 
@@ -17,12 +17,14 @@ class Cell:
 
     Attributes:
         channels: Its row.
-        canvas: Its overlays.
+        shapes: Its overlays, as a canvas's table.
+        notes: What they have to say.
         crown: The point over its robot, for a label.
     """
 
     channels: dict[str, np.ndarray]
-    canvas: Canvas
+    shapes: np.ndarray
+    notes: tuple[str, ...]
     crown: np.ndarray
 
 
@@ -68,4 +70,4 @@ class NoticeEvent(messages.Event):
 class OverlaysSnapshot(messages.Snapshot):
     """The overlays that are switched on, from the viewer thread."""
 
-    names: tuple[str, ...]
+    choice: Choice

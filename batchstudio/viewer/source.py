@@ -5,15 +5,15 @@ from typing import Any
 
 import mujoco
 import numpy as np
-from mujoco.studio import batch_fields, batch_source, messages, plugin
+from mujoco.studio import batch_source, messages, plugin
 
-from batchstudio import overlays
 from batchstudio.history import state
 from batchstudio.history.history import History
 from batchstudio.overlays import subject
+from batchstudio.overlays.canvas import table_of
 from batchstudio.steppers.player import Player
 from batchstudio.steppers.plugin import STEP_PRIORITY
-from batchstudio.viewer import guard
+from batchstudio.viewer import guard, sketcher
 from batchstudio.viewer.editor import Editor
 from batchstudio.viewer.report import Cell, OverlaysSnapshot, Report
 from batchstudio.viewer.selector import Selector, Shown
@@ -40,13 +40,14 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         self._model = handle.model
         self._selector = Selector(History(self._store))
         self._watch = Watch(self._store)
-        self._overlays: tuple[str, ...] = ()
+        self._sketcher = sketcher.Sketcher()
         self._ids = np.arange(min(_DEFAULT_SHOWN, self.nsim))
         self._drawn: Shown | None = None
         self._drawn_at = 0.0
         self._cells: dict[int, Cell] = {}
         self._poses = np.zeros(0)
-        self._looks: tuple[list[int], dict[str, np.ndarray]] = [], {}
+        self._looks: sketcher.Looks = {}
+        self._looked: object = None
         self._stepped = True
         self._shown = self._selector.show(self._ids, player.cursor)
         self._fetch(wait=True)
@@ -70,6 +71,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         self.editor.select(position)
         self._ids = self.handle._shown_ids()
         if moved:
+            self._drawn = None
             self._fetch(wait=True)
 
     def reset(self, model: Any, data: Any, key: int | None = None) -> None:
@@ -77,28 +79,21 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         self._fetch(wait=True)
 
     def model_fields(self, model: Any, ids: np.ndarray) -> dict[str, np.ndarray]:
-        """Returns the shown envs' own sizes, colours and frames."""
-        if ids.tolist() != self._looks[0]:
-            models, envs = self._store.origin.models, self._store.env_ids[ids]
-            drawn = models.fields.keys() & batch_fields.SUPPORTED_MODEL_FIELDS
-            fields = {name: models.fields[name][envs] for name in drawn}
-            if "geom_rgba" in fields:
-                # Studio draws a geom's material in place of its colour.
-                own = (fields["geom_rgba"] != models.nominal.geom_rgba).any(axis=-1)
-                materials: Any = fields.get("geom_matid", models.nominal.geom_matid)
-                fields["geom_matid"] = np.where(own, -1, materials)
-            self._looks = ids.tolist(), fields
-        return self._looks[1]
-
-    def states(self, model: Any, ids: np.ndarray) -> tuple[np.ndarray, int]:
-        """Returns the shown envs' poses, and reports to the panels."""
-        player, steps, positions = self._player, self._store.steps, ids.tolist()
+        """Returns the shown envs' own sizes, colours and frames, as the overlays leave them."""
+        player, positions = self._player, ids.tolist()
         if positions != list(self._cells):
             self._shown, self._drawn = self._selector.show(ids, player.cursor), None
+        if self._sketcher.has_more:
+            self._drawn = None
         # In lockstep there may be a new row far more often than a new picture.
         due = self._drawn is None or player.paused or time.monotonic() > self._drawn_at
         if self._shown is not self._drawn and due:
             self._draw(self._shown, positions)
+        return self._looks
+
+    def states(self, model: Any, ids: np.ndarray) -> tuple[np.ndarray, int]:
+        """Returns the shown envs' poses, and reports to the panels. It follows `model_fields`."""
+        player, steps, positions = self._player, self._store.steps, ids.tolist()
         assert self._drawn is not None
         self.handle.send_to_viewer(
             Report(
@@ -144,7 +139,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_overlays(self, snapshot: OverlaysSnapshot) -> None:
-        self._overlays, self._drawn = snapshot.names, None
+        self._sketcher.choice, self._drawn = snapshot.choice, None
 
     def _fetch(self, *, wait: bool) -> None:
         before, editor = self._shown, self.editor
@@ -153,14 +148,37 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
             editor.show(self._shown.poses[self._ids.tolist().index(editor.position)])
 
     def _draw(self, shown: Shown, positions: list[int]) -> None:
-        self._drawn, self._drawn_at = shown, time.monotonic() + _DRAW_SECONDS
+        began = time.monotonic()
+        canvases = [self._sketcher.draw(frame) for frame in shown.frames]
         self._cells = {
             position: Cell(
                 frame.channels,
-                overlays.draw(frame, self._overlays),
+                table_of(canvas),
+                tuple(canvas._notes),
                 subject.crown(pose.model, pose.data),
             )
-            for position, frame, pose in zip(positions, shown.frames, shown.poses, strict=True)
+            for position, frame, pose, canvas in zip(
+                positions, shown.frames, shown.poses, canvases, strict=True
+            )
         }
+        self._dress(positions, [canvas._looks for canvas in canvases])
+        # Heavy overlays get half of the thread's time at most, so that stepping keeps its pace.
+        self._drawn = shown
+        self._drawn_at = began + max(_DRAW_SECONDS, 2 * (time.monotonic() - began))
         rows = [[pose.channels[part].ravel() for part in _POSE] for pose in shown.poses]
         self._poses = np.array([np.concatenate(row) for row in rows], np.float64)
+
+    def _dress(self, positions: list[int], painted: list[sketcher.Looks]) -> None:
+        """Studio sends the fields again only when it is given another dict."""
+        content = [{name: value.tobytes() for name, value in each.items()} for each in painted]
+        if (positions, self.active_sim, content) == self._looked:
+            return
+        self._looked, models = (positions, self.active_sim, content), self._store.origin.models
+        fields = sketcher.looks(models, self._store.env_ids[positions].tolist(), painted)
+        sketcher.stagger_floors(
+            models.nominal, fields, len(positions), positions.index(self.active_sim)
+        )
+        # A browser keeps a field that is merely left out, so it is sent the original.
+        for name in self._looks.keys() - fields.keys():
+            fields[name] = np.array([getattr(models.nominal, name)] * len(positions))
+        self._looks = fields

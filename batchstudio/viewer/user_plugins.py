@@ -10,6 +10,7 @@ from typing import Any
 from mujoco.studio import hot_reload, messages, plugin
 
 from batchstudio import errors
+from batchstudio.overlays import registry
 from batchstudio.viewer import guard
 
 
@@ -61,8 +62,15 @@ def _from_file(path: pathlib.Path) -> list[Any]:
         raise errors.Error(f"The plugin file {path} {cause}. Check the path.")
     if path.suffix != ".py" or "." in path.stem:
         raise errors.Error(f"The plugin file {path} must be named NAME.py, with no other dot.")
+    before = dict(registry.USERS)
     with _blamed(str(path)):
-        return plugin.load_plugins([path])
+        try:
+            return plugin.load_plugins([path])
+        except ValueError as error:
+            # A file may have only overlays to offer.
+            if before == registry.USERS or "defines no" not in str(error):
+                raise
+            return []
 
 
 @contextlib.contextmanager

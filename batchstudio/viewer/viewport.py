@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from batchstudio.overlays import Canvas
+from batchstudio.overlays.canvas import Canvas, table_of
 from batchstudio.viewer import status, widgets
 from batchstudio.viewer.camera import Camera, Screen
 from batchstudio.viewer.controls import Controls
-from batchstudio.viewer.geoms import Geoms
+from batchstudio.viewer.scenery import Scenery
 from batchstudio.viewer.widgets import Widgets
 
 _RING_ANGLES = np.linspace(0, 2 * np.pi, 33)
@@ -28,9 +28,10 @@ class Viewport:
         self._viewer = viewer
         self._controls = controls
         self._camera = Camera(viewer)
-        self._geoms = Geoms()
+        self._scenery = Scenery(viewer)
         self._framed: object = None
         self._drawn: object = None
+        self._cells: object = None
 
     def reframe(self) -> None:
         """Brings the whole grid into view on the next frame."""
@@ -54,8 +55,15 @@ class Viewport:
             height = footprint.height + 1.5 * model.stat.meansize
             box = footprint.base + _BOX * [footprint.side, footprint.side, height]
             self._camera.frame((grid.cells(model)[:, None] + box).reshape(-1, 3), screen)
-        if controls.follow and controls.selected in crowns:
-            self._camera.follow(crowns[controls.selected], 0.3 * footprint.side, screen, seconds)
+        if (selected := controls.selected) in crowns:
+            stand = self._stand(selected) + offsets[selected]
+            middle = stand + np.array([0.0, 0.0, footprint.height / 2])
+            if controls.tour.move(middle, offsets[selected], footprint.side, seconds):
+                self._camera.centre(middle, screen)
+            if controls.follow and not controls.tour.touring:
+                self._camera.follow(crowns[selected], 0.3 * footprint.side, screen)
+        if not controls.tour.touring:
+            self._camera.glide(seconds)
 
         self._put_geoms(offsets)
         self._label(ui, screen, {env: offsets[env] for env in crowns})
@@ -66,21 +74,22 @@ class Viewport:
         # Studio shifts every extra geom by the active env's offset.
         active = controls.grid.active_offset(model)
         shifts = {env: offsets[env] - (0 if active is None else active) for env in offsets}
-        drawn = cells, selected, np.array(list(shifts.values())).tobytes()
+        drawn = id(cells), selected, np.array(list(shifts.values())).tobytes()
         if drawn != self._drawn:
-            self._drawn = drawn
-            # Hosts cut the list off when it is long, so the selected env's shapes go first.
-            envs = sorted(cells.keys() & shifts.keys(), key=lambda env: env != selected)
-            # The selected env's row is not what is on show while a plugin steps it.
-            stale = selected if controls.report.taken_over else None
-            groups = [(cells[env].canvas.shapes, shifts[env]) for env in envs if env != stale]
+            # The cells are kept, so that their id cannot come to mean others.
+            self._drawn, self._cells = drawn, cells
+            envs = [env for env in shifts if env in cells]
+            own = Canvas()
             if selected in envs and len(envs) > 1:
-                ring = Canvas()
                 side = controls.grid.footprint(model).side
-                ring.path(self._stand(selected) + 0.62 * side * _RING, 0.01 * side, _RING_RGBA)
-                groups.insert(0, (ring.shapes, shifts[selected]))
-            self._geoms.update(groups)
-        self._geoms.put(self._viewer.extra_geoms)
+                own.path(self._stand(selected) + 0.62 * side * _RING, 0.01 * side, _RING_RGBA)
+            # The selected env's row is not what is on show while a plugin steps it.
+            if selected in envs and not controls.report.taken_over:
+                own._blocks.append(cells[selected].shapes)
+            others = [(cells[env].shapes, shifts[env]) for env in envs if env != selected]
+            self._scenery.set([(table_of(own), shifts.get(selected, np.zeros(3))), *others])
+        self._scenery.put()
+        controls.shortage = self._scenery.shortage
 
     def _stand(self, env: int) -> np.ndarray:
         """Returns the point on the floor where a shown env stands, in its own frame."""

@@ -16,7 +16,7 @@ WHITE: Colour = (1.0, 1.0, 1.0, 1.0)
 
 # Font Awesome, which Studio merges into its font.
 PLAY, PAUSE, BACK, FORWARD, RESET = "\uf04b", "\uf04c", "\uf048", "\uf051", "\uf0e2"
-PREVIOUS, NEXT = "\uf053", "\uf054"
+PREVIOUS, NEXT, REMOVE, TICK = "\uf053", "\uf054", "\uf00d", "\uf00c"
 
 
 class Area(NamedTuple):
@@ -85,6 +85,18 @@ class Widgets:
     def same_line(self, at: float = 0.0) -> None:
         self.imgui.SameLine(at * self.em)
 
+    def indent(self, to: float) -> None:
+        """Starts this line further in."""
+        self.imgui.SetCursorPosX(to * self.em)
+
+    def hint(self, text: str) -> None:
+        """Ends the last line with a faint word at the right edge, such as a key."""
+        if text:
+            self.imgui.SameLine()
+            spare = self.imgui.GetContentRegionAvail().x - self.text_width(text)
+            self.imgui.SetCursorPosX(self.imgui.GetCursorPosX() + max(spare, 0))
+            self.text(text, MUTED)
+
     def button(self, label: str, tip: str = "", *, width: float = 0, enabled: bool = True) -> bool:
         self.imgui.BeginDisabled(not enabled)
         pressed = self.imgui.Button(label, self.imgui.Vec2(width * self.em, 0))
@@ -124,10 +136,10 @@ class Widgets:
         entered, text = self.imgui.InputText(f"##{key}", shown, flags)
         return text if entered else None
 
-    def slider(self, key: str, value: float, low: float, high: float, unit: str = "") -> float:
-        """Takes the rest of the line. `unit` must be text of ours."""
+    def slider(self, key: str, value: float, low: float, high: float, decimals: int = 2) -> float:
+        """Takes the rest of the line."""
         self.imgui.SetNextItemWidth(-1)
-        moved, new = self.imgui.SliderFloat(f"##{key}", value, low, high, f"%.2f {unit}")
+        moved, new = self.imgui.SliderFloat(f"##{key}", value, low, high, f"%.{decimals}f")
         return min(max(new, low), high) if moved else value
 
     def area(self, key: str, height: float) -> Area:

@@ -1,6 +1,7 @@
 """The viewer thread's side of the window: our grid, panels, keys and status line, in any host."""
 
 import contextlib
+import dataclasses
 import functools
 import pathlib
 import time
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 from mujoco.studio import app, batch_fields, messages, plugin, ux
 from mujoco.studio.dear_imgui import dear_imgui
 
-from batchstudio.viewer import batch_panel, chrome, keys, status, timeline, viewport
+from batchstudio.overlays.registry import Choice
+from batchstudio.viewer import batch_panel, chrome, keys, overlay_panel, status, timeline, viewport
 from batchstudio.viewer.camera import Screen
 from batchstudio.viewer.checkpoints import CheckpointsSnapshot
 from batchstudio.viewer.controls import HELP, Controls
@@ -20,8 +22,13 @@ from batchstudio.viewer.report import NoticeEvent, Report
 from batchstudio.viewer.viewport import Viewport
 from batchstudio.viewer.widgets import Widgets
 
-_BATCH = "batchstudio.batch"
-_DOCKS = {_BATCH: "left", chrome.TIMELINE: "bottom", HELP: "right"}
+# Each of our panels by its id: its title, its side and what draws it.
+_PANELS: dict[str, tuple[str, str, Any]] = {
+    "batchstudio.batch": ("Batch", "left", batch_panel),
+    "batchstudio.overlays": ("Overlays", "right", overlay_panel),
+    chrome.TIMELINE: ("Timeline", "bottom", timeline),
+}
+_DOCKS = {name: side for name, (_, side, _) in _PANELS.items()} | {HELP: "right"}
 # ImGui takes a few frames to settle its docks.
 _SETTLING_FRAMES = 3
 
@@ -41,8 +48,7 @@ class Window(plugin.ViewerPlugin):
     """Has its parts from a batch's first report until the model changes."""
 
     def __init__(self, options: WindowOptions) -> None:
-        self._overlays = tuple(options.overlays)
-        self._minimal = options.minimal
+        self._options = dataclasses.replace(options, overlays=Choice.parse(options.overlays))
         self._ui = Widgets(dear_imgui)
         self._app: Any = None
         self._chrome: chrome.Chrome | None = None
@@ -67,7 +73,7 @@ class Window(plugin.ViewerPlugin):
         if in_studio and viewer.gui_host is not None:
             return
         viewer.gui_host, viewer.show_status_bar = viewer.gui_host or self, False
-        self._chrome = chrome.Chrome(viewer, self._ui, _DOCKS, self._minimal)
+        self._chrome = chrome.Chrome(viewer, self._ui, _DOCKS, self._options.minimal)
         self._closing.callback(self._chrome.close)
         if in_studio:
             self._closing.callback(chrome.StudioLayout().close)
@@ -86,7 +92,8 @@ class Window(plugin.ViewerPlugin):
     @messages.handler(priority=messages.Priority.CRITICAL)
     def _on_model(self, event: messages.ModelEvent) -> None:
         if self._parts is not None:
-            self._overlays = self._parts.controls.overlays
+            overlays = self._parts.controls.overlays
+            self._options = dataclasses.replace(self._options, overlays=overlays)
         self._model, self._parts, self._dressed = event.model, None, None
         self.viewer.perturb.select = self.viewer.perturb.active = 0
 
@@ -96,7 +103,7 @@ class Window(plugin.ViewerPlugin):
         if report.model is not self._model:
             return
         if self._parts is None:
-            controls = Controls(viewer, self._overlays, report, self._app is not None)
+            controls = Controls(viewer, self._options, report, self._app is not None)
             # A model that is loaded again keeps the camera.
             scene = Viewport(viewer, controls, keep_camera=self._framed_path == viewer.model_path)
             self._parts = _Parts(controls, scene, Mouse(viewer, self._ui.imgui, controls))
@@ -141,18 +148,16 @@ class Window(plugin.ViewerPlugin):
             self._chrome.begin()
 
     @messages.handler(priority=messages.Priority.LIBRARY)
-    def _on_build_gui(self, _: messages.BuildGuiEvent) -> None:
+    def _on_build_gui(self, event: messages.BuildGuiEvent) -> None:
         if self._parts is not None:
             if self._frames == 0 and self._app is not None:
                 self._fit_timeline()
             if self._frames < _SETTLING_FRAMES:
                 self._parts.viewport.reframe()
             self._frames += 1
-        if not self._minimal:
-            self.submit_hosted_gui(f"Batch###{_BATCH}", functools.partial(self._draw, batch_panel))
-        self.submit_hosted_gui(
-            f"Timeline###{chrome.TIMELINE}", functools.partial(self._draw, timeline)
-        )
+        for name, (title, _, panel) in _PANELS.items():
+            if name == chrome.TIMELINE or not self._options.minimal:
+                self.submit_hosted_gui(f"{title}###{name}", functools.partial(self._draw, panel))
         self.submit_hosted_gui(
             f"Help###{HELP}", functools.partial(keys.draw_help, self._ui), default_open=False
         )

@@ -31,6 +31,8 @@
   <worldbody>
     <body name="torso" pos="0 0 0.3">
       <freejoint name="root"/>
+      <camera name="chase" mode="track" pos="-0.9 -1 0.5" xyaxes="1 -0.9 0 0.27 0.3 1"/>
+      <camera name="head" pos="0.34 0 0.06" xyaxes="0 -1 0 0.3 0 1" fovy="80"/>
       <geom name="torso" type="capsule" fromto="-0.17 0 0.01 0.17 0 0.01" size="0.075" mass="1" contype="1" rgba="0.95 0.5 0.12 1"/>
       <geom name="chassis" type="box" size="0.21 0.09 0.04" mass="4.7" rgba="0.95 0.5 0.12 1"/>
       <geom name="head" type="box" pos="0.27 0 0.05" size="0.055 0.05 0.035" mass="0.3" rgba="0.92 0.92 0.9 1"/>

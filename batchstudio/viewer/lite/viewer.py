@@ -11,7 +11,7 @@ from imgui_bundle import imgui
 from mujoco import studio
 from mujoco.studio import messages, viewer_protocol
 
-from batchstudio.viewer import chrome, guard, opengl, widgets
+from batchstudio.viewer import chrome, geoms, guard, opengl, widgets
 from batchstudio.viewer.classic import Renderer
 from batchstudio.viewer.lite import events
 from batchstudio.viewer.lite.backstage import Backstage
@@ -31,11 +31,13 @@ class LiteViewer(viewer_protocol.Viewer):
 
     Attributes:
         imgui: The binding that our panels draw with.
+        overlay_records: Our shapes, which need not pass through `extra_geoms` one by one.
     """
 
     def __init__(self, config: Any, endpoint: Any, *, plugins: list[Any]) -> None:
         super().__init__(config, endpoint, plugins=plugins)
         self.imgui = Binding()
+        self.overlay_records = geoms.copied([])
         self._software = (opengl.probe() or opengl.OpenGl()).software
         self._window = _open(config, self._software)
         self._context = imgui.create_context()
@@ -84,7 +86,7 @@ class LiteViewer(viewer_protocol.Viewer):
             self.vis_options,
             self.perturb,
             self.batch.view(self.model),
-            self.extra_geoms,
+            [geoms.copied(self.extra_geoms), self.overlay_records],
         )
         self._renderer.draw(mujoco.MjrRect(0, 0, *glfw.get_framebuffer_size(self._window)))
         self._backstage.end_frame()

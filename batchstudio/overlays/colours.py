@@ -1,0 +1,119 @@
+"""The overlays that paint bodies: `island`, `instance`, `semantic` and `hide_visuals`."""
+
+import copy
+import functools
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from batchstudio.history import state
+from batchstudio.history.frame import Frame
+from batchstudio.overlays import anatomy
+from batchstudio.overlays.canvas import Canvas
+
+_UNSEEDED, _STILL = -1, -2
+_GREYS = {_UNSEEDED: 0.7, _STILL: 0.45}
+_NO_ISLANDS = int(mujoco.mjtDisableBit.mjDSBL_ISLAND)
+_SLEEP = int(mujoco.mjtEnableBit.mjENBL_SLEEP)
+
+
+def island(frame: Frame, canvas: Canvas) -> None:
+    """Gives bodies that constraints join one colour: the one that MuJoCo's visualiser gives."""
+    model, data = frame.model, frame.data
+    if model.opt.disableflags & _NO_ISLANDS:
+        twin = _with_islands(model)
+        state.load(twin, data := mujoco.MjData(twin), frame.channels)
+    weld = model.body_weldid
+    moves = model.body_dofnum[weld] > 0
+    dofs = model.body_dofadr[weld[moves]]
+    trees = model.dof_treeid[dofs]
+
+    seeds = model.tree_dofadr[trees] if model.opt.enableflags & _SLEEP else 0 * dofs + _UNSEEDED
+    if data.nisland:
+        islands = data.dof_island[dofs]
+        seeds = np.where(islands >= 0, data.island_dofadr[islands], seeds)
+    # `data` has every tree awake, so the islands of those that sleep are not the engine's.
+    if (cycles := frame.channels.get("tree_asleep")) is not None:
+        lowest = model.tree_dofadr[_lowest_in_cycle(cycles)]
+        seeds = np.where(cycles[trees] >= 0, lowest[trees], seeds)
+
+    by_body = np.full(model.nbody, _STILL)
+    by_body[moves] = seeds
+    canvas._notes.append("The islands are C MuJoCo's, for the same state.")
+    _paint(frame, canvas, by_body)
+
+
+def instance(frame: Frame, canvas: Canvas) -> None:
+    """Gives each body its own colour."""
+    _paint(frame, canvas, instance_seeds(frame._origin.models.nominal))
+
+
+def semantic(frame: Frame, canvas: Canvas) -> None:
+    """Gives copies of one robot, and props of one shape, the same colour."""
+    _paint(frame, canvas, semantic_seeds(anatomy.of(frame._origin.models.nominal).kind))
+
+
+def hide_visuals(frame: Frame, canvas: Canvas) -> None:
+    """Leaves of each articulation only what collides, even if the model keeps that out of sight."""
+    model, parts = frame.model, anatomy.of(frame._origin.models.nominal)
+    own = parts.articulated[model.geom_bodyid]
+    canvas.recolour(own & parts.collides & ~anatomy.seen(model), (0.6, 0.6, 0.6, 1.0))
+    canvas.recolour(own & ~parts.collides, (0.0, 0.0, 0.0, 0.0))
+    canvas._look("geom_group")[own & parts.collides] = 0
+
+
+def instance_seeds(model: Any) -> np.ndarray:
+    """Returns a seed for each body."""
+    bodies = np.arange(model.nbody)
+    return np.where(bodies > 0, anatomy.of(model).kind * model.nbody + bodies, _STILL)
+
+
+def semantic_seeds(kinds: np.ndarray) -> np.ndarray:
+    return np.where(kinds > 0, kinds, _STILL)
+
+
+@functools.lru_cache(maxsize=4096)
+def rgba(seed: int, saturation_by: float = 1.0, value_by: float = 1.0) -> tuple[float, ...]:
+    """Returns a seed's colour. It is rounded to single precision wherever MuJoCo's is."""
+    hue, saturation, value = 0.0, 0.0, _GREYS.get(seed, 0.0)
+    if seed >= 0:
+        hue, saturation, value = (mujoco.mju_Halton(seed + 1, base) for base in (7, 3, 5))
+        saturation, value = 0.5 + 0.5 * saturation, 0.6 + 0.4 * value
+    saturation = np.float32(float(np.float32(saturation)) * saturation_by)
+    top = np.float32(float(np.float32(value)) * value_by)
+    sector, part = divmod(np.float32(hue) * 6, 1)
+    low, falling, rising = (top * (1 - saturation * share) for share in (1, part, 1 - part))
+    wheel = (top, falling, low, low, rising, top)
+    return (*(float(wheel[(int(sector) - 2 * channel) % 6]) for channel in range(3)), 1.0)
+
+
+def _paint(frame: Frame, canvas: Canvas, seeds: np.ndarray) -> None:
+    model, settings = frame.model, canvas._settings
+    asleep = np.zeros(model.nbody, bool)
+    if settings.sleep and "tree_asleep" in frame.channels:
+        asleep = (model.body_treeid >= 0) & (frame.channels["tree_asleep"][model.body_treeid] >= 0)
+    elif settings.sleep:
+        on_warp = frame._origin.backend == "warp"
+        canvas._notes.append("The model has sleep off." if on_warp else "Only Warp has sleep.")
+    dimmed = settings.sleep_saturation, settings.sleep_value
+    pairs = zip(seeds.tolist(), asleep.tolist(), strict=True)
+    colours = np.array([rgba(seed, *dimmed) if sleeps else rgba(seed) for seed, sleeps in pairs])
+    seen = anatomy.seen(model)
+    canvas.recolour(seen, colours[model.geom_bodyid[seen]])
+
+
+def _lowest_in_cycle(cycles: np.ndarray) -> np.ndarray:
+    """Trees that fell asleep together each point to the next. Those awake are negative."""
+    lowest = np.arange(len(cycles))
+    onward = np.where((cycles >= 0) & (cycles < len(cycles)), cycles, lowest)
+    for _ in range(len(cycles).bit_length()):
+        lowest, onward = np.minimum(lowest, lowest[onward]), onward[onward]
+    return lowest
+
+
+@anatomy.per_model
+def _with_islands(model: Any) -> Any:
+    twin = copy.copy(model)
+    twin.opt.disableflags &= ~_NO_ISLANDS
+    return twin

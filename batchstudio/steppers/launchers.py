@@ -1,0 +1,113 @@
+"""Impulse launchers: each kicks a body, or throws it at a target."""
+
+import copy
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.history import state
+from batchstudio.steppers.batch import Batch
+
+_PREFIX = "launcher/"
+
+
+@dataclasses.dataclass(frozen=True)
+class Launcher:
+    """Acts on a body's centre of mass. Give it either an impulse or a target.
+
+    Attributes:
+        body: The body's name.
+        impulse: In newton seconds, in the world frame.
+        target: A point in the world frame, or another body's name.
+        seconds: How long the flight to the target takes.
+    """
+
+    body: str
+    _: dataclasses.KW_ONLY
+    impulse: Sequence[float] | None = None
+    target: Sequence[float] | str | None = None
+    seconds: float = 0.5
+
+    def __post_init__(self) -> None:
+        who = f"The launcher of {self.body!r}"
+        if (self.impulse is None) == (self.target is None):
+            raise errors.Error(f"{who} needs either an impulse or a target.")
+        if not errors.not_negative(f"{who}: seconds", self.seconds):
+            raise errors.Error(f"{who} needs more than 0 seconds.")
+        if not isinstance(self.target, str):
+            name = "impulse" if self.target is None else "target"
+            try:
+                vector = np.asarray_chkfinite(getattr(self, name), float).reshape(3)
+            except (TypeError, ValueError) as error:
+                raise errors.Error(f"{who} needs 3 finite numbers as its {name}.") from error
+            object.__setattr__(self, name, tuple(vector.tolist()))
+
+
+def of_model(model: Any) -> tuple[Launcher, ...]:
+    """Returns those in `<custom>`, named `launcher/BODY/impulse` or `launcher/BODY/target`."""
+    entries: dict[str, Any] = {}
+    for index in range(model.nnumeric):
+        entries[model.numeric(index).name] = model.numeric(index).data.tolist()
+    for index, (start, size) in enumerate(zip(model.text_adr, model.text_size, strict=True)):
+        name = mujoco.mj_id2name(model, mujoco.mjtObj.mjOBJ_TEXT, index)
+        entries[name] = bytes(model.text_data[start : start + size - 1]).decode().strip()
+    found = []
+    for name, value in entries.items():
+        if name.startswith(_PREFIX):
+            body, _, kind = name.removeprefix(_PREFIX).rpartition("/")
+            errors.names_among(f"ending of {name}:", [kind], ["impulse", "target"])
+            timed = kind == "target" and isinstance(value, list) and len(value) == 4
+            given: Any = {kind: value[:3], "seconds": value[3]} if timed else {kind: value}
+            found.append(Launcher(body, **given))
+    return checked(model, found)
+
+
+def checked(model: Any, launchers: Iterable[Launcher]) -> tuple[Launcher, ...]:
+    """Refuses a launcher that does not suit the model."""
+    launchers, names = tuple(launchers), [model.body(body).name for body in range(model.nbody)]
+    for launcher in launchers:
+        if not isinstance(launcher, Launcher):
+            raise errors.Error(f"A launcher must be a bs.Launcher, not {launcher!r}.")
+        named = [each for each in (launcher.body, launcher.target) if isinstance(each, str)]
+        errors.names_among("body for a launcher:", [launcher.body, *named], filter(None, names))
+        if model.body_treeid[names.index(launcher.body)] < 0:
+            raise errors.Error(
+                f"The body {launcher.body!r} has no joint, so it cannot be launched."
+            )
+    return launchers
+
+
+def fire(batch: Batch, launchers: Sequence[Launcher], envs: np.ndarray) -> None:
+    """Changes `qvel` in the newest row of some envs. One that has diverged is left alone."""
+    store, models = batch.store, batch.store.origin.models
+    model = copy.copy(models.nominal) if models.fields else models.nominal
+    data = mujoco.MjData(model)
+    with store.lock:
+        rows = store.request(np.array([store.steps[-1]]), envs).result()[0]
+        for index in np.flatnonzero(rows["health"] & state.DIVERGED == 0):
+            models.dress(model, int(envs[index]))
+            state.load(model, data, rows[index, ...])
+            for launcher in launchers:
+                data.qvel += _kick(model, data, launcher)
+            rows["qvel"][index] = data.qvel
+        batch.amend(envs, {"qvel": rows["qvel"]})
+
+
+def _kick(model: Any, data: Any, launcher: Launcher) -> np.ndarray:
+    """Returns the change in `qvel`."""
+    body, jacobian, response = model.body(launcher.body).id, *np.zeros((2, 3, model.nv))
+    mujoco.mj_jacBodyCom(model, data, jacobian, None, body)
+    mujoco.mj_solveM(model, data, response, jacobian)
+    if (target := launcher.target) is None:
+        return np.array(launcher.impulse) @ response
+    aim = data.body(target).xipos if isinstance(target, str) else np.array(target)
+    falls = not model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_GRAVITY)
+    seconds = launcher.seconds
+    wanted = (aim - data.xipos[body]) / seconds - falls * model.opt.gravity * seconds / 2
+    # A body that is not free comes as near to that velocity as its joints allow.
+    impulse = np.linalg.lstsq(jacobian @ response.T, wanted - jacobian @ data.qvel, 1e-9)[0]
+    return impulse @ response

@@ -1,0 +1,98 @@
+"""Draws the shown envs' overlays on the sim thread, and gathers how each env is to look."""
+
+import concurrent.futures
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import mujoco
+import numpy as np
+from mujoco.studio import batch_fields
+
+from batchstudio import errors
+from batchstudio.history.frame import Frame
+from batchstudio.history.models import Models
+from batchstudio.history.store import Origin
+from batchstudio.overlays import Canvas
+from batchstudio.overlays.registry import Choice
+from batchstudio.viewer import worker
+
+_LOG = logging.getLogger("batchstudio")
+_FLOOR_STEP, _FLOOR_LEVELS = 4e-4, 16
+
+Looks = dict[str, np.ndarray]
+
+
+class Sketcher:
+    """An overlay that fails costs only itself, and says so in the panel.
+
+    Attributes:
+        choice: What to draw.
+    """
+
+    def __init__(self) -> None:
+        self.choice = Choice()
+        self._contacts: tuple[Origin, concurrent.futures.Future[Any]] | None = None
+        self._left_out = False
+        self._told: set[tuple[str, type]] = set()
+
+    @property
+    def has_more(self) -> bool:
+        """Whether the same frames would now get something that they had to go without."""
+        return self._left_out and self._contacts is not None and self._contacts[1].done()
+
+    def draw(self, frame: Frame) -> Canvas:
+        choice, notes = self.choice, []
+        self._left_out = "contacts" in choice.names and not self._has_contacts(frame)
+        if self._left_out:
+            choice = choice.switched("contacts", on=False)
+            notes.append("Compiling the contacts. They will show in a moment.")
+        canvas = choice.draw(frame, functools.partial(self._failed, notes))
+        canvas._notes += notes
+        return canvas
+
+    def _has_contacts(self, frame: Frame) -> bool:
+        """The engine's pass is compiled beside the sim thread, which steps on meanwhile."""
+        origin = frame._origin
+        if self._contacts is None or self._contacts[0] is not origin:
+            self._contacts = (
+                origin,
+                worker.start(lambda: origin.contacts(frame.env, frame.channels)),
+            )
+        return self._contacts[1].done()
+
+    def _failed(self, notes: list[str], name: str, error: Exception) -> None:
+        ours = isinstance(error, errors.Error)
+        notes.append(f"{name}: {error if ours else errors.describe(error)}")
+        if not ours and (name, type(error)) not in self._told:
+            self._told.add((name, type(error)))
+            _LOG.error("The overlay %s failed. Its repeats are not shown.", name, exc_info=error)
+
+
+def looks(models: Models, envs: Sequence[int], painted: Sequence[Mapping[str, Any]]) -> Looks:
+    """Returns `[envs, ...]` for the fields that are drawn: each env's own, under its overlays'."""
+    nominal = models.nominal
+    own = models.fields.keys() & batch_fields.SUPPORTED_MODEL_FIELDS
+    names = own.union(*painted, ["geom_matid"] * ("geom_rgba" in own))
+    fields = {
+        name: np.array([models.value(name, env) for env in envs], getattr(nominal, name).dtype)
+        for name in names
+    }
+    for slot, paint in enumerate(painted):
+        for name, value in paint.items():
+            fields[name][slot] = value
+    if "geom_rgba" in own:
+        # Studio draws a geom's material in place of its colour.
+        fields["geom_matid"][(fields["geom_rgba"] != nominal.geom_rgba).any(axis=-1)] = -1
+    return fields
+
+
+def stagger_floors(model: Any, fields: Looks, count: int, active: int) -> None:
+    """Sinks the other envs' bounded planes a little, since they overlap and would flicker."""
+    bounded = (model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE) & (model.geom_size[:, 0] > 0)
+    if bounded.any() and count > 1:
+        places = fields.setdefault("geom_pos", np.tile(model.geom_pos, (count, 1, 1)))
+        slots = np.arange(count)
+        depths = (slots != active) * (1 + slots % _FLOOR_LEVELS) * _FLOOR_STEP * model.stat.extent
+        places[:, bounded, 2] -= depths[:, None]
