@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from batchstudio import overlays
-    from batchstudio.api import Simulation, apply_workarounds, plugins, view
+    from batchstudio.api.rendering import render
+    from batchstudio.api.simulation import Simulation, apply_workarounds
+    from batchstudio.api.sources import from_arrays, from_states, open
+    from batchstudio.api.window import plugins, view
     from batchstudio.errors import Error
     from batchstudio.history.frame import Frame
     from batchstudio.history.history import Episode, History
@@ -22,30 +25,34 @@ __all__ = [
     "Launcher",
     "Simulation",
     "apply_workarounds",
+    "from_arrays",
+    "from_states",
+    "open",
     "overlays",
     "plugins",
+    "render",
     "view",
 ]
 
 _HOMES = {
-    "Episode": "history.history",
-    "Error": "errors",
-    "Frame": "history.frame",
-    "History": "history.history",
-    "Launcher": "steppers.launchers",
-    "Simulation": "api",
-    "apply_workarounds": "api",
-    "plugins": "api",
-    "view": "api",
+    "api.rendering": ("render",),
+    "api.simulation": ("Simulation", "apply_workarounds"),
+    "api.sources": ("from_arrays", "from_states", "open"),
+    "api.window": ("plugins", "view"),
+    "errors": ("Error",),
+    "history.frame": ("Frame",),
+    "history.history": ("Episode", "History"),
+    "steppers.launchers": ("Launcher",),
 }
 
 
 def __getattr__(name: str) -> Any:
     if name == "overlays":
         return importlib.import_module(f"{__name__}.overlays")
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -2,8 +2,11 @@
 
 import difflib
 import importlib.util
+import math
 import numbers
 from collections.abc import Iterable
+
+import psutil
 
 
 class Error(Exception):
@@ -68,3 +71,16 @@ def require_extra(extra: str, what: str, *modules: str) -> None:
     """Refuses `what` unless the modules that come with one of our extras are installed."""
     if not all(importlib.util.find_spec(module) for module in modules):
         raise Error(f"{what} needs the {extra} extra. Run: {install_command(extra)}")
+
+
+def size_text(size: float) -> str:
+    """Returns a number of bytes as people write it."""
+    units = ("B", "KiB", "MiB", "GiB", "TiB")
+    power = min(int(math.log(max(size, 1), 1024)), len(units) - 1)
+    return f"{size / 1024**power:,.{1 if power else 0}f} {units[power]}"
+
+
+def check_room(what: str, size: int, fix: str) -> None:
+    """Refuses to put more on the host than it has memory for."""
+    if size > 1 << 26 and size > (free := psutil.virtual_memory().available):
+        raise Error(f"{what} would take {size_text(size)}, but {size_text(free)} is free. {fix}")

@@ -59,6 +59,12 @@ quadruped = _shared("quadruped", num_envs=32)
 counter = _shared("tests.support.tasks:Counter", num_envs=5, history=0.7)
 puck = _shared("tests.support.tasks:Puck", num_envs=12, history=1.0)
 arm = _shared(lambda: importlib.import_module("tests.support.tasks").bare_arm(), num_envs=4)
+pile = _shared("pile", num_envs=3, history=4.0)
+
+
+@pytest.fixture(scope="session")
+def yard():
+    return importlib.import_module("tests.support.scenes").yard()
 
 
 @pytest.fixture

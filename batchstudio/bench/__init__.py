@@ -16,7 +16,9 @@ from batchstudio.bench import (
     fetching,
     footprint,
     frame_rate,
+    overlays,
     panels,
+    recording,
     startup,
     throughput,
 )
@@ -33,6 +35,8 @@ _SECTIONS = {
     "contacts": contacts,
     "checkpoints": checkpoints,
     "panels": panels,
+    "overlays": overlays,
+    "recording": recording,
 }
 
 

@@ -1,23 +1,21 @@
 """The lite window's frame rate beside Studio's, on the same 16 humanoids."""
 
 import os
-import pathlib
 import subprocess
 import sys
 import tempfile
 import time
 
-from mujoco import mjx
 from mujoco.studio import messages, plugin
-from mujoco.studio.sim import PauseState
+from mujoco.studio import sim as studio_sim
 
-from batchstudio import api
+from batchstudio.api.simulation import Simulation
+from batchstudio.api.window import view
 from batchstudio.bench.figure import Figure
 from batchstudio.bench.panels import ShowsSixteen
-from batchstudio.bench.subject import Subject
+from batchstudio.bench.subject import HUMANOID, Subject
 from batchstudio.viewer import opengl
 
-HUMANOID = pathlib.Path(mjx.__file__).parent / "test_data" / "humanoid" / "humanoid.xml"
 _WARM_FRAMES, _SECONDS = 10, 5.0
 
 
@@ -41,10 +39,10 @@ def _rate(viewer: str) -> float:
 
 def watch(viewer: str) -> None:
     """Plays the humanoids' fall, and prints the frame rate."""
-    sim = api.Simulation(HUMANOID, num_envs=16, history=60, policy="random")
+    sim = Simulation(HUMANOID, num_envs=16, history=60, policy="random")
     sim.step(200)
     sim.wait()
-    api.view(sim.history.snapshot(), viewer=viewer, plugins=[ShowsSixteen(False), _Counter()])
+    view(sim.history.snapshot(), viewer=viewer, plugins=[ShowsSixteen(False), _Counter()])
 
 
 class _Counter(plugin.ViewerPlugin):
@@ -56,7 +54,7 @@ class _Counter(plugin.ViewerPlugin):
         if self._frames <= 0:
             self._began = time.monotonic()
         if self._frames % 5 == 0:
-            self.viewer.send_to_sim(messages.RequestPauseEvent(PauseState.UNPAUSED))
+            self.viewer.send_to_sim(messages.RequestPauseEvent(studio_sim.PauseState.UNPAUSED))
         if (seconds := time.monotonic() - self._began) > _SECONDS:
             print(self._frames / seconds, flush=True)
             self.viewer.dispatch(messages.ExitEvent())

@@ -7,9 +7,10 @@ import time
 
 import numpy as np
 from mujoco.studio import messages, plugin
-from mujoco.studio.sim import PauseState
+from mujoco.studio import sim as studio_sim
 
-from batchstudio import api
+from batchstudio.api.simulation import Simulation
+from batchstudio.api.window import SourceFeed
 from batchstudio.bench.figure import SAME, Figure
 from batchstudio.bench.subject import Subject
 from batchstudio.bench.windowless import Windowless
@@ -53,12 +54,12 @@ def measure(subject: Subject) -> list[Figure]:
     ]
 
 
-def _frame_seconds(sim: api.Simulation) -> float:
+def _frame_seconds(sim: Simulation) -> float:
     """Returns the CPU time of both threads' loops for each frame, while the ring is replayed."""
-    own = hosts.own_plugins(api.SourceFeed(sim.history), WindowOptions())
+    own = hosts.own_plugins(SourceFeed(sim.history), WindowOptions())
     window, seconds = Windowless([*own, ShowsSixteen(all_panels=True)]), []
     window.handle.dispatch(SeekEvent(0))
-    window.handle.dispatch(messages.RequestPauseEvent(PauseState.UNPAUSED))
+    window.handle.dispatch(messages.RequestPauseEvent(studio_sim.PauseState.UNPAUSED))
     for _ in range(_FRAMES + 5):
         began, spent = time.monotonic(), time.thread_time()
         window.draw()

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from batchstudio import api, errors
+from batchstudio import errors
+from batchstudio.api.simulation import Simulation
 from batchstudio.bench.figure import Figure
 from batchstudio.bench.subject import Subject
 from batchstudio.viewer.selector import Selector
@@ -42,7 +43,7 @@ def launch() -> None:
     import batchstudio.viewer.hosts  # noqa: F401  (loading Studio is part of a launch)
 
     try:
-        sim = api.Simulation(**json.loads(sys.argv[1]))
+        sim = Simulation(**json.loads(sys.argv[1]))
     except errors.Error as error:
         print(json.dumps({"error": str(error)}))
         return

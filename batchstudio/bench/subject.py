@@ -1,9 +1,14 @@
 """The simulation that is measured."""
 
 import functools
+import pathlib
 from typing import Any
 
-from batchstudio.api import Simulation
+from mujoco import mjx
+
+from batchstudio.api.simulation import Simulation
+
+HUMANOID = pathlib.Path(mjx.__file__).parent / "test_data" / "humanoid" / "humanoid.xml"
 
 
 class Subject:

@@ -6,7 +6,7 @@ import math
 import jax
 
 from batchstudio import errors
-from batchstudio.api import Simulation
+from batchstudio.api.simulation import Simulation
 from batchstudio.bench.bare import BareScan
 from batchstudio.bench.figure import Figure, median_seconds
 from batchstudio.bench.subject import Subject

@@ -62,4 +62,5 @@ class Windowless:
 
     def close(self) -> None:
         self.handle.close()
+        self.viewer.close()
         imgui.DestroyContext(self._context)

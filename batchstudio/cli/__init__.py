@@ -6,9 +6,18 @@ import warnings
 from collections.abc import Sequence
 
 from batchstudio import errors
-from batchstudio.cli import arguments, bench, doctor, envs, view
+from batchstudio.cli import arguments, bench, doctor, envs, info, record, render, replay, view
 
-_COMMANDS = {"view": view, "bench": bench, "envs": envs, "doctor": doctor}
+_COMMANDS = {
+    "view": view,
+    "record": record,
+    "replay": replay,
+    "info": info,
+    "render": render,
+    "bench": bench,
+    "envs": envs,
+    "doctor": doctor,
+}
 _INTERRUPTED = 130
 
 

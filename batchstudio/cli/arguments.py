@@ -17,7 +17,6 @@ class Parser(argparse.ArgumentParser):
         listing = "\n".join(f"  {name:8}{summary}" for name, summary in summaries.items())
         super().__init__(
             prog=f"batchstudio {command}",
-            usage="%(prog)s [options]",
             description=summaries[command],
             epilog=f"commands (view if none is given):\n{listing}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -25,6 +24,8 @@ class Parser(argparse.ArgumentParser):
         )
 
     def read(self, words: list[str]) -> argparse.Namespace:
+        names = [str(each.metavar) for each in self._get_positional_actions()]
+        self.usage = " ".join(["%(prog)s", *names, "[options]"])
         spelled = [re.sub(r"^--[\w-]+", lambda m: m[0].replace("_", "-"), word) for word in words]
         parsed, rest = self.parse_known_args(spelled)
         if rest and rest[0].startswith("-"):
@@ -118,3 +119,34 @@ def add_window(parser: Parser) -> None:
 def window(parsed: argparse.Namespace) -> WindowOptions:
     names = [field.name for field in dataclasses.fields(WindowOptions)]
     return WindowOptions(**{name: getattr(parsed, name) for name in names if name in parsed})
+
+
+def add_source(parser: Parser) -> None:
+    """Adds the arguments that `source` reads."""
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a recording, or an .npz or .npy rollout")
+    add("--model", metavar="FILE", help="a rollout's model, or one in place of a recording's")
+    add("--axes", metavar="steps,envs|envs,steps", help="the order of a rollout's first axes")
+    add("--dt", type=float, metavar="SECONDS", help="the length of a rollout's steps")
+
+
+def source(parsed: argparse.Namespace) -> Any:
+    """Returns the `History`."""
+    from batchstudio.api import sources
+
+    return sources.open(parsed.source, model=parsed.model, axes=parsed.axes, dt=parsed.dt)
+
+
+def add_output(parser: Parser, metavar: str, what: str, envs: str) -> None:
+    parser.add_argument("--out", required=True, metavar=metavar, help=what)
+    parser.add_argument("--force", action="store_true", help="replace it if it exists")
+    parser.add_argument("--envs", type=_envs, metavar="0,3,8:12", help=f"default: {envs}")
+
+
+def _envs(text: str) -> list[int]:
+    found: list[int] = []
+    for part in text.replace(" ", "").strip(",").split(","):
+        if not (match := re.fullmatch(r"(\d{1,9})(?::(\d{1,7}))?", part)):
+            raise argparse.ArgumentTypeError(f"{part!r} is neither an env's number nor A:B")
+        found += range(int(match[1]), int(match[2] or int(match[1]) + 1))
+    return found

@@ -14,11 +14,7 @@ SUMMARY = "Measure our cost beside the bare engine, in one run."
 
 def add_options(parser: arguments.Parser) -> None:
     arguments.add_simulation(parser)
-    parser.add_argument(
-        "--only",
-        metavar="A,B",
-        help="some of: startup, lite, throughput, fetching, memory, contacts, checkpoints, panels",
-    )
+    parser.add_argument("--only", metavar="A,B", help="some sections, such as throughput,memory")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 

@@ -13,10 +13,11 @@ def add_options(parser: arguments.Parser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    from batchstudio import api
+    from batchstudio.api.simulation import Simulation
+    from batchstudio.api.window import SourceFeed
     from batchstudio.viewer import hosts, user_plugins
 
     window, options = hosts.prepare(arguments.window(parsed)), arguments.simulation(parsed)
     # A Python scene takes the default task's place, which then need not be compiled.
     later = "task" not in options and user_plugins.may_have_scene(window.plugins)
-    hosts.run(api.SourceFeed(None if later else api.Simulation(**options), **options), window)
+    hosts.run(SourceFeed(None if later else Simulation(**options), **options), window)

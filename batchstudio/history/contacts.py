@@ -1,8 +1,13 @@
 """The contacts of one frame."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
+import mujoco
 import numpy as np
+
+from batchstudio.history import state
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,3 +37,16 @@ class Contacts:
 
     def __len__(self) -> int:
         return len(self.geom)
+
+
+def by_mujoco(model: Any, row: Mapping[str, np.ndarray]) -> Contacts:
+    """Returns a row's contacts as C MuJoCo finds them, for where the engine is not at hand."""
+    data = mujoco.MjData(model)
+    state.load(model, data, row)
+    active = np.flatnonzero(data.contact.efc_address >= 0)
+    local, frames = np.zeros((len(active), 6)), data.contact.frame[active].reshape(-1, 3, 3)
+    for index, contact in enumerate(active.tolist()):
+        mujoco.mj_contactForce(model, data, contact, local[index])
+    force = np.einsum("ci,cij->cj", local[:, :3], frames)
+    geom, pos = data.contact.geom[active], data.contact.pos[active]
+    return Contacts(geom, pos, frames[:, 0], local[:, 0], force, "mujoco")

@@ -1,14 +1,19 @@
 """`History`: the past of a batch, wherever its rows are."""
 
+import math
 import numbers
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.frame import Frame
+from batchstudio.history.recording import writer
 from batchstudio.history.store import HostStore, Store
+
+_BLOCK_VALUES = 1 << 21
 
 Indices = int | Iterable[int] | None
 
@@ -30,7 +35,7 @@ class Episode(NamedTuple):
 
 
 class History:
-    """The rows that are held for a batch. Get one from `Simulation.history`.
+    """The rows that are held for a batch. Get one from `Simulation.history` or `open`.
 
     Each call sees one moment, even while another thread steps.
     """
@@ -61,6 +66,7 @@ class History:
     @property
     def steps(self) -> range:
         """The steps held now."""
+        self._store.refresh()
         return self._store.steps
 
     def read(self, channel: str, envs: Indices = None, steps: Indices = None) -> np.ndarray:
@@ -68,12 +74,17 @@ class History:
         if channel not in self._store.layout.fields:
             raise errors.unknown("channel", channel, self.channels)
         with self._store.lock:
-            request = self._store.request(self._steps(steps), self._positions(envs), channel)
+            field, positions = self._store.layout.fields[channel], self._positions(envs)
+            held = self._steps(
+                steps, len(positions) * math.prod(field.shape) * field.dtype.itemsize
+            )
+            request = self._store.request(held, positions, channel)
         return request.result()
 
     def frame(self, env: int, step: int = -1) -> Frame:
         """Returns one env at one step. A negative step counts from the newest, which is -1."""
         with self._store.lock:
+            self._store.refresh()
             step = held_step(self._store, step)
             request = self._store.request(np.array([step]), self._positions([env]))
         return Frame(self, int(env), step, request.result()[0, 0, ...])
@@ -81,26 +92,40 @@ class History:
     def snapshot(self, envs: Indices = None, steps: range | None = None) -> "History":
         """Returns a copy on the host that no longer moves. Envs and steps keep their indices."""
         with self._store.lock:
-            held, positions = self._steps(steps), np.unique(self._positions(envs))
-            if not len(held) or not len(positions) or (np.diff(held) != 1).any():
-                raise errors.Error(
-                    "A snapshot needs at least one env and an unbroken run of steps, "
-                    f"such as steps={self.steps}."
-                )
-            return History(HostStore(self._store, range(held[0], held[-1] + 1), positions))
+            positions = np.unique(self._positions(envs))
+            run = self._run(steps, positions, len(positions) * self._store.layout.row_bytes)
+            return History(HostStore.copied(self._store, run, positions))
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        envs: Indices = None,
+        steps: range | None = None,
+        *,
+        force: bool = False,
+    ) -> None:
+        """Writes a recording. `force` lets it replace one. A simulation waits meanwhile."""
+        with self._store.lock:
+            positions = np.unique(self._positions(envs))
+            writer.save(self._store, path, self._run(steps, positions, 0), positions, force)
 
     def episodes(self) -> list[Episode]:
         """Returns the episodes that ended within `steps`, by their last step and then by env."""
         with self._store.lock:
-            first, done = self.steps.start, self.read("done")
-            envs = self._store.env_ids[done.any(axis=0)]
-            ends = np.nonzero(done[:, done.any(axis=0)])
-            lengths = self.read("episode_step", envs)[ends].tolist()
-            truncated = self.read("truncated", envs)[ends].tolist()
-            totals = [None] * len(lengths)
-            if "episode_reward" in self.channels:
-                totals = self.read("episode_reward", envs)[ends].tolist()
-        stops = (first + ends[0] + 1).tolist()
+            return [
+                each for steps in blocks(self.steps, self.num_envs) for each in self._ended(steps)
+            ]
+
+    def _ended(self, steps: range) -> list[Episode]:
+        done = self.read("done", steps=steps)
+        envs = self._store.env_ids[done.any(axis=0)]
+        ends = np.nonzero(done[:, done.any(axis=0)])
+        lengths = self.read("episode_step", envs, steps)[ends].tolist()
+        truncated = self.read("truncated", envs, steps)[ends].tolist()
+        totals = [None] * len(lengths)
+        if "episode_reward" in self.channels:
+            totals = self.read("episode_reward", envs, steps)[ends].tolist()
+        stops = (steps.start + ends[0] + 1).tolist()
         rows = zip(envs[ends[1]].tolist(), stops, lengths, totals, truncated, strict=True)
         return [
             Episode(env, range(stop - length, stop), total, cut)
@@ -108,21 +133,34 @@ class History:
         ]
 
     def __repr__(self) -> str:
-        envs, steps = _span(self._store.env_ids), _span(self.steps)
+        envs, steps = span(self._store.env_ids), span(self.steps)
         return f"<History of {self._store.origin.task}: envs {envs}, steps {steps}>"
 
-    def _steps(self, steps: Indices) -> np.ndarray:
+    def _steps(self, steps: Indices, step_bytes: int) -> np.ndarray:
+        """Returns steps that are held, if the host has room for so many bytes of each."""
         held = self.steps
-        if steps is None:
-            return np.arange(held.start, held.stop)
-        return _within("step", steps, held)
+        wanted = _within("step", held if steps is None else steps, held)
+        errors.check_room("Those rows", len(wanted) * (step_bytes + 8), "Ask for fewer at a time.")
+        return (
+            np.arange(wanted.start, wanted.stop, wanted.step)
+            if isinstance(wanted, range)
+            else wanted
+        )
+
+    def _run(self, steps: Indices, positions: np.ndarray, step_bytes: int) -> range:
+        held = self._steps(steps, step_bytes)
+        if not len(held) or not len(positions) or (np.diff(held) != 1).any():
+            raise errors.Error(
+                f"Give at least one env and an unbroken run of steps, such as steps={self.steps}."
+            )
+        return range(held[0], held[-1] + 1)
 
     def _positions(self, envs: Indices) -> np.ndarray:
         """Returns where the envs are in `env_ids`."""
         ids = self._store.env_ids
         if envs is None:
             return np.arange(len(ids))
-        wanted = _within("env", envs, ids)
+        wanted = np.array(_within("env", envs, ids), np.int64)
         positions = np.searchsorted(ids, wanted)
         missing = wanted[ids[positions] != wanted]
         if len(missing):
@@ -135,6 +173,12 @@ def store_of(history: History) -> Store:
     return history._store
 
 
+def blocks(steps: range, values_per_step: int) -> Iterator[range]:
+    """Cuts steps into runs that are small enough to read at once, and that suit chunks on disk."""
+    count = 1 << max((_BLOCK_VALUES // max(values_per_step, 1)).bit_length() - 1, 0)
+    return (steps[start : start + count] for start in range(0, len(steps), count))
+
+
 def held_step(store: Store, step: int) -> int:
     """Returns a step that is held, counting a negative one from the newest."""
     if isinstance(step, numbers.Integral) and -len(store.steps) <= int(step) < 0:
@@ -142,8 +186,8 @@ def held_step(store: Store, step: int) -> int:
     return int(_within("step", [step], store.steps)[0])
 
 
-def _within(kind: str, wanted: Any, held: range | np.ndarray) -> np.ndarray:
-    """Returns indices as an array, once they are known to lie between the ends of `held`."""
+def _within(kind: str, wanted: Any, held: range | np.ndarray) -> Any:
+    """Returns indices as a range or an array, if they lie between the ends of `held`."""
     if isinstance(wanted, range):
         values, checked = wanted, list[Any]((*wanted[:1], *wanted[-1:]))
     else:
@@ -156,16 +200,16 @@ def _within(kind: str, wanted: Any, held: range | np.ndarray) -> np.ndarray:
             raise errors.Error(f"Give each {kind} as a whole number, not as {value!r}.")
         if not low <= value <= high:
             raise _not_held(kind, value, held)
-    return np.array(values, np.int64)
+    return values if isinstance(values, range) else np.array(values, np.int64)
 
 
 def _not_held(kind: str, value: int, held: range | np.ndarray) -> errors.NotHeldError:
     return errors.NotHeldError(
-        f"{kind.capitalize()} {value} is not held. This history holds {kind}s {_span(held)}."
+        f"{kind.capitalize()} {value} is not held. This history holds {kind}s {span(held)}."
     )
 
 
-def _span(held: range | np.ndarray) -> str:
+def span(held: range | np.ndarray) -> str:
     if held[-1] - held[0] == len(held) - 1:
         return f"{held[0]} to {held[-1]}"
     return ", ".join(map(str, held[:12])) + (", ..." if len(held) > 12 else "")

@@ -2,11 +2,14 @@
 
 import copy
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import mujoco
 import numpy as np
+
+from batchstudio.history import model_files
+from batchstudio.history.model_files import get_field
 
 # As many as the window can show. Each is a whole copy, meshes included.
 _KEPT = 64
@@ -17,24 +20,36 @@ _NOMINAL = (
     "actuator_acc0",
 )
 
+Fields = dict[str, np.ndarray]
+
 
 class Models:
-    """Makes an env's model when it is first asked for.
+    """Loads the model, and makes an env's own, when each is first asked for."""
 
-    Attributes:
-        nominal: The model before randomising.
-        fields: `[envs, ...]` by dotted name, for each field that envs have their own values of.
-    """
-
-    def __init__(self, nominal: Any, fields: dict[str, np.ndarray]) -> None:
-        self.nominal = nominal
-        # The engines have fields of their own, which an `MjModel` has no place for.
-        self.fields = {
-            name: values.reshape(len(values), *np.shape(_get(nominal, name)))
-            for name, values in ((key.replace("_impl.", ""), each) for key, each in fields.items())
-            if _get(nominal, name) is not None and np.size(_get(nominal, name)) == values[0].size
-        }
+    def __init__(
+        self, model: Callable[[], Any], fields: Callable[[], Fields], env_ids: np.ndarray
+    ) -> None:
+        """The fields' first axis runs along `env_ids`."""
+        self._model, self._fields, self._env_ids = model, fields, env_ids
         self._made = functools.lru_cache(_KEPT)(self._make)
+
+    @functools.cached_property
+    def nominal(self) -> Any:
+        """The model before randomising."""
+        return self._model()
+
+    @functools.cached_property
+    def fields(self) -> Fields:
+        """`[envs, ...]` by dotted name, for each field that envs have their own values of."""
+        # The engines have fields of their own, which an `MjModel` has no place for.
+        given = {name.replace("_impl.", ""): values for name, values in self._fields().items()}
+        nominal = {name: get_field(self.nominal, name) for name in given}
+        return {
+            name: values.reshape(len(values), *np.shape(nominal[name]))
+            for name, values in given.items()
+            if isinstance(nominal[name], np.ndarray | float | int)
+            and np.size(nominal[name]) == values[0].size
+        }
 
     @property
     def options(self) -> set[str]:
@@ -45,13 +60,14 @@ class Models:
         """Returns the model of the env with that index in the whole batch."""
         return self._made(env) if self.fields else self.nominal
 
-    def value(self, name: str, env: int) -> Any:
-        """Returns one field of an env's model, without making that model."""
-        return self.fields[name][env] if name in self.fields else _get(self.nominal, name)
+    def fields_of(self, envs: Any) -> Fields:
+        """Returns the `fields` of one env or of several, by their indices in the whole batch."""
+        positions = np.searchsorted(self._env_ids, envs)
+        return {name: values[positions] for name, values in self.fields.items()}
 
     def dress(self, model: Any, env: int, but: Collection[str] = ()) -> None:
         """Gives a copy of the nominal model one env's own values, except those named."""
-        own = {name: values[env] for name, values in self.fields.items() if name not in but}
+        own = {name: value for name, value in self.fields_of(env).items() if name not in but}
         if not own:
             return
         # C MuJoCo skips frames that were the same as their parent's when the model was compiled.
@@ -60,7 +76,7 @@ class Models:
                 getattr(model, f"{kind}_sameframe")[:] = 0
         _set_all(model, own)
         mujoco.mj_setConst(model, mujoco.MjData(model))
-        _set_all(model, {name: _get(self.nominal, name) for name in _NOMINAL} | own)
+        _set_all(model, {name: get_field(self.nominal, name) for name in _NOMINAL} | own)
 
     def _make(self, env: int) -> Any:
         model = copy.copy(self.nominal)
@@ -68,11 +84,6 @@ class Models:
         return model
 
 
-def _get(model: Any, name: str) -> Any:
-    return functools.reduce(lambda part, key: getattr(part, key, None), name.split("."), model)
-
-
 def _set_all(model: Any, values: dict[str, Any]) -> None:
     for name, value in values.items():
-        owner, _, field = name.rpartition(".")
-        setattr(_get(model, owner) if owner else model, field, value)
+        model_files.set_field(model, name, value)

@@ -6,6 +6,7 @@ whole ring on every call.
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +53,7 @@ def load(layout: Layout, blocks: Blocks, slot: jax.Array, num_envs: int) -> dict
     }
 
 
-def gather_rows(layout: Layout, blocks: Blocks, pairs: jax.Array) -> jax.Array:
+def gather_rows(layout: Any, blocks: Blocks, pairs: jax.Array) -> jax.Array:
     """Returns the rows at `[2, n]` slots and envs as `[n, row_bytes]` bytes, for one transfer."""
     slots, envs = pairs
     rows = [blocks[dtype][slots, envs] for dtype in layout.widths]

@@ -53,3 +53,19 @@ def load(model: Any, data: Any, row: Mapping[str, np.ndarray]) -> None:
         mujoco.mj_comPos(model, data)
     else:
         mujoco.mj_forward(model, data)
+
+
+def divergence(row: Mapping[str, Any], xp: Any = np, leading: int = 0) -> Any:
+    """Returns the bits of `health` that the state alone decides, with NumPy or with JAX's."""
+    parts = [row[part] for part in PARTS if part != "eq_active" and row[part].size]
+    size = xp.abs(xp.concatenate([part.reshape(*part.shape[:leading], -1) for part in parts], -1))
+    not_finite = ~xp.isfinite(size).all(axis=-1) * int(Health.NOT_FINITE)
+    beyond = (size > LIMIT).any(axis=-1) * int(Health.BEYOND_LIMIT)
+    return (not_finite | beyond).astype(xp.uint8)
+
+
+def at_rest(model: Any) -> dict[str, np.ndarray]:
+    """Returns each part of the state as a new `MjData` has it."""
+    data = mujoco.MjData(model)
+    parts = {part: np.array(getattr(data, part)) for part in PARTS}
+    return parts | {"eq_active": parts["eq_active"].astype(bool)}

@@ -81,7 +81,8 @@ def seen(model: Any) -> np.ndarray:
 
 def _actuated_bodies(model: Any) -> list[int]:
     bodies = []
-    for kind, target in zip(model.actuator_trntype, model.actuator_trnid[:, 0], strict=True):
+    kinds = map(_TRN, model.actuator_trntype.tolist())
+    for kind, target in zip(kinds, model.actuator_trnid[:, 0], strict=True):
         if kind in (_TRN.mjTRN_JOINT, _TRN.mjTRN_JOINTINPARENT):
             bodies.append(model.jnt_bodyid[target])
         elif kind in (_TRN.mjTRN_SITE, _TRN.mjTRN_SLIDERCRANK):

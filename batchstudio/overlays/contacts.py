@@ -23,7 +23,7 @@ def draw(frame: Frame, canvas: Canvas) -> None:
     tips = contacts.pos + np.where(second_is_still, -lengths, lengths)[:, None] * contacts.normal
     canvas.arrow(contacts.pos, tips, 0.09 * model.stat.meansize, YELLOW)
     if contacts.source != frame._origin.backend:
-        canvas._notes.append(f"The contacts are recomputed by {contacts.source}.")
+        canvas._notes.append("The contacts are C MuJoCo's, for the same state.")
 
 
 @anatomy.per_model

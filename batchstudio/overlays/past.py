@@ -121,7 +121,7 @@ def _recall(frame: Frame, steps: range) -> list[_Row]:
 def _moving_geoms(model: Any) -> np.ndarray:
     parts = anatomy.of(model)
     moving = (parts.articulated | parts.prop)[model.geom_bodyid] & anatomy.seen(model)
-    solid = model.geom_type > mujoco.mjtGeom.mjGEOM_HFIELD
+    solid = model.geom_type > int(mujoco.mjtGeom.mjGEOM_HFIELD)
     return np.flatnonzero(moving & solid & (model.geom_group < _SHOWN_GROUPS))
 
 

@@ -38,13 +38,14 @@ def _all_edges(model: Any) -> tuple[np.ndarray, np.ndarray]:
     """Returns each edge's geom, and its `[2, 3]` ends in that geom's frame."""
     parts = anatomy.of(model)
     geoms = np.flatnonzero(parts.collides & (parts.articulated | parts.prop)[model.geom_bodyid])
-    edges = [_edges(model, geom) for geom in geoms]
+    edges = [_edges(model, geom) for geom in geoms.tolist()]
     owners = np.repeat(geoms, [len(each) for each in edges])
     return owners, np.concatenate([np.zeros((0, 2, 3)), *edges])
 
 
 def _edges(model: Any, geom: int) -> np.ndarray:
-    kind, size, asset = model.geom_type[geom], model.geom_size[geom], model.geom_dataid[geom]
+    kind = _GEOM(int(model.geom_type[geom]))
+    size, asset = model.geom_size[geom], model.geom_dataid[geom]
     if kind in (_GEOM.mjGEOM_SPHERE, _GEOM.mjGEOM_ELLIPSOID):
         radii = size[0] if kind == _GEOM.mjGEOM_SPHERE else size
         return _along(*(np.roll(_circle(12), turn, axis=1) * radii for turn in range(3)))

@@ -54,7 +54,7 @@ def _random_goal(rng: jax.Array) -> jax.Array:
 
 def _hand(angles: jax.Array) -> jax.Array:
     slopes = jnp.cumsum(angles)
-    return _SHOULDER + jnp.array([jnp.sin(slopes) @ _LINKS, 0.0, -jnp.cos(slopes) @ _LINKS])
+    return jnp.array([jnp.sin(slopes) @ _LINKS, 0.0, -jnp.cos(slopes) @ _LINKS]) + _SHOULDER
 
 
 def _state(data: Any, info: dict[str, jax.Array]) -> State:

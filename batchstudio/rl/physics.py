@@ -8,9 +8,8 @@ import mujoco
 from mujoco import mjx
 
 from batchstudio import errors
-from batchstudio.steppers import backends, engine, quiet
-
-SUFFIXES = (".xml", ".urdf", ".mjz", ".mjb")
+from batchstudio.history import model_files
+from batchstudio.steppers import backends, engine
 
 
 class Physics:
@@ -46,25 +45,7 @@ class Physics:
 
 
 def built_in_model(name: str) -> Any:
-    return load_model(pathlib.Path(__file__).parent / "models" / f"{name}.xml")
-
-
-def load_model(path: pathlib.Path) -> Any:
-    """Returns the `MjModel` in an XML, URDF, MJZ or MJB file."""
-    if not path.is_file():
-        cause = "is a folder" if path.is_dir() else "does not exist"
-        raise errors.Error(f"The model file {path} {cause}. Check the path.")
-    # Why an MJB does not load comes as a warning.
-    with quiet.mujoco_warnings() as said:
-        try:
-            if path.suffix.lower() == ".mjb":
-                return mujoco.MjModel.from_binary_path(str(path))
-            # An MJZ mounts its meshes in the VFS while it is parsed, and compiling needs them.
-            with mujoco.MjVfs() as vfs:
-                return mujoco.MjSpec.from_file(str(path), vfs=vfs).compile(vfs=vfs)
-        except (ValueError, mujoco.FatalError) as error:
-            cause = " ".join(". ".join([*said, str(error)]).split())
-            raise errors.Error(f"Cannot load the model {path}: {cause}") from error
+    return model_files.load(pathlib.Path(__file__).parent / "models" / f"{name}.xml")
 
 
 def _keyframe_id(model: Any, keyframe: str) -> int:

@@ -10,7 +10,8 @@ from typing import Any, cast
 import mujoco
 
 from batchstudio import errors
-from batchstudio.rl import physics, playground, references
+from batchstudio.history import model_files
+from batchstudio.rl import playground, references
 from batchstudio.rl.arm import Arm
 from batchstudio.rl.cartpole import Cartpole
 from batchstudio.rl.model_task import ModelTask
@@ -63,6 +64,7 @@ def resolve(task: Any, options: TaskOptions) -> tuple[str, Env]:
     else:
         name, env = _type_name(task), task
     _check(name, env, options.backend)
+    model_files.remember_task(env)
     return name, env
 
 
@@ -99,14 +101,14 @@ def _is_model_file(task: Any) -> bool:
         return True
     if not isinstance(task, str) or task in BUILT_IN or references.is_reference(task):
         return False
-    return task.lower().endswith(physics.SUFFIXES) or os.sep in task or os.path.isfile(task)
+    return task.lower().endswith(model_files.SUFFIXES) or os.sep in task or os.path.isfile(task)
 
 
 def _model(task: Any) -> tuple[str, Any]:
     if isinstance(task, mujoco.MjModel):
-        return task.names.partition(b"\0")[0].decode(errors="replace"), task
+        return model_files.name_of(task), task
     path = pathlib.Path(task).expanduser()
-    return path.name, physics.load_model(path)
+    return path.name, model_files.load(path)
 
 
 def _check_in_playground(task: str) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import io
 import os
 
-
 # On a CPU, a batched Cholesky waits in XLA's pool for helpers from that same pool. A step runs up
 # to three at once, which hangs a pool of that size for good. It is sized when JAX first computes.
 _LEAST_THREADS = 4

@@ -55,13 +55,14 @@ class Batch:
             compile_ = self._lower(program, capacity)
         self.release()
         empty = jax.jit(program.allocate, static_argnums=0)(capacity)
-        self._compiled, self._memory = compiling.announced(
+        self._compiled, self._held = compiling.announced(
             _what(program), lambda: self._first_row(compile_(), empty)
         )
         self._amend = jax.jit(program.amend, donate_argnums=0)
         self.store = RingStore(
-            _origin(program, model, dt, task), program.channels, self._memory.channels
+            _origin(program, model, dt, task, seed), program.channels, self._held.channels
         )
+        self.store.resume, self._memory = program.resume, self._held
         self.resume_bytes = capacity * num_envs * program.resume.row_bytes
 
     @property
@@ -75,7 +76,7 @@ class Batch:
             self._memory, done = self._compiled.step(
                 self._memory, self._slot, np.int32(count), self._inputs
             )
-            self.store.advance(self._memory.channels, count)
+            self.store.advance(count)
         return done
 
     def wait(self) -> None:
@@ -91,7 +92,7 @@ class Batch:
         """Starts again from row 0, with the same seed."""
         with self.store.lock:
             self._memory = self._compiled.start(self._memory, self._key, self._inputs.fields)
-            self.store.restart(self._memory.channels)
+            self.store.restart()
 
     def hold(self, env: int, **inputs: np.ndarray) -> None:
         """Replaces some of one env's inputs at every step from now on. See `Hand`."""
@@ -107,7 +108,7 @@ class Batch:
         with self.store.lock:
             blocks = self._amend(self._memory.channels, self._slot, envs.astype(np.int32), typed)
             self._memory = self._memory._replace(channels=blocks)
-            self.store.amend(blocks)
+            self.store.revision += 1
             self._wake()
 
     def end_episodes(self, envs: np.ndarray) -> None:
@@ -132,7 +133,7 @@ class Batch:
                 compile_ = self._lower(program, self.store.capacity)
                 compiled = compiling.announced(_what(program), compile_)
         dt = float(opt.timestep) if task.bare else origin.dt
-        origin = _origin(program, model, dt, task)
+        origin = _origin(program, model, dt, task, origin.seed)
 
         def change() -> None:
             with self.store.lock:
@@ -140,10 +141,19 @@ class Batch:
                     take_over = jax.jit(program.take_over, static_argnums=0, donate_argnums=1)
                     self._memory = take_over(old, self._memory, self._slot)
                 self.task, self._program, self._compiled = task, program, compiled
-                self.store.begin_anew(origin, self._memory.channels)
+                self.store.resume = program.resume
+                self.store.begin_anew(origin)
                 self._wake()
 
         return change
+
+    @property
+    def _memory(self) -> Memory:
+        return self._held
+
+    @_memory.setter
+    def _memory(self, held: Memory) -> None:
+        self._held, self.store.blocks, self.store.resume_blocks = held, held.channels, held.resume
 
     @property
     def _inputs(self) -> Inputs:
@@ -156,7 +166,6 @@ class Batch:
     def _wake(self) -> None:
         if self._compiled.wake is not None:
             self._memory = self._compiled.wake(self._memory, self._slot, self._inputs.fields)
-            self.store.advance(self._memory.channels, 0)
 
     def _lower(self, program: Program, capacity: int) -> Callable[[], _Compiled]:
         """Traces the programs on this thread, and returns the call that compiles them."""
@@ -197,12 +206,16 @@ def _what(program: Program) -> str:
     return f"the {task.engine.name} step of {program.num_envs:,} {task.name} envs for {device}"
 
 
-def _origin(program: Program, model: Any, dt: float, task: Task) -> Origin:
+def _origin(program: Program, model: Any, dt: float, task: Task, seed: int | None) -> Origin:
+    fields = task.randomised.on_host(task.env.mjx_model, program.num_envs)
     return Origin(
-        models=Models(model, task.randomised.on_host(task.env.mjx_model, program.num_envs)),
+        models=Models(lambda: model, lambda: fields, np.arange(program.num_envs)),
         dt=dt,
         task=task.name,
         backend=task.engine.name,
-        contacts=ContactPass(task),
+        contacts=ContactPass(task.engine, task.env.mj_model, task.randomised),
         remedies=task.engine.remedies(program.data_type),
+        seed=seed,
+        recipe=task.recipe,
+        maker=task,
     )

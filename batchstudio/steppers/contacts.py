@@ -11,38 +11,36 @@ import numpy as np
 from batchstudio.history import state
 from batchstudio.history.contacts import Contacts
 from batchstudio.steppers import compiling, warp_faults
-from batchstudio.steppers.engine import Slots
-from batchstudio.steppers.env import Task
+from batchstudio.steppers.engine import Engine, Slots
+from batchstudio.steppers.randomised import Randomised
 
 
 class ContactPass:
     """Runs on one env, so its cost does not grow with the batch. It compiles when first called."""
 
-    def __init__(self, task: Task) -> None:
-        self._task = task
-        self._fields = jax.device_get(task.randomised.fields)
+    def __init__(self, engine: Engine, model: Any, randomised: Randomised) -> None:
+        self._engine, self._model, self._randomised = engine, model, randomised
+        self._fields = jax.device_get(randomised.fields)
         self._compiled: Any = None
         self._lock = threading.Lock()
 
-    def __call__(self, env: int, row: Mapping[str, np.ndarray]) -> Contacts:
-        task = self._task
-        own = {name: values[env] for name, values in self._fields.items()}
+    def __call__(self, position: int, row: Mapping[str, np.ndarray]) -> Contacts:
+        """Takes the env's place in the randomised fields."""
+        own = {name: values[position] for name, values in self._fields.items()}
         parts = {part: row[part] for part in state.PARTS}
         with self._lock:
             self._compiled = self._compiled or self._compile(own, parts)
         slots = jax.device_get(self._compiled(own, parts))
-        pyramidal = task.env.mj_model.opt.cone == mujoco.mjtCone.mjCONE_PYRAMIDAL
-        return _decoded(Slots(*(each[slots.active] for each in slots)), pyramidal, task.engine.name)
+        pyramidal = self._model.opt.cone == mujoco.mjtCone.mjCONE_PYRAMIDAL
+        return _decoded(Slots(*(a[slots.active] for a in slots)), pyramidal, self._engine.name)
 
     def _compile(self, *example: Any) -> Any:
-        task = self._task
-
         def slots(own: dict[str, jax.Array], parts: dict[str, jax.Array]) -> Slots:
-            return task.engine.slots(task.env.mj_model, task.randomised.model(own), parts)
+            return self._engine.slots(self._model, self._randomised.model(own), parts)
 
         with warp_faults.silenced(), compiling.disk_cache():
             lowered = jax.jit(slots).lower(*example)
-            return compiling.announced(f"the contacts of {task.name}", lowered.compile)
+            return compiling.announced(f"the {self._engine.name} contacts", lowered.compile)
 
 
 def _decoded(slots: Slots, pyramidal: bool, source: str) -> Contacts:

@@ -80,6 +80,7 @@ class Task:
         randomised: Each env's model.
         episode_length: Steps after which an episode is truncated, or None for no limit.
         channels: The user's own channels, if any.
+        recipe: See `Origin`.
     """
 
     name: str
@@ -91,3 +92,4 @@ class Task:
     buffers: Buffers
     episode_length: int | None
     channels: Channels | None
+    recipe: Mapping[str, Any] = dataclasses.field(default_factory=dict)

@@ -8,11 +8,16 @@ import mujoco
 import psutil
 
 from batchstudio import errors
+from batchstudio.errors import size_text
 from batchstudio.history import state
 from batchstudio.steppers.engine import Buffers
 
 # A step holds the state that it reads, the one that it builds, and the solver's arrays.
 _STATES_PER_STEP = 3
+
+
+class Rows(float):
+    """A length of history in rows, for a caller who cannot know a task's `dt` beforehand."""
 
 
 def free_bytes() -> int:
@@ -25,6 +30,8 @@ def free_bytes() -> int:
 
 def capacity(history: float, dt: float) -> int:
     """Returns how many rows span `history` seconds."""
+    if isinstance(history, Rows):
+        return int(history)
     return math.ceil(round(min(history / dt, 1e30), 6)) + 1
 
 
@@ -67,13 +74,6 @@ def check_least(num_envs: int, model: Any) -> None:
             f"{num_envs:,} envs need over {size_text(least)} of memory, but "
             f"{size_text(free_bytes())} is free. Lower --num-envs."
         )
-
-
-def size_text(size: float) -> str:
-    """Returns a number of bytes as people write it."""
-    units = ("B", "KiB", "MiB", "GiB", "TiB")
-    power = min(int(math.log(max(size, 1), 1024)), len(units) - 1)
-    return f"{size / 1024**power:,.{1 if power else 0}f} {units[power]}"
 
 
 def _rounded_down(value: float) -> str:

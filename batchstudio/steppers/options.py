@@ -10,6 +10,7 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.history import model_files
 from batchstudio.steppers import randomised
 from batchstudio.steppers.env import Task
 
@@ -35,6 +36,7 @@ def edited(task: Task, model: Any, opt: Any, num_envs: int) -> tuple[Task, Any]:
         raise errors.Error("The task has no unwrapped._mjx_model to swap.")
     engine, after = task.engine, copy.copy(model)
     after.opt = opt
+    model_files.remember(after, model_files.source_of(model))
     for feature in set(engine.ignored(after)) - set(engine.ignored(model)):
         raise errors.Error(feature)
     old, new = (engine.options(engine.put(m, mujoco.MjData(m))[0]) for m in (model, after))

@@ -72,6 +72,7 @@ class Player:
         elapsed = 0.0 if self._ticked_at is None else now - self._ticked_at
         self._ticked_at = now
         self._collect(now)
+        self.store.refresh()
         steps = self.store.steps
         self.cursor = _clamped(self.cursor, steps)
         if self.paused:

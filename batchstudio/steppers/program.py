@@ -15,7 +15,7 @@ from jax.interpreters import partial_eval
 
 from batchstudio.history import ring
 from batchstudio.history.layout import Layout
-from batchstudio.history.state import DIVERGED
+from batchstudio.history.state import DIVERGED, divergence
 from batchstudio.steppers import transition
 from batchstudio.steppers.env import Task
 from batchstudio.steppers.hand import Hand, Noise
@@ -84,13 +84,15 @@ class Program:
         in_data = jax.tree.leaves(indices.state.data) if task.engine.opaque else []
         self._workspace = [i for i in in_data if i not in self._live]
 
-        # A leaf that is a channel is kept as that channel, and any other under its index.
+        # A leaf that is a channel is kept as that channel, and any other under its path.
         kept = transition.kept_channels(task, indices)
         self._channel_of = {index: name for name, index in kept.items()}
         stored = jax.eval_shape(lambda leaves: [_stored(leaf) for leaf in leaves], self._types)
         row = traced.out_info[1]
         self.channels = _layout({name: row[name] for name in [*kept, *row]})
-        self.resume = _layout({str(i): stored[i] for i in self._live if i not in self._channel_of})
+        paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(indices)]
+        self._path_of = {i: paths[i] for i in self._live if i not in self._channel_of}
+        self.resume = _layout({path: stored[i] for i, path in self._path_of.items()})
         self.state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in stored) // num_envs
 
     @property
@@ -159,7 +161,7 @@ class Program:
         row = ring.load(self.channels, blocks, slot, self.num_envs)
         row |= {name: row[name].at[envs].set(value) for name, value in values.items()}
         others = row["health"] & (0xFF ^ DIVERGED)
-        row["health"] = others | jax.vmap(transition.divergence)(row).astype(jnp.uint8)
+        row["health"] = others | divergence(row, jnp, leading=1)
         return ring.write(self.channels, blocks, slot, row)
 
     def _per_env(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -216,7 +218,7 @@ class Program:
         return jax.tree.leaves(carry), row
 
     def _write(self, memory: Memory, slot: jax.Array | int, leaves: Leaves, row: Row) -> Memory:
-        resume = {name: _stored(leaves[int(name)]) for name in self.resume.fields}
+        resume = {path: _stored(leaves[i]) for i, path in self._path_of.items()}
         return memory._replace(
             channels=ring.write(self.channels, memory.channels, slot, row),
             resume=ring.write(self.resume, memory.resume, slot, resume),
@@ -229,7 +231,7 @@ class Program:
         return {
             i: row[self._channel_of[i]]
             if i in self._channel_of
-            else _restored(resume[str(i)], self._types[i])
+            else _restored(resume[self._path_of[i]], self._types[i])
             for i in self._live
         }
 

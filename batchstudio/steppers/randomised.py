@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -66,6 +66,16 @@ class Randomised:
         return cls(
             base, {name: value.astype(nominal[name].dtype) for name, value in fields.items()}
         )
+
+    @classmethod
+    def of_host(cls, base: Any, fields: Mapping[str, np.ndarray]) -> "Randomised":
+        """Takes `[envs, ...]` by the names that an `MjModel` has for them."""
+        own = {
+            name: jnp.asarray(values, leaf.dtype).reshape(len(values), *leaf.shape)
+            for name, leaf in _by_name(base).items()
+            if (values := fields.get(name.replace("_impl.", ""))) is not None
+        }
+        return cls(base, own)
 
     def model(self, own: Fields) -> Any:
         """Returns the `mjx.Model` with one env's fields."""

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from mujoco import mjx
 
 from batchstudio import errors
+from batchstudio.history import channels as naming
 from batchstudio.history import state as integration
-from batchstudio.history.state import Health
 from batchstudio.steppers.env import State, Task
 from batchstudio.steppers.hand import FORCES, Hand, Noise
 
@@ -120,8 +120,8 @@ def kept_channels(task: Task, carry: Carry) -> dict[str, Any]:
     if state.reward is not None:
         channels |= {"reward": state.reward, "episode_reward": carry.episode_reward}
     if "command" in state.info:
-        _add(channels, "command", state.info["command"])
-    _add(channels, "metrics", state.metrics)
+        naming.add(channels, "command", state.info["command"])
+    naming.add(channels, "metrics", state.metrics)
     return channels
 
 
@@ -129,7 +129,9 @@ def row(task: Task, carry: Carry, *, after_reset: bool = False) -> dict[str, jax
     """Returns all of an env's channels."""
     channels = kept_channels(task, carry)
     data = carry.state.data
-    channels["health"] = (divergence(channels) | task.engine.health(data)).astype(jnp.uint8)
+    channels["health"] = (integration.divergence(channels, jnp) | task.engine.health(data)).astype(
+        jnp.uint8
+    )
     if task.channels is None:
         return channels
 
@@ -145,35 +147,9 @@ def row(task: Task, carry: Carry, *, after_reset: bool = False) -> dict[str, jax
             )
         for name, value in own.items():
             if name in _RESERVED:
-                raise _taken(name)
-            _add(channels, str(name), value)
+                raise naming.taken(name)
+            naming.add(channels, str(name), value)
         return {name: jnp.asarray(value) for name, value in channels.items()}
-
-
-def _add(channels: dict[str, Any], name: str, value: Any) -> None:
-    """Adds a channel, or one for each entry of a dict."""
-    if isinstance(value, Mapping):
-        for key, entry in value.items():
-            _add(channels, f"{name}/{key}", entry)
-    elif not name:
-        raise errors.Error("A channel's name cannot be empty.")
-    elif name in channels:
-        raise _taken(name)
-    else:
-        channels[name] = value
-
-
-def _taken(name: str) -> errors.Error:
-    return errors.Error(f"The channel name {name!r} is taken. Give yours another.")
-
-
-def divergence(row: Mapping[str, jax.Array]) -> jax.Array:
-    """Returns the bits of `health` that the state alone decides."""
-    parts = [row[part].ravel() for part in integration.PARTS if part != "eq_active"]
-    size = jnp.abs(jnp.concatenate(parts))
-    not_finite = ~jnp.isfinite(size).all() * int(Health.NOT_FINITE)
-    beyond = (size > integration.LIMIT).any() * int(Health.BEYOND_LIMIT)
-    return not_finite | beyond
 
 
 def _steered(state: Any, hand: Hand) -> Any:

@@ -16,9 +16,9 @@ from mujoco import mjx
 from mujoco.mjx import warp as mjx_warp
 
 from batchstudio import errors
-from batchstudio.history import state
+from batchstudio.history import quiet, state
 from batchstudio.history.state import Health
-from batchstudio.steppers import engine, quiet, warp_faults
+from batchstudio.steppers import engine, warp_faults
 from batchstudio.steppers.engine import Buffers, Slots
 
 _TRIAL_SECONDS, _TRIAL_STEPS = 2.0, 600

@@ -20,7 +20,7 @@ def draw(ui: Widgets, controls: Controls) -> None:
     controls.steering.draw(ui, controls.report.held)
     ui.heading("Help")
     if ui.button("Keys and mouse (F1)"):
-        controls.toggle_help()
+        controls.toggle_panel()
 
 
 def _selection(ui: Widgets, controls: Controls) -> None:
@@ -64,7 +64,7 @@ def _unhealthy(ui: Widgets, controls: Controls) -> None:
 
 def _readout(ui: Widgets, controls: Controls) -> None:
     cell = controls.report.cells.get(controls.selected)
-    if cell is None:
+    if cell is None or controls.report.problem:
         return
     ui.heading("Selected env")
     with ui.table("readout"):

@@ -13,12 +13,13 @@ from batchstudio.viewer.grid import Grid
 from batchstudio.viewer.launch_pad import LaunchPad
 from batchstudio.viewer.options import WindowOptions
 from batchstudio.viewer.report import OverlaysSnapshot, Report
+from batchstudio.viewer.saver import Saver
 from batchstudio.viewer.steering import Steering
 from batchstudio.viewer.tour import Tour
 from batchstudio.viewer.triggers import RestartEvent
 
 SPEEDS = (0.02, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, math.inf)
-HELP = "batchstudio.help"
+HELP, CAMERAS = "batchstudio.help", "batchstudio.cameras"
 
 
 class Controls:
@@ -48,6 +49,8 @@ class Controls:
         self.tour = Tour(viewer)
         self.launch_pad = LaunchPad(viewer, self.store.origin.models.nominal, options.launchers)
         self.shortage = ""
+        self.saver = Saver(self.history)
+        self.upload_image = viewer.upload_image
         self.choose_overlays(options.overlays)
 
     def take(self, report: Report) -> None:
@@ -62,6 +65,11 @@ class Controls:
     @property
     def selected(self) -> int:
         return self.grid.active_sim or 0
+
+    @property
+    def selected_env(self) -> int:
+        """The selected env's index in the whole batch."""
+        return int(self.store.env_ids[self.selected])
 
     @property
     def num_envs(self) -> int:
@@ -137,8 +145,8 @@ class Controls:
     def speed_up(self) -> None:
         self.set_speed(min((s for s in SPEEDS if s > self.report.speed), default=SPEEDS[-1]))
 
-    def toggle_help(self) -> None:
-        if panel := self._viewer.hosted_gui(HELP):
+    def toggle_panel(self, name: str = HELP) -> None:
+        if panel := self._viewer.hosted_gui(name):
             panel.open = not panel.open
 
     def turn_camera(self, by: int | None) -> None:

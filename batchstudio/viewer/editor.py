@@ -110,7 +110,7 @@ class Editor(plugin.SimPlugin):
         self._absorb()
         if self.pull is not None and not self._player.paused:
             # The drag is a spring. Worked out at the window's pace, it would fling the body.
-            self._data.xfrc_applied = 0.0
+            self._data.xfrc_applied[:] = 0.0
             mujoco.mjv_applyPerturbForce(self._model, self._data, self.pull)
             self._push(self._data.xfrc_applied.copy())
 

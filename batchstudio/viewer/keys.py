@@ -120,7 +120,7 @@ _HELP = {
         ),
         Line("O", "Orbit, keyframe camera", (Key("O", lambda c: c.tour.toggle()),)),
         Line("K", "Save a view for that", (Key("K", lambda c: c.tour.save()),)),
-        Line("F1", "This help", (Key("F1", Controls.toggle_help),)),
+        Line("F1", "This help", (Key("F1", Controls.toggle_panel),)),
     ),
 }
 _KEYS = [key for lines in _HELP.values() for line in lines for key in line.keys]

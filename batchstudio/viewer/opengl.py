@@ -3,9 +3,11 @@
 import contextlib
 import ctypes
 import dataclasses
+import functools
+import os
 import re
 import warnings
-from collections.abc import Iterator
+from typing import Any
 
 import glfw
 
@@ -32,24 +34,27 @@ class OpenGl:
 
 def probe() -> OpenGl | None:
     """Returns None where there is no display that answers."""
-    with _glfw() as started:
-        if not started:
+    return _probed(os.environ.get("DISPLAY"), os.environ.get("WAYLAND_DISPLAY"))
+
+
+@functools.cache
+def _probed(*displays: str | None) -> OpenGl | None:
+    """Asks once: Xvfb resets when its last client leaves, and refuses the next for a while."""
+    with warnings.catch_warnings(), contextlib.ExitStack() as closing:
+        warnings.simplefilter("ignore", glfw.GLFWError)
+        # Mesa must be unloaded again, so that it reads the settings that Studio needs.
+        closing.callback(glfw.terminate)
+        if not glfw.init():
             return None
         glfw.window_hint(glfw.VISIBLE, False)
         window = glfw.create_window(16, 16, "", None, None)
         if not window:
             return OpenGl()
         glfw.make_context_current(window)
-        signature = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_uint)
-        get = ctypes.cast(glfw.get_proc_address("glGetString"), signature)
+        get = function("glGetString", ctypes.c_char_p, ctypes.c_uint)
         return OpenGl(get(_GL_RENDERER).decode(), get(_GL_VERSION).decode())
 
 
-@contextlib.contextmanager
-def _glfw() -> Iterator[bool]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", glfw.GLFWError)
-        try:
-            yield bool(glfw.init())
-        finally:
-            glfw.terminate()
+def function(name: str, *signature: Any) -> Any:
+    """Returns an OpenGL function of glfw's current context. The result's type comes first."""
+    return ctypes.cast(glfw.get_proc_address(name), ctypes.CFUNCTYPE(*signature))

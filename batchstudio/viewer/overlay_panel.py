@@ -2,7 +2,7 @@
 
 from batchstudio.overlays import command, past, registry, settings
 from batchstudio.viewer import widgets
-from batchstudio.viewer.controls import Controls
+from batchstudio.viewer.controls import CAMERAS, Controls
 from batchstudio.viewer.widgets import Widgets
 
 # An overlay's label, its key, and what the names of its settings begin with.
@@ -76,7 +76,8 @@ def _settings(ui: Widgets, controls: Controls, prefix: str) -> None:
                 new = (_bodies if name == "trail_bodies" else _pose)(ui, controls, value)
             else:
                 decimals = 0 if field.type is int else 4 if notes["high"] < 0.1 else 2
-                new = field.type(ui.slider(name, value, notes["low"], notes["high"], decimals))
+                new = ui.slider(name, value, notes["low"], notes["high"], decimals)
+                new = round(new) if field.type is int else new
         if new != value:
             controls.choose_overlays(controls.overlays.set(**{name: new}))
 
@@ -110,3 +111,5 @@ def _camera(ui: Widgets, controls: Controls) -> None:
         ui.same_line()
         if ui.button(f"Clear {len(tour.views)}###views"):
             tour.views.clear()
+    if ui.button("Depth and masks", "Opens the Cameras panel"):
+        controls.toggle_panel(CAMERAS)

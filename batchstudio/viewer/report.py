@@ -41,6 +41,7 @@ class Report(messages.Snapshot):
         taken_over: Whether a plugin steps the selected env on the host, in our place.
         cells: The shown envs, by their positions in `env_ids`.
         held: The selected env's inputs that are the user's.
+        problem: Why the cells hold no data, if they do not.
     """
 
     model: Any
@@ -56,6 +57,7 @@ class Report(messages.Snapshot):
     cells: dict[int, Cell]
     findings: Findings
     held: tuple[str, ...]
+    problem: str
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import mujoco
 import numpy as np
 
+from batchstudio import errors
 from batchstudio.history import state
 from batchstudio.history.frame import Frame
 from batchstudio.history.history import History, store_of
@@ -15,7 +16,7 @@ from batchstudio.history.store import Request
 
 _FETCH_SECONDS = 1 / 60
 _MOST_IN_FLIGHT = 3
-_SEARCH_ROWS = 64
+_SEARCH_ROWS, _SEARCH_LIMIT = 64, 16_384
 # The rows just before a divergence are finite, but have often flung the robot out of sight.
 _CALM_SPEED = 1e3
 
@@ -29,12 +30,14 @@ class Shown:
         step: The step.
         frames: One for each env.
         poses: The frame to draw for each: its own, or an earlier one if it has diverged.
+        problem: Why the rows could not be read, if so. The frames then hold NaN.
     """
 
     revision: int
     step: int
     frames: list[Frame]
     poses: list[Frame]
+    problem: str = ""
 
 
 class _Wanted(NamedTuple):
@@ -75,7 +78,10 @@ class Selector:
         while self._pending and (wait or self._pending[0][1].ready()):
             arrived = self._pending.popleft()
         if arrived is not None:
-            self._shown = self._unpack(arrived[0], arrived[1].result()[0])
+            try:
+                self._shown = self._unpack(arrived[0], arrived[1].result()[0])
+            except errors.Error as error:
+                self._shown = self._unread(arrived[0], str(error))
         assert self._shown is not None
         return self._shown
 
@@ -99,7 +105,8 @@ class Selector:
         """Returns the env's last pose worth drawing, or the model's own if none is held."""
         with self._store.lock:
             held = self._store.steps
-            for stop in range(min(frame.step, held.stop), held.start, -_SEARCH_ROWS):
+            earliest = max(held.start, frame.step - _SEARCH_LIMIT)
+            for stop in range(min(frame.step, held.stop), earliest, -_SEARCH_ROWS):
                 steps = np.arange(max(stop - _SEARCH_ROWS, held.start), stop)
                 rows = self._store.request(steps, np.array([position])).result()[:, 0]
                 sane = rows["health"] & state.DIVERGED == 0
@@ -107,7 +114,23 @@ class Selector:
                 if len(calm):
                     step, found = int(steps[calm[-1]]), rows[calm[-1], ...]
                     return Frame(self._history, frame.env, step, found)
-        blank, rest = np.zeros_like(row), mujoco.MjData(frame.model)
-        for part in state.PARTS:
-            blank[part] = getattr(rest, part)
-        return Frame(self._history, frame.env, frame.step, blank)
+        return self._at_rest(frame.env, frame.step)
+
+    def _at_rest(self, env: int, step: int) -> Frame:
+        row = np.zeros((), self._store.layout.record)
+        for part, value in state.at_rest(self._store.origin.models.of(env)).items():
+            row[part] = value.reshape(row[part].shape)
+        return Frame(self._history, env, step, row)
+
+    def _unread(self, wanted: _Wanted, problem: str) -> Shown:
+        """Returns rows that cannot be taken for data."""
+        row, envs = (
+            np.zeros((), self._store.layout.record),
+            self._store.env_ids[[*wanted.positions]],
+        )
+        for name, field in self._store.layout.fields.items():
+            row[name] = np.nan if field.dtype.kind == "f" else 0
+        row["health"] = state.Health.NOT_FINITE
+        frames = [Frame(self._history, env, wanted.step, row) for env in envs.tolist()]
+        poses = [self._at_rest(env, wanted.step) for env in envs.tolist()]
+        return Shown(wanted.revision, wanted.step, frames, poses, problem)

@@ -1,27 +1,18 @@
-"""Draws the shown envs' overlays on the sim thread, and gathers how each env is to look."""
+"""Draws the shown envs' overlays on the sim thread."""
 
 import concurrent.futures
 import functools
 import logging
-from collections.abc import Mapping, Sequence
 from typing import Any
-
-import mujoco
-import numpy as np
-from mujoco.studio import batch_fields
 
 from batchstudio import errors
 from batchstudio.history.frame import Frame
-from batchstudio.history.models import Models
 from batchstudio.history.store import Origin
 from batchstudio.overlays import Canvas
 from batchstudio.overlays.registry import Choice
 from batchstudio.viewer import worker
 
 _LOG = logging.getLogger("batchstudio")
-_FLOOR_STEP, _FLOOR_LEVELS = 4e-4, 16
-
-Looks = dict[str, np.ndarray]
 
 
 class Sketcher:
@@ -68,31 +59,3 @@ class Sketcher:
         if not ours and (name, type(error)) not in self._told:
             self._told.add((name, type(error)))
             _LOG.error("The overlay %s failed. Its repeats are not shown.", name, exc_info=error)
-
-
-def looks(models: Models, envs: Sequence[int], painted: Sequence[Mapping[str, Any]]) -> Looks:
-    """Returns `[envs, ...]` for the fields that are drawn: each env's own, under its overlays'."""
-    nominal = models.nominal
-    own = models.fields.keys() & batch_fields.SUPPORTED_MODEL_FIELDS
-    names = own.union(*painted, ["geom_matid"] * ("geom_rgba" in own))
-    fields = {
-        name: np.array([models.value(name, env) for env in envs], getattr(nominal, name).dtype)
-        for name in names
-    }
-    for slot, paint in enumerate(painted):
-        for name, value in paint.items():
-            fields[name][slot] = value
-    if "geom_rgba" in own:
-        # Studio draws a geom's material in place of its colour.
-        fields["geom_matid"][(fields["geom_rgba"] != nominal.geom_rgba).any(axis=-1)] = -1
-    return fields
-
-
-def stagger_floors(model: Any, fields: Looks, count: int, active: int) -> None:
-    """Sinks the other envs' bounded planes a little, since they overlap and would flicker."""
-    bounded = (model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE) & (model.geom_size[:, 0] > 0)
-    if bounded.any() and count > 1:
-        places = fields.setdefault("geom_pos", np.tile(model.geom_pos, (count, 1, 1)))
-        slots = np.arange(count)
-        depths = (slots != active) * (1 + slots % _FLOOR_LEVELS) * _FLOOR_STEP * model.stat.extent
-        places[:, bounded, 2] -= depths[:, None]

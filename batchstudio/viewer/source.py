@@ -13,7 +13,7 @@ from batchstudio.overlays import subject
 from batchstudio.overlays.canvas import table_of
 from batchstudio.steppers.player import Player
 from batchstudio.steppers.plugin import STEP_PRIORITY
-from batchstudio.viewer import guard, sketcher
+from batchstudio.viewer import guard, looks, sketcher
 from batchstudio.viewer.editor import Editor
 from batchstudio.viewer.report import Cell, OverlaysSnapshot, Report
 from batchstudio.viewer.selector import Selector, Shown
@@ -39,14 +39,14 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         self._store = player.store
         self._model = handle.model
         self._selector = Selector(History(self._store))
-        self._watch = Watch(self._store)
+        self._watch = Watch(History(self._store))
         self._sketcher = sketcher.Sketcher()
         self._ids = np.arange(min(_DEFAULT_SHOWN, self.nsim))
         self._drawn: Shown | None = None
         self._drawn_at = 0.0
         self._cells: dict[int, Cell] = {}
         self._poses = np.zeros(0)
-        self._looks: sketcher.Looks = {}
+        self._looks: looks.Looks = {}
         self._looked: object = None
         self._stepped = True
         self._shown = self._selector.show(self._ids, player.cursor)
@@ -110,6 +110,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
                 cells=self._cells,
                 findings=self._watch.look(self.active_sim, player.cursor),
                 held=tuple(self.editor.held),
+                problem=self._drawn.problem,
             )
         )
         poses = self._poses
@@ -168,14 +169,14 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         rows = [[pose.channels[part].ravel() for part in _POSE] for pose in shown.poses]
         self._poses = np.array([np.concatenate(row) for row in rows], np.float64)
 
-    def _dress(self, positions: list[int], painted: list[sketcher.Looks]) -> None:
+    def _dress(self, positions: list[int], painted: list[looks.Looks]) -> None:
         """Studio sends the fields again only when it is given another dict."""
         content = [{name: value.tobytes() for name, value in each.items()} for each in painted]
         if (positions, self.active_sim, content) == self._looked:
             return
         self._looked, models = (positions, self.active_sim, content), self._store.origin.models
-        fields = sketcher.looks(models, self._store.env_ids[positions].tolist(), painted)
-        sketcher.stagger_floors(
+        fields = looks.of(models, self._store.env_ids[positions].tolist(), painted)
+        looks.stagger_floors(
             models.nominal, fields, len(positions), positions.index(self.active_sim)
         )
         # A browser keeps a field that is merely left out, so it is sent the original.

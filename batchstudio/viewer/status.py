@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from batchstudio.errors import size_text
 from batchstudio.history.state import Health
-from batchstudio.steppers.memory import size_text
 from batchstudio.viewer import widgets
 from batchstudio.viewer.report import Report
 
@@ -21,7 +21,12 @@ def line(report: Report) -> str:
         return "A plugin steps the selected env on the host. The batch waits, and records nothing."
     store = report.store
     origin, envs, rate = store.origin, len(store.env_ids), report.steps_per_second
-    parts = [f"{origin.backend} on {store.place}", f"{envs:,} env{'s' * (envs != 1)}"]
+    parts = [
+        f"{origin.backend} on {store.place}"
+        if report.steppable
+        else f"{origin.backend}, from {store.place}",
+        f"{envs:,} env{'s' * (envs != 1)}",
+    ]
     if rate:
         parts += [
             f"{rate * envs:,.0f} env-steps/s",

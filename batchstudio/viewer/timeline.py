@@ -36,6 +36,8 @@ def _transport(ui: Widgets, controls: Controls) -> None:
         ui.same_line()
         if ui.button(f"{widgets.RESET} Reset", "Start the whole batch again (Backspace)"):
             controls.reset()
+    ui.same_line()
+    controls.saver.draw(ui, controls.selected, controls.grid.positions)
 
     dt = controls.store.origin.dt
     ui.same_line()

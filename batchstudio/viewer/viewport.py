@@ -107,6 +107,7 @@ class Viewport:
             if stray > 1:
                 continue
             note, colour = status.condition(controls.report.cells[env].channels)
+            note = "no data" if controls.report.problem else note
             text = f"{controls.store.env_ids[env]} {note}".strip()
             fill = colour or (widgets.ACCENT if env == controls.selected else _LABEL)
             half = ui.text_width(text) / 2

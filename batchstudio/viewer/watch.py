@@ -1,11 +1,11 @@
 """Keeps an eye on what is not shown: every env's health, and the selected env's episode ends."""
 
 import dataclasses
-import time
 
 import numpy as np
 
-from batchstudio.history.store import Request, Store
+from batchstudio.history.history import History, store_of
+from batchstudio.viewer.errand import Errand
 
 _POLL_SECONDS = 0.2
 
@@ -38,37 +38,34 @@ class Findings:
 class Watch:
     """Looks a few times a second, and never waits for the answer."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._findings = Findings()
-        self._asked: tuple[int, range, int, int] | None = None
-        self._asked_at = 0.0
-        self._pending: list[Request] = []
+    def __init__(self, history: History) -> None:
+        self._store = store_of(history)
+        self._batch: Errand[tuple[np.ndarray, int]] = Errand(_POLL_SECONDS)
+        self._marks: Errand[tuple[int, np.ndarray, np.ndarray, np.ndarray]] = Errand(_POLL_SECONDS)
 
     def look(self, position: int, step: int) -> Findings:
         """Returns the newest findings, and asks again if they are out of date."""
-        if self._asked and self._pending and all(request.ready() for request in self._pending):
-            _, steps, asked_position, _ = self._asked
-            health, bits, done, truncated, own = (each.result().ravel() for each in self._pending)
-            sickened = np.diff(own != 0, prepend=False) & (own != 0)
-            marks = (done & ~truncated, truncated, sickened)
-            marked = (steps.start + np.flatnonzero(mark) for mark in marks)
-            self._findings = Findings(health, int(bits[0]), asked_position, *marked)
-            self._pending = []
-        if not self._pending and time.monotonic() - self._asked_at >= _POLL_SECONDS:
-            self._ask(position, step)
-        return self._findings
+        store = self._store
+        batch = self._batch.poll(store.revision, lambda: self._health(step), (step, store.steps))
+        marks = self._marks.poll(
+            (store.revision, position), lambda: self._find(position), store.steps
+        )
+        health, lately = batch or (_none(), 0)
+        return Findings(health, lately, *marks) if marks else Findings(health, lately)
 
-    def _ask(self, position: int, step: int) -> None:
+    def _health(self, step: int) -> tuple[np.ndarray, int]:
         store = self._store
         with store.lock:
-            wanted = store.revision, store.steps, position, step
-            if wanted == self._asked or step not in store.steps:
-                return
+            held = np.array([min(max(step, store.steps[0]), store.steps[-1])])
+            health = store.request(held, np.arange(len(store.env_ids)), "health")
+            bits = store.health_bits()
+        return health.result()[0], int(bits.result())
+
+    def _find(self, position: int) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
+        store = self._store
+        with store.lock:
             past, env = np.arange(store.steps.start, store.steps.stop), np.array([position])
-            self._pending = [
-                store.request(np.array([step]), np.arange(len(store.env_ids)), "health"),
-                store.health_bits(),
-                *(store.request(past, env, name) for name in ("done", "truncated", "health")),
-            ]
-        self._asked, self._asked_at = wanted, time.monotonic()
+            asked = [store.request(past, env, name) for name in ("done", "truncated", "health")]
+        done, truncated, sick = (request.result().ravel() != 0 for request in asked)
+        sickened = np.diff(sick, prepend=False) & sick
+        return position, past[done & ~truncated], past[truncated], past[sickened]

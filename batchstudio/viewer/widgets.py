@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 Colour = tuple[float, float, float, float]
 Point = Sequence[float]
@@ -16,6 +18,7 @@ WHITE: Colour = (1.0, 1.0, 1.0, 1.0)
 
 # Font Awesome, which Studio merges into its font.
 PLAY, PAUSE, BACK, FORWARD, RESET = "\uf04b", "\uf04c", "\uf048", "\uf051", "\uf0e2"
+SAVE = "\uf0c7"
 PREVIOUS, NEXT, REMOVE, TICK = "\uf053", "\uf054", "\uf00d", "\uf00c"
 
 
@@ -49,6 +52,24 @@ class Painter:
         self._list.AddText(self._imgui.Vec2(*corner), _packed(colour), text)
 
 
+class Picture:
+    """A texture, which is uploaded again only when it is given another array."""
+
+    def __init__(self, upload: Callable[..., int]) -> None:
+        """Takes a viewer's `upload_image`."""
+        self._upload = upload
+        self._pixels: np.ndarray | None = None
+        self.texture = 0
+
+    def showing(self, pixels: np.ndarray) -> "Picture":
+        """Takes `[H, W, 3]` bytes."""
+        if pixels is not self._pixels:
+            self._pixels, (height, width, _) = pixels, pixels.shape
+            opaque = np.dstack([pixels, np.full((height, width), 255, np.uint8)])
+            self.texture = self._upload(self.texture, opaque.tobytes(), width, height, 4)
+        return self
+
+
 class Widgets:
     """Sizes are in ems, the height of the font, so that they follow the display's scale.
 
@@ -62,6 +83,11 @@ class Widgets:
     @property
     def em(self) -> float:
         return self.imgui.GetFontSize()
+
+    @property
+    def room(self) -> float:
+        """The pixels that are left on this line."""
+        return max(self.imgui.GetContentRegionAvail().x, 1.0)
 
     def text_width(self, text: str) -> float:
         return self.imgui.CalcTextSize(text).x
@@ -135,6 +161,24 @@ class Widgets:
         )
         entered, text = self.imgui.InputText(f"##{key}", shown, flags)
         return text if entered else None
+
+    def field(self, key: str, text: str, width: float) -> tuple[str, bool]:
+        """Returns the text as it now stands, and whether Enter was pressed in it."""
+        imgui = self.imgui
+        imgui.SetNextItemWidth(width * self.em)
+        text = imgui.InputText(f"##{key}", text)[1]
+        enters = imgui.Key.Enter, imgui.Key.KeypadEnter
+        return text, imgui.IsItemDeactivated() and any(map(imgui.IsKeyDown, enters))
+
+    def picture(self, picture: Picture, width: float, height: float) -> None:
+        """Its size is in pixels."""
+        self.imgui.Image(picture.texture, self.imgui.Vec2(width, height))
+
+    @contextlib.contextmanager
+    def group(self) -> Iterator[None]:
+        self.imgui.BeginGroup()
+        yield
+        self.imgui.EndGroup()
 
     def slider(self, key: str, value: float, low: float, high: float, decimals: int = 2) -> float:
         """Takes the rest of the line."""

@@ -11,10 +11,10 @@ from mujoco.studio import app, batch_fields, messages, plugin, ux
 from mujoco.studio.dear_imgui import dear_imgui
 
 from batchstudio.overlays.registry import Choice
-from batchstudio.viewer import batch_panel, chrome, keys, overlay_panel, status, timeline, viewport
+from batchstudio.viewer import chrome, keys, panels, status, viewport
 from batchstudio.viewer.camera import Screen
 from batchstudio.viewer.checkpoints import CheckpointsSnapshot
-from batchstudio.viewer.controls import HELP, Controls
+from batchstudio.viewer.controls import Controls
 from batchstudio.viewer.grid import Grid
 from batchstudio.viewer.mouse import Mouse
 from batchstudio.viewer.options import WindowOptions
@@ -22,13 +22,7 @@ from batchstudio.viewer.report import NoticeEvent, Report
 from batchstudio.viewer.viewport import Viewport
 from batchstudio.viewer.widgets import Widgets
 
-# Each of our panels by its id: its title, its side and what draws it.
-_PANELS: dict[str, tuple[str, str, Any]] = {
-    "batchstudio.batch": ("Batch", "left", batch_panel),
-    "batchstudio.overlays": ("Overlays", "right", overlay_panel),
-    chrome.TIMELINE: ("Timeline", "bottom", timeline),
-}
-_DOCKS = {name: side for name, (_, side, _) in _PANELS.items()} | {HELP: "right"}
+_DOCKS = {name: panel.side for name, panel in panels.ALL.items()}
 # ImGui takes a few frames to settle its docks.
 _SETTLING_FRAMES = 3
 
@@ -37,6 +31,7 @@ class _Parts(NamedTuple):
     controls: Controls
     viewport: Viewport
     mouse: Mouse
+    panels: panels.Panels
 
 
 def studio_app() -> app.App:
@@ -88,13 +83,12 @@ class Window(plugin.ViewerPlugin):
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_exit(self, _: messages.ExitEvent) -> None:
         self._closing.close()
+        self._drop_parts()
 
     @messages.handler(priority=messages.Priority.CRITICAL)
     def _on_model(self, event: messages.ModelEvent) -> None:
-        if self._parts is not None:
-            overlays = self._parts.controls.overlays
-            self._options = dataclasses.replace(self._options, overlays=overlays)
-        self._model, self._parts, self._dressed = event.model, None, None
+        self._drop_parts()
+        self._model, self._dressed = event.model, None
         self.viewer.perturb.select = self.viewer.perturb.active = 0
 
     @messages.handler(priority=messages.Priority.LIBRARY)
@@ -106,7 +100,8 @@ class Window(plugin.ViewerPlugin):
             controls = Controls(viewer, self._options, report, self._app is not None)
             # A model that is loaded again keeps the camera.
             scene = Viewport(viewer, controls, keep_camera=self._framed_path == viewer.model_path)
-            self._parts = _Parts(controls, scene, Mouse(viewer, self._ui.imgui, controls))
+            mouse = Mouse(viewer, self._ui.imgui, controls)
+            self._parts = _Parts(controls, scene, mouse, panels.Panels(controls))
             self._framed_path = viewer.model_path
         self._parts.controls.take(report)
         if host := self._app or self._chrome:
@@ -148,19 +143,17 @@ class Window(plugin.ViewerPlugin):
             self._chrome.begin()
 
     @messages.handler(priority=messages.Priority.LIBRARY)
-    def _on_build_gui(self, event: messages.BuildGuiEvent) -> None:
+    def _on_build_gui(self, _: messages.BuildGuiEvent) -> None:
         if self._parts is not None:
             if self._frames == 0 and self._app is not None:
                 self._fit_timeline()
             if self._frames < _SETTLING_FRAMES:
                 self._parts.viewport.reframe()
             self._frames += 1
-        for name, (title, _, panel) in _PANELS.items():
-            if name == chrome.TIMELINE or not self._options.minimal:
-                self.submit_hosted_gui(f"{title}###{name}", functools.partial(self._draw, panel))
-        self.submit_hosted_gui(
-            f"Help###{HELP}", functools.partial(keys.draw_help, self._ui), default_open=False
-        )
+        for name, panel in panels.ALL.items():
+            if panel.in_minimal or not self._options.minimal:
+                draw = functools.partial(self._draw, name)
+                self.submit_hosted_gui(f"{panel.title}###{name}", draw, default_open=panel.opens)
 
     @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_host_gui(self, event: messages.HostGuiEvent) -> None:
@@ -174,12 +167,21 @@ class Window(plugin.ViewerPlugin):
         if self._parts is not None:
             self._parts.mouse.after_studio()
             self._parts.viewport.draw(self._ui, screen, self._ui.imgui.GetIO().DeltaTime)
-        if self._notice and time.monotonic() < self._notice_until:
+        if self._parts is not None and self._parts.controls.report.problem:
+            viewport.announce(self._ui, screen, self._parts.controls.report.problem)
+        elif self._notice and time.monotonic() < self._notice_until:
             viewport.announce(self._ui, screen, self._notice)
 
-    def _draw(self, panel: Any) -> None:
+    def _drop_parts(self) -> None:
         if self._parts is not None:
-            panel.draw(self._ui, self._parts.controls)
+            overlays = self._parts.controls.overlays
+            self._options = dataclasses.replace(self._options, overlays=overlays)
+            self._parts.panels.close()
+            self._parts = None
+
+    def _draw(self, name: str) -> None:
+        if self._parts is not None:
+            self._parts.panels.draw(name, self._ui)
 
     def _screen(self) -> Screen:
         size, bar = self._ui.imgui.GetIO().DisplaySize, self.viewer.status_bar_window

@@ -87,7 +87,9 @@ def test_bad_input_gets_one_message_before_any_long_compile(viewed, capfd, words
         assert cli.main(words.split()) == 2
     out, err = capfd.readouterr()
     assert message in err
-    assert (out, len(err.splitlines()), viewed) == ("", 1, [])
+    # Warp's own C code says that there is no CUDA driver.
+    lines = [line for line in err.splitlines() if not line.startswith("Warp CUDA")]
+    assert (out, len(lines), viewed) == ("", 1, [])
     assert "jit(step)" not in compiled
 
 

@@ -53,7 +53,12 @@ def test_action_repeat_makes_one_row_of_several_steps():
 
 
 def test_settings_are_read_as_they_are_typed():
-    typed = {"episode_length": "1e3", "sim_dt": " 1", "vision_config.use_shadows": "true"}
+    typed = {
+        "episode_length": "1e3",
+        "sim_dt": " 1",
+        "ctrl_dt": "2",
+        "vision_config.use_shadows": "true",
+    }
     _, env = tasks.resolve("CartpoleBalance", tasks.TaskOptions(settings=typed))
     config = env._config
     assert (config.episode_length, config.sim_dt, config.vision_config.use_shadows) == (

@@ -7,7 +7,7 @@ import numpy as np
 from mujoco.studio import app
 from mujoco.studio.dear_imgui import dear_imgui as imgui
 
-from batchstudio import api
+from batchstudio.api.window import SourceFeed
 from batchstudio.bench import windowless
 from batchstudio.viewer import hosts, user_plugins, window
 from batchstudio.viewer.options import WindowOptions
@@ -50,7 +50,7 @@ class Windowless(windowless.Windowless):
     def __init__(self, source, plugins=(), **options):
         """`source` may be a list of plugins, which is then all that runs."""
         if not isinstance(source, list):
-            feed = source if isinstance(source, api.SourceFeed) else api.SourceFeed(source)
+            feed = source if isinstance(source, SourceFeed) else SourceFeed(source)
             options = WindowOptions("studio", plugins=user_plugins.load(plugins), **options)
             source = hosts.all_plugins(feed, options)
         super().__init__(source)
@@ -86,6 +86,15 @@ class Windowless(windowless.Windowless):
     @property
     def report(self):
         return self.controls.report
+
+    def open_panel(self, name):
+        """Brings one of our panels that keep state to the front of its dock, and returns it."""
+        hosted = self.viewer.hosted_gui(f"batchstudio.{name}")
+        hosted.open = True
+        self.frame(2)
+        imgui.SetWindowFocus(hosted.name)
+        self.frame(2)
+        return self._window._parts.panels[f"batchstudio.{name}"]
 
     def frame(self, count=1):
         for _ in range(count):

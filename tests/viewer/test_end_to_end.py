@@ -26,7 +26,8 @@ LIFTS = """
   </worldbody>
 </mujoco>
 """
-VIEWPORT = np.s_[30:640, 260:1150]
+VIEWPORT = np.s_[30:640, 260:1010]
+RIGHT = np.s_[50:640, 1040:1280]
 TIMELINE = np.s_[650:765, 250:1280]
 
 
@@ -59,7 +60,7 @@ def ring_is_round(picture, position):
     ring = where(picture, VIEWPORT, blue)
     if not balls(picture) or len(ring) < 100:
         return False
-    right, low = ring.mean(axis=0) > [770, 320]
+    right, low = ring.mean(axis=0) > [np.mean(balls(picture), axis=0)[0], 335]
     return 2 * low + right == position
 
 
@@ -104,7 +105,7 @@ def select_pause_and_scrub(user):
     until(lambda: ring_is_round(user.look(), 3), "the clicked env to be selected")
 
     x, y = knob(paused)
-    assert x > 1250
+    assert x > 990
     user.move(x - 10, y)
     user.settle()
     user.button(True)
@@ -158,9 +159,9 @@ def test_in_a_window(tmp_path, options, viewer, layout):
         user.key("Enter")
         until(lambda: ring_is_round(user.look(), 1), "the typed env to be selected")
         push_and_zoom(user)
-        scene = user.look()[600, 1200]
+        panel = user.look()[RIGHT]
         user.key("F1")
-        until(lambda: np.abs(user.look()[600, 1200] - scene).max() > 20, "the help")
+        until(lambda: (np.abs(user.look()[RIGHT] - panel) > 40).mean() > 0.03, "the help")
         click(user, 16, 12)
         click(user, 24, 40)
         assert command.process.wait(60) == 0
@@ -241,7 +242,7 @@ def test_the_default_run_shows_robots_with_their_commands(tmp_path):
     def robots_and_arrows():
         picture = user.look()
         green = where(picture, VIEWPORT, lambda r, g, b: (g > r + 80) & (g > b + 80))
-        return len(where(picture, VIEWPORT, orange)) > 10_000 and len(green) > 300
+        return len(where(picture, VIEWPORT, orange)) > 5_000 and len(green) > 150
 
     with (
         running.virtual_display() as display,

@@ -49,6 +49,9 @@ class Binding:
     def GetBackgroundDrawList(self) -> Any:
         return _Respelled(imgui.get_background_draw_list())
 
+    def Image(self, texture: int, size: Any) -> None:
+        imgui.image(imgui.ImTextureRef(texture), size)
+
     def Selectable(self, label: str, selected: bool) -> bool:
         return imgui.selectable(label, selected)[0]
 

@@ -52,4 +52,5 @@ def connect(window: Any, dropped: list[str]) -> None:
     glfw.set_char_callback(window, lambda _, code: io.add_input_character(code))
     glfw.set_cursor_pos_callback(window, lambda _, x, y: io.add_mouse_pos_event(x, y))
     glfw.set_scroll_callback(window, lambda _, x, y: io.add_mouse_wheel_event(x, y))
-    glfw.set_drop_callback(window, lambda _, paths: dropped.extend(paths))
+    on_drop: Any = lambda _, paths: dropped.extend(paths)  # noqa: E731
+    glfw.set_drop_callback(window, on_drop)

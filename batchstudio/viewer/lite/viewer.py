@@ -13,7 +13,7 @@ from mujoco.studio import messages, viewer_protocol
 
 from batchstudio.viewer import chrome, geoms, guard, opengl, widgets
 from batchstudio.viewer.classic import Renderer
-from batchstudio.viewer.lite import events
+from batchstudio.viewer.lite import events, textures
 from batchstudio.viewer.lite.backstage import Backstage
 from batchstudio.viewer.lite.binding import Binding
 
@@ -109,8 +109,9 @@ class LiteViewer(viewer_protocol.Viewer):
         return self._dropped.pop(0) if self._dropped else ""
 
     def upload_image(self, tex_id: int, img: Any, width: int, height: int, bpp: int) -> int:
-        """Keeps nothing: the texture is for Studio's ImGui, which is not drawn."""
-        return tex_id or 1
+        return textures.upload(
+            tex_id, img.encode("latin-1") if isinstance(img, str) else img, width, height, bpp
+        )
 
     def submit_hosted_gui(self, name: str, build_gui: Callable[[], None], **settings: Any) -> Any:
         def build_or_explain() -> None:

@@ -1,17 +1,17 @@
-"""Turns names and paths into objects, and wires them together."""
+"""`Simulation`: turns names and options into a batch."""
 
 import importlib.util
 import os
 import pathlib
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.history import History, store_of
+from batchstudio.history.history import History
 from batchstudio.rl import brax_faults, policies, tasks
 from batchstudio.rl.checkpoints import CheckpointPolicy
 from batchstudio.rl.model_task import ModelTask
@@ -22,8 +22,6 @@ from batchstudio.steppers.engine import Buffers
 from batchstudio.steppers.env import Channels, Policy, Task
 from batchstudio.steppers.launchers import Launcher
 from batchstudio.steppers.randomised import Randomised, Randomize
-from batchstudio.viewer.feed import Feed, Run
-from batchstudio.viewer.options import WindowOptions
 
 _DEFAULT_CPU_ENVS = 32
 _DEFAULT_ACCELERATOR_ENVS = 4096
@@ -78,8 +76,8 @@ class Simulation:
         reset_noise: float = 0.0,
     ) -> None:
         self._options = {name: value for name, value in locals().items() if name != "self"}
-        num_envs = errors.whole_number("--num-envs", _or_default(num_envs), 1)
-        history = errors.not_negative("--history", history)
+        num_envs = errors.whole_number("--num-envs", or_default(num_envs), 1)
+        errors.not_negative("--history", history)
         seed = errors.whole_number("--seed", seed, 0, 2**32 - 1)
         reset_noise = errors.not_negative("--reset-noise", reset_noise)
         episode_length = _if_given("--episode-length", episode_length)
@@ -104,6 +102,7 @@ class Simulation:
                 buffers=buffers,
                 episode_length=episode_length or tasks.episode_length(env),
                 channels=channels,
+                recipe=_recipe(self._options, env),
             )
             self._batch = Batch(resolved, num_envs, history, seed)
         self._history = History(self._batch.store)
@@ -153,88 +152,6 @@ class Simulation:
         return f"<Simulation of {envs} {self._batch.task.name} envs at step {step}>"
 
 
-def view(
-    source: Simulation | History,
-    *,
-    viewer: str = "auto",
-    port: int | None = None,
-    public: bool = False,
-    overlays: Sequence[str] = ("command",),
-    plugins: Iterable[Any] = (),
-    hot_reload: str = "",
-    minimal: bool = False,
-    launchers: Iterable[Launcher] = (),
-) -> None:
-    """Shows a simulation or a history, until the window is closed or Ctrl-C is pressed.
-
-    Args:
-        source: A simulation is stepped. A history is only played and scrubbed.
-        viewer: `studio` or `lite` for a window, `web` for a browser, or `auto` for the one that
-            suits the display.
-        port: The web viewer's port. Left out, the first free one from 8080.
-        public: Opens the web viewer to the network. It has no login.
-        overlays: The overlays that are on at the start, and any `setting=value`.
-        plugins: Studio plugins to run beside ours: instances, classes or the paths of files.
-        hot_reload: What to load again when it is saved: `all`, `plugins`, `model` or class names.
-        minimal: Leaves out all but the scene, the timeline and the plugins' panels.
-        launchers: What the F key fires, beside those in the model.
-    """
-    # Studio and ImGui are loaded only by those who open a window.
-    from batchstudio.viewer import hosts
-
-    feed = SourceFeed(source)
-    launchers = launching.checked(feed.first().store.origin.models.nominal, launchers)
-    options = WindowOptions(viewer, port, public, overlays, plugins, hot_reload, minimal, launchers)
-    hosts.run(feed, hosts.prepare(options))
-
-
-def plugins(source: Simulation | History, *, overlays: Sequence[str] = ("command",)) -> list[Any]:
-    """Returns the plugins that show `source`, for one call of Studio's own launchers.
-
-    They take the place of Studio's `SIM_PLUGINS`, and bring their own model.
-    """
-    from batchstudio.viewer import hosts
-
-    return hosts.for_studios_launchers(SourceFeed(source), overlays)
-
-
-class SourceFeed(Feed):
-    """A window's feed. A simulation that it was given takes on each batch that is rebuilt."""
-
-    def __init__(self, source: Simulation | History | None, **options: Any) -> None:
-        """With no source, the first is made from a `Simulation`'s `options` if no scene comes."""
-        if not isinstance(source, Simulation | History) and (source is not None or not options):
-            raise errors.Error(f"Give a Simulation or a History, not {type(source).__name__}.")
-        self._source = source
-        self._options = source._options if isinstance(source, Simulation) else options
-        self.path = tasks.model_file(self._options.get("task"))
-        self.title = "scene" if source is None else self.first().store.origin.task
-
-    def first(self) -> Run:
-        source = self._source = self._source or Simulation(**self._options)
-        if isinstance(source, History):
-            return Run(store_of(source), None)
-        return Run(source._batch.store, source._batch)
-
-    def rebuilt(self, model: Any, path: str) -> Run:
-        source, options = self._source, dict(self._options)
-        if isinstance(source, Simulation):
-            task = source._batch.task
-            if not task.bare or path != self.path:
-                # The rest belongs to the task or model that is being replaced.
-                options = {key: options[key] for key in ("num_envs", "history", "seed")}
-                options |= {"policy": "random"} if self._options["policy"] == "random" else {}
-            options["backend"] = task.engine.name
-        made = Simulation(**options | {"task": model})
-        made._options["task"] = path or model
-        if isinstance(source, Simulation):
-            vars(source).update(vars(made))
-        else:
-            self._source = made
-        self._options, self.path = made._options, path
-        return self.first()
-
-
 def apply_workarounds() -> None:
     """Lets Brax train on today's JAX, and MJX step any sensor on Warp, in this process.
 
@@ -249,7 +166,22 @@ def _if_given(name: str, count: int | None) -> int | None:
     return None if count is None else errors.whole_number(name, count, 1)
 
 
-def _or_default(num_envs: int | None) -> int:
+def or_default(num_envs: int | None) -> int:
     if num_envs is not None:
         return num_envs
     return _DEFAULT_CPU_ENVS if jax.default_backend() == "cpu" else _DEFAULT_ACCELERATOR_ENVS
+
+
+def _recipe(options: Mapping[str, Any], env: Any) -> dict[str, Any]:
+    """Returns what a branch from a recording needs. What is the user's own code is None."""
+    task, policy = options["task"], options["policy"]
+    built_in = isinstance(task, str) and task in tasks.BUILT_IN
+    named = "own" if policy is None else policy if policy in ("zero", "random") else None
+    return {
+        "task": "model" if isinstance(env, ModelTask) else task if built_in else None,
+        "policy": named,
+        "episode_length": options["episode_length"] and int(options["episode_length"]),
+        "keyframe": None if options["keyframe"] is None else str(options["keyframe"]),
+        "reset_noise": float(options["reset_noise"]),
+        "settings": {key: str(value) for key, value in (options["settings"] or {}).items()},
+    }

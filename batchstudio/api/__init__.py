@@ -1,0 +1,1 @@
+"""The public functions. They turn names and paths into objects, and wire those together."""

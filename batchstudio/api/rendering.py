@@ -1,0 +1,169 @@
+"""`render`: pictures, depth and masks of a history, with no display."""
+
+import base64
+import contextlib
+import json
+import math
+import os
+import pathlib
+import tempfile
+from collections.abc import Generator, Iterable
+from typing import Any
+
+import numpy as np
+import tqdm
+
+from batchstudio import errors
+from batchstudio.history.history import History, Indices
+from batchstudio.overlays.registry import Choice
+from batchstudio.viewer import capture, film
+
+_LONGEST_SIDE, _LEAST_TILE = 8192, 8
+
+
+class Frames(np.ndarray):
+    """What `render` returns: an array that plays where a notebook shows it."""
+
+    _played: tuple[Any, str, float] | None = None
+
+    def _repr_html_(self) -> str | None:
+        if self._played is None:
+            return None
+        model, mode, seconds = self._played
+        with tempfile.TemporaryDirectory() as folder:
+            path = pathlib.Path(folder, "frames.mp4" if len(self) > 1 else "frame.png")
+            pictures = (capture.coloured(model, each, mode) for each in np.asarray(self))
+            film.write(path, pictures, len(self), seconds)
+            text = base64.b64encode(path.read_bytes()).decode()
+        if len(self) == 1:
+            return f'<img src="data:image/png;base64,{text}">'
+        return f'<video controls autoplay loop muted src="data:video/mp4;base64,{text}"></video>'
+
+
+def render(
+    source: Any,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    envs: Indices = None,
+    steps: Indices = None,
+    mode: str = "rgb",
+    overlays: Iterable[str] = (),
+    camera: str | None = None,
+    size: tuple[int, int] = (640, 480),
+    force: bool = False,
+) -> np.ndarray | None:
+    """Returns `[steps, H, W(, 3)]`, or with `out` writes a file and returns nothing.
+
+    Args:
+        source: A `History` or a `Simulation`.
+        out: A `.png`, `.mp4` or `.gif`, or `.npy` for exact values. A mask's legend is written
+            beside it, as `.json`.
+        envs: Several are tiled. Left out, the first.
+        steps: Left out, all. A PNG shows the last of them.
+        mode: `rgb` in bytes, `depth` in metres, or `instance` or `semantic` ids.
+        overlays: Names and any `setting=value`, for `rgb`.
+        camera: One of the model's. Left out, a camera that follows the robot.
+        size: The width and height of the whole picture.
+        force: Lets it replace a file.
+    """
+    history = getattr(source, "history", source)
+    if not isinstance(history, History):
+        raise errors.Error(f"Give a History or a Simulation, not {type(source).__name__}.")
+    path = None if out is None else pathlib.Path(out).expanduser()
+    shots = _Shots(history, envs, steps, mode, overlays, camera, size)
+    if path is None:
+        return shots.as_array()
+    legend = path.with_suffix(".json") if mode in ("instance", "semantic") else None
+    errors.names_among("kind of file", [path.suffix.lower()], film.SUFFIXES)
+    for each in filter(None, (path, legend)):
+        if each.is_dir() or (os.path.lexists(each) and not force):
+            raise errors.Error(f"{each} exists. Choose another name, or replace it with --force.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
+            shots.write(draft := pathlib.Path(folder, f"draft{path.suffix}").absolute())
+            os.replace(draft, path)
+        if legend:
+            legend.write_text(json.dumps(capture.legend(shots.model, mode), indent=2))
+    except OSError as error:
+        raise errors.Error(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+class _Shots:
+    """The pictures that are asked for. Making it checks all that can be checked."""
+
+    def __init__(
+        self,
+        history: History,
+        envs: Any,
+        steps: Any,
+        mode: str,
+        overlays: Any,
+        camera: Any,
+        size: Any,
+    ) -> None:
+        self._history, self._mode, self._choice = history, mode, Choice.parse(overlays)
+        self.model = history._store.origin.models.nominal
+        errors.names_among("mode", [mode], capture.MODES)
+        if self._choice.names and mode != "rgb":
+            raise errors.Error(f"Overlays are for the mode rgb. They would falsify {mode}.")
+        self._camera = capture.FOLLOW if camera is None else str(camera)
+        errors.names_among("camera", [self._camera], capture.camera_names(self.model))
+        ids = history._store.env_ids
+        self._envs = (ids[:1] if envs is None else ids[history._positions(envs)]).tolist()
+        self._steps = history._steps(steps, 0)
+        if not self._envs or not len(self._steps):
+            raise errors.Error(f"There is nothing to render. The steps held are {history.steps}.")
+        if np.shape(size) != (2,):
+            raise errors.Error(f"The size must be (width, height), not {size!r}.")
+        self._columns = math.ceil(math.sqrt(len(self._envs)))
+        counts = self._columns, math.ceil(len(self._envs) / self._columns)
+        self._size = [
+            errors.whole_number(f"The {side}", length, _LEAST_TILE * count, _LONGEST_SIDE)
+            for side, length, count in zip(("width", "height"), size, counts, strict=True)
+        ]
+        self._tile = [length // count for length, count in zip(self._size, counts, strict=True)]
+
+    @property
+    def _seconds(self) -> float:
+        strides = np.abs(np.diff(self._steps))
+        return self._history.dt * max(float(np.median(strides)) if len(strides) else 1, 1)
+
+    def as_array(self) -> np.ndarray:
+        size = 4 * len(self._steps) * math.prod(self._size)
+        errors.check_room("The pictures", size, "Give a file to write them to.")
+        with contextlib.closing(self._pictures()) as pictures:
+            first = next(pictures)
+            frames = np.empty((len(self._steps), *first.shape), first.dtype).view(Frames)
+            frames[0] = first
+            for index, picture in enumerate(pictures, 1):
+                frames[index] = picture
+        frames._played = self.model, self._mode, self._seconds
+        return frames
+
+    def write(self, path: pathlib.Path) -> None:
+        suffix = path.suffix.lower()
+        if suffix == ".png":
+            self._steps = self._steps[-1:]
+        if suffix == ".gif":
+            self._steps = self._steps[:: film.gif_stride(self._seconds)]
+            size = 2 * len(self._steps) * math.prod(self._size)
+            errors.check_room("The GIF", size, "Write an MP4, or fewer steps.")
+        with contextlib.closing(self._pictures()) as exact:
+            shown = (capture.coloured(self.model, each, self._mode) for each in exact)
+            film.write(path, exact if suffix == ".npy" else shown, len(self._steps), self._seconds)
+
+    def _pictures(self) -> Generator[np.ndarray, None, None]:
+        (width, height), models = self._tile, self._history._store.origin.models
+        with contextlib.closing(capture.Capture(models, width, height)) as lens:
+            for step in tqdm.tqdm(self._steps.tolist(), unit="frame", disable=None, delay=2):
+                whole: Any = None
+                for index, env in enumerate(self._envs):
+                    frame = self._history.frame(env, step)
+                    tile = lens.shoot(frame, self._camera, self._mode, self._choice.draw(frame))
+                    if whole is None:
+                        blank = capture.BACKGROUND if tile.dtype == np.int32 else 0
+                        whole = np.full((*self._size[::-1], *tile.shape[2:]), blank, tile.dtype)
+                    row, column = divmod(index, self._columns)
+                    whole[row * height :, column * width :][:height, :width] = tile
+                yield whole

@@ -1,0 +1,100 @@
+"""Opens the window on a simulation or a history."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from batchstudio import errors
+from batchstudio.api.simulation import Simulation
+from batchstudio.history import model_files
+from batchstudio.history.history import History, store_of
+from batchstudio.rl import tasks
+from batchstudio.steppers import launchers as launching
+from batchstudio.steppers.launchers import Launcher
+from batchstudio.viewer.feed import Feed, Run
+from batchstudio.viewer.options import WindowOptions
+
+
+def view(
+    source: Simulation | History,
+    *,
+    viewer: str = "auto",
+    port: int | None = None,
+    public: bool = False,
+    overlays: Sequence[str] = ("command",),
+    plugins: Iterable[Any] = (),
+    hot_reload: str = "",
+    minimal: bool = False,
+    launchers: Iterable[Launcher] = (),
+) -> None:
+    """Shows a simulation or a history, until the window is closed or Ctrl-C is pressed.
+
+    Args:
+        source: A simulation is stepped. A history is only played and scrubbed.
+        viewer: `studio` or `lite` for a window, `web` for a browser, or `auto` for the one that
+            suits the display.
+        port: The web viewer's port. Left out, the first free one from 8080.
+        public: Opens the web viewer to the network. It has no login.
+        overlays: The overlays that are on at the start, and any `setting=value`.
+        plugins: Studio plugins to run beside ours: instances, classes or the paths of files.
+        hot_reload: What to load again when it is saved: `all`, `plugins`, `model` or class names.
+        minimal: Leaves out all but the scene, the timeline and the plugins' panels.
+        launchers: What the F key fires, beside those in the model.
+    """
+    # Studio and ImGui are loaded only by those who open a window.
+    from batchstudio.viewer import hosts
+
+    feed = SourceFeed(source)
+    launchers = launching.checked(feed.first().store.origin.models.nominal, launchers)
+    options = WindowOptions(viewer, port, public, overlays, plugins, hot_reload, minimal, launchers)
+    hosts.run(feed, hosts.prepare(options))
+
+
+def plugins(source: Simulation | History, *, overlays: Sequence[str] = ("command",)) -> list[Any]:
+    """Returns the plugins that show `source`, for one call of Studio's own launchers.
+
+    They take the place of Studio's `SIM_PLUGINS`, and bring their own model.
+    """
+    from batchstudio.viewer import hosts
+
+    return hosts.for_studios_launchers(SourceFeed(source), overlays)
+
+
+class SourceFeed(Feed):
+    """A window's feed. A simulation that it was given takes on each batch that is rebuilt."""
+
+    def __init__(self, source: Simulation | History | None, **options: Any) -> None:
+        """With no source, the first is made from a `Simulation`'s `options` if no scene comes."""
+        if not isinstance(source, Simulation | History) and (source is not None or not options):
+            raise errors.Error(f"Give a Simulation or a History, not {type(source).__name__}.")
+        if isinstance(source, History):
+            # A model that cannot be loaded is refused before a window opens.
+            store_of(source).origin.models.of(source.env_ids[0])
+        self._source = source
+        self._options = source._options if isinstance(source, Simulation) else options
+        self.path = tasks.model_file(self._options.get("task"))
+        self.title = "scene" if source is None else self.first().store.origin.task
+
+    def first(self) -> Run:
+        source = self._source = self._source or Simulation(**self._options)
+        if isinstance(source, History):
+            return Run(store_of(source), None)
+        return Run(source._batch.store, source._batch)
+
+    def rebuilt(self, model: Any, path: str) -> Run:
+        source, options = self._source, dict(self._options)
+        if isinstance(source, Simulation):
+            task = source._batch.task
+            if not task.bare or path != self.path:
+                # The rest belongs to the task or model that is being replaced.
+                options = {key: options[key] for key in ("num_envs", "history", "seed")}
+                options |= {"policy": "random"} if self._options["policy"] == "random" else {}
+            options["backend"] = task.engine.name
+        model_files.remember(model, None if path.lower().endswith(".mjb") else path)
+        made = Simulation(**options | {"task": model})
+        made._options["task"] = path or model
+        if isinstance(source, Simulation):
+            vars(source).update(vars(made))
+        else:
+            self._source = made
+        self._options, self.path = made._options, path
+        return self.first()

@@ -1,0 +1,39 @@
+"""All overlays on one humanoid, from its row to the viewer's geoms, beside a frame at 60 Hz."""
+
+import itertools
+
+import mujoco
+import numpy as np
+
+from batchstudio import overlays
+from batchstudio.api import sources
+from batchstudio.bench.figure import Figure, median_seconds
+from batchstudio.bench.subject import HUMANOID, Subject
+from batchstudio.history import model_files
+from batchstudio.overlays.canvas import table_of
+from batchstudio.overlays.registry import Choice
+from batchstudio.viewer import geoms, looks
+
+_STEPS, _STRIDE = 900, 3
+
+
+def measure(subject: Subject) -> list[Figure]:
+    model = model_files.load(HUMANOID)
+    data = mujoco.MjData(model)
+    qpos = np.array([mujoco.mj_step(model, data) or data.qpos.copy() for _ in range(_STEPS)])
+    history = sources.from_arrays(model, qpos=qpos)
+    frames = [history.frame(0, step) for step in history.steps[::_STRIDE]]
+    for frame in frames:
+        frame.contacts, frame.data  # noqa: B018  (not the overlays' own work)
+    choice, pool, upcoming = Choice.parse(overlays.names()), geoms.Pool(model, 2000), iter(frames)
+
+    def draw() -> None:
+        for frame in itertools.islice(upcoming, 10):
+            canvas = choice.draw(frame)
+            looks.of(frame._origin.models, [0], [canvas._looks])
+            pool.fill(geoms.of_shapes(model, table_of(canvas)))
+            pool.others(pool.filled)
+
+    (seconds,) = median_seconds([draw], len(frames) // 10 - 1)
+    what = "all overlays on a humanoid / a 60 Hz frame"
+    return [Figure("overlays", what, 100 * seconds, 1000 / 60, "ms", at_most=0.25)]

@@ -1,0 +1,98 @@
+"""Writing a recording beside stepping alone, and using one beside one that is ten times as long."""
+
+import itertools
+import pathlib
+import subprocess
+import sys
+import tempfile
+
+import jax
+import numpy as np
+
+from batchstudio.api import recording, sources
+from batchstudio.bench.figure import Figure, median_seconds
+from batchstudio.bench.subject import Subject
+from batchstudio.history.recording.contents import Contents
+from batchstudio.steppers import memory, recorder
+from batchstudio.viewer.selector import Selector
+
+_RUN_SECONDS, _ROUNDS = 4.0, 3
+_SHORT, _ENVS = 1500, 256
+
+
+def measure(subject: Subject) -> list[Figure]:
+    with tempfile.TemporaryDirectory() as folder:
+        return _writing(subject, pathlib.Path(folder)) + _reading(pathlib.Path(folder))
+
+
+def _writing(subject: Subject, folder: pathlib.Path) -> list[Figure]:
+    sim = subject.but(history=memory.Rows(recorder.RING_STEPS))
+    envs, path = np.arange(sim.history.num_envs), folder / "run.zarr"
+    (few,) = median_seconds([lambda: (sim.step(4), sim.wait())], 2)
+    count = max(round(4 * _RUN_SECONDS / few), 8)
+
+    # Both start from the reset, since a step costs more once the robots lie on the floor.
+    def record() -> None:
+        sim._batch.reset()
+        recorder.record(sim._batch, path, count, envs, force=True, quiet=True)
+
+    def step() -> None:
+        sim._batch.reset()
+        sim.step(count)
+        sim.wait()
+
+    recorded, alone = median_seconds([record, step], _ROUNDS)
+    rates = count * len(envs) / recorded, count * len(envs) / alone
+    target = 0.93 if jax.default_backend() == "cpu" else None
+    rows = count * len(envs) * sim._batch.store.layout.row_bytes / recorded
+    disk = Contents(path).bytes_on_disk() / recorded
+    return [
+        Figure("record", "record / stepping alone", *rates, "env-steps/s", at_least=target),
+        Figure("record_bytes", "written to disk / the rows' own size", disk, rows, "bytes/s"),
+    ]
+
+
+def _reading(folder: pathlib.Path) -> list[Figure]:
+    """These take `cartpole`, on which ten times the steps are quick to make."""
+    paths = [folder / "short.zarr", folder / "long.zarr"]
+    peaks = {
+        name: [
+            _peak(name, path, _SHORT * factor) for path, factor in zip(paths, (1, 10), strict=True)
+        ]
+        for name in ("record", "replay")
+    }
+    draws = itertools.count(1)
+
+    def seek(path: pathlib.Path) -> None:
+        history = sources.open(path)
+        history.frame(7, history.steps[next(draws) * 7919 % len(history.steps)])
+
+    short, long = median_seconds([lambda: seek(paths[0]), lambda: seek(paths[1])], 20)
+    longer = "10 times the steps / as given"
+    return [
+        Figure("open", f"opening and one seek: {longer}", 1e3 * long, 1e3 * short, "ms", None, 1.5),
+        *(
+            Figure(f"{name}_memory", f"peak memory of {name}: {longer}", b, a, "MiB", None, 1.2)
+            for name, (a, b) in peaks.items()
+        ),
+    ]
+
+
+def _peak(name: str, path: pathlib.Path, steps: int) -> float:
+    code = f"import {__name__} as m; m.run({name!r}, {str(path)!r}, {steps})"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
+    return float(done.stdout.split()[-1])
+
+
+def run(name: str, path: str, steps: int) -> None:
+    """Records, or scrubs through all of a recording as the window would, and prints the peak."""
+    if name == "record":
+        options = {"task": "cartpole", "num_envs": _ENVS}
+        recording.record(options, pathlib.Path(path), steps, None, force=False)
+    else:
+        selector = Selector(sources.open(path))
+        for step in range(0, steps, 16):
+            selector.show(np.arange(16), step, wait=True)
+    # Not `getrusage`, whose peak a new process inherits from the one that started it.
+    status = pathlib.Path("/proc/self/status").read_text()
+    print(int(status.partition("VmHWM:")[2].split()[0]) / 1024)

@@ -1,0 +1,25 @@
+"""`batchstudio info`."""
+
+import argparse
+import json
+import textwrap
+
+from batchstudio.cli import arguments
+
+SUMMARY = "Say what a recording holds."
+
+
+def add_options(parser: arguments.Parser) -> None:
+    arguments.add_source(parser)
+    parser.add_argument("--json", action="store_true", help="print it as JSON")
+
+
+def run(parsed: argparse.Namespace) -> None:
+    from batchstudio.history import summary
+
+    found = summary.of(arguments.source(parsed))
+    if parsed.json:
+        print(json.dumps(found, indent=2))
+        return
+    for name, text in summary.lines(found).items():
+        print(textwrap.fill(text, 100, initial_indent=f"{name:10}", subsequent_indent=" " * 10))

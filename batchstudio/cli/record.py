@@ -1,0 +1,26 @@
+"""`batchstudio record`."""
+
+import argparse
+import pathlib
+import shlex
+import sys
+
+from batchstudio import errors
+from batchstudio.cli import arguments
+
+SUMMARY = "Step a batch with no window, and write it to a recording."
+
+
+def add_options(parser: arguments.Parser) -> None:
+    parser.add_argument("--steps", type=int, required=True, metavar="N", help="writes rows 0 to N")
+    arguments.add_output(parser, "RUN.zarr", "the folder to write", "all")
+    arguments.add_simulation(parser)
+
+
+def run(parsed: argparse.Namespace) -> None:
+    from batchstudio.api import recording
+
+    errors.whole_number("--steps", parsed.steps, 0)
+    path, options = pathlib.Path(parsed.out).expanduser(), arguments.simulation(parsed)
+    recording.record(options, path, parsed.steps, parsed.envs, force=parsed.force)
+    print(f"Done. To see it: batchstudio replay {shlex.quote(parsed.out)}", file=sys.stderr)

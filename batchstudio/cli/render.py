@@ -1,0 +1,50 @@
+"""`batchstudio render`."""
+
+import argparse
+import re
+
+from batchstudio.cli import arguments
+
+SUMMARY = "Write pictures, a video, depth or masks of a recording, with no display."
+
+
+def add_options(parser: arguments.Parser) -> None:
+    arguments.add_source(parser)
+    arguments.add_output(parser, "FILE", ".png, .mp4, .gif, or .npy for exact values", "the first")
+    add = parser.add_argument
+    add("--steps", type=_steps, metavar="A:B[:STRIDE]", help="B is left out (default: all)")
+    add("--mode", default="rgb", metavar="rgb|depth|instance|semantic", help="default: rgb")
+    add("--overlays", default="", metavar="A,B", help="names, and any SETTING=VALUE")
+    add("--camera", metavar="NAME", help="one of the model's (default: follow the robot)")
+    add("--size", type=_size, default=(640, 480), metavar="WxH", help="default: 640x480")
+
+
+def run(parsed: argparse.Namespace) -> None:
+    history, steps = arguments.source(parsed), parsed.steps
+    from batchstudio.api import rendering
+
+    if steps is not None:
+        start, stop = history.steps.start, history.steps.stop
+        start, stop = (
+            own if n is None else n for n, own in ((steps.start, start), (steps.stop, stop))
+        )
+        steps = range(start, stop, steps.step)
+    given = {name: getattr(parsed, name) for name in ("envs", "mode", "overlays", "camera", "size")}
+    rendering.render(history, parsed.out, steps=steps, force=parsed.force, **given)
+
+
+def _steps(text: str) -> slice:
+    if not (match := re.fullmatch(r"(\d+)|(\d*):(\d*)(?::([1-9]\d*))?", text.replace(" ", ""))):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a step nor A:B")
+    one, start, stop, stride = (int(part) if part else None for part in match.groups())
+    return slice(start, stop, stride or 1) if one is None else slice(one, one + 1, 1)
+
+
+def _size(text: str) -> tuple[int, int]:
+    if not (
+        match := re.fullmatch(
+            r"(\d+)[x\N{MULTIPLICATION SIGN}](\d+)", text.lower().replace(" ", "")
+        )
+    ):
+        raise argparse.ArgumentTypeError(f"{text!r} is not WxH, such as 640x480")
+    return int(match[1]), int(match[2])

@@ -1,0 +1,20 @@
+"""`batchstudio replay`."""
+
+import argparse
+
+from batchstudio.cli import arguments
+
+SUMMARY = "Scrub a recording, or someone's rollout."
+
+
+def add_options(parser: arguments.Parser) -> None:
+    arguments.add_source(parser)
+    arguments.add_window(parser)
+
+
+def run(parsed: argparse.Namespace) -> None:
+    history = arguments.source(parsed)
+    from batchstudio.api.window import SourceFeed
+    from batchstudio.viewer import hosts
+
+    hosts.run(SourceFeed(history), hosts.prepare(arguments.window(parsed)))

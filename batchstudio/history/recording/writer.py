@@ -1,0 +1,231 @@
+"""Writes a recording, so that whatever stops it, the rows that are counted are whole."""
+
+import contextlib
+import importlib.metadata
+import math
+import os
+import pathlib
+import secrets
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.history import model_files
+from batchstudio.history.recording import format as form
+from batchstudio.history.store import Request, Store
+
+_MOST_STEPS, _LEAST_STEPS = 64, 4
+_BLOCK_BYTES = 32 << 20
+_CHUNK_BYTES = 256 << 10
+_WHOLE_CHUNK_BYTES = 8 << 20
+
+Block = dict[str, Request]
+"""A run of rows on its way to the host, by the group that each part belongs in."""
+
+
+def check_target(path: pathlib.Path, force: bool) -> None:
+    """Refuses a place where a recording cannot go without a loss."""
+    if os.path.lexists(path):
+        if not force:
+            raise errors.Error(f"{path} exists. Choose another name, or replace it with --force.")
+        if path.is_dir() and any(path.iterdir()):
+            try:
+                form.read_header(path)
+            except errors.Error:
+                raise errors.Error(
+                    f"{path} is a folder but no recording, so --force will not delete it."
+                ) from None
+
+
+def save(store: Store, path: Any, steps: range, envs: np.ndarray, force: bool) -> None:
+    """Writes rows that are held. Nothing appears at `path` until all of them are written."""
+    with Writer(store, pathlib.Path(path).expanduser(), steps, envs, force) as writer:
+        for start in range(0, len(steps), writer.block_steps):
+            writer.append(writer.request(steps[start : start + writer.block_steps]))
+        writer.publish()
+
+
+def block_steps(num_envs: int, row_bytes: int) -> int:
+    """Returns the steps in a chunk: a power of two, and few where one step is large."""
+    fitting = min(max(_BLOCK_BYTES // (num_envs * row_bytes), _LEAST_STEPS), _MOST_STEPS)
+    return 1 << (fitting.bit_length() - 1)
+
+
+class Writer:
+    """Works in a hidden folder beside the target until `publish`. Use it as a context manager.
+
+    Attributes:
+        block_steps: How many rows to append at a time, at best.
+        count: The rows that are written and counted.
+    """
+
+    def __init__(
+        self, store: Store, path: pathlib.Path, steps: range, envs: np.ndarray, force: bool
+    ) -> None:
+        """Makes ready for a run of steps of the envs at those positions."""
+        check_target(path, force)
+        self._store, self._envs, self._planned, self._force = store, envs, len(steps), force
+        self._path = pathlib.Path(os.path.abspath(path))
+        self._folder = self._path.with_name(f".{secrets.token_hex(6)}.partial")
+        self._layouts = {"channels": store.layout}
+        if store.resume is not None:
+            self._layouts["resume"] = store.resume
+        row_bytes = sum(layout.row_bytes for layout in self._layouts.values())
+        self.block_steps = block_steps(len(envs), row_bytes)
+        self._arrays: dict[tuple[str, str], Any] = {}
+        self.count = 0
+        origin = store.origin
+        self._header: dict[str, Any] = {
+            "format": form.VERSION,
+            "num_envs": len(envs),
+            "env_ids": store.env_ids[envs].tolist(),
+            "first_step": int(steps.start),
+            "dt": origin.dt,
+            "backend": origin.backend,
+            "task": origin.task,
+            "seed": origin.seed,
+            "recipe": dict(origin.recipe),
+            "versions": _versions(),
+            "health": 0,
+            "arrays": {group: form.paths(each.fields) for group, each in self._layouts.items()},
+        }
+
+    def __enter__(self) -> "Writer":
+        try:
+            with self._explained():
+                self._folder.mkdir(parents=True)
+                self._write_model()
+                self._create_tables()
+        except BaseException:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._folder != self._path:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        elif self.count < self._planned:
+            # On a full disk this fails too, and then the header alone says which rows count.
+            with contextlib.suppress(OSError, ValueError):
+                self._write_header(complete=True)
+                for array in self._arrays.values():
+                    array.resize(exclusive_max=[self.count, *array.shape[1:]]).result()
+
+    def request(self, steps: range) -> Block:
+        store, wanted = self._store, (np.asarray(steps), self._envs)
+        block = {"channels": store.request(*wanted)}
+        return block | ({"resume": store.request_resume(*wanted)} if store.resume else {})
+
+    def append(self, block: Block) -> None:
+        """Writes the next rows, and only then counts them."""
+        rows = {group: request.result() for group, request in block.items()}
+        stop = self.count + len(rows["channels"])
+        with self._explained():
+            writes = [
+                array[self.count : stop].write(np.ascontiguousarray(rows[group][name]))
+                for (group, name), array in self._arrays.items()
+                if rows[group][name].size
+            ]
+            _finish(writes)
+            self._header["health"] |= int(np.bitwise_or.reduce(rows["channels"]["health"], None))
+            self._write_header(stop, complete=stop == self._planned)
+        self.count = stop
+
+    def publish(self) -> None:
+        """Moves the recording to its own name. More rows may follow."""
+        check_target(self._path, self._force)
+        old = self._folder.with_suffix(".old")
+        with self._explained():
+            if os.path.lexists(self._path):
+                self._path.rename(old)
+            self._folder = self._folder.rename(self._path)
+            if old.is_dir() and not old.is_symlink():
+                shutil.rmtree(old)
+            old.unlink(missing_ok=True)
+            if self.count < self._planned:
+                opening = [form.open_array(self._at(*key), write=True) for key in self._arrays]
+                self._arrays = dict(zip(self._arrays, _finish(opening), strict=True))
+
+    def _write_header(self, count: int | None = None, *, complete: bool) -> None:
+        counted = {"complete": complete, "num_steps": self.count if count is None else count}
+        form.write_group(self._folder, self._header | counted)
+
+    def _at(self, group: str, name: str) -> pathlib.Path:
+        return self._folder / group / self._header["arrays"][group][name]
+
+    def _make_groups(self, group: str) -> None:
+        inside = [pathlib.PurePath(group, path) for path in self._header["arrays"][group].values()]
+        for each in sorted({parent for path in inside for parent in path.parents[:-1]}):
+            form.write_group(self._folder / each)
+
+    def _create_tables(self) -> None:
+        steps, envs, creating = min(self.block_steps, self._planned), len(self._envs), {}
+        for group, layout in self._layouts.items():
+            self._make_groups(group)
+            for name, field in layout.fields.items():
+                like = np.broadcast_to(
+                    np.zeros((), field.dtype), (self._planned, envs, *field.shape)
+                )
+                fitting = max(_CHUNK_BYTES // max(like[:steps, 0].nbytes, 1), 1)
+                chunk = steps, min(1 << (fitting.bit_length() - 1), envs), *field.shape
+                creating[group, name] = form.create_array(
+                    self._at(group, name), like, chunk, ("step", "env")
+                )
+        self._arrays = dict(zip(creating, _finish(list(creating.values())), strict=True))
+
+    def _write_model(self) -> None:
+        models = self._store.origin.models
+        files, edits = {"mjb": model_files.to_mjb(models.nominal)}, {}
+        if source := model_files.source_of(models.nominal):
+            try:
+                files["mjz"], edits = model_files.to_mjz(models.nominal, source)
+            except (errors.Error, OSError, ValueError, mujoco.FatalError) as error:
+                warnings.warn(
+                    f"The model's source cannot be kept ({' '.join(str(error).split())}). "
+                    "In another version of MuJoCo, replay will need --model.",
+                    stacklevel=2,
+                )
+        self._write_whole("model", files)
+        self._write_whole("model/edits", edits)
+        self._write_whole("model/fields", models.fields_of(self._header["env_ids"]), ("env",))
+
+    def _write_whole(self, group: str, arrays: Mapping[str, np.ndarray], axes: Any = ()) -> None:
+        self._header["arrays"][group] = form.paths(arrays)
+        form.write_group(self._folder / group)
+        creating = []
+        for name, array in arrays.items():
+            rows = _WHOLE_CHUNK_BYTES // max(math.prod(array.shape[1:]) * array.itemsize, 1)
+            chunk = [min(rows, length) for length in array.shape[:1]] + list(array.shape[1:])
+            creating.append(form.create_array(self._at(group, name), array, chunk, axes))
+        pairs = zip(_finish(creating), arrays.values(), strict=True)
+        _finish([stored.write(array) for stored, array in pairs if array.size])
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or str(error).partition(" [source")[0]
+            cause = "the disk is full" if "space left" in cause else cause
+            kept = f" Its first {self.count:,} rows are kept." * (self._folder == self._path)
+            raise errors.Error(f"Cannot write {self._path}: {cause}.{kept}") from error
+
+
+def _finish(futures: list[Any]) -> list[Any]:
+    """Waits for all before it raises, so that none is still writing afterwards."""
+    for future in futures:
+        future.exception()
+    return [future.result() for future in futures]
+
+
+def _versions() -> dict[str, str]:
+    found = {}
+    for name in ("batchstudio", "mujoco", "jax", "warp-lang"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found

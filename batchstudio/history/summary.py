@@ -1,0 +1,85 @@
+"""A history in a few figures, for `info` and for notebooks."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from batchstudio.history import state
+from batchstudio.history.history import History, blocks, span, store_of
+
+_MOST_LISTED = 32
+
+
+def of(history: History) -> dict[str, Any]:
+    """Returns it as JSON, having read the rows in bounded memory."""
+    store = store_of(history)
+    with store.lock:
+        steps, origin = history.steps, store.origin
+        ended = truncated = length = 0
+        reward, bits, first_sick = 0.0, 0, np.full(history.num_envs, -1)
+        for block in blocks(steps, history.num_envs):
+            for episode in history._ended(block):
+                ended, truncated = ended + 1, truncated + episode.truncated
+                length, reward = length + len(episode.steps), reward + (episode.total_reward or 0)
+            health = history.read("health", steps=block)
+            bits |= int(np.bitwise_or.reduce(health, axis=None))
+            new = (first_sick < 0) & health.any(axis=0)
+            first_sick[new] = block.start + (health != 0).argmax(axis=0)[new]
+    sick = np.flatnonzero(first_sick >= 0)
+    sick = sick[np.argsort(first_sick[sick], kind="stable")]
+    rewarded = ended and "reward" in history.channels and math.isfinite(reward)
+    return {
+        "task": origin.task,
+        "backend": origin.backend,
+        "seed": origin.seed,
+        "num_envs": history.num_envs,
+        "env_ids": history.env_ids,
+        "first_step": steps.start,
+        "num_steps": len(steps),
+        "dt": history.dt,
+        "channels": {name: list(shape) for name, shape in history.channels.items()},
+        "episodes": {
+            "ended": ended,
+            "truncated": truncated,
+            "mean_length": length / ended if ended else None,
+            "mean_reward": reward / ended if rewarded else None,
+        },
+        "health": {
+            "unhealthy_envs": len(sick),
+            "causes": [str(bit.name).lower() for bit in state.Health if bit & bits],
+            "first": [
+                {"env": int(store.env_ids[each]), "step": int(first_sick[each])}
+                for each in sick[:_MOST_LISTED]
+            ],
+        },
+    }
+
+
+def lines(found: dict[str, Any]) -> dict[str, str]:
+    """Returns what `of` found in words, under headings."""
+    steps = range(found["first_step"], found["first_step"] + found["num_steps"])
+    episodes, health, dt = found["episodes"], found["health"], found["dt"]
+    ended, seconds = "none ended", (len(steps) - 1) * dt
+    if episodes["ended"]:
+        ended = (
+            f"{episodes['ended']:,} ended, {episodes['truncated']:,} of them out of steps; "
+            f"mean length {episodes['mean_length']:,.1f}"
+        )
+    if episodes["mean_reward"] is not None:
+        ended += f", mean reward {episodes['mean_reward']:,.4g}"
+    firsts = ", ".join("env {env} at step {step}".format(**each) for each in health["first"][:4])
+    causes = ", ".join(health["causes"]).replace("_", " ")
+    shapes = {name: shape for name, shape in found["channels"].items() if all(shape)}
+    return {
+        "task": f"{found['task']} on {found['backend']}",
+        "envs": f"{found['num_envs']:,}: {span(np.array(found['env_ids']))}",
+        "steps": f"{len(steps):,}: {span(steps)}, {dt:g} s each, {seconds:,.6g} s in all",
+        "episodes": ended,
+        "health": f"{health['unhealthy_envs']:,} unhealthy ({causes}): {firsts}"
+        if firsts
+        else "all healthy",
+        "channels": ", ".join(
+            f"{name}{shape or ''}".replace(" ", "") for name, shape in shapes.items()
+        ),
+    }

@@ -1,0 +1,59 @@
+"""Writes pictures as PNG, GIF, MP4 or `.npy`, one at a time."""
+
+import contextlib
+import itertools
+import math
+import pathlib
+from collections.abc import Iterator
+
+import imageio_ffmpeg
+import numpy as np
+from PIL import Image
+
+SUFFIXES = (".png", ".mp4", ".gif", ".npy")
+# Browsers slow down a GIF whose frames are shorter. Its times are in hundredths of a second.
+_GIF_SECONDS = 0.02
+
+
+def gif_stride(seconds: float) -> int:
+    """Returns how many steps of that length make one frame of a GIF."""
+    return math.ceil(_GIF_SECONDS / seconds - 1e-6)
+
+
+def write(path: pathlib.Path, pictures: Iterator[np.ndarray], count: int, seconds: float) -> None:
+    """Writes `count` pictures that are `seconds` apart. Only `.npy` takes other than RGB bytes."""
+    first, suffix = next(pictures), path.suffix.lower()
+    if suffix == ".png":
+        Image.fromarray(first).save(path)
+    elif suffix == ".gif":
+        times = np.diff(np.round(np.arange(count + 1) * seconds * 100)) * 10
+        rest = map(Image.fromarray, pictures)
+        Image.fromarray(first).save(
+            path, save_all=True, append_images=rest, duration=times.tolist(), loop=0
+        )
+    elif suffix == ".npy":
+        with path.open("wb") as file:
+            header = np.lib.format.header_data_from_array_1_0(first)
+            np.lib.format.write_array_header_1_0(file, header | {"shape": (count, *first.shape)})
+            file.writelines(each.tobytes() for each in itertools.chain([first], pictures))
+    else:
+        _write_video(path, itertools.chain([first], pictures), first.shape[1::-1], seconds)
+
+
+def _write_video(
+    path: pathlib.Path, pictures: Iterator[np.ndarray], size: tuple[int, ...], seconds: float
+) -> None:
+    encoder = imageio_ffmpeg.write_frames(
+        str(path),
+        size,
+        fps=1 / seconds,  # pyright: ignore[reportArgumentType]
+        quality=7,
+        macro_block_size=1,
+        ffmpeg_log_level="error",
+        # The usual players need even sides.
+        output_params=["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-movflags", "+faststart"],
+    )
+    with contextlib.closing(encoder):
+        encoder.send(None)
+        for picture in pictures:
+            encoder.send(np.ascontiguousarray(picture))

@@ -1,0 +1,61 @@
+"""The Save button, which writes the history on show to a recording."""
+
+import datetime
+import pathlib
+import re
+from collections.abc import Sequence
+
+from batchstudio.history.history import History, store_of
+from batchstudio.viewer import widgets
+from batchstudio.viewer.errand import Errand
+from batchstudio.viewer.widgets import Widgets
+
+_SCOPES = ("The selected env", "The shown envs", "All envs")
+
+
+class Saver:
+    """It never replaces a file.
+
+    Attributes:
+        errand: Its result is where the last recording went.
+    """
+
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self.errand: Errand[pathlib.Path] = Errand()
+        self._scope, self._path = 0, ""
+
+    def save(self, path: str, positions: Sequence[int] | None) -> None:
+        def job() -> pathlib.Path:
+            ids, target = store_of(self._history).env_ids, pathlib.Path(path.strip()).expanduser()
+            self._history.save(target, None if positions is None else ids[list(positions)])
+            return target.absolute()
+
+        self.errand.result, self.errand.problem = None, ""
+        self.errand.start(job)
+
+    def draw(self, ui: Widgets, selected: int, shown: Sequence[int]) -> None:
+        if ui.button(f"{widgets.SAVE} Save", "Write what is held to a recording"):
+            task = re.sub(r"\W+", "-", store_of(self._history).origin.task.removesuffix(".xml"))
+            self._path = f"{task}-{datetime.datetime.now():%Y%m%d-%H%M%S}.zarr"
+            ui.imgui.OpenPopup("save")
+        if not ui.imgui.BeginPopup("save"):
+            return
+        if (picked := ui.choice("scope", _SCOPES[self._scope], _SCOPES, 11)) is not None:
+            self._scope = picked
+        self._path, entered = ui.field("path", self._path, 22)
+        ui.same_line()
+        ready = bool(self._path.strip()) and not self.errand.busy
+        if ui.button("Write", enabled=ready) or (entered and ready):
+            self.save(self._path, ([selected], shown, None)[self._scope])
+        if self.errand.busy:
+            ui.text("Writing...", widgets.MUTED)
+        elif self.errand.problem:
+            ui.text(
+                self.errand.problem.replace(", or replace it with --force", ""),
+                widgets.DANGER,
+                wrap=True,
+            )
+        elif self.errand.result:
+            ui.text(f"Saved as {self.errand.result}", wrap=True)
+        ui.imgui.EndPopup()
