@@ -24,7 +24,7 @@ def measure(subject: Subject) -> list[Figure]:
     history = sources.from_arrays(model, qpos=qpos)
     frames = [history.frame(0, step) for step in history.steps[::_STRIDE]]
     for frame in frames:
-        frame.contacts, frame.data  # noqa: B018  (not the overlays' own work)
+        _ = frame.contacts, frame.data  # Not the overlays' own work.
     choice, pool, upcoming = Choice.parse(overlays.names()), geoms.Pool(model, 2000), iter(frames)
 
     def draw() -> None:

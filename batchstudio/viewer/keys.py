@@ -50,7 +50,7 @@ def _overlay(digit: str, text: str, name: str) -> Line:
 
 def _on_envs(name: str, text: str, does: Callable[[Controls, int | None], None]) -> Line:
     keys = Key(name, lambda c: does(c, c.selected)), Key(f"Shift+{name}", lambda c: does(c, None))
-    return Line(f"{name}, Shift+{name}", f"{text}: selected env, all", keys)
+    return Line(name, f"{text} this env; with Shift, all", keys)
 
 
 _HELP = {
@@ -97,9 +97,9 @@ _HELP = {
     ),
     "By hand": (
         _on_envs("R", "Reset", Controls.restart),
-        _on_envs("F", "Launch", lambda c, position: c.launch_pad.fire(position)),
-        Line("Ctrl, right-drag", "Push a body"),
-        Line("Ctrl, left-drag", "Twist a body"),
+        _on_envs("F", "Launch in", lambda c, position: c.launch_pad.fire(position)),
+        Line("Ctrl+right", "Drag to push a body"),
+        Line("Ctrl+left", "Drag to twist it"),
         Line("W, S", "Command forward, back", _steer("WS", 0)),
         Line("A, D", "Command left, right", _steer("AD", 1)),
         Line("Q, E", "Command a turn", _steer("QE", 2)),
@@ -144,6 +144,6 @@ def press(imgui: Any, controls: Controls) -> bool:
 def draw_help(ui: Widgets) -> None:
     for heading, lines in _HELP.items():
         ui.heading(heading)
-        with ui.table(heading, 7.0):
+        with ui.table(heading, 5.6):
             for line in lines:
                 ui.row(line.label, line.text)
