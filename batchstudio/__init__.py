@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from batchstudio import overlays
+    from batchstudio.api.branching import branch
     from batchstudio.api.rendering import render
     from batchstudio.api.simulation import Simulation, apply_workarounds
     from batchstudio.api.sources import from_arrays, from_states, open
     from batchstudio.api.window import plugins, view
     from batchstudio.errors import Error
+    from batchstudio.history.cross_check import cross_check
     from batchstudio.history.frame import Frame
-    from batchstudio.history.history import Episode, History
+    from batchstudio.history.history import Episode, History, Hit
+    from batchstudio.rl.probe.probe import Probe
     from batchstudio.steppers.launchers import Launcher
 
 __all__ = [
@@ -22,9 +25,13 @@ __all__ = [
     "Error",
     "Frame",
     "History",
+    "Hit",
     "Launcher",
+    "Probe",
     "Simulation",
     "apply_workarounds",
+    "branch",
+    "cross_check",
     "from_arrays",
     "from_states",
     "open",
@@ -35,13 +42,16 @@ __all__ = [
 ]
 
 _HOMES = {
+    "api.branching": ("branch",),
     "api.rendering": ("render",),
     "api.simulation": ("Simulation", "apply_workarounds"),
     "api.sources": ("from_arrays", "from_states", "open"),
     "api.window": ("plugins", "view"),
     "errors": ("Error",),
+    "history.cross_check": ("cross_check",),
     "history.frame": ("Frame",),
-    "history.history": ("Episode", "History"),
+    "history.history": ("Episode", "History", "Hit"),
+    "rl.probe.probe": ("Probe",),
     "steppers.launchers": ("Launcher",),
 }
 

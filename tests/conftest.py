@@ -13,6 +13,7 @@ os.environ["HOME"] = _HOME.name
 # Compiled programs outlast a run, so that the next is quicker.
 os.environ["XDG_CACHE_HOME"] = str(pathlib.Path(__file__).parents[1] / ".pytest_cache" / "xdg")
 os.environ["WARP_CACHE_PATH"] = os.path.join(os.environ["XDG_CACHE_HOME"], "warp")
+os.environ["XDG_RUNTIME_DIR"] = tempfile.mkdtemp(dir=_HOME.name)
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 for name in ("DISPLAY", "WAYLAND_DISPLAY", "JAX_COMPILATION_CACHE_DIR", "XDG_CONFIG_HOME"):
     os.environ.pop(name, None)

@@ -3,10 +3,11 @@
 import pathlib
 from typing import Any
 
+import jax
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.api import simulation
+from batchstudio.api import simulation, sources
 from batchstudio.history.recording import writer
 from batchstudio.steppers import memory, recorder
 
@@ -15,13 +16,18 @@ def record(
     options: dict[str, Any], path: pathlib.Path, count: int, envs: list[int] | None, *, force: bool
 ) -> None:
     """Steps a new simulation into a recording. `options` are a `Simulation`'s."""
-    writer.check_target(path, force)
-    num_envs = errors.whole_number("--num-envs", simulation.or_default(options.get("num_envs")), 1)
+    spread = simulation.spread_of(options.get("num_envs"), options.get("devices", 1))
     errors.not_negative("--history", options.get("history", 0))
-    if envs is not None and not (envs and max(envs) < num_envs):
-        raise errors.Error(f"--envs must name some of the batch's envs, 0 to {num_envs - 1}.")
+    if envs is not None and not (envs and max(envs) < spread.total):
+        raise errors.Error(f"--envs must name some of the batch's envs, 0 to {spread.total - 1}.")
+    if jax.process_count() > 1:
+        if (path / "zarr.json").exists():
+            raise errors.Error(f"{path} is one host's recording. Choose another name.")
+        path /= f"{sources.HOST_PREFIX}{jax.process_index()}"
+    writer.check_target(path, force)
     # The ring only hands rows on, so it need not be longer than a block of them.
     options = options | {"history": memory.Rows(recorder.RING_STEPS)}
     sim = simulation.Simulation(**options)
-    positions = np.arange(num_envs) if envs is None else np.unique(envs)
-    recorder.record(sim._batch, path, count, positions, force=force, quiet=False)
+    positions = np.flatnonzero(np.isin(spread.env_ids, spread.env_ids if envs is None else envs))
+    if len(positions):
+        recorder.record(sim._batch, path, count, positions, force=force, quiet=False)

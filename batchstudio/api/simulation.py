@@ -1,5 +1,6 @@
 """`Simulation`: turns names and options into a batch."""
 
+import dataclasses
 import importlib.util
 import os
 import pathlib
@@ -11,13 +12,14 @@ import jax
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.history import History
+from batchstudio.history.history import History, Hit
 from batchstudio.rl import brax_faults, policies, tasks
 from batchstudio.rl.checkpoints import CheckpointPolicy
 from batchstudio.rl.model_task import ModelTask
-from batchstudio.steppers import backends, compiling, devices, warp_faults
+from batchstudio.steppers import backends, breakpoints, compiling, sharding, warp_faults
 from batchstudio.steppers import launchers as launching
 from batchstudio.steppers.batch import Batch
+from batchstudio.steppers.devices import idle_card
 from batchstudio.steppers.engine import Buffers
 from batchstudio.steppers.env import Channels, Policy, Task
 from batchstudio.steppers.launchers import Launcher
@@ -51,6 +53,8 @@ class Simulation:
         channels: `fn(state) -> {name: array}` for one env, recorded beside the rest.
         keyframe: The keyframe at which a bare model starts, in place of `qpos0`.
         reset_noise: The standard deviation of the noise on a bare model's first `qvel`.
+        devices: How many of this host's devices share the envs. After `jax.distributed` has
+            been initialised, all hosts share them too, and each holds its own.
 
     Raises:
         Error: For anything that the user can mend, before the long compile.
@@ -74,38 +78,43 @@ class Simulation:
         channels: Channels | None = None,
         keyframe: str | None = None,
         reset_noise: float = 0.0,
+        devices: int = 1,
     ) -> None:
         self._options = {name: value for name, value in locals().items() if name != "self"}
-        num_envs = errors.whole_number("--num-envs", or_default(num_envs), 1)
+        spread = spread_of(num_envs, devices)
         errors.not_negative("--history", history)
         seed = errors.whole_number("--seed", seed, 0, 2**32 - 1)
         reset_noise = errors.not_negative("--reset-noise", reset_noise)
         episode_length = _if_given("--episode-length", episode_length)
         buffers = Buffers(_if_given("--naconmax", naconmax), _if_given("--njmax", njmax))
-        if idle := devices.idle_card():
+        if idle := idle_card():
             warnings.warn("JAX runs on the CPU, not on the {}. Run: {}".format(*idle), stacklevel=2)
 
         with compiling.disk_cache():
             options = tasks.TaskOptions(
-                backend, num_envs, keyframe, reset_noise, settings or {}, buffers
+                backend, spread.per_device, keyframe, reset_noise, settings or {}, buffers
             )
             name, env = tasks.resolve(task, options)
+            actor = policies.resolve(policy, env, stochastic)
+            drawn = Randomised.draw(env, tasks.randomiser(name, env, randomize), spread.total, seed)
             resolved = Task(
                 name=name,
                 env=env,
                 bare=isinstance(env, ModelTask),
                 engine=backends.of_model(env.mjx_model),
-                policy=policies.resolve(policy, env, stochastic),
-                randomised=Randomised.draw(
-                    env, tasks.randomiser(name, env, randomize), num_envs, seed
-                ),
+                policy=actor,
+                randomised=dataclasses.replace(drawn, fields=spread.own(drawn.fields)),
                 buffers=buffers,
                 episode_length=episode_length or tasks.episode_length(env),
                 channels=channels,
                 recipe=_recipe(self._options, env),
+                given=(task, options),
             )
-            self._batch = Batch(resolved, num_envs, history, seed)
-        self._history = History(self._batch.store)
+            self._take(Batch(resolved, spread, history, seed))
+
+    def _take(self, batch: Batch) -> None:
+        self._batch, self._history = batch, History(batch.store)
+        self._stopped: tuple[object, breakpoints.Sentry] | None = None
 
     @property
     def history(self) -> History:
@@ -115,6 +124,29 @@ class Simulation:
     def step(self, count: int = 1) -> None:
         """Queues `count` steps of every env, and returns at once."""
         self._batch.step(errors.whole_number("The count of steps", count, 0))
+
+    def run_until(self, condition: breakpoints.Breakpoint, steps: int) -> Hit | None:
+        """Steps until an env meets a condition, and leaves that row the newest.
+
+        Called again, it passes over the envs that still meet it.
+
+        Args:
+            condition: Text such as `reward < -1` or `unhealthy`, or a JAX function
+                `fn(channels) -> bool` for one env.
+            steps: After so many it gives up, and returns None.
+        """
+        store, steps = self._batch.store, errors.whole_number("The count of steps", steps, 0)
+        if self._stopped is not None and self._stopped[0] == (
+            condition,
+            store.revision,
+            store.steps,
+        ):
+            sentry = self._stopped[1]
+        else:
+            sentry = breakpoints.Sentry(self._batch, [condition])
+        stop = sentry.run(steps)
+        self._stopped = (condition, store.revision, store.steps), sentry
+        return stop and self._history._met(int(store.env_ids[stop.position]), stop.step, condition)
 
     def wait(self) -> None:
         """Blocks until the device has done all that is queued."""
@@ -166,10 +198,12 @@ def _if_given(name: str, count: int | None) -> int | None:
     return None if count is None else errors.whole_number(name, count, 1)
 
 
-def or_default(num_envs: int | None) -> int:
-    if num_envs is not None:
-        return num_envs
-    return _DEFAULT_CPU_ENVS if jax.default_backend() == "cpu" else _DEFAULT_ACCELERATOR_ENVS
+def spread_of(num_envs: int | None, devices: int) -> sharding.Spread:
+    sharding.offer_cpus(errors.whole_number("--devices", devices, 1))
+    if num_envs is None:
+        each = _DEFAULT_CPU_ENVS if jax.default_backend() == "cpu" else _DEFAULT_ACCELERATOR_ENVS
+        num_envs = each + -each % (devices * jax.process_count())
+    return sharding.Spread(errors.whole_number("--num-envs", num_envs, 1), devices)
 
 
 def _recipe(options: Mapping[str, Any], env: Any) -> dict[str, Any]:

@@ -1,42 +1,55 @@
-"""Histories that we did not step: recordings, and other people's rollouts. None loads JAX."""
+"""Histories that we did not step: recordings, trainers and rollouts. None loads JAX."""
 
-import functools
+import dataclasses
 import os
 import pathlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import mujoco
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.contact_source import engines_contacts
 from batchstudio.history import channels as naming
-from batchstudio.history import contacts, model_files, rollouts, state
+from batchstudio.history import model_files, rollouts, state
 from batchstudio.history.history import History
+from batchstudio.history.link import address, remote
+from batchstudio.history.link.client import Client
 from batchstudio.history.models import Models
 from batchstudio.history.recording.contents import Contents
+from batchstudio.history.recording.hosts import HostsStore
 from batchstudio.history.recording.reader import RecordingStore
 from batchstudio.history.store import HostStore, Origin
 
+HOST_PREFIX = "host-"
+"""Begins the name of each host's recording, in the folder that `record` is given."""
+
 
 def open(
-    source: str | os.PathLike[str],
+    source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
     model: Any = None,
     axes: str | None = None,
     dt: float | None = None,
+    timeout: float = 30.0,
 ) -> History:
-    """Returns the history in a recording, or in an `.npz` or `.npy` rollout.
+    """Returns the history in a recording, a running trainer, or an `.npz` or `.npy` rollout.
 
     Args:
-        source: Its path.
+        source: Its path, or a trainer's name. The recordings of several hosts, as a list or as
+            the folder that holds them, are taken as one.
         model: An `MjModel`, `MjSpec` or path. A rollout needs one. For a recording, it takes the
             place of its own.
         axes: A rollout's leading axes, as for `from_arrays`. Left out, its `time` decides.
         dt: A rollout's seconds per step. Left out, its `dt` or `time` decides, or the model.
+        timeout: The seconds that each call waits for a trainer.
     """
-    path = pathlib.Path(source).expanduser()
     model = None if model is None else model_files.resolve(model)
+    if not isinstance(source, str | os.PathLike):
+        if len(source) != 1:
+            return _joined([pathlib.Path(each).expanduser() for each in source], model)
+        (source,) = source
+    path = pathlib.Path(source).expanduser()
     if path.suffix.lower() in rollouts.SUFFIXES and not path.is_dir():
         if model is None:
             raise errors.Error(f"{path} is a rollout, which has no model. Give it with --model.")
@@ -46,6 +59,14 @@ def open(
     if axes is not None or dt is not None:
         raise errors.Error("--axes and --dt are for rollouts. A recording knows its own.")
 
+    if hosts := sorted(path.glob(f"{HOST_PREFIX}*/")):
+        return _joined(hosts, model)
+    if socket := _trainer(source, path):
+        return attach(str(source), socket, model, timeout)
+    return History(_recording(path, model))
+
+
+def _recording(path: pathlib.Path, model: Any) -> RecordingStore:
     contents = Contents(path)
     header, shapes = contents.header, {n: a.shape[2:] for n, a in contents.channels.items()}
     ids = np.array(header["env_ids"])
@@ -61,7 +82,65 @@ def open(
         seed=header.get("seed"),
         recipe=header["recipe"],
     )
-    return History(RecordingStore(contents, origin))
+    return RecordingStore(contents, origin)
+
+
+def _joined(paths: Sequence[pathlib.Path], model: Any) -> History:
+    if not paths:
+        raise errors.Error("The list of recordings is empty.")
+    parts = sorted((_recording(path, model) for path in paths), key=lambda part: part.env_ids[0])
+    first, ids = parts[0].origin, np.concatenate([part.env_ids for part in parts])
+
+    def fields() -> dict[str, np.ndarray]:
+        each = [part.origin.models.fields for part in parts]
+        if any(own.keys() != each[0].keys() for own in each):
+            raise errors.Error("These recordings are not of one run: they randomise other fields.")
+        return {name: np.concatenate([own[name] for own in each]) for name in each[0]}
+
+    models = Models(lambda: first.models.nominal, fields, ids)
+    contacts = engines_contacts(models, first.backend, ids)
+    return History(HostsStore(dataclasses.replace(first, models=models, contacts=contacts), parts))
+
+
+def attach(name: str, socket: pathlib.Path, model: Any, timeout: float) -> History:
+    """Returns the history of the trainer that listens there."""
+    client = Client(name, socket, errors.not_negative("The timeout", timeout))
+    about, ids = client.about, remote.env_ids(client)
+    # Fetched now, since a snapshot must outlive the trainer.
+    shapes = {name: tuple(shape) for name, (_, shape) in about["channels"].items()}
+    model, fields = _fitting(model or remote.model(client), shapes), client.ask("fields")["arrays"]
+    models = Models(lambda: model, lambda: fields, ids)
+    contacts = engines_contacts(models, about["backend"], ids)
+    origin = Origin(models, about["dt"], about["task"], about["backend"], contacts)
+    return History(remote.RemoteStore(client, origin))
+
+
+def find_trainer(name: str | None) -> tuple[str, pathlib.Path]:
+    """Returns a trainer's name and socket, given either. None stands for the only one."""
+    if name is not None and (path := pathlib.Path(name).expanduser()).is_socket():
+        return name, path
+    running = address.running()
+    if name in running or (name is None and len(running) == 1):
+        return (name := name or next(iter(running))), running[name]
+    if not running:
+        offer = "None is running as this user. Its script needs a batchstudio.Probe."
+        raise errors.Error(f"There is no trainer{f' named {name!r}' * bool(name)}. {offer}")
+    if name is None:
+        raise errors.Error(f"Several trainers are running. Name one: {', '.join(running)}.")
+    raise errors.unknown("trainer", name, running)
+
+
+def _trainer(source: Any, path: pathlib.Path) -> pathlib.Path | None:
+    """Returns the socket that `source` names. A recording of the same name comes first."""
+    if path.is_socket():
+        return path
+    if not isinstance(source, str) or (path / "zarr.json").exists():
+        return None
+    running = address.running()
+    if source not in running and not (path.exists() or path.suffix == ".zarr" or os.sep in source):
+        offer = f"{errors.suggestion(source, running)} Running now: {', '.join(running) or 'none'}."
+        raise errors.Error(f"There is no recording, and no trainer, named {source!r}.{offer}")
+    return running.get(source)
 
 
 def from_arrays(
@@ -103,32 +182,6 @@ def from_states(
         arrays = _channels(states)
         axes = axes or rollouts.axes_by_time(arrays["time"], 'axes="{}"')
     return _rollout(model_files.name_of(model), model, arrays, dt, axes)
-
-
-def engines_contacts(models: Models, backend: str, env_ids: np.ndarray) -> Callable[..., Any]:
-    """Returns an `Origin.contacts` that loads the engine when it is first called."""
-
-    @functools.cache
-    def engine_pass() -> Any:
-        # A viewer must leave the GPU's memory to whoever trains on it.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-        from batchstudio.steppers import backends
-        from batchstudio.steppers.contacts import ContactPass
-        from batchstudio.steppers.randomised import Randomised
-
-        try:
-            engine, model = backends.named(backend), models.nominal
-            base, _ = engine.put(model, mujoco.MjData(model))
-        except errors.Error:
-            return None
-        return ContactPass(engine, model, Randomised.of_host(base, models.fields))
-
-    def compute(env: int, row: Mapping[str, np.ndarray]) -> contacts.Contacts:
-        if backend == "mujoco" or engine_pass() is None:
-            return contacts.by_mujoco(models.of(env), row)
-        return engine_pass()(int(np.searchsorted(env_ids, env)), row)
-
-    return compute
 
 
 def _rollout(name: str, model: Any, arrays: Any, dt: float | None, axes: str | None) -> History:

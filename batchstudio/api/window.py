@@ -1,14 +1,19 @@
 """Opens the window on a simulation or a history."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from batchstudio import errors
+from batchstudio.api import branching
 from batchstudio.api.simulation import Simulation
 from batchstudio.history import model_files
 from batchstudio.history.history import History, store_of
+from batchstudio.history.link.clips import ClipStore
+from batchstudio.history.link.remote import RemoteStore
+from batchstudio.history.store import Store
 from batchstudio.rl import tasks
 from batchstudio.steppers import launchers as launching
+from batchstudio.steppers.breakpoints import Breakpoint
 from batchstudio.steppers.launchers import Launcher
 from batchstudio.viewer.feed import Feed, Run
 from batchstudio.viewer.options import WindowOptions
@@ -25,6 +30,7 @@ def view(
     hot_reload: str = "",
     minimal: bool = False,
     launchers: Iterable[Launcher] = (),
+    breakpoints: Breakpoint | Iterable[Breakpoint] = (),
 ) -> None:
     """Shows a simulation or a history, until the window is closed or Ctrl-C is pressed.
 
@@ -39,14 +45,21 @@ def view(
         hot_reload: What to load again when it is saved: `all`, `plugins`, `model` or class names.
         minimal: Leaves out all but the scene, the timeline and the plugins' panels.
         launchers: What the F key fires, beside those in the model.
+        breakpoints: What stops a running source: text such as `reward < -1`, or for a simulation
+            a JAX function `fn(channels) -> bool` of one env.
     """
     # Studio and ImGui are loaded only by those who open a window.
     from batchstudio.viewer import hosts
 
     feed = SourceFeed(source)
     launchers = launching.checked(feed.first().store.origin.models.nominal, launchers)
-    options = WindowOptions(viewer, port, public, overlays, plugins, hot_reload, minimal, launchers)
-    hosts.run(feed, hosts.prepare(options))
+    stops = (
+        [breakpoints]
+        if isinstance(breakpoints, str) or callable(breakpoints)
+        else list(breakpoints)
+    )
+    options = viewer, port, public, overlays, plugins, hot_reload, minimal, launchers, stops
+    hosts.run(feed, hosts.prepare(WindowOptions(*options)))
 
 
 def plugins(source: Simulation | History, *, overlays: Sequence[str] = ("command",)) -> list[Any]:
@@ -69,6 +82,8 @@ class SourceFeed(Feed):
         if isinstance(source, History):
             # A model that cannot be loaded is refused before a window opens.
             store_of(source).origin.models.of(source.env_ids[0])
+            if isinstance(remote := store_of(source), RemoteStore):
+                source = History(ClipStore(remote))
         self._source = source
         self._options = source._options if isinstance(source, Simulation) else options
         self.path = tasks.model_file(self._options.get("task"))
@@ -98,3 +113,7 @@ class SourceFeed(Feed):
             self._source = made
         self._options, self.path = made._options, path
         return self.first()
+
+    def branched(self, store: Store, arguments: Mapping[str, Any]) -> Run:
+        batch = branching.branch(History(store), **arguments)._batch
+        return Run(batch.store, batch)

@@ -87,6 +87,8 @@ def _repeated(fetch: Callable[[int], object]) -> Callable[[], object]:
 def _tiled(store: RingStore, rows: int, envs: int) -> History:
     """Returns a larger ring with the same rows over again, which needs no step compiled for it."""
     blocks = {name: jnp.tile(block, (rows, envs, 1)) for name, block in store.blocks.items()}
-    history = History(RingStore(store.origin, store.layout, blocks))
+    history = History(
+        RingStore(store.origin, store.layout, blocks, np.arange(envs * len(store.env_ids)))
+    )
     store_of(history).steps = range(rows * store.capacity)
     return history

@@ -6,12 +6,24 @@ import warnings
 from collections.abc import Sequence
 
 from batchstudio import errors
-from batchstudio.cli import arguments, bench, doctor, envs, info, record, render, replay, view
+from batchstudio.cli import (
+    arguments,
+    attach,
+    bench,
+    doctor,
+    envs,
+    info,
+    record,
+    render,
+    replay,
+    view,
+)
 
 _COMMANDS = {
     "view": view,
     "record": record,
     "replay": replay,
+    "attach": attach,
     "info": info,
     "render": render,
     "bench": bench,

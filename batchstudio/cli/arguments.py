@@ -10,6 +10,14 @@ from batchstudio import errors
 from batchstudio.viewer.options import VIEWERS, WindowOptions
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        import importlib.metadata
+
+        print(f"batchstudio {importlib.metadata.version('batchstudio')}")
+        parser.exit()
+
+
 class Parser(argparse.ArgumentParser):
     """Parses one command's options, with hyphens or underscores, and raises our own errors."""
 
@@ -22,6 +30,7 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
+        self.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
 
     def read(self, words: list[str]) -> argparse.Namespace:
         names = [str(each.metavar) for each in self._get_positional_actions()]
@@ -78,12 +87,28 @@ def add_simulation(parser: Parser) -> None:
     add("--episode-length", type=int, metavar="N", help="in steps (default: the task's own)")
     add("--keyframe", metavar="NAME", help="where a model file's episodes start")
     add("--reset-noise", type=float, metavar="S", help="Gaussian, on a model file's first qvel")
+    add("--devices", type=int, metavar="N", help="share the envs among so many (default: 1)")
     parser.set_defaults(simulation_options=[action.dest for action in group._group_actions])
+    add = parser.add_argument_group("several hosts").add_argument
+    add(
+        "--distributed",
+        nargs="?",
+        const="",
+        metavar="HOST:PORT",
+        help="share the envs among hosts, which meet there (default: as the cluster says)",
+    )
+    add("--num-hosts", type=int, metavar="N", help="how many there are")
+    add("--host-index", type=int, metavar="I", help="which this one is, from 0")
 
 
 def simulation(parsed: argparse.Namespace) -> dict[str, Any]:
-    """Returns the arguments for a `Simulation`."""
+    """Returns the arguments for a `Simulation`, having joined any other hosts."""
     given = {name: getattr(parsed, name) for name in parsed.simulation_options if name in parsed}
+    hosts = parsed.distributed, parsed.num_hosts, parsed.host_index
+    if hosts != (None, None, None):
+        from batchstudio.steppers import sharding
+
+        sharding.join(*hosts, given.get("devices", 1))
     return given | {"settings": dict(given.get("settings", ()))}
 
 
@@ -113,6 +138,13 @@ def add_window(parser: Parser) -> None:
         metavar="WHAT",
         help="load again when saved: all, plugins, model or plugins' class names",
     )
+    add(
+        "--break",
+        dest="breakpoints",
+        action="append",
+        metavar="CONDITION",
+        help='stop when an env meets it: "reward < -1", unhealthy, "ends early"',
+    )
     add("--minimal", action="store_true", help="only the scene, the timeline and plugins' panels")
 
 
@@ -124,7 +156,12 @@ def window(parsed: argparse.Namespace) -> WindowOptions:
 def add_source(parser: Parser) -> None:
     """Adds the arguments that `source` reads."""
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="a recording, or an .npz or .npy rollout")
+    add(
+        "source",
+        nargs="+",
+        metavar="SOURCE",
+        help="a recording, several hosts' recordings, a trainer's name, or an .npz or .npy rollout",
+    )
     add("--model", metavar="FILE", help="a rollout's model, or one in place of a recording's")
     add("--axes", metavar="steps,envs|envs,steps", help="the order of a rollout's first axes")
     add("--dt", type=float, metavar="SECONDS", help="the length of a rollout's steps")

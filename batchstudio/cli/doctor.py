@@ -30,7 +30,7 @@ def _device() -> Iterator[Finding]:
 
     from batchstudio.steppers import devices, memory
 
-    kind, free = jax.devices()[0].device_kind, errors.size_text(memory.free_bytes())
+    kind, free = jax.local_devices()[0].device_kind, errors.size_text(memory.free_bytes())
     found = f"JAX {jax.__version__} runs on {kind}, with {free} free"
     card, fix = devices.idle_card() or ("", "")
     yield "device", f"{found}. It does not use the {card}" if card else found, fix

@@ -6,7 +6,7 @@ import textwrap
 
 from batchstudio.cli import arguments
 
-SUMMARY = "Say what a recording holds."
+SUMMARY = "Say what a recording or a trainer holds."
 
 
 def add_options(parser: arguments.Parser) -> None:

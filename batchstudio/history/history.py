@@ -1,19 +1,19 @@
 """`History`: the past of a batch, wherever its rows are."""
 
+import contextlib
 import math
 import numbers
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.history import causes, conditions, labels, measures
 from batchstudio.history.frame import Frame
 from batchstudio.history.recording import writer
-from batchstudio.history.store import HostStore, Store
-
-_BLOCK_VALUES = 1 << 21
+from batchstudio.history.store import HostStore, Store, blocks
 
 Indices = int | Iterable[int] | None
 
@@ -32,6 +32,14 @@ class Episode(NamedTuple):
     steps: range
     total_reward: float | None
     truncated: bool
+
+
+class Hit(NamedTuple):
+    """An env, by its index in the whole batch, with the step and the value that picked it out."""
+
+    env: int
+    step: int
+    value: float
 
 
 class History:
@@ -89,6 +97,83 @@ class History:
             request = self._store.request(np.array([step]), self._positions([env]))
         return Frame(self, int(env), step, request.result()[0, 0, ...])
 
+    def rank(
+        self,
+        channel: str,
+        reduce: str = "min",
+        k: int = 8,
+        *,
+        order: str | None = None,
+        steps: Indices = None,
+        component: int | str | Sequence[int] | None = None,
+    ) -> list[Hit]:
+        """Returns the first `k` envs by a channel. It runs where the rows are.
+
+        An env with a value that is not finite comes before all others, with the first such step.
+        Ties go by env. A simulation's row 0 does not count for `reward` or `metrics/*`.
+
+        Args:
+            channel: A vector counts by its norm, unless a component is given.
+            reduce: `min`, `max`, `mean`, `sum` or `last`, over the steps. A hit's step is the
+                first at the minimum or maximum, and otherwise the last.
+            k: How many, at most.
+            order: `highest` or `lowest` first. Left out, `highest` for `max` alone.
+            steps: Left out, all.
+            component: An index, or a name such as a joint's.
+        """
+        measure, k = self._measure(channel, component), errors.whole_number("k", k, 0)
+        errors.names_among("reduction", [reduce], measures.REDUCES)
+        errors.names_among("order", [] if order is None else [order], ("highest", "lowest"))
+        highest = reduce == "max" if order is None else order == "highest"
+        return self._hits(self._rank(measure, steps, reduce, k, highest))
+
+    def percentiles(
+        self,
+        channel: str,
+        q: Sequence[float] = (5, 50, 95),
+        *,
+        steps: Indices = None,
+        component: int | str | Sequence[int] | None = None,
+    ) -> np.ndarray:
+        """Returns `[steps, len(q)]` over the envs' finite values, or NaN at a step with none."""
+        measure, shares = self._measure(channel, component), np.ravel(q).tolist()
+        if not shares or any(errors.not_negative("A percentile", each) > 100 for each in shares):
+            raise errors.Error(f"Give percentiles from 0 to 100, not {q!r}.")
+        with self._store.lock:
+            held = self._steps(steps, 8 * len(shares))
+            if not len(held):
+                return np.zeros((0, len(shares)))
+            request = self._store.bands(measure, held, shares)
+        return request.result()
+
+    def failures(self, steps: Indices = None) -> list[Hit]:
+        """Returns each env whose task ended an episode or whose state diverged, the first first."""
+        found = self._rank(measures.FAILED, steps, "max", self.num_envs, True)
+        return sorted(self._hits(found[found["value"] > 0]), key=lambda hit: hit.step)
+
+    def causes(self, failing: Indices = None) -> list[causes.Cause]:
+        """Returns the randomised parameters that tell the failing envs from the rest, best first.
+
+        The list is empty when nothing stands out, given how many parameters there are.
+
+        Args:
+            failing: Left out, the envs of `failures`.
+        """
+        failing = [hit.env for hit in self.failures()] if failing is None else failing
+        study = causes.Study(self._store.origin.models, self._store.env_ids)
+        return study.causes(self._positions(failing))
+
+    @contextlib.contextmanager
+    def paused(self, until: str | None = None) -> Iterator[Hit | None]:
+        """Has a running trainer wait inside the block. Any other source is left as it is.
+
+        Args:
+            until: A condition. Training first goes on until an env meets it, and the block gets
+                that `Hit`.
+        """
+        with self._store.paused(until) as hit:
+            yield hit and self._met(hit[0], hit[1], until)
+
     def snapshot(self, envs: Indices = None, steps: range | None = None) -> "History":
         """Returns a copy on the host that no longer moves. Envs and steps keep their indices."""
         with self._store.lock:
@@ -116,6 +201,51 @@ class History:
                 each for steps in blocks(self.steps, self.num_envs) for each in self._ended(steps)
             ]
 
+    def _repr_html_(self) -> str:
+        from batchstudio.history import summary
+
+        return summary.table(summary.of(self))
+
+    def _measure(self, channel: str, component: Any) -> measures.Measure:
+        store = self._store
+        return labels.measure(store.layout, lambda: store.origin.models.nominal, channel, component)
+
+    def _rank(
+        self, measure: measures.Measure, steps: Indices, reduce: str, count: int, highest: bool
+    ) -> np.ndarray:
+        with self._store.lock:
+            held = np.unique(self._steps(steps, 0))
+            if comes_of_a_step(self._store, measure.channel):
+                held = held[held > 0]
+            if not len(held) or not count:
+                return np.zeros(0, measures.RANKED)
+            request = self._store.rank(measure, held, reduce, min(count, self.num_envs), highest)
+        return request.result()
+
+    def _onward(self, env: int, step: int, most: int) -> HostStore:
+        """Copies one env from a step on, for `most` more steps or as far as it is held."""
+        store = self._store
+        with store.lock:
+            store.refresh()
+            step = held_step(store, step)
+            steps = range(step, min(step + most + 1, store.steps.stop))
+            return HostStore.copied(store, steps, self._positions([env]))
+
+    def _met(self, env: int, step: int, condition: Any) -> Hit:
+        """The value is that of the first thing that a condition in text compares, and else 1."""
+        if not isinstance(condition, str):
+            return Hit(env, step, 1.0)
+        store = self._store
+        parsed = conditions.parse(condition, store.layout, lambda: store.origin.models.nominal)
+        value = measures.values(parsed.clauses[0].measure, lambda name: self.read(name, env, step))
+        return Hit(env, step, value.item())
+
+    def _hits(self, ranked: np.ndarray) -> list[Hit]:
+        ids = self._store.env_ids
+        return [
+            Hit(int(ids[position]), step, value) for position, step, value, _ in ranked.tolist()
+        ]
+
     def _ended(self, steps: range) -> list[Episode]:
         done = self.read("done", steps=steps)
         envs = self._store.env_ids[done.any(axis=0)]
@@ -133,7 +263,7 @@ class History:
         ]
 
     def __repr__(self) -> str:
-        envs, steps = span(self._store.env_ids), span(self.steps)
+        envs, steps = span(self._store.env_ids), span(self._store.steps)
         return f"<History of {self._store.origin.task}: envs {envs}, steps {steps}>"
 
     def _steps(self, steps: Indices, step_bytes: int) -> np.ndarray:
@@ -173,10 +303,9 @@ def store_of(history: History) -> Store:
     return history._store
 
 
-def blocks(steps: range, values_per_step: int) -> Iterator[range]:
-    """Cuts steps into runs that are small enough to read at once, and that suit chunks on disk."""
-    count = 1 << max((_BLOCK_VALUES // max(values_per_step, 1)).bit_length() - 1, 0)
-    return (steps[start : start + count] for start in range(0, len(steps), count))
+def comes_of_a_step(store: Store, channel: str) -> bool:
+    """Returns whether a channel means nothing in row 0, as in a simulation, which has a seed."""
+    return store.origin.seed is not None and (channel == "reward" or channel.startswith("metrics/"))
 
 
 def held_step(store: Store, step: int) -> int:
@@ -193,7 +322,7 @@ def _within(kind: str, wanted: Any, held: range | np.ndarray) -> Any:
     else:
         listed = wanted.tolist() if hasattr(wanted, "tolist") else wanted
         values = checked = list(listed) if isinstance(listed, Iterable) else [listed]
-    low, high = int(held[0]), int(held[-1])
+    low, high = (int(held[0]), int(held[-1])) if len(held) else (0, -1)
     for value in checked:
         value = value.tolist() if hasattr(value, "tolist") else value
         if type(value) is not int:
@@ -210,6 +339,8 @@ def _not_held(kind: str, value: int, held: range | np.ndarray) -> errors.NotHeld
 
 
 def span(held: range | np.ndarray) -> str:
+    if not len(held):
+        return "none"
     if held[-1] - held[0] == len(held) - 1:
         return f"{held[0]} to {held[-1]}"
     return ", ".join(map(str, held[:12])) + (", ..." if len(held) > 12 else "")

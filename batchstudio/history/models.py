@@ -30,7 +30,7 @@ class Models:
         self, model: Callable[[], Any], fields: Callable[[], Fields], env_ids: np.ndarray
     ) -> None:
         """The fields' first axis runs along `env_ids`."""
-        self._model, self._fields, self._env_ids = model, fields, env_ids
+        self._model, self._fields, self.env_ids = model, fields, env_ids
         self._made = functools.lru_cache(_KEPT)(self._make)
 
     @functools.cached_property
@@ -62,7 +62,7 @@ class Models:
 
     def fields_of(self, envs: Any) -> Fields:
         """Returns the `fields` of one env or of several, by their indices in the whole batch."""
-        positions = np.searchsorted(self._env_ids, envs)
+        positions = np.searchsorted(self.env_ids, envs)
         return {name: values[positions] for name, values in self.fields.items()}
 
     def dress(self, model: Any, env: int, but: Collection[str] = ()) -> None:

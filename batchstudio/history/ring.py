@@ -16,6 +16,11 @@ from batchstudio.history.layout import Field, Layout
 Blocks = dict[str, jax.Array]
 
 
+def layout_of(batched: Mapping[str, Any]) -> Layout:
+    """Returns the layout of rows that come as `[envs, ...]` arrays."""
+    return Layout({name: jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for name, a in batched.items()})
+
+
 def allocate(layout: Layout, capacity: int, num_envs: int) -> Blocks:
     return {
         dtype: jnp.zeros((capacity, num_envs, width), dtype)

@@ -1,55 +1,52 @@
-"""The host's side of the ring: which steps it holds, and how rows leave the device."""
+"""The host's side of a ring: which steps it holds, and on which devices."""
 
-import collections
 import functools
-import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
-import jax
 import numpy as np
 
-from batchstudio.history import ring
+from batchstudio import errors
+from batchstudio.history import measures, ring
+from batchstudio.history.joined import JoinedStore, merged
 from batchstudio.history.layout import Layout
-from batchstudio.history.store import Origin, Request, Store
-
-# A gather compiles once for each size, so requests are padded to one of a few sizes.
-_GRID_SIZES = (16, 64)
-_BULK_BYTES = 8 << 20
-# A longer request waits for its first pieces, or the device would hold a second ring.
-_PIECES_IN_FLIGHT = 8
+from batchstudio.history.ring_part import GRID_SIZES, RingPart
+from batchstudio.history.store import Origin, Request
 
 
-class RingStore(Store):
-    """The newest `capacity` rows of every env, on the device.
+class RingStore(JoinedStore):
+    """The newest `capacity` rows of every env.
 
     Attributes:
-        blocks: The device's arrays. Whoever donates them holds `lock` until they are replaced.
+        blocks: The arrays. Whoever donates them holds `lock` until they are replaced.
         resume_blocks: Those of `resume`, which have the same slots.
     """
 
-    def __init__(self, origin: Origin, layout: Layout, blocks: ring.Blocks) -> None:
-        """Takes over blocks that hold row 0."""
+    parts: Sequence[RingPart]
+
+    def __init__(
+        self,
+        origin: Origin,
+        layout: Layout,
+        blocks: ring.Blocks,
+        env_ids: np.ndarray,
+        devices: int = 1,
+    ) -> None:
+        """Takes over blocks that hold row 0. So many devices each have a run of the envs."""
         block = next(iter(blocks.values()))
-        self.capacity, num_envs, _ = block.shape
-        (device,) = block.devices()
-        super().__init__(origin, layout, np.arange(num_envs), range(1), device.device_kind)
+        self.capacity = block.shape[-3]
+        parts = [RingPart(origin, layout, ids, self.capacity) for ids in np.split(env_ids, devices)]
+        kind = next(iter(block.devices())).device_kind
+        super().__init__(origin, parts, range(1), f"{devices} x {kind}" if devices > 1 else kind)
+        for index, part in enumerate(parts):
+            part.arrays = functools.partial(self._arrays, index)
         self.blocks = blocks
         self.resume_blocks: ring.Blocks = {}
-        self._gather_resume = jax.jit(lambda *given: ring.gather_rows(self.resume, *given))
-        self._gathers: dict[str | None, Callable[..., jax.Array]] = {
-            name: jax.jit(functools.partial(ring.gather_field, field))
-            for name, field in layout.fields.items()
-        }
-        self._gathers[None] = jax.jit(functools.partial(ring.gather_rows, layout))
-        self._any_health = jax.jit(functools.partial(ring.any_bits, layout.fields["health"]))
-        # Compiled now, so that showing another env or step never has to.
-        for size in _GRID_SIZES:
-            self._gathers[None](blocks, np.zeros((2, size), np.int32))
 
-    @property
-    def nbytes(self) -> int:
-        return self.capacity * len(self.env_ids) * self.layout.row_bytes
+    def warm(self) -> None:
+        """Compiles what a window asks for, so that showing another env or step never has to."""
+        for part in self.parts:
+            for size in GRID_SIZES:
+                part.run(ring.gather_rows, self.layout, np.zeros((2, size), np.int32))
 
     def advance(self, count: int) -> None:
         """Notes that the blocks will hold `count` more rows."""
@@ -72,64 +69,47 @@ class RingStore(Store):
         self.revision += 1
 
     def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
-        field = None if channel is None else self.layout.fields[channel]
-        dtype, shape = (self.layout.record, ()) if field is None else (field.dtype, field.shape)
-        return self._request(
-            steps, envs, dtype, shape, lambda pairs: self._gathers[channel](self.blocks, pairs)
-        )
+        with self.lock:
+            return super().request(steps, envs, channel)
 
     def request_resume(self, steps: np.ndarray, envs: np.ndarray) -> Request:
-        assert self.resume is not None
-        return self._request(
-            steps,
-            envs,
-            self.resume.record,
-            (),
-            lambda p: self._gather_resume(self.resume_blocks, p),
-        )
-
-    def _request(
-        self, steps: np.ndarray, envs: np.ndarray, dtype: np.dtype, shape: Any, take: Any
-    ) -> Request:
-        out = np.empty((len(steps), len(envs), *shape), dtype)
-        if not out.nbytes:
-            return Request(lambda: out)
-
-        count = len(steps) * len(envs)
-        size = self._gather_size(
-            count, math.prod(shape) * dtype.itemsize, not (dtype.names or shape)
-        )
-        target = out.reshape(count, -1).view(np.uint8)
-
-        def gather(start: int) -> jax.Array:
-            index = np.minimum(np.arange(start, start + size), count - 1)
-            pairs = [steps[index // len(envs)] % self.capacity, envs[index % len(envs)]]
-            piece = take(np.array(pairs, np.int32))
-            piece.copy_to_host_async()
-            return piece
-
-        def finish(keep: int = 0) -> np.ndarray:
-            while len(pieces) > keep:
-                start, piece = pieces.popleft()
-                target[start : start + size] = np.asarray(piece)[: count - start].view(np.uint8)
-            return out
-
-        pieces: collections.deque[tuple[int, Any]] = collections.deque()
         with self.lock:
-            for start in range(0, count, size):
-                finish(keep=_PIECES_IN_FLIGHT - 1)
-                pieces.append((start, gather(start)))
-        return Request(finish, pieces[-1][1].is_ready)
+            for part in self.parts:
+                part.resume = self.resume
+            return super().request_resume(steps, envs)
+
+    def rank(
+        self, measure: measures.Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
+    ) -> Request:
+        with self.lock:
+            return super().rank(measure, steps, reduce, count, highest)
+
+    def bands(
+        self, measure: measures.Measure, steps: np.ndarray, shares: Sequence[float]
+    ) -> Request:
+        with self.lock:
+            return super().bands(measure, steps, shares)
 
     def health_bits(self) -> Request:
         with self.lock:
-            bits = self._any_health(self.blocks, self.steps.start % self.capacity, len(self.steps))
-        return Request(lambda: np.asarray(bits), bits.is_ready)
+            field, first = (
+                self.layout.fields["health"],
+                self.parts[0].slots(np.array(self.steps.start)),
+            )
+            found = [part.run(ring.any_bits, field, first, len(self.steps)) for part in self.parts]
+        asked = [Request(functools.partial(np.asarray, bits), bits.is_ready) for bits in found]
+        return merged(asked, np.bitwise_or.reduce)
 
-    def _gather_size(self, count: int, item_bytes: int, scalar: bool) -> int:
-        """Returns how many items each gather of a request takes."""
-        # One size serves both one env's past and one moment of the batch.
-        line = max(self.capacity, len(self.env_ids))
-        bulk = max(min(_BULK_BYTES // item_bytes, 1 << 18, self.capacity * len(self.env_ids)), 1)
-        small = () if scalar else _GRID_SIZES
-        return next((size for size in (*small, min(line, bulk)) if count <= size), bulk)
+    def _arrays(self, index: int, resume: bool) -> ring.Blocks:
+        blocks = self.resume_blocks if resume else self.blocks
+        if any(block.is_deleted() for block in blocks.values()):
+            raise errors.Error(
+                "This history's tape has been donated. Call probe.history on the newest tape, "
+                "or take a snapshot before the next step."
+            )
+        if len(self.parts) == 1:
+            return blocks
+        return {
+            dtype: sorted(block.addressable_shards, key=lambda shard: shard.index)[index].data
+            for dtype, block in blocks.items()
+        }

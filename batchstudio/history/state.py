@@ -26,6 +26,9 @@ PARTS = (
 )
 """The parts of the integration state by their `MjData` names, in `mj_getState`'s order."""
 
+INPUTS = ("ctrl", "qfrc_applied", "xfrc_applied", "eq_active", "mocap_pos", "mocap_quat")
+"""The parts that are set from outside. A row has those of the step that led to it."""
+
 INTEGRATION = int(mujoco.mjtState.mjSTATE_INTEGRATION)
 
 LIMIT = float(mujoco.mjMAXVAL)
@@ -43,10 +46,15 @@ class Health(enum.IntFlag):
 DIVERGED = int(Health.NOT_FINITE | Health.BEYOND_LIMIT)
 
 
-def load(model: Any, data: Any, row: Mapping[str, np.ndarray]) -> None:
-    """Puts one row's state into an `MjData`, and computes its derived quantities."""
+def put(model: Any, data: Any, row: Any) -> None:
+    """Puts one row's state into an `MjData`."""
     vector = np.concatenate([row[part].ravel() for part in PARTS], dtype=np.float64)
     mujoco.mj_setState(model, data, vector, INTEGRATION)
+
+
+def load(model: Any, data: Any, row: Mapping[str, np.ndarray]) -> None:
+    """Puts one row's state into an `MjData`, and computes its derived quantities."""
+    put(model, data, row)
     if row["health"] & DIVERGED:
         # Collisions and the solver warn, or fail outright, on such a state.
         mujoco.mj_kinematics(model, data)
@@ -62,6 +70,11 @@ def divergence(row: Mapping[str, Any], xp: Any = np, leading: int = 0) -> Any:
     not_finite = ~xp.isfinite(size).all(axis=-1) * int(Health.NOT_FINITE)
     beyond = (size > LIMIT).any(axis=-1) * int(Health.BEYOND_LIMIT)
     return (not_finite | beyond).astype(xp.uint8)
+
+
+def substeps(model: Any, dt: float) -> int:
+    """Returns how many physics steps make a step of `dt` seconds."""
+    return max(round(dt / model.opt.timestep), 1)
 
 
 def at_rest(model: Any) -> dict[str, np.ndarray]:

@@ -1,16 +1,28 @@
 """What a `History` needs of the place where its rows are, and the simplest such place."""
 
 import abc
+import contextlib
 import dataclasses
+import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from batchstudio import errors
+from batchstudio.history import measures
 from batchstudio.history.contacts import Contacts
 from batchstudio.history.layout import Layout
 from batchstudio.history.models import Models
+
+_BLOCK_VALUES = 1 << 21
+
+
+def blocks(steps: Any, values_per_step: int) -> Iterator[Any]:
+    """Cuts steps into runs that are small enough to read at once, and that suit chunks on disk."""
+    count = 1 << max((_BLOCK_VALUES // max(values_per_step, 1)).bit_length() - 1, 0)
+    return (steps[start : start + count] for start in range(0, len(steps), count))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +31,19 @@ class Request:
 
     result: Callable[[], np.ndarray]
     ready: Callable[[], bool] = lambda: True
+
+
+@dataclasses.dataclass(frozen=True)
+class Parent:
+    """What a branch has left.
+
+    Attributes:
+        rows: The one env, from the row where the branch begins.
+        note: How the branch falls short of a rerun, if it does.
+    """
+
+    rows: "Store"
+    note: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +60,7 @@ class Origin:
         seed: The simulation's, if it is known.
         recipe: What it takes to build the task again, as JSON. It names no code of the user's.
         maker: The task itself, if it is in this process.
+        parent: For a branch, where it came from.
     """
 
     models: Models
@@ -46,6 +72,7 @@ class Origin:
     seed: int | None = None
     recipe: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     maker: Any = None
+    parent: Parent | None = None
 
 
 class Store(abc.ABC):
@@ -58,9 +85,11 @@ class Store(abc.ABC):
         lock: While it is held, nothing above changes.
         place: Where the rows are, in a word or two for the status line.
         resume: The layout of what the task needs beside the channels to run on, if that is kept.
+        settled: Whether a row, once held, stays as it is. It can then be read without the lock.
     """
 
     resume: Layout | None = None
+    settled = False
 
     def __init__(
         self, origin: Origin, layout: Layout, env_ids: np.ndarray, steps: range, place: str
@@ -71,7 +100,7 @@ class Store(abc.ABC):
         self.steps = steps
         self.place = place
         self.revision = 0
-        self.lock = threading.RLock()
+        self.lock: contextlib.AbstractContextManager[Any] = threading.RLock()
 
     @property
     def fixed(self) -> bool:
@@ -98,13 +127,67 @@ class Store(abc.ABC):
     def refresh(self) -> None:  # noqa: B027
         """Learns of rows that another process has added. It is cheap to call often."""
 
-    @abc.abstractmethod
+    def prepare(self, envs: np.ndarray) -> None:  # noqa: B027
+        """Is told which envs a window is about to show."""
+
+    def close(self) -> None:  # noqa: B027
+        """Is told that the window on it has closed."""
+
+    def paused(self, until: str | None) -> contextlib.AbstractContextManager[Any]:
+        """Stops whoever adds rows from another process."""
+        if until is not None:
+            raise errors.Error("until= is for a trainer. A Simulation has run_until.")
+        return contextlib.nullcontext()
+
     def health_bits(self) -> Request:
         """Asks for the bits of `health` that are set in any row that is held."""
+        runs = self._runs(measures.Measure("health"), np.asarray(self.steps))
+        return self._later(
+            lambda: np.bitwise_or.reduce(
+                [np.bitwise_or.reduce(run.astype(int), axis=None) for _, run in runs] or [0]
+            )
+        )
+
+    def rank(
+        self, measure: measures.Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
+    ) -> Request:
+        """Asks for the first `count` envs as `RANKED`, over ascending steps that are held."""
+        runs = self._runs(measure, steps)
+        return self._later(lambda: measures.first(measures.reduced(runs, reduce), count, highest))
+
+    def bands(
+        self, measure: measures.Measure, steps: np.ndarray, shares: Sequence[float]
+    ) -> Request:
+        """Asks for `[steps, shares]` percentiles over the envs."""
+        runs = self._runs(measure, steps)
+        return self._later(
+            lambda: np.concatenate([measures.percentiles(run, shares) for _, run in runs])
+        )
+
+    def _runs(self, measure: measures.Measure, steps: np.ndarray) -> Iterator[Any]:
+        """Streams steps with their `[steps, envs]` values, in bounded memory."""
+        envs = np.arange(len(self.env_ids))
+        width = 1 if measure.derived else math.prod(self.layout.fields[measure.channel].shape)
+        for run in blocks(steps, width * len(envs)):
+            yield (
+                run,
+                measures.values(
+                    measure, lambda name, run=run: self.request(run, envs, name).result()
+                ),
+            )
+
+    def _later(self, compute: Callable[[], np.ndarray]) -> Request:
+        return Request(compute) if self.settled else at_hand(compute())
+
+
+def at_hand(result: np.ndarray) -> Request:
+    return Request(lambda: result)
 
 
 class HostStore(Store):
     """Rows in host memory that never change."""
+
+    settled = True
 
     def __init__(
         self, origin: Origin, layout: Layout, env_ids: np.ndarray, first: int, rows: np.ndarray
@@ -123,6 +206,11 @@ class HostStore(Store):
             copy._resume_rows = source.request_resume(np.asarray(steps), envs).result()
         return copy
 
+    def episode(self) -> np.ndarray:
+        """Returns the first env's rows, up to the first that ends an episode."""
+        ends = np.flatnonzero(self._rows["done"][:, 0])
+        return self._rows[: ends[0] + 1 if len(ends) else None, 0]
+
     @property
     def fixed(self) -> bool:
         return True
@@ -133,12 +221,7 @@ class HostStore(Store):
 
     def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
         rows = self._rows if channel is None else self._rows[channel]
-        copy = rows[np.ix_(steps - self.steps.start, envs)]
-        return Request(lambda: copy)
+        return at_hand(rows[np.ix_(steps - self.steps.start, envs)])
 
     def request_resume(self, steps: np.ndarray, envs: np.ndarray) -> Request:
-        copy = self._resume_rows[np.ix_(steps - self.steps.start, envs)]
-        return Request(lambda: copy)
-
-    def health_bits(self) -> Request:
-        return Request(lambda: np.bitwise_or.reduce(self._rows["health"], axis=None))
+        return at_hand(self._resume_rows[np.ix_(steps - self.steps.start, envs)])

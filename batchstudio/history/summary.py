@@ -1,12 +1,14 @@
 """A history in a few figures, for `info` and for notebooks."""
 
+import html
 import math
 from typing import Any
 
 import numpy as np
 
 from batchstudio.history import state
-from batchstudio.history.history import History, blocks, span, store_of
+from batchstudio.history.history import History, span, store_of
+from batchstudio.history.store import blocks
 
 _MOST_LISTED = 32
 
@@ -83,3 +85,13 @@ def lines(found: dict[str, Any]) -> dict[str, str]:
             f"{name}{shape or ''}".replace(" ", "") for name, shape in shapes.items()
         ),
     }
+
+
+def table(found: dict[str, Any]) -> str:
+    """Returns what `of` found as HTML."""
+    left = 'style="text-align: left"'
+    rows = (
+        f"<tr><th {left}>{k}</th><td {left}>{html.escape(v)}</td></tr>"
+        for k, v in lines(found).items()
+    )
+    return f"<table>{''.join(rows)}</table>"

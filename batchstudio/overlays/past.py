@@ -4,7 +4,6 @@ import collections
 import math
 import threading
 import weakref
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import mujoco
@@ -51,17 +50,25 @@ def trail(frame: Frame, canvas: Canvas) -> None:
 
 
 def ghost(frame: Frame, canvas: Canvas) -> None:
-    """Draws the env as it was `ghost_seconds` ago, or in the pose that `ghost_channel` holds."""
+    """Draws the env as it was `ghost_seconds` ago, or in the pose that `ghost_channel` holds.
+
+    In a branch, it is the original at the same time.
+    """
     model, settings = frame.model, canvas._settings
     if name := settings.ghost_channel:
         errors.names_among("channel with a pose:", [name], pose_channels(frame.history))
         pose = dict(frame.channels) | {"qpos": frame.channels[name]}
+    elif parent := frame._origin.parent:
+        rows = parent.rows
+        step = rows.steps[0] + round(frame.step * frame.history.dt / rows.origin.dt)
+        if step not in rows.steps:
+            return
+        pose = rows.request(np.array([step]), np.array([0])).result()[0, 0, ...]
     else:
         step = frame.step - round(settings.ghost_seconds / frame.history.dt)
-        rows = _recall(frame, range(step, step + 1))
-        if not rows:
+        if not (earlier := _recall(frame, range(step, step + 1))):
             return
-        pose = rows[0].pose
+        pose = earlier[0].pose
     if np.isfinite(pose["qpos"]).all():
         geoms, data = _moving_geoms(model), _posed(frame, pose)
         centres, rgba = data.geom_xpos[geoms], (*GHOST, settings.ghost_opacity)
@@ -125,7 +132,7 @@ def _moving_geoms(model: Any) -> np.ndarray:
     return np.flatnonzero(moving & solid & (model.geom_group < _SHOWN_GROUPS))
 
 
-def _posed(frame: Frame, pose: Mapping[str, np.ndarray]) -> Any:
+def _posed(frame: Frame, pose: Any) -> Any:
     """Returns an `MjData` of the env in that pose, which is good until this thread's next call."""
     nominal = frame._origin.models.nominal
     if getattr(_scratch, "model", None) is not nominal:

@@ -1,6 +1,7 @@
 """The stepped batch: owns the compiled programs and the ring that they write."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.history import held_step
+from batchstudio.history.layout import Layout
 from batchstudio.history.models import Models
 from batchstudio.history.ring_store import RingStore
 from batchstudio.history.store import Origin
@@ -18,6 +20,13 @@ from batchstudio.steppers.contacts import ContactPass
 from batchstudio.steppers.env import Task
 from batchstudio.steppers.hand import Noise
 from batchstudio.steppers.program import Inputs, Memory, Program
+from batchstudio.steppers.sharding import BY_ENV, RING, SHARED, Spread
+
+Row = Mapping[str, np.ndarray]
+
+
+_MEMORY: Any = Memory._make([RING, RING, SHARED, BY_ENV, SHARED])
+_INPUTS: Any = Inputs._make([SHARED, SHARED, SHARED, BY_ENV, BY_ENV, BY_ENV, SHARED])
 
 
 class _Compiled(NamedTuple):
@@ -29,7 +38,9 @@ class _Compiled(NamedTuple):
 
 
 class Batch:
-    """A task's envs on the default device. Everything is compiled by the time it is made.
+    """A task's envs on this host's devices. Everything is compiled by the time it is made.
+
+    Its methods take envs by their positions in the store's `env_ids`.
 
     Attributes:
         store: The ring.
@@ -37,33 +48,56 @@ class Batch:
         resume_bytes: What is held on the device beside the channels, so that a rewind is exact.
     """
 
-    def __init__(self, task: Task, num_envs: int, history: float, seed: int) -> None:
-        model, dt = task.env.mj_model, float(task.env.dt)
+    def __init__(
+        self, task: Task, spread: Spread, history: float, seed: int, model: Any = None
+    ) -> None:
+        """`model` is the `MjModel` to show, where the task's options have been edited."""
+        model, dt, num_envs = model or task.env.mj_model, float(task.env.dt), spread.per_device
         engine.check_moves(model)
         for feature in task.engine.ignored(model):
             warnings.warn(feature, stacklevel=3)
-        self.task = task
+        if spread.devices > 1 and task.engine.opaque:
+            raise errors.Error(
+                f"The {task.engine.name} backend cannot be spread over devices: its envs share one "
+                "pool of contacts, which has no env axis. Use --backend mjx, or start one process "
+                "for each device with --distributed."
+            )
+        self.task, self._spread = task, spread
         self.noise = Noise()
-        self._key = jax.random.PRNGKey(seed)
-
         with warp_faults.silenced():
             self._program = program = Program(task, num_envs)
             capacity = memory.capacity(history, dt)
             row_bytes = program.channels.row_bytes + program.resume.row_bytes
             memory.check_buffers(num_envs * program.state_bytes, task.buffers)
-            memory.check(num_envs, capacity, dt, row_bytes, program.state_bytes)
+            memory.check(num_envs, capacity, dt, row_bytes, program.state_bytes, spread.devices)
             compile_ = self._lower(program, capacity)
+        keys = spread.own(jax.random.split(jax.random.PRNGKey(seed), spread.total))
+        positions, qvel = np.arange(len(keys), dtype=np.int32), program.data_type.qvel
+        self._keys, self._positions, self._jolt, self._fields = spread.put(
+            (
+                keys,
+                positions,
+                np.zeros((len(keys), qvel.shape[1]), qvel.dtype),
+                task.randomised.fields,
+            ),
+            BY_ENV,
+        )
+        self._planted: tuple[Row, Row] | None = None
         self.release()
-        empty = jax.jit(program.allocate, static_argnums=0)(capacity)
+        empty = self._allocate(program, capacity)()
         self._compiled, self._held = compiling.announced(
-            _what(program), lambda: self._first_row(compile_(), empty)
+            self._what, lambda: self._first_row(compile_(), empty)
         )
-        self._amend = jax.jit(program.amend, donate_argnums=0)
+        takes = RING, SHARED, SHARED, SHARED, BY_ENV
+        self._amend = spread.jit(program.amend, takes, RING, donate_argnums=0)
+        self._plant = self._planter(program)
+        origin = self._origin(program, model, dt, seed)
         self.store = RingStore(
-            _origin(program, model, dt, task, seed), program.channels, self._held.channels
+            origin, program.channels, self._held.channels, spread.env_ids, spread.devices
         )
+        self.store.warm()
         self.store.resume, self._memory = program.resume, self._held
-        self.resume_bytes = capacity * num_envs * program.resume.row_bytes
+        self.resume_bytes = capacity * len(keys) * program.resume.row_bytes
 
     @property
     def scratch_bytes(self) -> int:
@@ -73,8 +107,9 @@ class Batch:
     def step(self, count: int) -> jax.Array:
         """Queues `count` steps, and returns an array that is ready once they are done."""
         with self.store.lock:
+            inputs = self._inputs(self._planted is not None and self.store.steps[-1] == 0)
             self._memory, done = self._compiled.step(
-                self._memory, self._slot, np.int32(count), self._inputs
+                self._memory, self._slot, np.int32(count), inputs
             )
             self.store.advance(count)
         return done
@@ -91,12 +126,39 @@ class Batch:
     def reset(self) -> None:
         """Starts again from row 0, with the same seed."""
         with self.store.lock:
-            self._memory = self._compiled.start(self._memory, self._key, self._inputs.fields)
+            self._memory = self._compiled.start(self._memory, self._keys, self._fields)
             self.store.restart()
+            if self._planted is not None:
+                self._memory = self._plant(self._memory, *self._planted)
+                self._wake()
+
+    def plant(self, channels: Row, resume: Row, noise: float = 0.0, seed: int = 0) -> None:
+        """Starts every env from one env's row from now on, with noise on `qvel` after it.
+
+        What does not fit this batch's layouts is left as a reset gives it.
+        """
+
+        def fitting(layout: Layout, values: Row) -> Row:
+            return {
+                name: np.asarray(values[name], field.dtype)
+                for name, field in layout.fields.items()
+                if name in values and np.shape(values[name]) == field.shape
+            }
+
+        program, like = self._program, self._jolt
+        self._planted = fitting(program.channels, channels), fitting(program.resume, resume)
+        # Adding -0.0 changes no bit, not even that of a zero's sign.
+        jolt = (
+            np.random.default_rng(seed).normal(0, noise, like.shape)
+            if noise
+            else -np.zeros(like.shape)
+        )
+        self._jolt = self._spread.put(jolt.astype(like.dtype), BY_ENV)
+        self.reset()
 
     def hold(self, env: int, **inputs: np.ndarray) -> None:
         """Replaces some of one env's inputs at every step from now on. See `Hand`."""
-        self._hand = jax.device_put(self._program.idle_hand.holding(env, inputs))
+        self._hand = self._spread.put(self._program.idle_hand.holding(env, inputs), SHARED)
 
     def release(self) -> None:
         self.hold(-1)
@@ -106,7 +168,9 @@ class Batch:
         fields = self.store.layout.fields
         typed = {name: np.asarray(value, fields[name].dtype) for name, value in values.items()}
         with self.store.lock:
-            blocks = self._amend(self._memory.channels, self._slot, envs.astype(np.int32), typed)
+            blocks = self._amend(
+                self._memory.channels, self._slot, envs.astype(np.int32), typed, self._positions
+            )
             self._memory = self._memory._replace(channels=blocks)
             self.store.revision += 1
             self._wake()
@@ -124,23 +188,28 @@ class Batch:
         It returns the quick call that makes the change, and drops all rows but the newest.
         """
         origin, old = self.store.origin, self._program
-        task, model = options.edited(self.task, origin.models.nominal, opt, old.num_envs)
+        task, model = options.edited(self.task, origin.models.nominal, opt, len(self._keys))
         before, after = self.task.randomised, task.randomised
         program, compiled = old, self._compiled
         if after.base is not before.base or after.fields.keys() != before.fields.keys():
             with warp_faults.silenced(), compiling.disk_cache():
                 program = _alike(old, task)
                 compile_ = self._lower(program, self.store.capacity)
-                compiled = compiling.announced(_what(program), compile_)
+                compiled = compiling.announced(self._what, compile_)
         dt = float(opt.timestep) if task.bare else origin.dt
-        origin = _origin(program, model, dt, task, origin.seed)
+        origin = self._origin(program, model, dt, origin.seed, task)
 
         def change() -> None:
             with self.store.lock:
                 if program is not old:
-                    take_over = jax.jit(program.take_over, static_argnums=0, donate_argnums=1)
-                    self._memory = take_over(old, self._memory, self._slot)
+                    take_over = functools.partial(program.take_over, old)
+                    take_over = self._spread.jit(
+                        take_over, (_MEMORY, SHARED), _MEMORY, donate_argnums=0
+                    )
+                    self._memory = take_over(self._memory, self._slot)
+                    self._plant = self._planter(program)
                 self.task, self._program, self._compiled = task, program, compiled
+                self._fields = self._spread.put(after.fields, BY_ENV)
                 self.store.resume = program.resume
                 self.store.begin_anew(origin)
                 self._wake()
@@ -156,8 +225,13 @@ class Batch:
         self._held, self.store.blocks, self.store.resume_blocks = held, held.channels, held.resume
 
     @property
-    def _inputs(self) -> Inputs:
-        return Inputs(self._hand, self.noise, self.task.policy.params, self.task.randomised.fields)
+    def _what(self) -> str:
+        task, device = self.task, jax.local_devices()[0].device_kind
+        return f"the {task.engine.name} step of {len(self._keys):,} {task.name} envs for {device}"
+
+    def _inputs(self, jolted: bool = False) -> Inputs:
+        params, per_env = self.task.policy.params, (self._fields, self._positions, self._jolt)
+        return Inputs(self._hand, self.noise, params, *per_env, np.bool_(jolted))
 
     @property
     def _slot(self) -> np.int32:
@@ -165,31 +239,63 @@ class Batch:
 
     def _wake(self) -> None:
         if self._compiled.wake is not None:
-            self._memory = self._compiled.wake(self._memory, self._slot, self._inputs.fields)
+            self._memory = self._compiled.wake(self._memory, self._slot, self._fields)
+
+    def _allocate(self, program: Program, capacity: int) -> Any:
+        return self._spread.jit(lambda: program.allocate(capacity), (), _MEMORY)
+
+    def _planter(self, program: Program) -> Any:
+        return self._spread.jit(program.plant, (_MEMORY, SHARED, SHARED), _MEMORY, donate_argnums=0)
 
     def _lower(self, program: Program, capacity: int) -> Callable[[], _Compiled]:
         """Traces the programs on this thread, and returns the call that compiles them."""
-        task, inputs, zero = program.task, program.idle_inputs, np.int32(0)
-        shapes = jax.eval_shape(lambda: program.allocate(capacity))
+        task, zero, count = program.task, np.int32(0), self._spread.devices * program.num_envs
+        inputs, keys = program.input_types(count), jax.ShapeDtypeStruct((count, 2), np.uint32)
+        shapes = jax.eval_shape(self._allocate(program, capacity))
 
-        def lowered(function: Any, *arguments: Any) -> Any:
+        def lowered(function: Any, takes: Any, gives: Any, *arguments: Any) -> Any:
             # An array that the program only overwrites must be kept, or it would move.
-            return jax.jit(function, donate_argnums=0, keep_unused=True).lower(shapes, *arguments)
+            jitted = self._spread.jit(
+                function, (_MEMORY, *takes), gives, donate_argnums=0, keep_unused=True
+            )
+            return jitted.lower(shapes, *arguments)
 
-        start = lowered(program.start, self._key, inputs.fields)
-        step = lowered(program.step, zero, zero, inputs)
+        start = lowered(program.start, (BY_ENV, BY_ENV), _MEMORY, keys, inputs.fields)
+        step = lowered(
+            program.step, (SHARED, SHARED, _INPUTS), (_MEMORY, SHARED), zero, zero, inputs
+        )
         wakes = task.engine.needs_waking(task.env.mj_model)
-        wake = lowered(program.wake, zero, inputs.fields) if wakes else None
+        wake = (
+            lowered(program.wake, (SHARED, BY_ENV), _MEMORY, zero, inputs.fields) if wakes else None
+        )
         return lambda: _Compiled(start.compile(), step.compile(), wake and wake.compile())
 
     def _first_row(self, compiled: _Compiled, empty: Memory) -> tuple[_Compiled, Memory]:
-        inputs = self._inputs
-        held = compiled.start(empty, self._key, inputs.fields)
+        held = compiled.start(empty, self._keys, self._fields)
         if self.task.engine.opaque:
             # Such an engine builds its kernels when they first run.
-            held, _ = compiled.step(held, np.int32(0), np.int32(1), inputs)
-            held = compiled.start(held, self._key, inputs.fields)
+            held, _ = compiled.step(held, np.int32(0), np.int32(1), self._inputs())
+            held = compiled.start(held, self._keys, self._fields)
         return compiled, jax.block_until_ready(held)
+
+    def _origin(
+        self, program: Program, model: Any, dt: float, seed: int | None, task: Task | None = None
+    ) -> Origin:
+        task, ids = task or self.task, self._spread.env_ids
+        fields, first = task.randomised.on_host(task.env.mjx_model, len(ids)), int(ids[0])
+        contacts = ContactPass(task.engine, task.env.mj_model, task.randomised)
+        return Origin(
+            models=Models(lambda: model, lambda: fields, ids),
+            dt=dt,
+            task=task.name,
+            backend=task.engine.name,
+            contacts=lambda env, row: contacts(env - first, row),
+            remedies=task.engine.remedies(program.data_type),
+            seed=seed,
+            recipe=task.recipe,
+            maker=task,
+            parent=task.parent,
+        )
 
 
 def _alike(old: Program, task: Task) -> Program:
@@ -199,23 +305,3 @@ def _alike(old: Program, task: Task) -> Program:
         if program.channels.fields == old.channels.fields:
             return program
     raise errors.Error("It changes the shape of the backend's data. Set it in the model.")
-
-
-def _what(program: Program) -> str:
-    task, device = program.task, jax.devices()[0].device_kind
-    return f"the {task.engine.name} step of {program.num_envs:,} {task.name} envs for {device}"
-
-
-def _origin(program: Program, model: Any, dt: float, task: Task, seed: int | None) -> Origin:
-    fields = task.randomised.on_host(task.env.mjx_model, program.num_envs)
-    return Origin(
-        models=Models(lambda: model, lambda: fields, np.arange(program.num_envs)),
-        dt=dt,
-        task=task.name,
-        backend=task.engine.name,
-        contacts=ContactPass(task.engine, task.env.mj_model, task.randomised),
-        remedies=task.engine.remedies(program.data_type),
-        seed=seed,
-        recipe=task.recipe,
-        maker=task,
-    )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 
+from batchstudio.history.store import Parent
 from batchstudio.steppers.engine import Buffers, Engine
 from batchstudio.steppers.randomised import Randomised
 
@@ -81,6 +82,8 @@ class Task:
         episode_length: Steps after which an episode is truncated, or None for no limit.
         channels: The user's own channels, if any.
         recipe: See `Origin`.
+        parent: See `Origin`.
+        given: What the user named it by, and with which options, for building it again.
     """
 
     name: str
@@ -93,3 +96,5 @@ class Task:
     episode_length: int | None
     channels: Channels | None
     recipe: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    parent: Parent | None = None
+    given: Any = None

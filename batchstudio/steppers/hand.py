@@ -68,7 +68,9 @@ class Noise(NamedTuple):
     def of(cls, scale: float, seconds: float, dt: float) -> "Noise":
         return cls(np.float32(scale), np.float32(math.exp(-dt / seconds) if seconds > 0 else 0))
 
-    def drifted(self, task: Task, drift: jax.Array, draws: jax.Array) -> jax.Array:
+    def drifted(
+        self, task: Task, drift: jax.Array, draws: jax.Array, first_env: jax.Array
+    ) -> jax.Array:
         """Returns the `[envs, action_size]` drift one step on, after that many earlier draws."""
         low, high = _limits(task)
         limited = np.isfinite(low)
@@ -79,7 +81,8 @@ class Noise(NamedTuple):
 
         def drawn() -> jax.Array:
             spread = self.scale * jnp.sqrt(1 - self.kept**2) * half
-            kick = spread * jax.random.normal(jax.random.key(draws), drift.shape)
+            key = jax.random.fold_in(jax.random.key(draws), first_env)
+            kick = spread * jax.random.normal(key, drift.shape)
             moved = self.kept * drift + (1 - self.kept) * centre + kick
             return jnp.clip(moved, centre - reach, centre + reach).astype(drift.dtype)
 

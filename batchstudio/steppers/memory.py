@@ -22,7 +22,7 @@ class Rows(float):
 
 def free_bytes() -> int:
     """Returns the memory that the default device has left."""
-    stats = jax.devices()[0].memory_stats()
+    stats = jax.local_devices()[0].memory_stats()
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"] - stats["bytes_in_use"]
     return psutil.virtual_memory().available
@@ -35,9 +35,15 @@ def capacity(history: float, dt: float) -> int:
     return math.ceil(round(min(history / dt, 1e30), 6)) + 1
 
 
-def check(num_envs: int, rows: int, dt: float, row_bytes: int, state_bytes: int) -> None:
-    """Refuses a ring of `rows` that does not fit beside the step, and says what would."""
-    free = free_bytes()
+def check(
+    num_envs: int, rows: int, dt: float, row_bytes: int, state_bytes: int, devices: int
+) -> None:
+    """Refuses a ring of `rows` that does not fit beside the step, and says what would.
+
+    Each of the devices has `num_envs`. Those of a CPU share its memory.
+    """
+    free = free_bytes() * (1 if jax.default_backend() == "cpu" else devices)
+    num_envs *= devices
     step_bytes = _STATES_PER_STEP * state_bytes
     per_env = rows * row_bytes + step_bytes
     if num_envs * per_env <= free:
@@ -52,8 +58,19 @@ def check(num_envs: int, rows: int, dt: float, row_bytes: int, state_bytes: int)
     raise errors.Error(
         f"{num_envs:,} envs with {(rows - 1) * dt:g} s of history need "
         f"{size_text(num_envs * per_env)} of memory ({size_text(num_envs * rows * row_bytes)} for "
-        f"the ring), but {jax.devices()[0].device_kind} has {size_text(free)} free. {fix}"
+        f"the ring), but {jax.local_devices()[0].device_kind} has {size_text(free)} free. {fix}"
     )
+
+
+def check_ring(step_bytes: int, rows: int, dt: float) -> None:
+    """Refuses a probe's ring that does not fit. The advice leaves half for the trainer."""
+    if rows * step_bytes > (free := free_bytes()):
+        seconds = (free / 2 // step_bytes - 1) * dt
+        fix = f"history={_rounded_down(seconds)}" if seconds > 0 else "fewer envs or channels"
+        raise errors.Error(
+            f"A ring of {(rows - 1) * dt:g} s needs {size_text(rows * step_bytes)} of memory, but "
+            f"{jax.local_devices()[0].device_kind} has {size_text(free)} free. It fits with {fix}."
+        )
 
 
 def check_buffers(state_bytes: int, buffers: Buffers) -> None:

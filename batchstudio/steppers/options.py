@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -15,6 +17,7 @@ from batchstudio.steppers import randomised
 from batchstudio.steppers.env import Task
 
 _NAMES = [name for name in dir(mujoco.MjOption) if not name.startswith("_")]
+_ENUMS = {"integrator": mujoco.mjtIntegrator, "solver": mujoco.mjtSolver, "cone": mujoco.mjtCone}
 
 
 def changed(before: Any, after: Any) -> list[str]:
@@ -22,6 +25,32 @@ def changed(before: Any, after: Any) -> list[str]:
     return [
         name for name in _NAMES if not np.array_equal(getattr(before, name), getattr(after, name))
     ]
+
+
+def with_values(opt: Any, values: Mapping[str, Any]) -> Any:
+    """Returns a copy of an `MjOption` with some changed. A value may be text, or an enum's name."""
+    opt = copy.copy(opt)
+    for given, value in values.items():
+        (name,) = errors.names_among("option", [given.removeprefix("opt.")], _NAMES)
+        old = np.asarray(getattr(opt, name))
+        named = _ENUMS[name].__members__.items() if name in _ENUMS else ()
+        words = {key.partition("_")[2].lower(): int(member) for key, member in named}
+        if isinstance(value, str):
+            value = words.get(value.strip().lower(), re.findall(r"[^\s,()\[\]]+", value))
+        try:
+            new = np.asarray_chkfinite(getattr(value, "value", value), float)
+            new = new.reshape(old.shape)
+            if (new.astype(old.dtype) != new).any() or (words and new not in words.values()):
+                raise ValueError
+            setattr(opt, name, new if old.shape else new.astype(old.dtype).item())
+        except (TypeError, ValueError) as error:
+            wanted = f"one of {', '.join(words)}" if words else f"a value like {old.tolist()}"
+            raise errors.Error(
+                f"The option {name} takes {wanted}, not {values[given]!r}."
+            ) from error
+    if not opt.timestep > 0:
+        raise errors.Error("The option timestep must be above 0.")
+    return opt
 
 
 def edited(task: Task, model: Any, opt: Any, num_envs: int) -> tuple[Task, Any]:

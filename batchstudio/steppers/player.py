@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from batchstudio.history.store import Store
 from batchstudio.steppers.batch import Batch
+from batchstudio.steppers.breakpoints import Sentry, Stop
 
 # A queued chunk cannot be called back, so this is how late a pause or a push may come.
 _CHUNK_SECONDS = 0.03
@@ -32,6 +33,9 @@ class Player:
         paused: Whether the cursor stands still.
         speed: Simulated seconds per second. Infinity is as fast as the device can step.
         lockstep: Whether a tick moves by one step at most, for code that must see every one.
+        sentry: What tests the breakpoints, if there are any.
+        stop: The row at which one has just paused it. Whoever tells the user clears this.
+        last: A step at which it is to pause once, if any.
     """
 
     def __init__(
@@ -44,6 +48,9 @@ class Player:
         self.paused = False
         self.speed = 1.0
         self.lockstep = False
+        self.sentry: Sentry | None = None
+        self.stop: Stop | None = None
+        self.last: int | None = None
         self._clock = clock
         self._ticked_at: float | None = None
         self._due = 0.0
@@ -72,6 +79,12 @@ class Player:
         elapsed = 0.0 if self._ticked_at is None else now - self._ticked_at
         self._ticked_at = now
         self._collect(now)
+        if self.sentry is not None and (stop := self.sentry.stop()):
+            self.stop = stop
+            self.seek(stop.step)
+        if self.last is not None and self.cursor >= self.last:
+            self.last = None
+            self.pause()
         self.store.refresh()
         steps = self.store.steps
         self.cursor = _clamped(self.cursor, steps)
@@ -118,15 +131,21 @@ class Player:
     def resume_here(self) -> None:
         """Drops the rows after the cursor, and steps on from it."""
         if self.batch is not None:
+            self._forget()
             self.batch.rewind(_clamped(self.cursor, self.store.steps))
         self.play()
 
     def reset(self) -> None:
         """Starts the batch again, or goes to the start of a history that is not ours to step."""
         if self.batch is not None:
+            self._forget()
             self.batch.reset()
         self.cursor = self.store.steps[0]
         self._due = 0.0
+
+    def _forget(self) -> None:
+        if self.sentry is not None:
+            self.sentry.forget()
 
     def _room(self, now: float) -> int:
         """Returns how many steps may be queued now."""
@@ -137,8 +156,10 @@ class Player:
         return max(int(_CHUNK_SECONDS / self._step_seconds), 1)
 
     def _queue(self, batch: Batch, count: int, now: float) -> int:
+        count = min(count, self.sentry.room) if self.sentry else count
+        count = count if self.last is None else max(min(count, self.last - self.cursor), 0)
         if count:
-            self._chunks.append(_Chunk(batch.step(count), count, now))
+            self._chunks.append(_Chunk((self.sentry or batch).step(count), count, now))
             self._queued_at = now
         return count
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.interpreters import partial_eval
 
 from batchstudio.history import ring
@@ -45,16 +46,24 @@ class Memory(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """What a step takes as arguments, so that it can change without a compile."""
+    """What a step takes as arguments, so that it can change without a compile.
+
+    Attributes:
+        envs: The envs' positions among this host's.
+        jolt: What is added to `qvel` before the first step of the call, if `jolted`.
+    """
 
     hand: Hand
     noise: Noise
     params: Any
     fields: Fields
+    envs: Any
+    jolt: Any
+    jolted: Any
 
 
 class Program:
-    """Traces a task for a batch of one size. Allocates and compiles nothing.
+    """Traces a task for the envs of one device. Allocates and compiles nothing.
 
     Attributes:
         channels: The layout of the channels.
@@ -69,7 +78,7 @@ class Program:
         self.num_envs = num_envs
         self._start = jax.jit(self._per_env(lambda key: transition.start(task, key, num_envs)))
         keys = jax.ShapeDtypeStruct((num_envs, 2), jnp.uint32)
-        first = jax.eval_shape(self._start, task.randomised.fields, keys)
+        first = jax.eval_shape(self._start, self._typed(task.randomised.fields), keys)
         self.idle_hand = Hand.idle(first.state, task.env.action_size)
         self._drift_type = jax.ShapeDtypeStruct(first.action.shape, first.action.dtype)
         self.data_type = first.state.data
@@ -77,7 +86,7 @@ class Program:
         indices: Carry = self._tree.unflatten(range(len(self._types)))
         self._shared = set(task.engine.shared(indices.state.data))
         self._advance = jax.jit(self._advance_leaves)
-        traced = self._trace(self.idle_inputs)
+        traced = self._trace(self.input_types(num_envs))
 
         jaxpr = task.engine.transparent(task.env.mj_model, traced.jaxpr.jaxpr)
         self._live = [i for i in _live_inputs(jaxpr, len(self._types)) if i not in self._shared]
@@ -89,16 +98,18 @@ class Program:
         self._channel_of = {index: name for name, index in kept.items()}
         stored = jax.eval_shape(lambda leaves: [_stored(leaf) for leaf in leaves], self._types)
         row = traced.out_info[1]
-        self.channels = _layout({name: row[name] for name in [*kept, *row]})
+        self.channels = ring.layout_of({name: row[name] for name in [*kept, *row]})
         paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(indices)]
         self._path_of = {i: paths[i] for i in self._live if i not in self._channel_of}
-        self.resume = _layout({path: stored[i] for i, path in self._path_of.items()})
+        self.resume = ring.layout_of({path: stored[i] for i, path in self._path_of.items()})
         self.state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in stored) // num_envs
 
-    @property
-    def idle_inputs(self) -> Inputs:
-        task = self.task
-        return Inputs(self.idle_hand, Noise(), task.policy.params, task.randomised.fields)
+    def input_types(self, num_envs: int) -> Inputs:
+        """Returns inputs to trace with, for one device's envs or for all."""
+        task, positions = self.task, np.zeros(1, np.int32)
+        per_env = task.randomised.fields, positions, self.data_type.qvel
+        fields, envs, jolt = self._typed(per_env, num_envs)
+        return Inputs(self.idle_hand, Noise(), task.policy.params, fields, envs, jolt, np.False_)
 
     def take_over(self, old: "Program", memory: Memory, slot: jax.Array) -> Memory:
         """Returns another program's memory, with the same channels, as ours from `slot` on.
@@ -120,9 +131,9 @@ class Program:
             jnp.zeros((), jnp.uint32),
         )
 
-    def start(self, memory: Memory, key: jax.Array, fields: Fields) -> Memory:
+    def start(self, memory: Memory, keys: jax.Array, fields: Fields) -> Memory:
         """Resets every env, and writes row 0."""
-        leaves = self._fresh(fields, jax.random.split(key, self.num_envs))
+        leaves = self._fresh(fields, keys)
         first_row = self._per_env(lambda carry: transition.row(self.task, carry, after_reset=True))
         return self._write(memory, 0, leaves, first_row(fields, self._tree.unflatten(leaves)))
 
@@ -138,13 +149,13 @@ class Program:
         def body(_: jax.Array, loop: tuple[Memory, jax.Array, dict[int, jax.Array]]) -> Any:
             memory, slot, live = loop
             leaves = self._filled(memory.workspace | live)
-            drift = inputs.noise.drifted(self.task, memory.drift, memory.draws)
+            drift = inputs.noise.drifted(self.task, memory.drift, memory.draws, inputs.envs[0])
             memory = memory._replace(drift=drift, draws=memory.draws + 1)
             leaves, row = self._advance(leaves, inputs, drift)
             slot = (slot + 1) % capacity
             return self._write(memory, slot, leaves, row), slot, {i: leaves[i] for i in live}
 
-        loop = (memory, slot, self._load(memory, slot))
+        loop = (memory, slot, self._load(memory, slot, inputs))
         memory, slot, _ = jax.lax.fori_loop(0, count, body, loop)
         return memory, slot
 
@@ -156,13 +167,35 @@ class Program:
         )
         return memory._replace(workspace={i: leaves[i] for i in self._workspace})
 
-    def amend(self, blocks: ring.Blocks, slot: jax.Array, envs: jax.Array, values: Row) -> Any:
-        """Overwrites channels of some envs in one slot, and judges their health anew."""
+    def amend(
+        self, blocks: ring.Blocks, slot: jax.Array, envs: jax.Array, values: Row, own: jax.Array
+    ) -> Any:
+        """Overwrites channels of those `envs` that are its `own`, and judges their health anew."""
         row = ring.load(self.channels, blocks, slot, self.num_envs)
-        row |= {name: row[name].at[envs].set(value) for name, value in values.items()}
+        envs = jnp.where(envs < own[0], self.num_envs, envs - own[0])
+        row |= {name: row[name].at[envs].set(value, mode="drop") for name, value in values.items()}
         others = row["health"] & (0xFF ^ DIVERGED)
         row["health"] = others | divergence(row, jnp, leading=1)
         return ring.write(self.channels, blocks, slot, row)
+
+    def plant(self, memory: Memory, channels: Row, resume: Row) -> Memory:
+        """Gives every env the same values in row 0."""
+
+        def planted(layout: Layout, blocks: ring.Blocks, values: Row) -> ring.Blocks:
+            row = ring.load(layout, blocks, jnp.int32(0), self.num_envs)
+            row |= {
+                name: jnp.broadcast_to(value, row[name].shape) for name, value in values.items()
+            }
+            return ring.write(layout, blocks, 0, row)
+
+        return memory._replace(
+            channels=planted(self.channels, memory.channels, channels),
+            resume=planted(self.resume, memory.resume, resume),
+        )
+
+    def _typed(self, tree: Any, num_envs: int | None = None) -> Any:
+        envs = num_envs or self.num_envs
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct((envs, *a.shape[1:]), a.dtype), tree)
 
     def _per_env(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Maps a function over the envs, each with its own model. The fields come first."""
@@ -213,8 +246,8 @@ class Program:
             return carry, transition.row(self.task, carry)
 
         leaves = jax.lax.cond(ended.done.any(), restart, lambda leaves: leaves, leaves)
-        carry, envs = self._tree.unflatten(leaves), jnp.arange(self.num_envs)
-        carry, row = self._per_env(step)(inputs.fields, carry, envs, drift)
+        carry = self._tree.unflatten(leaves)
+        carry, row = self._per_env(step)(inputs.fields, carry, inputs.envs, drift)
         return jax.tree.leaves(carry), row
 
     def _write(self, memory: Memory, slot: jax.Array | int, leaves: Leaves, row: Row) -> Memory:
@@ -225,8 +258,12 @@ class Program:
             workspace={i: leaves[i] for i in self._workspace},
         )
 
-    def _load(self, memory: Memory, slot: jax.Array) -> dict[int, jax.Array]:
+    def _load(
+        self, memory: Memory, slot: jax.Array, inputs: Inputs | None = None
+    ) -> dict[int, jax.Array]:
         row = ring.load(self.channels, memory.channels, slot, self.num_envs)
+        if inputs is not None:
+            row["qvel"] = jnp.where(inputs.jolted, row["qvel"] + inputs.jolt, row["qvel"])
         resume = ring.load(self.resume, memory.resume, slot, self.num_envs)
         return {
             i: row[self._channel_of[i]]
@@ -247,10 +284,6 @@ def _live_inputs(jaxpr: Any, num_leaves: int) -> list[int]:
         if used[:num_leaves] == live:
             return [index for index, is_live in enumerate(live) if is_live]
         live = used[:num_leaves]
-
-
-def _layout(batched: dict[str, Any]) -> Layout:
-    return Layout({name: jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for name, a in batched.items()})
 
 
 def _is_key(leaf: Any) -> bool:

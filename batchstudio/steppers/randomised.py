@@ -45,17 +45,14 @@ class Randomised:
         memory.check_least(num_envs, env.mj_model)
         # Not the keys of the first reset, with which these draws would be correlated.
         keys = jax.random.split(jax.random.fold_in(jax.random.PRNGKey(seed), 0xD1CE), num_envs)
-        try:
-            batched, in_axes = randomize(env.mjx_model, keys)
-            drawn, axes = _by_name(batched), _by_name(in_axes)
-            fields = {name: jnp.moveaxis(drawn[name], axis, 0) for name, axis in axes.items()}
-        except Exception as error:
-            raise errors.Error(
-                f"The randomiser failed: {errors.describe(error).splitlines()[0]}. "
-                "It must be fn(mjx_model, rng[num_envs]) -> (batched model, in_axes)."
-            ) from error
-        nominal = _by_name(env.mjx_model)
-        for name, value in (drawn | fields).items():
+        with _blamed():
+            return cls.of_batched(env.mjx_model, *randomize(env.mjx_model, keys), num_envs)
+
+    @classmethod
+    def of_batched(cls, model: Any, batched: Any, in_axes: Any, num_envs: int) -> "Randomised":
+        """Takes the nominal `mjx.Model`, and what a randomiser has made of it."""
+        fields, nominal = batched_fields(batched, in_axes), _by_name(model)
+        for name, value in (_by_name(batched) | fields).items():
             wanted = (num_envs,) * (name in fields) + np.shape(nominal[name])
             if np.shape(value) != wanted:
                 raise errors.Error(
@@ -104,6 +101,25 @@ class Randomised:
         }
         own = alike | jax.device_get(self.fields)
         return {name: values for name, values in own.items() if name not in self.edited}
+
+
+def batched_fields(batched: Any, in_axes: Any) -> Fields:
+    """Returns `[envs, ...]` for each field that `in_axes` maps over."""
+    drawn = _by_name(batched)
+    return {name: jnp.moveaxis(drawn[name], axis, 0) for name, axis in _by_name(in_axes).items()}
+
+
+@contextlib.contextmanager
+def _blamed() -> Iterator[None]:
+    try:
+        yield
+    except errors.Error:
+        raise
+    except Exception as error:
+        raise errors.Error(
+            f"The randomiser failed: {errors.describe(error).splitlines()[0]}. "
+            "It must be fn(mjx_model, rng[num_envs]) -> (batched model, in_axes)."
+        ) from error
 
 
 def swappable(env: Any) -> bool:

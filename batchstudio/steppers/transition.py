@@ -7,7 +7,7 @@ import contextlib
 import pathlib
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ from mujoco import mjx
 from batchstudio import errors
 from batchstudio.history import channels as naming
 from batchstudio.history import state as integration
-from batchstudio.steppers.env import State, Task
+from batchstudio.steppers.env import Channels, State, Task
 from batchstudio.steppers.hand import FORCES, Hand, Noise
 
 # Refused for the user's channels even where this task has no such channel, since readers of a
@@ -43,7 +43,7 @@ class Carry(NamedTuple):
 
 def start(task: Task, key: jax.Array, num_envs: int) -> Carry:
     """Returns an env after its first reset, which takes `key` as it is."""
-    with _blamed("The task's reset"):
+    with blamed("The task's reset"):
         state = task.env.reset(key)
     _check_state(state)
     model = task.env.mj_model
@@ -67,7 +67,7 @@ def step(
 ) -> Carry:
     """Steps an env, with what the user holds in place of its own inputs."""
     key, policy_key = jax.random.split(carry.key)
-    with _blamed("The policy", " A policy is fn(obs, rng) -> action, for one env."):
+    with blamed("The policy", " A policy is fn(obs, rng) -> action, for one env."):
         action = jnp.asarray(task.policy.act(params, carry.state.obs, policy_key), float)
     if action.shape != carry.action.shape:
         raise errors.Error(
@@ -84,7 +84,7 @@ def step(
         }
         return task.engine.cleared(data).replace(**forces)
 
-    with _blamed("The task's step"):
+    with blamed("The task's step"):
         state = task.env.step(_steered(_with_data(carry.state, with_forces), hand), action)
     state = jax.tree.map(jnp.asarray, state)
     _check_same(carry.state, state)
@@ -94,6 +94,8 @@ def step(
     ended = state.done.astype(bool)
     count = carry.episode_step + 1
     truncated = ~ended & (count >= task.episode_length if task.episode_length else False)
+    if runs_out := getattr(task.env, "_runs_out", None):
+        truncated |= runs_out(state)
     total = carry.episode_reward + (0.0 if state.reward is None else state.reward)
     forced = jnp.stack([hand.held[name] for name in FORCES])
     return Carry(state, key, action, ended | truncated, truncated, count, total, forced)
@@ -139,17 +141,32 @@ def row(task: Task, carry: Carry, *, after_reset: bool = False) -> dict[str, jax
     if after_reset:
         # A reset need not compute poses or sensors, but the user's channels may read them.
         state = _with_data(state, lambda data: mjx.forward(task.env.mjx_model, data))
-    with _blamed("The channels function"):
-        own = task.channels(state)
+    return channels | users_channels(task.channels, state, channels)
+
+
+def users_channels(function: Channels, state: Any, taken: Collection[str]) -> dict[str, jax.Array]:
+    """Returns what `channels=` gives for one env, with each dict as several channels."""
+    with blamed("The channels function"):
+        own, channels = function(state), {}
         if not isinstance(own, Mapping):
             raise errors.Error(
                 f"The channels function returned {type(own).__name__}, not a dict of arrays."
             )
         for name, value in own.items():
-            if name in _RESERVED:
-                raise naming.taken(name)
             naming.add(channels, str(name), value)
+        for name in {*own, *channels} & {*taken, *_RESERVED}:
+            if name in channels or name in _RESERVED:
+                raise naming.taken(name)
         return {name: jnp.asarray(value) for name, value in channels.items()}
+
+
+def judged(condition: Callable[..., Any], row: Mapping[str, jax.Array]) -> jax.Array:
+    """Returns whether each env meets the user's `fn(channels) -> bool`, given a batch's row."""
+    with blamed("The condition", " It is a JAX function, fn(channels) -> bool, for one env."):
+        met = jax.vmap(lambda one: jnp.asarray(condition(one)))(dict(row))
+    if met.size != len(met):
+        raise errors.Error(f"The condition gave the shape {met.shape[1:]} for one env, not a bool.")
+    return met.reshape(-1).astype(bool)
 
 
 def _steered(state: Any, hand: Hand) -> Any:
@@ -207,7 +224,7 @@ def _check_same(before: Any, after: Any) -> None:
 
 
 @contextlib.contextmanager
-def _blamed(who: str, hint: str = "") -> Iterator[None]:
+def blamed(who: str, hint: str = "") -> Iterator[None]:
     """Turns an exception in the user's code into an `Error` that gives their line."""
     try:
         yield

@@ -86,7 +86,10 @@ class WarpEngine(engine.Engine):
         return data.tree_replace({"_impl.overflow": jnp.zeros_like(data._impl.overflow)})
 
     def health(self, data: Any) -> Any:
-        kinds, bits = self._types.OverflowType, data._impl.overflow
+        return self.overflow_health(data._impl.overflow)
+
+    def overflow_health(self, bits: Any) -> Any:
+        kinds = self._types.OverflowType
         contacts = bits & int(kinds.BROADPHASE | kinds.NARROWPHASE | kinds.CCD) != 0
         rows = bits & int(kinds.NEFC | kinds.NJMAX_NNZ) != 0
         return contacts * int(Health.CONTACTS_DROPPED) | rows * int(Health.CONSTRAINTS_DROPPED)

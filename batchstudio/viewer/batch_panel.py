@@ -4,23 +4,38 @@ import numpy as np
 
 from batchstudio.viewer import checkpoints, status, widgets
 from batchstudio.viewer.controls import Controls
+from batchstudio.viewer.debugger.branching import Banner
+from batchstudio.viewer.debugger.heat_map import HeatMap
 from batchstudio.viewer.widgets import Widgets
 
 _SHOWN_COUNTS = (1, 4, 9, 16, 25, 36, 64)
 _READOUT = ("episode_step", "time", "reward", "episode_reward")
-_MOST_UNHEALTHY = 12
+_MOST_UNHEALTHY = 8
 
 
-def draw(ui: Widgets, controls: Controls) -> None:
-    _selection(ui, controls)
-    if controls.checkpoints and (choice := checkpoints.draw(ui, controls.checkpoints)):
-        controls.choose_checkpoint(choice)
-    _unhealthy(ui, controls)
-    _readout(ui, controls)
-    controls.steering.draw(ui, controls.report.held)
-    ui.heading("Help")
-    if ui.button("Keys and mouse (F1)"):
-        controls.toggle_panel()
+class BatchPanel:
+    """The heat map and the banner keep state."""
+
+    def __init__(self, controls: Controls) -> None:
+        self._controls = controls
+        self.heat_map, self.banner = HeatMap(controls), Banner(controls)
+
+    def draw(self, ui: Widgets) -> None:
+        controls = self._controls
+        self.banner.draw(ui)
+        _selection(ui, controls)
+        if controls.num_envs > 1:
+            ui.heading("Every env")
+            self.heat_map.draw(ui)
+        _unhealthy(ui, controls)
+        if controls.checkpoints and (choice := checkpoints.draw(ui, controls.checkpoints)):
+            controls.choose_checkpoint(choice)
+        _readout(ui, controls)
+        controls.steering.draw(ui, controls.report.held)
+
+    def close(self) -> None:
+        self.heat_map.errand.close()
+        self.banner.errand.close()
 
 
 def _selection(ui: Widgets, controls: Controls) -> None:
@@ -29,13 +44,16 @@ def _selection(ui: Widgets, controls: Controls) -> None:
     if ui.button(widgets.PREVIOUS, "Previous env (Up)", width=1.8):
         controls.select(controls.selected - 1)
     ui.same_line()
-    typed = ui.entry("env", str(controls.store.env_ids[controls.selected]), 4.5)
+    typed = ui.entry("env", str(controls.store.env_ids[controls.selected]), 4.2)
     ui.tip("Type an env's number, and press Enter")
     if typed is not None:
         controls.select_typed(typed)
     ui.same_line()
     if ui.button(widgets.NEXT, "Next env (Down)", width=1.8):
         controls.select(controls.selected + 1)
+    ui.same_line()
+    if ui.button("?", "Keys and mouse (F1)", width=1.5):
+        controls.toggle_panel()
     if controls.complaint:
         ui.text(controls.complaint, widgets.DANGER, wrap=True)
 
@@ -59,7 +77,7 @@ def _unhealthy(ui: Widgets, controls: Controls) -> None:
         if index % 4:
             ui.same_line()
         if ui.button(str(controls.store.env_ids[position]), "Select it", width=3.2):
-            controls.select(position)
+            controls.jump(position)
 
 
 def _readout(ui: Widgets, controls: Controls) -> None:

@@ -3,12 +3,16 @@
 import math
 from typing import Any
 
+import numpy as np
 from mujoco.studio import messages, sim, ux
 
 from batchstudio.history.history import History
+from batchstudio.history.link import clips
 from batchstudio.overlays.registry import COLOUR_MODES, Choice
 from batchstudio.steppers import plugin as stepping
 from batchstudio.viewer.checkpoints import CheckpointEvent, CheckpointsSnapshot
+from batchstudio.viewer.debugger.breakpoints import Breakpoints
+from batchstudio.viewer.debugger.messages import BackEvent, BranchEvent
 from batchstudio.viewer.grid import Grid
 from batchstudio.viewer.launch_pad import LaunchPad
 from batchstudio.viewer.options import WindowOptions
@@ -31,6 +35,7 @@ class Controls:
         complaint: What was wrong with the env number that the user typed, if anything.
         shortage: The shapes that the viewer had no room for, if any.
         checkpoints: Where the policy is a checkpoint, it and those beside it.
+        branch_problem: Why the last branch could not be made, if it could not.
     """
 
     def __init__(
@@ -51,7 +56,12 @@ class Controls:
         self.shortage = ""
         self.saver = Saver(self.history)
         self.upload_image = viewer.upload_image
-        self.choose_overlays(options.overlays)
+        self.branch_problem = ""
+        branched = self.store.origin.parent is not None
+        self.breakpoints = Breakpoints(viewer, self.store, report.breakpoints)
+        self.choose_overlays(
+            options.overlays.switched("ghost", on=True) if branched else options.overlays
+        )
 
     def take(self, report: Report) -> None:
         self.report = report
@@ -86,6 +96,48 @@ class Controls:
         if position != self.selected:
             self._viewer.perturb.active = 0
             self._show(position, self.grid.shown_nsim, position not in self.grid.shown_ids())
+
+    def jump(self, position: int, step: int | None = None) -> None:
+        """Shows an env in the selected one's cell, unless it is shown, and pauses on a step."""
+        if position not in (shown := self.grid.shown_ids().tolist()):
+            self.fill([position if each == self.selected else each for each in shown], position)
+        self.select(position)
+        if step is not None:
+            self.seek(step)
+
+    def fill(self, positions: list[int], selected: int | None = None) -> None:
+        """Shows these envs, and selects the first unless told which."""
+        viewer, grid = self._viewer, self.grid
+        viewer.perturb.active = 0
+        with viewer.send_if_changes(grid.select_snapshot):
+            grid.set_active_sim(
+                positions[0] if selected is None else selected, viewer.model, viewer.data
+            )
+            grid.set_shown_ids_csv(",".join(map(str, positions)), viewer.model, viewer.data)
+
+    def jump_to_mark(self, by: int) -> None:
+        """Pauses on the selected env's next episode end or incident, or with -1 the last."""
+        found, step = self.report.findings, self.report.step
+        marks = np.concatenate([found.ended, found.truncated, found.sickened, found.incidents])
+        marks = marks[(by * (marks - step) > 0) & (marks >= self.report.steps[0])]
+        if found.position == self.selected and len(marks):
+            self.seek(int(marks.min() if by > 0 else marks.max()))
+
+    def branch(self, arguments: dict[str, Any]) -> None:
+        """Branches from the selected env at the cursor."""
+        self.branch_problem, step = "", self.report.step
+        self.seek(step)
+        where = {"env": self.selected_env, "step": step}
+        self._viewer.send_to_sim(BranchEvent(arguments | where, self.selected))
+
+    def follow_trainer(self, mode: str) -> None:
+        assert isinstance(self.store, clips.ClipStore)
+        self.store.choose(mode)
+        if mode == clips.LIVE:
+            self._viewer.send_to_sim(messages.RequestPauseEvent(sim.PauseState.UNPAUSED))
+
+    def go_back(self) -> None:
+        self._viewer.send_to_sim(BackEvent())
 
     def select_typed(self, text: str) -> None:
         """Selects the env with that index in the whole batch, or complains."""

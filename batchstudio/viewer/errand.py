@@ -26,7 +26,7 @@ class Errand(Generic[_T]):
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "batchstudio errand")
         self._idle = threading.Event()
         self._idle.set()
-        self._key: object = None
+        self._key: tuple[object, object] | None = None
         self._due = 0.0
         self.result: _T | None = None
         self.problem = ""
@@ -37,7 +37,7 @@ class Errand(Generic[_T]):
 
     def poll(self, key: object, job: Callable[[], _T], moment: object = None) -> _T | None:
         """Returns the newest result, and asks again if `key` is new, or in time if `moment` is."""
-        known = isinstance(self._key, tuple) and self._key[0] == key
+        known = self._key is not None and self._key[0] == key
         if (
             not self.busy
             and (key, moment) != self._key
@@ -62,7 +62,7 @@ class Errand(Generic[_T]):
             self.result, self.problem = job(), ""
         except errors.NotHeldError:
             # The ring has moved on since the panel looked.
-            self._key = None
+            self._key = self._key and (self._key[0], object())
         except errors.Error as error:
             self.problem = str(error)
         except Exception as error:

@@ -1,6 +1,7 @@
 """What a window is given to show, and how it gets another batch when the model changes."""
 
 import abc
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from batchstudio.history.store import Store
@@ -31,3 +32,7 @@ class Feed(abc.ABC):
     @abc.abstractmethod
     def rebuilt(self, model: Any, path: str) -> Run:
         """Compiles a batch of another `MjModel`. Raises `Error` if it cannot."""
+
+    @abc.abstractmethod
+    def branched(self, store: Store, arguments: Mapping[str, Any]) -> Run:
+        """Compiles a branch, given the arguments of `branch`. Raises `Error` if it cannot."""

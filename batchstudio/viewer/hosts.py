@@ -10,8 +10,10 @@ from typing import Any
 from mujoco.studio import launch_thread, plugin, viewer_handle, viewer_protocol
 
 from batchstudio import errors
+from batchstudio.history import conditions
 from batchstudio.overlays.registry import Choice
 from batchstudio.viewer import guard, native, opengl, user_plugins, web, window
+from batchstudio.viewer.debugger import breaker
 from batchstudio.viewer.feed import Feed
 from batchstudio.viewer.loader import Loader
 from batchstudio.viewer.options import VIEWERS, WindowOptions
@@ -25,6 +27,9 @@ def prepare(options: WindowOptions) -> WindowOptions:
         raise errors.unknown("viewer", options.viewer, VIEWERS)
     if options.port is not None:
         errors.whole_number("--port", options.port, 1, 65535)
+    for each in options.breakpoints:
+        if isinstance(each, str):
+            conditions.parse(each, None, None)
     plugins = user_plugins.load(options.plugins)
     # After the plugins, whose files may register overlays.
     choice = Choice.parse(options.overlays)
@@ -61,7 +66,12 @@ def suited(found: opengl.OpenGl | None) -> tuple[str, str]:
 
 def own_plugins(feed: Feed, options: WindowOptions) -> list[Any]:
     """Returns the plugins that show a batch in any of Studio's viewers, with its app or without."""
-    return [guard.ViewerGuard(), window.Window(options), guard.SimGuard(), Loader(feed)]
+    return [
+        guard.ViewerGuard(),
+        window.Window(options),
+        guard.SimGuard(),
+        Loader(feed, options.breakpoints),
+    ]
 
 
 def for_studios_launchers(feed: Feed, overlay_names: Sequence[str]) -> list[Any]:
@@ -81,6 +91,8 @@ def all_plugins(feed: Feed, options: WindowOptions) -> list[Any]:
 
 def run(feed: Feed, options: WindowOptions) -> None:
     """Runs a prepared window until it is closed or Ctrl-C is pressed."""
+    if options.breakpoints:
+        breaker.check(feed.first(), options.breakpoints)
     if options.why:
         print(f"Using --viewer {options.viewer}, since {options.why}.", file=sys.stderr, flush=True)
     if options.public:

@@ -76,6 +76,14 @@ _HELP = {
             ),
         ),
         Line(
+            ", and .",
+            "Previous, next mark",
+            (
+                Key("Comma", lambda c: c.jump_to_mark(-1)),
+                Key("Period", lambda c: c.jump_to_mark(1)),
+            ),
+        ),
+        Line(
             "-, =",
             "Slower, faster",
             (Key("Minus", Controls.slow_down), Key("Equal", Controls.speed_up)),

@@ -5,6 +5,7 @@ import copy
 import logging
 import math
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import mujoco
@@ -14,11 +15,19 @@ from mujoco.studio import messages, plugin
 from batchstudio import errors
 from batchstudio.history import state
 from batchstudio.history.history import History
+from batchstudio.history.link.clips import ClipStore
 from batchstudio.rl.checkpoints import CheckpointPolicy
 from batchstudio.steppers.player import Player
 from batchstudio.steppers.plugin import STEP_PRIORITY, Stepper
 from batchstudio.viewer import editor, worker
 from batchstudio.viewer.checkpoints import Switcher
+from batchstudio.viewer.debugger.breaker import Breaker, Follower
+from batchstudio.viewer.debugger.messages import (
+    BackEvent,
+    BranchEvent,
+    BranchFailedEvent,
+    JumpEvent,
+)
 from batchstudio.viewer.feed import Feed, Run
 from batchstudio.viewer.report import NoticeEvent
 from batchstudio.viewer.source import Source
@@ -27,6 +36,7 @@ from batchstudio.viewer.tuner import Tuner
 
 _LOG = logging.getLogger("batchstudio")
 _IDLE_SECONDS = 0.02
+_BRANCH_SECONDS, _AFTER_SECONDS = 3.0, 1.0
 
 
 class _Wanted(NamedTuple):
@@ -37,11 +47,22 @@ class _Wanted(NamedTuple):
     keeps_state: bool
 
 
+class _Left(NamedTuple):
+    """Where a branch was made from."""
+
+    good: tuple[Run, str]
+    breakpoints: list[Any]
+    event: BranchEvent
+
+
 class Loader(plugin.SimPlugin):
     """A new model is on show, but still, while it compiles. If that fails, the last returns."""
 
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
+    def __init__(self, feed: Feed, breakpoints: Sequence[Any] = ()) -> None:
+        self._feed, self._breakpoints = feed, list(breakpoints)
+        self._left: list[_Left] = []
+        self._branching: tuple[BranchEvent, concurrent.futures.Future[Run]] | None = None
+        self._player: Player | None = None
         self._good: tuple[Run, str] | None = None
         self._wanted: _Wanted | None = None
         self._building: tuple[_Wanted, concurrent.futures.Future[Run]] | None = None
@@ -69,12 +90,17 @@ class Loader(plugin.SimPlugin):
             self._install(*self._good)
             return
         self._register([])
+        self._branching = None
+        while self._left:
+            self._good, self._breakpoints, _ = self._left.pop()
         self._wanted = _Wanted(event.model, event.path, self.handle._kept_state is not None)
         self.handle.send_to_viewer(NoticeEvent("Compiling the batch for this model.", math.inf))
 
     @messages.handler(priority=STEP_PRIORITY)
     def _on_step(self, _: messages.StepEvent) -> None:
         """Builds the latest model only, however many came while the last was compiling."""
+        if self._branching is not None and self._branching[1].done():
+            self._enter_branch(*self._branching)
         if self._wanted is None:
             return
         if self._building is None:
@@ -103,6 +129,49 @@ class Loader(plugin.SimPlugin):
         if event.status is not messages.ReloadStatus.OK:
             what = "The model" if event.name == event.MODEL else event.name.rpartition(".")[2]
             self.handle.send_to_viewer(NoticeEvent(f"{what} was not loaded. See the console."))
+
+    @messages.handler(priority=messages.Priority.LIBRARY)
+    def _on_branch(self, event: BranchEvent) -> None:
+        if self._good is not None and self._branching is None:
+            store = self._good[0].store
+            self._branching = (
+                event,
+                worker.start(lambda: self._feed.branched(store, event.arguments)),
+            )
+            self.handle.send_to_viewer(NoticeEvent("Compiling the branch.", math.inf))
+
+    @messages.handler(priority=messages.Priority.LIBRARY)
+    def _on_back(self, _: BackEvent) -> None:
+        if self._left:
+            self._good, self._breakpoints, event = self._left.pop()
+            self._branching = None
+            self._show_good()
+            assert self._player is not None
+            self._player.seek(event.arguments["step"])
+            self.handle.send_to_viewer(NoticeEvent(""))
+            self.handle.send_to_viewer(JumpEvent(self._good[0].store, event.position))
+
+    @messages.handler(priority=messages.Priority.INTERNAL)
+    def _on_exit(self, _: messages.ExitEvent) -> None:
+        for good in filter(None, [self._good, *(left.good for left in self._left)]):
+            good[0].store.close()
+
+    def _enter_branch(self, event: BranchEvent, future: concurrent.futures.Future[Run]) -> None:
+        assert self._good is not None
+        self._branching = None
+        self.handle.send_to_viewer(NoticeEvent(""))
+        try:
+            run = future.result()
+        except errors.Error as error:
+            self.handle.send_to_viewer(BranchFailedEvent(str(error)))
+            return
+        self._left.append(_Left(self._good, self._breakpoints, event))
+        self._good, self._breakpoints = (run, self._good[1]), []
+        self._show_good()
+        assert self._player is not None
+        self._player.last = _horizon(run)
+        self._player.play()
+        self.handle.send_to_viewer(JumpEvent(run.store, 0))
 
     def _fall_back(self, error: errors.Error) -> None:
         if self._good is None:
@@ -137,8 +206,9 @@ class Loader(plugin.SimPlugin):
         envs = np.arange(len(run.store.env_ids))
         if given and built.keeps_state and self._good and self._good[0].batch:
             old = History(self._good[0].store)
-            envs = envs[old.read("health", steps=old.steps[-1])[0] & state.DIVERGED == 0]
-            run.batch.amend(envs, {part: old.read(part, envs, old.steps[-1])[0] for part in given})
+            newest = {part: old.read(part, steps=old.steps[-1])[0] for part in (*given, "health")}
+            envs = envs[newest["health"] & state.DIVERGED == 0]
+            run.batch.amend(envs, {part: newest[part][envs] for part in given})
         elif given:
             run.batch.amend(envs, given)
 
@@ -146,8 +216,11 @@ class Loader(plugin.SimPlugin):
         player, handle = Player(*run), self.handle
         before = self._stepper[0] if self._stepper and self._stepper[1] == path else None
         self._stepper = Stepper(player, before), path
-        source = Source(player, handle)
-        plugins = [self._stepper[0], source, source.editor, Triggers(player)]
+        breaker = (Follower if isinstance(run.store, ClipStore) else Breaker)(
+            player, self._breakpoints
+        )
+        source, self._player = Source(player, handle, self._breakpoints, bool(self._left)), player
+        plugins = [self._stepper[0], breaker, source, source.editor, Triggers(player)]
         plugins.append(Tuner(player, handle.model))
         if run.batch is not None and isinstance(run.batch.task.policy, CheckpointPolicy):
             plugins.append(Switcher(run.batch.task.policy))
@@ -162,3 +235,14 @@ class Loader(plugin.SimPlugin):
             each.handle = handle
         self._plugins, registry.plugins, handle.batch = plugins, [*plugins, *others], None
         registry.rebuild_handlers()
+
+
+def _horizon(run: Run) -> int:
+    """Returns where a branch pauses: a little after the original failed, while row 0 is held."""
+    assert run.batch is not None and run.store.origin.parent is not None
+    original = History(run.store.origin.parent.rows)
+    fails = [
+        (hit.step - original.steps[0]) * original.dt + _AFTER_SECONDS for hit in original.failures()
+    ]
+    seconds = [*fails, _BRANCH_SECONDS][0]
+    return min(round(seconds / run.store.origin.dt), run.batch.store.capacity - 1)

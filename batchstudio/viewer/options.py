@@ -22,4 +22,5 @@ class WindowOptions:
     hot_reload: str = ""
     minimal: bool = False
     launchers: Sequence[Any] = ()
+    breakpoints: Sequence[Any] = ()
     why: str = ""

@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from batchstudio.viewer import batch_panel, chrome, keys, overlay_panel, timeline
+from batchstudio.viewer import chrome, keys, overlay_panel, timeline
+from batchstudio.viewer.batch_panel import BatchPanel
 from batchstudio.viewer.cameras_panel import CamerasPanel
 from batchstudio.viewer.controls import CAMERAS, HELP, Controls
+from batchstudio.viewer.debugger.panel import DebugPanel
+from batchstudio.viewer.debugger.plots import PlotsPanel
 from batchstudio.viewer.widgets import Widgets
 
 
@@ -25,8 +28,10 @@ class Panel(NamedTuple):
 
 
 ALL = {
-    "batchstudio.batch": Panel("Batch", "left", batch_panel.draw),
+    "batchstudio.batch": Panel("Batch", "left", BatchPanel),
+    "batchstudio.plots": Panel("Plots", "right", PlotsPanel),
     "batchstudio.overlays": Panel("Overlays", "right", overlay_panel.draw),
+    "batchstudio.debug": Panel("Debug", "right", DebugPanel),
     CAMERAS: Panel("Cameras", "right", CamerasPanel, opens=False),
     chrome.TIMELINE: Panel("Timeline", "bottom", timeline.draw, in_minimal=True),
     HELP: Panel("Help", "right", lambda ui, _: keys.draw_help(ui), opens=False, in_minimal=True),

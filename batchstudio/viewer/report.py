@@ -42,6 +42,8 @@ class Report(messages.Snapshot):
         cells: The shown envs, by their positions in `env_ids`.
         held: The selected env's inputs that are the user's.
         problem: Why the cells hold no data, if they do not.
+        breakpoints: Those that are set.
+        can_go_back: Whether this is a branch that was made in the window.
     """
 
     model: Any
@@ -58,6 +60,8 @@ class Report(messages.Snapshot):
     findings: Findings
     held: tuple[str, ...]
     problem: str
+    breakpoints: tuple[Any, ...]
+    can_go_back: bool
 
 
 @dataclasses.dataclass(frozen=True)

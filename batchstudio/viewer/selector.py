@@ -1,6 +1,7 @@
 """Brings the shown envs to the host, in one transfer for each step that is drawn."""
 
 import collections
+import contextlib
 import dataclasses
 import time
 from typing import Any, NamedTuple
@@ -65,11 +66,13 @@ class Selector:
         It waits if told to, or if there are no rows of these envs yet.
         """
         now = time.monotonic()
+        if others := (self._asked is None or self._asked.positions != tuple(positions.tolist())):
+            self._store.prepare(positions)
         with self._store.lock:
             steps = self._store.steps
             step = min(max(step, steps[0]), steps[-1])
             wanted = _Wanted(self._store.revision, step, tuple(positions.tolist()))
-            wait = wait or self._asked is None or self._asked.positions != wanted.positions
+            wait = wait or others
             room = len(self._pending) < _MOST_IN_FLIGHT and now - self._asked_at >= _FETCH_SECONDS
             if wanted != self._asked and (wait or room):
                 self._pending.append((wanted, self._store.request(np.array([step]), positions)))
@@ -103,7 +106,7 @@ class Selector:
 
     def _last_calm(self, frame: Frame, position: int, row: np.ndarray) -> Frame:
         """Returns the env's last pose worth drawing, or the model's own if none is held."""
-        with self._store.lock:
+        with self._store.lock, contextlib.suppress(errors.Error):
             held = self._store.steps
             earliest = max(held.start, frame.step - _SEARCH_LIMIT)
             for stop in range(min(frame.step, held.stop), earliest, -_SEARCH_ROWS):

@@ -32,8 +32,10 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         editor: Keeps the handle's data.
     """
 
-    def __init__(self, player: Player, handle: Any) -> None:
-        self.handle = handle
+    def __init__(
+        self, player: Player, handle: Any, breakpoints: list[Any], can_go_back: bool
+    ) -> None:
+        self.handle, self._breakpoints, self._can_go_back = handle, breakpoints, can_go_back
         self.editor = Editor(player, handle.model, handle.data)
         self._player = player
         self._store = player.store
@@ -111,6 +113,8 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
                 findings=self._watch.look(self.active_sim, player.cursor),
                 held=tuple(self.editor.held),
                 problem=self._drawn.problem,
+                breakpoints=tuple(self._breakpoints),
+                can_go_back=self._can_go_back,
             )
         )
         poses = self._poses

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from batchstudio.errors import size_text
+from batchstudio.history.link import clips
 from batchstudio.history.state import Health
 from batchstudio.viewer import widgets
 from batchstudio.viewer.report import Report
@@ -27,7 +28,9 @@ def line(report: Report) -> str:
         else f"{origin.backend}, from {store.place}",
         f"{envs:,} env{'s' * (envs != 1)}",
     ]
-    if rate:
+    if isinstance(store, clips.ClipStore):
+        parts += [store.note or _trainer(store)]
+    elif rate:
         parts += [
             f"{rate * envs:,.0f} env-steps/s",
             f"{rate * origin.dt:.2f}\N{MULTIPLICATION SIGN} real time",
@@ -43,6 +46,12 @@ def line(report: Report) -> str:
         if report.findings.lately & bit:
             parts.insert(0, f"{_DROPPED[Health(bit)]}: {remedy}")
     return "  \N{MIDDLE DOT}  ".join(parts)
+
+
+def _trainer(store: clips.ClipStore) -> str:
+    if store.mode == clips.GONE:
+        return "the trainer has ended or died"
+    return "TRAINING IS PAUSED" if store.stopped else "training goes on"
 
 
 def condition(row: Mapping[str, np.ndarray]) -> tuple[str, widgets.Colour | None]:

@@ -2,6 +2,8 @@
 
 import math
 
+from batchstudio.history.link import clips
+from batchstudio.history.link.clips import ClipStore
 from batchstudio.viewer import widgets
 from batchstudio.viewer.controls import SPEEDS, Controls
 from batchstudio.viewer.widgets import Widgets
@@ -36,6 +38,8 @@ def _transport(ui: Widgets, controls: Controls) -> None:
         ui.same_line()
         if ui.button(f"{widgets.RESET} Reset", "Start the whole batch again (Backspace)"):
             controls.reset()
+    if isinstance(controls.store, ClipStore):
+        _trainer(ui, controls, controls.store)
     ui.same_line()
     controls.saver.draw(ui, controls.selected, controls.grid.positions)
 
@@ -43,11 +47,25 @@ def _transport(ui: Widgets, controls: Controls) -> None:
     ui.same_line()
     ui.label(f"  step {report.step:,}   {report.step * dt:,.{_decimals(dt)}f} s")
     ui.same_line()
-    if report.replaying:
+    if isinstance(controls.store, ClipStore):
+        ui.label("  the trainer is gone" * (controls.store.mode == clips.GONE), widgets.WARNING)
+    elif report.replaying:
         behind = (report.steps[-1] - report.step) * dt
-        ui.label(f"  {behind:.{_decimals(dt)}f} s before the newest row", widgets.MUTED)
+        ui.label(f"  {behind:.{_decimals(dt)}f} s back", widgets.MUTED)
     else:
         ui.label("  newest row" if report.paused else "  live", widgets.MUTED)
+
+
+def _trainer(ui: Widgets, controls: Controls, store: ClipStore) -> None:
+    mode = clips.HOLD if store.mode == clips.LIVE and controls.report.paused else store.mode
+    for each, label, tip in (
+        (clips.LIVE, "Live", "Play one fresh clip of the shown envs after another"),
+        (clips.HOLD, "Hold", "Keep this clip of the shown envs. Training goes on"),
+        (clips.PAUSE, "Pause training", "Stop the trainer, so that any env's past can be searched"),
+    ):
+        ui.same_line()
+        if ui.button(label, tip, enabled=mode != clips.GONE, lit=each == mode):
+            controls.follow_trainer(each)
 
 
 def _scrubber(ui: Widgets, controls: Controls) -> None:
@@ -81,6 +99,7 @@ def _scrubber(ui: Widgets, controls: Controls) -> None:
         for steps, colour, what in (
             (found.truncated, widgets.MUTED, "the episode ran out of steps"),
             (found.ended, widgets.WARNING, "the episode ended"),
+            (found.incidents, widgets.DANGER, "the env met the probe's condition"),
             (found.sickened, widgets.DANGER, "the env turned unhealthy"),
         ):
             held = steps[(steps >= first) & (steps <= last)].tolist()

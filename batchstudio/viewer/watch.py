@@ -1,6 +1,7 @@
 """Keeps an eye on what is not shown: every env's health, and the selected env's episode ends."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,7 @@ class Findings:
         ended: The steps at which the task ended its episode.
         truncated: The steps at which its episode ran out.
         sickened: The steps at which it turned unhealthy.
+        incidents: The steps at which it came to meet the condition that a probe was given.
     """
 
     health: np.ndarray = dataclasses.field(default_factory=_none)
@@ -33,6 +35,7 @@ class Findings:
     ended: np.ndarray = dataclasses.field(default_factory=_none)
     truncated: np.ndarray = dataclasses.field(default_factory=_none)
     sickened: np.ndarray = dataclasses.field(default_factory=_none)
+    incidents: np.ndarray = dataclasses.field(default_factory=_none)
 
 
 class Watch:
@@ -41,7 +44,7 @@ class Watch:
     def __init__(self, history: History) -> None:
         self._store = store_of(history)
         self._batch: Errand[tuple[np.ndarray, int]] = Errand(_POLL_SECONDS)
-        self._marks: Errand[tuple[int, np.ndarray, np.ndarray, np.ndarray]] = Errand(_POLL_SECONDS)
+        self._marks: Errand[tuple[Any, ...]] = Errand(_POLL_SECONDS)
 
     def look(self, position: int, step: int) -> Findings:
         """Returns the newest findings, and asks again if they are out of date."""
@@ -61,11 +64,14 @@ class Watch:
             bits = store.health_bits()
         return health.result()[0], int(bits.result())
 
-    def _find(self, position: int) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
+    def _find(self, position: int) -> tuple[Any, ...]:
         store = self._store
+        names = ["done", "truncated", "health", *{"incident"} & store.layout.fields.keys()]
         with store.lock:
             past, env = np.arange(store.steps.start, store.steps.stop), np.array([position])
-            asked = [store.request(past, env, name) for name in ("done", "truncated", "health")]
-        done, truncated, sick = (request.result().ravel() != 0 for request in asked)
-        sickened = np.diff(sick, prepend=False) & sick
-        return position, past[done & ~truncated], past[truncated], past[sickened]
+            asked = [store.request(past, env, name) for name in names]
+        done, truncated, *states = (
+            each.result().reshape(len(past), -1).any(axis=1) for each in asked
+        )
+        onsets = (past[np.diff(each, prepend=False) & each] for each in states)
+        return position, past[done & ~truncated], past[truncated], *onsets

@@ -18,7 +18,7 @@ WHITE: Colour = (1.0, 1.0, 1.0, 1.0)
 
 # Font Awesome, which Studio merges into its font.
 PLAY, PAUSE, BACK, FORWARD, RESET = "\uf04b", "\uf04c", "\uf048", "\uf051", "\uf0e2"
-SAVE = "\uf0c7"
+SAVE, ADD = "\uf0c7", "\uf067"
 PREVIOUS, NEXT, REMOVE, TICK = "\uf053", "\uf054", "\uf00d", "\uf00c"
 
 
@@ -31,6 +31,8 @@ class Area(NamedTuple):
     height: float
     mouse: tuple[float, float]
     held: bool
+    hovered: bool
+    clicked: bool
 
 
 class Painter:
@@ -47,6 +49,23 @@ class Painter:
 
     def disc(self, centre: Point, radius: float, colour: Colour) -> None:
         self._list.AddCircleFilled(self._imgui.Vec2(*centre), radius, _packed(colour))
+
+    def outline(self, low: Point, high: Point, colour: Colour, width: float) -> None:
+        self._list.AddRect(
+            self._imgui.Vec2(*low), self._imgui.Vec2(*high), _packed(colour), 0, width
+        )
+
+    def points(self, pixels: np.ndarray) -> list[Any]:
+        """Returns `[n, 2]` pixels as the calls below take them. Keep them, since this is slow."""
+        return [self._imgui.Vec2(x, y) for x, y in pixels.tolist()]
+
+    def line(self, points: list[Any], colour: Colour, width: float) -> None:
+        self._list.AddPolyline(points, _packed(colour), width, 0)
+
+    def boxes(self, lows: list[Any], highs: list[Any], colour: Colour) -> None:
+        add, packed = self._list.AddRectFilled, _packed(colour)
+        for low, high in zip(lows, highs, strict=True):
+            add(low, high, packed)
 
     def text(self, corner: Point, text: str, colour: Colour) -> None:
         self._list.AddText(self._imgui.Vec2(*corner), _packed(colour), text)
@@ -123,9 +142,21 @@ class Widgets:
             self.imgui.SetCursorPosX(self.imgui.GetCursorPosX() + max(spare, 0))
             self.text(text, MUTED)
 
-    def button(self, label: str, tip: str = "", *, width: float = 0, enabled: bool = True) -> bool:
+    def button(
+        self,
+        label: str,
+        tip: str = "",
+        *,
+        width: float = 0,
+        enabled: bool = True,
+        lit: bool = False,
+    ) -> bool:
         self.imgui.BeginDisabled(not enabled)
+        colours = {"Button": ACCENT, "ButtonHovered": ACCENT, "Text": WHITE} if lit else {}
+        for name, colour in colours.items():
+            self.imgui.PushStyleColor(getattr(self.imgui.Col, name), _packed(colour))
         pressed = self.imgui.Button(label, self.imgui.Vec2(width * self.em, 0))
+        self.imgui.PopStyleColor(len(colours))
         self.imgui.EndDisabled()
         self.tip(tip)
         return pressed
@@ -150,8 +181,15 @@ class Widgets:
                 self.text(option)
             self.imgui.EndCombo()
         padding = self.imgui.GetStyle().FramePadding
+        shown = self.fitted(shown, width * self.em - self.imgui.GetFrameHeight() - padding.x)
         paint.text((corner.x + padding.x, corner.y + padding.y), shown, self.ink)
         return picked
+
+    def fitted(self, text: str, pixels: float) -> str:
+        """Returns the end of a text, which in a channel's name says the most, as far as it fits."""
+        if (width := self.text_width(text)) <= pixels:
+            return text
+        return ".." + text[-max(int(len(text) * pixels / width) - 1, 1) :]
 
     def entry(self, key: str, shown: str, width: float) -> str | None:
         """Returns what the user typed, once they press Enter."""
@@ -162,11 +200,14 @@ class Widgets:
         entered, text = self.imgui.InputText(f"##{key}", shown, flags)
         return text if entered else None
 
-    def field(self, key: str, text: str, width: float) -> tuple[str, bool]:
+    def field(self, key: str, text: str, width: float, hint: str = "") -> tuple[str, bool]:
         """Returns the text as it now stands, and whether Enter was pressed in it."""
         imgui = self.imgui
-        imgui.SetNextItemWidth(width * self.em)
+        corner, padding = imgui.GetCursorScreenPos(), imgui.GetStyle().FramePadding
+        imgui.SetNextItemWidth(width * self.em or -1)
         text = imgui.InputText(f"##{key}", text)[1]
+        if hint and not text:
+            self.painter().text((corner.x + padding.x, corner.y + padding.y), hint, MUTED)
         enters = imgui.Key.Enter, imgui.Key.KeypadEnter
         return text, imgui.IsItemDeactivated() and any(map(imgui.IsKeyDown, enters))
 
@@ -186,21 +227,47 @@ class Widgets:
         moved, new = self.imgui.SliderFloat(f"##{key}", value, low, high, f"%.{decimals}f")
         return min(max(new, low), high) if moved else value
 
-    def area(self, key: str, height: float) -> Area:
-        """Takes the panel's whole width."""
-        corner, mouse = self.imgui.GetCursorScreenPos(), self.imgui.GetMousePos()
-        size = max(self.imgui.GetContentRegionAvail().x, 1.0), height * self.em
-        held = self.imgui.InvisibleButton(key, self.imgui.Vec2(*size)) or self.imgui.IsItemActive()
-        return Area(corner.x, corner.y, *size, (mouse.x, mouse.y), held)
+    def area(self, key: str, height: float, picture: Picture | None = None) -> Area:
+        """Takes the panel's whole width, and fills it with a picture if one is given."""
+        imgui = self.imgui
+        corner, mouse = imgui.GetCursorScreenPos(), imgui.GetMousePos()
+        size = self.room, max(height * self.em, 1.0)
+        if picture is not None:
+            self.picture(picture, *size)
+            imgui.SetCursorScreenPos(corner)
+        clicked = imgui.InvisibleButton(key, imgui.Vec2(*size))
+        held = clicked or imgui.IsItemActive()
+        return Area(
+            corner.x, corner.y, *size, (mouse.x, mouse.y), held, imgui.IsItemHovered(), clicked
+        )
+
+    def item(
+        self,
+        key: str,
+        cells: Sequence[tuple[float, str]],
+        chosen: bool,
+        colour: Colour | None = None,
+    ) -> bool:
+        """A line of a list, with each text so many ems in. It returns whether it was clicked."""
+        clicked = self.imgui.Selectable(f"##{key}", chosen)
+        for at, text in cells:
+            self.same_line(at)
+            self.text(text, colour)
+        return clicked
+
+    def popup(self, text: str) -> None:
+        """Shows a word beside the mouse at once."""
+        if self.imgui.BeginTooltip():
+            self.text(text)
+            self.imgui.EndTooltip()
 
     def tip(self, text: str) -> None:
         """Explains the last widget while the mouse rests on it."""
         flags = int(self.imgui.HoveredFlags.DelayNormal) | int(
             self.imgui.HoveredFlags.AllowWhenDisabled
         )
-        if text and self.imgui.IsItemHovered(flags) and self.imgui.BeginTooltip():
-            self.text(text)
-            self.imgui.EndTooltip()
+        if text and self.imgui.IsItemHovered(flags):
+            self.popup(text)
 
     @contextlib.contextmanager
     def table(self, key: str, first: float = 0.0) -> Iterator[None]:
@@ -235,6 +302,10 @@ class Widgets:
         """The theme's colour for text."""
         colour = self.imgui.GetStyleColorVec4(self.imgui.Col.Text)
         return colour.x, colour.y, colour.z, colour.w
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e6 else f"{value:.3g}"
 
 
 def faded(colour: Colour, alpha: float) -> Colour:

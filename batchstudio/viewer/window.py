@@ -15,6 +15,7 @@ from batchstudio.viewer import chrome, keys, panels, status, viewport
 from batchstudio.viewer.camera import Screen
 from batchstudio.viewer.checkpoints import CheckpointsSnapshot
 from batchstudio.viewer.controls import Controls
+from batchstudio.viewer.debugger.messages import BranchFailedEvent, JumpEvent
 from batchstudio.viewer.grid import Grid
 from batchstudio.viewer.mouse import Mouse
 from batchstudio.viewer.options import WindowOptions
@@ -50,11 +51,12 @@ class Window(plugin.ViewerPlugin):
         self._closing = contextlib.ExitStack()
         self._parts: _Parts | None = None
         self._model: Any = None
-        self._framed_path: str | None = None
+        self._framed: object = None
         self._dressed: int | None = None
         self._notice, self._notice_until = "", 0.0
         self._took_key = False
         self._frames = 0
+        self._jump: JumpEvent | None = None
 
     @messages.handler(priority=messages.Priority.CRITICAL)
     def _on_init(self, _: plugin.ViewerInitEvent) -> None:
@@ -99,10 +101,11 @@ class Window(plugin.ViewerPlugin):
         if self._parts is None:
             controls = Controls(viewer, self._options, report, self._app is not None)
             # A model that is loaded again keeps the camera.
-            scene = Viewport(viewer, controls, keep_camera=self._framed_path == viewer.model_path)
+            framed = viewer.model_path, len(report.cells)
+            scene = Viewport(viewer, controls, keep_camera=self._framed == framed)
             mouse = Mouse(viewer, self._ui.imgui, controls)
             self._parts = _Parts(controls, scene, mouse, panels.Panels(controls))
-            self._framed_path = viewer.model_path
+            self._framed = framed
         self._parts.controls.take(report)
         if host := self._app or self._chrome:
             host.status = status.line(report)
@@ -110,6 +113,15 @@ class Window(plugin.ViewerPlugin):
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_notice(self, event: NoticeEvent) -> None:
         self._notice, self._notice_until = event.text, time.monotonic() + event.seconds
+
+    @messages.handler(priority=messages.Priority.LIBRARY)
+    def _on_jump(self, event: JumpEvent) -> None:
+        self._jump = event
+
+    @messages.handler(priority=messages.Priority.LIBRARY)
+    def _on_branch_failed(self, event: BranchFailedEvent) -> None:
+        if self._parts is not None:
+            self._parts.controls.branch_problem = event.text
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_checkpoints(self, snapshot: CheckpointsSnapshot) -> None:
@@ -132,6 +144,14 @@ class Window(plugin.ViewerPlugin):
             self.viewer.send_to_sim(messages.LoadModelEvent(dropped))
         self._took_key = False
         if self._parts is not None:
+            controls = self._parts.controls
+            if (
+                self._jump
+                and self._jump.store is controls.store
+                and controls.grid.nsim == controls.num_envs
+            ):
+                controls.jump(self._jump.position)
+                self._jump = None
             self._took_key = keys.press(self._ui.imgui, self._parts.controls)
             self._parts.mouse.before_studio(self._screen())
             if self._app is None:
@@ -175,6 +195,8 @@ class Window(plugin.ViewerPlugin):
     def _drop_parts(self) -> None:
         if self._parts is not None:
             overlays = self._parts.controls.overlays
+            if self._parts.controls.store.origin.parent is not None:
+                overlays = overlays.switched("ghost", on="ghost" in self._options.overlays.names)
             self._options = dataclasses.replace(self._options, overlays=overlays)
             self._parts.panels.close()
             self._parts = None

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
+from batchstudio.rl.quadruped import Quadruped
 from tests.support import compiles
 from tests.support.tasks import Counter
 
@@ -174,7 +175,7 @@ def test_a_change_that_all_envs_share_reaches_the_engine_and_the_frames():
 
 
 def test_the_quadrupeds_own_randomiser_varies_its_feet():
-    env = bs.api.tasks.BUILT_IN["quadruped"]()
+    env = Quadruped()
     batched, in_axes = env.randomize(env.mjx_model, jax.random.split(jax.random.PRNGKey(0), 50))
     varied = np.flatnonzero(np.ptp(batched.geom_friction[..., 0], axis=0) > 0.5)
     assert [env.mj_model.geom(each).name[:4] for each in varied] == ["foot"] * 4

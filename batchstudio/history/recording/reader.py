@@ -25,10 +25,12 @@ _SILENT_SECONDS = 30.0
 class RecordingStore(Store):
     """Whole rows come through a bounded cache of tiles, each a few envs over a run of steps."""
 
+    settled = True
+
     def __init__(self, contents: Contents, origin: Origin) -> None:
         header, layout = contents.header, _layout(contents.channels)
         super().__init__(origin, layout, np.array(header["env_ids"]), range(0), "disk")
-        self._contents = contents
+        self._contents, self.folder = contents, contents.folder
         self._take(header)
         chunk_steps = contents.channels["qpos"].chunk_layout.read_chunk.shape[0]
         self._tile_steps = max(min(chunk_steps, _TILE_BYTES // layout.row_bytes), 1)

@@ -1,0 +1,228 @@
+"""`branch`: a new simulation from any row of any history."""
+
+import copy
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.api.simulation import Simulation
+from batchstudio.history import model_files, state
+from batchstudio.history.history import History
+from batchstudio.history.store import HostStore, Origin, Parent
+from batchstudio.rl import policies, tasks
+from batchstudio.rl.model_task import ModelTask
+from batchstudio.rl.replay_task import ReplayTask
+from batchstudio.steppers import backends, compiling, randomised
+from batchstudio.steppers import options as model_options
+from batchstudio.steppers.batch import Batch
+from batchstudio.steppers.engine import Buffers
+from batchstudio.steppers.env import Task
+from batchstudio.steppers.randomised import Randomised
+from batchstudio.steppers.sharding import Spread
+
+_MOST_STEPS = 10_000
+_SIZES = ("nq", "nv", "nu", "na", "nbody", "ngeom")
+_NAMED_POLICIES = {"own": None, "zero": "zero", "random": "random"}
+
+
+def branch(
+    source: History | Simulation,
+    env: int,
+    step: int = -1,
+    *,
+    num_envs: int = 1,
+    noise: float = 0.0,
+    policy: Any = None,
+    task: Any = None,
+    backend: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    fields: Mapping[str, Any] | None = None,
+    history: float = 5.0,
+    seed: int = 0,
+) -> Simulation:
+    """Returns a new simulation whose row 0 is that row, with that env's model and random keys.
+
+    Where the source lacks what the task needs to run on, as a trainer does, the recorded inputs
+    are replayed, with a warning. `history.failures()` of the result says which envs failed.
+
+    Args:
+        source: It is left as it is.
+        env: Its index in the whole batch.
+        step: A negative one counts from the newest.
+        num_envs: How many copies.
+        noise: The standard deviation of Gaussian noise on each copy's `qvel`, after row 0.
+        policy: Another policy, as for a `Simulation`.
+        task: The task, where the source is not in this process and it is not built in.
+        backend: Another engine.
+        options: Other values of `model.opt`, such as `{"gravity": [0, 0, -5]}`.
+        fields: Other values of the model's arrays, such as `{"geom_friction": ...}`.
+        history: How many simulated seconds its ring holds.
+        seed: For the noise.
+    """
+    source = source.history if isinstance(source, Simulation) else source
+    if not isinstance(source, History):
+        raise errors.Error(f"Give a History or a Simulation, not {type(source).__name__}.")
+    spread = Spread(errors.whole_number("num_envs", num_envs, 1), alone=True)
+    noise, seed = (
+        errors.not_negative("noise", noise),
+        errors.whole_number("seed", seed, 0, 2**32 - 1),
+    )
+    errors.not_negative("history", history)
+    past = source._onward(env, step, _MOST_STEPS)
+    nominal = past.origin.models.nominal
+    model = model_files.remember(copy.copy(nominal), model_files.source_of(nominal))
+    model.opt = model_options.with_values(nominal.opt, options or {})
+    with compiling.disk_cache():
+        made, note = _task(past, model, task, policy, backend, num_envs)
+        made = _with_model(made, past, model, _checked(nominal, fields or {}), num_envs)
+        made = dataclasses.replace(made, parent=Parent(past, note))
+        if note:
+            warnings.warn(note, stacklevel=2)
+        batch = Batch(made, spread, history, seed, model)
+    row, resume = _row(past, "request"), _row(past, "request_resume") if past.resume else {}
+    if past.resume is None and not isinstance(made.env, ReplayTask):
+        resume = _observed(batch, row)
+    batch.plant(row, resume, noise, seed)
+    twin = object.__new__(Simulation)
+    twin._options = {"num_envs": num_envs, "history": history, "seed": seed, "policy": None}
+    twin._take(batch)
+    return twin
+
+
+def _task(
+    past: HostStore, model: Any, given: Any, policy: Any, backend: str | None, num_envs: int
+) -> tuple[Task, str]:
+    """Returns the task to run on with, and how that falls short of a rerun, if it does."""
+    origin, note = past.origin, ""
+    maker, recipe = None if given is not None else origin.maker, origin.recipe
+    if backend is None and (given is None or isinstance(given, str)):
+        backend = origin.backend if origin.backend in backends.ENGINES else "mjx"
+    # A recording may be anyone's, so it can only name what is ours.
+    named = str(recipe.get("policy"))
+    has_policy = maker or given is not None or policy is not None or named in _NAMED_POLICIES
+    rebuilds = maker.given if maker else _given(origin, given)
+    same = (
+        maker
+        and backend == origin.backend
+        and not (maker.bare and model.opt != origin.models.nominal.opt)
+    )
+    if maker and same and not isinstance(maker.env, ReplayTask):
+        name, env = maker.name, maker.env
+    elif rebuilds and has_policy and (past.resume or given is not None):
+        what, how = rebuilds
+        buffers = how.buffers if backend == origin.backend else Buffers()
+        how = dataclasses.replace(how, backend=backend, num_envs=num_envs, buffers=buffers)
+        bare = what is None or (maker and maker.bare)
+        name, env = tasks.resolve(model if bare else what, how)
+        name = origin.task if bare else name
+        if any(getattr(env.mj_model, size) != getattr(model, size) for size in _SIZES):
+            raise errors.Error(f"The task {name} has another model than these rows. Give theirs.")
+        if past.resume is None:
+            note = "The task's own state was not recorded, so this is no exact rerun."
+    else:
+        rows, name, maker, recipe, named = past.episode(), origin.task, None, {}, "zero"
+        env = ReplayTask(model, backend or "mjx", origin.dt, rows, acts=policy is not None)
+        note = (
+            f"The branch replays the recorded inputs, for {len(rows) - 1:,} steps, and has no "
+            "reward. To run the task itself, give task= and policy=."
+        )
+    if policy is not None:
+        actor, recipe = policies.resolve(policy, env, False), {**recipe, "policy": None}
+    else:
+        actor = (
+            copy.copy(maker.policy)
+            if maker
+            else policies.resolve(_NAMED_POLICIES.get(named), env, False)
+        )
+    length = recipe.get("episode_length") and errors.whole_number(
+        "episode_length", recipe["episode_length"], 1
+    )
+    if maker and env is maker.env:
+        buffers = maker.buffers if num_envs == len(origin.models.env_ids) else Buffers()
+        return dataclasses.replace(maker, policy=actor, recipe=recipe, buffers=buffers), note
+    made = Task(
+        name=name,
+        env=env,
+        bare=isinstance(env, ModelTask),
+        engine=backends.of_model(env.mjx_model),
+        policy=actor,
+        randomised=Randomised(env.mjx_model, {}),
+        buffers=Buffers(),
+        episode_length=length or tasks.episode_length(env),
+        channels=maker.channels if maker else None,
+        recipe=recipe,
+        given=None if isinstance(env, ReplayTask) else rebuilds,
+    )
+    return made, note
+
+
+def _given(origin: Origin, task: Any) -> tuple[Any, tasks.TaskOptions] | None:
+    """Returns a task that is not in this process, or None for a bare model, with its options."""
+    recipe = origin.recipe
+    if task is not None:
+        plain = isinstance(task, str) and task == origin.task
+        return task, tasks.TaskOptions(settings=dict(recipe.get("settings", {})) if plain else {})
+    if recipe.get("task") == "model":
+        noise = errors.not_negative("reset_noise", recipe.get("reset_noise", 0))
+        return None, tasks.TaskOptions(keyframe=recipe.get("keyframe"), reset_noise=noise)
+    name = str(recipe.get("task"))
+    return (name, tasks.TaskOptions()) if name in tasks.BUILT_IN else None
+
+
+def _with_model(
+    task: Task, past: HostStore, model: Any, fields: dict[str, np.ndarray], num_envs: int
+) -> Task:
+    """Gives every copy the env's own fields, the user's over them, and the model's options."""
+    origin, env = past.origin, int(past.env_ids[0])
+    models, before = task.randomised, task.env.mj_model
+    if origin.maker and task.env is origin.maker.env:
+        position, before = int(np.searchsorted(origin.models.env_ids, env)), origin.models.nominal
+        own = {name: np.asarray(values[position]) for name, values in models.fields.items()}
+    else:
+        own, fields = {}, origin.models.fields_of(env) | fields
+        # A task may enable what only one engine has, such as sleep.
+        if task.engine.name != origin.backend:
+            model.opt.enableflags = before.opt.enableflags
+    added = Randomised.of_host(
+        models.base, {name: np.asarray(v)[None] for name, v in fields.items()}
+    )
+    own |= {name: np.asarray(values[0]) for name, values in added.fields.items()}
+    if own and not randomised.swappable(task.env):
+        raise errors.Error("The task has no unwrapped._mjx_model, so its model cannot be changed.")
+    tiled = {name: np.repeat(value[None], num_envs, axis=0) for name, value in own.items()}
+    task = dataclasses.replace(task, randomised=dataclasses.replace(models, fields=tiled))
+    if changed := model_options.changed(before.opt, model.opt):
+        try:
+            task, _ = model_options.edited(task, before, model.opt, num_envs)
+        except errors.Error as error:
+            raise errors.Error(f"{', '.join(changed)} cannot be changed here. {error}") from error
+    return task
+
+
+def _checked(model: Any, fields: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    known = [
+        name for name in dir(model) if getattr(getattr(model, name), "dtype", None) == np.float64
+    ]
+    for name in errors.names_among("field of the model:", list(fields), known):
+        if np.shape(fields[name]) != (shape := getattr(model, name).shape):
+            raise errors.Error(f"{name} must have the shape {shape}, not {np.shape(fields[name])}.")
+    return {name: np.asarray(value, float) for name, value in fields.items()}
+
+
+def _row(store: Any, ask: str, step: int = 0) -> dict[str, np.ndarray]:
+    row = getattr(store, ask)(np.array([store.steps[step]]), np.array([0])).result()[0, 0, ...]
+    return {name: row[name] for name in row.dtype.names or ()}
+
+
+def _observed(batch: Batch, row: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Returns the task's state one step on from a row, whose observation is near the row's own."""
+    batch.plant({name: row[name] for name in (*state.PARTS, "command") if name in row}, {})
+    if np.shape(row.get("action", 0)) == (batch.task.env.action_size,):
+        batch.hold(0, action=row["action"])
+    batch.step(1)
+    batch.release()
+    return _row(batch.store, "request_resume", -1)

@@ -1,0 +1,41 @@
+"""`batchstudio attach`."""
+
+import argparse
+import contextlib
+import os
+import sys
+
+from batchstudio.cli import arguments
+
+SUMMARY = "Show a running trainer."
+
+_TIMEOUT = 5.0
+
+
+def add_options(parser: arguments.Parser) -> None:
+    add = parser.add_argument
+    add("name", nargs="?", metavar="[NAME]", help="or the path of a socket (default: the only one)")
+    add("--model", metavar="FILE", help="in place of the trainer's, for another version of MuJoCo")
+    arguments.add_window(parser)
+
+
+def run(parsed: argparse.Namespace) -> None:
+    # The GPU's memory is the trainer's. Contacts and branches are computed on the CPU.
+    os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
+    from batchstudio.api import sources
+    from batchstudio.history import model_files
+    from batchstudio.history.link.client import BusyError
+
+    name, socket = sources.find_trainer(parsed.name)
+    model = parsed.model and model_files.resolve(parsed.model)
+    from batchstudio.api.window import SourceFeed
+    from batchstudio.viewer import hosts
+
+    window, feed, told = hosts.prepare(arguments.window(parsed)), None, False
+    while feed is None:
+        with contextlib.suppress(BusyError):
+            feed = SourceFeed(sources.attach(name, socket, model, _TIMEOUT))
+        if feed is None and not told:
+            told = True
+            print(f"Waiting for {name} to step. It may be compiling.", file=sys.stderr, flush=True)
+    hosts.run(feed, window)

@@ -1,0 +1,48 @@
+"""The recordings that several hosts made of one run, as one."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.history.joined import JoinedStore, merged
+from batchstudio.history.recording.reader import RecordingStore
+from batchstudio.history.store import Origin, Request
+
+
+class HostsStore(JoinedStore):
+    """Holds the steps that all of them have."""
+
+    settled = True
+
+    def __init__(self, origin: Origin, parts: Sequence[RecordingStore]) -> None:
+        """Takes them in the order of their envs."""
+        super().__init__(origin, parts, range(0), "disk")
+        for before, after in itertools.pairwise(parts):
+            pair = f"{before.folder} and {after.folder}"
+            if before.env_ids[-1] >= after.env_ids[0]:
+                raise errors.Error(f"The envs of {pair} overlap. Give each host's recording once.")
+            for name in ("task", "backend", "dt", "seed"):
+                if getattr(before.origin, name) != getattr(after.origin, name):
+                    raise errors.Error(f"{pair} are not of one run: their {name} differs.")
+            if before.layout.record != after.layout.record:
+                raise errors.Error(f"{pair} are not of one run: their channels differ.")
+        self.resume = parts[0].resume if all(part.resume for part in parts) else None
+        self.refresh()
+        if not self.steps:
+            raise errors.Error("These recordings have no step in common. Open them one by one.")
+
+    @property
+    def fixed(self) -> bool:
+        return all(part.fixed for part in self.parts)
+
+    def refresh(self) -> None:
+        with self.lock:
+            for part in self.parts:
+                part.refresh()
+            held = [part.steps for part in self.parts]
+            self.steps = range(max(each.start for each in held), min(each.stop for each in held))
+
+    def health_bits(self) -> Request:
+        return merged([part.health_bits() for part in self.parts], np.bitwise_or.reduce)

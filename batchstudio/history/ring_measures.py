@@ -1,0 +1,148 @@
+"""Measures, ranks, percentiles and conditions on the device, as pure functions over a ring.
+
+What is asked for is an argument, so one program serves every question. That is what lets a
+trainer, whose program is compiled before anyone asks, answer them all.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from batchstudio.history import conditions, measures
+from batchstudio.history.layout import Layout
+from batchstudio.history.measures import Measure
+from batchstudio.history.ring import Blocks
+
+BAND_STEPS, BAND_SHARES = 16, 3
+"""The steps and the percentiles in one call of `bands`."""
+
+_DERIVED = (measures.ENDED_EARLY, measures.FAILED)
+
+Column = Callable[[jax.Array, Any], jax.Array]
+"""Takes one column out of a block, for the rows that are meant."""
+
+
+def code(layout: Layout, measure: Measure) -> list[int]:
+    """Returns a measure as the block that it is in, its columns, and whether it has a sign."""
+    if measure.derived:
+        return [len(layout.widths) + _DERIVED.index(measure), 0, 1, 0]
+    field = layout.fields[measure.channel]
+    count = math.prod(field.shape) if measure.component is None else 1
+    block = list(layout.widths).index(field.dtype.name)
+    return [block, field.start + (measure.component or 0), count, int(measure.absolute)]
+
+
+def values(layout: Layout, blocks: Blocks, coded: jax.Array, column: Column) -> jax.Array:
+    """Returns a measure of some rows, in single precision unless the ring has double."""
+    real = jnp.float64 if {"float64", "int64"} & set(blocks) else jnp.float32
+    which, start, count, absolute = coded[:4]
+
+    def stored(block: jax.Array) -> jax.Array:
+        def grow(index: jax.Array, norm: jax.Array) -> jax.Array:
+            return jnp.hypot(norm, column(block, index).astype(real))
+
+        found = jax.lax.fori_loop(start + 1, start + count, grow, column(block, start).astype(real))
+        return jnp.where(absolute, jnp.abs(found), found)
+
+    def derived(measure: Measure) -> jax.Array:
+        def read(name: str) -> jax.Array:
+            return column(blocks[layout.fields[name].dtype.name], layout.fields[name].start)
+
+        return measures.derive(measure, read).astype(real)
+
+    ways = [functools.partial(stored, blocks[dtype]) for dtype in layout.widths]
+    return jax.lax.switch(which, ways + [functools.partial(derived, each) for each in _DERIVED])
+
+
+def _in_slots(slots: jax.Array) -> Column:
+    return lambda block, index: block[slots, :, index]
+
+
+def rank(layout: Layout, blocks: Blocks, asked: jax.Array, slots: jax.Array) -> tuple[Any, ...]:
+    """Returns every env's position, index into `slots`, value and finiteness, in ranked order.
+
+    `asked` is a `code`, then how many of the slots count, the index in `REDUCES`, and `highest`.
+    """
+    count, reduce, highest = asked[4:7]
+    found = values(layout, blocks, asked, _in_slots(slots))
+    counts = (jnp.arange(len(slots)) < count)[:, None]
+    bad = counts & ~jnp.isfinite(found)
+    finite, summed = ~bad.any(axis=0), (reduce == 2) | (reduce == 3)
+    lowest = jnp.where(counts, jnp.where(reduce == 0, found, -found), jnp.inf).argmin(axis=0)
+    at = jnp.where(finite, jnp.where(reduce < 2, lowest, count - 1), bad.argmax(axis=0))
+    total = jnp.where(counts, found, 0).sum(axis=0) / jnp.where(reduce == 2, count, 1)
+    value = jnp.where(finite & summed, total, jnp.take_along_axis(found, at[None], axis=0)[0])
+    key = jnp.where(finite, jnp.nan_to_num(jnp.where(highest, -value, value)), -jnp.inf)
+    order = jnp.argsort(key, stable=True)
+    return order.astype(jnp.int32), at[order].astype(jnp.int32), value[order], finite[order]
+
+
+def ranked(found: Any, steps: np.ndarray) -> np.ndarray:
+    """Returns what `rank` gave, once it is on the host, as `RANKED`."""
+    made = np.zeros(len(found[0]), measures.RANKED)
+    made["position"], at, made["value"], made["finite"] = map(np.asarray, found)
+    made["step"] = steps[at]
+    return made
+
+
+def bands(
+    layout: Layout, blocks: Blocks, coded: jax.Array, slots: jax.Array, shares: jax.Array
+) -> jax.Array:
+    """Returns `[slots, shares]` percentiles of the finite values."""
+    found = values(layout, blocks, coded, _in_slots(slots))
+    finite = jnp.isfinite(found)
+    last = finite.sum(axis=1, keepdims=True) - 1
+    ordered = jnp.sort(jnp.where(finite, found, jnp.inf), axis=1)
+    place = shares.astype(found.dtype) * jnp.maximum(last, 0) / 100
+    low, high = (
+        jnp.take_along_axis(ordered, rounded(place).astype(jnp.int32), axis=1)
+        for rounded in (jnp.floor, jnp.ceil)
+    )
+    between = jnp.where(low == high, low, low * (1 - place % 1) + high * (place % 1))
+    return jnp.where(last >= 0, between, jnp.nan)
+
+
+class Table(NamedTuple):
+    """A condition as arrays of a fixed size.
+
+    Attributes:
+        clauses: For each a `code`, the index of its comparison, and whether `or` follows it.
+        limits: What each is compared with, as a single and what that leaves over.
+        count: How many clauses there are.
+    """
+
+    clauses: Any
+    limits: Any
+    count: Any
+
+    @classmethod
+    def of(cls, layout: Layout, condition: conditions.Condition | None) -> "Table":
+        clauses = np.zeros((conditions.MOST_CLAUSES, 6), np.int32)
+        limits = np.zeros((conditions.MOST_CLAUSES, 2), np.float32)
+        given = condition.clauses if condition else ()
+        for index, clause in enumerate(given):
+            comparison = list(conditions.COMPARISONS).index(clause.comparison)
+            clauses[index] = *code(layout, clause.measure), comparison, clause.closes
+            limits[index, 0] = single = float(np.float32(clause.limit))
+            limits[index, 1] = clause.limit - single
+        return cls(clauses, limits, np.int32(len(given)))
+
+
+def meets(layout: Layout, blocks: Blocks, slot: Any, table: Table) -> jax.Array:
+    """Returns whether each env's row in a slot, or in each of several, meets a condition."""
+    envs = (*jnp.shape(slot), next(iter(blocks.values())).shape[1])
+
+    def test(index: jax.Array, so_far: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        (any_group, this_group), clause = so_far, table.clauses[index]
+        found = values(layout, blocks, clause, lambda block, column: block[slot, :, column])
+        limit = table.limits[index].astype(found.dtype).sum()
+        outcomes = jnp.stack([each(found, limit) for each in conditions.COMPARISONS.values()])
+        this_group &= outcomes[clause[4]]
+        return any_group | (this_group & (clause[5] > 0)), this_group | (clause[5] > 0)
+
+    return jax.lax.fori_loop(0, table.count, test, (jnp.zeros(envs, bool), jnp.ones(envs, bool)))[0]

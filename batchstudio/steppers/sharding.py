@@ -1,0 +1,97 @@
+"""Spreads a batch's envs over devices. Each runs the same program on its own, and none talks."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from batchstudio import errors
+
+SHARED, BY_ENV, RING = jax.P(), jax.P("env"), jax.P(None, "env")
+
+
+def offer_cpus(count: int) -> None:
+    """Splits the CPU into so many devices, if JAX has not started and has not been told to."""
+    told = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if 1 < count <= 64 and not told and jax.config.values["jax_num_cpu_devices"] < 0:
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", count)
+
+
+def join(address: str | None, count: int | None, index: int | None, devices: int) -> None:
+    """Meets the other hosts. What is left out, JAX finds in the cluster's environment."""
+    if address is None or (address and not re.fullmatch(r".+:\d{1,5}", address)):
+        raise errors.Error("Give the address at which the hosts meet: --distributed HOST:PORT.")
+    if count is not None:
+        errors.whole_number(
+            "--host-index", index, 0, errors.whole_number("--num-hosts", count, 1) - 1
+        )
+    offer_cpus(devices)
+    try:
+        # By default, the first host would listen on every interface.
+        jax.distributed.initialize(
+            address or None, count, index, coordinator_bind_address=address or None
+        )
+    except (ValueError, RuntimeError) as error:
+        raise errors.Error(
+            f"Cannot join the other hosts: {errors.describe(error).splitlines()[0]} "
+            "Give --distributed HOST:PORT, --num-hosts and --host-index."
+        ) from error
+
+
+class Spread:
+    """Which of a batch's envs are this host's, and on which of its devices.
+
+    Attributes:
+        total: The envs of all hosts.
+        env_ids: This host's.
+    """
+
+    def __init__(self, total: int, devices: int = 1, *, alone: bool = False) -> None:
+        """`alone` keeps the whole batch here, whatever other hosts there are."""
+        local = jax.local_devices()
+        hosts, host = (1, 0) if alone else (jax.process_count(), jax.process_index())
+        if devices > len(local):
+            raise errors.Error(
+                f"--devices is {devices}, but JAX has {len(local)} here: {local[0].device_kind}."
+            )
+        if total % (parts := hosts * devices):
+            raise errors.Error(
+                f"{total:,} envs cannot be shared evenly by {parts} devices. "
+                f"Use --num-envs {total + -total % parts}."
+            )
+        self.total, self.devices, self.per_device = total, devices, total // parts
+        self._own = range(host * total // hosts, (host + 1) * total // hosts)
+        self._mesh = jax.sharding.Mesh(np.array(local[:devices]), ("env",))
+
+    @property
+    def env_ids(self) -> np.ndarray:
+        return np.arange(self._own.start, self._own.stop)
+
+    def own(self, tree: Any) -> Any:
+        """Returns this host's part of arrays that run along all envs."""
+        whole = len(self._own) == self.total
+        return tree if whole else jax.tree.map(lambda a: a[self._own.start : self._own.stop], tree)
+
+    def put(self, tree: Any, spec: Any) -> Any:
+        return jax.device_put(tree, self._shardings(spec) if self.devices > 1 else None)
+
+    def jit(self, function: Callable[..., Any], takes: Any, gives: Any, **options: Any) -> Any:
+        """Compiles a function of one device's envs, given how its arrays lie across the devices."""
+        if self.devices == 1:
+            return jax.jit(function, **options)
+        mapped = jax.shard_map(
+            function, mesh=self._mesh, in_specs=takes, out_specs=gives, check_vma=False
+        )
+        shardings = {
+            "in_shardings": self._shardings(takes),
+            "out_shardings": self._shardings(gives),
+        }
+        return jax.jit(mapped, **shardings, **options)
+
+    def _shardings(self, specs: Any) -> Any:
+        return jax.tree.map(lambda spec: jax.NamedSharding(self._mesh, spec), specs)

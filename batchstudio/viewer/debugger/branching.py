@@ -1,0 +1,147 @@
+"""The part of the Debug panel that makes a branch, and the banner of one that is on show."""
+
+from typing import Any
+
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.history.causes import Cause
+from batchstudio.history.history import History, Hit
+from batchstudio.steppers import backends
+from batchstudio.viewer import widgets
+from batchstudio.viewer.controls import Controls
+from batchstudio.viewer.errand import Errand
+from batchstudio.viewer.widgets import Widgets
+
+_COUNTS = (1, 16, 64, 256, 1024)
+_VALUES = 4.2
+
+
+class BranchForm:
+    """Its attributes are what the user has filled in."""
+
+    def __init__(self, controls: Controls) -> None:
+        self._controls = controls
+        self.num_envs, self.noise = 64, "0.05"
+        self.policy = self.task = self.options = ""
+        own = controls.store.origin.backend
+        self.backend = own if own in backends.ENGINES else "mjx"
+        self.mended = False
+
+    def submit(self, causes: list[Cause]) -> None:
+        controls = self._controls
+        try:
+            arguments = {
+                "num_envs": self.num_envs,
+                "noise": _number(self.noise) if self.num_envs > 1 else 0.0,
+                "policy": self.policy.strip() or None,
+                "task": self.task.strip() or None,
+                "backend": self.backend,
+                "options": _options(self.options),
+                "fields": self._fields(causes if self.mended else []),
+            }
+        except errors.Error as error:
+            controls.branch_problem = str(error)
+            return
+        controls.branch(arguments)
+
+    def draw(self, ui: Widgets, causes: list[Cause]) -> None:
+        controls, engines = self._controls, list(backends.ENGINES)
+        ui.heading("Run it again")
+        _label(ui, "Copies")
+        if (
+            picked := ui.choice("copies", str(self.num_envs), list(map(str, _COUNTS)), 4.4)
+        ) is not None:
+            self.num_envs = _COUNTS[picked]
+        ui.same_line()
+        if (picked := ui.choice("engine", self.backend, engines, 4.8)) is not None:
+            self.backend = engines[picked]
+        fields = {
+            "noise": ("", "The standard deviation of the noise on each copy's qvel"),
+            "policy": ("the same", "zero, random, a checkpoint folder or file.py:function"),
+            "task": ("the same", "Needed where it is not built in: a name or file.py:factory"),
+            "options": ("gravity=0 0 -5", "Other values of model.opt, with ; between them"),
+        }
+        hidden = {"noise": self.num_envs == 1, "task": controls.store.origin.maker is not None}
+        for name, (hint, tip) in fields.items():
+            if not hidden.get(name):
+                _label(ui, name.capitalize())
+                setattr(self, name, ui.field(name, getattr(self, name), 0, hint)[0])
+                ui.tip(tip)
+        if causes:
+            self.mended = ui.checkbox("mended", "With the others' values", self.mended)
+            ui.tip("Sets each parameter that stands out to its mean in the envs that did not fail")
+        if ui.button(f"Branch from step {controls.report.step:,}###branch", "Of the selected env"):
+            self.submit(causes)
+        if controls.branch_problem:
+            ui.text(controls.branch_problem, widgets.DANGER, wrap=True)
+
+    def _fields(self, causes: list[Cause]) -> dict[str, np.ndarray]:
+        own = self._controls.store.origin.models.fields_of(self._controls.selected_env)
+        fields = {cause.field: np.array(own[cause.field]) for cause in causes}
+        for cause in causes:
+            fields[cause.field][cause.where] = cause.others
+        return fields
+
+
+class Banner:
+    """Says what a branch is of, and how it has fared.
+
+    Attributes:
+        errand: Its result is the copies' failures, and the original's.
+    """
+
+    def __init__(self, controls: Controls) -> None:
+        self._controls = controls
+        self.errand: Errand[tuple[list[Hit], list[Hit]]] = Errand(rest=0.3)
+
+    def draw(self, ui: Widgets) -> None:
+        controls, store = self._controls, self._controls.store
+        if (parent := store.origin.parent) is None:
+            return
+        first = parent.rows.steps[0]
+        ui.text(f"Branch of env {parent.rows.env_ids[0]}, step {first:,}", widgets.ACCENT)
+        found = self.errand.poll(
+            None,
+            lambda: (controls.history.failures(), History(parent.rows).failures()),
+            (store.revision, store.steps),
+        )
+        if found is not None:
+            seconds = (len(store.steps) - 1) * store.origin.dt
+            colour = widgets.WARNING if found[0] else None
+            ui.text(
+                f"{len(found[0]):,} of {controls.num_envs:,} failed in {seconds:.1f} s.", colour
+            )
+            then = [
+                f"failed after {(hit.step - first) * parent.rows.origin.dt:.1f} s"
+                for hit in found[1]
+            ]
+            ui.text(
+                f"The original, drawn as a ghost, {[*then, 'did not fail'][0]}.",
+                widgets.MUTED,
+                wrap=True,
+            )
+        if parent.note:
+            ui.text(parent.note.partition(" To run")[0], widgets.MUTED, wrap=True)
+        if controls.report.can_go_back and ui.button(f"{widgets.PREVIOUS} Back to the original"):
+            controls.go_back()
+        ui.imgui.Separator()
+
+
+def _label(ui: Widgets, text: str) -> None:
+    ui.label(text)
+    ui.same_line(_VALUES)
+
+
+def _number(text: str) -> float:
+    try:
+        return errors.not_negative("The noise", float(text.replace(",", ".").strip() or 0))
+    except ValueError:
+        raise errors.Error(f"The noise must be a number, not {text!r}.") from None
+
+
+def _options(text: str) -> dict[str, Any]:
+    pairs = [part.partition("=") for part in text.split(";") if part.strip()]
+    if not all(equals for _, equals, _ in pairs):
+        raise errors.Error("Write options as NAME=VALUE, with ; between them.")
+    return {name.strip(): value for name, _, value in pairs}

@@ -1,0 +1,241 @@
+"""What each form of `Probe` keeps, in its own process, and what it refuses."""
+
+import functools
+import logging
+import types
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+import pytest
+from mujoco import mjx
+
+import batchstudio as bs
+from tests.support.tasks import PUCK, bare_arm
+from tests.support.trainers import MODEL, heavier
+
+
+@pytest.fixture
+def probe():
+    made = []
+
+    def make(model=MODEL, **options):
+        made.append(bs.Probe(model, **{"name": f"p{len(made)}", "dt": 0.1, "history": 1} | options))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.close()
+
+
+def test_a_loop_of_plain_arrays_keeps_doubles_and_counts_episodes(probe):
+    random, recorder = np.random.default_rng(0), probe()
+    qpos, rewards, buffer = (
+        random.normal(size=(25, 3, 1)),
+        random.normal(size=(25, 3)),
+        np.zeros((3, 1)),
+    )
+    for step in range(25):
+        buffer[:] = qpos[step]
+        done = [step == 16, step in (17, 20), False]
+        data = types.SimpleNamespace(qpos=buffer)
+        recorder.record(data, reward=rewards[step], done=done, metrics={"a": {"b": rewards[step]}})
+    history = recorder.history()
+    assert history.steps == range(14, 25)
+    np.testing.assert_array_equal(history.read("qpos"), qpos[14:])
+    np.testing.assert_array_equal(history.read("metrics/a/b"), rewards[14:])
+    assert history.frame(2).data.qpos[0] == qpos[-1, 2, 0]
+    ends = [(0, range(17)), (1, range(18)), (1, range(18, 21))]
+    assert [each[:2] for each in history.episodes()] == ends
+    totals = [rewards[steps, env].sum() for env, steps in ends]
+    assert [each.total_reward for each in history.episodes()] == pytest.approx(totals, abs=1e-5)
+
+
+def test_a_loop_of_mjx_data_has_each_envs_model_and_the_engines_contacts():
+    model = mujoco.MjModel.from_xml_string(
+        PUCK.replace('contype="0" conaffinity="0"', "").replace(' gravity="0 0 0"', "")
+    )
+    batched, axes = heavier(mjx.put_model(model), jax.random.split(jax.random.PRNGKey(0), 3))
+    with bs.Probe(model, "puck", 1.0, model=(batched, axes)) as recorder:
+        data = jax.vmap(lambda _: mjx.make_data(model))(jnp.arange(3))
+        step = jax.jit(jax.vmap(mjx.step, (axes, 0)))
+        for _ in range(70):
+            recorder.record(data := step(batched, data))
+        frame = recorder.history().frame(2)
+        np.testing.assert_array_equal(frame.channels["qvel"], data.qvel[2])
+        assert frame.model.body_mass[1] == batched.body_mass[2, 1] > 1
+        assert frame.contacts.source == "mjx"
+        assert frame.contacts.normal_force.sum() == pytest.approx(
+            9.81 * frame.model.body_mass[1], rel=0.02
+        )
+
+
+@pytest.mark.slow
+def test_a_loop_takes_mujoco_warps_own_data(probe):
+    from mujoco.mjx.third_party import mujoco_warp
+
+    model = bare_arm()
+    data = mujoco_warp.make_data(model, nworld=3)
+    recorder, rows = probe(model), np.arange(24, dtype=np.float32).reshape(4, 3, 2)
+    for qpos in rows:
+        data.qpos.assign(qpos)
+        recorder.record(data)
+    np.testing.assert_array_equal(recorder.history().read("qpos"), rows)
+    assert recorder.history().channels["xfrc_applied"] == (3, 6)
+    assert recorder.history()._store.origin.backend == "warp"
+
+
+@pytest.mark.gpu
+def test_arrays_on_a_gpu_are_recorded_there(probe):
+    class Foreign:
+        def __init__(self, array):
+            self.shape, self.__dlpack__ = array.shape, array.__dlpack__
+            self.__dlpack_device__ = array.__dlpack_device__
+
+    recorder, qpos = probe(), jnp.arange(3.0)[:, None]
+    with jax.transfer_guard_device_to_host("disallow"):
+        recorder.record({"qpos": Foreign(qpos)})
+    np.testing.assert_array_equal(recorder.history().read("qpos")[0], qpos)
+    assert recorder.history()._store.place != "cpu"
+
+
+def run_tape(recorder, envs, count, plant=None):
+    """Returns a tape, and a call that writes `count` more rows, whose `qpos` is the step."""
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def run(tape, first):
+        def write(tape, step):
+            qpos = jnp.full((envs, 1), step, jnp.float32)
+            if plant:
+                qpos = jnp.where(
+                    (jnp.arange(envs)[:, None] == plant[0]) & (step >= plant[1]), jnp.nan, qpos
+                )
+            return recorder.write(tape, {"qpos": qpos}, reward=-qpos[:, 0] - jnp.arange(envs)), None
+
+        return jax.lax.scan(write, tape, first + jnp.arange(count))[0]
+
+    return lambda: recorder.init({"qpos": jnp.zeros((envs, 1))}, reward=jnp.zeros(envs)), run
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_a_tape_is_read_until_it_is_donated_and_a_new_one_counts_on(probe, every):
+    recorder = probe(answer_every=every)
+    init, run = run_tape(recorder, 4, 15)
+    tape = init()
+    assert recorder.history(tape).steps == range(0)
+    old = recorder.history(tape := run(tape, 0))
+    assert old.read("qpos", 1).ravel().tolist() == list(range(4, 15))
+    tape = run(tape, 15)
+    with pytest.raises(bs.Error, match="donated"):
+        old.read("qpos")
+    assert recorder.history(tape).steps == range(19, 30)
+    fresh = recorder.history(run(init(), 100))
+    assert fresh.steps == range(34, 45)
+    assert fresh.read("qpos", 0).ravel().tolist() == list(range(104, 115))
+
+
+@pytest.mark.parametrize("form", ["loop", "tape"])
+def test_a_nan_in_one_env_of_256_is_one_incident_with_the_steps_before(
+    probe, tmp_path, caplog, form
+):
+    recorder = probe(incidents=tmp_path / "found", history=2, answer_every=5)
+    if form == "tape":
+        init, run = run_tape(recorder, 256, 44, plant=(77, 42))
+        jax.block_until_ready([run(init(), 0), run(init(), 0)])
+    else:
+        for step in range(44):
+            qpos = np.full((256, 1), step, np.float32)
+            qpos[77] = np.nan if step >= 42 else step
+            recorder.record({"qpos": qpos})
+        recorder.close()
+    (path,) = (tmp_path / "found").iterdir()
+    incident = bs.open(path)
+    assert (incident.env_ids, incident.steps[-1]) == ([77], 42)
+    assert len(incident.steps) >= 20
+    np.testing.assert_array_equal(incident.read("qpos").ravel(), [*incident.steps[:-1], np.nan])
+    (line,) = caplog.messages
+    assert line.startswith("Env 77 turned unhealthy (not finite) at step 42.")
+    assert line.endswith(f"batchstudio replay {path}")
+
+
+@pytest.mark.parametrize("when", ["reward < -9.5", lambda row: row["reward"] < -9.5])
+def test_the_users_condition_gives_a_bounded_number_of_incidents(probe, tmp_path, when):
+    init, run = run_tape(probe(incidents=tmp_path, when=when, max_incidents=3), 8, 30)
+    jax.block_until_ready(run(init(), 0))
+    names = sorted(path.name for path in tmp_path.iterdir())
+    assert names == ["p0-env5-step5.zarr", "p0-env6-step4.zarr", "p0-env7-step3.zarr"]
+    assert bs.open(tmp_path / names[2]).read("incident").ravel().tolist() == [0, 0, 0, 1]
+
+
+def test_a_folder_or_socket_that_cannot_be_made_is_logged_once(
+    probe, tmp_path, caplog, monkeypatch
+):
+    def refuse(path):
+        raise OSError(28, "No space left on device")
+
+    (tmp_path / "file").touch()
+    monkeypatch.setattr("batchstudio.history.link.address.listen", refuse)
+    recorder = probe(incidents=tmp_path / "file" / "below", when="reward < -2")
+    init, run = run_tape(recorder, 8, 30)
+    assert recorder.history(run(init(), 0)).steps[-1] == 29
+    said = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+    assert [line.partition(".")[0] for line in said] == [
+        "batchstudio cannot open its socket",
+        "batchstudio cannot save an incident",
+    ]
+
+
+GOOD = {"qpos": np.zeros((3, 1), np.float32)}
+
+
+@pytest.mark.parametrize(
+    ("data", "channels", "message"),
+    [
+        ({"qpos": np.zeros(1)}, {}, "not batched"),
+        ({"qpos": np.zeros((3, 2))}, {}, r"\(3, 2\), but this model calls for \(3, 1\)"),
+        ({"qvel": np.zeros((3, 1))}, {}, "no qpos"),
+        ([1, 2], {}, "not list"),
+        (GOOD | {"qvel": np.zeros((4, 1))}, {}, "qvel is not batched"),
+        (GOOD, {"reward": 1.0}, "reward is not batched"),
+        (GOOD, {"reward": np.zeros((3, 2))}, "reward has the shape"),
+        (GOOD, {"health": np.zeros(3)}, "taken"),
+        (GOOD, {"who": ["a", "b", "c"]}, "must be numbers"),
+    ],
+)
+def test_bad_data_is_named_at_the_first_call(probe, data, channels, message):
+    for call in ("record", "init"):
+        with pytest.raises(bs.Error, match=message):
+            getattr(probe(), call)(data, **channels)
+
+
+def test_a_channel_that_changes_is_refused_and_nothing_is_lost(probe):
+    recorder = probe()
+    recorder.record(GOOD, obs=np.zeros((3, 2), np.int32))
+    for channels, message in [
+        ({"obs": np.zeros((3, 4), np.int32)}, r"was \(3, 2\), and is now \(3, 4\)"),
+        ({}, "is now missing"),
+        ({"obs": np.zeros((3, 2), np.float32)}, "changed type"),
+    ]:
+        with pytest.raises(bs.Error, match=message):
+            recorder.record(GOOD, **channels)
+    recorder.record(GOOD, obs=np.ones((3, 2), np.int32))
+    assert recorder.history().read("obs", 0).tolist() == [[[0, 0]], [[1, 1]]]
+
+
+def test_bad_options_are_refused(probe):
+    first = probe(name="a/b %s")
+    with pytest.raises(bs.Error, match="'a/b %s' is in use"):
+        probe(name="a/b %s")
+    first.close()
+    probe(name="a/b %s")
+    with pytest.raises(bs.Error, match="It fits with history="):
+        probe(history=1e13).record(GOOD)
+    with pytest.raises(bs.Error, match="Expected a number"):
+        probe(incidents="x", when="reward < low")
+    with pytest.raises(bs.Error, match="Inside jit, use init and write"):
+        jax.jit(probe().record)(GOOD)
+    with pytest.raises(bs.Error, match=r"no trainer, named 'p22'. Did you mean 'p2'"):
+        bs.open("p22")
+    with pytest.raises(bs.Error, match="is busy"):
+        bs.open("p2", timeout=0.1)
