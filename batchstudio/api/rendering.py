@@ -7,6 +7,7 @@ import math
 import os
 import pathlib
 import tempfile
+import warnings
 from collections.abc import Generator, Iterable
 from typing import Any
 
@@ -14,7 +15,8 @@ import numpy as np
 import tqdm
 
 from batchstudio import errors
-from batchstudio.history.history import History, Indices
+from batchstudio.history import state
+from batchstudio.history.history import History, Indices, span
 from batchstudio.overlays.registry import Choice
 from batchstudio.viewer import capture, film
 
@@ -113,7 +115,9 @@ class _Shots:
         self._envs = (ids[:1] if envs is None else ids[history._positions(envs)]).tolist()
         self._steps = history._steps(steps, 0)
         if not self._envs or not len(self._steps):
-            raise errors.Error(f"There is nothing to render. The steps held are {history.steps}.")
+            raise errors.Error(
+                f"No env or no step is asked for. The steps held are {span(history.steps)}."
+            )
         if np.shape(size) != (2,):
             raise errors.Error(f"The size must be (width, height), not {size!r}.")
         self._columns = math.ceil(math.sqrt(len(self._envs)))
@@ -155,14 +159,20 @@ class _Shots:
 
     def _pictures(self) -> Generator[np.ndarray, None, None]:
         (width, height), models = self._tile, self._history._store.origin.models
+        diverged: set[int] = set()
         with contextlib.closing(capture.Capture(models, width, height)) as lens:
             for step in tqdm.tqdm(self._steps.tolist(), unit="frame", disable=None, delay=2):
                 whole: Any = None
                 for index, env in enumerate(self._envs):
                     frame = self._history.frame(env, step)
+                    if frame.channels["health"] & state.DIVERGED and env not in diverged:
+                        diverged.add(env)
+                        text = f"Env {env} has diverged at step {step}, and cannot be drawn there."
+                        warnings.warn(text, stacklevel=2)
                     tile = lens.shoot(frame, self._camera, self._mode, self._choice.draw(frame))
                     if whole is None:
-                        blank = capture.BACKGROUND if tile.dtype == np.int32 else 0
+                        far = self.model.vis.map.zfar * self.model.stat.extent
+                        blank = {"rgb": 0, "depth": far}.get(self._mode, capture.BACKGROUND)
                         whole = np.full((*self._size[::-1], *tile.shape[2:]), blank, tile.dtype)
                     row, column = divmod(index, self._columns)
                     whole[row * height :, column * width :][:height, :width] = tile

@@ -17,7 +17,9 @@ def add_options(parser: arguments.Parser) -> None:
 def run(parsed: argparse.Namespace) -> None:
     from batchstudio.history import summary
 
-    found = summary.of(arguments.source(parsed))
+    history = arguments.source(parsed)
+    history._store.check()
+    found = summary.of(history)
     if parsed.json:
         print(json.dumps(found, indent=2))
         return

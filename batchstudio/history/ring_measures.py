@@ -112,7 +112,7 @@ class Table(NamedTuple):
 
     Attributes:
         clauses: For each a `code`, the index of its comparison, and whether `or` follows it.
-        limits: What each is compared with, as a single and what that leaves over.
+        limits: What each is compared with, as three singles that add up to a double.
         count: How many clauses there are.
     """
 
@@ -123,13 +123,13 @@ class Table(NamedTuple):
     @classmethod
     def of(cls, layout: Layout, condition: conditions.Condition | None) -> "Table":
         clauses = np.zeros((conditions.MOST_CLAUSES, 6), np.int32)
-        limits = np.zeros((conditions.MOST_CLAUSES, 2), np.float32)
+        limits = np.zeros((conditions.MOST_CLAUSES, 3), np.float32)
         given = condition.clauses if condition else ()
         for index, clause in enumerate(given):
             comparison = list(conditions.COMPARISONS).index(clause.comparison)
             clauses[index] = *code(layout, clause.measure), comparison, clause.closes
-            limits[index, 0] = single = float(np.float32(clause.limit))
-            limits[index, 1] = clause.limit - single
+            for part in range(3):
+                limits[index, part] = clause.limit - limits[index].sum(dtype=float)
         return cls(clauses, limits, np.int32(len(given)))
 
 
@@ -140,7 +140,8 @@ def meets(layout: Layout, blocks: Blocks, slot: Any, table: Table) -> jax.Array:
     def test(index: jax.Array, so_far: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         (any_group, this_group), clause = so_far, table.clauses[index]
         found = values(layout, blocks, clause, lambda block, column: block[slot, :, column])
-        limit = table.limits[index].astype(found.dtype).sum()
+        high, middle, low = table.limits[index].astype(found.dtype)
+        limit = high + (middle + low)
         outcomes = jnp.stack([each(found, limit) for each in conditions.COMPARISONS.values()])
         this_group &= outcomes[clause[4]]
         return any_group | (this_group & (clause[5] > 0)), this_group | (clause[5] > 0)

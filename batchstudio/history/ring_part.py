@@ -105,8 +105,8 @@ class RingPart(Slotted):
     ) -> Request:
         asked = *ring_measures.code(self.layout, measure), len(steps)
         asked = np.array([*asked, measures.REDUCES.index(reduce), highest], np.int32)
-        size = _FEW_HITS if count <= _FEW_HITS else len(self.env_ids)
-        slots = self.slots(steps, 1 if len(steps) == 1 else self.capacity)
+        size = min(_FEW_HITS, len(self.env_ids)) if count <= _FEW_HITS else len(self.env_ids)
+        slots = self.slots(steps, 1 if (len(steps), reduce) == (1, "last") else self.capacity)
         found = self.run(_head, (self.layout, size), asked, slots)
         return Request(lambda: ring_measures.ranked(found, steps)[:count], found[0].is_ready)
 
@@ -120,9 +120,7 @@ class RingPart(Slotted):
         if not out.nbytes:
             return at_hand(out)
         count, slots = len(steps) * len(envs), self.slots(steps)
-        size = self._gather_size(
-            count, math.prod(shape) * dtype.itemsize, not (dtype.names or shape)
-        )
+        size = self._gather_size(count, math.prod(shape) * dtype.itemsize, bool(dtype.names))
         target = out.reshape(count, -1).view(np.uint8)
 
         def gather(start: int) -> jax.Array:
@@ -143,10 +141,10 @@ class RingPart(Slotted):
             pieces.append((start, gather(start)))
         return Request(finish, pieces[-1][1].is_ready)
 
-    def _gather_size(self, count: int, item_bytes: int, scalar: bool) -> int:
+    def _gather_size(self, count: int, item_bytes: int, whole: bool) -> int:
         """Returns how many items each gather of a request takes."""
         # One size serves both one env's past and one moment of the batch.
         line = max(self.capacity, len(self.env_ids))
         bulk = max(min(_BULK_BYTES // item_bytes, 1 << 18, self.capacity * len(self.env_ids)), 1)
-        small = () if scalar else GRID_SIZES
+        small = GRID_SIZES if whole else ()
         return next((size for size in (*small, min(line, bulk)) if count <= size), bulk)

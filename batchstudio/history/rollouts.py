@@ -100,6 +100,12 @@ def from_file(
     timed = "time" in arrays and arrays["time"].shape == leading and len(leading) == 2
     if axes is None and timed:
         axes = axes_by_time(arrays["time"], "--axes {}")
+    elif axes is None and len(leading) == 2 and 1 < leading[0] <= leading[1]:
+        warnings.warn(
+            f"No time shows the axes of qpos, so it is taken as {leading[0]} steps of {leading[1]} "
+            "envs. If it is the other way round, give --axes envs,steps.",
+            stacklevel=2,
+        )
     for name, array in list(arrays.items()):
         fits = array.shape[: len(leading)] == leading and array.dtype.kind in "biuf"
         if not fits and name not in (*state.PARTS, *_SCALARS, "dt"):

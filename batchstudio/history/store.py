@@ -130,6 +130,9 @@ class Store(abc.ABC):
     def prepare(self, envs: np.ndarray) -> None:  # noqa: B027
         """Is told which envs a window is about to show."""
 
+    def check(self) -> None:  # noqa: B027
+        """Raises `Error` if rows are missing, as far as that shows without reading them."""
+
     def close(self) -> None:  # noqa: B027
         """Is told that the window on it has closed."""
 

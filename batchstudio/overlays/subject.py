@@ -1,13 +1,19 @@
-"""Finds the robot in a model: the kinematic tree with the most degrees of freedom."""
+"""Finds the robot in a model: the articulation with the most degrees of freedom, or else a prop."""
 
 from typing import Any
 
 import numpy as np
 
+from batchstudio.overlays import anatomy
 
+
+@anatomy.per_model
 def torso(model: Any) -> int:
     """Returns the robot's first moving body."""
-    return int(model.dof_bodyid[model.tree_dofadr[np.argmax(model.tree_dofnum)]])
+    firsts = model.dof_bodyid[model.tree_dofadr]
+    return int(
+        firsts[np.argmax(model.tree_dofnum + model.nv * anatomy.of(model).articulated[firsts])]
+    )
 
 
 def crown(model: Any, data: Any) -> np.ndarray:

@@ -1,10 +1,9 @@
 """The stepped batch: owns the compiled programs and the ring that they write."""
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,26 +14,15 @@ from batchstudio.history.layout import Layout
 from batchstudio.history.models import Models
 from batchstudio.history.ring_store import RingStore
 from batchstudio.history.store import Origin
-from batchstudio.steppers import compiling, engine, memory, options, warp_faults
+from batchstudio.steppers import compiling, engine, executables, memory, options, warp_faults
 from batchstudio.steppers.contacts import ContactPass
 from batchstudio.steppers.env import Task
+from batchstudio.steppers.executables import Executables
 from batchstudio.steppers.hand import Noise
 from batchstudio.steppers.program import Inputs, Memory, Program
-from batchstudio.steppers.sharding import BY_ENV, RING, SHARED, Spread
+from batchstudio.steppers.sharding import BY_ENV, SHARED, Spread
 
 Row = Mapping[str, np.ndarray]
-
-
-_MEMORY: Any = Memory._make([RING, RING, SHARED, BY_ENV, SHARED])
-_INPUTS: Any = Inputs._make([SHARED, SHARED, SHARED, BY_ENV, BY_ENV, BY_ENV, SHARED])
-
-
-class _Compiled(NamedTuple):
-    """The methods of a `Program`. `wake` is None for an engine that needs none."""
-
-    start: Any
-    step: Any
-    wake: Any
 
 
 class Batch:
@@ -64,13 +52,15 @@ class Batch:
             )
         self.task, self._spread = task, spread
         self.noise = Noise()
+        capacity, models = memory.capacity(history, dt), task.randomised
+        key = task.policy.kind, id(models.base), frozenset(models.fields), task.buffers
+        known = task.programs.get(key := (*key, num_envs, spread.devices, capacity))
         with warp_faults.silenced():
-            self._program = program = Program(task, num_envs)
-            capacity = memory.capacity(history, dt)
+            program = known.program if known else Program(task, num_envs)
             row_bytes = program.channels.row_bytes + program.resume.row_bytes
             memory.check_buffers(num_envs * program.state_bytes, task.buffers)
             memory.check(num_envs, capacity, dt, row_bytes, program.state_bytes, spread.devices)
-            compile_ = self._lower(program, capacity)
+            compile_ = (lambda: known) if known else executables.lower(program, spread, capacity)
         keys = spread.own(jax.random.split(jax.random.PRNGKey(seed), spread.total))
         positions, qvel = np.arange(len(keys), dtype=np.int32), program.data_type.qvel
         self._keys, self._positions, self._jolt, self._fields = spread.put(
@@ -83,14 +73,11 @@ class Batch:
             BY_ENV,
         )
         self._planted: tuple[Row, Row] | None = None
-        self.release()
-        empty = self._allocate(program, capacity)()
+        self._hand = spread.put(program.idle_hand, SHARED)
         self._compiled, self._held = compiling.announced(
-            self._what, lambda: self._first_row(compile_(), empty)
+            self._what, lambda: self._first_row(compile_())
         )
-        takes = RING, SHARED, SHARED, SHARED, BY_ENV
-        self._amend = spread.jit(program.amend, takes, RING, donate_argnums=0)
-        self._plant = self._planter(program)
+        task.programs[key] = self._compiled
         origin = self._origin(program, model, dt, seed)
         self.store = RingStore(
             origin, program.channels, self._held.channels, spread.env_ids, spread.devices
@@ -129,7 +116,7 @@ class Batch:
             self._memory = self._compiled.start(self._memory, self._keys, self._fields)
             self.store.restart()
             if self._planted is not None:
-                self._memory = self._plant(self._memory, *self._planted)
+                self._memory = self._compiled.plant(self._memory, *self._planted)
                 self._wake()
 
     def plant(self, channels: Row, resume: Row, noise: float = 0.0, seed: int = 0) -> None:
@@ -145,7 +132,7 @@ class Batch:
                 if name in values and np.shape(values[name]) == field.shape
             }
 
-        program, like = self._program, self._jolt
+        program, like = self._compiled.program, self._jolt
         self._planted = fitting(program.channels, channels), fitting(program.resume, resume)
         # Adding -0.0 changes no bit, not even that of a zero's sign.
         jolt = (
@@ -158,7 +145,7 @@ class Batch:
 
     def hold(self, env: int, **inputs: np.ndarray) -> None:
         """Replaces some of one env's inputs at every step from now on. See `Hand`."""
-        self._hand = self._spread.put(self._program.idle_hand.holding(env, inputs), SHARED)
+        self._hand = self._spread.put(self._compiled.program.idle_hand.holding(env, inputs), SHARED)
 
     def release(self) -> None:
         self.hold(-1)
@@ -168,7 +155,7 @@ class Batch:
         fields = self.store.layout.fields
         typed = {name: np.asarray(value, fields[name].dtype) for name, value in values.items()}
         with self.store.lock:
-            blocks = self._amend(
+            blocks = self._compiled.amend(
                 self._memory.channels, self._slot, envs.astype(np.int32), typed, self._positions
             )
             self._memory = self._memory._replace(channels=blocks)
@@ -187,14 +174,14 @@ class Batch:
 
         It returns the quick call that makes the change, and drops all rows but the newest.
         """
-        origin, old = self.store.origin, self._program
+        origin, old = self.store.origin, self._compiled.program
         task, model = options.edited(self.task, origin.models.nominal, opt, len(self._keys))
         before, after = self.task.randomised, task.randomised
         program, compiled = old, self._compiled
         if after.base is not before.base or after.fields.keys() != before.fields.keys():
             with warp_faults.silenced(), compiling.disk_cache():
                 program = _alike(old, task)
-                compile_ = self._lower(program, self.store.capacity)
+                compile_ = executables.lower(program, self._spread, self.store.capacity)
                 compiled = compiling.announced(self._what, compile_)
         dt = float(opt.timestep) if task.bare else origin.dt
         origin = self._origin(program, model, dt, origin.seed, task)
@@ -202,13 +189,8 @@ class Batch:
         def change() -> None:
             with self.store.lock:
                 if program is not old:
-                    take_over = functools.partial(program.take_over, old)
-                    take_over = self._spread.jit(
-                        take_over, (_MEMORY, SHARED), _MEMORY, donate_argnums=0
-                    )
-                    self._memory = take_over(self._memory, self._slot)
-                    self._plant = self._planter(program)
-                self.task, self._program, self._compiled = task, program, compiled
+                    self._memory = compiled.take_over(old)(self._memory, self._slot)
+                self.task, self._compiled = task, compiled
                 self._fields = self._spread.put(after.fields, BY_ENV)
                 self.store.resume = program.resume
                 self.store.begin_anew(origin)
@@ -241,37 +223,8 @@ class Batch:
         if self._compiled.wake is not None:
             self._memory = self._compiled.wake(self._memory, self._slot, self._fields)
 
-    def _allocate(self, program: Program, capacity: int) -> Any:
-        return self._spread.jit(lambda: program.allocate(capacity), (), _MEMORY)
-
-    def _planter(self, program: Program) -> Any:
-        return self._spread.jit(program.plant, (_MEMORY, SHARED, SHARED), _MEMORY, donate_argnums=0)
-
-    def _lower(self, program: Program, capacity: int) -> Callable[[], _Compiled]:
-        """Traces the programs on this thread, and returns the call that compiles them."""
-        task, zero, count = program.task, np.int32(0), self._spread.devices * program.num_envs
-        inputs, keys = program.input_types(count), jax.ShapeDtypeStruct((count, 2), np.uint32)
-        shapes = jax.eval_shape(self._allocate(program, capacity))
-
-        def lowered(function: Any, takes: Any, gives: Any, *arguments: Any) -> Any:
-            # An array that the program only overwrites must be kept, or it would move.
-            jitted = self._spread.jit(
-                function, (_MEMORY, *takes), gives, donate_argnums=0, keep_unused=True
-            )
-            return jitted.lower(shapes, *arguments)
-
-        start = lowered(program.start, (BY_ENV, BY_ENV), _MEMORY, keys, inputs.fields)
-        step = lowered(
-            program.step, (SHARED, SHARED, _INPUTS), (_MEMORY, SHARED), zero, zero, inputs
-        )
-        wakes = task.engine.needs_waking(task.env.mj_model)
-        wake = (
-            lowered(program.wake, (SHARED, BY_ENV), _MEMORY, zero, inputs.fields) if wakes else None
-        )
-        return lambda: _Compiled(start.compile(), step.compile(), wake and wake.compile())
-
-    def _first_row(self, compiled: _Compiled, empty: Memory) -> tuple[_Compiled, Memory]:
-        held = compiled.start(empty, self._keys, self._fields)
+    def _first_row(self, compiled: Executables) -> tuple[Executables, Memory]:
+        held = compiled.start(compiled.allocate(), self._keys, self._fields)
         if self.task.engine.opaque:
             # Such an engine builds its kernels when they first run.
             held, _ = compiled.step(held, np.int32(0), np.int32(1), self._inputs())

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -63,6 +64,11 @@ class Actor(abc.ABC):
     params: Any = None
     idle = False
 
+    @functools.cached_property
+    def kind(self) -> object:
+        """What a copy, whose weights may come to differ, has in common with it."""
+        return object()
+
     @abc.abstractmethod
     def act(self, params: Any, obs: Any, rng: jax.Array) -> jax.Array:
         """Returns one env's action."""
@@ -84,6 +90,7 @@ class Task:
         recipe: See `Origin`.
         parent: See `Origin`.
         given: What the user named it by, and with which options, for building it again.
+        programs: What has been compiled for it, which its variants share, so a branch is quick.
     """
 
     name: str
@@ -98,3 +105,4 @@ class Task:
     recipe: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     parent: Parent | None = None
     given: Any = None
+    programs: dict[Any, Any] = dataclasses.field(default_factory=dict)

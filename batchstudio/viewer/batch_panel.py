@@ -9,7 +9,7 @@ from batchstudio.viewer.debugger.heat_map import HeatMap
 from batchstudio.viewer.widgets import Widgets
 
 _SHOWN_COUNTS = (1, 4, 9, 16, 25, 36, 64)
-_READOUT = ("episode_step", "time", "reward", "episode_reward")
+_READOUT = ("episode_step", "episode_reward")
 _MOST_UNHEALTHY = 8
 
 
@@ -90,10 +90,9 @@ def _readout(ui: Widgets, controls: Controls) -> None:
         ui.row("state", text or "running", colour)
         if "command" in cell.channels and controls.steering.command is None:
             ui.row("command", _numbers(cell.channels["command"]))
-        metrics = [name for name in cell.channels if name.startswith("metrics/")]
-        for name in (*_READOUT, *metrics):
+        for name in _READOUT:
             if name in cell.channels:
-                ui.row(name.removeprefix("metrics/"), _numbers(cell.channels[name]))
+                ui.row(name, _numbers(cell.channels[name]))
 
 
 def _numbers(values: np.ndarray) -> str:

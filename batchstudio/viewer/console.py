@@ -31,6 +31,8 @@ class Console(logging.Handler):
         panel = viewer.submit_hosted_gui(
             f"Console###{ID}", lambda: self._draw(ui), default_open=False
         )
+        if self._opens and panel.open:
+            ui.imgui.SetWindowFocus(panel.name)
         panel.open, self._opens = panel.open or self._opens, False
 
     def _draw(self, ui: Widgets) -> None:

@@ -44,7 +44,9 @@ class Footprint:
 
         drift = np.zeros((model.nq, 3))
         scenery = solid & (model.body_weldid[model.geom_bodyid] == 0)
-        if not scenery.any() and (model.ntree == 1 or model.tree_dofnum.max() > 6):
+        if not scenery.any() and (
+            model.ntree == 1 or model.tree_dofnum[model.body_treeid[torso]] > 6
+        ):
             for joint in np.flatnonzero(model.jnt_bodyid == torso):
                 address = model.jnt_qposadr[joint]
                 if model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_FREE:

@@ -128,7 +128,7 @@ class Loader(plugin.SimPlugin):
     def _on_status(self, event: messages.ReloadStatusEvent) -> None:
         if event.status is not messages.ReloadStatus.OK:
             what = "The model" if event.name == event.MODEL else event.name.rpartition(".")[2]
-            self.handle.send_to_viewer(NoticeEvent(f"{what} was not loaded. See the console."))
+            self.handle.send_to_viewer(NoticeEvent(f"{what} has a fault. See the console."))
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_branch(self, event: BranchEvent) -> None:

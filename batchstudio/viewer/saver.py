@@ -35,10 +35,14 @@ class Saver:
         self.errand.start(job)
 
     def draw(self, ui: Widgets, selected: int, shown: Sequence[int]) -> None:
+        corner = ui.imgui.GetCursorScreenPos()
         if ui.button(f"{widgets.SAVE} Save", "Write what is held to a recording"):
             task = re.sub(r"\W+", "-", store_of(self._history).origin.task.removesuffix(".xml"))
             self._path = f"{task}-{datetime.datetime.now():%Y%m%d-%H%M%S}.zarr"
             ui.imgui.OpenPopup("save")
+        ui.imgui.SetNextWindowPos(
+            ui.imgui.Vec2(corner.x, corner.y - ui.em / 4), 0, ui.imgui.Vec2(0.5, 1)
+        )
         if not ui.imgui.BeginPopup("save"):
             return
         if (picked := ui.choice("scope", _SCOPES[self._scope], _SCOPES, 11)) is not None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -98,6 +99,7 @@ class Widgets:
 
     def __init__(self, imgui: Any) -> None:
         self.imgui = imgui
+        self._wrapped = functools.lru_cache(512)(self._wrap)
 
     @property
     def em(self) -> float:
@@ -112,11 +114,20 @@ class Widgets:
         return self.imgui.CalcTextSize(text).x
 
     def text(self, text: str, colour: Colour | None = None, *, wrap: bool = False) -> None:
-        self.imgui.PushTextWrapPos(0.0 if wrap else -1.0)
         self.imgui.PushStyleColor(self.imgui.Col.Text, _packed(colour or self.ink))
-        self.imgui.TextUnformatted(text)
+        self.imgui.TextUnformatted(self._wrapped(text, round(self.room), self.em) if wrap else text)
         self.imgui.PopStyleColor()
-        self.imgui.PopTextWrapPos()
+
+    def _wrap(self, text: str, room: int, em: float) -> str:
+        """Studio's ImGui wraps in the middle of words. `em` is there to key the cache."""
+        lines = []
+        for paragraph in text.split("\n"):
+            widths = range(max(round(room / em * 3), 1), 0, -1)
+            tries = (textwrap.wrap(paragraph, width) or [""] for width in widths)
+            lines += next(
+                (own for own in tries if max(map(self.text_width, own)) <= room), [paragraph]
+            )
+        return "\n".join(lines)
 
     def label(self, text: str, colour: Colour | None = None) -> None:
         """Text that is level with the widgets on its line."""
@@ -287,7 +298,7 @@ class Widgets:
             self.imgui.TableNextColumn()
             self.text(name, MUTED)
             self.imgui.TableNextColumn()
-            self.text(value, colour, wrap=True)
+            self.text(value, colour, wrap=self.text_width(value) > self.room)
 
     def painter(self) -> Painter:
         """Draws on the panel."""

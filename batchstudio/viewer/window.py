@@ -112,7 +112,12 @@ class Window(plugin.ViewerPlugin):
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_notice(self, event: NoticeEvent) -> None:
-        self._notice, self._notice_until = event.text, time.monotonic() + event.seconds
+        text = (
+            event.text.replace("the console", "the terminal")
+            if self._options.minimal
+            else event.text
+        )
+        self._notice, self._notice_until = text, time.monotonic() + event.seconds
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_jump(self, event: JumpEvent) -> None:

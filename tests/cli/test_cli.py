@@ -109,7 +109,12 @@ def test_options_take_either_spelling(viewed):
     assert "jit(step)" in compiled
     assert (sim.history.num_envs, sim.history.steps) == (3, range(4, 10))
     assert [episode.steps[-1] for episode in sim.history.episodes()[::3]] == [4, 6, 8]
-    assert (window.viewer, window.port, window.public, window.overlays) == ("web", None, False, ())
+    assert (window.viewer, window.port, window.public, window.overlays.names) == (
+        "web",
+        None,
+        False,
+        (),
+    )
 
 
 def test_help_and_the_import_load_no_engine():

@@ -173,6 +173,7 @@ def test_a_lost_chunk_is_named_and_never_read_as_zeros(tmp_path, show, damage):
         with pytest.raises(bs.Error, match="Steps 64 to 127 of qvel"):
             read()
     assert history.read("qpos")[70, 1] == 141
+    assert cli.main(["info", str(tmp_path / "a")]) == 2 * (damage is os.remove)
     window = show(history)
     window.pause_at(100)
     assert "Steps 64 to 127" in window.report.problem

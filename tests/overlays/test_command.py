@@ -1,9 +1,11 @@
 """The `command` overlay, on a box that faces +y and drifts along +x."""
 
+import mujoco
 import numpy as np
 import pytest
 
 import batchstudio as bs
+from batchstudio.overlays import subject
 
 
 def by_colour(canvas, channel):
@@ -35,3 +37,9 @@ def test_there_is_nothing_to_draw_without_a_command_or_on_nan(puck, counter):
 def test_an_unknown_overlay_is_refused(puck):
     with pytest.raises(bs.Error, match="Did you mean 'command'"):
         bs.overlays.draw(puck.history.frame(0), ["comand"])
+
+
+def test_the_robot_is_an_articulation_though_a_prop_has_more_freedom():
+    prop, arm = '<body><freejoint/><geom size="1"/></body>', '<body><joint/><geom size="1"/></body>'
+    model = mujoco.MjModel.from_xml_string(f"<mujoco><worldbody>{prop}{arm}</worldbody></mujoco>")
+    assert subject.torso(model) == 2

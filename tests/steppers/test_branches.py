@@ -20,7 +20,7 @@ def test_a_breakpoint_stops_on_the_first_row_that_meets_it(cartpole, monkeypatch
     cartpole.step(100)
     lean = np.abs(cartpole.history.read("qpos")[..., 1])
     met = (lean > 0.16) & (cartpole.history.read("episode_step") > 30)
-    rising = np.argwhere(met[1:] & ~met[:-1]) + [1, 0]
+    rising = np.argwhere(met[1:] & ~met[:-1]) + np.array([1, 0])
     firsts = rising[np.unique(rising[:, 0], return_index=True)[1]][:3].tolist()
     assert len(firsts) == 3
 

@@ -73,7 +73,8 @@ def ppo(name=None):
     env = registry.load("CartpoleBalance", config_overrides={"impl": "jax"})
     wrap = wrapper.wrap_for_brax_training
     if name:
-        wrap = bs.Probe(env.mj_model, name, history=0.5).wrap(wrap, lambda s: {"obs": s.obs})
+        probe = bs.Probe(env.mj_model, name, history=0.5)
+        wrap = probe.wrap(wrap, lambda s: {"obs": s.obs})
     else:
         from batchstudio.rl.brax_faults import mend
 
@@ -82,7 +83,7 @@ def ppo(name=None):
         env,
         wrap_env_fn=wrap,
         randomization_fn=heavier,
-        num_timesteps=16 * 2 * 1200,
+        num_timesteps=16 * 2 * 400,
         num_resets_per_eval=2,
         episode_length=40,
         action_repeat=2,
@@ -100,7 +101,9 @@ def ppo(name=None):
         ),
     )
     digest = hashlib.sha256(b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves(params)))
-    print("digest", digest.hexdigest())
+    print("digest", digest.hexdigest(), flush=True)
+    if name:
+        probe.close()
 
 
 if __name__ == "__main__":
@@ -109,7 +112,8 @@ if __name__ == "__main__":
         with contextlib.suppress(ValueError, SyntaxError):
             options[key] = ast.literal_eval(value)
     if sys.argv[1] == "ppo":
-        ppo(**options)
+        for name in (None, "alone", "watched"):
+            ppo(name)
     else:
         stop = options.pop("stop")
         globals()[sys.argv[1]](bs.Probe(MODEL, history=3.0, dt=DT, **options), stop)

@@ -54,7 +54,7 @@ def test_a_saved_plugin_is_swapped_and_a_broken_one_is_not(show, counter, tmp_pa
         window.until(lambda: says.word == "new")
 
         save(file, PLUGIN.format("(("))
-        window.until(lambda: "says was not loaded" in window.notice)
+        window.until(lambda: "says has a fault" in window.notice)
         says.word = None
         window.frame()
         assert says.word == "new"
@@ -87,7 +87,7 @@ def test_a_saved_include_rebuilds_the_batch_and_a_broken_one_does_not(show, tmp_
             save(part, broken)
             window.until(lambda count=count: len(errors_in(caplog)) == count)
             window.frame(3)
-            assert "model was not loaded" in window.notice
+            assert "model has a fault" in window.notice
             assert window.viewer.model.body_mass.tolist() == [0, 7]
             window.step_on(1)
         assert sim.history is history

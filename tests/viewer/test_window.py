@@ -97,6 +97,10 @@ def test_a_ctrl_drag_pushes_one_env_and_compiles_nothing(show, minimal):
     sim = bs.Simulation(Puck(), num_envs=70, history=60)
     window = show(sim, minimal=minimal)
     window.until(lambda: len(window.report.findings.health))
+    for name in () if minimal else ("batch", "plots"):
+        panel = window.open_panel(name)
+        errand = getattr(panel, "heat_map", panel).errand
+        window.until(lambda errand=errand: errand.result)
     with compiles.counted() as compiled:
         start = window.pixel_of(4)
         window.input.KeyCtrl = True

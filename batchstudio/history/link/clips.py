@@ -211,6 +211,8 @@ class ClipStore(Store):
             answers = {question: self._asked(question, old, steps) for question in asked}
             # The envs that a click in the list of the worst would show.
             hits = [a["position"][:_MOST_HITS] for q, a in answers.items() if q[0] == "rank"]
+            if hit := self._client.status["hit"]:
+                hits.append(np.searchsorted(self.env_ids, hit[:1]))
             kept = list(old.rows)[:_MOST_ENVS] if old.steps == steps else []
             envs = dict.fromkeys(
                 [*self._shown, *np.concatenate([[], *hits]).astype(int).tolist(), *kept]

@@ -94,6 +94,21 @@ class Contents:
     def written_at(self) -> float:
         return (self._absolute / "zarr.json").stat().st_mtime
 
+    def lost(self) -> tuple[str, range] | None:
+        """Returns the first channel that lacks a chunk's file, and the rows of that chunk."""
+        for name, path in self._paths("channels").items():
+            array = self.channels[name]
+            chunk, shape = (
+                array.chunk_layout.read_chunk.shape,
+                (self.header["num_steps"], *array.shape[1:]),
+            )
+            for index in np.ndindex(
+                *(-(-size // each) for size, each in zip(shape, chunk, strict=True))
+            ):
+                if not path.joinpath("c", *map(str, index)).is_file():
+                    return name, range(shape[0])[index[0] * chunk[0] :][: chunk[0]]
+        return None
+
     def bytes_on_disk(self) -> int:
         files = (
             os.path.join(at, name) for at, _, names in os.walk(self._absolute) for name in names

@@ -44,5 +44,9 @@ class HostsStore(JoinedStore):
             held = [part.steps for part in self.parts]
             self.steps = range(max(each.start for each in held), min(each.stop for each in held))
 
+    def check(self) -> None:
+        for part in self.parts:
+            part.check()
+
     def health_bits(self) -> Request:
         return merged([part.health_bits() for part in self.parts], np.bitwise_or.reduce)

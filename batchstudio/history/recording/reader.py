@@ -80,6 +80,10 @@ class RecordingStore(Store):
     def request_resume(self, steps: np.ndarray, envs: np.ndarray) -> Request:
         return _on(self._bulk_thread, lambda: self._rows(self._contents.resume or {}, steps, envs))
 
+    def check(self) -> None:
+        if lost := self._contents.lost():
+            raise self._lacks(lost[0], self.steps[lost[1].start : lost[1].stop])
+
     def health_bits(self) -> Request:
         return Request(lambda: np.array(self._header["health"] & 0xFF))
 
@@ -141,7 +145,9 @@ class RecordingStore(Store):
         size = array.chunk_layout.read_chunk.shape[0]
         starts = (np.unique(rows // size) * size).tolist()
         failing = (start for start in starts if array.oindex[start, _run(envs)].read().exception())
-        steps = self.steps[next(failing, starts[0]) :][:size]
+        return self._lacks(name, self.steps[next(failing, starts[0]) :][:size])
+
+    def _lacks(self, name: str, steps: range) -> errors.Error:
         return errors.Error(
             f"Steps {steps[0]} to {steps[-1]} of {name} are missing or damaged in "
             f"{self._contents.folder}. Other steps can still be read."

@@ -114,7 +114,9 @@ class Writer:
             with contextlib.suppress(OSError, ValueError):
                 self._write_header(complete=True)
                 for array in self._arrays.values():
-                    array.resize(exclusive_max=[self.count, *array.shape[1:]]).result()
+                    # Otherwise it looks for every chunk that was planned, which may be millions.
+                    shape = self.count, *array.shape[1:]
+                    array.resize(exclusive_max=shape, resize_metadata_only=True).result()
 
     def request(self, steps: range) -> Block:
         store, wanted = self._store, (np.asarray(steps), self._envs)

@@ -13,7 +13,7 @@ from batchstudio.viewer.debugger.chart import COLOURS
 from batchstudio.viewer.errand import Errand
 from batchstudio.viewer.widgets import Widgets
 
-_LISTED, _MOST_DOTS = 3, 150
+_LISTED, _MOST_DOTS = 4, 150
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -61,8 +61,8 @@ class Chart:
             paint.boxes(lows, highs, colour)
         for points, colour, width in self._lines:
             paint.line(points, colour, width)
-        paint.text((area.x + 3, area.y), self._ends[1], widgets.MUTED)
-        paint.text((area.x + 3, bottom - ui.em), self._ends[0], widgets.MUTED)
+        for y, text in zip((bottom - ui.em, area.y), self._ends, strict=True):
+            paint.text((area.x + 3, y), text, widgets.MUTED)
         steps = curves.steps
         if cursor >= steps.start:
             x = area.x + (area.width - 1) * min((cursor - steps.start) / max(len(steps) - 1, 1), 1)
@@ -82,11 +82,12 @@ class Chart:
         self._ends = widgets.number(ends[0]), widgets.number(ends[1]) * (high > low)
         xs = area.x + np.linspace(0, area.width, len(curves.steps))
 
+        # The labels have a line of their own above and below the curves.
         def ys(values: np.ndarray) -> np.ndarray:
             shares = (
                 (scaled(values) - low) / (high - low) if high > low else 0 * scaled(values) + 0.5
             )
-            return area.y + area.height * (0.94 - 0.88 * shares)
+            return area.y + area.height - ui.em - (area.height - 2 * ui.em) * shares
 
         self._lines, self._boxes = [], []
         if len(bands):

@@ -121,10 +121,7 @@ class HeatMap:
         values, sick = np.full(count, np.nan), np.zeros(count, bool)
         values[ranked["position"]], sick[ranked["position"]] = ranked["value"], ~ranked["finite"]
         sick[np.flatnonzero(health)] = True
-        # An env on its way to infinity must not take the whole palette for itself.
-        calm = ranked["value"][np.isfinite(ranked["value"]) & ~sick[ranked["position"]]]
-        ends = calm[[len(calm) // 200, -1 - len(calm) // 200]] if len(calm) else np.zeros(2)
-        low, high = sorted(ends.tolist())
+        low, high = _span(ranked["value"][np.isfinite(ranked["value"]) & ~sick[ranked["position"]]])
         shades = np.nan_to_num(
             np.interp(values, [low, high], [0.5 * (low == high), 1 - 0.5 * (low == high)])
         )
@@ -193,6 +190,15 @@ class HeatMap:
             ui.same_line(at)
             if ui.button(which, "Fill the grid with these"):
                 self.fill(which)
+
+
+def _span(ordered: np.ndarray) -> list[float]:
+    """Leaves out the odd extreme, since an env on its way to infinity would take the palette."""
+    if not len(ordered):
+        return [0.0, 0.0]
+    cut = len(ordered) // 200
+    cut *= int(ordered[cut] != ordered[-1 - cut])
+    return sorted(ordered[[cut, -1 - cut]].tolist())
 
 
 def _columns(count: int, width: int, em: float) -> int:

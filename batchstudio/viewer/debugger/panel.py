@@ -22,7 +22,7 @@ class DebugPanel:
         self._controls = controls
         self.causes, self.form = Causes(controls), BranchForm(controls)
         self.checking: Errand[tuple[CrossCheck, int, Curves]] = Errand()
-        self._chart = Chart()
+        self._chart, self._scrolls = Chart(), False
 
     def cross_check(self) -> None:
         history, env, step = (
@@ -39,7 +39,7 @@ class DebugPanel:
             )
             return found, env, Curves(found.steps[1:], series, logarithmic=True)
 
-        self.checking.result = None
+        self.checking.result, self._scrolls = None, True
         self.checking.start(job)
 
     def draw(self, ui: Widgets) -> None:
@@ -52,10 +52,14 @@ class DebugPanel:
         tip = "Repeats the selected env's inputs from the cursor, in double precision"
         if ui.button("Cross-check in C MuJoCo", tip, enabled=not self.checking.busy):
             self.cross_check()
+        done = not self.checking.busy
         if self.checking.problem:
             ui.text(self.checking.problem, widgets.DANGER, wrap=True)
         elif self.checking.result:
             self._checked(ui, *self.checking.result)
+        if self._scrolls and done:
+            self._scrolls = False
+            ui.imgui.SetScrollHereY(1.0)
 
     def close(self) -> None:
         self.causes.errand.close()
@@ -64,7 +68,7 @@ class DebugPanel:
     def _checked(self, ui: Widgets, found: CrossCheck, env: int, curves: Curves) -> None:
         ui.text(f"Env {env}. {found.verdict}", wrap=True)
         if (
-            step := self._chart.draw(ui, "gaps", curves, self._controls.report.step, 4.5)
+            step := self._chart.draw(ui, "gaps", curves, self._controls.report.step, 6)
         ) is not None:
             self._controls.seek(step)
         for index, each in enumerate(curves.series):

@@ -18,7 +18,7 @@ TERMS, METRICS = "(reward terms)", "(all metrics)"
 
 _SHARES = (5, 50, 95)
 _MOST_STEPS, _MOST_PLOTS, _MOST_SERIES = 600, 8, 24
-_HEIGHT = 6.5
+_HEIGHT = 7.0
 
 
 class Plot:

@@ -1,6 +1,8 @@
 """A context of Studio's ImGui that is never drawn, so that any plugin can run in lite."""
 
+import contextlib
 import functools
+import tempfile
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -20,19 +22,24 @@ def _contexts() -> tuple[Any, Any]:
     context = imgui.CreateContext()
     imgui.SetCurrentContext(context)
     implot.set_imgui_context(context)
+    io = imgui.GetIO()
+    io.ConfigFlags |= int(imgui.ConfigFlags.DockingEnable)
+    io.BackendFlags |= int(imgui.BackendFlags.RendererHasTextures)
+    io.DisplaySize = imgui.Vec2(1, 1)
+    # ImGui saves its own implicit window once, after five seconds' worth of frames.
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        for _ in range(round(6 / io.DeltaTime)):
+            imgui.NewFrame()
+            imgui.Render()
     return context, implot.CreateContext()
 
 
-def make_current() -> None:
-    """Readies Studio's ImGui for frames that no renderer draws."""
+def _make_current() -> None:
     context, plots = _contexts()
     imgui.SetCurrentContext(context)
     for module in (ux, implot):
         module.set_imgui_context(context)
         module.set_implot_context(plots)
-    io = imgui.GetIO()
-    io.ConfigFlags |= int(imgui.ConfigFlags.DockingEnable)
-    io.BackendFlags |= int(imgui.BackendFlags.RendererHasTextures)
 
 
 class Backstage:
@@ -43,7 +50,7 @@ class Backstage:
     """
 
     def __init__(self) -> None:
-        make_current()
+        _make_current()
         self.titles: list[str] = []
         self._in_frame = False
         self._patch = mock.patch.object(imgui, "Begin", self._begin)

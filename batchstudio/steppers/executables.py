@@ -1,0 +1,57 @@
+"""A `Program`'s methods, compiled for the devices that a batch is spread over."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from batchstudio.steppers.program import Inputs, Memory, Program
+from batchstudio.steppers.sharding import BY_ENV, RING, SHARED, Spread
+
+_MEMORY: Any = Memory._make([RING, RING, SHARED, BY_ENV, SHARED])
+_INPUTS: Any = Inputs._make([SHARED, SHARED, SHARED, BY_ENV, BY_ENV, BY_ENV, SHARED])
+
+
+@dataclasses.dataclass(frozen=True)
+class Executables:
+    """The last four are small, and compile when first called. Few engines have a `wake`."""
+
+    program: Program
+    start: Any
+    step: Any
+    wake: Any
+    allocate: Any
+    amend: Any
+    plant: Any
+    take_over: Callable[[Program], Any]
+
+
+def lower(program: Program, spread: Spread, capacity: int) -> Callable[[], Executables]:
+    """Traces on this thread, and returns the call that compiles."""
+    task, zero, count = program.task, np.int32(0), spread.devices * program.num_envs
+    inputs, keys = program.input_types(count), jax.ShapeDtypeStruct((count, 2), np.uint32)
+    allocate = spread.jit(lambda: program.allocate(capacity), (), _MEMORY)
+    shapes = jax.eval_shape(allocate)
+
+    def on_memory(function: Any, *takes: Any, gives: Any = _MEMORY) -> Any:
+        # An array that the program only overwrites must be kept, or it would move.
+        return spread.jit(function, (_MEMORY, *takes), gives, donate_argnums=0, keep_unused=True)
+
+    start = on_memory(program.start, BY_ENV, BY_ENV).lower(shapes, keys, inputs.fields)
+    step = on_memory(program.step, SHARED, SHARED, _INPUTS, gives=(_MEMORY, SHARED))
+    step, wake = step.lower(shapes, zero, zero, inputs), None
+    if task.engine.needs_waking(task.env.mj_model):
+        wake = on_memory(program.wake, SHARED, BY_ENV).lower(shapes, zero, inputs.fields)
+    return lambda: Executables(
+        program,
+        start.compile(),
+        step.compile(),
+        wake and wake.compile(),
+        allocate,
+        spread.jit(program.amend, (RING, SHARED, SHARED, SHARED, BY_ENV), RING, donate_argnums=0),
+        on_memory(program.plant, SHARED, SHARED),
+        lambda old: on_memory(functools.partial(program.take_over, old), SHARED),
+    )

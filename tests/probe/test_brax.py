@@ -1,0 +1,43 @@
+"""Brax's PPO under a probe."""
+
+import re
+
+import numpy as np
+import pytest
+
+import batchstudio as bs
+from batchstudio.history.link import address
+from tests.probe.test_link import TRAINER, devices
+from tests.support.running import Command, until
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_ppo_learns_the_same_bits_without_a_probe_with_one_and_with_a_viewer(tmp_path, count):
+    copies = []
+    with Command(tmp_path, "ppo", program=TRAINER, **devices(count)) as trainer:
+        until(lambda: trainer.process.poll() or "watched" in address.running(), "the socket", 900)
+        history = bs.open("watched", timeout=600)
+        with pytest.raises(bs.Error, match="is gone"):
+            while True:
+                with history.paused():
+                    copies.append(history.snapshot())
+                    history.rank("reward")
+        assert trainer.process.wait(600) == 0
+        first, *others = re.findall(r"digest (\w+)", trainer.output)
+        assert others == [first, first]
+        assert "loaded []" in trainer.output
+
+    # Two epochs of 200 steps, with a reset between them.
+    assert len(copies) > 20
+    assert all(c.steps[-1] < 400 and c.steps[0] // 200 == c.steps[-1] // 200 for c in copies)
+    last = max((c for c in copies if c.steps[0] >= 200), key=lambda c: len(c.steps))
+    assert (last.num_envs, last.dt, len(last.steps)) == (16, 0.02, 26)
+    # Beneath the auto-reset, an episode's last row has all of its time.
+    done, time_ = last.read("done"), last.read("time")
+    np.testing.assert_allclose(time_, 0.02 * last.read("episode_step"), atol=1e-5)
+    assert done.any() and (time_[done] > 0.39).all() and last.read("truncated")[done].all()
+    np.testing.assert_array_equal(last.read("obs")[..., 0], last.read("qpos")[..., 0])
+    masses = {last.frame(env).model.body_mass[1] for env in range(16)}
+    assert len(masses) == 16 // count
