@@ -5,9 +5,9 @@ BIN := .venv/bin
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 
 # Debian's names. The window tests need a virtual screen, a browser and software OpenGL.
-SYSTEM_PACKAGES := xvfb xdotool chromium libgl1 libegl1 libgl1-mesa-dri libglx-mesa0 libegl-mesa0
+SYSTEM_PACKAGES := xvfb xauth xdotool chromium libgl1 libegl1 libgl1-mesa-dri libglx-mesa0 libegl-mesa0
 
-.PHONY: run test quick lint system-packages
+.PHONY: run test quick soak lint system-packages
 
 run: .venv/installed
 	$(BIN)/batchstudio $(ARGS)
@@ -17,6 +17,9 @@ test: .venv/installed-dev system-packages
 
 quick: .venv/installed-dev
 	$(BIN)/pytest -m "not slow" $(ARGS)
+
+soak: .venv/installed-dev system-packages
+	xvfb-run --auto-servernum --server-args "-screen 0 1280x800x24" $(BIN)/python -m tests.soak $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

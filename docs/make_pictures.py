@@ -1,39 +1,149 @@
-"""Makes the docs' picture. Run it with `xvfb-run -s "-screen 0 1280x800x24"`."""
+"""Makes the docs' pictures. Run it with `xvfb-run -s "-screen 0 1280x800x24"`."""
 
 import os
 import pathlib
 import tempfile
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
 
+import mujoco
+import numpy as np
 from mujoco.studio import messages, plugin
-from PIL import ImageGrab
+from PIL import Image, ImageGrab
 
 import batchstudio as bs
-from batchstudio.steppers.plugin import SeekEvent
+from batchstudio.rl.physics import built_in_model
+from batchstudio.viewer.window import Window
+
+HERE = pathlib.Path(__file__).parent
+Wait = Callable[[], object]
+
+
+def save(picture: Image.Image, name: str) -> None:
+    picture.convert("RGB").quantize(dither=Image.Dither.NONE).save(
+        HERE / "pictures" / f"{name}.png", optimize=True
+    )
+
+
+def in_c_mujoco(task: str, ctrl: Any) -> bs.History:
+    model = built_in_model(task)
+    data, rows = mujoco.MjData(model), []
+    data.ctrl = ctrl
+    for _ in range(30):
+        mujoco.mj_step(model, data, 2)
+        rows.append({name: getattr(data, name).copy() for name in ("qpos", "qvel", "act")})
+    return bs.from_arrays(model, **{name: [row[name] for row in rows] for name in rows[0]})
+
+
+def overlays(walk: bs.History) -> None:
+    arm, pile = in_c_mujoco("arm", [0.9, 0.6, 0.1, 0.0]), in_c_mujoco("pile", 0)
+    steady = walk.rank("qpos", "last", order="highest", component=0)[0].env
+    for history, names in {
+        walk.snapshot([steady]): (
+            "contacts",
+            "hide_visuals",
+            "collision",
+            "instance",
+            "trail",
+            "ghost",
+            "command",
+        ),
+        arm: ("joints", "tendons"),
+        pile: ("props", "island", "semantic"),
+    }.items():
+        for name in names:
+            settings = "trail_bodies=torso+shin_fl", "ghost_seconds=0.8"
+            shot: Any = bs.render(
+                history, steps=history.steps[-1], overlays=[name, *settings], size=(640, 480)
+            )
+            save(
+                Image.fromarray(np.asarray(shot[0])).resize((320, 240), Image.Resampling.LANCZOS),
+                name,
+            )
 
 
 class Photographer(plugin.ViewerPlugin):
-    """Selects an env, goes to a step, saves the screen and closes the window."""
+    """Walks through the tutorial. Each thing that `_walk` yields is waited for."""
 
-    def __init__(self, env: int, step: int) -> None:
-        self._env, self._step, self._frames = env, step, 0
+    def __init__(self) -> None:
+        self._steps, self._wait = self._walk(), lambda: True
 
     @messages.handler
     def on_update(self, _: messages.UpdateEvent) -> None:
-        viewer = self.viewer
-        self._frames += 1
-        if self._frames == 1:
-            viewer.send_to_sim(SeekEvent(self._step))
-        if self._frames == 5:
-            with viewer.send_if_changes(viewer.batch.select_snapshot):
-                viewer.batch.set_active_sim(self._env, viewer.model, viewer.data)
-        if self._frames == 12:
-            ImageGrab.grab().save(pathlib.Path(__file__).with_name("window.png"), optimize=True)
-            viewer.dispatch(messages.ExitEvent())
+        if self._wait():
+            self._wait = (
+                next(self._steps, None) or self.viewer.dispatch(messages.ExitEvent()) or bool
+            )
+
+    @property
+    def _parts(self) -> Any:
+        return next(each for each in self.viewer.plugins.plugins if isinstance(each, Window))._parts
+
+    def _shoot(self, name: str, panel: str) -> Iterator[Wait]:
+        self.viewer.imgui.SetWindowFocus(self.viewer.hosted_gui(f"batchstudio.{panel}").name)
+        yield rest(4)
+        save(ImageGrab.grab(), name)
+
+    def _walk(self) -> Iterator[Wait]:
+        yield lambda: self._parts and self._parts.panels["batchstudio.batch"].heat_map.errand.result
+        controls = self._parts.controls
+        controls.seek(controls.report.step)
+        yield rest(3)
+        env, fall, *_ = (
+            self._parts.panels["batchstudio.batch"].heat_map.errand.result.ranked[0].tolist()
+        )
+        film, start = [], max(fall - 30, 0)
+        for step in [*range(start, fall, 2), *[fall] * 6, *range(fall, start, -5)]:
+            controls.jump(env, step)
+            yield rest(0.6)
+            film.append(ImageGrab.grab().resize((960, 600), Image.Resampling.LANCZOS))
+        film = [
+            each.quantize(palette=film[0].quantize(), dither=Image.Dither.NONE) for each in film
+        ]
+        film[0].save(
+            HERE / "pictures" / "window.gif",
+            save_all=True,
+            append_images=film[1:],
+            duration=90,
+            loop=0,
+        )
+        controls.jump(env, fall - 2)
+        yield from self._shoot("fall", "plots")
+        controls.seek(start)
+        yield rest(1)
+        self._parts.panels["batchstudio.debug"].cross_check()
+        yield from self._shoot("cause", "debug")
+        for name in ("doomed", "mended"):
+            debug = self._parts.panels["batchstudio.debug"]
+            yield lambda debug=debug: debug.causes.found
+            debug.form.mended = name == "mended"
+            debug.form.submit(debug.causes.found)
+            yield (
+                lambda: (
+                    self._parts
+                    and (now := self._parts.controls.report).can_go_back
+                    and now.paused
+                    and now.step
+                )
+            )
+            self._parts.controls.seek(fall - start - 1)
+            yield from self._shoot(name, "debug")
+            self._parts.controls.go_back()
+            yield lambda: self._parts and not self._parts.controls.report.can_go_back
+            yield rest(2)
 
 
-sim = bs.Simulation("quadruped")
-while not (falls := [e for e in sim.history.episodes() if 3 <= e.env < 9 and not e.truncated]):
-    sim.step(10)
-sim.step(90)
-with tempfile.TemporaryDirectory() as os.environ["HOME"]:
-    bs.view(sim, plugins=[Photographer(falls[0].env, falls[0].steps[-4])])
+def rest(seconds: float) -> Wait:
+    until = time.monotonic() + seconds
+    return lambda: time.monotonic() > until
+
+
+(HERE / "pictures").mkdir(exist_ok=True)
+sim = bs.Simulation(
+    "quadruped", num_envs=64, randomize=f"{HERE.parent}/examples/grippy_feet.py:randomize"
+)
+sim.step(100)
+overlays(sim.history)
+with tempfile.TemporaryDirectory() as os.environ["XDG_CONFIG_HOME"]:
+    bs.view(sim, viewer="lite", plugins=[Photographer()])

@@ -4,8 +4,8 @@ import numpy as np
 
 import batchstudio as bs
 
-sim = bs.Simulation("quadruped", num_envs=32, history=10.0)
-sim.step(500)
+sim = bs.Simulation("quadruped", num_envs=32, history=5.0)
+sim.step(250)
 history = sim.history
 
 fall = next(episode for episode in history.episodes() if not episode.truncated)

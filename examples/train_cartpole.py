@@ -2,8 +2,9 @@
 
     python examples/train_cartpole.py checkpoints
 
-As soon as the first checkpoint is there, watch the policy improve from another terminal:
+From another terminal, see the very envs that it learns from, or run its newest checkpoint:
 
+    batchstudio attach
     batchstudio --env CartpoleBalance --policy checkpoints
 """
 
@@ -31,10 +32,10 @@ def report(step: int, metrics: dict[str, Any]) -> None:
     print(f"step {step:>9,}: {metrics['eval/episode_reward']:.0f} of 300", flush=True)
 
 
-bs.apply_workarounds()
+env = registry.load("CartpoleBalance", config_overrides={"impl": "jax"})
 ppo.train(
-    registry.load("CartpoleBalance", config_overrides={"impl": "jax"}),
-    wrap_env_fn=wrapper.wrap_for_brax_training,
+    env,
+    wrap_env_fn=bs.Probe(env.mj_model, "ppo").wrap(wrapper.wrap_for_brax_training),
     num_timesteps=options.steps,
     num_evals=options.checkpoints + 1,
     # Short episodes keep the pole near the top, where there is something to learn.

@@ -1,5 +1,7 @@
-"""The examples run, and do what they say."""
+"""The examples, the docs' code and the wheel run, and do what they say."""
 
+import os
+import re
 import runpy
 import subprocess
 import sys
@@ -7,9 +9,13 @@ import sys
 import pytest
 
 import batchstudio as bs
+from batchstudio.overlays import registry
+from batchstudio.viewer import hosts, native
 from tests.support.running import ROOT
 
 pytestmark = pytest.mark.slow
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_find_a_fall_shows_a_robot_that_ends_on_its_side(monkeypatch):
@@ -35,12 +41,75 @@ def test_the_flax_policy_holds_the_poles_up(monkeypatch):
     assert len(shown[0].history.episodes()) < 8
 
 
-def test_training_writes_checkpoints_that_run_on_warp(tmp_path):
-    example = ROOT / "examples" / "train_cartpole.py"
-    subprocess.run(
-        [sys.executable, example, tmp_path, "--steps=9000", "--checkpoints=2"], check=True
+def run(example, monkeypatch, *words):
+    monkeypatch.setattr(sys, "argv", [example, *map(str, words)])
+    return runpy.run_path(str(ROOT / "examples" / example))
+
+
+def test_training_writes_checkpoints_that_run(tmp_path, monkeypatch):
+    made, probe = [], bs.Probe
+    monkeypatch.setattr(
+        bs, "Probe", lambda *given: made.append(probe(*given)) or made[0], raising=False
     )
-    sim = bs.Simulation("CartpoleBalance", backend="warp", num_envs=2, policy=tmp_path)
+    run("train_cartpole.py", monkeypatch, tmp_path, "--steps=9000", "--checkpoints=2")
+    # Its 16 evaluation envs have taken 75 steps each time, and those do not count.
+    trained = bs.open("ppo")
+    assert (trained.num_envs, trained.dt, trained.steps) == (128, 0.04, range(32))
+    made[0].close()
+    sim = bs.Simulation("CartpoleBalance", num_envs=2, policy=tmp_path)
     sim.step(3)
     assert len(list(tmp_path.iterdir())) == 2
     assert len(set(sim.history.read("action", steps=[1, 2, 3]).ravel())) == 6
+
+
+def test_the_probed_loop_learns_to_hold_its_poles_up(monkeypatch):
+    names = run("probe_a_loop.py", monkeypatch, "--rounds=6")
+    with names["probe"] as probe:
+        episodes = probe.history(names["tape"]).episodes()
+    assert sum(each.total_reward > 190 for each in episodes if each.steps[0] == 1000) > 200
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_the_docs_code_runs(page, monkeypatch, tmp_path):
+    """A page's blocks run one after another. A fragment is marked `py`, and is not run."""
+    shown = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(hosts, "run", lambda *given: shown.append(given))
+    monkeypatch.setattr(registry, "USERS", {})
+    native.viewer_class()
+    monkeypatch.setattr("mujoco.studio.launch_native.run", lambda *_, **given: shown.append(given))
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    exec(compile(code, str(page), "exec"), {})
+    assert len(shown) == len(re.findall(r"bs\.view\(|launch_native\.run\(", code))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_docs_links_lead_somewhere(page):
+    links = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_wheel_runs_outside_the_checkout(tmp_path):
+    def python(*words):
+        environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+        return subprocess.check_output(
+            [sys.executable, *words], cwd=tmp_path, env=environment, text=True
+        )
+
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
+        cwd=ROOT,
+        check=True,
+    )
+    (wheel,) = tmp_path.glob("*.whl")
+    python("-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--target=site", wheel)
+    files = {path.name for path in (tmp_path / "site").rglob("*")}
+    assert {"py.typed", "LICENSE", "quadruped.xml", "arm.xml", "pile.xml"} < files
+    assert str(tmp_path) in python("-c", "import batchstudio; print(batchstudio.__file__)")
+    assert (
+        python("site/bin/batchstudio", "--version") == f"batchstudio {wheel.name.split('-')[1]}\n"
+    )
+    python("site/bin/batchstudio", "record", "--env=cartpole", "--steps=20", "--out=run.zarr")
+    assert bs.open(tmp_path / "run.zarr").frame(31, 20).data.time == pytest.approx(0.4)

@@ -19,8 +19,10 @@ from batchstudio.bench import (
     overlays,
     panels,
     recording,
+    searching,
     startup,
     throughput,
+    training,
 )
 from batchstudio.bench.figure import Figure
 from batchstudio.bench.subject import Subject
@@ -37,6 +39,8 @@ _SECTIONS = {
     "panels": panels,
     "overlays": overlays,
     "recording": recording,
+    "searching": searching,
+    "training": training,
 }
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 
+from batchstudio.history.state import PARTS
 from batchstudio.steppers import transition, warp_faults
 from batchstudio.steppers.env import Task
 
@@ -19,9 +20,13 @@ def first_states(task: Task, num_envs: int) -> Any:
 
 
 class BareScan:
-    """The policy and the task's step, vmapped in a scan with a donated carry. It never resets."""
+    """The policy and the task's step, vmapped in a scan with a donated carry. It never resets.
 
-    def __init__(self, task: Task, num_envs: int, count: int) -> None:
+    `keeps` adds one of the usual ways to keep the past: `host` copies the integration state there
+    after every step, and `stack` has the scan return every step's `Data`.
+    """
+
+    def __init__(self, task: Task, num_envs: int, count: int, keeps: str = "") -> None:
         def step(own: Any, state: Any, key: jax.Array) -> tuple[Any, jax.Array]:
             key, policy_key = jax.random.split(key)
             action = task.policy.act(task.policy.params, state.obs, policy_key)
@@ -31,7 +36,15 @@ class BareScan:
         step_all = jax.jit(lambda carry: jax.vmap(step)(task.randomised.fields, *carry))
 
         def scan(carry: Any) -> Any:
-            return jax.lax.scan(lambda carry, _: (step_all(carry), None), carry, length=count)[0]
+            def body(carry: Any, _: None) -> tuple[Any, Any]:
+                carry = step_all(carry)
+                data = carry[0].data
+                return carry, {"host": [getattr(data, p) for p in PARTS], "stack": data}.get(keeps)
+
+            return jax.lax.scan(body, carry, length=1 if keeps == "host" else count)
+
+        self._calls = count if keeps == "host" else 1
+        self._finish = jax.device_get if keeps == "host" else jax.block_until_ready
 
         carry = first_states(task, num_envs), jax.random.split(jax.random.PRNGKey(1), num_envs)
         with warp_faults.silenced():
@@ -43,4 +56,7 @@ class BareScan:
 
     def run(self) -> None:
         """Takes the steps, and waits for them."""
-        self._carry = jax.block_until_ready(self._scan(self._carry))
+        for _ in range(self._calls):
+            self._carry, kept = self._scan(self._carry)
+            self._finish(kept)
+        jax.block_until_ready(self._carry)

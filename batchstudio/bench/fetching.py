@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import mujoco
 import numpy as np
 from mujoco import mjx
@@ -12,9 +11,8 @@ from mujoco import mjx
 from batchstudio.bench import bare
 from batchstudio.bench.figure import SAME, Figure, median_seconds
 from batchstudio.bench.subject import Subject
-from batchstudio.history.history import History, store_of
-from batchstudio.history.ring_store import RingStore
-from batchstudio.steppers import memory, warp_faults
+from batchstudio.history.history import History
+from batchstudio.steppers import warp_faults
 from batchstudio.viewer.selector import Selector
 
 _ROUNDS = 15
@@ -40,9 +38,9 @@ def measure(subject: Subject) -> list[Figure]:
         return history.frame(index % history.num_envs).data
 
     ways = {"mjx": by_mjx, "selector": _by_selector(history), "frame": by_frame}
-    if 25 * store.nbytes < memory.free_bytes():
-        ways |= {"envs": _by_selector(_tiled(store, 1, 10))}
-        ways |= {"history": _by_selector(_tiled(store, 10, 1))}
+    for more, (rows, envs) in {"envs": (1, 10), "history": (10, 1)}.items():
+        if larger := subject.tiled(rows * store.capacity, envs * history.num_envs):
+            ways[more] = _by_selector(History(larger))
     seconds = median_seconds([_repeated(way) for way in ways.values()], _ROUNDS)
     ms = {name: 1000 * each / _FETCHES for name, each in zip(ways, seconds, strict=True)}
 
@@ -82,13 +80,3 @@ def _repeated(fetch: Callable[[int], object]) -> Callable[[], object]:
     """Returns one round of fetches. A prime stride scatters them over the ring."""
     indices = itertools.count(0, 7919)
     return lambda: [fetch(next(indices)) for _ in range(_FETCHES)]
-
-
-def _tiled(store: RingStore, rows: int, envs: int) -> History:
-    """Returns a larger ring with the same rows over again, which needs no step compiled for it."""
-    blocks = {name: jnp.tile(block, (rows, envs, 1)) for name, block in store.blocks.items()}
-    history = History(
-        RingStore(store.origin, store.layout, blocks, np.arange(envs * len(store.env_ids)))
-    )
-    store_of(history).steps = range(rows * store.capacity)
-    return history

@@ -53,6 +53,10 @@ class Figure:
 
 
 def median_seconds(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    return np.median(all_seconds(calls, rounds), axis=0).tolist()
+
+
+def all_seconds(calls: Sequence[Callable[[], object]], rounds: int) -> np.ndarray:
     """Times calls in turn, so that a busy spell hits them alike. The first round only warms up."""
     seconds = np.zeros((rounds + 1, len(calls)))
     for turn in range(rounds + 1):
@@ -60,4 +64,4 @@ def median_seconds(calls: Sequence[Callable[[], object]], rounds: int) -> list[f
             began = time.perf_counter()
             calls[index]()
             seconds[turn, index] = time.perf_counter() - began
-    return np.median(seconds[1:], axis=0).tolist()
+    return seconds[1:]

@@ -4,7 +4,10 @@ import contextlib
 import math
 import tempfile
 import time
+from typing import Any
+from unittest import mock
 
+import jax
 import numpy as np
 from mujoco.studio import messages, plugin
 from mujoco.studio import sim as studio_sim
@@ -14,16 +17,20 @@ from batchstudio.api.window import SourceFeed
 from batchstudio.bench.figure import SAME, Figure
 from batchstudio.bench.subject import Subject
 from batchstudio.bench.windowless import Windowless
-from batchstudio.steppers.plugin import SeekEvent
-from batchstudio.viewer import hosts
+from batchstudio.history.history import History
+from batchstudio.history.ring_store import RingStore
+from batchstudio.steppers.plugin import SeekEvent, SpeedEvent
+from batchstudio.viewer import hosts, window
+from batchstudio.viewer.controls import CAMERAS
+from batchstudio.viewer.errand import Errand
 from batchstudio.viewer.options import WindowOptions
 
 _FRAME_SECONDS = 1 / 60
-_SHOWN, _ROUNDS, _FRAMES = 16, 6, 30
+_SHOWN, _ROUNDS, _FRAMES, _MANY = 16, 5, 120, 16_384
 
 
 class ShowsSixteen(plugin.ViewerPlugin):
-    """Fills the grid, and opens every panel if asked to."""
+    """Fills the grid, and if asked opens every panel but Cameras, whose time is the renderer's."""
 
     def __init__(self, all_panels: bool) -> None:
         self._all_panels = all_panels
@@ -34,37 +41,88 @@ class ShowsSixteen(plugin.ViewerPlugin):
             if self.viewer.batch.nsim:
                 self.viewer.batch.shown_nsim = min(_SHOWN, self.viewer.batch.nsim)
         for panel in self.viewer.hosted_guis:
-            panel.open |= self._all_panels
+            panel.open |= self._all_panels and panel.id != CAMERAS
 
 
 def measure(subject: Subject) -> list[Figure]:
-    sims = subject.sim, subject.but(num_envs=10 * subject.sim.history.num_envs, naconmax=None)
-    for sim in sims:
-        sim.step(math.ceil(2 * _FRAMES * _FRAME_SECONDS / sim.history.dt))
-        sim.wait()
+    store = subject.sim._batch.store
+    sizes = len(store.env_ids), 10 * len(store.env_ids), _MANY
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        rounds = [[_frame_seconds(sim) for sim in sims] for _ in range(_ROUNDS)]
-    given, larger = (1000 * np.median(rounds, axis=0)).tolist()
-    what = f"the window's Python, {_SHOWN} envs shown"
+        given, larger, many = (
+            ring and 1000 * _frame_seconds(ring)
+            for ring in (subject.tiled(store.capacity, n) for n in sizes)
+        )
+        watched, alone = _rates(subject.sim)
+    what, frame = "the window's Python, all panels", 1000 * _FRAME_SECONDS
+    target = None if jax.default_backend() == "cpu" else 0.95
     return [
-        Figure("frame", f"{what} / a 60 Hz frame", given, 1000 * _FRAME_SECONDS, "ms", None, 0.25),
+        Figure("frame", f"{what} / a 60 Hz frame", given, frame, "ms", None, 0.25),
         Figure(
             "frame_10x", f"{what}: 10 times the envs / as given", larger, given, "ms", None, SAME
+        ),
+        Figure(
+            "frame_many", f"{what}, {_MANY:,} envs / a 60 Hz frame", many, frame, "ms", None, 1 / 3
+        ),
+        Figure(
+            "watched", "throughput: with a window / headless", watched, alone, "env-steps/s", target
         ),
     ]
 
 
-def _frame_seconds(sim: Simulation) -> float:
-    """Returns the CPU time of both threads' loops for each frame, while the ring is replayed."""
-    own = hosts.own_plugins(SourceFeed(sim.history), WindowOptions())
-    window, seconds = Windowless([*own, ShowsSixteen(all_panels=True)]), []
-    window.handle.dispatch(SeekEvent(0))
-    window.handle.dispatch(messages.RequestPauseEvent(studio_sim.PauseState.UNPAUSED))
-    for _ in range(_FRAMES + 5):
-        began, spent = time.monotonic(), time.thread_time()
-        window.draw()
-        while time.monotonic() - began < _FRAME_SECONDS:
-            window.handle.sync()
-        seconds.append((time.thread_time() - spent) * _FRAME_SECONDS / (time.monotonic() - began))
-    window.close()
-    return float(np.mean(seconds[5:]))
+def _frame_seconds(store: RingStore) -> float:
+    """Returns the CPU time of both threads' loops and of the panels' queries, for each frame.
+
+    The ring moves on at real time, as if it were stepped, and no panel is behind another.
+    """
+    queries, run = [], Errand._run
+
+    def timed(errand: Errand[Any], job: Any) -> None:
+        began = time.thread_time()
+        run(errand, job)
+        queries.append(time.thread_time() - began)
+
+    own = hosts.own_plugins(SourceFeed(History(store)), WindowOptions())
+    floating = dict.fromkeys(window._DOCKS, "none")
+    with mock.patch.object(Errand, "_run", timed), mock.patch.dict(window._DOCKS, floating):
+        shown = Windowless([*own, ShowsSixteen(all_panels=True)])
+        seconds = []
+        for _ in range(_ROUNDS):
+            queries.clear()
+            began, spent, first = time.monotonic(), time.thread_time(), store.steps[-1]
+            for _ in range(_FRAMES):
+                due = first + int((time.monotonic() - began) / store.origin.dt)
+                with store.lock:
+                    store.advance(due - store.steps[-1])
+                _one_frame(shown)
+            seconds.append((time.thread_time() - spent + sum(queries)) / _FRAMES)
+        shown.close()
+    return float(np.median(seconds[2:]))
+
+
+def _one_frame(shown: Windowless) -> None:
+    began = time.monotonic()
+    shown.draw()
+    shown.handle.sync()
+    while time.monotonic() - began < _FRAME_SECONDS:
+        shown.handle.sync()
+
+
+def _rates(sim: Simulation) -> tuple[float, float]:
+    """Returns the env-steps per second at full speed in a window with no renderer, and without."""
+    shown = Windowless([*hosts.own_plugins(SourceFeed(sim), WindowOptions()), ShowsSixteen(False)])
+    shown.handle.dispatch(SpeedEvent(math.inf))
+    rates = []
+    for _ in range(_ROUNDS):
+        began, first = time.monotonic(), sim.history.steps[-1]
+        for _ in range(_FRAMES):
+            _one_frame(shown)
+        sim.wait()
+        middle, count = time.monotonic(), sim.history.steps[-1] - first
+        sim.step(count)
+        sim.wait()
+        shown.handle.dispatch(SeekEvent(sim.history.steps[-1]))
+        shown.handle.dispatch(messages.RequestPauseEvent(studio_sim.PauseState.UNPAUSED))
+        rates.append([count / (middle - began), count / (time.monotonic() - middle)])
+    shown.close()
+    watched, alone = (np.median(rates[1:], axis=0) * sim.history.num_envs).tolist()
+    return watched, alone

@@ -1,12 +1,17 @@
 """The simulation that is measured."""
 
+import dataclasses
 import functools
 import pathlib
 from typing import Any
 
+import numpy as np
 from mujoco import mjx
 
 from batchstudio.api.simulation import Simulation
+from batchstudio.history.models import Models
+from batchstudio.history.ring_store import RingStore
+from batchstudio.steppers import memory
 
 HUMANOID = pathlib.Path(mjx.__file__).parent / "test_data" / "humanoid" / "humanoid.xml"
 
@@ -24,3 +29,21 @@ class Subject:
     def but(self, **changes: Any) -> Simulation:
         """Returns a new simulation with some options changed."""
         return Simulation(**self.options | changes)
+
+    def tiled(self, rows: int, envs: int) -> RingStore | None:
+        """Returns a larger ring of the same rows over again, which needs no step compiled for it.
+
+        It returns None where that would not fit.
+        """
+        store = self.sim._batch.store
+        if 3 * rows * envs * store.layout.row_bytes > memory.free_bytes():
+            return None
+        self.sim.step(max(store.capacity - len(store.steps), 0))
+        slots, ids = np.arange(rows) % store.capacity, np.arange(envs)
+        blocks = {k: block[slots][:, ids % len(store.env_ids)] for k, block in store.blocks.items()}
+        models = Models(lambda: store.origin.models.nominal, dict, ids)
+        made = RingStore(
+            dataclasses.replace(store.origin, models=models), store.layout, blocks, ids
+        )
+        made.steps = range(rows)
+        return made

@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import pathlib
 from typing import TYPE_CHECKING
 
+from batchstudio import errors
 from batchstudio.cli import arguments
 
 if TYPE_CHECKING:
@@ -16,9 +18,21 @@ def add_options(parser: arguments.Parser) -> None:
     arguments.add_simulation(parser)
     parser.add_argument("--only", metavar="A,B", help="some sections, such as throughput,memory")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    add = parser.add_argument_group("sweep").add_argument
+    add(
+        "--sweep",
+        action="store_true",
+        help="measure throughput from 64 to 16,384 envs, and plot it",
+    )
+    add("--minutes", type=float, default=20.0, help="after which no size is begun (default: 20)")
+    add("--out", default="sweep.png", metavar="FILE", help="the plot (default: sweep.png)")
+    add("--force", action="store_true", help="replace it if it exists")
 
 
 def run(parsed: argparse.Namespace) -> None:
+    if parsed.sweep:
+        _sweep(parsed)
+        return
     from batchstudio import bench
 
     setup, figures = bench.run(arguments.simulation(parsed), parsed.only)
@@ -26,7 +40,39 @@ def run(parsed: argparse.Namespace) -> None:
         print(json.dumps(setup | {"figures": [figure.as_json() for figure in figures]}, indent=2))
         return
     print("\n" + ", ".join(f"{name} {value}" for name, value in setup.items()) + "\n")
-    table = [("what", "ratio", "target", "measured"), *map(_cells, figures)]
+    _print([("what", "ratio", "target", "measured"), *map(_cells, figures)])
+
+
+def _sweep(parsed: argparse.Namespace) -> None:
+    path, options = pathlib.Path(parsed.out).expanduser(), arguments.simulation(parsed)
+    errors.require_extra("plot", "The sweep", "matplotlib")
+    errors.names_among("kind of file", [path.suffix.lower()], (".png", ".svg", ".pdf"))
+    if not path.parent.is_dir():
+        raise errors.Error(f"The folder {path.parent} does not exist. Check the path.")
+    if path.is_dir() or (path.exists() and not parsed.force):
+        raise errors.Error(f"{path} exists. Choose another name, or replace it with --force.")
+    from batchstudio.bench import sweep
+
+    points = list(sweep.run(options, errors.not_negative("--minutes", parsed.minutes)))
+    if parsed.json:
+        print(json.dumps([point._asdict() for point in points], indent=2))
+    else:
+        lines = [
+            (
+                p.backend,
+                f"{p.num_envs:,}",
+                p.way,
+                f"{p.rate:,.0f}",
+                f"{p.low:,.0f} to {p.high:,.0f}",
+                f"{p.share:.2f}",
+            )
+            for p in points
+        ]
+        _print([("backend", "envs", "way", "env-steps/s", "quartiles", "share"), *lines])
+    sweep.plot(points, options.get("task", "quadruped"), path)
+
+
+def _print(table: list[tuple[str, ...]]) -> None:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for line in table:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
@@ -35,7 +81,7 @@ def run(parsed: argparse.Namespace) -> None:
 def _cells(figure: "Figure") -> tuple[str, str, str, str]:
     target = ""
     if figure.at_least or figure.at_most:
-        target = f">= {figure.at_least:g}" if figure.at_least else f"<= {figure.at_most:g}"
+        target = f">= {figure.at_least:g}" if figure.at_least else f"<= {figure.at_most:.3g}"
     if figure.value is None or figure.beside is None:
         return figure.what, figure.as_json()["ratio"], target, ""
     verdict = {None: "", True: " met", False: " MISSED"}[figure.met]

@@ -1,6 +1,7 @@
 """What the command line takes, and how it refuses the rest."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -38,6 +39,8 @@ def viewed(monkeypatch, tmp_path):
     for name, text in FILES.items():
         (tmp_path / name).write_text(text)
     monkeypatch.chdir(tmp_path)
+    # `attach` hides the GPU from its process.
+    monkeypatch.setattr(os, "environ", dict(os.environ))
     calls = []
     monkeypatch.setattr(hosts, "run", lambda feed, window: calls.append((feed._source, window)))
     return calls
@@ -77,6 +80,10 @@ def viewed(monkeypatch, tmp_path):
         ("--backend mjz", "Did you mean 'mjx'?"),
         ("--viewer studio", "no display"),
         ("--overlays command,comet", "Unknown overlay 'comet'"),
+        ("attach", "There is no trainer."),
+        ("attach ppo", "no trainer named 'ppo'"),
+        ("--num-envs 3 --devices 0", "--devices must be"),
+        ("--num-hosts 2", "--distributed HOST:PORT"),
         ("--port 70000", "65535"),
         ("--num-env 3", "Did you mean '--num-envs'"),
         ("robot.xml", "goes after --env"),
@@ -91,6 +98,13 @@ def test_bad_input_gets_one_message_before_any_long_compile(viewed, capfd, words
     lines = [line for line in err.splitlines() if not line.startswith("Warp CUDA")]
     assert (out, len(lines), viewed) == ("", 1, [])
     assert "jit(step)" not in compiled
+
+
+def test_a_breakpoint_that_does_not_parse_is_pointed_at_before_any_compile(viewed, capsys):
+    with compiles.counted() as compiled:
+        assert cli.main(["--break", "reward <> 1"]) == 2
+    assert capsys.readouterr().err.endswith("\n  reward <> 1\n          ^\n")
+    assert compiled == []
 
 
 def test_a_port_in_use_is_refused(viewed, capsys):
@@ -137,15 +151,32 @@ def test_ctrl_c_during_a_compile_exits_without_a_traceback(tmp_path):
 
 
 @pytest.mark.slow
-def test_bench_prints_json_with_every_figure():
-    words = "-m batchstudio bench --json --env cartpole --backend mjx --num-envs 64 --history 2"
-    report = json.loads(subprocess.check_output([sys.executable, *words.split()]))
+def test_bench_prints_json_with_each_figure_beside_its_reference(capsys, monkeypatch):
+    monkeypatch.setattr("batchstudio.bench.throughput._ROUNDS", 2)
+    monkeypatch.setattr("batchstudio.bench.searching._ROUNDS", 2)
+    monkeypatch.setattr("batchstudio.bench.panels._FRAMES", 10)
+    only = "--only=throughput,memory,overlays,searching,panels"
+    words = "bench --json --env=tests.support.tasks:Counter --backend=mjx --history=2"
+    assert cli.main([*words.split(), only]) == 0
+    report = json.loads(capsys.readouterr().out)
     figures = {figure["key"]: figure for figure in report["figures"]}
-    absent = figures.pop("throughput_gpu" if report["device"] == "cpu" else "throughput_cpu")
-    assert (absent["ratio"], absent["met"]) == ("not measured", None)
-    for key in ("throughput_warp", "frame_rate"):
-        assert figures.pop(key)["ratio"] == "not measured"
-    assert {"contacts", "contacts_10x", "checkpoint"} < set(figures)
-    assert {"fetch", "fetch_10x_envs", "bytes_held", "bytes_resuming", "first_frame"} < set(figures)
+    for key in (
+        "throughput_gpu" if report["device"] == "cpu" else "throughput_cpu",
+        "throughput_warp",
+    ):
+        absent = figures.pop(key)
+        assert (absent["ratio"], absent["met"]) == ("not measured", None)
+    assert {"bytes_held", "overlays", "rank", "breakpoint", "frame_many"} < set(figures)
     for figure in figures.values():
         assert figure["ratio"] == figure["value"] / figure["beside"] > 0
+
+
+@pytest.mark.slow
+def test_a_sweep_measures_each_way_and_draws_them(tmp_path, capsys):
+    words = "bench --sweep --json --env=tests.support.tasks:Counter --minutes=0 --out"
+    assert cli.main([*words.split(), str(tmp_path / "plot.svg")]) == 0
+    points = json.loads(capsys.readouterr().out)
+    assert [(point["backend"], point["num_envs"]) for point in points] == [("mjx", 64)] * 4
+    assert all(0 < point["low"] <= point["rate"] <= point["high"] for point in points)
+    assert all(point["way"] in (tmp_path / "plot.svg").read_text() for point in points)
+    assert cli.main([*words.split(), str(tmp_path / "plot.svg")]) == 2

@@ -1,0 +1,54 @@
+"""`rank` beside NumPy on a copy of the ring, and stepping with a breakpoint beside without."""
+
+import math
+
+import numpy as np
+
+from batchstudio.bench.figure import Figure, median_seconds
+from batchstudio.bench.subject import Subject
+from batchstudio.history.history import History
+
+_ENVS, _ROWS = 4096, 250
+_RUN_SECONDS, _ROUNDS = 0.4, 16
+
+
+def measure(subject: Subject) -> list[Figure]:
+    return [_ranking(subject), _breakpoint(subject)]
+
+
+def _ranking(subject: Subject) -> Figure:
+    seconds: list[float | None] = [None, None]
+    if store := subject.tiled(_ROWS, _ENVS):
+        history, field = History(store), store.layout.fields["time"]
+
+        def on_host() -> np.ndarray:
+            blocks = {dtype: np.array(block) for dtype, block in store.blocks.items()}
+            return blocks[field.dtype.name][:, :, field.start].min(axis=0).argsort()[:8]
+
+        seconds = [
+            1000 * each for each in median_seconds([on_host, lambda: history.rank("time")], 7)
+        ]
+    what = f"ranking {_ENVS:,} envs by {_ROWS} steps: a copy and NumPy / rank"
+    return Figure("rank", what, seconds[0], seconds[1], "ms", at_least=10)
+
+
+def _breakpoint(subject: Subject) -> Figure:
+    sim = subject.sim
+    (few,) = median_seconds([lambda: (sim.step(10), sim.wait())], 3)
+    count = math.ceil(10 * _RUN_SECONDS / few)
+
+    # Both take the same steps, since what a step costs depends on the state.
+    def watched() -> None:
+        sim._batch.reset()
+        sim.run_until("qvel > 1e30 or time < -1", count)
+
+    def alone() -> None:
+        sim._batch.reset()
+        sim.step(count)
+        sim.wait()
+
+    with_one, without = (
+        count * sim.history.num_envs / s for s in median_seconds([watched, alone], _ROUNDS)
+    )
+    what = "throughput: with a breakpoint / without"
+    return Figure("breakpoint", what, with_one, without, "env-steps/s", at_least=0.98)
