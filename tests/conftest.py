@@ -15,7 +15,7 @@ os.environ["XDG_CACHE_HOME"] = str(pathlib.Path(__file__).parents[1] / ".pytest_
 os.environ["WARP_CACHE_PATH"] = os.path.join(os.environ["XDG_CACHE_HOME"], "warp")
 os.environ["XDG_RUNTIME_DIR"] = tempfile.mkdtemp(dir=_HOME.name)
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-# Compiling is most of the suite's time. The tests of Brax's bits set their own flags.
+# Compiling is most of the suite's time. A test of Brax's bits sets its own flags.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 for name in ("DISPLAY", "WAYLAND_DISPLAY", "JAX_COMPILATION_CACHE_DIR", "XDG_CONFIG_HOME"):
     os.environ.pop(name, None)

@@ -120,3 +120,12 @@ def test_brax_calls_a_function_that_jax_has_dropped():
     """`rl/brax_faults.py` puts it back."""
     done = python("import brax.training.pmap as p; p.bcast_local_devices(1.0)")
     assert "device_put_replicated" in done.stderr
+
+
+def test_mjx_takes_the_first_device_of_all_hosts(monkeypatch):
+    """`steppers/sharding.py` has it take this host's."""
+    import jax
+    from mujoco.mjx._src import io
+
+    monkeypatch.setattr(jax, "devices", lambda: ["another host's"])
+    assert io._resolve_device("jax") == "another host's"

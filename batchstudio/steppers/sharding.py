@@ -1,6 +1,7 @@
 """Spreads a batch's envs over devices. Each runs the same program on its own, and none talks."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from mujoco.mjx._src import io as mjx_io
 
 from batchstudio import errors
 
@@ -43,6 +45,13 @@ def join(address: str | None, count: int | None, index: int | None, devices: int
         ) from error
 
 
+@functools.cache
+def _keep_mjx_local() -> None:
+    """MJX puts models and data on the first device of all hosts, which only one host can use."""
+    resolve = mjx_io._resolve_device
+    mjx_io._resolve_device = lambda impl: jax.local_devices(backend=resolve(impl).platform)[0]
+
+
 class Spread:
     """Which of a batch's envs are this host's, and on which of its devices.
 
@@ -54,6 +63,8 @@ class Spread:
     def __init__(self, total: int, devices: int = 1, *, alone: bool = False) -> None:
         """`alone` keeps the whole batch here, whatever other hosts there are."""
         local = jax.local_devices()
+        if jax.process_count() > 1:
+            _keep_mjx_local()
         hosts, host = (1, 0) if alone else (jax.process_count(), jax.process_index())
         if devices > len(local):
             raise errors.Error(

@@ -16,7 +16,9 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 2])
 def test_ppo_learns_the_same_bits_without_a_probe_with_one_and_with_a_viewer(tmp_path, count):
     copies = []
-    with Command(tmp_path, "ppo", program=TRAINER, **devices(count)) as trainer:
+    with Command(
+        tmp_path, "ppo", program=TRAINER, **devices(count, optimised=count == 1)
+    ) as trainer:
         until(lambda: trainer.process.poll() or "watched" in address.running(), "the socket", 900)
         history = bs.open("watched", timeout=600)
         with pytest.raises(bs.Error, match="is gone"):

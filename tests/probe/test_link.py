@@ -23,8 +23,12 @@ TRAINER = ("-m", "tests.support.trainers")
 FORMS = {"loop": ("loop", 1, 1), "scan": ("scan", 1, 4), "pmap": ("scan", 2, 3)}
 
 
-def devices(count):
-    return {"XLA_FLAGS": f"--xla_force_host_platform_device_count={count}", "JAX_PLATFORMS": "cpu"}
+def devices(count, optimised=False):
+    flags = "" if optimised else os.environ["XLA_FLAGS"]
+    return {
+        "XLA_FLAGS": f"{flags} --xla_force_host_platform_device_count={count}".strip(),
+        "JAX_PLATFORMS": "cpu",
+    }
 
 
 @contextlib.contextmanager
@@ -165,7 +169,7 @@ def test_training_goes_on_after_garbage_and_unread_answers(name):
 
 def test_a_pause_outlasts_the_lease_and_a_killed_trainer_is_said_to_be_gone(tmp_path, monkeypatch):
     with training(tmp_path, "doomed", "loop") as trainer:
-        history = bs.open("doomed", timeout=1)
+        history = bs.open("doomed")
         with history.paused():
             copy = history.snapshot()
             time.sleep(wire.LEASE_SECONDS + 1)
@@ -176,6 +180,7 @@ def test_a_pause_outlasts_the_lease_and_a_killed_trainer_is_said_to_be_gone(tmp_
         ):
             patch.setattr(wire, "VERSION", 2)
             bs.open("doomed")
+        history._store.client.timeout = 1
         trainer.process.send_signal(signal.SIGSTOP)
         with pytest.raises(bs.Error, match="busy or stopped"):
             history.read("qpos")

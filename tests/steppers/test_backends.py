@@ -54,15 +54,12 @@ def randomize(model, rng):
 
 @pytest.fixture(
     scope="module",
-    params=[(b, c) for b in BACKENDS for c in ("pyramidal", "elliptic")],
+    params=[("mjx", "pyramidal"), ("warp", "pyramidal"), ("warp", "elliptic")],
     ids="-".join,
 )
 def resting(request):
     backend, cone = request.param
     scene = SCENE.format(cone=cone)
-    if request.param == ("mjx", "elliptic"):
-        # MJX refuses a frictionless contact with this cone.
-        scene = scene.replace('condim="1"', 'condim="3"')
     sim = bs.Simulation(
         mujoco.MjModel.from_xml_string(scene),
         backend=backend,

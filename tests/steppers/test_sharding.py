@@ -107,7 +107,7 @@ def test_on_two_hosts(tmp_path, alone):
         Command(tmp_path / "0", *words, "--host-index=0", JAX_PLATFORMS="cpu") as first,
         Command(tmp_path / "1", *words, "--host-index=1", JAX_PLATFORMS="cpu") as second,
     ):
-        assert (first.process.wait(300), second.process.wait(300)) == (0, 0)
+        assert (second.process.wait(300), first.process.wait(300)) == (0, 0)
     paths = sorted((tmp_path / "run").iterdir())
     assert [bs.open(path).env_ids for path in paths] == [[0, 1, 2, 3], [4, 5, 6, 7]]
     assert_same_run(bs.open(tmp_path / "run"), alone)

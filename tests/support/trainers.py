@@ -19,6 +19,8 @@ import numpy as np
 import batchstudio as bs
 from tests.support.tasks import SLIDER
 
+POLE = """<mujoco><option timestep="0.01"/><worldbody><body><joint name="a" axis="0 1 0"/>
+<geom size=".1" pos="0 0 .5" mass="1"/></body></worldbody><actuator><motor joint="a"/></actuator></mujoco>"""
 ENVS, DT = 12, 0.1
 MODEL = mujoco.MjModel.from_xml_string(SLIDER)
 
@@ -65,12 +67,39 @@ def heavier(model, rng):
     return model.tree_replace({"body_mass": mass}), in_axes
 
 
+def pole():
+    """Returns a Playground task that compiles several times as fast as any of Playground's own."""
+    from mujoco import mjx
+    from mujoco_playground import MjxEnv, State
+
+    class Pole(MjxEnv):
+        xml_path, action_size = "", 1
+        mj_model = mujoco.MjModel.from_xml_string(POLE)
+        mjx_model = property(lambda self: self._mjx_model)
+
+        def __init__(self):
+            self._ctrl_dt = self._sim_dt = 0.01
+            self._mjx_model = mjx.put_model(self.mj_model)
+
+        def reset(self, rng):
+            data = mjx.make_data(self.mj_model).replace(qpos=0.1 * jax.random.normal(rng, (1,)))
+            zero = jnp.zeros(())
+            return State(data, jnp.append(data.qpos, data.qvel), zero, zero, {}, {})
+
+        def step(self, state, action):
+            data = mjx.step(self.mjx_model, state.data.replace(ctrl=action))
+            obs = jnp.append(data.qpos, data.qvel)
+            return state.replace(data=data, obs=obs, reward=jnp.cos(data.qpos[0]))
+
+    return Pole()
+
+
 def ppo(name=None):
     """Prints a digest of the final parameters. Without a name, nothing of ours takes part."""
     from brax.training.agents.ppo import networks, train
-    from mujoco_playground import registry, wrapper
+    from mujoco_playground import wrapper
 
-    env = registry.load("CartpoleBalance", config_overrides={"impl": "jax"})
+    env = pole()
     wrap = wrapper.wrap_for_brax_training
     if name:
         probe = bs.Probe(env.mj_model, name, history=0.5)
