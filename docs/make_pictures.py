@@ -21,9 +21,7 @@ Wait = Callable[[], object]
 
 
 def save(picture: Image.Image, name: str) -> None:
-    picture.convert("RGB").quantize(dither=Image.Dither.NONE).save(
-        HERE / "pictures" / f"{name}.png", optimize=True
-    )
+    picture.save(HERE / "pictures" / f"{name}.png", optimize=True)
 
 
 def in_c_mujoco(task: str, ctrl: Any) -> bs.History:

@@ -17,6 +17,7 @@ import tqdm
 from batchstudio import errors
 from batchstudio.history import state
 from batchstudio.history.history import History, Indices, span
+from batchstudio.history.link.remote import RemoteStore
 from batchstudio.overlays.registry import Choice
 from batchstudio.viewer import capture, film
 
@@ -71,6 +72,8 @@ def render(
     history = getattr(source, "history", source)
     if not isinstance(history, History):
         raise errors.Error(f"Give a History or a Simulation, not {type(source).__name__}.")
+    if isinstance(history._store, RemoteStore):
+        history = history.snapshot(history.env_ids[:1] if envs is None else envs)
     path = None if out is None else pathlib.Path(out).expanduser()
     shots = _Shots(history, envs, steps, mode, overlays, camera, size)
     if path is None:

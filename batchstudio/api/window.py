@@ -101,7 +101,8 @@ class SourceFeed(Feed):
             task = source._batch.task
             if not task.bare or path != self.path:
                 # The rest belongs to the task or model that is being replaced.
-                options = {key: options[key] for key in ("num_envs", "history", "seed")}
+                kept = "num_envs", "history", "seed", "devices"
+                options = {key: value for key, value in options.items() if key in kept}
                 options |= {"policy": "random"} if self._options["policy"] == "random" else {}
             options["backend"] = task.engine.name
         model_files.remember(model, None if path.lower().endswith(".mjb") else path)

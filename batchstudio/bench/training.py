@@ -86,7 +86,7 @@ def _epochs(env: Any, wrap: Any, envs: int, steps: int) -> Iterator[float]:
 
     told: queue.Queue[Any] = queue.Queue()
 
-    def report(_: int, metrics: dict[str, Any]) -> None:
+    def report(_: int, metrics: Any) -> None:
         told.put(float(metrics["training/sps"]))
         told.join()
 

@@ -114,6 +114,7 @@ def test_a_breakpoint_stops_the_trainer_on_the_first_row_that_meets_it(name):
 def test_info_and_the_socket_file(name, capsys):
     assert cli.main(["info", name, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["num_envs"] == 12
+    assert bs.render(bs.open(name), size=(16, 16)).shape[1:] == (16, 16, 3)
     path = address.running()[name]
     assert [stat.S_IMODE(p.stat().st_mode) for p in (path, path.parent)] == [0o600, 0o700]
     path.unlink()

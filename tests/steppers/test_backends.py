@@ -13,7 +13,6 @@ from tests.support.tasks import Counter
 
 pytestmark = pytest.mark.slow
 
-BACKENDS = ["mjx", "warp"]
 MASSES = np.array([0.5, 2.0, 7.0, 30.0])
 # Ball i stands on the floor in env j if i < j. Otherwise it is small, and a spring holds it up.
 RADII = np.where(np.arange(3) < np.arange(4)[:, None], 0.11, 0.05)

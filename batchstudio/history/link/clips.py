@@ -4,6 +4,7 @@ Training runs far faster than real time, so by the time a step is drawn the ring
 clip is the shown envs' past, with the answers to what the panels have been asking, of one moment.
 """
 
+import contextlib
 import dataclasses
 import threading
 import time
@@ -174,7 +175,7 @@ class ClipStore(Store):
                 self.note = str(error)
         if self.stopped:
             self._client.release()
-        if self._armed and self.mode != GONE:
+        with contextlib.suppress(errors.Error):
             self._client.arm(None)
 
     def _follow(self) -> None:
@@ -185,6 +186,7 @@ class ClipStore(Store):
             self.stopped, self.hit, self._due = False, None, True
             self.mode = LIVE if self.mode == PAUSE else self.mode
             client.release()
+            client.ask("resume")
         elif status["hit"] and not self.stopped:
             self.mode = PAUSE
         if self.condition != self._armed or (self._armed and not status["armed"]):

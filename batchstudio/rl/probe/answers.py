@@ -52,6 +52,9 @@ def answer(session: Session, viewer: object, question: wire.Message) -> wire.Mes
         case "release":
             session.release(viewer)
             return {}
+        case "resume":
+            session.resume(viewer)
+            return {}
         case "arm":
             text = question["condition"]
             parsed = text is not None and conditions.parse(

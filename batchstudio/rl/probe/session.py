@@ -15,6 +15,9 @@ from batchstudio.rl.probe.tape import Plan
 Holder = object
 """Stands for one viewer."""
 
+# A hit has a hold of its own, so that a read which happens to end just then does not undo it.
+_HIT: Holder = object()
+
 
 class Session(abc.ABC):
     """The trainer stands still for as long as any viewer holds it.
@@ -22,7 +25,7 @@ class Session(abc.ABC):
     Attributes:
         store: The ring. Where it is in a compiled loop, only a holder can read it.
         armed: The viewer whose breakpoint is set, if any.
-        hit: The env and the step at which it was met, until that viewer lets go.
+        hit: The env and the step at which it was met, until that viewer resumes.
     """
 
     store: Store
@@ -41,9 +44,7 @@ class Session(abc.ABC):
         with self.changed:
             self._join(holder)
             self.changed.wait_for(lambda: self.still or self._closed, seconds)
-            held = self.still and not self._closed
-            # A hit's hold is kept, so that the row is not lost before the viewer asks again.
-            if not held and not (self.hit and self.armed is holder):
+            if not (held := self.still and not self._closed):
                 self.release(holder)
             return held
 
@@ -51,7 +52,6 @@ class Session(abc.ABC):
         with self.changed:
             if holder in self.holders:
                 self.holders.remove(holder)
-                self.hit = None if holder is self.armed else self.hit
                 if not self.holders:
                     self._go_on()
                 self.changed.notify_all()
@@ -62,11 +62,18 @@ class Session(abc.ABC):
                 if table is None:
                     return
                 raise errors.Error("Another viewer has a breakpoint on this trainer.")
-            if table is None and self.hit:
-                self.release(holder)
+            if table is None:
+                self.resume(holder)
             self.armed = None if table is None else holder
             self._table = table or Table.of(self.plan.layout, None)
             self._tables += 1
+
+    def resume(self, holder: Holder) -> None:
+        """Lets go of the hold that this viewer's breakpoint has taken."""
+        with self.changed:
+            if holder is self.armed:
+                self.hit = None
+                self.release(_HIT)
 
     def close(self) -> None:
         with self.changed:
@@ -91,7 +98,7 @@ class Session(abc.ABC):
         """Stops the trainer for the viewer whose breakpoint was met."""
         if self.armed is not None:
             self.hit = min(filter(None, (self.hit, (int(env), int(step)))), key=lambda h: h[::-1])
-            self._join(self.armed)
+            self._join(_HIT)
 
 
 def held_steps(first: int, count: int, capacity: int) -> range:
