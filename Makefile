@@ -13,7 +13,7 @@ run: .venv/installed
 	$(BIN)/batchstudio $(ARGS)
 
 test: .venv/installed-dev system-packages
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 quick: .venv/installed-dev
 	$(BIN)/pytest -m "not slow" $(ARGS)

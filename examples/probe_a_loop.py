@@ -28,7 +28,7 @@ XML = """
       <geom type="capsule" fromto="0 0 0 0 0 .6" size=".04" mass="1" rgba="1 .5 .1 1"/>
     </body>
   </worldbody>
-  <actuator><motor joint="lean" ctrlrange="-2 2"/></actuator>
+  <actuator><motor joint="lean" gear="2" ctrlrange="-1 1"/></actuator>
 </mujoco>
 """
 ENVS, STEPS = 256, 200
@@ -50,7 +50,7 @@ def reset(key: jax.Array) -> Any:
 @functools.partial(jax.jit, donate_argnums=0)
 def improve(tape: Any, best: jax.Array, key: jax.Array) -> tuple[Any, jax.Array, jax.Array]:
     reset_key, gain_key = jax.random.split(key)
-    gains = best + jax.random.normal(gain_key, (ENVS, 2))
+    gains = best + 2 * jax.random.normal(gain_key, (ENVS, 2))
 
     def step(carry: Any, index: jax.Array) -> tuple[Any, jax.Array]:
         tape, data = carry

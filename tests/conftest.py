@@ -24,6 +24,15 @@ hypothesis.settings.register_profile("ours", derandomize=True, deadline=None, da
 hypothesis.settings.load_profile("ours")
 
 
+# So that neither core is left with one of these at the end.
+_LONGEST = ("end_to_end", "examples", "exactness", "backends", "brax", "sharding", "keys_on_screen")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.path.stem.endswith(_LONGEST))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import jax

@@ -11,6 +11,7 @@ import pytest
 import batchstudio as bs
 from batchstudio.overlays import registry
 from batchstudio.viewer import hosts, native
+from tests.support import trainers
 from tests.support.running import ROOT
 
 pytestmark = pytest.mark.slow
@@ -48,6 +49,7 @@ def run(example, monkeypatch, *words):
 
 def test_training_writes_checkpoints_that_run(tmp_path, monkeypatch):
     made, probe = [], bs.Probe
+    monkeypatch.setattr("mujoco_playground.registry.load", lambda *_, **__: trainers.pole())
     monkeypatch.setattr(
         bs, "Probe", lambda *given: made.append(probe(*given)) or made[0], raising=False
     )
@@ -56,7 +58,7 @@ def test_training_writes_checkpoints_that_run(tmp_path, monkeypatch):
     trained = bs.open("ppo")
     assert (trained.num_envs, trained.dt, trained.steps) == (128, 0.04, range(32))
     made[0].close()
-    sim = bs.Simulation("CartpoleBalance", num_envs=2, policy=tmp_path)
+    sim = bs.Simulation(trainers.pole(), num_envs=2, policy=tmp_path)
     sim.step(3)
     assert len(list(tmp_path.iterdir())) == 2
     assert len(set(sim.history.read("action", steps=[1, 2, 3]).ravel())) == 6

@@ -139,7 +139,9 @@ def _trainer(source: Any, path: pathlib.Path) -> pathlib.Path | None:
     running = address.running()
     if source not in running and not (path.exists() or path.suffix == ".zarr" or os.sep in source):
         offer = f"{errors.suggestion(source, running)} Running now: {', '.join(running) or 'none'}."
-        raise errors.Error(f"There is no recording, and no trainer, named {source!r}.{offer}")
+        raise errors.Error(
+            f"The recording {source} does not exist, and no trainer has that name.{offer}"
+        )
     return running.get(source)
 
 

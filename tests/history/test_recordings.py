@@ -203,7 +203,7 @@ def huge_chunks(path):
         (lambda a: shutil.rmtree(a / "model"), "replay a", "--model"),
         (None, f"replay a --model {TEST_DATA / 'pendula.xml'}", "does not fit"),
         (None, "render a --out b.png --steps 150:201", "holds steps 0 to 199"),
-        (None, "render a --out b.png --steps 9:3", "nothing to render"),
+        (None, "render a --out b.png --steps 9:3", "no step is asked for"),
         (None, "render a --out b.png --envs 2", "holds envs 0 to 1"),
         (None, "render a --out b.png --camera side", "Unknown camera 'side'"),
         (None, "render a --out b.jpg", "Choose from: .png"),

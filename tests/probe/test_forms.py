@@ -235,7 +235,7 @@ def test_bad_options_are_refused(probe):
         probe(incidents="x", when="reward < low")
     with pytest.raises(bs.Error, match="Inside jit, use init and write"):
         jax.jit(probe().record)(GOOD)
-    with pytest.raises(bs.Error, match=r"no trainer, named 'p22'. Did you mean 'p2'"):
+    with pytest.raises(bs.Error, match=r"no trainer has that name. Did you mean 'p2'"):
         bs.open("p22")
     with pytest.raises(bs.Error, match="is busy"):
         bs.open("p2", timeout=0.1)

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
-from batchstudio.rl import physics, tasks
+from batchstudio.history import model_files
+from batchstudio.rl import tasks
 from tests.support.tasks import SLIDER
 
 MOTOR = SLIDER.replace("<joint", '<joint name="j"').replace(
@@ -68,7 +69,7 @@ def test_every_kind_of_model_file_loads(tmp_path, suffix):
     spec.encode(str(tmp_path / "m.mjz"))
     if suffix in (".mjb", ".mjz"):
         (tmp_path / "shape.obj").unlink()
-    model = physics.load_model(tmp_path / f"m{suffix}")
+    model = model_files.load(tmp_path / f"m{suffix}")
     assert (model.nv, model.nmeshvert) == (1, 4)
 
 

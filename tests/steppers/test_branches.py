@@ -5,7 +5,7 @@ import pytest
 
 import batchstudio as bs
 from batchstudio.history import state
-from tests.support.tasks import Counter, bare_arm
+from tests.support.tasks import Counter
 from tests.support.trainers import heavier
 
 
@@ -145,10 +145,11 @@ def test_a_recording_runs_no_code_that_it_names(counter, tmp_path):
     assert twin.history.frame(0).channels["qpos"] == 6
 
 
-def test_a_bare_model_takes_another_timestep():
-    sim = bs.Simulation(bare_arm(), num_envs=2, keyframe="0")
+def test_a_bare_model_takes_another_timestep(arm):
+    sim = arm
+    sim._batch.amend(np.array([1]), {"qpos": [[0.5, 0.25]]})
     sim.step(30)
-    twin = bs.branch(sim, 1, 10, options={"timestep": 0.005, "integrator": "RK4"})
+    twin = bs.branch(sim, 1, 10, options={"timestep": 0.005, "integrator": "implicitfast"})
     twin.step(40)
     assert twin.history.dt == 0.005
     assert 0 < np.abs(twin.history.frame(0).data.qpos - sim.history.frame(1).data.qpos).max() < 0.05

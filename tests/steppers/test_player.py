@@ -26,6 +26,9 @@ class Rig:
         self.busy_until = end = max(self.busy_until, self.now) + count * self.cost
         return types.SimpleNamespace(is_ready=lambda: self.now >= end)
 
+    def refresh(self):
+        pass
+
     def rewind(self, step):
         self.steps = range(self.steps.start, step + 1)
 

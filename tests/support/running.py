@@ -113,7 +113,8 @@ class Browser:
         self._page = page
 
     def look(self):
-        return np.asarray(Image.open(io.BytesIO(self._page.screenshot())).convert("RGB"), int)
+        shot = Image.open(io.BytesIO(self._page.screenshot())).convert("RGB")
+        return np.asarray(shot.resize((1280, 800), Image.Resampling.NEAREST), int)
 
     def move(self, x, y):
         self._page.mouse.move(float(x), float(y))
@@ -143,7 +144,8 @@ def browser(port):
     ]
     with sync_playwright() as playwright:
         chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        page = chromium.new_page(viewport={"width": 1280, "height": 800})
+        # Half the pixels each way, since they are all drawn in software.
+        page = chromium.new_page(viewport={"width": 1280, "height": 800}, device_scale_factor=0.5)
         page.set_default_timeout(120_000)
         page.goto(f"http://localhost:{port}/")
         yield Browser(page)

@@ -20,7 +20,7 @@ LIFTS = """
     <geom type="plane" size="0 0 1" rgba=".3 .3 .3 1" contype="0" conaffinity="0"/>
     <geom type="box" size=".8 .8 .01" rgba=".4 .4 .4 1" contype="0" conaffinity="0"/>
     <body pos="0 0 .2">
-      <joint type="slide" axis="0 0 1" springref=".45" stiffness="3" damping="3"/>
+      <joint type="slide" axis="0 0 1" springref=".45" stiffness="3" damping="1.1"/>
       <geom size=".15" mass=".1" rgba="1 .4 0 1"/>
     </body>
   </worldbody>

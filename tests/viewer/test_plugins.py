@@ -179,7 +179,7 @@ def test_an_exception_is_shown_once_and_costs_nothing(show, counter, caplog, min
         *(f"KeyError: '{where}'" for where in ("at the start", "in a step", "in a window")),
         "ZeroDivisionError: division by zero",
     ]
-    assert "failed. See the console." in window.notice
+    assert f"failed. See the {'terminal' if minimal else 'console'}." in window.notice
     assert counter.history.read("qpos", 0, range(3)).ravel().tolist() == [0, 1, 2]
     assert minimal or any("in a step" in line for line in ux.get_console_lines())
 
