@@ -23,7 +23,7 @@ XML = """
   <worldbody>
     <light pos="0 -2 3"/>
     <geom type="plane" size="0 0 1" rgba=".3 .35 .4 1"/>
-    <body pos="0 0 1">
+    <body pos="0 0 .65">
       <joint name="lean" axis="0 1 0" damping="0.02"/>
       <geom type="capsule" fromto="0 0 0 0 0 .6" size=".04" mass="1" rgba="1 .5 .1 1"/>
     </body>

@@ -194,11 +194,15 @@ def test_gravity_reaches_the_whole_batch_and_starts_the_history_anew(show, backe
 def test_a_bare_models_timestep_and_integrator_can_change(show):
     sim = bs.Simulation(bare_arm(), num_envs=2, reset_noise=2)
     window = paused_at_the_newest(show, sim)
-    set_option(window, timestep=0.02, integrator=mujoco.mjtIntegrator.mjINT_RK4)
+    set_option(window, timestep=0.02, integrator=mujoco.mjtIntegrator.mjINT_IMPLICITFAST)
     frame = sim.history.frame(1)
     mujoco.mj_step(window.viewer.model, frame.data, 10)
     sim.step(10)
     assert sim.history.dt == 0.02
+    assert (
+        int(sim._batch.task.randomised.base.opt.integrator)
+        == mujoco.mjtIntegrator.mjINT_IMPLICITFAST
+    )
     np.testing.assert_allclose(sim.history.frame(1).data.qpos, frame.data.qpos, atol=1e-5)
 
 

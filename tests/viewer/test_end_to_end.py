@@ -26,7 +26,8 @@ LIFTS = """
   </worldbody>
 </mujoco>
 """
-VIEWPORT = np.s_[30:640, 260:1010]
+# Below Studio's gizmo.
+VIEWPORT = np.s_[130:640, 260:1010]
 RIGHT = np.s_[50:640, 1040:1280]
 TIMELINE = np.s_[650:765, 250:1280]
 
