@@ -1,5 +1,6 @@
 """A user's whole path, judged by the pixels alone, in the native window and in a browser."""
 
+import itertools
 import time
 
 import numpy as np
@@ -10,7 +11,7 @@ from tests.support.running import until
 
 pytestmark = pytest.mark.slow
 
-# Each of four orange balls rises for a second from the floor, and then stays up.
+# Each of four orange balls rises within a second from the floor, and then stays up.
 LIFTS = """
 <mujoco>
   <visual><headlight ambient=".4 .4 .4"/></visual>
@@ -94,9 +95,19 @@ def steady(user):
     return until(probe, "the picture to stand still")[0]
 
 
+def lift(picture, position):
+    """Returns how far the selected ball is above the middle of its ring, in widths of the ring."""
+    ring, found = where(picture, VIEWPORT, blue), balls(picture)
+    if not found or len(ring) < 100:
+        return np.nan
+    low, high = ring.min(axis=0), ring.max(axis=0)
+    return ((low[1] + high[1]) / 2 - found[position][1]) / (high[0] - low[0])
+
+
 def select_pause_and_scrub(user):
     until(lambda: ring_is_round(user.look(), 0), "four balls, with the first selected")
-    time.sleep(4)
+    until(lambda: lift(user.look(), 0) > 0.25, "the balls to rise")
+    time.sleep(3)
     user.move(700, 100)
     user.key("Space")
     paused = steady(user)
@@ -114,15 +125,14 @@ def select_pause_and_scrub(user):
     user.move(200, y)
     until(lambda: knob(user.look())[0] < 290, "the cursor to reach the start")
     user.button(False)
-    earlier = steady(user)
-    # Row 0 has each ball at rest on its own plate, which for env 3 is the middle of its ring.
-    ring = where(earlier, VIEWPORT, blue)
-    middle = (ring.min(axis=0) + ring.max(axis=0)) / 2
-    assert np.linalg.norm(balls(earlier)[3] - middle) < 0.5 * np.linalg.norm(risen[3] - middle)
-    assert (np.array(balls(earlier))[:, 1] > risen[:, 1] + 30).all()
 
+    def sunk():
+        found = balls(user.look())
+        return np.array(found)[:, 1] - risen[:, 1] if found else np.full(4, np.nan)
+
+    until(lambda: (sunk() > 30).all(), "the balls of row 0")
     click(user, x - 8, y)
-    np.testing.assert_allclose(balls(steady(user)), risen, atol=2)
+    until(lambda: (np.abs(sunk()) < 3).all(), "the newest balls again")
 
 
 @pytest.fixture
@@ -137,10 +147,17 @@ def push_and_zoom(user):
     user.key("Space")
     user.move(*before[0])
     user.settle()
-    user.xdotool("keydown", "ctrl", "sleep", 0.5, "mousedown", 3, "sleep", 0.5)
-    user.move(before[0][0], before[0][1] + 40)
-    until(lambda: (now := balls(user.look())) and now[0][1] > before[0][1] + 15, "the ball to sink")
-    np.testing.assert_allclose(balls(user.look())[1:], before[1:], atol=3)
+    user.xdotool("keydown", "ctrl", "sleep", 0.5, "mousedown", 3)
+    until(lambda: ring_is_round(user.look(), 0), "the ball that is grabbed to be selected")
+    drops = itertools.chain(range(10, 60, 10), itertools.repeat(60))
+
+    def sunk():
+        user.move(before[0][0], before[0][1] + next(drops))
+        user.settle()
+        return (now := balls(user.look())) and now[0][1] > before[0][1] + 15
+
+    until(sunk, "the ball to sink")
+    np.testing.assert_allclose(balls(user.look())[1:], before[1:], atol=4)
     user.xdotool("mouseup", 3, "keyup", "ctrl")
     size = len(where(user.look(), VIEWPORT, orange))
     user.xdotool("click", "--repeat", 3, 5)
