@@ -45,7 +45,7 @@ class Frame:
 
         The first frame that is asked compiles that pass. A state that has diverged has none.
         """
-        if self.channels["health"] & state.DIVERGED:
+        if int(self.channels["health"]) & state.DIVERGED:
             return Contacts.none(self._origin.backend)
         return self._origin.contacts(self.env, self.channels)
 

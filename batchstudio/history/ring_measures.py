@@ -46,8 +46,10 @@ def values(layout: Layout, blocks: Blocks, coded: jax.Array, column: Column) -> 
         def grow(index: jax.Array, norm: jax.Array) -> jax.Array:
             return jnp.hypot(norm, column(block, index).astype(real))
 
-        found = jax.lax.fori_loop(start + 1, start + count, grow, column(block, start).astype(real))
-        return jnp.where(absolute, jnp.abs(found), found)
+        found = column(block, start).astype(real)
+        return jax.lax.fori_loop(
+            start + 1, start + count, grow, jnp.where(absolute, jnp.abs(found), found)
+        )
 
     def derived(measure: Measure) -> jax.Array:
         def read(name: str) -> jax.Array:
@@ -70,13 +72,25 @@ def rank(layout: Layout, blocks: Blocks, asked: jax.Array, slots: jax.Array) -> 
     """
     count, reduce, highest = asked[4:7]
     found = values(layout, blocks, asked, _in_slots(slots))
-    counts = (jnp.arange(len(slots)) < count)[:, None]
-    bad = counts & ~jnp.isfinite(found)
-    finite, summed = ~bad.any(axis=0), (reduce == 2) | (reduce == 3)
-    lowest = jnp.where(counts, jnp.where(reduce == 0, found, -found), jnp.inf).argmin(axis=0)
-    at = jnp.where(finite, jnp.where(reduce < 2, lowest, count - 1), bad.argmax(axis=0))
-    total = jnp.where(counts, found, 0).sum(axis=0) / jnp.where(reduce == 2, count, 1)
-    value = jnp.where(finite & summed, total, jnp.take_along_axis(found, at[None], axis=0)[0])
+    rows = jnp.arange(len(slots), dtype=jnp.int32)[:, None]
+
+    def first(where: jax.Array) -> jax.Array:
+        """Not `argmax`, which is several times slower on a CPU."""
+        return jnp.where(where & (rows < count), rows, count).min(axis=0)
+
+    def extreme() -> tuple[jax.Array, jax.Array]:
+        signed = jnp.where(reduce == 0, found, -found)
+        return first(signed == jnp.where(rows < count, signed, jnp.inf).min(axis=0)), found[0]
+
+    def total() -> tuple[jax.Array, jax.Array]:
+        summed = jnp.where(rows < count, found, 0).sum(axis=0) / jnp.where(reduce == 2, count, 1)
+        return jnp.full(len(summed), count - 1), summed
+
+    bad, (at, summed) = first(~jnp.isfinite(found)), jax.lax.cond(reduce < 2, extreme, total)
+    finite = bad == count
+    at = jnp.where(finite, at, bad)
+    there = jnp.take_along_axis(found, at[None], axis=0)[0]
+    value = jnp.where(finite & ((reduce == 2) | (reduce == 3)), summed, there)
     key = jnp.where(finite, jnp.nan_to_num(jnp.where(highest, -value, value)), -jnp.inf)
     order = jnp.argsort(key, stable=True)
     return order.astype(jnp.int32), at[order].astype(jnp.int32), value[order], finite[order]

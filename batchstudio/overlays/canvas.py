@@ -91,8 +91,9 @@ class Canvas:
             self._looks[field] = getattr(self._model, field).copy()
         return self._looks[field]
 
-    def _add(self, kind: int, start: Any, end: Any, radius: Any, rgba: Any, **more: Any) -> None:
-        leading = np.broadcast_shapes(np.shape(start), np.shape(end))
+    def _add(self, kind: Any, start: Any, end: Any, radius: Any, rgba: Any, **more: Any) -> None:
+        if (leading := np.shape(start)) != np.shape(end):
+            leading = np.broadcast_shapes(leading, np.shape(end))
         if leading[-1:] != (3,) or np.shape(rgba)[-1:] != (4,):
             raise errors.Error(
                 f"A point has 3 numbers and a colour 4, not shapes {leading} and {np.shape(rgba)}."
@@ -107,6 +108,8 @@ class Canvas:
 
 def table_of(canvas: Canvas) -> np.ndarray:
     """Returns all of a canvas's shapes as one structured array, for a host."""
+    if len(canvas._blocks) == 1:
+        return canvas._blocks[0]
     # As bytes, since joining structured arrays spends most of its time comparing their types.
     joined = np.concatenate([np.zeros(0, np.uint8), *(b.view(np.uint8) for b in canvas._blocks)])
     return joined.view(_SHAPE)

@@ -1,14 +1,16 @@
 """The `command` overlay: the velocity that was asked for, beside the one that was achieved."""
 
+import itertools
 import math
 
 import mujoco
 import numpy as np
-from numpy.typing import ArrayLike
 
 from batchstudio.history.frame import Frame
 from batchstudio.overlays import subject
-from batchstudio.overlays.canvas import Canvas
+from batchstudio.overlays.canvas import ARROW, SPHERE, TUBE, Canvas
+
+Row = tuple[float, ...]
 
 SHAPES = ((2,), (3,))
 COMMANDED = (0.1, 0.85, 0.2, 1.0)
@@ -22,37 +24,42 @@ _ARC_SEGMENT = math.radians(12)
 def draw(frame: Frame, canvas: Canvas) -> None:
     """Draws a `command` channel of (vx, vy, yaw rate) or (vx, vy), in the torso's heading."""
     command = frame.channels.get("command", np.zeros(0))
-    if command.shape not in SHAPES or not np.isfinite(command).all():
+    if command.shape not in SHAPES or not math.isfinite(sum(command.tolist())):
         return
     model, data = frame.model, frame.data
     torso = subject.torso(model)
     heading = math.atan2(data.xmat[torso, 3], data.xmat[torso, 0])
     cos, sin = math.cos(heading), math.sin(heading)
     vx, vy, *yaw_rate = command.tolist()
-    asked = [cos * vx - sin * vy, sin * vx + cos * vy, 0.0]
+    asked = cos * vx - sin * vy, sin * vx + cos * vy
 
     twist = np.zeros(6)
     mujoco.mj_objectVelocity(model, data, mujoco.mjtObj.mjOBJ_XBODY, torso, twist, 0)
     size = model.stat.meansize
-    crown = subject.crown(model, data)
-    for lift, velocity, turn, rgba in (
+    (x, y, top), (*_, turning, across, along, _) = (
+        subject.crown(model, data).tolist(),
+        twist.tolist(),
+    )
+    # Plain numbers and one call of the canvas, since this is drawn for every env in every frame.
+    rows: list[Row] = []
+    for lift, (dx, dy), turn, rgba in (
         (1.25, asked, sum(yaw_rate), COMMANDED),
-        (0.85, [twist[3], twist[4], 0.0], twist[2] if yaw_rate else 0.0, ACHIEVED),
+        (0.85, (across, along), turning if yaw_rate else 0.0, ACHIEVED),
     ):
-        origin = crown + np.array([0.0, 0.0, lift * size])
-        canvas.arrow(origin, origin + _SECONDS * np.array(velocity), 0.11 * size, rgba)
-        _arc(canvas, origin, heading, _SECONDS * turn, size, rgba)
+        z = top + lift * size
+        rows.append((ARROW, x, y, z, x + _SECONDS * dx, y + _SECONDS * dy, z, 0.11 * size, *rgba))
+        rows += _arc((x, y, z), heading, _SECONDS * turn, size, rgba)
+    table = np.array(rows)
+    canvas._add(table[:, 0], table[:, 1:4], table[:, 4:7], table[:, 7], table[:, 8:])
 
 
-def _arc(
-    canvas: Canvas, centre: np.ndarray, heading: float, turn: float, size: float, rgba: ArrayLike
-) -> None:
-    """Draws a level arc from straight ahead through `turn` radians, with a bead on its end."""
+def _arc(centre: Row, heading: float, turn: float, size: float, rgba: Row) -> list[Row]:
+    """Returns a level arc from straight ahead through `turn` radians, with a bead on its end."""
     if abs(turn) < 0.02:
-        return
-    turn = min(max(turn, -math.pi), math.pi)
+        return []
+    (x, y, z), turn, reach = centre, min(max(turn, -math.pi), math.pi), 2.2 * size
     count = math.ceil(abs(turn) / _ARC_SEGMENT)
     angles = [heading + turn * index / count for index in range(count + 1)]
-    points = centre + 2.2 * size * np.array([[math.cos(a), math.sin(a), 0.0] for a in angles])
-    canvas.path(points, 0.06 * size, rgba)
-    canvas.sphere(points[-1], 0.13 * size, rgba)
+    points = [(x + reach * math.cos(angle), y + reach * math.sin(angle), z) for angle in angles]
+    tubes = [(TUBE, *start, *end, 0.06 * size, *rgba) for start, end in itertools.pairwise(points)]
+    return [*tubes, (SPHERE, *points[-1], *points[-1], 0.13 * size, *rgba)]

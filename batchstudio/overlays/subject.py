@@ -18,7 +18,11 @@ def torso(model: Any) -> int:
 
 def crown(model: Any, data: Any) -> np.ndarray:
     """Returns the point over the torso that is level with the centre of the robot's top geom."""
-    body = torso(model)
-    own = model.body_treeid[model.geom_bodyid] == model.body_treeid[body]
-    x, y, z = data.xpos[body]
-    return np.array([x, y, data.geom_xpos[own, 2].max(initial=z)])
+    place = data.xpos[torso(model)].copy()
+    place[2] = max([place[2], *data.geom_xpos[_geoms(model), 2].tolist()])
+    return place
+
+
+@anatomy.per_model
+def _geoms(model: Any) -> np.ndarray:
+    return np.flatnonzero(model.body_treeid[model.geom_bodyid] == model.body_treeid[torso(model)])

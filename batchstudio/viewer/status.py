@@ -56,6 +56,8 @@ def _trainer(store: clips.ClipStore) -> str:
 
 def condition(row: Mapping[str, np.ndarray]) -> tuple[str, widgets.Colour | None]:
     """Returns a word or two on a row that stands out, with their colour, or else nothing."""
+    if not row["health"] and not row["done"]:
+        return "", None
     if row["health"] & int(Health.NOT_FINITE):
         return "NaN", widgets.DANGER
     if row["health"] & int(Health.BEYOND_LIMIT):

@@ -103,7 +103,9 @@ class Viewport:
         controls, em, paint = self._controls, ui.em, ui.scene_painter()
         stands = np.array([self._stand(env) + offset for env, offset in offsets.items()])
         pixels = self._camera.project(stands, screen) + np.array([0.0, 0.3 * em])
-        for env, (x, y), stray in zip(offsets, pixels, screen.strays(pixels), strict=True):
+        for env, (x, y), stray in zip(
+            offsets, pixels.tolist(), screen.strays(pixels).tolist(), strict=True
+        ):
             if stray > 1:
                 continue
             note, colour = status.condition(controls.report.cells[env].channels)

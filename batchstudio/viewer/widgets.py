@@ -99,6 +99,10 @@ class Widgets:
 
     def __init__(self, imgui: Any) -> None:
         self.imgui = imgui
+        self._text_colour = imgui.Col.Text
+        self._resting = int(imgui.HoveredFlags.DelayNormal) | int(
+            imgui.HoveredFlags.AllowWhenDisabled
+        )
         self._wrapped = functools.lru_cache(512)(self._wrap)
 
     @property
@@ -114,8 +118,12 @@ class Widgets:
         return self.imgui.CalcTextSize(text).x
 
     def text(self, text: str, colour: Colour | None = None, *, wrap: bool = False) -> None:
-        self.imgui.PushStyleColor(self.imgui.Col.Text, _packed(colour or self.ink))
-        self.imgui.TextUnformatted(self._wrapped(text, round(self.room), self.em) if wrap else text)
+        text = self._wrapped(text, round(self.room), self.em) if wrap else text
+        if colour is None:
+            self.imgui.TextUnformatted(text)
+            return
+        self.imgui.PushStyleColor(self._text_colour, _packed(colour))
+        self.imgui.TextUnformatted(text)
         self.imgui.PopStyleColor()
 
     def _wrap(self, text: str, room: int, em: float) -> str:
@@ -274,10 +282,7 @@ class Widgets:
 
     def tip(self, text: str) -> None:
         """Explains the last widget while the mouse rests on it."""
-        flags = int(self.imgui.HoveredFlags.DelayNormal) | int(
-            self.imgui.HoveredFlags.AllowWhenDisabled
-        )
-        if text and self.imgui.IsItemHovered(flags):
+        if text and self.imgui.IsItemHovered(self._resting):
             self.popup(text)
 
     @contextlib.contextmanager

@@ -80,7 +80,7 @@ class PlotsPanel:
         self._groups = {key: names[:_MOST_SERIES] for key, names in groups.items() if names}
         first = ["reward"] * ("reward" in scalars) + list(self._groups)[:1] + ["qvel"]
         self.plots = [Plot(Picker(store, name, list(self._groups))) for name in first]
-        self.errand: Errand[dict[Plot, Curves]] = Errand(rest=0.1)
+        self.errand: Errand[dict[Plot, Curves]] = Errand(rest=0.15)
 
     def add(self, channel: str, component: int | None = None) -> Plot:
         self.plots.append(Plot(Picker(self._controls.store, channel, list(self._groups))))
