@@ -26,7 +26,7 @@ from batchstudio.rl.probe.probe import Probe
 
 # The steps in an epoch, which is to last a second or two on a CPU.
 _TASKS = {"CheetahRun": 20, "CartpoleBalance": 200}
-_EPOCHS, _SHOWN = 12, 16
+_EPOCHS, _SHOWN = 8, 16
 
 
 def measure(subject: Subject) -> list[Figure]:
@@ -71,6 +71,10 @@ def _rates(task: str, envs: int, steps: int) -> list[tuple[float, float]]:
         for epoch in range(2 * _EPOCHS + 2):
             viewer.stdin.write(b"%d" % (epoch % 2))
             pairs.append([next(training) for training in trainings])
+            print(
+                f"{task}, epoch {epoch}: {pairs[-1][0]:,.0f} and {pairs[-1][1]:,.0f}",
+                file=sys.stderr,
+            )
         for training in trainings:
             next(training, None)
     medians = []
