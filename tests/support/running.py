@@ -80,8 +80,23 @@ def virtual_display():
             server.terminate()
 
 
+def insist(user, act, probe, what):
+    """Acts again, more slowly, until it has worked: a window loses a click that fits in one frame."""
+    for _ in range(4):
+        act()
+        deadline = time.monotonic() + 6 * user.patience
+        while time.monotonic() < deadline:
+            if probe():
+                return
+            time.sleep(0.2)
+        user.patience *= 2
+    until(probe, what, 30)
+
+
 class Desktop:
     """A user at an X display."""
+
+    patience = 1
 
     def __init__(self, display):
         self._display = display
@@ -103,11 +118,13 @@ class Desktop:
         self.xdotool("key", {"Space": "space", "Enter": "Return"}.get(name, name))
 
     def settle(self):
-        time.sleep(0.8)
+        time.sleep(0.8 * self.patience)
 
 
 class Browser:
     """A user at a page."""
+
+    patience = 1
 
     def __init__(self, page):
         self._page = page
@@ -127,7 +144,7 @@ class Browser:
 
     def settle(self):
         """Waits out a round trip. Before it, a drag on a panel would turn the camera."""
-        for _ in range(4):
+        for _ in range(4 * self.patience):
             self._page.evaluate("new Promise(requestAnimationFrame)")
             time.sleep(0.1)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support import running
-from tests.support.running import until
+from tests.support.running import insist, until
 
 pytestmark = pytest.mark.slow
 
@@ -113,26 +113,31 @@ def select_pause_and_scrub(user):
     paused = steady(user)
     risen = np.array(balls(paused))
 
-    click(user, *risen[3])
-    until(lambda: ring_is_round(user.look(), 3), "the clicked env to be selected")
+    insist(user, lambda: click(user, *risen[3]), lambda: ring_is_round(user.look(), 3), "the click")
 
     x, y = knob(paused)
     assert x > 990
-    user.move(x - 10, y)
-    user.settle()
-    user.button(True)
-    user.settle()
-    user.move(200, y)
-    until(lambda: knob(user.look())[0] < 290, "the cursor to reach the start")
-    user.button(False)
+
+    def drag():
+        for action in (
+            lambda: user.move(x - 10, y),
+            lambda: user.button(True),
+            lambda: user.move(200, y),
+        ):
+            action()
+            user.settle()
+        user.button(False)
+
+    insist(user, drag, lambda: knob(user.look())[0] < 290, "the cursor to reach the start")
 
     def sunk():
         found = balls(user.look())
         return np.array(found)[:, 1] - risen[:, 1] if found else np.full(4, np.nan)
 
     until(lambda: (sunk() > 30).all(), "the balls of row 0")
-    click(user, x - 8, y)
-    until(lambda: (np.abs(sunk()) < 3).all(), "the newest balls again")
+    insist(
+        user, lambda: click(user, x - 8, y), lambda: (np.abs(sunk()) < 3).all(), "the newest balls"
+    )
 
 
 @pytest.fixture
@@ -172,16 +177,22 @@ def test_in_a_window(tmp_path, options, viewer, layout):
     ):
         user = running.Desktop(display)
         select_pause_and_scrub(user)
-        click(user, 122, 66)
-        user.key("1")
-        user.key("Enter")
-        until(lambda: ring_is_round(user.look(), 1), "the typed env to be selected")
+        insist(
+            user,
+            lambda: (click(user, 122, 66), user.key("1"), user.settle(), user.key("Enter")),
+            lambda: ring_is_round(user.look(), 1),
+            "the typed env to be selected",
+        )
         push_and_zoom(user)
         panel = user.look()[RIGHT]
         user.key("F1")
         until(lambda: (np.abs(user.look()[RIGHT] - panel) > 40).mean() > 0.03, "the help")
-        click(user, 16, 12)
-        click(user, 24, 40)
+        insist(
+            user,
+            lambda: (click(user, 700, 12), click(user, 16, 12), click(user, 24, 40)),
+            lambda: command.process.poll() is not None,
+            "File, Quit",
+        )
         assert command.process.wait(60) == 0
         assert "Traceback" not in command.output
     assert "batchstudio.help" in next(tmp_path.rglob(layout)).read_text()
