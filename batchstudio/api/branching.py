@@ -73,6 +73,8 @@ def branch(
     )
     errors.not_negative("history", history)
     past = source._onward(env, step, _MOST_STEPS)
+    if past.episode()["health"][0] & state.DIVERGED:
+        raise errors.Error(f"Env {env} has diverged by then. Branch from an earlier step.")
     nominal = past.origin.models.nominal
     model = model_files.remember(copy.copy(nominal), model_files.source_of(nominal))
     model.opt = model_options.with_values(nominal.opt, options or {})

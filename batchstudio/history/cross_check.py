@@ -121,7 +121,10 @@ def _verdict(
     if parted is None:
         return "C MuJoCo does the same. What happens is the model's doing, not the engine's."
     if at_once is not None and at_once <= parted:
-        return f"They part within one step, at step {at_once}. Look at the engine."
+        return (
+            f"They part within one step, at step {at_once}. Look at the engine, unless the rows "
+            "lack qvel or an input, or have the wrong dt."
+        )
     return (
         f"They part at step {parted}, though no single step up to there differs much. "
         "The motion is sensitive to small differences."

@@ -195,6 +195,7 @@ GOOD = {"qpos": np.zeros((3, 1), np.float32)}
         ({"qpos": np.zeros(1)}, {}, "not batched"),
         ({"qpos": np.zeros((3, 2))}, {}, r"\(3, 2\), but this model calls for \(3, 1\)"),
         ({"qvel": np.zeros((3, 1))}, {}, "no qpos"),
+        (GOOD | {"qvell": np.zeros((3, 1))}, {}, "Did you mean 'qvel'"),
         ([1, 2], {}, "not list"),
         (GOOD | {"qvel": np.zeros((4, 1))}, {}, "qvel is not batched"),
         (GOOD, {"reward": 1.0}, "reward is not batched"),

@@ -110,10 +110,17 @@ def select_pause_and_scrub(user):
     time.sleep(3)
     user.move(700, 100)
     user.key("Space")
+    steady(user)
+
+    # Each try looks again, since a slow window may still have been settling its layout.
+    insist(
+        user,
+        lambda: click(user, *balls(steady(user))[3]),
+        lambda: ring_is_round(user.look(), 3),
+        "the click",
+    )
     paused = steady(user)
     risen = np.array(balls(paused))
-
-    insist(user, lambda: click(user, *risen[3]), lambda: ring_is_round(user.look(), 3), "the click")
 
     x, y = knob(paused)
     assert x > 990

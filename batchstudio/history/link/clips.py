@@ -22,13 +22,14 @@ from batchstudio.history.store import Request, Store, at_hand
 
 LIVE, HOLD, PAUSE, GONE = "live", "hold", "pause", "gone"
 
+_HEALTH = measures.Measure("health")
 _FIRST_ENVS, _MOST_ENVS, _MOST_HITS = 9, 128, 6
 _LEAST_SECONDS, _IDLE_SECONDS, _QUESTION_SECONDS = 0.5, 0.2, 12.0
 
 
 @dataclasses.dataclass(frozen=True)
 class _Clip:
-    """`rows` are by position, and `health` is every env's at the newest step."""
+    """`rows` are by position, and `health` is every env's worst within the steps."""
 
     steps: range
     rows: dict[int, np.ndarray]
@@ -220,8 +221,10 @@ class ClipStore(Store):
                 [*self._shown, *np.concatenate([[], *hits]).astype(int).tolist(), *kept]
             )
             rows = self._rows(list(envs), old, steps)
-            everyone = np.arange(len(self.env_ids))
-            health = remote.request(np.array(steps[-1:]), everyone, "health").result()[0]
+            # Over all the steps, since a trainer resets a sick env before anyone has looked.
+            worst = remote.rank(_HEALTH, np.asarray(steps), "max", len(self.env_ids), True).result()
+            health = np.zeros(len(self.env_ids), np.uint8)
+            health[worst["position"]] = worst["value"]
         finally:
             self._client.release()
         with self.lock:

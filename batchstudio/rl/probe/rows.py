@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import mujoco
 import numpy as np
 from mujoco import mjx
 
@@ -41,6 +42,11 @@ def given(model: Any, data: Any, channels: Mapping[str, Any]) -> dict[str, Any]:
         )
     get = data.get if isinstance(data, Mapping) else lambda name: getattr(data, name, None)
     found = {part: get(part) for part in state.PARTS}
+    if isinstance(data, Mapping):
+        # Another entry of an `MjData` is passed over, but a slip of the pen must not be.
+        for name in data.keys() - found.keys() - set(dir(mujoco.MjData)):
+            if near := errors.suggestion(name, state.PARTS):
+                raise errors.Error(f"The data's {name!r} is no part of the state.{near}")
     if backend(data) == "warp":
         inner: Any = getattr(data, "_impl", data)
         found["health"] = inner.overflow

@@ -55,7 +55,11 @@ class Breakpoints:
                 ui.same_line()
                 ui.label(breakpoints.describe(each))
         self._typed, entered = ui.field("condition", self._typed, 0, "reward < -1")
-        ui.tip("Type a condition, and press Enter. It may have abs(qpos[2]), and, or")
+        ui.tip(
+            ""
+            if self.complaint
+            else "Type a condition, and press Enter. It may have abs(qpos[2]), and, or"
+        )
         if entered and self._typed.strip() and self.add(self._typed):
             self._typed = ""
         if self.complaint:

@@ -100,7 +100,9 @@ class PlotsPanel:
         ui.same_line()
         ui.text("and the batch's 5 to 95%", widgets.MUTED)
         for index, plot in enumerate(list(self.plots)):
-            self._draw(ui, f"plot{index}", plot, (found or {}).get(plot))
+            self._draw(
+                ui, f"plot{index}", plot, None if self.errand.problem else (found or {}).get(plot)
+            )
         if self.errand.problem:
             ui.text(self.errand.problem, widgets.DANGER, wrap=True)
         if ui.button(f"{widgets.ADD} Add a plot", enabled=len(self.plots) < _MOST_PLOTS):
