@@ -25,7 +25,7 @@ class Mouse:
         self._imgui = imgui
         self._controls = controls
         self._pressed_at: np.ndarray | None = None
-        self._pulling = False
+        self._pulling = self._grabbing = False
 
     def before_studio(self, screen: Screen) -> None:
         imgui = self._imgui
@@ -36,6 +36,7 @@ class Mouse:
             self._pressed_at = None
             if io.KeyCtrl and not io.WantCaptureMouse:
                 self._grab(mouse, screen)
+                self._grabbing = True
             elif imgui.IsMouseClicked(left) and not io.WantCaptureMouse:
                 self._pressed_at = mouse
         if self._pressed_at is not None and imgui.IsMouseReleased(left):
@@ -48,6 +49,9 @@ class Mouse:
 
     def after_studio(self) -> None:
         perturb = self._viewer.perturb
+        if self._grabbing:
+            # In a slow window Studio would take the way to the body for a part of the drag.
+            perturb.active, self._grabbing = 0, False
         if perturb.active or self._pulling:
             self._pulling = bool(perturb.active)
             self._viewer.send_to_sim(PullSnapshot(copy.copy(perturb) if perturb.active else None))

@@ -183,6 +183,8 @@ def test_in_a_window(tmp_path, options, viewer, layout):
         running.Command(tmp_path, *options, f"--viewer={viewer}", DISPLAY=display) as command,
     ):
         user = running.Desktop(display)
+        # A move and a press within one of Studio's slow frames would turn its camera.
+        user.patience = 3 if viewer == "studio" else 1
         select_pause_and_scrub(user)
         insist(
             user,
