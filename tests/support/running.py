@@ -84,7 +84,7 @@ def insist(user, act, probe, what):
     """Acts again, more slowly, until it has worked: a window loses a click that fits in one frame."""
     for _ in range(4):
         act()
-        deadline = time.monotonic() + 6 * user.patience
+        deadline = time.monotonic() + user.reaction
         while time.monotonic() < deadline:
             if probe():
                 return
@@ -96,7 +96,7 @@ def insist(user, act, probe, what):
 class Desktop:
     """A user at an X display."""
 
-    patience = 1
+    patience, reaction = 1, 18
 
     def __init__(self, display):
         self._display = display
@@ -124,7 +124,7 @@ class Desktop:
 class Browser:
     """A user at a page."""
 
-    patience = 1
+    patience, reaction = 1, 90
 
     def __init__(self, page):
         self._page = page
