@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from batchstudio import overlays
     from batchstudio.api.branching import branch
     from batchstudio.api.rendering import render
-    from batchstudio.api.simulation import Simulation, apply_workarounds
+    from batchstudio.api.simulation import Simulation
     from batchstudio.api.sources import from_arrays, from_states, open
     from batchstudio.api.window import plugins, view
     from batchstudio.errors import Error
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from batchstudio.history.frame import Frame
     from batchstudio.history.history import Episode, History, Hit
     from batchstudio.rl.probe.probe import Probe
+    from batchstudio.rl.workarounds import apply_workarounds
     from batchstudio.steppers.launchers import Launcher
 
 __all__ = [
@@ -44,7 +45,8 @@ __all__ = [
 _HOMES = {
     "api.branching": ("branch",),
     "api.rendering": ("render",),
-    "api.simulation": ("Simulation", "apply_workarounds"),
+    "api.simulation": ("Simulation",),
+    "rl.workarounds": ("apply_workarounds",),
     "api.sources": ("from_arrays", "from_states", "open"),
     "api.window": ("plugins", "view"),
     "errors": ("Error",),

@@ -1,7 +1,6 @@
 """`Simulation`: turns names and options into a batch."""
 
 import dataclasses
-import importlib.util
 import os
 import pathlib
 import warnings
@@ -13,10 +12,10 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.history import History, Hit
-from batchstudio.rl import brax_faults, policies, tasks
+from batchstudio.rl import policies, tasks
 from batchstudio.rl.checkpoints import CheckpointPolicy
 from batchstudio.rl.model_task import ModelTask
-from batchstudio.steppers import backends, breakpoints, compiling, sharding, warp_faults
+from batchstudio.steppers import backends, breakpoints, compiling, sharding
 from batchstudio.steppers import launchers as launching
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.devices import idle_card
@@ -182,16 +181,6 @@ class Simulation:
     def __repr__(self) -> str:
         envs, step = self._history.num_envs, self._history.steps[-1]
         return f"<Simulation of {envs} {self._batch.task.name} envs at step {step}>"
-
-
-def apply_workarounds() -> None:
-    """Lets Brax train on today's JAX, and MJX step any sensor on Warp, in this process.
-
-    A `Simulation` needs no such call. It is for a training script of your own.
-    """
-    brax_faults.mend()
-    if importlib.util.find_spec("warp"):
-        warp_faults.mend()
 
 
 def _if_given(name: str, count: int | None) -> int | None:

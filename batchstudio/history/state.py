@@ -26,6 +26,9 @@ PARTS = (
 )
 """The parts of the integration state by their `MjData` names, in `mj_getState`'s order."""
 
+POSE = ("qpos", "mocap_pos", "mocap_quat")
+"""The parts that decide where every body is."""
+
 INPUTS = ("ctrl", "qfrc_applied", "xfrc_applied", "eq_active", "mocap_pos", "mocap_quat")
 """The parts that are set from outside. A row has those of the step that led to it."""
 

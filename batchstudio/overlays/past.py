@@ -21,7 +21,6 @@ TRAIL, GHOST = (0.1, 0.95, 0.85, 1.0), (0.6, 0.85, 1.0)
 _TRAIL_POINTS = 40
 _READ_AHEAD = 32
 _KEPT = 8192
-_POSE = ("qpos", "mocap_pos", "mocap_quat")
 _SHOWN_GROUPS = 3
 
 
@@ -115,7 +114,10 @@ def _recall(frame: Frame, steps: range) -> list[_Row]:
             position = np.searchsorted(store.env_ids, [frame.env])
             rows = store.request(np.array(missing), position).result()[:, 0]
             for step, row in zip(missing, rows, strict=True):
-                pose, sane = {p: row[p].copy() for p in _POSE}, not row["health"] & state.DIVERGED
+                pose, sane = (
+                    {p: row[p].copy() for p in state.POSE},
+                    not row["health"] & state.DIVERGED,
+                )
                 began = step - int(row["episode_step"])
                 kept[store.revision, frame.env, step] = _Row(pose, sane, began, [])
         found = [kept[key] for key in keys]
@@ -137,7 +139,7 @@ def _posed(frame: Frame, pose: Any) -> Any:
     nominal = frame._origin.models.nominal
     if getattr(_scratch, "model", None) is not nominal:
         _scratch.model, _scratch.data = nominal, mujoco.MjData(nominal)
-    for part in _POSE:
+    for part in state.POSE:
         getattr(_scratch.data, part)[:] = pose[part]
     mujoco.mj_kinematics(frame.model, _scratch.data)
     return _scratch.data

@@ -21,7 +21,6 @@ from batchstudio.viewer.watch import Watch
 
 _DEFAULT_SHOWN = 9
 _DRAW_SECONDS = 1 / 70
-_POSE = ("qpos", "mocap_pos", "mocap_quat")
 _STEP_EVENTS = messages.PreStepEvent, messages.StepEvent, messages.PostStepEvent
 
 
@@ -170,7 +169,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         # Heavy overlays get half of the thread's time at most, so that stepping keeps its pace.
         self._drawn = shown
         self._drawn_at = began + max(_DRAW_SECONDS, 2 * (time.monotonic() - began))
-        rows = [[pose.channels[part].ravel() for part in _POSE] for pose in shown.poses]
+        rows = [[pose.channels[part].ravel() for part in state.POSE] for pose in shown.poses]
         self._poses = np.array([np.concatenate(row) for row in rows], np.float64)
 
     def _dress(self, positions: list[int], painted: list[looks.Looks]) -> None:

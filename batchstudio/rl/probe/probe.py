@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import importlib.util
 import os
 import pathlib
 from collections.abc import Callable, Mapping
@@ -20,7 +19,7 @@ from batchstudio.history.history import History
 from batchstudio.history.models import Models
 from batchstudio.history.ring_store import RingStore
 from batchstudio.history.store import Origin
-from batchstudio.rl import brax_faults
+from batchstudio.rl import workarounds
 from batchstudio.rl.probe import brax, dialogue, rows, tape
 from batchstudio.rl.probe.compiled import CompiledSession
 from batchstudio.rl.probe.faults import Faults
@@ -29,7 +28,7 @@ from batchstudio.rl.probe.loop import LoopSession
 from batchstudio.rl.probe.server import Server
 from batchstudio.rl.probe.session import Session, held_steps
 from batchstudio.rl.probe.tape import Plan, Tape
-from batchstudio.steppers import memory, randomised, transition, warp_faults
+from batchstudio.steppers import memory, randomised, transition
 from batchstudio.steppers.env import Channels
 
 _ACCELERATOR_EVERY = 16
@@ -142,9 +141,7 @@ class Probe:
             wrap_env_fn: Such as Playground's `wrap_for_brax_training`.
             channels: `fn(state) -> {name: array}` for one env, recorded beside the rest.
         """
-        brax_faults.mend()
-        if importlib.util.find_spec("warp"):
-            warp_faults.mend()
+        workarounds.apply_workarounds()
         return brax.wrap(self, wrap_env_fn, channels)
 
     def history(self, tape: Tape | None = None) -> History:
