@@ -11,10 +11,9 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.api.simulation import Simulation
 from batchstudio.history import model_files, state
-from batchstudio.history.history import History
+from batchstudio.history.history import History, history_of
 from batchstudio.history.store import HostStore, Origin, Parent
 from batchstudio.rl import policies, tasks
-from batchstudio.rl.model_task import ModelTask
 from batchstudio.rl.replay_task import ReplayTask
 from batchstudio.steppers import backends, compiling, randomised
 from batchstudio.steppers import options as model_options
@@ -63,9 +62,7 @@ def branch(
         history: How many simulated seconds its ring holds.
         seed: For the noise.
     """
-    source = source.history if isinstance(source, Simulation) else source
-    if not isinstance(source, History):
-        raise errors.Error(f"Give a History or a Simulation, not {type(source).__name__}.")
+    source = history_of(source)
     spread = Spread(errors.whole_number("num_envs", num_envs, 1), alone=True)
     noise, seed = (
         errors.not_negative("noise", noise),
@@ -100,66 +97,56 @@ def _task(
 ) -> tuple[Task, str]:
     """Returns the task to run on with, and how that falls short of a rerun, if it does."""
     origin, note = past.origin, ""
-    maker, recipe = None if given is not None else origin.maker, origin.recipe
+    maker = origin.maker if given is None else None
     if backend is None and (given is None or isinstance(given, str)):
         backend = origin.backend if origin.backend in backends.ENGINES else "mjx"
-    # A recording may be anyone's, so it can only name what is ours.
-    named = str(recipe.get("policy"))
-    has_policy = maker or given is not None or policy is not None or named in _NAMED_POLICIES
-    rebuilds = maker.given if maker else _given(origin, given)
-    same = (
-        maker
-        and backend == origin.backend
-        and not (maker.bare and model.opt != origin.models.nominal.opt)
-    )
-    if maker and same and not isinstance(maker.env, ReplayTask):
-        name, env = maker.name, maker.env
-    elif rebuilds and has_policy and (past.resume or given is not None):
-        what, how = rebuilds
-        buffers = how.buffers if backend == origin.backend else Buffers()
-        how = dataclasses.replace(how, backend=backend, num_envs=num_envs, buffers=buffers)
-        bare = what is None or (maker and maker.bare)
-        name, env = tasks.resolve(model if bare else what, how)
-        name = origin.task if bare else name
-        if any(getattr(env.mj_model, size) != getattr(model, size) for size in _SIZES):
-            raise errors.Error(f"The task {name} has another model than these rows. Give theirs.")
+    plan = maker.given if maker else _given(origin, given)
+    named = str(origin.recipe.get("policy")) in _NAMED_POLICIES
+    has_policy = maker or given is not None or policy is not None or named
+    if maker and _serves(maker, origin, model, backend):
+        buffers = maker.buffers if num_envs == len(origin.models.env_ids) else Buffers()
+        made = dataclasses.replace(maker, policy=copy.copy(maker.policy), buffers=buffers)
+    elif plan and has_policy and (past.resume or given is not None):
+        made = _rebuilt(origin, maker, plan, model, backend, num_envs)
         if past.resume is None:
             note = "The task's own state was not recorded, so this is no exact rerun."
     else:
-        rows, name, maker, recipe, named = past.episode(), origin.task, None, {}, "zero"
+        rows = past.episode()
         env = ReplayTask(model, backend or "mjx", origin.dt, rows, acts=policy is not None)
+        made = tasks.assembled(origin.task, env, policies.resolve("zero", env, False), None)
         note = (
             f"The branch replays the recorded inputs, for {len(rows) - 1:,} steps, and has no "
             "reward. To run the task itself, give task= and policy=."
         )
     if policy is not None:
-        actor, recipe = policies.resolve(policy, env, False), {**recipe, "policy": None}
-    else:
-        actor = (
-            copy.copy(maker.policy)
-            if maker
-            else policies.resolve(_NAMED_POLICIES.get(named), env, False)
-        )
-    length = recipe.get("episode_length") and errors.whole_number(
-        "episode_length", recipe["episode_length"], 1
-    )
-    if maker and env is maker.env:
-        buffers = maker.buffers if num_envs == len(origin.models.env_ids) else Buffers()
-        return dataclasses.replace(maker, policy=actor, recipe=recipe, buffers=buffers), note
-    made = Task(
-        name=name,
-        env=env,
-        bare=isinstance(env, ModelTask),
-        engine=backends.of_model(env.mjx_model),
-        policy=actor,
-        randomised=Randomised(env.mjx_model, {}),
-        buffers=Buffers(),
-        episode_length=length or tasks.episode_length(env),
-        channels=maker.channels if maker else None,
-        recipe=recipe,
-        given=None if isinstance(env, ReplayTask) else rebuilds,
-    )
+        actor, recipe = policies.resolve(policy, made.env, False), {**made.recipe, "policy": None}
+        made = dataclasses.replace(made, policy=actor, recipe=recipe)
     return made, note
+
+
+def _serves(maker: Task, origin: Origin, model: Any, backend: str | None) -> bool:
+    """Returns whether the task that made the rows can run on as it is, which spares a compile."""
+    other_options = maker.bare and model.opt != origin.models.nominal.opt
+    return backend == origin.backend and not other_options and not isinstance(maker.env, ReplayTask)
+
+
+def _rebuilt(
+    origin: Origin, maker: Task | None, plan: Any, model: Any, backend: str | None, num_envs: int
+) -> Task:
+    """Builds the task again, from its name or model and its options."""
+    (what, how), recipe = plan, origin.recipe
+    buffers = how.buffers if backend == origin.backend else Buffers()
+    how = dataclasses.replace(how, backend=backend, num_envs=num_envs, buffers=buffers)
+    bare = what is None or (maker and maker.bare)
+    name, env = tasks.resolve(model if bare else what, how)
+    name = origin.task if bare else name
+    if any(getattr(env.mj_model, size) != getattr(model, size) for size in _SIZES):
+        raise errors.Error(f"The task {name} has another model than these rows. Give theirs.")
+    # A recording may be anyone's, so it can only name a policy that is ours.
+    named = _NAMED_POLICIES.get(str(recipe.get("policy")))
+    actor = copy.copy(maker.policy) if maker else policies.resolve(named, env, False)
+    length, channels = recipe.get("episode_length") or None, maker and maker.channels
+    return tasks.assembled(name, env, actor, length, channels=channels, recipe=recipe, given=plan)
 
 
 def _given(origin: Origin, task: Any) -> tuple[Any, tasks.TaskOptions] | None:

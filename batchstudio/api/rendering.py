@@ -16,7 +16,7 @@ import tqdm
 
 from batchstudio import errors
 from batchstudio.history import state
-from batchstudio.history.history import History, Indices, span
+from batchstudio.history.history import History, Indices, history_of, span
 from batchstudio.history.link.remote import RemoteStore
 from batchstudio.overlays.registry import Choice
 from batchstudio.viewer import capture, film
@@ -69,9 +69,7 @@ def render(
         size: The width and height of the whole picture.
         force: Lets it replace a file.
     """
-    history = getattr(source, "history", source)
-    if not isinstance(history, History):
-        raise errors.Error(f"Give a History or a Simulation, not {type(source).__name__}.")
+    history = history_of(source)
     if isinstance(history._store, RemoteStore):
         history = history.snapshot(history.env_ids[:1] if envs is None else envs)
     path = None if out is None else pathlib.Path(out).expanduser()

@@ -15,12 +15,12 @@ from batchstudio.history.history import History, Hit
 from batchstudio.rl import policies, tasks
 from batchstudio.rl.checkpoints import CheckpointPolicy
 from batchstudio.rl.model_task import ModelTask
-from batchstudio.steppers import backends, breakpoints, compiling, sharding
+from batchstudio.steppers import breakpoints, compiling, sharding
 from batchstudio.steppers import launchers as launching
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.devices import idle_card
 from batchstudio.steppers.engine import Buffers
-from batchstudio.steppers.env import Channels, Policy, Task
+from batchstudio.steppers.env import Channels, Policy
 from batchstudio.steppers.launchers import Launcher
 from batchstudio.steppers.randomised import Randomised, Randomize
 
@@ -96,15 +96,13 @@ class Simulation:
             name, env = tasks.resolve(task, options)
             actor = policies.resolve(policy, env, stochastic)
             drawn = Randomised.draw(env, tasks.randomiser(name, env, randomize), spread.total, seed)
-            resolved = Task(
-                name=name,
-                env=env,
-                bare=isinstance(env, ModelTask),
-                engine=backends.of_model(env.mjx_model),
-                policy=actor,
+            resolved = tasks.assembled(
+                name,
+                env,
+                actor,
+                episode_length,
                 randomised=dataclasses.replace(drawn, fields=spread.own(drawn.fields)),
                 buffers=buffers,
-                episode_length=episode_length or tasks.episode_length(env),
                 channels=channels,
                 recipe=_recipe(self._options, env),
                 given=(task, options),

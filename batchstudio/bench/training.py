@@ -24,9 +24,9 @@ from batchstudio.history.link.clips import ClipStore
 from batchstudio.history.link.remote import RemoteStore
 from batchstudio.rl.probe.probe import Probe
 
-# The steps in an epoch, which is to last a second or two on a CPU.
-_TASKS = {"CheetahRun": 20, "CartpoleBalance": 200}
-_EPOCHS, _SHOWN = 8, 16
+# The steps in an epoch on a CPU. It lasts seconds, so that a viewer takes more than one clip in it.
+_TASKS = {"CheetahRun": 160, "CartpoleBalance": 1600}
+_WARM_EPOCHS, _EPOCHS, _SHOWN = 2, 8, 16
 
 
 def measure(subject: Subject) -> list[Figure]:
@@ -55,36 +55,47 @@ def _rates(task: str, envs: int, steps: int) -> list[tuple[float, float]]:
     """The two trainings are the same to the bit, and take turns epoch by epoch."""
     from mujoco_playground import registry, wrapper
 
-    env, name = registry.load(task, config_overrides={"impl": "jax"}), f"bench-{os.getpid()}"
-    with Probe(env.mj_model, name) as probe, contextlib.ExitStack() as stack:
+    # Brax resets the envs that it would evaluate with, and the cartpole is quickest at that.
+    env, unused = (
+        registry.load(n, config_overrides={"impl": "jax"}) for n in (task, "CartpoleBalance")
+    )
+    with Probe(env.mj_model, name := f"bench-{os.getpid()}") as probe:
         wraps = probe.wrap(wrapper.wrap_for_brax_training), wrapper.wrap_for_brax_training
-        trainings = [_epochs(env, wrap, envs, steps) for wrap in wraps]
-        command = [sys.executable, "-c", f"import {__name__} as m; m.watch({name!r})"]
-        viewer = stack.enter_context(
-            subprocess.Popen(
-                command, stdin=subprocess.PIPE, bufsize=0, env=os.environ | {"JAX_PLATFORMS": "cpu"}
-            )
-        )
-        stack.callback(viewer.kill)
-        assert viewer.stdin is not None
-        pairs = []
-        for epoch in range(2 * _EPOCHS + 2):
-            viewer.stdin.write(b"%d" % (epoch % 2))
-            pairs.append([next(training) for training in trainings])
-            print(
-                f"{task}, epoch {epoch}: {pairs[-1][0]:,.0f} and {pairs[-1][1]:,.0f}",
-                file=sys.stderr,
-            )
+        trainings = [_epochs(env, unused, wrap, envs, steps) for wrap in wraps]
+
+        def pairs(count: int, what: str) -> tuple[float, float]:
+            print(f"PPO on {task}: {what}.", file=sys.stderr, flush=True)
+            rates = np.array([[next(each) for each in trainings] for _ in range(count)])
+            print(rates.round().tolist(), file=sys.stderr)
+            without = float(np.median(rates[:, 1]))
+            return without * float(np.median(rates[:, 0] / rates[:, 1])), without
+
+        pairs(_WARM_EPOCHS, "compiling, which takes minutes")
+        alone = pairs(_EPOCHS, "with a probe")
+        with _viewer(name):
+            watched = pairs(_EPOCHS, "with a viewer")
         for training in trainings:
             next(training, None)
-    medians = []
-    for own in (np.array(pairs[2::2]), np.array(pairs[3::2])):
-        without = float(np.median(own[:, 1]))
-        medians.append((without * float(np.median(own[:, 0] / own[:, 1])), without))
-    return medians
+    return [alone, watched]
 
 
-def _epochs(env: Any, wrap: Any, envs: int, steps: int) -> Iterator[float]:
+@contextlib.contextmanager
+def _viewer(name: str) -> Iterator[None]:
+    """Enters once the viewer's process has started, which is no cost of watching."""
+    command = [sys.executable, "-c", f"import {__name__} as m; m.watch({name!r})"]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as viewer:
+        try:
+            if not (viewer.stdout and viewer.stdout.readline()):
+                raise RuntimeError("The viewer did not start.")
+            yield
+            if viewer.poll() is not None:
+                raise RuntimeError("The viewer ended before its time.")
+        finally:
+            viewer.kill()
+
+
+def _epochs(env: Any, unused: Any, wrap: Any, envs: int, steps: int) -> Iterator[float]:
     """Trains on a thread that waits after each epoch, and yields each one's steps per second."""
     from brax.training.agents.ppo import train as ppo
 
@@ -94,7 +105,7 @@ def _epochs(env: Any, wrap: Any, envs: int, steps: int) -> Iterator[float]:
         told.put(float(metrics["training/sps"]))
         told.join()
 
-    count = 2 * _EPOCHS + 2
+    count = _WARM_EPOCHS + 2 * _EPOCHS
     train = functools.partial(
         ppo.train,
         env,
@@ -102,6 +113,8 @@ def _epochs(env: Any, wrap: Any, envs: int, steps: int) -> Iterator[float]:
         num_timesteps=count * envs * steps,
         num_evals=count + 1,
         run_evals=False,
+        eval_env=unused,
+        num_eval_envs=1,
         episode_length=1000,
         num_envs=envs,
         unroll_length=20,
@@ -119,28 +132,21 @@ def _epochs(env: Any, wrap: Any, envs: int, steps: int) -> Iterator[float]:
 
 
 def watch(name: str) -> None:
-    """Takes clips as a live window would, while the last byte on stdin is a 1."""
+    """Takes clips as a live window would, with what its heat map and plots ask for."""
     remote = store_of(sources.open(name, timeout=3600))
     assert isinstance(remote, RemoteStore)
+    print("attached", flush=True)
     clips = ClipStore(remote)
     clips.prepare(np.arange(_SHOWN))
-    history, on = History(clips), threading.Event()
-
-    def listen() -> None:
-        while byte := sys.stdin.buffer.read(1):
-            (on.set if byte == b"1" else on.clear)()
-
-    threading.Thread(target=listen, daemon=True).start()
-    cursor = 0.0
+    history, cursor = History(clips), 0.0
     while True:
         time.sleep(0.05)
         cursor = min(max(cursor + 0.05 / history.dt, clips.steps[0]), clips.steps[-1])
-        clips.watching = on.is_set()
-        if cursor == clips.steps[-1] and clips.watching:
+        if cursor == clips.steps[-1]:
             clips.ask_next()
-            for ask in (
-                lambda: history.rank("reward", k=history.num_envs),
-                lambda: history.percentiles("reward"),
-            ):
-                with contextlib.suppress(errors.Error):
-                    ask()
+        for ask in (
+            lambda: history.rank("reward", k=history.num_envs),
+            lambda: history.percentiles("reward"),
+        ):
+            with contextlib.suppress(errors.Error):
+                ask()

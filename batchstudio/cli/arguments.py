@@ -1,9 +1,11 @@
 """The parser, and the options that several commands share."""
 
 import argparse
+import contextlib
 import dataclasses
 import re
-from collections.abc import Mapping
+import signal
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from batchstudio import errors
@@ -178,6 +180,16 @@ def add_output(parser: Parser, metavar: str, what: str, envs: str) -> None:
     parser.add_argument("--out", required=True, metavar=metavar, help=what)
     parser.add_argument("--force", action="store_true", help="replace it if it exists")
     parser.add_argument("--envs", type=_envs, metavar="0,3,8:12", help=f"default: {envs}")
+
+
+@contextlib.contextmanager
+def ending_in_order() -> Iterator[None]:
+    """Takes SIGTERM, with which a cluster ends a job, as Ctrl-C, which leaves the output whole."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
 
 
 def _envs(text: str) -> list[int]:

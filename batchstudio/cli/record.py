@@ -22,5 +22,6 @@ def run(parsed: argparse.Namespace) -> None:
 
     errors.whole_number("--steps", parsed.steps, 0)
     path, options = pathlib.Path(parsed.out).expanduser(), arguments.simulation(parsed)
-    recording.record(options, path, parsed.steps, parsed.envs, force=parsed.force)
+    with arguments.ending_in_order():
+        recording.record(options, path, parsed.steps, parsed.envs, force=parsed.force)
     print(f"Done. To see it: batchstudio replay {shlex.quote(parsed.out)}", file=sys.stderr)

@@ -30,7 +30,8 @@ def run(parsed: argparse.Namespace) -> None:
         )
         steps = range(start, stop, steps.step)
     given = {name: getattr(parsed, name) for name in ("envs", "mode", "overlays", "camera", "size")}
-    rendering.render(history, parsed.out, steps=steps, force=parsed.force, **given)
+    with arguments.ending_in_order():
+        rendering.render(history, parsed.out, steps=steps, force=parsed.force, **given)
 
 
 def _steps(text: str) -> slice:

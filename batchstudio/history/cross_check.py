@@ -9,7 +9,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history import quiet, state
-from batchstudio.history.history import History
+from batchstudio.history.history import History, history_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,10 +47,7 @@ def cross_check(
         count: The most steps to take. It also stops where the episode or the history ends.
         tolerance: The gap at which the two have parted.
     """
-    history, tolerance = (
-        getattr(history, "history", history),
-        errors.not_negative("tolerance", tolerance),
-    )
+    history, tolerance = history_of(history), errors.not_negative("tolerance", tolerance)
     past = history._onward(env, step, errors.whole_number("count", count, 1))
     rows = past.episode()
     steps = past.steps[: len(rows)]

@@ -298,6 +298,14 @@ class History:
         return positions
 
 
+def history_of(source: Any) -> History:
+    """Returns a history that a user has given, or that of their simulation."""
+    history = getattr(source, "history", source)
+    if not isinstance(history, History):
+        raise errors.Error(f"Give a History or a Simulation, not {type(source).__name__}.")
+    return history
+
+
 def store_of(history: History) -> Store:
     """Returns the store behind a history, for parts of this package that must not wait on it."""
     return history._store

@@ -1,6 +1,7 @@
 """MuJoCo's integration state as channels, and the `health` bits that describe it."""
 
 import enum
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,6 +36,7 @@ INPUTS = ("ctrl", "qfrc_applied", "xfrc_applied", "eq_active", "mocap_pos", "moc
 INTEGRATION = int(mujoco.mjtState.mjSTATE_INTEGRATION)
 
 LIMIT = float(mujoco.mjMAXVAL)
+_parts_of = operator.itemgetter(*PARTS)
 
 
 class Health(enum.IntFlag):
@@ -51,14 +53,14 @@ DIVERGED = int(Health.NOT_FINITE | Health.BEYOND_LIMIT)
 
 def put(model: Any, data: Any, row: Any) -> None:
     """Puts one row's state into an `MjData`."""
-    vector = np.concatenate([row[part].ravel() for part in PARTS], dtype=np.float64)
+    vector = np.concatenate(_parts_of(row), axis=None, dtype=np.float64)
     mujoco.mj_setState(model, data, vector, INTEGRATION)
 
 
 def load(model: Any, data: Any, row: Mapping[str, np.ndarray]) -> None:
     """Puts one row's state into an `MjData`, and computes its derived quantities."""
     put(model, data, row)
-    if row["health"] & DIVERGED:
+    if int(row["health"]) & DIVERGED:
         # Collisions and the solver warn, or fail outright, on such a state.
         mujoco.mj_kinematics(model, data)
         mujoco.mj_comPos(model, data)

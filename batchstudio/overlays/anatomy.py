@@ -19,9 +19,10 @@ def per_model(compute: Callable[[Any], _T]) -> Callable[[Any], _T]:
 
     @functools.wraps(compute)
     def cached(model: Any) -> _T:
-        if model not in kept:
-            kept[model] = compute(model)
-        return kept[model]
+        try:
+            return kept[model]
+        except KeyError:
+            return kept.setdefault(model, compute(model))
 
     return cached
 

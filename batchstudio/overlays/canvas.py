@@ -1,6 +1,8 @@
 """What overlays draw on. It knows no renderer."""
 
 import dataclasses
+import struct
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,9 @@ _SHAPE = np.dtype(
         *(("rgba", float, 4), ("geom", int), ("mat", float, (3, 3))),
     ]
 )
+
+
+_PLAIN_SHAPE = struct.Struct("=q11dq72x")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,6 +95,11 @@ class Canvas:
         if field not in self._looks:
             self._looks[field] = getattr(self._model, field).copy()
         return self._looks[field]
+
+    def _add_plain(self, rows: Iterable[tuple[float, ...]]) -> None:
+        """Takes a kind, a start, an end, a radius and a colour in each. It is quick for a few."""
+        packed = b"".join([_PLAIN_SHAPE.pack(*row, -1) for row in rows])
+        self._blocks.append(np.frombuffer(packed, _SHAPE))
 
     def _add(self, kind: Any, start: Any, end: Any, radius: Any, rgba: Any, **more: Any) -> None:
         if (leading := np.shape(start)) != np.shape(end):

@@ -19,27 +19,27 @@ ACHIEVED = (0.15, 0.45, 1.0, 1.0)
 # An arrow is the way, and an arc the turn, that the velocity would give in this time.
 _SECONDS = 0.6
 _ARC_SEGMENT = math.radians(12)
+_BODY_FRAME = int(mujoco.mjtObj.mjOBJ_XBODY)
 
 
 def draw(frame: Frame, canvas: Canvas) -> None:
     """Draws a `command` channel of (vx, vy, yaw rate) or (vx, vy), in the torso's heading."""
-    command = frame.channels.get("command", np.zeros(0))
-    if command.shape not in SHAPES or not math.isfinite(sum(command.tolist())):
+    command = frame.channels.get("command")
+    if command is None or command.shape not in SHAPES or not math.isfinite(sum(command.tolist())):
         return
     model, data = frame.model, frame.data
     torso = subject.torso(model)
-    heading = math.atan2(data.xmat[torso, 3], data.xmat[torso, 0])
+    turned = data.xmat[torso].tolist()
+    heading = math.atan2(turned[3], turned[0])
     cos, sin = math.cos(heading), math.sin(heading)
     vx, vy, *yaw_rate = command.tolist()
     asked = cos * vx - sin * vy, sin * vx + cos * vy
 
     twist = np.zeros(6)
-    mujoco.mj_objectVelocity(model, data, mujoco.mjtObj.mjOBJ_XBODY, torso, twist, 0)
+    mujoco.mj_objectVelocity(model, data, _BODY_FRAME, torso, twist, 0)
     size = model.stat.meansize
-    (x, y, top), (*_, turning, across, along, _) = (
-        subject.crown(model, data).tolist(),
-        twist.tolist(),
-    )
+    x, y, top = subject.crown(model, data)
+    *_, turning, across, along, _ = twist.tolist()
     # Plain numbers and one call of the canvas, since this is drawn for every env in every frame.
     rows: list[Row] = []
     for lift, (dx, dy), turn, rgba in (
@@ -49,8 +49,7 @@ def draw(frame: Frame, canvas: Canvas) -> None:
         z = top + lift * size
         rows.append((ARROW, x, y, z, x + _SECONDS * dx, y + _SECONDS * dy, z, 0.11 * size, *rgba))
         rows += _arc((x, y, z), heading, _SECONDS * turn, size, rgba)
-    table = np.array(rows)
-    canvas._add(table[:, 0], table[:, 1:4], table[:, 4:7], table[:, 7], table[:, 8:])
+    canvas._add_plain(rows)
 
 
 def _arc(centre: Row, heading: float, turn: float, size: float, rgba: Row) -> list[Row]:

@@ -90,7 +90,7 @@ class Choice:
     def draw(self, frame: Frame, failed: Callable[[str, Exception], None] | None = None) -> Canvas:
         """Draws them all. With `failed`, one that raises is reported there, and the rest go on."""
         canvas = Canvas(frame.model, self.settings)
-        if frame.channels["health"] & state.DIVERGED:
+        if int(frame.channels["health"]) & state.DIVERGED:
             return canvas
         for name, overlay in (_OURS | USERS).items():
             try:

@@ -16,13 +16,15 @@ def torso(model: Any) -> int:
     )
 
 
-def crown(model: Any, data: Any) -> np.ndarray:
+def crown(model: Any, data: Any) -> tuple[float, float, float]:
     """Returns the point over the torso that is level with the centre of the robot's top geom."""
-    place = data.xpos[torso(model)].copy()
-    place[2] = max([place[2], *data.geom_xpos[_geoms(model), 2].tolist()])
-    return place
+    body, heights = _torso_and_heights(model)
+    x, y, z = data.xpos[body].tolist()
+    return x, y, max([z, *data.geom_xpos.take(heights).tolist()])
 
 
 @anatomy.per_model
-def _geoms(model: Any) -> np.ndarray:
-    return np.flatnonzero(model.body_treeid[model.geom_bodyid] == model.body_treeid[torso(model)])
+def _torso_and_heights(model: Any) -> tuple[int, np.ndarray]:
+    """The heights are the places of the robot's geoms' z in `geom_xpos`, flattened."""
+    own = model.body_treeid[model.geom_bodyid] == model.body_treeid[torso(model)]
+    return torso(model), 3 * np.flatnonzero(own) + 2

@@ -19,8 +19,8 @@ from batchstudio.rl.pile import Pile
 from batchstudio.rl.quadruped import Quadruped
 from batchstudio.steppers import backends
 from batchstudio.steppers.engine import Buffers
-from batchstudio.steppers.env import ENV_MEMBERS, Env
-from batchstudio.steppers.randomised import Randomize
+from batchstudio.steppers.env import ENV_MEMBERS, Actor, Env, Task
+from batchstudio.steppers.randomised import Randomised, Randomize
 
 BUILT_IN: dict[str, Any] = {"quadruped": Quadruped, "cartpole": Cartpole, "arm": Arm, "pile": Pile}
 
@@ -84,11 +84,21 @@ def randomiser(name: str, env: Env, wanted: Any) -> Randomize | None:
     return own
 
 
-def episode_length(env: Env) -> int | None:
-    """Returns the task's own limit. Playground keeps it in the task's config."""
-    length = getattr(getattr(env, "_config", None), "episode_length", None)
-    length = getattr(env, "episode_length", length)
-    return None if length is None else errors.whole_number("The task's episode_length", length, 1)
+def assembled(name: str, env: Env, policy: Actor, episode_length: int | None, **more: Any) -> Task:
+    """Returns an `Env`'s task, with `more` of its attributes. None is the `Env`'s own limit."""
+    if episode_length is None:
+        # Playground keeps it in the task's config.
+        own = getattr(getattr(env, "_config", None), "episode_length", None)
+        episode_length = getattr(env, "episode_length", own)
+    if episode_length is not None:
+        episode_length = errors.whole_number("The task's episode_length", episode_length, 1)
+    plain: dict[str, Any] = {
+        "randomised": Randomised(env.mjx_model, {}),
+        "buffers": Buffers(),
+        "channels": None,
+    }
+    engine, bare = backends.of_model(env.mjx_model), isinstance(env, ModelTask)
+    return Task(name, env, bare, engine, policy, episode_length=episode_length, **plain | more)
 
 
 def model_file(task: Any) -> str:

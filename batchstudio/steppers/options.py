@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +18,9 @@ from batchstudio.steppers import randomised
 from batchstudio.steppers.env import Task
 
 _NAMES = [name for name in dir(mujoco.MjOption) if not name.startswith("_")]
+_VECTORS = [name for name in _NAMES if np.ndim(getattr(mujoco.MjOption(), name))]
+_arrays = operator.attrgetter(*_VECTORS)
+_scalars = operator.attrgetter(*(name for name in _NAMES if name not in _VECTORS))
 _ENUMS = {"integrator": mujoco.mjtIntegrator, "solver": mujoco.mjtSolver, "cone": mujoco.mjtCone}
 
 
@@ -25,6 +29,11 @@ def changed(before: Any, after: Any) -> list[str]:
     return [
         name for name in _NAMES if not np.array_equal(getattr(before, name), getattr(after, name))
     ]
+
+
+def fingerprint(opt: Any) -> object:
+    """Returns what equal `MjOption`s share. Their own `==` takes several times as long."""
+    return _scalars(opt), [array.tobytes() for array in _arrays(opt)]
 
 
 def with_values(opt: Any, values: Mapping[str, Any]) -> Any:

@@ -82,7 +82,7 @@ def _unhealthy(ui: Widgets, controls: Controls) -> None:
 
 def _readout(ui: Widgets, controls: Controls) -> None:
     cell = controls.report.cells.get(controls.selected)
-    if cell is None or controls.report.problem:
+    if cell is None or controls.selected in controls.report.unread:
         return
     ui.heading("Selected env")
     with ui.table("readout"):

@@ -22,7 +22,7 @@ class Screen(NamedTuple):
         """Returns how far points are from the middle of the clear part: 1 is on its edge."""
         x, y, width, height = self.clear
         half = np.array([width, height]) / 2
-        return np.nan_to_num(np.abs(pixels - [x, y] - half) / half, nan=np.inf).max(axis=-1)
+        return np.fmin((np.abs(pixels - [x, y] - half) / half).max(axis=-1), np.inf)
 
 
 class Camera:
@@ -100,7 +100,8 @@ class Camera:
         offset = viewer.batch.active_offset(viewer.model)
         if viewer.camera.type != mujoco.mjtCamera.mjCAMERA_FREE and offset is not None:
             eye += offset
-        axes = np.array([np.cross(lens.forward, lens.up), -lens.up, lens.forward], float)
+        axes = np.array([lens.up, -lens.up, lens.forward], float)
+        mujoco.mju_cross(axes[0], axes[1], axes[2])
         half = (lens.frustum_top - lens.frustum_bottom) / 2
         if lens.orthographic:
             return eye, axes, lambda depth: half + 0 * depth

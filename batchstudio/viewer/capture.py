@@ -97,9 +97,9 @@ class Capture:
         torso, side = subject.torso(model), footprint.side
         camera.lookat[:] = footprint.base + np.array([0.0, 0.0, 0.5 * footprint.height])
         free = model.body_dofnum[torso] == 6 and model.tree_dofnum.max() > 6
-        if (free or footprint.drift.any()) and not frame.channels["health"] & state.DIVERGED:
+        if (free or footprint.roams) and not frame.channels["health"] & state.DIVERGED:
             camera.lookat[:2] = frame.data.xpos[torso, :2]
-            if not footprint.drift.any():
+            if not footprint.roams:
                 own = model.body_treeid == model.body_treeid[torso]
                 side = 1.5 * np.ptp(np.cumsum(model.body_pos[own][1:], axis=0), axis=0).max()
                 side, camera.lookat[2] = (

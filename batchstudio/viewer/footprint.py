@@ -1,6 +1,7 @@
 """The space that one env takes, by which the grid is spaced and cameras are aimed."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import mujoco
@@ -25,6 +26,10 @@ class Footprint:
     base: np.ndarray
     height: float
     drift: np.ndarray
+
+    @functools.cached_property
+    def roams(self) -> bool:
+        return bool(self.drift.any())
 
     @classmethod
     def of(cls, model: Any) -> "Footprint":

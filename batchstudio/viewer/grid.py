@@ -1,5 +1,6 @@
 """Where each shown env stands: Studio's batch grid, packed tight."""
 
+import functools
 import math
 from typing import Any
 
@@ -33,13 +34,14 @@ class Grid(batch.Batch):
         if self.layout.spacing >= 0:
             return float(self.layout.spacing)
         footprint = self.footprint(model)
-        return footprint.side * (_ROAMING_ROOM if footprint.drift.any() else _ROOM)
+        return footprint.side * (_ROAMING_ROOM if footprint.roams else _ROOM)
 
     def cells(self, model: Any) -> np.ndarray:
         """Returns the `[shown, 3]` origins of the cells, in reading order seen from -y."""
-        index = np.arange(max(self.nstates, 1))
-        rows, columns = np.divmod(index, self.layout.columns or math.ceil(math.sqrt(len(index))))
-        return self.spacing(model) * np.stack([columns, -rows, 0 * index], axis=1)
+        count = max(self.nstates, 1)
+        return _cells(
+            count, self.layout.columns or math.ceil(math.sqrt(count)), self.spacing(model)
+        )
 
     def offsets(self, model: Any) -> np.ndarray:
         """Returns the `[shown, 3]` shifts from each env's world frame to the scene's."""
@@ -51,3 +53,9 @@ class Grid(batch.Batch):
 
     def _offsets(self, model: Any) -> np.ndarray:
         return self.offsets(model)
+
+
+@functools.lru_cache(maxsize=1)
+def _cells(count: int, columns: int, spacing: float) -> np.ndarray:
+    down, across = np.divmod(np.arange(count), columns)
+    return spacing * np.stack([across, -down, 0 * down], axis=1)

@@ -1,5 +1,6 @@
 """Our keys, which are the same in every host and win over Studio's, and the Help panel."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -53,6 +54,7 @@ def _on_envs(name: str, text: str, does: Callable[[Controls, int | None], None])
     return Line(name, f"{text} this env; with Shift, all", keys)
 
 
+_EDITS = "By hand"
 _HELP = {
     "Envs": (
         Line("Click", "Select an env"),
@@ -103,7 +105,7 @@ _HELP = {
         Line("6", "Next body colours", (Key("N6", Controls.next_colour_mode),)),
         _overlay("7", "Tendons", "tendons"),
     ),
-    "By hand": (
+    _EDITS: (
         _on_envs("R", "Reset", Controls.restart),
         _on_envs("F", "Launch in", lambda c, position: c.launch_pad.fire(position)),
         Line("Ctrl+right", "Drag to push a body"),
@@ -139,18 +141,27 @@ def press(imgui: Any, controls: Controls) -> bool:
     io, taken = imgui.GetIO(), False
     if io.WantCaptureKeyboard or io.KeyCtrl or io.KeyAlt:
         return False
-    for key in _KEYS:
-        shift, _, name = key.name.rpartition("+")
-        code = getattr(imgui.Key, name)
-        if bool(shift) == io.KeyShift and imgui.IsKeyDown(code) and key.offered(controls):
+    for code, key in _coded(imgui, io.KeyShift):
+        if imgui.IsKeyDown(code) and key.offered(controls):
             taken = True
             if imgui.IsKeyPressed(code, key.repeats):
                 key.does(controls)
     return taken
 
 
-def draw_help(ui: Widgets) -> None:
+@functools.lru_cache(maxsize=4)
+def _coded(imgui: Any, shifted: bool) -> list[tuple[Any, Key]]:
+    """Returns the keys with or without Shift, each with its code in that ImGui."""
+    names = [(key.name.rpartition("+"), key) for key in _KEYS]
+    return [
+        (getattr(imgui.Key, name), key) for (shift, _, name), key in names if bool(shift) == shifted
+    ]
+
+
+def draw_help(ui: Widgets, controls: Controls) -> None:
     for heading, lines in _HELP.items():
+        if heading == _EDITS and not controls.steppable:
+            continue
         ui.heading(heading)
         with ui.table(heading, 5.6):
             for line in lines:

@@ -34,7 +34,7 @@ ALL = {
     "batchstudio.debug": Panel("Debug", "right", DebugPanel),
     CAMERAS: Panel("Cameras", "right", CamerasPanel, opens=False),
     chrome.TIMELINE: Panel("Timeline", "bottom", timeline.draw, in_minimal=True),
-    HELP: Panel("Help", "right", lambda ui, _: keys.draw_help(ui), opens=False, in_minimal=True),
+    HELP: Panel("Help", "right", keys.draw_help, opens=False, in_minimal=True),
 }
 
 

@@ -1,6 +1,7 @@
 """The messages between the window's two threads, beside Studio's own."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ class Cell:
     channels: dict[str, np.ndarray]
     shapes: np.ndarray
     notes: tuple[str, ...]
-    crown: np.ndarray
+    crown: tuple[float, float, float]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,7 +42,8 @@ class Report(messages.Snapshot):
         taken_over: Whether a plugin steps the selected env on the host, in our place.
         cells: The shown envs, by their positions in `env_ids`.
         held: The selected env's inputs that are the user's.
-        problem: Why the cells hold no data, if they do not.
+        unread: The cells that hold no data.
+        problem: Why they do not.
         breakpoints: Those that are set.
         can_go_back: Whether this is a branch that was made in the window.
     """
@@ -59,6 +61,7 @@ class Report(messages.Snapshot):
     cells: dict[int, Cell]
     findings: Findings
     held: tuple[str, ...]
+    unread: Collection[int]
     problem: str
     breakpoints: tuple[Any, ...]
     can_go_back: bool

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import time
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import mujoco
@@ -17,6 +18,8 @@ from batchstudio.history.store import Request
 
 _FETCH_SECONDS = 1 / 60
 _MOST_IN_FLIGHT = 3
+# A trainer that is not answering would take its whole timeout for each env.
+_SALVAGE_SECONDS = 0.5
 _SEARCH_ROWS, _SEARCH_LIMIT = 64, 16_384
 # The rows just before a divergence are finite, but have often flung the robot out of sight.
 _CALM_SPEED = 1e3
@@ -31,14 +34,16 @@ class Shown:
         step: The step.
         frames: One for each env.
         poses: The frame to draw for each: its own, or an earlier one if it has diverged.
-        problem: Why the rows could not be read, if so. The frames then hold NaN.
+        unread: The envs whose rows could not be read, by position. Their frames hold NaN.
+        problem: Why not.
     """
 
     revision: int
     step: int
     frames: list[Frame]
     poses: list[Frame]
-    problem: str = ""
+    unread: Collection[int]
+    problem: str
 
 
 class _Wanted(NamedTuple):
@@ -84,25 +89,29 @@ class Selector:
             try:
                 self._shown = self._unpack(arrived[0], arrived[1].result()[0])
             except errors.Error as error:
-                self._shown = self._unread(arrived[0], str(error))
+                self._shown = self._unpack(arrived[0], *self._salvaged(arrived[0]), str(error))
         assert self._shown is not None
         return self._shown
 
-    def _unpack(self, wanted: _Wanted, rows: np.ndarray) -> Shown:
+    def _unpack(
+        self, wanted: _Wanted, rows: np.ndarray, unread: Collection[int] = (), problem: str = ""
+    ) -> Shown:
         model = self._store.origin.models.nominal
         self._scratch += [mujoco.MjData(model) for _ in range(len(self._scratch), len(rows))]
         frames, poses, stand_ins = [], [], {}
         for slot, position in enumerate(wanted.positions):
             env, row = int(self._store.env_ids[position]), rows[slot, ...]
             frame = pose = Frame(self._history, env, wanted.step, row, self._scratch[slot])
-            if frame.channels["health"] & state.DIVERGED:
+            if position in unread:
+                pose = self._at_rest(env, wanted.step)
+            elif int(frame.channels["health"]) & state.DIVERGED:
                 key = wanted.revision, env, wanted.step - int(frame.channels["episode_step"])
                 pose = self._stand_ins.get(key) or self._last_calm(frame, position, row)
                 stand_ins[key] = pose
             frames.append(frame)
             poses.append(pose)
         self._stand_ins = stand_ins
-        return Shown(wanted.revision, wanted.step, frames, poses)
+        return Shown(wanted.revision, wanted.step, frames, poses, unread, problem)
 
     def _last_calm(self, frame: Frame, position: int, row: np.ndarray) -> Frame:
         """Returns the env's last pose worth drawing, or the model's own if none is held."""
@@ -125,15 +134,22 @@ class Selector:
             row[part] = value.reshape(row[part].shape)
         return Frame(self._history, env, step, row)
 
-    def _unread(self, wanted: _Wanted, problem: str) -> Shown:
-        """Returns rows that cannot be taken for data."""
-        row, envs = (
-            np.zeros((), self._store.layout.record),
-            self._store.env_ids[[*wanted.positions]],
+    def _salvaged(self, wanted: _Wanted) -> tuple[np.ndarray, set[int]]:
+        """Asks env by env, and returns the rows and which failed. Those cannot pass for data."""
+        store, unread = self._store, set(wanted.positions)
+        rows, deadline = (
+            np.zeros(len(unread), store.layout.record),
+            time.monotonic() + _SALVAGE_SECONDS,
         )
-        for name, field in self._store.layout.fields.items():
-            row[name] = np.nan if field.dtype.kind == "f" else 0
-        row["health"] = state.Health.NOT_FINITE
-        frames = [Frame(self._history, env, wanted.step, row) for env in envs.tolist()]
-        poses = [self._at_rest(env, wanted.step) for env in envs.tolist()]
-        return Shown(wanted.revision, wanted.step, frames, poses, problem)
+        for name, field in store.layout.fields.items():
+            rows[name] = np.nan if field.dtype.kind == "f" else 0
+        rows["health"] = state.Health.NOT_FINITE
+        for slot, position in enumerate(wanted.positions):
+            with store.lock:
+                if wanted.step not in store.steps or time.monotonic() > deadline:
+                    break
+                request = store.request(np.array([wanted.step]), np.array([position]))
+            with contextlib.suppress(errors.Error):
+                rows[slot] = request.result()[0, 0]
+                unread.remove(position)
+        return rows, unread

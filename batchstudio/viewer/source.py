@@ -111,6 +111,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
                 cells=self._cells,
                 findings=self._watch.look(self.active_sim, player.cursor),
                 held=tuple(self.editor.held),
+                unread=self._drawn.unread,
                 problem=self._drawn.problem,
                 breakpoints=tuple(self._breakpoints),
                 can_go_back=self._can_go_back,
@@ -169,8 +170,8 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         # Heavy overlays get half of the thread's time at most, so that stepping keeps its pace.
         self._drawn = shown
         self._drawn_at = began + max(_DRAW_SECONDS, 2 * (time.monotonic() - began))
-        rows = [[pose.channels[part].ravel() for part in state.POSE] for pose in shown.poses]
-        self._poses = np.array([np.concatenate(row) for row in rows], np.float64)
+        parts = [pose.channels[part] for pose in shown.poses for part in state.POSE]
+        self._poses = np.concatenate(parts, axis=None, dtype=float).reshape(len(positions), -1)
 
     def _dress(self, positions: list[int], painted: list[looks.Looks]) -> None:
         """Studio sends the fields again only when it is given another dict."""

@@ -27,6 +27,7 @@ class Tuner(plugin.SimPlugin):
         self._model = model
         self._pending: tuple[Any, concurrent.futures.Future[Callable[[], None]]] | None = None
         self._refused: Any = None
+        self._settled: object = None
 
     @property
     def _in_force(self) -> Any:
@@ -34,8 +35,11 @@ class Tuner(plugin.SimPlugin):
 
     @messages.handler(priority=STEP_PRIORITY + 2)
     def _on_step(self, _: messages.StepEvent) -> None:
-        if self._pending is None and self._model.opt != self._in_force:
-            self._begin(copy.copy(self._model.opt))
+        if self._pending is None and (now := options.fingerprint(self._model.opt)) != self._settled:
+            edited = self._model.opt != self._in_force
+            self._settled = None if edited else now
+            if edited:
+                self._begin(copy.copy(self._model.opt))
         # A plugin's edit is meant for this very step, so that one is waited for.
         if self._pending is not None and (self._player.lockstep or self._pending[1].done()):
             (opt, future), self._pending = self._pending, None

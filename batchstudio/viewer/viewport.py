@@ -41,11 +41,12 @@ class Viewport:
         """Draws one frame, `seconds` after the last."""
         controls, model = self._controls, self._viewer.model
         grid, cells = controls.grid, controls.report.cells
-        offsets = dict(zip(grid.positions, grid.offsets(model).astype(float), strict=False))
-        crowns = {env: cells[env].crown + offsets[env] for env in offsets if env in cells}
-        if not crowns:
+        offsets, footprint = grid.offsets(model).astype(float), grid.footprint(model)
+        slots = {
+            env: slot for slot, env in enumerate(grid.positions[: len(offsets)]) if env in cells
+        }
+        if not slots:
             return
-        footprint = grid.footprint(model)
 
         layout = len(offsets), grid.spacing(model), grid.layout.columns
         if self._keep_camera:
@@ -55,63 +56,62 @@ class Viewport:
             height = footprint.height + 1.5 * model.stat.meansize
             box = footprint.base + _BOX * [footprint.side, footprint.side, height]
             self._camera.frame((grid.cells(model)[:, None] + box).reshape(-1, 3), screen)
-        if (selected := controls.selected) in crowns:
-            stand = self._stand(selected) + offsets[selected]
-            middle = stand + np.array([0.0, 0.0, footprint.height / 2])
-            if controls.tour.move(middle, offsets[selected], footprint.side, seconds):
+        envs, offsets = list(slots), offsets[list(slots.values())]
+        crowns = np.array([cells[env].crown for env in envs]) + offsets
+        stands = footprint.base + offsets
+        if footprint.roams:
+            stands[:, :2] = crowns[:, :2]
+        if controls.selected in slots:
+            own = envs.index(controls.selected)
+            middle = stands[own] + np.array([0.0, 0.0, footprint.height / 2])
+            if controls.tour.move(middle, offsets[own], footprint.side, seconds):
                 self._camera.centre(middle, screen)
             if controls.follow and not controls.tour.touring:
-                self._camera.follow(crowns[selected], 0.3 * footprint.side, screen)
+                self._camera.follow(crowns[own], 0.3 * footprint.side, screen)
         if not controls.tour.touring:
             self._camera.glide(seconds)
+        self._put_geoms(envs, offsets, stands)
+        self._label(ui, screen, envs, stands)
 
-        self._put_geoms(offsets)
-        self._label(ui, screen, {env: offsets[env] for env in crowns})
-
-    def _put_geoms(self, offsets: dict[int, np.ndarray]) -> None:
+    def _put_geoms(self, envs: list[int], offsets: np.ndarray, stands: np.ndarray) -> None:
+        """Takes each env's offset in the scene, and the point there on which it stands."""
         controls, model = self._controls, self._viewer.model
         cells, selected = controls.report.cells, controls.selected
         # Studio shifts every extra geom by the active env's offset.
         active = controls.grid.active_offset(model)
-        shifts = {env: offsets[env] - (0 if active is None else active) for env in offsets}
-        drawn = id(cells), selected, np.array(list(shifts.values())).tobytes()
+        shifts = offsets if active is None else offsets - active
+        drawn = id(cells), selected, shifts.tobytes()
         if drawn != self._drawn:
             # The cells are kept, so that their id cannot come to mean others.
             self._drawn, self._cells = drawn, cells
-            envs = [env for env in shifts if env in cells]
-            own = Canvas()
-            if selected in envs and len(envs) > 1:
-                side = controls.grid.footprint(model).side
-                own.path(self._stand(selected) + 0.62 * side * _RING, 0.01 * side, _RING_RGBA)
-            # The selected env's row is not what is on show while a plugin steps it.
-            if selected in envs and not controls.report.taken_over:
-                own._blocks.append(cells[selected].shapes)
-            others = [(cells[env].shapes, shifts[env]) for env in envs if env != selected]
-            self._scenery.set([(table_of(own), shifts.get(selected, np.zeros(3))), *others])
+            own, shift, others = Canvas(), np.zeros(3), []
+            for slot, env in enumerate(envs):
+                if env != selected:
+                    others.append((cells[env].shapes, shifts[slot]))
+                    continue
+                side, shift = controls.grid.footprint(model).side, shifts[slot]
+                if len(envs) > 1:
+                    ring = stands[slot] - offsets[slot] + 0.62 * side * _RING
+                    own.path(ring, 0.01 * side, _RING_RGBA)
+                # The selected env's row is not what is on show while a plugin steps it.
+                if not controls.report.taken_over:
+                    own._blocks.append(cells[env].shapes)
+            self._scenery.set([(table_of(own), shift), *others])
         self._scenery.put()
         controls.shortage = self._scenery.shortage
 
-    def _stand(self, env: int) -> np.ndarray:
-        """Returns the point on the floor where a shown env stands, in its own frame."""
-        footprint = self._controls.grid.footprint(self._viewer.model)
-        if not footprint.drift.any():
-            return footprint.base
-        return np.array([*self._controls.report.cells[env].crown[:2], footprint.base[2]])
-
-    def _label(self, ui: Widgets, screen: Screen, offsets: dict[int, np.ndarray]) -> None:
+    def _label(self, ui: Widgets, screen: Screen, envs: list[int], stands: np.ndarray) -> None:
         """Labels each env at its feet: over its head, the label would be on the env behind."""
         controls, em, paint = self._controls, ui.em, ui.scene_painter()
-        stands = np.array([self._stand(env) + offset for env, offset in offsets.items()])
+        report, selected = controls.report, controls.selected
         pixels = self._camera.project(stands, screen) + np.array([0.0, 0.3 * em])
-        for env, (x, y), stray in zip(
-            offsets, pixels.tolist(), screen.strays(pixels).tolist(), strict=True
-        ):
+        ids, strays = controls.store.env_ids[envs].tolist(), screen.strays(pixels).tolist()
+        for env, name, (x, y), stray in zip(envs, ids, pixels.tolist(), strays, strict=True):
             if stray > 1:
                 continue
-            note, colour = status.condition(controls.report.cells[env].channels)
-            note = "no data" if controls.report.problem else note
-            text = f"{controls.store.env_ids[env]} {note}".strip()
-            fill = colour or (widgets.ACCENT if env == controls.selected else _LABEL)
+            note, colour = status.condition(report.cells[env].channels)
+            text = f"{name} {'no data' if env in report.unread else note}".strip()
+            fill = colour or (widgets.ACCENT if env == selected else _LABEL)
             half = ui.text_width(text) / 2
             wide, tall = half + em / 3, 0.65 * em
             paint.box((x - wide, y - tall), (x + wide, y + tall), fill, em / 4)

@@ -5,6 +5,7 @@ import os
 import random
 import resource
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -287,8 +288,8 @@ def test_a_record_can_be_followed_and_stopped_at_any_moment(tmp_path, seed):
         if seed % 2:
             until(lambda: followed.frame(0).channels["qpos"][0] > seen, "more rows")
         time.sleep(random.Random(seed).random() / 2)
-        if seed == 3:
-            assert command.interrupt() == 130
+        if seed >= 2:
+            assert command.interrupt(signal.SIGINT if seed == 3 else signal.SIGTERM) == 130
             assert zarr.open_array(path / "channels/qpos").shape[0] == len(bs.open(path).steps)
     assert assert_counted_rows_are_right(path).steps[-1] >= seen
 

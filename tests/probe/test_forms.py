@@ -168,6 +168,13 @@ def test_the_users_condition_gives_a_bounded_number_of_incidents(probe, tmp_path
     assert bs.open(tmp_path / names[2]).read("incident").ravel().tolist() == [0, 0, 0, 1]
 
 
+def test_an_env_that_has_met_the_condition_has_another_incident_when_it_diverges(probe, tmp_path):
+    init, run = run_tape(probe(incidents=tmp_path, when="reward < -9.5"), 1, 30, plant=(0, 20))
+    jax.block_until_ready([run(init(), 0), run(init(), 0)])
+    names = sorted(path.name for path in tmp_path.iterdir())
+    assert names == ["p0-env0-step10.zarr", "p0-env0-step20.zarr"]
+
+
 def test_a_folder_or_socket_that_cannot_be_made_is_logged_once(
     probe, tmp_path, caplog, monkeypatch
 ):

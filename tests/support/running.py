@@ -64,9 +64,9 @@ class Command:
     def port(self):
         return int(self.wait_for(r"http://localhost:(\d+)/")[1])
 
-    def interrupt(self):
+    def interrupt(self, how=signal.SIGINT):
         """Presses Ctrl-C, and returns the exit status."""
-        self.process.send_signal(signal.SIGINT)
+        self.process.send_signal(how)
         return self.process.wait(60)
 
 

@@ -103,7 +103,7 @@ class Windowless(windowless.Windowless):
             self.input.end_frame()
 
     def until(self, condition):
-        deadline = time.monotonic() + float(__import__("os").environ.get("WT", 180))
+        deadline = time.monotonic() + 180
         while not condition():
             assert time.monotonic() < deadline, "The window never got there."
             self.frame()

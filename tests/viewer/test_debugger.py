@@ -218,6 +218,8 @@ def test_a_trainer_is_watched_held_paused_and_outlived(show, trainer, tmp_path):
     )
     controls.jump(20)
     window.until(lambda: "Pause training" in window.report.problem)
+    assert set(window.report.unread) == {20}
+    assert window.report.cells[1].channels["qpos"][0] == trainers.position(np.array(held[3]), 1)
 
     controls.follow_trainer(clips.PAUSE)
     window.until(lambda: store.stopped and shows_the_truth(window) and 20 in window.report.cells)

@@ -25,6 +25,9 @@ LIVE, HOLD, PAUSE, GONE = "live", "hold", "pause", "gone"
 _HEALTH = measures.Measure("health")
 _FIRST_ENVS, _MOST_ENVS, _MOST_HITS = 9, 128, 6
 _LEAST_SECONDS, _IDLE_SECONDS, _QUESTION_SECONDS = 0.5, 0.2, 12.0
+# The trainer waits while a clip is taken. Watching live may have this share of its time, or
+# more where the picture would otherwise stand still for long.
+_SHARE, _LONGEST_SECONDS = 0.025, 10.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +64,7 @@ class ClipStore(Store):
         self._clip = _Clip(range(0), {}, np.zeros(0), {})
         self._shown = list(range(min(_FIRST_ENVS, len(self.env_ids))))
         self._questions: dict[tuple[Any, ...], float] = {}
-        self._due, self._closed, self._fetched_at = False, False, 0.0
+        self._due, self._closed, self._next_at = False, False, 0.0
         self._wake, self._arrived = threading.Event(), threading.Event()
         self._fetch(self._client.timeout)
         threading.Thread(target=self._run, name="batchstudio clips", daemon=True).start()
@@ -80,7 +83,7 @@ class ClipStore(Store):
             self._wake.set()
 
     def ask_next(self) -> None:
-        if time.monotonic() - self._fetched_at > _LEAST_SECONDS:
+        if time.monotonic() > self._next_at:
             self._hurry()
 
     def close(self) -> None:
@@ -203,8 +206,8 @@ class ClipStore(Store):
             self._fetch(wire.LONGEST_WAIT)
 
     def _fetch(self, timeout: float) -> None:
-        remote, old, now = self._remote, self._clip, time.monotonic()
         self._client.hold(timeout)
+        remote, old, now = self._remote, self._clip, time.monotonic()
         try:
             self._due, steps = False, remote.steps
             if self._client.status["revision"] != remote.revision:
@@ -230,7 +233,8 @@ class ClipStore(Store):
         with self.lock:
             self._clip, self.steps = _Clip(steps, rows, health, answers), steps
             self.revision += 1
-        self._fetched_at = time.monotonic()
+        pause = (time.monotonic() - now) / _SHARE
+        self._next_at = now + min(max(pause, _LEAST_SECONDS), _LONGEST_SECONDS)
         self._arrived.set()
 
     def _asked(self, question: tuple[Any, ...], old: _Clip, steps: range) -> np.ndarray:

@@ -7,13 +7,19 @@ import re
 import shlex
 import threading
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from batchstudio.history.recording import writer
-from batchstudio.history.state import Health
+from batchstudio.history.state import DIVERGED, Health
 from batchstudio.history.store import HostStore, Store
 from batchstudio.rl.probe.faults import LOG, Faults
+
+
+def grade(health: Any, met: Any) -> Any:
+    """Returns how grave a row is, or 0. An env's incident hides only those that are no graver."""
+    return (health & DIVERGED != 0) * 1 + ((health != 0) | met)
 
 
 class Incidents:
@@ -22,7 +28,7 @@ class Incidents:
     def __init__(self, folder: pathlib.Path, name: str, most: int, faults: Faults) -> None:
         self._folder, self._most, self._faults = folder, most, faults
         self._prefix = re.sub(r"\W+", "-", name).strip("-") or "trainer"
-        self._seen: set[int] = set()
+        self._seen: set[tuple[int, int]] = set()
         self._lock = threading.Lock()
 
     @property
@@ -34,17 +40,21 @@ class Incidents:
         for position, step in found:
             env = int(store.env_ids[position])
             with self._lock, self._faults.contained("save an incident"):
-                if self.wanted and env not in self._seen:
-                    self._seen.add(env)
-                    self._write(store, position, range(store.steps.start, step + 1))
+                if not self.wanted:
+                    return
+                health = (
+                    store.request(np.array([step]), np.array([position]), "health").result().item()
+                )
+                if (kind := (env, grade(health, True))) not in self._seen:
+                    self._seen.add(kind)
+                    self._write(store, position, range(store.steps.start, step + 1), Health(health))
 
-    def _write(self, store: Store, position: int, steps: range) -> None:
+    def _write(self, store: Store, position: int, steps: range, health: Health) -> None:
         past, only = HostStore.copied(store, steps, np.array([position])), np.array([0])
         stem = f"{self._prefix}-env{past.env_ids[0]}-step{steps[-1]}"
         names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
         path = next(p for name in names if not os.path.lexists(p := self._folder / f"{name}.zarr"))
         writer.save(past, path, steps, only, force=False)
-        health = Health(int(past.request(np.array(steps[-1:]), only, "health").result()[0, 0]))
         words = ", ".join(str(bit.name).lower().replace("_", " ") for bit in health)
         LOG.warning(
             "Env %d %s at step %d.%s To see it: batchstudio replay %s",

@@ -12,7 +12,7 @@ from batchstudio.history import ring, ring_measures
 from batchstudio.history.layout import Layout
 from batchstudio.history.ring_measures import Table
 from batchstudio.history.state import Health
-from batchstudio.rl.probe import rows
+from batchstudio.rl.probe import incidents, rows
 
 NO_HIT = np.full(2, -1, np.int32)
 
@@ -23,7 +23,8 @@ class Tape(NamedTuple):
     Attributes:
         episode_step: The steps of each env's episode so far.
         episode_reward: Their reward.
-        flagged: The row at which each env had its first incident, or -1.
+        grade: How grave the worst incident of each env has been. See `incidents.grade`.
+        flagged: The row at which it first had one so grave, or -1.
         table: A viewer's breakpoint.
         met: Whether each env met it in the last row.
         hit: The row and the env at which it was met, or -1 twice.
@@ -34,6 +35,7 @@ class Tape(NamedTuple):
     count: Any
     episode_step: Any
     episode_reward: Any
+    grade: Any
     flagged: Any
     table: Table
     met: Any
@@ -70,6 +72,7 @@ class Plan:
             count=filled((), 0),
             episode_step=filled(self.envs, 0),
             episode_reward=jnp.zeros(self.envs, jnp.float32),
+            grade=filled(self.envs, 0),
             flagged=filled(self.envs, -1),
             table=jax.tree.map(jnp.array, Table.of(self.layout, None)),
             met=jnp.zeros(self.envs, bool),
@@ -80,10 +83,11 @@ class Plan:
         """Returns the tape with one more row."""
         row = self.make_row(arrays, tape.episode_step, tape.episode_reward)
         row = {name: row[name].astype(field.dtype) for name, field in self.layout.fields.items()}
-        slot, flagged = tape.count % self.capacity, tape.flagged
+        slot, grade, flagged = tape.count % self.capacity, tape.grade, tape.flagged
         blocks = ring.write(self.layout, tape.blocks, slot, row)
         if self.flags:
-            flagged = jnp.where(_incident(row) & (flagged < 0), tape.count, flagged)
+            grade = jnp.maximum(grade, _grade(row))
+            flagged = jnp.where(grade > tape.grade, tape.count, flagged)
         met = ring_measures.meets(self.layout, blocks, slot, tape.table)
         rising = met & ~tape.met
         hit = jnp.stack([tape.count, rising.argmax().astype(jnp.int32)])
@@ -93,6 +97,7 @@ class Plan:
             count=tape.count + 1,
             episode_step=jnp.where(row["done"], 0, row["episode_step"]),
             episode_reward=jnp.where(row["done"], 0, totals),
+            grade=grade,
             flagged=flagged,
             met=met,
             hit=jnp.where(rising.any() & (tape.hit[0] < 0), hit, tape.hit),
@@ -121,8 +126,9 @@ def plan(
     return Plan(given, make_row, ring.layout_of(ordered), capacity, flags)
 
 
-def _incident(row: Mapping[str, jax.Array]) -> jax.Array:
+def _grade(row: Mapping[str, jax.Array]) -> jax.Array:
     """Dropped contacts mark every env, and are one incident: the first env's."""
     health = row["health"]
     own = health & (0xFF ^ int(Health.CONTACTS_DROPPED))
-    return (jnp.where(jnp.arange(len(health)) == 0, health, own) != 0) | row.get("incident", False)
+    health = jnp.where(jnp.arange(len(health)) == 0, health, own)
+    return incidents.grade(health, row.get("incident", False)).astype(jnp.int32)
