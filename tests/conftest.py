@@ -1,6 +1,7 @@
 """Keeps the tests away from the user's files, and shares the batches that are slow to compile."""
 
 import importlib
+import importlib.metadata
 import os
 import pathlib
 import tempfile
@@ -16,7 +17,11 @@ os.environ["WARP_CACHE_PATH"] = os.path.join(os.environ["XDG_CACHE_HOME"], "warp
 os.environ["XDG_RUNTIME_DIR"] = tempfile.mkdtemp(dir=_HOME.name)
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 # Compiling is most of the suite's time. A test of Brax's bits sets its own flags.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+_QUICK = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    # It halves the time again. Later versions abort on this flag.
+    _QUICK += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _QUICK)
 for name in ("DISPLAY", "WAYLAND_DISPLAY", "JAX_COMPILATION_CACHE_DIR", "XDG_CONFIG_HOME"):
     os.environ.pop(name, None)
 

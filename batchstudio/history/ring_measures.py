@@ -18,8 +18,8 @@ from batchstudio.history.layout import Layout
 from batchstudio.history.measures import Measure
 from batchstudio.history.ring import Blocks
 
-BAND_STEPS, BAND_SHARES = 16, 3
-"""The steps and the percentiles in one call of `bands`."""
+BAND_SHARES = 3
+"""The percentiles in one call of `bands`."""
 
 _DERIVED = (measures.ENDED_EARLY, measures.FAILED)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from batchstudio.history import measures, ring, ring_measures
 from batchstudio.history.layout import Layout
-from batchstudio.history.ring_measures import BAND_SHARES, BAND_STEPS
+from batchstudio.history.ring_measures import BAND_SHARES
 from batchstudio.history.store import Origin, Request, Store, at_hand
 
 # A gather compiles once for each size, so requests are padded to one of a few sizes.
@@ -23,9 +23,13 @@ _FEW_HITS = 64
 
 
 class Slotted(Store):
-    """A store whose step `k` lies in slot `(k - zero) % capacity`."""
+    """A store whose step `k` lies in slot `(k - zero) % capacity`.
 
-    zero = 0
+    Attributes:
+        band_steps: The steps in one call of `ring_measures.bands`.
+    """
+
+    zero, band_steps = 0, 16
 
     def __init__(self, origin: Origin, layout: Layout, env_ids: np.ndarray, capacity: int) -> None:
         super().__init__(origin, layout, env_ids, range(0), "device")
@@ -43,14 +47,14 @@ class Slotted(Store):
     def bands(
         self, measure: measures.Measure, steps: np.ndarray, shares: Sequence[float]
     ) -> Request:
-        coded = ring_measures.code(self.layout, measure)
+        coded, size = ring_measures.code(self.layout, measure), self.band_steps
         padded = np.pad(np.array(shares, np.float32), (0, -len(shares) % BAND_SHARES))
         pieces = [
             [
-                self._bands(coded, self.slots(steps[start:][:BAND_STEPS], BAND_STEPS), some)
+                self._bands(coded, self.slots(steps[start:][:size], size), some)
                 for some in padded.reshape(-1, BAND_SHARES)
             ]
-            for start in range(0, len(steps), BAND_STEPS)
+            for start in range(0, len(steps), size)
         ]
         return Request(
             lambda: np.block(jax.device_get(pieces))[: len(steps), : len(shares)].astype(float)

@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+from xml.etree import ElementTree
 
 import jax
 import mujoco
@@ -85,3 +86,14 @@ def test_a_size_that_a_file_only_claims_is_not_allocated(tmp_path):
         archive.writestr("qpos.npy", header.getvalue())
     with pytest.raises(bs.Error, match=r"would take .* TiB"):
         bs.open(tmp_path / "a.npz", model=MODEL)
+
+
+def test_a_notebook_shows_the_summary_with_names_as_text():
+    model = mujoco.MjModel.from_xml_string(tasks.SLIDER.replace("slider", "&lt;b&gt;"))
+    qpos = np.zeros((5, 3, 1))
+    qpos[2:, 1] = np.nan
+    table = ElementTree.fromstring(bs.from_arrays(model, qpos=qpos, dt=0.5)._repr_html_())
+    shown = {name.text: value.text for name, value in table}
+    assert shown["task"] == "<b> on mujoco"
+    assert shown["steps"] == "5: 0 to 4, 0.5 s each, 2 s in all"
+    assert shown["health"] == "1 unhealthy (not finite): env 1 at step 2"

@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental import io_callback
 
 from batchstudio.history import measures, ring_measures
-from batchstudio.history.ring_measures import BAND_SHARES, BAND_STEPS, Table
+from batchstudio.history.ring_measures import BAND_SHARES, Table
 from batchstudio.history.ring_part import Slotted
 from batchstudio.history.store import Origin, Request, at_hand
 from batchstudio.rl.probe.tape import NO_HIT, Plan, Tape
@@ -23,7 +23,8 @@ STOP, TABLE, FLAGS, BANDS, FEW, MANY, GATHER = range(7)
 
 # On a CPU, a larger argument of a callback is copied by XLA's pool, whose threads may all wait.
 _PIECE_BYTES = 64 << 10
-_PAIRS = 4096
+# A question costs milliseconds, and the trainer waits meanwhile, so each asks for much.
+_PAIRS, _MOST_PIECES, _BAND_STEPS = 4096, 12, 64
 _PAGES = {FEW: 64, MANY: 4096}
 _INT = jax.ShapeDtypeStruct((), np.int32)
 
@@ -106,15 +107,15 @@ def _ways(plan: Plan, tape: Tape, question: Question, device: Any, host: Host) -
             ring_measures.rank(layout, blocks, numbers, question.slots[: plan.capacity]), size
         )
 
-    def gathered(block: jax.Array) -> jax.Array:
-        start, width, skip = numbers[:3]
-        pair, column = jnp.divmod(skip + jnp.arange(_piece(block.dtype), dtype=jnp.int32), width)
-        return block[question.slots[pair], question.envs[pair], start + column]
+    def gathered(block: jax.Array) -> list[jax.Array]:
+        (start, width, skip), (pieces, size) = numbers[:3], _pieces(block.dtype, block.shape[2])
+        pair, column = jnp.divmod(skip + jnp.arange(pieces * size, dtype=jnp.int32), width)
+        return jnp.split(block[question.slots[pair], question.envs[pair], start + column], pieces)
 
     def handed(work: Callable[..., Any], *given: Any) -> Callable[[], Any]:
         return lambda: io_callback(host.take_answer, _INT, device, work(*given))
 
-    bands = layout, blocks, numbers, question.slots[:BAND_STEPS], question.shares
+    bands = layout, blocks, numbers, question.slots[:_BAND_STEPS], question.shares
     return [
         *[lambda: np.int32(0)] * 2,
         handed(page, [tape.flagged], _PAGES[MANY]),
@@ -124,12 +125,16 @@ def _ways(plan: Plan, tape: Tape, question: Question, device: Any, host: Host) -
     ]
 
 
-def _piece(dtype: Any) -> int:
-    return min(_PIECE_BYTES // np.dtype(dtype).itemsize, 4 * _PAIRS)
+def _pieces(dtype: Any, width: int) -> tuple[int, int]:
+    """Returns how many arrays a gather from a block hands over, and the size of each."""
+    size = min(_PIECE_BYTES // np.dtype(dtype).itemsize, width * _PAIRS)
+    return min(math.ceil(width * _PAIRS / size), _MOST_PIECES), size
 
 
 class TapePart(Slotted):
     """One device's tape as a `Store`, for as long as its program is taking questions."""
+
+    band_steps = _BAND_STEPS
 
     def __init__(
         self, origin: Origin, plan: Plan, env_ids: np.ndarray, ask: Callable[[Question], Any]
@@ -177,10 +182,11 @@ class TapePart(Slotted):
     def _gather(self, dtype: str, start: int, width: int, slots: Any, envs: Any) -> np.ndarray:
         """Returns `[pairs, width]` of one block's columns."""
         out, done = np.empty(len(slots) * width, dtype), 0
+        most = math.prod(_pieces(dtype, self.layout.widths[dtype]))
         while done < len(out):
             pair, skip = divmod(done, width)
-            count = min(_piece(dtype), _PAIRS * width - skip, len(out) - done)
+            count = min(most, _PAIRS * width - skip, len(out) - done)
             op, some = GATHER + list(self.layout.widths).index(dtype), slice(pair, pair + _PAIRS)
             got = self._ask(op, numbers=(start, width, skip), slots=slots[some], envs=envs[some])
-            out[done : done + count], done = got[:count], done + count
+            out[done : done + count], done = np.concatenate(got)[:count], done + count
         return out.reshape(len(slots), width)
