@@ -16,7 +16,7 @@ from batchstudio.history.recording.contents import Contents
 from batchstudio.steppers import memory, recorder
 from batchstudio.viewer.selector import Selector
 
-_RUN_SECONDS, _ROUNDS = 4.0, 3
+_RUN_SECONDS, _ROUNDS = 8.0, 5
 _SHORT, _ENVS = 1500, 256
 
 
@@ -27,14 +27,15 @@ def measure(subject: Subject) -> list[Figure]:
 
 def _writing(subject: Subject, folder: pathlib.Path) -> list[Figure]:
     sim = subject.but(history=memory.Rows(recorder.RING_STEPS))
-    envs, path = np.arange(sim.history.num_envs), folder / "run.zarr"
+    envs, paths = np.arange(sim.history.num_envs), []
     (few,) = median_seconds([lambda: (sim.step(4), sim.wait())], 2)
     count = max(round(4 * _RUN_SECONDS / few), 8)
 
     # Both start from the reset, since a step costs more once the robots lie on the floor.
     def record() -> None:
         sim._batch.reset()
-        recorder.record(sim._batch, path, count, envs, force=True, quiet=True)
+        paths.append(folder / f"run{len(paths)}.zarr")
+        recorder.record(sim._batch, paths[-1], count, envs, force=False, quiet=True)
 
     def step() -> None:
         sim._batch.reset()
@@ -45,7 +46,7 @@ def _writing(subject: Subject, folder: pathlib.Path) -> list[Figure]:
     rates = count * len(envs) / recorded, count * len(envs) / alone
     target = 0.93 if jax.default_backend() == "cpu" else None
     rows = count * len(envs) * sim._batch.store.layout.row_bytes / recorded
-    disk = Contents(path).bytes_on_disk() / recorded
+    disk = Contents(paths[-1]).bytes_on_disk() / recorded
     return [
         Figure("record", "record / stepping alone", *rates, "env-steps/s", at_least=target),
         Figure("record_bytes", "written to disk / the rows' own size", disk, rows, "bytes/s"),
@@ -55,6 +56,8 @@ def _writing(subject: Subject, folder: pathlib.Path) -> list[Figure]:
 def _reading(folder: pathlib.Path) -> list[Figure]:
     """These take `cartpole`, on which ten times the steps are quick to make."""
     paths = [folder / "short.zarr", folder / "long.zarr"]
+    # So that neither of the two that are compared has to compile.
+    _peak("record", folder / "first.zarr", 1)
     peaks = {
         name: [
             _peak(name, path, _SHORT * factor) for path, factor in zip(paths, (1, 10), strict=True)

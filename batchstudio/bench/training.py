@@ -66,7 +66,6 @@ def _rates(task: str, envs: int, steps: int) -> list[tuple[float, float]]:
         def pairs(count: int, what: str) -> tuple[float, float]:
             print(f"PPO on {task}: {what}.", file=sys.stderr, flush=True)
             rates = np.array([[next(each) for each in trainings] for _ in range(count)])
-            print(rates.round().tolist(), file=sys.stderr)
             without = float(np.median(rates[:, 1]))
             return without * float(np.median(rates[:, 0] / rates[:, 1])), without
 

@@ -16,9 +16,10 @@ from batchstudio.steppers.batch import Batch
 RING_STEPS = 64
 """The steps that the ring should hold: rows leave it in runs of at most so many."""
 
-_BLOCKS_IN_FLIGHT = 3
+_BLOCKS_IN_FLIGHT = 2
 # So that Ctrl-C, the progress bar and a viewer that follows need not wait long on a slow device.
-_BLOCK_SECONDS = 1.0
+# A shorter block would cost more: a chunk is written again for each block that has a part in it.
+_BLOCK_SECONDS = 2.0
 
 
 def record(
@@ -37,7 +38,7 @@ def record(
 
 
 class _Pump:
-    """Keeps the device a few blocks ahead of the disk, and never more."""
+    """Keeps the device a block ahead of the disk, and never more."""
 
     def __init__(
         self, batch: Batch, writer: Writer, thread: concurrent.futures.Executor, bar: tqdm.tqdm
@@ -52,14 +53,15 @@ class _Pump:
             rate = (writer.count - 1) / max(time.monotonic() - began, 1e-3)
             # A block ends where a chunk does, so that few chunks are written twice.
             to_edge = writer.block_steps - (queued + 1) % writer.block_steps
-            timely = 1 << max(math.floor(math.log2(max(rate * _BLOCK_SECONDS, 1))), 2)
+            timely = 1 << max(round(math.log2(max(rate * _BLOCK_SECONDS, 1))), 2)
             size = min(count - queued, to_edge, batch.store.capacity, timely)
             done = batch.step(size)
             before = self._pending[-1] if self._pending else None
             block = writer.request(batch.store.steps[-size:])
             self._pending.append(self._thread.submit(self._append, block, before))
             queued += size
-            if len(self._pending) == _BLOCKS_IN_FLIGHT:
+            # The first block is waited for, since it shows the rate.
+            if len(self._pending) == _BLOCKS_IN_FLIGHT or queued == size:
                 self._await_oldest(done)
         while self._pending:
             self._await_oldest(None)
