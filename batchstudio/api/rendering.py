@@ -16,7 +16,8 @@ import tqdm
 
 from batchstudio import errors
 from batchstudio.history import state
-from batchstudio.history.history import History, Indices, history_of, span
+from batchstudio.history.held import span
+from batchstudio.history.history import History, Indices, history_of
 from batchstudio.history.link.remote import RemoteStore
 from batchstudio.overlays.registry import Choice
 from batchstudio.viewer import capture, film

@@ -133,11 +133,8 @@ class Simulation:
             steps: After so many it gives up, and returns None.
         """
         store, steps = self._batch.store, errors.whole_number("The count of steps", steps, 0)
-        if self._stopped is not None and self._stopped[0] == (
-            condition,
-            store.revision,
-            store.steps,
-        ):
+        moment = condition, store.revision, store.steps
+        if self._stopped is not None and self._stopped[0] == moment:
             sentry = self._stopped[1]
         else:
             sentry = breakpoints.Sentry(self._batch, [condition])

@@ -12,8 +12,8 @@ import numpy as np
 from mujoco.studio import messages, plugin
 from mujoco.studio import sim as studio_sim
 
+from batchstudio.api.feed import SourceFeed
 from batchstudio.api.simulation import Simulation
-from batchstudio.api.window import SourceFeed
 from batchstudio.bench.figure import SAME, Figure
 from batchstudio.bench.subject import Subject
 from batchstudio.bench.windowless import Windowless

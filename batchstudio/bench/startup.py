@@ -1,5 +1,6 @@
 """The time to the first frame, with the compile cache empty and then full."""
 
+import gc
 import json
 import os
 import subprocess
@@ -28,7 +29,9 @@ def measure(subject: Subject) -> list[Figure]:
 
 def _time_launch(options: dict[str, Any], environment: dict[str, str]) -> float:
     began = time.time()
-    command = [sys.executable, "-c", f"import {__name__} as m; m.launch()", json.dumps(options)]
+    # With the collector as the command line has set it.
+    code = f"import gc; gc.set_threshold{gc.get_threshold()}; import {__name__} as m; m.launch()"
+    command = [sys.executable, "-c", code, json.dumps(options)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"The launch that was to be timed failed:\n{done.stderr}")

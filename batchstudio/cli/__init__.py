@@ -1,5 +1,6 @@
 """The command line. Each command loads what it needs when it runs, so `--help` answers at once."""
 
+import gc
 import os
 import sys
 import warnings
@@ -31,6 +32,7 @@ _COMMANDS = {
     "doctor": doctor,
 }
 _INTERRUPTED = 130
+_GC_THRESHOLD = 50_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     name = words.pop(0) if words and not words[0].startswith("-") else "view"
     warnings.formatwarning = lambda message, *_, **__: f"batchstudio: warning: {message}\n"
+    # Imports and tracing make millions of objects that last. The collector need not look so often.
+    gc.set_threshold(_GC_THRESHOLD)
     try:
         if name not in _COMMANDS:
             error = errors.unknown("command", name, _COMMANDS)

@@ -28,7 +28,7 @@ def run(parsed: argparse.Namespace) -> None:
 
     name, socket = sources.find_trainer(parsed.name)
     model = parsed.model and model_files.resolve(parsed.model)
-    from batchstudio.api.window import SourceFeed
+    from batchstudio.api.feed import SourceFeed
     from batchstudio.viewer import hosts
 
     window, feed, told = hosts.prepare(arguments.window(parsed)), None, False

@@ -14,7 +14,7 @@ def add_options(parser: arguments.Parser) -> None:
 
 def run(parsed: argparse.Namespace) -> None:
     history = arguments.source(parsed)
-    from batchstudio.api.window import SourceFeed
+    from batchstudio.api.feed import SourceFeed
     from batchstudio.viewer import hosts
 
     hosts.run(SourceFeed(history), hosts.prepare(arguments.window(parsed)))

@@ -13,8 +13,8 @@ def add_options(parser: arguments.Parser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
+    from batchstudio.api.feed import SourceFeed
     from batchstudio.api.simulation import Simulation
-    from batchstudio.api.window import SourceFeed
     from batchstudio.viewer import hosts, user_plugins
 
     window, options = hosts.prepare(arguments.window(parsed)), arguments.simulation(parsed)

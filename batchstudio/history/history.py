@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import numbers
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.history import causes, conditions, labels, measures
 from batchstudio.history.frame import Frame
+from batchstudio.history.held import held_step, not_held, span, within
 from batchstudio.history.recording import writer
 from batchstudio.history.store import HostStore, Store, blocks
 
@@ -269,7 +269,7 @@ class History:
     def _steps(self, steps: Indices, step_bytes: int) -> np.ndarray:
         """Returns steps that are held, if the host has room for so many bytes of each."""
         held = self.steps
-        wanted = _within("step", held if steps is None else steps, held)
+        wanted = within("step", held if steps is None else steps, held)
         errors.check_room("Those rows", len(wanted) * (step_bytes + 8), "Ask for fewer at a time.")
         return (
             np.arange(wanted.start, wanted.stop, wanted.step)
@@ -290,11 +290,11 @@ class History:
         ids = self._store.env_ids
         if envs is None:
             return np.arange(len(ids))
-        wanted = np.array(_within("env", envs, ids), np.int64)
+        wanted = np.array(within("env", envs, ids), np.int64)
         positions = np.searchsorted(ids, wanted)
         missing = wanted[ids[positions] != wanted]
         if len(missing):
-            raise _not_held("env", missing[0], ids)
+            raise not_held("env", missing[0], ids)
         return positions
 
 
@@ -314,41 +314,3 @@ def store_of(history: History) -> Store:
 def comes_of_a_step(store: Store, channel: str) -> bool:
     """Returns whether a channel means nothing in row 0, as in a simulation, which has a seed."""
     return store.origin.seed is not None and (channel == "reward" or channel.startswith("metrics/"))
-
-
-def held_step(store: Store, step: int) -> int:
-    """Returns a step that is held, counting a negative one from the newest."""
-    if isinstance(step, numbers.Integral) and -len(store.steps) <= int(step) < 0:
-        return store.steps[step]
-    return int(_within("step", [step], store.steps)[0])
-
-
-def _within(kind: str, wanted: Any, held: range | np.ndarray) -> Any:
-    """Returns indices as a range or an array, if they lie between the ends of `held`."""
-    if isinstance(wanted, range):
-        values, checked = wanted, list[Any]((*wanted[:1], *wanted[-1:]))
-    else:
-        listed = wanted.tolist() if hasattr(wanted, "tolist") else wanted
-        values = checked = list(listed) if isinstance(listed, Iterable) else [listed]
-    low, high = (int(held[0]), int(held[-1])) if len(held) else (0, -1)
-    for value in checked:
-        value = value.tolist() if hasattr(value, "tolist") else value
-        if type(value) is not int:
-            raise errors.Error(f"Give each {kind} as a whole number, not as {value!r}.")
-        if not low <= value <= high:
-            raise _not_held(kind, value, held)
-    return values if isinstance(values, range) else np.array(values, np.int64)
-
-
-def _not_held(kind: str, value: int, held: range | np.ndarray) -> errors.NotHeldError:
-    return errors.NotHeldError(
-        f"{kind.capitalize()} {value} is not held. This history holds {kind}s {span(held)}."
-    )
-
-
-def span(held: range | np.ndarray) -> str:
-    if not len(held):
-        return "none"
-    if held[-1] - held[0] == len(held) - 1:
-        return f"{held[0]} to {held[-1]}"
-    return ", ".join(map(str, held[:12])) + (", ..." if len(held) > 12 else "")

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from batchstudio.history import state
-from batchstudio.history.history import History, span, store_of
+from batchstudio.history.held import span
+from batchstudio.history.history import History, store_of
 from batchstudio.history.store import blocks
 
 _MOST_LISTED = 32

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.history import held_step
+from batchstudio.history.held import held_step
 from batchstudio.history.layout import Layout
 from batchstudio.history.models import Models
 from batchstudio.history.ring_store import RingStore

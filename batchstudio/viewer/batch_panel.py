@@ -4,7 +4,7 @@ import numpy as np
 
 from batchstudio.viewer import checkpoints, status, widgets
 from batchstudio.viewer.controls import Controls
-from batchstudio.viewer.debugger.branching import Banner
+from batchstudio.viewer.debugger.banner import Banner
 from batchstudio.viewer.debugger.heat_map import HeatMap
 from batchstudio.viewer.widgets import Widgets
 

@@ -7,7 +7,7 @@ import numpy as np
 from mujoco.studio import app
 from mujoco.studio.dear_imgui import dear_imgui as imgui
 
-from batchstudio.api.window import SourceFeed
+from batchstudio.api.feed import SourceFeed
 from batchstudio.bench import windowless
 from batchstudio.viewer import hosts, user_plugins, window
 from batchstudio.viewer.options import WindowOptions

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
-from batchstudio.api.window import SourceFeed
+from batchstudio.api.feed import SourceFeed
 from batchstudio.viewer import user_plugins
 from tests.support.running import ROOT
 from tests.support.tasks import ARM, SLIDER

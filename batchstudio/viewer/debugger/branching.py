@@ -1,4 +1,4 @@
-"""The part of the Debug panel that makes a branch, and the banner of one that is on show."""
+"""The part of the Debug panel that makes a branch."""
 
 from typing import Any
 
@@ -6,11 +6,9 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.causes import Cause
-from batchstudio.history.history import History, Hit
 from batchstudio.steppers import backends
 from batchstudio.viewer import widgets
 from batchstudio.viewer.controls import Controls
-from batchstudio.viewer.errand import Errand
 from batchstudio.viewer.widgets import Widgets
 
 _COUNTS = (1, 16, 64, 256, 1024)
@@ -82,50 +80,6 @@ class BranchForm:
         for cause in causes:
             fields[cause.field][cause.where] = cause.others
         return fields
-
-
-class Banner:
-    """Says what a branch is of, and how it has fared.
-
-    Attributes:
-        errand: Its result is the copies' failures, and the original's.
-    """
-
-    def __init__(self, controls: Controls) -> None:
-        self._controls = controls
-        self.errand: Errand[tuple[list[Hit], list[Hit]]] = Errand(rest=0.3)
-
-    def draw(self, ui: Widgets) -> None:
-        controls, store = self._controls, self._controls.store
-        if (parent := store.origin.parent) is None:
-            return
-        first = parent.rows.steps[0]
-        ui.text(f"Branch of env {parent.rows.env_ids[0]}, step {first:,}", widgets.ACCENT)
-        found = self.errand.poll(
-            None,
-            lambda: (controls.history.failures(), History(parent.rows).failures()),
-            (store.revision, store.steps),
-        )
-        if found is not None:
-            seconds = (len(store.steps) - 1) * store.origin.dt
-            colour = widgets.WARNING if found[0] else None
-            ui.text(
-                f"{len(found[0]):,} of {controls.num_envs:,} failed in {seconds:.1f} s.", colour
-            )
-            then = [
-                f"failed after {(hit.step - first) * parent.rows.origin.dt:.1f} s"
-                for hit in found[1]
-            ]
-            ui.text(
-                f"The original, drawn as a ghost, {[*then, 'did not fail'][0]}.",
-                widgets.MUTED,
-                wrap=True,
-            )
-        if parent.note:
-            ui.text(parent.note.partition(" To run")[0], widgets.MUTED, wrap=True)
-        if controls.report.can_go_back and ui.button(f"{widgets.PREVIOUS} Back to the original"):
-            controls.go_back()
-        ui.imgui.Separator()
 
 
 def _label(ui: Widgets, text: str) -> None:
