@@ -29,7 +29,7 @@ def engines_contacts(models: Models, backend: str, env_ids: np.ndarray) -> Calla
             base, _ = engine.put(model, mujoco.MjData(model))
         except errors.Error:
             return None
-        return ContactPass(engine, model, Randomised.of_host(base, models.fields))
+        return ContactPass(engine, model, Randomised.of_host(base, models.fields), {})
 
     def compute(env: int, row: Mapping[str, np.ndarray]) -> contacts.Contacts:
         if backend == "mujoco" or engine_pass() is None:

@@ -128,5 +128,6 @@ if __name__ == "__main__":
         if more > SLACK[name]
     }
     if grown or failures.records or len(monkey.samples) < 30:
+        print("The last compiles:", *compiled[-10:], sep="\n  ")
         sys.exit(f"The soak failed. Still growing: {grown}. Errors: {len(failures.records)}.")
     print("All has levelled off.")

@@ -33,9 +33,7 @@ def load(path: pathlib.Path) -> Any:
                 return mujoco.MjModel.from_binary_path(str(path))
             # An MJZ mounts its meshes in the VFS while it is parsed, and compiling needs them.
             with mujoco.MjVfs() as vfs:
-                return remember(
-                    mujoco.MjSpec.from_file(str(path), vfs=vfs).compile(vfs=vfs), str(path)
-                )
+                return remember(_parsed(path, vfs).compile(vfs=vfs), str(path))
         except (ValueError, mujoco.FatalError) as error:
             cause = " ".join(". ".join([*said, str(error)]).split())
             raise errors.Error(f"Cannot load the model {path}: {cause}") from error
@@ -130,7 +128,15 @@ def _in_file(name: str) -> Source:
     path = pathlib.Path(name).absolute()
     if path.suffix.lower() == ".mjz":
         return lambda _: path.read_bytes()
-    return lambda vfs: mujoco.MjSpec.from_file(str(path), vfs=vfs)
+    return functools.partial(_parsed, path)
+
+
+def _parsed(path: pathlib.Path, vfs: Any) -> Any:
+    """MuJoCo chooses its parser by the suffix, which it knows only in lower case."""
+    name = str(path.with_suffix(path.suffix.lower()))
+    if name != str(path):
+        vfs[name] = path.read_bytes()
+    return mujoco.MjSpec.from_file(name, vfs=vfs)
 
 
 def _same(first: np.ndarray, second: np.ndarray) -> bool:

@@ -236,7 +236,7 @@ class Batch:
     ) -> Origin:
         task, ids = task or self.task, self._spread.env_ids
         fields, first = task.randomised.on_host(task.env.mjx_model, len(ids)), int(ids[0])
-        contacts = ContactPass(task.engine, task.env.mj_model, task.randomised)
+        contacts = ContactPass(task.engine, task.env.mj_model, task.randomised, task.programs)
         return Origin(
             models=Models(lambda: model, lambda: fields, ids),
             dt=dt,

@@ -18,19 +18,25 @@ from batchstudio.steppers.randomised import Randomised
 class ContactPass:
     """Runs on one env, so its cost does not grow with the batch. It compiles when first called."""
 
-    def __init__(self, engine: Engine, model: Any, randomised: Randomised) -> None:
+    def __init__(
+        self, engine: Engine, model: Any, randomised: Randomised, programs: dict[Any, Any]
+    ) -> None:
+        """`programs` keeps what is compiled, for passes that differ only in the fields' values."""
         self._engine, self._model, self._randomised = engine, model, randomised
         self._fields = jax.device_get(randomised.fields)
-        self._compiled: Any = None
+        self._programs = programs
         self._lock = threading.Lock()
 
     def __call__(self, position: int, row: Mapping[str, np.ndarray]) -> Contacts:
         """Takes the env's place in the randomised fields."""
         own = {name: values[position] for name, values in self._fields.items()}
         parts = {part: row[part] for part in state.PARTS}
+        base = self._randomised.base
         with self._lock:
-            self._compiled = self._compiled or self._compile(own, parts)
-        slots = jax.device_get(self._compiled(own, parts))
+            if (key := ("contacts", id(base), frozenset(own))) not in self._programs:
+                # The model is kept, so that its id cannot come to mean another.
+                self._programs[key] = self._compile(own, parts), base
+        slots = jax.device_get(self._programs[key][0](own, parts))
         pyramidal = self._model.opt.cone == mujoco.mjtCone.mjCONE_PYRAMIDAL
         return _decoded(Slots(*(a[slots.active] for a in slots)), pyramidal, self._engine.name)
 

@@ -53,7 +53,8 @@ def test_a_task_and_a_policy_come_from_the_users_file(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("suffix", [".xml", ".mjb", ".mjz", ".urdf"])
-def test_every_kind_of_model_file_loads(tmp_path, suffix):
+@pytest.mark.parametrize("case", [str.lower, str.upper])
+def test_every_kind_of_model_file_loads(tmp_path, suffix, case):
     (tmp_path / "shape.obj").write_text(TETRAHEDRON)
     (tmp_path / "m.xml").write_text(
         '<mujoco><asset><mesh file="shape.obj"/></asset><worldbody>'
@@ -69,7 +70,7 @@ def test_every_kind_of_model_file_loads(tmp_path, suffix):
     spec.encode(str(tmp_path / "m.mjz"))
     if suffix in (".mjb", ".mjz"):
         (tmp_path / "shape.obj").unlink()
-    model = model_files.load(tmp_path / f"m{suffix}")
+    model = model_files.load((tmp_path / f"m{suffix}").rename(tmp_path / f"n{case(suffix)}"))
     assert (model.nv, model.nmeshvert) == (1, 4)
 
 

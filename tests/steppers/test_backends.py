@@ -155,6 +155,10 @@ def test_contacts_cost_nothing_until_asked_for_and_then_compile_once(puck):
         first = list(compiled)
         assert len(puck.history.frame(7).contacts) == 0
     assert first == compiled != []
+    twin = bs.branch(puck, 3, num_envs=12, history=1.0)
+    with compiles.counted() as compiled:
+        assert len(twin.history.frame(0).contacts) == 0
+    assert compiled == []
 
 
 def test_a_change_that_all_envs_share_reaches_the_engine_and_the_frames():
