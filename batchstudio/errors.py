@@ -8,6 +8,8 @@ from collections.abc import Iterable
 
 import psutil
 
+REPLACING = ", or replace it with --force (in Python, force=True)"
+
 
 class Error(Exception):
     """Something that the user can mend. The message gives the cause and the fix."""
@@ -29,6 +31,10 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> Error:
     known = list(known)
     offer = f"Choose from: {', '.join(known)}." if known else "There are none."
     return Error(f"Unknown {kind} {name!r}.{suggestion(name, known)} {offer}")
+
+
+def exists(path: object) -> Error:
+    return Error(f"{path} exists. Choose another name{REPLACING}.")
 
 
 def describe(error: BaseException) -> str:

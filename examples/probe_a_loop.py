@@ -21,8 +21,9 @@ XML = """
   <option timestep="0.02"/>
   <default><geom contype="0" conaffinity="0"/></default>
   <worldbody>
-    <light pos="0 -2 3"/>
+    <light type="directional" dir=".3 .5 -1"/>
     <geom type="plane" size="0 0 1" rgba=".3 .35 .4 1"/>
+    <geom type="capsule" fromto="0 .06 0 0 .06 .65" size=".02"/>
     <body pos="0 0 .65">
       <joint name="lean" axis="0 1 0" damping="0.02"/>
       <geom type="capsule" fromto="0 0 0 0 0 .6" size=".04" mass="1" rgba="1 .5 .1 1"/>

@@ -4,6 +4,7 @@ Memory, threads, open files and the count of compiles must level off, and nothin
 """
 
 import argparse
+import ctypes
 import gc
 import logging
 import os
@@ -45,6 +46,8 @@ class Monkey(plugin.ViewerPlugin):
 
     def sample(self):
         gc.collect()
+        # Each thread's heap keeps what it has freed, which is no leak.
+        ctypes.CDLL(None).malloc_trim(0)
         process = psutil.Process()
         self.samples.append(
             [

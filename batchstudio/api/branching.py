@@ -78,12 +78,13 @@ def branch(
     with compiling.disk_cache():
         made, note = _task(past, model, task, policy, backend, num_envs)
         made = _with_model(made, past, model, _checked(nominal, fields or {}), num_envs)
-        made = dataclasses.replace(made, parent=Parent(past, note))
+        replayed = len(past.episode()) - 1 if isinstance(made.env, ReplayTask) else 0
+        made = dataclasses.replace(made, parent=Parent(past, note, replayed))
         if note:
             warnings.warn(note, stacklevel=2)
         batch = Batch(made, spread, history, seed, model)
     row, resume = _row(past, "request"), _row(past, "request_resume") if past.resume else {}
-    if past.resume is None and not isinstance(made.env, ReplayTask):
+    if past.resume is None and not replayed:
         resume = _observed(batch, row)
     batch.plant(row, resume, noise, seed)
     twin = object.__new__(Simulation)
@@ -111,7 +112,11 @@ def _task(
         if past.resume is None:
             note = "The task's own state was not recorded, so this is no exact rerun."
     else:
-        rows = past.episode()
+        if len(rows := past.episode()) < 2:
+            raise errors.Error(
+                f"There are no recorded inputs to replay after step {past.steps[0]:,}, where the "
+                "episode or the history ends. Branch from an earlier step, or give the task."
+            )
         env = ReplayTask(model, backend or "mjx", origin.dt, rows, acts=policy is not None)
         made = tasks.assembled(origin.task, env, policies.resolve("zero", env, False), None)
         note = (

@@ -1,6 +1,5 @@
 """`render`: pictures, depth and masks of a history, with no display."""
 
-import base64
 import contextlib
 import json
 import math
@@ -15,6 +14,7 @@ import numpy as np
 import tqdm
 
 from batchstudio import errors
+from batchstudio.api.frames import Frames
 from batchstudio.history import state
 from batchstudio.history.held import span
 from batchstudio.history.history import History, Indices, history_of
@@ -23,25 +23,6 @@ from batchstudio.overlays.registry import Choice
 from batchstudio.viewer import capture, film
 
 _LONGEST_SIDE, _LEAST_TILE = 8192, 8
-
-
-class Frames(np.ndarray):
-    """What `render` returns: an array that plays where a notebook shows it."""
-
-    _played: tuple[Any, str, float] | None = None
-
-    def _repr_html_(self) -> str | None:
-        if self._played is None:
-            return None
-        model, mode, seconds = self._played
-        with tempfile.TemporaryDirectory() as folder:
-            path = pathlib.Path(folder, "frames.mp4" if len(self) > 1 else "frame.png")
-            pictures = (capture.coloured(model, each, mode) for each in np.asarray(self))
-            film.write(path, pictures, len(self), seconds)
-            text = base64.b64encode(path.read_bytes()).decode()
-        if len(self) == 1:
-            return f'<img src="data:image/png;base64,{text}">'
-        return f'<video controls autoplay loop muted src="data:video/mp4;base64,{text}"></video>'
 
 
 def render(
@@ -81,7 +62,7 @@ def render(
     errors.names_among("kind of file", [path.suffix.lower()], film.SUFFIXES)
     for each in filter(None, (path, legend)):
         if each.is_dir() or (os.path.lexists(each) and not force):
-            raise errors.Error(f"{each} exists. Choose another name, or replace it with --force.")
+            raise errors.exists(each)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:

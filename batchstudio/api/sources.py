@@ -14,7 +14,7 @@ from batchstudio.history import channels as naming
 from batchstudio.history import model_files, rollouts, state
 from batchstudio.history.history import History
 from batchstudio.history.link import address, remote
-from batchstudio.history.link.client import Client
+from batchstudio.history.link.client import Client, GoneError
 from batchstudio.history.models import Models
 from batchstudio.history.recording.contents import Contents
 from batchstudio.history.recording.hosts import HostsStore
@@ -23,6 +23,10 @@ from batchstudio.history.store import HostStore, Origin
 
 HOST_PREFIX = "host-"
 """Begins the name of each host's recording, in the folder that `record` is given."""
+
+_FORWARDED = (
+    "If it is forwarded, check the tunnel, and the folder that `doctor` names on the server."
+)
 
 
 def open(
@@ -104,7 +108,12 @@ def _joined(paths: Sequence[pathlib.Path], model: Any) -> History:
 
 def attach(name: str, socket: pathlib.Path, model: Any, timeout: float) -> History:
     """Returns the history of the trainer that listens there."""
-    client = Client(name, socket, errors.not_negative("The timeout", timeout))
+    try:
+        client = Client(name, socket, errors.not_negative("The timeout", timeout))
+    except GoneError as error:
+        if os.sep not in name:
+            raise
+        raise errors.Error(f"No trainer answers at {socket}. {_FORWARDED}") from error
     about, ids = client.about, remote.env_ids(client)
     # Fetched now, since a snapshot must outlive the trainer.
     shapes = {name: tuple(shape) for name, (_, shape) in about["channels"].items()}
@@ -122,6 +131,8 @@ def find_trainer(name: str | None) -> tuple[str, pathlib.Path]:
     running = address.running()
     if name in running or (name is None and len(running) == 1):
         return (name := name or next(iter(running))), running[name]
+    if name is not None and os.sep in name:
+        raise errors.Error(f"There is no socket at {name}. {_FORWARDED}")
     if not running:
         offer = "None is running as this user. Its script needs a batchstudio.Probe."
         raise errors.Error(f"There is no trainer{f' named {name!r}' * bool(name)}. {offer}")

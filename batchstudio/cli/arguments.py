@@ -25,10 +25,11 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, command: str, summaries: Mapping[str, str]) -> None:
         listing = "\n".join(f"  {name:8}{summary}" for name, summary in summaries.items())
+        # `view` is also what `batchstudio --help` describes.
+        others = f"\n\ncommands (view if none is given):\n{listing}" * (command == "view")
         super().__init__(
             prog=f"batchstudio {command}",
-            description=summaries[command],
-            epilog=f"commands (view if none is given):\n{listing}",
+            description=summaries[command] + others,
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )

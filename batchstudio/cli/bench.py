@@ -50,7 +50,7 @@ def _sweep(parsed: argparse.Namespace) -> None:
     if not path.parent.is_dir():
         raise errors.Error(f"The folder {path.parent} does not exist. Check the path.")
     if path.is_dir() or (path.exists() and not parsed.force):
-        raise errors.Error(f"{path} exists. Choose another name, or replace it with --force.")
+        raise errors.exists(path)
     from batchstudio.bench import sweep
 
     points = list(sweep.run(options, errors.not_negative("--minutes", parsed.minutes)))

@@ -19,7 +19,7 @@ def add_options(parser: arguments.Parser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    for what, found, fix in (*_device(), *_packages(), *_opengl()):
+    for what, found, fix in (*_device(), *_packages(), *_opengl(), *_trainers()):
         print(f"{'gap' if fix else 'ok':5}{what:14}{found}")
         if fix:
             print(f"{'':19}To mend it: {fix}")
@@ -68,3 +68,10 @@ def _opengl() -> Iterator[Finding]:
         yield "OpenGL", slow, "batchstudio --viewer web, with a browser on a machine with a GPU"
     else:
         yield "OpenGL", f"{found.renderer}, {found.version}", ""
+
+
+def _trainers() -> Iterator[Finding]:
+    from batchstudio.history.link import address
+
+    names = ", ".join(address.running()) or "none"
+    yield "trainers", f"{names} running, with sockets in {address.folder()}", ""

@@ -22,8 +22,9 @@ def within(kind: str, wanted: Any, held: range | np.ndarray) -> Any:
     if isinstance(wanted, range):
         values, checked = wanted, list[Any]((*wanted[:1], *wanted[-1:]))
     else:
-        listed = wanted.tolist() if hasattr(wanted, "tolist") else wanted
-        values = checked = list(listed) if isinstance(listed, Iterable) else [listed]
+        listed: Any = wanted.tolist() if hasattr(wanted, "tolist") else wanted
+        several = isinstance(listed, Iterable) and not isinstance(listed, str)
+        values = checked = list[Any](listed if several else [listed])
     low, high = (int(held[0]), int(held[-1])) if len(held) else (0, -1)
     for value in checked:
         value = value.tolist() if hasattr(value, "tolist") else value

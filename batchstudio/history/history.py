@@ -204,7 +204,10 @@ class History:
     def _repr_html_(self) -> str:
         from batchstudio.history import summary
 
-        return summary.table(summary.of(self))
+        try:
+            return summary.table(summary.lines(summary.of(self)))
+        except errors.Error as error:
+            return summary.table({"task": self._store.origin.task, "error": str(error)})
 
     def _measure(self, channel: str, component: Any) -> measures.Measure:
         store = self._store

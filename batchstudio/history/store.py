@@ -40,10 +40,12 @@ class Parent:
     Attributes:
         rows: The one env, from the row where the branch begins.
         note: How the branch falls short of a rerun, if it does.
+        replayed: For how many steps it repeats recorded inputs, or 0 if it runs the task.
     """
 
     rows: "Store"
     note: str
+    replayed: int
 
 
 @dataclasses.dataclass(frozen=True)

@@ -88,11 +88,10 @@ def lines(found: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def table(found: dict[str, Any]) -> str:
-    """Returns what `of` found as HTML."""
+def table(words: dict[str, str]) -> str:
+    """Returns `lines` as HTML."""
     left = 'style="text-align: left"'
     rows = (
-        f"<tr><th {left}>{k}</th><td {left}>{html.escape(v)}</td></tr>"
-        for k, v in lines(found).items()
+        f"<tr><th {left}>{k}</th><td {left}>{html.escape(v)}</td></tr>" for k, v in words.items()
     )
     return f"<table>{''.join(rows)}</table>"

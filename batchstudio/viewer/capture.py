@@ -71,6 +71,9 @@ class Capture:
         index = camera_names(model).index(camera)
         renderer.update_scene(frame.data, index if index < model.ncam else self._following(frame))
         scene = renderer.scene
+        # A floor has nothing below it to shade, and would speckle itself.
+        own = self._records[: scene.ngeom]
+        own["castshadow"][own["type"] == int(mujoco.mjtGeom.mjGEOM_PLANE)] = 0
         shapes = geoms.of_shapes(frame.model, table_of(canvas))[: _MOST_GEOMS - scene.ngeom]
         self._records[scene.ngeom :][: len(shapes)] = shapes
         scene.ngeom += len(shapes)

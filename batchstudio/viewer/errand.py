@@ -10,6 +10,8 @@ from typing import Any, Generic, TypeVar
 from batchstudio import errors
 
 _T = TypeVar("_T")
+# A job that had to compile says nothing of what the next will take.
+_LONGEST_REST = 1.0
 
 
 class Errand(Generic[_T]):
@@ -70,5 +72,7 @@ class Errand(Generic[_T]):
                 logging.getLogger("batchstudio").exception("A panel's query failed.")
             self.problem = errors.describe(error)
         finally:
-            self._due = time.monotonic() + max(self._rest, 2 * (time.monotonic() - began))
+            self._due = time.monotonic() + min(
+                max(self._rest, 2 * (time.monotonic() - began)), _LONGEST_REST
+            )
             self._idle.set()

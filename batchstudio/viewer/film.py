@@ -3,8 +3,10 @@
 import contextlib
 import itertools
 import math
+import os
 import pathlib
 from collections.abc import Iterator
+from unittest import mock
 
 import imageio_ffmpeg
 import numpy as np
@@ -54,6 +56,8 @@ def _write_video(
         output_params=["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-movflags", "+faststart"],
     )
     with contextlib.closing(encoder):
-        encoder.send(None)
+        # Otherwise it starts ffmpeg by a fork, which JAX's threads make unsafe.
+        with mock.patch.dict(os.environ, IMAGEIO_FFMPEG_NO_PREVENT_SIGINT="1"):
+            encoder.send(None)
         for picture in pictures:
             encoder.send(np.ascontiguousarray(picture))

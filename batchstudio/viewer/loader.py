@@ -219,7 +219,8 @@ class Loader(plugin.SimPlugin):
         breaker = (Follower if isinstance(run.store, ClipStore) else Breaker)(
             player, self._breakpoints
         )
-        source, self._player = Source(player, handle, self._breakpoints, bool(self._left)), player
+        left = self._left[0].good[0].store if self._left else None
+        source, self._player = Source(player, handle, self._breakpoints, left), player
         plugins = [self._stepper[0], breaker, source, source.editor, Triggers(player)]
         plugins.append(Tuner(player, handle.model))
         if run.batch is not None and isinstance(run.batch.task.policy, CheckpointPolicy):
@@ -245,4 +246,5 @@ def _horizon(run: Run) -> int:
         (hit.step - original.steps[0]) * original.dt + _AFTER_SECONDS for hit in original.failures()
     ]
     seconds = [*fails, _BRANCH_SECONDS][0]
-    return min(round(seconds / run.store.origin.dt), run.batch.store.capacity - 1)
+    steps = min(round(seconds / run.store.origin.dt), run.batch.store.capacity - 1)
+    return min(steps, run.store.origin.parent.replayed or steps)

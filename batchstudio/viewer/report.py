@@ -45,7 +45,7 @@ class Report(messages.Snapshot):
         unread: The cells that hold no data.
         problem: Why they do not.
         breakpoints: Those that are set.
-        can_go_back: Whether this is a branch that was made in the window.
+        left: For a branch that was made in the window, what the first of them has left.
     """
 
     model: Any
@@ -64,7 +64,11 @@ class Report(messages.Snapshot):
     unread: Collection[int]
     problem: str
     breakpoints: tuple[Any, ...]
-    can_go_back: bool
+    left: Store | None
+
+    @property
+    def can_go_back(self) -> bool:
+        return self.left is not None
 
 
 @dataclasses.dataclass(frozen=True)

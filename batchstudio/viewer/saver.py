@@ -5,6 +5,7 @@ import pathlib
 import re
 from collections.abc import Sequence
 
+from batchstudio import errors
 from batchstudio.history.history import History, store_of
 from batchstudio.viewer import widgets
 from batchstudio.viewer.errand import Errand
@@ -56,7 +57,7 @@ class Saver:
             ui.text("Writing...", widgets.MUTED)
         elif self.errand.problem:
             ui.text(
-                self.errand.problem.replace(", or replace it with --force", ""),
+                self.errand.problem.replace(errors.REPLACING, ""),
                 widgets.DANGER,
                 wrap=True,
             )

@@ -9,6 +9,7 @@ from mujoco.studio import batch_source, messages, plugin
 
 from batchstudio.history import state
 from batchstudio.history.history import History
+from batchstudio.history.store import Store
 from batchstudio.overlays import subject
 from batchstudio.overlays.canvas import table_of
 from batchstudio.steppers.player import Player
@@ -32,9 +33,9 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
     """
 
     def __init__(
-        self, player: Player, handle: Any, breakpoints: list[Any], can_go_back: bool
+        self, player: Player, handle: Any, breakpoints: list[Any], left: Store | None
     ) -> None:
-        self.handle, self._breakpoints, self._can_go_back = handle, breakpoints, can_go_back
+        self.handle, self._breakpoints, self._left = handle, breakpoints, left
         self.editor = Editor(player, handle.model, handle.data)
         self._player = player
         self._store = player.store
@@ -114,7 +115,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
                 unread=self._drawn.unread,
                 problem=self._drawn.problem,
                 breakpoints=tuple(self._breakpoints),
-                can_go_back=self._can_go_back,
+                left=self._left,
             )
         )
         poses = self._poses

@@ -42,6 +42,8 @@ def line(report: Report) -> str:
     unhealthy = np.count_nonzero(report.findings.health)
     # Early in the line, whose end a narrow window cuts off.
     parts.insert(2, f"{unhealthy:,} unhealthy" if unhealthy else "all healthy")
+    if isinstance(report.left, clips.ClipStore):
+        parts.insert(0, _trainer(report.left))
     for bit, remedy in origin.remedies.items():
         if report.findings.lately & bit:
             parts.insert(0, f"{_DROPPED[Health(bit)]}: {remedy}")

@@ -189,6 +189,9 @@ def test_a_pause_outlasts_the_lease_and_a_killed_trainer_is_said_to_be_gone(tmp_
         trainer.process.wait()
         with pytest.raises(bs.Error, match="is gone"):
             history.read("qpos")
+    assert "is gone" in history._repr_html_()
+    with pytest.raises(bs.Error, match=r"No trainer answers at .* check the tunnel"):
+        bs.open(address.folder() / "doomed.sock")
     assert copy.frame(3).data.qpos[0] == expected(copy.steps)[-1, 3]
     assert os.path.exists(address.folder() / "doomed.sock")
     bs.Probe(trainers.MODEL, "doomed").close()

@@ -126,6 +126,9 @@ def test_without_the_tasks_state_the_inputs_are_replayed_until_they_end(windy):
         twin.history.read("qpos", 0, range(26)), source.read("qpos", 3, range(5, 31)), atol=1e-3
     )
     assert [(each.steps[-1], each.truncated) for each in twin.history.episodes()] == [(25, True)]
+    for last in (30, -1):
+        with pytest.raises(bs.Error, match="no recorded inputs to replay after step"):
+            bs.branch(source, 3, last)
     with pytest.warns(UserWarning, match="no exact rerun"):
         twin = bs.branch(source, 3, 5, task="cartpole")
     twin.step(5)

@@ -248,3 +248,24 @@ def test_a_trainer_is_watched_held_paused_and_outlived(show, trainer, tmp_path):
     controls.saver.save(str(tmp_path / "kept"), controls.grid.positions)
     window.until(lambda: controls.saver.errand.result)
     assert bs.open(tmp_path / "kept").steps == window.report.steps
+
+
+@pytest.mark.filterwarnings("ignore:The branch replays")
+def test_a_branch_of_a_paused_trainer_says_so_and_stops_where_its_inputs_end(show, trainer):
+    window = show(trainer[1])
+    window.until(lambda: len(window.report.steps) > 20)
+    window.controls.follow_trainer(clips.PAUSE)
+    window.until(lambda: window.controls.store.stopped and window.report.paused)
+    # Env 0's episodes end at every seventh step.
+    window.pause_at(window.report.steps[-1] // 7 * 7 - 4)
+    window.open_panel("debug").form.submit([])
+    window.until(
+        lambda: (
+            window.controls
+            and window.report.can_go_back
+            and window.report.paused
+            and window.report.step
+        )
+    )
+    assert window.report.steps == range(5)
+    assert window.app.status.startswith("TRAINING IS PAUSED")

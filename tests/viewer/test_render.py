@@ -1,5 +1,7 @@
 """Offscreen pictures, against `mujoco.Renderer` in a process of its own."""
 
+import base64
+import io
 import json
 import os
 import subprocess
@@ -61,6 +63,7 @@ def test_rgb_depth_and_masks_equal_mujocos(yard, tmp_path, monkeypatch):
     assert ((bodies < 0) == (classes < 0)).all()
 
 
+@pytest.mark.filterwarnings("error:os.fork")
 def test_videos_have_their_frames_and_play_at_real_time(yard, tmp_path):
     for name in ("a.mp4", "a.gif", "a.png"):
         bs.render(yard, tmp_path / name, size=(65, 49), camera="top")
@@ -70,7 +73,11 @@ def test_videos_have_their_frames_and_play_at_real_time(yard, tmp_path):
         assert sum(gif.seek(k) or gif.info["duration"] for k in range(gif.n_frames)) == 620
     frames = bs.render(yard, size=(65, 49), camera="top", steps=[0, 30])
     np.testing.assert_array_equal(Image.open(tmp_path / "a.png"), frames[1])
-    assert frames._repr_html_().startswith("<video")
+    shown = [each._repr_html_() for each in (frames, frames[::-1], frames[1])]
+    assert [each.split()[0] for each in shown] == ["<video", "<video", "<img"]
+    inline = Image.open(io.BytesIO(base64.b64decode(shown[2].split(",")[1].rstrip('">'))))
+    np.testing.assert_array_equal(inline, frames[1])
+    assert type(frames.mean()) is np.float64 and type(frames + 1) is np.ndarray
 
 
 def test_tiles_overlays_and_the_following_camera(puck):

@@ -110,7 +110,7 @@ class ClipStore(Store):
             return self._directly(lambda: self._remote.request(steps, envs, channel))
         if channel == "health" and len(steps) == 1:
             return at_hand(clip.health[None, envs])
-        return _failing(self._lacking("Not all of those envs are"))
+        return _failing(self._lacking("An env is not"))
 
     def health_bits(self) -> Request:
         return at_hand(np.bitwise_or.reduce(self._clip.health))
@@ -162,7 +162,9 @@ class ClipStore(Store):
         if self.mode == GONE:
             return errors.Error(f"{what} in the last clip, and the trainer is gone.")
         kind = errors.NotHeldError if self._can_fetch else errors.Error
-        return kind(f"{what} in this clip. Pause training to search all of the batch.")
+        return kind(
+            f"{what} in this clip. Pause training to search all of the batch, as it is by now."
+        )
 
     def _run(self) -> None:
         while not self._closed and self.mode != GONE:

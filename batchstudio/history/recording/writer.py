@@ -32,7 +32,7 @@ def check_target(path: pathlib.Path, force: bool) -> None:
     """Refuses a place where a recording cannot go without a loss."""
     if os.path.lexists(path):
         if not force:
-            raise errors.Error(f"{path} exists. Choose another name, or replace it with --force.")
+            raise errors.exists(path)
         if path.is_dir() and any(path.iterdir()):
             try:
                 form.read_header(path)

@@ -3,6 +3,7 @@
   <visual>
     <headlight ambient="0.35 0.35 0.35" diffuse="0.45 0.45 0.45" specular="0 0 0"/>
     <rgba haze="0.62 0.69 0.77 1"/>
+    <map shadowclip="2"/>
     <global offwidth="1920" offheight="1080"/>
   </visual>
   <asset>
@@ -11,7 +12,7 @@
     <material name="tiles" texture="tiles" texuniform="true" texrepeat="2 2"/>
   </asset>
   <worldbody>
-    <light type="directional" pos="0 0 6" dir="0.3 0.5 -1" diffuse="0.65 0.65 0.62" specular="0.1 0.1 0.1"/>
+    <light type="directional" mode="trackcom" pos="-0.9 -1.5 3" dir="0.3 0.5 -1" diffuse="0.65 0.65 0.62" specular="0.1 0.1 0.1"/>
     <geom name="floor" type="plane" size="0 0 0.5" material="tiles" rgba="1 1 1 1" contype="0" conaffinity="1"/>
   </worldbody>
 </mujoco>

@@ -32,8 +32,10 @@ class Banner:
         if found is not None:
             seconds = (len(store.steps) - 1) * store.origin.dt
             colour = widgets.WARNING if found[0] else None
+            # With no task to end an episode, a fall goes unnoticed.
+            fate = "diverged" if parent.replayed else "failed"
             ui.text(
-                f"{len(found[0]):,} of {controls.num_envs:,} failed in {seconds:.1f} s.", colour
+                f"{len(found[0]):,} of {controls.num_envs:,} {fate} in {seconds:.1f} s.", colour
             )
             then = [
                 f"failed after {(hit.step - first) * parent.rows.origin.dt:.1f} s"

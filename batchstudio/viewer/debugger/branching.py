@@ -54,10 +54,11 @@ class BranchForm:
         ui.same_line()
         if (picked := ui.choice("engine", self.backend, engines, 4.8)) is not None:
             self.backend = engines[picked]
+        same = "the same" if controls.store.resume else "none: replay"
         fields = {
             "noise": ("", "The standard deviation of the noise on each copy's qvel"),
-            "policy": ("the same", "zero, random, a checkpoint folder or file.py:function"),
-            "task": ("the same", "Needed where it is not built in: a name or file.py:factory"),
+            "policy": (same, "zero, random, a checkpoint folder or file.py:function"),
+            "task": (same, "Needed where it is not built in: a name or file.py:factory"),
             "options": ("gravity=0 0 -5", "Other values of model.opt, with ; between them"),
         }
         hidden = {"noise": self.num_envs == 1, "task": controls.store.origin.maker is not None}
