@@ -31,7 +31,7 @@ _COMMANDS = {
     "envs": envs,
     "doctor": doctor,
 }
-_INTERRUPTED = 130
+_INTERRUPTED, _UNREAD = 130, 141
 _GC_THRESHOLD = 50_000
 
 
@@ -49,7 +49,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = _COMMANDS[name]
         parser = arguments.Parser(name, {key: each.SUMMARY for key, each in _COMMANDS.items()})
         command.add_options(parser)
-        return command.run(parser.read(words)) or 0
+        command.run(parser.read(words))
+        sys.stdout.flush()
+        return 0
+    except BrokenPipeError:
+        # As after `| head`. An orderly exit would try to flush again.
+        os._exit(_UNREAD)
     except errors.Error as error:
         print(f"batchstudio: error: {error}", file=sys.stderr)
         return 2

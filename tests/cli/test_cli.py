@@ -143,6 +143,16 @@ def test_help_and_the_import_load_no_engine():
 
 
 @pytest.mark.slow
+def test_output_that_nobody_reads_ends_without_a_traceback():
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "batchstudio", "doctor"]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, text=True)
+    os.close(writing)
+    assert done.returncode == 141 and "Traceback" not in done.stderr
+
+
+@pytest.mark.slow
 def test_ctrl_c_during_a_compile_exits_without_a_traceback(tmp_path):
     with Command(tmp_path, XDG_CACHE_HOME=str(tmp_path)) as command:
         command.wait_for("Compiling the mjx step of .* quadruped envs")
