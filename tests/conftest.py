@@ -4,6 +4,7 @@ import importlib
 import importlib.metadata
 import os
 import pathlib
+import platform
 import tempfile
 
 import hypothesis
@@ -18,9 +19,10 @@ os.environ["XDG_RUNTIME_DIR"] = tempfile.mkdtemp(dir=_HOME.name)
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 # Compiling is most of the suite's time. A test of Brax's bits sets its own flags.
 _QUICK = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
-if importlib.metadata.version("jaxlib").startswith("0.10."):
-    # It halves the time again. Later versions abort on this flag.
-    _QUICK += " --xla_cpu_use_fusion_emitters=false"
+if importlib.metadata.version("jaxlib").startswith("0.10.") and platform.machine() == "x86_64":
+    # The older emitters are quicker again, and later versions abort on their flag. They round
+    # differently from one program to the next unless fused multiply-adds are ruled out.
+    _QUICK += " --xla_cpu_use_fusion_emitters=false --xla_cpu_max_isa=AVX"
 os.environ.setdefault("XLA_FLAGS", _QUICK)
 for name in ("DISPLAY", "WAYLAND_DISPLAY", "JAX_COMPILATION_CACHE_DIR", "XDG_CONFIG_HOME"):
     os.environ.pop(name, None)
