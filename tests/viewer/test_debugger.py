@@ -176,6 +176,7 @@ def test_a_branch_that_cannot_be_made_says_why_beside_the_form(show, counter):
 
 @pytest.fixture
 def trainer():
+    """Name it before `show`, so that a window that has paused it is closed first."""
     probe, stop = bs.Probe(trainers.MODEL, "shown", history=3.0, dt=0.1), threading.Event()
 
     def train():
@@ -197,7 +198,7 @@ def shows_the_truth(window):
     return np.array_equal([cell.channels["qpos"][0] for cell in report.cells.values()], wanted)
 
 
-def test_a_trainer_is_watched_held_paused_and_outlived(show, trainer, tmp_path):
+def test_a_trainer_is_watched_held_paused_and_outlived(trainer, show, tmp_path):
     stop, history = trainer
     window = show(bs.open("shown"))
     controls, store = window.controls, window.controls.store
@@ -251,7 +252,7 @@ def test_a_trainer_is_watched_held_paused_and_outlived(show, trainer, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:The branch replays")
-def test_a_branch_of_a_paused_trainer_says_so_and_stops_where_its_inputs_end(show, trainer):
+def test_a_branch_of_a_paused_trainer_says_so_and_stops_where_its_inputs_end(trainer, show):
     window = show(trainer[1])
     window.until(lambda: len(window.report.steps) > 20)
     window.controls.follow_trainer(clips.PAUSE)

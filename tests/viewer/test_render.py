@@ -26,6 +26,7 @@ data.qpos = np.load("qpos.npy")
 mujoco.mj_forward(model, data)
 with mujoco.Renderer(model, 150, 200) as renderer:
     renderer.update_scene(data, "top")
+    renderer.scene.geoms[model.geom("floor").id].castshadow = 0
     rgb = renderer.render()
     renderer.enable_depth_rendering()
     depth = renderer.render()
