@@ -1,5 +1,6 @@
 """What the writer and the reader share: the header, and where and how arrays are kept."""
 
+import functools
 import hashlib
 import json
 import math
@@ -102,7 +103,17 @@ def create_array(
 
 def open_array(folder: pathlib.Path, *, write: bool = False) -> Any:
     """Starts to open an array, and returns the future."""
-    return _open(folder, {}, open=True, read=True, write=write)
+    more = {"context": _half_the_cores()} if write else {}
+    return _open(folder, {}, open=True, read=True, write=write, **more)
+
+
+@functools.cache
+def _half_the_cores() -> Any:
+    """A writer that takes every core at once holds up the steps that it records."""
+    import tensorstore
+
+    limit = {"limit": max((os.cpu_count() or 1) // 2, 1)}
+    return tensorstore.Context({"data_copy_concurrency": limit, "file_io_concurrency": limit})
 
 
 def chunk_bytes(array: Any) -> int:
