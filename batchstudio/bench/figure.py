@@ -53,7 +53,12 @@ class Figure:
 
 
 def median_seconds(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
-    return np.median(all_seconds(calls, rounds), axis=0).tolist()
+    """Returns the last call's median, and the others by their median ratio to it in a round.
+
+    A machine's speed drifts from round to round, and that cancels out within one.
+    """
+    seconds = all_seconds(calls, rounds)
+    return (np.median(seconds / seconds[:, -1:], axis=0) * np.median(seconds[:, -1])).tolist()
 
 
 def all_seconds(calls: Sequence[Callable[[], object]], rounds: int) -> np.ndarray:

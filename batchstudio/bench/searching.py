@@ -9,7 +9,7 @@ from batchstudio.bench.subject import Subject
 from batchstudio.history.history import History
 
 _ENVS, _ROWS = 4096, 250
-_RUN_SECONDS, _ROUNDS = 0.4, 16
+_RUN_SECONDS, _ROUNDS = 0.4, 40
 
 
 def measure(subject: Subject) -> list[Figure]:
@@ -26,7 +26,7 @@ def _ranking(subject: Subject) -> Figure:
             return blocks[field.dtype.name][:, :, field.start].min(axis=0).argsort()[:8]
 
         seconds = [
-            1000 * each for each in median_seconds([on_host, lambda: history.rank("time")], 7)
+            1000 * each for each in median_seconds([on_host, lambda: history.rank("time")], 21)
         ]
     what = f"ranking {_ENVS:,} envs by {_ROWS} steps: a copy and NumPy / rank"
     return Figure("rank", what, seconds[0], seconds[1], "ms", at_least=10)

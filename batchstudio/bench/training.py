@@ -26,7 +26,7 @@ from batchstudio.rl.probe.probe import Probe
 
 # The steps in an epoch on a CPU. It lasts seconds, so that a viewer takes more than one clip in it.
 _TASKS = {"CheetahRun": 160, "CartpoleBalance": 500}
-_WARM_EPOCHS, _EPOCHS, _SHOWN = 2, 8, 16
+_WARM_EPOCHS, _EPOCHS, _SHOWN = 2, 16, 16
 
 
 def measure(subject: Subject) -> list[Figure]:

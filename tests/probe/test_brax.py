@@ -32,10 +32,10 @@ def test_ppo_learns_the_same_bits_without_a_probe_with_one_and_with_a_viewer(tmp
         assert "loaded []" in trainer.output
 
     # Two epochs of 200 steps, with a reset between them.
-    assert len(copies) > 20
+    assert len(copies) > 10
     assert all(c.steps[-1] < 400 and c.steps[0] // 200 == c.steps[-1] // 200 for c in copies)
     last = max((c for c in copies if c.steps[0] >= 200), key=lambda c: len(c.steps))
-    assert (last.num_envs, last.dt, len(last.steps)) == (16, 0.02, 26)
+    assert (last.num_envs, last.dt, len(last.steps)) == (16, 0.02, 34)
     # Beneath the auto-reset, an episode's last row has all of its time.
     done, time_ = last.read("done"), last.read("time")
     np.testing.assert_allclose(time_, 0.02 * last.read("episode_step"), atol=1e-5)

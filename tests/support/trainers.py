@@ -102,7 +102,7 @@ def ppo(name=None):
     env = pole()
     wrap = wrapper.wrap_for_brax_training
     if name:
-        probe = bs.Probe(env.mj_model, name, history=0.5)
+        probe = bs.Probe(env.mj_model, name, history=0.66)
         wrap = probe.wrap(wrap, lambda s: {"obs": s.obs})
     else:
         from batchstudio.rl.brax_faults import mend

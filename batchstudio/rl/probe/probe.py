@@ -31,7 +31,8 @@ from batchstudio.rl.probe.tape import Plan, Tape
 from batchstudio.steppers import memory, randomised, transition
 from batchstudio.steppers.env import Channels
 
-_ACCELERATOR_EVERY = 16
+# On a CPU a call from a program to the host takes up to a millisecond.
+_CPU_EVERY, _ACCELERATOR_EVERY = 8, 16
 
 
 class Probe:
@@ -49,7 +50,8 @@ class Probe:
         when: What else is an incident: a condition as text, or `fn(channels) -> bool` for one env.
         max_incidents: How many are saved.
         axis_name: The `pmap` axis that the envs are spread over. Left out, it is found.
-        answer_every: The steps between two looks for a viewer. Left out, 1 on a CPU and 16 else.
+        answer_every: The steps between two looks for a viewer. Left out, 16; on a CPU, 8 for
+            `write` and 1 for `record`.
     """
 
     def __init__(
@@ -219,7 +221,8 @@ class Probe:
 
     def _open(self, kind: Any, plan: Plan, count: int, *more: Any) -> None:
         ids = jax.process_index() * count * plan.envs + np.arange(count * plan.envs)
-        every = self._every or (1 if jax.default_backend() == "cpu" else _ACCELERATOR_EVERY)
+        on_cpu = _CPU_EVERY if kind is CompiledSession else 1
+        every = self._every or (on_cpu if jax.default_backend() == "cpu" else _ACCELERATOR_EVERY)
         every = max(min(every, plan.capacity // 4), 1)
         session = kind(plan, every, self._incidents, self._origin(ids, plan), ids, *more)
         self._session = self._server.session = session
