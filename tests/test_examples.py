@@ -55,8 +55,9 @@ def test_training_writes_checkpoints_that_run(tmp_path, monkeypatch):
     )
     run("train_cartpole.py", monkeypatch, tmp_path, "--steps=9000", "--checkpoints=2")
     # Its 16 evaluation envs have taken 75 steps each time, and those do not count.
+    # Of the 32 rows, the host has been told of every eighth.
     trained = bs.open("ppo")
-    assert (trained.num_envs, trained.dt, trained.steps) == (128, 0.04, range(32))
+    assert (trained.num_envs, trained.dt, trained.steps) == (128, 0.04, range(25))
     made[0].close()
     sim = bs.Simulation(trainers.pole(), num_envs=2, policy=tmp_path)
     sim.step(3)

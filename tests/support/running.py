@@ -72,7 +72,18 @@ class Command:
 
 @contextlib.contextmanager
 def virtual_display():
-    command = ["Xvfb", "-displayfd", "1", "-screen", "0", "1280x800x24", "-nolisten", "tcp"]
+    # Otherwise it resets after each screenshot, and refuses a window that opens just then.
+    command = [
+        "Xvfb",
+        "-noreset",
+        "-displayfd",
+        "1",
+        "-screen",
+        "0",
+        "1280x800x24",
+        "-nolisten",
+        "tcp",
+    ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
         try:
             yield f":{int(server.stdout.readline())}"

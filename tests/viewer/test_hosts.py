@@ -7,6 +7,7 @@ import pytest
 from batchstudio import cli
 from batchstudio.viewer import geoms, hosts
 from batchstudio.viewer.opengl import OpenGl
+from tests.support import running
 
 
 @pytest.mark.parametrize(
@@ -36,6 +37,18 @@ def test_a_window_that_cannot_open_gets_one_message(capsys, words, message):
     assert cli.main(words.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.slow
+def test_a_display_that_is_gone_by_the_time_the_window_opens_gets_one_message(tmp_path):
+    code = (
+        "import sys; from batchstudio import cli; from batchstudio.viewer import opengl\n"
+        "opengl.probe = lambda: opengl.OpenGl('llvmpipe', '4.5')\n"
+        "sys.exit(cli.main(['--viewer=lite', '--env=cartpole']))"
+    )
+    with running.Command(tmp_path, program=("-c", code)) as command:
+        assert command.process.wait(300) == 2
+    assert "error: The window could not be opened" in command.output.splitlines()[-1]
 
 
 def test_records_are_laid_out_as_mujocos_geoms():

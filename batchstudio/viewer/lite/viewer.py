@@ -2,6 +2,7 @@
 
 import pathlib
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from imgui_bundle import imgui
 from mujoco import studio
 from mujoco.studio import messages, viewer_protocol
 
+from batchstudio import errors
 from batchstudio.viewer import chrome, geoms, guard, opengl, widgets
 from batchstudio.viewer.classic import Renderer
 from batchstudio.viewer.lite import events, textures
@@ -143,10 +145,16 @@ class LiteViewer(viewer_protocol.Viewer):
 
 
 def _open(config: Any, software: bool) -> Any:
-    glfw.init()
-    glfw.window_hint(glfw.SCALE_TO_MONITOR, True)
-    glfw.window_hint(glfw.SAMPLES, 0 if software else 4)
-    window = glfw.create_window(config.width, config.height, config.title, None, None)
+    with warnings.catch_warnings(record=True) as complaints:
+        warnings.simplefilter("always", glfw.GLFWError)
+        glfw.init()
+        glfw.window_hint(glfw.SCALE_TO_MONITOR, True)
+        glfw.window_hint(glfw.SAMPLES, 0 if software else 4)
+        window = glfw.create_window(config.width, config.height, config.title, None, None)
+    if not window:
+        raise errors.Error(
+            f"The window could not be opened: {complaints[0].message}. Use --viewer web."
+        )
     glfw.make_context_current(window)
     glfw.swap_interval(0 if software else 1)
     return window
