@@ -16,7 +16,7 @@ from batchstudio.history.recording.contents import Contents
 from batchstudio.steppers import memory, recorder
 from batchstudio.viewer.selector import Selector
 
-_RUN_SECONDS, _ROUNDS = 5.0, 12
+_RUN_SECONDS, _ROUNDS = 15.0, 9
 _SHORT, _ENVS = 1500, 256
 
 
