@@ -119,11 +119,9 @@ class WarpEngine(engine.Engine):
                 return tuple(map(rewritten, node))
             if isinstance(node, core.Jaxpr):
                 return node.replace(eqns=[narrowed(equation) for equation in node.eqns])
-            return (
-                node.replace(jaxpr=rewritten(node.jaxpr))
-                if type(node) is core.ClosedJaxpr
-                else node
-            )
+            # Later versions of JAX keep this name only as an alias of `Jaxpr`.
+            closed = type(node) is core.ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
+            return node.replace(jaxpr=rewritten(node.jaxpr)) if closed else node
 
         def narrowed(equation: Any) -> Any:
             if not _is_whole_pass(equation):
