@@ -2,7 +2,6 @@
 
 import pathlib
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -145,16 +144,17 @@ class LiteViewer(viewer_protocol.Viewer):
 
 
 def _open(config: Any, software: bool) -> Any:
-    with warnings.catch_warnings(record=True) as complaints:
-        warnings.simplefilter("always", glfw.GLFWError)
-        glfw.init()
-        glfw.window_hint(glfw.SCALE_TO_MONITOR, True)
-        glfw.window_hint(glfw.SAMPLES, 0 if software else 4)
-        window = glfw.create_window(config.width, config.height, config.title, None, None)
+    # Not by catching its warnings, which would catch those of the thread that loads the task too.
+    complaints: list[Any] = []
+    before: Any = glfw.set_error_callback(lambda _, text: complaints.append(text))
+    glfw.init()
+    glfw.window_hint(glfw.SCALE_TO_MONITOR, True)
+    glfw.window_hint(glfw.SAMPLES, 0 if software else 4)
+    window = glfw.create_window(config.width, config.height, config.title, None, None)
+    glfw.set_error_callback(before)
     if not window:
-        raise errors.Error(
-            f"The window could not be opened: {complaints[0].message}. Use --viewer web."
-        )
+        cause = complaints[0].decode(errors="replace")
+        raise errors.Error(f"The window could not be opened: {cause}. Use --viewer web.")
     glfw.make_context_current(window)
     glfw.swap_interval(0 if software else 1)
     return window
