@@ -53,12 +53,15 @@ class Figure:
 
 
 def median_seconds(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
-    """Returns the last call's median, and the others by their median ratio to it in a round.
+    return paired_medians(all_seconds(calls, rounds))
+
+
+def paired_medians(rounds: np.ndarray) -> list[float]:
+    """Returns the last column's median, and the others by their median ratio to it in a round.
 
     A machine's speed drifts from round to round, and that cancels out within one.
     """
-    seconds = all_seconds(calls, rounds)
-    return (np.median(seconds / seconds[:, -1:], axis=0) * np.median(seconds[:, -1])).tolist()
+    return (np.median(rounds / rounds[:, -1:], axis=0) * np.median(rounds[:, -1])).tolist()
 
 
 def all_seconds(calls: Sequence[Callable[[], object]], rounds: int) -> np.ndarray:

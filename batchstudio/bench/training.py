@@ -17,7 +17,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.api import sources
-from batchstudio.bench.figure import Figure
+from batchstudio.bench.figure import Figure, paired_medians
 from batchstudio.bench.subject import Subject
 from batchstudio.history.history import History, store_of
 from batchstudio.history.link.clips import ClipStore
@@ -66,8 +66,8 @@ def _rates(task: str, envs: int, steps: int) -> list[tuple[float, float]]:
         def pairs(count: int, what: str) -> tuple[float, float]:
             print(f"PPO on {task}: {what}.", file=sys.stderr, flush=True)
             rates = np.array([[next(each) for each in trainings] for _ in range(count)])
-            without = float(np.median(rates[:, 1]))
-            return without * float(np.median(rates[:, 0] / rates[:, 1])), without
+            probed, without = paired_medians(rates)
+            return probed, without
 
         pairs(_WARM_EPOCHS, "compiling, which takes minutes")
         alone = pairs(_EPOCHS, "with a probe")
