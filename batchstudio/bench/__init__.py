@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import psutil
 
 from batchstudio import errors
 from batchstudio.bench import (
@@ -26,6 +25,7 @@ from batchstudio.bench import (
 )
 from batchstudio.bench.figure import Figure
 from batchstudio.bench.subject import Subject
+from batchstudio.cores import usable_cores
 
 # Those that start processes are first, while this one has not yet taken the accelerator's memory.
 _SECTIONS = {
@@ -59,7 +59,7 @@ def run(options: dict[str, Any], only: Sequence[str] | None) -> tuple[dict[str, 
         "num_envs": len(store.env_ids),
         "rows": store.capacity,
         "device": jax.local_devices()[0].device_kind,
-        "cores": psutil.cpu_count(),
+        "cores": usable_cores(),
         "python": platform.python_version(),
         **{name: importlib.metadata.version(name) for name in ("jax", "mujoco")},
     }

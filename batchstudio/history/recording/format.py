@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.cores import usable_cores
 
 VERSION = 1
 ATTRIBUTE = "batchstudio"
@@ -112,7 +113,7 @@ def _half_the_cores() -> Any:
     """A writer that takes every core at once holds up the steps that it records."""
     import tensorstore
 
-    limit = {"limit": max((os.cpu_count() or 1) // 2, 1)}
+    limit = {"limit": max(usable_cores() // 2, 1)}
     return tensorstore.Context({"data_copy_concurrency": limit, "file_io_concurrency": limit})
 
 
