@@ -1,14 +1,13 @@
 """Contacts for rows that we did not step. The engine is loaded only once they are asked for."""
 
 import functools
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import mujoco
 import numpy as np
 
-from batchstudio import errors
+from batchstudio import errors, preallocation
 from batchstudio.history import contacts
 from batchstudio.history.models import Models
 
@@ -18,8 +17,7 @@ def engines_contacts(models: Models, backend: str, env_ids: np.ndarray) -> Calla
 
     @functools.cache
     def engine_pass() -> Any:
-        # A viewer must leave the GPU's memory to whoever trains on it.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        preallocation.turn_off()
         from batchstudio.steppers import backends
         from batchstudio.steppers.contacts import ContactPass
         from batchstudio.steppers.randomised import Randomised

@@ -16,7 +16,8 @@ os.environ["HOME"] = _HOME.name
 os.environ["XDG_CACHE_HOME"] = str(pathlib.Path(__file__).parents[1] / ".pytest_cache" / "xdg")
 os.environ["WARP_CACHE_PATH"] = os.path.join(os.environ["XDG_CACHE_HOME"], "warp")
 os.environ["XDG_RUNTIME_DIR"] = tempfile.mkdtemp(dir=_HOME.name)
-os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+# Several processes of the suite may share a GPU. `make gpu` runs one, with JAX's default.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Compiling is most of the suite's time. A test of Brax's bits sets its own flags.
 _QUICK = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
 if importlib.metadata.version("jaxlib").startswith("0.10.") and platform.machine() == "x86_64":

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from batchstudio import errors
+from batchstudio import errors, preallocation
 from batchstudio.api.simulation import Simulation
 from batchstudio.history import model_files, state
-from batchstudio.history.history import History, history_of
+from batchstudio.history.history import History, history_of, store_of
 from batchstudio.history.store import HostStore, Origin, Parent
 from batchstudio.rl import policies, tasks
 from batchstudio.rl.replay_task import ReplayTask
-from batchstudio.steppers import backends, compiling, randomised
+from batchstudio.steppers import backends, compiling, devices, randomised
 from batchstudio.steppers import options as model_options
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.engine import Buffers
@@ -25,6 +25,7 @@ from batchstudio.steppers.sharding import Spread
 
 _MOST_STEPS = 10_000
 _SIZES = ("nq", "nv", "nu", "na", "nbody", "ngeom")
+_PRECISIONS = ("high", "highest", "bfloat16", "tensorfloat32", "float32")
 _NAMED_POLICIES = {"own": None, "zero": "zero", "random": "random"}
 
 
@@ -63,6 +64,8 @@ def branch(
         seed: For the noise.
     """
     source = history_of(source)
+    if store_of(source).origin.maker is None:
+        preallocation.turn_off()
     spread = Spread(errors.whole_number("num_envs", num_envs, 1), alone=True)
     noise, seed = (
         errors.not_negative("noise", noise),
@@ -79,7 +82,8 @@ def branch(
         made, note = _task(past, model, task, policy, backend, num_envs)
         made = _with_model(made, past, model, _checked(nominal, fields or {}), num_envs)
         replayed = len(past.episode()) - 1 if isinstance(made.env, ReplayTask) else 0
-        made = dataclasses.replace(made, parent=Parent(past, note, replayed))
+        parent, precision = Parent(past, note, replayed), _matmul_precision(past.origin)
+        made = dataclasses.replace(made, parent=parent, matmul_precision=precision)
         if note:
             warnings.warn(note, stacklevel=2)
         batch = Batch(made, spread, history, seed, model)
@@ -129,6 +133,16 @@ def _task(
     return made, note
 
 
+def _matmul_precision(origin: Origin) -> str:
+    """Returns the precision that the user has set, or else the one that made the rows."""
+    own = devices.matmul_precision()
+    return (
+        origin.matmul_precision
+        if own == "default" and origin.matmul_precision in _PRECISIONS
+        else own
+    )
+
+
 def _serves(maker: Task, origin: Origin, model: Any, backend: str | None) -> bool:
     """Returns whether the task that made the rows can run on as it is, which spares a compile."""
     other_options = maker.bare and model.opt != origin.models.nominal.opt
@@ -151,7 +165,11 @@ def _rebuilt(
     named = _NAMED_POLICIES.get(str(recipe.get("policy")))
     actor = copy.copy(maker.policy) if maker else policies.resolve(named, env, False)
     length, channels = recipe.get("episode_length") or None, maker and maker.channels
-    return tasks.assembled(name, env, actor, length, channels=channels, recipe=recipe, given=plan)
+    made = tasks.assembled(name, env, actor, length, channels=channels, recipe=recipe, given=plan)
+    same_engine = made.engine.name == origin.backend
+    return (
+        model_options.deterministic(made) if recipe.get("deterministic") and same_engine else made
+    )
 
 
 def _given(origin: Origin, task: Any) -> tuple[Any, tasks.TaskOptions] | None:

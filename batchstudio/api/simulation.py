@@ -17,6 +17,7 @@ from batchstudio.rl.checkpoints import CheckpointPolicy
 from batchstudio.rl.model_task import ModelTask
 from batchstudio.steppers import breakpoints, compiling, sharding
 from batchstudio.steppers import launchers as launching
+from batchstudio.steppers import options as model_options
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.devices import idle_card
 from batchstudio.steppers.engine import Buffers
@@ -48,6 +49,7 @@ class Simulation:
         settings: Values for a Playground task's config, by their dotted keys.
         naconmax: The contacts that Warp has room for in the whole batch.
         njmax: The constraint rows that Warp has room for in each env.
+        deterministic: Has Warp give the same bits each time on a GPU, at a cost in speed.
         episode_length: In steps. Left out, it is the task's own, or there is no limit.
         channels: `fn(state) -> {name: array}` for one env, recorded beside the rest.
         keyframe: The keyframe at which a bare model starts, in place of `qpos0`.
@@ -73,6 +75,7 @@ class Simulation:
         settings: Mapping[str, Any] | None = None,
         naconmax: int | None = None,
         njmax: int | None = None,
+        deterministic: bool = False,
         episode_length: int | None = None,
         channels: Channels | None = None,
         keyframe: str | None = None,
@@ -107,6 +110,8 @@ class Simulation:
                 recipe=_recipe(self._options, env),
                 given=(task, options),
             )
+            if deterministic:
+                resolved = model_options.deterministic(resolved)
             self._take(Batch(resolved, spread, history, seed))
 
     def _take(self, batch: Batch) -> None:
@@ -119,7 +124,7 @@ class Simulation:
         return self._history
 
     def step(self, count: int = 1) -> None:
-        """Queues `count` steps of every env, and returns at once."""
+        """Queues `count` steps of every env, and returns at once, unless 32 calls are waiting."""
         self._batch.step(errors.whole_number("The count of steps", count, 0))
 
     def run_until(self, condition: breakpoints.Breakpoint, steps: int) -> Hit | None:
@@ -201,5 +206,6 @@ def _recipe(options: Mapping[str, Any], env: Any) -> dict[str, Any]:
         "episode_length": options["episode_length"] and int(options["episode_length"]),
         "keyframe": None if options["keyframe"] is None else str(options["keyframe"]),
         "reset_noise": float(options["reset_noise"]),
+        "deterministic": bool(options["deterministic"]),
         "settings": {key: str(value) for key, value in (options["settings"] or {}).items()},
     }

@@ -85,6 +85,8 @@ def _recording(path: pathlib.Path, model: Any) -> RecordingStore:
         engines_contacts(models, header["backend"], ids),
         seed=header.get("seed"),
         recipe=header["recipe"],
+        matmul_precision=header.get("matmul_precision"),
+        tf32=bool(header.get("tf32")),
     )
     return RecordingStore(contents, origin)
 
@@ -120,7 +122,15 @@ def attach(name: str, socket: pathlib.Path, model: Any, timeout: float) -> Histo
     model, fields = _fitting(model or remote.model(client), shapes), client.ask("fields")["arrays"]
     models = Models(lambda: model, lambda: fields, ids)
     contacts = engines_contacts(models, about["backend"], ids)
-    origin = Origin(models, about["dt"], about["task"], about["backend"], contacts)
+    origin = Origin(
+        models,
+        about["dt"],
+        about["task"],
+        about["backend"],
+        contacts,
+        matmul_precision=about.get("matmul_precision"),
+        tf32=bool(about.get("tf32")),
+    )
     return History(remote.RemoteStore(client, origin))
 
 

@@ -18,6 +18,7 @@ from batchstudio.bench import (
     overlays,
     panels,
     recording,
+    restarts,
     searching,
     startup,
     throughput,
@@ -31,6 +32,7 @@ from batchstudio.cores import usable_cores
 _SECTIONS = {
     "startup": startup,
     "lite": frame_rate,
+    "restarts": restarts,
     "throughput": throughput,
     "fetching": fetching,
     "memory": footprint,

@@ -20,15 +20,15 @@ def measure(subject: Subject) -> list[Figure]:
     """Measures the task's backend, and Warp too if none was chosen and the task runs on it."""
     backend = subject.sim._batch.store.origin.backend
     here = "cpu" if jax.default_backend() == "cpu" else "gpu"
-    rates = {here if backend == "mjx" else backend: _rates(subject.sim)}
-    if "backend" not in subject.options and "warp" not in rates:
+    found = {here if backend == "mjx" else backend: rates(subject.sim)}
+    if "backend" not in subject.options and "warp" not in found:
         with contextlib.suppress(errors.Error):
-            rates["warp"] = _rates(subject.but(backend="warp"))
+            found["warp"] = rates(subject.but(backend="warp"))
     return [
         Figure(
             f"throughput_{key}",
             f"throughput of {where}: with the ring / a bare scan",
-            *rates.get(key, (None, None)),
+            *found.get(key, (None, None)),
             "env-steps/s",
             at_least=target,
         )
@@ -40,7 +40,9 @@ def measure(subject: Subject) -> list[Figure]:
     ]
 
 
-def _rates(sim: Simulation) -> tuple[float, float]:
+def rates(sim: Simulation) -> tuple[float, float]:
+    """Returns the env-steps per second of a simulation, and of its task in a bare scan."""
+
     def ours(count: int) -> None:
         sim.step(count)
         sim.wait()

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from batchstudio import errors
+from batchstudio import errors, preallocation
 from batchstudio.cli import (
     arguments,
     attach,
@@ -42,6 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     warnings.formatwarning = lambda message, *_, **__: f"batchstudio: warning: {message}\n"
     # Imports and tracing make millions of objects that last. The collector need not look so often.
     gc.set_threshold(_GC_THRESHOLD)
+    preallocation.turn_off()
     try:
         if name not in _COMMANDS:
             error = errors.unknown("command", name, _COMMANDS)

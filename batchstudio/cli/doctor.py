@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import importlib.util
+import re
 from collections.abc import Iterator
 
 from batchstudio import errors
@@ -43,15 +44,31 @@ def _packages() -> Iterator[Finding]:
         ("Playground", "playground", {"mujoco_playground": "playground"}),
         ("checkpoints", "playground", {"brax": "brax", "orbax": "orbax-checkpoint"}),
     ):
-        if all(importlib.util.find_spec(module) for module in packages):
-            names = packages.values()
-            yield (
-                what,
-                ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names),
-                "",
-            )
-        else:
+        if not all(importlib.util.find_spec(module) for module in packages):
             yield what, "not installed", errors.install_command(extra)
+        elif extra == "warp" and (fault := _warp_fault()):
+            yield what, *fault
+        else:
+            versions = [f"{name} {importlib.metadata.version(name)}" for name in packages.values()]
+            yield what, ", ".join(versions), ""
+
+
+def _warp_fault() -> tuple[str, str] | None:
+    """Returns why the Warp that is installed will not step, and what mends that."""
+    from batchstudio.steppers import backends
+
+    installed = importlib.metadata.version("warp-lang")
+    needs = " ".join(importlib.metadata.requires("mujoco-mjx") or ())
+    if (pin := re.search(r"warp-lang==([\w.]+)", needs)) and pin[1] != installed:
+        return f"warp-lang {installed}, but MJX is made for {pin[1]}", errors.install_command(
+            "warp"
+        )
+    try:
+        backends.named("warp")
+    except errors.Error as error:
+        cause, _, fix = str(error).rpartition(". ")
+        return cause, fix
+    return None
 
 
 def _opengl() -> Iterator[Finding]:

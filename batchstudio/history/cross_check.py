@@ -11,6 +11,11 @@ from batchstudio import errors
 from batchstudio.history import quiet, state
 from batchstudio.history.history import History, history_of
 
+_TF32 = (
+    " The cause may be TF32, in which this GPU multiplied matrices with only 10 bits. "
+    "Run it again with JAX_DEFAULT_MATMUL_PRECISION=highest."
+)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CrossCheck:
@@ -74,6 +79,9 @@ def cross_check(
     )
     parted, at_once = (_first(~(gap <= tolerance), steps) for gap in gaps)
     verdict = _verdict(past.origin.backend, ours, theirs, parted, at_once)
+    # Warp does not multiply through JAX, and a model that diverges in C MuJoCo is at fault itself.
+    if past.origin.tf32 and past.origin.backend == "mjx" and parted is not None and theirs is None:
+        verdict += _TF32
     return CrossCheck(steps, qpos, gaps[0], gaps[1], parted, verdict)
 
 

@@ -13,7 +13,7 @@ from batchstudio.history import causes, conditions, labels, measures
 from batchstudio.history.frame import Frame
 from batchstudio.history.held import held_step, not_held, span, within
 from batchstudio.history.recording import writer
-from batchstudio.history.store import HostStore, Store, blocks
+from batchstudio.history.store import HostStore, Query, Store, blocks
 
 Indices = int | Iterable[int] | None
 
@@ -81,6 +81,7 @@ class History:
         """Returns one channel as `[steps, envs, ...]`, in the order asked for. None means all."""
         if channel not in self._store.layout.fields:
             raise errors.unknown("channel", channel, self.channels)
+        self._store.warm(channel)
         with self._store.lock:
             field, positions = self._store.layout.fields[channel], self._positions(envs)
             held = self._steps(
@@ -139,6 +140,7 @@ class History:
         measure, shares = self._measure(channel, component), np.ravel(q).tolist()
         if not shares or any(errors.not_negative("A percentile", each) > 100 for each in shares):
             raise errors.Error(f"Give percentiles from 0 to 100, not {q!r}.")
+        self._store.warm(Query.BANDS)
         with self._store.lock:
             held = self._steps(steps, 8 * len(shares))
             if not len(held):
@@ -176,6 +178,7 @@ class History:
 
     def snapshot(self, envs: Indices = None, steps: range | None = None) -> "History":
         """Returns a copy on the host that no longer moves. Envs and steps keep their indices."""
+        self._store.warm(Query.ROWS)
         with self._store.lock:
             positions = np.unique(self._positions(envs))
             run = self._run(steps, positions, len(positions) * self._store.layout.row_bytes)
@@ -196,6 +199,8 @@ class History:
 
     def episodes(self) -> list[Episode]:
         """Returns the episodes that ended within `steps`, by their last step and then by env."""
+        totals = {"episode_reward"} & self.channels.keys()
+        self._store.warm("done", "truncated", "episode_step", *totals)
         with self._store.lock:
             return [
                 each for steps in blocks(self.steps, self.num_envs) for each in self._ended(steps)
@@ -216,6 +221,7 @@ class History:
     def _rank(
         self, measure: measures.Measure, steps: Indices, reduce: str, count: int, highest: bool
     ) -> np.ndarray:
+        self._store.warm(Query.RANK, *([Query.RANK_OF_ONE_STEP] if reduce == "last" else []))
         with self._store.lock:
             held = np.unique(self._steps(steps, 0))
             if comes_of_a_step(self._store, measure.channel):

@@ -1,12 +1,11 @@
 """Stores that each hold some of a batch's envs, as one: its devices, or its hosts' recordings."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from batchstudio.history import measures
-from batchstudio.history.store import Origin, Request, Store
+from batchstudio.history.store import Origin, Query, Request, Store, merged
 
 
 class JoinedStore(Store):
@@ -25,6 +24,10 @@ class JoinedStore(Store):
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts)
+
+    def warm(self, *queries: Query | str) -> None:
+        for part in self.parts:
+            part.warm(*queries)
 
     def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
         return self._split(envs, lambda part, own: part.request(steps, own, channel))
@@ -46,9 +49,15 @@ class JoinedStore(Store):
     def bands(
         self, measure: measures.Measure, steps: np.ndarray, shares: Sequence[float]
     ) -> Request:
-        # Percentiles cannot be merged, so several parts give the measure's values.
-        whole = self.parts[0] if len(self.parts) == 1 else super()
-        return whole.bands(measure, steps, shares)
+        if len(self.parts) == 1:
+            return self.parts[0].bands(measure, steps, shares)
+        if self.settled:
+            return super().bands(measure, steps, shares)
+        # Percentiles cannot be merged, so each device gives one number for each env and step.
+        return merged(
+            [part.values(measure, steps) for part in self.parts],
+            lambda found: measures.percentiles(np.hstack(found, dtype=float), shares),
+        )
 
     def _split(self, envs: np.ndarray, ask: Callable[[Store, np.ndarray], Request]) -> Request:
         if len(self.parts) == 1 or not len(envs):
@@ -65,10 +74,3 @@ class JoinedStore(Store):
         return merged(
             [ask(self.parts[h], envs[homes == h] - self._starts[h]) for h in wanted], merge
         )
-
-
-def merged(asked: Sequence[Request], merge: Callable[[list[np.ndarray]], Any]) -> Request:
-    return Request(
-        lambda: merge([each.result() for each in asked]),
-        lambda: all(each.ready() for each in asked),
-    )

@@ -65,11 +65,12 @@ def gather_rows(layout: Any, blocks: Blocks, pairs: jax.Array) -> jax.Array:
     return jnp.concatenate([row.view(jnp.uint8) for row in rows], axis=1)
 
 
-def gather_field(field: Field, blocks: Blocks, pairs: jax.Array) -> jax.Array:
-    """Returns one field at `[2, n]` slots and envs, as `[n, columns]`."""
-    slots, envs = pairs
-    columns = jnp.arange(field.columns.start, field.columns.stop)
-    return blocks[field.dtype.name][slots[:, None], envs[:, None], columns]
+def gather_columns(
+    kind: tuple[str, int], blocks: Blocks, pairs: jax.Array, start: jax.Array
+) -> jax.Array:
+    """Returns `[n, width]` at `[2, n]` slots and envs. `kind` is the block's name and `width`."""
+    (slots, envs), (dtype, width) = pairs, kind
+    return blocks[dtype][slots[:, None], envs[:, None], start + jnp.arange(width, dtype=jnp.int32)]
 
 
 def any_bits(field: Field, blocks: Blocks, first_slot: jax.Array, count: jax.Array) -> jax.Array:

@@ -61,17 +61,18 @@ def values(layout: Layout, blocks: Blocks, coded: jax.Array, column: Column) -> 
     return jax.lax.switch(which, ways + [functools.partial(derived, each) for each in _DERIVED])
 
 
-def _in_slots(slots: jax.Array) -> Column:
-    return lambda block, index: block[slots, :, index]
+def in_slots(layout: Layout, blocks: Blocks, coded: jax.Array, slots: jax.Array) -> jax.Array:
+    """Returns `[slots, envs]` of a measure."""
+    return values(layout, blocks, coded, lambda block, index: block[slots, :, index])
 
 
-def rank(layout: Layout, blocks: Blocks, asked: jax.Array, slots: jax.Array) -> tuple[Any, ...]:
-    """Returns every env's position, index into `slots`, value and finiteness, in ranked order.
+def rank(layout: Layout, blocks: Blocks, asked: jax.Array, slots: jax.Array) -> jax.Array:
+    """Returns four rows of integers with a column for each env, in ranked order. See `ranked`.
 
     `asked` is a `code`, then how many of the slots count, the index in `REDUCES`, and `highest`.
     """
     count, reduce, highest = asked[4:7]
-    found = values(layout, blocks, asked, _in_slots(slots))
+    found = in_slots(layout, blocks, asked, slots)
     rows = jnp.arange(len(slots), dtype=jnp.int32)[:, None]
 
     def first(where: jax.Array) -> jax.Array:
@@ -93,14 +94,16 @@ def rank(layout: Layout, blocks: Blocks, asked: jax.Array, slots: jax.Array) -> 
     value = jnp.where(finite & ((reduce == 2) | (reduce == 3)), summed, there)
     key = jnp.where(finite, jnp.nan_to_num(jnp.where(highest, -value, value)), -jnp.inf)
     order = jnp.argsort(key, stable=True)
-    return order.astype(jnp.int32), at[order].astype(jnp.int32), value[order], finite[order]
+    # One array makes one transfer, so the values travel as their bits.
+    bits = value[order].view(f"i{value.dtype.itemsize}")
+    return jnp.stack([order, at[order], bits, finite[order]], dtype=bits.dtype)
 
 
-def ranked(found: Any, steps: np.ndarray) -> np.ndarray:
+def ranked(found: np.ndarray, steps: np.ndarray) -> np.ndarray:
     """Returns what `rank` gave, once it is on the host, as `RANKED`."""
     made = np.zeros(len(found[0]), measures.RANKED)
-    made["position"], at, made["value"], made["finite"] = map(np.asarray, found)
-    made["step"] = steps[at]
+    made["position"], at, bits, made["finite"] = found
+    made["step"], made["value"] = steps[at], bits.view(f"f{bits.itemsize}")
     return made
 
 
@@ -108,7 +111,7 @@ def bands(
     layout: Layout, blocks: Blocks, coded: jax.Array, slots: jax.Array, shares: jax.Array
 ) -> jax.Array:
     """Returns `[slots, shares]` percentiles of the finite values."""
-    found = values(layout, blocks, coded, _in_slots(slots))
+    found = in_slots(layout, blocks, coded, slots)
     finite = jnp.isfinite(found)
     last = finite.sum(axis=1, keepdims=True) - 1
     ordered = jnp.sort(jnp.where(finite, found, jnp.inf), axis=1)
@@ -135,9 +138,14 @@ class Table(NamedTuple):
     count: Any
 
     @classmethod
+    def blank(cls) -> "Table":
+        """Returns the table that nothing meets."""
+        most = conditions.MOST_CLAUSES
+        return cls(np.zeros((most, 6), np.int32), np.zeros((most, 3), np.float32), np.int32(0))
+
+    @classmethod
     def of(cls, layout: Layout, condition: conditions.Condition | None) -> "Table":
-        clauses = np.zeros((conditions.MOST_CLAUSES, 6), np.int32)
-        limits = np.zeros((conditions.MOST_CLAUSES, 3), np.float32)
+        clauses, limits, _ = cls.blank()
         given = condition.clauses if condition else ()
         for index, clause in enumerate(given):
             comparison = list(conditions.COMPARISONS).index(clause.comparison)
@@ -153,7 +161,7 @@ def meets(layout: Layout, blocks: Blocks, slot: Any, table: Table) -> jax.Array:
 
     def test(index: jax.Array, so_far: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         (any_group, this_group), clause = so_far, table.clauses[index]
-        found = values(layout, blocks, clause, lambda block, column: block[slot, :, column])
+        found = in_slots(layout, blocks, clause, slot)
         high, middle, low = table.limits[index].astype(found.dtype)
         limit = high + (middle + low)
         outcomes = jnp.stack([each(found, limit) for each in conditions.COMPARISONS.values()])

@@ -1,25 +1,25 @@
 """How rows and answers leave one device's part of a ring."""
 
+import abc
 import collections
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
-import jax
 import numpy as np
+from jax.stages import Compiled
 
 from batchstudio.history import measures, ring, ring_measures
-from batchstudio.history.layout import Layout
+from batchstudio.history.layout import Field, Layout
+from batchstudio.history.ring_arrays import RingArrays, RingFunction
 from batchstudio.history.ring_measures import BAND_SHARES
-from batchstudio.history.store import Origin, Request, Store, at_hand
+from batchstudio.history.store import Origin, Query, Request, Store, at_hand, merged
 
 # A gather compiles once for each size, so requests are padded to one of a few sizes.
 GRID_SIZES = (16, 64)
 _BULK_BYTES = 8 << 20
 # A longer request waits for its first pieces, or the device would hold a second ring.
 _PIECES_IN_FLIGHT = 8
-_FEW_HITS = 64
 
 
 class Slotted(Store):
@@ -27,9 +27,10 @@ class Slotted(Store):
 
     Attributes:
         band_steps: The steps in one call of `ring_measures.bands`.
+        value_steps: The steps in one call of `ring_measures.in_slots`.
     """
 
-    zero, band_steps = 0, 16
+    zero, band_steps, value_steps = 0, 16, 16
 
     def __init__(self, origin: Origin, layout: Layout, env_ids: np.ndarray, capacity: int) -> None:
         super().__init__(origin, layout, env_ids, range(0), "device")
@@ -44,111 +45,175 @@ class Slotted(Store):
         slots = ((steps - self.zero) % self.capacity).astype(np.int32)
         return slots if size is None else np.pad(slots, (0, size - len(slots)))
 
+    def rank(
+        self, measure: measures.Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
+    ) -> Request:
+        coded = ring_measures.code(self.layout, measure)
+        asked = np.array([*coded, len(steps), measures.REDUCES.index(reduce), highest], np.int32)
+        slots = self.slots(steps, 1 if (len(steps), reduce) == (1, "last") else self.capacity)
+        return self._rank(asked, slots).then(
+            lambda got: ring_measures.ranked(got[:, :count], steps)
+        )
+
     def bands(
         self, measure: measures.Measure, steps: np.ndarray, shares: Sequence[float]
     ) -> Request:
-        coded, size = ring_measures.code(self.layout, measure), self.band_steps
         padded = np.pad(np.array(shares, np.float32), (0, -len(shares) % BAND_SHARES))
-        pieces = [
-            [
-                self._bands(coded, self.slots(steps[start:][:size], size), some)
-                for some in padded.reshape(-1, BAND_SHARES)
-            ]
-            for start in range(0, len(steps), size)
+        columns = [
+            self._in_runs(measure, steps, self.band_steps, functools.partial(self._bands, some))
+            for some in padded.reshape(-1, BAND_SHARES)
         ]
-        return Request(
-            lambda: np.block(jax.device_get(pieces))[: len(steps), : len(shares)].astype(float)
-        )
+        return merged(columns, lambda found: np.hstack(found, dtype=float)[:, : len(shares)])
 
-    def _bands(self, coded: list[int], slots: np.ndarray, shares: np.ndarray) -> Any:
-        raise NotImplementedError
+    def values(self, measure: measures.Measure, steps: np.ndarray) -> Request:
+        return self._in_runs(measure, steps, self.value_steps, self._values)
 
+    def _in_runs(
+        self,
+        measure: measures.Measure,
+        steps: np.ndarray,
+        size: int,
+        ask: Callable[[np.ndarray, np.ndarray], Request],
+    ) -> Request:
+        """Asks about `size` steps at a time, given the measure's code and their slots."""
+        coded = np.array(ring_measures.code(self.layout, measure), np.int32)
+        runs = [
+            ask(coded, self.slots(steps[at:][:size], size)) for at in range(0, len(steps), size)
+        ]
+        return merged(runs, lambda found: np.concatenate(found)[: len(steps)])
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _on_ring(function: Callable[..., Any], about: Any, blocks: ring.Blocks, *more: Any) -> Any:
-    """The blocks that `pmap` leaves on a device have a first axis of 1."""
-    return function(about, {k: b.reshape(b.shape[-3:]) for k, b in blocks.items()}, *more)
+    @abc.abstractmethod
+    def _rank(self, asked: np.ndarray, slots: np.ndarray) -> Request:
+        """Runs `ring_measures.rank`."""
 
+    @abc.abstractmethod
+    def _bands(self, shares: np.ndarray, coded: np.ndarray, slots: np.ndarray) -> Request:
+        """Runs `ring_measures.bands`."""
 
-def _head(about: tuple[Layout, int], blocks: ring.Blocks, *asked: Any) -> Any:
-    return [each[: about[1]] for each in ring_measures.rank(about[0], blocks, *asked)]
+    @abc.abstractmethod
+    def _values(self, coded: np.ndarray, slots: np.ndarray) -> Request:
+        """Runs `ring_measures.in_slots`."""
 
 
 class RingPart(Slotted):
-    """Its owner holds a lock during each call, and gives it the arrays as they are then.
+    """One device's share of `RingArrays`. Its owner holds a lock during each request."""
 
-    Attributes:
-        arrays: Returns this device's blocks of the channels, or with True those of `resume`.
-    """
+    def __init__(
+        self, origin: Origin, layout: Layout, env_ids: np.ndarray, arrays: RingArrays, device: int
+    ) -> None:
+        super().__init__(origin, layout, env_ids, arrays.capacity)
+        self._arrays, self._device = arrays, device
 
-    arrays: Callable[[bool], ring.Blocks]
+    def compile(self, function: RingFunction, about: Hashable, *arguments: object) -> Compiled:
+        """Compiles what `run` would run. It needs no lock."""
+        return self._arrays.compiled(self._device, function, about, *arguments, resume=False)
 
     def run(
-        self, function: Callable[..., Any], about: Any, *more: Any, resume: bool = False
-    ) -> Any:
-        """Queues `function(about, blocks, *more)`, which is compiled once for each `about`."""
-        blocks = self.arrays(resume)
-        with jax.enable_x64(any(block.dtype.itemsize > 4 for block in blocks.values())):
-            return _on_ring(function, about, blocks, *more)
+        self, function: RingFunction, about: Hashable, *arguments: object, resume: bool = False
+    ) -> Request:
+        """Queues `function(about, blocks, *arguments)`, on the channels or on `resume`."""
+        return self._arrays.run(self._device, function, about, *arguments, resume=resume)
+
+    def warm(self, *queries: Query | str) -> None:
+        for query in queries:
+            self.programs(query)
+
+    def programs(self, query: Query | str) -> list[Compiled]:
+        """Returns the programs that answer a query, or that read the channel of that name."""
+        layout, number = self.layout, np.int32(0)
+
+        def zeros(*shape: int) -> np.ndarray:
+            return np.zeros(shape, np.int32)
+
+        match query:
+            case Query.GRID | Query.ROWS:
+                sizes = GRID_SIZES if query is Query.GRID else self._sizes(layout.row_bytes)
+                return [self.compile(ring.gather_rows, layout, zeros(2, size)) for size in sizes]
+            case Query.RANK | Query.RANK_OF_ONE_STEP:
+                slots = zeros(self.capacity if query is Query.RANK else 1)
+                return [self.compile(ring_measures.rank, layout, zeros(7), slots)]
+            case Query.BANDS if self._arrays.devices > 1:
+                return [
+                    self.compile(ring_measures.in_slots, layout, zeros(4), zeros(self.value_steps))
+                ]
+            case Query.BANDS:
+                slots, shares = zeros(self.band_steps), np.zeros(BAND_SHARES, np.float32)
+                return [self.compile(ring_measures.bands, layout, zeros(4), slots, shares)]
+            case Query.HEALTH_BITS:
+                return [self.compile(ring.any_bits, layout.fields["health"], number, number)]
+        field = layout.fields[query]
+        item_bytes = math.prod(field.shape) * field.dtype.itemsize
+        return [
+            self.compile(ring.gather_columns, _kind(field), zeros(2, size), number)
+            for size in (self._sizes(item_bytes) if item_bytes else ())
+        ]
 
     def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
         if channel is None:
             take = functools.partial(self.run, ring.gather_rows, self.layout)
             return self._request(steps, envs, self.layout.record, (), take)
         field = self.layout.fields[channel]
-        take = functools.partial(self.run, ring.gather_field, field)
-        return self._request(steps, envs, field.dtype, field.shape, take)
+
+        def take_field(pairs: np.ndarray) -> Request:
+            return self.run(ring.gather_columns, _kind(field), pairs, np.int32(field.start))
+
+        return self._request(steps, envs, field.dtype, field.shape, take_field)
 
     def request_resume(self, steps: np.ndarray, envs: np.ndarray) -> Request:
         assert self.resume is not None
         take = functools.partial(self.run, ring.gather_rows, self.resume, resume=True)
         return self._request(steps, envs, self.resume.record, (), take)
 
-    def rank(
-        self, measure: measures.Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
-    ) -> Request:
-        asked = *ring_measures.code(self.layout, measure), len(steps)
-        asked = np.array([*asked, measures.REDUCES.index(reduce), highest], np.int32)
-        size = min(_FEW_HITS, len(self.env_ids)) if count <= _FEW_HITS else len(self.env_ids)
-        slots = self.slots(steps, 1 if (len(steps), reduce) == (1, "last") else self.capacity)
-        found = self.run(_head, (self.layout, size), asked, slots)
-        return Request(lambda: ring_measures.ranked(found, steps)[:count], found[0].is_ready)
+    def _rank(self, asked: np.ndarray, slots: np.ndarray) -> Request:
+        return self.run(ring_measures.rank, self.layout, asked, slots)
 
-    def _bands(self, coded: list[int], slots: np.ndarray, shares: np.ndarray) -> Any:
-        return self.run(ring_measures.bands, self.layout, np.array(coded, np.int32), slots, shares)
+    def _bands(self, shares: np.ndarray, coded: np.ndarray, slots: np.ndarray) -> Request:
+        return self.run(ring_measures.bands, self.layout, coded, slots, shares)
+
+    def _values(self, coded: np.ndarray, slots: np.ndarray) -> Request:
+        return self.run(ring_measures.in_slots, self.layout, coded, slots)
 
     def _request(
-        self, steps: np.ndarray, envs: np.ndarray, dtype: np.dtype, shape: Any, take: Any
+        self,
+        steps: np.ndarray,
+        envs: np.ndarray,
+        dtype: np.dtype,
+        shape: tuple[int, ...],
+        take: Callable[[np.ndarray], Request],
     ) -> Request:
         out = np.empty((len(steps), len(envs), *shape), dtype)
         if not out.nbytes:
             return at_hand(out)
         count, slots = len(steps) * len(envs), self.slots(steps)
-        size = self._gather_size(count, math.prod(shape) * dtype.itemsize, bool(dtype.names))
+        line, bulk = self._sizes(math.prod(shape) * dtype.itemsize)
+        small = GRID_SIZES if dtype.names else ()
+        size = next((size for size in (*small, line) if count <= size), bulk)
         target = out.reshape(count, -1).view(np.uint8)
 
-        def gather(start: int) -> jax.Array:
+        def gather(start: int) -> Request:
             index = np.minimum(np.arange(start, start + size), count - 1)
-            piece = take(np.array([slots[index // len(envs)], envs[index % len(envs)]], np.int32))
-            piece.copy_to_host_async()
-            return piece
+            return take(np.array([slots[index // len(envs)], envs[index % len(envs)]], np.int32))
 
         def finish(keep: int = 0) -> np.ndarray:
             while len(pieces) > keep:
                 start, piece = pieces.popleft()
-                target[start : start + size] = np.asarray(piece)[: count - start].view(np.uint8)
+                target[start : start + size] = piece.result()[: count - start].view(np.uint8)
             return out
 
-        pieces: collections.deque[tuple[int, Any]] = collections.deque()
+        pieces: collections.deque[tuple[int, Request]] = collections.deque()
         for start in range(0, count, size):
             finish(keep=_PIECES_IN_FLIGHT - 1)
             pieces.append((start, gather(start)))
-        return Request(finish, pieces[-1][1].is_ready)
+        return Request(finish, pieces[-1][1].ready)
 
-    def _gather_size(self, count: int, item_bytes: int, whole: bool) -> int:
-        """Returns how many items each gather of a request takes."""
+    def _sizes(self, item_bytes: int) -> tuple[int, int]:
+        """Returns how many items a gather takes for a line through the ring, and for more."""
         # One size serves both one env's past and one moment of the batch.
         line = max(self.capacity, len(self.env_ids))
         bulk = max(min(_BULK_BYTES // item_bytes, 1 << 18, self.capacity * len(self.env_ids)), 1)
-        small = GRID_SIZES if whole else ()
-        return next((size for size in (*small, min(line, bulk)) if count <= size), bulk)
+        return min(line, bulk), bulk
+
+
+def _kind(field: Field) -> tuple[str, int]:
+    """Returns what `ring.gather_columns` is compiled for, which many channels share."""
+    return field.dtype.name, math.prod(field.shape)

@@ -1,24 +1,21 @@
 """The host's side of a ring: which steps it holds, and on which devices."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from batchstudio import errors
 from batchstudio.history import measures, ring
-from batchstudio.history.joined import JoinedStore, merged
+from batchstudio.history.joined import JoinedStore
 from batchstudio.history.layout import Layout
-from batchstudio.history.ring_part import GRID_SIZES, RingPart
-from batchstudio.history.store import Origin, Request
+from batchstudio.history.ring_arrays import RingArrays
+from batchstudio.history.ring_part import RingPart
+from batchstudio.history.store import Origin, Request, merged
 
 
 class RingStore(JoinedStore):
     """The newest `capacity` rows of every env.
 
-    Attributes:
-        blocks: The arrays. Whoever donates them holds `lock` until they are replaced.
-        resume_blocks: Those of `resume`, which have the same slots.
+    `steps` runs ahead of the device. A read of a step that is still to be computed waits for it.
     """
 
     parts: Sequence[RingPart]
@@ -32,21 +29,18 @@ class RingStore(JoinedStore):
         devices: int = 1,
     ) -> None:
         """Takes over blocks that hold row 0. So many devices each have a run of the envs."""
-        block = next(iter(blocks.values()))
-        self.capacity = block.shape[-3]
-        parts = [RingPart(origin, layout, ids, self.capacity) for ids in np.split(env_ids, devices)]
-        kind = next(iter(block.devices())).device_kind
+        self.arrays = RingArrays(blocks, devices)
+        self.capacity = self.arrays.capacity
+        runs = enumerate(np.split(env_ids, devices))
+        parts = [RingPart(origin, layout, ids, self.arrays, device) for device, ids in runs]
+        kind = next(iter(next(iter(blocks.values())).devices())).device_kind
         super().__init__(origin, parts, range(1), f"{devices} x {kind}" if devices > 1 else kind)
-        for index, part in enumerate(parts):
-            part.arrays = functools.partial(self._arrays, index)
-        self.blocks = blocks
-        self.resume_blocks: ring.Blocks = {}
 
-    def warm(self) -> None:
-        """Compiles what a window asks for, so that showing another env or step never has to."""
-        for part in self.parts:
-            for size in GRID_SIZES:
-                part.run(ring.gather_rows, self.layout, np.zeros((2, size), np.int32))
+    @property
+    def blocks(self) -> ring.Blocks:
+        """The arrays of the channels, once all that is queued has begun. A step donates them."""
+        self.arrays.queue.wait()
+        return self.arrays.channels
 
     def advance(self, count: int) -> None:
         """Notes that the blocks will hold `count` more rows."""
@@ -92,24 +86,7 @@ class RingStore(JoinedStore):
 
     def health_bits(self) -> Request:
         with self.lock:
-            field, first = (
-                self.layout.fields["health"],
-                self.parts[0].slots(np.array(self.steps.start)),
-            )
-            found = [part.run(ring.any_bits, field, first, len(self.steps)) for part in self.parts]
-        asked = [Request(functools.partial(np.asarray, bits), bits.is_ready) for bits in found]
+            field, count = self.layout.fields["health"], np.int32(len(self.steps))
+            first = self.parts[0].slots(np.array(self.steps.start))
+            asked = [part.run(ring.any_bits, field, first, count) for part in self.parts]
         return merged(asked, np.bitwise_or.reduce)
-
-    def _arrays(self, index: int, resume: bool) -> ring.Blocks:
-        blocks = self.resume_blocks if resume else self.blocks
-        if any(block.is_deleted() for block in blocks.values()):
-            raise errors.Error(
-                "This history's tape has been donated. Call probe.history on the newest tape, "
-                "or take a snapshot before the next step."
-            )
-        if len(self.parts) == 1:
-            return blocks
-        return {
-            dtype: sorted(block.addressable_shards, key=lambda shard: shard.index)[index].data
-            for dtype, block in blocks.items()
-        }

@@ -40,12 +40,18 @@ _parts_of = operator.itemgetter(*PARTS)
 
 
 class Health(enum.IntFlag):
-    """The bits of the `health` channel. Each describes its own row alone."""
+    """The bits of the `health` channel. Each describes its own row alone.
+
+    `SHAPE_TOO_FINE` comes with `CONTACTS_DROPPED`, and says that one pair of geoms had more
+    contacts or faces than the engine can take. Without it, the batch's buffer was full.
+    """
 
     NOT_FINITE = 1
     BEYOND_LIMIT = 2
     CONTACTS_DROPPED = 4
     CONSTRAINTS_DROPPED = 8
+    SHAPE_TOO_FINE = 32
+    SENSOR_CONTACTS_DROPPED = 64
 
 
 DIVERGED = int(Health.NOT_FINITE | Health.BEYOND_LIMIT)

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import dataclasses
+import enum
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,6 +32,21 @@ class Request:
 
     result: Callable[[], np.ndarray]
     ready: Callable[[], bool] = lambda: True
+
+    def then(self, finish: Callable[[np.ndarray], np.ndarray]) -> "Request":
+        """Returns the request for what `finish` makes of the result."""
+        return Request(lambda: finish(self.result()), self.ready)
+
+
+class Query(enum.Enum):
+    """What a store on a device needs a program of its own for. See `Store.warm`."""
+
+    GRID = enum.auto()
+    ROWS = enum.auto()
+    RANK = enum.auto()
+    RANK_OF_ONE_STEP = enum.auto()
+    BANDS = enum.auto()
+    HEALTH_BITS = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +79,8 @@ class Origin:
         recipe: What it takes to build the task again, as JSON. It names no code of the user's.
         maker: The task itself, if it is in this process.
         parent: For a branch, where it came from.
+        matmul_precision: JAX's `jax_default_matmul_precision` for the task, if it is known.
+        tf32: Whether the device multiplied float32 matrices in TF32 at that precision.
     """
 
     models: Models
@@ -75,6 +93,8 @@ class Origin:
     recipe: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     maker: Any = None
     parent: Parent | None = None
+    matmul_precision: str | None = None
+    tf32: bool = False
 
 
 class Store(abc.ABC):
@@ -126,6 +146,12 @@ class Store(abc.ABC):
         """Asks for `[steps, envs]` of `resume.record`, in a store that has it."""
         raise NotImplementedError
 
+    def warm(self, *queries: Query | str) -> None:  # noqa: B027
+        """Compiles what it takes to answer queries, or to read channels of those names.
+
+        Call it before taking the lock, so that nobody who steps waits for the compiler.
+        """
+
     def refresh(self) -> None:  # noqa: B027
         """Learns of rows that another process has added. It is cheap to call often."""
 
@@ -169,6 +195,10 @@ class Store(abc.ABC):
             lambda: np.concatenate([measures.percentiles(run, shares) for _, run in runs])
         )
 
+    def values(self, measure: measures.Measure, steps: np.ndarray) -> Request:
+        """Asks for `[steps, envs]` of a measure, in a store that is one device's part of a ring."""
+        raise NotImplementedError
+
     def _runs(self, measure: measures.Measure, steps: np.ndarray) -> Iterator[Any]:
         """Streams steps with their `[steps, envs]` values, in bounded memory."""
         envs = np.arange(len(self.env_ids))
@@ -183,6 +213,13 @@ class Store(abc.ABC):
 
     def _later(self, compute: Callable[[], np.ndarray]) -> Request:
         return Request(compute) if self.settled else at_hand(compute())
+
+
+def merged(asked: Sequence[Request], merge: Callable[[list[np.ndarray]], np.ndarray]) -> Request:
+    return Request(
+        lambda: merge([each.result() for each in asked]),
+        lambda: all(each.ready() for each in asked),
+    )
 
 
 def at_hand(result: np.ndarray) -> Request:

@@ -9,12 +9,21 @@ import jax
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.history.device_queue import fetched
 from batchstudio.history.held import held_step
 from batchstudio.history.layout import Layout
 from batchstudio.history.models import Models
 from batchstudio.history.ring_store import RingStore
-from batchstudio.history.store import Origin
-from batchstudio.steppers import compiling, engine, executables, memory, options, warp_faults
+from batchstudio.history.store import Origin, Query, Request
+from batchstudio.steppers import (
+    compiling,
+    devices,
+    engine,
+    executables,
+    memory,
+    options,
+    warp_faults,
+)
 from batchstudio.steppers.contacts import ContactPass
 from batchstudio.steppers.env import Task
 from batchstudio.steppers.executables import Executables
@@ -23,6 +32,9 @@ from batchstudio.steppers.program import Inputs, Memory, Program
 from batchstudio.steppers.sharding import BY_ENV, SHARED, Spread
 
 Row = Mapping[str, np.ndarray]
+
+# A caller that is further ahead of the device waits, or Ctrl-C would leave it hours of work.
+_MOST_QUEUED = 32
 
 
 class Batch:
@@ -36,6 +48,7 @@ class Batch:
         resume_bytes: What is held on the device beside the channels, so that a rewind is exact.
     """
 
+    @memory.explained()
     def __init__(
         self, task: Task, spread: Spread, history: float, seed: int, model: Any = None
     ) -> None:
@@ -53,13 +66,13 @@ class Batch:
         self.task, self._spread = task, spread
         self.noise = Noise()
         capacity, models = memory.capacity(history, dt), task.randomised
-        key = task.policy.kind, id(models.base), frozenset(models.fields), task.buffers
-        known = task.programs.get(key := (*key, num_envs, spread.devices, capacity))
+        key = task.policy.kind, id(models.base), frozenset(models.fields), task.matmul_precision
+        known = task.programs.get(key := (*key, task.buffers, num_envs, spread.devices, capacity))
         with warp_faults.silenced():
-            program = known.program if known else Program(task, num_envs)
+            program = known.program if known else Program(task, num_envs, spread.platform)
             row_bytes = program.channels.row_bytes + program.resume.row_bytes
             memory.check_buffers(num_envs * program.state_bytes, task.buffers)
-            memory.check(num_envs, capacity, dt, row_bytes, program.state_bytes, spread.devices)
+            memory.check(num_envs, capacity, dt, row_bytes, program.state_bytes, spread.used)
             compile_ = (lambda: known) if known else executables.lower(program, spread, capacity)
         keys = spread.own(jax.random.split(jax.random.PRNGKey(seed), spread.total))
         positions, qvel = np.arange(len(keys), dtype=np.int32), program.data_type.qvel
@@ -72,6 +85,7 @@ class Batch:
             ),
             BY_ENV,
         )
+        self._last_step: Request | None = None
         self._planted: tuple[Row, Row] | None = None
         self._hand = spread.put(program.idle_hand, SHARED)
         self._compiled, self._held = compiling.announced(
@@ -82,7 +96,7 @@ class Batch:
         self.store = RingStore(
             origin, program.channels, self._held.channels, spread.env_ids, spread.devices
         )
-        self.store.warm()
+        self.store.warm(Query.GRID)
         self.store.resume, self._memory = program.resume, self._held
         self.resume_bytes = capacity * len(keys) * program.resume.row_bytes
 
@@ -91,19 +105,28 @@ class Batch:
         """The memory that XLA sets aside while a step runs."""
         return self._compiled.step.memory_analysis().temp_size_in_bytes
 
-    def step(self, count: int) -> jax.Array:
-        """Queues `count` steps, and returns an array that is ready once they are done."""
+    def step(self, count: int) -> Request:
+        """Queues `count` steps, and returns a request that is ready once they are done."""
+        queue = self.store.arrays.queue
+        queue.wait(leaving=_MOST_QUEUED)
         with self.store.lock:
             inputs = self._inputs(self._planted is not None and self.store.steps[-1] == 0)
-            self._memory, done = self._compiled.step(
-                self._memory, self._slot, np.int32(count), inputs
-            )
+            step, slot = self._compiled.step, self._slot
+
+            def job() -> jax.Array:
+                self._memory, done = step(self._held, slot, np.int32(count), inputs)
+                return done
+
+            done = self._last_step = fetched(queue.write(job))
             self.store.advance(count)
         return done
 
     def wait(self) -> None:
+        """Waits for the steps that are queued. Others can read and step meanwhile."""
+        if self._last_step is not None:
+            self._last_step.result()
         with self.store.lock:
-            jax.block_until_ready(self.store.blocks)
+            jax.block_until_ready(self._memory)
 
     def rewind(self, step: int) -> None:
         with self.store.lock:
@@ -186,6 +209,7 @@ class Batch:
         dt = float(opt.timestep) if task.bare else origin.dt
         origin = self._origin(program, model, dt, origin.seed, task)
 
+        @memory.explained()
         def change() -> None:
             with self.store.lock:
                 if program is not old:
@@ -200,11 +224,14 @@ class Batch:
 
     @property
     def _memory(self) -> Memory:
+        """The memory after the steps that are queued. Hold the lock until it is replaced."""
+        self.store.arrays.queue.wait()
         return self._held
 
     @_memory.setter
     def _memory(self, held: Memory) -> None:
-        self._held, self.store.blocks, self.store.resume_blocks = held, held.channels, held.resume
+        arrays = self.store.arrays
+        self._held, arrays.channels, arrays.resume = held, held.channels, held.resume
 
     @property
     def _what(self) -> str:
@@ -248,13 +275,15 @@ class Batch:
             recipe=task.recipe,
             maker=task,
             parent=task.parent,
+            matmul_precision=task.matmul_precision,
+            tf32=devices.uses_tf32(task.matmul_precision),
         )
 
 
 def _alike(old: Program, task: Task) -> Program:
     """Returns the program of a task that differs from the old one's only in its options."""
     with contextlib.suppress(errors.Error):
-        program = Program(task, old.num_envs)
+        program = Program(task, old.num_envs, old.platform)
         if program.channels.fields == old.channels.fields:
             return program
     raise errors.Error("It changes the shape of the backend's data. Set it in the model.")

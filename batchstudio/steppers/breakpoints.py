@@ -5,6 +5,7 @@ does not compile the step again.
 """
 
 import collections
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,8 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.history import conditions, ring, ring_measures
 from batchstudio.history.layout import Layout
-from batchstudio.history.store import Store
+from batchstudio.history.ring_part import RingPart
+from batchstudio.history.store import Request, Store
 from batchstudio.steppers import transition
 from batchstudio.steppers.batch import Batch
 
@@ -66,7 +68,9 @@ class Sentry:
             self._tests.append(
                 (None if parsed else each, ring_measures.Table.of(store.layout, parsed))
             )
-        self._pending: collections.deque[tuple[range, list[tuple[int, int, Any]]]] = (
+        for part, test in itertools.product(store.parts, self._tests):
+            compiled_test(part, *test)
+        self._pending: collections.deque[tuple[range, list[tuple[int, int, Request]]]] = (
             collections.deque()
         )
         self._fresh = True
@@ -77,7 +81,7 @@ class Sentry:
         most = max(self._store.capacity // 8, 2)
         return min(most - sum(len(steps) for steps, _ in self._pending), max(most // 2, 1), _ROWS)
 
-    def step(self, count: int) -> jax.Array:
+    def step(self, count: int) -> Request:
         """Queues steps, as far as there is `room`, and their tests."""
         store = self._store
         with store.lock:
@@ -88,9 +92,8 @@ class Sentry:
                 for index, (function, table) in enumerate(self._tests):
                     about = store.layout, function
                     hit = part.run(
-                        _first, about, table, slots, np.int32(count), np.bool_(self._fresh)
+                        _first_stop, about, table, slots, np.int32(count), np.bool_(self._fresh)
                     )
-                    hit.copy_to_host_async()
                     found.append((start, index, hit))
                 start += len(part.env_ids)
         self._fresh = False
@@ -99,9 +102,9 @@ class Sentry:
 
     def stop(self, *, wait: bool = False) -> Stop | None:
         """Rewinds to the first hit that is known. `wait` waits for the oldest run of steps."""
-        while self._pending and (wait or all(hit.is_ready() for *_, hit in self._pending[0][1])):
+        while self._pending and (wait or all(hit.ready() for *_, hit in self._pending[0][1])):
             (steps, found), wait = self._pending.popleft(), False
-            hits = [(*np.asarray(hit).tolist(), start, index) for start, index, hit in found]
+            hits = [(*hit.result().tolist(), start, index) for start, index, hit in found]
             stops = [
                 Stop(steps[row], start + env, index) for row, env, start, index in hits if row >= 0
             ]
@@ -126,7 +129,15 @@ class Sentry:
         return None
 
 
-def _first(
+def compiled_test(
+    part: RingPart, function: Breakpoint | None, table: ring_measures.Table
+) -> jax.stages.Compiled:
+    """Compiles the test of a function, or else of text, which `Sentry` runs under the lock."""
+    slots = np.zeros(_ROWS + 1, np.int32)
+    return part.compile(_first_stop, (part.layout, function), table, slots, np.int32(0), np.False_)
+
+
+def _first_stop(
     about: tuple[Layout, Any], blocks: ring.Blocks, table: Any, slots: Any, count: Any, fresh: Any
 ) -> jax.Array:
     """Returns the first row after `slots[0]` that comes to meet it, or -1, and its first env."""

@@ -1,4 +1,4 @@
-"""Notices an NVIDIA card that JAX is not using."""
+"""What JAX does not say about this machine's NVIDIA cards, or says too late."""
 
 import os
 import shutil
@@ -8,15 +8,69 @@ import jax
 
 from batchstudio import errors
 
+# Ampere, the first generation that multiplies float32 matrices in TF32.
+_TF32_CAPABILITY = 8.0
+_ROUNDING_PRECISIONS = ("default", "high", "bfloat16", "tensorfloat32", "TF32_TF32_F32")
+
 
 def idle_card() -> tuple[str, str] | None:
     """Returns the name of a card on which JAX does not run, and what mends that."""
-    if jax.default_backend() != "cpu" or not shutil.which("nvidia-smi"):
-        return None
-    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-    listed = subprocess.run(query, capture_output=True, text=True)
-    if listed.returncode or not listed.stdout.strip():
+    if jax.default_backend() != "cpu" or not (names := _ask_driver("name")):
         return None
     hiding = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     fixes = [f"unset {name}" for name, value in hiding.items() if os.environ.get(name) == value]
-    return listed.stdout.splitlines()[0].strip(), [*fixes, errors.install_command("cuda")][0]
+    return names[0], [*fixes, errors.install_command("cuda")][0]
+
+
+def count_cards() -> int:
+    """Returns how many cards this process may use. It does not start JAX."""
+    visible = _visible_cards()
+    return len(_ask_driver("index") if visible is None else visible)
+
+
+def unclaimed_bytes(device: jax.Device) -> int | None:
+    """Returns the memory of a GPU that no process has taken, if its driver says."""
+    number, visible = device.local_hardware_id, _visible_cards()
+    free = _ask_driver("memory.free", f"--id={visible[number] if visible else number}")
+    return int(free[0]) << 20 if free and free[0].isdigit() else None
+
+
+def driver_version() -> str:
+    return next(iter(_ask_driver("driver_version")), "unknown")
+
+
+def cpu_offered() -> bool:
+    """Returns whether `JAX_PLATFORMS` leaves JAX its CPU backend. It does not start JAX."""
+    return "cpu" in (jax.config.values["jax_platforms"] or "cpu").split(",")
+
+
+def matmul_precision() -> str:
+    """Returns the precision with which JAX would now trace a product of matrices."""
+    return jax.default_matmul_precision.value or "default"
+
+
+def uses_tf32(precision: str) -> bool:
+    """Returns whether a product at that precision keeps only 10 bits of each factor here."""
+    capability = getattr(jax.local_devices()[0], "compute_capability", "")
+    return (
+        precision in _ROUNDING_PRECISIONS
+        and capability.replace(".", "").isdigit()
+        and float(capability) >= _TF32_CAPABILITY
+        and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+    )
+
+
+def _visible_cards() -> list[str] | None:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return None if listed is None else [name.strip() for name in listed.split(",") if name.strip()]
+
+
+def _ask_driver(field: str, *options: str) -> list[str]:
+    """Returns a field of `nvidia-smi` for each card, or nothing where there is no driver."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits", *options]
+    listed = subprocess.run(query, capture_output=True, text=True)
+    return (
+        [] if listed.returncode else [line.strip() for line in listed.stdout.strip().splitlines()]
+    )

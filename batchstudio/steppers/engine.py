@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from mujoco import mjx
 
 from batchstudio import errors
 from batchstudio.history import state
@@ -74,6 +75,16 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def slots(self, model: Any, mjx_model: Any, row: dict[str, jax.Array]) -> Slots:
         """Runs a forward pass on one row's integration state. Traced, but not under `vmap`."""
+
+    def check_device(self) -> None:  # noqa: B027
+        """Refuses to go on if the engine cannot run where JAX does."""
+
+    def deterministic(self, mjx_model: mjx.Model) -> mjx.Model:
+        """Returns a model whose step gives the same bits each time on a GPU."""
+        raise errors.Error(
+            f"--deterministic is for the warp backend. For {self.name} on a GPU, leave it out and "
+            "set XLA_FLAGS=--xla_gpu_deterministic_ops=true."
+        )
 
     def options(self, mjx_model: Any) -> dict[str, Any]:
         """Returns all that an `MjOption` decides in an `mjx.Model`, by dotted name."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 
 from batchstudio.history.store import Parent
+from batchstudio.steppers import devices
 from batchstudio.steppers.engine import Buffers, Engine
 from batchstudio.steppers.randomised import Randomised
 
@@ -89,6 +90,7 @@ class Task:
         channels: The user's own channels, if any.
         recipe: See `Origin`.
         parent: See `Origin`.
+        matmul_precision: See `Origin`.
         given: What the user named it by, and with which options, for building it again.
         programs: What has been compiled for it, which its variants share, so a branch is quick.
     """
@@ -104,5 +106,6 @@ class Task:
     channels: Channels | None
     recipe: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     parent: Parent | None = None
+    matmul_precision: str = dataclasses.field(default_factory=devices.matmul_precision)
     given: Any = None
     programs: dict[Any, Any] = dataclasses.field(default_factory=dict)

@@ -11,7 +11,7 @@ import numpy as np
 from batchstudio.steppers.program import Inputs, Memory, Program
 from batchstudio.steppers.sharding import BY_ENV, RING, SHARED, Spread
 
-_MEMORY: Any = Memory._make([RING, RING, SHARED, BY_ENV, SHARED])
+_MEMORY: Any = Memory._make([RING, RING, SHARED])
 _INPUTS: Any = Inputs._make([SHARED, SHARED, SHARED, BY_ENV, BY_ENV, BY_ENV, SHARED])
 
 
@@ -29,20 +29,21 @@ class Executables:
     take_over: Callable[[Program], Any]
 
 
+def lower_step(program: Program, spread: Spread, capacity: int) -> jax.stages.Lowered:
+    shapes = jax.eval_shape(_allocation(program, spread, capacity))
+    inputs, zero = program.input_types(spread.devices * program.num_envs), np.int32(0)
+    step = _on_memory(spread, program.step, SHARED, SHARED, _INPUTS, gives=(_MEMORY, SHARED))
+    return step.lower(shapes, zero, zero, inputs)
+
+
 def lower(program: Program, spread: Spread, capacity: int) -> Callable[[], Executables]:
     """Traces on this thread, and returns the call that compiles."""
     task, zero, count = program.task, np.int32(0), spread.devices * program.num_envs
     inputs, keys = program.input_types(count), jax.ShapeDtypeStruct((count, 2), np.uint32)
-    allocate = spread.jit(lambda: program.allocate(capacity), (), _MEMORY)
-    shapes = jax.eval_shape(allocate)
-
-    def on_memory(function: Any, *takes: Any, gives: Any = _MEMORY) -> Any:
-        # An array that the program only overwrites must be kept, or it would move.
-        return spread.jit(function, (_MEMORY, *takes), gives, donate_argnums=0, keep_unused=True)
-
+    allocate = _allocation(program, spread, capacity)
+    shapes, on_memory = jax.eval_shape(allocate), functools.partial(_on_memory, spread)
     start = on_memory(program.start, BY_ENV, BY_ENV).lower(shapes, keys, inputs.fields)
-    step = on_memory(program.step, SHARED, SHARED, _INPUTS, gives=(_MEMORY, SHARED))
-    step, wake = step.lower(shapes, zero, zero, inputs), None
+    step, wake = lower_step(program, spread, capacity), None
     if task.engine.needs_waking(task.env.mj_model):
         wake = on_memory(program.wake, SHARED, BY_ENV).lower(shapes, zero, inputs.fields)
     return lambda: Executables(
@@ -55,3 +56,12 @@ def lower(program: Program, spread: Spread, capacity: int) -> Callable[[], Execu
         on_memory(program.plant, SHARED, SHARED),
         lambda old: on_memory(functools.partial(program.take_over, old), SHARED),
     )
+
+
+def _allocation(program: Program, spread: Spread, capacity: int) -> Callable[[], Memory]:
+    return spread.jit(lambda: program.allocate(capacity), (), _MEMORY)
+
+
+def _on_memory(spread: Spread, function: Any, *takes: Any, gives: Any = _MEMORY) -> Any:
+    # An array that the program only overwrites must be kept, or it would move.
+    return spread.jit(function, (_MEMORY, *takes), gives, donate_argnums=0, keep_unused=True)

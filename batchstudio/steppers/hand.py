@@ -12,6 +12,9 @@ from batchstudio.steppers.env import Task
 
 FORCES = ("xfrc_applied", "qfrc_applied")
 
+# Keeps the noise's keys apart from those that the policy and the next reset draw.
+_NOISE_STREAM = 0xD21F7
+
 
 class Hand(NamedTuple):
     """Inputs that replace one env's own.
@@ -68,10 +71,11 @@ class Noise(NamedTuple):
     def of(cls, scale: float, seconds: float, dt: float) -> "Noise":
         return cls(np.float32(scale), np.float32(math.exp(-dt / seconds) if seconds > 0 else 0))
 
-    def drifted(
-        self, task: Task, drift: jax.Array, draws: jax.Array, first_env: jax.Array
-    ) -> jax.Array:
-        """Returns the `[envs, action_size]` drift one step on, after that many earlier draws."""
+    def drifted(self, task: Task, drift: jax.Array, key: jax.Array, env: jax.Array) -> jax.Array:
+        """Returns one env's drift a step on. It comes of the env's key, so a rewind repeats it.
+
+        The copies in a branch have the same key, so the env's position goes into the draw too.
+        """
         low, high = _limits(task)
         limited = np.isfinite(low)
         half = np.where(limited, high, 1) / 2 - np.where(limited, low, -1) / 2
@@ -81,12 +85,16 @@ class Noise(NamedTuple):
 
         def drawn() -> jax.Array:
             spread = self.scale * jnp.sqrt(1 - self.kept**2) * half
-            key = jax.random.fold_in(jax.random.key(draws), first_env)
-            kick = spread * jax.random.normal(key, drift.shape)
+            own_key = jax.random.fold_in(jax.random.fold_in(key, _NOISE_STREAM), env)
+            kick = spread * jax.random.normal(own_key, drift.shape)
             moved = self.kept * drift + (1 - self.kept) * centre + kick
             return jnp.clip(moved, centre - reach, centre + reach).astype(drift.dtype)
 
-        return jax.lax.cond(self.scale > 0, drawn, lambda: jnp.zeros_like(drift))
+        # On a GPU a conditional waits for the host, which costs more than the draw that it spares.
+        return jax.lax.platform_dependent(
+            cpu=lambda: jax.lax.cond(self.scale > 0, drawn, lambda: jnp.zeros_like(drift)),
+            default=lambda: jnp.where(self.scale > 0, drawn(), 0),
+        )
 
     def added(self, task: Task, action: jax.Array, drift: jax.Array) -> jax.Array:
         return jnp.where(self.scale > 0, jnp.clip(action + drift, *_limits(task)), action)

@@ -1,6 +1,9 @@
 """Refuses a batch that will not fit, before any of it is allocated."""
 
+import contextlib
 import math
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,22 +13,44 @@ import psutil
 from batchstudio import errors
 from batchstudio.errors import size_text
 from batchstudio.history import state
+from batchstudio.steppers import devices
 from batchstudio.steppers.engine import Buffers
 
 # A step holds the state that it reads, the one that it builds, and the solver's arrays.
 _STATES_PER_STEP = 3
+# In the words of XLA, CUDA and Warp.
+_OUT_OF_MEMORY = r"(?i)RESOURCE_EXHAUSTED|out.of.memory|failed to allocate"
 
 
 class Rows(float):
     """A length of history in rows, for a caller who cannot know a task's `dt` beforehand."""
 
 
-def free_bytes() -> int:
-    """Returns the memory that the default device has left."""
-    stats = jax.local_devices()[0].memory_stats()
-    if stats and "bytes_limit" in stats:
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    return psutil.virtual_memory().available
+def free_bytes(device: jax.Device | None = None) -> int:
+    """Returns what JAX can still allocate on a device, or else on the default one."""
+    device = device or jax.local_devices()[0]
+    stats = device.memory_stats()
+    if not stats or "bytes_limit" not in stats:
+        return psutil.virtual_memory().available
+    # JAX's limit is a share of the whole card, whatever other processes and PyTorch have taken.
+    limit, unclaimed = stats["bytes_limit"], devices.unclaimed_bytes(device)
+    if unclaimed is not None:
+        limit = min(limit, stats.get("pool_bytes", stats["bytes_in_use"]) + unclaimed)
+    return limit - stats["bytes_in_use"]
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Turns a failed allocation, which the checks here cannot rule out, into an `Error`."""
+    try:
+        yield
+    except (MemoryError, RuntimeError, ValueError) as error:
+        if not isinstance(error, MemoryError) and not re.search(_OUT_OF_MEMORY, str(error)):
+            raise
+        raise errors.Error(
+            "There is not enough free memory. Use fewer envs or a shorter history, or end what "
+            f"else uses the device. {errors.describe(error).splitlines()[0]}"
+        ) from error
 
 
 def capacity(history: float, dt: float) -> int:
@@ -36,14 +61,19 @@ def capacity(history: float, dt: float) -> int:
 
 
 def check(
-    num_envs: int, rows: int, dt: float, row_bytes: int, state_bytes: int, devices: int
+    num_envs: int,
+    rows: int,
+    dt: float,
+    row_bytes: int,
+    state_bytes: int,
+    used: Sequence[jax.Device],
 ) -> None:
     """Refuses a ring of `rows` that does not fit beside the step, and says what would.
 
-    Each of the devices has `num_envs`. Those of a CPU share its memory.
+    Each of the devices that are `used` has `num_envs`. Those of a CPU share its memory.
     """
-    free = free_bytes() * (1 if jax.default_backend() == "cpu" else devices)
-    num_envs *= devices
+    free = min(map(free_bytes, used)) * (1 if used[0].platform == "cpu" else len(used))
+    num_envs *= len(used)
     step_bytes = _STATES_PER_STEP * state_bytes
     per_env = rows * row_bytes + step_bytes
     if num_envs * per_env <= free:
@@ -58,18 +88,18 @@ def check(
     raise errors.Error(
         f"{num_envs:,} envs with {(rows - 1) * dt:g} s of history need "
         f"{size_text(num_envs * per_env)} of memory ({size_text(num_envs * rows * row_bytes)} for "
-        f"the ring), but {jax.local_devices()[0].device_kind} has {size_text(free)} free. {fix}"
+        f"the ring), but {used[0].device_kind} has {size_text(free)} free. {fix}"
     )
 
 
-def check_ring(step_bytes: int, rows: int, dt: float) -> None:
+def check_ring(step_bytes: int, rows: int, dt: float, device: jax.Device) -> None:
     """Refuses a probe's ring that does not fit. The advice leaves half for the trainer."""
-    if rows * step_bytes > (free := free_bytes()):
+    if rows * step_bytes > (free := free_bytes(device)):
         seconds = (free / 2 // step_bytes - 1) * dt
         fix = f"history={_rounded_down(seconds)}" if seconds > 0 else "fewer envs or channels"
         raise errors.Error(
             f"A ring of {(rows - 1) * dt:g} s needs {size_text(rows * step_bytes)} of memory, but "
-            f"{jax.local_devices()[0].device_kind} has {size_text(free)} free. It fits with {fix}."
+            f"{device.device_kind} has {size_text(free)} free. It fits with {fix}."
         )
 
 

@@ -62,6 +62,17 @@ def with_values(opt: Any, values: Mapping[str, Any]) -> Any:
     return opt
 
 
+def deterministic(task: Task) -> Task:
+    """Returns the task with its engine's deterministic mode on."""
+    base = task.engine.deterministic(task.randomised.base)
+    if not randomised.swappable(task.env):
+        raise errors.Error(
+            "--deterministic changes the task's model, but the task has no unwrapped._mjx_model "
+            "to swap. Keep its model under that name, and step with it."
+        )
+    return dataclasses.replace(task, randomised=dataclasses.replace(task.randomised, base=base))
+
+
 def edited(task: Task, model: Any, opt: Any, num_envs: int) -> tuple[Task, Any]:
     """Returns the task, and a copy of its present `MjModel`, with other options.
 

@@ -2,16 +2,19 @@
 
 import collections
 import math
+import statistics
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from batchstudio.history.store import Store
+from batchstudio.history.store import Request, Store
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.breakpoints import Sentry, Stop
 
 # A queued chunk cannot be called back, so this is how late a pause or a push may come.
 _CHUNK_SECONDS = 0.03
+# Work is queued only at a tick, so a chunk must outlast several ticks, however slow they are.
+_CHUNK_TICKS, _MOST_AHEAD_SECONDS = 5, 0.15
 # Smaller chunks than this would spend the host on dispatching.
 _DISPATCH_SECONDS = 0.008
 # Time lost beyond this is let go, so that a stall is not followed by a sprint.
@@ -20,7 +23,7 @@ _RATE_SECONDS = 1.5
 
 
 class _Chunk(NamedTuple):
-    done: Any
+    done: Request
     steps: int
     queued_at: float
 
@@ -53,6 +56,7 @@ class Player:
         self.last: int | None = None
         self._clock = clock
         self._ticked_at: float | None = None
+        self._tick_seconds: collections.deque[float] = collections.deque(maxlen=9)
         self._due = 0.0
         self._chunks: collections.deque[_Chunk] = collections.deque()
         self._queued_at = self._finished_at = -math.inf
@@ -78,6 +82,7 @@ class Player:
         now = self._clock()
         elapsed = 0.0 if self._ticked_at is None else now - self._ticked_at
         self._ticked_at = now
+        self._tick_seconds.append(elapsed)
         self._collect(now)
         if self.sentry is not None and (stop := self.sentry.stop()):
             self.stop = stop
@@ -149,11 +154,15 @@ class Player:
 
     def _room(self, now: float) -> int:
         """Returns how many steps may be queued now."""
-        # A second chunk keeps the device busy while the first is drawn, unless steps are slow.
-        most = 2 if self._step_seconds < _CHUNK_SECONDS else 1
-        if len(self._chunks) >= most or now - self._queued_at < _DISPATCH_SECONDS:
+        if len(self._chunks) > 1 or now - self._queued_at < _DISPATCH_SECONDS:
             return 0
-        return max(int(_CHUNK_SECONDS / self._step_seconds), 1)
+        tick = statistics.median(self._tick_seconds)
+        seconds = max(_CHUNK_SECONDS, tick + min(_CHUNK_TICKS * tick, _MOST_AHEAD_SECONDS))
+        if self._chunks and self._step_seconds > seconds:
+            # A slow step is followed by the next only shortly before it should end.
+            began = max(self._chunks[0].queued_at, self._finished_at)
+            return int(began + self._step_seconds < now + seconds)
+        return max(int(seconds / self._step_seconds), 1)
 
     def _queue(self, batch: Batch, count: int, now: float) -> int:
         count = min(count, self.sentry.room) if self.sentry else count
@@ -166,7 +175,7 @@ class Player:
     def _collect(self, now: float) -> None:
         """Notes the chunks that the device has finished, and how long a step takes it."""
         count, began = 0, math.inf
-        while self._chunks and self._chunks[0].done.is_ready():
+        while self._chunks and self._chunks[0].done.ready():
             chunk = self._chunks.popleft()
             count, began = count + chunk.steps, min(began, chunk.queued_at)
         if count:

@@ -7,7 +7,7 @@ The others, which is nearly all of `mjx.Data`, are in no row.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,12 @@ from batchstudio.steppers.transition import Carry
 
 Row = dict[str, jax.Array]
 Leaves = list[jax.Array]
+Known = dict[int, jax.Array]
+"""Some of the leaves, by their indices."""
+
+# Envs restart in groups. A CPU pays for every env of a group, so its groups are small. An
+# accelerator pays mostly for launching the reset's kernels, so it takes few, large groups.
+_LEAST_GROUP, _GROUPS_ON_A_CPU, _GROUPS_ON_AN_ACCELERATOR = 32, 128, 8
 
 
 class Memory(NamedTuple):
@@ -34,15 +40,11 @@ class Memory(NamedTuple):
         channels: The ring.
         resume: A ring of the other leaves that the next step reads.
         workspace: The rest of an opaque engine's data, by the index of the leaf.
-        drift: Each env's control noise.
-        draws: How often that has been drawn.
     """
 
     channels: ring.Blocks
     resume: ring.Blocks
-    workspace: dict[int, jax.Array]
-    drift: jax.Array
-    draws: jax.Array
+    workspace: Known
 
 
 class Inputs(NamedTuple):
@@ -73,25 +75,32 @@ class Program:
         idle_hand: A `Hand` for this task that holds nothing.
     """
 
-    def __init__(self, task: Task, num_envs: int) -> None:
+    def __init__(self, task: Task, num_envs: int, platform: str) -> None:
         self.task = task
         self.num_envs = num_envs
+        self.platform = platform
+        groups = _GROUPS_ON_A_CPU if platform == "cpu" else _GROUPS_ON_AN_ACCELERATOR
+        self._group_size = min(max(num_envs // groups, _LEAST_GROUP), num_envs)
         self._start = jax.jit(self._per_env(lambda key: transition.start(task, key, num_envs)))
         keys = jax.ShapeDtypeStruct((num_envs, 2), jnp.uint32)
         first = jax.eval_shape(self._start, self._typed(task.randomised.fields), keys)
         self.idle_hand = Hand.idle(first.state, task.env.action_size)
-        self._drift_type = jax.ShapeDtypeStruct(first.action.shape, first.action.dtype)
         self.data_type = first.state.data
         self._types, self._tree = jax.tree.flatten(first)
         indices: Carry = self._tree.unflatten(range(len(self._types)))
-        self._shared = set(task.engine.shared(indices.state.data))
+        self._done, self._key = cast(int, indices.done), cast(int, indices.key)
+        shared = set(task.engine.shared(indices.state.data))
         self._advance = jax.jit(self._advance_leaves)
         traced = self._trace(self.input_types(num_envs))
 
         jaxpr = task.engine.transparent(task.env.mj_model, traced.jaxpr.jaxpr)
-        self._live = [i for i in _live_inputs(jaxpr, len(self._types)) if i not in self._shared]
+        live = _live_inputs(jaxpr, len(self._types), always={self._done, self._key})
+        self._live = [i for i in live if i not in shared]
         in_data = jax.tree.leaves(indices.state.data) if task.engine.opaque else []
         self._workspace = [i for i in in_data if i not in self._live]
+        # A step recomputes the whole workspace, except for the bodies that are asleep.
+        stale = self._workspace if task.engine.needs_waking(task.env.mj_model) else []
+        self._restarted = [*self._live, *(i for i in stale if i not in shared)]
 
         # A leaf that is a channel is kept as that channel, and any other under its path.
         kept = transition.kept_channels(task, indices)
@@ -127,8 +136,6 @@ class Program:
             ring.allocate(self.channels, capacity, self.num_envs),
             ring.allocate(self.resume, capacity, self.num_envs),
             {i: jnp.zeros_like(self._types[i]) for i in self._workspace},
-            jnp.zeros_like(self._drift_type),
-            jnp.zeros((), jnp.uint32),
         )
 
     def start(self, memory: Memory, keys: jax.Array, fields: Fields) -> Memory:
@@ -146,12 +153,11 @@ class Program:
         """
         capacity = next(iter(memory.channels.values())).shape[0]
 
-        def body(_: jax.Array, loop: tuple[Memory, jax.Array, dict[int, jax.Array]]) -> Any:
+        def body(_: jax.Array, loop: tuple[Memory, jax.Array, Known]) -> Any:
             memory, slot, live = loop
-            leaves = self._filled(memory.workspace | live)
-            drift = inputs.noise.drifted(self.task, memory.drift, memory.draws, inputs.envs[0])
-            memory = memory._replace(drift=drift, draws=memory.draws + 1)
-            leaves, row = self._advance(leaves, inputs, drift)
+            known = memory.workspace | live
+            known |= self._restart({i: known[i] for i in self._restarted}, inputs.fields)
+            leaves, row = self._advance(self._filled(known), inputs)
             slot = (slot + 1) % capacity
             return self._write(memory, slot, leaves, row), slot, {i: leaves[i] for i in live}
 
@@ -199,24 +205,26 @@ class Program:
 
     def _per_env(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Maps a function over the envs, each with its own model. The fields come first."""
+        task, precision = self.task, self.task.matmul_precision
 
         def with_own_model(own: Fields, *arguments: Any) -> Any:
-            with self.task.randomised.applied(self.task.env, own):
+            with task.randomised.applied(task.env, own), jax.default_matmul_precision(precision):
                 return function(*arguments)
 
-        return jax.vmap(with_own_model)
+        # With `jit` inside, the task's Python runs once however many envs it is mapped over.
+        return jax.vmap(jax.jit(with_own_model))
 
     def _trace(self, inputs: Inputs) -> Any:
         """Traces the step, widening any leaf that a reset gives as, say, 0 and a step as 0.5."""
         while True:
             self._types = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in self._types]
-            traced = self._advance.trace(self._types, inputs, self._drift_type)
+            traced = self._advance.trace(self._types, inputs)
             stepped = traced.out_info[0]
             if all(a.dtype == b.dtype for a, b in zip(self._types, stepped, strict=True)):
                 return traced
             self._types = stepped
 
-    def _filled(self, known: dict[int, jax.Array]) -> Leaves:
+    def _filled(self, known: Known) -> Leaves:
         """Returns all leaves. Those not known are never read, so zeros do."""
         return [known[i] if i in known else jnp.zeros_like(t) for i, t in enumerate(self._types)]
 
@@ -224,32 +232,39 @@ class Program:
         leaves = jax.tree.leaves(self._start(fields, keys))
         return [_widened(leaf, like) for leaf, like in zip(leaves, self._types, strict=True)]
 
-    def _advance_leaves(
-        self, leaves: Leaves, inputs: Inputs, drift: jax.Array
-    ) -> tuple[Leaves, Row]:
-        """Restarts the envs that have ended, and steps them all."""
-        ended: Carry = self._tree.unflatten(leaves)
+    @jax.named_scope("batchstudio.restart")
+    def _restart(self, known: Known, fields: Fields) -> Known:
+        """Resets the envs that have ended, a group at a time, and computes no reset for the rest.
 
-        def restart(leaves: Leaves) -> Leaves:
-            choose = jax.vmap(lambda done, new, old: jax.lax.select(done, new, old))
-            fresh = self._fresh(inputs.fields, ended.key)
-            return [
-                old if i in self._shared else choose(ended.done, fresh[i], old)
-                for i, old in enumerate(leaves)
-            ]
+        With thousands of envs, a few end in nearly every step.
+        """
 
-        def step(carry: Carry, env: jax.Array, drift: jax.Array) -> tuple[Carry, Row]:
-            hand, noise = inputs.hand.on(env), inputs.noise
-            carry = transition.step(self.task, carry, inputs.params, hand, noise, drift)
+        def restart_group(known: Known) -> Known:
+            # The places that are left over point past the last env, and their results are dropped.
+            (envs,) = jnp.nonzero(
+                known[self._done], size=self._group_size, fill_value=self.num_envs
+            )
+            own_fields, keys = jax.tree.map(
+                lambda array: array.at[envs].get(mode="clip"), (fields, known[self._key])
+            )
+            fresh = self._fresh(own_fields, keys)
+            return {i: leaf.at[envs].set(fresh[i], mode="drop") for i, leaf in known.items()}
+
+        return jax.lax.while_loop(lambda known: known[self._done].any(), restart_group, known)
+
+    def _advance_leaves(self, leaves: Leaves, inputs: Inputs) -> tuple[Leaves, Row]:
+        """Steps every env."""
+
+        def step(carry: Carry, env: jax.Array) -> tuple[Carry, Row]:
+            carry = transition.step(self.task, carry, inputs.params, inputs.hand, inputs.noise, env)
             pairs = zip(jax.tree.leaves(carry), self._types, strict=True)
             carry = self._tree.unflatten([_widened(leaf, like) for leaf, like in pairs])
             return carry, transition.row(self.task, carry)
 
-        leaves = jax.lax.cond(ended.done.any(), restart, lambda leaves: leaves, leaves)
-        carry = self._tree.unflatten(leaves)
-        carry, row = self._per_env(step)(inputs.fields, carry, inputs.envs, drift)
+        carry, row = self._per_env(step)(inputs.fields, self._tree.unflatten(leaves), inputs.envs)
         return jax.tree.leaves(carry), row
 
+    @jax.named_scope("batchstudio.write")
     def _write(self, memory: Memory, slot: jax.Array | int, leaves: Leaves, row: Row) -> Memory:
         resume = {path: _stored(leaves[i]) for i, path in self._path_of.items()}
         return memory._replace(
@@ -258,9 +273,7 @@ class Program:
             workspace={i: leaves[i] for i in self._workspace},
         )
 
-    def _load(
-        self, memory: Memory, slot: jax.Array, inputs: Inputs | None = None
-    ) -> dict[int, jax.Array]:
+    def _load(self, memory: Memory, slot: jax.Array, inputs: Inputs | None = None) -> Known:
         row = ring.load(self.channels, memory.channels, slot, self.num_envs)
         if inputs is not None:
             row["qvel"] = jnp.where(inputs.jolted, row["qvel"] + inputs.jolt, row["qvel"])
@@ -273,17 +286,18 @@ class Program:
         }
 
 
-def _live_inputs(jaxpr: Any, num_leaves: int) -> list[int]:
-    """Returns the leaves on which any later row depends.
+def _live_inputs(jaxpr: Any, num_leaves: int, always: set[int]) -> list[int]:
+    """Returns the leaves on which any later row depends, and those that are `always` needed.
 
     The jaxpr's first `num_leaves` inputs and outputs are the leaves; its other outputs are the row.
     """
-    live = [False] * num_leaves
+    live = [index in always for index in range(num_leaves)]
     while True:
         _, used = partial_eval.dce_jaxpr(jaxpr, live + [True] * (len(jaxpr.outvars) - num_leaves))
-        if used[:num_leaves] == live:
+        needed = [used[index] or index in always for index in range(num_leaves)]
+        if needed == live:
             return [index for index, is_live in enumerate(live) if is_live]
-        live = used[:num_leaves]
+        live = needed
 
 
 def _is_key(leaf: Any) -> bool:

@@ -5,12 +5,12 @@ import concurrent.futures
 import math
 import pathlib
 import time
-from typing import Any
 
 import numpy as np
 import tqdm
 
 from batchstudio.history.recording.writer import Block, Writer
+from batchstudio.history.store import Request
 from batchstudio.steppers.batch import Batch
 
 RING_STEPS = 64
@@ -72,10 +72,10 @@ class _Pump:
             before.result()
         self._writer.append(block)
 
-    def _await_oldest(self, done: Any) -> None:
+    def _await_oldest(self, done: Request | None) -> None:
         oldest = self._pending.popleft()
         while not concurrent.futures.wait([oldest], 0.05).done:
-            if done is not None and done.is_ready():
+            if done is not None and done.ready():
                 self._waited += 0.05
                 self._bar.set_postfix_str(
                     f"stepping waited {self._waited:.1f} s for the disk", False

@@ -12,8 +12,12 @@ import numpy as np
 from mujoco.mjx._src import io as mjx_io
 
 from batchstudio import errors
+from batchstudio.steppers.devices import count_cards
 
 SHARED, BY_ENV, RING = jax.P(), jax.P("env"), jax.P(None, "env")
+
+# Where launchers put a process's number among those of its machine.
+_LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 
 
 def offer_cpus(count: int) -> None:
@@ -36,13 +40,31 @@ def join(address: str | None, count: int | None, index: int | None, devices: int
     try:
         # By default, the first host would listen on every interface.
         jax.distributed.initialize(
-            address or None, count, index, coordinator_bind_address=address or None
+            address or None,
+            count,
+            index,
+            local_device_ids=_own_cards(index, devices),
+            coordinator_bind_address=address or None,
         )
     except (ValueError, RuntimeError) as error:
         raise errors.Error(
             f"Cannot join the other hosts: {errors.describe(error).splitlines()[0]} "
             "Give --distributed HOST:PORT, --num-hosts and --host-index."
         ) from error
+
+
+def _own_cards(index: int | None, wanted: int) -> list[int] | None:
+    """Returns this process's cards. The processes of a machine take them in turn, `wanted` each.
+
+    Left to itself, JAX gives a process one card in a cluster, and all of them outside one.
+    """
+    if "JAX_LOCAL_DEVICE_IDS" in os.environ or not (cards := count_cards()):
+        return None
+    ranks = [int(os.environ[name]) for name in _LOCAL_RANKS if name in os.environ]
+    # An index that is given comes first, since one job of a cluster may start several processes.
+    turn = next(iter(ranks), 0) if index is None else index
+    first = turn % max(cards // wanted, 1) * wanted
+    return list(range(first, min(first + wanted, cards)))
 
 
 @functools.cache
@@ -58,6 +80,8 @@ class Spread:
     Attributes:
         total: The envs of all hosts.
         env_ids: This host's.
+        used: This host's devices that have envs.
+        platform: JAX's name for the kind of the devices, such as `cpu`.
     """
 
     def __init__(self, total: int, devices: int = 1, *, alone: bool = False) -> None:
@@ -77,7 +101,9 @@ class Spread:
             )
         self.total, self.devices, self.per_device = total, devices, total // parts
         self._own = range(host * total // hosts, (host + 1) * total // hosts)
-        self._mesh = jax.sharding.Mesh(np.array(local[:devices]), ("env",))
+        self.used = local[:devices]
+        self.platform: str = local[0].platform
+        self._mesh = jax.sharding.Mesh(np.array(self.used), ("env",))
 
     @property
     def env_ids(self) -> np.ndarray:

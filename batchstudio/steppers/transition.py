@@ -1,4 +1,4 @@
-"""What one env does in one step: restart if it has ended, act, step, and give its row.
+"""What one env does in one step: act, step, and give its row.
 
 All of it is traced by JAX. The user's code runs inside, so this is also where its faults are named.
 """
@@ -28,7 +28,8 @@ _RESERVED = ("reward", "episode_reward", "health", "tree_asleep")
 class Carry(NamedTuple):
     """One env after a step. Where `done` is set, it still holds the episode's last pose.
 
-    `forced` says which of the `FORCES` were the user's, and so must not outlast that step.
+    `forced` says which of the `FORCES` were the user's, and so must not outlast that step. `drift`
+    is the control noise.
     """
 
     state: Any
@@ -39,6 +40,7 @@ class Carry(NamedTuple):
     episode_step: jax.Array
     episode_reward: jax.Array
     forced: jax.Array
+    drift: jax.Array
 
 
 def start(task: Task, key: jax.Array, num_envs: int) -> Carry:
@@ -59,22 +61,24 @@ def start(task: Task, key: jax.Array, num_envs: int) -> Carry:
         episode_step=jnp.zeros((), jnp.int32),
         episode_reward=jnp.zeros(()),
         forced=jnp.zeros(len(FORCES), bool),
+        drift=jnp.zeros(task.env.action_size),
     )
 
 
-def step(
-    task: Task, carry: Carry, params: Any, hand: Hand, noise: Noise, drift: jax.Array
-) -> Carry:
-    """Steps an env, with what the user holds in place of its own inputs."""
+def step(task: Task, carry: Carry, params: Any, hand: Hand, noise: Noise, env: jax.Array) -> Carry:
+    """Steps the env at a position, with what the user holds in place of its own inputs."""
+    hand = hand.on(env)
     key, policy_key = jax.random.split(carry.key)
-    with blamed("The policy", " A policy is fn(obs, rng) -> action, for one env."):
+    hint = " A policy is fn(obs, rng) -> action, for one env."
+    with blamed("The policy", hint), jax.named_scope("batchstudio.policy"):
         action = jnp.asarray(task.policy.act(params, carry.state.obs, policy_key), float)
     if action.shape != carry.action.shape:
         raise errors.Error(
             f"The policy returned an action of shape {action.shape}, but {task.name} takes "
-            f"{carry.action.shape}. A policy is fn(obs, rng) -> action, for one env."
+            f"{carry.action.shape}.{hint}"
         )
 
+    drift = noise.drifted(task, carry.drift, carry.key, env)
     action = noise.added(task, hand.over("action", action), drift)
 
     def with_forces(data: Any) -> Any:
@@ -84,7 +88,7 @@ def step(
         }
         return task.engine.cleared(data).replace(**forces)
 
-    with blamed("The task's step"):
+    with blamed("The task's step"), jax.named_scope("batchstudio.task"):
         state = task.env.step(_steered(_with_data(carry.state, with_forces), hand), action)
     state = jax.tree.map(jnp.asarray, state)
     _check_same(carry.state, state)
@@ -98,7 +102,7 @@ def step(
         truncated |= runs_out(state)
     total = carry.episode_reward + (0.0 if state.reward is None else state.reward)
     forced = jnp.stack([hand.held[name] for name in FORCES])
-    return Carry(state, key, action, ended | truncated, truncated, count, total, forced)
+    return Carry(state, key, action, ended | truncated, truncated, count, total, forced, drift)
 
 
 def wake(task: Task, carry: Carry) -> Carry:
@@ -127,6 +131,7 @@ def kept_channels(task: Task, carry: Carry) -> dict[str, Any]:
     return channels
 
 
+@jax.named_scope("batchstudio.row")
 def row(task: Task, carry: Carry, *, after_reset: bool = False) -> dict[str, jax.Array]:
     """Returns all of an env's channels."""
     channels = kept_channels(task, carry)

@@ -17,12 +17,13 @@ from mujoco.mjx import warp as mjx_warp
 
 from batchstudio import errors
 from batchstudio.history import quiet, state
-from batchstudio.history.state import Health
-from batchstudio.steppers import engine, warp_faults
+from batchstudio.steppers import devices, engine, warp_faults, warp_overflow
 from batchstudio.steppers.engine import Buffers, Slots
 
 _TRIAL_SECONDS, _TRIAL_STEPS = 2.0, 600
 _HEADROOM = 2
+# Warp's wheel is built for CUDA 13, and JAX's for CUDA 12, which older drivers run.
+_LEAST_DRIVER = 580
 
 
 class WarpEngine(engine.Engine):
@@ -36,6 +37,16 @@ class WarpEngine(engine.Engine):
         errors.require_extra("warp", "The warp backend", "warp")
         warp_faults.mend()
         self._types: Any = mjx_warp.mjwp_types
+
+    def check_device(self) -> None:
+        import warp
+
+        if jax.default_backend() == "gpu" and not warp.is_cuda_available():
+            raise errors.Error(
+                f"Warp {warp.__version__} cannot use this GPU, although JAX can. It needs NVIDIA's "
+                f"driver {_LEAST_DRIVER} or later, and this one is {devices.driver_version()}. "
+                "Update the driver, or use --backend mjx."
+            )
 
     def put(self, model: Any, data: Any) -> tuple[Any, Any]:
         try:
@@ -86,19 +97,14 @@ class WarpEngine(engine.Engine):
         return data.tree_replace({"_impl.overflow": jnp.zeros_like(data._impl.overflow)})
 
     def health(self, data: Any) -> Any:
-        return self.overflow_health(data._impl.overflow)
-
-    def overflow_health(self, bits: Any) -> Any:
-        kinds = self._types.OverflowType
-        contacts = bits & int(kinds.BROADPHASE | kinds.NARROWPHASE | kinds.CCD) != 0
-        rows = bits & int(kinds.NEFC | kinds.NJMAX_NNZ) != 0
-        return contacts * int(Health.CONTACTS_DROPPED) | rows * int(Health.CONSTRAINTS_DROPPED)
+        return warp_overflow.health(data._impl.overflow)
 
     def remedies(self, data: Any) -> dict[int, str]:
-        return {
-            Health.CONTACTS_DROPPED: f"raise --naconmax above {data._impl.naconmax}",
-            Health.CONSTRAINTS_DROPPED: f"raise --njmax above {data._impl.njmax}",
-        }
+        return warp_overflow.remedies(data._impl.naconmax, data._impl.njmax)
+
+    def deterministic(self, mjx_model: mjx.Model) -> mjx.Model:
+        everything = int(self._types.DeterminismType.ALL)
+        return mjx_model.tree_replace({"opt._impl.deterministic": everything})
 
     def channels(self, model: Any, data: Any) -> dict[str, Any]:
         return {"tree_asleep": data._impl.tree_asleep} if self.needs_waking(model) else {}

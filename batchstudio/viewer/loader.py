@@ -17,6 +17,7 @@ from batchstudio.history import state
 from batchstudio.history.history import History
 from batchstudio.history.link.clips import ClipStore
 from batchstudio.rl.checkpoints import CheckpointPolicy
+from batchstudio.steppers import memory
 from batchstudio.steppers.player import Player
 from batchstudio.steppers.plugin import STEP_PRIORITY, Stepper
 from batchstudio.viewer import editor, worker
@@ -112,12 +113,11 @@ class Loader(plugin.SimPlugin):
             return
         self._building, latest = None, built is self._wanted
         try:
-            run = future.result()
+            self._give_state(run := future.result(), built)
         except errors.Error as error:
             if latest:
                 self._fall_back(error)
             return
-        self._give_state(run, built)
         self._good = run, built.path
         if latest:
             self._wanted = None
@@ -193,6 +193,7 @@ class Loader(plugin.SimPlugin):
         handle.set_model(model, path, watch=handle._watched if path == handle.model_path else ())
         self._own_model = False
 
+    @memory.explained()
     def _give_state(self, run: Run, built: _Wanted) -> None:
         """Starts the envs where a hot reload found them, or where a scene has put its data."""
         handle, fresh = self.handle, mujoco.MjData(built.model)

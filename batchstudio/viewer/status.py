@@ -13,6 +13,8 @@ from batchstudio.viewer.report import Report
 _DROPPED = {
     Health.CONTACTS_DROPPED: "contacts dropped",
     Health.CONSTRAINTS_DROPPED: "constraints dropped",
+    Health.SHAPE_TOO_FINE: "contacts dropped",
+    Health.SENSOR_CONTACTS_DROPPED: "sensor contacts dropped",
 }
 
 
@@ -44,8 +46,12 @@ def line(report: Report) -> str:
     parts.insert(2, f"{unhealthy:,} unhealthy" if unhealthy else "all healthy")
     if isinstance(report.left, clips.ClipStore):
         parts.insert(0, _trainer(report.left))
+    lately = report.findings.lately
+    if lately & Health.SHAPE_TOO_FINE:
+        # A larger buffer would not bring those contacts back.
+        lately &= ~int(Health.CONTACTS_DROPPED)
     for bit, remedy in origin.remedies.items():
-        if report.findings.lately & bit:
+        if lately & bit:
             parts.insert(0, f"{_DROPPED[Health(bit)]}: {remedy}")
     return "  \N{MIDDLE DOT}  ".join(parts)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from batchstudio.history.history import History, store_of
+from batchstudio.history.store import Query
 from batchstudio.viewer.errand import Errand
 
 _POLL_SECONDS = 0.2
@@ -58,6 +59,7 @@ class Watch:
 
     def _health(self, step: int) -> tuple[np.ndarray, int]:
         store = self._store
+        store.warm("health", Query.HEALTH_BITS)
         with store.lock:
             held = np.array([min(max(step, store.steps[0]), store.steps[-1])])
             health = store.request(held, np.arange(len(store.env_ids)), "health")
@@ -67,6 +69,7 @@ class Watch:
     def _find(self, position: int) -> tuple[Any, ...]:
         store = self._store
         names = ["done", "truncated", "health", *{"incident"} & store.layout.fields.keys()]
+        store.warm(*names)
         with store.lock:
             past, env = np.arange(store.steps.start, store.steps.stop), np.array([position])
             asked = [store.request(past, env, name) for name in names]

@@ -157,10 +157,8 @@ def swings():
 def test_a_condition_means_what_it_says(swings, text, envs):
     ring = swings._store
     table = ring_measures.Table.of(ring.layout, conditions.parse(text, ring.layout, bare_arm))
-    assert (
-        np.flatnonzero(ring.parts[0].run(ring_measures.meets, ring.layout, 0, table)).tolist()
-        == envs
-    )
+    met = ring.parts[0].run(ring_measures.meets, ring.layout, np.int32(0), table)
+    assert np.flatnonzero(met.result()).tolist() == envs
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ class Rig:
             max(self.steps.start, self.steps.stop + count - 300), self.steps.stop + count
         )
         self.busy_until = end = max(self.busy_until, self.now) + count * self.cost
-        return types.SimpleNamespace(is_ready=lambda: self.now >= end)
+        return types.SimpleNamespace(ready=lambda: self.now >= end)
 
     def refresh(self):
         pass

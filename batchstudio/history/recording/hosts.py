@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.joined import JoinedStore, merged
+from batchstudio.history.joined import JoinedStore
 from batchstudio.history.recording.reader import RecordingStore
-from batchstudio.history.store import Origin, Request
+from batchstudio.history.store import Origin, Request, merged
 
 
 class HostsStore(JoinedStore):

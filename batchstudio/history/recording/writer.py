@@ -90,6 +90,8 @@ class Writer:
             "task": origin.task,
             "seed": origin.seed,
             "recipe": dict(origin.recipe),
+            "matmul_precision": origin.matmul_precision,
+            "tf32": origin.tf32,
             "versions": _versions(),
             "health": 0,
             "arrays": {group: form.paths(each.fields) for group, each in self._layouts.items()},

@@ -21,6 +21,8 @@ def about(session: Session) -> dict[str, Any]:
         "task": store.origin.task,
         "backend": store.origin.backend,
         "dt": store.origin.dt,
+        "matmul_precision": store.origin.matmul_precision,
+        "tf32": store.origin.tf32,
         "first_env": int(store.env_ids[0]),
         "num_envs": len(store.env_ids),
         "capacity": session.plan.capacity,

@@ -10,14 +10,13 @@ import functools
 import threading
 from typing import Any
 
-import jax
 import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.joined import JoinedStore
 from batchstudio.history.store import Origin
 from batchstudio.rl.probe import dialogue
-from batchstudio.rl.probe.dialogue import Question, TapePart
+from batchstudio.rl.probe.dialogue import News, Question, TapePart
 from batchstudio.rl.probe.incidents import Incidents
 from batchstudio.rl.probe.session import Holder, Session, held_steps, newly_flagged
 from batchstudio.rl.probe.tape import Plan
@@ -72,12 +71,12 @@ class CompiledSession(Session):
     def still(self) -> bool:
         return all(device.stopped for device in self._devices)
 
-    def arrive(self, news: Any) -> np.ndarray:
+    def arrive(self, told: Any) -> np.ndarray:
         """Returns the tape's first step, and whether there are questions."""
-        index, first, count, due, alarm, hit_row, hit_env = np.asarray(news).tolist()
+        index, first, count, looked, due, alarm, hit_row, hit_env = News(*np.asarray(told).tolist())
         device, part = self._devices[index], self._parts[index]
         with self.changed:
-            if count == 1:
+            if looked == 0:
                 first, device.tables = device.next_first, -bool(self._table.count) or self._tables
             steps = held_steps(first, count, self.plan.capacity)
             if index == 0:
@@ -94,7 +93,7 @@ class CompiledSession(Session):
                 device.stopped = device.calls == self._meeting
             if alarm and self._incidents is not None and self._incidents.wanted:
                 device.saving = True
-                threading.Thread(target=self._save, args=[index, count - 1], daemon=True).start()
+                threading.Thread(target=self._save, args=[index, looked], daemon=True).start()
             if self.holders:
                 self.changed.notify_all()
             wanted = device.stopped or device.saving or device.tables != self._tables
@@ -114,7 +113,7 @@ class CompiledSession(Session):
 
     def take_answer(self, device: Any, answer: Any) -> np.int32:
         if future := self._devices[int(device)].answering:
-            future.set_result(jax.tree.map(np.array, answer))
+            future.set_result(np.concatenate(answer))
         return np.int32(0)
 
     def _join(self, holder: Holder) -> None:
@@ -136,11 +135,11 @@ class CompiledSession(Session):
             self.changed.notify_all()
         return future.result(_ANSWER_SECONDS)
 
-    def _save(self, index: int, row: int) -> None:
+    def _save(self, index: int, since: int) -> None:
         part, incidents = self._parts[index], self._incidents
         try:
             assert incidents is not None
-            found = newly_flagged(part.flagged(), row)
+            found = newly_flagged(part.flagged(), since)
             incidents.save(part, [(position, part.zero + row) for position, row in found])
         finally:
             with self.changed:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from batchstudio import errors
 from batchstudio.history.recording import writer
 from batchstudio.history.state import DIVERGED, Health
 from batchstudio.history.store import HostStore, Store
@@ -42,6 +43,11 @@ class Incidents:
             with self._lock, self._faults.contained("save an incident"):
                 if not self.wanted:
                     return
+                if step not in store.steps:
+                    raise errors.Error(
+                        f"Env {env} had one at step {step}, which had left the ring when the tape "
+                        "was answered. Raise history, or call answer more often."
+                    )
                 health = (
                     store.request(np.array([step]), np.array([position]), "health").result().item()
                 )

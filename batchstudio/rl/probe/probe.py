@@ -4,7 +4,7 @@ import atexit
 import functools
 import os
 import pathlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -27,8 +27,8 @@ from batchstudio.rl.probe.incidents import Incidents
 from batchstudio.rl.probe.loop import LoopSession
 from batchstudio.rl.probe.server import Server
 from batchstudio.rl.probe.session import Session, held_steps
-from batchstudio.rl.probe.tape import Plan, Tape
-from batchstudio.steppers import memory, randomised, transition
+from batchstudio.rl.probe.tape import Notes, Plan, Tape
+from batchstudio.steppers import devices, memory, randomised, transition
 from batchstudio.steppers.env import Channels
 
 # On a CPU a call from a program to the host takes up to a millisecond.
@@ -38,7 +38,8 @@ _CPU_EVERY, _ACCELERATOR_EVERY = 8, 16
 class Probe:
     """Keeps the last seconds of a training loop's envs on the device, for `attach` to show.
 
-    Use one of `record`, `init` with `write`, or `wrap`. It is a context manager too.
+    Use one of `record`, `init` with `write`, `init` with `append` and `answer`, or `wrap`. It is a
+    context manager too.
 
     Args:
         mj_model: The `MjModel`, or an `MjSpec` or a path.
@@ -106,15 +107,9 @@ class Probe:
             raise errors.Error("record is for a Python loop. Inside jit, use init and write.")
         wide = any(isinstance(a, np.ndarray) and a.dtype.itemsize > 4 for a in arrays.values())
         with jax.enable_x64(wide or jax.enable_x64.value):
-            plan = self._planned(data, arrays)
+            plan = self._planned(data, arrays, looped=True)
         if self._session is None:
-            qpos = arrays["qpos"]
-            own = (
-                list(qpos.devices())
-                if isinstance(qpos, jax.Array)
-                else jax.local_devices(backend="cpu")[:1]
-            )
-            self._open(LoopSession, plan, 1, own[0] if len(own) == 1 else None)
+            self._open(LoopSession, plan, 1, rows.home(arrays["qpos"]))
         if not isinstance(self._session, LoopSession):
             raise errors.Error("This probe writes a tape. Make another one to record with.")
         given = [
@@ -134,6 +129,26 @@ class Probe:
         """
         return self._write(tape, data, channels, axis_name)
 
+    def append(self, tape: Tape, data: Any, *, axis_name: Hashable = None, **channels: Any) -> Tape:
+        """Returns the tape with one more row, as `write` does, but never waits for the host.
+
+        Viewers, breakpoints and incidents are then served only when you call `answer`.
+        """
+        self._tape_session(plan := self._plan_of(tape), axis_name)
+        rows.check_same(plan.given, arrays := rows.given(self._model, data, channels))
+        return _appended(plan, tape, arrays)
+
+    def answer(self, tape: Tape, *, axis_name: Hashable = None) -> Tape:
+        """Looks through the rows that `append` has added, answers viewers, and returns the tape.
+
+        Call it after your scan, in compiled code or in Python. Under `pmap`, call it inside.
+        """
+        plan = self._plan_of(tape)
+        if tape.count.ndim:
+            raise errors.Error("That tape has an axis of devices. Call answer inside pmap.")
+        session, device = self._tape_session(plan, axis_name)
+        return tape._replace(notes=_looked(session, tape, device))
+
     def wrap(
         self, wrap_env_fn: Callable[..., Any], channels: Channels | None = None
     ) -> Callable[..., Any]:
@@ -143,6 +158,7 @@ class Probe:
             wrap_env_fn: Such as Playground's `wrap_for_brax_training`.
             channels: `fn(state) -> {name: array}` for one env, recorded beside the rest.
         """
+        _check_callbacks()
         workarounds.apply_workarounds()
         return brax.wrap(self, wrap_env_fn, channels)
 
@@ -155,7 +171,8 @@ class Probe:
             raise errors.Error("There is no history yet. Call record first, or give the tape.")
         if isinstance(tape.count, Tracer) or tape.count.is_deleted():
             raise errors.Error("That tape is inside jit, or has been donated. Give the newest.")
-        first, count = (np.ravel(each.addressable_data(0))[0].item() for each in tape[1:3])
+        first = int(Notes.unpacked(tape.notes.addressable_data(0).ravel()).first)
+        count = int(tape.count.addressable_data(0).ravel()[0])
         local = len(tape.count.addressable_shards) if tape.count.ndim else 1
         ids = session.store.env_ids if session else np.arange(local * plan.envs)
         origin = session.store.origin if session else self._origin(ids, plan)
@@ -187,14 +204,17 @@ class Probe:
             self._fields = drawn.on_host(env.mjx_model, count)
 
     def _init(self, data: Any, channels: Mapping[str, Any], axis_name: Any) -> Tape:
+        _check_callbacks()
         self._axis_name = self._axis_name if axis_name is None else axis_name
         return self._planned(data, rows.given(self._model, data, channels)).blank()
 
     def _write(self, tape: Tape, data: Any, channels: Mapping[str, Any], axis_name: Any) -> Tape:
-        if not isinstance(tape, Tape) or self._plan is None:
-            raise errors.Error("write takes the tape from this probe's init first, then the data.")
-        arrays = rows.given(self._model, data, channels)
-        plan = self._planned(data, arrays)
+        session, device = self._tape_session(plan := self._plan_of(tape), axis_name)
+        rows.check_same(plan.given, arrays := rows.given(self._model, data, channels))
+        return _written(session, tape, arrays, device)
+
+    def _tape_session(self, plan: Plan, axis_name: Hashable) -> tuple[CompiledSession, jax.Array]:
+        """Also returns which of this host's devices the code is traced for."""
         device, count = _place(self._axis_name if axis_name is None else axis_name)
         if self._session is None:
             self._open(CompiledSession, plan, count)
@@ -203,9 +223,14 @@ class Probe:
             raise errors.Error("This probe has recorded from a loop. Make another for the tape.")
         if len(session.store.env_ids) != count * plan.envs:
             raise errors.Error("This probe has written on another number of devices. Make another.")
-        return _written(session, tape, arrays, device)
+        return session, device
 
-    def _planned(self, data: Any, arrays: Mapping[str, Any]) -> Plan:
+    def _plan_of(self, tape: Tape) -> Plan:
+        if not isinstance(tape, Tape) or self._plan is None:
+            raise errors.Error("Give the tape from this probe's init first, then any data.")
+        return self._plan
+
+    def _planned(self, data: Any, arrays: Mapping[str, Any], *, looped: bool = False) -> Plan:
         if self._plan is not None:
             rows.check_same(self._plan.given, arrays)
             return self._plan
@@ -215,7 +240,9 @@ class Probe:
         plan = tape.plan(
             state.at_rest(self._model), self._dt, arrays, capacity, flags, when or None
         )
-        memory.check_ring(plan.envs * plan.layout.row_bytes, capacity, self._dt)
+        homes = rows.home(arrays["qpos"]).addressable_devices if looped else jax.local_devices()
+        device = min(homes, key=lambda each: each.id)
+        memory.check_ring(plan.envs * plan.layout.row_bytes, capacity, self._dt, device)
         self._plan, self._backend = plan, rows.backend(data)
         return plan
 
@@ -231,14 +258,43 @@ class Probe:
         fields = {name: _for_envs(name, v, ids, plan.envs) for name, v in self._fields.items()}
         models = Models(lambda: self._model, lambda: fields, ids)
         contacts = engines_contacts(models, self._backend, ids)
-        return Origin(models, self._dt, self._task, self._backend, contacts)
+        precision = devices.matmul_precision()
+        return Origin(
+            models,
+            self._dt,
+            self._task,
+            self._backend,
+            contacts,
+            matmul_precision=precision,
+            tf32=devices.uses_tf32(precision),
+        )
+
+
+_appended = jax.jit(Plan.written, static_argnums=0, inline=True)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _written(session: CompiledSession, old: Tape, arrays: Any, device: Any) -> Tape:
-    return dialogue.talk(
-        session.plan, session.plan.written(old, arrays), device, session.every, session
-    )
+def _written(session: CompiledSession, old: Tape, arrays: Any, device: jax.Array) -> Tape:
+    new = session.plan.written(old, arrays)
+    notes = dialogue.look_if_needed(session.plan, new, device, session.every, session)
+    return new._replace(notes=notes)
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _looked(session: CompiledSession, tape: Tape, device: jax.Array) -> jax.Array:
+    """It does not return the ring, which a call from Python would then copy."""
+    return dialogue.look(session.plan, tape, device, session)
+
+
+def _check_callbacks() -> None:
+    """Refuses at once what JAX would refuse only after the trainer's whole compile."""
+    if not devices.cpu_offered():
+        platforms = jax.config.values["jax_platforms"]
+        raise errors.Error(
+            f"JAX_PLATFORMS is {platforms}, but a probe in compiled code calls the host, for which "
+            f"JAX needs its CPU backend too. Set JAX_PLATFORMS={platforms},cpu. "
+            "Training still runs on the first."
+        )
 
 
 def _place(axis_name: Any) -> tuple[Any, int]:

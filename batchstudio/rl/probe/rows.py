@@ -2,9 +2,8 @@
 
 import contextlib
 import math
-import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +11,48 @@ import mujoco
 import numpy as np
 from mujoco import mjx
 
-from batchstudio import errors
+from batchstudio import errors, preallocation
 from batchstudio.history import channels as naming
 from batchstudio.history import state
-from batchstudio.steppers import backends
+from batchstudio.steppers import backends, devices, warp_overflow
 from batchstudio.steppers.warp import WarpEngine
 
 _OURS = (*state.PARTS, "health", "episode_reward", "incident")
 _SCALARS = ("reward", "done", "truncated", "episode_step")
 _DLPACK_HOST = 1
+
+OVERFLOW = "Warp's overflow"
+_OF_WARP = (
+    OVERFLOW,
+    *(f"Warp's {n}" for n in ("nefc", "nacon", "ncollision", "njmax", "naconmax")),
+)
+
+
+class Before(NamedTuple):
+    """What a row needs of the rows before it, for each env.
+
+    Attributes:
+        episode_step: The steps of its episode so far.
+        episode_reward: Their reward.
+        overflow: Warp's bits, which stay set.
+    """
+
+    episode_step: jax.Array
+    episode_reward: jax.Array
+    overflow: jax.Array
+
+    @classmethod
+    def blank(cls, envs: int) -> "Before":
+        return cls(*(jnp.zeros(envs, kind) for kind in (jnp.int32, jnp.float32, jnp.int32)))
+
+    def after(self, arrays: Mapping[str, jax.Array], row: Mapping[str, jax.Array]) -> "Before":
+        """Returns what the next row needs, given this one and the arrays that it was made of."""
+        totals = self.episode_reward
+        return Before(
+            jnp.where(row["done"], 0, row["episode_step"]),
+            jnp.where(row["done"], 0, row["episode_reward"]) if "reward" in row else totals,
+            arrays[OVERFLOW].ravel().astype(jnp.int32) if OVERFLOW in arrays else self.overflow,
+        )
 
 
 def backend(data: Any) -> str:
@@ -33,7 +65,7 @@ def backend(data: Any) -> str:
 def given(model: Any, data: Any, channels: Mapping[str, Any]) -> dict[str, Any]:
     """Returns `[envs, ...]` by name, as JAX or NumPy arrays that may share the caller's memory.
 
-    An `overflow` of Warp's is under the name `health`.
+    Warp's data also gives `OVERFLOW` and the counts that go with it, which are no channels.
     """
     if not isinstance(data, Mapping) and not hasattr(data, "qpos"):
         raise errors.Error(
@@ -49,7 +81,9 @@ def given(model: Any, data: Any, channels: Mapping[str, Any]) -> dict[str, Any]:
                 raise errors.Error(f"The data's {name!r} is no part of the state.{near}")
     if backend(data) == "warp":
         inner: Any = getattr(data, "_impl", data)
-        found["health"] = inner.overflow
+        limits = np.array(inner.njmax, np.int32), np.array(inner.naconmax, np.int32)
+        counts = inner.nefc, inner.nacon, inner.ncollision, *limits
+        found |= zip(_OF_WARP, (inner.overflow, *counts), strict=True)
         if WarpEngine().needs_waking(model):
             found["tree_asleep"] = inner.tree_asleep
     for name, value in channels.items():
@@ -57,6 +91,15 @@ def given(model: Any, data: Any, channels: Mapping[str, Any]) -> dict[str, Any]:
             raise naming.taken(name)
         naming.add(found, name, value)
     return {name: _array(name, value) for name, value in found.items() if value is not None}
+
+
+def home(qpos: jax.Array | np.ndarray) -> jax.sharding.Sharding:
+    """Returns the device or the devices for a loop's ring, which are those that `qpos` is on."""
+    if not isinstance(qpos, jax.Array):
+        backend = "cpu" if devices.cpu_offered() else None
+        return jax.sharding.SingleDeviceSharding(jax.local_devices(backend=backend)[0])
+    spread = isinstance(qpos.sharding, jax.NamedSharding)
+    return jax.NamedSharding(qpos.sharding.mesh, jax.P()) if spread else qpos.sharding
 
 
 def check(model: Any, arrays: Mapping[str, Any]) -> None:
@@ -72,6 +115,8 @@ def check(model: Any, arrays: Mapping[str, Any]) -> None:
     own = {part: value.shape for part, value in state.at_rest(model).items()}
     own |= dict.fromkeys(_SCALARS, ())
     for name, array in arrays.items():
+        if name in _OF_WARP:
+            continue
         fits = name not in own or math.prod(array.shape[1:]) == math.prod(own[name])
         if array.shape[:1] != shape[:1] and (array.size or name not in state.PARTS):
             raise errors.Error(
@@ -104,14 +149,14 @@ def check_same(first: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
 
 
 def row(
-    rest: Mapping[str, np.ndarray], dt: float, arrays: Mapping[str, Any], counts: Any, totals: Any
+    rest: Mapping[str, np.ndarray], dt: float, arrays: Mapping[str, Any], before: Before
 ) -> dict[str, jax.Array]:
-    """Returns all channels, given the steps and the reward of each env's episode before them."""
+    """Returns all channels."""
     arrays = {name: jax.lax.stop_gradient(jnp.asarray(array)) for name, array in arrays.items()}
     envs, real = len(arrays["qpos"]), arrays["qpos"].dtype
     own = {name: arrays[name].reshape(envs) for name in _SCALARS if name in arrays}
     truncated = own.get("truncated", jnp.zeros(envs, bool)).astype(bool)
-    counts = own.get("episode_step", counts + 1).astype(jnp.int32)
+    counts = own.get("episode_step", before.episode_step + 1).astype(jnp.int32)
     made = {
         part: arrays[part].reshape(envs, *value.shape)
         if part in arrays
@@ -125,19 +170,20 @@ def row(
     made["done"] = own.get("done", truncated).astype(bool) | truncated
     made |= {"truncated": truncated, "episode_step": counts}
     made["health"] = state.divergence(made, jnp, leading=1)
-    if "health" in arrays:
-        dropped = WarpEngine().overflow_health(arrays["health"].reshape(envs))
-        made["health"] |= dropped.astype(jnp.uint8)
+    if OVERFLOW in arrays:
+        bits, nefc, nacon, ncollision, njmax, naconmax = (arrays.pop(n).ravel() for n in _OF_WARP)
+        contacts_over = jnp.maximum(nacon, ncollision).max() > naconmax
+        new = warp_overflow.of_last_step(bits, before.overflow, nefc > njmax, contacts_over)
+        made["health"] |= warp_overflow.health(new)
     if "reward" in own:
         made["reward"] = own["reward"].astype(jnp.promote_types(own["reward"].dtype, jnp.float32))
-        made["episode_reward"] = totals + made["reward"].astype(totals.dtype)
+        made["episode_reward"] = before.episode_reward + made["reward"].astype(jnp.float32)
     return made | {name: array for name, array in arrays.items() if name not in made}
 
 
 def _array(name: str, value: Any) -> Any:
     if not isinstance(value, jax.Array):
-        # This trainer may be using the GPU's memory, most of which JAX takes when it starts.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        preallocation.turn_off()
     if not isinstance(value, jax.Array | np.ndarray):
         value = value.detach() if hasattr(value, "detach") else value
         with _blamed(name):
@@ -150,7 +196,7 @@ def _array(name: str, value: Any) -> Any:
             elif value.__dlpack_device__()[0] == _DLPACK_HOST:
                 value = np.from_dlpack(value)
             else:
-                value = jnp.from_dlpack(value)
+                value = jnp.from_dlpack(_packed(value))
     if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         return jax.random.key_data(value)
     if value.dtype == jnp.bfloat16:
@@ -158,6 +204,12 @@ def _array(name: str, value: Any) -> Any:
     if value.dtype.kind not in "biuf":
         raise errors.Error(f"{name} must be numbers, not {value.dtype}.")
     return value
+
+
+def _packed(tensor: object) -> object:
+    """JAX refuses a slice such as `obs[:, 0]`. PyTorch and Warp have `contiguous`, CuPy `copy`."""
+    pack = getattr(tensor, "contiguous", None) or getattr(tensor, "copy", None)
+    return pack() if pack else tensor
 
 
 @contextlib.contextmanager

@@ -132,6 +132,7 @@ class Server:
             while not (self.session and self.session.store.steps):
                 if self._closed.wait(0.02) or time.monotonic() > deadline:
                     return {"ready": False}
+            self.session.warm()
             return {"ready": True, "about": answers.about(self.session)}
         if self.session is None:
             raise errors.Error("The trainer has recorded nothing yet.")

@@ -36,8 +36,11 @@ class Session(abc.ABC):
         self.holders: set[Holder] = set()
         self.armed: Holder | None = None
         self.hit: tuple[int, int] | None = None
-        self._table, self._tables = Table.of(plan.layout, None), 0
+        self._table, self._tables = Table.blank(), 0
         self._closed = False
+
+    def warm(self) -> None:  # noqa: B027
+        """Compiles what a viewer will ask for, while the trainer goes on."""
 
     def hold(self, holder: Holder, seconds: float) -> bool:
         """Returns whether the trainer has come to stand still in time."""
@@ -65,7 +68,7 @@ class Session(abc.ABC):
             if table is None:
                 self.resume(holder)
             self.armed = None if table is None else holder
-            self._table = table or Table.of(self.plan.layout, None)
+            self._table = table or Table.blank()
             self._tables += 1
 
     def resume(self, holder: Holder) -> None:

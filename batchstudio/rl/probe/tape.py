@@ -14,32 +14,53 @@ from batchstudio.history.ring_measures import Table
 from batchstudio.history.state import Health
 from batchstudio.rl.probe import incidents, rows
 
-NO_HIT = np.full(2, -1, np.int32)
+
+class Notes(NamedTuple):
+    """What a tape keeps from one look through its rows, for incidents and hits, to the next.
+
+    Attributes:
+        first: The step of the tape's first row.
+        looked: How many rows the tape had at the last look.
+        table: A viewer's breakpoint.
+        met: Whether each env met it in the last of those rows.
+    """
+
+    first: jax.Array
+    looked: jax.Array
+    table: Table
+    met: jax.Array
+
+    def packed(self) -> jax.Array:
+        """Returns them as one array, since a GPU launches a copy for each that a branch gives."""
+        clauses, limits, count = self.table
+        parts = self.first, self.looked, count, clauses, limits.view(jnp.int32), self.met
+        return jnp.concatenate([jnp.ravel(part) for part in parts], dtype=jnp.int32)
+
+    @classmethod
+    def unpacked(cls, packed: jax.Array) -> "Notes":
+        blank = Table.blank()
+        ends = np.cumsum([3, blank.clauses.size, blank.limits.size])
+        (first, looked, count), clauses, limits, met = jnp.split(packed, ends)
+        limits = limits.view(jnp.float32).reshape(blank.limits.shape)
+        table = Table(clauses.reshape(blank.clauses.shape), limits, count)
+        return cls(first, looked, table, met.astype(bool))
 
 
 class Tape(NamedTuple):
-    """Row `count` of a tape lies in slot `count % capacity`, and is step `first + count`.
+    """Row `count` of a tape lies in slot `count % capacity`, and is step `Notes.first + count`.
 
     Attributes:
-        episode_step: The steps of each env's episode so far.
-        episode_reward: Their reward.
         grade: How grave the worst incident of each env has been. See `incidents.grade`.
         flagged: The row at which it first had one so grave, or -1.
-        table: A viewer's breakpoint.
-        met: Whether each env met it in the last row.
-        hit: The row and the env at which it was met, or -1 twice.
+        notes: `Notes`, packed.
     """
 
     blocks: ring.Blocks
-    first: Any
-    count: Any
-    episode_step: Any
-    episode_reward: Any
-    grade: Any
-    flagged: Any
-    table: Table
-    met: Any
-    hit: Any
+    count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
+    before: rows.Before
+    grade: jax.Array
+    flagged: jax.Array
+    notes: jax.Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,7 +69,7 @@ class Plan:
 
     Attributes:
         given: The shapes and types of what the trainer hands over, for one device.
-        make_row: Takes that, and a tape's `episode_step` and `episode_reward`.
+        make_row: Takes that, and a tape's `before`.
         flags: Whether incidents are looked for.
     """
 
@@ -68,40 +89,57 @@ class Plan:
 
         return Tape(
             blocks=ring.allocate(self.layout, self.capacity, self.envs),
-            first=filled((), 0),
             count=filled((), 0),
-            episode_step=filled(self.envs, 0),
-            episode_reward=jnp.zeros(self.envs, jnp.float32),
+            before=rows.Before.blank(self.envs),
             grade=filled(self.envs, 0),
             flagged=filled(self.envs, -1),
-            table=jax.tree.map(jnp.array, Table.of(self.layout, None)),
-            met=jnp.zeros(self.envs, bool),
-            hit=jnp.array(NO_HIT),
+            notes=Notes(filled((), 0), filled((), 0), Table.blank(), filled(self.envs, 0)).packed(),
         )
 
+    @jax.named_scope("batchstudio.write")
     def written(self, tape: Tape, arrays: Mapping[str, Any]) -> Tape:
         """Returns the tape with one more row."""
-        row = self.make_row(arrays, tape.episode_step, tape.episode_reward)
+        row = self.make_row(arrays, tape.before)
         row = {name: row[name].astype(field.dtype) for name, field in self.layout.fields.items()}
         slot, grade, flagged = tape.count % self.capacity, tape.grade, tape.flagged
         blocks = ring.write(self.layout, tape.blocks, slot, row)
         if self.flags:
             grade = jnp.maximum(grade, _grade(row))
             flagged = jnp.where(grade > tape.grade, tape.count, flagged)
-        met = ring_measures.meets(self.layout, blocks, slot, tape.table)
-        rising = met & ~tape.met
-        hit = jnp.stack([tape.count, rising.argmax().astype(jnp.int32)])
-        totals = row["episode_reward"] if "reward" in row else tape.episode_reward
         return tape._replace(
             blocks=blocks,
             count=tape.count + 1,
-            episode_step=jnp.where(row["done"], 0, row["episode_step"]),
-            episode_reward=jnp.where(row["done"], 0, totals),
+            before=tape.before.after(arrays, row),
             grade=grade,
             flagged=flagged,
-            met=met,
-            hit=jnp.where(rising.any() & (tape.hit[0] < 0), hit, tape.hit),
         )
+
+
+def first_hit(
+    layout: Layout,
+    blocks: ring.Blocks,
+    table: Table,
+    met: jax.Array,
+    since: jax.Array,
+    count: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """Tests the rows from `since` on that the ring still holds, given who `met` it before them.
+
+    Returns:
+        The first row in which an env came to meet the breakpoint and that env, or -1 twice. Then
+        whether each env meets it in the last row.
+    """
+    capacity = len(next(iter(blocks.values())))
+
+    def test(row: jax.Array, so_far: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        hit, before = so_far
+        now = ring_measures.meets(layout, blocks, row % capacity, table)
+        rising = now & ~before
+        here = jnp.stack([row, rising.argmax()], dtype=jnp.int32)
+        return jnp.where(rising.any() & (hit[0] < 0), here, hit), now
+
+    start = jnp.where(table.count > 0, jnp.maximum(since, count - capacity), count)
+    return jax.lax.fori_loop(start, count, test, (jnp.full(2, -1, jnp.int32), met))
 
 
 def plan(
@@ -120,14 +158,15 @@ def plan(
 
     given = jax.eval_shape(lambda: {name: jnp.asarray(a) for name, a in arrays.items()})
     given = {name: jax.ShapeDtypeStruct(given[name].shape, given[name].dtype) for name in arrays}
-    counts, totals = (np.zeros(len(arrays["qpos"]), kind) for kind in (np.int32, np.float32))
-    row = jax.eval_shape(make_row, given, counts, totals)
-    ordered = {name: row[name] for name in [*rest, *arrays, *row]}
+    row = jax.eval_shape(
+        lambda given: make_row(given, rows.Before.blank(len(given["qpos"]))), given
+    )
+    ordered = {name: row[name] for name in [*rest, *arrays, *row] if name in row}
     return Plan(given, make_row, ring.layout_of(ordered), capacity, flags)
 
 
 def _grade(row: Mapping[str, jax.Array]) -> jax.Array:
-    """Dropped contacts mark every env, and are one incident: the first env's."""
+    """A full buffer of contacts marks every env, and is one incident: the first env's."""
     health = row["health"]
     own = health & (0xFF ^ int(Health.CONTACTS_DROPPED))
     health = jnp.where(jnp.arange(len(health)) == 0, health, own)

@@ -6,7 +6,7 @@ from batchstudio import errors
 from batchstudio.history import measures
 from batchstudio.history.history import comes_of_a_step
 from batchstudio.history.measures import Measure
-from batchstudio.history.store import Store
+from batchstudio.history.store import Query, Store
 from batchstudio.viewer import widgets
 from batchstudio.viewer.controls import Controls
 from batchstudio.viewer.debugger.chart import COLOURS, Chart, Curves, Series
@@ -32,6 +32,7 @@ class Plot:
         self, store: Store, wanted: list[Measure], name: str, position: int, cursor: int
     ) -> Curves:
         """Asks for percentiles only of the steps that are new."""
+        store.warm(Query.BANDS, *(each.channel for each in wanted))
         with store.lock:
             steps, key = _window(store, wanted[0].channel, cursor), (store.revision, wanted)
             asked = {

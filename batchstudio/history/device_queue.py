@@ -1,0 +1,82 @@
+"""The order in which programs get a ring, kept without making the caller wait for the device.
+
+On a CPU, JAX returns from a call as soon as the program is queued. On a GPU, a program with a loop
+of unknown length, such as a step, returns only when its last turn has begun. So steps are started
+from a thread of their own, and reads queue up behind them.
+"""
+
+import collections
+import concurrent.futures
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from batchstudio.history.store import Request
+
+_T = TypeVar("_T")
+
+Future = concurrent.futures.Future
+
+
+class DeviceQueue:
+    """Runs jobs one after another. Hold the store's lock to add one, so that the order is clear."""
+
+    def __init__(self) -> None:
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "batchstudio device")
+        self._pending: collections.deque[Future] = collections.deque()
+        self._failure: Exception | None = None
+
+    def write(self, job: Callable[[], _T]) -> Future[_T]:
+        """Queues a job that replaces the ring. If it fails, the ring is lost and later jobs fail."""
+
+        def write() -> _T:
+            try:
+                return job()
+            except Exception as error:
+                self._failure = error
+                raise
+
+        return self._queue(write)
+
+    def read(self, job: Callable[[], _T]) -> Future[_T]:
+        """Queues a job that leaves the ring as it is, or runs it at once if none is before it."""
+        if self._pending and not self._pending[-1].done():
+            return self._queue(job)
+        self._check()
+        future: Future[_T] = Future()
+        future.set_result(job())
+        return future
+
+    def wait(self, leaving: int = 0) -> None:
+        """Waits until at most so many of the jobs that are queued now are left."""
+        pending = list(self._pending)
+        if len(pending) > leaving:
+            concurrent.futures.wait([pending[-1 - leaving]])
+        self._check()
+
+    def _queue(self, job: Callable[[], _T]) -> Future[_T]:
+        def unless_lost() -> _T:
+            self._check()
+            return job()
+
+        self._check()
+        while self._pending and self._pending[0].done():
+            self._pending.popleft()
+        future = self._thread.submit(unless_lost)
+        self._pending.append(future)
+        return future
+
+    def _check(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+
+def fetched(future: Future[jax.Array]) -> Request:
+    """Returns the request for the array that a job gives."""
+
+    def ready() -> bool:
+        return future.done() and (future.exception() is not None or future.result().is_ready())
+
+    return Request(lambda: np.asarray(future.result()), ready)
