@@ -7,16 +7,23 @@ CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 # Debian's names. The window tests need a virtual screen, a browser and software OpenGL.
 SYSTEM_PACKAGES := xvfb xauth xdotool chromium libgl1 libegl1 libgl1-mesa-dri libglx-mesa0 libegl-mesa0
 
-.PHONY: run test quick soak lint system-packages
+.PHONY: run test quick gpu h100 soak lint system-packages
 
 run: .venv/installed
 	$(BIN)/batchstudio $(ARGS)
 
-test: .venv/installed-dev system-packages
+test: .venv/installed-dev .venv/cuda-compiler system-packages
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 quick: .venv/installed-dev
 	$(BIN)/pytest -m "not slow" $(ARGS)
+
+# `make gpu WITH=python3` uses the packages that a Python has, and installs none.
+gpu: $(if $(WITH),,.venv/installed-dev)
+	$(or $(WITH),$(BIN)/python) -m tests.on_gpu $(ARGS)
+
+h100: .venv/installed-dev .venv/cuda-compiler
+	PYTHONPATH=.venv/cuda-compiler $(BIN)/python -m tests.h100 $(ARGS)
 
 soak: .venv/installed-dev system-packages
 	xvfb-run --auto-servernum --server-args "-screen 0 1280x800x24" $(BIN)/python -m tests.soak $(ARGS)
@@ -37,6 +44,15 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev$(CUDA)]'
 	touch $@
+
+# XLA's compiler for NVIDIA's cards, which needs none. It is kept apart from the other packages,
+# where JAX would warn in every process that it finds no card.
+.venv/cuda-compiler: .venv/installed-dev
+	rm -rf $@ $@.partial
+	version=$$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)') && \
+	  $(BIN)/pip install --quiet --no-deps --target $@.partial jax-cuda12-plugin==$$version \
+	    jax-cuda12-pjrt==$$version nvidia-cuda-nvcc-cu12 nvidia-cuda-runtime-cu12
+	mv $@.partial $@
 
 system-packages:
 	@if ! command -v apt-get >/dev/null; then \

@@ -33,7 +33,16 @@ hypothesis.settings.load_profile("ours")
 
 
 # So that neither core is left with one of these at the end.
-_LONGEST = ("end_to_end", "examples", "exactness", "backends", "brax", "sharding", "keys_on_screen")
+_LONGEST = (
+    "h100",
+    "end_to_end",
+    "examples",
+    "exactness",
+    "backends",
+    "brax",
+    "sharding",
+    "keys_on_screen",
+)
 
 
 @pytest.hookimpl(trylast=True)

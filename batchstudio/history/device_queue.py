@@ -29,7 +29,7 @@ class DeviceQueue:
         self._failure: Exception | None = None
 
     def write(self, job: Callable[[], _T]) -> Future[_T]:
-        """Queues a job that replaces the ring. If it fails, the ring is lost and later jobs fail."""
+        """Queues a job that replaces the ring. If it fails, so do all that follow it."""
 
         def write() -> _T:
             try:
@@ -77,6 +77,8 @@ def fetched(future: Future[jax.Array]) -> Request:
     """Returns the request for the array that a job gives."""
 
     def ready() -> bool:
-        return future.done() and (future.exception() is not None or future.result().is_ready())
+        if not future.done():
+            return False
+        return bool(future.exception()) or future.result().is_ready()  # pyright: ignore[reportAttributeAccessIssue]
 
     return Request(lambda: np.asarray(future.result()), ready)

@@ -82,7 +82,7 @@ def _compiled(
     function: RingFunction,
     about: Hashable,
     leaves: tuple[jax.ShapeDtypeStruct, ...],
-    tree: jax.tree_util.PyTreeDef,
+    tree: jax.tree_util.PyTreeDef,  # pyright: ignore[reportInvalidTypeForm]
 ) -> jax.stages.Compiled:
     def on_ring(blocks: Blocks, arguments: tuple[jax.Array, ...]) -> jax.Array:
         # The blocks that `pmap` leaves on a device have a first axis of 1.

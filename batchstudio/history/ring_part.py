@@ -104,9 +104,11 @@ class RingPart(Slotted):
         super().__init__(origin, layout, env_ids, arrays.capacity)
         self._arrays, self._device = arrays, device
 
-    def compile(self, function: RingFunction, about: Hashable, *arguments: object) -> Compiled:
+    def compile(
+        self, function: RingFunction, about: Hashable, *arguments: object, resume: bool = False
+    ) -> Compiled:
         """Compiles what `run` would run. It needs no lock."""
-        return self._arrays.compiled(self._device, function, about, *arguments, resume=False)
+        return self._arrays.compiled(self._device, function, about, *arguments, resume=resume)
 
     def run(
         self, function: RingFunction, about: Hashable, *arguments: object, resume: bool = False
@@ -126,9 +128,15 @@ class RingPart(Slotted):
             return np.zeros(shape, np.int32)
 
         match query:
-            case Query.GRID | Query.ROWS:
-                sizes = GRID_SIZES if query is Query.GRID else self._sizes(layout.row_bytes)
-                return [self.compile(ring.gather_rows, layout, zeros(2, size)) for size in sizes]
+            case Query.GRID:
+                return [self.compile(ring.gather_rows, layout, zeros(2, n)) for n in GRID_SIZES]
+            case Query.ROWS:
+                return [
+                    self.compile(ring.gather_rows, own, zeros(2, size), resume=own is not layout)
+                    for own in (layout, self.resume)
+                    if own is not None
+                    for size in (*GRID_SIZES, *self._sizes(own.row_bytes))
+                ]
             case Query.RANK | Query.RANK_OF_ONE_STEP:
                 slots = zeros(self.capacity if query is Query.RANK else 1)
                 return [self.compile(ring_measures.rank, layout, zeros(7), slots)]

@@ -42,6 +42,11 @@ class RingStore(JoinedStore):
         self.arrays.queue.wait()
         return self.arrays.channels
 
+    def set_resume(self, layout: Layout) -> None:
+        """Notes what `arrays.resume` holds."""
+        for store in (self, *self.parts):
+            store.resume = layout
+
     def advance(self, count: int) -> None:
         """Notes that the blocks will hold `count` more rows."""
         stop = self.steps.stop + count
@@ -68,8 +73,6 @@ class RingStore(JoinedStore):
 
     def request_resume(self, steps: np.ndarray, envs: np.ndarray) -> Request:
         with self.lock:
-            for part in self.parts:
-                part.resume = self.resume
             return super().request_resume(steps, envs)
 
     def rank(

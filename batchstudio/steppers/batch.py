@@ -97,7 +97,8 @@ class Batch:
             origin, program.channels, self._held.channels, spread.env_ids, spread.devices
         )
         self.store.warm(Query.GRID)
-        self.store.resume, self._memory = program.resume, self._held
+        self._memory = self._held
+        self.store.set_resume(program.resume)
         self.resume_bytes = capacity * len(keys) * program.resume.row_bytes
 
     @property
@@ -216,7 +217,7 @@ class Batch:
                     self._memory = compiled.take_over(old)(self._memory, self._slot)
                 self.task, self._compiled = task, compiled
                 self._fields = self._spread.put(after.fields, BY_ENV)
-                self.store.resume = program.resume
+                self.store.set_resume(program.resume)
                 self.store.begin_anew(origin)
                 self._wake()
 

@@ -3,10 +3,13 @@
 import os
 import shutil
 import subprocess
+from typing import TypeAlias
 
 import jax
 
 from batchstudio import errors
+
+Device: TypeAlias = jax.Device  # pyright: ignore[reportInvalidTypeForm]
 
 # Ampere, the first generation that multiplies float32 matrices in TF32.
 _TF32_CAPABILITY = 8.0
@@ -28,7 +31,7 @@ def count_cards() -> int:
     return len(_ask_driver("index") if visible is None else visible)
 
 
-def unclaimed_bytes(device: jax.Device) -> int | None:
+def unclaimed_bytes(device: Device) -> int | None:
     """Returns the memory of a GPU that no process has taken, if its driver says."""
     number, visible = device.local_hardware_id, _visible_cards()
     free = _ask_driver("memory.free", f"--id={visible[number] if visible else number}")

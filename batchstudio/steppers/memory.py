@@ -14,6 +14,7 @@ from batchstudio import errors
 from batchstudio.errors import size_text
 from batchstudio.history import state
 from batchstudio.steppers import devices
+from batchstudio.steppers.devices import Device
 from batchstudio.steppers.engine import Buffers
 
 # A step holds the state that it reads, the one that it builds, and the solver's arrays.
@@ -26,14 +27,14 @@ class Rows(float):
     """A length of history in rows, for a caller who cannot know a task's `dt` beforehand."""
 
 
-def free_bytes(device: jax.Device | None = None) -> int:
+def free_bytes(device: Device | None = None) -> int:
     """Returns what JAX can still allocate on a device, or else on the default one."""
-    device = device or jax.local_devices()[0]
-    stats = device.memory_stats()
+    home: Device = device or jax.local_devices()[0]
+    stats = home.memory_stats()
     if not stats or "bytes_limit" not in stats:
         return psutil.virtual_memory().available
     # JAX's limit is a share of the whole card, whatever other processes and PyTorch have taken.
-    limit, unclaimed = stats["bytes_limit"], devices.unclaimed_bytes(device)
+    limit, unclaimed = stats["bytes_limit"], devices.unclaimed_bytes(home)
     if unclaimed is not None:
         limit = min(limit, stats.get("pool_bytes", stats["bytes_in_use"]) + unclaimed)
     return limit - stats["bytes_in_use"]
@@ -66,7 +67,7 @@ def check(
     dt: float,
     row_bytes: int,
     state_bytes: int,
-    used: Sequence[jax.Device],
+    used: Sequence[Device],
 ) -> None:
     """Refuses a ring of `rows` that does not fit beside the step, and says what would.
 
@@ -92,7 +93,7 @@ def check(
     )
 
 
-def check_ring(step_bytes: int, rows: int, dt: float, device: jax.Device) -> None:
+def check_ring(step_bytes: int, rows: int, dt: float, device: Device) -> None:
     """Refuses a probe's ring that does not fit. The advice leaves half for the trainer."""
     if rows * step_bytes > (free := free_bytes(device)):
         seconds = (free / 2 // step_bytes - 1) * dt

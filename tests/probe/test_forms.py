@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import threading
 import types
 
 import jax
@@ -12,6 +13,8 @@ import pytest
 from mujoco import mjx
 
 import batchstudio as bs
+from tests.support import compiles
+from tests.support.running import Command
 from tests.support.tasks import PUCK, bare_arm
 from tests.support.trainers import MODEL, heavier
 
@@ -100,7 +103,85 @@ def test_arrays_on_a_gpu_are_recorded_there(probe):
     assert recorder.history()._store.place != "cpu"
 
 
-def run_tape(recorder, envs, count, plant=None):
+def test_a_sliced_or_expanded_tensor_on_a_gpu_is_packed_first(probe, monkeypatch):
+    class Tensor:
+        """Says that it is on a GPU, so that it goes to JAX, which refuses its strides there too."""
+
+        def __init__(self, array):
+            self.array, self.shape = array, array.shape
+
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def contiguous(self):
+            return Tensor(self.array.copy())
+
+    take = jnp.from_dlpack
+    monkeypatch.setattr(jnp, "from_dlpack", lambda tensor: take(tensor.array))
+    obs = np.arange(12, dtype=np.float32).reshape(3, 4)
+    expanded = np.lib.stride_tricks.as_strided(obs, (3, 4), (0, 4))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="strid"):
+        take(obs[:, 2])
+    recorder = probe()
+    recorder.record({"qpos": Tensor(obs[:, :1])}, reward=Tensor(obs[:, 2]), goal=Tensor(expanded))
+    assert recorder.history().read("reward").tolist() == [[2, 6, 10]]
+    assert recorder.history().read("goal").tolist() == [[[0, 1, 2, 3]] * 3]
+
+
+ON_TWO_DEVICES = """
+import jax, numpy as np, batchstudio as bs
+from batchstudio.steppers import memory
+from tests.support.trainers import MODEL
+
+first, second = jax.devices()
+both = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("d",)), jax.P("d"))
+asked, values = [], np.arange(4, dtype=np.float32)
+memory.free_bytes = lambda device: asked.append(device) or 1 << 30
+for home in (second, both):
+    with bs.Probe(MODEL) as probe:
+        for step in range(3):
+            qpos = jax.device_put(values[:, None] + step, home)
+            probe.record({"qpos": qpos}, reward=jax.device_put(values, first), done=values > 2)
+        history = probe.history()
+        assert history._store.blocks["float32"].devices() == qpos.devices()
+        assert history.read("qpos", 3).ravel().tolist() == [3, 4, 5]
+        assert history.rank("reward", "max")[0].env == 3
+assert asked[0] == second
+"""
+
+
+@pytest.mark.slow
+def test_channels_on_other_devices_are_brought_to_that_of_qpos(tmp_path):
+    with Command(
+        tmp_path, program=("-c", ON_TWO_DEVICES), JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2"
+    ) as command:
+        assert command.process.wait(200) == 0, command.output
+
+
+def test_without_the_cpu_backend_a_tape_is_refused_before_anything_compiles(probe, monkeypatch):
+    recorder = probe()
+    jax.devices()
+    monkeypatch.setattr(type(jax.config), "values", jax.config.values | {"jax_platforms": "cuda"})
+    for start in (lambda: recorder.init(GOOD), lambda: recorder.wrap(print)):
+        with pytest.raises(bs.Error, match="Set JAX_PLATFORMS=cuda,cpu"):
+            start()
+    recorder.record(GOOD)
+    assert recorder.history().steps == range(1)
+
+
+def test_a_loop_has_compiled_a_viewers_queries_before_it_is_held(probe):
+    recorder = probe(name="warm")
+    for _ in range(3):
+        recorder.record(GOOD, reward=np.arange(3, dtype=np.float32))
+    remote = bs.open("warm")
+    with compiles.counted() as compiled, remote.paused():
+        assert remote.rank("reward", "max")[0].env == 2
+        assert remote.percentiles("reward", [50]).tolist() == [[1]] * 3
+        assert remote.snapshot().steps == range(3)
+    assert compiled == []
+
+
+def run_tape(recorder, envs, count, plant=None, method="write"):
     """Returns a tape, and a call that writes `count` more rows, whose `qpos` is the step."""
 
     @functools.partial(jax.jit, donate_argnums=0)
@@ -111,7 +192,8 @@ def run_tape(recorder, envs, count, plant=None):
                 qpos = jnp.where(
                     (jnp.arange(envs)[:, None] == plant[0]) & (step >= plant[1]), jnp.nan, qpos
                 )
-            return recorder.write(tape, {"qpos": qpos}, reward=-qpos[:, 0] - jnp.arange(envs)), None
+            reward = -qpos[:, 0] - jnp.arange(envs)
+            return getattr(recorder, method)(tape, {"qpos": qpos}, reward=reward), None
 
         return jax.lax.scan(write, tape, first + jnp.arange(count))[0]
 
@@ -133,6 +215,66 @@ def test_a_tape_is_read_until_it_is_donated_and_a_new_one_counts_on(probe, every
     fresh = recorder.history(run(init(), 100))
     assert fresh.steps == range(34, 45)
     assert fresh.read("qpos", 0).ravel().tolist() == list(range(104, 115))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_appended_rows_are_tested_and_shown_when_the_tape_is_answered(probe, compiled):
+    recorder, stop = probe(name="outer", history=5), threading.Event()
+    init, run = run_tape(recorder, 4, 20, method="append")
+    answer = jax.jit(recorder.answer, donate_argnums=0) if compiled else recorder.answer
+    assert "callback" not in run.lower(init(), 0).as_text()
+    tapes = [init()]
+
+    def train():
+        for first in range(0, 10**6, 20):
+            tapes[0] = jax.block_until_ready(answer(run(tapes[0], first % 100)))
+            if stop.is_set():
+                return
+
+    address = tapes[0].blocks["float32"].unsafe_buffer_pointer()
+    (trainer := threading.Thread(target=train)).start()
+    try:
+        remote = bs.open("outer")
+        with remote.paused(until="reward < -49.5 and qpos < 47.5 and qpos > 46.5") as hit:
+            assert (hit.env, hit.step % 100, remote.steps[-1] - hit.step) == (3, 47, 12)
+            assert remote.read("qpos", 0).ravel().tolist() == list(range(9, 60))
+    finally:
+        stop.set()
+        trainer.join()
+    assert tapes[0].blocks["float32"].unsafe_buffer_pointer() == address
+
+
+def test_an_incident_among_appended_rows_is_saved_or_said_to_be_lost(probe, tmp_path, caplog):
+    for step in (25, 2):
+        recorder = probe(incidents=tmp_path)
+        init, run = run_tape(recorder, 4, 30, plant=(1, step), method="append")
+        jax.block_until_ready(recorder.answer(run(init(), 0)))
+    assert [path.name for path in tmp_path.iterdir()] == ["p0-env1-step25.zarr"]
+    assert "Env 1 had one at step 2, which had left the ring" in caplog.messages[-1]
+
+
+def test_a_ranking_of_many_envs_is_one_question_to_a_trainer(probe, monkeypatch):
+    recorder, stop, envs = probe(name="many", answer_every=1), threading.Event(), 9000
+    init, run = run_tape(recorder, envs, 5)
+
+    def train():
+        tape = init()
+        while not stop.is_set():
+            tape = jax.block_until_ready(run(tape, 0))
+
+    (trainer := threading.Thread(target=train)).start()
+    try:
+        remote, asked = bs.open("many"), []
+        (part,) = recorder._session.store.parts
+        send = part._send
+        monkeypatch.setattr(
+            part, "_send", lambda question: asked.append(question) or send(question)
+        )
+        assert [hit.env for hit in remote.rank("reward", k=envs)] == list(reversed(range(envs)))
+        assert len(asked) == 1
+    finally:
+        stop.set()
+        trainer.join()
 
 
 @pytest.mark.parametrize("form", ["loop", "tape"])

@@ -94,3 +94,8 @@ def test_a_large_ring_stays_on_the_gpu_and_is_never_copied():
     assert all(block.devices() == {device} for block in store.blocks.values())
     assert device.memory_stats()["peak_bytes_in_use"] - peak < store.nbytes / 10
     np.testing.assert_array_equal(sim.history.read("qpos", [0, 16383]), old)
+
+
+def test_the_parts_of_a_step_are_named_for_the_profiler(cartpole):
+    named = set(re.findall(r"batchstudio\.(\w+)", cartpole._batch._compiled.step.as_text()))
+    assert named >= {"restart", "policy", "task", "row", "write"}

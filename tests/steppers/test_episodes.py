@@ -2,11 +2,14 @@
 
 import jax
 import jax.numpy as jnp
+import mujoco
 import numpy as np
 import pytest
+from mujoco import mjx
 
 import batchstudio as bs
 from tests.support.tasks import Counter
+from tests.support.trainers import heavier
 
 
 def test_a_done_row_holds_the_fall_and_the_next_is_a_new_episode():
@@ -46,6 +49,57 @@ def test_each_env_is_first_reset_with_its_share_of_the_seed():
     sim = bs.Simulation(Counter(), num_envs=3, seed=7)
     keys = jax.random.split(jax.random.PRNGKey(7), 3)
     assert sim.history.read("metrics/tag")[0].tolist() == [jax.random.uniform(k) for k in keys]
+
+
+class Lottery(Counter):
+    """An episode lasts 1 to 6 steps, as its reset draws. The reset reads the env's own model."""
+
+    mjx_model = property(lambda self: self._mjx_model)
+
+    def __init__(self, on_reset=lambda key: None):
+        self.mj_model = mujoco.MjModel.from_xml_string(self.xml)
+        self._mjx_model, self.dt, self.limit = mjx.put_model(self.mj_model), 0.1, 6
+        self._on_reset = on_reset
+
+    def reset(self, rng):
+        self._on_reset(rng)
+        state = super().reset(rng)
+        qpos = jax.random.randint(rng, (1,), 0, 6).astype(float)
+        metrics = {"mass": self.mjx_model.body_mass[1]}
+        return state._replace(data=state.data.replace(qpos=qpos), metrics=metrics)
+
+
+def test_envs_that_are_out_of_phase_each_restart_with_their_own_key_and_model():
+    sim = bs.Simulation(Lottery(), num_envs=300, randomize=heavier, seed=5)
+    sim.step(12)
+    history = sim.history
+    assert history.read("done")[1:].sum(axis=1).min() > 32
+    for env in (0, 31, 32, 170, 299):
+        key, expected, qpos = jax.random.split(jax.random.PRNGKey(5), 300)[env], [], 6
+        for _ in range(12):
+            if qpos == 6:
+                qpos, key = (
+                    int(jax.random.randint(key, (1,), 0, 6)[0]),
+                    jax.random.fold_in(key, 0x5EED),
+                )
+            qpos, key = qpos + 1, jax.random.split(key)[0]
+            expected.append(qpos)
+        assert history.read("qpos", env)[1:].ravel().tolist() == expected
+        assert (history.read("metrics/mass", env) == history.frame(env).model.body_mass[1]).all()
+
+
+def test_a_restart_computes_no_reset_for_the_whole_batch():
+    resets = []
+    task = Lottery(lambda key: jax.debug.callback(lambda key: resets.append(key), key))
+    task.limit = 1e9
+    sim = bs.Simulation(task, num_envs=200)
+    sim.step(1)
+    sim._batch.end_episodes(np.array([7, 150]))
+    jax.effects_barrier()
+    resets.clear()
+    sim.step(3)
+    assert np.flatnonzero(sim.history.read("episode_step", steps=4)[0] == 3).tolist() == [7, 150]
+    assert len(resets) == 32
 
 
 def test_a_push_is_recorded_reaches_one_env_and_ends(counter):

@@ -8,6 +8,7 @@ from mujoco import mjx
 
 import batchstudio as bs
 from batchstudio.history.state import PARTS
+from tests.support.running import Command
 from tests.support.tasks import TEST_DATA, Counter
 
 pytestmark = pytest.mark.slow
@@ -95,6 +96,54 @@ def random_quadruped():
     sim = bs.Simulation("quadruped", num_envs=3, policy="random", episode_length=20)
     sim.step(100)
     return sim, sim.history.snapshot()
+
+
+AS_USERS_RUN_IT = """
+import sys, batchstudio as bs, numpy as np
+from batchstudio.steppers.hand import Noise
+
+# More envs than restart in one group, and no multiple of a vector's width.
+ENVS = 37
+sim = bs.Simulation("quadruped", num_envs=ENVS, policy="random", episode_length=15, history=1.0)
+history = sim.history
+sim._batch.end_episodes(np.arange(0, ENVS, 3))
+sim.step(4)
+sim._batch.end_episodes(np.arange(1, ENVS, 3))
+sim.step(36)
+old = history.snapshot()
+old.save(sys.argv[1])
+
+for source, env in ((history, 36), (bs.open(sys.argv[1]), 4)):
+    twin = bs.branch(source, env, 10, num_envs=ENVS, history=1.0)
+    twin.step(30)
+    for name in old.channels:
+        assert twin.history.read(name, env).tobytes() == old.read(name, env, range(10, 41)).tobytes(), (name, env)
+    # XLA rounds the last few envs, which do not fill a vector, differently from the others.
+    assert np.abs(twin.history.read("qpos") - old.read("qpos", env, range(10, 41))).max() < 1e-4
+
+sim.rewind(10)
+sim._batch.noise = Noise.of(0.3, 0.1, history.dt)
+sim.step(30)
+noisy = history.snapshot()
+assert (noisy.read("action", steps=11) != old.read("action", steps=11)).all()
+sim.rewind(17)
+for count in (1, 22):
+    sim.step(count)
+for name in old.channels:
+    assert history.read(name).tobytes() == noisy.read(name).tobytes(), name
+"""
+
+
+def test_a_branch_and_a_rewind_with_control_noise_repeat_every_bit_under_xlas_own_flags(tmp_path):
+    """The rest of the suite compiles without optimising and without fused multiply-adds."""
+    with Command(
+        tmp_path,
+        tmp_path / "run",
+        program=("-c", AS_USERS_RUN_IT),
+        XLA_FLAGS="",
+        JAX_PLATFORMS="cpu",
+    ) as command:
+        assert command.process.wait(800) == 0, command.output
 
 
 def test_a_rewind_restores_state_that_is_in_no_channel():

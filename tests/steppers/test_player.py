@@ -32,9 +32,9 @@ class Rig:
     def rewind(self, step):
         self.steps = range(self.steps.start, step + 1)
 
-    def run(self, seconds):
-        for _ in range(round(seconds / 0.002)):
-            self.now += 0.002
+    def run(self, seconds, host_seconds=0.002):
+        for _ in range(round(seconds / host_seconds)):
+            self.now += host_seconds
             self.player.tick()
 
 
@@ -55,9 +55,20 @@ def test_at_full_speed_the_device_is_never_idle_nor_far_ahead():
     assert rig.busy_until - rig.now < 0.08
 
 
+@pytest.mark.parametrize("host_seconds", [0.002, 0.005, 0.01, 0.02])
+@pytest.mark.parametrize("cost", [1e-4, 2e-3, 0.025, 0.2])
+def test_the_device_stays_busy_however_long_the_host_takes_for_a_tick(cost, host_seconds):
+    rig = Rig(cost)
+    rig.player.speed = math.inf
+    rig.run(10, host_seconds)
+    ahead = max(rig.busy_until - rig.now, 0)
+    assert rig.steps[-1] * cost - ahead > 0.97 * 10
+    assert ahead < cost + 0.3
+
+
 def test_a_slow_device_is_given_one_step_at_a_time():
     rig = Rig(cost=0.5)
-    rig.run(5)
+    rig.run(4.8)
     assert rig.steps[-1] == 10
     assert rig.player.steps_per_second == pytest.approx(2, rel=0.02)
 

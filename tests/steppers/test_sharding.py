@@ -33,6 +33,10 @@ qpos = history.read("qpos")[..., 1]
 assert [hit.env for hit in history.rank("qpos", component=1, k=5)] == np.argsort(qpos.min(axis=0))[:5].tolist()
 np.testing.assert_allclose(history.percentiles("qpos", component=1), np.percentile(qpos, [5, 50, 95], axis=1).T, atol=1e-6)
 run, used = RingPart.run, []
+sizes = []
+RingPart.run = lambda *a, **k: run(*a, **k).then(lambda got: (sizes.append(got.size), got)[1])
+history.percentiles("xfrc_applied", steps=range(48))
+assert sum(sizes) == 48 * 8
 RingPart.run = lambda part, *a, **k: (used.append(part.env_ids[-1]), run(part, *a, **k))[1]
 assert history.frame(7, 20).data.qpos[1] == qpos[20, 7] and used == [7]
 

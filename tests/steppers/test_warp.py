@@ -1,5 +1,7 @@
 """What only Warp has: shared buffers that can overflow, a workspace, and sleep."""
 
+import functools
+
 import jax
 import mujoco
 import numpy as np
@@ -8,6 +10,7 @@ from mujoco import mjx
 
 import batchstudio as bs
 from batchstudio.rl.model_task import ModelTask
+from batchstudio.steppers import warp_overflow
 
 pytestmark = pytest.mark.slow
 
@@ -65,6 +68,63 @@ def test_an_overflow_marks_its_own_rows_and_names_the_option(show, capfd, sizes,
     assert "overflow" not in "".join(capfd.readouterr())
 
 
+def test_every_overflow_bit_has_a_meaning():
+    from mujoco.mjx.third_party.mujoco_warp import OverflowType
+
+    assert set(warp_overflow.HEALTH_OF) == {bit.name for bit in OverflowType}
+
+
+def test_a_height_field_that_is_too_fine_is_unhealthy_and_no_buffer_is_blamed(show):
+    field = (
+        '<asset><hfield name="fine" nrow="60" ncol="60" size=".2 .2 .01 .1"/></asset><worldbody>'
+    )
+    xml = (
+        BOX.format("")
+        .replace("<worldbody>", field)
+        .replace('type="plane" size="0 0 1"', 'type="hfield" hfield="fine"')
+    )
+    sim = bs.Simulation(mujoco.MjModel.from_xml_string(xml), backend="warp", num_envs=1)
+    sim.step(12)
+    assert sim.history.read("health").ravel()[[1, 12]].tolist() == [0, 4 | 32]
+    window = show(sim.history)
+    window.until(lambda: "contacts dropped: give the height field" in window.app.status)
+    assert "--naconmax" not in window.app.status
+
+
+def test_a_probe_marks_only_the_rows_that_overflowed():
+    model = mujoco.MjModel.from_xml_string(BOX.format(""))
+    step = jax.jit(jax.vmap(functools.partial(mjx.step, mjx.put_model(model, impl="warp"))))
+    data = jax.vmap(lambda _: mjx.make_data(model, impl="warp", njmax=7))(np.arange(1))
+    over = []
+    with bs.Probe(model, "boxes") as probe:
+        for force in [0.0] * 12 + [300.0] * 8:
+            data = step(data.replace(xfrc_applied=data.xfrc_applied.at[:, 1, 2].set(force)))
+            probe.record(data)
+            over.append(int(data._impl.nefc[0]) > 7)
+        assert data._impl.overflow[0] and sum(over) > 2 and not over[-1]
+        assert probe.history().read("health").ravel().tolist() == [8 * each for each in over]
+
+
+def test_deterministic_reaches_warp_in_a_simulation_and_in_a_branch_of_its_recording(
+    tmp_path, monkeypatch
+):
+    def step(model, data, step=mjx.step):
+        modes.append(model.opt._impl.deterministic)
+        return step(model, data)
+
+    modes = []
+    monkeypatch.setattr(mjx, "step", step)
+    sim = boxes(num_envs=2, deterministic=True)
+    sim.step(15)
+    sim.history.save(tmp_path / "run")
+    twin = bs.branch(bs.open(tmp_path / "run"), 1, 5, num_envs=2)
+    twin.step(10)
+    assert len(modes) >= 2 and set(modes) == {7}
+    np.testing.assert_array_equal(twin.history.read("qpos", 1, 10), sim.history.read("qpos", 1, 15))
+    with pytest.raises(bs.Error, match="is for the warp backend"):
+        bs.Simulation("cartpole", deterministic=True)
+
+
 def test_a_rewind_is_exact_for_a_task_that_reads_derived_quantities():
     class Hovering(ModelTask):
         def step(self, state, action):
@@ -103,6 +163,18 @@ def test_a_rewind_to_a_sleeping_row_is_exact():
 
 
 @pytest.mark.gpu
+@pytest.mark.warp
+def test_with_deterministic_a_rewind_repeats_every_bit():
+    sim = boxes(num_envs=1024, reset_noise=1.0, deterministic=True)
+    sim.step(100)
+    old = sim.history.read("qpos")
+    sim.rewind(5)
+    sim.step(95)
+    assert sim.history.read("qpos").tobytes() == old.tobytes()
+
+
+@pytest.mark.gpu
+@pytest.mark.warp
 def test_the_graph_is_not_captured_again():
     from warp._src.jax import ffi
 

@@ -3,6 +3,7 @@
 import threading
 import time
 
+import jax
 import numpy as np
 import pytest
 from mujoco.studio.dear_imgui import dear_imgui as imgui
@@ -172,6 +173,19 @@ def test_a_branch_that_cannot_be_made_says_why_beside_the_form(show, counter):
     form.submit([])
     window.until(lambda: window.controls.branch_problem)
     assert "Did you mean 'gravity'" in window.controls.branch_problem
+
+
+def test_a_branch_that_runs_out_of_memory_leaves_the_batch_running(show, counter, monkeypatch):
+    def allocate(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.")
+
+    window = show(counter)
+    monkeypatch.setattr("batchstudio.steppers.batch.Batch.plant", allocate)
+    window.open_panel("debug").form.submit([])
+    window.until(lambda: window.controls.branch_problem)
+    assert "not enough free memory" in window.controls.branch_problem
+    window.step_on(3)
+    assert window.report.store is counter._batch.store
 
 
 @pytest.fixture

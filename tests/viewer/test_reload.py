@@ -98,6 +98,24 @@ def test_a_saved_include_rebuilds_the_batch_and_a_broken_one_does_not(show, tmp_
         window.until(lambda: sim.history.frame(0).model.body_mass[1] == 3)
 
 
+def test_a_reload_that_runs_out_of_memory_leaves_the_old_batch_running(
+    show, tmp_path, caplog, monkeypatch
+):
+    def allocate(*_):
+        raise RuntimeError("Failed to allocate 9 bytes on device 'cuda:0'")
+
+    save(file := tmp_path / "slider.xml", SLIDER)
+    sim = bs.Simulation(file, num_envs=4)
+    window, history = show(sim), sim.history
+    monkeypatch.setattr("batchstudio.steppers.batch.Batch._first_row", allocate)
+    window.viewer.dropped = str(file)
+    window.until(lambda: errors_in(caplog))
+    assert "not enough free memory" in errors_in(caplog)[0]
+    step = history.steps[-1]
+    window.until(lambda: history.steps[-1] > step + 2)
+    assert sim.history is history
+
+
 @pytest.mark.parametrize("minimal", [False, True])
 def test_a_dropped_file_becomes_the_batch(show, tmp_path, minimal):
     save(first := tmp_path / "slider.xml", SLIDER)

@@ -71,9 +71,9 @@ class CompiledSession(Session):
     def still(self) -> bool:
         return all(device.stopped for device in self._devices)
 
-    def arrive(self, told: Any) -> np.ndarray:
+    def arrive(self, news: Any) -> np.ndarray:
         """Returns the tape's first step, and whether there are questions."""
-        index, first, count, looked, due, alarm, hit_row, hit_env = News(*np.asarray(told).tolist())
+        index, first, count, looked, due, alarm, hit_row, hit_env = News(*np.asarray(news).tolist())
         device, part = self._devices[index], self._parts[index]
         with self.changed:
             if looked == 0:

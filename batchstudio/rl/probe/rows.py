@@ -98,8 +98,9 @@ def home(qpos: jax.Array | np.ndarray) -> jax.sharding.Sharding:
     if not isinstance(qpos, jax.Array):
         backend = "cpu" if devices.cpu_offered() else None
         return jax.sharding.SingleDeviceSharding(jax.local_devices(backend=backend)[0])
-    spread = isinstance(qpos.sharding, jax.NamedSharding)
-    return jax.NamedSharding(qpos.sharding.mesh, jax.P()) if spread else qpos.sharding
+    if isinstance(qpos.sharding, jax.NamedSharding):
+        return jax.NamedSharding(qpos.sharding.mesh, jax.P())
+    return qpos.sharding
 
 
 def check(model: Any, arrays: Mapping[str, Any]) -> None:
