@@ -16,6 +16,7 @@ import numpy as np
 from batchstudio.history.store import Request
 
 _T = TypeVar("_T")
+_MOST_WRITES = 32
 
 Future = concurrent.futures.Future
 
@@ -25,7 +26,8 @@ class DeviceQueue:
 
     def __init__(self) -> None:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "batchstudio device")
-        self._pending: collections.deque[Future] = collections.deque()
+        self._last: Future | None = None
+        self._writes: collections.deque[Future] = collections.deque(maxlen=_MOST_WRITES)
         self._failure: Exception | None = None
 
     def write(self, job: Callable[[], _T]) -> Future[_T]:
@@ -38,22 +40,26 @@ class DeviceQueue:
                 self._failure = error
                 raise
 
-        return self._queue(write)
+        self._writes.append(future := self._queue(write))
+        return future
 
     def read(self, job: Callable[[], _T]) -> Future[_T]:
         """Queues a job that leaves the ring as it is, or runs it at once if none is before it."""
-        if self._pending and not self._pending[-1].done():
+        if self._last is not None and not self._last.done():
             return self._queue(job)
         self._check()
         future: Future[_T] = Future()
         future.set_result(job())
         return future
 
-    def wait(self, leaving: int = 0) -> None:
-        """Waits until at most so many of the jobs that are queued now are left."""
-        pending = list(self._pending)
-        if len(pending) > leaving:
-            concurrent.futures.wait([pending[-1 - leaving]])
+    def wait_for_room(self) -> None:
+        """Waits while many writes are queued, or Ctrl-C could leave the device hours of work."""
+        if len(self._writes) == _MOST_WRITES:
+            concurrent.futures.wait([self._writes[0]])
+
+    def wait(self) -> None:
+        """Waits for the jobs that are queued now."""
+        concurrent.futures.wait([self._last] if self._last else [])
         self._check()
 
     def _queue(self, job: Callable[[], _T]) -> Future[_T]:
@@ -62,10 +68,7 @@ class DeviceQueue:
             return job()
 
         self._check()
-        while self._pending and self._pending[0].done():
-            self._pending.popleft()
-        future = self._thread.submit(unless_lost)
-        self._pending.append(future)
+        future = self._last = self._thread.submit(unless_lost)
         return future
 
     def _check(self) -> None:

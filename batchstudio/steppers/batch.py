@@ -1,6 +1,7 @@
 """The stepped batch: owns the compiled programs and the ring that they write."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -32,9 +33,6 @@ from batchstudio.steppers.program import Inputs, Memory, Program
 from batchstudio.steppers.sharding import BY_ENV, SHARED, Spread
 
 Row = Mapping[str, np.ndarray]
-
-# A caller that is further ahead of the device waits, or Ctrl-C would leave it hours of work.
-_MOST_QUEUED = 32
 
 
 class Batch:
@@ -86,6 +84,9 @@ class Batch:
             BY_ENV,
         )
         self._last_step: Request | None = None
+        # The same few numbers go into step after step.
+        self._on_device = functools.lru_cache(1024, typed=True)(lambda n: spread.put(n, SHARED))
+        self._spent: list[Memory] = []
         self._planted: tuple[Row, Row] | None = None
         self._hand = spread.put(program.idle_hand, SHARED)
         self._compiled, self._held = compiling.announced(
@@ -109,13 +110,18 @@ class Batch:
     def step(self, count: int) -> Request:
         """Queues `count` steps, and returns a request that is ready once they are done."""
         queue = self.store.arrays.queue
-        queue.wait(leaving=_MOST_QUEUED)
+        queue.wait_for_room()
+        # Freeing an array or sending one gives up the GIL. On the queue's thread, the device would
+        # stand idle until it came back, so both are done here.
+        del self._spent[:-1]
         with self.store.lock:
             inputs = self._inputs(self._planted is not None and self.store.steps[-1] == 0)
-            step, slot = self._compiled.step, self._slot
+            step, numbers = self._compiled.step, (self._slot, np.int32(count))
+            slot, steps = map(self._on_device, numbers)
 
             def job() -> jax.Array:
-                self._memory, done = step(self._held, slot, np.int32(count), inputs)
+                self._spent.append(self._held)
+                self._memory, done = step(self._held, slot, steps, inputs)
                 return done
 
             done = self._last_step = fetched(queue.write(job))
@@ -241,7 +247,8 @@ class Batch:
 
     def _inputs(self, jolted: bool = False) -> Inputs:
         params, per_env = self.task.policy.params, (self._fields, self._positions, self._jolt)
-        return Inputs(self._hand, self.noise, params, *per_env, np.bool_(jolted))
+        noise = Noise(*map(self._on_device, self.noise))
+        return Inputs(self._hand, noise, params, *per_env, self._on_device(np.bool_(jolted)))
 
     @property
     def _slot(self) -> np.int32:

@@ -15,6 +15,8 @@ from batchstudio.steppers.breakpoints import Sentry, Stop
 _CHUNK_SECONDS = 0.03
 # Work is queued only at a tick, so a chunk must outlast several ticks, however slow they are.
 _CHUNK_TICKS, _MOST_AHEAD_SECONDS = 5, 0.15
+# The device idles for a millisecond between chunks, so at full speed they are longer.
+_FULL_SPEED_STRETCH = 1.7
 # Smaller chunks than this would spend the host on dispatching.
 _DISPATCH_SECONDS = 0.008
 # Time lost beyond this is let go, so that a stall is not followed by a sprint.
@@ -158,10 +160,13 @@ class Player:
             return 0
         tick = statistics.median(self._tick_seconds)
         seconds = max(_CHUNK_SECONDS, tick + min(_CHUNK_TICKS * tick, _MOST_AHEAD_SECONDS))
-        if self._chunks and self._step_seconds > seconds:
-            # A slow step is followed by the next only shortly before it should end.
-            began = max(self._chunks[0].queued_at, self._finished_at)
-            return int(began + self._step_seconds < now + seconds)
+        if math.isinf(self.speed):
+            seconds *= _FULL_SPEED_STRETCH
+        for chunk in self._chunks:
+            # The next chunk follows shortly before this one should end.
+            ends_at = max(chunk.queued_at, self._finished_at) + chunk.steps * self._step_seconds
+            if ends_at > now + seconds / 2:
+                return 0
         return max(int(seconds / self._step_seconds), 1)
 
     def _queue(self, batch: Batch, count: int, now: float) -> int:

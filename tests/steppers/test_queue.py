@@ -42,6 +42,8 @@ def test_a_step_returns_while_a_device_blocks_and_reads_keep_their_order(counter
     replace_step(monkeypatch, counter, lambda: gate.wait(60))
     done = counter._batch.step(3)
     early = store.request(np.array([1, 3]), np.array([0]), "qpos")
+    for _ in range(40):
+        store.health_bits()
     # These overwrite the slots that were asked for.
     counter.step(20)
     assert counter.history.steps[-1] == 23
