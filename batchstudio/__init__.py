@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from batchstudio import overlays
+    from batchstudio.analysis.cross_check import cross_check
     from batchstudio.api.branching import branch
     from batchstudio.api.rendering import render
     from batchstudio.api.simulation import Simulation
     from batchstudio.api.sources import from_arrays, from_states, open
     from batchstudio.api.window import plugins, view
     from batchstudio.errors import Error
-    from batchstudio.history.cross_check import cross_check
+    from batchstudio.history.episodes import Episode
     from batchstudio.history.frame import Frame
-    from batchstudio.history.history import Episode, History, Hit
-    from batchstudio.rl.probe.probe import Probe
-    from batchstudio.rl.workarounds import apply_workarounds
+    from batchstudio.history.history import History, Hit
+    from batchstudio.probe.probe import Probe
+    from batchstudio.probe.workarounds import apply_workarounds
     from batchstudio.steppers.launchers import Launcher
 
 __all__ = [
@@ -46,14 +47,15 @@ _HOMES = {
     "api.branching": ("branch",),
     "api.rendering": ("render",),
     "api.simulation": ("Simulation",),
-    "rl.workarounds": ("apply_workarounds",),
+    "probe.workarounds": ("apply_workarounds",),
     "api.sources": ("from_arrays", "from_states", "open"),
     "api.window": ("plugins", "view"),
     "errors": ("Error",),
-    "history.cross_check": ("cross_check",),
+    "analysis.cross_check": ("cross_check",),
     "history.frame": ("Frame",),
-    "history.history": ("Episode", "History", "Hit"),
-    "rl.probe.probe": ("Probe",),
+    "history.history": ("History", "Hit"),
+    "history.episodes": ("Episode",),
+    "probe.probe": ("Probe",),
     "steppers.launchers": ("Launcher",),
 }
 

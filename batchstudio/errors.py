@@ -1,12 +1,7 @@
 """The errors that a user can mend, and help in wording them."""
 
 import difflib
-import importlib.util
-import math
-import numbers
 from collections.abc import Iterable
-
-import psutil
 
 REPLACING = ", or replace it with --force (in Python, force=True)"
 
@@ -42,51 +37,5 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip()}"
 
 
-def whole_number(name: str, value: object, least: int, most: int = 2**31 - 1) -> int:
-    """Returns `value` as an int, or refuses it under `name`."""
-    if not isinstance(value, numbers.Integral) or int(value) < least:
-        raise Error(f"{name} must be a whole number, {least} or more, not {value!r}.")
-    if int(value) > most:
-        raise Error(f"{name} can be {most} at most, not {value}.")
-    return int(value)
-
-
-def not_negative(name: str, value: object) -> float:
-    """Returns `value` as a finite float, or refuses it under `name`."""
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < float("inf"):
-        raise Error(f"{name} must be a finite number, 0 or more, not {value!r}.")
-    return float(value)
-
-
-def names_among(kind: str, names: Iterable[str], known: Iterable[str]) -> tuple[str, ...]:
-    """Returns `names`, a list or comma-separated text, without repeats; refuses an unknown one."""
-    if isinstance(names, str):
-        names = [name.strip() for name in names.split(",") if name.strip()]
-    names, known = tuple(dict.fromkeys(names)), list(known)
-    for name in names:
-        if name not in known:
-            raise unknown(kind, name, known)
-    return names
-
-
 def install_command(extra: str) -> str:
     return f"pip install 'batchstudio[{extra}]'"
-
-
-def require_extra(extra: str, what: str, *modules: str) -> None:
-    """Refuses `what` unless the modules that come with one of our extras are installed."""
-    if not all(importlib.util.find_spec(module) for module in modules):
-        raise Error(f"{what} needs the {extra} extra. Run: {install_command(extra)}")
-
-
-def size_text(size: float) -> str:
-    """Returns a number of bytes as people write it."""
-    units = ("B", "KiB", "MiB", "GiB", "TiB")
-    power = min(int(math.log(max(size, 1), 1024)), len(units) - 1)
-    return f"{size / 1024**power:,.{1 if power else 0}f} {units[power]}"
-
-
-def check_room(what: str, size: int, fix: str) -> None:
-    """Refuses to put more on the host than it has memory for."""
-    if size > 1 << 26 and size > (free := psutil.virtual_memory().available):
-        raise Error(f"{what} would take {size_text(size)}, but {size_text(free)} is free. {fix}")

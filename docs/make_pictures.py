@@ -13,8 +13,8 @@ from mujoco.studio import messages, plugin
 from PIL import Image, ImageGrab
 
 import batchstudio as bs
-from batchstudio.rl.physics import built_in_model
-from batchstudio.viewer.window import Window
+from batchstudio.rl.tasks.physics import built_in_model
+from batchstudio.viewer.ui.window import Window
 
 HERE = pathlib.Path(__file__).parent
 Wait = Callable[[], object]
@@ -84,12 +84,12 @@ class Photographer(plugin.ViewerPlugin):
         save(ImageGrab.grab(), name)
 
     def _walk(self) -> Iterator[Wait]:
-        yield lambda: self._parts and self._parts.panels["batchstudio.batch"].heat_map.errand.result
+        yield lambda: self._parts and self._parts.panels["batchstudio.batch"].heat_map.query.result
         controls = self._parts.controls
         controls.seek(controls.report.step)
         yield rest(3)
         env, fall, *_ = (
-            self._parts.panels["batchstudio.batch"].heat_map.errand.result.ranked[0].tolist()
+            self._parts.panels["batchstudio.batch"].heat_map.query.result.ranked[0].tolist()
         )
         film, start = [], max(fall - 30, 0)
         for step in [*range(start, fall, 2), *[fall] * 6, *range(fall, start, -5)]:

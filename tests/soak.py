@@ -18,8 +18,8 @@ import psutil
 from mujoco.studio import messages, plugin
 
 import batchstudio as bs
-from batchstudio.viewer import keys, panels
-from batchstudio.viewer.window import Window
+from batchstudio.viewer.ui import keys, panel_list
+from batchstudio.viewer.ui.window import Window
 from tests.support import compiles
 
 # How much more of each the last third of the run may have than the middle third.
@@ -75,7 +75,7 @@ class Monkey(plugin.ViewerPlugin):
             )
 
         def front():
-            hosted = self.viewer.hosted_gui(pick(list(panels.ALL)))
+            hosted = self.viewer.hosted_gui(pick(list(panel_list.ALL)))
             hosted.open = True
             self.viewer.imgui.SetWindowFocus(hosted.name)
 

@@ -10,7 +10,7 @@ import pytest
 
 import batchstudio as bs
 from batchstudio.overlays import registry
-from batchstudio.viewer import hosts, native
+from batchstudio.viewer.hosts import launch, native
 from tests.support import trainers
 from tests.support.running import ROOT
 
@@ -80,7 +80,7 @@ def test_the_docs_code_runs(page, monkeypatch, tmp_path):
     """A page's blocks run one after another. A fragment is marked `py`, and is not run."""
     shown = []
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(hosts, "run", lambda *given: shown.append(given))
+    monkeypatch.setattr(launch, "run", lambda *given: shown.append(given))
     monkeypatch.setattr(registry, "USERS", {})
     native.viewer_class()
     monkeypatch.setattr("mujoco.studio.launch_native.run", lambda *_, **given: shown.append(given))

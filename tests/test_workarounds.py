@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support import running
-from tests.viewer.test_web import get
+from tests.viewer.hosts.test_web import get
 
 pytestmark = pytest.mark.slow
 

@@ -8,22 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from batchstudio import errors, preallocation
+from batchstudio import checks, errors, preallocation
 from batchstudio.api.simulation import Simulation
-from batchstudio.history import model_files, state
 from batchstudio.history.history import History, history_of, store_of
+from batchstudio.history.model import model_files
+from batchstudio.history.schema import state
 from batchstudio.history.store import HostStore, Origin, Parent
-from batchstudio.rl import policies, tasks
-from batchstudio.rl.replay_task import ReplayTask
-from batchstudio.steppers import backends, compiling, devices, randomised
+from batchstudio.rl.policies import policy_loader
+from batchstudio.rl.tasks import task_loader
+from batchstudio.rl.tasks.replay_task import ReplayTask
+from batchstudio.steppers import compiling, devices, randomised
 from batchstudio.steppers import options as model_options
 from batchstudio.steppers.batch import Batch
-from batchstudio.steppers.engine import Buffers
+from batchstudio.steppers.engines import backends
+from batchstudio.steppers.engines.engine import Buffers
 from batchstudio.steppers.env import Task
 from batchstudio.steppers.randomised import Randomised
-from batchstudio.steppers.sharding import Spread
+from batchstudio.steppers.sharding import EnvSharding
 
-_MOST_STEPS = 10_000
+_MAX_STEPS = 10_000
 _SIZES = ("nq", "nv", "nu", "na", "nbody", "ngeom")
 _PRECISIONS = ("high", "highest", "bfloat16", "tensorfloat32", "float32")
 _NAMED_POLICIES = {"own": None, "zero": "zero", "random": "random"}
@@ -66,13 +69,13 @@ def branch(
     source = history_of(source)
     if store_of(source).origin.maker is None:
         preallocation.turn_off()
-    spread = Spread(errors.whole_number("num_envs", num_envs, 1), alone=True)
+    env_sharding = EnvSharding(checks.whole_number("num_envs", num_envs, 1), alone=True)
     noise, seed = (
-        errors.not_negative("noise", noise),
-        errors.whole_number("seed", seed, 0, 2**32 - 1),
+        checks.not_negative("noise", noise),
+        checks.whole_number("seed", seed, 0, 2**32 - 1),
     )
-    errors.not_negative("history", history)
-    past = source._onward(env, step, _MOST_STEPS)
+    checks.not_negative("history", history)
+    past = source._onward(env, step, _MAX_STEPS)
     if past.episode()["health"][0] & state.DIVERGED:
         raise errors.Error(f"Env {env} has diverged by then. Branch from an earlier step.")
     nominal = past.origin.models.nominal
@@ -86,11 +89,11 @@ def branch(
         made = dataclasses.replace(made, parent=parent, matmul_precision=precision)
         if note:
             warnings.warn(note, stacklevel=2)
-        batch = Batch(made, spread, history, seed, model)
+        batch = Batch(made, env_sharding, history, seed, model)
     row, resume = _row(past, "request"), _row(past, "request_resume") if past.resume else {}
     if past.resume is None and not replayed:
         resume = _observed(batch, row)
-    batch.plant(row, resume, noise, seed)
+    batch.start_from(row, resume, noise, seed)
     twin = object.__new__(Simulation)
     twin._options = {"num_envs": num_envs, "history": history, "seed": seed, "policy": None}
     twin._take(batch)
@@ -122,13 +125,18 @@ def _task(
                 "episode or the history ends. Branch from an earlier step, or give the task."
             )
         env = ReplayTask(model, backend or "mjx", origin.dt, rows, acts=policy is not None)
-        made = tasks.assembled(origin.task, env, policies.resolve("zero", env, False), None)
+        made = task_loader.assembled(
+            origin.task, env, policy_loader.resolve("zero", env, False), None
+        )
         note = (
             f"The branch replays the recorded inputs, for {len(rows) - 1:,} steps, and has no "
             "reward. To run the task itself, give task= and policy=."
         )
     if policy is not None:
-        actor, recipe = policies.resolve(policy, made.env, False), {**made.recipe, "policy": None}
+        actor, recipe = (
+            policy_loader.resolve(policy, made.env, False),
+            {**made.recipe, "policy": None},
+        )
         made = dataclasses.replace(made, policy=actor, recipe=recipe)
     return made, note
 
@@ -157,32 +165,36 @@ def _rebuilt(
     buffers = how.buffers if backend == origin.backend else Buffers()
     how = dataclasses.replace(how, backend=backend, num_envs=num_envs, buffers=buffers)
     bare = what is None or (maker and maker.bare)
-    name, env = tasks.resolve(model if bare else what, how)
+    name, env = task_loader.resolve(model if bare else what, how)
     name = origin.task if bare else name
     if any(getattr(env.mj_model, size) != getattr(model, size) for size in _SIZES):
         raise errors.Error(f"The task {name} has another model than these rows. Give theirs.")
     # A recording may be anyone's, so it can only name a policy that is ours.
     named = _NAMED_POLICIES.get(str(recipe.get("policy")))
-    actor = copy.copy(maker.policy) if maker else policies.resolve(named, env, False)
+    actor = copy.copy(maker.policy) if maker else policy_loader.resolve(named, env, False)
     length, channels = recipe.get("episode_length") or None, maker and maker.channels
-    made = tasks.assembled(name, env, actor, length, channels=channels, recipe=recipe, given=plan)
+    made = task_loader.assembled(
+        name, env, actor, length, channels=channels, recipe=recipe, given=plan
+    )
     same_engine = made.engine.name == origin.backend
     return (
         model_options.deterministic(made) if recipe.get("deterministic") and same_engine else made
     )
 
 
-def _given(origin: Origin, task: Any) -> tuple[Any, tasks.TaskOptions] | None:
+def _given(origin: Origin, task: Any) -> tuple[Any, task_loader.TaskOptions] | None:
     """Returns a task that is not in this process, or None for a bare model, with its options."""
     recipe = origin.recipe
     if task is not None:
         plain = isinstance(task, str) and task == origin.task
-        return task, tasks.TaskOptions(settings=dict(recipe.get("settings", {})) if plain else {})
+        return task, task_loader.TaskOptions(
+            settings=dict(recipe.get("settings", {})) if plain else {}
+        )
     if recipe.get("task") == "model":
-        noise = errors.not_negative("reset_noise", recipe.get("reset_noise", 0))
-        return None, tasks.TaskOptions(keyframe=recipe.get("keyframe"), reset_noise=noise)
+        noise = checks.not_negative("reset_noise", recipe.get("reset_noise", 0))
+        return None, task_loader.TaskOptions(keyframe=recipe.get("keyframe"), reset_noise=noise)
     name = str(recipe.get("task"))
-    return (name, tasks.TaskOptions()) if name in tasks.BUILT_IN else None
+    return (name, task_loader.TaskOptions()) if name in task_loader.BUILT_IN else None
 
 
 def _with_model(
@@ -219,7 +231,7 @@ def _checked(model: Any, fields: Mapping[str, Any]) -> dict[str, np.ndarray]:
     known = [
         name for name in dir(model) if getattr(getattr(model, name), "dtype", None) == np.float64
     ]
-    for name in errors.names_among("field of the model:", list(fields), known):
+    for name in checks.names_among("field of the model:", list(fields), known):
         if np.shape(fields[name]) != (shape := getattr(model, name).shape):
             raise errors.Error(f"{name} must have the shape {shape}, not {np.shape(fields[name])}.")
     return {name: np.asarray(value, float) for name, value in fields.items()}
@@ -232,7 +244,7 @@ def _row(store: Any, ask: str, step: int = 0) -> dict[str, np.ndarray]:
 
 def _observed(batch: Batch, row: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Returns the task's state one step on from a row, whose observation is near the row's own."""
-    batch.plant({name: row[name] for name in (*state.PARTS, "command") if name in row}, {})
+    batch.start_from({name: row[name] for name in (*state.PARTS, "command") if name in row}, {})
     if np.shape(row.get("action", 0)) == (batch.task.env.action_size,):
         batch.hold(0, action=row["action"])
     batch.step(1)

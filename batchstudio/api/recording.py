@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from batchstudio import errors
+from batchstudio import checks, errors
 from batchstudio.api import simulation, sources
 from batchstudio.history.recording import writer
 from batchstudio.steppers import memory, recorder
@@ -16,10 +16,12 @@ def record(
     options: dict[str, Any], path: pathlib.Path, count: int, envs: list[int] | None, *, force: bool
 ) -> None:
     """Steps a new simulation into a recording. `options` are a `Simulation`'s."""
-    spread = simulation.spread_of(options.get("num_envs"), options.get("devices", 1))
-    errors.not_negative("--history", options.get("history", 0))
-    if envs is not None and not (envs and max(envs) < spread.total):
-        raise errors.Error(f"--envs must name some of the batch's envs, 0 to {spread.total - 1}.")
+    env_sharding = simulation.sharding_of(options.get("num_envs"), options.get("devices", 1))
+    checks.not_negative("--history", options.get("history", 0))
+    if envs is not None and not (envs and max(envs) < env_sharding.total):
+        raise errors.Error(
+            f"--envs must name some of the batch's envs, 0 to {env_sharding.total - 1}."
+        )
     if jax.process_count() > 1:
         if (path / "zarr.json").exists():
             raise errors.Error(f"{path} is one host's recording. Choose another name.")
@@ -28,6 +30,8 @@ def record(
     # The ring only hands rows on, so it need not be longer than a block of them.
     options = options | {"history": memory.Rows(recorder.RING_STEPS)}
     sim = simulation.Simulation(**options)
-    positions = np.flatnonzero(np.isin(spread.env_ids, spread.env_ids if envs is None else envs))
+    positions = np.flatnonzero(
+        np.isin(env_sharding.env_ids, env_sharding.env_ids if envs is None else envs)
+    )
     if len(positions):
         recorder.record(sim._batch, path, count, positions, force=force, quiet=False)

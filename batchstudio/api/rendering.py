@@ -13,16 +13,16 @@ from typing import Any
 import numpy as np
 import tqdm
 
-from batchstudio import errors
-from batchstudio.api.frames import Frames
-from batchstudio.history import state
-from batchstudio.history.held import span
+from batchstudio import checks, errors
 from batchstudio.history.history import History, Indices, history_of
-from batchstudio.history.link.remote import RemoteStore
+from batchstudio.history.indices import span
+from batchstudio.history.schema import state
+from batchstudio.link.remote import RemoteStore
 from batchstudio.overlays.registry import Choice
-from batchstudio.viewer import capture, film
+from batchstudio.rendering import capture, video
+from batchstudio.rendering.frames import Frames
 
-_LONGEST_SIDE, _LEAST_TILE = 8192, 8
+_LONGEST_SIDE, _MIN_TILE = 8192, 8
 
 
 def render(
@@ -59,7 +59,7 @@ def render(
     if path is None:
         return shots.as_array()
     legend = path.with_suffix(".json") if mode in ("instance", "semantic") else None
-    errors.names_among("kind of file", [path.suffix.lower()], film.SUFFIXES)
+    checks.names_among("kind of file", [path.suffix.lower()], video.SUFFIXES)
     for each in filter(None, (path, legend)):
         if each.is_dir() or (os.path.lexists(each) and not force):
             raise errors.exists(each)
@@ -89,11 +89,11 @@ class _Shots:
     ) -> None:
         self._history, self._mode, self._choice = history, mode, Choice.parse(overlays)
         self.model = history._store.origin.models.nominal
-        errors.names_among("mode", [mode], capture.MODES)
+        checks.names_among("mode", [mode], capture.MODES)
         if self._choice.names and mode != "rgb":
             raise errors.Error(f"Overlays are for the mode rgb. They would falsify {mode}.")
         self._camera = capture.FOLLOW if camera is None else str(camera)
-        errors.names_among("camera", [self._camera], capture.camera_names(self.model))
+        checks.names_among("camera", [self._camera], capture.camera_names(self.model))
         ids = history._store.env_ids
         self._envs = (ids[:1] if envs is None else ids[history._positions(envs)]).tolist()
         self._steps = history._steps(steps, 0)
@@ -106,7 +106,7 @@ class _Shots:
         self._columns = math.ceil(math.sqrt(len(self._envs)))
         counts = self._columns, math.ceil(len(self._envs) / self._columns)
         self._size = [
-            errors.whole_number(f"The {side}", length, _LEAST_TILE * count, _LONGEST_SIDE)
+            checks.whole_number(f"The {side}", length, _MIN_TILE * count, _LONGEST_SIDE)
             for side, length, count in zip(("width", "height"), size, counts, strict=True)
         ]
         self._tile = [length // count for length, count in zip(self._size, counts, strict=True)]
@@ -118,7 +118,7 @@ class _Shots:
 
     def as_array(self) -> np.ndarray:
         size = 4 * len(self._steps) * math.prod(self._size)
-        errors.check_room("The pictures", size, "Give a file to write them to.")
+        checks.check_room("The pictures", size, "Give a file to write them to.")
         with contextlib.closing(self._pictures()) as pictures:
             first = next(pictures)
             frames = np.empty((len(self._steps), *first.shape), first.dtype).view(Frames)
@@ -133,12 +133,12 @@ class _Shots:
         if suffix == ".png":
             self._steps = self._steps[-1:]
         if suffix == ".gif":
-            self._steps = self._steps[:: film.gif_stride(self._seconds)]
+            self._steps = self._steps[:: video.gif_stride(self._seconds)]
             size = 2 * len(self._steps) * math.prod(self._size)
-            errors.check_room("The GIF", size, "Write an MP4, or fewer steps.")
+            checks.check_room("The GIF", size, "Write an MP4, or fewer steps.")
         with contextlib.closing(self._pictures()) as exact:
             shown = (capture.coloured(self.model, each, self._mode) for each in exact)
-            film.write(path, exact if suffix == ".npy" else shown, len(self._steps), self._seconds)
+            video.write(path, exact if suffix == ".npy" else shown, len(self._steps), self._seconds)
 
     def _pictures(self) -> Generator[np.ndarray, None, None]:
         (width, height), models = self._tile, self._history._store.origin.models

@@ -10,17 +10,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from batchstudio import errors
+from batchstudio import checks, errors
 from batchstudio.history.history import History, Hit
-from batchstudio.rl import policies, tasks
-from batchstudio.rl.checkpoints import CheckpointPolicy
-from batchstudio.rl.model_task import ModelTask
+from batchstudio.rl.policies import policy_loader
+from batchstudio.rl.policies.checkpoints import CheckpointPolicy
+from batchstudio.rl.tasks import task_loader
+from batchstudio.rl.tasks.model_task import ModelTask
 from batchstudio.steppers import breakpoints, compiling, sharding
 from batchstudio.steppers import launchers as launching
 from batchstudio.steppers import options as model_options
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.devices import idle_card
-from batchstudio.steppers.engine import Buffers
+from batchstudio.steppers.engines.engine import Buffers
 from batchstudio.steppers.env import Channels, Policy
 from batchstudio.steppers.launchers import Launcher
 from batchstudio.steppers.randomised import Randomised, Randomize
@@ -83,28 +84,30 @@ class Simulation:
         devices: int = 1,
     ) -> None:
         self._options = {name: value for name, value in locals().items() if name != "self"}
-        spread = spread_of(num_envs, devices)
-        errors.not_negative("--history", history)
-        seed = errors.whole_number("--seed", seed, 0, 2**32 - 1)
-        reset_noise = errors.not_negative("--reset-noise", reset_noise)
+        env_sharding = sharding_of(num_envs, devices)
+        checks.not_negative("--history", history)
+        seed = checks.whole_number("--seed", seed, 0, 2**32 - 1)
+        reset_noise = checks.not_negative("--reset-noise", reset_noise)
         episode_length = _if_given("--episode-length", episode_length)
         buffers = Buffers(_if_given("--naconmax", naconmax), _if_given("--njmax", njmax))
         if idle := idle_card():
             warnings.warn("JAX runs on the CPU, not on the {}. Run: {}".format(*idle), stacklevel=2)
 
         with compiling.disk_cache():
-            options = tasks.TaskOptions(
-                backend, spread.per_device, keyframe, reset_noise, settings or {}, buffers
+            options = task_loader.TaskOptions(
+                backend, env_sharding.per_device, keyframe, reset_noise, settings or {}, buffers
             )
-            name, env = tasks.resolve(task, options)
-            actor = policies.resolve(policy, env, stochastic)
-            drawn = Randomised.draw(env, tasks.randomiser(name, env, randomize), spread.total, seed)
-            resolved = tasks.assembled(
+            name, env = task_loader.resolve(task, options)
+            actor = policy_loader.resolve(policy, env, stochastic)
+            drawn = Randomised.draw(
+                env, task_loader.randomiser(name, env, randomize), env_sharding.total, seed
+            )
+            resolved = task_loader.assembled(
                 name,
                 env,
                 actor,
                 episode_length,
-                randomised=dataclasses.replace(drawn, fields=spread.own(drawn.fields)),
+                randomised=dataclasses.replace(drawn, fields=env_sharding.own(drawn.fields)),
                 buffers=buffers,
                 channels=channels,
                 recipe=_recipe(self._options, env),
@@ -112,11 +115,11 @@ class Simulation:
             )
             if deterministic:
                 resolved = model_options.deterministic(resolved)
-            self._take(Batch(resolved, spread, history, seed))
+            self._take(Batch(resolved, env_sharding, history, seed))
 
     def _take(self, batch: Batch) -> None:
         self._batch, self._history = batch, History(batch.store)
-        self._stopped: tuple[object, breakpoints.Sentry] | None = None
+        self._stopped: tuple[object, breakpoints.BreakpointRunner] | None = None
 
     @property
     def history(self) -> History:
@@ -125,7 +128,7 @@ class Simulation:
 
     def step(self, count: int = 1) -> None:
         """Queues `count` steps of every env, and returns at once, unless 32 calls are waiting."""
-        self._batch.step(errors.whole_number("The count of steps", count, 0))
+        self._batch.step(checks.whole_number("The count of steps", count, 0))
 
     def run_until(self, condition: breakpoints.Breakpoint, steps: int) -> Hit | None:
         """Steps until an env meets a condition, and leaves that row the newest.
@@ -137,14 +140,14 @@ class Simulation:
                 `fn(channels) -> bool` for one env.
             steps: After so many it gives up, and returns None.
         """
-        store, steps = self._batch.store, errors.whole_number("The count of steps", steps, 0)
+        store, steps = self._batch.store, checks.whole_number("The count of steps", steps, 0)
         moment = condition, store.revision, store.steps
         if self._stopped is not None and self._stopped[0] == moment:
-            sentry = self._stopped[1]
+            breakpoint_runner = self._stopped[1]
         else:
-            sentry = breakpoints.Sentry(self._batch, [condition])
-        stop = sentry.run(steps)
-        self._stopped = (condition, store.revision, store.steps), sentry
+            breakpoint_runner = breakpoints.BreakpointRunner(self._batch, [condition])
+        stop = breakpoint_runner.run(steps)
+        self._stopped = (condition, store.revision, store.steps), breakpoint_runner
         return stop and self._history._met(int(store.env_ids[stop.position]), stop.step, condition)
 
     def wait(self) -> None:
@@ -184,21 +187,21 @@ class Simulation:
 
 
 def _if_given(name: str, count: int | None) -> int | None:
-    return None if count is None else errors.whole_number(name, count, 1)
+    return None if count is None else checks.whole_number(name, count, 1)
 
 
-def spread_of(num_envs: int | None, devices: int) -> sharding.Spread:
-    sharding.offer_cpus(errors.whole_number("--devices", devices, 1))
+def sharding_of(num_envs: int | None, devices: int) -> sharding.EnvSharding:
+    sharding.offer_cpus(checks.whole_number("--devices", devices, 1))
     if num_envs is None:
         each = _DEFAULT_CPU_ENVS if jax.default_backend() == "cpu" else _DEFAULT_ACCELERATOR_ENVS
         num_envs = each + -each % (devices * jax.process_count())
-    return sharding.Spread(errors.whole_number("--num-envs", num_envs, 1), devices)
+    return sharding.EnvSharding(checks.whole_number("--num-envs", num_envs, 1), devices)
 
 
 def _recipe(options: Mapping[str, Any], env: Any) -> dict[str, Any]:
     """Returns what a branch from a recording needs. What is the user's own code is None."""
     task, policy = options["task"], options["policy"]
-    built_in = isinstance(task, str) and task in tasks.BUILT_IN
+    built_in = isinstance(task, str) and task in task_loader.BUILT_IN
     named = "own" if policy is None else policy if policy in ("zero", "random") else None
     return {
         "task": "model" if isinstance(env, ModelTask) else task if built_in else None,

@@ -8,18 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from batchstudio import errors
-from batchstudio.contact_source import engines_contacts
-from batchstudio.history import channels as naming
-from batchstudio.history import model_files, rollouts, state
+from batchstudio import checks, errors
+from batchstudio.analysis.engine_contacts import engines_contacts
 from batchstudio.history.history import History
-from batchstudio.history.link import address, remote
-from batchstudio.history.link.client import Client, GoneError
-from batchstudio.history.models import Models
+from batchstudio.history.model import model_files
+from batchstudio.history.model.models import Models
+from batchstudio.history.recording import rollouts
 from batchstudio.history.recording.contents import Contents
 from batchstudio.history.recording.hosts import HostsStore
 from batchstudio.history.recording.reader import RecordingStore
+from batchstudio.history.schema import channels as naming
+from batchstudio.history.schema import state
 from batchstudio.history.store import HostStore, Origin
+from batchstudio.link import address, remote
+from batchstudio.link.client import Client, GoneError
 
 HOST_PREFIX = "host-"
 """Begins the name of each host's recording, in the folder that `record` is given."""
@@ -111,7 +113,7 @@ def _joined(paths: Sequence[pathlib.Path], model: Any) -> History:
 def attach(name: str, socket: pathlib.Path, model: Any, timeout: float) -> History:
     """Returns the history of the trainer that listens there."""
     try:
-        client = Client(name, socket, errors.not_negative("The timeout", timeout))
+        client = Client(name, socket, checks.not_negative("The timeout", timeout))
     except GoneError as error:
         if os.sep not in name:
             raise

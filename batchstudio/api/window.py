@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from batchstudio.api.feed import SourceFeed
 from batchstudio.api.simulation import Simulation
+from batchstudio.api.source_factory import SourceFactory
 from batchstudio.history.history import History
 from batchstudio.steppers import launchers as launching
 from batchstudio.steppers.breakpoints import Breakpoint
@@ -42,17 +42,17 @@ def view(
             a JAX function `fn(channels) -> bool` of one env.
     """
     # Studio and ImGui are loaded only by those who open a window.
-    from batchstudio.viewer import hosts
+    from batchstudio.viewer.hosts import launch
 
-    feed = SourceFeed(source)
-    launchers = launching.checked(feed.first().store.origin.models.nominal, launchers)
+    factory = SourceFactory(source)
+    launchers = launching.checked(factory.first().store.origin.models.nominal, launchers)
     stops = (
         [breakpoints]
         if isinstance(breakpoints, str) or callable(breakpoints)
         else list(breakpoints)
     )
     options = viewer, port, public, overlays, plugins, hot_reload, minimal, launchers, stops
-    hosts.run(feed, hosts.prepare(WindowOptions(*options)))
+    launch.run(factory, launch.prepare(WindowOptions(*options)))
 
 
 def plugins(source: Simulation | History, *, overlays: Sequence[str] = ("command",)) -> list[Any]:
@@ -60,6 +60,6 @@ def plugins(source: Simulation | History, *, overlays: Sequence[str] = ("command
 
     They take the place of Studio's `SIM_PLUGINS`, and bring their own model.
     """
-    from batchstudio.viewer import hosts
+    from batchstudio.viewer.hosts import launch
 
-    return hosts.for_studios_launchers(SourceFeed(source), overlays)
+    return launch.for_studios_launchers(SourceFactory(source), overlays)

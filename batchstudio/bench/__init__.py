@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from batchstudio import errors
+from batchstudio import checks
 from batchstudio.bench import (
     checkpoints,
     contacts,
@@ -48,7 +48,7 @@ _SECTIONS = {
 
 def run(options: dict[str, Any], only: Sequence[str] | None) -> tuple[dict[str, Any], list[Figure]]:
     """Returns a description of the run, and its figures. `options` are a `Simulation`'s."""
-    wanted = errors.names_among("section", only or _SECTIONS, _SECTIONS)
+    wanted = checks.names_among("section", only or _SECTIONS, _SECTIONS)
     subject, figures = Subject(options), []
     for name, section in _SECTIONS.items():
         if name in wanted:

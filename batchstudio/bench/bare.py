@@ -4,8 +4,9 @@ from typing import Any
 
 import jax
 
-from batchstudio.history.state import PARTS
-from batchstudio.steppers import transition, warp_faults
+from batchstudio.history.schema.state import PARTS
+from batchstudio.steppers import transition
+from batchstudio.steppers.engines import warp_patches
 from batchstudio.steppers.env import Task
 
 
@@ -15,7 +16,7 @@ def first_states(task: Task, num_envs: int) -> Any:
             return transition.start(task, key, num_envs).state
 
     keys = jax.random.split(jax.random.PRNGKey(0), num_envs)
-    with warp_faults.silenced():
+    with warp_patches.silenced():
         return jax.jit(jax.vmap(reset))(task.randomised.fields, keys)
 
 
@@ -47,7 +48,7 @@ class BareScan:
         self._finish = jax.device_get if keeps == "host" else jax.block_until_ready
 
         carry = first_states(task, num_envs), jax.random.split(jax.random.PRNGKey(1), num_envs)
-        with warp_faults.silenced():
+        with warp_patches.silenced():
             # A scan needs the types that a step gives, and a reset may give narrower ones.
             types = jax.eval_shape(step_all, carry)
             widen = jax.jit(lambda c: jax.tree.map(lambda leaf, t: leaf.astype(t.dtype), c, types))

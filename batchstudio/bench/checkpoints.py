@@ -12,7 +12,8 @@ import jax
 
 from batchstudio.bench.figure import Figure, median_seconds
 from batchstudio.bench.subject import Subject
-from batchstudio.steppers import compiling, warp_faults
+from batchstudio.steppers import compiling
+from batchstudio.steppers.engines import warp_patches
 
 
 def measure(subject: Subject) -> list[Figure]:
@@ -42,7 +43,7 @@ def _write_untrained(env: Any, folder: pathlib.Path) -> list[pathlib.Path]:
     from brax.training.acme import running_statistics
     from brax.training.agents.ppo import checkpoint, networks
 
-    with warp_faults.silenced():
+    with warp_patches.silenced():
         obs = jax.eval_shape(env.reset, jax.random.PRNGKey(0)).obs
     settings: dict[str, Any] = {"policy_hidden_layer_sizes": (512, 256, 128)}
     if isinstance(obs, Mapping):

@@ -12,8 +12,8 @@ from batchstudio.bench import bare
 from batchstudio.bench.figure import SAME, Figure, median_seconds
 from batchstudio.bench.subject import Subject
 from batchstudio.history.history import History
-from batchstudio.steppers import warp_faults
-from batchstudio.viewer.selector import Selector
+from batchstudio.steppers.engines import warp_patches
+from batchstudio.viewer.sim.row_fetcher import RowFetcher
 
 _ROUNDS = 15
 # Each round fetches this many, so that no way is timed on caches that another has just emptied.
@@ -25,7 +25,7 @@ def measure(subject: Subject) -> list[Figure]:
     store, history, env = sim._batch.store, sim.history, sim._batch.task.env
     sim.step(store.capacity)
     states = bare.first_states(sim._batch.task, history.num_envs)
-    with warp_faults.silenced():
+    with warp_patches.silenced():
         batched = jax.jit(jax.vmap(lambda data: mjx.forward(env.mjx_model, data)))(states.data)
     shared = set(map(id, sim._batch.task.engine.shared(batched)))
     data = mujoco.MjData(env.mj_model)
@@ -67,7 +67,7 @@ def measure(subject: Subject) -> list[Figure]:
 
 
 def _by_selector(history: History) -> Callable[[int], object]:
-    selector, steps, envs = Selector(history), history.steps, history.num_envs
+    selector, steps, envs = RowFetcher(history), history.steps, history.num_envs
 
     def fetch(index: int) -> object:
         shown = selector.show(np.array([index % envs]), steps[index % len(steps)], wait=True)

@@ -14,7 +14,7 @@ from batchstudio.api.window import view
 from batchstudio.bench.figure import Figure
 from batchstudio.bench.panels import ShowsSixteen
 from batchstudio.bench.subject import HUMANOID, Subject
-from batchstudio.viewer import opengl
+from batchstudio.viewer.hosts import opengl
 
 _WARM_FRAMES, _SECONDS = 10, 5.0
 

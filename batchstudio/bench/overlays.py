@@ -9,10 +9,10 @@ from batchstudio import overlays
 from batchstudio.api import sources
 from batchstudio.bench.figure import Figure, median_seconds
 from batchstudio.bench.subject import HUMANOID, Subject
-from batchstudio.history import model_files
+from batchstudio.history.model import model_files
 from batchstudio.overlays.canvas import table_of
 from batchstudio.overlays.registry import Choice
-from batchstudio.viewer import geoms, looks
+from batchstudio.rendering import appearance, geoms
 
 _STEPS, _STRIDE = 900, 3
 
@@ -30,7 +30,7 @@ def measure(subject: Subject) -> list[Figure]:
     def draw() -> None:
         for frame in itertools.islice(upcoming, 10):
             canvas = choice.draw(frame)
-            looks.of(frame._origin.models, [0], [canvas._looks])
+            appearance.of(frame._origin.models, [0], [canvas._appearance])
             pool.fill(geoms.of_shapes(model, table_of(canvas)))
             pool.others(pool.filled)
 

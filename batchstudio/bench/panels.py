@@ -12,18 +12,19 @@ import numpy as np
 from mujoco.studio import messages, plugin
 from mujoco.studio import sim as studio_sim
 
-from batchstudio.api.feed import SourceFeed
 from batchstudio.api.simulation import Simulation
+from batchstudio.api.source_factory import SourceFactory
 from batchstudio.bench.figure import SAME, Figure
 from batchstudio.bench.subject import Subject
 from batchstudio.bench.windowless import Windowless
 from batchstudio.history.history import History
-from batchstudio.history.ring_store import RingStore
+from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.steppers.plugin import SeekEvent, SpeedEvent
-from batchstudio.viewer import hosts, window
-from batchstudio.viewer.controls import CAMERAS
-from batchstudio.viewer.errand import Errand
+from batchstudio.viewer.background_query import BackgroundQuery
+from batchstudio.viewer.hosts import launch
 from batchstudio.viewer.options import WindowOptions
+from batchstudio.viewer.ui import window
+from batchstudio.viewer.ui.controls import CAMERAS
 
 _FRAME_SECONDS = 1 / 60
 _SHOWN, _ROUNDS, _FRAMES, _MANY = 16, 5, 120, 16_384
@@ -74,16 +75,19 @@ def _frame_seconds(store: RingStore) -> float:
 
     The ring moves on at real time, as if it were stepped, and no panel is behind another.
     """
-    queries, run = [], Errand._run
+    queries, run = [], BackgroundQuery._run
 
-    def timed(errand: Errand[Any], job: Any) -> None:
+    def timed(query: BackgroundQuery[Any], job: Any) -> None:
         began = time.thread_time()
-        run(errand, job)
+        run(query, job)
         queries.append(time.thread_time() - began)
 
-    own = hosts.own_plugins(SourceFeed(History(store)), WindowOptions())
+    own = launch.own_plugins(SourceFactory(History(store)), WindowOptions())
     floating = dict.fromkeys(window._DOCKS, "none")
-    with mock.patch.object(Errand, "_run", timed), mock.patch.dict(window._DOCKS, floating):
+    with (
+        mock.patch.object(BackgroundQuery, "_run", timed),
+        mock.patch.dict(window._DOCKS, floating),
+    ):
         shown = Windowless([*own, ShowsSixteen(all_panels=True)])
         seconds = []
         for _ in range(_ROUNDS):
@@ -109,7 +113,9 @@ def _one_frame(shown: Windowless) -> None:
 
 def _rates(sim: Simulation) -> tuple[float, float]:
     """Returns the env-steps per second at full speed in a window with no renderer, and without."""
-    shown = Windowless([*hosts.own_plugins(SourceFeed(sim), WindowOptions()), ShowsSixteen(False)])
+    shown = Windowless(
+        [*launch.own_plugins(SourceFactory(sim), WindowOptions()), ShowsSixteen(False)]
+    )
     shown.handle.dispatch(SpeedEvent(math.inf))
     rates = []
     for _ in range(_ROUNDS):

@@ -14,7 +14,7 @@ from batchstudio.bench.figure import Figure, median_seconds
 from batchstudio.bench.subject import Subject
 from batchstudio.history.recording.contents import Contents
 from batchstudio.steppers import memory, recorder
-from batchstudio.viewer.selector import Selector
+from batchstudio.viewer.sim.row_fetcher import RowFetcher
 
 _RUN_SECONDS, _ROUNDS = 15.0, 9
 _SHORT, _ENVS = 1500, 256
@@ -93,7 +93,7 @@ def run(name: str, path: str, steps: int) -> None:
         options = {"task": "cartpole", "num_envs": _ENVS}
         recording.record(options, pathlib.Path(path), steps, None, force=False)
     else:
-        selector = Selector(sources.open(path))
+        selector = RowFetcher(sources.open(path))
         for step in range(0, steps, 16):
             selector.show(np.arange(16), step, wait=True)
     # Not `getrusage`, whose peak a new process inherits from the one that started it.

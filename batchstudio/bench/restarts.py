@@ -9,7 +9,7 @@ from batchstudio.api.simulation import Simulation
 from batchstudio.bench import throughput
 from batchstudio.bench.figure import Figure
 from batchstudio.bench.subject import Subject
-from batchstudio.rl import physics
+from batchstudio.rl.tasks import physics
 from batchstudio.steppers.env import State
 
 _ENVS, _SUBSTEPS = 4096, 4

@@ -15,7 +15,7 @@ from batchstudio import errors
 from batchstudio.api.simulation import Simulation
 from batchstudio.bench.figure import Figure
 from batchstudio.bench.subject import Subject
-from batchstudio.viewer.selector import Selector
+from batchstudio.viewer.sim.row_fetcher import RowFetcher
 
 
 def measure(subject: Subject) -> list[Figure]:
@@ -51,5 +51,5 @@ def launch() -> None:
         print(json.dumps({"error": str(error)}))
         return
     sim.step(1)
-    Selector(sim.history).show(np.array([0]), 1).frames[0].data  # noqa: B018
+    RowFetcher(sim.history).show(np.array([0]), 1).frames[0].data  # noqa: B018
     print(json.dumps({"shown_at": time.time()}))

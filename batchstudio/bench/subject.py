@@ -9,8 +9,8 @@ import numpy as np
 from mujoco import mjx
 
 from batchstudio.api.simulation import Simulation
-from batchstudio.history.models import Models
-from batchstudio.history.ring_store import RingStore
+from batchstudio.history.model.models import Models
+from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.steppers import memory
 
 HUMANOID = pathlib.Path(mjx.__file__).parent / "test_data" / "humanoid" / "humanoid.xml"

@@ -15,13 +15,14 @@ from batchstudio import errors
 from batchstudio.bench.bare import BareScan
 from batchstudio.bench.figure import all_seconds, median_seconds
 from batchstudio.bench.subject import Subject
-from batchstudio.steppers import backends, compiling, memory
+from batchstudio.steppers import compiling, memory
+from batchstudio.steppers.engines import backends
 
 SIZES = (64, 256, 1024, 4096, 16_384)
 WAYS = {"": "bare engine", "ring": "batchstudio", "host": "copy to the host", "stack": "stack Data"}
 
 _RUN_SECONDS, _ROUNDS = 0.2, 7
-_LEAST_STEPS, _MOST_STEPS = 4, 250
+_MIN_STEPS, _MAX_STEPS = 4, 250
 
 
 class Point(NamedTuple):
@@ -61,7 +62,7 @@ def _points(subject: Subject, backend: str, size: int) -> list[Point]:
     sim = subject.but(backend=backend, num_envs=size)
     batch = sim._batch
     (few,) = median_seconds([lambda: (sim.step(2), sim.wait())], 2)
-    count = min(max(math.ceil(2 * _RUN_SECONDS / few), _LEAST_STEPS), _MOST_STEPS)
+    count = min(max(math.ceil(2 * _RUN_SECONDS / few), _MIN_STEPS), _MAX_STEPS)
     stacks = 2 * count * size * batch._compiled.program.state_bytes < memory.free_bytes()
     calls = {
         way: (lambda: (sim.step(count), sim.wait()))

@@ -12,7 +12,7 @@ from batchstudio.bench.figure import Figure, median_seconds
 from batchstudio.bench.subject import Subject
 
 _RUN_SECONDS = 0.25
-_LEAST_STEPS = 10
+_MIN_STEPS = 10
 _ROUNDS = 30
 
 
@@ -47,8 +47,8 @@ def rates(sim: Simulation) -> tuple[float, float]:
         sim.step(count)
         sim.wait()
 
-    (few,) = median_seconds([lambda: ours(_LEAST_STEPS)], 3)
-    count = math.ceil(_LEAST_STEPS * max(_RUN_SECONDS / few, 1))
+    (few,) = median_seconds([lambda: ours(_MIN_STEPS)], 3)
+    count = math.ceil(_MIN_STEPS * max(_RUN_SECONDS / few, 1))
     bare = BareScan(sim._batch.task, sim.history.num_envs, count)
     with_ring, without = median_seconds([lambda: ours(count), bare.run], _ROUNDS)
     return count * sim.history.num_envs / with_ring, count * sim.history.num_envs / without

@@ -20,9 +20,9 @@ from batchstudio.api import sources
 from batchstudio.bench.figure import Figure, paired_medians
 from batchstudio.bench.subject import Subject
 from batchstudio.history.history import History, store_of
-from batchstudio.history.link.clips import ClipStore
-from batchstudio.history.link.remote import RemoteStore
-from batchstudio.rl.probe.probe import Probe
+from batchstudio.link.clips import ClipStore
+from batchstudio.link.remote import RemoteStore
+from batchstudio.probe.probe import Probe
 
 # The steps in an epoch on a CPU. It lasts seconds, so that a viewer takes more than one clip in it.
 _TASKS = {"CheetahRun": 160, "CartpoleBalance": 500}

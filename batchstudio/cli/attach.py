@@ -23,19 +23,19 @@ def run(parsed: argparse.Namespace) -> None:
     # The GPU's memory is the trainer's. Contacts and branches are computed on the CPU.
     os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
     from batchstudio.api import sources
-    from batchstudio.history import model_files
-    from batchstudio.history.link.client import BusyError
+    from batchstudio.history.model import model_files
+    from batchstudio.link.client import BusyError
 
     name, socket = sources.find_trainer(parsed.name)
     model = parsed.model and model_files.resolve(parsed.model)
-    from batchstudio.api.feed import SourceFeed
-    from batchstudio.viewer import hosts
+    from batchstudio.api.source_factory import SourceFactory
+    from batchstudio.viewer.hosts import launch
 
-    window, feed, told = hosts.prepare(arguments.window(parsed)), None, False
-    while feed is None:
+    window, factory, told = launch.prepare(arguments.window(parsed)), None, False
+    while factory is None:
         with contextlib.suppress(BusyError):
-            feed = SourceFeed(sources.attach(name, socket, model, _TIMEOUT))
-        if feed is None and not told:
+            factory = SourceFactory(sources.attach(name, socket, model, _TIMEOUT))
+        if factory is None and not told:
             told = True
             print(f"Waiting for {name} to step. It may be compiling.", file=sys.stderr, flush=True)
-    hosts.run(feed, window)
+    launch.run(factory, window)

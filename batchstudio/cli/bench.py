@@ -5,7 +5,7 @@ import json
 import pathlib
 from typing import TYPE_CHECKING
 
-from batchstudio import errors
+from batchstudio import checks, errors
 from batchstudio.cli import arguments
 
 if TYPE_CHECKING:
@@ -45,15 +45,15 @@ def run(parsed: argparse.Namespace) -> None:
 
 def _sweep(parsed: argparse.Namespace) -> None:
     path, options = pathlib.Path(parsed.out).expanduser(), arguments.simulation(parsed)
-    errors.require_extra("plot", "The sweep", "matplotlib")
-    errors.names_among("kind of file", [path.suffix.lower()], (".png", ".svg", ".pdf"))
+    checks.require_extra("plot", "The sweep", "matplotlib")
+    checks.names_among("kind of file", [path.suffix.lower()], (".png", ".svg", ".pdf"))
     if not path.parent.is_dir():
         raise errors.Error(f"The folder {path.parent} does not exist. Check the path.")
     if path.is_dir() or (path.exists() and not parsed.force):
         raise errors.exists(path)
     from batchstudio.bench import sweep
 
-    points = list(sweep.run(options, errors.not_negative("--minutes", parsed.minutes)))
+    points = list(sweep.run(options, checks.not_negative("--minutes", parsed.minutes)))
     if parsed.json:
         print(json.dumps([point._asdict() for point in points], indent=2))
     else:

@@ -6,7 +6,7 @@ import importlib.util
 import re
 from collections.abc import Iterator
 
-from batchstudio import errors
+from batchstudio import byte_sizes, errors
 from batchstudio.cli import arguments
 
 SUMMARY = "Say what this machine can run, and how to mend what it cannot."
@@ -31,7 +31,7 @@ def _device() -> Iterator[Finding]:
 
     from batchstudio.steppers import devices, memory
 
-    kind, free = jax.local_devices()[0].device_kind, errors.size_text(memory.free_bytes())
+    kind, free = jax.local_devices()[0].device_kind, byte_sizes.size_text(memory.free_bytes())
     found = f"JAX {jax.__version__} runs on {kind}, with {free} free"
     card, fix = devices.idle_card() or ("", "")
     yield "device", f"{found}. It does not use the {card}" if card else found, fix
@@ -55,7 +55,7 @@ def _packages() -> Iterator[Finding]:
 
 def _warp_fault() -> tuple[str, str] | None:
     """Returns why the Warp that is installed will not step, and what mends that."""
-    from batchstudio.steppers import backends
+    from batchstudio.steppers.engines import backends
 
     installed = importlib.metadata.version("warp-lang")
     needs = " ".join(importlib.metadata.requires("mujoco-mjx") or ())
@@ -72,7 +72,7 @@ def _warp_fault() -> tuple[str, str] | None:
 
 
 def _opengl() -> Iterator[Finding]:
-    from batchstudio.viewer import opengl
+    from batchstudio.viewer.hosts import opengl
 
     found = opengl.probe()
     if found is None:
@@ -88,7 +88,7 @@ def _opengl() -> Iterator[Finding]:
 
 
 def _trainers() -> Iterator[Finding]:
-    from batchstudio.history.link import address
+    from batchstudio.link import address
 
     names = ", ".join(address.running()) or "none"
     yield "trainers", f"{names} running, with sockets in {address.folder()}", ""

@@ -14,10 +14,10 @@ def add_options(parser: arguments.Parser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    from batchstudio.rl import playground, tasks
+    from batchstudio.rl.tasks import playground, task_loader
 
     print("Built in:")
-    for name, task in tasks.BUILT_IN.items():
+    for name, task in task_loader.BUILT_IN.items():
         print(f"  {name:12}{task.summary}")
     suites = playground.names()
     for suite, names in suites.items():

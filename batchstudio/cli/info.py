@@ -19,7 +19,7 @@ def run(parsed: argparse.Namespace) -> None:
 
     history = arguments.source(parsed)
     history._store.check()
-    found = summary.of(history)
+    found = summary.of(history._store)
     if parsed.json:
         print(json.dumps(found, indent=2))
         return

@@ -5,7 +5,7 @@ import pathlib
 import shlex
 import sys
 
-from batchstudio import errors
+from batchstudio import checks
 from batchstudio.cli import arguments
 
 SUMMARY = "Step a batch with no window, and write it to a recording."
@@ -20,7 +20,7 @@ def add_options(parser: arguments.Parser) -> None:
 def run(parsed: argparse.Namespace) -> None:
     from batchstudio.api import recording
 
-    errors.whole_number("--steps", parsed.steps, 0)
+    checks.whole_number("--steps", parsed.steps, 0)
     path, options = pathlib.Path(parsed.out).expanduser(), arguments.simulation(parsed)
     with arguments.ending_in_order():
         recording.record(options, path, parsed.steps, parsed.envs, force=parsed.force)

@@ -14,7 +14,7 @@ def add_options(parser: arguments.Parser) -> None:
 
 def run(parsed: argparse.Namespace) -> None:
     history = arguments.source(parsed)
-    from batchstudio.api.feed import SourceFeed
-    from batchstudio.viewer import hosts
+    from batchstudio.api.source_factory import SourceFactory
+    from batchstudio.viewer.hosts import launch
 
-    hosts.run(SourceFeed(history), hosts.prepare(arguments.window(parsed)))
+    launch.run(SourceFactory(history), launch.prepare(arguments.window(parsed)))

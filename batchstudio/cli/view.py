@@ -13,11 +13,11 @@ def add_options(parser: arguments.Parser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    from batchstudio.api.feed import SourceFeed
     from batchstudio.api.simulation import Simulation
-    from batchstudio.viewer import hosts, user_plugins
+    from batchstudio.api.source_factory import SourceFactory
+    from batchstudio.viewer.hosts import launch, user_plugins
 
-    window, options = hosts.prepare(arguments.window(parsed)), arguments.simulation(parsed)
+    window, options = launch.prepare(arguments.window(parsed)), arguments.simulation(parsed)
     # A Python scene takes the default task's place, which then need not be compiled.
     later = "task" not in options and user_plugins.may_have_scene(window.plugins)
-    hosts.run(SourceFeed(None if later else Simulation(**options), **options), window)
+    launch.run(SourceFactory(None if later else Simulation(**options), **options), window)

@@ -7,7 +7,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from batchstudio.history import state
+from batchstudio.history.schema import state
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import mujoco
 import numpy as np
 
-from batchstudio.history import state
 from batchstudio.history.contacts import Contacts
+from batchstudio.history.schema import state
 
 if TYPE_CHECKING:
     from batchstudio.history.history import History

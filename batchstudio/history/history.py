@@ -8,30 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchstudio import errors
-from batchstudio.history import causes, conditions, labels, measures
+from batchstudio import checks, errors
+from batchstudio.analysis import causes
+from batchstudio.history import summary
+from batchstudio.history.episodes import Episode, ended
 from batchstudio.history.frame import Frame
-from batchstudio.history.held import held_step, not_held, span, within
+from batchstudio.history.indices import held_step, not_held, span, within
+from batchstudio.history.query import conditions, measures
 from batchstudio.history.recording import writer
 from batchstudio.history.store import HostStore, Query, Store, blocks
 
 Indices = int | Iterable[int] | None
-
-
-class Episode(NamedTuple):
-    """An episode that has ended.
-
-    Attributes:
-        env: The env's index in the whole batch.
-        steps: All of its steps. The first ones may no longer be held.
-        total_reward: The sum over all of them, or None for a task with no reward.
-        truncated: Whether it ran out of steps rather than being ended by the task.
-    """
-
-    env: int
-    steps: range
-    total_reward: float | None
-    truncated: bool
 
 
 class Hit(NamedTuple):
@@ -122,9 +109,9 @@ class History:
             steps: Left out, all.
             component: An index, or a name such as a joint's.
         """
-        measure, k = self._measure(channel, component), errors.whole_number("k", k, 0)
-        errors.names_among("reduction", [reduce], measures.REDUCES)
-        errors.names_among("order", [] if order is None else [order], ("highest", "lowest"))
+        measure, k = self._measure(channel, component), checks.whole_number("k", k, 0)
+        checks.names_among("reduction", [reduce], measures.REDUCES)
+        checks.names_among("order", [] if order is None else [order], ("highest", "lowest"))
         highest = reduce == "max" if order is None else order == "highest"
         return self._hits(self._rank(measure, steps, reduce, k, highest))
 
@@ -137,15 +124,17 @@ class History:
         component: int | str | Sequence[int] | None = None,
     ) -> np.ndarray:
         """Returns `[steps, len(q)]` over the envs' finite values, or NaN at a step with none."""
-        measure, shares = self._measure(channel, component), np.ravel(q).tolist()
-        if not shares or any(errors.not_negative("A percentile", each) > 100 for each in shares):
+        measure, percents = self._measure(channel, component), np.ravel(q).tolist()
+        if not percents or any(
+            checks.not_negative("A percentile", each) > 100 for each in percents
+        ):
             raise errors.Error(f"Give percentiles from 0 to 100, not {q!r}.")
         self._store.warm(Query.BANDS)
         with self._store.lock:
-            held = self._steps(steps, 8 * len(shares))
+            held = self._steps(steps, 8 * len(percents))
             if not len(held):
-                return np.zeros((0, len(shares)))
-            request = self._store.bands(measure, held, shares)
+                return np.zeros((0, len(percents)))
+            request = self._store.bands(measure, held, percents)
         return request.result()
 
     def failures(self, steps: Indices = None) -> list[Hit]:
@@ -202,21 +191,18 @@ class History:
         totals = {"episode_reward"} & self.channels.keys()
         self._store.warm("done", "truncated", "episode_step", *totals)
         with self._store.lock:
-            return [
-                each for steps in blocks(self.steps, self.num_envs) for each in self._ended(steps)
-            ]
+            runs = blocks(self.steps, self.num_envs)
+            return [episode for steps in runs for episode in ended(self._store, steps)]
 
     def _repr_html_(self) -> str:
-        from batchstudio.history import summary
-
         try:
-            return summary.table(summary.lines(summary.of(self)))
+            return summary.table(summary.lines(summary.of(self._store)))
         except errors.Error as error:
             return summary.table({"task": self._store.origin.task, "error": str(error)})
 
     def _measure(self, channel: str, component: Any) -> measures.Measure:
         store = self._store
-        return labels.measure(store.layout, lambda: store.origin.models.nominal, channel, component)
+        return measures.named(store.layout, lambda: store.origin.models.nominal, channel, component)
 
     def _rank(
         self, measure: measures.Measure, steps: Indices, reduce: str, count: int, highest: bool
@@ -255,22 +241,6 @@ class History:
             Hit(int(ids[position]), step, value) for position, step, value, _ in ranked.tolist()
         ]
 
-    def _ended(self, steps: range) -> list[Episode]:
-        done = self.read("done", steps=steps)
-        envs = self._store.env_ids[done.any(axis=0)]
-        ends = np.nonzero(done[:, done.any(axis=0)])
-        lengths = self.read("episode_step", envs, steps)[ends].tolist()
-        truncated = self.read("truncated", envs, steps)[ends].tolist()
-        totals = [None] * len(lengths)
-        if "episode_reward" in self.channels:
-            totals = self.read("episode_reward", envs, steps)[ends].tolist()
-        stops = (steps.start + ends[0] + 1).tolist()
-        rows = zip(envs[ends[1]].tolist(), stops, lengths, totals, truncated, strict=True)
-        return [
-            Episode(env, range(stop - length, stop), total, cut)
-            for env, stop, length, total, cut in rows
-        ]
-
     def __repr__(self) -> str:
         envs, steps = span(self._store.env_ids), span(self._store.steps)
         return f"<History of {self._store.origin.task}: envs {envs}, steps {steps}>"
@@ -279,7 +249,7 @@ class History:
         """Returns steps that are held, if the host has room for so many bytes of each."""
         held = self.steps
         wanted = within("step", held if steps is None else steps, held)
-        errors.check_room("Those rows", len(wanted) * (step_bytes + 8), "Ask for fewer at a time.")
+        checks.check_room("Those rows", len(wanted) * (step_bytes + 8), "Ask for fewer at a time.")
         return (
             np.arange(wanted.start, wanted.stop, wanted.step)
             if isinstance(wanted, range)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from batchstudio.history import measures
+from batchstudio.history.query import measures
 from batchstudio.history.store import Origin, Query, Request, Store, merged
 
 
@@ -47,16 +47,16 @@ class JoinedStore(Store):
         return merged(asked, merge)
 
     def bands(
-        self, measure: measures.Measure, steps: np.ndarray, shares: Sequence[float]
+        self, measure: measures.Measure, steps: np.ndarray, percents: Sequence[float]
     ) -> Request:
         if len(self.parts) == 1:
-            return self.parts[0].bands(measure, steps, shares)
+            return self.parts[0].bands(measure, steps, percents)
         if self.settled:
-            return super().bands(measure, steps, shares)
+            return super().bands(measure, steps, percents)
         # Percentiles cannot be merged, so each device gives one number for each env and step.
         return merged(
             [part.values(measure, steps) for part in self.parts],
-            lambda found: measures.percentiles(np.hstack(found, dtype=float), shares),
+            lambda found: measures.percentiles(np.hstack(found, dtype=float), percents),
         )
 
     def _split(self, envs: np.ndarray, ask: Callable[[Store, np.ndarray], Request]) -> Request:

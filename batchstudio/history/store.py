@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history import measures
 from batchstudio.history.contacts import Contacts
-from batchstudio.history.layout import Layout
-from batchstudio.history.models import Models
+from batchstudio.history.model.models import Models
+from batchstudio.history.query import measures
+from batchstudio.history.schema.layout import Layout
 
 _BLOCK_VALUES = 1 << 21
 
@@ -187,12 +187,12 @@ class Store(abc.ABC):
         return self._later(lambda: measures.first(measures.reduced(runs, reduce), count, highest))
 
     def bands(
-        self, measure: measures.Measure, steps: np.ndarray, shares: Sequence[float]
+        self, measure: measures.Measure, steps: np.ndarray, percents: Sequence[float]
     ) -> Request:
-        """Asks for `[steps, shares]` percentiles over the envs."""
+        """Asks for `[steps, percents]` percentiles over the envs."""
         runs = self._runs(measure, steps)
         return self._later(
-            lambda: np.concatenate([measures.percentiles(run, shares) for _, run in runs])
+            lambda: np.concatenate([measures.percentiles(run, percents) for _, run in runs])
         )
 
     def values(self, measure: measures.Measure, steps: np.ndarray) -> Request:

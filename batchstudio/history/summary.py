@@ -6,42 +6,42 @@ from typing import Any
 
 import numpy as np
 
-from batchstudio.history import state
-from batchstudio.history.held import span
-from batchstudio.history.history import History, store_of
-from batchstudio.history.store import blocks
+from batchstudio.history.episodes import ended as ended_episodes
+from batchstudio.history.indices import span
+from batchstudio.history.schema import state
+from batchstudio.history.store import Store, blocks
 
-_MOST_LISTED = 32
+_MAX_LISTED = 32
 
 
-def of(history: History) -> dict[str, Any]:
+def of(store: Store) -> dict[str, Any]:
     """Returns it as JSON, having read the rows in bounded memory."""
-    store = store_of(history)
     with store.lock:
-        steps, origin = history.steps, store.origin
+        store.refresh()
+        steps, origin, envs = store.steps, store.origin, np.arange(len(store.env_ids))
         ended = truncated = length = 0
-        reward, bits, first_sick = 0.0, 0, np.full(history.num_envs, -1)
-        for block in blocks(steps, history.num_envs):
-            for episode in history._ended(block):
+        reward, bits, first_sick = 0.0, 0, np.full(len(envs), -1)
+        for block in blocks(steps, len(envs)):
+            for episode in ended_episodes(store, block):
                 ended, truncated = ended + 1, truncated + episode.truncated
                 length, reward = length + len(episode.steps), reward + (episode.total_reward or 0)
-            health = history.read("health", steps=block)
+            health = store.request(np.asarray(block), envs, "health").result()
             bits |= int(np.bitwise_or.reduce(health, axis=None))
             new = (first_sick < 0) & health.any(axis=0)
             first_sick[new] = block.start + (health != 0).argmax(axis=0)[new]
     sick = np.flatnonzero(first_sick >= 0)
     sick = sick[np.argsort(first_sick[sick], kind="stable")]
-    rewarded = ended and "reward" in history.channels and math.isfinite(reward)
+    rewarded = ended and "reward" in store.layout.fields and math.isfinite(reward)
     return {
         "task": origin.task,
         "backend": origin.backend,
         "seed": origin.seed,
-        "num_envs": history.num_envs,
-        "env_ids": history.env_ids,
+        "num_envs": len(envs),
+        "env_ids": store.env_ids.tolist(),
         "first_step": steps.start,
         "num_steps": len(steps),
-        "dt": history.dt,
-        "channels": {name: list(shape) for name, shape in history.channels.items()},
+        "dt": origin.dt,
+        "channels": {name: list(field.shape) for name, field in store.layout.fields.items()},
         "episodes": {
             "ended": ended,
             "truncated": truncated,
@@ -53,7 +53,7 @@ def of(history: History) -> dict[str, Any]:
             "causes": [str(bit.name).lower() for bit in state.Health if bit & bits],
             "first": [
                 {"env": int(store.env_ids[each]), "step": int(first_sick[each])}
-                for each in sick[:_MOST_LISTED]
+                for each in sick[:_MAX_LISTED]
             ],
         },
     }

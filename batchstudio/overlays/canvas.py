@@ -55,7 +55,7 @@ class Canvas:
         self._model = model
         self._settings = settings or Settings()
         self._blocks: list[np.ndarray] = []
-        self._looks: dict[str, np.ndarray] = {}
+        self._appearance: dict[str, np.ndarray] = {}
         self._notes: list[str] = []
 
     @property
@@ -69,7 +69,7 @@ class Canvas:
     @property
     def geom_rgba(self) -> np.ndarray | None:
         """`[ngeom, 4]` colours for the model's geoms, or None if no overlay recolours."""
-        return self._looks.get("geom_rgba")
+        return self._appearance.get("geom_rgba")
 
     def arrow(self, start: ArrayLike, end: ArrayLike, radius: ArrayLike, rgba: ArrayLike) -> None:
         self._add(ARROW, start, end, radius, rgba)
@@ -92,9 +92,9 @@ class Canvas:
 
     def _look(self, field: str) -> np.ndarray:
         """Returns a copy of a field of the model, which hosts draw in place of the model's."""
-        if field not in self._looks:
-            self._looks[field] = getattr(self._model, field).copy()
-        return self._looks[field]
+        if field not in self._appearance:
+            self._appearance[field] = getattr(self._model, field).copy()
+        return self._appearance[field]
 
     def _add_plain(self, rows: Iterable[tuple[float, ...]]) -> None:
         """Takes a kind, a start, an end, a radius and a colour in each. It is quick for a few."""

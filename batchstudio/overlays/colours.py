@@ -7,8 +7,8 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from batchstudio.history import state
 from batchstudio.history.frame import Frame
+from batchstudio.history.schema import state
 from batchstudio.overlays import anatomy
 from batchstudio.overlays.canvas import Canvas
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import mujoco
 import numpy as np
 
-from batchstudio import errors
-from batchstudio.history import state
+from batchstudio import checks
 from batchstudio.history.frame import Frame
 from batchstudio.history.history import store_of
+from batchstudio.history.schema import state
 from batchstudio.history.store import Store
 from batchstudio.overlays import anatomy, subject
 from batchstudio.overlays.canvas import GEOM, WIRE, Canvas
@@ -31,7 +31,7 @@ def trail(frame: Frame, canvas: Canvas) -> None:
     wanted = [settings.trail_bodies] * (settings.trail_bodies in names) or [
         name.strip() for name in settings.trail_bodies.split("+") if name.strip()
     ]
-    bodies = [names.index(name) for name in errors.names_among("body", wanted, names)]
+    bodies = [names.index(name) for name in checks.names_among("body", wanted, names)]
     bodies = bodies or [subject.torso(model)]
 
     count = round(settings.trail_seconds / frame.history.dt)
@@ -55,7 +55,7 @@ def ghost(frame: Frame, canvas: Canvas) -> None:
     """
     model, settings = frame.model, canvas._settings
     if name := settings.ghost_channel:
-        errors.names_among("channel with a pose:", [name], pose_channels(frame.history))
+        checks.names_among("channel with a pose:", [name], pose_channels(frame.history))
         pose = dict(frame.channels) | {"qpos": frame.channels[name]}
     elif parent := frame._origin.parent:
         rows = parent.rows

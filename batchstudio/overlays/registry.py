@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from batchstudio import errors
-from batchstudio.history import state
+from batchstudio import checks, errors
 from batchstudio.history.frame import Frame
+from batchstudio.history.schema import state
 from batchstudio.overlays import colours, command, contacts, joints, past, tendons, wireframes
 from batchstudio.overlays.canvas import Canvas
 from batchstudio.overlays.settings import Settings
@@ -76,7 +76,7 @@ class Choice:
             if equals:
                 settings.setdefault(name, value)
             elif name:
-                choice = choice.switched(*errors.names_among("overlay", [name], names()), on=True)
+                choice = choice.switched(*checks.names_among("overlay", [name], names()), on=True)
         return choice.set(**settings)
 
     def switched(self, name: str, *, on: bool) -> "Choice":

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from batchstudio import errors
+from batchstudio import checks, errors
 
 _TRUTHS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
@@ -34,7 +34,7 @@ class Settings:
 
     def changed(self, values: Mapping[str, Any]) -> "Settings":
         """Returns these settings with some replaced. A value may be given as text."""
-        errors.names_among("overlay setting", list(values), FIELDS)
+        checks.names_among("overlay setting", list(values), FIELDS)
         return dataclasses.replace(self, **{k: _typed(FIELDS[k], v) for k, v in values.items()})
 
 

@@ -10,27 +10,20 @@ import jax
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.device_queue import fetched
-from batchstudio.history.held import held_step
-from batchstudio.history.layout import Layout
-from batchstudio.history.models import Models
-from batchstudio.history.ring_store import RingStore
+from batchstudio.history.indices import held_step
+from batchstudio.history.model.models import Models
+from batchstudio.history.ring.device_queue import fetched
+from batchstudio.history.ring.ring_store import RingStore
+from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Origin, Query, Request
-from batchstudio.steppers import (
-    compiling,
-    devices,
-    engine,
-    executables,
-    memory,
-    options,
-    warp_faults,
-)
+from batchstudio.steppers import compiling, devices, executables, memory, options
 from batchstudio.steppers.contacts import ContactPass
+from batchstudio.steppers.engines import engine, warp_patches
 from batchstudio.steppers.env import Task
 from batchstudio.steppers.executables import Executables
-from batchstudio.steppers.hand import Noise
+from batchstudio.steppers.overrides import Noise
 from batchstudio.steppers.program import Inputs, Memory, Program
-from batchstudio.steppers.sharding import BY_ENV, SHARED, Spread
+from batchstudio.steppers.sharding import BY_ENV, SHARED, EnvSharding
 
 Row = Mapping[str, np.ndarray]
 
@@ -48,33 +41,41 @@ class Batch:
 
     @memory.explained()
     def __init__(
-        self, task: Task, spread: Spread, history: float, seed: int, model: Any = None
+        self, task: Task, env_sharding: EnvSharding, history: float, seed: int, model: Any = None
     ) -> None:
         """`model` is the `MjModel` to show, where the task's options have been edited."""
-        model, dt, num_envs = model or task.env.mj_model, float(task.env.dt), spread.per_device
+        model, dt, num_envs = (
+            model or task.env.mj_model,
+            float(task.env.dt),
+            env_sharding.per_device,
+        )
         engine.check_moves(model)
         for feature in task.engine.ignored(model):
             warnings.warn(feature, stacklevel=3)
-        if spread.devices > 1 and task.engine.opaque:
+        if env_sharding.devices > 1 and task.engine.opaque:
             raise errors.Error(
                 f"The {task.engine.name} backend cannot be spread over devices: its envs share one "
                 "pool of contacts, which has no env axis. Use --backend mjx, or start one process "
                 "for each device with --distributed."
             )
-        self.task, self._spread = task, spread
+        self.task, self._env_sharding = task, env_sharding
         self.noise = Noise()
         capacity, models = memory.capacity(history, dt), task.randomised
         key = task.policy.kind, id(models.base), frozenset(models.fields), task.matmul_precision
-        known = task.programs.get(key := (*key, task.buffers, num_envs, spread.devices, capacity))
-        with warp_faults.silenced():
-            program = known.program if known else Program(task, num_envs, spread.platform)
+        known = task.programs.get(
+            key := (*key, task.buffers, num_envs, env_sharding.devices, capacity)
+        )
+        with warp_patches.silenced():
+            program = known.program if known else Program(task, num_envs, env_sharding.platform)
             row_bytes = program.channels.row_bytes + program.resume.row_bytes
             memory.check_buffers(num_envs * program.state_bytes, task.buffers)
-            memory.check(num_envs, capacity, dt, row_bytes, program.state_bytes, spread.used)
-            compile_ = (lambda: known) if known else executables.lower(program, spread, capacity)
-        keys = spread.own(jax.random.split(jax.random.PRNGKey(seed), spread.total))
+            memory.check(num_envs, capacity, dt, row_bytes, program.state_bytes, env_sharding.used)
+            compile_ = (
+                (lambda: known) if known else executables.lower(program, env_sharding, capacity)
+            )
+        keys = env_sharding.own(jax.random.split(jax.random.PRNGKey(seed), env_sharding.total))
         positions, qvel = np.arange(len(keys), dtype=np.int32), program.data_type.qvel
-        self._keys, self._positions, self._jolt, self._fields = spread.put(
+        self._keys, self._positions, self._qvel_noise, self._fields = env_sharding.put(
             (
                 keys,
                 positions,
@@ -85,17 +86,23 @@ class Batch:
         )
         self._last_step: Request | None = None
         # The same few numbers go into step after step.
-        self._on_device = functools.lru_cache(1024, typed=True)(lambda n: spread.put(n, SHARED))
+        self._on_device = functools.lru_cache(1024, typed=True)(
+            lambda n: env_sharding.put(n, SHARED)
+        )
         self._spent: list[Memory] = []
-        self._planted: tuple[Row, Row] | None = None
-        self._hand = spread.put(program.idle_hand, SHARED)
+        self._start_row: tuple[Row, Row] | None = None
+        self._overrides = env_sharding.put(program.no_overrides, SHARED)
         self._compiled, self._held = compiling.announced(
             self._what, lambda: self._first_row(compile_())
         )
         task.programs[key] = self._compiled
         origin = self._origin(program, model, dt, seed)
         self.store = RingStore(
-            origin, program.channels, self._held.channels, spread.env_ids, spread.devices
+            origin,
+            program.channels,
+            self._held.channels,
+            env_sharding.env_ids,
+            env_sharding.devices,
         )
         self.store.warm(Query.GRID)
         self._memory = self._held
@@ -115,7 +122,7 @@ class Batch:
         # stand idle until it came back, so both are done here.
         del self._spent[:-1]
         with self.store.lock:
-            inputs = self._inputs(self._planted is not None and self.store.steps[-1] == 0)
+            inputs = self._inputs(self._start_row is not None and self.store.steps[-1] == 0)
             step, numbers = self._compiled.step, (self._slot, np.int32(count))
             slot, steps = map(self._on_device, numbers)
 
@@ -145,11 +152,11 @@ class Batch:
         with self.store.lock:
             self._memory = self._compiled.start(self._memory, self._keys, self._fields)
             self.store.restart()
-            if self._planted is not None:
-                self._memory = self._compiled.plant(self._memory, *self._planted)
+            if self._start_row is not None:
+                self._memory = self._compiled.start_from(self._memory, *self._start_row)
                 self._wake()
 
-    def plant(self, channels: Row, resume: Row, noise: float = 0.0, seed: int = 0) -> None:
+    def start_from(self, channels: Row, resume: Row, noise: float = 0.0, seed: int = 0) -> None:
         """Starts every env from one env's row from now on, with noise on `qvel` after it.
 
         What does not fit this batch's layouts is left as a reset gives it.
@@ -162,20 +169,22 @@ class Batch:
                 if name in values and np.shape(values[name]) == field.shape
             }
 
-        program, like = self._compiled.program, self._jolt
-        self._planted = fitting(program.channels, channels), fitting(program.resume, resume)
+        program, like = self._compiled.program, self._qvel_noise
+        self._start_row = fitting(program.channels, channels), fitting(program.resume, resume)
         # Adding -0.0 changes no bit, not even that of a zero's sign.
-        jolt = (
+        qvel_noise = (
             np.random.default_rng(seed).normal(0, noise, like.shape)
             if noise
             else -np.zeros(like.shape)
         )
-        self._jolt = self._spread.put(jolt.astype(like.dtype), BY_ENV)
+        self._qvel_noise = self._env_sharding.put(qvel_noise.astype(like.dtype), BY_ENV)
         self.reset()
 
     def hold(self, env: int, **inputs: np.ndarray) -> None:
-        """Replaces some of one env's inputs at every step from now on. See `Hand`."""
-        self._hand = self._spread.put(self._compiled.program.idle_hand.holding(env, inputs), SHARED)
+        """Replaces some of one env's inputs at every step from now on. See `InputOverrides`."""
+        self._overrides = self._env_sharding.put(
+            self._compiled.program.no_overrides.holding(env, inputs), SHARED
+        )
 
     def release(self) -> None:
         self.hold(-1)
@@ -209,9 +218,9 @@ class Batch:
         before, after = self.task.randomised, task.randomised
         program, compiled = old, self._compiled
         if after.base is not before.base or after.fields.keys() != before.fields.keys():
-            with warp_faults.silenced(), compiling.disk_cache():
+            with warp_patches.silenced(), compiling.disk_cache():
                 program = _alike(old, task)
-                compile_ = executables.lower(program, self._spread, self.store.capacity)
+                compile_ = executables.lower(program, self._env_sharding, self.store.capacity)
                 compiled = compiling.announced(self._what, compile_)
         dt = float(opt.timestep) if task.bare else origin.dt
         origin = self._origin(program, model, dt, origin.seed, task)
@@ -222,7 +231,7 @@ class Batch:
                 if program is not old:
                     self._memory = compiled.take_over(old)(self._memory, self._slot)
                 self.task, self._compiled = task, compiled
-                self._fields = self._spread.put(after.fields, BY_ENV)
+                self._fields = self._env_sharding.put(after.fields, BY_ENV)
                 self.store.set_resume(program.resume)
                 self.store.begin_anew(origin)
                 self._wake()
@@ -245,10 +254,12 @@ class Batch:
         task, device = self.task, jax.local_devices()[0].device_kind
         return f"the {task.engine.name} step of {len(self._keys):,} {task.name} envs for {device}"
 
-    def _inputs(self, jolted: bool = False) -> Inputs:
-        params, per_env = self.task.policy.params, (self._fields, self._positions, self._jolt)
+    def _inputs(self, add_qvel_noise: bool = False) -> Inputs:
+        params, per_env = self.task.policy.params, (self._fields, self._positions, self._qvel_noise)
         noise = Noise(*map(self._on_device, self.noise))
-        return Inputs(self._hand, noise, params, *per_env, self._on_device(np.bool_(jolted)))
+        return Inputs(
+            self._overrides, noise, params, *per_env, self._on_device(np.bool_(add_qvel_noise))
+        )
 
     @property
     def _slot(self) -> np.int32:
@@ -269,7 +280,7 @@ class Batch:
     def _origin(
         self, program: Program, model: Any, dt: float, seed: int | None, task: Task | None = None
     ) -> Origin:
-        task, ids = task or self.task, self._spread.env_ids
+        task, ids = task or self.task, self._env_sharding.env_ids
         fields, first = task.randomised.on_host(task.env.mjx_model, len(ids)), int(ids[0])
         contacts = ContactPass(task.engine, task.env.mj_model, task.randomised, task.programs)
         return Origin(

@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history import conditions, ring, ring_measures
-from batchstudio.history.layout import Layout
-from batchstudio.history.ring_part import RingPart
+from batchstudio.history.query import conditions
+from batchstudio.history.ring import jax_measures, jax_ring
+from batchstudio.history.ring.ring_part import RingPart
+from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Request, Store
 from batchstudio.steppers import transition
 from batchstudio.steppers.batch import Batch
@@ -25,7 +26,7 @@ Breakpoint = str | Callable[..., Any]
 """A condition as text, or `fn(channels) -> bool` for one env."""
 
 _ROWS = 32
-_LEAST_CAPACITY = 4
+_MIN_CAPACITY = 4
 
 
 class Stop(NamedTuple):
@@ -55,18 +56,18 @@ def checked(store: Store, breakpoint_: Breakpoint) -> conditions.Condition | Non
     return None
 
 
-class Sentry:
+class BreakpointRunner:
     """Steps a batch. An env stops it on coming to meet a breakpoint, and not while it stays so."""
 
     def __init__(self, batch: Batch, breakpoints: Sequence[Breakpoint]) -> None:
         store = batch.store
-        if store.capacity < _LEAST_CAPACITY:
-            raise errors.Error(f"A breakpoint needs {_LEAST_CAPACITY} rows. Raise --history.")
+        if store.capacity < _MIN_CAPACITY:
+            raise errors.Error(f"A breakpoint needs {_MIN_CAPACITY} rows. Raise --history.")
         self._batch, self._store, self._tests = batch, store, []
         for each in breakpoints:
             parsed = checked(store, each)
             self._tests.append(
-                (None if parsed else each, ring_measures.Table.of(store.layout, parsed))
+                (None if parsed else each, jax_measures.Table.of(store.layout, parsed))
             )
         for part, test in itertools.product(store.parts, self._tests):
             compiled_test(part, *test)
@@ -130,24 +131,29 @@ class Sentry:
 
 
 def compiled_test(
-    part: RingPart, function: Breakpoint | None, table: ring_measures.Table
+    part: RingPart, function: Breakpoint | None, table: jax_measures.Table
 ) -> jax.stages.Compiled:
-    """Compiles the test of a function, or else of text, which `Sentry` runs under the lock."""
+    """Compiles the test for a function or a table, so that it need not compile under the lock."""
     slots = np.zeros(_ROWS + 1, np.int32)
     return part.compile(_first_stop, (part.layout, function), table, slots, np.int32(0), np.False_)
 
 
 def _first_stop(
-    about: tuple[Layout, Any], blocks: ring.Blocks, table: Any, slots: Any, count: Any, fresh: Any
+    about: tuple[Layout, Any],
+    blocks: jax_ring.Blocks,
+    table: Any,
+    slots: Any,
+    count: Any,
+    fresh: Any,
 ) -> jax.Array:
     """Returns the first row after `slots[0]` that comes to meet it, or -1, and its first env."""
     layout, function = about
     envs = next(iter(blocks.values())).shape[1]
     if function is None:
-        met = ring_measures.meets(layout, blocks, slots, table)
+        met = jax_measures.meets(layout, blocks, slots, table)
     else:
         met = jax.vmap(
-            lambda slot: transition.judged(function, ring.load(layout, blocks, slot, envs))
+            lambda slot: transition.judged(function, jax_ring.load(layout, blocks, slot, envs))
         )(slots)
     before = met[:-1].at[0].set(met[0] & ~fresh)
     rising = met[1:] & ~before & (jnp.arange(_ROWS) < count)[:, None]

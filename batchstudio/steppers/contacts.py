@@ -8,10 +8,11 @@ import jax
 import mujoco
 import numpy as np
 
-from batchstudio.history import state
 from batchstudio.history.contacts import Contacts
-from batchstudio.steppers import compiling, warp_faults
-from batchstudio.steppers.engine import Engine, Slots
+from batchstudio.history.schema import state
+from batchstudio.steppers import compiling
+from batchstudio.steppers.engines import warp_patches
+from batchstudio.steppers.engines.engine import Engine, Slots
 from batchstudio.steppers.randomised import Randomised
 
 
@@ -44,7 +45,7 @@ class ContactPass:
         def slots(own: dict[str, jax.Array], parts: dict[str, jax.Array]) -> Slots:
             return self._engine.slots(self._model, self._randomised.model(own), parts)
 
-        with warp_faults.silenced(), compiling.disk_cache():
+        with warp_patches.silenced(), compiling.disk_cache():
             lowered = jax.jit(slots).lower(*example)
             return compiling.announced(f"the {self._engine.name} contacts", lowered.compile)
 

@@ -10,7 +10,7 @@ import jax
 
 from batchstudio.history.store import Parent
 from batchstudio.steppers import devices
-from batchstudio.steppers.engine import Buffers, Engine
+from batchstudio.steppers.engines.engine import Buffers, Engine
 from batchstudio.steppers.randomised import Randomised
 
 Policy = Callable[[Any, jax.Array], jax.Array]

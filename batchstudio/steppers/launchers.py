@@ -8,8 +8,8 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from batchstudio import errors
-from batchstudio.history import state
+from batchstudio import checks, errors
+from batchstudio.history.schema import state
 from batchstudio.steppers.batch import Batch
 
 _PREFIX = "launcher/"
@@ -36,7 +36,7 @@ class Launcher:
         who = f"The launcher of {self.body!r}"
         if (self.impulse is None) == (self.target is None):
             raise errors.Error(f"{who} needs either an impulse or a target.")
-        if not errors.not_negative(f"{who}: seconds", self.seconds):
+        if not checks.not_negative(f"{who}: seconds", self.seconds):
             raise errors.Error(f"{who} needs more than 0 seconds.")
         if not isinstance(self.target, str):
             name = "impulse" if self.target is None else "target"
@@ -59,7 +59,7 @@ def of_model(model: Any) -> tuple[Launcher, ...]:
     for name, value in entries.items():
         if name.startswith(_PREFIX):
             body, _, kind = name.removeprefix(_PREFIX).rpartition("/")
-            errors.names_among(f"ending of {name}:", [kind], ["impulse", "target"])
+            checks.names_among(f"ending of {name}:", [kind], ["impulse", "target"])
             timed = kind == "target" and isinstance(value, list) and len(value) == 4
             given: Any = {kind: value[:3], "seconds": value[3]} if timed else {kind: value}
             found.append(Launcher(body, **given))
@@ -73,7 +73,7 @@ def checked(model: Any, launchers: Iterable[Launcher]) -> tuple[Launcher, ...]:
         if not isinstance(launcher, Launcher):
             raise errors.Error(f"A launcher must be a bs.Launcher, not {launcher!r}.")
         named = [each for each in (launcher.body, launcher.target) if isinstance(each, str)]
-        errors.names_among("body for a launcher:", [launcher.body, *named], filter(None, names))
+        checks.names_among("body for a launcher:", [launcher.body, *named], filter(None, names))
         if model.body_treeid[names.index(launcher.body)] < 0:
             raise errors.Error(
                 f"The body {launcher.body!r} has no joint, so it cannot be launched."

@@ -11,11 +11,11 @@ import mujoco
 import psutil
 
 from batchstudio import errors
-from batchstudio.errors import size_text
-from batchstudio.history import state
+from batchstudio.byte_sizes import size_text
+from batchstudio.history.schema import state
 from batchstudio.steppers import devices
 from batchstudio.steppers.devices import Device
-from batchstudio.steppers.engine import Buffers
+from batchstudio.steppers.engines.engine import Buffers
 
 # A step holds the state that it reads, the one that it builds, and the solver's arrays.
 _STATES_PER_STEP = 3

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 
-from batchstudio import errors
-from batchstudio.history import model_files
+from batchstudio import checks, errors
+from batchstudio.history.model import model_files
 from batchstudio.steppers import randomised
 from batchstudio.steppers.env import Task
 
@@ -40,7 +40,7 @@ def with_values(opt: Any, values: Mapping[str, Any]) -> Any:
     """Returns a copy of an `MjOption` with some changed. A value may be text, or an enum's name."""
     opt = copy.copy(opt)
     for given, value in values.items():
-        (name,) = errors.names_among("option", [given.removeprefix("opt.")], _NAMES)
+        (name,) = checks.names_among("option", [given.removeprefix("opt.")], _NAMES)
         old = np.asarray(getattr(opt, name))
         named = _ENUMS[name].__members__.items() if name in _ENUMS else ()
         words = {key.partition("_")[2].lower(): int(member) for key, member in named}

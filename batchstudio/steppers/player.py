@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from batchstudio.history.store import Request, Store
 from batchstudio.steppers.batch import Batch
-from batchstudio.steppers.breakpoints import Sentry, Stop
+from batchstudio.steppers.breakpoints import BreakpointRunner, Stop
 
 # A queued chunk cannot be called back, so this is how late a pause or a push may come.
 _CHUNK_SECONDS = 0.03
 # Work is queued only at a tick, so a chunk must outlast several ticks, however slow they are.
-_CHUNK_TICKS, _MOST_AHEAD_SECONDS = 5, 0.15
+_CHUNK_TICKS, _MAX_AHEAD_SECONDS = 5, 0.15
 # The device idles for a millisecond between chunks, so at full speed they are longer.
 _FULL_SPEED_STRETCH = 1.7
 # Smaller chunks than this would spend the host on dispatching.
@@ -38,7 +38,7 @@ class Player:
         paused: Whether the cursor stands still.
         speed: Simulated seconds per second. Infinity is as fast as the device can step.
         lockstep: Whether a tick moves by one step at most, for code that must see every one.
-        sentry: What tests the breakpoints, if there are any.
+        breakpoint_runner: What tests the breakpoints, if there are any.
         stop: The row at which one has just paused it. Whoever tells the user clears this.
         last: A step at which it is to pause once, if any.
     """
@@ -53,7 +53,7 @@ class Player:
         self.paused = False
         self.speed = 1.0
         self.lockstep = False
-        self.sentry: Sentry | None = None
+        self.breakpoint_runner: BreakpointRunner | None = None
         self.stop: Stop | None = None
         self.last: int | None = None
         self._clock = clock
@@ -86,7 +86,7 @@ class Player:
         self._ticked_at = now
         self._tick_seconds.append(elapsed)
         self._collect(now)
-        if self.sentry is not None and (stop := self.sentry.stop()):
+        if self.breakpoint_runner is not None and (stop := self.breakpoint_runner.stop()):
             self.stop = stop
             self.seek(stop.step)
         if self.last is not None and self.cursor >= self.last:
@@ -151,15 +151,15 @@ class Player:
         self._due = 0.0
 
     def _forget(self) -> None:
-        if self.sentry is not None:
-            self.sentry.forget()
+        if self.breakpoint_runner is not None:
+            self.breakpoint_runner.forget()
 
     def _room(self, now: float) -> int:
         """Returns how many steps may be queued now."""
         if len(self._chunks) > 1 or now - self._queued_at < _DISPATCH_SECONDS:
             return 0
         tick = statistics.median(self._tick_seconds)
-        seconds = max(_CHUNK_SECONDS, tick + min(_CHUNK_TICKS * tick, _MOST_AHEAD_SECONDS))
+        seconds = max(_CHUNK_SECONDS, tick + min(_CHUNK_TICKS * tick, _MAX_AHEAD_SECONDS))
         if math.isinf(self.speed):
             seconds *= _FULL_SPEED_STRETCH
         for chunk in self._chunks:
@@ -170,10 +170,10 @@ class Player:
         return max(int(seconds / self._step_seconds), 1)
 
     def _queue(self, batch: Batch, count: int, now: float) -> int:
-        count = min(count, self.sentry.room) if self.sentry else count
+        count = min(count, self.breakpoint_runner.room) if self.breakpoint_runner else count
         count = count if self.last is None else max(min(count, self.last - self.cursor), 0)
         if count:
-            self._chunks.append(_Chunk((self.sentry or batch).step(count), count, now))
+            self._chunks.append(_Chunk((self.breakpoint_runner or batch).step(count), count, now))
             self._queued_at = now
         return count
 

@@ -6,7 +6,7 @@ import time
 import numpy as np
 from mujoco.studio import messages, plugin, sim, sim_history
 
-from batchstudio.steppers.hand import Noise
+from batchstudio.steppers.overrides import Noise
 from batchstudio.steppers.player import Player
 
 # Studio's loop never sleeps by itself, and would starve the viewer's thread of the GIL.

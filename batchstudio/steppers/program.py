@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import partial_eval
 
-from batchstudio.history import ring
-from batchstudio.history.layout import Layout
-from batchstudio.history.state import DIVERGED, divergence
+from batchstudio.history.ring import jax_ring
+from batchstudio.history.schema.layout import Layout
+from batchstudio.history.schema.state import DIVERGED, divergence
 from batchstudio.steppers import transition
 from batchstudio.steppers.env import Task
-from batchstudio.steppers.hand import Hand, Noise
+from batchstudio.steppers.overrides import InputOverrides, Noise
 from batchstudio.steppers.randomised import Fields
 from batchstudio.steppers.transition import Carry
 
@@ -30,7 +30,7 @@ Known = dict[int, jax.Array]
 
 # Envs restart in groups. A CPU pays for every env of a group, so its groups are small. An
 # accelerator pays mostly for launching the reset's kernels, so it takes few, large groups.
-_LEAST_GROUP, _GROUPS_ON_A_CPU, _GROUPS_ON_AN_ACCELERATOR = 32, 128, 8
+_MIN_GROUP, _GROUPS_ON_A_CPU, _GROUPS_ON_AN_ACCELERATOR = 32, 128, 8
 
 
 class Memory(NamedTuple):
@@ -42,8 +42,8 @@ class Memory(NamedTuple):
         workspace: The rest of an opaque engine's data, by the index of the leaf.
     """
 
-    channels: ring.Blocks
-    resume: ring.Blocks
+    channels: jax_ring.Blocks
+    resume: jax_ring.Blocks
     workspace: Known
 
 
@@ -52,16 +52,16 @@ class Inputs(NamedTuple):
 
     Attributes:
         envs: The envs' positions among this host's.
-        jolt: What is added to `qvel` before the first step of the call, if `jolted`.
+        qvel_noise: What is added to `qvel` before the first step of the call, if `add_qvel_noise`.
     """
 
-    hand: Hand
+    overrides: InputOverrides
     noise: Noise
     params: Any
     fields: Fields
     envs: Any
-    jolt: Any
-    jolted: Any
+    qvel_noise: Any
+    add_qvel_noise: Any
 
 
 class Program:
@@ -72,7 +72,7 @@ class Program:
         resume: The layout of the other leaves that the next step reads.
         state_bytes: The size of one env's whole `State`, which a step builds as it goes.
         data_type: The batch's `mjx.Data`, with shapes in place of its arrays.
-        idle_hand: A `Hand` for this task that holds nothing.
+        no_overrides: A `InputOverrides` for this task that holds nothing.
     """
 
     def __init__(self, task: Task, num_envs: int, platform: str) -> None:
@@ -80,11 +80,11 @@ class Program:
         self.num_envs = num_envs
         self.platform = platform
         groups = _GROUPS_ON_A_CPU if platform == "cpu" else _GROUPS_ON_AN_ACCELERATOR
-        self._group_size = min(max(num_envs // groups, _LEAST_GROUP), num_envs)
+        self._group_size = min(max(num_envs // groups, _MIN_GROUP), num_envs)
         self._start = jax.jit(self._per_env(lambda key: transition.start(task, key, num_envs)))
         keys = jax.ShapeDtypeStruct((num_envs, 2), jnp.uint32)
         first = jax.eval_shape(self._start, self._typed(task.randomised.fields), keys)
-        self.idle_hand = Hand.idle(first.state, task.env.action_size)
+        self.no_overrides = InputOverrides.idle(first.state, task.env.action_size)
         self.data_type = first.state.data
         self._types, self._tree = jax.tree.flatten(first)
         indices: Carry = self._tree.unflatten(range(len(self._types)))
@@ -107,34 +107,36 @@ class Program:
         self._channel_of = {index: name for name, index in kept.items()}
         stored = jax.eval_shape(lambda leaves: [_stored(leaf) for leaf in leaves], self._types)
         row = traced.out_info[1]
-        self.channels = ring.layout_of({name: row[name] for name in [*kept, *row]})
+        self.channels = jax_ring.layout_of({name: row[name] for name in [*kept, *row]})
         paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(indices)]
         self._path_of = {i: paths[i] for i in self._live if i not in self._channel_of}
-        self.resume = ring.layout_of({path: stored[i] for i, path in self._path_of.items()})
+        self.resume = jax_ring.layout_of({path: stored[i] for i, path in self._path_of.items()})
         self.state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in stored) // num_envs
 
     def input_types(self, num_envs: int) -> Inputs:
         """Returns inputs to trace with, for one device's envs or for all."""
         task, positions = self.task, np.zeros(1, np.int32)
         per_env = task.randomised.fields, positions, self.data_type.qvel
-        fields, envs, jolt = self._typed(per_env, num_envs)
-        return Inputs(self.idle_hand, Noise(), task.policy.params, fields, envs, jolt, np.False_)
+        fields, envs, qvel_noise = self._typed(per_env, num_envs)
+        return Inputs(
+            self.no_overrides, Noise(), task.policy.params, fields, envs, qvel_noise, np.False_
+        )
 
     def take_over(self, old: "Program", memory: Memory, slot: jax.Array) -> Memory:
         """Returns another program's memory, with the same channels, as ours from `slot` on.
 
         Other options may have the engine carry more of its derived quantities. Those start at zero.
         """
-        kept = ring.load(old.resume, memory.resume, slot, self.num_envs)
+        kept = jax_ring.load(old.resume, memory.resume, slot, self.num_envs)
         blank = self.allocate(len(next(iter(memory.channels.values()))))
-        row = ring.load(self.resume, blank.resume, slot, self.num_envs)
-        resume = ring.write(self.resume, blank.resume, slot, row | kept)
+        row = jax_ring.load(self.resume, blank.resume, slot, self.num_envs)
+        resume = jax_ring.write(self.resume, blank.resume, slot, row | kept)
         return memory._replace(resume=resume, workspace=blank.workspace)
 
     def allocate(self, capacity: int) -> Memory:
         return Memory(
-            ring.allocate(self.channels, capacity, self.num_envs),
-            ring.allocate(self.resume, capacity, self.num_envs),
+            jax_ring.allocate(self.channels, capacity, self.num_envs),
+            jax_ring.allocate(self.resume, capacity, self.num_envs),
             {i: jnp.zeros_like(self._types[i]) for i in self._workspace},
         )
 
@@ -174,29 +176,29 @@ class Program:
         return memory._replace(workspace={i: leaves[i] for i in self._workspace})
 
     def amend(
-        self, blocks: ring.Blocks, slot: jax.Array, envs: jax.Array, values: Row, own: jax.Array
+        self, blocks: jax_ring.Blocks, slot: jax.Array, envs: jax.Array, values: Row, own: jax.Array
     ) -> Any:
         """Overwrites channels of those `envs` that are its `own`, and judges their health anew."""
-        row = ring.load(self.channels, blocks, slot, self.num_envs)
+        row = jax_ring.load(self.channels, blocks, slot, self.num_envs)
         envs = jnp.where(envs < own[0], self.num_envs, envs - own[0])
         row |= {name: row[name].at[envs].set(value, mode="drop") for name, value in values.items()}
         others = row["health"] & (0xFF ^ DIVERGED)
         row["health"] = others | divergence(row, jnp, leading=1)
-        return ring.write(self.channels, blocks, slot, row)
+        return jax_ring.write(self.channels, blocks, slot, row)
 
-    def plant(self, memory: Memory, channels: Row, resume: Row) -> Memory:
+    def start_from(self, memory: Memory, channels: Row, resume: Row) -> Memory:
         """Gives every env the same values in row 0."""
 
-        def planted(layout: Layout, blocks: ring.Blocks, values: Row) -> ring.Blocks:
-            row = ring.load(layout, blocks, jnp.int32(0), self.num_envs)
+        def with_values(layout: Layout, blocks: jax_ring.Blocks, values: Row) -> jax_ring.Blocks:
+            row = jax_ring.load(layout, blocks, jnp.int32(0), self.num_envs)
             row |= {
                 name: jnp.broadcast_to(value, row[name].shape) for name, value in values.items()
             }
-            return ring.write(layout, blocks, 0, row)
+            return jax_ring.write(layout, blocks, 0, row)
 
         return memory._replace(
-            channels=planted(self.channels, memory.channels, channels),
-            resume=planted(self.resume, memory.resume, resume),
+            channels=with_values(self.channels, memory.channels, channels),
+            resume=with_values(self.resume, memory.resume, resume),
         )
 
     def _typed(self, tree: Any, num_envs: int | None = None) -> Any:
@@ -256,7 +258,9 @@ class Program:
         """Steps every env."""
 
         def step(carry: Carry, env: jax.Array) -> tuple[Carry, Row]:
-            carry = transition.step(self.task, carry, inputs.params, inputs.hand, inputs.noise, env)
+            carry = transition.step(
+                self.task, carry, inputs.params, inputs.overrides, inputs.noise, env
+            )
             pairs = zip(jax.tree.leaves(carry), self._types, strict=True)
             carry = self._tree.unflatten([_widened(leaf, like) for leaf, like in pairs])
             return carry, transition.row(self.task, carry)
@@ -268,16 +272,18 @@ class Program:
     def _write(self, memory: Memory, slot: jax.Array | int, leaves: Leaves, row: Row) -> Memory:
         resume = {path: _stored(leaves[i]) for i, path in self._path_of.items()}
         return memory._replace(
-            channels=ring.write(self.channels, memory.channels, slot, row),
-            resume=ring.write(self.resume, memory.resume, slot, resume),
+            channels=jax_ring.write(self.channels, memory.channels, slot, row),
+            resume=jax_ring.write(self.resume, memory.resume, slot, resume),
             workspace={i: leaves[i] for i in self._workspace},
         )
 
     def _load(self, memory: Memory, slot: jax.Array, inputs: Inputs | None = None) -> Known:
-        row = ring.load(self.channels, memory.channels, slot, self.num_envs)
+        row = jax_ring.load(self.channels, memory.channels, slot, self.num_envs)
         if inputs is not None:
-            row["qvel"] = jnp.where(inputs.jolted, row["qvel"] + inputs.jolt, row["qvel"])
-        resume = ring.load(self.resume, memory.resume, slot, self.num_envs)
+            row["qvel"] = jnp.where(
+                inputs.add_qvel_noise, row["qvel"] + inputs.qvel_noise, row["qvel"]
+            )
+        resume = jax_ring.load(self.resume, memory.resume, slot, self.num_envs)
         return {
             i: row[self._channel_of[i]]
             if i in self._channel_of

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from mujoco.mjx._src import io as mjx_io
 
-from batchstudio import errors
+from batchstudio import checks, errors
 from batchstudio.steppers.devices import count_cards
 
 SHARED, BY_ENV, RING = jax.P(), jax.P("env"), jax.P(None, "env")
@@ -33,8 +33,8 @@ def join(address: str | None, count: int | None, index: int | None, devices: int
     if address is None or (address and not re.fullmatch(r".+:\d{1,5}", address)):
         raise errors.Error("Give the address at which the hosts meet: --distributed HOST:PORT.")
     if count is not None:
-        errors.whole_number(
-            "--host-index", index, 0, errors.whole_number("--num-hosts", count, 1) - 1
+        checks.whole_number(
+            "--host-index", index, 0, checks.whole_number("--num-hosts", count, 1) - 1
         )
     offer_cpus(devices)
     try:
@@ -74,7 +74,7 @@ def _keep_mjx_local() -> None:
     mjx_io._resolve_device = lambda impl: jax.local_devices(backend=resolve(impl).platform)[0]
 
 
-class Spread:
+class EnvSharding:
     """Which of a batch's envs are this host's, and on which of its devices.
 
     Attributes:

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 from mujoco import mjx
 
 from batchstudio import errors
-from batchstudio.history import channels as naming
-from batchstudio.history import state as integration
+from batchstudio.history.schema import channels as naming
+from batchstudio.history.schema import state as integration
 from batchstudio.steppers.env import Channels, State, Task
-from batchstudio.steppers.hand import FORCES, Hand, Noise
+from batchstudio.steppers.overrides import FORCES, InputOverrides, Noise
 
 # Refused for the user's channels even where this task has no such channel, since readers of a
 # history give these names their meaning.
@@ -65,9 +65,11 @@ def start(task: Task, key: jax.Array, num_envs: int) -> Carry:
     )
 
 
-def step(task: Task, carry: Carry, params: Any, hand: Hand, noise: Noise, env: jax.Array) -> Carry:
+def step(
+    task: Task, carry: Carry, params: Any, overrides: InputOverrides, noise: Noise, env: jax.Array
+) -> Carry:
     """Steps the env at a position, with what the user holds in place of its own inputs."""
-    hand = hand.on(env)
+    overrides = overrides.on(env)
     key, policy_key = jax.random.split(carry.key)
     hint = " A policy is fn(obs, rng) -> action, for one env."
     with blamed("The policy", hint), jax.named_scope("batchstudio.policy"):
@@ -79,21 +81,21 @@ def step(task: Task, carry: Carry, params: Any, hand: Hand, noise: Noise, env: j
         )
 
     drift = noise.drifted(task, carry.drift, carry.key, env)
-    action = noise.added(task, hand.over("action", action), drift)
+    action = noise.added(task, overrides.over("action", action), drift)
 
     def with_forces(data: Any) -> Any:
         forces = {
-            name: hand.over(name, jnp.where(carry.forced[index], 0.0, getattr(data, name)))
+            name: overrides.over(name, jnp.where(carry.forced[index], 0.0, getattr(data, name)))
             for index, name in enumerate(FORCES)
         }
         return task.engine.cleared(data).replace(**forces)
 
     with blamed("The task's step"), jax.named_scope("batchstudio.task"):
-        state = task.env.step(_steered(_with_data(carry.state, with_forces), hand), action)
+        state = task.env.step(_steered(_with_data(carry.state, with_forces), overrides), action)
     state = jax.tree.map(jnp.asarray, state)
     _check_same(carry.state, state)
     # Again, since the task may just have drawn a new command.
-    state = _steered(state, hand)
+    state = _steered(state, overrides)
 
     ended = state.done.astype(bool)
     count = carry.episode_step + 1
@@ -101,7 +103,7 @@ def step(task: Task, carry: Carry, params: Any, hand: Hand, noise: Noise, env: j
     if runs_out := getattr(task.env, "_runs_out", None):
         truncated |= runs_out(state)
     total = carry.episode_reward + (0.0 if state.reward is None else state.reward)
-    forced = jnp.stack([hand.held[name] for name in FORCES])
+    forced = jnp.stack([overrides.held[name] for name in FORCES])
     return Carry(state, key, action, ended | truncated, truncated, count, total, forced, drift)
 
 
@@ -174,10 +176,10 @@ def judged(condition: Callable[..., Any], row: Mapping[str, jax.Array]) -> jax.A
     return met.reshape(-1).astype(bool)
 
 
-def _steered(state: Any, hand: Hand) -> Any:
-    if "command" not in hand.values:
+def _steered(state: Any, overrides: InputOverrides) -> Any:
+    if "command" not in overrides.values:
         return state
-    info = {**state.info, "command": hand.over("command", state.info["command"])}
+    info = {**state.info, "command": overrides.over("command", state.info["command"])}
     return _with_node(state, state.info, info)
 
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from batchstudio import cli
-from batchstudio.viewer import hosts
+from batchstudio.viewer.hosts import launch
 from tests.support import compiles
 from tests.support.running import Command
 
@@ -42,7 +42,9 @@ def viewed(monkeypatch, tmp_path):
     # `attach` hides the GPU from its process.
     monkeypatch.setattr(os, "environ", dict(os.environ))
     calls = []
-    monkeypatch.setattr(hosts, "run", lambda feed, window: calls.append((feed._source, window)))
+    monkeypatch.setattr(
+        launch, "run", lambda factory, window: calls.append((factory._source, window))
+    )
     return calls
 
 

@@ -11,7 +11,7 @@ import sys
 from tests.h100 import programs
 
 DOCS = pathlib.Path(__file__).parents[2] / "docs" / "performance.md"
-MOST_PROBE_KERNELS = 15
+MAX_PROBE_KERNELS = 15
 
 
 def stated_waits():
@@ -24,12 +24,12 @@ def stated_waits():
 def faults(name, cost):
     if cost.copies:
         yield f"{name} copies the ring: {cost.copies[0]}"
-    if cost.scratch - cost.physics > programs.MOST_SCRATCH:
+    if cost.scratch - cost.physics > programs.MAX_SCRATCH:
         yield f"{name} takes {cost.scratch:.1%} of the ring as scratch, and the physics {cost.physics:.1%}."
     if cost.waits > (stated := stated_waits().get(name, 0)):
         yield f"{name} waits for the host {cost.waits} times, and the docs say {stated}."
-    if name in ("write", "append") and cost.kernels > MOST_PROBE_KERNELS:
-        yield f"{name} launches {cost.kernels} kernels, and may launch {MOST_PROBE_KERNELS}."
+    if name in ("write", "append") and cost.kernels > MAX_PROBE_KERNELS:
+        yield f"{name} launches {cost.kernels} kernels, and may launch {MAX_PROBE_KERNELS}."
 
 
 def costs(options):

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from batchstudio.rl.probe import dialogue
-from batchstudio.steppers.sharding import Spread
+from batchstudio.probe import host_calls
+from batchstudio.steppers.sharding import EnvSharding
 
 # From NVIDIA's data sheet for the SXM card, under the names of XLA's `GpuDeviceInfoProto`.
 _SPECIFICATION = {
@@ -49,7 +49,7 @@ def _callback(function, results, *arguments):
 
 
 CARD = _card()
-dialogue.io_callback = _callback
+host_calls.io_callback = _callback
 
 
 def jit(function, **options):
@@ -60,7 +60,7 @@ def placed(tree):
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=CARD), tree)
 
 
-class OnCard(Spread):
+class OnCard(EnvSharding):
     """Has the product compile its own programs, with its own options, for the card."""
 
     def __init__(self, num_envs, donate=True):

@@ -8,19 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 
 import batchstudio as bs
-from batchstudio.history import ring
-from batchstudio.history.ring_arrays import RingArrays
-from batchstudio.history.ring_measures import Table
-from batchstudio.history.ring_part import RingPart
+from batchstudio.history.ring import jax_ring
+from batchstudio.history.ring.jax_arrays import RingArrays
+from batchstudio.history.ring.jax_measures import Table
+from batchstudio.history.ring.ring_part import RingPart
 from batchstudio.history.store import Query
-from batchstudio.rl import policies, tasks
-from batchstudio.steppers import breakpoints, executables, memory, transition, warp_faults
+from batchstudio.rl.policies import policy_loader
+from batchstudio.rl.tasks import task_loader
+from batchstudio.steppers import breakpoints, executables, memory, transition
+from batchstudio.steppers.engines import warp_patches
 from batchstudio.steppers.program import Program
 from tests.h100 import card
 from tests.h100.hlo import Module
 
 ENVS, HISTORY = 4096, 5.0
-MOST_SCRATCH = 0.05
+MAX_SCRATCH = 0.05
 
 
 class Cost(NamedTuple):
@@ -35,26 +37,26 @@ class Cost(NamedTuple):
 
 def traced(name, backend):
     """Returns a task's program, and the rows of its ring."""
-    name, env = tasks.resolve(name, tasks.TaskOptions(backend, ENVS))
-    task = tasks.assembled(name, env, policies.resolve(None, env, False), None)
-    with warp_faults.silenced():
+    name, env = task_loader.resolve(name, task_loader.TaskOptions(backend, ENVS))
+    task = task_loader.assembled(name, env, policy_loader.resolve(None, env, False), None)
+    with warp_patches.silenced():
         return Program(task, ENVS, "gpu"), memory.capacity(HISTORY, float(env.dt))
 
 
 def step(program, capacity, donate=True):
-    with warp_faults.silenced():
+    with warp_patches.silenced():
         lowered = executables.lower_step(program, card.OnCard(ENVS, donate), capacity)
     held = jax.eval_shape(lambda: program.allocate(capacity))
     blocks = [*held.channels.values(), *held.resume.values()]
     cost = _cost(lowered.compile(), blocks, looped=True)
-    if cost.scratch > MOST_SCRATCH and not cost.copies:
+    if cost.scratch > MAX_SCRATCH and not cost.copies:
         return cost._replace(physics=_physics_bytes(program) / _size(blocks))
     return cost
 
 
 def queries(program, capacity):
     layout = program.channels
-    blocks = card.placed(jax.eval_shape(lambda: ring.allocate(layout, capacity, ENVS)))
+    blocks = card.placed(jax.eval_shape(lambda: jax_ring.allocate(layout, capacity, ENVS)))
     part = RingPart(None, layout, np.arange(ENVS), RingArrays(blocks, 1), 0)
     asked = {
         "rows": [Query.GRID, Query.ROWS, "qpos", "health"],
@@ -122,7 +124,7 @@ def _physics_bytes(program):
         state = transition.start(task, key, ENVS).state
         return task.env.step(state, jnp.zeros(task.env.action_size))
 
-    with warp_faults.silenced():
+    with warp_patches.silenced():
         states = jax.eval_shape(jax.vmap(first), np.zeros((ENVS, 2), np.uint32))
         lowered = card.jit(run, donate_argnums=0).lower(
             states, np.zeros((ENVS, task.env.action_size), np.float32)

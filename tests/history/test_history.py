@@ -9,7 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import batchstudio as bs
-from batchstudio.history import ring_part, state
+from batchstudio.history.ring import ring_part
+from batchstudio.history.schema import state
 
 ENVS, ROWS = 5, 8
 

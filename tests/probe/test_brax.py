@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
-from batchstudio.history.link import address
-from tests.probe.test_link import TRAINER, devices
+from batchstudio.link import address
+from tests.link.test_link import TRAINER, devices
 from tests.support.running import Command, until
 
 pytestmark = pytest.mark.slow

@@ -324,7 +324,7 @@ def test_a_folder_or_socket_that_cannot_be_made_is_logged_once(
         raise OSError(28, "No space left on device")
 
     (tmp_path / "file").touch()
-    monkeypatch.setattr("batchstudio.history.link.address.listen", refuse)
+    monkeypatch.setattr("batchstudio.link.address.listen", refuse)
     recorder = probe(incidents=tmp_path / "file" / "below", when="reward < -2")
     init, run = run_tape(recorder, 8, 30)
     assert recorder.history(run(init(), 0)).steps[-1] == 29

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
-from batchstudio.history import state
+from batchstudio.history.schema import state
 from tests.support.tasks import Counter
 from tests.support.trainers import heavier
 

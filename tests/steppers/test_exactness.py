@@ -7,7 +7,7 @@ import pytest
 from mujoco import mjx
 
 import batchstudio as bs
-from batchstudio.history.state import PARTS
+from batchstudio.history.schema.state import PARTS
 from tests.support.running import Command
 from tests.support.tasks import TEST_DATA, Counter
 
@@ -100,7 +100,7 @@ def random_quadruped():
 
 AS_USERS_RUN_IT = """
 import sys, batchstudio as bs, numpy as np
-from batchstudio.steppers.hand import Noise
+from batchstudio.steppers.overrides import Noise
 
 # More envs than restart in one group, and no multiple of a vector's width.
 ENVS = 37

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
-from batchstudio.history import ring_arrays
-from batchstudio.steppers.breakpoints import Sentry
-from batchstudio.viewer.debugger.plots import Plot
-from batchstudio.viewer.watch import Watch
+from batchstudio.history.ring import jax_arrays
+from batchstudio.steppers.breakpoints import BreakpointRunner
+from batchstudio.viewer.panels.plots_panel import Plot
+from batchstudio.viewer.sim.health_monitor import HealthMonitor
 from tests.support.tasks import Counter
 
 
@@ -79,16 +79,16 @@ def test_queries_compile_before_they_take_the_lock(counter, monkeypatch):
         "percentiles": lambda: history.percentiles("qvel"),
         "read": lambda: history.read("xfrc_applied"),
         "snapshot": history.snapshot,
-        "health": lambda: Watch(history)._health(3),
-        "marks": lambda: Watch(history)._find(0),
+        "health": lambda: HealthMonitor(history)._health(3),
+        "marks": lambda: HealthMonitor(history)._find(0),
         "plot": lambda: Plot(None).curves(store, [reward], "reward", 0, 3),
-        "breakpoint": lambda: Sentry(counter._batch, ["reward < 0"]).run(1),
+        "breakpoint": lambda: BreakpointRunner(counter._batch, ["reward < 0"]).run(1),
     }
     counter.step(5)
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
         for name in queries:
-            ring_arrays._compiled.cache_clear()
+            jax_arrays._compiled.cache_clear()
             queries[name]()
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)

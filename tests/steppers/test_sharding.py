@@ -17,7 +17,7 @@ WORDS = "--env=cartpole --num-envs=8 --seed=3 --episode-length=30 --randomize=te
 
 SPREAD = """
 import copy, re, sys, numpy as np, batchstudio as bs
-from batchstudio.history.ring_part import RingPart
+from batchstudio.history.ring.ring_part import RingPart
 from tests.steppers.test_sharding import OPTIONS
 from tests.support.windowless import Windowless
 

@@ -105,7 +105,7 @@ def ppo(name=None):
         probe = bs.Probe(env.mj_model, name, history=0.66)
         wrap = probe.wrap(wrap, lambda s: {"obs": s.obs})
     else:
-        from batchstudio.rl.brax_faults import mend
+        from batchstudio.probe.trainers.brax_patches import mend
 
         mend()
     _, params, _ = train.train(

@@ -7,10 +7,11 @@ import numpy as np
 from mujoco.studio import app
 from mujoco.studio.dear_imgui import dear_imgui as imgui
 
-from batchstudio.api.feed import SourceFeed
+from batchstudio.api.source_factory import SourceFactory
 from batchstudio.bench import windowless
-from batchstudio.viewer import hosts, user_plugins, window
+from batchstudio.viewer.hosts import launch, user_plugins
 from batchstudio.viewer.options import WindowOptions
+from batchstudio.viewer.ui import window
 
 
 class _Input:
@@ -50,9 +51,9 @@ class Windowless(windowless.Windowless):
     def __init__(self, source, plugins=(), **options):
         """`source` may be a list of plugins, which is then all that runs."""
         if not isinstance(source, list):
-            feed = source if isinstance(source, SourceFeed) else SourceFeed(source)
+            factory = source if isinstance(source, SourceFactory) else SourceFactory(source)
             options = WindowOptions("studio", plugins=user_plugins.load(plugins), **options)
-            source = hosts.all_plugins(feed, options)
+            source = launch.all_plugins(factory, options)
         super().__init__(source)
         self.plugins = source
         self.input = _Input(imgui.GetIO())

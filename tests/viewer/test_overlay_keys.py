@@ -8,7 +8,7 @@ from mujoco.studio.dear_imgui import dear_imgui as imgui
 import batchstudio as bs
 from batchstudio.overlays import registry
 from batchstudio.overlays.canvas import Canvas, table_of
-from batchstudio.viewer import geoms
+from batchstudio.rendering import geoms
 from tests.support import scenes
 
 KEY = imgui.Key

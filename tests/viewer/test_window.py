@@ -8,7 +8,7 @@ from mujoco.studio.dear_imgui import dear_imgui as imgui
 
 import batchstudio as bs
 from batchstudio.history.store import Request
-from batchstudio.viewer.selector import Selector
+from batchstudio.viewer.sim.row_fetcher import RowFetcher
 from tests.support import compiles
 from tests.support.tasks import Puck
 
@@ -99,8 +99,8 @@ def test_a_ctrl_drag_pushes_one_env_and_compiles_nothing(show, minimal):
     window.until(lambda: len(window.report.findings.health))
     for name in () if minimal else ("batch", "plots"):
         panel = window.open_panel(name)
-        errand = getattr(panel, "heat_map", panel).errand
-        window.until(lambda errand=errand: errand.result)
+        query = getattr(panel, "heat_map", panel).query
+        window.until(lambda query=query: query.result)
     with compiles.counted() as compiled:
         start = window.pixel_of(4)
         window.input.KeyCtrl = True
@@ -182,7 +182,7 @@ def test_the_camera_goes_to_a_selected_env_that_is_out_of_sight(show, puck):
 
 def test_the_selector_keeps_the_old_rows_while_the_device_is_busy(counter, monkeypatch):
     counter.step(2)
-    selector, store, busy, asked = Selector(counter.history), counter._batch.store, [True], []
+    selector, store, busy, asked = RowFetcher(counter.history), counter._batch.store, [True], []
     envs = np.array([4, 1])
     assert selector.show(envs, 1).step == 1
     request = store.request

@@ -11,9 +11,10 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from batchstudio import errors
-from batchstudio.history import channels, model_files
+from batchstudio import byte_sizes, checks, errors
+from batchstudio.history.model import model_files
 from batchstudio.history.recording import format as form
+from batchstudio.history.schema import channels
 
 _TYPES = {
     "num_envs": int,
@@ -28,7 +29,7 @@ _TYPES = {
     "arrays": dict,
     "recipe": dict,
 }
-_MOST_ROW_BYTES = 1 << 26
+_MAX_ROW_BYTES = 1 << 26
 
 
 class Contents:
@@ -143,8 +144,8 @@ class Contents:
                     f"{name} has the shape {array.shape}, for {steps} steps of {envs} envs"
                 )
             row_bytes += math.prod(array.shape[2:]) * array.dtype.numpy_dtype.itemsize
-        if row_bytes > _MOST_ROW_BYTES:
-            raise self._damaged(f"one env's row would take {errors.size_text(row_bytes)}")
+        if row_bytes > _MAX_ROW_BYTES:
+            raise self._damaged(f"one env's row would take {byte_sizes.size_text(row_bytes)}")
         return table
 
     def _whole(self, group: str, name: str) -> np.ndarray:
@@ -153,16 +154,16 @@ class Contents:
             raise self._damaged(f"it has no {where}")
         array = self._opened(where, form.open_array(paths[name]))
         size = math.prod(array.shape) * array.dtype.numpy_dtype.itemsize
-        errors.check_room(f"{where} of {self.folder}", size, "The recording may be damaged.")
+        checks.check_room(f"{where} of {self.folder}", size, "The recording may be damaged.")
         with self._reading(where):
             return array.read().result()
 
     def _opened(self, where: str, opening: Any) -> Any:
         with self._reading(where):
             array = opening.result()
-        if array.dtype.numpy_dtype.hasobject or form.chunk_bytes(array) > form.MOST_CHUNK_BYTES:
+        if array.dtype.numpy_dtype.hasobject or form.chunk_bytes(array) > form.MAX_CHUNK_BYTES:
             raise self._damaged(
-                f"{where} claims chunks of {errors.size_text(form.chunk_bytes(array))}"
+                f"{where} claims chunks of {byte_sizes.size_text(form.chunk_bytes(array))}"
             )
         return array
 

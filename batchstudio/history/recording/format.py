@@ -17,9 +17,9 @@ from batchstudio.cores import usable_cores
 
 VERSION = 1
 ATTRIBUTE = "batchstudio"
-MOST_CHUNK_BYTES = 1 << 28
+MAX_CHUNK_BYTES = 1 << 28
 
-_MOST_HEADER_BYTES = 1 << 26
+_MAX_HEADER_BYTES = 1 << 26
 _LONGEST_PART = 120
 _PART = re.compile(r"(?!zarr\.json$|\.|__)[A-Za-z0-9_.%-]+")
 _CODECS = [
@@ -78,7 +78,7 @@ def read_header(folder: pathlib.Path) -> dict[str, Any]:
         raise errors.Error(f"The recording {folder} does not exist. Check the path.")
     try:
         with (folder / "zarr.json").open("rb") as file:
-            return dict(json.loads(file.read(_MOST_HEADER_BYTES))["attributes"][ATTRIBUTE])
+            return dict(json.loads(file.read(_MAX_HEADER_BYTES))["attributes"][ATTRIBUTE])
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise errors.Error(
             f"{folder} is not a recording: it has no readable zarr.json with a {ATTRIBUTE!r} "

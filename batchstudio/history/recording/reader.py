@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.layout import Layout
 from batchstudio.history.recording.contents import Contents
+from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Origin, Request, Store
 
 _CACHE_BYTES = 32 << 20

@@ -15,11 +15,11 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history import model_files
+from batchstudio.history.model import model_files
 from batchstudio.history.recording import format as form
 from batchstudio.history.store import Request, Store
 
-_MOST_STEPS, _LEAST_STEPS = 64, 4
+_MAX_STEPS, _MIN_STEPS = 64, 4
 _BLOCK_BYTES = 32 << 20
 _CHUNK_BYTES = 256 << 10
 _WHOLE_CHUNK_BYTES = 8 << 20
@@ -52,7 +52,7 @@ def save(store: Store, path: Any, steps: range, envs: np.ndarray, force: bool) -
 
 def block_steps(num_envs: int, row_bytes: int) -> int:
     """Returns the steps in a chunk: a power of two, and few where one step is large."""
-    fitting = min(max(_BLOCK_BYTES // (num_envs * row_bytes), _LEAST_STEPS), _MOST_STEPS)
+    fitting = min(max(_BLOCK_BYTES // (num_envs * row_bytes), _MIN_STEPS), _MAX_STEPS)
     return 1 << (fitting.bit_length() - 1)
 
 

@@ -1,0 +1,1 @@
+"""What is computed from a history: contacts, causes and the cross-check."""

@@ -1,0 +1,63 @@
+"""Gives a window its batches: the first, those of models that are loaded, and branches."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from batchstudio import errors
+from batchstudio.api import branching
+from batchstudio.api.simulation import Simulation
+from batchstudio.history.history import History, store_of
+from batchstudio.history.model import model_files
+from batchstudio.history.store import Store
+from batchstudio.link.clips import ClipStore
+from batchstudio.link.remote import RemoteStore
+from batchstudio.rl.tasks import task_loader
+from batchstudio.viewer.batch_factory import BatchFactory, Run
+
+
+class SourceFactory(BatchFactory):
+    """A window's feed. A simulation that it was given takes on each batch that is rebuilt."""
+
+    def __init__(self, source: Simulation | History | None, **options: Any) -> None:
+        """With no source, the first is made from a `Simulation`'s `options` if no scene comes."""
+        if not isinstance(source, Simulation | History) and (source is not None or not options):
+            raise errors.Error(f"Give a Simulation or a History, not {type(source).__name__}.")
+        if isinstance(source, History):
+            # A model that cannot be loaded is refused before a window opens.
+            store_of(source).origin.models.of(source.env_ids[0])
+            if isinstance(remote := store_of(source), RemoteStore):
+                source = History(ClipStore(remote))
+        self._source = source
+        self._options = source._options if isinstance(source, Simulation) else options
+        self.path = task_loader.model_file(self._options.get("task"))
+        self.title = "scene" if source is None else self.first().store.origin.task
+
+    def first(self) -> Run:
+        source = self._source = self._source or Simulation(**self._options)
+        if isinstance(source, History):
+            return Run(store_of(source), None)
+        return Run(source._batch.store, source._batch)
+
+    def rebuilt(self, model: Any, path: str) -> Run:
+        source, options = self._source, dict(self._options)
+        if isinstance(source, Simulation):
+            task = source._batch.task
+            if not task.bare or path != self.path:
+                # The rest belongs to the task or model that is being replaced.
+                kept = "num_envs", "history", "seed", "devices"
+                options = {key: value for key, value in options.items() if key in kept}
+                options |= {"policy": "random"} if self._options["policy"] == "random" else {}
+            options["backend"] = task.engine.name
+        model_files.remember(model, None if path.lower().endswith(".mjb") else path)
+        made = Simulation(**options | {"task": model})
+        made._options["task"] = path or model
+        if isinstance(source, Simulation):
+            vars(source).update(vars(made))
+        else:
+            self._source = made
+        self._options, self.path = made._options, path
+        return self.first()
+
+    def branched(self, store: Store, arguments: Mapping[str, Any]) -> Run:
+        batch = branching.branch(History(store), **arguments)._batch
+        return Run(batch.store, batch)

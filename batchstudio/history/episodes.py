@@ -1,0 +1,48 @@
+"""The episodes that have ended, as the `done` channel shows them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from batchstudio.history.store import Store
+
+
+class Episode(NamedTuple):
+    """An episode that has ended.
+
+    Attributes:
+        env: The env's index in the whole batch.
+        steps: All of its steps. The first ones may no longer be held.
+        total_reward: The sum over all of them, or None for a task with no reward.
+        truncated: Whether it ran out of steps rather than being ended by the task.
+    """
+
+    env: int
+    steps: range
+    total_reward: float | None
+    truncated: bool
+
+
+def ended(store: Store, steps: range) -> list[Episode]:
+    """Returns the episodes whose last step is among `steps`, by that step and then by env.
+
+    The steps must be in the store, and the caller must have its lock.
+    """
+    rows = np.asarray(steps)
+    done = store.request(rows, np.arange(len(store.env_ids)), "done").result()
+    positions = np.flatnonzero(done.any(axis=0))
+    last_rows, columns = np.nonzero(done[:, positions])
+
+    def at_the_ends(channel: str) -> list:
+        if channel not in store.layout.fields:
+            return [None] * len(last_rows)
+        return store.request(rows, positions, channel).result()[last_rows, columns].tolist()
+
+    envs, stops = store.env_ids[positions[columns]].tolist(), (rows[last_rows] + 1).tolist()
+    lengths, totals, truncated = map(at_the_ends, ("episode_step", "episode_reward", "truncated"))
+    return [
+        Episode(env, range(stop - length, stop), total, cut)
+        for env, stop, length, total, cut in zip(
+            envs, stops, lengths, totals, truncated, strict=True
+        )
+    ]

@@ -1,0 +1,1 @@
+"""Each env's model, and how a model is loaded and stored."""

@@ -1,0 +1,18 @@
+"""Keeps C MuJoCo's warnings out of the terminal, and out of a log file in the user's folder."""
+
+import contextlib
+from collections.abc import Iterator
+
+import mujoco
+
+
+@contextlib.contextmanager
+def captured_warnings() -> Iterator[list[str]]:
+    """Collects the warnings that are given inside."""
+    said: list[str] = []
+    handler = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(said.append)
+    try:
+        yield said
+    finally:
+        mujoco.set_mju_user_warning(handler)

@@ -1,0 +1,1 @@
+"""The rows on the device, and the programs that read and write them."""

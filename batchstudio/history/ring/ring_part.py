@@ -1,0 +1,228 @@
+"""How rows and answers leave one device's part of a ring."""
+
+import abc
+import collections
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+from jax.stages import Compiled
+
+from batchstudio.history.query import measures
+from batchstudio.history.ring import jax_measures, jax_ring
+from batchstudio.history.ring.jax_arrays import RingArrays, RingFunction
+from batchstudio.history.ring.jax_measures import BAND_PERCENTILES
+from batchstudio.history.schema.layout import Field, Layout
+from batchstudio.history.store import Origin, Query, Request, Store, at_hand, merged
+
+# A gather compiles once for each size, so requests are padded to one of a few sizes.
+GRID_SIZES = (16, 64)
+_BULK_BYTES = 8 << 20
+# A longer request waits for its first pieces, or the device would hold a second ring.
+_PIECES_IN_FLIGHT = 8
+
+
+class Slotted(Store):
+    """A store whose step `k` lies in slot `(k - zero) % capacity`.
+
+    Attributes:
+        band_steps: The steps in one call of `ring_measures.bands`.
+        value_steps: The steps in one call of `ring_measures.in_slots`.
+    """
+
+    zero, band_steps, value_steps = 0, 16, 16
+
+    def __init__(self, origin: Origin, layout: Layout, env_ids: np.ndarray, capacity: int) -> None:
+        super().__init__(origin, layout, env_ids, range(0), "device")
+        self.capacity = capacity
+
+    @property
+    def nbytes(self) -> int:
+        return self.capacity * len(self.env_ids) * self.layout.row_bytes
+
+    def slots(self, steps: np.ndarray, size: int | None = None) -> np.ndarray:
+        """Returns the steps' slots, padded to `size`."""
+        slots = ((steps - self.zero) % self.capacity).astype(np.int32)
+        return slots if size is None else np.pad(slots, (0, size - len(slots)))
+
+    def rank(
+        self, measure: measures.Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
+    ) -> Request:
+        coded = jax_measures.code(self.layout, measure)
+        asked = np.array([*coded, len(steps), measures.REDUCES.index(reduce), highest], np.int32)
+        slots = self.slots(steps, 1 if (len(steps), reduce) == (1, "last") else self.capacity)
+        return self._rank(asked, slots).then(lambda got: jax_measures.ranked(got[:, :count], steps))
+
+    def bands(
+        self, measure: measures.Measure, steps: np.ndarray, percents: Sequence[float]
+    ) -> Request:
+        padded = np.pad(np.array(percents, np.float32), (0, -len(percents) % BAND_PERCENTILES))
+        columns = [
+            self._in_runs(measure, steps, self.band_steps, functools.partial(self._bands, some))
+            for some in padded.reshape(-1, BAND_PERCENTILES)
+        ]
+        return merged(columns, lambda found: np.hstack(found, dtype=float)[:, : len(percents)])
+
+    def values(self, measure: measures.Measure, steps: np.ndarray) -> Request:
+        return self._in_runs(measure, steps, self.value_steps, self._values)
+
+    def _in_runs(
+        self,
+        measure: measures.Measure,
+        steps: np.ndarray,
+        size: int,
+        ask: Callable[[np.ndarray, np.ndarray], Request],
+    ) -> Request:
+        """Asks about `size` steps at a time, given the measure's code and their slots."""
+        coded = np.array(jax_measures.code(self.layout, measure), np.int32)
+        runs = [
+            ask(coded, self.slots(steps[at:][:size], size)) for at in range(0, len(steps), size)
+        ]
+        return merged(runs, lambda found: np.concatenate(found)[: len(steps)])
+
+    @abc.abstractmethod
+    def _rank(self, asked: np.ndarray, slots: np.ndarray) -> Request:
+        """Runs `ring_measures.rank`."""
+
+    @abc.abstractmethod
+    def _bands(self, percents: np.ndarray, coded: np.ndarray, slots: np.ndarray) -> Request:
+        """Runs `ring_measures.bands`."""
+
+    @abc.abstractmethod
+    def _values(self, coded: np.ndarray, slots: np.ndarray) -> Request:
+        """Runs `ring_measures.in_slots`."""
+
+
+class RingPart(Slotted):
+    """One device's share of `RingArrays`. Its owner holds a lock during each request."""
+
+    def __init__(
+        self, origin: Origin, layout: Layout, env_ids: np.ndarray, arrays: RingArrays, device: int
+    ) -> None:
+        super().__init__(origin, layout, env_ids, arrays.capacity)
+        self._arrays, self._device = arrays, device
+
+    def compile(
+        self, function: RingFunction, about: Hashable, *arguments: object, resume: bool = False
+    ) -> Compiled:
+        """Compiles what `run` would run. It needs no lock."""
+        return self._arrays.compiled(self._device, function, about, *arguments, resume=resume)
+
+    def run(
+        self, function: RingFunction, about: Hashable, *arguments: object, resume: bool = False
+    ) -> Request:
+        """Queues `function(about, blocks, *arguments)`, on the channels or on `resume`."""
+        return self._arrays.run(self._device, function, about, *arguments, resume=resume)
+
+    def warm(self, *queries: Query | str) -> None:
+        for query in queries:
+            self.programs(query)
+
+    def programs(self, query: Query | str) -> list[Compiled]:
+        """Returns the programs that answer a query, or that read the channel of that name."""
+        layout, number = self.layout, np.int32(0)
+
+        def zeros(*shape: int) -> np.ndarray:
+            return np.zeros(shape, np.int32)
+
+        match query:
+            case Query.GRID:
+                return [self.compile(jax_ring.gather_rows, layout, zeros(2, n)) for n in GRID_SIZES]
+            case Query.ROWS:
+                return [
+                    self.compile(
+                        jax_ring.gather_rows, own, zeros(2, size), resume=own is not layout
+                    )
+                    for own in (layout, self.resume)
+                    if own is not None
+                    for size in (*GRID_SIZES, *self._sizes(own.row_bytes))
+                ]
+            case Query.RANK | Query.RANK_OF_ONE_STEP:
+                slots = zeros(self.capacity if query is Query.RANK else 1)
+                return [self.compile(jax_measures.rank, layout, zeros(7), slots)]
+            case Query.BANDS if self._arrays.devices > 1:
+                return [
+                    self.compile(jax_measures.in_slots, layout, zeros(4), zeros(self.value_steps))
+                ]
+            case Query.BANDS:
+                slots, percents = zeros(self.band_steps), np.zeros(BAND_PERCENTILES, np.float32)
+                return [self.compile(jax_measures.bands, layout, zeros(4), slots, percents)]
+            case Query.HEALTH_BITS:
+                return [self.compile(jax_ring.any_bits, layout.fields["health"], number, number)]
+        field = layout.fields[query]
+        item_bytes = math.prod(field.shape) * field.dtype.itemsize
+        return [
+            self.compile(jax_ring.gather_columns, _kind(field), zeros(2, size), number)
+            for size in (self._sizes(item_bytes) if item_bytes else ())
+        ]
+
+    def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
+        if channel is None:
+            take = functools.partial(self.run, jax_ring.gather_rows, self.layout)
+            return self._request(steps, envs, self.layout.record, (), take)
+        field = self.layout.fields[channel]
+
+        def take_field(pairs: np.ndarray) -> Request:
+            return self.run(jax_ring.gather_columns, _kind(field), pairs, np.int32(field.start))
+
+        return self._request(steps, envs, field.dtype, field.shape, take_field)
+
+    def request_resume(self, steps: np.ndarray, envs: np.ndarray) -> Request:
+        assert self.resume is not None
+        take = functools.partial(self.run, jax_ring.gather_rows, self.resume, resume=True)
+        return self._request(steps, envs, self.resume.record, (), take)
+
+    def _rank(self, asked: np.ndarray, slots: np.ndarray) -> Request:
+        return self.run(jax_measures.rank, self.layout, asked, slots)
+
+    def _bands(self, percents: np.ndarray, coded: np.ndarray, slots: np.ndarray) -> Request:
+        return self.run(jax_measures.bands, self.layout, coded, slots, percents)
+
+    def _values(self, coded: np.ndarray, slots: np.ndarray) -> Request:
+        return self.run(jax_measures.in_slots, self.layout, coded, slots)
+
+    def _request(
+        self,
+        steps: np.ndarray,
+        envs: np.ndarray,
+        dtype: np.dtype,
+        shape: tuple[int, ...],
+        take: Callable[[np.ndarray], Request],
+    ) -> Request:
+        out = np.empty((len(steps), len(envs), *shape), dtype)
+        if not out.nbytes:
+            return at_hand(out)
+        count, slots = len(steps) * len(envs), self.slots(steps)
+        line, bulk = self._sizes(math.prod(shape) * dtype.itemsize)
+        small = GRID_SIZES if dtype.names else ()
+        size = next((size for size in (*small, line) if count <= size), bulk)
+        target = out.reshape(count, -1).view(np.uint8)
+
+        def gather(start: int) -> Request:
+            index = np.minimum(np.arange(start, start + size), count - 1)
+            return take(np.array([slots[index // len(envs)], envs[index % len(envs)]], np.int32))
+
+        def finish(keep: int = 0) -> np.ndarray:
+            while len(pieces) > keep:
+                start, piece = pieces.popleft()
+                target[start : start + size] = piece.result()[: count - start].view(np.uint8)
+            return out
+
+        pieces: collections.deque[tuple[int, Request]] = collections.deque()
+        for start in range(0, count, size):
+            finish(keep=_PIECES_IN_FLIGHT - 1)
+            pieces.append((start, gather(start)))
+        return Request(finish, pieces[-1][1].ready)
+
+    def _sizes(self, item_bytes: int) -> tuple[int, int]:
+        """Returns how many items a gather takes for a line through the ring, and for more."""
+        # One size serves both one env's past and one moment of the batch.
+        line = max(self.capacity, len(self.env_ids))
+        bulk = max(min(_BULK_BYTES // item_bytes, 1 << 18, self.capacity * len(self.env_ids)), 1)
+        return min(line, bulk), bulk
+
+
+def _kind(field: Field) -> tuple[str, int]:
+    """Returns what `ring.gather_columns` is compiled for, which many channels share."""
+    return field.dtype.name, math.prod(field.shape)

@@ -1,0 +1,96 @@
+"""The host's side of a ring: which steps it holds, and on which devices."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from batchstudio.history.joined import JoinedStore
+from batchstudio.history.query import measures
+from batchstudio.history.ring import jax_ring
+from batchstudio.history.ring.jax_arrays import RingArrays
+from batchstudio.history.ring.ring_part import RingPart
+from batchstudio.history.schema.layout import Layout
+from batchstudio.history.store import Origin, Request, merged
+
+
+class RingStore(JoinedStore):
+    """The newest `capacity` rows of every env.
+
+    `steps` runs ahead of the device. A read of a step that is still to be computed waits for it.
+    """
+
+    parts: Sequence[RingPart]
+
+    def __init__(
+        self,
+        origin: Origin,
+        layout: Layout,
+        blocks: jax_ring.Blocks,
+        env_ids: np.ndarray,
+        devices: int = 1,
+    ) -> None:
+        """Takes over blocks that hold row 0. So many devices each have a run of the envs."""
+        self.arrays = RingArrays(blocks, devices)
+        self.capacity = self.arrays.capacity
+        runs = enumerate(np.split(env_ids, devices))
+        parts = [RingPart(origin, layout, ids, self.arrays, device) for device, ids in runs]
+        kind = next(iter(next(iter(blocks.values())).devices())).device_kind
+        super().__init__(origin, parts, range(1), f"{devices} x {kind}" if devices > 1 else kind)
+
+    @property
+    def blocks(self) -> jax_ring.Blocks:
+        """The arrays of the channels, once all that is queued has begun. A step donates them."""
+        self.arrays.queue.wait()
+        return self.arrays.channels
+
+    def set_resume(self, layout: Layout) -> None:
+        """Notes what `arrays.resume` holds."""
+        for store in (self, *self.parts):
+            store.resume = layout
+
+    def advance(self, count: int) -> None:
+        """Notes that the blocks will hold `count` more rows."""
+        stop = self.steps.stop + count
+        self.steps = range(max(self.steps.start, stop - self.capacity), stop)
+
+    def rewind(self, step: int) -> None:
+        """Drops the rows after `step`."""
+        self.steps = range(self.steps.start, step + 1)
+        self.revision += 1
+
+    def restart(self) -> None:
+        """Notes that the blocks hold a new row 0."""
+        self.steps = range(1)
+        self.revision += 1
+
+    def begin_anew(self, origin: Origin) -> None:
+        """Drops all rows but the newest, since those that follow are made another way."""
+        self.origin, self.steps = origin, self.steps[-1:]
+        self.revision += 1
+
+    def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
+        with self.lock:
+            return super().request(steps, envs, channel)
+
+    def request_resume(self, steps: np.ndarray, envs: np.ndarray) -> Request:
+        with self.lock:
+            return super().request_resume(steps, envs)
+
+    def rank(
+        self, measure: measures.Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
+    ) -> Request:
+        with self.lock:
+            return super().rank(measure, steps, reduce, count, highest)
+
+    def bands(
+        self, measure: measures.Measure, steps: np.ndarray, percents: Sequence[float]
+    ) -> Request:
+        with self.lock:
+            return super().bands(measure, steps, percents)
+
+    def health_bits(self) -> Request:
+        with self.lock:
+            field, count = self.layout.fields["health"], np.int32(len(self.steps))
+            first = self.parts[0].slots(np.array(self.steps.start))
+            asked = [part.run(jax_ring.any_bits, field, first, count) for part in self.parts]
+        return merged(asked, np.bitwise_or.reduce)

@@ -1,0 +1,27 @@
+"""The names of channels: which are ours, and how a dict becomes several."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from batchstudio import errors
+from batchstudio.history.schema import state
+
+ALWAYS = (*state.PARTS, "done", "truncated", "episode_step", "health")
+"""What every history has."""
+
+
+def add(channels: dict[str, Any], name: str, value: Any) -> None:
+    """Adds a channel, or one for each entry of a dict."""
+    if isinstance(value, Mapping):
+        for key, entry in value.items():
+            add(channels, f"{name}/{key}", entry)
+    elif not name:
+        raise errors.Error("A channel's name cannot be empty.")
+    elif name in channels:
+        raise taken(name)
+    else:
+        channels[name] = value
+
+
+def taken(name: str) -> errors.Error:
+    return errors.Error(f"The channel name {name!r} is taken. Give yours another.")

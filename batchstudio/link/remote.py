@@ -1,0 +1,132 @@
+"""A running trainer as a `Store`. Its lock holds the trainer still, so a call sees one moment."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.history.model import model_files
+from batchstudio.history.query import measures
+from batchstudio.history.schema.layout import Layout
+from batchstudio.history.store import Origin, Request, Store, at_hand
+from batchstudio.link import wire
+from batchstudio.link.client import Client
+
+_MAX_INDICES = 1 << 17
+_POLL_SECONDS = 0.05
+
+
+class RemoteStore(Store):
+    """Each request is answered by the time it returns."""
+
+    def __init__(self, client: Client, origin: Origin) -> None:
+        about = client.about
+        layout = Layout(
+            {
+                name: np.broadcast_to(np.zeros((), kind), shape)
+                for name, (kind, shape) in about["channels"].items()
+            }
+        )
+        super().__init__(origin, layout, env_ids(client), range(0), f"the trainer {client.name}")
+        self.client = self.lock = client
+
+    @property
+    def steps(self) -> range:
+        return range(*self.client.status["steps"])
+
+    @steps.setter
+    def steps(self, _: range) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
+        """They are the trainer's to say."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.client.about["capacity"] * len(self.env_ids) * self.layout.row_bytes
+
+    def refresh(self) -> None:
+        if not self.client.status["held"]:
+            self.client.ask("status")
+        self.revision = self.client.status["revision"]
+
+    def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
+        field = None if channel is None else self.layout.fields[channel]
+        dtype, shape = (self.layout.record, ()) if field is None else (field.dtype, field.shape)
+        out = np.empty((len(steps), len(envs), *shape), dtype)
+        fitting = max(wire.MAX_ROWS_BYTES // max(math.prod(shape) * dtype.itemsize, 1), 1)
+        across = max(min(len(envs), fitting, _MAX_INDICES), 1)
+        down = min(fitting // across, _MAX_INDICES)
+        with self.lock:
+            for top in range(0, len(steps) * bool(out.nbytes), down):
+                for left in range(0, len(envs), across):
+                    piece = out[top : top + down, left : left + across]
+                    wanted = {"steps": steps[top : top + down], "envs": envs[left : left + across]}
+                    got = self._ask("rows", wanted, channel=channel)
+                    piece[...] = got.view(dtype).reshape(piece.shape)
+        return at_hand(out)
+
+    def rank(
+        self, measure: measures.Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
+    ) -> Request:
+        how = {"measure": measure, "reduce": reduce, "count": count, "highest": highest}
+        return at_hand(self._ask("rank", {"steps": steps}, **how).view(measures.RANKED))
+
+    def bands(
+        self, measure: measures.Measure, steps: np.ndarray, percents: Sequence[float]
+    ) -> Request:
+        got = self._ask("bands", {"steps": steps}, measure=measure, shares=list(percents))
+        return at_hand(got.view(float).reshape(len(steps), len(percents)))
+
+    @contextlib.contextmanager
+    def paused(self, until: str | None) -> Iterator[Any]:
+        client, hit = self.client, None
+        with contextlib.ExitStack() as stack:
+            if until is not None:
+                if not isinstance(until, str):
+                    raise errors.Error(
+                        "A trainer runs no code of ours. Give the condition as text."
+                    )
+                client.arm(until)
+                stack.callback(_disarm, client)
+                while not (hit := client.ask("status")["status"]["hit"]):
+                    if not client.status["armed"]:
+                        client.arm(until)
+                    time.sleep(_POLL_SECONDS)
+            with client:
+                yield hit
+
+    def _ask(self, op: str, arrays: dict[str, np.ndarray], **more: Any) -> np.ndarray:
+        with self.lock:
+            return self.client.ask(op, arrays=arrays, **more)["arrays"]["bytes"]
+
+
+def env_ids(client: Client) -> np.ndarray:
+    return client.about["first_env"] + np.arange(client.about["num_envs"])
+
+
+def model(client: Client) -> Any:
+    """Returns the trainer's model: its MJB, or for another version of MuJoCo its source."""
+    with contextlib.suppress(ValueError, mujoco.FatalError):
+        loaded = model_files.from_mjb(client.ask("mjb")["arrays"]["bytes"].tobytes())
+        if source := _source(client):
+            model_files.remember(loaded, lambda _, mjz=source[0]: mjz)
+        return loaded
+    if not (mjz := _source(client)):
+        raise errors.Error(
+            f"The trainer's model cannot be loaded by MuJoCo {mujoco.__version__}. "
+            "Give its file with --model."
+        )
+    return model_files.from_mjz(*mjz)
+
+
+def _source(client: Client) -> tuple[bytes, dict[str, np.ndarray]] | None:
+    edits = client.ask("mjz")["arrays"]
+    return (edits.pop("").tobytes(), edits) if edits else None
+
+
+def _disarm(client: Client) -> None:
+    with contextlib.suppress(errors.Error):
+        client.arm(None)

@@ -1,0 +1,173 @@
+"""The tape: one device's ring and what goes with it, and the pure functions that write it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from batchstudio.history.ring import jax_measures, jax_ring
+from batchstudio.history.ring.jax_measures import Table
+from batchstudio.history.schema.layout import Layout
+from batchstudio.history.schema.state import Health
+from batchstudio.probe import incidents, rows
+
+
+class Notes(NamedTuple):
+    """What a tape keeps from one look through its rows, for incidents and hits, to the next.
+
+    Attributes:
+        first: The step of the tape's first row.
+        looked: How many rows the tape had at the last look.
+        table: A viewer's breakpoint.
+        met: Whether each env met it in the last of those rows.
+    """
+
+    first: jax.Array
+    looked: jax.Array
+    table: Table
+    met: jax.Array
+
+    def packed(self) -> jax.Array:
+        """Returns them as one array, since a GPU launches a copy for each that a branch gives."""
+        clauses, limits, count = self.table
+        parts = self.first, self.looked, count, clauses, limits.view(jnp.int32), self.met
+        return jnp.concatenate([jnp.ravel(part) for part in parts], dtype=jnp.int32)
+
+    @classmethod
+    def unpacked(cls, packed: jax.Array) -> "Notes":
+        blank = Table.blank()
+        ends = np.cumsum([3, blank.clauses.size, blank.limits.size])
+        (first, looked, count), clauses, limits, met = jnp.split(packed, ends)
+        limits = limits.view(jnp.float32).reshape(blank.limits.shape)
+        table = Table(clauses.reshape(blank.clauses.shape), limits, count)
+        return cls(first, looked, table, met.astype(bool))
+
+
+class Tape(NamedTuple):
+    """Row `count` of a tape lies in slot `count % capacity`, and is step `Notes.first + count`.
+
+    Attributes:
+        grade: How grave the worst incident of each env has been. See `incidents.grade`.
+        flagged: The row at which it first had one so grave, or -1.
+        notes: `Notes`, packed.
+    """
+
+    blocks: jax_ring.Blocks
+    count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
+    before: rows.Before
+    grade: jax.Array
+    flagged: jax.Array
+    notes: jax.Array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    """What all tapes of one probe share.
+
+    Attributes:
+        given: The shapes and types of what the trainer hands over, for one device.
+        make_row: Takes that, and a tape's `before`.
+        flags: Whether incidents are looked for.
+    """
+
+    given: Mapping[str, Any]
+    make_row: Callable[..., dict[str, jax.Array]]
+    layout: Layout
+    capacity: int
+    flags: bool
+
+    @property
+    def envs(self) -> int:
+        return self.given["qpos"].shape[0]
+
+    def blank(self) -> Tape:
+        def filled(shape: Any, value: int) -> jax.Array:
+            return jnp.full(shape, value, jnp.int32)
+
+        return Tape(
+            blocks=jax_ring.allocate(self.layout, self.capacity, self.envs),
+            count=filled((), 0),
+            before=rows.Before.blank(self.envs),
+            grade=filled(self.envs, 0),
+            flagged=filled(self.envs, -1),
+            notes=Notes(filled((), 0), filled((), 0), Table.blank(), filled(self.envs, 0)).packed(),
+        )
+
+    @jax.named_scope("batchstudio.write")
+    def written(self, tape: Tape, arrays: Mapping[str, Any]) -> Tape:
+        """Returns the tape with one more row."""
+        row = self.make_row(arrays, tape.before)
+        row = {name: row[name].astype(field.dtype) for name, field in self.layout.fields.items()}
+        slot, grade, flagged = tape.count % self.capacity, tape.grade, tape.flagged
+        blocks = jax_ring.write(self.layout, tape.blocks, slot, row)
+        if self.flags:
+            grade = jnp.maximum(grade, _grade(row))
+            flagged = jnp.where(grade > tape.grade, tape.count, flagged)
+        return tape._replace(
+            blocks=blocks,
+            count=tape.count + 1,
+            before=tape.before.after(arrays, row),
+            grade=grade,
+            flagged=flagged,
+        )
+
+
+def first_hit(
+    layout: Layout,
+    blocks: jax_ring.Blocks,
+    table: Table,
+    met: jax.Array,
+    since: jax.Array,
+    count: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """Tests the rows from `since` on that the ring still holds, given who `met` it before them.
+
+    Returns:
+        The first row in which an env came to meet the breakpoint and that env, or -1 twice. Then
+        whether each env meets it in the last row.
+    """
+    capacity = len(next(iter(blocks.values())))
+
+    def test(row: jax.Array, so_far: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        hit, before = so_far
+        now = jax_measures.meets(layout, blocks, row % capacity, table)
+        rising = now & ~before
+        here = jnp.stack([row, rising.argmax()], dtype=jnp.int32)
+        return jnp.where(rising.any() & (hit[0] < 0), here, hit), now
+
+    start = jnp.where(table.count > 0, jnp.maximum(since, count - capacity), count)
+    return jax.lax.fori_loop(start, count, test, (jnp.full(2, -1, jnp.int32), met))
+
+
+def plan(
+    rest: Mapping[str, np.ndarray],
+    dt: float,
+    arrays: Mapping[str, Any],
+    capacity: int,
+    flags: bool,
+    when: Callable[[dict[str, jax.Array]], jax.Array] | None,
+) -> Plan:
+    """`when` gives the `incident` channel of a batch's row."""
+
+    def make_row(*given: Any) -> dict[str, jax.Array]:
+        row = rows.row(rest, dt, *given)
+        return row if when is None else row | {"incident": when(row)}
+
+    given = jax.eval_shape(lambda: {name: jnp.asarray(a) for name, a in arrays.items()})
+    given = {name: jax.ShapeDtypeStruct(given[name].shape, given[name].dtype) for name in arrays}
+    row = jax.eval_shape(
+        lambda given: make_row(given, rows.Before.blank(len(given["qpos"]))), given
+    )
+    ordered = {name: row[name] for name in [*rest, *arrays, *row] if name in row}
+    return Plan(given, make_row, jax_ring.layout_of(ordered), capacity, flags)
+
+
+def _grade(row: Mapping[str, jax.Array]) -> jax.Array:
+    """A full buffer of contacts marks every env, and is one incident: the first env's."""
+    health = row["health"]
+    own = health & (0xFF ^ int(Health.CONTACTS_DROPPED))
+    health = jnp.where(jnp.arange(len(health)) == 0, health, own)
+    return incidents.grade(health, row.get("incident", False)).astype(jnp.int32)

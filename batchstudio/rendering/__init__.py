@@ -1,0 +1,1 @@
+"""Pictures and video of a history, with no window."""

@@ -1,0 +1,1 @@
+"""The built-in policies, checkpoints, and how the user's policy is found."""

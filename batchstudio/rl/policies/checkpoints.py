@@ -1,0 +1,173 @@
+"""Finds Brax's checkpoints, and reads them as a policy whose weights can be swapped.
+
+Brax's own `load_policy` fails on the files that Brax writes, so its networks are rebuilt here.
+"""
+
+import importlib
+import json
+import math
+import pathlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from batchstudio import checks, errors
+from batchstudio.steppers.env import Actor
+
+_CONFIGS = {"ppo_network_config.json": "ppo", "sac_network_config.json": "sac"}
+
+
+def complete_in(folder: pathlib.Path) -> list[pathlib.Path]:
+    """Returns the checkpoints in a folder that are wholly written, the oldest first."""
+    found = [path for path in folder.glob("*") if path.name.isdecimal() and _config(path)]
+    return sorted(found, key=lambda path: int(path.name))
+
+
+class CheckpointPolicy(Actor):
+    """The policy of a Brax PPO or SAC checkpoint, with its normaliser.
+
+    Attributes:
+        path: The checkpoint in use.
+        folder: Where its siblings are.
+        newest_wanted: Whether the user named the folder rather than one checkpoint.
+    """
+
+    def __init__(self, path: pathlib.Path, action_size: int, stochastic: bool) -> None:
+        self.path, (algorithm, self._config) = _located(path)
+        self.folder, self.newest_wanted = self.path.parent, self.path != path.absolute()
+        checks.require_extra("playground", "A Brax checkpoint", "brax", "orbax")
+        self._action_size, self._stochastic = action_size, stochastic
+        try:
+            self._obs_shapes = _shapes(self._config["observation_size"])
+            self._make_policy = _inference(algorithm, self._config, self._obs_shapes)
+        except (KeyError, TypeError, ValueError) as error:
+            raise errors.Error(
+                f"The network of {self.path} is not one of Brax's own: {errors.describe(error)}. "
+                "Load it in a function of yours, and give that as --policy file.py:function."
+            ) from error
+        self.params = _weights(self.path)
+
+    def load(self, path: pathlib.Path) -> None:
+        """Acts with another checkpoint of the same network from the next step on."""
+        path, (_, config) = _located(path)
+        params = _weights(path)
+        if _essence(config, params) != _essence(self._config, self.params):
+            raise errors.Error(
+                f"The checkpoint {path} has another network than {self.path}. "
+                "Start again with it as --policy."
+            )
+        self.path, self.params = path, params
+
+    def act(self, params: Any, obs: Any, rng: jax.Array) -> jax.Array:
+        wanted, given = self._obs_shapes, _shapes_of(obs)
+        if isinstance(wanted, dict):
+            # The critic may have had observations that the policy never sees.
+            key = self._config["network_factory_kwargs"].get("policy_obs_key", "state")
+            fits = isinstance(given, dict) and given.get(key) == wanted.get(key)
+        else:
+            fits = given == wanted
+        if not fits or self._config["action_size"] != self._action_size:
+            raise errors.Error(
+                f"The checkpoint {self.path} is for another task: it has observation size "
+                f"{_text(wanted)} and action size {self._config['action_size']}, but this task has "
+                f"{_text(given)} and {self._action_size}. Give the --env that it was trained on."
+            )
+        return self._make_policy(params, deterministic=not self._stochastic)(obs, rng)[0]
+
+
+def _config(path: pathlib.Path) -> tuple[str, dict[str, Any]] | None:
+    """Returns a checkpoint's algorithm and config, which Brax writes after all else."""
+    for name, algorithm in _CONFIGS.items():
+        try:
+            return algorithm, dict(json.loads((path / name).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            continue
+    return None
+
+
+def _located(path: pathlib.Path) -> tuple[pathlib.Path, tuple[str, dict[str, Any]]]:
+    """Returns the checkpoint at `path`, or the newest in it, with its config."""
+    if not path.is_dir():
+        cause = "is a file" if path.exists() else "does not exist"
+        raise errors.Error(f"The checkpoint folder {path} {cause}. Check the path.")
+    for candidate in (path, *complete_in(path)[-1:]):
+        if config := _config(candidate):
+            return candidate.absolute(), config
+    if (path / "_METADATA").exists() or any(each.name.isdecimal() for each in path.iterdir()):
+        raise errors.Error(
+            f"The checkpoint in {path} is cut off, or is not Brax's: it has no whole "
+            f"{' or '.join(_CONFIGS)}. Wait for training to finish it, or give an earlier one."
+        )
+    raise errors.Error(
+        f"There is no checkpoint in {path}. Give the folder that Brax saves to, which holds "
+        "folders such as 000001000000, or give one of those."
+    )
+
+
+def _weights(path: pathlib.Path) -> Any:
+    """Returns the normaliser and the policy's weights, on the device."""
+    import tensorstore
+    from brax.training import checkpoint
+
+    try:
+        # Orbax abandons its other reads when one fails, and each then prints a traceback.
+        if (path / "manifest.ocdbt").exists():
+            base = {"driver": "file", "path": f"{path}/"}
+            stored = tensorstore.KvStore.open({"driver": "ocdbt", "base": base}).result()
+            for key in stored.list().result():
+                stored.read(key).result()
+        normaliser, policy, *_ = checkpoint.load(str(path))
+    except Exception as error:
+        raise errors.Error(
+            f"The checkpoint {path} is cut off or damaged: its weights cannot be read. "
+            "Copy it again, or give an earlier one."
+        ) from error
+    return jax.device_put(jax.tree.map(np.asarray, (normaliser, policy)))
+
+
+def _inference(algorithm: str, config: dict[str, Any], obs_shapes: Any) -> Any:
+    from brax.training import networks, types
+    from brax.training.acme import running_statistics
+
+    module = importlib.import_module(f"brax.training.agents.{algorithm}.networks")
+    # How the weights were first drawn is saved as null, and does not matter any more.
+    settings = {k: v for k, v in config["network_factory_kwargs"].items() if "kernel_init" not in k}
+    if "activation" in settings:
+        settings["activation"] = networks.ACTIVATION[settings["activation"]]
+    normalise = config["normalize_observations"]
+    settings["preprocess_observations_fn"] = (
+        running_statistics.normalize if normalise else types.identity_observation_preprocessor
+    )
+    size = obs_shapes if isinstance(obs_shapes, dict) else obs_shapes[-1]
+    make_networks = getattr(module, f"make_{algorithm}_networks")
+    return module.make_inference_fn(make_networks(size, config["action_size"], **settings))
+
+
+def _essence(config: dict[str, Any], params: Any) -> object:
+    """Returns what two checkpoints must share for one compiled program to serve both."""
+    settings = {k: v for k, v in config["network_factory_kwargs"].items() if "init" not in k}
+    leaves, tree = jax.tree.flatten(params)
+    return settings, config["normalize_observations"], tree, [(a.shape, a.dtype) for a in leaves]
+
+
+def _shapes(saved: Any) -> Any:
+    """Returns a saved `observation_size` as a shape, or as a dict of shapes."""
+    if isinstance(saved, Mapping):
+        if isinstance(saved.get("shape"), list):
+            return tuple(saved["shape"])
+        return {key: _shapes(value) for key, value in saved.items()}
+    return tuple(np.atleast_1d(saved).tolist())
+
+
+def _shapes_of(obs: Any) -> Any:
+    if isinstance(obs, Mapping):
+        return {key: _shapes_of(value) for key, value in obs.items()}
+    return np.shape(obs)
+
+
+def _text(shapes: Any) -> str:
+    if isinstance(shapes, dict):
+        return "{" + ", ".join(f"{key}: {_text(value)}" for key, value in shapes.items()) + "}"
+    return str(math.prod(shapes))

@@ -1,0 +1,56 @@
+"""A model on an engine: what the built-in tasks and model files have in common."""
+
+import pathlib
+from typing import Any
+
+import jax
+import mujoco
+from mujoco import mjx
+
+from batchstudio import errors
+from batchstudio.history.model import model_files
+from batchstudio.steppers.engines import backends, engine
+
+
+class Physics:
+    """All of an `Env` but `reset` and `step`.
+
+    Attributes:
+        start: The `mjx.Data` at `qpos0` or the keyframe, without derived quantities.
+    """
+
+    def __init__(
+        self, model: Any, backend: str, keyframe: str | None = None, substeps: int = 1
+    ) -> None:
+        adapter = backends.named(backend)
+        engine.check_moves(model)
+        start = mujoco.MjData(model)
+        if keyframe is not None:
+            mujoco.mj_resetDataKeyframe(model, start, _keyframe_id(model, keyframe))
+        self.mj_model = model
+        self._mjx_model, self.start = adapter.put(model, start)
+        self._substeps = substeps
+        self.dt = float(model.opt.timestep) * substeps
+        self.action_size = int(model.nu)
+
+    @property
+    def mjx_model(self) -> Any:
+        return self._mjx_model
+
+    def advance(self, data: Any) -> Any:
+        """Takes the physics steps of one step."""
+        return jax.lax.scan(
+            lambda data, _: (mjx.step(self.mjx_model, data), None), data, length=self._substeps
+        )[0]
+
+
+def built_in_model(name: str) -> Any:
+    return model_files.load(pathlib.Path(__file__).parent / "models" / f"{name}.xml")
+
+
+def _keyframe_id(model: Any, keyframe: str) -> int:
+    """Finds a keyframe by its name; one with no name goes by its number."""
+    names = [model.key(key).name or str(key) for key in range(model.nkey)]
+    if str(keyframe) not in names:
+        raise errors.unknown("keyframe", keyframe, names)
+    return names.index(str(keyframe))

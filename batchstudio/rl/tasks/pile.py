@@ -1,0 +1,43 @@
+"""The `pile` task: boxes are stacked carelessly, and a launcher throws a ball at them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+
+from batchstudio.rl.tasks import physics
+from batchstudio.steppers.env import State
+
+# Where the three boxes' positions are in `qpos`, from the bottom up.
+_BOXES = np.array([0, 7, 14])
+_SLOPPINESS = 0.075
+_STANDING = 0.3
+
+
+class Pile(physics.Physics):
+    """There is no action. The reward is 1 while the top box is still on top."""
+
+    summary = "Props that stack and topple. Press F to throw the ball, and 6 for islands."
+    episode_length = 400
+
+    def __init__(self, backend: str = "mjx") -> None:
+        model = physics.built_in_model("pile")
+        if backend == "warp":
+            model.opt.enableflags |= int(mujoco.mjtEnableBit.mjENBL_SLEEP)
+        super().__init__(model, backend, substeps=2)
+
+    def reset(self, rng: jax.Array) -> State:
+        slips = jax.random.uniform(rng, (3, 2), minval=-_SLOPPINESS, maxval=_SLOPPINESS)
+        places = _BOXES[:, None] + np.arange(2)
+        return _state(self.start.replace(qpos=self.start.qpos.at[places].add(slips)))
+
+    def step(self, state: State, action: jax.Array) -> State:
+        return _state(self.advance(state.data))
+
+
+def _state(data: Any) -> State:
+    height = data.qpos[_BOXES[-1] + 2]
+    standing = (height > _STANDING).astype(float)
+    return State(data, data.qpos, standing, jnp.zeros((), bool), {"height": height}, {})

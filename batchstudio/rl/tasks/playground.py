@@ -1,0 +1,134 @@
+"""MuJoCo Playground's tasks, by name. Playground is loaded only when one is asked for."""
+
+import ast
+import contextlib
+import importlib.util
+import math
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from batchstudio import checks, errors
+from batchstudio.steppers.engines import mjx
+from batchstudio.steppers.engines.engine import Buffers, Engine
+
+# A task's `naconmax` is meant for the batch that it is trained with, and none is smaller than this.
+_TRAINING_ENVS = 2048
+_MAX_CONTACTS_PER_ENV = 64
+
+
+def names() -> dict[str, tuple[str, ...]]:
+    """Returns the tasks by suite, or nothing if Playground is not installed."""
+    if importlib.util.find_spec("mujoco_playground") is None:
+        return {}
+    import mujoco_playground
+
+    suites = ("dm_control_suite", "locomotion", "manipulation")
+    return {suite: getattr(mujoco_playground, suite).ALL_ENVS for suite in suites}
+
+
+def load(
+    name: str, engine: Engine, settings: Mapping[str, Any], num_envs: int, buffers: Buffers
+) -> Any:
+    """Returns a task's `Env`, with the user's settings and with contacts for this batch."""
+    from mujoco_playground import registry
+    from mujoco_playground._src.mjx_env import MENAGERIE_PATH
+
+    config: Any = registry.get_default_config(name)
+    config.impl = engine.impl
+    if "naconmax" in config:
+        scaled = math.ceil(config.naconmax * max(num_envs / _TRAINING_ENVS, 1))
+        config.naconmax = buffers.naconmax or min(scaled, _MAX_CONTACTS_PER_ENV * num_envs)
+    if "njmax" in config and buffers.njmax:
+        config.njmax = buffers.njmax
+    _apply(name, config, settings)
+    if not 0 < config.sim_dt <= config.ctrl_dt:
+        raise errors.Error(
+            f"sim_dt must be above 0 and at most ctrl_dt, or {name} would take no physics step. "
+            f"They are {config.sim_dt} and {config.ctrl_dt}."
+        )
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            env: Any = registry.load(name, config)
+    except NotImplementedError as error:
+        raise mjx.lacking(error) from error
+    except (subprocess.CalledProcessError, OSError) as error:
+        raise errors.Error(
+            f"{name} needs the meshes of MuJoCo Menagerie, and they could not be downloaded "
+            f"({errors.describe(error)}) Run it again with git and a network, or put a copy of "
+            f"Menagerie at {MENAGERIE_PATH}."
+        ) from error
+    except Exception as error:
+        cause = " ".join(errors.describe(error).split())
+        hint = f" If a download was cut short, delete {MENAGERIE_PATH}." * ("opening file" in cause)
+        raise errors.Error(f"Playground could not build {name}: {cause}.{hint}") from error
+    vars(env)["randomize"] = _randomiser(name)
+    repeat = checks.whole_number("action_repeat", config.get("action_repeat", 1), 1)
+    return env if repeat == 1 else _Repeated(env, repeat)
+
+
+class _Repeated:
+    """Makes one step of several, with their rewards added, as Playground's training does."""
+
+    def __init__(self, env: Any, repeat: int) -> None:
+        self._env, self._repeat = env, repeat
+        self.dt = env.dt * repeat
+        self.episode_length = math.ceil(env._config.episode_length / repeat)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def step(self, state: Any, action: jax.Array) -> Any:
+        def once(state: Any, _: None) -> tuple[Any, jax.Array]:
+            state = self._env.step(state, action)
+            return state, state.reward
+
+        state, rewards = jax.lax.scan(once, state, length=self._repeat)
+        return state.replace(reward=rewards.sum())
+
+
+def _randomiser(name: str) -> Any:
+    from mujoco_playground import registry
+
+    # It prints where a task has none.
+    with contextlib.redirect_stdout(None):
+        return registry.get_domain_randomizer(name)
+
+
+def _apply(name: str, config: Any, settings: Mapping[str, Any]) -> None:
+    """Sets dotted keys. A setting keeps its type, so text given for one that is text stays so."""
+    known = _flattened(config.to_dict())
+    for key, value in settings.items():
+        if key not in known:
+            raise errors.unknown(f"setting of {name}:", key, known)
+        if key == "impl" and value != config.impl:
+            raise errors.Error("Choose the engine with --backend, not with --set impl.")
+        if isinstance(value, str) and not isinstance(known[key], str):
+            value = _parsed(value, known[key])
+        try:
+            config.update_from_flattened_dict({key: value})
+        except (TypeError, ValueError) as error:
+            raise errors.Error(
+                f"The setting {key} of {name} takes a value like {known[key]!r}, not {value!r}."
+            ) from error
+
+
+def _parsed(text: str, default: Any) -> Any:
+    """Returns text as the Python literal that it spells, if it does."""
+    try:
+        value = ast.literal_eval({"true": "True", "false": "False"}.get(text.strip(), text.strip()))
+    except (ValueError, SyntaxError):
+        return text
+    whole = type(default) is int and isinstance(value, float) and value.is_integer()
+    return int(value) if whole else value
+
+
+def _flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in settings.items():
+        name = f"{prefix}{key}"
+        flat |= _flattened(value, f"{name}.") if isinstance(value, dict) else {name: value}
+    return flat

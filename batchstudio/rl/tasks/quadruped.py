@@ -1,0 +1,118 @@
+"""The `quadruped` task: follow random velocity commands, and survive random shoves."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from batchstudio.rl.tasks import gait, physics
+from batchstudio.steppers.env import State
+
+_COMMAND_LOW = np.array([-0.3, -0.25, -0.9])
+_COMMAND_HIGH = np.array([0.8, 0.25, 0.9])
+_COMMAND_SECONDS = 4.0
+_SHOVE_SECONDS = 0.12
+_MEAN_SECONDS_BETWEEN_SHOVES = 4.0
+_SHOVE_NEWTONS = (30.0, 120.0)
+_FOOT_FRICTION = (0.3, 1.3)
+_TORSO_MASS_SCALE = (0.8, 1.25)
+# The height of the torso's up axis below which the robot has fallen: a tilt of 75 degrees.
+_FALLEN = 0.26
+
+
+class Quadruped(physics.Physics):
+    """A dog whose action is its 12 target joint angles, in radians.
+
+    `info["command"]` is (vx, vy, yaw rate) in the torso's frame. A shove is a level force on the
+    torso. It goes into `qfrc_applied`, which leaves `xfrc_applied` to the user's own pushes.
+    """
+
+    summary = "Trots after random velocity commands, and is shoved now and then."
+    episode_length = 1000
+    controller = staticmethod(gait.trot)
+
+    def __init__(self, backend: str = "mjx") -> None:
+        super().__init__(physics.built_in_model("quadruped"), backend, keyframe="stand", substeps=4)
+
+    def randomize(self, model: Any, rng: jax.Array) -> tuple[Any, Any]:
+        """Draws the friction of each foot, and the mass of the torso."""
+        feet = np.array([self.mj_model.geom(f"foot_{leg}").id for leg in ("fl", "fr", "hl", "hr")])
+        torso = self.mj_model.body("torso").id
+
+        def draw(key: jax.Array) -> dict[str, jax.Array]:
+            friction_key, mass_key = jax.random.split(key)
+            friction = jax.random.uniform(friction_key, (4,), float, *_FOOT_FRICTION)
+            scale = jax.random.uniform(mass_key, (), float, *_TORSO_MASS_SCALE)
+            return {
+                "geom_friction": model.geom_friction.at[feet, 0].set(friction),
+                "body_mass": model.body_mass.at[torso].multiply(scale),
+            }
+
+        fields = jax.vmap(draw)(rng)
+        in_axes = jax.tree.map(lambda _: None, model).tree_replace(dict.fromkeys(fields, 0))
+        return model.tree_replace(fields), in_axes
+
+    def reset(self, rng: jax.Array) -> State:
+        rng, yaw_key, command_key, phase_key = jax.random.split(rng, 4)
+        half_yaw = jax.random.uniform(yaw_key, minval=-jnp.pi / 2, maxval=jnp.pi / 2)
+        start = self.start
+        heading = jnp.array([jnp.cos(half_yaw), 0.0, 0.0, jnp.sin(half_yaw)])
+        info = {
+            "rng": rng,
+            "command": _random_command(command_key),
+            "phase": jax.random.uniform(phase_key),
+            "shove_left": jnp.zeros((), int),
+        }
+        return self._state(start.replace(qpos=start.qpos.at[3:7].set(heading)), info)
+
+    def step(self, state: State, action: jax.Array) -> State:
+        rng, when_key, command_key = jax.random.split(state.info["rng"], 3)
+        shove_draw, command_draw, angle, strength = jax.random.uniform(when_key, (4,))
+
+        left = state.info["shove_left"]
+        begins = (left == 0) & (shove_draw < self.dt / _MEAN_SECONDS_BETWEEN_SHOVES)
+        left = jnp.where(begins, round(_SHOVE_SECONDS / self.dt), left)
+        weak, strong = _SHOVE_NEWTONS
+        direction = jnp.array([jnp.cos(2 * jnp.pi * angle), jnp.sin(2 * jnp.pi * angle)])
+        applied = state.data.qfrc_applied
+        shove = jnp.where(begins, (weak + (strong - weak) * strength) * direction, applied[:2])
+        applied = applied.at[:2].set(jnp.where(left > 0, shove, 0.0))
+
+        data = self.advance(state.data.replace(ctrl=action, qfrc_applied=applied))
+
+        changes = command_draw < self.dt / _COMMAND_SECONDS
+        info = {
+            "rng": rng,
+            "command": jnp.where(changes, _random_command(command_key), state.info["command"]),
+            "phase": (state.info["phase"] + self.dt / gait.PERIOD) % 1.0,
+            "shove_left": jnp.maximum(left - 1, 0),
+        }
+        return self._state(data, info)
+
+    def _state(self, data: Any, info: dict[str, jax.Array]) -> State:
+        orientation = data.qpos[3:7]
+        up = _to_body(orientation, jnp.array([0.0, 0.0, 1.0]))
+        velocity = jnp.append(_to_body(orientation, data.qvel[:3])[:2], data.qvel[5])
+        miss = velocity - info["command"]
+        metrics = {"speed_error": jnp.linalg.norm(miss[:2]), "turn_error": jnp.abs(miss[2])}
+        fallen = up[2] < _FALLEN
+        tracking = jnp.exp(-4 * metrics["speed_error"] ** 2 - metrics["turn_error"] ** 2)
+        obs = {
+            "command": info["command"],
+            "phase": info["phase"],
+            "velocity": velocity,
+            "up": up,
+            "joints": data.qpos[7:],
+        }
+        return State(data, obs, jnp.where(fallen, -1.0, tracking), fallen, metrics, info)
+
+
+def _random_command(rng: jax.Array) -> jax.Array:
+    return jax.random.uniform(rng, (3,), minval=_COMMAND_LOW, maxval=_COMMAND_HIGH)
+
+
+def _to_body(orientation: jax.Array, vector: jax.Array) -> jax.Array:
+    """Returns a world vector in the frame of a body with that unit quaternion."""
+    twice = 2 * jnp.cross(vector, orientation[1:])
+    return vector + orientation[0] * twice + jnp.cross(twice, orientation[1:])

@@ -1,0 +1,81 @@
+"""The adapter for MJX's JAX engine."""
+
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+from mujoco import mjx
+
+from batchstudio import errors
+from batchstudio.steppers.engines import engine
+from batchstudio.steppers.engines.engine import Buffers, Slots
+
+# What MJX lacks and MuJoCo Warp has, by a word in MJX's refusal.
+_IN_WARP = re.compile("collisions|Flex|Contact sensor|margin|fluid|mjTRN|condim", re.IGNORECASE)
+
+
+class MjxEngine(engine.Engine):
+    """MJX with `impl="jax"`."""
+
+    name = "mjx"
+    impl = "jax"
+
+    def put(self, model: Any, data: Any) -> tuple[Any, Any]:
+        try:
+            mjx_model = mjx.put_model(model, impl=self.impl)
+            return mjx_model, engine.with_state(mjx.make_data(model, impl=self.impl), data)
+        except NotImplementedError as error:
+            raise lacking(error) from error
+
+    def ignored(self, model: Any) -> list[str]:
+        sleep = model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_SLEEP)
+        plugins = (model.actuator_plugin >= 0).any() or (model.body_plugin >= 0).any()
+        features = [
+            (model.actuator_delay.any(), "actuator delay"),
+            (model.sensor_delay.any(), "sensor delay"),
+            (sleep, "sleep"),
+            (model.flg_adhesion, "adhesion"),
+            (model.flg_surfacevel, "surface velocity"),
+            (model.opt.noslip_iterations, "the noslip solver"),
+        ]
+        others = [(feature, "--backend=warp") for used, feature in features if used]
+        return [
+            f"The model uses {feature}, which the mjx backend ignores. {other} has it."
+            for feature, other in others + [("engine plugins", "Only C MuJoCo")] * bool(plugins)
+        ]
+
+    def sized(self, model: Any, data: Any, num_envs: int, buffers: Buffers) -> Any:
+        if buffers != Buffers():
+            raise errors.Error(
+                "--naconmax and --njmax are for --backend=warp. The mjx backend has a slot for "
+                "every contact that can happen."
+            )
+        return data
+
+    def slots(self, model: Any, mjx_model: Any, row: dict[str, jax.Array]) -> Slots:
+        data: Any = mjx.forward(mjx_model, mjx.make_data(model, impl=self.impl).replace(**row))
+        contact, forces = data._impl.contact, jnp.pad(data._impl.efc_force, (0, 10))
+        return Slots(
+            active=contact.dist < contact.includemargin,
+            geom=contact.geom,
+            pos=contact.pos,
+            frame=contact.frame,
+            dim=contact.dim,
+            friction=contact.friction,
+            rows=forces[contact.efc_address[:, None] + np.arange(10)],
+            adhesion=jnp.zeros_like(contact.dist),
+        )
+
+
+def lacking(error: NotImplementedError) -> errors.Error:
+    """Returns our error for a model that MJX has refused."""
+    feature = engine.feature_in(error)
+    fix = "Try --backend=warp, which has it" if _IN_WARP.search(feature) else "C MuJoCo has it"
+    change = 'use solver="Newton" or "CG"' if "mjSOL" in feature else "take it out of the model"
+    return errors.Error(
+        f"The model uses a feature that the mjx backend lacks: {feature}. {fix}. "
+        f"To run on MJX, {change}."
+    )

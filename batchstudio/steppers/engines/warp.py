@@ -1,0 +1,199 @@
+"""The adapter for MuJoCo Warp, through MJX's `impl="warp"`.
+
+All envs share one pool of contacts, so some leaves of its data have no env axis.
+"""
+
+import functools
+import math
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import mujoco
+from jax.extend import core
+from mujoco import mjx
+from mujoco.mjx import warp as mjx_warp
+
+from batchstudio import checks, errors
+from batchstudio.history.model import mujoco_log
+from batchstudio.history.schema import state
+from batchstudio.steppers import devices
+from batchstudio.steppers.engines import engine, warp_overflow, warp_patches
+from batchstudio.steppers.engines.engine import Buffers, Slots
+
+_TRIAL_SECONDS, _TRIAL_STEPS = 2.0, 600
+_HEADROOM = 2
+# Warp's wheel is built for CUDA 13, and JAX's for CUDA 12, which older drivers run.
+_MIN_DRIVER = 580
+
+
+class WarpEngine(engine.Engine):
+    """MuJoCo Warp. Where there is no NVIDIA GPU, it runs slowly on the CPU."""
+
+    name = "warp"
+    impl = "warp"
+    opaque = True
+
+    def __init__(self) -> None:
+        checks.require_extra("warp", "The warp backend", "warp")
+        warp_patches.mend()
+        self._types: Any = mjx_warp.mjwp_types
+
+    def check_device(self) -> None:
+        import warp
+
+        if jax.default_backend() == "gpu" and not warp.is_cuda_available():
+            raise errors.Error(
+                f"Warp {warp.__version__} cannot use this GPU, although JAX can. It needs NVIDIA's "
+                f"driver {_MIN_DRIVER} or later, and this one is {devices.driver_version()}. "
+                "Update the driver, or use --backend mjx."
+            )
+
+    def put(self, model: Any, data: Any) -> tuple[Any, Any]:
+        try:
+            mjx_model = mjx.put_model(model, impl=self.impl)
+            return mjx_model, engine.with_state(mjx.make_data(model, impl=self.impl), data)
+        except (NotImplementedError, ValueError) as error:
+            feature = engine.feature_in(error)
+            raise errors.Error(
+                f"The model uses a feature that the warp backend lacks: {feature}. "
+                "C MuJoCo has it. To run on Warp, take it out of the model."
+            ) from error
+
+    def ignored(self, model: Any) -> list[str]:
+        return []
+
+    def sized(self, model: Any, data: Any, num_envs: int, buffers: Buffers) -> Any:
+        """Sizes that the task has chosen stay. Warp's defaults, which fit one env, grow."""
+        own, default = data._impl, _blank(model)._impl
+        contacts, rows = needs(model)
+        naconmax = contacts * num_envs if own.naconmax == default.naconmax else own.naconmax
+        njmax = rows if own.njmax == default.njmax else own.njmax
+        return _resized(model, data, buffers.naconmax or naconmax, buffers.njmax or njmax)
+
+    def slots(self, model: Any, mjx_model: Any, row: dict[str, jax.Array]) -> Slots:
+        # One env is cheap, so its buffers are large enough to show what the batch's dropped.
+        contacts, rows = needs(model)
+        data = _resized(model, _blank(model).replace(**row), 8 * contacts, 8 * rows)
+        pool: Any = mjx.forward(mjx_model, self.woken(data))._impl
+        used = jnp.arange(pool.naconmax) < pool.nacon[0]
+        address = pool.contact__efc_address
+        forces = jnp.where(address >= 0, pool.efc__force[address], 0.0)
+        return Slots(
+            active=used & (pool.contact__type & int(self._types.ContactType.CONSTRAINT) != 0),
+            geom=pool.contact__geom,
+            pos=pool.contact__pos,
+            frame=pool.contact__frame,
+            dim=pool.contact__dim,
+            friction=pool.contact__friction,
+            rows=jnp.pad(forces, ((0, 0), (0, 10 - address.shape[1]))),
+            adhesion=pool.contact__adhesion,
+        )
+
+    def options(self, mjx_model: Any) -> dict[str, Any]:
+        return super().options(mjx_model) | {"_impl.has_fluid": mjx_model._impl.has_fluid}
+
+    def cleared(self, data: Any) -> Any:
+        # Warp never clears these bits itself.
+        return data.tree_replace({"_impl.overflow": jnp.zeros_like(data._impl.overflow)})
+
+    def health(self, data: Any) -> Any:
+        return warp_overflow.health(data._impl.overflow)
+
+    def remedies(self, data: Any) -> dict[int, str]:
+        return warp_overflow.remedies(data._impl.naconmax, data._impl.njmax)
+
+    def deterministic(self, mjx_model: mjx.Model) -> mjx.Model:
+        everything = int(self._types.DeterminismType.ALL)
+        return mjx_model.tree_replace({"opt._impl.deterministic": everything})
+
+    def channels(self, model: Any, data: Any) -> dict[str, Any]:
+        return {"tree_asleep": data._impl.tree_asleep} if self.needs_waking(model) else {}
+
+    def shared(self, data: Any) -> list[Any]:
+        names = mjx_warp.types.DATA_NON_VMAP
+        leaves = jax.tree.leaves_with_path(data._impl)
+        return [leaf for (key, *_), leaf in leaves if key.name in names]
+
+    def transparent(self, model: Any, jaxpr: Any) -> Any:
+        """Warp's `step` and `forward` take all of the data, but only the state decides them."""
+        decisive = [*state.PARTS]
+        if self.needs_waking(model):
+            decisive += ["_impl.tree_asleep", "_impl.tree_awake"]
+
+        def rewritten(node: Any) -> Any:
+            if type(node) is tuple:
+                return tuple(map(rewritten, node))
+            if isinstance(node, core.Jaxpr):
+                return node.replace(eqns=[narrowed(equation) for equation in node.eqns])
+            # Later versions of JAX keep this name only as an alias of `Jaxpr`.
+            closed = type(node) is core.ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
+            return node.replace(jaxpr=rewritten(node.jaxpr)) if closed else node
+
+        def narrowed(equation: Any) -> Any:
+            if not _is_whole_pass(equation):
+                return equation.replace(
+                    params={k: rewritten(v) for k, v in equation.params.items()}
+                )
+            _, (mjx_model, data) = equation.params["in_tree"].unflatten(equation.invars)
+            reads = [*jax.tree.leaves(mjx_model), *operator.attrgetter(*decisive)(data)]
+            return equation.replace(invars=reads)
+
+        return rewritten(jaxpr)
+
+    def needs_waking(self, model: Any) -> bool:
+        # A sleeping tree's poses and inertias are not recomputed, so they must be there already.
+        return bool(model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_SLEEP))
+
+    def woken(self, data: Any) -> Any:
+        asleep = data._impl.tree_asleep
+        awake = {"tree_asleep": -1 - mujoco.mjMINAWAKE, "tree_awake": 1}
+        return data.tree_replace({f"_impl.{k}": jnp.full_like(asleep, v) for k, v in awake.items()})
+
+
+@functools.lru_cache(maxsize=1)
+def needs(model: Any) -> tuple[int, int]:
+    """Returns the contacts and constraint rows to allow one env.
+
+    They are Warp's defaults, or twice the most that C MuJoCo meets while the model collapses.
+    """
+    data, contacts, rows = mujoco.MjData(model), 0, 0
+    with mujoco_log.captured_warnings():
+        for _ in range(min(math.ceil(_TRIAL_SECONDS / model.opt.timestep), _TRIAL_STEPS)):
+            mujoco.mj_step(model, data)
+            contacts, rows = max(contacts, data.ncon), max(rows, data.nefc)
+    default = _blank(model)._impl
+    rows = 16 * math.ceil(_HEADROOM * rows / 16)
+    return max(default.naconmax, _HEADROOM * contacts), max(default.njmax, rows)
+
+
+def _blank(model: Any, **sizes: int) -> Any:
+    with jax.ensure_compile_time_eval():
+        return mjx.make_data(model, impl="warp", **sizes)
+
+
+def _resized(model: Any, data: Any, naconmax: int, njmax: int) -> Any:
+    """Returns data with buffers of these sizes. Those that change are emptied."""
+    if (naconmax, njmax) == (data._impl.naconmax, data._impl.njmax):
+        return data
+    # The pool is only given its size in the trace, since it may yet be refused as too large.
+    blank = _blank(model, naconmax=1, njmax=njmax)._impl
+    kept = {
+        key.name: getattr(data._impl, key.name)
+        for (key,), leaf in jax.tree.leaves_with_path(blank)
+        if getattr(data._impl, key.name).shape == leaf.shape
+    }
+    pool = {
+        key.name: jnp.zeros((naconmax * len(leaf), *leaf.shape[1:]), leaf.dtype)
+        for (key,), leaf in jax.tree.leaves_with_path(blank)
+        if key.name.startswith("contact__")
+    }
+    return data.replace(_impl=blank.replace(**kept | pool, naconmax=naconmax, naccdmax=naconmax))
+
+
+def _is_whole_pass(equation: Any) -> bool:
+    if equation.primitive.name != "custom_vmap_call":
+        return False
+    name, _, place = equation.params["call"].jaxpr.debug_info.func_src_info.partition(" at ")
+    return name in ("step", "forward") and "/mjx/warp/forward.py" in place.replace("\\", "/")

@@ -1,0 +1,69 @@
+"""What each of MuJoCo Warp's overflow bits means for `health`, and what mends it."""
+
+import functools
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from mujoco.mjx import warp as mjx_warp
+
+from batchstudio.history.schema.state import Health
+
+_TOO_FINE = Health.CONTACTS_DROPPED | Health.SHAPE_TOO_FINE
+
+HEALTH_OF: Mapping[str, Health] = {
+    "NEFC": Health.CONSTRAINTS_DROPPED,
+    "NJMAX_NNZ": Health.CONSTRAINTS_DROPPED,
+    "NVMAX": Health.CONSTRAINTS_DROPPED,
+    "BROADPHASE": Health.CONTACTS_DROPPED,
+    "NARROWPHASE": Health.CONTACTS_DROPPED,
+    "CCD": Health.CONTACTS_DROPPED,
+    # These two are limits for one pair of geoms, which no buffer lifts.
+    "HFIELD": _TOO_FINE,
+    "EPA_HORIZON": _TOO_FINE,
+    "CONTACT_MATCH": Health.SENSOR_CONTACTS_DROPPED,
+    "TACTILE": Health.SENSOR_CONTACTS_DROPPED,
+    # Models for training stop the solver early on purpose, in nearly every step.
+    "ITERATIONS": Health(0),
+    "LS_ITERATIONS": Health(0),
+    # The acceleration is in the row, as `qacc_warmstart`, and is judged there.
+    "BADQACC": Health(0),
+}
+
+
+def health(overflow: jax.Array) -> jax.Array:
+    """Returns the bits of `health` that those of `overflow` stand for."""
+    each = [jnp.where(overflow & _bit(name), int(bits), 0) for name, bits in HEALTH_OF.items()]
+    return functools.reduce(jnp.bitwise_or, each).astype(jnp.uint8)
+
+
+def remedies(naconmax: int, njmax: int) -> dict[int, str]:
+    return {
+        Health.CONTACTS_DROPPED: f"raise --naconmax above {naconmax}",
+        Health.CONSTRAINTS_DROPPED: f"raise --njmax above {njmax}",
+        Health.SHAPE_TOO_FINE: "give the height field or mesh fewer faces",
+        Health.SENSOR_CONTACTS_DROPPED: "for a contact sensor, raise contact_sensor_maxmatch",
+    }
+
+
+def of_last_step(
+    overflow: jax.Array, before: jax.Array, rows_over: jax.Array, contacts_over: jax.Array
+) -> jax.Array:
+    """Returns those of a trainer's overflow bits that its last step is known to have set.
+
+    Warp leaves a bit set until the env is reset, and the trainer's data is not ours to clear. So a
+    bit counts when it is new, or while the counts of the last physics step are over their limits.
+
+    Args:
+        overflow: Each env's bits.
+        before: The same, one step earlier.
+        rows_over: Whether each env has more constraint rows than `njmax`.
+        contacts_over: Whether the batch has more contacts, or candidates, than `naconmax`.
+    """
+    pool = _bit("BROADPHASE") | _bit("NARROWPHASE")
+    still = jnp.where(rows_over, _bit("NEFC"), 0) | jnp.where(contacts_over, pool, 0)
+    return overflow & (~before | still)
+
+
+def _bit(name: str) -> int:
+    return int(mjx_warp.mjwp_types.OverflowType[name])  # pyright: ignore[reportAttributeAccessIssue]

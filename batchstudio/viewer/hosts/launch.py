@@ -1,0 +1,131 @@
+"""Chooses where the window opens, and runs it."""
+
+import dataclasses
+import importlib
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from mujoco.studio import launch_thread, plugin, viewer_handle, viewer_protocol
+
+from batchstudio import checks, errors
+from batchstudio.history.query import conditions
+from batchstudio.overlays.registry import Choice
+from batchstudio.viewer import plugin_guard
+from batchstudio.viewer.batch_factory import BatchFactory
+from batchstudio.viewer.hosts import native, opengl, user_plugins, web
+from batchstudio.viewer.options import VIEWERS, WindowOptions
+from batchstudio.viewer.sim import breakpoint_plugins
+from batchstudio.viewer.sim.loader import Loader
+from batchstudio.viewer.ui import window
+
+_WIDTH, _HEIGHT = 1280, 800
+
+
+def prepare(options: WindowOptions) -> WindowOptions:
+    """Settles `auto`, loads the plugins, and refuses what cannot open. It can precede a compile."""
+    if options.viewer not in VIEWERS:
+        raise errors.unknown("viewer", options.viewer, VIEWERS)
+    if options.port is not None:
+        checks.whole_number("--port", options.port, 1, 65535)
+    for each in options.breakpoints:
+        if isinstance(each, str):
+            conditions.parse(each, None, None)
+    plugins = user_plugins.load(options.plugins)
+    # After the plugins, whose files may register overlays.
+    choice = Choice.parse(options.overlays)
+    hot_reload = user_plugins.reloaded(options.hot_reload, plugins)
+
+    viewer, for_web = options.viewer, options.port is not None or options.public
+    if viewer in ("studio", "lite") and for_web:
+        raise errors.Error("--port and --public are for the web viewer. Use --viewer web.")
+    found = None if viewer == "web" or for_web else opengl.probe()
+    if viewer in ("studio", "lite") and not (found and found.renderer):
+        raise errors.Error("There is no display with OpenGL to open a window on. Use --viewer web.")
+    reason = ""
+    if viewer == "auto":
+        viewer, reason = ("web", "--port or --public is given") if for_web else suited(found)
+    if viewer == "web":
+        web.check_port(options.port, options.public)
+    return dataclasses.replace(
+        options, viewer=viewer, overlays=choice, plugins=plugins, hot_reload=hot_reload, why=reason
+    )
+
+
+def suited(found: opengl.OpenGl | None) -> tuple[str, str]:
+    """Returns the viewer for a display, and the reason."""
+    if found is None:
+        return "web", "there is no display"
+    if not found.renderer:
+        return "web", "the display has no OpenGL"
+    if found.software:
+        return "lite", f"OpenGL here is software: {found.renderer}"
+    if found.old:
+        return "lite", f"OpenGL {found.version} is too old for Studio"
+    return "studio", f"OpenGL here is hardware: {found.renderer}"
+
+
+def own_plugins(factory: BatchFactory, options: WindowOptions) -> list[Any]:
+    """Returns the plugins that show a batch in any of Studio's viewers, with its app or without."""
+    return [
+        plugin_guard.ViewerGuard(),
+        window.Window(options),
+        plugin_guard.SimGuard(),
+        Loader(factory, options.breakpoints),
+    ]
+
+
+def for_studios_launchers(factory: BatchFactory, overlay_names: Sequence[str]) -> list[Any]:
+    # The user's script has Studio import its native viewer, which needs mending first.
+    native.viewer_class()
+    return own_plugins(factory, WindowOptions(overlays=Choice.parse(overlay_names)))
+
+
+def all_plugins(factory: BatchFactory, options: WindowOptions) -> list[Any]:
+    with_app = options.viewer != "lite" and not options.minimal
+    return [
+        *([window.studio_app()] if with_app else []),
+        *own_plugins(factory, options),
+        *options.plugins,
+    ]
+
+
+def run(factory: BatchFactory, options: WindowOptions) -> None:
+    """Runs a prepared window until it is closed or Ctrl-C is pressed."""
+    if options.breakpoints:
+        breakpoint_plugins.check(factory.first(), options.breakpoints)
+    if options.why:
+        print(f"Using --viewer {options.viewer}, since {options.why}.", file=sys.stderr, flush=True)
+    if options.public:
+        warnings.warn(
+            "--public opens the viewer to the network, and it has no login: "
+            "whoever can reach the port can watch and control the simulation.",
+            stacklevel=3,
+        )
+    viewer_plugins, sim_plugins = plugin.split_plugins(all_plugins(factory, options))
+    viewer_class = _viewer_class(options.viewer)
+    config = viewer_protocol.ViewerConfig(
+        title=f"batchstudio: {factory.title}",
+        width=_WIDTH,
+        height=_HEIGHT,
+        gfx="web" if options.viewer == "web" else native.GFX,
+        http_port=options.port or 0,
+        private=not options.public,
+    )
+
+    def show(endpoint: Any) -> None:
+        viewer_protocol.run_viewer_loop(viewer_class(config, endpoint, plugins=viewer_plugins))
+
+    with (
+        web.guarded(),
+        user_plugins.reloading(options.hot_reload),
+        launch_thread.launch_thread(show, sim_plugins=sim_plugins) as handle,
+    ):
+        viewer_handle.run_sim_loop(handle)
+
+
+def _viewer_class(viewer: str) -> Any:
+    if viewer == "lite":
+        return importlib.import_module("batchstudio.viewer.hosts.lite.viewer").LiteViewer
+    return web.WebViewer if viewer == "web" else native.viewer_class()

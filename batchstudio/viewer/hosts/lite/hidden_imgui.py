@@ -1,0 +1,85 @@
+"""A context of Studio's ImGui that is never drawn, so that any plugin can run in lite."""
+
+import contextlib
+import functools
+import tempfile
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+from mujoco.studio import ux
+from mujoco.studio.dear_imgui import dear_imgui as imgui
+from mujoco.studio.implot import implot
+
+_BEGIN = imgui.Begin
+# Its settings would be saved in the working folder, and the binding has no way to stop that.
+_UNSAVED = int(imgui.WindowFlags.NoSavedSettings)
+
+
+@functools.cache
+def _contexts() -> tuple[Any, Any]:
+    """They last as long as the process, since destroying them saves the settings."""
+    context = imgui.CreateContext()
+    imgui.SetCurrentContext(context)
+    implot.set_imgui_context(context)
+    io = imgui.GetIO()
+    io.ConfigFlags |= int(imgui.ConfigFlags.DockingEnable)
+    io.BackendFlags |= int(imgui.BackendFlags.RendererHasTextures)
+    io.DisplaySize = imgui.Vec2(1, 1)
+    # ImGui saves its own implicit window once, after five seconds' worth of frames.
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        for _ in range(round(6 / io.DeltaTime)):
+            imgui.NewFrame()
+            imgui.Render()
+    return context, implot.CreateContext()
+
+
+def _make_current() -> None:
+    context, plots = _contexts()
+    imgui.SetCurrentContext(context)
+    for module in (ux, implot):
+        module.set_imgui_context(context)
+        module.set_implot_context(plots)
+
+
+class HiddenImGui:
+    """Notes what plugins draw there.
+
+    Attributes:
+        titles: The windows that they have opened in this frame.
+    """
+
+    def __init__(self) -> None:
+        _make_current()
+        self.titles: list[str] = []
+        self._in_frame = False
+        self._patch = mock.patch.object(imgui, "Begin", self._begin)
+        self._patch.start()
+
+    def begin_frame(self, width: float, height: float) -> None:
+        imgui.GetIO().DisplaySize = imgui.Vec2(width, height)
+        self.titles, self._in_frame = [], True
+        imgui.NewFrame()
+
+    def end_frame(self) -> None:
+        if self._in_frame:
+            self._in_frame = False
+            ux.unwind_imgui_frame()
+            imgui.Render()
+
+    def draws(self, build: Callable[[], None]) -> bool:
+        """Builds a hosted panel, and returns whether it has put anything into Studio's ImGui."""
+        _BEGIN("hosted", None, _UNSAVED)
+        before = imgui.GetCursorPosY()
+        build()
+        moved = imgui.GetCursorPosY() != before
+        imgui.End()
+        return moved
+
+    def close(self) -> None:
+        self.end_frame()
+        self._patch.stop()
+
+    def _begin(self, name: str, p_open: bool | None = None, flags: Any = 0) -> Any:
+        self.titles.append(name)
+        return _BEGIN(name, p_open, int(flags) | _UNSAVED)

@@ -1,0 +1,192 @@
+"""The lite window's `Viewer`."""
+
+import pathlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+import glfw
+import mujoco
+from imgui_bundle import imgui
+from mujoco import studio
+from mujoco.studio import messages, viewer_protocol
+
+from batchstudio import errors
+from batchstudio.rendering import geoms
+from batchstudio.viewer import plugin_guard
+from batchstudio.viewer.hosts import opengl
+from batchstudio.viewer.hosts.lite import events, textures
+from batchstudio.viewer.hosts.lite.binding import Binding
+from batchstudio.viewer.hosts.lite.hidden_imgui import HiddenImGui
+from batchstudio.viewer.scene.classic import Renderer
+from batchstudio.viewer.ui import docking, widgets
+
+_FONTS = pathlib.Path(studio.__file__).parent / "assets"
+_FONT_PIXELS = 16.0
+_FRAME_SECONDS = 1 / 60
+_NEEDS_STUDIO = (
+    "This panel needs Studio: it draws with Studio's ImGui. Start with --viewer studio or "
+    "--viewer web to see it. The plugin runs, and its overlays show."
+)
+
+
+class LiteViewer(viewer_protocol.Viewer):
+    """Needs only OpenGL 2.1.
+
+    Attributes:
+        imgui: The binding that our panels draw with.
+        overlay_records: Our shapes, which need not pass through `extra_geoms` one by one.
+    """
+
+    def __init__(self, config: Any, endpoint: Any, *, plugins: list[Any]) -> None:
+        super().__init__(config, endpoint, plugins=plugins)
+        self.imgui = Binding()
+        self.overlay_records = geoms.copied([])
+        self._software = (opengl.probe() or opengl.OpenGl()).software
+        self._window = _open(config, self._software)
+        self._context = imgui.create_context()
+        self._dropped: list[str] = []
+        self._scale = 0.0
+        self._began = time.monotonic()
+        self._renderer: Renderer | None = None
+        _configure(imgui.get_io())
+        events.connect(self._window, self._dropped)
+        # Despite its name it runs on OpenGL 2.1. The `opengl2` backend fails to upload its font.
+        imgui.backends.opengl3_init("#version 120")
+        self._hidden_imgui = HiddenImGui()
+        try:
+            self.dispatch(viewer_protocol.ViewerInitEvent(viewer=self))
+        except BaseException:
+            self.close()
+            raise
+
+    def prepare_next_frame(self) -> bool:
+        time.sleep(max(self._began + _FRAME_SECONDS - time.monotonic(), 0))
+        glfw.poll_events()
+        if glfw.window_should_close(self._window):
+            self.dispatch(messages.ExitEvent())
+        width, height = glfw.get_window_size(self._window)
+        seconds, self._began = time.monotonic() - self._began, time.monotonic()
+        if not (self.is_running() and width and height):
+            return False
+        pixels = glfw.get_framebuffer_size(self._window)[0] / width
+        self._rescale(glfw.get_window_content_scale(self._window)[0] / pixels)
+        io = imgui.get_io()
+        io.display_size, io.delta_time = imgui.ImVec2(width, height), seconds
+        io.display_framebuffer_scale = imgui.ImVec2(pixels, pixels)
+        imgui.backends.opengl3_new_frame()
+        imgui.new_frame()
+        self._hidden_imgui.begin_frame(width, height)
+        return True
+
+    def sync(self) -> None:
+        if self._renderer is None or self._renderer.model is not self.model:
+            if self._renderer is not None:
+                self._renderer.close()
+            self._renderer = Renderer(self.model, plain=self._software)
+        self._renderer.update(
+            self.data,
+            self.camera,
+            self.vis_options,
+            self.perturb,
+            self.batch.view(self.model),
+            [geoms.copied(self.extra_geoms), self.overlay_records],
+        )
+        self._renderer.draw(mujoco.MjrRect(0, 0, *glfw.get_framebuffer_size(self._window)))
+        self._hidden_imgui.end_frame()
+        imgui.render()
+        imgui.backends.opengl3_render_draw_data(imgui.get_draw_data())
+        glfw.swap_buffers(self._window)
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self._hidden_imgui.close()
+            if self._renderer is not None:
+                self._renderer.close()
+            imgui.backends.opengl3_shutdown()
+            imgui.destroy_context(self._context)
+            glfw.terminate()
+
+    def get_drop_file(self) -> str:
+        return self._dropped.pop(0) if self._dropped else ""
+
+    def upload_image(self, tex_id: int, img: Any, width: int, height: int, bpp: int) -> int:
+        return textures.upload(
+            tex_id, img.encode("latin-1") if isinstance(img, str) else img, width, height, bpp
+        )
+
+    def submit_hosted_gui(self, name: str, build_gui: Callable[[], None], **settings: Any) -> Any:
+        def build_or_explain() -> None:
+            if self._hidden_imgui.draws(build_gui):
+                self._explain()
+
+        foreign = plugin_guard.is_users(settings.get("owner"))
+        return super().submit_hosted_gui(
+            name, build_or_explain if foreign else build_gui, **settings
+        )
+
+    @messages.handler(priority=messages.Priority.LOWEST - 1)
+    def _on_build_gui(self, _: messages.BuildGuiEvent) -> None:
+        """Gives each window that a plugin has opened in Studio's ImGui a stand-in."""
+        for title in dict.fromkeys(self._hidden_imgui.titles):
+            self.submit_hosted_gui(
+                title if title.split("##")[0] else f"Plugin{title}", self._explain
+            )
+
+    def _explain(self) -> None:
+        widgets.Widgets(self.imgui).text(_NEEDS_STUDIO, widgets.MUTED, wrap=True)
+
+    def _rescale(self, scale: float) -> None:
+        """Follows the monitor's scale, which changes when the window is moved to another."""
+        if scale != self._scale:
+            style = imgui.get_style()
+            style.scale_all_sizes(scale / (self._scale or 1.0))
+            style.font_scale_dpi = self._scale = scale
+
+
+def _open(config: Any, software: bool) -> Any:
+    # Not by catching its warnings, which would catch those of the thread that loads the task too.
+    complaints: list[Any] = []
+    before: Any = glfw.set_error_callback(lambda _, text: complaints.append(text))
+    glfw.init()
+    glfw.window_hint(glfw.SCALE_TO_MONITOR, True)
+    glfw.window_hint(glfw.SAMPLES, 0 if software else 4)
+    window = glfw.create_window(config.width, config.height, config.title, None, None)
+    glfw.set_error_callback(before)
+    if not window:
+        cause = complaints[0].decode(errors="replace")
+        raise errors.Error(f"The window could not be opened: {cause}. Use --viewer web.")
+    glfw.make_context_current(window)
+    glfw.swap_interval(0 if software else 1)
+    return window
+
+
+def _configure(io: Any) -> None:
+    io.config_flags |= imgui.ConfigFlags_.docking_enable.value
+    # A plugin's panel that fails leaves its window open, and ImGui then closes it quietly.
+    io.config_error_recovery_enable_assert = io.config_error_recovery_enable_tooltip = False
+    io.config_error_recovery_enable_debug_log = True
+    io.set_ini_filename(docking.layout_path("lite"))
+    icons = imgui.ImFontConfig()
+    icons.merge_mode = True
+    io.fonts.add_font_from_file_ttf(
+        str(_FONTS / "AtkinsonHyperlegibleNext[wght].ttf"), _FONT_PIXELS
+    )
+    io.fonts.add_font_from_file_ttf(str(_FONTS / "fontawesome-webfont.ttf"), 13.0, icons)
+
+    style = imgui.get_style()
+    imgui.style_colors_dark()
+    style.frame_rounding = style.grab_rounding = style.popup_rounding = style.tab_rounding = 4.0
+    style.frame_padding, style.item_spacing = imgui.ImVec2(6, 3), imgui.ImVec2(6, 5)
+    style.window_menu_button_position = imgui.Dir.none
+    style.docking_node_has_close_button = False
+    for grey, names in (
+        (0.13, ("window_bg", "popup_bg", "tab_selected", "tab_dimmed_selected")),
+        (0.09, ("menu_bar_bg", "title_bg", "title_bg_active", "tab", "tab_dimmed")),
+        (0.22, ("frame_bg", "button")),
+    ):
+        for name in names:
+            colour = imgui.ImVec4(grey, grey + 0.01, grey + 0.03, 1.0)
+            style.set_color_(getattr(imgui.Col_, name).value, colour)

@@ -1,0 +1,85 @@
+"""Loads the user's Studio plugins, and has Studio reload them when they are saved."""
+
+import contextlib
+import os
+import pathlib
+import traceback
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from mujoco.studio import hot_reload, messages, plugin
+
+from batchstudio import checks, errors
+from batchstudio.overlays import registry
+from batchstudio.viewer import plugin_guard
+
+
+def load(given: Any) -> list[Any]:
+    """Returns an instance for each plugin, given as an instance, a class or the path of a file."""
+    if isinstance(given, str):
+        given = (
+            [given] if os.path.isfile(given) else [p.strip() for p in given.split(",") if p.strip()]
+        )
+    plugins, files = [], set()
+    for each in given:
+        if not isinstance(each, str | os.PathLike):
+            with _blamed(repr(each)):
+                plugins.append(each() if isinstance(each, type) else each)
+        elif (path := pathlib.Path(each).expanduser().absolute()) not in files:
+            files.add(path)
+            plugins += _from_file(path)
+    try:
+        plugin.split_plugins(plugins)
+    except TypeError as error:
+        raise errors.Error(str(error)) from error
+    return plugins
+
+
+def may_have_scene(plugins: Iterable[Any]) -> bool:
+    return plugin_guard.handles(list(plugins), messages.LoadModelEvent)
+
+
+def reloaded(wanted: str, plugins: list[Any]) -> str:
+    """Returns the value of `--hot-reload` with the plugins named, so that ours are left alone."""
+    own = [type(each).__name__ for each in plugins]
+    names = checks.names_among("value of --hot-reload:", wanted, ["all", "plugins", "model", *own])
+    meant = {"all": ["model", *own], "plugins": own}
+    return ",".join(each for name in names for each in meant.get(name, [name]))
+
+
+@contextlib.contextmanager
+def reloading(what: str) -> Iterator[None]:
+    hot_reload.enable(what)
+    try:
+        yield
+    finally:
+        hot_reload.enable("")
+
+
+def _from_file(path: pathlib.Path) -> list[Any]:
+    if not path.is_file():
+        cause = "is a folder" if path.is_dir() else "does not exist"
+        raise errors.Error(f"The plugin file {path} {cause}. Check the path.")
+    if path.suffix != ".py" or "." in path.stem:
+        raise errors.Error(f"The plugin file {path} must be named NAME.py, with no other dot.")
+    before = dict(registry.USERS)
+    with _blamed(str(path)):
+        try:
+            return plugin.load_plugins([path])
+        except ValueError as error:
+            # A file may have only overlays to offer.
+            if before == registry.USERS or "defines no" not in str(error):
+                raise
+            return []
+
+
+@contextlib.contextmanager
+def _blamed(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == name]
+        place = f", line {lines[-1]}" if lines else ""
+        raise errors.Error(
+            f"Cannot load the plugin {name}{place}: {errors.describe(error)}"
+        ) from error

@@ -1,0 +1,1 @@
+"""The panels, and the parts that they are made of. They run on the viewer thread."""

@@ -1,0 +1,104 @@
+"""The Batch panel: which envs are shown, which is selected, and what its row holds."""
+
+import numpy as np
+
+from batchstudio.viewer.panels import checkpoint_picker
+from batchstudio.viewer.panels.branch_banner import BranchBanner
+from batchstudio.viewer.panels.heat_map import HeatMap
+from batchstudio.viewer.ui import status, widgets
+from batchstudio.viewer.ui.controls import Controls
+from batchstudio.viewer.ui.widgets import Widgets
+
+_SHOWN_COUNTS = (1, 4, 9, 16, 25, 36, 64)
+_READOUT = ("episode_step", "episode_reward")
+_MAX_UNHEALTHY = 8
+
+
+class BatchPanel:
+    """The heat map and the banner keep state."""
+
+    def __init__(self, controls: Controls) -> None:
+        self._controls = controls
+        self.heat_map, self.banner = HeatMap(controls), BranchBanner(controls)
+
+    def draw(self, ui: Widgets) -> None:
+        controls = self._controls
+        self.banner.draw(ui)
+        _selection(ui, controls)
+        if controls.num_envs > 1:
+            ui.heading("Every env")
+            self.heat_map.draw(ui)
+        _unhealthy(ui, controls)
+        if controls.checkpoints and (choice := checkpoint_picker.draw(ui, controls.checkpoints)):
+            controls.choose_checkpoint(choice)
+        _readout(ui, controls)
+        controls.steering.draw(ui, controls.report.held)
+
+    def close(self) -> None:
+        self.heat_map.query.close()
+        self.banner.query.close()
+
+
+def _selection(ui: Widgets, controls: Controls) -> None:
+    ui.label("Env")
+    ui.same_line(3.5)
+    if ui.button(widgets.PREVIOUS, "Previous env (Up)", width=1.8):
+        controls.select(controls.selected - 1)
+    ui.same_line()
+    typed = ui.entry("env", str(controls.store.env_ids[controls.selected]), 4.2)
+    ui.tip("Type an env's number, and press Enter")
+    if typed is not None:
+        controls.select_typed(typed)
+    ui.same_line()
+    if ui.button(widgets.NEXT, "Next env (Down)", width=1.8):
+        controls.select(controls.selected + 1)
+    ui.same_line()
+    if ui.button("?", "Keys and mouse (F1)", width=1.5):
+        controls.toggle_panel()
+    if controls.complaint:
+        ui.text(controls.complaint, widgets.DANGER, wrap=True)
+
+    total = controls.num_envs
+    counts = sorted({min(count, total) for count in _SHOWN_COUNTS})
+    ui.label("Show")
+    ui.same_line(3.5)
+    options = [f"{count} of {total:,}" for count in counts]
+    picked = ui.choice("shown", f"{controls.grid.shown_nsim} of {total:,}", options, 9)
+    if picked is not None:
+        controls.show(counts[picked])
+    controls.follow = ui.checkbox("follow", "Follow the selected env", controls.follow)
+
+
+def _unhealthy(ui: Widgets, controls: Controls) -> None:
+    positions = np.flatnonzero(controls.report.findings.health)
+    if not len(positions):
+        return
+    ui.heading(f"Unhealthy: {len(positions):,}")
+    for index, position in enumerate(positions[:_MAX_UNHEALTHY].tolist()):
+        if index % 4:
+            ui.same_line()
+        if ui.button(str(controls.store.env_ids[position]), "Select it", width=3.2):
+            controls.jump(position)
+
+
+def _readout(ui: Widgets, controls: Controls) -> None:
+    cell = controls.report.cells.get(controls.selected)
+    if cell is None or controls.selected in controls.report.unread:
+        return
+    ui.heading("Selected env")
+    with ui.table("readout"):
+        text, colour = status.condition(cell.channels)
+        ui.row("state", text or "running", colour)
+        if "command" in cell.channels and controls.steering.command is None:
+            ui.row("command", _numbers(cell.channels["command"]))
+        for name in _READOUT:
+            if name in cell.channels:
+                ui.row(name, _numbers(cell.channels[name]))
+
+
+def _numbers(values: np.ndarray) -> str:
+    shown = [
+        f"{value:.2f}" if isinstance(value, float) and abs(value) < 1e6 else f"{value:.7g}"
+        for value in values.ravel()[:6].tolist()
+    ]
+    return " ".join(shown) + (" ..." if values.size > 6 else "")

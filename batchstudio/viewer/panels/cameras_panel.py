@@ -1,0 +1,56 @@
+"""The Cameras panel: what a camera of the selected env sees, in each capture mode."""
+
+import numpy as np
+
+from batchstudio.rendering import capture
+from batchstudio.viewer.background_query import BackgroundQuery
+from batchstudio.viewer.ui import widgets
+from batchstudio.viewer.ui.controls import Controls
+from batchstudio.viewer.ui.widgets import Picture, Widgets
+
+_WIDTH, _HEIGHT = 240, 180
+
+
+class CamerasPanel:
+    """Renders on a thread of its own, and only while the panel is in sight.
+
+    Attributes:
+        camera: The name of the one that is looked through.
+        query: Its result is a picture for each mode.
+    """
+
+    def __init__(self, controls: Controls) -> None:
+        self._controls = controls
+        self._names = capture.camera_names(controls.store.origin.models.nominal)
+        self.camera = self._names[0]
+        self.query: BackgroundQuery[dict[str, np.ndarray]] = BackgroundQuery(rest=0.05)
+        self._lens: capture.Capture | None = None
+        self._pictures = {mode: Picture(controls.upload_image) for mode in capture.MODES}
+
+    def draw(self, ui: Widgets) -> None:
+        controls = self._controls
+        if (picked := ui.choice("camera", self.camera, self._names, 10)) is not None:
+            self.camera = self._names[picked]
+        env, camera, step = controls.selected_env, self.camera, controls.report.step
+        moment = step, controls.store.revision
+        shots = self.query.poll((env, camera), lambda: self._shoot(env, step, camera), moment)
+        if self.query.problem:
+            ui.text(self.query.problem, widgets.DANGER, wrap=True)
+        width = (ui.room - ui.em / 2) / 2
+        for index, (mode, shot) in enumerate((shots or {}).items()):
+            if index % 2:
+                ui.same_line()
+            with ui.group():
+                ui.text(mode, widgets.MUTED)
+                ui.picture(self._pictures[mode].showing(shot), width, width * _HEIGHT / _WIDTH)
+
+    def close(self) -> None:
+        self.query.close(lambda: self._lens and self._lens.close())
+
+    def _shoot(self, env: int, step: int, camera: str) -> dict[str, np.ndarray]:
+        models, frame = self._controls.store.origin.models, self._controls.history.frame(env, step)
+        lens = self._lens = self._lens or capture.Capture(models, _WIDTH, _HEIGHT)
+        return {
+            mode: capture.coloured(models.nominal, lens.shoot(frame, camera, mode), mode)
+            for mode in capture.MODES
+        }

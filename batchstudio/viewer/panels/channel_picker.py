@@ -1,0 +1,47 @@
+"""The two drop-downs with which a panel's user picks a channel, and a part of it."""
+
+import math
+from collections.abc import Sequence
+
+from batchstudio.history.schema import labels
+from batchstudio.history.store import Store
+from batchstudio.viewer.ui.widgets import Widgets
+
+_NORM = "norm"
+_MAX_COMPONENTS = 512
+
+
+class ChannelPicker:
+    """Its choice is `channel` and `component`. The `extras` are offered among the channels."""
+
+    def __init__(self, store: Store, channel: str, extras: Sequence[str] = ()) -> None:
+        self._store = store
+        own = [name for name, field in store.layout.fields.items() if math.prod(field.shape)]
+        first = [name for name in own if name.partition("/")[0] in ("reward", "metrics")]
+        self._offered = [*dict.fromkeys([*first, *extras, *own])]
+        self.choose(channel)
+
+    @property
+    def is_vector(self) -> bool:
+        return bool(self._names)
+
+    @property
+    def name(self) -> str:
+        return self.channel if self.component is None else self._names[self.component + 1]
+
+    def choose(self, channel: str, component: int | None = None) -> None:
+        self.channel, self.component = channel, component
+        field, model = self._store.layout.fields.get(channel), self._store.origin.models.nominal
+        names = labels.components(model, channel, field.shape) if field and field.shape else []
+        self._names = names and [_NORM, *names[:_MAX_COMPONENTS]]
+
+    def draw_channel(self, ui: Widgets, key: str, width: float) -> bool:
+        """Returns whether another has been picked."""
+        if (picked := ui.choice(key, self.channel, self._offered, width)) is not None:
+            self.choose(self._offered[picked])
+        return picked is not None
+
+    def draw_component(self, ui: Widgets, key: str, width: float) -> None:
+        shown = _NORM if self.component is None else self.name
+        if (picked := ui.choice(f"{key}part", shown, self._names, width)) is not None:
+            self.component = picked - 1 if picked else None

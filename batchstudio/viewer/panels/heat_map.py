@@ -1,0 +1,221 @@
+"""The heat map of the Batch panel, with a cell for every env, and the list of the worst."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from batchstudio.viewer.background_query import BackgroundQuery
+from batchstudio.viewer.panels.channel_picker import ChannelPicker
+from batchstudio.viewer.ui import widgets
+from batchstudio.viewer.ui.controls import Controls
+from batchstudio.viewer.ui.widgets import Area, Picture, Widgets
+
+NOW = "now"
+
+_REDUCES = (NOW, "min", "max", "mean", "sum")
+# Points along viridis, whose lightness rises steadily for any eye.
+_ANCHORS = np.array(
+    [(68, 1, 84), (65, 68, 135), (42, 120, 142), (34, 168, 132), (122, 209, 81), (253, 231, 37)]
+)
+PALETTE = np.column_stack(
+    [np.interp(np.linspace(0, 1, 256), np.linspace(0, 1, len(_ANCHORS)), c) for c in _ANCHORS.T]
+).astype(np.uint8)
+UNHEALTHY, _BLANK = (255, 40, 40), (45, 47, 52)
+_LISTED, _MAX_MARKS, _LARGEST_CELL = 5, 64, 1.6
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Survey:
+    """One look at every env.
+
+    Attributes:
+        ranked: `RANKED`, the worst first.
+        values: By position.
+        span: The values at the two ends of the palette.
+        sick: The positions of the unhealthy.
+        pixels: The map, whose cells are square and in reading order.
+    """
+
+    ranked: np.ndarray
+    values: np.ndarray
+    span: tuple[float, float]
+    sick: np.ndarray
+    pixels: np.ndarray
+    columns: int
+
+
+class HeatMap:
+    """Its settings are `picker`, `reduce`, and whether the `highest` values are the worst."""
+
+    def __init__(self, controls: Controls) -> None:
+        self._controls = controls
+        rewarded = "reward" in controls.store.layout.fields
+        self.picker = ChannelPicker(controls.store, "reward" if rewarded else "qvel")
+        self.reduce, self.highest = ("min", False) if rewarded else ("max", True)
+        self.query: BackgroundQuery[Survey] = BackgroundQuery(rest=0.25)
+        self.area: Area | None = None
+        self._map, self._legend = Picture(controls.upload_image), Picture(controls.upload_image)
+        self._ramp = PALETTE[None]
+
+    def fill(self, which: str) -> None:
+        """Fills the grid with the `worst`, the `best` or a `random` sample."""
+        controls, survey = self._controls, self.query.result
+        order = np.random.default_rng().permutation(controls.num_envs)
+        if which != "random" and survey is not None and len(survey.ranked):
+            order = survey.ranked["position"][:: 1 if which == "worst" else -1]
+        controls.fill(order[: controls.grid.shown_nsim].tolist())
+
+    def draw(self, ui: Widgets) -> None:
+        controls, width = self._controls, round(ui.room)
+        self._settings(ui)
+        step, health = controls.report.step, controls.report.findings.health
+        what = self.picker.channel, self.picker.component, self.reduce, self.highest
+        layout = _columns(controls.num_envs, width, ui.em), width
+        survey = self.query.poll(
+            (what, layout),
+            lambda: self._survey(*what, *layout, step, health),
+            (
+                controls.store.revision,
+                controls.store.steps,
+                self.reduce == NOW and step,
+                health.tobytes(),
+            ),
+        )
+        if self.query.problem:
+            ui.text(self.query.problem, widgets.WARNING, wrap=True)
+        if survey is not None:
+            self._cells(ui, survey)
+            self._key(ui, survey)
+            self._worst(ui, survey)
+
+    def _settings(self, ui: Widgets) -> None:
+        room = ui.room / ui.em
+        if self.picker.draw_channel(ui, "heat", room - 5.2):
+            self.highest = "reward" not in self.picker.channel
+            if self.reduce in ("min", "max"):
+                self.reduce = "max" if self.highest else "min"
+        ui.same_line()
+        if (picked := ui.choice("reduce", self.reduce, _REDUCES, 4.8)) is not None:
+            self.reduce = _REDUCES[picked]
+            self.highest = {"min": False, "max": True}.get(self.reduce, self.highest)
+        ui.tip("Each env's value at the cursor, or over all the steps that are held")
+        if self.picker.is_vector:
+            self.picker.draw_component(ui, "heat", room)
+
+    def _survey(
+        self,
+        channel: str,
+        component: int | None,
+        reduce: str,
+        highest: bool,
+        columns: int,
+        width: int,
+        step: int,
+        health: np.ndarray,
+    ) -> Survey:
+        history, count = self._controls.history, self._controls.num_envs
+        measure = history._measure(channel, component)
+        how = ([step], "last") if reduce == NOW else (None, reduce)
+        ranked = history._rank(measure, *how, count, highest)
+        values, sick = np.full(count, np.nan), np.zeros(count, bool)
+        values[ranked["position"]], sick[ranked["position"]] = ranked["value"], ~ranked["finite"]
+        sick[np.flatnonzero(health)] = True
+        low, high = _span(ranked["value"][np.isfinite(ranked["value"]) & ~sick[ranked["position"]]])
+        shades = np.nan_to_num(
+            np.interp(values, [low, high], [0.5 * (low == high), 1 - 0.5 * (low == high)])
+        )
+        colours = np.full((-(-count // columns) * columns, 3), _BLANK, np.uint8)
+        colours[: len(ranked)] = PALETTE[(255 * shades[: len(ranked)]).astype(int)]
+        colours[:count][sick] = UNHEALTHY
+        pixels = _enlarged(colours.reshape(-1, columns, 3), width)
+        return Survey(ranked, values, (low, high), np.flatnonzero(sick), pixels, columns)
+
+    def _cells(self, ui: Widgets, survey: Survey) -> None:
+        controls, columns = self._controls, survey.columns
+        side, rows = ui.room / columns, math.ceil(controls.num_envs / columns)
+        area = self.area = ui.area("map", rows * side / ui.em, self._map.showing(survey.pixels))
+        paint = ui.painter()
+
+        def corners(position: int, least: float) -> tuple[widgets.Point, widgets.Point]:
+            (row, column), half = divmod(position, columns), max(side, least) / 2
+            x, y = area.x + (column + 0.5) * side, area.y + (row + 0.5) * side
+            return (x - half, y - half), (x + half, y + half)
+
+        for position in survey.sick[:_MAX_MARKS].tolist():
+            # The white dot tells it apart for those who see red as dark.
+            low, high = corners(position, 0.45 * ui.em)
+            paint.box(low, high, widgets.DANGER)
+            paint.disc(
+                np.add(low, high).dot(0.5).tolist(), max(side / 5, 0.1 * ui.em), widgets.WHITE
+            )
+        paint.outline(*corners(controls.selected, 0.5 * ui.em), (0.0, 0.0, 0.0, 1.0), ui.em / 4)
+        paint.outline(*corners(controls.selected, 0.5 * ui.em), widgets.WHITE, ui.em / 9)
+        column, row = int((area.mouse[0] - area.x) // side), int((area.mouse[1] - area.y) // side)
+        position = row * columns + column
+        if area.hovered and 0 <= column < columns and 0 <= position < controls.num_envs:
+            value, sick = widgets.number(survey.values[position]), position in survey.sick
+            ui.popup(f"env {controls.store.env_ids[position]}: {value}{', unhealthy' * sick}")
+            if area.clicked:
+                controls.jump(position)
+
+    def _key(self, ui: Widgets, survey: Survey) -> None:
+        ui.picture(self._legend.showing(self._ramp), ui.room, 0.4 * ui.em)
+        ui.text(widgets.number(survey.span[0]), widgets.MUTED)
+        if len(survey.sick):
+            ui.same_line()
+            ui.text(f"   {len(survey.sick):,} unhealthy", widgets.DANGER)
+        ui.hint(widgets.number(survey.span[1]))
+
+    def _worst(self, ui: Widgets, survey: Survey) -> None:
+        controls = self._controls
+        ui.label("Worst")
+        ui.same_line(3.5)
+        orders = "lowest first", "highest first"
+        if (picked := ui.choice("order", orders[self.highest], orders, 9)) is not None:
+            self.highest = bool(picked)
+        for index, (position, step, value, finite) in enumerate(survey.ranked[:_LISTED].tolist()):
+            env = controls.store.env_ids[position]
+            cells = (0.7, f"env {env}"), (5.3, widgets.number(value)), (9.2, f"step {step:,}")
+            if ui.item(
+                f"worst{index}",
+                cells,
+                position == controls.selected,
+                None if finite else widgets.DANGER,
+            ):
+                controls.jump(position, step)
+            ui.tip("Go to that env and step")
+        ui.label("Grid")
+        for at, which in ((3.5, "worst"), (0, "best"), (0, "random")):
+            ui.same_line(at)
+            if ui.button(which, "Fill the grid with these"):
+                self.fill(which)
+
+
+def _span(ordered: np.ndarray) -> list[float]:
+    """Leaves out the odd extreme, since an env on its way to infinity would take the palette."""
+    if not len(ordered):
+        return [0.0, 0.0]
+    cut = len(ordered) // 200
+    cut *= int(ordered[cut] != ordered[-1 - cut])
+    return sorted(ordered[[cut, -1 - cut]].tolist())
+
+
+def _columns(count: int, width: int, em: float) -> int:
+    """Returns those of a map twice as wide as it is high, with cells of a pixel at least."""
+    return max(
+        min(math.ceil(math.sqrt(2 * count)), width), math.ceil(width / (_LARGEST_CELL * em)), 1
+    )
+
+
+def _enlarged(cells: np.ndarray, width: int) -> np.ndarray:
+    """Returns the map at the screen's own size, with lines between cells that have the room."""
+    side = width / cells.shape[1]
+    down, across = (
+        np.minimum((np.arange(max(round(count * side), 1)) + 0.5) / side, count - 1).astype(int)
+        for count in cells.shape[:2]
+    )
+    pixels = cells[down][:, across]
+    if side >= 6:
+        pixels[np.diff(down, append=-1) != 0] = pixels[:, np.diff(across, append=-1) != 0] = _BLANK
+    return pixels

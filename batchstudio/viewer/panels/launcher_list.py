@@ -1,0 +1,82 @@
+"""The window's launchers, and the part of the Overlays panel that adds and fires them."""
+
+import logging
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from batchstudio import errors
+from batchstudio.steppers import launchers
+from batchstudio.steppers.launchers import Launcher
+from batchstudio.viewer.events import LaunchEvent, NoticeEvent
+from batchstudio.viewer.ui import widgets
+from batchstudio.viewer.ui.widgets import Widgets
+
+_KINDS = ("impulse", "target")
+_TIPS = {"impulse": "x y z in newton seconds", "target": "x y z in metres, or a body's name"}
+
+
+class LauncherList:
+    """Holds the model's launchers, those given from Python, and those added in the panel."""
+
+    def __init__(self, viewer: Any, model: Any, given: Iterable[Launcher]) -> None:
+        self._viewer, self._model = viewer, model
+        self.launchers: list[Launcher] = []
+        self.complaint = ""
+        moving = [
+            model.body(body).name for body in range(model.nbody) if model.body_treeid[body] >= 0
+        ]
+        self._bodies = [name for name in moving if name]
+        self._body, self._kind = next(iter(self._bodies), ""), _KINDS[0]
+        for find in (lambda: launchers.of_model(model), lambda: launchers.checked(model, given)):
+            try:
+                self.launchers += find()
+            except errors.Error as error:
+                self.complaint = str(error)
+                logging.getLogger("batchstudio").warning("%s", error)
+
+    def fire(self, position: int | None) -> None:
+        if self.launchers:
+            self._viewer.send_to_sim(LaunchEvent(position, tuple(self.launchers)))
+        else:
+            self._viewer.dispatch(NoticeEvent("There is no launcher. Add one under Overlays."))
+
+    def add(self, body: str, kind: str, text: str) -> None:
+        words = re.findall(r"[^\s,()\[\]]+", text)
+        value: Any = words if kind == "impulse" or len(words) == 3 else text.strip()
+        try:
+            self.launchers += launchers.checked(self._model, [Launcher(body, **{kind: value})])
+            self.complaint = ""
+        except errors.Error as error:
+            self.complaint = str(error)
+
+    def draw(self, ui: Widgets, selected: int) -> None:
+        for index, launcher in enumerate(list(self.launchers)):
+            if ui.button(f"{widgets.REMOVE}###launcher{index}", "Remove it"):
+                del self.launchers[index]
+            ui.same_line()
+            ui.text(_described(launcher), wrap=True)
+        if self._bodies:
+            if (picked := ui.choice("launched", self._body, self._bodies, 7.5)) is not None:
+                self._body = self._bodies[picked]
+            ui.same_line()
+            if (picked := ui.choice("launch", self._kind, _KINDS, 5.8)) is not None:
+                self._kind = _KINDS[picked]
+            ui.label("x y z", widgets.MUTED)
+            ui.same_line()
+            if (typed := ui.entry("launcher", "", 11)) is not None:
+                self.add(self._body, self._kind, typed)
+            ui.tip(f"Type {_TIPS[self._kind]}, and press Enter to add the launcher")
+        if self.complaint:
+            ui.text(self.complaint, widgets.DANGER, wrap=True)
+        for label, position in (("Fire (F)", selected), ("In all (Shift+F)", None)):
+            if position is None:
+                ui.same_line()
+            if ui.button(label, enabled=bool(self.launchers)):
+                self.fire(position)
+
+
+def _described(launcher: Launcher) -> str:
+    value = launcher.impulse or launcher.target or ""
+    what = value if isinstance(value, str) else " ".join(f"{each:g}" for each in value)
+    return f"{launcher.body} at {what}" if launcher.target else f"{launcher.body} by {what} N s"

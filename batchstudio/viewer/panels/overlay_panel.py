@@ -1,0 +1,115 @@
+"""The Overlays panel: each switch with its key, and the settings of those that are on."""
+
+from batchstudio.overlays import command, past, registry, settings
+from batchstudio.viewer.ui import widgets
+from batchstudio.viewer.ui.controls import CAMERAS, Controls
+from batchstudio.viewer.ui.widgets import Widgets
+
+# An overlay's label, its key, and what the names of its settings begin with.
+_OURS = {
+    "contacts": ("Contacts", "1", "contact_"),
+    "hide_visuals": ("Hide visual geoms", "2", None),
+    "collision": ("Collision geoms", "3", None),
+    "joints": ("Joints", "4", "joint_"),
+    "props": ("Props' collision geoms", "5", None),
+    "tendons": ("Tendons", "7", "tendon_"),
+    "trail": ("Trail", "", "trail_"),
+    "ghost": ("Ghost", "", "ghost_"),
+    "command": ("Command", "", None),
+}
+_INDENT, _VALUES = 2.2, 7.0
+
+
+def draw(ui: Widgets, controls: Controls) -> None:
+    history = controls.history
+    for name, (label, key, prefix) in _OURS.items():
+        if name == "tendons":
+            _body_colours(ui, controls)
+        offered = name != "command" or history.channels.get("command") in command.SHAPES
+        if offered and _switch(ui, controls, name, label, key) and prefix:
+            _settings(ui, controls, prefix)
+    for name in list(registry.USERS):
+        _switch(ui, controls, name, name, "")
+    if cell := controls.report.cells.get(controls.selected):
+        for note in cell.notes:
+            ui.text(note, widgets.MUTED, wrap=True)
+    if controls.shortage:
+        ui.text(controls.shortage, widgets.WARNING, wrap=True)
+    _camera(ui, controls)
+    if controls.steppable:
+        ui.heading("Launchers")
+        controls.launch_pad.draw(ui, controls.selected)
+
+
+def _switch(ui: Widgets, controls: Controls, name: str, label: str, key: str) -> bool:
+    on = ui.checkbox(
+        f"overlay{registry.names().index(name)}", label, name in controls.overlays.names
+    )
+    ui.hint(key)
+    controls.switch_overlay(name, on)
+    return on
+
+
+def _body_colours(ui: Widgets, controls: Controls) -> None:
+    modes, mode = ("off", *registry.COLOUR_MODES), controls.colour_mode
+    ui.label("Body colours")
+    ui.same_line(_VALUES)
+    if (picked := ui.choice("colours", mode or "off", modes, 6.5)) is not None:
+        controls.switch_overlay(modes[picked] if picked else mode, bool(picked))
+    ui.hint("6")
+    if mode:
+        _settings(ui, controls, "sleep")
+
+
+def _settings(ui: Widgets, controls: Controls, prefix: str) -> None:
+    for name, field in settings.FIELDS.items():
+        value, notes = getattr(controls.overlays.settings, name), field.metadata
+        if not name.startswith(prefix):
+            continue
+        ui.indent(_INDENT)
+        if field.type is bool:
+            new = ui.checkbox(name, notes["label"], value)
+        else:
+            ui.label(notes["label"], widgets.MUTED)
+            ui.same_line(_VALUES)
+            if field.type is str:
+                new = (_bodies if name == "trail_bodies" else _pose)(ui, controls, value)
+            else:
+                decimals = 0 if field.type is int else 4 if notes["high"] < 0.1 else 2
+                new = ui.slider(name, value, notes["low"], notes["high"], decimals)
+                new = round(new) if field.type is int else new
+        if new != value:
+            controls.choose_overlays(controls.overlays.set(**{name: new}))
+
+
+def _bodies(ui: Widgets, controls: Controls, value: str) -> str:
+    names = past.body_names(controls.store.origin.models.nominal)[1:]
+    chosen = [name for name in value.split("+") if name]
+    shown = f"{len(chosen)} bodies" if len(chosen) > 1 else value or "the torso"
+    options = [f"{widgets.TICK} {name}" if name in chosen else name for name in names]
+    picked = ui.choice("trail_bodies", shown, options, 7.5)
+    ui.tip("Pick a body to add it, and again to take it away")
+    return value if picked is None else "+".join(sorted({*chosen} ^ {names[picked]}))
+
+
+def _pose(ui: Widgets, controls: Controls, value: str) -> str:
+    channels = ["", *(name for name in past.pose_channels(controls.history) if name != "qpos")]
+    picked = ui.choice("ghost_channel", value or "earlier", ["earlier", *channels[1:]], 7.5)
+    ui.tip("An earlier pose, or a channel that holds a qpos")
+    return value if picked is None else channels[picked]
+
+
+def _camera(ui: Widgets, controls: Controls) -> None:
+    keyframe_camera = controls.keyframe_camera
+    ui.heading("Camera")
+    keyframe_camera.touring = ui.checkbox("tour", "Keyframe camera", keyframe_camera.touring)
+    ui.tip("Glides through the saved views, or else through the model's cameras")
+    ui.hint("O")
+    if ui.button("Save view (K)", enabled=not keyframe_camera.touring):
+        keyframe_camera.save()
+    if keyframe_camera.views:
+        ui.same_line()
+        if ui.button(f"Clear {len(keyframe_camera.views)}###views"):
+            keyframe_camera.views.clear()
+    if ui.button("Depth and masks", "Opens the Cameras panel"):
+        controls.toggle_panel(CAMERAS)

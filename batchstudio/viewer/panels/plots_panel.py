@@ -1,0 +1,148 @@
+"""The Plots panel: the selected env's channels against the batch's percentiles."""
+
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.history.history import comes_of_a_step
+from batchstudio.history.query import measures
+from batchstudio.history.query.measures import Measure
+from batchstudio.history.store import Query, Store
+from batchstudio.viewer.background_query import BackgroundQuery
+from batchstudio.viewer.panels.channel_picker import ChannelPicker
+from batchstudio.viewer.panels.chart import COLOURS, Chart, Curves, Series
+from batchstudio.viewer.ui import widgets
+from batchstudio.viewer.ui.controls import Controls
+from batchstudio.viewer.ui.widgets import Widgets
+
+TERMS, METRICS = "(reward terms)", "(all metrics)"
+
+_PERCENTILES = (5, 50, 95)
+_MAX_STEPS, _MAX_PLOTS, _MAX_SERIES = 600, 8, 24
+_HEIGHT = 7.0
+
+
+class Plot:
+    """One chart, and what it is of."""
+
+    def __init__(self, picker: ChannelPicker) -> None:
+        self.picker, self.chart = picker, Chart()
+        self._bands: tuple[object, range, np.ndarray] = None, range(0), np.zeros((0, 3))
+
+    def curves(
+        self, store: Store, wanted: list[Measure], name: str, position: int, cursor: int
+    ) -> Curves:
+        """Asks for percentiles only of the steps that are new."""
+        store.warm(Query.BANDS, *(each.channel for each in wanted))
+        with store.lock:
+            steps, key = _window(store, wanted[0].channel, cursor), (store.revision, wanted)
+            asked = {
+                m.channel: store.request(np.asarray(steps), np.array([position]), m.channel)
+                for m in wanted
+            }
+            known, before, bands = self._bands
+            bands = (
+                bands[steps.start - before.start :]
+                if known == key and steps.start in before
+                else bands[:0]
+            )
+            new = np.asarray(steps[len(bands) :])
+            more = (
+                store.bands(wanted[0], new, _PERCENTILES) if len(new) and len(wanted) == 1 else None
+            )
+        series = [
+            Series(
+                name if len(wanted) == 1 else each.channel.rpartition("/")[2],
+                measures.values(each, lambda channel: asked[channel].result())[:, 0],
+                COLOURS[index % len(COLOURS)],
+            )
+            for index, each in enumerate(wanted)
+        ]
+        try:
+            bands = np.concatenate([bands, more.result()]) if more else bands[: len(steps)]
+        except errors.NotHeldError:
+            raise
+        except errors.Error:
+            # A clip that is held has the env's own rows, though not what the batch did.
+            return Curves(steps, series)
+        self._bands = key, steps, bands
+        return Curves(steps, series, bands if len(wanted) == 1 else None)
+
+
+class PlotsPanel:
+    """Fetches only while it is in sight.
+
+    Attributes:
+        query: Its result is each plot's curves.
+    """
+
+    def __init__(self, controls: Controls) -> None:
+        self._controls, store = controls, controls.store
+        scalars = [name for name, field in store.layout.fields.items() if not field.shape]
+        groups = {TERMS: "metrics/reward/", METRICS: "metrics/"}
+        groups = {key: [n for n in scalars if n.startswith(start)] for key, start in groups.items()}
+        self._groups = {key: names[:_MAX_SERIES] for key, names in groups.items() if names}
+        first = ["reward"] * ("reward" in scalars) + list(self._groups)[:1] + ["qvel"]
+        self.plots = [Plot(ChannelPicker(store, name, list(self._groups))) for name in first]
+        self.query: BackgroundQuery[dict[Plot, Curves]] = BackgroundQuery(rest=0.15)
+
+    def add(self, channel: str, component: int | None = None) -> Plot:
+        self.plots.append(Plot(ChannelPicker(self._controls.store, channel, list(self._groups))))
+        self.plots[-1].picker.component = component
+        return self.plots[-1]
+
+    def draw(self, ui: Widgets) -> None:
+        controls, store = self._controls, self._controls.store
+        position, cursor = controls.selected, controls.report.step
+        wanted = [(plot, self._measures(plot.picker), plot.picker.name) for plot in self.plots]
+        found = self.query.poll(
+            (position, wanted),
+            lambda: {plot: plot.curves(store, a, b, position, cursor) for plot, a, b in wanted},
+            (store.revision, _window(store, "", cursor)),
+        )
+        ui.text(f"Env {controls.selected_env}", COLOURS[0])
+        ui.same_line()
+        ui.text("and the batch's 5 to 95%", widgets.MUTED)
+        for index, plot in enumerate(list(self.plots)):
+            self._draw(
+                ui, f"plot{index}", plot, None if self.query.problem else (found or {}).get(plot)
+            )
+        if self.query.problem:
+            ui.text(self.query.problem, widgets.DANGER, wrap=True)
+        if ui.button(f"{widgets.ADD} Add a plot", enabled=len(self.plots) < _MAX_PLOTS):
+            self.add("qpos", 0)
+
+    def close(self) -> None:
+        self.query.close()
+
+    def _measures(self, picker: ChannelPicker) -> list[Measure]:
+        if picker.channel in self._groups:
+            return [Measure(name) for name in self._groups[picker.channel]]
+        return [measures.checked(self._controls.store.layout, picker.channel, picker.component)]
+
+    def _draw(self, ui: Widgets, key: str, plot: Plot, curves: Curves | None) -> None:
+        picker, room, cursor = plot.picker, ui.room / ui.em - 2.1, self._controls.report.step
+        picker.draw_channel(ui, key, room * 0.42 if picker.is_vector else room)
+        if picker.is_vector:
+            ui.same_line()
+            picker.draw_component(ui, key, room * 0.58 - 0.4)
+        ui.same_line()
+        if ui.button(f"{widgets.REMOVE}###{key}gone", "Remove this plot", width=1.6):
+            self.plots.remove(plot)
+        if (step := plot.chart.draw(ui, f"{key}chart", curves, cursor, _HEIGHT)) is not None:
+            self._controls.seek(step)
+        if curves is None:
+            return
+        index = min(max(cursor - curves.steps.start, 0), len(curves.steps) - 1)
+        for each in curves.series:
+            ui.text(ui.fitted(each.name, ui.room - 4.5 * ui.em), each.colour)
+            ui.hint(widgets.number(each.values[index]))
+
+
+def _window(store: Store, channel: str, cursor: int) -> range:
+    """Returns the steps to plot: all, or a stretch round the cursor that moves in leaps."""
+    steps = store.steps
+    if len(steps) > 1 and steps.start == 0 and comes_of_a_step(store, channel):
+        steps = steps[1:]
+    leap = _MAX_STEPS // 4
+    stop = min(max((cursor // leap + 3) * leap, steps.start + _MAX_STEPS), steps.stop)
+    return range(max(stop - _MAX_STEPS, steps.start), stop)

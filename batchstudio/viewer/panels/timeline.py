@@ -1,0 +1,132 @@
+"""The Timeline panel: the transport buttons, and a scrubber over the steps that are held."""
+
+import math
+
+from batchstudio.link import clips
+from batchstudio.link.clips import ClipStore
+from batchstudio.viewer.ui import widgets
+from batchstudio.viewer.ui.controls import SPEEDS, Controls
+from batchstudio.viewer.ui.widgets import Widgets
+
+
+def draw(ui: Widgets, controls: Controls) -> None:
+    _transport(ui, controls)
+    _scrubber(ui, controls)
+
+
+def _transport(ui: Widgets, controls: Controls) -> None:
+    report = controls.report
+    if ui.button(widgets.BACK, "One step back (Left)", width=2.2):
+        controls.step_back()
+    ui.same_line()
+    icon, verb = (widgets.PLAY, "Play") if report.paused else (widgets.PAUSE, "Pause")
+    if ui.button(f"{icon}###play", f"{verb} (Space)", width=3.2):
+        controls.toggle_pause()
+    ui.same_line()
+    if ui.button(widgets.FORWARD, "One step on (Right)", width=2.2):
+        controls.step_forward()
+    ui.same_line()
+    picked = ui.choice("speed", _speed_text(report.speed), list(map(_speed_text, SPEEDS)), 5)
+    ui.tip("Speed, as a factor of real time")
+    if picked is not None:
+        controls.set_speed(SPEEDS[picked])
+    if controls.steppable:
+        ui.same_line()
+        tip = "Drop every env's rows after the cursor, and step on from it"
+        if ui.button("Resume from here", tip, enabled=report.replaying):
+            controls.resume_here()
+        ui.same_line()
+        if ui.button(f"{widgets.RESET} Reset", "Start the whole batch again (Backspace)"):
+            controls.reset()
+    if isinstance(controls.store, ClipStore):
+        _trainer(ui, controls, controls.store)
+    ui.same_line()
+    controls.saver.draw(ui, controls.selected, controls.grid.positions)
+
+    dt = controls.store.origin.dt
+    ui.same_line()
+    ui.label(f"  step {report.step:,}   {report.step * dt:,.{_decimals(dt)}f} s")
+    ui.same_line()
+    if isinstance(controls.store, ClipStore):
+        ui.label("  the trainer is gone" * (controls.store.mode == clips.GONE), widgets.WARNING)
+    elif report.replaying:
+        behind = (report.steps[-1] - report.step) * dt
+        ui.label(f"  {behind:.{_decimals(dt)}f} s back", widgets.MUTED)
+    else:
+        ui.label("  newest row" if report.paused else "  live", widgets.MUTED)
+
+
+def _trainer(ui: Widgets, controls: Controls, store: ClipStore) -> None:
+    mode = clips.HOLD if store.mode == clips.LIVE and controls.report.paused else store.mode
+    for each, label, tip in (
+        (clips.LIVE, "Live", "Play one fresh clip of the shown envs after another"),
+        (clips.HOLD, "Hold", "Keep this clip of the shown envs. Training goes on"),
+        (clips.PAUSE, "Pause training", "Stop the trainer, so that any env's past can be searched"),
+    ):
+        ui.same_line()
+        if ui.button(label, tip, enabled=mode != clips.GONE, lit=each == mode):
+            controls.follow_trainer(each)
+
+
+def _scrubber(ui: Widgets, controls: Controls) -> None:
+    report, em, dt = controls.report, ui.em, controls.store.origin.dt
+    area, paint = ui.area("scrubber", 2.7), ui.painter()
+    first, last = report.steps[0], report.steps[-1]
+    left, width = area.x + em / 2, max(area.width - em, 1.0)
+    middle = area.y + 0.8 * em
+
+    def place(step: float) -> float:
+        return left + width * min(max((step - first) / max(last - first, 1), 0), 1)
+
+    # While live, the row on screen trails the newest by what the device is working on.
+    cursor = place(report.step if report.replaying else last)
+    bar = 0.2 * em
+    paint.box((left, middle - bar), (left + width, middle + bar), widgets.faded(ui.ink, 0.15), bar)
+    paint.box((left, middle - bar), (cursor, middle + bar), widgets.ACCENT, bar)
+
+    ticks = _tick_seconds((last - first) * dt, width / (7 * em), dt)
+    for tick in range(math.ceil(first * dt / ticks), math.floor(last * dt / ticks + 1e-9) + 1):
+        x, text = place(tick * ticks / dt), f"{tick * ticks:,.{_decimals(ticks)}f} s"
+        paint.box((x, middle + 0.4 * em), (x + 1, middle + 0.75 * em), widgets.MUTED)
+        size = ui.text_width(text)
+        corner = min(max(x - size / 2, area.x), area.x + area.width - size), middle + 0.8 * em
+        paint.text(corner, text, widgets.MUTED)
+
+    under = first + round(min(max((area.mouse[0] - left) / width, 0), 1) * (last - first))
+    tip = f"step {under:,}"
+    found = report.findings
+    if found.position == controls.selected:
+        for steps, colour, what in (
+            (found.truncated, widgets.MUTED, "the episode ran out of steps"),
+            (found.ended, widgets.WARNING, "the episode ended"),
+            (found.incidents, widgets.DANGER, "the env met the probe's condition"),
+            (found.sickened, widgets.DANGER, "the env turned unhealthy"),
+        ):
+            held = steps[(steps >= first) & (steps <= last)].tolist()
+            # Episodes may be shorter than a pixel, so each pixel is drawn once.
+            for x, step in {round(place(step)): step for step in held}.items():
+                paint.box((x - 1.5, middle - 0.7 * em), (x + 1.5, middle + 0.7 * em), colour, 1)
+                if abs(area.mouse[0] - x) <= 2:
+                    under, tip = step, f"step {step:,}: {what}"
+
+    paint.disc((cursor, middle), 0.5 * em, widgets.ACCENT)
+    paint.disc((cursor, middle), 0.25 * em, widgets.WHITE)
+    if area.held:
+        controls.seek(under)
+    else:
+        ui.tip(tip)
+
+
+def _tick_seconds(span: float, most: float, dt: float) -> float:
+    """Returns the round interval that puts at most `most` ticks on `span` seconds."""
+    least = max(span / max(most, 1), dt)
+    power = 10.0 ** math.floor(math.log10(least))
+    return next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least * 0.999)
+
+
+def _decimals(interval: float) -> int:
+    return max(-math.floor(math.log10(interval) + 1e-6), 0)
+
+
+def _speed_text(speed: float) -> str:
+    return "max" if math.isinf(speed) else f"{speed:.3g}\N{MULTIPLICATION SIGN}"

@@ -1,0 +1,102 @@
+"""The sim thread's side of breakpoints, and of following a trainer."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from mujoco.studio import messages, plugin
+
+from batchstudio import errors
+from batchstudio.history.store import Store
+from batchstudio.link import clips
+from batchstudio.link.clips import ClipStore
+from batchstudio.steppers import breakpoints
+from batchstudio.steppers.player import Player
+from batchstudio.steppers.plugin import STEP_PRIORITY
+from batchstudio.viewer.batch_factory import Run
+from batchstudio.viewer.events import BreakpointsEvent, JumpEvent, NoticeEvent
+
+_LOG = logging.getLogger("batchstudio")
+_NOTICE_SECONDS = 10.0
+
+
+def check(run: Run, given: Sequence[Any]) -> None:
+    """Refuses breakpoints that cannot be set on a source."""
+    for each in given:
+        breakpoints.checked(run.store, each)
+    if given and run.batch is not None:
+        breakpoints.BreakpointRunner(run.batch, [])
+    elif given and not isinstance(run.store, ClipStore):
+        raise errors.Error("A breakpoint needs a running source. This history is only played.")
+    elif not all(isinstance(each, str) for each in given):
+        raise errors.Error("A trainer runs no code of ours. Give the condition as text.")
+
+
+class BreakpointPlugin(plugin.SimPlugin):
+    """Sets the breakpoints on a batch, and shows the env that has met one."""
+
+    def __init__(self, player: Player, given: list[Any]) -> None:
+        """It keeps the list up to date, for when the batch is shown again."""
+        self._player, self._given = player, given
+        self._set()
+
+    @messages.handler(priority=messages.Priority.LIBRARY)
+    def _on_breakpoints(self, event: BreakpointsEvent) -> None:
+        self._given[:] = event.breakpoints
+        self._set()
+
+    @messages.handler(priority=STEP_PRIORITY - 1)
+    def _on_step(self, _: messages.StepEvent) -> None:
+        if stop := self._player.stop:
+            self._player.stop = None
+            self._show(self._player.store, stop.position, stop.step, self._given[stop.which])
+
+    def _set(self) -> None:
+        batch = self._player.batch
+        try:
+            self._player.breakpoint_runner = (
+                breakpoints.BreakpointRunner(batch, self._given) if batch and self._given else None
+            )
+        except errors.Error as error:
+            # A model that has been loaded since may lack the channel.
+            _LOG.warning("The breakpoints are off. %s", error)
+            self._player.breakpoint_runner = None
+
+    def _show(self, store: Store, position: int, step: int, which: Any) -> None:
+        text = f"Env {store.env_ids[position]} met {breakpoints.describe(which)} at step {step:,}."
+        self.handle.send_to_viewer(JumpEvent(store, position))
+        self.handle.send_to_viewer(NoticeEvent(text, _NOTICE_SECONDS))
+
+
+class TrainerFollower(BreakpointPlugin):
+    """Plays a trainer's clips one after another. Its breakpoints are the trainer's to test."""
+
+    def __init__(self, player: Player, given: list[Any]) -> None:
+        assert isinstance(player.store, ClipStore)
+        self._clips = store = player.store
+        self._stopped, self._mode = store.stopped, store.mode
+        super().__init__(player, given)
+        player.cursor = store.steps[0]
+
+    @messages.handler(priority=STEP_PRIORITY - 1)
+    def _on_step(self, _: messages.StepEvent) -> None:
+        player, store = self._player, self._clips
+        mode, stopped, hit = store.mode, store.stopped, store.hit
+        if stopped and not self._stopped:
+            player.seek(hit[1] if hit else store.steps[-1])
+            if hit:
+                position = int(np.searchsorted(store.env_ids, hit[0]))
+                self._show(store, position, hit[1], store.condition)
+        if mode != self._mode and mode == clips.LIVE:
+            player.play()
+        if mode != self._mode and mode == clips.GONE:
+            text = "The trainer has ended or died. What is held here can be scrubbed and saved."
+            _LOG.warning(text)
+            self.handle.send_to_viewer(NoticeEvent(text, _NOTICE_SECONDS))
+        self._stopped, self._mode, store.watching = stopped, mode, not player.paused
+        if mode == clips.LIVE and not player.paused and player.cursor >= store.steps[-1]:
+            store.ask_next()
+
+    def _set(self) -> None:
+        self._clips.condition = " or ".join(self._given) or None

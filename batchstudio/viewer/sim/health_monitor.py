@@ -1,0 +1,53 @@
+"""Keeps an eye on what is not shown: every env's health, and the selected env's episode ends."""
+
+from typing import Any
+
+import numpy as np
+
+from batchstudio.history.history import History, store_of
+from batchstudio.history.store import Query
+from batchstudio.viewer.background_query import BackgroundQuery
+from batchstudio.viewer.events import Findings, _none
+
+_POLL_SECONDS = 0.2
+
+
+class HealthMonitor:
+    """Looks a few times a second, and never waits for the answer."""
+
+    def __init__(self, history: History) -> None:
+        self._store = store_of(history)
+        self._batch: BackgroundQuery[tuple[np.ndarray, int]] = BackgroundQuery(_POLL_SECONDS)
+        self._marks: BackgroundQuery[tuple[Any, ...]] = BackgroundQuery(_POLL_SECONDS)
+
+    def look(self, position: int, step: int) -> Findings:
+        """Returns the newest findings, and asks again if they are out of date."""
+        store = self._store
+        batch = self._batch.poll(store.revision, lambda: self._health(step), (step, store.steps))
+        marks = self._marks.poll(
+            (store.revision, position), lambda: self._find(position), store.steps
+        )
+        health, lately = batch or (_none(), 0)
+        return Findings(health, lately, *marks) if marks else Findings(health, lately)
+
+    def _health(self, step: int) -> tuple[np.ndarray, int]:
+        store = self._store
+        store.warm("health", Query.HEALTH_BITS)
+        with store.lock:
+            held = np.array([min(max(step, store.steps[0]), store.steps[-1])])
+            health = store.request(held, np.arange(len(store.env_ids)), "health")
+            bits = store.health_bits()
+        return health.result()[0], int(bits.result())
+
+    def _find(self, position: int) -> tuple[Any, ...]:
+        store = self._store
+        names = ["done", "truncated", "health", *{"incident"} & store.layout.fields.keys()]
+        store.warm(*names)
+        with store.lock:
+            past, env = np.arange(store.steps.start, store.steps.stop), np.array([position])
+            asked = [store.request(past, env, name) for name in names]
+        done, truncated, *states = (
+            each.result().reshape(len(past), -1).any(axis=1) for each in asked
+        )
+        onsets = (past[np.diff(each, prepend=False) & each] for each in states)
+        return position, past[done & ~truncated], past[truncated], *onsets

@@ -1,0 +1,155 @@
+"""Brings the shown envs to the host, in one transfer for each step that is drawn."""
+
+import collections
+import contextlib
+import dataclasses
+import time
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import mujoco
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.history.frame import Frame
+from batchstudio.history.history import History, store_of
+from batchstudio.history.schema import state
+from batchstudio.history.store import Request
+
+_FETCH_SECONDS = 1 / 60
+_MAX_IN_FLIGHT = 3
+# A trainer that is not answering would take its whole timeout for each env.
+_SALVAGE_SECONDS = 0.5
+_SEARCH_ROWS, _SEARCH_LIMIT = 64, 16_384
+# The rows just before a divergence are finite, but have often flung the robot out of sight.
+_CALM_SPEED = 1e3
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shown:
+    """The shown envs at one step. Their `MjData` are reused for the next `Shown`.
+
+    Attributes:
+        revision: The store's, when they were asked for.
+        step: The step.
+        frames: One for each env.
+        poses: The frame to draw for each: its own, or an earlier one if it has diverged.
+        unread: The envs whose rows could not be read, by position. Their frames hold NaN.
+        problem: Why not.
+    """
+
+    revision: int
+    step: int
+    frames: list[Frame]
+    poses: list[Frame]
+    unread: Collection[int]
+    problem: str
+
+
+class _Wanted(NamedTuple):
+    revision: int
+    step: int
+    positions: tuple[int, ...]
+
+
+class RowFetcher:
+    """Fetches without waiting: until the device answers, the rows before stay on show."""
+
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._store = store_of(history)
+        self._asked: _Wanted | None = None
+        self._asked_at = 0.0
+        self._pending: collections.deque[tuple[_Wanted, Request]] = collections.deque()
+        self._shown: Shown | None = None
+        self._scratch: list[Any] = []
+        self._stand_ins: dict[tuple[int, int, int], Frame] = {}
+
+    def show(self, positions: np.ndarray, step: int, *, wait: bool = False) -> Shown:
+        """Asks for envs, by their positions in `env_ids`, and returns the newest rows of them.
+
+        It waits if told to, or if there are no rows of these envs yet.
+        """
+        now = time.monotonic()
+        if others := (self._asked is None or self._asked.positions != tuple(positions.tolist())):
+            self._store.prepare(positions)
+        with self._store.lock:
+            steps = self._store.steps
+            step = min(max(step, steps[0]), steps[-1])
+            wanted = _Wanted(self._store.revision, step, tuple(positions.tolist()))
+            wait = wait or others
+            room = len(self._pending) < _MAX_IN_FLIGHT and now - self._asked_at >= _FETCH_SECONDS
+            if wanted != self._asked and (wait or room):
+                self._pending.append((wanted, self._store.request(np.array([step]), positions)))
+                self._asked, self._asked_at = wanted, now
+        arrived = None
+        while self._pending and (wait or self._pending[0][1].ready()):
+            arrived = self._pending.popleft()
+        if arrived is not None:
+            try:
+                self._shown = self._unpack(arrived[0], arrived[1].result()[0])
+            except errors.Error as error:
+                self._shown = self._unpack(arrived[0], *self._salvaged(arrived[0]), str(error))
+        assert self._shown is not None
+        return self._shown
+
+    def _unpack(
+        self, wanted: _Wanted, rows: np.ndarray, unread: Collection[int] = (), problem: str = ""
+    ) -> Shown:
+        model = self._store.origin.models.nominal
+        self._scratch += [mujoco.MjData(model) for _ in range(len(self._scratch), len(rows))]
+        frames, poses, stand_ins = [], [], {}
+        for slot, position in enumerate(wanted.positions):
+            env, row = int(self._store.env_ids[position]), rows[slot, ...]
+            frame = pose = Frame(self._history, env, wanted.step, row, self._scratch[slot])
+            if position in unread:
+                pose = self._at_rest(env, wanted.step)
+            elif int(frame.channels["health"]) & state.DIVERGED:
+                key = wanted.revision, env, wanted.step - int(frame.channels["episode_step"])
+                pose = self._stand_ins.get(key) or self._last_calm(frame, position, row)
+                stand_ins[key] = pose
+            frames.append(frame)
+            poses.append(pose)
+        self._stand_ins = stand_ins
+        return Shown(wanted.revision, wanted.step, frames, poses, unread, problem)
+
+    def _last_calm(self, frame: Frame, position: int, row: np.ndarray) -> Frame:
+        """Returns the env's last pose worth drawing, or the model's own if none is held."""
+        with self._store.lock, contextlib.suppress(errors.Error):
+            held = self._store.steps
+            earliest = max(held.start, frame.step - _SEARCH_LIMIT)
+            for stop in range(min(frame.step, held.stop), earliest, -_SEARCH_ROWS):
+                steps = np.arange(max(stop - _SEARCH_ROWS, held.start), stop)
+                rows = self._store.request(steps, np.array([position])).result()[:, 0]
+                sane = rows["health"] & state.DIVERGED == 0
+                calm = np.flatnonzero(sane & (np.abs(rows["qvel"]) < _CALM_SPEED).all(axis=1))
+                if len(calm):
+                    step, found = int(steps[calm[-1]]), rows[calm[-1], ...]
+                    return Frame(self._history, frame.env, step, found)
+        return self._at_rest(frame.env, frame.step)
+
+    def _at_rest(self, env: int, step: int) -> Frame:
+        row = np.zeros((), self._store.layout.record)
+        for part, value in state.at_rest(self._store.origin.models.of(env)).items():
+            row[part] = value.reshape(row[part].shape)
+        return Frame(self._history, env, step, row)
+
+    def _salvaged(self, wanted: _Wanted) -> tuple[np.ndarray, set[int]]:
+        """Asks env by env, and returns the rows and which failed. Those cannot pass for data."""
+        store, unread = self._store, set(wanted.positions)
+        rows, deadline = (
+            np.zeros(len(unread), store.layout.record),
+            time.monotonic() + _SALVAGE_SECONDS,
+        )
+        for name, field in store.layout.fields.items():
+            rows[name] = np.nan if field.dtype.kind == "f" else 0
+        rows["health"] = state.Health.NOT_FINITE
+        for slot, position in enumerate(wanted.positions):
+            with store.lock:
+                if wanted.step not in store.steps or time.monotonic() > deadline:
+                    break
+                request = store.request(np.array([wanted.step]), np.array([position]))
+            with contextlib.suppress(errors.Error):
+                rows[slot] = request.result()[0, 0]
+                unread.remove(position)
+        return rows, unread

@@ -1,0 +1,194 @@
+"""The sim thread's side of the window: feeds Studio's batch grid, and reports to our panels."""
+
+import time
+from typing import Any
+
+import mujoco
+import numpy as np
+from mujoco.studio import batch_source, messages, plugin
+
+from batchstudio.history.history import History
+from batchstudio.history.schema import state
+from batchstudio.history.store import Store
+from batchstudio.overlays import subject
+from batchstudio.overlays.canvas import table_of
+from batchstudio.rendering import appearance
+from batchstudio.steppers.player import Player
+from batchstudio.steppers.plugin import STEP_PRIORITY
+from batchstudio.viewer import plugin_guard
+from batchstudio.viewer.events import Cell, OverlaysSnapshot, Report
+from batchstudio.viewer.sim import overlay_drawer
+from batchstudio.viewer.sim.editor import Editor
+from batchstudio.viewer.sim.health_monitor import HealthMonitor
+from batchstudio.viewer.sim.row_fetcher import RowFetcher, Shown
+
+_DEFAULT_SHOWN = 9
+_DRAW_SECONDS = 1 / 70
+_STEP_EVENTS = messages.PreStepEvent, messages.StepEvent, messages.PostStepEvent
+
+
+class Source(plugin.SimPlugin, batch_source.BatchSource):
+    """A history as Studio's `BatchSource`. Studio's index of a sim is its position in `env_ids`.
+
+    Attributes:
+        editor: Keeps the handle's data.
+    """
+
+    def __init__(
+        self, player: Player, handle: Any, breakpoints: list[Any], left: Store | None
+    ) -> None:
+        self.handle, self._breakpoints, self._left = handle, breakpoints, left
+        self.editor = Editor(player, handle.model, handle.data)
+        self._player = player
+        self._store = player.store
+        self._model = handle.model
+        self._row_fetcher = RowFetcher(History(self._store))
+        self._health_monitor = HealthMonitor(History(self._store))
+        self._overlay_drawer = overlay_drawer.OverlayDrawer()
+        self._ids = np.arange(min(_DEFAULT_SHOWN, self.nsim))
+        self._drawn: Shown | None = None
+        self._drawn_at = 0.0
+        self._cells: dict[int, Cell] = {}
+        self._poses = np.zeros(0)
+        self._appearance: appearance.Appearance = {}
+        self._looked: object = None
+        self._stepped = True
+        self._shown = self._row_fetcher.show(self._ids, player.cursor)
+        self._fetch(wait=True)
+        self._on_reload(messages.HotReloadEvent(()))
+
+    @property
+    def nsim(self) -> int:
+        return len(self._store.env_ids)
+
+    @property
+    def active_sim(self) -> int:
+        return self.editor.position
+
+    @property
+    def default_shown_nsim(self) -> int:
+        return _DEFAULT_SHOWN
+
+    def set_active_sim(self, sim: int | None, model: Any, data: Any) -> None:
+        position = min(sim or 0, self.nsim - 1)
+        moved = position != self.active_sim
+        self.editor.select(position)
+        self._ids = self.handle._shown_ids()
+        if moved:
+            self._drawn = None
+            self._fetch(wait=True)
+
+    def reset(self, model: Any, data: Any, key: int | None = None) -> None:
+        self.editor.reset(key)
+        self._fetch(wait=True)
+
+    def model_fields(self, model: Any, ids: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns the shown envs' own sizes, colours and frames, as the overlays leave them."""
+        player, positions = self._player, ids.tolist()
+        if positions != list(self._cells):
+            self._shown, self._drawn = self._row_fetcher.show(ids, player.cursor), None
+        if self._overlay_drawer.has_more:
+            self._drawn = None
+        # In lockstep there may be a new row far more often than a new picture.
+        due = self._drawn is None or player.paused or time.monotonic() > self._drawn_at
+        if self._shown is not self._drawn and due:
+            self._draw(self._shown, positions)
+        return self._appearance
+
+    def states(self, model: Any, ids: np.ndarray) -> tuple[np.ndarray, int]:
+        """Returns the shown envs' poses, and reports to the panels. It follows `model_fields`."""
+        player, steps, positions = self._player, self._store.steps, ids.tolist()
+        assert self._drawn is not None
+        self.handle.send_to_viewer(
+            Report(
+                model=self._model,
+                store=self._store,
+                steppable=player.batch is not None,
+                steps=steps,
+                step=self._drawn.step,
+                paused=player.paused,
+                replaying=player.cursor < steps[-1],
+                taken_over=not self._stepped,
+                speed=player.speed,
+                steps_per_second=player.steps_per_second,
+                cells=self._cells,
+                findings=self._health_monitor.look(self.active_sim, player.cursor),
+                held=tuple(self.editor.held),
+                unread=self._drawn.unread,
+                problem=self._drawn.problem,
+                breakpoints=tuple(self._breakpoints),
+                left=self._left,
+            )
+        )
+        poses = self._poses
+        if not self._stepped:
+            poses, slot = poses.copy(), positions.index(self.active_sim)
+            mujoco.mj_getState(model, self.handle.data, poses[slot], messages.BATCH_STATE_SIG)
+        self._stepped = False
+        return poses, messages.BATCH_STATE_SIG
+
+    def status(self, ids: np.ndarray) -> np.ndarray:
+        health = np.array([self._cells[position].channels["health"] for position in ids.tolist()])
+        return np.where(health & state.DIVERGED, int(mujoco.mjtWarning.mjWARN_BADQPOS), 0)
+
+    @messages.handler(priority=STEP_PRIORITY - 1)
+    def _on_step(self, _: messages.StepEvent) -> None:
+        """A plugin that consumes the event keeps this from running, and so keeps the data."""
+        self._stepped = True
+        self._fetch(wait=self._player.lockstep or self._store.revision != self._shown.revision)
+
+    @messages.handler(priority=messages.Priority.LIBRARY)
+    def _on_reload(self, _: messages.HotReloadEvent) -> None:
+        self._controlled = plugin_guard.handles(self.handle._sim_plugins.plugins, *_STEP_EVENTS)
+
+    @messages.handler(priority=messages.Priority.CRITICAL)
+    def _on_pre_step(self, _: messages.PreStepEvent) -> None:
+        self._player.lockstep = self._controlled or self.editor.pull is not None
+
+    @messages.handler(priority=messages.Priority.LIBRARY)
+    def _on_overlays(self, snapshot: OverlaysSnapshot) -> None:
+        self._overlay_drawer.choice, self._drawn = snapshot.choice, None
+
+    def _fetch(self, *, wait: bool) -> None:
+        before, editor = self._shown, self.editor
+        self._shown = self._row_fetcher.show(self._ids, self._player.cursor, wait=wait)
+        if self._shown is not before or editor.stale:
+            editor.show(self._shown.poses[self._ids.tolist().index(editor.position)])
+
+    def _draw(self, shown: Shown, positions: list[int]) -> None:
+        began = time.monotonic()
+        canvases = [self._overlay_drawer.draw(frame) for frame in shown.frames]
+        self._cells = {
+            position: Cell(
+                frame.channels,
+                table_of(canvas),
+                tuple(canvas._notes),
+                subject.crown(pose.model, pose.data),
+            )
+            for position, frame, pose, canvas in zip(
+                positions, shown.frames, shown.poses, canvases, strict=True
+            )
+        }
+        self._update_appearance(positions, [canvas._appearance for canvas in canvases])
+        # Heavy overlays get half of the thread's time at most, so that stepping keeps its pace.
+        self._drawn = shown
+        self._drawn_at = began + max(_DRAW_SECONDS, 2 * (time.monotonic() - began))
+        parts = [pose.channels[part] for pose in shown.poses for part in state.POSE]
+        self._poses = np.concatenate(parts, axis=None, dtype=float).reshape(len(positions), -1)
+
+    def _update_appearance(
+        self, positions: list[int], painted: list[appearance.Appearance]
+    ) -> None:
+        """Studio sends the fields again only when it is given another dict."""
+        content = [{name: value.tobytes() for name, value in each.items()} for each in painted]
+        if (positions, self.active_sim, content) == self._looked:
+            return
+        self._looked, models = (positions, self.active_sim, content), self._store.origin.models
+        fields = appearance.of(models, self._store.env_ids[positions].tolist(), painted)
+        appearance.stagger_floors(
+            models.nominal, fields, len(positions), positions.index(self.active_sim)
+        )
+        # A browser keeps a field that is merely left out, so it is sent the original.
+        for name in self._appearance.keys() - fields.keys():
+            fields[name] = np.array([getattr(models.nominal, name)] * len(positions))
+        self._appearance = fields

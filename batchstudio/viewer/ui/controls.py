@@ -1,0 +1,230 @@
+"""What the user can do in the window, apart from the widgets and keys that do it."""
+
+import math
+from typing import Any
+
+import numpy as np
+from mujoco.studio import messages, sim, ux
+
+from batchstudio.history.history import History
+from batchstudio.link import clips
+from batchstudio.overlays.registry import COLOUR_MODES, Choice
+from batchstudio.steppers import plugin as stepping
+from batchstudio.viewer.events import (
+    BackEvent,
+    BranchEvent,
+    CheckpointEvent,
+    CheckpointsSnapshot,
+    OverlaysSnapshot,
+    Report,
+    RestartEvent,
+)
+from batchstudio.viewer.options import WindowOptions
+from batchstudio.viewer.panels.breakpoint_list import Breakpoints
+from batchstudio.viewer.panels.launcher_list import LauncherList
+from batchstudio.viewer.panels.save_dialog import SaveDialog
+from batchstudio.viewer.panels.steering import Steering
+from batchstudio.viewer.scene.grid import Grid
+from batchstudio.viewer.scene.keyframe_camera import KeyframeCamera
+
+SPEEDS = (0.02, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, math.inf)
+HELP, CAMERAS = "batchstudio.help", "batchstudio.cameras"
+
+
+class Controls:
+    """Lives on the viewer thread. Envs go by their positions in `env_ids`, as in Studio.
+
+    Attributes:
+        report: The sim thread's latest.
+        follow: Whether the camera keeps the selected env in sight.
+        complaint: What was wrong with the env number that the user typed, if anything.
+        shortage: The shapes that the viewer had no room for, if any.
+        checkpoints: Where the policy is a checkpoint, it and those beside it.
+        branch_problem: Why the last branch could not be made, if it could not.
+    """
+
+    def __init__(
+        self, viewer: Any, options: WindowOptions, report: Report, in_studios_app: bool
+    ) -> None:
+        self.in_studios_app = in_studios_app
+        self._viewer = viewer
+        self.store = report.store
+        self.history = History(report.store)
+        self.steppable = report.steppable
+        self.report = report
+        self.follow = True
+        self.complaint = ""
+        self.checkpoints: CheckpointsSnapshot | None = None
+        self.steering = Steering(viewer)
+        self.keyframe_camera = KeyframeCamera(viewer)
+        self.launch_pad = LauncherList(viewer, self.store.origin.models.nominal, options.launchers)
+        self.shortage = ""
+        self.saver = SaveDialog(self.history)
+        self.upload_image = viewer.upload_image
+        self.branch_problem = ""
+        branched = self.store.origin.parent is not None
+        self.breakpoints = Breakpoints(viewer, self.store, report.breakpoints)
+        self.choose_overlays(
+            options.overlays.switched("ghost", on=True) if branched else options.overlays
+        )
+
+    def take(self, report: Report) -> None:
+        self.report = report
+        if self.steppable:
+            self.steering.follow(report, self.selected)
+
+    @property
+    def grid(self) -> Grid:
+        return self._viewer.batch
+
+    @property
+    def selected(self) -> int:
+        return self.grid.active_sim or 0
+
+    @property
+    def selected_env(self) -> int:
+        """The selected env's index in the whole batch."""
+        return int(self.store.env_ids[self.selected])
+
+    @property
+    def num_envs(self) -> int:
+        return len(self.store.env_ids)
+
+    def can_steer(self) -> bool:
+        """Whether there is a command, and Studio's flying camera does not need its keys."""
+        return self.steering.command is not None and self._viewer.camera_index != ux.FREE_CAMERA_IDX
+
+    def select(self, position: int) -> None:
+        """Selects an env, wrapping round at the ends, and turns the grid to its page."""
+        position %= self.num_envs
+        self.complaint = ""
+        if position != self.selected:
+            self._viewer.perturb.active = 0
+            self._show(position, self.grid.shown_nsim, position not in self.grid.shown_ids())
+
+    def jump(self, position: int, step: int | None = None) -> None:
+        """Shows an env in the selected one's cell, unless it is shown, and pauses on a step."""
+        if position not in (shown := self.grid.shown_ids().tolist()):
+            self.fill([position if each == self.selected else each for each in shown], position)
+        self.select(position)
+        if step is not None:
+            self.seek(step)
+
+    def fill(self, positions: list[int], selected: int | None = None) -> None:
+        """Shows these envs, and selects the first unless told which."""
+        viewer, grid = self._viewer, self.grid
+        viewer.perturb.active = 0
+        with viewer.send_if_changes(grid.select_snapshot):
+            grid.set_active_sim(
+                positions[0] if selected is None else selected, viewer.model, viewer.data
+            )
+            grid.set_shown_ids_csv(",".join(map(str, positions)), viewer.model, viewer.data)
+
+    def jump_to_mark(self, by: int) -> None:
+        """Pauses on the selected env's next episode end or incident, or with -1 the last."""
+        found, step = self.report.findings, self.report.step
+        marks = np.concatenate([found.ended, found.truncated, found.sickened, found.incidents])
+        marks = marks[(by * (marks - step) > 0) & (marks >= self.report.steps[0])]
+        if found.position == self.selected and len(marks):
+            self.seek(int(marks.min() if by > 0 else marks.max()))
+
+    def branch(self, arguments: dict[str, Any]) -> None:
+        """Branches from the selected env at the cursor."""
+        self.branch_problem, step = "", self.report.step
+        self.seek(step)
+        where = {"env": self.selected_env, "step": step}
+        self._viewer.send_to_sim(BranchEvent(arguments | where, self.selected))
+
+    def follow_trainer(self, mode: str) -> None:
+        assert isinstance(self.store, clips.ClipStore)
+        self.store.choose(mode)
+        if mode == clips.LIVE:
+            self._viewer.send_to_sim(messages.RequestPauseEvent(sim.PauseState.UNPAUSED))
+
+    def go_back(self) -> None:
+        self._viewer.send_to_sim(BackEvent())
+
+    def select_typed(self, text: str) -> None:
+        """Selects the env with that index in the whole batch, or complains."""
+        ids, digits = self.store.env_ids.tolist(), text.strip().replace(",", "")
+        if digits.isdecimal() and len(digits) < 20 and int(digits) in ids:
+            self.select(ids.index(int(digits)))
+        else:
+            self.complaint = f"There is no env {text.strip()!r}. The last is {ids[-1]}."
+
+    def show(self, count: int) -> None:
+        """Sets how many envs the grid holds."""
+        self._show(self.selected, count, True)
+
+    @property
+    def colour_mode(self) -> str:
+        return next((name for name in self.overlays.names if name in COLOUR_MODES), "")
+
+    def choose_overlays(self, choice: Choice) -> None:
+        self.overlays = choice
+        self._viewer.send_to_sim(OverlaysSnapshot(choice))
+
+    def switch_overlay(self, name: str, on: bool | None = None) -> None:
+        """Switches it on or off, or with None to the other."""
+        if on != (was := name in self.overlays.names):
+            self.choose_overlays(self.overlays.switched(name, on=not was))
+
+    def next_colour_mode(self) -> None:
+        modes = ("", *COLOUR_MODES, "")
+        following = modes[modes.index(self.colour_mode) + 1]
+        self.switch_overlay(following or self.colour_mode, bool(following))
+
+    def restart(self, position: int | None) -> None:
+        self._viewer.send_to_sim(RestartEvent(position))
+
+    def choose_checkpoint(self, choice: CheckpointEvent) -> None:
+        self._viewer.send_to_sim(choice)
+
+    def toggle_pause(self) -> None:
+        state = sim.PauseState.UNPAUSED if self.report.paused else sim.PauseState.NORMAL_PAUSED
+        self._viewer.send_to_sim(messages.RequestPauseEvent(state))
+
+    def seek(self, step: int) -> None:
+        self._viewer.send_to_sim(stepping.SeekEvent(step))
+
+    def step_back(self) -> None:
+        self._viewer.send_to_sim(stepping.StepBackEvent())
+
+    def step_forward(self) -> None:
+        self._viewer.send_to_sim(messages.SingleStepEvent())
+
+    def set_speed(self, speed: float) -> None:
+        self._viewer.send_to_sim(stepping.SpeedEvent(speed))
+
+    def slow_down(self) -> None:
+        self.set_speed(max((s for s in SPEEDS if s < self.report.speed), default=SPEEDS[0]))
+
+    def speed_up(self) -> None:
+        self.set_speed(min((s for s in SPEEDS if s > self.report.speed), default=SPEEDS[-1]))
+
+    def toggle_panel(self, name: str = HELP) -> None:
+        if panel := self._viewer.hosted_gui(name):
+            panel.open = not panel.open
+
+    def turn_camera(self, by: int | None) -> None:
+        """Looks through the model's next or previous camera, or with None through the free one."""
+        viewer = self._viewer
+        index = -1 if by is None else viewer.camera.fixedcamid + by
+        if not 0 <= index < viewer.model.ncam:
+            index, viewer.camera.fixedcamid = ux.TUMBLE_CAMERA_IDX, -1
+        viewer.camera_index = ux.set_camera(viewer.model, viewer.camera, index)
+
+    def resume_here(self) -> None:
+        self._viewer.send_to_sim(stepping.ResumeHereEvent())
+
+    def reset(self) -> None:
+        self._viewer.send_to_sim(messages.ResetEvent())
+
+    def _show(self, position: int, count: int, turn_page: bool) -> None:
+        viewer, grid = self._viewer, self.grid
+        with viewer.send_if_changes(grid.select_snapshot):
+            grid.set_active_sim(position, viewer.model, viewer.data)
+            if turn_page and count:
+                first = max(min(position - position % count, self.num_envs - count), 0)
+                page = ",".join(map(str, range(first, first + count)))
+                grid.set_shown_ids_csv(page, viewer.model, viewer.data)

@@ -1,0 +1,165 @@
+"""Docks the panels where there is no Studio app to do it: in lite, and with `--minimal`."""
+
+import logging
+import pathlib
+from collections.abc import Mapping
+from typing import Any
+
+import platformdirs
+from mujoco.studio import messages, plugin, ux
+
+from batchstudio.viewer.panels import console
+from batchstudio.viewer.ui.widgets import Widgets
+
+Rect = tuple[float, float, float, float]
+
+TIMELINE, TIMELINE_EMS = "batchstudio.timeline", 7.2
+_LEFT_EMS, _RIGHT_EMS, _STATUS_EMS = 15.5, 16.5, 1.6
+# ImGuiDockNodeFlags_DockSpace, which is internal to ImGui and not in Studio's binding.
+_DOCK_SPACE = 1 << 10
+
+
+def layout_path(name: str) -> str:
+    """Returns the file in which a window remembers its layout."""
+    folder = platformdirs.user_config_path("batchstudio", ensure_exists=True)
+    return str(pathlib.Path(folder, f"{name}.ini"))
+
+
+class Docking:
+    """A dockspace round the scene. Unless it is bare, it has a menu, a status line and a console.
+
+    Attributes:
+        status: The status line.
+        clear: The (x, y, width, height) that no docked panel covers.
+    """
+
+    def __init__(self, viewer: Any, ui: Widgets, docks: Mapping[str, str], bare: bool) -> None:
+        """`docks` gives the side on which a panel first appears, by its id."""
+        self._viewer, self._ui, self._docks, self._bare = viewer, ui, docks, bare
+        self.status = ""
+        self.clear: Rect | None = None
+        self._room: Rect = 0.0, 0.0, 1.0, 1.0
+        self._nodes: dict[str, int] = {}
+        self._console = None if bare else console.Console()
+        if self._console is not None:
+            logging.getLogger().addHandler(self._console)
+
+    def close(self) -> None:
+        if self._console is not None:
+            logging.getLogger().removeHandler(self._console)
+
+    def begin(self) -> None:
+        """Lays out the frame, before any plugin draws."""
+        imgui, em = self._ui.imgui, self._ui.em
+        size = imgui.GetIO().DisplaySize
+        top, foot = (0.0, 0.0) if self._bare else (imgui.GetFrameHeight(), _STATUS_EMS * em)
+        self._room = 0.0, top, size.x, max(size.y - top - foot, 1.0)
+        self._begin_fixed("##docks", self._room, 0.0, "NoBackground", "NoBringToFrontOnFocus")
+        root, flags = imgui.GetID("docks"), imgui.DockNodeFlags
+        if not imgui.DockBuilderGetNode(root):
+            self._split(root)
+        open_middle = int(flags.PassthruCentralNode) | int(flags.NoDockingOverCentralNode)
+        imgui.DockSpace(root, imgui.Vec2(0, 0), open_middle)
+        imgui.End()
+        if self._console is not None:
+            self._begin_fixed("##status", (0.0, size.y - foot, size.x, foot), 0.3 * em)
+            self._ui.text(self.status)
+            imgui.End()
+            self._console.submit(self._viewer, self._ui)
+
+    def host(self, event: messages.HostGuiEvent) -> None:
+        imgui, panels, clear = self._ui.imgui, event.claim_all(), self._room
+        if not self._bare:
+            self._menus(panels)
+        for panel in panels:
+            if not panel.open:
+                continue
+            wide = panel.shape_hint is plugin.GuiShapeHint.WIDE
+            if node := self._node(self._docks.get(panel.id, "bottom" if wide else "right")):
+                imgui.SetNextWindowDockID(node, imgui.Cond.FirstUseEver)
+            # With no menu, a panel that was closed could not be brought back.
+            closable = not self._bare or panel.id in self._docks.keys() - {TIMELINE}
+            expanded, still_open = imgui.Begin(panel.name, True if closable else None)
+            panel.open = bool(still_open) or not closable
+            if expanded and imgui.IsWindowDocked():
+                corner, size = imgui.GetWindowPos(), imgui.GetWindowSize()
+                clear = _beside(clear, (corner.x, corner.y, size.x, size.y))
+            if expanded:
+                event.build(panel)
+            imgui.End()
+        self.clear = clear
+
+    def _begin_fixed(self, name: str, rect: Rect, padding: float, *more_flags: str) -> None:
+        imgui = self._ui.imgui
+        names = ("NoDecoration", "NoMove", "NoDocking", "NoSavedSettings", "NoFocusOnAppearing")
+        flags = sum(int(getattr(imgui.WindowFlags, each)) for each in (*names, *more_flags))
+        imgui.SetNextWindowPos(imgui.Vec2(*rect[:2]))
+        imgui.SetNextWindowSize(imgui.Vec2(*rect[2:]))
+        imgui.PushStyleVar(imgui.StyleVar.WindowPadding, imgui.Vec2(2 * padding, padding))
+        imgui.PushStyleVar(imgui.StyleVar.WindowRounding, 0.0)
+        imgui.PushStyleVar(imgui.StyleVar.WindowBorderSize, 0.0)
+        imgui.Begin(name, None, flags)
+        imgui.PopStyleVar(3)
+
+    def _split(self, root: int) -> None:
+        """Makes the first layout. Each side keeps a placeholder, by which it is found again."""
+        imgui, em, (_, _, width, height) = self._ui.imgui, self._ui.em, self._room
+        rest = imgui.DockBuilderAddNode(root, _DOCK_SPACE)
+        imgui.DockBuilderSetNodeSize(root, imgui.Vec2(width, height))
+        for side, direction, share in (
+            ("left", imgui.Dir.Left, _LEFT_EMS * em / width),
+            ("bottom", imgui.Dir.Down, TIMELINE_EMS * em / height),
+            ("right", imgui.Dir.Right, _RIGHT_EMS * em / (width - _LEFT_EMS * em)),
+        ):
+            node, rest = imgui.DockBuilderSplitNode(rest, direction, min(abs(share), 0.45))
+            imgui.DockBuilderDockWindow(f"##{side}", node)
+            self._nodes[side] = node
+        imgui.DockBuilderFinish(root)
+
+    def _node(self, side: str) -> int:
+        """Returns a side's dock. In a saved layout, only its placeholder knows which that is."""
+        imgui = self._ui.imgui
+        if side not in self._nodes:
+            imgui.Begin(f"##{side}", None, int(imgui.WindowFlags.NoFocusOnAppearing))
+            self._nodes[side] = imgui.GetWindowDockID()
+            imgui.End()
+        return self._nodes[side]
+
+    def _menus(self, panels: tuple[Any, ...]) -> None:
+        imgui = self._ui.imgui
+        if imgui.BeginMainMenuBar():
+            if imgui.BeginMenu("File"):
+                if imgui.MenuItem("Quit", "", False):
+                    self._viewer.dispatch(messages.ExitEvent())
+                imgui.EndMenu()
+            if imgui.BeginMenu("Panels"):
+                for panel in panels:
+                    panel.open ^= imgui.MenuItem(panel.name, "", panel.open)
+                imgui.EndMenu()
+            imgui.EndMainMenuBar()
+
+
+class StudioLayout:
+    """Studio's theme, and a file for the layout, in a Studio window that has no app."""
+
+    def __init__(self) -> None:
+        self._path = layout_path("minimal")
+        self._theme = ux.load_theme()
+        ux.load_settings(self._path, self._theme)
+        ux.setup_theme(self._theme)
+
+    def close(self) -> None:
+        ux.save_settings(self._theme, self._path)
+
+
+def _beside(room: Rect, panel: Rect) -> Rect:
+    """Returns the largest part of `room` that lies to one side of `panel`."""
+    (x, y, width, height), (left, top, wide, tall) = room, panel
+    right, bottom = max(left + wide, x), max(top + tall, y)
+    sides = (
+        (x, y, min(left - x, width), height),
+        (x, y, width, min(top - y, height)),
+        (right, y, x + width - right, height),
+        (x, bottom, width, y + height - bottom),
+    )
+    return max(sides, key=lambda side: max(side[2], 0) * max(side[3], 0))

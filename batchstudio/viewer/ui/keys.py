@@ -1,0 +1,168 @@
+"""Our keys, which are the same in every host and win over Studio's, and the Help panel."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from batchstudio.viewer.ui.controls import Controls
+from batchstudio.viewer.ui.widgets import Widgets
+
+
+class Key(NamedTuple):
+    """One key.
+
+    Attributes:
+        name: As in Studio's ImGui, after `Shift+` if it needs that.
+        offered: Whether it does anything now. If not, it is left to Studio.
+    """
+
+    name: str
+    does: Callable[[Controls], object]
+    repeats: bool = False
+    offered: Callable[[Controls], bool] = lambda _: True
+
+
+class Line(NamedTuple):
+    """A line of help, and the keys that it tells of."""
+
+    label: str
+    text: str
+    keys: tuple[Key, ...] = ()
+
+
+def _move(name: str, envs: int = 0, pages: int = 0) -> Key:
+    return Key(name, lambda c: c.select(c.selected + envs + pages * c.grid.shown_nsim), True)
+
+
+def _steer(names: str, component: int) -> tuple[Key, ...]:
+    def key(name: str, sign: int) -> Key:
+        return Key(name, lambda c: c.steering.nudge(component, sign), True, Controls.can_steer)
+
+    return key(names[0], 1), key(names[1], -1)
+
+
+def _camera(name: str, by: int | None) -> Key:
+    return Key(name, lambda c: c.turn_camera(by), offered=lambda c: not c.in_studios_app)
+
+
+def _overlay(digit: str, text: str, name: str) -> Line:
+    return Line(digit, text, (Key(f"N{digit}", lambda c: c.switch_overlay(name)),))
+
+
+def _on_envs(name: str, text: str, does: Callable[[Controls, int | None], None]) -> Line:
+    keys = Key(name, lambda c: does(c, c.selected)), Key(f"Shift+{name}", lambda c: does(c, None))
+    return Line(name, f"{text} this env; with Shift, all", keys)
+
+
+_EDITS = "By hand"
+_HELP = {
+    "Envs": (
+        Line("Click", "Select an env"),
+        Line("Up, Down", "Previous, next env", (_move("UpArrow", -1), _move("DownArrow", 1))),
+        Line(
+            "PgUp, PgDn",
+            "Turn the grid's page",
+            (_move("PageUp", pages=-1), _move("PageDown", pages=1)),
+        ),
+    ),
+    "Time": (
+        Line(
+            "Space, P", "Pause, play", tuple(Key(k, Controls.toggle_pause) for k in ("Space", "P"))
+        ),
+        Line(
+            "Left, Right",
+            "One step back, on",
+            (
+                Key("LeftArrow", Controls.step_back, True),
+                Key("RightArrow", Controls.step_forward, True),
+            ),
+        ),
+        Line(
+            ", and .",
+            "Previous, next mark",
+            (
+                Key("Comma", lambda c: c.jump_to_mark(-1)),
+                Key("Period", lambda c: c.jump_to_mark(1)),
+            ),
+        ),
+        Line(
+            "-, =",
+            "Slower, faster",
+            (Key("Minus", Controls.slow_down), Key("Equal", Controls.speed_up)),
+        ),
+        Line(
+            "Backspace",
+            "Start the batch again",
+            (Key("Backspace", Controls.reset, offered=lambda c: not c.in_studios_app),),
+        ),
+    ),
+    "Overlays": (
+        _overlay("1", "Contacts", "contacts"),
+        _overlay("2", "Hide visual geoms", "hide_visuals"),
+        _overlay("3", "Collision geoms", "collision"),
+        _overlay("4", "Joints", "joints"),
+        _overlay("5", "Props' collision geoms", "props"),
+        Line("6", "Next body colours", (Key("N6", Controls.next_colour_mode),)),
+        _overlay("7", "Tendons", "tendons"),
+    ),
+    _EDITS: (
+        _on_envs("R", "Reset", Controls.restart),
+        _on_envs("F", "Launch in", lambda c, position: c.launch_pad.fire(position)),
+        Line("Ctrl+right", "Drag to push a body"),
+        Line("Ctrl+left", "Drag to twist it"),
+        Line("W, S", "Command forward, back", _steer("WS", 0)),
+        Line("A, D", "Command left, right", _steer("AD", 1)),
+        Line("Q, E", "Command a turn", _steer("QE", 2)),
+        Line(
+            "X",
+            "Hand back to the task",
+            (Key("X", lambda c: c.steering.hand_back(), offered=lambda c: bool(c.report.held)),),
+        ),
+    ),
+    "View": (
+        Line("Drag", "Turn the camera"),
+        Line("Right-drag", "Move it"),
+        Line("Wheel", "Zoom"),
+        Line(
+            "[, ], Esc",
+            "The model's cameras, the free one",
+            (_camera("LeftBracket", -1), _camera("RightBracket", 1), _camera("Escape", None)),
+        ),
+        Line("O", "Orbit, keyframe camera", (Key("O", lambda c: c.keyframe_camera.toggle()),)),
+        Line("K", "Save a view for that", (Key("K", lambda c: c.keyframe_camera.save()),)),
+        Line("F1", "This help", (Key("F1", Controls.toggle_panel),)),
+    ),
+}
+_KEYS = [key for lines in _HELP.values() for line in lines for key in line.keys]
+
+
+def press(imgui: Any, controls: Controls) -> bool:
+    """Does what this frame's keys ask for, and returns whether any of ours is down."""
+    io, taken = imgui.GetIO(), False
+    if io.WantCaptureKeyboard or io.KeyCtrl or io.KeyAlt:
+        return False
+    for code, key in _coded(imgui, io.KeyShift):
+        if imgui.IsKeyDown(code) and key.offered(controls):
+            taken = True
+            if imgui.IsKeyPressed(code, key.repeats):
+                key.does(controls)
+    return taken
+
+
+@functools.lru_cache(maxsize=4)
+def _coded(imgui: Any, shifted: bool) -> list[tuple[Any, Key]]:
+    """Returns the keys with or without Shift, each with its code in that ImGui."""
+    names = [(key.name.rpartition("+"), key) for key in _KEYS]
+    return [
+        (getattr(imgui.Key, name), key) for (shift, _, name), key in names if bool(shift) == shifted
+    ]
+
+
+def draw_help(ui: Widgets, controls: Controls) -> None:
+    for heading, lines in _HELP.items():
+        if heading == _EDITS and not controls.steppable:
+            continue
+        ui.heading(heading)
+        with ui.table(heading, 5.6):
+            for line in lines:
+                ui.row(line.label, line.text)

@@ -1,0 +1,63 @@
+"""Our panels: what each is called, where it first appears, and what draws it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from batchstudio.viewer.panels import overlay_panel, timeline
+from batchstudio.viewer.panels.batch_panel import BatchPanel
+from batchstudio.viewer.panels.cameras_panel import CamerasPanel
+from batchstudio.viewer.panels.debug_panel import DebugPanel
+from batchstudio.viewer.panels.plots_panel import PlotsPanel
+from batchstudio.viewer.ui import docking, keys
+from batchstudio.viewer.ui.controls import CAMERAS, HELP, Controls
+from batchstudio.viewer.ui.widgets import Widgets
+
+
+class Panel(NamedTuple):
+    """One panel.
+
+    Attributes:
+        draws: `fn(ui, controls)`, or for one that keeps state a class with `draw` and `close`.
+        opens: Whether it is open on a first launch.
+    """
+
+    title: str
+    side: str
+    draws: Callable[..., Any]
+    opens: bool = True
+    in_minimal: bool = False
+
+
+ALL = {
+    "batchstudio.batch": Panel("Batch", "left", BatchPanel),
+    "batchstudio.plots": Panel("Plots", "right", PlotsPanel),
+    "batchstudio.overlays": Panel("Overlays", "right", overlay_panel.draw),
+    "batchstudio.debug": Panel("Debug", "right", DebugPanel),
+    CAMERAS: Panel("Cameras", "right", CamerasPanel, opens=False),
+    docking.TIMELINE: Panel("Timeline", "bottom", timeline.draw, in_minimal=True),
+    HELP: Panel("Help", "right", keys.draw_help, opens=False, in_minimal=True),
+}
+
+
+class Panels:
+    """The panels of one batch. One that keeps state is made when it is first drawn."""
+
+    def __init__(self, controls: Controls) -> None:
+        self._controls = controls
+        self._made: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._made:
+            self._made[name] = ALL[name].draws(self._controls)
+        return self._made[name]
+
+    def draw(self, name: str, ui: Widgets) -> None:
+        if isinstance(ALL[name].draws, type):
+            self[name].draw(ui)
+        else:
+            ALL[name].draws(ui, self._controls)
+
+    def close(self) -> None:
+        for panel in self._made.values():
+            panel.close()
+        self._controls.saver.query.close()

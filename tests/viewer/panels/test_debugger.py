@@ -1,0 +1,286 @@
+"""The debugger's panels, and a trainer in the window."""
+
+import threading
+import time
+
+import jax
+import numpy as np
+import pytest
+from mujoco.studio.dear_imgui import dear_imgui as imgui
+
+import batchstudio as bs
+from batchstudio.link import clips
+from batchstudio.viewer.panels import heat_map, plots_panel
+from tests.support import trainers
+from tests.support.running import ROOT
+
+
+def settled(window, query):
+    """Returns an answer that was asked for after this call."""
+    window.until(lambda: not query.busy)
+    query.result = query._key = None
+    window.until(lambda: query.result is not None or query.problem)
+    return query.result
+
+
+@pytest.fixture
+def played():
+    random = np.random.default_rng(0)
+    qpos, reward, done = np.zeros((40, 50, 1)), random.random((40, 50)), np.zeros((40, 50), bool)
+    qpos[30:, 44], reward[12, 31], done[[5, 20], 31] = np.nan, -3, True
+    terms = {"reward": {"up": reward / 2, "calm": -reward}}
+    return bs.from_arrays(trainers.MODEL, qpos=qpos, reward=reward, done=done, metrics=terms)
+
+
+def test_the_heat_map_has_each_envs_colour_and_fills_the_grid(show, played):
+    window = show(played)
+    window.pause_at(35)
+    window.until(lambda: window.report.findings.health.any())
+    panel = window.open_panel("batch").heat_map
+    survey, lowest = settled(window, panel.query), played.read("reward").min(axis=0)
+    side = survey.pixels.shape[1] / survey.columns
+    cells = [
+        survey.pixels[
+            int((e // survey.columns + 0.5) * side), int((e % survey.columns + 0.5) * side)
+        ]
+        for e in range(50)
+    ]
+    assert tuple(cells[44]) == heat_map.UNHEALTHY
+    assert (tuple(cells[31]), tuple(cells[lowest.argmax()])) == ((68, 1, 84), (253, 231, 37))
+    np.testing.assert_array_equal(survey.values, lowest)
+    for which, envs in [("worst", lowest.argsort()[:9]), ("best", lowest.argsort()[:-10:-1])]:
+        panel.fill(which)
+        window.until(lambda envs=envs: list(window.report.cells) == envs.tolist())
+        assert window.controls.selected == envs[0]
+
+
+def test_a_map_of_65536_envs_has_a_pixel_for_each(show):
+    reward = np.zeros((1, 65536))
+    reward[0, 40000] = 1
+    window = show(bs.from_arrays(trainers.MODEL, qpos=np.zeros((1, 65536, 1)), reward=reward))
+    panel = window.open_panel("batch").heat_map
+    panel.picker.choose("reward")
+    survey = settled(window, panel.query)
+    assert survey.pixels.shape[1] == survey.columns and survey.pixels[..., 0].size >= 65536
+    assert np.argwhere((survey.pixels != survey.pixels[0, 0]).any(axis=2))[0].tolist() == list(
+        divmod(40000, survey.columns)
+    )
+
+
+def test_plots_follow_the_selected_env_and_keys_jump_between_marks(show, played):
+    window = show(played)
+    window.controls.jump(31, 12)
+    window.until(lambda: window.report.step == 12 and window.report.findings.position == 31)
+    panel, reward = window.open_panel("plots"), played.read("reward")
+    own, terms, _ = settled(window, panel.query).values()
+    np.testing.assert_array_equal(own.series[0].values, reward[:, 31])
+    np.testing.assert_allclose(own.bands, np.percentile(reward, [5, 50, 95], axis=1).T)
+    assert panel.plots[1].picker.channel == plots_panel.TERMS
+    assert [(each.name, each.values[12]) for each in terms.series] == [("up", -1.5), ("calm", 3)]
+    for key, step in [("Period", 20), ("Comma", 5)]:
+        window.key(getattr(imgui.Key, key))
+        window.until(lambda step=step: window.report.step == step)
+
+
+def test_live_plots_keep_up_with_a_ring_that_wraps(show, cartpole):
+    window = show(cartpole)
+    panel = window.open_panel("plots")
+    plot = panel.add("qpos", 1)
+    window.until(lambda: window.report.step > 130)
+    window.pause_at(window.report.step)
+    curves = settled(window, panel.query)[plot]
+    lean = cartpole.history.read("qpos", steps=curves.steps)[..., 1]
+    assert curves.series[0].name == cartpole.history.frame(0).model.joint(1).name
+    np.testing.assert_allclose(curves.bands, np.percentile(lean, [5, 50, 95], axis=1).T, atol=1e-6)
+
+
+def test_a_breakpoint_lands_on_its_env_and_step_and_bad_text_stops_nothing(show, cartpole):
+    cartpole.step(100)
+    met = (cartpole.history.read("qpos")[..., 1] < -0.15) & (
+        cartpole.history.read("episode_step") > 20
+    )
+    step, env = np.argwhere(met)[0]
+    cartpole._batch.reset()
+    window = show(cartpole, breakpoints=["qpos[1] < -0.15 and episode_step > 20"])
+    window.controls.set_speed(np.inf)
+    window.until(
+        lambda: (
+            window.report.paused and (window.controls.selected, window.report.step) == (env, step)
+        )
+    )
+    assert window.notice.startswith(f"Env {env} met qpos[1]")
+
+    form = window.controls.breakpoints
+    form.remove(form.set[0])
+    window.controls.toggle_pause()
+    assert not form.add("rewad < 1")
+    assert form.complaint == ">>rewad < 1\nUnknown channel 'rewad'. Did you mean 'reward'?"
+    window.open_panel("debug")
+    window.until(lambda: window.report.step > 200)
+
+
+@pytest.mark.slow
+def test_the_tutorials_path_from_the_heat_map_to_the_fix(show):
+    grippy = f"{ROOT}/examples/grippy_feet.py:randomize"
+    sim = bs.Simulation("quadruped", num_envs=64, randomize=grippy)
+    sim.step(100)
+    window = show(sim)
+    window.pause_at(100)
+    survey = settled(window, window.open_panel("batch").heat_map.query)
+    env, fall, value, _ = survey.ranked[0].tolist()
+    assert value == -1 and sim.history.frame(env, fall).channels["done"]
+    window.controls.jump(env, fall)
+    window.until(lambda: (window.controls.selected, window.report.step) == (env, fall))
+    debug = window.open_panel("debug")
+    assert settled(window, debug.causes.query).causes[0].name.startswith("friction of foot")
+    window.pause_at(before := max(fall - 30, 0))
+    debug.cross_check()
+    window.until(lambda: debug.checking.result)
+
+    failed = []
+    for mended in (False, True):
+        debug = window.open_panel("debug")
+        settled(window, debug.causes.query)
+        debug.form.mended = mended
+        debug.form.submit(debug.causes.found)
+        window.until(
+            lambda: (
+                window.controls
+                and window.report.can_go_back
+                and window.report.step
+                and window.report.paused
+            )
+        )
+        window.pause_at(5)
+        assert (window.report.cells[0].shapes["geom"] >= 0).any()
+        failed.append(len(settled(window, window.open_panel("batch").banner.query)[0]))
+        window.controls.go_back()
+        window.until(
+            lambda: (
+                window.controls
+                and not window.report.can_go_back
+                and (window.controls.selected, window.report.step) == (env, before)
+            )
+        )
+    assert failed[0] >= 40 and failed[1] <= 8
+    assert "ghost" not in window.controls.overlays.names
+
+
+def test_a_branch_that_cannot_be_made_says_why_beside_the_form(show, counter):
+    window = show(counter)
+    form = window.open_panel("debug").form
+    form.options = "gravty = 0 0 1"
+    form.submit([])
+    window.until(lambda: window.controls.branch_problem)
+    assert "Did you mean 'gravity'" in window.controls.branch_problem
+
+
+def test_a_branch_that_runs_out_of_memory_leaves_the_batch_running(show, counter, monkeypatch):
+    def allocate(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.")
+
+    window = show(counter)
+    monkeypatch.setattr("batchstudio.steppers.batch.Batch.start_from", allocate)
+    window.open_panel("debug").form.submit([])
+    window.until(lambda: window.controls.branch_problem)
+    assert "not enough free memory" in window.controls.branch_problem
+    window.step_on(3)
+    assert window.report.store is counter._batch.store
+
+
+@pytest.fixture
+def trainer():
+    """Name it before `show`, so that a window that has paused it is closed first."""
+    probe, stop = bs.Probe(trainers.MODEL, "shown", history=3.0, dt=0.1), threading.Event()
+
+    def train():
+        for step in range(10**9):
+            data, channels = trainers.row(step, np.arange(40))
+            probe.record(data, **channels)
+            if stop.wait(0.002):
+                return probe.close()
+
+    (thread := threading.Thread(target=train)).start()
+    yield stop, bs.open("shown")
+    stop.set()
+    thread.join()
+
+
+def shows_the_truth(window):
+    report = window.report
+    wanted = trainers.position(np.array(report.step), np.array(list(report.cells)))
+    return np.array_equal([cell.channels["qpos"][0] for cell in report.cells.values()], wanted)
+
+
+def test_a_trainer_is_watched_held_paused_and_outlived(trainer, show, tmp_path):
+    stop, history = trainer
+    window = show(bs.open("shown"))
+    controls, store = window.controls, window.controls.store
+    controls.set_speed(4.0)
+    first = window.report.steps
+    window.until(lambda: window.report.steps.start > first.stop and shows_the_truth(window))
+    assert settled(window, window.open_panel("batch").heat_map.query).ranked["position"][0] == 39
+
+    controls.follow_trainer(clips.HOLD)
+    window.until(lambda: window.report.paused)
+    held = window.report.steps
+    window.until(lambda: history.steps.start > held.stop + 100)
+    controls.jump(39, held[3])
+    window.until(
+        lambda: (
+            window.report.step == held[3] and 39 in window.report.cells and shows_the_truth(window)
+        )
+    )
+    controls.jump(20)
+    window.until(lambda: "Pause training" in window.report.problem)
+    assert set(window.report.unread) == {20}
+    assert window.report.cells[1].channels["qpos"][0] == trainers.position(np.array(held[3]), 1)
+
+    controls.follow_trainer(clips.PAUSE)
+    window.until(lambda: store.stopped and shows_the_truth(window) and 20 in window.report.cells)
+    steps = history.steps
+    time.sleep(0.2)
+    controls.jump(25, steps[1])
+    window.until(
+        lambda: (
+            window.report.step == steps[1] and 25 in window.report.cells and shows_the_truth(window)
+        )
+    )
+    assert history.steps == steps and "PAUSED" in window.app.status
+
+    controls.breakpoints.add(f"qpos > {steps.stop + 400.029}")
+    window.until(lambda: store._armed)
+    controls.follow_trainer(clips.LIVE)
+    window.until(lambda: (controls.selected, window.report.step) == (30, steps.stop + 400))
+    window.until(lambda: 30 in window.report.cells and shows_the_truth(window))
+    assert store.stopped
+
+    stop.set()
+    controls.follow_trainer(clips.HOLD)
+    window.until(lambda: "has ended or died" in window.notice)
+    window.pause_at(window.report.steps[2])
+    assert shows_the_truth(window)
+    controls.saver.save(str(tmp_path / "kept"), controls.grid.positions)
+    window.until(lambda: controls.saver.query.result)
+    assert bs.open(tmp_path / "kept").steps == window.report.steps
+
+
+@pytest.mark.filterwarnings("ignore:The branch replays")
+def test_a_branch_of_a_paused_trainer_says_so_and_stops_where_its_inputs_end(trainer, show):
+    window = show(trainer[1])
+    window.until(lambda: len(window.report.steps) > 20)
+    window.controls.follow_trainer(clips.PAUSE)
+    window.until(lambda: window.controls.store.stopped and window.report.paused)
+    # Env 0's episodes end at every seventh step.
+    window.pause_at(window.report.steps[-1] // 7 * 7 - 4)
+    window.open_panel("debug").form.submit([])
+    window.until(
+        lambda: (
+            window.controls
+            and window.report.can_go_back
+            and window.report.paused
+            and window.report.step
+        )
+    )
+    assert window.report.steps == range(5)
+    assert window.app.status.startswith("TRAINING IS PAUSED")
