@@ -8,12 +8,16 @@ import platform
 import tempfile
 
 import hypothesis
+import platformdirs
 import pytest
 
+# Compiled programs outlast a run and a checkout, so that the next run is quicker.
+# The workers of xdist inherit the folder.
+os.environ["XDG_CACHE_HOME"] = os.environ.setdefault(
+    "BATCHSTUDIO_TEST_CACHE", str(platformdirs.user_cache_path("batchstudio-tests"))
+)
 _HOME = tempfile.TemporaryDirectory()
 os.environ["HOME"] = _HOME.name
-# Compiled programs outlast a run, so that the next is quicker.
-os.environ["XDG_CACHE_HOME"] = str(pathlib.Path(__file__).parents[1] / ".pytest_cache" / "xdg")
 os.environ["WARP_CACHE_PATH"] = os.path.join(os.environ["XDG_CACHE_HOME"], "warp")
 os.environ["XDG_RUNTIME_DIR"] = tempfile.mkdtemp(dir=_HOME.name)
 # Several processes of the suite may share a GPU. `make gpu` runs one, with JAX's default.

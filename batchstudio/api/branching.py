@@ -173,13 +173,12 @@ def _rebuilt(
     named = _NAMED_POLICIES.get(str(recipe.get("policy")))
     actor = copy.copy(maker.policy) if maker else policy_loader.resolve(named, env, False)
     length, channels = recipe.get("episode_length") or None, maker and maker.channels
+    if backends.of_model(env.mjx_model).name != origin.backend:
+        recipe = {**recipe, "deterministic": False}
     made = task_loader.assembled(
         name, env, actor, length, channels=channels, recipe=recipe, given=plan
     )
-    same_engine = made.engine.name == origin.backend
-    return (
-        model_options.deterministic(made) if recipe.get("deterministic") and same_engine else made
-    )
+    return model_options.deterministic(made) if recipe.get("deterministic") else made
 
 
 def _given(origin: Origin, task: Any) -> tuple[Any, task_loader.TaskOptions] | None:

@@ -245,7 +245,9 @@ class Probe:
         plan = tape.plan(
             state.at_rest(self._model), self._dt, arrays, capacity, flags, when or None
         )
-        homes = rows.home(arrays["qpos"]).addressable_devices if looped else jax.local_devices()
+        qpos = arrays["qpos"]
+        is_placed = looped or (isinstance(qpos, jax.Array) and not isinstance(qpos, Tracer))
+        homes = rows.home(qpos).addressable_devices if is_placed else jax.local_devices()
         device = min(homes, key=lambda each: each.id)
         memory.check_ring(plan.envs * plan.layout.row_bytes, capacity, self._dt, device)
         self._plan, self._backend = plan, rows.backend(data)

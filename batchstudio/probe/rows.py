@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from batchstudio.steppers.engines.warp import WarpEngine
 
 _OURS = (*state.PARTS, "health", "episode_reward", "incident")
 _SCALARS = ("reward", "done", "truncated", "episode_step")
-_DLPACK_HOST = 1
+_DLPACK_HOST, _ALIGNMENT = 1, 16
 
 OVERFLOW = "Warp's overflow"
 _OF_WARP = (
@@ -35,7 +35,7 @@ class Before(NamedTuple):
     Attributes:
         episode_step: The steps of its episode so far.
         episode_reward: Their reward.
-        overflow: Warp's bits, which stay set.
+        overflow: Warp's bits, which stay set until the env is reset.
     """
 
     episode_step: jax.Array
@@ -48,11 +48,13 @@ class Before(NamedTuple):
 
     def after(self, arrays: Mapping[str, jax.Array], row: Mapping[str, jax.Array]) -> "Before":
         """Returns what the next row needs, given this one and the arrays that it was made of."""
-        totals = self.episode_reward
+        totals, overflow = self.episode_reward, self.overflow
+        if OVERFLOW in arrays:
+            overflow = jnp.where(row["done"], 0, arrays[OVERFLOW].ravel().astype(jnp.int32))
         return Before(
             jnp.where(row["done"], 0, row["episode_step"]),
             jnp.where(row["done"], 0, row["episode_reward"]) if "reward" in row else totals,
-            arrays[OVERFLOW].ravel().astype(jnp.int32) if OVERFLOW in arrays else self.overflow,
+            overflow,
         )
 
 
@@ -208,10 +210,21 @@ def _array(name: str, value: Any) -> Any:
     return value
 
 
+@runtime_checkable
+class _TorchTensor(Protocol):
+    def data_ptr(self) -> int: ...
+
+    def clone(self) -> "_TorchTensor": ...
+
+
 def _packed(tensor: object) -> object:
     """JAX refuses a slice such as `obs[:, 0]`. PyTorch and Warp have `contiguous`, CuPy `copy`."""
     pack = getattr(tensor, "contiguous", None) or getattr(tensor, "copy", None)
-    return pack() if pack else tensor
+    packed = pack() if pack else tensor
+    # A slice such as `rewards[t]` is contiguous, but may begin at an address that XLA refuses.
+    if isinstance(packed, _TorchTensor) and packed.data_ptr() % _ALIGNMENT:
+        return packed.clone()
+    return packed
 
 
 @contextlib.contextmanager

@@ -88,7 +88,8 @@ class TapeSession(Session):
                 self._met(part.env_ids[hit_env], first + hit_row)
             if due:
                 # The rows that follow may never be told of, so a new tape leaves room for them.
-                device.next_first = max(device.next_first, steps.stop + self.every - 1)
+                if count:
+                    device.next_first = max(device.next_first, steps.stop + self.every - 1)
                 device.calls += 1
                 device.stopped = device.calls == self._meeting
             if alarm and self._incidents is not None and self._incidents.wanted:

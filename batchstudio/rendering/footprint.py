@@ -9,6 +9,8 @@ import numpy as np
 
 from batchstudio.overlays import subject
 
+_TERRAIN_RATIO = 12
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Footprint:
@@ -16,6 +18,7 @@ class Footprint:
 
     Attributes:
         side: The longest side of the box round everything but planes, at `qpos0`.
+        robot_side: The same for the geoms that can move.
         base: The middle of that box's underside, or the point on the floor below it.
         height: From `base` to the top of the box.
         drift: `[nq, 3]`, which takes `qpos - qpos0` to how far the robot has wandered. It is zero
@@ -23,6 +26,7 @@ class Footprint:
     """
 
     side: float
+    robot_side: float
     base: np.ndarray
     height: float
     drift: np.ndarray
@@ -30,6 +34,16 @@ class Footprint:
     @functools.cached_property
     def roams(self) -> bool:
         return bool(self.drift.any())
+
+    @property
+    def is_terrain(self) -> bool:
+        """Whether the robot would be a speck in a view of all of its scenery."""
+        return self.side > _TERRAIN_RATIO * self.robot_side
+
+    @property
+    def subject_side(self) -> float:
+        """The size of what the camera follows and the ring goes round."""
+        return self.robot_side if self.is_terrain else self.side
 
     @classmethod
     def of(cls, model: Any) -> "Footprint":
@@ -58,4 +72,9 @@ class Footprint:
                     drift[address : address + 2, :2] = np.eye(2)
                 elif model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_SLIDE:
                     drift[address, :2] = data.xaxis[joint, :2]
-        return cls(side, base, max(float(high[2] - floor), 0.0), drift)
+        moving = ~scenery[solid]
+        corners = np.vstack(
+            [(centres - reach)[moving], (centres + reach)[moving], data.xpos[torso]]
+        )
+        robot_side = float(np.ptp(corners, axis=0).max()) or side
+        return cls(side, robot_side, base, max(float(high[2] - floor), 0.0), drift)

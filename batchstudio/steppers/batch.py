@@ -271,10 +271,10 @@ class Batch:
 
     def _first_row(self, compiled: Executables) -> tuple[Executables, Memory]:
         held = compiled.start(compiled.allocate(), self._keys, self._fields)
-        if self.task.engine.opaque:
-            # Such an engine builds its kernels when they first run.
-            held, _ = compiled.step(held, np.int32(0), np.int32(1), self._inputs())
-            held = compiled.start(held, self._keys, self._fields)
+        # A trial step builds Warp's kernels and takes the step's scratch memory. If there is too
+        # little, the batch fails here, before anyone has left another batch for it.
+        held, _ = compiled.step(held, np.int32(0), np.int32(1), self._inputs())
+        held = compiled.start(jax.block_until_ready(held), self._keys, self._fields)
         return compiled, jax.block_until_ready(held)
 
     def _origin(

@@ -167,7 +167,9 @@ def test_bench_prints_json_with_each_figure_beside_its_reference(capsys, monkeyp
     monkeypatch.setattr("batchstudio.bench.throughput._ROUNDS", 2)
     monkeypatch.setattr("batchstudio.bench.searching._ROUNDS", 2)
     monkeypatch.setattr("batchstudio.bench.panels._FRAMES", 10)
-    only = "--only=throughput,memory,overlays,searching,panels"
+    monkeypatch.setattr("batchstudio.bench.pacing._RUN_SECONDS", 0.2)
+    monkeypatch.setattr("batchstudio.bench.pacing._SETTLE_SECONDS", 0.0)
+    only = "--only=pacing,throughput,memory,overlays,searching,panels"
     words = "bench --json --env=tests.support.tasks:Counter --backend=mjx --history=2"
     assert cli.main([*words.split(), only]) == 0
     report = json.loads(capsys.readouterr().out)
@@ -178,7 +180,7 @@ def test_bench_prints_json_with_each_figure_beside_its_reference(capsys, monkeyp
     ):
         absent = figures.pop(key)
         assert (absent["ratio"], absent["met"]) == ("not measured", None)
-    assert {"bytes_held", "overlays", "rank", "breakpoint", "frame_many"} < set(figures)
+    assert {"busy_20", "bytes_held", "overlays", "rank", "breakpoint", "frame_many"} < set(figures)
     for figure in figures.values():
         assert figure["ratio"] == figure["value"] / figure["beside"] > 0
 

@@ -14,7 +14,7 @@ from mujoco import mjx
 
 import batchstudio as bs
 from tests.support import compiles
-from tests.support.running import Command
+from tests.support.running import Command, until
 from tests.support.tasks import PUCK, bare_arm
 from tests.support.trainers import MODEL, heavier
 
@@ -114,17 +114,33 @@ def test_a_sliced_or_expanded_tensor_on_a_gpu_is_packed_first(probe, monkeypatch
             return 2, 0
 
         def contiguous(self):
+            return Tensor(np.ascontiguousarray(self.array))
+
+        def clone(self):
             return Tensor(self.array.copy())
 
+        def data_ptr(self):
+            return self.array.ctypes.data
+
+    def take_if_aligned(tensor):
+        assert tensor.data_ptr() % 16 == 0
+        return take(tensor.array)
+
     take = jnp.from_dlpack
-    monkeypatch.setattr(jnp, "from_dlpack", lambda tensor: take(tensor.array))
+    monkeypatch.setattr(jnp, "from_dlpack", take_if_aligned)
     obs = np.arange(12, dtype=np.float32).reshape(3, 4)
     expanded = np.lib.stride_tricks.as_strided(obs, (3, 4), (0, 4))
     with pytest.raises(jax.errors.JaxRuntimeError, match="strid"):
         take(obs[:, 2])
     recorder = probe()
-    recorder.record({"qpos": Tensor(obs[:, :1])}, reward=Tensor(obs[:, 2]), goal=Tensor(expanded))
+    recorder.record(
+        {"qpos": Tensor(obs[:, :1])},
+        reward=Tensor(obs[:, 2]),
+        goal=Tensor(expanded),
+        row=Tensor(obs[1, 1:]),
+    )
     assert recorder.history().read("reward").tolist() == [[2, 6, 10]]
+    assert recorder.history().read("row").tolist() == [[5, 6, 7]]
     assert recorder.history().read("goal").tolist() == [[[0, 1, 2, 3]] * 3]
 
 
@@ -223,7 +239,7 @@ def test_appended_rows_are_tested_and_shown_when_the_tape_is_answered(probe, com
     init, run = run_tape(recorder, 4, 20, method="append")
     answer = jax.jit(recorder.answer, donate_argnums=0) if compiled else recorder.answer
     assert "callback" not in run.lower(init(), 0).as_text()
-    tapes = [init()]
+    tapes = [jax.block_until_ready(answer(init()))]
 
     def train():
         for first in range(0, 10**6, 20):
@@ -253,14 +269,16 @@ def test_an_incident_among_appended_rows_is_saved_or_said_to_be_lost(probe, tmp_
     assert "Env 1 had one at step 2, which had left the ring" in caplog.messages[-1]
 
 
-def test_a_ranking_of_many_envs_is_one_question_to_a_trainer(probe, monkeypatch):
+@pytest.mark.parametrize("double", [False, True])
+def test_a_ranking_of_many_envs_is_one_question_to_a_trainer(probe, monkeypatch, double):
     recorder, stop, envs = probe(name="many", answer_every=1), threading.Event(), 9000
     init, run = run_tape(recorder, envs, 5)
 
     def train():
-        tape = init()
-        while not stop.is_set():
-            tape = jax.block_until_ready(run(tape, 0))
+        with jax.enable_x64(double):
+            tape = init()
+            while not stop.is_set():
+                tape = jax.block_until_ready(run(tape, 0))
 
     (trainer := threading.Thread(target=train)).start()
     try:
@@ -270,7 +288,9 @@ def test_a_ranking_of_many_envs_is_one_question_to_a_trainer(probe, monkeypatch)
         monkeypatch.setattr(
             part, "_send", lambda question: asked.append(question) or send(question)
         )
-        assert [hit.env for hit in remote.rank("reward", k=envs)] == list(reversed(range(envs)))
+        until(lambda: len(remote.steps) > 5, "a whole scan")
+        hits = remote.rank("reward", k=envs)
+        assert [(hit.env, hit.value) for hit in hits] == [(e, -4 - e) for e in range(envs)][::-1]
         assert len(asked) == 1
     finally:
         stop.set()

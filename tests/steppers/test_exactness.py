@@ -99,7 +99,8 @@ def random_quadruped():
 
 
 AS_USERS_RUN_IT = """
-import sys, batchstudio as bs, numpy as np
+import sys, batchstudio as bs, mujoco, numpy as np
+from tests.steppers.engines.test_warp import BOX
 from batchstudio.steppers.overrides import Noise
 
 # More envs than restart in one group, and no multiple of a vector's width.
@@ -131,6 +132,14 @@ for count in (1, 22):
     sim.step(count)
 for name in old.channels:
     assert history.read(name).tobytes() == noisy.read(name).tobytes(), name
+
+box = mujoco.MjModel.from_xml_string(BOX.format(""))
+sim = bs.Simulation(box, backend="warp", num_envs=5, reset_noise=1.0, episode_length=15)
+sim.step(25)
+old = sim.history.read("qpos")
+sim.rewind(3)
+sim.step(22)
+assert sim.history.read("qpos").tobytes() == old.tobytes()
 """
 
 

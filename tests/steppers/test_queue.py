@@ -12,6 +12,7 @@ from batchstudio.history.ring import jax_arrays
 from batchstudio.steppers.breakpoints import BreakpointRunner
 from batchstudio.viewer.panels.plots_panel import Plot
 from batchstudio.viewer.sim.health_monitor import HealthMonitor
+from tests.support.running import Command
 from tests.support.tasks import Counter
 
 
@@ -93,3 +94,37 @@ def test_queries_compile_before_they_take_the_lock(counter, monkeypatch):
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert {name: all(each) for name, each in free.items()} == dict.fromkeys(queries, True)
+
+
+@pytest.mark.slow
+def test_a_thread_can_step_after_the_main_thread_has_ended(tmp_path):
+    script = """
+import threading, batchstudio as bs
+from tests.support.tasks import Counter
+
+def step_on():
+    threading.main_thread().join()
+    sim.step(4)
+    print("qpos", sim.history.read("qpos", 0, 7).item())
+
+sim = bs.Simulation(Counter(), num_envs=5, history=0.7)
+sim.step(3)
+sim.history.read("qpos", 0, 1)
+threading.Thread(target=step_on).start()
+"""
+    with Command(tmp_path, program=("-c", script)) as command:
+        command.process.wait(200)
+        assert "qpos 7.0" in command.output
+
+
+def test_a_step_that_cannot_get_its_scratch_memory_fails_while_the_batch_is_made(monkeypatch):
+    def step(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.")
+
+    sim = bs.Simulation(Counter(), num_envs=5, history=0.7)
+    programs = sim._batch.task.programs
+    programs.update({key: dataclasses.replace(each, step=step) for key, each in programs.items()})
+    with pytest.raises(bs.Error, match="not enough free memory"):
+        bs.branch(sim, 0, num_envs=5, history=0.7)
+    sim.step(2)
+    assert sim.history.frame(0).channels["qpos"] == 2

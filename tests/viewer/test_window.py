@@ -10,7 +10,7 @@ import batchstudio as bs
 from batchstudio.history.store import Request
 from batchstudio.viewer.sim.row_fetcher import RowFetcher
 from tests.support import compiles
-from tests.support.tasks import Puck
+from tests.support.tasks import SLIDER, Puck
 
 
 def test_the_grid_and_the_viewers_data_show_the_rows_at_the_cursor(show, cartpole):
@@ -197,3 +197,18 @@ def test_the_selector_keeps_the_old_rows_while_the_device_is_busy(counter, monke
     busy.clear()
     assert [(f.env, f.data.qpos[0]) for f in selector.show(envs, 2).frames] == [(4, 2), (1, 2)]
     assert len(asked) == 1
+
+
+def test_on_a_large_terrain_the_camera_looks_at_the_selected_robot(show):
+    ground = (
+        '<worldbody><geom type="box" size="20 20 .1" pos="0 0 -.3" contype="0" conaffinity="0"/>'
+    )
+    model = mujoco.MjModel.from_xml_string(SLIDER.replace("<worldbody>", ground))
+    window = show(bs.from_arrays(model, qpos=np.full((3, 4, 1), 7.0)))
+    for position in (0, 3):
+        window.controls.select(position)
+        window.frame(10)
+        grid, camera = window.viewer.batch, window.viewer.camera
+        robot = grid.offsets(window.viewer.model)[grid.positions.index(position)] + [7, 0, 0]
+        assert np.linalg.norm(camera.lookat - robot) < 0.5
+        assert camera.distance < 3

@@ -47,10 +47,7 @@ class DeviceQueue:
         """Queues a job that leaves the ring as it is, or runs it at once if none is before it."""
         if self._last is not None and not self._last.done():
             return self._queue(job)
-        self._check()
-        future: Future[_T] = Future()
-        future.set_result(job())
-        return future
+        return self._run_here(job)
 
     def wait_for_room(self) -> None:
         """Waits while many writes are queued, or Ctrl-C could leave the device hours of work."""
@@ -68,7 +65,17 @@ class DeviceQueue:
             return job()
 
         self._check()
-        future = self._last = self._thread.submit(unless_lost)
+        try:
+            future = self._last = self._thread.submit(unless_lost)
+        except RuntimeError:
+            # Python refuses new jobs once the main thread has ended, though others may step on.
+            return self._run_here(job)
+        return future
+
+    def _run_here(self, job: Callable[[], _T]) -> Future[_T]:
+        self.wait()
+        future: Future[_T] = Future()
+        future.set_result(job())
         return future
 
     def _check(self) -> None:

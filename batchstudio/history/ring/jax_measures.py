@@ -67,7 +67,7 @@ def in_slots(layout: Layout, blocks: Blocks, coded: jax.Array, slots: jax.Array)
 
 
 def rank(layout: Layout, blocks: Blocks, asked: jax.Array, slots: jax.Array) -> jax.Array:
-    """Returns four rows of integers with a column for each env, in ranked order. See `ranked`.
+    """Returns rows of integers with a column for each env, in ranked order. See `ranked`.
 
     `asked` is a `code`, then how many of the slots count, the index in `REDUCES`, and `highest`.
     """
@@ -94,16 +94,17 @@ def rank(layout: Layout, blocks: Blocks, asked: jax.Array, slots: jax.Array) -> 
     value = jnp.where(finite & ((reduce == 2) | (reduce == 3)), summed, there)
     key = jnp.where(finite, jnp.nan_to_num(jnp.where(highest, -value, value)), -jnp.inf)
     order = jnp.argsort(key, stable=True)
-    # One array makes one transfer, so the values travel as their bits.
-    bits = value[order].view(f"i{value.dtype.itemsize}")
-    return jnp.stack([order, at[order], bits, finite[order]], dtype=bits.dtype)
+    # One array makes one transfer, so each value travels as its bits, in one or two words.
+    words = value[order].view(jnp.int32).reshape(len(order), -1).T
+    return jnp.stack([order, at[order], finite[order], *words], dtype=jnp.int32)
 
 
 def ranked(found: np.ndarray, steps: np.ndarray) -> np.ndarray:
     """Returns what `rank` gave, once it is on the host, as `RANKED`."""
     made = np.zeros(len(found[0]), measures.RANKED)
-    made["position"], at, bits, made["finite"] = found
-    made["step"], made["value"] = steps[at], bits.view(f"f{bits.itemsize}")
+    made["position"], at, made["finite"], *words = found
+    made["step"] = steps[at]
+    made["value"] = np.stack(words, axis=1).view(f"f{4 * len(words)}")[:, 0]
     return made
 
 

@@ -18,6 +18,7 @@ _RING_RGBA = (0.2, 0.6, 1.0, 1.0)
 _LABEL: widgets.Colour = (0.08, 0.09, 0.11, 0.6)
 _NOTICE: widgets.Colour = (0.55, 0.3, 0.02, 0.95)
 _BOX = np.array([[x, y, z] for x in (-0.6, 0.6) for y in (-0.6, 0.6) for z in (0, 1)])
+_ROUND_THE_ROBOT = (_BOX - [0, 0, 0.5]) * [2, 2, 1]
 
 
 class Viewport:
@@ -48,26 +49,36 @@ class Viewport:
         if not slots:
             return
 
-        layout = len(offsets), grid.spacing(model), grid.layout.columns
+        envs, shown_offsets = list(slots), offsets[list(slots.values())]
+        crowns = np.array([cells[env].crown for env in envs]) + shown_offsets
+        # On a large terrain the camera looks at the selected robot, and otherwise at the grid.
+        close_up = (
+            controls.selected if footprint.is_terrain and controls.selected in slots else None
+        )
+        layout = len(offsets), grid.spacing(model), grid.layout.columns, close_up
         if self._keep_camera:
             self._keep_camera, self._framed = False, layout
         if layout != self._framed:
             self._framed = layout
-            height = footprint.height + 1.5 * model.stat.meansize
-            box = footprint.base + _BOX * [footprint.side, footprint.side, height]
-            self._camera.frame((grid.cells(model)[:, None] + box).reshape(-1, 3), screen)
-        envs, offsets = list(slots), offsets[list(slots.values())]
-        crowns = np.array([cells[env].crown for env in envs]) + offsets
+            if close_up is None:
+                height = footprint.height + 1.5 * model.stat.meansize
+                box = footprint.base + _BOX * [footprint.side, footprint.side, height]
+                points = (grid.cells(model)[:, None] + box).reshape(-1, 3)
+            else:
+                points = crowns[envs.index(close_up)] + footprint.robot_side * _ROUND_THE_ROBOT
+            self._camera.frame(points, screen)
+        offsets = shown_offsets
         stands = footprint.base + offsets
-        if footprint.roams:
+        if footprint.roams or footprint.is_terrain:
             stands[:, :2] = crowns[:, :2]
+        side = footprint.subject_side
         if controls.selected in slots:
             own = envs.index(controls.selected)
             middle = stands[own] + np.array([0.0, 0.0, footprint.height / 2])
-            if controls.keyframe_camera.move(middle, offsets[own], footprint.side, seconds):
+            if controls.keyframe_camera.move(middle, offsets[own], side, seconds):
                 self._camera.centre(middle, screen)
             if controls.follow and not controls.keyframe_camera.touring:
-                self._camera.follow(crowns[own], 0.3 * footprint.side, screen)
+                self._camera.follow(crowns[own], 0.3 * side, screen)
         if not controls.keyframe_camera.touring:
             self._camera.glide(seconds)
         self._put_geoms(envs, offsets, stands)
@@ -89,7 +100,7 @@ class Viewport:
                 if env != selected:
                     others.append((cells[env].shapes, shifts[slot]))
                     continue
-                side, shift = controls.grid.footprint(model).side, shifts[slot]
+                side, shift = controls.grid.footprint(model).subject_side, shifts[slot]
                 if len(envs) > 1:
                     ring = stands[slot] - offsets[slot] + 0.62 * side * _RING
                     own.path(ring, 0.01 * side, _RING_RGBA)

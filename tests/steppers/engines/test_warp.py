@@ -105,6 +105,16 @@ def test_a_probe_marks_only_the_rows_that_overflowed():
         assert probe.history().read("health").ravel().tolist() == [8 * each for each in over]
 
 
+def test_a_probe_marks_an_overflow_that_it_cannot_count_once_in_each_episode():
+    model = mujoco.MjModel.from_xml_string(BOX.format(""))
+    data = jax.vmap(lambda _: mjx.make_data(model, impl="warp"))(np.arange(1))
+    height_field = data.tree_replace({"_impl.overflow": data._impl.overflow + 32})
+    with bs.Probe(model, "boxes") as probe:
+        for step in range(7):
+            probe.record(height_field if step else data, done=[step % 3 == 2])
+        assert probe.history().read("health").ravel().tolist() == [0, 36, 0, 36, 0, 0, 36]
+
+
 def test_deterministic_reaches_warp_in_a_simulation_and_in_a_branch_of_its_recording(
     tmp_path, monkeypatch
 ):
@@ -120,7 +130,10 @@ def test_deterministic_reaches_warp_in_a_simulation_and_in_a_branch_of_its_recor
     twin = bs.branch(bs.open(tmp_path / "run"), 1, 5, num_envs=2)
     twin.step(10)
     assert len(modes) >= 2 and set(modes) == {7}
+    monkeypatch.undo()
     np.testing.assert_array_equal(twin.history.read("qpos", 1, 10), sim.history.read("qpos", 1, 15))
+    bs.branch(sim, 1, 5, backend="mjx").history.save(tmp_path / "other")
+    assert bs.branch(bs.open(tmp_path / "other"), 0).history.steps == range(1)
     with pytest.raises(bs.Error, match="is for the warp backend"):
         bs.Simulation("cartpole", deterministic=True)
 
