@@ -2,13 +2,16 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import mujoco
 import numpy as np
 from mujoco.studio import batch_fields
 
 from batchstudio.rendering import geoms
+
+if TYPE_CHECKING:
+    from mujoco.studio import batch
 
 _MAX_GEOMS = 20_000
 _ALL = int(mujoco.mjtCatBit.mjCAT_ALL)
@@ -19,19 +22,26 @@ _DRAWN_ONCE = [_PLANE, int(mujoco.mjtGeom.mjGEOM_FLEX), int(mujoco.mjtGeom.mjGEO
 
 
 class Renderer:
-    """One model's scene and OpenGL resources.
+    """Owns the `MjvScene` and the OpenGL resources for one model.
 
     Attributes:
-        model: The active env's.
+        model: The model of the active (selected) env.
     """
 
-    def __init__(self, model: Any, *, plain: bool) -> None:
-        """`plain` leaves out what software OpenGL is slow at: shadows, mirrors and fine meshes."""
+    def __init__(self, model: mujoco.MjModel, *, plain: bool) -> None:
+        """Creates the scene and its OpenGL resources.
+
+        Args:
+            model: The model of the active env.
+            plain: Whether to leave out what software OpenGL is slow at: shadows, reflections
+                and fine meshes.
+        """
         self.model = model
-        self._other = copy.copy(model)
+        # The envs that are not active take turns to use this model and data.
+        self._other_model = copy.copy(model)
         self._other_data = mujoco.MjData(model)
-        self._own_fields: set[str] = set()
-        quality = self._other.vis.quality
+        self._overwritten_fields: set[str] = set()
+        quality = self._other_model.vis.quality
         if plain:
             quality.shadowsize = quality.offsamples = 0
             quality.numslices, quality.numstacks, quality.numquads = 12, 6, 1
@@ -39,13 +49,23 @@ class Renderer:
         for effect in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
             self.scene.flags[effect] = not plain
         self._records = geoms.records(self.scene)
-        self._context = mujoco.MjrContext(self._other, mujoco.mjtFontScale.mjFONTSCALE_100)
+        self._context = mujoco.MjrContext(self._other_model, mujoco.mjtFontScale.mjFONTSCALE_100)
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_WINDOW, self._context)
 
     def update(
-        self, data: Any, camera: Any, options: Any, perturb: Any, view: Any, extra: Sequence[Any]
+        self,
+        data: mujoco.MjData,
+        camera: mujoco.MjvCamera,
+        options: mujoco.MjvOption,
+        perturb: mujoco.MjvPerturb,
+        view: "batch.BatchView | None",
+        extra: Sequence[np.ndarray],
     ) -> None:
-        """Fills it. `view` is Studio's `BatchView` or None. `extra` records go with `data`."""
+        """Fills the scene for one frame.
+
+        `data` is the active env's state, and `extra` has arrays of geom records that move with
+        that env. `view` has the other envs of the grid, or is None if there is no grid.
+        """
         scene = self.scene
         mujoco.mjv_updateScene(self.model, data, options, perturb, camera, _ALL, scene)
         for records in extra:
@@ -60,22 +80,23 @@ class Renderer:
         if camera.type != mujoco.mjtCamera.mjCAMERA_FREE:
             for eye in scene.camera:
                 eye.pos += offset
-        for name in self._own_fields - view.model_fields.keys():
-            getattr(self._other, name)[:] = getattr(self.model, name)
-        self._own_fields = set(view.model_fields)
-        batch_fields.clear_sameframe_shortcuts(self._other, view.model_fields)
+        for name in self._overwritten_fields - view.model_fields.keys():
+            getattr(self._other_model, name)[:] = getattr(self.model, name)
+        self._overwritten_fields = set(view.model_fields)
+        batch_fields.clear_sameframe_shortcuts(self._other_model, view.model_fields)
         for slot in range(view.nsim):
             if slot != view.active_sim:
                 self._add_env(view, slot, options)
 
-    def draw(self, rect: Any) -> None:
+    def draw(self, rect: mujoco.MjrRect) -> None:
         mujoco.mjr_render(rect, self.scene, self._context)
 
     def close(self) -> None:
         self._context.free()
 
-    def _add_env(self, view: Any, slot: int, options: Any) -> None:
-        model, data, scene = self._other, self._other_data, self.scene
+    def _add_env(self, view: "batch.BatchView", slot: int, options: mujoco.MjvOption) -> None:
+        """Adds the geoms of an env that is not the active one, at its place in the grid."""
+        model, data, scene = self._other_model, self._other_data, self.scene
         for name, values in view.model_fields.items():
             getattr(model, name)[:] = values[slot]
         mujoco.mj_setState(model, data, view.states[slot], view.state_sig)

@@ -1,49 +1,50 @@
-"""Where each shown env stands: Studio's batch grid, packed tight."""
+"""Places each shown env in the scene, in a compact form of Studio's batch grid."""
 
 import functools
 import math
-from typing import Any
 
+import mujoco
 import numpy as np
 from mujoco.studio import batch
 
 from batchstudio.rendering.footprint import Footprint
 
-# Cells, in sides of the footprint. A robot that roams also turns, and flails as it falls.
-_ROOM, _ROAMING_ROOM = 1.35, 1.9
+# The size of a cell, in sides of the footprint. A robot that moves around needs more room,
+# because it also turns, and swings its limbs as it falls.
+_CELL_SIZE, _ROAMING_CELL_SIZE = 1.35, 1.9
 
 
 class Grid(batch.Batch):
-    """Gives cells to the shown envs alone. Studio gives one to every env of the batch."""
+    """A grid with cells for the shown envs only. Studio's has one for every env of the batch."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._measured: tuple[Any, Footprint] | None = None
+        self._measured: tuple[mujoco.MjModel, Footprint] | None = None
 
     @property
     def positions(self) -> list[int]:
         """The envs that are being drawn, in the order of their cells."""
         return self._ids.tolist()
 
-    def footprint(self, model: Any) -> Footprint:
+    def footprint(self, model: mujoco.MjModel) -> Footprint:
         if self._measured is None or self._measured[0] is not model:
             self._measured = model, Footprint.of(model)
         return self._measured[1]
 
-    def spacing(self, model: Any) -> float:
+    def spacing(self, model: mujoco.MjModel) -> float:
         if self.layout.spacing >= 0:
             return float(self.layout.spacing)
         footprint = self.footprint(model)
-        return footprint.side * (_ROAMING_ROOM if footprint.roams else _ROOM)
+        return footprint.side * (_ROAMING_CELL_SIZE if footprint.roams else _CELL_SIZE)
 
-    def cells(self, model: Any) -> np.ndarray:
-        """Returns the `[shown, 3]` origins of the cells, in reading order seen from -y."""
+    def cells(self, model: mujoco.MjModel) -> np.ndarray:
+        """Returns the `[shown, 3]` origins of the cells, in reading order when seen from -y."""
         count = max(self.nstates, 1)
         return _cells(
             count, self.layout.columns or math.ceil(math.sqrt(count)), self.spacing(model)
         )
 
-    def offsets(self, model: Any) -> np.ndarray:
+    def offsets(self, model: mujoco.MjModel) -> np.ndarray:
         """Returns the `[shown, 3]` shifts from each env's world frame to the scene's."""
         # Studio draws a batch of one env as a plain simulation, where it stands.
         if not self.enabled or self._states is None:
@@ -51,7 +52,7 @@ class Grid(batch.Batch):
         wandered = (self._states[:, : model.nq] - model.qpos0) @ self.footprint(model).drift
         return (self.cells(model) - wandered).astype(np.float32)
 
-    def _offsets(self, model: Any) -> np.ndarray:
+    def _offsets(self, model: mujoco.MjModel) -> np.ndarray:
         return self.offsets(model)
 
 

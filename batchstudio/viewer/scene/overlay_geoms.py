@@ -1,67 +1,85 @@
-"""Hands the overlays' shapes to the viewer, as many as it can draw, beside other plugins' geoms."""
+"""Gives the viewer as many overlay shapes as it can draw, alongside other plugins' geoms."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from batchstudio.rendering import geoms
 
-# Studio cuts the list off without a word. Natively, the model's own geoms count too.
+if TYPE_CHECKING:
+    from mujoco.studio import viewer_protocol
+
+# Studio silently drops geoms beyond its limit. In its native window, the model's geoms count too.
 _MAX_ON_WEB, _MAX_IN_STUDIO, _MAX_IN_LITE = 1024, 1900, 12_000
 
 
 class OverlayGeoms:
-    """Converts shapes only when they have changed.
+    """Converts overlay shapes to the viewer's geoms, and does so again only after a change.
 
     Attributes:
-        shortage: What had to be left out, if anything.
+        shortage: A message about the shapes that had to be left out, if any.
     """
 
-    def __init__(self, viewer: Any) -> None:
+    def __init__(self, viewer: "viewer_protocol.Viewer") -> None:
         self._viewer = viewer
         self._pool: geoms.Pool | None = None
-        self._most = _MAX_IN_LITE
+        self._max_geoms = _MAX_IN_LITE
         if not hasattr(viewer, "overlay_records"):
             model, on_web = viewer.model, viewer.config.gfx == "web"
-            self._most = _MAX_ON_WEB if on_web else max(_MAX_IN_STUDIO - model.ngeom, _MAX_ON_WEB)
-            self._pool = geoms.Pool(model, self._most)
+            self._max_geoms = (
+                _MAX_ON_WEB if on_web else max(_MAX_IN_STUDIO - model.ngeom, _MAX_ON_WEB)
+            )
+            self._pool = geoms.Pool(model, self._max_geoms)
         self._groups: Sequence[tuple[np.ndarray, np.ndarray]] = ()
         self._room = -1
         self.shortage = ""
 
     def set(self, groups: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-        """Takes each env's shapes and its shift. The first is the selected env."""
+        """Sets what to draw: a `(shapes, shift)` pair for each env, the selected env first."""
         self._groups, self._room = groups, -1
 
     def put(self) -> None:
-        """Makes our geoms the last in the list, whatever others have done to it."""
+        """Puts the overlays' geoms at the end of the viewer's list, after other plugins' geoms."""
         viewer, pool = self._viewer, self._pool
         others = pool.others(viewer.extra_geoms) if pool else viewer.extra_geoms
-        if (room := max(self._most - len(others), 0)) != self._room:
-            self._room, made = room, geoms.of_shapes(viewer.model, self._fitted(room))
+        room = max(self._max_geoms - len(others), 0)
+        if room != self._room:
+            records = geoms.of_shapes(viewer.model, self._fitted(room))
+            self._room = room
             if pool:
-                pool.fill(made)
+                pool.fill(records)
             else:
-                viewer.overlay_records = made
+                viewer.overlay_records = records
         if pool:
             viewer.extra_geoms[:] = others + pool.filled
 
     def _fitted(self, room: int) -> np.ndarray:
-        """Another env keeps all of its shapes or none, since a part would mislead."""
+        """Returns a table of at most `room` shifted shapes, and sets `shortage`.
+
+        Only the selected env may lose some of its shapes. Any other env keeps all of them or
+        none, because a part would mislead.
+        """
         (first, shift), *rest = self._groups
-        kept, cut, dropped = [(first[:room], shift)], max(len(first) - room, 0), 0
+        kept = [(first[:room], shift)]
+        shapes_cut = max(len(first) - room, 0)
+        envs_dropped = 0
         room -= len(first)
         for shapes, shift in rest:
             if len(shapes) <= room:
                 kept.append((shapes, shift))
                 room -= len(shapes)
-            else:
-                dropped += len(shapes) > 0
-        missing = [f"{cut:,} of the selected env"] * bool(cut)
-        missing += [f"those of {dropped} other env{'s' * (dropped > 1)}"] * bool(dropped)
-        said = f"This viewer draws {self._most:,} shapes. Left out: {', and '.join(missing)}."
-        self.shortage = said if missing else ""
+            elif len(shapes):
+                envs_dropped += 1
+        missing = []
+        if shapes_cut:
+            missing.append(f"{shapes_cut:,} of the selected env")
+        if envs_dropped:
+            noun = "envs" if envs_dropped > 1 else "env"
+            missing.append(f"those of {envs_dropped} other {noun}")
+        left_out = ", and ".join(missing)
+        message = f"This viewer draws {self._max_geoms:,} shapes. Left out: {left_out}."
+        self.shortage = message if missing else ""
 
         table = np.concatenate([shapes.view(np.uint8) for shapes, _ in kept]).view(first.dtype)
         shifts = np.repeat([shift for _, shift in kept], [len(each) for each, _ in kept], axis=0)

@@ -1,9 +1,9 @@
-"""What we add to the 3D view: overlays, the ring under the selected env, labels and framing."""
+"""Adds overlays, labels and a ring under the selected env to the 3D view, and aims the camera."""
 
 import textwrap
-from typing import Any
 
 import numpy as np
+from mujoco.studio import viewer_protocol
 
 from batchstudio.overlays.canvas import Canvas, table_of
 from batchstudio.viewer.scene.camera import Camera, Screen
@@ -18,28 +18,30 @@ _RING_RGBA = (0.2, 0.6, 1.0, 1.0)
 _LABEL: widgets.Colour = (0.08, 0.09, 0.11, 0.6)
 _NOTICE: widgets.Colour = (0.55, 0.3, 0.02, 0.95)
 _BOX = np.array([[x, y, z] for x in (-0.6, 0.6) for y in (-0.6, 0.6) for z in (0, 1)])
-_ROUND_THE_ROBOT = (_BOX - [0, 0, 0.5]) * [2, 2, 1]
+_BOX_AROUND_ROBOT = (_BOX - [0, 0, 0.5]) * [2, 2, 1]
 
 
 class Viewport:
-    """Draws on the viewer thread, from the latest report alone."""
+    """Draws the additions to the 3D view, on the viewer thread, from the latest report alone."""
 
-    def __init__(self, viewer: Any, controls: Controls, *, keep_camera: bool) -> None:
+    def __init__(
+        self, viewer: viewer_protocol.Viewer, controls: Controls, *, keep_camera: bool
+    ) -> None:
         self._keep_camera = keep_camera
         self._viewer = viewer
         self._controls = controls
         self._camera = Camera(viewer)
         self._overlay_geoms = OverlayGeoms(viewer)
-        self._framed: object = None
-        self._drawn: object = None
-        self._cells: object = None
+        self._framed_layout: object = None
+        self._drawn_key: object = None
+        self._drawn_cells: object = None
 
     def reframe(self) -> None:
         """Brings the whole grid into view on the next frame."""
-        self._framed = None
+        self._framed_layout = None
 
     def draw(self, ui: Widgets, screen: Screen, seconds: float) -> None:
-        """Draws one frame, `seconds` after the last."""
+        """Draws one frame, `seconds` after the previous one."""
         controls, model = self._controls, self._viewer.model
         grid, cells = controls.grid, controls.report.cells
         offsets, footprint = grid.offsets(model).astype(float), grid.footprint(model)
@@ -50,72 +52,83 @@ class Viewport:
             return
 
         envs, shown_offsets = list(slots), offsets[list(slots.values())]
-        crowns = np.array([cells[env].crown for env in envs]) + shown_offsets
+        robot_tops = np.array([cells[env].crown for env in envs]) + shown_offsets
         # On a large terrain the camera looks at the selected robot, and otherwise at the grid.
         close_up = (
             controls.selected if footprint.is_terrain and controls.selected in slots else None
         )
         layout = len(offsets), grid.spacing(model), grid.layout.columns, close_up
         if self._keep_camera:
-            self._keep_camera, self._framed = False, layout
-        if layout != self._framed:
-            self._framed = layout
+            self._keep_camera, self._framed_layout = False, layout
+        if layout != self._framed_layout:
+            self._framed_layout = layout
             if close_up is None:
                 height = footprint.height + 1.5 * model.stat.meansize
                 box = footprint.base + _BOX * [footprint.side, footprint.side, height]
                 points = (grid.cells(model)[:, None] + box).reshape(-1, 3)
             else:
-                points = crowns[envs.index(close_up)] + footprint.robot_side * _ROUND_THE_ROBOT
+                points = robot_tops[envs.index(close_up)] + footprint.robot_side * _BOX_AROUND_ROBOT
             self._camera.frame(points, screen)
         offsets = shown_offsets
-        stands = footprint.base + offsets
+        ground_points = footprint.base + offsets
         if footprint.roams or footprint.is_terrain:
-            stands[:, :2] = crowns[:, :2]
+            ground_points[:, :2] = robot_tops[:, :2]
         side = footprint.subject_side
         if controls.selected in slots:
-            own = envs.index(controls.selected)
-            middle = stands[own] + np.array([0.0, 0.0, footprint.height / 2])
-            if controls.keyframe_camera.move(middle, offsets[own], side, seconds):
+            index = envs.index(controls.selected)
+            middle = ground_points[index] + np.array([0.0, 0.0, footprint.height / 2])
+            if controls.keyframe_camera.move(middle, offsets[index], side, seconds):
                 self._camera.centre(middle, screen)
             if controls.follow and not controls.keyframe_camera.touring:
-                self._camera.follow(crowns[own], 0.3 * side, screen)
+                self._camera.follow(robot_tops[index], 0.3 * side, screen)
         if not controls.keyframe_camera.touring:
             self._camera.glide(seconds)
-        self._put_geoms(envs, offsets, stands)
-        self._label(ui, screen, envs, stands)
+        self._put_geoms(envs, offsets, ground_points)
+        self._draw_labels(ui, screen, envs, ground_points)
 
-    def _put_geoms(self, envs: list[int], offsets: np.ndarray, stands: np.ndarray) -> None:
-        """Takes each env's offset in the scene, and the point there on which it stands."""
+    def _put_geoms(self, envs: list[int], offsets: np.ndarray, ground_points: np.ndarray) -> None:
+        """Gives the viewer the overlays' shapes, and the ring under the selected env.
+
+        Args:
+            envs: The positions of the shown envs.
+            offsets: The shift from each one's world frame to the scene's.
+            ground_points: The point in the scene on which each one stands.
+        """
         controls, model = self._controls, self._viewer.model
         cells, selected = controls.report.cells, controls.selected
         # Studio shifts every extra geom by the active env's offset.
         active = controls.grid.active_offset(model)
         shifts = offsets if active is None else offsets - active
-        drawn = id(cells), selected, shifts.tobytes()
-        if drawn != self._drawn:
-            # The cells are kept, so that their id cannot come to mean others.
-            self._drawn, self._cells = drawn, cells
-            own, shift, others = Canvas(), np.zeros(3), []
+        key = id(cells), selected, shifts.tobytes()
+        if key != self._drawn_key:
+            # Keep a reference to the cells, so that Python cannot reuse their id.
+            self._drawn_key, self._drawn_cells = key, cells
+            canvas = Canvas()
+            shift = np.zeros(3)
+            others = []
             for slot, env in enumerate(envs):
                 if env != selected:
                     others.append((cells[env].shapes, shifts[slot]))
                     continue
-                side, shift = controls.grid.footprint(model).subject_side, shifts[slot]
+                side = controls.grid.footprint(model).subject_side
+                shift = shifts[slot]
                 if len(envs) > 1:
-                    ring = stands[slot] - offsets[slot] + 0.62 * side * _RING
-                    own.path(ring, 0.01 * side, _RING_RGBA)
-                # The selected env's row is not what is on show while a plugin steps it.
+                    ring = ground_points[slot] - offsets[slot] + 0.62 * side * _RING
+                    canvas.path(ring, 0.01 * side, _RING_RGBA)
+                # While a plugin steps the selected env, the pose on screen is not its row's.
                 if not controls.report.taken_over:
-                    own._blocks.append(cells[env].shapes)
-            self._overlay_geoms.set([(table_of(own), shift), *others])
+                    canvas._blocks.append(cells[env].shapes)
+            self._overlay_geoms.set([(table_of(canvas), shift), *others])
         self._overlay_geoms.put()
         controls.shortage = self._overlay_geoms.shortage
 
-    def _label(self, ui: Widgets, screen: Screen, envs: list[int], stands: np.ndarray) -> None:
-        """Labels each env at its feet: over its head, the label would be on the env behind."""
+    def _draw_labels(
+        self, ui: Widgets, screen: Screen, envs: list[int], ground_points: np.ndarray
+    ) -> None:
+        """Labels each env at its feet. Over its head, the label would cover the env behind."""
         controls, em, paint = self._controls, ui.em, ui.scene_painter()
         report, selected = controls.report, controls.selected
-        pixels = self._camera.project(stands, screen) + np.array([0.0, 0.3 * em])
+        pixels = self._camera.project(ground_points, screen) + np.array([0.0, 0.3 * em])
         ids, strays = controls.store.env_ids[envs].tolist(), screen.strays(pixels).tolist()
         for env, name, (x, y), stray in zip(envs, ids, pixels.tolist(), strays, strict=True):
             if stray > 1:
@@ -131,7 +144,8 @@ class Viewport:
 
 def announce(ui: Widgets, screen: Screen, text: str) -> None:
     """Shows a notice at the top of the scene."""
-    (x, y, width, _), em, paint = screen.clear, ui.em, ui.scene_painter()
+    x, y, width, _ = screen.clear
+    em, paint = ui.em, ui.scene_painter()
     lines = textwrap.wrap(text, max(int(1.5 * width / em), 20), max_lines=4)
     half, middle = max(map(ui.text_width, lines)) / 2, x + width / 2
     bottom = y + (1.8 + 1.2 * len(lines)) * em

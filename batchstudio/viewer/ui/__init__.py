@@ -1,1 +1,1 @@
-"""What runs on the window's viewer thread: the window, its actions, keys and widgets."""
+"""The window, its actions, its keys and its widgets. They run on the viewer thread."""

@@ -1,10 +1,10 @@
-"""What the user can do in the window, apart from the widgets and keys that do it."""
+"""The actions that the user can take in the window. Widgets and keys both call them."""
 
 import math
 from typing import Any
 
 import numpy as np
-from mujoco.studio import messages, sim, ux
+from mujoco.studio import messages, sim, ux, viewer_protocol
 
 from batchstudio.history.history import History
 from batchstudio.link import clips
@@ -32,19 +32,25 @@ HELP, CAMERAS = "batchstudio.help", "batchstudio.cameras"
 
 
 class Controls:
-    """Lives on the viewer thread. Envs go by their positions in `env_ids`, as in Studio.
+    """The window's state and actions for one batch. It is used only on the viewer thread.
+
+    As in Studio, envs are identified by their positions in `env_ids`.
 
     Attributes:
-        report: The sim thread's latest.
+        report: The latest report from the sim thread.
         follow: Whether the camera keeps the selected env in sight.
         complaint: What was wrong with the env number that the user typed, if anything.
-        shortage: The shapes that the viewer had no room for, if any.
-        checkpoints: Where the policy is a checkpoint, it and those beside it.
+        shortage: A message about overlay shapes that the viewer had no room for, if any.
+        checkpoints: If the policy is a checkpoint, that one and the others in its folder.
         branch_problem: Why the last branch could not be made, if it could not.
     """
 
     def __init__(
-        self, viewer: Any, options: WindowOptions, report: Report, in_studios_app: bool
+        self,
+        viewer: viewer_protocol.Viewer,
+        options: WindowOptions,
+        report: Report,
+        in_studios_app: bool,
     ) -> None:
         self.in_studios_app = in_studios_app
         self._viewer = viewer
@@ -69,6 +75,7 @@ class Controls:
         )
 
     def take(self, report: Report) -> None:
+        """Stores a new report from the sim thread, and updates the command sliders from it."""
         self.report = report
         if self.steppable:
             self.steering.follow(report, self.selected)
@@ -91,11 +98,11 @@ class Controls:
         return len(self.store.env_ids)
 
     def can_steer(self) -> bool:
-        """Whether there is a command, and Studio's flying camera does not need its keys."""
+        """Whether there is a command to steer, and Studio's flying camera is not using the keys."""
         return self.steering.command is not None and self._viewer.camera_index != ux.FREE_CAMERA_IDX
 
     def select(self, position: int) -> None:
-        """Selects an env, wrapping round at the ends, and turns the grid to its page."""
+        """Selects an env, wrapping around at the ends, and turns the grid to its page."""
         position %= self.num_envs
         self.complaint = ""
         if position != self.selected:
@@ -103,7 +110,10 @@ class Controls:
             self._show(position, self.grid.shown_nsim, position not in self.grid.shown_ids())
 
     def jump(self, position: int, step: int | None = None) -> None:
-        """Shows an env in the selected one's cell, unless it is shown, and pauses on a step."""
+        """Selects an env and, if a step is given, pauses on that step.
+
+        An env that is not in the grid takes the cell of the env that was selected.
+        """
         if position not in (shown := self.grid.shown_ids().tolist()):
             self.fill([position if each == self.selected else each for each in shown], position)
         self.select(position)
@@ -111,7 +121,7 @@ class Controls:
             self.seek(step)
 
     def fill(self, positions: list[int], selected: int | None = None) -> None:
-        """Shows these envs, and selects the first unless told which."""
+        """Fills the grid with these envs, and selects `selected`, or by default the first."""
         viewer, grid = self._viewer, self.grid
         viewer.perturb.active = 0
         with viewer.send_if_changes(grid.select_snapshot):
@@ -121,7 +131,10 @@ class Controls:
             grid.set_shown_ids_csv(",".join(map(str, positions)), viewer.model, viewer.data)
 
     def jump_to_mark(self, by: int) -> None:
-        """Pauses on the selected env's next episode end or incident, or with -1 the last."""
+        """Pauses on the selected env's next mark (`by=1`) or previous mark (`by=-1`).
+
+        A mark is a step at which an episode ended, the env turned unhealthy or it had an incident.
+        """
         found, step = self.report.findings, self.report.step
         marks = np.concatenate([found.ended, found.truncated, found.sickened, found.incidents])
         marks = marks[(by * (marks - step) > 0) & (marks >= self.report.steps[0])]
@@ -130,30 +143,34 @@ class Controls:
 
     def branch(self, arguments: dict[str, Any]) -> None:
         """Branches from the selected env at the cursor."""
-        self.branch_problem, step = "", self.report.step
+        self.branch_problem = ""
+        step = self.report.step
         self.seek(step)
         where = {"env": self.selected_env, "step": step}
         self._viewer.send_to_sim(BranchEvent(arguments | where, self.selected))
 
     def follow_trainer(self, mode: str) -> None:
+        """Sets how an attached trainer is shown: `clips.LIVE`, `clips.HOLD` or `clips.PAUSE`."""
         assert isinstance(self.store, clips.ClipStore)
         self.store.choose(mode)
         if mode == clips.LIVE:
             self._viewer.send_to_sim(messages.RequestPauseEvent(sim.PauseState.UNPAUSED))
 
     def go_back(self) -> None:
+        """Leaves a branch, and shows the batch that it was made from."""
         self._viewer.send_to_sim(BackEvent())
 
     def select_typed(self, text: str) -> None:
-        """Selects the env with that index in the whole batch, or complains."""
-        ids, digits = self.store.env_ids.tolist(), text.strip().replace(",", "")
+        """Selects the env with the typed index in the whole batch, or sets `complaint`."""
+        ids = self.store.env_ids.tolist()
+        digits = text.strip().replace(",", "")
         if digits.isdecimal() and len(digits) < 20 and int(digits) in ids:
             self.select(ids.index(int(digits)))
         else:
             self.complaint = f"There is no env {text.strip()!r}. The last is {ids[-1]}."
 
     def show(self, count: int) -> None:
-        """Sets how many envs the grid holds."""
+        """Sets how many envs the grid shows."""
         self._show(self.selected, count, True)
 
     @property
@@ -165,16 +182,19 @@ class Controls:
         self._viewer.send_to_sim(OverlaysSnapshot(choice))
 
     def switch_overlay(self, name: str, on: bool | None = None) -> None:
-        """Switches it on or off, or with None to the other."""
-        if on != (was := name in self.overlays.names):
-            self.choose_overlays(self.overlays.switched(name, on=not was))
+        """Switches an overlay on or off. With `on=None` it toggles the overlay."""
+        was_on = name in self.overlays.names
+        if on != was_on:
+            self.choose_overlays(self.overlays.switched(name, on=not was_on))
 
     def next_colour_mode(self) -> None:
+        """Switches to the next way of colouring bodies, or off after the last one."""
         modes = ("", *COLOUR_MODES, "")
         following = modes[modes.index(self.colour_mode) + 1]
         self.switch_overlay(following or self.colour_mode, bool(following))
 
     def restart(self, position: int | None) -> None:
+        """Starts a new episode in the env at that position, or in all envs if it is None."""
         self._viewer.send_to_sim(RestartEvent(position))
 
     def choose_checkpoint(self, choice: CheckpointEvent) -> None:
@@ -207,11 +227,12 @@ class Controls:
             panel.open = not panel.open
 
     def turn_camera(self, by: int | None) -> None:
-        """Looks through the model's next or previous camera, or with None through the free one."""
+        """Switches to the model's next (1) or previous (-1) camera, or to the free one (None)."""
         viewer = self._viewer
         index = -1 if by is None else viewer.camera.fixedcamid + by
         if not 0 <= index < viewer.model.ncam:
-            index, viewer.camera.fixedcamid = ux.TUMBLE_CAMERA_IDX, -1
+            index = ux.TUMBLE_CAMERA_IDX
+            viewer.camera.fixedcamid = -1
         viewer.camera_index = ux.set_camera(viewer.model, viewer.camera, index)
 
     def resume_here(self) -> None:
@@ -221,6 +242,7 @@ class Controls:
         self._viewer.send_to_sim(messages.ResetEvent())
 
     def _show(self, position: int, count: int, turn_page: bool) -> None:
+        """Selects an env and, with `turn_page`, shows the page of `count` envs that has it."""
         viewer, grid = self._viewer, self.grid
         with viewer.send_if_changes(grid.select_snapshot):
             grid.set_active_sim(position, viewer.model, viewer.data)

@@ -1,19 +1,19 @@
-"""Docks the panels where there is no Studio app to do it: in lite, and with `--minimal`."""
+"""Docks the panels when Studio's app is not there: in the lite window, and with `--minimal`."""
 
 import logging
 import pathlib
 from collections.abc import Mapping
-from typing import Any
 
 import platformdirs
-from mujoco.studio import messages, plugin, ux
+from mujoco.studio import messages, plugin, ux, viewer_protocol
 
 from batchstudio.viewer.panels import console
 from batchstudio.viewer.ui.widgets import Widgets
 
 Rect = tuple[float, float, float, float]
 
-TIMELINE, TIMELINE_EMS = "batchstudio.timeline", 7.2
+TIMELINE = "batchstudio.timeline"
+TIMELINE_EMS = 7.2
 _LEFT_EMS, _RIGHT_EMS, _STATUS_EMS = 15.5, 16.5, 1.6
 # ImGuiDockNodeFlags_DockSpace, which is internal to ImGui and not in Studio's binding.
 _DOCK_SPACE = 1 << 10
@@ -26,19 +26,31 @@ def layout_path(name: str) -> str:
 
 
 class Docking:
-    """A dockspace round the scene. Unless it is bare, it has a menu, a status line and a console.
+    """An ImGui dockspace around the scene, with a menu, a status line and a console.
 
     Attributes:
-        status: The status line.
-        clear: The (x, y, width, height) that no docked panel covers.
+        status: The text of the status line.
+        clear: The (x, y, width, height) of the area that no docked panel covers.
     """
 
-    def __init__(self, viewer: Any, ui: Widgets, docks: Mapping[str, str], bare: bool) -> None:
-        """`docks` gives the side on which a panel first appears, by its id."""
-        self._viewer, self._ui, self._docks, self._bare = viewer, ui, docks, bare
+    def __init__(
+        self, viewer: viewer_protocol.Viewer, ui: Widgets, docks: Mapping[str, str], bare: bool
+    ) -> None:
+        """Sets up the docks.
+
+        Args:
+            viewer: The viewer whose panels are docked.
+            ui: The widgets to draw with.
+            docks: For each panel's id, the side on which it first appears.
+            bare: Whether to leave out the menu, the status line and the console.
+        """
+        self._viewer = viewer
+        self._ui = ui
+        self._docks = docks
+        self._bare = bare
         self.status = ""
         self.clear: Rect | None = None
-        self._room: Rect = 0.0, 0.0, 1.0, 1.0
+        self._dock_area: Rect = 0.0, 0.0, 1.0, 1.0
         self._nodes: dict[str, int] = {}
         self._console = None if bare else console.Console()
         if self._console is not None:
@@ -52,9 +64,11 @@ class Docking:
         """Lays out the frame, before any plugin draws."""
         imgui, em = self._ui.imgui, self._ui.em
         size = imgui.GetIO().DisplaySize
-        top, foot = (0.0, 0.0) if self._bare else (imgui.GetFrameHeight(), _STATUS_EMS * em)
-        self._room = 0.0, top, size.x, max(size.y - top - foot, 1.0)
-        self._begin_fixed("##docks", self._room, 0.0, "NoBackground", "NoBringToFrontOnFocus")
+        top, status_height = (
+            (0.0, 0.0) if self._bare else (imgui.GetFrameHeight(), _STATUS_EMS * em)
+        )
+        self._dock_area = 0.0, top, size.x, max(size.y - top - status_height, 1.0)
+        self._begin_fixed("##docks", self._dock_area, 0.0, "NoBackground", "NoBringToFrontOnFocus")
         root, flags = imgui.GetID("docks"), imgui.DockNodeFlags
         if not imgui.DockBuilderGetNode(root):
             self._split(root)
@@ -62,20 +76,26 @@ class Docking:
         imgui.DockSpace(root, imgui.Vec2(0, 0), open_middle)
         imgui.End()
         if self._console is not None:
-            self._begin_fixed("##status", (0.0, size.y - foot, size.x, foot), 0.3 * em)
+            self._begin_fixed(
+                "##status", (0.0, size.y - status_height, size.x, status_height), 0.3 * em
+            )
             self._ui.text(self.status)
             imgui.End()
             self._console.submit(self._viewer, self._ui)
 
     def host(self, event: messages.HostGuiEvent) -> None:
-        imgui, panels, clear = self._ui.imgui, event.claim_all(), self._room
+        """Draws each open panel in its dock, and updates `clear`."""
+        imgui = self._ui.imgui
+        panels = event.claim_all()
+        clear = self._dock_area
         if not self._bare:
             self._menus(panels)
         for panel in panels:
             if not panel.open:
                 continue
             wide = panel.shape_hint is plugin.GuiShapeHint.WIDE
-            if node := self._node(self._docks.get(panel.id, "bottom" if wide else "right")):
+            side = self._docks.get(panel.id, "bottom" if wide else "right")
+            if node := self._node(side):
                 imgui.SetNextWindowDockID(node, imgui.Cond.FirstUseEver)
             # With no menu, a panel that was closed could not be brought back.
             closable = not self._bare or panel.id in self._docks.keys() - {TIMELINE}
@@ -90,11 +110,13 @@ class Docking:
         self.clear = clear
 
     def _begin_fixed(self, name: str, rect: Rect, padding: float, *more_flags: str) -> None:
+        """Begins an ImGui window that has no title bar and cannot be moved or docked."""
         imgui = self._ui.imgui
         names = ("NoDecoration", "NoMove", "NoDocking", "NoSavedSettings", "NoFocusOnAppearing")
         flags = sum(int(getattr(imgui.WindowFlags, each)) for each in (*names, *more_flags))
-        imgui.SetNextWindowPos(imgui.Vec2(*rect[:2]))
-        imgui.SetNextWindowSize(imgui.Vec2(*rect[2:]))
+        x, y, width, height = rect
+        imgui.SetNextWindowPos(imgui.Vec2(x, y))
+        imgui.SetNextWindowSize(imgui.Vec2(width, height))
         imgui.PushStyleVar(imgui.StyleVar.WindowPadding, imgui.Vec2(2 * padding, padding))
         imgui.PushStyleVar(imgui.StyleVar.WindowRounding, 0.0)
         imgui.PushStyleVar(imgui.StyleVar.WindowBorderSize, 0.0)
@@ -102,22 +124,23 @@ class Docking:
         imgui.PopStyleVar(3)
 
     def _split(self, root: int) -> None:
-        """Makes the first layout. Each side keeps a placeholder, by which it is found again."""
-        imgui, em, (_, _, width, height) = self._ui.imgui, self._ui.em, self._room
+        """Makes the default layout, with a placeholder window by which to find each side again."""
+        imgui, em = self._ui.imgui, self._ui.em
+        _, _, width, height = self._dock_area
         rest = imgui.DockBuilderAddNode(root, _DOCK_SPACE)
         imgui.DockBuilderSetNodeSize(root, imgui.Vec2(width, height))
-        for side, direction, share in (
+        for side, direction, fraction in (
             ("left", imgui.Dir.Left, _LEFT_EMS * em / width),
             ("bottom", imgui.Dir.Down, TIMELINE_EMS * em / height),
             ("right", imgui.Dir.Right, _RIGHT_EMS * em / (width - _LEFT_EMS * em)),
         ):
-            node, rest = imgui.DockBuilderSplitNode(rest, direction, min(abs(share), 0.45))
+            node, rest = imgui.DockBuilderSplitNode(rest, direction, min(abs(fraction), 0.45))
             imgui.DockBuilderDockWindow(f"##{side}", node)
             self._nodes[side] = node
         imgui.DockBuilderFinish(root)
 
     def _node(self, side: str) -> int:
-        """Returns a side's dock. In a saved layout, only its placeholder knows which that is."""
+        """Returns the id of a side's dock. In a saved layout, only its placeholder has that id."""
         imgui = self._ui.imgui
         if side not in self._nodes:
             imgui.Begin(f"##{side}", None, int(imgui.WindowFlags.NoFocusOnAppearing))
@@ -125,7 +148,7 @@ class Docking:
             imgui.End()
         return self._nodes[side]
 
-    def _menus(self, panels: tuple[Any, ...]) -> None:
+    def _menus(self, panels: tuple[messages.HostedGui, ...]) -> None:
         imgui = self._ui.imgui
         if imgui.BeginMainMenuBar():
             if imgui.BeginMenu("File"):
@@ -140,7 +163,7 @@ class Docking:
 
 
 class StudioLayout:
-    """Studio's theme, and a file for the layout, in a Studio window that has no app."""
+    """Loads and saves Studio's theme and the layout, for a Studio window that has no app."""
 
     def __init__(self) -> None:
         self._path = layout_path("minimal")
@@ -154,12 +177,18 @@ class StudioLayout:
 
 def _beside(room: Rect, panel: Rect) -> Rect:
     """Returns the largest part of `room` that lies to one side of `panel`."""
-    (x, y, width, height), (left, top, wide, tall) = room, panel
-    right, bottom = max(left + wide, x), max(top + tall, y)
+    x, y, width, height = room
+    left, top, panel_width, panel_height = panel
+    right, bottom = max(left + panel_width, x), max(top + panel_height, y)
     sides = (
         (x, y, min(left - x, width), height),
         (x, y, width, min(top - y, height)),
         (right, y, x + width - right, height),
         (x, bottom, width, y + height - bottom),
     )
-    return max(sides, key=lambda side: max(side[2], 0) * max(side[3], 0))
+    return max(sides, key=_area)
+
+
+def _area(rect: Rect) -> float:
+    _, _, width, height = rect
+    return max(width, 0) * max(height, 0)

@@ -1,4 +1,7 @@
-"""Our keys, which are the same in every host and win over Studio's, and the Help panel."""
+"""The keyboard shortcuts, and the Help panel that lists them.
+
+The shortcuts are the same in every window host, and take priority over Studio's own.
+"""
 
 import functools
 from collections.abc import Callable
@@ -9,11 +12,13 @@ from batchstudio.viewer.ui.widgets import Widgets
 
 
 class Key(NamedTuple):
-    """One key.
+    """One keyboard shortcut.
 
     Attributes:
-        name: As in Studio's ImGui, after `Shift+` if it needs that.
-        offered: Whether it does anything now. If not, it is left to Studio.
+        name: The key's name in Studio's ImGui, with `Shift+` in front if it needs Shift.
+        does: The action to take when it is pressed.
+        repeats: Whether the action repeats while the key stays down.
+        offered: Returns whether the shortcut applies at present. If not, Studio gets the key.
     """
 
     name: str
@@ -23,7 +28,7 @@ class Key(NamedTuple):
 
 
 class Line(NamedTuple):
-    """A line of help, and the keys that it tells of."""
+    """One line of the Help panel, and the shortcuts that it describes."""
 
     label: str
     text: str
@@ -31,14 +36,24 @@ class Line(NamedTuple):
 
 
 def _move(name: str, envs: int = 0, pages: int = 0) -> Key:
-    return Key(name, lambda c: c.select(c.selected + envs + pages * c.grid.shown_nsim), True)
+    """Returns a shortcut that moves the selection by some envs, or by pages of the grid."""
+    return Key(
+        name, lambda c: c.select(c.selected + envs + pages * c.grid.shown_nsim), repeats=True
+    )
 
 
-def _steer(names: str, component: int) -> tuple[Key, ...]:
+def _steer(increase: str, decrease: str, component: int) -> tuple[Key, ...]:
+    """Returns the two shortcuts that change one component of the command."""
+
     def key(name: str, sign: int) -> Key:
-        return Key(name, lambda c: c.steering.nudge(component, sign), True, Controls.can_steer)
+        return Key(
+            name,
+            lambda c: c.steering.nudge(component, sign),
+            repeats=True,
+            offered=Controls.can_steer,
+        )
 
-    return key(names[0], 1), key(names[1], -1)
+    return key(increase, 1), key(decrease, -1)
 
 
 def _camera(name: str, by: int | None) -> Key:
@@ -50,6 +65,7 @@ def _overlay(digit: str, text: str, name: str) -> Line:
 
 
 def _on_envs(name: str, text: str, does: Callable[[Controls, int | None], None]) -> Line:
+    """Returns the line for an action on the selected env, or with Shift on all envs."""
     keys = Key(name, lambda c: does(c, c.selected)), Key(f"Shift+{name}", lambda c: does(c, None))
     return Line(name, f"{text} this env; with Shift, all", keys)
 
@@ -73,8 +89,8 @@ _HELP = {
             "Left, Right",
             "One step back, on",
             (
-                Key("LeftArrow", Controls.step_back, True),
-                Key("RightArrow", Controls.step_forward, True),
+                Key("LeftArrow", Controls.step_back, repeats=True),
+                Key("RightArrow", Controls.step_forward, repeats=True),
             ),
         ),
         Line(
@@ -110,9 +126,9 @@ _HELP = {
         _on_envs("F", "Launch in", lambda c, position: c.launch_pad.fire(position)),
         Line("Ctrl+right", "Drag to push a body"),
         Line("Ctrl+left", "Drag to twist it"),
-        Line("W, S", "Command forward, back", _steer("WS", 0)),
-        Line("A, D", "Command left, right", _steer("AD", 1)),
-        Line("Q, E", "Command a turn", _steer("QE", 2)),
+        Line("W, S", "Command forward, back", _steer("W", "S", 0)),
+        Line("A, D", "Command left, right", _steer("A", "D", 1)),
+        Line("Q, E", "Command a turn", _steer("Q", "E", 2)),
         Line(
             "X",
             "Hand back to the task",
@@ -137,11 +153,12 @@ _KEYS = [key for lines in _HELP.values() for line in lines for key in line.keys]
 
 
 def press(imgui: Any, controls: Controls) -> bool:
-    """Does what this frame's keys ask for, and returns whether any of ours is down."""
-    io, taken = imgui.GetIO(), False
+    """Runs the shortcuts pressed in this frame, and returns whether any shortcut's key is down."""
+    io = imgui.GetIO()
+    taken = False
     if io.WantCaptureKeyboard or io.KeyCtrl or io.KeyAlt:
         return False
-    for code, key in _coded(imgui, io.KeyShift):
+    for code, key in _key_codes(imgui, io.KeyShift):
         if imgui.IsKeyDown(code) and key.offered(controls):
             taken = True
             if imgui.IsKeyPressed(code, key.repeats):
@@ -150,11 +167,12 @@ def press(imgui: Any, controls: Controls) -> bool:
 
 
 @functools.lru_cache(maxsize=4)
-def _coded(imgui: Any, shifted: bool) -> list[tuple[Any, Key]]:
-    """Returns the keys with or without Shift, each with its code in that ImGui."""
-    names = [(key.name.rpartition("+"), key) for key in _KEYS]
+def _key_codes(imgui: Any, shifted: bool) -> list[tuple[Any, Key]]:
+    """Returns the shortcuts with Shift, or those without, each with its key code in that ImGui."""
     return [
-        (getattr(imgui.Key, name), key) for (shift, _, name), key in names if bool(shift) == shifted
+        (getattr(imgui.Key, key.name.removeprefix("Shift+")), key)
+        for key in _KEYS
+        if key.name.startswith("Shift+") == shifted
     ]
 
 

@@ -1,15 +1,18 @@
-"""The mouse: a click selects, Ctrl-drag pushes, and any other drag moves the camera."""
+"""Mouse input: a click selects an env, Ctrl-drag pushes a body, and other drags move the camera."""
 
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mujoco
 import numpy as np
-from mujoco.studio import ux, viewer_utils
+from mujoco.studio import ux, viewer_protocol, viewer_utils
 
 from batchstudio.viewer.events import PullSnapshot
 from batchstudio.viewer.scene.camera import Screen
 from batchstudio.viewer.ui.controls import Controls
+
+if TYPE_CHECKING:
+    from mujoco.studio.dear_imgui import dear_imgui
 
 # A press that travels further than this, in pixels, is a drag of the camera.
 _CLICK_SLACK = 4.0
@@ -18,9 +21,9 @@ _MOVES = mujoco.mjtMouse
 
 
 class Mouse:
-    """Reads each frame's input from either ImGui."""
+    """Handles the mouse in each frame, with Studio's ImGui or the lite window's."""
 
-    def __init__(self, viewer: Any, imgui: Any, controls: Controls) -> None:
+    def __init__(self, viewer: viewer_protocol.Viewer, imgui: Any, controls: Controls) -> None:
         self._viewer = viewer
         self._imgui = imgui
         self._controls = controls
@@ -28,6 +31,7 @@ class Mouse:
         self._pulling = self._grabbing = False
 
     def before_studio(self, screen: Screen) -> None:
+        """Selects an env on a click, or a body on a Ctrl-click, before Studio reads the mouse."""
         imgui = self._imgui
         io = imgui.GetIO()
         mouse = np.array([io.MousePos.x, io.MousePos.y])
@@ -43,54 +47,62 @@ class Mouse:
             if np.abs(mouse - self._pressed_at).max() <= _CLICK_SLACK:
                 self._select(mouse, screen)
             self._pressed_at = None
-        # Studio misses the end of a drag that is let go over a panel.
+        # Studio misses the end of a drag that is released over a panel.
         if not imgui.IsAnyMouseDown():
             self._viewer.perturb.active = 0
 
     def after_studio(self) -> None:
+        """Sends the state of a Ctrl-drag to the sim thread, after Studio has updated it."""
         perturb = self._viewer.perturb
         if self._grabbing:
-            # In a slow window Studio would take the way to the body for a part of the drag.
-            perturb.active, self._grabbing = 0, False
+            # At a low frame rate, Studio would count the move to the body as part of the drag.
+            perturb.active = 0
+            self._grabbing = False
         if perturb.active or self._pulling:
             self._pulling = bool(perturb.active)
             self._viewer.send_to_sim(PullSnapshot(copy.copy(perturb) if perturb.active else None))
 
     def in_studios_place(self, screen: Screen) -> None:
-        """Does what Studio's app would. Its own code reads only its own ImGui."""
+        """Handles drags and the wheel when Studio's app is not there to do it.
+
+        Studio's code for this cannot be reused, because it reads only Studio's own ImGui.
+        """
         viewer, imgui = self._viewer, self._imgui
         io, buttons = imgui.GetIO(), imgui.MouseButton
         if not io.WantCaptureMouse:
+            # For each button, the move without Shift and the move with it.
             moves = {
                 buttons.Left: (_MOVES.mjMOUSE_ROTATE_V, _MOVES.mjMOUSE_ROTATE_H),
                 buttons.Right: (_MOVES.mjMOUSE_MOVE_V, _MOVES.mjMOUSE_MOVE_H),
                 buttons.Middle: (_MOVES.mjMOUSE_ZOOM, _MOVES.mjMOUSE_ZOOM),
             }
-            held = [
+            active_moves = [
                 pair[io.KeyShift] for button, pair in moves.items() if imgui.IsMouseDown(button)
             ]
-            # The way to the spot where the button goes down is no part of the drag.
-            dragging = held and not any(map(imgui.IsMouseClicked, moves))
+            # The move to the point where the button goes down is not part of the drag.
+            dragging = active_moves and not any(map(imgui.IsMouseClicked, moves))
             if dragging and io.KeyCtrl:
-                self._pull(held[0], io.MouseDelta, screen)
+                self._pull(active_moves[0], io.MouseDelta, screen)
             elif dragging:
                 delta = io.MouseDelta
-                self._move_camera(held[0], delta.x / screen.height, delta.y / screen.height)
+                self._move_camera(active_moves[0], delta.x / screen.height, delta.y / screen.height)
             if io.MouseWheel:
                 self._move_camera(_MOVES.mjMOUSE_ZOOM, 0.0, _ZOOM_PER_NOTCH * io.MouseWheel)
         viewer_utils.apply_perturb(viewer, viewer.model, viewer.data, self._controls.report.paused)
 
-    def _move_camera(self, move: Any, across: float, down: float) -> None:
+    def _move_camera(self, move: mujoco.mjtMouse, across: float, down: float) -> None:
         viewer = self._viewer
         # A browser moves its own camera.
         if viewer.client_camera is None:
             mujoco.mjv_moveCamera(viewer.model, move, across, down, viewer.camera)
 
-    def _pull(self, move: Any, delta: Any, screen: Screen) -> None:
+    def _pull(self, move: mujoco.mjtMouse, delta: "dear_imgui.Vec2", screen: Screen) -> None:
+        """Moves or rotates the perturbation's target for one frame of a Ctrl-drag."""
         viewer, kinds = self._viewer, mujoco.mjtPertBit
         if viewer.perturb.select <= 0 or move == _MOVES.mjMOUSE_ZOOM:
             return
-        camera, offset = copy.copy(viewer.camera), viewer.batch.active_offset(viewer.model)
+        camera = copy.copy(viewer.camera)
+        offset = viewer.batch.active_offset(viewer.model)
         if offset is not None and camera.type == mujoco.mjtCamera.mjCAMERA_FREE:
             camera.lookat[:] -= offset
         turns = move in (_MOVES.mjMOUSE_ROTATE_V, _MOVES.mjMOUSE_ROTATE_H)
@@ -101,7 +113,7 @@ class Mouse:
         width, height = screen.width, screen.height
         ux.MovePerturb(*scene, int(move), delta.x / width, delta.y / height, width / height)
 
-    def _select(self, mouse: np.ndarray, screen: Screen) -> Any:
+    def _select(self, mouse: np.ndarray, screen: Screen) -> "ux.PickResult | None":
         """Selects the env under the mouse, and returns what was hit in it, if anything."""
         viewer = self._viewer
         x, y = mouse / [screen.width, screen.height]
@@ -109,14 +121,14 @@ class Mouse:
         hit, position = viewer.batch.pick(
             viewer.model, viewer.data, viewer.camera, x, y, aspect, viewer.vis_options
         )
-        # Every env has the same floor, so a hit on it says nothing.
+        # Every env has the same floor, so a hit on it does not identify an env.
         if hit.body <= 0:
             return None
         self._controls.select(position)
         return hit
 
     def _grab(self, mouse: np.ndarray, screen: Screen) -> None:
-        """Takes hold of the body under the mouse, which in Studio needs a double click first."""
+        """Selects the body under the mouse for a drag. Studio alone needs a double click first."""
         hit = self._select(mouse, screen)
         if hit is not None:
             data, perturb = self._viewer.data, self._viewer.perturb

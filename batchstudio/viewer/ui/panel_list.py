@@ -1,4 +1,4 @@
-"""Our panels: what each is called, where it first appears, and what draws it."""
+"""The list of panels: each one's title, where it first appears, and what draws it."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,11 +14,14 @@ from batchstudio.viewer.ui.widgets import Widgets
 
 
 class Panel(NamedTuple):
-    """One panel.
+    """The description of one panel.
 
     Attributes:
-        draws: `fn(ui, controls)`, or for one that keeps state a class with `draw` and `close`.
-        opens: Whether it is open on a first launch.
+        side: The side of the window on which it is first docked.
+        draws: A function `fn(ui, controls)`. For a panel that keeps state, it is a class with
+            `draw` and `close` methods.
+        opens: Whether it is open on the first launch.
+        in_minimal: Whether it is also there with `--minimal`.
     """
 
     title: str
@@ -40,16 +43,16 @@ ALL = {
 
 
 class Panels:
-    """The panels of one batch. One that keeps state is made when it is first drawn."""
+    """The panels of one batch. A panel that keeps state is created when it is first drawn."""
 
     def __init__(self, controls: Controls) -> None:
         self._controls = controls
-        self._made: dict[str, Any] = {}
+        self._instances: dict[str, Any] = {}
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._made:
-            self._made[name] = ALL[name].draws(self._controls)
-        return self._made[name]
+        if name not in self._instances:
+            self._instances[name] = ALL[name].draws(self._controls)
+        return self._instances[name]
 
     def draw(self, name: str, ui: Widgets) -> None:
         if isinstance(ALL[name].draws, type):
@@ -58,6 +61,6 @@ class Panels:
             ALL[name].draws(ui, self._controls)
 
     def close(self) -> None:
-        for panel in self._made.values():
+        for panel in self._instances.values():
             panel.close()
         self._controls.saver.query.close()

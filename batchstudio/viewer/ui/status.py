@@ -1,4 +1,4 @@
-"""The status line, and the words for how an env is doing."""
+"""The text of the status line, and the labels for an env's condition."""
 
 from collections.abc import Mapping
 
@@ -23,47 +23,51 @@ def line(report: Report) -> str:
     if report.taken_over:
         return "A plugin steps the selected env on the host. The batch waits, and records nothing."
     store = report.store
-    origin, envs, rate = store.origin, len(store.env_ids), report.steps_per_second
+    origin = store.origin
+    envs = len(store.env_ids)
+    rate = report.steps_per_second
     parts = [
         f"{origin.backend} on {store.place}"
         if report.steppable
         else f"{origin.backend}, from {store.place}",
-        f"{envs:,} env{'s' * (envs != 1)}",
+        "1 env" if envs == 1 else f"{envs:,} envs",
     ]
     if isinstance(store, clips.ClipStore):
-        parts += [store.note or _trainer(store)]
+        parts += [store.note or _trainer_state(store)]
     elif rate:
         parts += [
             f"{rate * envs:,.0f} env-steps/s",
             f"{rate * origin.dt:.3g}\N{MULTIPLICATION SIGN} real time",
         ]
+    elif report.paused:
+        parts += ["paused"]
     else:
-        parts += ["paused" if report.paused else "replaying" if report.replaying else "playing"]
+        parts += ["replaying" if report.replaying else "playing"]
     span = (len(report.steps) - 1) * origin.dt
     parts += [f"history {span:,.1f} s, {size_text(store.nbytes)}"]
     unhealthy = np.count_nonzero(report.findings.health)
-    # Early in the line, whose end a narrow window cuts off.
+    # This goes early in the line, because a narrow window cuts off the end.
     parts.insert(2, f"{unhealthy:,} unhealthy" if unhealthy else "all healthy")
     if isinstance(report.left, clips.ClipStore):
-        parts.insert(0, _trainer(report.left))
-    lately = report.findings.lately
-    if lately & Health.SHAPE_TOO_FINE:
+        parts.insert(0, _trainer_state(report.left))
+    health_bits = report.findings.lately
+    if health_bits & Health.SHAPE_TOO_FINE:
         # A larger buffer would not bring those contacts back.
-        lately &= ~int(Health.CONTACTS_DROPPED)
+        health_bits &= ~int(Health.CONTACTS_DROPPED)
     for bit, remedy in origin.remedies.items():
-        if lately & bit:
+        if health_bits & bit:
             parts.insert(0, f"{_DROPPED[Health(bit)]}: {remedy}")
     return "  \N{MIDDLE DOT}  ".join(parts)
 
 
-def _trainer(store: clips.ClipStore) -> str:
+def _trainer_state(store: clips.ClipStore) -> str:
     if store.mode == clips.GONE:
         return "the trainer has ended or died"
     return "TRAINING IS PAUSED" if store.stopped else "training goes on"
 
 
 def condition(row: Mapping[str, np.ndarray]) -> tuple[str, widgets.Colour | None]:
-    """Returns a word or two on a row that stands out, with their colour, or else nothing."""
+    """Returns a short label and its colour for an unhealthy or done row, or else `("", None)`."""
     if not row["health"] and not row["done"]:
         return "", None
     if row["health"] & int(Health.NOT_FINITE):

@@ -1,4 +1,7 @@
-"""The few widgets that our panels need, on either ImGui. No text is used as a format or an id."""
+"""The widgets that the panels use, for both Studio's ImGui and the lite window's.
+
+Text to be displayed is never passed to ImGui as a format string or as an id.
+"""
 
 import contextlib
 import functools
@@ -17,14 +20,18 @@ DANGER: Colour = (0.87, 0.16, 0.16, 1.0)
 MUTED: Colour = (0.52, 0.54, 0.58, 1.0)
 WHITE: Colour = (1.0, 1.0, 1.0, 1.0)
 
-# Font Awesome, which Studio merges into its font.
+# Icons from Font Awesome, which Studio merges into its font.
 PLAY, PAUSE, BACK, FORWARD, RESET = "\uf04b", "\uf04c", "\uf048", "\uf051", "\uf0e2"
 SAVE, ADD = "\uf0c7", "\uf067"
 PREVIOUS, NEXT, REMOVE, TICK = "\uf053", "\uf054", "\uf00d", "\uf00c"
 
 
 class Area(NamedTuple):
-    """A rectangle to draw in and drag over. `mouse` is in screen pixels, as `x` and `y` are."""
+    """A rectangle to draw in and drag over. Positions and sizes are in screen pixels.
+
+    Attributes:
+        held: Whether the mouse button was pressed on it and is still down, or was just released.
+    """
 
     x: float
     y: float
@@ -35,9 +42,13 @@ class Area(NamedTuple):
     hovered: bool
     clicked: bool
 
+    @property
+    def rect(self) -> tuple[float, float, float, float]:
+        return self.x, self.y, self.width, self.height
+
 
 class Painter:
-    """Draws in screen pixels."""
+    """Draws shapes and text on an ImGui draw list, in screen pixels."""
 
     def __init__(self, imgui: Any, draw_list: Any) -> None:
         self._imgui = imgui
@@ -57,7 +68,7 @@ class Painter:
         )
 
     def points(self, pixels: np.ndarray) -> list[Any]:
-        """Returns `[n, 2]` pixels as the calls below take them. Keep them, since this is slow."""
+        """Converts `[n, 2]` pixels for `line` and `boxes`. This is slow, so keep the result."""
         return [self._imgui.Vec2(x, y) for x, y in pixels.tolist()]
 
     def line(self, points: list[Any], colour: Colour, width: float) -> None:
@@ -76,31 +87,34 @@ class Picture:
     """A texture, which is uploaded again only when it is given another array."""
 
     def __init__(self, upload: Callable[..., int]) -> None:
-        """Takes a viewer's `upload_image`."""
+        """Takes a viewer's `upload_image` method."""
         self._upload = upload
         self._pixels: np.ndarray | None = None
         self.texture = 0
 
     def showing(self, pixels: np.ndarray) -> "Picture":
-        """Takes `[H, W, 3]` bytes."""
+        """Sets the image to an `[H, W, 3]` array of bytes, and returns this picture."""
         if pixels is not self._pixels:
-            self._pixels, (height, width, _) = pixels, pixels.shape
+            height, width, _ = pixels.shape
+            self._pixels = pixels
             opaque = np.dstack([pixels, np.full((height, width), 255, np.uint8)])
             self.texture = self._upload(self.texture, opaque.tobytes(), width, height, 4)
         return self
 
 
 class Widgets:
-    """Sizes are in ems, the height of the font, so that they follow the display's scale.
+    """Draws widgets with ImGui.
+
+    Sizes are in ems (the height of the font), so that they follow the display's scale.
 
     Attributes:
-        imgui: Studio's binding, or one that is spelled like it.
+        imgui: Studio's ImGui binding, or another binding with the same names.
     """
 
     def __init__(self, imgui: Any) -> None:
         self.imgui = imgui
         self._text_colour = imgui.Col.Text
-        self._resting = int(imgui.HoveredFlags.DelayNormal) | int(
+        self._tip_hover_flags = int(imgui.HoveredFlags.DelayNormal) | int(
             imgui.HoveredFlags.AllowWhenDisabled
         )
         self._wrapped = functools.lru_cache(512)(self._wrap)
@@ -111,7 +125,7 @@ class Widgets:
 
     @property
     def room(self) -> float:
-        """The pixels that are left on this line."""
+        """The width that is left on this line, in pixels."""
         return max(self.imgui.GetContentRegionAvail().x, 1.0)
 
     def text_width(self, text: str) -> float:
@@ -127,18 +141,21 @@ class Widgets:
         self.imgui.PopStyleColor()
 
     def _wrap(self, text: str, room: int, em: float) -> str:
-        """Studio's ImGui wraps in the middle of words. `em` is there to key the cache."""
+        """Wraps text between words, to fit in `room` pixels.
+
+        Studio's ImGui would wrap in the middle of words. `em` is a parameter so that it is part
+        of the cache key.
+        """
         lines = []
         for paragraph in text.split("\n"):
             widths = range(max(round(room / em * 3), 1), 0, -1)
             tries = (textwrap.wrap(paragraph, width) or [""] for width in widths)
-            lines += next(
-                (own for own in tries if max(map(self.text_width, own)) <= room), [paragraph]
-            )
+            fitting = (wrapped for wrapped in tries if max(map(self.text_width, wrapped)) <= room)
+            lines += next(fitting, [paragraph])
         return "\n".join(lines)
 
     def label(self, text: str, colour: Colour | None = None) -> None:
-        """Text that is level with the widgets on its line."""
+        """Draws text that is vertically aligned with the widgets on its line."""
         self.imgui.AlignTextToFramePadding()
         self.text(text, colour)
 
@@ -150,11 +167,11 @@ class Widgets:
         self.imgui.SameLine(at * self.em)
 
     def indent(self, to: float) -> None:
-        """Starts this line further in."""
+        """Starts this line `to` ems from the left edge."""
         self.imgui.SetCursorPosX(to * self.em)
 
     def hint(self, text: str) -> None:
-        """Ends the last line with a faint word at the right edge, such as a key."""
+        """Adds faint text, such as a key's name, at the right edge of the previous line."""
         if text:
             self.imgui.SameLine()
             spare = self.imgui.GetContentRegionAvail().x - self.text_width(text)
@@ -184,10 +201,11 @@ class Widgets:
         value = self.imgui.Checkbox(f"##{key}", value)[1]
         self.imgui.SameLine()
         self.text(label)
-        return value != self.imgui.IsItemClicked()
+        # A click on the label toggles the box too.
+        return not value if self.imgui.IsItemClicked() else value
 
     def choice(self, key: str, shown: str, options: Sequence[str], width: float) -> int | None:
-        """Returns the index of the option that the user has just picked."""
+        """Draws a drop-down, and returns the index of the option just picked, if any."""
         picked = None
         corner, paint = self.imgui.GetCursorScreenPos(), self.painter()
         self.imgui.SetNextItemWidth(width * self.em)
@@ -205,13 +223,15 @@ class Widgets:
         return picked
 
     def fitted(self, text: str, pixels: float) -> str:
-        """Returns the end of a text, which in a channel's name says the most, as far as it fits."""
-        if (width := self.text_width(text)) <= pixels:
+        """Shortens a text to fit. It keeps the end, which says the most in a channel's name."""
+        width = self.text_width(text)
+        if width <= pixels:
             return text
-        return ".." + text[-max(int(len(text) * pixels / width) - 1, 1) :]
+        kept = max(int(len(text) * pixels / width) - 1, 1)
+        return ".." + text[-kept:]
 
     def entry(self, key: str, shown: str, width: float) -> str | None:
-        """Returns what the user typed, once they press Enter."""
+        """Draws a text box, and returns its text when the user presses Enter, or else None."""
         self.imgui.SetNextItemWidth(width * self.em)
         flags = int(self.imgui.InputTextFlags.EnterReturnsTrue) | int(
             self.imgui.InputTextFlags.AutoSelectAll
@@ -220,10 +240,13 @@ class Widgets:
         return text if entered else None
 
     def field(self, key: str, text: str, width: float, hint: str = "") -> tuple[str, bool]:
-        """Returns the text as it now stands, and whether Enter was pressed in it."""
+        """Draws a text box, and returns its current text and whether Enter was pressed in it.
+
+        With a `width` of 0, the box takes the rest of the line.
+        """
         imgui = self.imgui
         corner, padding = imgui.GetCursorScreenPos(), imgui.GetStyle().FramePadding
-        imgui.SetNextItemWidth(width * self.em or -1)
+        imgui.SetNextItemWidth(width * self.em if width else -1)
         text = imgui.InputText(f"##{key}", text)[1]
         if hint and not text:
             self.painter().text((corner.x + padding.x, corner.y + padding.y), hint, MUTED)
@@ -231,7 +254,7 @@ class Widgets:
         return text, imgui.IsItemDeactivated() and any(map(imgui.IsKeyDown, enters))
 
     def picture(self, picture: Picture, width: float, height: float) -> None:
-        """Its size is in pixels."""
+        """Draws a picture. Its size is in pixels."""
         self.imgui.Image(picture.texture, self.imgui.Vec2(width, height))
 
     @contextlib.contextmanager
@@ -241,13 +264,13 @@ class Widgets:
         self.imgui.EndGroup()
 
     def slider(self, key: str, value: float, low: float, high: float, decimals: int = 2) -> float:
-        """Takes the rest of the line."""
+        """Draws a slider over the rest of the line, and returns its value."""
         self.imgui.SetNextItemWidth(-1)
         moved, new = self.imgui.SliderFloat(f"##{key}", value, low, high, f"%.{decimals}f")
         return min(max(new, low), high) if moved else value
 
     def area(self, key: str, height: float, picture: Picture | None = None) -> Area:
-        """Takes the panel's whole width, and fills it with a picture if one is given."""
+        """Reserves an area as wide as the panel, and fills it with a picture if one is given."""
         imgui = self.imgui
         corner, mouse = imgui.GetCursorScreenPos(), imgui.GetMousePos()
         size = self.room, max(height * self.em, 1.0)
@@ -267,7 +290,10 @@ class Widgets:
         chosen: bool,
         colour: Colour | None = None,
     ) -> bool:
-        """A line of a list, with each text so many ems in. It returns whether it was clicked."""
+        """Draws one line of a list, and returns whether it was clicked.
+
+        Each of `cells` is a distance from the left edge in ems, and the text to put there.
+        """
         clicked = self.imgui.Selectable(f"##{key}", chosen)
         for at, text in cells:
             self.same_line(at)
@@ -275,19 +301,22 @@ class Widgets:
         return clicked
 
     def popup(self, text: str) -> None:
-        """Shows a word beside the mouse at once."""
+        """Shows a tooltip beside the mouse, with no delay."""
         if self.imgui.BeginTooltip():
             self.text(text)
             self.imgui.EndTooltip()
 
     def tip(self, text: str) -> None:
-        """Explains the last widget while the mouse rests on it."""
-        if text and self.imgui.IsItemHovered(self._resting):
+        """Shows a tooltip while the mouse rests on the previous widget."""
+        if text and self.imgui.IsItemHovered(self._tip_hover_flags):
             self.popup(text)
 
     @contextlib.contextmanager
     def table(self, key: str, first: float = 0.0) -> Iterator[None]:
-        """Two columns, to be filled by `row`. The first fits its text unless given a width."""
+        """Opens a table of two columns, to be filled by `row`.
+
+        `first` is the width of the first column. With 0, that column fits its text.
+        """
         if self.imgui.BeginTable(key, 2, int(self.imgui.TableFlags.SizingFixedFit)):
             self.imgui.TableSetupColumn(
                 "name", int(self.imgui.TableColumnFlags.WidthFixed), first * self.em
@@ -306,11 +335,11 @@ class Widgets:
             self.text(value, colour, wrap=self.text_width(value) > self.room)
 
     def painter(self) -> Painter:
-        """Draws on the panel."""
+        """Returns a painter that draws on the current panel."""
         return Painter(self.imgui, self.imgui.GetWindowDrawList())
 
     def scene_painter(self) -> Painter:
-        """Draws over the scene, and under every panel."""
+        """Returns a painter that draws over the scene and under every panel."""
         return Painter(self.imgui, self.imgui.GetBackgroundDrawList())
 
     @property
@@ -330,4 +359,5 @@ def faded(colour: Colour, alpha: float) -> Colour:
 
 @functools.lru_cache(maxsize=256)
 def _packed(colour: Colour) -> int:
+    """Returns a colour as the 32-bit integer that ImGui takes."""
     return int.from_bytes(bytes(round(255 * part) for part in colour), "little")

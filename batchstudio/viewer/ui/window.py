@@ -1,12 +1,13 @@
-"""The viewer thread's side of the window: our grid, panels, keys and status line, in any host."""
+"""The window's plugin on the viewer thread: the grid, panels, keys and status line."""
 
 import contextlib
 import dataclasses
 import functools
 import pathlib
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import mujoco
 from mujoco.studio import app, batch_fields, messages, plugin, ux
 from mujoco.studio.dear_imgui import dear_imgui
 
@@ -34,6 +35,8 @@ _SETTLING_FRAMES = 3
 
 
 class _Parts(NamedTuple):
+    """The objects that the window creates again for each batch."""
+
     controls: Controls
     viewport: Viewport
     mouse: Mouse
@@ -41,25 +44,30 @@ class _Parts(NamedTuple):
 
 
 def studio_app() -> app.App:
-    """Returns Studio's app, with room made for our panels. Its own are in the View menu."""
+    """Returns Studio's app with its own panels hidden, to make room. Its View menu has them."""
     return app.App(app.Config(show_options=False, show_inspector=False))
 
 
 class Window(plugin.ViewerPlugin):
-    """Has its parts from a batch's first report until the model changes."""
+    """The Studio plugin that draws batchstudio's interface, in any window host.
+
+    It creates its `_Parts` on a batch's first report, and drops them when the model changes.
+    """
 
     def __init__(self, options: WindowOptions) -> None:
         self._options = dataclasses.replace(options, overlays=Choice.parse(options.overlays))
         self._ui = Widgets(dear_imgui)
-        self._app: Any = None
+        self._app: app.App | None = None
         self._docking: docking.Docking | None = None
         self._closing = contextlib.ExitStack()
         self._parts: _Parts | None = None
-        self._model: Any = None
-        self._framed: object = None
-        self._dressed: int | None = None
+        self._model: mujoco.MjModel | None = None
+        # The model's path and the number of shown envs that the camera was last framed for.
+        self._camera_key: tuple[str, int] | None = None
+        # The position of the env whose values the viewer's model has.
+        self._appearance_position: int | None = None
         self._notice, self._notice_until = "", 0.0
-        self._took_key = False
+        self._shortcut_is_down = False
         self._frames = 0
         self._jump: JumpEvent | None = None
 
@@ -70,11 +78,13 @@ class Window(plugin.ViewerPlugin):
 
     @messages.handler(priority=messages.Priority.LOWEST)
     def _after_init(self, _: plugin.ViewerInitEvent) -> None:
-        """Hosts the panels, unless Studio's app or a plugin has offered to and is able to."""
-        viewer, in_studio = self.viewer, self._ui.imgui is dear_imgui
+        """Docks the panels, unless Studio's app or a plugin has offered to and is able to."""
+        viewer = self.viewer
+        in_studio = self._ui.imgui is dear_imgui
         if in_studio and viewer.gui_host is not None:
             return
-        viewer.gui_host, viewer.show_status_bar = viewer.gui_host or self, False
+        viewer.gui_host = viewer.gui_host or self
+        viewer.show_status_bar = False
         self._docking = docking.Docking(viewer, self._ui, _DOCKS, self._options.minimal)
         self._closing.callback(self._docking.close)
         if in_studio:
@@ -82,10 +92,12 @@ class Window(plugin.ViewerPlugin):
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_app(self, event: app.InitEvent) -> None:
-        self._app, studios_keys = event.app, event.app.handle_keyboard_events
-        self._app.handle_keyboard_events = lambda: self._took_key or studios_keys()
+        self._app = event.app
+        handle_studio_keys = event.app.handle_keyboard_events
+        # Studio does not read the keyboard in a frame in which one of our shortcuts is down.
+        event.app.handle_keyboard_events = lambda: self._shortcut_is_down or handle_studio_keys()
         for name, dock in _DOCKS.items():
-            self._app.config.hosted_guis.setdefault(name, app.HostedGuiConfig(dock=dock))
+            event.app.config.hosted_guis.setdefault(name, app.HostedGuiConfig(dock=dock))
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_exit(self, _: messages.ExitEvent) -> None:
@@ -95,7 +107,8 @@ class Window(plugin.ViewerPlugin):
     @messages.handler(priority=messages.Priority.CRITICAL)
     def _on_model(self, event: messages.ModelEvent) -> None:
         self._drop_parts()
-        self._model, self._dressed = event.model, None
+        self._model = event.model
+        self._appearance_position = None
         self.viewer.perturb.select = self.viewer.perturb.active = 0
 
     @messages.handler(priority=messages.Priority.LIBRARY)
@@ -106,14 +119,15 @@ class Window(plugin.ViewerPlugin):
         if self._parts is None:
             controls = Controls(viewer, self._options, report, self._app is not None)
             # A model that is loaded again keeps the camera.
-            framed = viewer.model_path, len(report.cells)
-            scene = Viewport(viewer, controls, keep_camera=self._framed == framed)
+            camera_key = viewer.model_path, len(report.cells)
+            scene = Viewport(viewer, controls, keep_camera=self._camera_key == camera_key)
             mouse = Mouse(viewer, self._ui.imgui, controls)
             self._parts = _Parts(controls, scene, mouse, panel_list.Panels(controls))
-            self._framed = framed
+            self._camera_key = camera_key
         self._parts.controls.take(report)
-        if host := self._app or self._docking:
-            host.status = status.line(report)
+        status_owner = self._app or self._docking
+        if status_owner:
+            status_owner.status = status.line(report)
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_notice(self, event: NoticeEvent) -> None:
@@ -140,10 +154,15 @@ class Window(plugin.ViewerPlugin):
 
     @messages.handler(priority=messages.Priority.CRITICAL)
     def _update_appearance(self, _: messages.UpdateEvent) -> None:
-        """Makes the viewer's model the selected env's. Studio does so only for what it draws."""
-        if self._parts is not None and self._dressed != self._parts.controls.selected:
-            store, self._dressed = self._parts.controls.store, self._parts.controls.selected
-            models, env = store.origin.models, int(store.env_ids[self._dressed])
+        """Copies the selected env's values into the viewer's model.
+
+        Studio does this itself only for the fields that it draws.
+        """
+        if self._parts is not None and self._appearance_position != self._parts.controls.selected:
+            controls = self._parts.controls
+            self._appearance_position = controls.selected
+            models = controls.store.origin.models
+            env = controls.selected_env
             models.dress(
                 self.viewer.model, env, batch_fields.SUPPORTED_MODEL_FIELDS | models.options
             )
@@ -152,7 +171,7 @@ class Window(plugin.ViewerPlugin):
     def _on_update(self, _: messages.UpdateEvent) -> None:
         if self._app is None and (dropped := self.viewer.get_drop_file()):
             self.viewer.send_to_sim(messages.LoadModelEvent(dropped))
-        self._took_key = False
+        self._shortcut_is_down = False
         if self._parts is not None:
             controls = self._parts.controls
             if (
@@ -162,7 +181,7 @@ class Window(plugin.ViewerPlugin):
             ):
                 controls.jump(self._jump.position)
                 self._jump = None
-            self._took_key = keys.press(self._ui.imgui, self._parts.controls)
+            self._shortcut_is_down = keys.press(self._ui.imgui, self._parts.controls)
             self._parts.mouse.before_studio(self._screen())
             if self._app is None:
                 self._parts.mouse.in_studios_place(self._screen())
@@ -190,7 +209,7 @@ class Window(plugin.ViewerPlugin):
         if self._docking is not None:
             self._docking.host(event)
 
-    # Last of all, since users' plugins clear `extra_geoms` in any of the events before.
+    # This runs last, because users' plugins may clear `extra_geoms` in any earlier event.
     @messages.handler(priority=messages.Priority.LOWEST - 1)
     def _after_gui(self, _: messages.HostGuiEvent) -> None:
         screen = self._screen()
@@ -203,6 +222,7 @@ class Window(plugin.ViewerPlugin):
             viewport.announce(self._ui, screen, self._notice)
 
     def _drop_parts(self) -> None:
+        """Closes the panels, and keeps the user's choice of overlays for the next batch."""
         if self._parts is not None:
             overlays = self._parts.controls.overlays
             if self._parts.controls.store.origin.parent is not None:
@@ -216,11 +236,21 @@ class Window(plugin.ViewerPlugin):
             self._parts.panels.draw(name, self._ui)
 
     def _screen(self) -> Screen:
-        size, bar = self._ui.imgui.GetIO().DisplaySize, self.viewer.status_bar_window
-        width, height = max(size.x, 1.0), max(size.y - (bar[3] if bar else 0.0), 1.0)
-        clear = self._app._workspace_rect if self._app else self._docking and self._docking.clear
-        whole = 0.0, 0.0, width, height
-        return Screen(width, height, clear if clear and min(clear[2:]) > 0 else whole)
+        size = self._ui.imgui.GetIO().DisplaySize
+        bar_height = 0.0
+        if status_bar := self.viewer.status_bar_window:
+            *_, bar_height = status_bar
+        width, height = max(size.x, 1.0), max(size.y - bar_height, 1.0)
+        clear = None
+        if self._app:
+            clear = self._app._workspace_rect
+        elif self._docking:
+            clear = self._docking.clear
+        if clear:
+            _, _, clear_width, clear_height = clear
+            if min(clear_width, clear_height) > 0:
+                return Screen(width, height, clear)
+        return Screen(width, height, (0.0, 0.0, width, height))
 
     def _fit_timeline(self) -> None:
         """Shrinks the bottom dock to the timeline, unless the user has a saved layout with it."""
