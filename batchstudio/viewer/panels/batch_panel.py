@@ -1,4 +1,4 @@
-"""The Batch panel: which envs are shown, which is selected, and what its row holds."""
+"""The Batch panel: which envs are shown, which one is selected, and the values in its row."""
 
 import numpy as np
 
@@ -12,26 +12,31 @@ from batchstudio.viewer.ui.widgets import Widgets
 _SHOWN_COUNTS = (1, 4, 9, 16, 25, 36, 64)
 _READOUT = ("episode_step", "episode_reward")
 _MAX_UNHEALTHY = 8
+_BUTTONS_PER_LINE = 4
+_MAX_VALUES = 6
 
 
 class BatchPanel:
-    """The heat map and the banner keep state."""
+    """The Batch panel. It is a class because its heat map and its branch banner keep state."""
 
     def __init__(self, controls: Controls) -> None:
         self._controls = controls
-        self.heat_map, self.banner = HeatMap(controls), BranchBanner(controls)
+        self.heat_map = HeatMap(controls)
+        self.banner = BranchBanner(controls)
 
     def draw(self, ui: Widgets) -> None:
         controls = self._controls
         self.banner.draw(ui)
-        _selection(ui, controls)
+        _draw_selection(ui, controls)
         if controls.num_envs > 1:
             ui.heading("Every env")
             self.heat_map.draw(ui)
-        _unhealthy(ui, controls)
-        if controls.checkpoints and (choice := checkpoint_picker.draw(ui, controls.checkpoints)):
-            controls.choose_checkpoint(choice)
-        _readout(ui, controls)
+        _draw_unhealthy(ui, controls)
+        if controls.checkpoints:
+            choice = checkpoint_picker.draw(ui, controls.checkpoints)
+            if choice:
+                controls.choose_checkpoint(choice)
+        _draw_readout(ui, controls)
         controls.steering.draw(ui, controls.report.held)
 
     def close(self) -> None:
@@ -39,7 +44,7 @@ class BatchPanel:
         self.banner.query.close()
 
 
-def _selection(ui: Widgets, controls: Controls) -> None:
+def _draw_selection(ui: Widgets, controls: Controls) -> None:
     ui.label("Env")
     ui.same_line(3.5)
     if ui.button(widgets.PREVIOUS, "Previous env (Up)", width=1.8):
@@ -69,19 +74,19 @@ def _selection(ui: Widgets, controls: Controls) -> None:
     controls.follow = ui.checkbox("follow", "Follow the selected env", controls.follow)
 
 
-def _unhealthy(ui: Widgets, controls: Controls) -> None:
+def _draw_unhealthy(ui: Widgets, controls: Controls) -> None:
     positions = np.flatnonzero(controls.report.findings.health)
     if not len(positions):
         return
     ui.heading(f"Unhealthy: {len(positions):,}")
     for index, position in enumerate(positions[:_MAX_UNHEALTHY].tolist()):
-        if index % 4:
+        if index % _BUTTONS_PER_LINE:
             ui.same_line()
         if ui.button(str(controls.store.env_ids[position]), "Select it", width=3.2):
             controls.jump(position)
 
 
-def _readout(ui: Widgets, controls: Controls) -> None:
+def _draw_readout(ui: Widgets, controls: Controls) -> None:
     cell = controls.report.cells.get(controls.selected)
     if cell is None or controls.selected in controls.report.unread:
         return
@@ -90,15 +95,15 @@ def _readout(ui: Widgets, controls: Controls) -> None:
         text, colour = status.condition(cell.channels)
         ui.row("state", text or "running", colour)
         if "command" in cell.channels and controls.steering.command is None:
-            ui.row("command", _numbers(cell.channels["command"]))
+            ui.row("command", _format_values(cell.channels["command"]))
         for name in _READOUT:
             if name in cell.channels:
-                ui.row(name, _numbers(cell.channels[name]))
+                ui.row(name, _format_values(cell.channels[name]))
 
 
-def _numbers(values: np.ndarray) -> str:
+def _format_values(values: np.ndarray) -> str:
     shown = [
         f"{value:.2f}" if isinstance(value, float) and abs(value) < 1e6 else f"{value:.7g}"
-        for value in values.ravel()[:6].tolist()
+        for value in values.ravel()[:_MAX_VALUES].tolist()
     ]
-    return " ".join(shown) + (" ..." if values.size > 6 else "")
+    return " ".join(shown) + (" ..." if values.size > _MAX_VALUES else "")

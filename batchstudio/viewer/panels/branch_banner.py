@@ -1,4 +1,4 @@
-"""The head of the Batch panel while a branch is on show."""
+"""The banner at the top of the Batch panel while a branch is shown."""
 
 from batchstudio.history.history import History, Hit
 from batchstudio.viewer.background_query import BackgroundQuery
@@ -8,10 +8,10 @@ from batchstudio.viewer.ui.widgets import Widgets
 
 
 class BranchBanner:
-    """Says what a branch is of, and how it has fared.
+    """Shows which env and step a branch started from, and how many of its copies have failed.
 
     Attributes:
-        query: Its result is the copies' failures, and the original's.
+        query: Finds the failures of the copies, and those of the original env.
     """
 
     def __init__(self, controls: Controls) -> None:
@@ -20,7 +20,8 @@ class BranchBanner:
 
     def draw(self, ui: Widgets) -> None:
         controls, store = self._controls, self._controls.store
-        if (parent := store.origin.parent) is None:
+        parent = store.origin.parent
+        if parent is None:
             return
         first = parent.rows.steps[0]
         ui.text(f"Branch of env {parent.rows.env_ids[0]}, step {first:,}", widgets.ACCENT)
@@ -30,22 +31,20 @@ class BranchBanner:
             (store.revision, store.steps),
         )
         if found is not None:
+            copy_failures, original_failures = found
             seconds = (len(store.steps) - 1) * store.origin.dt
-            colour = widgets.WARNING if found[0] else None
+            colour = widgets.WARNING if copy_failures else None
             # With no task to end an episode, a fall goes unnoticed.
-            fate = "diverged" if parent.replayed else "failed"
+            verb = "diverged" if parent.replayed else "failed"
             ui.text(
-                f"{len(found[0]):,} of {controls.num_envs:,} {fate} in {seconds:.1f} s.", colour
+                f"{len(copy_failures):,} of {controls.num_envs:,} {verb} in {seconds:.1f} s.",
+                colour,
             )
-            then = [
-                f"failed after {(hit.step - first) * parent.rows.origin.dt:.1f} s"
-                for hit in found[1]
-            ]
-            ui.text(
-                f"The original, drawn as a ghost, {[*then, 'did not fail'][0]}.",
-                widgets.MUTED,
-                wrap=True,
-            )
+            outcome = "did not fail"
+            if original_failures:
+                survived = (original_failures[0].step - first) * parent.rows.origin.dt
+                outcome = f"failed after {survived:.1f} s"
+            ui.text(f"The original, drawn as a ghost, {outcome}.", widgets.MUTED, wrap=True)
         if parent.note:
             ui.text(parent.note.partition(" To run")[0], widgets.MUTED, wrap=True)
         if controls.report.can_go_back and ui.button(f"{widgets.PREVIOUS} Back to the original"):

@@ -1,7 +1,5 @@
 """The part of the Debug panel that makes a branch."""
 
-from typing import Any
-
 import numpy as np
 
 from batchstudio import checks, errors
@@ -12,18 +10,24 @@ from batchstudio.viewer.ui.controls import Controls
 from batchstudio.viewer.ui.widgets import Widgets
 
 _COUNTS = (1, 16, 64, 256, 1024)
-_VALUES = 4.2
+_VALUE_COLUMN_EMS = 4.2
 
 
 class BranchForm:
-    """Its attributes are what the user has filled in."""
+    """The form that sets up a branch. Its attributes are the values that the user has entered.
+
+    Attributes:
+        mended: Whether to set each parameter that stands out in the failing envs to its mean in
+            the other envs.
+    """
 
     def __init__(self, controls: Controls) -> None:
         self._controls = controls
-        self.num_envs, self.noise = 64, "0.05"
+        self.num_envs = 64
+        self.noise = "0.05"
         self.policy = self.task = self.options = ""
-        own = controls.store.origin.backend
-        self.backend = own if own in backends.ENGINES else "mjx"
+        backend = controls.store.origin.backend
+        self.backend = backend if backend in backends.ENGINES else "mjx"
         self.mended = False
 
     def submit(self, causes: list[Cause]) -> None:
@@ -31,11 +35,11 @@ class BranchForm:
         try:
             arguments = {
                 "num_envs": self.num_envs,
-                "noise": _number(self.noise) if self.num_envs > 1 else 0.0,
+                "noise": _parse_noise(self.noise) if self.num_envs > 1 else 0.0,
                 "policy": self.policy.strip() or None,
                 "task": self.task.strip() or None,
                 "backend": self.backend,
-                "options": _options(self.options),
+                "options": _parse_options(self.options),
                 "fields": self._fields(causes if self.mended else []),
             }
         except errors.Error as error:
@@ -44,12 +48,12 @@ class BranchForm:
         controls.branch(arguments)
 
     def draw(self, ui: Widgets, causes: list[Cause]) -> None:
-        controls, engines = self._controls, list(backends.ENGINES)
+        controls = self._controls
+        engines = list(backends.ENGINES)
         ui.heading("Run it again")
         _label(ui, "Copies")
-        if (
-            picked := ui.choice("copies", str(self.num_envs), list(map(str, _COUNTS)), 4.4)
-        ) is not None:
+        picked = ui.choice("copies", str(self.num_envs), list(map(str, _COUNTS)), 4.4)
+        if picked is not None:
             self.num_envs = _COUNTS[picked]
         ui.same_line()
         if (picked := ui.choice("engine", self.backend, engines, 4.8)) is not None:
@@ -65,7 +69,8 @@ class BranchForm:
         for name, (hint, tip) in fields.items():
             if not hidden.get(name):
                 _label(ui, name.capitalize())
-                setattr(self, name, ui.field(name, getattr(self, name), 0, hint)[0])
+                text, _ = ui.field(name, getattr(self, name), 0, hint)
+                setattr(self, name, text)
                 ui.tip(tip)
         if causes:
             self.mended = ui.checkbox("mended", "With the others' values", self.mended)
@@ -76,8 +81,9 @@ class BranchForm:
             ui.text(controls.branch_problem, widgets.DANGER, wrap=True)
 
     def _fields(self, causes: list[Cause]) -> dict[str, np.ndarray]:
-        own = self._controls.store.origin.models.fields_of(self._controls.selected_env)
-        fields = {cause.field: np.array(own[cause.field]) for cause in causes}
+        """Returns the selected env's model fields, with each cause set to the other envs' mean."""
+        env_fields = self._controls.store.origin.models.fields_of(self._controls.selected_env)
+        fields = {cause.field: np.array(env_fields[cause.field]) for cause in causes}
         for cause in causes:
             fields[cause.field][cause.where] = cause.others
         return fields
@@ -85,17 +91,17 @@ class BranchForm:
 
 def _label(ui: Widgets, text: str) -> None:
     ui.label(text)
-    ui.same_line(_VALUES)
+    ui.same_line(_VALUE_COLUMN_EMS)
 
 
-def _number(text: str) -> float:
+def _parse_noise(text: str) -> float:
     try:
         return checks.not_negative("The noise", float(text.replace(",", ".").strip() or 0))
     except ValueError:
         raise errors.Error(f"The noise must be a number, not {text!r}.") from None
 
 
-def _options(text: str) -> dict[str, Any]:
+def _parse_options(text: str) -> dict[str, str]:
     pairs = [part.partition("=") for part in text.split(";") if part.strip()]
     if not all(equals for _, equals, _ in pairs):
         raise errors.Error("Write options as NAME=VALUE, with ; between them.")

@@ -1,33 +1,45 @@
 """The part of the Debug panel that sets breakpoints."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from batchstudio import errors
 from batchstudio.history.query import conditions
 from batchstudio.history.store import Store
 from batchstudio.link.clips import ClipStore
 from batchstudio.steppers import breakpoints
+from batchstudio.steppers.breakpoints import Breakpoint
 from batchstudio.viewer.events import BreakpointsEvent
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.widgets import Widgets
+
+if TYPE_CHECKING:
+    from mujoco.studio import viewer_protocol
 
 _SWITCHES = {"unhealthy": "An env turns unhealthy", "ends early": "An env ends early"}
 
 
 class Breakpoints:
-    """Text is read here, so that a mistake shows beside the field and the run goes on.
+    """The list of breakpoints, and the widgets that edit it.
+
+    A condition is parsed here, so that a mistake is shown beside the text box and the run goes on.
 
     Attributes:
-        complaint: What was wrong with the last text, if anything.
+        set: The breakpoints that are set.
+        complaint: What was wrong with the last condition that was typed, if anything.
     """
 
-    def __init__(self, viewer: Any, store: Store, given: tuple[Any, ...]) -> None:
+    def __init__(
+        self, viewer: "viewer_protocol.Viewer", store: Store, given: tuple[Breakpoint, ...]
+    ) -> None:
         self._viewer, self._store = viewer, store
-        self.set = given
+        self.set: tuple[Any, ...] = given
         self.complaint = self._typed = ""
 
     def add(self, text: str) -> bool:
-        store, text = self._store, text.strip()
+        """Adds a breakpoint and returns True, or sets `complaint` and returns False."""
+        store = self._store
+        text = text.strip()
         try:
             breakpoints.checked(store, text)
             if isinstance(store, ClipStore):
@@ -40,14 +52,18 @@ class Breakpoints:
             self.complaint = str(error)
         return not self.complaint
 
-    def remove(self, which: Any) -> None:
+    def remove(self, which: Breakpoint) -> None:
         self._send(each for each in self.set if each != which)
 
     def draw(self, ui: Widgets) -> None:
         ui.heading("Stop when")
         for text, label in _SWITCHES.items():
-            if ui.checkbox(text, label, text in self.set) != (text in self.set):
-                (self.remove if text in self.set else self.add)(text)
+            was_on = text in self.set
+            is_on = ui.checkbox(text, label, was_on)
+            if is_on and not was_on:
+                self.add(text)
+            elif was_on and not is_on:
+                self.remove(text)
         for index, each in enumerate(self.set):
             if each not in _SWITCHES:
                 if ui.button(f"{widgets.REMOVE}###breakpoint{index}", "Remove it"):
@@ -55,16 +71,13 @@ class Breakpoints:
                 ui.same_line()
                 ui.label(breakpoints.describe(each))
         self._typed, entered = ui.field("condition", self._typed, 0, "reward < -1")
-        ui.tip(
-            ""
-            if self.complaint
-            else "Type a condition, and press Enter. It may have abs(qpos[2]), and, or"
-        )
+        if not self.complaint:
+            ui.tip("Type a condition, and press Enter. It may have abs(qpos[2]), and, or")
         if entered and self._typed.strip() and self.add(self._typed):
             self._typed = ""
         if self.complaint:
             ui.text(self.complaint, widgets.DANGER, wrap=True)
 
-    def _send(self, given: Any) -> None:
+    def _send(self, given: Iterable[Breakpoint]) -> None:
         self.set = tuple(given)
         self._viewer.send_to_sim(BreakpointsEvent(self.set))

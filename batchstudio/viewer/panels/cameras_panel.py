@@ -12,11 +12,11 @@ _WIDTH, _HEIGHT = 240, 180
 
 
 class CamerasPanel:
-    """Renders on a thread of its own, and only while the panel is in sight.
+    """The Cameras panel. It renders on its own thread, and only while it is visible.
 
     Attributes:
-        camera: The name of the one that is looked through.
-        query: Its result is a picture for each mode.
+        camera: The name of the chosen camera.
+        query: Renders an image for each capture mode.
     """
 
     def __init__(self, controls: Controls) -> None:
@@ -24,7 +24,7 @@ class CamerasPanel:
         self._names = capture.camera_names(controls.store.origin.models.nominal)
         self.camera = self._names[0]
         self.query: BackgroundQuery[dict[str, np.ndarray]] = BackgroundQuery(rest=0.05)
-        self._lens: capture.Capture | None = None
+        self._capture: capture.Capture | None = None
         self._pictures = {mode: Picture(controls.upload_image) for mode in capture.MODES}
 
     def draw(self, ui: Widgets) -> None:
@@ -45,12 +45,14 @@ class CamerasPanel:
                 ui.picture(self._pictures[mode].showing(shot), width, width * _HEIGHT / _WIDTH)
 
     def close(self) -> None:
-        self.query.close(lambda: self._lens and self._lens.close())
+        self.query.close(lambda: self._capture and self._capture.close())
 
     def _shoot(self, env: int, step: int, camera: str) -> dict[str, np.ndarray]:
-        models, frame = self._controls.store.origin.models, self._controls.history.frame(env, step)
-        lens = self._lens = self._lens or capture.Capture(models, _WIDTH, _HEIGHT)
+        """Returns a colour image for each capture mode. It runs on the query's thread."""
+        models = self._controls.store.origin.models
+        frame = self._controls.history.frame(env, step)
+        renderer = self._capture = self._capture or capture.Capture(models, _WIDTH, _HEIGHT)
         return {
-            mode: capture.coloured(models.nominal, lens.shoot(frame, camera, mode), mode)
+            mode: capture.coloured(models.nominal, renderer.shoot(frame, camera, mode), mode)
             for mode in capture.MODES
         }

@@ -1,4 +1,4 @@
-"""The part of the Debug panel that says what set the failing envs apart."""
+"""The part of the Debug panel that shows which randomised parameters set the failing envs apart."""
 
 import dataclasses
 import functools
@@ -13,12 +13,19 @@ from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
 from batchstudio.viewer.ui.widgets import Widgets
 
-_LISTED, _MAX_DOTS = 4, 150
+_MAX_LISTED = 4
+_MAX_DOTS = 150
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Finding:
-    """`fails` is by position."""
+    """The result of one search for causes.
+
+    Attributes:
+        study: Every env's randomised parameters.
+        fails: Whether each env failed, by its position in `env_ids`.
+        causes: The parameters that stand out in the failing envs.
+    """
 
     study: causes.Study
     fails: np.ndarray
@@ -26,7 +33,9 @@ class Finding:
 
 
 class Causes:
-    """An env fails if its task ended an episode or it diverged, within the steps that are held.
+    """Lists the likely causes of failure, and draws a scatter plot of the chosen one.
+
+    An env counts as failing if its task ended an episode, or it diverged, in the history.
 
     Attributes:
         chosen: The index of the cause in the scatter plot.
@@ -36,7 +45,9 @@ class Causes:
         self._controls = controls
         self.query: BackgroundQuery[Finding] = BackgroundQuery(rest=1.0)
         self.chosen = 0
-        self._dots: tuple[object, list[tuple[list[object], list[object]]]] = None, []
+        # The corners of the dots in each of the two bands, and what they were made for.
+        self._dots: list[tuple[list[object], list[object]]] = []
+        self._dots_key: tuple[Finding, causes.Cause, tuple[float, ...]] | None = None
 
     @property
     def found(self) -> list[causes.Cause]:
@@ -52,12 +63,12 @@ class Causes:
             ui.text(self.query.problem or "Looking...", widgets.MUTED, wrap=True)
             return
         failing, tried = finding.fails.sum(), len(finding.study.places)
-        said = f"{failing:,} of {len(finding.fails):,} envs failed."
+        summary = f"{failing:,} of {len(finding.fails):,} envs failed."
         if failing and not finding.causes:
-            said += f" None of {tried:,} randomised parameters stands out."
-        ui.text(said, widgets.MUTED, wrap=True)
+            summary += f" None of {tried:,} randomised parameters stands out."
+        ui.text(summary, widgets.MUTED, wrap=True)
         self.chosen = min(self.chosen, max(len(finding.causes) - 1, 0))
-        for index, cause in enumerate(finding.causes[:_LISTED]):
+        for index, cause in enumerate(finding.causes[:_MAX_LISTED]):
             if ui.item(
                 f"cause{index}", [(0.7, ui.fitted(cause.name, ui.room))], index == self.chosen
             ):
@@ -78,33 +89,38 @@ class Causes:
         return Finding(study, fails, study.causes(np.flatnonzero(fails)))
 
     def _scatter(self, ui: Widgets, finding: Finding, cause: causes.Cause) -> None:
-        """The failing envs are in the upper band. Within a band, the height means nothing."""
+        """Plots each env's value of one parameter from left to right.
+
+        The failing envs are in the upper band. Within a band, the height only keeps dots apart.
+        """
         values = finding.study.table[:, finding.study.places.index((cause.field, cause.where))]
-        area, paint, (low, high) = (
-            ui.area("scatter", 3.6),
-            ui.painter(),
-            (values.min(), values.max()),
-        )
+        low, high = values.min(), values.max()
+        area, paint = ui.area("scatter", 3.6), ui.painter()
+        corner, size = (area.x, area.y), (area.width, area.height)
         paint.box(
-            area[:2], (area.x + area.width, area.y + area.height), widgets.faded(ui.ink, 0.06), 3
+            corner, (area.x + area.width, area.y + area.height), widgets.faded(ui.ink, 0.06), 3
         )
 
         def pixels(envs: np.ndarray) -> np.ndarray:
-            heights = 0.1 + 0.5 * ~finding.fails[envs] + 0.3 * (envs * 0.618 % 1)
-            shares = np.column_stack([0.02 + 0.96 * (values[envs] - low) / (high - low), heights])
-            return area[:2] + shares * area[2:4]
+            band_tops = np.where(finding.fails[envs], 0.1, 0.6)
+            # Multiples of the golden ratio spread the dots evenly over the band.
+            down = band_tops + 0.3 * (envs * 0.618 % 1)
+            across = 0.02 + 0.96 * (values[envs] - low) / (high - low)
+            return corner + np.column_stack([across, down]) * size
 
         groups = [np.flatnonzero(finding.fails == fails)[:_MAX_DOTS] for fails in (False, True)]
-        if self._dots[0] != (key := (finding, cause, area[:4])):
+        key = finding, cause, area.rect
+        if self._dots_key != key:
             half = ui.em / 9
-            self._dots = (
-                key,
-                [(paint.points(pixels(g) - half), paint.points(pixels(g) + half)) for g in groups],
-            )
-        for corners, colour in zip(self._dots[1], (widgets.MUTED, COLOURS[1]), strict=True):
+            self._dots = [
+                (paint.points(pixels(group) - half), paint.points(pixels(group) + half))
+                for group in groups
+            ]
+            self._dots_key = key
+        for corners, colour in zip(self._dots, (widgets.MUTED, COLOURS[1]), strict=True):
             paint.boxes(*corners, colour)
-        own = pixels(np.array([self._controls.selected]))[0].tolist()
-        paint.disc(own, ui.em / 4, widgets.ACCENT)
+        selected_dot = pixels(np.array([self._controls.selected]))[0].tolist()
+        paint.disc(selected_dot, ui.em / 4, widgets.ACCENT)
         if area.hovered:
             envs = np.concatenate(groups)
             near = int(envs[np.linalg.norm(pixels(envs) - area.mouse, axis=1).argmin()])
@@ -113,7 +129,9 @@ class Causes:
                 self._controls.jump(near)
         ui.text(widgets.number(low), widgets.MUTED)
         ui.hint(widgets.number(high))
-        failing, _, others = str(cause).rpartition(": ")[2].partition(", ")
+        # A cause prints as "NAME: failing X, others Y".
+        _, _, means = str(cause).rpartition(": ")
+        failing, _, others = means.partition(", ")
         ui.text(failing, COLOURS[1])
         ui.same_line()
         ui.text(others, widgets.MUTED)

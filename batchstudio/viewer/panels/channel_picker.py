@@ -1,4 +1,4 @@
-"""The two drop-downs with which a panel's user picks a channel, and a part of it."""
+"""The two drop-downs with which the user picks a channel, and one of its components."""
 
 import math
 from collections.abc import Sequence
@@ -12,13 +12,18 @@ _MAX_COMPONENTS = 512
 
 
 class ChannelPicker:
-    """Its choice is `channel` and `component`. The `extras` are offered among the channels."""
+    """Lets the user pick a channel and a component. `extras` are listed among the channels.
+
+    Attributes:
+        channel: The name of the chosen channel.
+        component: The index of the chosen component, or None for a scalar or a vector's norm.
+    """
 
     def __init__(self, store: Store, channel: str, extras: Sequence[str] = ()) -> None:
         self._store = store
-        own = [name for name, field in store.layout.fields.items() if math.prod(field.shape)]
-        first = [name for name in own if name.partition("/")[0] in ("reward", "metrics")]
-        self._offered = [*dict.fromkeys([*first, *extras, *own])]
+        channels = [name for name, field in store.layout.fields.items() if math.prod(field.shape)]
+        first = [name for name in channels if name.partition("/")[0] in ("reward", "metrics")]
+        self._offered = [*dict.fromkeys([*first, *extras, *channels])]
         self.choose(channel)
 
     @property
@@ -31,12 +36,14 @@ class ChannelPicker:
 
     def choose(self, channel: str, component: int | None = None) -> None:
         self.channel, self.component = channel, component
-        field, model = self._store.layout.fields.get(channel), self._store.origin.models.nominal
+        field = self._store.layout.fields.get(channel)
+        model = self._store.origin.models.nominal
         names = labels.components(model, channel, field.shape) if field and field.shape else []
-        self._names = names and [_NORM, *names[:_MAX_COMPONENTS]]
+        # The norm is listed first, so component `i` is at index `i + 1`.
+        self._names = [_NORM, *names[:_MAX_COMPONENTS]] if names else []
 
     def draw_channel(self, ui: Widgets, key: str, width: float) -> bool:
-        """Returns whether another has been picked."""
+        """Draws the channel's drop-down, and returns whether the user has just picked one."""
         if (picked := ui.choice(key, self.channel, self._offered, width)) is not None:
             self.choose(self._offered[picked])
         return picked is not None

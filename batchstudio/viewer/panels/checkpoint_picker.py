@@ -8,7 +8,7 @@ from batchstudio.viewer.ui.widgets import Widgets
 
 
 def draw(ui: Widgets, state: CheckpointsSnapshot) -> CheckpointEvent | None:
-    """Returns what the user has just asked for."""
+    """Draws the picker, and returns the event for what the user has just chosen, if anything."""
     ui.heading("Policy")
     newest_first = state.offered[::-1]
     picked = ui.choice("checkpoint", _name(state.current), list(map(_name, newest_first)), 12.5)

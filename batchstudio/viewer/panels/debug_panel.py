@@ -12,24 +12,25 @@ from batchstudio.viewer.ui.widgets import Widgets
 
 
 class DebugPanel:
-    """Each part is offered where the source allows it.
+    """The Debug panel. It shows only the parts that the source of the rows supports.
 
     Attributes:
-        checking: Its result is the last cross-check, of which env, and its curves.
+        checking: Runs the cross-check. Its result is the check, the env, and the curves to plot.
     """
 
     def __init__(self, controls: Controls) -> None:
         self._controls = controls
-        self.causes, self.form = Causes(controls), BranchForm(controls)
+        self.causes = Causes(controls)
+        self.form = BranchForm(controls)
         self.checking: BackgroundQuery[tuple[CrossCheck, int, Curves]] = BackgroundQuery()
-        self._chart, self._scrolls = Chart(), False
+        self._chart = Chart()
+        self._should_scroll = False
 
     def cross_check(self) -> None:
-        history, env, step = (
-            self._controls.history,
-            self._controls.selected_env,
-            self._controls.report.step,
-        )
+        """Starts a cross-check of the selected env from the cursor, in the background."""
+        history = self._controls.history
+        env = self._controls.selected_env
+        step = self._controls.report.step
 
         def job() -> tuple[CrossCheck, int, Curves]:
             found = cross_check(history, env, step)
@@ -39,7 +40,8 @@ class DebugPanel:
             )
             return found, env, Curves(found.steps[1:], series, logarithmic=True)
 
-        self.checking.result, self._scrolls = None, True
+        self.checking.result = None
+        self._should_scroll = True
         self.checking.start(job)
 
     def draw(self, ui: Widgets) -> None:
@@ -56,20 +58,19 @@ class DebugPanel:
         if self.checking.problem:
             ui.text(self.checking.problem, widgets.DANGER, wrap=True)
         elif self.checking.result:
-            self._checked(ui, *self.checking.result)
-        if self._scrolls and done:
-            self._scrolls = False
+            self._draw_cross_check(ui, *self.checking.result)
+        if self._should_scroll and done:
+            self._should_scroll = False
             ui.imgui.SetScrollHereY(1.0)
 
     def close(self) -> None:
         self.causes.query.close()
         self.checking.close()
 
-    def _checked(self, ui: Widgets, found: CrossCheck, env: int, curves: Curves) -> None:
+    def _draw_cross_check(self, ui: Widgets, found: CrossCheck, env: int, curves: Curves) -> None:
         ui.text(f"Env {env}. {found.verdict}", wrap=True)
-        if (
-            step := self._chart.draw(ui, "gaps", curves, self._controls.report.step, 6)
-        ) is not None:
+        step = self._chart.draw(ui, "gaps", curves, self._controls.report.step, 6)
+        if step is not None:
             self._controls.seek(step)
         for index, each in enumerate(curves.series):
             if index:

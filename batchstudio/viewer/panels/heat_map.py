@@ -1,4 +1,4 @@
-"""The heat map of the Batch panel, with a cell for every env, and the list of the worst."""
+"""The Batch panel's heat map, which has a cell for every env, and its list of the worst envs."""
 
 import dataclasses
 import math
@@ -14,27 +14,31 @@ from batchstudio.viewer.ui.widgets import Area, Picture, Widgets
 NOW = "now"
 
 _REDUCES = (NOW, "min", "max", "mean", "sum")
-# Points along viridis, whose lightness rises steadily for any eye.
+# Points along the viridis colour map, whose lightness rises steadily even for colour-blind people.
 _ANCHORS = np.array(
     [(68, 1, 84), (65, 68, 135), (42, 120, 142), (34, 168, 132), (122, 209, 81), (253, 231, 37)]
 )
 PALETTE = np.column_stack(
     [np.interp(np.linspace(0, 1, 256), np.linspace(0, 1, len(_ANCHORS)), c) for c in _ANCHORS.T]
 ).astype(np.uint8)
-UNHEALTHY, _BLANK = (255, 40, 40), (45, 47, 52)
-_LISTED, _MAX_MARKS, _LARGEST_CELL = 5, 64, 1.6
+UNHEALTHY = (255, 40, 40)
+_BLANK = (45, 47, 52)
+_MAX_LISTED = 5
+_MAX_MARKS = 64
+_MAX_CELL_EMS = 1.6
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Survey:
-    """One look at every env.
+    """The data of one heat map: a value for every env, and the image.
 
     Attributes:
-        ranked: `RANKED`, the worst first.
-        values: By position.
+        ranked: The envs as `measures.RANKED` records, the worst first.
+        values: Each env's value, by its position in `env_ids`.
         span: The values at the two ends of the palette.
-        sick: The positions of the unhealthy.
-        pixels: The map, whose cells are square and in reading order.
+        sick: The positions of the unhealthy envs.
+        pixels: The image, whose cells are square and in reading order.
+        columns: The number of cells across the image.
     """
 
     ranked: np.ndarray
@@ -46,13 +50,20 @@ class Survey:
 
 
 class HeatMap:
-    """Its settings are `picker`, `reduce`, and whether the `highest` values are the worst."""
+    """Draws the heat map, its legend and the list of the worst envs.
+
+    Attributes:
+        picker: The channel and component that are shown.
+        reduce: How each env's steps are reduced to one value, or `NOW` for the cursor's step.
+        highest: Whether the highest values are the worst.
+        query: Computes the `Survey`.
+    """
 
     def __init__(self, controls: Controls) -> None:
         self._controls = controls
-        rewarded = "reward" in controls.store.layout.fields
-        self.picker = ChannelPicker(controls.store, "reward" if rewarded else "qvel")
-        self.reduce, self.highest = ("min", False) if rewarded else ("max", True)
+        has_reward = "reward" in controls.store.layout.fields
+        self.picker = ChannelPicker(controls.store, "reward" if has_reward else "qvel")
+        self.reduce, self.highest = ("min", False) if has_reward else ("max", True)
         self.query: BackgroundQuery[Survey] = BackgroundQuery(rest=0.25)
         self.area: Area | None = None
         self._map, self._legend = Picture(controls.upload_image), Picture(controls.upload_image)
@@ -63,12 +74,14 @@ class HeatMap:
         controls, survey = self._controls, self.query.result
         order = np.random.default_rng().permutation(controls.num_envs)
         if which != "random" and survey is not None and len(survey.ranked):
-            order = survey.ranked["position"][:: 1 if which == "worst" else -1]
+            worst_first = survey.ranked["position"]
+            order = worst_first if which == "worst" else worst_first[::-1]
         controls.fill(order[: controls.grid.shown_nsim].tolist())
 
     def draw(self, ui: Widgets) -> None:
-        controls, width = self._controls, round(ui.room)
-        self._settings(ui)
+        controls = self._controls
+        width = round(ui.room)
+        self._draw_settings(ui)
         step, health = controls.report.step, controls.report.findings.health
         what = self.picker.channel, self.picker.component, self.reduce, self.highest
         layout = _columns(controls.num_envs, width, ui.em), width
@@ -78,18 +91,18 @@ class HeatMap:
             (
                 controls.store.revision,
                 controls.store.steps,
-                self.reduce == NOW and step,
+                step if self.reduce == NOW else None,
                 health.tobytes(),
             ),
         )
         if self.query.problem:
             ui.text(self.query.problem, widgets.WARNING, wrap=True)
         if survey is not None:
-            self._cells(ui, survey)
-            self._key(ui, survey)
-            self._worst(ui, survey)
+            self._draw_cells(ui, survey)
+            self._draw_legend(ui, survey)
+            self._draw_worst(ui, survey)
 
-    def _settings(self, ui: Widgets) -> None:
+    def _draw_settings(self, ui: Widgets) -> None:
         room = ui.room / ui.em
         if self.picker.draw_channel(ui, "heat", room - 5.2):
             self.highest = "reward" not in self.picker.channel
@@ -116,34 +129,39 @@ class HeatMap:
     ) -> Survey:
         history, count = self._controls.history, self._controls.num_envs
         measure = history._measure(channel, component)
-        how = ([step], "last") if reduce == NOW else (None, reduce)
-        ranked = history._rank(measure, *how, count, highest)
-        values, sick = np.full(count, np.nan), np.zeros(count, bool)
-        values[ranked["position"]], sick[ranked["position"]] = ranked["value"], ~ranked["finite"]
+        steps, reduction = ([step], "last") if reduce == NOW else (None, reduce)
+        ranked = history._rank(measure, steps, reduction, count, highest)
+        values = np.full(count, np.nan)
+        values[ranked["position"]] = ranked["value"]
+        sick = np.zeros(count, bool)
+        sick[ranked["position"]] = ~ranked["finite"]
         sick[np.flatnonzero(health)] = True
-        low, high = _span(ranked["value"][np.isfinite(ranked["value"]) & ~sick[ranked["position"]]])
-        shades = np.nan_to_num(
-            np.interp(values, [low, high], [0.5 * (low == high), 1 - 0.5 * (low == high)])
-        )
-        colours = np.full((-(-count // columns) * columns, 3), _BLANK, np.uint8)
+        healthy = np.isfinite(ranked["value"]) & ~sick[ranked["position"]]
+        low, high = _palette_range(ranked["value"][healthy])
+        # If the range is empty, every env gets the middle of the palette.
+        shade_range = [0.5, 0.5] if low == high else [0.0, 1.0]
+        shades = np.nan_to_num(np.interp(values, [low, high], shade_range))
+        rows = math.ceil(count / columns)
+        colours = np.full((rows * columns, 3), _BLANK, np.uint8)
         colours[: len(ranked)] = PALETTE[(255 * shades[: len(ranked)]).astype(int)]
         colours[:count][sick] = UNHEALTHY
         pixels = _enlarged(colours.reshape(-1, columns, 3), width)
         return Survey(ranked, values, (low, high), np.flatnonzero(sick), pixels, columns)
 
-    def _cells(self, ui: Widgets, survey: Survey) -> None:
+    def _draw_cells(self, ui: Widgets, survey: Survey) -> None:
         controls, columns = self._controls, survey.columns
         side, rows = ui.room / columns, math.ceil(controls.num_envs / columns)
         area = self.area = ui.area("map", rows * side / ui.em, self._map.showing(survey.pixels))
         paint = ui.painter()
 
         def corners(position: int, least: float) -> tuple[widgets.Point, widgets.Point]:
-            (row, column), half = divmod(position, columns), max(side, least) / 2
+            row, column = divmod(position, columns)
+            half = max(side, least) / 2
             x, y = area.x + (column + 0.5) * side, area.y + (row + 0.5) * side
             return (x - half, y - half), (x + half, y + half)
 
         for position in survey.sick[:_MAX_MARKS].tolist():
-            # The white dot tells it apart for those who see red as dark.
+            # The white dot marks the cell for people who see red as dark.
             low, high = corners(position, 0.45 * ui.em)
             paint.box(low, high, widgets.DANGER)
             paint.disc(
@@ -154,12 +172,13 @@ class HeatMap:
         column, row = int((area.mouse[0] - area.x) // side), int((area.mouse[1] - area.y) // side)
         position = row * columns + column
         if area.hovered and 0 <= column < columns and 0 <= position < controls.num_envs:
-            value, sick = widgets.number(survey.values[position]), position in survey.sick
-            ui.popup(f"env {controls.store.env_ids[position]}: {value}{', unhealthy' * sick}")
+            value = widgets.number(survey.values[position])
+            text = f"env {controls.store.env_ids[position]}: {value}"
+            ui.popup(f"{text}, unhealthy" if position in survey.sick else text)
             if area.clicked:
                 controls.jump(position)
 
-    def _key(self, ui: Widgets, survey: Survey) -> None:
+    def _draw_legend(self, ui: Widgets, survey: Survey) -> None:
         ui.picture(self._legend.showing(self._ramp), ui.room, 0.4 * ui.em)
         ui.text(widgets.number(survey.span[0]), widgets.MUTED)
         if len(survey.sick):
@@ -167,14 +186,16 @@ class HeatMap:
             ui.text(f"   {len(survey.sick):,} unhealthy", widgets.DANGER)
         ui.hint(widgets.number(survey.span[1]))
 
-    def _worst(self, ui: Widgets, survey: Survey) -> None:
+    def _draw_worst(self, ui: Widgets, survey: Survey) -> None:
         controls = self._controls
         ui.label("Worst")
         ui.same_line(3.5)
         orders = "lowest first", "highest first"
-        if (picked := ui.choice("order", orders[self.highest], orders, 9)) is not None:
+        shown = "highest first" if self.highest else "lowest first"
+        if (picked := ui.choice("order", shown, orders, 9)) is not None:
             self.highest = bool(picked)
-        for index, (position, step, value, finite) in enumerate(survey.ranked[:_LISTED].tolist()):
+        listed = survey.ranked[:_MAX_LISTED].tolist()
+        for index, (position, step, value, finite) in enumerate(listed):
             env = controls.store.env_ids[position]
             cells = (0.7, f"env {env}"), (5.3, widgets.number(value)), (9.2, f"step {step:,}")
             if ui.item(
@@ -192,24 +213,32 @@ class HeatMap:
                 self.fill(which)
 
 
-def _span(ordered: np.ndarray) -> list[float]:
-    """Leaves out the odd extreme, since an env on its way to infinity would take the palette."""
+def _palette_range(ordered: np.ndarray) -> list[float]:
+    """Returns the low and the high end of the palette, for sorted values.
+
+    It leaves out the most extreme 0.5% at each end, unless all the rest are equal. Otherwise, one
+    diverging env would use up the whole palette.
+    """
     if not len(ordered):
         return [0.0, 0.0]
     cut = len(ordered) // 200
-    cut *= int(ordered[cut] != ordered[-1 - cut])
+    if ordered[cut] == ordered[-1 - cut]:
+        cut = 0
     return sorted(ordered[[cut, -1 - cut]].tolist())
 
 
 def _columns(count: int, width: int, em: float) -> int:
-    """Returns those of a map twice as wide as it is high, with cells of a pixel at least."""
+    """Returns the number of columns for a map about twice as wide as it is high.
+
+    A cell is at least one pixel wide, and at most `_MAX_CELL_EMS`.
+    """
     return max(
-        min(math.ceil(math.sqrt(2 * count)), width), math.ceil(width / (_LARGEST_CELL * em)), 1
+        min(math.ceil(math.sqrt(2 * count)), width), math.ceil(width / (_MAX_CELL_EMS * em)), 1
     )
 
 
 def _enlarged(cells: np.ndarray, width: int) -> np.ndarray:
-    """Returns the map at the screen's own size, with lines between cells that have the room."""
+    """Scales the map to `width` pixels, with lines between the cells if they are large enough."""
     side = width / cells.shape[1]
     down, across = (
         np.minimum((np.arange(max(round(count * side), 1)) + 0.5) / side, count - 1).astype(int)

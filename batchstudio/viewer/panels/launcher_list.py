@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from batchstudio import errors
 from batchstudio.steppers import launchers
@@ -12,14 +12,20 @@ from batchstudio.viewer.events import LaunchEvent, NoticeEvent
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.widgets import Widgets
 
+if TYPE_CHECKING:
+    import mujoco
+    from mujoco.studio import viewer_protocol
+
 _KINDS = ("impulse", "target")
 _TIPS = {"impulse": "x y z in newton seconds", "target": "x y z in metres, or a body's name"}
 
 
 class LauncherList:
-    """Holds the model's launchers, those given from Python, and those added in the panel."""
+    """The list of launchers: the model's, those given from Python, and those added in the panel."""
 
-    def __init__(self, viewer: Any, model: Any, given: Iterable[Launcher]) -> None:
+    def __init__(
+        self, viewer: "viewer_protocol.Viewer", model: "mujoco.MjModel", given: Iterable[Launcher]
+    ) -> None:
         self._viewer, self._model = viewer, model
         self.launchers: list[Launcher] = []
         self.complaint = ""
@@ -27,7 +33,8 @@ class LauncherList:
             model.body(body).name for body in range(model.nbody) if model.body_treeid[body] >= 0
         ]
         self._bodies = [name for name in moving if name]
-        self._body, self._kind = next(iter(self._bodies), ""), _KINDS[0]
+        self._body = self._bodies[0] if self._bodies else ""
+        self._kind = _KINDS[0]
         for find in (lambda: launchers.of_model(model), lambda: launchers.checked(model, given)):
             try:
                 self.launchers += find()
@@ -36,12 +43,14 @@ class LauncherList:
                 logging.getLogger("batchstudio").warning("%s", error)
 
     def fire(self, position: int | None) -> None:
+        """Fires every launcher in the env at that position, or in all envs if it is None."""
         if self.launchers:
             self._viewer.send_to_sim(LaunchEvent(position, tuple(self.launchers)))
         else:
             self._viewer.dispatch(NoticeEvent("There is no launcher. Add one under Overlays."))
 
     def add(self, body: str, kind: str, text: str) -> None:
+        """Adds an `impulse` or a `target` launcher from typed text, or sets `complaint`."""
         words = re.findall(r"[^\s,()\[\]]+", text)
         value: Any = words if kind == "impulse" or len(words) == 3 else text.strip()
         try:
@@ -78,5 +87,5 @@ class LauncherList:
 
 def _described(launcher: Launcher) -> str:
     value = launcher.impulse or launcher.target or ""
-    what = value if isinstance(value, str) else " ".join(f"{each:g}" for each in value)
-    return f"{launcher.body} at {what}" if launcher.target else f"{launcher.body} by {what} N s"
+    amount = value if isinstance(value, str) else " ".join(f"{each:g}" for each in value)
+    return f"{launcher.body} at {amount}" if launcher.target else f"{launcher.body} by {amount} N s"

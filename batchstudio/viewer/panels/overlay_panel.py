@@ -1,12 +1,12 @@
-"""The Overlays panel: each switch with its key, and the settings of those that are on."""
+"""The Overlays panel: each overlay's checkbox and key, and the settings of those that are on."""
 
 from batchstudio.overlays import command, past, registry, settings
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import CAMERAS, Controls
 from batchstudio.viewer.ui.widgets import Widgets
 
-# An overlay's label, its key, and what the names of its settings begin with.
-_OURS = {
+# For each built-in overlay: its label, its key, and the prefix of its settings' names.
+_BUILT_IN = {
     "contacts": ("Contacts", "1", "contact_"),
     "hide_visuals": ("Hide visual geoms", "2", None),
     "collision": ("Collision geoms", "3", None),
@@ -17,31 +17,33 @@ _OURS = {
     "ghost": ("Ghost", "", "ghost_"),
     "command": ("Command", "", None),
 }
-_INDENT, _VALUES = 2.2, 7.0
+_INDENT_EMS = 2.2
+_VALUE_COLUMN_EMS = 7.0
 
 
 def draw(ui: Widgets, controls: Controls) -> None:
     history = controls.history
-    for name, (label, key, prefix) in _OURS.items():
+    for name, (label, key, prefix) in _BUILT_IN.items():
         if name == "tendons":
-            _body_colours(ui, controls)
+            _draw_body_colours(ui, controls)
         offered = name != "command" or history.channels.get("command") in command.SHAPES
-        if offered and _switch(ui, controls, name, label, key) and prefix:
-            _settings(ui, controls, prefix)
+        if offered and _draw_switch(ui, controls, name, label, key) and prefix:
+            _draw_settings(ui, controls, prefix)
     for name in list(registry.USERS):
-        _switch(ui, controls, name, name, "")
+        _draw_switch(ui, controls, name, name, "")
     if cell := controls.report.cells.get(controls.selected):
         for note in cell.notes:
             ui.text(note, widgets.MUTED, wrap=True)
     if controls.shortage:
         ui.text(controls.shortage, widgets.WARNING, wrap=True)
-    _camera(ui, controls)
+    _draw_camera(ui, controls)
     if controls.steppable:
         ui.heading("Launchers")
         controls.launch_pad.draw(ui, controls.selected)
 
 
-def _switch(ui: Widgets, controls: Controls, name: str, label: str, key: str) -> bool:
+def _draw_switch(ui: Widgets, controls: Controls, name: str, label: str, key: str) -> bool:
+    """Draws an overlay's checkbox, and returns whether the overlay is on."""
     on = ui.checkbox(
         f"overlay{registry.names().index(name)}", label, name in controls.overlays.names
     )
@@ -50,39 +52,48 @@ def _switch(ui: Widgets, controls: Controls, name: str, label: str, key: str) ->
     return on
 
 
-def _body_colours(ui: Widgets, controls: Controls) -> None:
-    modes, mode = ("off", *registry.COLOUR_MODES), controls.colour_mode
+def _draw_body_colours(ui: Widgets, controls: Controls) -> None:
+    modes = ("off", *registry.COLOUR_MODES)
+    mode = controls.colour_mode
     ui.label("Body colours")
-    ui.same_line(_VALUES)
+    ui.same_line(_VALUE_COLUMN_EMS)
     if (picked := ui.choice("colours", mode or "off", modes, 6.5)) is not None:
-        controls.switch_overlay(modes[picked] if picked else mode, bool(picked))
+        if modes[picked] == "off":
+            controls.switch_overlay(mode, False)
+        else:
+            controls.switch_overlay(modes[picked], True)
     ui.hint("6")
     if mode:
-        _settings(ui, controls, "sleep")
+        _draw_settings(ui, controls, "sleep")
 
 
-def _settings(ui: Widgets, controls: Controls, prefix: str) -> None:
+def _draw_settings(ui: Widgets, controls: Controls, prefix: str) -> None:
+    """Draws a widget for each setting whose name starts with `prefix`."""
     for name, field in settings.FIELDS.items():
-        value, notes = getattr(controls.overlays.settings, name), field.metadata
+        value = getattr(controls.overlays.settings, name)
+        metadata = field.metadata
         if not name.startswith(prefix):
             continue
-        ui.indent(_INDENT)
+        ui.indent(_INDENT_EMS)
         if field.type is bool:
-            new = ui.checkbox(name, notes["label"], value)
+            new = ui.checkbox(name, metadata["label"], value)
         else:
-            ui.label(notes["label"], widgets.MUTED)
-            ui.same_line(_VALUES)
+            ui.label(metadata["label"], widgets.MUTED)
+            ui.same_line(_VALUE_COLUMN_EMS)
             if field.type is str:
-                new = (_bodies if name == "trail_bodies" else _pose)(ui, controls, value)
+                pick = _pick_trail_bodies if name == "trail_bodies" else _pick_ghost_pose
+                new = pick(ui, controls, value)
+            elif field.type is int:
+                new = round(ui.slider(name, value, metadata["low"], metadata["high"], 0))
             else:
-                decimals = 0 if field.type is int else 4 if notes["high"] < 0.1 else 2
-                new = ui.slider(name, value, notes["low"], notes["high"], decimals)
-                new = round(new) if field.type is int else new
+                decimals = 4 if metadata["high"] < 0.1 else 2
+                new = ui.slider(name, value, metadata["low"], metadata["high"], decimals)
         if new != value:
             controls.choose_overlays(controls.overlays.set(**{name: new}))
 
 
-def _bodies(ui: Widgets, controls: Controls, value: str) -> str:
+def _pick_trail_bodies(ui: Widgets, controls: Controls, value: str) -> str:
+    """Draws the drop-down of bodies, and returns the chosen names joined with `+`."""
     names = past.body_names(controls.store.origin.models.nominal)[1:]
     chosen = [name for name in value.split("+") if name]
     shown = f"{len(chosen)} bodies" if len(chosen) > 1 else value or "the torso"
@@ -92,14 +103,15 @@ def _bodies(ui: Widgets, controls: Controls, value: str) -> str:
     return value if picked is None else "+".join(sorted({*chosen} ^ {names[picked]}))
 
 
-def _pose(ui: Widgets, controls: Controls, value: str) -> str:
+def _pick_ghost_pose(ui: Widgets, controls: Controls, value: str) -> str:
+    """Draws the drop-down of poses, and returns a channel's name, or "" for an earlier pose."""
     channels = ["", *(name for name in past.pose_channels(controls.history) if name != "qpos")]
     picked = ui.choice("ghost_channel", value or "earlier", ["earlier", *channels[1:]], 7.5)
     ui.tip("An earlier pose, or a channel that holds a qpos")
     return value if picked is None else channels[picked]
 
 
-def _camera(ui: Widgets, controls: Controls) -> None:
+def _draw_camera(ui: Widgets, controls: Controls) -> None:
     keyframe_camera = controls.keyframe_camera
     ui.heading("Camera")
     keyframe_camera.touring = ui.checkbox("tour", "Keyframe camera", keyframe_camera.touring)

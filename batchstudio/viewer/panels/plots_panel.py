@@ -22,66 +22,75 @@ _HEIGHT = 7.0
 
 
 class Plot:
-    """One chart, and what it is of."""
+    """One chart, and the picker that chooses its channel."""
 
     def __init__(self, picker: ChannelPicker) -> None:
-        self.picker, self.chart = picker, Chart()
+        self.picker = picker
+        self.chart = Chart()
+        # The percentiles from the last fetch: their cache key, their steps and their values.
         self._bands: tuple[object, range, np.ndarray] = None, range(0), np.zeros((0, 3))
 
     def curves(
         self, store: Store, wanted: list[Measure], name: str, position: int, cursor: int
     ) -> Curves:
-        """Asks for percentiles only of the steps that are new."""
+        """Fetches one env's values and, for a single measure, the batch's percentiles.
+
+        Percentiles are cached, so only those of new steps are requested.
+        """
         store.warm(Query.BANDS, *(each.channel for each in wanted))
         with store.lock:
-            steps, key = _window(store, wanted[0].channel, cursor), (store.revision, wanted)
-            asked = {
+            steps = _plotted_steps(store, wanted[0].channel, cursor)
+            key = store.revision, wanted
+            requests = {
                 m.channel: store.request(np.asarray(steps), np.array([position]), m.channel)
                 for m in wanted
             }
-            known, before, bands = self._bands
-            bands = (
-                bands[steps.start - before.start :]
-                if known == key and steps.start in before
-                else bands[:0]
-            )
-            new = np.asarray(steps[len(bands) :])
-            more = (
-                store.bands(wanted[0], new, _PERCENTILES) if len(new) and len(wanted) == 1 else None
-            )
+            cached_key, cached_steps, bands = self._bands
+            if cached_key == key and steps.start in cached_steps:
+                bands = bands[steps.start - cached_steps.start :]
+            else:
+                bands = bands[:0]
+            new_steps = np.asarray(steps[len(bands) :])
+            new_bands = None
+            if len(new_steps) and len(wanted) == 1:
+                new_bands = store.bands(wanted[0], new_steps, _PERCENTILES)
         series = [
             Series(
                 name if len(wanted) == 1 else each.channel.rpartition("/")[2],
-                measures.values(each, lambda channel: asked[channel].result())[:, 0],
+                measures.values(each, lambda channel: requests[channel].result())[:, 0],
                 COLOURS[index % len(COLOURS)],
             )
             for index, each in enumerate(wanted)
         ]
         try:
-            bands = np.concatenate([bands, more.result()]) if more else bands[: len(steps)]
+            bands = (
+                np.concatenate([bands, new_bands.result()]) if new_bands else bands[: len(steps)]
+            )
         except errors.NotHeldError:
             raise
         except errors.Error:
-            # A clip that is held has the env's own rows, though not what the batch did.
+            # A clip kept with the Hold button has the env's rows, but not the whole batch's.
             return Curves(steps, series)
         self._bands = key, steps, bands
         return Curves(steps, series, bands if len(wanted) == 1 else None)
 
 
 class PlotsPanel:
-    """Fetches only while it is in sight.
+    """The Plots panel. It fetches rows only while it is visible.
 
     Attributes:
-        query: Its result is each plot's curves.
+        query: Fetches the curves of each plot.
     """
 
     def __init__(self, controls: Controls) -> None:
-        self._controls, store = controls, controls.store
+        self._controls = controls
+        store = controls.store
         scalars = [name for name, field in store.layout.fields.items() if not field.shape]
         groups = {TERMS: "metrics/reward/", METRICS: "metrics/"}
         groups = {key: [n for n in scalars if n.startswith(start)] for key, start in groups.items()}
         self._groups = {key: names[:_MAX_SERIES] for key, names in groups.items() if names}
-        first = ["reward"] * ("reward" in scalars) + list(self._groups)[:1] + ["qvel"]
+        first = ["reward"] if "reward" in scalars else []
+        first += [*list(self._groups)[:1], "qvel"]
         self.plots = [Plot(ChannelPicker(store, name, list(self._groups))) for name in first]
         self.query: BackgroundQuery[dict[Plot, Curves]] = BackgroundQuery(rest=0.15)
 
@@ -96,16 +105,18 @@ class PlotsPanel:
         wanted = [(plot, self._measures(plot.picker), plot.picker.name) for plot in self.plots]
         found = self.query.poll(
             (position, wanted),
-            lambda: {plot: plot.curves(store, a, b, position, cursor) for plot, a, b in wanted},
-            (store.revision, _window(store, "", cursor)),
+            lambda: {
+                plot: plot.curves(store, plot_measures, name, position, cursor)
+                for plot, plot_measures, name in wanted
+            },
+            (store.revision, _plotted_steps(store, "", cursor)),
         )
         ui.text(f"Env {controls.selected_env}", COLOURS[0])
         ui.same_line()
         ui.text("and the batch's 5 to 95%", widgets.MUTED)
         for index, plot in enumerate(list(self.plots)):
-            self._draw(
-                ui, f"plot{index}", plot, None if self.query.problem else (found or {}).get(plot)
-            )
+            curves = found.get(plot) if found and not self.query.problem else None
+            self._draw(ui, f"plot{index}", plot, curves)
         if self.query.problem:
             ui.text(self.query.problem, widgets.DANGER, wrap=True)
         if ui.button(f"{widgets.ADD} Add a plot", enabled=len(self.plots) < _MAX_PLOTS):
@@ -120,7 +131,9 @@ class PlotsPanel:
         return [measures.checked(self._controls.store.layout, picker.channel, picker.component)]
 
     def _draw(self, ui: Widgets, key: str, plot: Plot, curves: Curves | None) -> None:
-        picker, room, cursor = plot.picker, ui.room / ui.em - 2.1, self._controls.report.step
+        picker = plot.picker
+        room = ui.room / ui.em - 2.1
+        cursor = self._controls.report.step
         picker.draw_channel(ui, key, room * 0.42 if picker.is_vector else room)
         if picker.is_vector:
             ui.same_line()
@@ -138,8 +151,11 @@ class PlotsPanel:
             ui.hint(widgets.number(each.values[index]))
 
 
-def _window(store: Store, channel: str, cursor: int) -> range:
-    """Returns the steps to plot: all, or a stretch round the cursor that moves in leaps."""
+def _plotted_steps(store: Store, channel: str, cursor: int) -> range:
+    """Returns the steps to plot: all of them, or at most `_MAX_STEPS` around the cursor.
+
+    That range moves in jumps of a quarter of its length, rather than with every step.
+    """
     steps = store.steps
     if len(steps) > 1 and steps.start == 0 and comes_of_a_step(store, channel):
         steps = steps[1:]

@@ -1,4 +1,4 @@
-"""The Save button, which writes the history on show to a recording."""
+"""The Save button and its dialog, which write the history that is shown to a recording."""
 
 import datetime
 import pathlib
@@ -15,20 +15,24 @@ _SCOPES = ("The selected env", "The shown envs", "All envs")
 
 
 class SaveDialog:
-    """It never replaces a file.
+    """The Save dialog. It refuses a path that exists.
 
     Attributes:
-        query: Its result is where the last recording went.
+        query: Writes the recording. Its result is the path of the last one.
     """
 
     def __init__(self, history: History) -> None:
         self._history = history
         self.query: BackgroundQuery[pathlib.Path] = BackgroundQuery()
-        self._scope, self._path = 0, ""
+        self._scope = 0
+        self._path = ""
 
     def save(self, path: str, positions: Sequence[int] | None) -> None:
+        """Starts to save the envs at these positions, or all if None, in the background."""
+
         def job() -> pathlib.Path:
-            ids, target = store_of(self._history).env_ids, pathlib.Path(path.strip()).expanduser()
+            ids = store_of(self._history).env_ids
+            target = pathlib.Path(path.strip()).expanduser()
             self._history.save(target, None if positions is None else ids[list(positions)])
             return target.absolute()
 
@@ -52,7 +56,8 @@ class SaveDialog:
         ui.same_line()
         ready = bool(self._path.strip()) and not self.query.busy
         if ui.button("Write", enabled=ready) or (entered and ready):
-            self.save(self._path, ([selected], shown, None)[self._scope])
+            positions_by_scope = [selected], shown, None
+            self.save(self._path, positions_by_scope[self._scope])
         if self.query.busy:
             ui.text("Writing...", widgets.MUTED)
         elif self.query.problem:

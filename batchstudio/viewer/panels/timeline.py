@@ -1,4 +1,4 @@
-"""The Timeline panel: the transport buttons, and a scrubber over the steps that are held."""
+"""The Timeline panel: the playback buttons, and a scrubber over the steps in the history."""
 
 import math
 
@@ -10,11 +10,11 @@ from batchstudio.viewer.ui.widgets import Widgets
 
 
 def draw(ui: Widgets, controls: Controls) -> None:
-    _transport(ui, controls)
-    _scrubber(ui, controls)
+    _draw_playback_buttons(ui, controls)
+    _draw_scrubber(ui, controls)
 
 
-def _transport(ui: Widgets, controls: Controls) -> None:
+def _draw_playback_buttons(ui: Widgets, controls: Controls) -> None:
     report = controls.report
     if ui.button(widgets.BACK, "One step back (Left)", width=2.2):
         controls.step_back()
@@ -39,7 +39,7 @@ def _transport(ui: Widgets, controls: Controls) -> None:
         if ui.button(f"{widgets.RESET} Reset", "Start the whole batch again (Backspace)"):
             controls.reset()
     if isinstance(controls.store, ClipStore):
-        _trainer(ui, controls, controls.store)
+        _draw_trainer_buttons(ui, controls, controls.store)
     ui.same_line()
     controls.saver.draw(ui, controls.selected, controls.grid.positions)
 
@@ -48,7 +48,8 @@ def _transport(ui: Widgets, controls: Controls) -> None:
     ui.label(f"  step {report.step:,}   {report.step * dt:,.{_decimals(dt)}f} s")
     ui.same_line()
     if isinstance(controls.store, ClipStore):
-        ui.label("  the trainer is gone" * (controls.store.mode == clips.GONE), widgets.WARNING)
+        gone = controls.store.mode == clips.GONE
+        ui.label("  the trainer is gone" if gone else "", widgets.WARNING)
     elif report.replaying:
         behind = (report.steps[-1] - report.step) * dt
         ui.label(f"  {behind:.{_decimals(dt)}f} s back", widgets.MUTED)
@@ -56,7 +57,7 @@ def _transport(ui: Widgets, controls: Controls) -> None:
         ui.label("  newest row" if report.paused else "  live", widgets.MUTED)
 
 
-def _trainer(ui: Widgets, controls: Controls, store: ClipStore) -> None:
+def _draw_trainer_buttons(ui: Widgets, controls: Controls, store: ClipStore) -> None:
     mode = clips.HOLD if store.mode == clips.LIVE and controls.report.paused else store.mode
     for each, label, tip in (
         (clips.LIVE, "Live", "Play one fresh clip of the shown envs after another"),
@@ -68,32 +69,34 @@ def _trainer(ui: Widgets, controls: Controls, store: ClipStore) -> None:
             controls.follow_trainer(each)
 
 
-def _scrubber(ui: Widgets, controls: Controls) -> None:
+def _draw_scrubber(ui: Widgets, controls: Controls) -> None:
     report, em, dt = controls.report, ui.em, controls.store.origin.dt
     area, paint = ui.area("scrubber", 2.7), ui.painter()
     first, last = report.steps[0], report.steps[-1]
     left, width = area.x + em / 2, max(area.width - em, 1.0)
     middle = area.y + 0.8 * em
 
-    def place(step: float) -> float:
+    def x_of(step: float) -> float:
         return left + width * min(max((step - first) / max(last - first, 1), 0), 1)
 
-    # While live, the row on screen trails the newest by what the device is working on.
-    cursor = place(report.step if report.replaying else last)
+    # While live, the row on screen lags the newest by the steps that the device is working on.
+    cursor = x_of(report.step if report.replaying else last)
     bar = 0.2 * em
     paint.box((left, middle - bar), (left + width, middle + bar), widgets.faded(ui.ink, 0.15), bar)
     paint.box((left, middle - bar), (cursor, middle + bar), widgets.ACCENT, bar)
 
-    ticks = _tick_seconds((last - first) * dt, width / (7 * em), dt)
-    for tick in range(math.ceil(first * dt / ticks), math.floor(last * dt / ticks + 1e-9) + 1):
-        x, text = place(tick * ticks / dt), f"{tick * ticks:,.{_decimals(ticks)}f} s"
+    interval = _tick_seconds((last - first) * dt, width / (7 * em), dt)
+    first_tick = math.ceil(first * dt / interval)
+    last_tick = math.floor(last * dt / interval + 1e-9)
+    for tick in range(first_tick, last_tick + 1):
+        x, text = x_of(tick * interval / dt), f"{tick * interval:,.{_decimals(interval)}f} s"
         paint.box((x, middle + 0.4 * em), (x + 1, middle + 0.75 * em), widgets.MUTED)
         size = ui.text_width(text)
         corner = min(max(x - size / 2, area.x), area.x + area.width - size), middle + 0.8 * em
         paint.text(corner, text, widgets.MUTED)
 
-    under = first + round(min(max((area.mouse[0] - left) / width, 0), 1) * (last - first))
-    tip = f"step {under:,}"
+    step_at_mouse = first + round(min(max((area.mouse[0] - left) / width, 0), 1) * (last - first))
+    tip = f"step {step_at_mouse:,}"
     found = report.findings
     if found.position == controls.selected:
         for steps, colour, what in (
@@ -102,17 +105,17 @@ def _scrubber(ui: Widgets, controls: Controls) -> None:
             (found.incidents, widgets.DANGER, "the env met the probe's condition"),
             (found.sickened, widgets.DANGER, "the env turned unhealthy"),
         ):
-            held = steps[(steps >= first) & (steps <= last)].tolist()
+            in_history = steps[(steps >= first) & (steps <= last)].tolist()
             # Episodes may be shorter than a pixel, so each pixel is drawn once.
-            for x, step in {round(place(step)): step for step in held}.items():
+            for x, step in {round(x_of(step)): step for step in in_history}.items():
                 paint.box((x - 1.5, middle - 0.7 * em), (x + 1.5, middle + 0.7 * em), colour, 1)
                 if abs(area.mouse[0] - x) <= 2:
-                    under, tip = step, f"step {step:,}: {what}"
+                    step_at_mouse, tip = step, f"step {step:,}: {what}"
 
     paint.disc((cursor, middle), 0.5 * em, widgets.ACCENT)
     paint.disc((cursor, middle), 0.25 * em, widgets.WHITE)
     if area.held:
-        controls.seek(under)
+        controls.seek(step_at_mouse)
     else:
         ui.tip(tip)
 
@@ -125,6 +128,7 @@ def _tick_seconds(span: float, most: float, dt: float) -> float:
 
 
 def _decimals(interval: float) -> int:
+    """Returns how many decimal places are needed to show steps of `interval`."""
     return max(-math.floor(math.log10(interval) + 1e-6), 0)
 
 
