@@ -1,1 +1,1 @@
-"""Where the window opens: in Studio's own window, in a browser, or in the lite window."""
+"""The window hosts: Studio's native window, a browser, and the lite window."""

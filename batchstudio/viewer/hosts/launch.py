@@ -1,13 +1,12 @@
-"""Chooses where the window opens, and runs it."""
+"""Chooses the window host, and runs the window in it."""
 
 import dataclasses
 import importlib
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
-from mujoco.studio import launch_thread, plugin, viewer_handle, viewer_protocol
+from mujoco.studio import endpoints, launch_thread, plugin, viewer_handle, viewer_protocol
 
 from batchstudio import checks, errors
 from batchstudio.history.query import conditions
@@ -24,7 +23,10 @@ _WIDTH, _HEIGHT = 1280, 800
 
 
 def prepare(options: WindowOptions) -> WindowOptions:
-    """Settles `auto`, loads the plugins, and refuses what cannot open. It can precede a compile."""
+    """Checks the options, loads the plugins, and chooses the viewer if it is `auto`.
+
+    It needs no batch, so it can refuse a window that cannot open before anything is compiled.
+    """
     if options.viewer not in VIEWERS:
         raise errors.unknown("viewer", options.viewer, VIEWERS)
     if options.port is not None:
@@ -33,11 +35,12 @@ def prepare(options: WindowOptions) -> WindowOptions:
         if isinstance(each, str):
             conditions.parse(each, None, None)
     plugins = user_plugins.load(options.plugins)
-    # After the plugins, whose files may register overlays.
+    # This comes after loading the plugins, because their files may register overlays.
     choice = Choice.parse(options.overlays)
     hot_reload = user_plugins.reloaded(options.hot_reload, plugins)
 
-    viewer, for_web = options.viewer, options.port is not None or options.public
+    viewer = options.viewer
+    for_web = options.port is not None or options.public
     if viewer in ("studio", "lite") and for_web:
         raise errors.Error("--port and --public are for the web viewer. Use --viewer web.")
     found = None if viewer == "web" or for_web else opengl.probe()
@@ -54,7 +57,7 @@ def prepare(options: WindowOptions) -> WindowOptions:
 
 
 def suited(found: opengl.OpenGl | None) -> tuple[str, str]:
-    """Returns the viewer for a display, and the reason."""
+    """Returns the name of the viewer that suits a display, and the reason."""
     if found is None:
         return "web", "there is no display"
     if not found.renderer:
@@ -66,8 +69,8 @@ def suited(found: opengl.OpenGl | None) -> tuple[str, str]:
     return "studio", f"OpenGL here is hardware: {found.renderer}"
 
 
-def own_plugins(factory: BatchFactory, options: WindowOptions) -> list[Any]:
-    """Returns the plugins that show a batch in any of Studio's viewers, with its app or without."""
+def own_plugins(factory: BatchFactory, options: WindowOptions) -> list[plugin.Plugin]:
+    """Returns the plugins that show a batch in any of Studio's viewers, with or without its app."""
     return [
         plugin_guard.ViewerGuard(),
         window.Window(options),
@@ -76,13 +79,16 @@ def own_plugins(factory: BatchFactory, options: WindowOptions) -> list[Any]:
     ]
 
 
-def for_studios_launchers(factory: BatchFactory, overlay_names: Sequence[str]) -> list[Any]:
-    # The user's script has Studio import its native viewer, which needs mending first.
+def for_studios_launchers(
+    factory: BatchFactory, overlay_names: Sequence[str]
+) -> list[plugin.Plugin]:
+    """Returns the plugins for a script that opens the window with one of Studio's launchers."""
+    # Studio will import its native viewer for that script, so apply the workarounds first.
     native.viewer_class()
     return own_plugins(factory, WindowOptions(overlays=Choice.parse(overlay_names)))
 
 
-def all_plugins(factory: BatchFactory, options: WindowOptions) -> list[Any]:
+def all_plugins(factory: BatchFactory, options: WindowOptions) -> list[plugin.Plugin]:
     with_app = options.viewer != "lite" and not options.minimal
     return [
         *([window.studio_app()] if with_app else []),
@@ -114,7 +120,7 @@ def run(factory: BatchFactory, options: WindowOptions) -> None:
         private=not options.public,
     )
 
-    def show(endpoint: Any) -> None:
+    def show(endpoint: endpoints.ViewerEndpoint) -> None:
         viewer_protocol.run_viewer_loop(viewer_class(config, endpoint, plugins=viewer_plugins))
 
     with (
@@ -125,7 +131,7 @@ def run(factory: BatchFactory, options: WindowOptions) -> None:
         viewer_handle.run_sim_loop(handle)
 
 
-def _viewer_class(viewer: str) -> Any:
+def _viewer_class(viewer: str) -> type[viewer_protocol.Viewer]:
     if viewer == "lite":
         return importlib.import_module("batchstudio.viewer.hosts.lite.viewer").LiteViewer
     return web.WebViewer if viewer == "web" else native.viewer_class()

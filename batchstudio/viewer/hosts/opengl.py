@@ -1,4 +1,4 @@
-"""Asks the display what OpenGL it has."""
+"""Finds out which OpenGL the display has, and looks up OpenGL functions."""
 
 import contextlib
 import ctypes
@@ -7,6 +7,7 @@ import functools
 import os
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import glfw
@@ -17,7 +18,7 @@ _SOFTWARE = ("llvmpipe", "softpipe", "swiftshader", "software", "gdi generic")
 
 @dataclasses.dataclass(frozen=True)
 class OpenGl:
-    """A display's OpenGL. Both are empty where it has none."""
+    """The renderer and version of a display's OpenGL. Both are empty if it has no OpenGL."""
 
     renderer: str = ""
     version: str = ""
@@ -33,13 +34,17 @@ class OpenGl:
 
 
 def probe() -> OpenGl | None:
-    """Returns None where there is no display that answers."""
+    """Returns the display's OpenGL, or None if there is no display that answers."""
     return _probed(os.environ.get("DISPLAY"), os.environ.get("WAYLAND_DISPLAY"))
 
 
 @functools.cache
 def _probed(*displays: str | None) -> OpenGl | None:
-    """Asks once: Xvfb resets when its last client leaves, and refuses the next for a while."""
+    """Opens a hidden window to read the display's OpenGL. `displays` is only the cache key.
+
+    The result is cached, because Xvfb resets when its last client leaves, and then refuses new
+    clients for a while.
+    """
     with warnings.catch_warnings(), contextlib.ExitStack() as closing:
         warnings.simplefilter("ignore", glfw.GLFWError)
         # Mesa must be unloaded again, so that it reads the settings that Studio needs.
@@ -55,6 +60,9 @@ def _probed(*displays: str | None) -> OpenGl | None:
         return OpenGl(get(_GL_RENDERER).decode(), get(_GL_VERSION).decode())
 
 
-def function(name: str, *signature: Any) -> Any:
-    """Returns an OpenGL function of glfw's current context. The result's type comes first."""
+def function(name: str, *signature: Any) -> Callable[..., Any]:
+    """Returns an OpenGL function of glfw's current context.
+
+    `signature` is the ctypes type of the result, followed by those of the arguments.
+    """
     return ctypes.cast(glfw.get_proc_address(name), ctypes.CFUNCTYPE(*signature))

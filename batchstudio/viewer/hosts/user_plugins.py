@@ -1,4 +1,4 @@
-"""Loads the user's Studio plugins, and has Studio reload them when they are saved."""
+"""Loads the user's Studio plugins, and has Studio reload them when their files are saved."""
 
 import contextlib
 import os
@@ -14,8 +14,13 @@ from batchstudio.overlays import registry
 from batchstudio.viewer import plugin_guard
 
 
-def load(given: Any) -> list[Any]:
-    """Returns an instance for each plugin, given as an instance, a class or the path of a file."""
+def load(given: str | Iterable[Any]) -> list[plugin.Plugin]:
+    """Returns the plugin instances.
+
+    Args:
+        given: Plugin instances, plugin classes and paths of files. A single string is one path,
+            or several with commas between them.
+    """
     if isinstance(given, str):
         given = (
             [given] if os.path.isfile(given) else [p.strip() for p in given.split(",") if p.strip()]
@@ -23,7 +28,7 @@ def load(given: Any) -> list[Any]:
     plugins, files = [], set()
     for each in given:
         if not isinstance(each, str | os.PathLike):
-            with _blamed(repr(each)):
+            with _reporting_errors(repr(each)):
                 plugins.append(each() if isinstance(each, type) else each)
         elif (path := pathlib.Path(each).expanduser().absolute()) not in files:
             files.add(path)
@@ -35,20 +40,27 @@ def load(given: Any) -> list[Any]:
     return plugins
 
 
-def may_have_scene(plugins: Iterable[Any]) -> bool:
+def may_have_scene(plugins: Iterable[plugin.Plugin]) -> bool:
+    """Returns whether one of the user's plugins handles model loading, and may supply a scene."""
     return plugin_guard.handles(list(plugins), messages.LoadModelEvent)
 
 
-def reloaded(wanted: str, plugins: list[Any]) -> str:
-    """Returns the value of `--hot-reload` with the plugins named, so that ours are left alone."""
-    own = [type(each).__name__ for each in plugins]
-    names = checks.names_among("value of --hot-reload:", wanted, ["all", "plugins", "model", *own])
-    meant = {"all": ["model", *own], "plugins": own}
-    return ",".join(each for name in names for each in meant.get(name, [name]))
+def reloaded(wanted: str, plugins: list[plugin.Plugin]) -> str:
+    """Returns the value of `--hot-reload`, with `all` and `plugins` expanded into names.
+
+    Only the user's plugins are named, so that Studio does not reload batchstudio's own.
+    """
+    user_names = [type(each).__name__ for each in plugins]
+    names = checks.names_among(
+        "value of --hot-reload:", wanted, ["all", "plugins", "model", *user_names]
+    )
+    groups = {"all": ["model", *user_names], "plugins": user_names}
+    return ",".join(each for name in names for each in groups.get(name, [name]))
 
 
 @contextlib.contextmanager
 def reloading(what: str) -> Iterator[None]:
+    """Enables Studio's hot reload of `what` inside the `with` block."""
     hot_reload.enable(what)
     try:
         yield
@@ -56,25 +68,26 @@ def reloading(what: str) -> Iterator[None]:
         hot_reload.enable("")
 
 
-def _from_file(path: pathlib.Path) -> list[Any]:
+def _from_file(path: pathlib.Path) -> list[plugin.Plugin]:
     if not path.is_file():
         cause = "is a folder" if path.is_dir() else "does not exist"
         raise errors.Error(f"The plugin file {path} {cause}. Check the path.")
     if path.suffix != ".py" or "." in path.stem:
         raise errors.Error(f"The plugin file {path} must be named NAME.py, with no other dot.")
     before = dict(registry.USERS)
-    with _blamed(str(path)):
+    with _reporting_errors(str(path)):
         try:
             return plugin.load_plugins([path])
         except ValueError as error:
-            # A file may have only overlays to offer.
+            # A file may register overlays and define no plugin.
             if before == registry.USERS or "defines no" not in str(error):
                 raise
             return []
 
 
 @contextlib.contextmanager
-def _blamed(name: str) -> Iterator[None]:
+def _reporting_errors(name: str) -> Iterator[None]:
+    """Turns any exception into an `errors.Error` that names the plugin and the line in its file."""
     try:
         yield
     except Exception as error:

@@ -8,8 +8,8 @@ import contextlib
 import http
 import ipaddress
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 from mujoco.studio import messages, web_viewer
@@ -17,12 +17,17 @@ from mujoco.studio.web import web_server
 
 from batchstudio import errors
 
-# Any port will do, since an SSH tunnel may use another than ours.
+if TYPE_CHECKING:
+    from websockets.asyncio.server import Server, ServerConnection
+    from websockets.datastructures import Headers
+    from websockets.http11 import Request, Response
+
+# Any port is accepted, because an SSH tunnel may use a different port from the server's.
 _LOOPBACK_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
 
 
 class WebViewer(web_viewer.WebViewer):
-    """Does not announce the first model as a change."""
+    """Studio's web viewer, except that it does not announce the first model as a model change."""
 
     @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_post_model(self, event: messages.PostModelEvent) -> None:
@@ -41,20 +46,26 @@ def check_port(port: int | None, public: bool) -> None:
 
 @contextlib.contextmanager
 def guarded() -> Iterator[None]:
-    """Guards every server that Studio starts inside."""
+    """Adds the `Host` and `Origin` checks to every server that Studio starts in the block."""
     serve = web_server.serve
 
-    def guarded_serve(handler: Any, **settings: Any) -> Any:
+    def guarded_serve(
+        handler: "Callable[[ServerConnection], Awaitable[None]]", **settings: Any
+    ) -> "Awaitable[Server]":
         private = ipaddress.ip_address(settings["sock"].getsockname()[0]).is_loopback
         on_request, on_response = settings["process_request"], settings["process_response"]
 
-        def process_request(connection: Any, request: Any) -> Any:
+        def process_request(
+            connection: "ServerConnection", request: "Request"
+        ) -> "Response | None":
             refusal = _refusal(request.headers, private)
             if refusal:
                 return connection.respond(http.HTTPStatus.FORBIDDEN, refusal)
             return on_request(connection, request)
 
-        def process_response(connection: Any, request: Any, response: Any) -> None:
+        def process_response(
+            connection: "ServerConnection", request: "Request", response: "Response"
+        ) -> None:
             on_response(connection, request, response)
             if "Access-Control-Allow-Origin" in response.headers:
                 del response.headers["Access-Control-Allow-Origin"]
@@ -66,8 +77,8 @@ def guarded() -> Iterator[None]:
         yield
 
 
-def _refusal(headers: Any, private: bool) -> str:
-    """Returns why a request is refused, or nothing."""
+def _refusal(headers: "Headers", private: bool) -> str:
+    """Returns the reason for refusing a request, or an empty string if it is allowed."""
     host = ",".join(headers.get_all("Host")).lower()
     if private and not _LOOPBACK_HOST.fullmatch(host):
         return "This viewer answers only as localhost. Use an SSH tunnel, or start with --public.\n"

@@ -1,4 +1,4 @@
-"""imgui-bundle under the names of Studio's binding, so that each panel is written once."""
+"""Wraps imgui-bundle in the names of Studio's ImGui binding, so each panel is written once."""
 
 import functools
 import re
@@ -8,48 +8,53 @@ from imgui_bundle import imgui
 
 
 @functools.cache
-def _snake(name: str) -> str:
+def _snake_case(name: str) -> str:
     if re.fullmatch(r"N\d", name):
         return f"_{name[1]}"
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
 
 
-class _Respelled:
-    """Reads `SomeName` as `some_name`."""
+class _CamelCaseProxy:
+    """Wraps an object so that reading `SomeName` gives its `some_name`."""
 
     def __init__(self, target: Any) -> None:
         self._target = target
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._target, _snake(name))
+        return getattr(self._target, _snake_case(name))
 
 
 class Binding:
-    """Names that differ only in their case are found on first use. The rest are below."""
+    """imgui-bundle, with the interface of Studio's ImGui binding.
+
+    Names that differ only in their case are looked up on first use. The methods below cover the
+    other differences.
+    """
 
     Vec2 = imgui.ImVec2
 
     def __getattr__(self, name: str) -> Any:
-        if enum := getattr(imgui, f"{name}_", None) or getattr(imgui, name, None):
-            found = _Respelled(enum)
+        enum = getattr(imgui, f"{name}_", None) or getattr(imgui, name, None)
+        if enum:
+            found = _CamelCaseProxy(enum)
         else:
-            found = getattr(imgui.internal if "DockBuilder" in name else imgui, _snake(name))
+            found = getattr(imgui.internal if "DockBuilder" in name else imgui, _snake_case(name))
         setattr(self, name, found)
         return found
 
-    def GetIO(self) -> Any:
-        return _Respelled(imgui.get_io())
+    def GetIO(self) -> _CamelCaseProxy:
+        return _CamelCaseProxy(imgui.get_io())
 
-    def GetStyle(self) -> Any:
-        return _Respelled(imgui.get_style())
+    def GetStyle(self) -> _CamelCaseProxy:
+        return _CamelCaseProxy(imgui.get_style())
 
-    def GetWindowDrawList(self) -> Any:
-        return _Respelled(imgui.get_window_draw_list())
+    def GetWindowDrawList(self) -> _CamelCaseProxy:
+        return _CamelCaseProxy(imgui.get_window_draw_list())
 
-    def GetBackgroundDrawList(self) -> Any:
-        return _Respelled(imgui.get_background_draw_list())
+    def GetBackgroundDrawList(self) -> _CamelCaseProxy:
+        return _CamelCaseProxy(imgui.get_background_draw_list())
 
-    def Image(self, texture: int, size: Any) -> None:
+    def Image(self, texture: int, size: imgui.ImVec2) -> None:
         imgui.image(imgui.ImTextureRef(texture), size)
 
     def Selectable(self, label: str, selected: bool) -> bool:
@@ -58,5 +63,8 @@ class Binding:
     def MenuItem(self, label: str, shortcut: str, selected: bool) -> bool:
         return imgui.menu_item(label, shortcut, selected)[0]
 
-    def DockBuilderSplitNode(self, node: int, direction: Any, share: float) -> tuple[int, int]:
+    def DockBuilderSplitNode(
+        self, node: int, direction: imgui.Dir, share: float
+    ) -> tuple[int, int]:
+        """Splits a dock, and returns the ids of the part in that direction and of the rest."""
         return imgui.internal.dock_builder_split_node_py(node, direction, share)[1:]

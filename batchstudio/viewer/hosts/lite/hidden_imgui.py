@@ -1,10 +1,10 @@
-"""A context of Studio's ImGui that is never drawn, so that any plugin can run in lite."""
+"""A context of Studio's ImGui that is never drawn, so that any plugin runs in the lite window."""
 
 import contextlib
 import functools
 import tempfile
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsInt
 from unittest import mock
 
 from mujoco.studio import ux
@@ -12,13 +12,16 @@ from mujoco.studio.dear_imgui import dear_imgui as imgui
 from mujoco.studio.implot import implot
 
 _BEGIN = imgui.Begin
-# Its settings would be saved in the working folder, and the binding has no way to stop that.
+# ImGui saves window settings in the working folder, and the binding cannot turn that off.
 _UNSAVED = int(imgui.WindowFlags.NoSavedSettings)
 
 
 @functools.cache
 def _contexts() -> tuple[Any, Any]:
-    """They last as long as the process, since destroying them saves the settings."""
+    """Returns the ImGui and ImPlot contexts.
+
+    They last as long as the process, because destroying them saves the settings.
+    """
     context = imgui.CreateContext()
     imgui.SetCurrentContext(context)
     implot.set_imgui_context(context)
@@ -43,10 +46,10 @@ def _make_current() -> None:
 
 
 class HiddenImGui:
-    """Notes what plugins draw there.
+    """Runs frames of the hidden context, and records what plugins draw in it.
 
     Attributes:
-        titles: The windows that they have opened in this frame.
+        titles: The titles of the windows that plugins have opened in this frame.
     """
 
     def __init__(self) -> None:
@@ -58,7 +61,8 @@ class HiddenImGui:
 
     def begin_frame(self, width: float, height: float) -> None:
         imgui.GetIO().DisplaySize = imgui.Vec2(width, height)
-        self.titles, self._in_frame = [], True
+        self.titles = []
+        self._in_frame = True
         imgui.NewFrame()
 
     def end_frame(self) -> None:
@@ -80,6 +84,8 @@ class HiddenImGui:
         self.end_frame()
         self._patch.stop()
 
-    def _begin(self, name: str, p_open: bool | None = None, flags: Any = 0) -> Any:
+    def _begin(
+        self, name: str, p_open: bool | None = None, flags: SupportsInt = 0
+    ) -> tuple[bool, bool | None]:
         self.titles.append(name)
         return _BEGIN(name, p_open, int(flags) | _UNSAVED)

@@ -9,7 +9,7 @@ import glfw
 import mujoco
 from imgui_bundle import imgui
 from mujoco import studio
-from mujoco.studio import messages, viewer_protocol
+from mujoco.studio import endpoints, messages, plugin, viewer_protocol
 
 from batchstudio import errors
 from batchstudio.rendering import geoms
@@ -31,14 +31,21 @@ _NEEDS_STUDIO = (
 
 
 class LiteViewer(viewer_protocol.Viewer):
-    """Needs only OpenGL 2.1.
+    """A Studio `Viewer` that needs only OpenGL 2.1.
 
     Attributes:
-        imgui: The binding that our panels draw with.
-        overlay_records: Our shapes, which need not pass through `extra_geoms` one by one.
+        imgui: The ImGui binding that batchstudio's panels draw with.
+        overlay_records: The overlays' geoms as one array, so that they need not pass through
+            `extra_geoms` one by one.
     """
 
-    def __init__(self, config: Any, endpoint: Any, *, plugins: list[Any]) -> None:
+    def __init__(
+        self,
+        config: viewer_protocol.ViewerConfig,
+        endpoint: endpoints.ViewerEndpoint,
+        *,
+        plugins: list[plugin.ViewerPlugin],
+    ) -> None:
         super().__init__(config, endpoint, plugins=plugins)
         self.imgui = Binding()
         self.overlay_records = geoms.copied([])
@@ -69,11 +76,11 @@ class LiteViewer(viewer_protocol.Viewer):
         seconds, self._began = time.monotonic() - self._began, time.monotonic()
         if not (self.is_running() and width and height):
             return False
-        pixels = glfw.get_framebuffer_size(self._window)[0] / width
-        self._rescale(glfw.get_window_content_scale(self._window)[0] / pixels)
+        pixel_ratio = glfw.get_framebuffer_size(self._window)[0] / width
+        self._rescale(glfw.get_window_content_scale(self._window)[0] / pixel_ratio)
         io = imgui.get_io()
         io.display_size, io.delta_time = imgui.ImVec2(width, height), seconds
-        io.display_framebuffer_scale = imgui.ImVec2(pixels, pixels)
+        io.display_framebuffer_scale = imgui.ImVec2(pixel_ratio, pixel_ratio)
         imgui.backends.opengl3_new_frame()
         imgui.new_frame()
         self._hidden_imgui.begin_frame(width, height)
@@ -112,24 +119,26 @@ class LiteViewer(viewer_protocol.Viewer):
     def get_drop_file(self) -> str:
         return self._dropped.pop(0) if self._dropped else ""
 
-    def upload_image(self, tex_id: int, img: Any, width: int, height: int, bpp: int) -> int:
+    def upload_image(self, tex_id: int, img: str | bytes, width: int, height: int, bpp: int) -> int:
         return textures.upload(
             tex_id, img.encode("latin-1") if isinstance(img, str) else img, width, height, bpp
         )
 
-    def submit_hosted_gui(self, name: str, build_gui: Callable[[], None], **settings: Any) -> Any:
+    def submit_hosted_gui(
+        self, name: str, build_gui: Callable[[], None], **settings: Any
+    ) -> messages.HostedGui:
         def build_or_explain() -> None:
             if self._hidden_imgui.draws(build_gui):
                 self._explain()
 
-        foreign = plugin_guard.is_users(settings.get("owner"))
+        from_user = plugin_guard.is_users(settings.get("owner"))
         return super().submit_hosted_gui(
-            name, build_or_explain if foreign else build_gui, **settings
+            name, build_or_explain if from_user else build_gui, **settings
         )
 
     @messages.handler(priority=messages.Priority.LOWEST - 1)
     def _on_build_gui(self, _: messages.BuildGuiEvent) -> None:
-        """Gives each window that a plugin has opened in Studio's ImGui a stand-in."""
+        """Shows a placeholder panel for each window that a plugin opened in Studio's ImGui."""
         for title in dict.fromkeys(self._hidden_imgui.titles):
             self.submit_hosted_gui(
                 title if title.split("##")[0] else f"Plugin{title}", self._explain
@@ -146,24 +155,26 @@ class LiteViewer(viewer_protocol.Viewer):
             style.font_scale_dpi = self._scale = scale
 
 
-def _open(config: Any, software: bool) -> Any:
-    # Not by catching its warnings, which would catch those of the thread that loads the task too.
-    complaints: list[Any] = []
-    before: Any = glfw.set_error_callback(lambda _, text: complaints.append(text))
+def _open(config: viewer_protocol.ViewerConfig, software: bool) -> "glfw._GLFWwindowPointerT":
+    """Opens the glfw window, and makes its OpenGL context current."""
+    # Errors come from glfw's callback. Catching its warnings instead would also catch the
+    # warnings of the thread that loads the task.
+    glfw_errors: list[Any] = []
+    before: Any = glfw.set_error_callback(lambda _, text: glfw_errors.append(text))
     glfw.init()
     glfw.window_hint(glfw.SCALE_TO_MONITOR, True)
     glfw.window_hint(glfw.SAMPLES, 0 if software else 4)
     window = glfw.create_window(config.width, config.height, config.title, None, None)
     glfw.set_error_callback(before)
     if not window:
-        cause = complaints[0].decode(errors="replace")
+        cause = glfw_errors[0].decode(errors="replace")
         raise errors.Error(f"The window could not be opened: {cause}. Use --viewer web.")
     glfw.make_context_current(window)
     glfw.swap_interval(0 if software else 1)
     return window
 
 
-def _configure(io: Any) -> None:
+def _configure(io: imgui.IO) -> None:
     io.config_flags |= imgui.ConfigFlags_.docking_enable.value
     # A plugin's panel that fails leaves its window open, and ImGui then closes it quietly.
     io.config_error_recovery_enable_assert = io.config_error_recovery_enable_tooltip = False
