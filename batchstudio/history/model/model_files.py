@@ -1,4 +1,4 @@
-"""Loads models, remembers their sources, and turns both into self-contained bytes."""
+"""Loads models, remembers their sources, and serialises both as self-contained bytes."""
 
 import functools
 import pathlib
@@ -9,25 +9,26 @@ from typing import Any
 
 import mujoco
 import numpy as np
+import numpy.typing as npt
 
 from batchstudio import errors
 from batchstudio.history.model import mujoco_log
 
 SUFFIXES = (".xml", ".urdf", ".mjz", ".mjb")
 
-Source = Callable[[Any], Any]
-"""Given an `MjVfs`, it returns a model's `MjSpec` again, or the bytes of its MJZ."""
+Source = Callable[[mujoco.MjVfs], Any]
+"""A function that reads a model's source again, as an `MjSpec` or as the bytes of an MJZ."""
 
-_sources: weakref.WeakKeyDictionary[Any, Source] = weakref.WeakKeyDictionary()
+_sources: weakref.WeakKeyDictionary[mujoco.MjModel, Source] = weakref.WeakKeyDictionary()
 
 
-def load(path: pathlib.Path) -> Any:
+def load(path: pathlib.Path) -> mujoco.MjModel:
     """Returns the `MjModel` in an XML, URDF, MJZ or MJB file."""
     if not path.is_file():
         cause = "is a folder" if path.is_dir() else "does not exist"
         raise errors.Error(f"The model file {path} {cause}. Check the path.")
-    # Why an MJB does not load comes as a warning.
-    with mujoco_log.captured_warnings() as said:
+    # MuJoCo gives the reason why an MJB does not load as a warning, not in the exception.
+    with mujoco_log.captured_warnings() as warnings:
         try:
             if path.suffix.lower() == ".mjb":
                 return mujoco.MjModel.from_binary_path(str(path))
@@ -35,95 +36,108 @@ def load(path: pathlib.Path) -> Any:
             with mujoco.MjVfs() as vfs:
                 return remember(_parsed(path, vfs).compile(vfs=vfs), str(path))
         except (ValueError, mujoco.FatalError) as error:
-            cause = " ".join(". ".join([*said, str(error)]).split())
+            cause = " ".join(". ".join([*warnings, str(error)]).split())
             raise errors.Error(f"Cannot load the model {path}: {cause}") from error
 
 
-def resolve(model: Any) -> Any:
+def resolve(model: mujoco.MjModel | mujoco.MjSpec | str | pathlib.PurePath) -> mujoco.MjModel:
     """Returns the `MjModel` of an `MjModel`, an `MjSpec` or a path."""
+    if isinstance(model, str | pathlib.PurePath):
+        return load(pathlib.Path(model).expanduser())
     if isinstance(model, mujoco.MjSpec):
         spec = model.copy()
         return remember(spec.compile(), lambda _: spec)
-    if isinstance(model, str | pathlib.PurePath):
-        return load(pathlib.Path(model).expanduser())
     if not isinstance(model, mujoco.MjModel):
         raise errors.Error(f"Give an MjModel, an MjSpec or a path, not {type(model).__name__}.")
     return model
 
 
-def name_of(model: Any) -> str:
+def name_of(model: mujoco.MjModel) -> str:
+    """Returns the model's own name, which is the first of its `names`."""
     return model.names.partition(b"\0")[0].decode(errors="replace")
 
 
-def remember(model: Any, source: Source | str | None) -> Any:
-    """Notes where a model came from, unless that is known, and returns the model."""
+def remember(model: mujoco.MjModel, source: Source | str | None) -> mujoco.MjModel:
+    """Records a model's source, unless it already has one, and returns the model."""
     if source:
         _sources.setdefault(model, _in_file(source) if isinstance(source, str) else source)
     return model
 
 
 def remember_task(env: Any) -> None:
-    """Notes the source of a Playground task's model."""
-    path, assets = str(getattr(env, "xml_path", "")), getattr(env, "_model_assets", None)
+    """Records the source of a Playground task's model."""
+    path = str(getattr(env, "xml_path", ""))
+    assets = getattr(env, "_model_assets", None)
     if path:
         given = {"assets": assets} if assets else {}
         remember(env.mj_model, lambda _: mujoco.MjSpec.from_file(path, **given))
 
 
-def source_of(model: Any) -> Source | None:
+def source_of(model: mujoco.MjModel) -> Source | None:
     return _sources.get(model)
 
 
-def to_mjb(model: Any) -> np.ndarray:
+def to_mjb(model: mujoco.MjModel) -> np.ndarray:
+    """Returns the bytes of an MJB of the model, with its assets embedded."""
     whole = mujoco.mj_embedAssets(model)
-    mujoco.mj_saveModel(whole, None, buffer := np.empty(mujoco.mj_sizeModel(whole), np.uint8))
+    buffer = np.empty(mujoco.mj_sizeModel(whole), np.uint8)
+    mujoco.mj_saveModel(whole, None, buffer)
     return buffer
 
 
-def from_mjb(data: bytes) -> Any:
+def from_mjb(data: bytes) -> mujoco.MjModel:
     with mujoco_log.captured_warnings():
         return mujoco.MjModel.from_binary_path("model.mjb", {"model.mjb": data})
 
 
-def to_mjz(model: Any, source: Source) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Returns a model's source, and the fields in which the model differs from what that gives.
+def to_mjz(model: mujoco.MjModel, source: Source) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Returns a model's source as MJZ bytes, and the edits that restore the exact model from it.
 
-    An MJZ rounds its numbers, and knows nothing of edits that were made after compiling.
+    The edits are the fields in which the model differs from the compiled MJZ. They are needed
+    because an MJZ rounds its numbers, and lacks changes that were made after compiling.
     """
     with (
         tempfile.TemporaryDirectory() as folder,
         mujoco.MjVfs() as vfs,
         mujoco_log.captured_warnings(),
     ):
-        path, data = pathlib.Path(folder, "model.mjz"), source(vfs)
+        path = pathlib.Path(folder, "model.mjz")
+        data = source(vfs)
         if isinstance(data, mujoco.MjSpec):
             data.encode(str(path), data.compile(vfs=vfs))
             data = path.read_bytes()
-    live, rebuilt = _fields(mujoco.mj_embedAssets(model)), _fields(from_mjz(data, {}))
+    live = _fields(mujoco.mj_embedAssets(model))
+    rebuilt = _fields(from_mjz(data, {}))
     edits = {name: value for name, value in live.items() if not _same(value, rebuilt[name])}
-    if misfits := [name for name, value in edits.items() if value.shape != rebuilt[name].shape]:
+    misfits = [name for name, value in edits.items() if value.shape != rebuilt[name].shape]
+    if misfits:
         raise errors.Error(f"its files now give another {misfits[0]}")
     return np.frombuffer(data, np.uint8), edits
 
 
-def from_mjz(data: bytes, edits: Mapping[str, np.ndarray]) -> Any:
-    """An edit that does not fit, as it may not in another version of MuJoCo, is passed over."""
+def from_mjz(data: bytes, edits: Mapping[str, np.ndarray]) -> mujoco.MjModel:
+    """Compiles an MJZ, and applies the edits from `to_mjz`.
+
+    An edit whose field is missing or has another shape is skipped. That can happen in another
+    version of MuJoCo.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        (path := pathlib.Path(folder, "model.mjz")).write_bytes(data)
+        path = pathlib.Path(folder, "model.mjz")
+        path.write_bytes(data)
         model = remember(mujoco.mj_embedAssets(load(path)), lambda _: data)
-    own = _fields(model)
+    fields = _fields(model)
     for name, value in edits.items():
-        if name in own and own[name].shape == value.shape:
+        if name in fields and fields[name].shape == value.shape:
             set_field(model, name, value if value.ndim else value.item())
     return model
 
 
-def get_field(model: Any, name: str) -> Any:
-    """Returns a field by its dotted name, or None."""
+def get_field(model: mujoco.MjModel, name: str) -> Any:
+    """Returns a field by its dotted name, such as `opt.gravity`, or None if there is none."""
     return functools.reduce(lambda part, key: getattr(part, key, None), name.split("."), model)
 
 
-def set_field(model: Any, name: str, value: Any) -> None:
+def set_field(model: mujoco.MjModel, name: str, value: npt.ArrayLike) -> None:
     owner, _, field = name.rpartition(".")
     setattr(get_field(model, owner) if owner else model, field, value)
 
@@ -135,8 +149,8 @@ def _in_file(name: str) -> Source:
     return functools.partial(_parsed, path)
 
 
-def _parsed(path: pathlib.Path, vfs: Any) -> Any:
-    """MuJoCo chooses its parser by the suffix, which it knows only in lower case."""
+def _parsed(path: pathlib.Path, vfs: mujoco.MjVfs) -> mujoco.MjSpec:
+    # MuJoCo chooses its parser by the suffix, which it recognises only in lower case.
     name = str(path.with_suffix(path.suffix.lower()))
     if name != str(path):
         vfs[name] = path.read_bytes()
@@ -147,15 +161,18 @@ def _same(first: np.ndarray, second: np.ndarray) -> bool:
     return first.shape == second.shape and first.tobytes() == second.tobytes()
 
 
-def _fields(part: Any, prefix: str = "") -> dict[str, np.ndarray]:
-    """Returns all numbers that can be set, but for where names and paths are kept."""
+def _fields(
+    part: mujoco.MjModel | mujoco.MjOption | mujoco.MjVisual | mujoco.MjStatistic, prefix: str = ""
+) -> dict[str, np.ndarray]:
+    """Returns every writable numeric field by its dotted name, except those of names and paths."""
     found = {}
     for name, member in vars(type(part)).items():
         if name.startswith(("_", "name")) or "path" in name or not isinstance(member, property):
             continue
         value = getattr(part, name)
         if isinstance(value, np.ndarray | int | float):
-            found |= {prefix + name: np.asarray(value)} if member.fset else {}
+            if member.fset:
+                found[prefix + name] = np.asarray(value)
         elif prefix == "vis." or name in ("opt", "vis", "stat"):
             found |= _fields(value, f"{prefix}{name}.")
     return found

@@ -2,19 +2,19 @@
 
 import copy
 import functools
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
 
 import mujoco
 import numpy as np
+import numpy.typing as npt
 
 from batchstudio.history.model import model_files
 from batchstudio.history.model.model_files import get_field
 
-# As many as the window can show. Each is a whole copy, meshes included.
-_KEPT = 64
+# The cache has room for as many envs as the window can show. Each is a copy, with meshes.
+_MAX_CACHED_MODELS = 64
 # `mj_setConst` rewrites these, but a randomised model on the device keeps them as they were.
-_NOMINAL = (
+_NOMINAL_FIELDS = (
     *(f"{kind}_invweight0" for kind in ("body", "dof", "tendon")),
     *(f"stat.{name}" for name in ("meaninertia", "meanmass", "meansize", "extent", "center")),
     "actuator_acc0",
@@ -24,23 +24,28 @@ Fields = dict[str, np.ndarray]
 
 
 class Models:
-    """Loads the model, and makes an env's own, when each is first asked for."""
+    """The nominal model and each env's randomised copy. Each is loaded or built on first use."""
 
     def __init__(
-        self, model: Callable[[], Any], fields: Callable[[], Fields], env_ids: np.ndarray
+        self, model: Callable[[], mujoco.MjModel], fields: Callable[[], Fields], env_ids: np.ndarray
     ) -> None:
-        """The fields' first axis runs along `env_ids`."""
-        self._model, self._fields, self.env_ids = model, fields, env_ids
-        self._made = functools.lru_cache(_KEPT)(self._make)
+        """Takes functions that load the nominal model and the randomised fields.
+
+        The first axis of each field runs along `env_ids`.
+        """
+        self._model = model
+        self._fields = fields
+        self.env_ids = env_ids
+        self._cached_model = functools.lru_cache(_MAX_CACHED_MODELS)(self._make)
 
     @functools.cached_property
-    def nominal(self) -> Any:
+    def nominal(self) -> mujoco.MjModel:
         """The model before randomising."""
         return self._model()
 
     @functools.cached_property
     def fields(self) -> Fields:
-        """`[envs, ...]` by dotted name, for each field that envs have their own values of."""
+        """The randomised fields by their dotted names, each as `[envs, ...]`."""
         # The engines have fields of their own, which an `MjModel` has no place for.
         given = {name.replace("_impl.", ""): values for name, values in self._fields().items()}
         nominal = {name: get_field(self.nominal, name) for name in given}
@@ -53,20 +58,23 @@ class Models:
 
     @property
     def options(self) -> set[str]:
-        """The fields that are in `opt`."""
+        """The names of the randomised fields that are in `opt`."""
         return {name for name in self.fields if name.startswith("opt.")}
 
-    def of(self, env: int) -> Any:
+    def of(self, env: int) -> mujoco.MjModel:
         """Returns the model of the env with that index in the whole batch."""
-        return self._made(env) if self.fields else self.nominal
+        return self._cached_model(env) if self.fields else self.nominal
 
-    def fields_of(self, envs: Any) -> Fields:
+    def fields_of(self, envs: npt.ArrayLike) -> Fields:
         """Returns the `fields` of one env or of several, by their indices in the whole batch."""
         positions = np.searchsorted(self.env_ids, envs)
         return {name: values[positions] for name, values in self.fields.items()}
 
-    def dress(self, model: Any, env: int, but: Collection[str] = ()) -> None:
-        """Gives a copy of the nominal model one env's own values, except those named."""
+    def dress(self, model: mujoco.MjModel, env: int, but: Collection[str] = ()) -> None:
+        """Writes one env's randomised values into a copy of the nominal model.
+
+        The fields that are named in `but` are skipped.
+        """
         own = {name: value for name, value in self.fields_of(env).items() if name not in but}
         if not own:
             return
@@ -76,14 +84,14 @@ class Models:
                 getattr(model, f"{kind}_sameframe")[:] = 0
         _set_all(model, own)
         mujoco.mj_setConst(model, mujoco.MjData(model))
-        _set_all(model, {name: get_field(self.nominal, name) for name in _NOMINAL} | own)
+        _set_all(model, {name: get_field(self.nominal, name) for name in _NOMINAL_FIELDS} | own)
 
-    def _make(self, env: int) -> Any:
+    def _make(self, env: int) -> mujoco.MjModel:
         model = copy.copy(self.nominal)
         self.dress(model, env)
         return model
 
 
-def _set_all(model: Any, values: dict[str, Any]) -> None:
+def _set_all(model: mujoco.MjModel, values: Mapping[str, npt.ArrayLike]) -> None:
     for name, value in values.items():
         model_files.set_field(model, name, value)

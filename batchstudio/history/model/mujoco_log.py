@@ -8,11 +8,11 @@ import mujoco
 
 @contextlib.contextmanager
 def captured_warnings() -> Iterator[list[str]]:
-    """Collects the warnings that are given inside."""
-    said: list[str] = []
+    """Collects MuJoCo's warnings in a list for the length of a `with` block."""
+    messages: list[str] = []
     handler = mujoco.get_mju_user_warning()
-    mujoco.set_mju_user_warning(said.append)
+    mujoco.set_mju_user_warning(messages.append)
     try:
-        yield said
+        yield messages
     finally:
         mujoco.set_mju_user_warning(handler)

@@ -2,7 +2,10 @@
 
 import operator
 import re
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
+
+import mujoco
 
 from batchstudio import errors
 from batchstudio.history.query import measures
@@ -19,15 +22,19 @@ COMPARISONS = {
     ">": operator.gt,
 }
 
-_LONGEST, _LARGEST = 1000, 3e38
+_MAX_CHARACTERS = 1000
+# A limit must fit in a float32.
+_MAX_LIMIT = 3e38
+# A channel's name, in double quotes, in single quotes, or bare.
 _NAME = r""""([^"]*)"|'([^']*)'|([^\s\[\]()<>=!"']+)"""
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?(?![\w.,])"
+# Looks ahead for the end of a clause.
 _END = r"(?=\s+(?:and|or)\b|\s*$)"
-_WORDS = {"unhealthy": Measure("health"), r"end(?:s|ed)[ _]early": measures.ENDED_EARLY}
+_KEYWORDS = {"unhealthy": Measure("health"), r"end(?:s|ed)[ _]early": measures.ENDED_EARLY}
 
 
 class Clause(NamedTuple):
-    """One comparison. `closes` says that `or`, or the end, follows it."""
+    """One comparison of a measure with a limit. `closes` is true unless `and` follows it."""
 
     measure: Measure
     comparison: str
@@ -36,18 +43,18 @@ class Clause(NamedTuple):
 
 
 class Condition(NamedTuple):
-    """Clauses, of which `and` binds tighter than `or`."""
+    """A parsed condition: clauses joined by `and` and `or`, where `and` binds tighter."""
 
     text: str
     clauses: tuple[Clause, ...]
 
 
 class ParseError(errors.Error):
-    """Points at the place.
+    """An error in the text of a condition. Its message points at the place.
 
     Attributes:
-        cause: What is wrong there.
-        place: Its index in the text.
+        cause: What is wrong.
+        place: The index in the text at which it is wrong.
     """
 
     def __init__(self, text: str, place: int, cause: str) -> None:
@@ -55,28 +62,44 @@ class ParseError(errors.Error):
         self.cause, self.place = cause, place
 
 
-def parse(text: str, layout: Layout | None, model: Any) -> Condition:
-    """Reads a condition. With no layout, it only checks the form."""
-    if len(text) > _LONGEST:
-        raise errors.Error(f"A condition can have {_LONGEST:,} characters at most.")
-    reader, clauses = _Reader(text, layout, model), []
+def parse(
+    text: str, layout: Layout | None, model: Callable[[], mujoco.MjModel] | None
+) -> Condition:
+    """Parses a condition.
+
+    Args:
+        text: The condition, such as `reward < -1 or unhealthy`.
+        layout: The channels that it may use. With None, only the syntax is checked.
+        model: Returns the model. It is called only if a component is given by name.
+    """
+    if len(text) > _MAX_CHARACTERS:
+        raise errors.Error(f"A condition can have {_MAX_CHARACTERS:,} characters at most.")
+    parser = _Parser(text, layout, model)
+    clauses = []
     while True:
         if len(clauses) == MAX_CLAUSES:
-            raise reader.error(f"A condition can have {MAX_CLAUSES} parts at most.")
-        clause = reader.clause()
-        joint = reader.need(r"and\b|or\b|$", "`and`, `or` or the end")[0]
-        clauses.append(Clause(*clause, closes=joint != "and"))
-        if not joint:
+            raise parser.error(f"A condition can have {MAX_CLAUSES} parts at most.")
+        clause = parser.clause()
+        connective = parser.need(r"and\b|or\b|$", "`and`, `or` or the end")[0]
+        clauses.append(Clause(*clause, closes=connective != "and"))
+        if not connective:
             return Condition(text.strip(), tuple(clauses))
 
 
-class _Reader:
-    def __init__(self, text: str, layout: Layout | None, model: Any) -> None:
-        self._text, self._layout, self._model = text.replace("\N{MINUS SIGN}", "-"), layout, model
-        self._at = 0
+class _Parser:
+    """Reads the text of a condition from left to right."""
+
+    def __init__(
+        self, text: str, layout: Layout | None, model: Callable[[], mujoco.MjModel] | None
+    ) -> None:
+        self._text = text.replace("\N{MINUS SIGN}", "-")
+        self._layout = layout
+        self._model = model
+        self._position = 0
 
     def clause(self) -> tuple[Measure, str, float]:
-        for word, measure in _WORDS.items():
+        """Reads one clause, and returns its measure, comparison and limit."""
+        for word, measure in _KEYWORDS.items():
             if self._take(word + _END):
                 return measure, ">", 0.0
         absolute = self._take(r"abs\s*\(")
@@ -84,44 +107,58 @@ class _Reader:
         if absolute:
             self.need(r"\)", "a `)`")
             measure = measure._replace(absolute=True)
-        field = self._layout and self._layout.fields[measure.channel]
-        if (not field or field.dtype.kind == "b") and re.match(_END, self._text[self._at :]):
+        # A boolean channel needs no comparison. With no layout, any channel might be boolean.
+        boolean = self._layout is None or self._layout.fields[measure.channel].dtype.kind == "b"
+        if boolean and re.match(_END, self._text[self._position :]):
             return measure, "!=", 0.0
         comparison = self.need("|".join(COMPARISONS), f"one of {' '.join(COMPARISONS)}")[0]
         number = self.need(_NUMBER, "a number")
-        if abs(float(number[0])) > _LARGEST:
+        if abs(float(number[0])) > _MAX_LIMIT:
             raise self.error("That number is too large.", number.start())
         return measure, comparison, float(number[0])
 
     def need(self, pattern: str, what: str) -> re.Match[str]:
-        if not (match := self._take(pattern)):
+        """Like `_take`, but raises an error that says `what` was expected if nothing matches."""
+        match = self._take(pattern)
+        if not match:
             raise self.error(f"Expected {what}, as in `reward < -1`.")
         return match
 
     def error(self, cause: str, place: int | None = None) -> ParseError:
-        return ParseError(self._text, self._at if place is None else place, cause)
+        return ParseError(self._text, self._position if place is None else place, cause)
 
     def _take(self, pattern: str) -> re.Match[str] | None:
-        self._at = len(self._text) - len(self._text[self._at :].lstrip())
-        match = re.compile(pattern).match(self._text, self._at)
-        self._at = match.end() if match else self._at
+        """Skips white space, and then consumes `pattern` if it comes next."""
+        self._position = len(self._text) - len(self._text[self._position :].lstrip())
+        match = re.compile(pattern).match(self._text, self._position)
+        if match:
+            self._position = match.end()
         return match
 
     def _measure(self) -> Measure:
         name = self.need(_NAME, "a channel's name")
-        channel, place, inside = name[name.lastindex or 0], name.start(), None
-        if self._text.startswith("[", self._at):
-            inside = self.need(r"\[([^\]]*)\]", "a component and a `]`")
+        channel = name[name.lastindex or 0]
+        place = name.start()
+        brackets = None
+        if self._text.startswith("[", self._position):
+            brackets = self.need(r"\[([^\]]*)\]", "a component and a `]`")
         if self._layout is None:
             return Measure(channel)
         try:
             measure = measures.checked(self._layout, channel)
-            if inside is None:
+            if brackets is None:
                 return measure
-            place, given = inside.start(1), inside[1].strip().strip("\"'")
-            numbers = re.fullmatch(r"-?\d{1,9}(\s*,\s*-?\d{1,9})*", given)
-            index = tuple(map(int, given.split(","))) if numbers else ()
-            component = index[0] if len(index) == 1 else index or given
+            place = brackets.start(1)
+            component = _component(brackets[1])
             return measures.named(self._layout, self._model, channel, component)
         except errors.Error as error:
             raise self.error(str(error).partition(" Choose from")[0], place) from error
+
+
+def _component(text: str) -> int | tuple[int, ...] | str:
+    """Reads the text between square brackets: an index, one index for each axis, or a name."""
+    text = text.strip().strip("\"'")
+    if not re.fullmatch(r"-?\d{1,9}(\s*,\s*-?\d{1,9})*", text):
+        return text
+    indices = tuple(map(int, text.split(",")))
+    return indices[0] if len(indices) == 1 else indices

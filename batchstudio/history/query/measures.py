@@ -1,6 +1,6 @@
-"""One number for each row, and ranks and percentiles of it with NumPy.
+"""Measures, which give one number for each row, and their rankings and percentiles in NumPy.
 
-`ring_measures` does the same on the device.
+`ring.jax_measures` computes the same on the device.
 """
 
 import math
@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import mujoco
 import numpy as np
 
 from batchstudio import errors
@@ -18,16 +19,20 @@ from batchstudio.history.schema.layout import Layout
 REDUCES = ("min", "max", "mean", "sum", "last")
 
 RANKED = np.dtype([("position", "<i8"), ("step", "<i8"), ("value", "<f8"), ("finite", "?")])
-"""One env's place in a ranking. `finite` is whether all of its values were."""
+"""One env's place in a ranking. `finite` is whether all of its values were finite."""
+
+Component = int | str | Sequence[int] | None
+"""One number of a channel: a flat index, a name, or one index for each axis. None is the norm."""
 
 
 class Measure(NamedTuple):
-    """A scalar channel, one component of a vector, or else its norm.
+    """A way to get one number from a row: a scalar channel, or a vector's component or norm.
 
     Attributes:
-        component: An index into the flattened channel.
-        absolute: Whether the sign is dropped. A norm has none.
-        derived: Whether `channel` is no channel, but one of the measures below.
+        channel: The channel's name.
+        component: An index into the flattened channel. For a vector, None means its norm.
+        absolute: Whether the sign is dropped. It is true for a norm.
+        derived: Whether this is `ENDED_EARLY` or `FAILED`, which are computed from other channels.
     """
 
     channel: str
@@ -40,19 +45,25 @@ ENDED_EARLY = Measure("ended_early", derived=True)
 """1 where the task ended an episode."""
 
 FAILED = Measure("failed", derived=True)
-"""1 there, and where the state has diverged."""
+"""1 where the task ended an episode or the state has diverged."""
 
 
-def checked(layout: Layout, channel: Any, component: Any = None) -> Measure:
-    """Returns the measure of a channel. A component may be negative, or one index for each axis."""
+def checked(layout: Layout, channel: str, component: Component = None) -> Measure:
+    """Checks a channel and a component against a layout, and returns their measure.
+
+    The component may be negative, or may have one index for each axis.
+    """
     if not isinstance(channel, str) or channel not in layout.fields:
         raise errors.unknown("channel", channel, layout.fields)
     shape = layout.fields[channel].shape
     if not math.prod(shape):
         raise errors.Error(f"The channel {channel} is empty in this model. Choose another.")
     if component is None:
-        return Measure(channel, None, bool(shape))
-    index = tuple(component) if isinstance(component, tuple | list) else (component,)
+        return Measure(channel, component=None, absolute=bool(shape))
+    # The user may have given anything here. It is checked below.
+    index: tuple[Any, ...] = (
+        tuple(component) if isinstance(component, tuple | list) else (component,)
+    )
     sizes = shape if len(index) > 1 else (math.prod(shape),)
     if len(index) != len(sizes) or not all(
         isinstance(i, numbers.Integral) and -n <= int(i) < n
@@ -83,34 +94,50 @@ def values(measure: Measure, read: Callable[[str], np.ndarray]) -> np.ndarray:
 
 
 def reduced(runs: Iterable[tuple[np.ndarray, np.ndarray]], reduce: str) -> np.ndarray:
-    """Returns `RANKED` for every env, from runs of ascending steps and their values."""
-    found, count = np.zeros(0, RANKED), 0
+    """Reduces each env's values over the steps, and returns `RANKED` for every env, unsorted.
+
+    An env with a value that is not finite gets the first such value and its step.
+
+    Args:
+        runs: Blocks of ascending steps, each with its `[steps, envs]` values.
+        reduce: One of `REDUCES`.
+    """
+    so_far = np.zeros(0, RANKED)
+    num_steps = 0
     for steps, run in runs:
-        envs, bad = np.arange(run.shape[1]), ~np.isfinite(run)
-        clean, at = np.where(bad, 0.0, run), np.full(len(envs), len(run) - 1)
+        envs = np.arange(run.shape[1])
+        not_finite = ~np.isfinite(run)
+        clean = np.where(not_finite, 0.0, run)
+
+        # Choose the row that represents each env in this block.
+        row = np.full(len(envs), len(run) - 1)
         if reduce in ("min", "max"):
-            at = clean.argmin(axis=0) if reduce == "min" else clean.argmax(axis=0)
-        at = np.where(bad.any(axis=0), bad.argmax(axis=0), at)
+            row = clean.argmin(axis=0) if reduce == "min" else clean.argmax(axis=0)
+        row = np.where(not_finite.any(axis=0), not_finite.argmax(axis=0), row)
         new = np.zeros(len(envs), RANKED)
-        new["position"], new["step"], new["finite"] = envs, steps[at], ~bad.any(axis=0)
-        new["value"] = run[at, envs]
+        new["position"] = envs
+        new["step"] = steps[row]
+        new["finite"] = ~not_finite.any(axis=0)
+        new["value"] = run[row, envs]
+
+        # Combine it with the earlier blocks.
         if reduce in ("sum", "mean"):
-            total = clean.sum(axis=0) + (
-                np.where(found["finite"], found["value"], 0) if count else 0
-            )
+            earlier = np.where(so_far["finite"], so_far["value"], 0) if num_steps else 0
+            total = clean.sum(axis=0) + earlier
             new["value"] = np.where(new["finite"], total, new["value"])
-        if count:
+        if num_steps:
             beats = {"min": np.less, "max": np.greater}.get(reduce)
-            better = beats(new["value"], found["value"]) if beats else True
-            new = np.where(found["finite"] & (better | ~new["finite"]), new, found)
-        found, count = new, count + len(run)
+            better = beats(new["value"], so_far["value"]) if beats else True
+            new = np.where(so_far["finite"] & (better | ~new["finite"]), new, so_far)
+        so_far = new
+        num_steps += len(run)
     if reduce == "mean":
-        found["value"] /= count
-    return found
+        so_far["value"] /= num_steps
+    return so_far
 
 
 def first(ranked: np.ndarray, count: int, highest: bool) -> np.ndarray:
-    """Returns the head of a ranking: what is not finite, then by value, then by env."""
+    """Returns the first `count` of `RANKED`: values that are not finite, then by value and env."""
     key = np.where(ranked["finite"], -ranked["value"] if highest else ranked["value"], 0.0)
     return ranked[np.lexsort((ranked["position"], key, ranked["finite"]))[:count]]
 
@@ -124,12 +151,15 @@ def percentiles(run: np.ndarray, percents: Sequence[float]) -> np.ndarray:
         return np.nanpercentile(np.where(finite, run, np.nan), percents, axis=1).T
 
 
-def named(layout: Layout, model: Any, channel: Any, component: Any) -> Measure:
-    """Returns a measure whose component may be given by name. `model` is called only then."""
+def named(
+    layout: Layout, model: Callable[[], mujoco.MjModel] | None, channel: str, component: Component
+) -> Measure:
+    """Like `checked`, but a component may be a name. Only then is `model` called and needed."""
     if isinstance(component, str):
-        names = labels.components(
-            model(), channel, layout.fields[checked(layout, channel)[0]].shape
-        )
+        assert model is not None
+        nominal = model()
+        shape = layout.fields[checked(layout, channel).channel].shape
+        names = labels.components(nominal, channel, shape)
         if component not in names:
             raise errors.unknown(f"component of {channel}:", component, names)
         component = names.index(component)

@@ -1,4 +1,4 @@
-"""The names of channels: which are ours, and how a dict becomes several."""
+"""The names of channels: those that every history has, and those made from nested dicts."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,11 +7,11 @@ from batchstudio import errors
 from batchstudio.history.schema import state
 
 ALWAYS = (*state.PARTS, "done", "truncated", "episode_step", "health")
-"""What every history has."""
+"""The channels that every history has."""
 
 
 def add(channels: dict[str, Any], name: str, value: Any) -> None:
-    """Adds a channel, or one for each entry of a dict."""
+    """Adds a channel. A dict adds one channel for each entry, named `name/key`."""
     if isinstance(value, Mapping):
         for key, entry in value.items():
             add(channels, f"{name}/{key}", entry)
@@ -24,4 +24,5 @@ def add(channels: dict[str, Any], name: str, value: Any) -> None:
 
 
 def taken(name: str) -> errors.Error:
+    """Returns the error for a channel name that is already in use."""
     return errors.Error(f"The channel name {name!r} is taken. Give yours another.")

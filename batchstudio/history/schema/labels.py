@@ -1,21 +1,25 @@
-"""Names for the numbers in a channel or in a model's field, after its joints, bodies and so on."""
+"""Names each number of a channel or of a model's field, using the names of joints and bodies."""
 
 import math
-from typing import Any
 
 import mujoco
+import numpy as np
 
 _XYZ = ("x", "y", "z")
-_QUAT, _SPIN = ("qw", "qx", "qy", "qz"), ("rx", "ry", "rz")
-# By the type of joint: free, ball, slide, hinge.
-_QPOS, _DOFS = (_XYZ + _QUAT, _QUAT, ("",), ("",)), (_XYZ + _SPIN, _SPIN, ("",), ("",))
-_OWNERS = {"jnt": "joint", "cam": "camera", "mat": "material", "eq": "equality"}
-_KINDS = {"body", "geom", "site", "actuator", "tendon", "pair", "light", "sensor", *_OWNERS}
+_QUAT = ("qw", "qx", "qy", "qz")
+_ROTATION = ("rx", "ry", "rz")
+# The suffixes of a joint's numbers, indexed by the type of joint: free, ball, slide, hinge.
+_QPOS = (_XYZ + _QUAT, _QUAT, ("",), ("",))
+_DOFS = (_XYZ + _ROTATION, _ROTATION, ("",), ("",))
+_FREE_JOINT = int(mujoco.mjtJoint.mjJNT_FREE)
+# The kinds of object whose fields have an abbreviated prefix.
+_FULL_NAMES = {"jnt": "joint", "cam": "camera", "mat": "material", "eq": "equality"}
+_KINDS = {"body", "geom", "site", "actuator", "tendon", "pair", "light", "sensor", *_FULL_NAMES}
 _FRICTIONS = ("friction", "torsional friction", "rolling friction")
 
 
-def components(model: Any, channel: str, shape: tuple[int, ...]) -> list[str]:
-    """Returns a name for each number of a channel. One that is not known goes by its index."""
+def components(model: mujoco.MjModel, channel: str, shape: tuple[int, ...]) -> list[str]:
+    """Returns a name for each number of a channel. If names are not known, it uses indices."""
     names: list[str] = []
     if channel == "qpos":
         names = _of_joints(model, _QPOS)
@@ -28,15 +32,15 @@ def components(model: Any, channel: str, shape: tuple[int, ...]) -> list[str]:
     elif channel == "sensordata":
         names = _repeated(model, "sensor", model.sensor_dim)
     elif channel == "xfrc_applied":
-        names = [
-            f"{b}.{axis}" for b in _objects(model, "body", model.nbody) for axis in _XYZ + _SPIN
-        ]
+        bodies = _objects(model, "body", model.nbody)
+        names = [f"{body}.{axis}" for body in bodies for axis in _XYZ + _ROTATION]
     elif channel == "command":
         names = ["forward", "left", "turn"][: max(math.prod(shape), 2)]
-    return names if len(names) == math.prod(shape) else list(map(str, range(math.prod(shape))))
+    size = math.prod(shape)
+    return names if len(names) == size else [str(index) for index in range(size)]
 
 
-def parameter(model: Any, field: str, index: tuple[int, ...]) -> str:
+def parameter(model: mujoco.MjModel, field: str, index: tuple[int, ...]) -> str:
     """Returns words for one number of a model, such as `friction of foot_fl`."""
     kind, _, what = field.partition("_")
     if field in ("qpos0", "qpos_spring"):
@@ -51,26 +55,27 @@ def parameter(model: Any, field: str, index: tuple[int, ...]) -> str:
     return f"{what} of {owner}"
 
 
-def _name(model: Any, kind: str, index: int) -> str:
-    kind = _OWNERS.get(kind, kind)
+def _name(model: mujoco.MjModel, kind: str, index: int) -> str:
+    kind = _FULL_NAMES.get(kind, kind)
     return mujoco.mj_id2name(model, mujoco.mju_str2Type(kind), index) or f"{kind}{index}"
 
 
-def _objects(model: Any, kind: str, count: int) -> list[str]:
+def _objects(model: mujoco.MjModel, kind: str, count: int) -> list[str]:
     return [_name(model, kind, index) for index in range(count)]
 
 
-def _repeated(model: Any, kind: str, sizes: Any) -> list[str]:
+def _repeated(model: mujoco.MjModel, kind: str, sizes: np.ndarray) -> list[str]:
+    """Returns a name for each number of objects that have `sizes` numbers each."""
     pairs = zip(_objects(model, kind, len(sizes)), sizes.tolist(), strict=True)
     return [f"{name}.{i}" if size > 1 else name for name, size in pairs for i in range(size)]
 
 
-def _of_joints(model: Any, parts: tuple[tuple[str, ...], ...]) -> list[str]:
-    """A free joint with no name goes by its body's."""
+def _of_joints(model: mujoco.MjModel, parts: tuple[tuple[str, ...], ...]) -> list[str]:
+    """Returns a name for each number of each joint. An unnamed free joint uses its body's name."""
     names = []
     for joint, kind in enumerate(model.jnt_type.tolist()):
         name = _name(model, "jnt", joint)
-        if kind == 0 and not model.joint(joint).name:
+        if kind == _FREE_JOINT and not model.joint(joint).name:
             name = _name(model, "body", model.jnt_bodyid[joint])
         names += [f"{name}.{part}" if part else name for part in parts[kind]]
     return names

@@ -1,11 +1,22 @@
-"""Where each named array of a row lies once the row is packed."""
+"""The layout of a packed row: where each of its named arrays is stored."""
 
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Protocol
 
 import numpy as np
+import numpy.typing as npt
+
+
+class Shaped(Protocol):
+    """An array, or a description of one such as `jax.ShapeDtypeStruct`."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> npt.DTypeLike: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +41,8 @@ class Field:
 class Layout:
     """Packs a row's arrays side by side, into one block for each type.
 
-    So a step costs the device one write per type, however many channels there are, and no byte
-    is spent on padding.
+    With this packing, a step costs the device one write per type, however many channels there
+    are, and no byte is spent on padding.
 
     Attributes:
         fields: Each array by its name.
@@ -39,8 +50,8 @@ class Layout:
         record: The bytes of the blocks, in the order of `widths`, as a NumPy structured type.
     """
 
-    def __init__(self, arrays: Mapping[str, Any]) -> None:
-        """Lays out `arrays`: anything with the `shape` and `dtype` of one env's values."""
+    def __init__(self, arrays: Mapping[str, Shaped]) -> None:
+        """Lays out `arrays`, each of which has the shape and type of one env's values."""
         self.fields: dict[str, Field] = {}
         widths: dict[np.dtype, int] = {}
         for name, array in arrays.items():

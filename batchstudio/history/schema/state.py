@@ -2,6 +2,7 @@
 
 import enum
 import operator
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,13 +58,15 @@ class Health(enum.IntFlag):
 DIVERGED = int(Health.NOT_FINITE | Health.BEYOND_LIMIT)
 
 
-def put(model: Any, data: Any, row: Any) -> None:
+def put(
+    model: mujoco.MjModel, data: mujoco.MjData, row: Mapping[str, np.ndarray] | np.void
+) -> None:
     """Puts one row's state into an `MjData`."""
     vector = np.concatenate(_parts_of(row), axis=None, dtype=np.float64)
     mujoco.mj_setState(model, data, vector, INTEGRATION)
 
 
-def load(model: Any, data: Any, row: Mapping[str, np.ndarray]) -> None:
+def load(model: mujoco.MjModel, data: mujoco.MjData, row: Mapping[str, np.ndarray]) -> None:
     """Puts one row's state into an `MjData`, and computes its derived quantities."""
     put(model, data, row)
     if int(row["health"]) & DIVERGED:
@@ -74,22 +77,30 @@ def load(model: Any, data: Any, row: Mapping[str, np.ndarray]) -> None:
         mujoco.mj_forward(model, data)
 
 
-def divergence(row: Mapping[str, Any], xp: Any = np, leading: int = 0) -> Any:
-    """Returns the bits of `health` that the state alone decides, with NumPy or with JAX's."""
+def divergence(row: Mapping[str, Any], xp: types.ModuleType = np, leading: int = 0) -> Any:
+    """Returns the bits of `health` that depend only on the state.
+
+    Args:
+        row: The parts of the state by name.
+        xp: The array module, `numpy` or `jax.numpy`.
+        leading: How many batch axes each part has in front. The result has only those axes.
+    """
     parts = [row[part] for part in PARTS if part != "eq_active" and row[part].size]
-    size = xp.abs(xp.concatenate([part.reshape(*part.shape[:leading], -1) for part in parts], -1))
-    not_finite = ~xp.isfinite(size).all(axis=-1) * int(Health.NOT_FINITE)
-    beyond = (size > LIMIT).any(axis=-1) * int(Health.BEYOND_LIMIT)
+    magnitudes = xp.abs(
+        xp.concatenate([part.reshape(*part.shape[:leading], -1) for part in parts], -1)
+    )
+    not_finite = ~xp.isfinite(magnitudes).all(axis=-1) * int(Health.NOT_FINITE)
+    beyond = (magnitudes > LIMIT).any(axis=-1) * int(Health.BEYOND_LIMIT)
     return (not_finite | beyond).astype(xp.uint8)
 
 
-def substeps(model: Any, dt: float) -> int:
+def substeps(model: mujoco.MjModel, dt: float) -> int:
     """Returns how many physics steps make a step of `dt` seconds."""
     return max(round(dt / model.opt.timestep), 1)
 
 
-def at_rest(model: Any) -> dict[str, np.ndarray]:
-    """Returns each part of the state as a new `MjData` has it."""
+def at_rest(model: mujoco.MjModel) -> dict[str, np.ndarray]:
+    """Returns each part of the state with its value in a new `MjData`."""
     data = mujoco.MjData(model)
     parts = {part: np.array(getattr(data, part)) for part in PARTS}
     return parts | {"eq_active": parts["eq_active"].astype(bool)}
