@@ -1,4 +1,4 @@
-"""What a recording's folder holds. Every claim in it is checked before it is believed."""
+"""Reads a recording's folder, and validates its header and arrays before they are used."""
 
 import contextlib
 import functools
@@ -6,7 +6,7 @@ import math
 import os
 import pathlib
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mujoco
 import numpy as np
@@ -16,7 +16,10 @@ from batchstudio.history.model import model_files
 from batchstudio.history.recording import format as form
 from batchstudio.history.schema import channels
 
-_TYPES = {
+if TYPE_CHECKING:
+    import tensorstore
+
+_HEADER_TYPES = {
     "num_envs": int,
     "first_step": int,
     "num_steps": int,
@@ -33,7 +36,7 @@ _MAX_ROW_BYTES = 1 << 26
 
 
 class Contents:
-    """Opens the channels' arrays, and reads none of their rows.
+    """The files of one recording. Creating it opens the channels' arrays, but reads no rows.
 
     Attributes:
         header: The `batchstudio` attribute.
@@ -43,51 +46,60 @@ class Contents:
     def __init__(self, folder: pathlib.Path) -> None:
         self.folder, self._absolute = folder, folder.absolute()
         self.header = self.read_header()
-        self.channels = self._table("channels")
+        self.channels = self._open_table("channels")
         if missing := [name for name in channels.ALWAYS if name not in self.channels]:
             raise self._damaged(f"it has no channel {missing[0]}")
         self._check_length()
 
     def read_header(self) -> dict[str, Any]:
+        """Reads the header from disk and validates it."""
         header = form.read_header(self._absolute)
         if type(header.get("format")) is int and header["format"] > form.VERSION:
             raise errors.Error(
                 f"{self.folder} has format {header['format']}, and this batchstudio reads up to "
                 f"format {form.VERSION}. Upgrade it: pip install --upgrade batchstudio"
             )
-        for name, kind in (_TYPES | {"format": int}).items():
+        for name, kind in (_HEADER_TYPES | {"format": int}).items():
             if not isinstance(header.get(name), kind):
                 raise self._damaged(f"its {name} is missing, or is not what it should be")
-        ids, steps = header["env_ids"], (header["first_step"], header["num_steps"] - 1)
-        for name, sound in {
+        ids = header["env_ids"]
+        steps = (header["first_step"], header["num_steps"] - 1)
+        validity = {
             "env_ids": all(type(each) is int and 0 <= each < 2**31 for each in ids)
             and ids == sorted(set(ids)),
             "num_envs": header["num_envs"] == len(ids) > 0,
             "first_step or num_steps": all(0 <= each < 2**48 for each in steps),
             "dt": 0 < header["dt"] < math.inf,
-        }.items():
-            if not sound:
+        }
+        for name, valid in validity.items():
+            if not valid:
                 raise self._damaged(f"its {name} cannot be right")
         return header
 
     @functools.cached_property
-    def resume(self) -> dict[str, Any] | None:
-        """What the task needs to run on. The rest stays readable without it."""
-        with contextlib.suppress(errors.Error):
-            return self._table("resume") if "resume" in self.header["arrays"] else None
+    def resume(self) -> "dict[str, tensorstore.TensorStore] | None":
+        """The arrays that the task needs to continue from a row, or None if missing or damaged.
 
-    def model(self) -> Any:
-        """Loads the MJB, or else compiles the source, as another version of MuJoCo has to."""
+        The rest of the recording can be read without them.
+        """
+        with contextlib.suppress(errors.Error):
+            return self._open_table("resume") if "resume" in self.header["arrays"] else None
+
+    def model(self) -> mujoco.MjModel:
+        """Loads the MJB. If that fails, as in another version of MuJoCo, it compiles the source."""
         try:
-            model = model_files.from_mjb(self._whole("model", "mjb").tobytes())
+            model = model_files.from_mjb(self._read_array("model", "mjb").tobytes())
         except (errors.Error, ValueError, mujoco.FatalError):
             model = self._from_source()
         if "mjz" in self._paths("model"):
-            model_files.remember(model, lambda _: self._whole("model", "mjz").tobytes())
+            model_files.remember(model, lambda _: self._read_array("model", "mjz").tobytes())
         return model
 
     def fields(self) -> dict[str, np.ndarray]:
-        fields = {name: self._whole("model/fields", name) for name in self._paths("model/fields")}
+        """Reads the model's randomised fields, each as `[envs, ...]`."""
+        fields = {
+            name: self._read_array("model/fields", name) for name in self._paths("model/fields")
+        }
         if any(values.shape[:1] != (self.header["num_envs"],) for values in fields.values()):
             raise self._damaged("its model's fields are not one for each env")
         return fields
@@ -99,15 +111,13 @@ class Contents:
         """Returns the first channel that lacks a chunk's file, and the rows of that chunk."""
         for name, path in self._paths("channels").items():
             array = self.channels[name]
-            chunk, shape = (
-                array.chunk_layout.read_chunk.shape,
-                (self.header["num_steps"], *array.shape[1:]),
-            )
-            for index in np.ndindex(
-                *(-(-size // each) for size, each in zip(shape, chunk, strict=True))
-            ):
+            chunk = form.chunk_shape(array)
+            shape = (self.header["num_steps"], *array.shape[1:])
+            counts = [(size + each - 1) // each for size, each in zip(shape, chunk, strict=True)]
+            for index in np.ndindex(*counts):
                 if not path.joinpath("c", *map(str, index)).is_file():
-                    return name, range(shape[0])[index[0] * chunk[0] :][: chunk[0]]
+                    start = index[0] * chunk[0]
+                    return name, range(start, min(start + chunk[0], shape[0]))
         return None
 
     def bytes_on_disk(self) -> int:
@@ -116,10 +126,12 @@ class Contents:
         )
         return sum(os.path.getsize(file) for file in files if os.path.exists(file))
 
-    def _from_source(self) -> Any:
+    def _from_source(self) -> mujoco.MjModel:
         try:
-            edits = {name: self._whole("model/edits", name) for name in self._paths("model/edits")}
-            return model_files.from_mjz(self._whole("model", "mjz").tobytes(), edits)
+            edits = {
+                name: self._read_array("model/edits", name) for name in self._paths("model/edits")
+            }
+            return model_files.from_mjz(self._read_array("model", "mjz").tobytes(), edits)
         except errors.Error as error:
             raise errors.Error(
                 f"The model of {self.folder} cannot be loaded by MuJoCo {mujoco.__version__}, and "
@@ -134,10 +146,12 @@ class Contents:
             raise self._damaged(f"a path under {group} leads outside its folder")
         return {name: self._absolute / group / path for name, path in paths.items()}
 
-    def _table(self, group: str) -> dict[str, Any]:
+    def _open_table(self, group: str) -> "dict[str, tensorstore.TensorStore]":
+        """Opens a group's `[steps, envs, ...]` arrays, and checks their shapes."""
         opening = {name: form.open_array(path) for name, path in self._paths(group).items()}
-        table = {name: self._opened(f"{group}/{name}", each) for name, each in opening.items()}
-        steps, envs, row_bytes = self.header["num_steps"], self.header["num_envs"], 0
+        table = {name: self._await_open(f"{group}/{name}", each) for name, each in opening.items()}
+        steps, envs = self.header["num_steps"], self.header["num_envs"]
+        row_bytes = 0
         for name, array in table.items():
             if array.ndim < 2 or array.shape[0] < steps or array.shape[1] != envs:
                 raise self._damaged(
@@ -148,17 +162,20 @@ class Contents:
             raise self._damaged(f"one env's row would take {byte_sizes.size_text(row_bytes)}")
         return table
 
-    def _whole(self, group: str, name: str) -> np.ndarray:
-        where, paths = f"{group}/{name}", self._paths(group)
+    def _read_array(self, group: str, name: str) -> np.ndarray:
+        where = f"{group}/{name}"
+        paths = self._paths(group)
         if name not in paths:
             raise self._damaged(f"it has no {where}")
-        array = self._opened(where, form.open_array(paths[name]))
+        array = self._await_open(where, form.open_array(paths[name]))
         size = math.prod(array.shape) * array.dtype.numpy_dtype.itemsize
         checks.check_room(f"{where} of {self.folder}", size, "The recording may be damaged.")
         with self._reading(where):
             return array.read().result()
 
-    def _opened(self, where: str, opening: Any) -> Any:
+    def _await_open(
+        self, where: str, opening: "tensorstore.Future[tensorstore.TensorStore]"
+    ) -> "tensorstore.TensorStore":
         with self._reading(where):
             array = opening.result()
         if array.dtype.numpy_dtype.hasobject or form.chunk_bytes(array) > form.MAX_CHUNK_BYTES:
@@ -168,15 +185,17 @@ class Contents:
         return array
 
     def _check_length(self) -> None:
-        """Refuses far more steps than there are chunks for. A few lost ones are met later."""
+        """Refuses a header that claims far more steps than there are chunks on disk.
+
+        If only a few chunks are missing, that is reported later.
+        """
         chunks = self._paths("channels")["health"] / "c"
-        last = (self.header["num_steps"] - 1) // self.channels[
-            "health"
-        ].chunk_layout.read_chunk.shape[0]
+        chunk_steps = form.chunk_shape(self.channels["health"])[0]
+        last_chunk = (self.header["num_steps"] - 1) // chunk_steps
         if (
-            last > 1000
-            and not (chunks / str(last)).exists()
-            and last > 10 * len(list(chunks.glob("*")))
+            last_chunk > 1000
+            and not (chunks / str(last_chunk)).exists()
+            and last_chunk > 10 * len(list(chunks.glob("*")))
         ):
             raise self._damaged(f"it claims {self.header['num_steps']:,} steps, but has far fewer")
 

@@ -1,4 +1,4 @@
-"""The recordings that several hosts made of one run, as one."""
+"""Joins the recordings that several processes made of one run."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,12 +12,12 @@ from batchstudio.history.store import Origin, Request, merged
 
 
 class HostsStore(JoinedStore):
-    """Holds the steps that all of them have."""
+    """One store over each process's recording. It has the steps that all of them have."""
 
     settled = True
 
     def __init__(self, origin: Origin, parts: Sequence[RecordingStore]) -> None:
-        """Takes them in the order of their envs."""
+        """Takes the recordings in the order of their envs."""
         super().__init__(origin, parts, range(0), "disk")
         for before, after in itertools.pairwise(parts):
             pair = f"{before.folder} and {after.folder}"
@@ -41,8 +41,10 @@ class HostsStore(JoinedStore):
         with self.lock:
             for part in self.parts:
                 part.refresh()
-            held = [part.steps for part in self.parts]
-            self.steps = range(max(each.start for each in held), min(each.stop for each in held))
+            ranges = [part.steps for part in self.parts]
+            self.steps = range(
+                max(each.start for each in ranges), min(each.stop for each in ranges)
+            )
 
     def check(self) -> None:
         for part in self.parts:

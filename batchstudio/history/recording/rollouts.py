@@ -1,4 +1,4 @@
-"""Turns other people's arrays into rows."""
+"""Converts a user's own rollout arrays into rows."""
 
 import pathlib
 import warnings
@@ -8,6 +8,7 @@ from typing import Any
 
 import mujoco
 import numpy as np
+import numpy.typing as npt
 
 from batchstudio import checks, errors
 from batchstudio.history.schema import channels, state
@@ -15,22 +16,28 @@ from batchstudio.history.schema.layout import Layout
 
 AXES = ("steps,envs", "envs,steps", "steps", "envs")
 SUFFIXES = (".npz", ".npy")
-_PHYSICS = int(mujoco.mjtState.mjSTATE_FULLPHYSICS)
-_PACKED = ("state", "states", "arr_0")
-_SCALARS = ("reward", "episode_reward", "done", "truncated", "episode_step")
+_FULL_PHYSICS = int(mujoco.mjtState.mjSTATE_FULLPHYSICS)
+# The names under which a file may have the states that `mujoco.rollout` returns.
+_PACKED_NAMES = ("state", "states", "arr_0")
+_SCALAR_CHANNELS = ("reward", "episode_reward", "done", "truncated", "episode_step")
 
 
 def rows(
-    model: Any, given: Mapping[str, Any], dt: float | None, axes: str | None
+    model: mujoco.MjModel, given: Mapping[str, Any], dt: float | None, axes: str | None
 ) -> tuple[Layout, np.ndarray, float]:
-    """Returns `[steps, envs]` rows with all that a history has, their layout and their `dt`."""
+    """Packs a rollout into rows, and fills in the channels that every history needs.
+
+    Returns:
+        The layout, the `[steps, envs]` rows, and `dt`.
+    """
     flat: dict[str, Any] = {}
     for name, value in given.items():
         channels.add(flat, name, value)
     arrays = {name: _numeric(name, value) for name, value in flat.items() if value is not None}
     if "health" in arrays:
         raise channels.taken("health")
-    rest, qpos = state.at_rest(model), arrays.get("qpos")
+    defaults = state.at_rest(model)
+    qpos = arrays.get("qpos")
     if qpos is None:
         raise errors.Error(f"A rollout needs qpos. This one has: {', '.join(arrays) or 'nothing'}.")
     if qpos.ndim not in (2, 3) or qpos.shape[-1] != model.nq or not qpos.size:
@@ -39,19 +46,29 @@ def rows(
             f"(steps, {model.nq})."
         )
     leading = qpos.shape[:-1]
-    axes = checked_axes(axes or AXES[2 * (len(leading) == 1)], qpos.shape)
-    own = {name: value.shape for name, value in rest.items()} | dict.fromkeys(_SCALARS, ())
-    arrays = {name: _arranged(name, a, leading, own.get(name), axes) for name, a in arrays.items()}
+    default_axes = "steps" if len(leading) == 1 else "steps,envs"
+    axes = checked_axes(axes or default_axes, qpos.shape)
+    shapes = {name: value.shape for name, value in defaults.items()} | dict.fromkeys(
+        _SCALAR_CHANNELS, ()
+    )
+    arrays = {
+        name: _arranged(name, a, leading, shapes.get(name), axes) for name, a in arrays.items()
+    }
 
     shape = arrays["qpos"].shape[:2]
     if dt is None:
-        ticks = np.diff(arrays.get("time", np.zeros(shape)), axis=0)
-        dt = float(np.median(ticks[ticks > 0])) if (ticks > 0).any() else model.opt.timestep
-    if not (dt := checks.not_negative("dt", dt)):
+        intervals = np.diff(arrays.get("time", np.zeros(shape)), axis=0)
+        dt = (
+            float(np.median(intervals[intervals > 0]))
+            if (intervals > 0).any()
+            else model.opt.timestep
+        )
+    dt = checks.not_negative("dt", dt)
+    if dt == 0:
         raise errors.Error("dt is 0. It must be the seconds that one step takes.")
-    rest["time"] = dt * np.arange(shape[0])[:, None]
-    for name, value in rest.items():
-        arrays.setdefault(name, np.broadcast_to(value, shape + own[name]))
+    defaults["time"] = dt * np.arange(shape[0])[:, None]
+    for name, value in defaults.items():
+        arrays.setdefault(name, np.broadcast_to(value, shape + shapes[name]))
     arrays |= _episodes(arrays, shape)
     arrays["health"] = np.zeros(shape, np.uint8)
 
@@ -65,6 +82,7 @@ def rows(
 
 
 def checked_axes(axes: str, shape: tuple[int, ...]) -> str:
+    """Checks that `axes` is one of `AXES` and suits a `qpos` of that shape, and returns it."""
     axes = axes.replace(" ", "")
     checks.names_among("order of axes", [axes], AXES)
     if axes.count(",") + 2 != len(shape):
@@ -73,25 +91,33 @@ def checked_axes(axes: str, shape: tuple[int, ...]) -> str:
 
 
 def axes_by_time(time: np.ndarray, option: str) -> str:
-    """Returns the order of the axes: the steps are the one along which time mostly goes on."""
+    """Infers the order of the axes. The steps are the axis along which time mostly increases.
+
+    Args:
+        time: The time of each row.
+        option: How the user can give the axes, with `{}` for the value, for the error message.
+    """
     if time.ndim not in (1, 2):
         raise errors.Error(f"The states have the axes {time.shape}. Give steps, envs, or both.")
-    goes_on = [n > 1 and (np.diff(time, axis=a) > 0).mean() > 0.6 for a, n in enumerate(time.shape)]
-    offered = AXES[:2] if time.ndim == 2 else AXES[2:]
-    if sum(goes_on) == 1 or time.size == 1:
-        return offered[int(np.argmax(goes_on))]
+    increases = [
+        length > 1 and (np.diff(time, axis=axis) > 0).mean() > 0.6
+        for axis, length in enumerate(time.shape)
+    ]
+    choices = ("steps,envs", "envs,steps") if time.ndim == 2 else ("steps", "envs")
+    if sum(increases) == 1 or time.size == 1:
+        return choices[int(np.argmax(increases))]
     raise errors.Error(
         f"The time does not show which of the axes {time.shape} is the steps. Say so with "
-        f"{' or '.join(option.format(each) for each in offered)}."
+        f"{' or '.join(option.format(each) for each in choices)}."
     )
 
 
 def from_file(
-    path: pathlib.Path, model: Any, axes: str | None
+    path: pathlib.Path, model: mujoco.MjModel, axes: str | None
 ) -> tuple[dict[str, Any], str | None]:
     """Returns the arrays of an `.npz` or `.npy` by their channels' names, and their axes."""
     arrays = _loaded(path)
-    packed = next((name for name in _PACKED if name in arrays and "qpos" not in arrays), None)
+    packed = next((name for name in _PACKED_NAMES if name in arrays and "qpos" not in arrays), None)
     if packed:
         arrays |= _unpacked(model, _numeric(packed, arrays.pop(packed)))
     if "qpos" not in arrays:
@@ -108,7 +134,7 @@ def from_file(
         )
     for name, array in list(arrays.items()):
         fits = array.shape[: len(leading)] == leading and array.dtype.kind in "biuf"
-        if not fits and name not in (*state.PARTS, *_SCALARS, "dt"):
+        if not fits and name not in (*state.PARTS, *_SCALAR_CHANNELS, "dt"):
             warnings.warn(f"{name!r} is left out: it is not numbers for each row.", stacklevel=2)
             del arrays[name]
     return arrays, axes
@@ -136,16 +162,18 @@ def _loaded(path: pathlib.Path) -> dict[str, np.ndarray]:
 
 
 def _claimed_bytes(archive: zipfile.ZipFile, name: str) -> int:
+    """Returns the size that an array's header declares, without reading the array."""
     with archive.open(name) as member:
-        first = np.lib.format.read_magic(member) == (1, 0)
-        read = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-        shape, _, dtype = read(member)
+        if np.lib.format.read_magic(member) == (1, 0):
+            shape, _, dtype = np.lib.format.read_array_header_1_0(member)
+        else:
+            shape, _, dtype = np.lib.format.read_array_header_2_0(member)
     return int(np.prod(shape, dtype=object)) * dtype.itemsize
 
 
-def _unpacked(model: Any, packed: np.ndarray) -> dict[str, np.ndarray]:
+def _unpacked(model: mujoco.MjModel, packed: np.ndarray) -> dict[str, np.ndarray]:
     """Splits the states that `mujoco.rollout` returns."""
-    size = mujoco.mj_stateSize(model, _PHYSICS)
+    size = mujoco.mj_stateSize(model, _FULL_PHYSICS)
     if packed.ndim not in (2, 3) or packed.shape[-1] != size:
         raise errors.Error(
             f"The states have the shape {packed.shape}, but `mujoco.rollout` gives "
@@ -153,13 +181,14 @@ def _unpacked(model: Any, packed: np.ndarray) -> dict[str, np.ndarray]:
         )
     parts, start = {}, 0
     for bit, (name, like) in enumerate(state.at_rest(model).items()):
-        if _PHYSICS >> bit & 1:
+        if _FULL_PHYSICS & (1 << bit):
             part = packed[..., start : start + like.size]
-            parts[name], start = part.reshape(packed.shape[:-1] + like.shape), start + like.size
+            parts[name] = part.reshape(packed.shape[:-1] + like.shape)
+            start += like.size
     return parts
 
 
-def _numeric(name: str, value: Any) -> np.ndarray:
+def _numeric(name: str, value: npt.ArrayLike) -> np.ndarray:
     try:
         array = np.asarray(value)
     except (ValueError, TypeError) as error:
@@ -169,37 +198,47 @@ def _numeric(name: str, value: Any) -> np.ndarray:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def _arranged(name: str, array: np.ndarray, leading: Any, own: Any, axes: str) -> np.ndarray:
-    """Returns an array as `[steps, envs, ...]`. `own` is its shape in a row, if known."""
-    if name == "time" and array.shape == (leading[axes == "envs,steps"],) != leading:
+def _arranged(
+    name: str,
+    array: np.ndarray,
+    leading: tuple[int, ...],
+    row_shape: tuple[int, ...] | None,
+    axes: str,
+) -> np.ndarray:
+    """Returns an array as `[steps, envs, ...]`. `row_shape` is its shape in a row, if known."""
+    steps_axis = 1 if axes == "envs,steps" else 0
+    # A time with one value for each step applies to all envs.
+    if name == "time" and array.shape == (leading[steps_axis],) and array.shape != leading:
         array = np.broadcast_to(array if axes == "envs,steps" else array[:, None], leading)
-    rest = array.shape[len(leading) :]
+    trailing = array.shape[len(leading) :]
     if array.shape[: len(leading)] != leading or (
-        own is not None and np.prod(rest) != np.prod(own)
+        row_shape is not None and np.prod(trailing) != np.prod(row_shape)
     ):
-        wanted = (*leading, "...") if own is None else leading + own
+        wanted = (*leading, "...") if row_shape is None else leading + row_shape
         raise errors.Error(
             f"{name} has the shape {array.shape}, but this model and qpos call for "
             f"({', '.join(map(str, wanted))})."
         )
-    array = array.reshape(leading + (rest if own is None else own))
+    array = array.reshape(leading + (trailing if row_shape is None else row_shape))
     if "," in axes:
         return array if axes == "steps,envs" else array.swapaxes(0, 1)
-    return np.expand_dims(array, int(axes == "steps"))
+    missing_axis = 1 if axes == "steps" else 0
+    return np.expand_dims(array, missing_axis)
 
 
 def _episodes(arrays: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> dict[str, np.ndarray]:
     """Returns the channels that count episodes. The first row starts one."""
-    no = np.zeros(shape, bool)
-    truncated = arrays.get("truncated", no).astype(bool)
-    done = arrays.get("done", no).astype(bool) | truncated
+    never = np.zeros(shape, bool)
+    truncated = arrays.get("truncated", never).astype(bool)
+    done = arrays.get("done", never).astype(bool) | truncated
     index = np.arange(shape[0])[:, None]
-    ended = np.maximum.accumulate(np.where(done, index, -1))
-    previous = np.vstack([np.full((1, shape[1]), -1), ended[:-1]])
-    counted = arrays.get("episode_step", index - np.maximum(previous, 0)).astype(np.int32)
-    made = {"done": done, "truncated": truncated, "episode_step": counted}
+    latest_end = np.maximum.accumulate(np.where(done, index, -1))
+    previous_end = np.vstack([np.full((1, shape[1]), -1), latest_end[:-1]])
+    episode_step = arrays.get("episode_step", index - np.maximum(previous_end, 0)).astype(np.int32)
+    made = {"done": done, "truncated": truncated, "episode_step": episode_step}
     if "reward" in arrays and "episode_reward" not in arrays:
-        made["episode_reward"] = totals = arrays["reward"].astype(float)
+        totals = arrays["reward"].astype(float)
         for step in range(1, shape[0]):
             totals[step] += np.where(done[step - 1], 0.0, totals[step - 1])
+        made["episode_reward"] = totals
     return made

@@ -1,4 +1,4 @@
-"""Writes a recording, so that whatever stops it, the rows that are counted are whole."""
+"""Writes a recording. However writing is interrupted, the rows in its header are complete."""
 
 import contextlib
 import importlib.metadata
@@ -8,8 +8,8 @@ import pathlib
 import secrets
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import mujoco
 import numpy as np
@@ -19,17 +19,21 @@ from batchstudio.history.model import model_files
 from batchstudio.history.recording import format as form
 from batchstudio.history.store import Request, Store
 
-_MAX_STEPS, _MIN_STEPS = 64, 4
+if TYPE_CHECKING:
+    import tensorstore
+
+_MIN_BLOCK_STEPS = 4
+_MAX_BLOCK_STEPS = 64
 _BLOCK_BYTES = 32 << 20
 _CHUNK_BYTES = 256 << 10
 _WHOLE_CHUNK_BYTES = 8 << 20
 
 Block = dict[str, Request]
-"""A run of rows on its way to the host, by the group that each part belongs in."""
+"""The requests for the rows of some consecutive steps, by the group that each is written to."""
 
 
 def check_target(path: pathlib.Path, force: bool) -> None:
-    """Refuses a place where a recording cannot go without a loss."""
+    """Raises `Error` if writing a recording at `path` would destroy something unintentionally."""
     if os.path.lexists(path):
         if not force:
             raise errors.exists(path)
@@ -42,8 +46,10 @@ def check_target(path: pathlib.Path, force: bool) -> None:
                 ) from None
 
 
-def save(store: Store, path: Any, steps: range, envs: np.ndarray, force: bool) -> None:
-    """Writes rows that are held. Nothing appears at `path` until all of them are written."""
+def save(
+    store: Store, path: str | os.PathLike[str], steps: range, envs: np.ndarray, force: bool
+) -> None:
+    """Writes rows of a store. Nothing appears at `path` until all of them are written."""
     with Writer(store, pathlib.Path(path).expanduser(), steps, envs, force) as writer:
         for start in range(0, len(steps), writer.block_steps):
             writer.append(writer.request(steps[start : start + writer.block_steps]))
@@ -51,25 +57,34 @@ def save(store: Store, path: Any, steps: range, envs: np.ndarray, force: bool) -
 
 
 def block_steps(num_envs: int, row_bytes: int) -> int:
-    """Returns the steps in a chunk: a power of two, and few where one step is large."""
-    fitting = min(max(_BLOCK_BYTES // (num_envs * row_bytes), _MIN_STEPS), _MAX_STEPS)
-    return 1 << (fitting.bit_length() - 1)
+    """Returns the number of steps in a chunk: a power of two, and smaller if one step is large."""
+    fitting = min(max(_BLOCK_BYTES // (num_envs * row_bytes), _MIN_BLOCK_STEPS), _MAX_BLOCK_STEPS)
+    return _power_of_two_up_to(fitting)
+
+
+def _power_of_two_up_to(limit: int) -> int:
+    return 1 << (limit.bit_length() - 1)
 
 
 class Writer:
-    """Works in a hidden folder beside the target until `publish`. Use it as a context manager.
+    """Writes one recording, block by block. Use it as a context manager.
+
+    It writes to a hidden folder beside the target until `publish` is called.
 
     Attributes:
-        block_steps: How many rows to append at a time, at best.
-        count: The rows that are written and counted.
+        block_steps: The best number of rows to append at a time.
+        count: The number of rows that are written and counted in the header.
     """
 
     def __init__(
         self, store: Store, path: pathlib.Path, steps: range, envs: np.ndarray, force: bool
     ) -> None:
-        """Makes ready for a run of steps of the envs at those positions."""
+        """Plans a recording of consecutive steps. `envs` are positions in `store.env_ids`."""
         check_target(path, force)
-        self._store, self._envs, self._planned, self._force = store, envs, len(steps), force
+        self._store = store
+        self._envs = envs
+        self._planned = len(steps)
+        self._force = force
         self._path = pathlib.Path(os.path.abspath(path))
         self._folder = self._path.with_name(f".{secrets.token_hex(6)}.partial")
         self._layouts = {"channels": store.layout}
@@ -77,7 +92,7 @@ class Writer:
             self._layouts["resume"] = store.resume
         row_bytes = sum(layout.row_bytes for layout in self._layouts.values())
         self.block_steps = block_steps(len(envs), row_bytes)
-        self._arrays: dict[tuple[str, str], Any] = {}
+        self._arrays: dict[tuple[str, str], tensorstore.TensorStore] = {}
         self.count = 0
         origin = store.origin
         self._header: dict[str, Any] = {
@@ -99,7 +114,7 @@ class Writer:
 
     def __enter__(self) -> "Writer":
         try:
-            with self._explained():
+            with self._reporting_errors():
                 self._folder.mkdir(parents=True)
                 self._write_model()
                 self._create_tables()
@@ -116,35 +131,38 @@ class Writer:
             with contextlib.suppress(OSError, ValueError):
                 self._write_header(complete=True)
                 for array in self._arrays.values():
-                    # Otherwise it looks for every chunk that was planned, which may be millions.
+                    # A full resize would look for every planned chunk, and there may be millions.
                     shape = self.count, *array.shape[1:]
                     array.resize(exclusive_max=shape, resize_metadata_only=True).result()
 
     def request(self, steps: range) -> Block:
-        store, wanted = self._store, (np.asarray(steps), self._envs)
-        block = {"channels": store.request(*wanted)}
-        return block | ({"resume": store.request_resume(*wanted)} if store.resume else {})
+        """Asks the store for the rows of some steps, to be given to `append`."""
+        wanted = np.asarray(steps)
+        block = {"channels": self._store.request(wanted, self._envs)}
+        if self._store.resume:
+            block["resume"] = self._store.request_resume(wanted, self._envs)
+        return block
 
     def append(self, block: Block) -> None:
-        """Writes the next rows, and only then counts them."""
+        """Writes the next rows, and only then counts them in the header."""
         rows = {group: request.result() for group, request in block.items()}
         stop = self.count + len(rows["channels"])
-        with self._explained():
+        with self._reporting_errors():
             writes = [
                 array[self.count : stop].write(np.ascontiguousarray(rows[group][name]))
                 for (group, name), array in self._arrays.items()
                 if rows[group][name].size
             ]
-            _finish(writes)
+            _wait_for_all(writes)
             self._header["health"] |= int(np.bitwise_or.reduce(rows["channels"]["health"], None))
             self._write_header(stop, complete=stop == self._planned)
         self.count = stop
 
     def publish(self) -> None:
-        """Moves the recording to its own name. More rows may follow."""
+        """Moves the recording from its hidden folder to its path. More rows may follow."""
         check_target(self._path, self._force)
         old = self._folder.with_suffix(".old")
-        with self._explained():
+        with self._reporting_errors():
             if os.path.lexists(self._path):
                 self._path.rename(old)
             self._folder = self._folder.rename(self._path)
@@ -152,14 +170,16 @@ class Writer:
                 shutil.rmtree(old)
             old.unlink(missing_ok=True)
             if self.count < self._planned:
-                opening = [form.open_array(self._at(*key), write=True) for key in self._arrays]
-                self._arrays = dict(zip(self._arrays, _finish(opening), strict=True))
+                opening = [
+                    form.open_array(self._array_path(*key), write=True) for key in self._arrays
+                ]
+                self._arrays = dict(zip(self._arrays, _wait_for_all(opening), strict=True))
 
     def _write_header(self, count: int | None = None, *, complete: bool) -> None:
         counted = {"complete": complete, "num_steps": self.count if count is None else count}
         form.write_group(self._folder, self._header | counted)
 
-    def _at(self, group: str, name: str) -> pathlib.Path:
+    def _array_path(self, group: str, name: str) -> pathlib.Path:
         return self._folder / group / self._header["arrays"][group][name]
 
     def _make_groups(self, group: str) -> None:
@@ -168,7 +188,9 @@ class Writer:
             form.write_group(self._folder / each)
 
     def _create_tables(self) -> None:
-        steps, envs, creating = min(self.block_steps, self._planned), len(self._envs), {}
+        steps = min(self.block_steps, self._planned)
+        envs = len(self._envs)
+        creating = {}
         for group, layout in self._layouts.items():
             self._make_groups(group)
             for name, field in layout.fields.items():
@@ -176,15 +198,17 @@ class Writer:
                     np.zeros((), field.dtype), (self._planned, envs, *field.shape)
                 )
                 fitting = max(_CHUNK_BYTES // max(like[:steps, 0].nbytes, 1), 1)
-                chunk = steps, min(1 << (fitting.bit_length() - 1), envs), *field.shape
+                chunk_envs = min(_power_of_two_up_to(fitting), envs)
+                chunk = steps, chunk_envs, *field.shape
                 creating[group, name] = form.create_array(
-                    self._at(group, name), like, chunk, ("step", "env")
+                    self._array_path(group, name), like, chunk, ("step", "env")
                 )
-        self._arrays = dict(zip(creating, _finish(list(creating.values())), strict=True))
+        self._arrays = dict(zip(creating, _wait_for_all(list(creating.values())), strict=True))
 
     def _write_model(self) -> None:
         models = self._store.origin.models
-        files, edits = {"mjb": model_files.to_mjb(models.nominal)}, {}
+        files = {"mjb": model_files.to_mjb(models.nominal)}
+        edits = {}
         if source := model_files.source_of(models.nominal):
             try:
                 files["mjz"], edits = model_files.to_mjz(models.nominal, source)
@@ -198,30 +222,36 @@ class Writer:
         self._write_whole("model/edits", edits)
         self._write_whole("model/fields", models.fields_of(self._header["env_ids"]), ("env",))
 
-    def _write_whole(self, group: str, arrays: Mapping[str, np.ndarray], axes: Any = ()) -> None:
+    def _write_whole(
+        self, group: str, arrays: Mapping[str, np.ndarray], axes: Sequence[str] = ()
+    ) -> None:
         self._header["arrays"][group] = form.paths(arrays)
         form.write_group(self._folder / group)
         creating = []
         for name, array in arrays.items():
             rows = _WHOLE_CHUNK_BYTES // max(math.prod(array.shape[1:]) * array.itemsize, 1)
             chunk = [min(rows, length) for length in array.shape[:1]] + list(array.shape[1:])
-            creating.append(form.create_array(self._at(group, name), array, chunk, axes))
-        pairs = zip(_finish(creating), arrays.values(), strict=True)
-        _finish([stored.write(array) for stored, array in pairs if array.size])
+            creating.append(form.create_array(self._array_path(group, name), array, chunk, axes))
+        pairs = zip(_wait_for_all(creating), arrays.values(), strict=True)
+        _wait_for_all([stored.write(array) for stored, array in pairs if array.size])
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _reporting_errors(self) -> Iterator[None]:
+        """Turns a failure to write into an `Error` that gives the cause and says what is kept."""
         try:
             yield
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or str(error).partition(" [source")[0]
             cause = "the disk is full" if "space left" in cause else cause
-            kept = f" Its first {self.count:,} rows are kept." * (self._folder == self._path)
+            published = self._folder == self._path
+            kept = f" Its first {self.count:,} rows are kept." if published else ""
             raise errors.Error(f"Cannot write {self._path}: {cause}.{kept}") from error
 
 
-def _finish(futures: list[Any]) -> list[Any]:
-    """Waits for all before it raises, so that none is still writing afterwards."""
+def _wait_for_all(
+    futures: "Sequence[tensorstore.Future[Any] | tensorstore.WriteFutures]",
+) -> list[Any]:
+    """Returns the results. It raises only once all have ended, so that none is still writing."""
     for future in futures:
         future.exception()
     return [future.result() for future in futures]

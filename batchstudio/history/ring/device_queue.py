@@ -1,8 +1,8 @@
-"""The order in which programs get a ring, kept without making the caller wait for the device.
+"""Orders the programs that use a ring, without making the caller wait for the device.
 
 On a CPU, JAX returns from a call as soon as the program is queued. On a GPU, a program with a loop
-of unknown length, such as a step, returns only when its last turn has begun. So steps are started
-from a thread of their own, and reads queue up behind them.
+of unknown length, such as a step, returns only when its last iteration has begun. So steps are
+started from a separate thread, and reads queue up behind them.
 """
 
 import collections
@@ -22,7 +22,7 @@ Future = concurrent.futures.Future
 
 
 class DeviceQueue:
-    """Runs jobs one after another. Hold the store's lock to add one, so that the order is clear."""
+    """Runs jobs one after another. Acquire the store's lock to add one, so the order is defined."""
 
     def __init__(self) -> None:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "batchstudio device")
@@ -40,11 +40,12 @@ class DeviceQueue:
                 self._failure = error
                 raise
 
-        self._writes.append(future := self._queue(write))
+        future = self._queue(write)
+        self._writes.append(future)
         return future
 
     def read(self, job: Callable[[], _T]) -> Future[_T]:
-        """Queues a job that leaves the ring as it is, or runs it at once if none is before it."""
+        """Queues a job that only reads the ring, or runs it at once if the queue is empty."""
         if self._last is not None and not self._last.done():
             return self._queue(job)
         return self._run_here(job)
@@ -57,18 +58,18 @@ class DeviceQueue:
     def wait(self) -> None:
         """Waits for the jobs that are queued now."""
         concurrent.futures.wait([self._last] if self._last else [])
-        self._check()
+        self._raise_if_failed()
 
     def _queue(self, job: Callable[[], _T]) -> Future[_T]:
-        def unless_lost() -> _T:
-            self._check()
+        def run_unless_failed() -> _T:
+            self._raise_if_failed()
             return job()
 
-        self._check()
+        self._raise_if_failed()
         try:
-            future = self._last = self._thread.submit(unless_lost)
+            future = self._last = self._thread.submit(run_unless_failed)
         except RuntimeError:
-            # Python refuses new jobs once the main thread has ended, though others may step on.
+            # Python refuses new jobs once the main thread has ended, but other threads may step.
             return self._run_here(job)
         return future
 
@@ -78,13 +79,13 @@ class DeviceQueue:
         future.set_result(job())
         return future
 
-    def _check(self) -> None:
+    def _raise_if_failed(self) -> None:
         if self._failure is not None:
             raise self._failure
 
 
 def fetched(future: Future[jax.Array]) -> Request:
-    """Returns the request for the array that a job gives."""
+    """Returns a `Request` for the array that a job returns."""
 
     def ready() -> bool:
         if not future.done():

@@ -1,4 +1,4 @@
-"""The arrays of a ring that this process holds, and how a program is run on one device's share."""
+"""The arrays of a ring in this process, and how a program runs on one device's shard of them."""
 
 import contextlib
 import functools
@@ -12,16 +12,18 @@ from batchstudio.history.ring.jax_ring import Blocks
 from batchstudio.history.store import Request
 
 RingFunction = Callable[..., jax.Array]
-"""`fn(about, blocks, *arguments)`. It is compiled once for each `about`."""
+"""`fn(about, blocks, *arguments)`. `about` is static: each value of it compiles a program."""
 
 
 class RingArrays:
-    """Whoever donates the arrays replaces them, in a job of the queue or while it is empty.
+    """The device arrays of a ring, and the queue of the programs that use them.
+
+    Code that donates the arrays must replace them, in a job of the queue or while it is empty.
 
     Attributes:
         channels: The blocks of the channels.
-        resume: The blocks of what else the task needs to run on, which have the same slots.
-        devices: How many devices each have a run of the envs.
+        resume: The blocks of the extra state that the task needs to continue, in the same slots.
+        devices: The number of devices. Each has a consecutive range of the envs.
     """
 
     def __init__(self, channels: Blocks, devices: int) -> None:
@@ -34,9 +36,9 @@ class RingArrays:
     def compiled(
         self, device: int, function: RingFunction, about: Hashable, *arguments: object, resume: bool
     ) -> jax.stages.Compiled:
-        """Returns a function compiled for a device's share. It needs no lock, and runs nothing."""
+        """Returns a function compiled for a device's shard. It needs no lock, and runs nothing."""
         blocks = self.resume if resume else self.channels
-        types = {name: self._type_of_share(block, device) for name, block in blocks.items()}
+        types = {name: self._shard_type(block, device) for name, block in blocks.items()}
         given = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), arguments)
         leaves, tree = jax.tree.flatten((types, given))
         return _compiled(function, about, tuple(leaves), tree)
@@ -44,7 +46,7 @@ class RingArrays:
     def run(
         self, device: int, function: RingFunction, about: Hashable, *arguments: object, resume: bool
     ) -> Request:
-        """Queues a function of a device's share. Hold the store's lock."""
+        """Queues a function on a device's shard. The caller must have acquired the store's lock."""
         program = self.compiled(device, function, about, *arguments, resume=resume)
 
         def job() -> jax.Array:
@@ -54,26 +56,26 @@ class RingArrays:
                     "This history's tape has been donated. Call probe.history on the newest tape, "
                     "or take a snapshot before the next step."
                 )
-            shares = {name: self._share(block, device) for name, block in blocks.items()}
-            with _wide_enough(shares):
-                result = program(shares, arguments)
+            shards = {name: self._shard(block, device) for name, block in blocks.items()}
+            with _x64_if_needed(shards):
+                result = program(shards, arguments)
             result.copy_to_host_async()
             return result
 
         return fetched(self.queue.read(job))
 
-    def _share(self, block: jax.Array, device: int) -> jax.Array:
+    def _shard(self, block: jax.Array, device: int) -> jax.Array:
         if self.devices == 1:
             return block
         return sorted(block.addressable_shards, key=lambda shard: shard.index)[device].data
 
-    def _type_of_share(self, block: jax.Array, device: int) -> jax.ShapeDtypeStruct:
-        """Works on a block that has just been donated, too."""
+    def _shard_type(self, block: jax.Array, device: int) -> jax.ShapeDtypeStruct:
+        """Returns the shape, type and sharding of a shard, even if the block has been donated."""
         shape, sharding = block.shape, block.sharding
         if self.devices > 1:
             indices = sharding.addressable_devices_indices_map(shape)
-            home = sorted(indices, key=lambda each: indices[each] or ())[device]
-            shape, sharding = sharding.shard_shape(shape), jax.sharding.SingleDeviceSharding(home)
+            owner = sorted(indices, key=lambda each: indices[each] or ())[device]
+            shape, sharding = sharding.shard_shape(shape), jax.sharding.SingleDeviceSharding(owner)
         return jax.ShapeDtypeStruct(shape, block.dtype, sharding=sharding)
 
 
@@ -91,9 +93,9 @@ def _compiled(
             return function(about, blocks, *arguments)
 
     blocks, arguments = tree.unflatten(leaves)
-    with _wide_enough(blocks):
+    with _x64_if_needed(blocks):
         return jax.jit(on_ring).lower(blocks, arguments).compile()
 
 
-def _wide_enough(blocks: Blocks) -> contextlib.AbstractContextManager[None]:
+def _x64_if_needed(blocks: Blocks) -> contextlib.AbstractContextManager[None]:
     return jax.enable_x64(any(block.dtype.itemsize > 4 for block in blocks.values()))

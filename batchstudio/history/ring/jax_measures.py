@@ -1,7 +1,7 @@
 """Measures, ranks, percentiles and conditions on the device, as pure functions over a ring.
 
-What is asked for is an argument, so one program serves every question. That is what lets a
-trainer, whose program is compiled before anyone asks, answer them all.
+The query is an array argument, so one compiled program serves every query. That lets a trainer,
+whose program is compiled before any query is known, answer them all.
 """
 
 import functools
@@ -19,16 +19,47 @@ from batchstudio.history.ring.jax_ring import Blocks
 from batchstudio.history.schema.layout import Layout
 
 BAND_PERCENTILES = 3
-"""The percentiles in one call of `bands`."""
+"""The number of percentiles that one call of `bands` computes."""
+
+CODE_SIZE = 4
+"""The number of integers in which `code` describes a measure."""
+
+RANK_QUERY_SIZE = CODE_SIZE + 3
+"""The number of integers in the query of `rank`: a `code`, and then a `_RankOptions`."""
+
+# A row of `Table.clauses` is a `code`, followed by these two columns.
+_COMPARISON_COLUMN = CODE_SIZE
+_CLOSES_COLUMN = CODE_SIZE + 1
+_CLAUSE_SIZE = CODE_SIZE + 2
+_LIMIT_TERMS = 3
+
+_MIN, _MEAN, _SUM = map(measures.REDUCES.index, ("min", "mean", "sum"))
 
 _DERIVED = (measures.ENDED_EARLY, measures.FAILED)
 
-Column = Callable[[jax.Array, Any], jax.Array]
-"""Takes one column out of a block, for the rows that are meant."""
+Column = Callable[[jax.Array, jax.Array | int], jax.Array]
+"""`fn(block, index)`, which returns one column of a block for the rows of interest."""
+
+
+class _RankOptions(NamedTuple):
+    """The part of a ranking query that follows the measure's `code`.
+
+    Attributes:
+        num_slots: How many of the slots are real. The rest are padding.
+        reduce: The reduction's index in `REDUCES`.
+        highest: Whether the highest value comes first.
+    """
+
+    num_slots: jax.Array
+    reduce: jax.Array
+    highest: jax.Array
 
 
 def code(layout: Layout, measure: Measure) -> list[int]:
-    """Returns a measure as the block that it is in, its columns, and whether it has a sign."""
+    """Encodes a measure as `[block, first column, number of columns, absolute]`.
+
+    The derived measures are numbered after the blocks.
+    """
     if measure.derived:
         return [len(layout.widths) + _DERIVED.index(measure), 0, 1, 0]
     field = layout.fields[measure.channel]
@@ -40,15 +71,15 @@ def code(layout: Layout, measure: Measure) -> list[int]:
 def values(layout: Layout, blocks: Blocks, coded: jax.Array, column: Column) -> jax.Array:
     """Returns a measure of some rows, in single precision unless the ring has double."""
     real = jnp.float64 if {"float64", "int64"} & set(blocks) else jnp.float32
-    which, start, count, absolute = coded[:4]
+    branch, start, count, absolute = coded[:CODE_SIZE]
 
     def stored(block: jax.Array) -> jax.Array:
-        def grow(index: jax.Array, norm: jax.Array) -> jax.Array:
+        def add_to_norm(index: jax.Array, norm: jax.Array) -> jax.Array:
             return jnp.hypot(norm, column(block, index).astype(real))
 
         found = column(block, start).astype(real)
         return jax.lax.fori_loop(
-            start + 1, start + count, grow, jnp.where(absolute, jnp.abs(found), found)
+            start + 1, start + count, add_to_norm, jnp.where(absolute, jnp.abs(found), found)
         )
 
     def derived(measure: Measure) -> jax.Array:
@@ -57,55 +88,75 @@ def values(layout: Layout, blocks: Blocks, coded: jax.Array, column: Column) -> 
 
         return measures.derive(measure, read).astype(real)
 
-    ways = [functools.partial(stored, blocks[dtype]) for dtype in layout.widths]
-    return jax.lax.switch(which, ways + [functools.partial(derived, each) for each in _DERIVED])
+    branches = [functools.partial(stored, blocks[dtype]) for dtype in layout.widths]
+    return jax.lax.switch(
+        branch, branches + [functools.partial(derived, each) for each in _DERIVED]
+    )
 
 
-def in_slots(layout: Layout, blocks: Blocks, coded: jax.Array, slots: jax.Array) -> jax.Array:
+def in_slots(
+    layout: Layout, blocks: Blocks, coded: jax.Array, slots: jax.Array | np.integer
+) -> jax.Array:
     """Returns `[slots, envs]` of a measure."""
     return values(layout, blocks, coded, lambda block, index: block[slots, :, index])
 
 
 def rank(layout: Layout, blocks: Blocks, asked: jax.Array, slots: jax.Array) -> jax.Array:
-    """Returns rows of integers with a column for each env, in ranked order. See `ranked`.
+    """Ranks the envs by a measure that is reduced over some slots.
 
-    `asked` is a `code`, then how many of the slots count, the index in `REDUCES`, and `highest`.
+    Args:
+        layout: The ring's layout.
+        blocks: The ring's blocks.
+        asked: The query: a measure's `code`, and then the fields of `_RankOptions`.
+        slots: The slots of ascending steps, with padding at the end.
+
+    Returns:
+        Rows of integers with a column for each env, in ranked order. `ranked` decodes them.
     """
-    count, reduce, highest = asked[4:7]
+    options = _RankOptions(*asked[CODE_SIZE:RANK_QUERY_SIZE])
+    count, reduce = options.num_slots, options.reduce
     found = in_slots(layout, blocks, asked, slots)
     rows = jnp.arange(len(slots), dtype=jnp.int32)[:, None]
 
     def first(where: jax.Array) -> jax.Array:
-        """Not `argmax`, which is several times slower on a CPU."""
+        """Returns each env's first row in which `where` is true, or `count` if there is none."""
+        # `argmax` would be several times slower on a CPU.
         return jnp.where(where & (rows < count), rows, count).min(axis=0)
 
     def extreme() -> tuple[jax.Array, jax.Array]:
-        signed = jnp.where(reduce == 0, found, -found)
+        """Returns the row of the minimum or maximum, and an unused stand-in for the total."""
+        signed = jnp.where(reduce == _MIN, found, -found)
         return first(signed == jnp.where(rows < count, signed, jnp.inf).min(axis=0)), found[0]
 
     def total() -> tuple[jax.Array, jax.Array]:
-        summed = jnp.where(rows < count, found, 0).sum(axis=0) / jnp.where(reduce == 2, count, 1)
+        """Returns the last row, and the sum or the mean."""
+        summed = jnp.where(rows < count, found, 0).sum(axis=0)
+        summed = summed / jnp.where(reduce == _MEAN, count, 1)
         return jnp.full(len(summed), count - 1), summed
 
-    bad, (at, summed) = first(~jnp.isfinite(found)), jax.lax.cond(reduce < 2, extreme, total)
-    finite = bad == count
-    at = jnp.where(finite, at, bad)
-    there = jnp.take_along_axis(found, at[None], axis=0)[0]
-    value = jnp.where(finite & ((reduce == 2) | (reduce == 3)), summed, there)
-    key = jnp.where(finite, jnp.nan_to_num(jnp.where(highest, -value, value)), -jnp.inf)
+    first_not_finite = first(~jnp.isfinite(found))
+    # In `REDUCES`, only `min` and `max` come before `mean`.
+    row, summed = jax.lax.cond(reduce < _MEAN, extreme, total)
+    finite = first_not_finite == count
+    row = jnp.where(finite, row, first_not_finite)
+    value_in_row = jnp.take_along_axis(found, row[None], axis=0)[0]
+    value = jnp.where(finite & ((reduce == _MEAN) | (reduce == _SUM)), summed, value_in_row)
+    key = jnp.where(finite, jnp.nan_to_num(jnp.where(options.highest, -value, value)), -jnp.inf)
     order = jnp.argsort(key, stable=True)
-    # One array makes one transfer, so each value travels as its bits, in one or two words.
+    # A single array needs only one transfer, so each value is sent as its bits in one or two int32.
     words = value[order].view(jnp.int32).reshape(len(order), -1).T
-    return jnp.stack([order, at[order], finite[order], *words], dtype=jnp.int32)
+    return jnp.stack([order, row[order], finite[order], *words], dtype=jnp.int32)
 
 
 def ranked(found: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """Returns what `rank` gave, once it is on the host, as `RANKED`."""
-    made = np.zeros(len(found[0]), measures.RANKED)
-    made["position"], at, made["finite"], *words = found
-    made["step"] = steps[at]
-    made["value"] = np.stack(words, axis=1).view(f"f{4 * len(words)}")[:, 0]
-    return made
+    """Decodes the result of `rank`, once it is in CPU memory, as `RANKED`."""
+    positions, rows, finite, *words = found
+    result = np.zeros(len(positions), measures.RANKED)
+    result["position"] = positions
+    result["finite"] = finite
+    result["step"] = steps[rows]
+    result["value"] = np.stack(words, axis=1).view(f"f{4 * len(words)}")[:, 0]
+    return result
 
 
 def bands(
@@ -116,22 +167,23 @@ def bands(
     finite = jnp.isfinite(found)
     last = finite.sum(axis=1, keepdims=True) - 1
     ordered = jnp.sort(jnp.where(finite, found, jnp.inf), axis=1)
-    place = percents.astype(found.dtype) * jnp.maximum(last, 0) / 100
+    index = percents.astype(found.dtype) * jnp.maximum(last, 0) / 100
     low, high = (
-        jnp.take_along_axis(ordered, rounded(place).astype(jnp.int32), axis=1)
+        jnp.take_along_axis(ordered, rounded(index).astype(jnp.int32), axis=1)
         for rounded in (jnp.floor, jnp.ceil)
     )
-    between = jnp.where(low == high, low, low * (1 - place % 1) + high * (place % 1))
-    return jnp.where(last >= 0, between, jnp.nan)
+    interpolated = jnp.where(low == high, low, low * (1 - index % 1) + high * (index % 1))
+    return jnp.where(last >= 0, interpolated, jnp.nan)
 
 
 class Table(NamedTuple):
-    """A condition as arrays of a fixed size.
+    """A condition encoded as arrays of a fixed size, in NumPy or in JAX.
 
     Attributes:
-        clauses: For each a `code`, the index of its comparison, and whether `or` follows it.
-        limits: What each is compared with, as three singles that add up to a double.
-        count: How many clauses there are.
+        clauses: For each clause, its measure's `code`, the index of its comparison, and whether it
+            closes a group of clauses that are joined by `and`.
+        limits: Each clause's limit, as three float32 values that add up to the float64 value.
+        count: The number of clauses.
     """
 
     clauses: Any
@@ -140,9 +192,10 @@ class Table(NamedTuple):
 
     @classmethod
     def blank(cls) -> "Table":
-        """Returns the table that nothing meets."""
-        most = conditions.MAX_CLAUSES
-        return cls(np.zeros((most, 6), np.int32), np.zeros((most, 3), np.float32), np.int32(0))
+        """Returns a table with no clauses, which no row meets."""
+        clauses = np.zeros((conditions.MAX_CLAUSES, _CLAUSE_SIZE), np.int32)
+        limits = np.zeros((conditions.MAX_CLAUSES, _LIMIT_TERMS), np.float32)
+        return cls(clauses, limits, np.int32(0))
 
     @classmethod
     def of(cls, layout: Layout, condition: conditions.Condition | None) -> "Table":
@@ -151,22 +204,29 @@ class Table(NamedTuple):
         for index, clause in enumerate(given):
             comparison = list(conditions.COMPARISONS).index(clause.comparison)
             clauses[index] = *code(layout, clause.measure), comparison, clause.closes
-            for part in range(3):
+            for part in range(_LIMIT_TERMS):
                 limits[index, part] = clause.limit - limits[index].sum(dtype=float)
         return cls(clauses, limits, np.int32(len(given)))
 
 
-def meets(layout: Layout, blocks: Blocks, slot: Any, table: Table) -> jax.Array:
+def meets(layout: Layout, blocks: Blocks, slot: jax.Array | np.integer, table: Table) -> jax.Array:
     """Returns whether each env's row in a slot, or in each of several, meets a condition."""
-    envs = (*jnp.shape(slot), next(iter(blocks.values())).shape[1])
+    shape = (*jnp.shape(slot), next(iter(blocks.values())).shape[1])
 
     def test(index: jax.Array, so_far: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        (any_group, this_group), clause = so_far, table.clauses[index]
+        # A group is a series of clauses joined by `and`. The condition is met if any group is.
+        any_group, this_group = so_far
+        clause = table.clauses[index]
         found = in_slots(layout, blocks, clause, slot)
         high, middle, low = table.limits[index].astype(found.dtype)
         limit = high + (middle + low)
         outcomes = jnp.stack([each(found, limit) for each in conditions.COMPARISONS.values()])
-        this_group &= outcomes[clause[4]]
-        return any_group | (this_group & (clause[5] > 0)), this_group | (clause[5] > 0)
+        this_group &= outcomes[clause[_COMPARISON_COLUMN]]
+        # A clause that closes its group adds the group to the result, and starts a new group.
+        any_group = any_group | (this_group & (clause[_CLOSES_COLUMN] > 0))
+        this_group = this_group | (clause[_CLOSES_COLUMN] > 0)
+        return any_group, this_group
 
-    return jax.lax.fori_loop(0, table.count, test, (jnp.zeros(envs, bool), jnp.ones(envs, bool)))[0]
+    initial = jnp.zeros(shape, bool), jnp.ones(shape, bool)
+    met, _ = jax.lax.fori_loop(0, table.count, test, initial)
+    return met

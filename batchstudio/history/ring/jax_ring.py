@@ -6,17 +6,16 @@ whole ring on every call.
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from batchstudio.history.schema.layout import Field, Layout
+from batchstudio.history.schema.layout import Field, Layout, Shaped
 
 Blocks = dict[str, jax.Array]
 
 
-def layout_of(batched: Mapping[str, Any]) -> Layout:
+def layout_of(batched: Mapping[str, Shaped]) -> Layout:
     """Returns the layout of rows that come as `[envs, ...]` arrays."""
     return Layout({name: jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for name, a in batched.items()})
 
@@ -58,8 +57,11 @@ def load(layout: Layout, blocks: Blocks, slot: jax.Array, num_envs: int) -> dict
     }
 
 
-def gather_rows(layout: Any, blocks: Blocks, pairs: jax.Array) -> jax.Array:
-    """Returns the rows at `[2, n]` slots and envs as `[n, row_bytes]` bytes, for one transfer."""
+def gather_rows(layout: Layout, blocks: Blocks, pairs: jax.Array) -> jax.Array:
+    """Returns whole rows as `[n, row_bytes]` bytes, so that they need only one transfer.
+
+    `pairs` is `[2, n]`: the slot and the env of each row.
+    """
     slots, envs = pairs
     rows = [blocks[dtype][slots, envs] for dtype in layout.widths]
     return jnp.concatenate([row.view(jnp.uint8) for row in rows], axis=1)
@@ -68,13 +70,17 @@ def gather_rows(layout: Any, blocks: Blocks, pairs: jax.Array) -> jax.Array:
 def gather_columns(
     kind: tuple[str, int], blocks: Blocks, pairs: jax.Array, start: jax.Array
 ) -> jax.Array:
-    """Returns `[n, width]` at `[2, n]` slots and envs. `kind` is the block's name and `width`."""
-    (slots, envs), (dtype, width) = pairs, kind
+    """Returns `[n, width]` of one block's columns, from column `start` on.
+
+    `kind` is the block's name and `width`. `pairs` is `[2, n]`: the slot and the env of each row.
+    """
+    slots, envs = pairs
+    dtype, width = kind
     return blocks[dtype][slots[:, None], envs[:, None], start + jnp.arange(width, dtype=jnp.int32)]
 
 
 def any_bits(field: Field, blocks: Blocks, first_slot: jax.Array, count: jax.Array) -> jax.Array:
     """Returns the OR of a scalar field over every env, and `count` slots from `first_slot` on."""
     values = blocks[field.dtype.name][:, :, field.start]
-    held = (jnp.arange(len(values)) - first_slot) % len(values) < count
-    return jnp.bitwise_or.reduce(jnp.where(held[:, None], values, 0), axis=None)
+    in_range = (jnp.arange(len(values)) - first_slot) % len(values) < count
+    return jnp.bitwise_or.reduce(jnp.where(in_range[:, None], values, 0), axis=None)

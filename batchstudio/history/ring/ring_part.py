@@ -1,4 +1,4 @@
-"""How rows and answers leave one device's part of a ring."""
+"""Reads rows from one device's part of a ring, and answers queries about them."""
 
 import abc
 import collections
@@ -12,14 +12,14 @@ from jax.stages import Compiled
 from batchstudio.history.query import measures
 from batchstudio.history.ring import jax_measures, jax_ring
 from batchstudio.history.ring.jax_arrays import RingArrays, RingFunction
-from batchstudio.history.ring.jax_measures import BAND_PERCENTILES
+from batchstudio.history.ring.jax_measures import BAND_PERCENTILES, CODE_SIZE, RANK_QUERY_SIZE
 from batchstudio.history.schema.layout import Field, Layout
 from batchstudio.history.store import Origin, Query, Request, Store, at_hand, merged
 
 # A gather compiles once for each size, so requests are padded to one of a few sizes.
 GRID_SIZES = (16, 64)
 _BULK_BYTES = 8 << 20
-# A longer request waits for its first pieces, or the device would hold a second ring.
+# A longer request waits for its first pieces, or the pieces could take as much memory as the ring.
 _PIECES_IN_FLIGHT = 8
 
 
@@ -27,11 +27,13 @@ class Slotted(Store):
     """A store whose step `k` lies in slot `(k - zero) % capacity`.
 
     Attributes:
-        band_steps: The steps in one call of `ring_measures.bands`.
-        value_steps: The steps in one call of `ring_measures.in_slots`.
+        band_steps: The number of steps in one call of `jax_measures.bands`.
+        value_steps: The number of steps in one call of `jax_measures.in_slots`.
     """
 
-    zero, band_steps, value_steps = 0, 16, 16
+    zero = 0
+    band_steps = 16
+    value_steps = 16
 
     def __init__(self, origin: Origin, layout: Layout, env_ids: np.ndarray, capacity: int) -> None:
         super().__init__(origin, layout, env_ids, range(0), "device")
@@ -51,7 +53,9 @@ class Slotted(Store):
     ) -> Request:
         coded = jax_measures.code(self.layout, measure)
         asked = np.array([*coded, len(steps), measures.REDUCES.index(reduce), highest], np.int32)
-        slots = self.slots(steps, 1 if (len(steps), reduce) == (1, "last") else self.capacity)
+        # This case has a smaller program of its own: see `Query.RANK_OF_ONE_STEP`.
+        one_step = len(steps) == 1 and reduce == "last"
+        slots = self.slots(steps, 1 if one_step else self.capacity)
         return self._rank(asked, slots).then(lambda got: jax_measures.ranked(got[:, :count], steps))
 
     def bands(
@@ -74,7 +78,7 @@ class Slotted(Store):
         size: int,
         ask: Callable[[np.ndarray, np.ndarray], Request],
     ) -> Request:
-        """Asks about `size` steps at a time, given the measure's code and their slots."""
+        """Calls `ask(code, slots)` for `size` steps at a time, and joins the results."""
         coded = np.array(jax_measures.code(self.layout, measure), np.int32)
         runs = [
             ask(coded, self.slots(steps[at:][:size], size)) for at in range(0, len(steps), size)
@@ -83,19 +87,19 @@ class Slotted(Store):
 
     @abc.abstractmethod
     def _rank(self, asked: np.ndarray, slots: np.ndarray) -> Request:
-        """Runs `ring_measures.rank`."""
+        """Runs `jax_measures.rank`."""
 
     @abc.abstractmethod
     def _bands(self, percents: np.ndarray, coded: np.ndarray, slots: np.ndarray) -> Request:
-        """Runs `ring_measures.bands`."""
+        """Runs `jax_measures.bands`."""
 
     @abc.abstractmethod
     def _values(self, coded: np.ndarray, slots: np.ndarray) -> Request:
-        """Runs `ring_measures.in_slots`."""
+        """Runs `jax_measures.in_slots`."""
 
 
 class RingPart(Slotted):
-    """One device's share of `RingArrays`. Its owner holds a lock during each request."""
+    """One device's shard of `RingArrays`, as a store. Its owner takes a lock for each request."""
 
     def __init__(
         self, origin: Origin, layout: Layout, env_ids: np.ndarray, arrays: RingArrays, device: int
@@ -121,7 +125,8 @@ class RingPart(Slotted):
 
     def programs(self, query: Query | str) -> list[Compiled]:
         """Returns the programs that answer a query, or that read the channel of that name."""
-        layout, number = self.layout, np.int32(0)
+        layout = self.layout
+        scalar = np.int32(0)
 
         def zeros(*shape: int) -> np.ndarray:
             return np.zeros(shape, np.int32)
@@ -132,28 +137,30 @@ class RingPart(Slotted):
             case Query.ROWS:
                 return [
                     self.compile(
-                        jax_ring.gather_rows, own, zeros(2, size), resume=own is not layout
+                        jax_ring.gather_rows, each, zeros(2, size), resume=each is not layout
                     )
-                    for own in (layout, self.resume)
-                    if own is not None
-                    for size in (*GRID_SIZES, *self._sizes(own.row_bytes))
+                    for each in (layout, self.resume)
+                    if each is not None
+                    for size in (*GRID_SIZES, *self._sizes(each.row_bytes))
                 ]
             case Query.RANK | Query.RANK_OF_ONE_STEP:
                 slots = zeros(self.capacity if query is Query.RANK else 1)
-                return [self.compile(jax_measures.rank, layout, zeros(7), slots)]
+                return [self.compile(jax_measures.rank, layout, zeros(RANK_QUERY_SIZE), slots)]
             case Query.BANDS if self._arrays.devices > 1:
                 return [
-                    self.compile(jax_measures.in_slots, layout, zeros(4), zeros(self.value_steps))
+                    self.compile(
+                        jax_measures.in_slots, layout, zeros(CODE_SIZE), zeros(self.value_steps)
+                    )
                 ]
             case Query.BANDS:
                 slots, percents = zeros(self.band_steps), np.zeros(BAND_PERCENTILES, np.float32)
-                return [self.compile(jax_measures.bands, layout, zeros(4), slots, percents)]
+                return [self.compile(jax_measures.bands, layout, zeros(CODE_SIZE), slots, percents)]
             case Query.HEALTH_BITS:
-                return [self.compile(jax_ring.any_bits, layout.fields["health"], number, number)]
+                return [self.compile(jax_ring.any_bits, layout.fields["health"], scalar, scalar)]
         field = layout.fields[query]
         item_bytes = math.prod(field.shape) * field.dtype.itemsize
         return [
-            self.compile(jax_ring.gather_columns, _kind(field), zeros(2, size), number)
+            self.compile(jax_ring.gather_columns, _kind(field), zeros(2, size), scalar)
             for size in (self._sizes(item_bytes) if item_bytes else ())
         ]
 
@@ -190,12 +197,18 @@ class RingPart(Slotted):
         shape: tuple[int, ...],
         take: Callable[[np.ndarray], Request],
     ) -> Request:
+        """Gathers `[steps, envs, *shape]` in pieces of a fixed size.
+
+        `take` queues the gather of one piece, given its `[2, n]` slots and envs.
+        """
         out = np.empty((len(steps), len(envs), *shape), dtype)
         if not out.nbytes:
             return at_hand(out)
-        count, slots = len(steps) * len(envs), self.slots(steps)
+        count = len(steps) * len(envs)
+        slots = self.slots(steps)
         line, bulk = self._sizes(math.prod(shape) * dtype.itemsize)
-        small = GRID_SIZES if dtype.names else ()
+        whole_rows = bool(dtype.names)
+        small = GRID_SIZES if whole_rows else ()
         size = next((size for size in (*small, line) if count <= size), bulk)
         target = out.reshape(count, -1).view(np.uint8)
 
@@ -216,13 +229,15 @@ class RingPart(Slotted):
         return Request(finish, pieces[-1][1].ready)
 
     def _sizes(self, item_bytes: int) -> tuple[int, int]:
-        """Returns how many items a gather takes for a line through the ring, and for more."""
-        # One size serves both one env's past and one moment of the batch.
+        """Returns the number of items in a gather of a line through the ring, and in a bulk one.
+
+        A line is one env at every step, or every env at one step. One size serves both.
+        """
         line = max(self.capacity, len(self.env_ids))
         bulk = max(min(_BULK_BYTES // item_bytes, 1 << 18, self.capacity * len(self.env_ids)), 1)
         return min(line, bulk), bulk
 
 
 def _kind(field: Field) -> tuple[str, int]:
-    """Returns what `ring.gather_columns` is compiled for, which many channels share."""
+    """Returns the static argument of `jax_ring.gather_columns`, which many channels share."""
     return field.dtype.name, math.prod(field.shape)

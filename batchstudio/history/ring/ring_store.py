@@ -1,4 +1,4 @@
-"""The host's side of a ring: which steps it holds, and on which devices."""
+"""The Python side of a ring: it tracks which steps are in the ring, and on which devices."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from batchstudio.history.store import Origin, Request, merged
 
 
 class RingStore(JoinedStore):
-    """The newest `capacity` rows of every env.
+    """A store of the newest `capacity` rows of every env, in device memory.
 
     `steps` runs ahead of the device. A read of a step that is still to be computed waits for it.
     """
@@ -29,27 +29,29 @@ class RingStore(JoinedStore):
         env_ids: np.ndarray,
         devices: int = 1,
     ) -> None:
-        """Takes over blocks that hold row 0. So many devices each have a run of the envs."""
+        """Takes over blocks that contain row 0. The envs are split evenly over `devices`."""
         self.arrays = RingArrays(blocks, devices)
         self.capacity = self.arrays.capacity
-        runs = enumerate(np.split(env_ids, devices))
-        parts = [RingPart(origin, layout, ids, self.arrays, device) for device, ids in runs]
-        kind = next(iter(next(iter(blocks.values())).devices())).device_kind
-        super().__init__(origin, parts, range(1), f"{devices} x {kind}" if devices > 1 else kind)
+        shards = enumerate(np.split(env_ids, devices))
+        parts = [RingPart(origin, layout, ids, self.arrays, device) for device, ids in shards]
+        any_block = next(iter(blocks.values()))
+        kind = next(iter(any_block.devices())).device_kind
+        place = f"{devices} x {kind}" if devices > 1 else kind
+        super().__init__(origin, parts, range(1), place)
 
     @property
     def blocks(self) -> jax_ring.Blocks:
-        """The arrays of the channels, once all that is queued has begun. A step donates them."""
+        """The channels' arrays, once every queued job has been dispatched. A step donates them."""
         self.arrays.queue.wait()
         return self.arrays.channels
 
     def set_resume(self, layout: Layout) -> None:
-        """Notes what `arrays.resume` holds."""
+        """Sets the layout of `arrays.resume`."""
         for store in (self, *self.parts):
             store.resume = layout
 
     def advance(self, count: int) -> None:
-        """Notes that the blocks will hold `count` more rows."""
+        """Adds `count` steps to `steps`, for rows that the device is about to write."""
         stop = self.steps.stop + count
         self.steps = range(max(self.steps.start, stop - self.capacity), stop)
 
@@ -59,13 +61,14 @@ class RingStore(JoinedStore):
         self.revision += 1
 
     def restart(self) -> None:
-        """Notes that the blocks hold a new row 0."""
+        """Resets `steps`, after a new row 0 has been written to the blocks."""
         self.steps = range(1)
         self.revision += 1
 
     def begin_anew(self, origin: Origin) -> None:
-        """Drops all rows but the newest, since those that follow are made another way."""
-        self.origin, self.steps = origin, self.steps[-1:]
+        """Drops all rows but the newest, because the rows that follow have a different origin."""
+        self.origin = origin
+        self.steps = self.steps[-1:]
         self.revision += 1
 
     def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
@@ -90,7 +93,8 @@ class RingStore(JoinedStore):
 
     def health_bits(self) -> Request:
         with self.lock:
-            field, count = self.layout.fields["health"], np.int32(len(self.steps))
+            field = self.layout.fields["health"]
+            count = np.int32(len(self.steps))
             first = self.parts[0].slots(np.array(self.steps.start))
-            asked = [part.run(jax_ring.any_bits, field, first, count) for part in self.parts]
-        return merged(asked, np.bitwise_or.reduce)
+            requests = [part.run(jax_ring.any_bits, field, first, count) for part in self.parts]
+        return merged(requests, np.bitwise_or.reduce)
