@@ -1,1 +1,1 @@
-"""What is computed from a history: contacts, causes and the cross-check."""
+"""Analyses of a history: contacts, causes of failure, and a cross-check with C MuJoCo."""

@@ -1,8 +1,9 @@
-"""Which randomised parameters tell the failing envs from the rest.
+"""Finds the randomised parameters that separate the failing envs from the rest.
 
-Each parameter gets the rank-sum statistic of the failing envs. It stands out if fewer than one in
-a hundred random groups of that size do as well on any parameter at all. That allows for how many
-were tried, and for ties and for parameters that move together.
+This is a permutation test. Each parameter gets the rank-sum statistic of the failing envs. It is
+significant if fewer than one in a hundred random groups of that size score as high on any
+parameter at all. That allows for the number of parameters tested, for ties, and for parameters
+that are correlated.
 """
 
 from typing import NamedTuple
@@ -13,19 +14,20 @@ from batchstudio import errors
 from batchstudio.history.model.models import Models
 from batchstudio.history.schema import labels
 
-_SHUFFLES, _LEVEL = 499, 0.01
+_SHUFFLES = 499
+_SIGNIFICANCE_LEVEL = 0.01
 
 
 class Cause(NamedTuple):
-    """One number of the model.
+    """A model parameter whose values differ significantly between the failing envs and the rest.
 
     Attributes:
-        name: Such as `friction of foot_fl`.
+        name: The parameter in words, such as `friction of foot_fl`.
         field: The `MjModel` field that it is in.
-        where: Its index there.
+        where: Its index in that field.
         failing: Its mean in the failing envs.
         others: Its mean in the rest.
-        chance: How often a random group of envs stands out as much, on any parameter.
+        chance: The p-value: how often a random group of envs differs as much, on any parameter.
     """
 
     name: str
@@ -37,20 +39,22 @@ class Cause(NamedTuple):
 
     def __str__(self) -> str:
         pair = self.failing, self.others
+        # Use the fewest digits that show a difference between the two means.
         digits = next((n for n in range(2, 8) if len({f"{x:.{n}g}" for x in pair}) > 1), 8)
         return f"{self.name}: failing {self.failing:.{digits}g}, others {self.others:.{digits}g}"
 
 
 class Study:
-    """The parameters that differ between some envs.
+    """The model parameters that vary among some envs, prepared for the test.
 
     Attributes:
-        places: The field and index of each.
-        table: Their values, as `[envs, parameters]`.
+        places: The field and the index of each parameter.
+        table: The parameters' values, as `[envs, parameters]`.
     """
 
     def __init__(self, models: Models, env_ids: np.ndarray) -> None:
-        self._model, columns = models.nominal, []
+        self._model = models.nominal
+        columns = []
         self.places: list[tuple[str, tuple[int, ...]]] = []
         for field, values in models.fields_of(env_ids).items():
             for where in np.argwhere((values != values[0]).any(axis=0)).tolist():
@@ -60,19 +64,23 @@ class Study:
             raise errors.Error("These envs all have the same model. Start with --randomize.")
         self.table = np.array(columns, float).T
         ranks = np.array([_ranks(column) for column in columns]).T
-        spread = np.maximum(ranks.std(axis=0), 1e-9)
-        self._scores = np.ascontiguousarray((ranks - ranks.mean(axis=0)) / spread, np.float32)
+        deviation = np.maximum(ranks.std(axis=0), 1e-9)
+        self._scores = np.ascontiguousarray((ranks - ranks.mean(axis=0)) / deviation, np.float32)
 
     def causes(self, failing: np.ndarray) -> list[Cause]:
-        """Takes the failing envs' positions."""
+        """Returns the significant parameters, best first, given the failing envs' positions."""
         fails = np.isin(np.arange(len(self.table)), failing)
         if fails.all() or not fails.any():
             return []
-        size, random = min(fails.sum(), (~fails).sum()), np.random.default_rng(0)
+        # A group and its complement have the same statistic, so draw the smaller one.
+        size = min(fails.sum(), (~fails).sum())
+        random = np.random.default_rng(0)
         groups = (random.choice(len(fails), size, replace=False) for _ in range(_SHUFFLES))
-        by_luck = np.array([self._strengths(group).max() for group in groups])
-        strengths = self._strengths(fails)
-        chances = ((by_luck[:, None] >= strengths * (1 - 1e-4)).sum(axis=0) + 1) / (_SHUFFLES + 1)
+        random_maxima = np.array([self._statistics(group).max() for group in groups])
+        statistics = self._statistics(fails)
+        chances = ((random_maxima[:, None] >= statistics * (1 - 1e-4)).sum(axis=0) + 1) / (
+            _SHUFFLES + 1
+        )
         return [
             Cause(
                 labels.parameter(self._model, *self.places[index]),
@@ -82,15 +90,16 @@ class Study:
                 float(self.table[~fails, index].mean()),
                 float(chances[index]),
             )
-            for index in np.argsort(-strengths, kind="stable").tolist()
-            if chances[index] <= _LEVEL
+            for index in np.argsort(-statistics, kind="stable").tolist()
+            if chances[index] <= _SIGNIFICANCE_LEVEL
         ]
 
-    def _strengths(self, group: np.ndarray) -> np.ndarray:
+    def _statistics(self, group: np.ndarray) -> np.ndarray:
+        """Returns, for each parameter, the absolute sum of a group's standardised ranks."""
         return np.abs(self._scores[group].sum(axis=0, dtype=float))
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
-    """Ties share the mean of their ranks."""
+    """Returns the rank of each value. Equal values get the mean of their ranks."""
     _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (np.cumsum(counts) - counts / 2)[which]

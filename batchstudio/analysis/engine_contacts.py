@@ -1,8 +1,8 @@
-"""Contacts for rows that we did not step. The engine is loaded only once they are asked for."""
+"""Computes contacts for rows that were stepped elsewhere. It loads the engine on first use."""
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import mujoco
 import numpy as np
@@ -11,12 +11,18 @@ from batchstudio import errors, preallocation
 from batchstudio.history import contacts
 from batchstudio.history.model.models import Models
 
+if TYPE_CHECKING:
+    from batchstudio.steppers.contacts import ContactPass
 
-def engines_contacts(models: Models, backend: str, env_ids: np.ndarray) -> Callable[..., Any]:
+
+def engines_contacts(
+    models: Models, backend: str, env_ids: np.ndarray
+) -> Callable[[int, Mapping[str, np.ndarray]], contacts.Contacts]:
     """Returns an `Origin.contacts` that loads the engine when it is first called."""
 
     @functools.cache
-    def engine_pass() -> Any:
+    def engine_pass() -> "ContactPass | None":
+        """Returns the engine's contact pass, or None if the engine cannot be used here."""
         preallocation.turn_off()
         from batchstudio.steppers.contacts import ContactPass
         from batchstudio.steppers.engines import backends
@@ -30,8 +36,9 @@ def engines_contacts(models: Models, backend: str, env_ids: np.ndarray) -> Calla
         return ContactPass(engine, model, Randomised.of_host(base, models.fields), {})
 
     def compute(env: int, row: Mapping[str, np.ndarray]) -> contacts.Contacts:
-        if backend == "mujoco" or engine_pass() is None:
+        contact_pass = None if backend == "mujoco" else engine_pass()
+        if contact_pass is None:
             return contacts.by_mujoco(models.of(env), row)
-        return engine_pass()(int(np.searchsorted(env_ids, env)), row)
+        return contact_pass(int(np.searchsorted(env_ids, env)), row)
 
     return compute

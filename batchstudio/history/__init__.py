@@ -1,1 +1,1 @@
-"""Rows, where they are kept, and the one interface through which they are read."""
+"""The rows of a batch, the stores that keep them, and `History`, which reads them."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import mujoco
 import numpy as np
@@ -32,6 +31,7 @@ class Contacts:
 
     @classmethod
     def none(cls, source: str) -> "Contacts":
+        """Returns an empty set of contacts."""
         pos, normal, force = np.zeros((3, 0, 3))
         return cls(np.zeros((0, 2), np.int32), pos, normal, np.zeros(0), force, source)
 
@@ -39,12 +39,14 @@ class Contacts:
         return len(self.geom)
 
 
-def by_mujoco(model: Any, row: Mapping[str, np.ndarray]) -> Contacts:
-    """Returns a row's contacts as C MuJoCo finds them, for where the engine is not at hand."""
+def by_mujoco(model: mujoco.MjModel, row: Mapping[str, np.ndarray]) -> Contacts:
+    """Computes a row's contacts with C MuJoCo, for use when the row's engine is not available."""
     data = mujoco.MjData(model)
     state.load(model, data, row)
     active = np.flatnonzero(data.contact.efc_address >= 0)
-    local, frames = np.zeros((len(active), 6)), data.contact.frame[active].reshape(-1, 3, 3)
+    frames = data.contact.frame[active].reshape(-1, 3, 3)
+    # The force and the torque of each contact, in the contact's own frame.
+    local = np.zeros((len(active), 6))
     for index, contact in enumerate(active.tolist()):
         mujoco.mj_contactForce(model, data, contact, local[index])
     force = np.einsum("ci,cij->cj", local[:, :3], frames)

@@ -12,7 +12,7 @@ class Episode(NamedTuple):
 
     Attributes:
         env: The env's index in the whole batch.
-        steps: All of its steps. The first ones may no longer be held.
+        steps: All of its steps. The first ones may no longer be in the history.
         total_reward: The sum over all of them, or None for a task with no reward.
         truncated: Whether it ran out of steps rather than being ended by the task.
     """
@@ -24,25 +24,26 @@ class Episode(NamedTuple):
 
 
 def ended(store: Store, steps: range) -> list[Episode]:
-    """Returns the episodes whose last step is among `steps`, by that step and then by env.
+    """Returns the episodes whose last step is among `steps`, sorted by that step and then by env.
 
-    The steps must be in the store, and the caller must have its lock.
+    The steps must be in the store, and the caller must have acquired the store's lock.
     """
     rows = np.asarray(steps)
     done = store.request(rows, np.arange(len(store.env_ids)), "done").result()
     positions = np.flatnonzero(done.any(axis=0))
     last_rows, columns = np.nonzero(done[:, positions])
 
-    def at_the_ends(channel: str) -> list:
+    def at_last_steps(channel: str) -> list:
         if channel not in store.layout.fields:
             return [None] * len(last_rows)
         return store.request(rows, positions, channel).result()[last_rows, columns].tolist()
 
-    envs, stops = store.env_ids[positions[columns]].tolist(), (rows[last_rows] + 1).tolist()
-    lengths, totals, truncated = map(at_the_ends, ("episode_step", "episode_reward", "truncated"))
+    envs = store.env_ids[positions[columns]].tolist()
+    stops = (rows[last_rows] + 1).tolist()
+    lengths, totals, truncated = map(at_last_steps, ("episode_step", "episode_reward", "truncated"))
     return [
-        Episode(env, range(stop - length, stop), total, cut)
-        for env, stop, length, total, cut in zip(
+        Episode(env, range(stop - length, stop), total, was_truncated)
+        for env, stop, length, total, was_truncated in zip(
             envs, stops, lengths, totals, truncated, strict=True
         )
     ]

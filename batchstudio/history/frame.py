@@ -1,7 +1,7 @@
 """One env at one step."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import mujoco
 import numpy as np
@@ -14,19 +14,24 @@ if TYPE_CHECKING:
 
 
 class Frame:
-    """One env at one step, on the host. Get one from `History.frame`.
+    """One env at one step, in CPU memory. Get one from `History.frame`.
 
     Attributes:
-        history: Where it came from.
+        history: The history that the frame was read from.
         env: The env's index in the whole batch.
         step: The step.
         channels: The row's arrays by name.
     """
 
     def __init__(
-        self, history: "History", env: int, step: int, row: np.ndarray, scratch: Any = None
+        self,
+        history: "History",
+        env: int,
+        step: int,
+        row: np.ndarray,
+        scratch: mujoco.MjData | None = None,
     ) -> None:
-        """Wraps a structured row. `scratch` is an `MjData` to reuse, which spares making one."""
+        """Wraps a structured row. `scratch` is an `MjData` to reuse, to avoid allocating one."""
         self.history = history
         self.env = env
         self.step = step
@@ -35,7 +40,7 @@ class Frame:
         self._scratch = scratch
 
     @functools.cached_property
-    def model(self) -> Any:
+    def model(self) -> mujoco.MjModel:
         """The env's own `MjModel`. Frames share it, so copy it before you change it."""
         return self._origin.models.of(self.env)
 
@@ -43,14 +48,14 @@ class Frame:
     def contacts(self) -> Contacts:
         """The active contacts, from the engine's forward pass on this row with the env's model.
 
-        The first frame that is asked compiles that pass. A state that has diverged has none.
+        The first use compiles that pass. A state that has diverged has no contacts.
         """
         if int(self.channels["health"]) & state.DIVERGED:
             return Contacts.none(self._origin.backend)
         return self._origin.contacts(self.env, self.channels)
 
     @functools.cached_property
-    def data(self) -> Any:
+    def data(self) -> mujoco.MjData:
         """The row's state as an `MjData`, with derived quantities recomputed by C MuJoCo.
 
         Where the state has diverged (see the `health` channel), only poses are computed.

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ Indices = int | Iterable[int] | None
 
 
 class Hit(NamedTuple):
-    """An env, by its index in the whole batch, with the step and the value that picked it out."""
+    """A search result: an env's index in the whole batch, and the step and value that matched."""
 
     env: int
     step: int
@@ -30,9 +30,9 @@ class Hit(NamedTuple):
 
 
 class History:
-    """The rows that are held for a batch. Get one from `Simulation.history` or `open`.
+    """The recorded rows of a batch. Get one from `Simulation.history` or `open`.
 
-    Each call sees one moment, even while another thread steps.
+    Each call sees a consistent set of rows, even while another thread steps the batch.
     """
 
     def __init__(self, store: Store) -> None:
@@ -40,12 +40,12 @@ class History:
 
     @property
     def num_envs(self) -> int:
-        """How many envs are held."""
+        """The number of envs in the history."""
         return len(self._store.env_ids)
 
     @property
     def env_ids(self) -> list[int]:
-        """The held envs' indices in the whole batch."""
+        """The indices, in the whole batch, of the envs in the history."""
         return self._store.env_ids.tolist()
 
     @property
@@ -60,7 +60,7 @@ class History:
 
     @property
     def steps(self) -> range:
-        """The steps held now."""
+        """The steps that are in the history at this moment."""
         self._store.refresh()
         return self._store.steps
 
@@ -70,11 +70,10 @@ class History:
             raise errors.unknown("channel", channel, self.channels)
         self._store.warm(channel)
         with self._store.lock:
-            field, positions = self._store.layout.fields[channel], self._positions(envs)
-            held = self._steps(
-                steps, len(positions) * math.prod(field.shape) * field.dtype.itemsize
-            )
-            request = self._store.request(held, positions, channel)
+            field = self._store.layout.fields[channel]
+            positions = self._positions(envs)
+            step_bytes = len(positions) * math.prod(field.shape) * field.dtype.itemsize
+            request = self._store.request(self._steps(steps, step_bytes), positions, channel)
         return request.result()
 
     def frame(self, env: int, step: int = -1) -> Frame:
@@ -93,23 +92,27 @@ class History:
         *,
         order: str | None = None,
         steps: Indices = None,
-        component: int | str | Sequence[int] | None = None,
+        component: measures.Component = None,
     ) -> list[Hit]:
-        """Returns the first `k` envs by a channel. It runs where the rows are.
+        """Ranks the envs by a channel, and returns the first `k`.
 
-        An env with a value that is not finite comes before all others, with the first such step.
-        Ties go by env. A simulation's row 0 does not count for `reward` or `metrics/*`.
+        The ranking is computed where the rows are stored. An env with a value that is not finite
+        comes before all others, with the first such step. Ties are ordered by env. A simulation's
+        row 0 does not count for `reward` or `metrics/*`.
 
         Args:
-            channel: A vector counts by its norm, unless a component is given.
+            channel: The channel to rank by. A vector is ranked by its norm, unless a component is
+                given.
             reduce: `min`, `max`, `mean`, `sum` or `last`, over the steps. A hit's step is the
                 first at the minimum or maximum, and otherwise the last.
-            k: How many, at most.
-            order: `highest` or `lowest` first. Left out, `highest` for `max` alone.
-            steps: Left out, all.
+            k: The largest number of envs to return.
+            order: `highest` or `lowest` first. The default is `highest` for `max`, and `lowest`
+                for the other reductions.
+            steps: The steps to consider. The default is all of them.
             component: An index, or a name such as a joint's.
         """
-        measure, k = self._measure(channel, component), checks.whole_number("k", k, 0)
+        measure = self._measure(channel, component)
+        k = checks.whole_number("k", k, 0)
         checks.names_among("reduction", [reduce], measures.REDUCES)
         checks.names_among("order", [] if order is None else [order], ("highest", "lowest"))
         highest = reduce == "max" if order is None else order == "highest"
@@ -121,10 +124,14 @@ class History:
         q: Sequence[float] = (5, 50, 95),
         *,
         steps: Indices = None,
-        component: int | str | Sequence[int] | None = None,
+        component: measures.Component = None,
     ) -> np.ndarray:
-        """Returns `[steps, len(q)]` over the envs' finite values, or NaN at a step with none."""
-        measure, percents = self._measure(channel, component), np.ravel(q).tolist()
+        """Returns percentiles of a channel over the envs, as `[steps, len(q)]`.
+
+        Only finite values count. A step that has none gives NaN.
+        """
+        measure = self._measure(channel, component)
+        percents = np.ravel(q).tolist()
         if not percents or any(
             checks.not_negative("A percentile", each) > 100 for each in percents
         ):
@@ -138,17 +145,17 @@ class History:
         return request.result()
 
     def failures(self, steps: Indices = None) -> list[Hit]:
-        """Returns each env whose task ended an episode or whose state diverged, the first first."""
-        found = self._rank(measures.FAILED, steps, "max", self.num_envs, True)
+        """Returns each env whose task ended an episode or whose state diverged, earliest first."""
+        found = self._rank(measures.FAILED, steps, "max", self.num_envs, highest=True)
         return sorted(self._hits(found[found["value"] > 0]), key=lambda hit: hit.step)
 
     def causes(self, failing: Indices = None) -> list[causes.Cause]:
-        """Returns the randomised parameters that tell the failing envs from the rest, best first.
+        """Returns the randomised parameters that separate failing envs from the rest, best first.
 
-        The list is empty when nothing stands out, given how many parameters there are.
+        The list is empty when no parameter is significant, allowing for how many were tested.
 
         Args:
-            failing: Left out, the envs of `failures`.
+            failing: The envs that count as failing. The default is the envs of `failures`.
         """
         failing = [hit.env for hit in self.failures()] if failing is None else failing
         study = causes.Study(self._store.origin.models, self._store.env_ids)
@@ -156,22 +163,27 @@ class History:
 
     @contextlib.contextmanager
     def paused(self, until: str | None = None) -> Iterator[Hit | None]:
-        """Has a running trainer wait inside the block. Any other source is left as it is.
+        """Pauses a running trainer for the length of a `with` block. Other sources are unaffected.
 
         Args:
-            until: A condition. Training first goes on until an env meets it, and the block gets
+            until: A condition. Training first continues until an env meets it, and the block gets
                 that `Hit`.
         """
         with self._store.paused(until) as hit:
-            yield hit and self._met(hit[0], hit[1], until)
+            if hit:
+                env, step = hit[:2]
+                yield self._met(env, step, until)
+            else:
+                yield None
 
     def snapshot(self, envs: Indices = None, steps: range | None = None) -> "History":
-        """Returns a copy on the host that no longer moves. Envs and steps keep their indices."""
+        """Returns a fixed copy in CPU memory. Envs and steps keep their indices."""
         self._store.warm(Query.ROWS)
         with self._store.lock:
             positions = np.unique(self._positions(envs))
-            run = self._run(steps, positions, len(positions) * self._store.layout.row_bytes)
-            return History(HostStore.copied(self._store, run, positions))
+            step_bytes = len(positions) * self._store.layout.row_bytes
+            steps = self._consecutive_steps(steps, positions, step_bytes)
+            return History(HostStore.copied(self._store, steps, positions))
 
     def save(
         self,
@@ -181,18 +193,19 @@ class History:
         *,
         force: bool = False,
     ) -> None:
-        """Writes a recording. `force` lets it replace one. A simulation waits meanwhile."""
+        """Writes a recording, while a simulation waits. `force` allows replacing an old one."""
         with self._store.lock:
             positions = np.unique(self._positions(envs))
-            writer.save(self._store, path, self._run(steps, positions, 0), positions, force)
+            steps = self._consecutive_steps(steps, positions, step_bytes=0)
+            writer.save(self._store, path, steps, positions, force)
 
     def episodes(self) -> list[Episode]:
-        """Returns the episodes that ended within `steps`, by their last step and then by env."""
-        totals = {"episode_reward"} & self.channels.keys()
-        self._store.warm("done", "truncated", "episode_step", *totals)
+        """Returns the episodes that ended within `steps`, sorted by last step and then by env."""
+        if_present = {"episode_reward"} & self.channels.keys()
+        self._store.warm("done", "truncated", "episode_step", *if_present)
         with self._store.lock:
-            runs = blocks(self.steps, self.num_envs)
-            return [episode for steps in runs for episode in ended(self._store, steps)]
+            step_blocks = blocks(self.steps, self.num_envs)
+            return [episode for steps in step_blocks for episode in ended(self._store, steps)]
 
     def _repr_html_(self) -> str:
         try:
@@ -200,16 +213,18 @@ class History:
         except errors.Error as error:
             return summary.table({"task": self._store.origin.task, "error": str(error)})
 
-    def _measure(self, channel: str, component: Any) -> measures.Measure:
+    def _measure(self, channel: str, component: measures.Component) -> measures.Measure:
         store = self._store
         return measures.named(store.layout, lambda: store.origin.models.nominal, channel, component)
 
     def _rank(
         self, measure: measures.Measure, steps: Indices, reduce: str, count: int, highest: bool
     ) -> np.ndarray:
-        self._store.warm(Query.RANK, *([Query.RANK_OF_ONE_STEP] if reduce == "last" else []))
+        """Returns the first `count` envs by a measure, as an array of `measures.RANKED`."""
+        queries = [Query.RANK, Query.RANK_OF_ONE_STEP] if reduce == "last" else [Query.RANK]
+        self._store.warm(*queries)
         with self._store.lock:
-            held = np.unique(self._steps(steps, 0))
+            held = np.unique(self._steps(steps, step_bytes=0))
             if comes_of_a_step(self._store, measure.channel):
                 held = held[held > 0]
             if not len(held) or not count:
@@ -218,7 +233,7 @@ class History:
         return request.result()
 
     def _onward(self, env: int, step: int, most: int) -> HostStore:
-        """Copies one env from a step on, for `most` more steps or as far as it is held."""
+        """Copies one env's row at `step`, and up to `most` of the rows that follow it."""
         store = self._store
         with store.lock:
             store.refresh()
@@ -226,8 +241,12 @@ class History:
             steps = range(step, min(step + most + 1, store.steps.stop))
             return HostStore.copied(store, steps, self._positions([env]))
 
-    def _met(self, env: int, step: int, condition: Any) -> Hit:
-        """The value is that of the first thing that a condition in text compares, and else 1."""
+    def _met(self, env: int, step: int, condition: str | Callable[..., Any] | None) -> Hit:
+        """Returns the `Hit` for an env that met a condition at a step.
+
+        For a condition in text, the hit's value is that of the first measure that it compares.
+        For a function, the value is 1.
+        """
         if not isinstance(condition, str):
             return Hit(env, step, 1.0)
         store = self._store
@@ -246,17 +265,19 @@ class History:
         return f"<History of {self._store.origin.task}: envs {envs}, steps {steps}>"
 
     def _steps(self, steps: Indices, step_bytes: int) -> np.ndarray:
-        """Returns steps that are held, if the host has room for so many bytes of each."""
+        """Checks the steps that a user asked for, and returns them as an array.
+
+        It also checks that there is enough free CPU memory for `step_bytes` for each step.
+        """
         held = self.steps
         wanted = within("step", held if steps is None else steps, held)
         checks.check_room("Those rows", len(wanted) * (step_bytes + 8), "Ask for fewer at a time.")
-        return (
-            np.arange(wanted.start, wanted.stop, wanted.step)
-            if isinstance(wanted, range)
-            else wanted
-        )
+        if isinstance(wanted, range):
+            return np.arange(wanted.start, wanted.stop, wanted.step)
+        return wanted
 
-    def _run(self, steps: Indices, positions: np.ndarray, step_bytes: int) -> range:
+    def _consecutive_steps(self, steps: Indices, positions: np.ndarray, step_bytes: int) -> range:
+        """Like `_steps`, but refuses steps with gaps, and an empty choice of steps or envs."""
         held = self._steps(steps, step_bytes)
         if not len(held) or not len(positions) or (np.diff(held) != 1).any():
             raise errors.Error(
@@ -265,7 +286,7 @@ class History:
         return range(held[0], held[-1] + 1)
 
     def _positions(self, envs: Indices) -> np.ndarray:
-        """Returns where the envs are in `env_ids`."""
+        """Returns the envs' positions in `env_ids`, given their indices in the whole batch."""
         ids = self._store.env_ids
         if envs is None:
             return np.arange(len(ids))
@@ -278,7 +299,7 @@ class History:
 
 
 def history_of(source: Any) -> History:
-    """Returns a history that a user has given, or that of their simulation."""
+    """Returns the history that a user gave, or the history of the simulation that they gave."""
     history = getattr(source, "history", source)
     if not isinstance(history, History):
         raise errors.Error(f"Give a History or a Simulation, not {type(source).__name__}.")
@@ -286,10 +307,13 @@ def history_of(source: Any) -> History:
 
 
 def store_of(history: History) -> Store:
-    """Returns the store behind a history, for parts of this package that must not wait on it."""
+    """Returns a history's store, for parts of this package that must read without blocking."""
     return history._store
 
 
 def comes_of_a_step(store: Store, channel: str) -> bool:
-    """Returns whether a channel means nothing in row 0, as in a simulation, which has a seed."""
+    """Returns whether only a step gives the channel a value, so that row 0 means nothing.
+
+    That is so for the reward and metrics of a simulation, which is recognised by having a seed.
+    """
     return store.origin.seed is not None and (channel == "reward" or channel.startswith("metrics/"))

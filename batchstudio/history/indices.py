@@ -1,4 +1,4 @@
-"""Checks the steps and envs that a user names against those that are held."""
+"""Checks the steps and envs that a user asks for against those in a history."""
 
 import numbers
 from collections.abc import Iterable
@@ -11,23 +11,34 @@ from batchstudio.history.store import Store
 
 
 def held_step(store: Store, step: int) -> int:
-    """Returns a step that is held, counting a negative one from the newest."""
+    """Returns the step if the store has it. A negative step counts back from the newest."""
     if isinstance(step, numbers.Integral) and -len(store.steps) <= int(step) < 0:
         return store.steps[step]
     return int(within("step", [step], store.steps)[0])
 
 
-def within(kind: str, wanted: Any, held: range | np.ndarray) -> Any:
-    """Returns indices as a range or an array, if they lie between the ends of `held`."""
+def within(kind: str, wanted: int | Iterable[int], held: range | np.ndarray) -> range | np.ndarray:
+    """Checks that indices are whole numbers between the first and the last of `held`.
+
+    Args:
+        kind: `step` or `env`, for the error message.
+        wanted: The indices that the user gave.
+        held: The indices that the history has, ascending.
+
+    Returns:
+        `wanted` itself if it is a range, and otherwise an array of its indices.
+    """
     if isinstance(wanted, range):
-        values, checked = wanted, list[Any]((*wanted[:1], *wanted[-1:]))
+        values = wanted
+        # A range may be very long, and it is enough to check its two ends.
+        checked = [*wanted[:1], *wanted[-1:]]
     else:
-        listed: Any = wanted.tolist() if hasattr(wanted, "tolist") else wanted
+        listed = _as_python(wanted)
         several = isinstance(listed, Iterable) and not isinstance(listed, str)
-        values = checked = list[Any](listed if several else [listed])
+        values = checked = list(listed) if several else [listed]
     low, high = (int(held[0]), int(held[-1])) if len(held) else (0, -1)
     for value in checked:
-        value = value.tolist() if hasattr(value, "tolist") else value
+        value = _as_python(value)
         if type(value) is not int:
             raise errors.Error(f"Give each {kind} as a whole number, not as {value!r}.")
         if not low <= value <= high:
@@ -35,13 +46,20 @@ def within(kind: str, wanted: Any, held: range | np.ndarray) -> Any:
     return values if isinstance(values, range) else np.array(values, np.int64)
 
 
+def _as_python(value: Any) -> Any:
+    """Converts a NumPy or JAX value to a Python number or list, and leaves others as they are."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def not_held(kind: str, value: int, held: range | np.ndarray) -> errors.NotHeldError:
+    """Returns the error for a step or an env that is not in the history."""
     return errors.NotHeldError(
         f"{kind.capitalize()} {value} is not held. This history holds {kind}s {span(held)}."
     )
 
 
 def span(held: range | np.ndarray) -> str:
+    """Describes ascending indices in a few words, such as `0 to 99` or `2, 5, 7`."""
     if not len(held):
         return "none"
     if held[-1] - held[0] == len(held) - 1:

@@ -1,4 +1,4 @@
-"""Stores that each hold some of a batch's envs, as one: its devices, or its hosts' recordings."""
+"""Joins stores that each have some of a batch's envs: one for each device, or each process."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,10 +9,12 @@ from batchstudio.history.store import Origin, Query, Request, Store, merged
 
 
 class JoinedStore(Store):
-    """A read goes only to the parts that hold it, and a ranking takes only their candidates.
+    """Several stores that act as one.
+
+    A read goes only to the parts that have its envs. A ranking merges each part's best envs.
 
     Attributes:
-        parts: In the order of their envs. They have the same layout.
+        parts: The stores, in the order of their envs. They have the same layout.
     """
 
     def __init__(self, origin: Origin, parts: Sequence[Store], steps: range, place: str) -> None:
@@ -43,8 +45,8 @@ class JoinedStore(Store):
             joined["position"] += np.repeat(self._starts, list(map(len, found)))
             return measures.first(joined, count, highest)
 
-        asked = [part.rank(measure, steps, reduce, count, highest) for part in self.parts]
-        return merged(asked, merge)
+        requests = [part.rank(measure, steps, reduce, count, highest) for part in self.parts]
+        return merged(requests, merge)
 
     def bands(
         self, measure: measures.Measure, steps: np.ndarray, percents: Sequence[float]
@@ -60,17 +62,20 @@ class JoinedStore(Store):
         )
 
     def _split(self, envs: np.ndarray, ask: Callable[[Store, np.ndarray], Request]) -> Request:
+        """Calls `ask(part, positions in that part)` for each part needed, and joins the results."""
         if len(self.parts) == 1 or not len(envs):
             return ask(self.parts[0], envs)
-        homes = np.searchsorted(self._starts, envs, "right") - 1
-        wanted = np.unique(homes).tolist()
+        part_of_env = np.searchsorted(self._starts, envs, "right") - 1
+        needed = np.unique(part_of_env).tolist()
 
         def merge(found: list[np.ndarray]) -> np.ndarray:
             joined = np.empty((len(found[0]), len(envs), *found[0].shape[2:]), found[0].dtype)
-            for home, piece in zip(wanted, found, strict=True):
-                joined[:, homes == home] = piece
+            for index, piece in zip(needed, found, strict=True):
+                joined[:, part_of_env == index] = piece
             return joined
 
-        return merged(
-            [ask(self.parts[h], envs[homes == h] - self._starts[h]) for h in wanted], merge
-        )
+        requests = [
+            ask(self.parts[index], envs[part_of_env == index] - self._starts[index])
+            for index in needed
+        ]
+        return merged(requests, merge)

@@ -1,13 +1,14 @@
-"""What a `History` needs of the place where its rows are, and the simplest such place."""
+"""`Store`, the interface to wherever a history's rows are kept, and `HostStore`, the simplest."""
 
 import abc
 import contextlib
 import dataclasses
 import enum
+import functools
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,27 +20,38 @@ from batchstudio.history.schema.layout import Layout
 
 _BLOCK_VALUES = 1 << 21
 
+_Steps = TypeVar("_Steps", range, np.ndarray)
 
-def blocks(steps: Any, values_per_step: int) -> Iterator[Any]:
-    """Cuts steps into runs that are small enough to read at once, and that suit chunks on disk."""
-    count = 1 << max((_BLOCK_VALUES // max(values_per_step, 1)).bit_length() - 1, 0)
+
+def blocks(steps: _Steps, values_per_step: int) -> Iterator[_Steps]:
+    """Splits steps into blocks that are small enough to read at once.
+
+    The length of a block is a power of two, to suit the chunks of a recording.
+    """
+    fitting = _BLOCK_VALUES // max(values_per_step, 1)
+    count = 1 << max(fitting.bit_length() - 1, 0)
     return (steps[start : start + count] for start in range(0, len(steps), count))
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """Rows on their way to the host. `result` waits for them; `ready` says whether it would."""
+    """An array that may still be on its way to CPU memory.
+
+    Attributes:
+        result: Waits for the array and returns it.
+        ready: Returns whether `result` would return without waiting.
+    """
 
     result: Callable[[], np.ndarray]
     ready: Callable[[], bool] = lambda: True
 
     def then(self, finish: Callable[[np.ndarray], np.ndarray]) -> "Request":
-        """Returns the request for what `finish` makes of the result."""
+        """Returns a request whose result is `finish` applied to the result of this one."""
         return Request(lambda: finish(self.result()), self.ready)
 
 
 class Query(enum.Enum):
-    """What a store on a device needs a program of its own for. See `Store.warm`."""
+    """The kinds of query for which a store on a device compiles a program. See `Store.warm`."""
 
     GRID = enum.auto()
     ROWS = enum.auto()
@@ -51,12 +63,12 @@ class Query(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Parent:
-    """What a branch has left.
+    """The history that a branch was started from.
 
     Attributes:
-        rows: The one env, from the row where the branch begins.
-        note: How the branch falls short of a rerun, if it does.
-        replayed: For how many steps it repeats recorded inputs, or 0 if it runs the task.
+        rows: The rows of the original env, from the row where the branch begins.
+        note: How the branch differs from an exact rerun, if it does.
+        replayed: For how many steps the branch repeats recorded inputs, or 0 if it runs the task.
     """
 
     rows: "Store"
@@ -66,17 +78,17 @@ class Parent:
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """What made the rows.
+    """A description of what produced a store's rows.
 
     Attributes:
         models: Each env's `MjModel`.
         dt: Simulated seconds per step.
         task: The task's name.
         backend: The engine's name.
-        contacts: Computes them for an env, by its index in the whole batch, and its row.
-        remedies: What mends a bit of `health`, where an option does.
-        seed: The simulation's, if it is known.
-        recipe: What it takes to build the task again, as JSON. It names no code of the user's.
+        contacts: Computes the contacts, given an env's index in the whole batch and its row.
+        remedies: Advice for each bit of `health` whose cause an option can fix.
+        seed: The simulation's seed, if it is known.
+        recipe: The settings that build the task again, as JSON. It names no code of the user's.
         maker: The task itself, if it is in this process.
         parent: For a branch, where it came from.
         matmul_precision: JAX's `jax_default_matmul_precision` for the task, if it is known.
@@ -98,16 +110,17 @@ class Origin:
 
 
 class Store(abc.ABC):
-    """Holds a run of rows for some envs.
+    """Keeps the rows of consecutive steps for some envs.
 
     Attributes:
         env_ids: The envs' indices in the whole batch, ascending.
-        steps: The steps held now.
-        revision: Changes whenever a step that was held may come to mean another row.
-        lock: While it is held, nothing above changes.
+        steps: The steps that are in the store at this moment.
+        revision: Changes whenever a step that was in the store may come to mean another row.
+        lock: While a thread has acquired it, the attributes above do not change.
         place: Where the rows are, in a word or two for the status line.
-        resume: The layout of what the task needs beside the channels to run on, if that is kept.
-        settled: Whether a row, once held, stays as it is. It can then be read without the lock.
+        resume: The layout of the extra state, beside the channels, that the task needs to continue
+            from a row. It is None if the store does not keep that state.
+        settled: Whether a row never changes once it is stored. If so, reading needs no lock.
     """
 
     resume: Layout | None = None
@@ -138,40 +151,40 @@ class Store(abc.ABC):
     def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
         """Asks for `[steps, envs, ...]` of one channel, or `[steps, envs]` of `layout.record`.
 
-        The steps must be held. `envs` are positions in `env_ids`. The result is what was held at
-        the time of the request, and is the caller's own.
+        The steps must be in the store. `envs` are positions in `env_ids`. The result has the rows
+        as they were at the time of the request, and is a copy that the caller may change.
         """
 
     def request_resume(self, steps: np.ndarray, envs: np.ndarray) -> Request:
-        """Asks for `[steps, envs]` of `resume.record`, in a store that has it."""
+        """Asks for `[steps, envs]` of `resume.record`, if the store keeps that state."""
         raise NotImplementedError
 
     def warm(self, *queries: Query | str) -> None:  # noqa: B027
-        """Compiles what it takes to answer queries, or to read channels of those names.
+        """Compiles the programs that answer these queries, or that read channels of these names.
 
-        Call it before taking the lock, so that nobody who steps waits for the compiler.
+        Call it before taking the lock, so that a thread that steps never waits for the compiler.
         """
 
     def refresh(self) -> None:  # noqa: B027
         """Learns of rows that another process has added. It is cheap to call often."""
 
     def prepare(self, envs: np.ndarray) -> None:  # noqa: B027
-        """Is told which envs a window is about to show."""
+        """Tells the store which envs a window is about to show."""
 
     def check(self) -> None:  # noqa: B027
-        """Raises `Error` if rows are missing, as far as that shows without reading them."""
+        """Raises `Error` if rows are missing, as far as can be seen without reading them."""
 
     def close(self) -> None:  # noqa: B027
-        """Is told that the window on it has closed."""
+        """Tells the store that the window that showed it has closed."""
 
     def paused(self, until: str | None) -> contextlib.AbstractContextManager[Any]:
-        """Stops whoever adds rows from another process."""
+        """Returns a context in which a trainer that adds rows from another process is paused."""
         if until is not None:
             raise errors.Error("until= is for a trainer. A Simulation has run_until.")
         return contextlib.nullcontext()
 
     def health_bits(self) -> Request:
-        """Asks for the bits of `health` that are set in any row that is held."""
+        """Asks for the bits of `health` that are set in any row of the store."""
         runs = self._runs(measures.Measure("health"), np.asarray(self.steps))
         return self._later(
             lambda: np.bitwise_or.reduce(
@@ -182,7 +195,7 @@ class Store(abc.ABC):
     def rank(
         self, measure: measures.Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
     ) -> Request:
-        """Asks for the first `count` envs as `RANKED`, over ascending steps that are held."""
+        """Asks for the first `count` envs as `RANKED`, over ascending steps of the store."""
         runs = self._runs(measure, steps)
         return self._later(lambda: measures.first(measures.reduced(runs, reduce), count, highest))
 
@@ -199,23 +212,26 @@ class Store(abc.ABC):
         """Asks for `[steps, envs]` of a measure, in a store that is one device's part of a ring."""
         raise NotImplementedError
 
-    def _runs(self, measure: measures.Measure, steps: np.ndarray) -> Iterator[Any]:
-        """Streams steps with their `[steps, envs]` values, in bounded memory."""
+    def _runs(
+        self, measure: measures.Measure, steps: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields blocks of steps with their `[steps, envs]` values, to keep memory use bounded."""
         envs = np.arange(len(self.env_ids))
         width = 1 if measure.derived else math.prod(self.layout.fields[measure.channel].shape)
-        for run in blocks(steps, width * len(envs)):
-            yield (
-                run,
-                measures.values(
-                    measure, lambda name, run=run: self.request(run, envs, name).result()
-                ),
-            )
+
+        def read(block: np.ndarray, channel: str) -> np.ndarray:
+            return self.request(block, envs, channel).result()
+
+        for block in blocks(steps, width * len(envs)):
+            yield block, measures.values(measure, functools.partial(read, block))
 
     def _later(self, compute: Callable[[], np.ndarray]) -> Request:
+        """Defers `compute` if rows never change. Otherwise runs it now, before they can change."""
         return Request(compute) if self.settled else at_hand(compute())
 
 
 def merged(asked: Sequence[Request], merge: Callable[[list[np.ndarray]], np.ndarray]) -> Request:
+    """Returns one request whose result is `merge` applied to the results of several."""
     return Request(
         lambda: merge([each.result() for each in asked]),
         lambda: all(each.ready() for each in asked),
@@ -223,11 +239,12 @@ def merged(asked: Sequence[Request], merge: Callable[[list[np.ndarray]], np.ndar
 
 
 def at_hand(result: np.ndarray) -> Request:
+    """Returns a request whose result is already known."""
     return Request(lambda: result)
 
 
 class HostStore(Store):
-    """Rows in host memory that never change."""
+    """A fixed set of rows in CPU memory."""
 
     settled = True
 
@@ -240,7 +257,7 @@ class HostStore(Store):
 
     @classmethod
     def copied(cls, source: Store, steps: range, envs: np.ndarray) -> "HostStore":
-        """Copies a run of steps of some envs, given as ascending positions, out of `source`."""
+        """Copies consecutive steps of some envs, given as ascending positions, out of `source`."""
         rows = source.request(np.asarray(steps), envs).result()
         copy = cls(source.origin, source.layout, source.env_ids[envs], steps.start, rows)
         if source.resume is not None:
@@ -249,9 +266,10 @@ class HostStore(Store):
         return copy
 
     def episode(self) -> np.ndarray:
-        """Returns the first env's rows, up to the first that ends an episode."""
+        """Returns the first env's rows, up to and including the first that ends an episode."""
         ends = np.flatnonzero(self._rows["done"][:, 0])
-        return self._rows[: ends[0] + 1 if len(ends) else None, 0]
+        stop = ends[0] + 1 if len(ends) else None
+        return self._rows[:stop, 0]
 
     @property
     def fixed(self) -> bool:

@@ -1,4 +1,4 @@
-"""A history in a few figures, for `info` and for notebooks."""
+"""A short summary of a history, for the `info` command and for notebooks."""
 
 import html
 import math
@@ -15,23 +15,29 @@ _MAX_LISTED = 32
 
 
 def of(store: Store) -> dict[str, Any]:
-    """Returns it as JSON, having read the rows in bounded memory."""
+    """Returns the summary as JSON data. It reads the rows in blocks, to keep memory use bounded."""
     with store.lock:
         store.refresh()
-        steps, origin, envs = store.steps, store.origin, np.arange(len(store.env_ids))
+        steps, origin = store.steps, store.origin
+        envs = np.arange(len(store.env_ids))
         ended = truncated = length = 0
-        reward, bits, first_sick = 0.0, 0, np.full(len(envs), -1)
+        reward = 0.0
+        bits = 0
+        # Each env's first unhealthy step, or -1 if it has none.
+        first_unhealthy = np.full(len(envs), -1)
         for block in blocks(steps, len(envs)):
             for episode in ended_episodes(store, block):
-                ended, truncated = ended + 1, truncated + episode.truncated
-                length, reward = length + len(episode.steps), reward + (episode.total_reward or 0)
+                ended += 1
+                truncated += episode.truncated
+                length += len(episode.steps)
+                reward += episode.total_reward or 0
             health = store.request(np.asarray(block), envs, "health").result()
             bits |= int(np.bitwise_or.reduce(health, axis=None))
-            new = (first_sick < 0) & health.any(axis=0)
-            first_sick[new] = block.start + (health != 0).argmax(axis=0)[new]
-    sick = np.flatnonzero(first_sick >= 0)
-    sick = sick[np.argsort(first_sick[sick], kind="stable")]
-    rewarded = ended and "reward" in store.layout.fields and math.isfinite(reward)
+            new = (first_unhealthy < 0) & health.any(axis=0)
+            first_unhealthy[new] = block.start + (health != 0).argmax(axis=0)[new]
+    unhealthy = np.flatnonzero(first_unhealthy >= 0)
+    unhealthy = unhealthy[np.argsort(first_unhealthy[unhealthy], kind="stable")]
+    has_reward = ended and "reward" in store.layout.fields and math.isfinite(reward)
     return {
         "task": origin.task,
         "backend": origin.backend,
@@ -46,24 +52,25 @@ def of(store: Store) -> dict[str, Any]:
             "ended": ended,
             "truncated": truncated,
             "mean_length": length / ended if ended else None,
-            "mean_reward": reward / ended if rewarded else None,
+            "mean_reward": reward / ended if has_reward else None,
         },
         "health": {
-            "unhealthy_envs": len(sick),
+            "unhealthy_envs": len(unhealthy),
             "causes": [str(bit.name).lower() for bit in state.Health if bit & bits],
             "first": [
-                {"env": int(store.env_ids[each]), "step": int(first_sick[each])}
-                for each in sick[:_MAX_LISTED]
+                {"env": int(store.env_ids[each]), "step": int(first_unhealthy[each])}
+                for each in unhealthy[:_MAX_LISTED]
             ],
         },
     }
 
 
 def lines(found: dict[str, Any]) -> dict[str, str]:
-    """Returns what `of` found in words, under headings."""
+    """Returns the summary from `of` as lines of text, by their headings."""
     steps = range(found["first_step"], found["first_step"] + found["num_steps"])
     episodes, health, dt = found["episodes"], found["health"], found["dt"]
-    ended, seconds = "none ended", (len(steps) - 1) * dt
+    seconds = (len(steps) - 1) * dt
+    ended = "none ended"
     if episodes["ended"]:
         ended = (
             f"{episodes['ended']:,} ended, {episodes['truncated']:,} of them out of steps; "
@@ -73,15 +80,16 @@ def lines(found: dict[str, Any]) -> dict[str, str]:
         ended += f", mean reward {episodes['mean_reward']:,.4g}"
     firsts = ", ".join("env {env} at step {step}".format(**each) for each in health["first"][:4])
     causes = ", ".join(health["causes"]).replace("_", " ")
+    health_line = "all healthy"
+    if firsts:
+        health_line = f"{health['unhealthy_envs']:,} unhealthy ({causes}): {firsts}"
     shapes = {name: shape for name, shape in found["channels"].items() if all(shape)}
     return {
         "task": f"{found['task']} on {found['backend']}",
         "envs": f"{found['num_envs']:,}: {span(np.array(found['env_ids']))}",
         "steps": f"{len(steps):,}: {span(steps)}, {dt:g} s each, {seconds:,.6g} s in all",
         "episodes": ended,
-        "health": f"{health['unhealthy_envs']:,} unhealthy ({causes}): {firsts}"
-        if firsts
-        else "all healthy",
+        "health": health_line,
         "channels": ", ".join(
             f"{name}{shape or ''}".replace(" ", "") for name, shape in shapes.items()
         ),
@@ -89,7 +97,7 @@ def lines(found: dict[str, Any]) -> dict[str, str]:
 
 
 def table(words: dict[str, str]) -> str:
-    """Returns `lines` as HTML."""
+    """Returns the result of `lines` as an HTML table."""
     left = 'style="text-align: left"'
     rows = (
         f"<tr><th {left}>{k}</th><td {left}>{html.escape(v)}</td></tr>" for k, v in words.items()
