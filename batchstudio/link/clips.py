@@ -1,7 +1,8 @@
-"""A trainer as a window sees it: one copied moment after another, fetched on a thread of its own.
+"""A trainer as a window sees it: a series of clips, which a background thread fetches.
 
 Training runs far faster than real time, so by the time a step is drawn the ring has dropped it. A
-clip is the shown envs' past, with the answers to what the panels have been asking, of one moment.
+clip is therefore copied at one moment. It has the past of the shown envs, and the answers to the
+questions that the panels have recently asked.
 """
 
 import contextlib
@@ -23,16 +24,28 @@ from batchstudio.link.remote import RemoteStore
 LIVE, HOLD, PAUSE, GONE = "live", "hold", "pause", "gone"
 
 _HEALTH = measures.Measure("health")
-_FIRST_ENVS, _MAX_ENVS, _MAX_HITS = 9, 128, 6
-_MIN_SECONDS, _IDLE_SECONDS, _QUESTION_SECONDS = 0.5, 0.2, 12.0
-# The trainer waits while a clip is taken. Watching live may have this share of its time, or
-# more where the picture would otherwise stand still for long.
-_SHARE, _LONGEST_SECONDS = 0.025, 10.0
+_FIRST_ENVS = 9  # in the first clip, before the window has said which envs it shows
+_MAX_KEPT_ENVS = 128  # carried over from the previous clip, if the steps are the same
+_MAX_RANKED_ENVS = 6  # fetched from the top of each ranking
+_POLL_SECONDS = 0.2
+# A panel's question is answered with every clip, until this long after it was last asked.
+_QUESTION_SECONDS = 12.0
+# The trainer waits while a clip is taken. Watching live may take this fraction of its time, or
+# more if the picture would otherwise stand still for longer than the maximum.
+_TRAINER_TIME_FRACTION = 0.025
+_MIN_SECONDS, _MAX_SECONDS = 0.5, 10.0  # between two clips
 
 
 @dataclasses.dataclass(frozen=True)
 class _Clip:
-    """`rows` are by position, and `health` is every env's worst within the steps."""
+    """A copy of part of the trainer's ring.
+
+    Attributes:
+        steps: The steps that were in the ring.
+        rows: The rows of some envs, by the env's position.
+        health: The worst health of every env within those steps.
+        answers: The results of `rank` and `bands`, by the method's name and arguments.
+    """
 
     steps: range
     rows: dict[int, np.ndarray]
@@ -41,30 +54,38 @@ class _Clip:
 
 
 class ClipStore(Store):
-    """Any thread may set `mode`, `watching` and `condition`. The fetching thread follows them.
+    """A `Store` that serves the newest clip of a trainer.
+
+    Any thread may set `mode`, `watching` and `condition`. The fetching thread acts on them.
 
     Attributes:
-        mode: `LIVE` takes a new clip when asked, `HOLD` keeps this one, and `PAUSE` stops
-            training, so that any env can be fetched. `GONE` is for good.
-        watching: Whether the clip is being played. One that is being scrubbed is kept too.
+        mode: `LIVE` takes a new clip when asked, `HOLD` keeps this one, and `PAUSE` pauses
+            training, so that any env can be fetched. `GONE` means that the trainer has ended, and
+            is final.
+        watching: Whether the clip is being played. A clip that is being scrubbed is not replaced.
         condition: The breakpoint, if any.
         stopped: Whether training is in fact paused.
-        hit: The env and step that stopped it, if a breakpoint did.
-        note: Why there is no new clip, if there should be one.
+        hit: The env and step at which training paused, if a breakpoint paused it.
+        note: The reason why a new clip is late, for the user.
     """
 
     def __init__(self, remote: RemoteStore) -> None:
-        """Waits for the first clip."""
+        """Waits for the first clip, and starts the fetching thread."""
         super().__init__(remote.origin, remote.layout, remote.env_ids, range(0), remote.place)
         self._remote, self._client = remote, remote.client
-        self.mode, self.watching, self.stopped, self.note = LIVE, True, False, ""
+        self.mode = LIVE
+        self.watching = True
+        self.stopped = False
+        self.note = ""
         self.condition: str | None = None
         self.hit: tuple[int, int] | None = None
         self._armed: str | None = None
         self._clip = _Clip(range(0), {}, np.zeros(0), {})
         self._shown = list(range(min(_FIRST_ENVS, len(self.env_ids))))
         self._questions: dict[tuple[Any, ...], float] = {}
-        self._due, self._closed, self._next_at = False, False, 0.0
+        self._due = False
+        self._closed = False
+        self._next_at = 0.0
         self._wake, self._arrived = threading.Event(), threading.Event()
         self._fetch(self._client.timeout)
         threading.Thread(target=self._run, name="batchstudio clips", daemon=True).start()
@@ -78,13 +99,15 @@ class ClipStore(Store):
         return self._remote.nbytes
 
     def choose(self, mode: str) -> None:
+        """Sets the mode, unless the trainer is gone."""
         if self.mode != GONE:
             self.mode = mode
             self._wake.set()
 
     def ask_next(self) -> None:
+        """Asks for a new clip, unless the last one is too recent."""
         if time.monotonic() > self._next_at:
-            self._hurry()
+            self._request_fetch()
 
     def close(self) -> None:
         self._closed = True
@@ -94,11 +117,12 @@ class ClipStore(Store):
         self._shown = envs.tolist()
         if not self._clip.rows.keys() >= set(self._shown) and self._can_fetch:
             self._arrived.clear()
-            self._hurry()
+            self._request_fetch()
             self._arrived.wait(_MIN_SECONDS)
 
     def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
-        clip, rows = self._clip, steps - self._clip.steps.start
+        clip = self._clip
+        rows = steps - self._clip.steps.start
         if len(rows) and not 0 <= rows.min() <= rows.max() < len(clip.steps):
             return _failing(errors.NotHeldError("The clip has moved on."))
         if clip.rows.keys() >= set(envs.tolist()) and len(envs):
@@ -107,10 +131,10 @@ class ClipStore(Store):
                 whole[:, index] = clip.rows[position][rows]
             return at_hand(whole if channel is None else whole[channel].copy())
         if self.stopped:
-            return self._directly(lambda: self._remote.request(steps, envs, channel))
+            return self._from_trainer(lambda: self._remote.request(steps, envs, channel))
         if channel == "health" and len(steps) == 1:
             return at_hand(clip.health[None, envs])
-        return _failing(self._lacking("An env is not"))
+        return _failing(self._missing_error("An env is not"))
 
     def health_bits(self) -> Request:
         return at_hand(np.bitwise_or.reduce(self._clip.health))
@@ -118,9 +142,11 @@ class ClipStore(Store):
     def rank(
         self, measure: measures.Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
     ) -> Request:
-        """Unless training is paused, it is over all of the clip's steps."""
+        """Ranks the envs. Unless training is paused, it uses all the clip's steps, not `steps`."""
         if self.stopped:
-            return self._directly(lambda: self._remote.rank(measure, steps, reduce, count, highest))
+            return self._from_trainer(
+                lambda: self._remote.rank(measure, steps, reduce, count, highest)
+            )
         return self._answer(("rank", measure, reduce, count, highest), slice(None))
 
     def bands(
@@ -128,19 +154,22 @@ class ClipStore(Store):
     ) -> Request:
         question = "bands", measure, tuple(percents)
         if self.stopped and question not in self._clip.answers:
-            return self._directly(lambda: self._remote.bands(measure, steps, percents))
+            return self._from_trainer(lambda: self._remote.bands(measure, steps, percents))
         return self._answer(question, steps - self._clip.steps.start)
 
     @property
     def _can_fetch(self) -> bool:
         return self.mode == PAUSE or (self.mode == LIVE and self.watching)
 
-    def _hurry(self) -> None:
+    def _request_fetch(self) -> None:
         self._due = True
         self._wake.set()
 
-    def _directly(self, ask: Callable[[], Request]) -> Request:
-        """Asks when the result is wanted, so that nobody waits for the trainer with our lock."""
+    def _from_trainer(self, ask: Callable[[], Request]) -> Request:
+        """Returns a request that reads from the paused trainer, and not from the clip.
+
+        It reads only when its result is wanted, so that nobody waits for the trainer with our lock.
+        """
 
         def result() -> np.ndarray:
             with self._client:
@@ -150,15 +179,17 @@ class ClipStore(Store):
 
         return Request(result)
 
-    def _answer(self, question: tuple[Any, ...], index: Any) -> Request:
+    def _answer(self, question: tuple[Any, ...], index: slice | np.ndarray) -> Request:
+        """Returns part of the clip's answer to a question, and has the next clips answer it too."""
         self._questions[question] = time.monotonic()
         if question in self._clip.answers:
             return at_hand(self._clip.answers[question][index])
         if self._can_fetch:
-            self._hurry()
-        return _failing(self._lacking("That is not"))
+            self._request_fetch()
+        return _failing(self._missing_error("That is not"))
 
-    def _lacking(self, what: str) -> errors.Error:
+    def _missing_error(self, what: str) -> errors.Error:
+        """Returns the error for something that the clip does not have."""
         if self.mode == GONE:
             return errors.Error(f"{what} in the last clip, and the trainer is gone.")
         kind = errors.NotHeldError if self._can_fetch else errors.Error
@@ -168,13 +199,15 @@ class ClipStore(Store):
 
     def _run(self) -> None:
         while not self._closed and self.mode != GONE:
-            self._wake.wait(_IDLE_SECONDS)
+            self._wake.wait(_POLL_SECONDS)
             self._wake.clear()
             try:
-                self._follow()
+                self._sync()
                 self.note = ""
             except GoneError:
-                self.mode, self.stopped, self.note = GONE, False, ""
+                self.mode = GONE
+                self.stopped = False
+                self.note = ""
             except BusyError:
                 self.note = "The trainer is not stepping. It may be compiling or evaluating."
             except errors.Error as error:
@@ -184,12 +217,14 @@ class ClipStore(Store):
         with contextlib.suppress(errors.Error):
             self._client.arm(None)
 
-    def _follow(self) -> None:
-        """Brings the trainer in line with the mode, and fetches a clip if one is due."""
+    def _sync(self) -> None:
+        """Applies the mode and the breakpoint to the trainer, and fetches a clip if one is due."""
         client = self._client
         status = client.ask("status")["status"]
         if self.stopped and (self.mode != PAUSE or not status["held"]):
-            self.stopped, self.hit, self._due = False, None, True
+            self.stopped = False
+            self.hit = None
+            self._due = True
             self.mode = LIVE if self.mode == PAUSE else self.mode
             client.release()
             client.ask("resume")
@@ -203,30 +238,34 @@ class ClipStore(Store):
             try:
                 self._fetch(0)
             finally:
-                self.hit, self.stopped = client.status["hit"], True
+                self.hit = client.status["hit"]
+                self.stopped = True
         elif self._due and self._can_fetch:
             self._fetch(wire.LONGEST_WAIT)
 
     def _fetch(self, timeout: float) -> None:
+        """Pauses the trainer, copies a new clip, and sets the earliest time for the next one."""
         self._client.hold(timeout)
-        remote, old, now = self._remote, self._clip, time.monotonic()
+        remote, old = self._remote, self._clip
+        now = time.monotonic()
         try:
-            self._due, steps = False, remote.steps
+            self._due = False
+            steps = remote.steps
             if self._client.status["revision"] != remote.revision:
                 old = _Clip(range(0), {}, old.health, {})
             remote.refresh()
             asked = [q for q, at in self._questions.copy().items() if now - at < _QUESTION_SECONDS]
-            answers = {question: self._asked(question, old, steps) for question in asked}
+            answers = {question: self._fetch_answer(question, old, steps) for question in asked}
             # The envs that a click in the list of the worst would show.
-            hits = [a["position"][:_MAX_HITS] for q, a in answers.items() if q[0] == "rank"]
+            hits = [a["position"][:_MAX_RANKED_ENVS] for q, a in answers.items() if q[0] == "rank"]
             if hit := self._client.status["hit"]:
                 hits.append(np.searchsorted(self.env_ids, hit[:1]))
-            kept = list(old.rows)[:_MAX_ENVS] if old.steps == steps else []
+            kept = list(old.rows)[:_MAX_KEPT_ENVS] if old.steps == steps else []
             envs = dict.fromkeys(
                 [*self._shown, *np.concatenate([[], *hits]).astype(int).tolist(), *kept]
             )
             rows = self._rows(list(envs), old, steps)
-            # Over all the steps, since a trainer resets a sick env before anyone has looked.
+            # Use all the steps, since a trainer resets an unhealthy env before anyone has looked.
             worst = remote.rank(_HEALTH, np.asarray(steps), "max", len(self.env_ids), True).result()
             health = np.zeros(len(self.env_ids), np.uint8)
             health[worst["position"]] = worst["value"]
@@ -235,27 +274,30 @@ class ClipStore(Store):
         with self.lock:
             self._clip, self.steps = _Clip(steps, rows, health, answers), steps
             self.revision += 1
-        pause = (time.monotonic() - now) / _SHARE
-        self._next_at = now + min(max(pause, _MIN_SECONDS), _LONGEST_SECONDS)
+        interval = (time.monotonic() - now) / _TRAINER_TIME_FRACTION
+        self._next_at = now + min(max(interval, _MIN_SECONDS), _MAX_SECONDS)
         self._arrived.set()
 
-    def _asked(self, question: tuple[Any, ...], old: _Clip, steps: range) -> np.ndarray:
-        kind, measure, *more = question
+    def _fetch_answer(self, question: tuple[Any, ...], old: _Clip, steps: range) -> np.ndarray:
+        """Asks the trainer a panel's question. Bands reuse the steps that the old clip has."""
+        kind, measure, *arguments = question
         if kind == "rank":
-            return self._remote.rank(measure, np.asarray(steps), *more).result()
-        kept = old.answers.get(question, np.zeros((0, len(more[0]))))[_shared(old.steps, steps)]
+            return self._remote.rank(measure, np.asarray(steps), *arguments).result()
+        (percents,) = arguments
+        old_bands = old.answers.get(question, np.zeros((0, len(percents))))
+        kept = old_bands[_overlap(old.steps, steps)]
         new = np.asarray(steps[len(kept) :])
-        return (
-            np.concatenate([kept, self._remote.bands(measure, new, *more).result()])
-            if len(new)
-            else kept
-        )
+        if not len(new):
+            return kept
+        return np.concatenate([kept, self._remote.bands(measure, new, percents).result()])
 
     def _rows(self, envs: list[int], old: _Clip, steps: range) -> dict[int, np.ndarray]:
-        """Fetches only what the last clip lacks, which is little where training is slow."""
-        shared, rows = _shared(old.steps, steps), {}
+        """Fetches the envs' rows. It reuses the old clip's, which helps if training is slow."""
+        shared = _overlap(old.steps, steps)
         known = [env for env in envs if env in old.rows]
-        for group, skip in ((known, len(old.steps[shared])), (sorted({*envs} - {*known}), 0)):
+        unknown = sorted(set(envs) - set(known))
+        rows = {}
+        for group, skip in ((known, len(old.steps[shared])), (unknown, 0)):
             new = self._remote.request(np.array(steps[skip:], int), np.array(group, int)).result()
             for index, env in enumerate(group):
                 rows[env] = np.empty(len(steps), self.layout.record)
@@ -265,13 +307,11 @@ class ClipStore(Store):
         return {env: rows[env] for env in envs}
 
 
-def _shared(old: range, new: range) -> slice:
+def _overlap(old: range, new: range) -> slice:
     """Returns the rows of an old clip with which a new one begins."""
-    return (
-        slice(new.start - old.start, None)
-        if new.start in old and new.stop >= old.stop
-        else slice(0)
-    )
+    if new.start in old and new.stop >= old.stop:
+        return slice(new.start - old.start, None)
+    return slice(0)
 
 
 def _failing(error: errors.Error) -> Request:

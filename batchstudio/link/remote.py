@@ -1,4 +1,4 @@
-"""A running trainer as a `Store`. Its lock holds the trainer still, so a call sees one moment."""
+"""A running trainer as a `Store`. Taking its lock pauses the trainer, so a call sees one moment."""
 
 import contextlib
 import math
@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.05
 
 
 class RemoteStore(Store):
-    """Each request is answered by the time it returns."""
+    """Reads a trainer's ring over its socket. Each request is complete when the call returns."""
 
     def __init__(self, client: Client, origin: Origin) -> None:
         about = client.about
@@ -41,7 +41,7 @@ class RemoteStore(Store):
 
     @steps.setter
     def steps(self, _: range) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
-        """They are the trainer's to say."""
+        """Ignores the value, because only the trainer decides which steps are in its ring."""
 
     @property
     def nbytes(self) -> int:
@@ -56,14 +56,18 @@ class RemoteStore(Store):
         field = None if channel is None else self.layout.fields[channel]
         dtype, shape = (self.layout.record, ()) if field is None else (field.dtype, field.shape)
         out = np.empty((len(steps), len(envs), *shape), dtype)
-        fitting = max(wire.MAX_ROWS_BYTES // max(math.prod(shape) * dtype.itemsize, 1), 1)
-        across = max(min(len(envs), fitting, _MAX_INDICES), 1)
-        down = min(fitting // across, _MAX_INDICES)
+        # One question may ask for only so much, so the result is fetched in rectangular pieces.
+        max_items = max(wire.MAX_ROWS_BYTES // max(math.prod(shape) * dtype.itemsize, 1), 1)
+        envs_per_piece = max(min(len(envs), max_items, _MAX_INDICES), 1)
+        steps_per_piece = min(max_items // envs_per_piece, _MAX_INDICES)
+        steps_to_fetch = len(steps) if out.nbytes else 0
         with self.lock:
-            for top in range(0, len(steps) * bool(out.nbytes), down):
-                for left in range(0, len(envs), across):
-                    piece = out[top : top + down, left : left + across]
-                    wanted = {"steps": steps[top : top + down], "envs": envs[left : left + across]}
+            for top in range(0, steps_to_fetch, steps_per_piece):
+                for left in range(0, len(envs), envs_per_piece):
+                    some_steps = slice(top, top + steps_per_piece)
+                    some_envs = slice(left, left + envs_per_piece)
+                    piece = out[some_steps, some_envs]
+                    wanted = {"steps": steps[some_steps], "envs": envs[some_envs]}
                     got = self._ask("rows", wanted, channel=channel)
                     piece[...] = got.view(dtype).reshape(piece.shape)
         return at_hand(out)
@@ -81,7 +85,8 @@ class RemoteStore(Store):
         return at_hand(got.view(float).reshape(len(steps), len(percents)))
 
     @contextlib.contextmanager
-    def paused(self, until: str | None) -> Iterator[Any]:
+    def paused(self, until: str | None) -> Iterator[list[int] | None]:
+        """Pauses the trainer, at once or when `until` is met. Yields the hit's [env, step]."""
         client, hit = self.client, None
         with contextlib.ExitStack() as stack:
             if until is not None:
@@ -107,8 +112,8 @@ def env_ids(client: Client) -> np.ndarray:
     return client.about["first_env"] + np.arange(client.about["num_envs"])
 
 
-def model(client: Client) -> Any:
-    """Returns the trainer's model: its MJB, or for another version of MuJoCo its source."""
+def model(client: Client) -> mujoco.MjModel:
+    """Returns the trainer's model, from its MJB or, for another version of MuJoCo, from its MJZ."""
     with contextlib.suppress(ValueError, mujoco.FatalError):
         loaded = model_files.from_mjb(client.ask("mjb")["arrays"]["bytes"].tobytes())
         if source := _source(client):
@@ -123,6 +128,7 @@ def model(client: Client) -> Any:
 
 
 def _source(client: Client) -> tuple[bytes, dict[str, np.ndarray]] | None:
+    """Returns the model's MJZ and the fields that differ from it, if the trainer has its source."""
     edits = client.ask("mjz")["arrays"]
     return (edits.pop("").tobytes(), edits) if edits else None
 

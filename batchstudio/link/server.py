@@ -1,4 +1,7 @@
-"""The trainer's socket. Each viewer has a thread, and whatever it does costs only its own hold."""
+"""The trainer's end of the socket.
+
+Each viewer has its own thread, so a viewer that misbehaves loses only its own pause and connection.
+"""
 
 import contextlib
 import os
@@ -10,7 +13,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from batchstudio import errors
 from batchstudio.link import address, wire
@@ -21,13 +24,13 @@ _servers: "weakref.WeakSet[Server]" = weakref.WeakSet()
 
 
 class Responder(Protocol):
-    """What answers for the trainer. A viewer is known by its socket."""
+    """Answers viewers for the trainer. A viewer is identified by its socket."""
 
     def about(self) -> wire.Message | None:
         """Returns what the trainer records, or None until it has a row."""
 
     def answer(self, viewer: socket.socket, question: wire.Message) -> wire.Message:
-        """Answers a question. It raises `Error` for one that the viewer can put right."""
+        """Answers a question. It raises `Error` for one that the viewer can correct."""
         ...
 
     def status(self, viewer: socket.socket) -> wire.Message:
@@ -42,23 +45,33 @@ class Responder(Protocol):
         """Undoes the pause and the breakpoint of a viewer that has gone."""
 
 
+class _Binding(NamedTuple):
+    """A listening socket and its file. The inode tells that file from a later one at the path."""
+
+    listener: socket.socket
+    path: pathlib.Path
+    inode: int
+
+
 class Server:
-    """Listens from the start, so that its name is taken.
+    """Accepts viewers on a trainer's socket. It listens from the start, to reserve the name.
 
     Attributes:
-        responder: What answers viewers, once the probe has been given data.
+        responder: Answers the viewers. It is None until the probe has been given data.
     """
 
     def __init__(
         self, name: str, contained: Callable[[str], contextlib.AbstractContextManager[None]]
     ) -> None:
-        """`contained(job)` keeps an exception in that job from reaching the trainer."""
+        """Opens the socket. `contained(job)` keeps a job's exceptions from reaching the trainer."""
         self.responder: Responder | None = None
-        self._file, self._contained = address.file_name(name), contained
+        self._file = address.file_name(name)
+        self._contained = contained
         self._identity = secrets.token_hex(8)
-        self._bound: tuple[socket.socket, pathlib.Path, int] | None = None
+        self._bound: _Binding | None = None
         self._links: set[socket.socket] = set()
-        self._closed, self._binding = threading.Event(), threading.Lock()
+        self._closed = threading.Event()
+        self._bind_lock = threading.Lock()
         taken = False
         with contained("open its socket"):
             taken = not self._bind()
@@ -72,27 +85,32 @@ class Server:
 
     def close(self) -> None:
         self._closed.set()
-        with self._binding:
+        with self._bind_lock:
             self._unbind()
         for link in list(self._links):
             with contextlib.suppress(OSError):
                 link.shutdown(socket.SHUT_RDWR)
 
     def _bind(self) -> bool:
-        """Listens at the name, unless another does. A logout can take the file, and its folder."""
+        """Makes sure that the socket's file exists. Returns False if another trainer listens there.
+
+        It is called repeatedly, because a logout can delete the file and its folder.
+        """
         path = address.folder() / self._file
-        with self._binding:
-            if self._closed.is_set() or (self._bound and self._bound[1] == path and path.exists()):
+        with self._bind_lock:
+            bound = self._bound
+            if self._closed.is_set() or (bound and bound.path == path and path.exists()):
                 return True
             if address.alive(path):
                 return False
             self._unbind()
-            self._bound = address.listen(path), path, path.stat().st_ino
+            self._bound = _Binding(address.listen(path), path, path.stat().st_ino)
         return True
 
     def _unbind(self) -> None:
         if self._bound is not None:
-            (listener, path, inode), self._bound = self._bound, None
+            listener, path, inode = self._bound
+            self._bound = None
             with contextlib.suppress(OSError):
                 if path.stat().st_ino == inode:
                     path.unlink()
@@ -101,9 +119,13 @@ class Server:
     def _accept(self) -> None:
         while not self._closed.is_set():
             with contextlib.suppress(OSError, ValueError):
-                if (bound := self._bound) and select.select(bound[:1], [], [], _TICK_SECONDS)[0]:
-                    self._admit(bound[0].accept()[0])
-                    continue
+                bound = self._bound
+                if bound is not None:
+                    readable, _, _ = select.select([bound.listener], [], [], _TICK_SECONDS)
+                    if readable:
+                        link, _ = bound.listener.accept()
+                        self._admit(link)
+                        continue
             with self._contained("open its socket"):
                 self._closed.wait(0.05 if self._bound else _TICK_SECONDS)
                 self._bind()
@@ -116,24 +138,27 @@ class Server:
         threading.Thread(target=self._serve, args=[link], daemon=True).start()
 
     def _serve(self, link: socket.socket) -> None:
-        """A viewer is known by its socket."""
+        """Answers one viewer until it disconnects, and then undoes its pause and its breakpoint."""
         try:
             with self._contained("answer a viewer"), contextlib.suppress(OSError):
-                while self._heard(link):
-                    self._converse(link)
+                while self._wait_for_question(link):
+                    self._handle_question(link)
         finally:
             if self.responder:
                 self.responder.forget(link)
             self._links.discard(link)
             link.close()
 
-    def _heard(self, link: socket.socket) -> bool:
-        """Waits for a question: without end, unless the viewer can keep the trainer waiting."""
-        bound = self.responder is not None and self.responder.can_stop_training(link)
-        link.settimeout(wire.LEASE_SECONDS if bound else None)
+    def _wait_for_question(self, link: socket.socket) -> bool:
+        """Waits for a question, and returns False if the viewer has disconnected.
+
+        The wait has a time limit only if this viewer can keep the trainer paused.
+        """
+        can_pause = self.responder is not None and self.responder.can_stop_training(link)
+        link.settimeout(wire.LEASE_SECONDS if can_pause else None)
         return bool(link.recv(1, socket.MSG_PEEK))
 
-    def _converse(self, link: socket.socket) -> None:
+    def _handle_question(self, link: socket.socket) -> None:
         link.settimeout(wire.LEASE_SECONDS)
         try:
             deadline = time.monotonic() + wire.LEASE_SECONDS
@@ -161,12 +186,16 @@ class Server:
 
 
 def _forget_in_child() -> None:
-    """A worker that kept the sockets open would make a dead trainer seem alive."""
+    """Closes the sockets in a forked worker, or they would make a dead trainer seem alive."""
     for server in _servers:
-        for link in [*server._links, *(server._bound or ())[:1]]:
+        for link in list(server._links):
             link.close()
-        server._bound, server._links, server.responder = None, set(), None
-        server._binding = threading.Lock()
+        if server._bound is not None:
+            server._bound.listener.close()
+        server._bound = None
+        server._links = set()
+        server.responder = None
+        server._bind_lock = threading.Lock()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

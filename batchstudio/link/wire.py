@@ -1,4 +1,4 @@
-"""Messages between a trainer and a viewer. They hold JSON and arrays of numbers, and no more."""
+"""The messages between a trainer and a viewer. They contain only JSON and arrays of numbers."""
 
 import json
 import math
@@ -15,41 +15,48 @@ from batchstudio import byte_sizes, checks, errors
 VERSION = 1
 MAX_QUESTION_BYTES, MAX_ANSWER_BYTES = 4 << 20, 1 << 30
 MAX_ROWS_BYTES = 16 << 20
-"""What one question may ask for of the ring."""
+"""The most bytes of rows that one question may ask for."""
 
 LEASE_SECONDS = 5.0
-"""A viewer that holds the trainer, and is silent for this long, is dropped."""
+"""A viewer that has paused the trainer is disconnected if it is silent for this long."""
 
 LONGEST_WAIT = 2.0
-"""How long one question waits for the trainer to come by."""
+"""The most seconds that one question waits for the trainer to be ready."""
 
 _MAGIC = b"BSTU"
-_HEAD = struct.Struct("<4sIQQ")
+# The magic bytes, the version, the bytes of JSON, and the bytes of arrays.
+_HEADER = struct.Struct("<4sIQQ")
+_SEND_BYTES = 1 << 18
 
 Message = dict[str, Any]
-"""JSON, and under `arrays` NumPy arrays by name."""
+"""JSON values by name. The key `arrays` has a dict of NumPy arrays."""
 
 
 class ProtocolError(errors.Error):
-    """What came is not a message of ours. The connection is of no more use."""
+    """The bytes received are not a valid message. The connection cannot be used any more."""
 
 
 def send(link: socket.socket, message: Message) -> None:
-    """The socket's timeout bounds each wait for the other end to read."""
+    """Sends a message. The socket's timeout limits each wait for the other end to read."""
     arrays: Mapping[str, np.ndarray] = message.get("arrays", {})
     listed = {name: [array.dtype.name, array.shape] for name, array in arrays.items()}
     text = json.dumps(message | {"arrays": listed}).encode()
     size = sum(array.nbytes for array in arrays.values())
-    link.sendall(_HEAD.pack(_MAGIC, VERSION, len(text), size) + text)
+    link.sendall(_HEADER.pack(_MAGIC, VERSION, len(text), size) + text)
     for array in arrays.values():
         flat = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        for start in range(0, len(flat), 1 << 18):
-            link.sendall(flat[start : start + (1 << 18)].data)
+        for start in range(0, len(flat), _SEND_BYTES):
+            link.sendall(flat[start : start + _SEND_BYTES].data)
 
 
 def receive(link: socket.socket, most: int, deadline: float = math.inf) -> Message:
-    """Raises `OSError` if the other end has gone, or is too slow."""
-    magic, version, length, size = _HEAD.unpack(_exactly(link, _HEAD.size, deadline))
+    """Returns the next message, which may have up to `most` bytes.
+
+    Raises:
+        OSError: If the other end has gone, or `time.monotonic()` passes `deadline`.
+        ProtocolError: If the message is not valid.
+    """
+    magic, version, length, size = _HEADER.unpack(_read_exactly(link, _HEADER.size, deadline))
     if magic != _MAGIC:
         raise ProtocolError("The other end of the socket is not batchstudio.")
     if version != VERSION:
@@ -62,20 +69,22 @@ def receive(link: socket.socket, most: int, deadline: float = math.inf) -> Messa
             f"A message of {byte_sizes.size_text(length + size)} is past the limit of "
             f"{byte_sizes.size_text(most)}."
         )
-    text, payload = _exactly(link, length, deadline), _exactly(link, size, deadline)
+    text, payload = _read_exactly(link, length, deadline), _read_exactly(link, size, deadline)
     try:
-        message, start = dict(json.loads(text)), 0
+        message = dict(json.loads(text))
+        start = 0
         for name, (kind, shape) in message["arrays"].items():
             if np.dtype(kind).kind not in "biuf":
                 raise ValueError(f"{kind} is not a type of number")
             array = np.frombuffer(payload, kind, math.prod(map(int, shape)), start)
-            message["arrays"][name], start = array.reshape(shape), start + array.nbytes
+            message["arrays"][name] = array.reshape(shape)
+            start += array.nbytes
     except Exception as error:
         raise ProtocolError(f"A message cannot be read: {errors.describe(error)}") from error
     return message
 
 
-def _exactly(link: socket.socket, count: int, deadline: float) -> bytearray:
+def _read_exactly(link: socket.socket, count: int, deadline: float) -> bytearray:
     data = bytearray(count)
     rest = memoryview(data)
     while rest:

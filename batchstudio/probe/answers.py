@@ -1,7 +1,7 @@
-"""What the trainer says to each question from one viewer. Nothing in a question is trusted."""
+"""The trainer's answers to viewers' questions. Every value in a question is validated."""
 
 import contextlib
-from typing import Any
+import socket
 
 import mujoco
 import numpy as np
@@ -41,9 +41,10 @@ class SessionResponder:
             "channels": {name: [f.dtype.name, f.shape] for name, f in store.layout.fields.items()},
         }
 
-    def status(self, viewer: object) -> wire.Message:
+    def status(self, viewer: socket.socket) -> wire.Message:
         with self._session.changed:
-            steps, armed = self._session.store.steps, self._session.armed is viewer
+            steps = self._session.store.steps
+            armed = self._session.armed is viewer
             return {
                 "steps": [steps.start, steps.stop],
                 "revision": self._session.store.revision,
@@ -52,8 +53,13 @@ class SessionResponder:
                 "hit": self._session.hit if armed else None,
             }
 
-    def answer(self, viewer: object, question: wire.Message) -> wire.Message:
-        """Raises `Error` for what can be put right, and anything else for nonsense."""
+    def answer(self, viewer: socket.socket, question: wire.Message) -> wire.Message:
+        """Answers one question.
+
+        Raises:
+            Error: For a problem that the viewer can fix. A malformed question raises any other
+                exception.
+        """
         op, store = question["op"], self._session.store
         models = store.origin.models
         match op:
@@ -69,10 +75,11 @@ class SessionResponder:
                 return {}
             case "arm":
                 text = question["condition"]
-                parsed = text is not None and conditions.parse(
-                    text, store.layout, lambda: models.nominal
-                )
-                self._session.arm(viewer, Table.of(store.layout, parsed) if parsed else None)
+                table = None
+                if text is not None:
+                    parsed = conditions.parse(text, store.layout, lambda: models.nominal)
+                    table = Table.of(store.layout, parsed)
+                self._session.arm(viewer, table)
                 return {}
             case "mjb":
                 return {"arrays": {"bytes": model_files.to_mjb(models.nominal)}}
@@ -85,15 +92,16 @@ class SessionResponder:
                 return {"arrays": {"bytes": found.reshape(-1).view(np.uint8)}}
         raise ValueError(f"{op!r} is no question")
 
-    def can_stop_training(self, viewer: object) -> bool:
+    def can_stop_training(self, viewer: socket.socket) -> bool:
         return viewer in self._session.holders or viewer is self._session.armed
 
-    def forget(self, viewer: object) -> None:
+    def forget(self, viewer: socket.socket) -> None:
         self._session.arm(viewer, None)
         self._session.release(viewer)
 
 
-def _read(session: Session, viewer: object, question: wire.Message) -> np.ndarray:
+def _read(session: Session, viewer: socket.socket, question: wire.Message) -> np.ndarray:
+    """Answers a `rows`, `rank` or `bands` question, for a viewer that has paused the trainer."""
     store, arrays = session.store, question["arrays"]
     if viewer not in session.holders or not session.still:
         raise errors.Error(
@@ -101,7 +109,8 @@ def _read(session: Session, viewer: object, question: wire.Message) -> np.ndarra
         )
     steps = _indices(arrays["steps"], store.steps)
     if question["op"] == "rows":
-        envs, channel = _indices(arrays["envs"], range(len(store.env_ids))), question["channel"]
+        envs = _indices(arrays["envs"], range(len(store.env_ids)))
+        channel = question["channel"]
         item = store.layout.record if channel is None else store.layout.record[channel]
         count = len(steps) * len(envs)
         if count > 1 and count * max(item.itemsize, 1) > wire.MAX_ROWS_BYTES:
@@ -122,16 +131,22 @@ def _read(session: Session, viewer: object, question: wire.Message) -> np.ndarra
     return store.rank(measure, np.unique(steps), reduce, count, highest).result()
 
 
-def _indices(array: np.ndarray, held: range) -> np.ndarray:
+def _indices(array: np.ndarray, valid: range) -> np.ndarray:
+    """Returns a question's steps or env positions, after checking that all are in `valid`."""
     if array.ndim != 1 or array.dtype.kind not in "iu" or not array.size:
         raise ValueError("indices must be a list of whole numbers")
-    if not held.start <= array.min() <= array.max() < held.stop:
-        raise errors.Error(f"That is not held. The trainer holds {held.start} to {held.stop - 1}.")
+    if not valid.start <= array.min() <= array.max() < valid.stop:
+        raise errors.Error(
+            f"That is not held. The trainer holds {valid.start} to {valid.stop - 1}."
+        )
     return array.astype(np.int64)
 
 
-def _source(model: Any) -> dict[str, np.ndarray]:
-    """Returns the edits by field, and the MJZ under the empty name; or nothing."""
+def _source(model: mujoco.MjModel) -> dict[str, np.ndarray]:
+    """Returns the model's MJZ under the key "", and the fields that differ from it by their names.
+
+    The result is empty if the model's source is unknown or cannot be packed.
+    """
     with contextlib.suppress(errors.Error, OSError, ValueError, mujoco.FatalError):
         if source := model_files.source_of(model):
             mjz, edits = model_files.to_mjz(model, source)

@@ -1,4 +1,4 @@
-"""Keeps a fault of the probe's from ending training."""
+"""Keeps an exception in the probe from ending training."""
 
 import contextlib
 import logging
@@ -10,17 +10,18 @@ LOG = logging.getLogger("batchstudio")
 
 
 class Faults:
-    """Logs the first fault of each job, and swallows all."""
+    """Catches every exception of the probe's jobs, and logs the first one of each job."""
 
     def __init__(self) -> None:
-        self._told: set[str] = set()
+        self._logged: set[str] = set()
 
     @contextlib.contextmanager
     def contained(self, job: str) -> Iterator[None]:
+        """Catches exceptions in the block. `job` completes the text "batchstudio cannot ..."."""
         try:
             yield
         except Exception as error:
-            if job not in self._told:
-                self._told.add(job)
+            if job not in self._logged:
+                self._logged.add(job)
                 cause = str(error) if isinstance(error, errors.Error) else errors.describe(error)
                 LOG.warning("batchstudio cannot %s. Training goes on. %s", job, cause)

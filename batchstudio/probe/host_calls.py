@@ -1,12 +1,13 @@
-"""How a tape inside a compiled loop answers the host, and both ends of what they say.
+"""The calls from a compiled loop to the host (its Python process), by which a tape is read.
 
-The host cannot reach into a program that is running. So every few steps the program calls the
-host, and while there are questions it loops: take one, work out the answer, hand it over.
+Python cannot read the arrays of a program that is running. So every few steps the program calls the
+host. While the host has questions, the program loops: it takes one, computes the answer, and sends
+it back. This file has the program's side of that, and `TapePart`, which asks the questions.
 """
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -21,17 +22,32 @@ from batchstudio.history.ring.ring_part import Slotted
 from batchstudio.history.store import Origin, Request, at_hand
 from batchstudio.probe.tape import Notes, Plan, Tape, first_hit
 
+# The kinds of question. STOP ends the loop of questions, and TABLE sets a new breakpoint.
 STOP, TABLE, FLAGS, BANDS, VALUES, RANK, GATHER = range(7)
 
-# On a CPU, a larger argument of a callback is copied by XLA's pool, whose threads may all wait.
+# An answer is sent in pieces of this size. On a CPU, a larger argument of a callback is copied by
+# XLA's thread pool, whose threads may all be waiting.
 _PIECE_BYTES = 64 << 10
-# A question costs milliseconds, and the trainer waits meanwhile, so each asks for much.
-_PAIRS, _ANSWER_BYTES, _BAND_STEPS = 4096, 12 * _PIECE_BYTES, 64
+# A question takes milliseconds, during which the trainer waits, so each one asks for a lot.
+_PAIRS = 4096  # (slot, env) pairs in one gather
+_ANSWER_BYTES = 12 * _PIECE_BYTES
+_BAND_STEPS = 64
 _INT = jax.ShapeDtypeStruct((), np.int32)
+
+_Numbers = np.ndarray | Sequence[int]
 
 
 class Question(NamedTuple):
-    """`op` is one of the above; that of a gather is `GATHER` plus the index of the block."""
+    """One request from the host to the program, as arrays of fixed shapes.
+
+    Attributes:
+        op: The kind of question. For a gather, it is `GATHER` plus the index of the block.
+        numbers: The integer arguments, whose meaning depends on `op`.
+        percents: The percentiles, for `BANDS`.
+        slots: The ring's slots to read.
+        envs: For a gather, the position of the env that goes with each slot.
+        table: The breakpoint, for `TABLE`.
+    """
 
     op: Any
     numbers: Any
@@ -41,7 +57,9 @@ class Question(NamedTuple):
     table: Table
 
     @classmethod
-    def of(cls, plan: Plan, op: int, table: Table | None = None, **given: Any) -> "Question":
+    def of(cls, plan: Plan, op: int, table: Table | None = None, **given: _Numbers) -> "Question":
+        """Returns a question with the `given` fields padded with zeros to their fixed sizes."""
+
         def padded(name: str, size: int, kind: type) -> np.ndarray:
             array = np.zeros(size, kind)
             array[: len(given.get(name, ()))] = given.get(name, ())
@@ -58,23 +76,34 @@ class Question(NamedTuple):
 
 
 class Host(Protocol):
-    """What the program calls. None of it may raise."""
+    """The Python callbacks of the program. None of them may raise."""
 
-    def arrive(self, news: Any) -> Any: ...
+    def arrive(self, news: jax.Array) -> np.ndarray:
+        """Takes `News` as an array. Returns the tape's first step, and whether questions wait."""
+        ...
 
-    def next_question(self, device: Any, turn: Any) -> Question: ...
+    def next_question(self, device: jax.Array, turn: jax.Array) -> Question:
+        """Waits for the next question to a device. `turn` only keeps the calls in order."""
+        ...
 
-    def take_answer(self, device: Any, answer: Any) -> Any: ...
+    def take_answer(self, device: jax.Array, answer: list[jax.Array]) -> np.int32:
+        """Receives the answer to the last question, in pieces. Returns the next `turn`."""
+        ...
 
 
 class News(NamedTuple):
-    """What the program tells the host each time that it calls.
+    """What the program reports to the host at each call.
+
+    A "look" is one check of the tape's new rows for incidents and breakpoint hits.
 
     Attributes:
-        device: Which of this host's it runs on.
-        first: As in the tape's `Notes` before this look, like `looked`.
-        due: Whether every device makes this call, and not this one alone for an incident or a hit.
-        alarm: Whether there is an incident since the last look.
+        device: The index of the device, among those of this process.
+        first: `Notes.first` before this look.
+        count: How many rows have been written to the tape.
+        looked: `Notes.looked` before this look.
+        due: Whether this is a regular call, which every device makes. Otherwise only this device
+            calls, because of an incident or a hit.
+        alarm: Whether there has been an incident since the last look.
         hit_row: The row at which the breakpoint has been met, or -1.
         hit_env: The position of the env that met it.
     """
@@ -91,19 +120,22 @@ class News(NamedTuple):
 
 @jax.named_scope("batchstudio.answer")
 def look_if_needed(plan: Plan, tape: Tape, device: jax.Array, every: int, host: Host) -> jax.Array:
-    """Looks every so many rows, and at once if there is an incident or a breakpoint to test.
+    """Runs `look` once in `every` rows, and at once for an incident or a breakpoint hit.
 
-    On a GPU each conditional, and each loop of unknown length, waits for the host. So all else is
-    behind this one conditional. It returns the tape's new `notes`.
+    On a GPU each conditional, and each loop of unknown length, waits for the host. So all the rest
+    of the work is inside a single conditional.
+
+    Returns:
+        The tape's new `notes`.
     """
     if every == 1:
         return look(plan, tape, device, host)
     due = (tape.count - 1) % every == 0
-    urgent = due | _alarm(plan, tape)
+    urgent = due | _has_new_incident(plan, tape)
 
     def look_and_call_if_needed() -> jax.Array:
-        hit, notes = _tested(plan, tape)
-        call = functools.partial(_call, plan, tape, device, host, notes, hit, due)
+        hit, notes = _test_breakpoint(plan, tape)
+        call = functools.partial(_call_host, plan, tape, device, host, notes, hit, due)
         return jax.lax.cond(urgent | (hit[0] >= 0), call, notes.packed)
 
     armed = Notes.unpacked(tape.notes).table.count > 0
@@ -112,23 +144,25 @@ def look_if_needed(plan: Plan, tape: Tape, device: jax.Array, every: int, host: 
 
 @jax.named_scope("batchstudio.answer")
 def look(plan: Plan, tape: Tape, device: jax.Array, host: Host) -> jax.Array:
-    """Tests the new rows, tells the host, and answers it. It returns the tape's new `notes`."""
-    hit, notes = _tested(plan, tape)
-    return _call(plan, tape, device, host, notes, hit, jnp.array(True))
+    """Tests the new rows, reports to the host and answers its questions. Returns the new notes."""
+    hit, notes = _test_breakpoint(plan, tape)
+    return _call_host(plan, tape, device, host, notes, hit, jnp.array(True))
 
 
-def _alarm(plan: Plan, tape: Tape) -> jax.Array:
+def _has_new_incident(plan: Plan, tape: Tape) -> jax.Array:
+    """Returns whether any env has had an incident since the last look."""
     looked = Notes.unpacked(tape.notes).looked
     return (tape.flagged >= looked).any() if plan.flags else jnp.array(False)
 
 
-def _tested(plan: Plan, tape: Tape) -> tuple[jax.Array, Notes]:
+def _test_breakpoint(plan: Plan, tape: Tape) -> tuple[jax.Array, Notes]:
+    """Tests the new rows against the breakpoint. Returns the hit's (row, env), and new notes."""
     old = Notes.unpacked(tape.notes)
     hit, met = first_hit(plan.layout, tape.blocks, old.table, old.met, old.looked, tape.count)
     return hit, old._replace(looked=tape.count, met=met)
 
 
-def _call(
+def _call_host(
     plan: Plan,
     tape: Tape,
     device: jax.Array,
@@ -137,44 +171,56 @@ def _call(
     hit: jax.Array,
     due: jax.Array,
 ) -> jax.Array:
-    shapes, old = jax.eval_shape(lambda: Question.of(plan, STOP)), Notes.unpacked(tape.notes)
+    """Reports to the host, and answers its questions until `STOP`. Returns the packed notes."""
+    shapes = jax.eval_shape(lambda: Question.of(plan, STOP))
+    old = Notes.unpacked(tape.notes)
 
-    # `turn` comes of each call and goes into the next, which keeps the calls in order.
+    # `turn` is the result of each call and an argument of the next, which keeps the calls in order.
     def answer(state: tuple[jax.Array, jax.Array, Notes]) -> tuple[jax.Array, jax.Array, Notes]:
         _, turn, notes = state
         question: Question = io_callback(host.next_question, shapes, device, turn)
-        turn = jax.lax.switch(question.op, _ways(plan, tape, question, device, host))
+        turn = jax.lax.switch(question.op, _answer_branches(plan, tape, question, device, host))
         new = question.op == TABLE
         table = jax.tree.map(lambda a, b: jnp.where(new, a, b), question.table, notes.table)
         return question.op != STOP, turn, notes._replace(table=table, met=notes.met & ~new)
 
-    news = jnp.array([device, old.first, tape.count, old.looked, due, _alarm(plan, tape), *hit])
-    told = jax.ShapeDtypeStruct((2,), np.int32)
-    first, wanted = io_callback(host.arrive, told, news.astype(jnp.int32))
+    news = jnp.array(
+        [device, old.first, tape.count, old.looked, due, _has_new_incident(plan, tape), *hit]
+    )
+    reply_shape = jax.ShapeDtypeStruct((2,), np.int32)
+    first, wanted = io_callback(host.arrive, reply_shape, news.astype(jnp.int32))
     state = wanted > 0, first, notes._replace(first=first)
-    return jax.lax.while_loop(lambda state: state[0], answer, state)[2].packed()
+    _, _, notes = jax.lax.while_loop(lambda state: state[0], answer, state)
+    return notes.packed()
 
 
-def _ways(plan: Plan, tape: Tape, question: Question, device: Any, host: Host) -> list[Any]:
-    """Returns, by `op`, the call that works out an answer and hands it over."""
+def _answer_branches(
+    plan: Plan, tape: Tape, question: Question, device: jax.Array, host: Host
+) -> list[Callable[[], jax.Array | np.int32]]:
+    """Returns, for each `op`, a function that computes the answer and sends it to the host."""
     numbers, slots = question.numbers, question.slots
     measure = plan.layout, tape.blocks, numbers
 
     def gathered(block: jax.Array) -> jax.Array:
-        (start, width, skip), size = numbers[:3], _gather_size(block.dtype, block.shape[2])
+        start, width, skip = numbers[:3]
+        size = _gather_size(block.dtype, block.shape[2])
         pair, column = jnp.divmod(skip + jnp.arange(size, dtype=jnp.int32), width)
         return block[slots[pair], question.envs[pair], start + column]
 
-    def handed(work: Callable[..., jax.Array], *given: object) -> Callable[[], jax.Array]:
+    def branch(work: Callable[..., jax.Array], *given: object) -> Callable[[], jax.Array]:
         return lambda: io_callback(host.take_answer, _INT, device, _in_pieces(work(*given)))
 
+    def no_answer() -> np.int32:
+        return np.int32(0)
+
     return [
-        *[lambda: np.int32(0)] * 2,
-        handed(lambda: tape.flagged),
-        handed(jax_measures.bands, *measure, slots[:_BAND_STEPS], question.percents),
-        handed(jax_measures.in_slots, *measure, slots[: _value_steps(plan)]),
-        handed(jax_measures.rank, *measure, slots[: plan.capacity]),
-        *(handed(gathered, tape.blocks[dtype]) for dtype in plan.layout.widths),
+        no_answer,  # STOP
+        no_answer,  # TABLE
+        branch(lambda: tape.flagged),
+        branch(jax_measures.bands, *measure, slots[:_BAND_STEPS], question.percents),
+        branch(jax_measures.in_slots, *measure, slots[: _value_steps(plan)]),
+        branch(jax_measures.rank, *measure, slots[: plan.capacity]),
+        *(branch(gathered, tape.blocks[dtype]) for dtype in plan.layout.widths),
     ]
 
 
@@ -184,17 +230,17 @@ def _in_pieces(answer: jax.Array) -> list[jax.Array]:
 
 
 def _value_steps(plan: Plan) -> int:
-    """Returns how many steps' values of a measure one answer holds."""
+    """Returns for how many steps one answer can carry a measure's values."""
     return min(max(_ANSWER_BYTES // (4 * plan.envs), 1), _BAND_STEPS)
 
 
 def _gather_size(dtype: DTypeLike, width: int) -> int:
-    """Returns how many numbers a gather from a block hands over."""
+    """Returns how many numbers one gather from a block sends to the host."""
     return min(_ANSWER_BYTES // np.dtype(dtype).itemsize, width * _PAIRS)
 
 
 class TapePart(Slotted):
-    """One device's tape as a `Store`, for as long as its program is taking questions."""
+    """One device's tape as a `Store`. It can be read only while its program takes questions."""
 
     band_steps = _BAND_STEPS
 
@@ -202,13 +248,13 @@ class TapePart(Slotted):
         self, origin: Origin, plan: Plan, env_ids: np.ndarray, ask: Callable[[Question], np.ndarray]
     ) -> None:
         super().__init__(origin, plan.layout, env_ids, plan.capacity)
-        self._plan, self._send, self.value_steps = plan, ask, _value_steps(plan)
+        self._plan = plan
+        self._send = ask
+        self.value_steps = _value_steps(plan)
 
     def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
-        pairs, leading = (
-            np.meshgrid(self.slots(steps), envs, indexing="ij"),
-            (len(steps), len(envs)),
-        )
+        pairs = np.meshgrid(self.slots(steps), envs, indexing="ij")
+        leading = len(steps), len(envs)
         slots, envs = (each.ravel() for each in pairs)
         if channel is not None:
             field = self.layout.fields[channel]
@@ -219,6 +265,7 @@ class TapePart(Slotted):
         return at_hand(packed.view(self.layout.record).reshape(leading))
 
     def flagged(self) -> np.ndarray:
+        """Returns `Tape.flagged`: for each env, the row of its worst incident, or -1."""
         return self._ask(FLAGS)
 
     def _rank(self, asked: np.ndarray, slots: np.ndarray) -> Request:
@@ -231,18 +278,23 @@ class TapePart(Slotted):
     def _values(self, coded: np.ndarray, slots: np.ndarray) -> Request:
         return at_hand(self._ask(VALUES, numbers=coded, slots=slots).reshape(len(slots), -1))
 
-    def _ask(self, op: int, **given: Any) -> np.ndarray:
+    def _ask(self, op: int, **given: _Numbers) -> np.ndarray:
         """Returns the answer, flattened."""
-        return self._send(Question.of(self._plan, op, **given))
+        return self._send(Question.of(self._plan, op, None, **given))
 
-    def _gather(self, dtype: str, start: int, width: int, slots: Any, envs: Any) -> np.ndarray:
-        """Returns `[pairs, width]` of one block's columns."""
-        out, done = np.empty(len(slots) * width, dtype), 0
-        most = _gather_size(dtype, self.layout.widths[dtype])
+    def _gather(
+        self, dtype: str, start: int, width: int, slots: np.ndarray, envs: np.ndarray
+    ) -> np.ndarray:
+        """Returns `[pairs, width]` of one block's columns, in as many questions as it takes."""
+        out = np.empty(len(slots) * width, dtype)
+        op = GATHER + list(self.layout.widths).index(dtype)
+        per_answer = _gather_size(dtype, self.layout.widths[dtype])
+        done = 0
         while done < len(out):
             pair, skip = divmod(done, width)
-            count = min(most, _PAIRS * width - skip, len(out) - done)
-            op, some = GATHER + list(self.layout.widths).index(dtype), slice(pair, pair + _PAIRS)
+            count = min(per_answer, _PAIRS * width - skip, len(out) - done)
+            some = slice(pair, pair + _PAIRS)
             got = self._ask(op, numbers=(start, width, skip), slots=slots[some], envs=envs[some])
-            out[done : done + count], done = got[:count], done + count
+            out[done : done + count] = got[:count]
+            done += count
         return out.reshape(len(slots), width)

@@ -1,4 +1,4 @@
-"""Saves an env's past the first time that it goes wrong, with nobody watching."""
+"""Saves an env's past the first time that it goes wrong, even if no viewer is attached."""
 
 import itertools
 import os
@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
+import jax
 import numpy as np
 
 from batchstudio import errors
@@ -18,26 +19,39 @@ from batchstudio.history.store import HostStore, Store
 from batchstudio.probe.faults import LOG, Faults
 
 
-def grade(health: Any, met: Any) -> Any:
-    """Returns how grave a row is, or 0. An env's incident hides only those that are no graver."""
-    return (health & DIVERGED != 0) * 1 + ((health != 0) | met)
+def grade(health: jax.Array | int, met: jax.Array | bool) -> Any:
+    """Returns a row's severity: 2 if it has diverged, 1 for any other incident, and otherwise 0.
+
+    After an env's incident, only a more severe one counts as new. `met` is whether the row meets
+    the user's condition. The result is an int for ints, and an array for arrays.
+    """
+    diverged = health & DIVERGED != 0
+    is_incident = (health != 0) | met
+    # Multiplying by 1 makes an integer, since the sum of two boolean arrays would be their `or`.
+    return diverged * 1 + is_incident
 
 
 class Incidents:
-    """Training waits for each to be written, since a trainer often dies soon after a NaN."""
+    """Writes each incident to a folder as a recording, up to a maximum number.
+
+    Training waits while one is written, since a trainer often dies soon after a NaN.
+    """
 
     def __init__(self, folder: pathlib.Path, name: str, most: int, faults: Faults) -> None:
-        self._folder, self._most, self._faults = folder, most, faults
+        self._folder = folder
+        self._max_incidents = most
+        self._faults = faults
         self._prefix = re.sub(r"\W+", "-", name).strip("-") or "trainer"
         self._seen: set[tuple[int, int]] = set()
         self._lock = threading.Lock()
 
     @property
     def wanted(self) -> bool:
-        return len(self._seen) < self._most
+        """Whether more incidents may be saved."""
+        return len(self._seen) < self._max_incidents
 
     def save(self, store: Store, found: Iterable[tuple[int, int]]) -> None:
-        """Takes each env's position, and the step of its incident."""
+        """Saves the incidents that are new. `found` has pairs of an env's position and a step."""
         for position, step in found:
             env = int(store.env_ids[position])
             with self._lock, self._faults.contained("save an incident"):
@@ -51,16 +65,18 @@ class Incidents:
                 health = (
                     store.request(np.array([step]), np.array([position]), "health").result().item()
                 )
-                if (kind := (env, grade(health, True))) not in self._seen:
-                    self._seen.add(kind)
+                incident = env, grade(health, True)
+                if incident not in self._seen:
+                    self._seen.add(incident)
                     self._write(store, position, range(store.steps.start, step + 1), Health(health))
 
     def _write(self, store: Store, position: int, steps: range, health: Health) -> None:
-        past, only = HostStore.copied(store, steps, np.array([position])), np.array([0])
+        past = HostStore.copied(store, steps, np.array([position]))
         stem = f"{self._prefix}-env{past.env_ids[0]}-step{steps[-1]}"
         names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
-        path = next(p for name in names if not os.path.lexists(p := self._folder / f"{name}.zarr"))
-        writer.save(past, path, steps, only, force=False)
+        paths = (self._folder / f"{name}.zarr" for name in names)
+        path = next(each for each in paths if not os.path.lexists(each))
+        writer.save(past, path, steps, np.array([0]), force=False)
         words = ", ".join(str(bit.name).lower().replace("_", " ") for bit in health)
         LOG.warning(
             "Env %d %s at step %d.%s To see it: batchstudio replay %s",

@@ -1,7 +1,6 @@
-"""A probe in a Python loop. It owns its tape, so viewers can read whenever it is not written."""
+"""The session of a probe in a Python loop. It owns its tape, so viewers can read between writes."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,11 @@ from batchstudio.probe.tape import Plan, Tape, first_hit
 
 
 class LoopSession(Session):
-    """It looks for incidents and hits every so many steps, since that waits for the device."""
+    """The session behind `Probe.record`.
+
+    It checks for incidents and breakpoint hits only once in `every` steps, because a check waits
+    for the device.
+    """
 
     def __init__(
         self,
@@ -29,37 +32,54 @@ class LoopSession(Session):
         env_ids: np.ndarray,
         home: jax.sharding.Sharding,
     ) -> None:
-        """`home` is where the ring goes. See `rows.home`."""
+        """Allocates the ring on the devices of `home`. See `rows.home`."""
         super().__init__(plan, every, incidents)
-        self._wide = any(field.dtype.itemsize > 4 for field in plan.layout.fields.values())
-        self._home, (device, *others) = home, home.device_set
-        with jax.enable_x64(self._wide), jax.default_device(None if others else device):
-            # Over several devices, the first write spreads the ring as the data is spread.
+        self._needs_x64 = any(field.dtype.itemsize > 4 for field in plan.layout.fields.values())
+        self._home = home
+        device, *others = home.device_set
+        with jax.enable_x64(self._needs_x64), jax.default_device(None if others else device):
+            # With several devices, the first write shards the ring in the same way as the data.
             self._tape: Tape = jax.device_put(plan.blank(), None if others else device)
         self._write = jax.jit(plan.written, donate_argnums=0)
         self.store = self._ring = RingStore(origin, plan.layout, self._tape.blocks, env_ids)
         self._ring.steps = range(0)
-        self._count = self._looked = self._tested = self._tables_sent = 0
-        self._breakpoint, self._meeting = self._table, np.zeros(plan.envs, bool)
-        self._writing = self._owed = self._waiting = False
+        # How many rows have been written, checked for incidents, and tested for the breakpoint.
+        self._count = self._looked = self._tested = 0
+        self._applied_table_version = 0
+        self._breakpoint = self._table
+        # Whether each env met the breakpoint in the last row that was tested.
+        self._envs_meeting = np.zeros(plan.envs, bool)
+        self._writing = self._waiting = False
+        # Set when a pause ends while the trainer waits. It then gets a step before the next pause.
+        self._step_owed = False
 
     @property
     def still(self) -> bool:
         return not self._writing
 
-    def record(self, arrays: Mapping[str, Any], borrowed: bool) -> None:
-        """`borrowed` arrays may change once this returns, so their copy is waited for."""
+    def record(self, arrays: Mapping[str, jax.Array | np.ndarray], borrowed: bool) -> None:
+        """Writes one row, after waiting for any pause to end.
+
+        Args:
+            arrays: The result of `rows.given`.
+            borrowed: Whether the caller may change the arrays afterwards. If so, this waits until
+                they have been copied.
+        """
         with self.changed:
             self._waiting = True
-            self.changed.wait_for(lambda: self._owed or not self.holders)
-            self._writing, self._waiting, self._owed = True, False, False
-            if self._tables_sent != self._tables:
-                self._tables_sent, self._tested = self._tables, self._count
-                self._breakpoint, self._meeting = self._table, np.zeros(self.plan.envs, bool)
+            self.changed.wait_for(lambda: self._step_owed or not self.holders)
+            self._writing = True
+            self._waiting = self._step_owed = False
+            if self._applied_table_version != self._table_version:
+                self._applied_table_version = self._table_version
+                self._tested = self._count
+                self._breakpoint = self._table
+                self._envs_meeting = np.zeros(self.plan.envs, bool)
         try:
-            with self._ring.lock, jax.enable_x64(self._wide):
-                self._tape = self._write(self._tape, jax.tree.map(self._brought_home, arrays))
-                self._ring.arrays.channels, self._count = self._tape.blocks, self._count + 1
+            with self._ring.lock, jax.enable_x64(self._needs_x64):
+                self._tape = self._write(self._tape, jax.tree.map(self._on_ring_devices, arrays))
+                self._ring.arrays.channels = self._tape.blocks
+                self._count += 1
                 self._ring.steps = held_steps(0, self._count, self.plan.capacity)
                 if borrowed:
                     jax.block_until_ready(self._tape)
@@ -72,12 +92,12 @@ class LoopSession(Session):
 
     def warm(self) -> None:
         self._ring.warm(*Query)
-        self._ring.parts[0].compile(_hit_and_meeting, *self._test)
+        self._ring.parts[0].compile(_hit_and_meeting, *self._test_arguments)
 
     def hold(self, holder: Holder, seconds: float) -> bool:
         with self.changed:
-            # Or a viewer that reads without a break would keep the trainer from its step.
-            self.changed.wait_for(lambda: not self._owed, seconds)
+            # Without this wait, a viewer that reads without a break would never let a step run.
+            self.changed.wait_for(lambda: not self._step_owed, seconds)
             return super().hold(holder, seconds)
 
     def close(self) -> None:
@@ -85,34 +105,39 @@ class LoopSession(Session):
             self._look()
         super().close()
 
-    def _brought_home(self, array: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
-        away = isinstance(array, jax.Array) and array.sharding.device_set != self._home.device_set
-        return jax.device_put(array, self._home) if away else array
+    def _on_ring_devices(self, array: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
+        elsewhere = (
+            isinstance(array, jax.Array) and array.sharding.device_set != self._home.device_set
+        )
+        return jax.device_put(array, self._home) if elsewhere else array
 
-    def _go_on(self) -> None:
-        self._owed = self._waiting
+    def _unpause(self) -> None:
+        self._step_owed = self._waiting
 
     def _look(self) -> None:
+        """Checks the new rows for incidents and for a breakpoint hit."""
         if self._incidents is not None and self._incidents.wanted:
             found = newly_flagged(np.array(self._tape.flagged), self._looked)
             self._incidents.save(self.store, found)
         self._looked = self._count
         if self._breakpoint.count:
             with self._ring.lock:
-                found = self._ring.parts[0].run(_hit_and_meeting, *self._test)
+                found = self._ring.parts[0].run(_hit_and_meeting, *self._test_arguments)
             (row, position), meeting = np.split(found.result(), [2])
-            self._tested, self._meeting = self._count, meeting.astype(bool)
+            self._tested = self._count
+            self._envs_meeting = meeting.astype(bool)
             if row >= 0:
                 with self.changed:
-                    self._met(self.store.env_ids[position], row)
+                    self._pause_for_hit(int(self.store.env_ids[position]), row)
 
     @property
-    def _test(self) -> tuple[Layout, Table, np.ndarray, np.ndarray]:
+    def _test_arguments(self) -> tuple[Layout, Table, np.ndarray, np.ndarray]:
         rows = np.array([self._tested, self._count], np.int32)
-        return self.plan.layout, self._breakpoint, self._meeting, rows
+        return self.plan.layout, self._breakpoint, self._envs_meeting, rows
 
 
 def _hit_and_meeting(
     layout: Layout, blocks: Blocks, table: Table, meeting: jax.Array, rows: jax.Array
 ) -> jax.Array:
+    """Returns both results of `first_hit` as one array: the row, the env, then a flag per env."""
     return jnp.concatenate(first_hit(layout, blocks, table, meeting, *rows))

@@ -1,4 +1,4 @@
-"""Turns what a training loop hands over into channels, and refuses what cannot be one."""
+"""Turns the arrays from a training loop into channels, and rejects those that cannot be one."""
 
 import contextlib
 import math
@@ -18,24 +18,36 @@ from batchstudio.steppers import devices
 from batchstudio.steppers.engines import backends, warp_overflow
 from batchstudio.steppers.engines.warp import WarpEngine
 
-_OURS = (*state.PARTS, "health", "episode_reward", "incident")
+_RESERVED = (*state.PARTS, "health", "episode_reward", "incident")
 _SCALARS = ("reward", "done", "truncated", "episode_step")
-_DLPACK_HOST, _ALIGNMENT = 1, 16
+_DLPACK_CPU = 1  # DLPack's device type for CPU memory
+_ALIGNMENT_BYTES = 16
 
 OVERFLOW = "Warp's overflow"
-_OF_WARP = (
+_WARP_COUNTERS = (
     OVERFLOW,
     *(f"Warp's {n}" for n in ("nefc", "nacon", "ncollision", "njmax", "naconmax")),
 )
 
 
+class HasQpos(Protocol):
+    """An object with `qpos` and any other parts of the state, such as an `mjx.Data`."""
+
+    @property
+    def qpos(self) -> Any: ...
+
+
+Data = HasQpos | Mapping[str, Any]
+"""The state of a batch as a trainer gives it, with `[envs, ...]` arrays."""
+
+
 class Before(NamedTuple):
-    """What a row needs of the rows before it, for each env.
+    """What a row needs from the rows before it, for each env.
 
     Attributes:
-        episode_step: The steps of its episode so far.
-        episode_reward: Their reward.
-        overflow: Warp's bits, which stay set until the env is reset.
+        episode_step: The number of steps in the env's episode so far.
+        episode_reward: The sum of the rewards of those steps.
+        overflow: Warp's overflow bits, which stay set until the env is reset.
     """
 
     episode_step: jax.Array
@@ -58,27 +70,29 @@ class Before(NamedTuple):
         )
 
 
-def backend(data: Any) -> str:
-    """Returns the engine that is to compute this data's contacts."""
+def backend(data: Data) -> str:
+    """Returns the name of the engine that will compute this data's contacts."""
     if isinstance(data, mjx.Data):
         return backends.of_model(data).name
     return "warp" if "mujoco_warp" in type(data).__module__ else "mujoco"
 
 
-def given(model: Any, data: Any, channels: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns `[envs, ...]` by name, as JAX or NumPy arrays that may share the caller's memory.
+def given(model: mujoco.MjModel, data: Data, channels: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the state and the channels by name, as `[envs, ...]` JAX or NumPy arrays.
 
-    Warp's data also gives `OVERFLOW` and the counts that go with it, which are no channels.
+    The arrays may share the caller's memory. For Warp's data, the result also has `OVERFLOW` and
+    the counts that go with it, which are not channels.
     """
     if not isinstance(data, Mapping) and not hasattr(data, "qpos"):
+        hint = " Give state.data." if hasattr(data, "data") else ""
         raise errors.Error(
             f"The data must be an mjx.Data, or an object or dict with qpos, not "
-            f"{type(data).__name__}.{' Give state.data.' * hasattr(data, 'data')}"
+            f"{type(data).__name__}.{hint}"
         )
     get = data.get if isinstance(data, Mapping) else lambda name: getattr(data, name, None)
     found = {part: get(part) for part in state.PARTS}
     if isinstance(data, Mapping):
-        # Another entry of an `MjData` is passed over, but a slip of the pen must not be.
+        # Other fields of an `MjData` are ignored, but a misspelt part of the state is an error.
         for name in data.keys() - found.keys() - set(dir(mujoco.MjData)):
             if near := errors.suggestion(name, state.PARTS):
                 raise errors.Error(f"The data's {name!r} is no part of the state.{near}")
@@ -86,11 +100,11 @@ def given(model: Any, data: Any, channels: Mapping[str, Any]) -> dict[str, Any]:
         inner: Any = getattr(data, "_impl", data)
         limits = np.array(inner.njmax, np.int32), np.array(inner.naconmax, np.int32)
         counts = inner.nefc, inner.nacon, inner.ncollision, *limits
-        found |= zip(_OF_WARP, (inner.overflow, *counts), strict=True)
+        found |= zip(_WARP_COUNTERS, (inner.overflow, *counts), strict=True)
         if WarpEngine().needs_waking(model):
             found["tree_asleep"] = inner.tree_asleep
     for name, value in channels.items():
-        if name in _OURS:
+        if name in _RESERVED:
             raise naming.taken(name)
         naming.add(found, name, value)
     return {name: _array(name, value) for name, value in found.items() if value is not None}
@@ -106,35 +120,36 @@ def home(qpos: jax.Array | np.ndarray) -> jax.sharding.Sharding:
     return qpos.sharding
 
 
-def check(model: Any, arrays: Mapping[str, Any]) -> None:
-    """Refuses a first row that is not batched, or does not fit the model."""
+def check(model: mujoco.MjModel, arrays: Mapping[str, Any]) -> None:
+    """Raises `Error` if the first row is not batched, or does not fit the model."""
     if "qpos" not in arrays:
         raise errors.Error(f"The data has no qpos. It has: {', '.join(arrays) or 'nothing'}.")
-    if len(shape := arrays["qpos"].shape) != 2 or not shape[0]:
+    shape = arrays["qpos"].shape
+    if len(shape) != 2 or not shape[0]:
         fix = "Call the probe inside pmap." if len(shape) > 2 else "Call the probe outside vmap."
         raise errors.Error(
             f"The data is not batched along one axis: qpos has the shape {shape}, and must be "
             f"(envs, {model.nq}). {fix}"
         )
-    own = {part: value.shape for part, value in state.at_rest(model).items()}
-    own |= dict.fromkeys(_SCALARS, ())
+    expected = {part: value.shape for part, value in state.at_rest(model).items()}
+    expected |= dict.fromkeys(_SCALARS, ())
     for name, array in arrays.items():
-        if name in _OF_WARP:
+        if name in _WARP_COUNTERS:
             continue
-        fits = name not in own or math.prod(array.shape[1:]) == math.prod(own[name])
+        fits = name not in expected or math.prod(array.shape[1:]) == math.prod(expected[name])
         if array.shape[:1] != shape[:1] and (array.size or name not in state.PARTS):
             raise errors.Error(
                 f"{name} is not batched: it has the shape {array.shape}, for {shape[0]} envs."
             )
-        if not fits and array.size + math.prod(own[name]):
+        if not fits and (array.size or math.prod(expected[name])):
             raise errors.Error(
                 f"{name} has the shape {array.shape}, but this model calls for "
-                f"{(shape[0], *own[name])}."
+                f"{(shape[0], *expected[name])}."
             )
 
 
 def check_same(first: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
-    """Refuses a row that has other channels or shapes than the first."""
+    """Raises `Error` if a row has other channels or shapes than the first, or a wider type."""
     for name in {**first, **arrays}:
         before, now = (each[name].shape if name in each else "missing" for each in (first, arrays))
         if before != now:
@@ -142,65 +157,75 @@ def check_same(first: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
                 f"The channel {name} has changed shape: it was {before}, and is now {now}. "
                 "Give the same channels at every call."
             )
-        kinds = first[name].dtype.kind, arrays[name].dtype.kind
-        if name not in _SCALARS and "biuf".find(kinds[1]) > "biuf".find(kinds[0]) + (
-            kinds[0] == "i"
-        ):
+        if name not in _SCALARS and _is_wider(arrays[name].dtype.kind, first[name].dtype.kind):
             raise errors.Error(
                 f"The channel {name} has changed type: it was {first[name].dtype}, and is now "
                 f"{arrays[name].dtype}. Give the wider type from the start."
             )
 
 
+def _is_wider(kind: str, first_kind: str) -> bool:
+    """Compares NumPy's dtype kinds. Signed and unsigned integers count as equally wide."""
+    narrowest_first = "biuf"
+    widest_allowed = "u" if first_kind == "i" else first_kind
+    return narrowest_first.find(kind) > narrowest_first.find(widest_allowed)
+
+
 def row(
     rest: Mapping[str, np.ndarray], dt: float, arrays: Mapping[str, Any], before: Before
 ) -> dict[str, jax.Array]:
-    """Returns all channels."""
+    """Returns all channels of one row. Parts of the state that are not given come from `rest`."""
     arrays = {name: jax.lax.stop_gradient(jnp.asarray(array)) for name, array in arrays.items()}
-    envs, real = len(arrays["qpos"]), arrays["qpos"].dtype
-    own = {name: arrays[name].reshape(envs) for name in _SCALARS if name in arrays}
-    truncated = own.get("truncated", jnp.zeros(envs, bool)).astype(bool)
-    counts = own.get("episode_step", before.episode_step + 1).astype(jnp.int32)
+    envs = len(arrays["qpos"])
+    float_type = arrays["qpos"].dtype
+    scalars = {name: arrays[name].reshape(envs) for name in _SCALARS if name in arrays}
+    truncated = scalars.get("truncated", jnp.zeros(envs, bool)).astype(bool)
+    counts = scalars.get("episode_step", before.episode_step + 1).astype(jnp.int32)
     made = {
         part: arrays[part].reshape(envs, *value.shape)
         if part in arrays
         else jnp.broadcast_to(
-            jnp.asarray(value, bool if value.dtype == bool else real), (envs, *value.shape)
+            jnp.asarray(value, bool if value.dtype == bool else float_type), (envs, *value.shape)
         )
         for part, value in rest.items()
     }
     if "time" not in arrays:
-        made["time"] = (counts * dt).astype(real)
-    made["done"] = own.get("done", truncated).astype(bool) | truncated
+        made["time"] = (counts * dt).astype(float_type)
+    made["done"] = scalars.get("done", truncated).astype(bool) | truncated
     made |= {"truncated": truncated, "episode_step": counts}
     made["health"] = state.divergence(made, jnp, leading=1)
     if OVERFLOW in arrays:
-        bits, nefc, nacon, ncollision, njmax, naconmax = (arrays.pop(n).ravel() for n in _OF_WARP)
+        bits, nefc, nacon, ncollision, njmax, naconmax = (
+            arrays.pop(n).ravel() for n in _WARP_COUNTERS
+        )
         contacts_over = jnp.maximum(nacon, ncollision).max() > naconmax
         new = warp_overflow.of_last_step(bits, before.overflow, nefc > njmax, contacts_over)
         made["health"] |= warp_overflow.health(new)
-    if "reward" in own:
-        made["reward"] = own["reward"].astype(jnp.promote_types(own["reward"].dtype, jnp.float32))
+    if "reward" in scalars:
+        made["reward"] = scalars["reward"].astype(
+            jnp.promote_types(scalars["reward"].dtype, jnp.float32)
+        )
         made["episode_reward"] = before.episode_reward + made["reward"].astype(jnp.float32)
     return made | {name: array for name, array in arrays.items() if name not in made}
 
 
 def _array(name: str, value: Any) -> Any:
+    """Returns any library's array as a JAX or NumPy array of numbers."""
     if not isinstance(value, jax.Array):
         preallocation.turn_off()
     if not isinstance(value, jax.Array | np.ndarray):
         value = value.detach() if hasattr(value, "detach") else value
-        with _blamed(name):
+        with _conversion_errors(name):
             if not hasattr(value, "__dlpack_device__") or 0 in value.shape:
                 value = (
                     np.zeros(value.shape, np.float32)
                     if hasattr(value, "__dlpack__")
                     else np.asarray(value)
                 )
-            elif value.__dlpack_device__()[0] == _DLPACK_HOST:
+            elif value.__dlpack_device__()[0] == _DLPACK_CPU:
                 value = np.from_dlpack(value)
             else:
-                value = jnp.from_dlpack(_packed(value))
+                value = jnp.from_dlpack(_contiguous(value))
     if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         return jax.random.key_data(value)
     if value.dtype == jnp.bfloat16:
@@ -217,18 +242,22 @@ class _TorchTensor(Protocol):
     def clone(self) -> "_TorchTensor": ...
 
 
-def _packed(tensor: object) -> object:
-    """JAX refuses a slice such as `obs[:, 0]`. PyTorch and Warp have `contiguous`, CuPy `copy`."""
+def _contiguous(tensor: object) -> object:
+    """Returns a contiguous, aligned version of another library's GPU array.
+
+    JAX refuses a slice such as `obs[:, 0]`. PyTorch and Warp have `contiguous`, and CuPy `copy`.
+    """
     pack = getattr(tensor, "contiguous", None) or getattr(tensor, "copy", None)
     packed = pack() if pack else tensor
     # A slice such as `rewards[t]` is contiguous, but may begin at an address that XLA refuses.
-    if isinstance(packed, _TorchTensor) and packed.data_ptr() % _ALIGNMENT:
+    if isinstance(packed, _TorchTensor) and packed.data_ptr() % _ALIGNMENT_BYTES:
         return packed.clone()
     return packed
 
 
 @contextlib.contextmanager
-def _blamed(name: str) -> Iterator[None]:
+def _conversion_errors(name: str) -> Iterator[None]:
+    """Turns an exception in converting an array into an `Error` that names the channel."""
     try:
         yield
     except Exception as error:

@@ -1,8 +1,8 @@
-"""What the host knows of a probe's tapes, and how viewers get the trainer to stand still."""
+"""The Python side of a probe's tapes, and how viewers pause the trainer."""
 
 import abc
 import threading
-from typing import Any
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -12,54 +12,64 @@ from batchstudio.history.store import Store
 from batchstudio.probe.incidents import Incidents
 from batchstudio.probe.tape import Plan
 
-Holder = object
-"""Stands for one viewer."""
+Holder = Hashable
+"""Identifies who has paused the trainer: a viewer, or a breakpoint hit."""
 
-# A hit has a hold of its own, so that a read which happens to end just then does not undo it.
+# A hit pauses under its own identity, so that a read which ends just then does not undo the pause.
 _HIT: Holder = object()
 
 
 class Session(abc.ABC):
-    """The trainer stands still for as long as any viewer holds it.
+    """The state that a trainer shares with its viewers. It stays paused while it has any holder.
 
     Attributes:
-        store: The ring. Where it is in a compiled loop, only a holder can read it.
+        store: The ring. If it is in a compiled loop, it can be read only during a pause.
+        every: The steps between two checks for viewers, incidents and breakpoint hits.
+        changed: Guards the session's state, and is notified when that changes.
+        holders: Those who have asked for a pause.
         armed: The viewer whose breakpoint is set, if any.
-        hit: The env and the step at which it was met, until that viewer resumes.
+        hit: The env and the step at which the breakpoint was met, until that viewer resumes.
     """
 
     store: Store
 
     def __init__(self, plan: Plan, every: int, incidents: Incidents | None) -> None:
-        self.plan, self.every, self._incidents = plan, every, incidents
+        self.plan = plan
+        self.every = every
+        self._incidents = incidents
         self.changed = threading.Condition()
         self.holders: set[Holder] = set()
         self.armed: Holder | None = None
         self.hit: tuple[int, int] | None = None
-        self._table, self._tables = Table.blank(), 0
+        # The breakpoint, and a count of its changes.
+        self._table = Table.blank()
+        self._table_version = 0
         self._closed = False
 
     def warm(self) -> None:  # noqa: B027
         """Compiles what a viewer will ask for, while the trainer goes on."""
 
     def hold(self, holder: Holder, seconds: float) -> bool:
-        """Returns whether the trainer has come to stand still in time."""
+        """Pauses the trainer. Gives up and returns False if that takes over `seconds`."""
         with self.changed:
-            self._join(holder)
+            self._add_holder(holder)
             self.changed.wait_for(lambda: self.still or self._closed, seconds)
-            if not (held := self.still and not self._closed):
+            paused = self.still and not self._closed
+            if not paused:
                 self.release(holder)
-            return held
+            return paused
 
     def release(self, holder: Holder) -> None:
+        """Ends one holder's pause. The trainer continues when no holder is left."""
         with self.changed:
             if holder in self.holders:
                 self.holders.remove(holder)
                 if not self.holders:
-                    self._go_on()
+                    self._unpause()
                 self.changed.notify_all()
 
     def arm(self, holder: Holder, table: Table | None) -> None:
+        """Sets a viewer's breakpoint, or clears it if `table` is None. Only one viewer can."""
         with self.changed:
             if self.armed not in (None, holder):
                 if table is None:
@@ -69,10 +79,10 @@ class Session(abc.ABC):
                 self.resume(holder)
             self.armed = None if table is None else holder
             self._table = table or Table.blank()
-            self._tables += 1
+            self._table_version += 1
 
     def resume(self, holder: Holder) -> None:
-        """Lets go of the hold that this viewer's breakpoint has taken."""
+        """Ends the pause that this viewer's breakpoint has caused."""
         with self.changed:
             if holder is self.armed:
                 self.hit = None
@@ -87,29 +97,31 @@ class Session(abc.ABC):
     @property
     @abc.abstractmethod
     def still(self) -> bool:
-        """Whether the ring can be read as one moment."""
+        """Whether the ring is not being written, so that all reads see the same rows."""
 
     @abc.abstractmethod
-    def _go_on(self) -> None:
-        """Is called when the last holder has let go."""
+    def _unpause(self) -> None:
+        """Lets the trainer continue. It is called when the last holder has been released."""
 
-    def _join(self, holder: Holder) -> None:
+    def _add_holder(self, holder: Holder) -> None:
         if not self._closed:
             self.holders.add(holder)
 
-    def _met(self, env: Any, step: Any) -> None:
-        """Stops the trainer for the viewer whose breakpoint was met."""
+    def _pause_for_hit(self, env: int | np.integer, step: int | np.integer) -> None:
+        """Pauses the trainer at a breakpoint hit. It keeps the hit of the lowest step, then env."""
         if self.armed is not None:
-            self.hit = min(filter(None, (self.hit, (int(env), int(step)))), key=lambda h: h[::-1])
-            self._join(_HIT)
+            if self.hit is None or (step, env) < (self.hit[1], self.hit[0]):
+                self.hit = int(env), int(step)
+            self._add_holder(_HIT)
 
 
 def held_steps(first: int, count: int, capacity: int) -> range:
+    """Returns the steps that are in a ring after `count` rows, of which the first was `first`."""
     return range(first + max(count - capacity, 0), first + count)
 
 
 def newly_flagged(flagged: np.ndarray, since: int) -> list[tuple[int, int]]:
-    """Returns the positions and rows of the incidents from row `since` on, the earliest first."""
+    """Returns (env position, row) for each incident from row `since` on, the earliest first."""
     positions = np.flatnonzero(flagged >= since)
     return sorted(
         zip(positions.tolist(), flagged[positions].tolist(), strict=True), key=lambda p: p[1]

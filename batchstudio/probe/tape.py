@@ -1,4 +1,4 @@
-"""The tape: one device's ring and what goes with it, and the pure functions that write it."""
+"""The tape, which is one device's ring with its counters, and the pure functions that write it."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -16,13 +16,13 @@ from batchstudio.probe import incidents, rows
 
 
 class Notes(NamedTuple):
-    """What a tape keeps from one look through its rows, for incidents and hits, to the next.
+    """What a tape remembers between two looks, which are checks for incidents and breakpoint hits.
 
     Attributes:
         first: The step of the tape's first row.
         looked: How many rows the tape had at the last look.
         table: A viewer's breakpoint.
-        met: Whether each env met it in the last of those rows.
+        met: Whether each env met the breakpoint in the last of those rows.
     """
 
     first: jax.Array
@@ -31,7 +31,7 @@ class Notes(NamedTuple):
     met: jax.Array
 
     def packed(self) -> jax.Array:
-        """Returns them as one array, since a GPU launches a copy for each that a branch gives."""
+        """Returns the notes as one array, since a GPU launches a copy for each output of a cond."""
         clauses, limits, count = self.table
         parts = self.first, self.looked, count, clauses, limits.view(jnp.int32), self.met
         return jnp.concatenate([jnp.ravel(part) for part in parts], dtype=jnp.int32)
@@ -47,11 +47,16 @@ class Notes(NamedTuple):
 
 
 class Tape(NamedTuple):
-    """Row `count` of a tape lies in slot `count % capacity`, and is step `Notes.first + count`.
+    """One device's ring, as a pytree for the carry of a compiled loop.
+
+    Row `k` of a tape is in slot `k % capacity`, and is step `Notes.first + k`.
 
     Attributes:
-        grade: How grave the worst incident of each env has been. See `incidents.grade`.
-        flagged: The row at which it first had one so grave, or -1.
+        blocks: The ring's arrays.
+        count: How many rows have been written.
+        before: What the next row needs from the earlier ones.
+        grade: The severity of each env's worst incident. See `incidents.grade`.
+        flagged: The row at which each env first had an incident of that severity, or -1.
         notes: `Notes`, packed.
     """
 
@@ -65,15 +70,15 @@ class Tape(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
-    """What all tapes of one probe share.
+    """The fixed description that all tapes of one probe share.
 
     Attributes:
-        given: The shapes and types of what the trainer hands over, for one device.
-        make_row: Takes that, and a tape's `before`.
-        flags: Whether incidents are looked for.
+        given: The shapes and types of the arrays that the trainer passes, for one device.
+        make_row: Returns a row's channels, given those arrays and a tape's `before`.
+        flags: Whether to check for incidents.
     """
 
-    given: Mapping[str, Any]
+    given: Mapping[str, jax.ShapeDtypeStruct]
     make_row: Callable[..., dict[str, jax.Array]]
     layout: Layout
     capacity: int
@@ -84,7 +89,7 @@ class Plan:
         return self.given["qpos"].shape[0]
 
     def blank(self) -> Tape:
-        def filled(shape: Any, value: int) -> jax.Array:
+        def filled(shape: int | tuple[int, ...], value: int) -> jax.Array:
             return jnp.full(shape, value, jnp.int32)
 
         return Tape(
@@ -101,7 +106,8 @@ class Plan:
         """Returns the tape with one more row."""
         row = self.make_row(arrays, tape.before)
         row = {name: row[name].astype(field.dtype) for name, field in self.layout.fields.items()}
-        slot, grade, flagged = tape.count % self.capacity, tape.grade, tape.flagged
+        slot = tape.count % self.capacity
+        grade, flagged = tape.grade, tape.flagged
         blocks = jax_ring.write(self.layout, tape.blocks, slot, row)
         if self.flags:
             grade = jnp.maximum(grade, _grade(row))
@@ -123,11 +129,14 @@ def first_hit(
     since: jax.Array,
     count: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """Tests the rows from `since` on that the ring still holds, given who `met` it before them.
+    """Tests the rows from `since` on that are still in the ring against the breakpoint `table`.
+
+    An env hits the breakpoint when it meets it in a row and did not in the row before. `met` says
+    which envs met it in the row before `since`.
 
     Returns:
-        The first row in which an env came to meet the breakpoint and that env, or -1 twice. Then
-        whether each env meets it in the last row.
+        The row and the env of the first hit, or (-1, -1). Then, whether each env meets the
+        breakpoint in the last row.
     """
     capacity = len(next(iter(blocks.values())))
 
@@ -150,10 +159,19 @@ def plan(
     flags: bool,
     when: Callable[[dict[str, jax.Array]], jax.Array] | None,
 ) -> Plan:
-    """`when` gives the `incident` channel of a batch's row."""
+    """Returns the plan for tapes that will be given arrays like `arrays`.
 
-    def make_row(*given: Any) -> dict[str, jax.Array]:
-        row = rows.row(rest, dt, *given)
+    Args:
+        rest: The model's state at rest, for the parts that the trainer does not give.
+        dt: The seconds per step.
+        arrays: The result of `rows.given`.
+        capacity: The number of rows in the ring.
+        flags: Whether to check for incidents.
+        when: Computes the `incident` channel from a batch's row.
+    """
+
+    def make_row(given: Mapping[str, Any], before: rows.Before) -> dict[str, jax.Array]:
+        row = rows.row(rest, dt, given, before)
         return row if when is None else row | {"incident": when(row)}
 
     given = jax.eval_shape(lambda: {name: jnp.asarray(a) for name, a in arrays.items()})
@@ -166,7 +184,10 @@ def plan(
 
 
 def _grade(row: Mapping[str, jax.Array]) -> jax.Array:
-    """A full buffer of contacts marks every env, and is one incident: the first env's."""
+    """Returns the severity of each env's row.
+
+    A full contact buffer marks every env. It counts as one incident, of the first env.
+    """
     health = row["health"]
     own = health & (0xFF ^ int(Health.CONTACTS_DROPPED))
     health = jnp.where(jnp.arange(len(health)) == 0, health, own)

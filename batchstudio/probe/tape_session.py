@@ -1,15 +1,15 @@
-"""A probe inside `jit`, `scan` or `pmap`: the host's side of `dialogue`, for every device.
+"""The session of a probe inside `jit`, `scan` or `pmap`: the Python side of `host_calls`.
 
-Devices run apart between collectives, but make the same calls. So that a read is of one moment,
-they meet: all stop at the same call, which none has yet passed.
+Devices drift apart between collectives, but they all make the same sequence of calls. So that a
+read sees one moment, all devices pause at the same call: the first that none has made yet.
 """
 
 import concurrent.futures
 import dataclasses
 import functools
 import threading
-from typing import Any
 
+import jax
 import numpy as np
 
 from batchstudio import errors
@@ -26,28 +26,35 @@ _ANSWER_SECONDS = 30.0
 
 @dataclasses.dataclass
 class _Device:
-    """What is known of one device's tape.
+    """What the session knows about one device's tape.
 
     Attributes:
-        calls: How many calls that were due it has made.
+        calls: How many regular calls (see `News.due`) the device has made.
         next_first: The step at which a new tape would begin.
-        tables: Which of the session's tables it has, or -1 for a new tape.
-        saving: Whether an incident of its is being saved.
+        table_version: The version of the breakpoint that the tape has, or -1 for a new tape that
+            still needs it.
+        stopped: Whether the device is paused for a viewer.
+        saving: Whether one of its incidents is being saved.
+        inbox: The questions that wait for the device, each with the future for its answer.
+        answering: The future for the question that the device has taken.
     """
 
     calls: int = 0
     next_first: int = 0
-    tables: int = 0
+    table_version: int = 0
     stopped: bool = False
     saving: bool = False
-    inbox: list[tuple[Question, concurrent.futures.Future[Any]]] = dataclasses.field(
+    inbox: list[tuple[Question, concurrent.futures.Future[np.ndarray]]] = dataclasses.field(
         default_factory=list
     )
-    answering: concurrent.futures.Future[Any] | None = None
+    answering: concurrent.futures.Future[np.ndarray] | None = None
 
 
 class TapeSession(Session):
-    """The three methods that a program calls run on its devices' threads."""
+    """The session behind `Probe.write`, `append` and `answer`. It implements `host_calls.Host`.
+
+    `arrive`, `next_question` and `take_answer` run on the devices' threads.
+    """
 
     def __init__(
         self,
@@ -58,77 +65,85 @@ class TapeSession(Session):
         env_ids: np.ndarray,
     ) -> None:
         super().__init__(plan, every, incidents)
-        runs = env_ids.reshape(-1, plan.envs)
-        self._devices = [_Device() for _ in runs]
+        ids_by_device = env_ids.reshape(-1, plan.envs)
+        self._devices = [_Device() for _ in ids_by_device]
         self._parts = [
             TapePart(origin, plan, ids, functools.partial(self._ask, device))
-            for ids, device in zip(runs, self._devices, strict=True)
+            for ids, device in zip(ids_by_device, self._devices, strict=True)
         ]
         self.store = JoinedStore(origin, self._parts, range(0), "device")
-        self._meeting: int | None = None
+        self._pause_at_call: int | None = None
 
     @property
     def still(self) -> bool:
         return all(device.stopped for device in self._devices)
 
-    def arrive(self, news: Any) -> np.ndarray:
-        """Returns the tape's first step, and whether there are questions."""
-        index, first, count, looked, due, alarm, hit_row, hit_env = News(*np.asarray(news).tolist())
-        device, part = self._devices[index], self._parts[index]
+    def arrive(self, news: jax.Array) -> np.ndarray:
+        """Takes a device's report. Returns the tape's first step, and whether questions wait."""
+        report = News(*np.asarray(news).tolist())
+        device, part = self._devices[report.device], self._parts[report.device]
+        first = report.first
         with self.changed:
-            if looked == 0:
-                first, device.tables = device.next_first, -bool(self._table.count) or self._tables
-            steps = held_steps(first, count, self.plan.capacity)
-            if index == 0:
-                # A tape that is written twice gives the same steps other rows.
-                self.store.revision += steps.stop <= self.store.steps.stop
+            if report.looked == 0:
+                # The tape is new. It continues the count of steps, and has no breakpoint yet.
+                first = device.next_first
+                device.table_version = -1 if self._table.count else self._table_version
+            steps = held_steps(first, report.count, self.plan.capacity)
+            if report.device == 0:
+                # If the same tape is written twice, the same steps get other rows.
+                if steps.stop <= self.store.steps.stop:
+                    self.store.revision += 1
                 self.store.steps = steps
             part.zero, part.steps = first, steps
-            if hit_row >= 0 and device.tables == self._tables:
-                self._met(part.env_ids[hit_env], first + hit_row)
-            if due:
-                # The rows that follow may never be told of, so a new tape leaves room for them.
-                if count:
+            if report.hit_row >= 0 and device.table_version == self._table_version:
+                self._pause_for_hit(part.env_ids[report.hit_env], first + report.hit_row)
+            if report.due:
+                # The next rows may never be reported, so a new tape leaves room for their steps.
+                if report.count:
                     device.next_first = max(device.next_first, steps.stop + self.every - 1)
                 device.calls += 1
-                device.stopped = device.calls == self._meeting
-            if alarm and self._incidents is not None and self._incidents.wanted:
+                device.stopped = device.calls == self._pause_at_call
+            if report.alarm and self._incidents is not None and self._incidents.wanted:
                 device.saving = True
-                threading.Thread(target=self._save, args=[index, looked], daemon=True).start()
+                arguments = report.device, report.looked
+                threading.Thread(target=self._save, args=arguments, daemon=True).start()
             if self.holders:
                 self.changed.notify_all()
-            wanted = device.stopped or device.saving or device.tables != self._tables
-        return np.array([first, wanted], np.int32)
+            has_questions = (
+                device.stopped or device.saving or device.table_version != self._table_version
+            )
+        return np.array([first, has_questions], np.int32)
 
-    def next_question(self, device: Any, turn: Any) -> Question:
+    def next_question(self, device: jax.Array, turn: jax.Array) -> Question:
         own = self._devices[int(device)]
         with self.changed:
             self.changed.wait_for(lambda: own.inbox or not (own.stopped or own.saving))
             if own.inbox:
                 question, own.answering = own.inbox.pop(0)
                 return question
-            if own.tables != self._tables:
-                own.tables = self._tables
+            if own.table_version != self._table_version:
+                own.table_version = self._table_version
                 return Question.of(self.plan, host_calls.TABLE, self._table)
         return Question.of(self.plan, host_calls.STOP)
 
-    def take_answer(self, device: Any, answer: Any) -> np.int32:
+    def take_answer(self, device: jax.Array, answer: list[jax.Array]) -> np.int32:
         if future := self._devices[int(device)].answering:
             future.set_result(np.concatenate(answer))
         return np.int32(0)
 
-    def _join(self, holder: Holder) -> None:
-        super()._join(holder)
-        if self.holders and self._meeting is None:
-            self._meeting = max(device.calls for device in self._devices) + 1
+    def _add_holder(self, holder: Holder) -> None:
+        super()._add_holder(holder)
+        if self.holders and self._pause_at_call is None:
+            self._pause_at_call = max(device.calls for device in self._devices) + 1
 
-    def _go_on(self) -> None:
-        self._meeting = None
+    def _unpause(self) -> None:
+        self._pause_at_call = None
         for device in self._devices:
             device.stopped = False
 
-    def _ask(self, device: _Device, question: Question) -> Any:
-        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    def _ask(self, device: _Device, question: Question) -> np.ndarray:
+        """Sends a question to a device that is paused or saving, and waits for the answer."""
+        future: concurrent.futures.Future[np.ndarray] = concurrent.futures.Future()
         with self.changed:
             if not (device.stopped or device.saving):
                 raise errors.Error("Training has gone on.")
@@ -137,6 +152,7 @@ class TapeSession(Session):
         return future.result(_ANSWER_SECONDS)
 
     def _save(self, index: int, since: int) -> None:
+        """Saves the incidents of device `index` from row `since` on, while that device waits."""
         part, incidents = self._parts[index], self._incidents
         try:
             assert incidents is not None

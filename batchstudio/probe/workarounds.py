@@ -1,4 +1,4 @@
-"""All that a training script needs mended in its dependencies."""
+"""Applies the patches that a training script needs in its dependencies."""
 
 import importlib.util
 
@@ -7,9 +7,9 @@ from batchstudio.steppers.engines import warp_patches
 
 
 def apply_workarounds() -> None:
-    """Lets Brax train on today's JAX, and MJX step any sensor on Warp, in this process.
+    """Patches this process so that Brax trains on current JAX, and MJX steps any sensor on Warp.
 
-    A `Simulation` needs no such call. It is for a training script of your own.
+    Call it in your own training script. A `Simulation` does not need it.
     """
     brax_patches.mend()
     if importlib.util.find_spec("warp"):

@@ -1,1 +1,1 @@
-"""What is particular to one training library."""
+"""Support for particular training libraries."""

@@ -1,9 +1,9 @@
-"""Records the training envs of a Brax trainer, beneath the auto-reset."""
+"""Records the training envs of a Brax trainer, inside its auto-reset wrapper."""
 
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +12,26 @@ from batchstudio import errors
 from batchstudio.history.model import model_files
 from batchstudio.probe.tape import Tape
 from batchstudio.steppers import transition
-from batchstudio.steppers.env import Channels
+from batchstudio.steppers.env import Channels, Env, State
 
-_KEY = "batchstudio_tape"
+_TAPE_KEY = "batchstudio_tape"
+
+
+class _BraxState(Protocol):
+    """The members of a Playground `State` that are needed to carry a tape in it."""
+
+    info: dict[str, Any]
+
+    def replace(self, *, info: dict[str, Any]) -> "_BraxState": ...
 
 
 class Recorder(NamedTuple):
-    """What the wrapper needs of a probe.
+    """The functions of a probe that the wrapper calls.
 
     Attributes:
-        adopt: Tells it the task, the seconds per step, and `(batched mjx model, in_axes)`.
+        adopt: Tells the probe the task, the seconds per step, and `(batched mjx model, in_axes)`.
         init: Returns an empty tape, given the data, the channels and the `pmap` axis.
-        write: Returns the tape that it is given with one more row of those.
+        write: Takes a tape and the same arguments, and returns the tape with one more row.
     """
 
     adopt: Callable[..., None]
@@ -31,10 +39,13 @@ class Recorder(NamedTuple):
     write: Callable[..., Tape]
 
 
-def wrap(probe: Recorder, wrap_env: Callable[..., Any], channels: Channels | None) -> Any:
+def wrap(
+    probe: Recorder, wrap_env: Callable[..., Any], channels: Channels | None
+) -> Callable[..., Any]:
+    """Returns a version of `wrap_env` that also records the training envs."""
     calls = itertools.count()
 
-    def wrap_and_record(env: Any, *arguments: Any, **options: Any) -> Any:
+    def wrap_and_record(env: Env, *arguments: Any, **options: Any) -> Any:
         # Brax wraps the training envs first, and then those that it evaluates with.
         if next(calls) % 2:
             return wrap_env(env, *arguments, **options)
@@ -44,20 +55,25 @@ def wrap(probe: Recorder, wrap_env: Callable[..., Any], channels: Channels | Non
         chain = [wrapped]
         while "env" in vars(chain[-1]) and chain[-1] is not env:
             chain.append(chain[-1].env)
-        own = {name: value for layer in chain for name, value in vars(layer).items()}
+        attributes = {name: value for layer in chain for name, value in vars(layer).items()}
         model_files.remember_task(env)
-        models = own.get("_mjx_model_v"), own.get("_in_axes")
-        probe.adopt(env, float(env.dt) * own.get("action_repeat", 1), models)
+        models = attributes.get("_mjx_model_v"), attributes.get("_in_axes")
+        probe.adopt(env, float(env.dt) * attributes.get("action_repeat", 1), models)
         resetters = [layer for layer in chain if "AutoReset" in type(layer).__name__]
         if not resetters:
-            return _Recorded(tap := _Tap(wrapped, channels), tap, probe)
-        resetters[-1].env = tap = _Tap(resetters[-1].env, channels)
-        return _Recorded(wrapped, tap, probe)
+            capture = _RowCapture(wrapped, channels)
+            return _Recorded(capture, capture, probe)
+        innermost = resetters[-1]
+        capture = _RowCapture(innermost.env, channels)
+        innermost.env = capture
+        return _Recorded(wrapped, capture, probe)
 
     return wrap_and_record
 
 
 class _Wrapper:
+    """Forwards every attribute that it lacks to the env that it wraps."""
+
     def __init__(self, env: Any) -> None:
         self.env = env
 
@@ -65,20 +81,20 @@ class _Wrapper:
         return getattr(object.__getattribute__(self, "env"), name)
 
 
-class _Tap(_Wrapper):
-    """Notes each step's row as it is traced, before the auto-reset replaces the pose."""
+class _RowCapture(_Wrapper):
+    """Captures each step's row during tracing, before the auto-reset replaces the pose."""
 
-    def __init__(self, env: Any, channels: Channels | None) -> None:
+    def __init__(self, env: Env, channels: Channels | None) -> None:
         super().__init__(env)
         self._channels = channels
-        self.noted: list[tuple[Any, dict[str, Any]]] = []
+        self.captured: list[tuple[Any, dict[str, Any]]] = []
 
-    def step(self, state: Any, action: jax.Array) -> Any:
+    def step(self, state: State, action: jax.Array) -> State:
         state = self.env.step(state, action)
-        self.noted.append((state.data, self.channels(state, action)))
+        self.captured.append((state.data, self.channels(state, action)))
         return state
 
-    def channels(self, state: Any, action: jax.Array) -> dict[str, Any]:
+    def channels(self, state: State, action: jax.Array) -> dict[str, Any]:
         found = {
             "reward": state.reward,
             "done": state.done,
@@ -95,21 +111,21 @@ class _Tap(_Wrapper):
 
 
 class _Recorded(_Wrapper):
-    """Keeps the tape in `info`, where the wrappers within never see it."""
+    """The outermost wrapper. It keeps the tape in `info`, and hides it from the inner wrappers."""
 
-    def __init__(self, env: Any, tap: _Tap, probe: Recorder) -> None:
+    def __init__(self, env: Env | _RowCapture, capture: _RowCapture, probe: Recorder) -> None:
         super().__init__(env)
-        self._tap, self._probe = tap, probe
+        self._capture, self._probe = capture, probe
 
-    def reset(self, rng: jax.Array) -> Any:
+    def reset(self, rng: jax.Array) -> _BraxState:
         state = self.env.reset(rng)
         action = jnp.zeros((*state.done.shape, self.env.action_size))
-        tape = self._probe.init(state.data, self._tap.channels(state, action), None)
-        return state.replace(info=state.info | {_KEY: tape})
+        tape = self._probe.init(state.data, self._capture.channels(state, action), None)
+        return state.replace(info=state.info | {_TAPE_KEY: tape})
 
-    def step(self, state: Any, action: jax.Array) -> Any:
+    def step(self, state: _BraxState, action: jax.Array) -> _BraxState:
         info = dict(state.info)
-        tape = info.pop(_KEY)
+        tape = info.pop(_TAPE_KEY)
         state = self.env.step(state.replace(info=info), action)
-        tape = self._probe.write(tape, *self._tap.noted.pop(), None)
-        return state.replace(info=state.info | {_KEY: tape})
+        tape = self._probe.write(tape, *self._capture.captured.pop(), None)
+        return state.replace(info=state.info | {_TAPE_KEY: tape})

@@ -8,6 +8,7 @@ import numpy as np
 
 
 def mend() -> None:
+    """Adds `jax.device_put_replicated` if it is missing."""
     if not hasattr(jax, "device_put_replicated"):
         setattr(jax, "device_put_replicated", _put_replicated)  # noqa: B010
 
