@@ -43,7 +43,7 @@ __all__ = [
     "view",
 ]
 
-_HOMES = {
+_NAMES_BY_MODULE = {
     "api.branching": ("branch",),
     "api.rendering": ("render",),
     "api.simulation": ("Simulation",),
@@ -63,9 +63,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "overlays":
         return importlib.import_module(f"{__name__}.overlays")
-    for home, names in _HOMES.items():
+    for module, names in _NAMES_BY_MODULE.items():
         if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -1,34 +1,36 @@
-"""The errors that a user can mend, and help in wording them."""
+"""The errors that a user can fix, and helpers that write their messages."""
 
 import difflib
+import os
 from collections.abc import Iterable
 
 REPLACING = ", or replace it with --force (in Python, force=True)"
 
 
 class Error(Exception):
-    """Something that the user can mend. The message gives the cause and the fix."""
+    """A problem that the user can fix. The message gives the cause and the fix."""
 
 
 class NotHeldError(Error, IndexError):
-    """A step or an env that the history does not hold."""
+    """The step or env that was asked for is not in the history."""
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:
-    """Returns a question with the nearest names, whatever their case, or nothing."""
+    """Returns " Did you mean ...?" with the nearest names, ignoring case, or "" if none is near."""
     spelled = {each.lower(): each for each in known}
     near = [repr(spelled[each]) for each in difflib.get_close_matches(str(name).lower(), spelled)]
     return f" Did you mean {' or '.join(near)}?" if near else ""
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> Error:
-    """Returns the error for a name that is not on offer, with the nearest ones that are."""
+    """Returns the error for a name that is not in `known`. It suggests the nearest ones."""
     known = list(known)
     offer = f"Choose from: {', '.join(known)}." if known else "There are none."
     return Error(f"Unknown {kind} {name!r}.{suggestion(name, known)} {offer}")
 
 
-def exists(path: object) -> Error:
+def exists(path: str | os.PathLike[str]) -> Error:
+    """Returns the error for an output path that already exists."""
     return Error(f"{path} exists. Choose another name{REPLACING}.")
 
 

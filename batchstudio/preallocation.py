@@ -1,8 +1,8 @@
-"""Keeps JAX from taking three quarters of a GPU's memory, which a trainer beside us may need."""
+"""Stops JAX from reserving three quarters of a GPU's memory, which a trainer may need."""
 
 import os
 
 
 def turn_off() -> None:
-    """Has JAX take memory as it needs it, unless JAX has started or the user has said otherwise."""
+    """Makes JAX allocate on demand, unless JAX has started or the user has set the variable."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -1,11 +1,13 @@
-"""`branch`: a new simulation from any row of any history."""
+"""`branch`, which starts a new simulation from any row of any history."""
 
 import copy
 import dataclasses
+import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import mujoco
 import numpy as np
 
 from batchstudio import checks, errors, preallocation
@@ -13,7 +15,7 @@ from batchstudio.api.simulation import Simulation
 from batchstudio.history.history import History, history_of, store_of
 from batchstudio.history.model import model_files
 from batchstudio.history.schema import state
-from batchstudio.history.store import HostStore, Origin, Parent
+from batchstudio.history.store import HostStore, Origin, Parent, Request
 from batchstudio.rl.policies import policy_loader
 from batchstudio.rl.tasks import task_loader
 from batchstudio.rl.tasks.replay_task import ReplayTask
@@ -22,7 +24,7 @@ from batchstudio.steppers import options as model_options
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.engines import backends
 from batchstudio.steppers.engines.engine import Buffers
-from batchstudio.steppers.env import Task
+from batchstudio.steppers.env import Env, Policy, Task
 from batchstudio.steppers.randomised import Randomised
 from batchstudio.steppers.sharding import EnvSharding
 
@@ -30,6 +32,11 @@ _MAX_STEPS = 10_000
 _SIZES = ("nq", "nv", "nu", "na", "nbody", "ngeom")
 _PRECISIONS = ("high", "highest", "bfloat16", "tensorfloat32", "float32")
 _NAMED_POLICIES = {"own": None, "zero": "zero", "random": "random"}
+
+_TaskArgument = str | os.PathLike[str] | mujoco.MjModel | Env
+_PolicyArgument = str | os.PathLike[str] | Policy
+# What `task_loader.resolve` needs to build a task. None in place of the task is a bare model.
+_BuildArguments = tuple[Any, task_loader.TaskOptions]
 
 
 def branch(
@@ -39,41 +46,40 @@ def branch(
     *,
     num_envs: int = 1,
     noise: float = 0.0,
-    policy: Any = None,
-    task: Any = None,
+    policy: str | os.PathLike[str] | Policy | None = None,
+    task: str | os.PathLike[str] | mujoco.MjModel | Env | None = None,
     backend: str | None = None,
     options: Mapping[str, Any] | None = None,
     fields: Mapping[str, Any] | None = None,
     history: float = 5.0,
     seed: int = 0,
 ) -> Simulation:
-    """Returns a new simulation whose row 0 is that row, with that env's model and random keys.
+    """Returns a new simulation whose row 0 is the given row, with that env's model and RNG keys.
 
-    Where the source lacks what the task needs to run on, as a trainer does, the recorded inputs
-    are replayed, with a warning. `history.failures()` of the result says which envs failed.
+    If the source lacks the state that the task needs to continue, as a trainer does, the branch
+    replays the recorded inputs, with a warning. `history.failures()` of the result says which envs
+    failed.
 
     Args:
-        source: It is left as it is.
-        env: Its index in the whole batch.
-        step: A negative one counts from the newest.
-        num_envs: How many copies.
+        source: The history or simulation to branch from. It is not changed.
+        env: The env's index in the whole batch.
+        step: The row's step. A negative one counts back from the newest.
+        num_envs: The number of copies of the env.
         noise: The standard deviation of Gaussian noise on each copy's `qvel`, after row 0.
         policy: Another policy, as for a `Simulation`.
-        task: The task, where the source is not in this process and it is not built in.
+        task: The task, if the source is not in this process and its task is not built in.
         backend: Another engine.
         options: Other values of `model.opt`, such as `{"gravity": [0, 0, -5]}`.
         fields: Other values of the model's arrays, such as `{"geom_friction": ...}`.
-        history: How many simulated seconds its ring holds.
-        seed: For the noise.
+        history: The simulated seconds that the branch's ring keeps.
+        seed: The seed of the noise.
     """
     source = history_of(source)
     if store_of(source).origin.maker is None:
         preallocation.turn_off()
     env_sharding = EnvSharding(checks.whole_number("num_envs", num_envs, 1), alone=True)
-    noise, seed = (
-        checks.not_negative("noise", noise),
-        checks.whole_number("seed", seed, 0, 2**32 - 1),
-    )
+    noise = checks.not_negative("noise", noise)
+    seed = checks.whole_number("seed", seed, 0, 2**32 - 1)
     checks.not_negative("history", history)
     past = source._onward(env, step, _MAX_STEPS)
     if past.episode()["health"][0] & state.DIVERGED:
@@ -83,35 +89,45 @@ def branch(
     model.opt = model_options.with_values(nominal.opt, options or {})
     with compiling.disk_cache():
         made, note = _task(past, model, task, policy, backend, num_envs)
-        made = _with_model(made, past, model, _checked(nominal, fields or {}), num_envs)
+        made = _with_model(made, past, model, _checked_fields(nominal, fields or {}), num_envs)
         replayed = len(past.episode()) - 1 if isinstance(made.env, ReplayTask) else 0
-        parent, precision = Parent(past, note, replayed), _matmul_precision(past.origin)
+        parent = Parent(past, note, replayed)
+        precision = _matmul_precision(past.origin)
         made = dataclasses.replace(made, parent=parent, matmul_precision=precision)
         if note:
             warnings.warn(note, stacklevel=2)
         batch = Batch(made, env_sharding, history, seed, model)
-    row, resume = _row(past, "request"), _row(past, "request_resume") if past.resume else {}
+    row = _row(past.request, past.steps[0])
+    resume = _row(past.request_resume, past.steps[0]) if past.resume else {}
     if past.resume is None and not replayed:
-        resume = _observed(batch, row)
+        resume = _approximate_resume(batch, row)
     batch.start_from(row, resume, noise, seed)
-    twin = object.__new__(Simulation)
-    twin._options = {"num_envs": num_envs, "history": history, "seed": seed, "policy": None}
-    twin._take(batch)
-    return twin
+    simulation = object.__new__(Simulation)
+    simulation._options = {"num_envs": num_envs, "history": history, "seed": seed, "policy": None}
+    simulation._take(batch)
+    return simulation
 
 
 def _task(
-    past: HostStore, model: Any, given: Any, policy: Any, backend: str | None, num_envs: int
+    past: HostStore,
+    model: mujoco.MjModel,
+    given: _TaskArgument | None,
+    policy: _PolicyArgument | None,
+    backend: str | None,
+    num_envs: int,
 ) -> tuple[Task, str]:
-    """Returns the task to run on with, and how that falls short of a rerun, if it does."""
+    """Returns the branch's task, and a warning if the branch will not be an exact rerun.
+
+    It reuses the task that made the rows, or builds that task again, or replays recorded inputs.
+    """
     origin, note = past.origin, ""
     maker = origin.maker if given is None else None
     if backend is None and (given is None or isinstance(given, str)):
         backend = origin.backend if origin.backend in backends.ENGINES else "mjx"
-    plan = maker.given if maker else _given(origin, given)
+    plan = maker.given if maker else _build_arguments(origin, given)
     named = str(origin.recipe.get("policy")) in _NAMED_POLICIES
     has_policy = maker or given is not None or policy is not None or named
-    if maker and _serves(maker, origin, model, backend):
+    if maker and _is_reusable(maker, origin, model, backend):
         buffers = maker.buffers if num_envs == len(origin.models.env_ids) else Buffers()
         made = dataclasses.replace(maker, policy=copy.copy(maker.policy), buffers=buffers)
     elif plan and has_policy and (past.resume or given is not None):
@@ -119,7 +135,8 @@ def _task(
         if past.resume is None:
             note = "The task's own state was not recorded, so this is no exact rerun."
     else:
-        if len(rows := past.episode()) < 2:
+        rows = past.episode()
+        if len(rows) < 2:
             raise errors.Error(
                 f"There are no recorded inputs to replay after step {past.steps[0]:,}, where the "
                 "episode or the history ends. Branch from an earlier step, or give the task."
@@ -133,46 +150,49 @@ def _task(
             "reward. To run the task itself, give task= and policy=."
         )
     if policy is not None:
-        actor, recipe = (
-            policy_loader.resolve(policy, made.env, False),
-            {**made.recipe, "policy": None},
-        )
+        actor = policy_loader.resolve(policy, made.env, False)
+        recipe = {**made.recipe, "policy": None}
         made = dataclasses.replace(made, policy=actor, recipe=recipe)
     return made, note
 
 
 def _matmul_precision(origin: Origin) -> str:
     """Returns the precision that the user has set, or else the one that made the rows."""
-    own = devices.matmul_precision()
-    return (
-        origin.matmul_precision
-        if own == "default" and origin.matmul_precision in _PRECISIONS
-        else own
-    )
+    current = devices.matmul_precision()
+    if current == "default" and origin.matmul_precision in _PRECISIONS:
+        return origin.matmul_precision
+    return current
 
 
-def _serves(maker: Task, origin: Origin, model: Any, backend: str | None) -> bool:
-    """Returns whether the task that made the rows can run on as it is, which spares a compile."""
+def _is_reusable(maker: Task, origin: Origin, model: mujoco.MjModel, backend: str | None) -> bool:
+    """Returns whether the task that made the rows can be used unchanged, which saves a compile."""
     other_options = maker.bare and model.opt != origin.models.nominal.opt
     return backend == origin.backend and not other_options and not isinstance(maker.env, ReplayTask)
 
 
 def _rebuilt(
-    origin: Origin, maker: Task | None, plan: Any, model: Any, backend: str | None, num_envs: int
+    origin: Origin,
+    maker: Task | None,
+    plan: _BuildArguments,
+    model: mujoco.MjModel,
+    backend: str | None,
+    num_envs: int,
 ) -> Task:
     """Builds the task again, from its name or model and its options."""
-    (what, how), recipe = plan, origin.recipe
-    buffers = how.buffers if backend == origin.backend else Buffers()
-    how = dataclasses.replace(how, backend=backend, num_envs=num_envs, buffers=buffers)
-    bare = what is None or (maker and maker.bare)
-    name, env = task_loader.resolve(model if bare else what, how)
+    task, options = plan
+    recipe = origin.recipe
+    buffers = options.buffers if backend == origin.backend else Buffers()
+    options = dataclasses.replace(options, backend=backend, num_envs=num_envs, buffers=buffers)
+    bare = task is None or (maker and maker.bare)
+    name, env = task_loader.resolve(model if bare else task, options)
     name = origin.task if bare else name
     if any(getattr(env.mj_model, size) != getattr(model, size) for size in _SIZES):
         raise errors.Error(f"The task {name} has another model than these rows. Give theirs.")
-    # A recording may be anyone's, so it can only name a policy that is ours.
+    # A recording may come from anyone, so it may only name a built-in policy.
     named = _NAMED_POLICIES.get(str(recipe.get("policy")))
     actor = copy.copy(maker.policy) if maker else policy_loader.resolve(named, env, False)
-    length, channels = recipe.get("episode_length") or None, maker and maker.channels
+    length = recipe.get("episode_length") or None
+    channels = maker.channels if maker else None
     if backends.of_model(env.mjx_model).name != origin.backend:
         recipe = {**recipe, "deterministic": False}
     made = task_loader.assembled(
@@ -181,13 +201,13 @@ def _rebuilt(
     return model_options.deterministic(made) if recipe.get("deterministic") else made
 
 
-def _given(origin: Origin, task: Any) -> tuple[Any, task_loader.TaskOptions] | None:
-    """Returns a task that is not in this process, or None for a bare model, with its options."""
+def _build_arguments(origin: Origin, task: _TaskArgument | None) -> _BuildArguments | None:
+    """Returns how to build the user's `task`, or else the recorded one. None if that is unknown."""
     recipe = origin.recipe
     if task is not None:
-        plain = isinstance(task, str) and task == origin.task
+        is_recorded_task = isinstance(task, str) and task == origin.task
         return task, task_loader.TaskOptions(
-            settings=dict(recipe.get("settings", {})) if plain else {}
+            settings=dict(recipe.get("settings", {})) if is_recorded_task else {}
         )
     if recipe.get("task") == "model":
         noise = checks.not_negative("reset_noise", recipe.get("reset_noise", 0))
@@ -197,16 +217,23 @@ def _given(origin: Origin, task: Any) -> tuple[Any, task_loader.TaskOptions] | N
 
 
 def _with_model(
-    task: Task, past: HostStore, model: Any, fields: dict[str, np.ndarray], num_envs: int
+    task: Task, past: HostStore, model: mujoco.MjModel, fields: dict[str, np.ndarray], num_envs: int
 ) -> Task:
-    """Gives every copy the env's own fields, the user's over them, and the model's options."""
-    origin, env = past.origin, int(past.env_ids[0])
-    models, before = task.randomised, task.env.mj_model
+    """Returns the task with every copy's model set to that of the env that is branched from.
+
+    The user's `fields` override the env's randomised ones. The options are those of `model`.
+    """
+    origin = past.origin
+    env = int(past.env_ids[0])
+    models = task.randomised
+    before = task.env.mj_model
     if origin.maker and task.env is origin.maker.env:
-        position, before = int(np.searchsorted(origin.models.env_ids, env)), origin.models.nominal
+        position = int(np.searchsorted(origin.models.env_ids, env))
+        before = origin.models.nominal
         own = {name: np.asarray(values[position]) for name, values in models.fields.items()}
     else:
-        own, fields = {}, origin.models.fields_of(env) | fields
+        own = {}
+        fields = origin.models.fields_of(env) | fields
         # A task may enable what only one engine has, such as sleep.
         if task.engine.name != origin.backend:
             model.opt.enableflags = before.opt.enableflags
@@ -226,26 +253,32 @@ def _with_model(
     return task
 
 
-def _checked(model: Any, fields: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def _checked_fields(model: mujoco.MjModel, fields: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Returns the user's `fields` as arrays, after checking their names and shapes."""
     known = [
         name for name in dir(model) if getattr(getattr(model, name), "dtype", None) == np.float64
     ]
     for name in checks.names_among("field of the model:", list(fields), known):
-        if np.shape(fields[name]) != (shape := getattr(model, name).shape):
+        shape = getattr(model, name).shape
+        if np.shape(fields[name]) != shape:
             raise errors.Error(f"{name} must have the shape {shape}, not {np.shape(fields[name])}.")
     return {name: np.asarray(value, float) for name, value in fields.items()}
 
 
-def _row(store: Any, ask: str, step: int = 0) -> dict[str, np.ndarray]:
-    row = getattr(store, ask)(np.array([store.steps[step]]), np.array([0])).result()[0, 0, ...]
+def _row(request: Callable[[np.ndarray, np.ndarray], Request], step: int) -> dict[str, np.ndarray]:
+    """Returns the first env's row by field, from a store's `request` or `request_resume`."""
+    row = request(np.array([step]), np.array([0])).result()[0, 0, ...]
     return {name: row[name] for name in row.dtype.names or ()}
 
 
-def _observed(batch: Batch, row: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Returns the task's state one step on from a row, whose observation is near the row's own."""
+def _approximate_resume(batch: Batch, row: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Returns a substitute for the task's own state at a row, where that was not recorded.
+
+    It is the state one step after the row, whose observation is close to the row's.
+    """
     batch.start_from({name: row[name] for name in (*state.PARTS, "command") if name in row}, {})
     if np.shape(row.get("action", 0)) == (batch.task.env.action_size,):
         batch.hold(0, action=row["action"])
     batch.step(1)
     batch.release()
-    return _row(batch.store, "request_resume", -1)
+    return _row(batch.store.request_resume, batch.store.steps[-1])

@@ -1,4 +1,4 @@
-"""What `batchstudio record` does."""
+"""The work of `batchstudio record`: steps a batch and writes its rows to a recording."""
 
 import pathlib
 from typing import Any
@@ -15,7 +15,7 @@ from batchstudio.steppers import memory, recorder
 def record(
     options: dict[str, Any], path: pathlib.Path, count: int, envs: list[int] | None, *, force: bool
 ) -> None:
-    """Steps a new simulation into a recording. `options` are a `Simulation`'s."""
+    """Records `count` steps of a new simulation. `options` are the arguments of `Simulation`."""
     env_sharding = simulation.sharding_of(options.get("num_envs"), options.get("devices", 1))
     checks.not_negative("--history", options.get("history", 0))
     if envs is not None and not (envs and max(envs) < env_sharding.total):
@@ -27,11 +27,10 @@ def record(
             raise errors.Error(f"{path} is one host's recording. Choose another name.")
         path /= f"{sources.HOST_PREFIX}{jax.process_index()}"
     writer.check_target(path, force)
-    # The ring only hands rows on, so it need not be longer than a block of them.
+    # The ring is only a buffer for the writer, so it need not be longer than a block of rows.
     options = options | {"history": memory.Rows(recorder.RING_STEPS)}
     sim = simulation.Simulation(**options)
-    positions = np.flatnonzero(
-        np.isin(env_sharding.env_ids, env_sharding.env_ids if envs is None else envs)
-    )
+    wanted = env_sharding.env_ids if envs is None else envs
+    positions = np.flatnonzero(np.isin(env_sharding.env_ids, wanted))
     if len(positions):
         recorder.record(sim._batch, path, count, positions, force=force, quiet=False)

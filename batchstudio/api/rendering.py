@@ -1,4 +1,4 @@
-"""`render`: pictures, depth and masks of a history, with no display."""
+"""`render`, which makes pictures, depth maps and masks of a history without a display."""
 
 import contextlib
 import json
@@ -8,7 +8,7 @@ import pathlib
 import tempfile
 import warnings
 from collections.abc import Generator, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tqdm
@@ -22,11 +22,15 @@ from batchstudio.overlays.registry import Choice
 from batchstudio.rendering import capture, video
 from batchstudio.rendering.frames import Frames
 
-_LONGEST_SIDE, _MIN_TILE = 8192, 8
+if TYPE_CHECKING:
+    from batchstudio.api.simulation import Simulation
+
+_MAX_SIDE_PIXELS = 8192
+_MIN_TILE_PIXELS = 8
 
 
 def render(
-    source: Any,
+    source: "History | Simulation",
     out: str | os.PathLike[str] | None = None,
     *,
     envs: Indices = None,
@@ -37,27 +41,27 @@ def render(
     size: tuple[int, int] = (640, 480),
     force: bool = False,
 ) -> np.ndarray | None:
-    """Returns `[steps, H, W(, 3)]`, or with `out` writes a file and returns nothing.
+    """Renders steps of a history as an array `[steps, H, W(, 3)]`, or to the file `out`.
 
     Args:
         source: A `History` or a `Simulation`.
         out: A `.png`, `.mp4` or `.gif`, or `.npy` for exact values. A mask's legend is written
-            beside it, as `.json`.
-        envs: Several are tiled. Left out, the first.
-        steps: Left out, all. A PNG shows the last of them.
+            beside it, as `.json`. With `out`, the result is None.
+        envs: The envs to show, as tiles of one picture. The default is the first env.
+        steps: The steps to show. The default is all. A PNG shows the last of them.
         mode: `rgb` in bytes, `depth` in metres, or `instance` or `semantic` ids.
-        overlays: Names and any `setting=value`, for `rgb`.
-        camera: One of the model's. Left out, a camera that follows the robot.
+        overlays: Names of overlays and any `setting=value`, for `rgb`.
+        camera: The name of a camera in the model. The default camera follows the robot.
         size: The width and height of the whole picture.
-        force: Lets it replace a file.
+        force: Whether an existing file may be replaced.
     """
     history = history_of(source)
     if isinstance(history._store, RemoteStore):
         history = history.snapshot(history.env_ids[:1] if envs is None else envs)
     path = None if out is None else pathlib.Path(out).expanduser()
-    shots = _Shots(history, envs, steps, mode, overlays, camera, size)
+    job = _RenderJob(history, envs, steps, mode, overlays, camera, size)
     if path is None:
-        return shots.as_array()
+        return job.as_array()
     legend = path.with_suffix(".json") if mode in ("instance", "semantic") else None
     checks.names_among("kind of file", [path.suffix.lower()], video.SUFFIXES)
     for each in filter(None, (path, legend)):
@@ -66,28 +70,31 @@ def render(
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
-            shots.write(draft := pathlib.Path(folder, f"draft{path.suffix}").absolute())
+            draft = pathlib.Path(folder, f"draft{path.suffix}").absolute()
+            job.write(draft)
             os.replace(draft, path)
         if legend:
-            legend.write_text(json.dumps(capture.legend(shots.model, mode), indent=2))
+            legend.write_text(json.dumps(capture.legend(job.model, mode), indent=2))
     except OSError as error:
         raise errors.Error(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-class _Shots:
-    """The pictures that are asked for. Making it checks all that can be checked."""
+class _RenderJob:
+    """The pictures of one call of `render`. The constructor checks the arguments."""
 
     def __init__(
         self,
         history: History,
-        envs: Any,
-        steps: Any,
+        envs: Indices,
+        steps: Indices,
         mode: str,
-        overlays: Any,
-        camera: Any,
-        size: Any,
+        overlays: Iterable[str],
+        camera: str | None,
+        size: tuple[int, int],
     ) -> None:
-        self._history, self._mode, self._choice = history, mode, Choice.parse(overlays)
+        self._history = history
+        self._mode = mode
+        self._choice = Choice.parse(overlays)
         self.model = history._store.origin.models.nominal
         checks.names_among("mode", [mode], capture.MODES)
         if self._choice.names and mode != "rgb":
@@ -106,13 +113,13 @@ class _Shots:
         self._columns = math.ceil(math.sqrt(len(self._envs)))
         counts = self._columns, math.ceil(len(self._envs) / self._columns)
         self._size = [
-            checks.whole_number(f"The {side}", length, _MIN_TILE * count, _LONGEST_SIDE)
+            checks.whole_number(f"The {side}", length, _MIN_TILE_PIXELS * count, _MAX_SIDE_PIXELS)
             for side, length, count in zip(("width", "height"), size, counts, strict=True)
         ]
         self._tile = [length // count for length, count in zip(self._size, counts, strict=True)]
 
     @property
-    def _seconds(self) -> float:
+    def _frame_seconds(self) -> float:
         strides = np.abs(np.diff(self._steps))
         return self._history.dt * max(float(np.median(strides)) if len(strides) else 1, 1)
 
@@ -125,7 +132,7 @@ class _Shots:
             frames[0] = first
             for index, picture in enumerate(pictures, 1):
                 frames[index] = picture
-        frames._played = self.model, self._mode, self._seconds
+        frames._played = self.model, self._mode, self._frame_seconds
         return frames
 
     def write(self, path: pathlib.Path) -> None:
@@ -133,17 +140,20 @@ class _Shots:
         if suffix == ".png":
             self._steps = self._steps[-1:]
         if suffix == ".gif":
-            self._steps = self._steps[:: video.gif_stride(self._seconds)]
+            self._steps = self._steps[:: video.gif_stride(self._frame_seconds)]
             size = 2 * len(self._steps) * math.prod(self._size)
             checks.check_room("The GIF", size, "Write an MP4, or fewer steps.")
         with contextlib.closing(self._pictures()) as exact:
             shown = (capture.coloured(self.model, each, self._mode) for each in exact)
-            video.write(path, exact if suffix == ".npy" else shown, len(self._steps), self._seconds)
+            video.write(
+                path, exact if suffix == ".npy" else shown, len(self._steps), self._frame_seconds
+            )
 
     def _pictures(self) -> Generator[np.ndarray, None, None]:
-        (width, height), models = self._tile, self._history._store.origin.models
+        width, height = self._tile
+        models = self._history._store.origin.models
         diverged: set[int] = set()
-        with contextlib.closing(capture.Capture(models, width, height)) as lens:
+        with contextlib.closing(capture.Capture(models, width, height)) as renderer:
             for step in tqdm.tqdm(self._steps.tolist(), unit="frame", disable=None, delay=2):
                 whole: Any = None
                 for index, env in enumerate(self._envs):
@@ -152,7 +162,7 @@ class _Shots:
                         diverged.add(env)
                         text = f"Env {env} has diverged at step {step}, and cannot be drawn there."
                         warnings.warn(text, stacklevel=2)
-                    tile = lens.shoot(frame, self._camera, self._mode, self._choice.draw(frame))
+                    tile = renderer.shoot(frame, self._camera, self._mode, self._choice.draw(frame))
                     if whole is None:
                         far = self.model.vis.map.zfar * self.model.stat.extent
                         blank = {"rgb": 0, "depth": far}.get(self._mode, capture.BACKGROUND)

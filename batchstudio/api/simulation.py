@@ -1,6 +1,7 @@
-"""`Simulation`: turns names and options into a batch."""
+"""`Simulation`, which builds a batch from names and options, and steps it."""
 
 import dataclasses
+import math
 import os
 import pathlib
 import warnings
@@ -8,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+import mujoco
 import numpy as np
 
 from batchstudio import checks, errors
@@ -22,7 +24,7 @@ from batchstudio.steppers import options as model_options
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.devices import idle_card
 from batchstudio.steppers.engines.engine import Buffers
-from batchstudio.steppers.env import Channels, Policy
+from batchstudio.steppers.env import Channels, Env, Policy
 from batchstudio.steppers.launchers import Launcher
 from batchstudio.steppers.randomised import Randomised, Randomize
 
@@ -31,40 +33,40 @@ _DEFAULT_ACCELERATOR_ENVS = 4096
 
 
 class Simulation:
-    """A batch of envs that steps on the device, and keeps the last seconds of every one there.
+    """A batch of envs that steps on the device, and keeps the last seconds of every env there.
 
-    Making one compiles all that it will run, so no later call has to.
+    The constructor compiles everything that the simulation will run, so no later call has to.
 
     Args:
         task: A built-in or Playground name, a model file, `module:factory`, an `MjModel` or
             an `Env`.
-        backend: `mjx` or `warp`. Left out, it is an `Env`'s own, and otherwise `mjx`.
-        num_envs: Left out, 32 on a CPU and 4,096 on an accelerator.
-        history: How many simulated seconds the ring holds at least.
+        backend: `mjx` or `warp`. The default is the one that an `Env` was built for, or `mjx`.
+        num_envs: The default is 32 on a CPU and 4,096 on an accelerator.
+        history: The least number of simulated seconds that the ring keeps.
         seed: Env `i` is first reset with `split(PRNGKey(seed), num_envs)[i]`.
         policy: `zero`, `random`, a checkpoint folder, `module:function`, or
-            `fn(obs, rng) -> action` for one env. Left out, it is the task's own, or `zero`.
-        stochastic: Samples a checkpoint's actions, rather than taking the likeliest.
+            `fn(obs, rng) -> action` for one env. The default is the task's own, or `zero`.
+        stochastic: Samples a checkpoint's actions, rather than taking the most likely one.
         randomize: `fn(mjx_model, rng[num_envs]) -> (batched model, in_axes)`, its
             `module:function`, or True for the task's own.
         settings: Values for a Playground task's config, by their dotted keys.
         naconmax: The contacts that Warp has room for in the whole batch.
         njmax: The constraint rows that Warp has room for in each env.
-        deterministic: Has Warp give the same bits each time on a GPU, at a cost in speed.
-        episode_length: In steps. Left out, it is the task's own, or there is no limit.
-        channels: `fn(state) -> {name: array}` for one env, recorded beside the rest.
+        deterministic: Makes Warp give the same bits in each run on a GPU, at a cost in speed.
+        episode_length: The steps in an episode. The default is the task's own, or no limit.
+        channels: `fn(state) -> {name: array}` for one env, recorded with the other channels.
         keyframe: The keyframe at which a bare model starts, in place of `qpos0`.
         reset_noise: The standard deviation of the noise on a bare model's first `qvel`.
-        devices: How many of this host's devices share the envs. After `jax.distributed` has
-            been initialised, all hosts share them too, and each holds its own.
+        devices: How many of this machine's devices share the envs. After `jax.distributed` has
+            been initialised, all its processes share them too, and each keeps its own envs' rows.
 
     Raises:
-        Error: For anything that the user can mend, before the long compile.
+        Error: For anything that the user can fix. It is raised before the long compile.
     """
 
     def __init__(
         self,
-        task: Any = "quadruped",
+        task: str | os.PathLike[str] | mujoco.MjModel | Env = "quadruped",
         *,
         backend: str | None = None,
         num_envs: int | None = None,
@@ -91,7 +93,8 @@ class Simulation:
         episode_length = _if_given("--episode-length", episode_length)
         buffers = Buffers(_if_given("--naconmax", naconmax), _if_given("--njmax", njmax))
         if idle := idle_card():
-            warnings.warn("JAX runs on the CPU, not on the {}. Run: {}".format(*idle), stacklevel=2)
+            card, fix = idle
+            warnings.warn(f"JAX runs on the CPU, not on the {card}. Run: {fix}", stacklevel=2)
 
         with compiling.disk_cache():
             options = task_loader.TaskOptions(
@@ -118,12 +121,13 @@ class Simulation:
             self._take(Batch(resolved, env_sharding, history, seed))
 
     def _take(self, batch: Batch) -> None:
+        """Makes `batch` the one that this simulation steps."""
         self._batch, self._history = batch, History(batch.store)
         self._stopped: tuple[object, breakpoints.BreakpointRunner] | None = None
 
     @property
     def history(self) -> History:
-        """The ring. It moves on as the simulation steps."""
+        """The rows in the ring. They change as the simulation steps."""
         return self._history
 
     def step(self, count: int = 1) -> None:
@@ -131,16 +135,18 @@ class Simulation:
         self._batch.step(checks.whole_number("The count of steps", count, 0))
 
     def run_until(self, condition: breakpoints.Breakpoint, steps: int) -> Hit | None:
-        """Steps until an env meets a condition, and leaves that row the newest.
+        """Steps until an env meets a condition, and leaves that row as the newest.
 
-        Called again, it passes over the envs that still meet it.
+        If it is called again, it ignores the envs that still meet the condition.
 
         Args:
             condition: Text such as `reward < -1` or `unhealthy`, or a JAX function
                 `fn(channels) -> bool` for one env.
-            steps: After so many it gives up, and returns None.
+            steps: The most steps to take. If no env meets the condition in them, it returns None.
         """
-        store, steps = self._batch.store, checks.whole_number("The count of steps", steps, 0)
+        store = self._batch.store
+        steps = checks.whole_number("The count of steps", steps, 0)
+        # The last runner knows which envs met the condition. It is reused if nothing has changed.
         moment = condition, store.revision, store.steps
         if self._stopped is not None and self._stopped[0] == moment:
             breakpoint_runner = self._stopped[1]
@@ -148,14 +154,16 @@ class Simulation:
             breakpoint_runner = breakpoints.BreakpointRunner(self._batch, [condition])
         stop = breakpoint_runner.run(steps)
         self._stopped = (condition, store.revision, store.steps), breakpoint_runner
-        return stop and self._history._met(int(store.env_ids[stop.position]), stop.step, condition)
+        if stop is None:
+            return None
+        return self._history._met(int(store.env_ids[stop.position]), stop.step, condition)
 
     def wait(self) -> None:
         """Blocks until the device has done all that is queued."""
         self._batch.wait()
 
     def rewind(self, step: int) -> None:
-        """Takes the whole batch back to a step that is held, and drops the rows after it.
+        """Takes the whole batch back to a step that is in the ring, and drops the rows after it.
 
         A negative step counts from the newest, which is -1.
         """
@@ -167,14 +175,15 @@ class Simulation:
         """Fires launchers, or else the model's own, by changing `qvel` in the newest row."""
         model = self._batch.store.origin.models.nominal
         given = launching.of_model(model) if launchers is None else launchers
-        if not (checked := launching.checked(model, given)):
+        checked = launching.checked(model, given)
+        if not checked:
             raise errors.Error("There is no launcher to fire. Give a list of bs.Launcher.")
         launching.fire(self._batch, checked, np.unique(self._history._positions(envs)))
 
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        """Acts with another checkpoint of the same network from the next step, without a compile.
+        """Switches to another checkpoint of the same network from the next step, with no compile.
 
-        Given the folder above the checkpoints, it takes the newest that is wholly written.
+        Given the folder that contains the checkpoints, it takes the newest complete one.
         """
         policy = self._batch.task.policy
         if not isinstance(policy, CheckpointPolicy):
@@ -191,21 +200,34 @@ def _if_given(name: str, count: int | None) -> int | None:
 
 
 def sharding_of(num_envs: int | None, devices: int) -> sharding.EnvSharding:
+    """Returns how the envs are split over the devices, using the default `num_envs` if None."""
     sharding.offer_cpus(checks.whole_number("--devices", devices, 1))
     if num_envs is None:
-        each = _DEFAULT_CPU_ENVS if jax.default_backend() == "cpu" else _DEFAULT_ACCELERATOR_ENVS
-        num_envs = each + -each % (devices * jax.process_count())
+        default = _DEFAULT_CPU_ENVS if jax.default_backend() == "cpu" else _DEFAULT_ACCELERATOR_ENVS
+        # Round up, so that every device gets the same number of envs.
+        all_devices = devices * jax.process_count()
+        num_envs = math.ceil(default / all_devices) * all_devices
     return sharding.EnvSharding(checks.whole_number("--num-envs", num_envs, 1), devices)
 
 
-def _recipe(options: Mapping[str, Any], env: Any) -> dict[str, Any]:
-    """Returns what a branch from a recording needs. What is the user's own code is None."""
+def _recipe(options: Mapping[str, Any], env: Env) -> dict[str, Any]:
+    """Returns what a branch from a recording needs to build the task again.
+
+    A task or a policy that is the user's own code is recorded as None.
+    """
     task, policy = options["task"], options["policy"]
-    built_in = isinstance(task, str) and task in task_loader.BUILT_IN
-    named = "own" if policy is None else policy if policy in ("zero", "random") else None
+    task_name = policy_name = None
+    if isinstance(env, ModelTask):
+        task_name = "model"
+    elif isinstance(task, str) and task in task_loader.BUILT_IN:
+        task_name = task
+    if policy is None:
+        policy_name = "own"
+    elif policy in ("zero", "random"):
+        policy_name = policy
     return {
-        "task": "model" if isinstance(env, ModelTask) else task if built_in else None,
-        "policy": named,
+        "task": task_name,
+        "policy": policy_name,
         "episode_length": options["episode_length"] and int(options["episode_length"]),
         "keyframe": None if options["keyframe"] is None else str(options["keyframe"]),
         "reset_noise": float(options["reset_noise"]),

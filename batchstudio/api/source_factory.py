@@ -1,7 +1,9 @@
-"""Gives a window its batches: the first, those of models that are loaded, and branches."""
+"""Makes a window's batches: the first one, one for each model that is loaded, and branches."""
 
 from collections.abc import Mapping
 from typing import Any
+
+import mujoco
 
 from batchstudio import errors
 from batchstudio.api import branching
@@ -16,17 +18,25 @@ from batchstudio.viewer.batch_factory import BatchFactory, Run
 
 
 class SourceFactory(BatchFactory):
-    """A window's feed. A simulation that it was given takes on each batch that is rebuilt."""
+    """The `BatchFactory` for a simulation or a history.
+
+    When the window rebuilds the batch, the `Simulation` that was given switches to the new one.
+    """
 
     def __init__(self, source: Simulation | History | None, **options: Any) -> None:
-        """With no source, the first is made from a `Simulation`'s `options` if no scene comes."""
+        """Takes the source to show, and the arguments of `Simulation` as `options`.
+
+        If `source` is None, `first` makes a simulation from `options`. The window calls it only if
+        no plugin brings a scene.
+        """
         if not isinstance(source, Simulation | History) and (source is not None or not options):
             raise errors.Error(f"Give a Simulation or a History, not {type(source).__name__}.")
         if isinstance(source, History):
             # A model that cannot be loaded is refused before a window opens.
             store_of(source).origin.models.of(source.env_ids[0])
-            if isinstance(remote := store_of(source), RemoteStore):
-                source = History(ClipStore(remote))
+            store = store_of(source)
+            if isinstance(store, RemoteStore):
+                source = History(ClipStore(store))
         self._source = source
         self._options = source._options if isinstance(source, Simulation) else options
         self.path = task_loader.model_file(self._options.get("task"))
@@ -38,15 +48,16 @@ class SourceFactory(BatchFactory):
             return Run(store_of(source), None)
         return Run(source._batch.store, source._batch)
 
-    def rebuilt(self, model: Any, path: str) -> Run:
+    def rebuilt(self, model: mujoco.MjModel, path: str) -> Run:
         source, options = self._source, dict(self._options)
         if isinstance(source, Simulation):
             task = source._batch.task
             if not task.bare or path != self.path:
-                # The rest belongs to the task or model that is being replaced.
+                # The other options belong to the task or model that is being replaced.
                 kept = "num_envs", "history", "seed", "devices"
                 options = {key: value for key, value in options.items() if key in kept}
-                options |= {"policy": "random"} if self._options["policy"] == "random" else {}
+                if self._options["policy"] == "random":
+                    options["policy"] = "random"
             options["backend"] = task.engine.name
         model_files.remember(model, None if path.lower().endswith(".mjb") else path)
         made = Simulation(**options | {"task": model})

@@ -1,4 +1,4 @@
-"""Histories that we did not step: recordings, trainers and rollouts. None loads JAX."""
+"""Opens histories that were made elsewhere: recordings, trainers and rollouts. It loads no JAX."""
 
 import dataclasses
 import os
@@ -6,7 +6,9 @@ import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import mujoco
 import numpy as np
+from numpy.typing import ArrayLike
 
 from batchstudio import checks, errors
 from batchstudio.analysis.engine_contacts import engines_contacts
@@ -24,9 +26,9 @@ from batchstudio.link import address, remote
 from batchstudio.link.client import Client, GoneError
 
 HOST_PREFIX = "host-"
-"""Begins the name of each host's recording, in the folder that `record` is given."""
+"""The prefix of each process's recording, in the output folder of a distributed `record`."""
 
-_FORWARDED = (
+_TUNNEL_HINT = (
     "If it is forwarded, check the tunnel, and the folder that `doctor` names on the server."
 )
 
@@ -34,7 +36,7 @@ _FORWARDED = (
 def open(
     source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
-    model: Any = None,
+    model: mujoco.MjModel | mujoco.MjSpec | str | pathlib.Path | None = None,
     axes: str | None = None,
     dt: float | None = None,
     timeout: float = 30.0,
@@ -42,12 +44,14 @@ def open(
     """Returns the history in a recording, a running trainer, or an `.npz` or `.npy` rollout.
 
     Args:
-        source: Its path, or a trainer's name. The recordings of several hosts, as a list or as
-            the folder that holds them, are taken as one.
-        model: An `MjModel`, `MjSpec` or path. A rollout needs one. For a recording, it takes the
-            place of its own.
-        axes: A rollout's leading axes, as for `from_arrays`. Left out, its `time` decides.
-        dt: A rollout's seconds per step. Left out, its `dt` or `time` decides, or the model.
+        source: A path, or a trainer's name. The recordings of several machines, given as a list or
+            as their parent folder, are joined into one history.
+        model: An `MjModel`, `MjSpec` or path. A rollout needs one. For a recording, it replaces
+            the recorded model.
+        axes: A rollout's leading axes, as for `from_arrays`. By default they are inferred from its
+            `time`.
+        dt: A rollout's seconds per step. By default it comes from the rollout's `dt` or `time`, or
+            else from the model.
         timeout: The seconds that each call waits for a trainer.
     """
     model = None if model is None else model_files.resolve(model)
@@ -67,18 +71,19 @@ def open(
 
     if hosts := sorted(path.glob(f"{HOST_PREFIX}*/")):
         return _joined(hosts, model)
-    if socket := _trainer(source, path):
+    if socket := _trainer_socket(source, path):
         return attach(str(source), socket, model, timeout)
     return History(_recording(path, model))
 
 
-def _recording(path: pathlib.Path, model: Any) -> RecordingStore:
+def _recording(path: pathlib.Path, model: mujoco.MjModel | None) -> RecordingStore:
     contents = Contents(path)
-    header, shapes = contents.header, {n: a.shape[2:] for n, a in contents.channels.items()}
+    header = contents.header
+    shapes = {name: array.shape[2:] for name, array in contents.channels.items()}
     ids = np.array(header["env_ids"])
-    models = Models(lambda: _fitting(model or contents.model(), shapes), contents.fields, ids)
+    models = Models(lambda: _checked_model(model or contents.model(), shapes), contents.fields, ids)
     if model is not None:
-        models.nominal  # noqa: B018  (refuses one that does not fit)
+        models.nominal  # noqa: B018  (raises if the model does not fit)
     origin = Origin(
         models,
         float(header["dt"]),
@@ -93,11 +98,13 @@ def _recording(path: pathlib.Path, model: Any) -> RecordingStore:
     return RecordingStore(contents, origin)
 
 
-def _joined(paths: Sequence[pathlib.Path], model: Any) -> History:
+def _joined(paths: Sequence[pathlib.Path], model: mujoco.MjModel | None) -> History:
+    """Returns one history from the recordings that the processes of a distributed run wrote."""
     if not paths:
         raise errors.Error("The list of recordings is empty.")
     parts = sorted((_recording(path, model) for path in paths), key=lambda part: part.env_ids[0])
-    first, ids = parts[0].origin, np.concatenate([part.env_ids for part in parts])
+    first = parts[0].origin
+    ids = np.concatenate([part.env_ids for part in parts])
 
     def fields() -> dict[str, np.ndarray]:
         each = [part.origin.models.fields for part in parts]
@@ -110,18 +117,22 @@ def _joined(paths: Sequence[pathlib.Path], model: Any) -> History:
     return History(HostsStore(dataclasses.replace(first, models=models, contacts=contacts), parts))
 
 
-def attach(name: str, socket: pathlib.Path, model: Any, timeout: float) -> History:
-    """Returns the history of the trainer that listens there."""
+def attach(
+    name: str, socket: pathlib.Path, model: mujoco.MjModel | None, timeout: float
+) -> History:
+    """Returns the history of the trainer that listens on `socket`."""
     try:
         client = Client(name, socket, checks.not_negative("The timeout", timeout))
     except GoneError as error:
         if os.sep not in name:
             raise
-        raise errors.Error(f"No trainer answers at {socket}. {_FORWARDED}") from error
-    about, ids = client.about, remote.env_ids(client)
-    # Fetched now, since a snapshot must outlive the trainer.
+        raise errors.Error(f"No trainer answers at {socket}. {_TUNNEL_HINT}") from error
+    about = client.about
+    ids = remote.env_ids(client)
     shapes = {name: tuple(shape) for name, (_, shape) in about["channels"].items()}
-    model, fields = _fitting(model or remote.model(client), shapes), client.ask("fields")["arrays"]
+    # The model and its fields are fetched at once, since a snapshot must outlive the trainer.
+    model = _checked_model(model or remote.model(client), shapes)
+    fields = client.ask("fields")["arrays"]
     models = Models(lambda: model, lambda: fields, ids)
     contacts = engines_contacts(models, about["backend"], ids)
     origin = Origin(
@@ -137,24 +148,26 @@ def attach(name: str, socket: pathlib.Path, model: Any, timeout: float) -> Histo
 
 
 def find_trainer(name: str | None) -> tuple[str, pathlib.Path]:
-    """Returns a trainer's name and socket, given either. None stands for the only one."""
+    """Returns a trainer's name and socket, given either. None means the only running trainer."""
     if name is not None and (path := pathlib.Path(name).expanduser()).is_socket():
         return name, path
     running = address.running()
     if name in running or (name is None and len(running) == 1):
-        return (name := name or next(iter(running))), running[name]
+        name = name or next(iter(running))
+        return name, running[name]
     if name is not None and os.sep in name:
-        raise errors.Error(f"There is no socket at {name}. {_FORWARDED}")
+        raise errors.Error(f"There is no socket at {name}. {_TUNNEL_HINT}")
     if not running:
         offer = "None is running as this user. Its script needs a batchstudio.Probe."
-        raise errors.Error(f"There is no trainer{f' named {name!r}' * bool(name)}. {offer}")
+        named = f" named {name!r}" if name else ""
+        raise errors.Error(f"There is no trainer{named}. {offer}")
     if name is None:
         raise errors.Error(f"Several trainers are running. Name one: {', '.join(running)}.")
     raise errors.unknown("trainer", name, running)
 
 
-def _trainer(source: Any, path: pathlib.Path) -> pathlib.Path | None:
-    """Returns the socket that `source` names. A recording of the same name comes first."""
+def _trainer_socket(source: str | os.PathLike[str], path: pathlib.Path) -> pathlib.Path | None:
+    """Returns the socket that `source` names, if any. A recording of the same name has priority."""
     if path.is_socket():
         return path
     if not isinstance(source, str) or (path / "zarr.json").exists():
@@ -169,15 +182,20 @@ def _trainer(source: Any, path: pathlib.Path) -> pathlib.Path | None:
 
 
 def from_arrays(
-    model: Any, *, qpos: Any, dt: float | None = None, axes: str | None = None, **channels: Any
+    model: mujoco.MjModel | mujoco.MjSpec | str | pathlib.Path,
+    *,
+    qpos: ArrayLike,
+    dt: float | None = None,
+    axes: str | None = None,
+    **channels: Any,
 ) -> History:
     """Returns a history of arrays that are `[steps, envs, ...]`, or `[steps, ...]` for one env.
 
     Args:
         model: An `MjModel`, an `MjSpec` or a path.
         qpos: The poses.
-        dt: Seconds per step. Left out, it is taken from `time`, or else is the model's timestep.
-        axes: For another order: `envs,steps`, or `envs` for one moment.
+        dt: Seconds per step. By default it comes from `time`, or else is the model's timestep.
+        axes: The leading axes, if they differ: `envs,steps`, or `envs` for a single step.
         **channels: More of the state by its `MjData` names, `reward`, `done`, or your own.
     """
     model = model_files.resolve(model)
@@ -185,22 +203,26 @@ def from_arrays(
 
 
 def from_states(
-    model: Any, states: Any, *, dt: float | None = None, axes: str | None = None
+    model: mujoco.MjModel | mujoco.MjSpec | str | pathlib.Path,
+    states: Any,
+    *,
+    dt: float | None = None,
+    axes: str | None = None,
 ) -> History:
     """Returns a history of Playground `State`s or of `mjx.Data`.
 
     Args:
         model: An `MjModel`, an `MjSpec` or a path.
         states: A list with one for each step, batched or not, or the stacked output of a scan.
-        dt: Seconds per step. Left out, it is taken from the states' `time`.
-        axes: Stacked states' leading axes, where their `time` does not show them.
+        dt: Seconds per step. By default it comes from the states' `time`.
+        axes: The leading axes of stacked states, if they cannot be inferred from `time`.
     """
     model = model_files.resolve(model)
     if isinstance(states, list | tuple) and not hasattr(states, "data"):
         steps = [_channels(each) for each in states]
         if not steps:
             raise errors.Error("The list of states is empty.")
-        # A task's first state may lack a metric, and then that is no channel.
+        # A task's first state may lack a metric. That metric is then left out.
         shared = [name for name in steps[0] if all(name in each for each in steps)]
         arrays = {name: [each[name] for each in steps] for name in shared}
     else:
@@ -209,7 +231,9 @@ def from_states(
     return _rollout(model_files.name_of(model), model, arrays, dt, axes)
 
 
-def _rollout(name: str, model: Any, arrays: Any, dt: float | None, axes: str | None) -> History:
+def _rollout(
+    name: str, model: mujoco.MjModel, arrays: Mapping[str, Any], dt: float | None, axes: str | None
+) -> History:
     layout, rows, dt = rollouts.rows(model, arrays, dt, axes)
     ids = np.arange(rows.shape[1])
     models = Models(lambda: model, dict, ids)
@@ -231,7 +255,8 @@ def _channels(given: Any) -> dict[str, Any]:
     return {name: np.array(value) for name, value in found.items() if value is not None}
 
 
-def _fitting(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> Any:
+def _checked_model(model: mujoco.MjModel, shapes: Mapping[str, tuple[int, ...]]) -> mujoco.MjModel:
+    """Returns `model`, after checking that its state has the sizes that the rows have."""
     for part, value in state.at_rest(model).items():
         if np.prod(shapes[part]) != value.size:
             raise errors.Error(

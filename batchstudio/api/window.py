@@ -31,28 +31,35 @@ def view(
         source: A simulation is stepped. A history is only played and scrubbed.
         viewer: `studio` or `lite` for a window, `web` for a browser, or `auto` for the one that
             suits the display.
-        port: The web viewer's port. Left out, the first free one from 8080.
+        port: The web viewer's port. The default is the first free one from 8080.
         public: Opens the web viewer to the network. It has no login.
         overlays: The overlays that are on at the start, and any `setting=value`.
         plugins: Studio plugins to run beside ours: instances, classes or the paths of files.
-        hot_reload: What to load again when it is saved: `all`, `plugins`, `model` or class names.
-        minimal: Leaves out all but the scene, the timeline and the plugins' panels.
-        launchers: What the F key fires, beside those in the model.
-        breakpoints: What stops a running source: text such as `reward < -1`, or for a simulation
-            a JAX function `fn(channels) -> bool` of one env.
+        hot_reload: What to reload when its file is saved: `all`, `plugins`, `model` or class names.
+        minimal: Shows only the scene, the timeline and the plugins' panels.
+        launchers: The launchers that the F key fires, in addition to those in the model.
+        breakpoints: Conditions that pause a running source: text such as `reward < -1`, or for a
+            simulation a JAX function `fn(channels) -> bool` of one env.
     """
-    # Studio and ImGui are loaded only by those who open a window.
+    # Imported here, so that Studio and ImGui are loaded only when a window is opened.
     from batchstudio.viewer.hosts import launch
 
     factory = SourceFactory(source)
     launchers = launching.checked(factory.first().store.origin.models.nominal, launchers)
-    stops = (
-        [breakpoints]
-        if isinstance(breakpoints, str) or callable(breakpoints)
-        else list(breakpoints)
+    if isinstance(breakpoints, str) or callable(breakpoints):
+        breakpoints = [breakpoints]
+    options = WindowOptions(
+        viewer=viewer,
+        port=port,
+        public=public,
+        overlays=overlays,
+        plugins=plugins,
+        hot_reload=hot_reload,
+        minimal=minimal,
+        launchers=launchers,
+        breakpoints=list(breakpoints),
     )
-    options = viewer, port, public, overlays, plugins, hot_reload, minimal, launchers, stops
-    launch.run(factory, launch.prepare(WindowOptions(*options)))
+    launch.run(factory, launch.prepare(options))
 
 
 def plugins(source: Simulation | History, *, overlays: Sequence[str] = ("command",)) -> list[Any]:

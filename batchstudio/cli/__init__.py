@@ -31,7 +31,9 @@ _COMMANDS = {
     "envs": envs,
     "doctor": doctor,
 }
-_INTERRUPTED, _UNREAD = 130, 141
+# The exit statuses that a shell reports for SIGINT and SIGPIPE.
+_EXIT_INTERRUPTED = 130
+_EXIT_BROKEN_PIPE = 141
 _GC_THRESHOLD = 50_000
 
 
@@ -40,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     name = words.pop(0) if words and not words[0].startswith("-") else "view"
     warnings.formatwarning = lambda message, *_, **__: f"batchstudio: warning: {message}\n"
-    # Imports and tracing make millions of objects that last. The collector need not look so often.
+    # Imports and tracing create millions of long-lived objects, so collect garbage less often.
     gc.set_threshold(_GC_THRESHOLD)
     preallocation.turn_off()
     try:
@@ -54,13 +56,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return 0
     except BrokenPipeError:
-        # As after `| head`. An orderly exit would try to flush again.
-        os._exit(_UNREAD)
+        # The reader has gone, as with `| head`. A normal exit would try to flush again.
+        os._exit(_EXIT_BROKEN_PIPE)
     except errors.Error as error:
         print(f"batchstudio: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr, flush=True)
         sys.stdout.flush()
-        # A compile cannot be stopped, and an orderly exit would wait for it.
-        os._exit(_INTERRUPTED)
+        # A compile cannot be stopped, and a normal exit would wait for it.
+        os._exit(_EXIT_INTERRUPTED)

@@ -5,15 +5,24 @@ import contextlib
 import dataclasses
 import re
 import signal
-from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from batchstudio import errors
 from batchstudio.viewer.options import VIEWERS, WindowOptions
 
+if TYPE_CHECKING:
+    from batchstudio.history.history import History
+
 
 class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: str | Sequence[str] | None,
+        option_string: str | None = None,
+    ) -> None:
         import importlib.metadata
 
         print(f"batchstudio {importlib.metadata.version('batchstudio')}")
@@ -25,8 +34,8 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, command: str, summaries: Mapping[str, str]) -> None:
         listing = "\n".join(f"  {name:8}{summary}" for name, summary in summaries.items())
-        # `view` is also what `batchstudio --help` describes.
-        others = f"\n\ncommands (view if none is given):\n{listing}" * (command == "view")
+        # `batchstudio --help` shows the help of `view`, so that one also lists the commands.
+        others = f"\n\ncommands (view if none is given):\n{listing}" if command == "view" else ""
         super().__init__(
             prog=f"batchstudio {command}",
             description=summaries[command] + others,
@@ -36,6 +45,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
 
     def read(self, words: list[str]) -> argparse.Namespace:
+        """Parses the arguments. For an unknown option, the error suggests the nearest ones."""
         names = [str(each.metavar) for each in self._get_positional_actions()]
         self.usage = " ".join(["%(prog)s", *names, "[options]"])
         spelled = [re.sub(r"^--[\w-]+", lambda m: m[0].replace("_", "-"), word) for word in words]
@@ -106,7 +116,7 @@ def add_simulation(parser: Parser) -> None:
 
 
 def simulation(parsed: argparse.Namespace) -> dict[str, Any]:
-    """Returns the arguments for a `Simulation`, having joined any other hosts."""
+    """Returns the arguments for a `Simulation`. In a distributed run, it first joins the others."""
     given = {name: getattr(parsed, name) for name in parsed.simulation_options if name in parsed}
     hosts = parsed.distributed, parsed.num_hosts, parsed.host_index
     if hosts != (None, None, None):
@@ -171,14 +181,15 @@ def add_source(parser: Parser) -> None:
     add("--dt", type=float, metavar="SECONDS", help="the length of a rollout's steps")
 
 
-def source(parsed: argparse.Namespace) -> Any:
-    """Returns the `History`."""
+def source(parsed: argparse.Namespace) -> "History":
+    """Opens the recording, trainer or rollout that the arguments name."""
     from batchstudio.api import sources
 
     return sources.open(parsed.source, model=parsed.model, axes=parsed.axes, dt=parsed.dt)
 
 
 def add_output(parser: Parser, metavar: str, what: str, envs: str) -> None:
+    """Adds `--out`, `--force` and `--envs`. `what` and `envs` go into the help text."""
     parser.add_argument("--out", required=True, metavar=metavar, help=what)
     parser.add_argument("--force", action="store_true", help="replace it if it exists")
     parser.add_argument("--envs", type=_envs, metavar="0,3,8:12", help=f"default: {envs}")
@@ -186,7 +197,7 @@ def add_output(parser: Parser, metavar: str, what: str, envs: str) -> None:
 
 @contextlib.contextmanager
 def ending_in_order() -> Iterator[None]:
-    """Takes SIGTERM, with which a cluster ends a job, as Ctrl-C, which leaves the output whole."""
+    """Treats SIGTERM as Ctrl-C, so that the output stays valid when a cluster ends the job."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
@@ -195,9 +206,12 @@ def ending_in_order() -> Iterator[None]:
 
 
 def _envs(text: str) -> list[int]:
+    """Parses a list of envs and half-open ranges, such as `0,3,8:12`."""
     found: list[int] = []
     for part in text.replace(" ", "").strip(",").split(","):
-        if not (match := re.fullmatch(r"(\d{1,9})(?::(\d{1,7}))?", part)):
+        match = re.fullmatch(r"(\d{1,9})(?::(\d{1,7}))?", part)
+        if not match:
             raise argparse.ArgumentTypeError(f"{part!r} is neither an env's number nor A:B")
-        found += range(int(match[1]), int(match[2] or int(match[1]) + 1))
+        start, stop = match.groups()
+        found += range(int(start), int(stop) if stop else int(start) + 1)
     return found

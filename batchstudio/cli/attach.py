@@ -9,7 +9,7 @@ from batchstudio.cli import arguments
 
 SUMMARY = "Show a running trainer."
 
-_TIMEOUT = 5.0
+_TIMEOUT_SECONDS = 5.0
 
 
 def add_options(parser: arguments.Parser) -> None:
@@ -20,7 +20,7 @@ def add_options(parser: arguments.Parser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    # The GPU's memory is the trainer's. Contacts and branches are computed on the CPU.
+    # Leave the GPU's memory to the trainer. Contacts and branches are computed on the CPU.
     os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
     from batchstudio.api import sources
     from batchstudio.history.model import model_files
@@ -31,11 +31,13 @@ def run(parsed: argparse.Namespace) -> None:
     from batchstudio.api.source_factory import SourceFactory
     from batchstudio.viewer.hosts import launch
 
-    window, factory, told = launch.prepare(arguments.window(parsed)), None, False
+    window = launch.prepare(arguments.window(parsed))
+    factory = None
+    said_waiting = False
     while factory is None:
         with contextlib.suppress(BusyError):
-            factory = SourceFactory(sources.attach(name, socket, model, _TIMEOUT))
-        if factory is None and not told:
-            told = True
+            factory = SourceFactory(sources.attach(name, socket, model, _TIMEOUT_SECONDS))
+        if factory is None and not said_waiting:
+            said_waiting = True
             print(f"Waiting for {name} to step. It may be compiling.", file=sys.stderr, flush=True)
     launch.run(factory, window)

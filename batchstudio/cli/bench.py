@@ -40,11 +40,12 @@ def run(parsed: argparse.Namespace) -> None:
         print(json.dumps(setup | {"figures": [figure.as_json() for figure in figures]}, indent=2))
         return
     print("\n" + ", ".join(f"{name} {value}" for name, value in setup.items()) + "\n")
-    _print([("what", "ratio", "target", "measured"), *map(_cells, figures)])
+    _print_table([("what", "ratio", "target", "measured"), *map(_cells, figures)])
 
 
 def _sweep(parsed: argparse.Namespace) -> None:
-    path, options = pathlib.Path(parsed.out).expanduser(), arguments.simulation(parsed)
+    path = pathlib.Path(parsed.out).expanduser()
+    options = arguments.simulation(parsed)
     checks.require_extra("plot", "The sweep", "matplotlib")
     checks.names_among("kind of file", [path.suffix.lower()], (".png", ".svg", ".pdf"))
     if not path.parent.is_dir():
@@ -68,17 +69,18 @@ def _sweep(parsed: argparse.Namespace) -> None:
             )
             for p in points
         ]
-        _print([("backend", "envs", "way", "env-steps/s", "quartiles", "share"), *lines])
+        _print_table([("backend", "envs", "way", "env-steps/s", "quartiles", "share"), *lines])
     sweep.plot(points, options.get("task", "quadruped"), path)
 
 
-def _print(table: list[tuple[str, ...]]) -> None:
+def _print_table(table: list[tuple[str, ...]]) -> None:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for line in table:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
 def _cells(figure: "Figure") -> tuple[str, str, str, str]:
+    """Returns a figure's row of the table: what, ratio, target and measured."""
     target = ""
     if figure.at_least or figure.at_most:
         target = f">= {figure.at_least:g}" if figure.at_least else f"<= {figure.at_most:.3g}"

@@ -12,7 +12,7 @@ from batchstudio.cli import arguments
 SUMMARY = "Say what this machine can run, and how to mend what it cannot."
 
 Finding = tuple[str, str, str]
-"""What was looked at, what was found, and the command that mends it if it is a gap."""
+"""What was checked, what was found, and the command that fixes it ("" if nothing is wrong)."""
 
 
 def add_options(parser: arguments.Parser) -> None:
@@ -31,7 +31,8 @@ def _device() -> Iterator[Finding]:
 
     from batchstudio.steppers import devices, memory
 
-    kind, free = jax.local_devices()[0].device_kind, byte_sizes.size_text(memory.free_bytes())
+    kind = jax.local_devices()[0].device_kind
+    free = byte_sizes.size_text(memory.free_bytes())
     found = f"JAX {jax.__version__} runs on {kind}, with {free} free"
     card, fix = devices.idle_card() or ("", "")
     yield "device", f"{found}. It does not use the {card}" if card else found, fix
@@ -54,15 +55,15 @@ def _packages() -> Iterator[Finding]:
 
 
 def _warp_fault() -> tuple[str, str] | None:
-    """Returns why the Warp that is installed will not step, and what mends that."""
+    """Returns why the installed Warp cannot step and how to fix that, or None if it can."""
     from batchstudio.steppers.engines import backends
 
     installed = importlib.metadata.version("warp-lang")
     needs = " ".join(importlib.metadata.requires("mujoco-mjx") or ())
-    if (pin := re.search(r"warp-lang==([\w.]+)", needs)) and pin[1] != installed:
-        return f"warp-lang {installed}, but MJX is made for {pin[1]}", errors.install_command(
-            "warp"
-        )
+    pin = re.search(r"warp-lang==([\w.]+)", needs)
+    if pin and pin[1] != installed:
+        cause = f"warp-lang {installed}, but MJX is made for {pin[1]}"
+        return cause, errors.install_command("warp")
     try:
         backends.named("warp")
     except errors.Error as error:

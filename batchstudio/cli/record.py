@@ -21,7 +21,8 @@ def run(parsed: argparse.Namespace) -> None:
     from batchstudio.api import recording
 
     checks.whole_number("--steps", parsed.steps, 0)
-    path, options = pathlib.Path(parsed.out).expanduser(), arguments.simulation(parsed)
+    path = pathlib.Path(parsed.out).expanduser()
+    options = arguments.simulation(parsed)
     with arguments.ending_in_order():
         recording.record(options, path, parsed.steps, parsed.envs, force=parsed.force)
     print(f"Done. To see it: batchstudio replay {shlex.quote(parsed.out)}", file=sys.stderr)

@@ -20,14 +20,14 @@ def add_options(parser: arguments.Parser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    history, steps = arguments.source(parsed), parsed.steps
+    history = arguments.source(parsed)
     from batchstudio.api import rendering
 
+    steps = parsed.steps
     if steps is not None:
-        start, stop = history.steps.start, history.steps.stop
-        start, stop = (
-            own if n is None else n for n, own in ((steps.start, start), (steps.stop, stop))
-        )
+        first, end = history.steps.start, history.steps.stop
+        start = first if steps.start is None else steps.start
+        stop = end if steps.stop is None else steps.stop
         steps = range(start, stop, steps.step)
     given = {name: getattr(parsed, name) for name in ("envs", "mode", "overlays", "camera", "size")}
     with arguments.ending_in_order():
@@ -35,17 +35,15 @@ def run(parsed: argparse.Namespace) -> None:
 
 
 def _steps(text: str) -> slice:
-    if not (match := re.fullmatch(r"(\d+)|(\d*):(\d*)(?::([1-9]\d*))?", text.replace(" ", ""))):
+    match = re.fullmatch(r"(\d+)|(\d*):(\d*)(?::([1-9]\d*))?", text.replace(" ", ""))
+    if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is neither a step nor A:B")
     one, start, stop, stride = (int(part) if part else None for part in match.groups())
     return slice(start, stop, stride or 1) if one is None else slice(one, one + 1, 1)
 
 
 def _size(text: str) -> tuple[int, int]:
-    if not (
-        match := re.fullmatch(
-            r"(\d+)[x\N{MULTIPLICATION SIGN}](\d+)", text.lower().replace(" ", "")
-        )
-    ):
+    match = re.fullmatch(r"(\d+)[x\N{MULTIPLICATION SIGN}](\d+)", text.lower().replace(" ", ""))
+    if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is not WxH, such as 640x480")
     return int(match[1]), int(match[2])

@@ -17,7 +17,8 @@ def run(parsed: argparse.Namespace) -> None:
     from batchstudio.api.source_factory import SourceFactory
     from batchstudio.viewer.hosts import launch, user_plugins
 
-    window, options = launch.prepare(arguments.window(parsed)), arguments.simulation(parsed)
-    # A Python scene takes the default task's place, which then need not be compiled.
-    later = "task" not in options and user_plugins.may_have_scene(window.plugins)
-    launch.run(SourceFactory(None if later else Simulation(**options), **options), window)
+    window = launch.prepare(arguments.window(parsed))
+    options = arguments.simulation(parsed)
+    # A plugin's scene replaces the default task, which then need not be compiled.
+    defer_compile = "task" not in options and user_plugins.may_have_scene(window.plugins)
+    launch.run(SourceFactory(None if defer_compile else Simulation(**options), **options), window)
