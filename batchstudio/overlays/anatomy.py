@@ -1,10 +1,10 @@
-"""Sorts a model's bodies into articulations, props and scenery, and into classes of like ones."""
+"""Sorts a model's bodies into articulations, props and static bodies, and into semantic classes."""
 
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable
+from typing import TypeVar
 
 import mujoco
 import numpy as np
@@ -13,30 +13,32 @@ _T = TypeVar("_T")
 _TRN, _WRAP = mujoco.mjtTrn, mujoco.mjtWrap
 
 
-def per_model(compute: Callable[[Any], _T]) -> Callable[[Any], _T]:
-    """Keeps a function's result for as long as its `MjModel` lives."""
-    kept: weakref.WeakKeyDictionary[Any, _T] = weakref.WeakKeyDictionary()
+def per_model(compute: Callable[[mujoco.MjModel], _T]) -> Callable[[mujoco.MjModel], _T]:
+    """Caches a function's result for each `MjModel`, for as long as that model lives."""
+    cache: weakref.WeakKeyDictionary[mujoco.MjModel, _T] = weakref.WeakKeyDictionary()
 
     @functools.wraps(compute)
-    def cached(model: Any) -> _T:
+    def cached(model: mujoco.MjModel) -> _T:
         try:
-            return kept[model]
+            return cache[model]
         except KeyError:
-            return kept.setdefault(model, compute(model))
+            return cache.setdefault(model, compute(model))
 
     return cached
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Anatomy:
-    """An articulation is a tree with an actuator, or with a joint other than one free joint.
+    """The role of each body and geom of a model.
+
+    An articulation is a tree with an actuator, or with a joint other than one free joint.
 
     Attributes:
-        articulated: `[nbody]`, whether each is part of one.
-        prop: `[nbody]`, whether each is part of any other tree, or of a mocap body.
-        kind: `[nbody]`, each one's class. Scenery is class 0.
+        articulated: `[nbody]`, whether each body is part of an articulation.
+        prop: `[nbody]`, whether each body is part of any other tree, or of a mocap body.
+        kind: `[nbody]`, each body's semantic class. Static bodies are class 0.
         kind_names: A name for each class, from its first member.
-        collides: `[ngeom]`, whether each can touch anything.
+        collides: `[ngeom]`, whether each geom can collide with anything.
     """
 
     articulated: np.ndarray
@@ -47,40 +49,50 @@ class Anatomy:
 
 
 @per_model
-def of(model: Any) -> Anatomy:
-    """Give it the nominal model, so that a class does not depend on what was randomised."""
+def of(model: mujoco.MjModel) -> Anatomy:
+    """Returns a model's anatomy.
+
+    Pass the nominal model, so that a class does not depend on what was randomised.
+    """
     tree = model.body_treeid
     jointed = tree[model.jnt_bodyid[model.jnt_type != mujoco.mjtJoint.mjJNT_FREE]]
     articulated = (tree >= 0) & np.isin(tree, [*jointed, *tree[_actuated_bodies(model)]])
     prop = ~articulated & ((tree >= 0) | (model.body_mocapid[model.body_rootid] >= 0))
 
+    # A mocap body is in no tree, so it is grouped by its root body, under a negative number.
     owner = np.where(tree >= 0, tree, -1 - model.body_rootid)
-    kind, kinds, names = np.zeros(model.nbody, int), {}, ["scenery"]
+    kind = np.zeros(model.nbody, int)
+    kind_by_signature: dict[Hashable, int] = {}
+    names = ["scenery"]
     for each in dict.fromkeys(owner[articulated | prop].tolist()):
         bodies = np.flatnonzero(owner == each)
-        mark, name = (_build if articulated[bodies[0]] else _shape)(model, bodies)
-        if mark not in kinds:
-            kinds[mark] = len(names)
+        if articulated[bodies[0]]:
+            signature, name = _articulation_signature(model, bodies)
+        else:
+            signature, name = _prop_signature(model, bodies)
+        if signature not in kind_by_signature:
+            kind_by_signature[signature] = len(names)
             names.append(name)
-        kind[bodies] = kinds[mark]
+        kind[bodies] = kind_by_signature[signature]
 
-    kinds_, affinities = model.geom_contype, model.geom_conaffinity
-    matched = kinds_ & np.bitwise_or.reduce(affinities) | affinities & np.bitwise_or.reduce(kinds_)
+    contype, conaffinity = model.geom_contype, model.geom_conaffinity
+    any_contype = np.bitwise_or.reduce(contype)
+    any_conaffinity = np.bitwise_or.reduce(conaffinity)
+    matched = (contype & any_conaffinity) | (conaffinity & any_contype)
     paired = np.isin(np.arange(model.ngeom), [*model.pair_geom1, *model.pair_geom2])
     return Anatomy(articulated, prop, kind, names, (matched != 0) | paired)
 
 
 @per_model
-def seen(model: Any) -> np.ndarray:
-    """Returns whether each geom has any opacity."""
-    own = (model.geom_matid < 0) | (model.geom_rgba != [0.5, 0.5, 0.5, 1]).any(axis=1)
-    return (
-        np.where(own, model.geom_rgba[:, 3], np.append(model.mat_rgba[:, 3], 1)[model.geom_matid])
-        > 0
-    )
+def seen(model: mujoco.MjModel) -> np.ndarray:
+    """Returns `[ngeom]`, whether each geom is visible: not fully transparent."""
+    # A geom's own colour overrides its material's, unless it is the default grey.
+    own_colour = (model.geom_matid < 0) | (model.geom_rgba != [0.5, 0.5, 0.5, 1]).any(axis=1)
+    material_alpha = np.append(model.mat_rgba[:, 3], 1)[model.geom_matid]
+    return np.where(own_colour, model.geom_rgba[:, 3], material_alpha) > 0
 
 
-def _actuated_bodies(model: Any) -> list[int]:
+def _actuated_bodies(model: mujoco.MjModel) -> list[int]:
     bodies = []
     kinds = map(_TRN, model.actuator_trntype.tolist())
     for kind, target in zip(kinds, model.actuator_trnid[:, 0], strict=True):
@@ -97,8 +109,11 @@ def _actuated_bodies(model: Any) -> list[int]:
     return bodies
 
 
-def _build(model: Any, bodies: np.ndarray) -> tuple[object, str]:
-    """Returns what two copies of a robot share, wherever they stand and whatever their names."""
+def _articulation_signature(model: mujoco.MjModel, bodies: np.ndarray) -> tuple[Hashable, str]:
+    """Returns an articulation's signature, and a name for its class.
+
+    Two copies of a robot have the same signature, wherever they stand and whatever their names.
+    """
     geoms, joints = (np.isin(ids, bodies) for ids in (model.geom_bodyid, model.jnt_bodyid))
     traits = (
         model.body_parentid[bodies[1:]] - bodies[0],
@@ -108,15 +123,18 @@ def _build(model: Any, bodies: np.ndarray) -> tuple[object, str]:
         model.geom_type[geoms],
         model.geom_size[geoms],
     )
-    mark = tuple(tuple(np.round(each, 5).ravel().tolist()) for each in traits)
-    return mark, model.body(bodies[0]).name or f"body {bodies[0]}"
+    signature = tuple(tuple(np.round(each, 5).ravel().tolist()) for each in traits)
+    return signature, model.body(bodies[0]).name or f"body {bodies[0]}"
 
 
-def _shape(model: Any, bodies: np.ndarray) -> tuple[object, str]:
-    """Returns a prop's first mesh, or else the types of its geoms."""
+def _prop_signature(model: mujoco.MjModel, bodies: np.ndarray) -> tuple[Hashable, str]:
+    """Returns a prop's signature and class name: its first mesh, or else its geoms' types."""
     geoms = np.flatnonzero(np.isin(model.geom_bodyid, bodies))
     for geom in geoms[model.geom_type[geoms] == mujoco.mjtGeom.mjGEOM_MESH]:
         mesh = int(model.geom_dataid[geom])
         return mesh, model.mesh(mesh).name
-    types = [mujoco.mjtGeom(each).name[7:].lower() for each in model.geom_type[geoms]]
-    return (name := "+".join(types) or "empty"), name
+    types = [
+        mujoco.mjtGeom(each).name.removeprefix("mjGEOM_").lower() for each in model.geom_type[geoms]
+    ]
+    name = "+".join(types) or "empty"
+    return name, name

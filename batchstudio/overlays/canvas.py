@@ -1,10 +1,10 @@
-"""What overlays draw on. It knows no renderer."""
+"""The canvas that overlays draw on. It does not depend on any renderer."""
 
 import dataclasses
 import struct
 from collections.abc import Iterable
-from typing import Any
 
+import mujoco
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -12,7 +12,7 @@ from batchstudio import errors
 from batchstudio.overlays.settings import Settings
 
 ARROW, TUBE, WIRE, SPHERE, GEOM = range(5)
-# A wire is a tube so thin that a host may give it any cross-section.
+# A wire is a tube so thin that a renderer may give it any cross-section.
 _KINDS = ("arrow", "tube", "tube", "sphere", "geom")
 _SHAPE = np.dtype(
     [
@@ -22,6 +22,7 @@ _SHAPE = np.dtype(
 )
 
 
+# The bytes of one `_SHAPE`: the kind, 11 floats from `start` to `rgba`, `geom`, and a zero `mat`.
 _PLAIN_SHAPE = struct.Struct("=q11dq72x")
 
 
@@ -33,7 +34,7 @@ class Shape:
         kind: `arrow`, `tube`, `sphere`, or `geom` for a copy of one of the model's geoms.
         start: Where it begins, or the centre of a sphere or geom.
         end: Where it ends: an arrow's tip, or that centre again.
-        radius: Of the shaft, or of the sphere.
+        radius: The radius of the shaft, or of the sphere.
         rgba: Its colour, from 0 to 1.
         geom: The id of the geom that is copied, or -1.
         mat: That copy's `[3, 3]` orientation.
@@ -51,7 +52,9 @@ class Shape:
 class Canvas:
     """Collects shapes. Each call draws one, or many if it is given arrays with a leading axis."""
 
-    def __init__(self, model: Any = None, settings: Settings | None = None) -> None:
+    def __init__(
+        self, model: mujoco.MjModel | None = None, settings: Settings | None = None
+    ) -> None:
         self._model = model
         self._settings = settings or Settings()
         self._blocks: list[np.ndarray] = []
@@ -91,35 +94,51 @@ class Canvas:
         self._look("geom_matid")[np.asarray(geoms)] = -1
 
     def _look(self, field: str) -> np.ndarray:
-        """Returns a copy of a field of the model, which hosts draw in place of the model's."""
+        """Returns a writable copy of a model field, which is drawn in place of the original."""
         if field not in self._appearance:
             self._appearance[field] = getattr(self._model, field).copy()
         return self._appearance[field]
 
     def _add_plain(self, rows: Iterable[tuple[float, ...]]) -> None:
-        """Takes a kind, a start, an end, a radius and a colour in each. It is quick for a few."""
+        """Adds shapes from plain numbers, which is faster than `_add` for a few shapes.
+
+        Each row is a flat tuple: the kind, the start (3), the end (3), the radius and the rgba (4).
+        """
         packed = b"".join([_PLAIN_SHAPE.pack(*row, -1) for row in rows])
         self._blocks.append(np.frombuffer(packed, _SHAPE))
 
-    def _add(self, kind: Any, start: Any, end: Any, radius: Any, rgba: Any, **more: Any) -> None:
-        if (leading := np.shape(start)) != np.shape(end):
-            leading = np.broadcast_shapes(leading, np.shape(end))
-        if leading[-1:] != (3,) or np.shape(rgba)[-1:] != (4,):
+    def _add(
+        self,
+        kind: int,
+        start: ArrayLike,
+        end: ArrayLike,
+        radius: ArrayLike,
+        rgba: ArrayLike,
+        **more: ArrayLike,
+    ) -> None:
+        shape = np.shape(start)
+        if shape != np.shape(end):
+            shape = np.broadcast_shapes(shape, np.shape(end))
+        if shape[-1:] != (3,) or np.shape(rgba)[-1:] != (4,):
             raise errors.Error(
-                f"A point has 3 numbers and a colour 4, not shapes {leading} and {np.shape(rgba)}."
+                f"A point has 3 numbers and a colour 4, not shapes {shape} and {np.shape(rgba)}."
             )
-        block = np.zeros(leading[:-1], _SHAPE)
-        block["kind"], block["start"], block["end"], block["geom"] = kind, start, end, -1
-        block["radius"], block["rgba"] = radius, rgba
+        block = np.zeros(shape[:-1], _SHAPE)
+        block["kind"] = kind
+        block["start"] = start
+        block["end"] = end
+        block["geom"] = -1
+        block["radius"] = radius
+        block["rgba"] = rgba
         for name, value in more.items():
             block[name] = value
         self._blocks.append(block.ravel())
 
 
 def table_of(canvas: Canvas) -> np.ndarray:
-    """Returns all of a canvas's shapes as one structured array, for a host."""
+    """Returns all of a canvas's shapes as one structured array, for a renderer."""
     if len(canvas._blocks) == 1:
         return canvas._blocks[0]
-    # As bytes, since joining structured arrays spends most of its time comparing their types.
+    # Joined as bytes, since NumPy spends most of a join of structured arrays on comparing dtypes.
     joined = np.concatenate([np.zeros(0, np.uint8), *(b.view(np.uint8) for b in canvas._blocks)])
     return joined.view(_SHAPE)

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-from typing import Any
 
 import mujoco
 import numpy as np
@@ -12,33 +11,39 @@ from batchstudio.history.schema import state
 from batchstudio.overlays import anatomy
 from batchstudio.overlays.canvas import Canvas
 
-_UNSEEDED, _STILL = -1, -2
-_GREYS = {_UNSEEDED: 0.7, _STILL: 0.45}
+# A seed is an integer that selects a colour. These two are grey: a moving body in no island, and a
+# body that is static or has no class.
+_NO_ISLAND_SEED, _STATIC_SEED = -1, -2
+_GREYS = {_NO_ISLAND_SEED: 0.7, _STATIC_SEED: 0.45}
 _NO_ISLANDS = int(mujoco.mjtDisableBit.mjDSBL_ISLAND)
 _SLEEP = int(mujoco.mjtEnableBit.mjENBL_SLEEP)
 
 
 def island(frame: Frame, canvas: Canvas) -> None:
-    """Gives bodies that constraints join one colour: the one that MuJoCo's visualiser gives."""
+    """Colours each constraint island, with the colours that MuJoCo's visualiser uses."""
     model, data = frame.model, frame.data
     if model.opt.disableflags & _NO_ISLANDS:
-        twin = _with_islands(model)
-        state.load(twin, data := mujoco.MjData(twin), frame.channels)
+        island_model = _with_islands(model)
+        data = mujoco.MjData(island_model)
+        state.load(island_model, data, frame.channels)
     weld = model.body_weldid
     moves = model.body_dofnum[weld] > 0
     dofs = model.body_dofadr[weld[moves]]
     trees = model.dof_treeid[dofs]
 
-    seeds = model.tree_dofadr[trees] if model.opt.enableflags & _SLEEP else 0 * dofs + _UNSEEDED
+    if model.opt.enableflags & _SLEEP:
+        seeds = model.tree_dofadr[trees]
+    else:
+        seeds = np.full_like(dofs, _NO_ISLAND_SEED)
     if data.nisland:
         islands = data.dof_island[dofs]
         seeds = np.where(islands >= 0, data.island_dofadr[islands], seeds)
-    # `data` has every tree awake, so the islands of those that sleep are not the engine's.
+    # Every tree is awake in `data`, so the islands of sleeping trees must come from the row.
     if (cycles := frame.channels.get("tree_asleep")) is not None:
         lowest = model.tree_dofadr[_lowest_in_cycle(cycles)]
         seeds = np.where(cycles[trees] >= 0, lowest[trees], seeds)
 
-    by_body = np.full(model.nbody, _STILL)
+    by_body = np.full(model.nbody, _STATIC_SEED)
     by_body[moves] = seeds
     canvas._notes.append("The islands are C MuJoCo's, for the same state.")
     _paint(frame, canvas, by_body)
@@ -55,7 +60,7 @@ def semantic(frame: Frame, canvas: Canvas) -> None:
 
 
 def hide_visuals(frame: Frame, canvas: Canvas) -> None:
-    """Leaves of each articulation only what collides, even if the model keeps that out of sight."""
+    """Shows only the collision geoms of each articulation, even those that the model hides."""
     model, parts = frame.model, anatomy.of(frame._origin.models.nominal)
     own = parts.articulated[model.geom_bodyid]
     canvas.recolour(own & parts.collides & ~anatomy.seen(model), (0.6, 0.6, 0.6, 1.0))
@@ -63,32 +68,38 @@ def hide_visuals(frame: Frame, canvas: Canvas) -> None:
     canvas._look("geom_group")[own & parts.collides] = 0
 
 
-def instance_seeds(model: Any) -> np.ndarray:
-    """Returns a seed for each body."""
+def instance_seeds(model: mujoco.MjModel) -> np.ndarray:
+    """Returns `[nbody]` colour seeds, a different one for each body."""
     bodies = np.arange(model.nbody)
-    return np.where(bodies > 0, anatomy.of(model).kind * model.nbody + bodies, _STILL)
+    return np.where(bodies > 0, anatomy.of(model).kind * model.nbody + bodies, _STATIC_SEED)
 
 
 def semantic_seeds(kinds: np.ndarray) -> np.ndarray:
-    return np.where(kinds > 0, kinds, _STILL)
+    """Returns a colour seed for each of the given semantic classes."""
+    return np.where(kinds > 0, kinds, _STATIC_SEED)
 
 
 @functools.lru_cache(maxsize=4096)
 def rgba(seed: int, saturation_by: float = 1.0, value_by: float = 1.0) -> tuple[float, ...]:
-    """Returns a seed's colour. It is rounded to single precision wherever MuJoCo's is."""
+    """Returns a seed's colour, with its saturation and value scaled by the given factors.
+
+    It rounds to single precision wherever MuJoCo does, so that the two colours are equal.
+    """
     hue, saturation, value = 0.0, 0.0, _GREYS.get(seed, 0.0)
     if seed >= 0:
         hue, saturation, value = (mujoco.mju_Halton(seed + 1, base) for base in (7, 3, 5))
         saturation, value = 0.5 + 0.5 * saturation, 0.6 + 0.4 * value
     saturation = np.float32(float(np.float32(saturation)) * saturation_by)
     top = np.float32(float(np.float32(value)) * value_by)
+    # From HSV to RGB.
     sector, part = divmod(np.float32(hue) * 6, 1)
-    low, falling, rising = (top * (1 - saturation * share) for share in (1, part, 1 - part))
+    low, falling, rising = (top * (1 - saturation * fraction) for fraction in (1, part, 1 - part))
     wheel = (top, falling, low, low, rising, top)
     return (*(float(wheel[(int(sector) - 2 * channel) % 6]) for channel in range(3)), 1.0)
 
 
 def _paint(frame: Frame, canvas: Canvas, seeds: np.ndarray) -> None:
+    """Colours the visible geoms by their bodies' `[nbody]` seeds, and dims sleeping bodies."""
     model, settings = frame.model, canvas._settings
     asleep = np.zeros(model.nbody, bool)
     if settings.sleep and "tree_asleep" in frame.channels:
@@ -104,7 +115,11 @@ def _paint(frame: Frame, canvas: Canvas, seeds: np.ndarray) -> None:
 
 
 def _lowest_in_cycle(cycles: np.ndarray) -> np.ndarray:
-    """Trees that fell asleep together each point to the next. Those awake are negative."""
+    """Returns, for each tree, the lowest tree among those that fell asleep with it.
+
+    In `cycles`, each sleeping tree has the index of the next tree of its group. The entry of a tree
+    that is awake is negative.
+    """
     lowest = np.arange(len(cycles))
     onward = np.where((cycles >= 0) & (cycles < len(cycles)), cycles, lowest)
     for _ in range(len(cycles).bit_length()):
@@ -113,7 +128,7 @@ def _lowest_in_cycle(cycles: np.ndarray) -> np.ndarray:
 
 
 @anatomy.per_model
-def _with_islands(model: Any) -> Any:
-    twin = copy.copy(model)
-    twin.opt.disableflags &= ~_NO_ISLANDS
-    return twin
+def _with_islands(model: mujoco.MjModel) -> mujoco.MjModel:
+    island_model = copy.copy(model)
+    island_model.opt.disableflags &= ~_NO_ISLANDS
+    return island_model

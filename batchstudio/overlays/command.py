@@ -16,7 +16,7 @@ SHAPES = ((2,), (3,))
 COMMANDED = (0.1, 0.85, 0.2, 1.0)
 ACHIEVED = (0.15, 0.45, 1.0, 1.0)
 
-# An arrow is the way, and an arc the turn, that the velocity would give in this time.
+# An arrow shows the distance, and an arc the angle, that the velocity covers in this time.
 _SECONDS = 0.6
 _ARC_SEGMENT = math.radians(12)
 _BODY_FRAME = int(mujoco.mjtObj.mjOBJ_XBODY)
@@ -29,22 +29,22 @@ def draw(frame: Frame, canvas: Canvas) -> None:
         return
     model, data = frame.model, frame.data
     torso = subject.torso(model)
-    turned = data.xmat[torso].tolist()
-    heading = math.atan2(turned[3], turned[0])
+    forward_x, forward_y = data.xmat[torso, ::3].tolist()[:2]  # The matrix's first column.
+    heading = math.atan2(forward_y, forward_x)
     cos, sin = math.cos(heading), math.sin(heading)
     vx, vy, *yaw_rate = command.tolist()
-    asked = cos * vx - sin * vy, sin * vx + cos * vy
+    commanded = cos * vx - sin * vy, sin * vx + cos * vy
 
     twist = np.zeros(6)
     mujoco.mj_objectVelocity(model, data, _BODY_FRAME, torso, twist, 0)
     size = model.stat.meansize
     x, y, top = subject.crown(model, data)
-    *_, turning, across, along, _ = twist.tolist()
-    # Plain numbers and one call of the canvas, since this is drawn for every env in every frame.
+    _, _, actual_yaw_rate, actual_vx, actual_vy, _ = twist.tolist()
+    # This runs for every env in every frame, so it uses Python floats and calls the canvas once.
     rows: list[Row] = []
     for lift, (dx, dy), turn, rgba in (
-        (1.25, asked, sum(yaw_rate), COMMANDED),
-        (0.85, (across, along), turning if yaw_rate else 0.0, ACHIEVED),
+        (1.25, commanded, sum(yaw_rate), COMMANDED),
+        (0.85, (actual_vx, actual_vy), actual_yaw_rate if yaw_rate else 0.0, ACHIEVED),
     ):
         z = top + lift * size
         rows.append((ARROW, x, y, z, x + _SECONDS * dx, y + _SECONDS * dy, z, 0.11 * size, *rgba))
@@ -53,12 +53,14 @@ def draw(frame: Frame, canvas: Canvas) -> None:
 
 
 def _arc(centre: Row, heading: float, turn: float, size: float, rgba: Row) -> list[Row]:
-    """Returns a level arc from straight ahead through `turn` radians, with a bead on its end."""
+    """Returns a horizontal arc from `heading` through `turn` radians, with a sphere on its end."""
     if abs(turn) < 0.02:
         return []
-    (x, y, z), turn, reach = centre, min(max(turn, -math.pi), math.pi), 2.2 * size
+    x, y, z = centre
+    turn = min(max(turn, -math.pi), math.pi)
+    radius = 2.2 * size
     count = math.ceil(abs(turn) / _ARC_SEGMENT)
     angles = [heading + turn * index / count for index in range(count + 1)]
-    points = [(x + reach * math.cos(angle), y + reach * math.sin(angle), z) for angle in angles]
+    points = [(x + radius * math.cos(angle), y + radius * math.sin(angle), z) for angle in angles]
     tubes = [(TUBE, *start, *end, 0.06 * size, *rgba) for start, end in itertools.pairwise(points)]
     return [*tubes, (SPHERE, *points[-1], *points[-1], 0.13 * size, *rgba)]

@@ -1,21 +1,21 @@
-"""The overlays on offer, ours and the user's, and a choice among them."""
+"""The registry of built-in and user overlays, and `Choice`, the set that is switched on."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from batchstudio import checks, errors
 from batchstudio.history.frame import Frame
 from batchstudio.history.schema import state
 from batchstudio.overlays import colours, command, contacts, joints, past, tendons, wireframes
 from batchstudio.overlays.canvas import Canvas
-from batchstudio.overlays.settings import Settings
+from batchstudio.overlays.settings import Settings, SettingValue
 
 Overlay = Callable[[Frame, Canvas], None]
 
 COLOUR_MODES = ("island", "instance", "semantic")
-# In the order of drawing. Wireframes are many shapes, and a host that runs out drops the last.
-_OURS: dict[str, Overlay] = {
+# In drawing order. Wireframes come last: they are many shapes, and a renderer that runs out of room
+# drops the last shapes.
+_BUILT_IN: dict[str, Overlay] = {
     "command": command.draw,
     "contacts": contacts.draw,
     "tendons": tendons.draw,
@@ -33,19 +33,19 @@ USERS: dict[str, Overlay] = {}
 
 
 def names() -> list[str]:
-    """Returns the overlays on offer."""
-    return [*_OURS, *USERS]
+    """Returns the names of all overlays, built-in and registered."""
+    return [*_BUILT_IN, *USERS]
 
 
 def register(overlay: Overlay, name: str | None = None) -> Overlay:
-    """Offers `fn(frame, canvas)` under its own name, or under `name`. It serves as a decorator.
+    """Registers `fn(frame, canvas)` as an overlay, under its own name or under `name`.
 
-    Registering a name again replaces the function.
+    It can be used as a decorator. Registering a name again replaces the function.
     """
     if not callable(overlay):
         raise errors.Error(f"An overlay is fn(frame, canvas), not {type(overlay).__name__}.")
     name = getattr(overlay, "__name__", "") if name is None else name
-    if name in _OURS:
+    if name in _BUILT_IN:
         raise errors.Error(f"The overlay name {name!r} is taken. Give yours another.")
     if not name or name != name.strip() or set(name) & set(",="):
         raise errors.Error(f"{name!r} cannot be an overlay's name. Give one with no ',' or '='.")
@@ -53,8 +53,8 @@ def register(overlay: Overlay, name: str | None = None) -> Overlay:
     return overlay
 
 
-def draw(frame: Frame, overlays: Iterable[str], **settings: Any) -> Canvas:
-    """Returns the named overlays of one frame. A state that has diverged has nothing to draw."""
+def draw(frame: Frame, overlays: Iterable[str], **settings: SettingValue) -> Canvas:
+    """Draws the named overlays for one frame. The canvas is empty if the state has diverged."""
     return Choice.parse(overlays, **settings).draw(frame)
 
 
@@ -66,8 +66,8 @@ class Choice:
     settings: Settings = dataclasses.field(default_factory=Settings)
 
     @classmethod
-    def parse(cls, given: "Iterable[str] | Choice", **settings: Any) -> "Choice":
-        """Reads a list or comma-separated text, of names and of `setting=value`."""
+    def parse(cls, given: "Iterable[str] | Choice", **settings: SettingValue) -> "Choice":
+        """Parses overlay names and `setting=value` entries, in a list or comma-separated."""
         if isinstance(given, Choice):
             return given.set(**settings)
         choice = cls()
@@ -80,19 +80,24 @@ class Choice:
         return choice.set(**settings)
 
     def switched(self, name: str, *, on: bool) -> "Choice":
-        rivals = COLOUR_MODES if on and name in COLOUR_MODES else (name,)
-        others = tuple(other for other in self.names if other not in rivals)
+        """Returns a copy with one overlay on or off. A colour mode switches the others off."""
+        excluded = COLOUR_MODES if on and name in COLOUR_MODES else (name,)
+        others = tuple(other for other in self.names if other not in excluded)
         return dataclasses.replace(self, names=(*others, name) if on else others)
 
-    def set(self, **settings: Any) -> "Choice":
+    def set(self, **settings: SettingValue) -> "Choice":
         return dataclasses.replace(self, settings=self.settings.changed(settings))
 
     def draw(self, frame: Frame, failed: Callable[[str, Exception], None] | None = None) -> Canvas:
-        """Draws them all. With `failed`, one that raises is reported there, and the rest go on."""
+        """Draws the chosen overlays.
+
+        If `failed` is given, it gets the name and error of an overlay that raises, and the other
+        overlays are still drawn.
+        """
         canvas = Canvas(frame.model, self.settings)
         if int(frame.channels["health"]) & state.DIVERGED:
             return canvas
-        for name, overlay in (_OURS | USERS).items():
+        for name, overlay in (_BUILT_IN | USERS).items():
             try:
                 if name in self.names:
                     overlay(frame, canvas)

@@ -1,23 +1,29 @@
 """The overlays' settings. The command line, Python and the panel all read this one table."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 from batchstudio import checks, errors
 
-_TRUTHS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+SettingValue = bool | float | str | Sequence[str]
+
+_T = TypeVar("_T")
+_BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
-def _setting(default: Any, label: str, low: float = 0, high: float = 0, most: float = 0) -> Any:
-    """The panel's slider runs from `low` to `high`. `most` is the limit, where that is higher."""
-    notes = {"label": label, "low": low, "high": high, "most": most or high}
-    return dataclasses.field(default=default, metadata=notes)
+def _setting(default: _T, label: str, low: float = 0, high: float = 0, most: float = 0) -> _T:
+    """Declares a setting whose slider in the panel runs from `low` to `high`.
+
+    `most` is the largest value that is accepted, if that is above `high`.
+    """
+    metadata = {"label": label, "low": low, "high": high, "most": most or high}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """Each name begins with what it belongs to. Lengths are in metres."""
+    """The overlays' settings. A name begins with what it controls. Lengths are in metres."""
 
     contact_scale: float = _setting(1.0, "length", 0.1, 10, 1e6)
     joint_scale: float = _setting(1.0, "size", 0.2, 4, 1e3)
@@ -32,7 +38,7 @@ class Settings:
     ghost_opacity: float = _setting(0.35, "opacity", 0.05, 1)
     ghost_channel: str = _setting("", "pose")
 
-    def changed(self, values: Mapping[str, Any]) -> "Settings":
+    def changed(self, values: Mapping[str, SettingValue]) -> "Settings":
         """Returns these settings with some replaced. A value may be given as text."""
         checks.names_among("overlay setting", list(values), FIELDS)
         return dataclasses.replace(self, **{k: _typed(FIELDS[k], v) for k, v in values.items()})
@@ -41,17 +47,20 @@ class Settings:
 FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
 
 
-def _typed(field: Any, value: Any) -> Any:
+def _typed(field: dataclasses.Field[Any], value: Any) -> bool | float | str:
+    """Converts what the user gave to the field's type, and checks its range."""
     if field.type is str:
         return "+".join(value) if isinstance(value, list | tuple) else str(value)
     if field.type is bool:
-        if str(value).lower() not in _TRUTHS:
+        if str(value).lower() not in _BOOLEANS:
             raise errors.Error(f"{field.name} must be on or off, not {value!r}.")
-        return _TRUTHS[str(value).lower()]
+        return _BOOLEANS[str(value).lower()]
     most = field.metadata["most"]
+    number_type = int if field.type is int else float
     try:
-        if 0 <= (number := float(value)) <= most and field.type(number) == number:
-            return field.type(number)
+        number = float(value)
+        if 0 <= number <= most and number_type(number) == number:
+            return number_type(number)
     except (TypeError, ValueError):
         pass
     kind = "a whole number" if field.type is int else "a number"

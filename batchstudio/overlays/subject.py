@@ -1,30 +1,29 @@
 """Finds the robot in a model: the articulation with the most degrees of freedom, or else a prop."""
 
-from typing import Any
-
+import mujoco
 import numpy as np
 
 from batchstudio.overlays import anatomy
 
 
 @anatomy.per_model
-def torso(model: Any) -> int:
+def torso(model: mujoco.MjModel) -> int:
     """Returns the robot's first moving body."""
-    firsts = model.dof_bodyid[model.tree_dofadr]
-    return int(
-        firsts[np.argmax(model.tree_dofnum + model.nv * anatomy.of(model).articulated[firsts])]
-    )
+    roots = model.dof_bodyid[model.tree_dofadr]
+    # The bonus of `nv` ranks every articulation above every prop.
+    bonus = np.where(anatomy.of(model).articulated[roots], model.nv, 0)
+    return int(roots[np.argmax(model.tree_dofnum + bonus)])
 
 
-def crown(model: Any, data: Any) -> tuple[float, float, float]:
-    """Returns the point over the torso that is level with the centre of the robot's top geom."""
-    body, heights = _torso_and_heights(model)
+def crown(model: mujoco.MjModel, data: mujoco.MjData) -> tuple[float, float, float]:
+    """Returns the point above the torso at the height of the centre of the robot's highest geom."""
+    body, z_indices = _torso_and_z_indices(model)
     x, y, z = data.xpos[body].tolist()
-    return x, y, max([z, *data.geom_xpos.take(heights).tolist()])
+    return x, y, max([z, *data.geom_xpos.take(z_indices).tolist()])
 
 
 @anatomy.per_model
-def _torso_and_heights(model: Any) -> tuple[int, np.ndarray]:
-    """The heights are the places of the robot's geoms' z in `geom_xpos`, flattened."""
-    own = model.body_treeid[model.geom_bodyid] == model.body_treeid[torso(model)]
-    return torso(model), 3 * np.flatnonzero(own) + 2
+def _torso_and_z_indices(model: mujoco.MjModel) -> tuple[int, np.ndarray]:
+    """Returns the torso, and the indices of the robot's geoms' z in the flattened `geom_xpos`."""
+    in_robot = model.body_treeid[model.geom_bodyid] == model.body_treeid[torso(model)]
+    return torso(model), 3 * np.flatnonzero(in_robot) + 2

@@ -1,10 +1,11 @@
-"""The `tendons` overlay: each tendon as a tube that swells and reddens as it works."""
+"""The `tendons` overlay: each tendon as a tube that gets thicker and redder with its effort."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import mujoco
 import numpy as np
+from numpy.typing import ArrayLike
 
 from batchstudio.history.frame import Frame
 from batchstudio.overlays import anatomy
@@ -13,7 +14,7 @@ from batchstudio.overlays.canvas import Canvas
 SLACK, TAUT = np.array([0.05, 0.1, 0.5, 1.0]), np.array([1.0, 0.05, 0.05, 1.0])
 PLAIN = (SLACK + TAUT) / 2 + np.array([0.0, 0.0, 0.25, 0.0])
 _THINNEST, _THICKEST = 0.5, 2.0
-_PULLEY = -2
+_PULLEY = -2  # In `wrap_obj`, where a site is -1 and a geom is its id.
 
 
 def draw(frame: Frame, canvas: Canvas) -> None:
@@ -32,8 +33,11 @@ def draw(frame: Frame, canvas: Canvas) -> None:
             canvas.path(path, width * settings.tendon_radius, rgba)
 
 
-def _effort(model: Any, data: Any, tendon: int) -> float | None:
-    """Returns a muscle's activation or a length within its range, from 0 to 1, if it has either."""
+def _effort(model: mujoco.MjModel, data: mujoco.MjData, tendon: int) -> float | None:
+    """Returns a tendon's effort, from 0 to 1, or None if it has no muscle and no range.
+
+    The effort is its muscles' highest activation, or else its length as a fraction of its range.
+    """
     if muscles := _muscles(model).get(tendon):
         effort = max(getattr(data, field)[address] for field, address in muscles)
     elif model.tendon_limited[tendon]:
@@ -45,8 +49,8 @@ def _effort(model: Any, data: Any, tendon: int) -> float | None:
 
 
 @anatomy.per_model
-def _muscles(model: Any) -> dict[int, list[tuple[str, int]]]:
-    """Returns where in `MjData` the activations of each tendon's muscles are."""
+def _muscles(model: mujoco.MjModel) -> dict[int, list[tuple[str, int]]]:
+    """Returns, for each tendon, the `MjData` field and index of its muscles' activations."""
     muscle = model.actuator_dyntype == mujoco.mjtDyn.mjDYN_MUSCLE
     muscle |= model.actuator_gaintype == mujoco.mjtGain.mjGAIN_MUSCLE
     found: dict[int, list[tuple[str, int]]] = {}
@@ -57,41 +61,50 @@ def _muscles(model: Any) -> dict[int, list[tuple[str, int]]]:
     return found
 
 
-def _paths(model: Any, data: Any, tendon: int, between: int) -> list[Any]:
+def _paths(
+    model: mujoco.MjModel, data: mujoco.MjData, tendon: int, arc_points: int
+) -> Sequence[ArrayLike]:
     """Returns the points of each of a tendon's branches."""
     first = model.tendon_adr[tendon]
     if model.wrap_type[first] == mujoco.mjtWrap.mjWRAP_JOINT:
         joints = model.wrap_objid[first : first + model.tendon_num[tendon]]
         return [data.xanchor[joints if len(joints) > 1 else joints.repeat(2)]]
     span = slice(data.ten_wrapadr[tendon], data.ten_wrapadr[tendon] + data.ten_wrapnum[tendon])
-    points, things = data.wrap_xpos.reshape(-1, 3)[span], data.wrap_obj.ravel()[span].tolist()
+    points = data.wrap_xpos.reshape(-1, 3)[span]
+    objects = data.wrap_obj.ravel()[span].tolist()
     paths: list[list[np.ndarray]] = [[]]
-    for index, thing in enumerate(things):
-        if thing == _PULLEY:
+    for index, wrapped in enumerate(objects):
+        if wrapped == _PULLEY:
             paths.append([])
             continue
-        if thing >= 0 and thing == things[index - 1]:
-            paths[-1] += list(_arc(model, data, thing, points[index - 2 : index + 1], between))
+        if wrapped >= 0 and wrapped == objects[index - 1]:
+            last_three = points[index - 2 : index + 1]
+            paths[-1] += list(_arc(model, data, wrapped, last_three, arc_points))
         paths[-1].append(points[index])
     return [path for path in paths if len(path) > 1]
 
 
-def _arc(model: Any, data: Any, geom: int, points: np.ndarray, between: int) -> np.ndarray:
-    """Returns points on a geom's surface, between the last two of three points of a path.
+def _arc(
+    model: mujoco.MjModel, data: mujoco.MjData, geom: int, points: np.ndarray, arc_points: int
+) -> np.ndarray:
+    """Returns `arc_points` points on a geom's surface, between the last two of three path points.
 
-    It turns the way in which the path arrives, since a wrap may go more than half way round.
+    The arc continues in the direction in which the path arrives, since a tendon may wrap more than
+    half way around the geom.
     """
     centre, axis = data.geom_xpos[geom], data.geom_xmat[geom, 2::3]
     local = points - centre
-    heights = local @ axis * (model.geom_type[geom] == mujoco.mjtGeom.mjGEOM_CYLINDER)
+    # The path is a helix on a cylinder, and a plane arc on a sphere.
+    is_cylinder = model.geom_type[geom] == mujoco.mjtGeom.mjGEOM_CYLINDER
+    heights = local @ axis if is_cylinder else np.zeros(len(local))
     before, enters, leaves = local - heights[:, None] * axis
-    squared = enters @ enters
-    onward = enters - before
-    onward -= enters * (onward @ enters) / squared
-    if math.dist(enters, leaves) < 1e-9 or onward @ onward < 1e-18:
+    radius_squared = enters @ enters
+    tangent = enters - before
+    tangent -= enters * (tangent @ enters) / radius_squared
+    if math.dist(enters, leaves) < 1e-9 or tangent @ tangent < 1e-18:
         return np.zeros((0, 3))
-    onward *= math.sqrt(squared / (onward @ onward))
-    shares = np.arange(1, between + 1)[:, None] / (between + 1)
-    angles = shares * (math.atan2(leaves @ onward, leaves @ enters) % math.tau)
-    rise = heights[1] + shares * (heights[2] - heights[1])
-    return centre + np.cos(angles) * enters + np.sin(angles) * onward + rise * axis
+    tangent *= math.sqrt(radius_squared / (tangent @ tangent))
+    fractions = np.arange(1, arc_points + 1)[:, None] / (arc_points + 1)
+    angles = fractions * (math.atan2(leaves @ tangent, leaves @ enters) % math.tau)
+    rise = heights[1] + fractions * (heights[2] - heights[1])
+    return centre + np.cos(angles) * enters + np.sin(angles) * tangent + rise * axis

@@ -1,7 +1,6 @@
-"""How each env is to look: the fields of its model that are drawn, as overlays leave them."""
+"""The appearance of each env: the model fields that are drawn, with the overlays' changes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import mujoco
 import numpy as np
@@ -14,30 +13,41 @@ _FLOOR_STEP, _FLOOR_LEVELS = 4e-4, 16
 Appearance = dict[str, np.ndarray]
 
 
-def of(models: Models, envs: Sequence[int], painted: Sequence[Mapping[str, Any]]) -> Appearance:
-    """Returns `[envs, ...]` for the fields that are drawn: each env's own, under its overlays'."""
+def of(
+    models: Models, envs: Sequence[int], painted: Sequence[Mapping[str, np.ndarray]]
+) -> Appearance:
+    """Returns the model fields to draw, each as `[envs, ...]`.
+
+    Args:
+        models: The envs' models, with their randomised values.
+        envs: The envs to draw.
+        painted: For each env, the fields that its overlays changed. These replace the env's own.
+    """
     nominal = models.nominal
-    own = models.fields.keys() & batch_fields.SUPPORTED_MODEL_FIELDS
-    names = own.union(*painted, ["geom_matid"] * ("geom_rgba" in own))
+    randomised = models.fields.keys() & batch_fields.SUPPORTED_MODEL_FIELDS
+    names = randomised.union(*painted)
+    if "geom_rgba" in randomised:
+        names.add("geom_matid")
     given = models.fields_of(envs)
-    fields = {
-        name: np.array(given.get(name, [model_value] * len(envs)), model_value.dtype)
-        for name, model_value in ((name, getattr(nominal, name)) for name in names)
-    }
+    fields = {}
+    for name in names:
+        default = getattr(nominal, name)
+        fields[name] = np.array(given.get(name, [default] * len(envs)), default.dtype)
     for slot, paint in enumerate(painted):
         for name, value in paint.items():
             fields[name][slot] = value
-    if "geom_rgba" in own:
+    if "geom_rgba" in randomised:
         # Studio draws a geom's material in place of its colour.
         fields["geom_matid"][(fields["geom_rgba"] != nominal.geom_rgba).any(axis=-1)] = -1
     return fields
 
 
-def stagger_floors(model: Any, fields: Appearance, count: int, active: int) -> None:
-    """Sinks the other envs' bounded planes a little, since they overlap and would flicker."""
+def stagger_floors(model: mujoco.MjModel, fields: Appearance, count: int, active: int) -> None:
+    """Lowers the finite planes of all envs but `active` a little, so overlaps do not flicker."""
     bounded = (model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE) & (model.geom_size[:, 0] > 0)
     if bounded.any() and count > 1:
-        places = fields.setdefault("geom_pos", np.tile(model.geom_pos, (count, 1, 1)))
+        positions = fields.setdefault("geom_pos", np.tile(model.geom_pos, (count, 1, 1)))
         slots = np.arange(count)
-        depths = (slots != active) * (1 + slots % _FLOOR_LEVELS) * _FLOOR_STEP * model.stat.extent
-        places[:, bounded, 2] -= depths[:, None]
+        levels = np.where(slots == active, 0, 1 + slots % _FLOOR_LEVELS)
+        depths = levels * _FLOOR_STEP * model.stat.extent
+        positions[:, bounded, 2] -= depths[:, None]

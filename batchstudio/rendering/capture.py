@@ -1,4 +1,4 @@
-"""Pictures, depth and masks of a frame, with no display. They owe nothing to the viewport."""
+"""Renders a frame's picture, depth or masks, with no display and independently of the viewport."""
 
 import copy
 import importlib
@@ -27,20 +27,28 @@ _MAX_GEOMS = 20_000
 _AZIMUTH, _ELEVATION = 115.0, -20.0
 
 
-def camera_names(model: Any) -> list[str]:
-    """A camera with no name goes by its number. Ours comes last, unless the model has its name."""
+def camera_names(model: mujoco.MjModel) -> list[str]:
+    """Returns the names of the model's cameras, and then `follow` unless the model has that name.
+
+    A camera with no name is listed by its id.
+    """
     own = [model.camera(camera).name or str(camera) for camera in range(model.ncam)]
-    return own + [FOLLOW] * (FOLLOW not in own)
+    return own if FOLLOW in own else [*own, FOLLOW]
 
 
 class Capture:
-    """Owns an OpenGL context, so one thread makes it, uses it and closes it."""
+    """An offscreen renderer.
+
+    It owns an OpenGL context, so the same thread must create, use and close it.
+    """
 
     def __init__(self, models: Models, width: int, height: int) -> None:
-        self._models, self._footprint = models, Footprint.of(models.nominal)
+        self._models = models
+        self._footprint = Footprint.of(models.nominal)
         self._model = model = copy.copy(models.nominal)
         model.vis.global_.offwidth, model.vis.global_.offheight = width, height
-        self._aspect, self._changed = width / height, set()
+        self._aspect = width / height
+        self._changed: set[str] = set()
         try:
             with mock.patch.object(gl_context, "GLContext", _context_class()):
                 self._renderer = mujoco.Renderer(model, height, width, _MAX_GEOMS)
@@ -51,8 +59,14 @@ class Capture:
             ) from error
         self._records = geoms.records(self._renderer.scene)
 
-    def shoot(self, frame: Frame, camera: str, mode: str, canvas: Canvas | None = None) -> Any:
-        """Returns `[H, W, 3]` bytes, `[H, W]` metres or `[H, W]` ids. Only `rgb` has overlays."""
+    def shoot(
+        self, frame: Frame, camera: str, mode: str, canvas: Canvas | None = None
+    ) -> np.ndarray:
+        """Renders a frame. The canvas is drawn only in the `rgb` mode.
+
+        Returns:
+            `[H, W, 3]` bytes for `rgb`, `[H, W]` metres for `depth`, and `[H, W]` ids for a mask.
+        """
         renderer, model = self._renderer, self._model
         canvas = canvas if canvas is not None and mode == "rgb" else Canvas()
         fields = appearance.of(self._models, [frame.env], [canvas._appearance])
@@ -69,9 +83,11 @@ class Capture:
         elif mode != "rgb":
             renderer.enable_segmentation_rendering()
         index = camera_names(model).index(camera)
-        renderer.update_scene(frame.data, index if index < model.ncam else self._following(frame))
+        renderer.update_scene(
+            frame.data, index if index < model.ncam else self._follow_camera(frame)
+        )
         scene = renderer.scene
-        # A floor has nothing below it to shade, and would speckle itself.
+        # A floor has nothing below it to shade, and its shadow on itself shows as speckles.
         own = self._records[: scene.ngeom]
         own["castshadow"][own["type"] == int(mujoco.mjtGeom.mjGEOM_PLANE)] = 0
         shapes = geoms.of_shapes(frame.model, table_of(canvas))[: _MAX_GEOMS - scene.ngeom]
@@ -83,38 +99,39 @@ class Capture:
     def close(self) -> None:
         self._renderer.close()
 
-    def _ids(self, things: np.ndarray, mode: str) -> np.ndarray:
-        model, ids = self._model, np.full(things.shape[:2], BACKGROUND, np.int32)
+    def _ids(self, segmentation: np.ndarray, mode: str) -> np.ndarray:
+        """Converts MuJoCo's (object id, object type) for each pixel to a body id or a class."""
+        model, ids = self._model, np.full(segmentation.shape[:2], BACKGROUND, np.int32)
         for kind, bodies in (
             (mujoco.mjtObj.mjOBJ_GEOM, model.geom_bodyid),
             (mujoco.mjtObj.mjOBJ_SITE, model.site_bodyid),
         ):
-            own = things[..., 1] == int(kind)
+            own = segmentation[..., 1] == int(kind)
             table = bodies if mode == "instance" else anatomy.of(self._models.nominal).kind[bodies]
-            ids[own] = table[things[..., 0][own]]
+            ids[own] = table[segmentation[..., 0][own]]
         return ids
 
-    def _following(self, frame: Frame) -> Any:
-        """Keeps to a robot that can go places, and otherwise takes in the whole scene."""
-        model, footprint, camera = self._model, self._footprint, mujoco.MjvCamera()
-        torso, side = subject.torso(model), footprint.side
+    def _follow_camera(self, frame: Frame) -> mujoco.MjvCamera:
+        """Returns a camera that follows a mobile robot, or else shows the whole scene."""
+        model, footprint = self._model, self._footprint
+        camera = mujoco.MjvCamera()
+        torso = subject.torso(model)
+        side = footprint.side
         camera.lookat[:] = footprint.base + np.array([0.0, 0.0, 0.5 * footprint.height])
-        free = model.body_dofnum[torso] == 6 and model.tree_dofnum.max() > 6
-        if (free or footprint.roams) and not frame.channels["health"] & state.DIVERGED:
+        floating_base = model.body_dofnum[torso] == 6 and model.tree_dofnum.max() > 6
+        if (floating_base or footprint.roams) and not frame.channels["health"] & state.DIVERGED:
             camera.lookat[:2] = frame.data.xpos[torso, :2]
             if not footprint.roams:
                 own = model.body_treeid == model.body_treeid[torso]
                 side = 1.5 * np.ptp(np.cumsum(model.body_pos[own][1:], axis=0), axis=0).max()
-                side, camera.lookat[2] = (
-                    max(side, 5 * model.stat.meansize),
-                    frame.data.xpos[torso, 2],
-                )
+                side = max(side, 5 * model.stat.meansize)
+                camera.lookat[2] = frame.data.xpos[torso, 2]
         camera.distance = 2.0 * side / min(self._aspect, 1.0)
         camera.azimuth, camera.elevation = _AZIMUTH, _ELEVATION
         return camera
 
 
-def legend(model: Any, mode: str) -> dict[str, Any]:
+def legend(model: mujoco.MjModel, mode: str) -> dict[str, Any]:
     """Returns what each id of a mask stands for, and its colour in a picture."""
     names = past.body_names(model) if mode == "instance" else anatomy.of(model).kind_names
     pairs = enumerate(zip(names, _palette(model, mode).tolist(), strict=False))
@@ -122,8 +139,8 @@ def legend(model: Any, mode: str) -> dict[str, Any]:
     return {"mode": mode, "background": BACKGROUND, "ids": ids}
 
 
-def coloured(model: Any, picture: np.ndarray, mode: str) -> np.ndarray:
-    """Returns any mode as `[H, W, 3]` bytes for people. In `depth`, near is bright."""
+def coloured(model: mujoco.MjModel, picture: np.ndarray, mode: str) -> np.ndarray:
+    """Converts a picture of any mode to `[H, W, 3]` bytes to display. Near depths are bright."""
     if mode == "rgb":
         return picture
     if mode == "depth":
@@ -132,16 +149,22 @@ def coloured(model: Any, picture: np.ndarray, mode: str) -> np.ndarray:
     return _palette(model, mode)[picture]
 
 
-def _palette(model: Any, mode: str) -> np.ndarray:
-    """Returns the colours that key 6 paints, by id. The last is the background's."""
+def _palette(model: mujoco.MjModel, mode: str) -> np.ndarray:
+    """Returns the colour of each id, as the overlay of that name (key 6) paints it.
+
+    The last colour is the background's.
+    """
     kinds = np.arange(len(anatomy.of(model).kind_names))
     seeds = colours.instance_seeds(model) if mode == "instance" else colours.semantic_seeds(kinds)
     rgb = [colours.rgba(seed)[:3] for seed in seeds.tolist()]
     return np.round(255 * np.array([*rgb, (0, 0, 0)])).astype(np.uint8)
 
 
-def _context_class() -> Any:
-    """MuJoCo's default needs a display, and it has chosen before we can ask for EGL."""
+def _context_class() -> type:
+    """Returns the OpenGL context class: EGL's on Linux, unless `MUJOCO_GL` is set.
+
+    MuJoCo's default needs a display, and MuJoCo has made its choice before we can ask for EGL.
+    """
     if os.environ.get("MUJOCO_GL") or sys.platform != "linux":
         return gl_context.GLContext
     return importlib.import_module("mujoco.egl").GLContext

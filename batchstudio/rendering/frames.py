@@ -1,20 +1,25 @@
-"""What `render` returns: an array that plays where a notebook shows it."""
+"""The array that `render` returns, which a notebook shows as a video or a picture."""
 
 import base64
 import pathlib
 import tempfile
 from typing import Any
 
+import mujoco
 import numpy as np
 
 from batchstudio.rendering import capture, video
 
 
 class Frames(np.ndarray):
-    """A step or a slice of the steps is shown too. What is computed from it is a plain array."""
+    """Rendered pictures that a notebook can display.
 
-    _played: tuple[Any, str, float | None] | None = None
-    """The model, the mode, and the seconds between pictures, or None with no axis of steps."""
+    One step or a slice of the steps can be displayed too. The result of a computation on it is a
+    plain array.
+    """
+
+    _played: tuple[mujoco.MjModel, str, float | None] | None = None
+    """The model, the mode, and the seconds between pictures, which is None with no step axis."""
 
     def __getitem__(self, index: Any) -> Any:
         part: Any = super().__getitem__(index)
@@ -24,7 +29,12 @@ class Frames(np.ndarray):
             part._played = model, mode, seconds
         return part
 
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+    def __array_wrap__(
+        self,
+        array: np.ndarray,
+        context: tuple[np.ufunc, tuple[Any, ...], int] | None = None,
+        return_scalar: bool = False,
+    ) -> Any:
         return np.asarray(array)[()]
 
     def _repr_html_(self) -> str | None:

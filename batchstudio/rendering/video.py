@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 SUFFIXES = (".png", ".mp4", ".gif", ".npy")
-# Browsers slow down a GIF whose frames are shorter. Its times are in hundredths of a second.
+# Browsers slow down a GIF whose frames are shorter than this. GIF times are in 1/100 s.
 _GIF_SECONDS = 0.02
 
 
@@ -23,7 +23,10 @@ def gif_stride(seconds: float) -> int:
 
 
 def write(path: pathlib.Path, pictures: Iterator[np.ndarray], count: int, seconds: float) -> None:
-    """Writes `count` pictures that are `seconds` apart. Only `.npy` takes other than RGB bytes."""
+    """Writes `count` pictures that are `seconds` apart, in the format of the path's suffix.
+
+    The pictures must be RGB bytes, except for `.npy`.
+    """
     first, suffix = next(pictures), path.suffix.lower()
     if suffix == ".png":
         Image.fromarray(first).save(path)
@@ -39,7 +42,8 @@ def write(path: pathlib.Path, pictures: Iterator[np.ndarray], count: int, second
             np.lib.format.write_array_header_1_0(file, header | {"shape": (count, *first.shape)})
             file.writelines(each.tobytes() for each in itertools.chain([first], pictures))
     else:
-        _write_video(path, itertools.chain([first], pictures), first.shape[1::-1], seconds)
+        height, width = first.shape[:2]
+        _write_video(path, itertools.chain([first], pictures), (width, height), seconds)
 
 
 def _write_video(
@@ -52,11 +56,11 @@ def _write_video(
         quality=7,
         macro_block_size=1,
         ffmpeg_log_level="error",
-        # The usual players need even sides.
+        # Common video players need an even width and height.
         output_params=["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-movflags", "+faststart"],
     )
     with contextlib.closing(encoder):
-        # Otherwise it starts ffmpeg by a fork, which JAX's threads make unsafe.
+        # Without this, imageio starts ffmpeg by a fork, which JAX's threads make unsafe.
         with mock.patch.dict(os.environ, IMAGEIO_FFMPEG_NO_PREVENT_SIGINT="1"):
             encoder.send(None)
         for picture in pictures:
