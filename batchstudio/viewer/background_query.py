@@ -1,4 +1,4 @@
-"""Lets a panel ask a history something slow, without the viewer thread waiting."""
+"""Runs a panel's slow query on a background thread, so that the viewer thread does not wait."""
 
 import concurrent.futures
 import logging
@@ -10,20 +10,23 @@ from typing import Any, Generic, TypeVar
 from batchstudio import errors
 
 _T = TypeVar("_T")
-# A job that had to compile says nothing of what the next will take.
-_LONGEST_REST = 1.0
+# The wait between jobs has a limit, since a job that had to compile is far slower than the next.
+_MAX_REST_SECONDS = 1.0
 
 
 class BackgroundQuery(Generic[_T]):
     """Runs one job at a time, always on the same thread of its own.
 
     Attributes:
-        result: That of the last job that succeeded.
+        result: The result of the last job that succeeded.
         problem: Why the last job failed, if it did.
     """
 
     def __init__(self, rest: float = 0.0) -> None:
-        """Between two polled jobs it rests for `rest` seconds, and for twice the first's time."""
+        """Sets the least time between two polled jobs to `rest` seconds.
+
+        After a slow job, the wait is twice that job's duration. It is never more than a second.
+        """
         self._rest = rest
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "batchstudio errand")
         self._idle = threading.Event()
@@ -38,12 +41,19 @@ class BackgroundQuery(Generic[_T]):
         return not self._idle.is_set()
 
     def poll(self, key: object, job: Callable[[], _T], moment: object = None) -> _T | None:
-        """Returns the newest result, and asks again if `key` is new, or in time if `moment` is."""
-        known = self._key is not None and self._key[0] == key
+        """Returns the newest result, and starts `job` if that is out of date and no job is running.
+
+        Args:
+            key: Identifies the query. A new key starts the job at once.
+            job: Computes the result.
+            moment: Identifies the state of the data. A new moment starts the job once the wait
+                between jobs is over.
+        """
+        same_key = self._key is not None and self._key[0] == key
         if (
             not self.busy
             and (key, moment) != self._key
-            and (not known or time.monotonic() > self._due)
+            and (not same_key or time.monotonic() > self._due)
         ):
             self._key = key, moment
             self.start(job)
@@ -54,7 +64,7 @@ class BackgroundQuery(Generic[_T]):
         self._thread.submit(self._run, job)
 
     def close(self, last: Callable[[], Any] = lambda: None) -> None:
-        """Ends the thread, once it has run a last call."""
+        """Runs `last` on the thread, and then ends the thread."""
         self._thread.submit(last)
         self._thread.shutdown()
 
@@ -63,8 +73,10 @@ class BackgroundQuery(Generic[_T]):
         try:
             self.result, self.problem = job(), ""
         except errors.NotHeldError:
-            # The ring has moved on since the panel looked.
-            self._key = self._key and (self._key[0], object())
+            # The rows have left the ring since the panel asked. A moment that equals no other
+            # makes a later poll try again.
+            if self._key is not None:
+                self._key = self._key[0], object()
         except errors.Error as error:
             self.problem = str(error)
         except Exception as error:
@@ -72,7 +84,6 @@ class BackgroundQuery(Generic[_T]):
                 logging.getLogger("batchstudio").exception("A panel's query failed.")
             self.problem = errors.describe(error)
         finally:
-            self._due = time.monotonic() + min(
-                max(self._rest, 2 * (time.monotonic() - began)), _LONGEST_REST
-            )
+            now = time.monotonic()
+            self._due = now + min(max(self._rest, 2 * (now - began)), _MAX_REST_SECONDS)
             self._idle.set()

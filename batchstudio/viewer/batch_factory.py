@@ -4,12 +4,14 @@ import abc
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import mujoco
+
 from batchstudio.history.store import Store
 from batchstudio.steppers.batch import Batch
 
 
 class Run(NamedTuple):
-    """Rows, and the batch that adds to them if it is ours to step."""
+    """A store of rows, and the batch that adds to it. `batch` is None if we do not step it."""
 
     store: Store
     batch: Batch | None
@@ -19,8 +21,8 @@ class BatchFactory(abc.ABC):
     """Turns models into batches.
 
     Attributes:
-        path: The model file of the first run, or nothing if it has none.
-        title: For the window's title bar.
+        path: The model file of the first run, or an empty string if it has none.
+        title: The text for the window's title bar.
     """
 
     path = title = ""
@@ -30,7 +32,7 @@ class BatchFactory(abc.ABC):
         """Returns what to show if no plugin has a scene of its own."""
 
     @abc.abstractmethod
-    def rebuilt(self, model: Any, path: str) -> Run:
+    def rebuilt(self, model: mujoco.MjModel, path: str) -> Run:
         """Compiles a batch of another `MjModel`. Raises `Error` if it cannot."""
 
     @abc.abstractmethod

@@ -1,16 +1,18 @@
-"""The messages between the window's two threads, beside Studio's own."""
+"""The messages that the window's two threads exchange, in addition to Studio's own."""
 
 import dataclasses
 import pathlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import mujoco
 import numpy as np
 from mujoco.studio import messages
 
 from batchstudio.history.store import Store
 from batchstudio.overlays.registry import Choice
 from batchstudio.steppers import launchers
+from batchstudio.steppers.breakpoints import Breakpoint
 
 
 def _none() -> np.ndarray:
@@ -19,16 +21,16 @@ def _none() -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Findings:
-    """What the last look found.
+    """The newest results of the `HealthMonitor`.
 
     Attributes:
         health: Each env's `health` at the cursor, by its position in `env_ids`.
-        lately: The bits of `health` that are set in any row that is held.
-        position: The env that the marks below belong to.
+        lately: The bits of `health` that are set in any row of the history.
+        position: The position of the env that the steps below belong to.
         ended: The steps at which the task ended its episode.
-        truncated: The steps at which its episode ran out.
+        truncated: The steps at which its episode reached the time limit.
         sickened: The steps at which it turned unhealthy.
-        incidents: The steps at which it came to meet the condition that a probe was given.
+        incidents: The steps at which it began to meet the condition that a probe was given.
     """
 
     health: np.ndarray = dataclasses.field(default_factory=_none)
@@ -47,8 +49,8 @@ class Cell:
     Attributes:
         channels: Its row.
         shapes: Its overlays, as a canvas's table.
-        notes: What they have to say.
-        crown: The point over its robot, for a label.
+        notes: The overlays' notes for the user.
+        crown: The point above its robot, where a label goes.
     """
 
     channels: dict[str, np.ndarray]
@@ -62,21 +64,23 @@ class Report(messages.Snapshot):
     """All that the panels show, from the sim thread.
 
     Attributes:
-        model: The one that Studio was sent for this batch, to tell a report that is out of date.
-        store: Only for what never changes: reading rows would make the viewer thread wait.
+        model: The model that Studio was sent for this batch. It identifies an outdated report.
+        store: The batch's store. Use it only for what never changes, since reading rows would make
+            the viewer thread wait.
         steppable: Whether there is a batch to step, rather than only a history to play.
-        steps: The steps held.
+        steps: The steps in the history.
         step: The step of `cells`.
-        taken_over: Whether a plugin steps the selected env on the host, in our place.
+        taken_over: Whether a plugin steps the selected env on the CPU, in our place.
         cells: The shown envs, by their positions in `env_ids`.
-        held: The selected env's inputs that are the user's.
-        unread: The cells that hold no data.
-        problem: Why they do not.
-        breakpoints: Those that are set.
-        left: For a branch that was made in the window, what the first of them has left.
+        held: The names of the selected env's inputs that the user overrides.
+        unread: The positions of the cells whose rows could not be read.
+        problem: Why they could not be read.
+        breakpoints: The breakpoints that are set.
+        left: While a branch that was made in the window is shown, the store that was shown before
+            the first such branch. Otherwise None.
     """
 
-    model: Any
+    model: mujoco.MjModel
     store: Store
     steppable: bool
     steps: range
@@ -91,7 +95,7 @@ class Report(messages.Snapshot):
     held: tuple[str, ...]
     unread: Collection[int]
     problem: str
-    breakpoints: tuple[Any, ...]
+    breakpoints: tuple[Breakpoint, ...]
     left: Store | None
 
     @property
@@ -101,7 +105,7 @@ class Report(messages.Snapshot):
 
 @dataclasses.dataclass(frozen=True)
 class NoticeEvent(messages.Event):
-    """Something to tell the user for a while. With no text, it takes the last one down."""
+    """Shows the user a notice for some seconds. Empty text removes the last notice."""
 
     text: str
     seconds: float = 6.0
@@ -116,7 +120,7 @@ class OverlaysSnapshot(messages.Snapshot):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SteerEvent(messages.Event):
-    """Holds the `command` of the selected env, which is at that position."""
+    """Overrides the `command` of the selected env, which is at that position."""
 
     position: int
     command: np.ndarray
@@ -126,12 +130,12 @@ class SteerEvent(messages.Event):
 class PullSnapshot(messages.Snapshot):
     """The `MjvPerturb` of a Ctrl-drag, or None once it has ended."""
 
-    perturb: Any
+    perturb: mujoco.MjvPerturb | None
 
 
 @dataclasses.dataclass(frozen=True)
 class ClearOverridesEvent(messages.Event):
-    """Lets go of all that is held on the selected env."""
+    """Clears all of the user's input overrides on the selected env."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,7 +155,7 @@ class LaunchEvent(messages.Event):
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointsSnapshot(messages.Snapshot):
-    """What is on offer, and what is in use."""
+    """The checkpoints that are available, and the one that is in use."""
 
     offered: tuple[pathlib.Path, ...]
     current: pathlib.Path
@@ -170,14 +174,14 @@ class CheckpointEvent(messages.Event):
 class BreakpointsEvent(messages.Event):
     """Replaces the breakpoints."""
 
-    breakpoints: tuple[Any, ...]
+    breakpoints: tuple[Breakpoint, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class JumpEvent(messages.Event):
-    """Has the window select the env at a position, once it shows that store."""
+    """Makes the window select the env at a position, once it shows that store."""
 
-    store: Any
+    store: Store
     position: int
 
 
@@ -191,7 +195,7 @@ class BranchEvent(messages.Event):
 
 @dataclasses.dataclass(frozen=True)
 class BranchFailedEvent(messages.Event):
-    """Says why there is no branch."""
+    """Says why the branch could not be made."""
 
     text: str
 

@@ -2,16 +2,20 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from batchstudio.steppers.breakpoints import Breakpoint
+    from batchstudio.steppers.launchers import Launcher
 
 VIEWERS = ("auto", "studio", "lite", "web")
 
 
 @dataclasses.dataclass(frozen=True)
 class WindowOptions:
-    """See `batchstudio.view` for each one.
+    """The window's settings. `batchstudio.view` describes each one.
 
-    Once prepared, `overlays` is a `Choice`, and `why` the reason for the viewer that `auto` chose.
+    After `launch.prepare`, `overlays` is a `Choice`, and `why` says why `auto` chose the viewer.
     """
 
     viewer: str = "auto"
@@ -21,6 +25,6 @@ class WindowOptions:
     plugins: Iterable[Any] = ()
     hot_reload: str = ""
     minimal: bool = False
-    launchers: Sequence[Any] = ()
-    breakpoints: Sequence[Any] = ()
+    launchers: Sequence["Launcher"] = ()
+    breakpoints: Sequence["Breakpoint"] = ()
     why: str = ""

@@ -1,4 +1,4 @@
-"""Keeps an exception in a user's plugin from closing the window, and the history with it."""
+"""Keeps an exception in a user's plugin from closing the window and losing the history."""
 
 import logging
 import traceback
@@ -10,11 +10,14 @@ from mujoco.studio import messages, plugin, plugin_registry, sim_history, step_c
 from batchstudio.viewer.events import NoticeEvent
 
 _LOG = logging.getLogger("batchstudio")
-_FIRST = messages.Priority.CRITICAL * 10
-_IN_A_FRAME = messages.UpdateEvent, messages.BuildGuiEvent, messages.HostGuiEvent
+_FIRST_PRIORITY = messages.Priority.CRITICAL * 10
+_IMGUI_FRAME_EVENTS = messages.UpdateEvent, messages.BuildGuiEvent, messages.HostGuiEvent
+
+_Handler = Callable[[messages.Message], bool | None]
 
 
 def is_users(owner: Any) -> bool:
+    """Returns whether a plugin is the user's, and not one of ours or Studio's."""
     return type(owner).__module__.partition(".")[0] not in ("batchstudio", "mujoco", "builtins")
 
 
@@ -27,36 +30,42 @@ def handles(plugins: list[Any], *kinds: type) -> bool:
 class _Guard:
     """Wraps a registry's handlers, and again whenever a hot reload rebuilds them."""
 
-    def __init__(self, registry: Any, tell: Callable[[NoticeEvent], None]) -> None:
-        self._tell = tell
-        self._told: set[tuple[type, str]] = set()
+    def __init__(
+        self, registry: plugin_registry.PluginRegistry, notify: Callable[[NoticeEvent], None]
+    ) -> None:
+        self._notify = notify
+        self._reported: set[tuple[type, str]] = set()
         self._rebuild = registry.rebuild_handlers
-        self._studios: dict[str, Any] = {}
+        self._studio_wrappers: dict[str, Callable[..., Any]] = {}
         registry.rebuild_handlers = self._rebuild_guarded
         registry.rebuild_handlers()
 
-    def _rebuild_guarded(self, **studios: Any) -> None:
-        """Studio's own wrappers, which it gives the plugins that it has swapped, go inside ours."""
-        self._studios = studios = studios or self._studios
+    def _rebuild_guarded(self, **wrappers: Callable[..., Any]) -> None:
+        """Rebuilds the registry's handlers, with a guard around each of the user's.
 
-        def wrap(owner: Any, handler: Any) -> Any:
-            inner = studios["wrap"](owner, handler) if studios else handler
+        After a hot reload, Studio passes its own wrappers for the plugins that it has replaced.
+        Those go inside ours.
+        """
+        self._studio_wrappers = wrappers = wrappers or self._studio_wrappers
+
+        def wrap(owner: Any, handler: _Handler) -> _Handler:
+            inner = wrappers["wrap"](owner, handler) if wrappers else handler
             return self._handler(owner, inner, handler.__name__) if is_users(owner) else inner
 
-        def wrap_callback(owner: Any, build: Any, name: str) -> Any:
-            inner = studios["wrap_callback"](owner, build, name) if studios else build
+        def wrap_callback(owner: Any, build: Callable[[], None], name: str) -> Callable[[], None]:
+            inner = wrappers["wrap_callback"](owner, build, name) if wrappers else build
             return self._panel(owner, inner, name) if is_users(owner) else inner
 
         self._rebuild(wrap=wrap, wrap_callback=wrap_callback)
 
-    def _handler(self, owner: Any, handler: Callable[[Any], Any], name: str) -> Any:
-        def guarded(message: Any) -> Any:
+    def _handler(self, owner: Any, handler: _Handler, name: str) -> _Handler:
+        def guarded(message: messages.Message) -> bool | None:
             try:
                 return handler(message)
             except plugin_registry.HandledPluginError:
                 raise
             except Exception as error:
-                if isinstance(message, _IN_A_FRAME):
+                if isinstance(message, _IMGUI_FRAME_EVENTS):
                     ux.unwind_imgui_frame()
                 self._report(owner, name, error)
 
@@ -64,8 +73,8 @@ class _Guard:
 
     def _panel(self, owner: Any, build: Callable[[], None], name: str) -> Callable[[], None]:
         def guarded() -> None:
-            # One that has failed is left empty, since each failure costs the panels after it.
-            if (type(owner), name) in self._told:
+            # A panel that has failed stays empty, since each failure skips the panels after it.
+            if (type(owner), name) in self._reported:
                 return
             try:
                 build()
@@ -78,21 +87,23 @@ class _Guard:
         return guarded
 
     def _report(self, owner: Any, name: str, error: Exception) -> None:
-        if (type(owner), name) not in self._told:
-            self._told.add((type(owner), name))
+        if (type(owner), name) not in self._reported:
+            self._reported.add((type(owner), name))
             who = f"{type(owner).__qualname__}.{name}"
-            theirs = error.__traceback__ and error.__traceback__.tb_next
-            trace = "".join(traceback.format_exception(type(error), error, theirs)).rstrip()
+            # The first entry of the traceback is the guard's own.
+            plugin_traceback = error.__traceback__ and error.__traceback__.tb_next
+            lines = traceback.format_exception(type(error), error, plugin_traceback)
+            trace = "".join(lines).rstrip()
             _LOG.error("%s failed. Its repeats are not shown.\n%s", who, trace)
-            self._tell(NoticeEvent(f"{who} failed. See the console."))
+            self._notify(NoticeEvent(f"{who} failed. See the console."))
 
 
 class ViewerGuard(plugin.ViewerPlugin):
-    """Guards the viewer thread. It sends the first event round again, so that is guarded too."""
+    """Guards the viewer thread. It dispatches the first event again, so that is guarded too."""
 
     _guard: _Guard | None = None
 
-    @messages.handler(priority=_FIRST)
+    @messages.handler(priority=_FIRST_PRIORITY)
     def _on_init(self, event: plugin.ViewerInitEvent) -> bool:
         if self._guard is not None:
             return False
@@ -102,18 +113,16 @@ class ViewerGuard(plugin.ViewerPlugin):
 
 
 class SimGuard(plugin.SimPlugin):
-    """Guards the sim thread, and takes out the two of Studio's plugins that ours replace."""
+    """Guards the sim thread, and removes the two Studio plugins that ours replace."""
 
     _guard: _Guard | None = None
 
-    @messages.handler(priority=_FIRST)
+    @messages.handler(priority=_FIRST_PRIORITY)
     def _on_init(self, event: plugin.SimInitEvent) -> bool:
         if self._guard is not None:
             return False
-        registry, replaced = (
-            event.handle._sim_plugins,
-            (step_control.StepControl, sim_history.SimHistory),
-        )
+        registry = event.handle._sim_plugins
+        replaced = step_control.StepControl, sim_history.SimHistory
         registry.plugins = [each for each in registry.plugins if not isinstance(each, replaced)]
         self._guard = _Guard(registry, event.handle.send_to_viewer)
         event.handle.dispatch(event)

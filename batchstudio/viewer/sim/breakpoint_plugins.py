@@ -12,6 +12,7 @@ from batchstudio.history.store import Store
 from batchstudio.link import clips
 from batchstudio.link.clips import ClipStore
 from batchstudio.steppers import breakpoints
+from batchstudio.steppers.breakpoints import Breakpoint
 from batchstudio.steppers.player import Player
 from batchstudio.steppers.plugin import STEP_PRIORITY
 from batchstudio.viewer.batch_factory import Run
@@ -21,7 +22,7 @@ _LOG = logging.getLogger("batchstudio")
 _NOTICE_SECONDS = 10.0
 
 
-def check(run: Run, given: Sequence[Any]) -> None:
+def check(run: Run, given: Sequence[Breakpoint]) -> None:
     """Refuses breakpoints that cannot be set on a source."""
     for each in given:
         breakpoints.checked(run.store, each)
@@ -36,8 +37,8 @@ def check(run: Run, given: Sequence[Any]) -> None:
 class BreakpointPlugin(plugin.SimPlugin):
     """Sets the breakpoints on a batch, and shows the env that has met one."""
 
-    def __init__(self, player: Player, given: list[Any]) -> None:
-        """It keeps the list up to date, for when the batch is shown again."""
+    def __init__(self, player: Player, given: list[Breakpoint]) -> None:
+        """Keeps `given` up to date, so the breakpoints return when the batch is shown again."""
         self._player, self._given = player, given
         self._set()
 
@@ -70,9 +71,11 @@ class BreakpointPlugin(plugin.SimPlugin):
 
 
 class TrainerFollower(BreakpointPlugin):
-    """Plays a trainer's clips one after another. Its breakpoints are the trainer's to test."""
+    """Plays a trainer's clips one after another. The trainer itself tests the breakpoints."""
 
-    def __init__(self, player: Player, given: list[Any]) -> None:
+    _given: list[Any]  # All are text, since `check` refuses a function for a trainer.
+
+    def __init__(self, player: Player, given: list[Breakpoint]) -> None:
         assert isinstance(player.store, ClipStore)
         self._clips = store = player.store
         self._stopped, self._mode = store.stopped, store.mode
@@ -84,17 +87,21 @@ class TrainerFollower(BreakpointPlugin):
         player, store = self._player, self._clips
         mode, stopped, hit = store.mode, store.stopped, store.hit
         if stopped and not self._stopped:
-            player.seek(hit[1] if hit else store.steps[-1])
             if hit:
-                position = int(np.searchsorted(store.env_ids, hit[0]))
-                self._show(store, position, hit[1], store.condition)
+                env, step = hit
+                player.seek(step)
+                position = int(np.searchsorted(store.env_ids, env))
+                self._show(store, position, step, store.condition)
+            else:
+                player.seek(store.steps[-1])
         if mode != self._mode and mode == clips.LIVE:
             player.play()
         if mode != self._mode and mode == clips.GONE:
             text = "The trainer has ended or died. What is held here can be scrubbed and saved."
             _LOG.warning(text)
             self.handle.send_to_viewer(NoticeEvent(text, _NOTICE_SECONDS))
-        self._stopped, self._mode, store.watching = stopped, mode, not player.paused
+        self._stopped, self._mode = stopped, mode
+        store.watching = not player.paused
         if mode == clips.LIVE and not player.paused and player.cursor >= store.steps[-1]:
             store.ask_next()
 

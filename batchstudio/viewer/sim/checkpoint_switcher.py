@@ -16,14 +16,15 @@ _POLL_SECONDS = 1.0
 
 
 class CheckpointSwitcher(plugin.SimPlugin):
-    """Lists and loads on a thread of its own, since a checkpoint may be on a slow disk."""
+    """Lists and loads checkpoints on a worker thread, since they may be on a slow disk."""
 
     def __init__(self, policy: checkpoints.CheckpointPolicy) -> None:
         self._policy = policy
         self._wanted = None if policy.newest_wanted else policy.path
         self._pending: concurrent.futures.Future[CheckpointsSnapshot] | None = None
         self._due = 0.0
-        self._failed: tuple[object, str] = None, ""
+        self._failed_version: object = None
+        self._failure = ""
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_choice(self, event: CheckpointEvent) -> None:
@@ -35,11 +36,15 @@ class CheckpointSwitcher(plugin.SimPlugin):
             self.handle.send_to_viewer(self._pending.result())
             self._pending = None
         if self._pending is None and time.monotonic() >= self._due:
-            self._pending = worker.start(functools.partial(self._look, self._wanted))
+            self._pending = worker.start(functools.partial(self._refresh, self._wanted))
             self._due = time.monotonic() + _POLL_SECONDS
 
-    def _look(self, wanted: pathlib.Path | None) -> CheckpointsSnapshot:
-        """One that fails is tried again when it grows: it may be a copy that is still arriving."""
+    def _refresh(self, wanted: pathlib.Path | None) -> CheckpointsSnapshot:
+        """Lists the checkpoints, and loads `wanted`, or the newest if that is None.
+
+        A checkpoint that fails to load is tried again when its size changes, since it may be a copy
+        that is not yet complete.
+        """
         policy, problem = self._policy, ""
         offered = tuple(checkpoints.complete_in(policy.folder))
         target = wanted or (offered[-1] if offered else policy.path)
@@ -47,13 +52,13 @@ class CheckpointSwitcher(plugin.SimPlugin):
             try:
                 version = target, sum(file.stat().st_size for file in target.rglob("*"))
             except OSError:
-                version = object()
+                version = object()  # It equals no earlier version, so the load is tried.
             try:
-                if version == self._failed[0]:
-                    problem = self._failed[1]
+                if version == self._failed_version:
+                    problem = self._failure
                 else:
                     policy.load(target)
             except errors.Error as error:
                 problem = str(error)
-                self._failed = version, problem
+                self._failed_version, self._failure = version, problem
         return CheckpointsSnapshot(offered, policy.path, wanted is None, problem)

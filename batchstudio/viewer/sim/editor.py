@@ -1,11 +1,10 @@
-"""Makes the sim thread's `MjData` the selected env, and takes what is written there to the device.
+"""Mirrors the selected env in the sim thread's `MjData`, and sends edits of it to the device.
 
-The state is written into the env's newest row. Inputs are held, as they would stay in an `MjData`,
-until they are written again or another env is selected.
+An edit of the state is written into the env's newest row. An edit of an input becomes an override.
+Like an input in an `MjData`, it stays until it is written again or another env is selected.
 """
 
 import collections
-from typing import Any
 
 import mujoco
 import numpy as np
@@ -25,70 +24,72 @@ _XFRC = int(mujoco.mjtState.mjSTATE_XFRC_APPLIED)
 
 
 def refusal(player: Player) -> str:
-    """Returns why the row at the cursor cannot be edited, or nothing."""
+    """Returns why the row at the cursor cannot be edited, or an empty string if it can."""
     if player.batch is None:
         return "This history is only played, and cannot be edited."
-    past = player.cursor < player.store.steps[-1]
-    return "The past cannot be edited. Press Resume from here first." * past
+    if player.cursor < player.store.steps[-1]:
+        return "The past cannot be edited. Press Resume from here first."
+    return ""
 
 
 class Editor(plugin.SimPlugin):
-    """Finds edits by comparing the data with what it last put there.
+    """Finds edits by comparing the `MjData` with what it last wrote there.
 
     Attributes:
-        position: The selected env.
-        held: Its inputs that are the user's, by their names in `InputOverrides`.
+        position: The selected env's position in `env_ids`.
+        held: The user's overrides of its inputs, by their names in `InputOverrides`.
         stale: Whether the data must be filled again, though the row is the same.
-        pull: The drag that is going on, if any.
+        pull: The Ctrl-drag that is in progress, if any.
     """
 
-    def __init__(self, player: Player, model: Any, data: Any) -> None:
+    def __init__(self, player: Player, model: mujoco.MjModel, data: mujoco.MjData) -> None:
         self._player = player
         self._model, self._data = model, data
         self.position = 0
         self.held: dict[str, np.ndarray] = {}
         self.stale = True
-        self.pull: Any = None
-        self._dressed: int | None = None
-        self._seen = self._parts()
-        self._steering: SteerEvent | None = None
-        self._echoes: collections.deque[int] = collections.deque(maxlen=1024)
+        self.pull: mujoco.MjvPerturb | None = None
+        self._env_in_model: int | None = None
+        self._baseline = self._parts()
+        self._pending_steer: SteerEvent | None = None
+        self._shown_force_hashes: collections.deque[int] = collections.deque(maxlen=1024)
 
     def select(self, position: int) -> None:
         if position != self.position:
-            self._absorb()
+            self._apply_edits()
             self.position, self.stale = position, True
-            self._hold({})
+            self._set_overrides({})
             self._steer()
 
     def show(self, frame: Frame) -> None:
         """Fills the data with a frame of the selected env, and the model with that env's values."""
         models = self._player.store.origin.models
-        if frame.env != self._dressed:
-            self._dressed = frame.env
+        if frame.env != self._env_in_model:
+            self._env_in_model = frame.env
             models.dress(self._model, frame.env, models.options)
         row = dict(frame.channels)
         if "action" in self.held and not self._in_the_past:
             action = self.held["action"]
             row["ctrl"] = np.where(np.ma.getmaskarray(action), row["ctrl"], np.ma.getdata(action))
         if row["xfrc_applied"].any():
-            self._echoes.append(hash(row["xfrc_applied"].astype(float).tobytes()))
+            self._shown_force_hashes.append(hash(row["xfrc_applied"].astype(float).tobytes()))
         state.load(self._model, self._data, row)
-        self._seen, self.stale = self._parts(), False
+        self._baseline, self.stale = self._parts(), False
 
     def reset(self, keyframe: int | None) -> None:
-        """Follows a reset of the batch. Studio has put the data at the keyframe, if any."""
+        """Runs after a reset of the batch. Studio has set the data to the keyframe, if any."""
         batch = self._player.batch
         if batch is not None and keyframe is not None and keyframe >= 0:
             parts = self._parts()
             batch.amend(np.arange(len(batch.store.env_ids)), {name: parts[name] for name in STATE})
-        self._hold({name: value for name, value in self.held.items() if name == "command"})
+        self._set_overrides({name: value for name, value in self.held.items() if name == "command"})
 
     @messages.handler(priority=STEP_PRIORITY + 1)
     def _on_step(self, _: messages.StepEvent) -> None:
-        self._absorb()
+        self._apply_edits()
         if self.pull is not None and not self._player.paused:
-            # The drag is a spring. Worked out at the window's pace, it would fling the body.
+            # The drag is a spring, so its force is computed for every step. At the window's frame
+            # rate, it would be unstable and throw the body.
             self._data.xfrc_applied[:] = 0.0
             mujoco.mjv_applyPerturbForce(self._model, self._data, self.pull)
             self._push(self._data.xfrc_applied.copy())
@@ -99,7 +100,7 @@ class Editor(plugin.SimPlugin):
 
     @messages.handler(priority=messages.Priority.INTERNAL + 1)
     def _on_state(self, event: messages.StateEvent) -> None:
-        """Says why an edit from the window will come to nothing."""
+        """Tells the user why an edit from the window will have no effect."""
         batch, reason = self._player.batch, refusal(self._player)
         if batch and not batch.task.bare and event.state_sig == mujoco.mjtState.mjSTATE_CTRL:
             reason = "On a task, the policy owns ctrl."
@@ -108,10 +109,13 @@ class Editor(plugin.SimPlugin):
 
     @messages.handler(priority=messages.Priority.INTERNAL + 1)
     def _on_perturb(self, snapshot: messages.PerturbSnapshot) -> bool:
-        """Studio sends the window's forces on every frame: while paused, a row's own."""
+        """Applies the window's forces, unless they only repeat those of a row that was shown.
+
+        Studio sends its forces on every frame. While paused, they are the shown row's own.
+        """
         if snapshot.state_sig != _XFRC or snapshot.state.size != self._data.xfrc_applied.size:
             return False
-        if self.pull is not None or hash(snapshot.state.tobytes()) in self._echoes:
+        if self.pull is not None or hash(snapshot.state.tobytes()) in self._shown_force_hashes:
             return True
         if snapshot.state.any() or "xfrc_applied" in self.held:
             self._push(snapshot.state.reshape(-1, 6).copy())
@@ -119,19 +123,19 @@ class Editor(plugin.SimPlugin):
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_steer(self, event: SteerEvent) -> None:
-        # It may overtake the selection that it belongs to.
-        self._steering = event
+        # The event may arrive before the selection of its env, so it waits for that.
+        self._pending_steer = event
         self._steer()
 
     @messages.handler(priority=messages.Priority.LIBRARY)
-    def _on_hand_back(self, _: ClearOverridesEvent) -> None:
-        self._hold({})
+    def _on_clear_overrides(self, _: ClearOverridesEvent) -> None:
+        self._set_overrides({})
         self.stale = True
 
     @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_exit(self, _: messages.ExitEvent) -> None:
         # The simulation outlives the window, which may be closed in the middle of a push.
-        self._hold({})
+        self._set_overrides({})
 
     @property
     def _in_the_past(self) -> bool:
@@ -141,34 +145,42 @@ class Editor(plugin.SimPlugin):
         return {part: np.array(getattr(self._data, part)) for part in (*STATE, *FORCES, "ctrl")}
 
     def _push(self, xfrc: np.ndarray) -> None:
-        self._data.xfrc_applied = self._seen["xfrc_applied"] = xfrc
-        self._hold(self.held | {"xfrc_applied": xfrc})
+        self._data.xfrc_applied = self._baseline["xfrc_applied"] = xfrc
+        self._set_overrides(self.held | {"xfrc_applied": xfrc})
         self.stale = True
 
     def _steer(self) -> None:
-        if self._steering is not None and self._steering.position == self.position:
-            self._hold(self.held | {"command": self._steering.command})
-            self._steering = None
+        if self._pending_steer is not None and self._pending_steer.position == self.position:
+            self._set_overrides(self.held | {"command": self._pending_steer.command})
+            self._pending_steer = None
 
-    def _absorb(self) -> None:
-        seen, now, batch = self._seen, self._parts(), self._player.batch
-        edited = {name: now[name] for name in now if now[name].tobytes() != seen[name].tobytes()}
+    def _apply_edits(self) -> None:
+        before, current = self._baseline, self._parts()
+        batch = self._player.batch
+        edited = {
+            name: value
+            for name, value in current.items()
+            if value.tobytes() != before[name].tobytes()
+        }
         if not edited:
             return
-        self._seen, self.stale = now, True
+        self._baseline, self.stale = current, True
         if batch is None or self._in_the_past:
             return
         held = dict(self.held)
         for name in edited.keys() & FORCES:
-            held[name] = np.where(now[name] != seen[name], now[name], held.get(name, 0.0))
+            changed = current[name] != before[name]
+            held[name] = np.where(changed, current[name], held.get(name, 0.0))
         if "ctrl" in edited and batch.task.bare:
-            free = np.ma.getmaskarray(held["action"]) if "action" in held else True
-            held["action"] = np.ma.array(now["ctrl"], mask=free & (now["ctrl"] == seen["ctrl"]))
-        self._hold(held)
+            # The masked elements of an action are those that the user does not override.
+            masked = np.ma.getmaskarray(held["action"]) if "action" in held else True
+            unchanged = current["ctrl"] == before["ctrl"]
+            held["action"] = np.ma.array(current["ctrl"], mask=masked & unchanged)
+        self._set_overrides(held)
         if values := {name: edited[name] for name in STATE if name in edited}:
             batch.amend(np.array([self.position]), values)
 
-    def _hold(self, held: dict[str, np.ndarray]) -> None:
+    def _set_overrides(self, held: dict[str, np.ndarray]) -> None:
         if self._player.batch is not None:
             self.held = {name: v for name, v in held.items() if name not in FORCES or v.any()}
             self._player.batch.hold(self.position, **self.held)

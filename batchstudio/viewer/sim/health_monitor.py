@@ -1,4 +1,4 @@
-"""Keeps an eye on what is not shown: every env's health, and the selected env's episode ends."""
+"""Monitors what the shown rows leave out: every env's health, and the selected env's episodes."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _POLL_SECONDS = 0.2
 
 
 class HealthMonitor:
-    """Looks a few times a second, and never waits for the answer."""
+    """Queries the store a few times a second, and never waits for the answer."""
 
     def __init__(self, history: History) -> None:
         self._store = store_of(history)
@@ -31,23 +31,28 @@ class HealthMonitor:
         return Findings(health, lately, *marks) if marks else Findings(health, lately)
 
     def _health(self, step: int) -> tuple[np.ndarray, int]:
+        """Returns each env's `health` at a step, and the bits that are set in any row."""
         store = self._store
         store.warm("health", Query.HEALTH_BITS)
         with store.lock:
-            held = np.array([min(max(step, store.steps[0]), store.steps[-1])])
-            health = store.request(held, np.arange(len(store.env_ids)), "health")
+            nearest = np.array([min(max(step, store.steps[0]), store.steps[-1])])
+            health = store.request(nearest, np.arange(len(store.env_ids)), "health")
             bits = store.health_bits()
         return health.result()[0], int(bits.result())
 
     def _find(self, position: int) -> tuple[Any, ...]:
+        """Returns the fields of `Findings` from `position` on, in their order."""
         store = self._store
-        names = ["done", "truncated", "health", *{"incident"} & store.layout.fields.keys()]
+        names = ["done", "truncated", "health"]
+        if "incident" in store.layout.fields:
+            names.append("incident")
         store.warm(*names)
         with store.lock:
-            past, env = np.arange(store.steps.start, store.steps.stop), np.array([position])
-            asked = [store.request(past, env, name) for name in names]
-        done, truncated, *states = (
-            each.result().reshape(len(past), -1).any(axis=1) for each in asked
+            steps = np.arange(store.steps.start, store.steps.stop)
+            env = np.array([position])
+            requests = [store.request(steps, env, name) for name in names]
+        done, truncated, *flags = (
+            each.result().reshape(len(steps), -1).any(axis=1) for each in requests
         )
-        onsets = (past[np.diff(each, prepend=False) & each] for each in states)
-        return position, past[done & ~truncated], past[truncated], *onsets
+        onsets = (steps[np.diff(each, prepend=False) & each] for each in flags)
+        return position, steps[done & ~truncated], steps[truncated], *onsets

@@ -1,4 +1,4 @@
-"""Gives each model that Studio loads a batch, and each batch its own sim plugins."""
+"""Builds a batch for each model that Studio loads, and installs the sim plugins for each batch."""
 
 import concurrent.futures
 import copy
@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mujoco
 import numpy as np
@@ -18,6 +18,7 @@ from batchstudio.history.schema import state
 from batchstudio.link.clips import ClipStore
 from batchstudio.rl.policies.checkpoints import CheckpointPolicy
 from batchstudio.steppers import memory
+from batchstudio.steppers.breakpoints import Breakpoint
 from batchstudio.steppers.player import Player
 from batchstudio.steppers.plugin import STEP_PRIORITY, Stepper
 from batchstudio.viewer.batch_factory import BatchFactory, Run
@@ -40,44 +41,56 @@ _IDLE_SECONDS = 0.02
 _BRANCH_SECONDS, _AFTER_SECONDS = 3.0, 1.0
 
 
-class _Wanted(NamedTuple):
+class _ModelRequest(NamedTuple):
     """A model that Studio has loaded. `keeps_state` is set by a hot reload."""
 
-    model: Any
+    model: mujoco.MjModel
     path: str
     keeps_state: bool
 
 
-class _Left(NamedTuple):
-    """Where a branch was made from."""
+class _Loaded(NamedTuple):
+    """A run that was built without error, and the path of its model."""
 
-    good: tuple[Run, str]
-    breakpoints: list[Any]
+    run: Run
+    path: str
+
+
+class _BranchPoint(NamedTuple):
+    """What was shown when a branch was made, to return to."""
+
+    loaded: _Loaded
+    breakpoints: list[Breakpoint]
     event: BranchEvent
 
 
 class Loader(plugin.SimPlugin):
-    """A new model is on show, but still, while it compiles. If that fails, the last returns."""
+    """Builds and installs batches, for loaded models and for branches.
 
-    def __init__(self, factory: BatchFactory, breakpoints: Sequence[Any] = ()) -> None:
+    A new model is shown but does not move while it compiles. If compiling fails, the previous model
+    returns.
+    """
+
+    def __init__(self, factory: BatchFactory, breakpoints: Sequence[Breakpoint] = ()) -> None:
         self._factory, self._breakpoints = factory, list(breakpoints)
-        self._left: list[_Left] = []
+        self._branch_points: list[_BranchPoint] = []
         self._branching: tuple[BranchEvent, concurrent.futures.Future[Run]] | None = None
         self._player: Player | None = None
-        self._good: tuple[Run, str] | None = None
-        self._wanted: _Wanted | None = None
-        self._building: tuple[_Wanted, concurrent.futures.Future[Run]] | None = None
-        self._plugins: list[Any] = []
-        self._stepper: tuple[Stepper, str] | None = None
-        self._started = self._own_model = False
+        self._loaded: _Loaded | None = None
+        self._wanted: _ModelRequest | None = None
+        self._building: tuple[_ModelRequest, concurrent.futures.Future[Run]] | None = None
+        self._plugins: list[plugin.SimPlugin] = []
+        self._stepper: Stepper | None = None
+        self._stepper_path = ""
+        self._started = self._setting_own_model = False
 
     @messages.handler(priority=messages.Priority.LOWEST - 1)
     def _on_init(self, _: plugin.SimInitEvent) -> None:
         self.handle.dispatch(messages.LoadModelEvent(self._factory.path))
         self._started = True
         if self.handle.model is None:
-            self._good = self._factory.first(), self._factory.path
-            self._show_good()
+            self._loaded = _Loaded(self._factory.first(), self._factory.path)
+            self._show_loaded()
 
     @messages.handler(priority=messages.Priority.INTERNAL + 1)
     def _on_load(self, event: messages.LoadModelEvent) -> bool:
@@ -86,22 +99,24 @@ class Loader(plugin.SimPlugin):
 
     @messages.handler(priority=messages.Priority.CRITICAL + 2)
     def _on_model(self, event: messages.PostModelEvent) -> None:
-        if self._own_model:
-            assert self._good is not None
-            self._install(*self._good)
+        if self._setting_own_model:
+            assert self._loaded is not None
+            self._install(*self._loaded)
             return
         self._register([])
         self._branching = None
-        while self._left:
-            self._good, self._breakpoints, _ = self._left.pop()
-        self._wanted = _Wanted(event.model, event.path, self.handle._kept_state is not None)
+        while self._branch_points:
+            self._loaded, self._breakpoints, _ = self._branch_points.pop()
+        self._wanted = _ModelRequest(event.model, event.path, self.handle._kept_state is not None)
         self.handle.send_to_viewer(NoticeEvent("Compiling the batch for this model.", math.inf))
 
     @messages.handler(priority=STEP_PRIORITY)
     def _on_step(self, _: messages.StepEvent) -> None:
-        """Builds the latest model only, however many came while the last was compiling."""
-        if self._branching is not None and self._branching[1].done():
-            self._enter_branch(*self._branching)
+        """Advances the builds. Of the models that came during a build, only the last is built."""
+        if self._branching is not None:
+            event, branch = self._branching
+            if branch.done():
+                self._enter_branch(event, branch)
         if self._wanted is None:
             return
         if self._building is None:
@@ -111,14 +126,16 @@ class Loader(plugin.SimPlugin):
         if not future.done():
             time.sleep(_IDLE_SECONDS)
             return
-        self._building, latest = None, built is self._wanted
+        self._building = None
+        latest = built is self._wanted
         try:
-            self._give_state(run := future.result(), built)
+            run = future.result()
+            self._set_initial_state(run, built)
         except errors.Error as error:
             if latest:
                 self._fall_back(error)
             return
-        self._good = run, built.path
+        self._loaded = _Loaded(run, built.path)
         if latest:
             self._wanted = None
             self.handle.send_to_viewer(NoticeEvent(""))
@@ -132,8 +149,8 @@ class Loader(plugin.SimPlugin):
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_branch(self, event: BranchEvent) -> None:
-        if self._good is not None and self._branching is None:
-            store = self._good[0].store
+        if self._loaded is not None and self._branching is None:
+            store = self._loaded.run.store
             self._branching = (
                 event,
                 worker.start(lambda: self._factory.branched(store, event.arguments)),
@@ -142,22 +159,23 @@ class Loader(plugin.SimPlugin):
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_back(self, _: BackEvent) -> None:
-        if self._left:
-            self._good, self._breakpoints, event = self._left.pop()
+        if self._branch_points:
+            self._loaded, self._breakpoints, event = self._branch_points.pop()
             self._branching = None
-            self._show_good()
+            self._show_loaded()
             assert self._player is not None
             self._player.seek(event.arguments["step"])
             self.handle.send_to_viewer(NoticeEvent(""))
-            self.handle.send_to_viewer(JumpEvent(self._good[0].store, event.position))
+            self.handle.send_to_viewer(JumpEvent(self._loaded.run.store, event.position))
 
     @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_exit(self, _: messages.ExitEvent) -> None:
-        for good in filter(None, [self._good, *(left.good for left in self._left)]):
-            good[0].store.close()
+        for loaded in [self._loaded, *(point.loaded for point in self._branch_points)]:
+            if loaded is not None:
+                loaded.run.store.close()
 
     def _enter_branch(self, event: BranchEvent, future: concurrent.futures.Future[Run]) -> None:
-        assert self._good is not None
+        assert self._loaded is not None
         self._branching = None
         self.handle.send_to_viewer(NoticeEvent(""))
         try:
@@ -165,38 +183,41 @@ class Loader(plugin.SimPlugin):
         except errors.Error as error:
             self.handle.send_to_viewer(BranchFailedEvent(str(error)))
             return
-        self._left.append(_Left(self._good, self._breakpoints, event))
-        self._good, self._breakpoints = (run, self._good[1]), []
-        self._show_good()
+        self._branch_points.append(_BranchPoint(self._loaded, self._breakpoints, event))
+        self._loaded = _Loaded(run, self._loaded.path)
+        self._breakpoints = []
+        self._show_loaded()
         assert self._player is not None
-        self._player.last = _horizon(run)
+        self._player.last = _pause_step(run)
         self._player.play()
         self.handle.send_to_viewer(JumpEvent(run.store, 0))
 
     def _fall_back(self, error: errors.Error) -> None:
-        if self._good is None:
+        if self._loaded is None:
             raise error
         self._wanted = None
-        self._show_good()
+        self._show_loaded()
         _LOG.error("%s\nThe model before it runs on.", error)
         failed = messages.ReloadStatus.FAILED
         status = messages.ReloadStatusEvent(messages.ReloadStatusEvent.MODEL, failed, str(error))
         self.handle.dispatch(status)
         self.handle.send_to_viewer(status)
 
-    def _show_good(self) -> None:
-        assert self._good is not None
-        (run, path), handle = self._good, self.handle
-        self._own_model = True
+    def _show_loaded(self) -> None:
+        assert self._loaded is not None
+        run, path = self._loaded
+        handle = self.handle
+        self._setting_own_model = True
         # A copy, since Studio writes the user's edits into the model that it is given.
         model = copy.copy(run.store.origin.models.nominal)
         handle.set_model(model, path, watch=handle._watched if path == handle.model_path else ())
-        self._own_model = False
+        self._setting_own_model = False
 
     @memory.explained()
-    def _give_state(self, run: Run, built: _Wanted) -> None:
-        """Starts the envs where a hot reload found them, or where a scene has put its data."""
-        handle, fresh = self.handle, mujoco.MjData(built.model)
+    def _set_initial_state(self, run: Run, built: _ModelRequest) -> None:
+        """Starts the envs in their state before a hot reload, or in the state that a scene set."""
+        handle = self.handle
+        fresh = mujoco.MjData(built.model)
         if run.batch is None or handle.model is not built.model:
             return
         given = {
@@ -205,8 +226,8 @@ class Loader(plugin.SimPlugin):
             if not np.array_equal(getattr(handle.data, part), getattr(fresh, part))
         }
         envs = np.arange(len(run.store.env_ids))
-        if given and built.keeps_state and self._good and self._good[0].batch:
-            old = History(self._good[0].store)
+        if given and built.keeps_state and self._loaded and self._loaded.run.batch:
+            old = History(self._loaded.run.store)
             newest = {part: old.read(part, steps=old.steps[-1])[0] for part in (*given, "health")}
             envs = envs[newest["health"] & state.DIVERGED == 0]
             run.batch.amend(envs, {part: newest[part][envs] for part in given})
@@ -214,38 +235,47 @@ class Loader(plugin.SimPlugin):
             run.batch.amend(envs, given)
 
     def _install(self, run: Run, path: str) -> None:
-        player, handle = Player(*run), self.handle
-        before = self._stepper[0] if self._stepper and self._stepper[1] == path else None
-        self._stepper = Stepper(player, before), path
-        breaker = (TrainerFollower if isinstance(run.store, ClipStore) else BreakpointPlugin)(
-            player, self._breakpoints
-        )
-        left = self._left[0].good[0].store if self._left else None
-        source, self._player = Source(player, handle, self._breakpoints, left), player
-        plugins = [self._stepper[0], breaker, source, source.editor, Triggers(player)]
+        handle = self.handle
+        player = Player(run.store, run.batch)
+        previous = self._stepper if self._stepper_path == path else None
+        self._stepper, self._stepper_path = Stepper(player, previous), path
+        if isinstance(run.store, ClipStore):
+            breakpoint_plugin = TrainerFollower(player, self._breakpoints)
+        else:
+            breakpoint_plugin = BreakpointPlugin(player, self._breakpoints)
+        original = self._branch_points[0].loaded.run.store if self._branch_points else None
+        source = Source(player, handle, self._breakpoints, original)
+        self._player = player
+        plugins = [self._stepper, breakpoint_plugin, source, source.editor, Triggers(player)]
         plugins.append(OptionEditor(player, handle.model))
         if run.batch is not None and isinstance(run.batch.task.policy, CheckpointPolicy):
             plugins.append(CheckpointSwitcher(run.batch.task.policy))
         self._register(plugins)
         handle.batch = source
 
-    def _register(self, plugins: list[Any]) -> None:
-        """Puts a batch's plugins in the place of the last one's."""
+    def _register(self, plugins: list[plugin.SimPlugin]) -> None:
+        """Replaces the previous batch's plugins with these."""
         handle, registry = self.handle, self.handle._sim_plugins
         others = [each for each in registry.plugins if not any(each is p for p in self._plugins)]
         for each in plugins:
             each.handle = handle
-        self._plugins, registry.plugins, handle.batch = plugins, [*plugins, *others], None
+        self._plugins = plugins
+        registry.plugins = [*plugins, *others]
+        handle.batch = None
         registry.rebuild_handlers()
 
 
-def _horizon(run: Run) -> int:
-    """Returns where a branch pauses: a little after the original failed, while row 0 is held."""
+def _pause_step(run: Run) -> int:
+    """Returns the step at which a branch pauses.
+
+    That is a little after the original first failed, or a fixed time if it did not. It is never so
+    late that row 0 leaves the ring, or that the recorded inputs of a replay run out.
+    """
     assert run.batch is not None and run.store.origin.parent is not None
     original = History(run.store.origin.parent.rows)
-    fails = [
+    after_failures = [
         (hit.step - original.steps[0]) * original.dt + _AFTER_SECONDS for hit in original.failures()
     ]
-    seconds = [*fails, _BRANCH_SECONDS][0]
+    seconds = after_failures[0] if after_failures else _BRANCH_SECONDS
     steps = min(round(seconds / run.store.origin.dt), run.batch.store.capacity - 1)
     return min(steps, run.store.origin.parent.replayed or steps)

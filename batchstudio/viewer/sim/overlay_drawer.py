@@ -3,7 +3,7 @@
 import concurrent.futures
 import functools
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchstudio import errors
 from batchstudio.history.frame import Frame
@@ -15,8 +15,15 @@ from batchstudio.viewer.sim import worker
 _LOG = logging.getLogger("batchstudio")
 
 
+class _ContactsWarmUp(NamedTuple):
+    """The first call for an origin's contacts, which compiles the engine's contact pass."""
+
+    origin: Origin
+    future: concurrent.futures.Future[Any]
+
+
 class OverlayDrawer:
-    """An overlay that fails costs only itself, and says so in the panel.
+    """Draws the chosen overlays. One that fails leaves a note, and the others are still drawn.
 
     Attributes:
         choice: What to draw.
@@ -24,19 +31,21 @@ class OverlayDrawer:
 
     def __init__(self) -> None:
         self.choice = Choice()
-        self._contacts: tuple[Origin, concurrent.futures.Future[Any]] | None = None
-        self._left_out = False
-        self._told: set[tuple[str, type]] = set()
+        self._contacts: _ContactsWarmUp | None = None
+        self._contacts_skipped = False
+        self._logged: set[tuple[str, type]] = set()
 
     @property
     def has_more(self) -> bool:
-        """Whether the same frames would now get something that they had to go without."""
-        return self._left_out and self._contacts is not None and self._contacts[1].done()
+        """Whether contacts were skipped in the last drawing, and are ready to be drawn."""
+        return (
+            self._contacts_skipped and self._contacts is not None and self._contacts.future.done()
+        )
 
     def draw(self, frame: Frame) -> Canvas:
         choice, notes = self.choice, []
-        self._left_out = "contacts" in choice.names and not self._has_contacts(frame)
-        if self._left_out:
+        self._contacts_skipped = "contacts" in choice.names and not self._has_contacts(frame)
+        if self._contacts_skipped:
             choice = choice.switched("contacts", on=False)
             notes.append("Compiling the contacts. They will show in a moment.")
         canvas = choice.draw(frame, functools.partial(self._failed, notes))
@@ -44,18 +53,18 @@ class OverlayDrawer:
         return canvas
 
     def _has_contacts(self, frame: Frame) -> bool:
-        """The engine's pass is compiled beside the sim thread, which steps on meanwhile."""
+        """Returns whether the contact pass is compiled, and starts that on a worker if needed."""
         origin = frame._origin
-        if self._contacts is None or self._contacts[0] is not origin:
-            self._contacts = (
+        if self._contacts is None or self._contacts.origin is not origin:
+            self._contacts = _ContactsWarmUp(
                 origin,
                 worker.start(lambda: origin.contacts(frame.env, frame.channels)),
             )
-        return self._contacts[1].done()
+        return self._contacts.future.done()
 
     def _failed(self, notes: list[str], name: str, error: Exception) -> None:
-        ours = isinstance(error, errors.Error)
-        notes.append(f"{name}: {error if ours else errors.describe(error)}")
-        if not ours and (name, type(error)) not in self._told:
-            self._told.add((name, type(error)))
+        expected = isinstance(error, errors.Error)
+        notes.append(f"{name}: {error if expected else errors.describe(error)}")
+        if not expected and (name, type(error)) not in self._logged:
+            self._logged.add((name, type(error)))
             _LOG.error("The overlay %s failed. Its repeats are not shown.", name, exc_info=error)

@@ -1,11 +1,11 @@
-"""Brings the shown envs to the host, in one transfer for each step that is drawn."""
+"""Copies the shown envs' rows to CPU memory, in one transfer for each step that is drawn."""
 
 import collections
 import contextlib
 import dataclasses
 import time
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mujoco
 import numpy as np
@@ -18,11 +18,12 @@ from batchstudio.history.store import Request
 
 _FETCH_SECONDS = 1 / 60
 _MAX_IN_FLIGHT = 3
-# A trainer that is not answering would take its whole timeout for each env.
-_SALVAGE_SECONDS = 0.5
+# The limit for reading env by env. A trainer that does not answer takes its whole timeout for each.
+_RETRY_SECONDS = 0.5
 _SEARCH_ROWS, _SEARCH_LIMIT = 64, 16_384
-# The rows just before a divergence are finite, but have often flung the robot out of sight.
-_CALM_SPEED = 1e3
+# The rows just before a divergence are finite, but the robot is often already out of sight.
+# A pose is worth drawing only if all of `qvel` is below this.
+_MAX_DRAWABLE_SPEED = 1e3
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,12 +31,12 @@ class Shown:
     """The shown envs at one step. Their `MjData` are reused for the next `Shown`.
 
     Attributes:
-        revision: The store's, when they were asked for.
+        revision: The store's revision when the rows were requested.
         step: The step.
         frames: One for each env.
         poses: The frame to draw for each: its own, or an earlier one if it has diverged.
-        unread: The envs whose rows could not be read, by position. Their frames hold NaN.
-        problem: Why not.
+        unread: The envs whose rows could not be read, by position. Their frames contain NaN.
+        problem: Why they could not be read.
     """
 
     revision: int
@@ -46,23 +47,23 @@ class Shown:
     problem: str
 
 
-class _Wanted(NamedTuple):
+class _Selection(NamedTuple):
     revision: int
     step: int
     positions: tuple[int, ...]
 
 
 class RowFetcher:
-    """Fetches without waiting: until the device answers, the rows before stay on show."""
+    """Fetches rows without waiting. Until the device answers, the previous rows stay shown."""
 
     def __init__(self, history: History) -> None:
         self._history = history
         self._store = store_of(history)
-        self._asked: _Wanted | None = None
+        self._asked: _Selection | None = None
         self._asked_at = 0.0
-        self._pending: collections.deque[tuple[_Wanted, Request]] = collections.deque()
+        self._pending: collections.deque[tuple[_Selection, Request]] = collections.deque()
         self._shown: Shown | None = None
-        self._scratch: list[Any] = []
+        self._scratch: list[mujoco.MjData] = []
         self._stand_ins: dict[tuple[int, int, int], Frame] = {}
 
     def show(self, positions: np.ndarray, step: int, *, wait: bool = False) -> Shown:
@@ -71,13 +72,14 @@ class RowFetcher:
         It waits if told to, or if there are no rows of these envs yet.
         """
         now = time.monotonic()
-        if others := (self._asked is None or self._asked.positions != tuple(positions.tolist())):
+        new_envs = self._asked is None or self._asked.positions != tuple(positions.tolist())
+        if new_envs:
             self._store.prepare(positions)
         with self._store.lock:
             steps = self._store.steps
             step = min(max(step, steps[0]), steps[-1])
-            wanted = _Wanted(self._store.revision, step, tuple(positions.tolist()))
-            wait = wait or others
+            wanted = _Selection(self._store.revision, step, tuple(positions.tolist()))
+            wait = wait or new_envs
             room = len(self._pending) < _MAX_IN_FLIGHT and now - self._asked_at >= _FETCH_SECONDS
             if wanted != self._asked and (wait or room):
                 self._pending.append((wanted, self._store.request(np.array([step]), positions)))
@@ -86,15 +88,17 @@ class RowFetcher:
         while self._pending and (wait or self._pending[0][1].ready()):
             arrived = self._pending.popleft()
         if arrived is not None:
+            selection, request = arrived
             try:
-                self._shown = self._unpack(arrived[0], arrived[1].result()[0])
+                self._shown = self._unpack(selection, request.result()[0])
             except errors.Error as error:
-                self._shown = self._unpack(arrived[0], *self._salvaged(arrived[0]), str(error))
+                rows, unread = self._read_env_by_env(selection)
+                self._shown = self._unpack(selection, rows, unread, str(error))
         assert self._shown is not None
         return self._shown
 
     def _unpack(
-        self, wanted: _Wanted, rows: np.ndarray, unread: Collection[int] = (), problem: str = ""
+        self, wanted: _Selection, rows: np.ndarray, unread: Collection[int] = (), problem: str = ""
     ) -> Shown:
         model = self._store.origin.models.nominal
         self._scratch += [mujoco.MjData(model) for _ in range(len(self._scratch), len(rows))]
@@ -105,26 +109,28 @@ class RowFetcher:
             if position in unread:
                 pose = self._at_rest(env, wanted.step)
             elif int(frame.channels["health"]) & state.DIVERGED:
-                key = wanted.revision, env, wanted.step - int(frame.channels["episode_step"])
-                pose = self._stand_ins.get(key) or self._last_calm(frame, position, row)
+                episode_start = wanted.step - int(frame.channels["episode_step"])
+                key = wanted.revision, env, episode_start
+                pose = self._stand_ins.get(key) or self._last_drawable(frame, position, row)
                 stand_ins[key] = pose
             frames.append(frame)
             poses.append(pose)
         self._stand_ins = stand_ins
         return Shown(wanted.revision, wanted.step, frames, poses, unread, problem)
 
-    def _last_calm(self, frame: Frame, position: int, row: np.ndarray) -> Frame:
-        """Returns the env's last pose worth drawing, or the model's own if none is held."""
+    def _last_drawable(self, frame: Frame, position: int, row: np.ndarray) -> Frame:
+        """Returns the env's last pose worth drawing, or the rest pose if the history has none."""
         with self._store.lock, contextlib.suppress(errors.Error):
-            held = self._store.steps
-            earliest = max(held.start, frame.step - _SEARCH_LIMIT)
-            for stop in range(min(frame.step, held.stop), earliest, -_SEARCH_ROWS):
-                steps = np.arange(max(stop - _SEARCH_ROWS, held.start), stop)
+            stored = self._store.steps
+            earliest = max(stored.start, frame.step - _SEARCH_LIMIT)
+            for stop in range(min(frame.step, stored.stop), earliest, -_SEARCH_ROWS):
+                steps = np.arange(max(stop - _SEARCH_ROWS, stored.start), stop)
                 rows = self._store.request(steps, np.array([position])).result()[:, 0]
-                sane = rows["health"] & state.DIVERGED == 0
-                calm = np.flatnonzero(sane & (np.abs(rows["qvel"]) < _CALM_SPEED).all(axis=1))
-                if len(calm):
-                    step, found = int(steps[calm[-1]]), rows[calm[-1], ...]
+                valid = rows["health"] & state.DIVERGED == 0
+                slow = (np.abs(rows["qvel"]) < _MAX_DRAWABLE_SPEED).all(axis=1)
+                drawable = np.flatnonzero(valid & slow)
+                if len(drawable):
+                    step, found = int(steps[drawable[-1]]), rows[drawable[-1], ...]
                     return Frame(self._history, frame.env, step, found)
         return self._at_rest(frame.env, frame.step)
 
@@ -134,13 +140,14 @@ class RowFetcher:
             row[part] = value.reshape(row[part].shape)
         return Frame(self._history, env, step, row)
 
-    def _salvaged(self, wanted: _Wanted) -> tuple[np.ndarray, set[int]]:
-        """Asks env by env, and returns the rows and which failed. Those cannot pass for data."""
+    def _read_env_by_env(self, wanted: _Selection) -> tuple[np.ndarray, set[int]]:
+        """Reads each env separately, and returns the rows and the positions that failed.
+
+        The row of an env that failed is NaN and marked as not finite, so it cannot pass for data.
+        """
         store, unread = self._store, set(wanted.positions)
-        rows, deadline = (
-            np.zeros(len(unread), store.layout.record),
-            time.monotonic() + _SALVAGE_SECONDS,
-        )
+        rows = np.zeros(len(unread), store.layout.record)
+        deadline = time.monotonic() + _RETRY_SECONDS
         for name, field in store.layout.fields.items():
             rows[name] = np.nan if field.dtype.kind == "f" else 0
         rows["health"] = state.Health.NOT_FINITE

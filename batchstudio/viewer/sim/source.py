@@ -1,11 +1,10 @@
-"""The sim thread's side of the window: feeds Studio's batch grid, and reports to our panels."""
+"""Supplies Studio's batch grid with poses, and our panels with reports, from the sim thread."""
 
 import time
-from typing import Any
 
 import mujoco
 import numpy as np
-from mujoco.studio import batch_source, messages, plugin
+from mujoco.studio import batch_source, messages, plugin, viewer_handle
 
 from batchstudio.history.history import History
 from batchstudio.history.schema import state
@@ -13,6 +12,7 @@ from batchstudio.history.store import Store
 from batchstudio.overlays import subject
 from batchstudio.overlays.canvas import table_of
 from batchstudio.rendering import appearance
+from batchstudio.steppers.breakpoints import Breakpoint
 from batchstudio.steppers.player import Player
 from batchstudio.steppers.plugin import STEP_PRIORITY
 from batchstudio.viewer import plugin_guard
@@ -31,13 +31,19 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
     """A history as Studio's `BatchSource`. Studio's index of a sim is its position in `env_ids`.
 
     Attributes:
-        editor: Keeps the handle's data.
+        editor: Mirrors the selected env in the handle's `MjData`.
     """
 
     def __init__(
-        self, player: Player, handle: Any, breakpoints: list[Any], left: Store | None
+        self,
+        player: Player,
+        handle: viewer_handle.ViewerHandle,
+        breakpoints: list[Breakpoint],
+        left: Store | None,
     ) -> None:
-        self.handle, self._breakpoints, self._left = handle, breakpoints, left
+        self.handle = handle
+        self._breakpoints = breakpoints
+        self._left = left
         self.editor = Editor(player, handle.model, handle.data)
         self._player = player
         self._store = player.store
@@ -47,11 +53,11 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         self._overlay_drawer = overlay_drawer.OverlayDrawer()
         self._ids = np.arange(min(_DEFAULT_SHOWN, self.nsim))
         self._drawn: Shown | None = None
-        self._drawn_at = 0.0
+        self._next_draw_at = 0.0
         self._cells: dict[int, Cell] = {}
         self._poses = np.zeros(0)
         self._appearance: appearance.Appearance = {}
-        self._looked: object = None
+        self._appearance_key: object = None
         self._stepped = True
         self._shown = self._row_fetcher.show(self._ids, player.cursor)
         self._fetch(wait=True)
@@ -69,7 +75,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
     def default_shown_nsim(self) -> int:
         return _DEFAULT_SHOWN
 
-    def set_active_sim(self, sim: int | None, model: Any, data: Any) -> None:
+    def set_active_sim(self, sim: int | None, model: mujoco.MjModel, data: mujoco.MjData) -> None:
         position = min(sim or 0, self.nsim - 1)
         moved = position != self.active_sim
         self.editor.select(position)
@@ -78,25 +84,28 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
             self._drawn = None
             self._fetch(wait=True)
 
-    def reset(self, model: Any, data: Any, key: int | None = None) -> None:
+    def reset(self, model: mujoco.MjModel, data: mujoco.MjData, key: int | None = None) -> None:
         self.editor.reset(key)
         self._fetch(wait=True)
 
-    def model_fields(self, model: Any, ids: np.ndarray) -> dict[str, np.ndarray]:
-        """Returns the shown envs' own sizes, colours and frames, as the overlays leave them."""
+    def model_fields(self, model: mujoco.MjModel, ids: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns the shown envs' own sizes, colours and frames, with the overlays' changes."""
         player, positions = self._player, ids.tolist()
         if positions != list(self._cells):
             self._shown, self._drawn = self._row_fetcher.show(ids, player.cursor), None
         if self._overlay_drawer.has_more:
             self._drawn = None
         # In lockstep there may be a new row far more often than a new picture.
-        due = self._drawn is None or player.paused or time.monotonic() > self._drawn_at
+        due = self._drawn is None or player.paused or time.monotonic() > self._next_draw_at
         if self._shown is not self._drawn and due:
             self._draw(self._shown, positions)
         return self._appearance
 
-    def states(self, model: Any, ids: np.ndarray) -> tuple[np.ndarray, int]:
-        """Returns the shown envs' poses, and reports to the panels. It follows `model_fields`."""
+    def states(self, model: mujoco.MjModel, ids: np.ndarray) -> tuple[np.ndarray, int]:
+        """Returns the shown envs' poses, and sends the panels a `Report`.
+
+        Studio calls it after `model_fields`.
+        """
         player, steps, positions = self._player, self._store.steps, ids.tolist()
         assert self._drawn is not None
         self.handle.send_to_viewer(
@@ -133,17 +142,23 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
 
     @messages.handler(priority=STEP_PRIORITY - 1)
     def _on_step(self, _: messages.StepEvent) -> None:
-        """A plugin that consumes the event keeps this from running, and so keeps the data."""
+        """Fetches the rows after a step.
+
+        If a user's plugin consumes the event, this does not run, and the `MjData` stays as that
+        plugin left it.
+        """
         self._stepped = True
         self._fetch(wait=self._player.lockstep or self._store.revision != self._shown.revision)
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_reload(self, _: messages.HotReloadEvent) -> None:
-        self._controlled = plugin_guard.handles(self.handle._sim_plugins.plugins, *_STEP_EVENTS)
+        self._user_handles_steps = plugin_guard.handles(
+            self.handle._sim_plugins.plugins, *_STEP_EVENTS
+        )
 
     @messages.handler(priority=messages.Priority.CRITICAL)
     def _on_pre_step(self, _: messages.PreStepEvent) -> None:
-        self._player.lockstep = self._controlled or self.editor.pull is not None
+        self._player.lockstep = self._user_handles_steps or self.editor.pull is not None
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_overlays(self, snapshot: OverlaysSnapshot) -> None:
@@ -170,25 +185,30 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
             )
         }
         self._update_appearance(positions, [canvas._appearance for canvas in canvases])
-        # Heavy overlays get half of the thread's time at most, so that stepping keeps its pace.
+        # Slow overlays get at most half of the thread's time, so that stepping keeps its pace.
         self._drawn = shown
-        self._drawn_at = began + max(_DRAW_SECONDS, 2 * (time.monotonic() - began))
+        self._next_draw_at = began + max(_DRAW_SECONDS, 2 * (time.monotonic() - began))
         parts = [pose.channels[part] for pose in shown.poses for part in state.POSE]
         self._poses = np.concatenate(parts, axis=None, dtype=float).reshape(len(positions), -1)
 
     def _update_appearance(
         self, positions: list[int], painted: list[appearance.Appearance]
     ) -> None:
-        """Studio sends the fields again only when it is given another dict."""
+        """Replaces the dict of model fields, but only if its contents would change.
+
+        Studio sends the fields to the viewer again whenever it is given a different dict.
+        """
         content = [{name: value.tobytes() for name, value in each.items()} for each in painted]
-        if (positions, self.active_sim, content) == self._looked:
+        key = positions, self.active_sim, content
+        if key == self._appearance_key:
             return
-        self._looked, models = (positions, self.active_sim, content), self._store.origin.models
+        self._appearance_key = key
+        models = self._store.origin.models
         fields = appearance.of(models, self._store.env_ids[positions].tolist(), painted)
         appearance.stagger_floors(
             models.nominal, fields, len(positions), positions.index(self.active_sim)
         )
-        # A browser keeps a field that is merely left out, so it is sent the original.
+        # A browser keeps the last value of a field that is left out, so send it the original.
         for name in self._appearance.keys() - fields.keys():
             fields[name] = np.array([getattr(models.nominal, name)] * len(positions))
         self._appearance = fields

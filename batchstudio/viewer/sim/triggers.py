@@ -1,4 +1,4 @@
-"""The keys that act on envs at a stroke: resetting them, and firing launchers."""
+"""Handles the keys that restart envs and fire launchers."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,11 @@ from batchstudio.viewer.sim import editor
 
 
 class Triggers(plugin.SimPlugin):
-    """Both overwrite the newest row, so the history stays and a rerun from there repeats them."""
+    """Restarts envs and fires launchers.
+
+    Both actions overwrite the newest row, so the history stays, and a rerun from that row repeats
+    them.
+    """
 
     def __init__(self, player: Player) -> None:
         self._player = player
@@ -32,7 +36,6 @@ class Triggers(plugin.SimPlugin):
         if batch is None or refusal:
             self.handle.send_to_viewer(NoticeEvent(refusal))
             return False
-        act(
-            batch, np.arange(len(batch.store.env_ids)) if position is None else np.array([position])
-        )
+        envs = np.arange(len(batch.store.env_ids)) if position is None else np.array([position])
+        act(batch, envs)
         return True

@@ -1,4 +1,4 @@
-"""Runs a slow job beside the sim thread."""
+"""Runs a slow job on a worker thread, so that the sim thread does not wait for it."""
 
 import concurrent.futures
 import logging
@@ -12,15 +12,18 @@ from batchstudio.steppers import memory
 _T = TypeVar("_T")
 
 # Tracing swaps a task's model and JAX's cache for a while, so jobs must take turns.
-_TURN = threading.Lock()
+_JOB_LOCK = threading.Lock()
 
 
 def start(job: Callable[[], _T]) -> concurrent.futures.Future[_T]:
-    """Whatever the job raises comes out as an `Error`, which the window shows and outlives."""
+    """Starts a job on a new thread, and returns its future.
+
+    Any exception from the job becomes an `Error`, which the window shows without closing.
+    """
 
     def in_turn() -> _T:
         try:
-            with _TURN, memory.explained():
+            with _JOB_LOCK, memory.explained():
                 return job()
         except errors.Error:
             raise
