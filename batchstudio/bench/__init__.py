@@ -1,4 +1,4 @@
-"""Measures what batchstudio costs, each time beside what it is compared with, in one run."""
+"""Measures what batchstudio costs. Each figure is compared with a baseline from the same run."""
 
 import importlib.metadata
 import platform
@@ -29,7 +29,7 @@ from batchstudio.bench.figure import Figure
 from batchstudio.bench.subject import Subject
 from batchstudio.cores import usable_cores
 
-# Those that start processes are first, while this one has not yet taken the accelerator's memory.
+# Sections that start other processes come first, before this one takes the accelerator's memory.
 _SECTIONS = {
     "startup": startup,
     "lite": frame_rate,
@@ -51,7 +51,8 @@ _SECTIONS = {
 def run(options: dict[str, Any], only: Sequence[str] | None) -> tuple[dict[str, Any], list[Figure]]:
     """Returns a description of the run, and its figures. `options` are a `Simulation`'s."""
     wanted = checks.names_among("section", only or _SECTIONS, _SECTIONS)
-    subject, figures = Subject(options), []
+    subject = Subject(options)
+    figures = []
     for name, section in _SECTIONS.items():
         if name in wanted:
             print(f"Measuring {name}.", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""A task stepped the plain way, with nothing of ours: what the benchmark compares with."""
+"""The benchmark's baseline: a task stepped in a plain JAX scan, without batchstudio."""
 
 from typing import Any
 
@@ -9,10 +9,13 @@ from batchstudio.steppers import transition
 from batchstudio.steppers.engines import warp_patches
 from batchstudio.steppers.env import Task
 
+# The task's batched state, which is any pytree, and a random key for each env.
+_Carry = tuple[Any, jax.Array]
+
 
 def first_states(task: Task, num_envs: int) -> Any:
-    def reset(own: Any, key: jax.Array) -> Any:
-        with task.randomised.applied(task.env, own):
+    def reset(model_fields: dict[str, jax.Array], key: jax.Array) -> Any:
+        with task.randomised.applied(task.env, model_fields):
             return transition.start(task, key, num_envs).state
 
     keys = jax.random.split(jax.random.PRNGKey(0), num_envs)
@@ -23,24 +26,25 @@ def first_states(task: Task, num_envs: int) -> Any:
 class BareScan:
     """The policy and the task's step, vmapped in a scan with a donated carry. It never resets.
 
-    `keeps` adds one of the usual ways to keep the past: `host` copies the integration state there
-    after every step, and `stack` has the scan return every step's `Data`.
+    `keeps` adds one of the usual ways to keep a history: `host` copies the integration state to CPU
+    memory after every step, and `stack` makes the scan return every step's `Data`.
     """
 
     def __init__(self, task: Task, num_envs: int, count: int, keeps: str = "") -> None:
-        def step(own: Any, state: Any, key: jax.Array) -> tuple[Any, jax.Array]:
+        def step(model_fields: dict[str, jax.Array], state: Any, key: jax.Array) -> _Carry:
             key, policy_key = jax.random.split(key)
             action = task.policy.act(task.policy.params, state.obs, policy_key)
-            with task.randomised.applied(task.env, own):
+            with task.randomised.applied(task.env, model_fields):
                 return task.env.step(state, action), key
 
         step_all = jax.jit(lambda carry: jax.vmap(step)(task.randomised.fields, *carry))
 
-        def scan(carry: Any) -> Any:
-            def body(carry: Any, _: None) -> tuple[Any, Any]:
+        def scan(carry: _Carry) -> tuple[_Carry, Any]:
+            def body(carry: _Carry, _: None) -> tuple[_Carry, Any]:
                 carry = step_all(carry)
                 data = carry[0].data
-                return carry, {"host": [getattr(data, p) for p in PARTS], "stack": data}.get(keeps)
+                outputs = {"host": [getattr(data, part) for part in PARTS], "stack": data}
+                return carry, outputs.get(keeps)
 
             return jax.lax.scan(body, carry, length=1 if keeps == "host" else count)
 

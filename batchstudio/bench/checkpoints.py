@@ -1,4 +1,4 @@
-"""Switching to another checkpoint, beside loading the first with its compile."""
+"""Times a switch to another checkpoint, against loading the first one with its compile."""
 
 import functools
 import importlib.util
@@ -14,6 +14,7 @@ from batchstudio.bench.figure import Figure, median_seconds
 from batchstudio.bench.subject import Subject
 from batchstudio.steppers import compiling
 from batchstudio.steppers.engines import warp_patches
+from batchstudio.steppers.env import Env
 
 
 def measure(subject: Subject) -> list[Figure]:
@@ -26,7 +27,7 @@ def measure(subject: Subject) -> list[Figure]:
 
 
 def _timed(subject: Subject, folder: pathlib.Path) -> tuple[float, float]:
-    """Times each until a step has been taken with the checkpoint."""
+    """Returns the seconds for a switch and for the first load, each up to the end of one step."""
     old, new = _write_untrained(subject.sim._batch.task.env, folder)
     began = time.perf_counter()
     with compiling.disk_cache(folder / "empty cache"):
@@ -38,7 +39,7 @@ def _timed(subject: Subject, folder: pathlib.Path) -> tuple[float, float]:
     return switch, first
 
 
-def _write_untrained(env: Any, folder: pathlib.Path) -> list[pathlib.Path]:
+def _write_untrained(env: Env, folder: pathlib.Path) -> list[pathlib.Path]:
     """Writes two PPO checkpoints for the task, with a network of the size that robots use."""
     from brax.training.acme import running_statistics
     from brax.training.agents.ppo import checkpoint, networks

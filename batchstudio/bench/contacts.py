@@ -1,4 +1,4 @@
-"""The contacts of one frame, beside a step of a batch, and again in a larger batch."""
+"""Times the contacts of one frame, against one step of a batch, and again in a larger batch."""
 
 from batchstudio.bench.figure import SAME, Figure, median_seconds
 from batchstudio.bench.subject import Subject
@@ -12,7 +12,7 @@ def measure(subject: Subject) -> list[Figure]:
     small, large = (subject.but(num_envs=n, history=0, naconmax=None) for n in (_ENVS, 10 * _ENVS))
     for sim in (small, large):
         sim.step(5)
-    seconds = median_seconds(
+    small_seconds, large_seconds, step_seconds = median_seconds(
         [
             lambda: [small.history.frame(env).contacts for env in range(_FRAMES)],
             lambda: [large.history.frame(env).contacts for env in range(_FRAMES)],
@@ -20,15 +20,18 @@ def measure(subject: Subject) -> list[Figure]:
         ],
         _ROUNDS,
     )
-    one, in_large, step = (
-        1000 * seconds[0] / _FRAMES,
-        1000 * seconds[1] / _FRAMES,
-        1000 * seconds[2],
-    )
+    one = 1000 * small_seconds / _FRAMES
+    in_large = 1000 * large_seconds / _FRAMES
+    step = 1000 * step_seconds
     what = "contacts of one frame"
     return [
         Figure("contacts", f"{what} / one step of {_ENVS} envs", one, step, "ms", at_most=1),
         Figure(
-            "contacts_10x", f"{what}: 10 times the envs / {_ENVS}", in_large, one, "ms", None, SAME
+            "contacts_10x",
+            f"{what}: 10 times the envs / {_ENVS}",
+            in_large,
+            one,
+            "ms",
+            at_most=SAME,
         ),
     ]

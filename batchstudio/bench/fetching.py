@@ -1,4 +1,4 @@
-"""One env into `MjData`, beside MJX's own way, and again out of larger rings."""
+"""Times fetching one env into an `MjData`, against `mjx.get_data_into`, and from larger rings."""
 
 import itertools
 from collections.abc import Callable
@@ -16,13 +16,14 @@ from batchstudio.steppers.engines import warp_patches
 from batchstudio.viewer.sim.row_fetcher import RowFetcher
 
 _ROUNDS = 15
-# Each round fetches this many, so that no way is timed on caches that another has just emptied.
+# Each round fetches this many, so that no method is timed on caches that another just emptied.
 _FETCHES = 30
 
 
 def measure(subject: Subject) -> list[Figure]:
     sim = subject.sim
-    store, history, env = sim._batch.store, sim.history, sim._batch.task.env
+    store, history = sim._batch.store, sim.history
+    env = sim._batch.task.env
     sim.step(store.capacity)
     states = bare.first_states(sim._batch.task, history.num_envs)
     with warp_patches.silenced():
@@ -37,40 +38,46 @@ def measure(subject: Subject) -> list[Figure]:
     def by_frame(index: int) -> object:
         return history.frame(index % history.num_envs).data
 
-    ways = {"mjx": by_mjx, "selector": _by_selector(history), "frame": by_frame}
-    for more, (rows, envs) in {"envs": (1, 10), "history": (10, 1)}.items():
+    methods = {"mjx": by_mjx, "window": _by_row_fetcher(history), "frame": by_frame}
+    for scaled, (rows, envs) in {"envs": (1, 10), "history": (10, 1)}.items():
         if larger := subject.tiled(rows * store.capacity, envs * history.num_envs):
-            ways[more] = _by_selector(History(larger))
-    seconds = median_seconds([_repeated(way) for way in ways.values()], _ROUNDS)
-    ms = {name: 1000 * each / _FETCHES for name, each in zip(ways, seconds, strict=True)}
+            methods[scaled] = _by_row_fetcher(History(larger))
+    seconds = median_seconds([_repeated(method) for method in methods.values()], _ROUNDS)
+    ms = {name: 1000 * each / _FETCHES for name, each in zip(methods, seconds, strict=True)}
 
     what = "one env into MjData"
     return [
         Figure(
-            "fetch", f"{what}: get_data_into / the window's", ms["mjx"], ms["selector"], "ms", 30
+            "fetch",
+            f"{what}: get_data_into / the window's",
+            ms["mjx"],
+            ms["window"],
+            "ms",
+            at_least=30,
         ),
         Figure(
             "fetch_frame", f"{what}: get_data_into / frame().data", ms["mjx"], ms["frame"], "ms"
         ),
         *(
             Figure(
-                f"fetch_10x_{more}",
-                f"{what}: 10 times the {more} / as given",
-                ms.get(more),
-                ms["selector"],
+                f"fetch_10x_{scaled}",
+                f"{what}: 10 times the {scaled} / as given",
+                ms.get(scaled),
+                ms["window"],
                 "ms",
                 at_most=SAME,
             )
-            for more in ("envs", "history")
+            for scaled in ("envs", "history")
         ),
     ]
 
 
-def _by_selector(history: History) -> Callable[[int], object]:
-    selector, steps, envs = RowFetcher(history), history.steps, history.num_envs
+def _by_row_fetcher(history: History) -> Callable[[int], object]:
+    fetcher = RowFetcher(history)
+    steps, envs = history.steps, history.num_envs
 
     def fetch(index: int) -> object:
-        shown = selector.show(np.array([index % envs]), steps[index % len(steps)], wait=True)
+        shown = fetcher.show(np.array([index % envs]), steps[index % len(steps)], wait=True)
         return shown.frames[0].data
 
     return fetch

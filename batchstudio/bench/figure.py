@@ -14,14 +14,14 @@ SAME = 1.25
 
 @dataclasses.dataclass(frozen=True)
 class Figure:
-    """A measurement beside its reference. Their ratio is what counts.
+    """A measurement and its baseline. The target applies to their ratio.
 
     Attributes:
         key: A stable name, for programs.
         what: What is divided by what, for people.
         value: The ratio's numerator, or None if it cannot be measured on this machine.
-        beside: Its denominator.
-        unit: Of both.
+        beside: The baseline, which is the ratio's denominator.
+        unit: The unit of both.
         at_least: The target for the ratio, if it should be high.
         at_most: The target for the ratio, if it should be low.
     """
@@ -57,15 +57,20 @@ def median_seconds(calls: Sequence[Callable[[], object]], rounds: int) -> list[f
 
 
 def paired_medians(rounds: np.ndarray) -> list[float]:
-    """Returns the last column's median, and the others by their median ratio to it in a round.
+    """Returns a median for each column of `[rounds, columns]` measurements.
 
-    A machine's speed drifts from round to round, and that cancels out within one.
+    The last column gets its plain median. Each other column gets that times its median ratio to the
+    last column within a round. A machine's speed drifts between rounds, and the ratio cancels that
+    drift.
     """
     return (np.median(rounds / rounds[:, -1:], axis=0) * np.median(rounds[:, -1])).tolist()
 
 
 def all_seconds(calls: Sequence[Callable[[], object]], rounds: int) -> np.ndarray:
-    """Times calls in turn, so that a busy spell hits them alike. The first round only warms up."""
+    """Returns the `[rounds, calls]` seconds that each call takes, after one round to warm up.
+
+    The calls take turns, so that a busy period of the machine affects them equally.
+    """
     seconds = np.zeros((rounds + 1, len(calls)))
     for turn in range(rounds + 1):
         for index in np.roll(np.arange(len(calls)), turn).tolist():

@@ -1,4 +1,4 @@
-"""The bytes that the ring holds on the device, beside the channels' own size."""
+"""Measures the ring's bytes on the device, against the size of the channels themselves."""
 
 from batchstudio.bench.figure import Figure
 from batchstudio.bench.subject import Subject
@@ -8,19 +8,21 @@ def measure(subject: Subject) -> list[Figure]:
     sim = subject.sim
     batch, history = sim._batch, sim.history
     store = batch.store
-    row = sum(value.nbytes for value in history.frame(0).channels.values())
-    own = row * store.capacity * history.num_envs
+    row_bytes = sum(value.nbytes for value in history.frame(0).channels.values())
+    channel_bytes = row_bytes * store.capacity * history.num_envs
 
     before = {name: block.unsafe_buffer_pointer() for name, block in store.blocks.items()}
     sim.step(2)
     sim.wait()
     sizes = {name: block.on_device_size_in_bytes() for name, block in store.blocks.items()}
     moved = [n for n, block in store.blocks.items() if block.unsafe_buffer_pointer() != before[n]]
-    # A copy of the ring would be a block that moved, or lie in the step's scratch memory.
+    # If a step copied the ring, a block would move, or the copy would be in its scratch memory.
     stepping = batch.scratch_bytes + sum(sizes[name] for name in moved)
 
     def figure(key: str, what: str, size: int, at_most: float | None = None) -> Figure:
-        return Figure(key, f"{what} / the channels' own size", size, own, "bytes", at_most=at_most)
+        return Figure(
+            key, f"{what} / the channels' own size", size, channel_bytes, "bytes", at_most=at_most
+        )
 
     return [
         figure("bytes_held", "held for channels", sum(sizes.values()), 1.1),

@@ -1,4 +1,4 @@
-"""The lite window's frame rate beside Studio's, on the same 16 humanoids."""
+"""Measures the lite window's frame rate, against Studio's, on the same 16 humanoids."""
 
 import os
 import subprocess
@@ -20,16 +20,20 @@ _WARM_FRAMES, _SECONDS = 10, 5.0
 
 
 def measure(subject: Subject) -> list[Figure]:
-    """It takes a display with software OpenGL, such as `xvfb-run` gives."""
-    found, rates = opengl.probe(), [None, None]
+    """Measures only on a display with software OpenGL, such as the one that `xvfb-run` gives."""
+    found = opengl.probe()
+    lite = studio = None
     if found and found.software:
-        rates = [_rate(viewer) for viewer in ("lite", "studio")]
+        lite, studio = _rate("lite"), _rate("studio")
     what = "frame rate on software OpenGL: lite / Studio"
-    return [Figure("frame_rate", what, rates[0], rates[1], "frames/s", at_least=3)]
+    return [Figure("frame_rate", what, lite, studio, "frames/s", at_least=3)]
 
 
 def _rate(viewer: str) -> float:
-    """Each has a process, since a second Studio window crashes one, and a layout of its own."""
+    """Returns a viewer's frame rate, measured in a new process with its own saved layout.
+
+    A second Studio window in the same process would crash it.
+    """
     command = [sys.executable, "-c", f"import {__name__} as m; m.watch({viewer!r})"]
     cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
     with tempfile.TemporaryDirectory() as home:
@@ -46,7 +50,8 @@ def watch(viewer: str) -> None:
 
 
 class _Counter(plugin.ViewerPlugin):
-    _frames, _began = -_WARM_FRAMES, 0.0
+    _frames = -_WARM_FRAMES
+    _began = 0.0
 
     @messages.handler
     def on_update(self, _: messages.UpdateEvent) -> None:
@@ -55,6 +60,7 @@ class _Counter(plugin.ViewerPlugin):
             self._began = time.monotonic()
         if self._frames % 5 == 0:
             self.viewer.send_to_sim(messages.RequestPauseEvent(studio_sim.PauseState.UNPAUSED))
-        if (seconds := time.monotonic() - self._began) > _SECONDS:
+        seconds = time.monotonic() - self._began
+        if seconds > _SECONDS:
             print(self._frames / seconds, flush=True)
             self.viewer.dispatch(messages.ExitEvent())

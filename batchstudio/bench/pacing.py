@@ -1,4 +1,4 @@
-"""How busy the window's pacing keeps a device that blocks its caller, as a GPU does."""
+"""Measures how busy the window's pacing keeps a device that blocks its caller, as a GPU does."""
 
 import dataclasses
 import math
@@ -20,14 +20,15 @@ _STEP_SECONDS, _SETTLE_SECONDS, _RUN_SECONDS = 0.001, 1.0, 4.0
 
 
 def measure(_: Subject) -> list[Figure]:
-    """Simulates the device by sleeping for each step, and the host's work by sleeping each tick."""
+    """Simulates the device by a sleep in each step, and the CPU's work by a sleep in each tick."""
     batch = Simulation(mujoco.MjModel.from_xml_string(_MODEL), num_envs=1)._batch
-    compiled, busy_spans = batch._compiled, []
+    compiled = batch._compiled
+    busy_spans = []
 
     def blocking_step(
         memory: Memory, slot: jax.Array, count: jax.Array, inputs: Inputs
     ) -> tuple[Memory, jax.Array]:
-        # One real step keeps the arrays in order, and its time counts as idle.
+        # One real step keeps the arrays valid, and its time counts as idle.
         result = compiled.step(memory, slot, np.int32(1), inputs)
         began, seconds = time.monotonic(), int(count) * _STEP_SECONDS
         time.sleep(seconds)
@@ -37,7 +38,8 @@ def measure(_: Subject) -> list[Figure]:
     batch._compiled = dataclasses.replace(compiled, step=blocking_step)
     figures = []
     for milliseconds in _HOST_MILLISECONDS:
-        player, start = Player(batch.store, batch), time.monotonic() + _SETTLE_SECONDS
+        player = Player(batch.store, batch)
+        start = time.monotonic() + _SETTLE_SECONDS
         player.speed = math.inf
         while time.monotonic() < start + _RUN_SECONDS:
             player.tick()

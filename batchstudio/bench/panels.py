@@ -1,9 +1,10 @@
-"""The Python that a frame of the window costs, beside a frame at 60 Hz."""
+"""Times the Python code in one frame of the window, against a frame at 60 Hz."""
 
 import contextlib
 import math
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -27,11 +28,16 @@ from batchstudio.viewer.ui import window
 from batchstudio.viewer.ui.controls import CAMERAS
 
 _FRAME_SECONDS = 1 / 60
-_SHOWN, _ROUNDS, _FRAMES, _MANY = 16, 5, 120, 16_384
+_SHOWN = 16
+_ROUNDS, _FRAMES = 5, 120
+_MANY_ENVS = 16_384
 
 
 class ShowsSixteen(plugin.ViewerPlugin):
-    """Fills the grid, and if asked opens every panel but Cameras, whose time is the renderer's."""
+    """Shows 16 envs in the grid, and opens the panels if `all_panels` is set.
+
+    The Cameras panel stays closed, since its time is the renderer's.
+    """
 
     def __init__(self, all_panels: bool) -> None:
         self._all_panels = all_panels
@@ -47,37 +53,49 @@ class ShowsSixteen(plugin.ViewerPlugin):
 
 def measure(subject: Subject) -> list[Figure]:
     store = subject.sim._batch.store
-    sizes = len(store.env_ids), 10 * len(store.env_ids), _MANY
+    sizes = len(store.env_ids), 10 * len(store.env_ids), _MANY_ENVS
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         given, larger, many = (
             ring and 1000 * _frame_seconds(ring)
             for ring in (subject.tiled(store.capacity, n) for n in sizes)
         )
         watched, alone = _rates(subject.sim)
-    what, frame = "the window's Python, all panels", 1000 * _FRAME_SECONDS
+    what = "the window's Python, all panels"
+    frame = 1000 * _FRAME_SECONDS
     target = None if jax.default_backend() == "cpu" else 0.95
     return [
-        Figure("frame", f"{what} / a 60 Hz frame", given, frame, "ms", None, 0.25),
+        Figure("frame", f"{what} / a 60 Hz frame", given, frame, "ms", at_most=0.25),
         Figure(
-            "frame_10x", f"{what}: 10 times the envs / as given", larger, given, "ms", None, SAME
+            "frame_10x", f"{what}: 10 times the envs / as given", larger, given, "ms", at_most=SAME
         ),
         Figure(
-            "frame_many", f"{what}, {_MANY:,} envs / a 60 Hz frame", many, frame, "ms", None, 1 / 3
+            "frame_many",
+            f"{what}, {_MANY_ENVS:,} envs / a 60 Hz frame",
+            many,
+            frame,
+            "ms",
+            at_most=1 / 3,
         ),
         Figure(
-            "watched", "throughput: with a window / headless", watched, alone, "env-steps/s", target
+            "watched",
+            "throughput: with a window / headless",
+            watched,
+            alone,
+            "env-steps/s",
+            at_least=target,
         ),
     ]
 
 
 def _frame_seconds(store: RingStore) -> float:
-    """Returns the CPU time of both threads' loops and of the panels' queries, for each frame.
+    """Returns the CPU time per frame of both threads' loops and of the panels' queries.
 
-    The ring moves on at real time, as if it were stepped, and no panel is behind another.
+    The ring advances in real time, as if it were stepped. No panel is hidden behind another.
     """
-    queries, run = [], BackgroundQuery._run
+    queries = []
+    run = BackgroundQuery._run
 
-    def timed(query: BackgroundQuery[Any], job: Any) -> None:
+    def timed(query: BackgroundQuery[Any], job: Callable[[], Any]) -> None:
         began = time.thread_time()
         run(query, job)
         queries.append(time.thread_time() - began)
@@ -92,13 +110,14 @@ def _frame_seconds(store: RingStore) -> float:
         seconds = []
         for _ in range(_ROUNDS):
             queries.clear()
-            began, spent, first = time.monotonic(), time.thread_time(), store.steps[-1]
+            began, cpu_began = time.monotonic(), time.thread_time()
+            first = store.steps[-1]
             for _ in range(_FRAMES):
                 due = first + int((time.monotonic() - began) / store.origin.dt)
                 with store.lock:
                     store.advance(due - store.steps[-1])
                 _one_frame(shown)
-            seconds.append((time.thread_time() - spent + sum(queries)) / _FRAMES)
+            seconds.append((time.thread_time() - cpu_began + sum(queries)) / _FRAMES)
         shown.close()
     return float(np.median(seconds[2:]))
 
@@ -112,7 +131,7 @@ def _one_frame(shown: Windowless) -> None:
 
 
 def _rates(sim: Simulation) -> tuple[float, float]:
-    """Returns the env-steps per second at full speed in a window with no renderer, and without."""
+    """Returns the env-steps per second at full speed, with a window (no renderer) and with none."""
     shown = Windowless(
         [*launch.own_plugins(SourceFactory(sim), WindowOptions()), ShowsSixteen(False)]
     )

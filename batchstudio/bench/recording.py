@@ -1,4 +1,4 @@
-"""Writing a recording beside stepping alone, and using one beside one that is ten times as long."""
+"""Times writing a recording against stepping alone, and compares short and long recordings."""
 
 import itertools
 import pathlib
@@ -17,7 +17,7 @@ from batchstudio.steppers import memory, recorder
 from batchstudio.viewer.sim.row_fetcher import RowFetcher
 
 _RUN_SECONDS, _ROUNDS = 15.0, 9
-_SHORT, _ENVS = 1500, 256
+_SHORT_STEPS, _ENVS = 1500, 256
 
 
 def measure(subject: Subject) -> list[Figure]:
@@ -27,9 +27,10 @@ def measure(subject: Subject) -> list[Figure]:
 
 def _writing(subject: Subject, folder: pathlib.Path) -> list[Figure]:
     sim = subject.but(history=memory.Rows(recorder.RING_STEPS))
-    envs, paths = np.arange(sim.history.num_envs), []
-    (few,) = median_seconds([lambda: (sim.step(4), sim.wait())], 2)
-    count = max(round(4 * _RUN_SECONDS / few), 8)
+    envs = np.arange(sim.history.num_envs)
+    paths = []
+    (trial_seconds,) = median_seconds([lambda: (sim.step(4), sim.wait())], 2)
+    count = max(round(4 * _RUN_SECONDS / trial_seconds), 8)
 
     # Both start from the reset, since a step costs more once the robots lie on the floor.
     def record() -> None:
@@ -54,13 +55,17 @@ def _writing(subject: Subject, folder: pathlib.Path) -> list[Figure]:
 
 
 def _reading(folder: pathlib.Path) -> list[Figure]:
-    """These take `cartpole`, on which ten times the steps are quick to make."""
+    """Compares a recording with one that is ten times as long.
+
+    It uses `cartpole`, on which ten times the steps are quick to make.
+    """
     paths = [folder / "short.zarr", folder / "long.zarr"]
-    # So that neither of the two that are compared has to compile.
-    _peak("record", folder / "first.zarr", 1)
+    # This fills the compile cache, so that neither of the compared runs has to compile.
+    _peak_memory("record", folder / "first.zarr", 1)
     peaks = {
         name: [
-            _peak(name, path, _SHORT * factor) for path, factor in zip(paths, (1, 10), strict=True)
+            _peak_memory(name, path, _SHORT_STEPS * factor)
+            for path, factor in zip(paths, (1, 10), strict=True)
         ]
         for name in ("record", "replay")
     }
@@ -73,29 +78,38 @@ def _reading(folder: pathlib.Path) -> list[Figure]:
     short, long = median_seconds([lambda: seek(paths[0]), lambda: seek(paths[1])], 20)
     longer = "10 times the steps / as given"
     return [
-        Figure("open", f"opening and one seek: {longer}", 1e3 * long, 1e3 * short, "ms", None, 1.5),
+        Figure(
+            "open", f"opening and one seek: {longer}", 1e3 * long, 1e3 * short, "ms", at_most=1.5
+        ),
         *(
-            Figure(f"{name}_memory", f"peak memory of {name}: {longer}", b, a, "MiB", None, 1.2)
-            for name, (a, b) in peaks.items()
+            Figure(
+                f"{name}_memory",
+                f"peak memory of {name}: {longer}",
+                long_peak,
+                short_peak,
+                "MiB",
+                at_most=1.2,
+            )
+            for name, (short_peak, long_peak) in peaks.items()
         ),
     ]
 
 
-def _peak(name: str, path: pathlib.Path, steps: int) -> float:
+def _peak_memory(name: str, path: pathlib.Path, steps: int) -> float:
     code = f"import {__name__} as m; m.run({name!r}, {str(path)!r}, {steps})"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
     return float(done.stdout.split()[-1])
 
 
 def run(name: str, path: str, steps: int) -> None:
-    """Records, or scrubs through all of a recording as the window would, and prints the peak."""
+    """Records, or scrubs through a recording as the window would, and prints the peak MiB."""
     if name == "record":
         options = {"task": "cartpole", "num_envs": _ENVS}
         recording.record(options, pathlib.Path(path), steps, None, force=False)
     else:
-        selector = RowFetcher(sources.open(path))
+        fetcher = RowFetcher(sources.open(path))
         for step in range(0, steps, 16):
-            selector.show(np.arange(16), step, wait=True)
+            fetcher.show(np.arange(16), step, wait=True)
     # Not `getrusage`, whose peak a new process inherits from the one that started it.
     status = pathlib.Path("/proc/self/status").read_text()
     print(int(status.partition("VmHWM:")[2].split()[0]) / 1024)

@@ -38,7 +38,7 @@ _HOPPER = """
 class Restarting(physics.Physics):
     """A hopper whose episodes end at random, so that its envs are out of phase.
 
-    As a robot's does, its reset runs a forward pass, and its observation reads the result.
+    As in a typical robot task, its reset runs a forward pass, and its observation reads the result.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""`rank` beside NumPy on a copy of the ring, and stepping with a breakpoint beside without."""
+"""Times `rank` against NumPy on a copy of the ring, and stepping with and without a breakpoint."""
 
 import math
 
@@ -17,25 +17,25 @@ def measure(subject: Subject) -> list[Figure]:
 
 
 def _ranking(subject: Subject) -> Figure:
-    seconds: list[float | None] = [None, None]
+    numpy_ms = rank_ms = None
     if store := subject.tiled(_ROWS, _ENVS):
         history, field = History(store), store.layout.fields["time"]
 
-        def on_host() -> np.ndarray:
+        def with_numpy() -> np.ndarray:
             blocks = {dtype: np.array(block) for dtype, block in store.blocks.items()}
             return blocks[field.dtype.name][:, :, field.start].min(axis=0).argsort()[:8]
 
-        seconds = [
-            1000 * each for each in median_seconds([on_host, lambda: history.rank("time")], 21)
+        numpy_ms, rank_ms = [
+            1000 * each for each in median_seconds([with_numpy, lambda: history.rank("time")], 21)
         ]
     what = f"ranking {_ENVS:,} envs by {_ROWS} steps: a copy and NumPy / rank"
-    return Figure("rank", what, seconds[0], seconds[1], "ms", at_least=10)
+    return Figure("rank", what, numpy_ms, rank_ms, "ms", at_least=10)
 
 
 def _breakpoint(subject: Subject) -> Figure:
     sim = subject.sim
-    (few,) = median_seconds([lambda: (sim.step(10), sim.wait())], 3)
-    count = math.ceil(10 * _RUN_SECONDS / few)
+    (trial_seconds,) = median_seconds([lambda: (sim.step(10), sim.wait())], 3)
+    count = math.ceil(10 * _RUN_SECONDS / trial_seconds)
 
     # Both take the same steps, since what a step costs depends on the state.
     def watched() -> None:

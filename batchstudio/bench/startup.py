@@ -1,4 +1,4 @@
-"""The time to the first frame, with the compile cache empty and then full."""
+"""Times the first frame, with the compile cache empty and then full."""
 
 import gc
 import json
@@ -29,7 +29,7 @@ def measure(subject: Subject) -> list[Figure]:
 
 def _time_launch(options: dict[str, Any], environment: dict[str, str]) -> float:
     began = time.time()
-    # With the collector as the command line has set it.
+    # The new process gets the garbage collector's thresholds that the command line has set here.
     code = f"import gc; gc.set_threshold{gc.get_threshold()}; import {__name__} as m; m.launch()"
     command = [sys.executable, "-c", code, json.dumps(options)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)

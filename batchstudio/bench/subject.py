@@ -17,7 +17,7 @@ HUMANOID = pathlib.Path(mjx.__file__).parent / "test_data" / "humanoid" / "human
 
 
 class Subject:
-    """The user's options, and the simulation that they give once a section asks for it."""
+    """The user's options, and the simulation made from them when a section first needs it."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         self.options = options
@@ -31,9 +31,9 @@ class Subject:
         return Simulation(**self.options | changes)
 
     def tiled(self, rows: int, envs: int) -> RingStore | None:
-        """Returns a larger ring of the same rows over again, which needs no step compiled for it.
+        """Returns a ring of the given size, filled by repeating the simulation's rows.
 
-        It returns None where that would not fit.
+        No step has to be compiled for such a ring. It returns None if the ring would not fit.
         """
         store = self.sim._batch.store
         if 3 * rows * envs * store.layout.row_bytes > memory.free_bytes():
@@ -42,8 +42,8 @@ class Subject:
         slots, ids = np.arange(rows) % store.capacity, np.arange(envs)
         blocks = {k: block[slots][:, ids % len(store.env_ids)] for k, block in store.blocks.items()}
         models = Models(lambda: store.origin.models.nominal, dict, ids)
-        made = RingStore(
+        ring = RingStore(
             dataclasses.replace(store.origin, models=models), store.layout, blocks, ids
         )
-        made.steps = range(rows)
-        return made
+        ring.steps = range(rows)
+        return ring

@@ -1,4 +1,4 @@
-"""Throughput by the size of the batch, beside the bare engine and the usual ways to keep a past."""
+"""Measures throughput by batch size, against the bare engine and other ways to keep a history."""
 
 import itertools
 import math
@@ -26,7 +26,11 @@ _MIN_STEPS, _MAX_STEPS = 4, 250
 
 
 class Point(NamedTuple):
-    """Env-steps per second. `low` and `high` are quartiles. `share` is of the bare engine's."""
+    """One measurement, in env-steps per second.
+
+    `rate` is the median, `low` and `high` are the quartiles, and `share` is the rate as a fraction
+    of the bare engine's.
+    """
 
     backend: str
     num_envs: int
@@ -38,8 +42,13 @@ class Point(NamedTuple):
 
 
 def run(options: dict[str, Any], minutes: float) -> Iterator[Point]:
-    """Starts no size after so many minutes, and ends a backend at the first that is refused."""
-    subject, deadline, measured = Subject(options), time.monotonic() + 60 * minutes, False
+    """Yields the points for each size and backend.
+
+    It starts no new size after `minutes`, and drops a backend at the first size that it refuses.
+    """
+    subject = Subject(options)
+    deadline = time.monotonic() + 60 * minutes
+    measured = False
     engines = [options["backend"]] if "backend" in options else list(backends.ENGINES)
     for size, backend in itertools.product(SIZES, list(engines)):
         if backend not in engines or (measured and time.monotonic() > deadline):
@@ -61,22 +70,21 @@ def run(options: dict[str, Any], minutes: float) -> Iterator[Point]:
 def _points(subject: Subject, backend: str, size: int) -> list[Point]:
     sim = subject.but(backend=backend, num_envs=size)
     batch = sim._batch
-    (few,) = median_seconds([lambda: (sim.step(2), sim.wait())], 2)
-    count = min(max(math.ceil(2 * _RUN_SECONDS / few), _MIN_STEPS), _MAX_STEPS)
-    stacks = 2 * count * size * batch._compiled.program.state_bytes < memory.free_bytes()
-    calls = {
-        way: (lambda: (sim.step(count), sim.wait()))
-        if way == "ring"
-        else BareScan(batch.task, size, count, way).run
-        for way in WAYS
-        if stacks or way != "stack"
-    }
+    (trial_seconds,) = median_seconds([lambda: (sim.step(2), sim.wait())], 2)
+    count = min(max(math.ceil(2 * _RUN_SECONDS / trial_seconds), _MIN_STEPS), _MAX_STEPS)
+    stack_fits = 2 * count * size * batch._compiled.program.state_bytes < memory.free_bytes()
+    calls = {}
+    for way in WAYS:
+        if way == "ring":
+            calls[way] = lambda: (sim.step(count), sim.wait())
+        elif way != "stack" or stack_fits:
+            calls[way] = BareScan(batch.task, size, count, way).run
     batch.reset()
     rates = count * size / all_seconds(list(calls.values()), _ROUNDS)
     low, middle, high = np.percentile(rates, [25, 50, 75], axis=0).tolist()
-    shares = np.median(rates / rates[:, :1], axis=0).tolist()
+    fractions = np.median(rates / rates[:, :1], axis=0).tolist()
     return [
-        Point(backend, size, WAYS[way], middle[i], low[i], high[i], shares[i])
+        Point(backend, size, WAYS[way], middle[i], low[i], high[i], fractions[i])
         for i, way in enumerate(calls)
     ]
 
@@ -90,14 +98,11 @@ def plot(points: list[Point], title: str, path: pathlib.Path) -> None:
         figure.subplots(1, len(engines), squeeze=False)[0], engines, strict=True
     ):
         for way in WAYS.values():
-            if own := [p for p in points if (p.backend, p.way) == (backend, way)]:
-                sizes, spread = (
-                    [p.num_envs for p in own],
-                    [[p.rate - p.low, p.high - p.rate] for p in own],
-                )
-                axes.errorbar(
-                    sizes, [p.rate for p in own], np.transpose(spread), marker=".", label=way
-                )
+            if curve := [p for p in points if (p.backend, p.way) == (backend, way)]:
+                sizes = [p.num_envs for p in curve]
+                rates = [p.rate for p in curve]
+                error_bars = [[p.rate - p.low, p.high - p.rate] for p in curve]
+                axes.errorbar(sizes, rates, np.transpose(error_bars), marker=".", label=way)
         axes.set(xscale="log", yscale="log", xlabel="envs", ylabel="env-steps/s")
         axes.set_title(
             f"{title} on {backend}, {jax.local_devices()[0].device_kind}", parse_math=False

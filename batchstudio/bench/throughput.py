@@ -1,4 +1,4 @@
-"""Stepping with the ring, beside a bare scan."""
+"""Measures the throughput of stepping with the ring, against a bare scan."""
 
 import contextlib
 import math
@@ -19,8 +19,8 @@ _ROUNDS = 30
 def measure(subject: Subject) -> list[Figure]:
     """Measures the task's backend, and Warp too if none was chosen and the task runs on it."""
     backend = subject.sim._batch.store.origin.backend
-    here = "cpu" if jax.default_backend() == "cpu" else "gpu"
-    found = {here if backend == "mjx" else backend: rates(subject.sim)}
+    platform = "cpu" if jax.default_backend() == "cpu" else "gpu"
+    found = {platform if backend == "mjx" else backend: rates(subject.sim)}
     if "backend" not in subject.options and "warp" not in found:
         with contextlib.suppress(errors.Error):
             found["warp"] = rates(subject.but(backend="warp"))
@@ -47,8 +47,8 @@ def rates(sim: Simulation) -> tuple[float, float]:
         sim.step(count)
         sim.wait()
 
-    (few,) = median_seconds([lambda: ours(_MIN_STEPS)], 3)
-    count = math.ceil(_MIN_STEPS * max(_RUN_SECONDS / few, 1))
+    (trial_seconds,) = median_seconds([lambda: ours(_MIN_STEPS)], 3)
+    count = math.ceil(_MIN_STEPS * max(_RUN_SECONDS / trial_seconds, 1))
     bare = BareScan(sim._batch.task, sim.history.num_envs, count)
     with_ring, without = median_seconds([lambda: ours(count), bare.run], _ROUNDS)
     return count * sim.history.num_envs / with_ring, count * sim.history.num_envs / without

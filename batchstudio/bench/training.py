@@ -1,4 +1,4 @@
-"""Brax's PPO with a probe, and with a viewer too, beside the same training without."""
+"""Measures Brax's PPO with a probe, and with a viewer too, against the same training without."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -24,44 +24,44 @@ from batchstudio.link.clips import ClipStore
 from batchstudio.link.remote import RemoteStore
 from batchstudio.probe.probe import Probe
 
-# The steps in an epoch on a CPU. It lasts seconds, so that a viewer takes more than one clip in it.
+# The steps per epoch on a CPU. An epoch lasts seconds, so a viewer takes several clips during it.
 _TASKS = {"CheetahRun": 160, "CartpoleBalance": 500}
 _WARM_EPOCHS, _EPOCHS, _SHOWN = 2, 16, 16
 
 
 def measure(subject: Subject) -> list[Figure]:
-    on_cpu, figures = jax.default_backend() == "cpu", []
+    on_cpu = jax.default_backend() == "cpu"
+    figures = []
     for task, steps in _TASKS.items():
-        rates: Any = [(None, None)] * 2
+        rates: Sequence[tuple[float | None, float | None]] = [(None, None)] * 2
         if importlib.util.find_spec("mujoco_playground"):
             rates = _rates(task, *((128, steps) if on_cpu else (4096, 400)))
         targets = (0.97, 0.93) if on_cpu else (0.99, 0.97)
-        for way, pair, target in zip(("probe", "viewer"), rates, targets, strict=True):
-            what, worst = f"PPO on {task}: with a {way} / without", task == "CartpoleBalance"
-            figures.append(
-                Figure(
-                    f"ppo_{way}{'_cartpole' * worst}",
-                    what,
-                    pair[0],
-                    pair[1],
-                    "env-steps/s",
-                    None if worst else target,
-                )
-            )
+        # The cartpole is the worst case, and has no target.
+        worst_case = task == "CartpoleBalance"
+        for way, (rate, without), target in zip(("probe", "viewer"), rates, targets, strict=True):
+            key = f"ppo_{way}_cartpole" if worst_case else f"ppo_{way}"
+            what = f"PPO on {task}: with a {way} / without"
+            at_least = None if worst_case else target
+            figures.append(Figure(key, what, rate, without, "env-steps/s", at_least))
     return figures
 
 
 def _rates(task: str, envs: int, steps: int) -> list[tuple[float, float]]:
-    """The two trainings are the same to the bit, and take turns epoch by epoch."""
+    """Returns env-steps per second as (with, without): first for a probe, then for a viewer too.
+
+    The two trainings are identical to the bit, and take turns epoch by epoch.
+    """
     from mujoco_playground import registry, wrapper
 
     # Brax resets the envs that it would evaluate with, and the cartpole is quickest at that.
-    env, unused = (
+    env, eval_env = (
         registry.load(n, config_overrides={"impl": "jax"}) for n in (task, "CartpoleBalance")
     )
-    with Probe(env.mj_model, name := f"bench-{os.getpid()}") as probe:
+    name = f"bench-{os.getpid()}"
+    with Probe(env.mj_model, name) as probe:
         wraps = probe.wrap(wrapper.wrap_for_brax_training), wrapper.wrap_for_brax_training
-        trainings = [_epochs(env, unused, wrap, envs, steps) for wrap in wraps]
+        trainings = [_epochs(env, eval_env, wrap, envs, steps) for wrap in wraps]
 
         def pairs(count: int, what: str) -> tuple[float, float]:
             print(f"PPO on {task}: {what}.", file=sys.stderr, flush=True)
@@ -80,7 +80,7 @@ def _rates(task: str, envs: int, steps: int) -> list[tuple[float, float]]:
 
 @contextlib.contextmanager
 def _viewer(name: str) -> Iterator[None]:
-    """Enters once the viewer's process has started, which is no cost of watching."""
+    """Runs a viewer process. It enters once that has started, so that start-up is not timed."""
     command = [sys.executable, "-c", f"import {__name__} as m; m.watch({name!r})"]
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as viewer:
@@ -94,15 +94,17 @@ def _viewer(name: str) -> Iterator[None]:
             viewer.kill()
 
 
-def _epochs(env: Any, unused: Any, wrap: Any, envs: int, steps: int) -> Iterator[float]:
+def _epochs(
+    env: Any, eval_env: Any, wrap: Callable[..., Any], envs: int, steps: int
+) -> Iterator[float]:
     """Trains on a thread that waits after each epoch, and yields each one's steps per second."""
     from brax.training.agents.ppo import train as ppo
 
-    told: queue.Queue[Any] = queue.Queue()
+    reported: queue.Queue[float] = queue.Queue()
 
-    def report(_: int, metrics: Any) -> None:
-        told.put(float(metrics["training/sps"]))
-        told.join()
+    def report(_: int, metrics: Mapping[str, jax.Array]) -> None:
+        reported.put(float(metrics["training/sps"]))
+        reported.join()
 
     count = _WARM_EPOCHS + 2 * _EPOCHS
     train = functools.partial(
@@ -112,7 +114,7 @@ def _epochs(env: Any, unused: Any, wrap: Any, envs: int, steps: int) -> Iterator
         num_timesteps=count * envs * steps,
         num_evals=count + 1,
         run_evals=False,
-        eval_env=unused,
+        eval_env=eval_env,
         num_eval_envs=1,
         episode_length=1000,
         num_envs=envs,
@@ -123,15 +125,16 @@ def _epochs(env: Any, unused: Any, wrap: Any, envs: int, steps: int) -> Iterator
         normalize_observations=True,
         progress_fn=report,
     )
-    (thread := threading.Thread(target=train, daemon=True)).start()
+    thread = threading.Thread(target=train, daemon=True)
+    thread.start()
     while thread.is_alive():
         with contextlib.suppress(queue.Empty):
-            yield told.get(timeout=0.5)
-            told.task_done()
+            yield reported.get(timeout=0.5)
+            reported.task_done()
 
 
 def watch(name: str) -> None:
-    """Takes clips as a live window would, with what its heat map and plots ask for."""
+    """Takes clips as a live window would, and makes the queries of its heat map and plots."""
     remote = store_of(sources.open(name, timeout=3600))
     assert isinstance(remote, RemoteStore)
     print("attached", flush=True)

@@ -28,12 +28,12 @@ class _Viewer(viewer_protocol.Viewer):
         dropped, self.dropped = self.dropped, ""
         return dropped
 
-    def upload_image(self, tex_id: int, img: Any, width: int, height: int, bpp: int) -> int:
+    def upload_image(self, tex_id: int, img: str | bytes, width: int, height: int, bpp: int) -> int:
         return 1
 
 
 class Windowless:
-    """Its ImGui saves its settings in the working folder."""
+    """Both of the window's loops, run by the caller. ImGui saves settings in the working folder."""
 
     def __init__(self, plugins: list[Any]) -> None:
         self._context = imgui.CreateContext()
