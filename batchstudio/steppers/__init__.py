@@ -6,8 +6,9 @@ import os
 
 from batchstudio.cores import usable_cores
 
-# On a CPU, a batched Cholesky waits in XLA's pool for helpers from that same pool. A step runs up
-# to three at once, which hangs a pool of that size for good. It is sized when JAX first computes.
+# On a CPU, a batched Cholesky runs in XLA's thread pool and waits for other threads of that pool.
+# A step runs up to three at once, which deadlocks a pool of three threads or fewer. The size must
+# be set here, because the pool is created when JAX first computes.
 _MIN_THREADS = 4
 if usable_cores() < _MIN_THREADS:
     os.environ.setdefault("PJRT_NPROC", str(_MIN_THREADS))

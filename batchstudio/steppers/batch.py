@@ -4,9 +4,9 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
+import mujoco
 import numpy as np
 
 from batchstudio import errors
@@ -29,26 +29,32 @@ Row = Mapping[str, np.ndarray]
 
 
 class Batch:
-    """A task's envs on this host's devices. Everything is compiled by the time it is made.
+    """A task's envs on this process's devices. The constructor compiles the programs.
 
-    Its methods take envs by their positions in the store's `env_ids`.
+    The methods identify an env by its position in the store's `env_ids`.
 
     Attributes:
         store: The ring.
-        noise: What is added to every env's action.
-        resume_bytes: What is held on the device beside the channels, so that a rewind is exact.
+        noise: The control noise that is added to every env's action.
+        resume_bytes: The device memory used, beside the channels, to make a rewind exact.
     """
 
     @memory.explained()
     def __init__(
-        self, task: Task, env_sharding: EnvSharding, history: float, seed: int, model: Any = None
+        self,
+        task: Task,
+        env_sharding: EnvSharding,
+        history: float,
+        seed: int,
+        model: mujoco.MjModel | None = None,
     ) -> None:
-        """`model` is the `MjModel` to show, where the task's options have been edited."""
-        model, dt, num_envs = (
-            model or task.env.mj_model,
-            float(task.env.dt),
-            env_sharding.per_device,
-        )
+        """Compiles the task, allocates `history` seconds of ring, and writes row 0.
+
+        If the task's options have been edited, `model` is the edited model, which is the one shown.
+        """
+        model = model or task.env.mj_model
+        dt = float(task.env.dt)
+        num_envs = env_sharding.per_device
         engine.check_moves(model)
         for feature in task.engine.ignored(model):
             warnings.warn(feature, stacklevel=3)
@@ -60,52 +66,55 @@ class Batch:
             )
         self.task, self._env_sharding = task, env_sharding
         self.noise = Noise()
-        capacity, models = memory.capacity(history, dt), task.randomised
-        key = task.policy.kind, id(models.base), frozenset(models.fields), task.matmul_precision
-        known = task.programs.get(
-            key := (*key, task.buffers, num_envs, env_sharding.devices, capacity)
+        capacity = memory.capacity(history, dt)
+        cache_key = (
+            task.policy.kind,
+            id(task.randomised.base),
+            frozenset(task.randomised.fields),
+            task.matmul_precision,
+            task.buffers,
+            num_envs,
+            env_sharding.devices,
+            capacity,
         )
+        cached = task.programs.get(cache_key)
         with warp_patches.silenced():
-            program = known.program if known else Program(task, num_envs, env_sharding.platform)
+            program = cached.program if cached else Program(task, num_envs, env_sharding.platform)
             row_bytes = program.channels.row_bytes + program.resume.row_bytes
             memory.check_buffers(num_envs * program.state_bytes, task.buffers)
             memory.check(num_envs, capacity, dt, row_bytes, program.state_bytes, env_sharding.used)
             compile_ = (
-                (lambda: known) if known else executables.lower(program, env_sharding, capacity)
+                (lambda: cached) if cached else executables.lower(program, env_sharding, capacity)
             )
         keys = env_sharding.own(jax.random.split(jax.random.PRNGKey(seed), env_sharding.total))
-        positions, qvel = np.arange(len(keys), dtype=np.int32), program.data_type.qvel
+        positions = np.arange(len(keys), dtype=np.int32)
+        qvel = program.data_type.qvel
+        qvel_noise = np.zeros((len(keys), qvel.shape[1]), qvel.dtype)
         self._keys, self._positions, self._qvel_noise, self._fields = env_sharding.put(
-            (
-                keys,
-                positions,
-                np.zeros((len(keys), qvel.shape[1]), qvel.dtype),
-                task.randomised.fields,
-            ),
-            BY_ENV,
+            (keys, positions, qvel_noise, task.randomised.fields), BY_ENV
         )
         self._last_step: Request | None = None
-        # The same few numbers go into step after step.
-        self._on_device = functools.lru_cache(1024, typed=True)(
+        # Steps take the same few scalars again and again, so their device copies are cached.
+        self._on_device: Callable[..., jax.Array] = functools.lru_cache(1024, typed=True)(
             lambda n: env_sharding.put(n, SHARED)
         )
-        self._spent: list[Memory] = []
+        self._donated: list[Memory] = []
         self._start_row: tuple[Row, Row] | None = None
         self._overrides = env_sharding.put(program.no_overrides, SHARED)
-        self._compiled, self._held = compiling.announced(
-            self._what, lambda: self._first_row(compile_())
+        self._compiled, self._latest_memory = compiling.announced(
+            self._description, lambda: self._first_row(compile_())
         )
-        task.programs[key] = self._compiled
+        task.programs[cache_key] = self._compiled
         origin = self._origin(program, model, dt, seed)
         self.store = RingStore(
             origin,
             program.channels,
-            self._held.channels,
+            self._latest_memory.channels,
             env_sharding.env_ids,
             env_sharding.devices,
         )
         self.store.warm(Query.GRID)
-        self._memory = self._held
+        self._memory = self._latest_memory
         self.store.set_resume(program.resume)
         self.resume_bytes = capacity * len(keys) * program.resume.row_bytes
 
@@ -118,17 +127,20 @@ class Batch:
         """Queues `count` steps, and returns a request that is ready once they are done."""
         queue = self.store.arrays.queue
         queue.wait_for_room()
-        # Freeing an array or sending one gives up the GIL. On the queue's thread, the device would
-        # stand idle until it came back, so both are done here.
-        del self._spent[:-1]
+        # Freeing an array, or sending one to the device, releases the GIL. If the queue's thread
+        # did that, the device would be idle until the thread had the GIL again. So both are done on
+        # this thread.
+        del self._donated[:-1]
         with self.store.lock:
-            inputs = self._inputs(self._start_row is not None and self.store.steps[-1] == 0)
-            step, numbers = self._compiled.step, (self._slot, np.int32(count))
-            slot, steps = map(self._on_device, numbers)
+            at_start_row = self._start_row is not None and self.store.steps[-1] == 0
+            inputs = self._inputs(add_qvel_noise=at_start_row)
+            step = self._compiled.step
+            slot = self._on_device(self._slot)
+            steps = self._on_device(np.int32(count))
 
             def job() -> jax.Array:
-                self._spent.append(self._held)
-                self._memory, done = step(self._held, slot, steps, inputs)
+                self._donated.append(self._latest_memory)
+                self._memory, done = step(self._latest_memory, slot, steps, inputs)
                 return done
 
             done = self._last_step = fetched(queue.write(job))
@@ -136,7 +148,7 @@ class Batch:
         return done
 
     def wait(self) -> None:
-        """Waits for the steps that are queued. Others can read and step meanwhile."""
+        """Waits for the steps that are queued. Other threads can read and step meanwhile."""
         if self._last_step is not None:
             self._last_step.result()
         with self.store.lock:
@@ -157,9 +169,10 @@ class Batch:
                 self._wake()
 
     def start_from(self, channels: Row, resume: Row, noise: float = 0.0, seed: int = 0) -> None:
-        """Starts every env from one env's row from now on, with noise on `qvel` after it.
+        """Resets the batch so that row 0 of every env is the given row. Later resets do so too.
 
-        What does not fit this batch's layouts is left as a reset gives it.
+        Gaussian noise with standard deviation `noise` is added to `qvel` before the first step.
+        An entry that does not fit this batch's layouts keeps the value that a reset gives it.
         """
 
         def fitting(layout: Layout, values: Row) -> Row:
@@ -169,24 +182,24 @@ class Batch:
                 if name in values and np.shape(values[name]) == field.shape
             }
 
-        program, like = self._compiled.program, self._qvel_noise
+        program = self._compiled.program
+        shape, dtype = self._qvel_noise.shape, self._qvel_noise.dtype
         self._start_row = fitting(program.channels, channels), fitting(program.resume, resume)
-        # Adding -0.0 changes no bit, not even that of a zero's sign.
+        # Without noise, -0.0 is added. Unlike 0.0, it changes no bit, not even the sign of a zero.
         qvel_noise = (
-            np.random.default_rng(seed).normal(0, noise, like.shape)
-            if noise
-            else -np.zeros(like.shape)
+            np.random.default_rng(seed).normal(0, noise, shape) if noise else -np.zeros(shape)
         )
-        self._qvel_noise = self._env_sharding.put(qvel_noise.astype(like.dtype), BY_ENV)
+        self._qvel_noise = self._env_sharding.put(qvel_noise.astype(dtype), BY_ENV)
         self.reset()
 
     def hold(self, env: int, **inputs: np.ndarray) -> None:
-        """Replaces some of one env's inputs at every step from now on. See `InputOverrides`."""
+        """Overrides some of one env's inputs at every later step. See `InputOverrides`."""
         self._overrides = self._env_sharding.put(
             self._compiled.program.no_overrides.holding(env, inputs), SHARED
         )
 
     def release(self) -> None:
+        """Removes the input overrides that `hold` has set."""
         self.hold(-1)
 
     def amend(self, envs: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
@@ -202,26 +215,28 @@ class Batch:
             self._wake()
 
     def end_episodes(self, envs: np.ndarray) -> None:
-        """Truncates some envs' episodes at the newest row, so that their next step starts anew."""
+        """Truncates some envs' episodes at the newest row, so that their next step resets them."""
         with self.store.lock:
             rows = self.store.request(np.array([self.store.steps[-1]]), envs).result()[0]
-            cut = rows["truncated"] | ~rows["done"]
-            self.amend(envs, {"done": np.ones(len(envs), bool), "truncated": cut})
+            truncated = rows["truncated"] | ~rows["done"]
+            self.amend(envs, {"done": np.ones(len(envs), bool), "truncated": truncated})
 
-    def prepare_options(self, opt: Any) -> Callable[[], None]:
-        """Makes ready to step with another `MjOption`. The batch may step on meanwhile.
+    def prepare_options(self, opt: mujoco.MjOption) -> Callable[[], None]:
+        """Compiles what is needed to step with other options. The batch may step meanwhile.
 
-        It returns the quick call that makes the change, and drops all rows but the newest.
+        Returns:
+            A quick function that applies the options. It drops all rows but the newest.
         """
-        origin, old = self.store.origin, self._compiled.program
+        origin = self.store.origin
+        old = self._compiled.program
         task, model = options.edited(self.task, origin.models.nominal, opt, len(self._keys))
         before, after = self.task.randomised, task.randomised
         program, compiled = old, self._compiled
         if after.base is not before.base or after.fields.keys() != before.fields.keys():
             with warp_patches.silenced(), compiling.disk_cache():
-                program = _alike(old, task)
+                program = _with_same_channels(old, task)
                 compile_ = executables.lower(program, self._env_sharding, self.store.capacity)
-                compiled = compiling.announced(self._what, compile_)
+                compiled = compiling.announced(self._description, compile_)
         dt = float(opt.timestep) if task.bare else origin.dt
         origin = self._origin(program, model, dt, origin.seed, task)
 
@@ -240,29 +255,36 @@ class Batch:
 
     @property
     def _memory(self) -> Memory:
-        """The memory after the steps that are queued. Hold the lock until it is replaced."""
+        """The device memory after all queued steps. Keep the store locked until you replace it."""
         self.store.arrays.queue.wait()
-        return self._held
+        return self._latest_memory
 
     @_memory.setter
-    def _memory(self, held: Memory) -> None:
+    def _memory(self, latest: Memory) -> None:
+        self._latest_memory = latest
         arrays = self.store.arrays
-        self._held, arrays.channels, arrays.resume = held, held.channels, held.resume
+        arrays.channels, arrays.resume = latest.channels, latest.resume
 
     @property
-    def _what(self) -> str:
-        task, device = self.task, jax.local_devices()[0].device_kind
+    def _description(self) -> str:
+        task = self.task
+        device = jax.local_devices()[0].device_kind
         return f"the {task.engine.name} step of {len(self._keys):,} {task.name} envs for {device}"
 
     def _inputs(self, add_qvel_noise: bool = False) -> Inputs:
-        params, per_env = self.task.policy.params, (self._fields, self._positions, self._qvel_noise)
-        noise = Noise(*map(self._on_device, self.noise))
         return Inputs(
-            self._overrides, noise, params, *per_env, self._on_device(np.bool_(add_qvel_noise))
+            overrides=self._overrides,
+            noise=Noise(*map(self._on_device, self.noise)),
+            params=self.task.policy.params,
+            fields=self._fields,
+            envs=self._positions,
+            qvel_noise=self._qvel_noise,
+            add_qvel_noise=self._on_device(np.bool_(add_qvel_noise)),
         )
 
     @property
     def _slot(self) -> np.int32:
+        """The ring slot of the newest row."""
         return np.int32(self.store.steps[-1] % self.store.capacity)
 
     def _wake(self) -> None:
@@ -270,25 +292,32 @@ class Batch:
             self._memory = self._compiled.wake(self._memory, self._slot, self._fields)
 
     def _first_row(self, compiled: Executables) -> tuple[Executables, Memory]:
-        held = compiled.start(compiled.allocate(), self._keys, self._fields)
-        # A trial step builds Warp's kernels and takes the step's scratch memory. If there is too
-        # little, the batch fails here, before anyone has left another batch for it.
-        held, _ = compiled.step(held, np.int32(0), np.int32(1), self._inputs())
-        held = compiled.start(jax.block_until_ready(held), self._keys, self._fields)
-        return compiled, jax.block_until_ready(held)
+        arrays = compiled.start(compiled.allocate(), self._keys, self._fields)
+        # A trial step builds Warp's kernels and allocates the step's scratch memory. If there is
+        # too little memory, the batch fails here, before it has replaced a batch that works.
+        arrays, _ = compiled.step(arrays, np.int32(0), np.int32(1), self._inputs())
+        arrays = compiled.start(jax.block_until_ready(arrays), self._keys, self._fields)
+        return compiled, jax.block_until_ready(arrays)
 
     def _origin(
-        self, program: Program, model: Any, dt: float, seed: int | None, task: Task | None = None
+        self,
+        program: Program,
+        model: mujoco.MjModel,
+        dt: float,
+        seed: int | None,
+        task: Task | None = None,
     ) -> Origin:
-        task, ids = task or self.task, self._env_sharding.env_ids
-        fields, first = task.randomised.on_host(task.env.mjx_model, len(ids)), int(ids[0])
+        task = task or self.task
+        ids = self._env_sharding.env_ids
+        first_id = int(ids[0])
+        fields = task.randomised.on_host(task.env.mjx_model, len(ids))
         contacts = ContactPass(task.engine, task.env.mj_model, task.randomised, task.programs)
         return Origin(
             models=Models(lambda: model, lambda: fields, ids),
             dt=dt,
             task=task.name,
             backend=task.engine.name,
-            contacts=lambda env, row: contacts(env - first, row),
+            contacts=lambda env, row: contacts(env - first_id, row),
             remedies=task.engine.remedies(program.data_type),
             seed=seed,
             recipe=task.recipe,
@@ -299,7 +328,7 @@ class Batch:
         )
 
 
-def _alike(old: Program, task: Task) -> Program:
+def _with_same_channels(old: Program, task: Task) -> Program:
     """Returns the program of a task that differs from the old one's only in its options."""
     with contextlib.suppress(errors.Error):
         program = Program(task, old.num_envs, old.platform)

@@ -1,6 +1,6 @@
-"""Breakpoints: the device tests each new row, and the batch goes back to the first that meets one.
+"""Breakpoints: the device tests each new row, and the batch rewinds to the first that meets one.
 
-The test is a small program of its own that follows each run of steps, so setting a breakpoint
+The test is a small, separate program that runs after each chunk of steps, so setting a breakpoint
 does not compile the step again.
 """
 
@@ -25,28 +25,60 @@ from batchstudio.steppers.batch import Batch
 Breakpoint = str | Callable[..., Any]
 """A condition as text, or `fn(channels) -> bool` for one env."""
 
-_ROWS = 32
+_MAX_CHUNK_STEPS = 32
 _MIN_CAPACITY = 4
 
 
 class Stop(NamedTuple):
-    """The first row that met a breakpoint."""
+    """The first row that met a breakpoint.
+
+    Attributes:
+        step: The row's step.
+        position: The env's position in the store's `env_ids`.
+        which: The index of the breakpoint.
+    """
 
     step: int
     position: int
     which: int
 
 
+class _QueuedTest(NamedTuple):
+    """The test of one breakpoint on the envs of one device.
+
+    Attributes:
+        first_position: The position of that device's first env.
+        which: The index of the breakpoint.
+        request: Gives the result of `_first_stop`.
+    """
+
+    first_position: int
+    which: int
+    request: Request
+
+
+class _Chunk(NamedTuple):
+    """Steps that were queued together, and the tests of their rows."""
+
+    steps: range
+    tests: list[_QueuedTest]
+
+    def tested(self) -> bool:
+        return all(test.request.ready() for test in self.tests)
+
+
 def describe(breakpoint_: Breakpoint) -> str:
-    return (
-        breakpoint_
-        if isinstance(breakpoint_, str)
-        else getattr(breakpoint_, "__name__", "function")
-    )
+    if isinstance(breakpoint_, str):
+        return breakpoint_
+    return getattr(breakpoint_, "__name__", "function")
 
 
 def checked(store: Store, breakpoint_: Breakpoint) -> conditions.Condition | None:
-    """Refuses one that does not suit the rows. It returns text as it was parsed."""
+    """Checks that a breakpoint suits the store's rows.
+
+    Returns:
+        The parsed condition if the breakpoint is text, or None if it is a function.
+    """
     if isinstance(breakpoint_, str):
         return conditions.parse(breakpoint_, store.layout, lambda: store.origin.models.nominal)
     if not callable(breakpoint_):
@@ -57,58 +89,77 @@ def checked(store: Store, breakpoint_: Breakpoint) -> conditions.Condition | Non
 
 
 class BreakpointRunner:
-    """Steps a batch. An env stops it on coming to meet a breakpoint, and not while it stays so."""
+    """Steps a batch, and tests its breakpoints on every new row.
+
+    A breakpoint triggers on a rising edge: when it becomes true for an env, not while it stays
+    true. The exception is the first row tested, on which any true breakpoint triggers.
+    """
 
     def __init__(self, batch: Batch, breakpoints: Sequence[Breakpoint]) -> None:
         store = batch.store
         if store.capacity < _MIN_CAPACITY:
             raise errors.Error(f"A breakpoint needs {_MIN_CAPACITY} rows. Raise --history.")
-        self._batch, self._store, self._tests = batch, store, []
-        for each in breakpoints:
-            parsed = checked(store, each)
-            self._tests.append(
-                (None if parsed else each, jax_measures.Table.of(store.layout, parsed))
-            )
-        for part, test in itertools.product(store.parts, self._tests):
-            compiled_test(part, *test)
-        self._pending: collections.deque[tuple[range, list[tuple[int, int, Request]]]] = (
-            collections.deque()
-        )
-        self._fresh = True
+        self._batch = batch
+        self._store = store
+        self._tests: list[tuple[Breakpoint | None, jax_measures.Table]] = []
+        for breakpoint_ in breakpoints:
+            parsed = checked(store, breakpoint_)
+            function = None if parsed else breakpoint_
+            self._tests.append((function, jax_measures.Table.of(store.layout, parsed)))
+        for part, (function, table) in itertools.product(store.parts, self._tests):
+            compiled_test(part, function, table)
+        self._pending: collections.deque[_Chunk] = collections.deque()
+        self._is_first_chunk = True
 
     @property
     def room(self) -> int:
-        """How many more steps may be queued. Those after a hit cost the ring its oldest rows."""
-        most = max(self._store.capacity // 8, 2)
-        return min(most - sum(len(steps) for steps, _ in self._pending), max(most // 2, 1), _ROWS)
+        """How many more steps may be queued.
+
+        There is a limit because the steps that run after a hit overwrite the ring's oldest rows.
+        """
+        limit = max(self._store.capacity // 8, 2)
+        queued = sum(len(chunk.steps) for chunk in self._pending)
+        return min(limit - queued, max(limit // 2, 1), _MAX_CHUNK_STEPS)
 
     def step(self, count: int) -> Request:
-        """Queues steps, as far as there is `room`, and their tests."""
+        """Queues `count` steps and their tests. `count` must not be more than `room`."""
         store = self._store
         with store.lock:
             done = self._batch.step(count)
-            steps, found, start = store.steps[-count:], [], 0
+            steps = store.steps[-count:]
+            tests = []
+            first_position = 0
             for part in store.parts:
-                slots = part.slots(np.arange(steps.start - 1, steps.stop), _ROWS + 1)
-                for index, (function, table) in enumerate(self._tests):
+                slots = part.slots(np.arange(steps.start - 1, steps.stop), _MAX_CHUNK_STEPS + 1)
+                for which, (function, table) in enumerate(self._tests):
                     about = store.layout, function
-                    hit = part.run(
-                        _first_stop, about, table, slots, np.int32(count), np.bool_(self._fresh)
+                    request = part.run(
+                        _first_stop,
+                        about,
+                        table,
+                        slots,
+                        np.int32(count),
+                        np.bool_(self._is_first_chunk),
                     )
-                    found.append((start, index, hit))
-                start += len(part.env_ids)
-        self._fresh = False
-        self._pending.append((steps, found))
+                    tests.append(_QueuedTest(first_position, which, request))
+                first_position += len(part.env_ids)
+        self._is_first_chunk = False
+        self._pending.append(_Chunk(steps, tests))
         return done
 
     def stop(self, *, wait: bool = False) -> Stop | None:
-        """Rewinds to the first hit that is known. `wait` waits for the oldest run of steps."""
-        while self._pending and (wait or all(hit.ready() for *_, hit in self._pending[0][1])):
-            (steps, found), wait = self._pending.popleft(), False
-            hits = [(*hit.result().tolist(), start, index) for start, index, hit in found]
-            stops = [
-                Stop(steps[row], start + env, index) for row, env, start, index in hits if row >= 0
-            ]
+        """Rewinds to the first hit among the finished tests and returns it, if there is one.
+
+        With `wait`, it first waits for the tests of the oldest chunk.
+        """
+        while self._pending and (wait or self._pending[0].tested()):
+            chunk = self._pending.popleft()
+            wait = False
+            stops = []
+            for test in chunk.tests:
+                row, env = test.request.result().tolist()
+                if row >= 0:
+                    stops.append(Stop(chunk.steps[row], test.first_position + env, test.which))
             if stops and min(stops).step in self._store.steps:
                 self.forget()
                 self._batch.rewind(min(stops).step)
@@ -116,11 +167,11 @@ class BreakpointRunner:
         return None
 
     def forget(self) -> None:
-        """Drops the tests of rows that are themselves being dropped."""
+        """Drops the pending tests. Call it when the rows that they test are dropped."""
         self._pending.clear()
 
     def run(self, count: int) -> Stop | None:
-        """Takes `count` steps, or stops sooner. The device is kept one run ahead."""
+        """Takes `count` steps, or stops at a breakpoint. The device is kept one chunk ahead."""
         while count or self._pending:
             if size := min(count, self.room):
                 self.step(size)
@@ -133,20 +184,32 @@ class BreakpointRunner:
 def compiled_test(
     part: RingPart, function: Breakpoint | None, table: jax_measures.Table
 ) -> jax.stages.Compiled:
-    """Compiles the test for a function or a table, so that it need not compile under the lock."""
-    slots = np.zeros(_ROWS + 1, np.int32)
+    """Compiles the test for a function or a table, so that it does not compile under the lock."""
+    slots = np.zeros(_MAX_CHUNK_STEPS + 1, np.int32)
     return part.compile(_first_stop, (part.layout, function), table, slots, np.int32(0), np.False_)
 
 
 def _first_stop(
-    about: tuple[Layout, Any],
+    about: tuple[Layout, Callable[..., Any] | None],
     blocks: jax_ring.Blocks,
-    table: Any,
-    slots: Any,
-    count: Any,
-    fresh: Any,
+    table: jax_measures.Table,
+    slots: jax.Array,
+    count: jax.Array,
+    is_first_chunk: jax.Array,
 ) -> jax.Array:
-    """Returns the first row after `slots[0]` that comes to meet it, or -1, and its first env."""
+    """Finds the first row of a chunk at which a breakpoint becomes true.
+
+    Args:
+        about: The ring's layout, and the breakpoint if it is a function.
+        blocks: The ring.
+        table: The breakpoint, if it is not a function.
+        slots: The slot of the row before the chunk, then the chunk's slots, then padding.
+        count: How many rows the chunk has.
+        is_first_chunk: Whether to treat the breakpoint as false in the row before the chunk.
+
+    Returns:
+        `[row, env]`: the row's index in the chunk, or -1 for none, and the first env that hit.
+    """
     layout, function = about
     envs = next(iter(blocks.values())).shape[1]
     if function is None:
@@ -155,7 +218,7 @@ def _first_stop(
         met = jax.vmap(
             lambda slot: transition.judged(function, jax_ring.load(layout, blocks, slot, envs))
         )(slots)
-    before = met[:-1].at[0].set(met[0] & ~fresh)
-    rising = met[1:] & ~before & (jnp.arange(_ROWS) < count)[:, None]
+    before = met[:-1].at[0].set(met[0] & ~is_first_chunk)
+    rising = met[1:] & ~before & (jnp.arange(_MAX_CHUNK_STEPS) < count)[:, None]
     row = rising.any(axis=1).argmax()
     return jnp.stack([jnp.where(rising.any(), row, -1), rising[row].argmax()])

@@ -21,7 +21,7 @@ _REMINDER_SECONDS = 30.0
 
 @contextlib.contextmanager
 def disk_cache(folder: pathlib.Path | None = None) -> Iterator[None]:
-    """Caches what is compiled inside. A cache that the user has set for JAX stays in charge."""
+    """Caches on disk what the block compiles. Without `folder`, a user's JAX cache comes first."""
     if folder is None and jax.config.values["jax_compilation_cache_dir"]:
         yield
         return
@@ -40,7 +40,7 @@ def disk_cache(folder: pathlib.Path | None = None) -> Iterator[None]:
 
 
 def announced(what: str, compile_: Callable[[], _T]) -> _T:
-    """Runs `compile_`, and says `what` is being compiled on stderr if that takes long.
+    """Runs `compile_`. If that takes long, prints on stderr that `what` is being compiled.
 
     It runs on another thread, because XLA does not notice Ctrl-C.
     """

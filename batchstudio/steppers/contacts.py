@@ -1,7 +1,7 @@
-"""A row's contacts, from a forward pass of the engine that stepped it."""
+"""Computes a row's contacts with a forward pass of the engine that stepped it."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
@@ -17,31 +17,40 @@ from batchstudio.steppers.randomised import Randomised
 
 
 class ContactPass:
-    """Runs on one env, so its cost does not grow with the batch. It compiles when first called."""
+    """A forward pass that gives the contacts of one row.
+
+    It runs on one env, so its cost does not grow with the batch. It compiles when first called.
+    """
 
     def __init__(
-        self, engine: Engine, model: Any, randomised: Randomised, programs: dict[Any, Any]
+        self,
+        engine: Engine,
+        model: mujoco.MjModel,
+        randomised: Randomised,
+        programs: dict[Hashable, Any],
     ) -> None:
-        """`programs` keeps what is compiled, for passes that differ only in the fields' values."""
+        """`programs` is a compile cache. Passes that differ only in field values share an entry."""
         self._engine, self._model, self._randomised = engine, model, randomised
         self._fields = jax.device_get(randomised.fields)
         self._programs = programs
         self._lock = threading.Lock()
 
     def __call__(self, position: int, row: Mapping[str, np.ndarray]) -> Contacts:
-        """Takes the env's place in the randomised fields."""
+        """Returns the row's contacts. `position` is the env's index in the randomised fields."""
         own = {name: values[position] for name, values in self._fields.items()}
         parts = {part: row[part] for part in state.PARTS}
         base = self._randomised.base
+        key = "contacts", id(base), frozenset(own)
         with self._lock:
-            if (key := ("contacts", id(base), frozenset(own))) not in self._programs:
-                # The model is kept, so that its id cannot come to mean another.
+            if key not in self._programs:
+                # The entry keeps the model alive, so that no other object can get its id.
                 self._programs[key] = self._compile(own, parts), base
-        slots = jax.device_get(self._programs[key][0](own, parts))
+        compiled, _ = self._programs[key]
+        slots = jax.device_get(compiled(own, parts))
         pyramidal = self._model.opt.cone == mujoco.mjtCone.mjCONE_PYRAMIDAL
         return _decoded(Slots(*(a[slots.active] for a in slots)), pyramidal, self._engine.name)
 
-    def _compile(self, *example: Any) -> Any:
+    def _compile(self, *example: Mapping[str, np.ndarray]) -> jax.stages.Compiled:
         def slots(own: dict[str, jax.Array], parts: dict[str, jax.Array]) -> Slots:
             return self._engine.slots(self._model, self._randomised.model(own), parts)
 

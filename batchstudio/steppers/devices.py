@@ -1,4 +1,4 @@
-"""What JAX does not say about this machine's NVIDIA cards, or says too late."""
+"""Facts about this machine's NVIDIA GPUs that JAX does not report, or reports too late."""
 
 import os
 import shutil
@@ -17,25 +17,29 @@ _ROUNDING_PRECISIONS = ("default", "high", "bfloat16", "tensorfloat32", "TF32_TF
 
 
 def idle_card() -> tuple[str, str] | None:
-    """Returns the name of a card on which JAX does not run, and what mends that."""
-    if jax.default_backend() != "cpu" or not (names := _ask_driver("name")):
+    """Returns the name of a GPU and how to make JAX use it, if JAX runs on the CPU instead."""
+    if jax.default_backend() != "cpu":
+        return None
+    names = _ask_driver("name")
+    if not names:
         return None
     hiding = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     fixes = [f"unset {name}" for name, value in hiding.items() if os.environ.get(name) == value]
-    return names[0], [*fixes, errors.install_command("cuda")][0]
+    return names[0], fixes[0] if fixes else errors.install_command("cuda")
 
 
 def count_cards() -> int:
-    """Returns how many cards this process may use. It does not start JAX."""
+    """Returns how many GPUs this process may use. It does not start JAX."""
     visible = _visible_cards()
     return len(_ask_driver("index") if visible is None else visible)
 
 
 def unclaimed_bytes(device: Device) -> int | None:
-    """Returns the memory of a GPU that no process has taken, if its driver says."""
-    number, visible = device.local_hardware_id, _visible_cards()
-    free = _ask_driver("memory.free", f"--id={visible[number] if visible else number}")
-    return int(free[0]) << 20 if free and free[0].isdigit() else None
+    """Returns the memory of a GPU that no process has taken, or None if the driver cannot say."""
+    number = device.local_hardware_id
+    visible = _visible_cards()
+    free_mib = _ask_driver("memory.free", f"--id={visible[number] if visible else number}")
+    return int(free_mib[0]) << 20 if free_mib and free_mib[0].isdigit() else None
 
 
 def driver_version() -> str:
@@ -43,17 +47,17 @@ def driver_version() -> str:
 
 
 def cpu_offered() -> bool:
-    """Returns whether `JAX_PLATFORMS` leaves JAX its CPU backend. It does not start JAX."""
+    """Returns whether `JAX_PLATFORMS` allows JAX's CPU backend. It does not start JAX."""
     return "cpu" in (jax.config.values["jax_platforms"] or "cpu").split(",")
 
 
 def matmul_precision() -> str:
-    """Returns the precision with which JAX would now trace a product of matrices."""
+    """Returns the precision with which JAX would trace a matrix product at this moment."""
     return jax.default_matmul_precision.value or "default"
 
 
 def uses_tf32(precision: str) -> bool:
-    """Returns whether a product at that precision keeps only 10 bits of each factor here."""
+    """Returns whether this device uses TF32, which has a 10-bit mantissa, at that precision."""
     capability = getattr(jax.local_devices()[0], "compute_capability", "")
     return (
         precision in _ROUNDING_PRECISIONS
@@ -69,11 +73,11 @@ def _visible_cards() -> list[str] | None:
 
 
 def _ask_driver(field: str, *options: str) -> list[str]:
-    """Returns a field of `nvidia-smi` for each card, or nothing where there is no driver."""
+    """Returns a field of `nvidia-smi` for each GPU, or an empty list if there is no driver."""
     if not shutil.which("nvidia-smi"):
         return []
     query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits", *options]
     listed = subprocess.run(query, capture_output=True, text=True)
-    return (
-        [] if listed.returncode else [line.strip() for line in listed.stdout.strip().splitlines()]
-    )
+    if listed.returncode:
+        return []
+    return [line.strip() for line in listed.stdout.strip().splitlines()]

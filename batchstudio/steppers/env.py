@@ -1,12 +1,14 @@
-"""The `Env` protocol, and the task: an `Env` with all that decides how it is run."""
+"""The `Env` protocol, and the task: an `Env` with everything that decides how it is run."""
 
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import mujoco
+from mujoco import mjx
 
 from batchstudio.history.store import Parent
 from batchstudio.steppers import devices
@@ -23,7 +25,7 @@ Channels = Callable[[Any], Mapping[str, Any]]
 class State(NamedTuple):
     """One env's state. A user's `Env` may return any pytree with these attributes."""
 
-    data: Any
+    data: mjx.Data
     obs: Any
     reward: jax.Array | None
     done: jax.Array
@@ -31,14 +33,36 @@ class State(NamedTuple):
     info: dict[str, Any]
 
 
+class StateLike(Protocol):
+    """Any pytree that has the attributes of `State`, such as Playground's own state."""
+
+    @property
+    def data(self) -> mjx.Data: ...
+
+    @property
+    def obs(self) -> Any: ...
+
+    @property
+    def reward(self) -> jax.Array | None: ...
+
+    @property
+    def done(self) -> jax.Array: ...
+
+    @property
+    def metrics(self) -> Mapping[str, Any]: ...
+
+    @property
+    def info(self) -> Mapping[str, Any]: ...
+
+
 class Env(Protocol):
     """MuJoCo Playground's protocol for one env. `reset` and `step` are pure JAX functions."""
 
     @property
-    def mj_model(self) -> Any: ...
+    def mj_model(self) -> mujoco.MjModel: ...
 
     @property
-    def mjx_model(self) -> Any: ...
+    def mjx_model(self) -> mjx.Model: ...
 
     @property
     def dt(self) -> float: ...
@@ -55,7 +79,7 @@ ENV_MEMBERS = ("reset", "step", "mj_model", "mjx_model", "dt", "action_size")
 
 
 class Actor(abc.ABC):
-    """A policy, with its weights apart.
+    """A policy whose weights are kept separate from its function.
 
     Attributes:
         params: Arrays that each step takes as an argument, so they can be swapped at any time.
@@ -67,7 +91,7 @@ class Actor(abc.ABC):
 
     @functools.cached_property
     def kind(self) -> object:
-        """What a copy, whose weights may come to differ, has in common with it."""
+        """A key for the compile cache. Copies of this actor share it, whatever their weights."""
         return object()
 
     @abc.abstractmethod
@@ -82,17 +106,19 @@ class Task:
     Attributes:
         name: What messages and the window call it.
         env: The dynamics.
-        bare: Whether it is only a model, whose action is `ctrl` and whose step is the physics'.
+        bare: Whether it is only a model: the action is `ctrl`, and a step is one physics step.
         engine: The adapter for the engine that `env` was built for.
         policy: Chooses each action.
         randomised: Each env's model.
+        buffers: The sizes of the engine's buffers that the user has asked for.
         episode_length: Steps after which an episode is truncated, or None for no limit.
         channels: The user's own channels, if any.
         recipe: See `Origin`.
         parent: See `Origin`.
         matmul_precision: See `Origin`.
-        given: What the user named it by, and with which options, for building it again.
-        programs: What has been compiled for it, which its variants share, so a branch is quick.
+        given: The task as the user gave it, and its `TaskOptions`, for building it again.
+        programs: A cache of compiled programs. Variants of the task share it, so a branch starts
+            quickly.
     """
 
     name: str
@@ -108,4 +134,4 @@ class Task:
     parent: Parent | None = None
     matmul_precision: str = dataclasses.field(default_factory=devices.matmul_precision)
     given: Any = None
-    programs: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    programs: dict[Hashable, Any] = dataclasses.field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""A `Program`'s methods, compiled for the devices that a batch is spread over."""
+"""A `Program`'s methods, compiled for the devices that a batch is sharded over."""
 
 import dataclasses
 import functools
@@ -8,55 +8,66 @@ from typing import Any
 import jax
 import numpy as np
 
+from batchstudio.history.ring.jax_ring import Blocks
 from batchstudio.steppers.program import Inputs, Memory, Program
-from batchstudio.steppers.sharding import BY_ENV, RING, SHARED, EnvSharding
+from batchstudio.steppers.sharding import BY_ENV, RING, SHARED, EnvSharding, Specs
 
+# How each field of `Memory` and of `Inputs` is sharded, in the order of the fields.
 _MEMORY: Any = Memory._make([RING, RING, SHARED])
 _INPUTS: Any = Inputs._make([SHARED, SHARED, SHARED, BY_ENV, BY_ENV, BY_ENV, SHARED])
 
 
 @dataclasses.dataclass(frozen=True)
 class Executables:
-    """The last four are small, and compile when first called. Few engines have a `wake`."""
+    """The compiled form of each `Program` method of the same name.
+
+    `allocate`, `amend`, `start_from` and `take_over` are small, and compile when first called.
+    `wake` is None unless the engine `needs_waking`.
+    """
 
     program: Program
-    start: Any
+    start: jax.stages.Compiled
     step: Any
-    wake: Any
-    allocate: Any
-    amend: Any
-    start_from: Any
-    take_over: Callable[[Program], Any]
+    wake: jax.stages.Compiled | None
+    allocate: Callable[[], Memory]
+    amend: Callable[..., Blocks]
+    start_from: Callable[..., Memory]
+    take_over: Callable[[Program], Callable[..., Memory]]
 
 
 def lower_step(program: Program, env_sharding: EnvSharding, capacity: int) -> jax.stages.Lowered:
     shapes = jax.eval_shape(_allocation(program, env_sharding, capacity))
-    inputs, zero = program.input_types(env_sharding.devices * program.num_envs), np.int32(0)
+    inputs = program.input_types(env_sharding.devices * program.num_envs)
+    zero = np.int32(0)
     step = _on_memory(env_sharding, program.step, SHARED, SHARED, _INPUTS, gives=(_MEMORY, SHARED))
     return step.lower(shapes, zero, zero, inputs)
 
 
 def lower(program: Program, env_sharding: EnvSharding, capacity: int) -> Callable[[], Executables]:
-    """Traces on this thread, and returns the call that compiles."""
-    task, zero, count = program.task, np.int32(0), env_sharding.devices * program.num_envs
-    inputs, keys = program.input_types(count), jax.ShapeDtypeStruct((count, 2), np.uint32)
+    """Traces the program on this thread, and returns a function that compiles it."""
+    task = program.task
+    num_envs = env_sharding.devices * program.num_envs
+    inputs = program.input_types(num_envs)
+    keys = jax.ShapeDtypeStruct((num_envs, 2), np.uint32)
     allocate = _allocation(program, env_sharding, capacity)
-    shapes, on_memory = jax.eval_shape(allocate), functools.partial(_on_memory, env_sharding)
+    shapes = jax.eval_shape(allocate)
+    on_memory = functools.partial(_on_memory, env_sharding)
     start = on_memory(program.start, BY_ENV, BY_ENV).lower(shapes, keys, inputs.fields)
-    step, wake = lower_step(program, env_sharding, capacity), None
+    step = lower_step(program, env_sharding, capacity)
+    wake = None
     if task.engine.needs_waking(task.env.mj_model):
-        wake = on_memory(program.wake, SHARED, BY_ENV).lower(shapes, zero, inputs.fields)
+        wake = on_memory(program.wake, SHARED, BY_ENV).lower(shapes, np.int32(0), inputs.fields)
     return lambda: Executables(
-        program,
-        start.compile(),
-        step.compile(),
-        wake and wake.compile(),
-        allocate,
-        env_sharding.jit(
+        program=program,
+        start=start.compile(),
+        step=step.compile(),
+        wake=None if wake is None else wake.compile(),
+        allocate=allocate,
+        amend=env_sharding.jit(
             program.amend, (RING, SHARED, SHARED, SHARED, BY_ENV), RING, donate_argnums=0
         ),
-        on_memory(program.start_from, SHARED, SHARED),
-        lambda old: on_memory(functools.partial(program.take_over, old), SHARED),
+        start_from=on_memory(program.start_from, SHARED, SHARED),
+        take_over=lambda old: on_memory(functools.partial(program.take_over, old), SHARED),
     )
 
 
@@ -64,6 +75,9 @@ def _allocation(program: Program, env_sharding: EnvSharding, capacity: int) -> C
     return env_sharding.jit(lambda: program.allocate(capacity), (), _MEMORY)
 
 
-def _on_memory(env_sharding: EnvSharding, function: Any, *takes: Any, gives: Any = _MEMORY) -> Any:
-    # An array that the program only overwrites must be kept, or it would move.
+def _on_memory(
+    env_sharding: EnvSharding, function: Callable[..., Any], *takes: Specs, gives: Specs = _MEMORY
+) -> jax.stages.Wrapped:
+    """Jits a function whose first argument is the `Memory`, which is donated."""
+    # Without `keep_unused`, an array that the program only overwrites would get a new address.
     return env_sharding.jit(function, (_MEMORY, *takes), gives, donate_argnums=0, keep_unused=True)

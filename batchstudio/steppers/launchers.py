@@ -17,7 +17,7 @@ _PREFIX = "launcher/"
 
 @dataclasses.dataclass(frozen=True)
 class Launcher:
-    """Acts on a body's centre of mass. Give it either an impulse or a target.
+    """An impulse at a body's centre of mass. Give it either the impulse or a target to hit.
 
     Attributes:
         body: The body's name.
@@ -47,8 +47,12 @@ class Launcher:
             object.__setattr__(self, name, tuple(vector.tolist()))
 
 
-def of_model(model: Any) -> tuple[Launcher, ...]:
-    """Returns those in `<custom>`, named `launcher/BODY/impulse` or `launcher/BODY/target`."""
+def of_model(model: mujoco.MjModel) -> tuple[Launcher, ...]:
+    """Returns the launchers that the model defines in `<custom>`.
+
+    An entry is named `launcher/BODY/impulse` or `launcher/BODY/target`. If a target has a fourth
+    number, that is the flight time in seconds.
+    """
     entries: dict[str, Any] = {}
     for index in range(model.nnumeric):
         entries[model.numeric(index).name] = model.numeric(index).data.tolist()
@@ -61,14 +65,17 @@ def of_model(model: Any) -> tuple[Launcher, ...]:
             body, _, kind = name.removeprefix(_PREFIX).rpartition("/")
             checks.names_among(f"ending of {name}:", [kind], ["impulse", "target"])
             timed = kind == "target" and isinstance(value, list) and len(value) == 4
-            given: Any = {kind: value[:3], "seconds": value[3]} if timed else {kind: value}
+            given: dict[str, Any] = (
+                {kind: value[:3], "seconds": value[3]} if timed else {kind: value}
+            )
             found.append(Launcher(body, **given))
     return checked(model, found)
 
 
-def checked(model: Any, launchers: Iterable[Launcher]) -> tuple[Launcher, ...]:
-    """Refuses a launcher that does not suit the model."""
-    launchers, names = tuple(launchers), [model.body(body).name for body in range(model.nbody)]
+def checked(model: mujoco.MjModel, launchers: Iterable[Launcher]) -> tuple[Launcher, ...]:
+    """Returns the launchers as a tuple, and refuses any that does not suit the model."""
+    launchers = tuple(launchers)
+    names = [model.body(body).name for body in range(model.nbody)]
     for launcher in launchers:
         if not isinstance(launcher, Launcher):
             raise errors.Error(f"A launcher must be a bs.Launcher, not {launcher!r}.")
@@ -82,8 +89,9 @@ def checked(model: Any, launchers: Iterable[Launcher]) -> tuple[Launcher, ...]:
 
 
 def fire(batch: Batch, launchers: Sequence[Launcher], envs: np.ndarray) -> None:
-    """Changes `qvel` in the newest row of some envs. One that has diverged is left alone."""
-    store, models = batch.store, batch.store.origin.models
+    """Applies the launchers to `qvel` in the newest row of some envs. Skips diverged envs."""
+    store = batch.store
+    models = store.origin.models
     model = copy.copy(models.nominal) if models.fields else models.nominal
     data = mujoco.MjData(model)
     with store.lock:
@@ -97,17 +105,22 @@ def fire(batch: Batch, launchers: Sequence[Launcher], envs: np.ndarray) -> None:
         batch.amend(envs, {"qvel": rows["qvel"]})
 
 
-def _kick(model: Any, data: Any, launcher: Launcher) -> np.ndarray:
-    """Returns the change in `qvel`."""
-    body, jacobian, response = model.body(launcher.body).id, *np.zeros((2, 3, model.nv))
+def _kick(model: mujoco.MjModel, data: mujoco.MjData, launcher: Launcher) -> np.ndarray:
+    """Returns the change in `qvel` that the launcher causes."""
+    body = model.body(launcher.body).id
+    jacobian = np.zeros((3, model.nv))
+    # The change in `qvel` for a unit impulse along each world axis.
+    response = np.zeros((3, model.nv))
     mujoco.mj_jacBodyCom(model, data, jacobian, None, body)
     mujoco.mj_solveM(model, data, response, jacobian)
-    if (target := launcher.target) is None:
+    target = launcher.target
+    if target is None:
         return np.array(launcher.impulse) @ response
     aim = data.body(target).xipos if isinstance(target, str) else np.array(target)
-    falls = not model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_GRAVITY)
+    no_gravity = model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_GRAVITY)
+    gravity = np.zeros(3) if no_gravity else model.opt.gravity
     seconds = launcher.seconds
-    wanted = (aim - data.xipos[body]) / seconds - falls * model.opt.gravity * seconds / 2
+    velocity = (aim - data.xipos[body]) / seconds - gravity * seconds / 2
     # A body that is not free comes as near to that velocity as its joints allow.
-    impulse = np.linalg.lstsq(jacobian @ response.T, wanted - jacobian @ data.qvel, 1e-9)[0]
+    impulse = np.linalg.lstsq(jacobian @ response.T, velocity - jacobian @ data.qvel, 1e-9)[0]
     return impulse @ response

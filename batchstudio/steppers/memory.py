@@ -4,7 +4,6 @@ import contextlib
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import mujoco
@@ -17,9 +16,9 @@ from batchstudio.steppers import devices
 from batchstudio.steppers.devices import Device
 from batchstudio.steppers.engines.engine import Buffers
 
-# A step holds the state that it reads, the one that it builds, and the solver's arrays.
+# A step needs memory for the state that it reads, the one that it builds, and the solver's arrays.
 _STATES_PER_STEP = 3
-# In the words of XLA, CUDA and Warp.
+# How XLA, CUDA and Warp word a failed allocation.
 _OUT_OF_MEMORY = r"(?i)RESOURCE_EXHAUSTED|out.of.memory|failed to allocate"
 
 
@@ -28,13 +27,14 @@ class Rows(float):
 
 
 def free_bytes(device: Device | None = None) -> int:
-    """Returns what JAX can still allocate on a device, or else on the default one."""
-    home: Device = device or jax.local_devices()[0]
-    stats = home.memory_stats()
+    """Returns what JAX can still allocate on a device, by default the first one."""
+    chosen: Device = device or jax.local_devices()[0]
+    stats = chosen.memory_stats()
     if not stats or "bytes_limit" not in stats:
         return psutil.virtual_memory().available
-    # JAX's limit is a share of the whole card, whatever other processes and PyTorch have taken.
-    limit, unclaimed = stats["bytes_limit"], devices.unclaimed_bytes(home)
+    # JAX's limit is a fraction of the whole GPU. It ignores what other processes and PyTorch use.
+    limit = stats["bytes_limit"]
+    unclaimed = devices.unclaimed_bytes(chosen)
     if unclaimed is not None:
         limit = min(limit, stats.get("pool_bytes", stats["bytes_in_use"]) + unclaimed)
     return limit - stats["bytes_in_use"]
@@ -71,7 +71,7 @@ def check(
 ) -> None:
     """Refuses a ring of `rows` that does not fit beside the step, and says what would.
 
-    Each of the devices that are `used` has `num_envs`. Those of a CPU share its memory.
+    Each device in `used` has `num_envs` envs. CPU devices all share the machine's memory.
     """
     free = min(map(free_bytes, used)) * (1 if used[0].platform == "cpu" else len(used))
     num_envs *= len(used)
@@ -94,8 +94,9 @@ def check(
 
 
 def check_ring(step_bytes: int, rows: int, dt: float, device: Device) -> None:
-    """Refuses a probe's ring that does not fit. The advice leaves half for the trainer."""
-    if rows * step_bytes > (free := free_bytes(device)):
+    """Refuses a probe's ring that does not fit. The advice leaves half the memory for training."""
+    free = free_bytes(device)
+    if rows * step_bytes > free:
         seconds = (free / 2 // step_bytes - 1) * dt
         fix = f"history={_rounded_down(seconds)}" if seconds > 0 else "fewer envs or channels"
         raise errors.Error(
@@ -105,7 +106,7 @@ def check_ring(step_bytes: int, rows: int, dt: float, device: Device) -> None:
 
 
 def check_buffers(state_bytes: int, buffers: Buffers) -> None:
-    """Refuses a batch whose step does not fit, where the user has chosen its buffers' sizes."""
+    """Refuses a batch whose step does not fit, if the user has chosen its buffers' sizes."""
     given = [f"--{name}" for name, size in vars(buffers).items() if size]
     if given and _STATES_PER_STEP * state_bytes > free_bytes():
         raise errors.Error(
@@ -114,8 +115,11 @@ def check_buffers(state_bytes: int, buffers: Buffers) -> None:
         )
 
 
-def check_least(num_envs: int, model: Any) -> None:
-    """Refuses a batch whose states alone do not fit, for what must allocate before `check` can."""
+def check_least(num_envs: int, model: mujoco.MjModel) -> None:
+    """Refuses a batch whose states alone do not fit.
+
+    This is for code that must allocate before the sizes that `check` needs are known.
+    """
     least = 4 * mujoco.mj_stateSize(model, state.INTEGRATION) * _STATES_PER_STEP * num_envs
     if least > free_bytes():
         raise errors.Error(

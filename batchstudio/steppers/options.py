@@ -1,4 +1,4 @@
-"""Carries an edit of `model.opt` into a task's model on the device."""
+"""Applies an edit of `model.opt` to a task's model on the device."""
 
 import copy
 import dataclasses
@@ -24,26 +24,26 @@ _scalars = operator.attrgetter(*(name for name in _NAMES if name not in _VECTORS
 _ENUMS = {"integrator": mujoco.mjtIntegrator, "solver": mujoco.mjtSolver, "cone": mujoco.mjtCone}
 
 
-def changed(before: Any, after: Any) -> list[str]:
-    """Returns the names in which two `MjOption`s differ."""
+def changed(before: mujoco.MjOption, after: mujoco.MjOption) -> list[str]:
+    """Returns the names of the options that differ."""
     return [
         name for name in _NAMES if not np.array_equal(getattr(before, name), getattr(after, name))
     ]
 
 
-def fingerprint(opt: Any) -> object:
-    """Returns what equal `MjOption`s share. Their own `==` takes several times as long."""
+def fingerprint(opt: mujoco.MjOption) -> object:
+    """Returns a value for comparing `MjOption`s. Their own `==` takes several times as long."""
     return _scalars(opt), [array.tobytes() for array in _arrays(opt)]
 
 
-def with_values(opt: Any, values: Mapping[str, Any]) -> Any:
-    """Returns a copy of an `MjOption` with some changed. A value may be text, or an enum's name."""
+def with_values(opt: mujoco.MjOption, values: Mapping[str, Any]) -> mujoco.MjOption:
+    """Returns a copy of `opt` with some values changed. A value may be text, or an enum's name."""
     opt = copy.copy(opt)
     for given, value in values.items():
         (name,) = checks.names_among("option", [given.removeprefix("opt.")], _NAMES)
         old = np.asarray(getattr(opt, name))
-        named = _ENUMS[name].__members__.items() if name in _ENUMS else ()
-        words = {key.partition("_")[2].lower(): int(member) for key, member in named}
+        members = _ENUMS[name].__members__.items() if name in _ENUMS else ()
+        words = {key.partition("_")[2].lower(): int(member) for key, member in members}
         if isinstance(value, str):
             value = words.get(value.strip().lower(), re.findall(r"[^\s,()\[\]]+", value))
         try:
@@ -73,22 +73,30 @@ def deterministic(task: Task) -> Task:
     return dataclasses.replace(task, randomised=dataclasses.replace(task.randomised, base=base))
 
 
-def edited(task: Task, model: Any, opt: Any, num_envs: int) -> tuple[Task, Any]:
-    """Returns the task, and a copy of its present `MjModel`, with other options.
+def edited(
+    task: Task, model: mujoco.MjModel, opt: mujoco.MjOption, num_envs: int
+) -> tuple[Task, mujoco.MjModel]:
+    """Returns the task and a copy of its current `model`, both with the options `opt`.
 
-    An option that is an array becomes a field that every env has alike. That makes it an argument
-    of the step, so only its first edit needs a compile.
+    An option that is a JAX array becomes a per-env field with the same value in every env. That
+    makes it an argument of the step, so only its first edit needs a compile.
     """
     if "timestep" in changed(model.opt, opt) and not (task.bare and opt.timestep > 0):
         raise errors.Error("It must be above 0." if task.bare else "The task sets its own step.")
     if not randomised.swappable(task.env):
         raise errors.Error("The task has no unwrapped._mjx_model to swap.")
-    engine, after = task.engine, copy.copy(model)
+    engine = task.engine
+    after = copy.copy(model)
     after.opt = opt
     model_files.remember(after, model_files.source_of(model))
     for feature in set(engine.ignored(after)) - set(engine.ignored(model)):
         raise errors.Error(feature)
-    old, new = (engine.options(engine.put(m, mujoco.MjData(m))[0]) for m in (model, after))
+
+    def engine_options(mj_model: mujoco.MjModel) -> dict[str, Any]:
+        mjx_model, _ = engine.put(mj_model, mujoco.MjData(mj_model))
+        return engine.options(mjx_model)
+
+    old, new = engine_options(model), engine_options(after)
     differing = {name: new[name] for name in new if not np.array_equal(new[name], old[name])}
     if not differing:
         raise errors.Error(f"It has no effect on the {engine.name} backend.")

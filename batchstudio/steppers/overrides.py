@@ -1,4 +1,4 @@
-"""What the user does to a batch as it runs: holding one env's inputs, and noise on every action."""
+"""The user's inputs to a running batch: overrides for one env, and noise on every action."""
 
 import math
 from collections.abc import Mapping
@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from batchstudio.steppers.env import Task
+from batchstudio.steppers.env import StateLike, Task
 
 FORCES = ("xfrc_applied", "qfrc_applied")
 
-# Keeps the noise's keys apart from those that the policy and the next reset draw.
+# Makes the noise's random keys differ from those that the policy and the next reset draw.
 _NOISE_STREAM = 0xD21F7
 
 
@@ -20,20 +20,21 @@ class InputOverrides(NamedTuple):
     """Inputs that replace one env's own.
 
     Attributes:
-        env: Which, or -1 for none.
+        env: The env's position, or -1 for none.
         values: The `FORCES`, `action`, and `command` if the task has one.
-        held: Whether each is replaced. For `action`, it says so of each component.
+        held: Whether each input is overridden. For `action`, there is a flag for each component.
     """
 
-    env: Any
+    env: jax.Array | np.int32
     values: dict[str, Any]
     held: dict[str, Any]
 
     @classmethod
-    def idle(cls, states: Any, action_size: int) -> "InputOverrides":
-        """Returns a hand that holds nothing, given the shapes of a batch of `State`s."""
+    def idle(cls, states: StateLike, action_size: int) -> "InputOverrides":
+        """Returns overrides that replace nothing, given the shapes of a batch of `State`s."""
         batched = {name: getattr(states.data, name) for name in FORCES}
-        if hasattr(command := states.info.get("command"), "shape"):
+        command = states.info.get("command")
+        if hasattr(command, "shape"):
             batched["command"] = command
         values = {name: np.zeros(each.shape[1:], each.dtype) for name, each in batched.items()}
         held: dict[str, Any] = dict.fromkeys(values, np.False_)
@@ -41,7 +42,10 @@ class InputOverrides(NamedTuple):
         return cls(np.int32(-1), values, held | {"action": np.zeros(action_size, bool)})
 
     def holding(self, env: int, inputs: Mapping[str, np.ndarray]) -> "InputOverrides":
-        """Returns this idle hand with `inputs`. The masked components of an action stay free."""
+        """Returns a copy of these idle overrides that applies `inputs` to one env.
+
+        An action may be a masked array. Its masked components are not overridden.
+        """
         values, held = dict(self.values), dict(self.held)
         for name, value in inputs.items():
             values[name] = np.ma.filled(value, 0).astype(values[name].dtype)
@@ -49,10 +53,11 @@ class InputOverrides(NamedTuple):
         return InputOverrides(np.int32(env), values, held)
 
     def on(self, env: jax.Array) -> "InputOverrides":
-        """Returns the hand as one env feels it."""
+        """Returns the overrides for one env: active only if it is the selected env."""
         return self._replace(held={k: held & (env == self.env) for k, held in self.held.items()})
 
     def over(self, name: str, own: jax.Array) -> jax.Array:
+        """Returns the override of an input where it is active, and the env's `own` elsewhere."""
         return jnp.where(self.held[name], self.values[name], own)
 
 
@@ -61,47 +66,49 @@ class Noise(NamedTuple):
 
     Attributes:
         scale: Its standard deviation, in halves of the action's range. At 0 there is none.
-        kept: The share of the drift that lasts from one step to the next.
+        kept: The fraction of the drift that lasts from one step to the next.
     """
 
-    scale: Any = np.float32(0)
-    kept: Any = np.float32(0)
+    scale: jax.Array | np.float32 = np.float32(0)
+    kept: jax.Array | np.float32 = np.float32(0)
 
     @classmethod
     def of(cls, scale: float, seconds: float, dt: float) -> "Noise":
         return cls(np.float32(scale), np.float32(math.exp(-dt / seconds) if seconds > 0 else 0))
 
     def drifted(self, task: Task, drift: jax.Array, key: jax.Array, env: jax.Array) -> jax.Array:
-        """Returns one env's drift a step on. It comes of the env's key, so a rewind repeats it.
+        """Returns one env's drift after one more step.
 
-        The copies in a branch have the same key, so the env's position goes into the draw too.
+        It is drawn from the env's key, so a rewind repeats it. The envs of a branch all have the
+        same key, so the env's position goes into the draw too.
         """
         low, high = _limits(task)
         limited = np.isfinite(low)
         half = np.where(limited, high, 1) / 2 - np.where(limited, low, -1) / 2
-        # With no policy to wander round, it wanders round the middle of the range, as in Studio.
+        # Without a policy, the drift is centred on the middle of the range, as in Studio.
         centre = np.where(limited & task.policy.idle, low + half, 0)
         reach = np.where(limited, half, np.inf)
 
         def drawn() -> jax.Array:
-            spread = self.scale * jnp.sqrt(1 - self.kept**2) * half
+            std = self.scale * jnp.sqrt(1 - self.kept**2) * half
             own_key = jax.random.fold_in(jax.random.fold_in(key, _NOISE_STREAM), env)
-            kick = spread * jax.random.normal(own_key, drift.shape)
-            moved = self.kept * drift + (1 - self.kept) * centre + kick
+            increment = std * jax.random.normal(own_key, drift.shape)
+            moved = self.kept * drift + (1 - self.kept) * centre + increment
             return jnp.clip(moved, centre - reach, centre + reach).astype(drift.dtype)
 
-        # On a GPU a conditional waits for the host, which costs more than the draw that it spares.
+        # On a GPU, a conditional waits for the CPU, which costs more than the draw that it skips.
         return jax.lax.platform_dependent(
             cpu=lambda: jax.lax.cond(self.scale > 0, drawn, lambda: jnp.zeros_like(drift)),
             default=lambda: jnp.where(self.scale > 0, drawn(), 0),
         )
 
     def added(self, task: Task, action: jax.Array, drift: jax.Array) -> jax.Array:
+        """Returns the action plus the drift, clipped to its range, or unchanged if noise is off."""
         return jnp.where(self.scale > 0, jnp.clip(action + drift, *_limits(task)), action)
 
 
 def _limits(task: Task) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the ends of each action's range. Only a bare model's are known."""
+    """Returns each action's lower and upper limit. They are known only for a bare model."""
     size = task.env.action_size
     low, high = task.env.mj_model.actuator_ctrlrange.T if task.bare else np.zeros((2, size))
     return np.where(low < high, low, -np.inf), np.where(low < high, high, np.inf)

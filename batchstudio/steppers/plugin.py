@@ -11,8 +11,8 @@ from batchstudio.steppers.player import Player
 
 # Studio's loop never sleeps by itself, and would starve the viewer's thread of the GIL.
 _YIELD_SECONDS = 0.005
-# In lockstep, a step that is due within this is waited for, so that each event has its step.
-_LONGEST_WAIT = 0.25
+# In lockstep, the plugin waits up to this long for a step to be due, so that each event has one.
+_MAX_WAIT_SECONDS = 0.25
 _PAUSED, _PLAYING = sim.PauseState.NORMAL_PAUSED, sim.PauseState.UNPAUSED
 
 STEP_PRIORITY = messages.Priority.INTERNAL + 1
@@ -33,18 +33,18 @@ class StepBackEvent(messages.Event):
 
 @dataclasses.dataclass(frozen=True)
 class SpeedEvent(messages.Event):
-    """Sets the speed, as a factor of real time. Studio's own message stops at 1."""
+    """Sets the speed, as a factor of real time. Studio's own message cannot go above 1."""
 
     speed: float
 
 
 @dataclasses.dataclass(frozen=True)
 class ResumeHereEvent(messages.Event):
-    """Drops the rows after the cursor, and steps on."""
+    """Drops the rows after the cursor, and continues stepping from there."""
 
 
 class Stepper(plugin.SimPlugin):
-    """Drives a `Player` from Studio's messages, and keeps Studio's own controls in step with it."""
+    """Drives a `Player` from Studio's messages, and keeps Studio's own controls in sync with it."""
 
     def __init__(self, player: Player, before: "Stepper | None" = None) -> None:
         """Takes over the pause, speed and noise of the stepper `before`, if one is given."""
@@ -63,7 +63,7 @@ class Stepper(plugin.SimPlugin):
             dt = player.store.origin.dt
             player.batch.noise = Noise.of(controls.noise_scale, controls.noise_rate, dt)
         paced = player.lockstep and not player.paused
-        time.sleep(min(player.seconds_to_step, _LONGEST_WAIT) if paced else _YIELD_SECONDS)
+        time.sleep(min(player.seconds_to_step, _MAX_WAIT_SECONDS) if paced else _YIELD_SECONDS)
         if self._single_steps:
             self._single_steps -= 1
             player.step_once()
@@ -87,7 +87,7 @@ class Stepper(plugin.SimPlugin):
 
     @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_single_step(self, _: messages.SingleStepEvent) -> bool:
-        # It waits for the `StepEvent`, so that controllers have their say first.
+        # The step is taken in the next `StepEvent`, so that controllers can set their inputs first.
         self._single_steps += 1
         return True
 
@@ -132,6 +132,7 @@ class Stepper(plugin.SimPlugin):
             self._player.pause()
 
     def _report(self) -> None:
+        """Sends the player's state to Studio's controls and scrubber, if it has changed."""
         player = self._player
         controls = dataclasses.replace(
             self._controls,

@@ -1,9 +1,9 @@
 """The device programs of a batch: start it, and step it into the ring.
 
-A program picks up from the newest row, so a rewind is no more than calling an older row the
-newest. For that, each row holds what the task needs beside the channels: its observation, its
-random keys, and so on. Which leaves of the task's `State` those are is read off the traced step.
-The others, which is nearly all of `mjx.Data`, are in no row.
+A program continues from the newest row, so a rewind only has to mark an older row as the newest.
+For that to work, each row stores what the task needs beside the channels: its observation, its
+random keys, and so on. The traced step shows which leaves of the task's `State` those are; they
+are the "live" leaves. The other leaves, which are nearly all of `mjx.Data`, are not stored in rows.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 from jax.interpreters import partial_eval
 
 from batchstudio.history.ring import jax_ring
@@ -26,15 +27,18 @@ from batchstudio.steppers.transition import Carry
 Row = dict[str, jax.Array]
 Leaves = list[jax.Array]
 Known = dict[int, jax.Array]
-"""Some of the leaves, by their indices."""
+"""Some of the leaves of a flattened `Carry`, by their indices."""
+_Shaped = jax.Array | jax.ShapeDtypeStruct
 
 # Envs restart in groups. A CPU pays for every env of a group, so its groups are small. An
 # accelerator pays mostly for launching the reset's kernels, so it takes few, large groups.
-_MIN_GROUP, _GROUPS_ON_A_CPU, _GROUPS_ON_AN_ACCELERATOR = 32, 128, 8
+_MIN_GROUP = 32
+_GROUPS_ON_A_CPU = 128
+_GROUPS_ON_AN_ACCELERATOR = 8
 
 
 class Memory(NamedTuple):
-    """All that a batch holds on the device. It is donated, so every array keeps its address.
+    """The arrays that a batch keeps on the device. They are donated, so each keeps its address.
 
     Attributes:
         channels: The ring.
@@ -51,7 +55,9 @@ class Inputs(NamedTuple):
     """What a step takes as arguments, so that it can change without a compile.
 
     Attributes:
-        envs: The envs' positions among this host's.
+        params: The policy's weights.
+        fields: The randomised fields of each env's model.
+        envs: Each env's position among the envs of this process.
         qvel_noise: What is added to `qvel` before the first step of the call, if `add_qvel_noise`.
     """
 
@@ -59,20 +65,20 @@ class Inputs(NamedTuple):
     noise: Noise
     params: Any
     fields: Fields
-    envs: Any
-    qvel_noise: Any
-    add_qvel_noise: Any
+    envs: jax.Array
+    qvel_noise: jax.Array
+    add_qvel_noise: jax.Array | np.bool_
 
 
 class Program:
-    """Traces a task for the envs of one device. Allocates and compiles nothing.
+    """Traces a task for the envs of one device. Creating it allocates and compiles nothing.
 
     Attributes:
         channels: The layout of the channels.
         resume: The layout of the other leaves that the next step reads.
-        state_bytes: The size of one env's whole `State`, which a step builds as it goes.
+        state_bytes: The size of one env's whole `State`, which exists only while a step runs.
         data_type: The batch's `mjx.Data`, with shapes in place of its arrays.
-        no_overrides: A `InputOverrides` for this task that holds nothing.
+        no_overrides: The `InputOverrides` for this task that override nothing.
     """
 
     def __init__(self, task: Task, num_envs: int, platform: str) -> None:
@@ -83,18 +89,20 @@ class Program:
         self._group_size = min(max(num_envs // groups, _MIN_GROUP), num_envs)
         self._start = jax.jit(self._per_env(lambda key: transition.start(task, key, num_envs)))
         keys = jax.ShapeDtypeStruct((num_envs, 2), jnp.uint32)
-        first = jax.eval_shape(self._start, self._typed(task.randomised.fields), keys)
+        first = jax.eval_shape(self._start, self._shapes_of(task.randomised.fields), keys)
         self.no_overrides = InputOverrides.idle(first.state, task.env.action_size)
         self.data_type = first.state.data
         self._types, self._tree = jax.tree.flatten(first)
+        # A carry in which each leaf is replaced by its index.
         indices: Carry = self._tree.unflatten(range(len(self._types)))
-        self._done, self._key = cast(int, indices.done), cast(int, indices.key)
+        self._done_index = cast(int, indices.done)
+        self._key_index = cast(int, indices.key)
         shared = set(task.engine.shared(indices.state.data))
         self._advance = jax.jit(self._advance_leaves)
         traced = self._trace(self.input_types(num_envs))
 
         jaxpr = task.engine.transparent(task.env.mj_model, traced.jaxpr.jaxpr)
-        live = _live_inputs(jaxpr, len(self._types), always={self._done, self._key})
+        live = _live_inputs(jaxpr, len(self._types), always={self._done_index, self._key_index})
         self._live = [i for i in live if i not in shared]
         in_data = jax.tree.leaves(indices.state.data) if task.engine.opaque else []
         self._workspace = [i for i in in_data if i not in self._live]
@@ -102,11 +110,11 @@ class Program:
         stale = self._workspace if task.engine.needs_waking(task.env.mj_model) else []
         self._restarted = [*self._live, *(i for i in stale if i not in shared)]
 
-        # A leaf that is a channel is kept as that channel, and any other under its path.
+        # A leaf that is a channel is stored as that channel. Other live leaves go by their paths.
         kept = transition.kept_channels(task, indices)
         self._channel_of = {index: name for name, index in kept.items()}
         stored = jax.eval_shape(lambda leaves: [_stored(leaf) for leaf in leaves], self._types)
-        row = traced.out_info[1]
+        _, row = traced.out_info
         self.channels = jax_ring.layout_of({name: row[name] for name in [*kept, *row]})
         paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(indices)]
         self._path_of = {i: paths[i] for i in self._live if i not in self._channel_of}
@@ -115,17 +123,19 @@ class Program:
 
     def input_types(self, num_envs: int) -> Inputs:
         """Returns inputs to trace with, for one device's envs or for all."""
-        task, positions = self.task, np.zeros(1, np.int32)
+        task = self.task
+        positions = np.zeros(1, np.int32)
         per_env = task.randomised.fields, positions, self.data_type.qvel
-        fields, envs, qvel_noise = self._typed(per_env, num_envs)
+        fields, envs, qvel_noise = self._shapes_of(per_env, num_envs)
         return Inputs(
             self.no_overrides, Noise(), task.policy.params, fields, envs, qvel_noise, np.False_
         )
 
     def take_over(self, old: "Program", memory: Memory, slot: jax.Array) -> Memory:
-        """Returns another program's memory, with the same channels, as ours from `slot` on.
+        """Converts the memory of a program with the same channels, to continue from `slot`.
 
-        Other options may have the engine carry more of its derived quantities. Those start at zero.
+        With other options, the engine may carry more derived quantities from one step to the next.
+        Those start at zero.
         """
         kept = jax_ring.load(old.resume, memory.resume, slot, self.num_envs)
         blank = self.allocate(len(next(iter(memory.channels.values()))))
@@ -142,7 +152,7 @@ class Program:
 
     def start(self, memory: Memory, keys: jax.Array, fields: Fields) -> Memory:
         """Resets every env, and writes row 0."""
-        leaves = self._fresh(fields, keys)
+        leaves = self._reset_leaves(fields, keys)
         first_row = self._per_env(lambda carry: transition.row(self.task, carry, after_reset=True))
         return self._write(memory, 0, leaves, first_row(fields, self._tree.unflatten(leaves)))
 
@@ -155,7 +165,9 @@ class Program:
         """
         capacity = next(iter(memory.channels.values())).shape[0]
 
-        def body(_: jax.Array, loop: tuple[Memory, jax.Array, Known]) -> Any:
+        def body(
+            _: jax.Array, loop: tuple[Memory, jax.Array, Known]
+        ) -> tuple[Memory, jax.Array, Known]:
             memory, slot, live = loop
             known = memory.workspace | live
             known |= self._restart({i: known[i] for i in self._restarted}, inputs.fields)
@@ -177,13 +189,16 @@ class Program:
 
     def amend(
         self, blocks: jax_ring.Blocks, slot: jax.Array, envs: jax.Array, values: Row, own: jax.Array
-    ) -> Any:
-        """Overwrites channels of those `envs` that are its `own`, and judges their health anew."""
+    ) -> jax_ring.Blocks:
+        """Overwrites channels of some `envs` in `slot`, and computes their `health` again.
+
+        `own` has the positions of this device's envs. Envs of other devices are skipped.
+        """
         row = jax_ring.load(self.channels, blocks, slot, self.num_envs)
         envs = jnp.where(envs < own[0], self.num_envs, envs - own[0])
         row |= {name: row[name].at[envs].set(value, mode="drop") for name, value in values.items()}
-        others = row["health"] & (0xFF ^ DIVERGED)
-        row["health"] = others | divergence(row, jnp, leading=1)
+        other_bits = row["health"] & (0xFF ^ DIVERGED)
+        row["health"] = other_bits | divergence(row, jnp, leading=1)
         return jax_ring.write(self.channels, blocks, slot, row)
 
     def start_from(self, memory: Memory, channels: Row, resume: Row) -> Memory:
@@ -201,13 +216,15 @@ class Program:
             resume=with_values(self.resume, memory.resume, resume),
         )
 
-    def _typed(self, tree: Any, num_envs: int | None = None) -> Any:
+    def _shapes_of(self, tree: Any, num_envs: int | None = None) -> Any:
+        """Returns the shapes and dtypes of per-env arrays, with the env axis set to `num_envs`."""
         envs = num_envs or self.num_envs
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct((envs, *a.shape[1:]), a.dtype), tree)
 
     def _per_env(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Maps a function over the envs, each with its own model. The fields come first."""
-        task, precision = self.task, self.task.matmul_precision
+        """Maps a function over envs, each with its own model. The result takes the fields first."""
+        task = self.task
+        precision = task.matmul_precision
 
         def with_own_model(own: Fields, *arguments: Any) -> Any:
             with task.randomised.applied(task.env, own), jax.default_matmul_precision(precision):
@@ -216,21 +233,21 @@ class Program:
         # With `jit` inside, the task's Python runs once however many envs it is mapped over.
         return jax.vmap(jax.jit(with_own_model))
 
-    def _trace(self, inputs: Inputs) -> Any:
-        """Traces the step, widening any leaf that a reset gives as, say, 0 and a step as 0.5."""
+    def _trace(self, inputs: Inputs) -> jax.stages.Traced:
+        """Traces the step. Widens a leaf's dtype if, say, a reset gives 0 and a step gives 0.5."""
         while True:
             self._types = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in self._types]
             traced = self._advance.trace(self._types, inputs)
-            stepped = traced.out_info[0]
+            stepped, _ = traced.out_info
             if all(a.dtype == b.dtype for a, b in zip(self._types, stepped, strict=True)):
                 return traced
             self._types = stepped
 
     def _filled(self, known: Known) -> Leaves:
-        """Returns all leaves. Those not known are never read, so zeros do."""
+        """Returns all leaves, with zeros for those not in `known`, which are never read."""
         return [known[i] if i in known else jnp.zeros_like(t) for i, t in enumerate(self._types)]
 
-    def _fresh(self, fields: Fields, keys: jax.Array) -> Leaves:
+    def _reset_leaves(self, fields: Fields, keys: jax.Array) -> Leaves:
         leaves = jax.tree.leaves(self._start(fields, keys))
         return [_widened(leaf, like) for leaf, like in zip(leaves, self._types, strict=True)]
 
@@ -242,17 +259,17 @@ class Program:
         """
 
         def restart_group(known: Known) -> Known:
-            # The places that are left over point past the last env, and their results are dropped.
+            # Unused places in the group point past the last env, so their results are dropped.
             (envs,) = jnp.nonzero(
-                known[self._done], size=self._group_size, fill_value=self.num_envs
+                known[self._done_index], size=self._group_size, fill_value=self.num_envs
             )
             own_fields, keys = jax.tree.map(
-                lambda array: array.at[envs].get(mode="clip"), (fields, known[self._key])
+                lambda array: array.at[envs].get(mode="clip"), (fields, known[self._key_index])
             )
-            fresh = self._fresh(own_fields, keys)
+            fresh = self._reset_leaves(own_fields, keys)
             return {i: leaf.at[envs].set(fresh[i], mode="drop") for i, leaf in known.items()}
 
-        return jax.lax.while_loop(lambda known: known[self._done].any(), restart_group, known)
+        return jax.lax.while_loop(lambda known: known[self._done_index].any(), restart_group, known)
 
     def _advance_leaves(self, leaves: Leaves, inputs: Inputs) -> tuple[Leaves, Row]:
         """Steps every env."""
@@ -278,6 +295,7 @@ class Program:
         )
 
     def _load(self, memory: Memory, slot: jax.Array, inputs: Inputs | None = None) -> Known:
+        """Returns the live leaves of the row in `slot`, with any `qvel` noise from `inputs`."""
         row = jax_ring.load(self.channels, memory.channels, slot, self.num_envs)
         if inputs is not None:
             row["qvel"] = jnp.where(
@@ -292,7 +310,7 @@ class Program:
         }
 
 
-def _live_inputs(jaxpr: Any, num_leaves: int, always: set[int]) -> list[int]:
+def _live_inputs(jaxpr: core.Jaxpr, num_leaves: int, always: set[int]) -> list[int]:
     """Returns the leaves on which any later row depends, and those that are `always` needed.
 
     The jaxpr's first `num_leaves` inputs and outputs are the leaves; its other outputs are the row.
@@ -306,18 +324,18 @@ def _live_inputs(jaxpr: Any, num_leaves: int, always: set[int]) -> list[int]:
         live = needed
 
 
-def _is_key(leaf: Any) -> bool:
+def _is_key(leaf: _Shaped) -> bool:
     return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _widened(leaf: jax.Array, like: Any) -> jax.Array:
+def _widened(leaf: jax.Array, like: _Shaped) -> jax.Array:
     return leaf if _is_key(leaf) else leaf.astype(jnp.promote_types(leaf.dtype, like.dtype))
 
 
 def _stored(leaf: jax.Array) -> jax.Array:
-    """Returns a leaf as plain numbers, which a key from `jax.random.key` is not."""
+    """Returns a leaf as plain numbers. A typed key from `jax.random.key` becomes its raw data."""
     return jax.random.key_data(leaf) if _is_key(leaf) else leaf
 
 
-def _restored(stored: jax.Array, like: Any) -> jax.Array:
+def _restored(stored: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
     return jax.random.wrap_key_data(stored, dtype=like.dtype) if _is_key(like) else stored

@@ -3,16 +3,20 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from mujoco import mjx
 
 from batchstudio import errors
 from batchstudio.steppers import memory
 
-Randomize = Callable[[Any, jax.Array], tuple[Any, Any]]
+if TYPE_CHECKING:
+    from batchstudio.steppers.env import Env
+
+Randomize = Callable[[mjx.Model, jax.Array], tuple[mjx.Model, mjx.Model]]
 """`fn(mjx_model, rng[num_envs]) -> (batched model, in_axes)`."""
 
 Fields = dict[str, Any]
@@ -26,15 +30,18 @@ class Randomised:
     Attributes:
         base: The `mjx.Model` that they all start from.
         fields: `[num_envs, ...]` for each field that differs between them.
-        edited: Those of the fields that are alike in all: options that the user has edited.
+        edited: The fields that are options edited by the user. They are the same in every env.
     """
 
-    base: Any
+    base: mjx.Model
     fields: Fields
     edited: frozenset[str] = frozenset()
 
     @classmethod
-    def draw(cls, env: Any, randomize: Randomize | None, num_envs: int, seed: int) -> "Randomised":
+    def draw(
+        cls, env: "Env", randomize: Randomize | None, num_envs: int, seed: int
+    ) -> "Randomised":
+        """Calls the randomiser. Without one, every env has the task's own model."""
         if randomize is None:
             return cls(env.mjx_model, {})
         if not swappable(env):
@@ -43,17 +50,22 @@ class Randomised:
                 "Keep its model under that name, and step with it."
             )
         memory.check_least(num_envs, env.mj_model)
-        # Not the keys of the first reset, with which these draws would be correlated.
+        # These keys differ from those of the first reset, or the two draws would be correlated.
         keys = jax.random.split(jax.random.fold_in(jax.random.PRNGKey(seed), 0xD1CE), num_envs)
-        with _blamed():
+        with _explained_failure():
             return cls.of_batched(env.mjx_model, *randomize(env.mjx_model, keys), num_envs)
 
     @classmethod
-    def of_batched(cls, model: Any, batched: Any, in_axes: Any, num_envs: int) -> "Randomised":
-        """Takes the nominal `mjx.Model`, and what a randomiser has made of it."""
-        fields, nominal = batched_fields(batched, in_axes), _by_name(model)
+    def of_batched(
+        cls, model: mjx.Model, batched: mjx.Model, in_axes: mjx.Model, num_envs: int
+    ) -> "Randomised":
+        """Builds it from the nominal `model`, and the two results of a randomiser."""
+        fields = batched_fields(batched, in_axes)
+        nominal = _by_name(model)
         for name, value in (_by_name(batched) | fields).items():
-            wanted = (num_envs,) * (name in fields) + np.shape(nominal[name])
+            wanted = np.shape(nominal[name])
+            if name in fields:
+                wanted = (num_envs, *wanted)
             if np.shape(value) != wanted:
                 raise errors.Error(
                     f"The randomiser gave {name} the shape {np.shape(value)}, where its in_axes "
@@ -65,52 +77,53 @@ class Randomised:
         )
 
     @classmethod
-    def of_host(cls, base: Any, fields: Mapping[str, np.ndarray]) -> "Randomised":
-        """Takes `[envs, ...]` by the names that an `MjModel` has for them."""
-        own = {
-            name: jnp.asarray(values, leaf.dtype).reshape(len(values), *leaf.shape)
-            for name, leaf in _by_name(base).items()
-            if (values := fields.get(name.replace("_impl.", ""))) is not None
-        }
+    def of_host(cls, base: mjx.Model, fields: Mapping[str, np.ndarray]) -> "Randomised":
+        """Builds it from `[envs, ...]` NumPy arrays, named as the fields of an `MjModel`."""
+        own = {}
+        for name, leaf in _by_name(base).items():
+            values = fields.get(name.replace("_impl.", ""))
+            if values is not None:
+                own[name] = jnp.asarray(values, leaf.dtype).reshape(len(values), *leaf.shape)
         return cls(base, own)
 
-    def model(self, own: Fields) -> Any:
+    def model(self, own: Fields) -> mjx.Model:
         """Returns the `mjx.Model` with one env's fields."""
         return self.base.tree_replace(own)
 
     @contextlib.contextmanager
-    def applied(self, env: Any, own: Fields) -> Iterator[None]:
-        """Has the task step with one env's fields, while it is traced."""
+    def applied(self, env: "Env", own: Fields) -> Iterator[None]:
+        """Gives the task the model with one env's fields. Trace the task inside this block."""
         inner = _unwrapped(env)
         if not own and self.base is env.mjx_model:
             yield
             return
-        nominal, inner._mjx_model = inner._mjx_model, self.model(own)
+        nominal = inner._mjx_model
+        inner._mjx_model = self.model(own)
         try:
             yield
         finally:
             inner._mjx_model = nominal
 
-    def on_host(self, nominal: Any, num_envs: int) -> dict[str, np.ndarray]:
-        """Returns `[num_envs, ...]` for each field that is not as in the `nominal` model."""
+    def on_host(self, nominal: mjx.Model, num_envs: int) -> dict[str, np.ndarray]:
+        """Returns a `[num_envs, ...]` NumPy array for each field that differs from `nominal`."""
         before = _by_name(nominal)
-        alike = {
+        same_in_all = {
             name: np.broadcast_to(value, (num_envs, *np.shape(value)))
             for name, value in _by_name(self.base).items()
             if value is not before[name] and not np.array_equal(value, before[name], equal_nan=True)
         }
-        own = alike | jax.device_get(self.fields)
+        own = same_in_all | jax.device_get(self.fields)
         return {name: values for name, values in own.items() if name not in self.edited}
 
 
-def batched_fields(batched: Any, in_axes: Any) -> Fields:
+def batched_fields(batched: mjx.Model, in_axes: mjx.Model) -> Fields:
     """Returns `[envs, ...]` for each field that `in_axes` maps over."""
     drawn = _by_name(batched)
     return {name: jnp.moveaxis(drawn[name], axis, 0) for name, axis in _by_name(in_axes).items()}
 
 
 @contextlib.contextmanager
-def _blamed() -> Iterator[None]:
+def _explained_failure() -> Iterator[None]:
     try:
         yield
     except errors.Error:
@@ -122,14 +135,15 @@ def _blamed() -> Iterator[None]:
         ) from error
 
 
-def swappable(env: Any) -> bool:
+def swappable(env: "Env") -> bool:
+    """Returns whether the task keeps its model in `_mjx_model`, where it can be replaced."""
     return hasattr(_unwrapped(env), "_mjx_model")
 
 
-def _unwrapped(env: Any) -> Any:
+def _unwrapped(env: "Env") -> Any:
     return getattr(env, "unwrapped", env)
 
 
-def _by_name(model: Any) -> Fields:
+def _by_name(model: mjx.Model) -> Fields:
     leaves = jax.tree.leaves_with_path(model)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}

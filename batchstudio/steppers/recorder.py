@@ -14,18 +14,19 @@ from batchstudio.history.store import Request
 from batchstudio.steppers.batch import Batch
 
 RING_STEPS = 64
-"""The steps that the ring should hold: rows leave it in runs of at most so many."""
+"""How many steps the ring should keep. Rows are copied out in blocks of at most this size."""
 
 _BLOCKS_IN_FLIGHT = 2
-# So that Ctrl-C, the progress bar and a viewer that follows need not wait long on a slow device.
-# A shorter block would cost more: a chunk is written again for each block that has a part in it.
+# A block takes about this long, so that Ctrl-C, the progress bar and a viewer of the recording do
+# not wait long on a slow device. A shorter block would cost more, because a chunk of the recording
+# is written again for each block that overlaps it.
 _BLOCK_SECONDS = 2.0
 
 
 def record(
     batch: Batch, path: pathlib.Path, count: int, envs: np.ndarray, *, force: bool, quiet: bool
 ) -> None:
-    """Writes the newest row and `count` more, of the envs at those positions."""
+    """Writes the newest row and `count` more, for the envs at the positions `envs`."""
     first = batch.store.steps[-1]
     with (
         Writer(batch.store, path, range(first, first + count + 1), envs, force) as writer,
@@ -34,11 +35,11 @@ def record(
     ):
         writer.append(writer.request(batch.store.steps[-1:]))
         writer.publish()
-        _Pump(batch, writer, thread, bar).run(count)
+        _RecordingLoop(batch, writer, thread, bar).run(count)
 
 
-class _Pump:
-    """Keeps the device a block ahead of the disk, and never more."""
+class _RecordingLoop:
+    """Steps the batch and writes its rows. The device is at most one block ahead of the disk."""
 
     def __init__(
         self, batch: Batch, writer: Writer, thread: concurrent.futures.Executor, bar: tqdm.tqdm
@@ -48,37 +49,42 @@ class _Pump:
         self._waited = 0.0
 
     def run(self, count: int) -> None:
-        batch, writer, began, queued = self._batch, self._writer, time.monotonic(), 0
+        batch, writer = self._batch, self._writer
+        began = time.monotonic()
+        queued = 0
         while queued < count:
             rate = (writer.count - 1) / max(time.monotonic() - began, 1e-3)
             # A block ends where a chunk does, so that few chunks are written twice.
-            to_edge = writer.block_steps - (queued + 1) % writer.block_steps
-            timely = 1 << max(round(math.log2(max(rate * _BLOCK_SECONDS, 1))), 2)
-            size = min(count - queued, to_edge, batch.store.capacity, timely)
+            to_chunk_end = writer.block_steps - (queued + 1) % writer.block_steps
+            # The power of two, at least 4, nearest to the steps that `_BLOCK_SECONDS` allows.
+            time_limit = 1 << max(round(math.log2(max(rate * _BLOCK_SECONDS, 1))), 2)
+            size = min(count - queued, to_chunk_end, batch.store.capacity, time_limit)
             done = batch.step(size)
             before = self._pending[-1] if self._pending else None
             block = writer.request(batch.store.steps[-size:])
             self._pending.append(self._thread.submit(self._append, block, before))
             queued += size
-            # The first block is waited for, since it shows the rate.
-            if len(self._pending) == _BLOCKS_IN_FLIGHT or queued == size:
+            # The loop waits for the first block, because that gives the first measure of the rate.
+            is_first_block = queued == size
+            if len(self._pending) == _BLOCKS_IN_FLIGHT or is_first_block:
                 self._await_oldest(done)
         while self._pending:
             self._await_oldest(None)
 
     def _append(self, block: Block, before: concurrent.futures.Future[None] | None) -> None:
-        """A block that follows a failed one must not take its place."""
+        """Writes a block. If the one `before` failed, it raises, so as not to take its place."""
         if before is not None:
             before.result()
         self._writer.append(block)
 
     def _await_oldest(self, done: Request | None) -> None:
+        """Waits for the oldest block's write. Once `done` is ready, the device is waiting too."""
         oldest = self._pending.popleft()
         while not concurrent.futures.wait([oldest], 0.05).done:
             if done is not None and done.ready():
                 self._waited += 0.05
                 self._bar.set_postfix_str(
-                    f"stepping waited {self._waited:.1f} s for the disk", False
+                    f"stepping waited {self._waited:.1f} s for the disk", refresh=False
                 )
         oldest.result()
         self._bar.update(self._writer.count - 1 - self._bar.n)

@@ -1,11 +1,14 @@
-"""Spreads a batch's envs over devices. Each runs the same program on its own, and none talks."""
+"""Shards a batch's envs over devices and processes.
+
+Each device runs the same program on its own envs. The devices do not communicate.
+"""
 
 import contextlib
 import functools
 import os
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -14,31 +17,40 @@ from mujoco.mjx._src import io as mjx_io
 from batchstudio import checks, errors
 from batchstudio.steppers.devices import count_cards
 
-SHARED, BY_ENV, RING = jax.P(), jax.P("env"), jax.P(None, "env")
+_Tree = TypeVar("_Tree")
 
-# Where launchers put a process's number among those of its machine.
+Specs: TypeAlias = "jax.sharding.PartitionSpec | tuple[Specs, ...]"
+"""How arrays are sharded: one spec for a whole pytree, or a tuple with specs for its parts."""
+
+SHARED = jax.P()
+"""Every device has the whole array."""
+BY_ENV = jax.P("env")
+"""For `[envs, ...]` arrays."""
+RING = jax.P(None, "env")
+"""For `[capacity, envs, ...]` arrays."""
+
+# The environment variables in which MPI and Slurm give a process's rank on its machine.
 _LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 
 
 def offer_cpus(count: int) -> None:
-    """Splits the CPU into so many devices, if JAX has not started and has not been told to."""
-    told = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-    if 1 < count <= 64 and not told and jax.config.values["jax_num_cpu_devices"] < 0:
+    """Splits the CPU into `count` devices, unless JAX has started or the user has set a count."""
+    user_has_set = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if 1 < count <= 64 and not user_has_set and jax.config.values["jax_num_cpu_devices"] < 0:
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", count)
 
 
 def join(address: str | None, count: int | None, index: int | None, devices: int) -> None:
-    """Meets the other hosts. What is left out, JAX finds in the cluster's environment."""
+    """Connects to the other processes. JAX finds missing values in the cluster's environment."""
     if address is None or (address and not re.fullmatch(r".+:\d{1,5}", address)):
         raise errors.Error("Give the address at which the hosts meet: --distributed HOST:PORT.")
     if count is not None:
-        checks.whole_number(
-            "--host-index", index, 0, checks.whole_number("--num-hosts", count, 1) - 1
-        )
+        num_hosts = checks.whole_number("--num-hosts", count, 1)
+        checks.whole_number("--host-index", index, 0, num_hosts - 1)
     offer_cpus(devices)
     try:
-        # By default, the first host would listen on every interface.
+        # By default, the first process would listen on every network interface.
         jax.distributed.initialize(
             address or None,
             count,
@@ -54,14 +66,17 @@ def join(address: str | None, count: int | None, index: int | None, devices: int
 
 
 def _own_cards(index: int | None, wanted: int) -> list[int] | None:
-    """Returns this process's cards. The processes of a machine take them in turn, `wanted` each.
+    """Returns this process's GPUs. The processes of a machine take them in turn, `wanted` each.
 
-    Left to itself, JAX gives a process one card in a cluster, and all of them outside one.
+    By default, JAX gives a process one GPU in a cluster, and all of them outside one.
     """
-    if "JAX_LOCAL_DEVICE_IDS" in os.environ or not (cards := count_cards()):
+    if "JAX_LOCAL_DEVICE_IDS" in os.environ:
+        return None
+    cards = count_cards()
+    if not cards:
         return None
     ranks = [int(os.environ[name]) for name in _LOCAL_RANKS if name in os.environ]
-    # An index that is given comes first, since one job of a cluster may start several processes.
+    # A given index has priority, since one job of a cluster may start several processes.
     turn = next(iter(ranks), 0) if index is None else index
     first = turn % max(cards // wanted, 1) * wanted
     return list(range(first, min(first + wanted, cards)))
@@ -69,23 +84,28 @@ def _own_cards(index: int | None, wanted: int) -> list[int] | None:
 
 @functools.cache
 def _keep_mjx_local() -> None:
-    """MJX puts models and data on the first device of all hosts, which only one host can use."""
+    """Patches MJX to put models and data on this process's first device.
+
+    By default it uses the first device of all processes, which only one process can use.
+    """
     resolve = mjx_io._resolve_device
     mjx_io._resolve_device = lambda impl: jax.local_devices(backend=resolve(impl).platform)[0]
 
 
 class EnvSharding:
-    """Which of a batch's envs are this host's, and on which of its devices.
+    """Which of a batch's envs belong to this process, and how they are split over its devices.
 
     Attributes:
-        total: The envs of all hosts.
-        env_ids: This host's.
-        used: This host's devices that have envs.
+        total: The number of envs in all processes.
+        devices: The number of devices that this process uses.
+        per_device: The number of envs on each device.
+        env_ids: The ids of this process's envs.
+        used: This process's devices that have envs.
         platform: JAX's name for the kind of the devices, such as `cpu`.
     """
 
     def __init__(self, total: int, devices: int = 1, *, alone: bool = False) -> None:
-        """`alone` keeps the whole batch here, whatever other hosts there are."""
+        """With `alone`, this process has the whole batch, even if there are other processes."""
         local = jax.local_devices()
         if jax.process_count() > 1:
             _keep_mjx_local()
@@ -94,12 +114,15 @@ class EnvSharding:
             raise errors.Error(
                 f"--devices is {devices}, but JAX has {len(local)} here: {local[0].device_kind}."
             )
-        if total % (parts := hosts * devices):
+        parts = hosts * devices
+        if total % parts:
             raise errors.Error(
                 f"{total:,} envs cannot be shared evenly by {parts} devices. "
                 f"Use --num-envs {total + -total % parts}."
             )
-        self.total, self.devices, self.per_device = total, devices, total // parts
+        self.total = total
+        self.devices = devices
+        self.per_device = total // parts
         self._own = range(host * total // hosts, (host + 1) * total // hosts)
         self.used = local[:devices]
         self.platform: str = local[0].platform
@@ -109,16 +132,18 @@ class EnvSharding:
     def env_ids(self) -> np.ndarray:
         return np.arange(self._own.start, self._own.stop)
 
-    def own(self, tree: Any) -> Any:
-        """Returns this host's part of arrays that run along all envs."""
+    def own(self, tree: _Tree) -> _Tree:
+        """Returns this process's part of `[total, ...]` arrays."""
         whole = len(self._own) == self.total
         return tree if whole else jax.tree.map(lambda a: a[self._own.start : self._own.stop], tree)
 
-    def put(self, tree: Any, spec: Any) -> Any:
+    def put(self, tree: Any, spec: Specs) -> Any:
         return jax.device_put(tree, self._shardings(spec) if self.devices > 1 else None)
 
-    def jit(self, function: Callable[..., Any], takes: Any, gives: Any, **options: Any) -> Any:
-        """Compiles a function of one device's envs, given how its arrays lie across the devices."""
+    def jit(
+        self, function: Callable[..., Any], takes: Specs, gives: Specs, **options: Any
+    ) -> jax.stages.Wrapped:
+        """Jits a function of one device's envs, given how its arguments and results are sharded."""
         if self.devices == 1:
             return jax.jit(function, **options)
         mapped = jax.shard_map(
@@ -130,5 +155,5 @@ class EnvSharding:
         }
         return jax.jit(mapped, **shardings, **options)
 
-    def _shardings(self, specs: Any) -> Any:
+    def _shardings(self, specs: Specs) -> Any:
         return jax.tree.map(lambda spec: jax.NamedSharding(self._mesh, spec), specs)

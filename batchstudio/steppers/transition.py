@@ -1,6 +1,6 @@
-"""What one env does in one step: act, step, and give its row.
+"""What one env does in one step: act, step, and produce its row.
 
-All of it is traced by JAX. The user's code runs inside, so this is also where its faults are named.
+JAX traces all of it. The user's code is called from here, so its errors are explained here too.
 """
 
 import contextlib
@@ -8,7 +8,7 @@ import pathlib
 import sysconfig
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,22 +17,26 @@ from mujoco import mjx
 from batchstudio import errors
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import state as integration
-from batchstudio.steppers.env import Channels, State, Task
+from batchstudio.steppers.env import Channels, State, StateLike, Task
 from batchstudio.steppers.overrides import FORCES, InputOverrides, Noise
 
-# Refused for the user's channels even where this task has no such channel, since readers of a
-# history give these names their meaning.
+_Node = TypeVar("_Node")
+
+# The user's channels cannot have these names, even if this task has no such channel, because the
+# code that reads a history gives them a fixed meaning.
 _RESERVED = ("reward", "episode_reward", "health", "tree_asleep")
 
 
 class Carry(NamedTuple):
-    """One env after a step. Where `done` is set, it still holds the episode's last pose.
+    """One env after a step. Where `done` is set, `state` still has the episode's last pose.
 
-    `forced` says which of the `FORCES` were the user's, and so must not outlast that step. `drift`
-    is the control noise.
+    Attributes:
+        forced: For each of the `FORCES`, whether the user overrode it in this step. If so, the
+            next step clears it.
+        drift: The control noise.
     """
 
-    state: Any
+    state: StateLike
     key: jax.Array
     action: jax.Array
     done: jax.Array
@@ -44,20 +48,20 @@ class Carry(NamedTuple):
 
 
 def start(task: Task, key: jax.Array, num_envs: int) -> Carry:
-    """Returns an env after its first reset, which takes `key` as it is."""
+    """Returns an env after a reset. The task's `reset` gets `key` unchanged."""
     with blamed("The task's reset"):
         state = task.env.reset(key)
     _check_state(state)
     model = task.env.mj_model
     state = _with_data(state, lambda data: task.engine.sized(model, data, num_envs, task.buffers))
-    no = jnp.zeros((), bool)
+    false = jnp.zeros((), bool)
     return Carry(
         state=jax.tree.map(jnp.asarray, state),
         # Not a `split` of the key, which would repeat the keys that the task draws from it.
         key=jax.random.fold_in(key, 0x5EED),
         action=jnp.zeros(task.env.action_size),
-        done=no,
-        truncated=no,
+        done=false,
+        truncated=false,
         episode_step=jnp.zeros((), jnp.int32),
         episode_reward=jnp.zeros(()),
         forced=jnp.zeros(len(FORCES), bool),
@@ -68,7 +72,7 @@ def start(task: Task, key: jax.Array, num_envs: int) -> Carry:
 def step(
     task: Task, carry: Carry, params: Any, overrides: InputOverrides, noise: Noise, env: jax.Array
 ) -> Carry:
-    """Steps the env at a position, with what the user holds in place of its own inputs."""
+    """Steps one env, with the user's overrides and noise. `env` is its position."""
     overrides = overrides.on(env)
     key, policy_key = jax.random.split(carry.key)
     hint = " A policy is fn(obs, rng) -> action, for one env."
@@ -83,7 +87,7 @@ def step(
     drift = noise.drifted(task, carry.drift, carry.key, env)
     action = noise.added(task, overrides.over("action", action), drift)
 
-    def with_forces(data: Any) -> Any:
+    def with_forces(data: mjx.Data) -> mjx.Data:
         forces = {
             name: overrides.over(name, jnp.where(carry.forced[index], 0.0, getattr(data, name)))
             for index, name in enumerate(FORCES)
@@ -91,16 +95,19 @@ def step(
         return task.engine.cleared(data).replace(**forces)
 
     with blamed("The task's step"), jax.named_scope("batchstudio.task"):
-        state = task.env.step(_steered(_with_data(carry.state, with_forces), overrides), action)
+        state = task.env.step(
+            _with_command(_with_data(carry.state, with_forces), overrides), action
+        )
     state = jax.tree.map(jnp.asarray, state)
     _check_same(carry.state, state)
-    # Again, since the task may just have drawn a new command.
-    state = _steered(state, overrides)
+    # The command is overridden again, since the task may just have drawn a new one.
+    state = _with_command(state, overrides)
 
     ended = state.done.astype(bool)
     count = carry.episode_step + 1
     truncated = ~ended & (count >= task.episode_length if task.episode_length else False)
-    if runs_out := getattr(task.env, "_runs_out", None):
+    runs_out = getattr(task.env, "_runs_out", None)
+    if runs_out:
         truncated |= runs_out(state)
     total = carry.episode_reward + (0.0 if state.reward is None else state.reward)
     forced = jnp.stack([overrides.held[name] for name in FORCES])
@@ -109,13 +116,14 @@ def step(
 
 def wake(task: Task, carry: Carry) -> Carry:
     """Returns an env after a forward pass with nothing asleep."""
-    engine, model = task.engine, task.env.mjx_model
+    engine = task.engine
+    model = task.env.mjx_model
     state = _with_data(carry.state, lambda data: mjx.forward(model, engine.woken(data)))
     return carry._replace(state=state)
 
 
 def kept_channels(task: Task, carry: Carry) -> dict[str, Any]:
-    """Returns the channels that are leaves of the carry as they stand. Computes nothing."""
+    """Returns the channels that are simply leaves of the carry. It computes nothing."""
     state = carry.state
     channels = {part: getattr(state.data, part) for part in integration.PARTS}
     channels |= task.engine.channels(task.env.mj_model, state.data)
@@ -138,9 +146,8 @@ def row(task: Task, carry: Carry, *, after_reset: bool = False) -> dict[str, jax
     """Returns all of an env's channels."""
     channels = kept_channels(task, carry)
     data = carry.state.data
-    channels["health"] = (integration.divergence(channels, jnp) | task.engine.health(data)).astype(
-        jnp.uint8
-    )
+    health = integration.divergence(channels, jnp) | task.engine.health(data)
+    channels["health"] = health.astype(jnp.uint8)
     if task.channels is None:
         return channels
 
@@ -151,10 +158,13 @@ def row(task: Task, carry: Carry, *, after_reset: bool = False) -> dict[str, jax
     return channels | users_channels(task.channels, state, channels)
 
 
-def users_channels(function: Channels, state: Any, taken: Collection[str]) -> dict[str, jax.Array]:
-    """Returns what `channels=` gives for one env, with each dict as several channels."""
+def users_channels(
+    function: Channels, state: StateLike, taken: Collection[str]
+) -> dict[str, jax.Array]:
+    """Calls the user's `channels=` function for one env. A nested dict gives several channels."""
     with blamed("The channels function"):
-        own, channels = function(state), {}
+        own = function(state)
+        channels = {}
         if not isinstance(own, Mapping):
             raise errors.Error(
                 f"The channels function returned {type(own).__name__}, not a dict of arrays."
@@ -176,25 +186,25 @@ def judged(condition: Callable[..., Any], row: Mapping[str, jax.Array]) -> jax.A
     return met.reshape(-1).astype(bool)
 
 
-def _steered(state: Any, overrides: InputOverrides) -> Any:
+def _with_command(state: StateLike, overrides: InputOverrides) -> StateLike:
     if "command" not in overrides.values:
         return state
     info = {**state.info, "command": overrides.over("command", state.info["command"])}
     return _with_node(state, state.info, info)
 
 
-def _with_data(state: Any, change: Callable[[Any], Any]) -> Any:
+def _with_data(state: StateLike, change: Callable[[mjx.Data], mjx.Data]) -> StateLike:
     return _with_node(state, state.data, change(state.data))
 
 
-def _with_node(state: Any, old: Any, new: Any) -> Any:
+def _with_node(state: StateLike, old: _Node, new: _Node) -> StateLike:
     """Returns `state` with one of its parts replaced, whatever kind of pytree it is."""
     return jax.tree.map(
         lambda node: new if node is old else node, state, is_leaf=lambda node: node is old
     )
 
 
-def _check_state(state: Any) -> None:
+def _check_state(state: StateLike) -> None:
     missing = [name for name in State._fields if not hasattr(state, name)]
     if missing:
         problem = f"it has no {', '.join(missing)}"
@@ -215,7 +225,7 @@ def _is_numeric(leaf: Any) -> bool:
     return isinstance(leaf, int | float) or hasattr(leaf, "dtype")
 
 
-def _check_same(before: Any, after: Any) -> None:
+def _check_same(before: StateLike, after: StateLike) -> None:
     """Refuses a step whose State has other entries or shapes than the reset's."""
     first, second = (
         {jax.tree_util.keystr(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(state)}
@@ -232,7 +242,7 @@ def _check_same(before: Any, after: Any) -> None:
 
 @contextlib.contextmanager
 def blamed(who: str, hint: str = "") -> Iterator[None]:
-    """Turns an exception in the user's code into an `Error` that gives their line."""
+    """Turns an exception in the user's code into an `Error` that names their file and line."""
     try:
         yield
     except errors.Error:
@@ -243,4 +253,5 @@ def blamed(who: str, hint: str = "") -> Iterator[None]:
         own = [f for f in frames[1:] if not f.filename.startswith(libraries)]
         place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
         cause = errors.describe(error).splitlines()[0]
-        raise errors.Error(f"{who} failed{place}: {cause}{hint and f'.{hint}'}") from error
+        ending = f".{hint}" if hint else ""
+        raise errors.Error(f"{who} failed{place}: {cause}{ending}") from error

@@ -1,6 +1,6 @@
 """The engines that can step a batch, by name."""
 
-from typing import Any
+from mujoco import mjx
 
 from batchstudio import errors
 from batchstudio.steppers.engines.engine import Engine
@@ -18,7 +18,7 @@ def named(backend: str) -> Engine:
     return engine
 
 
-def of_model(mjx_model: Any) -> Engine:
+def of_model(mjx_model: mjx.Model) -> Engine:
     """Returns the engine that an `mjx.Model` was made for."""
     for engine in ENGINES.values():
         if engine.impl == mjx_model.impl.value:

@@ -1,4 +1,7 @@
-"""What an engine's adapter does. Nothing else touches the private fields of its model and data."""
+"""The interface of an engine's adapter.
+
+Only the adapters touch the private fields of an engine's model and data.
+"""
 
 import abc
 import dataclasses
@@ -6,7 +9,9 @@ import re
 from typing import Any, NamedTuple
 
 import jax
+import mujoco
 import numpy as np
+from jax.extend import core
 from mujoco import mjx
 
 from batchstudio import errors
@@ -15,7 +20,7 @@ from batchstudio.history.schema import state
 
 @dataclasses.dataclass(frozen=True)
 class Buffers:
-    """The sizes that the user has asked for. None leaves one to the engine.
+    """The buffer sizes that the user has asked for. None lets the engine choose that size.
 
     Attributes:
         naconmax: Contacts, in the whole batch.
@@ -27,13 +32,13 @@ class Buffers:
 
 
 class Slots(NamedTuple):
-    """One env's contact slots after a forward pass, as arrays along the slots.
+    """One env's `n` contact slots after a forward pass, as JAX or NumPy arrays of `[n, ...]`.
 
     Attributes:
-        active: Whether the slot holds a contact.
+        active: Whether the slot has a contact.
         frame: `[n, 3, 3]`, whose rows are the normal and the two tangents.
-        rows: `[n, 10]` forces of the contact's constraint rows. Those beyond its own are junk.
-        adhesion: What comes off the normal force.
+        rows: `[n, 10]` forces of the contact's constraint rows. Entries beyond those are junk.
+        adhesion: The amount to subtract from the normal force.
     """
 
     active: Any
@@ -47,7 +52,10 @@ class Slots(NamedTuple):
 
 
 class Engine(abc.ABC):
-    """The defaults suit an engine whose step is plain JAX. `data` is for one env, under `vmap`.
+    """The adapter for one physics engine.
+
+    The default methods suit an engine whose step is plain JAX. An `mjx.Data` argument is the data
+    of one env, under `vmap`.
 
     Attributes:
         name: Its value of `--backend`.
@@ -61,23 +69,27 @@ class Engine(abc.ABC):
     opaque = False
 
     @abc.abstractmethod
-    def put(self, model: Any, data: Any) -> tuple[Any, Any]:
-        """Returns an `MjModel`, and the integration state of its `MjData`, as the engine's own."""
+    def put(self, model: mujoco.MjModel, data: mujoco.MjData) -> tuple[mjx.Model, mjx.Data]:
+        """Converts a model, and the integration state of its data, to the engine's own types."""
 
     @abc.abstractmethod
-    def ignored(self, model: Any) -> list[str]:
-        """Returns a sentence for each feature of an `MjModel` that the engine passes over."""
+    def ignored(self, model: mujoco.MjModel) -> list[str]:
+        """Returns a sentence for each feature of the model that the engine ignores."""
 
     @abc.abstractmethod
-    def sized(self, model: Any, data: Any, num_envs: int, buffers: Buffers) -> Any:
+    def sized(
+        self, model: mujoco.MjModel, data: mjx.Data, num_envs: int, buffers: Buffers
+    ) -> mjx.Data:
         """Returns data from a reset, with its buffers sized for the batch."""
 
     @abc.abstractmethod
-    def slots(self, model: Any, mjx_model: Any, row: dict[str, jax.Array]) -> Slots:
+    def slots(
+        self, model: mujoco.MjModel, mjx_model: mjx.Model, row: dict[str, jax.Array]
+    ) -> Slots:
         """Runs a forward pass on one row's integration state. Traced, but not under `vmap`."""
 
     def check_device(self) -> None:  # noqa: B027
-        """Refuses to go on if the engine cannot run where JAX does."""
+        """Raises an `Error` if the engine cannot run on the device that JAX uses."""
 
     def deterministic(self, mjx_model: mjx.Model) -> mjx.Model:
         """Returns a model whose step gives the same bits each time on a GPU."""
@@ -86,8 +98,8 @@ class Engine(abc.ABC):
             "set XLA_FLAGS=--xla_gpu_deterministic_ops=true."
         )
 
-    def options(self, mjx_model: Any) -> dict[str, Any]:
-        """Returns all that an `MjOption` decides in an `mjx.Model`, by dotted name."""
+    def options(self, mjx_model: mjx.Model) -> dict[str, Any]:
+        """Returns the fields of an `mjx.Model` that come from an `MjOption`, by dotted name."""
         return {
             f"{prefix}.{field.name}": getattr(part, field.name)
             for prefix, part in (("opt", mjx_model.opt), ("opt._impl", mjx_model.opt._impl))
@@ -95,39 +107,43 @@ class Engine(abc.ABC):
             if field.name != "_impl"
         }
 
-    def cleared(self, data: Any) -> Any:
-        """Returns data that is ready for a step, with what `health` reads set back."""
+    def cleared(self, data: mjx.Data) -> mjx.Data:
+        """Returns data that is ready for a step, with the flags that `health` reads cleared."""
         return data
 
-    def health(self, data: Any) -> Any:
+    def health(self, data: mjx.Data) -> jax.Array | int:
         """Returns the `Health` bits that only the engine knows."""
         return 0
 
-    def remedies(self, data: Any) -> dict[int, str]:
-        """Returns what mends each of those bits. `data` need only have its shapes."""
+    def remedies(self, data: mjx.Data) -> dict[int, str]:
+        """Returns advice for each of the engine's `Health` bits. `data` may have shapes only."""
         return {}
 
-    def channels(self, model: Any, data: Any) -> dict[str, Any]:
+    def channels(self, model: mujoco.MjModel, data: mjx.Data) -> dict[str, Any]:
         """Returns the leaves of `data`, beside the integration state, that are channels."""
         return {}
 
-    def shared(self, data: Any) -> list[Any]:
+    def shared(self, data: mjx.Data) -> list[Any]:
         """Returns the leaves of `data` that have no env axis."""
         return []
 
-    def transparent(self, model: Any, jaxpr: Any) -> Any:
-        """Returns a jaxpr, not to be run, in which the engine takes only what it really reads."""
+    def transparent(self, model: mujoco.MjModel, jaxpr: core.Jaxpr) -> core.Jaxpr:
+        """Returns a jaxpr in which the engine's calls take only the inputs that they really read.
+
+        It is for finding the leaves that a step depends on, and must not be run.
+        """
         return jaxpr
 
-    def needs_waking(self, model: Any) -> bool:
-        """Whether stepping on from an older row takes a forward pass on `woken` data first."""
+    def needs_waking(self, model: mujoco.MjModel) -> bool:
+        """Returns whether resuming from an older row first needs a forward pass on `woken` data."""
         return False
 
-    def woken(self, data: Any) -> Any:
+    def woken(self, data: mjx.Data) -> mjx.Data:
+        """Returns the data with nothing asleep."""
         return data
 
 
-def with_state(blank: Any, data: Any) -> Any:
+def with_state(blank: mjx.Data, data: mujoco.MjData) -> mjx.Data:
     """Returns an `mjx.Data` with the integration state of an `MjData`."""
     parts = {
         part: np.asarray(getattr(data, part), getattr(blank, part).dtype) for part in state.PARTS
@@ -136,11 +152,11 @@ def with_state(blank: Any, data: Any) -> Any:
 
 
 def feature_in(error: Exception) -> str:
-    """Returns an engine's refusal of a model, without the wrapping of its enums."""
+    """Returns the message with which an engine refused a model, with enums as plain names."""
     return re.sub(r"<?mjt\w+\.(\w+)(: \d+>)?", r"\1", str(error)).rstrip(".")
 
 
-def check_moves(model: Any) -> None:
+def check_moves(model: mujoco.MjModel) -> None:
     """Refuses an `MjModel` with no degrees of freedom, on which the engines fail obscurely."""
     if model.nv == 0:
         raise errors.Error(

@@ -13,7 +13,7 @@ from batchstudio import errors
 from batchstudio.steppers.engines import engine
 from batchstudio.steppers.engines.engine import Buffers, Slots
 
-# What MJX lacks and MuJoCo Warp has, by a word in MJX's refusal.
+# What MJX lacks and MuJoCo Warp has, recognised by a word in MJX's error message.
 _IN_WARP = re.compile("collisions|Flex|Contact sensor|margin|fluid|mjTRN|condim", re.IGNORECASE)
 
 
@@ -23,14 +23,14 @@ class MjxEngine(engine.Engine):
     name = "mjx"
     impl = "jax"
 
-    def put(self, model: Any, data: Any) -> tuple[Any, Any]:
+    def put(self, model: mujoco.MjModel, data: mujoco.MjData) -> tuple[mjx.Model, mjx.Data]:
         try:
             mjx_model = mjx.put_model(model, impl=self.impl)
             return mjx_model, engine.with_state(mjx.make_data(model, impl=self.impl), data)
         except NotImplementedError as error:
             raise lacking(error) from error
 
-    def ignored(self, model: Any) -> list[str]:
+    def ignored(self, model: mujoco.MjModel) -> list[str]:
         sleep = model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_SLEEP)
         plugins = (model.actuator_plugin >= 0).any() or (model.body_plugin >= 0).any()
         features = [
@@ -41,13 +41,17 @@ class MjxEngine(engine.Engine):
             (model.flg_surfacevel, "surface velocity"),
             (model.opt.noslip_iterations, "the noslip solver"),
         ]
-        others = [(feature, "--backend=warp") for used, feature in features if used]
+        ignored = [(feature, "--backend=warp") for used, feature in features if used]
+        if plugins:
+            ignored.append(("engine plugins", "Only C MuJoCo"))
         return [
             f"The model uses {feature}, which the mjx backend ignores. {other} has it."
-            for feature, other in others + [("engine plugins", "Only C MuJoCo")] * bool(plugins)
+            for feature, other in ignored
         ]
 
-    def sized(self, model: Any, data: Any, num_envs: int, buffers: Buffers) -> Any:
+    def sized(
+        self, model: mujoco.MjModel, data: mjx.Data, num_envs: int, buffers: Buffers
+    ) -> mjx.Data:
         if buffers != Buffers():
             raise errors.Error(
                 "--naconmax and --njmax are for --backend=warp. The mjx backend has a slot for "
@@ -55,9 +59,12 @@ class MjxEngine(engine.Engine):
             )
         return data
 
-    def slots(self, model: Any, mjx_model: Any, row: dict[str, jax.Array]) -> Slots:
+    def slots(
+        self, model: mujoco.MjModel, mjx_model: mjx.Model, row: dict[str, jax.Array]
+    ) -> Slots:
         data: Any = mjx.forward(mjx_model, mjx.make_data(model, impl=self.impl).replace(**row))
-        contact, forces = data._impl.contact, jnp.pad(data._impl.efc_force, (0, 10))
+        contact = data._impl.contact
+        forces = jnp.pad(data._impl.efc_force, (0, 10))
         return Slots(
             active=contact.dist < contact.includemargin,
             geom=contact.geom,

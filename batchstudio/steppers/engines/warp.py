@@ -22,7 +22,9 @@ from batchstudio.steppers import devices
 from batchstudio.steppers.engines import engine, warp_overflow, warp_patches
 from batchstudio.steppers.engines.engine import Buffers, Slots
 
-_TRIAL_SECONDS, _TRIAL_STEPS = 2.0, 600
+# The limits of the trial run in C MuJoCo with which `needs` sizes the buffers.
+_TRIAL_SECONDS = 2.0
+_TRIAL_STEPS = 600
 _HEADROOM = 2
 # Warp's wheel is built for CUDA 13, and JAX's for CUDA 12, which older drivers run.
 _MIN_DRIVER = 580
@@ -50,7 +52,7 @@ class WarpEngine(engine.Engine):
                 "Update the driver, or use --backend mjx."
             )
 
-    def put(self, model: Any, data: Any) -> tuple[Any, Any]:
+    def put(self, model: mujoco.MjModel, data: mujoco.MjData) -> tuple[mjx.Model, mjx.Data]:
         try:
             mjx_model = mjx.put_model(model, impl=self.impl)
             return mjx_model, engine.with_state(mjx.make_data(model, impl=self.impl), data)
@@ -61,19 +63,27 @@ class WarpEngine(engine.Engine):
                 "C MuJoCo has it. To run on Warp, take it out of the model."
             ) from error
 
-    def ignored(self, model: Any) -> list[str]:
+    def ignored(self, model: mujoco.MjModel) -> list[str]:
         return []
 
-    def sized(self, model: Any, data: Any, num_envs: int, buffers: Buffers) -> Any:
-        """Sizes that the task has chosen stay. Warp's defaults, which fit one env, grow."""
+    def sized(
+        self, model: mujoco.MjModel, data: mjx.Data, num_envs: int, buffers: Buffers
+    ) -> mjx.Data:
+        """Returns the data with its buffers sized for the batch.
+
+        The user's sizes come first, then sizes that the task has chosen. Warp's defaults fit only
+        one env, so they are enlarged.
+        """
         own, default = data._impl, _blank(model)._impl
         contacts, rows = needs(model)
         naconmax = contacts * num_envs if own.naconmax == default.naconmax else own.naconmax
         njmax = rows if own.njmax == default.njmax else own.njmax
         return _resized(model, data, buffers.naconmax or naconmax, buffers.njmax or njmax)
 
-    def slots(self, model: Any, mjx_model: Any, row: dict[str, jax.Array]) -> Slots:
-        # One env is cheap, so its buffers are large enough to show what the batch's dropped.
+    def slots(
+        self, model: mujoco.MjModel, mjx_model: mjx.Model, row: dict[str, jax.Array]
+    ) -> Slots:
+        # One env is cheap, so it gets buffers large enough to show contacts that the batch dropped.
         contacts, rows = needs(model)
         data = _resized(model, _blank(model).replace(**row), 8 * contacts, 8 * rows)
         pool: Any = mjx.forward(mjx_model, self.woken(data))._impl
@@ -91,36 +101,39 @@ class WarpEngine(engine.Engine):
             adhesion=pool.contact__adhesion,
         )
 
-    def options(self, mjx_model: Any) -> dict[str, Any]:
+    def options(self, mjx_model: mjx.Model) -> dict[str, Any]:
         return super().options(mjx_model) | {"_impl.has_fluid": mjx_model._impl.has_fluid}
 
-    def cleared(self, data: Any) -> Any:
+    def cleared(self, data: mjx.Data) -> mjx.Data:
         # Warp never clears these bits itself.
         return data.tree_replace({"_impl.overflow": jnp.zeros_like(data._impl.overflow)})
 
-    def health(self, data: Any) -> Any:
+    def health(self, data: mjx.Data) -> jax.Array:
         return warp_overflow.health(data._impl.overflow)
 
-    def remedies(self, data: Any) -> dict[int, str]:
+    def remedies(self, data: mjx.Data) -> dict[int, str]:
         return warp_overflow.remedies(data._impl.naconmax, data._impl.njmax)
 
     def deterministic(self, mjx_model: mjx.Model) -> mjx.Model:
         everything = int(self._types.DeterminismType.ALL)
         return mjx_model.tree_replace({"opt._impl.deterministic": everything})
 
-    def channels(self, model: Any, data: Any) -> dict[str, Any]:
+    def channels(self, model: mujoco.MjModel, data: mjx.Data) -> dict[str, Any]:
         return {"tree_asleep": data._impl.tree_asleep} if self.needs_waking(model) else {}
 
-    def shared(self, data: Any) -> list[Any]:
+    def shared(self, data: mjx.Data) -> list[Any]:
         names = mjx_warp.types.DATA_NON_VMAP
         leaves = jax.tree.leaves_with_path(data._impl)
         return [leaf for (key, *_), leaf in leaves if key.name in names]
 
-    def transparent(self, model: Any, jaxpr: Any) -> Any:
-        """Warp's `step` and `forward` take all of the data, but only the state decides them."""
-        decisive = [*state.PARTS]
+    def transparent(self, model: mujoco.MjModel, jaxpr: core.Jaxpr) -> core.Jaxpr:
+        """Narrows the inputs of Warp's `step` and `forward` to the model and the state.
+
+        They take all of the data, but their results depend only on the state.
+        """
+        read_parts = [*state.PARTS]
         if self.needs_waking(model):
-            decisive += ["_impl.tree_asleep", "_impl.tree_awake"]
+            read_parts += ["_impl.tree_asleep", "_impl.tree_awake"]
 
         def rewritten(node: Any) -> Any:
             if type(node) is tuple:
@@ -131,34 +144,36 @@ class WarpEngine(engine.Engine):
             closed = type(node) is core.ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
             return node.replace(jaxpr=rewritten(node.jaxpr)) if closed else node
 
-        def narrowed(equation: Any) -> Any:
-            if not _is_whole_pass(equation):
+        def narrowed(equation: core.JaxprEqn) -> core.JaxprEqn:
+            if not _is_step_or_forward(equation):
                 return equation.replace(
                     params={k: rewritten(v) for k, v in equation.params.items()}
                 )
             _, (mjx_model, data) = equation.params["in_tree"].unflatten(equation.invars)
-            reads = [*jax.tree.leaves(mjx_model), *operator.attrgetter(*decisive)(data)]
+            reads = [*jax.tree.leaves(mjx_model), *operator.attrgetter(*read_parts)(data)]
             return equation.replace(invars=reads)
 
         return rewritten(jaxpr)
 
-    def needs_waking(self, model: Any) -> bool:
+    def needs_waking(self, model: mujoco.MjModel) -> bool:
         # A sleeping tree's poses and inertias are not recomputed, so they must be there already.
         return bool(model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_SLEEP))
 
-    def woken(self, data: Any) -> Any:
+    def woken(self, data: mjx.Data) -> mjx.Data:
         asleep = data._impl.tree_asleep
         awake = {"tree_asleep": -1 - mujoco.mjMINAWAKE, "tree_awake": 1}
         return data.tree_replace({f"_impl.{k}": jnp.full_like(asleep, v) for k, v in awake.items()})
 
 
 @functools.lru_cache(maxsize=1)
-def needs(model: Any) -> tuple[int, int]:
-    """Returns the contacts and constraint rows to allow one env.
+def needs(model: mujoco.MjModel) -> tuple[int, int]:
+    """Returns how many contacts and constraint rows to allow for one env.
 
-    They are Warp's defaults, or twice the most that C MuJoCo meets while the model collapses.
+    Each is twice the peak that C MuJoCo reaches while the model collapses without control, and at
+    least Warp's default.
     """
-    data, contacts, rows = mujoco.MjData(model), 0, 0
+    data = mujoco.MjData(model)
+    contacts = rows = 0
     with mujoco_log.captured_warnings():
         for _ in range(min(math.ceil(_TRIAL_SECONDS / model.opt.timestep), _TRIAL_STEPS)):
             mujoco.mj_step(model, data)
@@ -168,16 +183,16 @@ def needs(model: Any) -> tuple[int, int]:
     return max(default.naconmax, _HEADROOM * contacts), max(default.njmax, rows)
 
 
-def _blank(model: Any, **sizes: int) -> Any:
+def _blank(model: mujoco.MjModel, **sizes: int) -> mjx.Data:
     with jax.ensure_compile_time_eval():
         return mjx.make_data(model, impl="warp", **sizes)
 
 
-def _resized(model: Any, data: Any, naconmax: int, njmax: int) -> Any:
+def _resized(model: mujoco.MjModel, data: mjx.Data, naconmax: int, njmax: int) -> mjx.Data:
     """Returns data with buffers of these sizes. Those that change are emptied."""
     if (naconmax, njmax) == (data._impl.naconmax, data._impl.njmax):
         return data
-    # The pool is only given its size in the trace, since it may yet be refused as too large.
+    # The pool gets its full size only in the trace, since it may still be refused as too large.
     blank = _blank(model, naconmax=1, njmax=njmax)._impl
     kept = {
         key.name: getattr(data._impl, key.name)
@@ -192,7 +207,7 @@ def _resized(model: Any, data: Any, naconmax: int, njmax: int) -> Any:
     return data.replace(_impl=blank.replace(**kept | pool, naconmax=naconmax, naccdmax=naconmax))
 
 
-def _is_whole_pass(equation: Any) -> bool:
+def _is_step_or_forward(equation: core.JaxprEqn) -> bool:
     if equation.primitive.name != "custom_vmap_call":
         return False
     name, _, place = equation.params["call"].jaxpr.debug_info.func_src_info.partition(" at ")

@@ -1,4 +1,4 @@
-"""What each of MuJoCo Warp's overflow bits means for `health`, and what mends it."""
+"""What each of MuJoCo Warp's overflow bits means for `health`, and how the user can fix it."""
 
 import functools
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ HEALTH_OF: Mapping[str, Health] = {
     "BROADPHASE": Health.CONTACTS_DROPPED,
     "NARROWPHASE": Health.CONTACTS_DROPPED,
     "CCD": Health.CONTACTS_DROPPED,
-    # These two are limits for one pair of geoms, which no buffer lifts.
+    # These two are limits for one pair of geoms, which a larger buffer does not raise.
     "HFIELD": _TOO_FINE,
     "EPA_HORIZON": _TOO_FINE,
     "CONTACT_MATCH": Health.SENSOR_CONTACTS_DROPPED,
@@ -26,7 +26,7 @@ HEALTH_OF: Mapping[str, Health] = {
     # Models for training stop the solver early on purpose, in nearly every step.
     "ITERATIONS": Health(0),
     "LS_ITERATIONS": Health(0),
-    # The acceleration is in the row, as `qacc_warmstart`, and is judged there.
+    # The acceleration is in the row, as `qacc_warmstart`, and is checked there.
     "BADQACC": Health(0),
 }
 
@@ -49,9 +49,9 @@ def remedies(naconmax: int, njmax: int) -> dict[int, str]:
 def of_last_step(
     overflow: jax.Array, before: jax.Array, rows_over: jax.Array, contacts_over: jax.Array
 ) -> jax.Array:
-    """Returns those of a trainer's overflow bits that its last step is known to have set.
+    """Returns the overflow bits that a trainer's last step is known to have set.
 
-    Warp leaves a bit set until the env is reset, and the trainer's data is not ours to clear. So a
+    Warp leaves a bit set until the env is reset, and we must not change the trainer's data. So a
     bit counts when it is new, or while the counts of the last physics step are over their limits.
 
     Args:

@@ -1,14 +1,16 @@
-"""Mends MJX's calls into Warp, for the whole process."""
+"""Patches MJX's calls into Warp, for the whole process."""
 
 import contextlib
 import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ParamSpec
 from unittest import mock
 
 import jax
+
+_P = ParamSpec("_P")
 
 _silenced = contextvars.ContextVar("silenced", default=False)
 
@@ -22,24 +24,25 @@ def mend() -> None:
     warp.config.log_level = max(warp.config.log_level, warp.LOG_WARNING)
     make_call = ffi.jax_callable_variadic_tuple
 
-    def make_mended_call(shim: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
-        call, names = make_call(shim, **settings), list(inspect.signature(shim).parameters)
+    def make_patched_call(shim: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
+        call = make_call(shim, **settings)
+        names = list(inspect.signature(shim).parameters)
 
-        def mended_call(*arguments: Any) -> Any:
+        def patched_call(*arguments: Any) -> Any:
             given = dict(zip(names, arguments, strict=False))
             if _silenced.get() and "opt__warn_overflow" in given:
                 given["opt__warn_overflow"] = 0
             with mock.patch.object(jax.ffi, "ffi_call", _without_wide_ints(jax.ffi.ffi_call)):
                 return call(*given.values())
 
-        return mended_call
+        return patched_call
 
-    ffi.jax_callable_variadic_tuple = make_mended_call
+    ffi.jax_callable_variadic_tuple = make_patched_call
 
 
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
-    """What is traced inside prints no overflow warnings. The `health` channel has them."""
+    """Turns off Warp's overflow warnings in code traced inside. `health` reports the overflows."""
     token = _silenced.set(True)
     try:
         yield
@@ -47,13 +50,16 @@ def silenced() -> Iterator[None]:
         _silenced.reset(token)
 
 
-def _without_wide_ints(ffi_call: Callable[..., Any]) -> Callable[..., Any]:
-    """Warp passes its static ints as operands too, which it never reads.
+def _without_wide_ints(
+    ffi_call: Callable[_P, Callable[..., Any]],
+) -> Callable[_P, Callable[..., Any]]:
+    """Wraps `ffi_call` so that int operands too large for an int32 are replaced by 0.
 
-    The masks of sensor types need more than 32 bits, and JAX raises `OverflowError` on them.
+    Warp also passes its static ints as operands, but never reads those operands. The masks of
+    sensor types need more than 32 bits, and JAX raises `OverflowError` on them.
     """
 
-    def narrow(*arguments: Any, **settings: Any) -> Callable[..., Any]:
+    def narrow(*arguments: _P.args, **settings: _P.kwargs) -> Callable[..., Any]:
         call = ffi_call(*arguments, **settings)
         return lambda *operands, **attributes: call(
             *(0 if isinstance(each, int) and each >= 2**31 else each for each in operands),
