@@ -37,22 +37,22 @@ def load(reference: str) -> Callable[..., Any]:
 
 
 def _import(name: str) -> ModuleType:
-    # `python -m batchstudio` finds modules in the working folder, so the script must too.
-    _search(pathlib.Path.cwd())
+    # `python -m batchstudio` finds modules in the working folder, so `batchstudio` must too.
+    _add_to_sys_path(pathlib.Path.cwd())
     return importlib.import_module(name)
 
 
 def _run_file(source: str) -> ModuleType:
-    """Runs a file once, though both the task and the policy may name it."""
+    """Runs a file as a module. It runs only once, even if the task and the policy both name it."""
     path = pathlib.Path(source).expanduser().resolve()
     if not path.is_file():
         raise errors.Error(f"The file {source} does not exist. Check the path.")
-    # Named by its path, so that a file called `random.py` replaces no library.
+    # The module is named by its path, so that a file called `random.py` replaces no library.
     name = f"batchstudio_file:{path}".replace(".", "_")
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None and spec.loader is not None
-        _search(path.parent)
+        _add_to_sys_path(path.parent)
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(module)
@@ -62,6 +62,6 @@ def _run_file(source: str) -> ModuleType:
     return sys.modules[name]
 
 
-def _search(folder: pathlib.Path) -> None:
+def _add_to_sys_path(folder: pathlib.Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))

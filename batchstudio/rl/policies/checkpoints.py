@@ -7,8 +7,8 @@ import importlib
 import json
 import math
 import pathlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -18,9 +18,12 @@ from batchstudio.steppers.env import Actor
 
 _CONFIGS = {"ppo_network_config.json": "ppo", "sac_network_config.json": "sac"}
 
+_Shapes: TypeAlias = "tuple[int, ...] | dict[str, _Shapes]"
+"""The shape of an observation, or the shapes of a dict of observations."""
+
 
 def complete_in(folder: pathlib.Path) -> list[pathlib.Path]:
-    """Returns the checkpoints in a folder that are wholly written, the oldest first."""
+    """Returns the checkpoints in a folder that are completely written, the oldest first."""
     found = [path for path in folder.glob("*") if path.name.isdecimal() and _config(path)]
     return sorted(found, key=lambda path: int(path.name))
 
@@ -30,13 +33,14 @@ class CheckpointPolicy(Actor):
 
     Attributes:
         path: The checkpoint in use.
-        folder: Where its siblings are.
+        folder: The folder that contains it and the other checkpoints of its run.
         newest_wanted: Whether the user named the folder rather than one checkpoint.
     """
 
     def __init__(self, path: pathlib.Path, action_size: int, stochastic: bool) -> None:
-        self.path, (algorithm, self._config) = _located(path)
-        self.folder, self.newest_wanted = self.path.parent, self.path != path.absolute()
+        self.path, algorithm, self._config = _located(path)
+        self.folder = self.path.parent
+        self.newest_wanted = self.path != path.absolute()
         checks.require_extra("playground", "A Brax checkpoint", "brax", "orbax")
         self._action_size, self._stochastic = action_size, stochastic
         try:
@@ -50,10 +54,10 @@ class CheckpointPolicy(Actor):
         self.params = _weights(self.path)
 
     def load(self, path: pathlib.Path) -> None:
-        """Acts with another checkpoint of the same network from the next step on."""
-        path, (_, config) = _located(path)
+        """Switches to another checkpoint of the same network, from the next step on."""
+        path, _, config = _located(path)
         params = _weights(path)
-        if _essence(config, params) != _essence(self._config, self.params):
+        if _network_signature(config, params) != _network_signature(self._config, self.params):
             raise errors.Error(
                 f"The checkpoint {path} has another network than {self.path}. "
                 "Start again with it as --policy."
@@ -78,7 +82,7 @@ class CheckpointPolicy(Actor):
 
 
 def _config(path: pathlib.Path) -> tuple[str, dict[str, Any]] | None:
-    """Returns a checkpoint's algorithm and config, which Brax writes after all else."""
+    """Returns a checkpoint's algorithm and config, or None. Brax writes the config last."""
     for name, algorithm in _CONFIGS.items():
         try:
             return algorithm, dict(json.loads((path / name).read_bytes()))
@@ -87,14 +91,15 @@ def _config(path: pathlib.Path) -> tuple[str, dict[str, Any]] | None:
     return None
 
 
-def _located(path: pathlib.Path) -> tuple[pathlib.Path, tuple[str, dict[str, Any]]]:
-    """Returns the checkpoint at `path`, or the newest in it, with its config."""
+def _located(path: pathlib.Path) -> tuple[pathlib.Path, str, dict[str, Any]]:
+    """Returns the checkpoint at `path`, or the newest in it, with its algorithm and config."""
     if not path.is_dir():
         cause = "is a file" if path.exists() else "does not exist"
         raise errors.Error(f"The checkpoint folder {path} {cause}. Check the path.")
     for candidate in (path, *complete_in(path)[-1:]):
-        if config := _config(candidate):
-            return candidate.absolute(), config
+        if found := _config(candidate):
+            algorithm, config = found
+            return candidate.absolute(), algorithm, config
     if (path / "_METADATA").exists() or any(each.name.isdecimal() for each in path.iterdir()):
         raise errors.Error(
             f"The checkpoint in {path} is cut off, or is not Brax's: it has no whole "
@@ -112,7 +117,8 @@ def _weights(path: pathlib.Path) -> Any:
     from brax.training import checkpoint
 
     try:
-        # Orbax abandons its other reads when one fails, and each then prints a traceback.
+        # Read every key first to find damage. When one of Orbax's reads fails, it abandons the
+        # others, and each of them then prints a traceback.
         if (path / "manifest.ocdbt").exists():
             base = {"driver": "file", "path": f"{path}/"}
             stored = tensorstore.KvStore.open({"driver": "ocdbt", "base": base}).result()
@@ -127,12 +133,13 @@ def _weights(path: pathlib.Path) -> Any:
     return jax.device_put(jax.tree.map(np.asarray, (normaliser, policy)))
 
 
-def _inference(algorithm: str, config: dict[str, Any], obs_shapes: Any) -> Any:
+def _inference(algorithm: str, config: dict[str, Any], obs_shapes: _Shapes) -> Callable[..., Any]:
+    """Rebuilds the networks, and returns Brax's `make_policy(params, deterministic)` for them."""
     from brax.training import networks, types
     from brax.training.acme import running_statistics
 
     module = importlib.import_module(f"brax.training.agents.{algorithm}.networks")
-    # How the weights were first drawn is saved as null, and does not matter any more.
+    # The weight initialisers are saved as null. They are not needed for trained weights.
     settings = {k: v for k, v in config["network_factory_kwargs"].items() if "kernel_init" not in k}
     if "activation" in settings:
         settings["activation"] = networks.ACTIVATION[settings["activation"]]
@@ -145,14 +152,14 @@ def _inference(algorithm: str, config: dict[str, Any], obs_shapes: Any) -> Any:
     return module.make_inference_fn(make_networks(size, config["action_size"], **settings))
 
 
-def _essence(config: dict[str, Any], params: Any) -> object:
+def _network_signature(config: dict[str, Any], params: Any) -> object:
     """Returns what two checkpoints must share for one compiled program to serve both."""
     settings = {k: v for k, v in config["network_factory_kwargs"].items() if "init" not in k}
     leaves, tree = jax.tree.flatten(params)
     return settings, config["normalize_observations"], tree, [(a.shape, a.dtype) for a in leaves]
 
 
-def _shapes(saved: Any) -> Any:
+def _shapes(saved: int | list[int] | Mapping[str, Any]) -> _Shapes:
     """Returns a saved `observation_size` as a shape, or as a dict of shapes."""
     if isinstance(saved, Mapping):
         if isinstance(saved.get("shape"), list):
@@ -161,13 +168,13 @@ def _shapes(saved: Any) -> Any:
     return tuple(np.atleast_1d(saved).tolist())
 
 
-def _shapes_of(obs: Any) -> Any:
+def _shapes_of(obs: Any) -> _Shapes:
     if isinstance(obs, Mapping):
         return {key: _shapes_of(value) for key, value in obs.items()}
     return np.shape(obs)
 
 
-def _text(shapes: Any) -> str:
+def _text(shapes: _Shapes) -> str:
     if isinstance(shapes, dict):
         return "{" + ", ".join(f"{key}: {_text(value)}" for key, value in shapes.items()) + "}"
     return str(math.prod(shapes))

@@ -1,8 +1,8 @@
-"""Turns the value of `--policy` into something that acts."""
+"""Turns the value of `--policy` into an `Actor`."""
 
 import os
 import pathlib
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,13 @@ from batchstudio.rl import references
 from batchstudio.rl.policies.checkpoints import CheckpointPolicy
 from batchstudio.steppers.env import Actor, Env, Policy
 
+PolicySpec = str | os.PathLike[str] | Policy
+"""A built-in policy's name, a checkpoint's path, a reference to a function, or the function."""
+
 _BUILT_IN = ("zero", "random")
 
 
-class _Function(Actor):
+class _FunctionActor(Actor):
     def __init__(self, function: Policy, idle: bool) -> None:
         self._function = function
         self.idle = idle
@@ -24,31 +27,31 @@ class _Function(Actor):
         return self._function(obs, rng)
 
 
-def resolve(policy: Any, env: Env, stochastic: bool) -> Actor:
-    """Returns the policy that is named. None is the task's own controller, or else `zero`."""
+def resolve(policy: PolicySpec | None, env: Env, stochastic: bool) -> Actor:
+    """Returns the actor for `policy`. None means the task's own controller, or else `zero`."""
     if isinstance(policy, str) and policy.endswith(".py"):
         raise errors.Error(f"Name the function in that file too: --policy {policy}:function.")
-    if _is_folder(policy):
+    if isinstance(policy, str | os.PathLike) and _is_folder(policy):
         return CheckpointPolicy(pathlib.Path(policy).expanduser(), env.action_size, stochastic)
     policy = getattr(env, "controller", "zero") if policy is None else policy
     function = _function(policy, env)
     if stochastic:
         raise errors.Error("--stochastic is for a checkpoint. Give one as --policy.")
-    return _Function(function, idle=policy == "zero")
+    return _FunctionActor(function, idle=policy == "zero")
 
 
-def _is_folder(policy: Any) -> bool:
+def _is_folder(policy: str | os.PathLike[str]) -> bool:
     if not isinstance(policy, str):
-        return isinstance(policy, os.PathLike)
+        return True
     if policy in _BUILT_IN:
         return False
     return os.path.exists(policy) or (os.sep in policy and not references.is_reference(policy))
 
 
-def _function(policy: Any, env: Env) -> Policy:
+def _function(policy: PolicySpec | None, env: Env) -> Policy:
     shape = (env.action_size,)
     if callable(policy):
-        return cast(Policy, policy)
+        return policy
     if policy == "zero":
         return lambda obs, rng: jnp.zeros(shape)
     if policy == "random":

@@ -1,10 +1,9 @@
 """The `arm` task: four muscles bring a hand to one target after another."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from mujoco import mjx
 
 from batchstudio.rl.tasks import physics
 from batchstudio.steppers.env import State
@@ -15,18 +14,23 @@ _LINKS = np.array([0.25, 0.24])
 
 _GOAL_LOW, _GOAL_HIGH = np.array([-0.3, 0.1]), np.array([1.1, 1.7])
 _GOAL_STEPS = 75
-_STIFFNESS, _DAMPING, _TONE = np.array([2.2, 1.2]), np.array([0.3, 0.1]), 0.08
+_STIFFNESS = np.array([2.2, 1.2])
+_DAMPING = np.array([0.3, 0.1])
+_RESTING_EXCITATION = 0.08
 
 
 def reach(obs: dict[str, jax.Array], rng: jax.Array) -> jax.Array:
     """Excites the flexor of a joint that is short of its goal, and the extensor of one past it."""
     del rng
     pull = _STIFFNESS * (obs["goal"] - obs["angles"]) - _DAMPING * obs["rates"]
-    return jnp.clip(_TONE + jnp.concatenate([pull, -pull]), 0.0, 1.0)
+    return jnp.clip(_RESTING_EXCITATION + jnp.concatenate([pull, -pull]), 0.0, 1.0)
 
 
 class Arm(physics.Physics):
-    """The action excites the two flexors and then the two extensors, from 0 to 1."""
+    """A two-link arm with four muscles.
+
+    The action is the excitation, from 0 to 1, of the two flexors and then the two extensors.
+    """
 
     summary = "Reaches for targets with muscles that wrap its joints. Press 7."
     episode_length = 600
@@ -52,14 +56,16 @@ def _random_goal(rng: jax.Array) -> jax.Array:
     return jax.random.uniform(rng, (2,), minval=_GOAL_LOW, maxval=_GOAL_HIGH)
 
 
-def _overrides(angles: jax.Array) -> jax.Array:
-    slopes = jnp.cumsum(angles)
-    return jnp.array([jnp.sin(slopes) @ _LINKS, 0.0, -jnp.cos(slopes) @ _LINKS]) + _SHOULDER
+def _hand_position(angles: jax.Array) -> jax.Array:
+    link_angles = jnp.cumsum(angles)
+    return (
+        jnp.array([jnp.sin(link_angles) @ _LINKS, 0.0, -jnp.cos(link_angles) @ _LINKS]) + _SHOULDER
+    )
 
 
-def _state(data: Any, info: dict[str, jax.Array]) -> State:
-    target = _overrides(info["goal"])
-    miss = jnp.linalg.norm(_overrides(data.qpos) - target)
+def _state(data: mjx.Data, info: dict[str, jax.Array]) -> State:
+    target = _hand_position(info["goal"])
+    miss = jnp.linalg.norm(_hand_position(data.qpos) - target)
     obs = {"goal": info["goal"], "angles": data.qpos, "rates": data.qvel}
     data = data.replace(mocap_pos=target[None])
     return State(data, obs, jnp.exp(-10 * miss), jnp.zeros((), bool), {"miss": miss}, info)

@@ -1,7 +1,5 @@
 """The `cartpole` task: keep a pole up on a cart, in a gusty wind."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +8,8 @@ from mujoco import mjx
 from batchstudio.rl.tasks import physics
 from batchstudio.steppers.env import State
 
-_RAIL = 0.85
-_FALLEN = 0.8
+_RAIL_END_METRES = 0.85
+_FALLEN_RADIANS = 0.8
 _GUST_NEWTON_METRES = 0.12
 _GAINS = np.array([0.35, 3.6, 0.42, 0.7])
 
@@ -23,8 +21,9 @@ def balance(obs: jax.Array, rng: jax.Array) -> jax.Array:
 
 
 class Cartpole(physics.Physics):
-    """`obs` is the cart's position, the pole's angle and their rates; the action drives the cart.
+    """A pole on a cart.
 
+    `obs` is the cart's position, the pole's angle and their rates. The action drives the cart.
     An episode ends when the pole leans past 0.8 rad or the cart reaches an end of its rail.
     """
 
@@ -47,8 +46,8 @@ class Cartpole(physics.Physics):
         return _state(mjx.step(self.mjx_model, data), rng)
 
 
-def _state(data: Any, rng: jax.Array) -> State:
+def _state(data: mjx.Data, rng: jax.Array) -> State:
     position, angle = data.qpos
-    done = (jnp.abs(position) > _RAIL) | (jnp.abs(angle) > _FALLEN)
+    done = (jnp.abs(position) > _RAIL_END_METRES) | (jnp.abs(angle) > _FALLEN_RADIANS)
     obs = jnp.concatenate([data.qpos, data.qvel])
     return State(data, obs, jnp.cos(angle), done, {"lean": jnp.abs(angle)}, {"rng": rng})

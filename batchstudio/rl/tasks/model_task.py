@@ -1,9 +1,8 @@
 """A bare model as an `Env`: one step is one physics step, and the action is `ctrl`."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+import mujoco
 import numpy as np
 from mujoco import mjx
 
@@ -12,15 +11,20 @@ from batchstudio.steppers.env import State
 
 
 class ModelTask(Physics):
-    """Starts at `qpos0` or a keyframe. Its `obs` is `qpos` then `qvel`, and it has no reward."""
+    """A task made from a bare model.
 
-    def __init__(self, model: Any, backend: str, keyframe: str | None, reset_noise: float) -> None:
+    It starts at `qpos0` or a keyframe. Its `obs` is `qpos` then `qvel`, and it has no reward.
+    """
+
+    def __init__(
+        self, model: mujoco.MjModel, backend: str, keyframe: str | None, reset_noise: float
+    ) -> None:
         super().__init__(model, backend, keyframe)
         self._reset_noise = reset_noise
 
     @property
     def random_range(self) -> tuple[np.ndarray, np.ndarray]:
-        """Where the `random` policy draws each `ctrl`: its `ctrlrange`, or within 1 of zero."""
+        """The range from which the `random` policy draws each `ctrl`: `ctrlrange`, or -1 to 1."""
         low, high = self.mj_model.actuator_ctrlrange.T
         return np.where(low < high, low, -1.0), np.where(low < high, high, 1.0)
 
@@ -35,5 +39,5 @@ class ModelTask(Physics):
         return _state(mjx.step(self.mjx_model, state.data.replace(ctrl=action)))
 
 
-def _state(data: Any) -> State:
+def _state(data: mjx.Data) -> State:
     return State(data, jnp.concatenate([data.qpos, data.qvel]), None, jnp.zeros((), bool), {}, {})

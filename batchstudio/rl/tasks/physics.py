@@ -1,7 +1,6 @@
 """A model on an engine: what the built-in tasks and model files have in common."""
 
 import pathlib
-from typing import Any
 
 import jax
 import mujoco
@@ -13,14 +12,14 @@ from batchstudio.steppers.engines import backends, engine
 
 
 class Physics:
-    """All of an `Env` but `reset` and `step`.
+    """A base class with every member of an `Env` except `reset` and `step`.
 
     Attributes:
         start: The `mjx.Data` at `qpos0` or the keyframe, without derived quantities.
     """
 
     def __init__(
-        self, model: Any, backend: str, keyframe: str | None = None, substeps: int = 1
+        self, model: mujoco.MjModel, backend: str, keyframe: str | None = None, substeps: int = 1
     ) -> None:
         adapter = backends.named(backend)
         engine.check_moves(model)
@@ -34,22 +33,23 @@ class Physics:
         self.action_size = int(model.nu)
 
     @property
-    def mjx_model(self) -> Any:
+    def mjx_model(self) -> mjx.Model:
         return self._mjx_model
 
-    def advance(self, data: Any) -> Any:
-        """Takes the physics steps of one step."""
-        return jax.lax.scan(
+    def advance(self, data: mjx.Data) -> mjx.Data:
+        """Takes the physics steps that make up one control step."""
+        stepped, _ = jax.lax.scan(
             lambda data, _: (mjx.step(self.mjx_model, data), None), data, length=self._substeps
-        )[0]
+        )
+        return stepped
 
 
-def built_in_model(name: str) -> Any:
+def built_in_model(name: str) -> mujoco.MjModel:
     return model_files.load(pathlib.Path(__file__).parent / "models" / f"{name}.xml")
 
 
-def _keyframe_id(model: Any, keyframe: str) -> int:
-    """Finds a keyframe by its name; one with no name goes by its number."""
+def _keyframe_id(model: mujoco.MjModel, keyframe: str) -> int:
+    """Finds a keyframe by its name, or by its number if it has no name."""
     names = [model.key(key).name or str(key) for key in range(model.nkey)]
     if str(keyframe) not in names:
         raise errors.unknown("keyframe", keyframe, names)

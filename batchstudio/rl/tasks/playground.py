@@ -2,20 +2,27 @@
 
 import ast
 import contextlib
+import dataclasses
 import importlib.util
 import math
 import subprocess
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
 from batchstudio import checks, errors
 from batchstudio.steppers.engines import mjx
 from batchstudio.steppers.engines.engine import Buffers, Engine
+from batchstudio.steppers.randomised import Randomize
 
-# A task's `naconmax` is meant for the batch that it is trained with, and none is smaller than this.
+if TYPE_CHECKING:
+    from ml_collections import ConfigDict
+    from mujoco_playground import MjxEnv, State
+
+# A task's `naconmax` is meant for the batch that it is trained with, which has at least this many
+# envs.
 _TRAINING_ENVS = 2048
 _MAX_CONTACTS_PER_ENV = 64
 
@@ -33,7 +40,7 @@ def names() -> dict[str, tuple[str, ...]]:
 def load(
     name: str, engine: Engine, settings: Mapping[str, Any], num_envs: int, buffers: Buffers
 ) -> Any:
-    """Returns a task's `Env`, with the user's settings and with contacts for this batch."""
+    """Returns a task's `Env`, with the user's settings and with buffers sized for this batch."""
     from mujoco_playground import registry
     from mujoco_playground._src.mjx_env import MENAGERIE_PATH
 
@@ -63,43 +70,46 @@ def load(
         ) from error
     except Exception as error:
         cause = " ".join(errors.describe(error).split())
-        hint = f" If a download was cut short, delete {MENAGERIE_PATH}." * ("opening file" in cause)
+        hint = ""
+        if "opening file" in cause:
+            hint = f" If a download was cut short, delete {MENAGERIE_PATH}."
         raise errors.Error(f"Playground could not build {name}: {cause}.{hint}") from error
     vars(env)["randomize"] = _randomiser(name)
     repeat = checks.whole_number("action_repeat", config.get("action_repeat", 1), 1)
-    return env if repeat == 1 else _Repeated(env, repeat)
+    return env if repeat == 1 else _ActionRepeat(env, repeat)
 
 
-class _Repeated:
-    """Makes one step of several, with their rewards added, as Playground's training does."""
+class _ActionRepeat:
+    """Repeats each action for several steps and sums the rewards, like Playground's training."""
 
-    def __init__(self, env: Any, repeat: int) -> None:
+    def __init__(self, env: "MjxEnv", repeat: int) -> None:
         self._env, self._repeat = env, repeat
         self.dt = env.dt * repeat
-        self.episode_length = math.ceil(env._config.episode_length / repeat)
+        config: Any = env._config
+        self.episode_length = math.ceil(config.episode_length / repeat)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._env, name)
 
-    def step(self, state: Any, action: jax.Array) -> Any:
-        def once(state: Any, _: None) -> tuple[Any, jax.Array]:
+    def step(self, state: "State", action: jax.Array) -> "State":
+        def once(state: "State", _: None) -> tuple["State", jax.Array]:
             state = self._env.step(state, action)
             return state, state.reward
 
         state, rewards = jax.lax.scan(once, state, length=self._repeat)
-        return state.replace(reward=rewards.sum())
+        return dataclasses.replace(state, reward=rewards.sum())
 
 
-def _randomiser(name: str) -> Any:
+def _randomiser(name: str) -> Randomize | None:
     from mujoco_playground import registry
 
-    # It prints where a task has none.
+    # Playground prints a message if a task has no randomiser.
     with contextlib.redirect_stdout(None):
         return registry.get_domain_randomizer(name)
 
 
-def _apply(name: str, config: Any, settings: Mapping[str, Any]) -> None:
-    """Sets dotted keys. A setting keeps its type, so text given for one that is text stays so."""
+def _apply(name: str, config: "ConfigDict", settings: Mapping[str, Any]) -> None:
+    """Sets dotted keys in the config. Text is parsed, unless the setting's default is text too."""
     known = _flattened(config.to_dict())
     for key, value in settings.items():
         if key not in known:
@@ -117,7 +127,7 @@ def _apply(name: str, config: Any, settings: Mapping[str, Any]) -> None:
 
 
 def _parsed(text: str, default: Any) -> Any:
-    """Returns text as the Python literal that it spells, if it does."""
+    """Returns text parsed as a Python literal, or unchanged if it is not one."""
     try:
         value = ast.literal_eval({"true": "True", "false": "False"}.get(text.strip(), text.strip()))
     except (ValueError, SyntaxError):

@@ -1,10 +1,9 @@
 """The `quadruped` task: follow random velocity commands, and survive random shoves."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from mujoco import mjx
 
 from batchstudio.rl.tasks import gait, physics
 from batchstudio.steppers.env import State
@@ -22,10 +21,10 @@ _FALLEN = 0.26
 
 
 class Quadruped(physics.Physics):
-    """A dog whose action is its 12 target joint angles, in radians.
+    """A four-legged robot whose action is its 12 target joint angles, in radians.
 
-    `info["command"]` is (vx, vy, yaw rate) in the torso's frame. A shove is a level force on the
-    torso. It goes into `qfrc_applied`, which leaves `xfrc_applied` to the user's own pushes.
+    `info["command"]` is (vx, vy, yaw rate) in the torso's frame. A shove is a horizontal force on
+    the torso. It goes into `qfrc_applied`, which leaves `xfrc_applied` to the user's own pushes.
     """
 
     summary = "Trots after random velocity commands, and is shoved now and then."
@@ -35,7 +34,7 @@ class Quadruped(physics.Physics):
     def __init__(self, backend: str = "mjx") -> None:
         super().__init__(physics.built_in_model("quadruped"), backend, keyframe="stand", substeps=4)
 
-    def randomize(self, model: Any, rng: jax.Array) -> tuple[Any, Any]:
+    def randomize(self, model: mjx.Model, rng: jax.Array) -> tuple[mjx.Model, mjx.Model]:
         """Draws the friction of each foot, and the mass of the torso."""
         feet = np.array([self.mj_model.geom(f"foot_{leg}").id for leg in ("fl", "fr", "hl", "hr")])
         torso = self.mj_model.body("torso").id
@@ -70,14 +69,14 @@ class Quadruped(physics.Physics):
         rng, when_key, command_key = jax.random.split(state.info["rng"], 3)
         shove_draw, command_draw, angle, strength = jax.random.uniform(when_key, (4,))
 
-        left = state.info["shove_left"]
-        begins = (left == 0) & (shove_draw < self.dt / _MEAN_SECONDS_BETWEEN_SHOVES)
-        left = jnp.where(begins, round(_SHOVE_SECONDS / self.dt), left)
+        steps_left = state.info["shove_left"]
+        begins = (steps_left == 0) & (shove_draw < self.dt / _MEAN_SECONDS_BETWEEN_SHOVES)
+        steps_left = jnp.where(begins, round(_SHOVE_SECONDS / self.dt), steps_left)
         weak, strong = _SHOVE_NEWTONS
         direction = jnp.array([jnp.cos(2 * jnp.pi * angle), jnp.sin(2 * jnp.pi * angle)])
         applied = state.data.qfrc_applied
         shove = jnp.where(begins, (weak + (strong - weak) * strength) * direction, applied[:2])
-        applied = applied.at[:2].set(jnp.where(left > 0, shove, 0.0))
+        applied = applied.at[:2].set(jnp.where(steps_left > 0, shove, 0.0))
 
         data = self.advance(state.data.replace(ctrl=action, qfrc_applied=applied))
 
@@ -86,16 +85,16 @@ class Quadruped(physics.Physics):
             "rng": rng,
             "command": jnp.where(changes, _random_command(command_key), state.info["command"]),
             "phase": (state.info["phase"] + self.dt / gait.PERIOD) % 1.0,
-            "shove_left": jnp.maximum(left - 1, 0),
+            "shove_left": jnp.maximum(steps_left - 1, 0),
         }
         return self._state(data, info)
 
-    def _state(self, data: Any, info: dict[str, jax.Array]) -> State:
+    def _state(self, data: mjx.Data, info: dict[str, jax.Array]) -> State:
         orientation = data.qpos[3:7]
         up = _to_body(orientation, jnp.array([0.0, 0.0, 1.0]))
         velocity = jnp.append(_to_body(orientation, data.qvel[:3])[:2], data.qvel[5])
-        miss = velocity - info["command"]
-        metrics = {"speed_error": jnp.linalg.norm(miss[:2]), "turn_error": jnp.abs(miss[2])}
+        error = velocity - info["command"]
+        metrics = {"speed_error": jnp.linalg.norm(error[:2]), "turn_error": jnp.abs(error[2])}
         fallen = up[2] < _FALLEN
         tracking = jnp.exp(-4 * metrics["speed_error"] ** 2 - metrics["turn_error"] ** 2)
         obs = {

@@ -1,10 +1,10 @@
 """A task that repeats one env's recorded inputs, for a branch that lacks the task's own state."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+import mujoco
 import numpy as np
+from mujoco import mjx
 
 from batchstudio.history.schema import state as integration
 from batchstudio.rl.tasks.physics import Physics
@@ -12,29 +12,32 @@ from batchstudio.steppers.env import State
 
 
 class ReplayTask(Physics):
-    """Each episode starts at the first row, and is truncated at the last. There is no reward.
+    """A task that applies the inputs of recorded rows, one row in each step.
 
-    Its `obs` is a bare model's.
+    Each episode starts at the first row, and is truncated at the last. There is no reward. Its
+    `obs` is `qpos` then `qvel`, as for a bare model.
     """
 
-    def __init__(self, model: Any, backend: str, dt: float, rows: np.ndarray, acts: bool) -> None:
-        """If it `acts`, the action is `ctrl`, in place of the recorded one."""
+    def __init__(
+        self, model: mujoco.MjModel, backend: str, dt: float, rows: np.ndarray, acts: bool
+    ) -> None:
+        """With `acts`, the policy's action replaces the recorded `ctrl`."""
         super().__init__(model, backend, substeps=integration.substeps(model, dt))
         self._rows, self._acts = rows, acts
 
     def reset(self, rng: jax.Array) -> State:
         index = jnp.zeros((), jnp.int32)
-        return _state(self._with(self.start, integration.PARTS, index), index)
+        return _state(self._with_recorded(self.start, integration.PARTS, index), index)
 
     def step(self, state: State, action: jax.Array) -> State:
         index = jnp.minimum(state.info["index"] + 1, len(self._rows) - 1)
-        data = self._with(state.data, integration.INPUTS, index)
+        data = self._with_recorded(state.data, integration.INPUTS, index)
         return _state(self.advance(data.replace(ctrl=action) if self._acts else data), index)
 
     def _runs_out(self, state: State) -> jax.Array:
         return state.info["index"] == len(self._rows) - 1
 
-    def _with(self, data: Any, parts: tuple[str, ...], index: jax.Array) -> Any:
+    def _with_recorded(self, data: mjx.Data, parts: tuple[str, ...], index: jax.Array) -> mjx.Data:
         own = {part: getattr(data, part) for part in parts}
         return data.replace(
             **{
@@ -45,6 +48,6 @@ class ReplayTask(Physics):
         )
 
 
-def _state(data: Any, index: jax.Array) -> State:
+def _state(data: mjx.Data, index: jax.Array) -> State:
     obs = jnp.concatenate([data.qpos, data.qvel])
     return State(data, obs, None, jnp.zeros((), bool), {}, {"index": index})

@@ -5,7 +5,7 @@ import inspect
 import os
 import pathlib
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import mujoco
 
@@ -25,6 +25,9 @@ from batchstudio.steppers.randomised import Randomised, Randomize
 
 BUILT_IN: dict[str, Any] = {"quadruped": Quadruped, "cartpole": Cartpole, "arm": Arm, "pile": Pile}
 
+TaskSpec = str | os.PathLike[str] | mujoco.MjModel | Env
+"""A task's name, a reference to its factory, a model file, a model, or the `Env` itself."""
+
 
 @dataclasses.dataclass(frozen=True)
 class TaskOptions:
@@ -39,7 +42,10 @@ class TaskOptions:
 
 
 def resolve(task: Any, options: TaskOptions) -> tuple[str, Env]:
-    """Returns a task's name and its `Env`, built for the backend if one is given."""
+    """Returns a task's name and its `Env`, built for the backend if one is given.
+
+    `task` should be a `TaskSpec`. Anything else is refused.
+    """
     engine = backends.named(options.backend or "mjx")
     bare = isinstance(task, mujoco.MjModel) or _is_model_file(task)
     named = isinstance(task, str) and not bare and not references.is_reference(task)
@@ -61,7 +67,8 @@ def resolve(task: Any, options: TaskOptions) -> tuple[str, Env]:
         name = task
         env = playground.load(task, engine, options.settings, options.num_envs, options.buffers)
     elif isinstance(task, str):
-        name, env = task, BUILT_IN[task](engine.name) if named else _build(task, options.backend)
+        name = task
+        env = BUILT_IN[task](engine.name) if named else _build(task, options.backend)
     else:
         name, env = _type_name(task), task
     _check(name, env, options.backend)
@@ -69,10 +76,12 @@ def resolve(task: Any, options: TaskOptions) -> tuple[str, Env]:
     return name, env
 
 
-def randomiser(name: str, env: Env, wanted: Any) -> Randomize | None:
-    """Returns the function that `--randomize` names. True is the task's own."""
-    if not wanted or callable(wanted):
-        return cast(Randomize | None, wanted or None)
+def randomiser(name: str, env: Env, wanted: bool | str | Randomize | None) -> Randomize | None:
+    """Returns the function that `--randomize` names. True means the task's own."""
+    if not wanted:
+        return None
+    if callable(wanted):
+        return wanted
     if isinstance(wanted, str) and references.is_reference(wanted):
         return references.load(wanted)
     if wanted is not True:
@@ -86,28 +95,34 @@ def randomiser(name: str, env: Env, wanted: Any) -> Randomize | None:
 
 
 def assembled(name: str, env: Env, policy: Actor, episode_length: int | None, **more: Any) -> Task:
-    """Returns an `Env`'s task, with `more` of its attributes. None is the `Env`'s own limit."""
+    """Returns the `Task` for an `Env`. `more` sets other attributes of the task.
+
+    An `episode_length` of None means the `Env`'s own limit.
+    """
     if episode_length is None:
         # Playground keeps it in the task's config.
         own = getattr(getattr(env, "_config", None), "episode_length", None)
         episode_length = getattr(env, "episode_length", own)
     if episode_length is not None:
         episode_length = checks.whole_number("The task's episode_length", episode_length, 1)
-    plain: dict[str, Any] = {
+    defaults: dict[str, Any] = {
         "randomised": Randomised(env.mjx_model, {}),
         "buffers": Buffers(),
         "channels": None,
     }
-    engine, bare = backends.of_model(env.mjx_model), isinstance(env, ModelTask)
-    return Task(name, env, bare, engine, policy, episode_length=episode_length, **plain | more)
+    engine = backends.of_model(env.mjx_model)
+    bare = isinstance(env, ModelTask)
+    return Task(name, env, bare, engine, policy, episode_length=episode_length, **defaults | more)
 
 
-def model_file(task: Any) -> str:
-    """Returns the absolute path of a task that is a model file, and otherwise nothing."""
-    return os.path.abspath(os.path.expanduser(task)) if _is_model_file(task) else ""
+def model_file(task: TaskSpec | None) -> str:
+    """Returns the absolute path of a task that is a model file, and otherwise an empty string."""
+    if isinstance(task, str | os.PathLike) and _is_model_file(task):
+        return os.path.abspath(os.path.expanduser(task))
+    return ""
 
 
-def _is_model_file(task: Any) -> bool:
+def _is_model_file(task: TaskSpec) -> bool:
     if isinstance(task, os.PathLike):
         return True
     if not isinstance(task, str) or task in BUILT_IN or references.is_reference(task):
@@ -115,7 +130,7 @@ def _is_model_file(task: Any) -> bool:
     return task.lower().endswith(model_files.SUFFIXES) or os.sep in task or os.path.isfile(task)
 
 
-def _model(task: Any) -> tuple[str, Any]:
+def _model(task: str | os.PathLike[str] | mujoco.MjModel) -> tuple[str, mujoco.MjModel]:
     if isinstance(task, mujoco.MjModel):
         return model_files.name_of(task), task
     path = pathlib.Path(task).expanduser()
@@ -132,7 +147,8 @@ def _check_in_playground(task: str) -> None:
         )
 
 
-def _build(task: str, backend: str | None) -> Any:
+def _build(task: str, backend: str | None) -> Env:
+    """Calls the user's factory, with the backend if the factory has a `backend` parameter."""
     factory = references.load(task)
     try:
         backend_parameter = inspect.signature(factory).parameters.get("backend")
@@ -147,11 +163,11 @@ def _build(task: str, backend: str | None) -> Any:
         raise errors.Error(f"The factory {task} failed: {errors.describe(error)}") from error
 
 
-def _type_name(env: Any) -> str:
+def _type_name(env: Env) -> str:
     return type(getattr(env, "unwrapped", env)).__name__
 
 
-def _check(name: str, env: Any, backend: str | None) -> None:
+def _check(name: str, env: Env, backend: str | None) -> None:
     missing = [member for member in ENV_MEMBERS if not hasattr(env, member)]
     if missing:
         raise errors.Error(
