@@ -78,7 +78,7 @@ class Photographer(plugin.ViewerPlugin):
     def _parts(self) -> Any:
         return next(each for each in self.viewer.plugins.plugins if isinstance(each, Window))._parts
 
-    def _shoot(self, name: str, panel: str) -> Iterator[Wait]:
+    def _render(self, name: str, panel: str) -> Iterator[Wait]:
         self.viewer.imgui.SetWindowFocus(self.viewer.hosted_gui(f"batchstudio.{panel}").name)
         yield rest(4)
         save(ImageGrab.grab(), name)
@@ -107,11 +107,11 @@ class Photographer(plugin.ViewerPlugin):
             loop=0,
         )
         controls.jump(env, fall - 2)
-        yield from self._shoot("fall", "plots")
+        yield from self._render("fall", "plots")
         controls.seek(start)
         yield rest(1)
         self._parts.panels["batchstudio.debug"].cross_check()
-        yield from self._shoot("cause", "debug")
+        yield from self._render("cause", "debug")
         for name in ("doomed", "mended"):
             debug = self._parts.panels["batchstudio.debug"]
             yield lambda debug=debug: debug.causes.found
@@ -126,7 +126,7 @@ class Photographer(plugin.ViewerPlugin):
                 )
             )
             self._parts.controls.seek(fall - start - 1)
-            yield from self._shoot(name, "debug")
+            yield from self._render(name, "debug")
             self._parts.controls.go_back()
             yield lambda: self._parts and not self._parts.controls.report.can_go_back
             yield rest(2)

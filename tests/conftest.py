@@ -80,7 +80,7 @@ def _shared(task, **options):
 
         if not made:
             made.append(bs.Simulation(task() if callable(task) else task, **options))
-        made[0]._batch.release()
+        made[0]._batch.clear_overrides()
         made[0]._batch.reset()
         return made[0]
 

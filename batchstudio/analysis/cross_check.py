@@ -55,7 +55,7 @@ def cross_check(
     """
     history = history_of(history)
     tolerance = checks.not_negative("tolerance", tolerance)
-    past = history._onward(env, step, checks.whole_number("count", count, 1))
+    past = history._copy_from(env, step, checks.whole_number("count", count, 1))
     rows = past.episode()
     steps = past.steps[: len(rows)]
     if len(rows) < 2 or rows["health"][0] & state.DIVERGED:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from batchstudio.steppers.contacts import ContactPass
 
 
-def engines_contacts(
+def lazy_contacts(
     models: Models, backend: str, env_ids: np.ndarray
 ) -> Callable[[int, Mapping[str, np.ndarray]], contacts.Contacts]:
     """Returns an `Origin.contacts` that loads the engine when it is first called."""
@@ -33,7 +33,7 @@ def engines_contacts(
             base, _ = engine.put(model, mujoco.MjData(model))
         except errors.Error:
             return None
-        return ContactPass(engine, model, Randomised.of_host(base, models.fields), {})
+        return ContactPass(engine, model, Randomised.from_numpy(base, models.fields), {})
 
     def compute(env: int, row: Mapping[str, np.ndarray]) -> contacts.Contacts:
         contact_pass = None if backend == "mujoco" else engine_pass()

@@ -11,7 +11,7 @@ import mujoco
 import numpy as np
 
 from batchstudio import checks, errors, preallocation
-from batchstudio.api.simulation import Simulation
+from batchstudio.api.simulation import BatchSimulation, Simulation
 from batchstudio.history.history import History, history_of, store_of
 from batchstudio.history.model import model_files
 from batchstudio.history.schema import state
@@ -75,13 +75,13 @@ def branch(
         seed: The seed of the noise.
     """
     source = history_of(source)
-    if store_of(source).origin.maker is None:
+    if store_of(source).origin.live_task is None:
         preallocation.turn_off()
     env_sharding = EnvSharding(checks.whole_number("num_envs", num_envs, 1), alone=True)
     noise = checks.not_negative("noise", noise)
     seed = checks.whole_number("seed", seed, 0, 2**32 - 1)
     checks.not_negative("history", history)
-    past = source._onward(env, step, _MAX_STEPS)
+    past = source._copy_from(env, step, _MAX_STEPS)
     if past.episode()["health"][0] & state.DIVERGED:
         raise errors.Error(f"Env {env} has diverged by then. Branch from an earlier step.")
     nominal = past.origin.models.nominal
@@ -102,10 +102,7 @@ def branch(
     if past.resume is None and not replayed:
         resume = _approximate_resume(batch, row)
     batch.start_from(row, resume, noise, seed)
-    simulation = object.__new__(Simulation)
-    simulation._options = {"num_envs": num_envs, "history": history, "seed": seed, "policy": None}
-    simulation._take(batch)
-    return simulation
+    return BatchSimulation(batch, {"num_envs": num_envs, "history": history, "seed": seed})
 
 
 def _task(
@@ -121,17 +118,17 @@ def _task(
     It reuses the task that made the rows, or builds that task again, or replays recorded inputs.
     """
     origin, note = past.origin, ""
-    maker = origin.maker if given is None else None
+    live_task = origin.live_task if given is None else None
     if backend is None and (given is None or isinstance(given, str)):
         backend = origin.backend if origin.backend in backends.ENGINES else "mjx"
-    plan = maker.given if maker else _build_arguments(origin, given)
+    plan = live_task.given if live_task else _build_arguments(origin, given)
     named = str(origin.recipe.get("policy")) in _NAMED_POLICIES
-    has_policy = maker or given is not None or policy is not None or named
-    if maker and _is_reusable(maker, origin, model, backend):
-        buffers = maker.buffers if num_envs == len(origin.models.env_ids) else Buffers()
-        made = dataclasses.replace(maker, policy=copy.copy(maker.policy), buffers=buffers)
+    has_policy = live_task or given is not None or policy is not None or named
+    if live_task and _is_reusable(live_task, origin, model, backend):
+        buffers = live_task.buffers if num_envs == len(origin.models.env_ids) else Buffers()
+        made = dataclasses.replace(live_task, policy=copy.copy(live_task.policy), buffers=buffers)
     elif plan and has_policy and (past.resume or given is not None):
-        made = _rebuilt(origin, maker, plan, model, backend, num_envs)
+        made = _rebuilt(origin, live_task, plan, model, backend, num_envs)
         if past.resume is None:
             note = "The task's own state was not recorded, so this is no exact rerun."
     else:
@@ -164,15 +161,21 @@ def _matmul_precision(origin: Origin) -> str:
     return current
 
 
-def _is_reusable(maker: Task, origin: Origin, model: mujoco.MjModel, backend: str | None) -> bool:
+def _is_reusable(
+    live_task: Task, origin: Origin, model: mujoco.MjModel, backend: str | None
+) -> bool:
     """Returns whether the task that made the rows can be used unchanged, which saves a compile."""
-    other_options = maker.bare and model.opt != origin.models.nominal.opt
-    return backend == origin.backend and not other_options and not isinstance(maker.env, ReplayTask)
+    other_options = live_task.bare and model.opt != origin.models.nominal.opt
+    return (
+        backend == origin.backend
+        and not other_options
+        and not isinstance(live_task.env, ReplayTask)
+    )
 
 
 def _rebuilt(
     origin: Origin,
-    maker: Task | None,
+    live_task: Task | None,
     plan: _BuildArguments,
     model: mujoco.MjModel,
     backend: str | None,
@@ -183,16 +186,16 @@ def _rebuilt(
     recipe = origin.recipe
     buffers = options.buffers if backend == origin.backend else Buffers()
     options = dataclasses.replace(options, backend=backend, num_envs=num_envs, buffers=buffers)
-    bare = task is None or (maker and maker.bare)
+    bare = task is None or (live_task and live_task.bare)
     name, env = task_loader.resolve(model if bare else task, options)
     name = origin.task if bare else name
     if any(getattr(env.mj_model, size) != getattr(model, size) for size in _SIZES):
         raise errors.Error(f"The task {name} has another model than these rows. Give theirs.")
     # A recording may come from anyone, so it may only name a built-in policy.
     named = _NAMED_POLICIES.get(str(recipe.get("policy")))
-    actor = copy.copy(maker.policy) if maker else policy_loader.resolve(named, env, False)
+    actor = copy.copy(live_task.policy) if live_task else policy_loader.resolve(named, env, False)
     length = recipe.get("episode_length") or None
-    channels = maker.channels if maker else None
+    channels = live_task.channels if live_task else None
     if backends.of_model(env.mjx_model).name != origin.backend:
         recipe = {**recipe, "deterministic": False}
     made = task_loader.assembled(
@@ -227,7 +230,7 @@ def _with_model(
     env = int(past.env_ids[0])
     models = task.randomised
     before = task.env.mj_model
-    if origin.maker and task.env is origin.maker.env:
+    if origin.live_task and task.env is origin.live_task.env:
         position = int(np.searchsorted(origin.models.env_ids, env))
         before = origin.models.nominal
         own = {name: np.asarray(values[position]) for name, values in models.fields.items()}
@@ -237,7 +240,7 @@ def _with_model(
         # A task may enable what only one engine has, such as sleep.
         if task.engine.name != origin.backend:
             model.opt.enableflags = before.opt.enableflags
-    added = Randomised.of_host(
+    added = Randomised.from_numpy(
         models.base, {name: np.asarray(v)[None] for name, v in fields.items()}
     )
     own |= {name: np.asarray(values[0]) for name, values in added.fields.items()}
@@ -278,7 +281,7 @@ def _approximate_resume(batch: Batch, row: dict[str, np.ndarray]) -> dict[str, n
     """
     batch.start_from({name: row[name] for name in (*state.PARTS, "command") if name in row}, {})
     if np.shape(row.get("action", 0)) == (batch.task.env.action_size,):
-        batch.hold(0, action=row["action"])
+        batch.set_overrides(0, action=row["action"])
     batch.step(1)
-    batch.release()
+    batch.clear_overrides()
     return _row(batch.store.request_resume, batch.store.steps[-1])

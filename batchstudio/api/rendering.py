@@ -162,7 +162,9 @@ class _RenderJob:
                         diverged.add(env)
                         text = f"Env {env} has diverged at step {step}, and cannot be drawn there."
                         warnings.warn(text, stacklevel=2)
-                    tile = renderer.shoot(frame, self._camera, self._mode, self._choice.draw(frame))
+                    tile = renderer.render(
+                        frame, self._camera, self._mode, self._choice.draw(frame)
+                    )
                     if whole is None:
                         far = self.model.vis.map.zfar * self.model.stat.extent
                         blank = {"rgb": 0, "depth": far}.get(self._mode, capture.BACKGROUND)

@@ -85,7 +85,26 @@ class Simulation:
         reset_noise: float = 0.0,
         devices: int = 1,
     ) -> None:
-        self._options = {name: value for name, value in locals().items() if name != "self"}
+        # The window builds the batch again from these when the model is reloaded.
+        arguments = {
+            "task": task,
+            "backend": backend,
+            "num_envs": num_envs,
+            "history": history,
+            "seed": seed,
+            "policy": policy,
+            "stochastic": stochastic,
+            "randomize": randomize,
+            "settings": settings,
+            "naconmax": naconmax,
+            "njmax": njmax,
+            "deterministic": deterministic,
+            "episode_length": episode_length,
+            "channels": channels,
+            "keyframe": keyframe,
+            "reset_noise": reset_noise,
+            "devices": devices,
+        }
         env_sharding = sharding_of(num_envs, devices)
         checks.not_negative("--history", history)
         seed = checks.whole_number("--seed", seed, 0, 2**32 - 1)
@@ -113,15 +132,16 @@ class Simulation:
                 randomised=dataclasses.replace(drawn, fields=env_sharding.own(drawn.fields)),
                 buffers=buffers,
                 channels=channels,
-                recipe=_recipe(self._options, env),
+                recipe=_recipe(arguments, env),
                 given=(task, options),
             )
             if deterministic:
                 resolved = model_options.deterministic(resolved)
-            self._take(Batch(resolved, env_sharding, history, seed))
+            self._take(Batch(resolved, env_sharding, history, seed), arguments)
 
-    def _take(self, batch: Batch) -> None:
-        """Makes `batch` the one that this simulation steps."""
+    def _take(self, batch: Batch, arguments: Mapping[str, Any]) -> None:
+        """Makes `batch` the one that this simulation steps. `arguments` are those that made it."""
+        self._arguments = arguments
         self._batch, self._history = batch, History(batch.store)
         self._stopped: tuple[object, breakpoints.BreakpointRunner] | None = None
 
@@ -195,13 +215,20 @@ class Simulation:
         return f"<Simulation of {envs} {self._batch.task.name} envs at step {step}>"
 
 
+class BatchSimulation(Simulation):
+    """A simulation of a batch that has been built another way, as a branch is."""
+
+    def __init__(self, batch: Batch, arguments: Mapping[str, Any]) -> None:
+        self._take(batch, arguments)
+
+
 def _if_given(name: str, count: int | None) -> int | None:
     return None if count is None else checks.whole_number(name, count, 1)
 
 
 def sharding_of(num_envs: int | None, devices: int) -> sharding.EnvSharding:
     """Returns how the envs are split over the devices, using the default `num_envs` if None."""
-    sharding.offer_cpus(checks.whole_number("--devices", devices, 1))
+    sharding.split_cpu(checks.whole_number("--devices", devices, 1))
     if num_envs is None:
         default = _DEFAULT_CPU_ENVS if jax.default_backend() == "cpu" else _DEFAULT_ACCELERATOR_ENVS
         # Round up, so that every device gets the same number of envs.

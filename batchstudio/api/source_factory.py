@@ -38,7 +38,7 @@ class SourceFactory(BatchFactory):
             if isinstance(store, RemoteStore):
                 source = History(ClipStore(store))
         self._source = source
-        self._options = source._options if isinstance(source, Simulation) else options
+        self._options = source._arguments if isinstance(source, Simulation) else options
         self.path = task_loader.model_file(self._options.get("task"))
         self.title = "scene" if source is None else self.first().store.origin.task
 
@@ -56,17 +56,16 @@ class SourceFactory(BatchFactory):
                 # The other options belong to the task or model that is being replaced.
                 kept = "num_envs", "history", "seed", "devices"
                 options = {key: value for key, value in options.items() if key in kept}
-                if self._options["policy"] == "random":
+                if self._options.get("policy") == "random":
                     options["policy"] = "random"
             options["backend"] = task.engine.name
         model_files.remember(model, None if path.lower().endswith(".mjb") else path)
         made = Simulation(**options | {"task": model})
-        made._options["task"] = path or model
+        self._options, self.path = {**made._arguments, "task": path or model}, path
         if isinstance(source, Simulation):
-            vars(source).update(vars(made))
+            source._take(made._batch, self._options)
         else:
             self._source = made
-        self._options, self.path = made._options, path
         return self.first()
 
     def branched(self, store: Store, arguments: Mapping[str, Any]) -> Run:

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from batchstudio import checks, errors
-from batchstudio.analysis.engine_contacts import engines_contacts
+from batchstudio.analysis.engine_contacts import lazy_contacts
 from batchstudio.history.history import History
 from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models
 from batchstudio.history.recording import rollouts
 from batchstudio.history.recording.contents import Contents
-from batchstudio.history.recording.hosts import HostsStore
+from batchstudio.history.recording.hosts import JoinedRecordings
 from batchstudio.history.recording.reader import RecordingStore
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import state
@@ -89,7 +89,7 @@ def _recording(path: pathlib.Path, model: mujoco.MjModel | None) -> RecordingSto
         float(header["dt"]),
         header["task"],
         header["backend"],
-        engines_contacts(models, header["backend"], ids),
+        lazy_contacts(models, header["backend"], ids),
         seed=header.get("seed"),
         recipe=header["recipe"],
         matmul_precision=header.get("matmul_precision"),
@@ -113,8 +113,10 @@ def _joined(paths: Sequence[pathlib.Path], model: mujoco.MjModel | None) -> Hist
         return {name: np.concatenate([own[name] for own in each]) for name in each[0]}
 
     models = Models(lambda: first.models.nominal, fields, ids)
-    contacts = engines_contacts(models, first.backend, ids)
-    return History(HostsStore(dataclasses.replace(first, models=models, contacts=contacts), parts))
+    contacts = lazy_contacts(models, first.backend, ids)
+    return History(
+        JoinedRecordings(dataclasses.replace(first, models=models, contacts=contacts), parts)
+    )
 
 
 def attach(
@@ -134,7 +136,7 @@ def attach(
     model = _checked_model(model or remote.model(client), shapes)
     fields = client.ask("fields")["arrays"]
     models = Models(lambda: model, lambda: fields, ids)
-    contacts = engines_contacts(models, about["backend"], ids)
+    contacts = lazy_contacts(models, about["backend"], ids)
     origin = Origin(
         models,
         about["dt"],
@@ -237,7 +239,7 @@ def _rollout(
     layout, rows, dt = rollouts.rows(model, arrays, dt, axes)
     ids = np.arange(rows.shape[1])
     models = Models(lambda: model, dict, ids)
-    origin = Origin(models, dt, name, "mujoco", engines_contacts(models, "mujoco", ids))
+    origin = Origin(models, dt, name, "mujoco", lazy_contacts(models, "mujoco", ids))
     return History(HostStore(origin, layout, ids, 0, rows))
 
 
@@ -257,7 +259,7 @@ def _channels(given: Any) -> dict[str, Any]:
 
 def _checked_model(model: mujoco.MjModel, shapes: Mapping[str, tuple[int, ...]]) -> mujoco.MjModel:
     """Returns `model`, after checking that its state has the sizes that the rows have."""
-    for part, value in state.at_rest(model).items():
+    for part, value in state.defaults(model).items():
         if np.prod(shapes[part]) != value.size:
             raise errors.Error(
                 f"The model does not fit the rows: its {part} has the shape {value.shape}, and "

@@ -196,7 +196,7 @@ def add_output(parser: Parser, metavar: str, what: str, envs: str) -> None:
 
 
 @contextlib.contextmanager
-def ending_in_order() -> Iterator[None]:
+def sigterm_as_interrupt() -> Iterator[None]:
     """Treats SIGTERM as Ctrl-C, so that the output stays valid when a cluster ends the job."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

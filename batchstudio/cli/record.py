@@ -23,6 +23,6 @@ def run(parsed: argparse.Namespace) -> None:
     checks.whole_number("--steps", parsed.steps, 0)
     path = pathlib.Path(parsed.out).expanduser()
     options = arguments.simulation(parsed)
-    with arguments.ending_in_order():
+    with arguments.sigterm_as_interrupt():
         recording.record(options, path, parsed.steps, parsed.envs, force=parsed.force)
     print(f"Done. To see it: batchstudio replay {shlex.quote(parsed.out)}", file=sys.stderr)

@@ -30,7 +30,7 @@ def run(parsed: argparse.Namespace) -> None:
         stop = end if steps.stop is None else steps.stop
         steps = range(start, stop, steps.step)
     given = {name: getattr(parsed, name) for name in ("envs", "mode", "overlays", "camera", "size")}
-    with arguments.ending_in_order():
+    with arguments.sigterm_as_interrupt():
         rendering.render(history, parsed.out, steps=steps, force=parsed.force, **given)
 
 

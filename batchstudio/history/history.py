@@ -13,7 +13,7 @@ from batchstudio.analysis import causes
 from batchstudio.history import summary
 from batchstudio.history.episodes import Episode, ended
 from batchstudio.history.frame import Frame
-from batchstudio.history.indices import held_step, not_held, span, within
+from batchstudio.history.indices import checked_step, not_held, span, within
 from batchstudio.history.query import conditions, measures
 from batchstudio.history.recording import writer
 from batchstudio.history.store import HostStore, Query, Store, blocks
@@ -80,7 +80,7 @@ class History:
         """Returns one env at one step. A negative step counts from the newest, which is -1."""
         with self._store.lock:
             self._store.refresh()
-            step = held_step(self._store, step)
+            step = checked_step(self._store, step)
             request = self._store.request(np.array([step]), self._positions([env]))
         return Frame(self, int(env), step, request.result()[0, 0, ...])
 
@@ -113,7 +113,7 @@ class History:
         """
         measure = self._measure(channel, component)
         k = checks.whole_number("k", k, 0)
-        checks.names_among("reduction", [reduce], measures.REDUCES)
+        checks.names_among("reduction", [reduce], measures.REDUCTIONS)
         checks.names_among("order", [] if order is None else [order], ("highest", "lowest"))
         highest = reduce == "max" if order is None else order == "highest"
         return self._hits(self._rank(measure, steps, reduce, k, highest))
@@ -225,19 +225,19 @@ class History:
         self._store.warm(*queries)
         with self._store.lock:
             held = np.unique(self._steps(steps, step_bytes=0))
-            if comes_of_a_step(self._store, measure.channel):
+            if undefined_in_row_0(self._store, measure.channel):
                 held = held[held > 0]
             if not len(held) or not count:
                 return np.zeros(0, measures.RANKED)
             request = self._store.rank(measure, held, reduce, min(count, self.num_envs), highest)
         return request.result()
 
-    def _onward(self, env: int, step: int, most: int) -> HostStore:
+    def _copy_from(self, env: int, step: int, most: int) -> HostStore:
         """Copies one env's row at `step`, and up to `most` of the rows that follow it."""
         store = self._store
         with store.lock:
             store.refresh()
-            step = held_step(store, step)
+            step = checked_step(store, step)
             steps = range(step, min(step + most + 1, store.steps.stop))
             return HostStore.copied(store, steps, self._positions([env]))
 
@@ -311,7 +311,7 @@ def store_of(history: History) -> Store:
     return history._store
 
 
-def comes_of_a_step(store: Store, channel: str) -> bool:
+def undefined_in_row_0(store: Store, channel: str) -> bool:
     """Returns whether only a step gives the channel a value, so that row 0 means nothing.
 
     That is so for the reward and metrics of a simulation, which is recognised by having a seed.

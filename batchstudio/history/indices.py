@@ -10,7 +10,7 @@ from batchstudio import errors
 from batchstudio.history.store import Store
 
 
-def held_step(store: Store, step: int) -> int:
+def checked_step(store: Store, step: int) -> int:
     """Returns the step if the store has it. A negative step counts back from the newest."""
     if isinstance(step, numbers.Integral) and -len(store.steps) <= int(step) < 0:
         return store.steps[step]

@@ -53,7 +53,7 @@ class JoinedStore(Store):
     ) -> Request:
         if len(self.parts) == 1:
             return self.parts[0].bands(measure, steps, percents)
-        if self.settled:
+        if self.rows_immutable:
             return super().bands(measure, steps, percents)
         # Percentiles cannot be merged, so each device gives one number for each env and step.
         return merged(

@@ -89,7 +89,7 @@ class Origin:
         remedies: Advice for each bit of `health` whose cause an option can fix.
         seed: The simulation's seed, if it is known.
         recipe: The settings that build the task again, as JSON. It names no code of the user's.
-        maker: The task itself, if it is in this process.
+        live_task: The task itself, if it is in this process.
         parent: For a branch, where it came from.
         matmul_precision: JAX's `jax_default_matmul_precision` for the task, if it is known.
         tf32: Whether the device multiplied float32 matrices in TF32 at that precision.
@@ -103,7 +103,7 @@ class Origin:
     remedies: Mapping[int, str] = dataclasses.field(default_factory=dict)
     seed: int | None = None
     recipe: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    maker: Any = None
+    live_task: Any = None
     parent: Parent | None = None
     matmul_precision: str | None = None
     tf32: bool = False
@@ -120,11 +120,11 @@ class Store(abc.ABC):
         place: Where the rows are, in a word or two for the status line.
         resume: The layout of the extra state, beside the channels, that the task needs to continue
             from a row. It is None if the store does not keep that state.
-        settled: Whether a row never changes once it is stored. If so, reading needs no lock.
+        rows_immutable: Whether a row never changes once it is stored. If so, reading needs no lock.
     """
 
     resume: Layout | None = None
-    settled = False
+    rows_immutable = False
 
     def __init__(
         self, origin: Origin, layout: Layout, env_ids: np.ndarray, steps: range, place: str
@@ -227,7 +227,7 @@ class Store(abc.ABC):
 
     def _later(self, compute: Callable[[], np.ndarray]) -> Request:
         """Defers `compute` if rows never change. Otherwise runs it now, before they can change."""
-        return Request(compute) if self.settled else at_hand(compute())
+        return Request(compute) if self.rows_immutable else completed(compute())
 
 
 def merged(asked: Sequence[Request], merge: Callable[[list[np.ndarray]], np.ndarray]) -> Request:
@@ -238,7 +238,7 @@ def merged(asked: Sequence[Request], merge: Callable[[list[np.ndarray]], np.ndar
     )
 
 
-def at_hand(result: np.ndarray) -> Request:
+def completed(result: np.ndarray) -> Request:
     """Returns a request whose result is already known."""
     return Request(lambda: result)
 
@@ -246,7 +246,7 @@ def at_hand(result: np.ndarray) -> Request:
 class HostStore(Store):
     """A fixed set of rows in CPU memory."""
 
-    settled = True
+    rows_immutable = True
 
     def __init__(
         self, origin: Origin, layout: Layout, env_ids: np.ndarray, first: int, rows: np.ndarray
@@ -281,7 +281,7 @@ class HostStore(Store):
 
     def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
         rows = self._rows if channel is None else self._rows[channel]
-        return at_hand(rows[np.ix_(steps - self.steps.start, envs)])
+        return completed(rows[np.ix_(steps - self.steps.start, envs)])
 
     def request_resume(self, steps: np.ndarray, envs: np.ndarray) -> Request:
-        return at_hand(self._resume_rows[np.ix_(steps - self.steps.start, envs)])
+        return completed(self._resume_rows[np.ix_(steps - self.steps.start, envs)])

@@ -102,7 +102,7 @@ class Client:
 
     def _exchange(self, question: wire.Message, retry: bool = True) -> wire.Message:
         """Sends a question and receives its answer. With `retry`, it reconnects once if it must."""
-        socket_timeout = self.timeout + min(question.get("seconds", 0), wire.LONGEST_WAIT) + 0.5
+        socket_timeout = self.timeout + min(question.get("seconds", 0), wire.MAX_WAIT_SECONDS) + 0.5
         try:
             link = self._link = self._link or address.connect(self._path, socket_timeout)
             link.settimeout(socket_timeout)

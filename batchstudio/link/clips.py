@@ -16,7 +16,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.query import measures
-from batchstudio.history.store import Request, Store, at_hand
+from batchstudio.history.store import Request, Store, completed
 from batchstudio.link import wire
 from batchstudio.link.client import BusyError, GoneError
 from batchstudio.link.remote import RemoteStore
@@ -129,15 +129,15 @@ class ClipStore(Store):
             whole = np.empty((len(rows), len(envs)), self.layout.record)
             for index, position in enumerate(envs.tolist()):
                 whole[:, index] = clip.rows[position][rows]
-            return at_hand(whole if channel is None else whole[channel].copy())
+            return completed(whole if channel is None else whole[channel].copy())
         if self.stopped:
             return self._from_trainer(lambda: self._remote.request(steps, envs, channel))
         if channel == "health" and len(steps) == 1:
-            return at_hand(clip.health[None, envs])
+            return completed(clip.health[None, envs])
         return _failing(self._missing_error("An env is not"))
 
     def health_bits(self) -> Request:
-        return at_hand(np.bitwise_or.reduce(self._clip.health))
+        return completed(np.bitwise_or.reduce(self._clip.health))
 
     def rank(
         self, measure: measures.Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
@@ -183,7 +183,7 @@ class ClipStore(Store):
         """Returns part of the clip's answer to a question, and has the next clips answer it too."""
         self._questions[question] = time.monotonic()
         if question in self._clip.answers:
-            return at_hand(self._clip.answers[question][index])
+            return completed(self._clip.answers[question][index])
         if self._can_fetch:
             self._request_fetch()
         return _failing(self._missing_error("That is not"))
@@ -234,14 +234,14 @@ class ClipStore(Store):
             self._armed = self.condition
             client.arm(self.condition)
         if self.mode == PAUSE and not self.stopped:
-            client.hold(wire.LONGEST_WAIT)
+            client.hold(wire.MAX_WAIT_SECONDS)
             try:
                 self._fetch(0)
             finally:
                 self.hit = client.status["hit"]
                 self.stopped = True
         elif self._due and self._can_fetch:
-            self._fetch(wire.LONGEST_WAIT)
+            self._fetch(wire.MAX_WAIT_SECONDS)
 
     def _fetch(self, timeout: float) -> None:
         """Pauses the trainer, copies a new clip, and sets the earliest time for the next one."""

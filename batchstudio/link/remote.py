@@ -13,7 +13,7 @@ from batchstudio import errors
 from batchstudio.history.model import model_files
 from batchstudio.history.query import measures
 from batchstudio.history.schema.layout import Layout
-from batchstudio.history.store import Origin, Request, Store, at_hand
+from batchstudio.history.store import Origin, Request, Store, completed
 from batchstudio.link import wire
 from batchstudio.link.client import Client
 
@@ -70,19 +70,19 @@ class RemoteStore(Store):
                     wanted = {"steps": steps[some_steps], "envs": envs[some_envs]}
                     got = self._ask("rows", wanted, channel=channel)
                     piece[...] = got.view(dtype).reshape(piece.shape)
-        return at_hand(out)
+        return completed(out)
 
     def rank(
         self, measure: measures.Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
     ) -> Request:
         how = {"measure": measure, "reduce": reduce, "count": count, "highest": highest}
-        return at_hand(self._ask("rank", {"steps": steps}, **how).view(measures.RANKED))
+        return completed(self._ask("rank", {"steps": steps}, **how).view(measures.RANKED))
 
     def bands(
         self, measure: measures.Measure, steps: np.ndarray, percents: Sequence[float]
     ) -> Request:
         got = self._ask("bands", {"steps": steps}, measure=measure, shares=list(percents))
-        return at_hand(got.view(float).reshape(len(steps), len(percents)))
+        return completed(got.view(float).reshape(len(steps), len(percents)))
 
     @contextlib.contextmanager
     def paused(self, until: str | None) -> Iterator[list[int] | None]:

@@ -20,7 +20,7 @@ MAX_ROWS_BYTES = 16 << 20
 LEASE_SECONDS = 5.0
 """A viewer that has paused the trainer is disconnected if it is silent for this long."""
 
-LONGEST_WAIT = 2.0
+MAX_WAIT_SECONDS = 2.0
 """The most seconds that one question waits for the trainer to be ready."""
 
 _MAGIC = b"BSTU"
@@ -98,4 +98,4 @@ def _read_exactly(link: socket.socket, count: int, deadline: float) -> bytearray
 
 def seconds_to_wait(question: Message) -> float:
     """Returns how long a question may wait for the trainer."""
-    return min(checks.not_negative("seconds", question["seconds"]), LONGEST_WAIT)
+    return min(checks.not_negative("seconds", question["seconds"]), MAX_WAIT_SECONDS)

@@ -38,7 +38,7 @@ def draw(frame: Frame, canvas: Canvas) -> None:
     twist = np.zeros(6)
     mujoco.mj_objectVelocity(model, data, _BODY_FRAME, torso, twist, 0)
     size = model.stat.meansize
-    x, y, top = subject.crown(model, data)
+    x, y, top = subject.label_point(model, data)
     _, _, actual_yaw_rate, actual_vx, actual_vy, _ = twist.tolist()
     # This runs for every env in every frame, so it uses Python floats and calls the canvas once.
     rows: list[Row] = []

@@ -15,7 +15,7 @@ def torso(model: mujoco.MjModel) -> int:
     return int(roots[np.argmax(model.tree_dofnum + bonus)])
 
 
-def crown(model: mujoco.MjModel, data: mujoco.MjData) -> tuple[float, float, float]:
+def label_point(model: mujoco.MjModel, data: mujoco.MjData) -> tuple[float, float, float]:
     """Returns the point above the torso at the height of the centre of the robot's highest geom."""
     body, z_indices = _torso_and_z_indices(model)
     x, y, z = data.xpos[body].tolist()

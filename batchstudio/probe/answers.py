@@ -48,7 +48,7 @@ class SessionResponder:
             return {
                 "steps": [steps.start, steps.stop],
                 "revision": self._session.store.revision,
-                "held": viewer in self._session.holders and self._session.still,
+                "held": viewer in self._session.paused_by and self._session.still,
                 "armed": armed,
                 "hit": self._session.hit if armed else None,
             }
@@ -93,7 +93,7 @@ class SessionResponder:
         raise ValueError(f"{op!r} is no question")
 
     def can_stop_training(self, viewer: socket.socket) -> bool:
-        return viewer in self._session.holders or viewer is self._session.armed
+        return viewer in self._session.paused_by or viewer is self._session.armed
 
     def forget(self, viewer: socket.socket) -> None:
         self._session.arm(viewer, None)
@@ -103,7 +103,7 @@ class SessionResponder:
 def _read(session: Session, viewer: socket.socket, question: wire.Message) -> np.ndarray:
     """Answers a `rows`, `rank` or `bands` question, for a viewer that has paused the trainer."""
     store, arrays = session.store, question["arrays"]
-    if viewer not in session.holders or not session.still:
+    if viewer not in session.paused_by or not session.still:
         raise errors.Error(
             "Training has gone on: the pause lapsed while this process was not answering."
         )

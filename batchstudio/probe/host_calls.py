@@ -18,8 +18,8 @@ from numpy.typing import DTypeLike
 
 from batchstudio.history.ring import jax_measures
 from batchstudio.history.ring.jax_measures import BAND_PERCENTILES, Table
-from batchstudio.history.ring.ring_part import Slotted
-from batchstudio.history.store import Origin, Request, at_hand
+from batchstudio.history.ring.ring_part import SlottedStore
+from batchstudio.history.store import Origin, Request, completed
 from batchstudio.probe.tape import Notes, Plan, Tape, first_hit
 
 # The kinds of question. STOP ends the loop of questions, and TABLE sets a new breakpoint.
@@ -67,7 +67,7 @@ class Question(NamedTuple):
 
         return cls(
             np.int32(op),
-            padded("numbers", 7, np.int32),
+            padded("numbers", jax_measures.RANK_QUERY_SIZE, np.int32),
             padded("percents", BAND_PERCENTILES, np.float32),
             padded("slots", max(_PAIRS, plan.capacity), np.int32),
             padded("envs", _PAIRS, np.int32),
@@ -79,7 +79,8 @@ class Host(Protocol):
     """The Python callbacks of the program. None of them may raise."""
 
     def arrive(self, news: jax.Array) -> np.ndarray:
-        """Takes `News` as an array. Returns the tape's first step, and whether questions wait."""
+        """Takes `CheckIn` as an array. Returns the tape's first step, and whether questions
+        wait."""
         ...
 
     def next_question(self, device: jax.Array, turn: jax.Array) -> Question:
@@ -91,7 +92,7 @@ class Host(Protocol):
         ...
 
 
-class News(NamedTuple):
+class CheckIn(NamedTuple):
     """What the program reports to the host at each call.
 
     A "look" is one check of the tape's new rows for incidents and breakpoint hits.
@@ -119,8 +120,10 @@ class News(NamedTuple):
 
 
 @jax.named_scope("batchstudio.answer")
-def look_if_needed(plan: Plan, tape: Tape, device: jax.Array, every: int, host: Host) -> jax.Array:
-    """Runs `look` once in `every` rows, and at once for an incident or a breakpoint hit.
+def check_in_if_needed(
+    plan: Plan, tape: Tape, device: jax.Array, every: int, host: Host
+) -> jax.Array:
+    """Runs `check_in` once in `every` rows, and at once for an incident or a breakpoint hit.
 
     On a GPU each conditional, and each loop of unknown length, waits for the host. So all the rest
     of the work is inside a single conditional.
@@ -129,7 +132,7 @@ def look_if_needed(plan: Plan, tape: Tape, device: jax.Array, every: int, host: 
         The tape's new `notes`.
     """
     if every == 1:
-        return look(plan, tape, device, host)
+        return check_in(plan, tape, device, host)
     due = (tape.count - 1) % every == 0
     urgent = due | _has_new_incident(plan, tape)
 
@@ -143,7 +146,7 @@ def look_if_needed(plan: Plan, tape: Tape, device: jax.Array, every: int, host: 
 
 
 @jax.named_scope("batchstudio.answer")
-def look(plan: Plan, tape: Tape, device: jax.Array, host: Host) -> jax.Array:
+def check_in(plan: Plan, tape: Tape, device: jax.Array, host: Host) -> jax.Array:
     """Tests the new rows, reports to the host and answers its questions. Returns the new notes."""
     hit, notes = _test_breakpoint(plan, tape)
     return _call_host(plan, tape, device, host, notes, hit, jnp.array(True))
@@ -239,7 +242,7 @@ def _gather_size(dtype: DTypeLike, width: int) -> int:
     return min(_ANSWER_BYTES // np.dtype(dtype).itemsize, width * _PAIRS)
 
 
-class TapePart(Slotted):
+class TapePart(SlottedStore):
     """One device's tape as a `Store`. It can be read only while its program takes questions."""
 
     band_steps = _BAND_STEPS
@@ -259,24 +262,24 @@ class TapePart(Slotted):
         if channel is not None:
             field = self.layout.fields[channel]
             got = self._gather(field.dtype.name, field.start, math.prod(field.shape), slots, envs)
-            return at_hand(got.reshape(*leading, *field.shape))
+            return completed(got.reshape(*leading, *field.shape))
         blocks = [self._gather(k, 0, width, slots, envs) for k, width in self.layout.widths.items()]
         packed = np.concatenate([block.view(np.uint8) for block in blocks], axis=1)
-        return at_hand(packed.view(self.layout.record).reshape(leading))
+        return completed(packed.view(self.layout.record).reshape(leading))
 
     def flagged(self) -> np.ndarray:
         """Returns `Tape.flagged`: for each env, the row of its worst incident, or -1."""
         return self._ask(FLAGS)
 
     def _rank(self, asked: np.ndarray, slots: np.ndarray) -> Request:
-        return at_hand(self._ask(RANK, numbers=asked, slots=slots).reshape(-1, len(self.env_ids)))
+        return completed(self._ask(RANK, numbers=asked, slots=slots).reshape(-1, len(self.env_ids)))
 
     def _bands(self, percents: np.ndarray, coded: np.ndarray, slots: np.ndarray) -> Request:
         found = self._ask(BANDS, numbers=coded, slots=slots, percents=percents)
-        return at_hand(found.reshape(len(slots), -1))
+        return completed(found.reshape(len(slots), -1))
 
     def _values(self, coded: np.ndarray, slots: np.ndarray) -> Request:
-        return at_hand(self._ask(VALUES, numbers=coded, slots=slots).reshape(len(slots), -1))
+        return completed(self._ask(VALUES, numbers=coded, slots=slots).reshape(len(slots), -1))
 
     def _ask(self, op: int, **given: _Numbers) -> np.ndarray:
         """Returns the answer, flattened."""

@@ -12,7 +12,7 @@ from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Origin, Query
 from batchstudio.probe.incidents import Incidents
-from batchstudio.probe.session import Holder, Session, held_steps, newly_flagged
+from batchstudio.probe.session import Session, Viewer, newly_flagged, steps_in_ring
 from batchstudio.probe.tape import Plan, Tape, first_hit
 
 
@@ -67,7 +67,7 @@ class LoopSession(Session):
         """
         with self.changed:
             self._waiting = True
-            self.changed.wait_for(lambda: self._step_owed or not self.holders)
+            self.changed.wait_for(lambda: self._step_owed or not self.paused_by)
             self._writing = True
             self._waiting = self._step_owed = False
             if self._applied_table_version != self._table_version:
@@ -80,7 +80,7 @@ class LoopSession(Session):
                 self._tape = self._write(self._tape, jax.tree.map(self._on_ring_devices, arrays))
                 self._ring.arrays.channels = self._tape.blocks
                 self._count += 1
-                self._ring.steps = held_steps(0, self._count, self.plan.capacity)
+                self._ring.steps = steps_in_ring(0, self._count, self.plan.capacity)
                 if borrowed:
                     jax.block_until_ready(self._tape)
             if self._count % self.every == 0:
@@ -94,11 +94,11 @@ class LoopSession(Session):
         self._ring.warm(*Query)
         self._ring.parts[0].compile(_hit_and_meeting, *self._test_arguments)
 
-    def hold(self, holder: Holder, seconds: float) -> bool:
+    def hold(self, viewer: Viewer, seconds: float) -> bool:
         with self.changed:
             # Without this wait, a viewer that reads without a break would never let a step run.
             self.changed.wait_for(lambda: not self._step_owed, seconds)
-            return super().hold(holder, seconds)
+            return super().hold(viewer, seconds)
 
     def close(self) -> None:
         if not self._closed:

@@ -14,7 +14,7 @@ from jax.core import Tracer
 from mujoco import mjx
 
 from batchstudio import checks, errors
-from batchstudio.analysis.engine_contacts import engines_contacts
+from batchstudio.analysis.engine_contacts import lazy_contacts
 from batchstudio.history.history import History
 from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models
@@ -29,7 +29,7 @@ from batchstudio.probe.answers import SessionResponder
 from batchstudio.probe.faults import Faults
 from batchstudio.probe.incidents import Incidents
 from batchstudio.probe.loop_session import LoopSession
-from batchstudio.probe.session import Session, held_steps
+from batchstudio.probe.session import Session, steps_in_ring
 from batchstudio.probe.tape import Notes, Plan, Tape
 from batchstudio.probe.tape_session import TapeSession
 from batchstudio.probe.trainers import brax
@@ -195,7 +195,7 @@ class Probe:
         ids = session.store.env_ids if session else np.arange(num_devices * plan.envs)
         origin = session.store.origin if session else self._origin(ids, plan)
         store = RingStore(origin, plan.layout, tape.blocks, ids, len(ids) // plan.envs)
-        store.steps = held_steps(first, count, plan.capacity)
+        store.steps = steps_in_ring(first, count, plan.capacity)
         for part in store.parts:
             part.zero = first
         return History(store)
@@ -223,7 +223,7 @@ class Probe:
         if fields:
             count = len(next(iter(fields.values())))
             drawn = randomised.Randomised.of_batched(env.mjx_model, batched, in_axes, count)
-            self._fields = drawn.on_host(env.mjx_model, count)
+            self._fields = drawn.to_numpy(env.mjx_model, count)
 
     def _init(self, data: rows.Data, channels: Mapping[str, Any], axis_name: Hashable) -> Tape:
         _check_callbacks()
@@ -265,7 +265,7 @@ class Probe:
         capacity = memory.capacity(self._history, self._dt)
         flags = self._incidents is not None
         when = functools.partial(_meets, self._when, self._model) if self._when else None
-        plan = tape.plan(state.at_rest(self._model), self._dt, arrays, capacity, flags, when)
+        plan = tape.plan(state.defaults(self._model), self._dt, arrays, capacity, flags, when)
         qpos = arrays["qpos"]
         is_placed = looped or (isinstance(qpos, jax.Array) and not isinstance(qpos, Tracer))
         ring_devices = rows.home(qpos).addressable_devices if is_placed else jax.local_devices()
@@ -290,7 +290,7 @@ class Probe:
     def _origin(self, ids: np.ndarray, plan: Plan) -> Origin:
         fields = {name: _for_envs(name, v, ids, plan.envs) for name, v in self._fields.items()}
         models = Models(lambda: self._model, lambda: fields, ids)
-        contacts = engines_contacts(models, self._backend, ids)
+        contacts = lazy_contacts(models, self._backend, ids)
         precision = devices.matmul_precision()
         return Origin(
             models,
@@ -311,7 +311,7 @@ def _written(
     session: TapeSession, old: Tape, arrays: Mapping[str, jax.Array], device: jax.Array
 ) -> Tape:
     new = session.plan.written(old, arrays)
-    notes = host_calls.look_if_needed(session.plan, new, device, session.every, session)
+    notes = host_calls.check_in_if_needed(session.plan, new, device, session.every, session)
     return new._replace(notes=notes)
 
 
@@ -321,7 +321,7 @@ def _looked(session: TapeSession, tape: Tape, device: jax.Array) -> jax.Array:
 
     It does not return the ring, because a call from Python would then copy it.
     """
-    return host_calls.look(session.plan, tape, device, session)
+    return host_calls.check_in(session.plan, tape, device, session)
 
 
 def _check_callbacks() -> None:
@@ -352,7 +352,7 @@ def _meets(
 ) -> jax.Array:
     """Returns whether each env's row meets the user's `when=` condition."""
     if not isinstance(when, str):
-        return transition.judged(when, row)
+        return transition.evaluate_condition(when, row)
     layout = jax_ring.layout_of(row)
     table = jax_measures.Table.of(layout, conditions.parse(when, layout, lambda: model))
     blocks = jax_ring.write(layout, jax_ring.allocate(layout, 1, len(row["qpos"])), 0, row)

@@ -41,7 +41,7 @@ Data = HasQpos | Mapping[str, Any]
 """The state of a batch as a trainer gives it, with `[envs, ...]` arrays."""
 
 
-class Before(NamedTuple):
+class RunningTotals(NamedTuple):
     """What a row needs from the rows before it, for each env.
 
     Attributes:
@@ -55,15 +55,17 @@ class Before(NamedTuple):
     overflow: jax.Array
 
     @classmethod
-    def blank(cls, envs: int) -> "Before":
+    def blank(cls, envs: int) -> "RunningTotals":
         return cls(*(jnp.zeros(envs, kind) for kind in (jnp.int32, jnp.float32, jnp.int32)))
 
-    def after(self, arrays: Mapping[str, jax.Array], row: Mapping[str, jax.Array]) -> "Before":
+    def after(
+        self, arrays: Mapping[str, jax.Array], row: Mapping[str, jax.Array]
+    ) -> "RunningTotals":
         """Returns what the next row needs, given this one and the arrays that it was made of."""
         totals, overflow = self.episode_reward, self.overflow
         if OVERFLOW in arrays:
             overflow = jnp.where(row["done"], 0, arrays[OVERFLOW].ravel().astype(jnp.int32))
-        return Before(
+        return RunningTotals(
             jnp.where(row["done"], 0, row["episode_step"]),
             jnp.where(row["done"], 0, row["episode_reward"]) if "reward" in row else totals,
             overflow,
@@ -131,7 +133,7 @@ def check(model: mujoco.MjModel, arrays: Mapping[str, Any]) -> None:
             f"The data is not batched along one axis: qpos has the shape {shape}, and must be "
             f"(envs, {model.nq}). {fix}"
         )
-    expected = {part: value.shape for part, value in state.at_rest(model).items()}
+    expected = {part: value.shape for part, value in state.defaults(model).items()}
     expected |= dict.fromkeys(_SCALARS, ())
     for name, array in arrays.items():
         if name in _WARP_COUNTERS:
@@ -172,7 +174,7 @@ def _is_wider(kind: str, first_kind: str) -> bool:
 
 
 def row(
-    rest: Mapping[str, np.ndarray], dt: float, arrays: Mapping[str, Any], before: Before
+    rest: Mapping[str, np.ndarray], dt: float, arrays: Mapping[str, Any], before: RunningTotals
 ) -> dict[str, jax.Array]:
     """Returns all channels of one row. Parts of the state that are not given come from `rest`."""
     arrays = {name: jax.lax.stop_gradient(jnp.asarray(array)) for name, array in arrays.items()}

@@ -12,11 +12,11 @@ from batchstudio.history.store import Store
 from batchstudio.probe.incidents import Incidents
 from batchstudio.probe.tape import Plan
 
-Holder = Hashable
+Viewer = Hashable
 """Identifies who has paused the trainer: a viewer, or a breakpoint hit."""
 
 # A hit pauses under its own identity, so that a read which ends just then does not undo the pause.
-_HIT: Holder = object()
+_HIT: Viewer = object()
 
 
 class Session(abc.ABC):
@@ -26,7 +26,7 @@ class Session(abc.ABC):
         store: The ring. If it is in a compiled loop, it can be read only during a pause.
         every: The steps between two checks for viewers, incidents and breakpoint hits.
         changed: Guards the session's state, and is notified when that changes.
-        holders: Those who have asked for a pause.
+        paused_by: Those who have asked for a pause.
         armed: The viewer whose breakpoint is set, if any.
         hit: The env and the step at which the breakpoint was met, until that viewer resumes.
     """
@@ -38,8 +38,8 @@ class Session(abc.ABC):
         self.every = every
         self._incidents = incidents
         self.changed = threading.Condition()
-        self.holders: set[Holder] = set()
-        self.armed: Holder | None = None
+        self.paused_by: set[Viewer] = set()
+        self.armed: Viewer | None = None
         self.hit: tuple[int, int] | None = None
         # The breakpoint, and a count of its changes.
         self._table = Table.blank()
@@ -49,50 +49,50 @@ class Session(abc.ABC):
     def warm(self) -> None:  # noqa: B027
         """Compiles what a viewer will ask for, while the trainer goes on."""
 
-    def hold(self, holder: Holder, seconds: float) -> bool:
+    def hold(self, viewer: Viewer, seconds: float) -> bool:
         """Pauses the trainer. Gives up and returns False if that takes over `seconds`."""
         with self.changed:
-            self._add_holder(holder)
+            self._add_holder(viewer)
             self.changed.wait_for(lambda: self.still or self._closed, seconds)
             paused = self.still and not self._closed
             if not paused:
-                self.release(holder)
+                self.release(viewer)
             return paused
 
-    def release(self, holder: Holder) -> None:
+    def release(self, viewer: Viewer) -> None:
         """Ends one holder's pause. The trainer continues when no holder is left."""
         with self.changed:
-            if holder in self.holders:
-                self.holders.remove(holder)
-                if not self.holders:
+            if viewer in self.paused_by:
+                self.paused_by.remove(viewer)
+                if not self.paused_by:
                     self._unpause()
                 self.changed.notify_all()
 
-    def arm(self, holder: Holder, table: Table | None) -> None:
+    def arm(self, viewer: Viewer, table: Table | None) -> None:
         """Sets a viewer's breakpoint, or clears it if `table` is None. Only one viewer can."""
         with self.changed:
-            if self.armed not in (None, holder):
+            if self.armed not in (None, viewer):
                 if table is None:
                     return
                 raise errors.Error("Another viewer has a breakpoint on this trainer.")
             if table is None:
-                self.resume(holder)
-            self.armed = None if table is None else holder
+                self.resume(viewer)
+            self.armed = None if table is None else viewer
             self._table = table or Table.blank()
             self._table_version += 1
 
-    def resume(self, holder: Holder) -> None:
+    def resume(self, viewer: Viewer) -> None:
         """Ends the pause that this viewer's breakpoint has caused."""
         with self.changed:
-            if holder is self.armed:
+            if viewer is self.armed:
                 self.hit = None
                 self.release(_HIT)
 
     def close(self) -> None:
         with self.changed:
             self._closed = True
-            for holder in list(self.holders):
-                self.release(holder)
+            for viewer in list(self.paused_by):
+                self.release(viewer)
 
     @property
     @abc.abstractmethod
@@ -103,9 +103,9 @@ class Session(abc.ABC):
     def _unpause(self) -> None:
         """Lets the trainer continue. It is called when the last holder has been released."""
 
-    def _add_holder(self, holder: Holder) -> None:
+    def _add_holder(self, viewer: Viewer) -> None:
         if not self._closed:
-            self.holders.add(holder)
+            self.paused_by.add(viewer)
 
     def _pause_for_hit(self, env: int | np.integer, step: int | np.integer) -> None:
         """Pauses the trainer at a breakpoint hit. It keeps the hit of the lowest step, then env."""
@@ -115,7 +115,7 @@ class Session(abc.ABC):
             self._add_holder(_HIT)
 
 
-def held_steps(first: int, count: int, capacity: int) -> range:
+def steps_in_ring(first: int, count: int, capacity: int) -> range:
     """Returns the steps that are in a ring after `count` rows, of which the first was `first`."""
     return range(first + max(count - capacity, 0), first + count)
 

@@ -62,7 +62,7 @@ class Tape(NamedTuple):
 
     blocks: jax_ring.Blocks
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
-    before: rows.Before
+    before: rows.RunningTotals
     grade: jax.Array
     flagged: jax.Array
     notes: jax.Array
@@ -95,7 +95,7 @@ class Plan:
         return Tape(
             blocks=jax_ring.allocate(self.layout, self.capacity, self.envs),
             count=filled((), 0),
-            before=rows.Before.blank(self.envs),
+            before=rows.RunningTotals.blank(self.envs),
             grade=filled(self.envs, 0),
             flagged=filled(self.envs, -1),
             notes=Notes(filled((), 0), filled((), 0), Table.blank(), filled(self.envs, 0)).packed(),
@@ -170,14 +170,14 @@ def plan(
         when: Computes the `incident` channel from a batch's row.
     """
 
-    def make_row(given: Mapping[str, Any], before: rows.Before) -> dict[str, jax.Array]:
+    def make_row(given: Mapping[str, Any], before: rows.RunningTotals) -> dict[str, jax.Array]:
         row = rows.row(rest, dt, given, before)
         return row if when is None else row | {"incident": when(row)}
 
     given = jax.eval_shape(lambda: {name: jnp.asarray(a) for name, a in arrays.items()})
     given = {name: jax.ShapeDtypeStruct(given[name].shape, given[name].dtype) for name in arrays}
     row = jax.eval_shape(
-        lambda given: make_row(given, rows.Before.blank(len(given["qpos"]))), given
+        lambda given: make_row(given, rows.RunningTotals.blank(len(given["qpos"]))), given
     )
     ordered = {name: row[name] for name in [*rest, *arrays, *row] if name in row}
     return Plan(given, make_row, jax_ring.layout_of(ordered), capacity, flags)

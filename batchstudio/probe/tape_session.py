@@ -16,9 +16,9 @@ from batchstudio import errors
 from batchstudio.history.joined import JoinedStore
 from batchstudio.history.store import Origin
 from batchstudio.probe import host_calls
-from batchstudio.probe.host_calls import News, Question, TapePart
+from batchstudio.probe.host_calls import CheckIn, Question, TapePart
 from batchstudio.probe.incidents import Incidents
-from batchstudio.probe.session import Holder, Session, held_steps, newly_flagged
+from batchstudio.probe.session import Session, Viewer, newly_flagged, steps_in_ring
 from batchstudio.probe.tape import Plan
 
 _ANSWER_SECONDS = 30.0
@@ -29,7 +29,7 @@ class _Device:
     """What the session knows about one device's tape.
 
     Attributes:
-        calls: How many regular calls (see `News.due`) the device has made.
+        calls: How many regular calls (see `CheckIn.due`) the device has made.
         next_first: The step at which a new tape would begin.
         table_version: The version of the breakpoint that the tape has, or -1 for a new tape that
             still needs it.
@@ -80,7 +80,7 @@ class TapeSession(Session):
 
     def arrive(self, news: jax.Array) -> np.ndarray:
         """Takes a device's report. Returns the tape's first step, and whether questions wait."""
-        report = News(*np.asarray(news).tolist())
+        report = CheckIn(*np.asarray(news).tolist())
         device, part = self._devices[report.device], self._parts[report.device]
         first = report.first
         with self.changed:
@@ -88,7 +88,7 @@ class TapeSession(Session):
                 # The tape is new. It continues the count of steps, and has no breakpoint yet.
                 first = device.next_first
                 device.table_version = -1 if self._table.count else self._table_version
-            steps = held_steps(first, report.count, self.plan.capacity)
+            steps = steps_in_ring(first, report.count, self.plan.capacity)
             if report.device == 0:
                 # If the same tape is written twice, the same steps get other rows.
                 if steps.stop <= self.store.steps.stop:
@@ -107,7 +107,7 @@ class TapeSession(Session):
                 device.saving = True
                 arguments = report.device, report.looked
                 threading.Thread(target=self._save, args=arguments, daemon=True).start()
-            if self.holders:
+            if self.paused_by:
                 self.changed.notify_all()
             has_questions = (
                 device.stopped or device.saving or device.table_version != self._table_version
@@ -131,9 +131,9 @@ class TapeSession(Session):
             future.set_result(np.concatenate(answer))
         return np.int32(0)
 
-    def _add_holder(self, holder: Holder) -> None:
-        super()._add_holder(holder)
-        if self.holders and self._pause_at_call is None:
+    def _add_holder(self, viewer: Viewer) -> None:
+        super()._add_holder(viewer)
+        if self.paused_by and self._pause_at_call is None:
             self._pause_at_call = max(device.calls for device in self._devices) + 1
 
     def _unpause(self) -> None:

@@ -11,6 +11,6 @@ def apply_workarounds() -> None:
 
     Call it in your own training script. A `Simulation` does not need it.
     """
-    brax_patches.mend()
+    brax_patches.apply()
     if importlib.util.find_spec("warp"):
-        warp_patches.mend()
+        warp_patches.apply()

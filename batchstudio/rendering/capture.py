@@ -59,7 +59,7 @@ class Capture:
             ) from error
         self._records = geoms.records(self._renderer.scene)
 
-    def shoot(
+    def render(
         self, frame: Frame, camera: str, mode: str, canvas: Canvas | None = None
     ) -> np.ndarray:
         """Renders a frame. The canvas is drawn only in the `rgb` mode.

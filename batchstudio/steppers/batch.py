@@ -10,7 +10,7 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.indices import held_step
+from batchstudio.history.indices import checked_step
 from batchstudio.history.model.models import Models
 from batchstudio.history.ring.device_queue import fetched
 from batchstudio.history.ring.ring_store import RingStore
@@ -156,7 +156,7 @@ class Batch:
 
     def rewind(self, step: int) -> None:
         with self.store.lock:
-            self.store.rewind(held_step(self.store, step))
+            self.store.rewind(checked_step(self.store, step))
             self._wake()
 
     def reset(self) -> None:
@@ -192,15 +192,15 @@ class Batch:
         self._qvel_noise = self._env_sharding.put(qvel_noise.astype(dtype), BY_ENV)
         self.reset()
 
-    def hold(self, env: int, **inputs: np.ndarray) -> None:
+    def set_overrides(self, env: int, **inputs: np.ndarray) -> None:
         """Overrides some of one env's inputs at every later step. See `InputOverrides`."""
         self._overrides = self._env_sharding.put(
-            self._compiled.program.no_overrides.holding(env, inputs), SHARED
+            self._compiled.program.no_overrides.with_inputs(env, inputs), SHARED
         )
 
-    def release(self) -> None:
-        """Removes the input overrides that `hold` has set."""
-        self.hold(-1)
+    def clear_overrides(self) -> None:
+        """Removes the input overrides that `set_overrides` has set."""
+        self.set_overrides(-1)
 
     def amend(self, envs: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
         """Overwrites channels of some envs' newest row, each given as `[envs, ...]`."""
@@ -248,7 +248,7 @@ class Batch:
                 self.task, self._compiled = task, compiled
                 self._fields = self._env_sharding.put(after.fields, BY_ENV)
                 self.store.set_resume(program.resume)
-                self.store.begin_anew(origin)
+                self.store.replace_origin(origin)
                 self._wake()
 
         return change
@@ -310,7 +310,7 @@ class Batch:
         task = task or self.task
         ids = self._env_sharding.env_ids
         first_id = int(ids[0])
-        fields = task.randomised.on_host(task.env.mjx_model, len(ids))
+        fields = task.randomised.to_numpy(task.env.mjx_model, len(ids))
         contacts = ContactPass(task.engine, task.env.mj_model, task.randomised, task.programs)
         return Origin(
             models=Models(lambda: model, lambda: fields, ids),
@@ -321,7 +321,7 @@ class Batch:
             remedies=task.engine.remedies(program.data_type),
             seed=seed,
             recipe=task.recipe,
-            maker=task,
+            live_task=task,
             parent=task.parent,
             matmul_precision=task.matmul_precision,
             tf32=devices.uses_tf32(task.matmul_precision),

@@ -84,7 +84,7 @@ def checked(store: Store, breakpoint_: Breakpoint) -> conditions.Condition | Non
     if not callable(breakpoint_):
         raise errors.Error(f"A breakpoint is text or a function, not {type(breakpoint_).__name__}.")
     row = {k: jax.ShapeDtypeStruct((1, *f.shape), f.dtype) for k, f in store.layout.fields.items()}
-    jax.eval_shape(lambda row: transition.judged(breakpoint_, row), row)
+    jax.eval_shape(lambda row: transition.evaluate_condition(breakpoint_, row), row)
     return None
 
 
@@ -216,7 +216,9 @@ def _first_stop(
         met = jax_measures.meets(layout, blocks, slots, table)
     else:
         met = jax.vmap(
-            lambda slot: transition.judged(function, jax_ring.load(layout, blocks, slot, envs))
+            lambda slot: transition.evaluate_condition(
+                function, jax_ring.load(layout, blocks, slot, envs)
+            )
         )(slots)
     before = met[:-1].at[0].set(met[0] & ~is_first_chunk)
     rising = met[1:] & ~before & (jnp.arange(_MAX_CHUNK_STEPS) < count)[:, None]

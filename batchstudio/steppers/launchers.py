@@ -97,7 +97,7 @@ def fire(batch: Batch, launchers: Sequence[Launcher], envs: np.ndarray) -> None:
     with store.lock:
         rows = store.request(np.array([store.steps[-1]]), envs).result()[0]
         for index in np.flatnonzero(rows["health"] & state.DIVERGED == 0):
-            models.dress(model, int(store.env_ids[envs[index]]))
+            models.apply_fields(model, int(store.env_ids[envs[index]]))
             state.load(model, data, rows[index, ...])
             for launcher in launchers:
                 data.qvel += _kick(model, data, launcher)

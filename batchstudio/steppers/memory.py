@@ -115,7 +115,7 @@ def check_buffers(state_bytes: int, buffers: Buffers) -> None:
         )
 
 
-def check_least(num_envs: int, model: mujoco.MjModel) -> None:
+def check_states_fit(num_envs: int, model: mujoco.MjModel) -> None:
     """Refuses a batch whose states alone do not fit.
 
     This is for code that must allocate before the sizes that `check` needs are known.

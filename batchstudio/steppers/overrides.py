@@ -41,7 +41,7 @@ class InputOverrides(NamedTuple):
         values["action"] = np.zeros(action_size, jnp.result_type(float))
         return cls(np.int32(-1), values, held | {"action": np.zeros(action_size, bool)})
 
-    def holding(self, env: int, inputs: Mapping[str, np.ndarray]) -> "InputOverrides":
+    def with_inputs(self, env: int, inputs: Mapping[str, np.ndarray]) -> "InputOverrides":
         """Returns a copy of these idle overrides that applies `inputs` to one env.
 
         An action may be a masked array. Its masked components are not overridden.

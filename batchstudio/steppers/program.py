@@ -101,7 +101,7 @@ class Program:
         self._advance = jax.jit(self._advance_leaves)
         traced = self._trace(self.input_types(num_envs))
 
-        jaxpr = task.engine.transparent(task.env.mj_model, traced.jaxpr.jaxpr)
+        jaxpr = task.engine.narrow_inputs(task.env.mj_model, traced.jaxpr.jaxpr)
         live = _live_inputs(jaxpr, len(self._types), always={self._done_index, self._key_index})
         self._live = [i for i in live if i not in shared]
         in_data = jax.tree.leaves(indices.state.data) if task.engine.opaque else []

@@ -49,7 +49,7 @@ class Randomised:
                 "This task cannot be randomised: it has no unwrapped._mjx_model to swap. "
                 "Keep its model under that name, and step with it."
             )
-        memory.check_least(num_envs, env.mj_model)
+        memory.check_states_fit(num_envs, env.mj_model)
         # These keys differ from those of the first reset, or the two draws would be correlated.
         keys = jax.random.split(jax.random.fold_in(jax.random.PRNGKey(seed), 0xD1CE), num_envs)
         with _explained_failure():
@@ -77,7 +77,7 @@ class Randomised:
         )
 
     @classmethod
-    def of_host(cls, base: mjx.Model, fields: Mapping[str, np.ndarray]) -> "Randomised":
+    def from_numpy(cls, base: mjx.Model, fields: Mapping[str, np.ndarray]) -> "Randomised":
         """Builds it from `[envs, ...]` NumPy arrays, named as the fields of an `MjModel`."""
         own = {}
         for name, leaf in _by_name(base).items():
@@ -104,7 +104,7 @@ class Randomised:
         finally:
             inner._mjx_model = nominal
 
-    def on_host(self, nominal: mjx.Model, num_envs: int) -> dict[str, np.ndarray]:
+    def to_numpy(self, nominal: mjx.Model, num_envs: int) -> dict[str, np.ndarray]:
         """Returns a `[num_envs, ...]` NumPy array for each field that differs from `nominal`."""
         before = _by_name(nominal)
         same_in_all = {

@@ -33,7 +33,7 @@ RING = jax.P(None, "env")
 _LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 
 
-def offer_cpus(count: int) -> None:
+def split_cpu(count: int) -> None:
     """Splits the CPU into `count` devices, unless JAX has started or the user has set a count."""
     user_has_set = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if 1 < count <= 64 and not user_has_set and jax.config.values["jax_num_cpu_devices"] < 0:
@@ -48,7 +48,7 @@ def join(address: str | None, count: int | None, index: int | None, devices: int
     if count is not None:
         num_hosts = checks.whole_number("--num-hosts", count, 1)
         checks.whole_number("--host-index", index, 0, num_hosts - 1)
-    offer_cpus(devices)
+    split_cpu(devices)
     try:
         # By default, the first process would listen on every network interface.
         jax.distributed.initialize(

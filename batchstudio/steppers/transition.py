@@ -49,7 +49,7 @@ class Carry(NamedTuple):
 
 def start(task: Task, key: jax.Array, num_envs: int) -> Carry:
     """Returns an env after a reset. The task's `reset` gets `key` unchanged."""
-    with blamed("The task's reset"):
+    with user_errors("The task's reset"):
         state = task.env.reset(key)
     _check_state(state)
     model = task.env.mj_model
@@ -76,7 +76,7 @@ def step(
     overrides = overrides.on(env)
     key, policy_key = jax.random.split(carry.key)
     hint = " A policy is fn(obs, rng) -> action, for one env."
-    with blamed("The policy", hint), jax.named_scope("batchstudio.policy"):
+    with user_errors("The policy", hint), jax.named_scope("batchstudio.policy"):
         action = jnp.asarray(task.policy.act(params, carry.state.obs, policy_key), float)
     if action.shape != carry.action.shape:
         raise errors.Error(
@@ -94,7 +94,7 @@ def step(
         }
         return task.engine.cleared(data).replace(**forces)
 
-    with blamed("The task's step"), jax.named_scope("batchstudio.task"):
+    with user_errors("The task's step"), jax.named_scope("batchstudio.task"):
         state = task.env.step(
             _with_command(_with_data(carry.state, with_forces), overrides), action
         )
@@ -162,7 +162,7 @@ def users_channels(
     function: Channels, state: StateLike, taken: Collection[str]
 ) -> dict[str, jax.Array]:
     """Calls the user's `channels=` function for one env. A nested dict gives several channels."""
-    with blamed("The channels function"):
+    with user_errors("The channels function"):
         own = function(state)
         channels = {}
         if not isinstance(own, Mapping):
@@ -177,9 +177,9 @@ def users_channels(
         return {name: jnp.asarray(value) for name, value in channels.items()}
 
 
-def judged(condition: Callable[..., Any], row: Mapping[str, jax.Array]) -> jax.Array:
+def evaluate_condition(condition: Callable[..., Any], row: Mapping[str, jax.Array]) -> jax.Array:
     """Returns whether each env meets the user's `fn(channels) -> bool`, given a batch's row."""
-    with blamed("The condition", " It is a JAX function, fn(channels) -> bool, for one env."):
+    with user_errors("The condition", " It is a JAX function, fn(channels) -> bool, for one env."):
         met = jax.vmap(lambda one: jnp.asarray(condition(one)))(dict(row))
     if met.size != len(met):
         raise errors.Error(f"The condition gave the shape {met.shape[1:]} for one env, not a bool.")
@@ -241,7 +241,7 @@ def _check_same(before: StateLike, after: StateLike) -> None:
 
 
 @contextlib.contextmanager
-def blamed(who: str, hint: str = "") -> Iterator[None]:
+def user_errors(who: str, hint: str = "") -> Iterator[None]:
     """Turns an exception in the user's code into an `Error` that names their file and line."""
     try:
         yield

@@ -28,7 +28,7 @@ class BackgroundQuery(Generic[_T]):
         After a slow job, the wait is twice that job's duration. It is never more than a second.
         """
         self._rest = rest
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "batchstudio errand")
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "batchstudio query")
         self._idle = threading.Event()
         self._idle.set()
         self._key: tuple[object, object] | None = None

@@ -15,31 +15,31 @@ from batchstudio.steppers import launchers
 from batchstudio.steppers.breakpoints import Breakpoint
 
 
-def _none() -> np.ndarray:
+def no_values() -> np.ndarray:
     return np.zeros(0, int)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Findings:
+class HealthReport:
     """The newest results of the `HealthMonitor`.
 
     Attributes:
         health: Each env's `health` at the cursor, by its position in `env_ids`.
-        lately: The bits of `health` that are set in any row of the history.
+        health_bits: The bits of `health` that are set in any row of the history.
         position: The position of the env that the steps below belong to.
         ended: The steps at which the task ended its episode.
         truncated: The steps at which its episode reached the time limit.
-        sickened: The steps at which it turned unhealthy.
+        turned_unhealthy: The steps at which it turned unhealthy.
         incidents: The steps at which it began to meet the condition that a probe was given.
     """
 
-    health: np.ndarray = dataclasses.field(default_factory=_none)
-    lately: int = 0
+    health: np.ndarray = dataclasses.field(default_factory=no_values)
+    health_bits: int = 0
     position: int = -1
-    ended: np.ndarray = dataclasses.field(default_factory=_none)
-    truncated: np.ndarray = dataclasses.field(default_factory=_none)
-    sickened: np.ndarray = dataclasses.field(default_factory=_none)
-    incidents: np.ndarray = dataclasses.field(default_factory=_none)
+    ended: np.ndarray = dataclasses.field(default_factory=no_values)
+    truncated: np.ndarray = dataclasses.field(default_factory=no_values)
+    turned_unhealthy: np.ndarray = dataclasses.field(default_factory=no_values)
+    incidents: np.ndarray = dataclasses.field(default_factory=no_values)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,13 +50,13 @@ class Cell:
         channels: Its row.
         shapes: Its overlays, as a canvas's table.
         notes: The overlays' notes for the user.
-        crown: The point above its robot, where a label goes.
+        label_point: The point above its robot, where a label goes.
     """
 
     channels: dict[str, np.ndarray]
     shapes: np.ndarray
     notes: tuple[str, ...]
-    crown: tuple[float, float, float]
+    label_point: tuple[float, float, float]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -91,7 +91,7 @@ class Report(messages.Snapshot):
     speed: float
     steps_per_second: float
     cells: dict[int, Cell]
-    findings: Findings
+    findings: HealthReport
     held: tuple[str, ...]
     unread: Collection[int]
     problem: str

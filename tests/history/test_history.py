@@ -27,7 +27,7 @@ def test_steps_rewinds_and_reads_agree_with_a_list(counter, data):
         if move == "step":
             # The push makes each future differ from the one that was dropped.
             count, env, push = data.draw(st.tuples(*map(st.integers, (0, 0, 0), (20, ENVS - 1, 9))))
-            counter._batch.hold(env, xfrc_applied=np.array([[0] * 6, [push] + [0] * 5]))
+            counter._batch.set_overrides(env, xfrc_applied=np.array([[0] * 6, [push] + [0] * 5]))
             counter.step(count)
             for _ in range(count):
                 rows.append([x + 1 + push * (i == env) for i, x in enumerate(rows[-1])])

@@ -71,7 +71,7 @@ def test_each_process_of_a_machine_takes_its_own_cards(
 ):
     given = {}
     monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **more: given.update(more))
-    monkeypatch.setattr(sharding, "offer_cpus", lambda count: None)
+    monkeypatch.setattr(sharding, "split_cpu", lambda count: None)
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     sharding.join(

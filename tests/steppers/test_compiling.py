@@ -22,7 +22,7 @@ def test_nothing_is_compiled_once_a_simulation_is_made():
     with compiles.counted() as afterwards:
         for count in (1, 2, 37):
             sim.step(count)
-        sim._batch.hold(3, xfrc_applied=np.ones((2, 6)))
+        sim._batch.set_overrides(3, xfrc_applied=np.ones((2, 6)))
         sim.step(5)
         sim.rewind(20)
         assert [sim.history.frame(env, env + 3).data.qpos[0] for env in (0, 6)] == [3, 9]

@@ -105,9 +105,9 @@ def ppo(name=None):
         probe = bs.Probe(env.mj_model, name, history=0.66)
         wrap = probe.wrap(wrap, lambda s: {"obs": s.obs})
     else:
-        from batchstudio.probe.trainers.brax_patches import mend
+        from batchstudio.probe.trainers.brax_patches import apply
 
-        mend()
+        apply()
     _, params, _ = train.train(
         env,
         wrap_env_fn=wrap,

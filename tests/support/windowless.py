@@ -144,6 +144,6 @@ class Windowless(windowless.Windowless):
         """Where a shown env's robot is on screen."""
         grid = self.viewer.batch
         offset = grid.offsets(self.viewer.model)[grid.positions.index(position)]
-        point = self.report.cells[position].crown + offset
+        point = self.report.cells[position].label_point + offset
         camera = self._window._parts[1]._camera
         return camera.project(np.array([point]), self._window._screen())[0]

@@ -101,7 +101,7 @@ def test_r_starts_a_new_episode_in_one_env_or_with_shift_in_all(show, counter):
 
 def test_f_fires_in_the_selected_env_or_with_shift_in_all(show, puck):
     window = show(puck, launchers=[bs.Launcher("puck", impulse=(0, 0, 2))])
-    window.controls.launch_pad.add("puck", "impulse", "(0, 3, 0)")
+    window.controls.launcher_list.add("puck", "impulse", "(0, 3, 0)")
     window.controls.select(4)
     window.key(KEY.F)
     window.input.KeyShift = True
@@ -109,8 +109,8 @@ def test_f_fires_in_the_selected_env_or_with_shift_in_all(show, puck):
     window.frame(3)
     qvel = puck.history.read("qvel", steps=puck.history.steps[-1])[0, :, :3]
     np.testing.assert_allclose(qvel, [(1, 6, 4) if env == 4 else (1, 3, 2) for env in range(12)])
-    window.controls.launch_pad.add("puck", "target", "1 2")
-    assert "Unknown body" in window.controls.launch_pad.complaint
+    window.controls.launcher_list.add("puck", "target", "1 2")
+    assert "Unknown body" in window.controls.launcher_list.complaint
 
 
 @pytest.mark.slow

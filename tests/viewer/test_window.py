@@ -86,7 +86,7 @@ def test_the_same_step_is_drawn_anew_after_a_rewind(show, counter):
     window = show(counter)
     window.pause_at(5)
     counter.rewind(4)
-    counter._batch.hold(0, xfrc_applied=np.full((2, 6), 100.0))
+    counter._batch.set_overrides(0, xfrc_applied=np.full((2, 6), 100.0))
     counter.step(1)
     window.until(lambda: window.viewer.data.qpos[0] == 105)
     assert window.report.step == 5
@@ -124,7 +124,7 @@ def test_a_ctrl_drag_pushes_one_env_and_compiles_nothing(show, minimal):
 @pytest.mark.parametrize(("later", "x"), [(10, 0.4), (80, 0.0)])
 def test_a_nan_env_stays_visible_and_marked(show, puck, later, x):
     puck.step(20)
-    puck._batch.hold(2, xfrc_applied=np.full((2, 6), np.nan))
+    puck._batch.set_overrides(2, xfrc_applied=np.full((2, 6), np.nan))
     puck.step(later)
     window = show(puck.history)
     window.controls.select(2)
@@ -135,7 +135,7 @@ def test_a_nan_env_stays_visible_and_marked(show, puck, later, x):
     assert np.isfinite(window.viewer.data.xpos).all()
     assert [env for env, _ in window.viewer.batch.failed_sims()] == [2]
     assert "1 unhealthy" in window.app.status
-    assert window.report.findings.sickened.tolist() == [max(21, puck.history.steps[0])]
+    assert window.report.findings.turned_unhealthy.tolist() == [max(21, puck.history.steps[0])]
 
 
 def test_overlays_stand_over_their_own_envs_beside_a_users_geoms(show, puck):

@@ -70,7 +70,7 @@ class Models:
         positions = np.searchsorted(self.env_ids, envs)
         return {name: values[positions] for name, values in self.fields.items()}
 
-    def dress(self, model: mujoco.MjModel, env: int, but: Collection[str] = ()) -> None:
+    def apply_fields(self, model: mujoco.MjModel, env: int, but: Collection[str] = ()) -> None:
         """Writes one env's randomised values into a copy of the nominal model.
 
         The fields that are named in `but` are skipped.
@@ -88,7 +88,7 @@ class Models:
 
     def _make(self, env: int) -> mujoco.MjModel:
         model = copy.copy(self.nominal)
-        self.dress(model, env)
+        self.apply_fields(model, env)
         return model
 
 

@@ -16,7 +16,7 @@ from batchstudio import errors
 from batchstudio.history.schema import labels, state
 from batchstudio.history.schema.layout import Layout
 
-REDUCES = ("min", "max", "mean", "sum", "last")
+REDUCTIONS = ("min", "max", "mean", "sum", "last")
 
 RANKED = np.dtype([("position", "<i8"), ("step", "<i8"), ("value", "<f8"), ("finite", "?")])
 """One env's place in a ranking. `finite` is whether all of its values were finite."""
@@ -100,7 +100,7 @@ def reduced(runs: Iterable[tuple[np.ndarray, np.ndarray]], reduce: str) -> np.nd
 
     Args:
         runs: Blocks of ascending steps, each with its `[steps, envs]` values.
-        reduce: One of `REDUCES`.
+        reduce: One of `REDUCTIONS`.
     """
     so_far = np.zeros(0, RANKED)
     num_steps = 0

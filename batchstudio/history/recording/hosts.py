@@ -11,10 +11,10 @@ from batchstudio.history.recording.reader import RecordingStore
 from batchstudio.history.store import Origin, Request, merged
 
 
-class HostsStore(JoinedStore):
+class JoinedRecordings(JoinedStore):
     """One store over each process's recording. It has the steps that all of them have."""
 
-    settled = True
+    rows_immutable = True
 
     def __init__(self, origin: Origin, parts: Sequence[RecordingStore]) -> None:
         """Takes the recordings in the order of their envs."""

@@ -36,7 +36,7 @@ class RecordingStore(Store):
     envs over consecutive steps.
     """
 
-    settled = True
+    rows_immutable = True
 
     def __init__(self, contents: Contents, origin: Origin) -> None:
         header = contents.header

@@ -36,7 +36,7 @@ def rows(
     arrays = {name: _numeric(name, value) for name, value in flat.items() if value is not None}
     if "health" in arrays:
         raise channels.taken("health")
-    defaults = state.at_rest(model)
+    defaults = state.defaults(model)
     qpos = arrays.get("qpos")
     if qpos is None:
         raise errors.Error(f"A rollout needs qpos. This one has: {', '.join(arrays) or 'nothing'}.")
@@ -180,7 +180,7 @@ def _unpacked(model: mujoco.MjModel, packed: np.ndarray) -> dict[str, np.ndarray
             f"(envs, steps, {size}) for this model."
         )
     parts, start = {}, 0
-    for bit, (name, like) in enumerate(state.at_rest(model).items()):
+    for bit, (name, like) in enumerate(state.defaults(model).items()):
         if _FULL_PHYSICS & (1 << bit):
             part = packed[..., start : start + like.size]
             parts[name] = part.reshape(packed.shape[:-1] + like.shape)

@@ -33,7 +33,7 @@ _CLOSES_COLUMN = CODE_SIZE + 1
 _CLAUSE_SIZE = CODE_SIZE + 2
 _LIMIT_TERMS = 3
 
-_MIN, _MEAN, _SUM = map(measures.REDUCES.index, ("min", "mean", "sum"))
+_MIN, _MEAN, _SUM = map(measures.REDUCTIONS.index, ("min", "mean", "sum"))
 
 _DERIVED = (measures.ENDED_EARLY, measures.FAILED)
 
@@ -46,7 +46,7 @@ class _RankOptions(NamedTuple):
 
     Attributes:
         num_slots: How many of the slots are real. The rest are padding.
-        reduce: The reduction's index in `REDUCES`.
+        reduce: The reduction's index in `REDUCTIONS`.
         highest: Whether the highest value comes first.
     """
 
@@ -135,7 +135,7 @@ def rank(layout: Layout, blocks: Blocks, asked: jax.Array, slots: jax.Array) -> 
         return jnp.full(len(summed), count - 1), summed
 
     first_not_finite = first(~jnp.isfinite(found))
-    # In `REDUCES`, only `min` and `max` come before `mean`.
+    # In `REDUCTIONS`, only `min` and `max` come before `mean`.
     row, summed = jax.lax.cond(reduce < _MEAN, extreme, total)
     finite = first_not_finite == count
     row = jnp.where(finite, row, first_not_finite)

@@ -14,7 +14,7 @@ from batchstudio.history.ring import jax_measures, jax_ring
 from batchstudio.history.ring.jax_arrays import RingArrays, RingFunction
 from batchstudio.history.ring.jax_measures import BAND_PERCENTILES, CODE_SIZE, RANK_QUERY_SIZE
 from batchstudio.history.schema.layout import Field, Layout
-from batchstudio.history.store import Origin, Query, Request, Store, at_hand, merged
+from batchstudio.history.store import Origin, Query, Request, Store, completed, merged
 
 # A gather compiles once for each size, so requests are padded to one of a few sizes.
 GRID_SIZES = (16, 64)
@@ -23,7 +23,7 @@ _BULK_BYTES = 8 << 20
 _PIECES_IN_FLIGHT = 8
 
 
-class Slotted(Store):
+class SlottedStore(Store):
     """A store whose step `k` lies in slot `(k - zero) % capacity`.
 
     Attributes:
@@ -52,7 +52,7 @@ class Slotted(Store):
         self, measure: measures.Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
     ) -> Request:
         coded = jax_measures.code(self.layout, measure)
-        asked = np.array([*coded, len(steps), measures.REDUCES.index(reduce), highest], np.int32)
+        asked = np.array([*coded, len(steps), measures.REDUCTIONS.index(reduce), highest], np.int32)
         # This case has a smaller program of its own: see `Query.RANK_OF_ONE_STEP`.
         one_step = len(steps) == 1 and reduce == "last"
         slots = self.slots(steps, 1 if one_step else self.capacity)
@@ -98,7 +98,7 @@ class Slotted(Store):
         """Runs `jax_measures.in_slots`."""
 
 
-class RingPart(Slotted):
+class RingPart(SlottedStore):
     """One device's shard of `RingArrays`, as a store. Its owner takes a lock for each request."""
 
     def __init__(
@@ -203,7 +203,7 @@ class RingPart(Slotted):
         """
         out = np.empty((len(steps), len(envs), *shape), dtype)
         if not out.nbytes:
-            return at_hand(out)
+            return completed(out)
         count = len(steps) * len(envs)
         slots = self.slots(steps)
         line, bulk = self._sizes(math.prod(shape) * dtype.itemsize)

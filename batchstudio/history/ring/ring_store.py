@@ -65,7 +65,7 @@ class RingStore(JoinedStore):
         self.steps = range(1)
         self.revision += 1
 
-    def begin_anew(self, origin: Origin) -> None:
+    def replace_origin(self, origin: Origin) -> None:
         """Drops all rows but the newest, because the rows that follow have a different origin."""
         self.origin = origin
         self.steps = self.steps[-1:]

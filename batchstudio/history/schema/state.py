@@ -99,7 +99,7 @@ def substeps(model: mujoco.MjModel, dt: float) -> int:
     return max(round(dt / model.opt.timestep), 1)
 
 
-def at_rest(model: mujoco.MjModel) -> dict[str, np.ndarray]:
+def defaults(model: mujoco.MjModel) -> dict[str, np.ndarray]:
     """Returns each part of the state with its value in a new `MjData`."""
     data = mujoco.MjData(model)
     parts = {part: np.array(getattr(data, part)) for part in PARTS}

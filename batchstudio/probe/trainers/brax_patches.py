@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 
-def mend() -> None:
+def apply() -> None:
     """Adds `jax.device_put_replicated` if it is missing."""
     if not hasattr(jax, "device_put_replicated"):
         setattr(jax, "device_put_replicated", _put_replicated)  # noqa: B010

@@ -127,7 +127,7 @@ class Engine(abc.ABC):
         """Returns the leaves of `data` that have no env axis."""
         return []
 
-    def transparent(self, model: mujoco.MjModel, jaxpr: core.Jaxpr) -> core.Jaxpr:
+    def narrow_inputs(self, model: mujoco.MjModel, jaxpr: core.Jaxpr) -> core.Jaxpr:
         """Returns a jaxpr in which the engine's calls take only the inputs that they really read.
 
         It is for finding the leaves that a step depends on, and must not be run.

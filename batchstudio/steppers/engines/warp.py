@@ -39,7 +39,7 @@ class WarpEngine(engine.Engine):
 
     def __init__(self) -> None:
         checks.require_extra("warp", "The warp backend", "warp")
-        warp_patches.mend()
+        warp_patches.apply()
         self._types: Any = mjx_warp.mjwp_types
 
     def check_device(self) -> None:
@@ -126,7 +126,7 @@ class WarpEngine(engine.Engine):
         leaves = jax.tree.leaves_with_path(data._impl)
         return [leaf for (key, *_), leaf in leaves if key.name in names]
 
-    def transparent(self, model: mujoco.MjModel, jaxpr: core.Jaxpr) -> core.Jaxpr:
+    def narrow_inputs(self, model: mujoco.MjModel, jaxpr: core.Jaxpr) -> core.Jaxpr:
         """Narrows the inputs of Warp's `step` and `forward` to the model and the state.
 
         They take all of the data, but their results depend only on the state.

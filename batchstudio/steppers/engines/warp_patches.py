@@ -16,7 +16,7 @@ _silenced = contextvars.ContextVar("silenced", default=False)
 
 
 @functools.cache
-def mend() -> None:
+def apply() -> None:
     """Lets models with any sensor be traced, and keeps Warp's progress off stdout."""
     import warp
     from mujoco.mjx.warp import ffi

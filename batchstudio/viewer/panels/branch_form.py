@@ -65,7 +65,7 @@ class BranchForm:
             "task": (same, "Needed where it is not built in: a name or file.py:factory"),
             "options": ("gravity=0 0 -5", "Other values of model.opt, with ; between them"),
         }
-        hidden = {"noise": self.num_envs == 1, "task": controls.store.origin.maker is not None}
+        hidden = {"noise": self.num_envs == 1, "task": controls.store.origin.live_task is not None}
         for name, (hint, tip) in fields.items():
             if not hidden.get(name):
                 _label(ui, name.capitalize())

@@ -33,7 +33,7 @@ class CamerasPanel:
             self.camera = self._names[picked]
         env, camera, step = controls.selected_env, self.camera, controls.report.step
         moment = step, controls.store.revision
-        shots = self.query.poll((env, camera), lambda: self._shoot(env, step, camera), moment)
+        shots = self.query.poll((env, camera), lambda: self._render(env, step, camera), moment)
         if self.query.problem:
             ui.text(self.query.problem, widgets.DANGER, wrap=True)
         width = (ui.room - ui.em / 2) / 2
@@ -47,12 +47,12 @@ class CamerasPanel:
     def close(self) -> None:
         self.query.close(lambda: self._capture and self._capture.close())
 
-    def _shoot(self, env: int, step: int, camera: str) -> dict[str, np.ndarray]:
+    def _render(self, env: int, step: int, camera: str) -> dict[str, np.ndarray]:
         """Returns a colour image for each capture mode. It runs on the query's thread."""
         models = self._controls.store.origin.models
         frame = self._controls.history.frame(env, step)
         renderer = self._capture = self._capture or capture.Capture(models, _WIDTH, _HEIGHT)
         return {
-            mode: capture.coloured(models.nominal, renderer.shoot(frame, camera, mode), mode)
+            mode: capture.coloured(models.nominal, renderer.render(frame, camera, mode), mode)
             for mode in capture.MODES
         }

@@ -39,7 +39,7 @@ def draw(ui: Widgets, controls: Controls) -> None:
     _draw_camera(ui, controls)
     if controls.steppable:
         ui.heading("Launchers")
-        controls.launch_pad.draw(ui, controls.selected)
+        controls.launcher_list.draw(ui, controls.selected)
 
 
 def _draw_switch(ui: Widgets, controls: Controls, name: str, label: str, key: str) -> bool:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.history import comes_of_a_step
+from batchstudio.history.history import undefined_in_row_0
 from batchstudio.history.query import measures
 from batchstudio.history.query.measures import Measure
 from batchstudio.history.store import Query, Store
@@ -157,7 +157,7 @@ def _plotted_steps(store: Store, channel: str, cursor: int) -> range:
     That range moves in jumps of a quarter of its length, rather than with every step.
     """
     steps = store.steps
-    if len(steps) > 1 and steps.start == 0 and comes_of_a_step(store, channel):
+    if len(steps) > 1 and steps.start == 0 and undefined_in_row_0(store, channel):
         steps = steps[1:]
     leap = _MAX_STEPS // 4
     stop = min(max((cursor // leap + 3) * leap, steps.start + _MAX_STEPS), steps.stop)

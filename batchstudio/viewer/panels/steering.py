@@ -52,7 +52,7 @@ class Steering:
             moved = self.command[component] + sign * _NUDGE
             self._set(component, round(moved / _NUDGE) * _NUDGE)
 
-    def hand_back(self) -> None:
+    def clear_overrides(self) -> None:
         """Clears the user's overrides, so that the task and its policy control the env again."""
         self._overridden = False
         self._viewer.send_to_sim(ClearOverridesEvent())
@@ -71,7 +71,7 @@ class Steering:
         names = [_DISPLAY_NAMES.get(name, name) for name in held if name != "xfrc_applied"]
         if names:
             if ui.button("Hand back", "Give these back to the task and its policy (X)"):
-                self.hand_back()
+                self.clear_overrides()
             ui.same_line()
             ui.label(", ".join(names), widgets.WARNING)
 

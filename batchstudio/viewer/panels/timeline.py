@@ -103,7 +103,7 @@ def _draw_scrubber(ui: Widgets, controls: Controls) -> None:
             (found.truncated, widgets.MUTED, "the episode ran out of steps"),
             (found.ended, widgets.WARNING, "the episode ended"),
             (found.incidents, widgets.DANGER, "the env met the probe's condition"),
-            (found.sickened, widgets.DANGER, "the env turned unhealthy"),
+            (found.turned_unhealthy, widgets.DANGER, "the env turned unhealthy"),
         ):
             in_history = steps[(steps >= first) & (steps <= last)].tolist()
             # Episodes may be shorter than a pixel, so each pixel is drawn once.

@@ -52,7 +52,7 @@ class Viewport:
             return
 
         envs, shown_offsets = list(slots), offsets[list(slots.values())]
-        robot_tops = np.array([cells[env].crown for env in envs]) + shown_offsets
+        robot_tops = np.array([cells[env].label_point for env in envs]) + shown_offsets
         # On a large terrain the camera looks at the selected robot, and otherwise at the grid.
         close_up = (
             controls.selected if footprint.is_terrain and controls.selected in slots else None

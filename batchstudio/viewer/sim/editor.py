@@ -66,7 +66,7 @@ class Editor(plugin.SimPlugin):
         models = self._player.store.origin.models
         if frame.env != self._env_in_model:
             self._env_in_model = frame.env
-            models.dress(self._model, frame.env, models.options)
+            models.apply_fields(self._model, frame.env, models.options)
         row = dict(frame.channels)
         if "action" in self.held and not self._in_the_past:
             action = self.held["action"]
@@ -183,4 +183,4 @@ class Editor(plugin.SimPlugin):
     def _set_overrides(self, held: dict[str, np.ndarray]) -> None:
         if self._player.batch is not None:
             self.held = {name: v for name, v in held.items() if name not in FORCES or v.any()}
-            self._player.batch.hold(self.position, **self.held)
+            self._player.batch.set_overrides(self.position, **self.held)

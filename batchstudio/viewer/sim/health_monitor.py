@@ -7,7 +7,7 @@ import numpy as np
 from batchstudio.history.history import History, store_of
 from batchstudio.history.store import Query
 from batchstudio.viewer.background_query import BackgroundQuery
-from batchstudio.viewer.events import Findings, _none
+from batchstudio.viewer.events import HealthReport, no_values
 
 _POLL_SECONDS = 0.2
 
@@ -20,15 +20,19 @@ class HealthMonitor:
         self._batch: BackgroundQuery[tuple[np.ndarray, int]] = BackgroundQuery(_POLL_SECONDS)
         self._marks: BackgroundQuery[tuple[Any, ...]] = BackgroundQuery(_POLL_SECONDS)
 
-    def look(self, position: int, step: int) -> Findings:
+    def look(self, position: int, step: int) -> HealthReport:
         """Returns the newest findings, and asks again if they are out of date."""
         store = self._store
         batch = self._batch.poll(store.revision, lambda: self._health(step), (step, store.steps))
         marks = self._marks.poll(
             (store.revision, position), lambda: self._find(position), store.steps
         )
-        health, lately = batch or (_none(), 0)
-        return Findings(health, lately, *marks) if marks else Findings(health, lately)
+        health, health_bits = batch or (no_values(), 0)
+        return (
+            HealthReport(health, health_bits, *marks)
+            if marks
+            else HealthReport(health, health_bits)
+        )
 
     def _health(self, step: int) -> tuple[np.ndarray, int]:
         """Returns each env's `health` at a step, and the bits that are set in any row."""
@@ -41,7 +45,7 @@ class HealthMonitor:
         return health.result()[0], int(bits.result())
 
     def _find(self, position: int) -> tuple[Any, ...]:
-        """Returns the fields of `Findings` from `position` on, in their order."""
+        """Returns the fields of `HealthReport` from `position` on, in their order."""
         store = self._store
         names = ["done", "truncated", "health"]
         if "incident" in store.layout.fields:

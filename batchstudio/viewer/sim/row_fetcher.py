@@ -136,7 +136,7 @@ class RowFetcher:
 
     def _at_rest(self, env: int, step: int) -> Frame:
         row = np.zeros((), self._store.layout.record)
-        for part, value in state.at_rest(self._store.origin.models.of(env)).items():
+        for part, value in state.defaults(self._store.origin.models.of(env)).items():
             row[part] = value.reshape(row[part].shape)
         return Frame(self._history, env, step, row)
 

@@ -178,7 +178,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
                 frame.channels,
                 table_of(canvas),
                 tuple(canvas._notes),
-                subject.crown(pose.model, pose.data),
+                subject.label_point(pose.model, pose.data),
             )
             for position, frame, pose, canvas in zip(
                 positions, shown.frames, shown.poses, canvases, strict=True

@@ -63,7 +63,9 @@ class Controls:
         self.checkpoints: CheckpointsSnapshot | None = None
         self.steering = Steering(viewer)
         self.keyframe_camera = KeyframeCamera(viewer)
-        self.launch_pad = LauncherList(viewer, self.store.origin.models.nominal, options.launchers)
+        self.launcher_list = LauncherList(
+            viewer, self.store.origin.models.nominal, options.launchers
+        )
         self.shortage = ""
         self.saver = SaveDialog(self.history)
         self.upload_image = viewer.upload_image
@@ -136,7 +138,9 @@ class Controls:
         A mark is a step at which an episode ended, the env turned unhealthy or it had an incident.
         """
         found, step = self.report.findings, self.report.step
-        marks = np.concatenate([found.ended, found.truncated, found.sickened, found.incidents])
+        marks = np.concatenate(
+            [found.ended, found.truncated, found.turned_unhealthy, found.incidents]
+        )
         marks = marks[(by * (marks - step) > 0) & (marks >= self.report.steps[0])]
         if found.position == self.selected and len(marks):
             self.seek(int(marks.min() if by > 0 else marks.max()))

@@ -123,7 +123,7 @@ _HELP = {
     ),
     _EDITS: (
         _on_envs("R", "Reset", Controls.restart),
-        _on_envs("F", "Launch in", lambda c, position: c.launch_pad.fire(position)),
+        _on_envs("F", "Launch in", lambda c, position: c.launcher_list.fire(position)),
         Line("Ctrl+right", "Drag to push a body"),
         Line("Ctrl+left", "Drag to twist it"),
         Line("W, S", "Command forward, back", _steer("W", "S", 0)),
@@ -132,7 +132,13 @@ _HELP = {
         Line(
             "X",
             "Hand back to the task",
-            (Key("X", lambda c: c.steering.hand_back(), offered=lambda c: bool(c.report.held)),),
+            (
+                Key(
+                    "X",
+                    lambda c: c.steering.clear_overrides(),
+                    offered=lambda c: bool(c.report.held),
+                ),
+            ),
         ),
     ),
     "View": (

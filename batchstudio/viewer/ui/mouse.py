@@ -62,7 +62,7 @@ class Mouse:
             self._pulling = bool(perturb.active)
             self._viewer.send_to_sim(PullSnapshot(copy.copy(perturb) if perturb.active else None))
 
-    def in_studios_place(self, screen: Screen) -> None:
+    def replaces_studio(self, screen: Screen) -> None:
         """Handles drags and the wheel when Studio's app is not there to do it.
 
         Studio's code for this cannot be reused, because it reads only Studio's own ImGui.

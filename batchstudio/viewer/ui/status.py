@@ -50,7 +50,7 @@ def line(report: Report) -> str:
     parts.insert(2, f"{unhealthy:,} unhealthy" if unhealthy else "all healthy")
     if isinstance(report.left, clips.ClipStore):
         parts.insert(0, _trainer_state(report.left))
-    health_bits = report.findings.lately
+    health_bits = report.findings.health_bits
     if health_bits & Health.SHAPE_TOO_FINE:
         # A larger buffer would not bring those contacts back.
         health_bits &= ~int(Health.CONTACTS_DROPPED)

@@ -163,7 +163,7 @@ class Window(plugin.ViewerPlugin):
             self._appearance_position = controls.selected
             models = controls.store.origin.models
             env = controls.selected_env
-            models.dress(
+            models.apply_fields(
                 self.viewer.model, env, batch_fields.SUPPORTED_MODEL_FIELDS | models.options
             )
 
@@ -184,7 +184,7 @@ class Window(plugin.ViewerPlugin):
             self._shortcut_is_down = keys.press(self._ui.imgui, self._parts.controls)
             self._parts.mouse.before_studio(self._screen())
             if self._app is None:
-                self._parts.mouse.in_studios_place(self._screen())
+                self._parts.mouse.replaces_studio(self._screen())
 
     @messages.handler(priority=messages.Priority.CRITICAL)
     def _before_gui(self, _: messages.BuildGuiEvent) -> None:

@@ -52,7 +52,7 @@ def weigh(model, rng):
 def test_every_channel_and_each_envs_model_come_back_bit_for_bit(tmp_path):
     sim = bs.Simulation("cartpole", num_envs=6, history=2, randomize=weigh, seed=4)
     sim.step(130)
-    sim._batch.hold(4, xfrc_applied=np.full((3, 6), np.nan))
+    sim._batch.set_overrides(4, xfrc_applied=np.full((3, 6), np.nan))
     sim.step(9)
     live, envs, steps = sim.history, [1, 4, 5], range(50, 140)
     live.save(tmp_path / "a b é.zarr", envs, steps)

@@ -59,7 +59,7 @@ def test_buffers_grow_with_the_batch_and_keep_their_addresses():
 def test_an_overflow_marks_its_own_rows_and_names_the_option(show, capfd, sizes, bit, advice):
     sim = boxes(num_envs=1, **sizes)
     sim.step(12)
-    sim._batch.hold(0, xfrc_applied=LIFT)
+    sim._batch.set_overrides(0, xfrc_applied=LIFT)
     sim.step(8)
     health = sim.history.read("health").ravel().tolist()
     assert (health[2], health[11], health[20]) == (0, bit, 0)
@@ -159,9 +159,9 @@ def test_a_rewind_to_a_sleeping_row_is_exact():
 
     def run_on():
         sim.step(5)
-        sim._batch.hold(1, xfrc_applied=LIFT)
+        sim._batch.set_overrides(1, xfrc_applied=LIFT)
         sim.step(5)
-        sim._batch.release()
+        sim._batch.clear_overrides()
         sim.step(5)
         return sim.history.snapshot()
 

@@ -100,9 +100,9 @@ def test_a_plugins_forces_and_edits_after_a_step_reach_the_device(show, arm):
 
 
 def test_a_recorded_force_on_show_is_not_applied_again(show, counter):
-    counter._batch.hold(0, xfrc_applied=np.full((2, 6), 10.0))
+    counter._batch.set_overrides(0, xfrc_applied=np.full((2, 6), 10.0))
     counter.step(1)
-    counter._batch.release()
+    counter._batch.clear_overrides()
     counter.step(1)
     window = show(counter)
     window.pause_at(1)
@@ -131,7 +131,7 @@ def test_keys_steer_the_selected_envs_command_until_it_is_handed_back(show, puck
 
 @pytest.mark.slow
 def test_a_steered_quadruped_keeps_its_command_and_follows_it(quadruped):
-    quadruped._batch.hold(5, command=np.array([0.0, 0.0, 0.75]))
+    quadruped._batch.set_overrides(5, command=np.array([0.0, 0.0, 0.75]))
     quadruped.step(250)
     assert (quadruped.history.read("command", 5)[1:] == [0, 0, 0.75]).all()
     assert np.median(quadruped.history.read("qvel", 5)[..., 5]) == pytest.approx(0.75, abs=0.3)
