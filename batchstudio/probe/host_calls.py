@@ -79,8 +79,7 @@ class Host(Protocol):
     """The Python callbacks of the program. None of them may raise."""
 
     def arrive(self, news: jax.Array) -> np.ndarray:
-        """Takes `CheckIn` as an array. Returns the tape's first step, and whether questions
-        wait."""
+        """Takes a `CheckIn`. Returns the tape's first step, and whether there are questions."""
         ...
 
     def next_question(self, device: jax.Array, turn: jax.Array) -> Question:
