@@ -1,10 +1,13 @@
 """The command line. Each command loads what it needs when it runs, so `--help` answers at once."""
 
+import contextlib
 import gc
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from batchstudio import errors, preallocation
 from batchstudio.cli import (
@@ -34,6 +37,7 @@ _COMMANDS = {
 # The exit statuses that a shell reports for SIGINT and SIGPIPE.
 _EXIT_INTERRUPTED = 130
 _EXIT_BROKEN_PIPE = 141
+_RESEND_SECONDS = 0.05
 _GC_THRESHOLD = 50_000
 
 
@@ -52,7 +56,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = _COMMANDS[name]
         parser = arguments.Parser(name, {key: each.SUMMARY for key, each in _COMMANDS.items()})
         command.add_options(parser)
-        command.run(parser.read(words))
+        with _no_lost_interrupts():
+            command.run(parser.read(words))
         sys.stdout.flush()
         return 0
     except BrokenPipeError:
@@ -66,3 +71,25 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         # A compile cannot be stopped, and a normal exit would wait for it.
         os._exit(_EXIT_INTERRUPTED)
+
+
+@contextlib.contextmanager
+def _no_lost_interrupts() -> Iterator[None]:
+    """Sends Ctrl-C again if Python had to ignore it.
+
+    That happens when it arrives inside a callback of the garbage collector, and JAX has one.
+    """
+    previous_hook = sys.unraisablehook
+
+    def hook(unraisable: "sys.UnraisableHookArgs") -> None:
+        if issubclass(unraisable.exc_type, KeyboardInterrupt):
+            # A signal that is sent from here would be raised inside this hook, and lost again.
+            threading.Timer(_RESEND_SECONDS, os.kill, [os.getpid(), signal.SIGINT]).start()
+        else:
+            previous_hook(unraisable)
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = previous_hook

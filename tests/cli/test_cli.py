@@ -10,7 +10,7 @@ import pytest
 
 from batchstudio import cli
 from batchstudio.viewer.hosts import launch
-from tests.support import compiles
+from tests.support import compiles, running
 from tests.support.running import Command
 
 BODY = "<mujoco>{}<worldbody>{}</worldbody></mujoco>"
@@ -194,3 +194,25 @@ def test_a_sweep_measures_each_way_and_draws_them(tmp_path, capsys):
     assert all(0 < point["low"] <= point["rate"] <= point["high"] for point in points)
     assert all(point["way"] in (tmp_path / "plot.svg").read_text() for point in points)
     assert cli.main([*words.split(), str(tmp_path / "plot.svg")]) == 2
+
+
+def test_ctrl_c_inside_a_callback_of_the_garbage_collector_is_not_lost(tmp_path):
+    script = """
+import gc, signal, sys, time
+from batchstudio import cli
+
+def interrupt(*_):
+    gc.callbacks.clear()
+    signal.raise_signal(signal.SIGINT)
+
+def run(_):
+    gc.callbacks.append(interrupt)
+    gc.collect()
+    time.sleep(20)
+
+cli.doctor.run = run
+sys.exit(cli.main(["doctor"]))
+"""
+    with running.Command(tmp_path, program=("-c", script)) as command:
+        assert command.process.wait(60) == 130
+        assert command.output.strip() == "Interrupted."

@@ -43,7 +43,7 @@ def test_a_window_that_cannot_open_gets_one_message(capsys, words, message):
 @pytest.mark.slow
 def test_a_display_that_is_gone_by_the_time_the_window_opens_gets_one_message(tmp_path):
     code = (
-        "import sys; from batchstudio import cli; from batchstudio.viewer import opengl\n"
+        "import sys; from batchstudio import cli; from batchstudio.viewer.hosts import opengl\n"
         "opengl.probe = lambda: opengl.OpenGl('llvmpipe', '4.5')\n"
         "sys.exit(cli.main(['--viewer=lite', '--env=cartpole']))"
     )
