@@ -28,7 +28,8 @@ class Mouse:
         self._imgui = imgui
         self._controls = controls
         self._pressed_at: np.ndarray | None = None
-        self._pulling = self._grabbing = False
+        self._pulling = False
+        self._grabbed_body: int | None = None
 
     def before_studio(self, screen: Screen) -> None:
         """Selects an env on a click, or a body on a Ctrl-click, before Studio reads the mouse."""
@@ -40,7 +41,11 @@ class Mouse:
             self._pressed_at = None
             if io.KeyCtrl and not io.WantCaptureMouse:
                 self._grab(mouse, screen)
-                self._grabbing = True
+                # At a low frame rate, Studio would count the move to the body as a drag, and its
+                # force would throw the body. So for this frame, Studio sees no selection.
+                perturb = self._viewer.perturb
+                self._grabbed_body = perturb.select
+                perturb.select = perturb.active = 0
             elif imgui.IsMouseClicked(left) and not io.WantCaptureMouse:
                 self._pressed_at = mouse
         if self._pressed_at is not None and imgui.IsMouseReleased(left):
@@ -54,10 +59,9 @@ class Mouse:
     def after_studio(self) -> None:
         """Sends the state of a Ctrl-drag to the sim thread, after Studio has updated it."""
         perturb = self._viewer.perturb
-        if self._grabbing:
-            # At a low frame rate, Studio would count the move to the body as part of the drag.
-            perturb.active = 0
-            self._grabbing = False
+        if self._grabbed_body is not None:
+            perturb.select = self._grabbed_body
+            self._grabbed_body = None
         if perturb.active or self._pulling:
             self._pulling = bool(perturb.active)
             self._viewer.send_to_sim(PullSnapshot(copy.copy(perturb) if perturb.active else None))
