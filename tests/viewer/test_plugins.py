@@ -191,7 +191,7 @@ def test_our_plugins_run_under_studios_own_app_and_scrubber(show, counter):
     window.viewer.send_to_sim(messages.RequestPauseEvent(PauseState.NORMAL_PAUSED))
     window.frame(3)
     newest = counter.history.steps[-1]
-    assert window.app.ux_state.history_size == newest + 1
+    assert window.app.ux_state.history_size == len(counter.history.steps) >= 6
     window.viewer.send_to_sim(sim_history.SimHistorySnapshot(index=-2))
     window.until(lambda: window.viewer.data.qpos[0] == newest - 2)
     assert window.viewer.data.time == 0
