@@ -11,7 +11,7 @@ class Error(Exception):
     """A problem that the user can fix. The message gives the cause and the fix."""
 
 
-class NotHeldError(Error, IndexError):
+class NotInHistoryError(Error, IndexError):
     """The step or env that was asked for is not in the history."""
 
 

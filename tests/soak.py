@@ -69,7 +69,7 @@ class Monkey(plugin.ViewerPlugin):
                 key.does(controls)
 
         def branch():
-            debug.form.num_envs, debug.form.mended = pick([1, 16]), pick([False, True])
+            debug.form.num_envs, debug.form.use_others_values = pick([1, 16]), pick([False, True])
             controls.go_back() if controls.report.can_go_back else debug.form.submit(
                 debug.causes.found
             )

@@ -34,7 +34,7 @@ def python(script):
 
 
 def test_studios_renderer_needs_buffer():
-    """`viewer/native.py` lends it one."""
+    """`viewer/studio_internals.py` lends it one."""
     done = python(
         "import collections.abc, mujoco.studio.messages\n"
         "vars(collections.abc).pop('Buffer', None)\n"
@@ -48,7 +48,7 @@ def test_studios_renderer_needs_buffer():
     [("opengl_headless", "4.6", True), ("", "4.6", False), ("opengl_headless", "4.5", False)],
 )
 def test_studios_window_opens_only_one_way(tmp_path, gfx, version, opens):
-    """`viewer/native.py` picks the mode and raises Mesa's version."""
+    """`viewer/studio_internals.py` picks the mode and raises Mesa's version."""
     with (
         running.virtual_display() as display,
         running.Command(
@@ -59,7 +59,7 @@ def test_studios_window_opens_only_one_way(tmp_path, gfx, version, opens):
 
 
 def test_studios_web_viewer_answers_any_site(tmp_path):
-    """`viewer/web.py` guards it."""
+    """`viewer/hosts/web.py` guards it."""
     with running.Command(tmp_path, "web", program=("-c", STUDIO)) as studio:
         assert get(studio.port(), Host="other.example", Origin="http://x.example").status == 200
 
@@ -73,7 +73,7 @@ def test_mjx_prints_when_warp_is_missing():
 
 
 def test_studio_spaces_cells_by_the_index_in_the_whole_batch():
-    """`viewer/grid.py` packs them."""
+    """`viewer/scene/grid.py` packs them."""
     from mujoco.studio import batch, messages
 
     model = mujoco.MjModel.from_xml_string("<mujoco/>")
@@ -86,7 +86,7 @@ def test_studio_spaces_cells_by_the_index_in_the_whole_batch():
 
 
 def test_an_arrow_is_drawn_at_half_its_length():
-    """`viewer/geoms.py` doubles it."""
+    """`rendering/geoms.py` doubles it."""
     done = python("""
 import os; os.environ["MUJOCO_GL"] = "egl"
 import mujoco, numpy as np
@@ -104,7 +104,7 @@ with mujoco.Renderer(model) as renderer:
 
 
 def test_warp_cannot_trace_a_sensor_of_a_high_type_number():
-    """`steppers/warp_faults.py` narrows the operands."""
+    """`steppers/engines/warp_patches.py` narrows the operands."""
     done = python("""
 import jax, mujoco
 from mujoco import mjx
@@ -117,13 +117,13 @@ jax.eval_shape(mjx.step, mjx.put_model(model, impl="warp"), mjx.make_data(model,
 
 
 def test_brax_calls_a_function_that_jax_has_dropped():
-    """`rl/brax_faults.py` puts it back."""
+    """`probe/trainers/brax_patches.py` puts it back."""
     done = python("import brax.training.pmap as p; p.bcast_local_devices(1.0)")
     assert "device_put_replicated" in done.stderr
 
 
 def test_mjx_takes_the_first_device_of_all_hosts(monkeypatch):
-    """`steppers/sharding.py` has it take this host's."""
+    """`steppers/engines/mjx.py` has it take this host's."""
     import jax
     from mujoco.mjx._src import io
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from batchstudio import checks, errors
 from batchstudio.history.history import History, history_of
+from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model import mujoco_log
 from batchstudio.history.schema import state
 
@@ -55,7 +56,7 @@ def cross_check(
     """
     history = history_of(history)
     tolerance = checks.not_negative("tolerance", tolerance)
-    past = history._copy_from(env, step, checks.whole_number("count", count, 1))
+    past = MemoryStore.starting_at(history.store, env, step, checks.whole_number("count", count, 1))
     rows = past.episode()
     steps = past.steps[: len(rows)]
     if len(rows) < 2 or rows["health"][0] & state.DIVERGED:

@@ -1,7 +1,7 @@
 """Computes contacts for rows that were stepped elsewhere. It loads the engine on first use."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import mujoco
@@ -10,14 +10,13 @@ import numpy as np
 from batchstudio import errors, preallocation
 from batchstudio.history import contacts
 from batchstudio.history.model.models import Models
+from batchstudio.history.origin import ContactFunction
 
 if TYPE_CHECKING:
     from batchstudio.steppers.contacts import ContactPass
 
 
-def lazy_contacts(
-    models: Models, backend: str, env_ids: np.ndarray
-) -> Callable[[int, Mapping[str, np.ndarray]], contacts.Contacts]:
+def lazy_contacts(models: Models, backend: str) -> ContactFunction:
     """Returns an `Origin.contacts` that loads the engine when it is first called."""
 
     @functools.cache
@@ -39,6 +38,6 @@ def lazy_contacts(
         contact_pass = None if backend == "mujoco" else engine_pass()
         if contact_pass is None:
             return contacts.by_mujoco(models.of(env), row)
-        return contact_pass(int(np.searchsorted(env_ids, env)), row)
+        return contact_pass(int(np.searchsorted(models.env_ids, env)), row)
 
     return compute

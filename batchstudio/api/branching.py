@@ -12,31 +12,28 @@ import numpy as np
 
 from batchstudio import checks, errors, preallocation
 from batchstudio.api.simulation import BatchSimulation, Simulation
-from batchstudio.history.history import History, history_of, store_of
+from batchstudio.history.history import History, history_of
+from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model import model_files
+from batchstudio.history.origin import Origin, Parent
 from batchstudio.history.schema import state
-from batchstudio.history.store import HostStore, Origin, Parent, Request
+from batchstudio.history.store import Request
 from batchstudio.rl.policies import policy_loader
 from batchstudio.rl.tasks import task_loader
 from batchstudio.rl.tasks.replay_task import ReplayTask
-from batchstudio.steppers import compiling, devices, randomised
+from batchstudio.steppers import compiling, devices, playground_internals
 from batchstudio.steppers import options as model_options
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.engines import backends
-from batchstudio.steppers.engines.engine import Buffers
-from batchstudio.steppers.env import Env, Policy, Task
+from batchstudio.steppers.env import Env, Policy
 from batchstudio.steppers.randomised import Randomised
+from batchstudio.steppers.recipe import PolicySpec, Recipe, TaskSpec, names_its_policy
 from batchstudio.steppers.sharding import EnvSharding
+from batchstudio.steppers.task import Task, live_task
 
 _MAX_STEPS = 10_000
 _SIZES = ("nq", "nv", "nu", "na", "nbody", "ngeom")
 _PRECISIONS = ("high", "highest", "bfloat16", "tensorfloat32", "float32")
-_NAMED_POLICIES = {"own": None, "zero": "zero", "random": "random"}
-
-_TaskArgument = str | os.PathLike[str] | mujoco.MjModel | Env
-_PolicyArgument = str | os.PathLike[str] | Policy
-# What `task_loader.resolve` needs to build a task. None in place of the task is a bare model.
-_BuildArguments = tuple[Any, task_loader.TaskOptions]
 
 
 def branch(
@@ -74,14 +71,14 @@ def branch(
         history: The simulated seconds that the branch's ring keeps.
         seed: The seed of the noise.
     """
-    source = history_of(source)
-    if store_of(source).origin.live_task is None:
+    store = history_of(source).store
+    if live_task(store.origin) is None:
         preallocation.turn_off()
     env_sharding = EnvSharding(checks.whole_number("num_envs", num_envs, 1), alone=True)
     noise = checks.not_negative("noise", noise)
     seed = checks.whole_number("seed", seed, 0, 2**32 - 1)
     checks.not_negative("history", history)
-    past = source._copy_from(env, step, _MAX_STEPS)
+    past = MemoryStore.starting_at(store, env, step, _MAX_STEPS)
     if past.episode()["health"][0] & state.DIVERGED:
         raise errors.Error(f"Env {env} has diverged by then. Branch from an earlier step.")
     nominal = past.origin.models.nominal
@@ -90,26 +87,30 @@ def branch(
     with compiling.disk_cache():
         made, note = _task(past, model, task, policy, backend, num_envs)
         made = _with_model(made, past, model, _checked_fields(nominal, fields or {}), num_envs)
-        replayed = len(past.episode()) - 1 if isinstance(made.env, ReplayTask) else 0
-        parent = Parent(past, note, replayed)
-        precision = _matmul_precision(past.origin)
-        made = dataclasses.replace(made, parent=parent, matmul_precision=precision)
+        made = dataclasses.replace(
+            made,
+            recipe=dataclasses.replace(made.recipe, history=history, seed=seed),
+            matmul_precision=_matmul_precision(past.origin),
+        )
         if note:
             warnings.warn(note, stacklevel=2)
-        batch = Batch(made, env_sharding, history, seed, model)
+        replayed = len(past.episode()) - 1 if isinstance(made.env, ReplayTask) else 0
+        rows = past.request(np.asarray(past.steps), np.array([0])).result()[:, 0]
+        parent = Parent(int(past.env_ids[0]), past.steps[0], past.origin.dt, rows, note, replayed)
+        batch = Batch(made, env_sharding, model, parent)
     row = _row(past.request, past.steps[0])
     resume = _row(past.request_resume, past.steps[0]) if past.resume else {}
     if past.resume is None and not replayed:
         resume = _approximate_resume(batch, row)
     batch.start_from(row, resume, noise, seed)
-    return BatchSimulation(batch, {"num_envs": num_envs, "history": history, "seed": seed})
+    return BatchSimulation(batch)
 
 
 def _task(
-    past: HostStore,
+    past: MemoryStore,
     model: mujoco.MjModel,
-    given: _TaskArgument | None,
-    policy: _PolicyArgument | None,
+    given: TaskSpec | None,
+    policy: PolicySpec | None,
     backend: str | None,
     num_envs: int,
 ) -> tuple[Task, str]:
@@ -118,39 +119,63 @@ def _task(
     It reuses the task that made the rows, or builds that task again, or replays recorded inputs.
     """
     origin, note = past.origin, ""
-    live_task = origin.live_task if given is None else None
+    live = live_task(origin) if given is None else None
     if backend is None and (given is None or isinstance(given, str)):
         backend = origin.backend if origin.backend in backends.ENGINES else "mjx"
-    plan = live_task.given if live_task else _build_arguments(origin, given)
-    named = str(origin.recipe.get("policy")) in _NAMED_POLICIES
-    has_policy = live_task or given is not None or policy is not None or named
-    if live_task and _is_reusable(live_task, origin, model, backend):
-        buffers = live_task.buffers if num_envs == len(origin.models.env_ids) else Buffers()
-        made = dataclasses.replace(live_task, policy=copy.copy(live_task.policy), buffers=buffers)
-    elif plan and has_policy and (past.resume or given is not None):
-        made = _rebuilt(origin, live_task, plan, model, backend, num_envs)
-        if past.resume is None:
-            note = "The task's own state was not recorded, so this is no exact rerun."
-    else:
-        rows = past.episode()
-        if len(rows) < 2:
-            raise errors.Error(
-                f"There are no recorded inputs to replay after step {past.steps[0]:,}, where the "
-                "episode or the history ends. Branch from an earlier step, or give the task."
-            )
-        env = ReplayTask(model, backend or "mjx", origin.dt, rows, acts=policy is not None)
-        made = task_loader.assembled(
-            origin.task, env, policy_loader.resolve("zero", env, False), None
-        )
+    recipe = _original_recipe(origin, live, given, policy is not None, model)
+    if recipe is None or (past.resume is None and given is None):
+        made = _replay(past, model, backend or "mjx", num_envs, acts=policy is not None)
         note = (
-            f"The branch replays the recorded inputs, for {len(rows) - 1:,} steps, and has no "
-            "reward. To run the task itself, give task= and policy=."
+            f"The branch replays the recorded inputs, for {len(past.episode()) - 1:,} steps, and "
+            "has no reward. To run the task itself, give task= and policy=."
         )
+    else:
+        recipe = _for_copies(recipe, origin, backend, num_envs)
+        if live and _is_reusable(live, origin, model, backend):
+            made = dataclasses.replace(live, recipe=recipe, policy=copy.copy(live.policy))
+        else:
+            made = _rebuilt(recipe, origin, live, model, num_envs)
+            if past.resume is None:
+                note = "The task's own state was not recorded, so this is no exact rerun."
     if policy is not None:
-        actor = policy_loader.resolve(policy, made.env, False)
-        recipe = {**made.recipe, "policy": None}
-        made = dataclasses.replace(made, policy=actor, recipe=recipe)
+        made = dataclasses.replace(
+            made,
+            policy=policy_loader.resolve(policy, made.env, False),
+            recipe=dataclasses.replace(made.recipe, policy=policy, stochastic=False),
+        )
     return made, note
+
+
+def _original_recipe(
+    origin: Origin,
+    live: Task | None,
+    given: TaskSpec | None,
+    policy_given: bool,
+    model: mujoco.MjModel,
+) -> Recipe | None:
+    """Returns the recipe of the user's task, or else of the rows' own. None if that is unknown."""
+    if given is not None:
+        recipe = Recipe.for_task(given, origin.recipe)
+        if isinstance(given, str) and given == origin.task:
+            return dataclasses.replace(recipe, settings=dict(origin.recipe.get("settings", {})))
+        return recipe
+    if live is None:
+        knows_policy = policy_given or names_its_policy(origin.recipe)
+        return Recipe.from_json(origin.recipe, model) if knows_policy else None
+    if isinstance(live.env, ReplayTask):
+        return None
+    return dataclasses.replace(live.recipe, task=model) if live.bare else live.recipe
+
+
+def _for_copies(recipe: Recipe, origin: Origin, backend: str | None, num_envs: int) -> Recipe:
+    """Returns a recipe for `num_envs` copies of one env, on one device."""
+    recipe = dataclasses.replace(
+        recipe, backend=backend, num_envs=num_envs, devices=1, randomize=None
+    )
+    if backend == origin.backend and num_envs == len(origin.models.env_ids):
+        return recipe
+    # The user chose these sizes for another engine, or for another number of envs.
+    return dataclasses.replace(recipe, naconmax=None, njmax=None)
 
 
 def _matmul_precision(origin: Origin) -> str:
@@ -161,66 +186,51 @@ def _matmul_precision(origin: Origin) -> str:
     return current
 
 
-def _is_reusable(
-    live_task: Task, origin: Origin, model: mujoco.MjModel, backend: str | None
-) -> bool:
+def _is_reusable(live: Task, origin: Origin, model: mujoco.MjModel, backend: str | None) -> bool:
     """Returns whether the task that made the rows can be used unchanged, which saves a compile."""
-    other_options = live_task.bare and model.opt != origin.models.nominal.opt
-    return (
-        backend == origin.backend
-        and not other_options
-        and not isinstance(live_task.env, ReplayTask)
-    )
+    other_options = live.bare and model.opt != origin.models.nominal.opt
+    return backend == origin.backend and not other_options
 
 
 def _rebuilt(
-    origin: Origin,
-    live_task: Task | None,
-    plan: _BuildArguments,
-    model: mujoco.MjModel,
-    backend: str | None,
-    num_envs: int,
+    recipe: Recipe, origin: Origin, live: Task | None, model: mujoco.MjModel, num_envs: int
 ) -> Task:
-    """Builds the task again, from its name or model and its options."""
-    task, options = plan
-    recipe = origin.recipe
-    buffers = options.buffers if backend == origin.backend else Buffers()
-    options = dataclasses.replace(options, backend=backend, num_envs=num_envs, buffers=buffers)
-    bare = task is None or (live_task and live_task.bare)
-    name, env = task_loader.resolve(model if bare else task, options)
-    name = origin.task if bare else name
+    """Builds the task again from its recipe. It keeps the policy of a task in this process."""
+    name, env = task_loader.resolve(recipe, num_envs)
+    if recipe.task is model:
+        name = origin.task
     if any(getattr(env.mj_model, size) != getattr(model, size) for size in _SIZES):
         raise errors.Error(f"The task {name} has another model than these rows. Give theirs.")
-    # A recording may come from anyone, so it may only name a built-in policy.
-    named = _NAMED_POLICIES.get(str(recipe.get("policy")))
-    actor = copy.copy(live_task.policy) if live_task else policy_loader.resolve(named, env, False)
-    length = recipe.get("episode_length") or None
-    channels = live_task.channels if live_task else None
+    actor = copy.copy(live.policy) if live else policy_loader.resolve(recipe.policy, env, False)
     if backends.of_model(env.mjx_model).name != origin.backend:
-        recipe = {**recipe, "deterministic": False}
-    made = task_loader.assembled(
-        name, env, actor, length, channels=channels, recipe=recipe, given=plan
-    )
-    return model_options.deterministic(made) if recipe.get("deterministic") else made
+        recipe = dataclasses.replace(recipe, deterministic=False)
+    made = task_loader.assembled(recipe, name, env, actor)
+    return model_options.deterministic(made) if recipe.deterministic else made
 
 
-def _build_arguments(origin: Origin, task: _TaskArgument | None) -> _BuildArguments | None:
-    """Returns how to build the user's `task`, or else the recorded one. None if that is unknown."""
-    recipe = origin.recipe
-    if task is not None:
-        is_recorded_task = isinstance(task, str) and task == origin.task
-        return task, task_loader.TaskOptions(
-            settings=dict(recipe.get("settings", {})) if is_recorded_task else {}
+def _replay(
+    past: MemoryStore, model: mujoco.MjModel, backend: str, num_envs: int, acts: bool
+) -> Task:
+    """Returns a task that repeats the recorded inputs. With `acts`, a policy sets `ctrl`."""
+    rows = past.episode()
+    if len(rows) < 2:
+        raise errors.Error(
+            f"There are no recorded inputs to replay after step {past.steps[0]:,}, where the "
+            "episode or the history ends. Branch from an earlier step, or give the task."
         )
-    if recipe.get("task") == "model":
-        noise = checks.not_negative("reset_noise", recipe.get("reset_noise", 0))
-        return None, task_loader.TaskOptions(keyframe=recipe.get("keyframe"), reset_noise=noise)
-    name = str(recipe.get("task"))
-    return (name, task_loader.TaskOptions()) if name in task_loader.BUILT_IN else None
+    env = ReplayTask(model, backend, past.origin.dt, rows, acts)
+    recipe = Recipe(env, backend, num_envs)
+    actor = policy_loader.resolve(None, env, False)
+    task = task_loader.assembled(recipe, past.origin.task, env, actor)
+    return dataclasses.replace(task, truncates=env.is_at_last_row)
 
 
 def _with_model(
-    task: Task, past: HostStore, model: mujoco.MjModel, fields: dict[str, np.ndarray], num_envs: int
+    task: Task,
+    past: MemoryStore,
+    model: mujoco.MjModel,
+    fields: dict[str, np.ndarray],
+    num_envs: int,
 ) -> Task:
     """Returns the task with every copy's model set to that of the env that is branched from.
 
@@ -230,7 +240,7 @@ def _with_model(
     env = int(past.env_ids[0])
     models = task.randomised
     before = task.env.mj_model
-    if origin.live_task and task.env is origin.live_task.env:
+    if (live := live_task(origin)) and task.env is live.env:
         position = int(np.searchsorted(origin.models.env_ids, env))
         before = origin.models.nominal
         own = {name: np.asarray(values[position]) for name, values in models.fields.items()}
@@ -244,7 +254,7 @@ def _with_model(
         models.base, {name: np.asarray(v)[None] for name, v in fields.items()}
     )
     own |= {name: np.asarray(values[0]) for name, values in added.fields.items()}
-    if own and not randomised.swappable(task.env):
+    if own and not playground_internals.can_swap_model(task.env):
         raise errors.Error("The task has no unwrapped._mjx_model, so its model cannot be changed.")
     tiled = {name: np.repeat(value[None], num_envs, axis=0) for name, value in own.items()}
     task = dataclasses.replace(task, randomised=dataclasses.replace(models, fields=tiled))

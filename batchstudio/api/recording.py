@@ -1,23 +1,23 @@
 """The work of `batchstudio record`: steps a batch and writes its rows to a recording."""
 
+import dataclasses
 import pathlib
-from typing import Any
 
 import jax
 import numpy as np
 
-from batchstudio import checks, errors
+from batchstudio import errors
 from batchstudio.api import simulation, sources
 from batchstudio.history.recording import writer
 from batchstudio.steppers import memory, recorder
+from batchstudio.steppers.recipe import Recipe
 
 
 def record(
-    options: dict[str, Any], path: pathlib.Path, count: int, envs: list[int] | None, *, force: bool
+    recipe: Recipe, path: pathlib.Path, count: int, envs: list[int] | None, *, force: bool
 ) -> None:
-    """Records `count` steps of a new simulation. `options` are the arguments of `Simulation`."""
-    env_sharding = simulation.sharding_of(options.get("num_envs"), options.get("devices", 1))
-    checks.not_negative("--history", options.get("history", 0))
+    """Records `count` steps of a new batch."""
+    env_sharding = simulation.sharding_of(recipe)
     if envs is not None and not (envs and max(envs) < env_sharding.total):
         raise errors.Error(
             f"--envs must name some of the batch's envs, 0 to {env_sharding.total - 1}."
@@ -28,9 +28,9 @@ def record(
         path /= f"{sources.HOST_PREFIX}{jax.process_index()}"
     writer.check_target(path, force)
     # The ring is only a buffer for the writer, so it need not be longer than a block of rows.
-    options = options | {"history": memory.Rows(recorder.RING_STEPS)}
-    sim = simulation.Simulation(**options)
+    history = memory.Rows(recorder.RING_STEPS)
+    batch = simulation.build_batch(dataclasses.replace(recipe, history=history))
     wanted = env_sharding.env_ids if envs is None else envs
     positions = np.flatnonzero(np.isin(env_sharding.env_ids, wanted))
     if len(positions):
-        recorder.record(sim._batch, path, count, positions, force=force, quiet=False)
+        recorder.record(batch, path, count, positions, force=force, quiet=False)

@@ -14,13 +14,13 @@ import numpy as np
 import tqdm
 
 from batchstudio import checks, errors
-from batchstudio.history.history import History, Indices, history_of
-from batchstudio.history.indices import span
+from batchstudio.history import indices
+from batchstudio.history.history import History, history_of
+from batchstudio.history.indices import Indices, span
 from batchstudio.history.schema import state
-from batchstudio.link.remote import RemoteStore
 from batchstudio.overlays.registry import Choice
 from batchstudio.rendering import capture, video
-from batchstudio.rendering.frames import Frames
+from batchstudio.rendering.frames import Frames, Playback
 
 if TYPE_CHECKING:
     from batchstudio.api.simulation import Simulation
@@ -56,7 +56,7 @@ def render(
         force: Whether an existing file may be replaced.
     """
     history = history_of(source)
-    if isinstance(history._store, RemoteStore):
+    if history.trainer is not None:
         history = history.snapshot(history.env_ids[:1] if envs is None else envs)
     path = None if out is None else pathlib.Path(out).expanduser()
     job = _RenderJob(history, envs, steps, mode, overlays, camera, size)
@@ -95,18 +95,20 @@ class _RenderJob:
         self._history = history
         self._mode = mode
         self._choice = Choice.parse(overlays)
-        self.model = history._store.origin.models.nominal
+        self.model = history.store.origin.models.nominal
         checks.names_among("mode", [mode], capture.MODES)
         if self._choice.names and mode != "rgb":
             raise errors.Error(f"Overlays are for the mode rgb. They would falsify {mode}.")
         self._camera = capture.FOLLOW if camera is None else str(camera)
         checks.names_among("camera", [self._camera], capture.camera_names(self.model))
-        ids = history._store.env_ids
-        self._envs = (ids[:1] if envs is None else ids[history._positions(envs)]).tolist()
-        self._steps = history._steps(steps, 0)
+        ids = history.store.env_ids
+        self._envs = (
+            ids[:1] if envs is None else ids[indices.positions(history.store, envs)]
+        ).tolist()
+        self._steps = indices.checked_steps(history.store, steps)
         if not self._envs or not len(self._steps):
             raise errors.Error(
-                f"No env or no step is asked for. The steps held are {span(history.steps)}."
+                f"No env or no step is asked for. The history has the steps {span(history.steps)}."
             )
         if np.shape(size) != (2,):
             raise errors.Error(f"The size must be (width, height), not {size!r}.")
@@ -132,7 +134,7 @@ class _RenderJob:
             frames[0] = first
             for index, picture in enumerate(pictures, 1):
                 frames[index] = picture
-        frames._played = self.model, self._mode, self._frame_seconds
+        frames.playback = Playback(self.model, self._mode, self._frame_seconds)
         return frames
 
     def write(self, path: pathlib.Path) -> None:
@@ -151,7 +153,7 @@ class _RenderJob:
 
     def _pictures(self) -> Generator[np.ndarray, None, None]:
         width, height = self._tile
-        models = self._history._store.origin.models
+        models = self._history.store.origin.models
         diverged: set[int] = set()
         with contextlib.closing(capture.Capture(models, width, height)) as renderer:
             for step in tqdm.tqdm(self._steps.tolist(), unit="frame", disable=None, delay=2):

@@ -1,5 +1,6 @@
 """Makes a window's batches: the first one, one for each model that is loaded, and branches."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,13 +8,15 @@ import mujoco
 
 from batchstudio import errors
 from batchstudio.api import branching
-from batchstudio.api.simulation import Simulation
-from batchstudio.history.history import History, store_of
+from batchstudio.api.simulation import Simulation, build_batch
+from batchstudio.history.history import History
 from batchstudio.history.model import model_files
 from batchstudio.history.store import Store
-from batchstudio.link.clips import ClipStore
 from batchstudio.link.remote import RemoteStore
+from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.rl.tasks import task_loader
+from batchstudio.steppers.batch import Batch
+from batchstudio.steppers.recipe import Recipe
 from batchstudio.viewer.batch_factory import BatchFactory, Run
 
 
@@ -23,51 +26,61 @@ class SourceFactory(BatchFactory):
     When the window rebuilds the batch, the `Simulation` that was given switches to the new one.
     """
 
-    def __init__(self, source: Simulation | History | None, **options: Any) -> None:
-        """Takes the source to show, and the arguments of `Simulation` as `options`.
-
-        If `source` is None, `first` makes a simulation from `options`. The window calls it only if
-        no plugin brings a scene.
-        """
-        if not isinstance(source, Simulation | History) and (source is not None or not options):
-            raise errors.Error(f"Give a Simulation or a History, not {type(source).__name__}.")
-        if isinstance(source, History):
+    def __init__(self, source: Simulation | History | Recipe) -> None:
+        """Takes the source to show. A recipe is compiled only if no plugin brings a scene."""
+        self._simulation = source if isinstance(source, Simulation) else None
+        self._run: Run | None = None
+        if isinstance(source, Simulation):
+            self._recipe = source.batch.task.recipe
+            self._run = _run_of(source.batch)
+        elif isinstance(source, History):
             # A model that cannot be loaded is refused before a window opens.
-            store_of(source).origin.models.of(source.env_ids[0])
-            store = store_of(source)
-            if isinstance(store, RemoteStore):
-                source = History(ClipStore(store))
-        self._source = source
-        self._options = source._arguments if isinstance(source, Simulation) else options
-        self.path = task_loader.model_file(self._options.get("task"))
-        self.title = "scene" if source is None else self.first().store.origin.task
+            source.store.origin.models.of(source.env_ids[0])
+            self._recipe = Recipe()
+            self._run = Run(source.store)
+            if isinstance(source.store, RemoteStore):
+                trainer = TrainerControls(source.store)
+                self._run = Run(trainer.store, trainer=trainer)
+        elif isinstance(source, Recipe):
+            self._recipe = source
+        else:
+            raise errors.Error(f"Give a Simulation or a History, not {type(source).__name__}.")
+        self.path = task_loader.model_file(self._recipe.task)
+        self.title = "scene" if self._run is None else self._run.store.origin.task
 
     def first(self) -> Run:
-        source = self._source = self._source or Simulation(**self._options)
-        if isinstance(source, History):
-            return Run(store_of(source), None)
-        return Run(source._batch.store, source._batch)
+        if self._run is None:
+            self._run = _run_of(build_batch(self._recipe))
+        return self._run
 
     def rebuilt(self, model: mujoco.MjModel, path: str) -> Run:
-        source, options = self._source, dict(self._options)
-        if isinstance(source, Simulation):
-            task = source._batch.task
+        recipe = self._recipe
+        if self._run is not None and self._run.batch is not None:
+            task = self._run.batch.task
             if not task.bare or path != self.path:
-                # The other options belong to the task or model that is being replaced.
-                kept = "num_envs", "history", "seed", "devices"
-                options = {key: value for key, value in options.items() if key in kept}
-                if self._options.get("policy") == "random":
-                    options["policy"] = "random"
-            options["backend"] = task.engine.name
+                recipe = _for_another_model(recipe)
+            recipe = dataclasses.replace(recipe, backend=task.engine.name)
         model_files.remember(model, None if path.lower().endswith(".mjb") else path)
-        made = Simulation(**options | {"task": model})
-        self._options, self.path = {**made._arguments, "task": path or model}, path
-        if isinstance(source, Simulation):
-            source._take(made._batch, self._options)
-        else:
-            self._source = made
-        return self.first()
+        batch = build_batch(dataclasses.replace(recipe, task=path or model), model)
+        self._recipe, self._run, self.path = batch.task.recipe, _run_of(batch), path
+        if self._simulation is not None:
+            self._simulation.set_batch(batch)
+        return self._run
 
     def branched(self, store: Store, arguments: Mapping[str, Any]) -> Run:
-        batch = branching.branch(History(store), **arguments)._batch
-        return Run(batch.store, batch)
+        return _run_of(branching.branch(History(store), **arguments).batch)
+
+
+def _run_of(batch: Batch) -> Run:
+    return Run(batch.store, batch)
+
+
+def _for_another_model(recipe: Recipe) -> Recipe:
+    """Returns a recipe without the options that belong to its own task or model."""
+    return Recipe(
+        num_envs=recipe.num_envs,
+        history=recipe.history,
+        seed=recipe.seed,
+        policy="random" if recipe.policy == "random" else None,
+        devices=recipe.devices,
+    )

@@ -13,15 +13,16 @@ from numpy.typing import ArrayLike
 from batchstudio import checks, errors
 from batchstudio.analysis.engine_contacts import lazy_contacts
 from batchstudio.history.history import History
+from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models
+from batchstudio.history.origin import Origin
 from batchstudio.history.recording import rollouts
 from batchstudio.history.recording.contents import Contents
-from batchstudio.history.recording.hosts import JoinedRecordings
+from batchstudio.history.recording.joined_recordings import JoinedRecordings
 from batchstudio.history.recording.reader import RecordingStore
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import state
-from batchstudio.history.store import HostStore, Origin
 from batchstudio.link import address, remote
 from batchstudio.link.client import Client, GoneError
 
@@ -84,17 +85,7 @@ def _recording(path: pathlib.Path, model: mujoco.MjModel | None) -> RecordingSto
     models = Models(lambda: _checked_model(model or contents.model(), shapes), contents.fields, ids)
     if model is not None:
         models.nominal  # noqa: B018  (raises if the model does not fit)
-    origin = Origin(
-        models,
-        float(header["dt"]),
-        header["task"],
-        header["backend"],
-        lazy_contacts(models, header["backend"], ids),
-        seed=header.get("seed"),
-        recipe=header["recipe"],
-        matmul_precision=header.get("matmul_precision"),
-        tf32=bool(header.get("tf32")),
-    )
+    origin = Origin.from_json(header, models, lazy_contacts(models, header["backend"]))
     return RecordingStore(contents, origin)
 
 
@@ -113,7 +104,7 @@ def _joined(paths: Sequence[pathlib.Path], model: mujoco.MjModel | None) -> Hist
         return {name: np.concatenate([own[name] for own in each]) for name in each[0]}
 
     models = Models(lambda: first.models.nominal, fields, ids)
-    contacts = lazy_contacts(models, first.backend, ids)
+    contacts = lazy_contacts(models, first.backend)
     return History(
         JoinedRecordings(dataclasses.replace(first, models=models, contacts=contacts), parts)
     )
@@ -136,17 +127,8 @@ def attach(
     model = _checked_model(model or remote.model(client), shapes)
     fields = client.ask("fields")["arrays"]
     models = Models(lambda: model, lambda: fields, ids)
-    contacts = lazy_contacts(models, about["backend"], ids)
-    origin = Origin(
-        models,
-        about["dt"],
-        about["task"],
-        about["backend"],
-        contacts,
-        matmul_precision=about.get("matmul_precision"),
-        tf32=bool(about.get("tf32")),
-    )
-    return History(remote.RemoteStore(client, origin))
+    origin = Origin.from_json(about, models, lazy_contacts(models, about["backend"]))
+    return History(remote.RemoteStore(client, origin), client)
 
 
 def find_trainer(name: str | None) -> tuple[str, pathlib.Path]:
@@ -239,8 +221,8 @@ def _rollout(
     layout, rows, dt = rollouts.rows(model, arrays, dt, axes)
     ids = np.arange(rows.shape[1])
     models = Models(lambda: model, dict, ids)
-    origin = Origin(models, dt, name, "mujoco", lazy_contacts(models, "mujoco", ids))
-    return History(HostStore(origin, layout, ids, 0, rows))
+    origin = Origin(models, lazy_contacts(models, "mujoco"), name, "mujoco", dt)
+    return History(MemoryStore(origin, layout, ids, 0, rows))
 
 
 def _channels(given: Any) -> dict[str, Any]:
@@ -250,10 +232,7 @@ def _channels(given: Any) -> dict[str, Any]:
         raise errors.Error(f"A state must be a State or an mjx.Data, not {type(given).__name__}.")
     found = {part: getattr(data, part) for part in state.PARTS if hasattr(data, part)}
     if data is not given:
-        info = getattr(given, "info", {})
-        found |= {name: getattr(given, name, None) for name in ("reward", "done")}
-        found |= {"command": info.get("command"), "truncated": info.get("truncation")}
-        naming.add(found, "metrics", getattr(given, "metrics", {}))
+        found |= naming.of_state(given)
     return {name: np.array(value) for name, value in found.items() if value is not None}
 
 

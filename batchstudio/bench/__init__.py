@@ -57,7 +57,7 @@ def run(options: dict[str, Any], only: Sequence[str] | None) -> tuple[dict[str, 
         if name in wanted:
             print(f"Measuring {name}.", file=sys.stderr, flush=True)
             figures += section.measure(subject)
-    store = subject.sim._batch.store
+    store = subject.sim.batch.store
     setup = {
         "task": store.origin.task,
         "backend": store.origin.backend,

@@ -7,7 +7,7 @@ import jax
 from batchstudio.history.schema.state import PARTS
 from batchstudio.steppers import transition
 from batchstudio.steppers.engines import warp_patches
-from batchstudio.steppers.env import Task
+from batchstudio.steppers.task import Task
 
 # The task's batched state, which is any pytree, and a random key for each env.
 _Carry = tuple[Any, jax.Array]

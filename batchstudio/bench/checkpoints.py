@@ -28,10 +28,10 @@ def measure(subject: Subject) -> list[Figure]:
 
 def _timed(subject: Subject, folder: pathlib.Path) -> tuple[float, float]:
     """Returns the seconds for a switch and for the first load, each up to the end of one step."""
-    old, new = _write_untrained(subject.sim._batch.task.env, folder)
+    old, new = _write_untrained(subject.sim.batch.task.env, folder)
     began = time.perf_counter()
     with compiling.disk_cache(folder / "empty cache"):
-        sim = subject.but(policy=old)
+        sim = subject.with_options(policy=old)
     sim.step(1)
     sim.wait()
     first = time.perf_counter() - began

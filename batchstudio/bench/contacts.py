@@ -9,7 +9,9 @@ _FRAMES = 10
 
 
 def measure(subject: Subject) -> list[Figure]:
-    small, large = (subject.but(num_envs=n, history=0, naconmax=None) for n in (_ENVS, 10 * _ENVS))
+    small, large = (
+        subject.with_options(num_envs=n, history=0, naconmax=None) for n in (_ENVS, 10 * _ENVS)
+    )
     for sim in (small, large):
         sim.step(5)
     small_seconds, large_seconds, step_seconds = median_seconds(

@@ -22,13 +22,13 @@ _FETCHES = 30
 
 def measure(subject: Subject) -> list[Figure]:
     sim = subject.sim
-    store, history = sim._batch.store, sim.history
-    env = sim._batch.task.env
+    store, history = sim.batch.store, sim.history
+    env = sim.batch.task.env
     sim.step(store.capacity)
-    states = bare.first_states(sim._batch.task, history.num_envs)
+    states = bare.first_states(sim.batch.task, history.num_envs)
     with warp_patches.silenced():
         batched = jax.jit(jax.vmap(lambda data: mjx.forward(env.mjx_model, data)))(states.data)
-    shared = set(map(id, sim._batch.task.engine.shared(batched)))
+    shared = set(map(id, sim.batch.task.engine.shared(batched)))
     data = mujoco.MjData(env.mj_model)
 
     def by_mjx(index: int) -> None:

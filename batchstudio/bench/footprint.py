@@ -6,7 +6,7 @@ from batchstudio.bench.subject import Subject
 
 def measure(subject: Subject) -> list[Figure]:
     sim = subject.sim
-    batch, history = sim._batch, sim.history
+    batch, history = sim.batch, sim.history
     store = batch.store
     row_bytes = sum(value.nbytes for value in history.frame(0).channels.values())
     channel_bytes = row_bytes * store.capacity * history.num_envs

@@ -10,7 +10,6 @@ from batchstudio.api import sources
 from batchstudio.bench.figure import Figure, median_seconds
 from batchstudio.bench.subject import HUMANOID, Subject
 from batchstudio.history.model import model_files
-from batchstudio.overlays.canvas import table_of
 from batchstudio.overlays.registry import Choice
 from batchstudio.rendering import appearance, geoms
 
@@ -36,8 +35,8 @@ def measure(subject: Subject) -> list[Figure]:
     def draw() -> None:
         for frame in itertools.islice(upcoming, _FRAMES_PER_ROUND):
             canvas = choice.draw(frame)
-            appearance.of(frame._origin.models, [0], [canvas._appearance])
-            pool.fill(geoms.of_shapes(model, table_of(canvas)))
+            appearance.of(frame.origin.models, [0], [canvas.changed_fields])
+            pool.fill(geoms.of_shapes(model, canvas.table()))
             pool.others(pool.filled)
 
     (seconds,) = median_seconds([draw], len(frames) // _FRAMES_PER_ROUND - 1)

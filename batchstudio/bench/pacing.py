@@ -21,8 +21,8 @@ _STEP_SECONDS, _SETTLE_SECONDS, _RUN_SECONDS = 0.001, 1.0, 4.0
 
 def measure(_: Subject) -> list[Figure]:
     """Simulates the device by a sleep in each step, and the CPU's work by a sleep in each tick."""
-    batch = Simulation(mujoco.MjModel.from_xml_string(_MODEL), num_envs=1)._batch
-    compiled = batch._compiled
+    batch = Simulation(mujoco.MjModel.from_xml_string(_MODEL), num_envs=1).batch
+    compiled = batch.compiled
     busy_spans = []
 
     def blocking_step(
@@ -35,7 +35,7 @@ def measure(_: Subject) -> list[Figure]:
         busy_spans.append((began, began + seconds))
         return result
 
-    batch._compiled = dataclasses.replace(compiled, step=blocking_step)
+    batch.compiled = dataclasses.replace(compiled, step=blocking_step)
     figures = []
     for milliseconds in _HOST_MILLISECONDS:
         player = Player(batch.store, batch)

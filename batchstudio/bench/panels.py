@@ -4,9 +4,6 @@ import contextlib
 import math
 import tempfile
 import time
-from collections.abc import Callable
-from typing import Any
-from unittest import mock
 
 import jax
 import numpy as np
@@ -21,10 +18,9 @@ from batchstudio.bench.windowless import Windowless
 from batchstudio.history.history import History
 from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.steppers.plugin import SeekEvent, SpeedEvent
-from batchstudio.viewer.background_query import BackgroundQuery
 from batchstudio.viewer.hosts import launch
+from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.options import WindowOptions
-from batchstudio.viewer.ui import window
 from batchstudio.viewer.ui.controls import CAMERAS
 
 _FRAME_SECONDS = 1 / 60
@@ -52,7 +48,7 @@ class ShowsSixteen(plugin.ViewerPlugin):
 
 
 def measure(subject: Subject) -> list[Figure]:
-    store = subject.sim._batch.store
+    store = subject.sim.batch.store
     sizes = len(store.env_ids), 10 * len(store.env_ids), _MANY_ENVS
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         given, larger, many = (
@@ -92,33 +88,19 @@ def _frame_seconds(store: RingStore) -> float:
 
     The ring advances in real time, as if it were stepped. No panel is hidden behind another.
     """
-    queries = []
-    run = BackgroundQuery._run
-
-    def timed(query: BackgroundQuery[Any], job: Callable[[], Any]) -> None:
-        began = time.thread_time()
-        run(query, job)
-        queries.append(time.thread_time() - began)
-
-    own = launch.own_plugins(SourceFactory(History(store)), WindowOptions())
-    floating = dict.fromkeys(window._DOCKS, "none")
-    with (
-        mock.patch.object(BackgroundQuery, "_run", timed),
-        mock.patch.dict(window._DOCKS, floating),
-    ):
-        shown = Windowless([*own, ShowsSixteen(all_panels=True)])
-        seconds = []
-        for _ in range(_ROUNDS):
-            queries.clear()
-            began, cpu_began = time.monotonic(), time.thread_time()
-            first = store.steps[-1]
-            for _ in range(_FRAMES):
-                due = first + int((time.monotonic() - began) / store.origin.dt)
-                with store.lock:
-                    store.advance(due - store.steps[-1])
-                _one_frame(shown)
-            seconds.append((time.thread_time() - cpu_began + sum(queries)) / _FRAMES)
-        shown.close()
+    own = launch.own_plugins(SourceFactory(History(store)), WindowOptions(floating=True))
+    shown = Windowless([*own, ShowsSixteen(all_panels=True)])
+    seconds = []
+    for _ in range(_ROUNDS):
+        began, cpu_began = time.monotonic(), time.thread_time() + BackgroundQuery.cpu_seconds
+        first = store.steps[-1]
+        for _ in range(_FRAMES):
+            due = first + int((time.monotonic() - began) / store.origin.dt)
+            with store.lock:
+                store.advance(due - store.steps[-1])
+            _one_frame(shown)
+        seconds.append((time.thread_time() + BackgroundQuery.cpu_seconds - cpu_began) / _FRAMES)
+    shown.close()
     return float(np.median(seconds[2:]))
 
 

@@ -14,6 +14,7 @@ from batchstudio.bench.figure import Figure, median_seconds
 from batchstudio.bench.subject import Subject
 from batchstudio.history.recording.contents import Contents
 from batchstudio.steppers import memory, recorder
+from batchstudio.steppers.recipe import Recipe
 from batchstudio.viewer.sim.row_fetcher import RowFetcher
 
 _RUN_SECONDS, _ROUNDS = 15.0, 9
@@ -26,7 +27,7 @@ def measure(subject: Subject) -> list[Figure]:
 
 
 def _writing(subject: Subject, folder: pathlib.Path) -> list[Figure]:
-    sim = subject.but(history=memory.Rows(recorder.RING_STEPS))
+    sim = subject.with_options(history=memory.Rows(recorder.RING_STEPS))
     envs = np.arange(sim.history.num_envs)
     paths = []
     (trial_seconds,) = median_seconds([lambda: (sim.step(4), sim.wait())], 2)
@@ -34,19 +35,19 @@ def _writing(subject: Subject, folder: pathlib.Path) -> list[Figure]:
 
     # Both start from the reset, since a step costs more once the robots lie on the floor.
     def record() -> None:
-        sim._batch.reset()
+        sim.batch.reset()
         paths.append(folder / f"run{len(paths)}.zarr")
-        recorder.record(sim._batch, paths[-1], count, envs, force=False, quiet=True)
+        recorder.record(sim.batch, paths[-1], count, envs, force=False, quiet=True)
 
     def step() -> None:
-        sim._batch.reset()
+        sim.batch.reset()
         sim.step(count)
         sim.wait()
 
     recorded, alone = median_seconds([record, step], _ROUNDS)
     rates = count * len(envs) / recorded, count * len(envs) / alone
     target = 0.93 if jax.default_backend() == "cpu" else None
-    rows = count * len(envs) * sim._batch.store.layout.row_bytes / recorded
+    rows = count * len(envs) * sim.batch.store.layout.row_bytes / recorded
     disk = Contents(paths[-1]).bytes_on_disk() / recorded
     return [
         Figure("record", "record / stepping alone", *rates, "env-steps/s", at_least=target),
@@ -104,8 +105,8 @@ def _peak_memory(name: str, path: pathlib.Path, steps: int) -> float:
 def run(name: str, path: str, steps: int) -> None:
     """Records, or scrubs through a recording as the window would, and prints the peak MiB."""
     if name == "record":
-        options = {"task": "cartpole", "num_envs": _ENVS}
-        recording.record(options, pathlib.Path(path), steps, None, force=False)
+        recipe = Recipe("cartpole", num_envs=_ENVS)
+        recording.record(recipe, pathlib.Path(path), steps, None, force=False)
     else:
         fetcher = RowFetcher(sources.open(path))
         for step in range(0, steps, 16):

@@ -39,11 +39,11 @@ def _breakpoint(subject: Subject) -> Figure:
 
     # Both take the same steps, since what a step costs depends on the state.
     def watched() -> None:
-        sim._batch.reset()
+        sim.batch.reset()
         sim.run_until("qvel > 1e30 or time < -1", count)
 
     def alone() -> None:
-        sim._batch.reset()
+        sim.batch.reset()
         sim.step(count)
         sim.wait()
 

@@ -24,9 +24,9 @@ class Subject:
 
     @functools.cached_property
     def sim(self) -> Simulation:
-        return self.but()
+        return self.with_options()
 
-    def but(self, **changes: Any) -> Simulation:
+    def with_options(self, **changes: Any) -> Simulation:
         """Returns a new simulation with some options changed."""
         return Simulation(**self.options | changes)
 
@@ -35,7 +35,7 @@ class Subject:
 
         No step has to be compiled for such a ring. It returns None if the ring would not fit.
         """
-        store = self.sim._batch.store
+        store = self.sim.batch.store
         if 3 * rows * envs * store.layout.row_bytes > memory.free_bytes():
             return None
         self.sim.step(max(store.capacity - len(store.steps), 0))

@@ -68,11 +68,11 @@ def run(options: dict[str, Any], minutes: float) -> Iterator[Point]:
 
 
 def _points(subject: Subject, backend: str, size: int) -> list[Point]:
-    sim = subject.but(backend=backend, num_envs=size)
-    batch = sim._batch
+    sim = subject.with_options(backend=backend, num_envs=size)
+    batch = sim.batch
     (trial_seconds,) = median_seconds([lambda: (sim.step(2), sim.wait())], 2)
     count = min(max(math.ceil(2 * _RUN_SECONDS / trial_seconds), _MIN_STEPS), _MAX_STEPS)
-    stack_fits = 2 * count * size * batch._compiled.program.state_bytes < memory.free_bytes()
+    stack_fits = 2 * count * size * batch.compiled.program.state_bytes < memory.free_bytes()
     calls = {}
     for way in WAYS:
         if way == "ring":

@@ -18,12 +18,12 @@ _ROUNDS = 30
 
 def measure(subject: Subject) -> list[Figure]:
     """Measures the task's backend, and Warp too if none was chosen and the task runs on it."""
-    backend = subject.sim._batch.store.origin.backend
+    backend = subject.sim.batch.store.origin.backend
     platform = "cpu" if jax.default_backend() == "cpu" else "gpu"
     found = {platform if backend == "mjx" else backend: rates(subject.sim)}
     if "backend" not in subject.options and "warp" not in found:
         with contextlib.suppress(errors.Error):
-            found["warp"] = rates(subject.but(backend="warp"))
+            found["warp"] = rates(subject.with_options(backend="warp"))
     return [
         Figure(
             f"throughput_{key}",
@@ -49,6 +49,6 @@ def rates(sim: Simulation) -> tuple[float, float]:
 
     (trial_seconds,) = median_seconds([lambda: ours(_MIN_STEPS)], 3)
     count = math.ceil(_MIN_STEPS * max(_RUN_SECONDS / trial_seconds, 1))
-    bare = BareScan(sim._batch.task, sim.history.num_envs, count)
+    bare = BareScan(sim.batch.task, sim.history.num_envs, count)
     with_ring, without = median_seconds([lambda: ours(count), bare.run], _ROUNDS)
     return count * sim.history.num_envs / with_ring, count * sim.history.num_envs / without

@@ -19,9 +19,9 @@ from batchstudio import errors
 from batchstudio.api import sources
 from batchstudio.bench.figure import Figure, paired_medians
 from batchstudio.bench.subject import Subject
-from batchstudio.history.history import History, store_of
-from batchstudio.link.clips import ClipStore
+from batchstudio.history.history import History
 from batchstudio.link.remote import RemoteStore
+from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.probe.probe import Probe
 
 # The steps per epoch on a CPU. An epoch lasts seconds, so a viewer takes several clips during it.
@@ -135,17 +135,18 @@ def _epochs(
 
 def watch(name: str) -> None:
     """Takes clips as a live window would, and makes the queries of its heat map and plots."""
-    remote = store_of(sources.open(name, timeout=3600))
+    remote = sources.open(name, timeout=3600).store
     assert isinstance(remote, RemoteStore)
     print("attached", flush=True)
-    clips = ClipStore(remote)
-    clips.prepare(np.arange(_SHOWN))
+    trainer = TrainerControls(remote)
+    trainer.show(np.arange(_SHOWN))
+    clips = trainer.store
     history, cursor = History(clips), 0.0
     while True:
         time.sleep(0.05)
         cursor = min(max(cursor + 0.05 / history.dt, clips.steps[0]), clips.steps[-1])
         if cursor == clips.steps[-1]:
-            clips.ask_next()
+            trainer.fetch_next()
         for ask in (
             lambda: history.rank("reward", k=history.num_envs),
             lambda: history.percentiles("reward"),

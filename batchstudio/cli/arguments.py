@@ -64,7 +64,11 @@ class Parser(argparse.ArgumentParser):
 def add_simulation(parser: Parser) -> None:
     """Adds the options that `simulation` reads. One that is left out keeps the API's default."""
     group = parser.add_argument_group("simulation", argument_default=argparse.SUPPRESS)
-    add = group.add_argument
+    options: list[str] = []
+
+    def add(*flags: str, **settings: Any) -> None:
+        options.append(group.add_argument(*flags, **settings).dest)
+
     add(
         "--env",
         dest="task",
@@ -102,7 +106,11 @@ def add_simulation(parser: Parser) -> None:
     add("--keyframe", metavar="NAME", help="where a model file's episodes start")
     add("--reset-noise", type=float, metavar="S", help="Gaussian, on a model file's first qvel")
     add("--devices", type=int, metavar="N", help="share the envs among so many (default: 1)")
-    parser.set_defaults(simulation_options=[action.dest for action in group._group_actions])
+    parser.set_defaults(simulation_options=options)
+    _add_distributed(parser)
+
+
+def _add_distributed(parser: Parser) -> None:
     add = parser.add_argument_group("several hosts").add_argument
     add(
         "--distributed",

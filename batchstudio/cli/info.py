@@ -18,8 +18,8 @@ def run(parsed: argparse.Namespace) -> None:
     from batchstudio.history import summary
 
     history = arguments.source(parsed)
-    history._store.check()
-    found = summary.of(history._store)
+    history.store.check()
+    found = summary.of(history.store)
     if parsed.json:
         print(json.dumps(found, indent=2))
         return

@@ -19,10 +19,11 @@ def add_options(parser: arguments.Parser) -> None:
 
 def run(parsed: argparse.Namespace) -> None:
     from batchstudio.api import recording
+    from batchstudio.steppers.recipe import Recipe
 
     checks.whole_number("--steps", parsed.steps, 0)
     path = pathlib.Path(parsed.out).expanduser()
-    options = arguments.simulation(parsed)
+    recipe = Recipe(**arguments.simulation(parsed))
     with arguments.sigterm_as_interrupt():
-        recording.record(options, path, parsed.steps, parsed.envs, force=parsed.force)
+        recording.record(recipe, path, parsed.steps, parsed.envs, force=parsed.force)
     print(f"Done. To see it: batchstudio replay {shlex.quote(parsed.out)}", file=sys.stderr)

@@ -15,10 +15,12 @@ def add_options(parser: arguments.Parser) -> None:
 def run(parsed: argparse.Namespace) -> None:
     from batchstudio.api.simulation import Simulation
     from batchstudio.api.source_factory import SourceFactory
+    from batchstudio.steppers.recipe import Recipe
     from batchstudio.viewer.hosts import launch, user_plugins
 
     window = launch.prepare(arguments.window(parsed))
     options = arguments.simulation(parsed)
     # A plugin's scene replaces the default task, which then need not be compiled.
     defer_compile = "task" not in options and user_plugins.may_have_scene(window.plugins)
-    launch.run(SourceFactory(None if defer_compile else Simulation(**options), **options), window)
+    source = Recipe(**options) if defer_compile else Simulation(**options)
+    launch.run(SourceFactory(source), window)

@@ -26,7 +26,7 @@ class Episode(NamedTuple):
 def ended(store: Store, steps: range) -> list[Episode]:
     """Returns the episodes whose last step is among `steps`, sorted by that step and then by env.
 
-    The steps must be in the store, and the caller must have acquired the store's lock.
+    The steps must be in the store, and the caller must be inside `store.one_moment()`.
     """
     rows = np.asarray(steps)
     done = store.request(rows, np.arange(len(store.env_ids)), "done").result()

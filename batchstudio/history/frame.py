@@ -7,6 +7,7 @@ import mujoco
 import numpy as np
 
 from batchstudio.history.contacts import Contacts
+from batchstudio.history.origin import Parent
 from batchstudio.history.schema import state
 
 if TYPE_CHECKING:
@@ -36,13 +37,29 @@ class Frame:
         self.env = env
         self.step = step
         self.channels: dict[str, np.ndarray] = {name: row[name] for name in row.dtype.names or ()}
-        self._origin = history._store.origin
+        # What produced the row. It is for batchstudio's own code, not for users' programs.
+        self.origin = history.store.origin
         self._scratch = scratch
 
     @functools.cached_property
     def model(self) -> mujoco.MjModel:
         """The env's own `MjModel`. Frames share it, so copy it before you change it."""
-        return self._origin.models.of(self.env)
+        return self.origin.models.of(self.env)
+
+    @property
+    def nominal_model(self) -> mujoco.MjModel:
+        """The model before it was randomised, which is the same for every env."""
+        return self.origin.models.nominal
+
+    @property
+    def backend(self) -> str:
+        """The name of the engine that computed the row."""
+        return self.origin.backend
+
+    @property
+    def parent(self) -> Parent | None:
+        """In a branch, the env that the branch was started from. Otherwise None."""
+        return self.origin.parent
 
     @functools.cached_property
     def contacts(self) -> Contacts:
@@ -51,8 +68,8 @@ class Frame:
         The first use compiles that pass. A state that has diverged has no contacts.
         """
         if int(self.channels["health"]) & state.DIVERGED:
-            return Contacts.none(self._origin.backend)
-        return self._origin.contacts(self.env, self.channels)
+            return Contacts.none(self.origin.backend)
+        return self.origin.contacts(self.env, self.channels)
 
     @functools.cached_property
     def data(self) -> mujoco.MjData:

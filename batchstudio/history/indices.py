@@ -6,24 +6,56 @@ from typing import Any
 
 import numpy as np
 
-from batchstudio import errors
+from batchstudio import checks, errors
 from batchstudio.history.store import Store
+
+Indices = int | Iterable[int] | None
+"""Steps or envs as a user gives them. None means all."""
+
+
+def positions(store: Store, envs: Indices) -> np.ndarray:
+    """Returns the envs' positions in `env_ids`, given their indices in the whole batch."""
+    ids = store.env_ids
+    if envs is None:
+        return np.arange(len(ids))
+    wanted = np.array(_within("env", envs, ids), np.int64)
+    found = np.searchsorted(ids, wanted)
+    missing = wanted[ids[found] != wanted]
+    if len(missing):
+        raise _missing("env", missing[0], ids)
+    return found
+
+
+def checked_steps(store: Store, steps: Indices, step_bytes: int = 0) -> np.ndarray:
+    """Checks the steps that a user asked for, and returns them as an array.
+
+    It also checks that there is enough free CPU memory for `step_bytes` for each step.
+    """
+    store.refresh()
+    present = store.steps
+    wanted = _within("step", present if steps is None else steps, present)
+    checks.check_room("Those rows", len(wanted) * (step_bytes + 8), "Ask for fewer at a time.")
+    if isinstance(wanted, range):
+        return np.arange(wanted.start, wanted.stop, wanted.step)
+    return wanted
 
 
 def checked_step(store: Store, step: int) -> int:
     """Returns the step if the store has it. A negative step counts back from the newest."""
     if isinstance(step, numbers.Integral) and -len(store.steps) <= int(step) < 0:
         return store.steps[step]
-    return int(within("step", [step], store.steps)[0])
+    return int(_within("step", [step], store.steps)[0])
 
 
-def within(kind: str, wanted: int | Iterable[int], held: range | np.ndarray) -> range | np.ndarray:
-    """Checks that indices are whole numbers between the first and the last of `held`.
+def _within(
+    kind: str, wanted: int | Iterable[int], present: range | np.ndarray
+) -> range | np.ndarray:
+    """Checks that indices are whole numbers between the first and the last of `present`.
 
     Args:
         kind: `step` or `env`, for the error message.
         wanted: The indices that the user gave.
-        held: The indices that the history has, ascending.
+        present: The indices that the history has, ascending.
 
     Returns:
         `wanted` itself if it is a range, and otherwise an array of its indices.
@@ -36,13 +68,13 @@ def within(kind: str, wanted: int | Iterable[int], held: range | np.ndarray) -> 
         listed = _as_python(wanted)
         several = isinstance(listed, Iterable) and not isinstance(listed, str)
         values = checked = list(listed) if several else [listed]
-    low, high = (int(held[0]), int(held[-1])) if len(held) else (0, -1)
+    low, high = (int(present[0]), int(present[-1])) if len(present) else (0, -1)
     for value in checked:
         value = _as_python(value)
         if type(value) is not int:
             raise errors.Error(f"Give each {kind} as a whole number, not as {value!r}.")
         if not low <= value <= high:
-            raise not_held(kind, value, held)
+            raise _missing(kind, value, present)
     return values if isinstance(values, range) else np.array(values, np.int64)
 
 
@@ -51,17 +83,17 @@ def _as_python(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def not_held(kind: str, value: int, held: range | np.ndarray) -> errors.NotHeldError:
+def _missing(kind: str, value: int, present: range | np.ndarray) -> errors.NotInHistoryError:
     """Returns the error for a step or an env that is not in the history."""
-    return errors.NotHeldError(
-        f"{kind.capitalize()} {value} is not held. This history holds {kind}s {span(held)}."
+    return errors.NotInHistoryError(
+        f"{kind.capitalize()} {value} is not in this history, which has {kind}s {span(present)}."
     )
 
 
-def span(held: range | np.ndarray) -> str:
+def span(present: range | np.ndarray) -> str:
     """Describes ascending indices in a few words, such as `0 to 99` or `2, 5, 7`."""
-    if not len(held):
+    if not len(present):
         return "none"
-    if held[-1] - held[0] == len(held) - 1:
-        return f"{held[0]} to {held[-1]}"
-    return ", ".join(map(str, held[:12])) + (", ..." if len(held) > 12 else "")
+    if present[-1] - present[0] == len(present) - 1:
+        return f"{present[0]} to {present[-1]}"
+    return ", ".join(map(str, present[:12])) + (", ..." if len(present) > 12 else "")

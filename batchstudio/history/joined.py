@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from batchstudio.history.origin import Origin
 from batchstudio.history.query import measures
-from batchstudio.history.store import Origin, Query, Request, Store, merged
+from batchstudio.history.store import Query, Request, Store, merged
 
 
 class JoinedStore(Store):

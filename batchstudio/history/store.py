@@ -1,4 +1,4 @@
-"""`Store`, the interface to wherever a history's rows are kept, and `HostStore`, the simplest."""
+"""`Store`, the interface to wherever a history's rows are kept."""
 
 import abc
 import contextlib
@@ -7,14 +7,12 @@ import enum
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
-from batchstudio import errors
-from batchstudio.history.contacts import Contacts
-from batchstudio.history.model.models import Models
+from batchstudio.history.origin import Origin
 from batchstudio.history.query import measures
 from batchstudio.history.schema.layout import Layout
 
@@ -61,54 +59,6 @@ class Query(enum.Enum):
     HEALTH_BITS = enum.auto()
 
 
-@dataclasses.dataclass(frozen=True)
-class Parent:
-    """The history that a branch was started from.
-
-    Attributes:
-        rows: The rows of the original env, from the row where the branch begins.
-        note: How the branch differs from an exact rerun, if it does.
-        replayed: For how many steps the branch repeats recorded inputs, or 0 if it runs the task.
-    """
-
-    rows: "Store"
-    note: str
-    replayed: int
-
-
-@dataclasses.dataclass(frozen=True)
-class Origin:
-    """A description of what produced a store's rows.
-
-    Attributes:
-        models: Each env's `MjModel`.
-        dt: Simulated seconds per step.
-        task: The task's name.
-        backend: The engine's name.
-        contacts: Computes the contacts, given an env's index in the whole batch and its row.
-        remedies: Advice for each bit of `health` whose cause an option can fix.
-        seed: The simulation's seed, if it is known.
-        recipe: The settings that build the task again, as JSON. It names no code of the user's.
-        live_task: The task itself, if it is in this process.
-        parent: For a branch, where it came from.
-        matmul_precision: JAX's `jax_default_matmul_precision` for the task, if it is known.
-        tf32: Whether the device multiplied float32 matrices in TF32 at that precision.
-    """
-
-    models: Models
-    dt: float
-    task: str
-    backend: str
-    contacts: Callable[[int, Mapping[str, np.ndarray]], Contacts]
-    remedies: Mapping[int, str] = dataclasses.field(default_factory=dict)
-    seed: int | None = None
-    recipe: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    live_task: Any = None
-    parent: Parent | None = None
-    matmul_precision: str | None = None
-    tf32: bool = False
-
-
 class Store(abc.ABC):
     """Keeps the rows of consecutive steps for some envs.
 
@@ -116,7 +66,8 @@ class Store(abc.ABC):
         env_ids: The envs' indices in the whole batch, ascending.
         steps: The steps that are in the store at this moment.
         revision: Changes whenever a step that was in the store may come to mean another row.
-        lock: While a thread has acquired it, the attributes above do not change.
+        lock: Code in this process acquires it to change the attributes above. To read them and
+            the rows that they describe, use `one_moment`.
         place: Where the rows are, in a word or two for the status line.
         resume: The layout of the extra state, beside the channels, that the task needs to continue
             from a row. It is None if the store does not keep that state.
@@ -135,7 +86,7 @@ class Store(abc.ABC):
         self.steps = steps
         self.place = place
         self.revision = 0
-        self.lock: contextlib.AbstractContextManager[Any] = threading.RLock()
+        self.lock = threading.RLock()
 
     @property
     def fixed(self) -> bool:
@@ -146,6 +97,15 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def nbytes(self) -> int:
         """The memory that the rows take."""
+
+    @contextlib.contextmanager
+    def one_moment(self) -> Iterator[None]:
+        """Keeps the rows from changing inside a `with` block, so that several reads agree.
+
+        Whatever adds the rows waits meanwhile: a simulation's thread, or an attached trainer.
+        """
+        with self.lock:
+            yield
 
     @abc.abstractmethod
     def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
@@ -162,26 +122,14 @@ class Store(abc.ABC):
     def warm(self, *queries: Query | str) -> None:  # noqa: B027
         """Compiles the programs that answer these queries, or that read channels of these names.
 
-        Call it before taking the lock, so that a thread that steps never waits for the compiler.
+        Call it before `one_moment`, so that a thread that steps never waits for the compiler.
         """
 
     def refresh(self) -> None:  # noqa: B027
         """Learns of rows that another process has added. It is cheap to call often."""
 
-    def prepare(self, envs: np.ndarray) -> None:  # noqa: B027
-        """Tells the store which envs a window is about to show."""
-
     def check(self) -> None:  # noqa: B027
         """Raises `Error` if rows are missing, as far as can be seen without reading them."""
-
-    def close(self) -> None:  # noqa: B027
-        """Tells the store that the window that showed it has closed."""
-
-    def paused(self, until: str | None) -> contextlib.AbstractContextManager[Any]:
-        """Returns a context in which a trainer that adds rows from another process is paused."""
-        if until is not None:
-            raise errors.Error("until= is for a trainer. A Simulation has run_until.")
-        return contextlib.nullcontext()
 
     def health_bits(self) -> Request:
         """Asks for the bits of `health` that are set in any row of the store."""
@@ -241,47 +189,3 @@ def merged(asked: Sequence[Request], merge: Callable[[list[np.ndarray]], np.ndar
 def completed(result: np.ndarray) -> Request:
     """Returns a request whose result is already known."""
     return Request(lambda: result)
-
-
-class HostStore(Store):
-    """A fixed set of rows in CPU memory."""
-
-    rows_immutable = True
-
-    def __init__(
-        self, origin: Origin, layout: Layout, env_ids: np.ndarray, first: int, rows: np.ndarray
-    ) -> None:
-        """Takes `[steps, envs]` of `layout.record`, which begin at step `first`."""
-        super().__init__(origin, layout, env_ids, range(first, first + len(rows)), "host")
-        self._rows = self._resume_rows = rows
-
-    @classmethod
-    def copied(cls, source: Store, steps: range, envs: np.ndarray) -> "HostStore":
-        """Copies consecutive steps of some envs, given as ascending positions, out of `source`."""
-        rows = source.request(np.asarray(steps), envs).result()
-        copy = cls(source.origin, source.layout, source.env_ids[envs], steps.start, rows)
-        if source.resume is not None:
-            copy.resume = source.resume
-            copy._resume_rows = source.request_resume(np.asarray(steps), envs).result()
-        return copy
-
-    def episode(self) -> np.ndarray:
-        """Returns the first env's rows, up to and including the first that ends an episode."""
-        ends = np.flatnonzero(self._rows["done"][:, 0])
-        stop = ends[0] + 1 if len(ends) else None
-        return self._rows[:stop, 0]
-
-    @property
-    def fixed(self) -> bool:
-        return True
-
-    @property
-    def nbytes(self) -> int:
-        return self._rows.nbytes
-
-    def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
-        rows = self._rows if channel is None else self._rows[channel]
-        return completed(rows[np.ix_(steps - self.steps.start, envs)])
-
-    def request_resume(self, steps: np.ndarray, envs: np.ndarray) -> Request:
-        return completed(self._resume_rows[np.ix_(steps - self.steps.start, envs)])

@@ -16,7 +16,7 @@ _MAX_LISTED = 32
 
 def of(store: Store) -> dict[str, Any]:
     """Returns the summary as JSON data. It reads the rows in blocks, to keep memory use bounded."""
-    with store.lock:
+    with store.one_moment():
         store.refresh()
         steps, origin = store.steps, store.origin
         envs = np.arange(len(store.env_ids))

@@ -6,12 +6,14 @@ import socket
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from batchstudio import errors
 from batchstudio.link import address, wire
 
 _HEARTBEAT_SECONDS = wire.LEASE_SECONDS / 5
+_HIT_POLL_SECONDS = 0.05
 
 
 class GoneError(errors.Error):
@@ -23,12 +25,13 @@ class BusyError(errors.Error):
 
 
 class Client:
-    """A connection to a trainer. As a context manager, it pauses the trainer.
+    """A connection to a trainer.
 
     Pauses can be nested, from any thread.
 
     Attributes:
         status: What came with the last answer: `steps`, `revision`, `held`, `armed` and `hit`.
+            On the socket, a pause is called a hold.
         about: The trainer's description of what it records.
     """
 
@@ -45,6 +48,17 @@ class Client:
         self.about = self._ask_until_ready("hello", timeout, "It has recorded nothing yet")["about"]
         threading.Thread(target=_send_heartbeats, args=[weakref.ref(self)], daemon=True).start()
 
+    @property
+    def trainer_is_paused(self) -> bool:
+        """Whether the trainer was paused for this viewer at the last answer."""
+        return self.status["held"]
+
+    @property
+    def hit(self) -> tuple[int, int] | None:
+        """The env and the step that had met this viewer's breakpoint at the last answer."""
+        hit = self.status["hit"]
+        return None if hit is None else (hit[0], hit[1])
+
     def ask(self, op: str, **more: Any) -> wire.Message:
         """Sends one question and returns the answer. An error in the answer is raised."""
         with self._lock:
@@ -59,15 +73,15 @@ class Client:
             raise errors.Error(answer["error"])
         return answer
 
-    def hold(self, timeout: float) -> None:
+    def pause(self, timeout: float) -> None:
         """Pauses the trainer, or raises `BusyError` if that takes over `timeout` seconds."""
         with self._lock:
             if not self._pause_depth:
                 self._ask_until_ready("hold", timeout, "It answers only while it steps")
             self._pause_depth += 1
 
-    def release(self) -> None:
-        """Undoes one `hold`. Training continues after the last."""
+    def unpause(self) -> None:
+        """Undoes one `pause`. Training continues after the last."""
         with self._lock:
             self._pause_depth -= 1
             # If this message does not arrive, the trainer ends the pause by itself.
@@ -76,18 +90,48 @@ class Client:
                     self.ask("release")
 
     def arm(self, condition: str | None) -> None:
-        """Sets the breakpoint at which the trainer pauses, or clears it. `status` reports a hit."""
+        """Sets the breakpoint at which the trainer pauses, or clears it. See `hit`."""
         self.ask("arm", condition=condition)
         self._armed = condition is not None
 
-    def __enter__(self) -> None:
-        self.hold(self.timeout)
+    @contextlib.contextmanager
+    def paused(self, until: str | None = None) -> Iterator[tuple[int, int] | None]:
+        """Pauses the trainer for a `with` block, at once or when `until` is met. Yields `hit`."""
+        with contextlib.ExitStack() as undo:
+            hit = None
+            if until is not None:
+                if not isinstance(until, str):
+                    raise errors.Error(
+                        "A trainer runs no code of ours. Give the condition as text."
+                    )
+                self.arm(until)
+                undo.callback(self._disarm)
+                hit = self._wait_for_hit(until)
+            self.pause(self.timeout)
+            undo.callback(self.unpause)
+            yield hit
 
-    def __exit__(self, *_: object) -> None:
-        self.release()
+    def send_heartbeat(self) -> None:
+        """Tells the trainer that this viewer is alive, if it has a pause or a breakpoint."""
+        if self._pause_depth or self._armed:
+            with contextlib.suppress(errors.Error):
+                self.ask("status")
 
     def __del__(self) -> None:
         self._disconnect()
+
+    def _wait_for_hit(self, condition: str) -> tuple[int, int]:
+        while True:
+            self.ask("status")
+            if hit := self.hit:
+                return hit
+            if not self.status["armed"]:
+                self.arm(condition)
+            time.sleep(_HIT_POLL_SECONDS)
+
+    def _disarm(self) -> None:
+        with contextlib.suppress(errors.Error):
+            self.arm(None)
 
     def _ask_until_ready(self, op: str, timeout: float, why: str) -> wire.Message:
         """Repeats a question until the trainer is ready. `why` goes into the error on a timeout."""
@@ -133,10 +177,8 @@ class Client:
 
 
 def _send_heartbeats(reference: "weakref.ref[Client]") -> None:
-    """Tells the trainer that the viewer is alive, while the viewer has a pause or a breakpoint."""
+    """Sends a client's heartbeats. It has only a weak reference, and ends with the client."""
     while client := reference():
-        if client._pause_depth or client._armed:
-            with contextlib.suppress(errors.Error):
-                client.ask("status")
+        client.send_heartbeat()
         del client
         time.sleep(_HEARTBEAT_SECONDS)

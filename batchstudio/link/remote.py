@@ -1,8 +1,7 @@
-"""A running trainer as a `Store`. Taking its lock pauses the trainer, so a call sees one moment."""
+"""A running trainer as a `Store`. It can be read only while it is paused."""
 
 import contextlib
 import math
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,14 +10,14 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.model import model_files
+from batchstudio.history.origin import Origin
 from batchstudio.history.query import measures
 from batchstudio.history.schema.layout import Layout
-from batchstudio.history.store import Origin, Request, Store, completed
+from batchstudio.history.store import Request, Store, completed
 from batchstudio.link import wire
 from batchstudio.link.client import Client
 
 _MAX_INDICES = 1 << 17
-_POLL_SECONDS = 0.05
 
 
 class RemoteStore(Store):
@@ -33,7 +32,7 @@ class RemoteStore(Store):
             }
         )
         super().__init__(origin, layout, env_ids(client), range(0), f"the trainer {client.name}")
-        self.client = self.lock = client
+        self.client = client
 
     @property
     def steps(self) -> range:
@@ -47,8 +46,13 @@ class RemoteStore(Store):
     def nbytes(self) -> int:
         return self.client.about["capacity"] * len(self.env_ids) * self.layout.row_bytes
 
+    @contextlib.contextmanager
+    def one_moment(self) -> Iterator[None]:
+        with self.client.paused():
+            yield
+
     def refresh(self) -> None:
-        if not self.client.status["held"]:
+        if not self.client.trainer_is_paused:
             self.client.ask("status")
         self.revision = self.client.status["revision"]
 
@@ -61,7 +65,7 @@ class RemoteStore(Store):
         envs_per_piece = max(min(len(envs), max_items, _MAX_INDICES), 1)
         steps_per_piece = min(max_items // envs_per_piece, _MAX_INDICES)
         steps_to_fetch = len(steps) if out.nbytes else 0
-        with self.lock:
+        with self.one_moment():
             for top in range(0, steps_to_fetch, steps_per_piece):
                 for left in range(0, len(envs), envs_per_piece):
                     some_steps = slice(top, top + steps_per_piece)
@@ -84,27 +88,8 @@ class RemoteStore(Store):
         got = self._ask("bands", {"steps": steps}, measure=measure, shares=list(percents))
         return completed(got.view(float).reshape(len(steps), len(percents)))
 
-    @contextlib.contextmanager
-    def paused(self, until: str | None) -> Iterator[list[int] | None]:
-        """Pauses the trainer, at once or when `until` is met. Yields the hit's [env, step]."""
-        client, hit = self.client, None
-        with contextlib.ExitStack() as stack:
-            if until is not None:
-                if not isinstance(until, str):
-                    raise errors.Error(
-                        "A trainer runs no code of ours. Give the condition as text."
-                    )
-                client.arm(until)
-                stack.callback(_disarm, client)
-                while not (hit := client.ask("status")["status"]["hit"]):
-                    if not client.status["armed"]:
-                        client.arm(until)
-                    time.sleep(_POLL_SECONDS)
-            with client:
-                yield hit
-
     def _ask(self, op: str, arrays: dict[str, np.ndarray], **more: Any) -> np.ndarray:
-        with self.lock:
+        with self.one_moment():
             return self.client.ask(op, arrays=arrays, **more)["arrays"]["bytes"]
 
 
@@ -131,8 +116,3 @@ def _source(client: Client) -> tuple[bytes, dict[str, np.ndarray]] | None:
     """Returns the model's MJZ and the fields that differ from it, if the trainer has its source."""
     edits = client.ask("mjz")["arrays"]
     return (edits.pop("").tobytes(), edits) if edits else None
-
-
-def _disarm(client: Client) -> None:
-    with contextlib.suppress(errors.Error):
-        client.arm(None)

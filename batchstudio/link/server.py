@@ -91,6 +91,17 @@ class Server:
             with contextlib.suppress(OSError):
                 link.shutdown(socket.SHUT_RDWR)
 
+    def forget_after_fork(self) -> None:
+        """Closes a forked worker's copies of the sockets, and leaves the trainer's own open."""
+        for link in list(self._links):
+            link.close()
+        if self._bound is not None:
+            self._bound.listener.close()
+        self._bound = None
+        self._links = set()
+        self.responder = None
+        self._bind_lock = threading.Lock()
+
     def _bind(self) -> bool:
         """Makes sure that the socket's file exists. Returns False if another trainer listens there.
 
@@ -188,14 +199,7 @@ class Server:
 def _forget_in_child() -> None:
     """Closes the sockets in a forked worker, or they would make a dead trainer seem alive."""
     for server in _servers:
-        for link in list(server._links):
-            link.close()
-        if server._bound is not None:
-            server._bound.listener.close()
-        server._bound = None
-        server._links = set()
-        server.responder = None
-        server._bind_lock = threading.Lock()
+        server.forget_after_fork()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -8,7 +8,7 @@ import mujoco
 import numpy as np
 from numpy.typing import ArrayLike
 
-from batchstudio import errors
+from batchstudio import checks, errors
 from batchstudio.overlays.settings import Settings
 
 ARROW, TUBE, WIRE, SPHERE, GEOM = range(5)
@@ -22,6 +22,10 @@ _SHAPE = np.dtype(
 )
 
 
+_CHANGEABLE_FIELDS = (
+    *("geom_rgba", "geom_matid", "geom_group", "geom_size"),
+    *("site_rgba", "site_size", "tendon_rgba", "tendon_width"),
+)
 # The bytes of one `_SHAPE`: the kind, 11 floats from `start` to `rgba`, `geom`, and a zero `mat`.
 _PLAIN_SHAPE = struct.Struct("=q11dq72x")
 
@@ -50,35 +54,50 @@ class Shape:
 
 
 class Canvas:
-    """Collects shapes. Each call draws one, or many if it is given arrays with a leading axis."""
+    """Collects shapes. Each call draws one, or many if it is given arrays with a leading axis.
+
+    Attributes:
+        settings: The overlays' settings, as they are in the Overlays panel.
+        notes: The texts that `note` has been given.
+        changed_fields: The arrays that `model_field` has returned, by their names.
+    """
 
     def __init__(
         self, model: mujoco.MjModel | None = None, settings: Settings | None = None
     ) -> None:
         self._model = model
-        self._settings = settings or Settings()
+        self.settings = settings or Settings()
         self._blocks: list[np.ndarray] = []
-        self._appearance: dict[str, np.ndarray] = {}
-        self._notes: list[str] = []
+        self.changed_fields: dict[str, np.ndarray] = {}
+        self.notes: list[str] = []
 
     @property
     def shapes(self) -> list[Shape]:
         """What has been drawn, in order."""
         return [
             Shape(_KINDS[kind], start.copy(), end.copy(), radius, tuple(rgba.tolist()), geom, mat)
-            for kind, start, end, radius, rgba, geom, mat in table_of(self).tolist()
+            for kind, start, end, radius, rgba, geom, mat in self.table().tolist()
         ]
 
     @property
     def geom_rgba(self) -> np.ndarray | None:
         """`[ngeom, 4]` colours for the model's geoms, or None if no overlay recolours."""
-        return self._appearance.get("geom_rgba")
+        return self.changed_fields.get("geom_rgba")
 
     def arrow(self, start: ArrayLike, end: ArrayLike, radius: ArrayLike, rgba: ArrayLike) -> None:
         self._add(ARROW, start, end, radius, rgba)
 
     def tube(self, start: ArrayLike, end: ArrayLike, radius: ArrayLike, rgba: ArrayLike) -> None:
         self._add(TUBE, start, end, radius, rgba)
+
+    def wire(self, start: ArrayLike, end: ArrayLike, radius: ArrayLike, rgba: ArrayLike) -> None:
+        """Draws a tube that is so thin that its cross-section does not matter. It is cheaper."""
+        self._add(WIRE, start, end, radius, rgba)
+
+    def geom(self, geom: ArrayLike, pos: ArrayLike, mat: ArrayLike, rgba: ArrayLike) -> None:
+        """Draws a copy of the model's geom with that id, at `pos` with the `[3, 3]` rotation."""
+        assert self._model is not None
+        self._add(GEOM, pos, pos, self._model.geom_rbound[geom], rgba, geom=geom, mat=mat)
 
     def sphere(self, centre: ArrayLike, radius: ArrayLike, rgba: ArrayLike) -> None:
         self._add(SPHERE, centre, centre, radius, rgba)
@@ -90,17 +109,34 @@ class Canvas:
 
     def recolour(self, geoms: ArrayLike, rgba: ArrayLike) -> None:
         """Paints geoms, given by ids or by a mask, in place of their colours and materials."""
-        self._look("geom_rgba")[np.asarray(geoms)] = rgba
-        self._look("geom_matid")[np.asarray(geoms)] = -1
+        self.model_field("geom_rgba")[np.asarray(geoms)] = rgba
+        self.model_field("geom_matid")[np.asarray(geoms)] = -1
 
-    def _look(self, field: str) -> np.ndarray:
+    def note(self, text: str) -> None:
+        """Shows a line of text in the Overlays panel, while this env is selected."""
+        self.notes.append(str(text))
+
+    def model_field(self, field: str) -> np.ndarray:
         """Returns a writable copy of a model field, which is drawn in place of the original."""
-        if field not in self._appearance:
-            self._appearance[field] = getattr(self._model, field).copy()
-        return self._appearance[field]
+        checks.names_among("field that an overlay can change:", [field], _CHANGEABLE_FIELDS)
+        if field not in self.changed_fields:
+            self.changed_fields[field] = getattr(self._model, field).copy()
+        return self.changed_fields[field]
 
-    def _add_plain(self, rows: Iterable[tuple[float, ...]]) -> None:
-        """Adds shapes from plain numbers, which is faster than `_add` for a few shapes.
+    def table(self) -> np.ndarray:
+        """Returns all of the shapes as one structured array, for a renderer."""
+        if len(self._blocks) == 1:
+            return self._blocks[0]
+        # Joined as bytes, since NumPy spends most of a join of structured arrays on their dtypes.
+        as_bytes = [block.view(np.uint8) for block in self._blocks]
+        return np.concatenate([np.zeros(0, np.uint8), *as_bytes]).view(_SHAPE)
+
+    def add_table(self, table: np.ndarray) -> None:
+        """Adds the shapes in another canvas's `table`."""
+        self._blocks.append(table)
+
+    def add_rows(self, rows: Iterable[tuple[float, ...]]) -> None:
+        """Adds shapes from plain numbers, which is faster than the other methods for a few shapes.
 
         Each row is a flat tuple: the kind, the start (3), the end (3), the radius and the rgba (4).
         """
@@ -133,12 +169,3 @@ class Canvas:
         for name, value in more.items():
             block[name] = value
         self._blocks.append(block.ravel())
-
-
-def table_of(canvas: Canvas) -> np.ndarray:
-    """Returns all of a canvas's shapes as one structured array, for a renderer."""
-    if len(canvas._blocks) == 1:
-        return canvas._blocks[0]
-    # Joined as bytes, since NumPy spends most of a join of structured arrays on comparing dtypes.
-    joined = np.concatenate([np.zeros(0, np.uint8), *(b.view(np.uint8) for b in canvas._blocks)])
-    return joined.view(_SHAPE)

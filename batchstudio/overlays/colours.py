@@ -45,27 +45,27 @@ def island(frame: Frame, canvas: Canvas) -> None:
 
     by_body = np.full(model.nbody, _STATIC_SEED)
     by_body[moves] = seeds
-    canvas._notes.append("The islands are C MuJoCo's, for the same state.")
+    canvas.note("The islands are C MuJoCo's, for the same state.")
     _paint(frame, canvas, by_body)
 
 
 def instance(frame: Frame, canvas: Canvas) -> None:
     """Gives each body its own colour."""
-    _paint(frame, canvas, instance_seeds(frame._origin.models.nominal))
+    _paint(frame, canvas, instance_seeds(frame.nominal_model))
 
 
 def semantic(frame: Frame, canvas: Canvas) -> None:
     """Gives copies of one robot, and props of one shape, the same colour."""
-    _paint(frame, canvas, semantic_seeds(anatomy.of(frame._origin.models.nominal).kind))
+    _paint(frame, canvas, semantic_seeds(anatomy.of(frame.nominal_model).kind))
 
 
 def hide_visuals(frame: Frame, canvas: Canvas) -> None:
     """Shows only the collision geoms of each articulation, even those that the model hides."""
-    model, parts = frame.model, anatomy.of(frame._origin.models.nominal)
+    model, parts = frame.model, anatomy.of(frame.nominal_model)
     own = parts.articulated[model.geom_bodyid]
     canvas.recolour(own & parts.collides & ~anatomy.seen(model), (0.6, 0.6, 0.6, 1.0))
     canvas.recolour(own & ~parts.collides, (0.0, 0.0, 0.0, 0.0))
-    canvas._look("geom_group")[own & parts.collides] = 0
+    canvas.model_field("geom_group")[own & parts.collides] = 0
 
 
 def instance_seeds(model: mujoco.MjModel) -> np.ndarray:
@@ -100,13 +100,13 @@ def rgba(seed: int, saturation_by: float = 1.0, value_by: float = 1.0) -> tuple[
 
 def _paint(frame: Frame, canvas: Canvas, seeds: np.ndarray) -> None:
     """Colours the visible geoms by their bodies' `[nbody]` seeds, and dims sleeping bodies."""
-    model, settings = frame.model, canvas._settings
+    model, settings = frame.model, canvas.settings
     asleep = np.zeros(model.nbody, bool)
     if settings.sleep and "tree_asleep" in frame.channels:
         asleep = (model.body_treeid >= 0) & (frame.channels["tree_asleep"][model.body_treeid] >= 0)
     elif settings.sleep:
-        on_warp = frame._origin.backend == "warp"
-        canvas._notes.append("The model has sleep off." if on_warp else "Only Warp has sleep.")
+        on_warp = frame.backend == "warp"
+        canvas.note("The model has sleep off." if on_warp else "Only Warp has sleep.")
     dimmed = settings.sleep_saturation, settings.sleep_value
     pairs = zip(seeds.tolist(), asleep.tolist(), strict=True)
     colours = np.array([rgba(seed, *dimmed) if sleeps else rgba(seed) for seed, sleeps in pairs])

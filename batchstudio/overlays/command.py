@@ -49,7 +49,7 @@ def draw(frame: Frame, canvas: Canvas) -> None:
         z = top + lift * size
         rows.append((ARROW, x, y, z, x + _SECONDS * dx, y + _SECONDS * dy, z, 0.11 * size, *rgba))
         rows += _arc((x, y, z), heading, _SECONDS * turn, size, rgba)
-    canvas._add_plain(rows)
+    canvas.add_rows(rows)
 
 
 def _arc(centre: Row, heading: float, turn: float, size: float, rgba: Row) -> list[Row]:

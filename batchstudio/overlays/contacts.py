@@ -17,13 +17,13 @@ def draw(frame: Frame, canvas: Canvas) -> None:
     """Draws each normal force from its contact, as it acts on the body that moves."""
     # The scale comes from the nominal model, so that the arrows of different envs can be compared.
     contacts = frame.contacts
-    model = frame._origin.models.nominal
+    model = frame.nominal_model
     second_is_static = model.body_treeid[model.geom_bodyid[contacts.geom[:, 1]]] < 0
-    lengths = canvas._settings.contact_scale * _metres_per_newton(model) * contacts.normal_force
+    lengths = canvas.settings.contact_scale * _metres_per_newton(model) * contacts.normal_force
     tips = contacts.pos + np.where(second_is_static, -lengths, lengths)[:, None] * contacts.normal
     canvas.arrow(contacts.pos, tips, 0.09 * model.stat.meansize, YELLOW)
-    if contacts.source != frame._origin.backend:
-        canvas._notes.append("The contacts are C MuJoCo's, for the same state.")
+    if contacts.source != frame.backend:
+        canvas.note("The contacts are C MuJoCo's, for the same state.")
 
 
 @anatomy.per_model

@@ -7,7 +7,7 @@ import numpy as np
 
 from batchstudio.history.frame import Frame
 from batchstudio.overlays import anatomy
-from batchstudio.overlays.canvas import WIRE, Canvas
+from batchstudio.overlays.canvas import Canvas
 
 AT_LIMIT = (1.0, 0.05, 0.05, 1.0)
 _JOINT = mujoco.mjtJoint
@@ -18,7 +18,7 @@ _ARC_FRACTIONS = np.linspace(0, 1, 11)
 
 def draw(frame: Frame, canvas: Canvas) -> None:
     model, data = frame.model, frame.data
-    size = 0.6 * model.stat.meansize * canvas._settings.joint_scale
+    size = 0.6 * model.stat.meansize * canvas.settings.joint_scale
     for kind, draw_all in (
         (_JOINT.mjJNT_HINGE, _hinges),
         (_JOINT.mjJNT_SLIDE, _slides),
@@ -39,7 +39,7 @@ def _hinges(
     angles = offsets[:, :1] + np.minimum(np.diff(offsets), 2 * np.pi) * _ARC_FRACTIONS
     arc = anchor[:, None] + size * _circle_points(spoke, np.cross(axis, spoke), angles)
     canvas.arrow(anchor, anchor + 1.6 * size * axis, 0.07 * size * width, rgba)
-    canvas._add(WIRE, arc[:, :-1], arc[:, 1:], 0.035 * size * width[:, None], rgba[:, None])
+    canvas.wire(arc[:, :-1], arc[:, 1:], 0.035 * size * width[:, None], rgba[:, None])
     canvas.sphere(anchor + size * spoke, 0.12 * size * width, rgba)
 
 
@@ -79,8 +79,8 @@ def _balls(
         side = _perpendicular(rest[None])
         circle = _circle_points(side, np.cross(rest, side), 2 * np.pi * _ARC_FRACTIONS[None])[0]
         rim = anchor + 1.3 * size * (np.cos(half_angle) * rest + np.sin(half_angle) * circle)
-        canvas._add(WIRE, rim[:-1], rim[1:], 0.035 * size * width, rgba)
-        canvas._add(WIRE, anchor, rim[:-1:2], 0.025 * size * width, rgba)
+        canvas.wire(rim[:-1], rim[1:], 0.035 * size * width, rgba)
+        canvas.wire(anchor, rim[:-1:2], 0.025 * size * width, rgba)
 
 
 def _range(

@@ -12,11 +12,11 @@ import numpy as np
 
 from batchstudio import checks
 from batchstudio.history.frame import Frame
-from batchstudio.history.history import History, store_of
+from batchstudio.history.history import History
 from batchstudio.history.schema import state
 from batchstudio.history.store import Store
 from batchstudio.overlays import anatomy, subject
-from batchstudio.overlays.canvas import GEOM, WIRE, Canvas
+from batchstudio.overlays.canvas import Canvas
 
 TRAIL, GHOST = (0.1, 0.95, 0.85, 1.0), (0.6, 0.85, 1.0)
 _TRAIL_POINTS = 40
@@ -27,7 +27,7 @@ _SHOWN_GROUPS = 3
 
 def trail(frame: Frame, canvas: Canvas) -> None:
     """Draws the recent path of the torso, or of each body in `trail_bodies`."""
-    model, settings = frame.model, canvas._settings
+    model, settings = frame.model, canvas.settings
     names = body_names(model)
     if settings.trail_bodies in names:  # A body's name may itself contain a "+".
         wanted = [settings.trail_bodies]
@@ -47,7 +47,7 @@ def trail(frame: Frame, canvas: Canvas) -> None:
         positions.append(row.xipos[0])
     points = np.array([*positions, frame.data.xipos])[:, bodies]
     widths = model.stat.meansize * np.linspace(0.015, 0.05, len(positions))[:, None]
-    canvas._add(WIRE, points[:-1], points[1:], widths, TRAIL)
+    canvas.wire(points[:-1], points[1:], widths, TRAIL)
 
 
 def ghost(frame: Frame, canvas: Canvas) -> None:
@@ -55,16 +55,14 @@ def ghost(frame: Frame, canvas: Canvas) -> None:
 
     In a branch, the ghost is the original env at the same time.
     """
-    model, settings = frame.model, canvas._settings
+    model, settings = frame.model, canvas.settings
     if name := settings.ghost_channel:
         checks.names_among("channel with a pose:", [name], pose_channels(frame.history))
         pose = dict(frame.channels) | {"qpos": frame.channels[name]}
-    elif parent := frame._origin.parent:
-        rows = parent.rows
-        step = rows.steps[0] + round(frame.step * frame.history.dt / rows.origin.dt)
-        if step not in rows.steps:
+    elif parent := frame.parent:
+        pose = parent.channels_after(frame.step * frame.history.dt)
+        if pose is None:
             return
-        pose = rows.request(np.array([step]), np.array([0])).result()[0, 0, ...]
     else:
         step = frame.step - round(settings.ghost_seconds / frame.history.dt)
         earlier = _earlier_rows(frame, range(step, step + 1))
@@ -74,12 +72,8 @@ def ghost(frame: Frame, canvas: Canvas) -> None:
     if np.isfinite(pose["qpos"]).all():
         geoms = _moving_geoms(model)
         data = _posed(frame, pose)
-        centres = data.geom_xpos[geoms]
-        rgba = (*GHOST, settings.ghost_opacity)
         rotations = data.geom_xmat[geoms].reshape(-1, 3, 3)
-        canvas._add(
-            GEOM, centres, centres, model.geom_rbound[geoms], rgba, geom=geoms, mat=rotations
-        )
+        canvas.geom(geoms, data.geom_xpos[geoms], rotations, (*GHOST, settings.ghost_opacity))
 
 
 def pose_channels(history: History) -> list[str]:
@@ -115,9 +109,9 @@ def _earlier_rows(frame: Frame, steps: range) -> list[_Row]:
 
     Rows that have diverged are left out.
     """
-    store = store_of(frame.history)
+    store = frame.history.store
     start = frame.step - int(frame.channels["episode_step"])
-    with store.lock:
+    with store.one_moment():
         cache = _rows.setdefault(store, collections.OrderedDict())
         stored = store.steps
         keys = [
@@ -148,9 +142,9 @@ def _moving_geoms(model: mujoco.MjModel) -> np.ndarray:
     return np.flatnonzero(moving & solid & (model.geom_group < _SHOWN_GROUPS))
 
 
-def _posed(frame: Frame, pose: Mapping[str, np.ndarray] | np.ndarray) -> mujoco.MjData:
+def _posed(frame: Frame, pose: Mapping[str, np.ndarray]) -> mujoco.MjData:
     """Returns an `MjData` of the env in that pose. This thread's next call overwrites it."""
-    nominal = frame._origin.models.nominal
+    nominal = frame.nominal_model
     if getattr(_scratch, "model", None) is not nominal:
         _scratch.model, _scratch.data = nominal, mujoco.MjData(nominal)
     for part in state.POSE:

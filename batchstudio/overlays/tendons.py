@@ -18,11 +18,11 @@ _PULLEY = -2  # In `wrap_obj`, where a site is -1 and a geom is its id.
 
 
 def draw(frame: Frame, canvas: Canvas) -> None:
-    model, data, settings = frame.model, frame.data, canvas._settings
+    model, data, settings = frame.model, frame.data, canvas.settings
     if not model.ntendon:
         return
     # The renderer's own tendons are thicker, and would cover ours.
-    canvas._look("tendon_width")[:] = 1e-6
+    canvas.model_field("tendon_width")[:] = 1e-6
     for tendon in range(model.ntendon):
         effort = _effort(model, data, tendon)
         width, rgba = 1.0, PLAIN

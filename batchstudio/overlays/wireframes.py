@@ -7,7 +7,7 @@ import numpy as np
 
 from batchstudio.history.frame import Frame
 from batchstudio.overlays import anatomy
-from batchstudio.overlays.canvas import WIRE, Canvas
+from batchstudio.overlays.canvas import Canvas
 
 MAGENTA = (1.0, 0.0, 1.0, 1.0)
 _GEOM = mujoco.mjtGeom
@@ -16,12 +16,12 @@ _HFIELD_LINES = 9
 
 def collision(frame: Frame, canvas: Canvas) -> None:
     """Draws wireframes of the articulations' collision geoms."""
-    _draw(frame, canvas, anatomy.of(frame._origin.models.nominal).articulated)
+    _draw(frame, canvas, anatomy.of(frame.nominal_model).articulated)
 
 
 def props(frame: Frame, canvas: Canvas) -> None:
     """Draws wireframes of the props' collision geoms."""
-    _draw(frame, canvas, anatomy.of(frame._origin.models.nominal).prop)
+    _draw(frame, canvas, anatomy.of(frame.nominal_model).prop)
 
 
 def _draw(frame: Frame, canvas: Canvas, bodies: np.ndarray) -> None:
@@ -31,7 +31,7 @@ def _draw(frame: Frame, canvas: Canvas, bodies: np.ndarray) -> None:
     geoms = geoms[wanted]
     rotations = data.geom_xmat[geoms].reshape(-1, 3, 3).swapaxes(1, 2)
     ends = edges[wanted] @ rotations + data.geom_xpos[geoms, None]
-    canvas._add(WIRE, ends[:, 0], ends[:, 1], 0.017 * model.stat.meansize, MAGENTA)
+    canvas.wire(ends[:, 0], ends[:, 1], 0.017 * model.stat.meansize, MAGENTA)
 
 
 @anatomy.per_model

@@ -7,9 +7,10 @@ import mujoco
 import numpy as np
 
 from batchstudio import checks, errors
+from batchstudio.history import search
 from batchstudio.history.model import model_files
-from batchstudio.history.query import conditions, measures
-from batchstudio.history.ring.jax_measures import Table
+from batchstudio.history.query import measures
+from batchstudio.history.ring.jax_conditions import ConditionTable
 from batchstudio.link import wire
 from batchstudio.link.wire import seconds_to_wait
 from batchstudio.probe.session import Session
@@ -30,11 +31,7 @@ class SessionResponder:
         # A viewer asks this first, so its queries are compiled before it pauses the trainer.
         self._session.warm()
         return {
-            "task": store.origin.task,
-            "backend": store.origin.backend,
-            "dt": store.origin.dt,
-            "matmul_precision": store.origin.matmul_precision,
-            "tf32": store.origin.tf32,
+            **store.origin.to_json(),
             "first_env": int(store.env_ids[0]),
             "num_envs": len(store.env_ids),
             "capacity": self._session.plan.capacity,
@@ -66,9 +63,9 @@ class SessionResponder:
             case "status":
                 return {}
             case "hold":
-                return {"ready": self._session.hold(viewer, seconds_to_wait(question))}
+                return {"ready": self._session.pause(viewer, seconds_to_wait(question))}
             case "release":
-                self._session.release(viewer)
+                self._session.unpause(viewer)
                 return {}
             case "resume":
                 self._session.resume(viewer)
@@ -77,8 +74,7 @@ class SessionResponder:
                 text = question["condition"]
                 table = None
                 if text is not None:
-                    parsed = conditions.parse(text, store.layout, lambda: models.nominal)
-                    table = Table.of(store.layout, parsed)
+                    table = ConditionTable.of(store.layout, search.condition_of(store, text))
                 self._session.arm(viewer, table)
                 return {}
             case "mjb":
@@ -97,7 +93,7 @@ class SessionResponder:
 
     def forget(self, viewer: socket.socket) -> None:
         self._session.arm(viewer, None)
-        self._session.release(viewer)
+        self._session.unpause(viewer)
 
 
 def _read(session: Session, viewer: socket.socket, question: wire.Message) -> np.ndarray:
@@ -137,7 +133,7 @@ def _indices(array: np.ndarray, valid: range) -> np.ndarray:
         raise ValueError("indices must be a list of whole numbers")
     if not valid.start <= array.min() <= array.max() < valid.stop:
         raise errors.Error(
-            f"That is not held. The trainer holds {valid.start} to {valid.stop - 1}."
+            f"That is not in the trainer's ring, which has {valid.start} to {valid.stop - 1}."
         )
     return array.astype(np.int64)
 

@@ -16,14 +16,16 @@ import numpy as np
 from jax.experimental import io_callback
 from numpy.typing import DTypeLike
 
+from batchstudio.history.origin import Origin
 from batchstudio.history.ring import jax_measures
-from batchstudio.history.ring.jax_measures import BAND_PERCENTILES, Table
+from batchstudio.history.ring.jax_conditions import ConditionTable
+from batchstudio.history.ring.jax_measures import BAND_PERCENTILES
 from batchstudio.history.ring.ring_part import SlottedStore
-from batchstudio.history.store import Origin, Request, completed
-from batchstudio.probe.tape import Notes, Plan, Tape, first_hit
+from batchstudio.history.store import Request, completed
+from batchstudio.probe.tape import CheckState, Plan, Tape, first_hit
 
 # The kinds of question. STOP ends the loop of questions, and TABLE sets a new breakpoint.
-STOP, TABLE, FLAGS, BANDS, VALUES, RANK, GATHER = range(7)
+STOP, TABLE, INCIDENTS, BANDS, VALUES, RANK, GATHER = range(7)
 
 # An answer is sent in pieces of this size. On a CPU, a larger argument of a callback is copied by
 # XLA's thread pool, whose threads may all be waiting.
@@ -54,10 +56,12 @@ class Question(NamedTuple):
     percents: Any
     slots: Any
     envs: Any
-    table: Table
+    table: ConditionTable
 
     @classmethod
-    def of(cls, plan: Plan, op: int, table: Table | None = None, **given: _Numbers) -> "Question":
+    def of(
+        cls, plan: Plan, op: int, table: ConditionTable | None = None, **given: _Numbers
+    ) -> "Question":
         """Returns a question with the `given` fields padded with zeros to their fixed sizes."""
 
         def padded(name: str, size: int, kind: type) -> np.ndarray:
@@ -71,11 +75,11 @@ class Question(NamedTuple):
             padded("percents", BAND_PERCENTILES, np.float32),
             padded("slots", max(_PAIRS, plan.capacity), np.int32),
             padded("envs", _PAIRS, np.int32),
-            table or Table.blank(),
+            table or ConditionTable.blank(),
         )
 
 
-class Host(Protocol):
+class Callbacks(Protocol):
     """The Python callbacks of the program. None of them may raise."""
 
     def arrive(self, news: jax.Array) -> np.ndarray:
@@ -94,16 +98,16 @@ class Host(Protocol):
 class CheckIn(NamedTuple):
     """What the program reports to the host at each call.
 
-    A "look" is one check of the tape's new rows for incidents and breakpoint hits.
+    Before each call, it checks the tape's new rows for incidents and breakpoint hits.
 
     Attributes:
         device: The index of the device, among those of this process.
-        first: `Notes.first` before this look.
+        first: `CheckState.first` before this check.
         count: How many rows have been written to the tape.
-        looked: `Notes.looked` before this look.
+        checked: `CheckState.checked` before this check.
         due: Whether this is a regular call, which every device makes. Otherwise only this device
             calls, because of an incident or a hit.
-        alarm: Whether there has been an incident since the last look.
+        alarm: Whether there has been an incident since the last check.
         hit_row: The row at which the breakpoint has been met, or -1.
         hit_env: The position of the env that met it.
     """
@@ -111,7 +115,7 @@ class CheckIn(NamedTuple):
     device: int
     first: int
     count: int  # pyright: ignore[reportIncompatibleMethodOverride]
-    looked: int
+    checked: int
     due: int
     alarm: int
     hit_row: int
@@ -120,7 +124,7 @@ class CheckIn(NamedTuple):
 
 @jax.named_scope("batchstudio.answer")
 def check_in_if_needed(
-    plan: Plan, tape: Tape, device: jax.Array, every: int, host: Host
+    plan: Plan, tape: Tape, device: jax.Array, every: int, host: Callbacks
 ) -> jax.Array:
     """Runs `check_in` once in `every` rows, and at once for an incident or a breakpoint hit.
 
@@ -128,76 +132,82 @@ def check_in_if_needed(
     of the work is inside a single conditional.
 
     Returns:
-        The tape's new `notes`.
+        The tape's new `check_state`.
     """
     if every == 1:
         return check_in(plan, tape, device, host)
     due = (tape.count - 1) % every == 0
     urgent = due | _has_new_incident(plan, tape)
 
-    def look_and_call_if_needed() -> jax.Array:
-        hit, notes = _test_breakpoint(plan, tape)
-        call = functools.partial(_call_host, plan, tape, device, host, notes, hit, due)
-        return jax.lax.cond(urgent | (hit[0] >= 0), call, notes.packed)
+    def test_and_call_if_needed() -> jax.Array:
+        hit, check_state = _test_breakpoint(plan, tape)
+        call = functools.partial(_call_host, plan, tape, device, host, check_state, hit, due)
+        return jax.lax.cond(urgent | (hit[0] >= 0), call, check_state.packed)
 
-    armed = Notes.unpacked(tape.notes).table.count > 0
-    return jax.lax.cond(urgent | armed, look_and_call_if_needed, lambda: tape.notes)
+    armed = CheckState.unpacked(tape.check_state).table.count > 0
+    return jax.lax.cond(urgent | armed, test_and_call_if_needed, lambda: tape.check_state)
 
 
 @jax.named_scope("batchstudio.answer")
-def check_in(plan: Plan, tape: Tape, device: jax.Array, host: Host) -> jax.Array:
-    """Tests the new rows, reports to the host and answers its questions. Returns the new notes."""
-    hit, notes = _test_breakpoint(plan, tape)
-    return _call_host(plan, tape, device, host, notes, hit, jnp.array(True))
+def check_in(plan: Plan, tape: Tape, device: jax.Array, host: Callbacks) -> jax.Array:
+    """Tests the new rows, and serves the host. Returns the tape's new `check_state`."""
+    hit, check_state = _test_breakpoint(plan, tape)
+    return _call_host(plan, tape, device, host, check_state, hit, jnp.array(True))
 
 
 def _has_new_incident(plan: Plan, tape: Tape) -> jax.Array:
-    """Returns whether any env has had an incident since the last look."""
-    looked = Notes.unpacked(tape.notes).looked
-    return (tape.flagged >= looked).any() if plan.flags else jnp.array(False)
+    """Returns whether any env has had an incident since the last check."""
+    checked = CheckState.unpacked(tape.check_state).checked
+    return (tape.incident_rows >= checked).any() if plan.finds_incidents else jnp.array(False)
 
 
-def _test_breakpoint(plan: Plan, tape: Tape) -> tuple[jax.Array, Notes]:
-    """Tests the new rows against the breakpoint. Returns the hit's (row, env), and new notes."""
-    old = Notes.unpacked(tape.notes)
-    hit, met = first_hit(plan.layout, tape.blocks, old.table, old.met, old.looked, tape.count)
-    return hit, old._replace(looked=tape.count, met=met)
+def _test_breakpoint(plan: Plan, tape: Tape) -> tuple[jax.Array, CheckState]:
+    """Tests the new rows against the breakpoint. Returns the hit's (row, env), and the state."""
+    old = CheckState.unpacked(tape.check_state)
+    hit, met = first_hit(plan.layout, tape.blocks, old.table, old.met, old.checked, tape.count)
+    return hit, old._replace(checked=tape.count, met=met)
 
 
 def _call_host(
     plan: Plan,
     tape: Tape,
     device: jax.Array,
-    host: Host,
-    notes: Notes,
+    host: Callbacks,
+    check_state: CheckState,
     hit: jax.Array,
     due: jax.Array,
 ) -> jax.Array:
-    """Reports to the host, and answers its questions until `STOP`. Returns the packed notes."""
+    """Reports to the host, and answers its questions until `STOP`. Returns the packed state."""
     shapes = jax.eval_shape(lambda: Question.of(plan, STOP))
-    old = Notes.unpacked(tape.notes)
+    old = CheckState.unpacked(tape.check_state)
 
     # `turn` is the result of each call and an argument of the next, which keeps the calls in order.
-    def answer(state: tuple[jax.Array, jax.Array, Notes]) -> tuple[jax.Array, jax.Array, Notes]:
-        _, turn, notes = state
+    def answer(
+        state: tuple[jax.Array, jax.Array, CheckState],
+    ) -> tuple[jax.Array, jax.Array, CheckState]:
+        _, turn, check_state = state
         question: Question = io_callback(host.next_question, shapes, device, turn)
         turn = jax.lax.switch(question.op, _answer_branches(plan, tape, question, device, host))
         new = question.op == TABLE
-        table = jax.tree.map(lambda a, b: jnp.where(new, a, b), question.table, notes.table)
-        return question.op != STOP, turn, notes._replace(table=table, met=notes.met & ~new)
+        table = jax.tree.map(lambda a, b: jnp.where(new, a, b), question.table, check_state.table)
+        return (
+            question.op != STOP,
+            turn,
+            check_state._replace(table=table, met=check_state.met & ~new),
+        )
 
     news = jnp.array(
-        [device, old.first, tape.count, old.looked, due, _has_new_incident(plan, tape), *hit]
+        [device, old.first, tape.count, old.checked, due, _has_new_incident(plan, tape), *hit]
     )
     reply_shape = jax.ShapeDtypeStruct((2,), np.int32)
     first, wanted = io_callback(host.arrive, reply_shape, news.astype(jnp.int32))
-    state = wanted > 0, first, notes._replace(first=first)
-    _, _, notes = jax.lax.while_loop(lambda state: state[0], answer, state)
-    return notes.packed()
+    state = wanted > 0, first, check_state._replace(first=first)
+    _, _, check_state = jax.lax.while_loop(lambda state: state[0], answer, state)
+    return check_state.packed()
 
 
 def _answer_branches(
-    plan: Plan, tape: Tape, question: Question, device: jax.Array, host: Host
+    plan: Plan, tape: Tape, question: Question, device: jax.Array, host: Callbacks
 ) -> list[Callable[[], jax.Array | np.int32]]:
     """Returns, for each `op`, a function that computes the answer and sends it to the host."""
     numbers, slots = question.numbers, question.slots
@@ -218,7 +228,7 @@ def _answer_branches(
     return [
         no_answer,  # STOP
         no_answer,  # TABLE
-        branch(lambda: tape.flagged),
+        branch(lambda: tape.incident_rows),
         branch(jax_measures.bands, *measure, slots[:_BAND_STEPS], question.percents),
         branch(jax_measures.in_slots, *measure, slots[: _value_steps(plan)]),
         branch(jax_measures.rank, *measure, slots[: plan.capacity]),
@@ -266,9 +276,9 @@ class TapePart(SlottedStore):
         packed = np.concatenate([block.view(np.uint8) for block in blocks], axis=1)
         return completed(packed.view(self.layout.record).reshape(leading))
 
-    def flagged(self) -> np.ndarray:
-        """Returns `Tape.flagged`: for each env, the row of its worst incident, or -1."""
-        return self._ask(FLAGS)
+    def incident_rows(self) -> np.ndarray:
+        """Returns `Tape.incident_rows`: for each env, the row of its worst incident, or -1."""
+        return self._ask(INCIDENTS)
 
     def _rank(self, asked: np.ndarray, slots: np.ndarray) -> Request:
         return completed(self._ask(RANK, numbers=asked, slots=slots).reshape(-1, len(self.env_ids)))

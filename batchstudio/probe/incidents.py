@@ -13,13 +13,14 @@ import jax
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.recording import writer
 from batchstudio.history.schema.state import DIVERGED, Health
-from batchstudio.history.store import HostStore, Store
+from batchstudio.history.store import Store
 from batchstudio.probe.faults import LOG, Faults
 
 
-def grade(health: jax.Array | int, met: jax.Array | bool) -> Any:
+def severity(health: jax.Array | int, met: jax.Array | bool) -> Any:
     """Returns a row's severity: 2 if it has diverged, 1 for any other incident, and otherwise 0.
 
     After an env's incident, only a more severe one counts as new. `met` is whether the row meets
@@ -65,13 +66,13 @@ class Incidents:
                 health = (
                     store.request(np.array([step]), np.array([position]), "health").result().item()
                 )
-                incident = env, grade(health, True)
+                incident = env, severity(health, True)
                 if incident not in self._seen:
                     self._seen.add(incident)
                     self._write(store, position, range(store.steps.start, step + 1), Health(health))
 
     def _write(self, store: Store, position: int, steps: range, health: Health) -> None:
-        past = HostStore.copied(store, steps, np.array([position]))
+        past = MemoryStore.copied(store, steps, np.array([position]))
         stem = f"{self._prefix}-env{past.env_ids[0]}-step{steps[-1]}"
         names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
         paths = (self._folder / f"{name}.zarr" for name in names)

@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from batchstudio.history.ring.jax_measures import Table
+from batchstudio.history.origin import Origin
+from batchstudio.history.ring.jax_conditions import ConditionTable
 from batchstudio.history.ring.jax_ring import Blocks
 from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.history.schema.layout import Layout
-from batchstudio.history.store import Origin, Query
+from batchstudio.history.store import Query
 from batchstudio.probe.incidents import Incidents
-from batchstudio.probe.session import Session, Viewer, newly_flagged, steps_in_ring
+from batchstudio.probe.session import Session, Viewer, new_incidents, steps_in_ring
 from batchstudio.probe.tape import Plan, Tape, first_hit
 
 
@@ -32,7 +33,7 @@ class LoopSession(Session):
         env_ids: np.ndarray,
         home: jax.sharding.Sharding,
     ) -> None:
-        """Allocates the ring on the devices of `home`. See `rows.home`."""
+        """Allocates the ring on the devices of `home`. See `rows.ring_devices`."""
         super().__init__(plan, every, incidents)
         self._needs_x64 = any(field.dtype.itemsize > 4 for field in plan.layout.fields.values())
         self._home = home
@@ -44,7 +45,7 @@ class LoopSession(Session):
         self.store = self._ring = RingStore(origin, plan.layout, self._tape.blocks, env_ids)
         self._ring.steps = range(0)
         # How many rows have been written, checked for incidents, and tested for the breakpoint.
-        self._count = self._looked = self._tested = 0
+        self._count = self._checked = self._tested = 0
         self._applied_table_version = 0
         self._breakpoint = self._table
         # Whether each env met the breakpoint in the last row that was tested.
@@ -61,7 +62,7 @@ class LoopSession(Session):
         """Writes one row, after waiting for any pause to end.
 
         Args:
-            arrays: The result of `rows.given`.
+            arrays: The result of `rows.arrays_of`.
             borrowed: Whether the caller may change the arrays afterwards. If so, this waits until
                 they have been copied.
         """
@@ -84,7 +85,7 @@ class LoopSession(Session):
                 if borrowed:
                     jax.block_until_ready(self._tape)
             if self._count % self.every == 0:
-                self._look()
+                self._check()
         finally:
             with self.changed:
                 self._writing = False
@@ -94,15 +95,15 @@ class LoopSession(Session):
         self._ring.warm(*Query)
         self._ring.parts[0].compile(_hit_and_meeting, *self._test_arguments)
 
-    def hold(self, viewer: Viewer, seconds: float) -> bool:
+    def pause(self, viewer: Viewer, seconds: float) -> bool:
         with self.changed:
             # Without this wait, a viewer that reads without a break would never let a step run.
             self.changed.wait_for(lambda: not self._step_owed, seconds)
-            return super().hold(viewer, seconds)
+            return super().pause(viewer, seconds)
 
     def close(self) -> None:
         if not self._closed:
-            self._look()
+            self._check()
         super().close()
 
     def _on_ring_devices(self, array: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
@@ -111,15 +112,15 @@ class LoopSession(Session):
         )
         return jax.device_put(array, self._home) if elsewhere else array
 
-    def _unpause(self) -> None:
+    def _continue_training(self) -> None:
         self._step_owed = self._waiting
 
-    def _look(self) -> None:
+    def _check(self) -> None:
         """Checks the new rows for incidents and for a breakpoint hit."""
         if self._incidents is not None and self._incidents.wanted:
-            found = newly_flagged(np.array(self._tape.flagged), self._looked)
+            found = new_incidents(np.array(self._tape.incident_rows), self._checked)
             self._incidents.save(self.store, found)
-        self._looked = self._count
+        self._checked = self._count
         if self._breakpoint.count:
             with self._ring.lock:
                 found = self._ring.parts[0].run(_hit_and_meeting, *self._test_arguments)
@@ -131,13 +132,13 @@ class LoopSession(Session):
                     self._pause_for_hit(int(self.store.env_ids[position]), row)
 
     @property
-    def _test_arguments(self) -> tuple[Layout, Table, np.ndarray, np.ndarray]:
+    def _test_arguments(self) -> tuple[Layout, ConditionTable, np.ndarray, np.ndarray]:
         rows = np.array([self._tested, self._count], np.int32)
         return self.plan.layout, self._breakpoint, self._envs_meeting, rows
 
 
 def _hit_and_meeting(
-    layout: Layout, blocks: Blocks, table: Table, meeting: jax.Array, rows: jax.Array
+    layout: Layout, blocks: Blocks, table: ConditionTable, meeting: jax.Array, rows: jax.Array
 ) -> jax.Array:
     """Returns both results of `first_hit` as one array: the row, the env, then a flag per env."""
     return jnp.concatenate(first_hit(layout, blocks, table, meeting, *rows))

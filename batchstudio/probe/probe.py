@@ -18,11 +18,11 @@ from batchstudio.analysis.engine_contacts import lazy_contacts
 from batchstudio.history.history import History
 from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models
+from batchstudio.history.origin import Origin
 from batchstudio.history.query import conditions
-from batchstudio.history.ring import jax_measures, jax_ring
+from batchstudio.history.ring import jax_conditions, jax_ring
 from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.history.schema import state
-from batchstudio.history.store import Origin
 from batchstudio.link.server import Server
 from batchstudio.probe import host_calls, rows, tape, workarounds
 from batchstudio.probe.answers import SessionResponder
@@ -30,7 +30,7 @@ from batchstudio.probe.faults import Faults
 from batchstudio.probe.incidents import Incidents
 from batchstudio.probe.loop_session import LoopSession
 from batchstudio.probe.session import Session, steps_in_ring
-from batchstudio.probe.tape import Notes, Plan, Tape
+from batchstudio.probe.tape import CheckState, Plan, Tape
 from batchstudio.probe.tape_session import TapeSession
 from batchstudio.probe.trainers import brax
 from batchstudio.steppers import devices, memory, randomised, transition
@@ -113,14 +113,14 @@ class Probe:
             **channels: `reward`, `done`, `truncated`, `command`, or your own. A dict becomes
                 several channels.
         """
-        arrays = rows.given(self._model, data, channels)
+        arrays = rows.arrays_of(self._model, data, channels)
         if any(isinstance(array, Tracer) for array in arrays.values()):
             raise errors.Error("record is for a Python loop. Inside jit, use init and write.")
         needs_x64 = any(isinstance(a, np.ndarray) and a.dtype.itemsize > 4 for a in arrays.values())
         with jax.enable_x64(needs_x64 or jax.enable_x64.value):
             plan = self._planned(data, arrays, looped=True)
         if self._session is None:
-            self._open(LoopSession, plan, 1, rows.home(arrays["qpos"]))
+            self._open(LoopSession, plan, 1, rows.ring_devices(arrays["qpos"]))
         if not isinstance(self._session, LoopSession):
             raise errors.Error("This probe writes a tape. Make another one to record with.")
         given = [
@@ -152,7 +152,7 @@ class Probe:
         """
         plan = self._plan_of(tape)
         self._tape_session(plan, axis_name)
-        arrays = rows.given(self._model, data, channels)
+        arrays = rows.arrays_of(self._model, data, channels)
         rows.check_same(plan.given, arrays)
         return _appended(plan, tape, arrays)
 
@@ -165,7 +165,7 @@ class Probe:
         if tape.count.ndim:
             raise errors.Error("That tape has an axis of devices. Call answer inside pmap.")
         session, device = self._tape_session(plan, axis_name)
-        return tape._replace(notes=_looked(session, tape, device))
+        return tape._replace(check_state=_checked_in(session, tape, device))
 
     def wrap(
         self, wrap_env_fn: Callable[..., Any], channels: Channels | None = None
@@ -189,7 +189,7 @@ class Probe:
             raise errors.Error("There is no history yet. Call record first, or give the tape.")
         if isinstance(tape.count, Tracer) or tape.count.is_deleted():
             raise errors.Error("That tape is inside jit, or has been donated. Give the newest.")
-        first = int(Notes.unpacked(tape.notes.addressable_data(0).ravel()).first)
+        first = int(CheckState.unpacked(tape.check_state.addressable_data(0).ravel()).first)
         count = int(tape.count.addressable_data(0).ravel()[0])
         num_devices = len(tape.count.addressable_shards) if tape.count.ndim else 1
         ids = session.store.env_ids if session else np.arange(num_devices * plan.envs)
@@ -214,13 +214,12 @@ class Probe:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _adopt(self, env: Env, dt: float, models: tuple[mjx.Model, Any]) -> None:
+    def _adopt(self, env: Env, dt: float, models: tuple[mjx.Model, Any] | None) -> None:
         """Takes over the name, the seconds per step and the randomised models of a wrapped task."""
         self._task = type(getattr(env, "unwrapped", env)).__name__
         self._dt = dt
-        batched, in_axes = models
-        fields = {} if batched is None else randomised.batched_fields(batched, in_axes)
-        if fields:
+        if models is not None and (fields := randomised.batched_fields(*models)):
+            batched, in_axes = models
             count = len(next(iter(fields.values())))
             drawn = randomised.Randomised.of_batched(env.mjx_model, batched, in_axes, count)
             self._fields = drawn.to_numpy(env.mjx_model, count)
@@ -228,14 +227,14 @@ class Probe:
     def _init(self, data: rows.Data, channels: Mapping[str, Any], axis_name: Hashable) -> Tape:
         _check_callbacks()
         self._axis_name = self._axis_name if axis_name is None else axis_name
-        return self._planned(data, rows.given(self._model, data, channels)).blank()
+        return self._planned(data, rows.arrays_of(self._model, data, channels)).blank()
 
     def _write(
         self, tape: Tape, data: rows.Data, channels: Mapping[str, Any], axis_name: Hashable
     ) -> Tape:
         plan = self._plan_of(tape)
         session, device = self._tape_session(plan, axis_name)
-        arrays = rows.given(self._model, data, channels)
+        arrays = rows.arrays_of(self._model, data, channels)
         rows.check_same(plan.given, arrays)
         return _written(session, tape, arrays, device)
 
@@ -263,13 +262,17 @@ class Probe:
             return self._plan
         rows.check(self._model, arrays)
         capacity = memory.capacity(self._history, self._dt)
-        flags = self._incidents is not None
+        finds_incidents = self._incidents is not None
         when = functools.partial(_meets, self._when, self._model) if self._when else None
-        plan = tape.plan(state.defaults(self._model), self._dt, arrays, capacity, flags, when)
+        plan = tape.plan(
+            state.defaults(self._model), self._dt, arrays, capacity, finds_incidents, when
+        )
         qpos = arrays["qpos"]
         is_placed = looped or (isinstance(qpos, jax.Array) and not isinstance(qpos, Tracer))
-        ring_devices = rows.home(qpos).addressable_devices if is_placed else jax.local_devices()
-        device = min(ring_devices, key=lambda each: each.id)
+        candidates = (
+            rows.ring_devices(qpos).addressable_devices if is_placed else jax.local_devices()
+        )
+        device = min(candidates, key=lambda each: each.id)
         memory.check_ring(plan.envs * plan.layout.row_bytes, capacity, self._dt, device)
         self._plan, self._backend = plan, rows.backend(data)
         return plan
@@ -290,14 +293,13 @@ class Probe:
     def _origin(self, ids: np.ndarray, plan: Plan) -> Origin:
         fields = {name: _for_envs(name, v, ids, plan.envs) for name, v in self._fields.items()}
         models = Models(lambda: self._model, lambda: fields, ids)
-        contacts = lazy_contacts(models, self._backend, ids)
         precision = devices.matmul_precision()
         return Origin(
             models,
-            self._dt,
+            lazy_contacts(models, self._backend),
             self._task,
             self._backend,
-            contacts,
+            self._dt,
             matmul_precision=precision,
             tf32=devices.uses_tf32(precision),
         )
@@ -311,13 +313,13 @@ def _written(
     session: TapeSession, old: Tape, arrays: Mapping[str, jax.Array], device: jax.Array
 ) -> Tape:
     new = session.plan.written(old, arrays)
-    notes = host_calls.check_in_if_needed(session.plan, new, device, session.every, session)
-    return new._replace(notes=notes)
+    check_state = host_calls.check_in_if_needed(session.plan, new, device, session.every, session)
+    return new._replace(check_state=check_state)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _looked(session: TapeSession, tape: Tape, device: jax.Array) -> jax.Array:
-    """Returns the tape's new notes.
+def _checked_in(session: TapeSession, tape: Tape, device: jax.Array) -> jax.Array:
+    """Returns the tape's new check_state.
 
     It does not return the ring, because a call from Python would then copy it.
     """
@@ -354,9 +356,9 @@ def _meets(
     if not isinstance(when, str):
         return transition.evaluate_condition(when, row)
     layout = jax_ring.layout_of(row)
-    table = jax_measures.Table.of(layout, conditions.parse(when, layout, lambda: model))
+    table = jax_conditions.ConditionTable.of(layout, conditions.parse(when, layout, lambda: model))
     blocks = jax_ring.write(layout, jax_ring.allocate(layout, 1, len(row["qpos"])), 0, row)
-    return jax_measures.meets(layout, blocks, np.int32(0), jax.device_put(table))
+    return jax_conditions.meets(layout, blocks, np.int32(0), jax.device_put(table))
 
 
 def _fields_of(model: tuple[mjx.Model, Any] | None) -> dict[str, np.ndarray]:

@@ -14,12 +14,10 @@ from mujoco import mjx
 from batchstudio import errors, preallocation
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import state
+from batchstudio.history.schema.row import EpisodeTotals, complete
 from batchstudio.steppers import devices
-from batchstudio.steppers.engines import backends, warp_overflow
-from batchstudio.steppers.engines.warp import WarpEngine
+from batchstudio.steppers.engines import backends, warp, warp_overflow
 
-_RESERVED = (*state.PARTS, "health", "episode_reward", "incident")
-_SCALARS = ("reward", "done", "truncated", "episode_step")
 _DLPACK_CPU = 1  # DLPack's device type for CPU memory
 _ALIGNMENT_BYTES = 16
 
@@ -45,31 +43,27 @@ class RunningTotals(NamedTuple):
     """What a row needs from the rows before it, for each env.
 
     Attributes:
-        episode_step: The number of steps in the env's episode so far.
-        episode_reward: The sum of the rewards of those steps.
+        episode: The totals of the env's episode so far.
         overflow: Warp's overflow bits, which stay set until the env is reset.
     """
 
-    episode_step: jax.Array
-    episode_reward: jax.Array
+    episode: EpisodeTotals[jax.Array]
     overflow: jax.Array
 
     @classmethod
     def blank(cls, envs: int) -> "RunningTotals":
-        return cls(*(jnp.zeros(envs, kind) for kind in (jnp.int32, jnp.float32, jnp.int32)))
+        episode = EpisodeTotals(jnp.zeros(envs, jnp.int32), jnp.zeros(envs, jnp.float32))
+        return cls(episode, jnp.zeros(envs, jnp.int32))
 
     def after(
         self, arrays: Mapping[str, jax.Array], row: Mapping[str, jax.Array]
     ) -> "RunningTotals":
         """Returns what the next row needs, given this one and the arrays that it was made of."""
-        totals, overflow = self.episode_reward, self.overflow
+        overflow = self.overflow
         if OVERFLOW in arrays:
             overflow = jnp.where(row["done"], 0, arrays[OVERFLOW].ravel().astype(jnp.int32))
-        return RunningTotals(
-            jnp.where(row["done"], 0, row["episode_step"]),
-            jnp.where(row["done"], 0, row["episode_reward"]) if "reward" in row else totals,
-            overflow,
-        )
+        episode = EpisodeTotals(row["episode_step"], row.get("episode_reward", self.episode.reward))
+        return RunningTotals(episode.restarted(row["done"], jnp), overflow)
 
 
 def backend(data: Data) -> str:
@@ -79,7 +73,7 @@ def backend(data: Data) -> str:
     return "warp" if "mujoco_warp" in type(data).__module__ else "mujoco"
 
 
-def given(model: mujoco.MjModel, data: Data, channels: Mapping[str, Any]) -> dict[str, Any]:
+def arrays_of(model: mujoco.MjModel, data: Data, channels: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the state and the channels by name, as `[envs, ...]` JAX or NumPy arrays.
 
     The arrays may share the caller's memory. For Warp's data, the result also has `OVERFLOW` and
@@ -99,20 +93,19 @@ def given(model: mujoco.MjModel, data: Data, channels: Mapping[str, Any]) -> dic
             if near := errors.suggestion(name, state.PARTS):
                 raise errors.Error(f"The data's {name!r} is no part of the state.{near}")
     if backend(data) == "warp":
-        inner: Any = getattr(data, "_impl", data)
+        inner = warp.own_fields(data)
         limits = np.array(inner.njmax, np.int32), np.array(inner.naconmax, np.int32)
         counts = inner.nefc, inner.nacon, inner.ncollision, *limits
         found |= zip(_WARP_COUNTERS, (inner.overflow, *counts), strict=True)
-        if WarpEngine().needs_waking(model):
+        if warp.WarpEngine().needs_waking(model):
             found["tree_asleep"] = inner.tree_asleep
+    naming.check_free(channels, naming.RESERVED_IN_PROBE)
     for name, value in channels.items():
-        if name in _RESERVED:
-            raise naming.taken(name)
         naming.add(found, name, value)
     return {name: _array(name, value) for name, value in found.items() if value is not None}
 
 
-def home(qpos: jax.Array | np.ndarray) -> jax.sharding.Sharding:
+def ring_devices(qpos: jax.Array | np.ndarray) -> jax.sharding.Sharding:
     """Returns the device or the devices for a loop's ring, which are those that `qpos` is on."""
     if not isinstance(qpos, jax.Array):
         backend = "cpu" if devices.cpu_offered() else None
@@ -134,7 +127,7 @@ def check(model: mujoco.MjModel, arrays: Mapping[str, Any]) -> None:
             f"(envs, {model.nq}). {fix}"
         )
     expected = {part: value.shape for part, value in state.defaults(model).items()}
-    expected |= dict.fromkeys(_SCALARS, ())
+    expected |= dict.fromkeys(naming.SCALARS, ())
     for name, array in arrays.items():
         if name in _WARP_COUNTERS:
             continue
@@ -159,7 +152,9 @@ def check_same(first: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
                 f"The channel {name} has changed shape: it was {before}, and is now {now}. "
                 "Give the same channels at every call."
             )
-        if name not in _SCALARS and _is_wider(arrays[name].dtype.kind, first[name].dtype.kind):
+        if name not in naming.SCALARS and _is_wider(
+            arrays[name].dtype.kind, first[name].dtype.kind
+        ):
             raise errors.Error(
                 f"The channel {name} has changed type: it was {first[name].dtype}, and is now "
                 f"{arrays[name].dtype}. Give the wider type from the start."
@@ -168,9 +163,8 @@ def check_same(first: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
 
 def _is_wider(kind: str, first_kind: str) -> bool:
     """Compares NumPy's dtype kinds. Signed and unsigned integers count as equally wide."""
-    narrowest_first = "biuf"
-    widest_allowed = "u" if first_kind == "i" else first_kind
-    return narrowest_first.find(kind) > narrowest_first.find(widest_allowed)
+    width = {"b": 0, "i": 1, "u": 1, "f": 2}
+    return width[kind] > width[first_kind]
 
 
 def row(
@@ -180,35 +174,28 @@ def row(
     arrays = {name: jax.lax.stop_gradient(jnp.asarray(array)) for name, array in arrays.items()}
     envs = len(arrays["qpos"])
     float_type = arrays["qpos"].dtype
-    scalars = {name: arrays[name].reshape(envs) for name in _SCALARS if name in arrays}
-    truncated = scalars.get("truncated", jnp.zeros(envs, bool)).astype(bool)
-    counts = scalars.get("episode_step", before.episode_step + 1).astype(jnp.int32)
-    made = {
-        part: arrays[part].reshape(envs, *value.shape)
-        if part in arrays
-        else jnp.broadcast_to(
-            jnp.asarray(value, bool if value.dtype == bool else float_type), (envs, *value.shape)
-        )
-        for part, value in rest.items()
-    }
+    arrays |= {name: arrays[name].reshape(envs) for name in naming.SCALARS if name in arrays}
+    reward = arrays.get("reward")
+    if reward is not None:
+        arrays["reward"] = reward.astype(jnp.promote_types(reward.dtype, jnp.float32))
+        reward = reward.astype(jnp.float32)
+    totals = before.episode.after_step(reward)
     if "time" not in arrays:
-        made["time"] = (counts * dt).astype(float_type)
-    made["done"] = scalars.get("done", truncated).astype(bool) | truncated
-    made |= {"truncated": truncated, "episode_step": counts}
-    made["health"] = state.divergence(made, jnp, leading=1)
+        steps = arrays.get("episode_step", totals.steps).astype(jnp.int32)
+        arrays["time"] = (steps * dt).astype(float_type)
+    engine_health = 0
     if OVERFLOW in arrays:
         bits, nefc, nacon, ncollision, njmax, naconmax = (
-            arrays.pop(n).ravel() for n in _WARP_COUNTERS
+            arrays.pop(name).ravel() for name in _WARP_COUNTERS
         )
         contacts_over = jnp.maximum(nacon, ncollision).max() > naconmax
         new = warp_overflow.of_last_step(bits, before.overflow, nefc > njmax, contacts_over)
-        made["health"] |= warp_overflow.health(new)
-    if "reward" in scalars:
-        made["reward"] = scalars["reward"].astype(
-            jnp.promote_types(scalars["reward"].dtype, jnp.float32)
-        )
-        made["episode_reward"] = before.episode_reward + made["reward"].astype(jnp.float32)
-    return made | {name: array for name, array in arrays.items() if name not in made}
+        engine_health = warp_overflow.health(new)
+    at_rest = {
+        part: jnp.asarray(value, bool if value.dtype == bool else float_type)
+        for part, value in rest.items()
+    }
+    return complete(arrays, totals, at_rest, jnp, engine_health)
 
 
 def _array(name: str, value: Any) -> Any:

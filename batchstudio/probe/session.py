@@ -7,7 +7,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.ring.jax_measures import Table
+from batchstudio.history.ring.jax_conditions import ConditionTable
 from batchstudio.history.store import Store
 from batchstudio.probe.incidents import Incidents
 from batchstudio.probe.tape import Plan
@@ -20,7 +20,7 @@ _HIT: Viewer = object()
 
 
 class Session(abc.ABC):
-    """The state that a trainer shares with its viewers. It stays paused while it has any holder.
+    """The state that a trainer shares with its viewers. It is paused while anyone wants that.
 
     Attributes:
         store: The ring. If it is in a compiled loop, it can be read only during a pause.
@@ -42,33 +42,33 @@ class Session(abc.ABC):
         self.armed: Viewer | None = None
         self.hit: tuple[int, int] | None = None
         # The breakpoint, and a count of its changes.
-        self._table = Table.blank()
+        self._table = ConditionTable.blank()
         self._table_version = 0
         self._closed = False
 
     def warm(self) -> None:  # noqa: B027
         """Compiles what a viewer will ask for, while the trainer goes on."""
 
-    def hold(self, viewer: Viewer, seconds: float) -> bool:
+    def pause(self, viewer: Viewer, seconds: float) -> bool:
         """Pauses the trainer. Gives up and returns False if that takes over `seconds`."""
         with self.changed:
-            self._add_holder(viewer)
+            self._add_pause(viewer)
             self.changed.wait_for(lambda: self.still or self._closed, seconds)
             paused = self.still and not self._closed
             if not paused:
-                self.release(viewer)
+                self.unpause(viewer)
             return paused
 
-    def release(self, viewer: Viewer) -> None:
-        """Ends one holder's pause. The trainer continues when no holder is left."""
+    def unpause(self, viewer: Viewer) -> None:
+        """Ends one viewer's pause. The trainer continues when no other pause is left."""
         with self.changed:
             if viewer in self.paused_by:
                 self.paused_by.remove(viewer)
                 if not self.paused_by:
-                    self._unpause()
+                    self._continue_training()
                 self.changed.notify_all()
 
-    def arm(self, viewer: Viewer, table: Table | None) -> None:
+    def arm(self, viewer: Viewer, table: ConditionTable | None) -> None:
         """Sets a viewer's breakpoint, or clears it if `table` is None. Only one viewer can."""
         with self.changed:
             if self.armed not in (None, viewer):
@@ -78,7 +78,7 @@ class Session(abc.ABC):
             if table is None:
                 self.resume(viewer)
             self.armed = None if table is None else viewer
-            self._table = table or Table.blank()
+            self._table = table or ConditionTable.blank()
             self._table_version += 1
 
     def resume(self, viewer: Viewer) -> None:
@@ -86,13 +86,13 @@ class Session(abc.ABC):
         with self.changed:
             if viewer is self.armed:
                 self.hit = None
-                self.release(_HIT)
+                self.unpause(_HIT)
 
     def close(self) -> None:
         with self.changed:
             self._closed = True
             for viewer in list(self.paused_by):
-                self.release(viewer)
+                self.unpause(viewer)
 
     @property
     @abc.abstractmethod
@@ -100,10 +100,10 @@ class Session(abc.ABC):
         """Whether the ring is not being written, so that all reads see the same rows."""
 
     @abc.abstractmethod
-    def _unpause(self) -> None:
-        """Lets the trainer continue. It is called when the last holder has been released."""
+    def _continue_training(self) -> None:
+        """Lets the trainer continue. It is called when the last pause has ended."""
 
-    def _add_holder(self, viewer: Viewer) -> None:
+    def _add_pause(self, viewer: Viewer) -> None:
         if not self._closed:
             self.paused_by.add(viewer)
 
@@ -112,7 +112,7 @@ class Session(abc.ABC):
         if self.armed is not None:
             if self.hit is None or (step, env) < (self.hit[1], self.hit[0]):
                 self.hit = int(env), int(step)
-            self._add_holder(_HIT)
+            self._add_pause(_HIT)
 
 
 def steps_in_ring(first: int, count: int, capacity: int) -> range:
@@ -120,9 +120,9 @@ def steps_in_ring(first: int, count: int, capacity: int) -> range:
     return range(first + max(count - capacity, 0), first + count)
 
 
-def newly_flagged(flagged: np.ndarray, since: int) -> list[tuple[int, int]]:
+def new_incidents(incident_rows: np.ndarray, since: int) -> list[tuple[int, int]]:
     """Returns (env position, row) for each incident from row `since` on, the earliest first."""
-    positions = np.flatnonzero(flagged >= since)
+    positions = np.flatnonzero(incident_rows >= since)
     return sorted(
-        zip(positions.tolist(), flagged[positions].tolist(), strict=True), key=lambda p: p[1]
+        zip(positions.tolist(), incident_rows[positions].tolist(), strict=True), key=lambda p: p[1]
     )

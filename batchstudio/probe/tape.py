@@ -8,64 +8,64 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from batchstudio.history.ring import jax_measures, jax_ring
-from batchstudio.history.ring.jax_measures import Table
+from batchstudio.history.ring import jax_conditions, jax_ring
+from batchstudio.history.ring.jax_conditions import ConditionTable
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.schema.state import Health
 from batchstudio.probe import incidents, rows
 
 
-class Notes(NamedTuple):
-    """What a tape remembers between two looks, which are checks for incidents and breakpoint hits.
+class CheckState(NamedTuple):
+    """What a tape remembers between two checks for incidents and breakpoint hits.
 
     Attributes:
         first: The step of the tape's first row.
-        looked: How many rows the tape had at the last look.
+        checked: How many rows the tape had at the last check.
         table: A viewer's breakpoint.
         met: Whether each env met the breakpoint in the last of those rows.
     """
 
     first: jax.Array
-    looked: jax.Array
-    table: Table
+    checked: jax.Array
+    table: ConditionTable
     met: jax.Array
 
     def packed(self) -> jax.Array:
-        """Returns the notes as one array, since a GPU launches a copy for each output of a cond."""
+        """Returns it as one array, since a GPU launches a copy for each output of a cond."""
         clauses, limits, count = self.table
-        parts = self.first, self.looked, count, clauses, limits.view(jnp.int32), self.met
+        parts = self.first, self.checked, count, clauses, limits.view(jnp.int32), self.met
         return jnp.concatenate([jnp.ravel(part) for part in parts], dtype=jnp.int32)
 
     @classmethod
-    def unpacked(cls, packed: jax.Array) -> "Notes":
-        blank = Table.blank()
+    def unpacked(cls, packed: jax.Array) -> "CheckState":
+        blank = ConditionTable.blank()
         ends = np.cumsum([3, blank.clauses.size, blank.limits.size])
-        (first, looked, count), clauses, limits, met = jnp.split(packed, ends)
+        (first, checked, count), clauses, limits, met = jnp.split(packed, ends)
         limits = limits.view(jnp.float32).reshape(blank.limits.shape)
-        table = Table(clauses.reshape(blank.clauses.shape), limits, count)
-        return cls(first, looked, table, met.astype(bool))
+        table = ConditionTable(clauses.reshape(blank.clauses.shape), limits, count)
+        return cls(first, checked, table, met.astype(bool))
 
 
 class Tape(NamedTuple):
     """One device's ring, as a pytree for the carry of a compiled loop.
 
-    Row `k` of a tape is in slot `k % capacity`, and is step `Notes.first + k`.
+    Row `k` of a tape is in slot `k % capacity`, and is step `CheckState.first + k`.
 
     Attributes:
         blocks: The ring's arrays.
         count: How many rows have been written.
         before: What the next row needs from the earlier ones.
-        grade: The severity of each env's worst incident. See `incidents.grade`.
-        flagged: The row at which each env first had an incident of that severity, or -1.
-        notes: `Notes`, packed.
+        severity: The severity of each env's worst incident. See `incidents.severity`.
+        incident_rows: The row at which each env first had an incident of that severity, or -1.
+        check_state: `CheckState`, packed.
     """
 
     blocks: jax_ring.Blocks
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
     before: rows.RunningTotals
-    grade: jax.Array
-    flagged: jax.Array
-    notes: jax.Array
+    severity: jax.Array
+    incident_rows: jax.Array
+    check_state: jax.Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,14 +75,14 @@ class Plan:
     Attributes:
         given: The shapes and types of the arrays that the trainer passes, for one device.
         make_row: Returns a row's channels, given those arrays and a tape's `before`.
-        flags: Whether to check for incidents.
+        finds_incidents: Whether to check for incidents.
     """
 
     given: Mapping[str, jax.ShapeDtypeStruct]
     make_row: Callable[..., dict[str, jax.Array]]
     layout: Layout
     capacity: int
-    flags: bool
+    finds_incidents: bool
 
     @property
     def envs(self) -> int:
@@ -96,9 +96,11 @@ class Plan:
             blocks=jax_ring.allocate(self.layout, self.capacity, self.envs),
             count=filled((), 0),
             before=rows.RunningTotals.blank(self.envs),
-            grade=filled(self.envs, 0),
-            flagged=filled(self.envs, -1),
-            notes=Notes(filled((), 0), filled((), 0), Table.blank(), filled(self.envs, 0)).packed(),
+            severity=filled(self.envs, 0),
+            incident_rows=filled(self.envs, -1),
+            check_state=CheckState(
+                filled((), 0), filled((), 0), ConditionTable.blank(), filled(self.envs, 0)
+            ).packed(),
         )
 
     @jax.named_scope("batchstudio.write")
@@ -107,32 +109,31 @@ class Plan:
         row = self.make_row(arrays, tape.before)
         row = {name: row[name].astype(field.dtype) for name, field in self.layout.fields.items()}
         slot = tape.count % self.capacity
-        grade, flagged = tape.grade, tape.flagged
+        severity, incident_rows = tape.severity, tape.incident_rows
         blocks = jax_ring.write(self.layout, tape.blocks, slot, row)
-        if self.flags:
-            grade = jnp.maximum(grade, _grade(row))
-            flagged = jnp.where(grade > tape.grade, tape.count, flagged)
+        if self.finds_incidents:
+            severity = jnp.maximum(severity, _severities(row))
+            incident_rows = jnp.where(severity > tape.severity, tape.count, incident_rows)
         return tape._replace(
             blocks=blocks,
             count=tape.count + 1,
             before=tape.before.after(arrays, row),
-            grade=grade,
-            flagged=flagged,
+            severity=severity,
+            incident_rows=incident_rows,
         )
 
 
 def first_hit(
     layout: Layout,
     blocks: jax_ring.Blocks,
-    table: Table,
+    table: ConditionTable,
     met: jax.Array,
     since: jax.Array,
     count: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """Tests the rows from `since` on that are still in the ring against the breakpoint `table`.
 
-    An env hits the breakpoint when it meets it in a row and did not in the row before. `met` says
-    which envs met it in the row before `since`.
+    `met` says which envs met it in the row before `since`.
 
     Returns:
         The row and the env of the first hit, or (-1, -1). Then, whether each env meets the
@@ -142,10 +143,10 @@ def first_hit(
 
     def test(row: jax.Array, so_far: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         hit, before = so_far
-        now = jax_measures.meets(layout, blocks, row % capacity, table)
-        rising = now & ~before
-        here = jnp.stack([row, rising.argmax()], dtype=jnp.int32)
-        return jnp.where(rising.any() & (hit[0] < 0), here, hit), now
+        now = jax_conditions.meets(layout, blocks, row % capacity, table)
+        found, env = jax_conditions.first_rising(now[None], before)
+        here = jnp.stack([row, env], dtype=jnp.int32)
+        return jnp.where((found >= 0) & (hit[0] < 0), here, hit), now
 
     start = jnp.where(table.count > 0, jnp.maximum(since, count - capacity), count)
     return jax.lax.fori_loop(start, count, test, (jnp.full(2, -1, jnp.int32), met))
@@ -156,7 +157,7 @@ def plan(
     dt: float,
     arrays: Mapping[str, Any],
     capacity: int,
-    flags: bool,
+    finds_incidents: bool,
     when: Callable[[dict[str, jax.Array]], jax.Array] | None,
 ) -> Plan:
     """Returns the plan for tapes that will be given arrays like `arrays`.
@@ -164,9 +165,9 @@ def plan(
     Args:
         rest: The model's state at rest, for the parts that the trainer does not give.
         dt: The seconds per step.
-        arrays: The result of `rows.given`.
+        arrays: The result of `rows.arrays_of`.
         capacity: The number of rows in the ring.
-        flags: Whether to check for incidents.
+        finds_incidents: Whether to check for incidents.
         when: Computes the `incident` channel from a batch's row.
     """
 
@@ -180,10 +181,10 @@ def plan(
         lambda given: make_row(given, rows.RunningTotals.blank(len(given["qpos"]))), given
     )
     ordered = {name: row[name] for name in [*rest, *arrays, *row] if name in row}
-    return Plan(given, make_row, jax_ring.layout_of(ordered), capacity, flags)
+    return Plan(given, make_row, jax_ring.layout_of(ordered), capacity, finds_incidents)
 
 
-def _grade(row: Mapping[str, jax.Array]) -> jax.Array:
+def _severities(row: Mapping[str, jax.Array]) -> jax.Array:
     """Returns the severity of each env's row.
 
     A full contact buffer marks every env. It counts as one incident, of the first env.
@@ -191,4 +192,4 @@ def _grade(row: Mapping[str, jax.Array]) -> jax.Array:
     health = row["health"]
     own = health & (0xFF ^ int(Health.CONTACTS_DROPPED))
     health = jnp.where(jnp.arange(len(health)) == 0, health, own)
-    return incidents.grade(health, row.get("incident", False)).astype(jnp.int32)
+    return incidents.severity(health, row.get("incident", False)).astype(jnp.int32)

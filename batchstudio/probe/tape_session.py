@@ -14,11 +14,11 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.joined import JoinedStore
-from batchstudio.history.store import Origin
+from batchstudio.history.origin import Origin
 from batchstudio.probe import host_calls
 from batchstudio.probe.host_calls import CheckIn, Question, TapePart
 from batchstudio.probe.incidents import Incidents
-from batchstudio.probe.session import Session, Viewer, newly_flagged, steps_in_ring
+from batchstudio.probe.session import Session, Viewer, new_incidents, steps_in_ring
 from batchstudio.probe.tape import Plan
 
 _ANSWER_SECONDS = 30.0
@@ -51,9 +51,9 @@ class _Device:
 
 
 class TapeSession(Session):
-    """The session behind `Probe.write`, `append` and `answer`. It implements `host_calls.Host`.
+    """The session behind `Probe.write`, `append` and `answer`.
 
-    `arrive`, `next_question` and `take_answer` run on the devices' threads.
+    It implements `host_calls.Callbacks`, whose methods run on the devices' threads.
     """
 
     def __init__(
@@ -84,7 +84,7 @@ class TapeSession(Session):
         device, part = self._devices[report.device], self._parts[report.device]
         first = report.first
         with self.changed:
-            if report.looked == 0:
+            if report.checked == 0:
                 # The tape is new. It continues the count of steps, and has no breakpoint yet.
                 first = device.next_first
                 device.table_version = -1 if self._table.count else self._table_version
@@ -105,7 +105,7 @@ class TapeSession(Session):
                 device.stopped = device.calls == self._pause_at_call
             if report.alarm and self._incidents is not None and self._incidents.wanted:
                 device.saving = True
-                arguments = report.device, report.looked
+                arguments = report.device, report.checked
                 threading.Thread(target=self._save, args=arguments, daemon=True).start()
             if self.paused_by:
                 self.changed.notify_all()
@@ -131,12 +131,12 @@ class TapeSession(Session):
             future.set_result(np.concatenate(answer))
         return np.int32(0)
 
-    def _add_holder(self, viewer: Viewer) -> None:
-        super()._add_holder(viewer)
+    def _add_pause(self, viewer: Viewer) -> None:
+        super()._add_pause(viewer)
         if self.paused_by and self._pause_at_call is None:
             self._pause_at_call = max(device.calls for device in self._devices) + 1
 
-    def _unpause(self) -> None:
+    def _continue_training(self) -> None:
         self._pause_at_call = None
         for device in self._devices:
             device.stopped = False
@@ -156,7 +156,7 @@ class TapeSession(Session):
         part, incidents = self._parts[index], self._incidents
         try:
             assert incidents is not None
-            found = newly_flagged(part.flagged(), since)
+            found = new_incidents(part.incident_rows(), since)
             incidents.save(part, [(position, part.zero + row) for position, row in found])
         finally:
             with self.changed:

@@ -5,18 +5,17 @@ import importlib
 import os
 import sys
 from typing import Any
-from unittest import mock
 
 import mujoco
 import numpy as np
 from mujoco.rendering.classic import gl_context
 
-from batchstudio import errors
+from batchstudio import errors, patching
 from batchstudio.history.frame import Frame
 from batchstudio.history.model.models import Models
 from batchstudio.history.schema import state
 from batchstudio.overlays import anatomy, colours, past, subject
-from batchstudio.overlays.canvas import Canvas, table_of
+from batchstudio.overlays.canvas import Canvas
 from batchstudio.rendering import appearance, geoms
 from batchstudio.rendering.footprint import Footprint
 
@@ -50,7 +49,7 @@ class Capture:
         self._aspect = width / height
         self._changed: set[str] = set()
         try:
-            with mock.patch.object(gl_context, "GLContext", _context_class()):
+            with patching.replaced(gl_context, "GLContext", _context_class()):
                 self._renderer = mujoco.Renderer(model, height, width, _MAX_GEOMS)
         except Exception as error:
             raise errors.Error(
@@ -69,7 +68,7 @@ class Capture:
         """
         renderer, model = self._renderer, self._model
         canvas = canvas if canvas is not None and mode == "rgb" else Canvas()
-        fields = appearance.of(self._models, [frame.env], [canvas._appearance])
+        fields = appearance.of(self._models, [frame.env], [canvas.changed_fields])
         for name in self._changed | fields.keys():
             getattr(model, name)[:] = (
                 fields[name][0] if name in fields else getattr(frame.model, name)
@@ -90,7 +89,7 @@ class Capture:
         # A floor has nothing below it to shade, and its shadow on itself shows as speckles.
         own = self._records[: scene.ngeom]
         own["castshadow"][own["type"] == int(mujoco.mjtGeom.mjGEOM_PLANE)] = 0
-        shapes = geoms.of_shapes(frame.model, table_of(canvas))[: _MAX_GEOMS - scene.ngeom]
+        shapes = geoms.of_shapes(frame.model, canvas.table())[: _MAX_GEOMS - scene.ngeom]
         self._records[scene.ngeom :][: len(shapes)] = shapes
         scene.ngeom += len(shapes)
         picture = renderer.render()

@@ -3,12 +3,26 @@
 import base64
 import pathlib
 import tempfile
-from typing import Any
+from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
 
 from batchstudio.rendering import capture, video
+
+
+class Playback(NamedTuple):
+    """What a notebook needs to display rendered pictures.
+
+    Attributes:
+        model: The model, which gives a depth map its scale and a mask its colours.
+        mode: The mode in which the pictures were rendered.
+        seconds: The time between two pictures, or None if the array has no step axis.
+    """
+
+    model: mujoco.MjModel
+    mode: str
+    seconds: float | None
 
 
 class Frames(np.ndarray):
@@ -18,15 +32,14 @@ class Frames(np.ndarray):
     plain array.
     """
 
-    _played: tuple[mujoco.MjModel, str, float | None] | None = None
-    """The model, the mode, and the seconds between pictures, which is None with no step axis."""
+    playback: Playback | None = None
 
     def __getitem__(self, index: Any) -> Any:
         part: Any = super().__getitem__(index)
-        model, mode, seconds = self._played or (None, "", None)
-        if seconds and isinstance(index, int | slice):
-            seconds = seconds * abs(index.step or 1) if isinstance(index, slice) else None
-            part._played = model, mode, seconds
+        playback = self.playback
+        if playback and playback.seconds and isinstance(index, int | slice):
+            seconds = playback.seconds * abs(index.step or 1) if isinstance(index, slice) else None
+            part.playback = playback._replace(seconds=seconds)
         return part
 
     def __array_wrap__(
@@ -38,9 +51,9 @@ class Frames(np.ndarray):
         return np.asarray(array)[()]
 
     def _repr_html_(self) -> str | None:
-        if self._played is None or not self.size:
+        if self.playback is None or not self.size:
             return None
-        model, mode, seconds = self._played
+        model, mode, seconds = self.playback
         shots = np.asarray(self) if seconds else np.asarray(self)[None]
         with tempfile.TemporaryDirectory() as folder:
             path = pathlib.Path(folder, "frames.mp4" if len(shots) > 1 else "frame.png")

@@ -6,7 +6,6 @@ import math
 import os
 import pathlib
 from collections.abc import Iterator
-from unittest import mock
 
 import imageio_ffmpeg
 import numpy as np
@@ -61,7 +60,7 @@ def _write_video(
     )
     with contextlib.closing(encoder):
         # Without this, imageio starts ffmpeg by a fork, which JAX's threads make unsafe.
-        with mock.patch.dict(os.environ, IMAGEIO_FFMPEG_NO_PREVENT_SIGINT="1"):
-            encoder.send(None)
+        os.environ.setdefault("IMAGEIO_FFMPEG_NO_PREVENT_SIGINT", "1")
+        encoder.send(None)
         for picture in pictures:
             encoder.send(np.ascontiguousarray(picture))

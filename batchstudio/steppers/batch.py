@@ -12,18 +12,19 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.history.indices import checked_step
 from batchstudio.history.model.models import Models
+from batchstudio.history.origin import Parent
 from batchstudio.history.ring.device_queue import fetched
 from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.history.schema.layout import Layout
-from batchstudio.history.store import Origin, Query, Request
+from batchstudio.history.store import Query, Request
 from batchstudio.steppers import compiling, devices, executables, memory, options
 from batchstudio.steppers.contacts import ContactPass
 from batchstudio.steppers.engines import engine, warp_patches
-from batchstudio.steppers.env import Task
 from batchstudio.steppers.executables import Executables
 from batchstudio.steppers.overrides import Noise
 from batchstudio.steppers.program import Inputs, Memory, Program
 from batchstudio.steppers.sharding import BY_ENV, SHARED, EnvSharding
+from batchstudio.steppers.task import Task, TaskOrigin
 
 Row = Mapping[str, np.ndarray]
 
@@ -35,6 +36,7 @@ class Batch:
 
     Attributes:
         store: The ring.
+        compiled: The compiled programs.
         noise: The control noise that is added to every env's action.
         resume_bytes: The device memory used, beside the channels, to make a rewind exact.
     """
@@ -44,13 +46,13 @@ class Batch:
         self,
         task: Task,
         env_sharding: EnvSharding,
-        history: float,
-        seed: int,
         model: mujoco.MjModel | None = None,
+        parent: Parent | None = None,
     ) -> None:
-        """Compiles the task, allocates `history` seconds of ring, and writes row 0.
+        """Compiles the task, allocates the ring, and writes row 0.
 
         If the task's options have been edited, `model` is the edited model, which is the one shown.
+        `parent` is given for a branch.
         """
         model = model or task.env.mj_model
         dt = float(task.env.dt)
@@ -65,14 +67,15 @@ class Batch:
                 "for each device with --distributed."
             )
         self.task, self._env_sharding = task, env_sharding
+        self._parent = parent
         self.noise = Noise()
-        capacity = memory.capacity(history, dt)
+        capacity = memory.capacity(task.recipe.history, dt)
         cache_key = (
-            task.policy.kind,
+            task.policy.cache_key,
             id(task.randomised.base),
             frozenset(task.randomised.fields),
             task.matmul_precision,
-            task.buffers,
+            task.recipe.buffers,
             num_envs,
             env_sharding.devices,
             capacity,
@@ -81,12 +84,13 @@ class Batch:
         with warp_patches.silenced():
             program = cached.program if cached else Program(task, num_envs, env_sharding.platform)
             row_bytes = program.channels.row_bytes + program.resume.row_bytes
-            memory.check_buffers(num_envs * program.state_bytes, task.buffers)
+            memory.check_buffers(num_envs * program.state_bytes, task.recipe.buffers)
             memory.check(num_envs, capacity, dt, row_bytes, program.state_bytes, env_sharding.used)
             compile_ = (
                 (lambda: cached) if cached else executables.lower(program, env_sharding, capacity)
             )
-        keys = env_sharding.own(jax.random.split(jax.random.PRNGKey(seed), env_sharding.total))
+        first_key = jax.random.PRNGKey(int(task.recipe.seed))
+        keys = env_sharding.own(jax.random.split(first_key, env_sharding.total))
         positions = np.arange(len(keys), dtype=np.int32)
         qvel = program.data_type.qvel
         qvel_noise = np.zeros((len(keys), qvel.shape[1]), qvel.dtype)
@@ -101,11 +105,11 @@ class Batch:
         self._donated: list[Memory] = []
         self._start_row: tuple[Row, Row] | None = None
         self._overrides = env_sharding.put(program.no_overrides, SHARED)
-        self._compiled, self._latest_memory = compiling.announced(
+        self.compiled, self._latest_memory = compiling.announced(
             self._description, lambda: self._first_row(compile_())
         )
-        task.programs[cache_key] = self._compiled
-        origin = self._origin(program, model, dt, seed)
+        task.programs[cache_key] = self.compiled
+        origin = self._origin(task, program, model, dt)
         self.store = RingStore(
             origin,
             program.channels,
@@ -121,7 +125,7 @@ class Batch:
     @property
     def scratch_bytes(self) -> int:
         """The memory that XLA sets aside while a step runs."""
-        return self._compiled.step.memory_analysis().temp_size_in_bytes
+        return self.compiled.step.memory_analysis().temp_size_in_bytes
 
     def step(self, count: int) -> Request:
         """Queues `count` steps, and returns a request that is ready once they are done."""
@@ -134,7 +138,7 @@ class Batch:
         with self.store.lock:
             at_start_row = self._start_row is not None and self.store.steps[-1] == 0
             inputs = self._inputs(add_qvel_noise=at_start_row)
-            step = self._compiled.step
+            step = self.compiled.step
             slot = self._on_device(self._slot)
             steps = self._on_device(np.int32(count))
 
@@ -162,10 +166,10 @@ class Batch:
     def reset(self) -> None:
         """Starts again from row 0, with the same seed."""
         with self.store.lock:
-            self._memory = self._compiled.start(self._memory, self._keys, self._fields)
+            self._memory = self.compiled.start(self._memory, self._keys, self._fields)
             self.store.restart()
             if self._start_row is not None:
-                self._memory = self._compiled.start_from(self._memory, *self._start_row)
+                self._memory = self.compiled.start_from(self._memory, *self._start_row)
                 self._wake()
 
     def start_from(self, channels: Row, resume: Row, noise: float = 0.0, seed: int = 0) -> None:
@@ -182,7 +186,7 @@ class Batch:
                 if name in values and np.shape(values[name]) == field.shape
             }
 
-        program = self._compiled.program
+        program = self.compiled.program
         shape, dtype = self._qvel_noise.shape, self._qvel_noise.dtype
         self._start_row = fitting(program.channels, channels), fitting(program.resume, resume)
         # Without noise, -0.0 is added. Unlike 0.0, it changes no bit, not even the sign of a zero.
@@ -195,7 +199,7 @@ class Batch:
     def set_overrides(self, env: int, **inputs: np.ndarray) -> None:
         """Overrides some of one env's inputs at every later step. See `InputOverrides`."""
         self._overrides = self._env_sharding.put(
-            self._compiled.program.no_overrides.with_inputs(env, inputs), SHARED
+            self.compiled.program.no_overrides.with_inputs(env, inputs), SHARED
         )
 
     def clear_overrides(self) -> None:
@@ -207,7 +211,7 @@ class Batch:
         fields = self.store.layout.fields
         typed = {name: np.asarray(value, fields[name].dtype) for name, value in values.items()}
         with self.store.lock:
-            blocks = self._compiled.amend(
+            blocks = self.compiled.amend(
                 self._memory.channels, self._slot, envs.astype(np.int32), typed, self._positions
             )
             self._memory = self._memory._replace(channels=blocks)
@@ -228,24 +232,24 @@ class Batch:
             A quick function that applies the options. It drops all rows but the newest.
         """
         origin = self.store.origin
-        old = self._compiled.program
+        old = self.compiled.program
         task, model = options.edited(self.task, origin.models.nominal, opt, len(self._keys))
         before, after = self.task.randomised, task.randomised
-        program, compiled = old, self._compiled
+        program, compiled = old, self.compiled
         if after.base is not before.base or after.fields.keys() != before.fields.keys():
             with warp_patches.silenced(), compiling.disk_cache():
                 program = _with_same_channels(old, task)
                 compile_ = executables.lower(program, self._env_sharding, self.store.capacity)
                 compiled = compiling.announced(self._description, compile_)
         dt = float(opt.timestep) if task.bare else origin.dt
-        origin = self._origin(program, model, dt, origin.seed, task)
+        origin = self._origin(task, program, model, dt)
 
         @memory.explained()
         def change() -> None:
             with self.store.lock:
                 if program is not old:
                     self._memory = compiled.take_over(old)(self._memory, self._slot)
-                self.task, self._compiled = task, compiled
+                self.task, self.compiled = task, compiled
                 self._fields = self._env_sharding.put(after.fields, BY_ENV)
                 self.store.set_resume(program.resume)
                 self.store.replace_origin(origin)
@@ -288,8 +292,8 @@ class Batch:
         return np.int32(self.store.steps[-1] % self.store.capacity)
 
     def _wake(self) -> None:
-        if self._compiled.wake is not None:
-            self._memory = self._compiled.wake(self._memory, self._slot, self._fields)
+        if self.compiled.wake is not None:
+            self._memory = self.compiled.wake(self._memory, self._slot, self._fields)
 
     def _first_row(self, compiled: Executables) -> tuple[Executables, Memory]:
         arrays = compiled.start(compiled.allocate(), self._keys, self._fields)
@@ -299,30 +303,22 @@ class Batch:
         arrays = compiled.start(jax.block_until_ready(arrays), self._keys, self._fields)
         return compiled, jax.block_until_ready(arrays)
 
-    def _origin(
-        self,
-        program: Program,
-        model: mujoco.MjModel,
-        dt: float,
-        seed: int | None,
-        task: Task | None = None,
-    ) -> Origin:
-        task = task or self.task
+    def _origin(self, task: Task, program: Program, model: mujoco.MjModel, dt: float) -> TaskOrigin:
         ids = self._env_sharding.env_ids
         first_id = int(ids[0])
         fields = task.randomised.to_numpy(task.env.mjx_model, len(ids))
         contacts = ContactPass(task.engine, task.env.mj_model, task.randomised, task.programs)
-        return Origin(
+        return TaskOrigin(
             models=Models(lambda: model, lambda: fields, ids),
             dt=dt,
             task=task.name,
             backend=task.engine.name,
             contacts=lambda env, row: contacts(env - first_id, row),
             remedies=task.engine.remedies(program.data_type),
-            seed=seed,
-            recipe=task.recipe,
+            seed=int(task.recipe.seed),
+            recipe=task.recipe.to_json(task.bare),
             live_task=task,
-            parent=task.parent,
+            parent=self._parent,
             matmul_precision=task.matmul_precision,
             tf32=devices.uses_tf32(task.matmul_precision),
         )

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.history import search
 from batchstudio.history.query import conditions
-from batchstudio.history.ring import jax_measures, jax_ring
+from batchstudio.history.ring import jax_conditions, jax_ring
 from batchstudio.history.ring.ring_part import RingPart
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Request, Store
@@ -80,7 +81,7 @@ def checked(store: Store, breakpoint_: Breakpoint) -> conditions.Condition | Non
         The parsed condition if the breakpoint is text, or None if it is a function.
     """
     if isinstance(breakpoint_, str):
-        return conditions.parse(breakpoint_, store.layout, lambda: store.origin.models.nominal)
+        return search.condition_of(store, breakpoint_)
     if not callable(breakpoint_):
         raise errors.Error(f"A breakpoint is text or a function, not {type(breakpoint_).__name__}.")
     row = {k: jax.ShapeDtypeStruct((1, *f.shape), f.dtype) for k, f in store.layout.fields.items()}
@@ -101,11 +102,11 @@ class BreakpointRunner:
             raise errors.Error(f"A breakpoint needs {_MIN_CAPACITY} rows. Raise --history.")
         self._batch = batch
         self._store = store
-        self._tests: list[tuple[Breakpoint | None, jax_measures.Table]] = []
+        self._tests: list[tuple[Breakpoint | None, jax_conditions.ConditionTable]] = []
         for breakpoint_ in breakpoints:
             parsed = checked(store, breakpoint_)
             function = None if parsed else breakpoint_
-            self._tests.append((function, jax_measures.Table.of(store.layout, parsed)))
+            self._tests.append((function, jax_conditions.ConditionTable.of(store.layout, parsed)))
         for part, (function, table) in itertools.product(store.parts, self._tests):
             compiled_test(part, function, table)
         self._pending: collections.deque[_Chunk] = collections.deque()
@@ -182,7 +183,7 @@ class BreakpointRunner:
 
 
 def compiled_test(
-    part: RingPart, function: Breakpoint | None, table: jax_measures.Table
+    part: RingPart, function: Breakpoint | None, table: jax_conditions.ConditionTable
 ) -> jax.stages.Compiled:
     """Compiles the test for a function or a table, so that it does not compile under the lock."""
     slots = np.zeros(_MAX_CHUNK_STEPS + 1, np.int32)
@@ -192,7 +193,7 @@ def compiled_test(
 def _first_stop(
     about: tuple[Layout, Callable[..., Any] | None],
     blocks: jax_ring.Blocks,
-    table: jax_measures.Table,
+    table: jax_conditions.ConditionTable,
     slots: jax.Array,
     count: jax.Array,
     is_first_chunk: jax.Array,
@@ -213,14 +214,12 @@ def _first_stop(
     layout, function = about
     envs = next(iter(blocks.values())).shape[1]
     if function is None:
-        met = jax_measures.meets(layout, blocks, slots, table)
+        met = jax_conditions.meets(layout, blocks, slots, table)
     else:
         met = jax.vmap(
             lambda slot: transition.evaluate_condition(
                 function, jax_ring.load(layout, blocks, slot, envs)
             )
         )(slots)
-    before = met[:-1].at[0].set(met[0] & ~is_first_chunk)
-    rising = met[1:] & ~before & (jnp.arange(_MAX_CHUNK_STEPS) < count)[:, None]
-    row = rising.any(axis=1).argmax()
-    return jnp.stack([jnp.where(rising.any(), row, -1), rising[row].argmax()])
+    in_chunk = jnp.arange(_MAX_CHUNK_STEPS) < count
+    return jax_conditions.first_rising(met[1:] & in_chunk[:, None], met[0] & ~is_first_chunk)

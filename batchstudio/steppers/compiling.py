@@ -4,7 +4,6 @@ import concurrent.futures
 import contextlib
 import pathlib
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -12,6 +11,8 @@ from typing import TypeVar
 import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
+
+from batchstudio.background import Worker
 
 _T = TypeVar("_T")
 
@@ -44,16 +45,10 @@ def announced(what: str, compile_: Callable[[], _T]) -> _T:
 
     It runs on another thread, because XLA does not notice Ctrl-C.
     """
-    future: concurrent.futures.Future[_T] = concurrent.futures.Future()
-
-    def run() -> None:
-        try:
-            future.set_result(compile_())
-        except Exception as error:
-            future.set_exception(error)
-
     began = time.monotonic()
-    threading.Thread(target=run, name="batchstudio compile").start()
+    worker = Worker("compile")
+    future = worker.submit(compile_)
+    worker.close(wait=False)
     if not concurrent.futures.wait([future], _QUIET_SECONDS).done:
         _say(f"Compiling {what}. The result is cached, so the next launch is quicker.")
         while not concurrent.futures.wait([future], _REMINDER_SECONDS).done:

@@ -1,19 +1,13 @@
-"""The `Env` protocol, and the task: an `Env` with everything that decides how it is run."""
+"""What the user provides to be stepped: an `Env`, and a policy."""
 
 import abc
-import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import mujoco
 from mujoco import mjx
-
-from batchstudio.history.store import Parent
-from batchstudio.steppers import devices
-from batchstudio.steppers.engines.engine import Buffers, Engine
-from batchstudio.steppers.randomised import Randomised
 
 Policy = Callable[[Any, jax.Array], jax.Array]
 """`fn(obs, rng) -> action`, for one env."""
@@ -90,48 +84,10 @@ class Actor(abc.ABC):
     idle = False
 
     @functools.cached_property
-    def kind(self) -> object:
+    def cache_key(self) -> object:
         """A key for the compile cache. Copies of this actor share it, whatever their weights."""
         return object()
 
     @abc.abstractmethod
     def act(self, params: Any, obs: Any, rng: jax.Array) -> jax.Array:
         """Returns one env's action."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Task:
-    """What a batch runs.
-
-    Attributes:
-        name: What messages and the window call it.
-        env: The dynamics.
-        bare: Whether it is only a model: the action is `ctrl`, and a step is one physics step.
-        engine: The adapter for the engine that `env` was built for.
-        policy: Chooses each action.
-        randomised: Each env's model.
-        buffers: The sizes of the engine's buffers that the user has asked for.
-        episode_length: Steps after which an episode is truncated, or None for no limit.
-        channels: The user's own channels, if any.
-        recipe: See `Origin`.
-        parent: See `Origin`.
-        matmul_precision: See `Origin`.
-        given: The task as the user gave it, and its `TaskOptions`, for building it again.
-        programs: A cache of compiled programs. Variants of the task share it, so a branch starts
-            quickly.
-    """
-
-    name: str
-    env: Env
-    bare: bool
-    engine: Engine
-    policy: Actor
-    randomised: Randomised
-    buffers: Buffers
-    episode_length: int | None
-    channels: Channels | None
-    recipe: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    parent: Parent | None = None
-    matmul_precision: str = dataclasses.field(default_factory=devices.matmul_precision)
-    given: Any = None
-    programs: dict[Hashable, Any] = dataclasses.field(default_factory=dict)

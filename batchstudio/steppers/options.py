@@ -14,8 +14,8 @@ import numpy as np
 
 from batchstudio import checks, errors
 from batchstudio.history.model import model_files
-from batchstudio.steppers import randomised
-from batchstudio.steppers.env import Task
+from batchstudio.steppers import playground_internals, randomised
+from batchstudio.steppers.task import Task
 
 _NAMES = [name for name in dir(mujoco.MjOption) if not name.startswith("_")]
 _VECTORS = [name for name in _NAMES if np.ndim(getattr(mujoco.MjOption(), name))]
@@ -65,7 +65,7 @@ def with_values(opt: mujoco.MjOption, values: Mapping[str, Any]) -> mujoco.MjOpt
 def deterministic(task: Task) -> Task:
     """Returns the task with its engine's deterministic mode on."""
     base = task.engine.deterministic(task.randomised.base)
-    if not randomised.swappable(task.env):
+    if not playground_internals.can_swap_model(task.env):
         raise errors.Error(
             "--deterministic changes the task's model, but the task has no unwrapped._mjx_model "
             "to swap. Keep its model under that name, and step with it."
@@ -83,7 +83,7 @@ def edited(
     """
     if "timestep" in changed(model.opt, opt) and not (task.bare and opt.timestep > 0):
         raise errors.Error("It must be above 0." if task.bare else "The task sets its own step.")
-    if not randomised.swappable(task.env):
+    if not playground_internals.can_swap_model(task.env):
         raise errors.Error("The task has no unwrapped._mjx_model to swap.")
     engine = task.engine
     after = copy.copy(model)

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from batchstudio.steppers.env import StateLike, Task
+from batchstudio.steppers.env import StateLike
+from batchstudio.steppers.task import Task
 
 FORCES = ("xfrc_applied", "qfrc_applied")
 
@@ -22,12 +23,12 @@ class InputOverrides(NamedTuple):
     Attributes:
         env: The env's position, or -1 for none.
         values: The `FORCES`, `action`, and `command` if the task has one.
-        held: Whether each input is overridden. For `action`, there is a flag for each component.
+        active: Whether each input is overridden. For `action`, there is a flag for each component.
     """
 
     env: jax.Array | np.int32
     values: dict[str, Any]
-    held: dict[str, Any]
+    active: dict[str, Any]
 
     @classmethod
     def idle(cls, states: StateLike, action_size: int) -> "InputOverrides":
@@ -37,28 +38,30 @@ class InputOverrides(NamedTuple):
         if hasattr(command, "shape"):
             batched["command"] = command
         values = {name: np.zeros(each.shape[1:], each.dtype) for name, each in batched.items()}
-        held: dict[str, Any] = dict.fromkeys(values, np.False_)
+        active: dict[str, Any] = dict.fromkeys(values, np.False_)
         values["action"] = np.zeros(action_size, jnp.result_type(float))
-        return cls(np.int32(-1), values, held | {"action": np.zeros(action_size, bool)})
+        return cls(np.int32(-1), values, active | {"action": np.zeros(action_size, bool)})
 
     def with_inputs(self, env: int, inputs: Mapping[str, np.ndarray]) -> "InputOverrides":
         """Returns a copy of these idle overrides that applies `inputs` to one env.
 
         An action may be a masked array. Its masked components are not overridden.
         """
-        values, held = dict(self.values), dict(self.held)
+        values, active = dict(self.values), dict(self.active)
         for name, value in inputs.items():
             values[name] = np.ma.filled(value, 0).astype(values[name].dtype)
-            held[name] = ~np.ma.getmaskarray(value) if name == "action" else np.True_
-        return InputOverrides(np.int32(env), values, held)
+            active[name] = ~np.ma.getmaskarray(value) if name == "action" else np.True_
+        return InputOverrides(np.int32(env), values, active)
 
     def on(self, env: jax.Array) -> "InputOverrides":
         """Returns the overrides for one env: active only if it is the selected env."""
-        return self._replace(held={k: held & (env == self.env) for k, held in self.held.items()})
+        return self._replace(
+            active={k: active & (env == self.env) for k, active in self.active.items()}
+        )
 
     def over(self, name: str, own: jax.Array) -> jax.Array:
         """Returns the override of an input where it is active, and the env's `own` elsewhere."""
-        return jnp.where(self.held[name], self.values[name], own)
+        return jnp.where(self.active[name], self.values[name], own)
 
 
 class Noise(NamedTuple):
@@ -66,11 +69,11 @@ class Noise(NamedTuple):
 
     Attributes:
         scale: Its standard deviation, in halves of the action's range. At 0 there is none.
-        kept: The fraction of the drift that lasts from one step to the next.
+        persistence: The fraction of the drift that lasts from one step to the next.
     """
 
     scale: jax.Array | np.float32 = np.float32(0)
-    kept: jax.Array | np.float32 = np.float32(0)
+    persistence: jax.Array | np.float32 = np.float32(0)
 
     @classmethod
     def of(cls, scale: float, seconds: float, dt: float) -> "Noise":
@@ -90,10 +93,10 @@ class Noise(NamedTuple):
         reach = np.where(limited, half, np.inf)
 
         def drawn() -> jax.Array:
-            std = self.scale * jnp.sqrt(1 - self.kept**2) * half
+            std = self.scale * jnp.sqrt(1 - self.persistence**2) * half
             own_key = jax.random.fold_in(jax.random.fold_in(key, _NOISE_STREAM), env)
             increment = std * jax.random.normal(own_key, drift.shape)
-            moved = self.kept * drift + (1 - self.kept) * centre + increment
+            moved = self.persistence * drift + (1 - self.persistence) * centre + increment
             return jnp.clip(moved, centre - reach, centre + reach).astype(drift.dtype)
 
         # On a GPU, a conditional waits for the CPU, which costs more than the draw that it skips.

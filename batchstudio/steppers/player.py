@@ -50,7 +50,7 @@ class Player:
         lockstep: Whether a tick moves by one step at most, for code that must see every one.
         breakpoint_runner: What tests the breakpoints, if there are any.
         stop: The row at which a breakpoint has just paused it. The code that reports it clears it.
-        last: A step at which to pause, if any. It is cleared when the cursor reaches it.
+        pause_at: A step at which to pause, if any. It is cleared when the cursor reaches it.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class Player:
         self.lockstep = False
         self.breakpoint_runner: BreakpointRunner | None = None
         self.stop: Stop | None = None
-        self.last: int | None = None
+        self.pause_at: int | None = None
         self._clock = clock
         self._ticked_at: float | None = None
         self._tick_seconds: collections.deque[float] = collections.deque(maxlen=9)
@@ -100,8 +100,8 @@ class Player:
         if self.breakpoint_runner is not None and (stop := self.breakpoint_runner.stop()):
             self.stop = stop
             self.seek(stop.step)
-        if self.last is not None and self.cursor >= self.last:
-            self.last = None
+        if self.pause_at is not None and self.cursor >= self.pause_at:
+            self.pause_at = None
             self.pause()
         self.store.refresh()
         steps = self.store.steps
@@ -190,8 +190,8 @@ class Player:
         """Queues at most `count` steps, and returns how many it has queued."""
         if self.breakpoint_runner:
             count = min(count, self.breakpoint_runner.room)
-        if self.last is not None:
-            count = max(min(count, self.last - self.cursor), 0)
+        if self.pause_at is not None:
+            count = max(min(count, self.pause_at - self.cursor), 0)
         if count:
             stepper = self.breakpoint_runner or batch
             self._chunks.append(_Chunk(stepper.step(count), count, now))

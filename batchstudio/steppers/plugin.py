@@ -48,17 +48,17 @@ class Stepper(plugin.SimPlugin):
 
     def __init__(self, player: Player, before: "Stepper | None" = None) -> None:
         """Takes over the pause, speed and noise of the stepper `before`, if one is given."""
-        self._player = player
-        self._controls = before._controls if before else messages.StepControlSnapshot()
+        self.player = player
+        self.controls = before.controls if before else messages.StepControlSnapshot()
         self._reported = False
         self._single_steps = 0
         self._scrubber: sim_history.SimHistorySnapshot | None = None
         if before:
-            player.paused, player.speed = before._player.paused, before._player.speed
+            player.paused, player.speed = before.player.paused, before.player.speed
 
     @messages.handler(priority=STEP_PRIORITY)
     def _on_step(self, _: messages.StepEvent) -> None:
-        player, controls = self._player, self._controls
+        player, controls = self.player, self.controls
         if player.batch is not None:
             dt = player.store.origin.dt
             player.batch.noise = Noise.of(controls.noise_scale, controls.noise_rate, dt)
@@ -73,11 +73,11 @@ class Stepper(plugin.SimPlugin):
     @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_controls(self, controls: messages.StepControlSnapshot) -> bool:
         # Each message carries every setting, so a pause would otherwise undo a speed above 1.
-        if not np.isclose(controls.speed, self._controls.speed):
-            self._player.speed = controls.speed / 100
-        if controls.pause_state != self._controls.pause_state:
+        if not np.isclose(controls.speed, self.controls.speed):
+            self.player.speed = controls.speed / 100
+        if controls.pause_state != self.controls.pause_state:
             self._set_pause(controls.pause_state)
-        self._controls = controls
+        self.controls = controls
         return True
 
     @messages.handler(priority=messages.Priority.INTERNAL)
@@ -93,54 +93,54 @@ class Stepper(plugin.SimPlugin):
 
     @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_scrub(self, scrubber: sim_history.SimHistorySnapshot) -> bool:
-        self._player.seek(self._player.store.steps[-1] + scrubber.index)
+        self.player.seek(self.player.store.steps[-1] + scrubber.index)
         self._scrubber = None
         return True
 
     @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_seek(self, event: SeekEvent) -> None:
-        self._player.seek(event.step)
+        self.player.seek(event.step)
 
     @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_step_back(self, _: StepBackEvent) -> None:
-        self._player.seek(self._player.cursor - 1)
+        self.player.seek(self.player.cursor - 1)
 
     @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_speed(self, event: SpeedEvent) -> None:
-        self._player.speed = event.speed
+        self.player.speed = event.speed
 
     @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_resume_here(self, _: ResumeHereEvent) -> None:
-        self._player.resume_here()
+        self.player.resume_here()
 
     @messages.handler(priority=messages.Priority.CRITICAL + 1)
     def _on_reset(self, _: messages.ResetEvent) -> None:
-        self._player.reset()
+        self.player.reset()
         # Studio's app forgets the scrubber's size on a reset.
         self._scrubber = None
 
     @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_exit(self, _: messages.ExitEvent) -> None:
         # The simulation outlives the window.
-        if self._player.batch is not None:
-            self._player.batch.noise = Noise()
+        if self.player.batch is not None:
+            self.player.batch.noise = Noise()
 
     def _set_pause(self, state: sim.PauseState) -> None:
         if state == _PLAYING:
-            self._player.play()
+            self.player.play()
         else:
-            self._player.pause()
+            self.player.pause()
 
     def _report(self) -> None:
         """Sends the player's state to Studio's controls and scrubber, if it has changed."""
-        player = self._player
+        player = self.player
         controls = dataclasses.replace(
-            self._controls,
+            self.controls,
             pause_state=_PAUSED if player.paused else _PLAYING,
             speed=min(max(100 * player.speed, 0.1), 100.0),
         )
-        if controls != self._controls or not self._reported:
-            self._controls, self._reported = controls, True
+        if controls != self.controls or not self._reported:
+            self.controls, self._reported = controls, True
             self.handle.send_to_viewer(controls)
 
         steps, dt = player.store.steps, player.store.origin.dt

@@ -19,9 +19,9 @@ from batchstudio.history.ring import jax_ring
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.schema.state import DIVERGED, divergence
 from batchstudio.steppers import transition
-from batchstudio.steppers.env import Task
 from batchstudio.steppers.overrides import InputOverrides, Noise
 from batchstudio.steppers.randomised import Fields
+from batchstudio.steppers.task import Task
 from batchstudio.steppers.transition import Carry
 
 Row = dict[str, jax.Array]

@@ -11,7 +11,7 @@ import numpy as np
 from mujoco import mjx
 
 from batchstudio import errors
-from batchstudio.steppers import memory
+from batchstudio.steppers import memory, playground_internals
 
 if TYPE_CHECKING:
     from batchstudio.steppers.env import Env
@@ -44,7 +44,7 @@ class Randomised:
         """Calls the randomiser. Without one, every env has the task's own model."""
         if randomize is None:
             return cls(env.mjx_model, {})
-        if not swappable(env):
+        if not playground_internals.can_swap_model(env):
             raise errors.Error(
                 "This task cannot be randomised: it has no unwrapped._mjx_model to swap. "
                 "Keep its model under that name, and step with it."
@@ -90,19 +90,11 @@ class Randomised:
         """Returns the `mjx.Model` with one env's fields."""
         return self.base.tree_replace(own)
 
-    @contextlib.contextmanager
-    def applied(self, env: "Env", own: Fields) -> Iterator[None]:
+    def applied(self, env: "Env", own: Fields) -> contextlib.AbstractContextManager[None]:
         """Gives the task the model with one env's fields. Trace the task inside this block."""
-        inner = _unwrapped(env)
         if not own and self.base is env.mjx_model:
-            yield
-            return
-        nominal = inner._mjx_model
-        inner._mjx_model = self.model(own)
-        try:
-            yield
-        finally:
-            inner._mjx_model = nominal
+            return contextlib.nullcontext()
+        return playground_internals.swapped_model(env, self.model(own))
 
     def to_numpy(self, nominal: mjx.Model, num_envs: int) -> dict[str, np.ndarray]:
         """Returns a `[num_envs, ...]` NumPy array for each field that differs from `nominal`."""
@@ -133,15 +125,6 @@ def _explained_failure() -> Iterator[None]:
             f"The randomiser failed: {errors.describe(error).splitlines()[0]}. "
             "It must be fn(mjx_model, rng[num_envs]) -> (batched model, in_axes)."
         ) from error
-
-
-def swappable(env: "Env") -> bool:
-    """Returns whether the task keeps its model in `_mjx_model`, where it can be replaced."""
-    return hasattr(_unwrapped(env), "_mjx_model")
-
-
-def _unwrapped(env: "Env") -> Any:
-    return getattr(env, "unwrapped", env)
 
 
 def _by_name(model: mjx.Model) -> Fields:

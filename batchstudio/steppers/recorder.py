@@ -2,6 +2,8 @@
 
 import collections
 import concurrent.futures
+import contextlib
+import functools
 import math
 import pathlib
 import time
@@ -9,6 +11,7 @@ import time
 import numpy as np
 import tqdm
 
+from batchstudio.background import Worker
 from batchstudio.history.recording.writer import Block, Writer
 from batchstudio.history.store import Request
 from batchstudio.steppers.batch import Batch
@@ -31,20 +34,18 @@ def record(
     with (
         Writer(batch.store, path, range(first, first + count + 1), envs, force) as writer,
         tqdm.tqdm(total=count, unit="step", disable=quiet, mininterval=0.5) as bar,
-        concurrent.futures.ThreadPoolExecutor(1, "batchstudio writer") as thread,
+        contextlib.closing(Worker("writer")) as worker,
     ):
         writer.append(writer.request(batch.store.steps[-1:]))
         writer.publish()
-        _RecordingLoop(batch, writer, thread, bar).run(count)
+        _RecordingLoop(batch, writer, worker, bar).run(count)
 
 
 class _RecordingLoop:
     """Steps the batch and writes its rows. The device is at most one block ahead of the disk."""
 
-    def __init__(
-        self, batch: Batch, writer: Writer, thread: concurrent.futures.Executor, bar: tqdm.tqdm
-    ) -> None:
-        self._batch, self._writer, self._thread, self._bar = batch, writer, thread, bar
+    def __init__(self, batch: Batch, writer: Writer, worker: Worker, bar: tqdm.tqdm) -> None:
+        self._batch, self._writer, self._worker, self._bar = batch, writer, worker, bar
         self._pending: collections.deque[concurrent.futures.Future[None]] = collections.deque()
         self._waited = 0.0
 
@@ -62,7 +63,9 @@ class _RecordingLoop:
             done = batch.step(size)
             before = self._pending[-1] if self._pending else None
             block = writer.request(batch.store.steps[-size:])
-            self._pending.append(self._thread.submit(self._append, block, before))
+            self._pending.append(
+                self._worker.submit(functools.partial(self._append, block, before))
+            )
             queued += size
             # The loop waits for the first block, because that gives the first measure of the rate.
             is_first_block = queued == size

@@ -4,7 +4,6 @@ Each device runs the same program on its own envs. The devices do not communicat
 """
 
 import contextlib
-import functools
 import os
 import re
 from collections.abc import Callable
@@ -12,10 +11,10 @@ from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
-from mujoco.mjx._src import io as mjx_io
 
 from batchstudio import checks, errors
 from batchstudio.steppers.devices import count_cards
+from batchstudio.steppers.engines import mjx
 
 _Tree = TypeVar("_Tree")
 
@@ -82,16 +81,6 @@ def _own_cards(index: int | None, wanted: int) -> list[int] | None:
     return list(range(first, min(first + wanted, cards)))
 
 
-@functools.cache
-def _keep_mjx_local() -> None:
-    """Patches MJX to put models and data on this process's first device.
-
-    By default it uses the first device of all processes, which only one process can use.
-    """
-    resolve = mjx_io._resolve_device
-    mjx_io._resolve_device = lambda impl: jax.local_devices(backend=resolve(impl).platform)[0]
-
-
 class EnvSharding:
     """Which of a batch's envs belong to this process, and how they are split over its devices.
 
@@ -108,7 +97,7 @@ class EnvSharding:
         """With `alone`, this process has the whole batch, even if there are other processes."""
         local = jax.local_devices()
         if jax.process_count() > 1:
-            _keep_mjx_local()
+            mjx.use_local_devices()
         hosts, host = (1, 0) if alone else (jax.process_count(), jax.process_index())
         if devices > len(local):
             raise errors.Error(

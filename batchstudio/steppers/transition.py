@@ -17,14 +17,12 @@ from mujoco import mjx
 from batchstudio import errors
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import state as integration
-from batchstudio.steppers.env import Channels, State, StateLike, Task
+from batchstudio.history.schema.row import EpisodeTotals, complete
+from batchstudio.steppers.env import Channels, State, StateLike
 from batchstudio.steppers.overrides import FORCES, InputOverrides, Noise
+from batchstudio.steppers.task import Task
 
 _Node = TypeVar("_Node")
-
-# The user's channels cannot have these names, even if this task has no such channel, because the
-# code that reads a history gives them a fixed meaning.
-_RESERVED = ("reward", "episode_reward", "health", "tree_asleep")
 
 
 class Carry(NamedTuple):
@@ -46,6 +44,10 @@ class Carry(NamedTuple):
     forced: jax.Array
     drift: jax.Array
 
+    @property
+    def totals(self) -> EpisodeTotals[jax.Array]:
+        return EpisodeTotals(self.episode_step, self.episode_reward)
+
 
 def start(task: Task, key: jax.Array, num_envs: int) -> Carry:
     """Returns an env after a reset. The task's `reset` gets `key` unchanged."""
@@ -53,7 +55,9 @@ def start(task: Task, key: jax.Array, num_envs: int) -> Carry:
         state = task.env.reset(key)
     _check_state(state)
     model = task.env.mj_model
-    state = _with_data(state, lambda data: task.engine.sized(model, data, num_envs, task.buffers))
+    state = _with_data(
+        state, lambda data: task.engine.sized(model, data, num_envs, task.recipe.buffers)
+    )
     false = jnp.zeros((), bool)
     return Carry(
         state=jax.tree.map(jnp.asarray, state),
@@ -104,13 +108,11 @@ def step(
     state = _with_command(state, overrides)
 
     ended = state.done.astype(bool)
-    count = carry.episode_step + 1
+    count, total = carry.totals.after_step(state.reward)
     truncated = ~ended & (count >= task.episode_length if task.episode_length else False)
-    runs_out = getattr(task.env, "_runs_out", None)
-    if runs_out:
-        truncated |= runs_out(state)
-    total = carry.episode_reward + (0.0 if state.reward is None else state.reward)
-    forced = jnp.stack([overrides.held[name] for name in FORCES])
+    if task.truncates is not None:
+        truncated |= task.truncates(state)
+    forced = jnp.stack([overrides.active[name] for name in FORCES])
     return Carry(state, key, action, ended | truncated, truncated, count, total, forced, drift)
 
 
@@ -135,27 +137,24 @@ def kept_channels(task: Task, carry: Carry) -> dict[str, Any]:
     }
     if state.reward is not None:
         channels |= {"reward": state.reward, "episode_reward": carry.episode_reward}
-    if "command" in state.info:
-        naming.add(channels, "command", state.info["command"])
-    naming.add(channels, "metrics", state.metrics)
-    return channels
+    # The carry's `done` and `truncated` take the place of the state's, which lack the time limit.
+    own = naming.of_state(state)
+    return channels | {name: leaf for name, leaf in own.items() if name not in channels}
 
 
 @jax.named_scope("batchstudio.row")
 def row(task: Task, carry: Carry, *, after_reset: bool = False) -> dict[str, jax.Array]:
     """Returns all of an env's channels."""
-    channels = kept_channels(task, carry)
-    data = carry.state.data
-    health = integration.divergence(channels, jnp) | task.engine.health(data)
-    channels["health"] = health.astype(jnp.uint8)
-    if task.channels is None:
+    engine_health = task.engine.health(carry.state.data)
+    channels = complete(kept_channels(task, carry), carry.totals, {}, jnp, engine_health)
+    if task.recipe.channels is None:
         return channels
 
     state = carry.state
     if after_reset:
         # A reset need not compute poses or sensors, but the user's channels may read them.
         state = _with_data(state, lambda data: mjx.forward(task.env.mjx_model, data))
-    return channels | users_channels(task.channels, state, channels)
+    return channels | users_channels(task.recipe.channels, state, channels)
 
 
 def users_channels(
@@ -171,9 +170,8 @@ def users_channels(
             )
         for name, value in own.items():
             naming.add(channels, str(name), value)
-        for name in {*own, *channels} & {*taken, *_RESERVED}:
-            if name in channels or name in _RESERVED:
-                raise naming.taken(name)
+        naming.check_free(own, naming.RESERVED_IN_TASK)
+        naming.check_free(channels, taken)
         return {name: jnp.asarray(value) for name, value in channels.items()}
 
 

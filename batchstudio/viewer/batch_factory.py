@@ -7,14 +7,22 @@ from typing import Any, NamedTuple
 import mujoco
 
 from batchstudio.history.store import Store
+from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.steppers.batch import Batch
 
 
 class Run(NamedTuple):
-    """A store of rows, and the batch that adds to it. `batch` is None if we do not step it."""
+    """The rows that a window shows, and what adds to them.
+
+    Attributes:
+        store: The rows.
+        batch: The batch, if this process steps it.
+        trainer: The controls of the trainer, if the rows are a trainer's clips.
+    """
 
     store: Store
-    batch: Batch | None
+    batch: Batch | None = None
+    trainer: TrainerControls | None = None
 
 
 class BatchFactory(abc.ABC):

@@ -10,9 +10,11 @@ import numpy as np
 from mujoco.studio import messages
 
 from batchstudio.history.store import Store
+from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.overlays.registry import Choice
 from batchstudio.steppers import launchers
 from batchstudio.steppers.breakpoints import Breakpoint
+from batchstudio.viewer.batch_factory import Run
 
 
 def no_values() -> np.ndarray:
@@ -67,21 +69,23 @@ class Report(messages.Snapshot):
         model: The model that Studio was sent for this batch. It identifies an outdated report.
         store: The batch's store. Use it only for what never changes, since reading rows would make
             the viewer thread wait.
+        trainer: The controls of the trainer, if the rows are a trainer's clips.
         steppable: Whether there is a batch to step, rather than only a history to play.
         steps: The steps in the history.
         step: The step of `cells`.
         taken_over: Whether a plugin steps the selected env on the CPU, in our place.
         cells: The shown envs, by their positions in `env_ids`.
-        held: The names of the selected env's inputs that the user overrides.
+        overridden: The names of the selected env's inputs that the user overrides.
         unread: The positions of the cells whose rows could not be read.
         problem: Why they could not be read.
         breakpoints: The breakpoints that are set.
-        left: While a branch that was made in the window is shown, the store that was shown before
-            the first such branch. Otherwise None.
+        original: While a branch that was made in the window is shown, what was shown before the
+            first such branch. Otherwise None.
     """
 
     model: mujoco.MjModel
     store: Store
+    trainer: TrainerControls | None
     steppable: bool
     steps: range
     step: int
@@ -91,16 +95,16 @@ class Report(messages.Snapshot):
     speed: float
     steps_per_second: float
     cells: dict[int, Cell]
-    findings: HealthReport
-    held: tuple[str, ...]
+    health_report: HealthReport
+    overridden: tuple[str, ...]
     unread: Collection[int]
     problem: str
     breakpoints: tuple[Breakpoint, ...]
-    left: Store | None
+    original: Run | None
 
     @property
     def can_go_back(self) -> bool:
-        return self.left is not None
+        return self.original is not None
 
 
 @dataclasses.dataclass(frozen=True)

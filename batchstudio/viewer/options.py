@@ -16,6 +16,7 @@ class WindowOptions:
     """The window's settings. `batchstudio.view` describes each one.
 
     After `launch.prepare`, `overlays` is a `Choice`, and `why` says why `auto` chose the viewer.
+    `floating` leaves the panels undocked, so that the benchmark draws all of them at once.
     """
 
     viewer: str = "auto"
@@ -28,3 +29,4 @@ class WindowOptions:
     launchers: Sequence["Launcher"] = ()
     breakpoints: Sequence["Breakpoint"] = ()
     why: str = ""
+    floating: bool = False

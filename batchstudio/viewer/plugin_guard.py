@@ -7,6 +7,7 @@ from typing import Any
 
 from mujoco.studio import messages, plugin, plugin_registry, sim_history, step_control, ux
 
+from batchstudio.viewer import studio_internals
 from batchstudio.viewer.events import NoticeEvent
 
 _LOG = logging.getLogger("batchstudio")
@@ -23,8 +24,8 @@ def is_users(owner: Any) -> bool:
 
 def handles(plugins: list[Any], *kinds: type) -> bool:
     """Returns whether a user's plugin has a handler for one of those messages."""
-    handlers = [plugin_registry._discover_handlers(each) for each in plugins if is_users(each)]
-    return any(info.message_type in kinds for own in handlers for info, _ in own)
+    handled = [studio_internals.handled_messages(each) for each in plugins if is_users(each)]
+    return any(kind in own for own in handled for kind in kinds)
 
 
 class _Guard:
@@ -35,9 +36,8 @@ class _Guard:
     ) -> None:
         self._notify = notify
         self._reported: set[tuple[type, str]] = set()
-        self._rebuild = registry.rebuild_handlers
         self._studio_wrappers: dict[str, Callable[..., Any]] = {}
-        registry.rebuild_handlers = self._rebuild_guarded
+        self._rebuild = studio_internals.replace_rebuild(registry, self._rebuild_guarded)
         registry.rebuild_handlers()
 
     def _rebuild_guarded(self, **wrappers: Callable[..., Any]) -> None:
@@ -121,7 +121,7 @@ class SimGuard(plugin.SimPlugin):
     def _on_init(self, event: plugin.SimInitEvent) -> bool:
         if self._guard is not None:
             return False
-        registry = event.handle._sim_plugins
+        registry = studio_internals.sim_registry(event.handle)
         replaced = step_control.StepControl, sim_history.SimHistory
         registry.plugins = [each for each in registry.plugins if not isinstance(each, replaced)]
         self._guard = _Guard(registry, event.handle.send_to_viewer)

@@ -10,7 +10,7 @@ import numpy as np
 import batchstudio as bs
 from batchstudio.history.ring import jax_ring
 from batchstudio.history.ring.jax_arrays import RingArrays
-from batchstudio.history.ring.jax_measures import Table
+from batchstudio.history.ring.jax_conditions import ConditionTable
 from batchstudio.history.ring.ring_part import RingPart
 from batchstudio.history.store import Query
 from batchstudio.rl.policies import policy_loader
@@ -18,6 +18,7 @@ from batchstudio.rl.tasks import task_loader
 from batchstudio.steppers import breakpoints, executables, memory, transition
 from batchstudio.steppers.engines import warp_patches
 from batchstudio.steppers.program import Program
+from batchstudio.steppers.recipe import Recipe
 from tests.h100 import card
 from tests.h100.hlo import Module
 
@@ -37,8 +38,9 @@ class Cost(NamedTuple):
 
 def traced(name, backend):
     """Returns a task's program, and the rows of its ring."""
-    name, env = task_loader.resolve(name, task_loader.TaskOptions(backend, ENVS))
-    task = task_loader.assembled(name, env, policy_loader.resolve(None, env, False), None)
+    recipe = Recipe(name, backend)
+    name, env = task_loader.resolve(recipe, ENVS)
+    task = task_loader.assembled(recipe, name, env, policy_loader.resolve(None, env, False))
     with warp_patches.silenced():
         return Program(task, ENVS, "gpu"), memory.capacity(HISTORY, float(env.dt))
 
@@ -65,7 +67,7 @@ def queries(program, capacity):
         "percentiles": [Query.BANDS],
     }
     compiled = {name: [p for q in each for p in part.programs(q)] for name, each in asked.items()}
-    compiled["breakpoint"] = [breakpoints.compiled_test(part, None, Table.blank())]
+    compiled["breakpoint"] = [breakpoints.compiled_test(part, None, ConditionTable.blank())]
     return {
         name: Cost(*map(max, zip(*(_cost(p, blocks.values()) for p in each), strict=True)))
         for name, each in compiled.items()

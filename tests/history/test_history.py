@@ -66,7 +66,7 @@ def test_frames_reads_and_snapshots_are_the_callers_own(counter):
     snapshot.frame(4).channels["qpos"][:] = -1
     assert (snapshot.env_ids, snapshot.num_envs, snapshot.steps) == ([2, 4], 2, range(4))
     assert snapshot.read("qpos", 4).ravel().tolist() == [0, 1, 2, 3]
-    with pytest.raises(IndexError, match=r"Env 3 is not held\. This history holds envs 2, 4"):
+    with pytest.raises(IndexError, match=r"Env 3 is not in this history, which has envs 2, 4"):
         snapshot.frame(3)
 
 
@@ -91,7 +91,7 @@ def test_a_read_sees_one_moment_while_another_thread_steps(counter):
 )
 def test_a_step_that_is_not_held_names_those_that_are(counter, call):
     counter.step(20)
-    with pytest.raises(IndexError, match="holds steps 13 to 20") as refusal:
+    with pytest.raises(IndexError, match="has steps 13 to 20") as refusal:
         call(counter)
     assert isinstance(refusal.value, bs.Error)
     assert counter.history.steps == range(13, 21)
@@ -101,8 +101,8 @@ def test_a_step_that_is_not_held_names_those_that_are(counter, call):
     ("call", "message"),
     [
         (lambda sim: sim.history.read("qpose"), "Did you mean 'qpos'"),
-        (lambda sim: sim.history.read("qpos", envs=[5]), "holds envs 0 to 4"),
-        (lambda sim: sim.history.frame(-1), "holds envs 0 to 4"),
+        (lambda sim: sim.history.read("qpos", envs=[5]), "has envs 0 to 4"),
+        (lambda sim: sim.history.frame(-1), "has envs 0 to 4"),
         (lambda sim: sim.history.frame(0, 0.5), "whole number"),
         (lambda sim: sim.history.snapshot(envs=[]), "at least one env"),
         (lambda sim: sim.step(-1), "0 or more"),

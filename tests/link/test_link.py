@@ -97,7 +97,7 @@ def test_a_pause_holds_while_several_viewers_search(name, tmp_path):
         bs.open(tmp_path / "all.zarr").read("qpos")[..., 0], expected(steps)
     )
     goes_on(name)
-    with pytest.raises(IndexError, match="is not held"):
+    with pytest.raises(IndexError, match="is not in this history"):
         history.frame(0, steps[0])
 
 

@@ -203,6 +203,29 @@ def test_a_users_function_is_an_overlay(runner, monkeypatch):
         bs.overlays.register(com, "trail")
 
 
+def test_a_users_overlay_has_what_the_built_in_ones_have(runner, monkeypatch):
+    monkeypatch.setattr(registry, "USERS", {})
+    frame = runner.frame(0, 7)
+
+    @bs.overlays.register
+    def mine(frame, canvas):
+        canvas.wire((0, 0, 0), (0, 0, canvas.settings.trail_seconds), 0.01, (1, 0, 0, 1))
+        canvas.geom(0, (1, 2, 3), np.eye(3), (0, 1, 0, 1))
+        canvas.model_field("geom_size")[0] *= 2
+        canvas.note(f"{frame.backend}, {frame.nominal_model.nq}, {frame.parent}")
+
+    size = frame.model.geom_size.copy()
+    canvas = bs.overlays.draw(frame, ["mine"], trail_seconds=0.5)
+    wire, copy = canvas.shapes
+    assert (wire.kind, wire.end.tolist()) == ("tube", [0, 0, 0.5])
+    assert (copy.kind, copy.geom, copy.start.tolist()) == ("geom", 0, [1, 2, 3])
+    assert canvas.notes == [f"mujoco, {frame.model.nq}, None"]
+    np.testing.assert_array_equal(canvas.model_field("geom_size")[0], 2 * size[0])
+    np.testing.assert_array_equal(frame.model.geom_size, size)
+    with pytest.raises(bs.Error, match=r"Unknown field.*body_mass"):
+        canvas.model_field("body_mass")
+
+
 def test_every_overlay_runs_on_every_test_model_and_on_nan():
     paths = [path for path in TEST_DATA.rglob("*.xml") if "<mujoco" in path.read_text()]
     models = [mujoco.MjModel.from_xml_path(str(path)) for path in paths]

@@ -161,7 +161,7 @@ def test_a_bare_model_takes_another_timestep(arm):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"step": 3}, "Step 3 is not held"),
+        ({"step": 3}, "Step 3 is not in this history"),
         ({"noise": -1}, "noise must be"),
         ({"options": {"gravty": 1}}, "Did you mean 'gravity'"),
         ({"options": {"gravity": 1}}, "takes a value like"),

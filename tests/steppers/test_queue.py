@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
+from batchstudio.history.query.measures import Measure
 from batchstudio.history.ring import jax_arrays
 from batchstudio.steppers.breakpoints import BreakpointRunner
 from batchstudio.viewer.panels.plots_panel import Plot
@@ -73,15 +74,15 @@ def test_queries_compile_before_they_take_the_lock(counter, monkeypatch):
         if event.endswith("backend_compile_duration"):
             free.setdefault(name, []).append(is_free(store.lock))
 
-    reward = history._measure("reward", None)
+    reward = Measure("reward")
     queries = {
         "rank": lambda: history.rank("reward"),
         "now": lambda: history.rank("reward", "last", steps=4),
         "percentiles": lambda: history.percentiles("qvel"),
         "read": lambda: history.read("xfrc_applied"),
         "snapshot": history.snapshot,
-        "health": lambda: HealthMonitor(history)._health(3),
-        "marks": lambda: HealthMonitor(history)._find(0),
+        "health": lambda: HealthMonitor(store)._health(3),
+        "marks": lambda: HealthMonitor(store)._find(0),
         "plot": lambda: Plot(None).curves(store, [reward], "reward", 0, 3),
         "breakpoint": lambda: BreakpointRunner(counter._batch, ["reward < 0"]).run(1),
     }

@@ -7,7 +7,7 @@ from mujoco.studio.dear_imgui import dear_imgui as imgui
 
 import batchstudio as bs
 from batchstudio.overlays import registry
-from batchstudio.overlays.canvas import Canvas, table_of
+from batchstudio.overlays.canvas import Canvas
 from batchstudio.rendering import geoms
 from tests.support import scenes
 
@@ -63,14 +63,14 @@ def test_the_selected_env_keeps_its_shapes_when_the_host_is_full(show, yard):
     assert np.abs([geom.pos[:2] for geom in magenta[:own]]).max() < 2.5
     assert own <= len(magenta) < 9 * own
     assert len(magenta) % own == 0
-    assert f"those of {9 - len(magenta) // own} other envs" in window.controls.shortage
+    assert f"those of {9 - len(magenta) // own} other envs" in window.controls.left_out_note
 
 
 def test_shapes_become_the_geoms_that_mujoco_would_make():
     ends, canvas = np.random.default_rng(0).normal(size=(2, 20, 3)), Canvas()
     ends[1, 0] = ends[0, 0] - [0, 0, 1]
     canvas.tube(*ends, 0.1, (1, 1, 1, 1))
-    for made, start, end in zip(geoms.of_shapes(None, table_of(canvas)), *ends, strict=True):
+    for made, start, end in zip(geoms.of_shapes(None, canvas.table()), *ends, strict=True):
         mujoco.mjv_connector(
             geom := mujoco.MjvGeom(), mujoco.mjtGeom.mjGEOM_CAPSULE, 0.1, start, end
         )
@@ -110,7 +110,7 @@ def test_f_fires_in_the_selected_env_or_with_shift_in_all(show, puck):
     qvel = puck.history.read("qvel", steps=puck.history.steps[-1])[0, :, :3]
     np.testing.assert_allclose(qvel, [(1, 6, 4) if env == 4 else (1, 3, 2) for env in range(12)])
     window.controls.launcher_list.add("puck", "target", "1 2")
-    assert "Unknown body" in window.controls.launcher_list.complaint
+    assert "Unknown body" in window.controls.launcher_list.problem
 
 
 @pytest.mark.slow

@@ -40,7 +40,7 @@ def test_an_env_is_selected_by_click_key_and_number(show, puck):
     for typed in ("12", "-1", "%s", "", "9" * 5000):
         window.controls.select_typed(typed)
         window.frame()
-        assert "no env" in window.controls.complaint
+        assert "no env" in window.controls.env_problem
         assert window.controls.selected == 0
 
 
@@ -96,7 +96,7 @@ def test_the_same_step_is_drawn_anew_after_a_rewind(show, counter):
 def test_a_ctrl_drag_pushes_one_env_and_compiles_nothing(show, minimal):
     sim = bs.Simulation(Puck(), num_envs=70, history=60)
     window = show(sim, minimal=minimal)
-    window.until(lambda: len(window.report.findings.health))
+    window.until(lambda: len(window.report.health_report.health))
     for name in () if minimal else ("batch", "plots"):
         panel = window.open_panel(name)
         query = getattr(panel, "heat_map", panel).query
@@ -128,14 +128,14 @@ def test_a_nan_env_stays_visible_and_marked(show, puck, later, x):
     puck.step(later)
     window = show(puck.history)
     window.controls.select(2)
-    window.until(lambda: window.report.findings.position == 2)
+    window.until(lambda: window.report.health_report.position == 2)
     drawn = window.viewer.batch.view(window.viewer.model)
     assert drawn.states[2, :3] == pytest.approx([x, 0, 0.3], abs=1e-5)
     assert np.isfinite(drawn.offsets).all()
     assert np.isfinite(window.viewer.data.xpos).all()
     assert [env for env, _ in window.viewer.batch.failed_sims()] == [2]
     assert "1 unhealthy" in window.app.status
-    assert window.report.findings.turned_unhealthy.tolist() == [max(21, puck.history.steps[0])]
+    assert window.report.health_report.turned_unhealthy.tolist() == [max(21, puck.history.steps[0])]
 
 
 def test_overlays_stand_over_their_own_envs_beside_a_users_geoms(show, puck):

@@ -64,15 +64,6 @@ def remember(model: mujoco.MjModel, source: Source | str | None) -> mujoco.MjMod
     return model
 
 
-def remember_task(env: Any) -> None:
-    """Records the source of a Playground task's model."""
-    path = str(getattr(env, "xml_path", ""))
-    assets = getattr(env, "_model_assets", None)
-    if path:
-        given = {"assets": assets} if assets else {}
-        remember(env.mj_model, lambda _: mujoco.MjSpec.from_file(path, **given))
-
-
 def source_of(model: mujoco.MjModel) -> Source | None:
     return _sources.get(model)
 

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.background import Worker
+from batchstudio.history.origin import Origin
 from batchstudio.history.recording import format as form
 from batchstudio.history.recording.contents import Contents
 from batchstudio.history.schema.layout import Layout
-from batchstudio.history.store import Origin, Request, Store
+from batchstudio.history.store import Request, Store
 
 if TYPE_CHECKING:
     import tensorstore
@@ -53,8 +55,8 @@ class RecordingStore(Store):
             collections.OrderedDict()
         )
         # There are two threads, so that a long read of one channel does not delay scrubbing.
-        self._row_thread = concurrent.futures.ThreadPoolExecutor(1, "batchstudio rows")
-        self._bulk_thread = concurrent.futures.ThreadPoolExecutor(1, "batchstudio channels")
+        self._row_worker = Worker("rows")
+        self._bulk_worker = Worker("channels")
         self._last_step = 0
         self._ahead: concurrent.futures.Future[np.ndarray] | None = None
 
@@ -81,19 +83,19 @@ class RecordingStore(Store):
     def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
         if channel is not None:
             table = {channel: self._contents.channels[channel]}
-            return _submit(self._bulk_thread, lambda: self._read(table, steps, envs)[channel])
+            return _submit(self._bulk_worker, lambda: self._read(table, steps, envs)[channel])
         if len(steps) * len(envs) * self.layout.row_bytes > _TILE_BYTES:
             return _submit(
-                self._bulk_thread, lambda: self._rows(self._contents.channels, steps, envs)
+                self._bulk_worker, lambda: self._rows(self._contents.channels, steps, envs)
             )
-        request = _submit(self._row_thread, lambda: self._from_tiles(steps, envs))
+        request = _submit(self._row_worker, lambda: self._from_tiles(steps, envs))
         if len(steps) == 1:
             self._read_ahead(int(steps[0]), envs)
         return request
 
     def request_resume(self, steps: np.ndarray, envs: np.ndarray) -> Request:
         return _submit(
-            self._bulk_thread, lambda: self._rows(self._contents.resume or {}, steps, envs)
+            self._bulk_worker, lambda: self._rows(self._contents.resume or {}, steps, envs)
         )
 
     def check(self) -> None:
@@ -120,7 +122,9 @@ class RecordingStore(Store):
         target = step + int(np.sign(moved)) * (self._tile_steps + 1) // 2
         idle = self._ahead is None or self._ahead.done()
         if idle and 0 < abs(moved) < self._tile_steps and target in self.steps:
-            self._ahead = self._row_thread.submit(self._from_tiles, np.array([target]), envs)
+            self._ahead = self._row_worker.submit(
+                lambda: self._from_tiles(np.array([target]), envs)
+            )
 
     def _from_tiles(self, steps: np.ndarray, envs: np.ndarray) -> np.ndarray:
         rows = np.empty((len(steps), len(envs)), self.layout.record)
@@ -184,8 +188,8 @@ class RecordingStore(Store):
         )
 
 
-def _submit(thread: concurrent.futures.Executor, job: Callable[[], np.ndarray]) -> Request:
-    future = thread.submit(job)
+def _submit(worker: Worker, job: Callable[[], np.ndarray]) -> Request:
+    future = worker.submit(job)
     return Request(future.result, future.done)
 
 

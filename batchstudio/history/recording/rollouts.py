@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from batchstudio import checks, errors
-from batchstudio.history.schema import channels, state
+from batchstudio.history.schema import channels, row, state
 from batchstudio.history.schema.layout import Layout
 
 AXES = ("steps,envs", "envs,steps", "steps", "envs")
@@ -19,7 +19,6 @@ SUFFIXES = (".npz", ".npy")
 _FULL_PHYSICS = int(mujoco.mjtState.mjSTATE_FULLPHYSICS)
 # The names under which a file may have the states that `mujoco.rollout` returns.
 _PACKED_NAMES = ("state", "states", "arr_0")
-_SCALAR_CHANNELS = ("reward", "episode_reward", "done", "truncated", "episode_step")
 
 
 def rows(
@@ -34,8 +33,7 @@ def rows(
     for name, value in given.items():
         channels.add(flat, name, value)
     arrays = {name: _numeric(name, value) for name, value in flat.items() if value is not None}
-    if "health" in arrays:
-        raise channels.taken("health")
+    channels.check_free(arrays, channels.RESERVED_IN_ROLLOUT)
     defaults = state.defaults(model)
     qpos = arrays.get("qpos")
     if qpos is None:
@@ -49,7 +47,7 @@ def rows(
     default_axes = "steps" if len(leading) == 1 else "steps,envs"
     axes = checked_axes(axes or default_axes, qpos.shape)
     shapes = {name: value.shape for name, value in defaults.items()} | dict.fromkeys(
-        _SCALAR_CHANNELS, ()
+        channels.SCALARS, ()
     )
     arrays = {
         name: _arranged(name, a, leading, shapes.get(name), axes) for name, a in arrays.items()
@@ -66,18 +64,14 @@ def rows(
     dt = checks.not_negative("dt", dt)
     if dt == 0:
         raise errors.Error("dt is 0. It must be the seconds that one step takes.")
-    defaults["time"] = dt * np.arange(shape[0])[:, None]
-    for name, value in defaults.items():
-        arrays.setdefault(name, np.broadcast_to(value, shape + shapes[name]))
-    arrays |= _episodes(arrays, shape)
-    arrays["health"] = np.zeros(shape, np.uint8)
-
-    layout = Layout({name: array[0, 0, ...] for name, array in arrays.items()})
+    arrays.setdefault("time", np.broadcast_to(dt * np.arange(shape[0])[:, None], shape))
+    first_row = {name: array[0, 0, ...] for name, array in arrays.items()}
+    no_totals = row.EpisodeTotals(np.zeros((), np.int32), np.zeros(()))
+    layout = Layout(row.complete(first_row, no_totals, defaults, np))
     checks.check_room("The rollout", shape[0] * shape[1] * layout.row_bytes, "Give a part of it.")
     packed = np.empty(shape, layout.record)
-    for name, array in arrays.items():
+    for name, array in row.complete(arrays, _episode_totals(arrays), defaults, np).items():
         packed[name] = array
-    packed["health"] = state.divergence(packed, leading=2)  # pyright: ignore[reportArgumentType]
     return layout, packed, float(dt)
 
 
@@ -134,7 +128,7 @@ def from_file(
         )
     for name, array in list(arrays.items()):
         fits = array.shape[: len(leading)] == leading and array.dtype.kind in "biuf"
-        if not fits and name not in (*state.PARTS, *_SCALAR_CHANNELS, "dt"):
+        if not fits and name not in (*state.PARTS, *channels.SCALARS, "dt"):
             warnings.warn(f"{name!r} is left out: it is not numbers for each row.", stacklevel=2)
             del arrays[name]
     return arrays, axes
@@ -226,19 +220,14 @@ def _arranged(
     return np.expand_dims(array, missing_axis)
 
 
-def _episodes(arrays: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> dict[str, np.ndarray]:
-    """Returns the channels that count episodes. The first row starts one."""
-    never = np.zeros(shape, bool)
-    truncated = arrays.get("truncated", never).astype(bool)
-    done = arrays.get("done", never).astype(bool) | truncated
-    index = np.arange(shape[0])[:, None]
-    latest_end = np.maximum.accumulate(np.where(done, index, -1))
-    previous_end = np.vstack([np.full((1, shape[1]), -1), latest_end[:-1]])
-    episode_step = arrays.get("episode_step", index - np.maximum(previous_end, 0)).astype(np.int32)
-    made = {"done": done, "truncated": truncated, "episode_step": episode_step}
-    if "reward" in arrays and "episode_reward" not in arrays:
-        totals = arrays["reward"].astype(float)
-        for step in range(1, shape[0]):
-            totals[step] += np.where(done[step - 1], 0.0, totals[step - 1])
-        made["episode_reward"] = totals
-    return made
+def _episode_totals(arrays: Mapping[str, np.ndarray]) -> row.EpisodeTotals[np.ndarray]:
+    """Returns the totals at every step, as `[steps, envs]`."""
+    done = row.episode_ends(arrays, np)["done"]
+    steps, rewards = np.empty(done.shape, np.int32), np.empty(done.shape)
+    # The first row starts an episode, so its count of steps must come to 0.
+    totals = row.EpisodeTotals(np.full(done.shape[1], -1), np.zeros(done.shape[1]))
+    for step in range(len(done)):
+        totals = totals.after_step(arrays["reward"][step] if "reward" in arrays else None)
+        steps[step], rewards[step] = totals
+        totals = totals.restarted(done[step], np)
+    return row.EpisodeTotals(steps, rewards)

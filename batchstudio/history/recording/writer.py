@@ -94,19 +94,12 @@ class Writer:
         self.block_steps = block_steps(len(envs), row_bytes)
         self._arrays: dict[tuple[str, str], tensorstore.TensorStore] = {}
         self.count = 0
-        origin = store.origin
         self._header: dict[str, Any] = {
             "format": form.VERSION,
             "num_envs": len(envs),
             "env_ids": store.env_ids[envs].tolist(),
             "first_step": int(steps.start),
-            "dt": origin.dt,
-            "backend": origin.backend,
-            "task": origin.task,
-            "seed": origin.seed,
-            "recipe": dict(origin.recipe),
-            "matmul_precision": origin.matmul_precision,
-            "tf32": origin.tf32,
+            **store.origin.to_json(),
             "versions": _versions(),
             "health": 0,
             "arrays": {group: form.paths(each.fields) for group, each in self._layouts.items()},

@@ -13,6 +13,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 
+from batchstudio.background import Worker
 from batchstudio.history.store import Request
 
 _T = TypeVar("_T")
@@ -25,7 +26,7 @@ class DeviceQueue:
     """Runs jobs one after another. Acquire the store's lock to add one, so the order is defined."""
 
     def __init__(self) -> None:
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "batchstudio device")
+        self._worker = Worker("device")
         self._last: Future | None = None
         self._writes: collections.deque[Future] = collections.deque(maxlen=_MAX_WRITES)
         self._failure: Exception | None = None
@@ -48,7 +49,10 @@ class DeviceQueue:
         """Queues a job that only reads the ring, or runs it at once if the queue is empty."""
         if self._last is not None and not self._last.done():
             return self._queue(job)
-        return self._run_here(job)
+        self._raise_if_failed()
+        future: Future[_T] = Future()
+        future.set_result(job())
+        return future
 
     def wait_for_room(self) -> None:
         """Waits while many writes are queued, or Ctrl-C could leave the device hours of work."""
@@ -66,17 +70,7 @@ class DeviceQueue:
             return job()
 
         self._raise_if_failed()
-        try:
-            future = self._last = self._thread.submit(run_unless_failed)
-        except RuntimeError:
-            # Python refuses new jobs once the main thread has ended, but other threads may step.
-            return self._run_here(job)
-        return future
-
-    def _run_here(self, job: Callable[[], _T]) -> Future[_T]:
-        self.wait()
-        future: Future[_T] = Future()
-        future.set_result(job())
+        future = self._last = self._worker.submit(run_unless_failed)
         return future
 
     def _raise_if_failed(self) -> None:

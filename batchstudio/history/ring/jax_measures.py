@@ -1,4 +1,4 @@
-"""Measures, ranks, percentiles and conditions on the device, as pure functions over a ring.
+"""Measures, ranks and percentiles on the device, as pure functions over a ring.
 
 The query is an array argument, so one compiled program serves every query. That lets a trainer,
 whose program is compiled before any query is known, answer them all.
@@ -7,13 +7,13 @@ whose program is compiled before any query is known, answer them all.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from batchstudio.history.query import conditions, measures
+from batchstudio.history.query import measures
 from batchstudio.history.query.measures import Measure
 from batchstudio.history.ring.jax_ring import Blocks
 from batchstudio.history.schema.layout import Layout
@@ -22,16 +22,10 @@ BAND_PERCENTILES = 3
 """The number of percentiles that one call of `bands` computes."""
 
 CODE_SIZE = 4
-"""The number of integers in which `code` describes a measure."""
+"""The number of integers in which `encode` describes a measure."""
 
 RANK_QUERY_SIZE = CODE_SIZE + 3
-"""The number of integers in the query of `rank`: a `code`, and then a `_RankOptions`."""
-
-# A row of `Table.clauses` is a `code`, followed by these two columns.
-_COMPARISON_COLUMN = CODE_SIZE
-_CLOSES_COLUMN = CODE_SIZE + 1
-_CLAUSE_SIZE = CODE_SIZE + 2
-_LIMIT_TERMS = 3
+"""The number of integers in the query of `rank`: a code, and then a `_RankOptions`."""
 
 _MIN, _MEAN, _SUM = map(measures.REDUCTIONS.index, ("min", "mean", "sum"))
 
@@ -42,7 +36,7 @@ Column = Callable[[jax.Array, jax.Array | int], jax.Array]
 
 
 class _RankOptions(NamedTuple):
-    """The part of a ranking query that follows the measure's `code`.
+    """The part of a ranking query that follows the measure's code.
 
     Attributes:
         num_slots: How many of the slots are real. The rest are padding.
@@ -55,7 +49,7 @@ class _RankOptions(NamedTuple):
     highest: jax.Array
 
 
-def code(layout: Layout, measure: Measure) -> list[int]:
+def encode(layout: Layout, measure: Measure) -> list[int]:
     """Encodes a measure as `[block, first column, number of columns, absolute]`.
 
     The derived measures are numbered after the blocks.
@@ -107,7 +101,7 @@ def rank(layout: Layout, blocks: Blocks, asked: jax.Array, slots: jax.Array) -> 
     Args:
         layout: The ring's layout.
         blocks: The ring's blocks.
-        asked: The query: a measure's `code`, and then the fields of `_RankOptions`.
+        asked: The query: a measure's code, and then the fields of `_RankOptions`.
         slots: The slots of ascending steps, with padding at the end.
 
     Returns:
@@ -174,59 +168,3 @@ def bands(
     )
     interpolated = jnp.where(low == high, low, low * (1 - index % 1) + high * (index % 1))
     return jnp.where(last >= 0, interpolated, jnp.nan)
-
-
-class Table(NamedTuple):
-    """A condition encoded as arrays of a fixed size, in NumPy or in JAX.
-
-    Attributes:
-        clauses: For each clause, its measure's `code`, the index of its comparison, and whether it
-            closes a group of clauses that are joined by `and`.
-        limits: Each clause's limit, as three float32 values that add up to the float64 value.
-        count: The number of clauses.
-    """
-
-    clauses: Any
-    limits: Any
-    count: Any
-
-    @classmethod
-    def blank(cls) -> "Table":
-        """Returns a table with no clauses, which no row meets."""
-        clauses = np.zeros((conditions.MAX_CLAUSES, _CLAUSE_SIZE), np.int32)
-        limits = np.zeros((conditions.MAX_CLAUSES, _LIMIT_TERMS), np.float32)
-        return cls(clauses, limits, np.int32(0))
-
-    @classmethod
-    def of(cls, layout: Layout, condition: conditions.Condition | None) -> "Table":
-        clauses, limits, _ = cls.blank()
-        given = condition.clauses if condition else ()
-        for index, clause in enumerate(given):
-            comparison = list(conditions.COMPARISONS).index(clause.comparison)
-            clauses[index] = *code(layout, clause.measure), comparison, clause.closes
-            for part in range(_LIMIT_TERMS):
-                limits[index, part] = clause.limit - limits[index].sum(dtype=float)
-        return cls(clauses, limits, np.int32(len(given)))
-
-
-def meets(layout: Layout, blocks: Blocks, slot: jax.Array | np.integer, table: Table) -> jax.Array:
-    """Returns whether each env's row in a slot, or in each of several, meets a condition."""
-    shape = (*jnp.shape(slot), next(iter(blocks.values())).shape[1])
-
-    def test(index: jax.Array, so_far: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        # A group is a series of clauses joined by `and`. The condition is met if any group is.
-        any_group, this_group = so_far
-        clause = table.clauses[index]
-        found = in_slots(layout, blocks, clause, slot)
-        high, middle, low = table.limits[index].astype(found.dtype)
-        limit = high + (middle + low)
-        outcomes = jnp.stack([each(found, limit) for each in conditions.COMPARISONS.values()])
-        this_group &= outcomes[clause[_COMPARISON_COLUMN]]
-        # A clause that closes its group adds the group to the result, and starts a new group.
-        any_group = any_group | (this_group & (clause[_CLOSES_COLUMN] > 0))
-        this_group = this_group | (clause[_CLOSES_COLUMN] > 0)
-        return any_group, this_group
-
-    initial = jnp.zeros(shape, bool), jnp.ones(shape, bool)
-    met, _ = jax.lax.fori_loop(0, table.count, test, initial)
-    return met

@@ -9,12 +9,13 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 from jax.stages import Compiled
 
+from batchstudio.history.origin import Origin
 from batchstudio.history.query import measures
 from batchstudio.history.ring import jax_measures, jax_ring
 from batchstudio.history.ring.jax_arrays import RingArrays, RingFunction
 from batchstudio.history.ring.jax_measures import BAND_PERCENTILES, CODE_SIZE, RANK_QUERY_SIZE
 from batchstudio.history.schema.layout import Field, Layout
-from batchstudio.history.store import Origin, Query, Request, Store, completed, merged
+from batchstudio.history.store import Query, Request, Store, completed, merged
 
 # A gather compiles once for each size, so requests are padded to one of a few sizes.
 GRID_SIZES = (16, 64)
@@ -51,7 +52,7 @@ class SlottedStore(Store):
     def rank(
         self, measure: measures.Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
     ) -> Request:
-        coded = jax_measures.code(self.layout, measure)
+        coded = jax_measures.encode(self.layout, measure)
         asked = np.array([*coded, len(steps), measures.REDUCTIONS.index(reduce), highest], np.int32)
         # This case has a smaller program of its own: see `Query.RANK_OF_ONE_STEP`.
         one_step = len(steps) == 1 and reduce == "last"
@@ -79,7 +80,7 @@ class SlottedStore(Store):
         ask: Callable[[np.ndarray, np.ndarray], Request],
     ) -> Request:
         """Calls `ask(code, slots)` for `size` steps at a time, and joins the results."""
-        coded = np.array(jax_measures.code(self.layout, measure), np.int32)
+        coded = np.array(jax_measures.encode(self.layout, measure), np.int32)
         runs = [
             ask(coded, self.slots(steps[at:][:size], size)) for at in range(0, len(steps), size)
         ]

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from batchstudio.history.joined import JoinedStore
+from batchstudio.history.origin import Origin
 from batchstudio.history.query import measures
 from batchstudio.history.ring import jax_ring
 from batchstudio.history.ring.jax_arrays import RingArrays
 from batchstudio.history.ring.ring_part import RingPart
 from batchstudio.history.schema.layout import Layout
-from batchstudio.history.store import Origin, Request, merged
+from batchstudio.history.store import Request, merged
 
 
 class RingStore(JoinedStore):

@@ -1,6 +1,6 @@
-"""The names of channels: those that every history has, and those made from nested dicts."""
+"""The names of channels: those with a fixed meaning, and those made from nested dicts."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from batchstudio import errors
@@ -8,6 +8,38 @@ from batchstudio.history.schema import state
 
 ALWAYS = (*state.PARTS, "done", "truncated", "episode_step", "health")
 """The channels that every history has."""
+
+SCALARS = ("reward", "episode_reward", "done", "truncated", "episode_step")
+"""The channels that must have one number for each env and step, if they are given."""
+
+# The names that a user's own channel cannot have, because batchstudio computes those channels.
+# A rollout may bring all but `health`. A task's other channels are refused as duplicates.
+RESERVED_IN_ROLLOUT = ("health",)
+RESERVED_IN_PROBE = ("health", "episode_reward", "incident", *state.PARTS)
+RESERVED_IN_TASK = ("health", "episode_reward", "reward", "tree_asleep")
+
+
+def check_free(names: Iterable[str], reserved: Collection[str]) -> None:
+    """Raises `Error` if one of the user's names is reserved."""
+    for name in names:
+        if name in reserved:
+            raise _taken(name)
+
+
+def of_state(task_state: object) -> dict[str, Any]:
+    """Returns the channels of a Playground `State`, beside those of its `data`."""
+    info = getattr(task_state, "info", {})
+    offered = {
+        "reward": getattr(task_state, "reward", None),
+        "done": getattr(task_state, "done", None),
+        "truncated": info.get("truncation"),
+        "command": info.get("command"),
+        "metrics": getattr(task_state, "metrics", None),
+    }
+    found: dict[str, Any] = {}
+    for name, value in offered.items():
+        add(found, name, value)
+    return {name: value for name, value in found.items() if value is not None}
 
 
 def add(channels: dict[str, Any], name: str, value: Any) -> None:
@@ -18,11 +50,11 @@ def add(channels: dict[str, Any], name: str, value: Any) -> None:
     elif not name:
         raise errors.Error("A channel's name cannot be empty.")
     elif name in channels:
-        raise taken(name)
+        raise _taken(name)
     else:
         channels[name] = value
 
 
-def taken(name: str) -> errors.Error:
+def _taken(name: str) -> errors.Error:
     """Returns the error for a channel name that is already in use."""
     return errors.Error(f"The channel name {name!r} is taken. Give yours another.")

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -17,6 +17,18 @@ class Shaped(Protocol):
 
     @property
     def dtype(self) -> npt.DTypeLike: ...
+
+
+class Numeric(Shaped, Protocol):
+    """An array of NumPy or of JAX, for code that is written once for both."""
+
+    def __add__(self, other: Any, /) -> Self: ...
+
+    def __or__(self, other: Any, /) -> Self: ...
+
+    def astype(self, dtype: type, /) -> Self: ...
+
+    def reshape(self, shape: tuple[int, ...], /) -> Self: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +85,14 @@ class Layout:
                 "itemsize": size,
             }
         )
+        self._hash = hash(self.record)
+
+    def __eq__(self, other: object) -> bool:
+        """Compares by value, so that rings with the same channels share their compiled queries."""
+        return isinstance(other, Layout) and self.record == other.record
+
+    def __hash__(self) -> int:
+        return self._hash
 
     @property
     def row_bytes(self) -> int:

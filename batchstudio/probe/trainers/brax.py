@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from batchstudio import errors
-from batchstudio.history.model import model_files
+from batchstudio.history.schema import channels as naming
 from batchstudio.probe.tape import Tape
-from batchstudio.steppers import transition
+from batchstudio.steppers import playground_internals, transition
 from batchstudio.steppers.env import Channels, Env, State
 
 _TAPE_KEY = "batchstudio_tape"
@@ -29,7 +29,8 @@ class Recorder(NamedTuple):
     """The functions of a probe that the wrapper calls.
 
     Attributes:
-        adopt: Tells the probe the task, the seconds per step, and `(batched mjx model, in_axes)`.
+        adopt: Tells the probe the task, the seconds per step, and any
+            `(batched mjx model, in_axes)`.
         init: Returns an empty tape, given the data, the channels and the `pmap` axis.
         write: Takes a tape and the same arguments, and returns the tape with one more row.
     """
@@ -56,8 +57,8 @@ def wrap(
         while "env" in vars(chain[-1]) and chain[-1] is not env:
             chain.append(chain[-1].env)
         attributes = {name: value for layer in chain for name, value in vars(layer).items()}
-        model_files.remember_task(env)
-        models = attributes.get("_mjx_model_v"), attributes.get("_in_axes")
+        playground_internals.remember_model_source(env)
+        models = playground_internals.randomised_model(attributes)
         probe.adopt(env, float(env.dt) * attributes.get("action_repeat", 1), models)
         resetters = [layer for layer in chain if "AutoReset" in type(layer).__name__]
         if not resetters:
@@ -95,15 +96,7 @@ class _RowCapture(_Wrapper):
         return state
 
     def channels(self, state: State, action: jax.Array) -> dict[str, Any]:
-        found = {
-            "reward": state.reward,
-            "done": state.done,
-            "truncated": state.info.get("truncation"),
-            "action": action,
-            "command": state.info.get("command"),
-            "metrics": dict(state.metrics),
-        }
-        found = {name: value for name, value in found.items() if value is not None}
+        found = naming.of_state(state) | {"action": action}
         if self._channels is not None:
             own = functools.partial(transition.users_channels, self._channels, taken=found)
             found |= jax.vmap(own)(state)

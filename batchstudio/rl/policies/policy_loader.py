@@ -11,9 +11,7 @@ from batchstudio import errors
 from batchstudio.rl import references
 from batchstudio.rl.policies.checkpoints import CheckpointPolicy
 from batchstudio.steppers.env import Actor, Env, Policy
-
-PolicySpec = str | os.PathLike[str] | Policy
-"""A built-in policy's name, a checkpoint's path, a reference to a function, or the function."""
+from batchstudio.steppers.recipe import PolicySpec
 
 _BUILT_IN = ("zero", "random")
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from batchstudio import checks, errors
+from batchstudio.steppers import playground_internals
 from batchstudio.steppers.engines import mjx
 from batchstudio.steppers.engines.engine import Buffers, Engine
 from batchstudio.steppers.randomised import Randomize
@@ -42,7 +43,6 @@ def load(
 ) -> Any:
     """Returns a task's `Env`, with the user's settings and with buffers sized for this batch."""
     from mujoco_playground import registry
-    from mujoco_playground._src.mjx_env import MENAGERIE_PATH
 
     config: Any = registry.get_default_config(name)
     config.impl = engine.impl
@@ -66,27 +66,26 @@ def load(
         raise errors.Error(
             f"{name} needs the meshes of MuJoCo Menagerie, and they could not be downloaded "
             f"({errors.describe(error)}) Run it again with git and a network, or put a copy of "
-            f"Menagerie at {MENAGERIE_PATH}."
+            f"Menagerie at {playground_internals.menagerie_path()}."
         ) from error
     except Exception as error:
         cause = " ".join(errors.describe(error).split())
         hint = ""
         if "opening file" in cause:
-            hint = f" If a download was cut short, delete {MENAGERIE_PATH}."
+            hint = f" If a download was cut short, delete {playground_internals.menagerie_path()}."
         raise errors.Error(f"Playground could not build {name}: {cause}.{hint}") from error
     vars(env)["randomize"] = _randomiser(name)
     repeat = checks.whole_number("action_repeat", config.get("action_repeat", 1), 1)
-    return env if repeat == 1 else _ActionRepeat(env, repeat)
+    return env if repeat == 1 else _ActionRepeat(env, repeat, config.episode_length)
 
 
 class _ActionRepeat:
     """Repeats each action for several steps and sums the rewards, like Playground's training."""
 
-    def __init__(self, env: "MjxEnv", repeat: int) -> None:
+    def __init__(self, env: "MjxEnv", repeat: int, episode_length: int) -> None:
         self._env, self._repeat = env, repeat
         self.dt = env.dt * repeat
-        config: Any = env._config
-        self.episode_length = math.ceil(config.episode_length / repeat)
+        self.episode_length = math.ceil(episode_length / repeat)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._env, name)

@@ -8,7 +8,7 @@ from mujoco import mjx
 
 from batchstudio.history.schema import state as integration
 from batchstudio.rl.tasks.physics import Physics
-from batchstudio.steppers.env import State
+from batchstudio.steppers.env import State, StateLike
 
 
 class ReplayTask(Physics):
@@ -34,7 +34,7 @@ class ReplayTask(Physics):
         data = self._with_recorded(state.data, integration.INPUTS, index)
         return _state(self.advance(data.replace(ctrl=action) if self._acts else data), index)
 
-    def _runs_out(self, state: State) -> jax.Array:
+    def is_at_last_row(self, state: StateLike) -> jax.Array:
         return state.info["index"] == len(self._rows) - 1
 
     def _with_recorded(self, data: mjx.Data, parts: tuple[str, ...], index: jax.Array) -> mjx.Data:

@@ -1,10 +1,8 @@
 """Turns the value of `--env` into an `Env`."""
 
-import dataclasses
 import inspect
 import os
 import pathlib
-from collections.abc import Mapping
 from typing import Any
 
 import mujoco
@@ -18,43 +16,28 @@ from batchstudio.rl.tasks.cartpole import Cartpole
 from batchstudio.rl.tasks.model_task import ModelTask
 from batchstudio.rl.tasks.pile import Pile
 from batchstudio.rl.tasks.quadruped import Quadruped
+from batchstudio.steppers import playground_internals
 from batchstudio.steppers.engines import backends
-from batchstudio.steppers.engines.engine import Buffers
-from batchstudio.steppers.env import ENV_MEMBERS, Actor, Env, Task
+from batchstudio.steppers.env import ENV_MEMBERS, Actor, Env
 from batchstudio.steppers.randomised import Randomised, Randomize
+from batchstudio.steppers.recipe import Recipe, TaskSpec
+from batchstudio.steppers.task import Task
 
 BUILT_IN: dict[str, Any] = {"quadruped": Quadruped, "cartpole": Cartpole, "arm": Arm, "pile": Pile}
 
-TaskSpec = str | os.PathLike[str] | mujoco.MjModel | Env
-"""A task's name, a reference to its factory, a model file, a model, or the `Env` itself."""
 
-
-@dataclasses.dataclass(frozen=True)
-class TaskOptions:
-    """The arguments of a `Simulation` that go into building its `Env`."""
-
-    backend: str | None = None
-    num_envs: int = 1
-    keyframe: str | None = None
-    reset_noise: float = 0.0
-    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    buffers: Buffers = dataclasses.field(default_factory=Buffers)
-
-
-def resolve(task: Any, options: TaskOptions) -> tuple[str, Env]:
-    """Returns a task's name and its `Env`, built for the backend if one is given.
-
-    `task` should be a `TaskSpec`. Anything else is refused.
-    """
-    engine = backends.named(options.backend or "mjx")
+def resolve(recipe: Recipe, envs_per_device: int = 1) -> tuple[str, Env]:
+    """Returns the name and the `Env` of a recipe's task, built for its backend if it has one."""
+    task: Any = recipe.task  # The user may have given anything. It is checked below.
+    engine = backends.named(recipe.backend or "mjx")
     bare = isinstance(task, mujoco.MjModel) or _is_model_file(task)
     named = isinstance(task, str) and not bare and not references.is_reference(task)
     from_playground = named and task not in BUILT_IN
     if from_playground:
         _check_in_playground(task)
-    elif options.settings:
+    elif recipe.settings:
         raise errors.Error("--set is for Playground's tasks. This one has no settings.")
-    if not bare and (options.keyframe is not None or options.reset_noise):
+    if not bare and (recipe.keyframe is not None or recipe.reset_noise):
         raise errors.Error(
             "--keyframe and --reset-noise are for model files. This task resets itself: "
             "leave them out."
@@ -62,17 +45,17 @@ def resolve(task: Any, options: TaskOptions) -> tuple[str, Env]:
 
     if bare:
         name, model = _model(task)
-        env = ModelTask(model, engine.name, options.keyframe, options.reset_noise)
+        env = ModelTask(model, engine.name, recipe.keyframe, float(recipe.reset_noise))
     elif from_playground:
         name = task
-        env = playground.load(task, engine, options.settings, options.num_envs, options.buffers)
+        env = playground.load(task, engine, recipe.settings or {}, envs_per_device, recipe.buffers)
     elif isinstance(task, str):
         name = task
-        env = BUILT_IN[task](engine.name) if named else _build(task, options.backend)
+        env = BUILT_IN[task](engine.name) if named else _build(task, recipe.backend)
     else:
         name, env = _type_name(task), task
-    _check(name, env, options.backend)
-    model_files.remember_task(env)
+    _check(name, env, recipe.backend)
+    playground_internals.remember_model_source(env)
     return name, env
 
 
@@ -94,28 +77,26 @@ def randomiser(name: str, env: Env, wanted: bool | str | Randomize | None) -> Ra
     return own
 
 
-def assembled(name: str, env: Env, policy: Actor, episode_length: int | None, **more: Any) -> Task:
-    """Returns the `Task` for an `Env`. `more` sets other attributes of the task.
-
-    An `episode_length` of None means the `Env`'s own limit.
-    """
-    if episode_length is None:
-        # Playground keeps it in the task's config.
-        own = getattr(getattr(env, "_config", None), "episode_length", None)
-        episode_length = getattr(env, "episode_length", own)
-    if episode_length is not None:
-        episode_length = checks.whole_number("The task's episode_length", episode_length, 1)
-    defaults: dict[str, Any] = {
-        "randomised": Randomised(env.mjx_model, {}),
-        "buffers": Buffers(),
-        "channels": None,
-    }
-    engine = backends.of_model(env.mjx_model)
-    bare = isinstance(env, ModelTask)
-    return Task(name, env, bare, engine, policy, episode_length=episode_length, **defaults | more)
+def assembled(recipe: Recipe, name: str, env: Env, policy: Actor) -> Task:
+    """Returns the `Task` for the results of `resolve`. Every env has the task's own model."""
+    length = recipe.episode_length
+    if length is None:
+        length = getattr(env, "episode_length", playground_internals.episode_length(env))
+    if length is not None:
+        length = checks.whole_number("The task's episode_length", length, 1)
+    return Task(
+        name=name,
+        recipe=recipe,
+        env=env,
+        bare=isinstance(env, ModelTask),
+        engine=backends.of_model(env.mjx_model),
+        policy=policy,
+        randomised=Randomised(env.mjx_model, {}),
+        episode_length=length,
+    )
 
 
-def model_file(task: TaskSpec | None) -> str:
+def model_file(task: TaskSpec) -> str:
     """Returns the absolute path of a task that is a model file, and otherwise an empty string."""
     if isinstance(task, str | os.PathLike) and _is_model_file(task):
         return os.path.abspath(os.path.expanduser(task))

@@ -88,6 +88,10 @@ class Engine(abc.ABC):
     ) -> Slots:
         """Runs a forward pass on one row's integration state. Traced, but not under `vmap`."""
 
+    @abc.abstractmethod
+    def options(self, mjx_model: mjx.Model) -> dict[str, Any]:
+        """Returns the fields of an `mjx.Model` that come from an `MjOption`, by dotted name."""
+
     def check_device(self) -> None:  # noqa: B027
         """Raises an `Error` if the engine cannot run on the device that JAX uses."""
 
@@ -97,15 +101,6 @@ class Engine(abc.ABC):
             f"--deterministic is for the warp backend. For {self.name} on a GPU, leave it out and "
             "set XLA_FLAGS=--xla_gpu_deterministic_ops=true."
         )
-
-    def options(self, mjx_model: mjx.Model) -> dict[str, Any]:
-        """Returns the fields of an `mjx.Model` that come from an `MjOption`, by dotted name."""
-        return {
-            f"{prefix}.{field.name}": getattr(part, field.name)
-            for prefix, part in (("opt", mjx_model.opt), ("opt._impl", mjx_model.opt._impl))
-            for field in dataclasses.fields(part)
-            if field.name != "_impl"
-        }
 
     def cleared(self, data: mjx.Data) -> mjx.Data:
         """Returns data that is ready for a step, with the flags that `health` reads cleared."""

@@ -1,5 +1,7 @@
-"""The adapter for MJX's JAX engine."""
+"""The adapter for MJX's JAX engine, and every use of MJX's private names."""
 
+import dataclasses
+import functools
 import re
 from typing import Any
 
@@ -8,6 +10,7 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 from mujoco import mjx
+from mujoco.mjx._src import io as mjx_io
 
 from batchstudio import errors
 from batchstudio.steppers.engines import engine
@@ -59,6 +62,9 @@ class MjxEngine(engine.Engine):
             )
         return data
 
+    def options(self, mjx_model: mjx.Model) -> dict[str, Any]:
+        return option_fields(mjx_model)
+
     def slots(
         self, model: mujoco.MjModel, mjx_model: mjx.Model, row: dict[str, jax.Array]
     ) -> Slots:
@@ -75,6 +81,26 @@ class MjxEngine(engine.Engine):
             rows=forces[contact.efc_address[:, None] + np.arange(10)],
             adhesion=jnp.zeros_like(contact.dist),
         )
+
+
+@functools.cache
+def use_local_devices() -> None:
+    """Patches MJX to put models and data on this process's first device.
+
+    By default it uses the first device of all processes, which only one process can use.
+    """
+    resolve = mjx_io._resolve_device
+    mjx_io._resolve_device = lambda impl: jax.local_devices(backend=resolve(impl).platform)[0]
+
+
+def option_fields(mjx_model: mjx.Model) -> dict[str, Any]:
+    """Returns the fields of an `mjx.Model`'s `opt` by dotted name, for any `impl`."""
+    return {
+        f"{prefix}.{field.name}": getattr(part, field.name)
+        for prefix, part in (("opt", mjx_model.opt), ("opt._impl", mjx_model.opt._impl))
+        for field in dataclasses.fields(part)
+        if field.name != "_impl"
+    }
 
 
 def lacking(error: NotImplementedError) -> errors.Error:

@@ -21,6 +21,7 @@ from batchstudio.history.schema import state
 from batchstudio.steppers import devices
 from batchstudio.steppers.engines import engine, warp_overflow, warp_patches
 from batchstudio.steppers.engines.engine import Buffers, Slots
+from batchstudio.steppers.engines.mjx import option_fields
 
 # The limits of the trial run in C MuJoCo with which `needs` sizes the buffers.
 _TRIAL_SECONDS = 2.0
@@ -102,7 +103,7 @@ class WarpEngine(engine.Engine):
         )
 
     def options(self, mjx_model: mjx.Model) -> dict[str, Any]:
-        return super().options(mjx_model) | {"_impl.has_fluid": mjx_model._impl.has_fluid}
+        return option_fields(mjx_model) | {"_impl.has_fluid": mjx_model._impl.has_fluid}
 
     def cleared(self, data: mjx.Data) -> mjx.Data:
         # Warp never clears these bits itself.
@@ -163,6 +164,11 @@ class WarpEngine(engine.Engine):
         asleep = data._impl.tree_asleep
         awake = {"tree_asleep": -1 - mujoco.mjMINAWAKE, "tree_awake": 1}
         return data.tree_replace({f"_impl.{k}": jnp.full_like(asleep, v) for k, v in awake.items()})
+
+
+def own_fields(data: object) -> Any:
+    """Returns the object with Warp's own fields, given an `mjx.Data` or MuJoCo Warp's `Data`."""
+    return getattr(data, "_impl", data)
 
 
 @functools.lru_cache(maxsize=1)

@@ -6,9 +6,10 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec
-from unittest import mock
 
 import jax
+
+from batchstudio import patching
 
 _P = ParamSpec("_P")
 
@@ -32,7 +33,7 @@ def apply() -> None:
             given = dict(zip(names, arguments, strict=False))
             if _silenced.get() and "opt__warn_overflow" in given:
                 given["opt__warn_overflow"] = 0
-            with mock.patch.object(jax.ffi, "ffi_call", _without_wide_ints(jax.ffi.ffi_call)):
+            with patching.replaced(jax.ffi, "ffi_call", _without_wide_ints(jax.ffi.ffi_call)):
                 return call(*given.values())
 
         return patched_call

@@ -11,9 +11,9 @@ from mujoco.studio import endpoints, launch_thread, plugin, viewer_handle, viewe
 from batchstudio import checks, errors
 from batchstudio.history.query import conditions
 from batchstudio.overlays.registry import Choice
-from batchstudio.viewer import plugin_guard
+from batchstudio.viewer import plugin_guard, studio_internals
 from batchstudio.viewer.batch_factory import BatchFactory
-from batchstudio.viewer.hosts import native, opengl, user_plugins, web
+from batchstudio.viewer.hosts import opengl, user_plugins, web
 from batchstudio.viewer.options import VIEWERS, WindowOptions
 from batchstudio.viewer.sim import breakpoint_plugins
 from batchstudio.viewer.sim.loader import Loader
@@ -84,7 +84,7 @@ def for_studios_launchers(
 ) -> list[plugin.Plugin]:
     """Returns the plugins for a script that opens the window with one of Studio's launchers."""
     # Studio will import its native viewer for that script, so apply the workarounds first.
-    native.viewer_class()
+    studio_internals.native_viewer_class()
     return own_plugins(factory, WindowOptions(overlays=Choice.parse(overlay_names)))
 
 
@@ -115,7 +115,7 @@ def run(factory: BatchFactory, options: WindowOptions) -> None:
         title=f"batchstudio: {factory.title}",
         width=_WIDTH,
         height=_HEIGHT,
-        gfx="web" if options.viewer == "web" else native.GFX,
+        gfx="web" if options.viewer == "web" else studio_internals.NATIVE_GFX,
         http_port=options.port or 0,
         private=not options.public,
     )
@@ -134,4 +134,4 @@ def run(factory: BatchFactory, options: WindowOptions) -> None:
 def _viewer_class(viewer: str) -> type[viewer_protocol.Viewer]:
     if viewer == "lite":
         return importlib.import_module("batchstudio.viewer.hosts.lite.viewer").LiteViewer
-    return web.WebViewer if viewer == "web" else native.viewer_class()
+    return studio_internals.WebViewer if viewer == "web" else studio_internals.native_viewer_class()

@@ -8,14 +8,13 @@ import contextlib
 import http
 import ipaddress
 import re
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
-from unittest import mock
 
-from mujoco.studio import messages, web_viewer
 from mujoco.studio.web import web_server
 
 from batchstudio import errors
+from batchstudio.viewer import studio_internals
 
 if TYPE_CHECKING:
     from websockets.asyncio.server import Server, ServerConnection
@@ -24,14 +23,6 @@ if TYPE_CHECKING:
 
 # Any port is accepted, because an SSH tunnel may use a different port from the server's.
 _LOOPBACK_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
-
-
-class WebViewer(web_viewer.WebViewer):
-    """Studio's web viewer, except that it does not announce the first model as a model change."""
-
-    @messages.handler(priority=messages.Priority.INTERNAL)
-    def _on_post_model(self, event: messages.PostModelEvent) -> None:
-        self._update_model()
 
 
 def check_port(port: int | None, public: bool) -> None:
@@ -44,11 +35,12 @@ def check_port(port: int | None, public: bool) -> None:
         raise errors.Error(f"{which} {cause}. Choose another with --port.") from error
 
 
-@contextlib.contextmanager
-def guarded() -> Iterator[None]:
+def guarded() -> contextlib.AbstractContextManager[None]:
     """Adds the `Host` and `Origin` checks to every server that Studio starts in the block."""
-    serve = web_server.serve
+    return studio_internals.wrapped_web_serve(_with_checks)
 
+
+def _with_checks(serve: studio_internals.Serve) -> studio_internals.Serve:
     def guarded_serve(
         handler: "Callable[[ServerConnection], Awaitable[None]]", **settings: Any
     ) -> "Awaitable[Server]":
@@ -73,8 +65,7 @@ def guarded() -> Iterator[None]:
         hooks = {"process_request": process_request, "process_response": process_response}
         return serve(handler, **settings | hooks)
 
-    with mock.patch.object(web_server, "serve", guarded_serve):
-        yield
+    return guarded_serve
 
 
 def _refusal(headers: "Headers", private: bool) -> str:

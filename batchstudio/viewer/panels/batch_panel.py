@@ -37,7 +37,7 @@ class BatchPanel:
             if choice:
                 controls.choose_checkpoint(choice)
         _draw_readout(ui, controls)
-        controls.steering.draw(ui, controls.report.held)
+        controls.steering.draw(ui, controls.report.overridden)
 
     def close(self) -> None:
         self.heat_map.query.close()
@@ -60,8 +60,8 @@ def _draw_selection(ui: Widgets, controls: Controls) -> None:
     ui.same_line()
     if ui.button("?", "Keys and mouse (F1)", width=1.5):
         controls.toggle_panel()
-    if controls.complaint:
-        ui.text(controls.complaint, widgets.DANGER, wrap=True)
+    if controls.env_problem:
+        ui.text(controls.env_problem, widgets.DANGER, wrap=True)
 
     total = controls.num_envs
     counts = sorted({min(count, total) for count in _SHOWN_COUNTS})
@@ -75,7 +75,7 @@ def _draw_selection(ui: Widgets, controls: Controls) -> None:
 
 
 def _draw_unhealthy(ui: Widgets, controls: Controls) -> None:
-    positions = np.flatnonzero(controls.report.findings.health)
+    positions = np.flatnonzero(controls.report.health_report.health)
     if not len(positions):
         return
     ui.heading(f"Unhealthy: {len(positions):,}")

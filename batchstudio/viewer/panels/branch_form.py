@@ -5,6 +5,7 @@ import numpy as np
 from batchstudio import checks, errors
 from batchstudio.analysis.causes import Cause
 from batchstudio.steppers.engines import backends
+from batchstudio.steppers.task import live_task
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
 from batchstudio.viewer.ui.widgets import Widgets
@@ -17,8 +18,8 @@ class BranchForm:
     """The form that sets up a branch. Its attributes are the values that the user has entered.
 
     Attributes:
-        mended: Whether to set each parameter that stands out in the failing envs to its mean in
-            the other envs.
+        use_others_values: Whether to set each parameter that stands out in the failing envs to
+            its mean in the other envs.
     """
 
     def __init__(self, controls: Controls) -> None:
@@ -28,7 +29,7 @@ class BranchForm:
         self.policy = self.task = self.options = ""
         backend = controls.store.origin.backend
         self.backend = backend if backend in backends.ENGINES else "mjx"
-        self.mended = False
+        self.use_others_values = False
 
     def submit(self, causes: list[Cause]) -> None:
         controls = self._controls
@@ -40,7 +41,7 @@ class BranchForm:
                 "task": self.task.strip() or None,
                 "backend": self.backend,
                 "options": _parse_options(self.options),
-                "fields": self._fields(causes if self.mended else []),
+                "fields": self._fields(causes if self.use_others_values else []),
             }
         except errors.Error as error:
             controls.branch_problem = str(error)
@@ -65,7 +66,7 @@ class BranchForm:
             "task": (same, "Needed where it is not built in: a name or file.py:factory"),
             "options": ("gravity=0 0 -5", "Other values of model.opt, with ; between them"),
         }
-        hidden = {"noise": self.num_envs == 1, "task": controls.store.origin.live_task is not None}
+        hidden = {"noise": self.num_envs == 1, "task": live_task(controls.store.origin) is not None}
         for name, (hint, tip) in fields.items():
             if not hidden.get(name):
                 _label(ui, name.capitalize())
@@ -73,7 +74,9 @@ class BranchForm:
                 setattr(self, name, text)
                 ui.tip(tip)
         if causes:
-            self.mended = ui.checkbox("mended", "With the others' values", self.mended)
+            self.use_others_values = ui.checkbox(
+                "use_others_values", "With the others' values", self.use_others_values
+            )
             ui.tip("Sets each parameter that stands out to its mean in the envs that did not fail")
         if ui.button(f"Branch from step {controls.report.step:,}###branch", "Of the selected env"):
             self.submit(causes)

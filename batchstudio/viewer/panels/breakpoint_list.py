@@ -1,15 +1,13 @@
 """The part of the Debug panel that sets breakpoints."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from batchstudio import errors
 from batchstudio.history.query import conditions
-from batchstudio.history.store import Store
-from batchstudio.link.clips import ClipStore
 from batchstudio.steppers import breakpoints
 from batchstudio.steppers.breakpoints import Breakpoint
-from batchstudio.viewer.events import BreakpointsEvent
+from batchstudio.viewer.events import BreakpointsEvent, Report
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.widgets import Widgets
 
@@ -26,31 +24,32 @@ class Breakpoints:
 
     Attributes:
         set: The breakpoints that are set.
-        complaint: What was wrong with the last condition that was typed, if anything.
+        problem: What was wrong with the last condition that was typed, if anything.
     """
 
-    def __init__(
-        self, viewer: "viewer_protocol.Viewer", store: Store, given: tuple[Breakpoint, ...]
-    ) -> None:
-        self._viewer, self._store = viewer, store
-        self.set: tuple[Any, ...] = given
-        self.complaint = self._typed = ""
+    def __init__(self, viewer: "viewer_protocol.Viewer", report: Report) -> None:
+        self._viewer = viewer
+        self._store = report.store
+        self._for_trainer = report.trainer is not None
+        self.set = report.breakpoints
+        self.problem = self._typed = ""
 
     def add(self, text: str) -> bool:
-        """Adds a breakpoint and returns True, or sets `complaint` and returns False."""
+        """Adds a breakpoint and returns True, or sets `problem` and returns False."""
         store = self._store
         text = text.strip()
         try:
             breakpoints.checked(store, text)
-            if isinstance(store, ClipStore):
-                breakpoints.checked(store, " or ".join([*self.set, text]))
+            if self._for_trainer:
+                # A trainer gets them all as one condition, whose length is limited.
+                breakpoints.checked(store, " or ".join([*map(str, self.set), text]))
             self._send(dict.fromkeys([*self.set, text]))
-            self.complaint = ""
+            self.problem = ""
         except conditions.ParseError as error:
-            self.complaint = f"{text[: error.place]}>>{text[error.place :]}\n{error.cause}"
+            self.problem = f"{text[: error.place]}>>{text[error.place :]}\n{error.cause}"
         except errors.Error as error:
-            self.complaint = str(error)
-        return not self.complaint
+            self.problem = str(error)
+        return not self.problem
 
     def remove(self, which: Breakpoint) -> None:
         self._send(each for each in self.set if each != which)
@@ -71,12 +70,12 @@ class Breakpoints:
                 ui.same_line()
                 ui.label(breakpoints.describe(each))
         self._typed, entered = ui.field("condition", self._typed, 0, "reward < -1")
-        if not self.complaint:
+        if not self.problem:
             ui.tip("Type a condition, and press Enter. It may have abs(qpos[2]), and, or")
         if entered and self._typed.strip() and self.add(self._typed):
             self._typed = ""
-        if self.complaint:
-            ui.text(self.complaint, widgets.DANGER, wrap=True)
+        if self.problem:
+            ui.text(self.problem, widgets.DANGER, wrap=True)
 
     def _send(self, given: Iterable[Breakpoint]) -> None:
         self.set = tuple(given)

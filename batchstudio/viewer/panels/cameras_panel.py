@@ -3,7 +3,7 @@
 import numpy as np
 
 from batchstudio.rendering import capture
-from batchstudio.viewer.background_query import BackgroundQuery
+from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
 from batchstudio.viewer.ui.widgets import Picture, Widgets

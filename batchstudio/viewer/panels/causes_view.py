@@ -6,8 +6,8 @@ import functools
 import numpy as np
 
 from batchstudio.analysis import causes
-from batchstudio.history.history import History, store_of
-from batchstudio.viewer.background_query import BackgroundQuery
+from batchstudio.history.history import History
+from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.panels.chart import COLOURS
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
@@ -18,7 +18,7 @@ _MAX_DOTS = 150
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Finding:
+class CauseSearch:
     """The result of one search for causes.
 
     Attributes:
@@ -43,11 +43,11 @@ class Causes:
 
     def __init__(self, controls: Controls) -> None:
         self._controls = controls
-        self.query: BackgroundQuery[Finding] = BackgroundQuery(rest=1.0)
+        self.query: BackgroundQuery[CauseSearch] = BackgroundQuery(rest=1.0)
         self.chosen = 0
         # The corners of the dots in each of the two bands, and what they were made for.
         self._dots: list[tuple[list[object], list[object]]] = []
-        self._dots_key: tuple[Finding, causes.Cause, tuple[float, ...]] | None = None
+        self._dots_key: tuple[CauseSearch, causes.Cause, tuple[float, ...]] | None = None
 
     @property
     def found(self) -> list[causes.Cause]:
@@ -56,44 +56,44 @@ class Causes:
     def draw(self, ui: Widgets) -> None:
         controls, store = self._controls, self._controls.store
         ui.heading("What set them apart")
-        finding = self.query.poll(
+        search = self.query.poll(
             None, lambda: self._find(controls.history), (store.revision, store.steps)
         )
-        if self.query.problem or finding is None:
+        if self.query.problem or search is None:
             ui.text(self.query.problem or "Looking...", widgets.MUTED, wrap=True)
             return
-        failing, tried = finding.fails.sum(), len(finding.study.places)
-        summary = f"{failing:,} of {len(finding.fails):,} envs failed."
-        if failing and not finding.causes:
+        failing, tried = search.fails.sum(), len(search.study.places)
+        summary = f"{failing:,} of {len(search.fails):,} envs failed."
+        if failing and not search.causes:
             summary += f" None of {tried:,} randomised parameters stands out."
         ui.text(summary, widgets.MUTED, wrap=True)
-        self.chosen = min(self.chosen, max(len(finding.causes) - 1, 0))
-        for index, cause in enumerate(finding.causes[:_MAX_LISTED]):
+        self.chosen = min(self.chosen, max(len(search.causes) - 1, 0))
+        for index, cause in enumerate(search.causes[:_MAX_LISTED]):
             if ui.item(
                 f"cause{index}", [(0.7, ui.fitted(cause.name, ui.room))], index == self.chosen
             ):
                 self.chosen = index
             ui.tip(str(cause))
-        if finding.causes:
-            self._scatter(ui, finding, finding.causes[self.chosen])
+        if search.causes:
+            self._scatter(ui, search, search.causes[self.chosen])
 
     @functools.cached_property
     def _study(self) -> causes.Study:
         return causes.Study(self._controls.store.origin.models, self._controls.store.env_ids)
 
-    def _find(self, history: History) -> Finding:
+    def _find(self, history: History) -> CauseSearch:
         study, before = self._study, self.query.result
-        fails = np.isin(store_of(history).env_ids, [hit.env for hit in history.failures()])
+        fails = np.isin(history.store.env_ids, [hit.env for hit in history.failures()])
         if before is not None and np.array_equal(before.fails, fails):
             return before
-        return Finding(study, fails, study.causes(np.flatnonzero(fails)))
+        return CauseSearch(study, fails, study.causes(np.flatnonzero(fails)))
 
-    def _scatter(self, ui: Widgets, finding: Finding, cause: causes.Cause) -> None:
+    def _scatter(self, ui: Widgets, search: CauseSearch, cause: causes.Cause) -> None:
         """Plots each env's value of one parameter from left to right.
 
         The failing envs are in the upper band. Within a band, the height only keeps dots apart.
         """
-        values = finding.study.table[:, finding.study.places.index((cause.field, cause.where))]
+        values = search.study.table[:, search.study.places.index((cause.field, cause.where))]
         low, high = values.min(), values.max()
         area, paint = ui.area("scatter", 3.6), ui.painter()
         corner, size = (area.x, area.y), (area.width, area.height)
@@ -102,14 +102,14 @@ class Causes:
         )
 
         def pixels(envs: np.ndarray) -> np.ndarray:
-            band_tops = np.where(finding.fails[envs], 0.1, 0.6)
+            band_tops = np.where(search.fails[envs], 0.1, 0.6)
             # Multiples of the golden ratio spread the dots evenly over the band.
             down = band_tops + 0.3 * (envs * 0.618 % 1)
             across = 0.02 + 0.96 * (values[envs] - low) / (high - low)
             return corner + np.column_stack([across, down]) * size
 
-        groups = [np.flatnonzero(finding.fails == fails)[:_MAX_DOTS] for fails in (False, True)]
-        key = finding, cause, area.rect
+        groups = [np.flatnonzero(search.fails == fails)[:_MAX_DOTS] for fails in (False, True)]
+        key = search, cause, area.rect
         if self._dots_key != key:
             half = ui.em / 9
             self._dots = [

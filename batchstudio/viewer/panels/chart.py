@@ -78,7 +78,7 @@ class Chart:
         index = round(min(max((area.mouse[0] - area.x) / area.width, 0), 1) * (len(steps) - 1))
         if area.hovered:
             ui.popup(_tooltip(curves, index))
-        return steps[index] if area.held else None
+        return steps[index] if area.pressed else None
 
     def _lay_out(self, ui: Widgets, area: Area, curves: Curves) -> None:
         """Computes the pixels of the lines and boxes, and the labels of the y axis."""

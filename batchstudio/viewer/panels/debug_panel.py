@@ -1,8 +1,7 @@
 """The Debug panel: breakpoints, causes, branches and the cross-check."""
 
 from batchstudio.analysis.cross_check import CrossCheck, cross_check
-from batchstudio.link.clips import ClipStore
-from batchstudio.viewer.background_query import BackgroundQuery
+from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.panels.branch_form import BranchForm
 from batchstudio.viewer.panels.causes_view import Causes
 from batchstudio.viewer.panels.chart import COLOURS, Chart, Curves, Series
@@ -46,7 +45,7 @@ class DebugPanel:
 
     def draw(self, ui: Widgets) -> None:
         controls, store = self._controls, self._controls.store
-        if controls.steppable or isinstance(store, ClipStore):
+        if controls.steppable or controls.trainer is not None:
             controls.breakpoints.draw(ui)
         if store.origin.models.fields and store.origin.parent is None:
             self.causes.draw(ui)

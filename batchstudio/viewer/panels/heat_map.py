@@ -5,7 +5,8 @@ import math
 
 import numpy as np
 
-from batchstudio.viewer.background_query import BackgroundQuery
+from batchstudio.history import search
+from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.panels.channel_picker import ChannelPicker
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
@@ -29,14 +30,14 @@ _MAX_CELL_EMS = 1.6
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Survey:
+class HeatMapData:
     """The data of one heat map: a value for every env, and the image.
 
     Attributes:
         ranked: The envs as `measures.RANKED` records, the worst first.
         values: Each env's value, by its position in `env_ids`.
         span: The values at the two ends of the palette.
-        sick: The positions of the unhealthy envs.
+        unhealthy: The positions of the unhealthy envs.
         pixels: The image, whose cells are square and in reading order.
         columns: The number of cells across the image.
     """
@@ -44,7 +45,7 @@ class Survey:
     ranked: np.ndarray
     values: np.ndarray
     span: tuple[float, float]
-    sick: np.ndarray
+    unhealthy: np.ndarray
     pixels: np.ndarray
     columns: int
 
@@ -56,7 +57,7 @@ class HeatMap:
         picker: The channel and component that are shown.
         reduce: How each env's steps are reduced to one value, or `NOW` for the cursor's step.
         highest: Whether the highest values are the worst.
-        query: Computes the `Survey`.
+        query: Computes the `HeatMapData`.
     """
 
     def __init__(self, controls: Controls) -> None:
@@ -64,17 +65,17 @@ class HeatMap:
         has_reward = "reward" in controls.store.layout.fields
         self.picker = ChannelPicker(controls.store, "reward" if has_reward else "qvel")
         self.reduce, self.highest = ("min", False) if has_reward else ("max", True)
-        self.query: BackgroundQuery[Survey] = BackgroundQuery(rest=0.25)
+        self.query: BackgroundQuery[HeatMapData] = BackgroundQuery(rest=0.25)
         self.area: Area | None = None
         self._map, self._legend = Picture(controls.upload_image), Picture(controls.upload_image)
         self._ramp = PALETTE[None]
 
     def fill(self, which: str) -> None:
         """Fills the grid with the `worst`, the `best` or a `random` sample."""
-        controls, survey = self._controls, self.query.result
+        controls, data = self._controls, self.query.result
         order = np.random.default_rng().permutation(controls.num_envs)
-        if which != "random" and survey is not None and len(survey.ranked):
-            worst_first = survey.ranked["position"]
+        if which != "random" and data is not None and len(data.ranked):
+            worst_first = data.ranked["position"]
             order = worst_first if which == "worst" else worst_first[::-1]
         controls.fill(order[: controls.grid.shown_nsim].tolist())
 
@@ -82,12 +83,12 @@ class HeatMap:
         controls = self._controls
         width = round(ui.room)
         self._draw_settings(ui)
-        step, health = controls.report.step, controls.report.findings.health
+        step, health = controls.report.step, controls.report.health_report.health
         what = self.picker.channel, self.picker.component, self.reduce, self.highest
         layout = _columns(controls.num_envs, width, ui.em), width
-        survey = self.query.poll(
+        data = self.query.poll(
             (what, layout),
-            lambda: self._survey(*what, *layout, step, health),
+            lambda: self._compute(*what, *layout, step, health),
             (
                 controls.store.revision,
                 controls.store.steps,
@@ -97,10 +98,10 @@ class HeatMap:
         )
         if self.query.problem:
             ui.text(self.query.problem, widgets.WARNING, wrap=True)
-        if survey is not None:
-            self._draw_cells(ui, survey)
-            self._draw_legend(ui, survey)
-            self._draw_worst(ui, survey)
+        if data is not None:
+            self._draw_cells(ui, data)
+            self._draw_legend(ui, data)
+            self._draw_worst(ui, data)
 
     def _draw_settings(self, ui: Widgets) -> None:
         room = ui.room / ui.em
@@ -112,11 +113,11 @@ class HeatMap:
         if (picked := ui.choice("reduce", self.reduce, _REDUCES, 4.8)) is not None:
             self.reduce = _REDUCES[picked]
             self.highest = {"min": False, "max": True}.get(self.reduce, self.highest)
-        ui.tip("Each env's value at the cursor, or over all the steps that are held")
+        ui.tip("Each env's value at the cursor, or over all the steps in the history")
         if self.picker.is_vector:
             self.picker.draw_component(ui, "heat", room)
 
-    def _survey(
+    def _compute(
         self,
         channel: str,
         component: int | None,
@@ -126,17 +127,21 @@ class HeatMap:
         width: int,
         step: int,
         health: np.ndarray,
-    ) -> Survey:
-        history, count = self._controls.history, self._controls.num_envs
-        measure = history._measure(channel, component)
+    ) -> HeatMapData:
+        store, count = self._controls.store, self._controls.num_envs
+        measure = search.measure_of(store, channel, component)
         steps, reduction = ([step], "last") if reduce == NOW else (None, reduce)
-        ranked = history._rank(measure, steps, reduction, count, highest)
+        trainer = self._controls.trainer
+        if trainer is not None and not trainer.paused:
+            # A clip ranks the batch only over all of its steps, so "now" is its newest step.
+            steps = None
+        ranked = search.rank(store, measure, steps, reduction, count, highest)
         values = np.full(count, np.nan)
         values[ranked["position"]] = ranked["value"]
-        sick = np.zeros(count, bool)
-        sick[ranked["position"]] = ~ranked["finite"]
-        sick[np.flatnonzero(health)] = True
-        healthy = np.isfinite(ranked["value"]) & ~sick[ranked["position"]]
+        unhealthy = np.zeros(count, bool)
+        unhealthy[ranked["position"]] = ~ranked["finite"]
+        unhealthy[np.flatnonzero(health)] = True
+        healthy = np.isfinite(ranked["value"]) & ~unhealthy[ranked["position"]]
         low, high = _palette_range(ranked["value"][healthy])
         # If the range is empty, every env gets the middle of the palette.
         shade_range = [0.5, 0.5] if low == high else [0.0, 1.0]
@@ -144,14 +149,14 @@ class HeatMap:
         rows = math.ceil(count / columns)
         colours = np.full((rows * columns, 3), _BLANK, np.uint8)
         colours[: len(ranked)] = PALETTE[(255 * shades[: len(ranked)]).astype(int)]
-        colours[:count][sick] = UNHEALTHY
+        colours[:count][unhealthy] = UNHEALTHY
         pixels = _enlarged(colours.reshape(-1, columns, 3), width)
-        return Survey(ranked, values, (low, high), np.flatnonzero(sick), pixels, columns)
+        return HeatMapData(ranked, values, (low, high), np.flatnonzero(unhealthy), pixels, columns)
 
-    def _draw_cells(self, ui: Widgets, survey: Survey) -> None:
-        controls, columns = self._controls, survey.columns
+    def _draw_cells(self, ui: Widgets, data: HeatMapData) -> None:
+        controls, columns = self._controls, data.columns
         side, rows = ui.room / columns, math.ceil(controls.num_envs / columns)
-        area = self.area = ui.area("map", rows * side / ui.em, self._map.showing(survey.pixels))
+        area = self.area = ui.area("map", rows * side / ui.em, self._map.showing(data.pixels))
         paint = ui.painter()
 
         def corners(position: int, least: float) -> tuple[widgets.Point, widgets.Point]:
@@ -160,7 +165,7 @@ class HeatMap:
             x, y = area.x + (column + 0.5) * side, area.y + (row + 0.5) * side
             return (x - half, y - half), (x + half, y + half)
 
-        for position in survey.sick[:_MAX_MARKS].tolist():
+        for position in data.unhealthy[:_MAX_MARKS].tolist():
             # The white dot marks the cell for people who see red as dark.
             low, high = corners(position, 0.45 * ui.em)
             paint.box(low, high, widgets.DANGER)
@@ -172,21 +177,21 @@ class HeatMap:
         column, row = int((area.mouse[0] - area.x) // side), int((area.mouse[1] - area.y) // side)
         position = row * columns + column
         if area.hovered and 0 <= column < columns and 0 <= position < controls.num_envs:
-            value = widgets.number(survey.values[position])
+            value = widgets.number(data.values[position])
             text = f"env {controls.store.env_ids[position]}: {value}"
-            ui.popup(f"{text}, unhealthy" if position in survey.sick else text)
+            ui.popup(f"{text}, unhealthy" if position in data.unhealthy else text)
             if area.clicked:
                 controls.jump(position)
 
-    def _draw_legend(self, ui: Widgets, survey: Survey) -> None:
+    def _draw_legend(self, ui: Widgets, data: HeatMapData) -> None:
         ui.picture(self._legend.showing(self._ramp), ui.room, 0.4 * ui.em)
-        ui.text(widgets.number(survey.span[0]), widgets.MUTED)
-        if len(survey.sick):
+        ui.text(widgets.number(data.span[0]), widgets.MUTED)
+        if len(data.unhealthy):
             ui.same_line()
-            ui.text(f"   {len(survey.sick):,} unhealthy", widgets.DANGER)
-        ui.hint(widgets.number(survey.span[1]))
+            ui.text(f"   {len(data.unhealthy):,} unhealthy", widgets.DANGER)
+        ui.hint(widgets.number(data.span[1]))
 
-    def _draw_worst(self, ui: Widgets, survey: Survey) -> None:
+    def _draw_worst(self, ui: Widgets, data: HeatMapData) -> None:
         controls = self._controls
         ui.label("Worst")
         ui.same_line(3.5)
@@ -194,7 +199,7 @@ class HeatMap:
         shown = "highest first" if self.highest else "lowest first"
         if (picked := ui.choice("order", shown, orders, 9)) is not None:
             self.highest = bool(picked)
-        listed = survey.ranked[:_MAX_LISTED].tolist()
+        listed = data.ranked[:_MAX_LISTED].tolist()
         for index, (position, step, value, finite) in enumerate(listed):
             env = controls.store.env_ids[position]
             cells = (0.7, f"env {env}"), (5.3, widgets.number(value)), (9.2, f"step {step:,}")

@@ -28,7 +28,7 @@ class LauncherList:
     ) -> None:
         self._viewer, self._model = viewer, model
         self.launchers: list[Launcher] = []
-        self.complaint = ""
+        self.problem = ""
         moving = [
             model.body(body).name for body in range(model.nbody) if model.body_treeid[body] >= 0
         ]
@@ -39,7 +39,7 @@ class LauncherList:
             try:
                 self.launchers += find()
             except errors.Error as error:
-                self.complaint = str(error)
+                self.problem = str(error)
                 logging.getLogger("batchstudio").warning("%s", error)
 
     def fire(self, position: int | None) -> None:
@@ -50,14 +50,14 @@ class LauncherList:
             self._viewer.dispatch(NoticeEvent("There is no launcher. Add one under Overlays."))
 
     def add(self, body: str, kind: str, text: str) -> None:
-        """Adds an `impulse` or a `target` launcher from typed text, or sets `complaint`."""
+        """Adds an `impulse` or a `target` launcher from typed text, or sets `problem`."""
         words = re.findall(r"[^\s,()\[\]]+", text)
         value: Any = words if kind == "impulse" or len(words) == 3 else text.strip()
         try:
             self.launchers += launchers.checked(self._model, [Launcher(body, **{kind: value})])
-            self.complaint = ""
+            self.problem = ""
         except errors.Error as error:
-            self.complaint = str(error)
+            self.problem = str(error)
 
     def draw(self, ui: Widgets, selected: int) -> None:
         for index, launcher in enumerate(list(self.launchers)):
@@ -76,8 +76,8 @@ class LauncherList:
             if (typed := ui.entry("launcher", "", 11)) is not None:
                 self.add(self._body, self._kind, typed)
             ui.tip(f"Type {_TIPS[self._kind]}, and press Enter to add the launcher")
-        if self.complaint:
-            ui.text(self.complaint, widgets.DANGER, wrap=True)
+        if self.problem:
+            ui.text(self.problem, widgets.DANGER, wrap=True)
         for label, position in (("Fire (F)", selected), ("In all (Shift+F)", None)):
             if position is None:
                 ui.same_line()

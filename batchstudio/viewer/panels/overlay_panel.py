@@ -34,8 +34,8 @@ def draw(ui: Widgets, controls: Controls) -> None:
     if cell := controls.report.cells.get(controls.selected):
         for note in cell.notes:
             ui.text(note, widgets.MUTED, wrap=True)
-    if controls.shortage:
-        ui.text(controls.shortage, widgets.WARNING, wrap=True)
+    if controls.left_out_note:
+        ui.text(controls.left_out_note, widgets.WARNING, wrap=True)
     _draw_camera(ui, controls)
     if controls.steppable:
         ui.heading("Launchers")

@@ -3,11 +3,11 @@
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.history import undefined_in_row_0
 from batchstudio.history.query import measures
 from batchstudio.history.query.measures import Measure
+from batchstudio.history.search import undefined_in_row_0
 from batchstudio.history.store import Query, Store
-from batchstudio.viewer.background_query import BackgroundQuery
+from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.panels.channel_picker import ChannelPicker
 from batchstudio.viewer.panels.chart import COLOURS, Chart, Curves, Series
 from batchstudio.viewer.ui import widgets
@@ -38,7 +38,7 @@ class Plot:
         Percentiles are cached, so only those of new steps are requested.
         """
         store.warm(Query.BANDS, *(each.channel for each in wanted))
-        with store.lock:
+        with store.one_moment():
             steps = _plotted_steps(store, wanted[0].channel, cursor)
             key = store.revision, wanted
             requests = {
@@ -66,7 +66,7 @@ class Plot:
             bands = (
                 np.concatenate([bands, new_bands.result()]) if new_bands else bands[: len(steps)]
             )
-        except errors.NotHeldError:
+        except errors.NotInHistoryError:
             raise
         except errors.Error:
             # A clip kept with the Hold button has the env's rows, but not the whole batch's.

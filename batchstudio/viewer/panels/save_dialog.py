@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 
 from batchstudio import errors
-from batchstudio.history.history import History, store_of
-from batchstudio.viewer.background_query import BackgroundQuery
+from batchstudio.history.history import History
+from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.widgets import Widgets
 
@@ -31,7 +31,7 @@ class SaveDialog:
         """Starts to save the envs at these positions, or all if None, in the background."""
 
         def job() -> pathlib.Path:
-            ids = store_of(self._history).env_ids
+            ids = self._history.store.env_ids
             target = pathlib.Path(path.strip()).expanduser()
             self._history.save(target, None if positions is None else ids[list(positions)])
             return target.absolute()
@@ -41,8 +41,8 @@ class SaveDialog:
 
     def draw(self, ui: Widgets, selected: int, shown: Sequence[int]) -> None:
         corner = ui.imgui.GetCursorScreenPos()
-        if ui.button(f"{widgets.SAVE} Save", "Write what is held to a recording"):
-            task = re.sub(r"\W+", "-", store_of(self._history).origin.task.removesuffix(".xml"))
+        if ui.button(f"{widgets.SAVE} Save", "Write the history to a recording"):
+            task = re.sub(r"\W+", "-", self._history.store.origin.task.removesuffix(".xml"))
             self._path = f"{task}-{datetime.datetime.now():%Y%m%d-%H%M%S}.zarr"
             ui.imgui.OpenPopup("save")
         ui.imgui.SetNextWindowPos(

@@ -57,8 +57,8 @@ class Steering:
         self._overridden = False
         self._viewer.send_to_sim(ClearOverridesEvent())
 
-    def draw(self, ui: Widgets, held: tuple[str, ...]) -> None:
-        """Draws the sliders. `held` names the selected env's inputs that the user overrides."""
+    def draw(self, ui: Widgets, overridden: tuple[str, ...]) -> None:
+        """Draws the sliders. `overridden` names the inputs that the user overrides."""
         if self.command is not None:
             ui.heading("Command")
             for index, value in enumerate(self.command.tolist()):
@@ -68,7 +68,7 @@ class Steering:
                 moved = ui.slider(f"command{index}", value, -limit, limit)
                 if not math.isclose(moved, value):
                     self._set(index, moved)
-        names = [_DISPLAY_NAMES.get(name, name) for name in held if name != "xfrc_applied"]
+        names = [_DISPLAY_NAMES.get(name, name) for name in overridden if name != "xfrc_applied"]
         if names:
             if ui.button("Hand back", "Give these back to the task and its policy (X)"):
                 self.clear_overrides()

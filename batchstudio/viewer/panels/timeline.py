@@ -2,8 +2,7 @@
 
 import math
 
-from batchstudio.link import clips
-from batchstudio.link.clips import ClipStore
+from batchstudio.link.trainer_controls import Mode, TrainerControls
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import SPEEDS, Controls
 from batchstudio.viewer.ui.widgets import Widgets
@@ -38,8 +37,8 @@ def _draw_playback_buttons(ui: Widgets, controls: Controls) -> None:
         ui.same_line()
         if ui.button(f"{widgets.RESET} Reset", "Start the whole batch again (Backspace)"):
             controls.reset()
-    if isinstance(controls.store, ClipStore):
-        _draw_trainer_buttons(ui, controls, controls.store)
+    if controls.trainer is not None:
+        _draw_trainer_buttons(ui, controls, controls.trainer)
     ui.same_line()
     controls.saver.draw(ui, controls.selected, controls.grid.positions)
 
@@ -47,8 +46,8 @@ def _draw_playback_buttons(ui: Widgets, controls: Controls) -> None:
     ui.same_line()
     ui.label(f"  step {report.step:,}   {report.step * dt:,.{_decimals(dt)}f} s")
     ui.same_line()
-    if isinstance(controls.store, ClipStore):
-        gone = controls.store.mode == clips.GONE
+    if controls.trainer is not None:
+        gone = controls.trainer.mode is Mode.GONE
         ui.label("  the trainer is gone" if gone else "", widgets.WARNING)
     elif report.replaying:
         behind = (report.steps[-1] - report.step) * dt
@@ -57,15 +56,15 @@ def _draw_playback_buttons(ui: Widgets, controls: Controls) -> None:
         ui.label("  newest row" if report.paused else "  live", widgets.MUTED)
 
 
-def _draw_trainer_buttons(ui: Widgets, controls: Controls, store: ClipStore) -> None:
-    mode = clips.HOLD if store.mode == clips.LIVE and controls.report.paused else store.mode
+def _draw_trainer_buttons(ui: Widgets, controls: Controls, trainer: TrainerControls) -> None:
+    mode = Mode.HOLD if trainer.live and controls.report.paused else trainer.mode
     for each, label, tip in (
-        (clips.LIVE, "Live", "Play one fresh clip of the shown envs after another"),
-        (clips.HOLD, "Hold", "Keep this clip of the shown envs. Training goes on"),
-        (clips.PAUSE, "Pause training", "Stop the trainer, so that any env's past can be searched"),
+        (Mode.LIVE, "Live", "Play one fresh clip of the shown envs after another"),
+        (Mode.HOLD, "Hold", "Keep this clip of the shown envs. Training goes on"),
+        (Mode.PAUSE, "Pause training", "Stop the trainer, so that any env's past can be searched"),
     ):
         ui.same_line()
-        if ui.button(label, tip, enabled=mode != clips.GONE, lit=each == mode):
+        if ui.button(label, tip, enabled=mode != Mode.GONE, lit=each == mode):
             controls.follow_trainer(each)
 
 
@@ -97,7 +96,7 @@ def _draw_scrubber(ui: Widgets, controls: Controls) -> None:
 
     step_at_mouse = first + round(min(max((area.mouse[0] - left) / width, 0), 1) * (last - first))
     tip = f"step {step_at_mouse:,}"
-    found = report.findings
+    found = report.health_report
     if found.position == controls.selected:
         for steps, colour, what in (
             (found.truncated, widgets.MUTED, "the episode ran out of steps"),
@@ -114,7 +113,7 @@ def _draw_scrubber(ui: Widgets, controls: Controls) -> None:
 
     paint.disc((cursor, middle), 0.5 * em, widgets.ACCENT)
     paint.disc((cursor, middle), 0.25 * em, widgets.WHITE)
-    if area.held:
+    if area.pressed:
         controls.seek(step_at_mouse)
     else:
         ui.tip(tip)

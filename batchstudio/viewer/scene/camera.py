@@ -16,18 +16,18 @@ _GLIDE_SECONDS = 0.15
 
 
 class Screen(NamedTuple):
-    """The scene's size in pixels. `clear` is the (x, y, width, height) that no panel covers."""
+    """The scene's size in pixels. `uncovered` is the (x, y, width, height) that no panel covers."""
 
     width: float
     height: float
-    clear: tuple[float, float, float, float]
+    uncovered: tuple[float, float, float, float]
 
-    def strays(self, pixels: np.ndarray) -> np.ndarray:
-        """Returns how far points are from the middle of the clear part, where 1 is its edge.
+    def off_centre(self, pixels: np.ndarray) -> np.ndarray:
+        """Returns how far points are from the middle of the uncovered part, where 1 is its edge.
 
         A NaN point, which is behind the camera, gives infinity.
         """
-        x, y, width, height = self.clear
+        x, y, width, height = self.uncovered
         half = np.array([width, height]) / 2
         return np.fmin((np.abs(pixels - [x, y] - half) / half).max(axis=-1), np.inf)
 
@@ -52,7 +52,7 @@ class Camera:
         return np.array([screen.width, screen.height]) / 2 + in_camera_frame[:, :2] * scale
 
     def frame(self, points: np.ndarray, screen: Screen) -> None:
-        """Looks down on `[n, 3]` points, so that they fill the clear part of the screen."""
+        """Looks down on `[n, 3]` points, so that they fill the uncovered part of the screen."""
         camera = self._viewer.camera
         camera.type = mujoco.mjtCamera.mjCAMERA_FREE
         camera.azimuth, camera.elevation = _AZIMUTH, _ELEVATION
@@ -63,13 +63,13 @@ class Camera:
             pixels = self.project(points, screen)
             middle = (np.nanmin(pixels, axis=0) + np.nanmax(pixels, axis=0)) / 2
             camera.lookat[:] += self._pan(middle, screen)
-            filled = min(screen.strays(self.project(points, screen)).max() / 0.95, 4.0)
+            filled = min(screen.off_centre(self.project(points, screen)).max() / 0.95, 4.0)
             camera.distance *= math.sqrt(filled)
         self._remaining_move[:] = 0
         self._last_target = None
 
     def centre(self, target: np.ndarray, screen: Screen) -> None:
-        """Starts a smooth move that brings a point to the middle of the clear part."""
+        """Starts a smooth move that brings a point to the middle of the uncovered part."""
         middle = np.array([screen.width, screen.height]) / 2
         self._remaining_move = target + self._pan(middle, screen) - self._viewer.camera.lookat
 
@@ -85,7 +85,7 @@ class Camera:
             self._last_target = target
         if np.linalg.norm(target - self._last_target) > slack:
             self._last_target = target
-            if screen.strays(self.project(target[None], screen))[0] > 0.85:
+            if screen.off_centre(self.project(target[None], screen))[0] > 0.85:
                 self.centre(target, screen)
 
     def glide(self, seconds: float) -> None:
@@ -97,9 +97,9 @@ class Camera:
             self._remaining_move -= move
 
     def _pan(self, pixel: np.ndarray, screen: Screen) -> np.ndarray:
-        """Returns the move that brings what is at `pixel` to the middle of the clear part."""
+        """Returns the move that brings what is at `pixel` to the middle of the uncovered part."""
         _, axes, half_height = self._view(screen)
-        x, y, width, height = screen.clear
+        x, y, width, height = screen.uncovered
         metres_per_pixel = half_height(self._viewer.camera.distance) / (screen.height / 2)
         return metres_per_pixel * (pixel - [x + width / 2, y + height / 2]) @ axes[:2]
 

@@ -5,26 +5,21 @@ import math
 
 import mujoco
 import numpy as np
-from mujoco.studio import batch
 
 from batchstudio.rendering.footprint import Footprint
+from batchstudio.viewer import studio_internals
 
 # The size of a cell, in sides of the footprint. A robot that moves around needs more room,
 # because it also turns, and swings its limbs as it falls.
 _CELL_SIZE, _ROAMING_CELL_SIZE = 1.35, 1.9
 
 
-class Grid(batch.Batch):
+class Grid(studio_internals.PlacedBatch):
     """A grid with cells for the shown envs only. Studio's has one for every env of the batch."""
 
     def __init__(self) -> None:
         super().__init__()
         self._measured: tuple[mujoco.MjModel, Footprint] | None = None
-
-    @property
-    def positions(self) -> list[int]:
-        """The envs that are being drawn, in the order of their cells."""
-        return self._ids.tolist()
 
     def footprint(self, model: mujoco.MjModel) -> Footprint:
         if self._measured is None or self._measured[0] is not model:
@@ -45,15 +40,11 @@ class Grid(batch.Batch):
         )
 
     def offsets(self, model: mujoco.MjModel) -> np.ndarray:
-        """Returns the `[shown, 3]` shifts from each env's world frame to the scene's."""
         # Studio draws a batch of one env as a plain simulation, where it stands.
-        if not self.enabled or self._states is None:
+        if not self.enabled or self.shown_states is None:
             return np.zeros((1, 3), np.float32)
-        wandered = (self._states[:, : model.nq] - model.qpos0) @ self.footprint(model).drift
+        wandered = (self.shown_states[:, : model.nq] - model.qpos0) @ self.footprint(model).drift
         return (self.cells(model) - wandered).astype(np.float32)
-
-    def _offsets(self, model: mujoco.MjModel) -> np.ndarray:
-        return self.offsets(model)
 
 
 @functools.lru_cache(maxsize=1)

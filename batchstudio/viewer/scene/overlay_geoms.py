@@ -18,7 +18,7 @@ class OverlayGeoms:
     """Converts overlay shapes to the viewer's geoms, and does so again only after a change.
 
     Attributes:
-        shortage: A message about the shapes that had to be left out, if any.
+        left_out_note: A message about the shapes that had to be left out, if any.
     """
 
     def __init__(self, viewer: "viewer_protocol.Viewer") -> None:
@@ -33,7 +33,7 @@ class OverlayGeoms:
             self._pool = geoms.Pool(model, self._max_geoms)
         self._groups: Sequence[tuple[np.ndarray, np.ndarray]] = ()
         self._room = -1
-        self.shortage = ""
+        self.left_out_note = ""
 
     def set(self, groups: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
         """Sets what to draw: a `(shapes, shift)` pair for each env, the selected env first."""
@@ -55,7 +55,7 @@ class OverlayGeoms:
             viewer.extra_geoms[:] = others + pool.filled
 
     def _fitted(self, room: int) -> np.ndarray:
-        """Returns a table of at most `room` shifted shapes, and sets `shortage`.
+        """Returns a table of at most `room` shifted shapes, and sets `left_out_note`.
 
         Only the selected env may lose some of its shapes. Any other env keeps all of them or
         none, because a part would mislead.
@@ -79,7 +79,7 @@ class OverlayGeoms:
             missing.append(f"those of {envs_dropped} other {noun}")
         left_out = ", and ".join(missing)
         message = f"This viewer draws {self._max_geoms:,} shapes. Left out: {left_out}."
-        self.shortage = message if missing else ""
+        self.left_out_note = message if missing else ""
 
         table = np.concatenate([shapes.view(np.uint8) for shapes, _ in kept]).view(first.dtype)
         shifts = np.repeat([shift for _, shift in kept], [len(each) for each, _ in kept], axis=0)

@@ -5,7 +5,7 @@ import textwrap
 import numpy as np
 from mujoco.studio import viewer_protocol
 
-from batchstudio.overlays.canvas import Canvas, table_of
+from batchstudio.overlays.canvas import Canvas
 from batchstudio.viewer.scene.camera import Camera, Screen
 from batchstudio.viewer.scene.overlay_geoms import OverlayGeoms
 from batchstudio.viewer.ui import status, widgets
@@ -117,10 +117,10 @@ class Viewport:
                     canvas.path(ring, 0.01 * side, _RING_RGBA)
                 # While a plugin steps the selected env, the pose on screen is not its row's.
                 if not controls.report.taken_over:
-                    canvas._blocks.append(cells[env].shapes)
-            self._overlay_geoms.set([(table_of(canvas), shift), *others])
+                    canvas.add_table(cells[env].shapes)
+            self._overlay_geoms.set([(canvas.table(), shift), *others])
         self._overlay_geoms.put()
-        controls.shortage = self._overlay_geoms.shortage
+        controls.left_out_note = self._overlay_geoms.left_out_note
 
     def _draw_labels(
         self, ui: Widgets, screen: Screen, envs: list[int], ground_points: np.ndarray
@@ -129,9 +129,9 @@ class Viewport:
         controls, em, paint = self._controls, ui.em, ui.scene_painter()
         report, selected = controls.report, controls.selected
         pixels = self._camera.project(ground_points, screen) + np.array([0.0, 0.3 * em])
-        ids, strays = controls.store.env_ids[envs].tolist(), screen.strays(pixels).tolist()
-        for env, name, (x, y), stray in zip(envs, ids, pixels.tolist(), strays, strict=True):
-            if stray > 1:
+        ids, off_centre = controls.store.env_ids[envs].tolist(), screen.off_centre(pixels).tolist()
+        for env, name, (x, y), distance in zip(envs, ids, pixels.tolist(), off_centre, strict=True):
+            if distance > 1:
                 continue
             note, colour = status.condition(report.cells[env].channels)
             text = f"{name} {'no data' if env in report.unread else note}".strip()
@@ -144,7 +144,7 @@ class Viewport:
 
 def announce(ui: Widgets, screen: Screen, text: str) -> None:
     """Shows a notice at the top of the scene."""
-    x, y, width, _ = screen.clear
+    x, y, width, _ = screen.uncovered
     em, paint = ui.em, ui.scene_painter()
     lines = textwrap.wrap(text, max(int(1.5 * width / em), 20), max_lines=4)
     half, middle = max(map(ui.text_width, lines)) / 2, x + width / 2

@@ -2,15 +2,13 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from mujoco.studio import messages, plugin
 
 from batchstudio import errors
 from batchstudio.history.store import Store
-from batchstudio.link import clips
-from batchstudio.link.clips import ClipStore
+from batchstudio.link.trainer_controls import Mode, TrainerControls
 from batchstudio.steppers import breakpoints
 from batchstudio.steppers.breakpoints import Breakpoint
 from batchstudio.steppers.player import Player
@@ -28,7 +26,7 @@ def check(run: Run, given: Sequence[Breakpoint]) -> None:
         breakpoints.checked(run.store, each)
     if given and run.batch is not None:
         breakpoints.BreakpointRunner(run.batch, [])
-    elif given and not isinstance(run.store, ClipStore):
+    elif given and run.trainer is None:
         raise errors.Error("A breakpoint needs a running source. This history is only played.")
     elif not all(isinstance(each, str) for each in given):
         raise errors.Error("A trainer runs no code of ours. Give the condition as text.")
@@ -64,7 +62,7 @@ class BreakpointPlugin(plugin.SimPlugin):
             _LOG.warning("The breakpoints are off. %s", error)
             self._player.breakpoint_runner = None
 
-    def _show(self, store: Store, position: int, step: int, which: Any) -> None:
+    def _show(self, store: Store, position: int, step: int, which: Breakpoint) -> None:
         text = f"Env {store.env_ids[position]} met {breakpoints.describe(which)} at step {step:,}."
         self.handle.send_to_viewer(JumpEvent(store, position))
         self.handle.send_to_viewer(NoticeEvent(text, _NOTICE_SECONDS))
@@ -73,37 +71,36 @@ class BreakpointPlugin(plugin.SimPlugin):
 class TrainerFollower(BreakpointPlugin):
     """Plays a trainer's clips one after another. The trainer itself tests the breakpoints."""
 
-    _given: list[Any]  # All are text, since `check` refuses a function for a trainer.
-
-    def __init__(self, player: Player, given: list[Breakpoint]) -> None:
-        assert isinstance(player.store, ClipStore)
-        self._clips = store = player.store
-        self._stopped, self._mode = store.stopped, store.mode
+    def __init__(self, player: Player, given: list[Breakpoint], trainer: TrainerControls) -> None:
+        self._trainer = trainer
+        self._was_paused = trainer.paused
+        self._last_mode = trainer.mode
         super().__init__(player, given)
-        player.cursor = store.steps[0]
+        player.cursor = player.store.steps[0]
 
     @messages.handler(priority=STEP_PRIORITY - 1)
     def _on_step(self, _: messages.StepEvent) -> None:
-        player, store = self._player, self._clips
-        mode, stopped, hit = store.mode, store.stopped, store.hit
-        if stopped and not self._stopped:
+        player, trainer, store = self._player, self._trainer, self._player.store
+        mode, paused, hit = trainer.mode, trainer.paused, trainer.hit
+        if paused and not self._was_paused:
             if hit:
                 env, step = hit
                 player.seek(step)
                 position = int(np.searchsorted(store.env_ids, env))
-                self._show(store, position, step, store.condition)
+                self._show(store, position, step, trainer.condition or "a breakpoint")
             else:
                 player.seek(store.steps[-1])
-        if mode != self._mode and mode == clips.LIVE:
+        if mode != self._last_mode and mode is Mode.LIVE:
             player.play()
-        if mode != self._mode and mode == clips.GONE:
-            text = "The trainer has ended or died. What is held here can be scrubbed and saved."
+        if mode != self._last_mode and mode is Mode.GONE:
+            text = "The trainer has ended or died. Its last clip can be scrubbed and saved."
             _LOG.warning(text)
             self.handle.send_to_viewer(NoticeEvent(text, _NOTICE_SECONDS))
-        self._stopped, self._mode = stopped, mode
-        store.watching = not player.paused
-        if mode == clips.LIVE and not player.paused and player.cursor >= store.steps[-1]:
-            store.ask_next()
+        self._was_paused, self._last_mode = paused, mode
+        trainer.playing = not player.paused
+        if mode is Mode.LIVE and not player.paused and player.cursor >= store.steps[-1]:
+            trainer.fetch_next()
 
     def _set(self) -> None:
-        self._clips.condition = " or ".join(self._given) or None
+        # All are text, since `check` refuses a function for a trainer.
+        self._trainer.condition = " or ".join(map(str, self._given)) or None

@@ -9,8 +9,8 @@ from mujoco.studio import messages, plugin
 
 from batchstudio import errors
 from batchstudio.rl.policies import checkpoints
+from batchstudio.viewer import jobs
 from batchstudio.viewer.events import CheckpointEvent, CheckpointsSnapshot
-from batchstudio.viewer.sim import worker
 
 _POLL_SECONDS = 1.0
 
@@ -36,7 +36,7 @@ class CheckpointSwitcher(plugin.SimPlugin):
             self.handle.send_to_viewer(self._pending.result())
             self._pending = None
         if self._pending is None and time.monotonic() >= self._due:
-            self._pending = worker.start(functools.partial(self._refresh, self._wanted))
+            self._pending = jobs.start(functools.partial(self._refresh, self._wanted))
             self._due = time.monotonic() + _POLL_SECONDS
 
     def _refresh(self, wanted: pathlib.Path | None) -> CheckpointsSnapshot:

@@ -37,7 +37,7 @@ class Editor(plugin.SimPlugin):
 
     Attributes:
         position: The selected env's position in `env_ids`.
-        held: The user's overrides of its inputs, by their names in `InputOverrides`.
+        overrides: The user's overrides of its inputs, by their names in `InputOverrides`.
         stale: Whether the data must be filled again, though the row is the same.
         pull: The Ctrl-drag that is in progress, if any.
     """
@@ -46,7 +46,7 @@ class Editor(plugin.SimPlugin):
         self._player = player
         self._model, self._data = model, data
         self.position = 0
-        self.held: dict[str, np.ndarray] = {}
+        self.overrides: dict[str, np.ndarray] = {}
         self.stale = True
         self.pull: mujoco.MjvPerturb | None = None
         self._env_in_model: int | None = None
@@ -68,8 +68,8 @@ class Editor(plugin.SimPlugin):
             self._env_in_model = frame.env
             models.apply_fields(self._model, frame.env, models.options)
         row = dict(frame.channels)
-        if "action" in self.held and not self._in_the_past:
-            action = self.held["action"]
+        if "action" in self.overrides and not self._in_the_past:
+            action = self.overrides["action"]
             row["ctrl"] = np.where(np.ma.getmaskarray(action), row["ctrl"], np.ma.getdata(action))
         if row["xfrc_applied"].any():
             self._shown_force_hashes.append(hash(row["xfrc_applied"].astype(float).tobytes()))
@@ -82,7 +82,9 @@ class Editor(plugin.SimPlugin):
         if batch is not None and keyframe is not None and keyframe >= 0:
             parts = self._parts()
             batch.amend(np.arange(len(batch.store.env_ids)), {name: parts[name] for name in STATE})
-        self._set_overrides({name: value for name, value in self.held.items() if name == "command"})
+        self._set_overrides(
+            {name: value for name, value in self.overrides.items() if name == "command"}
+        )
 
     @messages.handler(priority=STEP_PRIORITY + 1)
     def _on_step(self, _: messages.StepEvent) -> None:
@@ -117,7 +119,7 @@ class Editor(plugin.SimPlugin):
             return False
         if self.pull is not None or hash(snapshot.state.tobytes()) in self._shown_force_hashes:
             return True
-        if snapshot.state.any() or "xfrc_applied" in self.held:
+        if snapshot.state.any() or "xfrc_applied" in self.overrides:
             self._push(snapshot.state.reshape(-1, 6).copy())
         return True
 
@@ -146,12 +148,12 @@ class Editor(plugin.SimPlugin):
 
     def _push(self, xfrc: np.ndarray) -> None:
         self._data.xfrc_applied = self._baseline["xfrc_applied"] = xfrc
-        self._set_overrides(self.held | {"xfrc_applied": xfrc})
+        self._set_overrides(self.overrides | {"xfrc_applied": xfrc})
         self.stale = True
 
     def _steer(self) -> None:
         if self._pending_steer is not None and self._pending_steer.position == self.position:
-            self._set_overrides(self.held | {"command": self._pending_steer.command})
+            self._set_overrides(self.overrides | {"command": self._pending_steer.command})
             self._pending_steer = None
 
     def _apply_edits(self) -> None:
@@ -167,20 +169,22 @@ class Editor(plugin.SimPlugin):
         self._baseline, self.stale = current, True
         if batch is None or self._in_the_past:
             return
-        held = dict(self.held)
+        overrides = dict(self.overrides)
         for name in edited.keys() & FORCES:
             changed = current[name] != before[name]
-            held[name] = np.where(changed, current[name], held.get(name, 0.0))
+            overrides[name] = np.where(changed, current[name], overrides.get(name, 0.0))
         if "ctrl" in edited and batch.task.bare:
             # The masked elements of an action are those that the user does not override.
-            masked = np.ma.getmaskarray(held["action"]) if "action" in held else True
+            masked = np.ma.getmaskarray(overrides["action"]) if "action" in overrides else True
             unchanged = current["ctrl"] == before["ctrl"]
-            held["action"] = np.ma.array(current["ctrl"], mask=masked & unchanged)
-        self._set_overrides(held)
+            overrides["action"] = np.ma.array(current["ctrl"], mask=masked & unchanged)
+        self._set_overrides(overrides)
         if values := {name: edited[name] for name in STATE if name in edited}:
             batch.amend(np.array([self.position]), values)
 
-    def _set_overrides(self, held: dict[str, np.ndarray]) -> None:
+    def _set_overrides(self, overrides: dict[str, np.ndarray]) -> None:
         if self._player.batch is not None:
-            self.held = {name: v for name, v in held.items() if name not in FORCES or v.any()}
-            self._player.batch.set_overrides(self.position, **self.held)
+            self.overrides = {
+                name: v for name, v in overrides.items() if name not in FORCES or v.any()
+            }
+            self._player.batch.set_overrides(self.position, **self.overrides)

@@ -15,12 +15,12 @@ from mujoco.studio import messages, plugin
 from batchstudio import errors
 from batchstudio.history.history import History
 from batchstudio.history.schema import state
-from batchstudio.link.clips import ClipStore
 from batchstudio.rl.policies.checkpoints import CheckpointPolicy
 from batchstudio.steppers import memory
 from batchstudio.steppers.breakpoints import Breakpoint
 from batchstudio.steppers.player import Player
 from batchstudio.steppers.plugin import STEP_PRIORITY, Stepper
+from batchstudio.viewer import jobs, studio_internals
 from batchstudio.viewer.batch_factory import BatchFactory, Run
 from batchstudio.viewer.events import (
     BackEvent,
@@ -29,7 +29,7 @@ from batchstudio.viewer.events import (
     JumpEvent,
     NoticeEvent,
 )
-from batchstudio.viewer.sim import editor, worker
+from batchstudio.viewer.sim import editor
 from batchstudio.viewer.sim.breakpoint_plugins import BreakpointPlugin, TrainerFollower
 from batchstudio.viewer.sim.checkpoint_switcher import CheckpointSwitcher
 from batchstudio.viewer.sim.option_editor import OptionEditor
@@ -107,7 +107,9 @@ class Loader(plugin.SimPlugin):
         self._branching = None
         while self._branch_points:
             self._loaded, self._breakpoints, _ = self._branch_points.pop()
-        self._wanted = _ModelRequest(event.model, event.path, self.handle._kept_state is not None)
+        self._wanted = _ModelRequest(
+            event.model, event.path, studio_internals.is_keeping_state(self.handle)
+        )
         self.handle.send_to_viewer(NoticeEvent("Compiling the batch for this model.", math.inf))
 
     @messages.handler(priority=STEP_PRIORITY)
@@ -121,7 +123,7 @@ class Loader(plugin.SimPlugin):
             return
         if self._building is None:
             model, path = copy.copy(self._wanted.model), self._wanted.path
-            self._building = self._wanted, worker.start(lambda: self._factory.rebuilt(model, path))
+            self._building = self._wanted, jobs.start(lambda: self._factory.rebuilt(model, path))
         built, future = self._building
         if not future.done():
             time.sleep(_IDLE_SECONDS)
@@ -153,7 +155,7 @@ class Loader(plugin.SimPlugin):
             store = self._loaded.run.store
             self._branching = (
                 event,
-                worker.start(lambda: self._factory.branched(store, event.arguments)),
+                jobs.start(lambda: self._factory.branched(store, event.arguments)),
             )
             self.handle.send_to_viewer(NoticeEvent("Compiling the branch.", math.inf))
 
@@ -171,8 +173,8 @@ class Loader(plugin.SimPlugin):
     @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_exit(self, _: messages.ExitEvent) -> None:
         for loaded in [self._loaded, *(point.loaded for point in self._branch_points)]:
-            if loaded is not None:
-                loaded.run.store.close()
+            if loaded is not None and loaded.run.trainer is not None:
+                loaded.run.trainer.close()
 
     def _enter_branch(self, event: BranchEvent, future: concurrent.futures.Future[Run]) -> None:
         assert self._loaded is not None
@@ -188,7 +190,7 @@ class Loader(plugin.SimPlugin):
         self._breakpoints = []
         self._show_loaded()
         assert self._player is not None
-        self._player.last = _pause_step(run)
+        self._player.pause_at = _pause_step(run)
         self._player.play()
         self.handle.send_to_viewer(JumpEvent(run.store, 0))
 
@@ -210,7 +212,8 @@ class Loader(plugin.SimPlugin):
         self._setting_own_model = True
         # A copy, since Studio writes the user's edits into the model that it is given.
         model = copy.copy(run.store.origin.models.nominal)
-        handle.set_model(model, path, watch=handle._watched if path == handle.model_path else ())
+        watched = studio_internals.watched_files(handle) if path == handle.model_path else ()
+        handle.set_model(model, path, watch=watched)
         self._setting_own_model = False
 
     @memory.explained()
@@ -239,12 +242,12 @@ class Loader(plugin.SimPlugin):
         player = Player(run.store, run.batch)
         previous = self._stepper if self._stepper_path == path else None
         self._stepper, self._stepper_path = Stepper(player, previous), path
-        if isinstance(run.store, ClipStore):
-            breakpoint_plugin = TrainerFollower(player, self._breakpoints)
+        if run.trainer is not None:
+            breakpoint_plugin = TrainerFollower(player, self._breakpoints, run.trainer)
         else:
             breakpoint_plugin = BreakpointPlugin(player, self._breakpoints)
-        original = self._branch_points[0].loaded.run.store if self._branch_points else None
-        source = Source(player, handle, self._breakpoints, original)
+        original = self._branch_points[0].loaded.run if self._branch_points else None
+        source = Source(player, handle, self._breakpoints, run.trainer, original)
         self._player = player
         plugins = [self._stepper, breakpoint_plugin, source, source.editor, Triggers(player)]
         plugins.append(OptionEditor(player, handle.model))
@@ -255,7 +258,7 @@ class Loader(plugin.SimPlugin):
 
     def _register(self, plugins: list[plugin.SimPlugin]) -> None:
         """Replaces the previous batch's plugins with these."""
-        handle, registry = self.handle, self.handle._sim_plugins
+        handle, registry = self.handle, studio_internals.sim_registry(self.handle)
         others = [each for each in registry.plugins if not any(each is p for p in self._plugins)]
         for each in plugins:
             each.handle = handle
@@ -271,11 +274,9 @@ def _pause_step(run: Run) -> int:
     That is a little after the original first failed, or a fixed time if it did not. It is never so
     late that row 0 leaves the ring, or that the recorded inputs of a replay run out.
     """
-    assert run.batch is not None and run.store.origin.parent is not None
-    original = History(run.store.origin.parent.rows)
-    after_failures = [
-        (hit.step - original.steps[0]) * original.dt + _AFTER_SECONDS for hit in original.failures()
-    ]
-    seconds = after_failures[0] if after_failures else _BRANCH_SECONDS
+    parent = run.store.origin.parent
+    assert run.batch is not None and parent is not None
+    survived = parent.seconds_to_failure()
+    seconds = _BRANCH_SECONDS if survived is None else survived + _AFTER_SECONDS
     steps = min(round(seconds / run.store.origin.dt), run.batch.store.capacity - 1)
-    return min(steps, run.store.origin.parent.replayed or steps)
+    return min(steps, parent.replayed or steps)

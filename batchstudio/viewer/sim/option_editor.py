@@ -14,8 +14,8 @@ from batchstudio import errors
 from batchstudio.steppers import options
 from batchstudio.steppers.player import Player
 from batchstudio.steppers.plugin import STEP_PRIORITY
+from batchstudio.viewer import jobs
 from batchstudio.viewer.events import NoticeEvent
-from batchstudio.viewer.sim import worker
 
 _LOG = logging.getLogger("batchstudio")
 
@@ -73,7 +73,7 @@ class OptionEditor(plugin.SimPlugin):
         else:
             notice = f"Compiling for another {self._names(opt)}."
             self.handle.send_to_viewer(NoticeEvent(notice, math.inf))
-            self._pending = _Compilation(opt, worker.start(lambda: batch.prepare_options(opt)))
+            self._pending = _Compilation(opt, jobs.start(lambda: batch.prepare_options(opt)))
 
     def _refuse(self, opt: mujoco.MjOption, reason: str) -> None:
         text = f"{self._names(opt)} cannot be changed here. {reason}"

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from batchstudio import errors
 from batchstudio.history.frame import Frame
-from batchstudio.history.store import Origin
+from batchstudio.history.origin import Origin
 from batchstudio.overlays import Canvas
 from batchstudio.overlays.registry import Choice
-from batchstudio.viewer.sim import worker
+from batchstudio.viewer import jobs
 
 _LOG = logging.getLogger("batchstudio")
 
@@ -49,16 +49,16 @@ class OverlayDrawer:
             choice = choice.switched("contacts", on=False)
             notes.append("Compiling the contacts. They will show in a moment.")
         canvas = choice.draw(frame, functools.partial(self._failed, notes))
-        canvas._notes += notes
+        canvas.notes += notes
         return canvas
 
     def _has_contacts(self, frame: Frame) -> bool:
         """Returns whether the contact pass is compiled, and starts that on a worker if needed."""
-        origin = frame._origin
+        origin = frame.origin
         if self._contacts is None or self._contacts.origin is not origin:
             self._contacts = _ContactsWarmUp(
                 origin,
-                worker.start(lambda: origin.contacts(frame.env, frame.channels)),
+                jobs.start(lambda: origin.contacts(frame.env, frame.channels)),
             )
         return self._contacts.future.done()
 

@@ -12,9 +12,10 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.frame import Frame
-from batchstudio.history.history import History, store_of
+from batchstudio.history.history import History
 from batchstudio.history.schema import state
 from batchstudio.history.store import Request
+from batchstudio.link.trainer_controls import TrainerControls
 
 _FETCH_SECONDS = 1 / 60
 _MAX_IN_FLIGHT = 3
@@ -56,9 +57,10 @@ class _Selection(NamedTuple):
 class RowFetcher:
     """Fetches rows without waiting. Until the device answers, the previous rows stay shown."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: History, trainer: TrainerControls | None = None) -> None:
+        self._trainer = trainer
         self._history = history
-        self._store = store_of(history)
+        self._store = history.store
         self._asked: _Selection | None = None
         self._asked_at = 0.0
         self._pending: collections.deque[tuple[_Selection, Request]] = collections.deque()
@@ -73,9 +75,9 @@ class RowFetcher:
         """
         now = time.monotonic()
         new_envs = self._asked is None or self._asked.positions != tuple(positions.tolist())
-        if new_envs:
-            self._store.prepare(positions)
-        with self._store.lock:
+        if new_envs and self._trainer is not None:
+            self._trainer.show(positions)
+        with self._store.one_moment():
             steps = self._store.steps
             step = min(max(step, steps[0]), steps[-1])
             wanted = _Selection(self._store.revision, step, tuple(positions.tolist()))
@@ -120,7 +122,7 @@ class RowFetcher:
 
     def _last_drawable(self, frame: Frame, position: int, row: np.ndarray) -> Frame:
         """Returns the env's last pose worth drawing, or the rest pose if the history has none."""
-        with self._store.lock, contextlib.suppress(errors.Error):
+        with self._store.one_moment(), contextlib.suppress(errors.Error):
             stored = self._store.steps
             earliest = max(stored.start, frame.step - _SEARCH_LIMIT)
             for stop in range(min(frame.step, stored.stop), earliest, -_SEARCH_ROWS):
@@ -152,7 +154,7 @@ class RowFetcher:
             rows[name] = np.nan if field.dtype.kind == "f" else 0
         rows["health"] = state.Health.NOT_FINITE
         for slot, position in enumerate(wanted.positions):
-            with store.lock:
+            with store.one_moment():
                 if wanted.step not in store.steps or time.monotonic() > deadline:
                     break
                 request = store.request(np.array([wanted.step]), np.array([position]))

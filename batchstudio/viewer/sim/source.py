@@ -8,14 +8,14 @@ from mujoco.studio import batch_source, messages, plugin, viewer_handle
 
 from batchstudio.history.history import History
 from batchstudio.history.schema import state
-from batchstudio.history.store import Store
+from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.overlays import subject
-from batchstudio.overlays.canvas import table_of
 from batchstudio.rendering import appearance
 from batchstudio.steppers.breakpoints import Breakpoint
 from batchstudio.steppers.player import Player
 from batchstudio.steppers.plugin import STEP_PRIORITY
-from batchstudio.viewer import plugin_guard
+from batchstudio.viewer import plugin_guard, studio_internals
+from batchstudio.viewer.batch_factory import Run
 from batchstudio.viewer.events import Cell, OverlaysSnapshot, Report
 from batchstudio.viewer.sim import overlay_drawer
 from batchstudio.viewer.sim.editor import Editor
@@ -39,17 +39,19 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         player: Player,
         handle: viewer_handle.ViewerHandle,
         breakpoints: list[Breakpoint],
-        left: Store | None,
+        trainer: TrainerControls | None,
+        original: Run | None,
     ) -> None:
         self.handle = handle
         self._breakpoints = breakpoints
-        self._left = left
+        self._trainer = trainer
+        self._original = original
         self.editor = Editor(player, handle.model, handle.data)
         self._player = player
         self._store = player.store
         self._model = handle.model
-        self._row_fetcher = RowFetcher(History(self._store))
-        self._health_monitor = HealthMonitor(History(self._store))
+        self._row_fetcher = RowFetcher(History(self._store), trainer)
+        self._health_monitor = HealthMonitor(self._store, trainer)
         self._overlay_drawer = overlay_drawer.OverlayDrawer()
         self._ids = np.arange(min(_DEFAULT_SHOWN, self.nsim))
         self._drawn: Shown | None = None
@@ -79,7 +81,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         position = min(sim or 0, self.nsim - 1)
         moved = position != self.active_sim
         self.editor.select(position)
-        self._ids = self.handle._shown_ids()
+        self._ids = studio_internals.shown_ids(self.handle)
         if moved:
             self._drawn = None
             self._fetch(wait=True)
@@ -112,6 +114,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
             Report(
                 model=self._model,
                 store=self._store,
+                trainer=self._trainer,
                 steppable=player.batch is not None,
                 steps=steps,
                 step=self._drawn.step,
@@ -121,12 +124,12 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
                 speed=player.speed,
                 steps_per_second=player.steps_per_second,
                 cells=self._cells,
-                findings=self._health_monitor.look(self.active_sim, player.cursor),
-                held=tuple(self.editor.held),
+                health_report=self._health_monitor.poll(self.active_sim, player.cursor),
+                overridden=tuple(self.editor.overrides),
                 unread=self._drawn.unread,
                 problem=self._drawn.problem,
                 breakpoints=tuple(self._breakpoints),
-                left=self._left,
+                original=self._original,
             )
         )
         poses = self._poses
@@ -153,7 +156,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_reload(self, _: messages.HotReloadEvent) -> None:
         self._user_handles_steps = plugin_guard.handles(
-            self.handle._sim_plugins.plugins, *_STEP_EVENTS
+            studio_internals.sim_registry(self.handle).plugins, *_STEP_EVENTS
         )
 
     @messages.handler(priority=messages.Priority.CRITICAL)
@@ -176,15 +179,15 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         self._cells = {
             position: Cell(
                 frame.channels,
-                table_of(canvas),
-                tuple(canvas._notes),
+                canvas.table(),
+                tuple(canvas.notes),
                 subject.label_point(pose.model, pose.data),
             )
             for position, frame, pose, canvas in zip(
                 positions, shown.frames, shown.poses, canvases, strict=True
             )
         }
-        self._update_appearance(positions, [canvas._appearance for canvas in canvases])
+        self._update_appearance(positions, [canvas.changed_fields for canvas in canvases])
         # Slow overlays get at most half of the thread's time, so that stepping keeps its pace.
         self._drawn = shown
         self._next_draw_at = began + max(_DRAW_SECONDS, 2 * (time.monotonic() - began))

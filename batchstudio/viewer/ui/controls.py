@@ -7,7 +7,7 @@ import numpy as np
 from mujoco.studio import messages, sim, ux, viewer_protocol
 
 from batchstudio.history.history import History
-from batchstudio.link import clips
+from batchstudio.link.trainer_controls import Mode
 from batchstudio.overlays.registry import COLOUR_MODES, Choice
 from batchstudio.steppers import plugin as stepping
 from batchstudio.viewer.events import (
@@ -37,10 +37,11 @@ class Controls:
     As in Studio, envs are identified by their positions in `env_ids`.
 
     Attributes:
+        trainer: The controls of the trainer, if the window is attached to one.
         report: The latest report from the sim thread.
         follow: Whether the camera keeps the selected env in sight.
-        complaint: What was wrong with the env number that the user typed, if anything.
-        shortage: A message about overlay shapes that the viewer had no room for, if any.
+        env_problem: What was wrong with the env number that the user typed, if anything.
+        left_out_note: A message about overlay shapes that the viewer had no room for, if any.
         checkpoints: If the policy is a checkpoint, that one and the others in its folder.
         branch_problem: Why the last branch could not be made, if it could not.
     """
@@ -55,28 +56,29 @@ class Controls:
         self.in_studios_app = in_studios_app
         self._viewer = viewer
         self.store = report.store
+        self.trainer = report.trainer
         self.history = History(report.store)
         self.steppable = report.steppable
         self.report = report
         self.follow = True
-        self.complaint = ""
+        self.env_problem = ""
         self.checkpoints: CheckpointsSnapshot | None = None
         self.steering = Steering(viewer)
         self.keyframe_camera = KeyframeCamera(viewer)
         self.launcher_list = LauncherList(
             viewer, self.store.origin.models.nominal, options.launchers
         )
-        self.shortage = ""
+        self.left_out_note = ""
         self.saver = SaveDialog(self.history)
         self.upload_image = viewer.upload_image
         self.branch_problem = ""
         branched = self.store.origin.parent is not None
-        self.breakpoints = Breakpoints(viewer, self.store, report.breakpoints)
+        self.breakpoints = Breakpoints(viewer, report)
         self.choose_overlays(
             options.overlays.switched("ghost", on=True) if branched else options.overlays
         )
 
-    def take(self, report: Report) -> None:
+    def update(self, report: Report) -> None:
         """Stores a new report from the sim thread, and updates the command sliders from it."""
         self.report = report
         if self.steppable:
@@ -106,7 +108,7 @@ class Controls:
     def select(self, position: int) -> None:
         """Selects an env, wrapping around at the ends, and turns the grid to its page."""
         position %= self.num_envs
-        self.complaint = ""
+        self.env_problem = ""
         if position != self.selected:
             self._viewer.perturb.active = 0
             self._show(position, self.grid.shown_nsim, position not in self.grid.shown_ids())
@@ -137,7 +139,7 @@ class Controls:
 
         A mark is a step at which an episode ended, the env turned unhealthy or it had an incident.
         """
-        found, step = self.report.findings, self.report.step
+        found, step = self.report.health_report, self.report.step
         marks = np.concatenate(
             [found.ended, found.truncated, found.turned_unhealthy, found.incidents]
         )
@@ -153,11 +155,11 @@ class Controls:
         where = {"env": self.selected_env, "step": step}
         self._viewer.send_to_sim(BranchEvent(arguments | where, self.selected))
 
-    def follow_trainer(self, mode: str) -> None:
-        """Sets how an attached trainer is shown: `clips.LIVE`, `clips.HOLD` or `clips.PAUSE`."""
-        assert isinstance(self.store, clips.ClipStore)
-        self.store.choose(mode)
-        if mode == clips.LIVE:
+    def follow_trainer(self, mode: Mode) -> None:
+        """Sets how the attached trainer is shown."""
+        assert self.trainer is not None
+        self.trainer.choose(mode)
+        if mode is Mode.LIVE:
             self._viewer.send_to_sim(messages.RequestPauseEvent(sim.PauseState.UNPAUSED))
 
     def go_back(self) -> None:
@@ -165,13 +167,13 @@ class Controls:
         self._viewer.send_to_sim(BackEvent())
 
     def select_typed(self, text: str) -> None:
-        """Selects the env with the typed index in the whole batch, or sets `complaint`."""
+        """Selects the env with the typed index in the whole batch, or sets `env_problem`."""
         ids = self.store.env_ids.tolist()
         digits = text.strip().replace(",", "")
         if digits.isdecimal() and len(digits) < 20 and int(digits) in ids:
             self.select(ids.index(int(digits)))
         else:
-            self.complaint = f"There is no env {text.strip()!r}. The last is {ids[-1]}."
+            self.env_problem = f"There is no env {text.strip()!r}. The last is {ids[-1]}."
 
     def show(self, count: int) -> None:
         """Sets how many envs the grid shows."""

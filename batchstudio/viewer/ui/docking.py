@@ -30,7 +30,7 @@ class Docking:
 
     Attributes:
         status: The text of the status line.
-        clear: The (x, y, width, height) of the area that no docked panel covers.
+        uncovered: The (x, y, width, height) of the area that no docked panel covers.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class Docking:
         self._docks = docks
         self._bare = bare
         self.status = ""
-        self.clear: Rect | None = None
+        self.uncovered: Rect | None = None
         self._dock_area: Rect = 0.0, 0.0, 1.0, 1.0
         self._nodes: dict[str, int] = {}
         self._console = None if bare else console.Console()
@@ -83,11 +83,11 @@ class Docking:
             imgui.End()
             self._console.submit(self._viewer, self._ui)
 
-    def host(self, event: messages.HostGuiEvent) -> None:
-        """Draws each open panel in its dock, and updates `clear`."""
+    def draw_panels(self, event: messages.HostGuiEvent) -> None:
+        """Draws each open panel in its dock, and updates `uncovered`."""
         imgui = self._ui.imgui
         panels = event.claim_all()
-        clear = self._dock_area
+        uncovered = self._dock_area
         if not self._bare:
             self._menus(panels)
         for panel in panels:
@@ -103,11 +103,11 @@ class Docking:
             panel.open = bool(still_open) or not closable
             if expanded and imgui.IsWindowDocked():
                 corner, size = imgui.GetWindowPos(), imgui.GetWindowSize()
-                clear = _beside(clear, (corner.x, corner.y, size.x, size.y))
+                uncovered = _beside(uncovered, (corner.x, corner.y, size.x, size.y))
             if expanded:
                 event.build(panel)
             imgui.End()
-        self.clear = clear
+        self.uncovered = uncovered
 
     def _begin_fixed(self, name: str, rect: Rect, padding: float, *more_flags: str) -> None:
         """Begins an ImGui window that has no title bar and cannot be moved or docked."""

@@ -136,7 +136,7 @@ _HELP = {
                 Key(
                     "X",
                     lambda c: c.steering.clear_overrides(),
-                    offered=lambda c: bool(c.report.held),
+                    offered=lambda c: bool(c.report.overridden),
                 ),
             ),
         ),

@@ -6,7 +6,7 @@ import numpy as np
 
 from batchstudio.byte_sizes import size_text
 from batchstudio.history.schema.state import Health
-from batchstudio.link import clips
+from batchstudio.link.trainer_controls import Mode, TrainerControls
 from batchstudio.viewer.events import Report
 from batchstudio.viewer.ui import widgets
 
@@ -21,7 +21,7 @@ _DROPPED = {
 def line(report: Report) -> str:
     """Returns the status line."""
     if report.taken_over:
-        return "A plugin steps the selected env on the host. The batch waits, and records nothing."
+        return "A plugin steps the selected env on the CPU. The batch waits, and records nothing."
     store = report.store
     origin = store.origin
     envs = len(store.env_ids)
@@ -32,8 +32,8 @@ def line(report: Report) -> str:
         else f"{origin.backend}, from {store.place}",
         "1 env" if envs == 1 else f"{envs:,} envs",
     ]
-    if isinstance(store, clips.ClipStore):
-        parts += [store.note or _trainer_state(store)]
+    if report.trainer is not None:
+        parts += [report.trainer.problem or _trainer_state(report.trainer)]
     elif rate:
         parts += [
             f"{rate * envs:,.0f} env-steps/s",
@@ -45,12 +45,12 @@ def line(report: Report) -> str:
         parts += ["replaying" if report.replaying else "playing"]
     span = (len(report.steps) - 1) * origin.dt
     parts += [f"history {span:,.1f} s, {size_text(store.nbytes)}"]
-    unhealthy = np.count_nonzero(report.findings.health)
+    unhealthy = np.count_nonzero(report.health_report.health)
     # This goes early in the line, because a narrow window cuts off the end.
     parts.insert(2, f"{unhealthy:,} unhealthy" if unhealthy else "all healthy")
-    if isinstance(report.left, clips.ClipStore):
-        parts.insert(0, _trainer_state(report.left))
-    health_bits = report.findings.health_bits
+    if report.original is not None and report.original.trainer is not None:
+        parts.insert(0, _trainer_state(report.original.trainer))
+    health_bits = report.health_report.health_bits
     if health_bits & Health.SHAPE_TOO_FINE:
         # A larger buffer would not bring those contacts back.
         health_bits &= ~int(Health.CONTACTS_DROPPED)
@@ -60,10 +60,10 @@ def line(report: Report) -> str:
     return "  \N{MIDDLE DOT}  ".join(parts)
 
 
-def _trainer_state(store: clips.ClipStore) -> str:
-    if store.mode == clips.GONE:
+def _trainer_state(trainer: TrainerControls) -> str:
+    if trainer.mode is Mode.GONE:
         return "the trainer has ended or died"
-    return "TRAINING IS PAUSED" if store.stopped else "training goes on"
+    return "TRAINING IS PAUSED" if trainer.paused else "training goes on"
 
 
 def condition(row: Mapping[str, np.ndarray]) -> tuple[str, widgets.Colour | None]:

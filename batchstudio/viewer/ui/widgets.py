@@ -30,7 +30,7 @@ class Area(NamedTuple):
     """A rectangle to draw in and drag over. Positions and sizes are in screen pixels.
 
     Attributes:
-        held: Whether the mouse button was pressed on it and is still down, or was just released.
+        pressed: Whether the mouse button was pressed on it and is still down, or was just released.
     """
 
     x: float
@@ -38,7 +38,7 @@ class Area(NamedTuple):
     width: float
     height: float
     mouse: tuple[float, float]
-    held: bool
+    pressed: bool
     hovered: bool
     clicked: bool
 
@@ -278,9 +278,9 @@ class Widgets:
             self.picture(picture, *size)
             imgui.SetCursorScreenPos(corner)
         clicked = imgui.InvisibleButton(key, imgui.Vec2(*size))
-        held = clicked or imgui.IsItemActive()
+        pressed = clicked or imgui.IsItemActive()
         return Area(
-            corner.x, corner.y, *size, (mouse.x, mouse.y), held, imgui.IsItemHovered(), clicked
+            corner.x, corner.y, *size, (mouse.x, mouse.y), pressed, imgui.IsItemHovered(), clicked
         )
 
     def item(

@@ -12,6 +12,7 @@ from mujoco.studio import app, batch_fields, messages, plugin, ux
 from mujoco.studio.dear_imgui import dear_imgui
 
 from batchstudio.overlays.registry import Choice
+from batchstudio.viewer import studio_internals
 from batchstudio.viewer.events import (
     BranchFailedEvent,
     CheckpointsSnapshot,
@@ -29,7 +30,6 @@ from batchstudio.viewer.ui.controls import Controls
 from batchstudio.viewer.ui.mouse import Mouse
 from batchstudio.viewer.ui.widgets import Widgets
 
-_DOCKS = {name: panel.side for name, panel in panel_list.ALL.items()}
 # ImGui takes a few frames to settle its docks.
 _SETTLING_FRAMES = 3
 
@@ -56,6 +56,10 @@ class Window(plugin.ViewerPlugin):
 
     def __init__(self, options: WindowOptions) -> None:
         self._options = dataclasses.replace(options, overlays=Choice.parse(options.overlays))
+        self._docks = {
+            name: "none" if options.floating else panel.side
+            for name, panel in panel_list.ALL.items()
+        }
         self._ui = Widgets(dear_imgui)
         self._app: app.App | None = None
         self._docking: docking.Docking | None = None
@@ -85,7 +89,7 @@ class Window(plugin.ViewerPlugin):
             return
         viewer.gui_host = viewer.gui_host or self
         viewer.show_status_bar = False
-        self._docking = docking.Docking(viewer, self._ui, _DOCKS, self._options.minimal)
+        self._docking = docking.Docking(viewer, self._ui, self._docks, self._options.minimal)
         self._closing.callback(self._docking.close)
         if in_studio:
             self._closing.callback(docking.StudioLayout().close)
@@ -93,10 +97,8 @@ class Window(plugin.ViewerPlugin):
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_app(self, event: app.InitEvent) -> None:
         self._app = event.app
-        handle_studio_keys = event.app.handle_keyboard_events
-        # Studio does not read the keyboard in a frame in which one of our shortcuts is down.
-        event.app.handle_keyboard_events = lambda: self._shortcut_is_down or handle_studio_keys()
-        for name, dock in _DOCKS.items():
+        studio_internals.ignore_keys_while(event.app, lambda: self._shortcut_is_down)
+        for name, dock in self._docks.items():
             event.app.config.hosted_guis.setdefault(name, app.HostedGuiConfig(dock=dock))
 
     @messages.handler(priority=messages.Priority.LIBRARY)
@@ -124,7 +126,7 @@ class Window(plugin.ViewerPlugin):
             mouse = Mouse(viewer, self._ui.imgui, controls)
             self._parts = _Parts(controls, scene, mouse, panel_list.Panels(controls))
             self._camera_key = camera_key
-        self._parts.controls.take(report)
+        self._parts.controls.update(report)
         status_owner = self._app or self._docking
         if status_owner:
             status_owner.status = status.line(report)
@@ -207,7 +209,7 @@ class Window(plugin.ViewerPlugin):
     @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_host_gui(self, event: messages.HostGuiEvent) -> None:
         if self._docking is not None:
-            self._docking.host(event)
+            self._docking.draw_panels(event)
 
     # This runs last, because users' plugins may clear `extra_geoms` in any earlier event.
     @messages.handler(priority=messages.Priority.LOWEST - 1)
@@ -241,15 +243,15 @@ class Window(plugin.ViewerPlugin):
         if status_bar := self.viewer.status_bar_window:
             *_, bar_height = status_bar
         width, height = max(size.x, 1.0), max(size.y - bar_height, 1.0)
-        clear = None
+        uncovered = None
         if self._app:
-            clear = self._app._workspace_rect
+            uncovered = studio_internals.workspace_rect(self._app)
         elif self._docking:
-            clear = self._docking.clear
-        if clear:
-            _, _, clear_width, clear_height = clear
-            if min(clear_width, clear_height) > 0:
-                return Screen(width, height, clear)
+            uncovered = self._docking.uncovered
+        if uncovered:
+            _, _, uncovered_width, uncovered_height = uncovered
+            if min(uncovered_width, uncovered_height) > 0:
+                return Screen(width, height, uncovered)
         return Screen(width, height, (0.0, 0.0, width, height))
 
     def _fit_timeline(self) -> None:

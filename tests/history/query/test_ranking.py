@@ -14,7 +14,7 @@ from hypothesis.extra import numpy as arrays
 import batchstudio as bs
 from batchstudio.history import store
 from batchstudio.history.query import conditions
-from batchstudio.history.ring import jax_measures
+from batchstudio.history.ring import jax_conditions
 from tests.support.tasks import bare_arm
 from tests.support.trainers import MODEL
 
@@ -158,8 +158,10 @@ def swings():
 )
 def test_a_condition_means_what_it_says(swings, text, envs):
     ring = swings._store
-    table = jax_measures.Table.of(ring.layout, conditions.parse(text, ring.layout, bare_arm))
-    met = ring.parts[0].run(jax_measures.meets, ring.layout, np.int32(0), table)
+    table = jax_conditions.ConditionTable.of(
+        ring.layout, conditions.parse(text, ring.layout, bare_arm)
+    )
+    met = ring.parts[0].run(jax_conditions.meets, ring.layout, np.int32(0), table)
     assert np.flatnonzero(met.result()).tolist() == envs
 
 
@@ -192,7 +194,7 @@ def test_a_condition_that_does_not_parse_is_pointed_at(swings, text, place, caus
         ({"channel": "act"}, "is empty"),
         ({"channel": "qpos", "reduce": "avg"}, "Unknown reduction"),
         ({"channel": "qpos", "order": "high"}, "Did you mean 'highest'"),
-        ({"channel": "qpos", "steps": range(5)}, "Step 4 is not held"),
+        ({"channel": "qpos", "steps": range(5)}, "Step 4 is not in this history"),
     ],
 )
 def test_rank_refuses_bad_input(swings, arguments, message):

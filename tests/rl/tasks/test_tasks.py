@@ -7,6 +7,7 @@ import pytest
 import batchstudio as bs
 from batchstudio.history.model import model_files
 from batchstudio.rl.tasks import task_loader
+from batchstudio.steppers.recipe import STORABLE_TASKS, Recipe
 from tests.support.tasks import SLIDER
 
 MOTOR = SLIDER.replace("<joint", '<joint name="j"').replace(
@@ -87,7 +88,7 @@ def test_a_feature_that_mjx_ignores_is_warned_of():
 def test_a_built_in_name_is_not_hidden_by_a_file(tmp_path, monkeypatch):
     (tmp_path / "cartpole").write_text("")
     monkeypatch.chdir(tmp_path)
-    assert task_loader.resolve("cartpole", task_loader.TaskOptions())[1].mj_model.nv == 2
+    assert task_loader.resolve(Recipe("cartpole"))[1].mj_model.nv == 2
 
 
 def test_most_cartpoles_stay_up(cartpole):
@@ -108,3 +109,7 @@ def test_most_quadrupeds_follow_their_commands_and_a_few_fall(quadruped):
     assert np.median(np.abs(forward - command[..., 0])) < 0.12
     assert np.median(np.abs(qvel[..., 5] - command[..., 2])) < 0.2
     assert np.ptp(command[..., 0]) > 0.8
+
+
+def test_a_recording_can_name_every_built_in_task_and_no_other():
+    assert tuple(task_loader.BUILT_IN) == STORABLE_TASKS

@@ -9,7 +9,7 @@ import pytest
 from mujoco.studio.dear_imgui import dear_imgui as imgui
 
 import batchstudio as bs
-from batchstudio.link import clips
+from batchstudio.link.trainer_controls import Mode
 from batchstudio.viewer.panels import heat_map, plots_panel
 from tests.support import trainers
 from tests.support.running import ROOT
@@ -35,7 +35,7 @@ def played():
 def test_the_heat_map_has_each_envs_colour_and_fills_the_grid(show, played):
     window = show(played)
     window.pause_at(35)
-    window.until(lambda: window.report.findings.health.any())
+    window.until(lambda: window.report.health_report.health.any())
     panel = window.open_panel("batch").heat_map
     survey, lowest = settled(window, panel.query), played.read("reward").min(axis=0)
     side = survey.pixels.shape[1] / survey.columns
@@ -70,7 +70,7 @@ def test_a_map_of_65536_envs_has_a_pixel_for_each(show):
 def test_plots_follow_the_selected_env_and_keys_jump_between_marks(show, played):
     window = show(played)
     window.controls.jump(31, 12)
-    window.until(lambda: window.report.step == 12 and window.report.findings.position == 31)
+    window.until(lambda: window.report.step == 12 and window.report.health_report.position == 31)
     panel, reward = window.open_panel("plots"), played.read("reward")
     own, terms, _ = settled(window, panel.query).values()
     np.testing.assert_array_equal(own.series[0].values, reward[:, 31])
@@ -114,7 +114,7 @@ def test_a_breakpoint_lands_on_its_env_and_step_and_bad_text_stops_nothing(show,
     form.remove(form.set[0])
     window.controls.toggle_pause()
     assert not form.add("rewad < 1")
-    assert form.complaint == ">>rewad < 1\nUnknown channel 'rewad'. Did you mean 'reward'?"
+    assert form.problem == ">>rewad < 1\nUnknown channel 'rewad'. Did you mean 'reward'?"
     window.open_panel("debug")
     window.until(lambda: window.report.step > 200)
 
@@ -141,7 +141,7 @@ def test_the_tutorials_path_from_the_heat_map_to_the_fix(show):
     for mended in (False, True):
         debug = window.open_panel("debug")
         settled(window, debug.causes.query)
-        debug.form.mended = mended
+        debug.form.use_others_values = mended
         debug.form.submit(debug.causes.found)
         window.until(
             lambda: (
@@ -215,13 +215,13 @@ def shows_the_truth(window):
 def test_a_trainer_is_watched_held_paused_and_outlived(trainer, show, tmp_path):
     stop, history = trainer
     window = show(bs.open("shown"))
-    controls, store = window.controls, window.controls.store
+    controls = window.controls
     controls.set_speed(4.0)
     first = window.report.steps
     window.until(lambda: window.report.steps.start > first.stop and shows_the_truth(window))
     assert settled(window, window.open_panel("batch").heat_map.query).ranked["position"][0] == 39
 
-    controls.follow_trainer(clips.HOLD)
+    controls.follow_trainer(Mode.HOLD)
     window.until(lambda: window.report.paused)
     held = window.report.steps
     window.until(lambda: history.steps.start > held.stop + 100)
@@ -236,8 +236,10 @@ def test_a_trainer_is_watched_held_paused_and_outlived(trainer, show, tmp_path):
     assert set(window.report.unread) == {20}
     assert window.report.cells[1].channels["qpos"][0] == trainers.position(np.array(held[3]), 1)
 
-    controls.follow_trainer(clips.PAUSE)
-    window.until(lambda: store.stopped and shows_the_truth(window) and 20 in window.report.cells)
+    controls.follow_trainer(Mode.PAUSE)
+    window.until(
+        lambda: controls.trainer.paused and shows_the_truth(window) and 20 in window.report.cells
+    )
     steps = history.steps
     time.sleep(0.2)
     controls.jump(25, steps[1])
@@ -249,14 +251,14 @@ def test_a_trainer_is_watched_held_paused_and_outlived(trainer, show, tmp_path):
     assert history.steps == steps and "PAUSED" in window.app.status
 
     controls.breakpoints.add(f"qpos > {steps.stop + 400.029}")
-    window.until(lambda: store._armed)
-    controls.follow_trainer(clips.LIVE)
+    window.until(lambda: controls.trainer._armed_condition)
+    controls.follow_trainer(Mode.LIVE)
     window.until(lambda: (controls.selected, window.report.step) == (30, steps.stop + 400))
     window.until(lambda: 30 in window.report.cells and shows_the_truth(window))
-    assert store.stopped
+    assert controls.trainer.paused
 
     stop.set()
-    controls.follow_trainer(clips.HOLD)
+    controls.follow_trainer(Mode.HOLD)
     window.until(lambda: "has ended or died" in window.notice)
     window.pause_at(window.report.steps[2])
     assert shows_the_truth(window)
@@ -269,8 +271,8 @@ def test_a_trainer_is_watched_held_paused_and_outlived(trainer, show, tmp_path):
 def test_a_branch_of_a_paused_trainer_says_so_and_stops_where_its_inputs_end(trainer, show):
     window = show(trainer[1])
     window.until(lambda: len(window.report.steps) > 20)
-    window.controls.follow_trainer(clips.PAUSE)
-    window.until(lambda: window.controls.store.stopped and window.report.paused)
+    window.controls.follow_trainer(Mode.PAUSE)
+    window.until(lambda: window.controls.trainer.paused and window.report.paused)
     # Env 0's episodes end at every seventh step.
     window.pause_at(window.report.steps[-1] // 7 * 7 - 4)
     window.open_panel("debug").form.submit([])

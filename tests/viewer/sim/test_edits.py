@@ -122,11 +122,11 @@ def test_keys_steer_the_selected_envs_command_until_it_is_handed_back(show, puck
     commands = puck.history.read("command")[-1]
     assert commands[3] == pytest.approx([0.7, 0.1, 0.9])
     assert (np.delete(commands, 3, axis=0) == [0.5, 0, 1]).all()
-    assert window.report.held == ("command",)
+    assert window.report.overridden == ("command",)
     # A and E are Studio's keys too.
     np.testing.assert_array_equal(window.viewer.vis_options.flags, flags)
     window.key(imgui.Key.X)
-    assert window.report.held == ()
+    assert window.report.overridden == ()
 
 
 @pytest.mark.slow

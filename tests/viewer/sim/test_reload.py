@@ -10,6 +10,7 @@ import pytest
 
 import batchstudio as bs
 from batchstudio.api.source_factory import SourceFactory
+from batchstudio.steppers.recipe import Recipe
 from batchstudio.viewer.hosts import user_plugins
 from tests.support.running import ROOT
 from tests.support.tasks import ARM, SLIDER
@@ -129,7 +130,7 @@ def test_a_dropped_file_becomes_the_batch(show, tmp_path, minimal):
 
 def test_the_examples_make_a_scene_drive_it_and_draw_on_it(show):
     files = [ROOT / "examples" / f"{name}_plugin.py" for name in ("scene", "controller", "crumbs")]
-    window = show(SourceFactory(None, num_envs=2), files)
+    window = show(SourceFactory(Recipe(num_envs=2)), files)
     window.until(lambda: window.controls and window.report.step > 150)
     data = window.viewer.data
     assert data.qpos == pytest.approx(0.5 * np.sin(2 * data.time - np.arange(3)), abs=0.25)

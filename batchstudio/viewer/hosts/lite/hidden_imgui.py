@@ -5,11 +5,12 @@ import functools
 import tempfile
 from collections.abc import Callable
 from typing import Any, SupportsInt
-from unittest import mock
 
 from mujoco.studio import ux
 from mujoco.studio.dear_imgui import dear_imgui as imgui
 from mujoco.studio.implot import implot
+
+from batchstudio.viewer import studio_internals
 
 _BEGIN = imgui.Begin
 # ImGui saves window settings in the working folder, and the binding cannot turn that off.
@@ -56,8 +57,8 @@ class HiddenImGui:
         _make_current()
         self.titles: list[str] = []
         self._in_frame = False
-        self._patch = mock.patch.object(imgui, "Begin", self._begin)
-        self._patch.start()
+        self._patch = contextlib.ExitStack()
+        self._patch.enter_context(studio_internals.replaced_imgui_begin(self._begin))
 
     def begin_frame(self, width: float, height: float) -> None:
         imgui.GetIO().DisplaySize = imgui.Vec2(width, height)
@@ -82,7 +83,7 @@ class HiddenImGui:
 
     def close(self) -> None:
         self.end_frame()
-        self._patch.stop()
+        self._patch.close()
 
     def _begin(
         self, name: str, p_open: bool | None = None, flags: SupportsInt = 0

@@ -1,26 +1,57 @@
-"""Runs a panel's slow query on a background thread, so that the viewer thread does not wait."""
+"""Runs the window's slow jobs in the background, so that neither of its threads waits for them."""
 
 import concurrent.futures
+import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterator
+from typing import ClassVar, Generic, TypeVar
 
 from batchstudio import errors
+from batchstudio.background import Worker
+from batchstudio.steppers import memory
 
 _T = TypeVar("_T")
 # The wait between jobs has a limit, since a job that had to compile is far slower than the next.
 _MAX_REST_SECONDS = 1.0
+# Tracing swaps a task's model and JAX's cache for a while, so such jobs must take turns.
+_COMPILER = Worker("window")
+
+
+def start(job: Callable[[], _T]) -> concurrent.futures.Future[_T]:
+    """Starts a job that may compile. Any exception from it becomes an `Error`."""
+
+    def guarded() -> _T:
+        with _as_error(), memory.explained():
+            return job()
+
+    return _COMPILER.submit(guarded)
+
+
+@contextlib.contextmanager
+def _as_error(already_logged: str = "") -> Iterator[None]:
+    """Logs an unexpected exception, and raises an `Error` that the window shows without closing."""
+    try:
+        yield
+    except errors.Error:
+        raise
+    except Exception as error:
+        if errors.describe(error) != already_logged:
+            logging.getLogger("batchstudio").exception("A background job failed.")
+        raise errors.Error(errors.describe(error)) from error
 
 
 class BackgroundQuery(Generic[_T]):
-    """Runs one job at a time, always on the same thread of its own.
+    """A panel's query, which is run again when its result is out of date.
 
     Attributes:
         result: The result of the last job that succeeded.
         problem: Why the last job failed, if it did.
+        cpu_seconds: The CPU time that the jobs of all queries have taken, for the benchmark.
     """
+
+    cpu_seconds: ClassVar[float] = 0.0
 
     def __init__(self, rest: float = 0.0) -> None:
         """Sets the least time between two polled jobs to `rest` seconds.
@@ -28,7 +59,7 @@ class BackgroundQuery(Generic[_T]):
         After a slow job, the wait is twice that job's duration. It is never more than a second.
         """
         self._rest = rest
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "batchstudio query")
+        self._worker = Worker("query")
         self._idle = threading.Event()
         self._idle.set()
         self._key: tuple[object, object] | None = None
@@ -61,29 +92,27 @@ class BackgroundQuery(Generic[_T]):
 
     def start(self, job: Callable[[], _T]) -> None:
         self._idle.clear()
-        self._thread.submit(self._run, job)
+        self._worker.submit(lambda: self._run(job))
 
-    def close(self, last: Callable[[], Any] = lambda: None) -> None:
+    def close(self, last: Callable[[], object] = lambda: None) -> None:
         """Runs `last` on the thread, and then ends the thread."""
-        self._thread.submit(last)
-        self._thread.shutdown()
+        self._worker.submit(last)
+        self._worker.close()
 
     def _run(self, job: Callable[[], _T]) -> None:
-        began = time.monotonic()
+        began, cpu_began = time.monotonic(), time.thread_time()
         try:
-            self.result, self.problem = job(), ""
-        except errors.NotHeldError:
+            with _as_error(already_logged=self.problem):
+                self.result, self.problem = job(), ""
+        except errors.NotInHistoryError:
             # The rows have left the ring since the panel asked. A moment that equals no other
             # makes a later poll try again.
             if self._key is not None:
                 self._key = self._key[0], object()
         except errors.Error as error:
             self.problem = str(error)
-        except Exception as error:
-            if self.problem != errors.describe(error):
-                logging.getLogger("batchstudio").exception("A panel's query failed.")
-            self.problem = errors.describe(error)
         finally:
+            BackgroundQuery.cpu_seconds += time.thread_time() - cpu_began
             now = time.monotonic()
             self._due = now + min(max(self._rest, 2 * (now - began)), _MAX_REST_SECONDS)
             self._idle.set()

@@ -7,8 +7,9 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.joined import JoinedStore
+from batchstudio.history.origin import Origin
 from batchstudio.history.recording.reader import RecordingStore
-from batchstudio.history.store import Origin, Request, merged
+from batchstudio.history.store import Request, merged
 
 
 class JoinedRecordings(JoinedStore):

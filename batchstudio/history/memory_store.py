@@ -1,0 +1,68 @@
+"""`MemoryStore`, which keeps a snapshot or a rollout."""
+
+import numpy as np
+
+from batchstudio.history import indices
+from batchstudio.history.origin import Origin
+from batchstudio.history.schema.layout import Layout
+from batchstudio.history.store import Request, Store, completed
+
+
+class MemoryStore(Store):
+    """A fixed set of rows in CPU memory."""
+
+    rows_immutable = True
+
+    def __init__(
+        self, origin: Origin, layout: Layout, env_ids: np.ndarray, first: int, rows: np.ndarray
+    ) -> None:
+        """Takes `[steps, envs]` of `layout.record`, which begin at step `first`."""
+        super().__init__(origin, layout, env_ids, range(first, first + len(rows)), "host")
+        self._rows = self._resume_rows = rows
+
+    @classmethod
+    def copied(cls, source: Store, steps: range, envs: np.ndarray) -> "MemoryStore":
+        """Copies consecutive steps of some envs, given as ascending positions, out of `source`."""
+        rows = source.request(np.asarray(steps), envs).result()
+        copy = cls(source.origin, source.layout, source.env_ids[envs], steps.start, rows)
+        if source.resume is not None:
+            copy.set_resume(source.resume, source.request_resume(np.asarray(steps), envs).result())
+        return copy
+
+    @classmethod
+    def starting_at(cls, source: Store, env: int, step: int, max_steps: int) -> "MemoryStore":
+        """Copies one env's row at `step`, and up to `max_steps` of the rows that follow it.
+
+        `env` and `step` are as the user gave them, and are checked here.
+        """
+        with source.one_moment():
+            source.refresh()
+            step = indices.checked_step(source, step)
+            steps = range(step, min(step + max_steps + 1, source.steps.stop))
+            return cls.copied(source, steps, indices.positions(source, [env]))
+
+    def set_resume(self, layout: Layout, rows: np.ndarray) -> None:
+        """Adds the task's own state, as `[steps, envs]` of `layout.record`."""
+        self.resume = layout
+        self._resume_rows = rows
+
+    def episode(self) -> np.ndarray:
+        """Returns the first env's rows, up to and including the first that ends an episode."""
+        ends = np.flatnonzero(self._rows["done"][:, 0])
+        stop = ends[0] + 1 if len(ends) else None
+        return self._rows[:stop, 0]
+
+    @property
+    def fixed(self) -> bool:
+        return True
+
+    @property
+    def nbytes(self) -> int:
+        return self._rows.nbytes
+
+    def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
+        rows = self._rows if channel is None else self._rows[channel]
+        return completed(rows[np.ix_(steps - self.steps.start, envs)])
+
+    def request_resume(self, steps: np.ndarray, envs: np.ndarray) -> Request:
+        return completed(self._resume_rows[np.ix_(steps - self.steps.start, envs)])

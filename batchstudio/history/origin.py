@@ -1,0 +1,107 @@
+"""`Origin`, which says what produced a history's rows."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from batchstudio.history.contacts import Contacts
+from batchstudio.history.model.models import Models
+from batchstudio.history.query import measures
+
+ContactFunction = Callable[[int, Mapping[str, np.ndarray]], Contacts]
+"""Computes the contacts, given an env's index in the whole batch and its row."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Parent:
+    """The env that a branch was started from.
+
+    Attributes:
+        env: Its index in the whole batch.
+        first_step: Its step that is the branch's row 0.
+        dt: Its simulated seconds per step.
+        rows: Its rows from that step on, as a structured array.
+        note: How the branch differs from an exact rerun, if it does.
+        replayed: For how many steps the branch repeats recorded inputs, or 0 if it runs the task.
+    """
+
+    env: int
+    first_step: int
+    dt: float
+    rows: np.ndarray
+    note: str
+    replayed: int
+
+    def channels_after(self, seconds: float) -> dict[str, np.ndarray] | None:
+        """Returns the env's channels that long after the branch began, or None if not recorded."""
+        index = round(seconds / self.dt)
+        if not 0 <= index < len(self.rows):
+            return None
+        return {name: self.rows[name][index, ...] for name in self.rows.dtype.names or ()}
+
+    def seconds_to_failure(self) -> float | None:
+        """Returns how long after the branch began the env first failed, or None if it did not."""
+        failed = measures.derive(measures.FAILED, lambda channel: self.rows[channel])
+        return int(failed.argmax()) * self.dt if failed.any() else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """The models, the engine and the task that produced a store's rows.
+
+    Attributes:
+        models: Each env's `MjModel`.
+        contacts: Computes a row's contacts.
+        task: The task's name.
+        backend: The engine's name.
+        dt: Simulated seconds per step.
+        seed: The simulation's seed, if it is known.
+        recipe: How to build the task again, as JSON. It names no code of the user's.
+        matmul_precision: JAX's `jax_default_matmul_precision` for the task, if it is known.
+        tf32: Whether the device multiplied float32 matrices in TF32 at that precision.
+        remedies: The engine's advice for each bit of `health` whose cause an option can fix.
+        parent: For a branch, the env that it came from.
+    """
+
+    models: Models
+    contacts: ContactFunction
+    task: str
+    backend: str
+    dt: float
+    seed: int | None = None
+    recipe: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    matmul_precision: str | None = None
+    tf32: bool = False
+    remedies: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    parent: Parent | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the entries that a recording's header and a trainer's greeting share."""
+        return {
+            "task": self.task,
+            "backend": self.backend,
+            "dt": self.dt,
+            "seed": self.seed,
+            "recipe": dict(self.recipe),
+            "matmul_precision": self.matmul_precision,
+            "tf32": self.tf32,
+        }
+
+    @classmethod
+    def from_json(
+        cls, stored: Mapping[str, Any], models: Models, contacts: ContactFunction
+    ) -> "Origin":
+        """Undoes `to_json`. The first release did not write all of the entries."""
+        return cls(
+            models,
+            contacts,
+            task=stored["task"],
+            backend=stored["backend"],
+            dt=float(stored["dt"]),
+            seed=stored.get("seed"),
+            recipe=stored.get("recipe", {}),
+            matmul_precision=stored.get("matmul_precision"),
+            tf32=bool(stored.get("tf32")),
+        )

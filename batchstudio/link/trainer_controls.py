@@ -1,0 +1,185 @@
+"""What a window can do with a trainer: watch it live, hold a clip, pause it, set a breakpoint."""
+
+import contextlib
+import enum
+import threading
+import time
+
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.link import clips, wire
+from batchstudio.link.client import BusyError, GoneError
+from batchstudio.link.clip_store import ClipStore
+from batchstudio.link.remote import RemoteStore
+
+_FIRST_ENVS = 9  # in the first clip, before the window has said which envs it shows
+_POLL_SECONDS = 0.2
+# The trainer waits while a clip is taken. Watching live may take this fraction of its time, or
+# more if the picture would otherwise stand still for longer than the maximum.
+_TRAINER_TIME_FRACTION = 0.025
+_MIN_SECONDS, _MAX_SECONDS = 0.5, 10.0  # between two clips
+
+
+class Mode(enum.Enum):
+    """How the window follows a trainer. The first three are its buttons."""
+
+    LIVE = enum.auto()
+    """A new clip is taken when the last one has been played."""
+    HOLD = enum.auto()
+    """This clip stays, and training goes on."""
+    PAUSE = enum.auto()
+    """Training is paused, so that any env can be fetched."""
+    GONE = enum.auto()
+    """The trainer has ended. This mode is final."""
+
+
+class TrainerControls:
+    """Keeps a trainer and a `ClipStore` as the user wants them, from a thread of its own.
+
+    No method waits for the trainer for long, so any of the window's threads may call it.
+
+    Attributes:
+        store: The newest clip.
+        mode: What the user has chosen. Change it with `choose`.
+        playing: Whether the clip is being played. A clip that is being scrubbed is not replaced.
+        condition: The breakpoint, if any.
+        paused: Whether training is in fact paused.
+        hit: The env and step at which training paused, if a breakpoint paused it.
+        problem: The reason why a new clip is late, for the user.
+    """
+
+    def __init__(self, remote: RemoteStore) -> None:
+        """Waits for the first clip, and starts the thread."""
+        self._remote = remote
+        self._client = remote.client
+        self.store = ClipStore(remote, self)
+        self.mode = Mode.LIVE
+        self.playing = True
+        self.condition: str | None = None
+        self.paused = False
+        self.hit: tuple[int, int] | None = None
+        self.problem = ""
+        self._armed_condition: str | None = None
+        self._shown = list(range(min(_FIRST_ENVS, len(remote.env_ids))))
+        self._clip_wanted = False
+        self._closed = False
+        self._next_clip_at = 0.0
+        self._wake = threading.Event()
+        self._clip_arrived = threading.Event()
+        self._fetch(self._client.timeout)
+        threading.Thread(target=self._run, name="batchstudio clips", daemon=True).start()
+
+    @property
+    def live(self) -> bool:
+        return self.mode is Mode.LIVE
+
+    def choose(self, mode: Mode) -> None:
+        """Sets the mode, unless the trainer is gone."""
+        if self.mode is not Mode.GONE:
+            self.mode = mode
+            self._wake.set()
+
+    def show(self, positions: np.ndarray) -> None:
+        """Sets the envs that each clip has. It waits briefly if the present clip lacks one."""
+        self._shown = positions.tolist()
+        if not self.store.clip.rows.keys() >= set(self._shown) and self._can_fetch:
+            self._clip_arrived.clear()
+            self.fetch_soon()
+            self._clip_arrived.wait(_MIN_SECONDS)
+
+    def fetch_next(self) -> None:
+        """Asks for a new clip, unless the last one is too recent."""
+        if time.monotonic() > self._next_clip_at:
+            self.fetch_soon()
+
+    def fetch_soon(self) -> None:
+        if self._can_fetch:
+            self._clip_wanted = True
+            self._wake.set()
+
+    def missing_error(self, what: str) -> errors.Error:
+        if self.mode is Mode.GONE:
+            return errors.Error(f"{what} is not in the last clip, and the trainer is gone.")
+        # A panel asks again after this kind of error, and the next clip may have the answer.
+        kind = errors.NotInHistoryError if self._can_fetch else errors.Error
+        return kind(
+            f"{what} is not in this clip. Pause training to search all of the batch, as it is by "
+            "now."
+        )
+
+    def close(self) -> None:
+        """Lets training go on, clears the breakpoint, and ends the thread."""
+        self._closed = True
+        self._wake.set()
+
+    @property
+    def _can_fetch(self) -> bool:
+        return self.mode is Mode.PAUSE or (self.live and self.playing)
+
+    def _run(self) -> None:
+        while not self._closed and self.mode is not Mode.GONE:
+            self._wake.wait(_POLL_SECONDS)
+            self._wake.clear()
+            try:
+                self._sync()
+                self.problem = ""
+            except GoneError:
+                self.mode = Mode.GONE
+                self.paused = False
+                self.problem = ""
+            except BusyError:
+                self.problem = "The trainer is not stepping. It may be compiling or evaluating."
+            except errors.Error as error:
+                self.problem = str(error)
+        if self.paused:
+            self._client.unpause()
+        with contextlib.suppress(errors.Error):
+            self._client.arm(None)
+
+    def _sync(self) -> None:
+        """Applies the mode and the breakpoint to the trainer, and fetches a clip if one is due."""
+        client = self._client
+        status = client.ask("status")["status"]
+        if self.paused and (self.mode is not Mode.PAUSE or not client.trainer_is_paused):
+            self.paused = False
+            self.hit = None
+            self._clip_wanted = True
+            if self.mode is Mode.PAUSE:
+                self.mode = Mode.LIVE
+            client.unpause()
+            client.ask("resume")
+        elif status["hit"] and not self.paused:
+            self.mode = Mode.PAUSE
+        trainer_forgot = self._armed_condition is not None and not status["armed"]
+        if self.condition != self._armed_condition or trainer_forgot:
+            self._armed_condition = self.condition
+            client.arm(self.condition)
+        if self.mode is Mode.PAUSE and not self.paused:
+            client.pause(wire.MAX_WAIT_SECONDS)
+            try:
+                self._fetch(0)
+            finally:
+                self.hit = client.hit
+                self.paused = True
+        elif self._clip_wanted and self._can_fetch:
+            self._fetch(wire.MAX_WAIT_SECONDS)
+
+    def _fetch(self, timeout: float) -> None:
+        """Pauses the trainer, copies a new clip, and sets the earliest time for the next one."""
+        self._client.pause(timeout)
+        began = time.monotonic()
+        try:
+            self._clip_wanted = False
+            positions = list(self._shown)
+            if hit := self._client.hit:
+                env, _ = hit
+                positions.append(int(np.searchsorted(self.store.env_ids, env)))
+            questions = self.store.recent_questions()
+            clip = clips.fetch(self._remote, self.store.clip, positions, questions)
+        finally:
+            self._client.unpause()
+        self.store.replace_clip(clip)
+        interval = (time.monotonic() - began) / _TRAINER_TIME_FRACTION
+        self._next_clip_at = began + min(max(interval, _MIN_SECONDS), _MAX_SECONDS)
+        self._clip_arrived.set()

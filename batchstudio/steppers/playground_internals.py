@@ -1,0 +1,63 @@
+"""Every use of MuJoCo Playground's private names. A user's own `Env` may have them too."""
+
+import contextlib
+import pathlib
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import mujoco
+
+from batchstudio.history.model import model_files
+
+if TYPE_CHECKING:
+    from mujoco import mjx
+
+    from batchstudio.steppers.env import Env
+
+
+def can_swap_model(env: "Env") -> bool:
+    """Returns whether the task keeps its model in `_mjx_model`, where it can be replaced."""
+    return hasattr(_unwrapped(env), "_mjx_model")
+
+
+@contextlib.contextmanager
+def swapped_model(env: "Env", model: "mjx.Model") -> Iterator[None]:
+    """Makes the task step another model inside a `with` block, as Playground's wrapper does."""
+    inner = _unwrapped(env)
+    nominal = inner._mjx_model
+    inner._mjx_model = model
+    try:
+        yield
+    finally:
+        inner._mjx_model = nominal
+
+
+def episode_length(env: "Env") -> int | None:
+    """Returns the episode length in the task's config, if it has one."""
+    return getattr(getattr(env, "_config", None), "episode_length", None)
+
+
+def remember_model_source(env: "Env") -> None:
+    """Records where the task's model came from, so that a recording can keep its source."""
+    path = str(getattr(env, "xml_path", ""))
+    assets = getattr(env, "_model_assets", None)
+    if path:
+        given = {"assets": assets} if assets else {}
+        model_files.remember(env.mj_model, lambda _: mujoco.MjSpec.from_file(path, **given))
+
+
+def randomised_model(attributes: Mapping[str, Any]) -> "tuple[mjx.Model, mjx.Model] | None":
+    """Returns `(batched model, in_axes)` from the attributes of a trainer's wrappers, if any."""
+    batched = attributes.get("_mjx_model_v")
+    return None if batched is None else (batched, attributes["_in_axes"])
+
+
+def menagerie_path() -> pathlib.Path:
+    """Returns the folder into which Playground downloads the meshes of MuJoCo Menagerie."""
+    from mujoco_playground._src import mjx_env
+
+    return pathlib.Path(mjx_env.MENAGERIE_PATH)
+
+
+def _unwrapped(env: "Env") -> Any:
+    return getattr(env, "unwrapped", env)
