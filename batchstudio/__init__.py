@@ -6,6 +6,8 @@ Each public name is loaded on first use, so importing the package loads neither 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from batchstudio import installs
+
 if TYPE_CHECKING:
     from batchstudio import overlays
     from batchstudio.analysis.cross_check import cross_check
@@ -60,9 +62,15 @@ _NAMES_BY_MODULE = {
 }
 
 
+# The names that `batchstudio-probe` lacks the dependencies for.
+_FULL_ONLY = ("Launcher", "Simulation", "branch", "plugins", "render", "view")
+
+
 def __getattr__(name: str) -> Any:
     if name == "overlays":
         return importlib.import_module(f"{__name__}.overlays")
+    if name in _FULL_ONLY and installs.is_light():
+        return lambda *_, **__: installs.require_full(f"batchstudio.{name}")
     for module, names in _NAMES_BY_MODULE.items():
         if name in names:
             return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -6,6 +6,7 @@ parameter at all. That allows for the number of parameters tested, for ties, and
 that are correlated.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -52,11 +53,12 @@ class Study:
         table: The parameters' values, as `[envs, parameters]`.
     """
 
-    def __init__(self, models: Models, env_ids: np.ndarray) -> None:
+    def __init__(self, models: Models, env_ids: np.ndarray, steps: np.ndarray) -> None:
+        """Takes each env's model at its own one of `steps`."""
         self._model = models.nominal
         columns = []
         self.places: list[tuple[str, tuple[int, ...]]] = []
-        for field, values in models.fields_of(env_ids).items():
+        for field, values in models.fields_of(env_ids, steps).items():
             for where in np.argwhere((values != values[0]).any(axis=0)).tolist():
                 self.places.append((field, tuple(where)))
                 columns.append(values[:, *where])
@@ -97,6 +99,13 @@ class Study:
     def _statistics(self, group: np.ndarray) -> np.ndarray:
         """Returns, for each parameter, the absolute sum of a group's standardised ranks."""
         return np.abs(self._scores[group].sum(axis=0, dtype=float))
+
+
+def steps_to_compare(
+    env_ids: np.ndarray, newest: int, first_failures: Mapping[int, int]
+) -> np.ndarray:
+    """Returns the step at which each env's model counts: its first failure, or else the newest."""
+    return np.array([first_failures.get(env, newest) for env in env_ids.tolist()])
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:

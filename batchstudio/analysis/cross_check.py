@@ -64,7 +64,8 @@ def cross_check(
             f"There is nothing to check from step {steps[0]}: it is the last of its episode or of "
             "the history, or has diverged. Start from an earlier step."
         )
-    model = copy.copy(past.origin.models.of(env))
+    models = past.origin.models
+    model = copy.copy(models.of(env, steps[0]))
     model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_AUTORESET)
     substeps = state.substeps(model, history.dt)
     # `free` runs on from the first row. `single` is reset to the recorded row before each step.
@@ -74,6 +75,8 @@ def cross_check(
     gap, step_gap = np.zeros((2, len(rows)))
     with mujoco_log.captured_warnings():
         for index in range(1, len(rows)):
+            if models.last_change(env, steps[index]) == steps[index]:
+                models.apply_fields(model, env, steps[index])
             state.put(model, single, rows[index - 1])
             qpos[index] = _stepped(model, free, rows[index], substeps)
             single_qpos = _stepped(model, single, rows[index], substeps)
@@ -89,6 +92,8 @@ def cross_check(
     used_tf32 = past.origin.tf32 and past.origin.backend == "mjx"
     if used_tf32 and parted is not None and c_diverged is None:
         verdict += _TF32_ADVICE
+    if note := past.origin.version_note("This check is"):
+        verdict += f" {note}"
     return CrossCheck(steps, qpos, gap, step_gap, parted, verdict)
 
 
@@ -97,7 +102,7 @@ def _stepped(model: mujoco.MjModel, data: mujoco.MjData, row: np.void, substeps:
     for part in state.INPUTS:
         getattr(data, part)[:] = row[part]
     for substep in range(substeps + 1):
-        if state.divergence({part: np.asarray(getattr(data, part)) for part in state.PARTS}):
+        if state.divergence({part: np.asarray(getattr(data, part)) for part in state.OWN_PARTS}):
             return np.full(model.nq, np.nan)
         try:
             if substep < substeps:

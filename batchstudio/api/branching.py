@@ -14,14 +14,15 @@ from batchstudio import checks, errors, preallocation
 from batchstudio.api.simulation import BatchSimulation, Simulation
 from batchstudio.history.history import History, history_of
 from batchstudio.history.memory_store import MemoryStore
-from batchstudio.history.model import model_files
+from batchstudio.history.model import model_files, playground_internals
 from batchstudio.history.origin import Origin, Parent
+from batchstudio.history.ring import jax_devices
 from batchstudio.history.schema import state
 from batchstudio.history.store import Request
 from batchstudio.rl.policies import policy_loader
 from batchstudio.rl.tasks import task_loader
 from batchstudio.rl.tasks.replay_task import ReplayTask
-from batchstudio.steppers import compiling, devices, playground_internals
+from batchstudio.steppers import compiling
 from batchstudio.steppers import options as model_options
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.engines import backends
@@ -92,6 +93,7 @@ def branch(
             recipe=dataclasses.replace(made.recipe, history=history, seed=seed),
             matmul_precision=_matmul_precision(past.origin),
         )
+        note = f"{past.origin.version_note('The branch is')} {note}".strip()
         if note:
             warnings.warn(note, stacklevel=2)
         replayed = len(past.episode()) - 1 if isinstance(made.env, ReplayTask) else 0
@@ -180,7 +182,7 @@ def _for_copies(recipe: Recipe, origin: Origin, backend: str | None, num_envs: i
 
 def _matmul_precision(origin: Origin) -> str:
     """Returns the precision that the user has set, or else the one that made the rows."""
-    current = devices.matmul_precision()
+    current = jax_devices.matmul_precision()
     if current == "default" and origin.matmul_precision in _PRECISIONS:
         return origin.matmul_precision
     return current
@@ -246,7 +248,7 @@ def _with_model(
         own = {name: np.asarray(values[position]) for name, values in models.fields.items()}
     else:
         own = {}
-        fields = origin.models.fields_of(env) | fields
+        fields = origin.models.fields_of(env, past.steps[0]) | fields
         # A task may enable what only one engine has, such as sleep.
         if task.engine.name != origin.backend:
             model.opt.enableflags = before.opt.enableflags

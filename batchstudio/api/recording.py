@@ -9,7 +9,8 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.api import simulation, sources
 from batchstudio.history.recording import writer
-from batchstudio.steppers import memory, recorder
+from batchstudio.history.ring import sizing
+from batchstudio.steppers import recorder
 from batchstudio.steppers.recipe import Recipe
 
 
@@ -28,7 +29,7 @@ def record(
         path /= f"{sources.HOST_PREFIX}{jax.process_index()}"
     writer.check_target(path, force)
     # The ring is only a buffer for the writer, so it need not be longer than a block of rows.
-    history = memory.Rows(recorder.RING_STEPS)
+    history = sizing.Rows(recorder.RING_STEPS)
     batch = simulation.build_batch(dataclasses.replace(recipe, history=history))
     wanted = env_sharding.env_ids if envs is None else envs
     positions = np.flatnonzero(np.isin(env_sharding.env_ids, wanted))

@@ -15,6 +15,7 @@ import numpy as np
 from batchstudio import checks, errors
 from batchstudio.history import indices
 from batchstudio.history.history import History, Hit, breakpoint_hit
+from batchstudio.history.ring.jax_devices import idle_card
 from batchstudio.rl.policies import policy_loader
 from batchstudio.rl.policies.checkpoints import CheckpointPolicy
 from batchstudio.rl.tasks import task_loader
@@ -22,7 +23,6 @@ from batchstudio.steppers import breakpoints, compiling, sharding
 from batchstudio.steppers import launchers as launching
 from batchstudio.steppers import options as model_options
 from batchstudio.steppers.batch import Batch
-from batchstudio.steppers.devices import idle_card
 from batchstudio.steppers.env import Channels, Env, Policy
 from batchstudio.steppers.launchers import Launcher
 from batchstudio.steppers.randomised import Randomised, Randomize

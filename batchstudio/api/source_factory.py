@@ -12,7 +12,7 @@ from batchstudio.api.simulation import Simulation, build_batch
 from batchstudio.history.history import History
 from batchstudio.history.model import model_files
 from batchstudio.history.store import Store
-from batchstudio.link.remote import RemoteStore
+from batchstudio.link.trainer import Trainer
 from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.rl.tasks import task_loader
 from batchstudio.steppers.batch import Batch
@@ -38,8 +38,8 @@ class SourceFactory(BatchFactory):
             source.store.origin.models.of(source.env_ids[0])
             self._recipe = Recipe()
             self._run = Run(source.store)
-            if isinstance(source.store, RemoteStore):
-                trainer = TrainerControls(source.store)
+            if isinstance(source.trainer, Trainer):
+                trainer = TrainerControls(source.store, source.trainer)
                 self._run = Run(trainer.store, trainer=trainer)
         elif isinstance(source, Recipe):
             self._recipe = source

@@ -10,8 +10,9 @@ import mujoco
 import numpy as np
 from numpy.typing import ArrayLike
 
-from batchstudio import checks, errors
-from batchstudio.analysis.engine_contacts import lazy_contacts
+from batchstudio import errors
+from batchstudio.analysis.engine_contacts import EngineContacts
+from batchstudio.api import trainers
 from batchstudio.history.history import History
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model import model_files
@@ -23,15 +24,9 @@ from batchstudio.history.recording.joined_recordings import JoinedRecordings
 from batchstudio.history.recording.reader import RecordingStore
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import state
-from batchstudio.link import address, remote
-from batchstudio.link.client import Client, GoneError
 
 HOST_PREFIX = "host-"
 """The prefix of each process's recording, in the output folder of a distributed `record`."""
-
-_TUNNEL_HINT = (
-    "If it is forwarded, check the tunnel, and the folder that `doctor` names on the server."
-)
 
 
 def open(
@@ -46,7 +41,7 @@ def open(
 
     Args:
         source: A path, or a trainer's name. The recordings of several machines, given as a list or
-            as their parent folder, are joined into one history.
+            as their parent folder, are joined into one history. So are a trainer's ranks.
         model: An `MjModel`, `MjSpec` or path. A rollout needs one. For a recording, it replaces
             the recorded model.
         axes: A rollout's leading axes, as for `from_arrays`. By default they are inferred from its
@@ -72,8 +67,8 @@ def open(
 
     if hosts := sorted(path.glob(f"{HOST_PREFIX}*/")):
         return _joined(hosts, model)
-    if socket := _trainer_socket(source, path):
-        return attach(str(source), socket, model, timeout)
+    if sockets := trainers.sockets_named(source, path):
+        return trainers.attach(sockets, model, timeout)
     return History(_recording(path, model))
 
 
@@ -82,10 +77,15 @@ def _recording(path: pathlib.Path, model: mujoco.MjModel | None) -> RecordingSto
     header = contents.header
     shapes = {name: array.shape[2:] for name, array in contents.channels.items()}
     ids = np.array(header["env_ids"])
-    models = Models(lambda: _checked_model(model or contents.model(), shapes), contents.fields, ids)
+    models = Models(
+        lambda: state.checked_model(model or contents.model(), shapes),
+        contents.fields,
+        ids,
+        contents.changes,
+    )
     if model is not None:
         models.nominal  # noqa: B018  (raises if the model does not fit)
-    origin = Origin.from_json(header, models, lazy_contacts(models, header["backend"]))
+    origin = Origin.from_json(header, models, EngineContacts(header["backend"]))
     return RecordingStore(contents, origin)
 
 
@@ -95,74 +95,10 @@ def _joined(paths: Sequence[pathlib.Path], model: mujoco.MjModel | None) -> Hist
         raise errors.Error("The list of recordings is empty.")
     parts = sorted((_recording(path, model) for path in paths), key=lambda part: part.env_ids[0])
     first = parts[0].origin
-    ids = np.concatenate([part.env_ids for part in parts])
-
-    def fields() -> dict[str, np.ndarray]:
-        each = [part.origin.models.fields for part in parts]
-        if any(own.keys() != each[0].keys() for own in each):
-            raise errors.Error("These recordings are not of one run: they randomise other fields.")
-        return {name: np.concatenate([own[name] for own in each]) for name in each[0]}
-
-    models = Models(lambda: first.models.nominal, fields, ids)
-    contacts = lazy_contacts(models, first.backend)
-    return History(
-        JoinedRecordings(dataclasses.replace(first, models=models, contacts=contacts), parts)
-    )
-
-
-def attach(
-    name: str, socket: pathlib.Path, model: mujoco.MjModel | None, timeout: float
-) -> History:
-    """Returns the history of the trainer that listens on `socket`."""
-    try:
-        client = Client(name, socket, checks.not_negative("The timeout", timeout))
-    except GoneError as error:
-        if os.sep not in name:
-            raise
-        raise errors.Error(f"No trainer answers at {socket}. {_TUNNEL_HINT}") from error
-    about = client.about
-    ids = remote.env_ids(client)
-    shapes = {name: tuple(shape) for name, (_, shape) in about["channels"].items()}
-    # The model and its fields are fetched at once, since a snapshot must outlive the trainer.
-    model = _checked_model(model or remote.model(client), shapes)
-    fields = client.ask("fields")["arrays"]
-    models = Models(lambda: model, lambda: fields, ids)
-    origin = Origin.from_json(about, models, lazy_contacts(models, about["backend"]))
-    return History(remote.RemoteStore(client, origin), client)
-
-
-def find_trainer(name: str | None) -> tuple[str, pathlib.Path]:
-    """Returns a trainer's name and socket, given either. None means the only running trainer."""
-    if name is not None and (path := pathlib.Path(name).expanduser()).is_socket():
-        return name, path
-    running = address.running()
-    if name in running or (name is None and len(running) == 1):
-        name = name or next(iter(running))
-        return name, running[name]
-    if name is not None and os.sep in name:
-        raise errors.Error(f"There is no socket at {name}. {_TUNNEL_HINT}")
-    if not running:
-        offer = "None is running as this user. Its script needs a batchstudio.Probe."
-        named = f" named {name!r}" if name else ""
-        raise errors.Error(f"There is no trainer{named}. {offer}")
-    if name is None:
-        raise errors.Error(f"Several trainers are running. Name one: {', '.join(running)}.")
-    raise errors.unknown("trainer", name, running)
-
-
-def _trainer_socket(source: str | os.PathLike[str], path: pathlib.Path) -> pathlib.Path | None:
-    """Returns the socket that `source` names, if any. A recording of the same name has priority."""
-    if path.is_socket():
-        return path
-    if not isinstance(source, str) or (path / "zarr.json").exists():
-        return None
-    running = address.running()
-    if source not in running and not (path.exists() or path.suffix == ".zarr" or os.sep in source):
-        offer = f"{errors.suggestion(source, running)} Running now: {', '.join(running) or 'none'}."
-        raise errors.Error(
-            f"The recording {source} does not exist, and no trainer has that name.{offer}"
-        )
-    return running.get(source)
+    if any(part.origin.models.fields.keys() != first.models.fields.keys() for part in parts):
+        raise errors.Error("These recordings are not of one run: they randomise other fields.")
+    models = Models.joined([part.origin.models for part in parts])
+    return History(JoinedRecordings(dataclasses.replace(first, models=models), parts))
 
 
 def from_arrays(
@@ -221,7 +157,7 @@ def _rollout(
     layout, rows, dt = rollouts.rows(model, arrays, dt, axes)
     ids = np.arange(rows.shape[1])
     models = Models(lambda: model, dict, ids)
-    origin = Origin(models, lazy_contacts(models, "mujoco"), name, "mujoco", dt)
+    origin = Origin(models, EngineContacts("mujoco"), name, "mujoco", dt)
     return History(MemoryStore(origin, layout, ids, 0, rows))
 
 
@@ -234,14 +170,3 @@ def _channels(given: Any) -> dict[str, Any]:
     if data is not given:
         found |= naming.of_state(given)
     return {name: np.array(value) for name, value in found.items() if value is not None}
-
-
-def _checked_model(model: mujoco.MjModel, shapes: Mapping[str, tuple[int, ...]]) -> mujoco.MjModel:
-    """Returns `model`, after checking that its state has the sizes that the rows have."""
-    for part, value in state.defaults(model).items():
-        if np.prod(shapes[part]) != value.size:
-            raise errors.Error(
-                f"The model does not fit the rows: its {part} has the shape {value.shape}, and "
-                f"theirs {shapes[part]}. Give the model that they were made with as --model."
-            )
-    return model

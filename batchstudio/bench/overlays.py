@@ -35,7 +35,7 @@ def measure(subject: Subject) -> list[Figure]:
     def draw() -> None:
         for frame in itertools.islice(upcoming, _FRAMES_PER_ROUND):
             canvas = choice.draw(frame)
-            appearance.of(frame.origin.models, [0], [canvas.changed_fields])
+            appearance.of(frame.origin.models, [0], frame.step, [canvas.changed_fields])
             pool.fill(geoms.of_shapes(model, canvas.table()))
             pool.others(pool.filled)
 

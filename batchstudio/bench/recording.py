@@ -13,7 +13,8 @@ from batchstudio.api import recording, sources
 from batchstudio.bench.figure import Figure, median_seconds
 from batchstudio.bench.subject import Subject
 from batchstudio.history.recording.contents import Contents
-from batchstudio.steppers import memory, recorder
+from batchstudio.history.ring import sizing
+from batchstudio.steppers import recorder
 from batchstudio.steppers.recipe import Recipe
 from batchstudio.viewer.sim.row_fetcher import RowFetcher
 
@@ -27,7 +28,7 @@ def measure(subject: Subject) -> list[Figure]:
 
 
 def _writing(subject: Subject, folder: pathlib.Path) -> list[Figure]:
-    sim = subject.with_options(history=memory.Rows(recorder.RING_STEPS))
+    sim = subject.with_options(history=sizing.Rows(recorder.RING_STEPS))
     envs = np.arange(sim.history.num_envs)
     paths = []
     (trial_seconds,) = median_seconds([lambda: (sim.step(4), sim.wait())], 2)

@@ -10,8 +10,9 @@ from mujoco import mjx
 
 from batchstudio.api.simulation import Simulation
 from batchstudio.history.model.models import Models
+from batchstudio.history.ring import jax_devices
+from batchstudio.history.ring.jax_arrays import JaxArrays
 from batchstudio.history.ring.ring_store import RingStore
-from batchstudio.steppers import memory
 
 HUMANOID = pathlib.Path(mjx.__file__).parent / "test_data" / "humanoid" / "humanoid.xml"
 
@@ -36,14 +37,14 @@ class Subject:
         No step has to be compiled for such a ring. It returns None if the ring would not fit.
         """
         store = self.sim.batch.store
-        if 3 * rows * envs * store.layout.row_bytes > memory.free_bytes():
+        if 3 * rows * envs * store.layout.row_bytes > jax_devices.free_bytes():
             return None
         self.sim.step(max(store.capacity - len(store.steps), 0))
         slots, ids = np.arange(rows) % store.capacity, np.arange(envs)
         blocks = {k: block[slots][:, ids % len(store.env_ids)] for k, block in store.blocks.items()}
         models = Models(lambda: store.origin.models.nominal, dict, ids)
         ring = RingStore(
-            dataclasses.replace(store.origin, models=models), store.layout, blocks, ids
+            dataclasses.replace(store.origin, models=models), store.layout, JaxArrays(blocks), ids
         )
         ring.steps = range(rows)
         return ring

@@ -15,7 +15,8 @@ from batchstudio import errors
 from batchstudio.bench.bare import BareScan
 from batchstudio.bench.figure import all_seconds, median_seconds
 from batchstudio.bench.subject import Subject
-from batchstudio.steppers import compiling, memory
+from batchstudio.history.ring import jax_devices
+from batchstudio.steppers import compiling
 from batchstudio.steppers.engines import backends
 
 SIZES = (64, 256, 1024, 4096, 16_384)
@@ -72,7 +73,7 @@ def _points(subject: Subject, backend: str, size: int) -> list[Point]:
     batch = sim.batch
     (trial_seconds,) = median_seconds([lambda: (sim.step(2), sim.wait())], 2)
     count = min(max(math.ceil(2 * _RUN_SECONDS / trial_seconds), _MIN_STEPS), _MAX_STEPS)
-    stack_fits = 2 * count * size * batch.compiled.program.state_bytes < memory.free_bytes()
+    stack_fits = 2 * count * size * batch.compiled.program.state_bytes < jax_devices.free_bytes()
     calls = {}
     for way in WAYS:
         if way == "ring":

@@ -20,7 +20,7 @@ from batchstudio.api import sources
 from batchstudio.bench.figure import Figure, paired_medians
 from batchstudio.bench.subject import Subject
 from batchstudio.history.history import History
-from batchstudio.link.remote import RemoteStore
+from batchstudio.link.trainer import Trainer
 from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.probe.probe import Probe
 
@@ -135,15 +135,16 @@ def _epochs(
 
 def watch(name: str) -> None:
     """Takes clips as a live window would, and makes the queries of its heat map and plots."""
-    remote = sources.open(name, timeout=3600).store
-    assert isinstance(remote, RemoteStore)
+    remote = sources.open(name, timeout=3600)
+    assert isinstance(remote.trainer, Trainer)
     print("attached", flush=True)
-    trainer = TrainerControls(remote)
+    trainer = TrainerControls(remote.store, remote.trainer)
     trainer.show(np.arange(_SHOWN))
     clips = trainer.store
     history, cursor = History(clips), 0.0
     while True:
         time.sleep(0.05)
+        trainer.mark_seen()
         cursor = min(max(cursor + 0.05 / history.dt, clips.steps[0]), clips.steps[-1])
         if cursor == clips.steps[-1]:
             trainer.fetch_next()

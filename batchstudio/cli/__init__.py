@@ -9,7 +9,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 
-from batchstudio import errors, preallocation
+from batchstudio import errors, installs, preallocation
 from batchstudio.cli import (
     arguments,
     attach,
@@ -34,6 +34,7 @@ _COMMANDS = {
     "envs": envs,
     "doctor": doctor,
 }
+_IN_LIGHT_INSTALL = ("info", "doctor")
 # The exit statuses that a shell reports for SIGINT and SIGPIPE.
 _EXIT_INTERRUPTED = 130
 _EXIT_BROKEN_PIPE = 141
@@ -56,8 +57,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = _COMMANDS[name]
         parser = arguments.Parser(name, {key: each.SUMMARY for key, each in _COMMANDS.items()})
         command.add_options(parser)
+        parsed = parser.read(words)
+        if name not in _IN_LIGHT_INSTALL:
+            installs.require_full(f"The command {name}")
         with _no_lost_interrupts():
-            command.run(parser.read(words))
+            command.run(parsed)
         sys.stdout.flush()
         return 0
     except BrokenPipeError:

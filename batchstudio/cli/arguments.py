@@ -8,7 +8,7 @@ import signal
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from batchstudio import errors
+from batchstudio import errors, installs
 from batchstudio.viewer.options import VIEWERS, WindowOptions
 
 if TYPE_CHECKING:
@@ -23,9 +23,8 @@ class _Version(argparse.Action):
         values: str | Sequence[str] | None,
         option_string: str | None = None,
     ) -> None:
-        import importlib.metadata
-
-        print(f"batchstudio {importlib.metadata.version('batchstudio')}")
+        name = installs.LIGHT if installs.is_light() else installs.FULL
+        print(f"{name} {installs.version_of(name)}")
         parser.exit()
 
 

@@ -22,11 +22,14 @@ def add_options(parser: arguments.Parser) -> None:
 def run(parsed: argparse.Namespace) -> None:
     # Leave the GPU's memory to the trainer. Contacts and branches are computed on the CPU.
     os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
-    from batchstudio.api import sources
+    from batchstudio.api import trainers
     from batchstudio.history.model import model_files
     from batchstudio.link.client import BusyError
 
-    name, socket = sources.find_trainer(parsed.name)
+    sockets = trainers.find(parsed.name)
+    name = ", ".join(sockets)
+    if len(sockets) > 1:
+        print(f"Joining the ranks {name}. To see only one, give its name.", file=sys.stderr)
     model = parsed.model and model_files.resolve(parsed.model)
     from batchstudio.api.source_factory import SourceFactory
     from batchstudio.viewer.hosts import launch
@@ -36,7 +39,7 @@ def run(parsed: argparse.Namespace) -> None:
     said_waiting = False
     while factory is None:
         with contextlib.suppress(BusyError):
-            factory = SourceFactory(sources.attach(name, socket, model, _TIMEOUT_SECONDS))
+            factory = SourceFactory(trainers.attach(sockets, model, _TIMEOUT_SECONDS))
         if factory is None and not said_waiting:
             said_waiting = True
             print(f"Waiting for {name} to step. It may be compiling.", file=sys.stderr, flush=True)

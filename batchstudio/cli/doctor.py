@@ -6,7 +6,7 @@ import importlib.util
 import re
 from collections.abc import Iterator
 
-from batchstudio import byte_sizes, errors
+from batchstudio import byte_sizes, errors, installs
 from batchstudio.cli import arguments
 
 SUMMARY = "Say what this machine can run, and how to mend what it cannot."
@@ -20,21 +20,63 @@ def add_options(parser: arguments.Parser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    for what, found, fix in (*_device(), *_packages(), *_opengl(), *_trainers()):
+    own = _ring_libraries() if installs.is_light() else (*_device(), *_packages(), *_opengl())
+    for what, found, fix in (*_install(), *_versions(), *own, *_trainers()):
         print(f"{'gap' if fix else 'ok':5}{what:14}{found}")
         if fix:
             print(f"{'':19}To mend it: {fix}")
 
 
+def _install() -> Iterator[Finding]:
+    full, light = installs.version_of(installs.FULL), installs.version_of(installs.LIGHT)
+    if full and light:
+        # Removing either one deletes files of the other.
+        fix = f"pip uninstall {installs.FULL} {installs.LIGHT}, and install one of them again"
+        yield "install", f"both {installs.FULL} and {installs.LIGHT}, which share their files", fix
+    elif light:
+        yield "install", f"{installs.LIGHT} {light}, which records, and has no viewer", ""
+        yield "viewer", f"in another environment: {installs.GET_THE_VIEWER}", ""
+    else:
+        yield "install", f"{installs.FULL} {full}, with the probe and the viewer", ""
+
+
+def _versions() -> Iterator[Finding]:
+    """Checks each dependency against the versions that the installed distribution asks for."""
+    from packaging.requirements import Requirement
+
+    distribution = installs.LIGHT if installs.is_light() else installs.FULL
+    found, all_fit = [], True
+    for text in importlib.metadata.requires(distribution) or ():
+        needed = Requirement(text)
+        if needed.marker is not None:
+            continue
+        version = installs.version_of(needed.name)
+        if version is None or not needed.specifier.contains(version, prereleases=True):
+            all_fit = False
+            problem = f"{needed.name} {version or 'is missing'}, but {distribution} needs {needed}"
+            yield "versions", problem, f"pip install '{needed}'"
+        elif needed.name in ("mujoco", "numpy"):
+            found.append(f"{needed.name} {version}")
+    if all_fit:
+        yield "versions", f"{', '.join(found)} and the other dependencies fit", ""
+
+
+def _ring_libraries() -> Iterator[Finding]:
+    """Says which libraries can keep a ring. It loads none, since they would take a GPU."""
+    versions = {name: installs.version_of(name) for name in ("torch", "jax", "numpy")}
+    listed = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
+    yield "arrays", f"the ring can be kept in {listed}", ""
+
+
 def _device() -> Iterator[Finding]:
     import jax
 
-    from batchstudio.steppers import devices, memory
+    from batchstudio.history.ring import jax_devices
 
     kind = jax.local_devices()[0].device_kind
-    free = byte_sizes.size_text(memory.free_bytes())
+    free = byte_sizes.size_text(jax_devices.free_bytes())
     found = f"JAX {jax.__version__} runs on {kind}, with {free} free"
-    card, fix = devices.idle_card() or ("", "")
+    card, fix = jax_devices.idle_card() or ("", "")
     yield "device", f"{found}. It does not use the {card}" if card else found, fix
 
 

@@ -20,6 +20,8 @@ def run(parsed: argparse.Namespace) -> None:
     history = arguments.source(parsed)
     history.store.check()
     found = summary.of(history.store)
+    if history.trainer is not None:
+        found["paused_by"] = history.trainer.paused_by
     if parsed.json:
         print(json.dumps(found, indent=2))
         return

@@ -20,6 +20,7 @@ class Contacts:
         normal_force: `[n]`.
         force: `[n, 3]` with friction, as it acts on the second geom.
         source: The engine that computed them.
+        note: If another version of MuJoCo made the row, a sentence that says so. Otherwise empty.
     """
 
     geom: np.ndarray
@@ -28,6 +29,7 @@ class Contacts:
     normal_force: np.ndarray
     force: np.ndarray
     source: str
+    note: str = ""
 
     @classmethod
     def none(cls, source: str) -> "Contacts":

@@ -43,8 +43,8 @@ class Frame:
 
     @functools.cached_property
     def model(self) -> mujoco.MjModel:
-        """The env's own `MjModel`. Frames share it, so copy it before you change it."""
-        return self.origin.models.of(self.env)
+        """The env's `MjModel` at this step. Frames share it, so copy it before changing it."""
+        return self.origin.models.of(self.env, self.step)
 
     @property
     def nominal_model(self) -> mujoco.MjModel:
@@ -69,7 +69,7 @@ class Frame:
         """
         if int(self.channels["health"]) & state.DIVERGED:
             return Contacts.none(self.origin.backend)
-        return self.origin.contacts(self.env, self.channels)
+        return self.origin.contacts_of(self.env, self.step, self.channels)
 
     @functools.cached_property
     def data(self) -> mujoco.MjData:

@@ -31,6 +31,11 @@ class Hit(NamedTuple):
 class Trainer(Protocol):
     """A trainer in another process, which adds a history's rows."""
 
+    @property
+    def paused_by(self) -> list[str]:
+        """Who has paused it, for the user."""
+        ...
+
     def paused(
         self, until: str | None
     ) -> contextlib.AbstractContextManager[tuple[int, int] | None]:
@@ -95,7 +100,11 @@ class History:
             self.store.refresh()
             step = checked_step(self.store, step)
             request = self.store.request(np.array([step]), indices.positions(self.store, [env]))
-        return Frame(self, int(env), step, request.result()[0, 0, ...])
+            origin = self.store.origin
+        frame = Frame(self, int(env), step, request.result()[0, 0, ...])
+        # A trainer that has gone on meanwhile may have forgotten the models of this step.
+        frame.origin = origin
+        return frame
 
     def rank(
         self,
@@ -166,13 +175,19 @@ class History:
         """Returns the randomised parameters that separate failing envs from the rest, best first.
 
         The list is empty when no parameter is significant, allowing for how many were tested.
+        Where models change, an env counts with its model at its first failure, or else its newest.
 
         Args:
             failing: The envs that count as failing. The default is the envs of `failures`.
         """
-        failing = [hit.env for hit in self.failures()] if failing is None else failing
-        study = causes.Study(self.store.origin.models, self.store.env_ids)
-        return study.causes(indices.positions(self.store, failing))
+        with self.store.one_moment():
+            first_failures = {hit.env: hit.step for hit in self.failures()}
+            positions = indices.positions(
+                self.store, first_failures if failing is None else failing
+            )
+            models = self.store.origin.models
+            steps = causes.steps_to_compare(self.store.env_ids, self.steps[-1], first_failures)
+        return causes.Study(models, self.store.env_ids, steps).causes(positions)
 
     @contextlib.contextmanager
     def paused(self, until: str | None = None) -> Iterator[Hit | None]:

@@ -28,6 +28,11 @@ class JoinedStore(Store):
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts)
 
+    def common_steps(self) -> range:
+        """Returns the steps that all of the parts have."""
+        ranges = [part.steps for part in self.parts]
+        return range(max(each.start for each in ranges), min(each.stop for each in ranges))
+
     def warm(self, *queries: Query | str) -> None:
         for part in self.parts:
             part.warm(*queries)
@@ -59,7 +64,7 @@ class JoinedStore(Store):
         # Percentiles cannot be merged, so each device gives one number for each env and step.
         return merged(
             [part.values(measure, steps) for part in self.parts],
-            lambda found: measures.percentiles(np.hstack(found, dtype=float), percents),
+            lambda found: measures.percentiles(np.hstack(found, dtype=float), np.array(percents)),
         )
 
     def _split(self, envs: np.ndarray, ask: Callable[[Store, np.ndarray], Request]) -> Request:

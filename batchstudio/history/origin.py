@@ -4,14 +4,18 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import mujoco
 import numpy as np
 
 from batchstudio.history.contacts import Contacts
 from batchstudio.history.model.models import Models
 from batchstudio.history.query import measures
 
-ContactFunction = Callable[[int, Mapping[str, np.ndarray]], Contacts]
-"""Computes the contacts, given an env's index in the whole batch and its row."""
+# The first release ran only on this version, and did not record it as `mujoco_version`.
+_FIRST_RELEASE_MUJOCO = "4.2"
+
+ContactFunction = Callable[[Models, int, int, Mapping[str, np.ndarray]], Contacts]
+"""`fn(models, env, step, row)`, which computes a row's contacts."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,6 +65,7 @@ class Origin:
         recipe: How to build the task again, as JSON. It names no code of the user's.
         matmul_precision: JAX's `jax_default_matmul_precision` for the task, if it is known.
         tf32: Whether the device multiplied float32 matrices in TF32 at that precision.
+        mujoco_version: The version of MuJoCo in the process that made the rows.
         remedies: The engine's advice for each bit of `health` whose cause an option can fix.
         parent: For a branch, the env that it came from.
     """
@@ -74,8 +79,25 @@ class Origin:
     recipe: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     matmul_precision: str | None = None
     tf32: bool = False
+    mujoco_version: str = mujoco.__version__
     remedies: Mapping[int, str] = dataclasses.field(default_factory=dict)
     parent: Parent | None = None
+
+    def contacts_of(self, env: int, step: int, row: Mapping[str, np.ndarray]) -> Contacts:
+        found = self.contacts(self.models, env, step, row)
+        return dataclasses.replace(found, note=self.version_note("The contacts are"))
+
+    def version_note(self, subject: str) -> str:
+        """Returns a sentence that says so if another MuJoCo made the rows, and otherwise "".
+
+        `subject` begins the sentence, as in "The contacts are".
+        """
+        if self.mujoco_version.split(".")[:2] == mujoco.__version__.split(".")[:2]:
+            return ""
+        return (
+            f"{subject} computed with MuJoCo {mujoco.__version__}, but the rows were made with "
+            f"{self.mujoco_version}."
+        )
 
     def to_json(self) -> dict[str, Any]:
         """Returns the entries that a recording's header and a trainer's greeting share."""
@@ -87,6 +109,7 @@ class Origin:
             "recipe": dict(self.recipe),
             "matmul_precision": self.matmul_precision,
             "tf32": self.tf32,
+            "mujoco_version": self.mujoco_version,
         }
 
     @classmethod
@@ -104,4 +127,5 @@ class Origin:
             recipe=stored.get("recipe", {}),
             matmul_precision=stored.get("matmul_precision"),
             tf32=bool(stored.get("tf32")),
+            mujoco_version=str(stored.get("mujoco_version", _FIRST_RELEASE_MUJOCO)),
         )

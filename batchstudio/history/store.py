@@ -153,11 +153,13 @@ class Store(abc.ABC):
         """Asks for `[steps, percents]` percentiles over the envs."""
         runs = self._runs(measure, steps)
         return self._later(
-            lambda: np.concatenate([measures.percentiles(run, percents) for _, run in runs])
+            lambda: np.concatenate(
+                [measures.percentiles(run, np.array(percents)) for _, run in runs]
+            )
         )
 
     def values(self, measure: measures.Measure, steps: np.ndarray) -> Request:
-        """Asks for `[steps, envs]` of a measure, in a store that is one device's part of a ring."""
+        """Asks for `[steps, envs]` of a measure, in a store that is one part of a batch."""
         raise NotImplementedError
 
     def _runs(

@@ -41,6 +41,7 @@ def of(store: Store) -> dict[str, Any]:
     return {
         "task": origin.task,
         "backend": origin.backend,
+        "mujoco_version": origin.mujoco_version,
         "seed": origin.seed,
         "num_envs": len(envs),
         "env_ids": store.env_ids.tolist(),
@@ -84,8 +85,10 @@ def lines(found: dict[str, Any]) -> dict[str, str]:
     if firsts:
         health_line = f"{health['unhealthy_envs']:,} unhealthy ({causes}): {firsts}"
     shapes = {name: shape for name, shape in found["channels"].items() if all(shape)}
+    paused_by = found.get("paused_by")
     return {
         "task": f"{found['task']} on {found['backend']}",
+        **({"paused": f"by {' and '.join(paused_by)}"} if paused_by else {}),
         "envs": f"{found['num_envs']:,}: {span(np.array(found['env_ids']))}",
         "steps": f"{len(steps):,}: {span(steps)}, {dt:g} s each, {seconds:,.6g} s in all",
         "episodes": ended,

@@ -1,12 +1,15 @@
 """Finds, opens and connects to a trainer's Unix socket, by the trainer's name."""
 
 import contextlib
+import functools
 import os
 import pathlib
+import re
+import secrets
 import socket
 import urllib.parse
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import platformdirs
 
@@ -14,24 +17,51 @@ from batchstudio import errors
 
 _SUFFIX = ".sock"
 _MAX_NAME_LENGTH = 72
+_MAX_FILE_BYTES = 240
 _MAX_ADDRESS_BYTES = 100
 
 
 def folder() -> pathlib.Path:
     """Returns the folder of this user's sockets, which nobody else can enter."""
-    with warnings.catch_warnings(action="ignore"):
-        return platformdirs.user_runtime_path("batchstudio", ensure_exists=True)
+    _swallow_fallback_warning()
+    return platformdirs.user_runtime_path("batchstudio", ensure_exists=True)
+
+
+@functools.cache
+def _swallow_fallback_warning() -> None:
+    """platformdirs warns the first time that it does without `XDG_RUNTIME_DIR`, as in a container.
+
+    This runs only once, because each `catch_warnings` lets a trainer's once-only warnings repeat.
+    """
+    if not os.environ.get("XDG_RUNTIME_DIR"):
+        with warnings.catch_warnings(action="ignore"):
+            platformdirs.user_runtime_path("batchstudio", ensure_exists=True)
 
 
 def file_name(name: str) -> str:
     """Returns the file name of a trainer's socket. Raises `Error` if the name cannot be used."""
-    escaped = urllib.parse.quote(name, "", errors="replace") if isinstance(name, str) else ""
-    if not 0 < len(escaped) <= _MAX_NAME_LENGTH:
+    escaped = ""
+    if isinstance(name, str) and len(name) <= _MAX_NAME_LENGTH:
+        escaped = "".join(
+            letter if letter.isalnum() else urllib.parse.quote(letter, "", errors="replace")
+            for letter in name
+        )
+    if not 0 < len(escaped.encode()) <= _MAX_FILE_BYTES:
         raise errors.Error(
-            f"A trainer's name must be text of 1 to {_MAX_NAME_LENGTH} plain characters, "
-            f"not {name!r}."
+            f"A trainer's name must be text of 1 to {_MAX_NAME_LENGTH} letters, not {name!r}."
         )
     return escaped + _SUFFIX
+
+
+def ranks_of(name: str, sockets: Mapping[str, pathlib.Path]) -> dict[str, pathlib.Path]:
+    """Returns the socket of that name, or else those of its ranks: `name.0`, `name.1` and so on."""
+    if name in sockets:
+        return {name: sockets[name]}
+    return {each: path for each, path in sockets.items() if without_rank(each) == name}
+
+
+def without_rank(name: str) -> str:
+    return re.sub(r"\.\d+$", "", name)
 
 
 def running() -> dict[str, pathlib.Path]:
@@ -65,9 +95,11 @@ def listen(path: pathlib.Path) -> socket.socket:
     """Returns a socket that listens at `path`.
 
     The file appears only once it listens, or a viewer could take it for stale.
+
+    Raises:
+        FileExistsError: If another trainer has just taken the name.
     """
-    draft = path.with_name(f"{os.getpid()}.draft")
-    draft.unlink(missing_ok=True)
+    draft = path.with_name(f"{secrets.token_hex(4)}.draft")
     with contextlib.ExitStack() as on_error, _short_address(draft) as address:
         listener = on_error.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(address)
@@ -87,8 +119,10 @@ def _short_address(path: pathlib.Path) -> Iterator[str]:
     if len(os.fsencode(path)) <= _MAX_ADDRESS_BYTES:
         yield str(path)
         return
-    descriptor = os.open(path.parent, os.O_RDONLY)
+    # A socket that is about to be bound has a short name, and is reached through its folder.
+    exists = path.exists()
+    descriptor = os.open(path if exists else path.parent, os.O_PATH)
     try:
-        yield f"/proc/self/fd/{descriptor}/{path.name}"
+        yield f"/proc/self/fd/{descriptor}" + ("" if exists else f"/{path.name}")
     finally:
         os.close(descriptor)

@@ -7,11 +7,11 @@ from typing import Protocol
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.history.origin import Origin
 from batchstudio.history.query.measures import Measure
 from batchstudio.history.store import Request, Store, completed
 from batchstudio.link import clips
 from batchstudio.link.clips import BandsQuestion, Clip, Question, RankQuestion
-from batchstudio.link.remote import RemoteStore
 
 # A panel's question is answered with every clip, until this long after it was last asked.
 _QUESTION_SECONDS = 12.0
@@ -49,7 +49,7 @@ class ClipStore(Store):
         clip: The newest clip.
     """
 
-    def __init__(self, remote: RemoteStore, supplier: ClipSupplier) -> None:
+    def __init__(self, remote: Store, supplier: ClipSupplier) -> None:
         super().__init__(remote.origin, remote.layout, remote.env_ids, range(0), remote.place)
         self._remote = remote
         self._supplier = supplier
@@ -64,9 +64,10 @@ class ClipStore(Store):
     def nbytes(self) -> int:
         return self._remote.nbytes
 
-    def replace_clip(self, clip: Clip) -> None:
+    def replace_clip(self, clip: Clip, origin: Origin) -> None:
         with self.lock:
             self.clip = clip
+            self.origin = origin
             self.steps = clip.steps
             self.revision += 1
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchstudio.history.query.measures import Measure
-from batchstudio.link.remote import RemoteStore
+from batchstudio.history.store import Store
 
 _MAX_KEPT_ENVS = 128  # carried over from the previous clip, if the steps are the same
 _MAX_RANKED_ENVS = 6  # fetched from the top of each ranking
@@ -43,24 +43,26 @@ class Clip:
 
     Attributes:
         steps: The steps that were in the ring.
+        revision: The ring's revision.
         rows: The rows of some envs, by the env's position.
         worst_health: The highest `health` of every env within those steps.
         answers: The answer to each question.
     """
 
     steps: range
+    revision: int
     rows: dict[int, np.ndarray]
     worst_health: np.ndarray
     answers: dict[Question, np.ndarray]
 
 
-EMPTY = Clip(range(0), {}, np.zeros(0, np.uint8), {})
+EMPTY = Clip(range(0), 0, {}, np.zeros(0, np.uint8), {})
 
 
 def fetch(
-    remote: RemoteStore, old: Clip, positions: Sequence[int], questions: Iterable[Question]
+    remote: Store, old: Clip, positions: Sequence[int], questions: Iterable[Question]
 ) -> Clip:
-    """Copies a clip from a trainer that is paused.
+    """Copies a clip from a trainer. Call it inside `remote.one_moment()`.
 
     Args:
         remote: The trainer's ring.
@@ -68,10 +70,10 @@ def fetch(
         positions: The envs whose rows are wanted. The first envs of each ranking are added.
         questions: What the clip must answer.
     """
-    steps = remote.steps
-    if remote.client.status["revision"] != remote.revision:
-        old = EMPTY
     remote.refresh()
+    steps = remote.steps
+    if remote.revision != old.revision:
+        old = EMPTY
     answers = {question: _answer(remote, question, old) for question in questions}
     wanted = list(positions)
     for question, answer in answers.items():
@@ -86,10 +88,10 @@ def fetch(
     worst = remote.rank(Measure("health"), np.asarray(steps), "max", num_envs, True).result()
     worst_health = np.zeros(num_envs, np.uint8)
     worst_health[worst["position"]] = worst["value"]
-    return Clip(steps, rows, worst_health, answers)
+    return Clip(steps, remote.revision, rows, worst_health, answers)
 
 
-def _answer(remote: RemoteStore, question: Question, old: Clip) -> np.ndarray:
+def _answer(remote: Store, question: Question, old: Clip) -> np.ndarray:
     steps = remote.steps
     if isinstance(question, RankQuestion):
         measure, reduce, max_envs, highest = question
@@ -102,7 +104,7 @@ def _answer(remote: RemoteStore, question: Question, old: Clip) -> np.ndarray:
     return np.concatenate([kept, remote.bands(question.measure, new, question.percents).result()])
 
 
-def _rows(remote: RemoteStore, positions: list[int], old: Clip) -> dict[int, np.ndarray]:
+def _rows(remote: Store, positions: list[int], old: Clip) -> dict[int, np.ndarray]:
     steps = remote.steps
     shared = _overlap(old.steps, steps)
     known = [env for env in positions if env in old.rows]

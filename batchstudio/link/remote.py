@@ -1,6 +1,9 @@
 """A running trainer as a `Store`. It can be read only while it is paused."""
 
 import contextlib
+import dataclasses
+import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,7 +12,9 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.model import model_files
+from batchstudio.history.joined import JoinedStore
+from batchstudio.history.model import model_files, stored_model
+from batchstudio.history.model.models import Models, changes_from_arrays
 from batchstudio.history.origin import Origin
 from batchstudio.history.query import measures
 from batchstudio.history.schema.layout import Layout
@@ -33,6 +38,7 @@ class RemoteStore(Store):
         )
         super().__init__(origin, layout, env_ids(client), range(0), f"the trainer {client.name}")
         self.client = client
+        self._models_version: int | None = None
 
     @property
     def steps(self) -> range:
@@ -48,11 +54,15 @@ class RemoteStore(Store):
 
     @contextlib.contextmanager
     def one_moment(self) -> Iterator[None]:
-        with self.client.paused():
+        self.client.pause(self.client.timeout)
+        try:
+            self._refresh_models()
             yield
+        finally:
+            self.client.unpause()
 
     def refresh(self) -> None:
-        if not self.client.trainer_is_paused:
+        if not self.client.status["held"]:
             self.client.ask("status")
         self.revision = self.client.status["revision"]
 
@@ -88,31 +98,98 @@ class RemoteStore(Store):
         got = self._ask("bands", {"steps": steps}, measure=measure, shares=list(percents))
         return completed(got.view(float).reshape(len(steps), len(percents)))
 
+    def values(self, measure: measures.Measure, steps: np.ndarray) -> Request:
+        envs = np.arange(len(self.env_ids))
+        return completed(
+            measures.values(measure, lambda name: self.request(steps, envs, name).result())
+        )
+
+    def _refresh_models(self) -> None:
+        version = self.client.status.get("models", 0)
+        if version and version != self._models_version:
+            newest = models(self.client, self.origin.models.nominal)
+            self.origin = dataclasses.replace(self.origin, models=newest)
+            self._models_version = version
+
     def _ask(self, op: str, arrays: dict[str, np.ndarray], **more: Any) -> np.ndarray:
         with self.one_moment():
             return self.client.ask(op, arrays=arrays, **more)["arrays"]["bytes"]
+
+
+class JoinedRanks(JoinedStore):
+    """The rings of a trainer's ranks as one store. It has the steps that all of them have."""
+
+    def __init__(self, parts: Sequence[RemoteStore], name: str) -> None:
+        """Takes the ranks in the order of their envs."""
+        for before, after in itertools.pairwise(parts):
+            if before.env_ids[-1] >= after.env_ids[0] or before.layout != after.layout:
+                raise errors.Error(
+                    f"{before.client.name} and {after.client.name} cannot be joined, because their "
+                    "envs overlap or their channels differ. Name one of them."
+                )
+        super().__init__(parts[0].origin, parts, range(0), f"the trainer {name}")
+        self._joined_models: list[Models] = []
+        self.refresh()
+
+    @contextlib.contextmanager
+    def one_moment(self) -> Iterator[None]:
+        with contextlib.ExitStack() as pauses:
+            for part in self.parts:
+                pauses.enter_context(part.one_moment())
+            self.refresh()
+            if not self.steps:
+                raise errors.Error(
+                    f"The ranks of {self.place} have no step in common. Name one of them, or give "
+                    "their probes a longer history."
+                )
+            yield
+
+    def refresh(self) -> None:
+        for part in self.parts:
+            part.refresh()
+        self.steps = self.common_steps()
+        self.revision = sum(part.revision for part in self.parts)
+        models = [part.origin.models for part in self.parts]
+        if models != self._joined_models:
+            self._joined_models = models
+            self.origin = dataclasses.replace(self.origin, models=Models.joined(models))
 
 
 def env_ids(client: Client) -> np.ndarray:
     return client.about["first_env"] + np.arange(client.about["num_envs"])
 
 
+def models(client: Client, model: mujoco.MjModel) -> Models:
+    """Fetches the randomised fields at once, since a snapshot must outlive the trainer."""
+    arrays = client.ask("fields", with_changes=True)["arrays"]
+    fields = {name: array for name, array in arrays.items() if "/" not in name}
+    others = {name: array for name, array in arrays.items() if "/" in name}
+    ids = env_ids(client)
+    try:
+        changes = changes_from_arrays(others, fields, ids)
+    except ValueError as error:
+        raise wire.ProtocolError(f"The trainer's models cannot be read: {error}.") from error
+    return Models(lambda: model, lambda: fields, ids, lambda: changes)
+
+
 def model(client: Client) -> mujoco.MjModel:
-    """Returns the trainer's model, from its MJB or, for another version of MuJoCo, from its MJZ."""
-    with contextlib.suppress(ValueError, mujoco.FatalError):
-        loaded = model_files.from_mjb(client.ask("mjb")["arrays"]["bytes"].tobytes())
-        if source := _source(client):
-            model_files.remember(loaded, lambda _, mjz=source[0]: mjz)
-        return loaded
-    if not (mjz := _source(client)):
+    """Fetches the trainer's nominal model, whichever version of MuJoCo the trainer has."""
+
+    def arrays() -> np.ndarray | None:
+        # The first release has no such question, and does not say which MuJoCo it has.
+        return client.ask("npz")["arrays"]["bytes"] if "mujoco_version" in client.about else None
+
+    @functools.cache
+    def source() -> stored_model.Source | None:
+        edits = client.ask("mjz", optional=True)["arrays"]
+        return stored_model.Source(edits.pop(""), edits) if edits else None
+
+    loaded = stored_model.load(lambda: client.ask("mjb")["arrays"]["bytes"], arrays, source)
+    if loaded is None:
         raise errors.Error(
             f"The trainer's model cannot be loaded by MuJoCo {mujoco.__version__}. "
             "Give its file with --model."
         )
-    return model_files.from_mjz(*mjz)
-
-
-def _source(client: Client) -> tuple[bytes, dict[str, np.ndarray]] | None:
-    """Returns the model's MJZ and the fields that differ from it, if the trainer has its source."""
-    edits = client.ask("mjz")["arrays"]
-    return (edits.pop("").tobytes(), edits) if edits else None
+    if kept := source():
+        model_files.remember(loaded, lambda _: kept.mjz.tobytes())
+    return loaded

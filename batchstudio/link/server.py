@@ -7,12 +7,11 @@ import contextlib
 import os
 import pathlib
 import secrets
-import select
 import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 from batchstudio import errors
@@ -41,6 +40,9 @@ class Responder(Protocol):
         """Returns whether the viewer has paused the trainer, or has set a breakpoint."""
         ...
 
+    def tick(self) -> None:
+        """Is called about once a second."""
+
     def forget(self, viewer: socket.socket) -> None:
         """Undoes the pause and the breakpoint of a viewer that has gone."""
 
@@ -57,28 +59,38 @@ class Server:
     """Accepts viewers on a trainer's socket. It listens from the start, to reserve the name.
 
     Attributes:
+        name: The name under which it listens.
         responder: Answers the viewers. It is None until the probe has been given data.
     """
 
     def __init__(
-        self, name: str, contained: Callable[[str], contextlib.AbstractContextManager[None]]
+        self,
+        names: Iterable[str],
+        contained: Callable[[str], contextlib.AbstractContextManager[None]],
     ) -> None:
-        """Opens the socket. `contained(job)` keeps a job's exceptions from reaching the trainer."""
+        """Opens the socket under the first of `names` that is free.
+
+        `contained(job)` keeps a job's exceptions from reaching the trainer.
+        """
         self.responder: Responder | None = None
-        self._file = address.file_name(name)
         self._contained = contained
         self._identity = secrets.token_hex(8)
         self._bound: _Binding | None = None
         self._links: set[socket.socket] = set()
         self._closed = threading.Event()
         self._bind_lock = threading.Lock()
-        taken = False
-        with contained("open its socket"):
-            taken = not self._bind()
-        if taken:
+        for name in names:
+            self.name = name
+            self._file = address.file_name(name)
+            taken = False
+            with contained("open its socket"):
+                taken = not self._bind()
+            if not taken:
+                break
+        else:
             raise errors.Error(
-                f"The name {name!r} is in use by a trainer that is running. Give this one another, "
-                "as Probe(..., name=...), or close that one's probe."
+                f"The name {self.name!r} is in use by a trainer that is running. Give this one "
+                "another, as Probe(..., name=...), or close that one's probe."
             )
         _servers.add(self)
         threading.Thread(target=self._accept, name="batchstudio socket", daemon=True).start()
@@ -115,7 +127,13 @@ class Server:
             if address.alive(path):
                 return False
             self._unbind()
-            self._bound = _Binding(address.listen(path), path, path.stat().st_ino)
+            try:
+                listener = address.listen(path)
+            except FileExistsError:
+                return False
+            # `select` would fail in a trainer that has over 1,024 files open. A timeout does not.
+            listener.settimeout(_TICK_SECONDS)
+            self._bound = _Binding(listener, path, path.stat().st_ino)
         return True
 
     def _unbind(self) -> None:
@@ -125,28 +143,40 @@ class Server:
             with contextlib.suppress(OSError):
                 if path.stat().st_ino == inode:
                     path.unlink()
+            # Without the shutdown, a thread in `accept` would keep the socket open for a tick.
+            with contextlib.suppress(OSError):
+                listener.shutdown(socket.SHUT_RDWR)
             listener.close()
 
     def _accept(self) -> None:
         while not self._closed.is_set():
+            if responder := self.responder:
+                responder.tick()
             with contextlib.suppress(OSError, ValueError):
-                bound = self._bound
-                if bound is not None:
-                    readable, _, _ = select.select([bound.listener], [], [], _TICK_SECONDS)
-                    if readable:
-                        link, _ = bound.listener.accept()
-                        self._admit(link)
-                        continue
+                if (bound := self._bound) is not None:
+                    link, _ = bound.listener.accept()
+                    self._admit(link)
+                    continue
             with self._contained("open its socket"):
                 self._closed.wait(0.05 if self._bound else _TICK_SECONDS)
                 self._bind()
 
     def _admit(self, link: socket.socket) -> None:
         if len(self._links) >= _MAX_VIEWERS or self._closed.is_set():
-            link.close()
+            with link:
+                link.settimeout(_TICK_SECONDS)
+                self._refuse(link)
             return
         self._links.add(link)
         threading.Thread(target=self._serve, args=[link], daemon=True).start()
+
+    def _refuse(self, link: socket.socket) -> None:
+        """Answers a viewer's first question with the reason why there is no room for it."""
+        if not self._closed.is_set():
+            with contextlib.suppress(wire.ProtocolError):
+                wire.receive(link, wire.MAX_QUESTION_BYTES, time.monotonic() + _TICK_SECONDS)
+            text = f"The trainer {self.name!r} has room for only {_MAX_VIEWERS} viewers. Close one."
+            wire.send(link, {"error": text, "status": {"identity": self._identity}})
 
     def _serve(self, link: socket.socket) -> None:
         """Answers one viewer until it disconnects, and then undoes its pause and its breakpoint."""
@@ -181,6 +211,13 @@ class Server:
             answer = self._answer(link, question)
         except errors.Error as error:
             answer = {"error": str(error)}
+        except Exception as error:
+            # The viewer is disconnected, but it must not conclude that the trainer has died.
+            self._send(link, {"error": f"The trainer cannot answer: {errors.describe(error)}"})
+            raise
+        self._send(link, answer)
+
+    def _send(self, link: socket.socket, answer: wire.Message) -> None:
         status = self.responder.status(link) if self.responder else {}
         wire.send(link, answer | {"status": status | {"identity": self._identity}})
 

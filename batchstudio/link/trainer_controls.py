@@ -1,20 +1,26 @@
 """What a window can do with a trainer: watch it live, hold a clip, pause it, set a breakpoint."""
 
-import contextlib
+import collections
 import enum
+import logging
 import threading
 import time
 
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.history.store import Store
 from batchstudio.link import clips, wire
 from batchstudio.link.client import BusyError, GoneError
 from batchstudio.link.clip_store import ClipStore
-from batchstudio.link.remote import RemoteStore
+from batchstudio.link.trainer import Trainer
 
 _FIRST_ENVS = 9  # in the first clip, before the window has said which envs it shows
 _POLL_SECONDS = 0.2
+_HOLDER = "a window"
+_LOG = logging.getLogger("batchstudio")
+# A window that has drawn nothing for this long has been closed or hidden, or hangs.
+_UNSEEN_SECONDS = 5.0
 # The trainer waits while a clip is taken. Watching live may take this fraction of its time, or
 # more if the picture would otherwise stand still for longer than the maximum.
 _TRAINER_TIME_FRACTION = 0.025
@@ -37,7 +43,9 @@ class Mode(enum.Enum):
 class TrainerControls:
     """Keeps a trainer and a `ClipStore` as the user wants them, from a thread of its own.
 
-    No method waits for the trainer for long, so any of the window's threads may call it.
+    No method waits for the trainer for long, so any of the window's threads may call it. The pause
+    and the breakpoint apply only while the window calls `mark_seen`, so that a closed tab cannot
+    leave training stopped.
 
     Attributes:
         store: The newest clip.
@@ -47,12 +55,13 @@ class TrainerControls:
         paused: Whether training is in fact paused.
         hit: The env and step at which training paused, if a breakpoint paused it.
         problem: The reason why a new clip is late, for the user.
+        notices: What has happened to the pause that the user did not ask for, to be shown once.
     """
 
-    def __init__(self, remote: RemoteStore) -> None:
+    def __init__(self, remote: Store, trainer: Trainer) -> None:
         """Waits for the first clip, and starts the thread."""
         self._remote = remote
-        self._client = remote.client
+        self._trainer = trainer
         self.store = ClipStore(remote, self)
         self.mode = Mode.LIVE
         self.playing = True
@@ -60,6 +69,8 @@ class TrainerControls:
         self.paused = False
         self.hit: tuple[int, int] | None = None
         self.problem = ""
+        self.notices: collections.deque[str] = collections.deque(maxlen=1)
+        self._seen_at = time.monotonic()
         self._armed_condition: str | None = None
         self._shown = list(range(min(_FIRST_ENVS, len(remote.env_ids))))
         self._clip_wanted = False
@@ -67,12 +78,21 @@ class TrainerControls:
         self._next_clip_at = 0.0
         self._wake = threading.Event()
         self._clip_arrived = threading.Event()
-        self._fetch(self._client.timeout)
+        self._fetch(trainer.timeout)
         threading.Thread(target=self._run, name="batchstudio clips", daemon=True).start()
 
     @property
     def live(self) -> bool:
         return self.mode is Mode.LIVE
+
+    @property
+    def is_seen(self) -> bool:
+        """Whether somebody is looking at the window."""
+        return time.monotonic() - self._seen_at < _UNSEEN_SECONDS
+
+    def mark_seen(self) -> None:
+        """Says that the window has drawn a frame for somebody."""
+        self._seen_at = time.monotonic()
 
     def choose(self, mode: Mode) -> None:
         """Sets the mode, unless the trainer is gone."""
@@ -115,7 +135,7 @@ class TrainerControls:
 
     @property
     def _can_fetch(self) -> bool:
-        return self.mode is Mode.PAUSE or (self.live and self.playing)
+        return self.mode is Mode.PAUSE or (self.live and self.playing and self.is_seen)
 
     def _run(self) -> None:
         while not self._closed and self.mode is not Mode.GONE:
@@ -133,53 +153,73 @@ class TrainerControls:
             except errors.Error as error:
                 self.problem = str(error)
         if self.paused:
-            self._client.unpause()
-        with contextlib.suppress(errors.Error):
-            self._client.arm(None)
+            self._trainer.unpause()
+        self._trainer.disarm()
 
     def _sync(self) -> None:
         """Applies the mode and the breakpoint to the trainer, and fetches a clip if one is due."""
-        client = self._client
-        status = client.ask("status")["status"]
-        if self.paused and (self.mode is not Mode.PAUSE or not client.trainer_is_paused):
+        trainer = self._trainer
+        trainer.poll()
+        if trainer.hit and not self.paused:
+            self.mode = Mode.PAUSE
+        if self.mode is Mode.PAUSE and not self.is_seen:
+            self._give_up_pause("nobody was looking at the window")
+        elif self.mode is Mode.PAUSE and self.paused and not trainer.is_paused:
+            self._give_up_pause("the connection to the trainer was interrupted")
+        if self.paused and self.mode is not Mode.PAUSE:
             self.paused = False
             self.hit = None
             self._clip_wanted = True
-            if self.mode is Mode.PAUSE:
-                self.mode = Mode.LIVE
-            client.unpause()
-            client.ask("resume")
-        elif status["hit"] and not self.paused:
-            self.mode = Mode.PAUSE
-        trainer_forgot = self._armed_condition is not None and not status["armed"]
-        if self.condition != self._armed_condition or trainer_forgot:
-            self._armed_condition = self.condition
-            client.arm(self.condition)
+            trainer.unpause()
+            trainer.resume()
+        self._sync_breakpoint()
         if self.mode is Mode.PAUSE and not self.paused:
-            client.pause(wire.MAX_WAIT_SECONDS)
+            trainer.pause(wire.MAX_WAIT_SECONDS, _HOLDER)
             try:
                 self._fetch(0)
             finally:
-                self.hit = client.hit
+                self.hit = trainer.hit
                 self.paused = True
         elif self._clip_wanted and self._can_fetch:
             self._fetch(wire.MAX_WAIT_SECONDS)
 
+    def _give_up_pause(self, reason: str) -> None:
+        """Lets training go on. The clip is held, since the user paused in order to look at it."""
+        self.mode = Mode.HOLD
+        text = f"Training goes on, because {reason}."
+        _LOG.warning(text)
+        self.notices.append(text)
+
+    def _sync_breakpoint(self) -> None:
+        wanted = self.condition if self.is_seen else None
+        trainer_forgot = self._armed_condition is not None and not self._trainer.is_armed
+        if wanted == self._armed_condition and not trainer_forgot:
+            return
+        self._armed_condition = wanted
+        if wanted is not None:
+            self._trainer.arm(wanted, _HOLDER)
+            return
+        self._trainer.disarm()
+        if self.condition is not None:
+            _LOG.warning("The breakpoints are off until somebody looks at the window again.")
+
     def _fetch(self, timeout: float) -> None:
         """Pauses the trainer, copies a new clip, and sets the earliest time for the next one."""
-        self._client.pause(timeout)
+        self._trainer.pause(timeout)
         began = time.monotonic()
         try:
             self._clip_wanted = False
             positions = list(self._shown)
-            if hit := self._client.hit:
+            if hit := self._trainer.hit:
                 env, _ = hit
                 positions.append(int(np.searchsorted(self.store.env_ids, env)))
             questions = self.store.recent_questions()
-            clip = clips.fetch(self._remote, self.store.clip, positions, questions)
+            with self._remote.one_moment():
+                clip = clips.fetch(self._remote, self.store.clip, positions, questions)
+                origin = self._remote.origin
         finally:
-            self._client.unpause()
-        self.store.replace_clip(clip)
+            self._trainer.unpause()
+        self.store.replace_clip(clip, origin)
         interval = (time.monotonic() - began) / _TRAINER_TIME_FRACTION
         self._next_clip_at = began + min(max(interval, _MIN_SECONDS), _MAX_SECONDS)
         self._clip_arrived.set()

@@ -24,6 +24,8 @@ def draw(frame: Frame, canvas: Canvas) -> None:
     canvas.arrow(contacts.pos, tips, 0.09 * model.stat.meansize, YELLOW)
     if contacts.source != frame.backend:
         canvas.note("The contacts are C MuJoCo's, for the same state.")
+    if contacts.note:
+        canvas.note(contacts.note)
 
 
 @anatomy.per_model

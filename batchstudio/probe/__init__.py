@@ -1,7 +1,6 @@
-"""The code that runs inside the user's trainer. Nothing here loads Studio or ImGui.
+"""The code that runs inside the user's trainer. It loads no library that the trainer lacks.
 
-`probe` is what the user calls. `rows` turns the user's arrays into a row, and `tape` keeps the rows
-on the device. A `Session` is the Python side of a tape, and `answers` serves viewers from it.
+`probe` is what the user calls, and `recorder` has what all of its forms share. `inputs` checks the
+user's arrays, and `tape` turns them into rows on the device. A `Session` is the Python side of a
+tape, and `answers` serves viewers from it. The files named `jax_*` are for JAX's arrays.
 """
-
-import batchstudio.steppers  # noqa: F401  (imports MJX quietly before the probe does)

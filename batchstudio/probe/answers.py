@@ -1,6 +1,5 @@
 """The trainer's answers to viewers' questions. Every value in a question is validated."""
 
-import contextlib
 import socket
 
 import mujoco
@@ -8,14 +7,17 @@ import numpy as np
 
 from batchstudio import checks, errors
 from batchstudio.history import search
-from batchstudio.history.model import model_files
+from batchstudio.history.model import model_arrays, model_files, stored_model
+from batchstudio.history.model.models import Models, changes_to_arrays
 from batchstudio.history.query import measures
-from batchstudio.history.ring.jax_conditions import ConditionTable
+from batchstudio.history.ring.condition_tables import ConditionTable
 from batchstudio.link import wire
 from batchstudio.link.wire import seconds_to_wait
 from batchstudio.probe.session import Session
 
 _MAX_PERCENTILES = 128
+_MAX_WHO_LENGTH = 160
+_UPGRADE = "Upgrade the viewer's batchstudio to attach to it."
 
 
 class SessionResponder:
@@ -47,6 +49,10 @@ class SessionResponder:
                 "revision": self._session.store.revision,
                 "held": viewer in self._session.paused_by and self._session.still,
                 "armed": armed,
+                "models": self._session.models_version,
+                "paused_by": [
+                    each.who for each in self._session.paused_by.values() if each.announced
+                ],
                 "hit": self._session.hit if armed else None,
             }
 
@@ -63,7 +69,8 @@ class SessionResponder:
             case "status":
                 return {}
             case "hold":
-                return {"ready": self._session.pause(viewer, seconds_to_wait(question))}
+                seconds, announce = seconds_to_wait(question), bool(question.get("announce"))
+                return {"ready": self._session.pause(viewer, seconds, _who(question), announce)}
             case "release":
                 self._session.unpause(viewer)
                 return {}
@@ -75,14 +82,16 @@ class SessionResponder:
                 table = None
                 if text is not None:
                     table = ConditionTable.of(store.layout, search.condition_of(store, text))
-                self._session.arm(viewer, table)
+                self._session.arm(viewer, table, _who(question))
                 return {}
             case "mjb":
                 return {"arrays": {"bytes": model_files.to_mjb(models.nominal)}}
+            case "npz":
+                return {"arrays": {"bytes": model_arrays.pack(models.nominal)}}
             case "mjz":
-                return {"arrays": _source(models.nominal)}
+                return {"arrays": _source(models.nominal, question)}
             case "fields":
-                return {"arrays": models.fields}
+                return {"arrays": _fields(models, question)}
             case "rows" | "rank" | "bands":
                 found = np.ascontiguousarray(_read(self._session, viewer, question))
                 return {"arrays": {"bytes": found.reshape(-1).view(np.uint8)}}
@@ -90,6 +99,9 @@ class SessionResponder:
 
     def can_stop_training(self, viewer: socket.socket) -> bool:
         return viewer in self._session.paused_by or viewer is self._session.armed
+
+    def tick(self) -> None:
+        self._session.announce_long_pauses()
 
     def forget(self, viewer: socket.socket) -> None:
         self._session.arm(viewer, None)
@@ -138,13 +150,26 @@ def _indices(array: np.ndarray, valid: range) -> np.ndarray:
     return array.astype(np.int64)
 
 
-def _source(model: mujoco.MjModel) -> dict[str, np.ndarray]:
+def _source(model: mujoco.MjModel, question: wire.Message) -> dict[str, np.ndarray]:
     """Returns the model's MJZ under the key "", and the fields that differ from it by their names.
 
     The result is empty if the model's source is unknown or cannot be packed.
     """
-    with contextlib.suppress(errors.Error, OSError, ValueError, mujoco.FatalError):
-        if source := model_files.source_of(model):
-            mjz, edits = model_files.to_mjz(model, source)
-            return {"": mjz, **edits}
+    if source := stored_model.source_of(model):
+        return {"": source.mjz, **source.edits}
+    # The first release's viewer has no other way to get a model of another version.
+    if not question.get("optional") and not mujoco.__version__.startswith("4.2."):
+        raise errors.Error(f"This trainer has MuJoCo {mujoco.__version__}. {_UPGRADE}")
     return {}
+
+
+def _fields(models: Models, question: wire.Message) -> dict[str, np.ndarray]:
+    if models.changes and not question.get("with_changes"):
+        raise errors.Error(f"This trainer changes its models as it runs. {_UPGRADE}")
+    return models.fields | changes_to_arrays(models.changes)
+
+
+def _who(question: wire.Message) -> str:
+    """Returns a viewer's description of itself, as one short line."""
+    text = str(question.get("who", "a viewer"))[:_MAX_WHO_LENGTH]
+    return "".join(letter for letter in text if letter.isprintable())

@@ -15,13 +15,17 @@ class Faults:
     def __init__(self) -> None:
         self._logged: set[str] = set()
 
+    def log_once(self, key: str, text: str) -> None:
+        """Logs a warning, unless one with the same key has been logged."""
+        if key not in self._logged:
+            self._logged.add(key)
+            LOG.warning("%s", text)
+
     @contextlib.contextmanager
     def contained(self, job: str) -> Iterator[None]:
         """Catches exceptions in the block. `job` completes the text "batchstudio cannot ..."."""
         try:
             yield
         except Exception as error:
-            if job not in self._logged:
-                self._logged.add(job)
-                cause = str(error) if isinstance(error, errors.Error) else errors.describe(error)
-                LOG.warning("batchstudio cannot %s. Training goes on. %s", job, cause)
+            cause = str(error) if isinstance(error, errors.Error) else errors.describe(error)
+            self.log_once(job, f"batchstudio cannot {job}. Training goes on. {cause}")

@@ -1,43 +1,32 @@
 """`Probe`, which a training script uses to record its envs and to let viewers attach."""
 
-import atexit
 import functools
+import importlib.util
 import os
 import pathlib
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
 import mujoco
 import numpy as np
-from jax.core import Tracer
-from mujoco import mjx
+from numpy.typing import ArrayLike
 
 from batchstudio import checks, errors
-from batchstudio.analysis.engine_contacts import lazy_contacts
 from batchstudio.history.history import History
-from batchstudio.history.model import model_files
-from batchstudio.history.model.models import Models
-from batchstudio.history.origin import Origin
+from batchstudio.history.model import model_files, model_log
+from batchstudio.history.model.models import Fields
 from batchstudio.history.query import conditions
-from batchstudio.history.ring import jax_conditions, jax_ring
-from batchstudio.history.ring.ring_store import RingStore
-from batchstudio.history.schema import state
-from batchstudio.link.server import Server
-from batchstudio.probe import host_calls, rows, tape, workarounds
-from batchstudio.probe.answers import SessionResponder
-from batchstudio.probe.faults import Faults
-from batchstudio.probe.incidents import Incidents
+from batchstudio.history.schema.arrays import to_numpy
+from batchstudio.probe import inputs, loop, workarounds
 from batchstudio.probe.loop_session import LoopSession
-from batchstudio.probe.session import Session, steps_in_ring
-from batchstudio.probe.tape import CheckState, Plan, Tape
-from batchstudio.probe.tape_session import TapeSession
-from batchstudio.probe.trainers import brax
-from batchstudio.steppers import devices, memory, randomised, transition
-from batchstudio.steppers.env import Channels, Env
+from batchstudio.probe.recorder import Recorder, Settings
+from batchstudio.probe.tape import Tape
 
-# The defaults of `answer_every`. On a CPU, a call from a program to Python takes up to 1 ms.
-_CPU_EVERY, _ACCELERATOR_EVERY = 8, 16
+if TYPE_CHECKING:
+    from mujoco import mjx
+
+    from batchstudio.probe.jax_tapes import Tapes
+    from batchstudio.steppers.env import Channels
 
 
 class Probe:
@@ -48,14 +37,16 @@ class Probe:
 
     Args:
         mj_model: The `MjModel`, or an `MjSpec` or a path.
-        name: The name by which `attach` finds the trainer.
+        name: The name by which `attach` finds the trainer. A rank of a distributed run adds its
+            number. The default gets a number too, if another trainer has it.
         history: The least number of simulated seconds that the ring keeps.
         dt: The seconds per step. The default is the model's timestep. `wrap` uses the task's.
-        model: `(batched mjx model, in_axes)`, if the envs are randomised.
+        model: The fields in which the envs' models differ, as a dict of `[envs, ...]` arrays by
+            their `MjModel` names, or as `(batched mjx model, in_axes)`.
         incidents: A folder. The first time that an env turns unhealthy, its past is saved there.
         when: A further cause of incidents: a condition as text, or `fn(channels) -> bool` for one
             env.
-        max_incidents: The most incidents that are saved.
+        max_incidents: The most divergences that are saved, and the most incidents of other kinds.
         axis_name: The `pmap` axis that the envs are sharded over. By default it is detected.
         answer_every: The steps between two checks for a viewer. The default is 16. On a CPU it is
             8 for `write` and 1 for `record`.
@@ -68,17 +59,17 @@ class Probe:
         history: float = 5.0,
         dt: float | None = None,
         *,
-        model: tuple[mjx.Model, Any] | None = None,
+        model: "Mapping[str, ArrayLike] | tuple[mjx.Model, Any] | None" = None,
         incidents: str | os.PathLike[str] | None = None,
         when: str | Callable[..., Any] | None = None,
         max_incidents: int = 16,
         axis_name: Hashable = None,
         answer_every: int | None = None,
     ) -> None:
-        self._model = model_files.resolve(mj_model)
-        self._history = checks.not_negative("history", history)
-        self._dt = checks.not_negative("dt", self._model.opt.timestep if dt is None else dt)
-        if not self._dt:
+        nominal = model_files.resolve(mj_model)
+        history = checks.not_negative("history", history)
+        dt = checks.not_negative("dt", nominal.opt.timestep if dt is None else dt)
+        if not dt:
             raise errors.Error("dt is 0. It must be the seconds that one step takes.")
         if when is not None and incidents is None:
             raise errors.Error("when= says what is an incident. Give incidents= a folder too.")
@@ -86,89 +77,89 @@ class Probe:
             conditions.parse(when, None, None)
         if answer_every is not None:
             checks.whole_number("answer_every", answer_every, 1)
-        self._task = model_files.name_of(self._model)
-        self._fields = _fields_of(model)
-        self._when = when
-        self._axis_name = axis_name
-        self._every = answer_every
-        faults = Faults()
-        self._incidents = None
+        folder = None
         if incidents is not None:
             folder = pathlib.Path(incidents).expanduser().absolute()
-            most = checks.whole_number("max_incidents", max_incidents, 0)
-            self._incidents = Incidents(folder, str(name), most, faults)
-        process = jax.process_index() if jax.distributed.is_initialized() else 0
-        self._server = Server(f"{name}.{process}" if process else name, faults.contained)
-        self._plan: Plan | None = None
-        self._session: Session | None = None
-        self._backend = ""
-        atexit.register(self.close)
+            max_incidents = checks.whole_number("max_incidents", max_incidents, 0)
+        settings = Settings(name, history, folder, when, max_incidents, answer_every)
+        self._recorder = Recorder(nominal, dt, _fields_of(nominal, model), settings)
+        self._axis_name = axis_name
 
-    def record(self, data: rows.Data, **channels: Any) -> None:
+    @property
+    def name(self) -> str:
+        """The name that the trainer has got, with any rank or number."""
+        return self._recorder.server.name
+
+    def record(self, data: inputs.Data, **channels: Any) -> None:
         """Adds a row from a Python loop. It waits while a viewer has paused training.
+
+        The first call raises for data that does not fit. Later calls log the problem and go on.
 
         Args:
             data: An `mjx.Data`, or any object or dict with `qpos` and more of the state as
-                `[envs, ...]` arrays that NumPy or DLPack can take.
+                `[envs, ...]` arrays of PyTorch, JAX, NumPy or Warp. A dict may also have channels.
             **channels: `reward`, `done`, `truncated`, `command`, or your own. A dict becomes
                 several channels.
         """
-        arrays = rows.arrays_of(self._model, data, channels)
-        if any(isinstance(array, Tracer) for array in arrays.values()):
-            raise errors.Error("record is for a Python loop. Inside jit, use init and write.")
-        needs_x64 = any(isinstance(a, np.ndarray) and a.dtype.itemsize > 4 for a in arrays.values())
-        with jax.enable_x64(needs_x64 or jax.enable_x64.value):
-            plan = self._planned(data, arrays, looped=True)
-        if self._session is None:
-            self._open(LoopSession, plan, 1, rows.ring_devices(arrays["qpos"]))
-        if not isinstance(self._session, LoopSession):
-            raise errors.Error("This probe writes a tape. Make another one to record with.")
-        given = [
-            *jax.tree.leaves(channels),
-            *([] if isinstance(data, mjx.Data) else jax.tree.leaves(data)),
-        ]
-        borrowed = not all(isinstance(leaf, jax.Array) for leaf in given)
-        self._session.record(arrays, borrowed)
+        loop.record(self._recorder, data, channels)
 
-    def init(self, data: rows.Data, *, axis_name: Hashable = None, **channels: Any) -> Tape:
+    def set_models(
+        self,
+        fields: Mapping[str, ArrayLike],
+        envs: ArrayLike | None = None,
+        *,
+        tape: Tape | None = None,
+    ) -> None:
+        """Gives some envs' models new values, from the next row on. It waits for the device.
+
+        Args:
+            fields: `[len(envs), ...]` arrays by their `MjModel` names. They are copied.
+            envs: Indices into this process's envs, or a mask over them. The default is all.
+            tape: With compiled code, the newest tape, which tells which row is next.
+        """
+        recorder = self._recorder
+        checked = model_log.checked_fields(recorder.model, fields)
+        positions = None if envs is None else np.array(to_numpy(envs), ndmin=1)
+        if positions is not None and not positions.size:
+            positions = positions.astype(int)
+        if positions is not None and (positions.ndim != 1 or positions.dtype.kind not in "biu"):
+            raise errors.Error("envs= must be a list of whole numbers, or a mask.")
+        if tape is None and not isinstance(recorder.session, LoopSession | None):
+            raise errors.Error("This probe writes a tape. Give the newest one, as tape=.")
+        step = None if tape is None else self._tapes.next_step(tape)
+        recorder.change_models(positions, checked, step)
+
+    def init(self, data: inputs.Data, *, axis_name: Hashable = None, **channels: Any) -> Tape:
         """Returns an empty tape, a pytree for the loop's carry. Give it what `write` will get."""
-        return self._init(data, channels, axis_name)
+        return self._tapes.init(data, channels, axis_name)
 
     def write(
-        self, tape: Tape, data: rows.Data, *, axis_name: Hashable = None, **channels: Any
+        self, tape: Tape, data: inputs.Data, *, axis_name: Hashable = None, **channels: Any
     ) -> Tape:
         """Returns the tape with one more row, and answers viewers. Call it in compiled code.
 
         Donate the tape to that code, or the ring is copied at each call.
         """
-        return self._write(tape, data, channels, axis_name)
+        return self._tapes.write(tape, data, channels, axis_name)
 
     def append(
-        self, tape: Tape, data: rows.Data, *, axis_name: Hashable = None, **channels: Any
+        self, tape: Tape, data: inputs.Data, *, axis_name: Hashable = None, **channels: Any
     ) -> Tape:
         """Returns the tape with one more row, as `write` does, but never waits for Python.
 
         Viewers, breakpoints and incidents are then served only when you call `answer`.
         """
-        plan = self._plan_of(tape)
-        self._tape_session(plan, axis_name)
-        arrays = rows.arrays_of(self._model, data, channels)
-        rows.check_same(plan.given, arrays)
-        return _appended(plan, tape, arrays)
+        return self._tapes.append(tape, data, channels, axis_name)
 
     def answer(self, tape: Tape, *, axis_name: Hashable = None) -> Tape:
         """Checks the rows that `append` has added, answers viewers, and returns the tape.
 
         Call it after your scan, in compiled code or in Python. Under `pmap`, call it inside.
         """
-        plan = self._plan_of(tape)
-        if tape.count.ndim:
-            raise errors.Error("That tape has an axis of devices. Call answer inside pmap.")
-        session, device = self._tape_session(plan, axis_name)
-        return tape._replace(check_state=_checked_in(session, tape, device))
+        return self._tapes.answer(tape, axis_name)
 
     def wrap(
-        self, wrap_env_fn: Callable[..., Any], channels: Channels | None = None
+        self, wrap_env_fn: Callable[..., Any], channels: "Channels | None" = None
     ) -> Callable[..., Any]:
         """Returns a `wrap_env_fn` for Brax that also records the training envs.
 
@@ -176,37 +167,24 @@ class Probe:
             wrap_env_fn: The function to extend, such as Playground's `wrap_for_brax_training`.
             channels: `fn(state) -> {name: array}` for one env, recorded beside the rest.
         """
-        _check_callbacks()
+        from batchstudio.probe.trainers import brax
+
+        wrapper = brax.wrap(self._tapes, wrap_env_fn, channels)
         workarounds.apply_workarounds()
-        return brax.wrap(brax.Recorder(self._adopt, self._init, self._write), wrap_env_fn, channels)
+        return wrapper
 
     def history(self, tape: Tape | None = None) -> History:
         """Returns the rows that `record` has kept, or a tape's rows, valid until it is donated."""
-        session, plan = self._session, self._plan
+        session = self._recorder.session
         if tape is None and isinstance(session, LoopSession):
             return History(session.store)
-        if not isinstance(tape, Tape) or plan is None:
+        if not isinstance(tape, Tape) or self._recorder.plan is None:
             raise errors.Error("There is no history yet. Call record first, or give the tape.")
-        if isinstance(tape.count, Tracer) or tape.count.is_deleted():
-            raise errors.Error("That tape is inside jit, or has been donated. Give the newest.")
-        first = int(CheckState.unpacked(tape.check_state.addressable_data(0).ravel()).first)
-        count = int(tape.count.addressable_data(0).ravel()[0])
-        num_devices = len(tape.count.addressable_shards) if tape.count.ndim else 1
-        ids = session.store.env_ids if session else np.arange(num_devices * plan.envs)
-        origin = session.store.origin if session else self._origin(ids, plan)
-        store = RingStore(origin, plan.layout, tape.blocks, ids, len(ids) // plan.envs)
-        store.steps = steps_in_ring(first, count, plan.capacity)
-        for part in store.parts:
-            part.zero = first
-        return History(store)
+        return self._tapes.history(tape)
 
     def close(self) -> None:
         """Saves any pending incident, and frees the trainer's name. It is also called at exit."""
-        atexit.unregister(self.close)
-        # A forked worker has no responder, and must leave the session to the trainer.
-        if self._session is not None and self._server.responder is not None:
-            self._session.close()
-        self._server.close()
+        self._recorder.close()
 
     def __enter__(self) -> "Probe":
         return self
@@ -214,170 +192,30 @@ class Probe:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _adopt(self, env: Env, dt: float, models: tuple[mjx.Model, Any] | None) -> None:
-        """Takes over the name, the seconds per step and the randomised models of a wrapped task."""
-        self._task = type(getattr(env, "unwrapped", env)).__name__
-        self._dt = dt
-        if models is not None and (fields := randomised.batched_fields(*models)):
-            batched, in_axes = models
-            count = len(next(iter(fields.values())))
-            drawn = randomised.Randomised.of_batched(env.mjx_model, batched, in_axes, count)
-            self._fields = drawn.to_numpy(env.mjx_model, count)
+    @functools.cached_property
+    def _tapes(self) -> "Tapes":
+        if importlib.util.find_spec("jax") is None:
+            raise errors.Error("A tape is for a JAX trainer, and JAX is not installed. Use record.")
+        from batchstudio.probe.jax_tapes import Tapes
 
-    def _init(self, data: rows.Data, channels: Mapping[str, Any], axis_name: Hashable) -> Tape:
-        _check_callbacks()
-        self._axis_name = self._axis_name if axis_name is None else axis_name
-        return self._planned(data, rows.arrays_of(self._model, data, channels)).blank()
-
-    def _write(
-        self, tape: Tape, data: rows.Data, channels: Mapping[str, Any], axis_name: Hashable
-    ) -> Tape:
-        plan = self._plan_of(tape)
-        session, device = self._tape_session(plan, axis_name)
-        arrays = rows.arrays_of(self._model, data, channels)
-        rows.check_same(plan.given, arrays)
-        return _written(session, tape, arrays, device)
-
-    def _tape_session(self, plan: Plan, axis_name: Hashable) -> tuple[TapeSession, jax.Array]:
-        """Returns the session, opened if need be, and the traced index of the local device."""
-        device, count = _device_index_and_count(self._axis_name if axis_name is None else axis_name)
-        if self._session is None:
-            self._open(TapeSession, plan, count)
-        session = self._session
-        if not isinstance(session, TapeSession):
-            raise errors.Error("This probe has recorded from a loop. Make another for the tape.")
-        if len(session.store.env_ids) != count * plan.envs:
-            raise errors.Error("This probe has written on another number of devices. Make another.")
-        return session, device
-
-    def _plan_of(self, tape: Tape) -> Plan:
-        if not isinstance(tape, Tape) or self._plan is None:
-            raise errors.Error("Give the tape from this probe's init first, then any data.")
-        return self._plan
-
-    def _planned(self, data: rows.Data, arrays: Mapping[str, Any], *, looped: bool = False) -> Plan:
-        """Returns the plan, which the first call makes. `looped` is for a call from `record`."""
-        if self._plan is not None:
-            rows.check_same(self._plan.given, arrays)
-            return self._plan
-        rows.check(self._model, arrays)
-        capacity = memory.capacity(self._history, self._dt)
-        finds_incidents = self._incidents is not None
-        when = functools.partial(_meets, self._when, self._model) if self._when else None
-        plan = tape.plan(
-            state.defaults(self._model), self._dt, arrays, capacity, finds_incidents, when
-        )
-        qpos = arrays["qpos"]
-        is_placed = looped or (isinstance(qpos, jax.Array) and not isinstance(qpos, Tracer))
-        candidates = (
-            rows.ring_devices(qpos).addressable_devices if is_placed else jax.local_devices()
-        )
-        device = min(candidates, key=lambda each: each.id)
-        memory.check_ring(plan.envs * plan.layout.row_bytes, capacity, self._dt, device)
-        self._plan, self._backend = plan, rows.backend(data)
-        return plan
-
-    def _open(
-        self, kind: Callable[..., Session], plan: Plan, count: int, *more: jax.sharding.Sharding
-    ) -> None:
-        """Starts a session of the class `kind` for `count` devices, and lets viewers use it."""
-        ids = jax.process_index() * count * plan.envs + np.arange(count * plan.envs)
-        on_cpu = _CPU_EVERY if kind is TapeSession else 1
-        every = self._every or (on_cpu if jax.default_backend() == "cpu" else _ACCELERATOR_EVERY)
-        every = max(min(every, plan.capacity // 4), 1)
-        session = kind(plan, every, self._incidents, self._origin(ids, plan), ids, *more)
-        responder = SessionResponder(session)
-        self._session = session
-        self._server.responder = responder
-
-    def _origin(self, ids: np.ndarray, plan: Plan) -> Origin:
-        fields = {name: _for_envs(name, v, ids, plan.envs) for name, v in self._fields.items()}
-        models = Models(lambda: self._model, lambda: fields, ids)
-        precision = devices.matmul_precision()
-        return Origin(
-            models,
-            lazy_contacts(models, self._backend),
-            self._task,
-            self._backend,
-            self._dt,
-            matmul_precision=precision,
-            tf32=devices.uses_tf32(precision),
-        )
+        return Tapes(self._recorder, self._axis_name)
 
 
-_appended = jax.jit(Plan.written, static_argnums=0, inline=True)
-
-
-@functools.partial(jax.jit, static_argnums=0, inline=True)
-def _written(
-    session: TapeSession, old: Tape, arrays: Mapping[str, jax.Array], device: jax.Array
-) -> Tape:
-    new = session.plan.written(old, arrays)
-    check_state = host_calls.check_in_if_needed(session.plan, new, device, session.every, session)
-    return new._replace(check_state=check_state)
-
-
-@functools.partial(jax.jit, static_argnums=0, inline=True)
-def _checked_in(session: TapeSession, tape: Tape, device: jax.Array) -> jax.Array:
-    """Returns the tape's new check_state.
-
-    It does not return the ring, because a call from Python would then copy it.
-    """
-    return host_calls.check_in(session.plan, tape, device, session)
-
-
-def _check_callbacks() -> None:
-    """Raises at once if callbacks cannot run. JAX would raise only after the trainer's compile."""
-    if not devices.cpu_offered():
-        platforms = jax.config.values["jax_platforms"]
-        raise errors.Error(
-            f"JAX_PLATFORMS is {platforms}, but a probe in compiled code calls the host, for which "
-            f"JAX needs its CPU backend too. Set JAX_PLATFORMS={platforms},cpu. "
-            "Training still runs on the first."
-        )
-
-
-def _device_index_and_count(axis_name: Hashable) -> tuple[Any, int]:
-    """Returns the traced index of the device among this process's devices, and their number."""
-    axes = jax.sharding.get_abstract_mesh().manual_axes if axis_name is None else axis_name
-    if axes == ():
-        return np.int32(0), 1
-    try:
-        count = max(jax.lax.axis_size(axes) // jax.process_count(), 1)
-    except NameError as error:
-        raise errors.Error(f"axis_name is {axes!r}, but no pmap here has that axis.") from error
-    return jax.lax.axis_index(axes) % count, count
-
-
-def _meets(
-    when: str | Callable[..., Any], model: mujoco.MjModel, row: dict[str, jax.Array]
-) -> jax.Array:
-    """Returns whether each env's row meets the user's `when=` condition."""
-    if not isinstance(when, str):
-        return transition.evaluate_condition(when, row)
-    layout = jax_ring.layout_of(row)
-    table = jax_conditions.ConditionTable.of(layout, conditions.parse(when, layout, lambda: model))
-    blocks = jax_ring.write(layout, jax_ring.allocate(layout, 1, len(row["qpos"])), 0, row)
-    return jax_conditions.meets(layout, blocks, np.int32(0), jax.device_put(table))
-
-
-def _fields_of(model: tuple[mjx.Model, Any] | None) -> dict[str, np.ndarray]:
+def _fields_of(nominal: mujoco.MjModel, model: object) -> Fields:
     """Returns the randomised fields of the `model=` argument as NumPy arrays."""
+    if model is None:
+        return {}
+    if isinstance(model, Mapping):
+        return model_log.checked_fields(nominal, model)
     try:
-        return {} if model is None else jax.device_get(randomised.batched_fields(*model))
+        from batchstudio.history.model import jax_models
+
+        pair: Any = model
+        return {
+            name: np.asarray(values) for name, values in jax_models.batched_fields(*pair).items()
+        }
     except Exception as error:
         cause = errors.describe(error).splitlines()[0]
-        raise errors.Error(f"model= must be (batched mjx model, in_axes). {cause}") from error
-
-
-def _for_envs(name: str, values: np.ndarray, ids: np.ndarray, per_device: int) -> np.ndarray:
-    """Returns a randomised field's values for the envs `ids`.
-
-    `values` may cover one device's envs (and is then repeated for each device), this process's
-    envs, or the envs of all processes.
-    """
-    if len(values) not in (per_device, len(ids), len(ids) * jax.process_count()):
         raise errors.Error(
-            f"The model has {name} for {len(values)} envs, but the data has {len(ids)}."
-        )
-    return values[ids % len(values)]
+            f"model= must be a dict of arrays, or (batched mjx model, in_axes). {cause}"
+        ) from error

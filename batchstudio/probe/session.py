@@ -1,14 +1,18 @@
 """The Python side of a probe's tapes, and how viewers pause the trainer."""
 
 import abc
+import dataclasses
 import threading
+import time
 from collections.abc import Hashable
 
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.ring.jax_conditions import ConditionTable
-from batchstudio.history.store import Store
+from batchstudio.history.joined import JoinedStore
+from batchstudio.history.origin import Origin
+from batchstudio.history.ring.condition_tables import ConditionTable
+from batchstudio.probe.faults import LOG
 from batchstudio.probe.incidents import Incidents
 from batchstudio.probe.tape import Plan
 
@@ -19,6 +23,24 @@ Viewer = Hashable
 _HIT: Viewer = object()
 
 
+_LONG_READ_SECONDS = 2.0
+
+
+@dataclasses.dataclass
+class Pause:
+    """One viewer's pause.
+
+    Attributes:
+        who: The viewer, in words.
+        began: The `time.monotonic` at which it asked.
+        announced: Whether the pause has been logged. A short read is not.
+    """
+
+    who: str
+    began: float = dataclasses.field(default_factory=time.monotonic)
+    announced: bool = False
+
+
 class Session(abc.ABC):
     """The state that a trainer shares with its viewers. It is paused while anyone wants that.
 
@@ -26,49 +48,70 @@ class Session(abc.ABC):
         store: The ring. If it is in a compiled loop, it can be read only during a pause.
         every: The steps between two checks for viewers, incidents and breakpoint hits.
         changed: Guards the session's state, and is notified when that changes.
-        paused_by: Those who have asked for a pause.
+        paused_by: The pauses, by those who have asked for them.
         armed: The viewer whose breakpoint is set, if any.
         hit: The env and the step at which the breakpoint was met, until that viewer resumes.
+        models_version: How many times the envs' models have been changed.
     """
 
-    store: Store
+    store: JoinedStore
 
     def __init__(self, plan: Plan, every: int, incidents: Incidents | None) -> None:
         self.plan = plan
         self.every = every
         self._incidents = incidents
         self.changed = threading.Condition()
-        self.paused_by: set[Viewer] = set()
+        self.paused_by: dict[Viewer, Pause] = {}
         self.armed: Viewer | None = None
+        self._armed_by = ""
         self.hit: tuple[int, int] | None = None
         # The breakpoint, and a count of its changes.
         self._table = ConditionTable.blank()
         self._table_version = 0
         self._closed = False
+        self.models_version = 0
 
     def warm(self) -> None:  # noqa: B027
         """Compiles what a viewer will ask for, while the trainer goes on."""
 
-    def pause(self, viewer: Viewer, seconds: float) -> bool:
+    def set_origin(self, origin: Origin) -> None:
+        for store in (self.store, *self.store.parts):
+            store.origin = origin
+        self.models_version += 1
+
+    def pause(self, viewer: Viewer, seconds: float, who: str, announce: bool) -> bool:
         """Pauses the trainer. Gives up and returns False if that takes over `seconds`."""
         with self.changed:
-            self._add_pause(viewer)
+            self._add_pause(viewer, who)
             self.changed.wait_for(lambda: self.still or self._closed, seconds)
-            paused = self.still and not self._closed
+            paused = self.still and not self._closed and viewer in self.paused_by
             if not paused:
                 self.unpause(viewer)
+            elif announce:
+                self.paused_by[viewer].who = who
+                self._announce(self.paused_by[viewer])
             return paused
 
     def unpause(self, viewer: Viewer) -> None:
         """Ends one viewer's pause. The trainer continues when no other pause is left."""
         with self.changed:
-            if viewer in self.paused_by:
-                self.paused_by.remove(viewer)
-                if not self.paused_by:
-                    self._continue_training()
-                self.changed.notify_all()
+            pause = self.paused_by.pop(viewer, None)
+            if pause is None:
+                return
+            if not self.paused_by:
+                self._continue_training()
+            self.changed.notify_all()
+            if pause.announced and not any(each.announced for each in self.paused_by.values()):
+                LOG.warning("Training goes on, after %.0f s.", time.monotonic() - pause.began)
 
-    def arm(self, viewer: Viewer, table: ConditionTable | None) -> None:
+    def announce_long_pauses(self) -> None:
+        """Logs each read that takes long. The first release's viewers announce no pause at all."""
+        with self.changed:
+            for pause in self.paused_by.values():
+                if self.still and time.monotonic() - pause.began > _LONG_READ_SECONDS:
+                    self._announce(pause)
+
+    def arm(self, viewer: Viewer, table: ConditionTable | None, who: str = "") -> None:
         """Sets a viewer's breakpoint, or clears it if `table` is None. Only one viewer can."""
         with self.changed:
             if self.armed not in (None, viewer):
@@ -78,6 +121,7 @@ class Session(abc.ABC):
             if table is None:
                 self.resume(viewer)
             self.armed = None if table is None else viewer
+            self._armed_by = who
             self._table = table or ConditionTable.blank()
             self._table_version += 1
 
@@ -88,7 +132,13 @@ class Session(abc.ABC):
                 self.hit = None
                 self.unpause(_HIT)
 
+    @abc.abstractmethod
+    def save_pending_incidents(self) -> None:
+        """Saves the incidents that are known and not yet on disk. Any thread may call it."""
+
     def close(self) -> None:
+        if not self._closed:
+            self.save_pending_incidents()
         with self.changed:
             self._closed = True
             for viewer in list(self.paused_by):
@@ -103,26 +153,24 @@ class Session(abc.ABC):
     def _continue_training(self) -> None:
         """Lets the trainer continue. It is called when the last pause has ended."""
 
-    def _add_pause(self, viewer: Viewer) -> None:
+    def _add_pause(self, viewer: Viewer, who: str) -> None:
         if not self._closed:
-            self.paused_by.add(viewer)
+            self.paused_by.setdefault(viewer, Pause(who))
+
+    def _announce(self, pause: Pause) -> None:
+        if not pause.announced:
+            pause.announced = True
+            LOG.warning("Training is paused by %s.", pause.who)
 
     def _pause_for_hit(self, env: int | np.integer, step: int | np.integer) -> None:
         """Pauses the trainer at a breakpoint hit. It keeps the hit of the lowest step, then env."""
-        if self.armed is not None:
+        if self.armed is not None and not self._closed:
             if self.hit is None or (step, env) < (self.hit[1], self.hit[0]):
                 self.hit = int(env), int(step)
-            self._add_pause(_HIT)
+            self._add_pause(_HIT, f"the breakpoint of {self._armed_by}")
+            self._announce(self.paused_by[_HIT])
 
 
 def steps_in_ring(first: int, count: int, capacity: int) -> range:
     """Returns the steps that are in a ring after `count` rows, of which the first was `first`."""
     return range(first + max(count - capacity, 0), first + count)
-
-
-def new_incidents(incident_rows: np.ndarray, since: int) -> list[tuple[int, int]]:
-    """Returns (env position, row) for each incident from row `since` on, the earliest first."""
-    positions = np.flatnonzero(incident_rows >= since)
-    return sorted(
-        zip(positions.tolist(), incident_rows[positions].tolist(), strict=True), key=lambda p: p[1]
-    )

@@ -1,71 +1,119 @@
-"""The tape, which is one device's ring with its counters, and the pure functions that write it."""
+"""The tape, which is one device's ring with its counters, and the functions that write it.
+
+They are written once for NumPy, PyTorch and JAX. In JAX they are pure. In the other two, `written`
+changes the ring in place, and no function here waits for the device.
+"""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
-from batchstudio.history.ring import jax_conditions, jax_ring
-from batchstudio.history.ring.jax_conditions import ConditionTable
+from batchstudio.history.ring import condition_tables, packing
+from batchstudio.history.ring.condition_tables import ConditionTable
+from batchstudio.history.ring.library import Library
+from batchstudio.history.schema import channels as naming
+from batchstudio.history.schema.arrays import Array, cast, dtype_name, reshaped
 from batchstudio.history.schema.layout import Layout
-from batchstudio.history.schema.state import Health
-from batchstudio.probe import incidents, rows
+from batchstudio.history.schema.row import EpisodeTotals, complete
+from batchstudio.history.schema.state import DIVERGED, Health
+from batchstudio.probe.inputs import Shapes, shapes_of
+from batchstudio.probe.warp_data import COUNTERS, Overflows
+
+# A tape counts its rows in an int32, so it takes about this many off the count now and then.
+_LAP_ROWS = 2**29
+
+Row = dict[str, Array]
 
 
-class CheckState(NamedTuple):
-    """What a tape remembers between two checks for incidents and breakpoint hits.
+class RunningTotals(NamedTuple):
+    """What a row needs from the rows before it, for each env.
 
     Attributes:
-        first: The step of the tape's first row.
-        checked: How many rows the tape had at the last check.
-        table: A viewer's breakpoint.
-        met: Whether each env met the breakpoint in the last of those rows.
+        episode: The totals of the env's episode so far.
+        overflow: Warp's overflow bits, which stay set until the env is reset.
     """
 
-    first: jax.Array
-    checked: jax.Array
-    table: ConditionTable
-    met: jax.Array
-
-    def packed(self) -> jax.Array:
-        """Returns it as one array, since a GPU launches a copy for each output of a cond."""
-        clauses, limits, count = self.table
-        parts = self.first, self.checked, count, clauses, limits.view(jnp.int32), self.met
-        return jnp.concatenate([jnp.ravel(part) for part in parts], dtype=jnp.int32)
+    episode: EpisodeTotals[Array]
+    overflow: Array
 
     @classmethod
-    def unpacked(cls, packed: jax.Array) -> "CheckState":
-        blank = ConditionTable.blank()
-        ends = np.cumsum([3, blank.clauses.size, blank.limits.size])
-        (first, checked, count), clauses, limits, met = jnp.split(packed, ends)
-        limits = limits.view(jnp.float32).reshape(blank.limits.shape)
-        table = ConditionTable(clauses.reshape(blank.clauses.shape), limits, count)
-        return cls(first, checked, table, met.astype(bool))
+    def blank(cls, library: Library, envs: int) -> "RunningTotals":
+        steps, reward, overflow = (
+            library.full((envs,), 0, dtype) for dtype in ("int32", "float32", "int32")
+        )
+        return cls(EpisodeTotals(steps, reward), overflow)
 
 
 class Tape(NamedTuple):
-    """One device's ring, as a pytree for the carry of a compiled loop.
+    """One device's ring. In JAX it is a pytree, for the carry of a compiled loop.
 
-    Row `k` of a tape is in slot `k % capacity`, and is step `CheckState.first + k`.
+    Row `k` of a tape is in slot `k % capacity`. When the count of rows reaches two laps (see
+    `Plan.lap`), every row's number goes down by one lap.
 
     Attributes:
         blocks: The ring's arrays.
-        count: How many rows have been written.
+        count: The number of the next row.
         before: What the next row needs from the earlier ones.
-        severity: The severity of each env's worst incident. See `incidents.severity`.
+        severity: The severity of each env's worst incident: 2 if it has diverged, 1 for any other
+            incident, and otherwise 0. After an incident, only a more severe one counts as new.
         incident_rows: The row at which each env first had an incident of that severity, or -1.
-        check_state: `CheckState`, packed.
+        check_state: In a compiled loop, the packed `jax_host_calls.CheckState`.
     """
 
-    blocks: jax_ring.Blocks
-    count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
-    before: rows.RunningTotals
-    severity: jax.Array
-    incident_rows: jax.Array
-    check_state: jax.Array
+    blocks: dict[str, Any]
+    count: Any  # pyright: ignore[reportIncompatibleMethodOverride]
+    before: RunningTotals
+    severity: Any
+    incident_rows: Any
+    check_state: Any = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RowMaker:
+    """Makes a row of all the channels from the arrays that a trainer gives.
+
+    Attributes:
+        at_rest: The model's state at rest, for the parts that the trainer does not give.
+        dt: The seconds per step.
+        overflows: Warp's overflows, if the data is Warp's.
+        when: Computes the `incident` channel from the other channels, if the user wants one.
+    """
+
+    library: Library
+    at_rest: Mapping[str, Array]
+    dt: float
+    overflows: Overflows | None
+    when: Callable[[Row], Array] | None
+
+    def __call__(
+        self, given: Mapping[str, Array], before: RunningTotals
+    ) -> tuple[Row, RunningTotals]:
+        """Returns the row, and what the next one needs from it."""
+        xp = self.library.xp
+        arrays = {name: self.library.constant(array) for name, array in given.items()}
+        envs = arrays["qpos"].shape[0]
+        arrays |= {
+            name: reshaped(arrays[name], (envs,)) for name in naming.SCALARS if name in arrays
+        }
+        reward = arrays.get("reward")
+        if reward is not None and dtype_name(reward) != "float64":
+            arrays["reward"] = cast(reward, "float32")
+        totals = before.episode.after_step(None if reward is None else cast(reward, "float32"))
+        if "time" not in arrays:
+            steps = arrays.get("episode_step", totals.steps)
+            arrays["time"] = cast(steps, dtype_name(self.at_rest["time"])) * self.dt
+        engine_health, overflow = 0, before.overflow
+        if self.overflows is not None:
+            engine_health, overflow = self.overflows.health(arrays, before.overflow)
+        channels = {name: array for name, array in arrays.items() if name not in COUNTERS}
+        row = complete(channels, totals, self.at_rest, engine_health)
+        if self.when is not None:
+            row["incident"] = self.when(row)
+        if self.overflows is not None:
+            overflow = xp.where(row["done"], 0, overflow)
+        episode = EpisodeTotals(row["episode_step"], totals.reward).restarted(row["done"])
+        return row, RunningTotals(episode, overflow)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,12 +122,12 @@ class Plan:
 
     Attributes:
         given: The shapes and types of the arrays that the trainer passes, for one device.
-        make_row: Returns a row's channels, given those arrays and a tape's `before`.
         finds_incidents: Whether to check for incidents.
     """
 
-    given: Mapping[str, jax.ShapeDtypeStruct]
-    make_row: Callable[..., dict[str, jax.Array]]
+    library: Library
+    given: Shapes
+    make_row: RowMaker
     layout: Layout
     capacity: int
     finds_incidents: bool
@@ -88,50 +136,75 @@ class Plan:
     def envs(self) -> int:
         return self.given["qpos"].shape[0]
 
-    def blank(self) -> Tape:
-        def filled(shape: int | tuple[int, ...], value: int) -> jax.Array:
-            return jnp.full(shape, value, jnp.int32)
+    @functools.cached_property
+    def lap(self) -> int:
+        """A large number of rows that is a multiple of the capacity."""
+        return max(_LAP_ROWS // self.capacity, 1) * self.capacity
 
+    def blank(self) -> Tape:
+        library = self.library
         return Tape(
-            blocks=jax_ring.allocate(self.layout, self.capacity, self.envs),
-            count=filled((), 0),
-            before=rows.RunningTotals.blank(self.envs),
-            severity=filled(self.envs, 0),
-            incident_rows=filled(self.envs, -1),
-            check_state=CheckState(
-                filled((), 0), filled((), 0), ConditionTable.blank(), filled(self.envs, 0)
-            ).packed(),
+            blocks=packing.allocate(library, self.layout, self.capacity, self.envs),
+            count=library.numbers(0),
+            before=RunningTotals.blank(library, self.envs),
+            severity=library.full((self.envs,), 0, "int32"),
+            incident_rows=library.full((self.envs,), -1, "int32"),
         )
 
-    @jax.named_scope("batchstudio.write")
-    def written(self, tape: Tape, arrays: Mapping[str, Any]) -> Tape:
+    def written(self, tape: Tape, arrays: Mapping[str, Array]) -> Tape:
         """Returns the tape with one more row."""
-        row = self.make_row(arrays, tape.before)
-        row = {name: row[name].astype(field.dtype) for name, field in self.layout.fields.items()}
-        slot = tape.count % self.capacity
+        xp = self.library.xp
+        row, before = self.make_row(arrays, tape.before)
+        row = {name: cast(row[name], field.block) for name, field in self.layout.fields.items()}
+        blocks = packing.write(self.layout, tape.blocks, tape.count % self.capacity, row)
+        dropped = (tape.count + 1 >= 2 * self.lap) * self.lap
         severity, incident_rows = tape.severity, tape.incident_rows
-        blocks = jax_ring.write(self.layout, tape.blocks, slot, row)
         if self.finds_incidents:
-            severity = jnp.maximum(severity, _severities(row))
-            incident_rows = jnp.where(severity > tape.severity, tape.count, incident_rows)
+            severity = xp.maximum(severity, self._severity(row))
+            incident_rows = xp.where(severity > tape.severity, tape.count, incident_rows)
+            incident_rows = xp.where(incident_rows >= dropped, incident_rows - dropped, -1)
         return tape._replace(
             blocks=blocks,
-            count=tape.count + 1,
-            before=tape.before.after(arrays, row),
+            count=tape.count + 1 - dropped,
+            before=before,
             severity=severity,
             incident_rows=incident_rows,
         )
 
+    def _severity(self, row: Row) -> Array:
+        # A full contact buffer marks every env. It counts as one incident, of the first env.
+        health = row["health"]
+        own = health & (0xFF ^ int(Health.CONTACTS_DROPPED))
+        health = self.library.xp.where(self.library.arange(self.envs) == 0, health, own)
+        is_incident = (health != 0) | row.get("incident", False)
+        return cast(health & DIVERGED != 0, "int32") + cast(is_incident, "int32")
+
+
+def plan(
+    make_row: RowMaker, arrays: Mapping[str, Array], capacity: int, finds_incidents: bool
+) -> Plan:
+    """Returns the plan for tapes that will be given arrays like `arrays`."""
+    library = make_row.library
+
+    def first_row(given: Mapping[str, Array]) -> tuple[Row, Row]:
+        row, _ = make_row(given, RunningTotals.blank(library, given["qpos"].shape[0]))
+        return {name: library.constant(array) for name, array in given.items()}, row
+
+    given, row = library.shapes_of_result(first_row, arrays)
+    ordered = {name: row[name] for name in [*make_row.at_rest, *arrays, *row] if name in row}
+    shapes = shapes_of({name: given[name] for name in arrays})
+    return Plan(library, shapes, make_row, packing.layout_of(ordered), capacity, finds_incidents)
+
 
 def first_hit(
     layout: Layout,
-    blocks: jax_ring.Blocks,
+    blocks: packing.Blocks,
     table: ConditionTable,
-    met: jax.Array,
-    since: jax.Array,
-    count: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    """Tests the rows from `since` on that are still in the ring against the breakpoint `table`.
+    met: Array,
+    since: Any,
+    count: Any,
+) -> tuple[Array, Array]:
+    """Tests the rows from `since` to `count` against the breakpoint. They must be in the ring.
 
     `met` says which envs met it in the row before `since`.
 
@@ -139,57 +212,16 @@ def first_hit(
         The row and the env of the first hit, or (-1, -1). Then, whether each env meets the
         breakpoint in the last row.
     """
-    capacity = len(next(iter(blocks.values())))
+    library = packing.library_of(blocks)
+    xp = library.xp
+    capacity = next(iter(blocks.values())).shape[0]
 
-    def test(row: jax.Array, so_far: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def test(row: int, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
         hit, before = so_far
-        now = jax_conditions.meets(layout, blocks, row % capacity, table)
-        found, env = jax_conditions.first_rising(now[None], before)
-        here = jnp.stack([row, env], dtype=jnp.int32)
-        return jnp.where((found >= 0) & (hit[0] < 0), here, hit), now
+        now = condition_tables.meets(layout, blocks, row % capacity, table)
+        found = condition_tables.first_rising(now[None], before)
+        here = cast(xp.stack([found[0] + row, found[1]]), "int32")
+        return xp.where((found[0] >= 0) & (hit[0] < 0), here, hit), now
 
-    start = jnp.where(table.count > 0, jnp.maximum(since, count - capacity), count)
-    return jax.lax.fori_loop(start, count, test, (jnp.full(2, -1, jnp.int32), met))
-
-
-def plan(
-    rest: Mapping[str, np.ndarray],
-    dt: float,
-    arrays: Mapping[str, Any],
-    capacity: int,
-    finds_incidents: bool,
-    when: Callable[[dict[str, jax.Array]], jax.Array] | None,
-) -> Plan:
-    """Returns the plan for tapes that will be given arrays like `arrays`.
-
-    Args:
-        rest: The model's state at rest, for the parts that the trainer does not give.
-        dt: The seconds per step.
-        arrays: The result of `rows.arrays_of`.
-        capacity: The number of rows in the ring.
-        finds_incidents: Whether to check for incidents.
-        when: Computes the `incident` channel from a batch's row.
-    """
-
-    def make_row(given: Mapping[str, Any], before: rows.RunningTotals) -> dict[str, jax.Array]:
-        row = rows.row(rest, dt, given, before)
-        return row if when is None else row | {"incident": when(row)}
-
-    given = jax.eval_shape(lambda: {name: jnp.asarray(a) for name, a in arrays.items()})
-    given = {name: jax.ShapeDtypeStruct(given[name].shape, given[name].dtype) for name in arrays}
-    row = jax.eval_shape(
-        lambda given: make_row(given, rows.RunningTotals.blank(len(given["qpos"]))), given
-    )
-    ordered = {name: row[name] for name in [*rest, *arrays, *row] if name in row}
-    return Plan(given, make_row, jax_ring.layout_of(ordered), capacity, finds_incidents)
-
-
-def _severities(row: Mapping[str, jax.Array]) -> jax.Array:
-    """Returns the severity of each env's row.
-
-    A full contact buffer marks every env. It counts as one incident, of the first env.
-    """
-    health = row["health"]
-    own = health & (0xFF ^ int(Health.CONTACTS_DROPPED))
-    health = jnp.where(jnp.arange(len(health)) == 0, health, own)
-    return incidents.severity(health, row.get("incident", False)).astype(jnp.int32)
+    no_hit = library.full((2,), -1, "int32")
+    return library.fori_loop(since, count, test, (no_hit, library.convert(met)))

@@ -2,8 +2,7 @@
 
 import importlib.util
 
-from batchstudio.probe.trainers import brax_patches
-from batchstudio.steppers.engines import warp_patches
+from batchstudio import installs
 
 
 def apply_workarounds() -> None:
@@ -11,6 +10,12 @@ def apply_workarounds() -> None:
 
     Call it in your own training script. A `Simulation` does not need it.
     """
-    brax_patches.apply()
-    if importlib.util.find_spec("warp"):
+    if importlib.util.find_spec("jax"):
+        from batchstudio.probe.trainers import brax_patches
+
+        brax_patches.apply()
+    # The patch of Warp is for the one version of MJX that the full install has.
+    if importlib.util.find_spec("warp") and not installs.is_light():
+        from batchstudio.steppers.engines import warp_patches
+
         warp_patches.apply()

@@ -14,13 +14,14 @@ Appearance = dict[str, np.ndarray]
 
 
 def of(
-    models: Models, envs: Sequence[int], painted: Sequence[Mapping[str, np.ndarray]]
+    models: Models, envs: Sequence[int], step: int, painted: Sequence[Mapping[str, np.ndarray]]
 ) -> Appearance:
     """Returns the model fields to draw, each as `[envs, ...]`.
 
     Args:
         models: The envs' models, with their randomised values.
         envs: The envs to draw.
+        step: The step at which they are drawn.
         painted: For each env, the fields that its overlays changed. These replace the env's own.
     """
     nominal = models.nominal
@@ -28,7 +29,7 @@ def of(
     names = randomised.union(*painted)
     if "geom_rgba" in randomised:
         names.add("geom_matid")
-    given = models.fields_of(envs)
+    given = models.fields_of(envs, step)
     fields = {}
     for name in names:
         default = getattr(nominal, name)

@@ -68,7 +68,9 @@ class Capture:
         """
         renderer, model = self._renderer, self._model
         canvas = canvas if canvas is not None and mode == "rgb" else Canvas()
-        fields = appearance.of(self._models, [frame.env], [canvas.changed_fields])
+        fields = appearance.of(
+            frame.origin.models, [frame.env], frame.step, [canvas.changed_fields]
+        )
         for name in self._changed | fields.keys():
             getattr(model, name)[:] = (
                 fields[name][0] if name in fields else getattr(frame.model, name)

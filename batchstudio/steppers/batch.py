@@ -10,14 +10,17 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.history.contacts import Contacts
 from batchstudio.history.indices import checked_step
 from batchstudio.history.model.models import Models
 from batchstudio.history.origin import Parent
-from batchstudio.history.ring.device_queue import fetched
+from batchstudio.history.ring import jax_devices, sizing
+from batchstudio.history.ring.jax_arrays import JaxArrays
+from batchstudio.history.ring.jax_queue import fetched
 from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Query, Request
-from batchstudio.steppers import compiling, devices, executables, memory, options
+from batchstudio.steppers import compiling, executables, memory, options
 from batchstudio.steppers.contacts import ContactPass
 from batchstudio.steppers.engines import engine, warp_patches
 from batchstudio.steppers.executables import Executables
@@ -69,7 +72,7 @@ class Batch:
         self.task, self._env_sharding = task, env_sharding
         self._parent = parent
         self.noise = Noise()
-        capacity = memory.capacity(task.recipe.history, dt)
+        capacity = sizing.capacity(task.recipe.history, dt)
         cache_key = (
             task.policy.cache_key,
             id(task.randomised.base),
@@ -110,13 +113,8 @@ class Batch:
         )
         task.programs[cache_key] = self.compiled
         origin = self._origin(task, program, model, dt)
-        self.store = RingStore(
-            origin,
-            program.channels,
-            self._latest_memory.channels,
-            env_sharding.env_ids,
-            env_sharding.devices,
-        )
+        self._ring = JaxArrays(self._latest_memory.channels, env_sharding.devices)
+        self.store = RingStore(origin, program.channels, self._ring, env_sharding.env_ids)
         self.store.warm(Query.GRID)
         self._memory = self._latest_memory
         self.store.set_resume(program.resume)
@@ -129,7 +127,7 @@ class Batch:
 
     def step(self, count: int) -> Request:
         """Queues `count` steps, and returns a request that is ready once they are done."""
-        queue = self.store.arrays.queue
+        queue = self._ring.queue
         queue.wait_for_room()
         # Freeing an array, or sending one to the device, releases the GIL. If the queue's thread
         # did that, the device would be idle until the thread had the GIL again. So both are done on
@@ -260,13 +258,13 @@ class Batch:
     @property
     def _memory(self) -> Memory:
         """The device memory after all queued steps. Keep the store locked until you replace it."""
-        self.store.arrays.queue.wait()
+        self._ring.queue.wait()
         return self._latest_memory
 
     @_memory.setter
     def _memory(self, latest: Memory) -> None:
         self._latest_memory = latest
-        arrays = self.store.arrays
+        arrays = self._ring
         arrays.channels, arrays.resume = latest.channels, latest.resume
 
     @property
@@ -307,20 +305,26 @@ class Batch:
         ids = self._env_sharding.env_ids
         first_id = int(ids[0])
         fields = task.randomised.to_numpy(task.env.mjx_model, len(ids))
-        contacts = ContactPass(task.engine, task.env.mj_model, task.randomised, task.programs)
+        contacts = ContactPass(task.engine, task.env.mj_model, task.randomised.base, task.programs)
+        engine_fields = jax.device_get(task.randomised.fields)
+
+        def contacts_of(_: Models, env: int, step: int, row: Row) -> Contacts:
+            own = {name: values[env - first_id] for name, values in engine_fields.items()}
+            return contacts(own, row)
+
         return TaskOrigin(
             models=Models(lambda: model, lambda: fields, ids),
             dt=dt,
             task=task.name,
             backend=task.engine.name,
-            contacts=lambda env, row: contacts(env - first_id, row),
+            contacts=contacts_of,
             remedies=task.engine.remedies(program.data_type),
             seed=int(task.recipe.seed),
             recipe=task.recipe.to_json(task.bare),
             live_task=task,
             parent=self._parent,
             matmul_precision=task.matmul_precision,
-            tf32=devices.uses_tf32(task.matmul_precision),
+            tf32=jax_devices.uses_tf32(task.matmul_precision),
         )
 
 

@@ -16,11 +16,10 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.history import search
 from batchstudio.history.query import conditions
-from batchstudio.history.ring import jax_conditions, jax_ring
+from batchstudio.history.ring import condition_tables, jax_arrays, libraries
 from batchstudio.history.ring.ring_part import RingPart
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Request, Store
-from batchstudio.steppers import transition
 from batchstudio.steppers.batch import Batch
 
 Breakpoint = str | Callable[..., Any]
@@ -85,7 +84,7 @@ def checked(store: Store, breakpoint_: Breakpoint) -> conditions.Condition | Non
     if not callable(breakpoint_):
         raise errors.Error(f"A breakpoint is text or a function, not {type(breakpoint_).__name__}.")
     row = {k: jax.ShapeDtypeStruct((1, *f.shape), f.dtype) for k, f in store.layout.fields.items()}
-    jax.eval_shape(lambda row: transition.evaluate_condition(breakpoint_, row), row)
+    jax.eval_shape(lambda row: libraries.jax().test_each_env(breakpoint_, row), row)
     return None
 
 
@@ -102,11 +101,11 @@ class BreakpointRunner:
             raise errors.Error(f"A breakpoint needs {_MIN_CAPACITY} rows. Raise --history.")
         self._batch = batch
         self._store = store
-        self._tests: list[tuple[Breakpoint | None, jax_conditions.ConditionTable]] = []
+        self._tests: list[tuple[Breakpoint | None, condition_tables.ConditionTable]] = []
         for breakpoint_ in breakpoints:
             parsed = checked(store, breakpoint_)
             function = None if parsed else breakpoint_
-            self._tests.append((function, jax_conditions.ConditionTable.of(store.layout, parsed)))
+            self._tests.append((function, condition_tables.ConditionTable.of(store.layout, parsed)))
         for part, (function, table) in itertools.product(store.parts, self._tests):
             compiled_test(part, function, table)
         self._pending: collections.deque[_Chunk] = collections.deque()
@@ -183,8 +182,8 @@ class BreakpointRunner:
 
 
 def compiled_test(
-    part: RingPart, function: Breakpoint | None, table: jax_conditions.ConditionTable
-) -> jax.stages.Compiled:
+    part: RingPart, function: Breakpoint | None, table: condition_tables.ConditionTable
+) -> object:
     """Compiles the test for a function or a table, so that it does not compile under the lock."""
     slots = np.zeros(_MAX_CHUNK_STEPS + 1, np.int32)
     return part.compile(_first_stop, (part.layout, function), table, slots, np.int32(0), np.False_)
@@ -192,8 +191,8 @@ def compiled_test(
 
 def _first_stop(
     about: tuple[Layout, Callable[..., Any] | None],
-    blocks: jax_ring.Blocks,
-    table: jax_conditions.ConditionTable,
+    blocks: jax_arrays.Blocks,
+    table: condition_tables.ConditionTable,
     slots: jax.Array,
     count: jax.Array,
     is_first_chunk: jax.Array,
@@ -214,12 +213,12 @@ def _first_stop(
     layout, function = about
     envs = next(iter(blocks.values())).shape[1]
     if function is None:
-        met = jax_conditions.meets(layout, blocks, slots, table)
+        met = condition_tables.meets(layout, blocks, slots, table)
     else:
         met = jax.vmap(
-            lambda slot: transition.evaluate_condition(
-                function, jax_ring.load(layout, blocks, slot, envs)
+            lambda slot: libraries.jax().test_each_env(
+                function, jax_arrays.load(layout, blocks, slot, envs)
             )
         )(slots)
     in_chunk = jnp.arange(_MAX_CHUNK_STEPS) < count
-    return jax_conditions.first_rising(met[1:] & in_chunk[:, None], met[0] & ~is_first_chunk)
+    return condition_tables.first_rising(met[1:] & in_chunk[:, None], met[0] & ~is_first_chunk)

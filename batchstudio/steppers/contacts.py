@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import mujoco
 import numpy as np
+from mujoco import mjx
 
 from batchstudio.history.contacts import Contacts
 from batchstudio.history.schema import state
 from batchstudio.steppers import compiling
 from batchstudio.steppers.engines import warp_patches
 from batchstudio.steppers.engines.engine import Engine, Slots
-from batchstudio.steppers.randomised import Randomised
 
 
 class ContactPass:
@@ -26,20 +26,18 @@ class ContactPass:
         self,
         engine: Engine,
         model: mujoco.MjModel,
-        randomised: Randomised,
+        base: mjx.Model,
         programs: dict[Hashable, Any],
     ) -> None:
         """`programs` is a compile cache. Passes that differ only in field values share an entry."""
-        self._engine, self._model, self._randomised = engine, model, randomised
-        self._fields = jax.device_get(randomised.fields)
+        self._engine, self._model, self.base = engine, model, base
         self._programs = programs
         self._lock = threading.Lock()
 
-    def __call__(self, position: int, row: Mapping[str, np.ndarray]) -> Contacts:
-        """Returns the row's contacts. `position` is the env's index in the randomised fields."""
-        own = {name: values[position] for name, values in self._fields.items()}
-        parts = {part: row[part] for part in state.PARTS}
-        base = self._randomised.base
+    def __call__(self, own: Mapping[str, np.ndarray], row: Mapping[str, np.ndarray]) -> Contacts:
+        """Returns the row's contacts, given the fields in which its model differs from `base`."""
+        parts = state.of_row(self._model, row)
+        base = self.base
         key = "contacts", id(base), frozenset(own)
         with self._lock:
             if key not in self._programs:
@@ -52,7 +50,7 @@ class ContactPass:
 
     def _compile(self, *example: Mapping[str, np.ndarray]) -> jax.stages.Compiled:
         def slots(own: dict[str, jax.Array], parts: dict[str, jax.Array]) -> Slots:
-            return self._engine.slots(self._model, self._randomised.model(own), parts)
+            return self._engine.slots(self._model, self.base.tree_replace(own), parts)
 
         with warp_patches.silenced(), compiling.disk_cache():
             lowered = jax.jit(slots).lower(*example)

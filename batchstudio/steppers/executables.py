@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from batchstudio.history.ring.jax_ring import Blocks
+from batchstudio.history.ring.jax_arrays import Blocks
 from batchstudio.steppers.program import Inputs, Memory, Program
 from batchstudio.steppers.sharding import BY_ENV, RING, SHARED, EnvSharding, Specs
 

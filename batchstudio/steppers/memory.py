@@ -1,43 +1,22 @@
 """Refuses a batch that will not fit, before any of it is allocated."""
 
 import contextlib
-import math
 import re
 from collections.abc import Iterator, Sequence
 
-import jax
 import mujoco
-import psutil
 
 from batchstudio import errors
 from batchstudio.byte_sizes import size_text
+from batchstudio.history.ring import jax_devices, sizing
+from batchstudio.history.ring.jax_devices import Device
 from batchstudio.history.schema import state
-from batchstudio.steppers import devices
-from batchstudio.steppers.devices import Device
 from batchstudio.steppers.engines.engine import Buffers
 
 # A step needs memory for the state that it reads, the one that it builds, and the solver's arrays.
 _STATES_PER_STEP = 3
 # How XLA, CUDA and Warp word a failed allocation.
 _OUT_OF_MEMORY = r"(?i)RESOURCE_EXHAUSTED|out.of.memory|failed to allocate"
-
-
-class Rows(float):
-    """A length of history in rows, for a caller who cannot know a task's `dt` beforehand."""
-
-
-def free_bytes(device: Device | None = None) -> int:
-    """Returns what JAX can still allocate on a device, by default the first one."""
-    chosen: Device = device or jax.local_devices()[0]
-    stats = chosen.memory_stats()
-    if not stats or "bytes_limit" not in stats:
-        return psutil.virtual_memory().available
-    # JAX's limit is a fraction of the whole GPU. It ignores what other processes and PyTorch use.
-    limit = stats["bytes_limit"]
-    unclaimed = devices.unclaimed_bytes(chosen)
-    if unclaimed is not None:
-        limit = min(limit, stats.get("pool_bytes", stats["bytes_in_use"]) + unclaimed)
-    return limit - stats["bytes_in_use"]
 
 
 @contextlib.contextmanager
@@ -54,13 +33,6 @@ def explained() -> Iterator[None]:
         ) from error
 
 
-def capacity(history: float, dt: float) -> int:
-    """Returns how many rows span `history` seconds."""
-    if isinstance(history, Rows):
-        return int(history)
-    return math.ceil(round(min(history / dt, 1e30), 6)) + 1
-
-
 def check(
     num_envs: int,
     rows: int,
@@ -73,7 +45,7 @@ def check(
 
     Each device in `used` has `num_envs` envs. CPU devices all share the machine's memory.
     """
-    free = min(map(free_bytes, used)) * (1 if used[0].platform == "cpu" else len(used))
+    free = min(map(jax_devices.free_bytes, used)) * (1 if used[0].platform == "cpu" else len(used))
     num_envs *= len(used)
     step_bytes = _STATES_PER_STEP * state_bytes
     per_env = rows * row_bytes + step_bytes
@@ -83,8 +55,8 @@ def check(
     room = 0.9 * free
     envs = int(room // per_env)
     seconds = ((room / num_envs - step_bytes) // row_bytes - 1) * dt
-    fixes = [f"--history {_rounded_down(seconds)}"] if seconds > 0 else []
-    fixes += [f"--num-envs {_rounded_down(envs)}"] if envs else []
+    fixes = [f"--history {sizing.rounded_down(seconds)}"] if seconds > 0 else []
+    fixes += [f"--num-envs {sizing.rounded_down(envs)}"] if envs else []
     fix = f"It fits with {' or with '.join(fixes)}." if fixes else "Lower --history and --num-envs."
     raise errors.Error(
         f"{num_envs:,} envs with {(rows - 1) * dt:g} s of history need "
@@ -93,25 +65,14 @@ def check(
     )
 
 
-def check_ring(step_bytes: int, rows: int, dt: float, device: Device) -> None:
-    """Refuses a probe's ring that does not fit. The advice leaves half the memory for training."""
-    free = free_bytes(device)
-    if rows * step_bytes > free:
-        seconds = (free / 2 // step_bytes - 1) * dt
-        fix = f"history={_rounded_down(seconds)}" if seconds > 0 else "fewer envs or channels"
-        raise errors.Error(
-            f"A ring of {(rows - 1) * dt:g} s needs {size_text(rows * step_bytes)} of memory, but "
-            f"{device.device_kind} has {size_text(free)} free. It fits with {fix}."
-        )
-
-
 def check_buffers(state_bytes: int, buffers: Buffers) -> None:
     """Refuses a batch whose step does not fit, if the user has chosen its buffers' sizes."""
     given = [f"--{name}" for name, size in vars(buffers).items() if size]
-    if given and _STATES_PER_STEP * state_bytes > free_bytes():
+    if given and _STATES_PER_STEP * state_bytes > jax_devices.free_bytes():
         raise errors.Error(
             f"A step needs {size_text(_STATES_PER_STEP * state_bytes)} of memory, but "
-            f"{size_text(free_bytes())} is free. Lower {', '.join(given)} or --num-envs."
+            f"{size_text(jax_devices.free_bytes())} is free. "
+            f"Lower {', '.join(given)} or --num-envs."
         )
 
 
@@ -121,14 +82,8 @@ def check_states_fit(num_envs: int, model: mujoco.MjModel) -> None:
     This is for code that must allocate before the sizes that `check` needs are known.
     """
     least = 4 * mujoco.mj_stateSize(model, state.INTEGRATION) * _STATES_PER_STEP * num_envs
-    if least > free_bytes():
+    if least > jax_devices.free_bytes():
         raise errors.Error(
             f"{num_envs:,} envs need over {size_text(least)} of memory, but "
-            f"{size_text(free_bytes())} is free. Lower --num-envs."
+            f"{size_text(jax_devices.free_bytes())} is free. Lower --num-envs."
         )
-
-
-def _rounded_down(value: float) -> str:
-    """Returns `value` cut to two significant digits."""
-    exponent = math.floor(math.log10(value)) - 1
-    return f"{math.floor(value / 10**exponent) * 10**exponent:.12g}"

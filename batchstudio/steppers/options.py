@@ -13,8 +13,8 @@ import mujoco
 import numpy as np
 
 from batchstudio import checks, errors
-from batchstudio.history.model import model_files
-from batchstudio.steppers import playground_internals, randomised
+from batchstudio.history.model import model_files, playground_internals
+from batchstudio.steppers import randomised
 from batchstudio.steppers.task import Task
 
 _NAMES = [name for name in dir(mujoco.MjOption) if not name.startswith("_")]

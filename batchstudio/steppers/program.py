@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from batchstudio.history.ring import jax_ring
+from batchstudio.history.ring import jax_arrays, packing
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.schema.state import DIVERGED, divergence
 from batchstudio.steppers import transition
@@ -46,8 +46,8 @@ class Memory(NamedTuple):
         workspace: The rest of an opaque engine's data, by the index of the leaf.
     """
 
-    channels: jax_ring.Blocks
-    resume: jax_ring.Blocks
+    channels: jax_arrays.Blocks
+    resume: jax_arrays.Blocks
     workspace: Known
 
 
@@ -115,10 +115,10 @@ class Program:
         self._channel_of = {index: name for name, index in kept.items()}
         stored = jax.eval_shape(lambda leaves: [_stored(leaf) for leaf in leaves], self._types)
         _, row = traced.out_info
-        self.channels = jax_ring.layout_of({name: row[name] for name in [*kept, *row]})
+        self.channels = packing.layout_of({name: row[name] for name in [*kept, *row]})
         paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(indices)]
         self._path_of = {i: paths[i] for i in self._live if i not in self._channel_of}
-        self.resume = jax_ring.layout_of({path: stored[i] for i, path in self._path_of.items()})
+        self.resume = packing.layout_of({path: stored[i] for i, path in self._path_of.items()})
         self.state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in stored) // num_envs
 
     def input_types(self, num_envs: int) -> Inputs:
@@ -137,16 +137,16 @@ class Program:
         With other options, the engine may carry more derived quantities from one step to the next.
         Those start at zero.
         """
-        kept = jax_ring.load(old.resume, memory.resume, slot, self.num_envs)
+        kept = jax_arrays.load(old.resume, memory.resume, slot, self.num_envs)
         blank = self.allocate(len(next(iter(memory.channels.values()))))
-        row = jax_ring.load(self.resume, blank.resume, slot, self.num_envs)
-        resume = jax_ring.write(self.resume, blank.resume, slot, row | kept)
+        row = jax_arrays.load(self.resume, blank.resume, slot, self.num_envs)
+        resume = packing.write(self.resume, blank.resume, slot, row | kept)
         return memory._replace(resume=resume, workspace=blank.workspace)
 
     def allocate(self, capacity: int) -> Memory:
         return Memory(
-            jax_ring.allocate(self.channels, capacity, self.num_envs),
-            jax_ring.allocate(self.resume, capacity, self.num_envs),
+            jax_arrays.allocate(self.channels, capacity, self.num_envs),
+            jax_arrays.allocate(self.resume, capacity, self.num_envs),
             {i: jnp.zeros_like(self._types[i]) for i in self._workspace},
         )
 
@@ -188,28 +188,35 @@ class Program:
         return memory._replace(workspace={i: leaves[i] for i in self._workspace})
 
     def amend(
-        self, blocks: jax_ring.Blocks, slot: jax.Array, envs: jax.Array, values: Row, own: jax.Array
-    ) -> jax_ring.Blocks:
+        self,
+        blocks: jax_arrays.Blocks,
+        slot: jax.Array,
+        envs: jax.Array,
+        values: Row,
+        own: jax.Array,
+    ) -> jax_arrays.Blocks:
         """Overwrites channels of some `envs` in `slot`, and computes their `health` again.
 
         `own` has the positions of this device's envs. Envs of other devices are skipped.
         """
-        row = jax_ring.load(self.channels, blocks, slot, self.num_envs)
+        row = jax_arrays.load(self.channels, blocks, slot, self.num_envs)
         envs = jnp.where(envs < own[0], self.num_envs, envs - own[0])
         row |= {name: row[name].at[envs].set(value, mode="drop") for name, value in values.items()}
         other_bits = row["health"] & (0xFF ^ DIVERGED)
-        row["health"] = other_bits | divergence(row, jnp, leading=1)
-        return jax_ring.write(self.channels, blocks, slot, row)
+        row["health"] = other_bits | divergence(row, leading=1)
+        return packing.write(self.channels, blocks, slot, row)
 
     def start_from(self, memory: Memory, channels: Row, resume: Row) -> Memory:
         """Gives every env the same values in row 0."""
 
-        def with_values(layout: Layout, blocks: jax_ring.Blocks, values: Row) -> jax_ring.Blocks:
-            row = jax_ring.load(layout, blocks, jnp.int32(0), self.num_envs)
+        def with_values(
+            layout: Layout, blocks: jax_arrays.Blocks, values: Row
+        ) -> jax_arrays.Blocks:
+            row = jax_arrays.load(layout, blocks, jnp.int32(0), self.num_envs)
             row |= {
                 name: jnp.broadcast_to(value, row[name].shape) for name, value in values.items()
             }
-            return jax_ring.write(layout, blocks, 0, row)
+            return packing.write(layout, blocks, 0, row)
 
         return memory._replace(
             channels=with_values(self.channels, memory.channels, channels),
@@ -289,19 +296,19 @@ class Program:
     def _write(self, memory: Memory, slot: jax.Array | int, leaves: Leaves, row: Row) -> Memory:
         resume = {path: _stored(leaves[i]) for i, path in self._path_of.items()}
         return memory._replace(
-            channels=jax_ring.write(self.channels, memory.channels, slot, row),
-            resume=jax_ring.write(self.resume, memory.resume, slot, resume),
+            channels=packing.write(self.channels, memory.channels, slot, row),
+            resume=packing.write(self.resume, memory.resume, slot, resume),
             workspace={i: leaves[i] for i in self._workspace},
         )
 
     def _load(self, memory: Memory, slot: jax.Array, inputs: Inputs | None = None) -> Known:
         """Returns the live leaves of the row in `slot`, with any `qvel` noise from `inputs`."""
-        row = jax_ring.load(self.channels, memory.channels, slot, self.num_envs)
+        row = jax_arrays.load(self.channels, memory.channels, slot, self.num_envs)
         if inputs is not None:
             row["qvel"] = jnp.where(
                 inputs.add_qvel_noise, row["qvel"] + inputs.qvel_noise, row["qvel"]
             )
-        resume = jax_ring.load(self.resume, memory.resume, slot, self.num_envs)
+        resume = jax_arrays.load(self.resume, memory.resume, slot, self.num_envs)
         return {
             i: row[self._channel_of[i]]
             if i in self._channel_of

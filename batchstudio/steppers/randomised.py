@@ -11,7 +11,8 @@ import numpy as np
 from mujoco import mjx
 
 from batchstudio import errors
-from batchstudio.steppers import memory, playground_internals
+from batchstudio.history.model import jax_models, playground_internals
+from batchstudio.steppers import memory
 
 if TYPE_CHECKING:
     from batchstudio.steppers.env import Env
@@ -60,9 +61,9 @@ class Randomised:
         cls, model: mjx.Model, batched: mjx.Model, in_axes: mjx.Model, num_envs: int
     ) -> "Randomised":
         """Builds it from the nominal `model`, and the two results of a randomiser."""
-        fields = batched_fields(batched, in_axes)
-        nominal = _by_name(model)
-        for name, value in (_by_name(batched) | fields).items():
+        fields = jax_models.batched_fields(batched, in_axes)
+        nominal = jax_models.by_name(model)
+        for name, value in (jax_models.by_name(batched) | fields).items():
             wanted = np.shape(nominal[name])
             if name in fields:
                 wanted = (num_envs, *wanted)
@@ -80,7 +81,7 @@ class Randomised:
     def from_numpy(cls, base: mjx.Model, fields: Mapping[str, np.ndarray]) -> "Randomised":
         """Builds it from `[envs, ...]` NumPy arrays, named as the fields of an `MjModel`."""
         own = {}
-        for name, leaf in _by_name(base).items():
+        for name, leaf in jax_models.by_name(base).items():
             values = fields.get(name.replace("_impl.", ""))
             if values is not None:
                 own[name] = jnp.asarray(values, leaf.dtype).reshape(len(values), *leaf.shape)
@@ -98,20 +99,9 @@ class Randomised:
 
     def to_numpy(self, nominal: mjx.Model, num_envs: int) -> dict[str, np.ndarray]:
         """Returns a `[num_envs, ...]` NumPy array for each field that differs from `nominal`."""
-        before = _by_name(nominal)
-        same_in_all = {
-            name: np.broadcast_to(value, (num_envs, *np.shape(value)))
-            for name, value in _by_name(self.base).items()
-            if value is not before[name] and not np.array_equal(value, before[name], equal_nan=True)
-        }
+        same_in_all = jax_models.changed_in_all(nominal, self.base, num_envs)
         own = same_in_all | jax.device_get(self.fields)
         return {name: values for name, values in own.items() if name not in self.edited}
-
-
-def batched_fields(batched: mjx.Model, in_axes: mjx.Model) -> Fields:
-    """Returns `[envs, ...]` for each field that `in_axes` maps over."""
-    drawn = _by_name(batched)
-    return {name: jnp.moveaxis(drawn[name], axis, 0) for name, axis in _by_name(in_axes).items()}
 
 
 @contextlib.contextmanager
@@ -125,8 +115,3 @@ def _explained_failure() -> Iterator[None]:
             f"The randomiser failed: {errors.describe(error).splitlines()[0]}. "
             "It must be fn(mjx_model, rng[num_envs]) -> (batched model, in_axes)."
         ) from error
-
-
-def _by_name(model: mjx.Model) -> Fields:
-    leaves = jax.tree.leaves_with_path(model)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}

@@ -13,8 +13,16 @@ import jax
 import numpy as np
 
 from batchstudio import checks, errors
-from batchstudio.steppers.devices import count_cards
+from batchstudio.cores import usable_cores
+from batchstudio.history.ring.jax_devices import count_cards
 from batchstudio.steppers.engines import mjx
+
+# On a CPU, a batched Cholesky runs in XLA's thread pool and waits for other threads of that pool.
+# A step runs up to three at once, which deadlocks a pool of three threads or fewer. The size is
+# set on import, because the pool is created when JAX first computes. A probe never imports this.
+_MIN_THREADS = 4
+if usable_cores() < _MIN_THREADS:
+    os.environ.setdefault("PJRT_NPROC", str(_MIN_THREADS))
 
 _Tree = TypeVar("_Tree")
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from batchstudio.history.origin import Origin
-from batchstudio.steppers import devices
+from batchstudio.history.ring import jax_devices
 from batchstudio.steppers.engines.engine import Engine
 from batchstudio.steppers.env import Actor, Env, StateLike
 from batchstudio.steppers.randomised import Randomised
@@ -42,7 +42,7 @@ class Task:
     randomised: Randomised
     episode_length: int | None
     truncates: Callable[[StateLike], jax.Array] | None = None
-    matmul_precision: str = dataclasses.field(default_factory=devices.matmul_precision)
+    matmul_precision: str = dataclasses.field(default_factory=jax_devices.matmul_precision)
     programs: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
 

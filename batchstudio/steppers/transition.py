@@ -3,11 +3,7 @@
 JAX traces all of it. The user's code is called from here, so its errors are explained here too.
 """
 
-import contextlib
-import pathlib
-import sysconfig
-import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -15,12 +11,14 @@ import jax.numpy as jnp
 from mujoco import mjx
 
 from batchstudio import errors
+from batchstudio.history.ring.jax_channels import users_channels
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import state as integration
 from batchstudio.history.schema.row import EpisodeTotals, complete
-from batchstudio.steppers.env import Channels, State, StateLike
+from batchstudio.steppers.env import State, StateLike
 from batchstudio.steppers.overrides import FORCES, InputOverrides, Noise
 from batchstudio.steppers.task import Task
+from batchstudio.user_code import user_errors
 
 _Node = TypeVar("_Node")
 
@@ -146,7 +144,7 @@ def kept_channels(task: Task, carry: Carry) -> dict[str, Any]:
 def row(task: Task, carry: Carry, *, after_reset: bool = False) -> dict[str, jax.Array]:
     """Returns all of an env's channels."""
     engine_health = task.engine.health(carry.state.data)
-    channels = complete(kept_channels(task, carry), carry.totals, {}, jnp, engine_health)
+    channels = complete(kept_channels(task, carry), carry.totals, {}, engine_health)
     if task.recipe.channels is None:
         return channels
 
@@ -155,33 +153,6 @@ def row(task: Task, carry: Carry, *, after_reset: bool = False) -> dict[str, jax
         # A reset need not compute poses or sensors, but the user's channels may read them.
         state = _with_data(state, lambda data: mjx.forward(task.env.mjx_model, data))
     return channels | users_channels(task.recipe.channels, state, channels)
-
-
-def users_channels(
-    function: Channels, state: StateLike, taken: Collection[str]
-) -> dict[str, jax.Array]:
-    """Calls the user's `channels=` function for one env. A nested dict gives several channels."""
-    with user_errors("The channels function"):
-        own = function(state)
-        channels = {}
-        if not isinstance(own, Mapping):
-            raise errors.Error(
-                f"The channels function returned {type(own).__name__}, not a dict of arrays."
-            )
-        for name, value in own.items():
-            naming.add(channels, str(name), value)
-        naming.check_free(own, naming.RESERVED_IN_TASK)
-        naming.check_free(channels, taken)
-        return {name: jnp.asarray(value) for name, value in channels.items()}
-
-
-def evaluate_condition(condition: Callable[..., Any], row: Mapping[str, jax.Array]) -> jax.Array:
-    """Returns whether each env meets the user's `fn(channels) -> bool`, given a batch's row."""
-    with user_errors("The condition", " It is a JAX function, fn(channels) -> bool, for one env."):
-        met = jax.vmap(lambda one: jnp.asarray(condition(one)))(dict(row))
-    if met.size != len(met):
-        raise errors.Error(f"The condition gave the shape {met.shape[1:]} for one env, not a bool.")
-    return met.reshape(-1).astype(bool)
 
 
 def _with_command(state: StateLike, overrides: InputOverrides) -> StateLike:
@@ -236,20 +207,3 @@ def _check_same(before: StateLike, after: StateLike) -> None:
                 f"{first.get(path, 'missing')} after reset and {second.get(path, 'missing')} "
                 "after step. Both must return the same entries and shapes."
             )
-
-
-@contextlib.contextmanager
-def user_errors(who: str, hint: str = "") -> Iterator[None]:
-    """Turns an exception in the user's code into an `Error` that names their file and line."""
-    try:
-        yield
-    except errors.Error:
-        raise
-    except Exception as error:
-        libraries = (sysconfig.get_path("purelib"), str(pathlib.Path(__file__).parents[1]) + "/")
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [f for f in frames[1:] if not f.filename.startswith(libraries)]
-        place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
-        cause = errors.describe(error).splitlines()[0]
-        ending = f".{hint}" if hint else ""
-        raise errors.Error(f"{who} failed{place}: {cause}{ending}") from error

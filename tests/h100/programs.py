@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 import batchstudio as bs
-from batchstudio.history.ring import jax_ring
-from batchstudio.history.ring.jax_arrays import RingArrays
-from batchstudio.history.ring.jax_conditions import ConditionTable
+from batchstudio.history.ring import jax_arrays, sizing
+from batchstudio.history.ring.condition_tables import ConditionTable
+from batchstudio.history.ring.jax_arrays import JaxArrays
 from batchstudio.history.ring.ring_part import RingPart
 from batchstudio.history.store import Query
 from batchstudio.rl.policies import policy_loader
 from batchstudio.rl.tasks import task_loader
-from batchstudio.steppers import breakpoints, executables, memory, transition
+from batchstudio.steppers import breakpoints, executables, transition
 from batchstudio.steppers.engines import warp_patches
 from batchstudio.steppers.program import Program
 from batchstudio.steppers.recipe import Recipe
@@ -42,7 +42,7 @@ def traced(name, backend):
     name, env = task_loader.resolve(recipe, ENVS)
     task = task_loader.assembled(recipe, name, env, policy_loader.resolve(None, env, False))
     with warp_patches.silenced():
-        return Program(task, ENVS, "gpu"), memory.capacity(HISTORY, float(env.dt))
+        return Program(task, ENVS, "gpu"), sizing.capacity(HISTORY, float(env.dt))
 
 
 def step(program, capacity, donate=True):
@@ -58,8 +58,8 @@ def step(program, capacity, donate=True):
 
 def queries(program, capacity):
     layout = program.channels
-    blocks = card.placed(jax.eval_shape(lambda: jax_ring.allocate(layout, capacity, ENVS)))
-    part = RingPart(None, layout, np.arange(ENVS), RingArrays(blocks, 1), 0)
+    blocks = card.placed(jax.eval_shape(lambda: jax_arrays.allocate(layout, capacity, ENVS)))
+    part = RingPart(None, layout, np.arange(ENVS), JaxArrays(blocks, 1), 0)
     asked = {
         "rows": [Query.GRID, Query.ROWS, "qpos", "health"],
         "health": [Query.HEALTH_BITS],

@@ -1,6 +1,7 @@
 """Loads models, remembers their sources, and serialises both as self-contained bytes."""
 
 import functools
+import os
 import pathlib
 import tempfile
 import weakref
@@ -16,7 +17,10 @@ from batchstudio.history.model import mujoco_log
 
 SUFFIXES = (".xml", ".urdf", ".mjz", ".mjb")
 
-Source = Callable[[mujoco.MjVfs], Any]
+# Earlier versions of MuJoCo cannot pack a model's source with its assets.
+_KEEPS_SOURCES = hasattr(mujoco, "mj_embedAssets")
+
+Source = Callable[["mujoco.MjVfs"], Any]
 """A function that reads a model's source again, as an `MjSpec` or as the bytes of an MJZ."""
 
 _sources: weakref.WeakKeyDictionary[mujoco.MjModel, Source] = weakref.WeakKeyDictionary()
@@ -32,6 +36,8 @@ def load(path: pathlib.Path) -> mujoco.MjModel:
         try:
             if path.suffix.lower() == ".mjb":
                 return mujoco.MjModel.from_binary_path(str(path))
+            if not _KEEPS_SOURCES:
+                return mujoco.MjModel.from_xml_path(str(path))
             # An MJZ mounts its meshes in the VFS while it is parsed, and compiling needs them.
             with mujoco.MjVfs() as vfs:
                 return remember(_parsed(path, vfs).compile(vfs=vfs), str(path))
@@ -40,9 +46,9 @@ def load(path: pathlib.Path) -> mujoco.MjModel:
             raise errors.Error(f"Cannot load the model {path}: {cause}") from error
 
 
-def resolve(model: mujoco.MjModel | mujoco.MjSpec | str | pathlib.PurePath) -> mujoco.MjModel:
+def resolve(model: mujoco.MjModel | mujoco.MjSpec | str | os.PathLike[str]) -> mujoco.MjModel:
     """Returns the `MjModel` of an `MjModel`, an `MjSpec` or a path."""
-    if isinstance(model, str | pathlib.PurePath):
+    if isinstance(model, str | os.PathLike):
         return load(pathlib.Path(model).expanduser())
     if isinstance(model, mujoco.MjSpec):
         spec = model.copy()
@@ -59,7 +65,7 @@ def name_of(model: mujoco.MjModel) -> str:
 
 def remember(model: mujoco.MjModel, source: Source | str | None) -> mujoco.MjModel:
     """Records a model's source, unless it already has one, and returns the model."""
-    if source:
+    if source and _KEEPS_SOURCES:
         _sources.setdefault(model, _in_file(source) if isinstance(source, str) else source)
     return model
 
@@ -70,7 +76,7 @@ def source_of(model: mujoco.MjModel) -> Source | None:
 
 def to_mjb(model: mujoco.MjModel) -> np.ndarray:
     """Returns the bytes of an MJB of the model, with its assets embedded."""
-    whole = mujoco.mj_embedAssets(model)
+    whole = mujoco.mj_embedAssets(model) if _KEEPS_SOURCES else model
     buffer = np.empty(mujoco.mj_sizeModel(whole), np.uint8)
     mujoco.mj_saveModel(whole, None, buffer)
     return buffer
@@ -95,7 +101,8 @@ def to_mjz(model: mujoco.MjModel, source: Source) -> tuple[np.ndarray, dict[str,
         path = pathlib.Path(folder, "model.mjz")
         data = source(vfs)
         if isinstance(data, mujoco.MjSpec):
-            data.encode(str(path), data.compile(vfs=vfs))
+            # MuJoCo refuses a VFS for a spec that has been given its assets as bytes.
+            data.encode(str(path), data.compile() if data.assets else data.compile(vfs=vfs))
             data = path.read_bytes()
     live = _fields(mujoco.mj_embedAssets(model))
     rebuilt = _fields(from_mjz(data, {}))
@@ -112,6 +119,8 @@ def from_mjz(data: bytes, edits: Mapping[str, np.ndarray]) -> mujoco.MjModel:
     An edit whose field is missing or has another shape is skipped. That can happen in another
     version of MuJoCo.
     """
+    if not _KEEPS_SOURCES:
+        raise errors.Error(f"MuJoCo {mujoco.__version__} cannot load the model's source.")
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder, "model.mjz")
         path.write_bytes(data)
@@ -140,7 +149,7 @@ def _in_file(name: str) -> Source:
     return functools.partial(_parsed, path)
 
 
-def _parsed(path: pathlib.Path, vfs: mujoco.MjVfs) -> mujoco.MjSpec:
+def _parsed(path: pathlib.Path, vfs: "mujoco.MjVfs") -> mujoco.MjSpec:
     # MuJoCo chooses its parser by the suffix, which it recognises only in lower case.
     name = str(path.with_suffix(path.suffix.lower()))
     if name != str(path):

@@ -1,11 +1,10 @@
-"""Measures, which give one number for each row, and their rankings and percentiles in NumPy.
+"""Measures, which give one number for each row, and their rankings and percentiles.
 
-`ring.jax_measures` computes the same on the device.
+The ranking here is for rows that are read in blocks, as from a disk. `ring.queries` ranks a ring.
 """
 
 import math
 import numbers
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.schema import labels, state
+from batchstudio.history.schema.arrays import ArrayT, namespace
 from batchstudio.history.schema.layout import Layout
 
 REDUCTIONS = ("min", "max", "mean", "sum", "last")
@@ -75,7 +75,7 @@ def checked(layout: Layout, channel: str, component: Component = None) -> Measur
 
 
 def derive(measure: Measure, read: Callable[[str], Any]) -> Any:
-    """Returns a derived measure as booleans, with NumPy or JAX, given how to read a channel."""
+    """Returns a derived measure as booleans, in any library, given how to read a channel."""
     early = (read("done") != 0) & (read("truncated") == 0)
     return early if measure == ENDED_EARLY else early | (read("health") & state.DIVERGED != 0)
 
@@ -142,13 +142,25 @@ def first(ranked: np.ndarray, count: int, highest: bool) -> np.ndarray:
     return ranked[np.lexsort((ranked["position"], key, ranked["finite"]))[:count]]
 
 
-def percentiles(run: np.ndarray, percents: Sequence[float]) -> np.ndarray:
-    """Returns `[steps, percents]` over each step's finite values, or NaN where there are none."""
-    finite = np.isfinite(run)
-    if finite.all():
-        return np.percentile(run, percents, axis=1).T
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        return np.nanpercentile(np.where(finite, run, np.nan), percents, axis=1).T
+def percentiles(values: ArrayT, percents: ArrayT) -> ArrayT:
+    """Returns `[steps, percents]` over each step's finite values, or NaN where there are none.
+
+    It takes `[steps, envs]` values of NumPy, PyTorch or JAX.
+    """
+    xp = namespace(values)
+    finite = xp.isfinite(values)
+    last = xp.sum(finite, axis=1, keepdims=True) - 1
+    ordered = xp.sort(xp.where(finite, values, xp.inf), axis=1, stable=False)
+    # A step with no finite value is given zeros here, so that NumPy has nothing to warn about.
+    ordered = xp.where(last >= 0, ordered, 0)
+    index = xp.astype(percents, values.dtype) * xp.astype(xp.abs(last), values.dtype) / 100
+    index = xp.where(last >= 0, index, 0)
+    low, high = (
+        xp.take_along_axis(ordered, xp.astype(rounded(index), last.dtype), axis=1)
+        for rounded in (xp.floor, xp.ceil)
+    )
+    interpolated = xp.where(low == high, low, low * (1 - index % 1) + high * (index % 1))
+    return xp.where(last >= 0, interpolated, xp.nan)
 
 
 def named(

@@ -12,7 +12,7 @@ import mujoco
 import numpy as np
 
 from batchstudio import byte_sizes, checks, errors
-from batchstudio.history.model import model_files
+from batchstudio.history.model import model_files, models, stored_model
 from batchstudio.history.recording import format as form
 from batchstudio.history.schema import channels
 
@@ -57,7 +57,7 @@ class Contents:
         if type(header.get("format")) is int and header["format"] > form.VERSION:
             raise errors.Error(
                 f"{self.folder} has format {header['format']}, and this batchstudio reads up to "
-                f"format {form.VERSION}. Upgrade it: pip install --upgrade batchstudio"
+                f"format {form.VERSION}. Install a newer batchstudio to open it."
             )
         for name, kind in (_HEADER_TYPES | {"format": int}).items():
             if not isinstance(header.get(name), kind):
@@ -86,23 +86,34 @@ class Contents:
             return self._open_table("resume") if "resume" in self.header["arrays"] else None
 
     def model(self) -> mujoco.MjModel:
-        """Loads the MJB. If that fails, as in another version of MuJoCo, it compiles the source."""
-        try:
-            model = model_files.from_mjb(self._read_array("model", "mjb").tobytes())
-        except (errors.Error, ValueError, mujoco.FatalError):
-            model = self._from_source()
+        """Loads the model, also if another version of MuJoCo has stored it."""
+        model = stored_model.load(
+            lambda: self._model_file("mjb"), lambda: self._model_file("npz"), self._source
+        )
+        if model is None:
+            raise errors.Error(
+                f"The model of {self.folder} cannot be loaded by MuJoCo {mujoco.__version__}, and "
+                "its source is missing or damaged. Give the model's file with --model."
+            )
         if "mjz" in self._paths("model"):
             model_files.remember(model, lambda _: self._read_array("model", "mjz").tobytes())
         return model
 
     def fields(self) -> dict[str, np.ndarray]:
         """Reads the model's randomised fields, each as `[envs, ...]`."""
-        fields = {
-            name: self._read_array("model/fields", name) for name in self._paths("model/fields")
-        }
+        fields = self._read_group("model/fields")
         if any(values.shape[:1] != (self.header["num_envs"],) for values in fields.values()):
             raise self._damaged("its model's fields are not one for each env")
         return fields
+
+    def changes(self) -> models.Changes:
+        """Reads the changes that the randomised fields had in mid-run."""
+        arrays = self._read_group("model/changes")
+        fields = self.fields() if arrays else {}
+        try:
+            return models.changes_from_arrays(arrays, fields, np.array(self.header["env_ids"]))
+        except ValueError as error:
+            raise self._damaged(str(error)) from error
 
     def written_at(self) -> float:
         return (self._absolute / "zarr.json").stat().st_mtime
@@ -126,17 +137,17 @@ class Contents:
         )
         return sum(os.path.getsize(file) for file in files if os.path.exists(file))
 
-    def _from_source(self) -> mujoco.MjModel:
-        try:
-            edits = {
-                name: self._read_array("model/edits", name) for name in self._paths("model/edits")
-            }
-            return model_files.from_mjz(self._read_array("model", "mjz").tobytes(), edits)
-        except errors.Error as error:
-            raise errors.Error(
-                f"The model of {self.folder} cannot be loaded by MuJoCo {mujoco.__version__}, and "
-                "its source is missing or damaged. Give the model's file with --model."
-            ) from error
+    def _model_file(self, name: str) -> np.ndarray | None:
+        with contextlib.suppress(errors.Error):
+            return self._read_array("model", name)
+
+    def _source(self) -> stored_model.Source | None:
+        with contextlib.suppress(errors.Error):
+            mjz = self._read_array("model", "mjz")
+            return stored_model.Source(mjz, self._read_group("model/edits"))
+
+    def _read_group(self, group: str) -> dict[str, np.ndarray]:
+        return {name: self._read_array(group, name) for name in self._paths(group)}
 
     def _paths(self, group: str) -> dict[str, pathlib.Path]:
         paths = self.header["arrays"].get(group, {})

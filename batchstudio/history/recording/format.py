@@ -18,7 +18,8 @@ from batchstudio.cores import usable_cores
 if TYPE_CHECKING:
     import tensorstore
 
-VERSION = 1
+VERSION = 2
+"""The newest format. A recording whose models never change is written as format 1."""
 ATTRIBUTE = "batchstudio"
 MAX_CHUNK_BYTES = 1 << 28
 

@@ -42,10 +42,7 @@ class JoinedRecordings(JoinedStore):
         with self.lock:
             for part in self.parts:
                 part.refresh()
-            ranges = [part.steps for part in self.parts]
-            self.steps = range(
-                max(each.start for each in ranges), min(each.stop for each in ranges)
-            )
+            self.steps = self.common_steps()
 
     def check(self) -> None:
         for part in self.parts:

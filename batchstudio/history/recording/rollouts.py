@@ -67,10 +67,10 @@ def rows(
     arrays.setdefault("time", np.broadcast_to(dt * np.arange(shape[0])[:, None], shape))
     first_row = {name: array[0, 0, ...] for name, array in arrays.items()}
     no_totals = row.EpisodeTotals(np.zeros((), np.int32), np.zeros(()))
-    layout = Layout(row.complete(first_row, no_totals, defaults, np))
+    layout = Layout(row.complete(first_row, no_totals, defaults))
     checks.check_room("The rollout", shape[0] * shape[1] * layout.row_bytes, "Give a part of it.")
     packed = np.empty(shape, layout.record)
-    for name, array in row.complete(arrays, _episode_totals(arrays), defaults, np).items():
+    for name, array in row.complete(arrays, _episode_totals(arrays), defaults).items():
         packed[name] = array
     return layout, packed, float(dt)
 
@@ -174,7 +174,9 @@ def _unpacked(model: mujoco.MjModel, packed: np.ndarray) -> dict[str, np.ndarray
             f"(envs, steps, {size}) for this model."
         )
     parts, start = {}, 0
-    for bit, (name, like) in enumerate(state.defaults(model).items()):
+    defaults = state.defaults(model)
+    for bit, name in enumerate(state.OWN_PARTS):
+        like = defaults[name]
         if _FULL_PHYSICS & (1 << bit):
             part = packed[..., start : start + like.size]
             parts[name] = part.reshape(packed.shape[:-1] + like.shape)
@@ -222,12 +224,12 @@ def _arranged(
 
 def _episode_totals(arrays: Mapping[str, np.ndarray]) -> row.EpisodeTotals[np.ndarray]:
     """Returns the totals at every step, as `[steps, envs]`."""
-    done = row.episode_ends(arrays, np)["done"]
+    done = row.episode_ends(arrays, arrays["time"])["done"]
     steps, rewards = np.empty(done.shape, np.int32), np.empty(done.shape)
     # The first row starts an episode, so its count of steps must come to 0.
     totals = row.EpisodeTotals(np.full(done.shape[1], -1), np.zeros(done.shape[1]))
     for step in range(len(done)):
         totals = totals.after_step(arrays["reward"][step] if "reward" in arrays else None)
         steps[step], rewards[step] = totals
-        totals = totals.restarted(done[step], np)
+        totals = totals.restarted(done[step])
     return row.EpisodeTotals(steps, rewards)

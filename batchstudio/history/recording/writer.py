@@ -1,21 +1,19 @@
 """Writes a recording. However writing is interrupted, the rows in its header are complete."""
 
 import contextlib
-import importlib.metadata
 import math
 import os
 import pathlib
 import secrets
 import shutil
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import mujoco
 import numpy as np
 
-from batchstudio import errors
-from batchstudio.history.model import model_files
+from batchstudio import errors, installs
+from batchstudio.history.model import model_arrays, model_files, stored_model
+from batchstudio.history.model.models import changes_to_arrays
 from batchstudio.history.recording import format as form
 from batchstudio.history.store import Request, Store
 
@@ -83,6 +81,7 @@ class Writer:
         check_target(path, force)
         self._store = store
         self._envs = envs
+        self._steps = steps
         self._planned = len(steps)
         self._force = force
         self._path = pathlib.Path(os.path.abspath(path))
@@ -95,7 +94,7 @@ class Writer:
         self._arrays: dict[tuple[str, str], tensorstore.TensorStore] = {}
         self.count = 0
         self._header: dict[str, Any] = {
-            "format": form.VERSION,
+            "format": 1,
             "num_envs": len(envs),
             "env_ids": store.env_ids[envs].tolist(),
             "first_step": int(steps.start),
@@ -200,26 +199,28 @@ class Writer:
 
     def _write_model(self) -> None:
         models = self._store.origin.models
-        files = {"mjb": model_files.to_mjb(models.nominal)}
+        files = {
+            "mjb": model_files.to_mjb(models.nominal),
+            "npz": model_arrays.pack(models.nominal),
+        }
         edits = {}
-        if source := model_files.source_of(models.nominal):
-            try:
-                files["mjz"], edits = model_files.to_mjz(models.nominal, source)
-            except (errors.Error, OSError, ValueError, mujoco.FatalError) as error:
-                warnings.warn(
-                    f"The model's source cannot be kept ({' '.join(str(error).split())}). "
-                    "In another version of MuJoCo, replay will need --model.",
-                    stacklevel=2,
-                )
+        if source := stored_model.source_of(models.nominal):
+            files["mjz"], edits = source
         self._write_whole("model", files)
         self._write_whole("model/edits", edits)
-        self._write_whole("model/fields", models.fields_of(self._header["env_ids"]), ("env",))
+        fields, changes = models.cut(self._store.env_ids[self._envs], self._steps)
+        self._write_whole("model/fields", fields, ("env",))
+        if changes:
+            # A reader of format 1 would show the first step's models at every step.
+            self._header["format"] = 2
+            self._write_whole("model/changes", changes_to_arrays(changes))
 
     def _write_whole(
         self, group: str, arrays: Mapping[str, np.ndarray], axes: Sequence[str] = ()
     ) -> None:
         self._header["arrays"][group] = form.paths(arrays)
         form.write_group(self._folder / group)
+        self._make_groups(group)
         creating = []
         for name, array in arrays.items():
             rows = _WHOLE_CHUNK_BYTES // max(math.prod(array.shape[1:]) * array.itemsize, 1)
@@ -251,8 +252,5 @@ def _wait_for_all(
 
 
 def _versions() -> dict[str, str]:
-    found = {}
-    for name in ("batchstudio", "mujoco", "jax", "warp-lang"):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = importlib.metadata.version(name)
-    return found
+    names = installs.FULL, installs.LIGHT, "mujoco", "jax", "torch", "warp-lang"
+    return {name: version for name in names if (version := installs.version_of(name))}

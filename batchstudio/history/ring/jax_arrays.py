@@ -1,42 +1,62 @@
-"""The arrays of a ring in this process, and how a program runs on one device's shard of them."""
+"""A ring of JAX arrays, and how a program runs on one device's shard of them."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 import jax
 
 from batchstudio import errors
-from batchstudio.history.ring.device_queue import DeviceQueue, fetched
-from batchstudio.history.ring.jax_ring import Blocks
+from batchstudio.history.ring import libraries, packing
+from batchstudio.history.ring.jax_queue import DeviceQueue, fetched
+from batchstudio.history.ring.ring_arrays import RingArrays, RingFunction
+from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Request
 
-RingFunction = Callable[..., jax.Array]
-"""`fn(about, blocks, *arguments)`. `about` is static: each value of it compiles a program."""
+Blocks = dict[str, jax.Array]
 
 
-class RingArrays:
-    """The device arrays of a ring, and the queue of the programs that use them.
+def allocate(layout: Layout, capacity: int, num_envs: int) -> Blocks:
+    return packing.allocate(libraries.jax(), layout, capacity, num_envs)
+
+
+def load(layout: Layout, blocks: Blocks, slot: jax.Array, num_envs: int) -> dict[str, jax.Array]:
+    """Returns what `packing.write` put into one slot."""
+    packed = {
+        dtype: jax.lax.dynamic_index_in_dim(block, slot, keepdims=False)
+        for dtype, block in blocks.items()
+    }
+    return {
+        name: packed[field.block][:, field.columns].reshape(num_envs, *field.shape)
+        if field.block in packed
+        else jax.numpy.zeros((num_envs, *field.shape), field.dtype)
+        for name, field in layout.fields.items()
+    }
+
+
+class JaxArrays(RingArrays[jax.Array]):
+    """The arrays of a ring in JAX, and the queue of the programs that use them.
 
     Code that donates the arrays must replace them, in a job of the queue or while it is empty.
-
-    Attributes:
-        channels: The blocks of the channels.
-        resume: The blocks of the extra state that the task needs to continue, in the same slots.
-        devices: The number of devices. Each has a consecutive range of the envs.
     """
 
-    def __init__(self, channels: Blocks, devices: int) -> None:
-        self.channels = channels
-        self.resume: Blocks = {}
-        self.queue = DeviceQueue()
+    def __init__(self, channels: Blocks, devices: int = 1) -> None:
+        super().__init__(channels)
         self.devices = devices
-        self.capacity: int = next(iter(channels.values())).shape[-3]
+        self.queue = DeviceQueue()
+
+    @property
+    def place(self) -> str:
+        any_block = next(iter(self.channels.values()))
+        kind = next(iter(any_block.sharding.device_set)).device_kind
+        return f"{self.devices} x {kind}" if self.devices > 1 else kind
+
+    def wait(self) -> None:
+        self.queue.wait()
 
     def compiled(
         self, device: int, function: RingFunction, about: Hashable, *arguments: object, resume: bool
     ) -> jax.stages.Compiled:
-        """Returns a function compiled for a device's shard. It needs no lock, and runs nothing."""
         blocks = self.resume if resume else self.channels
         types = {name: self._shard_type(block, device) for name, block in blocks.items()}
         given = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), arguments)
@@ -46,7 +66,6 @@ class RingArrays:
     def run(
         self, device: int, function: RingFunction, about: Hashable, *arguments: object, resume: bool
     ) -> Request:
-        """Queues a function on a device's shard. The caller must have acquired the store's lock."""
         program = self.compiled(device, function, about, *arguments, resume=resume)
 
         def job() -> jax.Array:
@@ -90,7 +109,7 @@ def _compiled(
         # The blocks that `pmap` leaves on a device have a first axis of 1.
         blocks = {name: block.reshape(block.shape[-3:]) for name, block in blocks.items()}
         with jax.named_scope(f"batchstudio.{function.__name__.strip('_')}"):
-            return function(about, blocks, *arguments)
+            return jax.numpy.asarray(function(about, blocks, *arguments))
 
     blocks, arguments = tree.unflatten(leaves)
     with _x64_if_needed(blocks):

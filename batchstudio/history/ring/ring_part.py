@@ -7,13 +7,12 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
-from jax.stages import Compiled
 
 from batchstudio.history.origin import Origin
 from batchstudio.history.query import measures
-from batchstudio.history.ring import jax_measures, jax_ring
-from batchstudio.history.ring.jax_arrays import RingArrays, RingFunction
-from batchstudio.history.ring.jax_measures import BAND_PERCENTILES, CODE_SIZE, RANK_QUERY_SIZE
+from batchstudio.history.ring import packing, queries
+from batchstudio.history.ring.queries import BAND_PERCENTILES, CODE_SIZE, RANK_QUERY_SIZE
+from batchstudio.history.ring.ring_arrays import RingArrays, RingFunction
 from batchstudio.history.schema.layout import Field, Layout
 from batchstudio.history.store import Query, Request, Store, completed, merged
 
@@ -28,8 +27,8 @@ class SlottedStore(Store):
     """A store whose step `k` lies in slot `(k - zero) % capacity`.
 
     Attributes:
-        band_steps: The number of steps in one call of `jax_measures.bands`.
-        value_steps: The number of steps in one call of `jax_measures.in_slots`.
+        band_steps: The number of steps in one call of `queries.bands`.
+        value_steps: The number of steps in one call of `queries.in_slots`.
     """
 
     zero = 0
@@ -52,12 +51,12 @@ class SlottedStore(Store):
     def rank(
         self, measure: measures.Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
     ) -> Request:
-        coded = jax_measures.encode(self.layout, measure)
+        coded = queries.encode(self.layout, measure)
         asked = np.array([*coded, len(steps), measures.REDUCTIONS.index(reduce), highest], np.int32)
         # This case has a smaller program of its own: see `Query.RANK_OF_ONE_STEP`.
         one_step = len(steps) == 1 and reduce == "last"
         slots = self.slots(steps, 1 if one_step else self.capacity)
-        return self._rank(asked, slots).then(lambda got: jax_measures.ranked(got[:, :count], steps))
+        return self._rank(asked, slots).then(lambda got: queries.ranked(got[:, :count], steps))
 
     def bands(
         self, measure: measures.Measure, steps: np.ndarray, percents: Sequence[float]
@@ -80,7 +79,7 @@ class SlottedStore(Store):
         ask: Callable[[np.ndarray, np.ndarray], Request],
     ) -> Request:
         """Calls `ask(code, slots)` for `size` steps at a time, and joins the results."""
-        coded = np.array(jax_measures.encode(self.layout, measure), np.int32)
+        coded = np.array(queries.encode(self.layout, measure), np.int32)
         runs = [
             ask(coded, self.slots(steps[at:][:size], size)) for at in range(0, len(steps), size)
         ]
@@ -88,15 +87,15 @@ class SlottedStore(Store):
 
     @abc.abstractmethod
     def _rank(self, asked: np.ndarray, slots: np.ndarray) -> Request:
-        """Runs `jax_measures.rank`."""
+        """Runs `queries.rank`."""
 
     @abc.abstractmethod
     def _bands(self, percents: np.ndarray, coded: np.ndarray, slots: np.ndarray) -> Request:
-        """Runs `jax_measures.bands`."""
+        """Runs `queries.bands`."""
 
     @abc.abstractmethod
     def _values(self, coded: np.ndarray, slots: np.ndarray) -> Request:
-        """Runs `jax_measures.in_slots`."""
+        """Runs `queries.in_slots`."""
 
 
 class RingPart(SlottedStore):
@@ -110,7 +109,7 @@ class RingPart(SlottedStore):
 
     def compile(
         self, function: RingFunction, about: Hashable, *arguments: object, resume: bool = False
-    ) -> Compiled:
+    ) -> object:
         """Compiles what `run` would run. It needs no lock."""
         return self._arrays.compiled(self._device, function, about, *arguments, resume=resume)
 
@@ -120,11 +119,11 @@ class RingPart(SlottedStore):
         """Queues `function(about, blocks, *arguments)`, on the channels or on `resume`."""
         return self._arrays.run(self._device, function, about, *arguments, resume=resume)
 
-    def warm(self, *queries: Query | str) -> None:
-        for query in queries:
+    def warm(self, *wanted: Query | str) -> None:
+        for query in wanted:
             self.programs(query)
 
-    def programs(self, query: Query | str) -> list[Compiled]:
+    def programs(self, query: Query | str) -> list[object]:
         """Returns the programs that answer a query, or that read the channel of that name."""
         layout = self.layout
         scalar = np.int32(0)
@@ -134,11 +133,11 @@ class RingPart(SlottedStore):
 
         match query:
             case Query.GRID:
-                return [self.compile(jax_ring.gather_rows, layout, zeros(2, n)) for n in GRID_SIZES]
+                return [self.compile(packing.gather_rows, layout, zeros(2, n)) for n in GRID_SIZES]
             case Query.ROWS:
                 return [
                     self.compile(
-                        jax_ring.gather_rows, each, zeros(2, size), resume=each is not layout
+                        packing.gather_rows, each, zeros(2, size), resume=each is not layout
                     )
                     for each in (layout, self.resume)
                     if each is not None
@@ -146,49 +145,49 @@ class RingPart(SlottedStore):
                 ]
             case Query.RANK | Query.RANK_OF_ONE_STEP:
                 slots = zeros(self.capacity if query is Query.RANK else 1)
-                return [self.compile(jax_measures.rank, layout, zeros(RANK_QUERY_SIZE), slots)]
+                return [self.compile(queries.rank, layout, zeros(RANK_QUERY_SIZE), slots)]
             case Query.BANDS if self._arrays.devices > 1:
                 return [
                     self.compile(
-                        jax_measures.in_slots, layout, zeros(CODE_SIZE), zeros(self.value_steps)
+                        queries.in_slots, layout, zeros(CODE_SIZE), zeros(self.value_steps)
                     )
                 ]
             case Query.BANDS:
                 slots, percents = zeros(self.band_steps), np.zeros(BAND_PERCENTILES, np.float32)
-                return [self.compile(jax_measures.bands, layout, zeros(CODE_SIZE), slots, percents)]
+                return [self.compile(queries.bands, layout, zeros(CODE_SIZE), slots, percents)]
             case Query.HEALTH_BITS:
-                return [self.compile(jax_ring.any_bits, layout.fields["health"], scalar, scalar)]
+                return [self.compile(packing.any_bits, layout.fields["health"], scalar, scalar)]
         field = layout.fields[query]
         item_bytes = math.prod(field.shape) * field.dtype.itemsize
         return [
-            self.compile(jax_ring.gather_columns, _kind(field), zeros(2, size), scalar)
+            self.compile(packing.gather_columns, _kind(field), zeros(2, size), scalar)
             for size in (self._sizes(item_bytes) if item_bytes else ())
         ]
 
     def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
         if channel is None:
-            take = functools.partial(self.run, jax_ring.gather_rows, self.layout)
+            take = functools.partial(self.run, packing.gather_rows, self.layout)
             return self._request(steps, envs, self.layout.record, (), take)
         field = self.layout.fields[channel]
 
         def take_field(pairs: np.ndarray) -> Request:
-            return self.run(jax_ring.gather_columns, _kind(field), pairs, np.int32(field.start))
+            return self.run(packing.gather_columns, _kind(field), pairs, np.int32(field.start))
 
         return self._request(steps, envs, field.dtype, field.shape, take_field)
 
     def request_resume(self, steps: np.ndarray, envs: np.ndarray) -> Request:
         assert self.resume is not None
-        take = functools.partial(self.run, jax_ring.gather_rows, self.resume, resume=True)
+        take = functools.partial(self.run, packing.gather_rows, self.resume, resume=True)
         return self._request(steps, envs, self.resume.record, (), take)
 
     def _rank(self, asked: np.ndarray, slots: np.ndarray) -> Request:
-        return self.run(jax_measures.rank, self.layout, asked, slots)
+        return self.run(queries.rank, self.layout, asked, slots)
 
     def _bands(self, percents: np.ndarray, coded: np.ndarray, slots: np.ndarray) -> Request:
-        return self.run(jax_measures.bands, self.layout, coded, slots, percents)
+        return self.run(queries.bands, self.layout, coded, slots, percents)
 
     def _values(self, coded: np.ndarray, slots: np.ndarray) -> Request:
-        return self.run(jax_measures.in_slots, self.layout, coded, slots)
+        return self.run(queries.in_slots, self.layout, coded, slots)
 
     def _request(
         self,
@@ -240,5 +239,5 @@ class RingPart(SlottedStore):
 
 
 def _kind(field: Field) -> tuple[str, int]:
-    """Returns the static argument of `jax_ring.gather_columns`, which many channels share."""
-    return field.dtype.name, math.prod(field.shape)
+    """Returns the static argument of `packing.gather_columns`, which many channels share."""
+    return field.block, math.prod(field.shape)

@@ -1,14 +1,15 @@
 """The Python side of a ring: it tracks which steps are in the ring, and on which devices."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from batchstudio.history.joined import JoinedStore
 from batchstudio.history.origin import Origin
 from batchstudio.history.query import measures
-from batchstudio.history.ring import jax_ring
-from batchstudio.history.ring.jax_arrays import RingArrays
+from batchstudio.history.ring import packing
+from batchstudio.history.ring.ring_arrays import RingArrays
 from batchstudio.history.ring.ring_part import RingPart
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Request, merged
@@ -23,27 +24,19 @@ class RingStore(JoinedStore):
     parts: Sequence[RingPart]
 
     def __init__(
-        self,
-        origin: Origin,
-        layout: Layout,
-        blocks: jax_ring.Blocks,
-        env_ids: np.ndarray,
-        devices: int = 1,
+        self, origin: Origin, layout: Layout, arrays: RingArrays, env_ids: np.ndarray
     ) -> None:
-        """Takes over blocks that contain row 0. The envs are split evenly over `devices`."""
-        self.arrays = RingArrays(blocks, devices)
-        self.capacity = self.arrays.capacity
-        shards = enumerate(np.split(env_ids, devices))
-        parts = [RingPart(origin, layout, ids, self.arrays, device) for device, ids in shards]
-        any_block = next(iter(blocks.values()))
-        kind = next(iter(any_block.devices())).device_kind
-        place = f"{devices} x {kind}" if devices > 1 else kind
-        super().__init__(origin, parts, range(1), place)
+        """Takes over arrays that contain row 0. The envs are split evenly over their devices."""
+        self.arrays = arrays
+        self.capacity = arrays.capacity
+        shards = enumerate(np.split(env_ids, arrays.devices))
+        parts = [RingPart(origin, layout, ids, arrays, device) for device, ids in shards]
+        super().__init__(origin, parts, range(1), arrays.place)
 
     @property
-    def blocks(self) -> jax_ring.Blocks:
+    def blocks(self) -> dict[str, Any]:
         """The channels' arrays, once every queued job has been dispatched. A step donates them."""
-        self.arrays.queue.wait()
+        self.arrays.wait()
         return self.arrays.channels
 
     def set_resume(self, layout: Layout) -> None:
@@ -97,5 +90,5 @@ class RingStore(JoinedStore):
             field = self.layout.fields["health"]
             count = np.int32(len(self.steps))
             first = self.parts[0].slots(np.array(self.steps.start))
-            requests = [part.run(jax_ring.any_bits, field, first, count) for part in self.parts]
+            requests = [part.run(packing.any_bits, field, first, count) for part in self.parts]
         return merged(requests, np.bitwise_or.reduce)

@@ -1,9 +1,10 @@
 """The layout of a packed row: where each of its named arrays is stored."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
-from typing import Any, Protocol, Self
+from typing import Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -19,18 +20,6 @@ class Shaped(Protocol):
     def dtype(self) -> npt.DTypeLike: ...
 
 
-class Numeric(Shaped, Protocol):
-    """An array of NumPy or of JAX, for code that is written once for both."""
-
-    def __add__(self, other: Any, /) -> Self: ...
-
-    def __or__(self, other: Any, /) -> Self: ...
-
-    def astype(self, dtype: type, /) -> Self: ...
-
-    def reshape(self, shape: tuple[int, ...], /) -> Self: ...
-
-
 @dataclasses.dataclass(frozen=True)
 class Field:
     """One array of a row.
@@ -44,6 +33,11 @@ class Field:
     shape: tuple[int, ...]
     dtype: np.dtype
     start: int
+
+    @functools.cached_property
+    def block(self) -> str:
+        """The name of its block, which is that of its type."""
+        return self.dtype.name
 
     @property
     def columns(self) -> slice:

@@ -2,12 +2,13 @@
 
 import enum
 import operator
-import types
 from collections.abc import Mapping
-from typing import Any
 
 import mujoco
 import numpy as np
+
+from batchstudio import errors
+from batchstudio.history.schema.arrays import ArrayT, is_empty, namespace
 
 PARTS = (
     "time",
@@ -26,7 +27,14 @@ PARTS = (
     "plugin_state",
     "plastic",
 )
-"""The parts of the integration state by their `MjData` names, in `mj_getState`'s order."""
+"""The parts of the integration state by their `MjData` names, in `mj_getState`'s order.
+
+A row has all of them. One that its version of MuJoCo lacks is empty.
+"""
+
+OWN_PARTS = tuple(part for part in PARTS if hasattr(mujoco.MjData, part))
+"""The parts that the installed MuJoCo has."""
+_NEWER_PARTS = ("history", "plastic")
 
 POSE = ("qpos", "mocap_pos", "mocap_quat")
 """The parts that decide where every body is."""
@@ -37,7 +45,7 @@ INPUTS = ("ctrl", "qfrc_applied", "xfrc_applied", "eq_active", "mocap_pos", "moc
 INTEGRATION = int(mujoco.mjtState.mjSTATE_INTEGRATION)
 
 LIMIT = float(mujoco.mjMAXVAL)
-_parts_of = operator.itemgetter(*PARTS)
+_parts_of = operator.itemgetter(*OWN_PARTS)
 
 
 class Health(enum.IntFlag):
@@ -63,7 +71,15 @@ def put(
 ) -> None:
     """Puts one row's state into an `MjData`."""
     vector = np.concatenate(_parts_of(row), axis=None, dtype=np.float64)
+    if len(vector) != mujoco.mj_stateSize(model, INTEGRATION):
+        vector = np.concatenate(_parts_of(of_row(model, row)), axis=None, dtype=np.float64)
     mujoco.mj_setState(model, data, vector, INTEGRATION)
+
+
+def of_row(model: mujoco.MjModel, row: Mapping[str, np.ndarray] | np.void) -> dict[str, np.ndarray]:
+    """Returns a row's state. A part that is empty in the row is as in a new `MjData`."""
+    parts = {part: np.asarray(row[part]) for part in PARTS}
+    return parts | {part: value for part, value in defaults(model).items() if not parts[part].size}
 
 
 def load(model: mujoco.MjModel, data: mujoco.MjData, row: Mapping[str, np.ndarray]) -> None:
@@ -77,21 +93,20 @@ def load(model: mujoco.MjModel, data: mujoco.MjData, row: Mapping[str, np.ndarra
         mujoco.mj_forward(model, data)
 
 
-def divergence(row: Mapping[str, Any], xp: types.ModuleType = np, leading: int = 0) -> Any:
+def divergence(row: Mapping[str, ArrayT], leading: int = 0) -> ArrayT:
     """Returns the bits of `health` that depend only on the state.
 
     Args:
         row: The parts of the state by name.
-        xp: The array module, `numpy` or `jax.numpy`.
         leading: How many batch axes each part has in front. The result has only those axes.
     """
-    parts = [row[part] for part in PARTS if part != "eq_active" and row[part].size]
-    magnitudes = xp.abs(
-        xp.concatenate([part.reshape(*part.shape[:leading], -1) for part in parts], -1)
-    )
-    not_finite = ~xp.isfinite(magnitudes).all(axis=-1) * int(Health.NOT_FINITE)
-    beyond = (magnitudes > LIMIT).any(axis=-1) * int(Health.BEYOND_LIMIT)
-    return (not_finite | beyond).astype(xp.uint8)
+    xp = namespace(row["qpos"])
+    parts = [row[part] for part in PARTS if part != "eq_active" and part in row]
+    flat = [xp.reshape(part, (*part.shape[:leading], -1)) for part in parts if not is_empty(part)]
+    magnitudes = xp.abs(xp.concat(flat, axis=-1))
+    not_finite = xp.where(xp.all(xp.isfinite(magnitudes), axis=-1), 0, int(Health.NOT_FINITE))
+    beyond = xp.where(xp.any(magnitudes > LIMIT, axis=-1), int(Health.BEYOND_LIMIT), 0)
+    return xp.astype(not_finite | beyond, xp.uint8)
 
 
 def substeps(model: mujoco.MjModel, dt: float) -> int:
@@ -102,5 +117,18 @@ def substeps(model: mujoco.MjModel, dt: float) -> int:
 def defaults(model: mujoco.MjModel) -> dict[str, np.ndarray]:
     """Returns each part of the state with its value in a new `MjData`."""
     data = mujoco.MjData(model)
-    parts = {part: np.array(getattr(data, part)) for part in PARTS}
+    parts = {part: np.array(getattr(data, part, ())) for part in PARTS}
     return parts | {"eq_active": parts["eq_active"].astype(bool)}
+
+
+def checked_model(model: mujoco.MjModel, shapes: Mapping[str, tuple[int, ...]]) -> mujoco.MjModel:
+    """Returns `model`, after checking that its state has the sizes that the rows have."""
+    for part, value in defaults(model).items():
+        # A part is empty in the rows if their version of MuJoCo lacks it, and the other way round.
+        lacking = part in _NEWER_PARTS and 0 in (np.prod(shapes[part]), value.size)
+        if np.prod(shapes[part]) != value.size and not lacking:
+            raise errors.Error(
+                f"The model does not fit the rows: its {part} has the shape {value.shape}, and "
+                f"theirs {shapes[part]}. Give the model that they were made with as --model."
+            )
+    return model

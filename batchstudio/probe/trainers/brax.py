@@ -1,20 +1,26 @@
 """Records the training envs of a Brax trainer, inside its auto-reset wrapper."""
 
 import functools
-import itertools
+import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 
 from batchstudio import errors
+from batchstudio.history.model import jax_models, playground_internals
+from batchstudio.history.ring import jax_channels
 from batchstudio.history.schema import channels as naming
-from batchstudio.probe.tape import Tape
-from batchstudio.steppers import playground_internals, transition
-from batchstudio.steppers.env import Channels, Env, State
+from batchstudio.probe.jax_tapes import Tapes, check_callbacks
+from batchstudio.probe.recorder import Recorder
+
+if TYPE_CHECKING:
+    from batchstudio.steppers.env import Channels, Env, State
 
 _TAPE_KEY = "batchstudio_tape"
+_TRAINER_MODULES = "brax.training.agents."
+_EVALUATOR_MODULE = "brax.training.acting"
 
 
 class _BraxState(Protocol):
@@ -25,51 +31,89 @@ class _BraxState(Protocol):
     def replace(self, *, info: dict[str, Any]) -> "_BraxState": ...
 
 
-class Recorder(NamedTuple):
-    """The functions of a probe that the wrapper calls.
-
-    Attributes:
-        adopt: Tells the probe the task, the seconds per step, and any
-            `(batched mjx model, in_axes)`.
-        init: Returns an empty tape, given the data, the channels and the `pmap` axis.
-        write: Takes a tape and the same arguments, and returns the tape with one more row.
-    """
-
-    adopt: Callable[..., None]
-    init: Callable[..., Tape]
-    write: Callable[..., Tape]
-
-
 def wrap(
-    probe: Recorder, wrap_env: Callable[..., Any], channels: Channels | None
+    tapes: Tapes, wrap_env: Callable[..., Any], channels: "Channels | None"
 ) -> Callable[..., Any]:
     """Returns a version of `wrap_env` that also records the training envs."""
-    calls = itertools.count()
+    check_callbacks()
+    chooser = _Chooser(tapes.recorder)
 
-    def wrap_and_record(env: Env, *arguments: Any, **options: Any) -> Any:
-        # Brax wraps the training envs first, and then those that it evaluates with.
-        if next(calls) % 2:
-            return wrap_env(env, *arguments, **options)
-        if not hasattr(env, "mjx_model"):
-            raise errors.Error(f"wrap is for a Playground task, and {type(env).__name__} is none.")
+    def wrap_and_record(env: "Env", *arguments: Any, **options: Any) -> Any:
         wrapped = wrap_env(env, *arguments, **options)
         chain = [wrapped]
         while "env" in vars(chain[-1]) and chain[-1] is not env:
             chain.append(chain[-1].env)
         attributes = {name: value for layer in chain for name, value in vars(layer).items()}
-        playground_internals.remember_model_source(env)
-        models = playground_internals.randomised_model(attributes)
-        probe.adopt(env, float(env.dt) * attributes.get("action_repeat", 1), models)
+        task = _Task(env, attributes)
         resetters = [layer for layer in chain if "AutoReset" in type(layer).__name__]
         if not resetters:
             capture = _RowCapture(wrapped, channels)
-            return _Recorded(capture, capture, probe)
+            return _Recorded(capture, capture, task, tapes, chooser)
         innermost = resetters[-1]
         capture = _RowCapture(innermost.env, channels)
         innermost.env = capture
-        return _Recorded(wrapped, capture, probe)
+        return _Recorded(wrapped, capture, task, tapes, chooser)
 
     return wrap_and_record
+
+
+class _Task(NamedTuple):
+    """A task, and the attributes of all the wrappers around it."""
+
+    env: "Env"
+    attributes: dict[str, Any]
+
+    def describe_to(self, recorder: Recorder) -> None:
+        """Tells the probe the task's name, its seconds per step and its randomised models."""
+        env = self.env
+        if not hasattr(env, "mjx_model"):
+            raise errors.Error(f"wrap is for a Playground task, and {type(env).__name__} is none.")
+        fields = {}
+        models = playground_internals.randomised_model(self.attributes)
+        if models is not None:
+            batched, in_axes = models
+            with jax.ensure_compile_time_eval():
+                fields = jax.device_get(jax_models.batched_fields(batched, in_axes))
+            count = len(next(iter(fields.values()), ()))
+            if count:
+                fields |= jax_models.changed_in_all(env.mjx_model, batched, count, but=fields)
+        if recorder.plan is None:
+            playground_internals.remember_model_source(env)
+            recorder.task = type(getattr(env, "unwrapped", env)).__name__
+            recorder.dt = float(env.dt) * self.attributes.get("action_repeat", 1)
+        if fields:
+            recorder.replace_fields(fields)
+
+
+class _Chooser:
+    """Decides which of the envs that one `wrap_env_fn` has wrapped are the training envs.
+
+    Brax wraps its training envs and its evaluation envs with the same arguments, so this looks at
+    who resets them. Outside Brax, the envs that are reset first are taken.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._chosen: _Recorded | None = None
+
+    def records(self, env: "_Recorded", num_envs: int) -> bool:
+        """Returns whether to record some envs. Call it while they are being reset."""
+        callers = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None)}
+        if _EVALUATOR_MODULE in callers:
+            return False
+        in_brax = any(str(name).startswith(_TRAINER_MODULES) for name in callers)
+        if self._chosen not in (None, env) and not in_brax:
+            return False
+        plan = self._recorder.plan
+        if plan is not None and plan.envs != num_envs:
+            self._recorder.faults.log_once(
+                "another batch",
+                f"The probe has recorded {plan.envs} envs on each device, so it leaves out this "
+                f"batch of {num_envs}. To record that too, make another Probe.",
+            )
+            return False
+        self._chosen = env
+        return True
 
 
 class _Wrapper:
@@ -85,20 +129,21 @@ class _Wrapper:
 class _RowCapture(_Wrapper):
     """Captures each step's row during tracing, before the auto-reset replaces the pose."""
 
-    def __init__(self, env: Env, channels: Channels | None) -> None:
+    def __init__(self, env: "Env", channels: "Channels | None") -> None:
         super().__init__(env)
         self._channels = channels
-        self.captured: list[tuple[Any, dict[str, Any]]] = []
+        self.captured: list[tuple[State, jax.Array]] = []
 
-    def step(self, state: State, action: jax.Array) -> State:
+    def step(self, state: "State", action: jax.Array) -> "State":
         state = self.env.step(state, action)
-        self.captured.append((state.data, self.channels(state, action)))
+        # The wrappers around this one change the state's dicts in place, so it is copied.
+        self.captured.append((jax.tree.map(lambda leaf: leaf, state), action))
         return state
 
-    def channels(self, state: State, action: jax.Array) -> dict[str, Any]:
+    def channels(self, state: "State", action: jax.Array) -> dict[str, Any]:
         found = naming.of_state(state) | {"action": action}
         if self._channels is not None:
-            own = functools.partial(transition.users_channels, self._channels, taken=found)
+            own = functools.partial(jax_channels.users_channels, self._channels, taken=found)
             found |= jax.vmap(own)(state)
         return found
 
@@ -106,19 +151,36 @@ class _RowCapture(_Wrapper):
 class _Recorded(_Wrapper):
     """The outermost wrapper. It keeps the tape in `info`, and hides it from the inner wrappers."""
 
-    def __init__(self, env: Env | _RowCapture, capture: _RowCapture, probe: Recorder) -> None:
+    def __init__(
+        self,
+        env: "Env | _RowCapture",
+        capture: _RowCapture,
+        task: _Task,
+        tapes: Tapes,
+        chooser: _Chooser,
+    ) -> None:
         super().__init__(env)
-        self._capture, self._probe = capture, probe
+        self._capture = capture
+        self._task = task
+        self._tapes = tapes
+        self._chooser = chooser
 
     def reset(self, rng: jax.Array) -> _BraxState:
         state = self.env.reset(rng)
+        if not self._chooser.records(self, state.done.shape[0] if state.done.shape else 0):
+            return state
+        self._task.describe_to(self._tapes.recorder)
         action = jnp.zeros((*state.done.shape, self.env.action_size))
-        tape = self._probe.init(state.data, self._capture.channels(state, action), None)
+        tape = self._tapes.init(state.data, self._capture.channels(state, action))
         return state.replace(info=state.info | {_TAPE_KEY: tape})
 
     def step(self, state: _BraxState, action: jax.Array) -> _BraxState:
         info = dict(state.info)
-        tape = info.pop(_TAPE_KEY)
+        tape = info.pop(_TAPE_KEY, None)
         state = self.env.step(state.replace(info=info), action)
-        tape = self._probe.write(tape, *self._capture.captured.pop(), None)
+        inner_state, inner_action = self._capture.captured.pop()
+        if tape is None:
+            return state
+        channels = self._capture.channels(inner_state, inner_action)
+        tape = self._tapes.write(tape, inner_state.data, channels)
         return state.replace(info=state.info | {_TAPE_KEY: tape})

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from batchstudio import checks, errors
-from batchstudio.steppers import playground_internals
+from batchstudio.history.model import playground_internals
 from batchstudio.steppers.engines import mjx
 from batchstudio.steppers.engines.engine import Buffers, Engine
 from batchstudio.steppers.randomised import Randomize

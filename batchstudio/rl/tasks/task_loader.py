@@ -8,7 +8,7 @@ from typing import Any
 import mujoco
 
 from batchstudio import checks, errors
-from batchstudio.history.model import model_files
+from batchstudio.history.model import model_files, playground_internals
 from batchstudio.rl import references
 from batchstudio.rl.tasks import playground
 from batchstudio.rl.tasks.arm import Arm
@@ -16,7 +16,6 @@ from batchstudio.rl.tasks.cartpole import Cartpole
 from batchstudio.rl.tasks.model_task import ModelTask
 from batchstudio.rl.tasks.pile import Pile
 from batchstudio.rl.tasks.quadruped import Quadruped
-from batchstudio.steppers import playground_internals
 from batchstudio.steppers.engines import backends
 from batchstudio.steppers.env import ENV_MEMBERS, Actor, Env
 from batchstudio.steppers.randomised import Randomised, Randomize

@@ -17,9 +17,9 @@ from mujoco.mjx import warp as mjx_warp
 
 from batchstudio import checks, errors
 from batchstudio.history.model import mujoco_log
-from batchstudio.history.schema import state
-from batchstudio.steppers import devices
-from batchstudio.steppers.engines import engine, warp_overflow, warp_patches
+from batchstudio.history.ring import jax_devices
+from batchstudio.history.schema import state, warp_overflow
+from batchstudio.steppers.engines import engine, warp_patches
 from batchstudio.steppers.engines.engine import Buffers, Slots
 from batchstudio.steppers.engines.mjx import option_fields
 
@@ -49,7 +49,7 @@ class WarpEngine(engine.Engine):
         if jax.default_backend() == "gpu" and not warp.is_cuda_available():
             raise errors.Error(
                 f"Warp {warp.__version__} cannot use this GPU, although JAX can. It needs NVIDIA's "
-                f"driver {_MIN_DRIVER} or later, and this one is {devices.driver_version()}. "
+                f"driver {_MIN_DRIVER} or later, and this one is {jax_devices.driver_version()}. "
                 "Update the driver, or use --backend mjx."
             )
 
@@ -110,7 +110,7 @@ class WarpEngine(engine.Engine):
         return data.tree_replace({"_impl.overflow": jnp.zeros_like(data._impl.overflow)})
 
     def health(self, data: mjx.Data) -> jax.Array:
-        return warp_overflow.health(data._impl.overflow)
+        return warp_overflow.health(data._impl.overflow, self._types.OverflowType.__members__)
 
     def remedies(self, data: mjx.Data) -> dict[int, str]:
         return warp_overflow.remedies(data._impl.naconmax, data._impl.njmax)
@@ -164,11 +164,6 @@ class WarpEngine(engine.Engine):
         asleep = data._impl.tree_asleep
         awake = {"tree_asleep": -1 - mujoco.mjMINAWAKE, "tree_awake": 1}
         return data.tree_replace({f"_impl.{k}": jnp.full_like(asleep, v) for k, v in awake.items()})
-
-
-def own_fields(data: object) -> Any:
-    """Returns the object with Warp's own fields, given an `mjx.Data` or MuJoCo Warp's `Data`."""
-    return getattr(data, "_impl", data)
 
 
 @functools.lru_cache(maxsize=1)

@@ -85,7 +85,9 @@ class BranchForm:
 
     def _fields(self, causes: list[Cause]) -> dict[str, np.ndarray]:
         """Returns the selected env's model fields, with each cause set to the other envs' mean."""
-        env_fields = self._controls.store.origin.models.fields_of(self._controls.selected_env)
+        controls = self._controls
+        models = controls.store.origin.models
+        env_fields = models.fields_of(controls.selected_env, controls.report.step)
         fields = {cause.field: np.array(env_fields[cause.field]) for cause in causes}
         for cause in causes:
             fields[cause.field][cause.where] = cause.others

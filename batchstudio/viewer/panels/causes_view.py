@@ -1,12 +1,12 @@
 """The part of the Debug panel that shows which randomised parameters set the failing envs apart."""
 
 import dataclasses
-import functools
 
 import numpy as np
 
 from batchstudio.analysis import causes
 from batchstudio.history.history import History
+from batchstudio.history.model.models import Models
 from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.panels.chart import COLOURS
 from batchstudio.viewer.ui import widgets
@@ -22,11 +22,13 @@ class CauseSearch:
     """The result of one search for causes.
 
     Attributes:
+        models: The models that were searched.
         study: Every env's randomised parameters.
         fails: Whether each env failed, by its position in `env_ids`.
         causes: The parameters that stand out in the failing envs.
     """
 
+    models: Models
     study: causes.Study
     fails: np.ndarray
     causes: list[causes.Cause]
@@ -77,16 +79,20 @@ class Causes:
         if search.causes:
             self._scatter(ui, search, search.causes[self.chosen])
 
-    @functools.cached_property
-    def _study(self) -> causes.Study:
-        return causes.Study(self._controls.store.origin.models, self._controls.store.env_ids)
-
     def _find(self, history: History) -> CauseSearch:
-        study, before = self._study, self.query.result
-        fails = np.isin(history.store.env_ids, [hit.env for hit in history.failures()])
-        if before is not None and np.array_equal(before.fails, fails):
-            return before
-        return CauseSearch(study, fails, study.causes(np.flatnonzero(fails)))
+        store, before = history.store, self.query.result
+        models, newest = store.origin.models, store.steps[-1]
+        first_failures = {hit.env: hit.step for hit in history.failures()}
+        fails = np.isin(store.env_ids, list(first_failures))
+        # A study takes long to prepare, and stays valid for as long as no model changes.
+        if before is not None and not models.changes and before.models is models:
+            if np.array_equal(before.fails, fails):
+                return before
+            study = before.study
+        else:
+            steps = causes.steps_to_compare(store.env_ids, newest, first_failures)
+            study = causes.Study(models, store.env_ids, steps)
+        return CauseSearch(models, study, fails, study.causes(np.flatnonzero(fails)))
 
     def _scatter(self, ui: Widgets, search: CauseSearch, cause: causes.Cause) -> None:
         """Plots each env's value of one parameter from left to right.

@@ -96,6 +96,8 @@ class TrainerFollower(BreakpointPlugin):
             text = "The trainer has ended or died. Its last clip can be scrubbed and saved."
             _LOG.warning(text)
             self.handle.send_to_viewer(NoticeEvent(text, _NOTICE_SECONDS))
+        if trainer.notices and trainer.is_seen:
+            self.handle.send_to_viewer(NoticeEvent(trainer.notices.pop(), _NOTICE_SECONDS))
         self._was_paused, self._last_mode = paused, mode
         trainer.playing = not player.paused
         if mode is Mode.LIVE and not player.paused and player.cursor >= store.steps[-1]:

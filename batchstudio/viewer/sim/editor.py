@@ -49,7 +49,7 @@ class Editor(plugin.SimPlugin):
         self.overrides: dict[str, np.ndarray] = {}
         self.stale = True
         self.pull: mujoco.MjvPerturb | None = None
-        self._env_in_model: int | None = None
+        self._applied_model: mujoco.MjModel | None = None
         self._baseline = self._parts()
         self._pending_steer: SteerEvent | None = None
         self._shown_force_hashes: collections.deque[int] = collections.deque(maxlen=1024)
@@ -63,10 +63,11 @@ class Editor(plugin.SimPlugin):
 
     def show(self, frame: Frame) -> None:
         """Fills the data with a frame of the selected env, and the model with that env's values."""
-        models = self._player.store.origin.models
-        if frame.env != self._env_in_model:
-            self._env_in_model = frame.env
-            models.apply_fields(self._model, frame.env, models.options)
+        models = frame.origin.models
+        # The same object means the same values, since `Models` keeps the ones that it has built.
+        if frame.model is not self._applied_model:
+            self._applied_model = frame.model
+            models.apply_fields(self._model, frame.env, frame.step, but=models.options)
         row = dict(frame.channels)
         if "action" in self.overrides and not self._in_the_past:
             action = self.overrides["action"]

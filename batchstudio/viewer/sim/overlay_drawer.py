@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from batchstudio import errors
 from batchstudio.history.frame import Frame
-from batchstudio.history.origin import Origin
+from batchstudio.history.origin import ContactFunction
 from batchstudio.overlays import Canvas
 from batchstudio.overlays.registry import Choice
 from batchstudio.viewer import jobs
@@ -16,9 +16,9 @@ _LOG = logging.getLogger("batchstudio")
 
 
 class _ContactsWarmUp(NamedTuple):
-    """The first call for an origin's contacts, which compiles the engine's contact pass."""
+    """The first call of a contact function, which compiles the engine's contact pass."""
 
-    origin: Origin
+    function: ContactFunction
     future: concurrent.futures.Future[Any]
 
 
@@ -55,10 +55,10 @@ class OverlayDrawer:
     def _has_contacts(self, frame: Frame) -> bool:
         """Returns whether the contact pass is compiled, and starts that on a worker if needed."""
         origin = frame.origin
-        if self._contacts is None or self._contacts.origin is not origin:
+        if self._contacts is None or self._contacts.function is not origin.contacts:
             self._contacts = _ContactsWarmUp(
-                origin,
-                jobs.start(lambda: origin.contacts(frame.env, frame.channels)),
+                origin.contacts,
+                jobs.start(lambda: origin.contacts_of(frame.env, frame.step, frame.channels)),
             )
         return self._contacts.future.done()
 

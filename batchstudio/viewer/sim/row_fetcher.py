@@ -138,8 +138,9 @@ class RowFetcher:
 
     def _at_rest(self, env: int, step: int) -> Frame:
         row = np.zeros((), self._store.layout.record)
-        for part, value in state.defaults(self._store.origin.models.of(env)).items():
-            row[part] = value.reshape(row[part].shape)
+        for part, value in state.defaults(self._store.origin.models.of(env, step)).items():
+            if row[part].size:
+                row[part] = value.reshape(row[part].shape)
         return Frame(self._history, env, step, row)
 
     def _read_env_by_env(self, wanted: _Selection) -> tuple[np.ndarray, set[int]]:

@@ -187,7 +187,9 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
                 positions, shown.frames, shown.poses, canvases, strict=True
             )
         }
-        self._update_appearance(positions, [canvas.changed_fields for canvas in canvases])
+        self._update_appearance(
+            positions, shown.step, [canvas.changed_fields for canvas in canvases]
+        )
         # Slow overlays get at most half of the thread's time, so that stepping keeps its pace.
         self._drawn = shown
         self._next_draw_at = began + max(_DRAW_SECONDS, 2 * (time.monotonic() - began))
@@ -195,19 +197,20 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         self._poses = np.concatenate(parts, axis=None, dtype=float).reshape(len(positions), -1)
 
     def _update_appearance(
-        self, positions: list[int], painted: list[appearance.Appearance]
+        self, positions: list[int], step: int, painted: list[appearance.Appearance]
     ) -> None:
         """Replaces the dict of model fields, but only if its contents would change.
 
         Studio sends the fields to the viewer again whenever it is given a different dict.
         """
         content = [{name: value.tobytes() for name, value in each.items()} for each in painted]
-        key = positions, self.active_sim, content
+        models, envs = self._store.origin.models, self._store.env_ids[positions].tolist()
+        versions = [models.last_change(env, step) for env in envs]
+        key = positions, self.active_sim, content, models, versions
         if key == self._appearance_key:
             return
         self._appearance_key = key
-        models = self._store.origin.models
-        fields = appearance.of(models, self._store.env_ids[positions].tolist(), painted)
+        fields = appearance.of(models, envs, step, painted)
         appearance.stagger_floors(
             models.nominal, fields, len(positions), positions.index(self.active_sim)
         )

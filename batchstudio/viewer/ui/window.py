@@ -11,6 +11,7 @@ import mujoco
 from mujoco.studio import app, batch_fields, messages, plugin, ux
 from mujoco.studio.dear_imgui import dear_imgui
 
+from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.overlays.registry import Choice
 from batchstudio.viewer import studio_internals
 from batchstudio.viewer.events import (
@@ -68,12 +69,14 @@ class Window(plugin.ViewerPlugin):
         self._model: mujoco.MjModel | None = None
         # The model's path and the number of shown envs that the camera was last framed for.
         self._camera_key: tuple[str, int] | None = None
-        # The position of the env whose values the viewer's model has.
-        self._appearance_position: int | None = None
+        # Identifies the env's values that the viewer's model has.
+        self._appearance_key: object = None
         self._notice, self._notice_until = "", 0.0
         self._shortcut_is_down = False
         self._frames = 0
         self._jump: JumpEvent | None = None
+        # It is kept while a branch is shown or is being compiled.
+        self._trainer: TrainerControls | None = None
 
     @messages.handler(priority=messages.Priority.CRITICAL)
     def _on_init(self, _: plugin.ViewerInitEvent) -> None:
@@ -110,7 +113,7 @@ class Window(plugin.ViewerPlugin):
     def _on_model(self, event: messages.ModelEvent) -> None:
         self._drop_parts()
         self._model = event.model
-        self._appearance_position = None
+        self._appearance_key = None
         self.viewer.perturb.select = self.viewer.perturb.active = 0
 
     @messages.handler(priority=messages.Priority.LIBRARY)
@@ -127,6 +130,7 @@ class Window(plugin.ViewerPlugin):
             self._parts = _Parts(controls, scene, mouse, panel_list.Panels(controls))
             self._camera_key = camera_key
         self._parts.controls.update(report)
+        self._trainer = report.trainer or self._trainer
         status_owner = self._app or self._docking
         if status_owner:
             status_owner.status = status.line(report)
@@ -160,17 +164,25 @@ class Window(plugin.ViewerPlugin):
 
         Studio does this itself only for the fields that it draws.
         """
-        if self._parts is not None and self._appearance_position != self._parts.controls.selected:
-            controls = self._parts.controls
-            self._appearance_position = controls.selected
-            models = controls.store.origin.models
-            env = controls.selected_env
-            models.apply_fields(
-                self.viewer.model, env, batch_fields.SUPPORTED_MODEL_FIELDS | models.options
-            )
+        if self._parts is None:
+            return
+        controls = self._parts.controls
+        models, env, step = (
+            controls.store.origin.models,
+            controls.selected_env,
+            controls.report.step,
+        )
+        key = models, env, models.last_change(env, step)
+        if key != self._appearance_key:
+            self._appearance_key = key
+            left_to_studio = batch_fields.SUPPORTED_MODEL_FIELDS | models.options
+            models.apply_fields(self.viewer.model, env, step, but=left_to_studio)
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_update(self, _: messages.UpdateEvent) -> None:
+        # Studio sends this event only for a frame that is drawn, and so not without a browser.
+        if self._trainer is not None:
+            self._trainer.mark_seen()
         if self._app is None and (dropped := self.viewer.get_drop_file()):
             self.viewer.send_to_sim(messages.LoadModelEvent(dropped))
         self._shortcut_is_down = False

@@ -14,7 +14,7 @@ from hypothesis.extra import numpy as arrays
 import batchstudio as bs
 from batchstudio.history import store
 from batchstudio.history.query import conditions
-from batchstudio.history.ring import jax_conditions
+from batchstudio.history.ring import condition_tables
 from tests.support.tasks import bare_arm
 from tests.support.trainers import MODEL
 
@@ -158,10 +158,10 @@ def swings():
 )
 def test_a_condition_means_what_it_says(swings, text, envs):
     ring = swings._store
-    table = jax_conditions.ConditionTable.of(
+    table = condition_tables.ConditionTable.of(
         ring.layout, conditions.parse(text, ring.layout, bare_arm)
     )
-    met = ring.parts[0].run(jax_conditions.meets, ring.layout, np.int32(0), table)
+    met = ring.parts[0].run(condition_tables.meets, ring.layout, np.int32(0), table)
     assert np.flatnonzero(met.result()).tolist() == envs
 
 

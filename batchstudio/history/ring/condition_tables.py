@@ -1,17 +1,17 @@
-"""Conditions and breakpoints on the device, as pure functions over a ring.
+"""Conditions and breakpoints over a ring, in NumPy, PyTorch or JAX.
 
-A condition is an array argument, so setting another one needs no compile.
+A condition is an array argument, so in JAX setting another one needs no compile.
 """
 
+import functools
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from batchstudio.history.query import conditions
-from batchstudio.history.ring.jax_measures import CODE_SIZE, encode, in_slots
-from batchstudio.history.ring.jax_ring import Blocks
+from batchstudio.history.ring.packing import Blocks, library_of
+from batchstudio.history.ring.queries import CODE_SIZE, encode, in_slots
+from batchstudio.history.schema.arrays import Array, ArrayT, cast, namespace
 from batchstudio.history.schema.layout import Layout
 
 # A row of `ConditionTable.clauses` is a code, followed by these two columns.
@@ -54,32 +54,33 @@ class ConditionTable(NamedTuple):
         return cls(clauses, limits, np.int32(len(given)))
 
 
-def meets(
-    layout: Layout, blocks: Blocks, slot: jax.Array | np.integer, table: ConditionTable
-) -> jax.Array:
+def meets(layout: Layout, blocks: Blocks, slot: Array | int, table: ConditionTable) -> Any:
     """Returns whether each env's row in a slot, or in each of several, meets a condition."""
-    shape = (*jnp.shape(slot), next(iter(blocks.values())).shape[1])
+    library = library_of(blocks)
+    clauses = library.numbers(table.clauses)
+    shape = (*getattr(slot, "shape", ()), next(iter(blocks.values())).shape[1])
 
-    def test(index: jax.Array, so_far: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def test(index: int, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
         # A group is a series of clauses joined by `and`. The condition is met if any group is.
         any_group, this_group = so_far
-        clause = table.clauses[index]
+        clause = clauses[index]
         found = in_slots(layout, blocks, clause, slot)
-        high, middle, low = table.limits[index].astype(found.dtype)
+        high, middle, low = library.numbers(table.limits, like=found)[index]
         limit = high + (middle + low)
-        outcomes = jnp.stack([each(found, limit) for each in conditions.COMPARISONS.values()])
-        this_group &= outcomes[clause[_COMPARISON_COLUMN]]
+        comparisons = [
+            functools.partial(compare, found, limit) for compare in conditions.COMPARISONS.values()
+        ]
+        this_group = this_group & library.select(clause[_COMPARISON_COLUMN], comparisons)
         # A clause that closes its group adds the group to the result, and starts a new group.
-        any_group = any_group | (this_group & (clause[_CLOSES_COLUMN] > 0))
-        this_group = this_group | (clause[_CLOSES_COLUMN] > 0)
-        return any_group, this_group
+        closes = clause[_CLOSES_COLUMN] > 0
+        return any_group | (this_group & closes), this_group | closes
 
-    initial = jnp.zeros(shape, bool), jnp.ones(shape, bool)
-    met, _ = jax.lax.fori_loop(0, table.count, test, initial)
+    initial = library.full(shape, False, "bool"), library.full(shape, True, "bool")
+    met, _ = library.fori_loop(0, library.numbers(table.count), test, initial)
     return met
 
 
-def first_rising(met: jax.Array, met_before: jax.Array) -> jax.Array:
+def first_rising(met: ArrayT, met_before: ArrayT) -> ArrayT:
     """Finds where a breakpoint triggers: where an env meets it, and did not in the row before.
 
     Args:
@@ -89,6 +90,9 @@ def first_rising(met: jax.Array, met_before: jax.Array) -> jax.Array:
     Returns:
         `[row, env]`: the first such row, or -1 if there is none, and its first such env.
     """
-    rising = met & ~jnp.concatenate([met_before[None], met[:-1]])
-    row = rising.any(axis=1).argmax()
-    return jnp.stack([jnp.where(rising.any(), row, -1), rising[row].argmax()], dtype=jnp.int32)
+    xp = namespace(met)
+    # PyTorch has no `argmax` for booleans.
+    rising = cast(met & ~xp.concat([met_before[None], met[:-1]]), "uint8")
+    row = xp.argmax(xp.max(rising, axis=1))
+    first = xp.where(xp.max(rising) > 0, row, -1), xp.argmax(rising[row])
+    return cast(xp.stack(first), "int32")

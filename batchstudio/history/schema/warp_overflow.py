@@ -1,12 +1,12 @@
 """What each of MuJoCo Warp's overflow bits means for `health`, and how the user can fix it."""
 
+import collections
 import functools
+import operator
 from collections.abc import Mapping
+from typing import Any
 
-import jax
-import jax.numpy as jnp
-from mujoco.mjx import warp as mjx_warp
-
+from batchstudio.history.schema.arrays import ArrayT, cast, namespace
 from batchstudio.history.schema.state import Health
 
 _TOO_FINE = Health.CONTACTS_DROPPED | Health.SHAPE_TOO_FINE
@@ -31,10 +31,26 @@ HEALTH_OF: Mapping[str, Health] = {
 }
 
 
-def health(overflow: jax.Array) -> jax.Array:
-    """Returns the bits of `health` that those of `overflow` stand for."""
-    each = [jnp.where(overflow & _bit(name), int(bits), 0) for name, bits in HEALTH_OF.items()]
-    return functools.reduce(jnp.bitwise_or, each).astype(jnp.uint8)
+def own_fields(data: object) -> Any:
+    """Returns the object with Warp's own fields, given an `mjx.Data` or MuJoCo Warp's `Data`."""
+    return getattr(data, "_impl", data)
+
+
+def health(overflow: ArrayT, bits: Mapping[str, int]) -> ArrayT:
+    """Returns the bits of `health` that those of `overflow` stand for.
+
+    `bits` has the members of `OverflowType`, which differ between versions of MuJoCo Warp.
+    """
+    xp = namespace(overflow)
+    masks: dict[Health, int] = collections.defaultdict(int)
+    for name, meaning in HEALTH_OF.items():
+        masks[meaning] |= int(bits.get(name, 0))
+    each = [
+        xp.where(overflow & mask != 0, int(meaning), 0)
+        for meaning, mask in masks.items()
+        if meaning
+    ]
+    return cast(functools.reduce(operator.or_, each), "uint8")
 
 
 def remedies(naconmax: int, njmax: int) -> dict[int, str]:
@@ -47,8 +63,12 @@ def remedies(naconmax: int, njmax: int) -> dict[int, str]:
 
 
 def of_last_step(
-    overflow: jax.Array, before: jax.Array, rows_over: jax.Array, contacts_over: jax.Array
-) -> jax.Array:
+    overflow: ArrayT,
+    before: ArrayT,
+    rows_over: ArrayT,
+    contacts_over: ArrayT,
+    bits: Mapping[str, int],
+) -> ArrayT:
     """Returns the overflow bits that a trainer's last step is known to have set.
 
     Warp leaves a bit set until the env is reset, and we must not change the trainer's data. So a
@@ -59,11 +79,9 @@ def of_last_step(
         before: The same, one step earlier.
         rows_over: Whether each env has more constraint rows than `njmax`.
         contacts_over: Whether the batch has more contacts, or candidates, than `naconmax`.
+        bits: The members of `OverflowType`.
     """
-    pool = _bit("BROADPHASE") | _bit("NARROWPHASE")
-    still = jnp.where(rows_over, _bit("NEFC"), 0) | jnp.where(contacts_over, pool, 0)
+    xp = namespace(overflow)
+    pool = int(bits["BROADPHASE"] | bits["NARROWPHASE"])
+    still = xp.where(rows_over, int(bits["NEFC"]), 0) | xp.where(contacts_over, pool, 0)
     return overflow & (~before | still)
-
-
-def _bit(name: str) -> int:
-    return int(mjx_warp.mjwp_types.OverflowType[name])  # pyright: ignore[reportAttributeAccessIssue]

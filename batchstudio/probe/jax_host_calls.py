@@ -2,13 +2,12 @@
 
 Python cannot read the arrays of a program that is running. So every few steps the program calls the
 host. While the host has questions, the program loops: it takes one, computes the answer, and sends
-it back. This file has the program's side of that, and `TapePart`, which asks the questions.
+it back. This file has the program's side of that.
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +15,10 @@ import numpy as np
 from jax.experimental import io_callback
 from numpy.typing import DTypeLike
 
-from batchstudio.history.origin import Origin
-from batchstudio.history.ring import jax_measures
-from batchstudio.history.ring.jax_conditions import ConditionTable
-from batchstudio.history.ring.jax_measures import BAND_PERCENTILES
-from batchstudio.history.ring.ring_part import SlottedStore
-from batchstudio.history.store import Request, completed
-from batchstudio.probe.tape import CheckState, Plan, Tape, first_hit
+from batchstudio.history.ring import queries
+from batchstudio.history.ring.condition_tables import ConditionTable
+from batchstudio.history.ring.queries import BAND_PERCENTILES
+from batchstudio.probe.tape import Plan, Tape, first_hit
 
 # The kinds of question. STOP ends the loop of questions, and TABLE sets a new breakpoint.
 STOP, TABLE, INCIDENTS, BANDS, VALUES, RANK, GATHER = range(7)
@@ -31,12 +27,66 @@ STOP, TABLE, INCIDENTS, BANDS, VALUES, RANK, GATHER = range(7)
 # XLA's thread pool, whose threads may all be waiting.
 _PIECE_BYTES = 64 << 10
 # A question takes milliseconds, during which the trainer waits, so each one asks for a lot.
-_PAIRS = 4096  # (slot, env) pairs in one gather
+PAIRS = 4096  # (slot, env) pairs in one gather
 _ANSWER_BYTES = 12 * _PIECE_BYTES
-_BAND_STEPS = 64
+BAND_STEPS = 64
+_STEP_BASE = 2**30
+_Count = TypeVar("_Count", int, jax.Array)
 _INT = jax.ShapeDtypeStruct((), np.int32)
 
-_Numbers = np.ndarray | Sequence[int]
+Numbers = np.ndarray | Sequence[int]
+
+
+class CheckState(NamedTuple):
+    """What a tape remembers between two checks for incidents and breakpoint hits.
+
+    Attributes:
+        first: The step that row 0 was at the last check, as the two numbers of `split_step`.
+        checked: The tape's `count` at the last check.
+        table: A viewer's breakpoint.
+        met: Whether each env met the breakpoint in the last row that was checked.
+    """
+
+    first: jax.Array
+    checked: jax.Array
+    table: ConditionTable
+    met: jax.Array
+
+    @classmethod
+    def blank(cls, envs: int) -> "CheckState":
+        zeros = functools.partial(jnp.zeros, dtype=jnp.int32)
+        return cls(zeros(2), zeros(()), ConditionTable.blank(), zeros(envs))
+
+    def packed(self) -> jax.Array:
+        """Returns it as one array, since a GPU launches a copy for each output of a cond."""
+        clauses, limits, count = self.table
+        parts = self.first, self.checked, count, clauses, limits.view(jnp.int32), self.met
+        return jnp.concatenate([jnp.ravel(part) for part in parts], dtype=jnp.int32)
+
+    @classmethod
+    def unpacked(cls, packed: jax.Array) -> "CheckState":
+        blank = ConditionTable.blank()
+        ends = np.cumsum([2, 2, blank.clauses.size, blank.limits.size])
+        first, (checked, count), clauses, limits, met = jnp.split(packed, ends)
+        limits = limits.view(jnp.float32).reshape(blank.limits.shape)
+        table = ConditionTable(clauses.reshape(blank.clauses.shape), limits, count)
+        return cls(first, checked, table, met.astype(bool))
+
+
+def split_step(step: int) -> tuple[int, int]:
+    """Returns a step as two numbers that fit an int32."""
+    return divmod(step, _STEP_BASE)
+
+
+def first_step(plan: Plan, first: Sequence[int], checked: int, count: int) -> int:
+    """Returns the step that a tape's row 0 is now, given its `CheckState` and its `count`."""
+    high, low = first
+    return high * _STEP_BASE + low + rows_dropped(plan, checked, count)
+
+
+def rows_dropped(plan: Plan, checked: _Count, count: _Count) -> _Count:
+    """Returns by how much the rows' numbers have gone down since the last check: a lap, or 0."""
+    return (checked > count) * plan.lap
 
 
 class Question(NamedTuple):
@@ -60,7 +110,7 @@ class Question(NamedTuple):
 
     @classmethod
     def of(
-        cls, plan: Plan, op: int, table: ConditionTable | None = None, **given: _Numbers
+        cls, plan: Plan, op: int, table: ConditionTable | None = None, **given: Numbers
     ) -> "Question":
         """Returns a question with the `given` fields padded with zeros to their fixed sizes."""
 
@@ -71,10 +121,10 @@ class Question(NamedTuple):
 
         return cls(
             np.int32(op),
-            padded("numbers", jax_measures.RANK_QUERY_SIZE, np.int32),
+            padded("numbers", queries.RANK_QUERY_SIZE, np.int32),
             padded("percents", BAND_PERCENTILES, np.float32),
-            padded("slots", max(_PAIRS, plan.capacity), np.int32),
-            padded("envs", _PAIRS, np.int32),
+            padded("slots", max(PAIRS, plan.capacity), np.int32),
+            padded("envs", PAIRS, np.int32),
             table or ConditionTable.blank(),
         )
 
@@ -83,7 +133,7 @@ class Callbacks(Protocol):
     """The Python callbacks of the program. None of them may raise."""
 
     def arrive(self, news: jax.Array) -> np.ndarray:
-        """Takes a `CheckIn`. Returns the tape's first step, and whether there are questions."""
+        """Takes a `CheckIn`. Returns the tape's `first`, and whether there are questions."""
         ...
 
     def next_question(self, device: jax.Array, turn: jax.Array) -> Question:
@@ -102,8 +152,9 @@ class CheckIn(NamedTuple):
 
     Attributes:
         device: The index of the device, among those of this process.
-        first: `CheckState.first` before this check.
-        count: How many rows have been written to the tape.
+        first_high: The first number of `CheckState.first` before this check.
+        first_low: Its second number.
+        count: The tape's `count`.
         checked: `CheckState.checked` before this check.
         due: Whether this is a regular call, which every device makes. Otherwise only this device
             calls, because of an incident or a hit.
@@ -113,7 +164,8 @@ class CheckIn(NamedTuple):
     """
 
     device: int
-    first: int
+    first_high: int
+    first_low: int
     count: int  # pyright: ignore[reportIncompatibleMethodOverride]
     checked: int
     due: int
@@ -158,13 +210,19 @@ def check_in(plan: Plan, tape: Tape, device: jax.Array, host: Callbacks) -> jax.
 def _has_new_incident(plan: Plan, tape: Tape) -> jax.Array:
     """Returns whether any env has had an incident since the last check."""
     checked = CheckState.unpacked(tape.check_state).checked
+    checked -= rows_dropped(plan, checked, tape.count)
     return (tape.incident_rows >= checked).any() if plan.finds_incidents else jnp.array(False)
 
 
 def _test_breakpoint(plan: Plan, tape: Tape) -> tuple[jax.Array, CheckState]:
     """Tests the new rows against the breakpoint. Returns the hit's (row, env), and the state."""
     old = CheckState.unpacked(tape.check_state)
-    hit, met = first_hit(plan.layout, tape.blocks, old.table, old.met, old.checked, tape.count)
+    checked = old.checked - rows_dropped(plan, old.checked, tape.count)
+    in_ring = jnp.maximum(checked, tape.count - plan.capacity)
+    since = jnp.where(old.table.count > 0, in_ring, tape.count)
+    hit, met = map(
+        jnp.asarray, first_hit(plan.layout, tape.blocks, old.table, old.met, since, tape.count)
+    )
     return hit, old._replace(checked=tape.count, met=met)
 
 
@@ -197,11 +255,11 @@ def _call_host(
         )
 
     news = jnp.array(
-        [device, old.first, tape.count, old.checked, due, _has_new_incident(plan, tape), *hit]
+        [device, *old.first, tape.count, old.checked, due, _has_new_incident(plan, tape), *hit]
     )
-    reply_shape = jax.ShapeDtypeStruct((2,), np.int32)
-    first, wanted = io_callback(host.arrive, reply_shape, news.astype(jnp.int32))
-    state = wanted > 0, first, check_state._replace(first=first)
+    reply_shape = jax.ShapeDtypeStruct((3,), np.int32)
+    reply = io_callback(host.arrive, reply_shape, news.astype(jnp.int32))
+    state = reply[2] > 0, reply[0], check_state._replace(first=reply[:2])
     _, _, check_state = jax.lax.while_loop(lambda state: state[0], answer, state)
     return check_state.packed()
 
@@ -215,11 +273,11 @@ def _answer_branches(
 
     def gathered(block: jax.Array) -> jax.Array:
         start, width, skip = numbers[:3]
-        size = _gather_size(block.dtype, block.shape[2])
+        size = gather_size(block.dtype, block.shape[2])
         pair, column = jnp.divmod(skip + jnp.arange(size, dtype=jnp.int32), width)
         return block[slots[pair], question.envs[pair], start + column]
 
-    def branch(work: Callable[..., jax.Array], *given: object) -> Callable[[], jax.Array]:
+    def branch(work: Callable[..., Any], *given: object) -> Callable[[], jax.Array]:
         return lambda: io_callback(host.take_answer, _INT, device, _in_pieces(work(*given)))
 
     def no_answer() -> np.int32:
@@ -228,10 +286,10 @@ def _answer_branches(
     return [
         no_answer,  # STOP
         no_answer,  # TABLE
-        branch(lambda: tape.incident_rows),
-        branch(jax_measures.bands, *measure, slots[:_BAND_STEPS], question.percents),
-        branch(jax_measures.in_slots, *measure, slots[: _value_steps(plan)]),
-        branch(jax_measures.rank, *measure, slots[: plan.capacity]),
+        branch(lambda: jnp.stack([tape.incident_rows, tape.severity])),
+        branch(queries.bands, *measure, slots[:BAND_STEPS], question.percents),
+        branch(queries.in_slots, *measure, slots[: value_steps(plan)]),
+        branch(queries.rank, *measure, slots[: plan.capacity]),
         *(branch(gathered, tape.blocks[dtype]) for dtype in plan.layout.widths),
     ]
 
@@ -241,72 +299,11 @@ def _in_pieces(answer: jax.Array) -> list[jax.Array]:
     return jnp.split(answer.ravel(), list(range(size, answer.size, size)))
 
 
-def _value_steps(plan: Plan) -> int:
+def value_steps(plan: Plan) -> int:
     """Returns for how many steps one answer can carry a measure's values."""
-    return min(max(_ANSWER_BYTES // (4 * plan.envs), 1), _BAND_STEPS)
+    return min(max(_ANSWER_BYTES // (4 * plan.envs), 1), BAND_STEPS)
 
 
-def _gather_size(dtype: DTypeLike, width: int) -> int:
+def gather_size(dtype: DTypeLike, width: int) -> int:
     """Returns how many numbers one gather from a block sends to the host."""
-    return min(_ANSWER_BYTES // np.dtype(dtype).itemsize, width * _PAIRS)
-
-
-class TapePart(SlottedStore):
-    """One device's tape as a `Store`. It can be read only while its program takes questions."""
-
-    band_steps = _BAND_STEPS
-
-    def __init__(
-        self, origin: Origin, plan: Plan, env_ids: np.ndarray, ask: Callable[[Question], np.ndarray]
-    ) -> None:
-        super().__init__(origin, plan.layout, env_ids, plan.capacity)
-        self._plan = plan
-        self._send = ask
-        self.value_steps = _value_steps(plan)
-
-    def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
-        pairs = np.meshgrid(self.slots(steps), envs, indexing="ij")
-        leading = len(steps), len(envs)
-        slots, envs = (each.ravel() for each in pairs)
-        if channel is not None:
-            field = self.layout.fields[channel]
-            got = self._gather(field.dtype.name, field.start, math.prod(field.shape), slots, envs)
-            return completed(got.reshape(*leading, *field.shape))
-        blocks = [self._gather(k, 0, width, slots, envs) for k, width in self.layout.widths.items()]
-        packed = np.concatenate([block.view(np.uint8) for block in blocks], axis=1)
-        return completed(packed.view(self.layout.record).reshape(leading))
-
-    def incident_rows(self) -> np.ndarray:
-        """Returns `Tape.incident_rows`: for each env, the row of its worst incident, or -1."""
-        return self._ask(INCIDENTS)
-
-    def _rank(self, asked: np.ndarray, slots: np.ndarray) -> Request:
-        return completed(self._ask(RANK, numbers=asked, slots=slots).reshape(-1, len(self.env_ids)))
-
-    def _bands(self, percents: np.ndarray, coded: np.ndarray, slots: np.ndarray) -> Request:
-        found = self._ask(BANDS, numbers=coded, slots=slots, percents=percents)
-        return completed(found.reshape(len(slots), -1))
-
-    def _values(self, coded: np.ndarray, slots: np.ndarray) -> Request:
-        return completed(self._ask(VALUES, numbers=coded, slots=slots).reshape(len(slots), -1))
-
-    def _ask(self, op: int, **given: _Numbers) -> np.ndarray:
-        """Returns the answer, flattened."""
-        return self._send(Question.of(self._plan, op, None, **given))
-
-    def _gather(
-        self, dtype: str, start: int, width: int, slots: np.ndarray, envs: np.ndarray
-    ) -> np.ndarray:
-        """Returns `[pairs, width]` of one block's columns, in as many questions as it takes."""
-        out = np.empty(len(slots) * width, dtype)
-        op = GATHER + list(self.layout.widths).index(dtype)
-        per_answer = _gather_size(dtype, self.layout.widths[dtype])
-        done = 0
-        while done < len(out):
-            pair, skip = divmod(done, width)
-            count = min(per_answer, _PAIRS * width - skip, len(out) - done)
-            some = slice(pair, pair + _PAIRS)
-            got = self._ask(op, numbers=(start, width, skip), slots=slots[some], envs=envs[some])
-            out[done : done + count] = got[:count]
-            done += count
-        return out.reshape(len(slots), width)
+    return min(_ANSWER_BYTES // np.dtype(dtype).itemsize, width * PAIRS)

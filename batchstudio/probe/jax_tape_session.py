@@ -15,10 +15,11 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.history.joined import JoinedStore
 from batchstudio.history.origin import Origin
-from batchstudio.probe import host_calls
-from batchstudio.probe.host_calls import CheckIn, Question, TapePart
-from batchstudio.probe.incidents import Incidents
-from batchstudio.probe.session import Session, Viewer, new_incidents, steps_in_ring
+from batchstudio.probe import jax_host_calls as host_calls
+from batchstudio.probe.incidents import Incidents, found_since
+from batchstudio.probe.jax_host_calls import CheckIn, Question
+from batchstudio.probe.jax_tape_part import TapePart
+from batchstudio.probe.session import Session, Viewer, steps_in_ring
 from batchstudio.probe.tape import Plan
 
 _ANSWER_SECONDS = 30.0
@@ -78,11 +79,16 @@ class TapeSession(Session):
     def still(self) -> bool:
         return all(device.stopped for device in self._devices)
 
+    @property
+    def first_step_of_new_tape(self) -> int:
+        return self._devices[0].next_first
+
     def arrive(self, news: jax.Array) -> np.ndarray:
-        """Takes a device's report. Returns the tape's first step, and whether questions wait."""
+        """Takes a device's report. Returns the tape's `first`, and whether questions wait."""
         report = CheckIn(*np.asarray(news).tolist())
         device, part = self._devices[report.device], self._parts[report.device]
-        first = report.first
+        stored_first = report.first_high, report.first_low
+        first = host_calls.first_step(self.plan, stored_first, report.checked, report.count)
         with self.changed:
             if report.checked == 0:
                 # The tape is new. It continues the count of steps, and has no breakpoint yet.
@@ -105,14 +111,15 @@ class TapeSession(Session):
                 device.stopped = device.calls == self._pause_at_call
             if report.alarm and self._incidents is not None and self._incidents.wanted:
                 device.saving = True
-                arguments = report.device, report.checked
+                dropped = host_calls.rows_dropped(self.plan, report.checked, report.count)
+                arguments = report.device, report.checked - dropped
                 threading.Thread(target=self._save, args=arguments, daemon=True).start()
             if self.paused_by:
                 self.changed.notify_all()
             has_questions = (
                 device.stopped or device.saving or device.table_version != self._table_version
             )
-        return np.array([first, has_questions], np.int32)
+        return np.array([*host_calls.split_step(first), has_questions], np.int32)
 
     def next_question(self, device: jax.Array, turn: jax.Array) -> Question:
         own = self._devices[int(device)]
@@ -131,8 +138,15 @@ class TapeSession(Session):
             future.set_result(np.concatenate(answer))
         return np.int32(0)
 
-    def _add_pause(self, viewer: Viewer) -> None:
-        super()._add_pause(viewer)
+    def save_pending_incidents(self) -> None:
+        # The devices report each incident at once, so it is enough to wait for the saving.
+        with self.changed:
+            self.changed.wait_for(
+                lambda: not any(device.saving for device in self._devices), _ANSWER_SECONDS
+            )
+
+    def _add_pause(self, viewer: Viewer, who: str) -> None:
+        super()._add_pause(viewer, who)
         if self.paused_by and self._pause_at_call is None:
             self._pause_at_call = max(device.calls for device in self._devices) + 1
 
@@ -156,8 +170,8 @@ class TapeSession(Session):
         part, incidents = self._parts[index], self._incidents
         try:
             assert incidents is not None
-            found = new_incidents(part.incident_rows(), since)
-            incidents.save(part, [(position, part.zero + row) for position, row in found])
+            rows, severity = part.incident_state()
+            incidents.save(part, found_since(rows, severity, since, part.zero))
         finally:
             with self.changed:
                 self._devices[index].saving = False

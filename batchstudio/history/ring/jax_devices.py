@@ -6,6 +6,7 @@ import subprocess
 from typing import TypeAlias
 
 import jax
+import psutil
 
 from batchstudio import errors
 
@@ -32,6 +33,20 @@ def count_cards() -> int:
     """Returns how many GPUs this process may use. It does not start JAX."""
     visible = _visible_cards()
     return len(_ask_driver("index") if visible is None else visible)
+
+
+def free_bytes(device: Device | None = None) -> int:
+    """Returns what JAX can still allocate on a device, by default the first one."""
+    chosen: Device = device or jax.local_devices()[0]
+    stats = chosen.memory_stats()
+    if not stats or "bytes_limit" not in stats:
+        return psutil.virtual_memory().available
+    # JAX's limit is a fraction of the whole GPU. It ignores what other processes and PyTorch use.
+    limit = stats["bytes_limit"]
+    unclaimed = unclaimed_bytes(chosen)
+    if unclaimed is not None:
+        limit = min(limit, stats.get("pool_bytes", stats["bytes_in_use"]) + unclaimed)
+    return limit - stats["bytes_in_use"]
 
 
 def unclaimed_bytes(device: Device) -> int | None:

@@ -1,0 +1,86 @@
+"""Finds running trainers by their names, and opens them as histories. It loads no JAX."""
+
+import os
+import pathlib
+from collections.abc import Mapping
+
+import mujoco
+
+from batchstudio import checks, errors
+from batchstudio.analysis.engine_contacts import EngineContacts
+from batchstudio.history.history import History
+from batchstudio.history.origin import Origin
+from batchstudio.history.schema import state
+from batchstudio.link import address, remote
+from batchstudio.link.client import Client, GoneError
+from batchstudio.link.trainer import Trainer
+
+Sockets = Mapping[str, pathlib.Path]
+"""The socket of each of a trainer's ranks, by its name."""
+
+_TUNNEL_HINT = (
+    "If it is forwarded, check the tunnel, and the folder that `doctor` names on the server."
+)
+
+
+def attach(sockets: Sockets, model: mujoco.MjModel | None, timeout: float) -> History:
+    """Returns a trainer's history. `model` replaces the trainer's own."""
+    timeout = checks.not_negative("The timeout", timeout)
+    clients = [_connect(name, path, timeout) for name, path in sockets.items()]
+    clients.sort(key=lambda client: client.about["first_env"])
+    model = model or remote.model(clients[0])
+    contacts = EngineContacts(clients[0].about["backend"])
+    stores = []
+    for client in clients:
+        shapes = {name: tuple(shape) for name, (_, shape) in client.about["channels"].items()}
+        models = remote.models(client, state.checked_model(model, shapes))
+        stores.append(remote.RemoteStore(client, Origin.from_json(client.about, models, contacts)))
+    if len(stores) == 1:
+        return History(stores[0], Trainer(clients))
+    name = address.without_rank(clients[0].name)
+    return History(remote.JoinedRanks(stores, name), Trainer(clients))
+
+
+def find(name: str | None) -> Sockets:
+    """Returns a trainer's sockets, given its name or a socket's path. None means the only one."""
+    if name is not None and (path := pathlib.Path(name).expanduser()).is_socket():
+        return {name: path}
+    running = address.running()
+    if name is None and len({address.without_rank(each) for each in running}) == 1:
+        return running
+    if name is not None and (ranks := address.ranks_of(name, running)):
+        return ranks
+    if name is not None and os.sep in name:
+        raise errors.Error(f"There is no socket at {name}. {_TUNNEL_HINT}")
+    if not running:
+        offer = "None is running as this user. Its script needs a batchstudio.Probe."
+        named = f" named {name!r}" if name else ""
+        raise errors.Error(f"There is no trainer{named}. {offer}")
+    if name is None:
+        raise errors.Error(f"Several trainers are running. Name one: {', '.join(running)}.")
+    raise errors.unknown("trainer", name, running)
+
+
+def sockets_named(source: str | os.PathLike[str], path: pathlib.Path) -> Sockets:
+    """Returns the sockets that `source` names, if any. A recording of that name has priority."""
+    if path.is_socket():
+        return {str(source): path}
+    if not isinstance(source, str) or (path / "zarr.json").exists():
+        return {}
+    running = address.running()
+    ranks = address.ranks_of(source, running)
+    if not ranks and not (path.exists() or path.suffix == ".zarr" or os.sep in source):
+        offer = f"{errors.suggestion(source, running)} Running now: {', '.join(running) or 'none'}."
+        raise errors.Error(
+            f"The recording {source} does not exist, and no trainer has that name.{offer}"
+        )
+    return ranks
+
+
+def _connect(name: str, path: pathlib.Path, timeout: float) -> Client:
+    try:
+        return Client(name, path, timeout)
+    except GoneError as error:
+        if os.sep not in name:
+            raise
+        raise errors.Error(f"No trainer answers at {path}. {_TUNNEL_HINT}") from error

@@ -1,0 +1,134 @@
+"""`Library`: what the code that is written once needs from NumPy, PyTorch or JAX.
+
+The array API covers the arithmetic. This class covers the rest: converting, writing in place, and
+control flow. Its own methods are for NumPy.
+"""
+
+import contextlib
+import math
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+import psutil
+
+from batchstudio import errors
+from batchstudio.history.schema.arrays import Array, ArrayT, cast, reshaped, to_numpy
+from batchstudio.user_code import user_errors
+
+_T = TypeVar("_T")
+
+
+class Library:
+    """An array library, and the device on which a ring of that library lives.
+
+    Attributes:
+        xp: The array API's functions.
+        device: The value for the `device` argument of those functions.
+    """
+
+    name = "NumPy"
+
+    def __init__(self) -> None:
+        from array_api_compat import numpy
+
+        self.xp: types.ModuleType = numpy
+        self.device: object = "cpu"
+
+    @property
+    def place(self) -> str:
+        """The name of the device, for the user."""
+        return "cpu"
+
+    def matmul_precision(self) -> tuple[str | None, bool]:
+        """Returns an origin's `matmul_precision` and `tf32`, which concern only JAX."""
+        return None, False
+
+    def free_bytes(self) -> int:
+        """Returns how much more memory can be allocated on the device."""
+        return psutil.virtual_memory().available
+
+    def convert(self, value: object) -> Array:
+        """Returns a list, or an array of any library, as an array on the device.
+
+        The result may share the memory of `value`.
+        """
+        return to_numpy(value)
+
+    def constant(self, array: Array) -> Array:
+        """Returns a result of `convert` in a form through which no gradient flows."""
+        return array
+
+    def shapes_of_result(self, function: Callable[..., _T], *arguments: object) -> _T:
+        """Calls a function for the shapes and types of its result. JAX does not compute it."""
+        with self.computing():
+            return function(*arguments)
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: str) -> Any:
+        return self.xp.full(shape, value, dtype=getattr(self.xp, dtype), device=self.device)
+
+    def arange(self, count: int) -> Any:
+        return self.xp.arange(count, dtype=self.xp.int32, device=self.device)
+
+    def view(self, array: Any, dtype: str) -> Any:
+        """Returns the bytes of a contiguous array as another type. The last axis changes length."""
+        return array.view(getattr(self.xp, dtype))
+
+    def put(self, block: Any, slot: Array | int, rows: Array) -> Any:
+        """Returns `block` with `rows` at the index `slot`. The old block must not be used again."""
+        block[slot] = rows
+        return block
+
+    def any_bits(self, array: Array) -> Array:
+        """Returns the bitwise OR of all the elements."""
+        return np.bitwise_or.reduce(to_numpy(array), axis=None)
+
+    def map_over_envs(
+        self, function: Callable[[dict[str, Any]], Any], row: Mapping[str, Any]
+    ) -> Any:
+        """Calls a function of one env's channels for each env, and stacks the results."""
+        envs = range(len(row["qpos"]))
+        return np.array([function({name: a[env] for name, a in row.items()}) for env in envs])
+
+    def test_each_env(self, condition: Callable[..., Any], row: Mapping[str, Any]) -> Any:
+        """Returns whether each env meets the user's `fn(channels) -> bool`, given a batch's row."""
+        hint = f" It is a {self.name} function, fn(channels) -> bool, for one env."
+        with user_errors("The condition", hint):
+            met = self.map_over_envs(condition, row)
+        envs, *shape = met.shape
+        if math.prod(shape) != 1:
+            raise errors.Error(
+                f"The condition gave the shape {tuple(shape)} for one env, not a bool."
+            )
+        return cast(reshaped(met, (envs,)), "bool")
+
+    def computing(self) -> contextlib.AbstractContextManager[object]:
+        """Returns the context in which to compute. It changes nothing for other threads."""
+        return np.errstate(all="ignore")
+
+    def wait(self) -> None:
+        """Waits for what other threads have queued on the device."""
+
+    # A query is described by a few numbers. In JAX they are traced, so that one program answers
+    # every query. The other libraries keep them on the host, so that using them never waits.
+
+    def numbers(self, array: Array | npt.ArrayLike, like: Array | None = None) -> Any:
+        """Returns a small NumPy array in the form for indexing and for the three methods below.
+
+        If the numbers are to be compared with an array, give that as `like`.
+        """
+        return np.asarray(array).tolist()
+
+    def fori_loop(self, start: Any, stop: Any, body: Callable[[Any, _T], _T], value: _T) -> _T:
+        for index in range(start, stop):
+            value = body(index, value)
+        return value
+
+    def switch(self, index: Any, branches: Sequence[Callable[[], _T]]) -> _T:
+        return branches[int(index)]()
+
+    def select(self, index: Any, branches: Sequence[Callable[[], ArrayT]]) -> ArrayT:
+        """Like `switch`, for branches so cheap that JAX should compute them all."""
+        return self.switch(index, branches)

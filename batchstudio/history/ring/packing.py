@@ -1,0 +1,95 @@
+"""Packs rows into a ring's blocks, and gathers them again, in NumPy, PyTorch or JAX.
+
+The blocks of a ring are `[capacity, envs, width]` arrays by the name of their type. Step `k` lies
+in slot `k % capacity`. A JAX program that writes must have the blocks donated to it, or XLA copies
+the whole ring on every call.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from batchstudio.history.ring import libraries
+from batchstudio.history.ring.library import Library
+from batchstudio.history.schema.arrays import Array, ArrayT, dtype_name, is_empty, reshaped
+from batchstudio.history.schema.layout import Field, Layout
+
+Blocks = Mapping[str, Array]
+
+
+def library_of(blocks: Blocks) -> Library:
+    return libraries.of(next(iter(blocks.values())))
+
+
+def layout_of(batched: Mapping[str, Array] | Mapping[str, Any]) -> Layout:
+    """Returns the layout of rows that come as `[envs, ...]` arrays, or as descriptions of them."""
+    return Layout(
+        {
+            name: np.broadcast_to(np.zeros((), dtype_name(array)), tuple(array.shape[1:]))
+            for name, array in batched.items()
+        }
+    )
+
+
+def allocate(library: Library, layout: Layout, capacity: int, num_envs: int) -> dict[str, Any]:
+    return {
+        dtype: library.full((capacity, num_envs, width), 0, dtype)
+        for dtype, width in layout.widths.items()
+    }
+
+
+def packed(layout: Layout, row: Mapping[str, ArrayT]) -> dict[str, ArrayT]:
+    """Returns every env's row, given as `[envs, ...]` arrays, as `[envs, width]` for each block."""
+    columns: dict[str, list[ArrayT]] = {dtype: [] for dtype in layout.widths}
+    for name, field in layout.fields.items():
+        array = row[name]
+        if not is_empty(array):
+            columns[field.block].append(reshaped(array, (array.shape[0], math.prod(field.shape))))
+    return {
+        dtype: libraries.of(arrays[0]).xp.concat(arrays, axis=1)
+        for dtype, arrays in columns.items()
+    }
+
+
+def write(
+    layout: Layout, blocks: Mapping[str, ArrayT], slot: Array | int, row: Mapping[str, ArrayT]
+) -> dict[str, ArrayT]:
+    """Returns the blocks with every env's row in one slot."""
+    rows = packed(layout, row)
+    return {
+        dtype: libraries.of(block).put(block, slot, rows[dtype]) for dtype, block in blocks.items()
+    }
+
+
+def gather_rows(layout: Layout, blocks: Blocks, pairs: Array) -> Array:
+    """Returns whole rows as `[n, row_bytes]` bytes, so that they need only one transfer.
+
+    `pairs` is `[2, n]`: the slot and the env of each row.
+    """
+    library = library_of(blocks)
+    pairs = library.convert(pairs)
+    rows = [blocks[dtype][pairs[0], pairs[1]] for dtype in layout.widths]
+    return library.xp.concat([library.view(row, "uint8") for row in rows], axis=1)
+
+
+def gather_columns(kind: tuple[str, int], blocks: Blocks, pairs: Array, start: Array) -> Array:
+    """Returns `[n, width]` of one block's columns, from column `start` on.
+
+    `kind` is the block's name and `width`. `pairs` is `[2, n]`: the slot and the env of each row.
+    """
+    library = library_of(blocks)
+    pairs = library.convert(pairs)
+    dtype, width = kind
+    columns = library.arange(width) + library.numbers(start)
+    return blocks[dtype][pairs[0][:, None], pairs[1][:, None], columns]
+
+
+def any_bits(field: Field, blocks: Blocks, first_slot: Array, count: Array) -> Array:
+    """Returns the OR of a scalar field over every env, and `count` slots from `first_slot` on."""
+    library = library_of(blocks)
+    values = blocks[field.block][:, :, field.start]
+    capacity = values.shape[0]
+    age = (library.arange(capacity) - library.numbers(first_slot)) % capacity
+    return library.any_bits(library.xp.where((age < library.numbers(count))[:, None], values, 0))

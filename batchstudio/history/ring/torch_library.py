@@ -1,0 +1,80 @@
+"""PyTorch as a `Library`. It is loaded only when a trainer hands over tensors or Warp's arrays."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import array_api_compat.torch
+import numpy as np
+import torch  # pyright: ignore[reportMissingImports]
+
+from batchstudio.history.ring.library import Library
+from batchstudio.history.schema.arrays import Array, is_warp_array, to_numpy
+
+# NumPy has no bfloat16, and PyTorch cannot index its wider unsigned types.
+_STORED_AS = {
+    "torch.bfloat16": torch.float32,
+    "torch.uint16": torch.int32,
+    "torch.uint32": torch.int64,
+    "torch.uint64": torch.int64,
+}
+_DLPACK_CPU = 1
+
+
+class TorchLibrary(Library):
+    """PyTorch, on one device."""
+
+    name = "PyTorch"
+    device: Any
+
+    def __init__(self, device: "torch.device") -> None:
+        self.xp = array_api_compat.torch
+        self.device = device
+
+    @property
+    def place(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self._is_cuda else self.device.type
+
+    def free_bytes(self) -> int:
+        if not self._is_cuda:
+            return super().free_bytes()
+        unclaimed, _ = torch.cuda.mem_get_info(self.device)
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return unclaimed + cached
+
+    def convert(self, value: object) -> Array:
+        tensor = value if isinstance(value, torch.Tensor) else as_tensor(value)
+        dtype = _STORED_AS.get(str(tensor.dtype), tensor.dtype)
+        if (tensor.device, tensor.dtype) == (self.device, dtype):
+            return tensor
+        # A copy to the CPU must be complete before it is read.
+        return tensor.to(self.device, dtype, non_blocking=self._is_cuda)
+
+    def map_over_envs(
+        self, function: Callable[[dict[str, Any]], Any], row: Mapping[str, Any]
+    ) -> Any:
+        return torch.vmap(function)(dict(row))
+
+    def computing(self) -> contextlib.AbstractContextManager[object]:
+        # A trainer may or may not be in this mode, and a ring that was allocated in it can be
+        # written only in it. It also keeps the ring out of autograd's graph.
+        return torch.inference_mode()
+
+    def wait(self) -> None:
+        if self._is_cuda:
+            torch.cuda.synchronize(self.device)
+
+    @property
+    def _is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+
+def as_tensor(value: Any) -> "torch.Tensor":
+    """Returns another library's array as a tensor on the same device."""
+    if is_warp_array(value) and not value.size:
+        return torch.zeros(value.shape)
+    on_gpu = hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] != _DLPACK_CPU
+    if on_gpu or is_warp_array(value):
+        return torch.from_dlpack(value)
+    # PyTorch refuses or warns about a NumPy array that is reversed or read-only, so it gets a copy.
+    return torch.from_numpy(np.array(to_numpy(value)))

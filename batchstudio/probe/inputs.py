@@ -1,0 +1,269 @@
+"""Turns what a training loop gives into named arrays, and checks them.
+
+The first row is checked strictly, since the user is there to read an error. A later row that does
+not fit is made to fit, and the difference is logged, because training must go on.
+"""
+
+import importlib.util
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import array_api_compat
+import mujoco
+import numpy as np
+
+from batchstudio import errors, preallocation
+from batchstudio.history.ring import libraries
+from batchstudio.history.ring.library import Library
+from batchstudio.history.schema import channels as naming
+from batchstudio.history.schema import state
+from batchstudio.history.schema.arrays import Array, dtype_name, is_warp_array
+from batchstudio.probe import warp_data
+from batchstudio.probe.faults import Faults
+
+_DLPACK_CPU = 1
+_DATA_FIELDS = frozenset(dir(mujoco.MjData))
+_USUAL_CHANNELS = (*naming.SCALARS, "action", "command", "metrics", "obs")
+# A NaN in these would count as a divergence, or as the end of an episode.
+_NEVER_NAN = (*state.PARTS, "done", "truncated", "episode_step")
+# Signed and unsigned integers count as equally wide.
+_WIDTH_OF_KIND = {"b": 0, "i": 1, "u": 1, "f": 2}
+
+
+class HasQpos(Protocol):
+    """An object with `qpos` and any other parts of the state, such as an `mjx.Data`."""
+
+    @property
+    def qpos(self) -> Any: ...
+
+
+Data = HasQpos | Mapping[str, Any]
+"""The state of a batch as a trainer gives it, with `[envs, ...]` arrays."""
+
+Shapes = Mapping[str, np.ndarray]
+"""The shapes and types of some arrays, each as a NumPy array that takes no memory."""
+
+
+def named_values(
+    model: mujoco.MjModel, data: Data, channels: Mapping[str, object]
+) -> dict[str, object]:
+    """Returns the state and the channels by their names, as the trainer has given them."""
+    if isinstance(data, Mapping):
+        found = {part: data.get(part) for part in state.PARTS}
+        channels = _channels_in(data) | dict(channels)
+    elif hasattr(data, "qpos"):
+        found = {part: getattr(data, part, None) for part in state.PARTS}
+        found |= warp_data.extra_arrays(model, data)
+    else:
+        hint = " Give state.data." if hasattr(data, "data") else ""
+        raise errors.Error(
+            f"The data must be an mjx.Data, or an object or dict with qpos, not "
+            f"{type(data).__name__}.{hint}"
+        )
+    # An empty part is left out, because its type may be wrong. It is added again when it is packed.
+    found = {name: v for name, v in found.items() if v is not None and 0 not in _shape(v)}
+    for name, value in channels.items():
+        naming.add(found, f"{name} (yours)" if name in naming.RESERVED_IN_PROBE else name, value)
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def first_arrays(
+    model: mujoco.MjModel,
+    data: Data,
+    channels: Mapping[str, object],
+    library: Library,
+    faults: Faults,
+) -> dict[str, Array]:
+    """Returns the first row's arrays. Raises `Error` if they are not batched, or do not fit."""
+    naming.check_free(channels, naming.RESERVED_IN_PROBE)
+    if isinstance(data, Mapping):
+        data = _without_unusable(data, library, faults)
+    values = named_values(model, data, channels)
+    arrays = {name: _array(name, value, library) for name, value in values.items()}
+    _check_shapes(model, arrays)
+    return arrays
+
+
+def later_arrays(
+    first: Shapes, values: Mapping[str, object], library: Library, faults: Faults
+) -> dict[str, Array]:
+    """Returns a later row's arrays, with the names and shapes of the first row's."""
+    for name in values.keys() - first.keys():
+        faults.log_once(
+            f"channel {name}",
+            f"The channel {name} was not in the first row, so it is not recorded. To record it, "
+            "give it from the start.",
+        )
+    arrays = {}
+    for name, like in first.items():
+        try:
+            if name not in values:
+                raise _changed_shape(name, like.shape, "missing")
+            arrays[name] = _array(name, values[name], library)
+            _check_same_shape(name, like, arrays[name])
+        except errors.Error as error:
+            if name == "qpos":
+                raise
+            blank = np.nan if like.dtype.kind == "f" and name not in _NEVER_NAN else 0
+            faults.log_once(f"channel {name}", f"{error} Such rows have {blank} in its place.")
+            arrays[name] = library.full(like.shape, blank, like.dtype.name)
+        if problem := _wider_type(name, like, arrays[name]):
+            faults.log_once(f"type of {name}", f"{problem} Its values are converted.")
+    return arrays
+
+
+def check_same(first: Shapes, arrays: Mapping[str, Array]) -> None:
+    """Raises `Error` if a row has other channels or shapes than the first, or a wider type."""
+    for name in arrays.keys() - first.keys():
+        raise _changed_shape(name, "missing", tuple(arrays[name].shape))
+    for name, like in first.items():
+        if name not in arrays:
+            raise _changed_shape(name, like.shape, "missing")
+        _check_same_shape(name, like, arrays[name])
+        if problem := _wider_type(name, like, arrays[name]):
+            raise errors.Error(problem)
+
+
+def shapes_of(arrays: Mapping[str, Array]) -> Shapes:
+    return {
+        name: np.broadcast_to(np.zeros((), dtype_name(array)), tuple(array.shape))
+        for name, array in arrays.items()
+    }
+
+
+def library_for(values: Mapping[str, object]) -> Library:
+    """Returns the library and the device for a ring, which are those of `qpos` if it can be so."""
+    qpos: Any = values.get("qpos")
+    if array_api_compat.is_torch_array(qpos) or array_api_compat.is_jax_array(qpos):
+        return libraries.of(qpos)
+    on_gpu = hasattr(qpos, "__dlpack_device__") and qpos.__dlpack_device__()[0] != _DLPACK_CPU
+    if on_gpu or is_warp_array(qpos):
+        return _library_for_foreign(qpos, on_gpu)
+    # Only JAX can read its own random keys.
+    has_jax = any(array_api_compat.is_jax_array(value) for value in values.values())
+    return libraries.jax() if has_jax else libraries.numpy()
+
+
+def borrow_jax() -> Library:
+    """Returns JAX for a trainer whose arrays are not JAX's, and which needs the GPU's memory."""
+    preallocation.turn_off()
+    return libraries.jax()
+
+
+def _library_for_foreign(qpos: object, on_gpu: bool) -> Library:
+    """Chooses PyTorch or JAX for Warp's or CuPy's arrays. One that is loaded comes first."""
+    names = ("torch", "jax")
+    loaded = [name for name in names if sys.modules.get(name)]
+    available = loaded or [name for name in names if importlib.util.find_spec(name)]
+    if not available:
+        if on_gpu:
+            raise errors.Error("Arrays on a GPU need PyTorch or JAX to be recorded. Install one.")
+        return libraries.numpy()
+    if available[0] == "jax":
+        return borrow_jax()
+    from batchstudio.history.ring.torch_library import as_tensor
+
+    return libraries.of(as_tensor(qpos))
+
+
+def _channels_in(data: Mapping[str, object]) -> dict[str, object]:
+    """Returns the entries of a dict that are no field of an `MjData`, such as `reward`."""
+    return {
+        str(name): value
+        for name, value in data.items()
+        if name not in _DATA_FIELDS and name not in state.PARTS
+    }
+
+
+def _without_unusable(
+    data: Mapping[str, object], library: Library, faults: Faults
+) -> dict[str, object]:
+    """Returns a dict of data without the extra entries that cannot be channels, and logs those."""
+    usable = dict(data)
+    envs = _shape(data.get("qpos"))[:1]
+    for name, value in _channels_in(data).items():
+        if name not in _USUAL_CHANNELS and (near := errors.suggestion(name, state.PARTS)):
+            raise errors.Error(f"The data's {name!r} is no part of the state.{near}")
+        flat: dict[str, object] = {}
+        try:
+            naming.check_free([name], naming.RESERVED_IN_PROBE)
+            naming.add(flat, name, value)
+            for key, each in flat.items():
+                if each is not None and _array(key, each, library).shape[:1] != envs:
+                    raise errors.Error(f"{key} has no axis of envs.")
+        except errors.Error as error:
+            usable.pop(name, None)
+            for key in flat or [f"{name} (yours)"]:
+                faults.log_once(f"channel {key}", f"The data's {key!r} is not recorded. {error}")
+    return usable
+
+
+def _shape(value: object) -> tuple[int, ...]:
+    return tuple(getattr(value, "shape", ()) or ((len(value),) if isinstance(value, list) else ()))
+
+
+def _array(name: str, value: object, library: Library) -> Array:
+    """Returns any library's array as an array of numbers in `library`."""
+    try:
+        array = library.convert(value)
+        dtype = np.dtype(array.dtype if isinstance(array, np.ndarray) else dtype_name(array))
+    except Exception as error:
+        cause = errors.describe(error).splitlines()[0]
+        raise errors.Error(
+            f"{name} must be numbers, in an array that NumPy or DLPack can take. {cause}"
+        ) from error
+    if dtype.kind not in _WIDTH_OF_KIND:
+        raise errors.Error(f"{name} must be numbers, not {dtype}.")
+    return array
+
+
+def _check_shapes(model: mujoco.MjModel, arrays: Mapping[str, Array]) -> None:
+    if "qpos" not in arrays:
+        raise errors.Error(f"The data has no qpos. It has: {', '.join(arrays) or 'nothing'}.")
+    shape = tuple(arrays["qpos"].shape)
+    if len(shape) != 2:
+        fix = "Call the probe inside pmap." if len(shape) > 2 else "Call the probe outside vmap."
+        raise errors.Error(
+            f"The data is not batched along one axis: qpos has the shape {shape}, and must be "
+            f"(envs, {model.nq}). {fix}"
+        )
+    expected = {part: value.shape for part, value in state.defaults(model).items()}
+    expected |= dict.fromkeys(naming.SCALARS, ())
+    for name, array in arrays.items():
+        own = tuple(array.shape)
+        if name in warp_data.COUNTERS:
+            continue
+        if own[:1] != shape[:1]:
+            raise errors.Error(
+                f"{name} is not batched: it has the shape {own}, for {shape[0]} envs."
+            )
+        if name in expected and math.prod(own[1:]) != math.prod(expected[name]):
+            raise errors.Error(
+                f"{name} has the shape {own}, but this model calls for "
+                f"{(shape[0], *expected[name])}."
+            )
+
+
+def _check_same_shape(name: str, like: np.ndarray, array: Array) -> None:
+    if tuple(array.shape) != like.shape:
+        raise _changed_shape(name, like.shape, tuple(array.shape))
+
+
+def _changed_shape(name: str, before: object, now: object) -> errors.Error:
+    return errors.Error(
+        f"The channel {name} has changed shape: it was {before}, and is now {now}. "
+        "Give the same channels at every call."
+    )
+
+
+def _wider_type(name: str, like: np.ndarray, array: Array) -> str:
+    """Returns a message if a channel's values no longer fit its type, and otherwise ""."""
+    dtype = np.dtype(dtype_name(array))
+    if name in naming.SCALARS or _WIDTH_OF_KIND[dtype.kind] <= _WIDTH_OF_KIND[like.dtype.kind]:
+        return ""
+    return (
+        f"The channel {name} has changed type: it was {like.dtype}, and is now {dtype}. "
+        "Give the wider type from the start."
+    )

@@ -1,0 +1,187 @@
+"""The forms of a probe inside `jit`, `scan` or `pmap`, where the caller carries the tape."""
+
+import functools
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import Tracer
+
+from batchstudio import errors
+from batchstudio.history.history import History
+from batchstudio.history.ring import jax_devices, libraries
+from batchstudio.history.ring.jax_arrays import JaxArrays
+from batchstudio.history.ring.ring_store import RingStore
+from batchstudio.history.schema.arrays import Array
+from batchstudio.probe import inputs, jax_host_calls, jax_loop
+from batchstudio.probe.jax_host_calls import CheckState
+from batchstudio.probe.jax_tape_session import TapeSession
+from batchstudio.probe.recorder import Recorder
+from batchstudio.probe.session import steps_in_ring
+from batchstudio.probe.tape import Plan, Tape
+
+# The default of `answer_every`. On a CPU, a call from a program to Python takes up to 1 ms.
+_CPU_EVERY = 8
+
+Channels = Mapping[str, object]
+
+
+class Tapes:
+    """Makes, writes and answers the tapes of one probe. `Probe` describes the public methods."""
+
+    def __init__(self, recorder: Recorder, axis_name: Hashable) -> None:
+        self.recorder = recorder
+        self._axis_name = axis_name
+
+    def init(self, data: inputs.Data, channels: Channels, axis_name: Hashable = None) -> Tape:
+        check_callbacks()
+        recorder = self.recorder
+        self._axis_name = self._axis_name if axis_name is None else axis_name
+        if recorder.plan is None:
+            self._make_plan(data, channels)
+        plan = self._plan()
+        self._arrays(plan, data, channels)
+        blank = plan.blank()
+        count = jax.numpy.zeros((), np.int32)
+        return blank._replace(count=count, check_state=CheckState.blank(plan.envs).packed())
+
+    def write(
+        self, tape: Tape, data: inputs.Data, channels: Channels, axis_name: Hashable = None
+    ) -> Tape:
+        plan = self._plan_of(tape)
+        session, device = self._session(plan, axis_name)
+        return _written(session, tape, self._arrays(plan, data, channels), device)
+
+    def append(
+        self, tape: Tape, data: inputs.Data, channels: Channels, axis_name: Hashable
+    ) -> Tape:
+        plan = self._plan_of(tape)
+        self._session(plan, axis_name)
+        return _appended(plan, tape, self._arrays(plan, data, channels))
+
+    def answer(self, tape: Tape, axis_name: Hashable) -> Tape:
+        plan = self._plan_of(tape)
+        if tape.count.ndim:
+            raise errors.Error("That tape has an axis of devices. Call answer inside pmap.")
+        session, device = self._session(plan, axis_name)
+        return tape._replace(check_state=_checked_in(session, tape, device))
+
+    def history(self, tape: Tape) -> History:
+        plan, session = self._plan_of(tape), self.recorder.session
+        first, count = self._first_and_count(tape)
+        num_devices = len(tape.count.addressable_shards) if tape.count.ndim else 1
+        origin = session.store.origin if session else self.recorder.origin(num_devices)
+        ids = origin.models.env_ids
+        store = RingStore(origin, plan.layout, JaxArrays(tape.blocks, len(ids) // plan.envs), ids)
+        store.steps = steps_in_ring(first, count, plan.capacity)
+        for part in store.parts:
+            part.zero = first
+        return History(store)
+
+    def next_step(self, tape: Tape) -> int:
+        """Returns the step of the row that will be written to a tape next."""
+        first, count = self._first_and_count(tape)
+        session = self.recorder.session
+        if not count and isinstance(session, TapeSession):
+            return session.first_step_of_new_tape
+        return first + count
+
+    def _first_and_count(self, tape: Tape) -> tuple[int, int]:
+        plan = self._plan_of(tape)
+        if isinstance(tape.count, Tracer) or tape.count.is_deleted():
+            raise errors.Error("That tape is inside jit, or has been donated. Give the newest.")
+        state = CheckState.unpacked(tape.check_state.addressable_data(0).ravel())
+        count = int(tape.count.addressable_data(0).ravel()[0])
+        return jax_host_calls.first_step(
+            plan, state.first.tolist(), int(state.checked), count
+        ), count
+
+    def _make_plan(self, data: inputs.Data, channels: Channels) -> None:
+        recorder, library = self.recorder, libraries.jax()
+        arrays = inputs.first_arrays(recorder.model, data, channels, library, recorder.faults)
+        qpos = arrays["qpos"]
+        is_placed = isinstance(qpos, jax.Array) and not isinstance(qpos, Tracer)
+        device = jax_loop.first_device(qpos) if is_placed else jax.local_devices()[0]
+        plan = recorder.make_plan(data, arrays, library)
+        recorder.adopt_plan(plan, data, jax_devices.free_bytes(device), device.device_kind)
+
+    def _arrays(self, plan: Plan, data: inputs.Data, channels: Channels) -> dict[str, Array]:
+        """Returns a row's arrays. A mismatch is an error until training has recorded a row."""
+        recorder = self.recorder
+        if recorder.session is not None and recorder.session.store.steps:
+            values = inputs.named_values(recorder.model, data, channels)
+            return inputs.later_arrays(plan.given, values, plan.library, recorder.faults)
+        arrays = inputs.first_arrays(recorder.model, data, channels, plan.library, recorder.faults)
+        inputs.check_same(plan.given, arrays)
+        return arrays
+
+    def _session(self, plan: Plan, axis_name: Hashable) -> tuple[TapeSession, jax.Array]:
+        """Returns the session, opened if need be, and the traced index of the local device."""
+        device, count = _device_index_and_count(self._axis_name if axis_name is None else axis_name)
+        if self.recorder.session is None:
+            self.recorder.open(TapeSession, count, _CPU_EVERY)
+        session = self.recorder.session
+        assert isinstance(session, TapeSession)
+        if len(session.store.env_ids) != count * plan.envs:
+            raise errors.Error("This probe has written on another number of devices. Make another.")
+        return session, device
+
+    def _plan_of(self, tape: Tape) -> Plan:
+        if not isinstance(tape, Tape) or self.recorder.plan is None:
+            raise errors.Error("Give the tape from this probe's init first, then any data.")
+        return self._plan()
+
+    def _plan(self) -> Plan:
+        session, plan = self.recorder.session, self.recorder.plan
+        if plan is None or not isinstance(session, TapeSession | None):
+            raise errors.Error("This probe has recorded from a loop. Make another for the tape.")
+        return plan
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+@jax.named_scope("batchstudio.write")
+def _appended(plan: Plan, tape: Tape, arrays: Mapping[str, Array]) -> Tape:
+    return plan.written(tape, arrays)
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _written(
+    session: TapeSession, old: Tape, arrays: Mapping[str, Array], device: jax.Array
+) -> Tape:
+    plan = session.plan
+    new = _appended(plan, old, arrays)
+    check_state = jax_host_calls.check_in_if_needed(plan, new, device, session.every, session)
+    return new._replace(check_state=check_state)
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _checked_in(session: TapeSession, tape: Tape, device: jax.Array) -> jax.Array:
+    """Returns the tape's new `check_state`.
+
+    It does not return the ring, because a call from Python would then copy it.
+    """
+    return jax_host_calls.check_in(session.plan, tape, device, session)
+
+
+def check_callbacks() -> None:
+    """Raises at once if callbacks cannot run. JAX would raise only after the trainer's compile."""
+    if not jax_devices.cpu_offered():
+        platforms = jax.config.values["jax_platforms"]
+        raise errors.Error(
+            f"JAX_PLATFORMS is {platforms}, but a probe in compiled code calls the host, for which "
+            f"JAX needs its CPU backend too. Set JAX_PLATFORMS={platforms},cpu. "
+            "Training still runs on the first."
+        )
+
+
+def _device_index_and_count(axis_name: Hashable) -> tuple[Any, int]:
+    """Returns the traced index of the device among this process's devices, and their number."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes if axis_name is None else axis_name
+    if axes == ():
+        return np.int32(0), 1
+    try:
+        count = max(jax.lax.axis_size(axes) // jax.process_count(), 1)
+    except NameError as error:
+        raise errors.Error(f"axis_name is {axes!r}, but no pmap here has that axis.") from error
+    return jax.lax.axis_index(axes) % count, count

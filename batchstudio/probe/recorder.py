@@ -1,0 +1,236 @@
+"""`Recorder`, which has what all forms of a probe share: its settings, its plan and its session."""
+
+import atexit
+import dataclasses
+import pathlib
+import sys
+from collections.abc import Callable, Mapping
+
+import mujoco
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.analysis.engine_contacts import EngineContacts
+from batchstudio.history.model import model_files
+from batchstudio.history.model.model_log import ModelLog
+from batchstudio.history.model.models import Fields, Models
+from batchstudio.history.origin import Origin
+from batchstudio.history.ring import sizing
+from batchstudio.history.ring.library import Library
+from batchstudio.history.schema import state
+from batchstudio.history.schema.arrays import Array, dtype_name
+from batchstudio.link.server import Server
+from batchstudio.probe import conditions, inputs, ranks, sigterm, tape, warp_data
+from batchstudio.probe.answers import SessionResponder
+from batchstudio.probe.faults import LOG, Faults
+from batchstudio.probe.incidents import Incidents
+from batchstudio.probe.session import Session
+from batchstudio.probe.tape import Plan
+
+_ACCELERATOR_EVERY = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The arguments of a `Probe` that do not change, after they have been checked."""
+
+    name: str
+    history: float
+    incidents: pathlib.Path | None
+    when: conditions.When | None
+    max_incidents: int
+    answer_every: int | None
+
+
+class Recorder:
+    """The state of one probe. The first row decides its plan, and then its session is opened.
+
+    Attributes:
+        task: The name of the task.
+        dt: The seconds per step.
+        fields: The randomised fields that the first row has.
+        server: The socket, which listens from the start.
+    """
+
+    def __init__(
+        self, model: mujoco.MjModel, dt: float, fields: Fields, settings: Settings
+    ) -> None:
+        self.model = model
+        self.task = model_files.name_of(model)
+        self.dt = dt
+        self.fields = fields
+        self.faults = Faults()
+        self.plan: Plan | None = None
+        self.session: Session | None = None
+        self._settings = settings
+        self._backend = ""
+        self._model_log: ModelLog | None = None
+        self._early_changes: list[tuple[np.ndarray | None, Fields]] = []
+        self.server = Server(ranks.names_to_try(settings.name), self.faults.contained)
+        if self.server.name != next(ranks.names_to_try(settings.name)):
+            LOG.warning("Another trainer has the default name, so this is %r.", self.server.name)
+        self._incidents = None
+        if settings.incidents is not None:
+            self._incidents = Incidents(
+                settings.incidents, settings.name, settings.max_incidents, self.faults
+            )
+        self._watch_for_the_end()
+
+    @property
+    def when(self) -> conditions.When | None:
+        return self._settings.when
+
+    def make_plan(self, data: inputs.Data, arrays: Mapping[str, Array], library: Library) -> Plan:
+        """Returns the plan for rows like the first one. It does not yet adopt it."""
+        float_type = "float64" if dtype_name(arrays["qpos"]) == "float64" else "float32"
+        at_rest = {
+            part: library.convert(value if value.dtype == bool else value.astype(float_type))
+            for part, value in state.defaults(self.model).items()
+        }
+        when = None if self.when is None else conditions.for_library(self.when, self.model, library)
+        make_row = tape.RowMaker(library, at_rest, self.dt, warp_data.Overflows.of(data), when)
+        capacity = sizing.capacity(self._settings.history, self.dt)
+        return tape.plan(make_row, arrays, capacity, self._incidents is not None)
+
+    def adopt_plan(self, plan: Plan, data: inputs.Data, free_bytes: int, place: str) -> None:
+        """Makes a plan the probe's own, unless its ring does not fit in the free memory."""
+        step_bytes = plan.envs * plan.layout.row_bytes
+        sizing.check_probe_ring(step_bytes, plan.capacity, self.dt, free_bytes, place)
+        self.plan = plan
+        self._backend = warp_data.backend_of(data)
+
+    def open(
+        self,
+        make_session: Callable[[Plan, int, Incidents | None, Origin, np.ndarray], Session],
+        num_devices: int,
+        every_on_a_cpu: int,
+    ) -> None:
+        """Starts the session, and lets viewers use it."""
+        plan = self.plan
+        assert plan is not None
+        default = every_on_a_cpu if plan.library.place == "cpu" else _ACCELERATOR_EVERY
+        every = max(min(self._settings.answer_every or default, plan.capacity // 4), 1)
+        origin = self.origin(num_devices)
+        self.session = make_session(plan, every, self._incidents, origin, origin.models.env_ids)
+        self.server.responder = SessionResponder(self.session)
+        # The user may have set a handler since the probe was made, or forked a worker.
+        self._watch_for_the_end()
+
+    def origin(self, num_devices: int) -> Origin:
+        """Returns the origin of the rows that this process will write on that many devices."""
+        plan = self.plan
+        assert plan is not None
+        rank, count = ranks.of_this_process(), num_devices * plan.envs
+        ids = rank.number * count + np.arange(count)
+        fields = {
+            name: _for_envs(name, values, ids, (1, plan.envs, count, count * rank.total))
+            for name, values in self.fields.items()
+        }
+        log = self._model_log = ModelLog(self.model, fields, ids)
+        for positions, changed in self._early_changes:
+            log.add(0, _changed_envs(ids, positions, changed), changed, oldest_step=0)
+        precision, tf32 = plan.library.matmul_precision()
+        contacts = EngineContacts(self._backend)
+        return Origin(
+            log.models,
+            contacts,
+            self.task,
+            self._backend,
+            self.dt,
+            matmul_precision=precision,
+            tf32=tf32,
+        )
+
+    def change_models(
+        self, positions: np.ndarray | None, fields: Fields, step: int | None = None
+    ) -> None:
+        """Gives the envs at some positions, or all, new fields from `step` or the next row on."""
+        session, log = self.session, self._model_log
+        if session is None or log is None:
+            self._early_changes.append((positions, fields))
+            return
+        store = session.store
+        envs = _changed_envs(store.env_ids, positions, fields)
+        if len(envs) and fields:
+            with store.lock:
+                log.add(store.steps.stop if step is None else step, envs, fields, store.steps.start)
+                session.set_origin(dataclasses.replace(store.origin, models=log.models))
+
+    def replace_fields(self, fields: Fields) -> None:
+        """Gives all envs new fields, which may cover only one device's envs. See `_for_envs`."""
+        if self.session is None:
+            self.fields = fields
+        elif not _same(fields, self.fields):
+            self.fields, ids = fields, self.session.store.env_ids
+            own = {name: values[ids % len(values)] for name, values in fields.items()}
+            self.change_models(None, Models(lambda: self.model, lambda: own, ids).fields)
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        if self._owns_session:
+            with self.faults.contained("save an incident"):
+                assert self.session is not None
+                self.session.close()
+        sigterm.unwatch(self._save_pending_incidents)
+        self.server.close()
+
+    @property
+    def _owns_session(self) -> bool:
+        # A forked worker has no responder, and must leave the session to the trainer.
+        return self.session is not None and self.server.responder is not None
+
+    def _watch_for_the_end(self) -> None:
+        """Has the probe closed at exit, and its pending incidents saved on SIGTERM."""
+        atexit.unregister(self.close)
+        atexit.register(self.close)
+        # A worker of `multiprocessing` ends without running what `atexit` has.
+        multiprocessing = sys.modules.get("multiprocessing")
+        if multiprocessing is not None and multiprocessing.parent_process() is not None:
+            from multiprocessing import util
+
+            util.Finalize(None, self.close, exitpriority=0)
+        if self._incidents is not None:
+            with self.faults.contained("watch for SIGTERM"):
+                sigterm.watch(self._save_pending_incidents)
+
+    def _save_pending_incidents(self) -> None:
+        if self.session is not None and self._owns_session:
+            with self.faults.contained("save an incident"):
+                self.session.save_pending_incidents()
+
+
+def _same(first: Fields, second: Fields) -> bool:
+    return first.keys() == second.keys() and all(
+        np.array_equal(first[name], second[name]) for name in first
+    )
+
+
+def _for_envs(
+    name: str, values: np.ndarray, ids: np.ndarray, lengths: tuple[int, ...]
+) -> np.ndarray:
+    """Returns a randomised field's values for the envs `ids`.
+
+    `values` may have any of `lengths`. If it has fewer envs than this process, it is repeated.
+    """
+    if len(values) not in lengths:
+        raise errors.Error(
+            f"The model has {name} for {len(values)} envs, but the data has {len(ids)}."
+        )
+    return values[ids % len(values)]
+
+
+def _changed_envs(ids: np.ndarray, positions: np.ndarray | None, fields: Fields) -> np.ndarray:
+    """Returns the envs that `set_models` has been given, after checking them against the fields."""
+    if positions is not None and positions.dtype == bool:
+        if len(positions) != len(ids):
+            raise errors.Error(f"The mask envs= has {len(positions)} entries, for {len(ids)} envs.")
+    elif positions is not None and not ((positions >= 0) & (positions < len(ids))).all():
+        raise errors.Error(f"envs= must be indices into this trainer's envs, 0 to {len(ids) - 1}.")
+    envs = ids if positions is None else ids[positions]
+    for name, values in fields.items():
+        if len(values) != len(envs):
+            raise errors.Error(
+                f"{name} has values for {len(values)} envs, but {len(envs)} are to be changed. "
+                "Give one value for each of envs=."
+            )
+    return envs
