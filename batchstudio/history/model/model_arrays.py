@@ -1,0 +1,164 @@
+"""Stores a model as its named arrays, in a file that any version of MuJoCo can read.
+
+An MJB loads only in the version that wrote it, and a model's source cannot always be had. This
+file needs neither. It is an uncompressed `.npz` with one array for each field of the `MjModel`,
+and a JSON header. The package `rebuilding` makes a model from it again.
+
+`pack` runs on a thread inside somebody's trainer, so it changes nothing process-wide.
+"""
+
+import contextlib
+import functools
+import io
+import json
+import zipfile
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import mujoco
+import numpy as np
+
+from batchstudio import errors
+
+FORMAT = 1
+
+_HEADER = "header"
+# The compiler derives these fields from the others, and they are most of a model with meshes.
+_DERIVED_PREFIXES = (
+    *("bvh_", "oct_", "mesh_poly", "mesh_hull", "mesh_extrema"),
+    *("B_", "C_", "D_", "M_", "map", "efm", "ten_J", "names_map", "signature"),
+)
+# What reading a damaged zip file, array or header raises.
+_READ_ERRORS = (
+    *(zipfile.BadZipFile, EOFError, OSError, RuntimeError, OverflowError),
+    *(ValueError, KeyError, TypeError, AttributeError),
+)
+
+
+class ModelArrays(NamedTuple):
+    """The contents of a file from `pack`.
+
+    Attributes:
+        version: The version of MuJoCo that wrote the file, such as "3.11.0".
+        fields: The model's fields by their dotted names, such as `geom_size`, `nq` and
+            `opt.gravity`. A single number is an array with no axes, and text is an array of bytes.
+        enums: The number of each member of each enum in that version, such as
+            `enums["mjtGeom"]["mjGEOM_BOX"]`.
+    """
+
+    version: str
+    fields: dict[str, np.ndarray]
+    enums: dict[str, dict[str, int]]
+
+
+def pack(model: mujoco.MjModel) -> np.ndarray:
+    """Returns the bytes of a file that holds the model, as an array of `uint8`."""
+    if hasattr(mujoco, "mj_embedAssets"):
+        # If a texture's file has gone, the rest is still worth keeping. `rebuild` names the loss.
+        with contextlib.suppress(ValueError, mujoco.FatalError):
+            model = mujoco.mj_embedAssets(model)
+    arrays: dict[str, np.ndarray] = {}
+    numbers: dict[str, int | float] = {}
+    # Most arrays of a small model are empty, and each member of a zip file costs time and room.
+    empty: dict[str, tuple[str, tuple[int, ...]]] = {}
+    for name, value in fields_of(model):
+        # Paths would tell whoever gets a recording about the folders of its author.
+        if name.startswith(_DERIVED_PREFIXES) or name == "paths":
+            continue
+        if value.ndim == 0:
+            numbers[name] = value.item()
+        elif value.size == 0:
+            empty[name] = (value.dtype.str, value.shape)
+        else:
+            arrays[name] = value
+    header = {
+        "format": FORMAT,
+        "mujoco": mujoco.__version__,
+        "numbers": numbers,
+        "empty": empty,
+        "enums": installed_enums(),
+    }
+    arrays[_HEADER] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, value in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, value, version=(1, 0), allow_pickle=False)
+    return np.frombuffer(file.getbuffer(), np.uint8)
+
+
+def unpack(data: bytes) -> ModelArrays:
+    """Reads a file from `pack`. The arrays are copies, which the caller may change.
+
+    Raises:
+        errors.Error: The bytes are damaged, or are in a newer format.
+    """
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            members = archive.infolist()
+            # With this check, no file can unpack to more than its own size.
+            compressed = any(member.compress_type != zipfile.ZIP_STORED for member in members)
+            if compressed or sum(member.compress_size for member in members) > len(data):
+                raise ValueError("its arrays are compressed, or are larger than the file")
+            fields = {
+                member.filename.removesuffix(".npy"): _read_array(archive.read(member))
+                for member in members
+            }
+        if _HEADER not in fields:
+            raise ValueError("it has no header")
+        header = json.loads(fields.pop(_HEADER).tobytes())
+        if header["format"] > FORMAT:
+            raise errors.Error(
+                f"The stored model is in format {header['format']}, and this batchstudio reads "
+                f"format {FORMAT}. Upgrade batchstudio."
+            )
+        for name, number in header["numbers"].items():
+            fields[name] = np.array(number, float if isinstance(number, float) else np.int64)
+        for name, (dtype, shape) in header["empty"].items():
+            fields[name] = np.empty(0, dtype).reshape(shape)
+        enums = {
+            enum: {member: int(number) for member, number in numbers.items()}
+            for enum, numbers in header["enums"].items()
+        }
+        return ModelArrays(str(header["mujoco"]), fields, enums)
+    except _READ_ERRORS as error:
+        raise damaged(errors.describe(error)) from error
+
+
+def damaged(cause: str) -> errors.Error:
+    """Returns the error for a stored model that makes no sense."""
+    return errors.Error(f"The stored model is damaged ({cause}). Copy it again from its source.")
+
+
+def fields_of(part: object, prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
+    """Yields each field of a model by its dotted name. Arrays are views of the model's memory."""
+    for name, member in vars(type(part)).items():
+        if name.startswith("_") or not isinstance(member, property):
+            continue
+        value = getattr(part, name)
+        if isinstance(value, bytes):
+            yield prefix + name, np.frombuffer(value, np.uint8)
+        elif isinstance(value, np.ndarray | int | float):
+            yield prefix + name, np.asarray(value)
+        elif prefix == "vis." or name in ("opt", "vis", "stat"):
+            yield from fields_of(value, f"{prefix}{name}.")
+
+
+@functools.cache
+def installed_enums() -> dict[str, dict[str, int]]:
+    """Returns the number of each member of each enum in the MuJoCo that is running."""
+    return {
+        name: {member: int(value) for member, value in enum.__members__.items()}
+        for name, enum in list(vars(mujoco).items())
+        if name.startswith("mjt") and hasattr(enum, "__members__")
+    }
+
+
+def _read_array(data: bytes) -> np.ndarray:
+    """Reads a `.npy` file. Unlike `np.load`, it does not allocate whatever the header asks for."""
+    file = io.BytesIO(data)
+    np.lib.format.read_magic(file)
+    shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
+    if fortran_order or dtype.kind not in "biuf":
+        raise ValueError("it has an array that is not of plain numbers")
+    return np.frombuffer(data, dtype, offset=file.tell()).reshape(shape).copy()

@@ -1,0 +1,269 @@
+"""Replaces what cannot be carried with something harmless, and names each loss.
+
+A stand-in keeps its object's id, name and share of the state, so that recorded rows still fit.
+These functions expect fields that `versions.translate` has translated.
+"""
+
+import mujoco
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.history.model import model_arrays
+from batchstudio.history.model.rebuilding import versions
+from batchstudio.history.model.rebuilding.stored_model import KINDS, StoredModel
+from batchstudio.history.model.rebuilding.versions import UNKNOWN, is_member
+
+# The member to use where this MuJoCo lacks the stored one.
+_FALLBACKS = {
+    "opt.integrator": "mjINT_IMPLICITFAST",
+    "opt.cone": "mjCONE_PYRAMIDAL",
+    "opt.jacobian": "mjJAC_AUTO",
+    "opt.solver": "mjSOL_NEWTON",
+    "opt.fricmix": "mjFRICMIX_MAX",
+    "opt.solmix": "mjSOLMIX_AVERAGE",
+    "body_sameframe": "mjSAMEFRAME_NONE",
+    "geom_sameframe": "mjSAMEFRAME_NONE",
+    "site_sameframe": "mjSAMEFRAME_NONE",
+    "tree_sleep_policy": "mjSLEEP_NEVER",
+    "geom_type": "mjGEOM_CYLINDER",
+    "site_type": "mjGEOM_CYLINDER",
+    "cam_mode": "mjCAMLIGHT_FIXED",
+    "cam_projection": "mjPROJ_PERSPECTIVE",
+    "light_mode": "mjCAMLIGHT_FIXED",
+    "light_type": "mjLIGHT_SPOT",
+    "flex_selfcollide": "mjFLEXSELF_AUTO",
+    "tex_type": "mjTEXTURE_2D",
+    "tex_colorspace": "mjCOLORSPACE_AUTO",
+    "tendon_tensionref": "mjTENREF_MEAN",
+}
+# A field that this MuJoCo lacks is a loss only where it differs from its default. That is zero
+# for the fields that are not listed here.
+_DEFAULTS = {
+    "geom_solmix": (1,),
+    "flex_solmix": (1,),
+    "geom_castshadow": (1,),
+    "cam_output": (0, 1),
+    "light_range": (10,),
+    "light_softness": (0.2,),
+    "light_texid": (-1,),
+    "site_dataid": (-1,),
+    "tex_colorspace": (0, 1),
+}
+# These fields are derived from others, or matter only with something else that is named if lost.
+_NO_LOSS_SUFFIXES = ("adr", "num", "0", "treeid", "actuatorid", "ctrlspec", "intprm")
+_NO_LOSS_FIELDS = (
+    *("tendon_type", "tendon_actfrclimited", "dof_length", "key_plastic"),
+    *("opt.apirate", "opt.sleep_tolerance"),
+)
+# Most of a flex's arrays are derived, so only these are looked for.
+_FLEX_SETTINGS = ("flex_solmix", "flex_adhesion", "flex_ipc", "flex_passive", "flex_internal")
+_PLAIN_WORDS = {
+    "actfrcrange": "actuator force limit",
+    "capstan": "capstan friction",
+    "castshadow": "shadow setting",
+    "dampingpoly": "nonlinear damping",
+    "dataid": "mesh",
+    "springyield": "yield threshold",
+    "stiffnesspoly": "nonlinear stiffness",
+    "surfacevel": "surface velocity",
+    "texid": "texture",
+}
+
+
+def substitute(stored: StoredModel) -> None:
+    """Replaces everything that the running MuJoCo cannot be given."""
+    _replace_unknown_members(stored)
+    _name_missing_fields(stored)
+    _replace_shapes(stored)
+    _replace_textures(stored)
+    _replace_wraps(stored)
+    _replace_actuators(stored)
+    _name_flex_elasticity(stored)
+    _replace_equalities(stored)
+    _replace_sensors(stored)
+    stored.lose("plugin", "body", np.flatnonzero(stored["body_plugin"] >= 0))
+
+
+def drop_flexes(stored: StoredModel) -> None:
+    """Leaves out every flex. The bodies of their vertices stay. Call it before `substitute`."""
+    stored.lose("", "flex", stored.ids("flex"))
+    stored.names["flex"] = []
+    for field, values in stored.fields.items():
+        if field.startswith("flex"):
+            stored.fields[field] = values[:0]
+
+
+def _lose_field(stored: StoredModel, field: str, where: np.ndarray) -> None:
+    """Names the loss of a field, for the objects that have a true value in their row of `where`."""
+    if not where.any():
+        return
+    prefix, _, part = field.partition("_")
+    part = _PLAIN_WORDS.get(part, part)
+    if field.startswith("opt."):
+        stored.lost.append(f"the option {field.removeprefix('opt.')}")
+    elif prefix in KINDS and len(where) == len(stored.ids(prefix)):
+        stored.lose(part, prefix, np.flatnonzero(where.reshape(len(where), -1).any(axis=1)))
+    elif prefix == "dof":
+        stored.lose(part, "jnt", np.unique(stored["dof_jntid"][np.nonzero(where)[0]]))
+    elif prefix == "wrap":
+        stored.lose(part, "tendon", _tendons_of(stored, np.nonzero(where)[0]))
+    else:
+        stored.lost.append(f"the field {field}")
+
+
+def _tendons_of(stored: StoredModel, wraps: np.ndarray) -> np.ndarray:
+    return np.unique(np.searchsorted(stored["tendon_adr"], wraps, side="right") - 1)
+
+
+def _replace_unknown_members(stored: StoredModel) -> None:
+    installed = model_arrays.installed_enums()
+    for field, member in _FALLBACKS.items():
+        enum = versions.ENUM_OF_FIELD[field]
+        if field in stored and enum in installed:
+            unknown = stored[field] == UNKNOWN
+            _lose_field(stored, field, unknown)
+            stored[field][unknown] = installed[enum][member]
+
+
+def _name_missing_fields(stored: StoredModel) -> None:
+    """Names the settings that the model uses, and for which this MuJoCo has no field."""
+    for field, values in stored.fields.items():
+        prefix = field.partition("_")[0]
+        if field.startswith("opt."):
+            missing = not hasattr(mujoco.MjOption, field.removeprefix("opt."))
+        elif prefix == "flex":
+            missing = field in _FLEX_SETTINGS and not hasattr(mujoco.MjModel, field)
+        else:
+            missing = prefix in (*KINDS, "dof", "wrap") and not hasattr(mujoco.MjModel, field)
+        if missing and field not in _NO_LOSS_FIELDS and not field.endswith(_NO_LOSS_SUFFIXES):
+            defaults = np.array(_DEFAULTS.get(field, (0,)), values.dtype)
+            _lose_field(stored, field, ~np.isin(values, defaults))
+
+
+def _replace_shapes(stored: StoredModel) -> None:
+    # A signed distance field comes from a plugin or an octree. It is drawn as its mesh anyway.
+    fields = is_member(stored, "geom_type", "mjGEOM_SDF")
+    stored.lose("signed distance field", "geom", np.flatnonzero(fields))
+    stored["geom_type"][fields] = int(mujoco.mjtGeom.mjGEOM_MESH)
+    if not hasattr(mujoco.MjModel, "site_dataid"):
+        meshes = is_member(stored, "site_type", "mjGEOM_MESH")
+        stored["site_type"][meshes] = int(mujoco.mjtGeom.mjGEOM_BOX)
+
+
+def _replace_textures(stored: StoredModel) -> None:
+    """Gives one white pixel to each texture whose file could not be read when it was stored."""
+    absent = np.flatnonzero((stored["tex_adr"] < 0) | (stored["tex_width"] <= 0))
+    if not absent.size:
+        return
+    stored.lose("", "tex", absent)
+    stored["tex_adr"][absent] = len(stored["tex_data"])
+    stored["tex_width"][absent] = 1
+    stored["tex_height"][absent] = 1
+    stored["tex_nchannel"][absent] = 3
+    stored.fields["tex_data"] = np.append(stored["tex_data"], np.full(3, 255, np.uint8))
+
+
+def _replace_wraps(stored: StoredModel) -> None:
+    """Makes a tendon go around a spool as around any cylinder, if this MuJoCo has no spools."""
+    unknown = stored["wrap_type"] == UNKNOWN
+    stored.lose("spool", "tendon", _tendons_of(stored, np.flatnonzero(unknown)))
+    stored["wrap_type"][unknown] = int(mujoco.mjtWrap.mjWRAP_CYLINDER)
+    stored["wrap_prm"][unknown] = -1
+
+
+def _replace_actuators(stored: StoredModel) -> None:
+    """Makes an actuator that cannot be carried exert no force."""
+    plugins = stored["actuator_plugin"] >= 0
+    types = [stored[f"actuator_{part}type"] for part in ("trn", "dyn", "gain", "bias")]
+    unknown = (np.array(types) == UNKNOWN).any(axis=0)
+    if versions.changed_between(stored, (3, 12)):
+        unknown |= _has_dc_motor_controller(stored)
+    stored.lose("plugin", "actuator", np.flatnonzero(plugins))
+    stored.lose("force", "actuator", np.flatnonzero(unknown & ~plugins))
+    for index in np.flatnonzero(plugins | unknown):
+        several = "actuator_ctrlnum" in stored and stored["actuator_ctrlnum"][index] != 1
+        if several or stored["actuator_trntype"][index] == UNKNOWN:
+            version = ".".join(map(str, stored.version))
+            raise errors.Error(
+                f"MuJoCo {mujoco.__version__} has no actuator with the controls of "
+                f"{stored.names['actuator'][index] or f'actuator {index}'}. "
+                f"Open the model with MuJoCo {version}."
+            )
+        # Only user dynamics can have any number of activations.
+        has_state = stored["actuator_actnum"][index] > 0
+        dynamics = mujoco.mjtDyn.mjDYN_USER if has_state else mujoco.mjtDyn.mjDYN_NONE
+        stored["actuator_dyntype"][index] = int(dynamics)
+        stored["actuator_gaintype"][index] = int(mujoco.mjtGain.mjGAIN_FIXED)
+        stored["actuator_biastype"][index] = int(mujoco.mjtBias.mjBIAS_NONE)
+        stored["actuator_gainprm"][index] = 0
+        if "actuator_ctrlspec" in stored:
+            stored["actuator_ctrlspec"][index] = 0
+
+
+def _has_dc_motor_controller(stored: StoredModel) -> np.ndarray:
+    """Returns which actuators are DC motors with a controller, which 3.12 redesigned."""
+    motors = is_member(stored, "actuator_gaintype", "mjGAIN_DCMOTOR")
+    if stored.version < (3, 12):
+        # This parameter was the mode of the input, where zero meant voltage.
+        return motors & (stored["actuator_gainprm"][:, 8] != 0)
+    voltage = stored.enums["mjtCtrlInput"]["mjINPUT_VOLTAGE"]
+    return motors & (stored["actuator_ctrlspec"] != voltage)
+
+
+def _name_flex_elasticity(stored: StoredModel) -> None:
+    """Names the elastic flexes. A model has their stiffness matrices, but not their materials."""
+    elastic = np.zeros(len(stored.ids("flex")), bool)
+    for field, rows in (("flex_stiffness", "flex_elemadr"), ("flex_bending", "flex_edgeadr")):
+        if field not in stored or not elastic.size:
+            continue
+        # Older versions have a row for each element or edge, and newer ones an address.
+        starts = stored.fields.get(f"{field}adr", stored[rows])
+        owners = np.flatnonzero(starts >= 0)
+        for owner, own in zip(owners, np.split(stored[field], starts[owners][1:]), strict=False):
+            elastic[owner] |= own.any()
+    stored.lose("elasticity", "flex", np.flatnonzero(elastic))
+
+
+def _replace_equalities(stored: StoredModel) -> None:
+    """Marks the equalities that cannot be carried as `UNKNOWN`. They will constrain nothing."""
+    members = ["mjEQ_CONNECT", "mjEQ_WELD", "mjEQ_JOINT", "mjEQ_TENDON"]
+    if stored.ids("flex"):
+        members.append("mjEQ_FLEX")
+    unknown = ~is_member(stored, "eq_type", *members)
+    stored.lose("", "eq", np.flatnonzero(unknown))
+    stored["eq_type"][unknown] = UNKNOWN
+
+
+def _replace_sensors(stored: StoredModel) -> None:
+    """Makes a sensor that cannot be carried a user sensor of the same size, which reads zero."""
+    plugins = stored["sensor_plugin"] >= 0
+    types = [stored[f"sensor_{part}"] for part in ("type", "objtype", "reftype", "datatype")]
+    unknown = (np.array(types) == UNKNOWN).any(axis=0)
+    unknown |= _has_unknown_data(stored, "mjSENS_CONTACT", "mjtConDataField")
+    unknown |= _has_unknown_data(stored, "mjSENS_RANGEFINDER", "mjtRayDataField")
+    if not hasattr(mujoco, "mjtRayDataField"):
+        on_camera = is_member(stored, "sensor_objtype", "mjOBJ_CAMERA")
+        unknown |= on_camera & is_member(stored, "sensor_type", "mjSENS_RANGEFINDER")
+    if not stored.ids("flex"):
+        unknown |= is_member(stored, "sensor_objtype", "mjOBJ_FLEX")
+    stored.lose("plugin", "sensor", np.flatnonzero(plugins))
+    stored.lose("reading", "sensor", np.flatnonzero(unknown & ~plugins))
+    replaced = plugins | unknown
+    stored["sensor_type"][replaced] = int(mujoco.mjtSensor.mjSENS_USER)
+    stored["sensor_datatype"][replaced] = int(mujoco.mjtDataType.mjDATATYPE_REAL)
+    stored["sensor_objtype"][replaced] = int(mujoco.mjtObj.mjOBJ_UNKNOWN)
+    stored["sensor_reftype"][replaced] = int(mujoco.mjtObj.mjOBJ_UNKNOWN)
+
+
+def _has_unknown_data(stored: StoredModel, sensor_type: str, enum: str) -> np.ndarray:
+    """Returns which sensors of a type report something that this MuJoCo cannot put in its place.
+
+    The first integer parameter of such a sensor has a bit for each member of the enum.
+    """
+    sensors = is_member(stored, "sensor_type", sensor_type)
+    if enum not in stored.enums:
+        return np.zeros_like(sensors)
+    # Before there was a choice, a rangefinder reported the distance.
+    known = model_arrays.installed_enums().get(enum, {"mjRAYDATA_DIST": 0})
+    bits = sum(1 << bit for member, bit in known.items() if stored.enums[enum].get(member) == bit)
+    return sensors & (stored["sensor_intprm"][:, 0] & ~bits != 0)
