@@ -1,13 +1,13 @@
 """Turns a probe's `when=` into a function that computes the `incident` channel of a row."""
 
-import importlib.util
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import mujoco
 
 from batchstudio.history.query import conditions
-from batchstudio.history.ring import condition_tables, libraries, packing
+from batchstudio.history.ring import condition_tables, packing
 from batchstudio.history.ring.condition_tables import ConditionTable
 from batchstudio.history.ring.library import Library
 from batchstudio.history.schema.arrays import Array
@@ -52,8 +52,4 @@ def for_library(when: When, model: mujoco.MjModel, library: Library) -> Callable
 
 def may_need_jax(when: When | None, library: Library) -> bool:
     """Returns whether `when` is a function that could be written in JAX, for other arrays."""
-    return callable(when) and library is not libraries.jax() and _has_jax()
-
-
-def _has_jax() -> bool:
-    return importlib.util.find_spec("jax") is not None
+    return callable(when) and library.name != "JAX" and sys.modules.get("jax") is not None

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import array_api_compat
 
-from batchstudio import errors
+from batchstudio import errors, preallocation
 from batchstudio.history.ring import libraries
 from batchstudio.history.ring.library import Library
 from batchstudio.history.schema.arrays import Array
@@ -39,6 +39,8 @@ def _record_first(recorder: Recorder, data: inputs.Data, channels: Channels) -> 
         # JAX tests all envs in one call, where NumPy would call the function for each.
         arrays, writer = _start(recorder, data, channels, inputs.borrow_jax())
     else:
+        # If the function is JAX's, the trial starts JAX.
+        preallocation.turn_off()
         try:
             arrays, writer = _start(recorder, data, channels, library)
         except errors.Error:

@@ -151,9 +151,9 @@ class Recorder:
             return
         store = session.store
         envs = _changed_envs(store.env_ids, positions, fields)
-        if len(envs) and fields:
-            with store.lock:
-                log.add(store.steps.stop if step is None else step, envs, fields, store.steps.start)
+        with store.lock:
+            log.add(store.steps.stop if step is None else step, envs, fields, store.steps.start)
+            if log.models is not store.origin.models:
                 session.set_origin(dataclasses.replace(store.origin, models=log.models))
 
     def replace_fields(self, fields: Fields) -> None:

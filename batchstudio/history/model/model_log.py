@@ -27,6 +27,8 @@ class ModelLog:
 
     def add(self, step: int, envs: np.ndarray, fields: Fields, oldest_step: int) -> None:
         """Gives some envs new values from `step` on. No row before `oldest_step` is needed."""
+        if not len(envs) or not fields:
+            return
         for name in fields.keys() - self._first_fields.keys():
             self._first_fields = self._first_fields | {name: self.models.column(name)}
         steps = np.full(len(envs), step)

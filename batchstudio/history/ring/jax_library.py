@@ -66,7 +66,7 @@ class JaxLibrary(Library):
         return jnp.bitwise_or.reduce(array, axis=None)
 
     def map_over_envs(
-        self, function: Callable[[dict[str, Any]], Any], row: Mapping[str, Any]
+        self, function: Callable[[Mapping[str, Array]], object], row: Mapping[str, Any]
     ) -> Any:
         return jax.vmap(lambda one: jnp.asarray(function(one)))(dict(row))
 

@@ -7,7 +7,7 @@ control flow. Its own methods are for NumPy.
 import contextlib
 import math
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,6 +19,23 @@ from batchstudio.history.schema.arrays import Array, ArrayT, cast, reshaped, to_
 from batchstudio.user_code import user_errors
 
 _T = TypeVar("_T")
+
+
+class _OneEnv(Mapping[str, Array]):
+    """One env's channels in a batch's row. It indexes only those that are asked for."""
+
+    def __init__(self, row: Mapping[str, Array], env: int) -> None:
+        self._row = row
+        self._env = env
+
+    def __getitem__(self, name: str) -> Array:
+        return self._row[name][self._env]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._row)
+
+    def __len__(self) -> int:
+        return len(self._row)
 
 
 class Library:
@@ -86,11 +103,11 @@ class Library:
         return np.bitwise_or.reduce(to_numpy(array), axis=None)
 
     def map_over_envs(
-        self, function: Callable[[dict[str, Any]], Any], row: Mapping[str, Any]
+        self, function: Callable[[Mapping[str, Array]], object], row: Mapping[str, Any]
     ) -> Any:
         """Calls a function of one env's channels for each env, and stacks the results."""
         envs = range(len(row["qpos"]))
-        return np.array([function({name: a[env] for name, a in row.items()}) for env in envs])
+        return np.array([function(_OneEnv(row, env)) for env in envs])
 
     def test_each_env(self, condition: Callable[..., Any], row: Mapping[str, Any]) -> Any:
         """Returns whether each env meets the user's `fn(channels) -> bool`, given a batch's row."""

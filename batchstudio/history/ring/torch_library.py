@@ -51,7 +51,7 @@ class TorchLibrary(Library):
         return tensor.to(self.device, dtype, non_blocking=self._is_cuda)
 
     def map_over_envs(
-        self, function: Callable[[dict[str, Any]], Any], row: Mapping[str, Any]
+        self, function: Callable[[Mapping[str, Array]], object], row: Mapping[str, Any]
     ) -> Any:
         return torch.vmap(function)(dict(row))
 

@@ -34,7 +34,8 @@ A row has all of them. One that its version of MuJoCo lacks is empty.
 
 OWN_PARTS = tuple(part for part in PARTS if hasattr(mujoco.MjData, part))
 """The parts that the installed MuJoCo has."""
-_NEWER_PARTS = ("history", "plastic")
+# The size of these parts may differ between versions of MuJoCo, for the same model.
+_VERSIONED_PARTS = ("history", "plugin_state", "plastic")
 
 POSE = ("qpos", "mocap_pos", "mocap_quat")
 """The parts that decide where every body is."""
@@ -77,9 +78,11 @@ def put(
 
 
 def of_row(model: mujoco.MjModel, row: Mapping[str, np.ndarray] | np.void) -> dict[str, np.ndarray]:
-    """Returns a row's state. A part that is empty in the row is as in a new `MjData`."""
-    parts = {part: np.asarray(row[part]) for part in PARTS}
-    return parts | {part: value for part, value in defaults(model).items() if not parts[part].size}
+    """Returns a row's state. A part that the row's MuJoCo lacked is as in a new `MjData`."""
+    return {
+        part: np.asarray(row[part]) if 0 < value.size == np.size(row[part]) else value
+        for part, value in defaults(model).items()
+    }
 
 
 def load(model: mujoco.MjModel, data: mujoco.MjData, row: Mapping[str, np.ndarray]) -> None:
@@ -124,9 +127,7 @@ def defaults(model: mujoco.MjModel) -> dict[str, np.ndarray]:
 def checked_model(model: mujoco.MjModel, shapes: Mapping[str, tuple[int, ...]]) -> mujoco.MjModel:
     """Returns `model`, after checking that its state has the sizes that the rows have."""
     for part, value in defaults(model).items():
-        # A part is empty in the rows if their version of MuJoCo lacks it, and the other way round.
-        lacking = part in _NEWER_PARTS and 0 in (np.prod(shapes[part]), value.size)
-        if np.prod(shapes[part]) != value.size and not lacking:
+        if np.prod(shapes[part]) != value.size and part not in _VERSIONED_PARTS:
             raise errors.Error(
                 f"The model does not fit the rows: its {part} has the shape {value.shape}, and "
                 f"theirs {shapes[part]}. Give the model that they were made with as --model."

@@ -43,7 +43,7 @@ class ReplayTask(Physics):
             **{
                 part: jnp.asarray(self._rows[part], like.dtype)[index].reshape(like.shape)
                 for part, like in own.items()
-                if like.size and self._rows[part].size
+                if 0 < like.size == self._rows[part][0].size
             }
         )
 

@@ -139,7 +139,7 @@ class RowFetcher:
     def _at_rest(self, env: int, step: int) -> Frame:
         row = np.zeros((), self._store.layout.record)
         for part, value in state.defaults(self._store.origin.models.of(env, step)).items():
-            if row[part].size:
+            if row[part].size == value.size:
                 row[part] = value.reshape(row[part].shape)
         return Frame(self._history, env, step, row)
 
