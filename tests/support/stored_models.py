@@ -42,7 +42,7 @@ WORKSHOP = """
     <material name="tiles" texture="tiles" texrepeat="3 2" reflectance=".1"/>
     <material name="dice" texture="dice" specular=".9" emission=".2"/>
     <hfield name="hills" nrow="7" ncol="9" size=".5 .4 .2 .05"/>
-    <mesh name="egg" file="egg.obj" scale="1 .7 1.4" refpos=".1 0 0" refquat="1 .3 .2 0"/>
+    <mesh name="egg" file="egg.obj" scale="1.2 1.2 1.2" refpos=".1 0 0" refquat="1 .3 .2 0"/>
     <mesh name="coarse" file="egg.obj" maxhullvert="12" inertia="exact"/>
     <mesh name="cube" vertex="0 0 0 .2 0 0 0 .2 0 .2 .2 0 0 0 .2 .2 0 .2 0 .2 .2 .2 .2 .2"/>
     <mesh name="sheet" inertia="shell" file="sheet.obj"/>

@@ -411,6 +411,11 @@ def test_arrays_that_do_not_fit_each_other_are_refused(workshop, field):
     assert_refused(rewritten(workshop, lambda arrays, _: arrays[field].fill(10**9)), "stored model")
 
 
+def test_a_sensor_with_more_rays_than_room_is_refused(models):
+    data = rewritten(models["recent"], lambda arrays, _: arrays["cam_resolution"].fill(500))
+    assert_refused(data, "more readings")
+
+
 def test_a_header_that_makes_no_sense_is_refused(workshop):
     huge = rewritten(workshop, lambda _, header: header["numbers"].update(nuserdata=10**12))
     assert_refused(huge, "nuserdata")

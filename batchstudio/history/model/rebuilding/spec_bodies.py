@@ -32,7 +32,8 @@ def add_bodies(spec: mujoco.MjSpec, stored: StoredModel) -> None:
         camera = bodies[stored["cam_bodyid"][index]].add_camera()
         camera.name = stored.spec_name("cam", index)
         # The size of a rangefinder on a camera depends on the resolution.
-        camera.resolution = np.maximum(stored["cam_resolution"][index], 1)
+        resolution = stored["cam_resolution"][index]
+        camera.resolution = resolution if (resolution > 0).all() else (1, 1)
     for index in stored.ids("light"):
         bodies[stored["light_bodyid"][index]].add_light().name = stored.spec_name("light", index)
 

@@ -3,6 +3,8 @@
 As with the bodies, the spec gets only the values that decide the layout of the compiled model.
 """
 
+import math
+
 import mujoco
 import numpy as np
 
@@ -51,7 +53,7 @@ def add_elements(spec: mujoco.MjSpec, stored: StoredModel) -> None:
 
 
 def _kind_of(object_type: int) -> str:
-    word = mujoco.mjtObj(object_type).name.removeprefix("mjOBJ_").lower()
+    word = str(mujoco.mjtObj(object_type).name).removeprefix("mjOBJ_").lower()
     return _KIND_OF_OBJECT.get(word, word)
 
 
@@ -136,8 +138,7 @@ def _add_actuator(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> mujoc
         cranklength="actuator_cranklength",
         armature="actuator_armature",
     )
-    # Before 3.12, only an orientation actuator had a choice of inputs.
-    if versions.RUNNING >= (3, 12) or actuator.gaintype.name == "mjGAIN_SO3":
+    if _takes_input_signature(actuator.gaintype.name):
         stored.copy_to(actuator, index, ctrlspec="actuator_ctrlspec")
     if hasattr(actuator, "damping") and "actuator_damping" in stored:
         # From this the compiler finds the joints and tendons that an actuator damps.
@@ -161,6 +162,16 @@ def _add_actuator(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> mujoc
     return actuator
 
 
+def _takes_input_signature(gain_type: str) -> bool:
+    """Returns whether this MuJoCo lets an actuator of that type say what its controls are."""
+    if gain_type in ("mjGAIN_SO3", "mjGAIN_PID"):
+        return True
+    if gain_type == "mjGAIN_DCMOTOR":
+        return versions.RUNNING >= (3, 12)
+    # For other types it is only a label. Versions that have this member accept one.
+    return "mjINPUT_PRESSURE" in model_arrays.installed_enums().get("mjtCtrlInput", {})
+
+
 def _add_sensor(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> mujoco.MjsSensor:
     sensor = spec.add_sensor()
     sensor.type = mujoco.mjtSensor(stored["sensor_type"][index])
@@ -177,8 +188,20 @@ def _add_sensor(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> mujoco.
     if is_rangefinder and hasattr(mujoco, "mjtRayDataField") and not sensor.intprm[0]:
         # Before there was a choice, a rangefinder reported the distance.
         sensor.intprm[0] = 1 << int(mujoco.mjtRayDataField.mjRAYDATA_DIST)
+    _check_readings(sensor, stored, index)
     _copy_history(sensor, stored, "sensor", index)
     return sensor
+
+
+def _check_readings(sensor: mujoco.MjsSensor, stored: StoredModel, index: int) -> None:
+    """Refuses a count of rays or contacts for which the compiler would allocate any amount."""
+    readings = 0
+    if sensor.type.name == "mjSENS_CONTACT":
+        readings = sensor.intprm[2]
+    elif sensor.type.name == "mjSENS_RANGEFINDER" and sensor.objtype.name == "mjOBJ_CAMERA":
+        readings = math.prod(stored["cam_resolution"][stored["sensor_objid"][index]].tolist())
+    if not 0 <= readings <= sensor.dim:
+        raise model_arrays.damaged(f"sensor {index} has more readings than its sensor_dim")
 
 
 def _copy_history(
@@ -187,7 +210,7 @@ def _copy_history(
     """Sizes the buffer of past values that a delay needs."""
     if hasattr(element, "nsample") and f"{kind}_history" in stored:
         element.nsample, element.interp = stored[f"{kind}_history"][index].tolist()
-        if element.nsample > stored["nhistory"]:
+        if element.nsample * getattr(element, "dim", 1) > stored["nhistory"]:
             raise model_arrays.damaged(f"its {kind}_history does not fit its nhistory")
 
 
