@@ -19,13 +19,13 @@ from tests.support.tasks import Counter
 
 def replace_step(monkeypatch, sim, before):
     """Has each call of the compiled step run `before` first, on the thread that calls it."""
-    compiled = sim._batch._compiled
+    compiled = sim._batch.compiled
 
     def step(*arguments):
         before()
         return compiled.step(*arguments)
 
-    monkeypatch.setattr(sim._batch, "_compiled", dataclasses.replace(compiled, step=step))
+    monkeypatch.setattr(sim._batch, "compiled", dataclasses.replace(compiled, step=step))
 
 
 def is_free(lock):

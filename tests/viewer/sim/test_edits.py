@@ -31,11 +31,12 @@ def paused_at_the_newest(show, sim, env=0, **options):
 
 
 def test_a_state_edit_is_recorded_and_changes_no_bit_of_another_env(show, arm):
-    arm.step(40)
-    untouched = arm.history.read("qpos")
-    arm.rewind(0)
     window = paused_at_the_newest(show, arm, 1)
     at = window.report.step
+    arm.step(5)
+    untouched = arm.history.read("qpos")
+    arm.rewind(at)
+    window.frame(2)
     edit(window, STATE.mjSTATE_QPOS, [1.0, -0.5])
     assert window.viewer.data.qpos.tolist() == arm.history.frame(1).data.qpos.tolist() == [1, -0.5]
     reference = arm.history.frame(1)
@@ -43,7 +44,7 @@ def test_a_state_edit_is_recorded_and_changes_no_bit_of_another_env(show, arm):
     window.step_on(5)
     rows = arm.history.read("qpos")
     np.testing.assert_allclose(rows[-1, 1], reference.data.qpos, atol=1e-5)
-    np.testing.assert_array_equal(rows[:, [0, 2, 3]], untouched[: at + 6, [0, 2, 3]])
+    np.testing.assert_array_equal(rows[:, [0, 2, 3]], untouched[:, [0, 2, 3]])
 
     window.pause_at(at)
     edit(window, STATE.mjSTATE_QPOS, [2, 2])
