@@ -181,7 +181,7 @@ def test_a_pause_outlasts_the_lease_and_a_killed_trainer_is_said_to_be_gone(tmp_
         ):
             patch.setattr(wire, "VERSION", 2)
             bs.open("doomed")
-        history._store.client.timeout = 1
+        history.trainer.clients[0].timeout = 1
         trainer.process.send_signal(signal.SIGSTOP)
         with pytest.raises(bs.Error, match="busy or stopped"):
             history.read("qpos")
