@@ -1,8 +1,9 @@
-"""Times the first frame, with the compile cache empty and then full."""
+"""Times the first frame, with the compile cache empty and then full, and the making of a probe."""
 
 import gc
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,16 @@ from batchstudio.bench.figure import Figure
 from batchstudio.bench.subject import Subject
 from batchstudio.viewer.sim.row_fetcher import RowFetcher
 
+_MAX_PROBE_SECONDS = 0.3
+_MAKE_A_PROBE = """
+import time, mujoco
+model = mujoco.MjModel.from_xml_string("<mujoco/>")
+began = time.perf_counter()
+import batchstudio
+batchstudio.Probe(model)
+print(time.perf_counter() - began)
+"""
+
 
 def measure(subject: Subject) -> list[Figure]:
     with tempfile.TemporaryDirectory() as cache:
@@ -24,7 +35,17 @@ def measure(subject: Subject) -> list[Figure]:
         environment.pop("JAX_COMPILATION_CACHE_DIR", None)
         first, second = (_time_launch(subject.options, environment) for _ in range(2))
     what = "time to first frame: second launch / first"
-    return [Figure("first_frame", what, second, first, "s", at_most=0.5)]
+    probe = "importing batchstudio and making a probe / 0.3 s"
+    return [
+        Figure("first_frame", what, second, first, "s", at_most=0.5),
+        Figure("probe_start", probe, _time_probe(), _MAX_PROBE_SECONDS, "s", at_most=1),
+    ]
+
+
+def _time_probe() -> float:
+    """Returns the median time that a probe adds to the start of a process that has MuJoCo."""
+    command = [sys.executable, "-c", _MAKE_A_PROBE]
+    return statistics.median(float(subprocess.check_output(command)) for _ in range(5))
 
 
 def _time_launch(options: dict[str, Any], environment: dict[str, str]) -> float:

@@ -135,7 +135,7 @@ class LoopSession(Session):
         self._envs_meeting = meeting.astype(bool)
         if row >= 0:
             with self.changed:
-                self._pause_for_hit(self.store.env_ids[position], self._first_step + int(row))
+                self._pause_for_hit(int(self.store.env_ids[position]), self._first_step + int(row))
 
     @property
     def _test_arguments(self) -> tuple[Layout, ConditionTable, np.ndarray, np.ndarray]:

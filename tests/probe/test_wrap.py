@@ -43,8 +43,8 @@ def test_only_training_envs_are_recorded_however_often_the_wrapper_is_used(caplo
 
         def evaluation():
             policy = lambda _: lambda obs, key: (jnp.zeros((8, 1)), {})  # noqa: E731
-            evaluator = acting.Evaluator(wrap(env), policy, 8, 9, 1, jax.random.PRNGKey(0))
             with pytest.raises(ResetIsOver):
+                evaluator = acting.Evaluator(wrap(env), policy, 8, 9, 1, jax.random.PRNGKey(0))
                 evaluator.run_evaluation(None, {})
 
         def by_hand():

@@ -66,7 +66,7 @@ def rows(
         raise errors.Error("dt is 0. It must be the seconds that one step takes.")
     arrays.setdefault("time", np.broadcast_to(dt * np.arange(shape[0])[:, None], shape))
     first_row = {name: array[0, 0, ...] for name, array in arrays.items()}
-    no_totals = row.EpisodeTotals(np.zeros((), np.int32), np.zeros(()))
+    no_totals = row.EpisodeTotals[np.ndarray](np.zeros((), np.int32), np.zeros(()))
     layout = Layout(row.complete(first_row, no_totals, defaults))
     checks.check_room("The rollout", shape[0] * shape[1] * layout.row_bytes, "Give a part of it.")
     packed = np.empty(shape, layout.record)

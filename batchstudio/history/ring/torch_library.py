@@ -43,7 +43,7 @@ class TorchLibrary(Library):
         return unclaimed + cached
 
     def convert(self, value: object) -> Array:
-        tensor = value if isinstance(value, torch.Tensor) else as_tensor(value)
+        tensor: Any = value if isinstance(value, torch.Tensor) else as_tensor(value)
         dtype = _STORED_AS.get(str(tensor.dtype), tensor.dtype)
         if (tensor.device, tensor.dtype) == (self.device, dtype):
             return tensor

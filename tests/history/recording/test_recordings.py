@@ -194,7 +194,7 @@ def huge_chunks(path):
     [
         (shutil.rmtree, "info a", "does not exist"),
         (lambda a: (a / "zarr.json").write_text("[]"), "replay a", "not a recording"),
-        (lambda a: edit_header(a, format=2), "info a", "format 2"),
+        (lambda a: edit_header(a, format=3), "info a", "format 3"),
         (lambda a: edit_header(a, num_steps=10**12), "info a", "has the shape"),
         (lambda a: edit_header(a, num_envs=10**12), "info a", "num_envs"),
         (lambda a: edit_header(a, dt="soon"), "info a", "its dt"),
