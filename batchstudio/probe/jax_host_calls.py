@@ -189,14 +189,16 @@ def check_in_if_needed(
     if every == 1:
         return check_in(plan, tape, device, host)
     due = (tape.count - 1) % every == 0
-    urgent = due | _has_new_incident(plan, tape)
+    state = CheckState.unpacked(tape.check_state)
+    # At the end of a lap it calls in any case. Correcting for the lap here would cost two kernels.
+    urgent = due | _has_incident(plan, tape, state.checked) | (state.checked > tape.count)
 
     def test_and_call_if_needed() -> jax.Array:
         hit, check_state = _test_breakpoint(plan, tape)
         call = functools.partial(_call_host, plan, tape, device, host, check_state, hit, due)
         return jax.lax.cond(urgent | (hit[0] >= 0), call, check_state.packed)
 
-    armed = CheckState.unpacked(tape.check_state).table.count > 0
+    armed = state.table.count > 0
     return jax.lax.cond(urgent | armed, test_and_call_if_needed, lambda: tape.check_state)
 
 
@@ -207,11 +209,9 @@ def check_in(plan: Plan, tape: Tape, device: jax.Array, host: Callbacks) -> jax.
     return _call_host(plan, tape, device, host, check_state, hit, jnp.array(True))
 
 
-def _has_new_incident(plan: Plan, tape: Tape) -> jax.Array:
-    """Returns whether any env has had an incident since the last check."""
-    checked = CheckState.unpacked(tape.check_state).checked
-    checked -= rows_dropped(plan, checked, tape.count)
-    return (tape.incident_rows >= checked).any() if plan.finds_incidents else jnp.array(False)
+def _has_incident(plan: Plan, tape: Tape, since: jax.Array) -> jax.Array:
+    """Returns whether any env has had an incident in the row `since` or later."""
+    return (tape.incident_rows >= since).any() if plan.finds_incidents else jnp.array(False)
 
 
 def _test_breakpoint(plan: Plan, tape: Tape) -> tuple[jax.Array, CheckState]:
@@ -254,9 +254,8 @@ def _call_host(
             check_state._replace(table=table, met=check_state.met & ~new),
         )
 
-    news = jnp.array(
-        [device, *old.first, tape.count, old.checked, due, _has_new_incident(plan, tape), *hit]
-    )
+    alarm = _has_incident(plan, tape, old.checked - rows_dropped(plan, old.checked, tape.count))
+    news = jnp.array([device, *old.first, tape.count, old.checked, due, alarm, *hit])
     reply_shape = jax.ShapeDtypeStruct((3,), np.int32)
     reply = io_callback(host.arrive, reply_shape, news.astype(jnp.int32))
     state = reply[2] > 0, reply[0], check_state._replace(first=reply[:2])

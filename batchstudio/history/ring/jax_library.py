@@ -80,7 +80,10 @@ class JaxLibrary(Library):
         return jax.lax.fori_loop(start, stop, body, value)
 
     def switch(self, index: Any, branches: Sequence[Callable[[], _T]]) -> _T:
-        return jax.lax.switch(jnp.asarray(index, jnp.int32), branches)
+        if jnp.result_type(index) == jnp.bool:
+            # A GPU computes both branches of a small `cond`, where a `switch` waits for the host.
+            return jax.lax.cond(index, branches[1], branches[0])
+        return jax.lax.switch(index, branches)
 
     def select(self, index: Any, branches: Sequence[Callable[[], ArrayT]]) -> ArrayT:
         stacked: Any = self.xp.stack([branch() for branch in branches])
