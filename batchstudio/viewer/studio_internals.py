@@ -6,7 +6,9 @@ Check this file first when Studio has a new version.
 import abc
 import collections.abc
 import contextlib
+import math
 import os
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, SupportsInt
 
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 
 # Despite its name this opens a window. Studio's default aborts with "Target not found".
 NATIVE_GFX = "opengl_headless"
+_SILENT_BROWSER_SECONDS = 1.0
+_IDLE_FRAME_SECONDS = 1 / 60
 
 Serve = Callable[..., Awaitable["Server"]]
 """The `serve` function of `websockets`."""
@@ -100,8 +104,40 @@ def native_viewer_class() -> type[viewer_protocol.Viewer]:
     return native_viewer.NativeViewer
 
 
+class _TimedInput:
+    """Passes the web server's calls on to Studio's UI, and notes when the browser sent input."""
+
+    def __init__(self, ui: object) -> None:
+        self._ui: Any = ui
+        self.last_at = -math.inf
+
+    def push_input(self, message: bytes) -> bool:
+        self.last_at = time.monotonic()
+        return self._ui.push_input(message)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._ui, name)
+
+
 class WebViewer(web_viewer.WebViewer):
-    """Studio's web viewer, except that it does not announce the first model as a model change."""
+    """Studio's web viewer, except that it draws only for a browser that is itself drawing.
+
+    A page sends input with each of its frames. Studio goes on drawing when that stops, for a hidden
+    tab, a hung browser or a dead tunnel, and a trainer would then stay paused for nobody.
+
+    It also does not announce the first model as a model change.
+    """
+
+    def _create_server(self) -> web_server.WebServer:
+        server: Any = super()._create_server()
+        server.ui = self._input = _TimedInput(server.ui)
+        return server
+
+    def prepare_next_frame(self) -> bool:
+        if time.monotonic() - self._input.last_at < _SILENT_BROWSER_SECONDS:
+            return super().prepare_next_frame()
+        time.sleep(_IDLE_FRAME_SECONDS)
+        return False
 
     @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_post_model(self, event: messages.PostModelEvent) -> None:

@@ -180,7 +180,7 @@ class Window(plugin.ViewerPlugin):
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_update(self, _: messages.UpdateEvent) -> None:
-        # Studio sends this event only for a frame that is drawn, and so not without a browser.
+        # This event comes only with a frame that is drawn, and so not while a browser is silent.
         if self._trainer is not None:
             self._trainer.mark_seen()
         if self._app is None and (dropped := self.viewer.get_drop_file()):
