@@ -5,6 +5,7 @@ import importlib.metadata
 import os
 import pathlib
 import platform
+import runpy
 import tempfile
 
 import hypothesis
@@ -28,7 +29,18 @@ if importlib.metadata.version("jaxlib").startswith("0.10.") and platform.machine
     # The older emitters are quicker again, and later versions abort on their flag. They round
     # differently from one program to the next unless fused multiply-adds are ruled out.
     _QUICK += " --xla_cpu_use_fusion_emitters=false --xla_cpu_max_isa=AVX"
+    _QUICK += " --xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE"
 os.environ.setdefault("XLA_FLAGS", _QUICK)
+# Without these settings of glibc's, XLA spends a fifth of a compile in `malloc` and `free`.
+os.environ.setdefault(
+    "GLIBC_TUNABLES",
+    "glibc.malloc.tcache_count=4000:glibc.malloc.hugetlb=1:glibc.malloc.top_pad=33554432",
+)
+_STARTUP = pathlib.Path(__file__).parent / "support" / "startup"
+_PYTHONPATH = os.environ.get("PYTHONPATH", "")
+if str(_STARTUP) not in _PYTHONPATH:
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), _PYTHONPATH]))
+    runpy.run_path(str(_STARTUP / "sitecustomize.py"))
 for name in ("DISPLAY", "WAYLAND_DISPLAY", "JAX_COMPILATION_CACHE_DIR", "XDG_CONFIG_HOME"):
     os.environ.pop(name, None)
 

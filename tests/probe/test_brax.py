@@ -6,35 +6,35 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
-from batchstudio.link import address
 from tests.link.test_link import TRAINER, devices
-from tests.support.running import Command, until
+from tests.support.running import WITHOUT_WARP, Command, until
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_ppo_learns_the_same_bits_without_a_probe_with_one_and_with_a_viewer(tmp_path, count):
-    copies = []
-    with Command(
-        tmp_path, "ppo", program=TRAINER, **devices(count, optimised=count == 1)
-    ) as trainer:
-        until(lambda: trainer.process.poll() or "watched" in address.running(), "the socket", 900)
+    """The probed training runs two epochs with no viewer, and then two with one."""
+    copies, gate = [], tmp_path / "gate"
+    environment = devices(count, optimised=count == 1) | WITHOUT_WARP
+    with Command(tmp_path, "ppo", f"gate={gate}", program=TRAINER, **environment) as trainer:
+        until(lambda: trainer.process.poll() or "halfway" in trainer.output, "two epochs", 900)
         history = bs.open("watched", timeout=600)
+        gate.touch()
         with pytest.raises(bs.Error, match="is gone"):
             while True:
                 with history.paused():
                     copies.append(history.snapshot())
                     history.rank("reward")
         assert trainer.process.wait(600) == 0
-        first, *others = re.findall(r"digest (\w+)", trainer.output)
-        assert others == [first, first]
+        plain, probed = re.findall(r"digest (\w+)", trainer.output)
+        assert probed == plain
         assert "loaded []" in trainer.output
 
-    # Two epochs of 200 steps, with a reset between them.
+    # The viewer sees the last two epochs of 200 steps, with a reset between them.
     assert len(copies) > 10
-    assert all(c.steps[-1] < 400 and c.steps[0] // 200 == c.steps[-1] // 200 for c in copies)
-    last = max((c for c in copies if c.steps[0] >= 200), key=lambda c: len(c.steps))
+    assert all(c.steps[-1] < 800 and c.steps[0] // 200 == c.steps[-1] // 200 for c in copies)
+    last = max((c for c in copies if c.steps[0] >= 600), key=lambda c: len(c.steps))
     assert (last.num_envs, last.dt, len(last.steps)) == (16, 0.02, 34)
     # Beneath the auto-reset, an episode's last row has all of its time.
     done, time_ = last.read("done"), last.read("time")

@@ -13,6 +13,7 @@ import pytest
 import batchstudio as bs
 from batchstudio.steppers import compiling, memory
 from tests.support import compiles
+from tests.support.running import WITHOUT_WARP
 from tests.support.tasks import Counter
 
 
@@ -49,7 +50,7 @@ def test_a_second_launch_finds_its_programs_on_disk(tmp_path):
         "bs.Simulation('cartpole', num_envs=2)\n"
         "assert not jax.config.jax_compilation_cache_dir"
     )
-    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    environment = os.environ | WITHOUT_WARP | {"XDG_CACHE_HOME": str(tmp_path)}
     first, second = (
         subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
         for _ in range(2)

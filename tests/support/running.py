@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import os
 import pathlib
 import re
@@ -16,14 +17,16 @@ from PIL import Image, ImageGrab
 from playwright.sync_api import sync_playwright
 
 ROOT = pathlib.Path(__file__).parents[2]
+# MJX imports Warp wherever it is installed, which doubles the time that a process takes to start.
+WITHOUT_WARP = {"BATCHSTUDIO_TEST_WITHOUT_WARP": "1"}
 
 
-def until(probe, what, seconds=120):
+def until(probe, what, seconds=120, every=0.2):
     """Polls until `probe` gives something true, and returns that."""
     deadline = time.monotonic() + seconds
     while not (found := probe()):
         assert time.monotonic() < deadline, f"Timed out waiting for {what}."
-        time.sleep(0.2)
+        time.sleep(every)
     return found
 
 
@@ -91,25 +94,67 @@ def virtual_display():
             server.terminate()
 
 
-def insist(user, act, probe, what):
-    """Acts again, more slowly, until it has worked: a window loses a click that fits in one frame."""
-    for _ in range(4):
-        act()
-        deadline = time.monotonic() + user.reaction
-        while time.monotonic() < deadline:
-            if probe():
-                return
-            time.sleep(0.2)
-        user.patience *= 2
-    until(probe, what, 30)
+class Window(Command):
+    """The command with a plugin that notes each frame, so that a user need not guess its pace."""
+
+    def __init__(self, folder, *words, **environment):
+        self._frames = folder / "frames.jsonl"
+        self._frames.touch()
+        plugin = "--plugins", ROOT / "tests" / "support" / "frame_log.py"
+        environment |= {"BATCHSTUDIO_TEST_FRAMES": str(self._frames)}
+        super().__init__(folder, *words, *plugin, **environment)
+
+    def _lines(self):
+        # The last line may be half written.
+        return self._frames.read_text().split("\n")[:-1]
+
+    def _until(self, probe, what):
+        # A click may be the one that closes the window.
+        until(lambda: self.process.poll() is not None or probe(), what, every=0.03)
+
+    def wait_for_frame(self, test, what):
+        """Waits until the newest frame's note passes a test."""
+        self._until(lambda: any(test(json.loads(line)) for line in self._lines()[-1:]), what)
+
+    def wait_frames(self, count):
+        """Waits until `count` more frames have begun."""
+        goal = len(self._lines()) + count
+        self._until(lambda: len(self._lines()) >= goal, "the window to draw")
 
 
-class Desktop:
-    """A user at an X display."""
+class _User:
+    """Moves and presses the mouse, and waits each time until the window has seen it."""
 
-    patience, reaction = 1, 18
+    def __init__(self, window):
+        self.window = window
 
-    def __init__(self, display):
+    def move(self, x, y):
+        self._move(round(x), round(y))
+        self.window.wait_for_frame(
+            lambda frame: np.allclose(frame["mouse"], (x, y), atol=2), "the mouse to arrive"
+        )
+
+    def button(self, down, name="left"):
+        self._button(down, name)
+        self.window.wait_for_frame(
+            lambda frame: (name in frame["held"]) == down, "the button to be seen"
+        )
+
+    def click(self, x, y):
+        self.move(x, y)
+        self.button(True)
+        self.button(False)
+
+    def settle(self):
+        """Waits until a frame that began after this call is on the screen."""
+        self.window.wait_frames(2)
+
+
+class Desktop(_User):
+    """A user at an X display. One who only looks needs no `Window`."""
+
+    def __init__(self, display, window=None):
+        super().__init__(window)
         self._display = display
 
     def xdotool(self, *words):
@@ -117,51 +162,72 @@ class Desktop:
         return subprocess.check_output(["xdotool", *map(str, words)], env=environment, text=True)
 
     def look(self):
-        return np.asarray(ImageGrab.grab(xdisplay=self._display).convert("RGB"), int)
-
-    def move(self, x, y):
-        self.xdotool("mousemove", round(x), round(y))
-
-    def button(self, down):
-        self.xdotool("mousedown" if down else "mouseup", 1)
+        return np.asarray(ImageGrab.grab(xdisplay=self._display).convert("RGB"), np.int16)
 
     def key(self, name):
         self.xdotool("key", {"Space": "space", "Enter": "Return"}.get(name, name))
 
-    def settle(self):
-        time.sleep(0.8 * self.patience)
+    def _move(self, x, y):
+        self.xdotool("mousemove", x, y)
+
+    def _button(self, down, name):
+        self.xdotool("mousedown" if down else "mouseup", {"left": 1, "right": 3}[name])
 
 
-class Browser:
+# Studio's server sends at most this many states before the page has confirmed one.
+_MAX_STATES_IN_FLIGHT = 8
+_COUNT_STATES = """
+window.states = 0;
+window.WebSocket = class extends WebSocket {
+  constructor(...given) {
+    super(...given);
+    if (new URL(this.url).pathname == "/state")
+      this.addEventListener("message", ({data}) => window.states += typeof data != "string");
+  }
+};
+"""
+
+
+class Browser(_User):
     """A user at a page."""
 
-    patience, reaction = 1, 90
-
-    def __init__(self, page):
+    def __init__(self, page, window):
+        super().__init__(window)
         self._page = page
 
     def look(self):
         shot = Image.open(io.BytesIO(self._page.screenshot())).convert("RGB")
-        return np.asarray(shot.resize((1280, 800), Image.Resampling.NEAREST), int)
-
-    def move(self, x, y):
-        self._page.mouse.move(float(x), float(y))
-
-    def button(self, down):
-        (self._page.mouse.down if down else self._page.mouse.up)()
+        return np.asarray(shot.resize((1280, 800), Image.Resampling.NEAREST), np.int16)
 
     def key(self, name):
         self._page.keyboard.press(name, delay=100)
 
+    def move(self, x, y):
+        super().move(x, y)
+        # The page turns its own camera in a drag, until a state from the server says that the
+        # mouse is over a panel. Older states may still be on their way.
+        super().settle()
+        goal = self._page.evaluate("window.states") + _MAX_STATES_IN_FLIGHT + 1
+        self._page.wait_for_function(f"window.states >= {goal}")
+        self._draw_twice()
+
     def settle(self):
-        """Waits out a round trip. Before it, a drag on a panel would turn the camera."""
-        for _ in range(4 * self.patience):
+        super().settle()
+        self._draw_twice()
+
+    def _draw_twice(self):
+        for _ in range(2):
             self._page.evaluate("new Promise(requestAnimationFrame)")
-            time.sleep(0.1)
+
+    def _move(self, x, y):
+        self._page.mouse.move(x, y)
+
+    def _button(self, down, name):
+        (self._page.mouse.down if down else self._page.mouse.up)(button=name)
 
 
 @contextlib.contextmanager
-def browser(port):
+def browser(window):
     flags = [
         "--enable-unsafe-swiftshader",
         "--disable-quic",
@@ -175,6 +241,7 @@ def browser(port):
         # Half the pixels each way, since they are all drawn in software.
         page = chromium.new_page(viewport={"width": 1280, "height": 800}, device_scale_factor=0.5)
         page.set_default_timeout(120_000)
-        page.goto(f"http://localhost:{port}/")
-        yield Browser(page)
+        page.add_init_script(_COUNT_STATES)
+        page.goto(f"http://localhost:{window.port()}/")
+        yield Browser(page, window)
         chromium.close()

@@ -94,12 +94,21 @@ def pole():
     return Pole()
 
 
-def ppo(name=None):
-    """Prints a digest of the final parameters. Without a name, nothing of ours takes part."""
+def ppo(name=None, gate=None):
+    """Prints a digest of the final parameters. Without a name, nothing of ours takes part.
+
+    It trains for four epochs of 200 steps. After two, it waits until the file `gate` exists.
+    """
     from brax.training.agents.ppo import networks, train
     from mujoco_playground import wrapper
 
-    env = pole()
+    def wait_halfway(env_steps, *_):
+        if gate and env_steps == total // 2:
+            print("halfway", flush=True)
+            while not os.path.exists(gate):
+                time.sleep(0.2)
+
+    env, total = pole(), 16 * 2 * 800
     wrap = wrapper.wrap_for_brax_training
     if name:
         probe = bs.Probe(env.mj_model, name, history=0.66)
@@ -112,7 +121,9 @@ def ppo(name=None):
         env,
         wrap_env_fn=wrap,
         randomization_fn=heavier,
-        num_timesteps=16 * 2 * 400,
+        num_timesteps=total,
+        num_evals=3,
+        policy_params_fn=wait_halfway,
         num_resets_per_eval=2,
         episode_length=40,
         action_repeat=2,
@@ -141,8 +152,8 @@ if __name__ == "__main__":
         with contextlib.suppress(ValueError, SyntaxError):
             options[key] = ast.literal_eval(value)
     if sys.argv[1] == "ppo":
-        for name in (None, "alone", "watched"):
-            ppo(name)
+        ppo()
+        ppo("watched", options["gate"])
     else:
         stop = options.pop("stop")
         globals()[sys.argv[1]](bs.Probe(MODEL, history=3.0, dt=DT, **options), stop)

@@ -1,24 +1,31 @@
 """A user's whole path, judged by the pixels alone, in the native window and in a browser."""
 
 import itertools
-import time
 
 import numpy as np
 import pytest
 
 from tests.support import running
-from tests.support.running import insist, until
+from tests.support.running import WITHOUT_WARP, until
 
 pytestmark = pytest.mark.slow
 
+# Software OpenGL draws several times as fast without anti-aliasing and ambient occlusion.
+# For the same reason, no floor fills the picture.
+PLAIN = """
+<visual><quality offsamples="0"/></visual>
+<custom>
+  <numeric name="filament.ao.enabled" data="0"/><numeric name="filament.aa.fxaa" data="0"/>
+</custom>
+"""
 # Each of four orange balls rises within a second from the floor, and then stays up.
-LIFTS = """
+LIFTS = f"""
 <mujoco>
+  {PLAIN}
   <visual><headlight ambient=".4 .4 .4"/></visual>
   <option timestep="0.02" gravity="0 0 0"/>
   <worldbody>
     <light directional="true" pos="0 0 5" dir="0 .3 -1" castshadow="false"/>
-    <geom type="plane" size="0 0 1" rgba=".3 .3 .3 1" contype="0" conaffinity="0"/>
     <geom type="box" size=".8 .8 .01" rgba=".4 .4 .4 1" contype="0" conaffinity="0"/>
     <body pos="0 0 .2">
       <joint type="slide" axis="0 0 1" springref=".45" stiffness="3" damping="1.1"/>
@@ -73,18 +80,11 @@ def knob(picture):
     return np.array([bar[:, 0].max(), np.median(bar[:, 1])])
 
 
-def click(user, x, y):
-    for action in (lambda: user.move(x, y), lambda: user.button(True), lambda: user.button(False)):
-        action()
-        user.settle()
-
-
 def steady(user):
     """Returns the picture once the balls and the timeline have stopped changing."""
 
     def probe():
         first = user.look()
-        time.sleep(1)
         user.settle()
         second = user.look()
         still = np.abs(first[TIMELINE] - second[TIMELINE]).max() < 30
@@ -107,44 +107,29 @@ def lift(picture, position):
 def select_pause_and_scrub(user):
     until(lambda: ring_is_round(user.look(), 0), "four balls, with the first selected")
     until(lambda: lift(user.look(), 0) > 0.25, "the balls to rise")
-    time.sleep(3)
+    user.window.wait_for_frame(lambda frame: frame["time"] > 3, "the balls to come to rest")
     user.move(700, 100)
     user.key("Space")
-    steady(user)
-
-    # Each try looks again, since a slow window may still have been settling its layout.
-    insist(
-        user,
-        lambda: click(user, *balls(steady(user))[3]),
-        lambda: ring_is_round(user.look(), 3),
-        "the click",
-    )
+    user.click(*balls(steady(user))[3])
+    until(lambda: ring_is_round(user.look(), 3), "the click")
     paused = steady(user)
     risen = np.array(balls(paused))
 
     x, y = knob(paused)
     assert x > 990
-
-    def drag():
-        for action in (
-            lambda: user.move(x - 10, y),
-            lambda: user.button(True),
-            lambda: user.move(200, y),
-        ):
-            action()
-            user.settle()
-        user.button(False)
-
-    insist(user, drag, lambda: knob(user.look())[0] < 290, "the cursor to reach the start")
+    user.move(x - 10, y)
+    user.button(True)
+    user.move(200, y)
+    user.button(False)
+    until(lambda: knob(user.look())[0] < 290, "the cursor to reach the start")
 
     def sunk():
         found = balls(user.look())
         return np.array(found)[:, 1] - risen[:, 1] if found else np.full(4, np.nan)
 
     until(lambda: (sunk() > 30).all(), "the balls of row 0")
-    insist(
-        user, lambda: click(user, x - 8, y), lambda: (np.abs(sunk()) < 3).all(), "the newest balls"
-    )
+    user.click(x - 8, y)
+    until(lambda: (np.abs(sunk()) < 3).all(), "the newest balls")
 
 
 @pytest.fixture
@@ -158,8 +143,9 @@ def push_and_zoom(user):
     before = balls(steady(user))
     user.key("Space")
     user.move(*before[0])
+    user.xdotool("keydown", "ctrl")
     user.settle()
-    user.xdotool("keydown", "ctrl", "sleep", 0.5, "mousedown", 3)
+    user.button(True, "right")
     until(lambda: ring_is_round(user.look(), 0), "the ball that is grabbed to be selected")
     drops = itertools.chain(range(10, 60, 10), itertools.repeat(60))
 
@@ -180,28 +166,24 @@ def push_and_zoom(user):
 def test_in_a_window(tmp_path, options, viewer, layout):
     with (
         running.virtual_display() as display,
-        running.Command(tmp_path, *options, f"--viewer={viewer}", DISPLAY=display) as command,
+        running.Window(
+            tmp_path, *options, f"--viewer={viewer}", DISPLAY=display, **WITHOUT_WARP
+        ) as command,
     ):
-        user = running.Desktop(display)
-        # A move and a press within one of Studio's slow frames would turn its camera.
-        user.patience = 3 if viewer == "studio" else 1
+        user = running.Desktop(display, command)
         select_pause_and_scrub(user)
-        insist(
-            user,
-            lambda: (click(user, 122, 66), user.key("1"), user.settle(), user.key("Enter")),
-            lambda: ring_is_round(user.look(), 1),
-            "the typed env to be selected",
-        )
+        user.click(122, 66)
+        for key in ("1", "Enter"):
+            user.key(key)
+            user.settle()
+        until(lambda: ring_is_round(user.look(), 1), "the typed env to be selected")
         push_and_zoom(user)
         panel = user.look()[RIGHT]
         user.key("F1")
         until(lambda: (np.abs(user.look()[RIGHT] - panel) > 40).mean() > 0.03, "the help")
-        insist(
-            user,
-            lambda: (click(user, 700, 12), click(user, 16, 12), click(user, 24, 40)),
-            lambda: command.process.poll() is not None,
-            "File, Quit",
-        )
+        # The first click closes nothing but takes the focus. The others are on File and Quit.
+        for place in ((700, 12), (16, 12), (24, 40)):
+            user.click(*place)
         assert command.process.wait(60) == 0
         assert "Traceback" not in command.output
     assert "batchstudio.help" in next(tmp_path.rglob(layout)).read_text()
@@ -233,7 +215,7 @@ def test_a_users_plugin_draws_in_lite_and_in_the_minimal_window(tmp_path, option
     words = *options, *words, "--plugins", tmp_path / "own.py"
     with (
         running.virtual_display() as display,
-        running.Command(tmp_path, *words, DISPLAY=display) as command,
+        running.Command(tmp_path, *words, DISPLAY=display, **WITHOUT_WARP) as command,
     ):
         user, everywhere = running.Desktop(display), np.s_[:, :]
         until(
@@ -260,7 +242,9 @@ launch_native.run(config, plugins=[app.App(app.Config(show_inspector=False)), *b
 def test_in_a_script_that_launches_studio_itself(tmp_path, options):
     with (
         running.virtual_display() as display,
-        running.Command(tmp_path, *options, program=("-c", OWN_SCRIPT), DISPLAY=display) as command,
+        running.Command(
+            tmp_path, *options, program=("-c", OWN_SCRIPT), DISPLAY=display, **WITHOUT_WARP
+        ) as command,
     ):
         user = running.Desktop(display)
         until(lambda: ring_is_round(user.look(), 0), "four balls, with the first selected")
@@ -268,9 +252,9 @@ def test_in_a_script_that_launches_studio_itself(tmp_path, options):
 
 
 def test_in_a_browser(tmp_path, options):
-    with running.Command(tmp_path, *options) as command:
+    with running.Window(tmp_path, *options, **WITHOUT_WARP) as command:
         command.wait_for("Using --viewer web, since there is no display")
-        with running.browser(command.port()) as user:
+        with running.browser(command) as user:
             select_pause_and_scrub(user)
         assert command.interrupt() == 0
         assert "Traceback" not in command.output

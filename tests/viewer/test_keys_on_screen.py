@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 
 from tests.support import running
-from tests.support.running import until
-from tests.viewer.test_end_to_end import VIEWPORT, orange, where
+from tests.support.running import WITHOUT_WARP, until
+from tests.viewer.test_end_to_end import PLAIN, VIEWPORT, orange, where
 
 pytestmark = pytest.mark.slow
 
 # A grey arm under an orange shell, which a tendon holds, and a grey ball to kick along the floor.
-STAGE = """
+STAGE = f"""
 <mujoco>
+  {PLAIN}
   <visual><headlight ambient=".5 .5 .5"/></visual>
   <statistic meansize=".3"/>
   <option timestep="0.02"/>
@@ -19,7 +20,7 @@ STAGE = """
   <worldbody>
     <light directional="true" pos="0 0 5" dir="0 .3 -1" castshadow="false"/>
     <camera pos="-.5 0 1.8"/>
-    <geom type="plane" size="0 0 1" rgba=".3 .3 .3 1"/>
+    <geom type="plane" size="1 .4 1" rgba=".3 .3 .3 1"/>
     <site name="a" pos="-1 0 1"/>
     <body pos="-.6 0 .5">
       <joint axis="0 1 0" range="-60 60" stiffness="9" damping="3"/>
@@ -75,9 +76,11 @@ def test_each_key(tmp_path, viewer):
     words = "--env", tmp_path / "stage.xml", "--num-envs=1", "--overlays=tendon_radius=0.02"
     with (
         running.virtual_display() as display,
-        running.Command(tmp_path, *words, f"--viewer={viewer}", DISPLAY=display) as command,
+        running.Window(
+            tmp_path, *words, f"--viewer={viewer}", DISPLAY=display, **WITHOUT_WARP
+        ) as command,
     ):
-        user = running.Desktop(display)
+        user = running.Desktop(display, command)
         until(lambda: len(where(user.look(), VIEWPORT, orange)) > 500, "the scene")
         user.move(700, 100)
         for key, colour in zip("13457", (yellow, magenta, green, magenta, purple), strict=True):
