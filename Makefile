@@ -7,16 +7,23 @@ CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 # Debian's names. The window tests need a virtual screen, a browser and software OpenGL.
 SYSTEM_PACKAGES := xvfb xauth xdotool chromium libgl1 libegl1 libgl1-mesa-dri libglx-mesa0 libegl-mesa0
 
-.PHONY: run test quick gpu h100 soak lint system-packages
+# Three workers keep two cores busy, since many tests wait for another process.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+
+.PHONY: run test quick gpu h100 soak lint system-packages bytecode
 
 run: .venv/installed
 	$(BIN)/batchstudio $(ARGS)
 
-test: .venv/installed-dev .venv/cuda-compiler system-packages
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+test: .venv/installed-dev .venv/cuda-compiler system-packages bytecode
+	$(PYTEST) $(ARGS)
 
-quick: .venv/installed-dev
-	$(BIN)/pytest -m "not slow" $(ARGS)
+quick: .venv/installed-dev bytecode
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# Where PYTHONDONTWRITEBYTECODE is set, each process of the tests would compile the source again.
+bytecode: .venv/installed-dev
+	$(BIN)/python -m compileall -q batchstudio tests/support
 
 # `make gpu WITH=python3` uses the packages that a Python has, and installs none.
 gpu: $(if $(WITH),,.venv/installed-dev)

@@ -29,7 +29,11 @@ if importlib.metadata.version("jaxlib").startswith("0.10.") and platform.machine
     # The older emitters are quicker again, and later versions abort on their flag. They round
     # differently from one program to the next unless fused multiply-adds are ruled out.
     _QUICK += " --xla_cpu_use_fusion_emitters=false --xla_cpu_max_isa=AVX"
+    # Together, these take another third off a compile.
     _QUICK += " --xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE"
+    _QUICK += " --xla_cpu_parallel_codegen_split_count=1"
+    _QUICK += " --xla_llvm_enable_alias_scope_metadata=false"
+    _QUICK += " --xla_llvm_enable_noalias_metadata=false"
 os.environ.setdefault("XLA_FLAGS", _QUICK)
 # Without these settings of glibc's, XLA spends a fifth of a compile in `malloc` and `free`.
 os.environ.setdefault(
@@ -48,22 +52,37 @@ hypothesis.settings.register_profile("ours", derandomize=True, deadline=None, da
 hypothesis.settings.load_profile("ours")
 
 
-# So that neither core is left with one of these at the end.
+# The longest files go first, so that no worker is left with one at the end. The files that build
+# Warp's kernels are apart, so that the later ones find them in the cache.
 _LONGEST = (
-    "h100",
-    "end_to_end",
-    "examples",
-    "exactness",
-    "backends",
-    "brax",
-    "sharding",
-    "keys_on_screen",
+    "test_backends",
+    "test_end_to_end",
+    "test_link",
+    "test_exactness",
+    "test_h100",
+    "test_examples",
+    "test_keys_on_screen",
+    "test_warp",
+    "test_sharding",
+    "test_brax",
+    "test_playground",
+    "test_cli",
+    "test_edits",
+    "test_checkpoints",
+    "test_debugger",
+    "test_reload",
+    "test_branches",
+    "test_forms",
+    "test_tasks",
+    "test_recordings",
+    "test_overlay_keys",
 )
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: not item.path.stem.endswith(_LONGEST))
+    places = {name: place for place, name in enumerate(_LONGEST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 def pytest_runtest_setup(item):

@@ -12,7 +12,7 @@ import batchstudio as bs
 from batchstudio.overlays import registry
 from batchstudio.viewer.hosts import launch, native
 from tests.support import trainers
-from tests.support.running import ROOT
+from tests.support.running import ROOT, STARTUP, WITHOUT_WARP
 
 pytestmark = pytest.mark.slow
 
@@ -97,7 +97,7 @@ def test_the_docs_links_lead_somewhere(page):
 
 def test_the_wheel_runs_outside_the_checkout(tmp_path):
     def python(*words):
-        environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+        environment = os.environ | WITHOUT_WARP | {"PYTHONPATH": f"{tmp_path}/site:{STARTUP}"}
         return subprocess.check_output(
             [sys.executable, *words], cwd=tmp_path, env=environment, text=True
         )

@@ -1,11 +1,10 @@
 """Our device programs as XLA compiles them for an H100. See `tests/h100`."""
 
-import os
 import re
 
 import pytest
 
-from tests.support.running import ROOT, WITHOUT_WARP, Command
+from tests.support.running import ROOT, STARTUP, Command
 
 pytestmark = pytest.mark.slow
 
@@ -15,10 +14,9 @@ COMPILER = ROOT / ".venv" / "cuda-compiler"
 def check(folder, *words):
     """Returns the exit status, the names of the programs that were compiled, and the output."""
     assert COMPILER.is_dir(), "XLA's compiler for CUDA is missing. Run: make .venv/cuda-compiler"
-    flags = {"PYTHONPATH": f"{COMPILER}:{os.environ['PYTHONPATH']}", "XLA_FLAGS": ""}
-    if "--backend=warp" not in words:
-        flags |= WITHOUT_WARP
-    with Command(folder, *words, program=("-m", "tests.h100"), **flags) as command:
+    flags = {"PYTHONPATH": f"{COMPILER}:{ROOT}:{STARTUP}", "XLA_FLAGS": ""}
+    warp = "--backend=warp" in words
+    with Command(folder, *words, program=("-m", "tests.h100"), warp=warp, **flags) as command:
         status = command.process.wait(800)
         return status, re.findall(r"^(\w+) +\d+ +\d+ ", command.output, re.M), command.output
 

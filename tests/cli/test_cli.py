@@ -156,7 +156,7 @@ def test_output_that_nobody_reads_ends_without_a_traceback():
 
 @pytest.mark.slow
 def test_ctrl_c_during_a_compile_exits_without_a_traceback(tmp_path):
-    with Command(tmp_path, XDG_CACHE_HOME=str(tmp_path), **running.WITHOUT_WARP) as command:
+    with Command(tmp_path, XDG_CACHE_HOME=str(tmp_path)) as command:
         command.wait_for("Compiling the mjx step of .* quadruped envs")
         assert command.interrupt() == 130
         assert "Traceback" not in command.output

@@ -35,7 +35,7 @@ def test_an_idle_card_is_reported_at_start_and_by_doctor(tmp_path, monkeypatch, 
 def test_doctor_names_a_software_renderer(tmp_path):
     with (
         running.virtual_display() as display,
-        running.Command(tmp_path, "doctor", DISPLAY=display) as command,
+        running.Command(tmp_path, "doctor", warp=True, DISPLAY=display) as command,
     ):
         assert command.process.wait(120) == 0
         assert "is software" in command.output

@@ -7,7 +7,7 @@ import pytest
 
 import batchstudio as bs
 from tests.link.test_link import TRAINER, devices
-from tests.support.running import WITHOUT_WARP, Command, until
+from tests.support.running import Command, until
 
 pytestmark = pytest.mark.slow
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 def test_ppo_learns_the_same_bits_without_a_probe_with_one_and_with_a_viewer(tmp_path, count):
     """The probed training runs two epochs with no viewer, and then two with one."""
     copies, gate = [], tmp_path / "gate"
-    environment = devices(count, optimised=count == 1) | WITHOUT_WARP
+    environment = devices(count, optimised=count == 1)
     with Command(tmp_path, "ppo", f"gate={gate}", program=TRAINER, **environment) as trainer:
         until(lambda: trainer.process.poll() or "halfway" in trainer.output, "two epochs", 900)
         history = bs.open("watched", timeout=600)

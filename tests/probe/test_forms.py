@@ -14,7 +14,7 @@ from mujoco import mjx
 
 import batchstudio as bs
 from tests.support import compiles
-from tests.support.running import WITHOUT_WARP, Command, until
+from tests.support.running import Command, until
 from tests.support.tasks import PUCK, bare_arm
 from tests.support.trainers import MODEL, heavier
 
@@ -169,11 +169,7 @@ assert asked[0] == second
 @pytest.mark.slow
 def test_channels_on_other_devices_are_brought_to_that_of_qpos(tmp_path):
     with Command(
-        tmp_path,
-        program=("-c", ON_TWO_DEVICES),
-        JAX_PLATFORMS="cpu",
-        JAX_NUM_CPU_DEVICES="2",
-        **WITHOUT_WARP,
+        tmp_path, program=("-c", ON_TWO_DEVICES), JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2"
     ) as command:
         assert command.process.wait(200) == 0, command.output
 

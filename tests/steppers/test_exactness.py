@@ -149,6 +149,7 @@ def test_a_branch_and_a_rewind_with_control_noise_repeat_every_bit_under_xlas_ow
         tmp_path,
         tmp_path / "run",
         program=("-c", AS_USERS_RUN_IT),
+        warp=True,
         XLA_FLAGS="",
         JAX_PLATFORMS="cpu",
     ) as command:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
-from tests.support.running import WITHOUT_WARP, Command
+from tests.support.running import Command
 from tests.support.trainers import heavier
 
 pytestmark = pytest.mark.slow
@@ -89,9 +89,13 @@ def assert_same_run(history, alone):
 @pytest.mark.parametrize("count", [2, 4])
 def test_on_several_devices(tmp_path, alone, count):
     # Only the run on two devices asks for Warp.
-    environment = {"JAX_PLATFORMS": "cpu"} | (WITHOUT_WARP if count > 2 else {})
     with Command(
-        tmp_path, count, tmp_path / "run", program=("-c", SPREAD), **environment
+        tmp_path,
+        count,
+        tmp_path / "run",
+        program=("-c", SPREAD),
+        warp=count == 2,
+        JAX_PLATFORMS="cpu",
     ) as spread:
         assert spread.process.wait(400) == 0
     assert_same_run(bs.open(tmp_path / "run"), alone)
@@ -112,12 +116,8 @@ def test_on_two_hosts(tmp_path, alone):
     for host in "01":
         (tmp_path / host).mkdir()
     with (
-        Command(
-            tmp_path / "0", *words, "--host-index=0", JAX_PLATFORMS="cpu", **WITHOUT_WARP
-        ) as first,
-        Command(
-            tmp_path / "1", *words, "--host-index=1", JAX_PLATFORMS="cpu", **WITHOUT_WARP
-        ) as second,
+        Command(tmp_path / "0", *words, "--host-index=0", JAX_PLATFORMS="cpu") as first,
+        Command(tmp_path / "1", *words, "--host-index=1", JAX_PLATFORMS="cpu") as second,
     ):
         assert (second.process.wait(300), first.process.wait(300)) == (0, 0)
     paths = sorted((tmp_path / "run").iterdir())

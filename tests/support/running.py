@@ -17,6 +17,7 @@ from PIL import Image, ImageGrab
 from playwright.sync_api import sync_playwright
 
 ROOT = pathlib.Path(__file__).parents[2]
+STARTUP = ROOT / "tests" / "support" / "startup"
 # MJX imports Warp wherever it is installed, which doubles the time that a process takes to start.
 WITHOUT_WARP = {"BATCHSTUDIO_TEST_WITHOUT_WARP": "1"}
 
@@ -31,9 +32,14 @@ def until(probe, what, seconds=120, every=0.2):
 
 
 class Command:
-    """`python -m batchstudio`, or another Python program, with its output in a file."""
+    """`python -m batchstudio`, or another Python program, with its output in a file.
 
-    def __init__(self, folder, *words, program=("-m", "batchstudio"), **environment):
+    It runs as if Warp were not installed, unless `warp` is true.
+    """
+
+    def __init__(self, folder, *words, program=("-m", "batchstudio"), warp=False, **environment):
+        if not warp:
+            environment |= WITHOUT_WARP
         self._log = folder / "output.txt"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(

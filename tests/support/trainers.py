@@ -59,6 +59,8 @@ def scan(probe, stop):
     step = 0
     while not os.path.exists(stop):
         tape, step = jax.block_until_ready(run(tape, envs, step)), step + 50
+        # It would otherwise take a whole core from the tests that wait beside it.
+        time.sleep(0.02)
 
 
 def heavier(model, rng):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support import running
-from tests.support.running import WITHOUT_WARP, until
+from tests.support.running import until
 
 pytestmark = pytest.mark.slow
 
@@ -166,9 +166,7 @@ def push_and_zoom(user):
 def test_in_a_window(tmp_path, options, viewer, layout):
     with (
         running.virtual_display() as display,
-        running.Window(
-            tmp_path, *options, f"--viewer={viewer}", DISPLAY=display, **WITHOUT_WARP
-        ) as command,
+        running.Window(tmp_path, *options, f"--viewer={viewer}", DISPLAY=display) as command,
     ):
         user = running.Desktop(display, command)
         select_pause_and_scrub(user)
@@ -181,7 +179,7 @@ def test_in_a_window(tmp_path, options, viewer, layout):
         panel = user.look()[RIGHT]
         user.key("F1")
         until(lambda: (np.abs(user.look()[RIGHT] - panel) > 40).mean() > 0.03, "the help")
-        # The first click closes nothing but takes the focus. The others are on File and Quit.
+        # The empty part of the menu bar, then File, then Quit.
         for place in ((700, 12), (16, 12), (24, 40)):
             user.click(*place)
         assert command.process.wait(60) == 0
@@ -215,7 +213,7 @@ def test_a_users_plugin_draws_in_lite_and_in_the_minimal_window(tmp_path, option
     words = *options, *words, "--plugins", tmp_path / "own.py"
     with (
         running.virtual_display() as display,
-        running.Command(tmp_path, *words, DISPLAY=display, **WITHOUT_WARP) as command,
+        running.Command(tmp_path, *words, DISPLAY=display) as command,
     ):
         user, everywhere = running.Desktop(display), np.s_[:, :]
         until(
@@ -242,9 +240,7 @@ launch_native.run(config, plugins=[app.App(app.Config(show_inspector=False)), *b
 def test_in_a_script_that_launches_studio_itself(tmp_path, options):
     with (
         running.virtual_display() as display,
-        running.Command(
-            tmp_path, *options, program=("-c", OWN_SCRIPT), DISPLAY=display, **WITHOUT_WARP
-        ) as command,
+        running.Command(tmp_path, *options, program=("-c", OWN_SCRIPT), DISPLAY=display) as command,
     ):
         user = running.Desktop(display)
         until(lambda: ring_is_round(user.look(), 0), "four balls, with the first selected")
@@ -252,7 +248,7 @@ def test_in_a_script_that_launches_studio_itself(tmp_path, options):
 
 
 def test_in_a_browser(tmp_path, options):
-    with running.Window(tmp_path, *options, **WITHOUT_WARP) as command:
+    with running.Window(tmp_path, *options) as command:
         command.wait_for("Using --viewer web, since there is no display")
         with running.browser(command) as user:
             select_pause_and_scrub(user)
@@ -268,7 +264,7 @@ def test_the_default_run_shows_robots_with_their_commands(tmp_path):
 
     with (
         running.virtual_display() as display,
-        running.Command(tmp_path, "--env", "--backend=mjx", DISPLAY=display) as command,
+        running.Command(tmp_path, "--env", "--backend=mjx", warp=True, DISPLAY=display) as command,
     ):
         user = running.Desktop(display)
         until(robots_and_arrows, "the robots", 300)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support import running
-from tests.support.running import WITHOUT_WARP, until
+from tests.support.running import until
 from tests.viewer.test_end_to_end import PLAIN, VIEWPORT, orange, where
 
 pytestmark = pytest.mark.slow
@@ -76,9 +76,7 @@ def test_each_key(tmp_path, viewer):
     words = "--env", tmp_path / "stage.xml", "--num-envs=1", "--overlays=tendon_radius=0.02"
     with (
         running.virtual_display() as display,
-        running.Window(
-            tmp_path, *words, f"--viewer={viewer}", DISPLAY=display, **WITHOUT_WARP
-        ) as command,
+        running.Window(tmp_path, *words, f"--viewer={viewer}", DISPLAY=display) as command,
     ):
         user = running.Desktop(display, command)
         until(lambda: len(where(user.look(), VIEWPORT, orange)) > 500, "the scene")

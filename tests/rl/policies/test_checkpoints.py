@@ -17,6 +17,13 @@ from tests.support import compiles
 pytestmark = pytest.mark.slow
 
 
+class Drifting(Cartpole):
+    """A cartpole with no physics to compile. Its observation follows the action."""
+
+    def step(self, state, action):
+        return state._replace(obs=0.9 * state.obs + 0.1 * action)
+
+
 def with_obs(state):
     return {"obs": state.obs}
 
@@ -59,7 +66,8 @@ def assert_acts_as(sim, brax_policy):
 )
 def test_it_acts_as_brax_does_and_switches_without_a_compile(tmp_path, backend, algorithm):
     old, new = (save(tmp_path, step, algorithm) for step in (900, 1000))
-    sim = bs.Simulation("cartpole", backend=backend, num_envs=5, policy=tmp_path, channels=with_obs)
+    task = Drifting() if algorithm == "sac" else "cartpole"
+    sim = bs.Simulation(task, backend=backend, num_envs=5, policy=tmp_path, channels=with_obs)
     assert_acts_as(sim, new)
     with compiles.counted() as compiled:
         sim.load_checkpoint(tmp_path / "000000000900")
@@ -69,12 +77,12 @@ def test_it_acts_as_brax_does_and_switches_without_a_compile(tmp_path, backend, 
 
 
 def test_dict_observations_reach_the_policy_by_its_key(tmp_path):
-    class Privileged(Cartpole):
+    class Privileged(Drifting):
         def reset(self, rng):
             return self._split(super().reset(rng))
 
         def step(self, state, action):
-            return self._split(super().step(state, action))
+            return self._split(super().step(state._replace(obs=state.obs["state"]), action))
 
         def _split(self, state):
             return state._replace(obs={"seen": state.obs[:3], "state": state.obs})
@@ -87,7 +95,7 @@ def test_dict_observations_reach_the_policy_by_its_key(tmp_path):
 def test_stochastic_actions_scatter_round_the_likeliest(tmp_path):
     policy = save(tmp_path, 1)
     sim = bs.Simulation(
-        "cartpole", num_envs=2000, policy=tmp_path, stochastic=True, channels=with_obs
+        Drifting(), num_envs=2000, policy=tmp_path, stochastic=True, channels=with_obs
     )
     sim.step(1)
     miss = sim.history.read("action")[1] - policy(sim.history.read("obs")[0])

@@ -30,6 +30,8 @@ class _AfterImport:
         if name not in _AFTER_IMPORT:
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path, target)
+        if spec is None:
+            return None
         execute = spec.loader.exec_module
 
         def execute_and_call(module):

@@ -47,7 +47,7 @@ def test_a_display_that_is_gone_by_the_time_the_window_opens_gets_one_message(tm
         "opengl.probe = lambda: opengl.OpenGl('llvmpipe', '4.5')\n"
         "sys.exit(cli.main(['--viewer=lite', '--env=cartpole']))"
     )
-    with running.Command(tmp_path, program=("-c", code), **running.WITHOUT_WARP) as command:
+    with running.Command(tmp_path, program=("-c", code)) as command:
         assert command.process.wait(300) == 2
     assert "error: The window could not be opened" in command.output.splitlines()[-1]
 

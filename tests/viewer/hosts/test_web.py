@@ -7,7 +7,7 @@ import pytest
 import websockets.exceptions
 import websockets.sync.client
 
-from tests.support.running import WITHOUT_WARP, Command
+from tests.support.running import Command
 
 pytestmark = pytest.mark.slow
 
@@ -16,7 +16,7 @@ TASK = "--env", "tests.support.tasks:Counter", "--num-envs", "2"
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    with Command(tmp_path_factory.mktemp("web"), *TASK, **WITHOUT_WARP) as command:
+    with Command(tmp_path_factory.mktemp("web"), *TASK) as command:
         yield command, command.port()
 
 
@@ -76,7 +76,7 @@ def test_a_foreign_page_gets_no_websocket(served, path):
 
 
 def test_public_listens_everywhere_with_a_warning_and_still_checks_the_origin(tmp_path):
-    with Command(tmp_path, *TASK, "--public", **WITHOUT_WARP) as command:
+    with Command(tmp_path, *TASK, "--public") as command:
         port = command.port()
         assert "has no login" in command.output
         assert listening(command) <= {"::", "0.0.0.0"}
