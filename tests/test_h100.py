@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.running import ROOT, Command
+from tests.support.running import ROOT, STARTUP, Command
 
 pytestmark = pytest.mark.slow
 
@@ -14,8 +14,9 @@ COMPILER = ROOT / ".venv" / "cuda-compiler"
 def check(folder, *words):
     """Returns the exit status, the names of the programs that were compiled, and the output."""
     assert COMPILER.is_dir(), "XLA's compiler for CUDA is missing. Run: make .venv/cuda-compiler"
-    flags = {"PYTHONPATH": f"{COMPILER}:{ROOT}", "XLA_FLAGS": ""}
-    with Command(folder, *words, program=("-m", "tests.h100"), **flags) as command:
+    flags = {"PYTHONPATH": f"{COMPILER}:{ROOT}:{STARTUP}", "XLA_FLAGS": ""}
+    warp = "--backend=warp" in words
+    with Command(folder, *words, program=("-m", "tests.h100"), warp=warp, **flags) as command:
         status = command.process.wait(800)
         return status, re.findall(r"^(\w+) +\d+ +\d+ ", command.output, re.M), command.output
 

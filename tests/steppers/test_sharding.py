@@ -88,8 +88,14 @@ def assert_same_run(history, alone):
 
 @pytest.mark.parametrize("count", [2, 4])
 def test_on_several_devices(tmp_path, alone, count):
+    # Only the run on two devices asks for Warp.
     with Command(
-        tmp_path, count, tmp_path / "run", program=("-c", SPREAD), JAX_PLATFORMS="cpu"
+        tmp_path,
+        count,
+        tmp_path / "run",
+        program=("-c", SPREAD),
+        warp=count == 2,
+        JAX_PLATFORMS="cpu",
     ) as spread:
         assert spread.process.wait(400) == 0
     assert_same_run(bs.open(tmp_path / "run"), alone)
