@@ -15,8 +15,9 @@ def apply() -> None:
 
 def _put_replicated(tree: Any, devices: Sequence[Any]) -> Any:
     """Returns each leaf with a leading axis that has one copy on every device."""
-    mesh = jax.sharding.Mesh(np.array(devices), ("device",))
-    sharding = jax.NamedSharding(mesh, jax.P("device"))
+    # Brax's `pmap` calls its axis "i". Under another name, its training epoch would compile twice.
+    mesh = jax.sharding.Mesh(np.array(devices), ("i",))
+    sharding = jax.NamedSharding(mesh, jax.P("i"))
     return jax.tree.map(
         lambda leaf: jax.device_put(jax.numpy.stack([leaf] * len(devices)), sharding), tree
     )
