@@ -15,7 +15,7 @@ PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 run: .venv/installed
 	$(BIN)/batchstudio $(ARGS)
 
-test: .venv/installed-dev .venv/cuda-compiler system-packages bytecode
+test: .venv/installed-dev .venv/cuda-compiler system-packages bytecode .venv/probe-3.11/installed .venv/probe-3.3/installed
 	$(PYTEST) $(ARGS)
 
 quick: .venv/installed-dev bytecode
@@ -50,6 +50,14 @@ $(BIN)/pip:
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev$(CUDA)]'
+	touch $@
+
+# The environments of trainers that have only the probe, each with another MuJoCo.
+.venv/probe-3.11/installed: PACKAGES := 'mujoco==3.11.*' 'mujoco-warp==3.11.*' torch==2.13.0
+.venv/probe-3.3/installed: PACKAGES := mujoco==3.3.0 'numpy==1.26.*'
+.venv/probe-%/installed: packaging/probe/pyproject.toml $(shell find batchstudio -name '*.py')
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(PACKAGES) ./packaging/probe
 	touch $@
 
 # XLA's compiler for NVIDIA's cards, which needs none. It is kept apart from the other packages,

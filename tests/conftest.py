@@ -23,6 +23,8 @@ os.environ["WARP_CACHE_PATH"] = os.path.join(os.environ["XDG_CACHE_HOME"], "warp
 os.environ["XDG_RUNTIME_DIR"] = tempfile.mkdtemp(dir=_HOME.name)
 # Several processes of the suite may share a GPU. `make gpu` runs one, with JAX's default.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Some tests step MJX before they import `Simulation`, which would set this for XLA's threads.
+os.environ.setdefault("PJRT_NPROC", "4")
 # Compiling is most of the suite's time. A test of Brax's bits sets its own flags.
 _QUICK = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
 if importlib.metadata.version("jaxlib").startswith("0.10.") and platform.machine() == "x86_64":
@@ -111,8 +113,8 @@ def _shared(task, **options):
 
         if not made:
             made.append(bs.Simulation(task() if callable(task) else task, **options))
-        made[0]._batch.clear_overrides()
-        made[0]._batch.reset()
+        made[0].batch.clear_overrides()
+        made[0].batch.reset()
         return made[0]
 
     return fixture

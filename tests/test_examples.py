@@ -10,7 +10,8 @@ import pytest
 
 import batchstudio as bs
 from batchstudio.overlays import registry
-from batchstudio.viewer.hosts import launch, native
+from batchstudio.viewer import studio_internals
+from batchstudio.viewer.hosts import launch
 from tests.support import trainers
 from tests.support.running import ROOT, STARTUP, WITHOUT_WARP
 
@@ -82,7 +83,7 @@ def test_the_docs_code_runs(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(launch, "run", lambda *given: shown.append(given))
     monkeypatch.setattr(registry, "USERS", {})
-    native.viewer_class()
+    studio_internals.native_viewer_class()
     monkeypatch.setattr("mujoco.studio.launch_native.run", lambda *_, **given: shown.append(given))
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     exec(compile(code, str(page), "exec"), {})

@@ -108,7 +108,7 @@ class Simulation:
 
     def set_batch(self, batch: Batch) -> None:
         """Makes `batch` the one that is stepped. This and `batch` are not for users' programs."""
-        self.batch = self._batch = batch
+        self.batch = batch
         self._history = History(batch.store)
         self._stopped: tuple[object, breakpoints.BreakpointRunner] | None = None
 

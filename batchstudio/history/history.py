@@ -51,7 +51,7 @@ class History:
 
     def __init__(self, store: Store, trainer: Trainer | None = None) -> None:
         # The other packages of batchstudio use these two. They are not for users' programs.
-        self.store = self._store = store
+        self.store = store
         self.trainer = trainer
 
     @property

@@ -25,7 +25,7 @@ def batch(seed, planted):
     )
     history = bs.from_arrays(MODEL, qpos=np.zeros((1, 256, 1)), done=fails[None])
     models = Models(lambda: MODEL, lambda: {"geom_friction": friction}, np.arange(256))
-    vars(history._store.origin)["models"] = models
+    vars(history.store.origin)["models"] = models
     return history, fails, friction[..., 0]
 
 

@@ -43,7 +43,7 @@ def viewed(monkeypatch, tmp_path):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     calls = []
     monkeypatch.setattr(
-        launch, "run", lambda factory, window: calls.append((factory._source, window))
+        launch, "run", lambda factory, window: calls.append((factory.first(), window))
     )
     return calls
 

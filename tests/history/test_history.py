@@ -18,7 +18,7 @@ ENVS, ROWS = 5, 8
 @settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.data())
 def test_steps_rewinds_and_reads_agree_with_a_list(counter, data):
-    counter._batch.reset()
+    counter.batch.reset()
     history, rows, first = counter.history, [[0] * ENVS], 0
     for move in data.draw(
         st.lists(st.sampled_from(["step", "step", "rewind", "read"]), max_size=25)
@@ -27,7 +27,7 @@ def test_steps_rewinds_and_reads_agree_with_a_list(counter, data):
         if move == "step":
             # The push makes each future differ from the one that was dropped.
             count, env, push = data.draw(st.tuples(*map(st.integers, (0, 0, 0), (20, ENVS - 1, 9))))
-            counter._batch.set_overrides(env, xfrc_applied=np.array([[0] * 6, [push] + [0] * 5]))
+            counter.batch.set_overrides(env, xfrc_applied=np.array([[0] * 6, [push] + [0] * 5]))
             counter.step(count)
             for _ in range(count):
                 rows.append([x + 1 + push * (i == env) for i, x in enumerate(rows[-1])])

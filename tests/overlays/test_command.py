@@ -28,7 +28,7 @@ def test_the_command_is_green_above_the_torso_and_in_the_world_frame(puck):
 
 
 def test_there_is_nothing_to_draw_without_a_command_or_on_nan(puck, counter):
-    puck._batch.set_overrides(0, xfrc_applied=np.full((2, 6), np.nan))
+    puck.batch.set_overrides(0, xfrc_applied=np.full((2, 6), np.nan))
     puck.step(1)
     for history in (puck.history, counter.history):
         assert bs.overlays.draw(history.frame(0), ["command"]).shapes == []

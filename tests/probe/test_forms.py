@@ -86,7 +86,8 @@ def test_a_loop_takes_mujoco_warps_own_data(probe):
         recorder.record(data)
     np.testing.assert_array_equal(recorder.history().read("qpos"), rows)
     assert recorder.history().channels["xfrc_applied"] == (3, 6)
-    assert recorder.history()._store.origin.backend == "warp"
+    assert recorder.history().store.origin.backend == "warp"
+    assert recorder.history().read("eq_active").dtype == bool
 
 
 @pytest.mark.gpu
@@ -100,7 +101,7 @@ def test_arrays_on_a_gpu_are_recorded_there(probe):
     with jax.transfer_guard_device_to_host("disallow"):
         recorder.record({"qpos": Foreign(qpos)})
     np.testing.assert_array_equal(recorder.history().read("qpos")[0], qpos)
-    assert recorder.history()._store.place != "cpu"
+    assert recorder.history().store.place != "cpu"
 
 
 def test_a_sliced_or_expanded_tensor_on_a_gpu_is_packed_first(probe, monkeypatch):
@@ -146,20 +147,20 @@ def test_a_sliced_or_expanded_tensor_on_a_gpu_is_packed_first(probe, monkeypatch
 
 ON_TWO_DEVICES = """
 import jax, numpy as np, batchstudio as bs
-from batchstudio.steppers import memory
+from batchstudio.history.ring import jax_devices
 from tests.support.trainers import MODEL
 
 first, second = jax.devices()
 both = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("d",)), jax.P("d"))
 asked, values = [], np.arange(4, dtype=np.float32)
-memory.free_bytes = lambda device: asked.append(device) or 1 << 30
+jax_devices.free_bytes = lambda device: asked.append(device) or 1 << 30
 for home in (second, both):
     with bs.Probe(MODEL) as probe:
         for step in range(3):
             qpos = jax.device_put(values[:, None] + step, home)
             probe.record({"qpos": qpos}, reward=jax.device_put(values, first), done=values > 2)
         history = probe.history()
-        assert history._store.blocks["float32"].devices() == qpos.devices()
+        assert history.store.blocks["float32"].devices() == qpos.devices()
         assert history.read("qpos", 3).ravel().tolist() == [3, 4, 5]
         assert history.rank("reward", "max")[0].env == 3
 assert asked[0] == second
@@ -283,7 +284,7 @@ def test_a_ranking_of_many_envs_is_one_question_to_a_trainer(probe, monkeypatch,
     (trainer := threading.Thread(target=train)).start()
     try:
         remote, asked = bs.open("many"), []
-        (part,) = recorder._session.store.parts
+        (part,) = recorder._recorder.session.store.parts
         send = part._send
         monkeypatch.setattr(
             part, "_send", lambda question: asked.append(question) or send(question)
@@ -379,18 +380,20 @@ def test_bad_data_is_named_at_the_first_call(probe, data, channels, message):
             getattr(probe(), call)(data, **channels)
 
 
-def test_a_channel_that_changes_is_refused_and_nothing_is_lost(probe):
+def test_a_tape_refuses_other_channels_than_it_was_made_for_until_it_has_a_row(probe, caplog):
     recorder = probe()
-    recorder.record(GOOD, obs=np.zeros((3, 2), np.int32))
+    tape = recorder.init(GOOD, obs=np.zeros((3, 2), np.int32))
     for channels, message in [
         ({"obs": np.zeros((3, 4), np.int32)}, r"was \(3, 2\), and is now \(3, 4\)"),
         ({}, "is now missing"),
         ({"obs": np.zeros((3, 2), np.float32)}, "changed type"),
     ]:
         with pytest.raises(bs.Error, match=message):
-            recorder.record(GOOD, **channels)
-    recorder.record(GOOD, obs=np.ones((3, 2), np.int32))
-    assert recorder.history().read("obs", 0).tolist() == [[[0, 0]], [[1, 1]]]
+            recorder.write(tape, GOOD, **channels)
+    tape = jax.block_until_ready(recorder.write(tape, GOOD, obs=np.ones((3, 2), np.int32)))
+    tape = recorder.write(tape, GOOD)
+    assert recorder.history(tape).read("obs", 0).tolist() == [[[1, 1]], [[0, 0]]]
+    assert "is now missing" in caplog.text
 
 
 def test_bad_options_are_refused(probe):

@@ -24,10 +24,10 @@ def test_a_breakpoint_stops_on_the_first_row_that_meets_it(cartpole, monkeypatch
     firsts = rising[np.unique(rising[:, 0], return_index=True)[1]][:3].tolist()
     assert len(firsts) == 3
 
-    cartpole._batch.reset()
-    rewind, reached = cartpole._batch.rewind, []
+    cartpole.batch.reset()
+    rewind, reached = cartpole.batch.rewind, []
     monkeypatch.setattr(
-        cartpole._batch,
+        cartpole.batch,
         "rewind",
         lambda step: (reached.append(cartpole.history.steps[-1] - step), rewind(step)),
     )
@@ -59,18 +59,18 @@ def windy():
 
 def test_a_branch_of_the_same_size_repeats_every_bit_and_leaves_its_source_alone(windy, tmp_path):
     windy.history.save(tmp_path / "run")
-    before = windy.history.snapshot()._store._rows.tobytes()
+    before = windy.history.snapshot().store._rows.tobytes()
     for source in (windy.history, bs.open(tmp_path / "run")):
         twin = bs.branch(source, env=4, step=110, num_envs=6)
         for _ in range(2):
-            twin._batch.reset()
+            twin.batch.reset()
             twin.step(40)
             for env in (0, 5):
                 np.testing.assert_equal(
                     rows(twin.history, env, range(41)), rows(source, 4, range(110, 151))
                 )
         assert twin.history.frame(0).model.body_mass[1] == source.frame(4).model.body_mass[1]
-    assert windy.history.snapshot()._store._rows.tobytes() == before
+    assert windy.history.snapshot().store._rows.tobytes() == before
 
 
 def test_a_branch_fans_out_after_row_0_and_reports_who_failed(windy):
@@ -140,7 +140,7 @@ def test_a_recording_runs_no_code_that_it_names(counter, tmp_path):
     counter.step(3)
     counter.history.save(tmp_path / "run")
     source = bs.open(tmp_path / "run")
-    source._store.origin.recipe.update(task="tests.support.tasks:Counter", policy="os:abort")
+    source.store.origin.recipe.update(task="tests.support.tasks:Counter", policy="os:abort")
     with pytest.warns(UserWarning, match="replays"):
         bs.branch(source, 0, 1)
     twin = bs.branch(source, 0, 1, task=Counter())
@@ -150,7 +150,7 @@ def test_a_recording_runs_no_code_that_it_names(counter, tmp_path):
 
 def test_a_bare_model_takes_another_timestep(arm):
     sim = arm
-    sim._batch.amend(np.array([1]), {"qpos": [[0.5, 0.25]]})
+    sim.batch.amend(np.array([1]), {"qpos": [[0.5, 0.25]]})
     sim.step(30)
     twin = bs.branch(sim, 1, 10, options={"timestep": 0.005, "integrator": "implicitfast"})
     twin.step(40)

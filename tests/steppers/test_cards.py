@@ -9,7 +9,8 @@ import pytest
 
 import batchstudio as bs
 from batchstudio import cli
-from batchstudio.steppers import devices, memory, sharding
+from batchstudio.history.ring import jax_devices
+from batchstudio.steppers import memory, sharding
 from tests.support.tasks import Counter
 
 GIB = 1 << 30
@@ -50,7 +51,7 @@ def test_free_memory_allows_for_others_on_the_card(monkeypatch, visible, number,
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     stats = {"bytes_limit": 60 * GIB, "bytes_in_use": GIB, "pool_bytes": pool * GIB}
     card = types.SimpleNamespace(local_hardware_id=number, memory_stats=lambda: stats)
-    assert memory.free_bytes(card) == free * GIB
+    assert jax_devices.free_bytes(card) == free * GIB
 
 
 @pytest.mark.parametrize(
@@ -105,7 +106,7 @@ def test_commands_and_branches_of_recordings_do_not_preallocate(
     counter.history.save(tmp_path / "run")
 
     def branch():
-        with pytest.raises(bs.Error, match="not held"):
+        with pytest.raises(bs.Error, match="not in this history"):
             bs.branch(bs.open(tmp_path / "run"), 0, 99)
 
     for start in (lambda: cli.main(["info", str(tmp_path / "run")]), branch):
@@ -128,7 +129,7 @@ def test_tf32_is_used_from_ampere_on(monkeypatch, capability, precision, used):
     monkeypatch.setattr(
         jax, "local_devices", lambda: [types.SimpleNamespace(compute_capability=capability)]
     )
-    assert devices.uses_tf32(precision) == used
+    assert jax_devices.uses_tf32(precision) == used
 
 
 @pytest.mark.parametrize("precision", ["default", "highest"])
@@ -142,7 +143,7 @@ def test_a_recording_keeps_the_precision_and_the_cross_check_names_tf32(
             traced.append(jax.default_matmul_precision.value)
             return super().step(state, action)
 
-    monkeypatch.setattr(devices, "uses_tf32", lambda precision: precision == "default")
+    monkeypatch.setattr(jax_devices, "uses_tf32", lambda precision: precision == "default")
     with jax.default_matmul_precision(precision):
         sim = bs.Simulation(Noting(), num_envs=5, history=0.7)
     sim.step(3)
@@ -167,7 +168,7 @@ def test_a_failed_allocation_is_an_error_that_says_what_to_lower(monkeypatch):
 def test_free_memory_is_within_what_the_card_has(monkeypatch):
     monkeypatch.undo()
     card = jax.devices()[0]
-    before = memory.free_bytes(card)
+    before = jax_devices.free_bytes(card)
     taken = jax.device_put(np.zeros(GIB, np.uint8), card).block_until_ready()
-    assert devices.unclaimed_bytes(card) is not None
-    assert before - memory.free_bytes(card) == pytest.approx(taken.nbytes, rel=0.1)
+    assert jax_devices.unclaimed_bytes(card) is not None
+    assert before - jax_devices.free_bytes(card) == pytest.approx(taken.nbytes, rel=0.1)

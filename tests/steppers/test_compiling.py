@@ -23,23 +23,23 @@ def test_nothing_is_compiled_once_a_simulation_is_made():
     with compiles.counted() as afterwards:
         for count in (1, 2, 37):
             sim.step(count)
-        sim._batch.set_overrides(3, xfrc_applied=np.ones((2, 6)))
+        sim.batch.set_overrides(3, xfrc_applied=np.ones((2, 6)))
         sim.step(5)
         sim.rewind(20)
         assert [sim.history.frame(env, env + 3).data.qpos[0] for env in (0, 6)] == [3, 9]
-        sim._batch.reset()
+        sim.batch.reset()
     assert while_making
     assert afterwards == []
 
 
 def test_the_ring_is_written_in_place(cartpole):
-    addresses = lambda: [b.unsafe_buffer_pointer() for b in cartpole._batch.store.blocks.values()]  # noqa: E731
+    addresses = lambda: [b.unsafe_buffer_pointer() for b in cartpole.batch.store.blocks.values()]  # noqa: E731
     before = addresses()
     cartpole.step(3)
     cartpole.history.frame(0)
     cartpole.step(300)
     assert addresses() == before
-    assert cartpole._batch.scratch_bytes < cartpole._batch.store.nbytes / 2
+    assert cartpole.batch.scratch_bytes < cartpole.batch.store.nbytes / 2
 
 
 @pytest.mark.slow
@@ -79,7 +79,7 @@ def test_a_ring_too_large_is_refused_with_settings_that_fit(monkeypatch):
     ).groups()
     for options in [(100, float(history)), (int(num_envs), 1000)]:
         sim = bs.Simulation(Counter(), num_envs=options[0], history=options[1])
-        assert 500_000 < sim._batch.store.nbytes + sim._batch.resume_bytes < 2_000_000
+        assert 500_000 < sim.batch.store.nbytes + sim.batch.resume_bytes < 2_000_000
 
 
 @pytest.mark.gpu
@@ -87,7 +87,7 @@ def test_a_large_ring_stays_on_the_gpu_and_is_never_copied():
     device = jax.devices()[0]
     sim = bs.Simulation("cartpole", num_envs=16384, history=20.0)
     sim.wait()
-    store, peak = sim._batch.store, device.memory_stats()["peak_bytes_in_use"]
+    store, peak = sim.batch.store, device.memory_stats()["peak_bytes_in_use"]
     sim.step(1200)
     old = sim.history.read("qpos", [0, 16383])
     sim.rewind(700)
@@ -98,5 +98,5 @@ def test_a_large_ring_stays_on_the_gpu_and_is_never_copied():
 
 
 def test_the_parts_of_a_step_are_named_for_the_profiler(cartpole):
-    named = set(re.findall(r"batchstudio\.(\w+)", cartpole._batch._compiled.step.as_text()))
+    named = set(re.findall(r"batchstudio\.(\w+)", cartpole.batch.compiled.step.as_text()))
     assert named >= {"restart", "policy", "task", "row", "write"}

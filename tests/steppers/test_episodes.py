@@ -94,7 +94,7 @@ def test_a_restart_computes_no_reset_for_the_whole_batch():
     task.limit = 1e9
     sim = bs.Simulation(task, num_envs=200)
     sim.step(1)
-    sim._batch.end_episodes(np.array([7, 150]))
+    sim.batch.end_episodes(np.array([7, 150]))
     jax.effects_barrier()
     resets.clear()
     sim.step(3)
@@ -103,9 +103,9 @@ def test_a_restart_computes_no_reset_for_the_whole_batch():
 
 
 def test_a_push_is_recorded_reaches_one_env_and_ends(counter):
-    counter._batch.set_overrides(2, xfrc_applied=np.array([[0.0] * 6, [10.0] + [0.0] * 5]))
+    counter.batch.set_overrides(2, xfrc_applied=np.array([[0.0] * 6, [10.0] + [0.0] * 5]))
     counter.step(2)
-    counter._batch.clear_overrides()
+    counter.batch.clear_overrides()
     counter.step(1)
     assert counter.history.read("qpos", steps=3).ravel().tolist() == [3, 3, 23, 3, 3]
     assert counter.history.read("xfrc_applied", 2)[:, 0, 1, 0].tolist() == [0, 10, 10, 0]
@@ -116,9 +116,9 @@ def test_an_env_that_diverges_is_marked_and_disturbs_no_other(puck):
     calm = puck.history.snapshot()
     puck.rewind(4)
     for env, force in [(3, np.nan), (5, 1e11)]:
-        puck._batch.set_overrides(env, xfrc_applied=np.array([[0.0] * 6, [force] + [0.0] * 5]))
+        puck.batch.set_overrides(env, xfrc_applied=np.array([[0.0] * 6, [force] + [0.0] * 5]))
         puck.step(1)
-    puck._batch.clear_overrides()
+    puck.batch.clear_overrides()
     puck.step(4)
     assert puck.history.read("health", 3).ravel().tolist() == [0] * 5 + [1] * 6
     assert puck.history.read("health", 5).ravel().tolist() == [0] * 6 + [2] + [0] * 4

@@ -107,9 +107,9 @@ from batchstudio.steppers.overrides import Noise
 ENVS = 37
 sim = bs.Simulation("quadruped", num_envs=ENVS, policy="random", episode_length=15, history=1.0)
 history = sim.history
-sim._batch.end_episodes(np.arange(0, ENVS, 3))
+sim.batch.end_episodes(np.arange(0, ENVS, 3))
 sim.step(4)
-sim._batch.end_episodes(np.arange(1, ENVS, 3))
+sim.batch.end_episodes(np.arange(1, ENVS, 3))
 sim.step(36)
 old = history.snapshot()
 old.save(sys.argv[1])
@@ -123,7 +123,7 @@ for source, env in ((history, 36), (bs.open(sys.argv[1]), 4)):
     assert np.abs(twin.history.read("qpos") - old.read("qpos", env, range(10, 41))).max() < 1e-4
 
 sim.rewind(10)
-sim._batch.noise = Noise.of(0.3, 0.1, history.dt)
+sim.batch.noise = Noise.of(0.3, 0.1, history.dt)
 sim.step(30)
 noisy = history.snapshot()
 assert (noisy.read("action", steps=11) != old.read("action", steps=11)).all()

@@ -19,13 +19,13 @@ from tests.support.tasks import Counter
 
 def replace_step(monkeypatch, sim, before):
     """Has each call of the compiled step run `before` first, on the thread that calls it."""
-    compiled = sim._batch.compiled
+    compiled = sim.batch.compiled
 
     def step(*arguments):
         before()
         return compiled.step(*arguments)
 
-    monkeypatch.setattr(sim._batch, "compiled", dataclasses.replace(compiled, step=step))
+    monkeypatch.setattr(sim.batch, "compiled", dataclasses.replace(compiled, step=step))
 
 
 def is_free(lock):
@@ -40,9 +40,9 @@ def is_free(lock):
 
 
 def test_a_step_returns_while_a_device_blocks_and_reads_keep_their_order(counter, monkeypatch):
-    gate, store = threading.Event(), counter._batch.store
+    gate, store = threading.Event(), counter.batch.store
     replace_step(monkeypatch, counter, lambda: gate.wait(60))
-    done = counter._batch.step(3)
+    done = counter.batch.step(3)
     early = store.request(np.array([1, 3]), np.array([0]), "qpos")
     for _ in range(40):
         store.health_bits()
@@ -68,7 +68,7 @@ def test_a_step_that_fails_on_the_device_is_raised_by_whatever_comes_next(monkey
 
 
 def test_queries_compile_before_they_take_the_lock(counter, monkeypatch):
-    history, store, free = counter.history, counter._batch.store, {}
+    history, store, free = counter.history, counter.batch.store, {}
 
     def listen(event, duration, **details):
         if event.endswith("backend_compile_duration"):
@@ -84,7 +84,7 @@ def test_queries_compile_before_they_take_the_lock(counter, monkeypatch):
         "health": lambda: HealthMonitor(store)._health(3),
         "marks": lambda: HealthMonitor(store)._find(0),
         "plot": lambda: Plot(None).curves(store, [reward], "reward", 0, 3),
-        "breakpoint": lambda: BreakpointRunner(counter._batch, ["reward < 0"]).run(1),
+        "breakpoint": lambda: BreakpointRunner(counter.batch, ["reward < 0"]).run(1),
     }
     counter.step(5)
     jax.monitoring.register_event_duration_secs_listener(listen)
@@ -123,7 +123,7 @@ def test_a_step_that_cannot_get_its_scratch_memory_fails_while_the_batch_is_made
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.")
 
     sim = bs.Simulation(Counter(), num_envs=5, history=0.7)
-    programs = sim._batch.task.programs
+    programs = sim.batch.task.programs
     programs.update({key: dataclasses.replace(each, step=step) for key, each in programs.items()})
     with pytest.raises(bs.Error, match="not enough free memory"):
         bs.branch(sim, 0, num_envs=5, history=0.7)

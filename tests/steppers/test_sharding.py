@@ -23,9 +23,9 @@ from tests.support.windowless import Windowless
 
 count = int(sys.argv[1])
 sim = bs.Simulation("cartpole", devices=count, **OPTIONS)
-history, batch = sim.history, sim._batch
+history, batch = sim.history, sim.batch
 assert {len(block.devices()) for block in batch.store.blocks.values()} == {count}
-assert not re.search("all-reduce|all-gather|all-to-all|collective-", batch._compiled.step.as_text())
+assert not re.search("all-reduce|all-gather|all-to-all|collective-", batch.compiled.step.as_text())
 sim.step(50)
 history.save(sys.argv[2])
 

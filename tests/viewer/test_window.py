@@ -86,7 +86,7 @@ def test_the_same_step_is_drawn_anew_after_a_rewind(show, counter):
     window = show(counter)
     window.pause_at(5)
     counter.rewind(4)
-    counter._batch.set_overrides(0, xfrc_applied=np.full((2, 6), 100.0))
+    counter.batch.set_overrides(0, xfrc_applied=np.full((2, 6), 100.0))
     counter.step(1)
     window.until(lambda: window.viewer.data.qpos[0] == 105)
     assert window.report.step == 5
@@ -124,7 +124,7 @@ def test_a_ctrl_drag_pushes_one_env_and_compiles_nothing(show, minimal):
 @pytest.mark.parametrize(("later", "x"), [(10, 0.4), (80, 0.0)])
 def test_a_nan_env_stays_visible_and_marked(show, puck, later, x):
     puck.step(20)
-    puck._batch.set_overrides(2, xfrc_applied=np.full((2, 6), np.nan))
+    puck.batch.set_overrides(2, xfrc_applied=np.full((2, 6), np.nan))
     puck.step(later)
     window = show(puck.history)
     window.controls.select(2)
@@ -182,7 +182,7 @@ def test_the_camera_goes_to_a_selected_env_that_is_out_of_sight(show, puck):
 
 def test_the_selector_keeps_the_old_rows_while_the_device_is_busy(counter, monkeypatch):
     counter.step(2)
-    selector, store, busy, asked = RowFetcher(counter.history), counter._batch.store, [True], []
+    selector, store, busy, asked = RowFetcher(counter.history), counter.batch.store, [True], []
     envs = np.array([4, 1])
     assert selector.show(envs, 1).step == 1
     request = store.request

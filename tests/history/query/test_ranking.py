@@ -157,7 +157,7 @@ def swings():
     ],
 )
 def test_a_condition_means_what_it_says(swings, text, envs):
-    ring = swings._store
+    ring = swings.store
     table = condition_tables.ConditionTable.of(
         ring.layout, conditions.parse(text, ring.layout, bare_arm)
     )
@@ -181,7 +181,7 @@ def test_a_condition_means_what_it_says(swings, text, envs):
 )
 def test_a_condition_that_does_not_parse_is_pointed_at(swings, text, place, cause):
     with pytest.raises(bs.Error, match=cause) as raised:
-        conditions.parse(text, swings._store.layout, bare_arm)
+        conditions.parse(text, swings.store.layout, bare_arm)
     assert str(raised.value).endswith(f"\n  {text}\n  {' ' * place}^")
 
 

@@ -52,7 +52,7 @@ def weigh(model, rng):
 def test_every_channel_and_each_envs_model_come_back_bit_for_bit(tmp_path):
     sim = bs.Simulation("cartpole", num_envs=6, history=2, randomize=weigh, seed=4)
     sim.step(130)
-    sim._batch.set_overrides(4, xfrc_applied=np.full((3, 6), np.nan))
+    sim.batch.set_overrides(4, xfrc_applied=np.full((3, 6), np.nan))
     sim.step(9)
     live, envs, steps = sim.history, [1, 4, 5], range(50, 140)
     live.save(tmp_path / "a b é.zarr", envs, steps)
@@ -263,9 +263,9 @@ def test_stepping_waits_for_a_slow_disk_and_says_so(tmp_path, counter, monkeypat
         append(self, block)
 
     monkeypatch.setattr(writer.Writer, "append", slow)
-    recorder.record(counter._batch, tmp_path / "a", 60, np.arange(5), force=False, quiet=False)
+    recorder.record(counter.batch, tmp_path / "a", 60, np.arange(5), force=False, quiet=False)
     assert bs.open(tmp_path / "a").read("qpos", 4).ravel().tolist() == list(range(61))
-    assert max(ahead) <= 3 * counter._batch.store.capacity
+    assert max(ahead) <= 3 * counter.batch.store.capacity
     assert "waited" in capsys.readouterr().err
 
 
@@ -307,7 +307,7 @@ def test_a_full_disk_keeps_the_rows_before_it(tmp_path, counter, monkeypatch):
     try:
         with pytest.raises(bs.Error, match=r"Cannot write.*rows are kept"):
             recorder.record(
-                counter._batch, tmp_path / "a", 99, np.arange(5), force=False, quiet=True
+                counter.batch, tmp_path / "a", 99, np.arange(5), force=False, quiet=True
             )
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -10,6 +10,7 @@ import pytest
 import batchstudio as bs
 from batchstudio import cli
 from batchstudio.rl.tasks import task_loader
+from batchstudio.steppers.recipe import Recipe
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +60,7 @@ def test_settings_are_read_as_they_are_typed():
         "ctrl_dt": "2",
         "vision_config.use_shadows": "true",
     }
-    _, env = task_loader.resolve("CartpoleBalance", task_loader.TaskOptions(settings=typed))
+    _, env = task_loader.resolve(Recipe("CartpoleBalance", settings=typed))
     config = env._config
     assert (config.episode_length, config.sim_dt, config.vision_config.use_shadows) == (
         1000,
@@ -70,8 +71,7 @@ def test_settings_are_read_as_they_are_typed():
 
 def test_the_contact_pool_is_sized_for_the_batch():
     few, many = (
-        task_loader.resolve("CheetahRun", task_loader.TaskOptions(num_envs=n))[1]._config.naconmax
-        for n in (4, 100_000)
+        task_loader.resolve(Recipe("CheetahRun"), n)[1]._config.naconmax for n in (4, 100_000)
     )
     assert 4 * 8 <= few < 1000 < 100_000 * 8 <= many
 

@@ -126,9 +126,9 @@ def test_sensors_of_high_type_numbers_agree_with_c_mujoco(resting):
 def test_a_rewind_is_exact_even_from_a_future_that_diverged(resting):
     _, sim = resting
     old = sim.history.snapshot()
-    sim._batch.set_overrides(2, xfrc_applied=np.full((5, 6), np.nan))
+    sim.batch.set_overrides(2, xfrc_applied=np.full((5, 6), np.nan))
     sim.step(2)
-    sim._batch.clear_overrides()
+    sim.batch.clear_overrides()
     assert len(sim.history.frame(2).contacts) == 0
     with compiles.counted() as compiled:
         sim.rewind(130)
@@ -136,7 +136,7 @@ def test_a_rewind_is_exact_even_from_a_future_that_diverged(resting):
     assert compiled == []
     for name in old.channels:
         assert sim.history.read(name).tobytes() == old.read(name).tobytes(), name
-    assert sim._batch.resume_bytes < sim._batch.store.nbytes / 2
+    assert sim.batch.resume_bytes < sim.batch.store.nbytes / 2
 
 
 def test_the_grid_shows_each_envs_sizes_and_colours(resting, show):

@@ -9,8 +9,8 @@ import pytest
 from mujoco import mjx
 
 import batchstudio as bs
+from batchstudio.history.schema import warp_overflow
 from batchstudio.rl.tasks.model_task import ModelTask
-from batchstudio.steppers.engines import warp_overflow
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +38,7 @@ def test_buffers_grow_with_the_batch_and_keep_their_addresses():
     sim = boxes(num_envs=30)
 
     def addresses():
-        return [a.unsafe_buffer_pointer() for a in jax.tree.leaves(sim._batch._memory) if a.size]
+        return [a.unsafe_buffer_pointer() for a in jax.tree.leaves(sim.batch._memory) if a.size]
 
     before = addresses()
     sim.step(20)
@@ -59,7 +59,7 @@ def test_buffers_grow_with_the_batch_and_keep_their_addresses():
 def test_an_overflow_marks_its_own_rows_and_names_the_option(show, capfd, sizes, bit, advice):
     sim = boxes(num_envs=1, **sizes)
     sim.step(12)
-    sim._batch.set_overrides(0, xfrc_applied=LIFT)
+    sim.batch.set_overrides(0, xfrc_applied=LIFT)
     sim.step(8)
     health = sim.history.read("health").ravel().tolist()
     assert (health[2], health[11], health[20]) == (0, bit, 0)
@@ -159,9 +159,9 @@ def test_a_rewind_to_a_sleeping_row_is_exact():
 
     def run_on():
         sim.step(5)
-        sim._batch.set_overrides(1, xfrc_applied=LIFT)
+        sim.batch.set_overrides(1, xfrc_applied=LIFT)
         sim.step(5)
-        sim._batch.clear_overrides()
+        sim.batch.clear_overrides()
         sim.step(5)
         return sim.history.snapshot()
 

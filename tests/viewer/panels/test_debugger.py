@@ -100,7 +100,7 @@ def test_a_breakpoint_lands_on_its_env_and_step_and_bad_text_stops_nothing(show,
         cartpole.history.read("episode_step") > 20
     )
     step, env = np.argwhere(met)[0]
-    cartpole._batch.reset()
+    cartpole.batch.reset()
     window = show(cartpole, breakpoints=["qpos[1] < -0.15 and episode_step > 20"])
     window.controls.set_speed(np.inf)
     window.until(
@@ -185,7 +185,7 @@ def test_a_branch_that_runs_out_of_memory_leaves_the_batch_running(show, counter
     window.until(lambda: window.controls.branch_problem)
     assert "not enough free memory" in window.controls.branch_problem
     window.step_on(3)
-    assert window.report.store is counter._batch.store
+    assert window.report.store is counter.batch.store
 
 
 @pytest.fixture

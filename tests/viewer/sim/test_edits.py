@@ -55,7 +55,7 @@ def test_a_state_edit_is_recorded_and_changes_no_bit_of_another_env(show, arm):
 
 def test_an_edit_sets_and_clears_health(arm):
     for value, health in ((np.nan, 1), (0.0, 0)):
-        arm._batch.amend(np.array([2]), {"qvel": np.full((1, 2), value)})
+        arm.batch.amend(np.array([2]), {"qvel": np.full((1, 2), value)})
         assert arm.history.read("health").tolist() == [[0, 0, health, 0]]
 
 
@@ -101,9 +101,9 @@ def test_a_plugins_forces_and_edits_after_a_step_reach_the_device(show, arm):
 
 
 def test_a_recorded_force_on_show_is_not_applied_again(show, counter):
-    counter._batch.set_overrides(0, xfrc_applied=np.full((2, 6), 10.0))
+    counter.batch.set_overrides(0, xfrc_applied=np.full((2, 6), 10.0))
     counter.step(1)
-    counter._batch.clear_overrides()
+    counter.batch.clear_overrides()
     counter.step(1)
     window = show(counter)
     window.pause_at(1)
@@ -132,7 +132,7 @@ def test_keys_steer_the_selected_envs_command_until_it_is_handed_back(show, puck
 
 @pytest.mark.slow
 def test_a_steered_quadruped_keeps_its_command_and_follows_it(quadruped):
-    quadruped._batch.set_overrides(5, command=np.array([0.0, 0.0, 0.75]))
+    quadruped.batch.set_overrides(5, command=np.array([0.0, 0.0, 0.75]))
     quadruped.step(250)
     assert (quadruped.history.read("command", 5)[1:] == [0, 0, 0.75]).all()
     assert np.median(quadruped.history.read("qvel", 5)[..., 5]) == pytest.approx(0.75, abs=0.3)
@@ -153,7 +153,7 @@ def test_control_noise_has_studios_spread_and_memory_in_every_env(show):
     assert ctrl.std(axis=(0, 1)) == pytest.approx([4, 4], rel=0.05)
     lagged = np.corrcoef(ctrl[1:, :, 0].ravel(), ctrl[:-1, :, 0].ravel())[0, 1]
     assert lagged == pytest.approx(math.exp(-0.01 / 0.05), abs=0.02)
-    sim._batch.noise = Noise()
+    sim.batch.noise = Noise()
     sim.step(1)
     assert not sim.history.read("ctrl")[-1].any()
 
@@ -201,7 +201,7 @@ def test_a_bare_models_timestep_and_integrator_can_change(show):
     sim.step(10)
     assert sim.history.dt == 0.02
     assert (
-        int(sim._batch.task.randomised.base.opt.integrator)
+        int(sim.batch.task.randomised.base.opt.integrator)
         == mujoco.mjtIntegrator.mjINT_IMPLICITFAST
     )
     np.testing.assert_allclose(sim.history.frame(1).data.qpos, frame.data.qpos, atol=1e-5)
