@@ -19,11 +19,10 @@ from batchstudio.history.ring import libraries
 from batchstudio.history.ring.library import Library
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import state
-from batchstudio.history.schema.arrays import Array, dtype_name, is_warp_array
+from batchstudio.history.schema.arrays import Array, dtype_name, is_on_gpu, is_warp_array
 from batchstudio.probe import warp_data
 from batchstudio.probe.faults import Faults
 
-_DLPACK_CPU = 1
 _DATA_FIELDS = frozenset(dir(mujoco.MjData))
 _USUAL_CHANNELS = (*naming.SCALARS, "action", "command", "metrics", "obs")
 # A NaN in these would count as a divergence, or as the end of an episode.
@@ -138,9 +137,8 @@ def library_for(values: Mapping[str, object]) -> Library:
     qpos: Any = values.get("qpos")
     if array_api_compat.is_torch_array(qpos) or array_api_compat.is_jax_array(qpos):
         return libraries.of(qpos)
-    on_gpu = hasattr(qpos, "__dlpack_device__") and qpos.__dlpack_device__()[0] != _DLPACK_CPU
-    if on_gpu or is_warp_array(qpos):
-        return _library_for_foreign(qpos, on_gpu)
+    if is_on_gpu(qpos) or is_warp_array(qpos):
+        return _library_for_foreign(qpos)
     # Only JAX can read its own random keys.
     has_jax = any(array_api_compat.is_jax_array(value) for value in values.values())
     return libraries.jax() if has_jax else libraries.numpy()
@@ -152,13 +150,13 @@ def borrow_jax() -> Library:
     return libraries.jax()
 
 
-def _library_for_foreign(qpos: object, on_gpu: bool) -> Library:
+def _library_for_foreign(qpos: object) -> Library:
     """Chooses PyTorch or JAX for Warp's or CuPy's arrays. One that is loaded comes first."""
     names = ("torch", "jax")
     loaded = [name for name in names if sys.modules.get(name)]
     available = loaded or [name for name in names if importlib.util.find_spec(name)]
     if not available:
-        if on_gpu:
+        if is_on_gpu(qpos):
             raise errors.Error("Arrays on a GPU need PyTorch or JAX to be recorded. Install one.")
         return libraries.numpy()
     if available[0] == "jax":

@@ -11,11 +11,10 @@ import numpy.typing as npt
 
 from batchstudio.history.ring import jax_devices
 from batchstudio.history.ring.library import Library
-from batchstudio.history.schema.arrays import Array, ArrayT, is_warp_array, to_numpy
+from batchstudio.history.schema.arrays import Array, ArrayT, is_on_gpu, is_warp_array, to_numpy
 
 _T = TypeVar("_T")
 
-_DLPACK_CPU = 1
 _ALIGNMENT_BYTES = 16
 
 
@@ -42,18 +41,17 @@ class JaxLibrary(Library):
     def convert(self, value: Any) -> Array:
         """Returns a JAX array, or a NumPy array for a value in CPU memory. `jit` takes both."""
         if not isinstance(value, jax.Array):
-            device = value.__dlpack_device__()[0] if hasattr(value, "__dlpack_device__") else None
             if is_warp_array(value) and not value.size:
                 value = np.zeros(value.shape, np.float32)
-            elif device in (None, _DLPACK_CPU):
-                value = to_numpy(value)
-            else:
+            elif is_on_gpu(value):
                 value = jnp.from_dlpack(_contiguous(value))
+            else:
+                value = to_numpy(value)
         if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             return jax.random.key_data(value)
         return value.astype(np.float32) if value.dtype == jnp.bfloat16 else value
 
-    def constant(self, array: Any) -> Array:
+    def constant(self, array: Array) -> Array:
         return jax.lax.stop_gradient(jnp.asarray(array))
 
     def shapes_of_result(self, function: Callable[..., _T], *arguments: object) -> _T:
@@ -62,12 +60,12 @@ class JaxLibrary(Library):
     def put(self, block: Any, slot: Any, rows: Any) -> Any:
         return jax.lax.dynamic_update_index_in_dim(block, rows, slot, axis=0)
 
-    def any_bits(self, array: Any) -> Array:
-        return jnp.bitwise_or.reduce(array, axis=None)
+    def any_bits(self, array: Array) -> Array:
+        return jnp.bitwise_or.reduce(jnp.asarray(array), axis=None)
 
     def map_over_envs(
-        self, function: Callable[[Mapping[str, Array]], object], row: Mapping[str, Any]
-    ) -> Any:
+        self, function: Callable[[Mapping[str, Array]], object], row: Mapping[str, Array]
+    ) -> Array:
         return jax.vmap(lambda one: jnp.asarray(function(one)))(dict(row))
 
     def computing(self) -> contextlib.AbstractContextManager[object]:

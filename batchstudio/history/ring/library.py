@@ -103,13 +103,13 @@ class Library:
         return np.bitwise_or.reduce(to_numpy(array), axis=None)
 
     def map_over_envs(
-        self, function: Callable[[Mapping[str, Array]], object], row: Mapping[str, Any]
-    ) -> Any:
+        self, function: Callable[[Mapping[str, Array]], object], row: Mapping[str, Array]
+    ) -> Array:
         """Calls a function of one env's channels for each env, and stacks the results."""
-        envs = range(len(row["qpos"]))
+        envs = range(row["qpos"].shape[0])
         return np.array([function(_OneEnv(row, env)) for env in envs])
 
-    def test_each_env(self, condition: Callable[..., Any], row: Mapping[str, Any]) -> Any:
+    def test_each_env(self, condition: Callable[..., object], row: Mapping[str, Array]) -> Array:
         """Returns whether each env meets the user's `fn(channels) -> bool`, given a batch's row."""
         hint = f" It is a {self.name} function, fn(channels) -> bool, for one env."
         with user_errors("The condition", hint):

@@ -9,7 +9,7 @@ import numpy as np
 import torch  # pyright: ignore[reportMissingImports]
 
 from batchstudio.history.ring.library import Library
-from batchstudio.history.schema.arrays import Array, is_warp_array, to_numpy
+from batchstudio.history.schema.arrays import Array, is_on_gpu, is_warp_array, to_numpy
 
 # NumPy has no bfloat16, and PyTorch cannot index its wider unsigned types.
 _STORED_AS = {
@@ -18,7 +18,6 @@ _STORED_AS = {
     "torch.uint32": torch.int64,
     "torch.uint64": torch.int64,
 }
-_DLPACK_CPU = 1
 
 
 class TorchLibrary(Library):
@@ -51,8 +50,8 @@ class TorchLibrary(Library):
         return tensor.to(self.device, dtype, non_blocking=self._is_cuda)
 
     def map_over_envs(
-        self, function: Callable[[Mapping[str, Array]], object], row: Mapping[str, Any]
-    ) -> Any:
+        self, function: Callable[[Mapping[str, Array]], object], row: Mapping[str, Array]
+    ) -> Array:
         return torch.vmap(function)(dict(row))
 
     def computing(self) -> contextlib.AbstractContextManager[object]:
@@ -73,8 +72,7 @@ def as_tensor(value: Any) -> "torch.Tensor":
     """Returns another library's array as a tensor on the same device."""
     if is_warp_array(value) and not value.size:
         return torch.zeros(value.shape)
-    on_gpu = hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] != _DLPACK_CPU
-    if on_gpu or is_warp_array(value):
+    if is_on_gpu(value) or is_warp_array(value):
         return torch.from_dlpack(value)
     # PyTorch refuses or warns about a NumPy array that is reversed or read-only, so it gets a copy.
     return torch.from_numpy(np.array(to_numpy(value)))

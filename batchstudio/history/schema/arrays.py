@@ -10,6 +10,8 @@ from typing import Any, Protocol, TypeVar
 import array_api_compat
 import numpy as np
 
+_DLPACK_CPU = 1
+
 
 class Array(Protocol):
     """An array of NumPy, PyTorch or JAX."""
@@ -82,6 +84,12 @@ def to_numpy(value: Any) -> np.ndarray:
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return np.from_dlpack(value)
     return np.asarray(value)
+
+
+def is_on_gpu(value: object) -> bool:
+    """Returns whether a value is an array, of any library, that is outside the CPU's memory."""
+    device = getattr(value, "__dlpack_device__", None)
+    return device is not None and device()[0] != _DLPACK_CPU
 
 
 def is_warp_array(value: object) -> bool:
