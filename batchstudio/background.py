@@ -1,4 +1,8 @@
-"""`Worker`, the one way in which batchstudio runs a job in the background."""
+"""`Worker`, which runs jobs in the background.
+
+Only work that must not delay the end of a trainer's process has daemon threads of its own: the
+probe's saves, and the loops that serve sockets.
+"""
 
 import concurrent.futures
 from collections.abc import Callable

@@ -206,7 +206,7 @@ def _rebuilt(
     actor = copy.copy(live.policy) if live else policy_loader.resolve(recipe.policy, env, False)
     if backends.of_model(env.mjx_model).name != origin.backend:
         recipe = dataclasses.replace(recipe, deterministic=False)
-    made = task_loader.assembled(recipe, name, env, actor)
+    made = task_loader.make_task(recipe, name, env, actor)
     return model_options.deterministic(made) if recipe.deterministic else made
 
 
@@ -223,7 +223,7 @@ def _replay(
     env = ReplayTask(model, backend, past.origin.dt, rows, acts)
     recipe = Recipe(env, backend, num_envs)
     actor = policy_loader.resolve(None, env, False)
-    task = task_loader.assembled(recipe, past.origin.task, env, actor)
+    task = task_loader.make_task(recipe, past.origin.task, env, actor)
     return dataclasses.replace(task, truncates=env.is_at_last_row)
 
 

@@ -28,6 +28,10 @@ if TYPE_CHECKING:
 _MAX_SIDE_PIXELS = 8192
 _MIN_TILE_PIXELS = 8
 
+# Upper bounds, for the check that the result fits in memory.
+_ARRAY_BYTES_PER_PIXEL = 4
+_GIF_BYTES_PER_PIXEL = 2
+
 
 def render(
     source: "History | Simulation",
@@ -98,7 +102,7 @@ class _RenderJob:
         self.model = history.store.origin.models.nominal
         checks.names_among("mode", [mode], capture.MODES)
         if self._choice.names and mode != "rgb":
-            raise errors.Error(f"Overlays are for the mode rgb. They would falsify {mode}.")
+            raise errors.Error(f"Overlays work only in the mode rgb, not in {mode}.")
         self._camera = capture.FOLLOW if camera is None else str(camera)
         checks.names_among("camera", [self._camera], capture.camera_names(self.model))
         ids = history.store.env_ids
@@ -108,7 +112,7 @@ class _RenderJob:
         self._steps = indices.checked_steps(history.store, steps)
         if not self._envs or not len(self._steps):
             raise errors.Error(
-                f"No env or no step is asked for. The history has the steps {span(history.steps)}."
+                f"No env or no step is selected. The history has the steps {span(history.steps)}."
             )
         if np.shape(size) != (2,):
             raise errors.Error(f"The size must be (width, height), not {size!r}.")
@@ -126,7 +130,7 @@ class _RenderJob:
         return self._history.dt * max(float(np.median(strides)) if len(strides) else 1, 1)
 
     def as_array(self) -> np.ndarray:
-        size = 4 * len(self._steps) * math.prod(self._size)
+        size = _ARRAY_BYTES_PER_PIXEL * len(self._steps) * math.prod(self._size)
         checks.check_room("The pictures", size, "Give a file to write them to.")
         with contextlib.closing(self._pictures()) as pictures:
             first = next(pictures)
@@ -143,7 +147,7 @@ class _RenderJob:
             self._steps = self._steps[-1:]
         if suffix == ".gif":
             self._steps = self._steps[:: video.gif_stride(self._frame_seconds)]
-            size = 2 * len(self._steps) * math.prod(self._size)
+            size = _GIF_BYTES_PER_PIXEL * len(self._steps) * math.prod(self._size)
             checks.check_room("The GIF", size, "Write an MP4, or fewer steps.")
         with contextlib.closing(self._pictures()) as exact:
             shown = (capture.coloured(self.model, each, self._mode) for each in exact)

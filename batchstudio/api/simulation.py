@@ -23,7 +23,7 @@ from batchstudio.steppers import breakpoints, compiling, sharding
 from batchstudio.steppers import launchers as launching
 from batchstudio.steppers import options as model_options
 from batchstudio.steppers.batch import Batch
-from batchstudio.steppers.env import Channels, Env, Policy
+from batchstudio.steppers.env import ChannelFunction, Env, Policy
 from batchstudio.steppers.launchers import Launcher
 from batchstudio.steppers.randomised import Randomised, Randomize
 from batchstudio.steppers.recipe import Recipe
@@ -80,7 +80,7 @@ class Simulation:
         njmax: int | None = None,
         deterministic: bool = False,
         episode_length: int | None = None,
-        channels: Channels | None = None,
+        channels: ChannelFunction | None = None,
         keyframe: str | None = None,
         reset_noise: float = 0.0,
         devices: int = 1,
@@ -204,7 +204,7 @@ def build_batch(recipe: Recipe, loaded_model: mujoco.MjModel | None = None) -> B
         randomiser = task_loader.randomiser(name, env, recipe.randomize)
         drawn = Randomised.draw(env, randomiser, env_sharding.total, int(recipe.seed))
         task = dataclasses.replace(
-            task_loader.assembled(recipe, name, env, actor),
+            task_loader.make_task(recipe, name, env, actor),
             randomised=dataclasses.replace(drawn, fields=env_sharding.own(drawn.fields)),
         )
         if recipe.deterministic:

@@ -17,7 +17,7 @@ from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.rl.tasks import task_loader
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.recipe import Recipe
-from batchstudio.viewer.batch_factory import BatchFactory, Run
+from batchstudio.viewer.batch_factory import BatchFactory, Playable
 
 
 class SourceFactory(BatchFactory):
@@ -29,50 +29,50 @@ class SourceFactory(BatchFactory):
     def __init__(self, source: Simulation | History | Recipe) -> None:
         """Takes the source to show. A recipe is compiled only if no plugin brings a scene."""
         self._simulation = source if isinstance(source, Simulation) else None
-        self._run: Run | None = None
+        self._first: Playable | None = None
         if isinstance(source, Simulation):
             self._recipe = source.batch.task.recipe
-            self._run = _run_of(source.batch)
+            self._first = _playable_of(source.batch)
         elif isinstance(source, History):
             # A model that cannot be loaded is refused before a window opens.
             source.store.origin.models.of(source.env_ids[0])
             self._recipe = Recipe()
-            self._run = Run(source.store)
+            self._first = Playable(source.store)
             if isinstance(source.trainer, Trainer):
                 trainer = TrainerControls(source.store, source.trainer)
-                self._run = Run(trainer.store, trainer=trainer)
+                self._first = Playable(trainer.store, trainer=trainer)
         elif isinstance(source, Recipe):
             self._recipe = source
         else:
             raise errors.Error(f"Give a Simulation or a History, not {type(source).__name__}.")
         self.path = task_loader.model_file(self._recipe.task)
-        self.title = "scene" if self._run is None else self._run.store.origin.task
+        self.title = "scene" if self._first is None else self._first.store.origin.task
 
-    def first(self) -> Run:
-        if self._run is None:
-            self._run = _run_of(build_batch(self._recipe))
-        return self._run
+    def first(self) -> Playable:
+        if self._first is None:
+            self._first = _playable_of(build_batch(self._recipe))
+        return self._first
 
-    def rebuilt(self, model: mujoco.MjModel, path: str) -> Run:
+    def rebuilt(self, model: mujoco.MjModel, path: str) -> Playable:
         recipe = self._recipe
-        if self._run is not None and self._run.batch is not None:
-            task = self._run.batch.task
+        if self._first is not None and self._first.batch is not None:
+            task = self._first.batch.task
             if not task.bare or path != self.path:
                 recipe = _for_another_model(recipe)
             recipe = dataclasses.replace(recipe, backend=task.engine.name)
         model_files.remember(model, None if path.lower().endswith(".mjb") else path)
         batch = build_batch(dataclasses.replace(recipe, task=path or model), model)
-        self._recipe, self._run, self.path = batch.task.recipe, _run_of(batch), path
+        self._recipe, self._first, self.path = batch.task.recipe, _playable_of(batch), path
         if self._simulation is not None:
             self._simulation.set_batch(batch)
-        return self._run
+        return self._first
 
-    def branched(self, store: Store, arguments: Mapping[str, Any]) -> Run:
-        return _run_of(branching.branch(History(store), **arguments).batch)
+    def branched(self, store: Store, arguments: Mapping[str, Any]) -> Playable:
+        return _playable_of(branching.branch(History(store), **arguments).batch)
 
 
-def _run_of(batch: Batch) -> Run:
-    return Run(batch.store, batch)
+def _playable_of(batch: Batch) -> Playable:
+    return Playable(batch.store, batch)
 
 
 def _for_another_model(recipe: Recipe) -> Recipe:

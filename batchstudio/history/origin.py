@@ -28,7 +28,8 @@ class Parent:
         dt: Its simulated seconds per step.
         rows: Its rows from that step on, as a structured array.
         note: How the branch differs from an exact rerun, if it does.
-        replayed: For how many steps the branch repeats recorded inputs, or 0 if it runs the task.
+        replayed_steps: For how many steps the branch repeats recorded inputs. It is 0 if the branch
+            runs the task.
     """
 
     env: int
@@ -36,7 +37,7 @@ class Parent:
     dt: float
     rows: np.ndarray
     note: str
-    replayed: int
+    replayed_steps: int
 
     def channels_after(self, seconds: float) -> dict[str, np.ndarray] | None:
         """Returns the env's channels that long after the branch began, or None if not recorded."""

@@ -65,17 +65,17 @@ class Client:
             raise errors.Error(answer["error"])
         return answer
 
-    def pause(self, timeout: float, holder: str = "") -> None:
+    def pause(self, timeout: float, requester: str = "") -> None:
         """Pauses the trainer, or raises `BusyError` if that takes over `timeout` seconds.
 
-        If a `holder` is given, such as "a window", the trainer logs the pause. Without one, the
+        If a `requester` is given, such as "a window", the trainer logs the pause. Without one, the
         pause is for a short read.
         """
         with self._lock:
-            if holder or not self._pause_depth:
-                who = _describe(holder or "a read")
+            if requester or not self._pause_depth:
+                who = _describe(requester or "a read")
                 why = "It answers only while it steps"
-                self._ask_until_ready("hold", timeout, why, who=who, announce=bool(holder))
+                self._ask_until_ready("hold", timeout, why, who=who, announce=bool(requester))
             self._pause_depth += 1
 
     def unpause(self) -> None:
@@ -87,9 +87,9 @@ class Client:
                 if not self._pause_depth:
                     self.ask("release")
 
-    def arm(self, condition: str, holder: str) -> None:
+    def arm(self, condition: str, requester: str) -> None:
         """Sets the breakpoint at which the trainer pauses. `status` reports a hit."""
-        self.ask("arm", condition=condition, who=_describe(holder))
+        self.ask("arm", condition=condition, who=_describe(requester))
         self._armed = True
 
     def disarm(self) -> None:
@@ -177,9 +177,9 @@ class Client:
         return GoneError(f"The trainer {self.name!r} is gone: it has ended or died.")
 
 
-def _describe(holder: str) -> str:
+def _describe(requester: str) -> str:
     """Says who has paused a trainer, well enough to find and end that process."""
-    return f"{holder} (process {os.getpid()} on {socket.gethostname()})"
+    return f"{requester} (process {os.getpid()} on {socket.gethostname()})"
 
 
 def _send_heartbeats(reference: "weakref.ref[Client]") -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.joined import JoinedStore
-from batchstudio.history.model import model_files, stored_model
+from batchstudio.history.model import model_files, model_storage
 from batchstudio.history.model.models import Models, changes_from_arrays
 from batchstudio.history.origin import Origin
 from batchstudio.history.query import measures
@@ -180,11 +180,11 @@ def model(client: Client) -> mujoco.MjModel:
         return client.ask("npz")["arrays"]["bytes"] if "mujoco_version" in client.about else None
 
     @functools.cache
-    def source() -> stored_model.Source | None:
+    def source() -> model_storage.PackedSource | None:
         edits = client.ask("mjz", optional=True)["arrays"]
-        return stored_model.Source(edits.pop(""), edits) if edits else None
+        return model_storage.PackedSource(edits.pop(""), edits) if edits else None
 
-    loaded = stored_model.load(lambda: client.ask("mjb")["arrays"]["bytes"], arrays, source)
+    loaded = model_storage.load(lambda: client.ask("mjb")["arrays"]["bytes"], arrays, source)
     if loaded is None:
         raise errors.Error(
             f"The trainer's model cannot be loaded by MuJoCo {mujoco.__version__}. "

@@ -47,11 +47,11 @@ class Trainer:
         for client in self.clients:
             client.ask("status")
 
-    def pause(self, timeout: float, holder: str = "") -> None:
+    def pause(self, timeout: float, requester: str = "") -> None:
         """Pauses every rank, or none. See `Client.pause`."""
         with contextlib.ExitStack() as on_error:
             for client in self.clients:
-                client.pause(timeout, holder)
+                client.pause(timeout, requester)
                 on_error.callback(client.unpause)
             on_error.pop_all()
 
@@ -59,10 +59,10 @@ class Trainer:
         for client in self.clients:
             client.unpause()
 
-    def arm(self, condition: str, holder: str) -> None:
+    def arm(self, condition: str, requester: str) -> None:
         """Sets the breakpoint. A rank pauses itself when one of its envs meets it."""
         for client in self.clients:
-            client.arm(condition, holder)
+            client.arm(condition, requester)
 
     def disarm(self) -> None:
         for client in self.clients:

@@ -17,7 +17,7 @@ from batchstudio.link.trainer import Trainer
 
 _FIRST_ENVS = 9  # in the first clip, before the window has said which envs it shows
 _POLL_SECONDS = 0.2
-_HOLDER = "a window"
+_REQUESTER = "a window"
 _LOG = logging.getLogger("batchstudio")
 # A window that has drawn nothing for this long has been closed or hidden, or hangs.
 _UNSEEN_SECONDS = 5.0
@@ -124,8 +124,8 @@ class TrainerControls:
         # A panel asks again after this kind of error, and the next clip may have the answer.
         kind = errors.NotInHistoryError if self._can_fetch else errors.Error
         return kind(
-            f"{what} is not in this clip. Pause training to search all of the batch, as it is by "
-            "now."
+            f"{what} is not in this clip. Pause training to search all of the batch. That loads "
+            "the trainer's newest rows."
         )
 
     def close(self) -> None:
@@ -174,7 +174,7 @@ class TrainerControls:
             trainer.resume()
         self._sync_breakpoint()
         if self.mode is Mode.PAUSE and not self.paused:
-            trainer.pause(wire.MAX_WAIT_SECONDS, _HOLDER)
+            trainer.pause(wire.MAX_WAIT_SECONDS, _REQUESTER)
             try:
                 self._fetch(0)
             finally:
@@ -197,7 +197,7 @@ class TrainerControls:
             return
         self._armed_condition = wanted
         if wanted is not None:
-            self._trainer.arm(wanted, _HOLDER)
+            self._trainer.arm(wanted, _REQUESTER)
             return
         self._trainer.disarm()
         if self.condition is not None:

@@ -135,12 +135,12 @@ class Canvas:
         """Adds the shapes in another canvas's `table`."""
         self._blocks.append(table)
 
-    def add_rows(self, rows: Iterable[tuple[float, ...]]) -> None:
+    def add_flat_shapes(self, shapes: Iterable[tuple[float, ...]]) -> None:
         """Adds shapes from plain numbers, which is faster than the other methods for a few shapes.
 
-        Each row is a flat tuple: the kind, the start (3), the end (3), the radius and the rgba (4).
+        Each is a flat tuple: the kind, the start (3), the end (3), the radius and the rgba (4).
         """
-        packed = b"".join([_PLAIN_SHAPE.pack(*row, -1) for row in rows])
+        packed = b"".join([_PLAIN_SHAPE.pack(*shape, -1) for shape in shapes])
         self._blocks.append(np.frombuffer(packed, _SHAPE))
 
     def _add(

@@ -10,7 +10,7 @@ from batchstudio.history.frame import Frame
 from batchstudio.overlays import subject
 from batchstudio.overlays.canvas import ARROW, SPHERE, TUBE, Canvas
 
-Row = tuple[float, ...]
+Numbers = tuple[float, ...]
 
 SHAPES = ((2,), (3,))
 COMMANDED = (0.1, 0.85, 0.2, 1.0)
@@ -41,18 +41,18 @@ def draw(frame: Frame, canvas: Canvas) -> None:
     x, y, top = subject.label_point(model, data)
     _, _, actual_yaw_rate, actual_vx, actual_vy, _ = twist.tolist()
     # This runs for every env in every frame, so it uses Python floats and calls the canvas once.
-    rows: list[Row] = []
+    shapes: list[Numbers] = []
     for lift, (dx, dy), turn, rgba in (
-        (1.25, commanded, sum(yaw_rate), COMMANDED),
+        (1.25, commanded, yaw_rate[0] if yaw_rate else 0.0, COMMANDED),
         (0.85, (actual_vx, actual_vy), actual_yaw_rate if yaw_rate else 0.0, ACHIEVED),
     ):
         z = top + lift * size
-        rows.append((ARROW, x, y, z, x + _SECONDS * dx, y + _SECONDS * dy, z, 0.11 * size, *rgba))
-        rows += _arc((x, y, z), heading, _SECONDS * turn, size, rgba)
-    canvas.add_rows(rows)
+        shapes.append((ARROW, x, y, z, x + _SECONDS * dx, y + _SECONDS * dy, z, 0.11 * size, *rgba))
+        shapes += _arc((x, y, z), heading, _SECONDS * turn, size, rgba)
+    canvas.add_flat_shapes(shapes)
 
 
-def _arc(centre: Row, heading: float, turn: float, size: float, rgba: Row) -> list[Row]:
+def _arc(centre: Numbers, heading: float, turn: float, size: float, rgba: Numbers) -> list[Numbers]:
     """Returns a horizontal arc from `heading` through `turn` radians, with a sphere on its end."""
     if abs(turn) < 0.02:
         return []

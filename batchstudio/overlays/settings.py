@@ -12,12 +12,12 @@ _T = TypeVar("_T")
 _BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
-def _setting(default: _T, label: str, low: float = 0, high: float = 0, most: float = 0) -> _T:
+def _setting(default: _T, label: str, low: float = 0, high: float = 0, maximum: float = 0) -> _T:
     """Declares a setting whose slider in the panel runs from `low` to `high`.
 
-    `most` is the largest value that is accepted, if that is above `high`.
+    `maximum` is the largest value that is accepted, if that is above `high`.
     """
-    metadata = {"label": label, "low": low, "high": high, "most": most or high}
+    metadata = {"label": label, "low": low, "high": high, "maximum": max(maximum, high)}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -55,13 +55,13 @@ def _typed(field: dataclasses.Field[Any], value: Any) -> bool | float | str:
         if str(value).lower() not in _BOOLEANS:
             raise errors.Error(f"{field.name} must be on or off, not {value!r}.")
         return _BOOLEANS[str(value).lower()]
-    most = field.metadata["most"]
+    maximum = field.metadata["maximum"]
     number_type = int if field.type is int else float
     try:
         number = float(value)
-        if 0 <= number <= most and number_type(number) == number:
+        if 0 <= number <= maximum and number_type(number) == number:
             return number_type(number)
     except (TypeError, ValueError):
         pass
     kind = "a whole number" if field.type is int else "a number"
-    raise errors.Error(f"{field.name} must be {kind} from 0 to {most:,g}, not {value!r}.")
+    raise errors.Error(f"{field.name} must be {kind} from 0 to {maximum:,g}, not {value!r}.")

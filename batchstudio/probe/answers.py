@@ -7,7 +7,7 @@ import numpy as np
 
 from batchstudio import checks, errors
 from batchstudio.history import search
-from batchstudio.history.model import model_arrays, model_files, stored_model
+from batchstudio.history.model import model_arrays, model_files, model_storage
 from batchstudio.history.model.models import Models, changes_to_arrays
 from batchstudio.history.query import measures
 from batchstudio.history.ring.condition_tables import ConditionTable
@@ -126,8 +126,10 @@ def _read(session: Session, viewer: socket.socket, question: wire.Message) -> np
         return store.request(steps, envs, channel).result()
     measure = measures.Measure(*question["measure"])
     if measure not in (measures.FAILED, measures.ENDED_EARLY):
-        measure = measures.checked(store.layout, *measure[:2])._replace(absolute=bool(measure[2]))
+        checked = measures.checked(store.layout, measure.channel, measure.component)
+        measure = checked._replace(absolute=bool(measure.absolute))
     if question["op"] == "bands":
+        # On the socket, the percentiles are called "shares", as in the first release.
         percents = [min(checks.not_negative("A percentile", q), 100) for q in question["shares"]]
         if len(percents) > _MAX_PERCENTILES or len(steps) > 2 * session.plan.capacity:
             raise errors.Error(
@@ -155,7 +157,7 @@ def _source(model: mujoco.MjModel, question: wire.Message) -> dict[str, np.ndarr
 
     The result is empty if the model's source is unknown or cannot be packed.
     """
-    if source := stored_model.source_of(model):
+    if source := model_storage.source_of(model):
         return {"": source.mjz, **source.edits}
     # The first release's viewer has no other way to get a model of another version.
     if not question.get("optional") and not mujoco.__version__.startswith("4.2."):

@@ -258,7 +258,9 @@ def _call_host(
     news = jnp.array([device, *old.first, tape.count, old.checked, due, alarm, *hit])
     reply_shape = jax.ShapeDtypeStruct((3,), np.int32)
     reply = io_callback(host.arrive, reply_shape, news.astype(jnp.int32))
-    state = reply[2] > 0, reply[0], check_state._replace(first=reply[:2])
+    first, has_questions = reply[:2], reply[2] > 0
+    turn = first[0]  # Any part of the reply will do, since it only orders the calls.
+    state = has_questions, turn, check_state._replace(first=first)
     _, _, check_state = jax.lax.while_loop(lambda state: state[0], answer, state)
     return check_state.packed()
 

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from mujoco import mjx
 
     from batchstudio.probe.jax_tapes import Tapes
-    from batchstudio.steppers.env import Channels
+    from batchstudio.steppers.env import ChannelFunction
 
 
 class Probe:
@@ -159,7 +159,7 @@ class Probe:
         return self._tapes.answer(tape, axis_name)
 
     def wrap(
-        self, wrap_env_fn: Callable[..., Any], channels: "Channels | None" = None
+        self, wrap_env_fn: Callable[..., Any], channels: "ChannelFunction | None" = None
     ) -> Callable[..., Any]:
         """Returns a `wrap_env_fn` for Brax that also records the training envs.
 

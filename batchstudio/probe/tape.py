@@ -157,6 +157,7 @@ class Plan:
         row, before = self.make_row(arrays, tape.before)
         row = {name: cast(row[name], field.block) for name, field in self.layout.fields.items()}
         blocks = packing.write(self.layout, tape.blocks, tape.count % self.capacity, row)
+        # This is a product because `count` is traced in JAX, and a plain integer elsewhere.
         dropped = (tape.count == 2 * self.lap - 1) * self.lap
         severity, incident_rows = tape.severity, tape.incident_rows
         if self.finds_incidents:

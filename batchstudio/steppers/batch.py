@@ -60,7 +60,7 @@ class Batch:
         model = model or task.env.mj_model
         dt = float(task.env.dt)
         num_envs = env_sharding.per_device
-        engine.check_moves(model)
+        engine.check_has_dofs(model)
         for feature in task.engine.ignored(model):
             warnings.warn(feature, stacklevel=3)
         if env_sharding.devices > 1 and task.engine.opaque:

@@ -12,7 +12,7 @@ from mujoco import mjx
 Policy = Callable[[Any, jax.Array], jax.Array]
 """`fn(obs, rng) -> action`, for one env."""
 
-Channels = Callable[[Any], Mapping[str, Any]]
+ChannelFunction = Callable[[Any], Mapping[str, Any]]
 """`fn(state) -> {name: array}`, for one env."""
 
 

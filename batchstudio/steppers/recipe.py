@@ -9,7 +9,7 @@ import mujoco
 
 from batchstudio import checks
 from batchstudio.steppers.engines.engine import Buffers
-from batchstudio.steppers.env import Channels, Env, Policy
+from batchstudio.steppers.env import ChannelFunction, Env, Policy
 from batchstudio.steppers.randomised import Randomize
 
 TaskSpec = str | os.PathLike[str] | mujoco.MjModel | Env
@@ -45,7 +45,7 @@ class Recipe:
     njmax: int | None = None
     deterministic: bool = False
     episode_length: int | None = None
-    channels: Channels | None = None
+    channels: ChannelFunction | None = None
     keyframe: str | None = None
     reset_noise: float = 0.0
     devices: int = 1

@@ -11,6 +11,6 @@ The viewer thread draws, and never waits for the device:
     panels: The panels, and the parts that they are made of.
     scene: The 3D view, with the grid of envs, the camera and the overlays' geoms.
 
-`hosts` has the window hosts (Studio's own window, a browser and the lite window), and launches one
+`hosts` has the viewers (Studio's own window, a browser and the lite window), and launches one
 with the plugins of both threads. The modules directly in this package are shared by both.
 """

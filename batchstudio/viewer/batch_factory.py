@@ -11,7 +11,7 @@ from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.steppers.batch import Batch
 
 
-class Run(NamedTuple):
+class Playable(NamedTuple):
     """The rows that a window shows, and what adds to them.
 
     Attributes:
@@ -36,13 +36,13 @@ class BatchFactory(abc.ABC):
     path = title = ""
 
     @abc.abstractmethod
-    def first(self) -> Run:
+    def first(self) -> Playable:
         """Returns what to show if no plugin has a scene of its own."""
 
     @abc.abstractmethod
-    def rebuilt(self, model: mujoco.MjModel, path: str) -> Run:
+    def rebuilt(self, model: mujoco.MjModel, path: str) -> Playable:
         """Compiles a batch of another `MjModel`. Raises `Error` if it cannot."""
 
     @abc.abstractmethod
-    def branched(self, store: Store, arguments: Mapping[str, Any]) -> Run:
+    def branched(self, store: Store, arguments: Mapping[str, Any]) -> Playable:
         """Compiles a branch, given the arguments of `branch`. Raises `Error` if it cannot."""

@@ -14,7 +14,7 @@ from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.overlays.registry import Choice
 from batchstudio.steppers import launchers
 from batchstudio.steppers.breakpoints import Breakpoint
-from batchstudio.viewer.batch_factory import Run
+from batchstudio.viewer.batch_factory import Playable
 
 
 def no_values() -> np.ndarray:
@@ -73,7 +73,7 @@ class Report(messages.Snapshot):
         steppable: Whether there is a batch to step, rather than only a history to play.
         steps: The steps in the history.
         step: The step of `cells`.
-        taken_over: Whether a plugin steps the selected env on the CPU, in our place.
+        stepped_by_plugin: Whether a plugin steps the selected env on the CPU, in our place.
         cells: The shown envs, by their positions in `env_ids`.
         overridden: The names of the selected env's inputs that the user overrides.
         unread: The positions of the cells whose rows could not be read.
@@ -91,7 +91,7 @@ class Report(messages.Snapshot):
     step: int
     paused: bool
     replaying: bool
-    taken_over: bool
+    stepped_by_plugin: bool
     speed: float
     steps_per_second: float
     cells: dict[int, Cell]
@@ -100,7 +100,7 @@ class Report(messages.Snapshot):
     unread: Collection[int]
     problem: str
     breakpoints: tuple[Breakpoint, ...]
-    original: Run | None
+    original: Playable | None
 
     @property
     def can_go_back(self) -> bool:

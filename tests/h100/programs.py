@@ -40,7 +40,7 @@ def traced(name, backend):
     """Returns a task's program, and the rows of its ring."""
     recipe = Recipe(name, backend)
     name, env = task_loader.resolve(recipe, ENVS)
-    task = task_loader.assembled(recipe, name, env, policy_loader.resolve(None, env, False))
+    task = task_loader.make_task(recipe, name, env, policy_loader.resolve(None, env, False))
     with warp_patches.silenced():
         return Program(task, ENVS, "gpu"), sizing.capacity(HISTORY, float(env.dt))
 

@@ -20,10 +20,10 @@ SUFFIXES = (".xml", ".urdf", ".mjz", ".mjb")
 # Earlier versions of MuJoCo cannot pack a model's source with its assets.
 _KEEPS_SOURCES = hasattr(mujoco, "mj_embedAssets")
 
-Source = Callable[["mujoco.MjVfs"], Any]
+SourceLoader = Callable[["mujoco.MjVfs"], Any]
 """A function that reads a model's source again, as an `MjSpec` or as the bytes of an MJZ."""
 
-_sources: weakref.WeakKeyDictionary[mujoco.MjModel, Source] = weakref.WeakKeyDictionary()
+_sources: weakref.WeakKeyDictionary[mujoco.MjModel, SourceLoader] = weakref.WeakKeyDictionary()
 
 
 def load(path: pathlib.Path) -> mujoco.MjModel:
@@ -63,14 +63,14 @@ def name_of(model: mujoco.MjModel) -> str:
     return model.names.partition(b"\0")[0].decode(errors="replace")
 
 
-def remember(model: mujoco.MjModel, source: Source | str | None) -> mujoco.MjModel:
+def remember(model: mujoco.MjModel, source: SourceLoader | str | None) -> mujoco.MjModel:
     """Records a model's source, unless it already has one, and returns the model."""
     if source and _KEEPS_SOURCES:
         _sources.setdefault(model, _in_file(source) if isinstance(source, str) else source)
     return model
 
 
-def source_of(model: mujoco.MjModel) -> Source | None:
+def source_of(model: mujoco.MjModel) -> SourceLoader | None:
     return _sources.get(model)
 
 
@@ -87,7 +87,7 @@ def from_mjb(data: bytes) -> mujoco.MjModel:
         return mujoco.MjModel.from_binary_path("model.mjb", {"model.mjb": data})
 
 
-def to_mjz(model: mujoco.MjModel, source: Source) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+def to_mjz(model: mujoco.MjModel, source: SourceLoader) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Returns a model's source as MJZ bytes, and the edits that restore the exact model from it.
 
     The edits are the fields in which the model differs from the compiled MJZ. They are needed
@@ -142,7 +142,7 @@ def set_field(model: mujoco.MjModel, name: str, value: npt.ArrayLike) -> None:
     setattr(get_field(model, owner) if owner else model, field, value)
 
 
-def _in_file(name: str) -> Source:
+def _in_file(name: str) -> SourceLoader:
     path = pathlib.Path(name).absolute()
     if path.suffix.lower() == ".mjz":
         return lambda _: path.read_bytes()

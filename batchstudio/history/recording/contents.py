@@ -12,7 +12,7 @@ import mujoco
 import numpy as np
 
 from batchstudio import byte_sizes, checks, errors
-from batchstudio.history.model import model_files, models, stored_model
+from batchstudio.history.model import model_files, model_storage, models
 from batchstudio.history.recording import format as form
 from batchstudio.history.schema import channels
 
@@ -87,7 +87,7 @@ class Contents:
 
     def model(self) -> mujoco.MjModel:
         """Loads the model, also if another version of MuJoCo has stored it."""
-        model = stored_model.load(
+        model = model_storage.load(
             lambda: self._model_file("mjb"), lambda: self._model_file("npz"), self._source
         )
         if model is None:
@@ -141,10 +141,10 @@ class Contents:
         with contextlib.suppress(errors.Error):
             return self._read_array("model", name)
 
-    def _source(self) -> stored_model.Source | None:
+    def _source(self) -> model_storage.PackedSource | None:
         with contextlib.suppress(errors.Error):
             mjz = self._read_array("model", "mjz")
-            return stored_model.Source(mjz, self._read_group("model/edits"))
+            return model_storage.PackedSource(mjz, self._read_group("model/edits"))
 
     def _read_group(self, group: str) -> dict[str, np.ndarray]:
         return {name: self._read_array(group, name) for name in self._paths(group)}

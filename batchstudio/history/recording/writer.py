@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchstudio import errors, installs
-from batchstudio.history.model import model_arrays, model_files, stored_model
+from batchstudio.history.model import model_arrays, model_files, model_storage
 from batchstudio.history.model.models import changes_to_arrays
 from batchstudio.history.recording import format as form
 from batchstudio.history.store import Request, Store
@@ -204,7 +204,7 @@ class Writer:
             "npz": model_arrays.pack(models.nominal),
         }
         edits = {}
-        if source := stored_model.source_of(models.nominal):
+        if source := model_storage.source_of(models.nominal):
             files["mjz"], edits = source
         self._write_whole("model", files)
         self._write_whole("model/edits", edits)

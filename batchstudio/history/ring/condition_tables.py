@@ -14,7 +14,7 @@ from batchstudio.history.ring.queries import CODE_SIZE, encode, in_slots
 from batchstudio.history.schema.arrays import Array, ArrayT, cast, namespace
 from batchstudio.history.schema.layout import Layout
 
-# A row of `ConditionTable.clauses` is a code, followed by these two columns.
+# A row of `ConditionTable.clauses` is a code (see `queries.encode`), and then these two columns.
 _COMPARISON_COLUMN = CODE_SIZE
 _CLOSES_COLUMN = CODE_SIZE + 1
 _CLAUSE_SIZE = CODE_SIZE + 2
@@ -22,12 +22,13 @@ _LIMIT_TERMS = 3
 
 
 class ConditionTable(NamedTuple):
-    """A condition encoded as arrays of a fixed size, in NumPy or in JAX.
+    """A condition encoded as arrays of a fixed size, in NumPy, or in JAX inside a program.
 
     Attributes:
         clauses: For each clause, its measure's code, the index of its comparison, and whether it
             closes a group of clauses that are joined by `and`.
-        limits: Each clause's limit, as three float32 values that add up to the float64 value.
+        limits: Each clause's limit, as three float32 values that add up to the float64 value. This
+            lets a ring of doubles be compared at full precision.
         count: The number of clauses.
     """
 
@@ -55,7 +56,10 @@ class ConditionTable(NamedTuple):
 
 
 def meets(layout: Layout, blocks: Blocks, slot: Array | int, table: ConditionTable) -> Any:
-    """Returns whether each env's row in a slot, or in each of several, meets a condition."""
+    """Returns whether each env's row in a slot, or in each of several, meets a condition.
+
+    A slot is the index of a row in the ring.
+    """
     library = library_of(blocks)
     clauses = library.numbers(table.clauses)
     shape = (*getattr(slot, "shape", ()), next(iter(blocks.values())).shape[1])

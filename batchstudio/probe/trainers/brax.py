@@ -16,7 +16,7 @@ from batchstudio.probe.jax_tapes import Tapes, check_callbacks
 from batchstudio.probe.recorder import Recorder
 
 if TYPE_CHECKING:
-    from batchstudio.steppers.env import Channels, Env, State
+    from batchstudio.steppers.env import ChannelFunction, Env, State
 
 _TAPE_KEY = "batchstudio_tape"
 _TRAINER_MODULES = "brax.training.agents."
@@ -32,7 +32,7 @@ class _BraxState(Protocol):
 
 
 def wrap(
-    tapes: Tapes, wrap_env: Callable[..., Any], channels: "Channels | None"
+    tapes: Tapes, wrap_env: Callable[..., Any], channels: "ChannelFunction | None"
 ) -> Callable[..., Any]:
     """Returns a version of `wrap_env` that also records the training envs."""
     check_callbacks()
@@ -129,7 +129,7 @@ class _Wrapper:
 class _RowCapture(_Wrapper):
     """Captures each step's row during tracing, before the auto-reset replaces the pose."""
 
-    def __init__(self, env: "Env", channels: "Channels | None") -> None:
+    def __init__(self, env: "Env", channels: "ChannelFunction | None") -> None:
         super().__init__(env)
         self._channels = channels
         self.captured: list[tuple[State, jax.Array]] = []

@@ -1,4 +1,4 @@
-"""A model on an engine: what the built-in tasks and model files have in common."""
+"""The base class of the built-in tasks and of bare models, which runs a model on an engine."""
 
 import pathlib
 
@@ -22,7 +22,7 @@ class Physics:
         self, model: mujoco.MjModel, backend: str, keyframe: str | None = None, substeps: int = 1
     ) -> None:
         adapter = backends.named(backend)
-        engine.check_moves(model)
+        engine.check_has_dofs(model)
         start = mujoco.MjData(model)
         if keyframe is not None:
             mujoco.mj_resetDataKeyframe(model, start, _keyframe_id(model, keyframe))

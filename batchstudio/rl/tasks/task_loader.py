@@ -26,7 +26,7 @@ BUILT_IN: dict[str, Any] = {"quadruped": Quadruped, "cartpole": Cartpole, "arm":
 
 
 def resolve(recipe: Recipe, envs_per_device: int = 1) -> tuple[str, Env]:
-    """Returns the name and the `Env` of a recipe's task, built for its backend if it has one."""
+    """Returns the name and the `Env` of a recipe's task, on the recipe's backend if it has one."""
     task: Any = recipe.task  # The user may have given anything. It is checked below.
     engine = backends.named(recipe.backend or "mjx")
     bare = isinstance(task, mujoco.MjModel) or _is_model_file(task)
@@ -76,8 +76,8 @@ def randomiser(name: str, env: Env, wanted: bool | str | Randomize | None) -> Ra
     return own
 
 
-def assembled(recipe: Recipe, name: str, env: Env, policy: Actor) -> Task:
-    """Returns the `Task` for the results of `resolve`. Every env has the task's own model."""
+def make_task(recipe: Recipe, name: str, env: Env, policy: Actor) -> Task:
+    """Returns the `Task` for the results of `resolve`. The models are not randomised yet."""
     length = recipe.episode_length
     if length is None:
         length = getattr(env, "episode_length", playground_internals.episode_length(env))

@@ -151,7 +151,7 @@ def feature_in(error: Exception) -> str:
     return re.sub(r"<?mjt\w+\.(\w+)(: \d+>)?", r"\1", str(error)).rstrip(".")
 
 
-def check_moves(model: mujoco.MjModel) -> None:
+def check_has_dofs(model: mujoco.MjModel) -> None:
     """Refuses an `MjModel` with no degrees of freedom, on which the engines fail obscurely."""
     if model.nv == 0:
         raise errors.Error(

@@ -1,4 +1,4 @@
-"""The adapter for MJX's JAX engine, and every use of MJX's private names."""
+"""The adapter for MJX's JAX engine, with the private names of MJX that it needs."""
 
 import dataclasses
 import functools

@@ -1,1 +1,1 @@
-"""The window hosts: Studio's native window, a browser, and the lite window."""
+"""The viewers that host the window: Studio's native window, a browser, and the lite window."""

@@ -1,4 +1,4 @@
-"""Chooses the window host, and runs the window in it."""
+"""Chooses the viewer, and runs the window in it."""
 
 import dataclasses
 import importlib

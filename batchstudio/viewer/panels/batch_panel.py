@@ -92,7 +92,7 @@ def _draw_readout(ui: Widgets, controls: Controls) -> None:
         return
     ui.heading("Selected env")
     with ui.table("readout"):
-        text, colour = status.condition(cell.channels)
+        text, colour = status.health_label(cell.channels)
         ui.row("state", text or "running", colour)
         if "command" in cell.channels and controls.steering.command is None:
             ui.row("command", _format_values(cell.channels["command"]))

@@ -31,7 +31,7 @@ class BranchBanner:
             seconds = (len(store.steps) - 1) * store.origin.dt
             colour = widgets.WARNING if copy_failures else None
             # With no task to end an episode, a fall goes unnoticed.
-            verb = "diverged" if parent.replayed else "failed"
+            verb = "diverged" if parent.replayed_steps else "failed"
             ui.text(
                 f"{len(copy_failures):,} of {controls.num_envs:,} {verb} in {seconds:.1f} s.",
                 colour,

@@ -29,14 +29,14 @@ class Steering:
         self._viewer = viewer
         self.command: np.ndarray | None = None
         self._shape: tuple[int, ...] = ()
-        self._position = 0
+        self._env_position = 0  # the selected env's index into `env_ids`
         self._overridden = False
         self._slider_limits = np.ones(1)
 
     def follow(self, report: Report, selected: int) -> None:
         """Copies the selected env's command from a report, unless the user has overridden it."""
-        if selected != self._position:
-            self._position, self._overridden = selected, False
+        if selected != self._env_position:
+            self._env_position, self._overridden = selected, False
         cell = report.cells.get(selected)
         command = None if cell is None else cell.channels.get("command")
         if command is None or self._overridden or not 0 < command.size <= _MAX_SLIDERS:
@@ -81,5 +81,5 @@ class Steering:
         self.command[component] = value
         self._overridden = True
         self._viewer.send_to_sim(
-            SteerEvent(self._position, self.command.reshape(self._shape).copy())
+            SteerEvent(self._env_position, self.command.reshape(self._shape).copy())
         )

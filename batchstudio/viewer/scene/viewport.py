@@ -116,7 +116,7 @@ class Viewport:
                     ring = ground_points[slot] - offsets[slot] + 0.62 * side * _RING
                     canvas.path(ring, 0.01 * side, _RING_RGBA)
                 # While a plugin steps the selected env, the pose on screen is not its row's.
-                if not controls.report.taken_over:
+                if not controls.report.stepped_by_plugin:
                     canvas.add_table(cells[env].shapes)
             self._overlay_geoms.set([(canvas.table(), shift), *others])
         self._overlay_geoms.put()
@@ -133,7 +133,7 @@ class Viewport:
         for env, name, (x, y), distance in zip(envs, ids, pixels.tolist(), off_centre, strict=True):
             if distance > 1:
                 continue
-            note, colour = status.condition(report.cells[env].channels)
+            note, colour = status.health_label(report.cells[env].channels)
             text = f"{name} {'no data' if env in report.unread else note}".strip()
             fill = colour or (widgets.ACCENT if env == selected else _LABEL)
             half = ui.text_width(text) / 2

@@ -13,30 +13,33 @@ from batchstudio.steppers import breakpoints
 from batchstudio.steppers.breakpoints import Breakpoint
 from batchstudio.steppers.player import Player
 from batchstudio.steppers.plugin import STEP_PRIORITY
-from batchstudio.viewer.batch_factory import Run
+from batchstudio.viewer.batch_factory import Playable
 from batchstudio.viewer.events import BreakpointsEvent, JumpEvent, NoticeEvent
 
 _LOG = logging.getLogger("batchstudio")
 _NOTICE_SECONDS = 10.0
 
 
-def check(run: Run, given: Sequence[Breakpoint]) -> None:
+def check(playable: Playable, given: Sequence[Breakpoint]) -> None:
     """Refuses breakpoints that cannot be set on a source."""
     for each in given:
-        breakpoints.checked(run.store, each)
-    if given and run.batch is not None:
-        breakpoints.BreakpointRunner(run.batch, [])
-    elif given and run.trainer is None:
-        raise errors.Error("A breakpoint needs a running source. This history is only played.")
+        breakpoints.checked(playable.store, each)
+    if given and playable.batch is not None:
+        # The constructor raises if the ring is too short for a breakpoint.
+        breakpoints.BreakpointRunner(playable.batch, [])
+    elif given and playable.trainer is None:
+        raise errors.Error("A breakpoint needs a running simulation or trainer. This is neither.")
     elif not all(isinstance(each, str) for each in given):
-        raise errors.Error("A trainer runs no code of ours. Give the condition as text.")
+        raise errors.Error(
+            "A trainer's breakpoint cannot be a function. Give the condition as text."
+        )
 
 
 class BreakpointPlugin(plugin.SimPlugin):
     """Sets the breakpoints on a batch, and shows the env that has met one."""
 
     def __init__(self, player: Player, given: list[Breakpoint]) -> None:
-        """Keeps `given` up to date, so the breakpoints return when the batch is shown again."""
+        """Edits `given` in place, so the breakpoints are kept when this batch is shown again."""
         self._player, self._given = player, given
         self._set()
 

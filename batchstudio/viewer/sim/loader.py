@@ -21,7 +21,7 @@ from batchstudio.steppers.breakpoints import Breakpoint
 from batchstudio.steppers.player import Player
 from batchstudio.steppers.plugin import STEP_PRIORITY, Stepper
 from batchstudio.viewer import jobs, studio_internals
-from batchstudio.viewer.batch_factory import BatchFactory, Run
+from batchstudio.viewer.batch_factory import BatchFactory, Playable
 from batchstudio.viewer.events import (
     BackEvent,
     BranchEvent,
@@ -38,7 +38,8 @@ from batchstudio.viewer.sim.triggers import Triggers
 
 _LOG = logging.getLogger("batchstudio")
 _IDLE_SECONDS = 0.02
-_BRANCH_SECONDS, _AFTER_SECONDS = 3.0, 1.0
+_BRANCH_SECONDS = 3.0
+_SECONDS_AFTER_FAILURE = 1.0
 
 
 class _ModelRequest(NamedTuple):
@@ -52,7 +53,7 @@ class _ModelRequest(NamedTuple):
 class _Loaded(NamedTuple):
     """A run that was built without error, and the path of its model."""
 
-    run: Run
+    playable: Playable
     path: str
 
 
@@ -74,11 +75,11 @@ class Loader(plugin.SimPlugin):
     def __init__(self, factory: BatchFactory, breakpoints: Sequence[Breakpoint] = ()) -> None:
         self._factory, self._breakpoints = factory, list(breakpoints)
         self._branch_points: list[_BranchPoint] = []
-        self._branching: tuple[BranchEvent, concurrent.futures.Future[Run]] | None = None
+        self._branching: tuple[BranchEvent, concurrent.futures.Future[Playable]] | None = None
         self._player: Player | None = None
         self._loaded: _Loaded | None = None
         self._wanted: _ModelRequest | None = None
-        self._building: tuple[_ModelRequest, concurrent.futures.Future[Run]] | None = None
+        self._building: tuple[_ModelRequest, concurrent.futures.Future[Playable]] | None = None
         self._plugins: list[plugin.SimPlugin] = []
         self._stepper: Stepper | None = None
         self._stepper_path = ""
@@ -86,6 +87,7 @@ class Loader(plugin.SimPlugin):
 
     @messages.handler(priority=messages.Priority.LOWEST - 1)
     def _on_init(self, _: plugin.SimInitEvent) -> None:
+        """Runs after all other plugins, so that any of them can supply the first model."""
         self.handle.dispatch(messages.LoadModelEvent(self._factory.path))
         self._started = True
         if self.handle.model is None:
@@ -131,17 +133,17 @@ class Loader(plugin.SimPlugin):
         self._building = None
         latest = built is self._wanted
         try:
-            run = future.result()
-            self._set_initial_state(run, built)
+            playable = future.result()
+            self._set_initial_state(playable, built)
         except errors.Error as error:
             if latest:
                 self._fall_back(error)
             return
-        self._loaded = _Loaded(run, built.path)
+        self._loaded = _Loaded(playable, built.path)
         if latest:
             self._wanted = None
             self.handle.send_to_viewer(NoticeEvent(""))
-            self._install(run, built.path)
+            self._install(playable, built.path)
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_status(self, event: messages.ReloadStatusEvent) -> None:
@@ -152,7 +154,7 @@ class Loader(plugin.SimPlugin):
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_branch(self, event: BranchEvent) -> None:
         if self._loaded is not None and self._branching is None:
-            store = self._loaded.run.store
+            store = self._loaded.playable.store
             self._branching = (
                 event,
                 jobs.start(lambda: self._factory.branched(store, event.arguments)),
@@ -168,38 +170,40 @@ class Loader(plugin.SimPlugin):
             assert self._player is not None
             self._player.seek(event.arguments["step"])
             self.handle.send_to_viewer(NoticeEvent(""))
-            self.handle.send_to_viewer(JumpEvent(self._loaded.run.store, event.position))
+            self.handle.send_to_viewer(JumpEvent(self._loaded.playable.store, event.position))
 
     @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_exit(self, _: messages.ExitEvent) -> None:
         for loaded in [self._loaded, *(point.loaded for point in self._branch_points)]:
-            if loaded is not None and loaded.run.trainer is not None:
-                loaded.run.trainer.close()
+            if loaded is not None and loaded.playable.trainer is not None:
+                loaded.playable.trainer.close()
 
-    def _enter_branch(self, event: BranchEvent, future: concurrent.futures.Future[Run]) -> None:
+    def _enter_branch(
+        self, event: BranchEvent, future: concurrent.futures.Future[Playable]
+    ) -> None:
         assert self._loaded is not None
         self._branching = None
         self.handle.send_to_viewer(NoticeEvent(""))
         try:
-            run = future.result()
+            playable = future.result()
         except errors.Error as error:
             self.handle.send_to_viewer(BranchFailedEvent(str(error)))
             return
         self._branch_points.append(_BranchPoint(self._loaded, self._breakpoints, event))
-        self._loaded = _Loaded(run, self._loaded.path)
+        self._loaded = _Loaded(playable, self._loaded.path)
         self._breakpoints = []
         self._show_loaded()
         assert self._player is not None
-        self._player.pause_at = _pause_step(run)
+        self._player.pause_at = _pause_step(playable)
         self._player.play()
-        self.handle.send_to_viewer(JumpEvent(run.store, 0))
+        self.handle.send_to_viewer(JumpEvent(playable.store, 0))
 
     def _fall_back(self, error: errors.Error) -> None:
         if self._loaded is None:
             raise error
         self._wanted = None
         self._show_loaded()
-        _LOG.error("%s\nThe model before it runs on.", error)
+        _LOG.error("%s\nThe previous model keeps running.", error)
         failed = messages.ReloadStatus.FAILED
         status = messages.ReloadStatusEvent(messages.ReloadStatusEvent.MODEL, failed, str(error))
         self.handle.dispatch(status)
@@ -207,52 +211,52 @@ class Loader(plugin.SimPlugin):
 
     def _show_loaded(self) -> None:
         assert self._loaded is not None
-        run, path = self._loaded
+        playable, path = self._loaded
         handle = self.handle
         self._setting_own_model = True
         # A copy, since Studio writes the user's edits into the model that it is given.
-        model = copy.copy(run.store.origin.models.nominal)
+        model = copy.copy(playable.store.origin.models.nominal)
         watched = studio_internals.watched_files(handle) if path == handle.model_path else ()
         handle.set_model(model, path, watch=watched)
         self._setting_own_model = False
 
     @memory.explained()
-    def _set_initial_state(self, run: Run, built: _ModelRequest) -> None:
+    def _set_initial_state(self, playable: Playable, built: _ModelRequest) -> None:
         """Starts the envs in their state before a hot reload, or in the state that a scene set."""
         handle = self.handle
         fresh = mujoco.MjData(built.model)
-        if run.batch is None or handle.model is not built.model:
+        if playable.batch is None or handle.model is not built.model:
             return
         given = {
             part: np.asarray(getattr(handle.data, part))
             for part in editor.STATE
             if not np.array_equal(getattr(handle.data, part), getattr(fresh, part))
         }
-        envs = np.arange(len(run.store.env_ids))
-        if given and built.keeps_state and self._loaded and self._loaded.run.batch:
-            old = History(self._loaded.run.store)
+        envs = np.arange(len(playable.store.env_ids))
+        if given and built.keeps_state and self._loaded and self._loaded.playable.batch:
+            old = History(self._loaded.playable.store)
             newest = {part: old.read(part, steps=old.steps[-1])[0] for part in (*given, "health")}
             envs = envs[newest["health"] & state.DIVERGED == 0]
-            run.batch.amend(envs, {part: newest[part][envs] for part in given})
+            playable.batch.amend(envs, {part: newest[part][envs] for part in given})
         elif given:
-            run.batch.amend(envs, given)
+            playable.batch.amend(envs, given)
 
-    def _install(self, run: Run, path: str) -> None:
+    def _install(self, playable: Playable, path: str) -> None:
         handle = self.handle
-        player = Player(run.store, run.batch)
+        player = Player(playable.store, playable.batch)
         previous = self._stepper if self._stepper_path == path else None
         self._stepper, self._stepper_path = Stepper(player, previous), path
-        if run.trainer is not None:
-            breakpoint_plugin = TrainerFollower(player, self._breakpoints, run.trainer)
+        if playable.trainer is not None:
+            breakpoint_plugin = TrainerFollower(player, self._breakpoints, playable.trainer)
         else:
             breakpoint_plugin = BreakpointPlugin(player, self._breakpoints)
-        original = self._branch_points[0].loaded.run if self._branch_points else None
-        source = Source(player, handle, self._breakpoints, run.trainer, original)
+        original = self._branch_points[0].loaded.playable if self._branch_points else None
+        source = Source(player, handle, self._breakpoints, playable.trainer, original)
         self._player = player
         plugins = [self._stepper, breakpoint_plugin, source, source.editor, Triggers(player)]
         plugins.append(OptionEditor(player, handle.model))
-        if run.batch is not None and isinstance(run.batch.task.policy, CheckpointPolicy):
-            plugins.append(CheckpointSwitcher(run.batch.task.policy))
+        if playable.batch is not None and isinstance(playable.batch.task.policy, CheckpointPolicy):
+            plugins.append(CheckpointSwitcher(playable.batch.task.policy))
         self._register(plugins)
         handle.batch = source
 
@@ -268,15 +272,15 @@ class Loader(plugin.SimPlugin):
         registry.rebuild_handlers()
 
 
-def _pause_step(run: Run) -> int:
+def _pause_step(playable: Playable) -> int:
     """Returns the step at which a branch pauses.
 
     That is a little after the original first failed, or a fixed time if it did not. It is never so
     late that row 0 leaves the ring, or that the recorded inputs of a replay run out.
     """
-    parent = run.store.origin.parent
-    assert run.batch is not None and parent is not None
-    survived = parent.seconds_to_failure()
-    seconds = _BRANCH_SECONDS if survived is None else survived + _AFTER_SECONDS
-    steps = min(round(seconds / run.store.origin.dt), run.batch.store.capacity - 1)
-    return min(steps, parent.replayed or steps)
+    parent = playable.store.origin.parent
+    assert playable.batch is not None and parent is not None
+    failure = parent.seconds_to_failure()
+    seconds = _BRANCH_SECONDS if failure is None else failure + _SECONDS_AFTER_FAILURE
+    steps = min(round(seconds / playable.store.origin.dt), playable.batch.store.capacity - 1)
+    return min(steps, parent.replayed_steps) if parent.replayed_steps else steps

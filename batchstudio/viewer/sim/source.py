@@ -15,7 +15,7 @@ from batchstudio.steppers.breakpoints import Breakpoint
 from batchstudio.steppers.player import Player
 from batchstudio.steppers.plugin import STEP_PRIORITY
 from batchstudio.viewer import plugin_guard, studio_internals
-from batchstudio.viewer.batch_factory import Run
+from batchstudio.viewer.batch_factory import Playable
 from batchstudio.viewer.events import Cell, OverlaysSnapshot, Report
 from batchstudio.viewer.sim import overlay_drawer
 from batchstudio.viewer.sim.editor import Editor
@@ -40,7 +40,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         handle: viewer_handle.ViewerHandle,
         breakpoints: list[Breakpoint],
         trainer: TrainerControls | None,
-        original: Run | None,
+        original: Playable | None,
     ) -> None:
         self.handle = handle
         self._breakpoints = breakpoints
@@ -120,7 +120,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
                 step=self._drawn.step,
                 paused=player.paused,
                 replaying=player.cursor < steps[-1],
-                taken_over=not self._stepped,
+                stepped_by_plugin=not self._stepped,
                 speed=player.speed,
                 steps_per_second=player.steps_per_second,
                 cells=self._cells,

@@ -1,6 +1,6 @@
 """The keyboard shortcuts, and the Help panel that lists them.
 
-The shortcuts are the same in every window host, and take priority over Studio's own.
+The shortcuts are the same in every viewer, and take priority over Studio's own.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""The text of the status line, and the labels for an env's condition."""
+"""The text of the status line, and the labels for an env's health."""
 
 from collections.abc import Mapping
 
@@ -20,7 +20,7 @@ _DROPPED = {
 
 def line(report: Report) -> str:
     """Returns the status line."""
-    if report.taken_over:
+    if report.stepped_by_plugin:
         return "A plugin steps the selected env on the CPU. The batch waits, and records nothing."
     store = report.store
     origin = store.origin
@@ -66,7 +66,7 @@ def _trainer_state(trainer: TrainerControls) -> str:
     return "TRAINING IS PAUSED" if trainer.paused else "training goes on"
 
 
-def condition(row: Mapping[str, np.ndarray]) -> tuple[str, widgets.Colour | None]:
+def health_label(row: Mapping[str, np.ndarray]) -> tuple[str, widgets.Colour | None]:
     """Returns a short label and its colour for an unhealthy or done row, or else `("", None)`."""
     if not row["health"] and not row["done"]:
         return "", None

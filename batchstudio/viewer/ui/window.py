@@ -50,7 +50,7 @@ def studio_app() -> app.App:
 
 
 class Window(plugin.ViewerPlugin):
-    """The Studio plugin that draws batchstudio's interface, in any window host.
+    """The Studio plugin that draws batchstudio's interface, in any viewer.
 
     It creates its `_Parts` on a batch's first report, and drops them when the model changes.
     """

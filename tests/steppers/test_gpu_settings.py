@@ -1,4 +1,4 @@
-"""What we make of a machine's NVIDIA cards, given a driver and devices that the test plays."""
+"""How a machine's GPUs are detected and used, tested with a mock driver and mock devices."""
 
 import os
 import types

@@ -17,25 +17,25 @@ from batchstudio import errors
 from batchstudio.history.model import model_files
 
 
-class Source(NamedTuple):
+class PackedSource(NamedTuple):
     """A model's source as an MJZ, and the fields in which the model differs from it."""
 
     mjz: np.ndarray
     edits: dict[str, np.ndarray]
 
 
-def source_of(model: mujoco.MjModel) -> Source | None:
+def source_of(model: mujoco.MjModel) -> PackedSource | None:
     """Returns the model's source, or None if it is unknown or cannot be packed."""
     with contextlib.suppress(errors.Error, OSError, ValueError, mujoco.FatalError):
         if source := model_files.source_of(model):
-            return Source(*model_files.to_mjz(model, source))
+            return PackedSource(*model_files.to_mjz(model, source))
     return None
 
 
 def load(
     mjb: Callable[[], np.ndarray | None],
     arrays: Callable[[], np.ndarray | None],
-    source: Callable[[], Source | None],
+    source: Callable[[], PackedSource | None],
 ) -> mujoco.MjModel | None:
     """Returns the model from the best form that this MuJoCo can load, or None if there is none.
 
