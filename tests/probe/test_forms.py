@@ -55,6 +55,7 @@ def test_a_loop_of_plain_arrays_keeps_doubles_and_counts_episodes(probe):
     assert [each.total_reward for each in history.episodes()] == pytest.approx(totals, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_loop_of_mjx_data_has_each_envs_model_and_the_engines_contacts():
     model = mujoco.MjModel.from_xml_string(
         PUCK.replace('contype="0" conaffinity="0"', "").replace(' gravity="0 0 0"', "")

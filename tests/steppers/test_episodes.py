@@ -27,6 +27,7 @@ def test_a_done_row_holds_the_fall_and_the_next_is_a_new_episode():
     ]
 
 
+@pytest.mark.slow
 def test_a_cartpole_that_is_left_alone_is_recorded_lying_down():
     sim = bs.Simulation("cartpole", num_envs=4, policy="zero")
     sim.step(150)
