@@ -175,6 +175,11 @@ def test_in_a_window(tmp_path, options, viewer, layout):
             user.key(key)
             user.settle()
         until(lambda: ring_is_round(user.look(), 1), "the typed env to be selected")
+        # The mouse moves and is pressed within one frame, which Studio takes for a drag.
+        user.xdotool("mousemove", *map(round, balls(steady(user))[2]), "click", 1)
+        until(lambda: ring_is_round(user.look(), 2), "the quick click")
+        user.click(*balls(steady(user))[1])
+        until(lambda: ring_is_round(user.look(), 1), "the next click")
         push_and_zoom(user)
         panel = user.look()[RIGHT]
         user.key("F1")

@@ -28,6 +28,7 @@ class Mouse:
         self._imgui = imgui
         self._controls = controls
         self._pressed_at: np.ndarray | None = None
+        self._camera_at_press: mujoco.MjvCamera | None = None
         self._pulling = False
         self._grabbed_body: int | None = None
 
@@ -48,6 +49,7 @@ class Mouse:
                 perturb.select = perturb.active = 0
             elif imgui.IsMouseClicked(left) and not io.WantCaptureMouse:
                 self._pressed_at = mouse
+                self._camera_at_press = copy.copy(self._viewer.camera)
         if self._pressed_at is not None and imgui.IsMouseReleased(left):
             if np.abs(mouse - self._pressed_at).max() <= _CLICK_SLACK:
                 self._select(mouse, screen)
@@ -58,6 +60,12 @@ class Mouse:
 
     def after_studio(self) -> None:
         """Sends the state of a Ctrl-drag to the sim thread, after Studio has updated it."""
+        if self._camera_at_press is not None:
+            # Studio counts a move in the frame of the press as a drag. The camera would turn, and
+            # the release would no longer be on the robot that was clicked.
+            for name in ("azimuth", "elevation", "lookat"):
+                setattr(self._viewer.camera, name, getattr(self._camera_at_press, name))
+            self._camera_at_press = None
         perturb = self._viewer.perturb
         if self._grabbed_body is not None:
             perturb.select = self._grabbed_body
