@@ -5,6 +5,7 @@ runs a handler only on the main thread, and not during a long compiled call. So 
 also learns of the signal, through Python's wakeup file, and acts in the handler's place.
 """
 
+import _signal  # pyright: ignore[reportMissingImports]
 import contextlib
 import ctypes
 import os
@@ -21,27 +22,55 @@ _WAIT_FOR_HANDLER_SECONDS = 1.0
 _Handler = Callable[[int, types.FrameType | None], object] | int | None
 
 
+class _OurHandler:
+    """Saves, and then does what the handler before it would have done."""
+
+    def __init__(self, previous: _Handler) -> None:
+        self.previous = previous
+
+    def __call__(self, number: int, frame: types.FrameType | None) -> None:
+        if _watch.postponing:
+            _watch.postponed_handler = self
+            return
+        _watch.save()
+        if callable(self.previous):
+            self.previous(number, frame)
+        else:
+            _end_process()
+
+
+class _InPlaceOfDefault(_OurHandler, int):
+    """Our handler where there was none. It equals `SIG_DFL`, so `signal` reports it as that.
+
+    A handler that the user sets later often looks at the one that it has replaced, to decide
+    whether to call that or to end the process. It must find what it would find without us.
+    """
+
+    def __new__(cls, previous: _Handler) -> "_InPlaceOfDefault":
+        return int.__new__(cls, signal.SIG_DFL)
+
+
 class _Watch:
     """The watch of one process. A forked child gets a new one.
 
     Attributes:
         savers: The functions to call on SIGTERM.
         postponing: Whether the main thread is writing a row, so that the ring cannot be read.
+        postponed_handler: The handler that was called during that time, if any.
     """
 
     def __init__(self) -> None:
         self.savers: list[Callable[[], None]] = []
         self.postponing = False
-        self._is_postponed = False
-        self._is_handling = False
-        self._previous_handler: _Handler = signal.SIG_DFL
+        self.postponed_handler: _OurHandler | None = None
         self._previous_wakeup = -1
         self._wakeup: int | None = None
 
     def install(self) -> None:
-        current = signal.getsignal(signal.SIGTERM)
+        """Puts our handler in front of the present one, unless it is there already."""
+        current = _true_handler()
         # None is a handler that was set from C, which Python could not call or restore.
-        if self._is_installed or current in (None, signal.SIG_IGN):
+        if isinstance(current, _OurHandler) or current in (None, signal.SIG_IGN):
             return
         if self._wakeup is None:
             reader, self._wakeup = os.pipe()
@@ -52,43 +81,16 @@ class _Watch:
         previous_wakeup = signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
         if previous_wakeup != self._wakeup:
             self._previous_wakeup = previous_wakeup
-        self._previous_handler = current
-        signal.signal(signal.SIGTERM, self._handle)
+        ours = _OurHandler(current) if callable(current) else _InPlaceOfDefault(current)
+        _signal.signal(signal.SIGTERM, ours)
 
     def uninstall(self) -> None:
         """Restores what was there before, unless the user has replaced ours since."""
-        if self._is_installed:
-            signal.signal(signal.SIGTERM, self._previous_handler)
+        if isinstance(current := _true_handler(), _OurHandler):
+            signal.signal(signal.SIGTERM, current.previous)
         if self._wakeup is not None:
-            current = signal.set_wakeup_fd(self._previous_wakeup)
-            if current != self._wakeup:
-                signal.set_wakeup_fd(current)
-
-    def handle_if_postponed(self) -> None:
-        if self._is_postponed:
-            self._is_postponed = False
-            self._handle(signal.SIGTERM, None)
-
-    @property
-    def _is_installed(self) -> bool:
-        return signal.getsignal(signal.SIGTERM) == self._handle
-
-    def _handle(self, number: int, frame: types.FrameType | None) -> None:
-        if self.postponing:
-            self._is_postponed = True
-            return
-        # The previous handler may call the one that it replaced, which may be this one.
-        if self._is_handling:
-            return
-        self._is_handling = True
-        try:
-            self._save()
-            if callable(self._previous_handler):
-                self._previous_handler(number, frame)
-            elif self._is_installed:
-                _end_process()
-        finally:
-            self._is_handling = False
+            wakeup = signal.set_wakeup_fd(-1)
+            signal.set_wakeup_fd(self._previous_wakeup if wakeup == self._wakeup else wakeup)
 
     def _listen(self, reader: int) -> None:
         while numbers := os.read(reader, 64):
@@ -96,12 +98,12 @@ class _Watch:
                 with contextlib.suppress(OSError):
                     os.write(self._previous_wakeup, numbers)
             if signal.SIGTERM in numbers:
-                self._save()
+                self.save()
                 time.sleep(_WAIT_FOR_HANDLER_SECONDS)
-                if self._is_installed and not callable(self._previous_handler):
+                if isinstance(_true_handler(), _InPlaceOfDefault):
                     _end_process()
 
-    def _save(self) -> None:
+    def save(self) -> None:
         """Calls the savers on another thread, so that a hung disk or device cannot keep us."""
 
         def save_all() -> None:
@@ -136,15 +138,24 @@ def unwatch(save: Callable[[], None]) -> None:
 @contextlib.contextmanager
 def postponed() -> Iterator[None]:
     """Keeps the handler from running in a `with` block. It runs at the end, if it must."""
-    if not _on_main_thread():
+    if not (_watch.savers and _on_main_thread()):
         yield
         return
+    # The user may have set a handler since the last row.
+    _watch.install()
     _watch.postponing = True
     try:
         yield
     finally:
         _watch.postponing = False
-        _watch.handle_if_postponed()
+        handler, _watch.postponed_handler = _watch.postponed_handler, None
+        if handler is not None:
+            handler(signal.SIGTERM, None)
+
+
+def _true_handler() -> _Handler:
+    """Returns the handler of SIGTERM. Unlike `signal`, it does not hide `_InPlaceOfDefault`."""
+    return _signal.getsignal(signal.SIGTERM)
 
 
 def _on_main_thread() -> bool:
