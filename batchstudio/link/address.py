@@ -61,7 +61,7 @@ def ranks_of(name: str, sockets: Mapping[str, pathlib.Path]) -> dict[str, pathli
 
 
 def without_rank(name: str) -> str:
-    return re.sub(r"\.\d+$", "", name)
+    return re.sub(r"\.(0|[1-9]\d*)$", "", name)
 
 
 def running() -> dict[str, pathlib.Path]:

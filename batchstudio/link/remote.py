@@ -122,6 +122,11 @@ class JoinedRanks(JoinedStore):
     def __init__(self, parts: Sequence[RemoteStore], name: str) -> None:
         """Takes the ranks in the order of their envs."""
         for before, after in itertools.pairwise(parts):
+            if before.client.about.get("job") != after.client.about.get("job"):
+                raise errors.Error(
+                    f"{before.client.name} and {after.client.name} belong to different jobs. Name "
+                    "one of them, or give each job's probes a name of their own."
+                )
             if before.env_ids[-1] >= after.env_ids[0] or before.layout != after.layout:
                 raise errors.Error(
                     f"{before.client.name} and {after.client.name} cannot be joined, because their "

@@ -93,7 +93,8 @@ class Server:
                 "another, as Probe(..., name=...), or close that one's probe."
             )
         _servers.add(self)
-        threading.Thread(target=self._accept, name="batchstudio socket", daemon=True).start()
+        self._thread = threading.Thread(target=self._accept, name="batchstudio socket", daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
         self._closed.set()
@@ -102,6 +103,8 @@ class Server:
         for link in list(self._links):
             with contextlib.suppress(OSError):
                 link.shutdown(socket.SHUT_RDWR)
+        # If that thread freed JAX's arrays while Python exits, the process would abort.
+        self._thread.join(_TICK_SECONDS)
 
     def forget_after_fork(self) -> None:
         """Closes a forked worker's copies of the sockets, and leaves the trainer's own open."""

@@ -15,14 +15,12 @@ from batchstudio.overlays.canvas import Canvas
 # body that is static or has no class.
 _NO_ISLAND_SEED, _STATIC_SEED = -1, -2
 _GREYS = {_NO_ISLAND_SEED: 0.7, _STATIC_SEED: 0.45}
-_NO_ISLANDS = int(mujoco.mjtDisableBit.mjDSBL_ISLAND)
-_SLEEP = int(mujoco.mjtEnableBit.mjENBL_SLEEP)
 
 
 def island(frame: Frame, canvas: Canvas) -> None:
     """Colours each constraint island, with the colours that MuJoCo's visualiser uses."""
     model, data = frame.model, frame.data
-    if model.opt.disableflags & _NO_ISLANDS:
+    if model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_ISLAND):
         island_model = _with_islands(model)
         data = mujoco.MjData(island_model)
         state.load(island_model, data, frame.channels)
@@ -31,7 +29,7 @@ def island(frame: Frame, canvas: Canvas) -> None:
     dofs = model.body_dofadr[weld[moves]]
     trees = model.dof_treeid[dofs]
 
-    if model.opt.enableflags & _SLEEP:
+    if model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_SLEEP):
         seeds = model.tree_dofadr[trees]
     else:
         seeds = np.full_like(dofs, _NO_ISLAND_SEED)
@@ -130,5 +128,5 @@ def _lowest_in_cycle(cycles: np.ndarray) -> np.ndarray:
 @anatomy.per_model
 def _with_islands(model: mujoco.MjModel) -> mujoco.MjModel:
     island_model = copy.copy(model)
-    island_model.opt.disableflags &= ~_NO_ISLANDS
+    island_model.opt.disableflags &= ~int(mujoco.mjtDisableBit.mjDSBL_ISLAND)
     return island_model

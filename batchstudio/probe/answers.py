@@ -13,6 +13,7 @@ from batchstudio.history.query import measures
 from batchstudio.history.ring.condition_tables import ConditionTable
 from batchstudio.link import wire
 from batchstudio.link.wire import seconds_to_wait
+from batchstudio.probe import ranks
 from batchstudio.probe.session import Session
 
 _MAX_PERCENTILES = 128
@@ -34,6 +35,7 @@ class SessionResponder:
         self._session.warm()
         return {
             **store.origin.to_json(),
+            "job": ranks.job_id(),
             "first_env": int(store.env_ids[0]),
             "num_envs": len(store.env_ids),
             "capacity": self._session.plan.capacity,

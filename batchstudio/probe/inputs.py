@@ -24,7 +24,7 @@ from batchstudio.probe import warp_data
 from batchstudio.probe.faults import Faults
 
 _DATA_FIELDS = frozenset(dir(mujoco.MjData))
-_USUAL_CHANNELS = (*naming.SCALARS, "action", "command", "metrics", "obs")
+_USUAL_CHANNELS = (*naming.SCALARS, "action", "command", "metrics", "obs", "timeout")
 # A NaN in these would count as a divergence, or as the end of an episode.
 _NEVER_NAN = (*state.PARTS, "done", "truncated", "episode_step")
 # Signed and unsigned integers count as equally wide.
@@ -78,6 +78,7 @@ def first_arrays(
     """Returns the first row's arrays. Raises `Error` if they are not batched, or do not fit."""
     naming.check_free(channels, naming.RESERVED_IN_PROBE)
     if isinstance(data, Mapping):
+        _check_spelling(model, data)
         data = _without_unusable(data, library, faults)
     values = named_values(model, data, channels)
     arrays = {name: _array(name, value, library) for name, value in values.items()}
@@ -175,6 +176,18 @@ def _channels_in(data: Mapping[str, object]) -> dict[str, object]:
     }
 
 
+def _check_spelling(model: mujoco.MjModel, data: Mapping[str, object]) -> None:
+    """Refuses an entry that has the shape of a missing part of the state, and nearly its name."""
+    missing = {part: value for part, value in state.defaults(model).items() if part not in data}
+    for name, value in _channels_in(data).items():
+        alike = [part for part, at_rest in missing.items() if at_rest.shape == _shape(value)[1:]]
+        if name not in _USUAL_CHANNELS and (near := errors.suggestion(name, alike)):
+            raise errors.Error(
+                f"The data's {name!r} is no part of the state.{near} If it is a channel, give it "
+                "as a keyword argument."
+            )
+
+
 def _without_unusable(
     data: Mapping[str, object], library: Library, faults: Faults
 ) -> dict[str, object]:
@@ -182,8 +195,6 @@ def _without_unusable(
     usable = dict(data)
     envs = _shape(data.get("qpos"))[:1]
     for name, value in _channels_in(data).items():
-        if name not in _USUAL_CHANNELS and (near := errors.suggestion(name, state.PARTS)):
-            raise errors.Error(f"The data's {name!r} is no part of the state.{near}")
         flat: dict[str, object] = {}
         try:
             naming.check_free([name], naming.RESERVED_IN_PROBE)

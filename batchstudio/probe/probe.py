@@ -167,9 +167,10 @@ class Probe:
             wrap_env_fn: The function to extend, such as Playground's `wrap_for_brax_training`.
             channels: `fn(state) -> {name: array}` for one env, recorded beside the rest.
         """
+        tapes = self._tapes  # This says so if JAX is missing, which the import would not.
         from batchstudio.probe.trainers import brax
 
-        wrapper = brax.wrap(self._tapes, wrap_env_fn, channels)
+        wrapper = brax.wrap(tapes, wrap_env_fn, channels)
         workarounds.apply_workarounds()
         return wrapper
 

@@ -29,6 +29,11 @@ def of_this_process() -> Rank:
     return Rank()
 
 
+def job_id() -> str:
+    """Returns text that is the same for the ranks of one torchrun job, and differs between jobs."""
+    return ":".join(os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT"))
+
+
 def names_to_try(name: str) -> Iterator[str]:
     """Yields the name for this rank's socket. If it is the default, numbered ones follow."""
     suffix = of_this_process().suffix

@@ -87,7 +87,7 @@ class Recorder:
             part: library.convert(value if value.dtype == bool else value.astype(float_type))
             for part, value in state.defaults(self.model).items()
         }
-        when = None if self.when is None else conditions.for_library(self.when, self.model, library)
+        when = None if self.when is None else self._incident_test(self.when, library)
         make_row = tape.RowMaker(library, at_rest, self.dt, warp_data.Overflows.of(data), when)
         capacity = sizing.capacity(self._settings.history, self.dt)
         return tape.plan(make_row, arrays, capacity, self._incidents is not None)
@@ -171,8 +171,24 @@ class Recorder:
             with self.faults.contained("save an incident"):
                 assert self.session is not None
                 self.session.close()
-        sigterm.unwatch(self._save_pending_incidents)
+        with self.faults.contained("stop watching for SIGTERM"):
+            sigterm.unwatch(self._save_pending_incidents)
         self.server.close()
+
+    def _incident_test(
+        self, when: conditions.When, library: Library
+    ) -> Callable[[tape.Row], Array]:
+        """Returns the test of `when=`. If it fails after the first row, the row is still kept."""
+        test = conditions.for_library(when, self.model, library)
+
+        def contained_test(row: tape.Row) -> Array:
+            if self.session is None:
+                return test(row)
+            with self.faults.contained("test a row with when=, so it counts as not met"):
+                return test(row)
+            return library.full(row["qpos"].shape[:1], False, "bool")
+
+        return contained_test
 
     @property
     def _owns_session(self) -> bool:

@@ -19,6 +19,7 @@ from batchstudio import cli
 from batchstudio.api import trainers
 from batchstudio.link import address, server, trainer_controls, wire
 from batchstudio.link.trainer_controls import Mode, TrainerControls
+from batchstudio.probe import conditions, ranks
 from batchstudio.probe import tape as tapes
 from tests.support.running import Command, until
 from tests.support.trainers import MODEL
@@ -146,10 +147,13 @@ def test_it_answers_with_many_files_open_and_leaves_warnings_alone(running):
 
 def test_a_viewer_too_many_is_told_so(running):
     running("crowded")
-    links = [address.connect(address.running()["crowded"], 30) for _ in range(32)]
-    for link in links:
-        wire.send(link, {"op": "status"})
-        wire.receive(link, 9999)
+    path, links = address.running()["crowded"], []
+    # The check that the trainer is alive has a connection too, which may take a moment to end.
+    while len(links) < 32:
+        links.append(address.connect(path, 30))
+        wire.send(links[-1], {"op": "status"})
+        if "error" in wire.receive(links[-1], 9999):
+            links.pop().close()
     with pytest.raises(bs.Error, match="room for only 32 viewers"):
         bs.open("crowded")
     for link in links:
@@ -179,9 +183,37 @@ def test_ranks_and_sweeps_get_their_own_names_and_can_be_joined(running, monkeyp
         np.testing.assert_array_equal(joined.percentiles("qpos", [50])[:, 0], steps)
         assert [hit.env for hit in joined.rank("qpos")] == list(range(6))
         assert [joined.frame(env).model.body_mass[1] for env in (2, 3)] == [1, 2]
+    stranger = running("mixed")
+    monkeypatch.setenv("RANK", "0")
+    assert (stranger.name, running("mixed").name) == ("mixed.1", "mixed.0")
+    ports = iter(range(1000))
+    monkeypatch.setattr(ranks, "job_id", lambda: str(next(ports)))
+    with pytest.raises(bs.Error, match="different jobs"):
+        bs.open("mixed")
+    assert address.without_rank("lr0.001") == "lr0.001"
     monkeypatch.delenv("WORLD_SIZE")
     with bs.Probe(MODEL) as first, bs.Probe(MODEL) as second:
         assert (first.name, second.name) == ("trainer", "trainer-2")
+
+
+def test_a_channel_in_the_dict_may_have_a_name_like_a_part_of_the_state():
+    extra = {"actions": np.ones((3, 4)), "ctrl_cost": np.ones(3), "qpos_ref": np.ones((3, 1))}
+    with bs.Probe(MODEL, "names") as probe:
+        probe.record(row(0) | extra)
+        assert set(extra) < set(probe.history().channels)
+
+
+def test_a_condition_that_raises_later_loses_no_row_and_no_divergence(
+    tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr(conditions, "may_need_jax", lambda *_: False)
+    with bs.Probe(MODEL, "raising", incidents=tmp_path, when=lambda c: int(c["qpos"][0]) > 9) as p:
+        for step in (0, 1, np.nan, 3):
+            p.record(row(step, envs=1))
+        assert p.history().read("incident").ravel().tolist() == [False] * 4
+    (saved,) = tmp_path.iterdir()
+    assert np.isnan(bs.open(saved).read("qpos").ravel()).tolist() == [False, False, True]
+    assert caplog.text.count("counts as not met") == 1
 
 
 def test_a_channel_that_changes_is_logged_once_and_training_goes_on(caplog):
