@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+import batchstudio as bs
 from batchstudio import cli
 from batchstudio.viewer.hosts import launch
 from tests.support import compiles, running
@@ -120,11 +121,12 @@ def test_options_take_either_spelling(viewed):
     words = "view --env=tests.support.tasks:Counter --num_envs=3 --history 0.5 --episode_length 2"
     with compiles.counted() as compiled:
         assert cli.main([*words.split(), "--overlays="]) == 0
-    ((sim, window),) = viewed
-    sim.step(9)
+    ((playable, window),) = viewed
+    playable.batch.step(9)
+    history = bs.History(playable.store)
     assert "jit(step)" in compiled
-    assert (sim.history.num_envs, sim.history.steps) == (3, range(4, 10))
-    assert [episode.steps[-1] for episode in sim.history.episodes()[::3]] == [4, 6, 8]
+    assert (history.num_envs, history.steps) == (3, range(4, 10))
+    assert [episode.steps[-1] for episode in history.episodes()[::3]] == [4, 6, 8]
     assert (window.viewer, window.port, window.public, window.overlays.names) == (
         "web",
         None,

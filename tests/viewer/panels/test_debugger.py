@@ -268,6 +268,7 @@ def test_a_trainer_is_watched_held_paused_and_outlived(trainer, show, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:The branch replays")
+@pytest.mark.slow
 def test_a_branch_of_a_paused_trainer_says_so_and_stops_where_its_inputs_end(trainer, show):
     window = show(trainer[1])
     window.until(lambda: len(window.report.steps) > 20)

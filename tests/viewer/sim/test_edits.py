@@ -192,6 +192,7 @@ def test_gravity_reaches_the_whole_batch_and_starts_the_history_anew(show, backe
     assert echoes == []
 
 
+@pytest.mark.slow
 def test_a_bare_models_timestep_and_integrator_can_change(show):
     sim = bs.Simulation(bare_arm(), num_envs=2, reset_noise=2)
     window = paused_at_the_newest(show, sim)

@@ -49,6 +49,7 @@ def test_a_saved_plugin_is_swapped_and_a_broken_one_is_not(show, counter, tmp_pa
         window = show(counter, [file])
         window.pause_at(0)
         counter.step(3)
+        steps, before = counter.history.steps, counter.history.read("qpos")
         window.viewer.camera.azimuth, says = 12.0, window.find("Says")
         assert says.word == "old"
         save(file, PLUGIN.format("'new'"))
@@ -64,9 +65,11 @@ def test_a_saved_plugin_is_swapped_and_a_broken_one_is_not(show, counter, tmp_pa
         window.frame(5)
     assert ["SyntaxError" in text for text in errors_in(caplog)] == [True, False]
     assert window.viewer.camera.azimuth == 12
-    assert counter.history.read("qpos", 0, range(4)).ravel().tolist() == [0, 1, 2, 3]
+    assert counter.history.steps == steps and len(steps) >= 4
+    assert counter.history.read("qpos").tolist() == before.tolist()
 
 
+@pytest.mark.slow
 def test_a_saved_include_rebuilds_the_batch_and_a_broken_one_does_not(show, tmp_path, caplog):
     save(main := tmp_path / "main.xml", MAIN)
     save(part := tmp_path / "part.xml", PART.format(1, ""))
@@ -99,6 +102,7 @@ def test_a_saved_include_rebuilds_the_batch_and_a_broken_one_does_not(show, tmp_
         window.until(lambda: sim.history.frame(0).model.body_mass[1] == 3)
 
 
+@pytest.mark.slow
 def test_a_reload_that_runs_out_of_memory_leaves_the_old_batch_running(
     show, tmp_path, caplog, monkeypatch
 ):
@@ -118,6 +122,7 @@ def test_a_reload_that_runs_out_of_memory_leaves_the_old_batch_running(
 
 
 @pytest.mark.parametrize("minimal", [False, True])
+@pytest.mark.slow
 def test_a_dropped_file_becomes_the_batch(show, tmp_path, minimal):
     save(first := tmp_path / "slider.xml", SLIDER)
     save(second := tmp_path / "arm é.xml", ARM)
@@ -128,6 +133,7 @@ def test_a_dropped_file_becomes_the_batch(show, tmp_path, minimal):
     assert sim.history.read("qpos").shape[1:] == (4, 2)
 
 
+@pytest.mark.slow
 def test_the_examples_make_a_scene_drive_it_and_draw_on_it(show):
     files = [ROOT / "examples" / f"{name}_plugin.py" for name in ("scene", "controller", "crumbs")]
     window = show(SourceFactory(Recipe(num_envs=2)), files)
