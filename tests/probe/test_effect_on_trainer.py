@@ -60,6 +60,7 @@ def goes_on(probe):
     until(lambda: probe.history().steps[-1] > newest + 5, "training to go on", 30)
 
 
+@pytest.mark.slow
 def test_a_windows_pause_and_breakpoint_last_only_while_somebody_looks(
     running, monkeypatch, caplog
 ):

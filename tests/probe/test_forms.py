@@ -272,6 +272,7 @@ def test_an_incident_among_appended_rows_is_saved_or_said_to_be_lost(probe, tmp_
 
 
 @pytest.mark.parametrize("double", [False, True])
+@pytest.mark.slow
 def test_a_ranking_of_many_envs_is_one_question_to_a_trainer(probe, monkeypatch, double):
     recorder, stop, envs = probe(name="many", answer_every=1), threading.Event(), 9000
     init, run = run_tape(recorder, envs, 5)

@@ -56,6 +56,7 @@ os._exit(0)
         ("restore", "after the probe", -15, ""),
     ],
 )
+@pytest.mark.slow
 def test_the_users_handler_decides_how_the_process_ends(tmp_path, style, moment, status, output):
     command = [sys.executable, "-c", SCRIPT, style, moment, tmp_path]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True)

@@ -73,6 +73,7 @@ def test_a_branch_of_the_same_size_repeats_every_bit_and_leaves_its_source_alone
     assert windy.history.snapshot().store._rows.tobytes() == before
 
 
+@pytest.mark.slow
 def test_a_branch_fans_out_after_row_0_and_reports_who_failed(windy):
     twin = bs.branch(windy, 4, 60, num_envs=64, noise=1.5)
     twin.step(60)
@@ -90,6 +91,7 @@ def test_a_branch_fans_out_after_row_0_and_reports_who_failed(windy):
 
 
 @pytest.mark.parametrize("backend", ["mjx", pytest.param("warp", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_branch_of_one_env_stays_close_on_either_backend(windy, backend):
     twin = bs.branch(windy.history.snapshot(envs=[2]), 2, 70, backend=backend)
     twin.step(25)
@@ -99,6 +101,7 @@ def test_a_branch_of_one_env_stays_close_on_either_backend(windy, backend):
     )
 
 
+@pytest.mark.slow
 def test_a_branch_takes_another_policy_option_and_field(windy):
     mass = 3 * windy.history.frame(1).model.body_mass
     twin = bs.branch(
@@ -115,6 +118,7 @@ def test_a_branch_takes_another_policy_option_and_field(windy):
     assert bs.cross_check(twin.history, 0, 0).gap.max() < 1e-3
 
 
+@pytest.mark.slow
 def test_without_the_tasks_state_the_inputs_are_replayed_until_they_end(windy):
     names = "time", "qpos", "qvel", "ctrl", "qfrc_applied", "done"
     arrays = {name: windy.history.read(name, steps=range(100, 151)) for name in names}
@@ -136,6 +140,7 @@ def test_without_the_tasks_state_the_inputs_are_replayed_until_they_end(windy):
     np.testing.assert_array_equal(twin.history.read("qpos", 0, 0), source.read("qpos", 3, 5))
 
 
+@pytest.mark.slow
 def test_a_recording_runs_no_code_that_it_names(counter, tmp_path):
     counter.step(3)
     counter.history.save(tmp_path / "run")
@@ -148,6 +153,7 @@ def test_a_recording_runs_no_code_that_it_names(counter, tmp_path):
     assert twin.history.frame(0).channels["qpos"] == 6
 
 
+@pytest.mark.slow
 def test_a_bare_model_takes_another_timestep(arm):
     sim = arm
     sim.batch.amend(np.array([1]), {"qpos": [[0.5, 0.25]]})

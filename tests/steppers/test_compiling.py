@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
-from batchstudio.steppers import compiling, memory
+from batchstudio.history.ring import jax_devices
+from batchstudio.steppers import compiling
 from tests.support import compiles
 from tests.support.running import WITHOUT_WARP
 from tests.support.tasks import Counter
@@ -71,7 +72,7 @@ def test_only_a_long_compile_says_what_it_is_doing(monkeypatch):
 
 
 def test_a_ring_too_large_is_refused_with_settings_that_fit(monkeypatch):
-    monkeypatch.setattr(memory, "free_bytes", lambda device=None: 2_000_000)
+    monkeypatch.setattr(jax_devices, "free_bytes", lambda device=None: 2_000_000)
     with pytest.raises(bs.Error, match=r"1\.9 MiB free") as refusal:
         bs.Simulation(Counter(), num_envs=100, history=1000)
     history, num_envs = re.search(

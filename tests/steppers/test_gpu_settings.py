@@ -10,7 +10,7 @@ import pytest
 import batchstudio as bs
 from batchstudio import cli
 from batchstudio.history.ring import jax_devices
-from batchstudio.steppers import memory, sharding
+from batchstudio.steppers import sharding
 from tests.support.tasks import Counter
 
 GIB = 1 << 30
@@ -157,7 +157,7 @@ def test_a_recording_keeps_the_precision_and_the_cross_check_names_tf32(
 
 
 def test_a_failed_allocation_is_an_error_that_says_what_to_lower(monkeypatch):
-    monkeypatch.setattr(memory, "free_bytes", lambda device=None: 1 << 62)
+    monkeypatch.setattr(jax_devices, "free_bytes", lambda device=None: 1 << 62)
     with pytest.raises(
         bs.Error, match=r"not enough free memory. Use fewer envs.*RESOURCE_EXHAUSTED"
     ):

@@ -142,6 +142,7 @@ def test_events_come_in_order_and_true_consumes_them(show, counter):
     assert heard.count("Exit") == heard.count("SimInit") == 1
 
 
+@pytest.mark.slow
 def test_plugins_see_the_selected_envs_own_model(show):
     def heavier(model, rng):
         masses = model.body_mass * np.arange(1, 4)[:, None]

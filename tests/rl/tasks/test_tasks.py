@@ -18,6 +18,7 @@ MOTOR = SLIDER.replace("<joint", '<joint name="j"').replace(
 TETRAHEDRON = "v 0 0 0\nv 1 0 0\nv 0 1 0\nv 0 0 1\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n"
 
 
+@pytest.mark.slow
 def test_a_model_with_no_actuators_falls_from_a_path_with_spaces_and_accents(tmp_path):
     path = tmp_path / "mes modèles" / "bille légère.xml"
     path.parent.mkdir()
@@ -30,6 +31,7 @@ def test_a_model_with_no_actuators_falls_from_a_path_with_spaces_and_accents(tmp
     assert "reward" not in sim.history.channels
 
 
+@pytest.mark.slow
 def test_a_bare_model_starts_at_its_keyframe_and_acts_within_ctrlrange():
     model = mujoco.MjModel.from_xml_string(MOTOR)
     sim = bs.Simulation(model, num_envs=400, policy="random", keyframe="far", reset_noise=0.5)

@@ -59,6 +59,7 @@ def test_an_edit_sets_and_clears_health(arm):
         assert arm.history.read("health").tolist() == [[0, 0, health, 0]]
 
 
+@pytest.mark.slow
 def test_a_ctrl_slider_holds_its_own_actuator_until_it_is_handed_back(show):
     sim = bs.Simulation(bare_arm(), num_envs=2, policy="random")
     window = paused_at_the_newest(show, sim)
@@ -138,6 +139,7 @@ def test_a_steered_quadruped_keeps_its_command_and_follows_it(quadruped):
     assert np.median(quadruped.history.read("qvel", 5)[..., 5]) == pytest.approx(0.75, abs=0.3)
 
 
+@pytest.mark.slow
 def test_control_noise_has_studios_spread_and_memory_in_every_env(show):
     sim = bs.Simulation(bare_arm(), num_envs=300)
     window = paused_at_the_newest(show, sim)
@@ -168,6 +170,7 @@ def set_option(window, **values):
 
 
 @pytest.mark.parametrize("backend", ["mjx", pytest.param("warp", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_gravity_reaches_the_whole_batch_and_starts_the_history_anew(show, backend):
     echoes = []
 
@@ -217,6 +220,7 @@ def test_a_bare_models_timestep_and_integrator_can_change(show):
         ("solver", mujoco.mjtSolver.mjSOL_PGS, "lacks"),
     ],
 )
+@pytest.mark.slow
 def test_an_option_that_cannot_change_says_so_and_goes_back(show, cartpole, name, value, reason):
     cartpole.step(5)
     window = paused_at_the_newest(show, cartpole)
