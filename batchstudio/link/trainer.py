@@ -8,6 +8,7 @@ from batchstudio import errors
 from batchstudio.link.client import Client
 
 _HIT_POLL_SECONDS = 0.05
+_CATCH_UP_SECONDS = 5.0
 _PROGRAM = "a Python program"
 
 
@@ -49,6 +50,7 @@ class Trainer:
 
     def pause(self, timeout: float, requester: str = "") -> None:
         """Pauses every rank, or none. See `Client.pause`."""
+        self._let_ranks_reach_the_hit()
         with contextlib.ExitStack() as on_error:
             for client in self.clients:
                 client.pause(timeout, requester)
@@ -81,13 +83,24 @@ class Trainer:
             if until is not None:
                 if not isinstance(until, str):
                     raise errors.Error(
-                        "A trainer runs no code of ours. Give the condition as text."
+                        "A trainer's breakpoint cannot be a function. Give the condition as text."
                     )
                 undo.callback(self.disarm)
                 hit = self._wait_for_hit(until)
             self.pause(self.timeout, _PROGRAM)
             undo.callback(self.unpause)
             yield hit
+
+    def _let_ranks_reach_the_hit(self) -> None:
+        """Waits for the ranks that are behind, since joined ranks show only their common steps."""
+        deadline = time.monotonic() + _CATCH_UP_SECONDS
+        while (hit := self.hit) and time.monotonic() < deadline:
+            _, step = hit
+            running = (client for client in self.clients if not client.status["held"])
+            if all(step < range(*client.status["steps"]).stop for client in running):
+                return
+            time.sleep(_HIT_POLL_SECONDS)
+            self.poll()
 
     def _wait_for_hit(self, condition: str) -> tuple[int, int]:
         self.arm(condition, _PROGRAM)

@@ -178,7 +178,7 @@ def test_ranks_and_sweeps_get_their_own_names_and_can_be_joined(running, monkeyp
     assert bs.open("go1.1").env_ids == [3, 4, 5]
     joined = bs.open("go1")
     with joined.paused(until="qpos > 60.5") as hit:
-        assert (hit.env in (0, 3), hit.step) == (True, 61)
+        assert hit.env in (0, 3) and hit.step == hit.value > 60
         steps = np.array(joined.steps)
         np.testing.assert_array_equal(joined.read("qpos")[..., 0], np.tile(steps[:, None], 6))
         np.testing.assert_array_equal(joined.percentiles("qpos", [50])[:, 0], steps)
@@ -195,6 +195,30 @@ def test_ranks_and_sweeps_get_their_own_names_and_can_be_joined(running, monkeyp
     monkeypatch.delenv("WORLD_SIZE")
     with bs.Probe(MODEL) as first, bs.Probe(MODEL) as second:
         assert (first.name, second.name) == ("trainer", "trainer-2")
+
+
+def test_a_rank_that_is_behind_reaches_the_step_of_anothers_hit(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    probes = []
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        probes.append(bs.Probe(MODEL, "uneven", 50.0, 0.1))
+        probes[-1].record(row(0))
+    ahead, behind = probes
+    joined = bs.open("uneven")
+
+    def train():
+        until(lambda: joined.trainer.is_armed, "the breakpoint")
+        ahead.record(row(9))
+        until(lambda: joined.trainer.hit, "the hit")
+        time.sleep(0.3)
+        behind.record(row(1))
+
+    (thread := threading.Thread(target=train)).start()
+    with ahead, behind, joined.paused(until="qpos > 5") as hit:
+        assert (hit.env, hit.step) == (0, 1)
+        assert joined.read("qpos", steps=[1]).ravel().tolist() == [9, 9, 9, 1, 1, 1]
+    thread.join()
 
 
 def test_a_channel_in_the_dict_may_have_a_name_like_a_part_of_the_state():
