@@ -13,8 +13,8 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.joined import JoinedStore
-from batchstudio.history.model import model_files, model_storage
-from batchstudio.history.model.models import Models, changes_from_arrays
+from batchstudio.history.model import field_changes, model_files, model_storage
+from batchstudio.history.model.models import Fields, Models
 from batchstudio.history.origin import Origin
 from batchstudio.history.query import measures
 from batchstudio.history.schema.layout import Layout
@@ -107,7 +107,8 @@ class RemoteStore(Store):
     def _refresh_models(self) -> None:
         version = self.client.status.get("models", 0)
         if version and version != self._models_version:
-            newest = models(self.client, self.origin.models.nominal)
+            old = self.origin.models
+            newest = models(self.client, old.nominal, old.given_fields)
             self.origin = dataclasses.replace(self.origin, models=newest)
             self._models_version = version
 
@@ -164,14 +165,17 @@ def env_ids(client: Client) -> np.ndarray:
     return client.about["first_env"] + np.arange(client.about["num_envs"])
 
 
-def models(client: Client, model: mujoco.MjModel) -> Models:
-    """Fetches the randomised fields at once, since a snapshot must outlive the trainer."""
-    arrays = client.ask("fields", with_changes=True)["arrays"]
-    fields = {name: array for name, array in arrays.items() if "/" not in name}
+def models(client: Client, model: mujoco.MjModel, known: Fields | None = None) -> Models:
+    """Fetches the randomised fields at once, since a snapshot must outlive the trainer.
+
+    `known` is `Models.given_fields` from an earlier call. Then only the changes are fetched.
+    """
+    arrays = client.ask("fields", with_changes=True, only_changes=known is not None)["arrays"]
+    fields = known or {name: array for name, array in arrays.items() if "/" not in name}
     others = {name: array for name, array in arrays.items() if "/" in name}
     ids = env_ids(client)
     try:
-        changes = changes_from_arrays(others, fields, ids)
+        changes = field_changes.from_arrays(others, ids)
     except ValueError as error:
         raise wire.ProtocolError(f"The trainer's models cannot be read: {error}.") from error
     return Models(lambda: model, lambda: fields, ids, lambda: changes)

@@ -7,8 +7,8 @@ import numpy as np
 
 from batchstudio import checks, errors
 from batchstudio.history import search
-from batchstudio.history.model import model_arrays, model_files, model_storage
-from batchstudio.history.model.models import Models, changes_to_arrays
+from batchstudio.history.model import field_changes, model_arrays, model_files, model_storage
+from batchstudio.history.model.models import Models
 from batchstudio.history.query import measures
 from batchstudio.history.ring.condition_tables import ConditionTable
 from batchstudio.link import wire
@@ -170,7 +170,8 @@ def _source(model: mujoco.MjModel, question: wire.Message) -> dict[str, np.ndarr
 def _fields(models: Models, question: wire.Message) -> dict[str, np.ndarray]:
     if models.changes and not question.get("with_changes"):
         raise errors.Error(f"This trainer changes its models as it runs. {_UPGRADE}")
-    return models.fields | changes_to_arrays(models.changes)
+    changes = field_changes.to_arrays(models.changes)
+    return changes if question.get("only_changes") else models.given_fields | changes
 
 
 def _who(question: wire.Message) -> str:

@@ -6,8 +6,10 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.history.model import field_changes
+from batchstudio.history.model.field_changes import Changes, FieldChanges, nominal_field
 from batchstudio.history.model.model_files import get_field
-from batchstudio.history.model.models import Changes, FieldChanges, Fields, Models, joined_changes
+from batchstudio.history.model.models import Fields, Models
 from batchstudio.history.schema.arrays import to_numpy
 
 
@@ -21,7 +23,7 @@ class ModelLog:
     def __init__(self, model: mujoco.MjModel, fields: Fields, env_ids: np.ndarray) -> None:
         self._model = model
         self._env_ids = env_ids
-        self._first_fields = Models(lambda: model, lambda: fields, env_ids).fields
+        self._first_fields = fields
         self._entries: list[tuple[int, Changes]] = []
         self.models = self._snapshot()
 
@@ -29,25 +31,28 @@ class ModelLog:
         """Gives some envs new values from `step` on. No row before `oldest_step` is needed."""
         if not len(envs) or not fields:
             return
-        for name in fields.keys() - self._first_fields.keys():
-            self._first_fields = self._first_fields | {name: self.models.column(name)}
-        steps = np.full(len(envs), step)
-        changes = {name: FieldChanges(steps, envs, values) for name, values in fields.items()}
-        self._entries.append((step, changes))
+        changes = {
+            name: FieldChanges.of(nominal_field(self._model, name), step, envs, values)
+            for name, values in fields.items()
+        }
+        entries = self._entries = [*self._entries, (step, changes)]
+        # Merging takes time for every env, so it waits until half of the entries can go.
+        if entries[len(entries) // 2][0] <= oldest_step:
+            old = [changes for since, changes in entries if since <= oldest_step]
+            merged = {
+                name: each.last_of_each_env()
+                for name, each in field_changes.joined(self._model, old).items()
+            }
+            self._entries = [(oldest_step, merged), *entries[len(old) :]]
         self.models = self._snapshot()
-        # Merging copies every env's fields, so it waits until half of the entries can go.
-        if self._entries[len(self._entries) // 2][0] <= oldest_step:
-            self._first_fields = self.models.fields_of(self._env_ids, oldest_step)
-            self._entries = [entry for entry in self._entries if entry[0] > oldest_step]
-            self.models = self._snapshot()
 
     def _snapshot(self) -> Models:
-        model, fields, entries = self._model, self._first_fields, self._entries.copy()
+        model, fields, entries = self._model, self._first_fields, self._entries
         return Models(
             lambda: model,
             lambda: fields,
             self._env_ids,
-            lambda: joined_changes([changes for _, changes in entries]),
+            lambda: field_changes.joined(model, [changes for _, changes in entries]),
         )
 
 

@@ -3,13 +3,13 @@
 import copy
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
 
 import mujoco
 import numpy as np
 import numpy.typing as npt
 
-from batchstudio.history.model import model_files
+from batchstudio.history.model import field_changes, model_files
+from batchstudio.history.model.field_changes import Changes, nominal_field
 from batchstudio.history.model.model_files import get_field
 
 # The cache has room for as many envs as the window can show. Each is a copy, with meshes.
@@ -25,26 +25,6 @@ _NEWEST = 2**62
 
 Fields = dict[str, np.ndarray]
 """Fields of a model by their dotted names, such as `body_mass` or `opt.gravity`."""
-
-
-class FieldChanges(NamedTuple):
-    """The new values that one field was given in mid-run, in the order of their steps.
-
-    Attributes:
-        steps: `[n]`, the first step that has each value.
-        envs: `[n]`, the env that got it, by its index in the whole batch.
-        values: `[n, ...]`.
-    """
-
-    steps: np.ndarray
-    envs: np.ndarray
-    values: np.ndarray
-
-    def where(self, mask: np.ndarray) -> "FieldChanges":
-        return FieldChanges(self.steps[mask], self.envs[mask], self.values[mask])
-
-
-Changes = dict[str, FieldChanges]
 
 
 class Models:
@@ -63,13 +43,16 @@ class Models:
     ) -> None:
         """Takes functions that load the nominal model, the randomised fields and their changes.
 
-        The first axis of each field runs along `env_ids`. Only those fields can have changes.
+        The first axis of each field runs along `env_ids`.
         """
         self._model = model
         self._fields = fields
         self._changes = changes
         self.env_ids = env_ids
-        self._cached_model = functools.lru_cache(_MAX_CACHED_MODELS)(self._make)
+        # These are not `functools` caches of methods. With such a cycle of references, a trainer's
+        # outdated models would take their memory until the next garbage collection.
+        self._copies: dict[tuple[int, int], mujoco.MjModel] = {}
+        self._change_steps: dict[int, np.ndarray] = {}
 
     @classmethod
     def joined(cls, parts: Sequence["Models"]) -> "Models":
@@ -77,11 +60,11 @@ class Models:
 
         def fields() -> Fields:
             # A field that only some of the parts randomise is nominal in the others.
-            names = dict.fromkeys(name for part in parts for name in part.fields)
+            names = dict.fromkeys(name for part in parts for name in part.given_fields)
             return {name: np.concatenate([part.column(name) for part in parts]) for name in names}
 
         def changes() -> Changes:
-            return joined_changes([part.changes for part in parts])
+            return field_changes.joined(parts[0].nominal, [part.changes for part in parts])
 
         ids = np.concatenate([part.env_ids for part in parts])
         return cls(lambda: parts[0].nominal, fields, ids, changes)
@@ -94,19 +77,27 @@ class Models:
     @functools.cached_property
     def fields(self) -> Fields:
         """The randomised fields before any of the `changes`, each as `[envs, ...]`."""
+        return {name: self.column(name) for name in (*self.given_fields, *self.changes)}
+
+    @functools.cached_property
+    def given_fields(self) -> Fields:
+        """Those of `fields` that were given. The others are nominal until they change."""
         # The engines have fields of their own, which an `MjModel` has no place for.
         given = {name.replace("_impl.", ""): values for name, values in self._fields().items()}
-        nominal = {name: get_field(self.nominal, name) for name in given}
         return {
-            name: values.reshape(len(values), *np.shape(nominal[name]))
+            name: values.reshape(len(values), *nominal_field(self.nominal, name).shape)
             for name, values in given.items()
-            if isinstance(nominal[name], np.ndarray | float | int)
-            and np.size(nominal[name]) == values[0].size
+            if _has_room(self.nominal, name, values[0].size)
         }
 
     @functools.cached_property
     def changes(self) -> Changes:
-        return {name: each for name, each in self._changes().items() if name in self.fields}
+        # A field may be missing from this version of MuJoCo, or have another size in it.
+        return {
+            name: each
+            for name, each in self._changes().items()
+            if _has_room(self.nominal, name, each.kept.size)
+        }
 
     @property
     def options(self) -> set[str]:
@@ -115,19 +106,32 @@ class Models:
 
     def column(self, name: str) -> np.ndarray:
         """Returns a field as `fields` has it, or with the nominal value for every env."""
-        nominal = np.asarray(get_field(self.nominal, name))
-        return self.fields.get(name, np.broadcast_to(nominal, (len(self.env_ids), *nominal.shape)))
+        nominal = nominal_field(self.nominal, name)
+        everywhere = np.broadcast_to(nominal, (len(self.env_ids), *nominal.shape))
+        return self.given_fields.get(name, everywhere)
 
     def last_change(self, env: int, step: int) -> int:
         """Returns the step from which the env has had its model of `step`, or -1 for all along."""
-        applied = [
-            each.steps[(each.envs == env) & (each.steps <= step)] for each in self.changes.values()
-        ]
-        return max((int(steps[-1]) for steps in applied if len(steps)), default=-1)
+        if env not in self._change_steps:
+            own = [each.steps[each.envs == env] for each in self.changes.values()]
+            self._change_steps[env] = np.concatenate([[-1], *own])
+        steps = self._change_steps[env]
+        return int(steps[steps <= step].max(initial=-1))
 
     def of(self, env: int, step: int = _NEWEST) -> mujoco.MjModel:
         """Returns the model of the env with that index in the whole batch."""
-        return self._cached_model(env, self.last_change(env, step)) if self.fields else self.nominal
+        if not self.fields:
+            return self.nominal
+        key = env, self.last_change(env, step)
+        model = self._copies.pop(key, None)
+        if model is None:
+            model = copy.copy(self.nominal)
+            self.apply_fields(model, *key)
+        # The dict is in the order of last use.
+        self._copies[key] = model
+        for unused in list(self._copies)[:-_MAX_CACHED_MODELS]:
+            self._copies.pop(unused, None)
+        return model
 
     def fields_of(self, envs: npt.ArrayLike, steps: npt.ArrayLike = _NEWEST) -> Fields:
         """Returns the fields of one env or of several, at one step or at a step for each."""
@@ -140,7 +144,8 @@ class Models:
             applied = np.flatnonzero(changes.steps <= step_by_env[changed])
             last = np.full(len(self.env_ids), -1)
             np.maximum.at(last, changed[applied], applied)
-            new = changes.values[last[positions]].reshape(np.shape(found[name]))
+            newest = changes.where(np.ravel(last[positions]))
+            new = newest.whole(nominal_field(self.nominal, name)).reshape(np.shape(found[name]))
             is_new = np.expand_dims(last[positions] >= 0, tuple(range(positions.ndim, new.ndim)))
             found[name] = np.where(is_new, new, found[name])
         return found
@@ -174,52 +179,11 @@ class Models:
         mujoco.mj_setConst(model, mujoco.MjData(model))
         _set_all(model, {name: get_field(self.nominal, name) for name in _NOMINAL_FIELDS} | own)
 
-    def _make(self, env: int, step: int) -> mujoco.MjModel:
-        model = copy.copy(self.nominal)
-        self.apply_fields(model, env, step)
-        return model
 
-
-def joined_changes(parts: Sequence[Changes]) -> Changes:
-    """Returns all the changes in `parts`. Of two at the same step, that of the later part wins."""
-    joined = {}
-    for name in dict.fromkeys(name for part in parts for name in part):
-        columns = zip(*(part[name] for part in parts if name in part), strict=True)
-        whole = FieldChanges(*map(np.concatenate, columns))
-        joined[name] = whole.where(np.argsort(whole.steps, kind="stable"))
-    return joined
-
-
-def changes_to_arrays(changes: Changes) -> dict[str, np.ndarray]:
-    """Returns changes as arrays with names such as `body_mass/steps`, to be stored or sent."""
-    return {
-        f"{name}/{column}": array
-        for name, each in changes.items()
-        for column, array in each._asdict().items()
-    }
-
-
-def changes_from_arrays(
-    arrays: Mapping[str, np.ndarray], fields: Fields, env_ids: np.ndarray
-) -> Changes:
-    """Undoes `changes_to_arrays`. Raises `ValueError` if the arrays do not fit the other two."""
-    changes = {}
-    for name in dict.fromkeys(key.rpartition("/")[0] for key in arrays):
-        columns = [arrays.get(f"{name}/{column}", np.zeros(0)) for column in FieldChanges._fields]
-        steps, envs, values = changes[name] = FieldChanges(*columns)
-        valid = (
-            name in fields
-            and steps.dtype.kind == envs.dtype.kind == "i"
-            and steps.ndim == 1
-            and steps.shape == envs.shape
-            and values.shape == (len(steps), *fields[name].shape[1:])
-            and len(steps) > 0
-            and (np.diff(steps) >= 0).all()
-            and np.isin(envs, env_ids).all()
-        )
-        if not valid:
-            raise ValueError(f"the changes of {name} do not fit the model's fields")
-    return changes
+def _has_room(model: mujoco.MjModel, name: str, size: int) -> bool:
+    """Returns whether the model has a field of that name, with that many numbers."""
+    field = get_field(model, name)
+    return isinstance(field, np.ndarray | float | int) and np.size(field) == size
 
 
 def _set_all(model: mujoco.MjModel, values: Mapping[str, npt.ArrayLike]) -> None:

@@ -12,7 +12,7 @@ import mujoco
 import numpy as np
 
 from batchstudio import byte_sizes, checks, errors
-from batchstudio.history.model import model_files, model_storage, models
+from batchstudio.history.model import field_changes, model_files, model_storage
 from batchstudio.history.recording import format as form
 from batchstudio.history.schema import channels
 
@@ -106,12 +106,11 @@ class Contents:
             raise self._damaged("its model's fields are not one for each env")
         return fields
 
-    def changes(self) -> models.Changes:
+    def changes(self) -> field_changes.Changes:
         """Reads the changes that the randomised fields had in mid-run."""
         arrays = self._read_group("model/changes")
-        fields = self.fields() if arrays else {}
         try:
-            return models.changes_from_arrays(arrays, fields, np.array(self.header["env_ids"]))
+            return field_changes.from_arrays(arrays, np.array(self.header["env_ids"]))
         except ValueError as error:
             raise self._damaged(str(error)) from error
 

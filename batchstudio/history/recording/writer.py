@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchstudio import errors, installs
-from batchstudio.history.model import model_arrays, model_files, model_storage
-from batchstudio.history.model.models import changes_to_arrays
+from batchstudio.history.model import field_changes, model_arrays, model_files, model_storage
 from batchstudio.history.recording import format as form
 from batchstudio.history.store import Request, Store
 
@@ -213,7 +212,9 @@ class Writer:
         if changes:
             # A reader of format 1 would show the first step's models at every step.
             self._header["format"] = 2
-            self._write_whole("model/changes", changes_to_arrays(changes))
+            self._write_whole(
+                "model/changes", field_changes.to_whole_arrays(models.nominal, changes)
+            )
 
     def _write_whole(
         self, group: str, arrays: Mapping[str, np.ndarray], axes: Sequence[str] = ()
