@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from batchstudio.history.frame import Frame
     from batchstudio.history.history import History, Hit
     from batchstudio.probe.probe import Probe
+    from batchstudio.probe.trainers.watch import watch
     from batchstudio.probe.workarounds import apply_workarounds
     from batchstudio.steppers.launchers import Launcher
 
@@ -43,6 +44,7 @@ __all__ = [
     "plugins",
     "render",
     "view",
+    "watch",
 ]
 
 _NAMES_BY_MODULE = {
@@ -58,6 +60,7 @@ _NAMES_BY_MODULE = {
     "history.history": ("History", "Hit"),
     "history.episodes": ("Episode",),
     "probe.probe": ("Probe",),
+    "probe.trainers.watch": ("watch",),
     "steppers.launchers": ("Launcher",),
 }
 

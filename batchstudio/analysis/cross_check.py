@@ -10,7 +10,7 @@ from batchstudio import checks, errors
 from batchstudio.history.history import History, history_of
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model import mujoco_log
-from batchstudio.history.schema import state
+from batchstudio.history.schema import channels, state
 
 _TF32_ADVICE = (
     " The cause may be TF32, in which this GPU multiplied matrices with only 10 bits. "
@@ -109,6 +109,8 @@ def _stepped(model: mujoco.MjModel, data: mujoco.MjData, row: np.void, substeps:
                 mujoco.mj_step(model, data)
         except mujoco.FatalError:
             data.qpos[:] = np.nan
+    if channels.PUSH in (row.dtype.names or ()):
+        data.qvel += row[channels.PUSH]
     return data.qpos.copy()
 
 
@@ -144,7 +146,8 @@ def _verdict(
     if parted_in_one_step is not None and parted_in_one_step <= parted:
         return (
             f"They part within one step, at step {parted_in_one_step}. "
-            "Look at the engine, unless the rows lack qvel or an input, or have the wrong dt."
+            "Look at the engine, unless the rows lack qvel or an input, or have the wrong dt, or "
+            "the task has moved a body in that step."
         )
     return (
         f"They part at step {parted}, though no single step up to there differs much. "

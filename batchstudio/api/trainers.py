@@ -53,7 +53,10 @@ def find(name: str | None) -> Sockets:
     if name is not None and os.sep in name:
         raise errors.Error(f"There is no socket at {name}. {_TUNNEL_HINT}")
     if not running:
-        offer = "None is running as this user. Its script needs a batchstudio.Probe."
+        offer = (
+            "None is running as this user. Start it with `batchstudio run -- COMMAND`, or give its "
+            "script a batchstudio.Probe."
+        )
         named = f" named {name!r}" if name else ""
         raise errors.Error(f"There is no trainer{named}. {offer}")
     if name is None:

@@ -20,6 +20,7 @@ from batchstudio.cli import (
     record,
     render,
     replay,
+    run,
     view,
 )
 
@@ -27,6 +28,7 @@ _COMMANDS = {
     "view": view,
     "record": record,
     "replay": replay,
+    "run": run,
     "attach": attach,
     "info": info,
     "render": render,
@@ -34,7 +36,7 @@ _COMMANDS = {
     "envs": envs,
     "doctor": doctor,
 }
-_IN_LIGHT_INSTALL = ("info", "doctor")
+_IN_LIGHT_INSTALL = ("run", "info", "doctor")
 # The exit statuses that a shell reports for SIGINT and SIGPIPE.
 _EXIT_INTERRUPTED = 130
 _EXIT_BROKEN_PIPE = 141
@@ -49,7 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     warnings.formatwarning = lambda message, *_, **__: f"batchstudio: warning: {message}\n"
     # Imports and tracing create millions of long-lived objects, so collect garbage less often.
     gc.set_threshold(_GC_THRESHOLD)
-    preallocation.turn_off()
+    # The command of `run` must get the user's environment, and has the GPU to itself.
+    if name != "run":
+        preallocation.turn_off()
     try:
         if name not in _COMMANDS:
             error = errors.unknown("command", name, _COMMANDS)

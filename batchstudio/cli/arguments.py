@@ -42,11 +42,19 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
         )
         self.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
+        self._takes_command = False
+
+    def add_command(self, description: str) -> None:
+        """Takes another program's command after the options. Its words are not changed."""
+        self._takes_command = True
+        self.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help=description)
 
     def read(self, words: list[str]) -> argparse.Namespace:
         """Parses the arguments. For an unknown option, the error suggests the nearest ones."""
         names = [str(each.metavar) for each in self._get_positional_actions()]
         self.usage = " ".join(["%(prog)s", *names, "[options]"])
+        if self._takes_command:
+            self.usage = "%(prog)s [options] -- COMMAND..."
         spelled = [re.sub(r"^--[\w-]+", lambda m: m[0].replace("_", "-"), word) for word in words]
         parsed, rest = self.parse_known_args(spelled)
         if rest and rest[0].startswith("-"):
@@ -54,6 +62,9 @@ class Parser(argparse.ArgumentParser):
             raise errors.unknown("option", rest[0].partition("=")[0], known)
         if rest:
             self.error(f"{rest[0]!r} belongs to no option")
+        if self._takes_command:
+            command = words[len(words) - len(parsed.command) :]
+            parsed.command = command[1:] if command[:1] == ["--"] else command
         return parsed
 
     def error(self, message: str) -> NoReturn:

@@ -47,10 +47,11 @@ class MemoryStore(Store):
         self._resume_rows = rows
 
     def episode(self) -> np.ndarray:
-        """Returns the first env's rows, up to and including the first that ends an episode."""
-        ends = np.flatnonzero(self._rows["done"][:, 0])
-        stop = ends[0] + 1 if len(ends) else None
-        return self._rows[:stop, 0]
+        """Returns the first env's rows, up to and including the last of its first episode."""
+        rows = self._rows[:, 0]
+        # A trainer can also reset an env that is not done.
+        ends = np.flatnonzero(rows["done"][:-1] | (np.diff(rows["episode_step"]) < 0))
+        return rows[: ends[0] + 1] if len(ends) else rows
 
     @property
     def fixed(self) -> bool:

@@ -1,7 +1,7 @@
 """`Origin`, which says what produced a history's rows."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import mujoco
@@ -10,6 +10,7 @@ import numpy as np
 from batchstudio.history.contacts import Contacts
 from batchstudio.history.model.models import Models
 from batchstudio.history.query import measures
+from batchstudio.history.schema import labels
 
 # The first release ran only on this version, and did not record it as `mujoco_version`.
 _FIRST_RELEASE_MUJOCO = "4.2"
@@ -69,6 +70,7 @@ class Origin:
         mujoco_version: The version of MuJoCo in the process that made the rows.
         remedies: The engine's advice for each bit of `health` whose cause an option can fix.
         parent: For a branch, the env that it came from.
+        components: The task's own names for the numbers of some channels.
     """
 
     models: Models
@@ -83,6 +85,11 @@ class Origin:
     mujoco_version: str = mujoco.__version__
     remedies: Mapping[int, str] = dataclasses.field(default_factory=dict)
     parent: Parent | None = None
+    components: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+
+    def component_names(self, channel: str, shape: tuple[int, ...]) -> list[str]:
+        """Returns a name for each number of a channel: the task's, or else the model's."""
+        return labels.components(self.models.nominal, self.components, channel, shape)
 
     def contacts_of(self, env: int, step: int, row: Mapping[str, np.ndarray]) -> Contacts:
         found = self.contacts(self.models, env, step, row)
@@ -111,6 +118,7 @@ class Origin:
             "matmul_precision": self.matmul_precision,
             "tf32": self.tf32,
             "mujoco_version": self.mujoco_version,
+            "components": {name: list(each) for name, each in self.components.items()},
         }
 
     @classmethod
@@ -129,4 +137,5 @@ class Origin:
             matmul_precision=stored.get("matmul_precision"),
             tf32=bool(stored.get("tf32")),
             mujoco_version=str(stored.get("mujoco_version", _FIRST_RELEASE_MUJOCO)),
+            components=stored.get("components", {}),
         )

@@ -10,12 +10,12 @@ from batchstudio.history.store import Query, Store
 
 def measure_of(store: Store, channel: str, component: measures.Component) -> Measure:
     """Checks a channel and a component that a user gave, and returns their measure."""
-    return measures.named(store.layout, lambda: store.origin.models.nominal, channel, component)
+    return measures.named(store.layout, store.origin.component_names, channel, component)
 
 
 def condition_of(store: Store, text: str) -> conditions.Condition:
     """Parses a condition on the store's rows."""
-    return conditions.parse(text, store.layout, lambda: store.origin.models.nominal)
+    return conditions.parse(text, store.layout, store.origin.component_names)
 
 
 def rank(

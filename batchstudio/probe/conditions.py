@@ -4,13 +4,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import mujoco
-
 from batchstudio.history.query import conditions
 from batchstudio.history.ring import condition_tables, packing
 from batchstudio.history.ring.condition_tables import ConditionTable
 from batchstudio.history.ring.library import Library
 from batchstudio.history.schema.arrays import Array
+from batchstudio.history.schema.labels import Namer
 from batchstudio.history.schema.layout import Layout
 from batchstudio.probe.tape import Row
 
@@ -24,9 +23,9 @@ _ALWAYS_READ = ("done", "truncated", "health")
 class TextCondition:
     """Tests each env's row against a condition in text. It parses the text for the first row."""
 
-    def __init__(self, text: str, model: mujoco.MjModel) -> None:
+    def __init__(self, text: str, namer: Namer) -> None:
         self._text = text
-        self._model = model
+        self._namer = namer
         self._parsed: tuple[Layout, ConditionTable] | None = None
 
     def __call__(self, row: Row) -> Array:
@@ -37,16 +36,16 @@ class TextCondition:
 
     def _parse(self, row: Row) -> tuple[Layout, ConditionTable]:
         """Returns the layout of only the channels that the condition reads, and its table."""
-        parsed = conditions.parse(self._text, packing.layout_of(row), lambda: self._model)
+        parsed = conditions.parse(self._text, packing.layout_of(row), self._namer)
         read = {*_ALWAYS_READ, *(clause.measure.channel for clause in parsed.clauses)}
         layout = packing.layout_of({name: array for name, array in row.items() if name in read})
         return layout, ConditionTable.of(layout, parsed)
 
 
-def for_library(when: When, model: mujoco.MjModel, library: Library) -> Callable[[Row], Array]:
+def for_library(when: When, namer: Namer, library: Library) -> Callable[[Row], Array]:
     """Returns a function that tests a batch's row, whose arrays are in `library`."""
     if isinstance(when, str):
-        return TextCondition(when, model)
+        return TextCondition(when, namer)
     return lambda row: library.test_each_env(when, row)
 
 

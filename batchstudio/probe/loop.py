@@ -8,7 +8,6 @@ import array_api_compat
 from batchstudio import errors, preallocation
 from batchstudio.history.ring import libraries
 from batchstudio.history.ring.library import Library
-from batchstudio.history.schema.arrays import Array
 from batchstudio.probe import conditions, inputs
 from batchstudio.probe.loop_session import LoopSession, TapeWriter
 from batchstudio.probe.recorder import Recorder
@@ -17,49 +16,47 @@ Channels = Mapping[str, object]
 
 
 def record(recorder: Recorder, data: inputs.Data, channels: Channels) -> None:
-    session = recorder.session
-    if session is None:
-        _record_first(recorder, data, channels)
-    elif not isinstance(session, LoopSession):
+    session = recorder.session or open_session(recorder, data, channels)
+    if not isinstance(session, LoopSession):
         raise errors.Error("This probe writes a tape. Make another one to record with.")
-    else:
-        with recorder.faults.contained("record a row"):
-            values = inputs.named_values(recorder.model, data, channels)
-            plan = session.plan
-            arrays = inputs.later_arrays(plan.given, values, plan.library, recorder.faults)
-            session.record(arrays, _are_borrowed(values))
+    with recorder.faults.contained("record a row"):
+        values = inputs.named_values(recorder.model, data, channels)
+        plan = session.plan
+        arrays = inputs.later_arrays(plan.given, values, plan.library, recorder.faults)
+        session.record(arrays, _are_borrowed(values))
 
 
-def _record_first(recorder: Recorder, data: inputs.Data, channels: Channels) -> None:
+def open_session(recorder: Recorder, data: inputs.Data, channels: Channels) -> LoopSession:
+    """Allocates a ring for rows like this one. Raises `Error` if they cannot be recorded."""
     values = inputs.named_values(recorder.model, data, channels)
     library = inputs.library_for(values)
     if not conditions.may_need_jax(recorder.when, library):
-        arrays, writer = _start(recorder, data, channels, library)
+        writer = _start(recorder, data, channels, library)
     elif library is libraries.numpy():
         # JAX tests all envs in one call, where NumPy would call the function for each.
-        arrays, writer = _start(recorder, data, channels, inputs.borrow_jax())
+        writer = _start(recorder, data, channels, inputs.borrow_jax())
     else:
         # If the function is JAX's, the trial starts JAX.
         preallocation.turn_off()
         try:
-            arrays, writer = _start(recorder, data, channels, library)
+            writer = _start(recorder, data, channels, library)
         except errors.Error:
             # PyTorch cannot run the user's function, so it is taken to be written in JAX.
-            arrays, writer = _start(recorder, data, channels, inputs.borrow_jax())
+            writer = _start(recorder, data, channels, inputs.borrow_jax())
     recorder.open(functools.partial(LoopSession, writer=writer), num_devices=1, every_on_a_cpu=1)
     assert isinstance(recorder.session, LoopSession)
-    recorder.session.record(arrays, _are_borrowed(values))
+    return recorder.session
 
 
 def _start(
     recorder: Recorder, data: inputs.Data, channels: Channels, library: Library
-) -> tuple[dict[str, Array], TapeWriter]:
-    """Makes the plan and allocates the ring. Returns the first row's arrays, and the writer."""
+) -> TapeWriter:
+    """Makes the plan and allocates the ring."""
     arrays = inputs.first_arrays(recorder.model, data, channels, library, recorder.faults)
     if library.name != "JAX":
         plan = recorder.make_plan(data, arrays, library)
         recorder.adopt_plan(plan, data, library.free_bytes(), library.place)
-        return arrays, TapeWriter(plan)
+        return TapeWriter(plan)
     from batchstudio.history.ring import jax_devices
     from batchstudio.probe import jax_loop
 
@@ -68,7 +65,7 @@ def _start(
         plan = recorder.make_plan(data, arrays, library)
     device = jax_loop.first_device(arrays["qpos"])
     recorder.adopt_plan(plan, data, jax_devices.free_bytes(device), device.device_kind)
-    return arrays, jax_loop.JaxTapeWriter(plan, arrays["qpos"])
+    return jax_loop.JaxTapeWriter(plan, arrays["qpos"])
 
 
 def _are_borrowed(values: Mapping[str, object]) -> bool:

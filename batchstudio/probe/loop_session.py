@@ -37,6 +37,11 @@ class TapeWriter:
         with self._plan.library.computing():
             self.tape = self._plan.written(self.tape, arrays)
 
+    def restart(self, envs: Array) -> None:
+        """Starts new episodes in the envs of a mask."""
+        with self._plan.library.computing():
+            self.tape = self.tape._replace(before=self.tape.before.restarted(envs))
+
 
 class LoopSession(Session):
     """The session behind `Probe.record`.
@@ -97,6 +102,11 @@ class LoopSession(Session):
             with self.changed:
                 self._writing = False
                 self.changed.notify_all()
+
+    def restart(self, envs: object) -> None:
+        """Starts new episodes in the envs of a mask, which were reset without being done."""
+        with self._ring.lock:
+            self._writer.restart(self.plan.library.convert(envs))
 
     def warm(self) -> None:
         self._ring.warm(*Query)

@@ -82,13 +82,14 @@ class Probe:
             folder = pathlib.Path(incidents).expanduser().absolute()
             max_incidents = checks.whole_number("max_incidents", max_incidents, 0)
         settings = Settings(name, history, folder, when, max_incidents, answer_every)
-        self._recorder = Recorder(nominal, dt, _fields_of(nominal, model), settings)
+        # This is for batchstudio's own code, not for users' programs.
+        self.recorder = Recorder(nominal, dt, _fields_of(nominal, model), settings)
         self._axis_name = axis_name
 
     @property
     def name(self) -> str:
         """The name that the trainer has got, with any rank or number."""
-        return self._recorder.server.name
+        return self.recorder.server.name
 
     def record(self, data: inputs.Data, **channels: Any) -> None:
         """Adds a row from a Python loop. It waits while a viewer has paused training.
@@ -101,7 +102,7 @@ class Probe:
             **channels: `reward`, `done`, `truncated`, `command`, or your own. A dict becomes
                 several channels.
         """
-        loop.record(self._recorder, data, channels)
+        loop.record(self.recorder, data, channels)
 
     def set_models(
         self,
@@ -117,7 +118,7 @@ class Probe:
             envs: Indices into this process's envs, or a mask over them. The default is all.
             tape: With compiled code, the newest tape, which tells which row is next.
         """
-        recorder = self._recorder
+        recorder = self.recorder
         checked = model_log.checked_fields(recorder.model, fields)
         positions = None if envs is None else np.array(to_numpy(envs), ndmin=1)
         if positions is not None and not positions.size:
@@ -126,12 +127,12 @@ class Probe:
             raise errors.Error("envs= must be a list of whole numbers, or a mask.")
         if tape is None and not isinstance(recorder.session, LoopSession | None):
             raise errors.Error("This probe writes a tape. Give the newest one, as tape=.")
-        step = None if tape is None else self._tapes.next_step(tape)
+        step = None if tape is None else self.tapes.next_step(tape)
         recorder.change_models(positions, checked, step)
 
     def init(self, data: inputs.Data, *, axis_name: Hashable = None, **channels: Any) -> Tape:
         """Returns an empty tape, a pytree for the loop's carry. Give it what `write` will get."""
-        return self._tapes.init(data, channels, axis_name)
+        return self.tapes.init(data, channels, axis_name)
 
     def write(
         self, tape: Tape, data: inputs.Data, *, axis_name: Hashable = None, **channels: Any
@@ -140,7 +141,7 @@ class Probe:
 
         Donate the tape to that code, or the ring is copied at each call.
         """
-        return self._tapes.write(tape, data, channels, axis_name)
+        return self.tapes.write(tape, data, channels, axis_name)
 
     def append(
         self, tape: Tape, data: inputs.Data, *, axis_name: Hashable = None, **channels: Any
@@ -149,14 +150,14 @@ class Probe:
 
         Viewers, breakpoints and incidents are then served only when you call `answer`.
         """
-        return self._tapes.append(tape, data, channels, axis_name)
+        return self.tapes.append(tape, data, channels, axis_name)
 
     def answer(self, tape: Tape, *, axis_name: Hashable = None) -> Tape:
         """Checks the rows that `append` has added, answers viewers, and returns the tape.
 
         Call it after your scan, in compiled code or in Python. Under `pmap`, call it inside.
         """
-        return self._tapes.answer(tape, axis_name)
+        return self.tapes.answer(tape, axis_name)
 
     def wrap(
         self, wrap_env_fn: Callable[..., Any], channels: "ChannelFunction | None" = None
@@ -167,7 +168,7 @@ class Probe:
             wrap_env_fn: The function to extend, such as Playground's `wrap_for_brax_training`.
             channels: `fn(state) -> {name: array}` for one env, recorded beside the rest.
         """
-        tapes = self._tapes  # This says so if JAX is missing, which the import would not.
+        tapes = self.tapes  # This says so if JAX is missing, which the import would not.
         from batchstudio.probe.trainers import brax
 
         wrapper = brax.wrap(tapes, wrap_env_fn, channels)
@@ -176,16 +177,16 @@ class Probe:
 
     def history(self, tape: Tape | None = None) -> History:
         """Returns the rows that `record` has kept, or a tape's rows, valid until it is donated."""
-        session = self._recorder.session
+        session = self.recorder.session
         if tape is None and isinstance(session, LoopSession):
             return History(session.store)
-        if not isinstance(tape, Tape) or self._recorder.plan is None:
+        if not isinstance(tape, Tape) or self.recorder.plan is None:
             raise errors.Error("There is no history yet. Call record first, or give the tape.")
-        return self._tapes.history(tape)
+        return self.tapes.history(tape)
 
     def close(self) -> None:
         """Saves any pending incident, and frees the trainer's name. It is also called at exit."""
-        self._recorder.close()
+        self.recorder.close()
 
     def __enter__(self) -> "Probe":
         return self
@@ -194,12 +195,13 @@ class Probe:
         self.close()
 
     @functools.cached_property
-    def _tapes(self) -> "Tapes":
+    def tapes(self) -> "Tapes":
+        """The forms for compiled code. It is for batchstudio's own code."""
         if importlib.util.find_spec("jax") is None:
             raise errors.Error("A tape is for a JAX trainer, and JAX is not installed. Use record.")
         from batchstudio.probe.jax_tapes import Tapes
 
-        return Tapes(self._recorder, self._axis_name)
+        return Tapes(self.recorder, self._axis_name)
 
 
 def _fields_of(nominal: mujoco.MjModel, model: object) -> Fields:

@@ -1,7 +1,9 @@
 """`Recorder`, which has what all forms of a probe share: its settings, its plan and its session."""
 
 import atexit
+import contextlib
 import dataclasses
+import functools
 import pathlib
 import sys
 from collections.abc import Callable, Mapping
@@ -17,7 +19,7 @@ from batchstudio.history.model.models import Fields, Models
 from batchstudio.history.origin import Origin
 from batchstudio.history.ring import sizing
 from batchstudio.history.ring.library import Library
-from batchstudio.history.schema import state
+from batchstudio.history.schema import labels, state
 from batchstudio.history.schema.arrays import Array, dtype_name
 from batchstudio.link.server import Server
 from batchstudio.probe import conditions, inputs, ranks, sigterm, tape, warp_data
@@ -49,7 +51,10 @@ class Recorder:
         task: The name of the task.
         dt: The seconds per step.
         fields: The randomised fields that the first row has.
+        components: The task's own names for the numbers of some channels.
+        engine: The engine, if the probe is given arrays that were taken out of the engine's data.
         server: The socket, which listens from the start.
+        on_close: What to undo when the probe is closed.
     """
 
     def __init__(
@@ -59,6 +64,9 @@ class Recorder:
         self.task = model_files.name_of(model)
         self.dt = dt
         self.fields = fields
+        self.components: dict[str, list[str]] = {}
+        self.engine: warp_data.Engine | None = None
+        self.on_close = contextlib.ExitStack()
         self.faults = Faults()
         self.plan: Plan | None = None
         self.session: Session | None = None
@@ -88,7 +96,8 @@ class Recorder:
             for part, value in state.defaults(self.model).items()
         }
         when = None if self.when is None else self._incident_test(self.when, library)
-        make_row = tape.RowMaker(library, at_rest, self.dt, warp_data.Overflows.of(data), when)
+        engine = self.engine or warp_data.Engine.of(data)
+        make_row = tape.RowMaker(library, at_rest, self.dt, engine.overflows, when)
         capacity = sizing.capacity(self._settings.history, self.dt)
         return tape.plan(make_row, arrays, capacity, self._incidents is not None)
 
@@ -97,7 +106,7 @@ class Recorder:
         step_bytes = plan.envs * plan.layout.row_bytes
         sizing.check_probe_ring(step_bytes, plan.capacity, self.dt, free_bytes, place)
         self.plan = plan
-        self._backend = warp_data.backend_of(data)
+        self._backend = (self.engine or warp_data.Engine.of(data)).backend
 
     def open(
         self,
@@ -139,6 +148,7 @@ class Recorder:
             self.dt,
             matmul_precision=precision,
             tf32=tf32,
+            components=self.components,
         )
 
     def change_models(
@@ -167,6 +177,7 @@ class Recorder:
 
     def close(self) -> None:
         atexit.unregister(self.close)
+        self.on_close.close()
         if self._owns_session:
             with self.faults.contained("save an incident"):
                 assert self.session is not None
@@ -179,7 +190,8 @@ class Recorder:
         self, when: conditions.When, library: Library
     ) -> Callable[[tape.Row], Array]:
         """Returns the test of `when=`. If it fails after the first row, the row is still kept."""
-        test = conditions.for_library(when, self.model, library)
+        namer = functools.partial(labels.components, self.model, self.components)
+        test = conditions.for_library(when, namer, library)
 
         def contained_test(row: tape.Row) -> Array:
             if self.session is None:

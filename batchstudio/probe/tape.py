@@ -13,7 +13,7 @@ from batchstudio.history.ring import condition_tables, packing
 from batchstudio.history.ring.condition_tables import ConditionTable
 from batchstudio.history.ring.library import Library
 from batchstudio.history.schema import channels as naming
-from batchstudio.history.schema.arrays import Array, cast, dtype_name, reshaped
+from batchstudio.history.schema.arrays import Array, cast, dtype_name, namespace, reshaped
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.schema.row import EpisodeTotals, complete
 from batchstudio.history.schema.state import DIVERGED, Health
@@ -43,6 +43,11 @@ class RunningTotals(NamedTuple):
             library.full((envs,), 0, dtype) for dtype in ("int32", "float32", "int32")
         )
         return cls(EpisodeTotals(steps, reward), overflow)
+
+    def restarted(self, envs: Array) -> "RunningTotals":
+        """Returns the totals after the envs of a mask have been reset."""
+        overflow = namespace(envs).where(envs, 0, self.overflow)
+        return RunningTotals(self.episode.restarted(envs), overflow)
 
 
 class Tape(NamedTuple):

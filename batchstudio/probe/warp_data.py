@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import mujoco
 
@@ -14,7 +15,7 @@ COUNTERS = tuple(f"Warp's {name}" for name in _FIELDS)
 """The names under which Warp's counters travel beside the channels. They are not recorded."""
 
 
-def backend_of(data: object) -> str:
+def _backend_of(data: object) -> str:
     """Returns the name of the engine that a trainer's data comes from."""
     module = type(data).__module__
     if "mujoco_warp" in module:
@@ -47,7 +48,7 @@ class Overflows:
     def of(cls, data: object) -> "Overflows | None":
         """Returns None for another engine's data, or for a MuJoCo Warp with no `overflow`."""
         own = warp_overflow.own_fields(data)
-        if backend_of(data) != "warp" or not hasattr(own, "overflow"):
+        if _backend_of(data) != "warp" or not hasattr(own, "overflow"):
             return None
         if own is data:
             types = sys.modules[type(data).__module__]
@@ -64,3 +65,14 @@ class Overflows:
         contacts_over = xp.max(xp.maximum(nacon, ncollision)) > self.naconmax
         new = warp_overflow.of_last_step(overflow, before, rows_over, contacts_over, self.bits)
         return warp_overflow.health(new, self.bits), overflow
+
+
+class Engine(NamedTuple):
+    """What a probe needs to know about the engine that a trainer's data comes from."""
+
+    backend: str
+    overflows: Overflows | None
+
+    @classmethod
+    def of(cls, data: object) -> "Engine":
+        return cls(_backend_of(data), Overflows.of(data))

@@ -48,7 +48,8 @@ def remember_model_source(env: "Env") -> None:
 
 def randomised_model(attributes: Mapping[str, Any]) -> "tuple[mjx.Model, mjx.Model] | None":
     """Returns `(batched model, in_axes)` from the attributes of a trainer's wrappers, if any."""
-    batched = attributes.get("_mjx_model_v")
+    # The second name is that of Brax's own wrapper.
+    batched = attributes.get("_mjx_model_v", attributes.get("_sys_v"))
     return None if batched is None else (batched, attributes["_in_axes"])
 
 

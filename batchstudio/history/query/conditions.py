@@ -2,14 +2,12 @@
 
 import operator
 import re
-from collections.abc import Callable
 from typing import NamedTuple
-
-import mujoco
 
 from batchstudio import errors
 from batchstudio.history.query import measures
 from batchstudio.history.query.measures import Measure
+from batchstudio.history.schema.labels import Namer
 from batchstudio.history.schema.layout import Layout
 
 MAX_CLAUSES = 16
@@ -62,19 +60,17 @@ class ParseError(errors.Error):
         self.cause, self.place = cause, place
 
 
-def parse(
-    text: str, layout: Layout | None, model: Callable[[], mujoco.MjModel] | None
-) -> Condition:
+def parse(text: str, layout: Layout | None, namer: Namer | None) -> Condition:
     """Parses a condition.
 
     Args:
         text: The condition, such as `reward < -1 or unhealthy`.
         layout: The channels that it may use. With None, only the syntax is checked.
-        model: Returns the model. It is called only if a component is given by name.
+        namer: Names the components. It is called only if a component is given by name.
     """
     if len(text) > _MAX_CHARACTERS:
         raise errors.Error(f"A condition can have {_MAX_CHARACTERS:,} characters at most.")
-    parser = _Parser(text, layout, model)
+    parser = _Parser(text, layout, namer)
     clauses = []
     while True:
         if len(clauses) == MAX_CLAUSES:
@@ -89,12 +85,10 @@ def parse(
 class _Parser:
     """Reads the text of a condition from left to right."""
 
-    def __init__(
-        self, text: str, layout: Layout | None, model: Callable[[], mujoco.MjModel] | None
-    ) -> None:
+    def __init__(self, text: str, layout: Layout | None, namer: Namer | None) -> None:
         self._text = text.replace("\N{MINUS SIGN}", "-")
         self._layout = layout
-        self._model = model
+        self._namer = namer
         self._position = 0
 
     def clause(self) -> tuple[Measure, str, float]:
@@ -150,7 +144,7 @@ class _Parser:
                 return measure
             place = brackets.start(1)
             component = _component(brackets[1])
-            return measures.named(self._layout, self._model, channel, component)
+            return measures.named(self._layout, self._namer, channel, component)
         except errors.Error as error:
             raise self.error(str(error).partition(" Choose from")[0], place) from error
 

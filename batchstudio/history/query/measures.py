@@ -8,7 +8,6 @@ import numbers
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import mujoco
 import numpy as np
 
 from batchstudio import errors
@@ -164,14 +163,12 @@ def percentiles(values: ArrayT, percents: ArrayT) -> ArrayT:
 
 
 def named(
-    layout: Layout, model: Callable[[], mujoco.MjModel] | None, channel: str, component: Component
+    layout: Layout, namer: labels.Namer | None, channel: str, component: Component
 ) -> Measure:
-    """Like `checked`, but a component may be a name. Only then is `model` called and needed."""
+    """Like `checked`, but a component may be a name. Only then is `namer` called and needed."""
     if isinstance(component, str):
-        assert model is not None
-        nominal = model()
-        shape = layout.fields[checked(layout, channel).channel].shape
-        names = labels.components(nominal, channel, shape)
+        assert namer is not None
+        names = namer(channel, layout.fields[checked(layout, channel).channel].shape)
         if component not in names:
             raise errors.unknown(f"component of {channel}:", component, names)
         component = names.index(component)

@@ -70,6 +70,7 @@ class Contents:
             "num_envs": header["num_envs"] == len(ids) > 0,
             "first_step or num_steps": all(0 <= each < 2**48 for each in steps),
             "dt": 0 < header["dt"] < math.inf,
+            "components": _are_lists_of_text(header.get("components", {})),
         }
         for name, valid in validity.items():
             if not valid:
@@ -218,3 +219,10 @@ class Contents:
 
     def _damaged(self, how: str) -> errors.Error:
         return errors.Error(f"The recording {self.folder} is damaged: {how}. Copy it again.")
+
+
+def _are_lists_of_text(entries: object) -> bool:
+    return isinstance(entries, dict) and all(
+        isinstance(names, list) and all(isinstance(name, str) for name in names)
+        for names in entries.values()
+    )

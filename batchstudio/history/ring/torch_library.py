@@ -76,3 +76,8 @@ def as_tensor(value: Any) -> "torch.Tensor":
         return torch.from_dlpack(value)
     # PyTorch refuses or warns about a NumPy array that is reversed or read-only, so it gets a copy.
     return torch.from_numpy(np.array(to_numpy(value)))
+
+
+def write_count(tensor: "torch.Tensor") -> int | None:
+    """Returns how often PyTorch has written to a tensor, or None if it does not count that."""
+    return None if tensor.is_inference() else tensor._version

@@ -12,6 +12,18 @@ ALWAYS = (*state.PARTS, "done", "truncated", "episode_step", "health")
 SCALARS = ("reward", "episode_reward", "done", "truncated", "episode_step")
 """The channels that must have one number for each env and step, if they are given."""
 
+TERMINATIONS = "termination/"
+"""The start of the names of boolean channels that say why an episode has ended."""
+
+PUSH = "qvel_push"
+"""The velocity that a task has added after a step's physics. The row's `qvel` includes it."""
+
+COMMAND_GOAL = "command_goal"
+"""A position in the world that the task asks for."""
+
+COMMAND_QPOS = "command_qpos"
+"""The pose that the task asks for, as in a reference motion."""
+
 # The names that a user's own channel cannot have, because batchstudio computes those channels.
 # A rollout may bring all but `health`. A task's other channels are refused as duplicates.
 RESERVED_IN_ROLLOUT = ("health",)

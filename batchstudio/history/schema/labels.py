@@ -1,9 +1,12 @@
 """Names each number of a channel or of a model's field, using the names of joints and bodies."""
 
 import math
+from collections.abc import Callable, Mapping, Sequence
 
 import mujoco
 import numpy as np
+
+from batchstudio.history.schema import channels
 
 _XYZ = ("x", "y", "z")
 _QUAT = ("qw", "qx", "qy", "qz")
@@ -18,12 +21,25 @@ _KINDS = {"body", "geom", "site", "actuator", "tendon", "pair", "light", "sensor
 _FRICTIONS = ("friction", "torsional friction", "rolling friction")
 
 
-def components(model: mujoco.MjModel, channel: str, shape: tuple[int, ...]) -> list[str]:
-    """Returns a name for each number of a channel. If names are not known, it uses indices."""
+Namer = Callable[[str, tuple[int, ...]], list[str]]
+"""`fn(channel, shape)`, which returns a name for each number of a channel."""
+
+
+def components(
+    model: mujoco.MjModel, own: Mapping[str, Sequence[str]], channel: str, shape: tuple[int, ...]
+) -> list[str]:
+    """Returns a name for each number of a channel. If names are not known, it uses indices.
+
+    `own` has the task's names for some channels, which replace the model's.
+    """
     names: list[str] = []
-    if channel == "qpos":
+    if channel in own:
+        names = list(own[channel])
+    elif channel in ("qpos", channels.COMMAND_QPOS):
         names = _of_joints(model, _QPOS)
-    elif channel in ("qvel", "qacc", "qacc_warmstart") or channel.startswith("qfrc_"):
+    elif channel in ("qvel", "qacc", "qacc_warmstart", channels.PUSH) or channel.startswith(
+        "qfrc_"
+    ):
         names = _of_joints(model, _DOFS)
     elif channel in ("ctrl", "action", "actuator_force"):
         names = _objects(model, "actuator", len(model.actuator_trntype))
@@ -34,6 +50,8 @@ def components(model: mujoco.MjModel, channel: str, shape: tuple[int, ...]) -> l
     elif channel == "xfrc_applied":
         bodies = _objects(model, "body", model.nbody)
         names = [f"{body}.{axis}" for body in bodies for axis in _XYZ + _ROTATION]
+    elif channel == channels.COMMAND_GOAL:
+        names = list(_XYZ)
     elif channel == "command":
         names = ["forward", "left", "turn"][: max(math.prod(shape), 2)]
     size = math.prod(shape)

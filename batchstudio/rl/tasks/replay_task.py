@@ -6,6 +6,7 @@ import mujoco
 import numpy as np
 from mujoco import mjx
 
+from batchstudio.history.schema import channels
 from batchstudio.history.schema import state as integration
 from batchstudio.rl.tasks.physics import Physics
 from batchstudio.steppers.env import State, StateLike
@@ -32,7 +33,11 @@ class ReplayTask(Physics):
     def step(self, state: State, action: jax.Array) -> State:
         index = jnp.minimum(state.info["index"] + 1, len(self._rows) - 1)
         data = self._with_recorded(state.data, integration.INPUTS, index)
-        return _state(self.advance(data.replace(ctrl=action) if self._acts else data), index)
+        data = self.advance(data.replace(ctrl=action) if self._acts else data)
+        if channels.PUSH in (self._rows.dtype.names or ()):
+            push = jnp.asarray(self._rows[channels.PUSH], data.qvel.dtype)[index]
+            data = data.replace(qvel=data.qvel + push)
+        return _state(data, index)
 
     def is_at_last_row(self, state: StateLike) -> jax.Array:
         return state.info["index"] == len(self._rows) - 1

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from batchstudio.history.schema import labels
 from batchstudio.history.store import Store
 from batchstudio.viewer.ui.widgets import Widgets
 
@@ -37,8 +36,8 @@ class ChannelPicker:
     def choose(self, channel: str, component: int | None = None) -> None:
         self.channel, self.component = channel, component
         field = self._store.layout.fields.get(channel)
-        model = self._store.origin.models.nominal
-        names = labels.components(model, channel, field.shape) if field and field.shape else []
+        namer = self._store.origin.component_names
+        names = namer(channel, field.shape) if field and field.shape else []
         # The norm is listed first, so component `i` is at index `i + 1`.
         self._names = [_NORM, *names[:_MAX_COMPONENTS]] if names else []
 

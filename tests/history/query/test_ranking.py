@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import batchstudio as bs
-from batchstudio.history import store
-from batchstudio.history.query import conditions
+from batchstudio.history import search, store
 from batchstudio.history.ring import condition_tables
 from tests.support.tasks import bare_arm
 from tests.support.trainers import MODEL
@@ -158,9 +157,7 @@ def swings():
 )
 def test_a_condition_means_what_it_says(swings, text, envs):
     ring = swings.store
-    table = condition_tables.ConditionTable.of(
-        ring.layout, conditions.parse(text, ring.layout, bare_arm)
-    )
+    table = condition_tables.ConditionTable.of(ring.layout, search.condition_of(ring, text))
     met = ring.parts[0].run(condition_tables.meets, ring.layout, np.int32(0), table)
     assert np.flatnonzero(met.result()).tolist() == envs
 
@@ -181,7 +178,7 @@ def test_a_condition_means_what_it_says(swings, text, envs):
 )
 def test_a_condition_that_does_not_parse_is_pointed_at(swings, text, place, cause):
     with pytest.raises(bs.Error, match=cause) as raised:
-        conditions.parse(text, swings.store.layout, bare_arm)
+        search.condition_of(swings.store, text)
     assert str(raised.value).endswith(f"\n  {text}\n  {' ' * place}^")
 
 

@@ -1,0 +1,82 @@
+"""`batchstudio run`."""
+
+import argparse
+import os
+import pathlib
+import sys
+import tempfile
+
+from batchstudio import checks, errors
+from batchstudio.cli import arguments, child
+from batchstudio.probe.trainers.launch import WATCHED, Launch
+
+SUMMARY = "Run an unchanged mjlab or Brax training command, with a probe in it."
+
+_EXAMPLE = "batchstudio run -- train Mjlab-Velocity-Flat-Unitree-Go1"
+
+
+def add_options(parser: arguments.Parser) -> None:
+    add = parser.add_argument
+    add("--name", default="trainer", help="the name to give to `attach` (default: trainer)")
+    add("--history", type=float, metavar="SECONDS", help="how much to keep (default: 5)")
+    add("--incidents", metavar="DIR", help="save the past of an env that turns unhealthy there")
+    add("--when", metavar="CONDITION", help='a further cause of incidents, such as "reward < -1"')
+    parser.add_command("the training command")
+
+
+def run(parsed: argparse.Namespace) -> None:
+    if not parsed.command:
+        raise errors.Error(f"Give a training command after --, as in: {_EXAMPLE}")
+    # The imports below may add to it.
+    environment = dict(os.environ)
+    options = _probe_options(parsed)
+    _check_name(parsed.name)
+    with tempfile.TemporaryDirectory(prefix="batchstudio-run-") as folder:
+        launch = Launch(parsed.command, parsed.name, options, f"{folder}/reports")
+        status = child.run(parsed.command, launch.added_to(environment))
+        reports = launch.reports()
+    if not reports:
+        _say(
+            "the command made no env that batchstudio knows, so nothing was recorded. It knows "
+            "mjlab's envs, Brax's PPO and SAC, and Playground's wrapper for RSL-RL. For another "
+            "trainer, add a batchstudio.Probe to the script."
+        )
+    for report in reports:
+        if report != WATCHED:
+            _say(f"an env was not recorded. {report}")
+    child.exit_like(status)
+
+
+def _probe_options(parsed: argparse.Namespace) -> dict[str, str | float]:
+    """Returns the options for `Probe`. It checks them now, and not minutes into the command."""
+    options: dict[str, str | float] = {}
+    if parsed.history is not None:
+        options["history"] = checks.not_negative("--history", parsed.history)
+    if parsed.incidents is not None:
+        folder = pathlib.Path(parsed.incidents).expanduser().absolute()
+        if folder.exists() and not folder.is_dir():
+            raise errors.Error(f"--incidents needs a folder, and {folder} is a file.")
+        options["incidents"] = str(folder)
+    if parsed.when is not None:
+        if parsed.incidents is None:
+            raise errors.Error("--when says what is an incident. Give --incidents a folder too.")
+        from batchstudio.history.query import conditions
+
+        conditions.parse(parsed.when, None, None)
+        options["when"] = parsed.when
+    return options
+
+
+def _check_name(name: str) -> None:
+    from batchstudio.link import address
+    from batchstudio.probe import ranks
+
+    address.file_name(name)
+    # A launcher such as torchrun may start this command once for each rank.
+    own = name + ranks.of_this_process().suffix
+    if name != ranks.DEFAULT_NAME and address.ranks_of(own, address.running()):
+        raise errors.Error(f"A trainer named {name!r} is running. Give this one another --name.")
+
+
+def _say(text: str) -> None:
+    print(f"batchstudio: {text}", file=sys.stderr, flush=True)

@@ -1,0 +1,138 @@
+"""Patches the trainers in a process of `batchstudio run`, so that each env gets a probe.
+
+A mistake here or in the options is logged and reported, and training goes on without the probe.
+"""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import logging
+import shlex
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from batchstudio import errors
+from batchstudio.probe.trainers.launch import WATCHED, Launch
+
+if TYPE_CHECKING:
+    from batchstudio.probe.probe import Probe
+
+_LOG = logging.getLogger("batchstudio")
+# The names that this process's open probes were asked to take.
+_names_in_use: set[str] = set()
+
+
+def patch_mjlab(module: ModuleType) -> None:
+    _watch_instances(module, "ManagerBasedRlEnv")
+
+
+def patch_playground(module: ModuleType) -> None:
+    _watch_instances(module, "RSLRLBraxWrapper")
+
+
+def patch_brax(module: ModuleType) -> None:
+    """Gives each call of one of Brax's `train` functions a probe."""
+    with _contained():
+        train = module.train
+        signature = inspect.signature(train)
+
+        @functools.wraps(train)
+        def train_with_probe(*arguments: object, **options: object) -> object:
+            call = signature.bind(*arguments, **options)
+            with contextlib.ExitStack() as probes:
+                with _contained():
+                    call.arguments |= _recording_arguments(call.arguments, probes)
+                return train(*call.args, **call.kwargs)
+
+        vars(module)["train"] = train_with_probe
+
+
+def _watch_instances(module: ModuleType, class_name: str) -> None:
+    with _contained():
+        env_class = getattr(module, class_name)
+        initialise = env_class.__init__
+
+        @functools.wraps(initialise)
+        def initialise_and_watch(env: object, *arguments: object, **options: object) -> None:
+            initialise(env, *arguments, **options)
+            with _contained():
+                from batchstudio.probe.trainers.watch import watch
+
+                name = _free_name()
+                _announce(name, watch(env, name, **_options()))
+
+        env_class.__init__ = initialise_and_watch
+
+
+def _recording_arguments(given: dict[str, Any], probes: contextlib.ExitStack) -> dict[str, object]:
+    """Returns the arguments of Brax's `train` that make it record, given the user's."""
+    from brax.envs.wrappers import training
+
+    from batchstudio.probe import workarounds
+    from batchstudio.probe.probe import Probe
+    from batchstudio.probe.trainers import brax, brax_envs
+
+    workarounds.apply_workarounds()
+    env, name = given["environment"], _free_name()
+    probe = probes.enter_context(Probe(brax_envs.model_of(env), name, **_options()))
+    if given.get("wrap_env", True):
+        wrap_env: Callable[..., Any] = given.get("wrap_env_fn") or training.wrap
+        changed: dict[str, object] = {
+            "wrap_env_fn": brax.wrap(probe.tapes, wrap_env, None, _contained)
+        }
+    else:
+        changed = {"environment": brax.wrap(probe.tapes, lambda: env, None, _contained)()}
+    _announce(name, probe)
+    return changed
+
+
+def _launch() -> Launch:
+    launch = Launch.of_this_process()
+    assert launch is not None
+    return launch
+
+
+def _options() -> dict[str, Any]:
+    return _launch().options
+
+
+def _free_name() -> str:
+    """Returns the run's name, with a number if this process has several envs at once."""
+    from batchstudio.probe import ranks
+
+    name = _launch().name
+    if name == ranks.DEFAULT_NAME:
+        # A probe numbers this name by itself.
+        return name
+    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    return next(each for each in names if each not in _names_in_use)
+
+
+def _announce(name: str, probe: "Probe") -> None:
+    """Says how to attach. Of several ranks, only the first does."""
+    from batchstudio.link import address
+    from batchstudio.probe import ranks
+
+    _names_in_use.add(name)
+    probe.recorder.on_close.callback(_names_in_use.discard, name)
+    _launch().report(WATCHED)
+    rank = ranks.of_this_process()
+    if not rank.number:
+        joined = address.without_rank(probe.name) if rank.suffix else probe.name
+        command = f"batchstudio attach {shlex.quote(joined)}"
+        print(
+            f"batchstudio: recording. To see the envs, run: {command}", file=sys.stderr, flush=True
+        )
+
+
+@contextlib.contextmanager
+def _contained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = str(error) if isinstance(error, errors.Error) else errors.describe(error)
+        _LOG.warning("batchstudio cannot record this env. Training goes on. %s", cause)
+        _launch().report(cause)
