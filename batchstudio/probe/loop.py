@@ -11,22 +11,23 @@ from batchstudio.history.ring.library import Library
 from batchstudio.probe import conditions, inputs
 from batchstudio.probe.loop_session import LoopSession, TapeWriter
 from batchstudio.probe.recorder import Recorder
+from batchstudio.probe.tape import Plan
 
 Channels = Mapping[str, object]
 
 
 def record(recorder: Recorder, data: inputs.Data, channels: Channels) -> None:
-    session = recorder.session or open_session(recorder, data, channels)
+    session = recorder.session or _session_for(recorder, data, channels)
     if not isinstance(session, LoopSession):
         raise errors.Error("This probe writes a tape. Make another one to record with.")
     with recorder.faults.contained("record a row"):
         values = inputs.named_values(recorder.model, data, channels)
         plan = session.plan
         arrays = inputs.later_arrays(plan.given, values, plan.library, recorder.faults)
-        session.record(arrays, _are_borrowed(values))
+        session.record(lambda: session.writer.write(arrays, _are_borrowed(values)))
 
 
-def open_session(recorder: Recorder, data: inputs.Data, channels: Channels) -> LoopSession:
+def _session_for(recorder: Recorder, data: inputs.Data, channels: Channels) -> LoopSession:
     """Allocates a ring for rows like this one. Raises `Error` if they cannot be recorded."""
     values = inputs.named_values(recorder.model, data, channels)
     library = inputs.library_for(values)
@@ -43,20 +44,32 @@ def open_session(recorder: Recorder, data: inputs.Data, channels: Channels) -> L
         except errors.Error:
             # PyTorch cannot run the user's function, so it is taken to be written in JAX.
             writer = _start(recorder, data, channels, inputs.borrow_jax())
+    return open_session(recorder, writer)
+
+
+def open_session(recorder: Recorder, writer: TapeWriter) -> LoopSession:
     recorder.open(functools.partial(LoopSession, writer=writer), num_devices=1, every_on_a_cpu=1)
     assert isinstance(recorder.session, LoopSession)
     return recorder.session
+
+
+def adopted_plan(
+    recorder: Recorder, data: inputs.Data, channels: Channels, library: Library
+) -> Plan:
+    """Makes the plan for a ring in NumPy or PyTorch, and gives it to the recorder."""
+    arrays = inputs.first_arrays(recorder.model, data, channels, library, recorder.faults)
+    plan = recorder.make_plan(data, arrays, library)
+    recorder.adopt_plan(plan, data, library.free_bytes(), library.place)
+    return plan
 
 
 def _start(
     recorder: Recorder, data: inputs.Data, channels: Channels, library: Library
 ) -> TapeWriter:
     """Makes the plan and allocates the ring."""
-    arrays = inputs.first_arrays(recorder.model, data, channels, library, recorder.faults)
     if library.name != "JAX":
-        plan = recorder.make_plan(data, arrays, library)
-        recorder.adopt_plan(plan, data, library.free_bytes(), library.place)
-        return TapeWriter(plan)
+        return TapeWriter(adopted_plan(recorder, data, channels, library))
+    arrays = inputs.first_arrays(recorder.model, data, channels, library, recorder.faults)
     from batchstudio.history.ring import jax_devices
     from batchstudio.probe import jax_loop
 

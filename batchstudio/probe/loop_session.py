@@ -1,6 +1,6 @@
 """The session of a probe in a Python loop. It owns its tape, so viewers can read between writes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -37,8 +37,12 @@ class TapeWriter:
         with self._plan.library.computing():
             self.tape = self._plan.written(self.tape, arrays)
 
+    def flush(self) -> None:
+        """Brings `tape` up to date, if the writer holds rows back."""
+
     def restart(self, envs: Array) -> None:
         """Starts new episodes in the envs of a mask."""
+        self.flush()
         with self._plan.library.computing():
             self.tape = self.tape._replace(before=self.tape.before.restarted(envs))
 
@@ -60,7 +64,7 @@ class LoopSession(Session):
         writer: TapeWriter,
     ) -> None:
         super().__init__(plan, every, incidents)
-        self._writer = writer
+        self.writer = writer
         self.store = self._ring = RingStore(origin, plan.layout, writer.arrays, env_ids)
         self._ring.steps = range(0)
         # How many rows have been written, checked for incidents, and tested for the breakpoint.
@@ -77,8 +81,8 @@ class LoopSession(Session):
     def still(self) -> bool:
         return not self._writing
 
-    def record(self, arrays: Mapping[str, Array], borrowed: bool) -> None:
-        """Writes one row, after waiting for any pause to end. See `TapeWriter.write`."""
+    def record(self, write: Callable[[], None]) -> None:
+        """Waits for any pause to end, and then calls a function that gives the writer one row."""
         with self.changed:
             self._waiting = True
             self.changed.wait_for(lambda: self._step_owed or not self.paused_by)
@@ -92,7 +96,7 @@ class LoopSession(Session):
         try:
             with sigterm.postponed():
                 with self._ring.lock:
-                    self._writer.write(arrays, borrowed)
+                    write()
                     self._count += 1
                     self._ring.steps = steps_in_ring(0, self._count, self.plan.capacity)
                 if self._count % self.every == 0:
@@ -106,7 +110,7 @@ class LoopSession(Session):
     def restart(self, envs: object) -> None:
         """Starts new episodes in the envs of a mask, which were reset without being done."""
         with self._ring.lock:
-            self._writer.restart(self.plan.library.convert(envs))
+            self.writer.restart(self.plan.library.convert(envs))
 
     def warm(self) -> None:
         self._ring.warm(*Query)
@@ -122,7 +126,8 @@ class LoopSession(Session):
         with self._ring.lock:
             since, self._checked = self._checked, self._count
             if self._incidents is not None and self._incidents.wanted and since < self._count:
-                tape, first = self._writer.tape, self._first_step
+                self.writer.flush()
+                tape, first = self.writer.tape, self._first_step
                 rows, severity = to_numpy(tape.incident_rows), to_numpy(tape.severity)
                 found = incidents.found_since(rows, severity, since - first, first)
                 self._incidents.save(self.store, found)

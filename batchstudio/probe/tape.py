@@ -166,7 +166,7 @@ class Plan:
         dropped = (tape.count == 2 * self.lap - 1) * self.lap
         severity, incident_rows = tape.severity, tape.incident_rows
         if self.finds_incidents:
-            severity = xp.maximum(severity, self._severity(row))
+            severity = xp.maximum(severity, self.severity(row))
             incident_rows = xp.where(severity > tape.severity, tape.count, incident_rows)
             incident_rows = xp.where(incident_rows >= dropped, incident_rows - dropped, -1)
         return tape._replace(
@@ -177,7 +177,8 @@ class Plan:
             incident_rows=incident_rows,
         )
 
-    def _severity(self, row: Row) -> Array:
+    def severity(self, row: Row) -> Array:
+        """Returns each env's `Tape.severity` in one row, or in `[rows, envs]`."""
         # A full contact buffer marks every env. It counts as one incident, of the first env.
         health = row["health"]
         own = health & (0xFF ^ int(Health.CONTACTS_DROPPED))

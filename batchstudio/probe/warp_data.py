@@ -13,6 +13,7 @@ from batchstudio.history.schema.arrays import ArrayT, cast, namespace, reshaped
 _FIELDS = ("overflow", "nefc", "nacon", "ncollision")
 COUNTERS = tuple(f"Warp's {name}" for name in _FIELDS)
 """The names under which Warp's counters travel beside the channels. They are not recorded."""
+OVERFLOW = COUNTERS[0]
 
 
 def _backend_of(data: object) -> str:
@@ -62,7 +63,7 @@ class Overflows:
         overflow, nefc, nacon, ncollision = (arrays[name] for name in COUNTERS)
         overflow = cast(reshaped(overflow, tuple(before.shape)), "int32")
         rows_over = reshaped(nefc, tuple(before.shape)) > self.njmax
-        contacts_over = xp.max(xp.maximum(nacon, ncollision)) > self.naconmax
+        contacts_over = xp.reshape(xp.maximum(nacon, ncollision), (-1,)) > self.naconmax
         new = warp_overflow.of_last_step(overflow, before, rows_over, contacts_over, self.bits)
         return warp_overflow.health(new, self.bits), overflow
 

@@ -20,7 +20,11 @@ class RingArrays(Generic[ArrayT]):
         devices: The number of devices. Each has a consecutive range of the envs.
     """
 
-    def __init__(self, channels: dict[str, ArrayT]) -> None:
+    def __init__(
+        self, channels: dict[str, ArrayT], before_read: Callable[[], None] = lambda: None
+    ) -> None:
+        """`before_read` writes any rows that the ring's owner has held back."""
+        self._before_read = before_read
         self.channels = channels
         self.resume: dict[str, ArrayT] = {}
         self.devices = 1
@@ -43,6 +47,7 @@ class RingArrays(Generic[ArrayT]):
         self, device: int, function: RingFunction, about: Hashable, *arguments: object, resume: bool
     ) -> Request:
         """Runs or queues a function on a device's shard. The caller must have the store's lock."""
+        self._before_read()
         library = packing.library_of(self.channels)
         library.wait()
         with library.computing():

@@ -1,25 +1,31 @@
 """Records an mjlab env, through hooks on the env and its managers.
 
 In `step`, mjlab runs the physics, computes the terminations and the reward, applies its events, and
-then resets the envs that are done. So a row is copied right after the reward, amended after the
-events, and written when the step has returned.
+then resets the envs that are done. So a row is copied in three parts: right after the reward, after
+the events, and when the step has returned.
 """
 
+import functools
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import mujoco
 import torch  # pyright: ignore[reportMissingImports]
 
+from batchstudio import errors
+from batchstudio.history.ring import libraries
 from batchstudio.history.ring.torch_library import as_tensor
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import state
 from batchstudio.probe import inputs, loop, warp_data
 from batchstudio.probe.recorder import Recorder
-from batchstudio.probe.trainers import hooks
+from batchstudio.probe.tape import Plan
+from batchstudio.probe.trainers import hooks, mjlab_channels
 from batchstudio.probe.trainers.launch import Launch
-from batchstudio.probe.trainers.mjlab_channels import Channels, Tensors
 from batchstudio.probe.trainers.mjlab_models import ModelTracker
+from batchstudio.probe.trainers.queued_writer import QueuedWriter
+from batchstudio.probe.trainers.snapshots import Packing, Reader, Snapshot, Snapshots, Tensors
 
 if TYPE_CHECKING:
     from mjlab.envs import ManagerBasedRlEnv  # pyright: ignore[reportMissingImports]
@@ -55,6 +61,14 @@ def _task_in_command() -> str | None:
     return next((word for word in words if word in tasks), None)
 
 
+class _Row(NamedTuple):
+    """The three parts of a row. The second is empty in an env that has no such events."""
+
+    after_reward: Snapshot
+    after_events: Snapshot
+    after_step: Snapshot
+
+
 class _Watcher:
     """The hooks of one env, and the row that they are making."""
 
@@ -62,38 +76,49 @@ class _Watcher:
         self._env = env
         self._recorder = recorder
         self._own_step = env.step
-        # These share Warp's memory. mjlab never moves it, because its CUDA graphs point to it.
-        warp_arrays = inputs.named_values(recorder.model, env.sim.wp_data, {})
-        self._data = {name: as_tensor(array) for name, array in warp_arrays.items()}
-        self._channels = Channels(env, recorder.faults)
         self._models = ModelTracker(env, recorder)
         self.has_events = not set(env.event_manager.available_modes).isdisjoint(_MID_STEP_EVENTS)
-        self._row: Tensors = {}
-        recorder.components |= self._channels.component_names()
-        self.after_reward()
-        reward, never = torch.zeros(env.num_envs), torch.zeros(env.num_envs, dtype=torch.bool)
-        self._session = loop.open_session(recorder, *self._finished(reward, never, never))
+        reward = torch.zeros(env.num_envs, device=env.device)
+        # What the last step has returned.
+        self._outcome = {"reward": reward, "done": reward > 0, "truncated": reward > 0}
+        data = _data_readers(env, recorder.model)
+        channels = mjlab_channels.readers(env, recorder.faults)
+        self._main = self._snapshots(data | channels)
+        self._pushed = self._snapshots({n: data[n] for n in ("qpos", "qvel") if self.has_events})
+        self._returned = self._snapshots(
+            {name: functools.partial(self._outcome.__getitem__, name) for name in self._outcome}
+        )
+        self._row = _Row(self._main.take(), self._pushed.take(), self._returned.take())
+        recorder.components |= mjlab_channels.component_names(env, recorder.faults)
+        # The writer outlives the env, so it must not refer to it.
+        packings = [each.packing for each in (self._main, self._pushed, self._returned)]
+        terms = mjlab_channels.reward_terms(env, recorder.faults)
+        unpack = functools.partial(_arrays, packings, terms)
+        self._writer = QueuedWriter(_adopted_plan(recorder, unpack([self._row])), unpack)
+        self._session = loop.open_session(recorder, self._writer)
 
     def step(self, *arguments: object, **options: object) -> tuple[object, ...]:
         faults = self._recorder.faults
         with faults.contained("read the envs' models"):
             self._models.update()
+        self._row = _Row([], [], [])
         result = self._own_step(*arguments, **options)
         with faults.contained("record a row"):
             _, reward, terminated, timed_out, _ = result
-            loop.record(self._recorder, *self._finished(reward, terminated, timed_out))
+            self._outcome.update(reward=reward, done=terminated, truncated=timed_out)
+            if not self._row.after_reward:
+                raise errors.Error("The env's step has not called its reward manager.")
+            pushed = self._row.after_events or self._pushed.take()
+            row = _Row(self._row.after_reward, pushed, self._returned.take())
+            self._session.record(lambda: self._writer.queue(row))
         return result
 
-    @torch.inference_mode()
     def after_reward(self, *_: object, **__: object) -> None:
-        self._row = {name: tensor.clone() for name, tensor in self._data.items()}
-        self._row |= self._channels.read()
-        self._unpushed_qvel = self._row["qvel"]
+        self._row = self._row._replace(after_reward=self._main.take())
 
-    @torch.inference_mode()
     def after_events(self, mode: str, *_: object, **__: object) -> None:
         if mode in _MID_STEP_EVENTS:
-            self._row |= {part: self._data[part].clone() for part in ("qpos", "qvel")}
+            self._row = self._row._replace(after_events=self._pushed.take())
 
     def after_reset(self, *_: object, env_ids: "torch.Tensor | None" = None, **__: object) -> None:
         """Starts new episodes after a call of `reset`, which the auto-reset does not use."""
@@ -101,13 +126,39 @@ class _Watcher:
         envs[slice(None) if env_ids is None else env_ids] = True
         self._session.restart(envs)
 
-    def _finished(
-        self, reward: "torch.Tensor", terminated: "torch.Tensor", timed_out: "torch.Tensor"
-    ) -> tuple[Tensors, Tensors]:
-        """Returns the row's state and its other channels, and forgets the row."""
-        # An env that falls in the last step of its episode has not merely run out of steps.
-        outcome = {"reward": reward, "done": terminated, "truncated": timed_out > terminated}
-        channels, self._row = self._row | outcome, {}
-        if self.has_events:
-            channels[naming.PUSH] = channels["qvel"] - self._unpushed_qvel
-        return {part: channels.pop(part) for part in state.PARTS if part in channels}, channels
+    def _snapshots(self, readers: dict[str, Reader]) -> Snapshots:
+        return Snapshots(readers, self._env.num_envs, self._lose)
+
+    def _lose(self, channel: str, error: Exception) -> None:
+        self._recorder.faults.log_once(
+            f"channel {channel}",
+            f"batchstudio cannot read {channel} from this version of mjlab, and records the rest. "
+            f"{errors.describe(error)}",
+        )
+
+
+def _data_readers(env: "ManagerBasedRlEnv", model: mujoco.MjModel) -> dict[str, Reader]:
+    """Returns a reader for each part of Warp's state, and for each of its counters."""
+    readers = {}
+    for name, array in inputs.named_values(model, env.sim.wp_data, {}).items():
+        # This shares Warp's memory. mjlab never moves that, because its CUDA graphs point to it.
+        tensor = as_tensor(array)
+        for_each_env = tensor.expand(env.num_envs, *tensor.shape[1:])
+        readers[name] = lambda tensor=for_each_env: tensor
+    return readers
+
+
+def _arrays(packings: Sequence[Packing], terms: Sequence[str], rows: Sequence[_Row]) -> Tensors:
+    """Returns the state and the channels of some rows, as `[rows * envs, ...]`."""
+    parts = zip(packings, zip(*rows, strict=True), strict=True)
+    arrays, pushed, returned = (packing.split(snapshots) for packing, snapshots in parts)
+    if pushed:
+        arrays |= pushed | {naming.PUSH: pushed["qvel"] - arrays["qvel"]}
+    # An env that falls in the last step of its episode has not merely run out of steps.
+    returned["truncated"] = returned["truncated"] & ~returned["done"]
+    return mjlab_channels.with_reward_terms(arrays, terms) | returned
+
+
+def _adopted_plan(recorder: Recorder, arrays: Tensors) -> Plan:
+    data = {part: arrays.pop(part) for part in state.PARTS if part in arrays}
+    return loop.adopted_plan(recorder, data, arrays, libraries.of(data["qpos"]))

@@ -27,23 +27,27 @@ class ModelTracker:
         self._known: dict[str, torch.Tensor] = {}
         self._write_counts: dict[str, int | None] = {}
         self._updates = 0
+        self._fields: dict[str, torch.Tensor] = {}
         # mjlab makes its tensors on first use. Those made in inference mode count no writes.
         with recorder.faults.contained("read the envs' models"):
-            self._fields()
+            self._find_fields()
 
     def update(self) -> None:
         """Passes on what has changed since the last call. It applies from the next row on."""
-        fields = self._fields()
-        counts = {name: write_count(tensor) for name, tensor in fields.items()}
         is_due = self._updates % _COMPARE_EVERY == 0
         self._updates += 1
+        if is_due or len(self._env.sim.expanded_fields) != len(self._fields):
+            self._find_fields()
+        counts = {name: write_count(tensor) for name, tensor in self._fields.items()}
         if is_due or counts != self._write_counts or None in counts.values():
             self._write_counts = counts
-            self._compare(fields)
+            self._compare(self._fields)
 
-    def _fields(self) -> dict[str, "torch.Tensor"]:
+    def _find_fields(self) -> None:
         sim = self._env.sim
-        return {name: getattr(sim.model, name).detach() for name in sorted(sim.expanded_fields)}
+        self._fields = {
+            name: getattr(sim.model, name).detach() for name in sorted(sim.expanded_fields)
+        }
 
     @torch.inference_mode()
     def _compare(self, fields: dict[str, "torch.Tensor"]) -> None:
