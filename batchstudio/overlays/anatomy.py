@@ -92,6 +92,19 @@ def seen(model: mujoco.MjModel) -> np.ndarray:
     return np.where(own_colour, model.geom_rgba[:, 3], material_alpha) > 0
 
 
+@per_model
+def body_size(model: mujoco.MjModel) -> float:
+    """Returns the size of a typical moving body in metres, by which overlays are scaled.
+
+    It is MuJoCo's `meansize`, unless that is far off. A terrain inflates it, and mjlab fixes it.
+    """
+    largest = np.zeros(model.nbody)
+    np.maximum.at(largest, model.geom_bodyid, model.geom_rbound)
+    sizes = largest[(model.body_treeid >= 0) & (largest > 0)]
+    typical, meansize = float(sizes.mean()) if len(sizes) else 0.0, float(model.stat.meansize)
+    return typical if typical and not 0.5 < meansize / typical < 3 else meansize
+
+
 def _actuated_bodies(model: mujoco.MjModel) -> list[int]:
     bodies = []
     kinds = map(_TRN, model.actuator_trntype.tolist())

@@ -1,13 +1,15 @@
-"""The `command` overlay: the velocity that was asked for, beside the one that was achieved."""
+"""The `command` overlay: the velocity, the goal or the pose that the task has asked for."""
 
 import itertools
 import math
+from collections.abc import Mapping
 
 import mujoco
 import numpy as np
 
 from batchstudio.history.frame import Frame
-from batchstudio.overlays import subject
+from batchstudio.history.schema import channels
+from batchstudio.overlays import anatomy, marker, past, subject
 from batchstudio.overlays.canvas import ARROW, SPHERE, TUBE, Canvas
 
 Numbers = tuple[float, ...]
@@ -23,7 +25,22 @@ _BODY_FRAME = int(mujoco.mjtObj.mjOBJ_XBODY)
 
 
 def draw(frame: Frame, canvas: Canvas) -> None:
-    """Draws a `command` channel of (vx, vy, yaw rate) or (vx, vy), in the torso's heading."""
+    _draw_velocity(frame, canvas)
+    goal, qpos = (frame.channels.get(n) for n in (channels.COMMAND_GOAL, channels.COMMAND_QPOS))
+    if goal is not None and marker.can_draw(goal.shape):
+        marker.draw_at(frame, canvas, goal, COMMANDED)
+    if qpos is not None and qpos.shape == frame.channels["qpos"].shape:
+        past.draw_pose(frame, canvas, frame.channels | {"qpos": qpos}, COMMANDED[:3])
+
+
+def is_offered(shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    """Returns whether a history with these channels has a command to draw."""
+    has_goal = channels.COMMAND_GOAL in shapes or channels.COMMAND_QPOS in shapes
+    return has_goal or shapes.get("command") in SHAPES
+
+
+def _draw_velocity(frame: Frame, canvas: Canvas) -> None:
+    """Draws `command`, as (vx, vy, yaw rate) or (vx, vy), and the velocity that was achieved."""
     command = frame.channels.get("command")
     if command is None or command.shape not in SHAPES or not math.isfinite(sum(command.tolist())):
         return
@@ -37,7 +54,7 @@ def draw(frame: Frame, canvas: Canvas) -> None:
 
     twist = np.zeros(6)
     mujoco.mj_objectVelocity(model, data, _BODY_FRAME, torso, twist, 0)
-    size = model.stat.meansize
+    size = anatomy.body_size(model)
     x, y, top = subject.label_point(model, data)
     _, _, actual_yaw_rate, actual_vx, actual_vy, _ = twist.tolist()
     # This runs for every env in every frame, so it uses Python floats and calls the canvas once.

@@ -21,7 +21,7 @@ def draw(frame: Frame, canvas: Canvas) -> None:
     second_is_static = model.body_treeid[model.geom_bodyid[contacts.geom[:, 1]]] < 0
     lengths = canvas.settings.contact_scale * _metres_per_newton(model) * contacts.normal_force
     tips = contacts.pos + np.where(second_is_static, -lengths, lengths)[:, None] * contacts.normal
-    canvas.arrow(contacts.pos, tips, 0.09 * model.stat.meansize, YELLOW)
+    canvas.arrow(contacts.pos, tips, 0.09 * anatomy.body_size(model), YELLOW)
     if contacts.source != frame.backend:
         canvas.note("The contacts are C MuJoCo's, for the same state.")
     if contacts.note:
@@ -32,4 +32,4 @@ def draw(frame: Frame, canvas: Canvas) -> None:
 def _metres_per_newton(model: mujoco.MjModel) -> float:
     mass = model.body_mass[model.body_treeid >= 0].sum() or 1.0
     gravity = np.linalg.norm(model.opt.gravity) or _EARTH_GRAVITY
-    return _WEIGHT_LENGTH * model.stat.meansize / (mass * gravity)
+    return _WEIGHT_LENGTH * anatomy.body_size(model) / (mass * gravity)

@@ -18,7 +18,7 @@ _ARC_FRACTIONS = np.linspace(0, 1, 11)
 
 def draw(frame: Frame, canvas: Canvas) -> None:
     model, data = frame.model, frame.data
-    size = 0.6 * model.stat.meansize * canvas.settings.joint_scale
+    size = 0.6 * anatomy.body_size(model) * canvas.settings.joint_scale
     for kind, draw_all in (
         (_JOINT.mjJNT_HINGE, _hinges),
         (_JOINT.mjJNT_SLIDE, _slides),

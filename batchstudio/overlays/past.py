@@ -4,7 +4,7 @@ import collections
 import math
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import mujoco
@@ -13,7 +13,7 @@ import numpy as np
 from batchstudio import checks
 from batchstudio.history.frame import Frame
 from batchstudio.history.history import History
-from batchstudio.history.schema import state
+from batchstudio.history.schema import channels, state
 from batchstudio.history.store import Store
 from batchstudio.overlays import anatomy, subject
 from batchstudio.overlays.canvas import Canvas
@@ -46,7 +46,7 @@ def trail(frame: Frame, canvas: Canvas) -> None:
             row.xipos.append(_posed(frame, row.pose).xipos.copy())
         positions.append(row.xipos[0])
     points = np.array([*positions, frame.data.xipos])[:, bodies]
-    widths = model.stat.meansize * np.linspace(0.015, 0.05, len(positions))[:, None]
+    widths = anatomy.body_size(model) * np.linspace(0.015, 0.05, len(positions))[:, None]
     canvas.wire(points[:-1], points[1:], widths, TRAIL)
 
 
@@ -55,7 +55,7 @@ def ghost(frame: Frame, canvas: Canvas) -> None:
 
     In a branch, the ghost is the original env at the same time.
     """
-    model, settings = frame.model, canvas.settings
+    settings = canvas.settings
     if name := settings.ghost_channel:
         checks.names_among("channel with a pose:", [name], pose_channels(frame.history))
         pose = dict(frame.channels) | {"qpos": frame.channels[name]}
@@ -69,17 +69,25 @@ def ghost(frame: Frame, canvas: Canvas) -> None:
         if not earlier:
             return
         pose = earlier[0].pose
+    draw_pose(frame, canvas, pose, GHOST)
+
+
+def draw_pose(
+    frame: Frame, canvas: Canvas, pose: Mapping[str, np.ndarray], rgb: Sequence[float]
+) -> None:
+    """Draws a transparent copy of the env's moving geoms, given the parts of `state.POSE`."""
     if np.isfinite(pose["qpos"]).all():
-        geoms = _moving_geoms(model)
+        geoms = _moving_geoms(frame.model)
         data = _posed(frame, pose)
         rotations = data.geom_xmat[geoms].reshape(-1, 3, 3)
-        canvas.geom(geoms, data.geom_xpos[geoms], rotations, (*GHOST, settings.ghost_opacity))
+        rgba = *rgb, canvas.settings.ghost_opacity
+        canvas.geom(geoms, data.geom_xpos[geoms], rotations, rgba)
 
 
 def pose_channels(history: History) -> list[str]:
     """Returns the channels that can pose a ghost: `qpos`, and the task's own of that shape."""
     shapes = history.channels
-    built_in = {*state.PARTS, "action", "command"} - {"time", "qpos"}
+    built_in = {*state.PARTS, "action", "command", channels.PUSH} - {"time", "qpos"}
     return [name for name in shapes if shapes[name] == shapes["qpos"] and name not in built_in]
 
 

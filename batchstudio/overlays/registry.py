@@ -6,7 +6,16 @@ from collections.abc import Callable, Iterable
 from batchstudio import checks, errors
 from batchstudio.history.frame import Frame
 from batchstudio.history.schema import state
-from batchstudio.overlays import colours, command, contacts, joints, past, tendons, wireframes
+from batchstudio.overlays import (
+    colours,
+    command,
+    contacts,
+    joints,
+    marker,
+    past,
+    tendons,
+    wireframes,
+)
 from batchstudio.overlays.canvas import Canvas
 from batchstudio.overlays.settings import Settings, SettingValue
 
@@ -17,6 +26,7 @@ COLOUR_MODES = ("island", "instance", "semantic")
 # drops the last shapes.
 _BUILT_IN: dict[str, Overlay] = {
     "command": command.draw,
+    "marker": marker.draw,
     "contacts": contacts.draw,
     "tendons": tendons.draw,
     "joints": joints.draw,
@@ -34,7 +44,7 @@ USERS: dict[str, Overlay] = {}
 
 def names() -> list[str]:
     """Returns the names of all overlays, built-in and registered."""
-    return [*_BUILT_IN, *USERS]
+    return list(_BUILT_IN | USERS)
 
 
 def register(overlay: Overlay, name: str | None = None) -> Overlay:
@@ -45,7 +55,8 @@ def register(overlay: Overlay, name: str | None = None) -> Overlay:
     if not callable(overlay):
         raise errors.Error(f"An overlay is fn(frame, canvas), not {type(overlay).__name__}.")
     name = getattr(overlay, "__name__", "") if name is None else name
-    if name in _BUILT_IN:
+    # The first release had no `marker`, so a program may have an overlay of that name. That wins.
+    if name in _BUILT_IN and name != "marker":
         raise errors.Error(f"The overlay name {name!r} is taken. Give yours another.")
     if not name or name != name.strip() or set(name) & set(",="):
         raise errors.Error(f"{name!r} cannot be an overlay's name. Give one with no ',' or '='.")

@@ -37,6 +37,7 @@ class Settings:
     ghost_seconds: float = _setting(0.3, "seconds", 0, 3, 1e6)
     ghost_opacity: float = _setting(0.35, "opacity", 0.05, 1)
     ghost_channel: str = _setting("", "pose")
+    marker_channel: str = _setting("", "channel")
 
     def changed(self, values: Mapping[str, SettingValue]) -> "Settings":
         """Returns these settings with some replaced. A value may be given as text."""

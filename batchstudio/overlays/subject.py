@@ -22,6 +22,12 @@ def label_point(model: mujoco.MjModel, data: mujoco.MjData) -> tuple[float, floa
     return x, y, max([z, *data.geom_xpos.take(z_indices).tolist()])
 
 
+def bottom(model: mujoco.MjModel, data: mujoco.MjData) -> float:
+    """Returns the height of the centre of the robot's lowest geom."""
+    body, z_indices = _torso_and_z_indices(model)
+    return float(data.geom_xpos.take(z_indices).min(initial=data.xpos[body, 2]))
+
+
 @anatomy.per_model
 def _torso_and_z_indices(model: mujoco.MjModel) -> tuple[int, np.ndarray]:
     """Returns the torso, and the indices of the robot's geoms' z in the flattened `geom_xpos`."""

@@ -31,7 +31,7 @@ def _draw(frame: Frame, canvas: Canvas, bodies: np.ndarray) -> None:
     geoms = geoms[wanted]
     rotations = data.geom_xmat[geoms].reshape(-1, 3, 3).swapaxes(1, 2)
     ends = edges[wanted] @ rotations + data.geom_xpos[geoms, None]
-    canvas.wire(ends[:, 0], ends[:, 1], 0.017 * model.stat.meansize, MAGENTA)
+    canvas.wire(ends[:, 0], ends[:, 1], 0.017 * anatomy.body_size(model), MAGENTA)
 
 
 @anatomy.per_model

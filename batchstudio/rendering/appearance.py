@@ -9,6 +9,9 @@ from mujoco.studio import batch_fields
 from batchstudio.history.model.models import Models
 
 _FLOOR_STEP, _FLOOR_LEVELS = 4e-4, 16
+_MAX_SUNLIGHT, _DIMMED_SUNLIGHT = 1.2, 0.3
+# The last of the groups, which no viewer shows by default.
+_HIDDEN_GROUP = mujoco.mjNGROUP - 1
 
 Appearance = dict[str, np.ndarray]
 
@@ -52,3 +55,32 @@ def stagger_floors(model: mujoco.MjModel, fields: Appearance, count: int, active
         levels = np.where(slots == active, 0, 1 + slots % _FLOOR_LEVELS)
         depths = levels * _FLOOR_STEP * model.stat.extent
         positions[:, bounded, 2] -= depths[:, None]
+
+
+def share_terrain(
+    model: mujoco.MjModel,
+    fields: Appearance,
+    scenery: np.ndarray,
+    hidden: Sequence[bool],
+    active: int,
+) -> None:
+    """Leaves the `scenery` geoms to the env `active`, and leaves out the `hidden` envs."""
+    count = len(hidden)
+    groups = fields.setdefault("geom_group", np.tile(model.geom_group, (count, 1)))
+    left_out = (scenery & (np.arange(count) != active)[:, None]) | np.array(hidden)[:, None]
+    groups[left_out] = _HIDDEN_GROUP
+    if model.nlight:
+        # Each env would add its own lights to the one scene.
+        lights = fields.setdefault("light_active", np.tile(model.light_active, (count, 1)))
+        lights[np.arange(count) != active] = False
+
+
+def limit_exposure(scene: mujoco.MjvScene) -> None:
+    """Dims the model's lights if its suns would turn the ground white in the classic renderer."""
+    lights = [light for light in scene.lights[: scene.nlight] if not light.headlight]
+    suns = [light for light in lights if light.type == mujoco.mjtLightType.mjLIGHT_DIRECTIONAL]
+    from_above = sum(float(sun.diffuse.mean()) * max(-float(sun.dir[2]), 0) for sun in suns)
+    if from_above > _MAX_SUNLIGHT:
+        for light in lights:
+            light.diffuse[:] *= _DIMMED_SUNLIGHT / from_above
+            light.specular[:] *= _DIMMED_SUNLIGHT / from_above

@@ -88,6 +88,7 @@ class Capture:
             frame.data, index if index < model.ncam else self._follow_camera(frame)
         )
         scene = renderer.scene
+        appearance.limit_exposure(scene)
         # A floor has nothing below it to shade, and its shadow on itself shows as speckles.
         own = self._records[: scene.ngeom]
         own["castshadow"][own["type"] == int(mujoco.mjtGeom.mjGEOM_PLANE)] = 0
@@ -119,13 +120,15 @@ class Capture:
         torso = subject.torso(model)
         side = footprint.side
         camera.lookat[:] = footprint.base + np.array([0.0, 0.0, 0.5 * footprint.height])
+        if footprint.carrier is not None and not frame.channels["health"] & state.DIVERGED:
+            camera.lookat[:2] = footprint.ground_point(model, frame.data)[:2]
         floating_base = model.body_dofnum[torso] == 6 and model.tree_dofnum.max() > 6
         if (floating_base or footprint.roams) and not frame.channels["health"] & state.DIVERGED:
             camera.lookat[:2] = frame.data.xpos[torso, :2]
             if not footprint.roams:
                 own = model.body_treeid == model.body_treeid[torso]
                 side = 1.5 * np.ptp(np.cumsum(model.body_pos[own][1:], axis=0), axis=0).max()
-                side = max(side, 5 * model.stat.meansize)
+                side = max(side, 5 * anatomy.body_size(model))
                 camera.lookat[2] = frame.data.xpos[torso, 2]
         camera.distance = 2.0 * side / min(self._aspect, 1.0)
         camera.azimuth, camera.elevation = _AZIMUTH, _ELEVATION

@@ -9,6 +9,8 @@ import numpy as np
 from batchstudio.overlays import subject
 
 _TERRAIN_RATIO = 12
+# The distance at which two robots no longer overlap, in sides of a robot.
+_CLEARANCE = 1.2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,6 +25,10 @@ class Footprint:
         drift: The `[nq, 3]` matrix that maps `qpos - qpos0` to the robot's horizontal displacement.
             It is zero unless the robot moves over nothing but planes. Only then can the grid keep
             the robot in its cell without a visible change to the scene.
+        carrier: The mocap body on which the robot is mounted, if there is nothing else but planes
+            that stays in place. mjlab puts each env's arm at its own place in that way.
+        is_mobile: Whether the robot has a free joint.
+        scenery: `[ngeom]`, whether each geom is the same in every pose.
     """
 
     side: float
@@ -30,6 +36,9 @@ class Footprint:
     base: np.ndarray
     height: float
     drift: np.ndarray
+    carrier: int | None
+    is_mobile: bool
+    scenery: np.ndarray
 
     @functools.cached_property
     def roams(self) -> bool:
@@ -41,9 +50,41 @@ class Footprint:
         return self.side > _TERRAIN_RATIO * self.robot_side
 
     @property
+    def is_shared(self) -> bool:
+        """Whether all envs are drawn on one terrain, each where it is."""
+        return self.is_terrain and self.is_mobile
+
+    @property
     def subject_side(self) -> float:
         """The size of what the camera follows and the selection ring surrounds."""
         return self.robot_side if self.is_terrain else self.side
+
+    def displacements(self, model: mujoco.MjModel, poses: np.ndarray) -> np.ndarray:
+        """Returns how far each env is from where the model has it, as `[envs, 3]`.
+
+        Each of `poses` is `qpos`, followed by `mocap_pos`.
+        """
+        moved = (poses[:, : model.nq] - model.qpos0) @ self.drift
+        if self.carrier is not None:
+            first = model.nq + 3 * model.body_mocapid[self.carrier]
+            moved[:, :2] += poses[:, first : first + 2] - model.body_pos[self.carrier, :2]
+        return moved
+
+    def ground_point(self, model: mujoco.MjModel, data: mujoco.MjData) -> np.ndarray:
+        """Returns the point on which an env stands, in its world frame."""
+        if self.roams or self.is_terrain:
+            x, y, _ = data.xpos[subject.torso(model)]
+            return np.array(
+                [x, y, subject.bottom(model, data) if self.is_terrain else self.base[2]]
+            )
+        pose = np.concatenate([data.qpos, data.mocap_pos.ravel()])
+        return self.base + self.displacements(model, pose[None])[0]
+
+    def covering(self, ground_points: np.ndarray, selected: int) -> list[bool]:
+        """Returns whether each env would be drawn through the selected one, on a shared terrain."""
+        distances = np.linalg.norm(ground_points - ground_points[selected], axis=1)
+        is_other = np.arange(len(distances)) != selected
+        return (self.is_shared & is_other & (distances < _CLEARANCE * self.robot_side)).tolist()
 
     @classmethod
     def of(cls, model: mujoco.MjModel) -> "Footprint":
@@ -79,4 +120,10 @@ class Footprint:
             [(centres - half_sizes)[moving], (centres + half_sizes)[moving], data.xpos[torso]]
         )
         robot_side = float(np.ptp(corners, axis=0).max()) or side
-        return cls(side, robot_side, base, max(float(high[2] - floor), 0.0), drift)
+        on_mocap = model.body_mocapid[model.body_rootid] >= 0
+        scenery = (model.body_weldid[model.geom_bodyid] == 0) & ~on_mocap[model.geom_bodyid]
+        is_carried = on_mocap[torso] and not (scenery & solid).any()
+        carrier = int(model.body_rootid[torso]) if is_carried else None
+        is_mobile = bool(model.body_dofnum[torso] == 6)
+        height = max(float(high[2] - floor), 0.0)
+        return cls(side, robot_side, base, height, drift, carrier, is_mobile, scenery)

@@ -33,6 +33,7 @@ class HealthReport:
         truncated: The steps at which its episode reached the time limit.
         turned_unhealthy: The steps at which it turned unhealthy.
         incidents: The steps at which it began to meet the condition that a probe was given.
+        reasons: Why its episodes ended, by their last steps, if the task says so.
     """
 
     health: np.ndarray = dataclasses.field(default_factory=no_values)
@@ -42,6 +43,7 @@ class HealthReport:
     truncated: np.ndarray = dataclasses.field(default_factory=no_values)
     turned_unhealthy: np.ndarray = dataclasses.field(default_factory=no_values)
     incidents: np.ndarray = dataclasses.field(default_factory=no_values)
+    reasons: dict[int, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,13 +54,17 @@ class Cell:
         channels: Its row.
         shapes: Its overlays, as a canvas's table.
         notes: The overlays' notes for the user.
-        label_point: The point above its robot, where a label goes.
+        label_point: The point above its robot, where the camera looks.
+        ground_point: The point on which it stands, where its label goes.
+        is_hidden: Whether it is left out, because it would cover the selected env.
     """
 
     channels: dict[str, np.ndarray]
     shapes: np.ndarray
     notes: tuple[str, ...]
     label_point: tuple[float, float, float]
+    ground_point: np.ndarray
+    is_hidden: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from batchstudio import errors
 from batchstudio.history.schema import state
 
@@ -70,3 +72,9 @@ def add(channels: dict[str, Any], name: str, value: Any) -> None:
 def _taken(name: str) -> errors.Error:
     """Returns the error for a channel name that is already in use."""
     return errors.Error(f"The channel name {name!r} is taken. Give yours another.")
+
+
+def reason(row: Mapping[str, np.ndarray]) -> str:
+    """Returns the names of the task's terminations that are set in one env's row, or ""."""
+    names = [name for name in row if name.startswith(TERMINATIONS) and row[name].any()]
+    return ", ".join(name.removeprefix(TERMINATIONS) for name in names)

@@ -94,11 +94,20 @@ def _draw_readout(ui: Widgets, controls: Controls) -> None:
     with ui.table("readout"):
         text, colour = status.health_label(cell.channels)
         ui.row("state", text or "running", colour)
+        if last_end := _last_end(controls):
+            ui.row("last ended", last_end)
         if "command" in cell.channels and controls.steering.command is None:
             ui.row("command", _format_values(cell.channels["command"]))
         for name in _READOUT:
             if name in cell.channels:
                 ui.row(name, _format_values(cell.channels[name]))
+
+
+def _last_end(controls: Controls) -> str:
+    """Returns why the selected env's previous episode ended, if that is known."""
+    found, cursor = controls.report.health_report, controls.report.step
+    earlier = [step for step in found.reasons if step < cursor]
+    return found.reasons[max(earlier)] if earlier and found.position == controls.selected else ""
 
 
 def _format_values(values: np.ndarray) -> str:

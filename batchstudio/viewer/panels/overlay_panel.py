@@ -1,6 +1,6 @@
 """The Overlays panel: each overlay's checkbox and key, and the settings of those that are on."""
 
-from batchstudio.overlays import command, past, registry, settings
+from batchstudio.overlays import command, marker, past, registry, settings
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import CAMERAS, Controls
 from batchstudio.viewer.ui.widgets import Widgets
@@ -16,6 +16,7 @@ _BUILT_IN = {
     "trail": ("Trail", "", "trail_"),
     "ghost": ("Ghost", "", "ghost_"),
     "command": ("Command", "", None),
+    "marker": ("Marker", "", "marker_"),
 }
 _INDENT_EMS = 2.2
 _VALUE_COLUMN_EMS = 7.0
@@ -23,10 +24,14 @@ _VALUE_COLUMN_EMS = 7.0
 
 def draw(ui: Widgets, controls: Controls) -> None:
     history = controls.history
+    offers = {
+        "command": command.is_offered(history.channels),
+        "marker": bool(marker.position_channels(history)),
+    }
     for name, (label, key, prefix) in _BUILT_IN.items():
         if name == "tendons":
             _draw_body_colours(ui, controls)
-        offered = name != "command" or history.channels.get("command") in command.SHAPES
+        offered = offers.get(name, True) and name not in registry.USERS
         if offered and _draw_switch(ui, controls, name, label, key) and prefix:
             _draw_settings(ui, controls, prefix)
     for name in list(registry.USERS):
@@ -81,8 +86,7 @@ def _draw_settings(ui: Widgets, controls: Controls, prefix: str) -> None:
             ui.label(metadata["label"], widgets.MUTED)
             ui.same_line(_VALUE_COLUMN_EMS)
             if field.type is str:
-                pick = _pick_trail_bodies if name == "trail_bodies" else _pick_ghost_pose
-                new = pick(ui, controls, value)
+                new = _PICKERS[name](ui, controls, value)
             elif field.type is int:
                 new = round(ui.slider(name, value, metadata["low"], metadata["high"], 0))
             else:
@@ -109,6 +113,20 @@ def _pick_ghost_pose(ui: Widgets, controls: Controls, value: str) -> str:
     picked = ui.choice("ghost_channel", value or "earlier", ["earlier", *channels[1:]], 7.5)
     ui.tip("An earlier pose, or a channel that holds a qpos")
     return value if picked is None else channels[picked]
+
+
+def _pick_marker_channel(ui: Widgets, controls: Controls, value: str) -> str:
+    channels = marker.position_channels(controls.history)
+    picked = ui.choice("marker_channel", value or "none", channels, 7.5)
+    ui.tip("A channel that holds positions in the world, with or without quaternions")
+    return value if picked is None else channels[picked]
+
+
+_PICKERS = {
+    "trail_bodies": _pick_trail_bodies,
+    "ghost_channel": _pick_ghost_pose,
+    "marker_channel": _pick_marker_channel,
+}
 
 
 def _draw_camera(ui: Widgets, controls: Controls) -> None:

@@ -56,7 +56,7 @@ class Plot:
                 new_bands = store.bands(wanted[0], new_steps, _PERCENTILES)
         series = [
             Series(
-                name if len(wanted) == 1 else each.channel.rpartition("/")[2],
+                each.channel.rpartition("/")[2] if name in (TERMS, METRICS) else name,
                 measures.values(each, lambda channel: requests[channel].result())[:, 0],
                 COLOURS[index % len(COLOURS)],
             )

@@ -109,7 +109,9 @@ def _draw_scrubber(ui: Widgets, controls: Controls) -> None:
             for x, step in {round(x_of(step)): step for step in in_history}.items():
                 paint.box((x - 1.5, middle - 0.7 * em), (x + 1.5, middle + 0.7 * em), colour, 1)
                 if abs(area.mouse[0] - x) <= 2:
-                    step_at_mouse, tip = step, f"step {step:,}: {what}"
+                    reason = found.reasons.get(step)
+                    step_at_mouse = step
+                    tip = f"step {step:,}: {what}" + (f" ({reason})" if reason else "")
 
     paint.disc((cursor, middle), 0.5 * em, widgets.ACCENT)
     paint.disc((cursor, middle), 0.25 * em, widgets.WHITE)

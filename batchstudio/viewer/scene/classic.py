@@ -8,7 +8,7 @@ import mujoco
 import numpy as np
 from mujoco.studio import batch_fields
 
-from batchstudio.rendering import geoms
+from batchstudio.rendering import appearance, geoms
 
 if TYPE_CHECKING:
     from mujoco.studio import batch
@@ -68,6 +68,7 @@ class Renderer:
         """
         scene = self.scene
         mujoco.mjv_updateScene(self.model, data, options, perturb, camera, _ALL, scene)
+        appearance.limit_exposure(scene)
         for records in extra:
             self._append(records)
         if view is None:

@@ -10,7 +10,8 @@ from batchstudio.rendering.footprint import Footprint
 from batchstudio.viewer import studio_internals
 
 # The size of a cell, in sides of the footprint. A robot that moves around needs more room,
-# because it also turns, and swings its limbs as it falls.
+# because it also turns, and swings its limbs as it falls. So does a mounted arm, which is measured
+# without the objects that a trainer puts around it.
 _CELL_SIZE, _ROAMING_CELL_SIZE = 1.35, 1.9
 
 
@@ -30,7 +31,8 @@ class Grid(studio_internals.PlacedBatch):
         if self.layout.spacing >= 0:
             return float(self.layout.spacing)
         footprint = self.footprint(model)
-        return footprint.side * (_ROAMING_CELL_SIZE if footprint.roams else _CELL_SIZE)
+        needs_room = footprint.roams or footprint.carrier is not None
+        return footprint.side * (_ROAMING_CELL_SIZE if needs_room else _CELL_SIZE)
 
     def cells(self, model: mujoco.MjModel) -> np.ndarray:
         """Returns the `[shown, 3]` origins of the cells, in reading order when seen from -y."""
@@ -43,8 +45,11 @@ class Grid(studio_internals.PlacedBatch):
         # Studio draws a batch of one env as a plain simulation, where it stands.
         if not self.enabled or self.shown_states is None:
             return np.zeros((1, 3), np.float32)
-        wandered = (self.shown_states[:, : model.nq] - model.qpos0) @ self.footprint(model).drift
-        return (self.cells(model) - wandered).astype(np.float32)
+        footprint = self.footprint(model)
+        if footprint.is_shared:
+            return np.zeros((max(self.nstates, 1), 3), np.float32)
+        moved = footprint.displacements(model, self.shown_states)
+        return (self.cells(model) - moved).astype(np.float32)
 
 
 @functools.lru_cache(maxsize=1)

@@ -5,6 +5,7 @@ import textwrap
 import numpy as np
 from mujoco.studio import viewer_protocol
 
+from batchstudio.overlays import anatomy
 from batchstudio.overlays.canvas import Canvas
 from batchstudio.viewer.scene.camera import Camera, Screen
 from batchstudio.viewer.scene.overlay_geoms import OverlayGeoms
@@ -18,7 +19,7 @@ _RING_RGBA = (0.2, 0.6, 1.0, 1.0)
 _LABEL: widgets.Colour = (0.08, 0.09, 0.11, 0.6)
 _NOTICE: widgets.Colour = (0.55, 0.3, 0.02, 0.95)
 _BOX = np.array([[x, y, z] for x in (-0.6, 0.6) for y in (-0.6, 0.6) for z in (0, 1)])
-_BOX_AROUND_ROBOT = (_BOX - [0, 0, 0.5]) * [2, 2, 1]
+_BOX_AROUND_ROBOT = (_BOX - [0, 0, 0.5]) * [4, 4, 1]
 
 
 class Viewport:
@@ -46,13 +47,16 @@ class Viewport:
         grid, cells = controls.grid, controls.report.cells
         offsets, footprint = grid.offsets(model).astype(float), grid.footprint(model)
         slots = {
-            env: slot for slot, env in enumerate(grid.positions[: len(offsets)]) if env in cells
+            env: slot
+            for slot, env in enumerate(grid.positions[: len(offsets)])
+            if env in cells and not cells[env].is_hidden
         }
         if not slots:
             return
 
         envs, shown_offsets = list(slots), offsets[list(slots.values())]
         robot_tops = np.array([cells[env].label_point for env in envs]) + shown_offsets
+        ground_points = np.array([cells[env].ground_point for env in envs]) + shown_offsets
         # On a large terrain the camera looks at the selected robot, and otherwise at the grid.
         close_up = (
             controls.selected if footprint.is_terrain and controls.selected in slots else None
@@ -63,20 +67,20 @@ class Viewport:
         if layout != self._framed_layout:
             self._framed_layout = layout
             if close_up is None:
-                height = footprint.height + 1.5 * model.stat.meansize
-                box = footprint.base + _BOX * [footprint.side, footprint.side, height]
-                points = (grid.cells(model)[:, None] + box).reshape(-1, 3)
+                height = footprint.height + 1.5 * anatomy.body_size(model)
+                box = _BOX * [footprint.side, footprint.side, height]
+                # A single env is drawn where it stands.
+                bases = grid.cells(model) + footprint.base if grid.enabled else ground_points
+                points = (bases[:, None] + box).reshape(-1, 3)
             else:
                 points = robot_tops[envs.index(close_up)] + footprint.robot_side * _BOX_AROUND_ROBOT
             self._camera.frame(points, screen)
         offsets = shown_offsets
-        ground_points = footprint.base + offsets
-        if footprint.roams or footprint.is_terrain:
-            ground_points[:, :2] = robot_tops[:, :2]
         side = footprint.subject_side
         if controls.selected in slots:
             index = envs.index(controls.selected)
-            middle = ground_points[index] + np.array([0.0, 0.0, footprint.height / 2])
+            height = side if footprint.is_terrain else footprint.height
+            middle = ground_points[index] + np.array([0.0, 0.0, height / 2])
             if controls.keyframe_camera.move(middle, offsets[index], side, seconds):
                 self._camera.centre(middle, screen)
             if controls.follow and not controls.keyframe_camera.touring:

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.history.schema import channels
 from batchstudio.history.store import Query, Store
 from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.viewer.events import HealthReport, no_values
@@ -54,11 +55,14 @@ class HealthMonitor:
         names = ["done", "truncated", "health"]
         if "incident" in store.layout.fields:
             names.append("incident")
-        store.warm(*names)
+        terminations = [n for n in store.layout.fields if n.startswith(channels.TERMINATIONS)]
+        store.warm(*names, *terminations)
         with store.one_moment():
             steps = np.arange(store.steps.start, store.steps.stop)
             env = np.array([position])
             requests = [store.request(steps, env, name) for name in names]
+            why = {name: store.request(steps, env, name) for name in terminations}
+        flags_by_name = {name: request.result() for name, request in why.items()}
         done, truncated, *flags = (
             each.result().reshape(len(steps), -1).any(axis=1) for each in requests
         )
@@ -71,4 +75,8 @@ class HealthMonitor:
             truncated=steps[truncated],
             turned_unhealthy=turned_unhealthy,
             incidents=incidents[0] if incidents else no_values(),
+            reasons={
+                int(steps[row]): channels.reason({n: v[row] for n, v in flags_by_name.items()})
+                for row in np.flatnonzero(done).tolist()
+            },
         )

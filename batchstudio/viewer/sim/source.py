@@ -11,6 +11,7 @@ from batchstudio.history.schema import state
 from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.overlays import subject
 from batchstudio.rendering import appearance
+from batchstudio.rendering.footprint import Footprint
 from batchstudio.steppers.breakpoints import Breakpoint
 from batchstudio.steppers.player import Player
 from batchstudio.steppers.plugin import STEP_PRIORITY
@@ -50,6 +51,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         self._player = player
         self._store = player.store
         self._model = handle.model
+        self._footprint = Footprint.of(self._store.origin.models.nominal)
         self._row_fetcher = RowFetcher(History(self._store), trainer)
         self._health_monitor = HealthMonitor(self._store, trainer)
         self._overlay_drawer = overlay_drawer.OverlayDrawer()
@@ -176,15 +178,20 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
     def _draw(self, shown: Shown, positions: list[int]) -> None:
         began = time.monotonic()
         canvases = [self._overlay_drawer.draw(frame) for frame in shown.frames]
+        footprint, active = self._footprint, positions.index(self.active_sim)
+        points = np.array([footprint.ground_point(pose.model, pose.data) for pose in shown.poses])
+        hidden = footprint.covering(points, active)
         self._cells = {
             position: Cell(
                 frame.channels,
                 canvas.table(),
                 tuple(canvas.notes),
                 subject.label_point(pose.model, pose.data),
+                point,
+                is_hidden,
             )
-            for position, frame, pose, canvas in zip(
-                positions, shown.frames, shown.poses, canvases, strict=True
+            for position, frame, pose, canvas, point, is_hidden in zip(
+                positions, shown.frames, shown.poses, canvases, points, hidden, strict=True
             )
         }
         self._update_appearance(
@@ -206,14 +213,18 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         content = [{name: value.tobytes() for name, value in each.items()} for each in painted]
         models, envs = self._store.origin.models, self._store.env_ids[positions].tolist()
         versions = [models.last_change(env, step) for env in envs]
-        key = positions, self.active_sim, content, models, versions
+        hidden = [self._cells[position].is_hidden for position in positions]
+        key = positions, self.active_sim, content, models, versions, hidden
         if key == self._appearance_key:
             return
         self._appearance_key = key
         fields = appearance.of(models, envs, step, painted)
-        appearance.stagger_floors(
-            models.nominal, fields, len(positions), positions.index(self.active_sim)
-        )
+        active = positions.index(self.active_sim)
+        appearance.stagger_floors(models.nominal, fields, len(positions), active)
+        if self._footprint.is_shared:
+            appearance.share_terrain(
+                models.nominal, fields, self._footprint.scenery, hidden, active
+            )
         # A browser keeps the last value of a field that is left out, so send it the original.
         for name in self._appearance.keys() - fields.keys():
             fields[name] = np.array([getattr(models.nominal, name)] * len(positions))

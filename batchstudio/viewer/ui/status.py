@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from batchstudio.byte_sizes import size_text
+from batchstudio.history.schema import channels
 from batchstudio.history.schema.state import Health
 from batchstudio.link.trainer_controls import Mode, TrainerControls
 from batchstudio.viewer.events import Report
@@ -75,7 +76,8 @@ def health_label(row: Mapping[str, np.ndarray]) -> tuple[str, widgets.Colour | N
     if row["health"] & int(Health.BEYOND_LIMIT):
         return "diverged", widgets.DANGER
     if row["done"]:
-        return ("out of steps", None) if row["truncated"] else ("ended", widgets.WARNING)
+        plain, colour = ("out of steps", None) if row["truncated"] else ("ended", widgets.WARNING)
+        return channels.reason(row) or plain, colour
     for bit, text in _DROPPED.items():
         if row["health"] & int(bit):
             return text, widgets.WARNING

@@ -350,7 +350,8 @@ class Widgets:
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e6 else f"{value:.3g}"
+    # Adding 0 turns -0.0 into 0.0.
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e6 else f"{value + 0:.3g}"
 
 
 def faded(colour: Colour, alpha: float) -> Colour:
