@@ -53,7 +53,7 @@ $(BIN)/pip:
 	touch $@
 
 # The environments of trainers that have only the probe, each with another MuJoCo.
-.venv/probe-3.11/installed: PACKAGES := 'mujoco==3.11.*' 'mujoco-warp==3.11.*' torch==2.13.0
+.venv/probe-3.11/installed: PACKAGES := mjlab==1.6.1 torch==2.13.0
 .venv/probe-3.3/installed: PACKAGES := mujoco==3.3.0 'numpy==1.26.*'
 .venv/probe-%/installed: packaging/probe/pyproject.toml $(shell find batchstudio -name '*.py')
 	$(PYTHON) -m venv $(@D)

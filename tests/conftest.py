@@ -59,6 +59,8 @@ hypothesis.settings.load_profile("ours")
 _LONGEST = (
     "test_backends",
     "test_end_to_end",
+    "test_mjlab",
+    "test_run",
     "test_link",
     "test_exactness",
     "test_h100",

@@ -15,6 +15,7 @@ from batchstudio.bench import (
     fetching,
     footprint,
     frame_rate,
+    mjlab,
     overlays,
     pacing,
     panels,
@@ -33,6 +34,7 @@ from batchstudio.cores import usable_cores
 _SECTIONS = {
     "startup": startup,
     "lite": frame_rate,
+    "mjlab": mjlab,
     "restarts": restarts,
     "throughput": throughput,
     "pacing": pacing,
@@ -48,10 +50,12 @@ _SECTIONS = {
 }
 
 
-def run(options: dict[str, Any], only: Sequence[str] | None) -> tuple[dict[str, Any], list[Figure]]:
+def run(
+    options: dict[str, Any], only: Sequence[str] | None, mjlab_python: str | None = None
+) -> tuple[dict[str, Any], list[Figure]]:
     """Returns a description of the run, and its figures. `options` are a `Simulation`'s."""
     wanted = checks.names_among("section", only or _SECTIONS, _SECTIONS)
-    subject = Subject(options)
+    subject = Subject(options, mjlab_python)
     figures = []
     for name, section in _SECTIONS.items():
         if name in wanted:

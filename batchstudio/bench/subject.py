@@ -20,8 +20,9 @@ HUMANOID = pathlib.Path(mjx.__file__).parent / "test_data" / "humanoid" / "human
 class Subject:
     """The user's options, and the simulation made from them when a section first needs it."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
+    def __init__(self, options: dict[str, Any], mjlab_python: str | None = None) -> None:
         self.options = options
+        self.mjlab_python = mjlab_python
 
     @functools.cached_property
     def sim(self) -> Simulation:

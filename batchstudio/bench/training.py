@@ -71,7 +71,7 @@ def _rates(task: str, envs: int, steps: int) -> list[tuple[float, float]]:
 
         pairs(_WARM_EPOCHS, "compiling, which takes minutes")
         alone = pairs(_EPOCHS, "with a probe")
-        with _viewer(name):
+        with viewer(name):
             watched = pairs(_EPOCHS, "with a viewer")
         for training in trainings:
             next(training, None)
@@ -79,19 +79,19 @@ def _rates(task: str, envs: int, steps: int) -> list[tuple[float, float]]:
 
 
 @contextlib.contextmanager
-def _viewer(name: str) -> Iterator[None]:
+def viewer(name: str) -> Iterator[None]:
     """Runs a viewer process. It enters once that has started, so that start-up is not timed."""
     command = [sys.executable, "-c", f"import {__name__} as m; m.watch({name!r})"]
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as viewer:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
         try:
-            if not (viewer.stdout and viewer.stdout.readline()):
+            if not (process.stdout and process.stdout.readline()):
                 raise RuntimeError("The viewer did not start.")
             yield
-            if viewer.poll() is not None:
+            if process.poll() is not None:
                 raise RuntimeError("The viewer ended before its time.")
         finally:
-            viewer.kill()
+            process.kill()
 
 
 def _epochs(

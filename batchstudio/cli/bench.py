@@ -3,6 +3,7 @@
 import argparse
 import json
 import pathlib
+import shutil
 from typing import TYPE_CHECKING
 
 from batchstudio import checks, errors
@@ -17,6 +18,9 @@ SUMMARY = "Measure our cost beside the bare engine, in one run."
 def add_options(parser: arguments.Parser) -> None:
     arguments.add_simulation(parser)
     parser.add_argument("--only", metavar="A,B", help="some sections, such as throughput,memory")
+    parser.add_argument(
+        "--mjlab", metavar="PYTHON", help="a Python with mjlab and the probe, for the section mjlab"
+    )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     add = parser.add_argument_group("sweep").add_argument
     add(
@@ -33,9 +37,11 @@ def run(parsed: argparse.Namespace) -> None:
     if parsed.sweep:
         _sweep(parsed)
         return
+    if parsed.mjlab is not None and not shutil.which(parsed.mjlab):
+        raise errors.Error(f"--mjlab needs a Python program, and {parsed.mjlab} is none.")
     from batchstudio import bench
 
-    setup, figures = bench.run(arguments.simulation(parsed), parsed.only)
+    setup, figures = bench.run(arguments.simulation(parsed), parsed.only, parsed.mjlab)
     if parsed.json:
         print(json.dumps(setup | {"figures": [figure.as_json() for figure in figures]}, indent=2))
         return

@@ -184,6 +184,12 @@ def models(client: Client, model: mujoco.MjModel, known: Fields | None = None) -
 def model(client: Client) -> mujoco.MjModel:
     """Fetches the trainer's nominal model, whichever version of MuJoCo the trainer has."""
 
+    def mjb() -> np.ndarray | None:
+        # It can be tens of megabytes, and only its own version of MuJoCo loads it.
+        version = client.about.get("mujoco_version", mujoco.__version__)
+        loads = version.split(".")[:2] == mujoco.__version__.split(".")[:2]
+        return client.ask("mjb")["arrays"]["bytes"] if loads else None
+
     def arrays() -> np.ndarray | None:
         # The first release has no such question, and does not say which MuJoCo it has.
         return client.ask("npz")["arrays"]["bytes"] if "mujoco_version" in client.about else None
@@ -193,7 +199,7 @@ def model(client: Client) -> mujoco.MjModel:
         edits = client.ask("mjz", optional=True)["arrays"]
         return model_storage.PackedSource(edits.pop(""), edits) if edits else None
 
-    loaded = model_storage.load(lambda: client.ask("mjb")["arrays"]["bytes"], arrays, source)
+    loaded = model_storage.load(mjb, arrays, source)
     if loaded is None:
         raise errors.Error(
             f"The trainer's model cannot be loaded by MuJoCo {mujoco.__version__}. "

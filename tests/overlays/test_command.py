@@ -43,3 +43,29 @@ def test_the_robot_is_an_articulation_though_a_prop_has_more_freedom():
     prop, arm = '<body><freejoint/><geom size="1"/></body>', '<body><joint/><geom size="1"/></body>'
     model = mujoco.MjModel.from_xml_string(f"<mujoco><worldbody>{prop}{arm}</worldbody></mujoco>")
     assert subject.torso(model) == 2
+
+
+def ball_with(**channels):
+    model = mujoco.MjModel.from_xml_string(
+        '<mujoco><statistic meansize="0.001"/><worldbody><body><joint type="slide" axis="1 0 0"/>'
+        '<geom size=".5"/></body></worldbody></mujoco>'
+    )
+    arrays = {name: np.array([[value]], float) for name, value in channels.items()}
+    return bs.from_arrays(model, qpos=np.zeros((1, 1, 1)), **arrays).frame(0)
+
+
+def test_a_goal_is_a_marker_and_a_reference_is_a_ghost_of_a_size_that_can_be_seen():
+    frame = ball_with(command_goal=[1, 2, 3], command_qpos=[4])
+    goal, ghost = bs.overlays.draw(frame, ["command"]).shapes
+    assert (goal.kind, goal.start.tolist(), goal.radius) == ("sphere", [1, 2, 3], 0.15)
+    assert (ghost.kind, ghost.start.tolist()) == ("geom", [4, 0, 0])
+
+
+def test_any_channel_can_be_a_marker_with_axes():
+    frame = ball_with(target=[1, 0, 0, 1, 0, 0, 1], cost=2)
+    sphere, *axes = bs.overlays.draw(frame, ["marker"], marker_channel="target").shapes
+    assert sphere.start.tolist() == [1, 0, 0]
+    directions = [(axis.end - axis.start) / 0.75 for axis in axes]
+    np.testing.assert_allclose(directions, [[0, 1, 0], [-1, 0, 0], [0, 0, 1]], atol=1e-9)
+    with pytest.raises(bs.Error, match="Choose from: target"):
+        bs.overlays.draw(frame, ["marker"], marker_channel="cost")

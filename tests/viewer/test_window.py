@@ -1,5 +1,7 @@
 """The window's behaviour, through Studio's messages and ImGui's input."""
 
+import copy
+
 import mujoco
 import numpy as np
 import pytest
@@ -8,7 +10,9 @@ from mujoco.studio.dear_imgui import dear_imgui as imgui
 
 import batchstudio as bs
 from batchstudio.history.store import Request
+from batchstudio.viewer.panels import batch_panel
 from batchstudio.viewer.sim.row_fetcher import RowFetcher
+from batchstudio.viewer.ui import status
 from tests.support import compiles
 from tests.support.tasks import SLIDER, Puck
 
@@ -212,3 +216,61 @@ def test_on_a_large_terrain_the_camera_looks_at_the_selected_robot(show):
         robot = grid.offsets(window.viewer.model)[grid.positions.index(position)] + [7, 0, 0]
         assert np.linalg.norm(camera.lookat - robot) < 0.5
         assert camera.distance < 3
+
+
+def drawn_geoms(window):
+    """Returns where the visible geoms of each shown env are in the scene, by their names."""
+    model, found = copy.copy(window.viewer.model), []
+    view, data = window.viewer.batch.view(window.viewer.model), mujoco.MjData(model)
+    for slot, state in enumerate(view.states):
+        mujoco.mj_setState(model, data, state, view.state_sig)
+        mujoco.mj_kinematics(model, data)
+        groups = view.model_fields.get("geom_group", [model.geom_group] * view.nsim)[slot]
+        shown = np.flatnonzero(groups < 3)
+        found.append(
+            {model.geom(g).name: (data.geom_xpos[g] + view.offsets[slot]).tolist() for g in shown}
+        )
+    return found
+
+
+def test_robots_share_one_terrain_and_none_is_drawn_through_the_selected_one(show):
+    model = mujoco.MjModel.from_xml_string(
+        '<mujoco><worldbody><geom name="ground" type="box" size="60 60 1" pos="0 0 -3"/>'
+        '<body><freejoint/><geom name="robot" size=".25"/></body></worldbody></mujoco>'
+    )
+    places = [[40, 40, 1], [40, 40.125, 1], [-8, 2, 0.5]]
+    window = show(bs.from_arrays(model, qpos=np.array([[[*p, 1, 0, 0, 0] for p in places]] * 2)))
+    ground = {"ground": [0, 0, -3]}
+    assert drawn_geoms(window) == [ground | {"robot": places[0]}, {}, {"robot": places[2]}]
+    assert window.report.cells[0].ground_point.tolist() == places[0]
+    window.controls.select(2)
+    window.frame(10)
+    assert drawn_geoms(window) == [{"robot": p} for p in places[:2]] + [
+        ground | {"robot": places[2]}
+    ]
+    assert np.linalg.norm(window.viewer.camera.lookat - places[2]) < 1
+
+
+def test_an_arm_on_a_mocap_body_stands_in_its_cell_wherever_its_env_is(show):
+    model = mujoco.MjModel.from_xml_string(
+        '<mujoco><worldbody><body mocap="true"><geom name="base" size=".25"/>'
+        '<body><joint/><geom size=".1" pos="0 0 .5"/></body></body></worldbody></mujoco>'
+    )
+    places = np.array([[[[30, -7, 0]], [[-4, 12, 0]]]] * 2, float)
+    window = show(bs.from_arrays(model, qpos=np.zeros((2, 2, 1)), mocap_pos=places))
+    bases = [geoms["base"] for geoms in drawn_geoms(window)]
+    np.testing.assert_allclose(bases, window.viewer.batch.cells(model), atol=1e-5)
+    assert window.report.cells[1].ground_point[:2].tolist() == [-4, 12]
+
+
+def test_the_reason_why_an_episode_ended_is_shown(show):
+    fell = np.arange(5)[:, None] == [2]
+    reasons = {"termination/fell_over": fell, "termination/time_out": np.zeros_like(fell)}
+    model = mujoco.MjModel.from_xml_string(SLIDER)
+    window = show(bs.from_arrays(model, qpos=np.zeros((5, 1, 1)), done=fell, **reasons))
+    window.pause_at(2)
+    assert status.health_label(window.report.cells[0].channels)[0] == "fell_over"
+    window.until(lambda: window.report.health_report.reasons == {2: "fell_over"})
+    assert batch_panel._last_end(window.controls) == ""
+    window.pause_at(4)
+    assert batch_panel._last_end(window.controls) == "fell_over"

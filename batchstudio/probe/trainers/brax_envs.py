@@ -112,6 +112,7 @@ class CapturedEnv:
         is_playground = hasattr(task, "mjx_model")
         on_device = task.mjx_model if is_playground else _system(task)
         with jax.ensure_compile_time_eval():
+            dt = float(task.dt)
             fields = {} if is_playground else _edits(model, on_device)
             if randomised := playground_internals.randomised_model(self._attributes):
                 batched, in_axes = randomised
@@ -122,7 +123,7 @@ class CapturedEnv:
         if recorder.plan is None:
             playground_internals.remember_model_source(task)
             recorder.task = type(getattr(task, "unwrapped", task)).__name__
-            recorder.dt = float(task.dt) * self._attributes.get("action_repeat", 1)
+            recorder.dt = dt * self._attributes.get("action_repeat", 1)
         if fields:
             recorder.replace_fields(fields)
 

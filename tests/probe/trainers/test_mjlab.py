@@ -1,0 +1,169 @@
+"""mjlab under `batchstudio run` and `watch`, with only the probe installed beside it."""
+
+import collections
+import json
+import re
+import subprocess
+
+import numpy as np
+import pytest
+
+import batchstudio as bs
+from tests.support.running import ROOT
+
+pytestmark = pytest.mark.slow
+
+BIN = ROOT / ".venv" / "probe-3.11" / "bin"
+TRAINER = [BIN / "python", "-P", ROOT / "tests" / "support" / "mjlab_trainer.py"]
+
+
+def result_of(program, folder):
+    output = subprocess.check_output([*TRAINER, program, folder], cwd=folder, text=True)
+    return json.loads(output.splitlines()[-1])
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """The rows that a viewer got, mjlab's own tensors, and the command's output."""
+    folder = tmp_path_factory.mktemp("run")
+    (folder / "wait").touch()
+    command = [BIN / "batchstudio", "run", "--name", "pole", "--history", "9", "--", *TRAINER]
+    with subprocess.Popen(
+        [*command, "train", folder, "Mjlab-Cartpole-Balance"],
+        cwd=folder,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as process:
+        try:
+            lines = []
+            for line in process.stdout:
+                lines.append(line)
+                if "batchstudio attach" in line:
+                    live = bs.open("pole", timeout=600)
+                if line == "trained\n":
+                    break
+                if "Learning iteration" in line:
+                    live.rank("reward")
+            history = live.snapshot()
+        finally:
+            (folder / "wait").unlink()
+            lines += process.stdout
+            print(*lines[-40:-1])
+    assert process.returncode == 0
+    return history, dict(np.load(folder / "own.npz")), lines
+
+
+@pytest.fixture(scope="module")
+def watched(tmp_path_factory):
+    return result_of("watch", tmp_path_factory.mktemp("watch"))
+
+
+def test_the_rows_are_mjlabs_own_tensors_from_before_the_reset(run):
+    history, own, lines = run
+    assert "batchstudio: recording. To see the envs, run: batchstudio attach pole\n" in lines
+    assert (history.steps, history.dt) == (range(128), pytest.approx(0.05))
+    assert (history.store.origin.task, history.frame(0).backend) == (
+        "Mjlab-Cartpole-Balance",
+        "warp",
+    )
+    for name in own.keys() - {"body_mass"}:
+        np.testing.assert_array_equal(history.read(name), own[name], name)
+    fell, timed_out = own["termination/tilted"], own["termination/time_out"]
+    assert fell.any() and timed_out.any()
+    np.testing.assert_array_equal(history.read("truncated"), timed_out & ~fell)
+    terms = history.read("metrics/reward/smooth_reward")
+    np.testing.assert_allclose(terms * history.dt, own["reward"], rtol=1e-6)
+    assert (history.read("command") == [0.5, 0, 0.25]).all() and not history.read("health").any()
+    assert history.rank("action", component="slider")
+
+
+def test_episodes_are_counted_across_the_rows_that_are_written_together(run):
+    history, own, _ = run
+    episodes = history.episodes()
+    assert len(episodes) == own["done"].sum()
+    for env, steps, total, _ in episodes:
+        assert len(steps) == round(own["time"][steps[-1], env] / history.dt)
+        assert total == pytest.approx(own["reward"][steps, env].sum(), rel=1e-5)
+
+
+def test_each_row_has_the_mass_that_was_drawn_for_its_episode(run):
+    history, own, _ = run
+    assert len(np.unique(own["body_mass"][:, 3], axis=0)) > 5
+    masses = [[history.frame(env, k).model.body_mass for env in (0, 3)] for k in history.steps]
+    np.testing.assert_allclose(masses, own["body_mass"][:, [0, 3]], rtol=1e-6)
+
+
+def test_the_cross_check_and_a_replay_follow_the_pushes(run):
+    history, *_ = run
+    pushes = history.read("qvel_push")
+    np.testing.assert_allclose(pushes[pushes != 0], 0.5, atol=1e-6)
+    env, steps = next(
+        (env, steps) for env, steps, *_ in history.episodes()[6:] if pushes[steps[1:-2], env].any()
+    )
+    assert bs.cross_check(history, env, steps[0]).gap.max() < 1e-4
+    with pytest.warns(UserWarning, match="replays the recorded inputs"):
+        twin = bs.branch(history, env, steps[0], backend="mjx")
+    twin.step(len(steps) - 1)
+    np.testing.assert_allclose(
+        twin.history.read("qpos"), history.read("qpos", env, steps), atol=1e-4
+    )
+
+
+def test_the_trained_weights_are_the_same_without_batchstudio(run, tmp_path):
+    weights = json.loads(run[2][-1])
+    assert len(weights) > 1000 and weights == result_of("train", tmp_path)
+
+
+def test_a_step_gains_a_few_copies_and_no_wait(watched):
+    plain, probed = (collections.Counter(watched[n]) for n in ("plain operations", "operations"))
+    added = probed - plain
+    # The rest are views, and what the test's own commands compute.
+    assert {name.partition(".")[0] for name in added} <= {
+        *("cat", "reshape", "unsqueeze", "slice", "expand", "to", "lift_fresh", "detach_")
+    }
+    assert 0 < added["cat.default"] <= 8 and not plain - probed
+
+
+def test_bad_options_are_refused_at_once(watched):
+    condition, dt = watched["refusals"]
+    assert "Did you mean 'reward'" in condition and "reads dt= from the env" in dt
+    with pytest.raises(bs.Error, match="dict is neither"):
+        bs.watch({})
+
+
+def test_a_users_own_edits_resets_and_closing_are_followed(watched):
+    assert watched["masses"] == [pytest.approx(0.1), 7]
+    assert watched["episode steps"] == [4, 1]
+    assert watched["after close"] == [4, False]
+    assert watched["is freed"] == [True, 18]
+
+
+def test_a_nan_is_saved_as_an_incident(watched):
+    name, health = watched["incident"]
+    assert name == "nan-env4-step26.zarr" and health[-1] & 1 and not any(health[:-1])
+
+
+def test_a_private_name_that_is_gone_loses_one_channel_and_is_said_once(watched):
+    channels, (message,) = watched["later version"]
+    assert "cannot read metrics/reward" in message and "_step_reward" in message
+    assert {"reward", "action", "termination/tilted", "commands/count"} < set(channels)
+    assert not [name for name in channels if name.startswith("metrics")]
+
+
+def test_the_example_on_plain_mujoco_warp_learns_and_is_recorded(tmp_path):
+    program = f"""
+import runpy, sys
+sys.argv[1:] = ["--envs=32", "--rounds=6"]
+found = runpy.run_path({str(ROOT / "examples" / "warp_torch.py")!r})
+found["probe"].history().save("pole.zarr")
+print("last", *found["qpos"][:, 0].tolist())
+"""
+    output = subprocess.check_output([BIN / "python", "-c", program], cwd=tmp_path, text=True)
+    first, *_, last = map(float, re.findall(r"mean return (\S+)", output))
+    assert first < 40 < 45 < last
+    history = bs.open(tmp_path / "pole.zarr")
+    own = [float(word) for word in output.rpartition("last")[2].split()]
+    assert history.steps[-1] == 299 and history.read("qpos")[-1, :, 0].tolist() == own
+    fell = history.read("termination/fell")
+    assert fell.any() and (np.abs(history.read("qpos")[fell]) > 1).all()
