@@ -1,1 +1,1 @@
-"""Support for particular training libraries."""
+"""Puts a probe into the training libraries that batchstudio knows: mjlab, RSL-RL and Brax."""
