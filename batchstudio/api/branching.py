@@ -36,6 +36,8 @@ _MAX_STEPS = 10_000
 _SIZES = ("nq", "nv", "nu", "na", "nbody", "ngeom")
 _PRECISIONS = ("high", "highest", "bfloat16", "tensorfloat32", "float32")
 
+_Row = dict[str, np.ndarray]
+
 
 def branch(
     source: History | Simulation,
@@ -103,7 +105,10 @@ def branch(
     row = _row(past.request, past.steps[0])
     resume = _row(past.request_resume, past.steps[0]) if past.resume else {}
     if past.resume is None and not replayed:
-        resume = _approximate_resume(batch, row)
+        obs, resume = _approximate_resume(batch, row)
+        row = obs | {
+            name: v for name, v in row.items() if name not in obs or v.shape == obs[name].shape
+        }
     batch.start_from(row, resume, noise, seed)
     return BatchSimulation(batch)
 
@@ -280,14 +285,14 @@ def _checked_fields(model: mujoco.MjModel, fields: Mapping[str, Any]) -> dict[st
     return {name: np.asarray(value, float) for name, value in fields.items()}
 
 
-def _row(request: Callable[[np.ndarray, np.ndarray], Request], step: int) -> dict[str, np.ndarray]:
+def _row(request: Callable[[np.ndarray, np.ndarray], Request], step: int) -> _Row:
     """Returns the first env's row by field, from a store's `request` or `request_resume`."""
     row = request(np.array([step]), np.array([0])).result()[0, 0, ...]
     return {name: row[name] for name in row.dtype.names or ()}
 
 
-def _approximate_resume(batch: Batch, row: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Returns a substitute for the task's own state at a row, where that was not recorded.
+def _approximate_resume(batch: Batch, row: _Row) -> tuple[_Row, _Row]:
+    """Returns substitutes for the observations and the task's own state at a row that lacks them.
 
     It is the state one step after the row, whose observation is close to the row's.
     """
@@ -296,4 +301,7 @@ def _approximate_resume(batch: Batch, row: dict[str, np.ndarray]) -> dict[str, n
         batch.set_overrides(0, action=row["action"])
     batch.step(1)
     batch.clear_overrides()
-    return _row(batch.store.request_resume, batch.store.steps[-1])
+    store = batch.store
+    after = _row(store.request, store.steps[-1])
+    obs = {name: after[name] for name in batch.compiled.program.recorded_obs}
+    return obs, _row(store.request_resume, store.steps[-1])

@@ -59,6 +59,7 @@ class Simulation:
         reset_noise: The standard deviation of the noise on a bare model's first `qvel`.
         devices: How many of this machine's devices share the envs. After `jax.distributed` has
             been initialised, all its processes share them too, and each keeps its own envs' rows.
+        obs: Whether a task's observations are recorded. They are checked for NaN in any case.
 
     Raises:
         Error: For anything that the user can fix. It is raised before the long compile.
@@ -84,6 +85,7 @@ class Simulation:
         keyframe: str | None = None,
         reset_noise: float = 0.0,
         devices: int = 1,
+        obs: bool = True,
     ) -> None:
         recipe = Recipe(
             task=task,
@@ -103,6 +105,7 @@ class Simulation:
             keyframe=keyframe,
             reset_noise=reset_noise,
             devices=devices,
+            obs=obs,
         )
         self.set_batch(build_batch(recipe))
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from batchstudio import errors
-from batchstudio.analysis.engine_contacts import EngineContacts
+from batchstudio.analysis.lazy_pass import LazyPass
 from batchstudio.api import trainers
 from batchstudio.history.history import History
 from batchstudio.history.memory_store import MemoryStore
@@ -85,7 +85,7 @@ def _recording(path: pathlib.Path, model: mujoco.MjModel | None) -> RecordingSto
     )
     if model is not None:
         models.nominal  # noqa: B018  (raises if the model does not fit)
-    origin = Origin.from_json(header, models, EngineContacts(header["backend"]))
+    origin = Origin.from_json(header, models, LazyPass(header["backend"]))
     return RecordingStore(contents, origin)
 
 
@@ -157,7 +157,7 @@ def _rollout(
     layout, rows, dt = rollouts.rows(model, arrays, dt, axes)
     ids = np.arange(rows.shape[1])
     models = Models(lambda: model, dict, ids)
-    origin = Origin(models, EngineContacts("mujoco"), name, "mujoco", dt)
+    origin = Origin(models, LazyPass("mujoco"), name, "mujoco", dt)
     return History(MemoryStore(origin, layout, ids, 0, rows))
 
 
@@ -169,4 +169,6 @@ def _channels(given: Any) -> dict[str, Any]:
     found = {part: getattr(data, part) for part in state.PARTS if hasattr(data, part)}
     if data is not given:
         found |= naming.of_state(given)
+        if isinstance(obs := getattr(given, "obs", None), Mapping) or hasattr(obs, "shape"):
+            naming.add(found, "obs", obs)
     return {name: np.array(value) for name, value in found.items() if value is not None}

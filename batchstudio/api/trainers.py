@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import mujoco
 
 from batchstudio import checks, errors
-from batchstudio.analysis.engine_contacts import EngineContacts
+from batchstudio.analysis.lazy_pass import LazyPass
 from batchstudio.history.history import History
 from batchstudio.history.origin import Origin
 from batchstudio.history.schema import state
@@ -29,12 +29,12 @@ def attach(sockets: Sockets, model: mujoco.MjModel | None, timeout: float) -> Hi
     clients = [_connect(name, path, timeout) for name, path in sockets.items()]
     clients.sort(key=lambda client: client.about["first_env"])
     model = model or remote.model(clients[0])
-    contacts = EngineContacts(clients[0].about["backend"])
+    forward = LazyPass(clients[0].about["backend"])
     stores = []
     for client in clients:
         shapes = {name: tuple(shape) for name, (_, shape) in client.about["channels"].items()}
         models = remote.models(client, state.checked_model(model, shapes))
-        stores.append(remote.RemoteStore(client, Origin.from_json(client.about, models, contacts)))
+        stores.append(remote.RemoteStore(client, Origin.from_json(client.about, models, forward)))
     if len(stores) == 1:
         return History(stores[0], Trainer(clients))
     name = address.without_rank(clients[0].name)

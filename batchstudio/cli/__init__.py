@@ -16,6 +16,7 @@ from batchstudio.cli import (
     bench,
     doctor,
     envs,
+    explain,
     info,
     record,
     render,
@@ -31,12 +32,13 @@ _COMMANDS = {
     "run": run,
     "attach": attach,
     "info": info,
+    "explain": explain,
     "render": render,
     "bench": bench,
     "envs": envs,
     "doctor": doctor,
 }
-_IN_LIGHT_INSTALL = ("run", "info", "doctor")
+_IN_LIGHT_INSTALL = ("run", "info", "explain", "doctor")
 # The exit statuses that a shell reports for SIGINT and SIGPIPE.
 _EXIT_INTERRUPTED = 130
 _EXIT_BROKEN_PIPE = 141

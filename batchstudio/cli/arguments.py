@@ -111,6 +111,7 @@ def add_simulation(parser: Parser) -> None:
     add("--njmax", type=int, metavar="N", help="Warp's room for constraint rows, in each env")
     add("--deterministic", action="store_true", help="have Warp repeat its bits on a GPU (slower)")
     add("--history", type=float, metavar="SECONDS", help="how much to keep (default: 5)")
+    add("--no-obs", dest="obs", action="store_false", help="do not record the observations")
     add("--seed", type=int, metavar="S", help="default: 0")
     add("--episode-length", type=int, metavar="N", help="in steps (default: the task's own)")
     add("--keyframe", metavar="NAME", help="where a model file's episodes start")

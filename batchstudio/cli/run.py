@@ -21,6 +21,7 @@ def add_options(parser: arguments.Parser) -> None:
     add("--history", type=float, metavar="SECONDS", help="how much to keep (default: 5)")
     add("--incidents", metavar="DIR", help="save the past of an env that turns unhealthy there")
     add("--when", metavar="CONDITION", help='a further cause of incidents, such as "reward < -1"')
+    add("--no-obs", action="store_true", help="check the observations, but do not record them")
     parser.add_command("the training command")
 
 
@@ -50,6 +51,8 @@ def run(parsed: argparse.Namespace) -> None:
 def _probe_options(parsed: argparse.Namespace) -> dict[str, str | float]:
     """Returns the options for `Probe`. It checks them now, and not minutes into the command."""
     options: dict[str, str | float] = {}
+    if parsed.no_obs:
+        options["obs"] = False
     if parsed.history is not None:
         options["history"] = checks.not_negative("--history", parsed.history)
     if parsed.incidents is not None:

@@ -1,12 +1,8 @@
 """The contacts of one frame."""
 
 import dataclasses
-from collections.abc import Mapping
 
-import mujoco
 import numpy as np
-
-from batchstudio.history.schema import state
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,18 +35,3 @@ class Contacts:
 
     def __len__(self) -> int:
         return len(self.geom)
-
-
-def by_mujoco(model: mujoco.MjModel, row: Mapping[str, np.ndarray]) -> Contacts:
-    """Computes a row's contacts with C MuJoCo, for use when the row's engine is not available."""
-    data = mujoco.MjData(model)
-    state.load(model, data, row)
-    active = np.flatnonzero(data.contact.efc_address >= 0)
-    frames = data.contact.frame[active].reshape(-1, 3, 3)
-    # The force and the torque of each contact, in the contact's own frame.
-    local = np.zeros((len(active), 6))
-    for index, contact in enumerate(active.tolist()):
-        mujoco.mj_contactForce(model, data, contact, local[index])
-    force = np.einsum("ci,cij->cj", local[:, :3], frames)
-    geom, pos = data.contact.geom[active], data.contact.pos[active]
-    return Contacts(geom, pos, frames[:, 0], local[:, 0], force, "mujoco")

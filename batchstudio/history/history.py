@@ -1,8 +1,8 @@
 """`History`: the past of a batch, wherever its rows are."""
 
 import contextlib
-import math
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -10,7 +10,10 @@ import numpy as np
 
 from batchstudio import checks, errors
 from batchstudio.analysis import causes
-from batchstudio.history import indices, search, summary
+from batchstudio.analysis.explain.examination import Examination
+from batchstudio.analysis.explain.finding import Finding
+from batchstudio.history import indices, region, search, summary
+from batchstudio.history.derived import catalogue
 from batchstudio.history.episodes import Episode, ended
 from batchstudio.history.frame import Frame
 from batchstudio.history.indices import Indices, checked_step, span
@@ -75,6 +78,14 @@ class History:
         return {name: field.shape for name, field in self.store.layout.fields.items()}
 
     @property
+    def derived(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the channels that are computed from the rows when they are asked for.
+
+        It lists `contact(a)` for each body that collides. Geoms and `contact(a, b)` work too.
+        """
+        return catalogue.shapes(self.store)
+
+    @property
     def steps(self) -> range:
         """The steps that are in the history at this moment."""
         self.store.refresh()
@@ -82,17 +93,7 @@ class History:
 
     def read(self, channel: str, envs: Indices = None, steps: Indices = None) -> np.ndarray:
         """Returns one channel as `[steps, envs, ...]`, in the order asked for. None means all."""
-        if channel not in self.store.layout.fields:
-            raise errors.unknown("channel", channel, self.channels)
-        self.store.warm(channel)
-        with self.store.one_moment():
-            field = self.store.layout.fields[channel]
-            positions = indices.positions(self.store, envs)
-            step_bytes = len(positions) * math.prod(field.shape) * field.dtype.itemsize
-            request = self.store.request(
-                indices.checked_steps(self.store, steps, step_bytes), positions, channel
-            )
-        return request.result()
+        return search.read(self.store, channel, steps, indices.positions(self.store, envs))
 
     def frame(self, env: int, step: int = -1) -> Frame:
         """Returns one env at one step. A negative step counts from the newest, which is -1."""
@@ -158,36 +159,40 @@ class History:
             checks.not_negative("A percentile", each) > 100 for each in percents
         ):
             raise errors.Error(f"Give percentiles from 0 to 100, not {q!r}.")
-        self.store.warm(Query.BANDS)
-        with self.store.one_moment():
-            wanted = indices.checked_steps(self.store, steps, 8 * len(percents))
-            if not len(wanted):
-                return np.zeros((0, len(percents)))
-            request = self.store.bands(measure, wanted, percents)
-        return request.result()
+        return search.percentiles(self.store, measure, steps, percents)
 
     def failures(self, steps: Indices = None) -> list[Hit]:
-        """Returns each env whose task ended an episode or whose state diverged, earliest first."""
+        """Returns each env whose task ended an episode or that had a bad number, earliest first."""
         found = search.rank(self.store, measures.FAILED, steps, "max", self.num_envs, highest=True)
         return sorted(self._hits(found[found["value"] > 0]), key=lambda hit: hit.step)
 
     def causes(self, failing: Indices = None) -> list[causes.Cause]:
-        """Returns the randomised parameters that separate failing envs from the rest, best first.
+        """Returns the parameters that separate a group of envs from the rest, best first.
 
-        The list is empty when no parameter is significant, allowing for how many were tested.
-        Where models change, an env counts with its model at its first failure, or else its newest.
+        It tests the models' randomised numbers, the commands, and the states in which the episodes
+        began. An env counts as it was at its first failure, or else at the newest step. The list is
+        empty when no parameter is significant, allowing for how many were tested. A warning says so
+        if the envs are too few to tell.
 
         Args:
-            failing: The envs that count as failing. The default is the envs of `failures`.
+            failing: The envs of the group. The default is the envs of `failures`.
         """
-        with self.store.one_moment():
-            first_failures = {hit.env: hit.step for hit in self.failures()}
-            positions = indices.positions(
-                self.store, first_failures if failing is None else failing
-            )
-            models = self.store.origin.models
-            steps = causes.steps_to_compare(self.store.env_ids, self.steps[-1], first_failures)
-        return causes.Study(models, self.store.env_ids, steps).causes(positions)
+        self.store.warm(Query.ROWS)
+        with region.everything(self.store) as whole:
+            first_failures = {hit.env: hit.step for hit in self.failures(whole.steps)}
+            group = indices.positions(self.store, first_failures if failing is None else failing)
+            models, steps = self.store.origin.models, causes.steps_to_compare(whole, first_failures)
+            of_rows = causes.of_rows(whole, steps)
+        study = causes.Study([*causes.of_models(models, whole.envs, steps), *of_rows])
+        is_in_group = np.isin(whole.positions, group)
+        found = study.causes(is_in_group)
+        if not found and (too_few := study.too_few(is_in_group)):
+            warnings.warn(too_few, stacklevel=2)
+        return found
+
+    def explain(self, env: int | None = None) -> list[Finding]:
+        """Returns what is wrong in the history, or in one env of it, the gravest thing first."""
+        return list(Examination(self.store, env).findings())
 
     @contextlib.contextmanager
     def paused(self, until: str | None = None) -> Iterator[Hit | None]:
@@ -280,6 +285,6 @@ def breakpoint_hit(
     """
     if not isinstance(condition, str):
         return Hit(env, step, 1.0)
-    measure = search.condition_of(history.store, condition).clauses[0].measure
+    measure = search.condition_of(history.store, condition, with_derived=True).clauses[0].measure
     value = measures.values(measure, lambda channel: history.read(channel, env, step))
     return Hit(env, step, value.item())

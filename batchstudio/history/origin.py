@@ -1,13 +1,14 @@
 """`Origin`, which says what produced a history's rows."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
 
 from batchstudio.history.contacts import Contacts
+from batchstudio.history.forward import ForwardPass
 from batchstudio.history.model.models import Models
 from batchstudio.history.query import measures
 from batchstudio.history.schema import labels
@@ -15,8 +16,34 @@ from batchstudio.history.schema import labels
 # The first release ran only on this version, and did not record it as `mujoco_version`.
 _FIRST_RELEASE_MUJOCO = "4.2"
 
-ContactFunction = Callable[[Models, int, int, Mapping[str, np.ndarray]], Contacts]
-"""`fn(models, env, step, row)`, which computes a row's contacts."""
+
+@dataclasses.dataclass(frozen=True)
+class Signals:
+    """What is known about the signals of a history's rows.
+
+    Attributes:
+        in_health: Whether `health` says where they are not finite. The first release's did not.
+        sees_obs: Whether the observations were checked, also where they are not recorded.
+        obs_after_reset: Whether a row with `done` set has the next episode's first observation.
+    """
+
+    in_health: bool = True
+    sees_obs: bool = False
+    obs_after_reset: bool = False
+
+
+class IncidentMark(NamedTuple):
+    """Why a probe has saved some rows.
+
+    Attributes:
+        step: The step of the incident.
+        turned: How many envs had it in that step. The rows may have fewer.
+        finite_before: How many envs of that device had no bad number in the step before.
+    """
+
+    step: int
+    turned: int
+    finite_before: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,7 +76,7 @@ class Parent:
 
     def seconds_to_failure(self) -> float | None:
         """Returns how long after the branch began the env first failed, or None if it did not."""
-        failed = measures.derive(measures.FAILED, lambda channel: self.rows[channel])
+        failed = measures.combined(measures.FAILED, lambda channel: self.rows[channel])
         return int(failed.argmax()) * self.dt if failed.any() else None
 
 
@@ -59,7 +86,7 @@ class Origin:
 
     Attributes:
         models: Each env's `MjModel`.
-        contacts: Computes a row's contacts.
+        forward: Computes the contacts and the other derived quantities of rows.
         task: The task's name.
         backend: The engine's name.
         dt: Simulated seconds per step.
@@ -71,10 +98,11 @@ class Origin:
         remedies: The engine's advice for each bit of `health` whose cause an option can fix.
         parent: For a branch, the env that it came from.
         components: The task's own names for the numbers of some channels.
+        incident: If the rows are an incident, what the probe knew about it.
     """
 
     models: Models
-    contacts: ContactFunction
+    forward: ForwardPass
     task: str
     backend: str
     dt: float
@@ -86,13 +114,15 @@ class Origin:
     remedies: Mapping[int, str] = dataclasses.field(default_factory=dict)
     parent: Parent | None = None
     components: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    signals: Signals = dataclasses.field(default_factory=Signals)
+    incident: IncidentMark | None = None
 
     def component_names(self, channel: str, shape: tuple[int, ...]) -> list[str]:
         """Returns a name for each number of a channel: the task's, or else the model's."""
         return labels.components(self.models.nominal, self.components, channel, shape)
 
     def contacts_of(self, env: int, step: int, row: Mapping[str, np.ndarray]) -> Contacts:
-        found = self.contacts(self.models, env, step, row)
+        found = self.forward.contacts(self.models, env, step, row)
         return dataclasses.replace(found, note=self.version_note("The contacts are"))
 
     def version_note(self, subject: str) -> str:
@@ -119,16 +149,18 @@ class Origin:
             "tf32": self.tf32,
             "mujoco_version": self.mujoco_version,
             "components": {name: list(each) for name, each in self.components.items()},
+            "signals": dataclasses.asdict(self.signals),
+            "incident": self.incident and self.incident._asdict(),
         }
 
     @classmethod
-    def from_json(
-        cls, stored: Mapping[str, Any], models: Models, contacts: ContactFunction
-    ) -> "Origin":
+    def from_json(cls, stored: Mapping[str, Any], models: Models, forward: ForwardPass) -> "Origin":
         """Undoes `to_json`. The first release did not write all of the entries."""
+        signals, incident = stored.get("signals") or {}, stored.get("incident")
+        flags = [bool(signals.get(each.name)) for each in dataclasses.fields(Signals)]
         return cls(
             models,
-            contacts,
+            forward,
             task=stored["task"],
             backend=stored["backend"],
             dt=float(stored["dt"]),
@@ -138,4 +170,6 @@ class Origin:
             tf32=bool(stored.get("tf32")),
             mujoco_version=str(stored.get("mujoco_version", _FIRST_RELEASE_MUJOCO)),
             components=stored.get("components", {}),
+            signals=Signals(*flags),
+            incident=IncidentMark(*map(incident.get, IncidentMark._fields)) if incident else None,
         )

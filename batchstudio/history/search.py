@@ -1,8 +1,14 @@
-"""Searches a store by a measure. `History` and the window's heat map both use these."""
+"""Reads and searches a store by any channel, recorded or derived, for `History` and the window."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from batchstudio.history import indices
+from batchstudio.history.derived import catalogue
+from batchstudio.history.derived.reading import Reading
 from batchstudio.history.query import conditions, measures
 from batchstudio.history.query.measures import Measure
 from batchstudio.history.store import Query, Store
@@ -10,18 +16,59 @@ from batchstudio.history.store import Query, Store
 
 def measure_of(store: Store, channel: str, component: measures.Component) -> Measure:
     """Checks a channel and a component that a user gave, and returns their measure."""
-    return measures.named(store.layout, store.origin.component_names, channel, component)
+    layout = catalogue.layout_with(store, channel)
+    return measures.named(layout, store.origin.component_names, channel, component)
 
 
-def condition_of(store: Store, text: str) -> conditions.Condition:
+def condition_of(store: Store, text: str, *, with_derived: bool) -> conditions.Condition:
     """Parses a condition on the store's rows."""
-    return conditions.parse(text, store.layout, store.origin.component_names)
+    derived = functools.partial(catalogue.layout_with, store) if with_derived else None
+    return conditions.parse(text, store.layout, store.origin.component_names, derived)
+
+
+def is_derived(store: Store, measure: Measure) -> bool:
+    return not measure.composite and measure.channel not in store.layout.fields
+
+
+def read(store: Store, channel: str, steps: indices.Indices, positions: np.ndarray) -> np.ndarray:
+    """Returns one channel as `[steps, envs, ...]`, in the order asked for."""
+    layout = catalogue.layout_with(store, channel)
+    field = layout.fields[channel]
+    step_bytes = len(positions) * math.prod(field.shape) * field.dtype.itemsize
+    if layout is store.layout:
+        store.warm(channel)
+        with store.one_moment():
+            wanted = indices.checked_steps(store, steps, step_bytes)
+            request = store.request(wanted, positions, channel)
+        return request.result()
+    ascending, columns = np.unique(positions, return_inverse=True)
+    reading = Reading(store, catalogue.find(store, channel), steps, ascending, step_bytes)
+    found = np.empty((len(reading.asked), len(positions), *field.shape))
+    for block, values in reading.blocks():
+        rows = np.flatnonzero(np.isin(reading.asked, block))
+        found[rows] = values[np.ix_(np.searchsorted(block, reading.asked[rows]), columns)]
+    return found
 
 
 def rank(
-    store: Store, measure: Measure, steps: indices.Indices, reduce: str, count: int, highest: bool
+    store: Store,
+    measure: Measure,
+    steps: indices.Indices,
+    reduce: str,
+    count: int,
+    highest: bool,
+    among: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Returns the first `count` envs by a measure, as an array of `measures.RANKED`."""
+    """Returns the first `count` envs by a measure, as an array of `measures.RANKED`.
+
+    A derived channel is computed only for the ascending positions `among`, if they are given.
+    """
+    if is_derived(store, measure):
+        positions = np.arange(len(store.env_ids)) if among is None else among
+        reading = Reading(store, catalogue.find(store, measure.channel), steps, positions)
+        ranked = measures.reduced(_runs(reading, measure), reduce)
+        ranked["position"] = positions[ranked["position"]]
+        return measures.first(ranked, count, highest)
     queries = [Query.RANK, Query.RANK_OF_ONE_STEP] if reduce == "last" else [Query.RANK]
     store.warm(*queries)
     with store.one_moment():
@@ -34,9 +81,39 @@ def rank(
     return request.result()
 
 
+def percentiles(
+    store: Store,
+    measure: Measure,
+    steps: indices.Indices,
+    percents: Sequence[float],
+    among: np.ndarray | None = None,
+) -> np.ndarray:
+    """Returns `[steps, percents]` over the envs. `among` is as for `rank`."""
+    step_bytes, none = 8 * len(percents), np.zeros((0, len(percents)))
+    if is_derived(store, measure):
+        positions = np.arange(len(store.env_ids)) if among is None else among
+        channel = catalogue.find(store, measure.channel)
+        reading = Reading(store, channel, steps, positions, step_bytes)
+        found = [
+            measures.percentiles(run, np.array(percents)) for _, run in _runs(reading, measure)
+        ]
+        return np.concatenate([none, *found])[np.searchsorted(reading.steps, reading.asked)]
+    store.warm(Query.BANDS)
+    with store.one_moment():
+        wanted = indices.checked_steps(store, steps, step_bytes)
+        if not len(wanted):
+            return none
+        request = store.bands(measure, wanted, percents)
+    return request.result()
+
+
 def undefined_in_row_0(store: Store, channel: str) -> bool:
     """Returns whether only a step gives the channel a value, so that row 0 means nothing.
 
     That is so for the reward and metrics of a simulation, which is recognised by having a seed.
     """
     return store.origin.seed is not None and (channel == "reward" or channel.startswith("metrics/"))
+
+
+def _runs(reading: Reading, measure: Measure) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    return ((steps, measures.of_array(measure, values)) for steps, values in reading.blocks())

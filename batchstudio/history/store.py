@@ -72,10 +72,12 @@ class Store(abc.ABC):
         resume: The layout of the extra state, beside the channels, that the task needs to continue
             from a row. It is None if the store does not keep that state.
         rows_immutable: Whether a row never changes once it is stored. If so, reading needs no lock.
+        is_remote: Whether another process adds the rows, and waits while they are read.
     """
 
     resume: Layout | None = None
     rows_immutable = False
+    is_remote = False
 
     def __init__(
         self, origin: Origin, layout: Layout, env_ids: np.ndarray, steps: range, place: str
@@ -167,7 +169,7 @@ class Store(abc.ABC):
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields blocks of steps with their `[steps, envs]` values, to keep memory use bounded."""
         envs = np.arange(len(self.env_ids))
-        width = 1 if measure.derived else math.prod(self.layout.fields[measure.channel].shape)
+        width = 1 if measure.composite else math.prod(self.layout.fields[measure.channel].shape)
 
         def read(block: np.ndarray, channel: str) -> np.ndarray:
             return self.request(block, envs, channel).result()

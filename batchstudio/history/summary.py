@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from batchstudio.history import tally
 from batchstudio.history.episodes import ended as ended_episodes
 from batchstudio.history.indices import span
+from batchstudio.history.region import Region
 from batchstudio.history.schema import state
 from batchstudio.history.store import Store, blocks
 
@@ -23,6 +25,7 @@ def of(store: Store) -> dict[str, Any]:
         ended = truncated = length = 0
         reward = 0.0
         bits = 0
+        counts = tally.of(Region(store, steps, envs))
         # Each env's first unhealthy step, or -1 if it has none.
         first_unhealthy = np.full(len(envs), -1)
         for block in blocks(steps, len(envs)):
@@ -54,6 +57,11 @@ def of(store: Store) -> dict[str, Any]:
             "truncated": truncated,
             "mean_length": length / ended if ended else None,
             "mean_reward": reward / ended if has_reward else None,
+            "reasons": dict(counts.reasons.most_common()),
+            "success_rate": {name: n.at_end / ended for name, n in counts.successes.items()},
+            "success_rate_at_any_step": {
+                name: n.at_any_step / ended for name, n in counts.successes.items()
+            },
         },
         "health": {
             "unhealthy_envs": len(unhealthy),
@@ -79,6 +87,11 @@ def lines(found: dict[str, Any]) -> dict[str, str]:
         )
     if episodes["mean_reward"] is not None:
         ended += f", mean reward {episodes['mean_reward']:,.4g}"
+    reasons = tally.reasons_text(episodes["reasons"])
+    successes = "; ".join(
+        f"{name}: {tally.success_text(rate, episodes['success_rate_at_any_step'][name])}"
+        for name, rate in episodes["success_rate"].items()
+    )
     firsts = ", ".join("env {env} at step {step}".format(**each) for each in health["first"][:4])
     causes = ", ".join(health["causes"]).replace("_", " ")
     health_line = "all healthy"
@@ -92,6 +105,8 @@ def lines(found: dict[str, Any]) -> dict[str, str]:
         "envs": f"{found['num_envs']:,}: {span(np.array(found['env_ids']))}",
         "steps": f"{len(steps):,}: {span(steps)}, {dt:g} s each, {seconds:,.6g} s in all",
         "episodes": ended,
+        **({"reasons": reasons} if reasons else {}),
+        **({"success": successes} if successes else {}),
         "health": health_line,
         "channels": ", ".join(
             f"{name}{shape or ''}".replace(" ", "") for name, shape in shapes.items()

@@ -28,6 +28,8 @@ _MAX_INDICES = 1 << 17
 class RemoteStore(Store):
     """Reads a trainer's ring over its socket. Each request is complete when the call returns."""
 
+    is_remote = True
+
     def __init__(self, client: Client, origin: Origin) -> None:
         about = client.about
         layout = Layout(
@@ -89,13 +91,13 @@ class RemoteStore(Store):
     def rank(
         self, measure: measures.Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
     ) -> Request:
-        how = {"measure": measure, "reduce": reduce, "count": count, "highest": highest}
+        how = {"measure": _sent(measure), "reduce": reduce, "count": count, "highest": highest}
         return completed(self._ask("rank", {"steps": steps}, **how).view(measures.RANKED))
 
     def bands(
         self, measure: measures.Measure, steps: np.ndarray, percents: Sequence[float]
     ) -> Request:
-        got = self._ask("bands", {"steps": steps}, measure=measure, shares=list(percents))
+        got = self._ask("bands", {"steps": steps}, measure=_sent(measure), shares=list(percents))
         return completed(got.view(float).reshape(len(steps), len(percents)))
 
     def values(self, measure: measures.Measure, steps: np.ndarray) -> Request:
@@ -119,6 +121,8 @@ class RemoteStore(Store):
 
 class JoinedRanks(JoinedStore):
     """The rings of a trainer's ranks as one store. It has the steps that all of them have."""
+
+    is_remote = True
 
     def __init__(self, parts: Sequence[RemoteStore], name: str) -> None:
         """Takes the ranks in the order of their envs."""
@@ -159,6 +163,11 @@ class JoinedRanks(JoinedStore):
         if models != self._joined_models:
             self._joined_models = models
             self.origin = dataclasses.replace(self.origin, models=Models.joined(models))
+
+
+def _sent(measure: measures.Measure) -> tuple[object, ...]:
+    """Returns a measure for the socket. The first release's trainers do not know `size`."""
+    return measure[:-1] if measure.size == 1 else measure
 
 
 def env_ids(client: Client) -> np.ndarray:

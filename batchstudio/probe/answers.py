@@ -1,5 +1,6 @@
 """The trainer's answers to viewers' questions. Every value in a question is validated."""
 
+import math
 import socket
 
 import mujoco
@@ -83,7 +84,8 @@ class SessionResponder:
                 text = question["condition"]
                 table = None
                 if text is not None:
-                    table = ConditionTable.of(store.layout, search.condition_of(store, text))
+                    parsed = search.condition_of(store, text, with_derived=False)
+                    table = ConditionTable.of(store.layout, parsed)
                 self._session.arm(viewer, table, _who(question))
                 return {}
             case "mjb":
@@ -129,7 +131,9 @@ def _read(session: Session, viewer: socket.socket, question: wire.Message) -> np
     measure = measures.Measure(*question["measure"])
     if measure not in (measures.FAILED, measures.ENDED_EARLY):
         checked = measures.checked(store.layout, measure.channel, measure.component)
-        measure = checked._replace(absolute=bool(measure.absolute))
+        room = math.prod(store.layout.fields[measure.channel].shape) - (checked.component or 0)
+        size = checks.whole_number("A measure's size", measure.size, 1, room)
+        measure = checked._replace(absolute=bool(measure.absolute), size=size)
     if question["op"] == "bands":
         # On the socket, the percentiles are called "shares", as in the first release.
         percents = [min(checks.not_negative("A percentile", q), 100) for q in question["shares"]]

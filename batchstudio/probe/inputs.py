@@ -18,14 +18,14 @@ from batchstudio import errors, preallocation
 from batchstudio.history.ring import libraries
 from batchstudio.history.ring.library import Library
 from batchstudio.history.schema import channels as naming
-from batchstudio.history.schema import state
+from batchstudio.history.schema import signals, state
 from batchstudio.history.schema.arrays import Array, dtype_name, is_on_gpu, is_warp_array
 from batchstudio.probe import warp_data
 from batchstudio.probe.faults import Faults
 
 _DATA_FIELDS = frozenset(dir(mujoco.MjData))
 _USUAL_CHANNELS = (*naming.SCALARS, "action", "command", "metrics", "obs", "timeout")
-# A NaN in these would count as a divergence, or as the end of an episode.
+# A NaN in these, or in a signal, would count as a failure or as the end of an episode.
 _NEVER_NAN = (*state.PARTS, "done", "truncated", "episode_step")
 # Signed and unsigned integers count as equally wide.
 _WIDTH_OF_KIND = {"b": 0, "i": 1, "u": 1, "f": 2}
@@ -106,12 +106,18 @@ def later_arrays(
         except errors.Error as error:
             if name == "qpos":
                 raise
-            blank = np.nan if like.dtype.kind == "f" and name not in _NEVER_NAN else 0
+            blank = blank_for(name) if like.dtype.kind == "f" else 0
             faults.log_once(f"channel {name}", f"{error} Such rows have {blank} in its place.")
             arrays[name] = library.full(like.shape, blank, like.dtype.name)
         if problem := _wider_type(name, like, arrays[name]):
             faults.log_once(f"type of {name}", f"{problem} Its values are converted.")
     return arrays
+
+
+def blank_for(name: str) -> float:
+    """Returns what stands for the missing values of a channel of floats."""
+    is_checked = name in _NEVER_NAN or signals.kind_of(name.removeprefix(naming.OFFERED))
+    return 0 if is_checked else np.nan
 
 
 def check_same(first: Shapes, arrays: Mapping[str, Array]) -> None:

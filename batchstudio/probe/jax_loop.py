@@ -33,7 +33,8 @@ class JaxTapeWriter(TapeWriter):
 
     def write(self, arrays: Mapping[str, Array], borrowed: bool) -> None:
         with jax.enable_x64(self._needs_x64):
-            self.tape = self._write(self.tape, jax.tree.map(self._on_ring_devices, arrays))
+            placed = jax.tree.map(self._on_ring_devices, arrays)
+            self.tape = self._write(self.tape, placed, np.int32(self.checked))
             self.arrays.channels = self.tape.blocks
             if borrowed:
                 jax.block_until_ready(self.tape)

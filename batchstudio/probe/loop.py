@@ -59,8 +59,7 @@ def adopted_plan(
     """Makes the plan for a ring in NumPy or PyTorch, and gives it to the recorder."""
     arrays = inputs.first_arrays(recorder.model, data, channels, library, recorder.faults)
     plan = recorder.make_plan(data, arrays, library)
-    recorder.adopt_plan(plan, data, library.free_bytes(), library.place)
-    return plan
+    return recorder.adopt_plan(plan, data, library.free_bytes(), library.place)
 
 
 def _start(
@@ -77,7 +76,7 @@ def _start(
     with jax_loop.keeping_doubles(arrays.values()):
         plan = recorder.make_plan(data, arrays, library)
     device = jax_loop.first_device(arrays["qpos"])
-    recorder.adopt_plan(plan, data, jax_devices.free_bytes(device), device.device_kind)
+    plan = recorder.adopt_plan(plan, data, jax_devices.free_bytes(device), device.device_kind)
     return jax_loop.JaxTapeWriter(plan, arrays["qpos"])
 
 

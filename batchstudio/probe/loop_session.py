@@ -23,7 +23,10 @@ class TapeWriter:
 
     Attributes:
         arrays: The tape's ring, for reading.
+        checked: The tape's row up to which the host has looked for incidents.
     """
+
+    checked = 0
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -35,7 +38,7 @@ class TapeWriter:
         """Adds a row. With `borrowed`, the caller may change the arrays once this has returned."""
         # PyTorch runs operations in the order in which they are queued, so it need not wait.
         with self._plan.library.computing():
-            self.tape = self._plan.written(self.tape, arrays)
+            self.tape = self._plan.written(self.tape, arrays, self.checked)
 
     def flush(self) -> None:
         """Brings `tape` up to date, if the writer holds rows back."""
@@ -131,6 +134,7 @@ class LoopSession(Session):
                 rows, severity = to_numpy(tape.incident_rows), to_numpy(tape.severity)
                 found = incidents.found_since(rows, severity, since - first, first)
                 self._incidents.save(self.store, found)
+                self.writer.checked = self._count - first
 
     def _continue_training(self) -> None:
         self._step_owed = self._waiting

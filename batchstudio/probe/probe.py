@@ -46,10 +46,11 @@ class Probe:
         incidents: A folder. The first time that an env turns unhealthy, its past is saved there.
         when: A further cause of incidents: a condition as text, or `fn(channels) -> bool` for one
             env.
-        max_incidents: The most divergences that are saved, and the most incidents of other kinds.
+        max_incidents: How many incidents with a bad number are saved, and how many others.
         axis_name: The `pmap` axis that the envs are sharded over. By default it is detected.
         answer_every: The steps between two checks for a viewer. The default is 16. On a CPU it is
             8 for `write` and 1 for `record`.
+        obs: Whether `wrap` and `watch` record the observations. They check them in any case.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class Probe:
         max_incidents: int = 16,
         axis_name: Hashable = None,
         answer_every: int | None = None,
+        obs: bool = True,
     ) -> None:
         nominal = model_files.resolve(mj_model)
         history = checks.not_negative("history", history)
@@ -81,7 +83,7 @@ class Probe:
         if incidents is not None:
             folder = pathlib.Path(incidents).expanduser().absolute()
             max_incidents = checks.whole_number("max_incidents", max_incidents, 0)
-        settings = Settings(name, history, folder, when, max_incidents, answer_every)
+        settings = Settings(name, history, folder, when, max_incidents, answer_every, bool(obs))
         # This is for batchstudio's own code, not for users' programs.
         self.recorder = Recorder(nominal, dt, _fields_of(nominal, model), settings)
         self._axis_name = axis_name
@@ -160,14 +162,20 @@ class Probe:
         return self.tapes.answer(tape, axis_name)
 
     def wrap(
-        self, wrap_env_fn: Callable[..., Any], channels: "ChannelFunction | None" = None
+        self,
+        wrap_env_fn: Callable[..., Any],
+        channels: "ChannelFunction | None" = None,
+        *,
+        obs: bool = True,
     ) -> Callable[..., Any]:
         """Returns a `wrap_env_fn` for Brax that also records the training envs.
 
         Args:
             wrap_env_fn: The function to extend, such as Playground's `wrap_for_brax_training`.
             channels: `fn(state) -> {name: array}` for one env, recorded beside the rest.
+            obs: Whether the observations are recorded. They are checked for NaN in any case.
         """
+        self.recorder.records_obs &= bool(obs)
         tapes = self.tapes  # This says so if JAX is missing, which the import would not.
         from batchstudio.probe.trainers import brax
 

@@ -12,15 +12,16 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.analysis.engine_contacts import EngineContacts
+from batchstudio.analysis.lazy_pass import LazyPass
 from batchstudio.history.model import model_files
 from batchstudio.history.model.model_log import ModelLog
 from batchstudio.history.model.models import Fields, Models
-from batchstudio.history.origin import Origin
+from batchstudio.history.origin import Origin, Signals
 from batchstudio.history.ring import sizing
 from batchstudio.history.ring.library import Library
-from batchstudio.history.schema import labels, state
+from batchstudio.history.schema import labels, signals, state
 from batchstudio.history.schema.arrays import Array, dtype_name
+from batchstudio.history.schema.channels import OFFERED
 from batchstudio.link.server import Server
 from batchstudio.probe import conditions, inputs, ranks, sigterm, tape, warp_data
 from batchstudio.probe.answers import SessionResponder
@@ -42,6 +43,7 @@ class Settings:
     when: conditions.When | None
     max_incidents: int
     answer_every: int | None
+    obs: bool
 
 
 class Recorder:
@@ -52,6 +54,8 @@ class Recorder:
         dt: The seconds per step.
         fields: The randomised fields that the first row has.
         components: The task's own names for the numbers of some channels.
+        records_obs: Whether to record the observations that a trainer offers.
+        obs_after_reset: Whether a row with `done` set has the next episode's first observation.
         engine: The engine, if the probe is given arrays that were taken out of the engine's data.
         server: The socket, which listens from the start.
         on_close: What to undo when the probe is closed.
@@ -65,6 +69,8 @@ class Recorder:
         self.dt = dt
         self.fields = fields
         self.components: dict[str, list[str]] = {}
+        self.records_obs = settings.obs
+        self.obs_after_reset = False
         self.engine: warp_data.Engine | None = None
         self.on_close = contextlib.ExitStack()
         self.faults = Faults()
@@ -101,12 +107,22 @@ class Recorder:
         capacity = sizing.capacity(self._settings.history, self.dt)
         return tape.plan(make_row, arrays, capacity, self._incidents is not None)
 
-    def adopt_plan(self, plan: Plan, data: inputs.Data, free_bytes: int, place: str) -> None:
-        """Makes a plan the probe's own, unless its ring does not fit in the free memory."""
+    def adopt_plan(self, plan: Plan, data: inputs.Data, free_bytes: int, place: str) -> Plan:
+        """Makes a plan the probe's own, unless its ring does not fit in the free memory.
+
+        The observations are left out if, with them, it leaves training less than half of that.
+        """
+        is_large = plan.capacity * plan.envs * plan.layout.row_bytes > free_bytes / 2
+        must_shrink = self.records_obs and bool(plan.offered_obs) and is_large
+        if must_shrink or not self.records_obs:
+            plan = plan.without_offered_obs()
         step_bytes = plan.envs * plan.layout.row_bytes
         sizing.check_probe_ring(step_bytes, plan.capacity, self.dt, free_bytes, place)
+        if must_shrink:
+            LOG.warning(sizing.OBS_LEFT_OUT)
         self.plan = plan
         self._backend = (self.engine or warp_data.Engine.of(data)).backend
+        return plan
 
     def open(
         self,
@@ -139,16 +155,17 @@ class Recorder:
         for positions, changed in self._early_changes:
             log.add(0, _changed_envs(ids, positions, changed), changed, oldest_step=0)
         precision, tf32 = plan.library.matmul_precision()
-        contacts = EngineContacts(self._backend)
+        sees_obs = any(signals.kind_of(n.removeprefix(OFFERED)) == signals.OBS for n in plan.given)
         return Origin(
             log.models,
-            contacts,
+            LazyPass(self._backend),
             self.task,
             self._backend,
             self.dt,
             matmul_precision=precision,
             tf32=tf32,
             components=self.components,
+            signals=Signals(sees_obs=sees_obs, obs_after_reset=self.obs_after_reset),
         )
 
     def change_models(

@@ -6,17 +6,19 @@ changes the ring in place, and no function here waits for the device.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from batchstudio.history.ring import condition_tables, packing
 from batchstudio.history.ring.condition_tables import ConditionTable
 from batchstudio.history.ring.library import Library
 from batchstudio.history.schema import channels as naming
+from batchstudio.history.schema import signals
 from batchstudio.history.schema.arrays import Array, cast, dtype_name, namespace, reshaped
+from batchstudio.history.schema.channels import OFFERED
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.schema.row import EpisodeTotals, complete
-from batchstudio.history.schema.state import DIVERGED, Health
+from batchstudio.history.schema.state import BAD_NUMBER, Health
 from batchstudio.probe.inputs import Shapes, shapes_of
 from batchstudio.probe.warp_data import COUNTERS, Overflows
 
@@ -60,8 +62,9 @@ class Tape(NamedTuple):
         blocks: The ring's arrays.
         count: The number of the next row.
         before: What the next row needs from the earlier ones.
-        severity: The severity of each env's worst incident: 2 if it has diverged, 1 for any other
-            incident, and otherwise 0. After an incident, only a more severe one counts as new.
+        severity: The severity of each env's worst incident: 2 for a bad number, 1 for any other
+            incident, and otherwise 0. After an incident, only a more severe one counts as new. An
+            env that has recovered from a bad number goes back to 1, so that it can have another.
         incident_rows: The row at which each env first had an incident of that severity, or -1.
         check_state: In a compiled loop, the packed `jax_host_calls.CheckState`.
     """
@@ -111,8 +114,13 @@ class RowMaker:
         engine_health, overflow = 0, before.overflow
         if self.overflows is not None:
             engine_health, overflow = self.overflows.health(arrays, before.overflow)
+        offered = {n: arrays.pop(OFFERED + n) for n in _offered(arrays)}
         channels = {name: array for name, array in arrays.items() if name not in COUNTERS}
-        row = complete(channels, totals, self.at_rest, engine_health)
+        obs = signals.unreplaced(offered, channels)
+        replaced = [array for name, array in offered.items() if name not in obs]
+        row = complete(
+            channels | obs, totals, self.at_rest, engine_health | signals.health(replaced, 1)
+        )
         if self.when is not None:
             row["incident"] = self.when(row)
         if self.overflows is not None:
@@ -141,6 +149,17 @@ class Plan:
     def envs(self) -> int:
         return self.given["qpos"].shape[0]
 
+    @property
+    def offered_obs(self) -> list[str]:
+        """The observations that the trainer offers, and that the user has not replaced."""
+        return list(signals.unreplaced(dict.fromkeys(_offered(self.given)), self.given))
+
+    def without_offered_obs(self) -> "Plan":
+        """Returns a plan whose rows are checked in the same way, but stored without those."""
+        left_out = self.offered_obs
+        kept = {name: field for name, field in self.layout.fields.items() if name not in left_out}
+        return dataclasses.replace(self, layout=Layout(kept))
+
     @functools.cached_property
     def lap(self) -> int:
         """A large number of rows that is a multiple of the capacity."""
@@ -156,8 +175,8 @@ class Plan:
             incident_rows=library.full((self.envs,), -1, "int32"),
         )
 
-    def written(self, tape: Tape, arrays: Mapping[str, Array]) -> Tape:
-        """Returns the tape with one more row."""
+    def written(self, tape: Tape, arrays: Mapping[str, Array], checked: Array | int) -> Tape:
+        """Returns the tape with one more row. The host knows the incidents before row `checked`."""
         xp = self.library.xp
         row, before = self.make_row(arrays, tape.before)
         row = {name: cast(row[name], field.block) for name, field in self.layout.fields.items()}
@@ -166,8 +185,10 @@ class Plan:
         dropped = (tape.count == 2 * self.lap - 1) * self.lap
         severity, incident_rows = tape.severity, tape.incident_rows
         if self.finds_incidents:
-            severity = xp.maximum(severity, self.severity(row))
-            incident_rows = xp.where(severity > tape.severity, tape.count, incident_rows)
+            now = self.severity(row)
+            so_far = self.after_recovery(tape, now, checked)
+            severity = xp.maximum(so_far, now)
+            incident_rows = xp.where(severity > so_far, tape.count, incident_rows)
             incident_rows = xp.where(incident_rows >= dropped, incident_rows - dropped, -1)
         return tape._replace(
             blocks=blocks,
@@ -177,6 +198,11 @@ class Plan:
             incident_rows=incident_rows,
         )
 
+    def after_recovery(self, tape: Tape, now: Array, checked: Array | int) -> Array:
+        """Returns the tape's `severity`, lowered for each env that has no bad number `now`."""
+        has_recovered = (tape.severity > 1) & (now < 2) & (tape.incident_rows < checked)
+        return self.library.xp.where(has_recovered, 1, tape.severity)
+
     def severity(self, row: Row) -> Array:
         """Returns each env's `Tape.severity` in one row, or in `[rows, envs]`."""
         # A full contact buffer marks every env. It counts as one incident, of the first env.
@@ -184,7 +210,7 @@ class Plan:
         own = health & (0xFF ^ int(Health.CONTACTS_DROPPED))
         health = self.library.xp.where(self.library.arange(self.envs) == 0, health, own)
         is_incident = (health != 0) | row.get("incident", False)
-        return cast(health & DIVERGED != 0, "int32") + cast(is_incident, "int32")
+        return cast(health & BAD_NUMBER != 0, "int32") + cast(is_incident, "int32")
 
 
 def plan(
@@ -201,6 +227,10 @@ def plan(
     ordered = {name: row[name] for name in [*make_row.at_rest, *arrays, *row] if name in row}
     shapes = shapes_of({name: given[name] for name in arrays})
     return Plan(library, shapes, make_row, packing.layout_of(ordered), capacity, finds_incidents)
+
+
+def _offered(names: Iterable[str]) -> list[str]:
+    return [name.removeprefix(OFFERED) for name in names if name.startswith(OFFERED + signals.OBS)]
 
 
 def first_hit(

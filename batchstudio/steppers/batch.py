@@ -10,20 +10,20 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.contacts import Contacts
 from batchstudio.history.indices import checked_step
 from batchstudio.history.model.models import Models
-from batchstudio.history.origin import Parent
+from batchstudio.history.origin import Parent, Signals
 from batchstudio.history.ring import jax_devices, sizing
 from batchstudio.history.ring.jax_arrays import JaxArrays
 from batchstudio.history.ring.jax_queue import fetched
 from batchstudio.history.ring.ring_store import RingStore
+from batchstudio.history.schema import labels
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Query, Request
 from batchstudio.steppers import compiling, executables, memory, options
-from batchstudio.steppers.contacts import ContactPass
 from batchstudio.steppers.engines import engine, warp_patches
 from batchstudio.steppers.executables import Executables
+from batchstudio.steppers.forward import EnginePass
 from batchstudio.steppers.overrides import Noise
 from batchstudio.steppers.program import Inputs, Memory, Program
 from batchstudio.steppers.sharding import BY_ENV, SHARED, EnvSharding
@@ -59,7 +59,6 @@ class Batch:
         """
         model = model or task.env.mj_model
         dt = float(task.env.dt)
-        num_envs = env_sharding.per_device
         engine.check_has_dofs(model)
         for feature in task.engine.ignored(model):
             warnings.warn(feature, stacklevel=3)
@@ -69,29 +68,18 @@ class Batch:
                 "pool of contacts, which has no env axis. Use --backend mjx, or start one process "
                 "for each device with --distributed."
             )
-        self.task, self._env_sharding = task, env_sharding
+        self._env_sharding = env_sharding
         self._parent = parent
         self.noise = Noise()
         capacity = sizing.capacity(task.recipe.history, dt)
-        cache_key = (
-            task.policy.cache_key,
-            id(task.randomised.base),
-            frozenset(task.randomised.fields),
-            task.matmul_precision,
-            task.recipe.buffers,
-            num_envs,
-            env_sharding.devices,
-            capacity,
-        )
-        cached = task.programs.get(cache_key)
         with warp_patches.silenced():
-            program = cached.program if cached else Program(task, num_envs, env_sharding.platform)
-            row_bytes = program.channels.row_bytes + program.resume.row_bytes
-            memory.check_buffers(num_envs * program.state_bytes, task.recipe.buffers)
-            memory.check(num_envs, capacity, dt, row_bytes, program.state_bytes, env_sharding.used)
+            task, program = executables.fitting_program(task, env_sharding, capacity)
+            cache_key = executables.cache_key(task, env_sharding, capacity)
+            cached = task.programs.get(cache_key)
             compile_ = (
                 (lambda: cached) if cached else executables.lower(program, env_sharding, capacity)
             )
+        self.task = task
         first_key = jax.random.PRNGKey(int(task.recipe.seed))
         keys = env_sharding.own(jax.random.split(first_key, env_sharding.total))
         positions = np.arange(len(keys), dtype=np.int32)
@@ -185,6 +173,13 @@ class Batch:
             }
 
         program = self.compiled.program
+        # The source may have kept an observation in the other of the two places.
+        channels, resume = dict(channels), dict(resume)
+        for name, path in program.obs_paths.items():
+            if path in resume and name in program.recorded_obs:
+                channels[name] = resume[path]
+            elif name in channels:
+                resume.setdefault(path, channels[name])
         shape, dtype = self._qvel_noise.shape, self._qvel_noise.dtype
         self._start_row = fitting(program.channels, channels), fitting(program.resume, resume)
         # Without noise, -0.0 is added. Unlike 0.0, it changes no bit, not even the sign of a zero.
@@ -305,19 +300,20 @@ class Batch:
         ids = self._env_sharding.env_ids
         first_id = int(ids[0])
         fields = task.randomised.to_numpy(task.env.mjx_model, len(ids))
-        contacts = ContactPass(task.engine, task.env.mj_model, task.randomised.base, task.programs)
         engine_fields = jax.device_get(task.randomised.fields)
 
-        def contacts_of(_: Models, env: int, step: int, row: Row) -> Contacts:
-            own = {name: values[env - first_id] for name, values in engine_fields.items()}
-            return contacts(own, row)
+        def own_fields(_: Models, envs: np.ndarray, steps: np.ndarray) -> Row:
+            return {name: values[envs - first_id] for name, values in engine_fields.items()}
 
+        base = task.randomised.base
+        names = labels.of_task(task.env)
+        replaced = program.obs_paths.keys() - program.recorded_obs
         return TaskOrigin(
             models=Models(lambda: model, lambda: fields, ids),
             dt=dt,
             task=task.name,
             backend=task.engine.name,
-            contacts=contacts_of,
+            forward=EnginePass(task.engine, task.env.mj_model, base, own_fields, task.programs),
             remedies=task.engine.remedies(program.data_type),
             seed=int(task.recipe.seed),
             recipe=task.recipe.to_json(task.bare),
@@ -325,6 +321,8 @@ class Batch:
             parent=self._parent,
             matmul_precision=task.matmul_precision,
             tf32=jax_devices.uses_tf32(task.matmul_precision),
+            components={name: each for name, each in names.items() if name not in replaced},
+            signals=Signals(sees_obs=bool(program.obs_paths)),
         )
 
 

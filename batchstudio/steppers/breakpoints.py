@@ -1,7 +1,7 @@
 """Breakpoints: the device tests each new row, and the batch rewinds to the first that meets one.
 
 The test is a small, separate program that runs after each chunk of steps, so setting a breakpoint
-does not compile the step again.
+does not compile the step again. A condition on a derived channel is tested on another thread.
 """
 
 import collections
@@ -21,6 +21,7 @@ from batchstudio.history.ring.ring_part import RingPart
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Request, Store
 from batchstudio.steppers.batch import Batch
+from batchstudio.steppers.derived_breakpoint import DerivedTest
 
 Breakpoint = str | Callable[..., Any]
 """A condition as text, or `fn(channels) -> bool` for one env."""
@@ -73,14 +74,16 @@ def describe(breakpoint_: Breakpoint) -> str:
     return getattr(breakpoint_, "__name__", "function")
 
 
-def checked(store: Store, breakpoint_: Breakpoint) -> conditions.Condition | None:
+def checked(
+    store: Store, breakpoint_: Breakpoint, *, for_trainer: bool = False
+) -> conditions.Condition | None:
     """Checks that a breakpoint suits the store's rows.
 
     Returns:
         The parsed condition if the breakpoint is text, or None if it is a function.
     """
     if isinstance(breakpoint_, str):
-        return search.condition_of(store, breakpoint_)
+        return search.condition_of(store, breakpoint_, with_derived=not for_trainer)
     if not callable(breakpoint_):
         raise errors.Error(f"A breakpoint is text or a function, not {type(breakpoint_).__name__}.")
     row = {k: jax.ShapeDtypeStruct((1, *f.shape), f.dtype) for k, f in store.layout.fields.items()}
@@ -101,12 +104,16 @@ class BreakpointRunner:
             raise errors.Error(f"A breakpoint needs {_MIN_CAPACITY} rows. Raise --history.")
         self._batch = batch
         self._store = store
-        self._tests: list[tuple[Breakpoint | None, condition_tables.ConditionTable]] = []
-        for breakpoint_ in breakpoints:
+        self._tests: dict[int, tuple[Breakpoint | None, condition_tables.ConditionTable]] = {}
+        self._derived_tests: dict[int, DerivedTest] = {}
+        for which, breakpoint_ in enumerate(breakpoints):
             parsed = checked(store, breakpoint_)
-            function = None if parsed else breakpoint_
-            self._tests.append((function, condition_tables.ConditionTable.of(store.layout, parsed)))
-        for part, (function, table) in itertools.product(store.parts, self._tests):
+            if parsed and parsed.channels - store.layout.fields.keys():
+                self._derived_tests[which] = DerivedTest(store, parsed)
+            else:
+                table = condition_tables.ConditionTable.of(store.layout, parsed)
+                self._tests[which] = None if parsed else breakpoint_, table
+        for part, (function, table) in itertools.product(store.parts, self._tests.values()):
             compiled_test(part, function, table)
         self._pending: collections.deque[_Chunk] = collections.deque()
         self._is_first_chunk = True
@@ -127,11 +134,14 @@ class BreakpointRunner:
         with store.lock:
             done = self._batch.step(count)
             steps = store.steps[-count:]
-            tests = []
+            tests = [
+                _QueuedTest(0, which, test.queue(steps))
+                for which, test in self._derived_tests.items()
+            ]
             first_position = 0
             for part in store.parts:
                 slots = part.slots(np.arange(steps.start - 1, steps.stop), _MAX_CHUNK_STEPS + 1)
-                for which, (function, table) in enumerate(self._tests):
+                for which, (function, table) in self._tests.items():
                     about = store.layout, function
                     request = part.run(
                         _first_stop,
@@ -169,6 +179,8 @@ class BreakpointRunner:
     def forget(self) -> None:
         """Drops the pending tests. Call it when the rows that they test are dropped."""
         self._pending.clear()
+        for test in self._derived_tests.values():
+            test.forget()
 
     def run(self, count: int) -> Stop | None:
         """Takes `count` steps, or stops at a breakpoint. The device is kept one chunk ahead."""

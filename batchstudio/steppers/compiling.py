@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import math
 import pathlib
 import sys
 import time
@@ -12,10 +13,12 @@ import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
 
+from batchstudio import progress
 from batchstudio.background import Worker
 
 _T = TypeVar("_T")
 
+_POLL_SECONDS = 0.1
 _QUIET_SECONDS = 3.0
 _REMINDER_SECONDS = 30.0
 
@@ -49,9 +52,17 @@ def announced(what: str, compile_: Callable[[], _T]) -> _T:
     worker = Worker("compile")
     future = worker.submit(compile_)
     worker.close(wait=False)
-    if not concurrent.futures.wait([future], _QUIET_SECONDS).done:
+
+    def is_done_within(seconds: float) -> bool:
+        for _ in range(math.ceil(seconds / _POLL_SECONDS)):
+            if concurrent.futures.wait([future], _POLL_SECONDS).done:
+                return True
+            progress.check()
+        return False
+
+    if not is_done_within(_QUIET_SECONDS):
         _say(f"Compiling {what}. The result is cached, so the next launch is quicker.")
-        while not concurrent.futures.wait([future], _REMINDER_SECONDS).done:
+        while not is_done_within(_REMINDER_SECONDS):
             _say(f"Still compiling after {time.monotonic() - began:.0f} s.")
         _say(f"Compiled in {time.monotonic() - began:.0f} s.")
     return future.result()

@@ -2,15 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import numpy as np
 
+from batchstudio import errors
+from batchstudio.history.ring import sizing
 from batchstudio.history.ring.jax_arrays import Blocks
+from batchstudio.steppers import memory
 from batchstudio.steppers.program import Inputs, Memory, Program
 from batchstudio.steppers.sharding import BY_ENV, RING, SHARED, EnvSharding, Specs
+from batchstudio.steppers.task import Task
 
 # How each field of `Memory` and of `Inputs` is sharded, in the order of the fields.
 _MEMORY: Any = Memory._make([RING, RING, SHARED])
@@ -81,3 +86,36 @@ def _on_memory(
     """Jits a function whose first argument is the `Memory`, which is donated."""
     # Without `keep_unused`, an array that the program only overwrites would get a new address.
     return env_sharding.jit(function, (_MEMORY, *takes), gives, donate_argnums=0, keep_unused=True)
+
+
+def cache_key(task: Task, env_sharding: EnvSharding, capacity: int) -> Hashable:
+    """Returns the key of a batch's `Executables` in `Task.programs`."""
+    return (
+        task.policy.cache_key,
+        id(task.randomised.base),
+        frozenset(task.randomised.fields),
+        task.matmul_precision,
+        task.recipe.buffers,
+        task.recipe.obs,
+        env_sharding.per_device,
+        env_sharding.devices,
+        capacity,
+    )
+
+
+def fitting_program(task: Task, env_sharding: EnvSharding, capacity: int) -> tuple[Task, Program]:
+    """Traces a task, and refuses it if it does not fit. To make it fit, it leaves out `obs`."""
+    num_envs, dt = env_sharding.per_device, float(task.env.dt)
+    cached = task.programs.get(cache_key(task, env_sharding, capacity))
+    program = cached.program if cached else Program(task, num_envs, env_sharding.platform)
+    row_bytes = program.channels.row_bytes + program.resume.row_bytes
+    memory.check_buffers(num_envs * program.state_bytes, task.recipe.buffers)
+    try:
+        memory.check(num_envs, capacity, dt, row_bytes, program.state_bytes, env_sharding.used)
+    except errors.Error:
+        if not program.recorded_obs:
+            raise
+        smaller = dataclasses.replace(task, recipe=dataclasses.replace(task.recipe, obs=False))
+        task, program = fitting_program(smaller, env_sharding, capacity)
+        warnings.warn(sizing.OBS_LEFT_OUT, stacklevel=5)
+    return task, program

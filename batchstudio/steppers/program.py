@@ -1,8 +1,8 @@
 """The device programs of a batch: start it, and step it into the ring.
 
 A program continues from the newest row, so a rewind only has to mark an older row as the newest.
-For that to work, each row stores what the task needs beside the channels: its observation, its
-random keys, and so on. The traced step shows which leaves of the task's `State` those are; they
+For that to work, each row stores what the task needs beside the channels: its random keys, its
+counters, and so on. The traced step shows which leaves of the task's `State` those are; they
 are the "live" leaves. The other leaves, which are nearly all of `mjx.Data`, are not stored in rows.
 """
 
@@ -16,6 +16,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from batchstudio.history.ring import jax_arrays, packing
+from batchstudio.history.schema import signals
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.schema.state import DIVERGED, divergence
 from batchstudio.steppers import transition
@@ -79,6 +80,8 @@ class Program:
         state_bytes: The size of one env's whole `State`, which exists only while a step runs.
         data_type: The batch's `mjx.Data`, with shapes in place of its arrays.
         no_overrides: The `InputOverrides` for this task that override nothing.
+        recorded_obs: The channels that are the task's own observations.
+        obs_paths: For each observation, recorded or not, the name that it would have in `resume`.
     """
 
     def __init__(self, task: Task, num_envs: int, platform: str) -> None:
@@ -92,6 +95,7 @@ class Program:
         first = jax.eval_shape(self._start, self._shapes_of(task.randomised.fields), keys)
         self.no_overrides = InputOverrides.idle(first.state, task.env.action_size)
         self.data_type = first.state.data
+        self.recorded_obs = self._obs_to_record(first)
         self._types, self._tree = jax.tree.flatten(first)
         # A carry in which each leaf is replaced by its index.
         indices: Carry = self._tree.unflatten(range(len(self._types)))
@@ -111,12 +115,14 @@ class Program:
         self._restarted = [*self._live, *(i for i in stale if i not in shared)]
 
         # A leaf that is a channel is stored as that channel. Other live leaves go by their paths.
-        kept = transition.kept_channels(task, indices)
+        obs = transition.observations(task, indices)
+        kept = transition.kept_channels(task, indices) | {n: obs[n] for n in self.recorded_obs}
         self._channel_of = {index: name for name, index in kept.items()}
         stored = jax.eval_shape(lambda leaves: [_stored(leaf) for leaf in leaves], self._types)
         _, row = traced.out_info
         self.channels = packing.layout_of({name: row[name] for name in [*kept, *row]})
         paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(indices)]
+        self.obs_paths: dict[str, str] = {name: paths[index] for name, index in obs.items()}
         self._path_of = {i: paths[i] for i in self._live if i not in self._channel_of}
         self.resume = packing.layout_of({path: stored[i] for i, path in self._path_of.items()})
         self.state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in stored) // num_envs
@@ -153,7 +159,9 @@ class Program:
     def start(self, memory: Memory, keys: jax.Array, fields: Fields) -> Memory:
         """Resets every env, and writes row 0."""
         leaves = self._reset_leaves(fields, keys)
-        first_row = self._per_env(lambda carry: transition.row(self.task, carry, after_reset=True))
+        first_row = self._per_env(
+            lambda carry: transition.row(self.task, carry, self.recorded_obs, after_reset=True)
+        )
         return self._write(memory, 0, leaves, first_row(fields, self._tree.unflatten(leaves)))
 
     def step(
@@ -223,6 +231,14 @@ class Program:
             resume=with_values(self.resume, memory.resume, resume),
         )
 
+    def _obs_to_record(self, first: Carry) -> list[str]:
+        task = self.task
+        obs = transition.observations(task, first) if task.recipe.obs else {}
+        numeric = {n: leaf for n, leaf in obs.items() if getattr(leaf.dtype, "kind", "V") in "biuf"}
+        own_channels = self._per_env(lambda carry: transition.own_channels(task, carry.state))
+        own = jax.eval_shape(own_channels, self._shapes_of(task.randomised.fields), first)
+        return list(signals.unreplaced(numeric, own))
+
     def _shapes_of(self, tree: Any, num_envs: int | None = None) -> Any:
         """Returns the shapes and dtypes of per-env arrays, with the env axis set to `num_envs`."""
         envs = num_envs or self.num_envs
@@ -287,7 +303,7 @@ class Program:
             )
             pairs = zip(jax.tree.leaves(carry), self._types, strict=True)
             carry = self._tree.unflatten([_widened(leaf, like) for leaf, like in pairs])
-            return carry, transition.row(self.task, carry)
+            return carry, transition.row(self.task, carry, self.recorded_obs)
 
         carry, row = self._per_env(step)(inputs.fields, self._tree.unflatten(leaves), inputs.envs)
         return jax.tree.leaves(carry), row

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from mujoco import mjx
 
@@ -84,7 +83,7 @@ class Randomised:
         for name, leaf in jax_models.by_name(base).items():
             values = fields.get(name.replace("_impl.", ""))
             if values is not None:
-                own[name] = jnp.asarray(values, leaf.dtype).reshape(len(values), *leaf.shape)
+                own[name] = np.asarray(values, leaf.dtype).reshape(len(values), *leaf.shape)
         return cls(base, own)
 
     def model(self, own: Fields) -> mjx.Model:

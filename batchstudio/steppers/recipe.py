@@ -49,6 +49,7 @@ class Recipe:
     keyframe: str | None = None
     reset_noise: float = 0.0
     devices: int = 1
+    obs: bool = True
 
     def __post_init__(self) -> None:
         checks.whole_number("--devices", self.devices, 1)

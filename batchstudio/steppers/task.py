@@ -27,6 +27,7 @@ class Task:
         policy: Chooses each action.
         randomised: Each env's model.
         episode_length: Steps after which an episode is truncated, or None for no limit.
+        has_obs: Whether its observation is its own, and not merely a copy of the state.
         truncates: If set, it says of each new state whether the episode is truncated there.
         matmul_precision: The value of JAX's `jax_default_matmul_precision` to trace it with.
         programs: A cache of compiled programs. Variants of the task share it, so a branch starts
@@ -41,6 +42,7 @@ class Task:
     policy: Actor
     randomised: Randomised
     episode_length: int | None
+    has_obs: bool = True
     truncates: Callable[[StateLike], jax.Array] | None = None
     matmul_precision: str = dataclasses.field(default_factory=jax_devices.matmul_precision)
     programs: dict[Hashable, Any] = dataclasses.field(default_factory=dict)

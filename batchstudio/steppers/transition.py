@@ -3,7 +3,7 @@
 JAX traces all of it. The user's code is called from here, so its errors are explained here too.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from mujoco import mjx
 
 from batchstudio import errors
-from batchstudio.history.ring.jax_channels import users_channels
+from batchstudio.history.ring import jax_channels
 from batchstudio.history.schema import channels as naming
+from batchstudio.history.schema import signals
 from batchstudio.history.schema import state as integration
 from batchstudio.history.schema.row import EpisodeTotals, complete
 from batchstudio.steppers.env import State, StateLike
@@ -140,19 +141,32 @@ def kept_channels(task: Task, carry: Carry) -> dict[str, Any]:
     return channels | {name: leaf for name, leaf in own.items() if name not in channels}
 
 
-@jax.named_scope("batchstudio.row")
-def row(task: Task, carry: Carry, *, after_reset: bool = False) -> dict[str, jax.Array]:
-    """Returns all of an env's channels."""
-    engine_health = task.engine.health(carry.state.data)
-    channels = complete(kept_channels(task, carry), carry.totals, {}, engine_health)
-    if task.recipe.channels is None:
-        return channels
+def observations(task: Task, carry: Carry) -> dict[str, Any]:
+    """Returns the leaves of the task's observation by their names as channels."""
+    return jax_channels.observations(carry.state.obs) if task.has_obs else {}
 
+
+def own_channels(task: Task, state: StateLike, taken: Collection[str] = ()) -> dict[str, jax.Array]:
+    """Returns the channels of the user's `channels=` function."""
+    function = task.recipe.channels
+    return {} if function is None else jax_channels.users_channels(function, state, taken)
+
+
+@jax.named_scope("batchstudio.row")
+def row(
+    task: Task, carry: Carry, recorded_obs: Collection[str], *, after_reset: bool = False
+) -> dict[str, jax.Array]:
+    """Returns all of an env's channels. The observations that are not recorded are only checked."""
+    unrecorded = observations(task, carry)
+    kept = kept_channels(task, carry) | {name: unrecorded.pop(name) for name in recorded_obs}
+    channels = complete(kept, carry.totals, {}, task.engine.health(carry.state.data))
     state = carry.state
-    if after_reset:
+    if after_reset and task.recipe.channels is not None:
         # A reset need not compute poses or sensors, but the user's channels may read them.
         state = _with_data(state, lambda data: mjx.forward(task.env.mjx_model, data))
-    return channels | users_channels(task.recipe.channels, state, channels)
+    own = own_channels(task, state, channels)
+    channels["health"] |= signals.health([*unrecorded.values(), *signals.among(own)])
+    return channels | own
 
 
 def _with_command(state: StateLike, overrides: InputOverrides) -> StateLike:

@@ -301,7 +301,7 @@ def test_rows_stay_in_order_while_the_count_starts_over(form, tmp_path, monkeypa
         if form == "tape":
             write, tape = jax.jit(probe.write), probe.init(row(0))
             write.lower(tape, row(0))
-            probe._recorder.session._devices[0].next_first = first
+            probe.recorder.session._devices[0].next_first = first
         for step in range(120):
             data = row(step)
             data["qpos"][1:] = np.where(step >= np.array([[43], [66]]), np.nan, step)

@@ -286,7 +286,7 @@ def test_a_ranking_of_many_envs_is_one_question_to_a_trainer(probe, monkeypatch,
     (trainer := threading.Thread(target=train)).start()
     try:
         remote, asked = bs.open("many"), []
-        (part,) = recorder._recorder.session.store.parts
+        (part,) = recorder.recorder.session.store.parts
         send = part._send
         monkeypatch.setattr(
             part, "_send", lambda question: asked.append(question) or send(question)

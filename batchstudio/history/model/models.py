@@ -150,6 +150,18 @@ class Models:
             found[name] = np.where(is_new, new, found[name])
         return found
 
+    def fields_of_rows(self, envs: np.ndarray, steps: np.ndarray) -> Fields:
+        """Like `fields_of`, but an env may come several times, with different steps."""
+        found = {name: v[np.searchsorted(self.env_ids, envs)] for name, v in self.fields.items()}
+        for step in np.unique(steps).tolist() if self.changes else ():
+            for name, values in self.fields_of(envs[steps == step], step).items():
+                found[name][steps == step] = values
+        return found
+
+    def per_row(self, name: str, fields: Fields) -> np.ndarray:
+        """Returns one of `fields`. If it is not randomised, it gives `[1, ...]` of the nominal."""
+        return fields[name] if name in fields else get_field(self.nominal, name)[None]
+
     def cut(self, envs: np.ndarray, steps: range) -> tuple[Fields, Changes]:
         """Returns some envs' fields at the first of some steps, and their changes in the others."""
         changes = {

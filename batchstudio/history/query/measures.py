@@ -31,20 +31,27 @@ class Measure(NamedTuple):
         channel: The channel's name.
         component: An index into the flattened channel. For a vector, None means its norm.
         absolute: Whether the sign is dropped. It is true for a norm.
-        derived: Whether this is `ENDED_EARLY` or `FAILED`, which are computed from other channels.
+        composite: Whether this is `ENDED_EARLY` or `FAILED`, which combine several channels.
+        size: How many numbers from `component` on are taken. Several give their norm.
     """
 
     channel: str
     component: int | None = None
     absolute: bool = False
-    derived: bool = False
+    composite: bool = False
+    size: int = 1
+
+    def columns(self, width: int) -> slice:
+        """Returns the numbers that it takes of a flattened channel with `width` of them."""
+        start = self.component
+        return slice(0, width) if start is None else slice(start, start + self.size)
 
 
-ENDED_EARLY = Measure("ended_early", derived=True)
+ENDED_EARLY = Measure("ended_early", composite=True)
 """1 where the task ended an episode."""
 
-FAILED = Measure("failed", derived=True)
-"""1 where the task ended an episode or the state has diverged."""
+FAILED = Measure("failed", composite=True)
+"""1 where the task ended an episode or a number has gone bad."""
 
 
 def checked(layout: Layout, channel: str, component: Component = None) -> Measure:
@@ -73,22 +80,27 @@ def checked(layout: Layout, channel: str, component: Component = None) -> Measur
     return Measure(channel, int(np.ravel_multi_index(index, sizes, "wrap")))
 
 
-def derive(measure: Measure, read: Callable[[str], Any]) -> Any:
-    """Returns a derived measure as booleans, in any library, given how to read a channel."""
+def combined(measure: Measure, read: Callable[[str], Any]) -> Any:
+    """Returns a composite measure as booleans, in any library, given how to read a channel."""
     early = (read("done") != 0) & (read("truncated") == 0)
-    return early if measure == ENDED_EARLY else early | (read("health") & state.DIVERGED != 0)
+    return early if measure == ENDED_EARLY else early | (read("health") & state.BAD_NUMBER != 0)
 
 
 def values(measure: Measure, read: Callable[[str], np.ndarray]) -> np.ndarray:
     """Returns `[steps, envs]`, given how to read a channel as `[steps, envs, ...]`."""
-    if measure.derived:
-        return derive(measure, read).astype(float)
-    array = read(measure.channel)
-    flat = array.reshape(*array.shape[:2], math.prod(array.shape[2:]))
+    if measure.composite:
+        return combined(measure, read).astype(float)
+    return of_array(measure, read(measure.channel))
+
+
+def of_array(measure: Measure, array: np.ndarray) -> np.ndarray:
+    """Returns `[steps, envs]`, given the measure's channel as `[steps, envs, ...]`."""
+    width = math.prod(array.shape[2:])
+    taken = array.reshape(*array.shape[:2], width)[..., measure.columns(width)]
     with np.errstate(all="ignore"):
-        if measure.component is None and flat.shape[2] > 1:
-            return np.hypot.reduce(flat, axis=2, dtype=float)
-        one = flat[..., measure.component or 0].astype(float)
+        if taken.shape[2] > 1:
+            return np.hypot.reduce(taken, axis=2, dtype=float)
+        one = taken[..., 0].astype(float)
     return np.abs(one) if measure.absolute else one
 
 
@@ -165,11 +177,17 @@ def percentiles(values: ArrayT, percents: ArrayT) -> ArrayT:
 def named(
     layout: Layout, namer: labels.Namer | None, channel: str, component: Component
 ) -> Measure:
-    """Like `checked`, but a component may be a name. Only then is `namer` called and needed."""
+    """Like `checked`, but a component may be a name. Only then is `namer` called and needed.
+
+    The name `torso` stands for `torso.x`, `torso.y` and `torso.z` together.
+    """
     if isinstance(component, str):
         assert namer is not None
         names = namer(channel, layout.fields[checked(layout, channel).channel].shape)
         if component not in names:
-            raise errors.unknown(f"component of {channel}:", component, names)
+            parts = [i for i, name in enumerate(names) if name.rpartition(".")[0] == component]
+            if not component or not parts or parts[-1] - parts[0] >= len(parts):
+                raise errors.unknown(f"component of {channel}:", component, names)
+            return Measure(channel, parts[0], absolute=True, size=len(parts))
         component = names.index(component)
     return checked(layout, channel, component)

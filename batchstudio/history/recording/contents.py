@@ -13,6 +13,7 @@ import numpy as np
 
 from batchstudio import byte_sizes, checks, errors
 from batchstudio.history.model import field_changes, model_files, model_storage
+from batchstudio.history.origin import IncidentMark
 from batchstudio.history.recording import format as form
 from batchstudio.history.schema import channels
 
@@ -71,6 +72,8 @@ class Contents:
             "first_step or num_steps": all(0 <= each < 2**48 for each in steps),
             "dt": 0 < header["dt"] < math.inf,
             "components": _are_lists_of_text(header.get("components", {})),
+            "signals": isinstance(header.get("signals", {}), dict),
+            "incident": _is_incident_mark(header.get("incident")),
         }
         for name, valid in validity.items():
             if not valid:
@@ -225,4 +228,10 @@ def _are_lists_of_text(entries: object) -> bool:
     return isinstance(entries, dict) and all(
         isinstance(names, list) and all(isinstance(name, str) for name in names)
         for names in entries.values()
+    )
+
+
+def _is_incident_mark(entry: object) -> bool:
+    return entry is None or (
+        isinstance(entry, dict) and all(type(entry.get(key)) is int for key in IncidentMark._fields)
     )

@@ -1,4 +1,4 @@
-"""Calls the user's `channels=` function, while JAX traces it."""
+"""Finds a JAX task's observations and calls the user's `channels=` function, under tracing."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from batchstudio import errors
 from batchstudio.history.schema import channels as naming
+from batchstudio.history.schema import signals
 from batchstudio.user_code import user_errors
 
 _State = TypeVar("_State")
@@ -29,3 +30,11 @@ def users_channels(
         naming.check_free(own, naming.RESERVED_IN_TASK)
         naming.check_free(channels, taken)
         return {name: jnp.asarray(value) for name, value in channels.items()}
+
+
+def observations(obs: object) -> dict[str, Any]:
+    """Returns the leaves of a task's observation as channels: `obs`, or `obs/<key>` for a dict."""
+    return {
+        "/".join([signals.OBS, *(jax.tree_util.keystr([key], simple=True) for key in path)]): leaf
+        for path, leaf in jax.tree.leaves_with_path(obs)
+    }

@@ -28,7 +28,7 @@ RANK_QUERY_SIZE = CODE_SIZE + 3
 
 _MIN, _MEAN, _SUM = map(measures.REDUCTIONS.index, ("min", "mean", "sum"))
 
-_DERIVED = (measures.ENDED_EARLY, measures.FAILED)
+_COMPOSITE = (measures.ENDED_EARLY, measures.FAILED)
 
 
 class _RankOptions(NamedTuple):
@@ -48,14 +48,14 @@ class _RankOptions(NamedTuple):
 def encode(layout: Layout, measure: Measure) -> list[int]:
     """Encodes a measure as `[block, first column, number of columns, absolute]`.
 
-    The derived measures are numbered after the blocks.
+    The composite measures are numbered after the blocks.
     """
-    if measure.derived:
-        return [len(layout.widths) + _DERIVED.index(measure), 0, 1, 0]
+    if measure.composite:
+        return [len(layout.widths) + _COMPOSITE.index(measure), 0, 1, 0]
     field = layout.fields[measure.channel]
-    count = math.prod(field.shape) if measure.component is None else 1
+    taken = measure.columns(math.prod(field.shape))
     block = list(layout.widths).index(field.block)
-    return [block, field.start + (measure.component or 0), count, int(measure.absolute)]
+    return [block, field.start + taken.start, taken.stop - taken.start, int(measure.absolute)]
 
 
 def in_slots(
@@ -76,15 +76,15 @@ def in_slots(
         first = library.select(absolute, [lambda: found, lambda: xp.abs(found)])
         return library.fori_loop(start + 1, start + count, add_to_norm, first)
 
-    def derived(measure: Measure) -> Array:
+    def composite(measure: Measure) -> Array:
         def read(name: str) -> Array:
             field = layout.fields[name]
             return blocks[field.block][slots, :, field.start]
 
-        return cast(measures.derive(measure, read), real)
+        return cast(measures.combined(measure, read), real)
 
     branches = [functools.partial(stored, blocks[dtype]) for dtype in layout.widths]
-    branches += [functools.partial(derived, each) for each in _DERIVED]
+    branches += [functools.partial(composite, each) for each in _COMPOSITE]
     return library.switch(branch, branches)
 
 

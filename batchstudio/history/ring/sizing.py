@@ -5,6 +5,11 @@ import math
 from batchstudio import errors
 from batchstudio.byte_sizes import size_text
 
+OBS_LEFT_OUT = (
+    "The observations are not recorded, because the ring would take too much memory with them. "
+    "They are still checked for NaN. To record them, shorten the history."
+)
+
 
 class Rows(float):
     """A length of history in rows, for a caller who cannot know a task's `dt` beforehand."""

@@ -1,5 +1,6 @@
 """The names of channels: those with a fixed meaning, and those made from nested dicts."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -20,17 +21,30 @@ TERMINATIONS = "termination/"
 PUSH = "qvel_push"
 """The velocity that a task has added after a step's physics. The row's `qvel` includes it."""
 
+REWARD_TERMS = "metrics/reward/"
+"""The start of the names of the reward's terms."""
+
+OFFERED = "offered "
+"""The start of the names under which a trainer gives the probe the task's observations."""
+
 COMMAND_GOAL = "command_goal"
 """A position in the world that the task asks for."""
 
 COMMAND_QPOS = "command_qpos"
 """The pose that the task asks for, as in a reference motion."""
 
+DERIVED = ("sensordata", "actuator_force", "saturation", "xpos", "penetration")
+"""The channels, beside `contact(...)`, that are computed from the rows when they are asked for."""
+
 # The names that a user's own channel cannot have, because batchstudio computes those channels.
 # A rollout may bring all but `health`. A task's other channels are refused as duplicates.
 RESERVED_IN_ROLLOUT = ("health",)
 RESERVED_IN_PROBE = ("health", "episode_reward", "incident", *state.PARTS)
 RESERVED_IN_TASK = ("health", "episode_reward", "reward", "tree_asleep")
+
+
+def is_derived(name: object) -> bool:
+    return isinstance(name, str) and (name in DERIVED or bool(re.match(r"\s*contact\s*\(", name)))
 
 
 def check_free(names: Iterable[str], reserved: Collection[str]) -> None:

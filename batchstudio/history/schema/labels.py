@@ -41,8 +41,12 @@ def components(
         "qfrc_"
     ):
         names = _of_joints(model, _DOFS)
-    elif channel in ("ctrl", "action", "actuator_force"):
+    elif channel in ("ctrl", "action", "saturation"):
         names = _objects(model, "actuator", len(model.actuator_trntype))
+    elif channel == "actuator_force":
+        names = _repeated(model, "actuator", force_outputs(model))
+    elif channel == "xpos":
+        names = [f"{body}.{axis}" for body in _objects(model, "body", model.nbody) for axis in _XYZ]
     elif channel == "act":
         names = _repeated(model, "actuator", model.actuator_actnum)
     elif channel == "sensordata":
@@ -58,6 +62,15 @@ def components(
     return names if len(names) == size else [str(index) for index in range(size)]
 
 
+def of_task(task: object) -> dict[str, list[str]]:
+    """Returns the names that a task has for the numbers of its channels, if it has any."""
+    given = getattr(task, "component_names", None)
+    entries = given.items() if isinstance(given, Mapping) else ()
+    return {
+        str(key): list(map(str, names)) for key, names in entries if isinstance(names, Sequence)
+    }
+
+
 def parameter(model: mujoco.MjModel, field: str, index: tuple[int, ...]) -> str:
     """Returns words for one number of a model, such as `friction of foot_fl`."""
     kind, _, what = field.partition("_")
@@ -69,17 +82,23 @@ def parameter(model: mujoco.MjModel, field: str, index: tuple[int, ...]) -> str:
         what = _FRICTIONS[index[1]]
     elif index[1:]:
         what += f" {_XYZ[index[1]]}" if what.endswith("pos") else f"{list(index[1:])}"
-    owner = _of_joints(model, _DOFS)[index[0]] if kind == "dof" else _name(model, kind, index[0])
+    owner = _of_joints(model, _DOFS)[index[0]] if kind == "dof" else name_of(model, kind, index[0])
     return f"{what} of {owner}"
 
 
-def _name(model: mujoco.MjModel, kind: str, index: int) -> str:
+def force_outputs(model: mujoco.MjModel) -> np.ndarray:
+    """Returns how many numbers of `actuator_force` each actuator has. Older MuJoCo has one."""
+    return getattr(model, "actuator_outnum", np.ones(len(model.actuator_trntype), int))
+
+
+def name_of(model: mujoco.MjModel, kind: str, index: int) -> str:
+    """Returns an object's name, or its kind and number if it has none."""
     kind = _FULL_NAMES.get(kind, kind)
     return mujoco.mj_id2name(model, mujoco.mju_str2Type(kind), index) or f"{kind}{index}"
 
 
 def _objects(model: mujoco.MjModel, kind: str, count: int) -> list[str]:
-    return [_name(model, kind, index) for index in range(count)]
+    return [name_of(model, kind, index) for index in range(count)]
 
 
 def _repeated(model: mujoco.MjModel, kind: str, sizes: np.ndarray) -> list[str]:
@@ -92,8 +111,8 @@ def _of_joints(model: mujoco.MjModel, parts: tuple[tuple[str, ...], ...]) -> lis
     """Returns a name for each number of each joint. An unnamed free joint uses its body's name."""
     names = []
     for joint, kind in enumerate(model.jnt_type.tolist()):
-        name = _name(model, "jnt", joint)
+        name = name_of(model, "jnt", joint)
         if kind == _FREE_JOINT and not model.joint(joint).name:
-            name = _name(model, "body", model.jnt_bodyid[joint])
+            name = name_of(model, "body", model.jnt_bodyid[joint])
         names += [f"{name}.{part}" if part else name for part in parts[kind]]
     return names

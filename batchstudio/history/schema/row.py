@@ -7,7 +7,7 @@ env, `[envs]` for a trainer's row, and `[steps, envs]` for a whole rollout.
 from collections.abc import Mapping
 from typing import Generic, NamedTuple
 
-from batchstudio.history.schema import state
+from batchstudio.history.schema import signals, state
 from batchstudio.history.schema.arrays import Array, ArrayT, cast, namespace, reshaped
 
 # `episode_step` is an int32. In a task whose episodes never end, it stops at this value.
@@ -46,7 +46,7 @@ def complete(
     given: Mapping[str, ArrayT],
     totals: EpisodeTotals[ArrayT],
     at_rest: Mapping[str, Array],
-    engine_health: ArrayT | int = 0,
+    other_health: ArrayT | int = 0,
 ) -> dict[str, ArrayT]:
     """Returns the `given` channels, and those that every history has.
 
@@ -54,7 +54,7 @@ def complete(
         given: The channels that the source has. Only `qpos` is required.
         totals: The episode's totals, with this row's step. A given channel takes their place.
         at_rest: One env's value for each part of the state that may be missing.
-        engine_health: The bits of `health` that only the engine knows.
+        other_health: The bits of `health` that the given channels do not show.
     """
     xp = namespace(totals.steps)
     batch = tuple(totals.steps.shape)
@@ -66,5 +66,6 @@ def complete(
     row["episode_step"] = cast(row.get("episode_step", totals.steps), "int32")
     if "reward" in row:
         row.setdefault("episode_reward", totals.reward)
-    row["health"] = cast(state.divergence(row, len(batch)) | engine_health, "uint8")
+    health = state.divergence(row, len(batch)) | signals.health(signals.among(row), len(batch))
+    row["health"] = cast(health | other_health, "uint8")
     return row

@@ -60,11 +60,16 @@ class Health(enum.IntFlag):
     BEYOND_LIMIT = 2
     CONTACTS_DROPPED = 4
     CONSTRAINTS_DROPPED = 8
+    SIGNAL_NOT_FINITE = 16
     SHAPE_TOO_FINE = 32
     SENSOR_CONTACTS_DROPPED = 64
 
 
 DIVERGED = int(Health.NOT_FINITE | Health.BEYOND_LIMIT)
+"""The bits with which a row's state cannot be drawn or computed with."""
+
+BAD_NUMBER = DIVERGED | int(Health.SIGNAL_NOT_FINITE)
+"""The bits that make a row a failure."""
 
 
 def put(
@@ -85,7 +90,9 @@ def of_row(model: mujoco.MjModel, row: Mapping[str, np.ndarray] | np.void) -> di
     }
 
 
-def load(model: mujoco.MjModel, data: mujoco.MjData, row: Mapping[str, np.ndarray]) -> None:
+def load(
+    model: mujoco.MjModel, data: mujoco.MjData, row: Mapping[str, np.ndarray] | np.void
+) -> None:
     """Puts one row's state into an `MjData`, and computes its derived quantities."""
     put(model, data, row)
     if int(row["health"]) & DIVERGED:

@@ -16,6 +16,7 @@ from batchstudio.history.model.model_files import get_field
 from batchstudio.history.model.models import Fields
 from batchstudio.history.ring import jax_channels
 from batchstudio.history.schema import channels as naming
+from batchstudio.history.schema import labels
 from batchstudio.probe.recorder import Recorder
 
 if TYPE_CHECKING:
@@ -104,6 +105,9 @@ class CapturedEnv:
         if self._channels is not None:
             own = functools.partial(jax_channels.users_channels, self._channels, taken=found)
             found |= jax.vmap(own)(state)
+        for name, leaf in jax_channels.observations(state.obs).items():
+            if np.shape(leaf)[:1] == np.shape(action)[:1]:
+                found[naming.OFFERED + name] = leaf
         return getattr(state, "data" if hasattr(state, "data") else "pipeline_state"), found
 
     def describe_to(self, recorder: Recorder) -> None:
@@ -123,6 +127,7 @@ class CapturedEnv:
         if recorder.plan is None:
             playground_internals.remember_model_source(task)
             recorder.task = type(getattr(task, "unwrapped", task)).__name__
+            recorder.components |= labels.of_task(task)
             recorder.dt = dt * self._attributes.get("action_repeat", 1)
         if fields:
             recorder.replace_fields(fields)

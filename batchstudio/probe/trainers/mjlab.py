@@ -43,6 +43,7 @@ def attach(env: "ManagerBasedRlEnv", recorder: Recorder) -> None:
     recorder.dt = float(env.step_dt)
     recorder.task = _task_in_command() or recorder.task
     recorder.engine = warp_data.Engine.of(env.sim.wp_data)
+    recorder.obs_after_reset = bool(getattr(env.cfg, "auto_reset", True))
     watcher = _Watcher(env, recorder)
     hooks.replace(recorder, env, "step", watcher.step)
     hooks.after(recorder, env.reward_manager, "compute", "record a row", watcher.after_reward)
@@ -85,9 +86,11 @@ class _Watcher:
         channels = mjlab_channels.readers(env, recorder.faults)
         self._main = self._snapshots(data | channels)
         self._pushed = self._snapshots({n: data[n] for n in ("qpos", "qvel") if self.has_events})
-        self._returned = self._snapshots(
-            {name: functools.partial(self._outcome.__getitem__, name) for name in self._outcome}
-        )
+        outcome = {
+            name: functools.partial(self._outcome.__getitem__, name) for name in self._outcome
+        }
+        self._obs = mjlab_channels.Observations(env, recorder.faults)
+        self._returned = self._snapshots(outcome | self._obs.readers())
         self._row = _Row(self._main.take(), self._pushed.take(), self._returned.take())
         recorder.components |= mjlab_channels.component_names(env, recorder.faults)
         # The writer outlives the env, so it must not refer to it.
@@ -104,7 +107,7 @@ class _Watcher:
         self._row = _Row([], [], [])
         result = self._own_step(*arguments, **options)
         with faults.contained("record a row"):
-            _, reward, terminated, timed_out, _ = result
+            self._obs.newest, reward, terminated, timed_out, _ = result
             self._outcome.update(reward=reward, done=terminated, truncated=timed_out)
             if not self._row.after_reward:
                 raise errors.Error("The env's step has not called its reward manager.")

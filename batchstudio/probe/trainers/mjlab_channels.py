@@ -1,8 +1,10 @@
 """Finds the channels of a row in an mjlab env's managers. It has every use of a private name."""
 
 import functools
+import itertools
+import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch  # pyright: ignore[reportMissingImports]
 
@@ -13,6 +15,7 @@ from batchstudio.probe.trainers.snapshots import Reader, Tensors
 if TYPE_CHECKING:
     from mjlab.envs import ManagerBasedRlEnv  # pyright: ignore[reportMissingImports]
     from mjlab.managers import CommandTerm  # pyright: ignore[reportMissingImports]
+    from mjlab.utils.spaces import Space  # pyright: ignore[reportMissingImports]
 
 _REWARD_TERMS = "metrics/reward"
 
@@ -42,6 +45,34 @@ def readers(env: "ManagerBasedRlEnv", faults: Faults) -> dict[str, Reader]:
     return found
 
 
+class Observations:
+    """Reads the observations that a step has returned.
+
+    Attributes:
+        newest: The groups of observations. Until the first step, they are zeros.
+    """
+
+    def __init__(self, env: "ManagerBasedRlEnv", faults: Faults) -> None:
+        self.newest: dict[str, torch.Tensor | dict[str, torch.Tensor]] = {}
+        self._keys: dict[str, tuple[str, ...]] = {}
+        with faults.contained("record mjlab's observations"):
+            # Computing them here would draw their noise, and so change the training.
+            for group, space in env.observation_space.spaces.items():
+                self.newest[group] = self._zeros(env, space, group)
+
+    def readers(self) -> dict[str, Reader]:
+        return {name: functools.partial(self._read, keys) for name, keys in self._keys.items()}
+
+    def _zeros(self, env: "ManagerBasedRlEnv", space: "Space", *keys: str) -> Any:
+        if hasattr(space, "spaces"):
+            return {key: self._zeros(env, each, *keys, key) for key, each in space.spaces.items()}
+        self._keys[naming.OFFERED + "/".join(["obs", *keys])] = keys
+        return torch.zeros(space.shape, device=env.device)
+
+    def _read(self, keys: tuple[str, ...]) -> "torch.Tensor":
+        return functools.reduce(operator.getitem, keys, self.newest)
+
+
 def reward_terms(env: "ManagerBasedRlEnv", faults: Faults) -> list[str]:
     with faults.contained("name the terms of mjlab's reward"):
         return list(env.reward_manager.active_terms)
@@ -57,14 +88,22 @@ def with_reward_terms(arrays: Tensors, terms: Sequence[str]) -> Tensors:
 
 
 def component_names(env: "ManagerBasedRlEnv", faults: Faults) -> dict[str, list[str]]:
-    """Returns the names of the action's numbers, which are not in the actuators' order."""
+    """Names the observations, and the action, which is not in the actuators' order."""
+    found: dict[str, list[str]] = {}
+    with faults.contained("name the parts of mjlab's observations"):
+        manager = env.observation_manager
+        for group, terms in manager.active_terms.items():
+            shapes = manager.group_obs_term_dim[group]
+            if all(len(shape) == 1 for shape in shapes):
+                parts = (_numbered(term, int(n)) for term, (n,) in zip(terms, shapes, strict=True))
+                found[f"obs/{group}"] = list(itertools.chain(*parts))
     names: list[str] = []
     with faults.contained("name the parts of mjlab's action"):
         manager = env.action_manager
         for term, size in zip(manager.active_terms, manager.action_term_dim, strict=True):
             targets = getattr(manager.get_term(term), "target_names", ())
             names += targets if len(targets) == size else _numbered(term, size)
-    return {"action": names}
+    return found | {"action": names}
 
 
 def _reference(env: "ManagerBasedRlEnv", term: "CommandTerm") -> "torch.Tensor":

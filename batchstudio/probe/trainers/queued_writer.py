@@ -16,6 +16,8 @@ from batchstudio.probe.tape import Plan, RunningTotals, Tape
 from batchstudio.probe.trainers.snapshots import Tensors
 
 _MAX_QUEUED = 16
+# With camera images among the observations, fewer rows are queued.
+_MAX_QUEUED_BYTES = 256 << 20
 _Queued = TypeVar("_Queued")
 
 
@@ -31,12 +33,14 @@ class QueuedWriter(TapeWriter, Generic[_Queued]):
         self.arrays = RingArrays(self.tape.blocks, before_read=self.flush)
         self._unpack = unpack
         self._queue: list[_Queued] = []
+        row_bytes = sum(array.nbytes for array in plan.given.values())
+        self._max_queued = min(_MAX_QUEUED_BYTES // row_bytes, _MAX_QUEUED)
 
     def queue(self, row: _Queued) -> None:
         self._queue.append(row)
         # The rows of one write lie side by side in the ring.
         is_at_end = (self.tape.count + len(self._queue)) % self._plan.capacity == 0
-        if is_at_end or len(self._queue) == _MAX_QUEUED:
+        if is_at_end or len(self._queue) >= self._max_queued:
             self.flush()
 
     def flush(self) -> None:
@@ -69,10 +73,12 @@ class QueuedWriter(TapeWriter, Generic[_Queued]):
         severity, incident_rows = tape.severity, tape.incident_rows
         if plan.finds_incidents:
             read = {name: self._by_row(row[name]) for name in ("health", "incident") if name in row}
-            worst, first = torch.max(plan.severity(read), dim=0)
-            severity = torch.maximum(severity, worst)
+            by_row = plan.severity(read)
+            so_far = plan.after_recovery(tape, by_row[0], self.checked)
+            worst, first = torch.max(by_row, dim=0)
+            severity = torch.maximum(so_far, worst)
             new_rows = cast(first, "int32") + tape.count
-            incident_rows = torch.where(severity > tape.severity, new_rows, incident_rows)
+            incident_rows = torch.where(severity > so_far, new_rows, incident_rows)
             incident_rows = torch.where(incident_rows >= dropped, incident_rows - dropped, -1)
         steps, reward, overflow = (each[-plan.envs :] for each in (*after.episode, after.overflow))
         return tape._replace(

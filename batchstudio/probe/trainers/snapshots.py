@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import torch  # pyright: ignore[reportMissingImports]
 
+from batchstudio.probe.inputs import blank_for
+
 Reader = Callable[[], "torch.Tensor"]
 """Returns a tensor as it is now, with the envs as its first axis."""
 
@@ -84,7 +86,9 @@ class Snapshots:
                 )
         except Exception as error:
             self._lost(name, error)
-            tensor = blank = torch.full_like(first, math.nan if first.is_floating_point() else 0)
+            tensor = blank = torch.full_like(
+                first, blank_for(name) if first.is_floating_point() else 0
+            )
             self._readers[name] = lambda: blank
         if tensor.requires_grad:
             tensor = tensor.detach()

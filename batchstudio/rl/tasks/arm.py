@@ -1,5 +1,7 @@
 """The `arm` task: four muscles bring a hand to one target after another."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,6 +37,9 @@ class Arm(physics.Physics):
     summary = "Reaches for targets with muscles that wrap its joints. Press 7."
     episode_length = 600
     controller = staticmethod(reach)
+    component_names: ClassVar = dict.fromkeys(
+        ("obs/goal", "obs/angles", "obs/rates"), ("shoulder", "elbow")
+    )
 
     def __init__(self, backend: str = "mjx") -> None:
         super().__init__(physics.built_in_model("arm"), backend, substeps=4)

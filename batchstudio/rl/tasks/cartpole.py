@@ -1,5 +1,7 @@
 """The `cartpole` task: keep a pole up on a cart, in a gusty wind."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,6 +32,7 @@ class Cartpole(physics.Physics):
     summary = "Keeps a pole up in a gusty wind. Compiles in seconds."
     episode_length = 500
     controller = staticmethod(balance)
+    component_names: ClassVar = {"obs": ("position", "angle", "velocity", "angular_velocity")}
 
     def __init__(self, backend: str = "mjx") -> None:
         super().__init__(physics.built_in_model("cartpole"), backend)

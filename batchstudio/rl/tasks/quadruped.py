@@ -11,6 +11,7 @@ from batchstudio.steppers.env import State
 _COMMAND_LOW = np.array([-0.3, -0.25, -0.9])
 _COMMAND_HIGH = np.array([0.8, 0.25, 0.9])
 _COMMAND_SECONDS = 4.0
+_VELOCITY_NAMES = ("forward", "left", "turn")
 _SHOVE_SECONDS = 0.12
 _MEAN_SECONDS_BETWEEN_SHOVES = 4.0
 _SHOVE_NEWTONS = (30.0, 120.0)
@@ -33,6 +34,12 @@ class Quadruped(physics.Physics):
 
     def __init__(self, backend: str = "mjx") -> None:
         super().__init__(physics.built_in_model("quadruped"), backend, keyframe="stand", substeps=4)
+        self.component_names = {
+            "obs/command": _VELOCITY_NAMES,
+            "obs/velocity": _VELOCITY_NAMES,
+            "obs/up": ("x", "y", "z"),
+            "obs/joints": [self.mj_model.joint(j).name for j in range(1, self.mj_model.njnt)],
+        }
 
     def randomize(self, model: mjx.Model, rng: jax.Array) -> tuple[mjx.Model, mjx.Model]:
         """Draws the friction of each foot, and the mass of the torso."""

@@ -16,6 +16,7 @@ from batchstudio.rl.tasks.cartpole import Cartpole
 from batchstudio.rl.tasks.model_task import ModelTask
 from batchstudio.rl.tasks.pile import Pile
 from batchstudio.rl.tasks.quadruped import Quadruped
+from batchstudio.rl.tasks.replay_task import ReplayTask
 from batchstudio.steppers.engines import backends
 from batchstudio.steppers.env import ENV_MEMBERS, Actor, Env
 from batchstudio.steppers.randomised import Randomised, Randomize
@@ -92,6 +93,7 @@ def make_task(recipe: Recipe, name: str, env: Env, policy: Actor) -> Task:
         policy=policy,
         randomised=Randomised(env.mjx_model, {}),
         episode_length=length,
+        has_obs=not isinstance(env, ModelTask | ReplayTask),
     )
 
 

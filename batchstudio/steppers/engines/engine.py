@@ -32,16 +32,19 @@ class Buffers:
 
 
 class Slots(NamedTuple):
-    """One env's `n` contact slots after a forward pass, as JAX or NumPy arrays of `[n, ...]`.
+    """A batch's `n` contact slots after a forward pass, as JAX or NumPy arrays of `[n, ...]`.
 
     Attributes:
         active: Whether the slot has a contact.
+        row: The index of its env in the batch.
         frame: `[n, 3, 3]`, whose rows are the normal and the two tangents.
         rows: `[n, 10]` forces of the contact's constraint rows. Entries beyond those are junk.
         adhesion: The amount to subtract from the normal force.
     """
 
     active: Any
+    row: Any
+    dist: Any
     geom: Any
     pos: Any
     frame: Any
@@ -83,10 +86,14 @@ class Engine(abc.ABC):
         """Returns data from a reset, with its buffers sized for the batch."""
 
     @abc.abstractmethod
-    def slots(
-        self, model: mujoco.MjModel, mjx_model: mjx.Model, row: dict[str, jax.Array]
-    ) -> Slots:
-        """Runs a forward pass on one row's integration state. Traced, but not under `vmap`."""
+    def forward(
+        self, model: mujoco.MjModel, mjx_model: mjx.Model, row: dict[str, jax.Array], count: int
+    ) -> mjx.Data:
+        """Runs a forward pass on one row's integration state, under a `vmap` over `count` rows."""
+
+    @abc.abstractmethod
+    def slots(self, batch: mjx.Data) -> Slots:
+        """Returns the contacts in the results of `forward`. It is called outside the `vmap`."""
 
     @abc.abstractmethod
     def options(self, mjx_model: mjx.Model) -> dict[str, Any]:

@@ -65,22 +65,30 @@ class MjxEngine(engine.Engine):
     def options(self, mjx_model: mjx.Model) -> dict[str, Any]:
         return option_fields(mjx_model)
 
-    def slots(
-        self, model: mujoco.MjModel, mjx_model: mjx.Model, row: dict[str, jax.Array]
-    ) -> Slots:
-        data: Any = mjx.forward(mjx_model, mjx.make_data(model, impl=self.impl).replace(**row))
-        contact = data._impl.contact
-        forces = jnp.pad(data._impl.efc_force, (0, 10))
-        return Slots(
-            active=contact.dist < contact.includemargin,
-            geom=contact.geom,
-            pos=contact.pos,
-            frame=contact.frame,
-            dim=contact.dim,
-            friction=contact.friction,
-            rows=forces[contact.efc_address[:, None] + np.arange(10)],
-            adhesion=jnp.zeros_like(contact.dist),
-        )
+    def forward(
+        self, model: mujoco.MjModel, mjx_model: mjx.Model, row: dict[str, jax.Array], count: int
+    ) -> mjx.Data:
+        return mjx.forward(mjx_model, mjx.make_data(model, impl=self.impl).replace(**row))
+
+    def slots(self, batch: mjx.Data) -> Slots:
+        def of_env(data: Any, index: jax.Array) -> Slots:
+            contact = data._impl.contact
+            forces = jnp.pad(data._impl.efc_force, (0, 10))
+            return Slots(
+                active=contact.dist < contact.includemargin,
+                row=jnp.full(contact.dist.shape, index),
+                dist=contact.dist,
+                geom=contact.geom,
+                pos=contact.pos,
+                frame=contact.frame,
+                dim=contact.dim,
+                friction=contact.friction,
+                rows=forces[contact.efc_address[:, None] + np.arange(10)],
+                adhesion=jnp.zeros_like(contact.dist),
+            )
+
+        by_env = jax.vmap(of_env)(batch, jnp.arange(len(batch.time)))
+        return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), by_env)
 
 
 @functools.cache

@@ -81,18 +81,23 @@ class WarpEngine(engine.Engine):
         njmax = rows if own.njmax == default.njmax else own.njmax
         return _resized(model, data, buffers.naconmax or naconmax, buffers.njmax or njmax)
 
-    def slots(
-        self, model: mujoco.MjModel, mjx_model: mjx.Model, row: dict[str, jax.Array]
-    ) -> Slots:
+    def forward(
+        self, model: mujoco.MjModel, mjx_model: mjx.Model, row: dict[str, jax.Array], count: int
+    ) -> mjx.Data:
         # One env is cheap, so it gets buffers large enough to show contacts that the batch dropped.
-        contacts, rows = needs(model)
-        data = _resized(model, _blank(model).replace(**row), 8 * contacts, 8 * rows)
-        pool: Any = mjx.forward(mjx_model, self.woken(data))._impl
+        contacts, rows = (size * (8 if count == 1 else 1) for size in needs(model))
+        data = _resized(model, _blank(model).replace(**row), count * contacts, rows)
+        return mjx.forward(mjx_model, self.woken(data))
+
+    def slots(self, batch: mjx.Data) -> Slots:
+        pool: Any = batch._impl
         used = jnp.arange(pool.naconmax) < pool.nacon[0]
-        address = pool.contact__efc_address
-        forces = jnp.where(address >= 0, pool.efc__force[address], 0.0)
+        address, world = pool.contact__efc_address, pool.contact__worldid
+        forces = jnp.where(address >= 0, pool.efc__force[world[:, None], address], 0.0)
         return Slots(
             active=used & (pool.contact__type & int(self._types.ContactType.CONSTRAINT) != 0),
+            row=world,
+            dist=pool.contact__dist,
             geom=pool.contact__geom,
             pos=pool.contact__pos,
             frame=pool.contact__frame,

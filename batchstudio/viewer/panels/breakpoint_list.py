@@ -39,7 +39,7 @@ class Breakpoints:
         store = self._store
         text = text.strip()
         try:
-            breakpoints.checked(store, text)
+            breakpoints.checked(store, text, for_trainer=self._for_trainer)
             if self._for_trainer:
                 # A trainer gets them all as one condition, whose length is limited.
                 breakpoints.checked(store, " or ".join([*map(str, self.set), text]))
@@ -71,7 +71,9 @@ class Breakpoints:
                 ui.label(breakpoints.describe(each))
         self._typed, entered = ui.field("condition", self._typed, 0, "reward < -1")
         if not self.problem:
-            ui.tip("Type a condition, and press Enter. It may have abs(qpos[2]), and, or")
+            ui.tip(
+                "Type a condition, and press Enter. It may have nan(obs), contact(a, b), and, or"
+            )
         if entered and self._typed.strip() and self.add(self._typed):
             self._typed = ""
         if self.problem:

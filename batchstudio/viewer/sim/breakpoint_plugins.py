@@ -23,7 +23,7 @@ _NOTICE_SECONDS = 10.0
 def check(playable: Playable, given: Sequence[Breakpoint]) -> None:
     """Refuses breakpoints that cannot be set on a source."""
     for each in given:
-        breakpoints.checked(playable.store, each)
+        breakpoints.checked(playable.store, each, for_trainer=playable.trainer is not None)
     if given and playable.batch is not None:
         # The constructor raises if the ring is too short for a breakpoint.
         breakpoints.BreakpointRunner(playable.batch, [])

@@ -6,8 +6,8 @@ import logging
 from typing import Any, NamedTuple
 
 from batchstudio import errors
+from batchstudio.history.forward import ForwardPass
 from batchstudio.history.frame import Frame
-from batchstudio.history.origin import ContactFunction
 from batchstudio.overlays import Canvas
 from batchstudio.overlays.registry import Choice
 from batchstudio.viewer import jobs
@@ -16,9 +16,9 @@ _LOG = logging.getLogger("batchstudio")
 
 
 class _ContactsWarmUp(NamedTuple):
-    """The first call of a contact function, which compiles the engine's contact pass."""
+    """The first call for a frame's contacts, which compiles the engine's forward pass."""
 
-    function: ContactFunction
+    forward: ForwardPass
     future: concurrent.futures.Future[Any]
 
 
@@ -55,9 +55,9 @@ class OverlayDrawer:
     def _has_contacts(self, frame: Frame) -> bool:
         """Returns whether the contact pass is compiled, and starts that on a worker if needed."""
         origin = frame.origin
-        if self._contacts is None or self._contacts.function is not origin.contacts:
+        if self._contacts is None or self._contacts.forward is not origin.forward:
             self._contacts = _ContactsWarmUp(
-                origin.contacts,
+                origin.forward,
                 jobs.start(lambda: origin.contacts_of(frame.env, frame.step, frame.channels)),
             )
         return self._contacts.future.done()

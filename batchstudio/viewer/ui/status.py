@@ -1,12 +1,13 @@
 """The text of the status line, and the labels for an env's health."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
 
 from batchstudio.byte_sizes import size_text
-from batchstudio.history.schema import channels
-from batchstudio.history.schema.state import Health
+from batchstudio.history.schema import channels, signals
+from batchstudio.history.schema.state import BAD_NUMBER, Health
 from batchstudio.link.trainer_controls import Mode, TrainerControls
 from batchstudio.viewer.events import Report
 from batchstudio.viewer.ui import widgets
@@ -71,10 +72,10 @@ def health_label(row: Mapping[str, np.ndarray]) -> tuple[str, widgets.Colour | N
     """Returns a short label and its colour for an unhealthy or done row, or else `("", None)`."""
     if not row["health"] and not row["done"]:
         return "", None
-    if row["health"] & int(Health.NOT_FINITE):
-        return "NaN", widgets.DANGER
-    if row["health"] & int(Health.BEYOND_LIMIT):
-        return "diverged", widgets.DANGER
+    if row["health"] & BAD_NUMBER and (bad := signals.first_bad(row)):
+        if bad.kind != signals.STATE:
+            return f"{'inf' if math.isinf(bad.value) else 'NaN'} in {bad.kind}", widgets.DANGER
+        return "NaN" if row["health"] & int(Health.NOT_FINITE) else "diverged", widgets.DANGER
     if row["done"]:
         plain, colour = ("out of steps", None) if row["truncated"] else ("ended", widgets.WARNING)
         return channels.reason(row) or plain, colour

@@ -1,0 +1,165 @@
+"""Says why episodes ended, and which reward terms and parameters set the worst envs apart."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.analysis import causes
+from batchstudio.analysis.explain.finding import Finding, counted
+from batchstudio.history import tally
+from batchstudio.history.query import measures
+from batchstudio.history.region import Region
+from batchstudio.history.schema import channels, signals
+
+_MIN_ENVS = 8
+_MIN_STEPS = 10
+# Some envs are always the worst. They count only if they lack this share of a typical reward.
+_MIN_SHORTFALL = 0.25
+_MIN_TERM_SHARE = 0.25
+# Harder commands and starts always fail more often. That counts only if it settles this share of
+# the comparisons between a failing env and another.
+_MIN_SEPARATION = 0.9
+_MAX_CAUSES = 3
+
+
+def termination(rows: Region) -> list[Finding]:
+    counts = tally.of(rows)
+    if not counts.first_early:
+        return []
+    reason = max(counts.first_early, key=counts.reasons.__getitem__)
+    env, step, channel = counts.first_early[reason]
+    text = (
+        f"{counted(counts.ended, 'episode')} ended in {counted(len(rows.positions), 'env')}: "
+        f"{tally.reasons_text(counts.reasons)}. Look at the steps before one, such as env {env} at "
+        f"step {step:,}."
+    )
+    return [Finding("termination", env, step, channel, None, text)]
+
+
+def findings(rows: Region, env: int | None) -> list[Finding]:
+    """Returns the findings `reward_term` and `cause`. With `env`, only those of its own groups."""
+    if len(rows.positions) < _MIN_ENVS:
+        return []
+    failures, means = _first_failures(rows), _Means(rows)
+    failed, worst = np.isin(rows.envs, list(failures)), means.worst_tenth()
+    steps = causes.steps_to_compare(rows, failures)
+    of_models = causes.of_models(rows.store.origin.models, rows.envs, steps)
+    asked = np.ones(len(rows.positions), bool) if env is None else rows.envs == env
+    terms = list(_terms(rows, means, worst, asked)) if (worst & asked).any() else []
+    found = []
+    if (failed & asked).any():
+        parameters = [*of_models, *causes.of_rows(rows, steps)]
+        found = _causes(rows, parameters, failed, asked, steps, "that failed")
+    if not found and (worst & asked).any():
+        found = _causes(rows, of_models, worst, asked, steps, "with the lowest reward")
+    return terms + found
+
+
+class _Means:
+    """Each env's mean of the reward and of its terms, over the rows in which they are finite."""
+
+    def __init__(self, rows: Region) -> None:
+        fields = rows.store.layout.fields
+        self.terms = [
+            n for n in fields if n.startswith(channels.REWARD_TERMS) and not fields[n].shape
+        ]
+        self._names = [*self.terms, *fields.keys() & {"reward"}]
+        # A simulation's row 0 has no reward.
+        self.rows = rows._replace(steps=rows.steps[1:])
+        sums, sizes, counts = np.zeros((3, len(self._names), len(rows.positions)))
+        for _, arrays in self.rows.blocks(*self._names) if self._names else ():
+            values = np.stack(list(arrays.values()), dtype=float)
+            finite = np.isfinite(values)
+            sums += values.sum(axis=1, where=finite)
+            sizes += np.abs(values).sum(axis=1, where=finite)
+            counts += finite.sum(axis=1)
+        self.of = dict(zip(self._names, sums / np.maximum(counts, 1), strict=True))
+        self._sizes = dict(zip(self._names, sizes / np.maximum(counts, 1), strict=True))
+        self._is_known = (counts >= _MIN_STEPS).all(axis=0)
+
+    def worst_tenth(self) -> np.ndarray:
+        """Returns whether each env is in the tenth with the lowest reward, if that is much lower."""
+        known = np.flatnonzero(self._is_known)
+        worst = np.zeros(len(self._is_known), bool)
+        if not self._names or len(known) < _MIN_ENVS:
+            return worst
+        names = ["reward"] if "reward" in self.of else self.terms
+        reward, size = (np.sum([each[n] for n in names], axis=0) for each in (self.of, self._sizes))
+        lowest, others = np.split(known[np.argsort(reward[known])], [math.ceil(len(known) / 10)])
+        shortfall = reward[others].mean() - reward[lowest].mean()
+        worst[lowest] = shortfall > _MIN_SHORTFALL * size[others].mean()
+        return worst
+
+
+def _first_failures(rows: Region) -> dict[int, int]:
+    found: dict[int, int] = {}
+    for steps, arrays in rows.blocks("done", "truncated", "health"):
+        failed = measures.combined(measures.FAILED, arrays.__getitem__)
+        columns = np.flatnonzero(failed.any(axis=0))
+        first = steps[failed[:, columns].argmax(axis=0)]
+        found = dict(zip(rows.envs[columns].tolist(), first.tolist(), strict=True)) | found
+    return found
+
+
+def _terms(rows: Region, means: _Means, worst: np.ndarray, asked: np.ndarray) -> Iterator[Finding]:
+    gaps = {n: means.of[n][~worst].mean() - means.of[n][worst].mean() for n in means.terms}
+    total = sum(gap for gap in gaps.values() if gap > 0)
+    for name in sorted(gaps, key=gaps.__getitem__, reverse=True):
+        if gaps[name] <= _MIN_TERM_SHARE * total:
+            return
+        mean = means.of[name]
+        column = int(np.where(worst & asked, mean, np.inf).argmin())
+        own = means.rows._replace(positions=rows.positions[[column]])
+        runs = ((steps, arrays[name].astype(float)) for steps, arrays in own.blocks(name))
+        step = int(measures.reduced(runs, "min")["step"][0])
+        text = (
+            f"In the {counted(int(worst.sum()), 'env')} with the lowest reward, the term "
+            f"{name.removeprefix(channels.REWARD_TERMS)} averages {mean[worst].mean():.3g}, against "
+            f"{mean[~worst].mean():.3g} in the others. That is {gaps[name] / total:.0%} of what "
+            "they lose. Look at what they do, and at that term's weight."
+        )
+        yield Finding("reward_term", int(rows.envs[column]), step, name, None, text)
+
+
+def _causes(
+    rows: Region,
+    parameters: list[causes.Parameter],
+    group: np.ndarray,
+    asked: np.ndarray,
+    steps: np.ndarray,
+    which: str,
+) -> list[Finding]:
+    try:
+        study = causes.Study(parameters)
+    except errors.Error:
+        return []
+    found = []
+    for cause in study.causes(group):
+        values = study.values_of(cause) * (1 if cause.failing > cause.others else -1)
+        if not cause.in_model and _separation(values, group) < _MIN_SEPARATION:
+            continue
+        column = int(np.where(group & asked & np.isfinite(values), values, -np.inf).argmax())
+        column = column if (group & asked)[column] else int((group & asked).argmax())
+        channel, component = None, None
+        if not cause.in_model:
+            channel, shape = cause.field, rows.store.layout.fields[cause.field].shape
+            index = int(np.ravel_multi_index(cause.where, shape)) if shape else 0
+            component = signals.component(channel, shape, index, rows.store.origin.component_names)
+        failing, others = cause.means_text()
+        text = (
+            f"In the {counted(int(group.sum()), 'env')} {which}, {cause.name} averages {failing}, "
+            f"against {others} in the others. Of random groups, {cause.chance:.1%} or fewer differ "
+            "as much. Test it with a branch, or narrow that range."
+        )
+        found.append(
+            Finding("cause", int(rows.envs[column]), int(steps[column]), channel, component, text)
+        )
+    return found[:_MAX_CAUSES]
+
+
+def _separation(values: np.ndarray, group: np.ndarray) -> float:
+    """Returns the share of the pairs of one env of the group and one other in which it is higher."""
+    own, others = (values[each & np.isfinite(values)] for each in (group, ~group))
+    return float(np.searchsorted(np.sort(others), own).sum() / max(len(own) * len(others), 1))

@@ -1,0 +1,165 @@
+"""Finds where each NaN began, and what followed from it."""
+
+import dataclasses
+
+import numpy as np
+
+from batchstudio.analysis import onsets
+from batchstudio.analysis.explain.finding import Finding, counted
+from batchstudio.analysis.onsets import Onset
+from batchstudio.history.region import Region
+from batchstudio.history.schema import channels, signals, state
+
+_MAX_ORIGINS = 32
+_USUAL_CAUSES = "a division by zero, or a sqrt, log or arccos outside its range"
+
+
+@dataclasses.dataclass
+class _Turn:
+    """The envs that have a bad number at a step, and had none in the step before."""
+
+    step: int
+    positions: np.ndarray
+    finite_before: int
+
+
+def findings(rows: Region, env: int | None) -> list[Finding]:
+    """Returns one finding for each origin, the earliest first. `env` keeps only that env's."""
+    store, turns = rows.store, _turns(rows)
+    position = None if env is None else np.searchsorted(store.env_ids, env)
+    wanted = [turn for turn in turns if position is None or position in turn.positions]
+    found: list[Finding] = []
+    for turn in wanted[:_MAX_ORIGINS]:
+        onset = onsets.examine(store, turn.step, turn.positions, turn.finite_before)
+        if position is not None:
+            own = onsets.examine(store, turn.step, np.array([position]), turn.finite_before)
+            onset = own._replace(turned=onset.turned, in_every_action=onset.in_every_action)
+        # Only a trainer learns, so only there can one env's NaN reach the others.
+        has_spread = onset.in_every_action and turn is not turns[0] and store.origin.seed is None
+        if has_spread and position is None:
+            found[0] = found[0]._replace(text=f"{found[0].text} {_spread_text(onset, turns[0])}")
+            continue
+        text = _text(rows, onset)
+        if has_spread:
+            first = onsets.examine(store, turns[0].step, turns[0].positions, 0)
+            text += f" Before that, at step {first.step:,}, {_subject(first)} {_verb(first)}."
+        bad = onset.bad
+        found.append(Finding("not_finite", onset.envs[0], onset.step, *bad[1:3], text))
+    if more := len(wanted[_MAX_ORIGINS:]):
+        text = f"{found[-1].text} Envs turned at {counted(more, 'later step')} too."
+        found[-1] = found[-1]._replace(text=text)
+    return found
+
+
+def _turns(rows: Region) -> list[_Turn]:
+    store = rows.store
+    names = [name for name in store.layout.fields if signals.kind_of(name)]
+    unchecked = [] if store.origin.signals.in_health else names
+    was_bad, turns = np.zeros(len(rows.positions), bool), []
+    for steps, arrays in rows.blocks("health", *unchecked):
+        health = arrays.pop("health")
+        is_bad = (health | signals.health(arrays.values(), 2)) & state.BAD_NUMBER != 0
+        before = np.concatenate([was_bad[None], is_bad[:-1]])
+        turned = is_bad & ~before
+        for row in np.flatnonzero(turned.any(axis=1)).tolist():
+            turns.append(
+                _Turn(int(steps[row]), rows.positions[turned[row]], int((~before[row]).sum()))
+            )
+        was_bad = is_bad[-1]
+    return turns
+
+
+def _text(rows: Region, onset: Onset) -> str:
+    opening = f"At step {onset.step:,}, {_subject(onset)} {_verb(onset)}."
+    if onset.before is None and onset.step > 0:
+        return (
+            f"In the oldest row, at step {onset.step:,}, {_subject(onset)} is "
+            f"{onset.bad.value_text} already, and {counted(onset.turned, 'env')} had a bad number. "
+            "To see where that began, keep a longer history, or give the probe incidents=."
+        )
+    if onset.turned > 1:
+        opening += f" In all, {onset.turned:,} envs turned in that step."
+    return " ".join(filter(None, [opening, _advice(rows, onset), _sequel(rows, onset)]))
+
+
+def _subject(onset: Onset) -> str:
+    return f"{onset.bad.name} of env {onset.envs[0]}"
+
+
+def _verb(onset: Onset) -> str:
+    bad = onset.bad
+    if bad.channel is None:
+        return "was not finite"
+    return f"{'reached' if np.isfinite(bad.value) else 'turned'} {bad.value_text}"
+
+
+def _advice(rows: Region, onset: Onset) -> str:
+    bad, row, origin = onset.bad, onset.row, rows.store.origin
+    if bad.kind == "action":
+        return _advice_on_action(rows, onset)
+    if row["episode_step"] == 0 and onset.before is None:
+        return "That is the first row of its episode, so look at the task's reset."
+    if bad.kind == signals.STATE and bad.channel in state.INPUTS:
+        return "That is an input of the physics, so look at the code that sets it."
+    if bad.kind == signals.STATE:
+        return (
+            "Its recorded inputs were finite, so the physics diverged, unless the task wrote that "
+            "value. Run the cross-check from an earlier step, and try a smaller timestep."
+        )
+    if bad.kind == signals.OBS and row["done"] and origin.signals.obs_after_reset:
+        return (
+            "That is the first observation of its next episode, so look at the reset, and at the "
+            "code that computes this observation right after one."
+        )
+    if bad.channel is None:
+        return "Its state was finite. Record the observations to see which one it was."
+    if bad.kind == "reward":
+        terms = [
+            n for n in row if n.startswith(channels.REWARD_TERMS) and not np.isfinite(row[n]).all()
+        ]
+        if terms:
+            return f"So did its term {terms[0]}. Look in that term's code for {_USUAL_CAUSES}."
+    return f"Its state was finite, so look in the code that computes it for {_USUAL_CAUSES}."
+
+
+def _advice_on_action(rows: Region, onset: Onset) -> str:
+    store, before = rows.store, onset.before
+    known = store.origin.signals
+    recorded = any(signals.kind_of(name) == signals.OBS for name in store.layout.fields)
+    sees_obs = (known.sees_obs or recorded) and before is not None
+    if onset.in_every_action and sees_obs:
+        return (
+            "The actions turned at once, after finite observations, so the policy's weights are "
+            "the likely cause. Look at the last update or checkpoint: its loss, its gradients and "
+            "the observation normaliser."
+        )
+    if not sees_obs or before is None:
+        suspect = "the policy's weights" if onset.in_every_action else "the policy's code"
+        return f"Its observation is not known, so look at that, and at {suspect}."
+    if before["done"] and not known.obs_after_reset:
+        return (
+            "Its input was the first observation of the episode, which is not recorded. Look at "
+            "the observation that the task's reset returns, and then at the policy."
+        )
+    return (
+        f"The observation that it came from was finite, so look in the policy for {_USUAL_CAUSES}."
+    )
+
+
+def _sequel(rows: Region, onset: Onset) -> str:
+    """Says when the action and the state of the same env followed, if they did at once."""
+    store = rows.store
+    steps = np.arange(onset.step, min(onset.step + 2, rows.steps.stop))
+    position = np.searchsorted(store.env_ids, onset.envs[:1])
+    following = store.request(steps, position).result()[:, 0]
+    diverged = steps[following["health"] & state.DIVERGED != 0]
+    if onset.bad.kind == signals.STATE or not len(diverged):
+        return ""
+    return f"Its state followed at step {diverged[0]:,}."
+
+
+def _spread_text(onset: Onset, first: _Turn) -> str:
+    return (
+        f"{counted(onset.step - first.step, 'step')} later, the actions of {onset.turned:,} envs "
+        "turned at once, as they do when an update carries a NaN into the policy."
+    )

@@ -1,0 +1,42 @@
+"""`Streaks`, which counts how often and how long something holds, for each env and component."""
+
+import numpy as np
+
+
+class Streaks:
+    """Takes one step at a time. Each array is `[envs, components]`.
+
+    A streak gains 1 in a step in which the thing holds, and loses `penalty` in any other. It is
+    over when it is back at 0.
+
+    Attributes:
+        total: The number of steps in which the thing held.
+        best: The highest score of any streak.
+        start: The step at which that streak began.
+        stop: The step at which it had that score.
+    """
+
+    def __init__(self, shape: tuple[int, int], penalty: int = 2**30) -> None:
+        self._penalty = penalty
+        self.total, self.best, self.start, self.stop, self._score, self._began = np.zeros(
+            (6, *shape), int
+        )
+
+    def add(self, steps: np.ndarray, holds: np.ndarray) -> None:
+        """Takes `[steps, envs, components]` booleans."""
+        self.total += holds.sum(axis=0)
+        for step, now in zip(steps.tolist(), holds, strict=True):
+            self._began[self._score == 0] = step
+            self._score = np.maximum(self._score + np.where(now, 1, -self._penalty), 0)
+            is_best = self._score > self.best
+            self.best[is_best] = self._score[is_best]
+            self.start[is_best] = self._began[is_best]
+            self.stop[is_best] = step
+
+
+def worst(scores: np.ndarray, is_found: np.ndarray) -> list[tuple[int, int]]:
+    """Returns the worst env of each component that is found in any env, the worst component first."""
+    scores = np.where(is_found, scores, -np.inf)
+    components = np.flatnonzero(is_found.any(axis=0))
+    order = np.argsort(-scores[:, components].max(axis=0, initial=-np.inf), kind="stable")
+    return [(int(scores[:, each].argmax()), each) for each in components[order].tolist()]

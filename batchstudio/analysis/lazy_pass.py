@@ -1,0 +1,58 @@
+"""The forward pass for rows that were stepped elsewhere. It loads their engine on first use."""
+
+import threading
+from collections.abc import Mapping
+
+import mujoco
+import numpy as np
+
+from batchstudio import errors, installs, preallocation
+from batchstudio.history.contacts import Contacts
+from batchstudio.history.forward import ForwardPass, MujocoPass, Quantities
+from batchstudio.history.model.models import Fields, Models
+
+
+class LazyPass:
+    """A `ForwardPass` that uses the rows' own engine if it can, and otherwise C MuJoCo."""
+
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
+        self._pass: ForwardPass | None = None
+        self._lock = threading.Lock()
+
+    def contacts(
+        self, models: Models, env: int, step: int, row: Mapping[str, np.ndarray]
+    ) -> Contacts:
+        return self._loaded(models).contacts(models, env, step, row)
+
+    def batch_size(self, models: Models) -> int:
+        return self._loaded(models).batch_size(models)
+
+    def quantities(
+        self, models: Models, envs: np.ndarray, steps: np.ndarray, rows: np.ndarray
+    ) -> Quantities:
+        return self._loaded(models).quantities(models, envs, steps, rows)
+
+    def _loaded(self, models: Models) -> ForwardPass:
+        with self._lock:
+            if self._pass is None:
+                is_c = self._backend == "mujoco" or installs.is_light()
+                self._pass = MujocoPass() if is_c else self._of_engine(models.nominal)
+            return self._pass
+
+    def _of_engine(self, model: mujoco.MjModel) -> ForwardPass:
+        preallocation.turn_off()
+        from batchstudio.steppers.engines import backends
+        from batchstudio.steppers.forward import EnginePass
+        from batchstudio.steppers.randomised import Randomised
+
+        try:
+            engine = backends.named(self._backend)
+            base, _ = engine.put(model, mujoco.MjData(model))
+        except errors.Error:
+            return MujocoPass()
+
+        def own_fields(models: Models, envs: np.ndarray, steps: np.ndarray) -> Fields:
+            return Randomised.from_numpy(base, models.fields_of_rows(envs, steps)).fields
+
+        return EnginePass(engine, model, base, own_fields, {})

@@ -1,0 +1,44 @@
+"""`batchstudio explain`."""
+
+import argparse
+import json
+import os
+import sys
+import textwrap
+
+from batchstudio.cli import arguments
+
+SUMMARY = "Say what went wrong in a recording or a trainer, the gravest thing first."
+
+
+def add_options(parser: arguments.Parser) -> None:
+    arguments.add_source(parser)
+    parser.add_argument("--env", type=int, metavar="N", help="only what concerns this env")
+    parser.add_argument("--json", action="store_true", help="print the findings as a JSON list")
+
+
+def run(parsed: argparse.Namespace) -> None:
+    from batchstudio.analysis.explain.examination import Examination
+
+    history = arguments.source(parsed)
+    if history.trainer is not None:
+        # Leave the GPU's memory to the trainer.
+        os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
+    examination = Examination(history.store, parsed.env)
+    if parsed.json:
+        print(json.dumps([each._asdict() for each in examination.findings()], indent=2))
+    else:
+        number = 0
+        for number, finding in enumerate(examination.findings(), 1):
+            print(f"{number}. {finding.kind}: env {finding.env}, step {finding.step}")
+            print(_filled(finding.text), flush=True)
+        if not number:
+            print("Nothing was found.")
+    for sentence in examination.left_out:
+        print(sentence, file=sys.stderr)
+
+
+def _filled(text: str) -> str:
+    """Wraps text only between words, so that a channel's name can be copied."""
+    lines = textwrap.fill(text, 97, break_long_words=False, break_on_hyphens=False)
+    return textwrap.indent(lines, "   ")

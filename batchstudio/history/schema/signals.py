@@ -1,0 +1,111 @@
+"""The signals of a row that must be finite, and which of them has gone bad first."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from batchstudio.history.schema import state
+from batchstudio.history.schema.arrays import Array, ArrayT, dtype_name, is_empty, namespace
+from batchstudio.history.schema.labels import Namer
+from batchstudio.history.schema.state import Health
+
+_T = TypeVar("_T")
+
+OBS = "obs"
+STATE = "state"
+ORDER = ("action", STATE, "sensordata", OBS, "reward")
+"""The kinds of signal, in the order in which a step computes them."""
+
+# An input that is not finite spoils the rest of the state, so the inputs are looked at first.
+_STATE_ORDER = tuple(dict.fromkeys((*state.INPUTS, "act", "qpos", "qvel", *state.PARTS)))
+
+
+class BadValue(NamedTuple):
+    """A number that is not finite, or a number of the state that is beyond MuJoCo's limit.
+
+    Attributes:
+        kind: One of `ORDER`.
+        channel: Its channel, or None for an observation that was checked but not recorded.
+        component: Its name in that channel, or else its index. It is None in a scalar.
+    """
+
+    kind: str
+    channel: str | None
+    component: str | int | None
+    value: float
+
+    @property
+    def name(self) -> str:
+        if self.channel is None:
+            return "an observation that is not recorded"
+        return self.channel if self.component is None else f"{self.channel}[{self.component}]"
+
+    @property
+    def value_text(self) -> str:
+        if self.channel is None:
+            return "not finite"
+        return "NaN" if math.isnan(self.value) else f"{self.value:.3g}"
+
+    def __str__(self) -> str:
+        return f"{self.name} is {self.value_text}"
+
+
+def kind_of(channel: str) -> str | None:
+    """Returns the kind of signal that a channel outside the state is, or None if it is none."""
+    group = channel.partition("/")[0]
+    return group if group in ("action", "sensordata", OBS) or channel == "reward" else None
+
+
+def among(channels: Mapping[str, _T]) -> list[_T]:
+    return [value for name, value in channels.items() if kind_of(name)]
+
+
+def unreplaced(observations: Mapping[str, _T], own: Collection[str]) -> dict[str, _T]:
+    """Returns the task's observations whose place none of the user's own channels has taken."""
+    return {} if OBS in own else {n: value for n, value in observations.items() if n not in own}
+
+
+def health(signals: Iterable[ArrayT], leading: int = 0) -> ArrayT | int:
+    """Returns the bit of `health` for some signals, which have `leading` batch axes in front."""
+    floats = [each for each in signals if "float" in dtype_name(each) and not is_empty(each)]
+    if not floats:
+        return 0
+    xp = namespace(floats[0])
+    flat = xp.concat([xp.reshape(each, (*each.shape[:leading], -1)) for each in floats], axis=-1)
+    bits = xp.where(xp.all(xp.isfinite(flat), axis=-1), 0, int(Health.SIGNAL_NOT_FINITE))
+    return xp.astype(bits, xp.uint8)
+
+
+def first_bad(row: Mapping[str, np.ndarray], namer: Namer | None = None) -> BadValue | None:
+    """Returns the bad number that one env's step computed first, or None if there is none."""
+    for kind in ORDER:
+        names = _STATE_ORDER if kind == STATE else [name for name in row if kind_of(name) == kind]
+        for name in names:
+            if found := bad_in(name, row[name], namer, kind):
+                return found
+    is_unseen = int(row["health"]) & Health.SIGNAL_NOT_FINITE
+    return BadValue(OBS, None, None, math.nan) if is_unseen else None
+
+
+def bad_in(channel: str, values: Array, namer: Namer | None, kind: str) -> BadValue | None:
+    """Returns the first bad number in one env's channel, if there is one."""
+    flat = np.ravel(np.asarray(values))
+    is_bad = ~(np.abs(flat) <= state.LIMIT) if kind == STATE else ~np.isfinite(flat)
+    if not is_bad.any():
+        return None
+    index = int(is_bad.argmax())
+    return BadValue(
+        kind, channel, component(channel, values.shape, index, namer), float(flat[index])
+    )
+
+
+def component(
+    channel: str, shape: tuple[int, ...], index: int, namer: Namer | None
+) -> str | int | None:
+    """Returns the name of one number of a channel, or else its index. A scalar gives None."""
+    if not shape:
+        return None
+    name = namer(channel, shape)[index] if namer else str(index)
+    return index if name == str(index) else name

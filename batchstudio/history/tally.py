@@ -1,0 +1,133 @@
+"""Counts the episodes that have ended: by their reason, and by whether they were a success."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from batchstudio.history.region import Region
+from batchstudio.history.schema import channels, state
+from batchstudio.history.schema.layout import Layout
+
+OUT_OF_STEPS, DIVERGED, BY_THE_TASK = "out of steps", "diverged", "ended by the task"
+_SUCCESS_WORDS = ("success", "succeeded", "successful", "solved")
+
+
+class Ending(NamedTuple):
+    """The last row of an episode, and the channel that gives its reason."""
+
+    env: int
+    step: int
+    channel: str
+
+
+class Success(NamedTuple):
+    """In how many of the ended episodes a flag was set: in their last row, and in any row."""
+
+    at_end: int
+    at_any_step: int
+
+
+@dataclasses.dataclass
+class Tally:
+    """The counts for one region.
+
+    Attributes:
+        ended: The number of episodes that have ended.
+        reasons: The number for each reason. An episode may have several.
+        first_early: For each reason for which the task has ended one, the first such episode.
+        successes: The counts of each channel that is a success flag.
+    """
+
+    ended: int = 0
+    reasons: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    first_early: dict[str, Ending] = dataclasses.field(default_factory=dict)
+    successes: dict[str, Success] = dataclasses.field(default_factory=dict)
+
+
+def reasons_text(reasons: Mapping[str, int]) -> str:
+    return ", ".join(
+        f"{count:,} {name}" for name, count in collections.Counter(reasons).most_common()
+    )
+
+
+def success_text(at_end: float, at_any_step: float) -> str:
+    """Describes the two shares of the ended episodes in which a success flag was set."""
+    if at_end == at_any_step:
+        return f"{at_end:.0%}"
+    return f"{at_end:.0%} at the end, {at_any_step:.0%} at any step"
+
+
+def needed_channels(layout: Layout) -> list[str]:
+    named = [name for name in layout.fields if name.startswith(channels.TERMINATIONS)]
+    return list(dict.fromkeys(["done", "truncated", "health", *named, *_success_flags(layout)]))
+
+
+def of(region: Region) -> Tally:
+    tally, layout = Tally(), region.store.layout
+    flags = {name: _FlagCounter(len(region.positions)) for name in _success_flags(layout)}
+    for steps, arrays in region.blocks(*needed_channels(layout)):
+        done = arrays["done"] != 0
+        tally.ended += int(done.sum())
+        for (reason, channel), where in _reasons(arrays).items():
+            if (count := int(where.sum())) > 0:
+                tally.reasons[reason] += count
+            for row, column in np.argwhere(where & (arrays["truncated"] == 0))[:1].tolist():
+                ending = Ending(int(region.envs[column]), int(steps[row]), channel)
+                tally.first_early.setdefault(reason, ending)
+        for name, counter in flags.items():
+            counter.add(arrays[name], done)
+    counted = {name: each for name, each in flags.items() if each.is_flag and tally.ended}
+    tally.successes = {name: each.counts for name, each in counted.items()}
+    return tally
+
+
+def _reasons(arrays: dict[str, np.ndarray]) -> dict[tuple[str, str], np.ndarray]:
+    """Returns the rows that end an episode for each reason and its channel."""
+    done = unexplained = arrays["done"] != 0
+    found = {}
+    for name, values in arrays.items():
+        if name.startswith(channels.TERMINATIONS):
+            is_set = done & values.reshape(*done.shape, -1).any(axis=2)
+            found[name.removeprefix(channels.TERMINATIONS), name] = is_set
+            unexplained = unexplained & ~is_set
+    out_of_steps = unexplained & (arrays["truncated"] != 0)
+    diverged = unexplained & ~out_of_steps & (arrays["health"] & state.DIVERGED != 0)
+    return found | {
+        (OUT_OF_STEPS, "truncated"): out_of_steps,
+        (DIVERGED, "done"): diverged,
+        (BY_THE_TASK, "done"): unexplained & ~out_of_steps & ~diverged,
+    }
+
+
+def _success_flags(layout: Layout) -> list[str]:
+    """Returns the scalars with a name such as `success`, `is_success` or `metrics/lift_success`."""
+    return [
+        name
+        for name, field in layout.fields.items()
+        if not field.shape
+        and not name.startswith(channels.REWARD_TERMS)
+        and name.lower().replace("/", "_").rpartition("_")[2] in _SUCCESS_WORDS
+    ]
+
+
+class _FlagCounter:
+    """Counts one success flag. A channel with values other than 0 and 1 turns out not to be one."""
+
+    def __init__(self, envs: int) -> None:
+        self.is_flag = True
+        self.counts = Success(0, 0)
+        self._was_set = np.zeros(envs, bool)
+
+    def add(self, values: np.ndarray, done: np.ndarray) -> None:
+        is_set = values == 1
+        self.is_flag &= bool((is_set | (values == 0) | np.isnan(values)).all())
+        at_any_step = 0
+        for set_now, ends in zip(is_set, done, strict=True):
+            self._was_set |= set_now
+            at_any_step += int((self._was_set & ends).sum())
+            self._was_set &= ~ends
+        at_end = int((is_set & done).sum())
+        self.counts = Success(self.counts.at_end + at_end, self.counts.at_any_step + at_any_step)
