@@ -10,7 +10,7 @@ from batchstudio import installs
 
 if TYPE_CHECKING:
     from batchstudio import overlays
-    from batchstudio.analysis.cross_check import cross_check
+    from batchstudio.analysis.cross_check.comparison import cross_check
     from batchstudio.api.branching import branch
     from batchstudio.api.rendering import render
     from batchstudio.api.simulation import Simulation
@@ -55,7 +55,7 @@ _NAMES_BY_MODULE = {
     "api.sources": ("from_arrays", "from_states", "open"),
     "api.window": ("plugins", "view"),
     "errors": ("Error",),
-    "analysis.cross_check": ("cross_check",),
+    "analysis.cross_check.comparison": ("cross_check",),
     "history.frame": ("Frame",),
     "history.history": ("History", "Hit"),
     "history.episodes": ("Episode",),

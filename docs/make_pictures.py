@@ -114,9 +114,9 @@ class Photographer(plugin.ViewerPlugin):
         yield from self._render("cause", "debug")
         for name in ("doomed", "mended"):
             debug = self._parts.panels["batchstudio.debug"]
-            yield lambda debug=debug: debug.causes.found
+            yield lambda debug=debug: debug.causes.in_model
             debug.form.use_others_values = name == "mended"
-            debug.form.submit(debug.causes.found)
+            debug.form.submit(debug.causes.in_model)
             yield (
                 lambda: (
                     self._parts

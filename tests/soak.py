@@ -71,7 +71,7 @@ class Monkey(plugin.ViewerPlugin):
         def branch():
             debug.form.num_envs, debug.form.use_others_values = pick([1, 16]), pick([False, True])
             controls.go_back() if controls.report.can_go_back else debug.form.submit(
-                debug.causes.found
+                debug.causes.in_model
             )
 
         def front():

@@ -84,7 +84,7 @@ class Study:
         self._scores = np.ascontiguousarray(np.transpose(scores), np.float32)
 
     def causes(self, failing: np.ndarray) -> list[Cause]:
-        """Returns the significant parameters, best first, given whether each env is in the group."""
+        """Returns the significant parameters, best first, given which envs are in the group."""
         # A group and its complement have the same statistic, so draw the smaller one.
         size = min(failing.sum(), (~failing).sum())
         if not size:

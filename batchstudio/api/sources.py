@@ -17,7 +17,7 @@ from batchstudio.history.history import History
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models
-from batchstudio.history.origin import Origin
+from batchstudio.history.origin import IncidentMark, Origin
 from batchstudio.history.recording import rollouts
 from batchstudio.history.recording.contents import Contents
 from batchstudio.history.recording.joined_recordings import JoinedRecordings
@@ -86,7 +86,12 @@ def _recording(path: pathlib.Path, model: mujoco.MjModel | None) -> RecordingSto
     if model is not None:
         models.nominal  # noqa: B018  (raises if the model does not fit)
     origin = Origin.from_json(header, models, LazyPass(header["backend"]))
-    return RecordingStore(contents, origin)
+    store = RecordingStore(contents, origin)
+    # The first release's incidents are known only by their names.
+    last = store.steps.stop - 1
+    if "signals" not in header and f"-env{ids[0]}-step{last}" in path.name:
+        store.origin = dataclasses.replace(origin, incident=IncidentMark(last, 1, 1))
+    return store
 
 
 def _joined(paths: Sequence[pathlib.Path], model: mujoco.MjModel | None) -> History:

@@ -16,6 +16,7 @@ from batchstudio.history.store import Store
 
 _MAX_KEPT_ENVS = 128  # carried over from the previous clip, if the steps are the same
 _MAX_RANKED_ENVS = 6  # fetched from the top of each ranking
+_MAX_UNHEALTHY_ENVS = 8
 
 
 class RankQuestion(NamedTuple):
@@ -67,7 +68,8 @@ def fetch(
     Args:
         remote: The trainer's ring.
         old: The previous clip. What it has of the same steps is not fetched again.
-        positions: The envs whose rows are wanted. The first envs of each ranking are added.
+        positions: The envs whose rows are wanted. The first envs of each ranking are added, and
+            so are the first unhealthy ones.
         questions: What the clip must answer.
     """
     remote.refresh()
@@ -82,12 +84,14 @@ def fetch(
             wanted += answer["position"][:_MAX_RANKED_ENVS].tolist()
     if old.steps == steps:
         wanted += list(old.rows)[:_MAX_KEPT_ENVS]
-    rows = _rows(remote, list(dict.fromkeys(wanted)), old)
     # All the steps count, since a trainer resets an unhealthy env before anyone has looked.
     num_envs = len(remote.env_ids)
     worst = remote.rank(Measure("health"), np.asarray(steps), "max", num_envs, True).result()
     worst_health = np.zeros(num_envs, np.uint8)
     worst_health[worst["position"]] = worst["value"]
+    unhealthy = np.sort(worst[worst["value"] > 0], order=["step", "position"])
+    wanted += unhealthy["position"][:_MAX_UNHEALTHY_ENVS].tolist()
+    rows = _rows(remote, list(dict.fromkeys(wanted)), old)
     return Clip(steps, remote.revision, rows, worst_health, answers)
 
 

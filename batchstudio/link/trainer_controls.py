@@ -86,6 +86,11 @@ class TrainerControls:
         return self.mode is Mode.LIVE
 
     @property
+    def readable(self) -> np.ndarray | None:
+        """The ascending positions of the envs whose rows can be read, or None if all can."""
+        return None if self.paused else np.array(sorted(self.store.clip.rows), int)
+
+    @property
     def is_seen(self) -> bool:
         """Whether somebody is looking at the window."""
         return time.monotonic() - self._seen_at < _UNSEEN_SECONDS

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import ClassVar, Generic, TypeVar
 
-from batchstudio import errors
+from batchstudio import errors, progress
 from batchstudio.background import Worker
 from batchstudio.steppers import memory
 
@@ -34,7 +34,7 @@ def _as_error(already_logged: str = "") -> Iterator[None]:
     """Logs an unexpected exception, and raises an `Error` that the window shows without closing."""
     try:
         yield
-    except errors.Error:
+    except (errors.Error, progress.StoppedError):
         raise
     except Exception as error:
         if errors.describe(error) != already_logged:
@@ -47,7 +47,10 @@ class BackgroundQuery(Generic[_T]):
 
     Attributes:
         result: The result of the last job that succeeded.
+        result_key: The key of the poll that started that job.
         problem: Why the last job failed, if it did.
+        meter: The progress of the newest job.
+        is_stopped: Whether the user has stopped it. It then runs again only for a new key.
         cpu_seconds: The CPU time that the jobs of all queries have taken, for the benchmark.
     """
 
@@ -65,7 +68,15 @@ class BackgroundQuery(Generic[_T]):
         self._key: tuple[object, object] | None = None
         self._due = 0.0
         self.result: _T | None = None
+        self.result_key: object = None
         self.problem = ""
+        self.meter = progress.Meter()
+        self.is_stopped = False
+        self._began = 0.0
+
+    @property
+    def seconds_busy(self) -> float:
+        return time.monotonic() - self._began if self.busy else 0.0
 
     @property
     def busy(self) -> bool:
@@ -75,14 +86,16 @@ class BackgroundQuery(Generic[_T]):
         """Returns the newest result, and starts `job` if that is out of date and no job is running.
 
         Args:
-            key: Identifies the query. A new key starts the job at once.
+            key: Identifies the query. A new key stops a long job, and starts this one at once.
             job: Computes the result.
             moment: Identifies the state of the data. A new moment starts the job once the wait
                 between jobs is over.
         """
         same_key = self._key is not None and self._key[0] == key
+        if not same_key:
+            self.meter.is_stopped, self.is_stopped = True, False
         if (
-            not self.busy
+            not (self.busy or self.is_stopped)
             and (key, moment) != self._key
             and (not same_key or time.monotonic() > self._due)
         ):
@@ -91,22 +104,31 @@ class BackgroundQuery(Generic[_T]):
         return self.result
 
     def start(self, job: Callable[[], _T]) -> None:
+        self.meter, self._began = progress.Meter(), time.monotonic()
         self._idle.clear()
         self._worker.submit(lambda: self._run(job))
 
+    def stop(self) -> None:
+        self.meter.is_stopped = self.is_stopped = True
+
+    def run_again(self) -> None:
+        """Makes the next poll start its job, even if the result is not out of date."""
+        self._key = None
+
     def close(self, last: Callable[[], object] = lambda: None) -> None:
-        """Runs `last` on the thread, and then ends the thread."""
+        """Stops a long job, runs `last` on the thread, and then ends the thread."""
+        self.stop()
         self._worker.submit(last)
         self._worker.close()
 
     def _run(self, job: Callable[[], _T]) -> None:
-        began, cpu_began = time.monotonic(), time.thread_time()
+        cpu_began, key = time.thread_time(), self._key and self._key[0]
         try:
-            with _as_error(already_logged=self.problem):
-                self.result, self.problem = job(), ""
-        except errors.NotInHistoryError:
-            # The rows have left the ring since the panel asked. A moment that equals no other
-            # makes a later poll try again.
+            with _as_error(already_logged=self.problem), self.meter.watching():
+                self.result, self.result_key, self.problem = job(), key, ""
+        except (errors.NotInHistoryError, progress.StoppedError):
+            # The job was stopped, or its rows have left the ring since the panel asked. A moment
+            # that equals no other makes a later poll try again.
             if self._key is not None:
                 self._key = self._key[0], object()
         except errors.Error as error:
@@ -114,5 +136,5 @@ class BackgroundQuery(Generic[_T]):
         finally:
             BackgroundQuery.cpu_seconds += time.thread_time() - cpu_began
             now = time.monotonic()
-            self._due = now + min(max(self._rest, 2 * (now - began)), _MAX_REST_SECONDS)
+            self._due = now + min(max(self._rest, 2 * (now - self._began)), _MAX_REST_SECONDS)
             self._idle.set()

@@ -24,6 +24,7 @@ class Examination:
     """One call of `explain`. Creating it reads what it needs from a running source.
 
     Attributes:
+        steps: The steps that are examined.
         left_out: Sentences that say which rows have not been examined so far, and for what.
     """
 
@@ -36,6 +37,7 @@ class Examination:
         with region.everything(store, among) as whole:
             if not whole.steps:
                 raise errors.Error("The history has no rows yet.")
+            self.steps = whole.steps
             self._gravest = [
                 *not_finite.findings(whole, self._env),
                 *dropped.findings(_only(whole, self._env)),

@@ -80,7 +80,7 @@ class _Means:
         self._is_known = (counts >= _MIN_STEPS).all(axis=0)
 
     def worst_tenth(self) -> np.ndarray:
-        """Returns whether each env is in the tenth with the lowest reward, if that is much lower."""
+        """Returns which envs are the tenth with the lowest reward, if that is much lower."""
         known = np.flatnonzero(self._is_known)
         worst = np.zeros(len(self._is_known), bool)
         if not self._names or len(known) < _MIN_ENVS:
@@ -116,9 +116,9 @@ def _terms(rows: Region, means: _Means, worst: np.ndarray, asked: np.ndarray) ->
         step = int(measures.reduced(runs, "min")["step"][0])
         text = (
             f"In the {counted(int(worst.sum()), 'env')} with the lowest reward, the term "
-            f"{name.removeprefix(channels.REWARD_TERMS)} averages {mean[worst].mean():.3g}, against "
-            f"{mean[~worst].mean():.3g} in the others. That is {gaps[name] / total:.0%} of what "
-            "they lose. Look at what they do, and at that term's weight."
+            f"{name.removeprefix(channels.REWARD_TERMS)} averages {mean[worst].mean():.3g}, "
+            f"against {mean[~worst].mean():.3g} in the others. That is {gaps[name] / total:.0%} of "
+            "what they lose. Look at what they do, and at that term's weight."
         )
         yield Finding("reward_term", int(rows.envs[column]), step, name, None, text)
 
@@ -160,6 +160,6 @@ def _causes(
 
 
 def _separation(values: np.ndarray, group: np.ndarray) -> float:
-    """Returns the share of the pairs of one env of the group and one other in which it is higher."""
+    """Returns how often an env of the group has a higher value than an env outside it."""
     own, others = (values[each & np.isfinite(values)] for each in (group, ~group))
     return float(np.searchsorted(np.sort(others), own).sum() / max(len(own) * len(others), 1))

@@ -35,7 +35,7 @@ _ACTUATORS = _Words(
     "saturation",
     "actuator",
     "its force limit",
-    "Lower the action scale or the gains, penalise torque, or check the limit against the real motor.",
+    "Lower the action scale or the gains, penalise torque, or check the real motor's limit.",
 )
 _JOINTS = _Words(
     "joint_limit",

@@ -35,7 +35,7 @@ class Streaks:
 
 
 def worst(scores: np.ndarray, is_found: np.ndarray) -> list[tuple[int, int]]:
-    """Returns the worst env of each component that is found in any env, the worst component first."""
+    """Returns each found component with its worst env, as (env, component), the worst first."""
     scores = np.where(is_found, scores, -np.inf)
     components = np.flatnonzero(is_found.any(axis=0))
     order = np.argsort(-scores[:, components].max(axis=0, initial=-np.inf), kind="stable")

@@ -38,7 +38,7 @@ def shapes(store: Store) -> dict[str, tuple[int, ...]]:
     """Returns the derived channels of a store. Of the contacts, it lists those on each body."""
     model = store.origin.models.nominal
     found = {name: each.shape for name, each in _fixed(model).items()}
-    found |= {contact_name(body): () for body in colliding_bodies(model)}
+    found |= {contact_name(body): () for body in _colliding_bodies(model)}
     return {name: shape for name, shape in found.items() if name not in store.layout.fields}
 
 
@@ -57,11 +57,22 @@ def layout_with(store: Store, name: str) -> Layout:
     return Layout({name: np.broadcast_to(0.0, find(store, name).shape)})
 
 
-def colliding_bodies(model: mujoco.MjModel) -> list[str]:
+def colliding_objects(model: mujoco.MjModel) -> list[str]:
+    """Returns the names of the bodies that collide, the world last, and then of their geoms."""
+    bodies = sorted(_colliding_bodies(model), key=lambda name: name == "world")
+    geoms = filter(None, (model.geom(geom).name for geom in np.flatnonzero(_collides(model))))
+    return bodies + [_GEOM_PREFIX + name if name in bodies else name for name in geoms]
+
+
+def _colliding_bodies(model: mujoco.MjModel) -> list[str]:
+    bodies = np.unique(model.geom_bodyid[_collides(model)]).tolist()
+    return [labels.name_of(model, "body", body) for body in bodies]
+
+
+def _collides(model: mujoco.MjModel) -> np.ndarray:
     collides = (model.geom_contype | model.geom_conaffinity) != 0
     collides[np.concatenate([model.pair_geom1, model.pair_geom2])] = True
-    bodies = np.unique(model.geom_bodyid[collides]).tolist()
-    return [labels.name_of(model, "body", body) for body in bodies]
+    return collides
 
 
 def contact_name(*objects: str) -> str:

@@ -4,6 +4,7 @@ import numpy as np
 
 from batchstudio.viewer.panels import checkpoint_picker
 from batchstudio.viewer.panels.branch_banner import BranchBanner
+from batchstudio.viewer.panels.episode_counts import EpisodeCounts
 from batchstudio.viewer.panels.heat_map import HeatMap
 from batchstudio.viewer.ui import status, widgets
 from batchstudio.viewer.ui.controls import Controls
@@ -17,11 +18,12 @@ _MAX_VALUES = 6
 
 
 class BatchPanel:
-    """The Batch panel. It is a class because its heat map and its branch banner keep state."""
+    """The Batch panel. It is a class because some of its parts keep state."""
 
     def __init__(self, controls: Controls) -> None:
         self._controls = controls
         self.heat_map = HeatMap(controls)
+        self.episodes = EpisodeCounts(controls)
         self.banner = BranchBanner(controls)
 
     def draw(self, ui: Widgets) -> None:
@@ -38,9 +40,11 @@ class BatchPanel:
                 controls.choose_checkpoint(choice)
         _draw_readout(ui, controls)
         controls.steering.draw(ui, controls.report.overridden)
+        self.episodes.draw(ui)
 
     def close(self) -> None:
         self.heat_map.query.close()
+        self.episodes.query.close()
         self.banner.query.close()
 
 

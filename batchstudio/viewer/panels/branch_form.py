@@ -77,7 +77,7 @@ class BranchForm:
             self.use_others_values = ui.checkbox(
                 "use_others_values", "With the others' values", self.use_others_values
             )
-            ui.tip("Sets each parameter that stands out to its mean in the envs that did not fail")
+            ui.tip("Sets each parameter that stands out to its mean in the other envs")
         if ui.button(f"Branch from step {controls.report.step:,}###branch", "Of the selected env"):
             self.submit(causes)
         if controls.branch_problem:

@@ -1,18 +1,26 @@
-"""The part of the Debug panel that shows which randomised parameters set the failing envs apart."""
+"""The part of the Debug panel that shows which parameters set a group of envs apart."""
 
 import dataclasses
+import math
 
 import numpy as np
 
 from batchstudio.analysis import causes
-from batchstudio.history.history import History
+from batchstudio.history import region
 from batchstudio.history.model.models import Models
+from batchstudio.history.store import Query
 from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.panels.chart import COLOURS
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
 from batchstudio.viewer.ui.widgets import Widgets
 
+FAILED, WORST, BEST, SHOWN = GROUPS = (
+    "the envs that failed",
+    "the heat map's worst tenth",
+    "the heat map's best tenth",
+    "the envs in the grid",
+)
 _MAX_LISTED = 4
 _MAX_DOTS = 150
 
@@ -23,84 +31,117 @@ class CauseSearch:
 
     Attributes:
         models: The models that were searched.
-        study: Every env's randomised parameters.
-        fails: Whether each env failed, by its position in `env_ids`.
-        causes: The parameters that stand out in the failing envs.
+        with_rows: Whether the commands and the starting states were searched too.
+        study: Every env's parameters.
+        in_group: Whether each env is in the group, by its position in `env_ids`.
+        causes: The parameters that stand out in the group.
     """
 
     models: Models
+    with_rows: bool
     study: causes.Study
-    fails: np.ndarray
+    in_group: np.ndarray
     causes: list[causes.Cause]
 
 
 class Causes:
-    """Lists the likely causes of failure, and draws a scatter plot of the chosen one.
-
-    An env counts as failing if its task ended an episode, or it diverged, in the history.
+    """Lists what sets a group of envs apart, and draws a scatter plot of the chosen cause.
 
     Attributes:
+        group: One of `GROUPS`.
         chosen: The index of the cause in the scatter plot.
     """
 
     def __init__(self, controls: Controls) -> None:
         self._controls = controls
         self.query: BackgroundQuery[CauseSearch] = BackgroundQuery(rest=1.0)
+        self.group = FAILED
         self.chosen = 0
         # The corners of the dots in each of the two bands, and what they were made for.
         self._dots: list[tuple[list[object], list[object]]] = []
         self._dots_key: tuple[CauseSearch, causes.Cause, tuple[float, ...]] | None = None
 
     @property
-    def found(self) -> list[causes.Cause]:
-        return self.query.result.causes if self.query.result else []
+    def in_model(self) -> list[causes.Cause]:
+        """The causes that a branch can change."""
+        found = self.query.result.causes if self.query.result and not self.query.problem else []
+        return [cause for cause in found if cause.in_model]
 
     def draw(self, ui: Widgets) -> None:
         controls, store = self._controls, self._controls.store
         ui.heading("What set them apart")
+        if (picked := ui.choice("group", self.group, GROUPS, ui.room / ui.em)) is not None:
+            self.group = GROUPS[picked]
+        # The commands and the starts are read from every env's rows, for which a batch would wait.
+        with_rows, members = controls.is_still and controls.readable is None, self._members()
+        pause = "Pause training" if controls.trainer else "Pause"
+        hint = "" if with_rows else f"{pause} to test commands and starting states too."
+        if not with_rows and not store.origin.models.fields:
+            ui.text(f"The envs have one model. {hint}", widgets.MUTED, wrap=True)
+            return
         search = self.query.poll(
-            None, lambda: self._find(controls.history), (store.revision, store.steps)
+            (self.group, with_rows),
+            lambda: self._find(members, with_rows),
+            (store.revision, store.steps, members),
         )
         if self.query.problem or search is None:
             ui.text(self.query.problem or "Looking...", widgets.MUTED, wrap=True)
             return
-        failing, tried = search.fails.sum(), len(search.study.places)
-        summary = f"{failing:,} of {len(search.fails):,} envs failed."
-        if failing and not search.causes:
-            summary += f" None of {tried:,} randomised parameters stands out."
-        ui.text(summary, widgets.MUTED, wrap=True)
+        ui.text(f"{self._summary(search)} {hint}", widgets.MUTED, wrap=True)
         self.chosen = min(self.chosen, max(len(search.causes) - 1, 0))
         for index, cause in enumerate(search.causes[:_MAX_LISTED]):
             if ui.item(
                 f"cause{index}", [(0.7, ui.fitted(cause.name, ui.room))], index == self.chosen
             ):
                 self.chosen = index
-            ui.tip(str(cause))
+            ui.tip(cause.name)
         if search.causes:
             self._scatter(ui, search, search.causes[self.chosen])
 
-    def _find(self, history: History) -> CauseSearch:
-        store, before = history.store, self.query.result
-        models, newest = store.origin.models, store.steps[-1]
-        first_failures = {hit.env: hit.step for hit in history.failures()}
-        fails = np.isin(store.env_ids, list(first_failures))
-        # A study takes long to prepare, and stays valid for as long as no model changes.
-        if before is not None and not models.changes and before.models is models:
-            if np.array_equal(before.fails, fails):
-                return before
-            study = before.study
+    def _members(self) -> list[int] | None:
+        """Returns the positions of the group's envs, or None for those that failed."""
+        ranking = self._controls.ranking
+        tenth = math.ceil(len(ranking) / 10)
+        groups = {WORST: ranking[:tenth], BEST: ranking[::-1][:tenth]}
+        if self.group == SHOWN:
+            return sorted(self._controls.report.cells)
+        return None if self.group == FAILED else sorted(groups[self.group].tolist())
+
+    def _summary(self, search: CauseSearch) -> str:
+        count, total = int(search.in_group.sum()), len(search.in_group)
+        text = f"{count:,} of {total:,} envs{' failed' if self.group == FAILED else ''}."
+        if search.causes or not 0 < count < total:
+            return text
+        none = f"{text} None of {len(search.study.parameters):,} parameters stands out."
+        return search.study.too_few(search.in_group) or none
+
+    def _find(self, members: list[int] | None, with_rows: bool) -> CauseSearch:
+        store, before = self._controls.store, self.query.result
+        store.warm(*[Query.ROWS] if with_rows else [])
+        first_failures = {hit.env: hit.step for hit in self._controls.history.failures()}
+        with region.everything(store) as whole:
+            models, steps = store.origin.models, causes.steps_to_compare(whole, first_failures)
+            of_rows = causes.of_rows(whole, steps) if with_rows else []
+        in_group = np.isin(whole.envs, list(first_failures))
+        if members is not None:
+            in_group = np.isin(whole.positions, members)
+        # A study takes long to prepare. One of the models alone stays valid until a model changes.
+        is_same = before and before.models is models and not (before.with_rows or models.changes)
+        if before is None or with_rows or not is_same:
+            study = causes.Study([*causes.of_models(models, whole.envs, steps), *of_rows])
+        elif np.array_equal(before.in_group, in_group):
+            return before
         else:
-            steps = causes.steps_to_compare(store.env_ids, newest, first_failures)
-            study = causes.Study(models, store.env_ids, steps)
-        return CauseSearch(models, study, fails, study.causes(np.flatnonzero(fails)))
+            study = before.study
+        return CauseSearch(models, with_rows, study, in_group, study.causes(in_group))
 
     def _scatter(self, ui: Widgets, search: CauseSearch, cause: causes.Cause) -> None:
         """Plots each env's value of one parameter from left to right.
 
-        The failing envs are in the upper band. Within a band, the height only keeps dots apart.
+        The group is in the upper band. Within a band, the height only keeps dots apart.
         """
-        values = search.study.table[:, search.study.places.index((cause.field, cause.where))]
-        low, high = values.min(), values.max()
+        values = search.study.values_of(cause)
+        low, high, is_known = np.nanmin(values), np.nanmax(values), np.isfinite(values)
         area, paint = ui.area("scatter", 3.6), ui.painter()
         corner, size = (area.x, area.y), (area.width, area.height)
         paint.box(
@@ -108,13 +149,16 @@ class Causes:
         )
 
         def pixels(envs: np.ndarray) -> np.ndarray:
-            band_tops = np.where(search.fails[envs], 0.1, 0.6)
+            band_tops = np.where(search.in_group[envs], 0.1, 0.6)
             # Multiples of the golden ratio spread the dots evenly over the band.
             down = band_tops + 0.3 * (envs * 0.618 % 1)
             across = 0.02 + 0.96 * (values[envs] - low) / (high - low)
             return corner + np.column_stack([across, down]) * size
 
-        groups = [np.flatnonzero(search.fails == fails)[:_MAX_DOTS] for fails in (False, True)]
+        groups = [
+            np.flatnonzero(is_known & each)[:_MAX_DOTS]
+            for each in (~search.in_group, search.in_group)
+        ]
         key = search, cause, area.rect
         if self._dots_key != key:
             half = ui.em / 9
@@ -125,8 +169,9 @@ class Causes:
             self._dots_key = key
         for corners, colour in zip(self._dots, (widgets.MUTED, COLOURS[1]), strict=True):
             paint.boxes(*corners, colour)
-        selected_dot = pixels(np.array([self._controls.selected]))[0].tolist()
-        paint.disc(selected_dot, ui.em / 4, widgets.ACCENT)
+        if is_known[self._controls.selected]:
+            selected_dot = pixels(np.array([self._controls.selected]))[0].tolist()
+            paint.disc(selected_dot, ui.em / 4, widgets.ACCENT)
         if area.hovered:
             envs = np.concatenate(groups)
             near = int(envs[np.linalg.norm(pixels(envs) - area.mouse, axis=1).argmin()])
@@ -135,9 +180,7 @@ class Causes:
                 self._controls.jump(near)
         ui.text(widgets.number(low), widgets.MUTED)
         ui.hint(widgets.number(high))
-        # A cause prints as "NAME: failing X, others Y".
-        _, _, means = str(cause).rpartition(": ")
-        failing, _, others = means.partition(", ")
-        ui.text(failing, COLOURS[1])
+        own, others = cause.means_text()
+        ui.text(f"{'failing' if self.group == FAILED else 'these'} {own}", COLOURS[1])
         ui.same_line()
-        ui.text(others, widgets.MUTED)
+        ui.text(f"others {others}", widgets.MUTED)

@@ -1,12 +1,17 @@
-"""The two drop-downs with which the user picks a channel, and one of its components."""
+"""The drop-downs with which the user picks a channel, and one of its components."""
 
+import functools
 import math
 from collections.abc import Sequence
 
+from batchstudio.history.derived import catalogue
+from batchstudio.history.schema import channels
 from batchstudio.history.store import Store
 from batchstudio.viewer.ui.widgets import Widgets
 
-_NORM = "norm"
+CONTACT = "contact force"
+
+_NORM, _ANYTHING = "norm", "anything"
 _MAX_COMPONENTS = 512
 
 
@@ -14,15 +19,21 @@ class ChannelPicker:
     """Lets the user pick a channel and a component. `extras` are listed among the channels.
 
     Attributes:
-        channel: The name of the chosen channel.
+        channel: The name of the chosen channel, which is recorded or derived.
         component: The index of the chosen component, or None for a scalar or a vector's norm.
     """
 
     def __init__(self, store: Store, channel: str, extras: Sequence[str] = ()) -> None:
         self._store = store
-        channels = [name for name, field in store.layout.fields.items() if math.prod(field.shape)]
-        first = [name for name in channels if name.partition("/")[0] in ("reward", "metrics")]
-        self._offered = [*dict.fromkeys([*first, *extras, *channels])]
+        recorded = {name: field.shape for name, field in store.layout.fields.items()}
+        derived = catalogue.shapes(store)
+        self._shapes = recorded | derived
+        first = [name for name in recorded if name.partition("/")[0] in ("reward", "metrics")]
+        second = [name for name in channels.DERIVED if name in derived]
+        if any(map(catalogue.contact_objects, derived)):
+            second.append(CONTACT)
+        listed = dict.fromkeys([*first, *extras, *second, *recorded])
+        self._offered = [name for name in listed if math.prod(self._shapes.get(name, ()))]
         self.choose(channel)
 
     @property
@@ -30,24 +41,50 @@ class ChannelPicker:
         return bool(self._names)
 
     @property
-    def name(self) -> str:
-        return self.channel if self.component is None else self._names[self.component + 1]
+    def is_derived(self) -> bool:
+        return self.channel not in self._store.layout.fields and channels.is_derived(self.channel)
 
-    def choose(self, channel: str, component: int | None = None) -> None:
-        self.channel, self.component = channel, component
-        field = self._store.layout.fields.get(channel)
-        namer = self._store.origin.component_names
-        names = namer(channel, field.shape) if field and field.shape else []
-        # The norm is listed first, so component `i` is at index `i + 1`.
-        self._names = [_NORM, *names[:_MAX_COMPONENTS]] if names else []
+    @property
+    def name(self) -> str:
+        return self.channel if self.component is None else self._names[self.component]
+
+    def choose(self, channel: str, component: str | int | None = None) -> None:
+        if channel == CONTACT and channel not in self._shapes:
+            channel = catalogue.contact_name(self._objects[0])
+        shape = self._shapes.get(channel)
+        self._names = self._store.origin.component_names(channel, shape) if shape else []
+        self.channel = channel
+        self.component = self._names.index(component) if isinstance(component, str) else component
+        self._pair = catalogue.contact_objects(channel) if self.is_derived else []
 
     def draw_channel(self, ui: Widgets, key: str, width: float) -> bool:
         """Draws the channel's drop-down, and returns whether the user has just picked one."""
-        if (picked := ui.choice(key, self.channel, self._offered, width)) is not None:
+        shown = CONTACT if self._pair else self.channel
+        if (picked := ui.choice(key, shown, self._offered, width)) is not None:
             self.choose(self._offered[picked])
         return picked is not None
 
     def draw_component(self, ui: Widgets, key: str, width: float) -> None:
         shown = _NORM if self.component is None else self.name
-        if (picked := ui.choice(f"{key}part", shown, self._names, width)) is not None:
+        options = [_NORM, *self._names[:_MAX_COMPONENTS]]
+        if (picked := ui.choice(f"{key}part", shown, options, width)) is not None:
             self.component = picked - 1 if picked else None
+
+    def draw_contact_pair(self, ui: Widgets, key: str) -> None:
+        """Draws a line with the two bodies or geoms, if a contact force is chosen."""
+        if not self._pair:
+            return
+        (first, *second), objects = self._pair, self._objects
+        width = ui.room / ui.em / 2 - 0.25
+        if (picked := ui.choice(f"{key}a", first, objects, width)) is not None:
+            self.choose(catalogue.contact_name(objects[picked], *second))
+        ui.tip("The body or geom whose normal forces are summed")
+        ui.same_line()
+        shown = second[0] if second else _ANYTHING
+        if (picked := ui.choice(f"{key}b", shown, [_ANYTHING, *objects], width)) is not None:
+            self.choose(catalogue.contact_name(first, *objects[picked - 1 : picked]))
+        ui.tip("What it touches")
+
+    @functools.cached_property
+    def _objects(self) -> list[str]:
+        return catalogue.colliding_objects(self._store.origin.models.nominal)

@@ -1,6 +1,6 @@
 """The Debug panel: breakpoints, causes, branches and the cross-check."""
 
-from batchstudio.analysis.cross_check import CrossCheck, cross_check
+from batchstudio.analysis.cross_check.comparison import CrossCheck, cross_check
 from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.panels.branch_form import BranchForm
 from batchstudio.viewer.panels.causes_view import Causes
@@ -47,9 +47,9 @@ class DebugPanel:
         controls, store = self._controls, self._controls.store
         if controls.steppable or controls.trainer is not None:
             controls.breakpoints.draw(ui)
-        if store.origin.models.fields and store.origin.parent is None:
+        if controls.num_envs > 1 and store.origin.parent is None:
             self.causes.draw(ui)
-        self.form.draw(ui, self.causes.found)
+        self.form.draw(ui, self.causes.in_model)
         tip = "Repeats the selected env's inputs from the cursor, in double precision"
         if ui.button("Cross-check in C MuJoCo", tip, enabled=not self.checking.busy):
             self.cross_check()

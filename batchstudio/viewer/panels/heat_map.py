@@ -7,6 +7,7 @@ import numpy as np
 
 from batchstudio.history import search
 from batchstudio.viewer.jobs import BackgroundQuery
+from batchstudio.viewer.panels import progress_bar
 from batchstudio.viewer.panels.channel_picker import ChannelPicker
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
@@ -96,11 +97,18 @@ class HeatMap:
                 health.tobytes(),
             ),
         )
+        progress_bar.draw(ui, "heat", self.query)
         if self.query.problem:
             ui.text(self.query.problem, widgets.WARNING, wrap=True)
-        if data is not None:
+        # A quick answer replaces the old map with no flicker. A slow one must not leave it on show.
+        is_stale = self.query.result_key != (what, layout)
+        if data is not None and not (is_stale and (self.picker.is_derived or self.query.problem)):
+            controls.ranking = data.ranked["position"]
             self._draw_cells(ui, data)
             self._draw_legend(ui, data)
+            if 0 < len(data.ranked) < controls.num_envs:
+                text = f"Computed for the clip's {len(data.ranked)} envs. Pause training for all."
+                ui.text(text, widgets.MUTED, wrap=True)
             self._draw_worst(ui, data)
 
     def _draw_settings(self, ui: Widgets) -> None:
@@ -116,6 +124,7 @@ class HeatMap:
         ui.tip("Each env's value at the cursor, or over all the steps in the history")
         if self.picker.is_vector:
             self.picker.draw_component(ui, "heat", room)
+        self.picker.draw_contact_pair(ui, "heat")
 
     def _compute(
         self,
@@ -131,11 +140,11 @@ class HeatMap:
         store, count = self._controls.store, self._controls.num_envs
         measure = search.measure_of(store, channel, component)
         steps, reduction = ([step], "last") if reduce == NOW else (None, reduce)
-        trainer = self._controls.trainer
-        if trainer is not None and not trainer.paused:
+        among = self._controls.readable
+        if among is not None and not search.is_derived(store, measure):
             # A clip ranks the batch only over all of its steps, so "now" is its newest step.
             steps = None
-        ranked = search.rank(store, measure, steps, reduction, count, highest)
+        ranked = search.rank(store, measure, steps, reduction, count, highest, among)
         values = np.full(count, np.nan)
         values[ranked["position"]] = ranked["value"]
         unhealthy = np.zeros(count, bool)
@@ -148,7 +157,7 @@ class HeatMap:
         shades = np.nan_to_num(np.interp(values, [low, high], shade_range))
         rows = math.ceil(count / columns)
         colours = np.full((rows * columns, 3), _BLANK, np.uint8)
-        colours[: len(ranked)] = PALETTE[(255 * shades[: len(ranked)]).astype(int)]
+        colours[ranked["position"]] = PALETTE[(255 * shades[ranked["position"]]).astype(int)]
         colours[:count][unhealthy] = UNHEALTHY
         pixels = _enlarged(colours.reshape(-1, columns, 3), width)
         return HeatMapData(ranked, values, (low, high), np.flatnonzero(unhealthy), pixels, columns)
@@ -177,7 +186,8 @@ class HeatMap:
         column, row = int((area.mouse[0] - area.x) // side), int((area.mouse[1] - area.y) // side)
         position = row * columns + column
         if area.hovered and 0 <= column < columns and 0 <= position < controls.num_envs:
-            value = widgets.number(data.values[position])
+            is_ranked = position in data.ranked["position"]
+            value = widgets.number(data.values[position]) if is_ranked else "not computed"
             text = f"env {controls.store.env_ids[position]}: {value}"
             ui.popup(f"{text}, unhealthy" if position in data.unhealthy else text)
             if area.clicked:

@@ -44,6 +44,8 @@ class Controls:
         left_out_note: A message about overlay shapes that the viewer had no room for, if any.
         checkpoints: If the policy is a checkpoint, that one and the others in its folder.
         branch_problem: Why the last branch could not be made, if it could not.
+        ranking: The envs in the heat map's present order, the worst first.
+        wanted_plot: A channel and a component that the Plots panel is to show first, if any.
     """
 
     def __init__(
@@ -72,6 +74,8 @@ class Controls:
         self.saver = SaveDialog(self.history)
         self.upload_image = viewer.upload_image
         self.branch_problem = ""
+        self.ranking = np.zeros(0, int)
+        self.wanted_plot: tuple[str, str | int | None] | None = None
         branched = self.store.origin.parent is not None
         self.breakpoints = Breakpoints(viewer, report)
         self.choose_overlays(
@@ -100,6 +104,16 @@ class Controls:
     @property
     def num_envs(self) -> int:
         return len(self.store.env_ids)
+
+    @property
+    def readable(self) -> np.ndarray | None:
+        """The envs whose rows can be read, or None if all can. A trainer's clip has only some."""
+        return None if self.trainer is None else self.trainer.readable
+
+    @property
+    def is_still(self) -> bool:
+        """Whether no rows are being added at the moment."""
+        return self.store.fixed or self.report.paused or (self.steppable and self.report.replaying)
 
     def can_steer(self) -> bool:
         """Whether there is a command to steer, and Studio's flying camera is not using the keys."""

@@ -300,6 +300,19 @@ class Widgets:
             self.text(text, colour)
         return clicked
 
+    def card(self, key: str, title: str, text: str, colour: Colour, chosen: bool) -> bool:
+        """Draws a box with a title and a paragraph, and returns whether it was clicked."""
+        margin = 0.4 * self.em
+        text = self._wrapped(text, round(self.room - 3 * margin), self.em)
+        area, paint = self.area(key, text.count("\n") + 3.0), self.painter()
+        bottom = area.y + area.height
+        fill = faded(ACCENT, 0.2) if chosen else faded(self.ink, 0.12 if area.hovered else 0.06)
+        paint.box((area.x, area.y), (area.x + area.width, bottom), fill, 3)
+        paint.box((area.x, area.y), (area.x + margin / 2, bottom), colour)
+        paint.text((area.x + 1.5 * margin, area.y + margin), title, colour)
+        paint.text((area.x + 1.5 * margin, area.y + 1.5 * margin + self.em), text, self.ink)
+        return area.clicked
+
     def popup(self, text: str) -> None:
         """Shows a tooltip beside the mouse, with no delay."""
         if self.imgui.BeginTooltip():

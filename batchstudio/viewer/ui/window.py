@@ -77,6 +77,7 @@ class Window(plugin.ViewerPlugin):
         self._jump: JumpEvent | None = None
         # It is kept while a branch is shown or is being compiled.
         self._trainer: TrainerControls | None = None
+        self._opened_incident = False
 
     @messages.handler(priority=messages.Priority.CRITICAL)
     def _on_init(self, _: plugin.ViewerInitEvent) -> None:
@@ -195,6 +196,7 @@ class Window(plugin.ViewerPlugin):
             ):
                 controls.jump(self._jump.position)
                 self._jump = None
+            self._update_panels(self._parts)
             self._shortcut_is_down = keys.press(self._ui.imgui, self._parts.controls)
             self._parts.mouse.before_studio(self._screen())
             if self._app is None:
@@ -212,6 +214,8 @@ class Window(plugin.ViewerPlugin):
                 self._fit_timeline()
             if self._frames < _SETTLING_FRAMES:
                 self._parts.viewport.reframe()
+            else:
+                self._raise_panel(self._parts.panels)
             self._frames += 1
         for name, panel in panel_list.ALL.items():
             if panel.in_minimal or not self._options.minimal:
@@ -234,6 +238,20 @@ class Window(plugin.ViewerPlugin):
             viewport.announce(self._ui, screen, self._parts.controls.report.problem)
         elif self._notice and time.monotonic() < self._notice_until:
             viewport.announce(self._ui, screen, self._notice)
+
+    def _update_panels(self, parts: _Parts) -> None:
+        controls, panels = parts.controls, parts.panels
+        is_ready = controls.grid.nsim == controls.num_envs
+        if is_ready and not self._opened_incident and controls.store.origin.incident:
+            self._opened_incident = True
+            panels.open_incident()
+        panels.update()
+
+    def _raise_panel(self, panels: panel_list.Panels) -> None:
+        """Brings one panel to the front of its dock. ImGui takes only one in a frame."""
+        if panels.raised and (panel := self.viewer.hosted_gui(panels.raised.pop(0))):
+            panel.open = True
+            self._ui.imgui.SetWindowFocus(panel.name)
 
     def _drop_parts(self) -> None:
         """Closes the panels, and keeps the user's choice of overlays for the next batch."""

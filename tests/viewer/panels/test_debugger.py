@@ -142,7 +142,7 @@ def test_the_tutorials_path_from_the_heat_map_to_the_fix(show):
         debug = window.open_panel("debug")
         settled(window, debug.causes.query)
         debug.form.use_others_values = mended
-        debug.form.submit(debug.causes.found)
+        debug.form.submit(debug.causes.in_model)
         window.until(
             lambda: (
                 window.controls

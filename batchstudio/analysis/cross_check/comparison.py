@@ -7,10 +7,11 @@ import mujoco
 import numpy as np
 
 from batchstudio import checks, errors
+from batchstudio.analysis.cross_check import c_steps, inputs, timesteps
 from batchstudio.history.history import History, history_of
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model import mujoco_log
-from batchstudio.history.schema import channels, state
+from batchstudio.history.schema import state
 
 _TF32_ADVICE = (
     " The cause may be TF32, in which this GPU multiplied matrices with only 10 bits. "
@@ -78,48 +79,30 @@ def cross_check(
             if models.last_change(env, steps[index]) == steps[index]:
                 models.apply_fields(model, env, steps[index])
             state.put(model, single, rows[index - 1])
-            qpos[index] = _stepped(model, free, rows[index], substeps)
-            single_qpos = _stepped(model, single, rows[index], substeps)
-            gap[index] = _gap(model, qpos[index], rows[index])
-            step_gap[index] = _gap(model, single_qpos, rows[index])
+            qpos[index] = c_steps.stepped(model, free, rows[index], substeps)
+            single_qpos = c_steps.stepped(model, single, rows[index], substeps)
+            gap[index] = c_steps.gap(model, qpos[index], rows[index])
+            step_gap[index] = c_steps.gap(model, single_qpos, rows[index])
     engine_diverged = _first(rows["health"] & state.DIVERGED != 0, steps)
     c_diverged = _first(np.isnan(qpos[:, 0]), steps)
     # The comparisons are negated so that a gap of NaN counts as too large.
     parted = _first(~(gap <= tolerance), steps)
     parted_in_one_step = _first(~(step_gap <= tolerance), steps)
-    verdict = _verdict(past.origin.backend, engine_diverged, c_diverged, parted, parted_in_one_step)
-    # Warp does not multiply through JAX, and a model that diverges in C MuJoCo is at fault itself.
-    used_tf32 = past.origin.tf32 and past.origin.backend == "mjx"
-    if used_tf32 and parted is not None and c_diverged is None:
-        verdict += _TF32_ADVICE
-    if note := past.origin.version_note("This check is"):
+    origin, verdict = past.origin, ""
+    if parted is not None:
+        # The rows after a divergence say nothing about its cause.
+        count = len(rows) if engine_diverged is None else steps.index(engine_diverged) + 1
+        verdict = inputs.fault(origin, rows[:count], steps, engine_diverged is not None)
+        verdict = verdict or timesteps.fault(models.of(env, steps[0]), origin.dt, rows[:count])
+    if not verdict:
+        verdict = _verdict(origin.backend, engine_diverged, c_diverged, parted, parted_in_one_step)
+        if parted is not None and c_diverged is None:
+            # Warp does not multiply through JAX.
+            verdict += _TF32_ADVICE if origin.tf32 and origin.backend == "mjx" else ""
+            verdict += inputs.doubt(origin, rows)
+    if note := origin.version_note("This check is"):
         verdict += f" {note}"
     return CrossCheck(steps, qpos, gap, step_gap, parted, verdict)
-
-
-def _stepped(model: mujoco.MjModel, data: mujoco.MjData, row: np.void, substeps: int) -> np.ndarray:
-    """Returns `qpos` after a step with a row's inputs, or NaN once the state has diverged."""
-    for part in state.INPUTS:
-        getattr(data, part)[:] = row[part]
-    for substep in range(substeps + 1):
-        if state.divergence({part: np.asarray(getattr(data, part)) for part in state.OWN_PARTS}):
-            return np.full(model.nq, np.nan)
-        try:
-            if substep < substeps:
-                mujoco.mj_step(model, data)
-        except mujoco.FatalError:
-            data.qpos[:] = np.nan
-    if channels.PUSH in (row.dtype.names or ()):
-        data.qvel += row[channels.PUSH]
-    return data.qpos.copy()
-
-
-def _gap(model: mujoco.MjModel, qpos: np.ndarray, row: np.void) -> float:
-    if row["health"] & state.DIVERGED or np.isnan(qpos).any():
-        return np.nan
-    difference = np.zeros(model.nv)
-    mujoco.mj_differentiatePos(model, difference, 1.0, qpos, row["qpos"].astype(float))
-    return float(np.abs(difference).max(initial=0.0))
 
 
 def _first(where: np.ndarray, steps: range) -> int | None:
@@ -135,7 +118,10 @@ def _verdict(
 ) -> str:
     """Returns the verdict. Each number is the first step at which that happened, or None."""
     if engine_diverged is not None and c_diverged is not None:
-        return f"C MuJoCo diverges too, at step {c_diverged}. Look at the model and its inputs."
+        return (
+            f"C MuJoCo diverges too, at step {c_diverged}, though the inputs are finite and do not "
+            "jump. Look at the model: its timestep, gains, stiffness and masses."
+        )
     if engine_diverged is not None:
         return (
             f"{backend} diverges at step {engine_diverged}, and C MuJoCo does not. "
@@ -146,8 +132,8 @@ def _verdict(
     if parted_in_one_step is not None and parted_in_one_step <= parted:
         return (
             f"They part within one step, at step {parted_in_one_step}. "
-            "Look at the engine, unless the rows lack qvel or an input, or have the wrong dt, or "
-            "the task has moved a body in that step."
+            "Look at the engine, unless the rows lack an input, or the task has moved a body in "
+            "that step."
         )
     return (
         f"They part at step {parted}, though no single step up to there differs much. "

@@ -1,0 +1,1 @@
+"""The cross-check, which runs recorded rows again in C MuJoCo."""
