@@ -100,9 +100,9 @@ class Study:
         for index in np.argsort(-statistics, kind="stable").tolist():
             if chances[index] <= _SIGNIFICANCE_LEVEL:
                 name, field, where, values = self.parameters[index]
-                means = (float(np.nanmean(values[each])) for each in (failing, ~failing))
+                own, others = (float(np.nanmean(values[each])) for each in (failing, ~failing))
                 found.setdefault(
-                    (field, where), Cause(name, field, where, *means, float(chances[index]))
+                    (field, where), Cause(name, field, where, own, others, float(chances[index]))
                 )
         return list(found.values())
 

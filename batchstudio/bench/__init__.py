@@ -12,6 +12,7 @@ from batchstudio import checks
 from batchstudio.bench import (
     checkpoints,
     contacts,
+    derived,
     fetching,
     footprint,
     frame_rate,
@@ -41,6 +42,7 @@ _SECTIONS = {
     "fetching": fetching,
     "memory": footprint,
     "contacts": contacts,
+    "derived": derived,
     "checkpoints": checkpoints,
     "panels": panels,
     "overlays": overlays,

@@ -69,14 +69,14 @@ class MujocoPass:
         model = copy.copy(models.nominal) if models.fields else models.nominal
         data, applied = mujoco.MjData(model), None
         found = {name: np.zeros((len(rows), *getattr(data, name).shape)) for name in FIELDS}
-        contacts = []
+        contacts, order = [], np.lexsort((steps, envs))
         with mujoco_log.captured_warnings():
-            for index in np.lexsort((steps, envs)).tolist():
+            for index, row in zip(order.tolist(), rows[order], strict=True):
                 env, step = int(envs[index]), int(steps[index])
                 if models.fields and applied != (key := (env, models.last_change(env, step))):
                     models.apply_fields(model, env, step)
                     applied = key
-                state.load(model, data, rows[index])
+                state.load(model, data, row)
                 for name, values in found.items():
                     values[index] = getattr(data, name)
                 active, local = _active_forces(model, data)

@@ -32,4 +32,4 @@ def draw(frame: Frame, canvas: Canvas) -> None:
 def _metres_per_newton(model: mujoco.MjModel) -> float:
     mass = model.body_mass[model.body_treeid >= 0].sum() or 1.0
     gravity = np.linalg.norm(model.opt.gravity) or _EARTH_GRAVITY
-    return _WEIGHT_LENGTH * anatomy.body_size(model) / (mass * gravity)
+    return float(_WEIGHT_LENGTH * anatomy.body_size(model) / (mass * gravity))

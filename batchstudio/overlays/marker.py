@@ -28,7 +28,7 @@ def draw(frame: Frame, canvas: Canvas) -> None:
 
 def can_draw(shape: tuple[int, ...]) -> bool:
     """Returns whether a shape is that of a position, of one with a quaternion, or of several."""
-    return shape[-1:] in ((3,), (7,)) and 0 < np.prod(shape[:-1]) <= _MAX_MARKERS
+    return shape[-1:] in ((3,), (7,)) and 0 < int(np.prod(shape[:-1])) <= _MAX_MARKERS
 
 
 def position_channels(history: History) -> list[str]:

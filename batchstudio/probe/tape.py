@@ -118,9 +118,8 @@ class RowMaker:
         channels = {name: array for name, array in arrays.items() if name not in COUNTERS}
         obs = signals.unreplaced(offered, channels)
         replaced = [array for name, array in offered.items() if name not in obs]
-        row = complete(
-            channels | obs, totals, self.at_rest, engine_health | signals.health(replaced, 1)
-        )
+        health = signals.health(replaced, 1) | engine_health
+        row = complete(channels | obs, totals, self.at_rest, health)
         if self.when is not None:
             row["incident"] = self.when(row)
         if self.overflows is not None:

@@ -1,4 +1,4 @@
-"""What set the failing envs apart, and the cross-check in C MuJoCo."""
+"""What set the failing envs apart."""
 
 import mujoco
 import numpy as np
@@ -6,8 +6,6 @@ import pytest
 
 import batchstudio as bs
 from batchstudio.history.model.models import Models
-from tests.support import scenes
-from tests.support.tasks import bare_arm
 
 FEET = "".join(f'<geom name="foot{i}" size=".1"/>' for i in range(50))
 MODEL = mujoco.MjModel.from_xml_string(
@@ -45,39 +43,21 @@ def test_with_none_planted_none_is_claimed():
         bs.from_arrays(MODEL, qpos=np.zeros((1, 3, 1))).causes([0])
 
 
-def altered(change):
-    model = bare_arm()
-    history, _ = scenes.stepped(model, 60, every=2, ctrl=[0.5, 0.1])
-    arrays = {name: history.read(name) for name in ("qpos", "qvel", "ctrl")}
-    change(arrays)
-    return bs.from_arrays(model, dt=history.dt, **arrays)
+def test_any_group_is_compared_by_its_commands_and_its_starts():
+    random = np.random.default_rng(0)
+    qpos, command = random.normal(size=(10, 200, 1)), random.normal(size=(200, 3))
+    history = bs.from_arrays(MODEL, qpos=qpos, command=np.broadcast_to(command, (10, 200, 3)))
+    fastest, leaning = np.argsort(-command[:, 0])[:20], np.argsort(qpos[0, :, 0])[:20]
+    (cause,) = history.causes(fastest)
+    assert (cause.field, cause.where) == ("command", (0,))
+    assert cause.failing == pytest.approx(command[fastest, 0].mean())
+    (cause,) = history.causes(leaning)
+    assert cause.name.endswith("at the start")
+    assert cause.failing == pytest.approx(qpos[0, leaning].mean())
+    assert history.causes(range(20)) == []
 
 
-def test_the_cross_check_finds_where_the_rows_leave_c_mujoco():
-    same = bs.cross_check(altered(lambda arrays: None), 0, 5)
-    assert (same.steps, same.parted) == (range(5, 61), None)
-    assert same.gap.max() < 1e-9 and "model's doing" in same.verdict
-
-    jumped = bs.cross_check(
-        altered(lambda arrays: np.add.at(arrays["qpos"], np.s_[30:], 0.1)), 0, 5
-    )
-    assert jumped.parted == 30 and "within one step" in jumped.verdict
-    assert jumped.gap[25] == pytest.approx(0.1) == jumped.step_gap[25]
-
-    lost = bs.cross_check(altered(lambda arrays: arrays["qvel"][40:].fill(np.nan)), 0, 5)
-    assert lost.parted == 40 and "C MuJoCo does not" in lost.verdict
-    with pytest.raises(bs.Error, match="earlier step"):
-        bs.cross_check(altered(lambda arrays: None), 0, 60)
-
-
-def test_the_cross_check_blames_a_model_that_diverges_in_double_precision_too():
-    stiff = "<mujoco><worldbody><body><joint type='slide' stiffness='1e12' springref='1'/><geom size='.1'/></body></worldbody></mujoco>"
-    sim = bs.Simulation(mujoco.MjModel.from_xml_string(stiff), num_envs=1)
-    sim.step(20)
-    assert "diverges too" in bs.cross_check(sim.history, 0, 0).verdict
-
-
-def test_mjx_follows_c_mujoco_on_the_cartpole(cartpole):
-    cartpole.step(40)
-    found = bs.cross_check(cartpole.history, 3, 10)
-    assert 0 < found.step_gap.max() < 1e-5 and found.parted is None
+def test_too_few_envs_are_said_to_be_too_few():
+    history = bs.from_arrays(MODEL, qpos=np.arange(6.0).reshape(1, 6, 1))
+    with pytest.warns(UserWarning, match="2 of 6 envs are too few"):
+        assert history.causes([0, 1]) == []

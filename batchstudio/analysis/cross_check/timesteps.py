@@ -85,10 +85,10 @@ def _typical_gap(
 ) -> float:
     model.opt.timestep = timing.timestep
     data, gaps = mujoco.MjData(model), []
-    for end in ends.tolist():
-        state.put(model, data, rows[end - 1])
-        qpos = c_steps.stepped(model, data, rows[end], timing.substeps)
-        gaps.append(c_steps.gap(model, qpos, rows[end]))
+    for before, after in zip(rows[ends - 1], rows[ends], strict=True):
+        state.put(model, data, before)
+        qpos = c_steps.stepped(model, data, after, timing.substeps)
+        gaps.append(c_steps.gap(model, qpos, after))
     return float(np.median(np.where(np.isnan(gaps), np.inf, gaps)))
 
 

@@ -36,7 +36,7 @@ def findings(rows: Region) -> list[Finding]:
         what, fix = _MEANINGS[bit]
         text = (
             f"The engine dropped {what} in {counted(int(counts[bit].sum()), 'row')} of "
-            f"{counted(np.count_nonzero(counts[bit]), 'env')}, first in env {env} at step "
+            f"{counted(int((counts[bit] > 0).sum()), 'env')}, first in env {env} at step "
             f"{step:,}. To keep them, {rows.store.origin.remedies.get(bit, fix)}."
         )
         found.append(Finding("dropped", env, step, "health", None, text))

@@ -30,10 +30,13 @@ def termination(rows: Region) -> list[Finding]:
         return []
     reason = max(counts.first_early, key=counts.reasons.__getitem__)
     env, step, channel = counts.first_early[reason]
+    episodes = counted(counts.ended, "episode")
+    what = f"{episodes} ended: {tally.reasons_text(counts.reasons)}"
+    if list(counts.reasons) == [tally.BY_THE_TASK]:
+        what = f"the task ended {episodes} early"
     text = (
-        f"{counted(counts.ended, 'episode')} ended in {counted(len(rows.positions), 'env')}: "
-        f"{tally.reasons_text(counts.reasons)}. Look at the steps before one, such as env {env} at "
-        f"step {step:,}."
+        f"In {counted(len(rows.positions), 'env')}, {what}. Look at the steps before one, such as "
+        f"env {env} at step {step:,}."
     )
     return [Finding("termination", env, step, channel, None, text)]
 
@@ -82,7 +85,7 @@ class _Means:
     def worst_tenth(self) -> np.ndarray:
         """Returns which envs are the tenth with the lowest reward, if that is much lower."""
         known = np.flatnonzero(self._is_known)
-        worst = np.zeros(len(self._is_known), bool)
+        worst = np.zeros(len(self.rows.positions), bool)
         if not self._names or len(known) < _MIN_ENVS:
             return worst
         names = ["reward"] if "reward" in self.of else self.terms

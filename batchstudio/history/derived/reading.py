@@ -79,7 +79,7 @@ class Reading:
             lacks = np.ones((len(steps), len(self._envs)), bool)
             for places, _ in self._cache.find(self._channel.quantity, self._keys(steps)):
                 lacks.flat[places] = False
-            yield from lacks.any(axis=1).tolist()
+            yield from map(any, lacks.tolist())
 
     def _values(self, steps: np.ndarray, advance: Callable[[int], object]) -> np.ndarray:
         channel, keys, count = self._channel, self._keys(steps), len(self._envs)

@@ -35,6 +35,6 @@ def users_channels(
 def observations(obs: object) -> dict[str, Any]:
     """Returns the leaves of a task's observation as channels: `obs`, or `obs/<key>` for a dict."""
     return {
-        "/".join([signals.OBS, *(jax.tree_util.keystr([key], simple=True) for key in path)]): leaf
+        "/".join([signals.OBS, *(jax.tree_util.keystr((key,), simple=True) for key in path)]): leaf
         for path, leaf in jax.tree.leaves_with_path(obs)
     }

@@ -95,7 +95,7 @@ class QueuedWriter(TapeWriter, Generic[_Queued]):
         totals = [before.episode]
         for reward, ended in zip(rewards, done, strict=True):
             totals.append(totals[-1].after_step(reward).restarted(ended))
-        overflow = before.overflow.repeat(count, 1)
+        overflow = torch.as_tensor(before.overflow).repeat(count, 1)
         if warp_data.OVERFLOW in arrays:
             overflow[1:] = torch.where(done, 0, self._by_row(arrays[warp_data.OVERFLOW])[:-1])
         episode = EpisodeTotals(*(torch.cat(each) for each in zip(*totals, strict=True)))

@@ -57,6 +57,7 @@ class FindingsPanel:
         self._added_overlay = ""
         # While an incident is being opened: the env and step at which the window waits.
         self._waiting_at: tuple[int, int] | None = None
+        self._has_arrived = False
 
     def open_incident(self) -> None:
         """Goes to an incident's step, and later, in `update`, to its first finding."""
@@ -67,16 +68,16 @@ class FindingsPanel:
     def update(self) -> None:
         """Call it in every frame, also while the panel is hidden."""
         controls = self._controls
-        if self._waiting_at is None or not controls.report.paused:
+        if self._waiting_at is None:
             return
-        self._poll()
-        if self.examined.findings or self.examined.is_complete or self.query.problem:
-            # A user who has begun to look around is left alone.
-            if self.examined.findings and self._waiting_at == (
-                controls.selected,
-                controls.report.step,
-            ):
+        if self._waiting_at == (controls.selected, controls.report.step):
+            self._has_arrived = True
+            self._poll()
+            if self.examined.findings:
+                self._waiting_at = None
                 self.show(self.examined.findings[0])
+        elif self._has_arrived:
+            # A user who has begun to look around is left alone.
             self._waiting_at = None
 
     def show(self, finding: Finding) -> None:

@@ -1,0 +1,249 @@
+"""Each kind of fault is planted, and must be found at its env, step and component."""
+
+import dataclasses
+import json
+
+import mujoco
+import numpy as np
+import pytest
+
+import batchstudio as bs
+from batchstudio import cli
+from batchstudio.history.model.models import Models
+from batchstudio.history.schema.state import Health
+from tests.support import scenes
+
+# An elbow whose servo can give 2 N m, above a ball that lies on the floor.
+MODEL = mujoco.MjModel.from_xml_string("""
+<mujoco>
+  <option timestep="0.02"/>
+  <worldbody>
+    <geom name="floor" type="plane" size="0 0 1"/>
+    <body pos="0 0 1"><joint name="shoulder"/><geom size=".1" contype="0" conaffinity="0"/>
+      <body><joint name="elbow" range="-90 90"/><geom size=".1" contype="0" conaffinity="0"/></body>
+    </body>
+    <body name="ball" pos="1 0 .05"><joint name="lift" type="slide"/><geom name="ball" size=".05"/></body>
+  </worldbody>
+  <actuator>
+    <position name="shoulder" joint="shoulder" kp="10"/>
+    <position name="elbow" joint="elbow" kp="10" forcerange="-2 2"/>
+  </actuator>
+</mujoco>""")
+STEPS, ENVS = 100, 40
+
+
+def healthy(seed=0):
+    random = np.random.default_rng(seed)
+
+    def noise(size, *shape):
+        return size * random.normal(size=(STEPS, ENVS, *shape))
+
+    return {
+        "qpos": noise([0.02, 0.02, 0], 3),
+        "qvel": noise(1, 3),
+        "ctrl": noise(0.02, 2),
+        "action": noise(1, 2),
+        "obs": noise(1, 5),
+        "reward": 1 + noise(0.1),
+        "done": np.zeros((STEPS, ENVS), bool),
+    }
+
+
+def explained(arrays, env=None):
+    return bs.from_arrays(MODEL, **arrays).explain(env)
+
+
+def places(findings):
+    return [finding[:5] for finding in findings]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_noise_is_no_finding(seed):
+    assert explained(healthy(seed)) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["cartpole", "quadruped", "arm", "pile"])
+def test_the_built_in_tasks_raise_no_false_alarm(task):
+    for seed in range(3):
+        sim = bs.Simulation(task, num_envs=32, seed=seed)
+        sim.step(200)
+        found = sim.history.explain()
+        # Some of their episodes do end early, and saying so is no alarm.
+        assert [f.kind for f in found] == ["termination"] * bool(sim.history.failures()), found
+
+
+@pytest.mark.parametrize(
+    ("channel", "index", "component"),
+    [("obs", [3], 3), ("action", [1], "elbow"), ("qvel", [2], "lift"), ("reward", [], None)],
+)
+def test_one_bad_number_is_found(channel, index, component):
+    arrays = healthy()
+    arrays[channel][40, 7, *index] = np.nan
+    assert places(explained(arrays)) == [("not_finite", 7, 40, channel, component)]
+    assert explained(arrays, env=6) == []
+
+
+def test_within_a_row_the_action_comes_first_and_the_reward_last():
+    arrays = healthy()
+    for channel in ("reward", "obs", "qpos", "action"):
+        arrays[channel][40, 7] = np.nan
+        assert [finding.channel for finding in explained(arrays)] == [channel]
+
+
+def test_an_observation_that_came_first_is_named_and_the_rest_follows_from_it():
+    arrays = healthy()
+    arrays["obs"][40:, 7, 3] = arrays["action"][41:, 7] = arrays["qpos"][41:, 7] = np.nan
+    arrays["action"][45:] = arrays["qpos"][45:] = np.nan
+    (finding,) = explained(arrays)
+    assert finding[:5] == ("not_finite", 7, 40, "obs", 3)
+    assert "state followed at step 41" in finding.text and "39 envs" in finding.text
+    assert "weights are the likely cause" not in finding.text
+    (of_another,) = explained(arrays, env=2)
+    assert of_another[:4] == ("not_finite", 2, 45, "action") and "env 7" in of_another.text
+
+
+def test_the_weights_are_blamed_only_where_every_action_turns_at_once():
+    arrays = healthy()
+    arrays["action"][45:, :3] = np.nan
+    assert "weights" not in explained(arrays)[0].text
+    arrays["action"][45:] = np.nan
+    (finding,) = explained(arrays)
+    assert finding.step == 45 and "weights are the likely cause" in finding.text
+    del arrays["obs"]
+    assert "likely cause" not in explained(arrays)[0].text
+
+
+def test_each_origin_has_a_finding_and_the_earliest_comes_first():
+    arrays = healthy()
+    arrays["qpos"][60:, 2] = arrays["obs"][30, [9, 11], 0] = np.nan
+    found = explained(arrays)
+    assert places(found) == [
+        ("not_finite", 9, 30, "obs", 0),
+        ("not_finite", 2, 60, "qpos", "shoulder"),
+    ]
+    assert "2 envs turned" in found[0].text
+
+
+def test_dropped_contacts_are_found_with_the_option_that_mends_them():
+    history = bs.from_arrays(MODEL, **healthy())
+    history.store._rows["health"][20:23, 5] = Health.CONSTRAINTS_DROPPED
+    (finding,) = history.explain()
+    assert finding[:3] == ("dropped", 5, 20)
+    assert "3 rows of 1 env" in finding.text and "njmax" in finding.text
+
+
+def test_a_servo_that_is_often_at_its_limit_is_found():
+    arrays = healthy()
+    arrays["ctrl"][10:20, 3] = 1.0
+    assert explained(arrays) == []
+    arrays["ctrl"][50:90, 3] = 1.0
+    (finding,) = explained(arrays)
+    assert finding[:5] == ("saturation", 3, 50, "saturation", "elbow") and "50%" in finding.text
+
+
+def test_a_joint_that_rests_on_its_stop_is_found():
+    arrays = healthy()
+    arrays["qpos"][30:, 8, 1] = arrays["ctrl"][30:, 8, 1] = -np.pi / 2
+    (finding,) = explained(arrays)
+    assert finding[:5] == ("joint_limit", 8, 30, "qpos", "elbow") and "70%" in finding.text
+
+
+def test_a_deep_contact_is_found_and_an_impact_is_not():
+    arrays = healthy()
+    arrays["qpos"][20:22, 1, 2] = -0.03
+    assert explained(arrays) == []
+    arrays["qpos"][60:70, 4, 2], arrays["qpos"][66, 4, 2] = -0.025, -0.035
+    (finding,) = explained(arrays)
+    assert finding[:4] == ("penetration", 4, 66, "penetration")
+    assert "ball is 35 mm deep in floor, which is 70%" in finding.text
+
+
+@pytest.mark.parametrize("channel", ["action", "qvel"])
+def test_chatter_is_found_unless_it_is_tiny(channel):
+    arrays = healthy()
+    arrays[channel][:, 12, 1] = 1e-3 * (-1) ** np.arange(STEPS)
+    assert explained(arrays) == []
+    arrays[channel][:, 12, 1] = np.where(np.arange(STEPS) < 30, -1, (-1) ** np.arange(STEPS))
+    assert places(explained(arrays)) == [("chatter", 12, 30, channel, "elbow")]
+
+
+def test_episodes_are_counted_by_reason_and_running_out_of_steps_is_no_finding():
+    arrays = healthy()
+    done, truncated, fell, stuck = arrays["done"], *np.zeros((3, STEPS, ENVS), bool)
+    done[99] = truncated[99] = True
+    arrays |= {"truncated": truncated, "termination": {"fell": fell, "stuck": stuck}}
+    assert explained(arrays) == []
+    fell[[30, 50], [6, 2]] = stuck[10, 1] = True
+    done |= fell | stuck
+    (finding,) = explained(arrays)
+    assert finding[:4] == ("termination", 6, 30, "termination/fell")
+    assert "43 episodes" in finding.text and "40 out of steps, 2 fell, 1 stuck" in finding.text
+
+
+def test_the_term_and_the_parameter_of_the_worst_envs_are_found():
+    arrays, random = healthy(), np.random.default_rng(1)
+    mass = MODEL.body_mass * random.uniform(1, 2, (ENVS, MODEL.nbody))
+    heaviest = np.argsort(-mass[:, 2])[:4]
+    slip = np.zeros((STEPS, ENVS))
+    slip[:, heaviest], slip[70, heaviest[1]] = -0.6, -3
+    arrays["metrics"] = {"reward": {"alive": arrays["reward"], "slip": slip}}
+    arrays["reward"] = arrays["reward"] + slip
+    history = bs.from_arrays(MODEL, **arrays)
+    models = Models(lambda: MODEL, lambda: {"body_mass": mass}, np.arange(ENVS))
+    history.store.origin = dataclasses.replace(history.store.origin, models=models)
+    term, cause = history.explain()
+    assert term[:4] == ("reward_term", heaviest[1], 70, "metrics/reward/slip")
+    assert cause[:2] == ("cause", heaviest[0]) and "mass of" in cause.text
+
+
+def test_a_command_that_decides_who_fails_is_found():
+    arrays = healthy()
+    command = np.random.default_rng(2).uniform(-1, 1, (ENVS, 3))
+    arrays["done"][80] = np.abs(command[:, 2]) > 0.7
+    arrays["command"] = np.broadcast_to(command, (STEPS, ENVS, 3))
+    _, cause = explained(arrays)
+    assert cause[:4] == ("cause", np.abs(command[:, 2]).argmax(), 80, "command")
+    assert "size of command" in cause.text
+
+
+def test_the_command_prints_the_gravest_first(tmp_path, capsys):
+    arrays = healthy()
+    arrays["ctrl"][50:, 3], arrays["obs"][90, 7, 3] = 1.0, np.nan
+    history, path = bs.from_arrays(MODEL, **arrays), str(tmp_path / "run.zarr")
+    history.save(path)
+    found = history.explain()
+    assert [finding.kind for finding in found] == ["not_finite", "saturation"]
+
+    def printed(*words):
+        assert not cli.main(["explain", path, *words])
+        return capsys.readouterr().out
+
+    assert json.loads(printed("--json")) == [finding._asdict() for finding in found]
+    assert found[1].text in " ".join(printed("--env", "3").split())
+    assert printed("--env", "0") == "Nothing was found.\n"
+    assert cli.main(["explain", path, "--env", "40"]) == 2
+
+
+def test_info_gives_the_reasons_and_the_rate_of_success(tmp_path, capsys):
+    done, fell, success = np.zeros((3, 20, 4), bool)
+    done[9], fell[9, 0], success[9, 1], success[4, 2], success[15] = (True,) * 5
+    history = bs.from_arrays(
+        MODEL,
+        qpos=np.zeros((20, 4, 3)),
+        done=done,
+        termination={"fell": fell},
+        metrics={"success": success},
+    )
+    history.save(tmp_path / "run.zarr")
+    cli.main(["info", str(tmp_path / "run.zarr")])
+    out = capsys.readouterr().out
+    assert "3 ended by the task, 1 fell" in out and "25% at the end, 50% at any step" in out
+    assert [len(episode) for episode in history.episodes()] == [4] * 4
+
+
+def test_a_model_with_nothing_to_examine_gives_no_finding():
+    model = mujoco.MjModel.from_xml_string(
+        "<mujoco><worldbody><body><joint/><geom size='1'/></body></worldbody></mujoco>"
+    )
+    assert scenes.stepped(model, 0)[0].explain() == scenes.stepped(model, 30)[0].explain() == []
