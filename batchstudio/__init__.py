@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from batchstudio.analysis.cross_check.comparison import cross_check
     from batchstudio.api.branching import branch
     from batchstudio.api.rendering import render
+    from batchstudio.api.runs import Run
     from batchstudio.api.simulation import Simulation
     from batchstudio.api.sources import from_arrays, from_states, open
     from batchstudio.api.window import plugins, view
@@ -33,6 +34,7 @@ __all__ = [
     "Hit",
     "Launcher",
     "Probe",
+    "Run",
     "Simulation",
     "apply_workarounds",
     "branch",
@@ -50,6 +52,7 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "api.branching": ("branch",),
     "api.rendering": ("render",),
+    "api.runs": ("Run",),
     "api.simulation": ("Simulation",),
     "probe.workarounds": ("apply_workarounds",),
     "api.sources": ("from_arrays", "from_states", "open"),

@@ -25,7 +25,7 @@ XML = """
       <geom pos="0 0 -0.5" size="0.06" mass="0.5" rgba="0.95 0.5 0.12 1"/>
     </body>
   </worldbody>
-  <actuator><motor name="motor" joint="swing" gear="0.9" ctrlrange="-1 1"/></actuator>
+  <actuator><motor name="motor" joint="swing" gear="0.7" ctrlrange="-1 1"/></actuator>
 </mujoco>
 """
 GRAVITY, LENGTH = 9.81, 0.5

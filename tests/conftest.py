@@ -64,6 +64,7 @@ _LONGEST = (
     "test_link",
     "test_exactness",
     "test_h100",
+    "test_explain",
     "test_examples",
     "test_keys_on_screen",
     "test_warp",

@@ -8,7 +8,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.api import simulation, sources
-from batchstudio.history.recording import writer
+from batchstudio.history.recording import draft
 from batchstudio.history.ring import sizing
 from batchstudio.steppers import recorder
 from batchstudio.steppers.recipe import Recipe
@@ -27,7 +27,7 @@ def record(
         if (path / "zarr.json").exists():
             raise errors.Error(f"{path} is one host's recording. Choose another name.")
         path /= f"{sources.HOST_PREFIX}{jax.process_index()}"
-    writer.check_target(path, force)
+    draft.check_target(path, force)
     # The ring is only a buffer for the writer, so it need not be longer than a block of rows.
     history = sizing.Rows(recorder.RING_STEPS)
     batch = simulation.build_batch(dataclasses.replace(recipe, history=history))

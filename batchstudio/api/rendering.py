@@ -1,4 +1,4 @@
-"""`render`, which makes pictures, depth maps and masks of a history without a display."""
+"""`render`, which makes pictures, depth maps, masks and pages of a history without a display."""
 
 import contextlib
 import json
@@ -7,7 +7,7 @@ import os
 import pathlib
 import tempfile
 import warnings
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import tqdm
 
 from batchstudio import checks, errors
 from batchstudio.history import indices
+from batchstudio.history.frame import Frame
 from batchstudio.history.history import History, history_of
 from batchstudio.history.indices import Indices, span
 from batchstudio.history.schema import state
@@ -25,6 +26,8 @@ from batchstudio.rendering.frames import Frames, Playback
 if TYPE_CHECKING:
     from batchstudio.api.simulation import Simulation
 
+_PAGE_SUFFIX = ".html"
+_MAX_PAGE_FRAMES = 50_000
 _MAX_SIDE_PIXELS = 8192
 _MIN_TILE_PIXELS = 8
 
@@ -50,7 +53,8 @@ def render(
     Args:
         source: A `History` or a `Simulation`.
         out: A `.png`, `.mp4` or `.gif`, or `.npy` for exact values. A mask's legend is written
-            beside it, as `.json`. With `out`, the result is None.
+            beside it, as `.json`. An `.html` is a page that plays in 3D, whose viewer chooses the
+            camera and the size. With `out`, the result is None.
         envs: The envs to show, as tiles of one picture. The default is the first env.
         steps: The steps to show. The default is all. A PNG shows the last of them.
         mode: `rgb` in bytes, `depth` in metres, or `instance` or `semantic` ids.
@@ -67,7 +71,7 @@ def render(
     if path is None:
         return job.as_array()
     legend = path.with_suffix(".json") if mode in ("instance", "semantic") else None
-    checks.names_among("kind of file", [path.suffix.lower()], video.SUFFIXES)
+    checks.names_among("kind of file", [path.suffix.lower()], [*video.SUFFIXES, _PAGE_SUFFIX])
     for each in filter(None, (path, legend)):
         if each.is_dir() or (os.path.lexists(each) and not force):
             raise errors.exists(each)
@@ -143,6 +147,9 @@ class _RenderJob:
 
     def write(self, path: pathlib.Path) -> None:
         suffix = path.suffix.lower()
+        if suffix == _PAGE_SUFFIX:
+            self._write_page(path)
+            return
         if suffix == ".png":
             self._steps = self._steps[-1:]
         if suffix == ".gif":
@@ -155,19 +162,43 @@ class _RenderJob:
                 path, exact if suffix == ".npy" else shown, len(self._steps), self._frame_seconds
             )
 
+    def _write_page(self, path: pathlib.Path) -> None:
+        if self._mode != "rgb" or self._camera != capture.FOLLOW:
+            raise errors.Error(
+                "A page is in 3D, so it takes no mode and no camera. Leave them out."
+            )
+        if (count := len(self._steps) * len(self._envs)) > _MAX_PAGE_FRAMES:
+            raise errors.Error(
+                f"A page can have {_MAX_PAGE_FRAMES:,} envs times steps, and this would have "
+                f"{count:,}. Give fewer envs or steps, or a stride."
+            )
+        checks.require_extra("html", "A page", "viser", "mjviser")
+        from batchstudio.rendering import page
+
+        models = self._history.store.origin.models
+        page.write(path, models, self._frames(), self._choice, self._frame_seconds)
+
+    def _frames(self) -> Iterator[list[Frame]]:
+        """Yields the envs' frames, for one step after another."""
+        diverged: set[int] = set()
+        for step in tqdm.tqdm(self._steps.tolist(), unit="frame", disable=None, delay=2):
+            frames = [self._history.frame(env, step) for env in self._envs]
+            for frame in frames:
+                if frame.channels["health"] & state.DIVERGED and frame.env not in diverged:
+                    diverged.add(frame.env)
+                    text = (
+                        f"Env {frame.env} has diverged at step {step}, and cannot be drawn there."
+                    )
+                    warnings.warn(text, stacklevel=2)
+            yield frames
+
     def _pictures(self) -> Generator[np.ndarray, None, None]:
         width, height = self._tile
         models = self._history.store.origin.models
-        diverged: set[int] = set()
         with contextlib.closing(capture.Capture(models, width, height)) as renderer:
-            for step in tqdm.tqdm(self._steps.tolist(), unit="frame", disable=None, delay=2):
+            for frames in self._frames():
                 whole: Any = None
-                for index, env in enumerate(self._envs):
-                    frame = self._history.frame(env, step)
-                    if frame.channels["health"] & state.DIVERGED and env not in diverged:
-                        diverged.add(env)
-                        text = f"Env {env} has diverged at step {step}, and cannot be drawn there."
-                        warnings.warn(text, stacklevel=2)
+                for index, frame in enumerate(frames):
                     tile = renderer.render(
                         frame, self._camera, self._mode, self._choice.draw(frame)
                     )

@@ -1,6 +1,7 @@
 """Makes a window's batches: the first one, one for each model that is loaded, and branches."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,9 +9,12 @@ import mujoco
 
 from batchstudio import errors
 from batchstudio.api import branching
+from batchstudio.api.runs import Run
 from batchstudio.api.simulation import Simulation, build_batch
 from batchstudio.history.history import History
 from batchstudio.history.model import model_files
+from batchstudio.history.runs import entries, index
+from batchstudio.history.runs.index import ClipFiles
 from batchstudio.history.store import Store
 from batchstudio.link.trainer import Trainer
 from batchstudio.link.trainer_controls import TrainerControls
@@ -21,15 +25,16 @@ from batchstudio.viewer.batch_factory import BatchFactory, Playable
 
 
 class SourceFactory(BatchFactory):
-    """The `BatchFactory` for a simulation or a history.
+    """The `BatchFactory` for a simulation, a history or a run.
 
     When the window rebuilds the batch, the `Simulation` that was given switches to the new one.
     """
 
-    def __init__(self, source: Simulation | History | Recipe) -> None:
+    def __init__(self, source: Simulation | History | Run | Recipe) -> None:
         """Takes the source to show. A recipe is compiled only if no plugin brings a scene."""
         self._simulation = source if isinstance(source, Simulation) else None
         self._first: Playable | None = None
+        self._run: Run | None = None
         if isinstance(source, Simulation):
             self._recipe = source.batch.task.recipe
             self._first = _playable_of(source.batch)
@@ -41,10 +46,17 @@ class SourceFactory(BatchFactory):
             if isinstance(source.trainer, Trainer):
                 trainer = TrainerControls(source.store, source.trainer)
                 self._first = Playable(trainer.store, trainer=trainer)
+                self._run = _run_of(source.trainer)
+        elif isinstance(source, Run):
+            self._recipe, self._run = Recipe(), source
+            self._first = self.opened(_first_clip(source))
         elif isinstance(source, Recipe):
             self._recipe = source
         else:
-            raise errors.Error(f"Give a Simulation or a History, not {type(source).__name__}.")
+            raise errors.Error(
+                f"Give a Simulation, a History or a Run, not {type(source).__name__}."
+            )
+        self.run = self._run and self._run.reader
         self.path = task_loader.model_file(self._recipe.task)
         self.title = "scene" if self._first is None else self._first.store.origin.task
 
@@ -69,6 +81,33 @@ class SourceFactory(BatchFactory):
 
     def branched(self, store: Store, arguments: Mapping[str, Any]) -> Playable:
         return _playable_of(branching.branch(History(store), **arguments).batch)
+
+    def opened(self, clip: ClipFiles) -> Playable:
+        assert self._run is not None
+        store = self._run.clip(clip).history.store
+        store.origin.models.of(clip.envs[0])
+        return Playable(store, clip=clip)
+
+
+def _run_of(trainer: Trainer) -> Run | None:
+    """Returns the run that a trainer keeps, if it keeps one that can be read from here."""
+    path = trainer.log_path
+    if path is not None and not index.is_run(path):
+        text = f"The trainer's log {path} is not on this machine, so its curves are not shown."
+        warnings.warn(text, stacklevel=2)
+        return None
+    return path and Run(path)
+
+
+def _first_clip(run: Run) -> ClipFiles:
+    """Returns the clip on which a run opens: its first incident or dip, or else its newest clip."""
+    clips = run.reader.read().clips
+    if not clips:
+        raise errors.Error(
+            f"The run {run.path} has no clip yet. To see a trainer that is running, use attach."
+        )
+    firsts = (clip for why in (entries.INCIDENT, entries.DIP) for clip in clips if clip.why == why)
+    return next(firsts, clips[-1])
 
 
 def _playable_of(batch: Batch) -> Playable:

@@ -22,6 +22,7 @@ from batchstudio.history.recording import rollouts
 from batchstudio.history.recording.contents import Contents
 from batchstudio.history.recording.joined_recordings import JoinedRecordings
 from batchstudio.history.recording.reader import RecordingStore
+from batchstudio.history.runs import index
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import state
 
@@ -69,6 +70,11 @@ def open(
         return _joined(hosts, model)
     if sockets := trainers.sockets_named(source, path):
         return trainers.attach(sockets, model, timeout)
+    if index.is_run(path):
+        raise errors.Error(
+            f"{path} is a run, which has many clips. Give one of them. To open the whole run, use "
+            "`batchstudio replay` or batchstudio.Run."
+        )
     return History(_recording(path, model))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from batchstudio.api.runs import Run
 from batchstudio.api.simulation import Simulation
 from batchstudio.api.source_factory import SourceFactory
 from batchstudio.history.history import History
@@ -13,7 +14,7 @@ from batchstudio.viewer.options import WindowOptions
 
 
 def view(
-    source: Simulation | History,
+    source: Simulation | History | Run,
     *,
     viewer: str = "auto",
     port: int | None = None,
@@ -25,10 +26,10 @@ def view(
     launchers: Iterable[Launcher] = (),
     breakpoints: Breakpoint | Iterable[Breakpoint] = (),
 ) -> None:
-    """Shows a simulation or a history, until the window is closed or Ctrl-C is pressed.
+    """Shows a simulation, a history or a run, until the window is closed or Ctrl-C is pressed.
 
     Args:
-        source: A simulation is stepped. A history is only played and scrubbed.
+        source: A simulation is stepped. A history or a run is only played and scrubbed.
         viewer: `studio` or `lite` for a window, `web` for a browser, or `auto` for the one that
             suits the display.
         port: The web viewer's port. The default is the first free one from 8080.

@@ -12,7 +12,7 @@ import numpy as np
 from batchstudio.api import recording, sources
 from batchstudio.bench.figure import Figure, median_seconds
 from batchstudio.bench.subject import Subject
-from batchstudio.history.recording.contents import Contents
+from batchstudio.history.recording import files
 from batchstudio.history.ring import sizing
 from batchstudio.steppers import recorder
 from batchstudio.steppers.recipe import Recipe
@@ -49,7 +49,7 @@ def _writing(subject: Subject, folder: pathlib.Path) -> list[Figure]:
     rates = count * len(envs) / recorded, count * len(envs) / alone
     target = 0.93 if jax.default_backend() == "cpu" else None
     rows = count * len(envs) * sim.batch.store.layout.row_bytes / recorded
-    disk = Contents(paths[-1]).bytes_on_disk() / recorded
+    disk = files.at(paths[-1]).size() / recorded
     return [
         Figure("record", "record / stepping alone", *rates, "env-steps/s", at_least=target),
         Figure("record_bytes", "written to disk / the rows' own size", disk, rows, "bytes/s"),

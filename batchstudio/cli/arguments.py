@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import pathlib
 import re
 import signal
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from batchstudio import errors, installs
 from batchstudio.viewer.options import VIEWERS, WindowOptions
 
 if TYPE_CHECKING:
+    from batchstudio.api.runs import Run
     from batchstudio.history.history import History
 
 
@@ -193,7 +195,7 @@ def add_source(parser: Parser) -> None:
         "source",
         nargs="+",
         metavar="SOURCE",
-        help="a recording, several hosts' recordings, a trainer's name, or an .npz or .npy rollout",
+        help="a recording or several hosts', a run, a trainer's name, or an .npz or .npy rollout",
     )
     add("--model", metavar="FILE", help="a rollout's model, or one in place of a recording's")
     add("--axes", metavar="steps,envs|envs,steps", help="the order of a rollout's first axes")
@@ -205,6 +207,16 @@ def source(parsed: argparse.Namespace) -> "History":
     from batchstudio.api import sources
 
     return sources.open(parsed.source, model=parsed.model, axes=parsed.axes, dt=parsed.dt)
+
+
+def run_or_source(parsed: argparse.Namespace) -> "Run | History":
+    """Like `source`, but a run's folder is opened too."""
+    from batchstudio.api.runs import Run
+    from batchstudio.history.runs import index
+
+    path = pathlib.Path(parsed.source[0]).expanduser()
+    is_alone = len(parsed.source) == 1 and parsed.axes is None and parsed.dt is None
+    return Run(path, model=parsed.model) if is_alone and index.is_run(path) else source(parsed)
 
 
 def add_output(parser: Parser, metavar: str, what: str, envs: str) -> None:

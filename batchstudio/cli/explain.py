@@ -8,7 +8,7 @@ import textwrap
 
 from batchstudio.cli import arguments
 
-SUMMARY = "Say what went wrong in a recording or a trainer, the gravest thing first."
+SUMMARY = "Say what went wrong in a recording, a run or a trainer, the gravest first."
 
 
 def add_options(parser: arguments.Parser) -> None:
@@ -19,22 +19,30 @@ def add_options(parser: arguments.Parser) -> None:
 
 def run(parsed: argparse.Namespace) -> None:
     from batchstudio.analysis.explain.examination import Examination
+    from batchstudio.api.runs import Run
 
-    history = arguments.source(parsed)
-    if history.trainer is not None:
-        # Leave the GPU's memory to the trainer.
-        os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
-    examination = Examination(history.store, parsed.env)
+    source = arguments.run_or_source(parsed)
+    if isinstance(source, Run):
+        findings = [each for each in source.explain() if parsed.env in (None, each.env)]
+        left_out = [
+            "Of a run, only the incidents and the dips are explained. For more, give a clip."
+        ]
+    else:
+        if source.trainer is not None:
+            # Leave the GPU's memory to the trainer.
+            os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
+        examination = Examination(source.store, parsed.env)
+        findings, left_out = examination.findings(), examination.left_out
     if parsed.json:
-        print(json.dumps([each._asdict() for each in examination.findings()], indent=2))
+        print(json.dumps([each._asdict() for each in findings], indent=2))
     else:
         number = 0
-        for number, finding in enumerate(examination.findings(), 1):
+        for number, finding in enumerate(findings, 1):
             print(f"{number}. {finding.kind}: env {finding.env}, step {finding.step}")
             print(_filled(finding.text), flush=True)
         if not number:
             print("Nothing was found.")
-    for sentence in examination.left_out:
+    for sentence in left_out:
         print(sentence, file=sys.stderr)
 
 

@@ -6,7 +6,7 @@ import textwrap
 
 from batchstudio.cli import arguments
 
-SUMMARY = "Say what a recording or a trainer holds."
+SUMMARY = "Say what a recording, a run or a trainer holds."
 
 
 def add_options(parser: arguments.Parser) -> None:
@@ -15,15 +15,21 @@ def add_options(parser: arguments.Parser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
+    from batchstudio.api.runs import Run
     from batchstudio.history import summary
+    from batchstudio.history.runs import summary as run_summary
 
-    history = arguments.source(parsed)
-    history.store.check()
-    found = summary.of(history.store)
-    if history.trainer is not None:
-        found["paused_by"] = history.trainer.paused_by
+    source = arguments.run_or_source(parsed)
+    if isinstance(source, Run):
+        found, as_lines = run_summary.of(source.reader.read()), run_summary.lines
+    else:
+        source.store.check()
+        found, as_lines = summary.of(source.store), summary.lines
+        if source.trainer is not None:
+            found["paused_by"] = source.trainer.paused_by
     if parsed.json:
         print(json.dumps(found, indent=2))
         return
-    for name, text in summary.lines(found).items():
-        print(textwrap.fill(text, 100, initial_indent=f"{name:10}", subsequent_indent=" " * 10))
+    for name, text in as_lines(found).items():
+        wrapped = textwrap.wrap(text, 90, break_long_words=False, break_on_hyphens=False)
+        print(f"{name:10}" + ("\n" + " " * 10).join(wrapped))

@@ -5,12 +5,14 @@ import re
 
 from batchstudio.cli import arguments
 
-SUMMARY = "Write pictures, a video, depth or masks of a recording, with no display."
+SUMMARY = "Write pictures, a video, a 3D page, depth or masks of a recording, with no display."
 
 
 def add_options(parser: arguments.Parser) -> None:
     arguments.add_source(parser)
-    arguments.add_output(parser, "FILE", ".png, .mp4, .gif, or .npy for exact values", "the first")
+    arguments.add_output(
+        parser, "FILE", ".png, .mp4, .gif, .html, or .npy for exact values", "the first"
+    )
     add = parser.add_argument
     add("--steps", type=_steps, metavar="A:B[:STRIDE]", help="B is left out (default: all)")
     add("--mode", default="rgb", metavar="rgb|depth|instance|semantic", help="default: rgb")

@@ -4,7 +4,7 @@ import argparse
 
 from batchstudio.cli import arguments
 
-SUMMARY = "Scrub a recording, or someone's rollout."
+SUMMARY = "Scrub a recording, a whole run, or someone's rollout."
 
 
 def add_options(parser: arguments.Parser) -> None:
@@ -13,8 +13,8 @@ def add_options(parser: arguments.Parser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    history = arguments.source(parsed)
+    source = arguments.run_or_source(parsed)
     from batchstudio.api.source_factory import SourceFactory
     from batchstudio.viewer.hosts import launch
 
-    launch.run(SourceFactory(history), launch.prepare(arguments.window(parsed)))
+    launch.run(SourceFactory(source), launch.prepare(arguments.window(parsed)))

@@ -19,6 +19,9 @@ def add_options(parser: arguments.Parser) -> None:
     add = parser.add_argument
     add("--name", default="trainer", help="the name to give to `attach` (default: trainer)")
     add("--history", type=float, metavar="SECONDS", help="how much to keep (default: 5)")
+    add("--log", metavar="DIR", help="keep the whole run there: curves, clips and incidents")
+    add("--log-every", type=int, metavar="N", help="steps between two points (default: 2000)")
+    add("--log-limit", type=_bytes, metavar="BYTES", help="such as 5e8 (default: 2 GiB)")
     add("--incidents", metavar="DIR", help="save the past of an env that turns unhealthy there")
     add("--when", metavar="CONDITION", help='a further cause of incidents, such as "reward < -1"')
     add("--no-obs", action="store_true", help="check the observations, but do not record them")
@@ -32,6 +35,8 @@ def run(parsed: argparse.Namespace) -> None:
     environment = dict(os.environ)
     options = _probe_options(parsed)
     _check_name(parsed.name)
+    if parsed.log is not None:
+        _make_run(pathlib.Path(str(options["log"])))
     with tempfile.TemporaryDirectory(prefix="batchstudio-run-") as folder:
         launch = Launch(parsed.command, parsed.name, options, f"{folder}/reports")
         status = child.run(parsed.command, launch.added_to(environment))
@@ -60,14 +65,51 @@ def _probe_options(parsed: argparse.Namespace) -> dict[str, str | float]:
         if folder.exists() and not folder.is_dir():
             raise errors.Error(f"--incidents needs a folder, and {folder} is a file.")
         options["incidents"] = str(folder)
+    options |= _log_options(parsed)
     if parsed.when is not None:
-        if parsed.incidents is None:
-            raise errors.Error("--when says what is an incident. Give --incidents a folder too.")
+        if parsed.incidents is None and parsed.log is None:
+            raise errors.Error(
+                "--when says what is an incident. Give --incidents or --log a folder too."
+            )
         from batchstudio.history.query import conditions
 
         conditions.parse(parsed.when, None, None)
         options["when"] = parsed.when
     return options
+
+
+def _log_options(parsed: argparse.Namespace) -> dict[str, str | float]:
+    """Returns the options of the log, after checking them."""
+    given = {"log_every": parsed.log_every, "log_limit": parsed.log_limit}
+    given = {name: value for name, value in given.items() if value is not None}
+    if parsed.log is None:
+        if given:
+            raise errors.Error(
+                "--log-every and --log-limit are for a log. Give --log a folder too."
+            )
+        return {}
+    from batchstudio.probe.settings import Settings
+
+    path = pathlib.Path(parsed.log).expanduser().absolute()
+    Settings(parsed.name, log=path, **given)
+    return {"log": str(path), **given}
+
+
+def _make_run(path: pathlib.Path) -> None:
+    """Makes the run's folder now, so that `publish` can follow it while the trainer starts."""
+    from batchstudio.history.runs import folder
+
+    try:
+        folder.create(path)
+    except OSError as error:
+        raise errors.Error(f"Cannot write the log {path}: {error.strerror}.") from error
+
+
+def _bytes(text: str) -> int:
+    try:
+        return round(float(text))
+    except (ValueError, OverflowError):
+        raise argparse.ArgumentTypeError(f"{text!r} is no number of bytes, such as 5e8") from None
 
 
 def _check_name(name: str) -> None:

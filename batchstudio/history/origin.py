@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import mujoco
 import numpy as np
@@ -15,6 +15,9 @@ from batchstudio.history.schema import labels
 
 # The first release ran only on this version, and did not record it as `mujoco_version`.
 _FIRST_RELEASE_MUJOCO = "4.2"
+
+Json: TypeAlias = "bool | int | float | str | Sequence[Json] | Mapping[str, Json] | None"
+Tags = Mapping[str, Json]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +102,7 @@ class Origin:
         parent: For a branch, the env that it came from.
         components: The task's own names for the numbers of some channels.
         incident: If the rows are an incident, what the probe knew about it.
+        tags: What was known about the training run at the last row, as JSON.
     """
 
     models: Models
@@ -116,6 +120,7 @@ class Origin:
     components: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     signals: Signals = dataclasses.field(default_factory=Signals)
     incident: IncidentMark | None = None
+    tags: Tags = dataclasses.field(default_factory=dict)
 
     def component_names(self, channel: str, shape: tuple[int, ...]) -> list[str]:
         """Returns a name for each number of a channel: the task's, or else the model's."""
@@ -151,6 +156,7 @@ class Origin:
             "components": {name: list(each) for name, each in self.components.items()},
             "signals": dataclasses.asdict(self.signals),
             "incident": self.incident and self.incident._asdict(),
+            "tags": dict(self.tags),
         }
 
     @classmethod
@@ -172,4 +178,5 @@ class Origin:
             components=stored.get("components", {}),
             signals=Signals(*flags),
             incident=IncidentMark(*map(incident.get, IncidentMark._fields)) if incident else None,
+            tags=stored.get("tags", {}),
         )

@@ -10,6 +10,7 @@ from batchstudio.history import tally
 from batchstudio.history.episodes import ended as ended_episodes
 from batchstudio.history.indices import span
 from batchstudio.history.region import Region
+from batchstudio.history.runs.summary import tags_text
 from batchstudio.history.schema import state
 from batchstudio.history.store import Store, blocks
 
@@ -51,6 +52,7 @@ def of(store: Store) -> dict[str, Any]:
         "first_step": steps.start,
         "num_steps": len(steps),
         "dt": origin.dt,
+        "tags": dict(origin.tags),
         "channels": {name: list(field.shape) for name, field in store.layout.fields.items()},
         "episodes": {
             "ended": ended,
@@ -104,6 +106,7 @@ def lines(found: dict[str, Any]) -> dict[str, str]:
         **({"paused": f"by {' and '.join(paused_by)}"} if paused_by else {}),
         "envs": f"{found['num_envs']:,}: {span(np.array(found['env_ids']))}",
         "steps": f"{len(steps):,}: {span(steps)}, {dt:g} s each, {seconds:,.6g} s in all",
+        **({"tags": tags} if (tags := tags_text(found["tags"])) else {}),
         "episodes": ended,
         **({"reasons": reasons} if reasons else {}),
         **({"success": successes} if successes else {}),

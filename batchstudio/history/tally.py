@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from batchstudio.history.region import Region
-from batchstudio.history.schema import channels, state
+from batchstudio.history.schema import channels, endings
 from batchstudio.history.schema.layout import Layout
 
-OUT_OF_STEPS, DIVERGED, BY_THE_TASK = "out of steps", "diverged", "ended by the task"
 _SUCCESS_WORDS = ("success", "succeeded", "successful", "solved")
 
 
@@ -61,8 +60,7 @@ def success_text(at_end: float, at_any_step: float) -> str:
 
 
 def needed_channels(layout: Layout) -> list[str]:
-    named = [name for name in layout.fields if name.startswith(channels.TERMINATIONS)]
-    return list(dict.fromkeys(["done", "truncated", "health", *named, *_success_flags(layout)]))
+    return list(dict.fromkeys([*endings.needed_channels(layout.fields), *_success_flags(layout)]))
 
 
 def of(region: Region) -> Tally:
@@ -71,7 +69,7 @@ def of(region: Region) -> Tally:
     for steps, arrays in region.blocks(*needed_channels(layout)):
         done = arrays["done"] != 0
         tally.ended += int(done.sum())
-        for (reason, channel), where in _reasons(arrays).items():
+        for (reason, channel), where in endings.by_reason(arrays).items():
             if (count := int(where.sum())) > 0:
                 tally.reasons[reason] += count
             for row, column in np.argwhere(where & (arrays["truncated"] == 0))[:1].tolist():
@@ -82,24 +80,6 @@ def of(region: Region) -> Tally:
     counted = {name: each for name, each in flags.items() if each.is_flag and tally.ended}
     tally.successes = {name: each.counts for name, each in counted.items()}
     return tally
-
-
-def _reasons(arrays: dict[str, np.ndarray]) -> dict[tuple[str, str], np.ndarray]:
-    """Returns the rows that end an episode for each reason and its channel."""
-    done = unexplained = arrays["done"] != 0
-    found = {}
-    for name, values in arrays.items():
-        if name.startswith(channels.TERMINATIONS):
-            is_set = done & values.reshape(*done.shape, -1).any(axis=2)
-            found[name.removeprefix(channels.TERMINATIONS), name] = is_set
-            unexplained = unexplained & ~is_set
-    out_of_steps = unexplained & (arrays["truncated"] != 0)
-    diverged = unexplained & ~out_of_steps & (arrays["health"] & state.DIVERGED != 0)
-    return found | {
-        (OUT_OF_STEPS, "truncated"): out_of_steps,
-        (DIVERGED, "done"): diverged,
-        (BY_THE_TASK, "done"): unexplained & ~out_of_steps & ~diverged,
-    }
 
 
 def _success_flags(layout: Layout) -> list[str]:

@@ -1,6 +1,7 @@
 """`Trainer`, which pauses a training run and sets its breakpoint, in all of its processes."""
 
 import contextlib
+import pathlib
 import time
 from collections.abc import Iterator, Sequence
 
@@ -43,6 +44,12 @@ class Trainer:
         """Who has paused the trainer, not counting short reads."""
         each = (who for client in self.clients for who in client.status.get("paused_by", ()))
         return list(dict.fromkeys(map(str, each)))
+
+    @property
+    def log_path(self) -> pathlib.Path | None:
+        """The folder in which it keeps its run, on its own machine."""
+        path = self.clients[0].about.get("log")
+        return pathlib.Path(path) if isinstance(path, str) else None
 
     def poll(self) -> None:
         for client in self.clients:

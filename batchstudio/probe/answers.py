@@ -37,6 +37,7 @@ class SessionResponder:
         return {
             **store.origin.to_json(),
             "job": ranks.job_id(),
+            "log": self._session.log and str(self._session.log.path),
             "first_env": int(store.env_ids[0]),
             "num_envs": len(store.env_ids),
             "capacity": self._session.plan.capacity,

@@ -19,6 +19,8 @@ from batchstudio.history.recording import writer
 from batchstudio.history.schema.state import Health
 from batchstudio.history.store import Store
 from batchstudio.probe.faults import LOG, Faults
+from batchstudio.probe.log.run_log import RunLog
+from batchstudio.probe.tags import Tagger
 
 _BAD_NUMBER = 2
 _MAX_ENVS = 8
@@ -42,15 +44,25 @@ def found_since(rows: np.ndarray, severity: np.ndarray, since: int, first: int) 
 
 
 class Incidents:
-    """Writes each incident to a folder as a recording.
+    """Writes each incident as a recording, to a folder of incidents, to the log, or to both.
 
     The limit applies to bad numbers and to the other incidents separately, so that a frequent
     condition leaves room for a NaN. Bad numbers with one origin are one incident. Training waits
     while one is written, since a trainer often dies soon after a NaN.
     """
 
-    def __init__(self, folder: pathlib.Path, name: str, limit: int, faults: Faults) -> None:
+    def __init__(
+        self,
+        folder: pathlib.Path | None,
+        log: RunLog | None,
+        name: str,
+        limit: int,
+        tagger: Tagger,
+        faults: Faults,
+    ) -> None:
         self._folder = folder
+        self._log = log
+        self._tagger = tagger
         self._limit = limit
         self._faults = faults
         self._prefix = re.sub(r"\W+", "-", name).strip("-") or "trainer"
@@ -120,17 +132,24 @@ class Incidents:
         """Writes the past of some envs, and logs `text` with the command that opens it."""
         positions = np.searchsorted(store.env_ids, sorted(envs))
         past = MemoryStore.copied(store, range(store.steps.start, mark.step + 1), positions)
-        past.origin = dataclasses.replace(past.origin, incident=mark)
-        stem = f"{self._prefix}-env{envs[0]}-step{mark.step}"
-        names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
-        paths = (self._folder / f"{name}.zarr" for name in names)
-        path = next(each for each in paths if not os.path.lexists(each))
-        writer.save(past, path, past.steps, np.arange(len(envs)), force=False)
+        tags = self._tagger.of(mark.step)
+        past.origin = dataclasses.replace(past.origin, incident=mark, tags=tags)
+        path = None if self._log is None else self._log.save_incident(past, envs)
+        if self._folder is not None:
+            path = _free_path(self._folder, f"{self._prefix}-env{envs[0]}-step{mark.step}")
+            writer.save(past, path, past.steps, np.arange(len(envs)), force=False)
         saved = self._saved[severity]
         saved[mark.step, envs[0]] = envs
         if len(saved) == self._limit:
             text += " No more incidents of this kind are saved."
-        LOG.warning("%s To see it: batchstudio replay %s", text, shlex.quote(str(path)))
+        if path is not None:
+            text += f" To see it: batchstudio replay {shlex.quote(str(path))}"
+        LOG.warning("%s", text)
+
+
+def _free_path(folder: pathlib.Path, stem: str) -> pathlib.Path:
+    names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+    return next(path for name in names if not os.path.lexists(path := folder / f"{name}.zarr"))
 
 
 def _by_origin(found: list[Incident]) -> list[tuple[int, int, np.ndarray]]:

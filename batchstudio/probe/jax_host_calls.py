@@ -15,13 +15,13 @@ import numpy as np
 from jax.experimental import io_callback
 from numpy.typing import DTypeLike
 
-from batchstudio.history.ring import queries
+from batchstudio.history.ring import queries, totals
 from batchstudio.history.ring.condition_tables import ConditionTable
 from batchstudio.history.ring.queries import BAND_PERCENTILES
 from batchstudio.probe.tape import Plan, Tape, first_hit
 
 # The kinds of question. STOP ends the loop of questions, and TABLE sets a new breakpoint.
-STOP, TABLE, INCIDENTS, BANDS, VALUES, RANK, GATHER = range(7)
+STOP, TABLE, INCIDENTS, BANDS, VALUES, RANK, TOTALS, GATHER = range(8)
 
 # An answer is sent in pieces of this size. On a CPU, a larger argument of a callback is copied by
 # XLA's thread pool, whose threads may all be waiting.
@@ -132,6 +132,11 @@ class Question(NamedTuple):
 class Callbacks(Protocol):
     """The Python callbacks of the program. None of them may raise."""
 
+    @property
+    def log_periods(self) -> Sequence[int]:
+        """The log must read a tape whose count of rows is a multiple of any of these."""
+        ...
+
     def arrive(self, news: jax.Array) -> np.ndarray:
         """Takes a `CheckIn`. Returns the tape's `first`, and whether there are questions."""
         ...
@@ -158,6 +163,7 @@ class CheckIn(NamedTuple):
         checked: `CheckState.checked` before this check.
         due: Whether this is a regular call, which every device makes. Otherwise only this device
             calls, because of an incident or a hit.
+        for_log: Whether the log must read now, since this call may be the tape's last.
         alarm: Whether there has been an incident since the last check.
         hit_row: The row at which the breakpoint has been met, or -1.
         hit_env: The position of the env that met it.
@@ -169,6 +175,7 @@ class CheckIn(NamedTuple):
     count: int  # pyright: ignore[reportIncompatibleMethodOverride]
     checked: int
     due: int
+    for_log: int
     alarm: int
     hit_row: int
     hit_env: int
@@ -186,16 +193,20 @@ def check_in_if_needed(
     Returns:
         The tape's new `check_state`.
     """
+    multiples = (tape.count % period == 0 for period in host.log_periods)
+    for_log = functools.reduce(jnp.logical_or, multiples, jnp.array(False))
     if every == 1:
-        return check_in(plan, tape, device, host)
-    due = (tape.count - 1) % every == 0
+        return check_in(plan, tape, device, host, for_log)
+    due = ((tape.count - 1) % every == 0) | for_log
     state = CheckState.unpacked(tape.check_state)
     # At the end of a lap it calls in any case. Correcting for the lap here would cost two kernels.
     urgent = due | _has_incident(plan, tape, state.checked) | (state.checked > tape.count)
 
     def test_and_call_if_needed() -> jax.Array:
         hit, check_state = _test_breakpoint(plan, tape)
-        call = functools.partial(_call_host, plan, tape, device, host, check_state, hit, due)
+        call = functools.partial(
+            _call_host, plan, tape, device, host, check_state, hit, due, for_log
+        )
         return jax.lax.cond(urgent | (hit[0] >= 0), call, check_state.packed)
 
     armed = state.table.count > 0
@@ -203,10 +214,12 @@ def check_in_if_needed(
 
 
 @jax.named_scope("batchstudio.answer")
-def check_in(plan: Plan, tape: Tape, device: jax.Array, host: Callbacks) -> jax.Array:
+def check_in(
+    plan: Plan, tape: Tape, device: jax.Array, host: Callbacks, for_log: jax.Array
+) -> jax.Array:
     """Tests the new rows, and serves the host. Returns the tape's new `check_state`."""
     hit, check_state = _test_breakpoint(plan, tape)
-    return _call_host(plan, tape, device, host, check_state, hit, jnp.array(True))
+    return _call_host(plan, tape, device, host, check_state, hit, jnp.array(True), for_log)
 
 
 def _has_incident(plan: Plan, tape: Tape, since: jax.Array) -> jax.Array:
@@ -234,6 +247,7 @@ def _call_host(
     check_state: CheckState,
     hit: jax.Array,
     due: jax.Array,
+    for_log: jax.Array,
 ) -> jax.Array:
     """Reports to the host, and answers its questions until `STOP`. Returns the packed state."""
     shapes = jax.eval_shape(lambda: Question.of(plan, STOP))
@@ -255,7 +269,7 @@ def _call_host(
         )
 
     alarm = _has_incident(plan, tape, old.checked - rows_dropped(plan, old.checked, tape.count))
-    news = jnp.array([device, *old.first, tape.count, old.checked, due, alarm, *hit])
+    news = jnp.array([device, *old.first, tape.count, old.checked, due, for_log, alarm, *hit])
     reply_shape = jax.ShapeDtypeStruct((3,), np.int32)
     reply = io_callback(host.arrive, reply_shape, news.astype(jnp.int32))
     first, has_questions = reply[:2], reply[2] > 0
@@ -291,6 +305,9 @@ def _answer_branches(
         branch(queries.bands, *measure, slots[:BAND_STEPS], question.percents),
         branch(queries.in_slots, *measure, slots[: value_steps(plan)]),
         branch(queries.rank, *measure, slots[: plan.capacity]),
+        branch(totals.of_slots, plan.layout, tape.blocks, slots[: total_steps(plan)], numbers[0])
+        if host.log_periods
+        else no_answer,
         *(branch(gathered, tape.blocks[dtype]) for dtype in plan.layout.widths),
     ]
 
@@ -303,6 +320,11 @@ def _in_pieces(answer: jax.Array) -> list[jax.Array]:
 def value_steps(plan: Plan) -> int:
     """Returns for how many steps one answer can carry a measure's values."""
     return min(max(_ANSWER_BYTES // (4 * plan.envs), 1), BAND_STEPS)
+
+
+def total_steps(plan: Plan) -> int:
+    """Returns how many steps one answer sums up. More would take more scratch memory."""
+    return min(max(plan.capacity // 4, 1), 64)
 
 
 def gather_size(dtype: DTypeLike, width: int) -> int:

@@ -15,10 +15,12 @@ from batchstudio.probe.jax_host_calls import (
     INCIDENTS,
     PAIRS,
     RANK,
+    TOTALS,
     VALUES,
     Numbers,
     Question,
     gather_size,
+    total_steps,
     value_steps,
 )
 from batchstudio.probe.tape import Plan
@@ -36,6 +38,7 @@ class TapePart(SlottedStore):
         self._plan = plan
         self._send = ask
         self.value_steps = value_steps(plan)
+        self.total_steps = total_steps(plan)
 
     def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
         pairs = np.meshgrid(self.slots(steps), envs, indexing="ij")
@@ -62,6 +65,9 @@ class TapePart(SlottedStore):
 
     def _values(self, coded: np.ndarray, slots: np.ndarray) -> Request:
         return completed(self._ask(VALUES, numbers=coded, slots=slots).reshape(len(slots), -1))
+
+    def _totals(self, slots: np.ndarray, count: int) -> Request:
+        return completed(self._ask(TOTALS, numbers=[count], slots=slots))
 
     def _ask(self, op: int, **given: Numbers) -> np.ndarray:
         """Returns the answer, flattened."""

@@ -16,13 +16,16 @@ from batchstudio import errors
 from batchstudio.history.joined import JoinedStore
 from batchstudio.history.origin import Origin
 from batchstudio.probe import jax_host_calls as host_calls
-from batchstudio.probe.incidents import Incidents, found_since
+from batchstudio.probe.incidents import found_since
 from batchstudio.probe.jax_host_calls import CheckIn, Question
 from batchstudio.probe.jax_tape_part import TapePart
-from batchstudio.probe.session import Session, Viewer, steps_in_ring
+from batchstudio.probe.log.run_log import RunLog
+from batchstudio.probe.session import Pause, Savers, Session, Viewer, steps_in_ring
 from batchstudio.probe.tape import Plan
 
 _ANSWER_SECONDS = 30.0
+# The log pauses the devices as a viewer does.
+_LOG: Viewer = object()
 
 
 @dataclasses.dataclass
@@ -55,29 +58,39 @@ class TapeSession(Session):
     """The session behind `Probe.write`, `append` and `answer`.
 
     It implements `host_calls.Callbacks`, whose methods run on the devices' threads.
+
+    Attributes:
+        num_tapes: How many tapes have been begun.
+        tape_start: The first step of the newest of them.
     """
 
     def __init__(
         self,
         plan: Plan,
         every: int,
-        incidents: Incidents | None,
+        savers: Savers,
         origin: Origin,
         env_ids: np.ndarray,
     ) -> None:
-        super().__init__(plan, every, incidents)
+        super().__init__(plan, every, savers)
         ids_by_device = env_ids.reshape(-1, plan.envs)
-        self._devices = [_Device() for _ in ids_by_device]
+        self._devices = [_Device(next_first=self.first_step) for _ in ids_by_device]
         self._parts = [
             TapePart(origin, plan, ids, functools.partial(self._ask, device))
             for ids, device in zip(ids_by_device, self._devices, strict=True)
         ]
         self.store = JoinedStore(origin, self._parts, range(0), "device")
         self._pause_at_call: int | None = None
+        self.num_tapes = 0
+        self.tape_start = -1
 
     @property
     def still(self) -> bool:
         return all(device.stopped for device in self._devices)
+
+    @property
+    def log_periods(self) -> list[int]:
+        return [] if self.log is None else self.log.periods
 
     @property
     def first_step_of_new_tape(self) -> int:
@@ -94,6 +107,8 @@ class TapeSession(Session):
                 # The tape is new. It continues the count of steps, and has no breakpoint yet.
                 first = device.next_first
                 device.table_version = -1 if self._table.count else self._table_version
+                if report.count and first > self.tape_start:
+                    self._start_tape(first)
             steps = steps_in_ring(first, report.count, self.plan.capacity)
             if report.device == 0:
                 # If the same tape is written twice, the same steps get other rows.
@@ -108,6 +123,7 @@ class TapeSession(Session):
                 if report.count:
                     device.next_first = max(device.next_first, steps.stop + self.every - 1)
                 device.calls += 1
+                self._pause_if_log_is_due(device, steps, bool(report.for_log))
                 device.stopped = device.calls == self._pause_at_call
             if report.alarm and self._incidents is not None and self._incidents.wanted:
                 device.saving = True
@@ -138,12 +154,40 @@ class TapeSession(Session):
             future.set_result(np.concatenate(answer))
         return np.int32(0)
 
-    def save_pending_incidents(self) -> None:
+    def save_pending(self) -> None:
         # The devices report each incident at once, so it is enough to wait for the saving.
         with self.changed:
             self.changed.wait_for(
                 lambda: not any(device.saving for device in self._devices), _ANSWER_SECONDS
             )
+        if self.log is not None:
+            self.log.flush(None)
+
+    def _start_tape(self, first: int) -> None:
+        self.num_tapes += 1
+        self.tape_start = first
+        if self.log is not None:
+            self.log.start_tape(first, self.store.steps)
+
+    def _pause_if_log_is_due(self, device: _Device, steps: range, must_read: bool) -> None:
+        """Has all devices pause at the call that this one is the first to make, for the log."""
+        log = self.log
+        is_first = all(device.calls > other.calls for other in self._devices if other is not device)
+        if log is None or self._closed or not is_first or not log.has_unread(steps):
+            return
+        if must_read or log.is_due(steps, self.plan.capacity):
+            self.paused_by[_LOG] = Pause("the log")
+            self._pause_at_call = device.calls
+            threading.Thread(target=self._read_for_log, args=[log], daemon=True).start()
+
+    def _read_for_log(self, log: RunLog) -> None:
+        try:
+            with self.changed:
+                self.changed.wait_for(lambda: self.still or self._closed, _ANSWER_SECONDS)
+            if self.still:
+                log.read(self.store, keep_spare=True)
+        finally:
+            self.unpause(_LOG)
 
     def _add_pause(self, viewer: Viewer, who: str) -> None:
         super()._add_pause(viewer, who)

@@ -161,7 +161,7 @@ def _checked_in(session: TapeSession, tape: Tape, device: jax.Array) -> jax.Arra
 
     It does not return the ring, because a call from Python would then copy it.
     """
-    return jax_host_calls.check_in(session.plan, tape, device, session)
+    return jax_host_calls.check_in(session.plan, tape, device, session, jax.numpy.array(True))
 
 
 def check_callbacks() -> None:

@@ -13,8 +13,7 @@ from batchstudio.history.schema.arrays import Array, cast, to_numpy
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Query
 from batchstudio.probe import incidents, sigterm
-from batchstudio.probe.incidents import Incidents
-from batchstudio.probe.session import Session, Viewer, steps_in_ring
+from batchstudio.probe.session import Savers, Session, Viewer, steps_in_ring
 from batchstudio.probe.tape import Plan, first_hit
 
 
@@ -61,15 +60,16 @@ class LoopSession(Session):
         self,
         plan: Plan,
         every: int,
-        incidents: Incidents | None,
+        savers: Savers,
         origin: Origin,
         env_ids: np.ndarray,
         writer: TapeWriter,
     ) -> None:
-        super().__init__(plan, every, incidents)
+        super().__init__(plan, every, savers)
         self.writer = writer
         self.store = self._ring = RingStore(origin, plan.layout, writer.arrays, env_ids)
-        self._ring.steps = range(0)
+        self._ring.steps = range(self.first_step, self.first_step)
+        self._ring.parts[0].zero = self.first_step
         # How many rows have been written, checked for incidents, and tested for the breakpoint.
         self._count = self._checked = self._tested = 0
         self._applied_table_version = 0
@@ -96,15 +96,19 @@ class LoopSession(Session):
                 self._tested = self._count
                 self._breakpoint = self._table
                 self._envs_meeting = np.zeros(self.plan.envs, bool)
+        capacity = self.plan.capacity
         try:
             with sigterm.postponed():
                 with self._ring.lock:
                     write()
                     self._count += 1
-                    self._ring.steps = steps_in_ring(0, self._count, self.plan.capacity)
+                    self._ring.steps = steps_in_ring(self.first_step, self._count, capacity)
                 if self._count % self.every == 0:
-                    self.save_pending_incidents()
+                    self._save_incidents()
                     self._test_breakpoint()
+                if self.log is not None and self.log.is_due(self.store.steps, capacity):
+                    with self._ring.lock:
+                        self.log.read(self.store)
         finally:
             with self.changed:
                 self._writing = False
@@ -125,23 +129,31 @@ class LoopSession(Session):
             self.changed.wait_for(lambda: not self._step_owed, seconds)
             return super().pause(viewer, seconds, who, announce)
 
-    def save_pending_incidents(self) -> None:
+    def save_pending(self) -> None:
+        self._save_incidents()
+        if self.log is not None:
+            with self._ring.lock:
+                self.log.flush(self.store)
+
+    def _save_incidents(self) -> None:
         with self._ring.lock:
             since, self._checked = self._checked, self._count
             if self._incidents is not None and self._incidents.wanted and since < self._count:
                 self.writer.flush()
-                tape, first = self.writer.tape, self._first_step
+                tape, dropped = self.writer.tape, self._rows_dropped
                 rows, severity = to_numpy(tape.incident_rows), to_numpy(tape.severity)
-                found = incidents.found_since(rows, severity, since - first, first)
+                found = incidents.found_since(
+                    rows, severity, since - dropped, self.first_step + dropped
+                )
                 self._incidents.save(self.store, found)
-                self.writer.checked = self._count - first
+                self.writer.checked = self._count - dropped
 
     def _continue_training(self) -> None:
         self._step_owed = self._waiting
 
     @property
-    def _first_step(self) -> int:
-        """The step of the tape's row 0, which moves on with each lap after the first two."""
+    def _rows_dropped(self) -> int:
+        """How many rows came before the tape's row 0. It grows with each lap after the second."""
         return max(self._count // self.plan.lap - 1, 0) * self.plan.lap
 
     def _test_breakpoint(self) -> None:
@@ -153,13 +165,14 @@ class LoopSession(Session):
         self._tested = self._count
         self._envs_meeting = meeting.astype(bool)
         if row >= 0:
+            step = self.first_step + self._rows_dropped + int(row)
             with self.changed:
-                self._pause_for_hit(int(self.store.env_ids[position]), self._first_step + int(row))
+                self._pause_for_hit(int(self.store.env_ids[position]), step)
 
     @property
     def _test_arguments(self) -> tuple[Layout, ConditionTable, np.ndarray, np.ndarray]:
-        since = max(self._tested, self.store.steps.start)
-        rows = np.array([since - self._first_step, self._count - self._first_step], np.int32)
+        since = max(self._tested, self.store.steps.start - self.first_step)
+        rows = (np.array([since, self._count]) - self._rows_dropped).astype(np.int32)
         return self.plan.layout, self._breakpoint, self._envs_meeting, rows
 
 

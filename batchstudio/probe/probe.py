@@ -15,11 +15,11 @@ from batchstudio import checks, errors
 from batchstudio.history.history import History
 from batchstudio.history.model import model_files, model_log
 from batchstudio.history.model.models import Fields
-from batchstudio.history.query import conditions
 from batchstudio.history.schema.arrays import to_numpy
 from batchstudio.probe import inputs, loop, workarounds
 from batchstudio.probe.loop_session import LoopSession
-from batchstudio.probe.recorder import Recorder, Settings
+from batchstudio.probe.recorder import Recorder
+from batchstudio.probe.settings import LOG_EVERY, LOG_LIMIT, Settings, absolute
 from batchstudio.probe.tape import Tape
 
 if TYPE_CHECKING:
@@ -51,6 +51,10 @@ class Probe:
         answer_every: The steps between two checks for a viewer. The default is 16. On a CPU it is
             8 for `write` and 1 for `record`.
         obs: Whether `wrap` and `watch` record the observations. They check them in any case.
+        log: A folder in which to keep the whole run: curves, clips and incidents. If it has a run
+            already, that is continued.
+        log_every: The steps between two points of the curves. Each has a clip.
+        log_limit: The most bytes that the run may take.
     """
 
     def __init__(
@@ -67,23 +71,26 @@ class Probe:
         axis_name: Hashable = None,
         answer_every: int | None = None,
         obs: bool = True,
+        log: str | os.PathLike[str] | None = None,
+        log_every: int = LOG_EVERY,
+        log_limit: int = LOG_LIMIT,
     ) -> None:
         nominal = model_files.resolve(mj_model)
-        history = checks.not_negative("history", history)
         dt = checks.not_negative("dt", nominal.opt.timestep if dt is None else dt)
         if not dt:
             raise errors.Error("dt is 0. It must be the seconds that one step takes.")
-        if when is not None and incidents is None:
-            raise errors.Error("when= says what is an incident. Give incidents= a folder too.")
-        if isinstance(when, str):
-            conditions.parse(when, None, None)
-        if answer_every is not None:
-            checks.whole_number("answer_every", answer_every, 1)
-        folder = None
-        if incidents is not None:
-            folder = pathlib.Path(incidents).expanduser().absolute()
-            max_incidents = checks.whole_number("max_incidents", max_incidents, 0)
-        settings = Settings(name, history, folder, when, max_incidents, answer_every, bool(obs))
+        settings = Settings(
+            name=name,
+            history=history,
+            incidents=absolute(incidents),
+            when=when,
+            max_incidents=max_incidents,
+            answer_every=answer_every,
+            obs=bool(obs),
+            log=absolute(log),
+            log_every=log_every,
+            log_limit=log_limit,
+        )
         # This is for batchstudio's own code, not for users' programs.
         self.recorder = Recorder(nominal, dt, _fields_of(nominal, model), settings)
         self._axis_name = axis_name
@@ -131,6 +138,13 @@ class Probe:
             raise errors.Error("This probe writes a tape. Give the newest one, as tape=.")
         step = None if tape is None else self.tapes.next_step(tape)
         recorder.change_models(positions, checked, step)
+
+    def tag(self, **tags: object) -> None:
+        """Keeps some values with every clip and incident from now on. None removes a tag.
+
+        `train_step` is the trainer's own count of steps, and `checkpoint` its newest checkpoint.
+        """
+        self.recorder.tagger.add(tags)
 
     def init(self, data: inputs.Data, *, axis_name: Hashable = None, **channels: Any) -> Tape:
         """Returns an empty tape, a pytree for the loop's carry. Give it what `write` will get."""
@@ -193,7 +207,7 @@ class Probe:
         return self.tapes.history(tape)
 
     def close(self) -> None:
-        """Saves any pending incident, and frees the trainer's name. It is also called at exit."""
+        """Saves what is pending, and frees the trainer's name. It is also called at exit."""
         self.recorder.close()
 
     def __enter__(self) -> "Probe":

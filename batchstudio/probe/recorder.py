@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import dataclasses
 import functools
-import pathlib
+import os
 import sys
 from collections.abc import Callable, Mapping
 
@@ -23,27 +23,18 @@ from batchstudio.history.schema import labels, signals, state
 from batchstudio.history.schema.arrays import Array, dtype_name
 from batchstudio.history.schema.channels import OFFERED
 from batchstudio.link.server import Server
-from batchstudio.probe import conditions, inputs, ranks, sigterm, tape, warp_data
+from batchstudio.probe import conditions, inputs, ranks, sigterm, tags, tape, warp_data
 from batchstudio.probe.answers import SessionResponder
 from batchstudio.probe.faults import LOG, Faults
 from batchstudio.probe.incidents import Incidents
-from batchstudio.probe.session import Session
+from batchstudio.probe.log.run_log import RunLog
+from batchstudio.probe.log.run_writer import RunWriter
+from batchstudio.probe.session import Savers, Session
+from batchstudio.probe.settings import Settings
+from batchstudio.probe.tags import Tagger
 from batchstudio.probe.tape import Plan
 
 _ACCELERATOR_EVERY = 16
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """The arguments of a `Probe` that do not change, after they have been checked."""
-
-    name: str
-    history: float
-    incidents: pathlib.Path | None
-    when: conditions.When | None
-    max_incidents: int
-    answer_every: int | None
-    obs: bool
 
 
 class Recorder:
@@ -58,6 +49,7 @@ class Recorder:
         obs_after_reset: Whether a row with `done` set has the next episode's first observation.
         engine: The engine, if the probe is given arrays that were taken out of the engine's data.
         server: The socket, which listens from the start.
+        log: The log, if the probe keeps a run.
         on_close: What to undo when the probe is closed.
     """
 
@@ -78,15 +70,24 @@ class Recorder:
         self.session: Session | None = None
         self._settings = settings
         self._backend = ""
+        self._process = os.getpid()
         self._model_log: ModelLog | None = None
         self._early_changes: list[tuple[np.ndarray | None, Fields]] = []
         self.server = Server(ranks.names_to_try(settings.name), self.faults.contained)
         if self.server.name != next(ranks.names_to_try(settings.name)):
             LOG.warning("Another trainer has the default name, so this is %r.", self.server.name)
+        self.tagger = Tagger(self.faults)
+        self.tagger.of_task = {"task": self.task}
+        self.log = self._open_log()
         self._incidents = None
-        if settings.incidents is not None:
+        if settings.incidents is not None or self.log is not None:
             self._incidents = Incidents(
-                settings.incidents, settings.name, settings.max_incidents, self.faults
+                settings.incidents,
+                self.log,
+                settings.name,
+                settings.max_incidents,
+                self.tagger,
+                self.faults,
             )
         self._watch_for_the_end()
 
@@ -126,7 +127,7 @@ class Recorder:
 
     def open(
         self,
-        make_session: Callable[[Plan, int, Incidents | None, Origin, np.ndarray], Session],
+        make_session: Callable[[Plan, int, Savers, Origin, np.ndarray], Session],
         num_devices: int,
         every_on_a_cpu: int,
     ) -> None:
@@ -136,7 +137,8 @@ class Recorder:
         default = every_on_a_cpu if plan.library.place == "cpu" else _ACCELERATOR_EVERY
         every = max(min(self._settings.answer_every or default, plan.capacity // 4), 1)
         origin = self.origin(num_devices)
-        self.session = make_session(plan, every, self._incidents, origin, origin.models.env_ids)
+        savers = Savers(self._incidents, self.log)
+        self.session = make_session(plan, every, savers, origin, origin.models.env_ids)
         self.server.responder = SessionResponder(self.session)
         # The user may have set a handler since the probe was made, or forked a worker.
         self._watch_for_the_end()
@@ -199,9 +201,33 @@ class Recorder:
             with self.faults.contained("save an incident"):
                 assert self.session is not None
                 self.session.close()
+        if self.log is not None and os.getpid() == self._process:
+            self.log.close()
         with self.faults.contained("stop watching for SIGTERM"):
-            sigterm.unwatch(self._save_pending_incidents)
+            sigterm.unwatch(self._save_pending)
         self.server.close()
+
+    def describe_task(self, name: str, settings: Mapping[str, object], action_repeat: int) -> None:
+        """Takes what a trainer knows about its task."""
+        self.task = name
+        self.tagger.of_task = {"task": name, "action_repeat": action_repeat}
+        with self.faults.contained("keep the task's settings"):
+            self.tagger.of_task |= {"settings": tags.as_json("Each setting", settings)}
+
+    def _open_log(self) -> RunLog | None:
+        settings, rank = self._settings, ranks.of_this_process()
+        if settings.log is None:
+            return None
+        every = settings.log_every
+        try:
+            writer = RunWriter(settings.log, rank, every, settings.log_limit, self.faults)
+        except OSError as error:
+            LOG.warning("batchstudio cannot keep its log. Training goes on. %s", error)
+            return None
+        except errors.Error:
+            self.server.close()
+            raise
+        return RunLog(writer, every, rank.total > 1, self.tagger, self.faults)
 
     def _incident_test(
         self, when: conditions.When, library: Library
@@ -225,7 +251,7 @@ class Recorder:
         return self.session is not None and self.server.responder is not None
 
     def _watch_for_the_end(self) -> None:
-        """Has the probe closed at exit, and its pending incidents saved on SIGTERM."""
+        """Has the probe closed at exit, and what is pending saved on SIGTERM."""
         atexit.unregister(self.close)
         atexit.register(self.close)
         # A worker of `multiprocessing` ends without running what `atexit` has.
@@ -236,12 +262,12 @@ class Recorder:
             util.Finalize(None, self.close, exitpriority=0)
         if self._incidents is not None:
             with self.faults.contained("watch for SIGTERM"):
-                sigterm.watch(self._save_pending_incidents)
+                sigterm.watch(self._save_pending)
 
-    def _save_pending_incidents(self) -> None:
+    def _save_pending(self) -> None:
         if self.session is not None and self._owns_session:
             with self.faults.contained("save an incident"):
-                self.session.save_pending_incidents()
+                self.session.save_pending()
 
 
 def _same(first: Fields, second: Fields) -> bool:

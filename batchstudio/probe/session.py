@@ -5,6 +5,7 @@ import dataclasses
 import threading
 import time
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from batchstudio.history.origin import Origin
 from batchstudio.history.ring.condition_tables import ConditionTable
 from batchstudio.probe.faults import LOG
 from batchstudio.probe.incidents import Incidents
+from batchstudio.probe.log.run_log import RunLog
 from batchstudio.probe.tape import Plan
 
 Viewer = Hashable
@@ -41,6 +43,13 @@ class Pause:
     announced: bool = False
 
 
+class Savers(NamedTuple):
+    """What saves a probe's rows to the disk, if the user wants that."""
+
+    incidents: Incidents | None = None
+    log: RunLog | None = None
+
+
 class Session(abc.ABC):
     """The state that a trainer shares with its viewers. It is paused while anyone wants that.
 
@@ -52,14 +61,16 @@ class Session(abc.ABC):
         armed: The viewer whose breakpoint is set, if any.
         hit: The env and the step at which the breakpoint was met, until that viewer resumes.
         models_version: How many times the envs' models have been changed.
+        first_step: The step of the first row. It is 0, unless the log continues a run.
     """
 
     store: JoinedStore
 
-    def __init__(self, plan: Plan, every: int, incidents: Incidents | None) -> None:
+    def __init__(self, plan: Plan, every: int, savers: Savers) -> None:
         self.plan = plan
         self.every = every
-        self._incidents = incidents
+        self._incidents, self.log = savers
+        self.first_step = 0 if self.log is None else self.log.first_step
         self.changed = threading.Condition()
         self.paused_by: dict[Viewer, Pause] = {}
         self.armed: Viewer | None = None
@@ -133,12 +144,12 @@ class Session(abc.ABC):
                 self.unpause(_HIT)
 
     @abc.abstractmethod
-    def save_pending_incidents(self) -> None:
-        """Saves the incidents that are known and not yet on disk. Any thread may call it."""
+    def save_pending(self) -> None:
+        """Saves the incidents and the part of the log that are pending. Any thread may call it."""
 
     def close(self) -> None:
         if not self._closed:
-            self.save_pending_incidents()
+            self.save_pending()
         with self.changed:
             self._closed = True
             for viewer in list(self.paused_by):

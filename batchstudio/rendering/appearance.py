@@ -1,12 +1,15 @@
 """The appearance of each env: the model fields that are drawn, with the overlays' changes."""
 
+import copy
 from collections.abc import Mapping, Sequence
 
 import mujoco
 import numpy as np
 from mujoco.studio import batch_fields
 
+from batchstudio.history.frame import Frame
 from batchstudio.history.model.models import Models
+from batchstudio.overlays.canvas import Canvas
 
 _FLOOR_STEP, _FLOOR_LEVELS = 4e-4, 16
 _MAX_SUNLIGHT, _DIMMED_SUNLIGHT = 1.2, 0.3
@@ -44,6 +47,21 @@ def of(
         # Studio draws a geom's material in place of its colour.
         fields["geom_matid"][(fields["geom_rgba"] != nominal.geom_rgba).any(axis=-1)] = -1
     return fields
+
+
+class DressedModel:
+    """A copy of the nominal model, which takes on the appearance of one frame after another."""
+
+    def __init__(self, models: Models) -> None:
+        self.model = copy.copy(models.nominal)
+        self._changed: set[str] = set()
+
+    def dress(self, frame: Frame, canvas: Canvas) -> None:
+        fields = of(frame.origin.models, [frame.env], frame.step, [canvas.changed_fields])
+        for name in self._changed | fields.keys():
+            own = fields[name][0] if name in fields else getattr(frame.model, name)
+            getattr(self.model, name)[:] = own
+        self._changed = set(fields)
 
 
 def stagger_floors(model: mujoco.MjModel, fields: Appearance, count: int, active: int) -> None:

@@ -1,6 +1,5 @@
 """Renders a frame's picture, depth or masks, with no display and independently of the viewport."""
 
-import copy
 import importlib
 import os
 import sys
@@ -44,10 +43,10 @@ class Capture:
     def __init__(self, models: Models, width: int, height: int) -> None:
         self._models = models
         self._footprint = Footprint.of(models.nominal)
-        self._model = model = copy.copy(models.nominal)
+        self._dressed = appearance.DressedModel(models)
+        self._model = model = self._dressed.model
         model.vis.global_.offwidth, model.vis.global_.offheight = width, height
         self._aspect = width / height
-        self._changed: set[str] = set()
         try:
             with patching.replaced(gl_context, "GLContext", _context_class()):
                 self._renderer = mujoco.Renderer(model, height, width, _MAX_GEOMS)
@@ -68,14 +67,7 @@ class Capture:
         """
         renderer, model = self._renderer, self._model
         canvas = canvas if canvas is not None and mode == "rgb" else Canvas()
-        fields = appearance.of(
-            frame.origin.models, [frame.env], frame.step, [canvas.changed_fields]
-        )
-        for name in self._changed | fields.keys():
-            getattr(model, name)[:] = (
-                fields[name][0] if name in fields else getattr(frame.model, name)
-            )
-        self._changed = set(fields)
+        self._dressed.dress(frame, canvas)
 
         renderer.disable_depth_rendering()
         renderer.disable_segmentation_rendering()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import mujoco
 
+from batchstudio.history.runs.index import ClipFiles, RunReader
 from batchstudio.history.store import Store
 from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.steppers.batch import Batch
@@ -18,22 +19,26 @@ class Playable(NamedTuple):
         store: The rows.
         batch: The batch, if this process steps it.
         trainer: The controls of the trainer, if the rows are a trainer's clips.
+        clip: If the rows are a clip of a run, that clip.
     """
 
     store: Store
     batch: Batch | None = None
     trainer: TrainerControls | None = None
+    clip: ClipFiles | None = None
 
 
 class BatchFactory(abc.ABC):
     """Turns models into batches.
 
     Attributes:
-        path: The model file of the first run, or an empty string if it has none.
+        path: The model file of the first batch, or an empty string if it has none.
         title: The text for the window's title bar.
+        run: The run that the rows belong to, if any.
     """
 
     path = title = ""
+    run: RunReader | None = None
 
     @abc.abstractmethod
     def first(self) -> Playable:
@@ -46,3 +51,7 @@ class BatchFactory(abc.ABC):
     @abc.abstractmethod
     def branched(self, store: Store, arguments: Mapping[str, Any]) -> Playable:
         """Compiles a branch, given the arguments of `branch`. Raises `Error` if it cannot."""
+
+    @abc.abstractmethod
+    def opened(self, clip: ClipFiles) -> Playable:
+        """Reads a clip of the run. Raises `Error` if it cannot."""

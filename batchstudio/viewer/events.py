@@ -9,6 +9,7 @@ import mujoco
 import numpy as np
 from mujoco.studio import messages
 
+from batchstudio.history.runs.index import ClipFiles
 from batchstudio.history.store import Store
 from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.overlays.registry import Choice
@@ -86,7 +87,8 @@ class Report(messages.Snapshot):
         problem: Why they could not be read.
         breakpoints: The breakpoints that are set.
         original: While a branch that was made in the window is shown, what was shown before the
-            first such branch. Otherwise None.
+            first such branch. While a clip of an attached trainer's run is shown, that trainer.
+        clip: If the rows are a clip of a run, that clip.
     """
 
     model: mujoco.MjModel
@@ -107,6 +109,7 @@ class Report(messages.Snapshot):
     problem: str
     breakpoints: tuple[Breakpoint, ...]
     original: Playable | None
+    clip: ClipFiles | None
 
     @property
     def can_go_back(self) -> bool:
@@ -212,4 +215,11 @@ class BranchFailedEvent(messages.Event):
 
 @dataclasses.dataclass(frozen=True)
 class BackEvent(messages.Event):
-    """Goes back from a branch to where it was made."""
+    """Goes back from a branch to where it was made, or from a clip to the trainer."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ClipEvent(messages.Event):
+    """Shows a clip of the run, on its worst env."""
+
+    clip: ClipFiles

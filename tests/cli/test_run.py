@@ -81,7 +81,7 @@ def test_a_signal_arrives_once_whether_it_was_for_run_or_for_its_group(send, num
         ("", "Give a training command after --"),
         ("-- no-such-trainer", "Cannot run 'no-such-trainer'.*environment active"),
         ("-- train.py", "Put python before it"),
-        ("--when done -- true", "Give --incidents a folder too"),
+        ("--when done -- true", "Give --incidents or --log a folder too"),
         ("--incidents x --when reward< -- true", "Expected a number"),
         ("--incidents README.md -- true", "is a file"),
         ("--history -1 -- true", "--history must be"),
@@ -130,6 +130,8 @@ def test_an_unchanged_jax_trainer_is_recorded_beneath_its_auto_reset(jax_trainer
     for history in incidents:
         frame = history.frame(history.env_ids[0])
         assert (history.store.origin.task, frame.channels["truncated"]) == (task, True)
+        assert history.store.origin.tags.get("train_step") == (None if trainer == "rsl_rl" else 16)
+        assert history.channels["obs"] == (1 if trainer == "own_env" else 2,)
         assert frame.data.time == pytest.approx(4 * history.dt)
         assert frame.model.dof_damping[0] == (0.5 if trainer == "own_env" else 0)
         masses.add(frame.model.body_mass[1])

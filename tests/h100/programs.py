@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import batchstudio as bs
-from batchstudio.history.ring import jax_arrays, sizing
+from batchstudio.history.ring import jax_arrays, sizing, totals
 from batchstudio.history.ring.condition_tables import ConditionTable
 from batchstudio.history.ring.jax_arrays import JaxArrays
 from batchstudio.history.ring.ring_part import RingPart
@@ -67,6 +67,8 @@ def queries(program, capacity):
         "percentiles": [Query.BANDS],
     }
     compiled = {name: [p for q in each for p in part.programs(q)] for name, each in asked.items()}
+    slots = np.zeros(part.total_steps, np.int32)
+    compiled["totals"] = [part.compile(totals.of_slots, layout, slots, np.int32(0))]
     compiled["breakpoint"] = [breakpoints.compiled_test(part, None, ConditionTable.blank())]
     return {
         name: Cost(*map(max, zip(*(_cost(p, blocks.values()) for p in each), strict=True)))
@@ -93,9 +95,7 @@ def probe(model, method, donate=True):
 
     with (
         tempfile.TemporaryDirectory() as folder,
-        bs.Probe(
-            model, f"{folder}/probe", HISTORY, 0.02, incidents=folder, answer_every=16
-        ) as recorder,
+        bs.Probe(model, f"{folder}/probe", HISTORY, 0.02, log=folder, answer_every=16) as recorder,
     ):
         tape = jax.eval_shape(lambda: recorder.init(data, **channels(data)))
         compiled = card.jit(train, donate_argnums=0 if donate else ()).lower((tape, data)).compile()

@@ -242,7 +242,7 @@ def test_a_condition_that_raises_later_loses_no_row_and_no_divergence(
 
 
 def test_a_channel_that_changes_is_logged_once_and_training_goes_on(caplog):
-    ones, nan = np.ones((3, 2), np.float32), np.nan
+    ones = np.ones((3, 2), np.float32)
     with bs.Probe(MODEL, "changing") as probe:
         probe.record(row(0), obs=ones, count=np.ones(3, int))
         for _ in range(2):
@@ -253,7 +253,8 @@ def test_a_channel_that_changes_is_logged_once_and_training_goes_on(caplog):
             probe.record(None)
         history = probe.history()
     assert history.read("qpos", 0).ravel().tolist() == [0, 1, 2, 3, 1, 2, 3]
-    np.testing.assert_array_equal(history.read("obs", 0)[:4, 0, 0], [1, 2, nan, nan])
+    # A NaN in the place of a missing observation would be taken for the trainer's own.
+    assert history.read("obs", 0)[:4, 0, 0].tolist() == [1, 2, 0, 0]
     assert history.read("count", 0).ravel().tolist()[:4] == [1, 2, 1, 0]
     assert not history.read("health").any()
     for words in (

@@ -320,7 +320,7 @@ def test_a_nan_in_one_env_of_256_is_one_incident_with_the_steps_before(
     assert len(incident.steps) >= 20
     np.testing.assert_array_equal(incident.read("qpos").ravel(), [*incident.steps[:-1], np.nan])
     (line,) = caplog.messages
-    assert line.startswith("Env 77 turned unhealthy (not finite) at step 42.")
+    assert line.startswith("Env 77 turned unhealthy (qpos[joint0] is NaN) at step 42.")
     assert line.endswith(f"batchstudio replay {path}")
 
 

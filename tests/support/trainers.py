@@ -113,7 +113,7 @@ def ppo(name=None, gate=None):
     env, total = pole(), 16 * 2 * 800
     wrap = wrapper.wrap_for_brax_training
     if name:
-        probe = bs.Probe(env.mj_model, name, history=0.66)
+        probe = bs.Probe(env.mj_model, name, history=0.66, log=f"{gate}-run", log_every=160)
         wrap = probe.wrap(wrap, lambda s: {"obs": s.obs})
     else:
         from batchstudio.probe.trainers.brax_patches import apply
@@ -125,6 +125,7 @@ def ppo(name=None, gate=None):
         randomization_fn=heavier,
         num_timesteps=total,
         num_evals=3,
+        save_checkpoint_path=name and f"{gate}-checkpoints",
         policy_params_fn=wait_halfway,
         num_resets_per_eval=2,
         episode_length=40,

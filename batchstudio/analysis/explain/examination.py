@@ -25,6 +25,7 @@ class Examination:
 
     Attributes:
         steps: The steps that are examined.
+        gravest: The findings about bad numbers and dropped contacts, which take no time.
         left_out: Sentences that say which rows have not been examined so far, and for what.
     """
 
@@ -38,7 +39,7 @@ class Examination:
             if not whole.steps:
                 raise errors.Error("The history has no rows yet.")
             self.steps = whole.steps
-            self._gravest = [
+            self.gravest = [
                 *not_finite.findings(whole, self._env),
                 *dropped.findings(_only(whole, self._env)),
             ]
@@ -46,7 +47,7 @@ class Examination:
 
     def findings(self) -> Iterator[Finding]:
         """Yields the findings, the gravest first. The later ones may take seconds."""
-        yield from self._gravest
+        yield from self.gravest
         own = _only(self._rows, self._env)
         some, steps = self._for_forward_pass(own)
         yield from limits.saturation(some, steps)

@@ -8,7 +8,7 @@ class Finding(NamedTuple):
 
     Attributes:
         kind: `not_finite`, `dropped`, `saturation`, `joint_limit`, `penetration`, `chatter`,
-            `termination`, `reward_term` or `cause`.
+            `termination`, `reward_term` or `cause`. A run also has `dip` and `incident`.
         env: The env's index in the whole batch.
         step: The step.
         channel: The recorded or derived channel to look at, or None if no channel shows it.

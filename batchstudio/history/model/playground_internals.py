@@ -2,6 +2,7 @@
 
 import contextlib
 import pathlib
+import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from mujoco import mjx
 
     from batchstudio.steppers.env import Env
+
+_SUITES = ("dm_control_suite", "locomotion", "manipulation")
 
 
 def can_swap_model(env: "Env") -> bool:
@@ -35,6 +38,40 @@ def swapped_model(env: "Env", model: "mjx.Model") -> Iterator[None]:
 def episode_length(env: "Env") -> int | None:
     """Returns the episode length in the task's config, if it has one."""
     return getattr(getattr(env, "_config", None), "episode_length", None)
+
+
+def name_and_settings(env: "Env") -> tuple[str, dict[str, object]]:
+    """Returns a task's name in Playground's registry, or else that of its class, and its config."""
+    task = _unwrapped(env)
+    suites = [sys.modules.get(f"mujoco_playground._src.{name}") for name in _SUITES]
+    makers = {name: make for suite in suites for name, make in getattr(suite, "_envs", {}).items()}
+    names = [name for name, make in makers.items() if getattr(make, "func", make) is type(task)]
+    if len(names) > 1:
+        names = [
+            name for name in names if _has_options(task, getattr(makers[name], "keywords", {}))
+        ]
+    config = getattr(getattr(task, "_config", None), "to_dict", dict)()
+    return names[0] if len(names) == 1 else type(task).__name__, config
+
+
+def _has_options(task: "Env", options: Mapping[str, object]) -> bool:
+    """Returns whether a task was made with some arguments. It keeps only traces of them."""
+    attributes = vars(task)
+    methods = " ".join(
+        getattr(each, "__name__", "") for each in attributes.values() if callable(each)
+    )
+    numbers = [each for each in attributes.values() if isinstance(each, float)]
+
+    def has(name: str, value: object) -> bool:
+        if isinstance(value, str):
+            return value in str(getattr(task, "xml_path", ""))
+        if name == "sparse" and "_margin" in attributes:
+            return value == (attributes["_margin"] == 0)
+        if isinstance(value, bool):
+            return value == (name.removesuffix("ping") in methods)
+        return attributes[f"_{name}"] == value if f"_{name}" in attributes else value in numbers
+
+    return all(has(*option) for option in options.items())
 
 
 def remember_model_source(env: "Env") -> None:

@@ -1,11 +1,11 @@
-"""Reads a recording's folder, and validates its header and arrays before they are used."""
+"""Reads a recording's files, and validates its header and arrays before they are used."""
 
 import contextlib
 import functools
 import math
-import os
 import pathlib
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import mujoco
@@ -14,6 +14,7 @@ import numpy as np
 from batchstudio import byte_sizes, checks, errors
 from batchstudio.history.model import field_changes, model_files, model_storage
 from batchstudio.history.origin import IncidentMark
+from batchstudio.history.recording import files
 from batchstudio.history.recording import format as form
 from batchstudio.history.schema import channels
 
@@ -34,6 +35,7 @@ _HEADER_TYPES = {
     "recipe": dict,
 }
 _MAX_ROW_BYTES = 1 << 26
+_MAX_MISSING_FILES = 1000
 
 
 class Contents:
@@ -42,10 +44,12 @@ class Contents:
     Attributes:
         header: The `batchstudio` attribute.
         channels: Each channel's array.
+        files: Where they are stored.
     """
 
     def __init__(self, folder: pathlib.Path) -> None:
-        self.folder, self._absolute = folder, folder.absolute()
+        self.folder = folder
+        self.files = files.at(folder)
         self.header = self.read_header()
         self.channels = self._open_table("channels")
         if missing := [name for name in channels.ALWAYS if name not in self.channels]:
@@ -54,7 +58,7 @@ class Contents:
 
     def read_header(self) -> dict[str, Any]:
         """Reads the header from disk and validates it."""
-        header = form.read_header(self._absolute)
+        header = self.files.header()
         if type(header.get("format")) is int and header["format"] > form.VERSION:
             raise errors.Error(
                 f"{self.folder} has format {header['format']}, and this batchstudio reads up to "
@@ -73,6 +77,8 @@ class Contents:
             "dt": 0 < header["dt"] < math.inf,
             "components": _are_lists_of_text(header.get("components", {})),
             "signals": isinstance(header.get("signals", {}), dict),
+            "tags": isinstance(header.get("tags", {}), dict),
+            "shared_model": _is_model_name(header.get("shared_model", "0")),
             "incident": _is_incident_mark(header.get("incident")),
         }
         for name, valid in validity.items():
@@ -91,6 +97,8 @@ class Contents:
 
     def model(self) -> mujoco.MjModel:
         """Loads the model, also if another version of MuJoCo has stored it."""
+        if "shared_model" in self.header:
+            self._shared_model  # noqa: B018  (raises if it is missing)
         model = model_storage.load(
             lambda: self._model_file("mjb"), lambda: self._model_file("npz"), self._source
         )
@@ -118,27 +126,43 @@ class Contents:
         except ValueError as error:
             raise self._damaged(str(error)) from error
 
-    def written_at(self) -> float:
-        return (self._absolute / "zarr.json").stat().st_mtime
-
     def lost(self) -> tuple[str, range] | None:
-        """Returns the first channel that lacks a chunk's file, and the rows of that chunk."""
-        for name, path in self._paths("channels").items():
-            array = self.channels[name]
-            chunk = form.chunk_shape(array)
-            shape = (self.header["num_steps"], *array.shape[1:])
-            counts = [(size + each - 1) // each for size, each in zip(shape, chunk, strict=True)]
-            for index in np.ndindex(*counts):
-                if not path.joinpath("c", *map(str, index)).is_file():
-                    start = index[0] * chunk[0]
-                    return name, range(start, min(start + chunk[0], shape[0]))
+        """Returns the first channel that lacks a file, and the rows of that file."""
+        rows = range(self.header["num_steps"])
+        for name, array in self.channels.items():
+            length = form.file_shape(array)[0]
+            if (start := self._first_missing(name, rows[::length])) is not None:
+                return name, rows[start:][:length]
         return None
 
-    def bytes_on_disk(self) -> int:
-        files = (
-            os.path.join(at, name) for at, _, names in os.walk(self._absolute) for name in names
-        )
-        return sum(os.path.getsize(file) for file in files if os.path.exists(file))
+    def _first_missing(self, channel: str, rows: Iterable[int]) -> int | None:
+        """Returns the first of some rows of which a file is missing, if any."""
+        folder = f"channels/{self._paths('channels')[channel]}"
+        names = form.file_names(self.channels[channel], rows)
+        return next((row for row, name in names if not self.files.has(f"{folder}/{name}")), None)
+
+    @functools.cached_property
+    def _shared_model(self) -> tuple[files.Files, object]:
+        """The files of the model that a run's clips share, and their header's `arrays`."""
+        run = self.files.path.parent.parent
+        path = run / form.SHARED_MODELS / (self.header["shared_model"] + files.ZIP_SUFFIX)
+        if not path.is_file():
+            raise errors.Error(
+                f"{self.folder} is a clip of a run, and the run's model {path} is missing. Copy "
+                "the whole run, or give the model's file with --model."
+            )
+        shared = files.at(path)
+        return shared, shared.header().get("arrays")
+
+    def _place_of(self, group: str) -> tuple[files.Files, object]:
+        """Returns the files that have a group, and the table of their arrays."""
+        is_shared = "shared_model" in self.header and group in ("model", "model/edits")
+        return self._shared_model if is_shared else (self.files, self.header["arrays"])
+
+    def _open_array(self, group: str, path: str) -> "tensorstore.Future[tensorstore.TensorStore]":
+        place, _ = self._place_of(group)
+        with self._reading(f"{group}/{path}"):
+            return form.open_array(place.store(f"{group}/{path}"))
 
     def _model_file(self, name: str) -> np.ndarray | None:
         with contextlib.suppress(errors.Error):
@@ -152,17 +176,18 @@ class Contents:
     def _read_group(self, group: str) -> dict[str, np.ndarray]:
         return {name: self._read_array(group, name) for name in self._paths(group)}
 
-    def _paths(self, group: str) -> dict[str, pathlib.Path]:
-        paths = self.header["arrays"].get(group, {})
+    def _paths(self, group: str) -> dict[str, str]:
+        _, table = self._place_of(group)
+        paths = table.get(group, {}) if isinstance(table, dict) else None
         if not isinstance(paths, dict) or not all(
             isinstance(path, str) and form.stays_inside(path) for path in paths.values()
         ):
             raise self._damaged(f"a path under {group} leads outside its folder")
-        return {name: self._absolute / group / path for name, path in paths.items()}
+        return paths
 
     def _open_table(self, group: str) -> "dict[str, tensorstore.TensorStore]":
         """Opens a group's `[steps, envs, ...]` arrays, and checks their shapes."""
-        opening = {name: form.open_array(path) for name, path in self._paths(group).items()}
+        opening = {name: self._open_array(group, path) for name, path in self._paths(group).items()}
         table = {name: self._await_open(f"{group}/{name}", each) for name, each in opening.items()}
         steps, envs = self.header["num_steps"], self.header["num_envs"]
         row_bytes = 0
@@ -181,7 +206,7 @@ class Contents:
         paths = self._paths(group)
         if name not in paths:
             raise self._damaged(f"it has no {where}")
-        array = self._await_open(where, form.open_array(paths[name]))
+        array = self._await_open(where, self._open_array(group, paths[name]))
         size = math.prod(array.shape) * array.dtype.numpy_dtype.itemsize
         checks.check_room(f"{where} of {self.folder}", size, "The recording may be damaged.")
         with self._reading(where):
@@ -203,15 +228,12 @@ class Contents:
 
         If only a few chunks are missing, that is reported later.
         """
-        chunks = self._paths("channels")["health"] / "c"
-        chunk_steps = form.chunk_shape(self.channels["health"])[0]
-        last_chunk = (self.header["num_steps"] - 1) // chunk_steps
-        if (
-            last_chunk > 1000
-            and not (chunks / str(last_chunk)).exists()
-            and last_chunk > 10 * len(list(chunks.glob("*")))
-        ):
-            raise self._damaged(f"it claims {self.header['num_steps']:,} steps, but has far fewer")
+        steps = self.header["num_steps"]
+        if steps <= _MAX_MISSING_FILES * form.file_shape(self.channels["health"])[0]:
+            return
+        rows = steps - 1, steps // 2, steps // 10
+        if all(self._first_missing("health", [row]) for row in rows):
+            raise self._damaged(f"it claims {steps:,} steps, but has far fewer")
 
     @contextlib.contextmanager
     def _reading(self, where: str) -> Iterator[None]:
@@ -229,6 +251,10 @@ def _are_lists_of_text(entries: object) -> bool:
         isinstance(names, list) and all(isinstance(name, str) for name in names)
         for names in entries.values()
     )
+
+
+def _is_model_name(name: object) -> bool:
+    return isinstance(name, str) and bool(re.fullmatch("[0-9a-f]{1,64}", name))
 
 
 def _is_incident_mark(entry: object) -> bool:

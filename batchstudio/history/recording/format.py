@@ -7,23 +7,23 @@ import math
 import os
 import pathlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchstudio import errors
 from batchstudio.cores import usable_cores
+from batchstudio.history.recording.files import ATTRIBUTE, KeyValueStore
 
 if TYPE_CHECKING:
     import tensorstore
 
-VERSION = 2
-"""The newest format. A recording whose models never change is written as format 1."""
-ATTRIBUTE = "batchstudio"
+VERSION = 3
+"""The newest format. A recording is written in the oldest format that has all that it needs."""
 MAX_CHUNK_BYTES = 1 << 28
+SHARED_MODELS = "models"
+"""The folder of a run that has the models which its clips share."""
 
-_MAX_HEADER_BYTES = 1 << 26
 _MAX_PART_LENGTH = 120
 _SAFE_PART = re.compile(r"(?!zarr\.json$|\.|__)[A-Za-z0-9_.%-]+")
 _CODECS = [
@@ -81,42 +81,40 @@ def write_group(folder: pathlib.Path, header: dict[str, Any] | None = None) -> N
         draft.unlink(missing_ok=True)
 
 
-def read_header(folder: pathlib.Path) -> dict[str, Any]:
-    """Returns the header without validating it. Raises `Error` if the folder is no recording."""
-    if not folder.exists():
-        raise errors.Error(f"The recording {folder} does not exist. Check the path.")
-    try:
-        with (folder / "zarr.json").open("rb") as file:
-            return dict(json.loads(file.read(_MAX_HEADER_BYTES))["attributes"][ATTRIBUTE])
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise errors.Error(
-            f"{folder} is not a recording: it has no readable zarr.json with a {ATTRIBUTE!r} "
-            "attribute. Give the folder that `record` or `save` wrote."
-        ) from error
-
-
 def create_array(
-    folder: pathlib.Path, like: np.ndarray, chunk: Sequence[int], axes: Sequence[str] = ()
+    store: KeyValueStore,
+    like: np.ndarray,
+    chunk: Sequence[int],
+    axes: Sequence[str] = (),
+    shard: Sequence[int] | None = None,
 ) -> "tensorstore.Future[tensorstore.TensorStore]":
-    """Starts to create an array with the shape and type of `like`, and returns the future."""
-    metadata = {
+    """Starts to create an array with the shape and type of `like`, and returns the future.
+
+    A file has one chunk, or else all the chunks of one `shard`.
+    """
+    metadata: dict[str, object] = {
         "shape": list(like.shape),
-        "chunk_grid": {
-            "name": "regular",
-            "configuration": {"chunk_shape": [max(n, 1) for n in chunk]},
-        },
+        "chunk_grid": {"name": "regular", "configuration": _chunk_option(shard or chunk)},
         "codecs": _CODECS,
         "dimension_names": [*axes, *[None] * (len(like.shape) - len(axes))],
     }
-    return _open(folder, {"metadata": metadata}, create=True, dtype=np.dtype(like.dtype))
+    if shard is not None:
+        options = {**_chunk_option(chunk), "codecs": _CODECS}
+        metadata["codecs"] = [{"name": "sharding_indexed", "configuration": options}]
+        metadata["chunk_key_encoding"] = {"name": "default", "configuration": {"separator": "."}}
+    return _open(store, {"metadata": metadata}, create=True, dtype=np.dtype(like.dtype))
+
+
+def _chunk_option(shape: Sequence[int]) -> dict[str, list[int]]:
+    return {"chunk_shape": [max(size, 1) for size in shape]}
 
 
 def open_array(
-    folder: pathlib.Path, *, write: bool = False
+    store: KeyValueStore, *, write: bool = False
 ) -> "tensorstore.Future[tensorstore.TensorStore]":
     """Starts to open an array, and returns the future."""
     more = {"context": _half_the_cores()} if write else {}
-    return _open(folder, {}, open=True, read=True, write=write, **more)
+    return _open(store, {}, open=True, read=True, write=write, **more)
 
 
 @functools.cache
@@ -136,23 +134,39 @@ def chunk_shape(array: "tensorstore.TensorStore") -> tuple[int, ...]:
     return _sizes(array.chunk_layout.read_chunk)
 
 
+def file_shape(array: "tensorstore.TensorStore") -> tuple[int, ...]:
+    """Returns the shape of the part of an open array that one file has."""
+    return _sizes(array.chunk_layout.write_chunk)
+
+
+def file_names(array: "tensorstore.TensorStore", rows: Iterable[int]) -> Iterator[tuple[int, str]]:
+    """Yields each of some rows of an array with the name of each file that has a part of it."""
+    encoding = array.spec().to_json()["metadata"]["chunk_key_encoding"]
+    separator = encoding.get("configuration", {}).get("separator", "/")
+    length, *part = file_shape(array)
+    counts = [math.ceil(size / each) for size, each in zip(array.shape[1:], part, strict=True)]
+    for row in rows:
+        for index in np.ndindex(*counts):
+            yield row, separator.join(map(str, ["c", row // length, *index]))
+
+
 def _sizes(grid: "tensorstore.ChunkLayout.Grid") -> tuple[int, ...]:
     # TensorStore uses None for a size that is not known yet. An open array has no such size.
     return tuple(size or 0 for size in grid.shape or ())
 
 
 def chunk_bytes(array: "tensorstore.TensorStore") -> int:
-    return math.prod(_sizes(array.chunk_layout.write_chunk)) * array.dtype.numpy_dtype.itemsize
+    return math.prod(file_shape(array)) * array.dtype.numpy_dtype.itemsize
 
 
 def _open(
-    folder: pathlib.Path, more: dict[str, Any], **mode: Any
+    store: KeyValueStore, more: dict[str, Any], **mode: Any
 ) -> "tensorstore.Future[tensorstore.TensorStore]":
     import tensorstore
 
     spec = {
         "driver": "zarr3",
-        "kvstore": {"driver": "file", "path": f"{folder}/", "file_io_sync": False},
+        "kvstore": store,
         # These two make a lost chunk an error. Otherwise it would be read as zeros.
         "store_data_equal_to_fill_value": True,
         "fill_missing_data_reads": False,

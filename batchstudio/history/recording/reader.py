@@ -110,7 +110,7 @@ class RecordingStore(Store):
         capacity = min(array.shape[0] for array in self._contents.channels.values())
         self._header = header
         self._poll_at = time.monotonic() + _POLL_SECONDS
-        self._written_at = self._contents.written_at()
+        self._written_at = self._contents.files.written_at()
         self.steps = range(
             header["first_step"], header["first_step"] + min(header["num_steps"], capacity)
         )

@@ -1,72 +1,43 @@
 """Writes a recording. However writing is interrupted, the rows in its header are complete."""
 
 import contextlib
-import math
 import os
 import pathlib
-import secrets
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchstudio import errors, installs
-from batchstudio.history.model import field_changes, model_arrays, model_files, model_storage
+from batchstudio import installs
+from batchstudio.history.model import field_changes
+from batchstudio.history.recording import chunking
 from batchstudio.history.recording import format as form
+from batchstudio.history.recording.draft import Draft, wait_for_all
 from batchstudio.history.store import Request, Store
 
 if TYPE_CHECKING:
     import tensorstore
 
-_MIN_BLOCK_STEPS = 4
-_MAX_BLOCK_STEPS = 64
-_BLOCK_BYTES = 32 << 20
-_CHUNK_BYTES = 256 << 10
-_WHOLE_CHUNK_BYTES = 8 << 20
-
 Block = dict[str, Request]
 """The requests for the rows of some consecutive steps, by the group that each is written to."""
 
 
-def check_target(path: pathlib.Path, force: bool) -> None:
-    """Raises `Error` if writing a recording at `path` would destroy something unintentionally."""
-    if os.path.lexists(path):
-        if not force:
-            raise errors.exists(path)
-        if path.is_dir() and any(path.iterdir()):
-            try:
-                form.read_header(path)
-            except errors.Error:
-                raise errors.Error(
-                    f"{path} is a folder but no recording, so --force will not delete it."
-                ) from None
-
-
 def save(
-    store: Store, path: str | os.PathLike[str], steps: range, envs: np.ndarray, force: bool
+    store: Store,
+    path: str | os.PathLike[str],
+    steps: range,
+    envs: np.ndarray,
+    force: bool,
+    shared_model: str | None = None,
 ) -> None:
     """Writes rows of a store. Nothing appears at `path` until all of them are written."""
-    with Writer(store, pathlib.Path(path).expanduser(), steps, envs, force) as writer:
+    with Writer(store, pathlib.Path(path).expanduser(), steps, envs, force, shared_model) as writer:
         for start in range(0, len(steps), writer.block_steps):
             writer.append(writer.request(steps[start : start + writer.block_steps]))
         writer.publish()
 
 
-def block_steps(num_envs: int, row_bytes: int) -> int:
-    """Returns the number of steps in a chunk: a power of two, and smaller if one step is large."""
-    fitting = min(max(_BLOCK_BYTES // (num_envs * row_bytes), _MIN_BLOCK_STEPS), _MAX_BLOCK_STEPS)
-    return _power_of_two_up_to(fitting)
-
-
-def _power_of_two_up_to(limit: int) -> int:
-    return 1 << (limit.bit_length() - 1)
-
-
 class Writer:
     """Writes one recording, block by block. Use it as a context manager.
-
-    It writes to a hidden folder beside the target until `publish` is called.
 
     Attributes:
         block_steps: The best number of rows to append at a time.
@@ -74,22 +45,29 @@ class Writer:
     """
 
     def __init__(
-        self, store: Store, path: pathlib.Path, steps: range, envs: np.ndarray, force: bool
+        self,
+        store: Store,
+        path: pathlib.Path,
+        steps: range,
+        envs: np.ndarray,
+        force: bool,
+        shared_model: str | None = None,
     ) -> None:
-        """Plans a recording of consecutive steps. `envs` are positions in `store.env_ids`."""
-        check_target(path, force)
+        """Plans a recording of consecutive steps. `envs` are positions in `store.env_ids`.
+
+        For a clip of a run, `shared_model` is the name under which the run has the nominal model.
+        """
+        self._draft = Draft(path, force)
         self._store = store
         self._envs = envs
         self._steps = steps
         self._planned = len(steps)
-        self._force = force
-        self._path = pathlib.Path(os.path.abspath(path))
-        self._folder = self._path.with_name(f".{secrets.token_hex(6)}.partial")
+        self._packs_at_exit = False
         self._layouts = {"channels": store.layout}
         if store.resume is not None:
             self._layouts["resume"] = store.resume
         row_bytes = sum(layout.row_bytes for layout in self._layouts.values())
-        self.block_steps = block_steps(len(envs), row_bytes)
+        self.block_steps = chunking.block_steps(len(envs), row_bytes)
         self._arrays: dict[tuple[str, str], tensorstore.TensorStore] = {}
         self.count = 0
         self._header: dict[str, Any] = {
@@ -100,31 +78,30 @@ class Writer:
             **store.origin.to_json(),
             "versions": _versions(),
             "health": 0,
-            "arrays": {group: form.paths(each.fields) for group, each in self._layouts.items()},
+            "arrays": self._draft.paths,
         }
+        if shared_model is not None:
+            self._header |= {"format": 3, "shared_model": shared_model}
 
     def __enter__(self) -> "Writer":
         try:
-            with self._reporting_errors():
-                self._folder.mkdir(parents=True)
-                self._write_model()
+            with self._draft.reporting_errors():
+                self._write_models()
                 self._create_tables()
         except BaseException:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            self._draft.discard()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._folder != self._path:
-            shutil.rmtree(self._folder, ignore_errors=True)
-        elif self.count < self._planned:
-            # On a full disk this fails too, and then the header alone says which rows count.
-            with contextlib.suppress(OSError, ValueError):
-                self._write_header(complete=True)
-                for array in self._arrays.values():
-                    # A full resize would look for every planned chunk, and there may be millions.
-                    shape = self.count, *array.shape[1:]
-                    array.resize(exclusive_max=shape, resize_metadata_only=True).result()
+        try:
+            if (self._draft.is_in_place or self._packs_at_exit) and self.count < self._planned:
+                self._end_early()
+            if self._packs_at_exit:
+                with self._draft.reporting_errors():
+                    self._draft.publish()
+        finally:
+            self._draft.discard()
 
     def request(self, steps: range) -> Block:
         """Asks the store for the rows of some steps, to be given to `append`."""
@@ -138,118 +115,75 @@ class Writer:
         """Writes the next rows, and only then counts them in the header."""
         rows = {group: request.result() for group, request in block.items()}
         stop = self.count + len(rows["channels"])
-        with self._reporting_errors():
+        with self._draft.reporting_errors(self.count):
             writes = [
                 array[self.count : stop].write(np.ascontiguousarray(rows[group][name]))
                 for (group, name), array in self._arrays.items()
                 if rows[group][name].size
             ]
-            _wait_for_all(writes)
+            wait_for_all(writes)
             self._header["health"] |= int(np.bitwise_or.reduce(rows["channels"]["health"], None))
             self._write_header(stop, complete=stop == self._planned)
         self.count = stop
 
     def publish(self) -> None:
-        """Moves the recording from its hidden folder to its path. More rows may follow."""
-        check_target(self._path, self._force)
-        old = self._folder.with_suffix(".old")
-        with self._reporting_errors():
-            if os.path.lexists(self._path):
-                self._path.rename(old)
-            self._folder = self._folder.rename(self._path)
-            if old.is_dir() and not old.is_symlink():
-                shutil.rmtree(old)
-            old.unlink(missing_ok=True)
+        """Lets the recording appear. More rows may follow. A zip file appears only after those."""
+        if self._draft.is_zip:
+            self._packs_at_exit = True
+            return
+        with self._draft.reporting_errors(self.count):
+            self._draft.publish()
             if self.count < self._planned:
-                opening = [
-                    form.open_array(self._array_path(*key), write=True) for key in self._arrays
-                ]
-                self._arrays = dict(zip(self._arrays, _wait_for_all(opening), strict=True))
+                stores = [self._draft.store(*key) for key in self._arrays]
+                opened = wait_for_all([form.open_array(each, write=True) for each in stores])
+                self._arrays = dict(zip(self._arrays, opened, strict=True))
 
-    def _write_header(self, count: int | None = None, *, complete: bool) -> None:
-        counted = {"complete": complete, "num_steps": self.count if count is None else count}
-        form.write_group(self._folder, self._header | counted)
+    def _end_early(self) -> None:
+        # On a full disk this fails too, and then the header alone says which rows count.
+        with contextlib.suppress(OSError, ValueError):
+            self._write_header(self.count, complete=True)
+            for array in self._arrays.values():
+                # A full resize would look for every planned chunk, and there may be millions.
+                shape = self.count, *array.shape[1:]
+                array.resize(exclusive_max=shape, resize_metadata_only=True).result()
 
-    def _array_path(self, group: str, name: str) -> pathlib.Path:
-        return self._folder / group / self._header["arrays"][group][name]
-
-    def _make_groups(self, group: str) -> None:
-        inside = [pathlib.PurePath(group, path) for path in self._header["arrays"][group].values()]
-        for each in sorted({parent for path in inside for parent in path.parents[:-1]}):
-            form.write_group(self._folder / each)
+    def _write_header(self, count: int, *, complete: bool) -> None:
+        counted = {"complete": complete, "num_steps": count}
+        form.write_group(self._draft.folder, self._header | counted)
 
     def _create_tables(self) -> None:
-        steps = min(self.block_steps, self._planned)
-        envs = len(self._envs)
-        creating = {}
-        for group, layout in self._layouts.items():
-            self._make_groups(group)
-            for name, field in layout.fields.items():
-                like = np.broadcast_to(
-                    np.zeros((), field.dtype), (self._planned, envs, *field.shape)
-                )
-                fitting = max(_CHUNK_BYTES // max(like[:steps, 0].nbytes, 1), 1)
-                chunk_envs = min(_power_of_two_up_to(fitting), envs)
-                chunk = steps, chunk_envs, *field.shape
-                creating[group, name] = form.create_array(
-                    self._array_path(group, name), like, chunk, ("step", "env")
-                )
-        self._arrays = dict(zip(creating, _wait_for_all(list(creating.values())), strict=True))
-
-    def _write_model(self) -> None:
-        models = self._store.origin.models
-        files = {
-            "mjb": model_files.to_mjb(models.nominal),
-            "npz": model_arrays.pack(models.nominal),
+        steps, envs = self._planned, len(self._envs)
+        cuts = {
+            (group, name): chunking.of(field, steps, envs, self.block_steps)
+            for group, layout in self._layouts.items()
+            for name, field in layout.fields.items()
         }
-        edits = {}
-        if source := model_storage.source_of(models.nominal):
-            files["mjz"], edits = source
-        self._write_whole("model", files)
-        self._write_whole("model/edits", edits)
+        is_sharded = sum(cut.num_chunks for cut in cuts.values()) > chunking.MAX_UNSHARDED_FILES
+        if is_sharded:
+            self._header["format"] = 3
+        for group, layout in self._layouts.items():
+            self._draft.add_group(group, layout.fields)
+        creating = []
+        for (group, name), cut in cuts.items():
+            field = self._layouts[group].fields[name]
+            like = np.broadcast_to(np.zeros((), field.dtype), (steps, envs, *field.shape))
+            store, shard = self._draft.store(group, name), cut.shard if is_sharded else None
+            creating.append(form.create_array(store, like, cut.chunk, ("step", "env"), shard))
+        self._arrays = dict(zip(cuts, wait_for_all(creating), strict=True))
+
+    def _write_models(self) -> None:
+        draft, models = self._draft, self._store.origin.models
+        if "shared_model" in self._header:
+            draft.add_group("model", ())
+        else:
+            draft.write_model(models.nominal)
         fields, changes = models.cut(self._store.env_ids[self._envs], self._steps)
-        self._write_whole("model/fields", fields, ("env",))
+        draft.write_whole("model/fields", fields, ("env",))
         if changes:
             # A reader of format 1 would show the first step's models at every step.
-            self._header["format"] = 2
-            self._write_whole(
-                "model/changes", field_changes.to_whole_arrays(models.nominal, changes)
-            )
-
-    def _write_whole(
-        self, group: str, arrays: Mapping[str, np.ndarray], axes: Sequence[str] = ()
-    ) -> None:
-        self._header["arrays"][group] = form.paths(arrays)
-        form.write_group(self._folder / group)
-        self._make_groups(group)
-        creating = []
-        for name, array in arrays.items():
-            rows = _WHOLE_CHUNK_BYTES // max(math.prod(array.shape[1:]) * array.itemsize, 1)
-            chunk = [min(rows, length) for length in array.shape[:1]] + list(array.shape[1:])
-            creating.append(form.create_array(self._array_path(group, name), array, chunk, axes))
-        pairs = zip(_wait_for_all(creating), arrays.values(), strict=True)
-        _wait_for_all([stored.write(array) for stored, array in pairs if array.size])
-
-    @contextlib.contextmanager
-    def _reporting_errors(self) -> Iterator[None]:
-        """Turns a failure to write into an `Error` that gives the cause and says what is kept."""
-        try:
-            yield
-        except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", None) or str(error).partition(" [source")[0]
-            cause = "the disk is full" if "space left" in cause else cause
-            published = self._folder == self._path
-            kept = f" Its first {self.count:,} rows are kept." if published else ""
-            raise errors.Error(f"Cannot write {self._path}: {cause}.{kept}") from error
-
-
-def _wait_for_all(
-    futures: "Sequence[tensorstore.Future[Any] | tensorstore.WriteFutures]",
-) -> list[Any]:
-    """Returns the results. It raises only once all have ended, so that none is still writing."""
-    for future in futures:
-        future.exception()
-    return [future.result() for future in futures]
+            self._header["format"] = max(self._header["format"], 2)
+            whole = field_changes.to_whole_arrays(models.nominal, changes)
+            draft.write_whole("model/changes", whole)
 
 
 def _versions() -> dict[str, str]:

@@ -58,7 +58,9 @@ class JaxLibrary(Library):
         return jax.eval_shape(function, *arguments)
 
     def put(self, block: Any, slot: Any, rows: Any) -> Any:
-        return jax.lax.dynamic_update_index_in_dim(block, rows, slot, axis=0)
+        # If the rows had two axes, a GPU might prefer them transposed, and so transpose the ring.
+        flat = block.reshape(len(block), -1)
+        return jax.lax.dynamic_update_index_in_dim(flat, rows.ravel(), slot, 0).reshape(block.shape)
 
     def any_bits(self, array: Array) -> Array:
         return jnp.bitwise_or.reduce(jnp.asarray(array), axis=None)

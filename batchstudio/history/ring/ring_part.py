@@ -10,7 +10,7 @@ import numpy as np
 
 from batchstudio.history.origin import Origin
 from batchstudio.history.query import measures
-from batchstudio.history.ring import packing, queries
+from batchstudio.history.ring import packing, queries, totals
 from batchstudio.history.ring.queries import BAND_PERCENTILES, CODE_SIZE, RANK_QUERY_SIZE
 from batchstudio.history.ring.ring_arrays import RingArrays, RingFunction
 from batchstudio.history.schema.layout import Field, Layout
@@ -29,11 +29,13 @@ class SlottedStore(Store):
     Attributes:
         band_steps: The number of steps in one call of `queries.bands`.
         value_steps: The number of steps in one call of `queries.in_slots`.
+        total_steps: The number of steps in one call of `totals.of_slots`.
     """
 
     zero = 0
     band_steps = 16
     value_steps = 16
+    total_steps = 32
 
     def __init__(self, origin: Origin, layout: Layout, env_ids: np.ndarray, capacity: int) -> None:
         super().__init__(origin, layout, env_ids, range(0), "device")
@@ -71,6 +73,15 @@ class SlottedStore(Store):
     def values(self, measure: measures.Measure, steps: np.ndarray) -> Request:
         return self._in_runs(measure, steps, self.value_steps, self._values)
 
+    def sum_up(self, steps: range) -> totals.Totals:
+        """Returns the totals of some steps of the ring. It waits for the device."""
+        size, envs = self.total_steps, len(self.env_ids)
+        runs = [np.asarray(steps[at:][:size]) for at in range(0, len(steps), size)]
+        asked = [self._totals(self.slots(run, size), len(run)) for run in runs]
+        found = [each.result().reshape(envs + size, 2, -1).astype(float) for each in asked]
+        by_step = np.concatenate([each[envs:] for each in found])[: len(steps)]
+        return totals.Totals(np.sum([each[:envs] for each in found], axis=0), by_step)
+
     def _in_runs(
         self,
         measure: measures.Measure,
@@ -96,6 +107,10 @@ class SlottedStore(Store):
     @abc.abstractmethod
     def _values(self, coded: np.ndarray, slots: np.ndarray) -> Request:
         """Runs `queries.in_slots`."""
+
+    @abc.abstractmethod
+    def _totals(self, slots: np.ndarray, count: int) -> Request:
+        """Runs `totals.of_slots`."""
 
 
 class RingPart(SlottedStore):
@@ -188,6 +203,9 @@ class RingPart(SlottedStore):
 
     def _values(self, coded: np.ndarray, slots: np.ndarray) -> Request:
         return self.run(queries.in_slots, self.layout, coded, slots)
+
+    def _totals(self, slots: np.ndarray, count: int) -> Request:
+        return self.run(totals.of_slots, self.layout, slots, np.int32(count))
 
     def _request(
         self,

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _LOG = logging.getLogger("batchstudio")
 # The names that this process's open probes were asked to take.
-_names_in_use: set[str] = set()
+_names_in_use: list[str] = []
 
 
 def patch_mjlab(module: ModuleType) -> None:
@@ -96,7 +96,11 @@ def _launch() -> Launch:
 
 
 def _options() -> dict[str, Any]:
-    return _launch().options
+    """Returns the user's options. A second env that is open at once gets a log of its own."""
+    options = dict(_launch().options)
+    if "log" in options and _names_in_use:
+        options["log"] = f"{options['log']}-{len(_names_in_use) + 1}"
+    return options
 
 
 def _free_name() -> str:
@@ -116,8 +120,8 @@ def _announce(name: str, probe: "Probe") -> None:
     from batchstudio.link import address
     from batchstudio.probe import ranks
 
-    _names_in_use.add(name)
-    probe.recorder.on_close.callback(_names_in_use.discard, name)
+    _names_in_use.append(name)
+    probe.recorder.on_close.callback(_names_in_use.remove, name)
     _launch().report(WATCHED)
     rank = ranks.of_this_process()
     if not rank.number:

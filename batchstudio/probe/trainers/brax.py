@@ -10,13 +10,13 @@ import jax.numpy as jnp
 
 from batchstudio.probe.jax_tapes import Tapes, check_callbacks
 from batchstudio.probe.recorder import Recorder
+from batchstudio.probe.trainers import brax_progress
 from batchstudio.probe.trainers.brax_envs import CapturedEnv, Wrapper, layers
 
 if TYPE_CHECKING:
     from batchstudio.steppers.env import ChannelFunction, Env
 
 _TAPE_KEY = "batchstudio_tape"
-_TRAINER_MODULES = "brax.training.agents."
 _EVALUATOR_MODULE = "brax.training.acting"
 
 Guard = Callable[[], contextlib.AbstractContextManager[object]]
@@ -65,7 +65,7 @@ class _Chooser:
         callers = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None)}
         if _EVALUATOR_MODULE in callers:
             return False
-        in_brax = any(str(name).startswith(_TRAINER_MODULES) for name in callers)
+        in_brax = any(str(name).startswith(brax_progress.TRAINER_MODULES) for name in callers)
         if self._chosen not in (None, env) and not in_brax:
             return False
         plan = self._recorder.plan
@@ -76,6 +76,8 @@ class _Chooser:
                 f"batch of {num_envs}. To record that too, make another Probe.",
             )
             return False
+        if env is not self._chosen:
+            brax_progress.follow(self._recorder)
         self._chosen = env
         return True
 

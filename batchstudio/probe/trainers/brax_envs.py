@@ -126,9 +126,11 @@ class CapturedEnv:
                     fields |= drawn | jax_models.changed_in_all(on_device, batched, count, drawn)
         if recorder.plan is None:
             playground_internals.remember_model_source(task)
-            recorder.task = type(getattr(task, "unwrapped", task)).__name__
+            repeat = int(self._attributes.get("action_repeat", 1))
+            name, settings = playground_internals.name_and_settings(task)
+            recorder.describe_task(name, settings, repeat)
             recorder.components |= labels.of_task(task)
-            recorder.dt = dt * self._attributes.get("action_repeat", 1)
+            recorder.dt = dt * repeat
         if fields:
             recorder.replace_fields(fields)
 

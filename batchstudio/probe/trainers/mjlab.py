@@ -25,6 +25,7 @@ from batchstudio.probe.trainers import hooks, mjlab_channels
 from batchstudio.probe.trainers.launch import Launch
 from batchstudio.probe.trainers.mjlab_models import ModelTracker
 from batchstudio.probe.trainers.queued_writer import QueuedWriter
+from batchstudio.probe.trainers.rsl_rl_progress import RunnerFinder
 from batchstudio.probe.trainers.snapshots import Packing, Reader, Snapshot, Snapshots, Tensors
 
 if TYPE_CHECKING:
@@ -41,7 +42,8 @@ def model_of(env: "ManagerBasedRlEnv") -> mujoco.MjModel:
 def attach(env: "ManagerBasedRlEnv", recorder: Recorder) -> None:
     """Allocates the ring, and hooks the env. Raises `Error` if its rows cannot be recorded."""
     recorder.dt = float(env.step_dt)
-    recorder.task = _task_in_command() or recorder.task
+    # mjlab repeats no action. Its `decimation`, among the settings, counts physics steps.
+    recorder.describe_task(_task_in_command() or recorder.task, _settings(env, recorder), 1)
     recorder.engine = warp_data.Engine.of(env.sim.wp_data)
     recorder.obs_after_reset = bool(getattr(env.cfg, "auto_reset", True))
     watcher = _Watcher(env, recorder)
@@ -62,6 +64,16 @@ def _task_in_command() -> str | None:
     return next((word for word in words if word in tasks), None)
 
 
+def _settings(env: "ManagerBasedRlEnv", recorder: Recorder) -> dict[str, object]:
+    """Returns the plain numbers of an env's config, and the weights of its reward's terms."""
+    found: dict[str, object] = {"num_envs": env.num_envs}
+    with recorder.faults.contained("keep the task's settings"):
+        found |= {name: v for name, v in vars(env.cfg).items() if isinstance(v, int | float | str)}
+        found["timestep"] = env.physics_dt
+        found["rewards"] = {name: term.weight for name, term in env.cfg.rewards.items() if term}
+    return found
+
+
 class _Row(NamedTuple):
     """The three parts of a row. The second is empty in an env that has no such events."""
 
@@ -78,6 +90,7 @@ class _Watcher:
         self._recorder = recorder
         self._own_step = env.step
         self._models = ModelTracker(env, recorder)
+        self._runner_finder = RunnerFinder(recorder)
         self.has_events = not set(env.event_manager.available_modes).isdisjoint(_MID_STEP_EVENTS)
         reward = torch.zeros(env.num_envs, device=env.device)
         # What the last step has returned.
@@ -102,6 +115,7 @@ class _Watcher:
 
     def step(self, *arguments: object, **options: object) -> tuple[object, ...]:
         faults = self._recorder.faults
+        self._runner_finder.before_step()
         with faults.contained("read the envs' models"):
             self._models.update()
         self._row = _Row([], [], [])

@@ -16,6 +16,7 @@ from batchstudio.probe.loop_session import LoopSession
 from batchstudio.probe.recorder import Recorder
 from batchstudio.probe.trainers import hooks
 from batchstudio.probe.trainers.brax_envs import CapturedEnv
+from batchstudio.probe.trainers.rsl_rl_progress import RunnerFinder
 
 if TYPE_CHECKING:
     from mujoco_playground.wrapper_torch import (  # pyright: ignore[reportMissingImports]
@@ -33,6 +34,7 @@ def attach(wrapper: "RSLRLBraxWrapper", recorder: Recorder) -> None:
     """Hooks the wrapper. The ring is allocated in its next step."""
     env = CapturedEnv(wrapper.env)
     env.describe_to(recorder)
+    runner_finder = RunnerFinder(recorder)
 
     @jax.jit
     def step_with_row(state: "State", action: jax.Array) -> tuple["State", dict[str, object]]:
@@ -41,6 +43,7 @@ def attach(wrapper: "RSLRLBraxWrapper", recorder: Recorder) -> None:
         return state, inputs.named_values(recorder.model, data, channels)
 
     def step(state: "State", action: jax.Array) -> "State":
+        runner_finder.before_step()
         state, channels = step_with_row(state, action)
         parts = {part: channels.pop(part) for part in integration.PARTS if part in channels}
         with recorder.faults.contained("record this env"):

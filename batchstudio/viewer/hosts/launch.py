@@ -73,7 +73,7 @@ def own_plugins(factory: BatchFactory, options: WindowOptions) -> list[plugin.Pl
     """Returns the plugins that show a batch in any of Studio's viewers, with or without its app."""
     return [
         plugin_guard.ViewerGuard(),
-        window.Window(options),
+        window.Window(options, factory.run),
         plugin_guard.SimGuard(),
         Loader(factory, options.breakpoints),
     ]

@@ -73,7 +73,9 @@ class Chart:
             paint.text((area.x + 3, y), text, widgets.MUTED)
         steps = curves.steps
         if cursor >= steps.start:
-            x = area.x + (area.width - 1) * min((cursor - steps.start) / max(len(steps) - 1, 1), 1)
+            x = area.x + (area.width - 1) * min(
+                (cursor - steps.start) / max(steps[-1] - steps.start, 1), 1
+            )
             paint.box((x, area.y), (x + 1, bottom), widgets.faded(ui.ink, 0.7))
         index = round(min(max((area.mouse[0] - area.x) / area.width, 0), 1) * (len(steps) - 1))
         if area.hovered:
@@ -111,7 +113,7 @@ class Chart:
             heights = ys(each.values)
             # A gap is a run of values that are not finite. Its start and its stop alternate here.
             gap_edges = np.flatnonzero(np.diff(np.isfinite(heights), prepend=True, append=True))
-            width = ui.em / (10 if each.name else 16)
+            width = ui.em / (16 if each.colour == widgets.MUTED else 10)
             for run in np.split(np.column_stack([xs, heights]), gap_edges)[::2]:
                 self._lines.append((paint.points(_thinned(run)), each.colour, width))
             if each.name and len(gap_edges):
@@ -157,7 +159,8 @@ def _thinned(points: np.ndarray) -> np.ndarray:
 
 
 def _tooltip(curves: Curves, index: int) -> str:
-    lines = [f"{each.name}: {widgets.number(each.values[index])}" for each in curves.series]
+    named = (each for each in curves.series if each.name)
+    lines = [f"{each.name}: {widgets.number(each.values[index])}" for each in named]
     if curves.bands is not None:
         lines.append("batch 5, 50, 95%: " + ", ".join(map(widgets.number, curves.bands[index])))
     return "\n".join([f"step {curves.steps[index]:,}", *lines])

@@ -25,6 +25,8 @@ _KINDS = {
     "reward_term": ("Low reward", "trail"),
     "cause": ("What set them apart", "trail"),
 }
+# ImGui draws a hidden tab too while it is being docked, and an examination may compile.
+_DOCKING_FRAMES = 4
 _GRAVE = ("not_finite", "dropped")
 
 
@@ -54,6 +56,7 @@ class FindingsPanel:
         self.chosen: Finding | None = None
         self.only_selected = False
         self._moment: object = None
+        self._frames_drawn = 0
         self._added_overlay = ""
         # While an incident is being opened: the env and step at which the window waits.
         self._waiting_at: tuple[int, int] | None = None
@@ -62,7 +65,9 @@ class FindingsPanel:
     def open_incident(self) -> None:
         """Goes to an incident's step, and later, in `update`, to its first finding."""
         controls = self._controls
-        self._waiting_at = controls.selected, controls.store.steps[-1]
+        clip, ids = controls.report.clip, controls.store.env_ids
+        position = int(np.searchsorted(ids, clip.envs[0])) if clip else controls.selected
+        self._waiting_at = position, controls.store.steps[-1]
         controls.jump(*self._waiting_at)
 
     def update(self) -> None:
@@ -100,7 +105,9 @@ class FindingsPanel:
         controls = self._controls
         if controls.num_envs > 1:
             self.only_selected = ui.checkbox("only", "Only the selected env", self.only_selected)
-        self._poll()
+        self._frames_drawn += 1
+        if self._frames_drawn > _DOCKING_FRAMES:
+            self._poll()
         examined = self.examined
         ui.text(examined.scope, widgets.MUTED, wrap=True)
         if not controls.is_still and not self.query.busy:

@@ -9,6 +9,8 @@ from batchstudio.viewer.ui.widgets import Widgets
 
 
 def draw(ui: Widgets, controls: Controls) -> None:
+    if controls.run is not None:
+        controls.run.draw(ui, controls.report)
     _draw_playback_buttons(ui, controls)
     _draw_scrubber(ui, controls)
 

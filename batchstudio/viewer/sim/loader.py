@@ -14,6 +14,7 @@ from mujoco.studio import messages, plugin
 
 from batchstudio import errors
 from batchstudio.history.history import History
+from batchstudio.history.runs import entries
 from batchstudio.history.schema import state
 from batchstudio.rl.policies.checkpoints import CheckpointPolicy
 from batchstudio.steppers import memory
@@ -26,6 +27,7 @@ from batchstudio.viewer.events import (
     BackEvent,
     BranchEvent,
     BranchFailedEvent,
+    ClipEvent,
     JumpEvent,
     NoticeEvent,
 )
@@ -51,22 +53,22 @@ class _ModelRequest(NamedTuple):
 
 
 class _Loaded(NamedTuple):
-    """A run that was built without error, and the path of its model."""
+    """A batch that was built without error, and the path of its model."""
 
     playable: Playable
     path: str
 
 
 class _BranchPoint(NamedTuple):
-    """What was shown when a branch was made, to return to."""
+    """What was shown when a branch was made, to return to. A trainer that was left has no event."""
 
     loaded: _Loaded
     breakpoints: list[Breakpoint]
-    event: BranchEvent
+    event: BranchEvent | None
 
 
 class Loader(plugin.SimPlugin):
-    """Builds and installs batches, for loaded models and for branches.
+    """Builds and installs batches, for loaded models, for branches and for the clips of a run.
 
     A new model is shown but does not move while it compiles. If compiling fails, the previous model
     returns.
@@ -76,6 +78,7 @@ class Loader(plugin.SimPlugin):
         self._factory, self._breakpoints = factory, list(breakpoints)
         self._branch_points: list[_BranchPoint] = []
         self._branching: tuple[BranchEvent, concurrent.futures.Future[Playable]] | None = None
+        self._opening: concurrent.futures.Future[Playable] | None = None
         self._player: Player | None = None
         self._loaded: _Loaded | None = None
         self._wanted: _ModelRequest | None = None
@@ -93,6 +96,7 @@ class Loader(plugin.SimPlugin):
         if self.handle.model is None:
             self._loaded = _Loaded(self._factory.first(), self._factory.path)
             self._show_loaded()
+            self._go_to_worst_env()
 
     @messages.handler(priority=messages.Priority.INTERNAL + 1)
     def _on_load(self, event: messages.LoadModelEvent) -> bool:
@@ -106,7 +110,7 @@ class Loader(plugin.SimPlugin):
             self._install(*self._loaded)
             return
         self._register([])
-        self._branching = None
+        self._branching = self._opening = None
         while self._branch_points:
             self._loaded, self._breakpoints, _ = self._branch_points.pop()
         self._wanted = _ModelRequest(
@@ -121,6 +125,8 @@ class Loader(plugin.SimPlugin):
             event, branch = self._branching
             if branch.done():
                 self._enter_branch(event, branch)
+        if self._opening is not None and self._opening.done():
+            self._enter_clip(self._opening)
         if self._wanted is None:
             return
         if self._building is None:
@@ -167,10 +173,17 @@ class Loader(plugin.SimPlugin):
             self._loaded, self._breakpoints, event = self._branch_points.pop()
             self._branching = None
             self._show_loaded()
-            assert self._player is not None
-            self._player.seek(event.arguments["step"])
             self.handle.send_to_viewer(NoticeEvent(""))
-            self.handle.send_to_viewer(JumpEvent(self._loaded.playable.store, event.position))
+            if event is not None:
+                assert self._player is not None
+                self._player.seek(event.arguments["step"])
+                self.handle.send_to_viewer(JumpEvent(self._loaded.playable.store, event.position))
+
+    @messages.handler(priority=messages.Priority.LIBRARY)
+    def _on_clip(self, event: ClipEvent) -> None:
+        if self._opening is not None:
+            self._opening.cancel()
+        self._opening = jobs.start(lambda: self._factory.opened(event.clip))
 
     @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_exit(self, _: messages.ExitEvent) -> None:
@@ -197,6 +210,36 @@ class Loader(plugin.SimPlugin):
         self._player.pause_at = _pause_step(playable)
         self._player.play()
         self.handle.send_to_viewer(JumpEvent(playable.store, 0))
+
+    def _enter_clip(self, future: concurrent.futures.Future[Playable]) -> None:
+        """Shows a clip in place of any other. An attached trainer is kept, to return to."""
+        assert self._loaded is not None
+        self._opening = None
+        try:
+            playable = future.result()
+        except errors.Error as error:
+            self.handle.send_to_viewer(NoticeEvent(str(error)))
+            return
+        first, *_ = *self._branch_points, _BranchPoint(self._loaded, self._breakpoints, None)
+        self._branch_points = [first._replace(event=None)] if first.loaded.playable.trainer else []
+        self._loaded, self._breakpoints = _Loaded(playable, self._factory.path), []
+        self._branching = self._wanted = None
+        self._show_loaded()
+        self.handle.send_to_viewer(NoticeEvent(""))
+        self._go_to_worst_env()
+
+    def _go_to_worst_env(self) -> None:
+        """Selects a clip's worst env. A periodic clip plays, and others wait at their focus."""
+        assert self._loaded is not None and self._player is not None
+        store, clip = self._loaded.playable.store, self._loaded.playable.clip
+        if clip is None:
+            return
+        if clip.why == entries.PERIODIC:
+            self._player.play()
+        else:
+            self._player.seek(clip.focus)
+        position = int(np.searchsorted(store.env_ids, clip.envs[0]))
+        self.handle.send_to_viewer(JumpEvent(store, position))
 
     def _fall_back(self, error: errors.Error) -> None:
         if self._loaded is None:
@@ -251,7 +294,7 @@ class Loader(plugin.SimPlugin):
         else:
             breakpoint_plugin = BreakpointPlugin(player, self._breakpoints)
         original = self._branch_points[0].loaded.playable if self._branch_points else None
-        source = Source(player, handle, self._breakpoints, playable.trainer, original)
+        source = Source(player, handle, self._breakpoints, playable, original)
         self._player = player
         plugins = [self._stepper, breakpoint_plugin, source, source.editor, Triggers(player)]
         plugins.append(OptionEditor(player, handle.model))

@@ -8,7 +8,6 @@ from mujoco.studio import batch_source, messages, plugin, viewer_handle
 
 from batchstudio.history.history import History
 from batchstudio.history.schema import state
-from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.overlays import subject
 from batchstudio.rendering import appearance
 from batchstudio.rendering.footprint import Footprint
@@ -40,12 +39,13 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         player: Player,
         handle: viewer_handle.ViewerHandle,
         breakpoints: list[Breakpoint],
-        trainer: TrainerControls | None,
+        playable: Playable,
         original: Playable | None,
     ) -> None:
         self.handle = handle
         self._breakpoints = breakpoints
-        self._trainer = trainer
+        self._trainer = trainer = playable.trainer
+        self._clip = playable.clip
         self._original = original
         self.editor = Editor(player, handle.model, handle.data)
         self._player = player
@@ -132,6 +132,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
                 problem=self._drawn.problem,
                 breakpoints=tuple(self._breakpoints),
                 original=self._original,
+                clip=self._clip,
             )
         )
         poses = self._poses

@@ -22,6 +22,7 @@ from batchstudio.viewer.events import (
 from batchstudio.viewer.options import WindowOptions
 from batchstudio.viewer.panels.breakpoint_list import Breakpoints
 from batchstudio.viewer.panels.launcher_list import LauncherList
+from batchstudio.viewer.panels.run_strip import RunStrip
 from batchstudio.viewer.panels.save_dialog import SaveDialog
 from batchstudio.viewer.panels.steering import Steering
 from batchstudio.viewer.scene.grid import Grid
@@ -38,6 +39,7 @@ class Controls:
 
     Attributes:
         trainer: The controls of the trainer, if the window is attached to one.
+        run: The strip of the run that the rows belong to, if any.
         report: The latest report from the sim thread.
         follow: Whether the camera keeps the selected env in sight.
         env_problem: What was wrong with the env number that the user typed, if anything.
@@ -54,7 +56,9 @@ class Controls:
         options: WindowOptions,
         report: Report,
         in_studios_app: bool,
+        run: RunStrip | None,
     ) -> None:
+        self.run = run
         self.in_studios_app = in_studios_app
         self._viewer = viewer
         self.store = report.store
@@ -160,6 +164,11 @@ class Controls:
         marks = marks[(by * (marks - step) > 0) & (marks >= self.report.steps[0])]
         if found.position == self.selected and len(marks):
             self.seek(int(marks.min() if by > 0 else marks.max()))
+
+    def go_to_clip(self, by: int) -> None:
+        """Opens the run's next clip (`by=1`) or its previous one (`by=-1`)."""
+        if self.run is not None:
+            self.run.open(self.run.neighbour(by))
 
     def branch(self, arguments: dict[str, Any]) -> None:
         """Branches from the selected env at the cursor."""

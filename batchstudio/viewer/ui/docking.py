@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import platformdirs
 from mujoco.studio import messages, plugin, ux, viewer_protocol
 
-from batchstudio.viewer.panels import console
+from batchstudio.viewer.panels import console, run_strip
 from batchstudio.viewer.ui.widgets import Widgets
 
 Rect = tuple[float, float, float, float]
@@ -17,6 +17,19 @@ TIMELINE_EMS = 7.2
 _LEFT_EMS, _RIGHT_EMS, _STATUS_EMS = 15.5, 16.5, 1.6
 # ImGuiDockNodeFlags_DockSpace, which is internal to ImGui and not in Studio's binding.
 _DOCK_SPACE = 1 << 10
+
+
+def make_room_for_run(ui: Widgets, is_needed: bool) -> None:
+    """Resizes the dock of the Timeline panel, which is being drawn, to have a run's strip or not.
+
+    A size that the user has chosen is kept, if the panel fits in it.
+    """
+    imgui, size = ui.imgui, ui.imgui.GetWindowSize()
+    with_run = (TIMELINE_EMS + run_strip.HEIGHT_EMS) * ui.em
+    must_change = size.y < with_run - 1 if is_needed else abs(size.y - with_run) < 2
+    if must_change and imgui.IsWindowDocked():
+        height = with_run if is_needed else TIMELINE_EMS * ui.em
+        imgui.DockBuilderSetNodeSize(imgui.GetWindowDockID(), imgui.Vec2(size.x, height))
 
 
 def layout_path(name: str) -> str:

@@ -102,6 +102,14 @@ _HELP = {
             ),
         ),
         Line(
+            "With Shift",
+            "Left, Right: a run's previous, next clip",
+            (
+                Key("Shift+LeftArrow", lambda c: c.go_to_clip(-1)),
+                Key("Shift+RightArrow", lambda c: c.go_to_clip(1)),
+            ),
+        ),
+        Line(
             "-, =",
             "Slower, faster",
             (Key("Minus", Controls.slow_down), Key("Equal", Controls.speed_up)),

@@ -11,6 +11,8 @@ import mujoco
 from mujoco.studio import app, batch_fields, messages, plugin, ux
 from mujoco.studio.dear_imgui import dear_imgui
 
+from batchstudio.history.runs.index import RunReader
+from batchstudio.history.store import Store
 from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.overlays.registry import Choice
 from batchstudio.viewer import studio_internals
@@ -22,6 +24,7 @@ from batchstudio.viewer.events import (
     Report,
 )
 from batchstudio.viewer.options import WindowOptions
+from batchstudio.viewer.panels.run_strip import RunStrip
 from batchstudio.viewer.scene import viewport
 from batchstudio.viewer.scene.camera import Screen
 from batchstudio.viewer.scene.grid import Grid
@@ -32,7 +35,7 @@ from batchstudio.viewer.ui.mouse import Mouse
 from batchstudio.viewer.ui.widgets import Widgets
 
 # ImGui takes a few frames to settle its docks.
-_SETTLING_FRAMES = 3
+_SETTLING_FRAMES = 4
 
 
 class _Parts(NamedTuple):
@@ -55,7 +58,9 @@ class Window(plugin.ViewerPlugin):
     It creates its `_Parts` on a batch's first report, and drops them when the model changes.
     """
 
-    def __init__(self, options: WindowOptions) -> None:
+    def __init__(self, options: WindowOptions, run: RunReader | None) -> None:
+        self._run = run
+        self._run_strip: RunStrip | None = None
         self._options = dataclasses.replace(options, overlays=Choice.parse(options.overlays))
         self._docks = {
             name: "none" if options.floating else panel.side
@@ -77,12 +82,15 @@ class Window(plugin.ViewerPlugin):
         self._jump: JumpEvent | None = None
         # It is kept while a branch is shown or is being compiled.
         self._trainer: TrainerControls | None = None
-        self._opened_incident = False
+        self._opened_incident: Store | None = None
 
     @messages.handler(priority=messages.Priority.CRITICAL)
     def _on_init(self, _: plugin.ViewerInitEvent) -> None:
         self.viewer.batch = Grid()
         self._ui = Widgets(getattr(self.viewer, "imgui", dear_imgui))
+        if self._run is not None:
+            self._run_strip = RunStrip(self.viewer, self._run)
+            self._closing.callback(self._run_strip.close)
 
     @messages.handler(priority=messages.Priority.LOWEST)
     def _after_init(self, _: plugin.ViewerInitEvent) -> None:
@@ -123,7 +131,9 @@ class Window(plugin.ViewerPlugin):
         if report.model is not self._model:
             return
         if self._parts is None:
-            controls = Controls(viewer, self._options, report, self._app is not None)
+            controls = Controls(
+                viewer, self._options, report, self._app is not None, self._run_strip
+            )
             # A model that is loaded again keeps the camera.
             camera_key = viewer.model_path, len(report.cells)
             scene = Viewport(viewer, controls, keep_camera=self._camera_key == camera_key)
@@ -242,8 +252,11 @@ class Window(plugin.ViewerPlugin):
     def _update_panels(self, parts: _Parts) -> None:
         controls, panels = parts.controls, parts.panels
         is_ready = controls.grid.nsim == controls.num_envs
-        if is_ready and not self._opened_incident and controls.store.origin.incident:
-            self._opened_incident = True
+        if self._run_strip is not None:
+            self._run_strip.update(controls.report)
+        is_new = controls.store is not self._opened_incident
+        if is_ready and is_new and controls.store.origin.incident:
+            self._opened_incident = controls.store
             panels.open_incident()
         panels.update()
 
@@ -265,6 +278,8 @@ class Window(plugin.ViewerPlugin):
 
     def _draw(self, name: str) -> None:
         if self._parts is not None:
+            if name == docking.TIMELINE and self._frames < _SETTLING_FRAMES:
+                docking.make_room_for_run(self._ui, is_needed=self._run is not None)
             self._parts.panels.draw(name, self._ui)
 
     def _screen(self) -> Screen:

@@ -45,7 +45,7 @@ def sources(tmp_path_factory):
             tapes[0] = jax.block_until_ready(write(tapes[0], row))
 
         def last():
-            while not taped._recorder.session.paused_by:
+            while not taped.recorder.session.paused_by:
                 pass
             tapes[0] = jax.block_until_ready(write(tapes[0], values[-1]))
 

@@ -194,7 +194,7 @@ def huge_chunks(path):
     [
         (shutil.rmtree, "info a", "does not exist"),
         (lambda a: (a / "zarr.json").write_text("[]"), "replay a", "not a recording"),
-        (lambda a: edit_header(a, format=3), "info a", "format 3"),
+        (lambda a: edit_header(a, format=4), "info a", "format 4"),
         (lambda a: edit_header(a, num_steps=10**12), "info a", "has the shape"),
         (lambda a: edit_header(a, num_envs=10**12), "info a", "num_envs"),
         (lambda a: edit_header(a, dt="soon"), "info a", "its dt"),
@@ -249,7 +249,15 @@ def test_record_and_info(tmp_path, capsys):
     assert cli.main(["info", str(tmp_path / "a"), "--json"]) == 0
     info = json.loads(capsys.readouterr().out)
     assert [info[key] for key in ("env_ids", "first_step", "num_steps")] == [[0, 2], 0, 151]
-    assert info["episodes"] == {"ended": 4, "truncated": 4, "mean_length": 60, "mean_reward": 120}
+    assert info["episodes"] == {
+        "ended": 4,
+        "truncated": 4,
+        "mean_length": 60,
+        "mean_reward": 120,
+        "reasons": {"out of steps": 4},
+        "success_rate": {},
+        "success_rate_at_any_step": {},
+    }
     assert cli.main(["info", str(tmp_path / "a")]) == 0
     assert "all healthy" in capsys.readouterr().out
 

@@ -43,3 +43,11 @@ def test_ppo_learns_the_same_bits_without_a_probe_with_one_and_with_a_viewer(tmp
     np.testing.assert_array_equal(last.read("obs")[..., 0], last.read("qpos")[..., 0])
     masses = {last.frame(env).model.body_mass[1] for env in range(16)}
     assert len(masses) == 16 // count
+
+    # The log has every step, although each epoch has a new tape, and it counts as Brax does.
+    run = bs.Run(f"{gate}-run")
+    clips = [clip for clip in run.clips if clip.why == "periodic"]
+    assert [clip.tags["train_step"] for clip in clips] == [160 * 32 * k for k in range(1, 6)]
+    assert run.episodes()[1]["out of steps"].tolist() == [16 * 8] * 5
+    assert [clip.tags.get("checkpoint", "")[-5:] for clip in clips] == ["", "", *["12800"] * 3]
+    assert (clips[0].tags["task"], clips[0].tags["action_repeat"]) == ("Pole", 2)

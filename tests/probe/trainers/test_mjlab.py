@@ -27,7 +27,8 @@ def run(tmp_path_factory):
     """The rows that a viewer got, mjlab's own tensors, and the command's output."""
     folder = tmp_path_factory.mktemp("run")
     (folder / "wait").touch()
-    command = [BIN / "batchstudio", "run", "--name", "pole", "--history", "9", "--", *TRAINER]
+    command = [BIN / "batchstudio", "run", "--name", "pole", "--history", "9"]
+    command += ["--log", "run", "--log-every", "32", "--", *TRAINER]
     with subprocess.Popen(
         [*command, "train", folder, "Mjlab-Cartpole-Balance"],
         cwd=folder,
@@ -51,7 +52,7 @@ def run(tmp_path_factory):
             lines += process.stdout
             print(*lines[-40:-1])
     assert process.returncode == 0
-    return history, dict(np.load(folder / "own.npz")), lines
+    return history, dict(np.load(folder / "own.npz")), lines, folder
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +61,7 @@ def watched(tmp_path_factory):
 
 
 def test_the_rows_are_mjlabs_own_tensors_from_before_the_reset(run):
-    history, own, lines = run
+    history, own, lines, _ = run
     assert "batchstudio: recording. To see the envs, run: batchstudio attach pole\n" in lines
     assert (history.steps, history.dt) == (range(128), pytest.approx(0.05))
     assert (history.store.origin.task, history.frame(0).backend) == (
@@ -78,8 +79,33 @@ def test_the_rows_are_mjlabs_own_tensors_from_before_the_reset(run):
     assert history.rank("action", component="slider")
 
 
+def test_an_observation_is_what_the_step_returned_and_goes_by_its_terms(run):
+    history, own, *_ = run
+    goes_on = ~own["done"]
+    assert history.rank("obs/critic", component="cart_vel")
+    names = history.store.origin.component_names("obs/critic", history.channels["obs/critic"])
+    speeds = history.read("obs/critic")[..., names.index("cart_vel")]
+    np.testing.assert_allclose(speeds[goes_on], own["qvel"][..., 0][goes_on], atol=1e-6)
+
+
+def test_the_log_has_mjlabs_rewards_and_rsl_rls_iterations(run):
+    _, own, _, folder = run
+    logged = bs.Run(folder / "run")
+    means = own["reward"].reshape(4, 32, -1).mean(axis=1)
+    np.testing.assert_allclose(logged.curve("reward")[1][:, 1], np.median(means, axis=1), 1e-5)
+    assert logged.episodes()[1]["tilted"].sum() == own["termination/tilted"].sum()
+    tags = [clip.tags for clip in logged.clips]
+    assert [each["train_step"] for each in tags] == [0, 1, 2, 3]
+    assert "checkpoint" not in tags[0] and tags[1]["checkpoint"].endswith("/model_0.pt")
+    assert tags[0]["task"] == "Mjlab-Cartpole-Balance"
+    assert tags[0]["settings"]["episode_length_s"] == 0.6
+    assert logged.clips[1].history.frame(3, 40).model.body_mass == pytest.approx(
+        own["body_mass"][40, 3]
+    )
+
+
 def test_episodes_are_counted_across_the_rows_that_are_written_together(run):
-    history, own, _ = run
+    history, own, *_ = run
     episodes = history.episodes()
     assert len(episodes) == own["done"].sum()
     for env, steps, total, _ in episodes:
@@ -88,7 +114,7 @@ def test_episodes_are_counted_across_the_rows_that_are_written_together(run):
 
 
 def test_each_row_has_the_mass_that_was_drawn_for_its_episode(run):
-    history, own, _ = run
+    history, own, *_ = run
     assert len(np.unique(own["body_mass"][:, 3], axis=0)) > 5
     masses = [[history.frame(env, k).model.body_mass for env in (0, 3)] for k in history.steps]
     np.testing.assert_allclose(masses, own["body_mass"][:, [0, 3]], rtol=1e-6)

@@ -9,6 +9,7 @@ import pytest
 
 import batchstudio as bs
 from batchstudio import cli
+from batchstudio.history.model import playground_internals
 from batchstudio.rl.tasks import task_loader
 from batchstudio.steppers.recipe import Recipe
 
@@ -132,3 +133,13 @@ def test_envs_lists_ours_and_playgrounds(capsys):
     assert {"quadruped", "CartpoleBalance", "Go1JoystickFlatTerrain"} < set(
         capsys.readouterr().out.split()
     )
+
+
+@pytest.mark.slow
+def test_a_task_is_known_by_its_name_in_the_registry():
+    from mujoco_playground import dm_control_suite
+
+    for name in dm_control_suite.ALL_ENVS:
+        env = dm_control_suite.load(name, config_overrides={"impl": "jax"})
+        found, settings = playground_internals.name_and_settings(env)
+        assert (found, settings["ctrl_dt"]) == (name, env.dt)

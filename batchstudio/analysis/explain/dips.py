@@ -1,0 +1,44 @@
+"""Says when a run's dip began, and what changed most in it."""
+
+from batchstudio.analysis.explain.finding import Finding, counted
+from batchstudio.history.runs import entries
+from batchstudio.history.runs.entries import Changes, Dip
+from batchstudio.history.schema.channels import REWARD_TERMS
+
+_MAX_NAMED = 3
+# A change is named if it is at least this share of its own size, and of the greatest change.
+_MIN_SHARE = 0.1
+
+
+def finding(dip: Dip) -> Finding:
+    text = (
+        f"The mean {dip.signal} fell from {dip.level:.3g} to {dip.value:.3g} at step {dip.step:,}"
+    )
+    if isinstance(train_step := dip.tags.get(entries.TRAIN_STEP), int):
+        text += f" (the trainer's step {train_step:,})"
+    length = counted(dip.last - dip.step + 1, "step")
+    text += f", and came back after {length}." if dip.has_recovered else f", for {length} or more."
+    terms, reasons = _most_changed(dip.terms), _most_changed(dip.reasons)
+    if terms:
+        text += f" The reward terms that changed most: {_listed(terms)}."
+    if reasons:
+        text += f" The reasons for ending that changed most, in 1,000 steps: {_listed(reasons)}."
+    text += f" Env {dip.env} did worst. Look at the clip of step {dip.noticed:,}."
+    channel = "reward" if dip.signal == entries.REWARD else "episode_step"
+    if terms and dip.signal == entries.REWARD:
+        channel = REWARD_TERMS + next(iter(terms))
+    return Finding("dip", dip.env, dip.step, channel, None, text)
+
+
+def _most_changed(changes: Changes) -> Changes:
+    sizes = {name: abs(during - before) for name, (before, during) in changes.items()}
+    names = sorted(sizes, key=sizes.__getitem__, reverse=True)[:_MAX_NAMED]
+    return {
+        name: changes[name]
+        for name in names
+        if sizes[name] > _MIN_SHARE * max(sizes[names[0]], *map(abs, changes[name]))
+    }
+
+
+def _listed(changes: Changes) -> str:
+    return ", ".join(f"{name} from {old:.3g} to {new:.3g}" for name, (old, new) in changes.items())

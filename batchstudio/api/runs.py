@@ -1,0 +1,129 @@
+"""`Run`: the curves and clips that a probe has kept of a whole training run. It loads no JAX."""
+
+import functools
+import os
+import pathlib
+
+import mujoco
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.analysis.explain import dips
+from batchstudio.analysis.explain.examination import Examination
+from batchstudio.analysis.explain.finding import Finding
+from batchstudio.api import sources
+from batchstudio.history.history import History
+from batchstudio.history.model import model_files
+from batchstudio.history.runs import entries
+from batchstudio.history.runs.index import ClipFiles, RunReader
+
+
+class Clip:
+    """Some envs over the seconds before one step of a run.
+
+    Attributes:
+        step: Its last step.
+        why: `periodic`, `dip` or `incident`.
+        tags: What was known about training at that step, such as `train_step` and `checkpoint`.
+        worst_env: The env that did worst in it, or that had the incident.
+    """
+
+    def __init__(self, files: ClipFiles, model: mujoco.MjModel | None) -> None:
+        # This is for batchstudio's own code, not for users' programs.
+        self.files = files
+        self._model = model
+        self.step = files.step
+        self.why = files.why
+        self.tags = dict(files.tags)
+        self.worst_env = files.envs[0]
+
+    @functools.cached_property
+    def history(self) -> History:
+        """Its rows. They are copied into memory, since a running trainer may thin the clip out."""
+        if not all(path.exists() for path in self.files.paths):
+            raise errors.Error(
+                f"The clip of step {self.step:,} was deleted, to keep the run within its limit."
+            )
+        stored = sources.open(self.files.paths, model=self._model)
+        models = stored.store.origin.models
+        models.fields  # noqa: B018  (reads the fields and their changes)
+        return stored.snapshot()
+
+    def findings(self) -> list[Finding]:
+        """Returns what an incident shows at once. It is for batchstudio's own code."""
+        store = self.history.store
+        found = Examination(store, None).gravest
+        if not found:
+            channel = "incident" if "incident" in store.layout.fields else None
+            what = "met the probe's condition" if channel else "had an incident"
+            text = f"Env {self.worst_env} {what} at step {self.step:,}."
+            found = [Finding("incident", self.worst_env, self.step, channel, None, text)]
+        return found
+
+    def __repr__(self) -> str:
+        return f"<Clip of step {self.step:,}: {self.why}>"
+
+
+class Run:
+    """A run's folder, or a folder of incidents. Each call sees what has been written so far.
+
+    Args:
+        path: The folder that was given as `log=`, `--log` or `incidents=`.
+        model: An `MjModel`, `MjSpec` or path, to replace the model of the clips.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        model: mujoco.MjModel | mujoco.MjSpec | str | pathlib.Path | None = None,
+    ) -> None:
+        # This and the method `clip` are for batchstudio's own code, not for users' programs.
+        self.reader = RunReader(pathlib.Path(path).expanduser())
+        self._model = None if model is None else model_files.resolve(model)
+        self.path = self.reader.path
+
+    @property
+    def curves(self) -> list[str]:
+        """The names that `curve` takes."""
+        return self.reader.read().curve_names
+
+    def curve(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the `[n]` steps of the points, and their `[n, 3]` values.
+
+        The values are the 5th, 50th and 95th percentile over the envs of each one's mean since the
+        point before. Only finite values count, and a point that has none is NaN.
+
+        Args:
+            name: A scalar channel, `episodes/length` or `episodes/reward`.
+        """
+        index = self.reader.read()
+        if index.points and name not in index.curve_names:
+            raise errors.unknown("curve", name, index.curve_names)
+        return index.steps, index.curve(name)
+
+    def episodes(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Returns the steps of the points, and for each reason the episodes that ended in each."""
+        index = self.reader.read()
+        return index.steps, index.episodes()
+
+    @property
+    def clips(self) -> list[Clip]:
+        """The clips, in the order of their steps."""
+        return [self.clip(each) for each in self.reader.read().clips]
+
+    def explain(self) -> list[Finding]:
+        """Returns what went wrong in the incidents, and then the dips, each the earliest first."""
+        index, found = self.reader.read(), {}
+        for clip in (self.clip(each) for each in index.clips if each.why == entries.INCIDENT):
+            # A later clip may still have the rows of an earlier incident.
+            for finding in clip.findings():
+                found.setdefault((finding.kind, finding.env, finding.step), finding)
+        return [*found.values(), *map(dips.finding, index.dips)]
+
+    def clip(self, files: ClipFiles) -> Clip:
+        return Clip(files, self._model)
+
+    def __repr__(self) -> str:
+        index = self.reader.read()
+        return f"<Run in {self.path}: {len(index.points):,} points, {len(index.clips):,} clips>"

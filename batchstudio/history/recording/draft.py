@@ -1,0 +1,146 @@
+"""A Zarr group that is written in a hidden folder, and then moved or packed to its own path."""
+
+import contextlib
+import math
+import os
+import pathlib
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import mujoco
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.history.model import model_arrays, model_files, model_storage
+from batchstudio.history.recording import files
+from batchstudio.history.recording import format as form
+
+if TYPE_CHECKING:
+    import tensorstore
+
+_WHOLE_CHUNK_BYTES = 8 << 20
+
+
+def check_target(path: pathlib.Path, force: bool) -> None:
+    """Raises `Error` if writing a recording at `path` would destroy something unintentionally."""
+    if os.path.lexists(path):
+        if not force:
+            raise errors.exists(path)
+        if path.is_dir() and any(path.iterdir()):
+            try:
+                files.at(path).header()
+            except errors.Error:
+                raise errors.Error(
+                    f"{path} is a folder but no recording, so --force will not delete it."
+                ) from None
+
+
+class Draft:
+    """The arrays of a group that is being written.
+
+    Attributes:
+        folder: Where they are now.
+        paths: The header's `arrays`: for each subgroup, the path of each of its arrays.
+        is_zip: Whether the group will be one zip file.
+    """
+
+    def __init__(self, path: pathlib.Path, force: bool) -> None:
+        check_target(path, force)
+        self._force = force
+        self._path = path.parent.resolve() / path.name
+        self.folder = self._path.with_name(f".{secrets.token_hex(6)}.partial")
+        self.paths: dict[str, dict[str, str]] = {}
+        self.is_zip = path.suffix.lower() == files.ZIP_SUFFIX
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.folder == self._path
+
+    def add_group(self, group: str, names: Iterable[str]) -> None:
+        """Makes a subgroup, and those inside it that arrays of these names need."""
+        self.paths[group] = form.paths(names)
+        inside = [pathlib.PurePath(group, path) for path in self.paths[group].values()]
+        parents = {parent for path in inside for parent in path.parents[:-1]}
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for each in sorted({pathlib.PurePath(group), *parents}):
+            form.write_group(self.folder / each)
+
+    def store(self, group: str, name: str) -> files.KeyValueStore:
+        return files.Files(self.folder).store(f"{group}/{self.paths[group][name]}")
+
+    def write_whole(
+        self, group: str, arrays: Mapping[str, np.ndarray], axes: Sequence[str] = ()
+    ) -> None:
+        self.add_group(group, arrays)
+        creating = []
+        for name, array in arrays.items():
+            rows = _WHOLE_CHUNK_BYTES // max(math.prod(array.shape[1:]) * array.itemsize, 1)
+            chunk = [min(rows, length) for length in array.shape[:1]] + list(array.shape[1:])
+            creating.append(form.create_array(self.store(group, name), array, chunk, axes))
+        pairs = zip(wait_for_all(creating), arrays.values(), strict=True)
+        wait_for_all([stored.write(array) for stored, array in pairs if array.size])
+
+    def write_model(self, model: mujoco.MjModel) -> None:
+        forms = {"mjb": model_files.to_mjb(model), "npz": model_arrays.pack(model)}
+        edits = {}
+        if source := model_storage.source_of(model):
+            forms["mjz"], edits = source
+        self.write_whole("model", forms)
+        self.write_whole("model/edits", edits)
+
+    def publish(self) -> None:
+        """Puts the group at its path, in the place of what was there."""
+        check_target(self._path, self._force)
+        new, old = self.folder, self.folder.with_suffix(".old")
+        if self.is_zip:
+            new = self.folder.with_suffix(".packed")
+            files.pack(self.folder, new)
+        if os.path.lexists(self._path):
+            self._path.rename(old)
+        new.rename(self._path)
+        if not self.is_zip:
+            self.folder = self._path
+        if old.is_dir() and not old.is_symlink():
+            shutil.rmtree(old)
+        old.unlink(missing_ok=True)
+
+    def discard(self) -> None:
+        """Deletes whatever is still hidden."""
+        if not self.is_in_place:
+            shutil.rmtree(self.folder, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                self.folder.with_suffix(".packed").unlink()
+
+    @contextlib.contextmanager
+    def reporting_errors(self, rows: int = 0) -> Iterator[None]:
+        """Turns a failure to write into an `Error` that gives the cause and says what is kept."""
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or str(error).partition(" [source")[0]
+            cause = "the disk is full" if "space left" in cause else cause
+            kept = f" Its first {rows:,} rows are kept." if self.is_in_place else ""
+            raise errors.Error(f"Cannot write {self._path}: {cause}.{kept}") from error
+
+
+def save_model(model: mujoco.MjModel, path: pathlib.Path) -> None:
+    """Writes a group that has only a model, for the clips of a run to share."""
+    draft = Draft(path, force=False)
+    try:
+        with draft.reporting_errors():
+            draft.write_model(model)
+            form.write_group(draft.folder, {"format": form.VERSION, "arrays": draft.paths})
+            draft.publish()
+    finally:
+        draft.discard()
+
+
+def wait_for_all(
+    futures: "Sequence[tensorstore.Future[Any] | tensorstore.WriteFutures]",
+) -> list[Any]:
+    """Returns the results. It raises only once all have ended, so that none is still writing."""
+    for future in futures:
+        future.exception()
+    return [future.result() for future in futures]

@@ -1,0 +1,114 @@
+"""Where a recording's files are: in a folder, or in one zip file."""
+
+import json
+import os
+import pathlib
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+from batchstudio import errors
+
+ATTRIBUTE = "batchstudio"
+METADATA = "zarr.json"
+ZIP_SUFFIX = ".zip"
+
+_MAX_HEADER_BYTES = 1 << 26
+
+KeyValueStore = Mapping[str, object]
+"""TensorStore's description of where an array's files are."""
+
+
+class Files:
+    """The files in a folder. A file's name is its path inside that, with `/` between the parts."""
+
+    def __init__(self, path: pathlib.Path) -> None:
+        self._given = path
+        # TensorStore refuses a path with `..` in it.
+        self.path = path.resolve()
+
+    def header(self) -> dict[str, Any]:
+        """Returns the header without validating it. Raises `Error` if this is no recording."""
+        try:
+            return dict(json.loads(self._metadata())["attributes"][ATTRIBUTE])
+        except PermissionError as error:
+            raise errors.Error(f"Cannot read {self._given}: {error.strerror}.") from error
+        except (ValueError, RecursionError, zipfile.BadZipFile) as error:
+            raise errors.Error(
+                f"The recording {self._given} is damaged: its {METADATA} is cut short, or is not "
+                "JSON. Copy it again."
+            ) from error
+        except (OSError, KeyError, TypeError) as error:
+            raise errors.Error(
+                f"{self._given} is not a recording: it has no {METADATA} with a {ATTRIBUTE!r} "
+                "attribute. Give what `record` or `save` wrote."
+            ) from error
+
+    def store(self, folder: str) -> KeyValueStore:
+        return {"driver": "file", "path": f"{self.path / folder}/", "file_io_sync": False}
+
+    def has(self, name: str) -> bool:
+        """Returns whether a file is there, and is not empty."""
+        file = self.path / name
+        return file.is_file() and file.stat().st_size > 0
+
+    def written_at(self) -> float:
+        return (self.path / METADATA).stat().st_mtime
+
+    def size(self) -> int:
+        files = (os.path.join(at, name) for at, _, names in os.walk(self.path) for name in names)
+        return sum(os.path.getsize(file) for file in files if os.path.exists(file))
+
+    def _metadata(self) -> bytes:
+        with (self.path / METADATA).open("rb") as file:
+            return file.read(_MAX_HEADER_BYTES)
+
+
+class _Zipped(Files):
+    """The files in a zip file. They may be inside one folder there, as `zip -r` leaves them."""
+
+    def __init__(self, path: pathlib.Path) -> None:
+        super().__init__(path)
+        try:
+            with zipfile.ZipFile(path) as archive:
+                self._names = {each.filename for each in archive.infolist() if each.file_size}
+        except OSError as error:
+            raise errors.Error(f"Cannot read {path}: {error.strerror}.") from error
+        except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+            raise errors.Error(
+                f"{path} is not a recording: it is neither a folder nor a whole zip file."
+            ) from error
+        groups = [name for name in self._names if name.rpartition("/")[2] == METADATA]
+        self._root = min(groups, key=len, default="").removesuffix(METADATA)
+
+    def store(self, folder: str) -> KeyValueStore:
+        base = {"driver": "file", "path": str(self.path)}
+        return {"driver": "zip", "base": base, "path": f"{self._root}{folder}/"}
+
+    def has(self, name: str) -> bool:
+        return self._root + name in self._names
+
+    def written_at(self) -> float:
+        # No row is ever added to a zip file.
+        return 0.0
+
+    def size(self) -> int:
+        return self.path.stat().st_size
+
+    def _metadata(self) -> bytes:
+        with zipfile.ZipFile(self.path) as archive, archive.open(self._root + METADATA) as file:
+            return file.read(_MAX_HEADER_BYTES)
+
+
+def at(path: pathlib.Path) -> Files:
+    if not os.path.lexists(path):
+        raise errors.Error(f"The recording {path} does not exist. Check the path.")
+    return Files(path) if path.is_dir() else _Zipped(path)
+
+
+def pack(folder: pathlib.Path, path: pathlib.Path) -> None:
+    """Writes a folder's files to a zip file. They are stored as they are, being compressed."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for file in sorted(folder.rglob("*")):
+            if file.is_file():
+                archive.write(file, file.relative_to(folder))

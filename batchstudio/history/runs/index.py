@@ -1,0 +1,213 @@
+"""Reads a run's folder, and merges what its ranks have written into one `RunIndex`."""
+
+import collections
+import contextlib
+import dataclasses
+import pathlib
+import threading
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.history.origin import Tags
+from batchstudio.history.recording import files
+from batchstudio.history.recording.contents import Contents
+from batchstudio.history.runs import entries, folder
+from batchstudio.history.runs.entries import PERCENTILES, Dip, Point, SavedClip
+from batchstudio.history.runs.folder import Journal
+
+_MAX_MERGED_VALUES = 1 << 12
+_Key = TypeVar("_Key", int, tuple[int, str, str])
+_Entry = TypeVar("_Entry", Point, SavedClip)
+
+
+class ClipFiles(NamedTuple):
+    """One clip of a run, and each rank's recording of it.
+
+    Attributes:
+        envs: The envs of the rank that had the worst one, the worst first.
+        focus: The step at which to begin to look.
+    """
+
+    step: int
+    why: str
+    tags: Tags
+    paths: tuple[pathlib.Path, ...]
+    envs: Sequence[int]
+    focus: int
+
+
+@dataclasses.dataclass(frozen=True)
+class RunIndex:
+    """What a run has at one moment. Each list is in the order of its steps.
+
+    Attributes:
+        is_live: Whether a trainer is writing it, or is about to.
+        lacks_ranks: Whether some of the ranks have yet to write the newest point.
+    """
+
+    points: Sequence[Point] = ()
+    clips: Sequence[ClipFiles] = ()
+    dips: Sequence[Dip] = ()
+    is_live: bool = False
+    lacks_ranks: bool = False
+
+    @property
+    def curve_names(self) -> list[str]:
+        return list(dict.fromkeys(name for point in self.points for name in point.curves))
+
+    @property
+    def steps(self) -> np.ndarray:
+        """The steps of the points."""
+        return np.array([point.step for point in self.points], np.int64)
+
+    def curve(self, name: str) -> np.ndarray:
+        """Returns `[points, 3]` percentiles, with NaN where a point has none."""
+        missing = [np.nan] * len(PERCENTILES)
+        values = [point.curves.get(name, missing) for point in self.points]
+        return np.array(values, float).reshape(-1, len(PERCENTILES))
+
+    def episodes(self) -> dict[str, np.ndarray]:
+        """Returns for each reason how many episodes have ended for it, at each point."""
+        reasons = dict.fromkeys(reason for point in self.points for reason in point.episodes)
+        return {r: np.array([point.episodes.get(r, 0) for point in self.points]) for r in reasons}
+
+    def nearest_clip(self, step: float) -> ClipFiles | None:
+        return min(self.clips, key=lambda clip: abs(clip.step - step), default=None)
+
+
+def is_run(path: pathlib.Path) -> bool:
+    """Returns whether a path is a run's folder, or a folder of incidents."""
+    if not path.is_dir() or (path / files.METADATA).exists():
+        return False
+    return folder.is_marked(path) or bool(_recordings_in(path))
+
+
+class RunReader:
+    """Reads a run again and again. Each time, it parses only what has been added."""
+
+    def __init__(self, path: pathlib.Path) -> None:
+        if not path.exists():
+            raise errors.Error(f"The run {path} does not exist. Check the path.")
+        if not is_run(path):
+            raise errors.Error(
+                f"{path} is not a run. Give the folder that log= or --log has written, or a folder "
+                "of incidents. For one recording, use batchstudio.open."
+            )
+        self.path = path.absolute()
+        self._lock = threading.Lock()
+        self._journals: dict[pathlib.Path, Journal] = {}
+        self._merged: dict[tuple[int, int], Point] = {}
+        self._incidents: dict[pathlib.Path, ClipFiles] = {}
+
+    def read(self) -> RunIndex:
+        try:
+            with self._lock:
+                if not folder.is_marked(self.path):
+                    return RunIndex(clips=self._loose_incidents())
+                return self._read_journals()
+        except OSError as error:
+            raise errors.Error(f"Cannot read the run {self.path}: {error.strerror}.") from error
+
+    def _read_journals(self) -> RunIndex:
+        for path in folder.journal_paths(self.path):
+            self._journals.setdefault(path, Journal(path))
+        journals = list(self._journals.values())
+        # This is asked first, so that a run which is said to be over has all of its entries.
+        is_live = not journals or any(each.refresh().is_live for each in journals)
+        for each in journals:
+            if each.refresh().num_damaged:
+                text = f"{each.path} is damaged. {each.num_damaged} of its lines are left out."
+                warnings.warn(text, stacklevel=2)
+        found = [entry for journal in journals for entry in journal.entries]
+        points = _by_key((each.step, each) for each in found if isinstance(each, Point))
+        clips = self._clips(each for each in found if isinstance(each, SavedClip))
+        lacks_ranks = bool(points) and len(points[-1]) < max(journals, key=lambda j: j.part).ranks
+        return RunIndex(
+            list(map(self._point, points)), clips, _dips(journals), is_live, lacks_ranks
+        )
+
+    def _point(self, ranks: list[Point]) -> Point:
+        key = ranks[0].step, len(ranks)
+        if key not in self._merged:
+            self._merged[key] = ranks[0] if len(ranks) == 1 else _merged_point(ranks)
+        return self._merged[key]
+
+    def _clips(self, saved: Iterable[SavedClip]) -> list[ClipFiles]:
+        place = self.path / folder.CLIPS
+        present = {path.name for path in place.glob("*")}
+        groups = _by_key(
+            ((each.step, each.why, each.file if each.why == entries.INCIDENT else ""), each)
+            for each in saved
+            if each.file in present
+        )
+        clips = []
+        for ranks in groups:
+            worst = min(ranks, key=lambda each: each.score)
+            paths = tuple(place / each.file for each in ranks)
+            tags = ranks[0].tags
+            clips.append(ClipFiles(worst.step, worst.why, tags, paths, worst.envs, worst.focus))
+        return clips
+
+    def _loose_incidents(self) -> list[ClipFiles]:
+        paths = _recordings_in(self.path)
+        for path in set(paths) - self._incidents.keys():
+            try:
+                header = Contents(path).header
+            except errors.Error as error:
+                warnings.warn(f"{error} It is left out of the run.", stacklevel=2)
+                continue
+            step, tags = header["first_step"] + header["num_steps"] - 1, header.get("tags", {})
+            clip = ClipFiles(step, entries.INCIDENT, tags, (path,), header["env_ids"], step)
+            self._incidents[path] = clip
+        clips = (self._incidents[path] for path in paths if path in self._incidents)
+        return sorted(clips, key=lambda clip: clip.step)
+
+
+def _recordings_in(path: pathlib.Path) -> list[pathlib.Path]:
+    with contextlib.suppress(OSError):
+        return sorted(each.parent for each in path.glob(f"[!.]*.zarr/{files.METADATA}"))
+    return []
+
+
+def _by_key(pairs: Iterable[tuple[_Key, _Entry]]) -> list[list[_Entry]]:
+    """Groups entries by their keys, and returns the groups in the order of those."""
+    groups = collections.defaultdict(list)
+    for key, entry in pairs:
+        groups[key].append(entry)
+    return [groups[key] for key in sorted(groups)]
+
+
+def _merged_point(ranks: Sequence[Point]) -> Point:
+    curves = {}
+    for name in dict.fromkeys(name for point in ranks for name in point.samples):
+        samples = [point.samples[name] for point in ranks if name in point.samples]
+        scale = min(_MAX_MERGED_VALUES / max(sum(count for count, _ in samples), 1), 1)
+        # Each rank gives values in proportion to its envs. A short sample is the values themselves.
+        values = [
+            np.quantile(entries.unpacked(text), np.linspace(0, 1, max(round(count * scale), 1)))
+            for count, text in samples
+        ]
+        curves[name] = np.percentile(np.concatenate(values), PERCENTILES).tolist()
+    episodes = sum((collections.Counter(point.episodes) for point in ranks), collections.Counter())
+    return ranks[0]._replace(curves=curves, episodes=dict(episodes), samples={})
+
+
+def _dips(journals: Sequence[Journal]) -> list[Dip]:
+    """Returns each dip once. Of those that several ranks had at once, the earliest stands."""
+    newest = {
+        (entry.step, journal.rank, entry.signal): entry
+        for journal in journals
+        for entry in journal.entries
+        if isinstance(entry, Dip)
+    }
+    dips: list[Dip] = []
+    last_rank = None
+    for (_, rank, _), dip in sorted(newest.items()):
+        if not dips or dip.step > dips[-1].last or rank == last_rank:
+            dips.append(dip)
+            last_rank = rank
+    return dips

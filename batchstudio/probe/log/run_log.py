@@ -1,0 +1,194 @@
+"""Reads a probe's ring often enough to miss no step, and makes the points and clips of a run."""
+
+import dataclasses
+import pathlib
+import threading
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+
+from batchstudio.history.joined import JoinedStore
+from batchstudio.history.memory_store import MemoryStore
+from batchstudio.history.query import measures
+from batchstudio.history.ring import totals
+from batchstudio.history.ring.ring_part import SlottedStore
+from batchstudio.history.runs import entries
+from batchstudio.history.runs.entries import Dip, Point, SavedClip
+from batchstudio.probe.faults import LOG, Faults
+from batchstudio.probe.log.dips import DipFinder
+from batchstudio.probe.log.run_writer import RunWriter
+from batchstudio.probe.tags import Tagger
+
+_MAX_STEPS_BETWEEN_READS = 128
+_WORST, _MIDDLING, _BEST = 4, 2, 2
+# With this many evenly spaced quantiles, each of `entries.PERCENTILES` is among them.
+_QUANTILES = 81
+
+_Clip = tuple[SavedClip, MemoryStore]
+
+
+class RunLog:
+    """The log of one probe. Its session calls `read` whenever `is_due`, with the ring still.
+
+    Attributes:
+        periods: A tape is read whenever its count of rows is a multiple of one of these. A trainer
+            may add to them before its loop is traced.
+    """
+
+    def __init__(
+        self, writer: RunWriter, every: int, has_ranks: bool, tagger: Tagger, faults: Faults
+    ) -> None:
+        self._every = every
+        self.periods = [every]
+        self.path = writer.path
+        self.first_step = writer.first_step
+        self._writer = writer
+        self._has_ranks = has_ranks
+        self._tagger = tagger
+        self._faults = faults
+        self._lock = threading.RLock()
+        self._next_step = self._last_read_step = writer.first_step
+        self._rows_to_point = every
+        self._reads_eagerly = False
+        # The totals of each env since the last point, and the number of rows in them.
+        self._by_env: np.ndarray | None = None
+        self._rows = 0
+        self._columns: totals.Columns | None = None
+        self._finder: DipFinder | None = None
+        self._open_dips: dict[str, Dip] = {}
+        self._has_clips = False
+        self._spare_clip: _Clip | None = None
+
+    def is_due(self, steps: range, capacity: int) -> bool:
+        """Returns whether to read a ring that has these steps."""
+        most = 1 if self._reads_eagerly else min(capacity // 2, _MAX_STEPS_BETWEEN_READS)
+        return steps.stop - self._next_step >= min(max(most, 1), self._rows_to_point)
+
+    def has_unread(self, steps: range) -> bool:
+        return steps.stop > self._next_step
+
+    def start_tape(self, first_step: int, old_steps: range) -> None:
+        """Goes on with a new tape. If rows of the old one were lost, it reads more often."""
+        with self._lock:
+            self._reads_eagerly |= self.has_unread(old_steps) and bool(old_steps)
+            self._next_step = first_step
+            if self._finder is not None:
+                self._finder.restart()
+
+    def read(self, store: JoinedStore, *, keep_spare: bool = False) -> None:
+        """Takes in the new rows.
+
+        With `keep_spare`, a clip is kept in memory until the run has one. That is for a ring that
+        cannot be read once training has ended.
+        """
+        with self._lock, self._faults.contained("keep its log"):
+            first, self._next_step = self._next_step, max(store.steps.stop, self._next_step)
+            if (lost := store.steps.start - first) > 0:
+                self._faults.log_once(
+                    "rows lost to the log",
+                    f"The log lacks {lost} steps, which had left the ring when the tape was "
+                    "answered. Raise history, or call answer more often.",
+                )
+                self._rows_to_point = max(self._rows_to_point - lost, 1)
+            unread = range(max(first, store.steps.start), store.steps.stop)
+            while unread:
+                steps, unread = unread[: self._rows_to_point], unread[self._rows_to_point :]
+                self._rows_to_point = (self._rows_to_point - len(steps)) or self._every
+                self._add(store, steps)
+                if self._rows_to_point == self._every:
+                    self._end_interval(store, steps[-1])
+            if keep_spare and not self._has_clips and store.steps:
+                self._spare_clip = self._periodic_clip(store, store.steps[-1])
+
+    def save_incident(self, rows: MemoryStore, envs: Sequence[int]) -> pathlib.Path | None:
+        """Waits until an incident is on the disk, and returns its path if it could be saved."""
+        step = rows.steps[-1]
+        clip = SavedClip(step, entries.INCIDENT, rows.origin.tags, "", envs, 0.0, step)
+        written = self._writer.add_clip(clip, rows)
+        return written.result() if self._writer.wait() else None
+
+    def flush(self, store: JoinedStore | None) -> None:
+        """Ends the present interval early, and waits for the disk. Give the ring if it is still."""
+        with self._lock, self._faults.contained("keep its log"):
+            if store is not None:
+                self.read(store)
+            if self._rows:
+                self._end_interval(store, self._last_read_step)
+        self._writer.wait()
+
+    def close(self) -> None:
+        self._writer.close(self._next_step)
+
+    def _add(self, store: JoinedStore, steps: range) -> None:
+        if self._finder is None:
+            self._columns = totals.columns(store.layout)
+            self._finder = DipFinder(self._columns, len(store.env_ids))
+        found = [cast(SlottedStore, part).sum_up(steps) for part in store.parts]
+        by_env = np.concatenate([each.by_env for each in found])
+        self._by_env = by_env if self._by_env is None else self._by_env + by_env
+        self._rows += len(steps)
+        self._last_read_step = steps[-1]
+        for dip in self._finder.add(steps, np.sum([each.by_step for each in found], axis=0)):
+            self._keep_dip(store, dip)
+
+    def _end_interval(self, store: JoinedStore | None, step: int) -> None:
+        self._writer.add(self._point(step))
+        self._by_env, self._rows = None, 0
+        clip = self._spare_clip if store is None else self._periodic_clip(store, step)
+        if clip is not None:
+            self._writer.add_clip(*clip)
+        self._has_clips, self._spare_clip = True, None
+
+    def _point(self, step: int) -> Point:
+        assert self._by_env is not None and self._columns is not None
+        means = totals.means(self._by_env)
+        curves, samples = {}, {}
+        for name, column in self._columns.curves.items():
+            if len(values := means[np.isfinite(means[:, column]), column]):
+                found = np.percentile(values, entries.PERCENTILES)
+                curves[name] = [float(f"{each:.8g}") for each in found]
+                if self._has_ranks:
+                    quantiles = np.quantile(values, np.linspace(0, 1, min(len(values), _QUANTILES)))
+                    samples[name] = len(values), entries.packed(quantiles)
+        ended = self._by_env[:, 0].sum(axis=0)
+        episodes = {name: int(ended[i]) for name, i in self._columns.reasons.items() if ended[i]}
+        return Point(step, self._rows, self._tagger.progress(step), curves, episodes, samples)
+
+    def _keep_dip(self, store: JoinedStore, dip: Dip) -> None:
+        """Saves the clip of a new dip. Of one that is known, only the journal is updated."""
+        known = self._open_dips.get(dip.signal)
+        if known is None or known.step != dip.step:
+            window = range(max(dip.step, store.steps.start), store.steps.stop)
+            by_reward = dip.signal == entries.REWARD
+            clip, rows = self._clip(store, entries.DIP, window, by_reward)
+            self._writer.add_clip(clip, rows)
+            tags = self._tagger.progress(dip.step)
+            known = dip._replace(noticed=clip.step, env=clip.envs[0], tags=tags)
+            self._open_dips[dip.signal] = known
+            LOG.warning(
+                "The mean %s fell from %.3g to %.3g at step %d. A clip of it is in %s.",
+                *(dip.signal, dip.level, dip.value, dip.step, self.path),
+            )
+        self._writer.add(dip._replace(noticed=known.noticed, env=known.env, tags=known.tags))
+
+    def _periodic_clip(self, store: JoinedStore, step: int) -> _Clip:
+        window = range(store.steps.start, step + 1)
+        return self._clip(store, entries.PERIODIC, window, "reward" in store.layout.fields)
+
+    def _clip(self, store: JoinedStore, why: str, window: range, by_reward: bool) -> _Clip:
+        """Copies the ring up to the end of `window`, for the envs that stand out in that window."""
+        measure = measures.Measure("reward") if by_reward else measures.FAILED
+        count = len(store.env_ids)
+        ranked = store.rank(measure, np.asarray(window), "mean", count, not by_reward).result()
+        middle = (count - _MIDDLING) // 2
+        places = np.r_[:_WORST, middle : middle + _MIDDLING, count - _BEST : count]
+        positions = ranked["position"][np.unique(places.clip(0, count - 1))]
+        rows = MemoryStore.copied(store, range(store.steps.start, window.stop), np.sort(positions))
+        tags = self._tagger.of(window[-1])
+        rows.origin = dataclasses.replace(rows.origin, tags=tags)
+        score = np.nan_to_num(
+            ranked["value"][0] * (1 if by_reward else -1), nan=-np.finfo(float).max
+        )
+        envs = store.env_ids[positions].tolist()
+        return SavedClip(window[-1], why, tags, "", envs, float(score), window.start), rows

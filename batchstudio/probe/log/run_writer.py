@@ -1,0 +1,190 @@
+"""Writes one rank's part of a run on a thread of its own, and keeps it within its limit."""
+
+import concurrent.futures
+import hashlib
+import os
+import pathlib
+import queue
+import shutil
+import socket
+import tempfile
+import threading
+from collections.abc import Callable
+
+import mujoco
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.byte_sizes import size_text
+from batchstudio.history.memory_store import MemoryStore
+from batchstudio.history.model import model_files
+from batchstudio.history.recording import draft, writer
+from batchstudio.history.recording.format import SHARED_MODELS
+from batchstudio.history.runs import entries, folder
+from batchstudio.history.runs.entries import End, Entry, SavedClip, Start
+from batchstudio.history.runs.folder import Journal
+from batchstudio.probe.faults import Faults
+from batchstudio.probe.log.space import Space
+from batchstudio.probe.ranks import Rank
+
+# A disk that takes longer than this for one job is taken to hang, and nobody waits for it.
+_PATIENCE_SECONDS = 30.0
+_MAX_QUEUED_BYTES = 256 << 20
+
+_Written = concurrent.futures.Future[pathlib.Path | None]
+
+
+class RunWriter:
+    """The journal and the clips of one rank. Creating it makes the folder, or continues its run.
+
+    Attributes:
+        first_step: The step at which this part of the run begins.
+    """
+
+    def __init__(
+        self, path: pathlib.Path, rank: Rank, every: int, limit: int, faults: Faults
+    ) -> None:
+        self.path = path
+        self._rank = rank
+        self._faults = faults
+        folder.create(path)
+        journals = [Journal(each).refresh() for each in folder.journal_paths(path)]
+        # The other ranks of this part may have begun already.
+        before = [j for j in journals if j.rank == rank.number or j.ranks != rank.total]
+        if any(journal.is_locked for journal in before):
+            raise errors.Error(
+                f"A trainer that is running keeps its log in {path}. Give this one another folder."
+            )
+        part = max((journal.part + 1 for journal in before), default=0)
+        earlier = [journal for journal in journals if journal.part < part]
+        steps = (e.step for j in earlier for e in j.entries if not isinstance(e, Start | End))
+        self.first_step = (max(steps, default=-1) // every + 1) * every
+        own = [journal for journal in earlier if journal.rank % rank.total == rank.number]
+        self._space = Space(path, limit, rank.total, own)
+        self._suffix = f"-rank{rank.number}" if rank.total > 1 else ""
+        for unfinished in path.glob(f"*/.*-rank{rank.number}.partial"):
+            unfinished.unlink()
+        self._journal = folder.journal_path(path, part, rank.number, rank.total).open("xb", 0)
+        folder.try_lock(self._journal)
+        self._model_name = ""
+        self._is_closed = False
+        self._jobs = queue.SimpleQueue[tuple[Callable[[], pathlib.Path | None], _Written] | None]()
+        self._unfinished: dict[_Written, int] = {}
+        self.add(Start(self.first_step, socket.gethostname()))
+        # It is a daemon, so that a disk which hangs cannot keep the trainer's process alive.
+        threading.Thread(target=self._work, name="batchstudio log", daemon=True).start()
+
+    def add(self, entry: Entry) -> None:
+        """Queues an entry for the journal."""
+        self._submit(lambda: self._append(entry), 0)
+
+    def add_clip(self, clip: SavedClip, rows: MemoryStore) -> _Written:
+        """Queues a clip, and gives it its `file`. The result is its path, or None if not saved."""
+        is_behind = sum(self._unfinished.copy().values()) > _MAX_QUEUED_BYTES
+        if is_behind and clip.why != entries.INCIDENT:
+            self._faults.log_once(
+                "a slow disk", f"The disk of {self.path} is too slow, so some clips are not saved."
+            )
+            return self._submit(lambda: None, 0)
+        return self._submit(lambda: self._write_clip(clip, rows), rows.nbytes)
+
+    def wait(self) -> bool:
+        """Waits for all that is queued. Returns False if the disk hangs."""
+        return all(
+            concurrent.futures.wait([each], _PATIENCE_SECONDS).done
+            for each in self._unfinished.copy()
+        )
+
+    def close(self, last_step: int) -> None:
+        if self._is_closed:
+            return
+        self.add(End(last_step))
+        self._is_closed = True
+        self._jobs.put(None)
+        if self.wait():
+            self._journal.close()
+
+    def _submit(self, job: Callable[[], pathlib.Path | None], size: int) -> _Written:
+        future = _Written()
+        if self._is_closed:
+            future.set_result(None)
+            return future
+        self._unfinished[future] = size
+        self._jobs.put((job, future))
+        return future
+
+    def _work(self) -> None:
+        for job, future in iter(self._jobs.get, None):
+            result = None
+            with self._faults.contained(f"write its log in {self.path}"):
+                result = job()
+            future.set_result(result)
+            del self._unfinished[future]
+
+    def _append(self, entry: Entry) -> None:
+        line = entries.to_line(entry)
+        if not self._make_room(len(line), None):
+            return
+        end = self._journal.tell()
+        try:
+            if self._journal.write(line) != len(line):
+                raise errors.Error("The disk is full.")
+        except (OSError, errors.Error):
+            # Half a line would spoil the next one.
+            self._journal.truncate(self._journal.seek(end))
+            raise
+        self._space.add_journal_bytes(len(line))
+
+    def _write_clip(self, clip: SavedClip, rows: MemoryStore) -> pathlib.Path | None:
+        # The many small files of a draft are kept off the run's disk, which may be a cluster's.
+        with tempfile.TemporaryDirectory(prefix="batchstudio-") as temporary:
+            scratch = pathlib.Path(temporary)
+            if not self._write_model(rows.origin.models.nominal, scratch):
+                return None
+            env = f"-env{clip.envs[0]}" if clip.why == entries.INCIDENT else ""
+            clip = clip._replace(file=f"step{clip.step:09}-{clip.why}{env}{self._suffix}.zip")
+            source, positions = scratch / clip.file, np.arange(len(rows.env_ids))
+            writer.save(rows, source, rows.steps, positions, False, self._model_name)
+            size = source.stat().st_size
+            if not self._make_room(size + len(entries.to_line(clip)), clip.why):
+                return None
+            # The entry comes first, so that a kill leaves no clip that the journal lacks.
+            self._append(clip)
+            path = self._place(source, folder.CLIPS)
+        self._space.add_clip(clip, size)
+        return path
+
+    def _write_model(self, model: mujoco.MjModel, scratch: pathlib.Path) -> bool:
+        """Stores the model under its hash, unless the run has it. Returns whether it is there."""
+        name = self._model_name or hashlib.sha256(model_files.to_mjb(model).data).hexdigest()[:16]
+        self._model_name, source = name, scratch / f"{name}.zip"
+        if (self.path / SHARED_MODELS / source.name).exists():
+            return True
+        draft.save_model(model, source)
+        if not self._make_room(source.stat().st_size, entries.PERIODIC):
+            return False
+        self._place(source, SHARED_MODELS)
+        return True
+
+    def _place(self, source: pathlib.Path, subfolder: str) -> pathlib.Path:
+        """Copies a file into the run. It appears there only once it is whole."""
+        path = self.path / subfolder / source.name
+        path.parent.mkdir(exist_ok=True)
+        unfinished = path.with_name(f".{path.stem}-rank{self._rank.number}.partial")
+        try:
+            shutil.copyfile(source, unfinished)
+            os.replace(unfinished, path)
+        finally:
+            unfinished.unlink(missing_ok=True)
+        return path
+
+    def _make_room(self, size: int, why: str | None) -> bool:
+        has_room = self._space.make_room(size, why)
+        if not has_room:
+            what = "its curves are" if why is None else f"some {why} clips are"
+            self._faults.log_once(
+                f"room for {why}",
+                f"The log in {self.path} has reached its limit of {size_text(self._space.limit)}, "
+                f"so {what} not saved. To keep more, raise log_limit.",
+            )
+        return has_room

@@ -1,0 +1,76 @@
+"""The tags of a probe's clips: what the user has said, and what can be read from the trainer."""
+
+import json
+import os
+import pathlib
+import time
+from collections.abc import Callable, Iterable, Mapping
+
+from batchstudio import errors
+from batchstudio.history.origin import Json, Tags
+from batchstudio.history.runs.entries import TRAIN_STEP, WALL_TIME
+from batchstudio.history.schema.arrays import to_numpy
+from batchstudio.probe.faults import Faults
+
+_MAX_BYTES = 1 << 20
+
+
+class Tagger:
+    """Gives the tags of a step. The user's own take priority.
+
+    Attributes:
+        of_task: The task's name, its `settings` and its `action_repeat`, as far as they are known.
+        train_step: Returns the trainer's own count at one of the probe's recent steps, if known.
+        checkpoints: Lists the checkpoints that the trainer has saved.
+    """
+
+    def __init__(self, faults: Faults) -> None:
+        self.of_task: dict[str, Json] = {}
+        self.train_step: Callable[[int], int | None] = lambda _: None
+        self.checkpoints: Callable[[], Iterable[pathlib.Path]] = tuple
+        self._faults = faults
+        self._users: Tags = {}
+
+    def add(self, given: Mapping[str, object]) -> None:
+        """Takes the user's tags. None removes one."""
+        checked = {name: as_json(f"The tag {name}", value) for name, value in given.items()}
+        self._users = {
+            n: each for n, each in {**self._users, **checked}.items() if each is not None
+        }
+
+    def progress(self, step: int) -> Tags:
+        """Returns the wall time, in seconds since 1970, and the trainer's own count of steps."""
+        found: dict[str, Json] = {WALL_TIME: round(time.time(), 3)}
+        with self._faults.contained("read the trainer's count of steps"):
+            found[TRAIN_STEP] = self._users.get(TRAIN_STEP, self.train_step(step))
+        return {name: value for name, value in found.items() if value is not None}
+
+    def of(self, step: int) -> Tags:
+        found = {**self.of_task, **self.progress(step)}
+        with self._faults.contained("find the newest checkpoint"):
+            if paths := list(self.checkpoints()):
+                found["checkpoint"] = str(max(paths, key=lambda p: (p.stat().st_mtime_ns, p)))
+        return {**found, **self._users}
+
+
+def as_json(what: str, value: object) -> Json:
+    """Returns a copy of a value as plain data. It may have paths, and arrays of any library."""
+
+    def plain(other: object) -> Json:
+        if isinstance(other, os.PathLike):
+            return os.fsdecode(other)
+        if hasattr(other, "shape"):
+            return to_numpy(other).tolist()
+        if isinstance(other, Mapping):
+            return dict(other)
+        raise TypeError(f"It has a {type(other).__name__}.")
+
+    try:
+        text = json.dumps(value, default=plain)
+    except Exception as error:
+        raise errors.Error(
+            f"{what} must be text, a number, a path, or a list or dict of those. {error}"
+        ) from error
+    if len(text) > _MAX_BYTES:
+        raise errors.Error(f"{what} is larger than 1 MiB. Save it to a file, and give the path.")
+    return json.loads(text)

@@ -1,0 +1,196 @@
+"""Writes a web page that plays some envs in 3D, with no server. viser's client draws it."""
+
+import collections
+import contextlib
+import io
+import math
+import pathlib
+from collections.abc import Iterable, Sequence
+
+import mujoco
+import numpy as np
+import trimesh
+import viser
+from mjviser import conversions
+
+from batchstudio.history.frame import Frame
+from batchstudio.history.model.models import Models
+from batchstudio.history.schema import state
+from batchstudio.overlays.registry import Choice
+from batchstudio.rendering import instances
+from batchstudio.rendering.footprint import Footprint
+from batchstudio.rendering.instances import INSTANCE, Mesh
+
+# The distance between two envs, in sides of one, and the lines of the floor in that distance.
+_SPACING, _FLOOR_LINES = 1.8, 8
+_FLOOR_COLOUR = (170, 176, 186)
+
+_Copies = dict[Mesh, np.ndarray]
+
+
+class _Stage:
+    """Where the envs stand. Each robot stays in its own cell, or all share one terrain."""
+
+    def __init__(self, model: mujoco.MjModel, count: int) -> None:
+        self._model = model
+        self.footprint = footprint = Footprint.of(model)
+        self.spacing = _SPACING * footprint.subject_side
+        self.columns = 1 if footprint.is_shared else math.ceil(math.sqrt(count))
+        row, column = np.divmod(np.arange(count), self.columns)
+        cells = np.column_stack([column - column.max() / 2, row.max() / 2 - row, 0 * row])
+        self._cells = cells * _SPACING * footprint.side * (not footprint.is_shared)
+        self.ground_points = np.tile(footprint.base, (count, 1))
+
+    def move_to(self, frames: Sequence[Frame]) -> np.ndarray:
+        """Takes one step's frames, and returns what to add to each env's positions."""
+        for index, frame in enumerate(frames):
+            if not frame.channels["health"] & state.DIVERGED:
+                self.ground_points[index] = self.footprint.ground_point(self._model, frame.data)
+        if self.footprint.is_shared:
+            return np.zeros_like(self._cells)
+        return self._cells - self.ground_points
+
+    @property
+    def centre(self) -> np.ndarray:
+        """The point that stays in the middle of the view."""
+        return self.ground_points[0] * self.footprint.is_shared
+
+
+def write(
+    path: pathlib.Path,
+    models: Models,
+    steps: Iterable[Sequence[Frame]],
+    choice: Choice,
+    seconds: float,
+) -> None:
+    """Writes a page. `steps` has each step's frames of the same envs, which are `seconds` apart."""
+    stage, placer = None, instances.Placer(models)
+    copies, marks, envs = [], [], []
+    for frames in steps:
+        stage = stage or _Stage(models.nominal, len(frames))
+        envs, offsets = [frame.env for frame in frames], stage.move_to(frames)
+        found = collections.defaultdict(list)
+        for index, (frame, offset) in enumerate(zip(frames, offsets, strict=True)):
+            with_static = not (index and stage.footprint.is_shared)
+            for mesh, fields in placer.place(frame, choice.draw(frame), offset, with_static):
+                found[mesh].append(fields)
+        copies.append({mesh: np.array(each, INSTANCE) for mesh, each in found.items()})
+        marks.append((stage.centre, stage.ground_points.copy(), offsets))
+    assert stage is not None
+    # viser can record only what a server sends. This one listens on loopback, and nobody joins.
+    with contextlib.redirect_stdout(io.StringIO()):
+        server = viser.ViserServer("127.0.0.1", 0, verbose=False)
+    try:
+        scene = _Scene(server, models.nominal, stage, envs, copies)
+        scene.show(copies[0], *marks[0])
+        recording = server.get_scene_serializer()
+        for step_copies, step_marks in zip(copies, marks, strict=True):
+            scene.show(step_copies, *step_marks)
+            recording.insert_sleep(seconds)
+        path.write_text(recording.as_html(), encoding="utf-8")
+    finally:
+        with contextlib.redirect_stdout(io.StringIO()):
+            server.stop()
+
+
+class _Scene:
+    """The nodes of viser's scene. Each mesh has as many copies as any step needs."""
+
+    def __init__(
+        self,
+        server: viser.ViserServer,
+        model: mujoco.MjModel,
+        stage: _Stage,
+        envs: Sequence[int],
+        copies: Sequence[_Copies],
+    ) -> None:
+        self._stage, scene = stage, server.scene
+        self._root = scene.add_frame("/envs", show_axes=False)
+        self._counts = collections.Counter[Mesh]()
+        for step in copies:
+            self._counts |= {mesh: len(each) for mesh, each in step.items()}
+        self._meshes = {
+            mesh: _add_mesh(scene, f"/envs/mesh{index}", model, mesh, count)
+            for index, (mesh, count) in enumerate(self._counts.items())
+        }
+        self._labels = [
+            scene.add_label(f"/envs/label{index}", f"env {env}", anchor="top-center")
+            for index, env in enumerate(envs)
+        ]
+        has_floor = (model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE).any()
+        self._line_gap = gap = stage.spacing / _FLOOR_LINES
+        side = stage.spacing - gap
+        self._floors = [
+            scene.add_grid(
+                f"/envs/floor{index}",
+                side,
+                side,
+                cell_size=gap,
+                section_size=gap,
+                cell_color=_FLOOR_COLOUR,
+                section_color=_FLOOR_COLOUR,
+                shadow_opacity=0.25,
+            )
+            for index in range(len(envs) * bool(has_floor))
+        ]
+        height = min(stage.footprint.height, stage.footprint.subject_side)
+        distance = 0.8 * stage.spacing * (stage.columns + stage.footprint.is_shared)
+        server.initial_camera.look_at = (0.0, 0.0, height / 2)
+        server.initial_camera.position = distance * np.array([0.3, -0.85, 0.5]) + [0, 0, height / 2]
+
+    def show(
+        self, copies: _Copies, centre: np.ndarray, ground_points: np.ndarray, offsets: np.ndarray
+    ) -> None:
+        self._root.position = -centre
+        for label, point, offset in zip(self._labels, ground_points, offsets, strict=True):
+            label.position = point + offset - [0, self._stage.spacing / 4, 0]
+        for floor, point, offset in zip(self._floors, ground_points, offsets, strict=False):
+            # The lines stay fixed to the env's world, so that a foot that slips can be seen.
+            beneath = np.round(point[:2] / self._line_gap) * self._line_gap
+            floor.position = np.array([*beneath, self._stage.footprint.base[2]]) + offset
+        for mesh, handle in self._meshes.items():
+            # A copy that this step does not need has the scale 0.
+            padded = np.zeros(self._counts[mesh], INSTANCE)
+            padded["quat"][:, 0] = 1
+            used = copies.get(mesh, padded[:0])
+            padded[: len(used)] = used
+            handle.batched_positions = padded["pos"]
+            handle.batched_wxyzs = padded["quat"]
+            handle.batched_scales = padded["scale"]
+            if isinstance(handle, viser.BatchedMeshHandle):
+                colours = np.round(255 * padded["rgba"][:, :3].clip(0, 1))
+                handle.batched_colors = colours.astype(np.uint8)
+                if mesh.is_transparent:
+                    handle.batched_opacities = padded["rgba"][:, 3]
+
+
+def _add_mesh(
+    scene: viser.SceneApi, name: str, model: mujoco.MjModel, mesh: Mesh, count: int
+) -> viser.BatchedMeshHandle | viser.BatchedGlbHandle:
+    shape, poses = _shape(model, mesh), (np.ones((count, 4)), np.zeros((count, 3)))
+    if mesh.kind == instances.TEXTURED:
+        return scene.add_batched_meshes_trimesh(name, shape, *poses, lod="off")
+    return scene.add_batched_meshes_simple(
+        name,
+        shape.vertices,
+        shape.faces,
+        *poses,
+        lod="off",
+        flat_shading=mesh.kind != instances.SPHERE,
+        cast_shadow=not mesh.is_transparent,
+    )
+
+
+def _shape(model: mujoco.MjModel, mesh: Mesh) -> trimesh.Trimesh:
+    match mesh.kind:
+        case instances.SPHERE:
+            return trimesh.creation.icosphere(2)
+        case instances.BOX:
+            return trimesh.creation.box((2, 2, 2))
+        case instances.CYLINDER:
+            return trimesh.creation.cylinder(1, 2, sections=32)
+        case instances.CONE:
+            return trimesh.creation.cone(1, 2, sections=16).apply_translation((0, 0, -1))
+    if model.geom_type[mesh.geom] == mujoco.mjtGeom.mjGEOM_MESH:
+        return conversions.mujoco_mesh_to_trimesh(model, mesh.geom)
+    return conversions.create_primitive_mesh(model, mesh.geom)
