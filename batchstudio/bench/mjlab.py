@@ -1,9 +1,11 @@
 """Measures mjlab's training with a probe, and with a viewer too, against the same without."""
 
+import contextlib
 import os
 import pathlib
 import subprocess
 import sys
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -33,22 +35,31 @@ def measure(subject: Subject) -> list[Figure]:
 def _rates(python: str, task: str) -> dict[str, list[float]]:
     """Returns env-steps per second as [with, without], for each way of watching."""
     name = f"bench-{os.getpid()}"
+    with trainings(python, task, name) as rounds:
+        alone = paired_medians(rounds(_ROUNDS, "with a probe"))
+        with training.viewer(name):
+            return {"probe": alone, "viewer": paired_medians(rounds(_ROUNDS, "with a viewer"))}
+
+
+@contextlib.contextmanager
+def trainings(
+    python: str, task: str, *arguments: str
+) -> Iterator[Callable[[int, str], np.ndarray]]:
+    """Starts `mjlab_trainer`. Yields `fn(count, what)`, which returns `[count, 2]` of its rates."""
     # Without -P, this folder's modules would hide those of the same names, such as mjlab.
-    command = [python, "-P", _TRAINER, task, name]
+    command = [python, "-P", _TRAINER, task, *arguments]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as trainer:
 
-        def rounds(count: int, what: str) -> list[float]:
+        def rounds(count: int, what: str) -> np.ndarray:
             assert trainer.stdin is not None and trainer.stdout is not None
             print(f"RSL-RL on {task}: {what}.", file=sys.stderr, flush=True)
             print(count, file=trainer.stdin, flush=True)
             lines = [trainer.stdout.readline().split() for _ in range(count)]
             if not all(lines):
                 raise errors.Error(f"{python} could not train {task}. Does it have mjlab?")
-            return paired_medians(np.array(lines, float))
+            return np.array(lines, float)
 
         rounds(_WARM_ROUNDS, "starting")
-        alone = rounds(_ROUNDS, "with a probe")
-        with training.viewer(name):
-            return {"probe": alone, "viewer": rounds(_ROUNDS, "with a viewer")}
+        yield rounds

@@ -1,7 +1,7 @@
 """A program for mjlab's Python, which trains a task twice in turns: with a probe, and without.
 
-Its arguments are the task and the probe's name. For each number on its input, it trains so many
-rounds. For each round, it prints the env-steps per second of both trainings.
+Its arguments are the task, the probe's name and, optionally, its log. For each number on its input,
+it trains so many rounds. For each round, it prints the env-steps per second of both trainings.
 """
 
 # pyright: reportMissingImports=false
@@ -15,7 +15,7 @@ import time
 class _Training:
     """One training with its own random numbers, so that the two are identical on a CPU."""
 
-    def __init__(self, task: str, probe_name: str | None) -> None:
+    def __init__(self, task: str, probe_name: str | None, log: str | None = None) -> None:
         import mjlab.tasks.registry as tasks
         import torch
         from mjlab.envs import ManagerBasedRlEnv
@@ -29,7 +29,7 @@ class _Training:
         config.seed, config.scene.num_envs = 0, 64 if device == "cpu" else 4096
         env = RslRlVecEnvWrapper(ManagerBasedRlEnv(config, device), agent.clip_actions)
         if probe_name:
-            bs.watch(env, probe_name)
+            bs.watch(env, probe_name, log=log)
         self._runner = MjlabOnPolicyRunner(env, dataclasses.asdict(agent), None, device)
         self._env_steps = agent.num_steps_per_env * env.num_envs
         self._is_first = True
@@ -46,11 +46,11 @@ class _Training:
         return self._env_steps / seconds
 
 
-def main(task: str, name: str) -> None:
+def main(task: str, name: str, log: str | None = None) -> None:
     # mjlab and Warp print much, which must not get among the results.
     with os.fdopen(os.dup(1), "w") as results, open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), 1)
-        watched, plain = _Training(task, name), _Training(task, None)
+        watched, plain = _Training(task, name, log), _Training(task, None)
         for line in sys.stdin:
             for index in range(int(line)):
                 order = (plain, watched) if index % 2 else (watched, plain)

@@ -52,16 +52,14 @@ def _rates(task: str, envs: int, steps: int) -> list[tuple[float, float]]:
 
     The two trainings are identical to the bit, and take turns epoch by epoch.
     """
-    from mujoco_playground import registry, wrapper
+    from mujoco_playground import wrapper
 
-    # Brax resets the envs that it would evaluate with, and the cartpole is quickest at that.
-    env, eval_env = (
-        registry.load(n, config_overrides={"impl": "jax"}) for n in (task, "CartpoleBalance")
-    )
+    env, eval_env = tasks(task)
+    count = _WARM_EPOCHS + 2 * _EPOCHS
     name = f"bench-{os.getpid()}"
     with Probe(env.mj_model, name) as probe:
         wraps = probe.wrap(wrapper.wrap_for_brax_training), wrapper.wrap_for_brax_training
-        trainings = [_epochs(env, eval_env, wrap, envs, steps) for wrap in wraps]
+        trainings = [epochs(env, eval_env, wrap, envs, steps, count) for wrap in wraps]
 
         def pairs(count: int, what: str) -> tuple[float, float]:
             print(f"PPO on {task}: {what}.", file=sys.stderr, flush=True)
@@ -94,8 +92,16 @@ def viewer(name: str) -> Iterator[None]:
             process.kill()
 
 
-def _epochs(
-    env: Any, eval_env: Any, wrap: Callable[..., Any], envs: int, steps: int
+def tasks(name: str) -> list[Any]:
+    """Returns a task of Playground's, and the task to evaluate with."""
+    from mujoco_playground import registry
+
+    # Brax resets the envs that it would evaluate with, and the cartpole is quickest at that.
+    return [registry.load(n, config_overrides={"impl": "jax"}) for n in (name, "CartpoleBalance")]
+
+
+def epochs(
+    env: Any, eval_env: Any, wrap: Callable[..., Any], envs: int, steps: int, count: int
 ) -> Iterator[float]:
     """Trains on a thread that waits after each epoch, and yields each one's steps per second."""
     from brax.training.agents.ppo import train as ppo
@@ -106,7 +112,6 @@ def _epochs(
         reported.put(float(metrics["training/sps"]))
         reported.join()
 
-    count = _WARM_EPOCHS + 2 * _EPOCHS
     train = functools.partial(
         ppo.train,
         env,

@@ -121,7 +121,8 @@ class TapeSession(Session):
             if report.due:
                 # The next rows may never be reported, so a new tape leaves room for their steps.
                 if report.count:
-                    device.next_first = max(device.next_first, steps.stop + self.every - 1)
+                    room = -report.count % self.every
+                    device.next_first = max(device.next_first, steps.stop + room)
                 device.calls += 1
                 self._pause_if_log_is_due(device, steps, bool(report.for_log))
                 device.stopped = device.calls == self._pause_at_call

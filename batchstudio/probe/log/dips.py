@@ -19,7 +19,7 @@ _LOOK_BACK_STEPS, _COMPARED_STEPS = 512, 256
 _KEPT_STEPS = 3 * _LOOK_BACK_STEPS
 # The episodes' length is the mean of the last episodes, as many as there are envs or this many.
 _MIN_EPISODES = 32
-_MIN_STANDARD_ERRORS = 5.0
+_MIN_STANDARD_ERRORS = 6.0
 # One signal's dip so soon after the other's is the same event.
 _SAME_EVENT_STEPS = 128
 

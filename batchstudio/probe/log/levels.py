@@ -7,7 +7,6 @@ import statistics
 import numpy as np
 
 # All lengths here count samples.
-_WARM_UP = 24
 _SMOOTHING = 16
 _NOISE_WINDOW = 64
 _LEVEL_WINDOW = 512
@@ -84,6 +83,9 @@ class Level:
         self._count += 1
         if self._is_after_restart:
             self._low_after_restart = min(self._low_after_restart, value)
+        # In the first samples of a run, the robots are still settling.
+        if self._count <= _AFTER_RESTART:
+            return None
         fall = self._fall = self._fall or self._new_fall(value)
         if fall is None:
             self._remember(value, least_drop)
@@ -96,7 +98,7 @@ class Level:
                 # The signal has a new level.
                 self._recent.clear()
                 self._medians.clear()
-                for each in fall.values[-_WARM_UP:]:
+                for each in fall.values[-_SMOOTHING:]:
                     self._remember(each, least_drop)
         return fall
 
@@ -110,7 +112,7 @@ class Level:
             self._medians.append((statistics.median(list(self._recent)[-_SMOOTHING:]), least_drop))
 
     def _new_fall(self, value: float) -> Fall | None:
-        if len(self._recent) < _WARM_UP:
+        if not self._medians:
             return None
         level, least_drop = max(self._medians)
         drop = max(_MIN_DROP * abs(level), least_drop)

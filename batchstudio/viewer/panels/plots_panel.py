@@ -42,6 +42,7 @@ class Plot:
 
         Percentiles are cached, so only those of new steps are requested.
         """
+        has_bands = len(wanted) == 1 and len(store.env_ids) > 1
         store.warm(Query.BANDS, *(each.channel for each in wanted))
         with store.one_moment():
             steps = _plotted_steps(store, wanted[0].channel, cursor)
@@ -57,7 +58,7 @@ class Plot:
                 bands = bands[:0]
             new_steps = np.asarray(steps[len(bands) :])
             new_bands = None
-            if len(new_steps) and len(wanted) == 1:
+            if len(new_steps) and has_bands:
                 new_bands = store.bands(wanted[0], new_steps, _PERCENTILES)
         series = [
             Series(
@@ -77,7 +78,7 @@ class Plot:
             # A clip kept with the Hold button has the env's rows, but not the whole batch's.
             return Curves(steps, series)
         self._bands = key, steps, bands
-        return Curves(steps, series, bands if len(wanted) == 1 else None)
+        return Curves(steps, series, bands if has_bands else None)
 
 
 def _derived_curves(
@@ -92,7 +93,7 @@ def _derived_curves(
     values = np.concatenate([measures.of_array(measure, each) for _, each in reading.blocks()])
     series = Series(name, values[:, np.searchsorted(positions, position)], COLOURS[0])
     bands = measures.percentiles(values[:, np.isin(positions, band)], np.array(_PERCENTILES))
-    return Curves(steps, [series], bands)
+    return Curves(steps, [series], bands if len(band) > 1 else None)
 
 
 class PlotsPanel:
@@ -132,8 +133,10 @@ class PlotsPanel:
         controls, band = self._controls, self._band_envs()
         found = self._poll(self.query, None) | self._poll(self.derived_query, band)
         ui.text(f"Env {controls.selected_env}", COLOURS[0])
-        ui.same_line()
-        ui.text("and the batch's 5 to 95%", widgets.MUTED)
+        if controls.num_envs > 1:
+            ui.same_line()
+            whose = "batch" if controls.report.clip is None else "clip"
+            ui.text(f"and the {whose}'s 5 to 95%", widgets.MUTED)
         progress_bar.draw(ui, "plots", self.derived_query)
         for index, plot in enumerate(list(self.plots)):
             self._draw(ui, f"plot{index}", plot, found.get(plot))

@@ -21,7 +21,7 @@ from batchstudio.viewer.ui.widgets import Widgets
 HEIGHT_EMS = 8.6
 _CHART_EMS, _MARKS_EMS = 5.0, 1.1
 _POLL_SECONDS = 2.0
-_MIN_SAMPLES = 1024
+_MIN_SAMPLES = 400
 # The colour and the radius, in ems, of each kind of clip. The later ones are drawn on top.
 _MARKS = {
     entries.PERIODIC: (widgets.MUTED, 0.18),

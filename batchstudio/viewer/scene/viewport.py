@@ -138,7 +138,8 @@ class Viewport:
             if distance > 1:
                 continue
             note, colour = status.health_label(report.cells[env].channels)
-            text = f"{name} {'no data' if env in report.unread else note}".strip()
+            note = "no data" if env in report.unread else note
+            text = f"{name}: {note}" if note else str(name)
             fill = colour or (widgets.ACCENT if env == selected else _LABEL)
             half = ui.text_width(text) / 2
             wide, tall = half + em / 3, 0.65 * em

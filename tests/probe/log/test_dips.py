@@ -62,7 +62,7 @@ def test_falls_that_keep_coming_are_dips_only_at_first_or_when_they_are_deeper()
 
 def test_a_steady_decline_is_reported_less_and_less_often():
     gaps = np.diff([dip.step for dip in dips_of(1 - STEPS / 2000 + noise(0, 0.01))])
-    assert gaps.min() > 500 and gaps[-1] > 4 * gaps[0]
+    assert gaps.min() > 500 and gaps[-1] > 3 * gaps[0]
 
 
 @pytest.mark.parametrize(("level", "low"), [(1.0, 0.6), (-1.0, -2.0), (0.0, -0.5), (300.0, 0.0)])
