@@ -10,6 +10,7 @@ from batchstudio import installs
 
 if TYPE_CHECKING:
     from batchstudio import overlays
+    from batchstudio.analysis.compare.comparison import compare
     from batchstudio.analysis.cross_check.comparison import cross_check
     from batchstudio.api.branching import branch
     from batchstudio.api.rendering import render
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from batchstudio.probe.probe import Probe
     from batchstudio.probe.trainers.watch import watch
     from batchstudio.probe.workarounds import apply_workarounds
+    from batchstudio.steppers.env import Recurrent
     from batchstudio.steppers.launchers import Launcher
 
 __all__ = [
@@ -34,10 +36,12 @@ __all__ = [
     "Hit",
     "Launcher",
     "Probe",
+    "Recurrent",
     "Run",
     "Simulation",
     "apply_workarounds",
     "branch",
+    "compare",
     "cross_check",
     "from_arrays",
     "from_states",
@@ -64,12 +68,23 @@ _NAMES_BY_MODULE = {
     "history.episodes": ("Episode",),
     "probe.probe": ("Probe",),
     "probe.trainers.watch": ("watch",),
+    "steppers.env": ("Recurrent",),
+    "analysis.compare.comparison": ("compare",),
     "steppers.launchers": ("Launcher",),
 }
 
 
 # The names that `batchstudio-probe` lacks the dependencies for.
-_FULL_ONLY = ("Launcher", "Simulation", "branch", "plugins", "render", "view")
+_FULL_ONLY = (
+    "Launcher",
+    "Recurrent",
+    "Simulation",
+    "branch",
+    "compare",
+    "plugins",
+    "render",
+    "view",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,8 @@
 """Replaces an attribute of a dependency for a while."""
 
 import contextlib
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
@@ -16,3 +17,19 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
             setattr(owner, name, before[name])
         else:
             delattr(owner, name)
+
+
+@contextlib.contextmanager
+def on_this_thread(owner: object, name: str, function: Callable[..., object]) -> Iterator[None]:
+    """Replaces a function inside a `with` block. Other threads still get the one that was there."""
+    before, threads = getattr(owner, name), {threading.get_ident()}
+
+    def dispatch(*arguments: object, **options: object) -> object:
+        return (function if threading.get_ident() in threads else before)(*arguments, **options)
+
+    with replaced(owner, name, dispatch):
+        try:
+            yield
+        finally:
+            # Another thread's block may overlap this one, and put `dispatch` back when it ends.
+            threads.clear()

@@ -1,5 +1,6 @@
 """Each test shows a fault in a dependency. When one fails, take out the workaround it names."""
 
+import inspect
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import mujoco
 import numpy as np
 import pytest
 
+from batchstudio.history.model import playground_internals
 from tests.support import running
 from tests.viewer.hosts.test_web import get
 
@@ -129,3 +131,14 @@ def test_mjx_takes_the_first_device_of_all_hosts(monkeypatch):
 
     monkeypatch.setattr(jax, "devices", lambda: ["another host's"])
     assert io._resolve_device("jax") == "another host's"
+
+
+def test_jax_refuses_the_old_name_with_which_playground_calls_clip():
+    import jax.numpy as jnp
+    from mujoco_playground._src.manipulation.leap_hand import reorient
+
+    assert "a_max=" in inspect.getsource(reorient)
+    with pytest.raises(TypeError, match="a_max"):
+        jnp.clip(2.0, a_max=1.0)
+    with playground_internals.with_old_clip(object.__new__(reorient.CubeReorient)):
+        assert jnp.clip(2.0, a_max=1.0) == 1

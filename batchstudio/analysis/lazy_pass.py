@@ -43,6 +43,7 @@ class LazyPass:
     def _of_engine(self, model: mujoco.MjModel) -> ForwardPass:
         preallocation.turn_off()
         from batchstudio.steppers.engines import backends
+        from batchstudio.steppers.engines.engine import DeviceEngine
         from batchstudio.steppers.forward import EnginePass
         from batchstudio.steppers.randomised import Randomised
 
@@ -51,6 +52,7 @@ class LazyPass:
             base, _ = engine.put(model, mujoco.MjData(model))
         except errors.Error:
             return MujocoPass()
+        assert isinstance(engine, DeviceEngine)
 
         def own_fields(models: Models, envs: np.ndarray, steps: np.ndarray) -> Fields:
             return Randomised.from_numpy(base, models.fields_of_rows(envs, steps)).fields

@@ -17,13 +17,13 @@ from batchstudio.history import indices
 from batchstudio.history.history import History, Hit, breakpoint_hit
 from batchstudio.history.ring.jax_devices import idle_card
 from batchstudio.rl.policies import policy_loader
-from batchstudio.rl.policies.checkpoints import CheckpointPolicy
+from batchstudio.rl.policies.stored_policy import StoredPolicy
 from batchstudio.rl.tasks import task_loader
 from batchstudio.steppers import breakpoints, compiling, sharding
 from batchstudio.steppers import launchers as launching
 from batchstudio.steppers import options as model_options
 from batchstudio.steppers.batch import Batch
-from batchstudio.steppers.env import ChannelFunction, Env, Policy
+from batchstudio.steppers.env import ChannelFunction, Env, Policy, Recurrent
 from batchstudio.steppers.launchers import Launcher
 from batchstudio.steppers.randomised import Randomised, Randomize
 from batchstudio.steppers.recipe import Recipe
@@ -40,12 +40,14 @@ class Simulation:
     Args:
         task: A built-in or Playground name, a model file, `module:factory`, an `MjModel` or
             an `Env`.
-        backend: `mjx` or `warp`. The default is the one that an `Env` was built for, or `mjx`.
-        num_envs: The default is 32 on a CPU and 4,096 on an accelerator.
+        backend: `mjx`, `warp`, or `mujoco` for C MuJoCo. The default is the one that an `Env` was
+            built for, or `mjx`.
+        num_envs: The default is 32 on a CPU or with C MuJoCo, and 4,096 on an accelerator.
         history: The least number of simulated seconds that the ring keeps.
         seed: Env `i` is first reset with `split(PRNGKey(seed), num_envs)[i]`.
-        policy: `zero`, `random`, a checkpoint folder, `module:function`, or
-            `fn(obs, rng) -> action` for one env. The default is the task's own, or `zero`.
+        policy: `zero`, `random`, a checkpoint folder, an ONNX file or a folder of them,
+            `module:function`, a `Recurrent`, or `fn(obs, rng) -> action` for one env. The default
+            is the task's own, or `zero`.
         stochastic: Samples a checkpoint's actions, rather than taking the most likely one.
         randomize: `fn(mjx_model, rng[num_envs]) -> (batched model, in_axes)`, its
             `module:function`, or True for the task's own.
@@ -60,6 +62,7 @@ class Simulation:
         devices: How many of this machine's devices share the envs. After `jax.distributed` has
             been initialised, all its processes share them too, and each keeps its own envs' rows.
         obs: Whether a task's observations are recorded. They are checked for NaN in any case.
+        policy_obs: The key of the observation that an ONNX policy takes, if several would fit.
 
     Raises:
         Error: For anything that the user can fix. It is raised before the long compile.
@@ -73,7 +76,7 @@ class Simulation:
         num_envs: int | None = None,
         history: float = 5.0,
         seed: int = 0,
-        policy: str | os.PathLike[str] | Policy | None = None,
+        policy: str | os.PathLike[str] | Policy | Recurrent | None = None,
         stochastic: bool = False,
         randomize: Randomize | str | bool | None = None,
         settings: Mapping[str, Any] | None = None,
@@ -86,6 +89,7 @@ class Simulation:
         reset_noise: float = 0.0,
         devices: int = 1,
         obs: bool = True,
+        policy_obs: str | None = None,
     ) -> None:
         recipe = Recipe(
             task=task,
@@ -106,6 +110,7 @@ class Simulation:
             reset_noise=reset_noise,
             devices=devices,
             obs=obs,
+            policy_obs=policy_obs,
         )
         self.set_batch(build_batch(recipe))
 
@@ -178,7 +183,7 @@ class Simulation:
         Given the folder that contains the checkpoints, it takes the newest complete one.
         """
         policy = self.batch.task.policy
-        if not isinstance(policy, CheckpointPolicy):
+        if not isinstance(policy, StoredPolicy):
             raise errors.Error("Only a simulation whose policy is a checkpoint can load another.")
         policy.load(pathlib.Path(path).expanduser())
 
@@ -203,7 +208,7 @@ def build_batch(recipe: Recipe, loaded_model: mujoco.MjModel | None = None) -> B
     with compiling.disk_cache():
         loaded = recipe if loaded_model is None else dataclasses.replace(recipe, task=loaded_model)
         name, env = task_loader.resolve(loaded, env_sharding.per_device)
-        actor = policy_loader.resolve(recipe.policy, env, recipe.stochastic)
+        actor = policy_loader.resolve(recipe.policy, env, recipe.stochastic, recipe.policy_obs)
         randomiser = task_loader.randomiser(name, env, recipe.randomize)
         drawn = Randomised.draw(env, randomiser, env_sharding.total, int(recipe.seed))
         task = dataclasses.replace(
@@ -220,7 +225,8 @@ def sharding_of(recipe: Recipe) -> sharding.EnvSharding:
     devices, num_envs = int(recipe.devices), recipe.num_envs
     sharding.split_cpu(devices)
     if num_envs is None:
-        default = _DEFAULT_CPU_ENVS if jax.default_backend() == "cpu" else _DEFAULT_ACCELERATOR_ENVS
+        on_cpu = jax.default_backend() == "cpu" or recipe.backend == "mujoco"
+        default = _DEFAULT_CPU_ENVS if on_cpu else _DEFAULT_ACCELERATOR_ENVS
         # Round up, so that every device gets the same number of envs.
         all_devices = devices * jax.process_count()
         num_envs = math.ceil(default / all_devices) * all_devices

@@ -1,6 +1,8 @@
 """Makes a window's batches: the first one, one for each model that is loaded, and branches."""
 
+import copy
 import dataclasses
+import pathlib
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -8,16 +10,19 @@ from typing import Any
 import mujoco
 
 from batchstudio import errors
+from batchstudio.analysis.compare import comparison, pairing
+from batchstudio.analysis.compare.ghost_store import GhostStore
 from batchstudio.api import branching
 from batchstudio.api.runs import Run
 from batchstudio.api.simulation import Simulation, build_batch
-from batchstudio.history.history import History
+from batchstudio.history.history import History, history_of
 from batchstudio.history.model import model_files
 from batchstudio.history.runs import entries, index
 from batchstudio.history.runs.index import ClipFiles
 from batchstudio.history.store import Store
 from batchstudio.link.trainer import Trainer
 from batchstudio.link.trainer_controls import TrainerControls
+from batchstudio.rl.policies.stored_policy import StoredPolicy
 from batchstudio.rl.tasks import task_loader
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.recipe import Recipe
@@ -30,12 +35,17 @@ class SourceFactory(BatchFactory):
     When the window rebuilds the batch, the `Simulation` that was given switches to the new one.
     """
 
-    def __init__(self, source: Simulation | History | Run | Recipe) -> None:
+    def __init__(
+        self, source: Simulation | History | Run | Recipe, ghost: Simulation | History | None = None
+    ) -> None:
         """Takes the source to show. A recipe is compiled only if no plugin brings a scene."""
         self._simulation = source if isinstance(source, Simulation) else None
         self._first: Playable | None = None
         self._run: Run | None = None
-        if isinstance(source, Simulation):
+        if ghost is not None:
+            self._recipe, self._simulation = Recipe(), None
+            self._first = _compared(*(_fixed(history_of(each)) for each in (source, ghost)))
+        elif isinstance(source, Simulation):
             self._recipe = source.batch.task.recipe
             self._first = _playable_of(source.batch)
         elif isinstance(source, History):
@@ -82,11 +92,33 @@ class SourceFactory(BatchFactory):
     def branched(self, store: Store, arguments: Mapping[str, Any]) -> Playable:
         return _playable_of(branching.branch(History(store), **arguments).batch)
 
+    def compared(self, batch: Batch, checkpoint: pathlib.Path) -> Playable:
+        policies = [copy.copy(batch.task.policy) for _ in range(2)]
+        assert isinstance(policies[1], StoredPolicy)
+        policies[1].load(checkpoint)
+        stores = []
+        for policy in policies:
+            again = batch.with_policy(policy)
+            again.step(again.store.capacity - 1)
+            again.wait()
+            stores.append(again.store)
+        return _compared(stores[0], stores[1])
+
     def opened(self, clip: ClipFiles) -> Playable:
         assert self._run is not None
         store = self._run.clip(clip).history.store
         store.origin.models.of(clip.envs[0])
         return Playable(store, clip=clip)
+
+
+def _fixed(history: History) -> Store:
+    return history.store if history.store.fixed else history.snapshot().store
+
+
+def _compared(*stores: Store) -> Playable:
+    pair = pairing.of(*stores)
+    pair.a.store.origin.models.of(int(pair.a.envs[0]))
+    return Playable(GhostStore(pair), comparison=comparison.of_pairing(pair))
 
 
 def _run_of(trainer: Trainer) -> Run | None:

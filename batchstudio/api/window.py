@@ -25,6 +25,7 @@ def view(
     minimal: bool = False,
     launchers: Iterable[Launcher] = (),
     breakpoints: Breakpoint | Iterable[Breakpoint] = (),
+    ghost: Simulation | History | None = None,
 ) -> None:
     """Shows a simulation, a history or a run, until the window is closed or Ctrl-C is pressed.
 
@@ -41,11 +42,12 @@ def view(
         launchers: The launchers that the F key fires, in addition to those in the model.
         breakpoints: Conditions that pause a running source: text such as `reward < -1`, or for a
             simulation a JAX function `fn(channels) -> bool` of one env.
+        ghost: A second history to compare with, drawn as a ghost. Both are shown as they are now.
     """
     # Imported here, so that Studio and ImGui are loaded only when a window is opened.
     from batchstudio.viewer.hosts import launch
 
-    factory = SourceFactory(source)
+    factory = SourceFactory(source, ghost)
     launchers = launching.checked(factory.first().store.origin.models.nominal, launchers)
     if isinstance(breakpoints, str) or callable(breakpoints):
         breakpoints = [breakpoints]

@@ -10,6 +10,7 @@ import jax
 
 from batchstudio import checks
 from batchstudio.bench import (
+    c_mujoco,
     checkpoints,
     contacts,
     derived,
@@ -41,6 +42,7 @@ _SECTIONS = {
     "log": log,
     "restarts": restarts,
     "throughput": throughput,
+    "mujoco": c_mujoco,
     "pacing": pacing,
     "fetching": fetching,
     "memory": footprint,

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from batchstudio.history.schema.state import PARTS
-from batchstudio.steppers import transition
+from batchstudio.steppers import tracing, transition
 from batchstudio.steppers.engines import warp_patches
 from batchstudio.steppers.task import Task
 
@@ -15,7 +15,7 @@ _Carry = tuple[Any, jax.Array]
 
 def first_states(task: Task, num_envs: int) -> Any:
     def reset(model_fields: dict[str, jax.Array], key: jax.Array) -> Any:
-        with task.randomised.applied(task.env, model_fields):
+        with tracing.of_env(task, model_fields):
             return transition.start(task, key, num_envs).state
 
     keys = jax.random.split(jax.random.PRNGKey(0), num_envs)
@@ -33,8 +33,9 @@ class BareScan:
     def __init__(self, task: Task, num_envs: int, count: int, keeps: str = "") -> None:
         def step(model_fields: dict[str, jax.Array], state: Any, key: jax.Array) -> _Carry:
             key, policy_key = jax.random.split(key)
-            action = task.policy.act(task.policy.params, state.obs, policy_key)
-            with task.randomised.applied(task.env, model_fields):
+            memory = task.policy.initial_memory()
+            action, _ = task.policy.act(task.policy.params, state.obs, memory, policy_key)
+            with tracing.of_env(task, model_fields):
                 return task.env.step(state, action), key
 
         step_all = jax.jit(lambda carry: jax.vmap(step)(task.randomised.fields, *carry))

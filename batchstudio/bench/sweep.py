@@ -50,7 +50,9 @@ def run(options: dict[str, Any], minutes: float) -> Iterator[Point]:
     subject = Subject(options)
     deadline = time.monotonic() + 60 * minutes
     measured = False
-    engines = [options["backend"]] if "backend" in options else list(backends.ENGINES)
+    engines = (
+        [options["backend"]] if "backend" in options else [each.name for each in backends.ON_DEVICE]
+    )
     for size, backend in itertools.product(SIZES, list(engines)):
         if backend not in engines or (measured and time.monotonic() > deadline):
             continue

@@ -89,9 +89,10 @@ def add_simulation(parser: Parser) -> None:
         metavar="TASK",
         help="a name from `batchstudio envs` (default: quadruped), a model file or module:factory",
     )
-    add("--backend", metavar="mjx|warp", help="the engine (default: the task's own, or mjx)")
+    add("--backend", metavar="mjx|warp|mujoco", help="the engine (default: the task's own, or mjx)")
     add("--num-envs", type=int, metavar="N", help="default: 32 on a CPU, 4096 on a GPU")
-    add("--policy", help="zero, random, a checkpoint folder or module:function")
+    add("--policy", help="zero, random, a checkpoint folder, FILE.onnx or module:function")
+    add("--policy-obs", metavar="KEY", help="the observation for an ONNX file, if several fit")
     add("--stochastic", action="store_true", help="sample a checkpoint's actions")
     add(
         "--randomize",
@@ -190,23 +191,28 @@ def window(parsed: argparse.Namespace) -> WindowOptions:
 
 def add_source(parser: Parser) -> None:
     """Adds the arguments that `source` reads."""
-    add = parser.add_argument
-    add(
+    parser.add_argument(
         "source",
         nargs="+",
         metavar="SOURCE",
         help="a recording or several hosts', a run, a trainer's name, or an .npz or .npy rollout",
     )
+    add_reading(parser)
+
+
+def add_reading(parser: Parser) -> None:
+    """Adds the options that say how `source` reads a rollout."""
+    add = parser.add_argument
     add("--model", metavar="FILE", help="a rollout's model, or one in place of a recording's")
     add("--axes", metavar="steps,envs|envs,steps", help="the order of a rollout's first axes")
     add("--dt", type=float, metavar="SECONDS", help="the length of a rollout's steps")
 
 
-def source(parsed: argparse.Namespace) -> "History":
-    """Opens the recording, trainer or rollout that the arguments name."""
+def source(parsed: argparse.Namespace, path: str | None = None) -> "History":
+    """Opens the recording, trainer or rollout at `path`, or else that of the arguments."""
     from batchstudio.api import sources
 
-    return sources.open(parsed.source, model=parsed.model, axes=parsed.axes, dt=parsed.dt)
+    return sources.open(path or parsed.source, model=parsed.model, axes=parsed.axes, dt=parsed.dt)
 
 
 def run_or_source(parsed: argparse.Namespace) -> "Run | History":

@@ -47,3 +47,9 @@ def ended(store: Store, steps: range) -> list[Episode]:
             envs, stops, lengths, totals, truncated, strict=True
         )
     ]
+
+
+def step_before_end(store: Store, last_step: int, length: int) -> int:
+    """Returns the step a second before an episode's last one, or its earliest step in the store."""
+    wanted = last_step - max(round(1 / store.origin.dt), 1)
+    return min(max(wanted, last_step - length + 1, store.steps.start), last_step)

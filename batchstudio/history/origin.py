@@ -79,8 +79,8 @@ class Parent:
 
     def seconds_to_failure(self) -> float | None:
         """Returns how long after the branch began the env first failed, or None if it did not."""
-        failed = measures.combined(measures.FAILED, lambda channel: self.rows[channel])
-        return int(failed.argmax()) * self.dt if failed.any() else None
+        failed = measures.combined(measures.FAILED, lambda channel: self.rows[channel][1:])
+        return (1 + int(failed.argmax())) * self.dt if failed.any() else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +103,7 @@ class Origin:
         components: The task's own names for the numbers of some channels.
         incident: If the rows are an incident, what the probe knew about it.
         tags: What was known about the training run at the last row, as JSON.
+        has_ghost: Whether the rows also have a second history's, under `channels.GHOST`.
     """
 
     models: Models
@@ -121,6 +122,7 @@ class Origin:
     signals: Signals = dataclasses.field(default_factory=Signals)
     incident: IncidentMark | None = None
     tags: Tags = dataclasses.field(default_factory=dict)
+    has_ghost: bool = False
 
     def component_names(self, channel: str, shape: tuple[int, ...]) -> list[str]:
         """Returns a name for each number of a channel: the task's, or else the model's."""

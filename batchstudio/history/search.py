@@ -11,6 +11,7 @@ from batchstudio.history.derived import catalogue
 from batchstudio.history.derived.reading import Reading
 from batchstudio.history.query import conditions, measures
 from batchstudio.history.query.measures import Measure
+from batchstudio.history.schema import channels
 from batchstudio.history.store import Query, Store
 
 
@@ -110,8 +111,13 @@ def percentiles(
 def undefined_in_row_0(store: Store, channel: str) -> bool:
     """Returns whether only a step gives the channel a value, so that row 0 means nothing.
 
-    That is so for the reward and metrics of a simulation, which is recognised by having a seed.
+    That is so for the reward and metrics of a simulation, which is recognised by having a seed, and
+    for the failures of a branch.
     """
+    if channel == measures.FAILED.channel and store.origin.parent is not None:
+        return True
+    if store.origin.has_ghost:
+        channel = channel.removeprefix(channels.GHOST).removeprefix(channels.DIFFERENCE)
     return store.origin.seed is not None and (channel == "reward" or channel.startswith("metrics/"))
 
 

@@ -53,12 +53,15 @@ def trail(frame: Frame, canvas: Canvas) -> None:
 def ghost(frame: Frame, canvas: Canvas) -> None:
     """Draws the env as it was `ghost_seconds` ago, or in the pose that `ghost_channel` gives.
 
-    In a branch, the ghost is the original env at the same time.
+    In a branch, the ghost is the original env at the same time. In a comparison, it is the env of
+    the second history.
     """
     settings = canvas.settings
     if name := settings.ghost_channel:
         checks.names_among("channel with a pose:", [name], pose_channels(frame.history))
         pose = dict(frame.channels) | {"qpos": frame.channels[name]}
+    elif frame.origin.has_ghost:
+        pose = {part: frame.channels[channels.GHOST + part] for part in state.POSE}
     elif parent := frame.parent:
         pose = parent.channels_after(frame.step * frame.history.dt)
         if pose is None:

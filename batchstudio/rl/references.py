@@ -4,7 +4,6 @@ import importlib
 import importlib.util
 import pathlib
 import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -16,8 +15,8 @@ def is_reference(text: str) -> bool:
     return bool(module) and name.isidentifier()
 
 
-def load(reference: str) -> Callable[..., Any]:
-    """Imports a module or runs a file, and returns the callable that it defines."""
+def load(reference: str, *kinds: type) -> Any:
+    """Imports a module or runs a file, and returns the callable, or one of `kinds`, that it has."""
     source, _, name = reference.rpartition(":")
     try:
         module = _run_file(source) if source.endswith(".py") else _import(source)
@@ -26,7 +25,7 @@ def load(reference: str) -> Callable[..., Any]:
     except Exception as error:
         raise errors.Error(f"Cannot import {source}: {errors.describe(error)}") from error
     found = getattr(module, name, None)
-    if not callable(found):
+    if not callable(found) and not isinstance(found, kinds):
         own = [
             key
             for key, value in vars(module).items()

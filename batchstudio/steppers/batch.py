@@ -1,6 +1,7 @@
 """The stepped batch: owns the compiled programs and the ring that they write."""
 
 import contextlib
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Mapping
@@ -10,6 +11,7 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.history.forward import ForwardPass, MujocoPass
 from batchstudio.history.indices import checked_step
 from batchstudio.history.model.models import Models
 from batchstudio.history.origin import Parent, Signals
@@ -22,6 +24,7 @@ from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Query, Request
 from batchstudio.steppers import compiling, executables, memory, options
 from batchstudio.steppers.engines import engine, warp_patches
+from batchstudio.steppers.env import Actor
 from batchstudio.steppers.executables import Executables
 from batchstudio.steppers.forward import EnginePass
 from batchstudio.steppers.overrides import Noise
@@ -95,6 +98,7 @@ class Batch:
         )
         self._donated: list[Memory] = []
         self._start_row: tuple[Row, Row] | None = None
+        self._start_noise = 0.0, 0
         self._overrides = env_sharding.put(program.no_overrides, SHARED)
         self.compiled, self._latest_memory = compiling.announced(
             self._description, lambda: self._first_row(compile_())
@@ -180,6 +184,7 @@ class Batch:
                 channels[name] = resume[path]
             elif name in channels:
                 resume.setdefault(path, channels[name])
+        self._start_noise = noise, seed
         shape, dtype = self._qvel_noise.shape, self._qvel_noise.dtype
         self._start_row = fitting(program.channels, channels), fitting(program.resume, resume)
         # Without noise, -0.0 is added. Unlike 0.0, it changes no bit, not even the sign of a zero.
@@ -188,6 +193,14 @@ class Batch:
         )
         self._qvel_noise = self._env_sharding.put(qvel_noise.astype(dtype), BY_ENV)
         self.reset()
+
+    def with_policy(self, policy: Actor) -> "Batch":
+        """Returns a second batch at this one's row 0, with other weights. It needs no compile."""
+        task = dataclasses.replace(self.task, policy=policy)
+        other = Batch(task, self._env_sharding, self.store.origin.models.nominal)
+        if self._start_row is not None:
+            other.start_from(*self._start_row, *self._start_noise)
+        return other
 
     def set_overrides(self, env: int, **inputs: np.ndarray) -> None:
         """Overrides some of one env's inputs at every later step. See `InputOverrides`."""
@@ -305,7 +318,10 @@ class Batch:
         def own_fields(_: Models, envs: np.ndarray, steps: np.ndarray) -> Row:
             return {name: values[envs - first_id] for name, values in engine_fields.items()}
 
-        base = task.randomised.base
+        forward: ForwardPass = MujocoPass()
+        if isinstance(task.engine, engine.DeviceEngine):
+            base = task.randomised.base
+            forward = EnginePass(task.engine, task.env.mj_model, base, own_fields, task.programs)
         names = labels.of_task(task.env)
         replaced = program.obs_paths.keys() - program.recorded_obs
         return TaskOrigin(
@@ -313,7 +329,7 @@ class Batch:
             dt=dt,
             task=task.name,
             backend=task.engine.name,
-            forward=EnginePass(task.engine, task.env.mj_model, base, own_fields, task.programs),
+            forward=forward,
             remedies=task.engine.remedies(program.data_type),
             seed=int(task.recipe.seed),
             recipe=task.recipe.to_json(task.bare),

@@ -1,9 +1,10 @@
 """What the user provides to be stepped: an `Env`, and a policy."""
 
 import abc
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import mujoco
@@ -12,8 +13,24 @@ from mujoco import mjx
 Policy = Callable[[Any, jax.Array], jax.Array]
 """`fn(obs, rng) -> action`, for one env."""
 
+Memory: TypeAlias = Any
+"""What a policy remembers about one env: any pytree of arrays."""
+
 ChannelFunction = Callable[[Any], Mapping[str, Any]]
 """`fn(state) -> {name: array}`, for one env."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recurrent:
+    """A policy with memory. The memory starts afresh with each episode, and is kept in each row.
+
+    Attributes:
+        step: A JAX function for one env, `step(obs, memory, rng) -> (action, memory)`.
+        initial: The memory at the start of an episode, as an array or a pytree of arrays.
+    """
+
+    step: Callable[[Any, Memory, jax.Array], tuple[jax.Array, Memory]]
+    initial: Memory
 
 
 class State(NamedTuple):
@@ -78,16 +95,24 @@ class Actor(abc.ABC):
     Attributes:
         params: Arrays that each step takes as an argument, so they can be swapped at any time.
         idle: Whether its action is always zero.
+        hint: A sentence to add to an error in it.
     """
 
     params: Any = None
     idle = False
+    hint = ""
 
     @functools.cached_property
     def cache_key(self) -> object:
         """A key for the compile cache. Copies of this actor share it, whatever their weights."""
         return object()
 
+    def initial_memory(self) -> Memory:
+        """Returns one env's memory at the start of an episode."""
+        return ()
+
     @abc.abstractmethod
-    def act(self, params: Any, obs: Any, rng: jax.Array) -> jax.Array:
-        """Returns one env's action."""
+    def act(
+        self, params: Any, obs: Any, memory: Memory, rng: jax.Array
+    ) -> tuple[jax.Array, Memory]:
+        """Returns one env's action, and its next memory."""

@@ -18,7 +18,7 @@ from batchstudio.history.schema import state
 from batchstudio.history.schema.arrays import namespace
 from batchstudio.steppers import compiling
 from batchstudio.steppers.engines import warp_patches
-from batchstudio.steppers.engines.engine import Engine, Slots
+from batchstudio.steppers.engines.engine import DeviceEngine, Slots
 
 Arrays = Mapping[str, np.ndarray]
 OwnFields = Callable[[Models, np.ndarray, np.ndarray], Arrays]
@@ -39,7 +39,7 @@ class EnginePass:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: DeviceEngine,
         model: mujoco.MjModel,
         base: mjx.Model,
         own_fields: OwnFields,

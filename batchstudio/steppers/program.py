@@ -19,7 +19,7 @@ from batchstudio.history.ring import jax_arrays, packing
 from batchstudio.history.schema import signals
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.schema.state import DIVERGED, divergence
-from batchstudio.steppers import transition
+from batchstudio.steppers import tracing, transition
 from batchstudio.steppers.overrides import InputOverrides, Noise
 from batchstudio.steppers.randomised import Fields
 from batchstudio.steppers.task import Task
@@ -247,10 +247,9 @@ class Program:
     def _per_env(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Maps a function over envs, each with its own model. The result takes the fields first."""
         task = self.task
-        precision = task.matmul_precision
 
         def with_own_model(own: Fields, *arguments: Any) -> Any:
-            with task.randomised.applied(task.env, own), jax.default_matmul_precision(precision):
+            with tracing.of_env(task, own):
                 return function(*arguments)
 
         # With `jit` inside, the task's Python runs once however many envs it is mapped over.

@@ -9,14 +9,14 @@ import mujoco
 
 from batchstudio import checks
 from batchstudio.steppers.engines.engine import Buffers
-from batchstudio.steppers.env import ChannelFunction, Env, Policy
+from batchstudio.steppers.env import ChannelFunction, Env, Policy, Recurrent
 from batchstudio.steppers.randomised import Randomize
 
 TaskSpec = str | os.PathLike[str] | mujoco.MjModel | Env
 """A task's name, a reference to its factory, a model file, a model, or the `Env` itself."""
 
-PolicySpec = str | os.PathLike[str] | Policy
-"""A built-in policy's name, a checkpoint's path, a reference to a function, or the function."""
+PolicySpec = str | os.PathLike[str] | Policy | Recurrent
+"""A built-in policy's name, a checkpoint's path, a reference to a policy, or the policy."""
 
 # A recording may come from anyone, so its recipe can name only what is built in.
 STORABLE_TASKS = ("quadruped", "cartpole", "arm", "pile")
@@ -50,6 +50,7 @@ class Recipe:
     reset_noise: float = 0.0
     devices: int = 1
     obs: bool = True
+    policy_obs: str | None = None
 
     def __post_init__(self) -> None:
         checks.whole_number("--devices", self.devices, 1)

@@ -16,7 +16,7 @@ from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import signals
 from batchstudio.history.schema import state as integration
 from batchstudio.history.schema.row import EpisodeTotals, complete
-from batchstudio.steppers.env import State, StateLike
+from batchstudio.steppers.env import Memory, State, StateLike
 from batchstudio.steppers.overrides import FORCES, InputOverrides, Noise
 from batchstudio.steppers.task import Task
 from batchstudio.user_code import user_errors
@@ -31,6 +31,7 @@ class Carry(NamedTuple):
         forced: For each of the `FORCES`, whether the user overrode it in this step. If so, the
             next step clears it.
         drift: The control noise.
+        memory: What the policy remembers.
     """
 
     state: StateLike
@@ -42,6 +43,7 @@ class Carry(NamedTuple):
     episode_reward: jax.Array
     forced: jax.Array
     drift: jax.Array
+    memory: Memory
 
     @property
     def totals(self) -> EpisodeTotals[jax.Array]:
@@ -69,6 +71,7 @@ def start(task: Task, key: jax.Array, num_envs: int) -> Carry:
         episode_reward=jnp.zeros(()),
         forced=jnp.zeros(len(FORCES), bool),
         drift=jnp.zeros(task.env.action_size),
+        memory=jax.tree.map(jnp.asarray, task.policy.initial_memory()),
     )
 
 
@@ -78,9 +81,15 @@ def step(
     """Steps one env, with the user's overrides and noise. `env` is its position."""
     overrides = overrides.on(env)
     key, policy_key = jax.random.split(carry.key)
-    hint = " A policy is fn(obs, rng) -> action, for one env."
+    hint = task.policy.hint
     with user_errors("The policy", hint), jax.named_scope("batchstudio.policy"):
-        action = jnp.asarray(task.policy.act(params, carry.state.obs, policy_key), float)
+        action, memory = task.policy.act(params, carry.state.obs, carry.memory, policy_key)
+        action, memory = jnp.asarray(action, float), jax.tree.map(jnp.asarray, memory)
+    if _shapes(memory) != _shapes(carry.memory):
+        raise errors.Error(
+            f"The policy returned a memory of the shapes {_shapes(memory)}, but its initial one "
+            f"has {_shapes(carry.memory)}.{hint}"
+        )
     if action.shape != carry.action.shape:
         raise errors.Error(
             f"The policy returned an action of shape {action.shape}, but {task.name} takes "
@@ -112,7 +121,9 @@ def step(
     if task.truncates is not None:
         truncated |= task.truncates(state)
     forced = jnp.stack([overrides.active[name] for name in FORCES])
-    return Carry(state, key, action, ended | truncated, truncated, count, total, forced, drift)
+    return Carry(
+        state, key, action, ended | truncated, truncated, count, total, forced, drift, memory
+    )
 
 
 def wake(task: Task, carry: Carry) -> Carry:
@@ -202,6 +213,10 @@ def _check_state(state: StateLike) -> None:
     else:
         return
     raise errors.Error(f"The task's reset did not return a State for one env: {problem}.")
+
+
+def _shapes(memory: Memory) -> object:
+    return jax.tree.map(jnp.shape, memory)
 
 
 def _is_numeric(leaf: Any) -> bool:

@@ -1,11 +1,13 @@
 """What a window is given to show, and how it gets another batch when the model changes."""
 
 import abc
+import pathlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import mujoco
 
+from batchstudio.analysis.compare.comparison import Comparison
 from batchstudio.history.runs.index import ClipFiles, RunReader
 from batchstudio.history.store import Store
 from batchstudio.link.trainer_controls import TrainerControls
@@ -20,12 +22,14 @@ class Playable(NamedTuple):
         batch: The batch, if this process steps it.
         trainer: The controls of the trainer, if the rows are a trainer's clips.
         clip: If the rows are a clip of a run, that clip.
+        comparison: If the rows have a second history as their ghost, how that differs.
     """
 
     store: Store
     batch: Batch | None = None
     trainer: TrainerControls | None = None
     clip: ClipFiles | None = None
+    comparison: Comparison | None = None
 
 
 class BatchFactory(abc.ABC):
@@ -55,3 +59,7 @@ class BatchFactory(abc.ABC):
     @abc.abstractmethod
     def opened(self, clip: ClipFiles) -> Playable:
         """Reads a clip of the run. Raises `Error` if it cannot."""
+
+    @abc.abstractmethod
+    def compared(self, batch: Batch, checkpoint: pathlib.Path) -> Playable:
+        """Runs a batch from its start for the length of its ring, with two checkpoints."""

@@ -9,6 +9,7 @@ import mujoco
 import numpy as np
 from mujoco.studio import messages
 
+from batchstudio.analysis.compare.comparison import Comparison
 from batchstudio.history.runs.index import ClipFiles
 from batchstudio.history.store import Store
 from batchstudio.link.trainer_controls import TrainerControls
@@ -89,6 +90,7 @@ class Report(messages.Snapshot):
         original: While a branch that was made in the window is shown, what was shown before the
             first such branch. While a clip of an attached trainer's run is shown, that trainer.
         clip: If the rows are a clip of a run, that clip.
+        comparison: If the rows have a second history as their ghost, how that differs.
     """
 
     model: mujoco.MjModel
@@ -110,6 +112,7 @@ class Report(messages.Snapshot):
     breakpoints: tuple[Breakpoint, ...]
     original: Playable | None
     clip: ClipFiles | None
+    comparison: Comparison | None
 
     @property
     def can_go_back(self) -> bool:
@@ -184,6 +187,13 @@ class CheckpointEvent(messages.Event):
 
 
 @dataclasses.dataclass(frozen=True)
+class CompareEvent(messages.Event):
+    """Shows the checkpoint that is in use beside another, in place of the batch."""
+
+    path: pathlib.Path
+
+
+@dataclasses.dataclass(frozen=True)
 class BreakpointsEvent(messages.Event):
     """Replaces the breakpoints."""
 
@@ -215,7 +225,7 @@ class BranchFailedEvent(messages.Event):
 
 @dataclasses.dataclass(frozen=True)
 class BackEvent(messages.Event):
-    """Goes back from a branch to where it was made, or from a clip to the trainer."""
+    """Goes back from a branch or a comparison to its batch, or from a clip to the trainer."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from batchstudio.history.model.model_files import get_field
 # The cache has room for as many envs as the window can show. Each is a copy, with meshes.
 _MAX_CACHED_MODELS = 64
 # `mj_setConst` rewrites these, but a randomised model on the device keeps them as they were.
-_NOMINAL_FIELDS = (
+NOMINAL_FIELDS = (
     *(f"{kind}_invweight0" for kind in ("body", "dof", "tendon")),
     *(f"stat.{name}" for name in ("meaninertia", "meanmass", "meansize", "extent", "center")),
     "actuator_acc0",
@@ -183,13 +183,20 @@ class Models:
         own = {name: value for name, value in self.fields_of(env, step).items() if name not in but}
         if not own:
             return
-        # C MuJoCo skips frames that were the same as their parent's when the model was compiled.
-        for kind in ("body", "geom", "site"):
-            if any(name.startswith(kind) and name.endswith(("pos", "quat")) for name in own):
-                getattr(model, f"{kind}_sameframe")[:] = 0
+        recompute_all_frames(model, own)
         _set_all(model, own)
         mujoco.mj_setConst(model, mujoco.MjData(model))
-        _set_all(model, {name: get_field(self.nominal, name) for name in _NOMINAL_FIELDS} | own)
+        _set_all(model, {name: get_field(self.nominal, name) for name in NOMINAL_FIELDS} | own)
+
+
+def recompute_all_frames(model: mujoco.MjModel, changed: Collection[str]) -> None:
+    """Has C MuJoCo compute the frames that some fields move.
+
+    It skips those that were the same as their parent's when the model was compiled.
+    """
+    for kind in ("body", "geom", "site"):
+        if any(name.startswith(kind) and name.endswith(("pos", "quat")) for name in changed):
+            getattr(model, f"{kind}_sameframe")[:] = 0
 
 
 def _has_room(model: mujoco.MjModel, name: str, size: int) -> bool:

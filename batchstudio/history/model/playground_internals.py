@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import mujoco
 
+from batchstudio import patching
 from batchstudio.history.model import model_files
 
 if TYPE_CHECKING:
@@ -33,6 +34,30 @@ def swapped_model(env: "Env", model: "mjx.Model") -> Iterator[None]:
         yield
     finally:
         inner._mjx_model = nominal
+
+
+def kept_model(env: "Env") -> contextlib.AbstractContextManager[None]:
+    """Returns a context after which the task has its present model again, whatever it has set."""
+    return (
+        swapped_model(env, _unwrapped(env)._mjx_model)
+        if can_swap_model(env)
+        else contextlib.nullcontext()
+    )
+
+
+def with_old_clip(env: "Env") -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which Playground's tasks can call `jnp.clip(a_max=)`, as some do."""
+    if not any(
+        each.__module__.startswith("mujoco_playground.") for each in type(_unwrapped(env)).__mro__
+    ):
+        return contextlib.nullcontext()
+    jnp = sys.modules["jax.numpy"]
+    clip = jnp.clip
+
+    def old_clip(*arguments: object, **options: object) -> object:
+        return clip(*arguments, **{name.removeprefix("a_"): v for name, v in options.items()})
+
+    return patching.on_this_thread(jnp, "clip", old_clip)
 
 
 def episode_length(env: "Env") -> int | None:

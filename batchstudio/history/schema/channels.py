@@ -33,6 +33,9 @@ COMMAND_GOAL = "command_goal"
 COMMAND_QPOS = "command_qpos"
 """The pose that the task asks for, as in a reference motion."""
 
+GHOST, DIFFERENCE = "ghost/", "difference/"
+"""While two histories are compared, the start of the second's channels, and of their changes."""
+
 DERIVED = ("sensordata", "actuator_force", "saturation", "xpos", "penetration")
 """The channels, beside `contact(...)`, that are computed from the rows when they are asked for."""
 

@@ -14,7 +14,8 @@ import jax
 import numpy as np
 
 from batchstudio import checks, errors
-from batchstudio.steppers.env import Actor
+from batchstudio.rl.policies.stored_policy import StoredPolicy
+from batchstudio.steppers.env import Memory
 
 _CONFIGS = {"ppo_network_config.json": "ppo", "sac_network_config.json": "sac"}
 
@@ -28,18 +29,11 @@ def complete_in(folder: pathlib.Path) -> list[pathlib.Path]:
     return sorted(found, key=lambda path: int(path.name))
 
 
-class CheckpointPolicy(Actor):
-    """The policy of a Brax PPO or SAC checkpoint, with its normaliser.
-
-    Attributes:
-        path: The checkpoint in use.
-        folder: The folder that contains it and the other checkpoints of its run.
-        newest_wanted: Whether the user named the folder rather than one checkpoint.
-    """
+class CheckpointPolicy(StoredPolicy):
+    """The policy of a Brax PPO or SAC checkpoint, with its normaliser."""
 
     def __init__(self, path: pathlib.Path, action_size: int, stochastic: bool) -> None:
         self.path, algorithm, self._config = _located(path)
-        self.folder = self.path.parent
         self.newest_wanted = self.path != path.absolute()
         checks.require_extra("playground", "A Brax checkpoint", "brax", "orbax")
         self._action_size, self._stochastic = action_size, stochastic
@@ -52,9 +46,12 @@ class CheckpointPolicy(Actor):
                 "Load it in a function of yours, and give that as --policy file.py:function."
             ) from error
         self.params = _weights(self.path)
+        self._check_weights(jax.tree.leaves(self.params))
+
+    def offered(self) -> list[pathlib.Path]:
+        return complete_in(self.path.parent)
 
     def load(self, path: pathlib.Path) -> None:
-        """Switches to another checkpoint of the same network, from the next step on."""
         path, _, config = _located(path)
         params = _weights(path)
         if _network_signature(config, params) != _network_signature(self._config, self.params):
@@ -63,8 +60,11 @@ class CheckpointPolicy(Actor):
                 "Start again with it as --policy."
             )
         self.path, self.params = path, params
+        self._check_weights(jax.tree.leaves(params))
 
-    def act(self, params: Any, obs: Any, rng: jax.Array) -> jax.Array:
+    def act(
+        self, params: Any, obs: Any, memory: Memory, rng: jax.Array
+    ) -> tuple[jax.Array, Memory]:
         wanted, given = self._obs_shapes, _shapes_of(obs)
         if isinstance(wanted, dict):
             # The critic may have had observations that the policy never sees.
@@ -78,7 +78,7 @@ class CheckpointPolicy(Actor):
                 f"{_text(wanted)} and action size {self._config['action_size']}, but this task has "
                 f"{_text(given)} and {self._action_size}. Give the --env that it was trained on."
             )
-        return self._make_policy(params, deterministic=not self._stochastic)(obs, rng)[0]
+        return self._make_policy(params, deterministic=not self._stochastic)(obs, rng)[0], memory
 
 
 def _config(path: pathlib.Path) -> tuple[str, dict[str, Any]] | None:
@@ -94,8 +94,12 @@ def _config(path: pathlib.Path) -> tuple[str, dict[str, Any]] | None:
 def _located(path: pathlib.Path) -> tuple[pathlib.Path, str, dict[str, Any]]:
     """Returns the checkpoint at `path`, or the newest in it, with its algorithm and config."""
     if not path.is_dir():
-        cause = "is a file" if path.exists() else "does not exist"
-        raise errors.Error(f"The checkpoint folder {path} {cause}. Check the path.")
+        if path.exists():
+            raise errors.Error(
+                f"The checkpoint folder {path} is a file. A policy in one file must be an .onnx, "
+                "such as the one that RSL-RL exports."
+            )
+        raise errors.Error(f"The checkpoint folder {path} does not exist. Check the path.")
     for candidate in (path, *complete_in(path)[-1:]):
         if found := _config(candidate):
             algorithm, config = found

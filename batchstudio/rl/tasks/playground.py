@@ -2,30 +2,29 @@
 
 import ast
 import contextlib
-import dataclasses
 import importlib.util
+import json
 import math
 import subprocess
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import jax
-
 from batchstudio import checks, errors
 from batchstudio.history.model import playground_internals
+from batchstudio.rl.tasks.action_repeat import ActionRepeat
 from batchstudio.steppers.engines import mjx
 from batchstudio.steppers.engines.engine import Buffers, Engine
 from batchstudio.steppers.randomised import Randomize
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
-    from mujoco_playground import MjxEnv, State
 
 # A task's `naconmax` is meant for the batch that it is trained with, which has at least this many
 # envs.
 _TRAINING_ENVS = 2048
 _MAX_CONTACTS_PER_ENV = 64
+_OF_THE_BATCH = ("impl", "naconmax", "naccdmax", "njmax", "action_repeat", "vision_config.nworld")
 
 
 def names() -> dict[str, tuple[str, ...]]:
@@ -36,6 +35,10 @@ def names() -> dict[str, tuple[str, ...]]:
 
     suites = ("dm_control_suite", "locomotion", "manipulation")
     return {suite: getattr(mujoco_playground, suite).ALL_ENVS for suite in suites}
+
+
+def has(name: str) -> bool:
+    return any(name in suite for suite in names().values())
 
 
 def load(
@@ -52,6 +55,12 @@ def load(
     if "njmax" in config and buffers.njmax:
         config.njmax = buffers.njmax
     _apply(name, config, settings)
+    if config.get("vision"):
+        raise errors.Error(
+            f"With vision, {name} renders all of its envs in one call of Warp's batch renderer, "
+            "and batchstudio resets a few envs at a time. Use --set vision=false. To see such a "
+            "training run, use `batchstudio run`."
+        )
     if not 0 < config.sim_dt <= config.ctrl_dt:
         raise errors.Error(
             f"sim_dt must be above 0 and at most ctrl_dt, or {name} would take no physics step. "
@@ -76,27 +85,24 @@ def load(
         raise errors.Error(f"Playground could not build {name}: {cause}.{hint}") from error
     vars(env)["randomize"] = _randomiser(name)
     repeat = checks.whole_number("action_repeat", config.get("action_repeat", 1), 1)
-    return env if repeat == 1 else _ActionRepeat(env, repeat, config.episode_length)
+    return env if repeat == 1 else ActionRepeat(env, repeat)
 
 
-class _ActionRepeat:
-    """Repeats each action for several steps and sums the rewards, like Playground's training."""
+def changed_settings(name: str, recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns those of a task's recorded settings that are not its defaults, by their dotted keys.
 
-    def __init__(self, env: "MjxEnv", repeat: int, episode_length: int) -> None:
-        self._env, self._repeat = env, repeat
-        self.dt = env.dt * repeat
-        self.episode_length = math.ceil(episode_length / repeat)
+    It leaves out the ones that belong to the engine or to the size of the batch.
+    """
+    from mujoco_playground import registry
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._env, name)
-
-    def step(self, state: "State", action: jax.Array) -> "State":
-        def once(state: "State", _: None) -> tuple["State", jax.Array]:
-            state = self._env.step(state, action)
-            return state, state.reward
-
-        state, rewards = jax.lax.scan(once, state, length=self._repeat)
-        return dataclasses.replace(state, reward=rewards.sum())
+    defaults = _flattened(registry.get_default_config(name).to_dict())
+    return {
+        key: value
+        for key, value in _flattened(dict(recorded)).items()
+        if key in defaults
+        and key not in _OF_THE_BATCH
+        and json.dumps(value) != json.dumps(defaults[key], default=lambda array: array.tolist())
+    }
 
 
 def _randomiser(name: str) -> Randomize | None:

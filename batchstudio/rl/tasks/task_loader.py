@@ -11,6 +11,7 @@ from batchstudio import checks, errors
 from batchstudio.history.model import model_files, playground_internals
 from batchstudio.rl import references
 from batchstudio.rl.tasks import playground
+from batchstudio.rl.tasks.action_repeat import ActionRepeat
 from batchstudio.rl.tasks.arm import Arm
 from batchstudio.rl.tasks.cartpole import Cartpole
 from batchstudio.rl.tasks.model_task import ModelTask
@@ -84,16 +85,17 @@ def make_task(recipe: Recipe, name: str, env: Env, policy: Actor) -> Task:
         length = getattr(env, "episode_length", playground_internals.episode_length(env))
     if length is not None:
         length = checks.whole_number("The task's episode_length", length, 1)
+    inner = env.inner if isinstance(env, ActionRepeat) else env
     return Task(
         name=name,
         recipe=recipe,
         env=env,
         bare=isinstance(env, ModelTask),
-        engine=backends.of_model(env.mjx_model),
+        engine=backends.of_model(env.mjx_model, recipe.backend),
         policy=policy,
         randomised=Randomised(env.mjx_model, {}),
         episode_length=length,
-        has_obs=not isinstance(env, ModelTask | ReplayTask),
+        has_obs=not isinstance(inner, ModelTask | ReplayTask),
     )
 
 
@@ -138,7 +140,8 @@ def _build(task: str, backend: str | None) -> Env:
             backend is None and backend_parameter.default is not inspect.Parameter.empty
         ):
             return factory()
-        return factory(backend=backend or "mjx")
+        # C MuJoCo runs a task that is built for MJX.
+        return factory(backend="warp" if backend == "warp" else "mjx")
     except errors.Error:
         raise
     except Exception as error:
@@ -158,7 +161,7 @@ def _check(name: str, env: Env, backend: str | None) -> None:
         )
     if not checks.not_negative(f"The dt of {name}", float(env.dt)):
         raise errors.Error(f"The dt of {name} is 0. It must be the seconds that one step takes.")
-    own = backends.of_model(env.mjx_model).name
+    own = backends.of_model(env.mjx_model, backend).name
     if backend not in (None, own):
         raise errors.Error(
             f"The task {name} was built for the {own} backend, not for {backend}. "

@@ -3,11 +3,14 @@
 from mujoco import mjx
 
 from batchstudio import errors
+from batchstudio.history.origin import Origin
+from batchstudio.steppers.engines.c_mujoco import MujocoEngine
 from batchstudio.steppers.engines.engine import Engine
 from batchstudio.steppers.engines.mjx import MjxEngine
 from batchstudio.steppers.engines.warp import WarpEngine
 
-ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (MjxEngine, WarpEngine)}
+ON_DEVICE = (MjxEngine, WarpEngine)
+ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (*ON_DEVICE, MujocoEngine)}
 
 
 def named(backend: str) -> Engine:
@@ -18,12 +21,20 @@ def named(backend: str) -> Engine:
     return engine
 
 
-def of_model(mjx_model: mjx.Model) -> Engine:
-    """Returns the engine that an `mjx.Model` was made for."""
-    for engine in ENGINES.values():
+def of_model(mjx_model: mjx.Model, wanted: str | None) -> Engine:
+    """Returns the engine for a task's model: C MuJoCo if that is `wanted`, or else its own."""
+    if wanted == MujocoEngine.name:
+        return MujocoEngine()
+    for engine in ON_DEVICE:
         if engine.impl == mjx_model.impl.value:
             return named(engine.name)
     raise errors.Error(
         f"The task's model was made with impl={mjx_model.impl.value!r}, which no backend steps. "
         "Make it with impl='jax' or impl='warp'."
     )
+
+
+def to_branch_on(origin: Origin) -> str:
+    """Returns a branch's default backend. Rows of an unknown engine are called C MuJoCo's."""
+    is_known = origin.backend != MujocoEngine.name or origin.seed is not None
+    return origin.backend if is_known and origin.backend in ENGINES else MjxEngine.name

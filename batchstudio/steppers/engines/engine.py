@@ -4,6 +4,7 @@ Only the adapters touch the private fields of an engine's model and data.
 """
 
 import abc
+import contextlib
 import dataclasses
 import re
 from typing import Any, NamedTuple
@@ -62,7 +63,7 @@ class Engine(abc.ABC):
 
     Attributes:
         name: Its value of `--backend`.
-        impl: What MJX calls it.
+        impl: The `impl` for which a task is built to run on it.
         opaque: Whether its step is a foreign call. Such a step works in the arrays of its data, so
             all of them are kept from one step to the next.
     """
@@ -86,18 +87,17 @@ class Engine(abc.ABC):
         """Returns data from a reset, with its buffers sized for the batch."""
 
     @abc.abstractmethod
-    def forward(
-        self, model: mujoco.MjModel, mjx_model: mjx.Model, row: dict[str, jax.Array], count: int
-    ) -> mjx.Data:
-        """Runs a forward pass on one row's integration state, under a `vmap` over `count` rows."""
-
-    @abc.abstractmethod
-    def slots(self, batch: mjx.Data) -> Slots:
-        """Returns the contacts in the results of `forward`. It is called outside the `vmap`."""
-
-    @abc.abstractmethod
     def options(self, mjx_model: mjx.Model) -> dict[str, Any]:
         """Returns the fields of an `mjx.Model` that come from an `MjOption`, by dotted name."""
+
+    def tracing(
+        self, model: mujoco.MjModel, needs_derived: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        """Returns the context in which a task's code is traced.
+
+        `needs_derived` is whether that code may read more of `mjx.Data` than the state.
+        """
+        return contextlib.nullcontext()
 
     def check_device(self) -> None:  # noqa: B027
         """Raises an `Error` if the engine cannot run on the device that JAX uses."""
@@ -143,6 +143,20 @@ class Engine(abc.ABC):
     def woken(self, data: mjx.Data) -> mjx.Data:
         """Returns the data with nothing asleep."""
         return data
+
+
+class DeviceEngine(Engine):
+    """An engine that runs on JAX's device, and so also computes the contacts of rows there."""
+
+    @abc.abstractmethod
+    def forward(
+        self, model: mujoco.MjModel, mjx_model: mjx.Model, row: dict[str, jax.Array], count: int
+    ) -> mjx.Data:
+        """Runs a forward pass on one row's integration state, under a `vmap` over `count` rows."""
+
+    @abc.abstractmethod
+    def slots(self, batch: mjx.Data) -> Slots:
+        """Returns the contacts in the results of `forward`. It is called outside the `vmap`."""
 
 
 def with_state(blank: mjx.Data, data: mujoco.MjData) -> mjx.Data:

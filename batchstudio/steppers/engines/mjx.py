@@ -20,7 +20,7 @@ from batchstudio.steppers.engines.engine import Buffers, Slots
 _IN_WARP = re.compile("collisions|Flex|Contact sensor|margin|fluid|mjTRN|condim", re.IGNORECASE)
 
 
-class MjxEngine(engine.Engine):
+class MjxEngine(engine.DeviceEngine):
     """MJX with `impl="jax"`."""
 
     name = "mjx"
@@ -46,7 +46,7 @@ class MjxEngine(engine.Engine):
         ]
         ignored = [(feature, "--backend=warp") for used, feature in features if used]
         if plugins:
-            ignored.append(("engine plugins", "Only C MuJoCo"))
+            ignored.append(("engine plugins", "--backend=mujoco"))
         return [
             f"The model uses {feature}, which the mjx backend ignores. {other} has it."
             for feature, other in ignored
@@ -114,7 +114,9 @@ def option_fields(mjx_model: mjx.Model) -> dict[str, Any]:
 def lacking(error: NotImplementedError) -> errors.Error:
     """Returns our error for a model that MJX has refused."""
     feature = engine.feature_in(error)
-    fix = "Try --backend=warp, which has it" if _IN_WARP.search(feature) else "C MuJoCo has it"
+    fix = "Try --backend=mujoco, which steps it in C MuJoCo"
+    if _IN_WARP.search(feature):
+        fix = "Try --backend=warp, which has it, or --backend=mujoco for C MuJoCo"
     change = 'use solver="Newton" or "CG"' if "mjSOL" in feature else "take it out of the model"
     return errors.Error(
         f"The model uses a feature that the mjx backend lacks: {feature}. {fix}. "

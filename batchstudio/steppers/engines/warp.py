@@ -31,7 +31,7 @@ _HEADROOM = 2
 _MIN_DRIVER = 580
 
 
-class WarpEngine(engine.Engine):
+class WarpEngine(engine.DeviceEngine):
     """MuJoCo Warp. Where there is no NVIDIA GPU, it runs slowly on the CPU."""
 
     name = "warp"
@@ -60,8 +60,9 @@ class WarpEngine(engine.Engine):
         except (NotImplementedError, ValueError) as error:
             feature = engine.feature_in(error)
             raise errors.Error(
-                f"The model uses a feature that the warp backend lacks: {feature}. "
-                "C MuJoCo has it. To run on Warp, take it out of the model."
+                f"The model uses a feature that the warp backend lacks: {feature}. Try "
+                "--backend=mujoco, which steps it in C MuJoCo. To run on Warp, take it out of the "
+                "model."
             ) from error
 
     def ignored(self, model: mujoco.MjModel) -> list[str]:

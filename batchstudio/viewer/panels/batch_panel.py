@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from batchstudio.viewer.panels import checkpoint_picker
+from batchstudio.viewer.panels import checkpoint_picker, comparison_banner
 from batchstudio.viewer.panels.branch_banner import BranchBanner
 from batchstudio.viewer.panels.episode_counts import EpisodeCounts
 from batchstudio.viewer.panels.heat_map import HeatMap
@@ -29,6 +29,7 @@ class BatchPanel:
     def draw(self, ui: Widgets) -> None:
         controls = self._controls
         self.banner.draw(ui)
+        comparison_banner.draw(ui, controls)
         _draw_selection(ui, controls)
         if controls.num_envs > 1:
             ui.heading("Every env")

@@ -4,6 +4,8 @@ import numpy as np
 
 from batchstudio import checks, errors
 from batchstudio.analysis.causes import Cause
+from batchstudio.history import episodes
+from batchstudio.rl.tasks import run_offer
 from batchstudio.steppers.engines import backends
 from batchstudio.steppers.task import live_task
 from batchstudio.viewer.ui import widgets
@@ -27,11 +29,25 @@ class BranchForm:
         self.num_envs = 64
         self.noise = "0.05"
         self.policy = self.task = self.options = ""
-        backend = controls.store.origin.backend
-        self.backend = backend if backend in backends.ENGINES else "mjx"
+        self.backend = backends.to_branch_on(controls.store.origin)
+        self.offer = run_offer.of(controls.store.origin)
         self.use_others_values = False
 
-    def submit(self, causes: list[Cause]) -> None:
+    def step_before_end(self) -> int | None:
+        """Returns a step to offer in place of the cursor's, if an episode ends at the cursor."""
+        controls = self._controls
+        cell, step = controls.report.cells.get(controls.selected), controls.report.step
+        if cell is None or not cell.channels["done"]:
+            return None
+        earlier = episodes.step_before_end(controls.store, step, int(cell.channels["episode_step"]))
+        return earlier if earlier < step else None
+
+    def take_offer(self) -> None:
+        assert self.offer is not None
+        self.task, self.policy = self.offer.task, self.offer.checkpoint
+
+    def submit(self, causes: list[Cause], step: int | None = None) -> None:
+        """Branches from `step`, or else from the cursor."""
         controls = self._controls
         try:
             arguments = {
@@ -46,7 +62,7 @@ class BranchForm:
         except errors.Error as error:
             controls.branch_problem = str(error)
             return
-        controls.branch(arguments)
+        controls.branch(arguments, controls.report.step if step is None else step)
 
     def draw(self, ui: Widgets, causes: list[Cause]) -> None:
         controls = self._controls
@@ -57,12 +73,12 @@ class BranchForm:
         if picked is not None:
             self.num_envs = _COUNTS[picked]
         ui.same_line()
-        if (picked := ui.choice("engine", self.backend, engines, 4.8)) is not None:
+        if (picked := ui.choice("engine", self.backend, engines, 5.6)) is not None:
             self.backend = engines[picked]
         same = "the same" if controls.store.resume else "none: replay"
         fields = {
             "noise": ("", "The standard deviation of the noise on each copy's qvel"),
-            "policy": (same, "zero, random, a checkpoint folder or file.py:function"),
+            "policy": (same, "zero, random, a checkpoint folder, file.onnx or file.py:function"),
             "task": (same, "Needed where it is not built in: a name or file.py:factory"),
             "options": ("gravity=0 0 -5", "Other values of model.opt, with ; between them"),
         }
@@ -73,13 +89,22 @@ class BranchForm:
                 text, _ = ui.field(name, getattr(self, name), 0, hint)
                 setattr(self, name, text)
                 ui.tip(tip)
+        if self.offer is not None and self.task != self.offer.task:
+            tip = f"Fills in {self.offer.task}, and {self.offer.checkpoint or 'no checkpoint'}"
+            if ui.button("Use the run's task and policy", tip):
+                self.take_offer()
         if causes:
             self.use_others_values = ui.checkbox(
                 "use_others_values", "With the others' values", self.use_others_values
             )
             ui.tip("Sets each parameter that stands out to its mean in the other envs")
-        if ui.button(f"Branch from step {controls.report.step:,}###branch", "Of the selected env"):
-            self.submit(causes)
+        step = self.step_before_end()
+        if step is None:
+            step = controls.report.step
+        else:
+            ui.text("The episode ends here. To run its end again:", widgets.MUTED, wrap=True)
+        if ui.button(f"Branch from step {step:,}###branch", "Of the selected env"):
+            self.submit(causes, step)
         if controls.branch_problem:
             ui.text(controls.branch_problem, widgets.DANGER, wrap=True)
 

@@ -2,18 +2,24 @@
 
 import pathlib
 
-from batchstudio.viewer.events import CheckpointEvent, CheckpointsSnapshot
+from batchstudio.viewer.events import CheckpointEvent, CheckpointsSnapshot, CompareEvent
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.widgets import Widgets
 
 
-def draw(ui: Widgets, state: CheckpointsSnapshot) -> CheckpointEvent | None:
+def draw(ui: Widgets, state: CheckpointsSnapshot) -> CheckpointEvent | CompareEvent | None:
     """Draws the picker, and returns the event for what the user has just chosen, if anything."""
     ui.heading("Policy")
     newest_first = state.offered[::-1]
     picked = ui.choice("checkpoint", _name(state.current), list(map(_name, newest_first)), 12.5)
     ui.tip(str(state.current))
     following = ui.checkbox("newest", "Follow the newest", state.following)
+    others = [path for path in newest_first if path != state.current]
+    if others:
+        second = ui.choice("second", "Compare with...", list(map(_name, others)), 12.5)
+        ui.tip("Runs the batch from its start with both, and draws the second as a ghost")
+        if second is not None:
+            return CompareEvent(others[second])
     if state.problem:
         ui.text(state.problem, widgets.DANGER, wrap=True)
     if picked is not None:

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from batchstudio.history import search
+from batchstudio.history.schema.channels import DIFFERENCE
 from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.panels import progress_bar
 from batchstudio.viewer.panels.channel_picker import ChannelPicker
@@ -66,6 +67,10 @@ class HeatMap:
         has_reward = "reward" in controls.store.layout.fields
         self.picker = ChannelPicker(controls.store, "reward" if has_reward else "qvel")
         self.reduce, self.highest = ("min", False) if has_reward else ("max", True)
+        if controls.store.origin.has_ghost:
+            by_reward = DIFFERENCE + "reward" in controls.store.layout.fields
+            self.picker.choose(DIFFERENCE + ("reward" if by_reward else "qpos"))
+            self.reduce, self.highest = ("mean", False) if by_reward else ("max", True)
         self.query: BackgroundQuery[HeatMapData] = BackgroundQuery(rest=0.25)
         self.area: Area | None = None
         self._map, self._legend = Picture(controls.upload_image), Picture(controls.upload_image)

@@ -8,6 +8,7 @@ from batchstudio.history.derived import catalogue
 from batchstudio.history.derived.reading import Reading
 from batchstudio.history.query import measures
 from batchstudio.history.query.measures import Measure
+from batchstudio.history.schema.channels import GHOST
 from batchstudio.history.store import Query, Store
 from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.panels import progress_bar
@@ -43,6 +44,12 @@ class Plot:
         Percentiles are cached, so only those of new steps are requested.
         """
         has_bands = len(wanted) == 1 and len(store.env_ids) > 1
+        names = [
+            each.channel.rpartition("/")[2] if name in (TERMS, METRICS) else name for each in wanted
+        ]
+        ghost = wanted[0]._replace(channel=GHOST + wanted[0].channel)
+        if store.origin.has_ghost and len(wanted) == 1 and ghost.channel in store.layout.fields:
+            wanted, names = [*wanted, ghost], [name, "ghost"]
         store.warm(Query.BANDS, *(each.channel for each in wanted))
         with store.one_moment():
             steps = _plotted_steps(store, wanted[0].channel, cursor)
@@ -62,7 +69,7 @@ class Plot:
                 new_bands = store.bands(wanted[0], new_steps, _PERCENTILES)
         series = [
             Series(
-                each.channel.rpartition("/")[2] if name in (TERMS, METRICS) else name,
+                names[index],
                 measures.values(each, lambda channel: requests[channel].result())[:, 0],
                 COLOURS[index % len(COLOURS)],
             )

@@ -8,7 +8,7 @@ import time
 from mujoco.studio import messages, plugin
 
 from batchstudio import errors
-from batchstudio.rl.policies import checkpoints
+from batchstudio.rl.policies.stored_policy import StoredPolicy
 from batchstudio.viewer import jobs
 from batchstudio.viewer.events import CheckpointEvent, CheckpointsSnapshot
 
@@ -18,7 +18,7 @@ _POLL_SECONDS = 1.0
 class CheckpointSwitcher(plugin.SimPlugin):
     """Lists and loads checkpoints on a worker thread, since they may be on a slow disk."""
 
-    def __init__(self, policy: checkpoints.CheckpointPolicy) -> None:
+    def __init__(self, policy: StoredPolicy) -> None:
         self._policy = policy
         self._wanted = None if policy.newest_wanted else policy.path
         self._pending: concurrent.futures.Future[CheckpointsSnapshot] | None = None
@@ -46,11 +46,11 @@ class CheckpointSwitcher(plugin.SimPlugin):
         that is not yet complete.
         """
         policy, problem = self._policy, ""
-        offered = tuple(checkpoints.complete_in(policy.folder))
+        offered = tuple(policy.offered())
         target = wanted or (offered[-1] if offered else policy.path)
         if target != policy.path:
             try:
-                version = target, sum(file.stat().st_size for file in target.rglob("*"))
+                version = target, sum(file.stat().st_size for file in (target, *target.rglob("*")))
             except OSError:
                 version = object()  # It equals no earlier version, so the load is tried.
             try:
@@ -61,4 +61,4 @@ class CheckpointSwitcher(plugin.SimPlugin):
             except errors.Error as error:
                 problem = str(error)
                 self._failed_version, self._failure = version, problem
-        return CheckpointsSnapshot(offered, policy.path, wanted is None, problem)
+        return CheckpointsSnapshot(offered, policy.path, wanted is None, problem or policy.problem)

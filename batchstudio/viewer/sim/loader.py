@@ -16,7 +16,7 @@ from batchstudio import errors
 from batchstudio.history.history import History
 from batchstudio.history.runs import entries
 from batchstudio.history.schema import state
-from batchstudio.rl.policies.checkpoints import CheckpointPolicy
+from batchstudio.rl.policies.stored_policy import StoredPolicy
 from batchstudio.steppers import memory
 from batchstudio.steppers.breakpoints import Breakpoint
 from batchstudio.steppers.player import Player
@@ -28,6 +28,7 @@ from batchstudio.viewer.events import (
     BranchEvent,
     BranchFailedEvent,
     ClipEvent,
+    CompareEvent,
     JumpEvent,
     NoticeEvent,
 )
@@ -60,7 +61,7 @@ class _Loaded(NamedTuple):
 
 
 class _BranchPoint(NamedTuple):
-    """What was shown when a branch was made, to return to. A trainer that was left has no event."""
+    """What was shown before a branch, a clip or a comparison. Only a branch has an event."""
 
     loaded: _Loaded
     breakpoints: list[Breakpoint]
@@ -126,7 +127,7 @@ class Loader(plugin.SimPlugin):
             if branch.done():
                 self._enter_branch(event, branch)
         if self._opening is not None and self._opening.done():
-            self._enter_clip(self._opening)
+            self._enter_opened(self._opening)
         if self._wanted is None:
             return
         if self._building is None:
@@ -185,6 +186,12 @@ class Loader(plugin.SimPlugin):
             self._opening.cancel()
         self._opening = jobs.start(lambda: self._factory.opened(event.clip))
 
+    @messages.handler(priority=messages.Priority.LIBRARY)
+    def _on_compare(self, event: CompareEvent) -> None:
+        if self._loaded is not None and (batch := self._loaded.playable.batch) is not None:
+            self._opening = jobs.start(lambda: self._factory.compared(batch, event.path))
+            self.handle.send_to_viewer(NoticeEvent("Running both checkpoints.", math.inf))
+
     @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_exit(self, _: messages.ExitEvent) -> None:
         for loaded in [self._loaded, *(point.loaded for point in self._branch_points)]:
@@ -211,8 +218,8 @@ class Loader(plugin.SimPlugin):
         self._player.play()
         self.handle.send_to_viewer(JumpEvent(playable.store, 0))
 
-    def _enter_clip(self, future: concurrent.futures.Future[Playable]) -> None:
-        """Shows a clip in place of any other. An attached trainer is kept, to return to."""
+    def _enter_opened(self, future: concurrent.futures.Future[Playable]) -> None:
+        """Shows a clip or a comparison. What is running is kept, to return to."""
         assert self._loaded is not None
         self._opening = None
         try:
@@ -220,8 +227,10 @@ class Loader(plugin.SimPlugin):
         except errors.Error as error:
             self.handle.send_to_viewer(NoticeEvent(str(error)))
             return
-        first, *_ = *self._branch_points, _BranchPoint(self._loaded, self._breakpoints, None)
-        self._branch_points = [first._replace(event=None)] if first.loaded.playable.trainer else []
+        self._branch_points.append(_BranchPoint(self._loaded, self._breakpoints, None))
+        if playable.clip is not None:
+            first = self._branch_points[0]._replace(event=None)
+            self._branch_points = [first] if first.loaded.playable.trainer else []
         self._loaded, self._breakpoints = _Loaded(playable, self._factory.path), []
         self._branching = self._wanted = None
         self._show_loaded()
@@ -298,7 +307,7 @@ class Loader(plugin.SimPlugin):
         self._player = player
         plugins = [self._stepper, breakpoint_plugin, source, source.editor, Triggers(player)]
         plugins.append(OptionEditor(player, handle.model))
-        if playable.batch is not None and isinstance(playable.batch.task.policy, CheckpointPolicy):
+        if playable.batch is not None and isinstance(playable.batch.task.policy, StoredPolicy):
             plugins.append(CheckpointSwitcher(playable.batch.task.policy))
         self._register(plugins)
         handle.batch = source

@@ -45,7 +45,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         self.handle = handle
         self._breakpoints = breakpoints
         self._trainer = trainer = playable.trainer
-        self._clip = playable.clip
+        self._playable = playable
         self._original = original
         self.editor = Editor(player, handle.model, handle.data)
         self._player = player
@@ -132,7 +132,8 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
                 problem=self._drawn.problem,
                 breakpoints=tuple(self._breakpoints),
                 original=self._original,
-                clip=self._clip,
+                clip=self._playable.clip,
+                comparison=self._playable.comparison,
             )
         )
         poses = self._poses

@@ -15,6 +15,7 @@ from batchstudio.viewer.events import (
     BranchEvent,
     CheckpointEvent,
     CheckpointsSnapshot,
+    CompareEvent,
     OverlaysSnapshot,
     Report,
     RestartEvent,
@@ -46,6 +47,7 @@ class Controls:
         left_out_note: A message about overlay shapes that the viewer had no room for, if any.
         checkpoints: If the policy is a checkpoint, that one and the others in its folder.
         branch_problem: Why the last branch could not be made, if it could not.
+        needs_ghost: Whether the ghost overlay has been switched on for a branch or a comparison.
         ranking: The envs in the heat map's present order, the worst first.
         wanted_plot: A channel and a component that the Plots panel is to show first, if any.
     """
@@ -80,10 +82,10 @@ class Controls:
         self.branch_problem = ""
         self.ranking = np.zeros(0, int)
         self.wanted_plot: tuple[str, str | int | None] | None = None
-        branched = self.store.origin.parent is not None
+        self.needs_ghost = self.store.origin.parent is not None or self.store.origin.has_ghost
         self.breakpoints = Breakpoints(viewer, report)
         self.choose_overlays(
-            options.overlays.switched("ghost", on=True) if branched else options.overlays
+            options.overlays.switched("ghost", on=True) if self.needs_ghost else options.overlays
         )
 
     def update(self, report: Report) -> None:
@@ -170,10 +172,9 @@ class Controls:
         if self.run is not None:
             self.run.open(self.run.neighbour(by))
 
-    def branch(self, arguments: dict[str, Any]) -> None:
-        """Branches from the selected env at the cursor."""
+    def branch(self, arguments: dict[str, Any], step: int) -> None:
+        """Branches from the selected env at a step."""
         self.branch_problem = ""
-        step = self.report.step
         self.seek(step)
         where = {"env": self.selected_env, "step": step}
         self._viewer.send_to_sim(BranchEvent(arguments | where, self.selected))
@@ -226,7 +227,7 @@ class Controls:
         """Starts a new episode in the env at that position, or in all envs if it is None."""
         self._viewer.send_to_sim(RestartEvent(position))
 
-    def choose_checkpoint(self, choice: CheckpointEvent) -> None:
+    def choose_checkpoint(self, choice: CheckpointEvent | CompareEvent) -> None:
         self._viewer.send_to_sim(choice)
 
     def toggle_pause(self) -> None:

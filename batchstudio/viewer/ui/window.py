@@ -270,7 +270,7 @@ class Window(plugin.ViewerPlugin):
         """Closes the panels, and keeps the user's choice of overlays for the next batch."""
         if self._parts is not None:
             overlays = self._parts.controls.overlays
-            if self._parts.controls.store.origin.parent is not None:
+            if self._parts.controls.needs_ghost:
                 overlays = overlays.switched("ghost", on="ghost" in self._options.overlays.names)
             self._options = dataclasses.replace(self._options, overlays=overlays)
             self._parts.panels.close()

@@ -163,3 +163,14 @@ def test_braxs_own_loader_fails_on_its_own_checkpoint(tmp_path):
     save(tmp_path, 1)
     with pytest.raises(KeyError):
         checkpoint.load_policy(tmp_path / "000000000001")
+
+
+def test_weights_that_are_not_finite_are_said_to_be_so(tmp_path):
+    save(
+        tmp_path,
+        100,
+        policy_network_kernel_init_fn=jax.nn.initializers.constant,
+        policy_network_kernel_init_kwargs={"value": np.nan},
+    )
+    with pytest.warns(UserWarning, match="000000000100 are not finite"):
+        bs.Simulation(Drifting(), num_envs=1, policy=tmp_path)

@@ -143,3 +143,8 @@ def test_a_task_is_known_by_its_name_in_the_registry():
         env = dm_control_suite.load(name, config_overrides={"impl": "jax"})
         found, settings = playground_internals.name_and_settings(env)
         assert (found, settings["ctrl_dt"]) == (name, env.dt)
+
+
+def test_vision_is_refused_with_the_cause():
+    with pytest.raises(bs.Error, match=r"batch renderer.*vision=false"):
+        bs.Simulation("CartpoleBalance", settings={"vision": "true"})

@@ -1,0 +1,1 @@
+"""Compares two histories of the same envs: two checkpoints, two engines or two models."""

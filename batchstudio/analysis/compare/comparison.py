@@ -1,0 +1,214 @@
+"""`compare`, which says how a second history of the same envs differs from the first."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from batchstudio.analysis.compare import differences, pairing
+from batchstudio.analysis.compare.differences import Difference
+from batchstudio.analysis.compare.pairing import Pairing
+from batchstudio.analysis.explain.finding import counted
+from batchstudio.history import region, search
+from batchstudio.history.history import History, Hit, history_of
+from batchstudio.history.indices import span
+from batchstudio.history.origin import Json
+from batchstudio.history.region import Region
+from batchstudio.history.schema.channels import REWARD_TERMS
+
+if TYPE_CHECKING:
+    from batchstudio.api.simulation import Simulation
+
+# Two envs have parted when a coordinate of their poses differs by this much, or their rewards by
+# this share. Rounding alone stays far below it for many steps.
+_PARTED = 1e-3
+_ROUNDING = 1e-5
+_MAX_LISTED = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """How `b` differs from `a`. Printing it gives a summary.
+
+    Attributes:
+        paired: Whether each env is compared with itself.
+        note: Why they are not paired, or which envs are left out.
+        num_envs: How many envs of `a` and of `b` are compared.
+        steps: The steps of `a` that are compared.
+        reward: The mean reward in a step, or None if either history has none.
+        failures: The share of the envs that failed at least once.
+        terms: The reward's terms that clearly moved, the most first.
+        worse: The envs that do worse in `b`, the most first. Each has the step at which the two
+            part, and the change of its mean reward. It is empty if they are not paired.
+        better: The same for the envs that do better.
+    """
+
+    paired: bool
+    note: str
+    num_envs: tuple[int, int]
+    steps: range
+    reward: Difference | None
+    failures: Difference
+    terms: dict[str, Difference]
+    worse: list[Hit]
+    better: list[Hit]
+
+    def sentences(self) -> list[str]:
+        """Returns the summary without the lists of envs."""
+        found = [f"{counted(self.num_envs[0], 'env')} are paired, over steps {span(self.steps)}."]
+        found = [*(found if self.paired else ()), *filter(None, [self.note])]
+        if self.reward is not None:
+            found.append(_sentence("The mean reward", self.reward, ".3g"))
+        found.append(_sentence("The share of envs that fail", self.failures, ".0%"))
+        if self.terms:
+            moved = (f"{name} from {d.a:.3g} to {d.b:.3g}" for name, d in self.terms.items())
+            found.append(f"These reward terms moved: {', '.join(moved)}.")
+        return found
+
+    def to_json(self) -> dict[str, Json]:
+        """Returns it as JSON data, with None for a number that is not finite."""
+
+        def plain(numbers: Difference | Hit) -> dict[str, Json]:
+            return {n: v if math.isfinite(v) else None for n, v in numbers._asdict().items()}
+
+        return {
+            "paired": self.paired,
+            "note": self.note,
+            "num_envs": self.num_envs,
+            "first_step": self.steps.start,
+            "num_steps": len(self.steps),
+            "reward": self.reward and plain(self.reward),
+            "failures": plain(self.failures),
+            "terms": {name: plain(each) for name, each in self.terms.items()},
+            "worse": list(map(plain, self.worse)),
+            "better": list(map(plain, self.better)),
+        }
+
+    def __str__(self) -> str:
+        lines = self.sentences()
+        for word, hits in (("Worse", self.worse), ("Better", self.better)) if self.paired else ():
+            lines.append(f"{word} in the second: {counted(len(hits), 'env')}.")
+            lines += [f"  env {e}: {v:+.3g}, from step {s:,}" for e, s, v in hits[:_MAX_LISTED]]
+        return "\n".join(lines)
+
+
+def compare(a: "History | Simulation", b: "History | Simulation") -> Comparison:
+    """Compares two histories, such as those of two checkpoints, two engines or two models.
+
+    They are paired where their envs' indices and starting states agree, which takes far fewer envs
+    to show a difference. A running source waits while it is read.
+    """
+    with contextlib.ExitStack() as still:
+        first, second = (
+            still.enter_context(region.everything(history_of(h).store)) for h in (a, b)
+        )
+        return of_pairing(pairing.of(first.store, second.store))
+
+
+def of_pairing(pair: Pairing) -> Comparison:
+    a, b = pair.a, pair.b
+    shared = [
+        n for n, f in a.store.layout.fields.items() if not f.shape and n in b.store.layout.fields
+    ]
+    shared = [name for name in shared if not b.store.layout.fields[name].shape]
+    names = [name for name in shared if name.startswith(REWARD_TERMS)]
+    terms = {}
+    for name in names:
+        moved = differences.of_means(*_means(pair, name), pair.is_paired, len(names))
+        if moved and moved.is_clear and not math.isclose(moved.a, moved.b, rel_tol=_ROUNDING):
+            terms[name.removeprefix(REWARD_TERMS)] = moved
+    rewards = _means(pair, "reward") if "reward" in shared else None
+    failed = [_have_failed(rows) for rows in (a, b)]
+    worse, better = _changed_envs(pair, rewards, failed) if pair.is_paired else ([], [])
+    return Comparison(
+        paired=pair.is_paired,
+        note=pair.note,
+        num_envs=(len(a.positions), len(b.positions)),
+        steps=a.steps,
+        reward=rewards and differences.of_means(*rewards, pair.is_paired),
+        failures=differences.of_shares(failed[0], failed[1], pair.is_paired),
+        terms=dict(sorted(terms.items(), key=lambda term: -abs(term[1].difference))),
+        worse=worse,
+        better=better,
+    )
+
+
+def _without_row_0(pair: Pairing, rows: Region, channel: str) -> Region:
+    stores = [pair.a.store, pair.b.store] if pair.is_paired else [rows.store]
+    skips = rows.steps.start == 0 and any(search.undefined_in_row_0(s, channel) for s in stores)
+    return rows._replace(steps=rows.steps[1:]) if skips else rows
+
+
+def _means(pair: Pairing, channel: str) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each env's mean in both histories. It is NaN for an env with a bad number."""
+
+    def means(rows: Region) -> np.ndarray:
+        rows, total = _without_row_0(pair, rows, channel), np.zeros(len(rows.positions))
+        with np.errstate(all="ignore"):
+            for _, arrays in rows.blocks(channel):
+                total += arrays[channel].sum(axis=0, dtype=float)
+            return np.where(np.isfinite(total), total / len(rows.steps), np.nan)
+
+    return means(pair.a), means(pair.b)
+
+
+def _have_failed(rows: Region) -> np.ndarray:
+    return np.isin(rows.envs, [hit.env for hit in History(rows.store).failures(rows.steps)])
+
+
+def _changed_envs(
+    pair: Pairing, rewards: tuple[np.ndarray, np.ndarray] | None, failed: Sequence[np.ndarray]
+) -> tuple[list[Hit], list[Hit]]:
+    """Returns the envs that do worse and better. A failure in just one outweighs the reward."""
+    survival = failed[0].astype(float) - failed[1]
+    change = sign = survival
+    if rewards is not None:
+        before, after = rewards
+        change = after - before
+        by_reward = np.nan_to_num(change) * ~np.isclose(before, after, _ROUNDING, 0)
+        by_number = np.isnan(before).astype(float) - np.isnan(after)
+        sign = np.where(survival != 0, survival, np.where(by_number != 0, by_number, by_reward))
+    steps = _parting_steps(pair, rewards is not None)
+    hits = [
+        Hit(*each)
+        for each in zip(pair.a.envs.tolist(), steps.tolist(), change.tolist(), strict=True)
+    ]
+
+    def ranked(direction: int) -> list[Hit]:
+        order = np.argsort(np.nan_to_num(-direction * change, nan=-np.inf), kind="stable")
+        return [hits[index] for index in order.tolist() if direction * sign[index] > 0]
+
+    return ranked(-1), ranked(1)
+
+
+def _parting_steps(pair: Pairing, has_reward: bool) -> np.ndarray:
+    """Returns each env's first step at which the two differ, or else the last step."""
+    a, b = pair.a, pair.b
+    fields = [rows.store.layout.fields["qpos"].shape for rows in (a, b)]
+    channels = ["done", *["qpos"] * (fields[0] == fields[1]), *["reward"] * has_reward]
+    first = np.full(len(a.positions), a.steps[-1])
+    for steps, arrays in a.blocks(*channels):
+        differs = np.zeros((len(steps), len(first)), bool)
+        for name, own in arrays.items():
+            other = b.store.request(steps, b.positions, name).result()
+            tolerances = (_PARTED, _ROUNDING) if name == "reward" else (0, _PARTED)
+            is_far = ~np.isclose(own, other, *tolerances, equal_nan=True)
+            is_far[steps < _without_row_0(pair, a, name).steps.start] = False
+            differs |= is_far.reshape(*differs.shape, -1).any(axis=2)
+        first = np.where(
+            differs.any(axis=0), np.minimum(first, steps[differs.argmax(axis=0)]), first
+        )
+    return first
+
+
+def _sentence(what: str, found: Difference, form: str) -> str:
+    text = f"{what} goes from {found.a:{form}} to {found.b:{form}}"
+    if math.isinf(found.low):
+        return f"{text}. One env is too few for a confidence interval."
+    interval = (
+        f"{found.difference:+{form}} (95% interval {found.low:+{form}} to {found.high:+{form}})"
+    )
+    return f"{text}: {interval}" + ("." if found.is_clear else ", which could be chance.")

@@ -1,0 +1,85 @@
+"""`GhostStore`, which has a second history's rows as further channels of the first one's."""
+
+import dataclasses
+
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.analysis.compare.pairing import Pairing
+from batchstudio.history.schema import state
+from batchstudio.history.schema.channels import DIFFERENCE, GHOST
+from batchstudio.history.schema.layout import Layout
+from batchstudio.history.store import Query, Request, Store, merged
+
+
+class GhostStore(Store):
+    """The rows of `a`. Each of `b`'s channels is also there, and so is `b - a` of the floats.
+
+    The window's ghost, plots and heat map read those as they read any channel. Unpaired envs and
+    steps are put side by side in their order. Neither store's rows may change.
+    """
+
+    rows_immutable = True
+
+    def __init__(self, pair: Pairing) -> None:
+        a, b = self._a, self._b = pair.a, pair.b
+        own, other = a.store.layout.fields, b.store.layout.fields
+        shared = [name for name in own if name in other and own[name].shape == other[name].shape]
+        if not set(state.POSE) <= set(shared):
+            raise errors.Error(
+                "The two histories have other joints, so one cannot be drawn as the other's ghost. "
+                "`batchstudio compare` still gives their difference."
+            )
+        floats = [
+            n for n in shared if own[n].dtype.kind == "f" and (n == "qpos" or not own[n].shape)
+        ]
+        # For each added channel: whether it is a difference, and the channel that it is made of.
+        self._added = {GHOST + name: (False, name) for name in shared}
+        self._added |= {DIFFERENCE + name: (True, name) for name in floats}
+        fields = own | {new: other[name] for new, (_, name) in self._added.items()}
+        count = min(len(a.positions), len(b.positions))
+        origin = dataclasses.replace(a.store.origin, has_ghost=True, incident=None)
+        super().__init__(origin, Layout(fields), a.envs[:count], a.steps, a.store.place)
+        self.resume = a.store.resume
+
+    @property
+    def fixed(self) -> bool:
+        return True
+
+    @property
+    def nbytes(self) -> int:
+        return self._a.store.nbytes + self._b.store.nbytes
+
+    def warm(self, *queries: Query | str) -> None:
+        if {Query.GRID, Query.ROWS}.intersection(queries):
+            for rows in (self._a, self._b):
+                rows.store.warm(Query.ROWS)
+
+    def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
+        a, b = self._a, self._b
+        if channel is not None and channel not in self._added:
+            return a.store.request(steps, a.positions[envs], channel)
+        is_difference, name = (False, None) if channel is None else self._added[channel]
+        both = [
+            a.store.request(steps, a.positions[envs], name),
+            b.store.request(steps - a.steps.start + b.steps.start, b.positions[envs], name),
+        ]
+        if channel is None:
+            return merged(both, lambda rows: self._joined(*rows))
+        return merged(both, lambda values: _added(is_difference, *values))
+
+    def request_resume(self, steps: np.ndarray, envs: np.ndarray) -> Request:
+        return self._a.store.request_resume(steps, self._a.positions[envs])
+
+    def _joined(self, own: np.ndarray, other: np.ndarray) -> np.ndarray:
+        rows = np.empty(own.shape, self.layout.record)
+        for name in self._a.store.layout.fields:
+            rows[name] = own[name]
+        for new, (is_difference, name) in self._added.items():
+            rows[new] = _added(is_difference, own[name], other[name])
+        return rows
+
+
+def _added(is_difference: bool, own: np.ndarray, other: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return (other - own).astype(other.dtype) if is_difference else other

@@ -1,0 +1,72 @@
+"""Decides which envs and steps of two histories are compared, and whether as pairs."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.history.region import Region
+from batchstudio.history.store import Store
+
+_SAME_STATE = 1e-5
+
+
+class Pairing(NamedTuple):
+    """The rows of each history that are compared.
+
+    Attributes:
+        is_paired: Whether both have the same envs and steps, which started from the same states.
+        note: Why they are not paired, or which envs are left out.
+    """
+
+    a: Region
+    b: Region
+    is_paired: bool
+    note: str
+
+
+def of(a: Store, b: Store) -> Pairing:
+    """Takes stores whose rows do not change meanwhile."""
+    if not math.isclose(a.origin.dt, b.origin.dt, rel_tol=1e-4):
+        raise errors.Error(
+            f"A step takes {a.origin.dt:g} s in the first history and {b.origin.dt:g} s in the "
+            "second, so their steps cannot be compared. Run both at the same control rate."
+        )
+    if not a.steps or not b.steps:
+        raise errors.Error("One of the histories has no rows yet.")
+    steps = range(max(a.steps.start, b.steps.start), min(a.steps.stop, b.steps.stop))
+    ids, in_a, in_b = np.intersect1d(a.env_ids, b.env_ids, return_indices=True)
+    why = "they have no step in common" if not steps else "they have no env in common"
+    if steps and len(ids):
+        agree = _start_alike(Region(a, steps, in_a), Region(b, steps, in_b))
+        if 2 * agree.sum() >= len(ids):
+            most = max(len(a.env_ids), len(b.env_ids))
+            note = f"The other {most - agree.sum():,} envs have no partner, and are left out."
+            pair = Region(a, steps, in_a[agree]), Region(b, steps, in_b[agree])
+            return Pairing(*pair, True, "" if agree.sum() == most else note)
+        why = f"their envs do not have the same states at step {steps[0]:,}"
+    # The envs' failures can be compared only over equally many steps.
+    count = len(steps) or min(len(a.steps), len(b.steps))
+    whole = (Region(s, steps or s.steps[:count], np.arange(len(s.env_ids))) for s in (a, b))
+    return Pairing(next(whole), next(whole), False, f"They are compared unpaired, because {why}.")
+
+
+def _start_alike(a: Region, b: Region) -> np.ndarray:
+    """Returns for each env whether it started from the same state in both."""
+    first, second = a.store.origin, b.store.origin
+    agree = np.full(
+        len(a.positions), a.store.layout.fields["qpos"].shape == b.store.layout.fields["qpos"].shape
+    )
+    for part in ("qpos", "qvel") if agree.all() else ():
+        values = (
+            r.store.request(np.array(r.steps[:1]), r.positions, part).result()[0] for r in (a, b)
+        )
+        agree &= np.isclose(next(values), next(values), _SAME_STATE, _SAME_STATE).all(axis=1)
+    # Once row 0 has left the ring, the seed still tells that each env had the same random keys.
+    is_seeded_alike = (
+        first.seed is not None
+        and (first.seed, first.task) == (second.seed, second.task)
+        and first.parent is second.parent is None
+    )
+    return agree | (is_seeded_alike and a.steps.start > 0)

@@ -1,0 +1,165 @@
+"""Reads an ONNX file, and runs its graph in JAX with the weights as an argument."""
+
+import inspect
+import pathlib
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from batchstudio import errors
+from batchstudio.rl.policies.onnx_operators import DEFAULTS, OPERATORS, Value
+
+_MAX_BYTES = 1 << 30
+
+
+class _Node(NamedTuple):
+    operator: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, object]
+
+
+class Graph:
+    """The part of an ONNX model that gives the action and the next memory.
+
+    Attributes:
+        obs: The shape of each input that is an observation. An axis of no fixed size has 1.
+        memory: The same for each input `X_in` that has an output `X_out`.
+        weights: The constants that are floats, in the order of their first use.
+    """
+
+    def __init__(self, path: pathlib.Path) -> None:
+        graph = _read(path)
+        stored = {each.name: numpy_helper.to_array(each) for each in graph.initializer}
+        inputs = {each.name: _shape(each) for each in graph.input if each.name not in stored}
+        outputs = [each.name for each in graph.output]
+        self.memory = {
+            n: shape for n, shape in inputs.items() if n != _next(n) and _next(n) in outputs
+        }
+        others = [name for name in outputs if name not in map(_next, self.memory)]
+        if not others:
+            raise errors.Error(f"{path} has no output for the action.")
+        action = next((name for name in others if "action" in name), others[0])
+        self._outputs = [action, *map(_next, self.memory)]
+        self._nodes: list[_Node] = []
+        # mjlab's files also give a reference motion, from an input that the action does not need.
+        for node in _needed(graph.node, self._outputs):
+            if node.op_type == "Constant":
+                stored[node.output[0]] = np.asarray(_attribute(node.attribute[0]))
+            else:
+                self._nodes.append(_checked(node, path))
+        used = dict.fromkeys([*(name for node in self._nodes for name in node.inputs), action])
+        self.obs = {n: shape for n, shape in inputs.items() if n in used and n not in self.memory}
+        constants = {name: stored[name] for name in used if name in stored}
+        self._whole_numbers = {n: v for n, v in constants.items() if v.dtype.kind != "f"}
+        self._weight_names = [name for name in constants if name not in self._whole_numbers]
+        self.weights = [constants[name] for name in self._weight_names]
+
+    def learnt_weights(self) -> list[np.ndarray]:
+        """Returns the weights without the bounds of a `Clip`, which may well be infinite."""
+        bounds = {
+            name for node in self._nodes if node.operator == "Clip" for name in node.inputs[1:]
+        }
+        return [
+            w
+            for name, w in zip(self._weight_names, self.weights, strict=True)
+            if name not in bounds
+        ]
+
+    def signature(self) -> object:
+        """Returns what two files must share for one compiled program to serve both.
+
+        An exporter may name the same values differently each time, so they go by their order.
+        """
+        numbers: dict[str, int] = {}
+        wiring = [
+            (
+                node.operator,
+                [numbers.setdefault(name, len(numbers)) for name in (*node.inputs, *node.outputs)],
+                repr(sorted(node.attributes.items())),
+            )
+            for node in self._nodes
+        ]
+        fixed = [each.tolist() for each in self._whole_numbers.values()]
+        return wiring, fixed, [w.shape for w in self.weights], self.obs, self.memory
+
+    def run(self, weights: Sequence[Value], inputs: Mapping[str, Value]) -> list[Value]:
+        """Returns the action, and then each part of the next memory."""
+        values = {"": None, **self._whole_numbers, **inputs}
+        values |= zip(self._weight_names, weights, strict=True)
+        # Shapes and indices are computed in the graph too, and must be known while it is traced.
+        with jax.ensure_compile_time_eval():
+            for node in self._nodes:
+                given = [values[name] for name in node.inputs]
+                found = OPERATORS[node.operator](*given, **node.attributes)
+                results = found if isinstance(found, tuple) else (found,)
+                values |= {name: v for name, v in zip(node.outputs, results, strict=False) if name}
+        return [values[name] for name in self._outputs]
+
+
+def _read(path: pathlib.Path) -> onnx.GraphProto:
+    if not path.is_file():
+        raise errors.Error(f"The policy {path} does not exist. Check the path.")
+    if path.stat().st_size > _MAX_BYTES:
+        raise errors.Error(f"{path} is larger than 1 GiB, which is too large for a policy.")
+    try:
+        graph = onnx.load(path, format="protobuf").graph
+    except Exception as error:
+        raise errors.Error(
+            f"{path} is cut off, is not an ONNX file, or lacks the file of weights beside it. "
+            f"{errors.describe(error)}"
+        ) from error
+    if not graph.output:
+        raise errors.Error(f"{path} is empty or cut off. Copy it again.")
+    return graph
+
+
+def _next(name: str) -> str:
+    """Returns the name of the output that an input of the memory takes in the next step."""
+    return name.removesuffix("_in") + "_out" if name.endswith("_in") else name
+
+
+def _shape(value: onnx.ValueInfoProto) -> tuple[int, ...]:
+    return tuple(max(axis.dim_value, 1) for axis in value.type.tensor_type.shape.dim)
+
+
+def _needed(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[onnx.NodeProto]:
+    wanted, kept = set(outputs), []
+    for node in reversed(nodes):
+        if wanted.intersection(filter(None, node.output)):
+            wanted.update(node.input)
+            kept.append(node)
+    return kept[::-1]
+
+
+def _attribute(stored: onnx.AttributeProto) -> object:
+    value = onnx.helper.get_attribute_value(stored)
+    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def _checked(node: onnx.NodeProto, path: pathlib.Path) -> _Node:
+    """Returns a node as we run it. Raises `Error` for an operator or a use of one that we lack."""
+    name, inputs = node.op_type, list(node.input)
+    fix = "Give the network as a JAX function instead: --policy file.py:function."
+    if node.domain not in ("", "ai.onnx") or name not in OPERATORS:
+        raise errors.Error(f"{path} uses the ONNX operator {name}, which batchstudio lacks. {fix}")
+    attributes = {each.name: _attribute(each) for each in node.attribute}
+    for key, default in DEFAULTS.items():
+        # A GRU has only the first two of an LSTM's activations.
+        if attributes.get(key) in (default, [b"Sigmoid", b"Tanh"]):
+            del attributes[key]
+    if name == "Split":
+        attributes["num_outputs"] = len(node.output)
+    while inputs and not inputs[-1]:
+        inputs.pop()
+    try:
+        inspect.signature(OPERATORS[name]).bind(*inputs, **attributes)
+    except TypeError as error:
+        raise errors.Error(
+            f"{path} uses the ONNX operator {name} in a way that batchstudio lacks: {error}. {fix}"
+        ) from error
+    return _Node(name, inputs, list(node.output), attributes)

@@ -1,0 +1,108 @@
+"""A policy in an ONNX file, as Playground, RSL-RL, Isaac Lab and mjlab export them."""
+
+import math
+import pathlib
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+
+from batchstudio import checks, errors
+from batchstudio.rl.policies.stored_policy import StoredPolicy
+
+if TYPE_CHECKING:
+    from batchstudio.rl.policies.onnx_graph import Graph
+
+SUFFIX = ".onnx"
+
+_Arrays = dict[str, jax.Array]
+
+
+def files_in(folder: pathlib.Path) -> list[pathlib.Path]:
+    """Returns a folder's ONNX files, by the numbers in their names, and then by their age."""
+    paths = [
+        path for path in folder.glob("[!.]*") if path.suffix.lower() == SUFFIX and path.is_file()
+    ]
+    return sorted(
+        paths,
+        key=lambda path: (list(map(int, re.findall(r"\d+", path.stem))), path.stat().st_mtime_ns),
+    )
+
+
+class OnnxPolicy(StoredPolicy):
+    """Runs an ONNX file inside the step. Its memory starts each episode as zeros."""
+
+    def __init__(self, path: pathlib.Path, action_size: int, obs_key: str | None) -> None:
+        """`path` is a file, or a folder whose newest file is taken."""
+        checks.require_extra("onnx", "An ONNX policy", "onnx")
+        self.newest_wanted = path.is_dir()
+        self._action_size, self._obs_key = action_size, obs_key
+        self._adopt(*_read(path))
+
+    def offered(self) -> list[pathlib.Path]:
+        return files_in(self.path.parent)
+
+    def load(self, path: pathlib.Path) -> None:
+        path, graph = _read(path)
+        if graph.signature() != self._graph.signature():
+            raise errors.Error(
+                f"{path} has another network than {self.path}. Start again with it as --policy."
+            )
+        self._adopt(path, graph)
+
+    def initial_memory(self) -> _Arrays:
+        return {name: jnp.zeros(shape) for name, shape in self._graph.memory.items()}
+
+    def act(
+        self, params: Sequence[jax.Array], obs: Any, memory: _Arrays, rng: jax.Array
+    ) -> tuple[jax.Array, _Arrays]:
+        graph = self._graph
+        inputs = {name: self._input(obs, name, shape) for name, shape in graph.obs.items()}
+        action, *remembered = map(jnp.asarray, graph.run(params, inputs | memory))
+        if action.size != self._action_size:
+            raise errors.Error(
+                f"{self.path} is for another task: it gives {action.size} actions, but this task "
+                f"takes {self._action_size}. Give the --env that it was trained on."
+            )
+        pairs = zip(graph.memory.items(), remembered, strict=True)
+        return action.ravel(), {name: value.reshape(shape) for (name, shape), value in pairs}
+
+    def _adopt(self, path: pathlib.Path, graph: "Graph") -> None:
+        self.path, self._graph, self.params = path, graph, jax.device_put(graph.weights)
+        self._check_weights(graph.learnt_weights())
+
+    def _input(self, obs: Any, name: str, shape: tuple[int, ...]) -> jax.Array:
+        """Returns the observation that an input of the network takes."""
+        offered: Mapping[str, jax.Array] = obs if isinstance(obs, Mapping) else {"obs": obs}
+        if self._obs_key is not None:
+            (key,) = checks.names_among("observation", [self._obs_key], offered)
+            offered = {key: offered[key]}
+        elif len(self._graph.obs) > 1:
+            (key,) = checks.names_among(f"observation for {self.path.name}:", [name], offered)
+            offered = {key: offered[key]}
+        sizes = {key: getattr(value, "size", 0) for key, value in offered.items()}
+        fitting = [key for key, size in sizes.items() if size == math.prod(shape)]
+        if not fitting:
+            has = ", ".join(f"{key} has {size}" for key, size in sizes.items())
+            raise errors.Error(
+                f"{self.path} is for another task: it takes {math.prod(shape)} observations, but "
+                f"this task's {has}. Give the --env that it was trained on."
+            )
+        if len(fitting) > 1:
+            raise errors.Error(
+                f"{self.path} takes {math.prod(shape)} observations, and several have that size: "
+                f"{', '.join(fitting)}. Name one with --policy-obs (in Python, policy_obs=)."
+            )
+        return jnp.asarray(offered[fitting[0]], float).reshape(shape)
+
+
+def _read(path: pathlib.Path) -> tuple[pathlib.Path, "Graph"]:
+    from batchstudio.rl.policies.onnx_graph import Graph
+
+    if path.is_dir():
+        if not (paths := files_in(path)):
+            raise errors.Error(f"There is no {SUFFIX} file in {path}.")
+        path = paths[-1]
+    return path.absolute(), Graph(path)

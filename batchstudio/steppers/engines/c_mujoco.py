@@ -1,0 +1,204 @@
+"""The adapter for C MuJoCo, with the private names of MJX that it needs.
+
+A task's own code is traced by JAX as for MJX. Meanwhile `mjx.step` and `mjx.forward` are replaced
+by calls to the host, so the policy, the observations and the reward run on what C MuJoCo computed.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+from jax.core import Tracer
+from mujoco import batch as mujoco_batch
+from mujoco import mjx
+from mujoco.mjx._src import types
+
+from batchstudio import errors, patching
+from batchstudio.history.model import jax_models, model_files
+from batchstudio.history.schema import state
+from batchstudio.steppers.engines import c_batch, engine
+from batchstudio.steppers.engines.c_batch import CBatch
+from batchstudio.steppers.engines.engine import Buffers
+from batchstudio.steppers.engines.mjx import option_fields
+
+_PUBLIC = [each.name for each in dataclasses.fields(mjx.Data) if each.name != "_impl"]
+# A step does not compute `qfrc_inverse`.
+_DERIVED = [name for name in _PUBLIC if name not in (*state.PARTS, "qfrc_inverse")]
+_OF_MJX = {each.name for each in types.DataJAX.fields()}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Private:
+    """What an `mjx.Data` has in its `_impl` on this engine.
+
+    Attributes:
+        doubles: The integration state in double precision, with each number as two uint32.
+    """
+
+    doubles: jax.Array
+    cinert: jax.Array
+    crb: jax.Array
+    ten_velocity: jax.Array
+    actuator_velocity: jax.Array
+
+    def __getattr__(self, name: str) -> jax.Array:
+        if name not in _OF_MJX:
+            raise AttributeError(name)
+        raise errors.Error(
+            f"The task reads data._impl.{name}, which the mujoco backend cannot supply in MJX's "
+            "form. Read it from a sensor instead, or use another --backend."
+        )
+
+
+_SUPPLIED = [each.name for each in dataclasses.fields(_Private) if each.name != "doubles"]
+
+
+class MujocoEngine(engine.Engine):
+    """C MuJoCo in double precision, on all cores."""
+
+    name = "mujoco"
+    impl = "jax"
+
+    def put(self, model: mujoco.MjModel, data: mujoco.MjData) -> tuple[mjx.Model, mjx.Data]:
+        return _unchecked_model(model), _data_of(model, data)
+
+    def ignored(self, model: mujoco.MjModel) -> list[str]:
+        return [
+            f"The model uses {feature}, which the mujoco backend turns off so that it can rewind."
+            for feature, bit in c_batch.UNSUPPORTED.items()
+            if model.opt.enableflags & int(bit)
+        ]
+
+    def sized(
+        self, model: mujoco.MjModel, data: mjx.Data, num_envs: int, buffers: Buffers
+    ) -> mjx.Data:
+        if buffers != Buffers():
+            raise errors.Error(
+                "--naconmax and --njmax are for --backend=warp. For the mujoco backend, set "
+                "<size memory=...> in the model."
+            )
+        return _converted(model, data)
+
+    def options(self, mjx_model: mjx.Model) -> dict[str, Any]:
+        return {n: v for n, v in option_fields(mjx_model).items() if "._impl." not in n}
+
+    def deterministic(self, mjx_model: mjx.Model) -> mjx.Model:
+        raise errors.Error("The mujoco backend is always deterministic. Leave out --deterministic.")
+
+    @contextlib.contextmanager
+    def tracing(self, model: mujoco.MjModel, needs_derived: bool) -> Iterator[None]:
+        outputs = [*_DERIVED, *_SUPPLIED] if needs_derived else []
+        with (
+            patching.on_this_thread(mjx, "step", functools.partial(_run, model, outputs, True)),
+            patching.on_this_thread(mjx, "forward", functools.partial(_run, model, outputs, False)),
+            patching.on_this_thread(
+                mjx, "make_data", lambda *_, **__: _data_of(model, mujoco.MjData(model))
+            ),
+        ):
+            yield
+
+
+def _run(
+    model: mujoco.MjModel, outputs: list[str], steps: bool, mjx_model: mjx.Model, data: mjx.Data
+) -> mjx.Data:
+    """Takes the place of `mjx.step`, or with `steps=False` of `mjx.forward`, for one env."""
+    data = _converted(model, data)
+    private: Any = data._impl
+    edited, fields = _differences(model, mjx_model)
+    batch = CBatch(edited, list(fields), outputs)
+    like = {
+        name: getattr(private if name in _SUPPLIED else data, name)
+        for name in (*state.PARTS, *outputs)
+    }
+    sizes = [np.size(array) for array in like.values()]
+    rounded = jnp.concatenate([jnp.ravel(like[part]) for part in state.PARTS], dtype=float)
+
+    def on_host(
+        rounded: jax.Array, doubles: jax.Array, fields: dict[str, jax.Array]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        leading = rounded.shape[:-1]
+
+        def by_env(array: jax.Array) -> np.ndarray:
+            return np.asarray(array).reshape(math.prod(leading), -1)
+
+        own = {name: by_env(values) for name, values in fields.items()}
+        exact, flat = batch.run(steps, by_env(rounded), by_env(doubles).view(np.float64), own)
+        return exact.view(np.uint32).reshape(*leading, -1), flat.reshape(*leading, -1)
+
+    shapes = private.doubles, jax.ShapeDtypeStruct((sum(sizes),), rounded.dtype)
+    doubles, flat = jax.pure_callback(
+        on_host, shapes, rounded, private.doubles, fields, vmap_method="broadcast_all"
+    )
+    new = {
+        name: values.reshape(np.shape(old)).astype(jnp.result_type(old))
+        for (name, old), values in zip(
+            like.items(), jnp.split(flat, np.cumsum(sizes)[:-1]), strict=True
+        )
+    }
+    supplied = {name: new.pop(name) for name in _SUPPLIED if name in new}
+    return data.replace(**new, _impl=dataclasses.replace(private, doubles=doubles, **supplied))
+
+
+def _differences(
+    model: mujoco.MjModel, mjx_model: mjx.Model
+) -> tuple[mujoco.MjModel, dict[str, jax.Array]]:
+    """Returns the model with `mjx_model`'s fixed options, and the arrays that may differ."""
+    edited, leaves = copy.copy(model), jax_models.by_name(mjx_model)
+    for name, value in MujocoEngine().options(mjx_model).items():
+        if name not in leaves and isinstance(value, int):
+            model_files.set_field(edited, name, int(value))
+    fields = {}
+    for name in sorted(mujoco_batch.MODEL_FIELDS & leaves.keys()):
+        leaf, nominal = leaves[name], np.ravel(model_files.get_field(model, name))
+        if not 0 < nominal.size == np.size(leaf) or name == "bvh_aabb":
+            continue
+        if (
+            isinstance(leaf, Tracer)
+            or (np.asarray(leaf).ravel() != nominal.astype(leaf.dtype)).any()
+        ):
+            fields[name] = leaf
+    return edited, fields
+
+
+def _converted(model: mujoco.MjModel, data: mjx.Data) -> mjx.Data:
+    """Returns data that a task has made for another engine as this one's."""
+    if isinstance(data._impl, _Private):
+        return data
+    return data.replace(_impl=_data_of(model, mujoco.MjData(model))._impl)
+
+
+def _data_of(model: mujoco.MjModel, data: mujoco.MjData) -> mjx.Data:
+    def converted(name: str) -> jax.Array:
+        values = np.asarray(getattr(data, name), bool if name == "eq_active" else float)
+        return jnp.asarray(values.reshape(len(values), 3, 3) if name.endswith("mat") else values)
+
+    doubles = np.empty(mujoco.mj_stateSize(model, state.INTEGRATION))
+    mujoco.mj_getState(model, data, doubles, state.INTEGRATION)
+    private: Any = _Private(jnp.asarray(doubles.view(np.uint32)), *map(converted, _SUPPLIED))
+    return mjx.Data(**{name: converted(name) for name in _PUBLIC}, _impl=private)
+
+
+def _unchecked_model(model: mujoco.MjModel) -> mjx.Model:
+    """Returns the public fields of an `mjx.Model`, even for a model that MJX could not step."""
+
+    def fields_of(kind: type, source: object) -> dict[str, Any]:
+        names = (each.name for each in dataclasses.fields(kind) if each.name != "_impl")
+        return {name: copy.copy(getattr(source, name, None)) for name in names}
+
+    private = types.OptionJAX(**fields_of(types.OptionJAX, model.opt))
+    fields = fields_of(mjx.Model, model) | {
+        "opt": mjx.Option(**fields_of(mjx.Option, model.opt), _impl=private),
+        "stat": mjx.Statistic(**fields_of(mjx.Statistic, model.stat)),
+    }
+    no_pointer: Any = types.ModelCPP(pointer_lo=jnp.uint32(0), pointer_hi=jnp.uint32(0))
+    leaves = jax.tree.map(np.asarray, mjx.Model(**fields, _impl=no_pointer))
+    return jax.device_put(leaves)

@@ -1,0 +1,58 @@
+"""The context in which a task's code is traced: each env's model, and the engine's own calls."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+from jax.core import Tracer
+from mujoco import mjx
+
+from batchstudio import errors, patching
+from batchstudio.history.model import jax_models, playground_internals
+from batchstudio.steppers.randomised import Fields
+from batchstudio.steppers.task import Task
+
+
+@contextlib.contextmanager
+def of_env(task: Task, own: Fields) -> Iterator[None]:
+    """Trace the task inside this block. `own` has one env's randomised fields."""
+    needs_derived = not task.bare or task.recipe.channels is not None
+    with (
+        task.randomised.applied(task.env, own),
+        jax.default_matmul_precision(task.matmul_precision),
+        task.engine.tracing(task.env.mj_model, needs_derived),
+        playground_internals.with_old_clip(task.env),
+        _only_its_own_model(task),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _only_its_own_model(task: Task) -> Iterator[None]:
+    """Refuses a task that computes a model of its own, which no frame could show."""
+    own, step = task.env.mjx_model, mjx.step
+    expected = jax_models.by_name(own)
+
+    def check(model: mjx.Model) -> None:
+        leaves = jax_models.by_name(model)
+        traced = [
+            n for n, v in leaves.items() if isinstance(v, Tracer) and v is not expected.get(n)
+        ]
+        # A model that is an argument of the task's own `jit` or `scan` is traced as a whole.
+        if 0 < len(traced) < len(leaves):
+            raise errors.Error(
+                f"{task.name} changes its model's {', '.join(traced)} as it runs, so its envs "
+                "would be shown with the wrong model. Draw those values in a randomiser instead, "
+                "and give it as --randomize."
+            )
+
+    def checked_step(model: mjx.Model, data: mjx.Data) -> mjx.Data:
+        check(model)
+        return step(model, data)
+
+    with (
+        patching.on_this_thread(mjx, "step", checked_step),
+        playground_internals.kept_model(task.env),
+    ):
+        yield
+        check(task.env.mjx_model)

@@ -1,0 +1,112 @@
+"""`compare`, against SciPy's tests and against changes that are planted."""
+
+import json
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import batchstudio as bs
+from batchstudio import cli
+from batchstudio.analysis.compare import differences
+from batchstudio.api.source_factory import SourceFactory
+from batchstudio.overlays.registry import Choice
+from tests.support.logged import MODEL
+
+STEPS, ENVS = 40, 30
+
+
+def arrays(seed=0):
+    rng = np.random.default_rng(seed)
+    speed, alive = rng.normal(1, 0.3, (2, 1, ENVS)) + rng.normal(0, 0.1, (2, STEPS, ENVS))
+    qpos = np.tile(rng.normal(size=(ENVS, 1)), (STEPS, 1, 1))
+    return {"qpos": qpos, "speed": speed, "alive": alive, "done": np.zeros((STEPS, ENVS), bool)}
+
+
+def history(qpos, speed, alive, done, dt=0.02):
+    terms = {"reward": {"speed": speed, "alive": alive}}
+    return bs.from_arrays(MODEL, qpos=qpos, reward=speed + alive, done=done, metrics=terms, dt=dt)
+
+
+@pytest.fixture
+def pair():
+    """Envs 4 to 23 are slower from step 10 + env on. Env 7 is far slower, 9 falls, and 2 gains."""
+    first, second = arrays(), arrays()
+    for env in (2, *range(4, 24)):
+        second["qpos"][10 + env :, env] += 0.3
+        second["speed"][10 + env :, env] += {2: 0.1, 7: -2}.get(env, -0.3)
+    second["done"][30, 9] = True
+    return history(**first), history(**second)
+
+
+def test_paired_runs_give_the_difference_its_interval_and_the_envs(pair):
+    found = bs.compare(*pair)
+    a, b = (each.read("reward").mean(axis=0) for each in pair)
+    assert found.paired and found.reward.difference == pytest.approx((b - a).mean())
+    assert found.reward[3:] == pytest.approx(tuple(stats.ttest_rel(b, a).confidence_interval()))
+    assert found.failures[:2] == (0, 1 / ENVS) and not found.failures.is_clear
+    assert list(found.terms) == ["speed"]
+    assert [hit.env for hit in found.worse] == [7, 4, 5, 6, *range(8, 24)]
+    assert all(hit.step == 10 + hit.env for hit in (*found.worse, *found.better))
+    assert found.better == [(2, 12, pytest.approx(0.1 * 28 / STEPS))]
+    assert "env 7: -1.15, from step 17" in str(found)
+
+
+def test_a_history_does_not_differ_from_itself(pair):
+    found = bs.compare(pair[1], pair[1])
+    assert (found.worse, found.better, found.terms, found.reward[2:]) == ([], [], {}, (0, 0, 0))
+    assert not found.reward.is_clear and not found.failures.is_clear
+
+
+def test_runs_that_start_elsewhere_or_have_other_envs_are_unpaired_and_it_says_so(pair):
+    other = history(**arrays(1))
+    found = bs.compare(pair[0], other)
+    a, b = (each.read("reward").mean(axis=0) for each in (pair[0], other))
+    welch = stats.ttest_ind(b, a, equal_var=False).confidence_interval()
+    assert found.reward[3:] == pytest.approx(tuple(welch))
+    assert (found.paired, found.worse) == (False, [])
+    assert "unpaired, because their envs do not have the same states at step 0" in str(found)
+    assert "no env in common" in bs.compare(pair[0].snapshot([0, 1]), pair[1].snapshot([2])).note
+    some = bs.compare(pair[0], pair[1].snapshot([2, 7, 28], range(5, 30)))
+    assert (some.num_envs, some.steps, some.worse[0][:2]) == ((3, 3), range(5, 30), (7, 17))
+    with pytest.raises(bs.Error, match="same control rate"):
+        bs.compare(pair[0], history(**arrays(), dt=0.01))
+
+
+@pytest.mark.parametrize("paired", [True, False])
+def test_the_interval_of_the_failures_has_the_true_difference_19_times_in_20(paired):
+    draws = np.random.default_rng(0).random((2000, 2, 40)) < [[0.05], [0.2]]
+    found = [differences.of_shares(a, b, paired) for a, b in draws]
+    assert 0.93 < np.mean([each.low <= 0.15 <= each.high for each in found]) < 0.98
+
+
+def test_two_seeded_runs_stay_paired_when_their_rings_have_moved_on(cartpole):
+    idle = bs.Simulation("cartpole", backend="mujoco", policy="zero", num_envs=20, history=2.0)
+    for sim in (cartpole, idle):
+        sim.step(130)
+    found = bs.compare(cartpole, idle)
+    assert found.paired and found.failures.low > 0.5 and found.reward.high < 0
+
+
+def test_the_command_prints_json(pair, tmp_path, capsys):
+    for each, name in zip(pair, "ab", strict=True):
+        each.save(tmp_path / name)
+    assert cli.main(["compare", str(tmp_path / "a"), str(tmp_path / "b"), "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["worse"][0] == {"env": 7, "step": 17, "value": pytest.approx(-1.15)}
+
+
+def test_the_window_has_the_ghost_both_curves_and_the_difference(pair, show):
+    window = show(SourceFactory(*pair))
+    heat_map = window.open_panel("batch").heat_map
+    window.until(lambda: heat_map.query.result)
+    assert heat_map.query.result.ranked[0].tolist()[::2] == (7, pytest.approx(-1.15))
+    window.controls.jump(7, 20)
+    plots = window.open_panel("plots")
+    window.until(lambda: plots.query.result and plots.query.result_key[0] == 7)
+    own, ghost = plots.query.result[plots.plots[0]].series
+    for series, each in zip((own, ghost), pair, strict=True):
+        np.testing.assert_allclose(series.values, each.read("reward", 7).ravel())
+    assert "ghost" in window.controls.overlays.names
+    (shape,) = Choice.parse(["ghost"]).draw(window.controls.history.frame(7, 20)).shapes
+    assert shape.start == pytest.approx(pair[1].frame(7, 20).data.geom_xpos[1])

@@ -1,0 +1,89 @@
+"""A program for mjlab's Python, which has PyTorch and RSL-RL export policies into a folder."""
+
+import pathlib
+import sys
+
+import torch
+from rsl_rl.models import MLPModel, RNNModel
+from tensordict import TensorDict
+
+FOLDER = pathlib.Path(sys.argv[1])
+OBS, ACTIONS = 4, 1
+
+
+def rsl_rl(kind, **options):
+    seen = TensorDict({"policy": 0.1 + 0.3 * torch.randn(64, OBS)}, [64])
+    gaussian = {"class_name": "GaussianDistribution"}
+    model = kind(
+        seen,
+        {"actor": ["policy"]},
+        "actor",
+        ACTIONS,
+        (16, 16),
+        obs_normalization=True,
+        distribution_cfg=gaussian,
+        **options,
+    )
+    model.update_normalization(seen)
+    return model.as_onnx(verbose=False)
+
+
+def export(name, model, dynamo=False, opset=18):
+    own = hasattr(model, "get_dummy_inputs")
+    (FOLDER / name).parent.mkdir(exist_ok=True)
+    torch.onnx.export(
+        model.eval(),
+        model.get_dummy_inputs() if own else (torch.zeros(1, OBS),),
+        FOLDER / f"{name}.onnx",
+        opset_version=opset,
+        input_names=model.input_names if own else ["obs"],
+        output_names=model.output_names if own else ["continuous_actions"],
+        dynamo=dynamo,
+    )
+
+
+class Squashed(torch.nn.Module):
+    """The form of Playground's files, which end in a split and a tanh."""
+
+    def __init__(self, *between):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(OBS, 8), *between, torch.nn.Linear(8, 2))
+
+    def forward(self, obs):
+        return torch.tanh(
+            torch.split(self.layers(((obs - 0.1) / 0.3).clamp(-5, torch.inf)), 1, -1)[0]
+        )
+
+
+class Sorting(torch.nn.Module):
+    def forward(self, obs):
+        return torch.cumsum(obs, 1)[:, -1:]
+
+
+torch.manual_seed(0)
+nn = torch.nn
+for step in (50, 100):
+    export(f"series/model_{step}", rsl_rl(MLPModel))
+for way, dynamo in (("traced", False), ("dynamo", True)):
+    export(f"mlp_{way}", rsl_rl(MLPModel), dynamo)
+    for cell in ("lstm", "gru"):
+        export(
+            f"{cell}_{way}",
+            rsl_rl(RNNModel, rnn_type=cell, rnn_hidden_dim=8, rnn_num_layers=2),
+            dynamo,
+        )
+export("opset11", Squashed(nn.SiLU(), nn.LayerNorm(8), nn.GELU()), opset=11)
+activations = (
+    nn.SELU(),
+    nn.CELU(),
+    nn.LeakyReLU(),
+    nn.LayerNorm(8),
+    nn.Softplus(),
+    nn.Mish(),
+    nn.ReLU(),
+)
+export("activations", Squashed(*activations))
+export("unknown", Sorting())
+broken = Squashed()
+broken.layers[0].weight.data[0, :2] = torch.nan
+export("nan", broken)
