@@ -66,6 +66,8 @@ _LONGEST = (
     "test_h100",
     "test_explain",
     "test_examples",
+    "test_true_branches",
+    "test_onnx",
     "test_keys_on_screen",
     "test_warp",
     "test_sharding",
@@ -79,6 +81,8 @@ _LONGEST = (
     "test_branches",
     "test_forms",
     "test_tasks",
+    "test_c_mujoco",
+    "test_runs",
     "test_recordings",
     "test_overlay_keys",
 )

@@ -8,6 +8,9 @@ from batchstudio.history.schema import signals, state
 from batchstudio.history.schema.signals import BadValue
 from batchstudio.history.store import Store
 
+MAX_OF_ONE_SIGNAL = 4
+"""A signal that keeps turning has one cause. So many examples leave room for other faults."""
+
 _MAX_EXAMINED = 64
 # A few envs of a large batch may have had a fault of their own in the same step.
 _NEARLY_ALL = 0.9

@@ -3,6 +3,7 @@
 import functools
 import os
 import pathlib
+import warnings
 
 import mujoco
 import numpy as np
@@ -116,9 +117,12 @@ class Run:
         """Returns what went wrong in the incidents, and then the dips, each the earliest first."""
         index, found = self.reader.read(), {}
         for clip in (self.clip(each) for each in index.clips if each.why == entries.INCIDENT):
-            # A later clip may still have the rows of an earlier incident.
-            for finding in clip.findings():
-                found.setdefault((finding.kind, finding.env, finding.step), finding)
+            try:
+                # A later clip may still have the rows of an earlier incident.
+                for finding in clip.findings():
+                    found.setdefault((finding.kind, finding.env, finding.step), finding)
+            except errors.Error as error:
+                warnings.warn(f"An incident is left out. {error}", stacklevel=2)
         return [*found.values(), *map(dips.finding, index.dips)]
 
     def clip(self, files: ClipFiles) -> Clip:

@@ -169,7 +169,7 @@ class History:
         found = search.rank(self.store, measures.FAILED, steps, "max", self.num_envs, highest=True)
         return sorted(self._hits(found[found["value"] > 0]), key=lambda hit: hit.step)
 
-    def causes(self, failing: Indices = None) -> list[causes.Cause]:
+    def causes(self, failing: Indices | list[Hit] = None) -> list[causes.Cause]:
         """Returns the parameters that separate a group of envs from the rest, best first.
 
         It tests the models' randomised numbers, the commands, and the states in which the episodes
@@ -178,8 +178,10 @@ class History:
         if the envs are too few to tell.
 
         Args:
-            failing: The envs of the group. The default is the envs of `failures`.
+            failing: The envs of the group, or their hits. The default is `failures()`.
         """
+        if isinstance(failing, list):
+            failing = [each.env if isinstance(each, Hit) else each for each in failing]
         self.store.warm(Query.ROWS)
         with region.everything(self.store) as whole:
             first_failures = {hit.env: hit.step for hit in self.failures(whole.steps)}

@@ -36,7 +36,8 @@ class Tally:
     Attributes:
         ended: The number of episodes that have ended.
         reasons: The number for each reason. An episode may have several.
-        first_early: For each reason for which the task has ended one, the first such episode.
+        first_early: For each reason for which the task has ended one, the first such episode that
+            was no success.
         successes: The counts of each channel that is a success flag.
     """
 
@@ -69,10 +70,11 @@ def of(region: Region) -> Tally:
     for steps, arrays in region.blocks(*needed_channels(layout)):
         done = arrays["done"] != 0
         tally.ended += int(done.sum())
+        is_early = (arrays["truncated"] == 0) & ~succeeded(layout, arrays)
         for (reason, channel), where in endings.by_reason(arrays).items():
             if (count := int(where.sum())) > 0:
                 tally.reasons[reason] += count
-            for row, column in np.argwhere(where & (arrays["truncated"] == 0))[:1].tolist():
+            for row, column in np.argwhere(where & is_early)[:1].tolist():
                 ending = Ending(int(region.envs[column]), int(steps[row]), channel)
                 tally.first_early.setdefault(reason, ending)
         for name, counter in flags.items():
@@ -80,6 +82,12 @@ def of(region: Region) -> Tally:
     counted = {name: each for name, each in flags.items() if each.is_flag and tally.ended}
     tally.successes = {name: each.counts for name, each in counted.items()}
     return tally
+
+
+def succeeded(layout: Layout, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Returns the rows in which a success flag is set, given the `needed_channels`."""
+    flags = [arrays[name] == 1 for name in _success_flags(layout)]
+    return np.any([np.zeros(arrays["done"].shape, bool), *flags], axis=0)
 
 
 def _success_flags(layout: Layout) -> list[str]:

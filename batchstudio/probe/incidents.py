@@ -16,6 +16,7 @@ from batchstudio.analysis import onsets
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.origin import IncidentMark
 from batchstudio.history.recording import writer
+from batchstudio.history.schema import signals
 from batchstudio.history.schema.state import Health
 from batchstudio.history.store import Store
 from batchstudio.probe.faults import LOG, Faults
@@ -70,6 +71,7 @@ class Incidents:
         self._saved: dict[int, dict[tuple[int, int], list[int]]] = {1: {}, _BAD_NUMBER: {}}
         # The steps whose bad numbers have been dealt with. Another device may report them again.
         self._known_steps: set[int] = set()
+        self._of_signal = collections.Counter[str]()
         self._lock = threading.Lock()
 
     @property
@@ -113,12 +115,19 @@ class Incidents:
         earlier = [key for key in self._saved[_BAD_NUMBER] if store.steps.start <= key[0] < step]
         if onset.in_every_action and earlier:
             LOG.warning(
-                "The actions of %d envs went bad at once at step %d. That follows from the "
-                "incident at step %d in env %d, and is not saved again.",
+                "The actions of %d envs went bad at once at step %d. That most likely follows from "
+                "the incident at step %d in env %d, and is not saved again.",
                 *(onset.turned, step, *min(earlier)),
             )
             return
         text = f"Env {onset.envs[0]} turned unhealthy ({onset.bad}) at step {step}."
+        # The physics may diverge for many reasons, but a signal has its one line of code.
+        if onset.bad.kind != signals.STATE and onset.bad.channel is not None:
+            self._of_signal[onset.bad.name] += 1
+            if self._of_signal[onset.bad.name] > onsets.MAX_OF_ONE_SIGNAL:
+                return
+            if self._of_signal[onset.bad.name] == onsets.MAX_OF_ONE_SIGNAL:
+                text += f" No more incidents of {onset.bad.name} are saved."
         if onset.turned > 1:
             text += f" {onset.turned} envs turned in that step."
         first, *others = onset.envs

@@ -144,7 +144,8 @@ class Probe:
 
         `train_step` is the trainer's own count of steps, and `checkpoint` its newest checkpoint.
         """
-        self.recorder.tagger.add(tags)
+        session = self.recorder.session
+        self.recorder.tagger.add(tags, 0 if session is None else session.store.steps.stop)
 
     def init(self, data: inputs.Data, *, axis_name: Hashable = None, **channels: Any) -> Tape:
         """Returns an empty tape, a pytree for the loop's carry. Give it what `write` will get."""

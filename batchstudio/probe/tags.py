@@ -1,5 +1,6 @@
 """The tags of a probe's clips: what the user has said, and what can be read from the trainer."""
 
+import collections
 import json
 import os
 import pathlib
@@ -13,6 +14,8 @@ from batchstudio.history.schema.arrays import to_numpy
 from batchstudio.probe.faults import Faults
 
 _MAX_BYTES = 1 << 20
+# A dip is tagged some hundred steps after it began.
+_KEPT_TRAIN_STEPS = 4096
 
 
 class Tagger:
@@ -30,10 +33,14 @@ class Tagger:
         self.checkpoints: Callable[[], Iterable[pathlib.Path]] = tuple
         self._faults = faults
         self._users: Tags = {}
+        # The user's recent values of `train_step`, each with the first step that it holds for.
+        self._train_steps = collections.deque[tuple[int, Json]](maxlen=_KEPT_TRAIN_STEPS)
 
-    def add(self, given: Mapping[str, object]) -> None:
-        """Takes the user's tags. None removes one."""
+    def add(self, given: Mapping[str, object], step: int) -> None:
+        """Takes the user's tags, which hold from a step on. None removes one."""
         checked = {name: as_json(f"The tag {name}", value) for name, value in given.items()}
+        if TRAIN_STEP in checked:
+            self._train_steps.append((step, checked.pop(TRAIN_STEP)))
         self._users = {
             n: each for n, each in {**self._users, **checked}.items() if each is not None
         }
@@ -42,7 +49,8 @@ class Tagger:
         """Returns the wall time, in seconds since 1970, and the trainer's own count of steps."""
         found: dict[str, Json] = {WALL_TIME: round(time.time(), 3)}
         with self._faults.contained("read the trainer's count of steps"):
-            found[TRAIN_STEP] = self._users.get(TRAIN_STEP, self.train_step(step))
+            given = self._given_train_step(step)
+            found[TRAIN_STEP] = self.train_step(step) if given is None else given
         return {name: value for name, value in found.items() if value is not None}
 
     def of(self, step: int) -> Tags:
@@ -51,6 +59,11 @@ class Tagger:
             if paths := list(self.checkpoints()):
                 found["checkpoint"] = str(max(paths, key=lambda p: (p.stat().st_mtime_ns, p)))
         return {**found, **self._users}
+
+    def _given_train_step(self, step: int) -> Json:
+        given = self._train_steps.copy()
+        oldest = given[0][1] if given else None
+        return next((value for since, value in reversed(given) if since <= step), oldest)
 
 
 def as_json(what: str, value: object) -> Json:

@@ -94,3 +94,21 @@ def test_chaos_is_not_blamed_on_the_timestep():
     arrays = {name: history.read(name).astype(np.float32) for name in ("qpos", "qvel", "ctrl")}
     found = bs.cross_check(bs.from_arrays(model, dt=0.1, **arrays), 0, 10)
     assert "sensitive to small differences" in found.verdict
+
+
+def test_another_timestep_is_named_though_the_body_is_mostly_at_rest():
+    xml = """<mujoco><option timestep="{}"/><worldbody><geom type="plane" size="0 0 1"/>
+    <body pos="0 0 .3"><freejoint/><geom type="box" size=".1 .1 .1"/></body></worldbody></mujoco>"""
+    made_with, given = (mujoco.MjModel.from_xml_string(xml.format(dt)) for dt in (0.005, 0.01))
+    history, _ = scenes.stepped(made_with, 250)
+    arrays = {name: history.read(name).astype(np.float32) for name in ("qpos", "qvel")}
+    assert "timestep of 0.005 s" in bs.cross_check(bs.from_arrays(given, **arrays), 0, 0).verdict
+
+
+def test_a_model_that_differs_in_every_step_is_not_called_sensitive():
+    made_with = bare_arm()
+    made_with.actuator_gear *= 1.3
+    history, _ = scenes.stepped(made_with, 100, every=2, ctrl=[2.0, 0.5])
+    arrays = {name: history.read(name).astype(np.float32) for name in ("qpos", "qvel", "ctrl")}
+    found = bs.cross_check(bs.from_arrays(bare_arm(), dt=0.02, **arrays), 0, 0)
+    assert "made with this model" in found.verdict

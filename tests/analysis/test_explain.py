@@ -247,3 +247,27 @@ def test_a_model_with_nothing_to_examine_gives_no_finding():
         "<mujoco><worldbody><body><joint/><geom size='1'/></body></worldbody></mujoco>"
     )
     assert scenes.stepped(model, 0)[0].explain() == scenes.stepped(model, 30)[0].explain() == []
+
+
+def test_a_signal_that_keeps_turning_does_not_hide_a_later_fault():
+    arrays = healthy()
+    arrays["obs"][2:90:2, 3, 1] = arrays["qvel"][95, 7, 0] = np.nan
+    found = [each for each in explained(arrays) if each.kind == "not_finite"]
+    assert [(each.env, each.step) for each in found] == [(3, 2), (3, 4), (3, 6), (3, 8), (7, 95)]
+    assert "The same signal turned at 40 later steps" in found[3].text
+
+
+def test_an_env_whose_action_followed_another_envs_nan_points_at_that():
+    arrays = healthy()
+    arrays["obs"][20, 3, 1] = arrays["action"][30:] = np.nan
+    text = explained(arrays, env=5)[0].text
+    assert "at step 20, obs[1] of env 3 turned NaN" in text and "weights" not in text
+
+
+@pytest.mark.parametrize("flag", ["success", "termination/success"])
+def test_an_episode_that_ends_in_success_is_no_finding(flag):
+    arrays = healthy()
+    arrays["command"] = np.broadcast_to(np.arange(ENVS, dtype=float), (STEPS, ENVS))
+    arrays["done"][50, :10] = True
+    assert [each.kind for each in explained(arrays)] == ["termination", "cause"]
+    assert explained(arrays | {flag: arrays["done"]}) == []

@@ -114,3 +114,14 @@ def test_envs_that_turn_at_once_leave_room_for_a_later_incident(tmp_path):
     assert saved == ["signals-env0-step5.zarr", "signals-env15-step35.zarr"]
     (finding,) = bs.open(tmp_path / saved[0]).explain()
     assert "20 envs turned" in finding.text and "weights are the likely cause" in finding.text
+
+
+def test_a_signal_that_keeps_turning_leaves_room_for_another_fault(tmp_path):
+    def plant(step, row):
+        if 1 <= step <= 18:
+            row["obs"][step, 2] = np.nan
+        row["qpos"][0] = np.nan if step == 30 else 0
+
+    _, saved = record(tmp_path, plant)
+    repeats = [f"signals-env{each}-step{each}.zarr" for each in range(1, 5)]
+    assert saved == ["signals-env0-step30.zarr", *repeats]

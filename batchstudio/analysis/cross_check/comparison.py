@@ -13,6 +13,8 @@ from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model import mujoco_log
 from batchstudio.history.schema import state
 
+# Single precision alone leaves a gap of about 1e-6 after one step.
+_MAX_ROUNDING_GAP = 1e-4
 _TF32_ADVICE = (
     " The cause may be TF32, in which this GPU multiplied matrices with only 10 bits. "
     "Run it again with JAX_DEFAULT_MATMUL_PRECISION=highest."
@@ -95,7 +97,10 @@ def cross_check(
         verdict = inputs.fault(origin, rows[:count], steps, engine_diverged is not None)
         verdict = verdict or timesteps.fault(models.of(env, steps[0]), origin.dt, rows[:count])
     if not verdict:
-        verdict = _verdict(origin.backend, engine_diverged, c_diverged, parted, parted_in_one_step)
+        usual_gap = np.median(step_gap[1 : None if parted is None else steps.index(parted) + 1])
+        verdict = _verdict(
+            origin.backend, engine_diverged, c_diverged, parted, parted_in_one_step, usual_gap
+        )
         if parted is not None and c_diverged is None:
             # Warp does not multiply through JAX.
             verdict += _TF32_ADVICE if origin.tf32 and origin.backend == "mjx" else ""
@@ -115,8 +120,12 @@ def _verdict(
     c_diverged: int | None,
     parted: int | None,
     parted_in_one_step: int | None,
+    usual_gap: float,
 ) -> str:
-    """Returns the verdict. Each number is the first step at which that happened, or None."""
+    """Returns the verdict. Each whole number is the first step at which that happened, or None.
+
+    `usual_gap` is the median gap of a single step, until the two part.
+    """
     if engine_diverged is not None and c_diverged is not None:
         return (
             f"C MuJoCo diverges too, at step {c_diverged}, though the inputs are finite and do not "
@@ -134,6 +143,12 @@ def _verdict(
             f"They part within one step, at step {parted_in_one_step}. "
             "Look at the engine, unless the rows lack an input, or the task has moved a body in "
             "that step."
+        )
+    if usual_gap > _MAX_ROUNDING_GAP:
+        return (
+            f"They part at step {parted}. Until then a single step differs by about "
+            f"{usual_gap:.1g}, which is more than rounding. Check that the rows were made with "
+            "this model, and then look at the engine."
         )
     return (
         f"They part at step {parted}, though no single step up to there differs much. "

@@ -43,7 +43,8 @@ def fault(model: mujoco.MjModel, dt: float, rows: np.ndarray) -> str:
     model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_AUTORESET)
     # Any timestep fits a row at rest, so the rows that move most are tried.
     moved = np.abs(np.diff(rows["qpos"], axis=0)).max(axis=1, initial=0)
-    ends = np.argsort(-moved, kind="stable")[: max(len(moved) // 2, 1)] + 1
+    ends = np.argsort(-moved, kind="stable")[: max(len(moved) // 2, 1)]
+    ends = ends[moved[ends] >= moved[ends[:_TRIED_ROWS][-1]] / 10] + 1
     ends = ends[:: math.ceil(len(ends) / _TRIED_ROWS)]
     timings = [own, *_likely(own.timestep, dt, _dt_by_motion(model, rows, ends))]
     with mujoco_log.captured_warnings():

@@ -55,6 +55,10 @@ class Examination:
         yield from penetration.findings(some, steps)
         yield from chatter.findings(own)
         yield from groups.termination(own)
+        if 1 < len(self._rows.positions) < groups.MIN_ENVS:
+            self.left_out.append(
+                f"To say what sets the worst envs apart takes {groups.MIN_ENVS} envs or more."
+            )
         yield from groups.findings(self._rows, self._env)
 
     def _copied(self, whole: Region, asked: np.ndarray) -> Region:

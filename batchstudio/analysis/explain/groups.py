@@ -13,7 +13,7 @@ from batchstudio.history.query import measures
 from batchstudio.history.region import Region
 from batchstudio.history.schema import channels, endings, signals
 
-_MIN_ENVS = 8
+MIN_ENVS = 8
 _MIN_STEPS = 10
 # Some envs are always the worst. They count only if they lack this share of a typical reward.
 _MIN_SHORTFALL = 0.25
@@ -35,15 +35,15 @@ def termination(rows: Region) -> list[Finding]:
     if list(counts.reasons) == [endings.BY_THE_TASK]:
         what = f"the task ended {episodes} early"
     text = (
-        f"In {counted(len(rows.positions), 'env')}, {what}. Look at the steps before one, such as "
-        f"env {env} at step {step:,}."
+        f"Among {counted(len(rows.positions), 'env')}, {what}. Look at the steps before one, such "
+        f"as env {env} at step {step:,}."
     )
     return [Finding("termination", env, step, channel, None, text)]
 
 
 def findings(rows: Region, env: int | None) -> list[Finding]:
     """Returns the findings `reward_term` and `cause`. With `env`, only those of its own groups."""
-    if len(rows.positions) < _MIN_ENVS:
+    if len(rows.positions) < MIN_ENVS:
         return []
     failures, means = _first_failures(rows), _Means(rows)
     failed, worst = np.isin(rows.envs, list(failures)), means.worst_tenth()
@@ -86,7 +86,7 @@ class _Means:
         """Returns which envs are the tenth with the lowest reward, if that is much lower."""
         known = np.flatnonzero(self._is_known)
         worst = np.zeros(len(self.rows.positions), bool)
-        if not self._names or len(known) < _MIN_ENVS:
+        if not self._names or len(known) < MIN_ENVS:
             return worst
         names = ["reward"] if "reward" in self.of else self.terms
         reward, size = (np.sum([each[n] for n in names], axis=0) for each in (self.of, self._sizes))
@@ -98,7 +98,9 @@ class _Means:
 
 def _first_failures(rows: Region) -> dict[int, int]:
     found: dict[int, int] = {}
-    for steps, arrays in rows.blocks("done", "truncated", "health"):
+    layout = rows.store.layout
+    for steps, arrays in rows.blocks(*tally.needed_channels(layout)):
+        arrays["done"] = (arrays["done"] != 0) & ~tally.succeeded(layout, arrays)
         failed = measures.combined(measures.FAILED, arrays.__getitem__)
         columns = np.flatnonzero(failed.any(axis=0))
         first = steps[failed[:, columns].argmax(axis=0)]

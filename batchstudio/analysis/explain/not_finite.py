@@ -1,5 +1,6 @@
 """Finds where each NaN began, and what followed from it."""
 
+import collections
 import dataclasses
 
 import numpy as np
@@ -11,7 +12,10 @@ from batchstudio.history.region import Region
 from batchstudio.history.schema import channels, signals, state
 
 _MAX_ORIGINS = 32
+_MAX_EXAMINED = 512
 _USUAL_CAUSES = "a division by zero, or a sqrt, log or arccos outside its range"
+
+_Signal = tuple[str | None, str | int | None]
 
 
 @dataclasses.dataclass
@@ -29,26 +33,37 @@ def findings(rows: Region, env: int | None) -> list[Finding]:
     position = None if env is None else np.searchsorted(store.env_ids, env)
     wanted = [turn for turn in turns if position is None or position in turn.positions]
     found: list[Finding] = []
-    for turn in wanted[:_MAX_ORIGINS]:
+    # For each signal, the indices of its findings, and how often it has turned since the last one.
+    listed: dict[_Signal, list[int]] = collections.defaultdict(list)
+    repeats, more = collections.Counter[_Signal](), len(wanted[_MAX_EXAMINED:])
+    for turn in wanted[:_MAX_EXAMINED]:
         onset = onsets.examine(store, turn.step, turn.positions, turn.finite_before)
         if position is not None:
             own = onsets.examine(store, turn.step, np.array([position]), turn.finite_before)
             onset = own._replace(turned=onset.turned, in_every_action=onset.in_every_action)
         # Only a trainer learns, so only there can one env's NaN reach the others.
         has_spread = onset.in_every_action and turn is not turns[0] and store.origin.seed is None
+        signal = onset.bad.channel, onset.bad.component
         if has_spread and position is None:
-            found[0] = found[0]._replace(text=f"{found[0].text} {_spread_text(onset, turns[0])}")
-            continue
-        text = _text(rows, onset)
-        if has_spread:
-            first = onsets.examine(store, turns[0].step, turns[0].positions, 0)
-            text += f" Before that, at step {first.step:,}, {_subject(first)} {_verb(first)}."
-        bad = onset.bad
-        found.append(Finding("not_finite", onset.envs[0], onset.step, *bad[1:3], text))
-    if more := len(wanted[_MAX_ORIGINS:]):
-        text = f"{found[-1].text} Envs turned at {counted(more, 'later step')} too."
-        found[-1] = found[-1]._replace(text=text)
+            found[0] = _extended(found[0], _spread_text(onset, turns[0]))
+        elif len(listed[signal]) == onsets.MAX_OF_ONE_SIGNAL:
+            repeats[signal] += 1
+        elif len(found) == _MAX_ORIGINS:
+            more += 1
+        else:
+            text = _sequel_text(rows, onset, turns[0]) if has_spread else _text(rows, onset)
+            listed[signal].append(len(found))
+            found.append(Finding("not_finite", onset.envs[0], onset.step, *signal, text))
+    for signal, count in repeats.items():
+        text = f"The same signal turned at {counted(count, 'later step')} too."
+        found[listed[signal][-1]] = _extended(found[listed[signal][-1]], text)
+    if more:
+        found[-1] = _extended(found[-1], f"Envs turned at {counted(more, 'later step')} too.")
     return found
+
+
+def _extended(finding: Finding, sentence: str) -> Finding:
+    return finding._replace(text=f"{finding.text} {sentence}")
 
 
 def _turns(rows: Region) -> list[_Turn]:
@@ -156,6 +171,16 @@ def _sequel(rows: Region, onset: Onset) -> str:
     if onset.bad.kind == signals.STATE or not len(diverged):
         return ""
     return f"Its state followed at step {diverged[0]:,}."
+
+
+def _sequel_text(rows: Region, onset: Onset, earliest: _Turn) -> str:
+    """Describes one env's action, which turned with all others after another env's NaN."""
+    first = onsets.examine(rows.store, earliest.step, earliest.positions, 0)
+    return (
+        f"At step {onset.step:,}, {_subject(onset)} {_verb(onset)}, with the actions of "
+        f"{onset.turned:,} envs in all. Before that, at step {first.step:,}, {_subject(first)} "
+        f"{_verb(first)}. An update has most likely carried that into the policy, so begin there."
+    )
 
 
 def _spread_text(onset: Onset, first: _Turn) -> str:

@@ -11,9 +11,9 @@ from batchstudio.history.forward import CONTACTS
 from batchstudio.history.region import Region
 from batchstudio.history.schema import labels
 
-# Depths as shares of the thinner geom's radius. An impact passes the first for a step or two.
+# Depths as shares of the thinner geom's radius. An impact passes the first for a few steps.
 _DEEP_IF_IT_LASTS = 0.4
-_LASTING_SECONDS = 0.1
+_LASTING_SECONDS = 0.16
 _MIN_LASTING_STEPS = 4
 _DEEP = 0.9
 _FLAT = (int(mujoco.mjtGeom.mjGEOM_PLANE), int(mujoco.mjtGeom.mjGEOM_HFIELD))

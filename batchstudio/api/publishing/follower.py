@@ -79,11 +79,12 @@ class Follower:
     def _publish_journal(self, index: RunIndex, is_last: bool) -> None:
         # The newest point may still lack some ranks.
         for point in index.points if is_last or not index.lacks_ranks else index.points[:-1]:
-            for board in self._lacking(key := f"point {point.step}"):
+            for board in self._lacking(key := _key("point", point.step, point.tags)):
                 board.add_scalars(_train_step(point.tags, point.step), _scalars(point))
                 board.published.add(key)
         for dip in index.dips:
-            for board in self._lacking(key := f"dip {dip.step}"):
+            # A dip is published when it is noticed, and again when it is over.
+            for board in self._lacking(key := _key(f"dip to {dip.last}", dip.step, dip.tags)):
                 step = _train_step(dip.tags, dip.step)
                 board.add_text(step, f"{PREFIX}/findings/dip", dips.finding(dip).text)
                 board.published.add(key)
@@ -120,7 +121,12 @@ class Follower:
 
 def _key_of(clip: Clip) -> str:
     env = f" {clip.worst_env}" if clip.why == entries.INCIDENT else ""
-    return f"{clip.why} clip {clip.step}{env}"
+    return _key(f"{clip.why} clip{env}", clip.step, clip.tags)
+
+
+def _key(what: str, step: int, tags: Tags) -> str:
+    # The time tells a new run from a deleted one in the same folder.
+    return f"{what} {step} {tags.get(entries.WALL_TIME)}"
 
 
 def _train_step(tags: Tags, step: int) -> int:

@@ -30,6 +30,7 @@ class ClipFiles(NamedTuple):
     Attributes:
         envs: The envs of the rank that had the worst one, the worst first.
         focus: The step at which to begin to look.
+        dip: The dip that it was saved for, if any.
     """
 
     step: int
@@ -38,6 +39,12 @@ class ClipFiles(NamedTuple):
     paths: tuple[pathlib.Path, ...]
     envs: Sequence[int]
     focus: int
+    dip: Dip | None = None
+
+    def distance(self, step: float) -> float:
+        """Returns how far a step is from this clip's last one, or from any step of its dip."""
+        first, last = (self.step, self.step) if self.dip is None else self.dip[:2]
+        return max(first - step, step - max(last, self.step), 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +83,7 @@ class RunIndex:
         return {r: np.array([point.episodes.get(r, 0) for point in self.points]) for r in reasons}
 
     def nearest_clip(self, step: float) -> ClipFiles | None:
-        return min(self.clips, key=lambda clip: abs(clip.step - step), default=None)
+        return min(self.clips, key=lambda clip: clip.distance(step), default=None)
 
 
 def is_run(path: pathlib.Path) -> bool:
@@ -124,11 +131,10 @@ class RunReader:
                 warnings.warn(text, stacklevel=2)
         found = [entry for journal in journals for entry in journal.entries]
         points = _by_key((each.step, each) for each in found if isinstance(each, Point))
-        clips = self._clips(each for each in found if isinstance(each, SavedClip))
+        dips = _dips(journals)
+        clips = self._clips((each for each in found if isinstance(each, SavedClip)), dips)
         lacks_ranks = bool(points) and len(points[-1]) < max(journals, key=lambda j: j.part).ranks
-        return RunIndex(
-            list(map(self._point, points)), clips, _dips(journals), is_live, lacks_ranks
-        )
+        return RunIndex(list(map(self._point, points)), clips, dips, is_live, lacks_ranks)
 
     def _point(self, ranks: list[Point]) -> Point:
         key = ranks[0].step, len(ranks)
@@ -136,7 +142,8 @@ class RunReader:
             self._merged[key] = ranks[0] if len(ranks) == 1 else _merged_point(ranks)
         return self._merged[key]
 
-    def _clips(self, saved: Iterable[SavedClip]) -> list[ClipFiles]:
+    def _clips(self, saved: Iterable[SavedClip], dips: Sequence[Dip]) -> list[ClipFiles]:
+        noticed = {(dip.noticed, entries.DIP): dip for dip in dips}
         place = self.path / folder.CLIPS
         present = {path.name for path in place.glob("*")}
         groups = _by_key(
@@ -148,8 +155,10 @@ class RunReader:
         for ranks in groups:
             worst = min(ranks, key=lambda each: each.score)
             paths = tuple(place / each.file for each in ranks)
-            tags = ranks[0].tags
-            clips.append(ClipFiles(worst.step, worst.why, tags, paths, worst.envs, worst.focus))
+            tags, dip = ranks[0].tags, noticed.get((worst.step, worst.why))
+            clips.append(
+                ClipFiles(worst.step, worst.why, tags, paths, worst.envs, worst.focus, dip)
+            )
         return clips
 
     def _loose_incidents(self) -> list[ClipFiles]:

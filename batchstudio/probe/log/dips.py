@@ -26,12 +26,13 @@ _SAME_EVENT_STEPS = 128
 
 @dataclasses.dataclass
 class _Signal:
-    """A signal, its column in the totals, and the first step of its newest dip."""
+    """A signal, its column in the totals, and the first and last step of its newest dip."""
 
     name: str
     column: int
     level: Level = dataclasses.field(default_factory=Level)
     began: float = -math.inf
+    ended: float = -math.inf
     is_in_dip: bool = False
     is_reported: bool = False
 
@@ -105,14 +106,17 @@ class DipFinder:
         shortfall = fall.middle * count - total
         if is_new:
             # The dip began where the shortfall from there until now is greatest.
-            backwards = np.cumsum(shortfall[: -_LOOK_BACK_STEPS - 1 : -1])
+            since_level = (fall.earliest + len(fall.values)) * _SAMPLE_STEPS
+            look_back = min(_LOOK_BACK_STEPS, since_level, self._steps[stop - 1] - signal.ended)
+            backwards = np.cumsum(shortfall[: -int(look_back) - 1 : -1])
             signal.began = int(self._steps[stop - 1 - np.argmax(backwards)])
             signal.is_reported = abs(signal.began - other.began) > _SAME_EVENT_STEPS
-        if not signal.is_reported:
-            return []
         first = int(np.searchsorted(self._steps, signal.began))
-        last = first + int(np.argmax(np.cumsum(shortfall[first:])))
-        return [self._described(signal, fall, first, last)]
+        # The newest sample may belong to the next fall.
+        own = shortfall[first : max(stop - fall.falls_again * _SAMPLE_STEPS, first + 1)]
+        last = first + int(np.argmax(np.cumsum(own)))
+        signal.ended = int(self._steps[last])
+        return [self._described(signal, fall, first, last)] if signal.is_reported else []
 
     def _described(self, signal: _Signal, fall: Fall, first: int, last: int) -> Dip:
         stretches = self._totals[:first][-_COMPARED_STEPS:], self._totals[first : last + 1]

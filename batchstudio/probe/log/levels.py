@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import statistics
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,8 @@ _MIN_DEVIATIONS = 6.0
 # After this many falls within `_USUAL_WINDOW`, a dip must be deeper than they were, by a factor.
 _USUAL_FALLS = 3
 _UNUSUAL_FACTOR = 1.5
+# It is a dip too if it lasts this many times as long as they did.
+_UNUSUAL_LENGTH_FACTOR = 4
 
 
 @dataclasses.dataclass
@@ -29,12 +32,16 @@ class Fall:
         level: The level before it.
         drop: How far below the level the signal had to be.
         dip_below: The value below which the fall is a dip.
+        dip_after: The number of samples after which it is a dip at any depth.
+        earliest: How many samples before its first one the signal was last near its level.
         values: The samples so far.
     """
 
     level: float
     drop: float
     dip_below: float
+    dip_after: float
+    earliest: int
     values: list[float] = dataclasses.field(default_factory=list)
 
     @property
@@ -44,15 +51,38 @@ class Fall:
 
     @property
     def is_dip(self) -> bool:
-        return min(self.values) < self.dip_below
+        return min(self.values) < self.dip_below or len(self.values) > self.dip_after
 
     @property
     def has_recovered(self) -> bool:
         return self.values[-1] > self.middle
 
     @property
+    def falls_again(self) -> bool:
+        """Whether the signal had come to rest, and has now dropped as far again."""
+        *rest, newest = self.values[-_SMOOTHING - 1 :]
+        is_flat = len(rest) == _SMOOTHING and max(rest) - min(rest) < self.drop
+        return is_flat and statistics.median(rest) - newest > self.drop
+
+    @property
     def is_over(self) -> bool:
-        return self.has_recovered or len(self.values) >= _MAX_FALL_LENGTH
+        return self.has_recovered or self.falls_again or len(self.values) >= _MAX_FALL_LENGTH
+
+
+class _Median(NamedTuple):
+    """A moving median, with the `least_drop` and the number of its last sample."""
+
+    value: float
+    least_drop: float
+    at: int
+
+
+class _EarlierFall(NamedTuple):
+    """A fall that was over at the sample `at`."""
+
+    at: int
+    depth: float
+    length: int
 
 
 class Level:
@@ -61,11 +91,10 @@ class Level:
     def __init__(self) -> None:
         self._count = 0
         self._fall: Fall | None = None
-        # These two leave out the samples of falls. Each median is kept with its `least_drop`.
+        # These two leave out the samples of falls.
         self._recent = collections.deque[float](maxlen=_NOISE_WINDOW)
-        self._medians = collections.deque[tuple[float, float]](maxlen=_LEVEL_WINDOW)
-        # The last sample and the depth of each recent fall.
-        self._earlier_falls = collections.deque[tuple[int, float]](maxlen=2 * _USUAL_FALLS)
+        self._medians = collections.deque[_Median](maxlen=_LEVEL_WINDOW)
+        self._earlier_falls = collections.deque[_EarlierFall](maxlen=2 * _USUAL_FALLS)
         self._restarted_at = 0
         self._low_after_restart = self._low_after_last_restart = np.inf
 
@@ -93,12 +122,13 @@ class Level:
         fall.values.append(value)
         if fall.is_over:
             self._fall = None
-            self._earlier_falls.append((self._count, fall.level - min(fall.values)))
+            depth = fall.level - min(fall.values)
+            self._earlier_falls.append(_EarlierFall(self._count, depth, len(fall.values)))
             if not fall.has_recovered:
                 # The signal has a new level.
                 self._recent.clear()
                 self._medians.clear()
-                for each in fall.values[-_SMOOTHING:]:
+                for each in fall.values[-_SMOOTHING - 1 : -1]:
                     self._remember(each, least_drop)
         return fall
 
@@ -109,23 +139,28 @@ class Level:
     def _remember(self, value: float, least_drop: float) -> None:
         self._recent.append(value)
         if len(self._recent) >= _SMOOTHING:
-            self._medians.append((statistics.median(list(self._recent)[-_SMOOTHING:]), least_drop))
+            median = statistics.median(list(self._recent)[-_SMOOTHING:])
+            self._medians.append(_Median(median, least_drop, self._count))
 
     def _new_fall(self, value: float) -> Fall | None:
         if not self._medians:
             return None
-        level, least_drop = max(self._medians)
+        level, least_drop, _ = max(self._medians)
         drop = max(_MIN_DROP * abs(level), least_drop)
         if level - value > drop:
             drop = max(drop, _MIN_DEVIATIONS * self._noise())
         if level - value <= drop:
             return None
-        depths = [depth for at, depth in self._earlier_falls if at > self._count - _USUAL_WINDOW]
-        usual = statistics.median(depths) if len(depths) >= _USUAL_FALLS else 0.0
-        dip_below = level - max(drop, _UNUSUAL_FACTOR * usual)
+        dip_below, dip_after = level - drop, np.inf
+        earlier = [each for each in self._earlier_falls if each.at > self._count - _USUAL_WINDOW]
+        if len(earlier) >= _USUAL_FALLS:
+            _, depth, length = np.median(earlier, axis=0).tolist()
+            dip_below = level - max(drop, _UNUSUAL_FACTOR * depth)
+            dip_after = _UNUSUAL_LENGTH_FACTOR * length
         if self._is_after_restart:
-            dip_below = min(dip_below, self._low_after_last_restart - drop)
-        return Fall(level, drop, dip_below)
+            dip_below, dip_after = min(dip_below, self._low_after_last_restart - drop), np.inf
+        held = max(each.at for each in self._medians if each.value >= level - drop / 2)
+        return Fall(level, drop, dip_below, dip_after, self._count - held + _SMOOTHING // 2)
 
     def _noise(self) -> float:
         """Returns the typical deviation from a line through a short stretch of the samples."""

@@ -106,7 +106,7 @@ class RunLog:
         step = rows.steps[-1]
         clip = SavedClip(step, entries.INCIDENT, rows.origin.tags, "", envs, 0.0, step)
         written = self._writer.add_clip(clip, rows)
-        return written.result() if self._writer.wait() else None
+        return written.result() if self._writer.wait(written) else None
 
     def flush(self, store: JoinedStore | None) -> None:
         """Ends the present interval early, and waits for the disk. Give the ring if it is still."""

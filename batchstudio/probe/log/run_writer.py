@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import hashlib
+import itertools
 import os
 import pathlib
 import queue
@@ -30,7 +31,10 @@ from batchstudio.probe.ranks import Rank
 # A disk that takes longer than this for one job is taken to hang, and nobody waits for it.
 _PATIENCE_SECONDS = 30.0
 _MAX_QUEUED_BYTES = 256 << 20
+# The curves and the incidents do not queue behind the other clips.
+_URGENT, _ORDINARY, _LAST = range(3)
 
+_Job = Callable[[], pathlib.Path | None]
 _Written = concurrent.futures.Future[pathlib.Path | None]
 
 
@@ -68,7 +72,8 @@ class RunWriter:
         folder.try_lock(self._journal)
         self._model_name = ""
         self._is_closed = False
-        self._jobs = queue.SimpleQueue[tuple[Callable[[], pathlib.Path | None], _Written] | None]()
+        self._jobs = queue.PriorityQueue[tuple[int, int, _Job, _Written]]()
+        self._numbers = itertools.count()
         self._unfinished: dict[_Written, int] = {}
         self.add(Start(self.first_step, socket.gethostname()))
         # It is a daemon, so that a disk which hangs cannot keep the trainer's process alive.
@@ -76,7 +81,7 @@ class RunWriter:
 
     def add(self, entry: Entry) -> None:
         """Queues an entry for the journal."""
-        self._submit(lambda: self._append(entry), 0)
+        self._submit(lambda: self._append(entry), 0, _LAST if isinstance(entry, End) else _URGENT)
 
     def add_clip(self, clip: SavedClip, rows: MemoryStore) -> _Written:
         """Queues a clip, and gives it its `file`. The result is its path, or None if not saved."""
@@ -85,14 +90,15 @@ class RunWriter:
             self._faults.log_once(
                 "a slow disk", f"The disk of {self.path} is too slow, so some clips are not saved."
             )
-            return self._submit(lambda: None, 0)
-        return self._submit(lambda: self._write_clip(clip, rows), rows.nbytes)
+            return self._submit(lambda: None, 0, _URGENT)
+        priority = _URGENT if clip.why == entries.INCIDENT else _ORDINARY
+        return self._submit(lambda: self._write_clip(clip, rows), rows.nbytes, priority)
 
-    def wait(self) -> bool:
-        """Waits for all that is queued. Returns False if the disk hangs."""
+    def wait(self, only: _Written | None = None) -> bool:
+        """Waits for one clip, or for all that is queued. Returns False if the disk hangs."""
         return all(
             concurrent.futures.wait([each], _PATIENCE_SECONDS).done
-            for each in self._unfinished.copy()
+            for each in (self._unfinished.copy() if only is None else [only])
         )
 
     def close(self, last_step: int) -> None:
@@ -100,21 +106,22 @@ class RunWriter:
             return
         self.add(End(last_step))
         self._is_closed = True
-        self._jobs.put(None)
         if self.wait():
             self._journal.close()
 
-    def _submit(self, job: Callable[[], pathlib.Path | None], size: int) -> _Written:
+    def _submit(self, job: _Job, size: int, priority: int) -> _Written:
         future = _Written()
         if self._is_closed:
             future.set_result(None)
             return future
         self._unfinished[future] = size
-        self._jobs.put((job, future))
+        self._jobs.put((priority, next(self._numbers), job, future))
         return future
 
     def _work(self) -> None:
-        for job, future in iter(self._jobs.get, None):
+        priority = _URGENT
+        while priority != _LAST:
+            priority, _, job, future = self._jobs.get()
             result = None
             with self._faults.contained(f"write its log in {self.path}"):
                 result = job()

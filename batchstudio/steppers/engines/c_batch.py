@@ -3,6 +3,7 @@
 import copy
 import threading
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import mujoco
 import numpy as np
@@ -18,9 +19,17 @@ from batchstudio.history.schema import state
 UNSUPPORTED = {"sleep": mujoco.mjtEnableBit.mjENBL_SLEEP, "IPC": mujoco.mjtEnableBit.mjENBL_IPC}
 
 
-def refined(rounded: np.ndarray, exact: np.ndarray) -> np.ndarray:
-    """Returns `exact` where `rounded` is still its rounding, and elsewhere the edited `rounded`."""
-    return np.where(exact.astype(rounded.dtype) == rounded, exact, rounded)
+class Results(NamedTuple):
+    """Arrays to be filled: each env's new state in doubles, and its state and outputs rounded."""
+
+    exact: np.ndarray
+    rounded: np.ndarray
+
+
+def refine(out: np.ndarray, rounded: np.ndarray, exact: np.ndarray) -> None:
+    """Writes `exact` where `rounded` is still its rounding, and elsewhere the edited `rounded`."""
+    out[:] = exact
+    np.copyto(out, rounded, where=exact.astype(rounded.dtype) != rounded)
 
 
 class CBatch:
@@ -41,25 +50,24 @@ class CBatch:
         self._lock = threading.Lock()
 
     def run(
-        self, steps: bool, rounded: np.ndarray, exact: np.ndarray, fields: Fields
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Takes a step, or with `steps=False` a forward pass, from `[envs, size]` states.
-
-        Returns:
-            The new states in doubles. Then, rounded, each env's state and outputs side by side.
-        """
+        self, steps: bool, rounded: np.ndarray, exact: np.ndarray, fields: Fields, results: Results
+    ) -> None:
+        """Takes a step, or with `steps=False` a forward pass, from `[envs, size]` states."""
         with self._lock, np.errstate(all="ignore"), mujoco_log.captured_warnings():
             batch = self._batch_with(len(exact), fields)
-            batch.state[:] = refined(rounded, exact)
+            states = batch.state
+            refine(states, rounded, exact)
             # C MuJoCo can fail outright on a state that has diverged.
-            is_sound = np.abs(rounded).max(axis=1) <= state.LIMIT
+            is_sound = None
+            if not -state.LIMIT <= rounded.min() <= rounded.max() <= state.LIMIT:
+                is_sound = np.abs(rounded).max(axis=1) <= state.LIMIT
             try:
-                (batch.step if steps else batch.forward)(None if is_sound.all() else is_sound)
+                (batch.step if steps else batch.forward)(is_sound)
             except mujoco_batch.SimulationError as error:
                 batch.qpos[error.ids] = np.nan
+            results.exact[:] = states
             outputs = [batch.bind(name).reshape(len(exact), -1) for name in self._outputs]
-            flat = np.concatenate([batch.state, *outputs], axis=1, dtype=rounded.dtype)
-            return batch.state.copy(), flat
+            np.concatenate([states, *outputs], axis=1, out=results.rounded)
 
     def _batch_with(self, count: int, fields: Mapping[str, np.ndarray]) -> mujoco_batch.Batch:
         if count not in self._batches:
@@ -79,4 +87,4 @@ class CBatch:
     def _set_fields(self, batch: mujoco_batch.Batch, fields: Mapping[str, np.ndarray]) -> None:
         for name, values in fields.items():
             nominal = np.asarray(get_field(self._model, name))
-            batch.expand(name)[:] = refined(values.reshape(len(values), *nominal.shape), nominal)
+            refine(batch.expand(name), values.reshape(len(values), *nominal.shape), nominal)

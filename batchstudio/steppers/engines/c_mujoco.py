@@ -9,7 +9,7 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,9 +17,11 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 from jax.core import Tracer
+from jax.experimental.buffer_callback import buffer_callback
 from mujoco import batch as mujoco_batch
 from mujoco import mjx
 from mujoco.mjx._src import types
+from numpy.typing import ArrayLike
 
 from batchstudio import errors, patching
 from batchstudio.history.model import jax_models, model_files
@@ -123,21 +125,22 @@ def _run(
     rounded = jnp.concatenate([jnp.ravel(like[part]) for part in state.PARTS], dtype=float)
 
     def on_host(
-        rounded: jax.Array, doubles: jax.Array, fields: dict[str, jax.Array]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        leading = rounded.shape[:-1]
+        results: Sequence[ArrayLike],
+        rounded: ArrayLike,
+        doubles: ArrayLike,
+        fields: dict[str, ArrayLike],
+    ) -> None:
+        count = math.prod(np.shape(rounded)[:-1])
 
-        def by_env(array: jax.Array) -> np.ndarray:
-            return np.asarray(array).reshape(math.prod(leading), -1)
+        def by_env(array: ArrayLike) -> np.ndarray:
+            return np.asarray(array).reshape(count, -1)
 
         own = {name: by_env(values) for name, values in fields.items()}
-        exact, flat = batch.run(steps, by_env(rounded), by_env(doubles).view(np.float64), own)
-        return exact.view(np.uint32).reshape(*leading, -1), flat.reshape(*leading, -1)
+        filled = c_batch.Results(by_env(results[0]).view(np.float64), by_env(results[1]))
+        batch.run(steps, by_env(rounded), by_env(doubles).view(np.float64), own, filled)
 
     shapes = private.doubles, jax.ShapeDtypeStruct((sum(sizes),), rounded.dtype)
-    doubles, flat = jax.pure_callback(
-        on_host, shapes, rounded, private.doubles, fields, vmap_method="broadcast_all"
-    )
+    doubles, flat = _as_traceable(on_host, shapes)(rounded, private.doubles, fields)
     new = {
         name: values.reshape(np.shape(old)).astype(jnp.result_type(old))
         for (name, old), values in zip(
@@ -146,6 +149,24 @@ def _run(
     }
     supplied = {name: new.pop(name) for name in _SUPPLIED if name in new}
     return data.replace(**new, _impl=dataclasses.replace(private, doubles=doubles, **supplied))
+
+
+def _as_traceable(
+    on_host: Callable[..., None], shapes: tuple[jax.Array, jax.ShapeDtypeStruct]
+) -> Callable[..., tuple[jax.Array, jax.Array]]:
+    """Takes a function that fills its first argument, a pair of arrays with these shapes."""
+    if jax.default_backend() == "cpu":
+        # `pure_callback` makes a JAX array of each argument, which takes as long as the physics.
+        return buffer_callback(lambda _, *rest: on_host(*rest), shapes, vmap_method="broadcast_all")
+
+    def with_new_arrays(rounded: jax.Array, *rest: object) -> list[np.ndarray]:
+        results = [np.empty((*rounded.shape[:-1], *each.shape), each.dtype) for each in shapes]
+        on_host(results, rounded, *rest)
+        return results
+
+    return functools.partial(
+        jax.pure_callback, with_new_arrays, list(shapes), vmap_method="broadcast_all"
+    )
 
 
 def _differences(

@@ -73,7 +73,7 @@ def _draw_selection(ui: Widgets, controls: Controls) -> None:
     ui.label("Show")
     ui.same_line(3.5)
     options = [f"{count} of {total:,}" for count in counts]
-    picked = ui.choice("shown", f"{controls.grid.shown_nsim} of {total:,}", options, 9)
+    picked = ui.choice("shown", f"{min(controls.grid.shown_nsim, total)} of {total:,}", options, 9)
     if picked is not None:
         controls.show(counts[picked])
     controls.follow = ui.checkbox("follow", "Follow the selected env", controls.follow)

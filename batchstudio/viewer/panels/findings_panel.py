@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from batchstudio.analysis.explain import dips
 from batchstudio.analysis.explain.examination import Examination
 from batchstudio.analysis.explain.finding import Finding
 from batchstudio.history.indices import span
@@ -16,6 +17,7 @@ from batchstudio.viewer.ui.widgets import Widgets
 # The title of each kind of finding, and the overlay that shows it.
 _KINDS = {
     "not_finite": ("Not finite", ""),
+    "dip": ("Dip", "trail"),
     "dropped": ("Dropped by the engine", "contacts"),
     "saturation": ("At a force limit", "joints"),
     "joint_limit": ("At a joint limit", "joints"),
@@ -141,6 +143,8 @@ class FindingsPanel:
         if env is None and among is not None and len(among) < controls.num_envs:
             scope += f" Only the clip's {len(among)} envs. Pause training to examine all."
         self.examined = examined = Examined(scope, left_out=examination.left_out)
+        if (clip := controls.report.clip) is not None and clip.dip is not None and env is None:
+            examined.findings.append(dips.finding(clip.dip))
         for finding in examination.findings():
             examined.findings.append(finding)
         examined.is_complete = True

@@ -20,7 +20,8 @@ def draw(ui: Widgets, key: str, query: BackgroundQuery[_T]) -> None:
         ui.same_line()
         ui.text("Stopped.", widgets.MUTED)
     elif meter.what and query.seconds_busy > _MIN_SECONDS:
-        ui.text(meter.what, widgets.MUTED, wrap=True)
+        first = "" if meter.fraction else ". The first time, it may have to compile."
+        ui.text(meter.what + first, widgets.MUTED, wrap=True)
         if ui.button(f"Stop###{key}stop", width=_BUTTON_EMS):
             query.stop()
         ui.same_line()

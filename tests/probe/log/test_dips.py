@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import batchstudio as bs
 from batchstudio.history.ring import packing, totals
 from batchstudio.probe.log.dips import DipFinder
 from tests.support import logged
@@ -88,3 +89,40 @@ def test_explain_names_the_step_the_term_and_the_reason(tmp_path):
     assert abs(length.step - 1000) < 5 and "in 1,000 steps: tripped from 0 to" in length.text
     clips = [clip for clip in run.clips if clip.why == "dip"]
     assert [{500, 1000} & set(clip.history.steps) for clip in clips] == [{500}, {1000}]
+
+
+def test_a_collapse_is_a_dip_even_after_brief_falls_as_deep():
+    reward = 1 - 0.7 * (STEPS % 1000 > 970) * (STEPS < 4000) - 0.7 * (STEPS >= 5000)
+    assert [dip.step for dip in dips_of(reward + noise(0, 0.01))] == [971, 1971, 2971, 5000]
+
+
+def test_a_second_fall_during_a_dip_is_a_dip_of_its_own():
+    reward = 1 - 0.4 * (STEPS >= 1000) + noise(0, 0.01)
+    reward[1300:1350] -= 0.5
+    first, second = dips_of(reward)
+    assert (first.step, second.step, second.last) == (1000, 1300, 1349) and first.last < 1300
+
+
+def test_a_dip_does_not_begin_before_its_level_was_reached():
+    reward = 1 + noise(0, 0.01)
+    reward[1000:1100] += 1
+    assert [dip.step for dip in dips_of(reward)] == [1100]
+
+
+def test_a_dip_has_the_trainers_step_of_its_start_and_a_click_in_it_opens_its_clip(tmp_path):
+    table = logged.rows(800, dips=[range(490, 620)])
+    with bs.Probe(logged.MODEL, history=4.0, dt=logged.DT, log=tmp_path, log_every=300) as probe:
+        for step in range(800):
+            probe.tag(train_step=10 * step)
+            probe.record({name: each[step] for name, each in table.items()})
+    run = bs.Run(tmp_path)
+    assert "at step 490 (the trainer's step 4,900)" in run.explain()[0].text
+    index = run.reader.read()
+    assert [index.nearest_clip(step).why for step in (300, 492, 615)] == ["periodic", "dip", "dip"]
+
+
+def test_a_damaged_incident_does_not_hide_the_dips(tmp_path):
+    run = logged.eventful(tmp_path)
+    next(tmp_path.glob("clips/*incident*")).write_bytes(b"damaged")
+    with pytest.warns(UserWarning, match="An incident is left out"):
+        assert [each.kind for each in run.explain()] == ["dip"]

@@ -8,6 +8,7 @@ import pytest
 
 import batchstudio as bs
 from batchstudio.rl.tasks.cartpole import Cartpole
+from batchstudio.steppers.engines import c_mujoco
 from tests.support import compiles, trainers
 from tests.support.tasks import TEST_DATA, bare_arm
 
@@ -126,3 +127,17 @@ def test_a_task_that_reads_what_c_cannot_supply_is_refused_with_the_fields_name(
     assert "callback" not in str(
         jax.make_jaxpr(task.step)(task.reset(jax.random.key(0)), jnp.zeros(1))
     )
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_the_host_is_called_in_the_same_way_from_any_platform(monkeypatch, platform):
+    def on_host(results, rounded, factors):
+        np.asarray(results[0])[...] = np.asarray(rounded) * np.asarray(factors["a"])[:, None]
+        np.asarray(results[1])[...] = np.asarray(rounded)[:, :1]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: platform)
+        call = c_mujoco._as_traceable(on_host, (jnp.zeros(2), jax.ShapeDtypeStruct((1,), "f")))
+    rounded = np.arange(6, dtype="f").reshape(3, 2)
+    scaled, first = jax.jit(jax.vmap(lambda row: call(row, {"a": jnp.float32(2)})))(rounded)
+    np.testing.assert_array_equal(np.c_[scaled, first], np.c_[2 * rounded, rounded[:, 0]])
