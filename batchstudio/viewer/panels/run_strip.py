@@ -60,6 +60,8 @@ class RunStrip:
         if report.clip is not self._shown and report.store.origin.parent is None:
             self._shown = report.clip
             self._wanted = report.clip and (self._wanted or report.clip)
+            if report.clip is not None and (dip := report.clip.dip) is not None:
+                self.name = "reward" if dip.signal == entries.REWARD else EPISODE_LENGTH
 
     def open(self, clip: ClipFiles | None) -> None:
         if clip is not None and clip != self._wanted:
@@ -148,11 +150,9 @@ class RunStrip:
                 self.open(marks[nearest])
 
     def _description(self, clip: ClipFiles) -> str:
-        own = [
-            dip for dip in self.index.dips if clip.why == entries.DIP and dip.noticed == clip.step
-        ]
-        texts = [_title(clip), *(textwrap.fill(dips.finding(dip).text, 70) for dip in own)]
-        return "\n".join(texts)
+        if clip.dip is None:
+            return _title(clip)
+        return f"{_title(clip)}\n{textwrap.fill(dips.finding(clip.dip).text, 70)}"
 
     def _current_curves(self) -> Curves:
         """Returns the chosen curve at evenly spaced steps. A point stands for all it covers."""
@@ -177,10 +177,11 @@ def _order(clip: ClipFiles) -> tuple[int, str, int]:
 
 
 def _title(clip: ClipFiles) -> str:
-    what = {entries.PERIODIC: "Clip", entries.DIP: "Dip", entries.INCIDENT: "Incident"}[clip.why]
-    return (
-        f"{what} up to step {clip.step:,}" if what == "Clip" else f"{what} at step {clip.focus:,}"
-    )
+    if clip.dip is not None:
+        return f"Dip of the {clip.dip.signal} from step {clip.dip.step:,}"
+    if clip.why == entries.PERIODIC:
+        return f"Clip up to step {clip.step:,}"
+    return f"{clip.why.capitalize()} at step {clip.focus:,}"
 
 
 def _place_in_list(name: str) -> tuple[bool, ...]:
