@@ -104,6 +104,9 @@ def branch(
         batch = Batch(made, env_sharding, model, parent)
     row = _row(past.request, past.steps[0])
     resume = _row(past.request_resume, past.steps[0]) if past.resume else {}
+    if (live := live_task(past.origin)) and policy not in (None, live.recipe.policy):
+        # One policy's memory means nothing to another.
+        resume = {path: v for path, v in resume.items() if not path.startswith(".memory")}
     if past.resume is None and not replayed:
         obs, resume = _approximate_resume(batch, row)
         row = obs | {

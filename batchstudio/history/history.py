@@ -276,7 +276,10 @@ def history_of(source: Any) -> History:
     """Returns the history that a user gave, or the history of the simulation that they gave."""
     history = getattr(source, "history", source)
     if not isinstance(history, History):
-        raise errors.Error(f"Give a History or a Simulation, not {type(source).__name__}.")
+        raise errors.Error(
+            f"Give a History or a Simulation, not {type(source).__name__}. For a path, use "
+            "batchstudio.open."
+        )
     return history
 
 

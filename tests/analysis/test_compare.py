@@ -12,6 +12,7 @@ from batchstudio.analysis.compare import differences
 from batchstudio.api.source_factory import SourceFactory
 from batchstudio.overlays.registry import Choice
 from tests.support.logged import MODEL
+from tests.support.tasks import bare_arm
 
 STEPS, ENVS = 40, 30
 
@@ -110,3 +111,14 @@ def test_the_window_has_the_ghost_both_curves_and_the_difference(pair, show):
     assert "ghost" in window.controls.overlays.names
     (shape,) = Choice.parse(["ghost"]).draw(window.controls.history.frame(7, 20)).shapes
     assert shape.start == pytest.approx(pair[1].frame(7, 20).data.geom_xpos[1])
+
+
+@pytest.mark.parametrize(("noise", "paired"), [(0.1, True), (5.0, False)])
+def test_once_the_start_is_gone_envs_are_paired_only_if_they_were_reset_alike(noise, paired):
+    options = {"backend": "mujoco", "num_envs": 3, "history": 0.1}
+    a = bs.Simulation(bare_arm(), reset_noise=0.1, **options)
+    b = bs.Simulation(bare_arm(), reset_noise=noise, policy="random", **options)
+    a.step(30)
+    b.step(30)
+    found = bs.compare(a, b)
+    assert (found.paired, "paired by their seed" in found.note) == (paired, paired)

@@ -35,7 +35,7 @@ class Comparison:
 
     Attributes:
         paired: Whether each env is compared with itself.
-        note: Why they are not paired, or which envs are left out.
+        note: Why they are not paired, or what is left out.
         num_envs: How many envs of `a` and of `b` are compared.
         steps: The steps of `a` that are compared.
         reward: The mean reward in a step, or None if either history has none.
@@ -58,7 +58,7 @@ class Comparison:
 
     def sentences(self) -> list[str]:
         """Returns the summary without the lists of envs."""
-        found = [f"{counted(self.num_envs[0], 'env')} are paired, over steps {span(self.steps)}."]
+        found = [f"Paired: {counted(self.num_envs[0], 'env')}, over steps {span(self.steps)}."]
         found = [*(found if self.paired else ()), *filter(None, [self.note])]
         if self.reward is not None:
             found.append(_sentence("The mean reward", self.reward, ".3g"))

@@ -17,7 +17,7 @@ class Pairing(NamedTuple):
 
     Attributes:
         is_paired: Whether both have the same envs and steps, which started from the same states.
-        note: Why they are not paired, or which envs are left out.
+        note: Why they are not paired, or what is left out.
     """
 
     a: Region
@@ -40,11 +40,17 @@ def of(a: Store, b: Store) -> Pairing:
     why = "they have no step in common" if not steps else "they have no env in common"
     if steps and len(ids):
         agree = _start_alike(Region(a, steps, in_a), Region(b, steps, in_b))
+        notes = []
+        if 2 * agree.sum() < len(ids) and steps.start > 0 and _seeded_alike(a, b):
+            agree[:] = True
+            notes.append("Their starting states are gone, so the envs are paired by their seed.")
         if 2 * agree.sum() >= len(ids):
-            most = max(len(a.env_ids), len(b.env_ids))
-            note = f"The other {most - agree.sum():,} envs have no partner, and are left out."
+            if others := max(len(a.env_ids), len(b.env_ids)) - int(agree.sum()):
+                notes.append(f"{others:,} of the envs have no partner, and are left out.")
+            if a.steps != b.steps:
+                notes.append("Steps that only one of the two has are left out.")
             pair = Region(a, steps, in_a[agree]), Region(b, steps, in_b[agree])
-            return Pairing(*pair, True, "" if agree.sum() == most else note)
+            return Pairing(*pair, True, " ".join(notes))
         why = f"their envs do not have the same states at step {steps[0]:,}"
     # The envs' failures can be compared only over equally many steps.
     count = len(steps) or min(len(a.steps), len(b.steps))
@@ -53,8 +59,7 @@ def of(a: Store, b: Store) -> Pairing:
 
 
 def _start_alike(a: Region, b: Region) -> np.ndarray:
-    """Returns for each env whether it started from the same state in both."""
-    first, second = a.store.origin, b.store.origin
+    """Returns for each env whether it has the same state in both, at their first step."""
     agree = np.full(
         len(a.positions), a.store.layout.fields["qpos"].shape == b.store.layout.fields["qpos"].shape
     )
@@ -63,10 +68,16 @@ def _start_alike(a: Region, b: Region) -> np.ndarray:
             r.store.request(np.array(r.steps[:1]), r.positions, part).result()[0] for r in (a, b)
         )
         agree &= np.isclose(next(values), next(values), _SAME_STATE, _SAME_STATE).all(axis=1)
-    # Once row 0 has left the ring, the seed still tells that each env had the same random keys.
-    is_seeded_alike = (
-        first.seed is not None
-        and (first.seed, first.task) == (second.seed, second.task)
-        and first.parent is second.parent is None
-    )
-    return agree | (is_seeded_alike and a.steps.start > 0)
+    return agree
+
+
+def _seeded_alike(a: Store, b: Store) -> bool:
+    """Returns whether each env of two simulations was reset in the same way, with the same key."""
+
+    def start(store: Store) -> tuple[object, ...]:
+        origin = store.origin
+        options = map(origin.recipe.get, ("keyframe", "reset_noise", "settings"))
+        return origin.seed, origin.task, store.layout.fields["qpos"].shape, *options
+
+    are_simulations = a.origin.seed is not None and a.origin.parent is b.origin.parent is None
+    return are_simulations and start(a) == start(b)

@@ -3,6 +3,7 @@
 import math
 import pathlib
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -84,6 +85,10 @@ class OnnxPolicy(StoredPolicy):
             offered = {key: offered[key]}
         sizes = {key: getattr(value, "size", 0) for key, value in offered.items()}
         fitting = [key for key, size in sizes.items() if size == math.prod(shape)]
+        if not fitting and len(shape) > 1 and math.prod(shape[1:]) in sizes.values():
+            raise errors.Error(
+                f"{self.path} takes a batch of {shape[0]} envs. Export it with a batch of 1."
+            )
         if not fitting:
             has = ", ".join(f"{key} has {size}" for key, size in sizes.items())
             raise errors.Error(
@@ -104,5 +109,12 @@ def _read(path: pathlib.Path) -> tuple[pathlib.Path, "Graph"]:
     if path.is_dir():
         if not (paths := files_in(path)):
             raise errors.Error(f"There is no {SUFFIX} file in {path}.")
+        # Training may still be writing the newest file.
+        if len(paths) > 1:
+            try:
+                return _read(paths[-1])
+            except errors.Error as error:
+                warnings.warn(f"{error} {paths[-2].name} is used instead.", stacklevel=2)
+                paths.pop()
         path = paths[-1]
     return path.absolute(), Graph(path)

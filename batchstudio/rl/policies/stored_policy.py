@@ -37,7 +37,7 @@ class StoredPolicy(Actor):
         self.problem = ""
         if count:
             self.problem = (
-                f"The weights of {self.path} are not finite: {count:,} are NaN or infinite. "
+                f"The weights of {self.path} are not finite, with NaN or infinity in {count:,}. "
                 "Training had diverged by then, so give an earlier checkpoint."
             )
             warnings.warn(self.problem, stacklevel=4)

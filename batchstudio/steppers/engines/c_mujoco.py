@@ -106,7 +106,15 @@ class MujocoEngine(engine.Engine):
                 mjx, "make_data", lambda *_, **__: _data_of(model, mujoco.MjData(model))
             ),
         ):
-            yield
+            try:
+                yield
+            except errors.Error as error:
+                if "requires JAX backend" not in str(error):
+                    raise
+                raise errors.Error(
+                    f"{error} The mujoco backend replaces only mjx.step and mjx.forward, so call "
+                    "those, and call them through the module mjx."
+                ) from error
 
 
 def _run(

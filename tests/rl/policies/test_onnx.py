@@ -124,5 +124,16 @@ def test_a_file_that_cannot_be_run_is_refused_with_the_cause(exports, tmp_path):
     }.items():
         with pytest.raises(bs.Error, match=message):
             bs.Simulation(Fixed(), policy=path)
-    with pytest.warns(UserWarning, match="are not finite: 2 are NaN"):
+    with pytest.warns(UserWarning, match="are not finite, with NaN or infinity in 2"):
         bs.Simulation(Fixed(), policy=exports / "nan.onnx", num_envs=1)
+
+
+def test_a_folder_whose_newest_file_is_unfinished_starts_with_the_one_before(exports, tmp_path):
+    whole = (exports / "mlp_traced.onnx").read_bytes()
+    (tmp_path / "model_9.onnx").write_bytes(whole)
+    (tmp_path / "model_10.onnx").write_bytes(whole[:900])
+    with pytest.warns(UserWarning, match=r"model_9\.onnx is used instead"):
+        sim = bs.Simulation(Fixed(), policy=tmp_path, num_envs=1)
+    sim.step(1)
+    expected = episode_of(tmp_path / "model_9.onnx")[0]
+    assert sim.history.read("action")[1].item() == pytest.approx(expected, abs=1e-5)

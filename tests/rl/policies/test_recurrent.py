@@ -47,3 +47,12 @@ def test_memory_starts_afresh_with_each_episode_and_a_rewind_and_a_branch_repeat
 def test_a_mistake_is_named(step, initial, message):
     with pytest.raises(bs.Error, match=message):
         bs.Simulation(Counter(), policy=bs.Recurrent(step, initial))
+
+
+def test_another_policy_in_a_branch_starts_with_its_own_memory():
+    counting = bs.Recurrent(lambda obs, memory, rng: (memory, memory + 1), jnp.zeros(1))
+    sim = bs.Simulation(Counter(9), policy=counting, num_envs=1)
+    sim.step(4)
+    twin = bs.branch(sim, 0, 3, policy=bs.Recurrent(counting.step, jnp.full(1, 50.0)))
+    twin.step(2)
+    assert twin.history.read("action").ravel()[1:].tolist() == [50, 51]
