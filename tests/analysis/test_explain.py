@@ -63,10 +63,14 @@ def test_noise_is_no_finding(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["cartpole", "quadruped", "arm", "pile"])
-def test_the_built_in_tasks_raise_no_false_alarm(task):
+@pytest.mark.parametrize(
+    ("task", "backend"),
+    # MJX takes minutes for the last two, as the tests compile it.
+    [("cartpole", "mjx"), ("quadruped", "mjx"), ("arm", "mujoco"), ("pile", "mujoco")],
+)
+def test_the_built_in_tasks_raise_no_false_alarm(task, backend):
     for seed in range(3):
-        sim = bs.Simulation(task, num_envs=32, seed=seed)
+        sim = bs.Simulation(task, backend=backend, num_envs=32, seed=seed)
         sim.step(200)
         found = sim.history.explain()
         # Some of their episodes do end early, and saying so is no alarm.

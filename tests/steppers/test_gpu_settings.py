@@ -142,7 +142,7 @@ def test_a_recording_keeps_the_precision_and_the_cross_check_names_tf32(
         def step(self, state, action):
             traced.append(jax.default_matmul_precision.value)
             state = super().step(state, action)
-            return state.replace(data=state.data.replace(qvel=state.data.qvel + 0.01))
+            return state._replace(data=state.data.replace(qvel=state.data.qvel + 0.01))
 
     monkeypatch.setattr(jax_devices, "uses_tf32", lambda precision: precision == "default")
     with jax.default_matmul_precision(precision):

@@ -157,7 +157,9 @@ def swings():
 )
 def test_a_condition_means_what_it_says(swings, text, envs):
     ring = swings.store
-    table = condition_tables.ConditionTable.of(ring.layout, search.condition_of(ring, text))
+    table = condition_tables.ConditionTable.of(
+        ring.layout, search.condition_of(ring, text, with_derived=False)
+    )
     met = ring.parts[0].run(condition_tables.meets, ring.layout, np.int32(0), table)
     assert np.flatnonzero(met.result()).tolist() == envs
 
@@ -178,7 +180,7 @@ def test_a_condition_means_what_it_says(swings, text, envs):
 )
 def test_a_condition_that_does_not_parse_is_pointed_at(swings, text, place, cause):
     with pytest.raises(bs.Error, match=cause) as raised:
-        search.condition_of(swings.store, text)
+        search.condition_of(swings.store, text, with_derived=False)
     assert str(raised.value).endswith(f"\n  {text}\n  {' ' * place}^")
 
 

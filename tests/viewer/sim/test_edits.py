@@ -102,17 +102,20 @@ def test_a_plugins_forces_and_edits_after_a_step_reach_the_device(show, arm):
 
 
 def test_a_recorded_force_on_show_is_not_applied_again(show, counter):
+    # The window plays until it is paused, and could fill the short ring meanwhile.
+    window = paused_at_the_newest(show, counter)
+    pushed = window.report.step + 1
     counter.batch.set_overrides(0, xfrc_applied=np.full((2, 6), 10.0))
     counter.step(1)
     counter.batch.clear_overrides()
     counter.step(1)
-    window = show(counter)
-    window.pause_at(1)
+    window.until(lambda: window.report.steps[-1] == pushed + 1)
+    window.pause_at(pushed)
     assert window.viewer.data.xfrc_applied.all()
     window.controls.seek(10**6)
     window.controls.step_forward()
-    window.until(lambda: window.report.step > 2)
-    assert not counter.history.read("xfrc_applied")[2:].any()
+    window.until(lambda: window.report.step > pushed + 1)
+    assert not counter.history.read("xfrc_applied", steps=[pushed + 1, pushed + 2]).any()
 
 
 def test_keys_steer_the_selected_envs_command_until_it_is_handed_back(show, puck):

@@ -47,7 +47,9 @@ def test_a_saved_plugin_is_swapped_and_a_broken_one_is_not(show, counter, tmp_pa
     save(file := tmp_path / "says.py", PLUGIN.format("'old'"))
     with user_plugins.reloading("Says"):
         window = show(counter, [file])
-        window.pause_at(0)
+        window.controls.seek(10**6)
+        window.until(lambda: window.report.paused)
+        counter.wait()
         counter.step(3)
         steps, before = counter.history.steps, counter.history.read("qpos")
         window.viewer.camera.azimuth, says = 12.0, window.find("Says")
