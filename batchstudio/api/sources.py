@@ -14,7 +14,6 @@ from batchstudio import errors
 from batchstudio.analysis.lazy_pass import LazyPass
 from batchstudio.api import trainers
 from batchstudio.history.history import History
-from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models
 from batchstudio.history.origin import IncidentMark, Origin
@@ -22,6 +21,7 @@ from batchstudio.history.recording import rollouts
 from batchstudio.history.recording.contents import Contents
 from batchstudio.history.recording.joined_recordings import JoinedRecordings
 from batchstudio.history.recording.reader import RecordingStore
+from batchstudio.history.recording.rollout_store import RolloutStore
 from batchstudio.history.runs import index
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import state
@@ -60,9 +60,8 @@ def open(
     if path.suffix.lower() in rollouts.SUFFIXES and not path.is_dir():
         if model is None:
             raise errors.Error(f"{path} is a rollout, which has no model. Give it with --model.")
-        arrays, axes = rollouts.from_file(path, model, axes)
-        own_dt = arrays.pop("dt", np.array(None)).ravel().tolist()[0]
-        return _rollout(path.name, model, arrays, own_dt if dt is None else dt, axes)
+        arrays, dt, axes = rollouts.from_file(path, model, dt, axes)
+        return _rollout(path.name, model, arrays, dt, axes, copy=False)
     if axes is not None or dt is not None:
         raise errors.Error("--axes and --dt are for rollouts. A recording knows its own.")
 
@@ -126,7 +125,8 @@ def from_arrays(
         model: An `MjModel`, an `MjSpec` or a path.
         qpos: The poses.
         dt: Seconds per step. By default it comes from `time`, or else is the model's timestep.
-        axes: The leading axes, if they differ: `envs,steps`, or `envs` for a single step.
+        axes: The leading axes, if they differ and `time` does not show it: `envs,steps`, or `envs`
+            for a single step.
         **channels: More of the state by its `MjData` names, `reward`, `done`, or your own.
     """
     model = model_files.resolve(model)
@@ -163,13 +163,17 @@ def from_states(
 
 
 def _rollout(
-    name: str, model: mujoco.MjModel, arrays: Mapping[str, Any], dt: float | None, axes: str | None
+    name: str,
+    model: mujoco.MjModel,
+    arrays: Mapping[str, Any],
+    dt: float | None,
+    axes: str | None,
+    copy: bool = True,
 ) -> History:
-    layout, rows, dt = rollouts.rows(model, arrays, dt, axes)
-    ids = np.arange(rows.shape[1])
-    models = Models(lambda: model, dict, ids)
+    channels, dt = rollouts.completed(model, arrays, dt, axes, copy)
+    models = Models(lambda: model, dict, np.arange(channels["qpos"].shape[1]))
     origin = Origin(models, LazyPass("mujoco"), name, "mujoco", dt)
-    return History(MemoryStore(origin, layout, ids, 0, rows))
+    return History(RolloutStore(origin, channels))
 
 
 def _channels(given: Any) -> dict[str, Any]:

@@ -24,7 +24,9 @@ from batchstudio.probe import warp_data
 from batchstudio.probe.faults import Faults
 
 _DATA_FIELDS = frozenset(dir(mujoco.MjData))
-_USUAL_CHANNELS = (*naming.SCALARS, "action", "command", "metrics", "obs", "timeout")
+_USUAL_CHANNELS = {*naming.SCALARS, "command", "metrics", "timeout"}.union(
+    *naming.OTHER_NAMES.values()
+)
 # A NaN in these, or in a signal, would count as a failure or as the end of an episode.
 _NEVER_NAN = (*state.PARTS, "done", "truncated", "episode_step")
 # Signed and unsigned integers count as equally wide.
@@ -65,7 +67,8 @@ def named_values(
     found = {name: v for name, v in found.items() if v is not None and 0 not in _shape(v)}
     for name, value in channels.items():
         naming.add(found, f"{name} (yours)" if name in naming.RESERVED_IN_PROBE else name, value)
-    return {name: value for name, value in found.items() if value is not None}
+    found = {name: value for name, value in found.items() if value is not None}
+    return found | naming.under_our_names(found, _shape(found.get("qpos"))[:1])
 
 
 def first_arrays(
@@ -187,7 +190,7 @@ def _check_spelling(model: mujoco.MjModel, data: Mapping[str, object]) -> None:
     missing = {part: value for part, value in state.defaults(model).items() if part not in data}
     for name, value in _channels_in(data).items():
         alike = [part for part, at_rest in missing.items() if at_rest.shape == _shape(value)[1:]]
-        if name not in _USUAL_CHANNELS and (near := errors.suggestion(name, alike)):
+        if name.lower() not in _USUAL_CHANNELS and (near := errors.suggestion(name, alike)):
             raise errors.Error(
                 f"The data's {name!r} is no part of the state.{near} If it is a channel, give it "
                 "as a keyword argument."

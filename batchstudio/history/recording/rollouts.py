@@ -1,5 +1,6 @@
-"""Converts a user's own rollout arrays into rows."""
+"""Reads a user's own rollout arrays, and completes them to the channels of a history."""
 
+import math
 import pathlib
 import warnings
 import zipfile
@@ -12,27 +13,33 @@ import numpy.typing as npt
 
 from batchstudio import checks, errors
 from batchstudio.history.schema import channels, row, state
-from batchstudio.history.schema.layout import Layout
 
 AXES = ("steps,envs", "envs,steps", "steps", "envs")
 SUFFIXES = (".npz", ".npy")
 _FULL_PHYSICS = int(mujoco.mjtState.mjSTATE_FULLPHYSICS)
 # The names under which a file may have the states that `mujoco.rollout` returns.
 _PACKED_NAMES = ("state", "states", "arr_0")
+# The names under which a file may have its step's seconds, and its steps in a second.
+_DT_NAMES, _RATE_NAMES = ("dt", "ctrl_dt", "control_dt", "step_dt"), ("fps", "hz")
+_BLOCK_BYTES = 1 << 20
 
 
-def rows(
-    model: mujoco.MjModel, given: Mapping[str, Any], dt: float | None, axes: str | None
-) -> tuple[Layout, np.ndarray, float]:
-    """Packs a rollout into rows, and fills in the channels that every history needs.
+def completed(
+    model: mujoco.MjModel, given: Mapping[str, Any], dt: float | None, axes: str | None, copy: bool
+) -> tuple[dict[str, np.ndarray], float]:
+    """Fills in the channels that every history needs. `copy` is for arrays that the user keeps.
 
     Returns:
-        The layout, the `[steps, envs]` rows, and `dt`.
+        Each channel as `[steps, envs, ...]`, and `dt`.
     """
     flat: dict[str, Any] = {}
     for name, value in given.items():
         channels.add(flat, name, value)
     arrays = {name: _numeric(name, value) for name, value in flat.items() if value is not None}
+    if copy:
+        size = sum(each.nbytes for each in arrays.values())
+        checks.check_room("The rollout", size, "Give a part of it.")
+        arrays = {name: each.copy() for name, each in arrays.items()}
     channels.check_free(arrays, channels.RESERVED_IN_ROLLOUT)
     defaults = state.defaults(model)
     qpos = arrays.get("qpos")
@@ -45,7 +52,8 @@ def rows(
         )
     leading = qpos.shape[:-1]
     default_axes = "steps" if len(leading) == 1 else "steps,envs"
-    axes = checked_axes(axes or default_axes, qpos.shape)
+    axes = checked_axes(axes or _axes_shown_by_time(arrays) or default_axes, qpos.shape)
+    arrays |= channels.under_our_names(arrays, leading)
     shapes = {name: value.shape for name, value in defaults.items()} | dict.fromkeys(
         channels.SCALARS, ()
     )
@@ -55,7 +63,7 @@ def rows(
 
     shape = arrays["qpos"].shape[:2]
     if dt is None:
-        intervals = np.diff(arrays.get("time", np.zeros(shape)), axis=0)
+        intervals = np.diff(arrays.get("time", np.zeros(0)), axis=0)
         dt = (
             float(np.median(intervals[intervals > 0]))
             if (intervals > 0).any()
@@ -65,14 +73,48 @@ def rows(
     if dt == 0:
         raise errors.Error("dt is 0. It must be the seconds that one step takes.")
     arrays.setdefault("time", np.broadcast_to(dt * np.arange(shape[0])[:, None], shape))
-    first_row = {name: array[0, 0, ...] for name, array in arrays.items()}
-    no_totals = row.EpisodeTotals[np.ndarray](np.zeros((), np.int32), np.zeros(()))
-    layout = Layout(row.complete(first_row, no_totals, defaults))
-    checks.check_room("The rollout", shape[0] * shape[1] * layout.row_bytes, "Give a part of it.")
-    packed = np.empty(shape, layout.record)
-    for name, array in row.complete(arrays, _episode_totals(arrays), defaults).items():
-        packed[name] = array
-    return layout, packed, float(dt)
+    at_rest = {
+        part: np.broadcast_to(value, shape + value.shape)
+        for part, value in defaults.items()
+        if part not in arrays
+    }
+    return arrays | at_rest | _computed_channels(arrays), float(dt)
+
+
+def _computed_channels(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Returns `health` and the episodes' channels. It takes a few steps at a time."""
+    steps, envs = arrays["qpos"].shape[:2]
+    size = max(_BLOCK_BYTES // sum(each[0].nbytes for each in arrays.values()), 1)
+    # The first row starts an episode, so its count of steps must come to 0.
+    totals = row.EpisodeTotals(np.full(envs, -1), np.zeros(envs))
+    found: dict[str, np.ndarray] = {}
+    for start in range(0, steps, size):
+        block = {name: each[start : start + size] for name, each in arrays.items()}
+        at_each_step, totals = _episode_totals(block, totals)
+        for name, values in row.complete(block, at_each_step, {}).items():
+            if values is not block.get(name):
+                if name not in found:
+                    found[name] = np.empty((steps, envs), values.dtype)
+                found[name][start : start + size] = values
+    return found
+
+
+def _axes_shown_by_time(arrays: Mapping[str, np.ndarray]) -> str | None:
+    """Returns the order of the first two axes of `qpos`, if `time` settles it."""
+    leading, time = arrays["qpos"].shape[:-1], arrays.get("time")
+    if len(leading) != 2 or time is None:
+        return None
+    fits = [time.shape == (length,) for length in leading]
+    fits = _increases(time) if time.shape == leading else fits
+    return AXES[fits.index(True)] if sum(fits) == 1 else None
+
+
+def _increases(time: np.ndarray) -> list[bool]:
+    """Returns for each axis whether time mostly increases along it."""
+    return [
+        bool(length > 1 and (np.diff(time, axis=axis) > 0).mean() > 0.6)
+        for axis, length in enumerate(time.shape)
+    ]
 
 
 def checked_axes(axes: str, shape: tuple[int, ...]) -> str:
@@ -93,10 +135,7 @@ def axes_by_time(time: np.ndarray, option: str) -> str:
     """
     if time.ndim not in (1, 2):
         raise errors.Error(f"The states have the axes {time.shape}. Give steps, envs, or both.")
-    increases = [
-        length > 1 and (np.diff(time, axis=axis) > 0).mean() > 0.6
-        for axis, length in enumerate(time.shape)
-    ]
+    increases = _increases(time)
     choices = ("steps,envs", "envs,steps") if time.ndim == 2 else ("steps", "envs")
     if sum(increases) == 1 or time.size == 1:
         return choices[int(np.argmax(increases))]
@@ -107,31 +146,46 @@ def axes_by_time(time: np.ndarray, option: str) -> str:
 
 
 def from_file(
-    path: pathlib.Path, model: mujoco.MjModel, axes: str | None
-) -> tuple[dict[str, Any], str | None]:
-    """Returns the arrays of an `.npz` or `.npy` by their channels' names, and their axes."""
+    path: pathlib.Path, model: mujoco.MjModel, dt: float | None, axes: str | None
+) -> tuple[dict[str, np.ndarray], float | None, str | None]:
+    """Returns the arrays of an `.npz` or `.npy` by their channels' names, its `dt` and its axes."""
     arrays = _loaded(path)
+    # With a value for each row, any of these but `dt` is a channel.
+    names = [n for n in (*_DT_NAMES, *_RATE_NAMES) if n in arrays]
+    timing = {n: arrays.pop(n) for n in names if n == "dt" or arrays[n].size <= 1}
+    dt = _stored_dt(timing) if dt is None else dt
     packed = next((name for name in _PACKED_NAMES if name in arrays and "qpos" not in arrays), None)
     if packed:
         arrays |= _unpacked(model, _numeric(packed, arrays.pop(packed)))
+        if axes is None and arrays["time"].ndim == 2:
+            axes = axes_by_time(arrays["time"], "--axes {}")
     if "qpos" not in arrays:
-        return arrays, axes
+        return arrays, dt, axes
     leading = arrays["qpos"].shape[:-1]
-    timed = "time" in arrays and arrays["time"].shape == leading and len(leading) == 2
-    if axes is None and timed:
-        axes = axes_by_time(arrays["time"], "--axes {}")
-    elif axes is None and len(leading) == 2 and 1 < leading[0] <= leading[1]:
-        warnings.warn(
-            f"No time shows the axes of qpos, so it is taken as {leading[0]} steps of {leading[1]} "
-            "envs. If it is the other way round, give --axes envs,steps.",
-            stacklevel=2,
-        )
     for name, array in list(arrays.items()):
         fits = array.shape[: len(leading)] == leading and array.dtype.kind in "biuf"
-        if not fits and name not in (*state.PARTS, *channels.SCALARS, "dt"):
+        if not fits and name not in (*state.PARTS, *channels.SCALARS):
             warnings.warn(f"{name!r} is left out: it is not numbers for each row.", stacklevel=2)
             del arrays[name]
-    return arrays, axes
+    if axes is None and len(leading) == 2:
+        numbers = {n: _numeric(n, arrays[n]) for n in ("qpos", "time") if n in arrays}
+        if _axes_shown_by_time(numbers) is None:
+            warnings.warn(
+                f"No time shows the axes of qpos, so it is taken as steps by envs: {leading[0]} by "
+                f"{leading[1]}. If it is the other way round, give --axes envs,steps.",
+                stacklevel=2,
+            )
+    return arrays, dt, axes
+
+
+def _stored_dt(timing: Mapping[str, np.ndarray]) -> float | None:
+    """Returns the seconds of a step by the first of a file's entries for them, if it has one."""
+    for name, array in timing.items():
+        values = _numeric(name, array).ravel()
+        if not len(values) or not 0 < values[0] < np.inf:
+            raise errors.Error(f"The file's {name} must be a number above 0. Give --dt instead.")
+        return 1 / float(values[0]) if name in _RATE_NAMES else float(values[0])
+    return None
 
 
 def _loaded(path: pathlib.Path) -> dict[str, np.ndarray]:
@@ -139,11 +193,20 @@ def _loaded(path: pathlib.Path) -> dict[str, np.ndarray]:
         raise errors.Error(f"The rollout {path} does not exist. Check the path.")
     try:
         if path.suffix.lower() == ".npy":
-            return {"state": np.load(path, mmap_mode="r")}
+            mapped = np.load(path, mmap_mode="r")
+            checks.check_room(f"The array of {path}", mapped.nbytes, "Give a part of it.")
+            return {"state": np.array(mapped)}
         with zipfile.ZipFile(path) as archive, np.load(path) as loaded:
-            claimed = sum(_claimed_bytes(archive, name) for name in archive.namelist())
+            headers = {n.removesuffix(".npy"): _header(archive, n) for n in archive.namelist()}
+            claimed = sum(math.prod(shape) * dtype.itemsize for shape, dtype in headers.values())
             checks.check_room(f"The arrays of {path}", claimed, "It may be damaged.")
-            return {name: np.asarray(value) for name, value in loaded.items()}
+            pickled = [name for name, (_, dtype) in headers.items() if dtype.hasobject]
+            for name in pickled:
+                why = "holds Python objects, which need pickle, and that could run code"
+                if name in (*state.PARTS, *_PACKED_NAMES):
+                    raise errors.Error(f"{name} in {path} {why}. Save a plain array of numbers.")
+                warnings.warn(f"{name!r} is left out: it {why}.", stacklevel=2)
+            return {name: np.asarray(loaded[name]) for name in headers if name not in pickled}
     except errors.Error:
         raise
     except Exception as error:
@@ -155,14 +218,14 @@ def _loaded(path: pathlib.Path) -> dict[str, np.ndarray]:
         raise errors.Error(f"{path} is not a NumPy file: {errors.describe(error)}") from error
 
 
-def _claimed_bytes(archive: zipfile.ZipFile, name: str) -> int:
-    """Returns the size that an array's header declares, without reading the array."""
+def _header(archive: zipfile.ZipFile, name: str) -> tuple[tuple[int, ...], np.dtype]:
+    """Returns the shape and the type that an array declares, without reading the array."""
     with archive.open(name) as member:
         if np.lib.format.read_magic(member) == (1, 0):
             shape, _, dtype = np.lib.format.read_array_header_1_0(member)
         else:
             shape, _, dtype = np.lib.format.read_array_header_2_0(member)
-    return int(np.prod(shape, dtype=object)) * dtype.itemsize
+    return shape, dtype
 
 
 def _unpacked(model: mujoco.MjModel, packed: np.ndarray) -> dict[str, np.ndarray]:
@@ -222,14 +285,14 @@ def _arranged(
     return np.expand_dims(array, missing_axis)
 
 
-def _episode_totals(arrays: Mapping[str, np.ndarray]) -> row.EpisodeTotals[np.ndarray]:
-    """Returns the totals at every step, as `[steps, envs]`."""
+def _episode_totals(
+    arrays: Mapping[str, np.ndarray], totals: row.EpisodeTotals[np.ndarray]
+) -> tuple[row.EpisodeTotals[np.ndarray], row.EpisodeTotals[np.ndarray]]:
+    """Counts on from `totals`. Returns those of every step, and those to count on from next."""
     done = row.episode_ends(arrays, arrays["time"])["done"]
     steps, rewards = np.empty(done.shape, np.int32), np.empty(done.shape)
-    # The first row starts an episode, so its count of steps must come to 0.
-    totals = row.EpisodeTotals(np.full(done.shape[1], -1), np.zeros(done.shape[1]))
     for step in range(len(done)):
         totals = totals.after_step(arrays["reward"][step] if "reward" in arrays else None)
         steps[step], rewards[step] = totals
         totals = totals.restarted(done[step])
-    return row.EpisodeTotals(steps, rewards)
+    return row.EpisodeTotals(steps, rewards), totals

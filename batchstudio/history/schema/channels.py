@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -44,6 +44,36 @@ DERIVED = ("sensordata", "actuator_force", "saturation", "xpos", "penetration")
 RESERVED_IN_ROLLOUT = ("health",)
 RESERVED_IN_PROBE = ("health", "episode_reward", "incident", *state.PARTS)
 RESERVED_IN_TASK = ("health", "episode_reward", "reward", "tree_asleep")
+
+OTHER_NAMES = {
+    "done": ("done", "dones", "terminated", "terminateds", "terminal", "terminals"),
+    "truncated": ("truncated", "truncateds", "truncation", "truncations", "time_outs", "timeouts"),
+    "reward": ("reward", "rewards", "rew"),
+    "action": ("action", "actions"),
+    "obs": ("obs", "observation", "observations"),
+}
+"""What other tools call our channels, in lower case. Where several are given, the first counts."""
+
+_T = TypeVar("_T")
+
+
+def under_our_names(given: Mapping[str, _T], leading: tuple[int, ...]) -> dict[str, _T]:
+    """Returns the channels that are given only under another tool's name, such as `terminated`.
+
+    `leading` is the shape of the batch axes. A scalar is taken only if it has one number there.
+    """
+    groups = {name.removeprefix(OFFERED).partition("/")[0] for name in given}
+    found = {}
+    for ours, theirs in OTHER_NAMES.items():
+        alike = sorted(each for each in groups if each.lower() in theirs)
+        if ours in groups or not alike:
+            continue
+        group = min(alike, key=lambda each: theirs.index(each.lower()))
+        for name, value in given.items():
+            is_scalar = name == group and getattr(value, "shape", ()) in (leading, (*leading, 1))
+            if name.partition("/")[0] == group and (is_scalar or ours not in SCALARS):
+                found[ours + name.removeprefix(group)] = value
+    return found
 
 
 def is_derived(name: object) -> bool:

@@ -97,3 +97,77 @@ def test_a_notebook_shows_the_summary_with_names_as_text():
     assert shown["task"] == "<b> on mujoco"
     assert shown["steps"] == "5: 0 to 4, 0.5 s each, 2 s in all"
     assert shown["health"] == "1 unhealthy (not finite): env 1 at step 2"
+
+
+def ends(*steps):
+    """Returns `[6, 3]` flags. Env `i` has its flag at `steps[i]`."""
+    return np.arange(6)[:, None] == np.array([*steps, -1, -1, -1][:3])
+
+
+def from_a_probe(**arrays):
+    with bs.Probe(MODEL, history=1.0, dt=0.1) as probe:
+        for step in range(6):
+            probe.record({name: each[step] for name, each in arrays.items()})
+        return probe.history().snapshot()
+
+
+@pytest.mark.parametrize("source", [lambda **arrays: bs.from_arrays(MODEL, **arrays), from_a_probe])
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"terminated": ends(2), "truncated": ends(-1, 4)},
+        {"dones": ends(2, 4), "time_outs": ends(-1, 4)},
+        {"terminals": ends(2)[..., None], "timeouts": ends(-1, 4)},
+        {"Done": ends(2, 4) * 1.0, "truncation": ends(-1, 4) * 1.0},
+        {"done": ends(2), "terminated": ends(1, 1, 1), "Truncated": ends(-1, 4)},
+    ],
+)
+def test_other_tools_names_mean_the_same_and_stay_readable(source, given):
+    values = np.arange(18.0).reshape(6, 3)
+    others = {"rewards": values, "actions": -values[..., None], "observations": 2 * values}
+    history = source(qpos=np.zeros((6, 3, 2)), **given, **others)
+    assert [hit[:2] for hit in history.failures()] == [(0, 2)]
+    assert [(each.env, each.truncated) for each in history.episodes()] == [(0, False), (1, True)]
+    for ours, theirs in zip(("reward", "action", "obs"), others, strict=True):
+        np.testing.assert_array_equal(history.read(ours), others[theirs])
+    for name in given.keys() - {"done"} | others.keys():
+        np.testing.assert_array_equal(history.read(name), (given | others)[name])
+
+
+def test_rewards_with_several_terms_are_not_taken_for_the_reward():
+    history = bs.from_arrays(MODEL, qpos=np.zeros((6, 3, 2)), rewards=np.zeros((6, 3, 4)))
+    assert "reward" not in history.channels
+
+
+@pytest.mark.parametrize("timing", [{"fps": 50}, {"ctrl_dt": 0.02}, {"dt": [0.02], "fps": 30}])
+def test_a_file_as_people_save_it_has_its_rate(tmp_path, timing):
+    np.savez(tmp_path / "a.npz", qpos=np.zeros((5, 2)), seed=None, **timing)
+    with pytest.warns(UserWarning, match="'seed' is left out"):
+        assert bs.open(tmp_path / "a.npz", model=MODEL).dt == 0.02
+
+
+@pytest.mark.parametrize("timing", [{"dt": []}, {"fps": 0}, {"fps": "fast"}, {"dt": np.nan}])
+def test_a_bad_rate_is_named(tmp_path, timing):
+    np.savez(tmp_path / "a.npz", qpos=np.zeros((5, 2)), **timing)
+    with pytest.raises(bs.Error, match=f"{next(iter(timing))} must be"):
+        bs.open(tmp_path / "a.npz", model=MODEL)
+
+
+@pytest.mark.parametrize("shape", [(40, 7), (1, 50), (7, 7)])
+def test_the_axes_come_from_time_or_else_are_said(tmp_path, shape):
+    qpos, time = np.zeros((*shape, 2)), np.broadcast_to(0.1 * np.arange(shape[1]), shape)
+    for extra in ({}, {"time": 0 * time}):
+        np.savez(tmp_path / "a.npz", qpos=qpos, **extra)
+        with pytest.warns(UserWarning, match=f"steps by envs: {shape[0]} by {shape[1]}"):
+            assert bs.open(tmp_path / "a.npz", model=MODEL).num_envs == shape[1]
+    history = bs.from_arrays(MODEL, qpos=qpos, time=time)
+    assert (history.num_envs, len(history.steps), history.dt) == (*shape, pytest.approx(0.1))
+
+
+def test_episodes_are_counted_across_the_blocks_of_a_long_rollout_which_is_a_copy():
+    steps = np.arange(3000)[:, None] + np.zeros(64, int)
+    qpos = np.zeros((3000, 64, 2))
+    history = bs.from_arrays(MODEL, qpos=qpos, done=steps % 1000 == 999, reward=np.ones_like(steps))
+    qpos[:] = 1
+    assert [each.total_reward for each in history.episodes() if each.env == 9] == [1000] * 3
+    assert not history.read("qpos").any() and not history.read("xfrc_applied", 3).any()
