@@ -131,7 +131,7 @@ def test_each_origin_has_a_finding_and_the_earliest_comes_first():
 
 def test_dropped_contacts_are_found_with_the_option_that_mends_them():
     history = bs.from_arrays(MODEL, **healthy())
-    history.store._rows["health"][20:23, 5] = Health.CONSTRAINTS_DROPPED
+    history.store._channels["health"][20:23, 5] = Health.CONSTRAINTS_DROPPED
     (finding,) = history.explain()
     assert finding[:3] == ("dropped", 5, 20)
     assert "3 rows of 1 env" in finding.text and "njmax" in finding.text
