@@ -13,7 +13,10 @@ _NOISE_WINDOW = 64
 _LEVEL_WINDOW = 512
 _MAX_FALL_LENGTH = 64
 _USUAL_WINDOW = 1024
-_AFTER_RESTART = 8
+_SETTLING = 8
+# A sample is compared with those of the last episode that are this near to its own phase.
+_PHASE_TOLERANCE = 8
+_MAX_EPISODE_LENGTH = 4096
 
 _MIN_DROP = 0.2
 _MIN_DEVIATIONS = 6.0
@@ -35,6 +38,7 @@ class Fall:
         dip_after: The number of samples after which it is a dip at any depth.
         earliest: How many samples before its first one the signal was last near its level.
         values: The samples so far.
+        new_lows: Those of them that are well below the same phase of the last episode.
     """
 
     level: float
@@ -43,6 +47,7 @@ class Fall:
     dip_after: float
     earliest: int
     values: list[float] = dataclasses.field(default_factory=list)
+    new_lows: list[float] = dataclasses.field(default_factory=list)
 
     @property
     def middle(self) -> float:
@@ -51,7 +56,8 @@ class Fall:
 
     @property
     def is_dip(self) -> bool:
-        return min(self.values) < self.dip_below or len(self.values) > self.dip_after
+        lowest = min(self.new_lows, default=np.inf)
+        return lowest < self.dip_below or len(self.new_lows) > self.dip_after
 
     @property
     def has_recovered(self) -> bool:
@@ -95,14 +101,16 @@ class Level:
         self._recent = collections.deque[float](maxlen=_NOISE_WINDOW)
         self._medians = collections.deque[_Median](maxlen=_LEVEL_WINDOW)
         self._earlier_falls = collections.deque[_EarlierFall](maxlen=2 * _USUAL_FALLS)
-        self._restarted_at = 0
-        self._low_after_restart = self._low_after_last_restart = np.inf
+        # The samples since most envs began an episode at once, and since the time before that.
+        self._episode: list[float] = []
+        self._last_episode: list[float] = []
 
     def restart(self) -> None:
         """Says that most envs begin an episode at once, so that the signal may fall as it did."""
-        if self._count > self._restarted_at + _AFTER_RESTART:
-            self._restarted_at = self._count
-            self._low_after_last_restart, self._low_after_restart = self._low_after_restart, np.inf
+        if len(self._episode) > _SETTLING:
+            # An episode that was cut short leaves the later phases of the one before it.
+            self._last_episode[: len(self._episode)] = self._episode
+            self._episode = []
 
     def add(self, value: float, least_drop: float = 0.0) -> Fall | None:
         """Takes a sample, and returns the fall that it belongs to, if any.
@@ -110,16 +118,18 @@ class Level:
         `least_drop` is how far the sample could be off by chance, where the caller knows that.
         """
         self._count += 1
-        if self._is_after_restart:
-            self._low_after_restart = min(self._low_after_restart, value)
+        if len(self._episode) < _MAX_EPISODE_LENGTH:
+            self._episode.append(value)
         # In the first samples of a run, the robots are still settling.
-        if self._count <= _AFTER_RESTART:
+        if self._count <= _SETTLING:
             return None
         fall = self._fall = self._fall or self._new_fall(value)
         if fall is None:
             self._remember(value, least_drop)
             return None
         fall.values.append(value)
+        if value < self._low_of_last_episode() - fall.drop:
+            fall.new_lows.append(value)
         if fall.is_over:
             self._fall = None
             depth = fall.level - min(fall.values)
@@ -132,9 +142,12 @@ class Level:
                     self._remember(each, least_drop)
         return fall
 
-    @property
-    def _is_after_restart(self) -> bool:
-        return self._count <= self._restarted_at + _AFTER_RESTART
+    def _low_of_last_episode(self) -> float:
+        """Returns how low the signal was at this phase, or infinity if it never got this far."""
+        phase = len(self._episode)
+        if phase > len(self._last_episode) or phase == _MAX_EPISODE_LENGTH:
+            return np.inf
+        return min(self._last_episode[max(phase - _PHASE_TOLERANCE, 0) : phase + _PHASE_TOLERANCE])
 
     def _remember(self, value: float, least_drop: float) -> None:
         self._recent.append(value)
@@ -157,8 +170,6 @@ class Level:
             _, depth, length = np.median(earlier, axis=0).tolist()
             dip_below = level - max(drop, _UNUSUAL_FACTOR * depth)
             dip_after = _UNUSUAL_LENGTH_FACTOR * length
-        if self._is_after_restart:
-            dip_below, dip_after = min(dip_below, self._low_after_last_restart - drop), np.inf
         held = max(each.at for each in self._medians if each.value >= level - drop / 2)
         return Fall(level, drop, dip_below, dip_after, self._count - held + _SMOOTHING // 2)
 

@@ -55,6 +55,15 @@ def test_a_reward_that_starts_low_in_each_episode_has_no_dip_until_it_is_lower_s
     assert [dip.step for dip in dips_of(reward, truncated=ends)] == [9000]
 
 
+@pytest.mark.parametrize("trough", [120, 600])
+def test_a_fall_at_the_same_phase_of_each_episode_is_a_dip_only_in_the_first(trough):
+    phase, ends = STEPS % 1000, STEPS % 1000 == 999
+    reward = 1 - 0.6 * (abs(phase - trough - STEPS // 1000 % 3 * 10) < 40) + noise(0, 0.01)
+    assert all(dip.step < 1000 for dip in dips_of(reward, truncated=ends))
+    reward[9350:9400] -= 1
+    assert [dip.step for dip in dips_of(reward, truncated=ends) if dip.step >= 1000] == [9350]
+
+
 def test_falls_that_keep_coming_are_dips_only_at_first_or_when_they_are_deeper():
     reward = 1 - 0.5 * (STEPS % 400 > 380) + noise(0, 0.01)
     reward[15_100:15_120] = -1
