@@ -2,7 +2,9 @@
 
 import importlib.util
 import numbers
-from collections.abc import Iterable
+import os
+import pathlib
+from collections.abc import Iterable, Mapping
 
 import psutil
 
@@ -29,6 +31,23 @@ def not_negative(name: str, value: object) -> float:
     return float(value)
 
 
+def batch_numbers(options: Mapping[str, object]) -> None:
+    """Checks the numbers among a simulation's options, which are given by their Python names."""
+    whole_number("--devices", options.get("devices", 1), 1)
+    not_negative("--history", options.get("history", 0))
+    whole_number("--seed", options.get("seed", 0), 0, 2**32 - 1)
+    not_negative("--reset-noise", options.get("reset_noise", 0))
+    for name in ("num_envs", "episode_length", "naconmax", "njmax"):
+        if options.get(name) is not None:
+            whole_number(f"--{name.replace('_', '-')}", options[name], 1)
+
+
+def envs_to_record(envs: list[int] | None, total: int | None) -> None:
+    """Checks `--envs` against the size of the batch, if that is known."""
+    if envs is not None and total is not None and not (envs and max(envs) < total):
+        raise Error(f"--envs must name some of the batch's envs, 0 to {total - 1}.")
+
+
 def names_among(kind: str, names: Iterable[str], known: Iterable[str]) -> tuple[str, ...]:
     """Returns `names` without repeats, and raises if one of them is not in `known`.
 
@@ -47,6 +66,22 @@ def require_extra(extra: str, what: str, *modules: str) -> None:
     """Raises unless `modules` are installed. The error says that `what` needs that pip extra."""
     if not all(importlib.util.find_spec(module) for module in modules):
         raise Error(f"{what} needs the {extra} extra. Run: {install_command(extra)}")
+
+
+def check_file(what: str, path: pathlib.Path) -> None:
+    """Raises unless `path` is a file. The error calls it `what`, such as `The model file`."""
+    if not os.path.isfile(path):
+        cause = "is a folder" if os.path.isdir(path) else "does not exist"
+        raise Error(f"{what} {path} {cause}. Check the path.")
+
+
+def check_writable(path: pathlib.Path) -> None:
+    """Raises unless something can be made at `path`, with any folders that are missing above it."""
+    folder = next(filter(os.path.exists, path.absolute().parents), path)
+    if not folder.is_dir():
+        raise Error(f"Cannot write {path}: {folder} is a file. Choose another path.")
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise Error(f"Cannot write {path}: you may not write in {folder}. Choose another path.")
 
 
 def check_room(what: str, size: int, fix: str) -> None:

@@ -10,9 +10,17 @@ REPLACING = ", or replace it with --force (in Python, force=True)"
 class Error(Exception):
     """A problem that the user can fix. The message gives the cause and the fix."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 class NotInHistoryError(Error, IndexError):
     """The step or env that was asked for is not in the history."""
+
+
+def printable(text: str) -> str:
+    """Returns text that can be shown, even if it has a file's name that is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:

@@ -115,7 +115,7 @@ class Photographer(plugin.ViewerPlugin):
         for name in ("doomed", "mended"):
             debug = self._parts.panels["batchstudio.debug"]
             yield lambda debug=debug: debug.causes.in_model
-            debug.form.use_others_values = name == "mended"
+            debug.form.settings.use_others_values = name == "mended"
             debug.form.submit(debug.causes.in_model)
             yield (
                 lambda: (

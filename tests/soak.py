@@ -69,7 +69,10 @@ class Monkey(plugin.ViewerPlugin):
                 key.does(controls)
 
         def branch():
-            debug.form.num_envs, debug.form.use_others_values = pick([1, 16]), pick([False, True])
+            debug.form.settings.num_envs, debug.form.settings.use_others_values = (
+                pick([1, 16]),
+                pick([False, True]),
+            )
             controls.go_back() if controls.report.can_go_back else debug.form.submit(
                 debug.causes.in_model
             )
@@ -102,6 +105,7 @@ class Monkey(plugin.ViewerPlugin):
             branch: 2,
         }
         self.random.choices(list(weights), list(weights.values()))[0]()
+        controls.workspace.question.answer(agrees=self.random.random() < 0.8)
 
 
 class Failures(logging.Handler):

@@ -1,12 +1,14 @@
 """Each test shows a fault in a dependency. When one fails, take out the workaround it names."""
 
 import inspect
+import itertools
 import subprocess
 import sys
 
 import mujoco
 import numpy as np
 import pytest
+import websockets.sync.client
 
 from batchstudio.history.model import playground_internals
 from tests.support import running
@@ -36,7 +38,7 @@ def python(script):
 
 
 def test_studios_renderer_needs_buffer():
-    """`viewer/studio_internals.py` lends it one."""
+    """`viewer/studio_internals` lends it one."""
     done = python(
         "import collections.abc, mujoco.studio.messages\n"
         "vars(collections.abc).pop('Buffer', None)\n"
@@ -50,7 +52,7 @@ def test_studios_renderer_needs_buffer():
     [("opengl_headless", "4.6", True), ("", "4.6", False), ("opengl_headless", "4.5", False)],
 )
 def test_studios_window_opens_only_one_way(tmp_path, gfx, version, opens):
-    """`viewer/studio_internals.py` picks the mode and raises Mesa's version."""
+    """`viewer/studio_internals` picks the mode and raises Mesa's version."""
     with (
         running.virtual_display() as display,
         running.Command(
@@ -60,10 +62,25 @@ def test_studios_window_opens_only_one_way(tmp_path, gfx, version, opens):
         assert (studio.process.wait(120) == 0) == opens
 
 
-def test_studios_web_viewer_answers_any_site(tmp_path):
-    """`viewer/hosts/web.py` guards it."""
+def test_studios_web_viewer_answers_any_site_and_sends_everything_again(tmp_path):
+    """`viewer/hosts/web.py` guards it, and adds caching, compression and deltas."""
     with running.Command(tmp_path, "web", program=("-c", STUDIO)) as studio:
         assert get(studio.port(), Host="other.example", Origin="http://x.example").status == 200
+        script = get(studio.port(), "/web_client.js", **{"Accept-Encoding": "gzip"})
+        assert not {"ETag", "Content-Encoding"} & set(script.headers)
+        with websockets.sync.client.connect(
+            f"ws://127.0.0.1:{studio.port()}/state", proxy=None
+        ) as page:
+            states = (message for message in page if isinstance(message, bytes))
+            assert any(a == b for a, b in itertools.pairwise(itertools.islice(states, 20)))
+
+
+def test_studios_simulation_menu_is_empty():
+    """`viewer/studio_internals` takes it out."""
+    from mujoco.studio import app
+
+    source = " ".join(inspect.getsource(app.App.build_gui).split())
+    assert "if imgui.BeginMenu('Simulation'): imgui.EndMenu()" in source
 
 
 def test_mjx_prints_when_warp_is_missing():

@@ -11,7 +11,8 @@ from batchstudio import errors
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.origin import Origin
 from batchstudio.rl.policies import policy_loader
-from batchstudio.rl.policies.onnx_policy import SUFFIX, OnnxPolicy
+from batchstudio.rl.policies.onnx_policy import OnnxPolicy
+from batchstudio.rl.policy_files import ONNX_SUFFIX
 from batchstudio.rl.tasks import playground, run_offer, task_loader
 from batchstudio.rl.tasks.action_repeat import ActionRepeat
 from batchstudio.rl.tasks.replay_task import ReplayTask
@@ -57,7 +58,7 @@ def choose(
             if past.resume is None:
                 note = "The task's own state was not recorded, so this is no exact rerun."
     if policy is not None:
-        is_onnx = isinstance(made.policy, OnnxPolicy) and str(policy).lower().endswith(SUFFIX)
+        is_onnx = isinstance(made.policy, OnnxPolicy) and str(policy).lower().endswith(ONNX_SUFFIX)
         policy_obs = policy_obs or (made.recipe.policy_obs if is_onnx else None)
         changes = {"policy": policy, "stochastic": False, "policy_obs": policy_obs}
         made = dataclasses.replace(

@@ -6,7 +6,7 @@ import pathlib
 import jax
 import numpy as np
 
-from batchstudio import errors
+from batchstudio import checks, errors
 from batchstudio.api import simulation, sources
 from batchstudio.history.recording import draft
 from batchstudio.history.ring import sizing
@@ -19,10 +19,7 @@ def record(
 ) -> None:
     """Records `count` steps of a new batch."""
     env_sharding = simulation.sharding_of(recipe)
-    if envs is not None and not (envs and max(envs) < env_sharding.total):
-        raise errors.Error(
-            f"--envs must name some of the batch's envs, 0 to {env_sharding.total - 1}."
-        )
+    checks.envs_to_record(envs, env_sharding.total)
     if jax.process_count() > 1:
         if (path / "zarr.json").exists():
             raise errors.Error(f"{path} is one host's recording. Choose another name.")

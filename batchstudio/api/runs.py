@@ -14,6 +14,7 @@ from batchstudio.analysis.explain.examination import Examination
 from batchstudio.analysis.explain.finding import Finding
 from batchstudio.api import sources
 from batchstudio.history.history import History
+from batchstudio.history.indices import span
 from batchstudio.history.model import model_files
 from batchstudio.history.runs import entries
 from batchstudio.history.runs.index import ClipFiles, RunReader
@@ -79,7 +80,7 @@ class Run:
         *,
         model: mujoco.MjModel | mujoco.MjSpec | str | pathlib.Path | None = None,
     ) -> None:
-        # This and the method `clip` are for batchstudio's own code, not for users' programs.
+        # This, `clip` and `check_env` are for batchstudio's own code, not for users' programs.
         self.reader = RunReader(pathlib.Path(path).expanduser())
         self._model = None if model is None else model_files.resolve(model)
         self.path = self.reader.path
@@ -124,6 +125,15 @@ class Run:
             except errors.Error as error:
                 warnings.warn(f"An incident is left out. {error}", stacklevel=2)
         return [*found.values(), *map(dips.finding, index.dips)]
+
+    def check_env(self, env: int) -> None:
+        """Raises `Error` if the run has no such env. With no count of them, it has its clips'."""
+        index = self.reader.read()
+        envs = range(index.num_envs) or np.unique([e for clip in index.clips for e in clip.envs])
+        if env not in envs:
+            raise errors.NotInHistoryError(
+                f"Env {env} is not in this run, which has envs {span(envs)}."
+            )
 
     def clip(self, files: ClipFiles) -> Clip:
         return Clip(files, self._model)

@@ -61,7 +61,7 @@ def open(
         if model is None:
             raise errors.Error(f"{path} is a rollout, which has no model. Give it with --model.")
         arrays, dt, axes = rollouts.from_file(path, model, dt, axes)
-        return _rollout(path.name, model, arrays, dt, axes, copy=False)
+        return _rollout(errors.printable(path.name), model, arrays, dt, axes, copy=False)
     if axes is not None or dt is not None:
         raise errors.Error("--axes and --dt are for rollouts. A recording knows its own.")
 

@@ -6,55 +6,33 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-
 from batchstudio import checks
-from batchstudio.bench import (
-    c_mujoco,
-    checkpoints,
-    contacts,
-    derived,
-    fetching,
-    footprint,
-    frame_rate,
-    log,
-    mjlab,
-    overlays,
-    pacing,
-    panels,
-    recording,
-    restarts,
-    searching,
-    shards,
-    startup,
-    throughput,
-    training,
-)
 from batchstudio.bench.figure import Figure
-from batchstudio.bench.subject import Subject
 from batchstudio.cores import usable_cores
 
-# Sections that start other processes come first, before this one takes the accelerator's memory.
+# Each section's module. Those that start other processes come first, before this one takes the
+# accelerator's memory.
 _SECTIONS = {
-    "startup": startup,
-    "lite": frame_rate,
-    "mjlab": mjlab,
-    "log": log,
-    "restarts": restarts,
-    "throughput": throughput,
-    "mujoco": c_mujoco,
-    "pacing": pacing,
-    "fetching": fetching,
-    "memory": footprint,
-    "contacts": contacts,
-    "derived": derived,
-    "checkpoints": checkpoints,
-    "panels": panels,
-    "overlays": overlays,
-    "recording": recording,
-    "shards": shards,
-    "searching": searching,
-    "training": training,
+    "startup": "startup",
+    "lite": "frame_rate",
+    "mjlab": "mjlab",
+    "log": "log",
+    "restarts": "restarts",
+    "throughput": "throughput",
+    "mujoco": "c_mujoco",
+    "pacing": "pacing",
+    "fetching": "fetching",
+    "memory": "footprint",
+    "contacts": "contacts",
+    "derived": "derived",
+    "checkpoints": "checkpoints",
+    "panels": "panels",
+    "overlays": "overlays",
+    "recording": "recording",
+    "rollouts": "rollouts",
+    "shards": "shards",
+    "searching": "searching",
+    "training": "training",
 }
 
 
@@ -63,12 +41,18 @@ def run(
 ) -> tuple[dict[str, Any], list[Figure]]:
     """Returns a description of the run, and its figures. `options` are a `Simulation`'s."""
     wanted = checks.names_among("section", only or _SECTIONS, _SECTIONS)
+    # These are loaded only now, so that a mistyped section is refused at once.
+    import jax
+
+    from batchstudio.bench.subject import Subject
+
+    sections = {name: importlib.import_module(f"{__name__}.{_SECTIONS[name]}") for name in wanted}
     subject = Subject(options, mjlab_python)
     figures = []
-    for name, section in _SECTIONS.items():
+    for name in _SECTIONS:
         if name in wanted:
             print(f"Measuring {name}.", file=sys.stderr, flush=True)
-            figures += section.measure(subject)
+            figures += sections[name].measure(subject)
     store = subject.sim.batch.store
     setup = {
         "task": store.origin.task,

@@ -11,6 +11,7 @@ import numpy as np
 
 from batchstudio.api import recording, sources
 from batchstudio.bench.figure import Figure, median_seconds
+from batchstudio.bench.rollouts import status_mib
 from batchstudio.bench.subject import Subject
 from batchstudio.history.recording import files
 from batchstudio.history.ring import sizing
@@ -112,6 +113,4 @@ def run(name: str, path: str, steps: int) -> None:
         fetcher = RowFetcher(sources.open(path))
         for step in range(0, steps, 16):
             fetcher.show(np.arange(16), step, wait=True)
-    # Not `getrusage`, whose peak a new process inherits from the one that started it.
-    status = pathlib.Path("/proc/self/status").read_text()
-    print(int(status.partition("VmHWM:")[2].split()[0]) / 1024)
+    print(status_mib("VmHWM"))

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import io
 import os
 import signal
 import sys
@@ -55,6 +56,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     name = words.pop(0) if words and not words[0].startswith("-") else "view"
     warnings.formatwarning = lambda message, *_, **__: f"batchstudio: warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A file's name need not be UTF-8.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Imports and tracing create millions of long-lived objects, so collect garbage less often.
     gc.set_threshold(_GC_THRESHOLD)
     # The command of `run` must get the user's environment, and has the GPU to itself.

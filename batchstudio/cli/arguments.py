@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from batchstudio import errors, installs
+from batchstudio.cli import early_checks
 from batchstudio.viewer.options import VIEWERS, WindowOptions
 
 if TYPE_CHECKING:
@@ -89,7 +90,11 @@ def add_simulation(parser: Parser) -> None:
         metavar="TASK",
         help="a name from `batchstudio envs` (default: quadruped), a model file or module:factory",
     )
-    add("--backend", metavar="mjx|warp|mujoco", help="the engine (default: the task's own, or mjx)")
+    add(
+        "--backend",
+        metavar="|".join(early_checks.BACKENDS),
+        help="the engine (default: the task's own, or mjx)",
+    )
     add("--num-envs", type=int, metavar="N", help="default: 32 on a CPU, 4096 on a GPU")
     add("--policy", help="zero, random, a checkpoint folder, FILE.onnx or module:function")
     add("--policy-obs", metavar="KEY", help="the observation for an ONNX file, if several fit")
@@ -185,8 +190,11 @@ def add_window(parser: Parser) -> None:
 
 
 def window(parsed: argparse.Namespace) -> WindowOptions:
+    """Returns the window's options, after the checks that take no time."""
     names = [field.name for field in dataclasses.fields(WindowOptions)]
-    return WindowOptions(**{name: getattr(parsed, name) for name in names if name in parsed})
+    options = WindowOptions(**{name: getattr(parsed, name) for name in names if name in parsed})
+    early_checks.window(options)
+    return options
 
 
 def add_source(parser: Parser) -> None:

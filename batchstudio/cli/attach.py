@@ -22,6 +22,7 @@ def add_options(parser: arguments.Parser) -> None:
 def run(parsed: argparse.Namespace) -> None:
     # Leave the GPU's memory to the trainer. Contacts and branches are computed on the CPU.
     os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
+    window = arguments.window(parsed)
     from batchstudio.api import trainers
     from batchstudio.history.model import model_files
     from batchstudio.link.client import BusyError
@@ -34,7 +35,7 @@ def run(parsed: argparse.Namespace) -> None:
     from batchstudio.api.source_factory import SourceFactory
     from batchstudio.viewer.hosts import launch
 
-    window = launch.prepare(arguments.window(parsed))
+    window = launch.prepare(window)
     factory = None
     said_waiting = False
     while factory is None:

@@ -7,7 +7,7 @@ import shutil
 from typing import TYPE_CHECKING
 
 from batchstudio import checks, errors
-from batchstudio.cli import arguments
+from batchstudio.cli import arguments, early_checks
 
 if TYPE_CHECKING:
     from batchstudio.bench.figure import Figure
@@ -34,6 +34,7 @@ def add_options(parser: arguments.Parser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
+    early_checks.simulation(parsed)
     if parsed.sweep:
         _sweep(parsed)
         return
@@ -51,16 +52,18 @@ def run(parsed: argparse.Namespace) -> None:
 
 def _sweep(parsed: argparse.Namespace) -> None:
     path = pathlib.Path(parsed.out).expanduser()
-    options = arguments.simulation(parsed)
+    minutes = checks.not_negative("--minutes", parsed.minutes)
     checks.require_extra("plot", "The sweep", "matplotlib")
     checks.names_among("kind of file", [path.suffix.lower()], (".png", ".svg", ".pdf"))
     if not path.parent.is_dir():
         raise errors.Error(f"The folder {path.parent} does not exist. Check the path.")
     if path.is_dir() or (path.exists() and not parsed.force):
         raise errors.exists(path)
+    checks.check_writable(path)
+    options = arguments.simulation(parsed)
     from batchstudio.bench import sweep
 
-    points = list(sweep.run(options, checks.not_negative("--minutes", parsed.minutes)))
+    points = list(sweep.run(options, minutes))
     if parsed.json:
         print(json.dumps([point._asdict() for point in points], indent=2))
     else:

@@ -118,7 +118,9 @@ def _opengl() -> Iterator[Finding]:
     from batchstudio.viewer.hosts import opengl
 
     found = opengl.probe()
-    if found is None:
+    if opengl.is_macos():
+        yield "OpenGL", f"the window is served as a web page, since {opengl.MAIN_THREAD_ONLY}", ""
+    elif found is None:
         tunnel = "ssh -L 8080:localhost:8080 <this machine>, from the one with your browser"
         yield "OpenGL", "no display, so the window is served as a web page", tunnel
     elif not found.renderer:

@@ -14,12 +14,13 @@ def add_options(parser: arguments.Parser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    from batchstudio.rl.tasks import playground, task_loader
+    from batchstudio.history.model import playground_internals
+    from batchstudio.rl.tasks import task_loader
 
     print("Built in:")
     for name, task in task_loader.BUILT_IN.items():
         print(f"  {name:12}{task.summary}")
-    suites = playground.names()
+    suites = playground_internals.task_names()
     for suite, names in suites.items():
         needs = "" if suite == "dm_control_suite" else " (downloads meshes on first use)"
         print(f"\nPlayground, {suite}{needs}:")

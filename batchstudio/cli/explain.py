@@ -23,6 +23,8 @@ def run(parsed: argparse.Namespace) -> None:
 
     source = arguments.run_or_source(parsed)
     if isinstance(source, Run):
+        if parsed.env is not None:
+            source.check_env(parsed.env)
         findings = [each for each in source.explain() if parsed.env in (None, each.env)]
         left_out = [
             "Of a run, only the incidents and the dips are explained. For more, give a clip."

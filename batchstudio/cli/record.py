@@ -6,7 +6,7 @@ import shlex
 import sys
 
 from batchstudio import checks
-from batchstudio.cli import arguments
+from batchstudio.cli import arguments, early_checks
 
 SUMMARY = "Step a batch with no window, and write it to a recording."
 
@@ -18,12 +18,24 @@ def add_options(parser: arguments.Parser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
+    path = pathlib.Path(parsed.out).expanduser()
+    _check(parsed, path)
     from batchstudio.api import recording
     from batchstudio.steppers.recipe import Recipe
 
-    checks.whole_number("--steps", parsed.steps, 0)
-    path = pathlib.Path(parsed.out).expanduser()
     recipe = Recipe(**arguments.simulation(parsed))
     with arguments.sigterm_as_interrupt():
         recording.record(recipe, path, parsed.steps, parsed.envs, force=parsed.force)
     print(f"Done. To see it: batchstudio replay {shlex.quote(parsed.out)}", file=sys.stderr)
+
+
+def _check(parsed: argparse.Namespace, path: pathlib.Path) -> None:
+    """Refuses what needs no JAX to be refused."""
+    checks.whole_number("--steps", parsed.steps, 0)
+    early_checks.simulation(parsed)
+    checks.envs_to_record(parsed.envs, getattr(parsed, "num_envs", None))
+    # Several hosts write into one folder, and only JAX knows which this one is.
+    if parsed.distributed is None:
+        from batchstudio.history.recording import draft
+
+        draft.check_target(path, parsed.force)

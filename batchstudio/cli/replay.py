@@ -14,9 +14,14 @@ def add_options(parser: arguments.Parser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
+    window = arguments.window(parsed)
     source = arguments.run_or_source(parsed)
     ghost = None if parsed.ghost is None else arguments.source(parsed, parsed.ghost)
+    from batchstudio.history.history import History
+
+    if isinstance(source, History):
+        source.store.origin.models.nominal  # noqa: B018  (raises before JAX is loaded)
     from batchstudio.api.source_factory import SourceFactory
     from batchstudio.viewer.hosts import launch
 
-    launch.run(SourceFactory(source, ghost), launch.prepare(arguments.window(parsed)))
+    launch.run(SourceFactory(source, ghost), launch.prepare(window))

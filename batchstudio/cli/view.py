@@ -2,7 +2,7 @@
 
 import argparse
 
-from batchstudio.cli import arguments
+from batchstudio.cli import arguments, early_checks
 
 SUMMARY = "Step a batch and show it."
 
@@ -13,12 +13,14 @@ def add_options(parser: arguments.Parser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
+    early_checks.simulation(parsed)
+    window = arguments.window(parsed)
     from batchstudio.api.simulation import Simulation
     from batchstudio.api.source_factory import SourceFactory
     from batchstudio.steppers.recipe import Recipe
     from batchstudio.viewer.hosts import launch, user_plugins
 
-    window = launch.prepare(arguments.window(parsed))
+    window = launch.prepare(window)
     options = arguments.simulation(parsed)
     # A plugin's scene replaces the default task, which then need not be compiled.
     defer_compile = "task" not in options and user_plugins.may_have_scene(window.plugins)

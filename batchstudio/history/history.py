@@ -164,7 +164,8 @@ class History:
     def failures(self, steps: Indices = None) -> list[Hit]:
         """Returns each env whose task ended an episode or that had a bad number, earliest first.
 
-        A branch's row 0 does not count, because it is the source's.
+        An episode that ends with a flag such as `success` set does not count. Nor does a branch's
+        row 0, because it is the source's.
         """
         found = search.rank(self.store, measures.FAILED, steps, "max", self.num_envs, highest=True)
         return sorted(self._hits(found[found["value"] > 0]), key=lambda hit: hit.step)

@@ -79,7 +79,7 @@ class Parent:
 
     def seconds_to_failure(self) -> float | None:
         """Returns how long after the branch began the env first failed, or None if it did not."""
-        failed = measures.combined(measures.FAILED, lambda channel: self.rows[channel][1:])
+        failed = measures.combined(measures.FAILED, self.rows[1:].__getitem__, self.rows.dtype)
         return (1 + int(failed.argmax())) * self.dt if failed.any() else None
 
 

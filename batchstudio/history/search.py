@@ -27,6 +27,14 @@ def condition_of(store: Store, text: str, *, with_derived: bool) -> conditions.C
     return conditions.parse(text, store.layout, store.origin.component_names, derived)
 
 
+def beginning_to_meet(store: Store, condition: str, step: int) -> list[int]:
+    """Returns the positions of the envs that meet a condition at a step, and not the one before."""
+    steps, envs = range(max(step - 1, store.steps.start), step + 1), np.arange(len(store.env_ids))
+    parsed = condition_of(store, condition, with_derived=False)
+    *before, now = parsed.met(lambda channel: read(store, channel, steps, envs))
+    return np.flatnonzero(now & ~np.any(before, axis=0)).tolist()
+
+
 def is_derived(store: Store, measure: Measure) -> bool:
     return not measure.composite and measure.channel not in store.layout.fields
 

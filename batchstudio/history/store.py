@@ -175,7 +175,10 @@ class Store(abc.ABC):
             return self.request(block, envs, channel).result()
 
         for block in blocks(steps, width * len(envs)):
-            yield block, measures.values(measure, functools.partial(read, block))
+            yield (
+                block,
+                measures.values(measure, functools.partial(read, block), self.layout.record),
+            )
 
     def _later(self, compute: Callable[[], np.ndarray]) -> Request:
         """Defers `compute` if rows never change. Otherwise runs it now, before they can change."""

@@ -8,10 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from batchstudio.history.region import Region
-from batchstudio.history.schema import channels, endings
+from batchstudio.history.schema import endings
 from batchstudio.history.schema.layout import Layout
-
-_SUCCESS_WORDS = ("success", "succeeded", "successful", "solved")
 
 
 class Ending(NamedTuple):
@@ -61,16 +59,19 @@ def success_text(at_end: float, at_any_step: float) -> str:
 
 
 def needed_channels(layout: Layout) -> list[str]:
-    return list(dict.fromkeys([*endings.needed_channels(layout.fields), *_success_flags(layout)]))
+    flags = endings.success_flags(layout.record)
+    return list(dict.fromkeys([*endings.needed_channels(layout.fields), *flags]))
 
 
 def of(region: Region) -> Tally:
     tally, layout = Tally(), region.store.layout
-    flags = {name: _FlagCounter(len(region.positions)) for name in _success_flags(layout)}
+    flags = {
+        name: _FlagCounter(len(region.positions)) for name in endings.success_flags(layout.record)
+    }
     for steps, arrays in region.blocks(*needed_channels(layout)):
         done = arrays["done"] != 0
         tally.ended += int(done.sum())
-        is_early = (arrays["truncated"] == 0) & ~succeeded(layout, arrays)
+        is_early = np.all([arrays["truncated"] == 0, *(arrays[n] != 1 for n in flags)], axis=0)
         for (reason, channel), where in endings.by_reason(arrays).items():
             if (count := int(where.sum())) > 0:
                 tally.reasons[reason] += count
@@ -82,23 +83,6 @@ def of(region: Region) -> Tally:
     counted = {name: each for name, each in flags.items() if each.is_flag and tally.ended}
     tally.successes = {name: each.counts for name, each in counted.items()}
     return tally
-
-
-def succeeded(layout: Layout, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-    """Returns the rows in which a success flag is set, given the `needed_channels`."""
-    flags = [arrays[name] == 1 for name in _success_flags(layout)]
-    return np.any([np.zeros(arrays["done"].shape, bool), *flags], axis=0)
-
-
-def _success_flags(layout: Layout) -> list[str]:
-    """Returns the scalars with a name such as `success`, `is_success` or `metrics/lift_success`."""
-    return [
-        name
-        for name, field in layout.fields.items()
-        if not field.shape
-        and not name.startswith(channels.REWARD_TERMS)
-        and name.lower().replace("/", "_").rpartition("_")[2] in _SUCCESS_WORDS
-    ]
 
 
 class _FlagCounter:

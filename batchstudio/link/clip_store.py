@@ -91,7 +91,7 @@ class ClipStore(Store):
         return _failing(self._supplier.missing_error("An env"))
 
     def health_bits(self) -> Request:
-        return completed(np.bitwise_or.reduce(self.clip.worst_health))
+        return completed(np.bitwise_or.reduce(self.clip.health))
 
     def rank(
         self, measure: Measure, steps: np.ndarray, reduce: str, count: int, highest: bool

@@ -11,12 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from batchstudio.history.query import measures
 from batchstudio.history.query.measures import Measure
+from batchstudio.history.schema import state
 from batchstudio.history.store import Store
 
 _MAX_KEPT_ENVS = 128  # carried over from the previous clip, if the steps are the same
 _MAX_RANKED_ENVS = 6  # fetched from the top of each ranking
-_MAX_UNHEALTHY_ENVS = 8
+_MAX_UNHEALTHY_ENVS = 32, 8  # with a bad number, and with only dropped contacts or constraints
 
 
 class RankQuestion(NamedTuple):
@@ -46,14 +48,14 @@ class Clip:
         steps: The steps that were in the ring.
         revision: The ring's revision.
         rows: The rows of some envs, by the env's position.
-        worst_health: The highest `health` of every env within those steps.
+        health: The bits of `health` that each env has in any of those steps.
         answers: The answer to each question.
     """
 
     steps: range
     revision: int
     rows: dict[int, np.ndarray]
-    worst_health: np.ndarray
+    health: np.ndarray
     answers: dict[Question, np.ndarray]
 
 
@@ -78,21 +80,33 @@ def fetch(
         old = EMPTY
     answers = {question: _answer(remote, question, old) for question in questions}
     wanted = list(positions)
-    for question, answer in answers.items():
-        if isinstance(question, RankQuestion):
-            # These are the envs that a click in the list of the worst would show.
-            wanted += answer["position"][:_MAX_RANKED_ENVS].tolist()
+    rankings = {q: answer for q, answer in answers.items() if isinstance(q, RankQuestion)}
+    failures = [answer for q, answer in rankings.items() if q.measure == measures.FAILED]
+    for ranked in rankings.values():
+        # These are the envs that a click in the list of the worst would show.
+        for order in (ranked, *(measures.failures_first(ranked, each) for each in failures[:1])):
+            wanted += order["position"][:_MAX_RANKED_ENVS].tolist()
     if old.steps == steps:
         wanted += list(old.rows)[:_MAX_KEPT_ENVS]
-    # All the steps count, since a trainer resets an unhealthy env before anyone has looked.
-    num_envs = len(remote.env_ids)
-    worst = remote.rank(Measure("health"), np.asarray(steps), "max", num_envs, True).result()
-    worst_health = np.zeros(num_envs, np.uint8)
-    worst_health[worst["position"]] = worst["value"]
-    unhealthy = np.sort(worst[worst["value"] > 0], order=["step", "position"])
-    wanted += unhealthy["position"][:_MAX_UNHEALTHY_ENVS].tolist()
+    health = _health(remote)
+    for envs, limit in zip(state.by_gravity(health), _MAX_UNHEALTHY_ENVS, strict=True):
+        wanted += envs[:limit].tolist()
     rows = _rows(remote, list(dict.fromkeys(wanted)), old)
-    return Clip(steps, remote.revision, rows, worst_health, answers)
+    return Clip(steps, remote.revision, rows, health, answers)
+
+
+def _health(remote: Store) -> np.ndarray:
+    """Returns the bits of `health` that each env has in any step.
+
+    All the steps count, since a trainer resets an unhealthy env before anyone has looked.
+    """
+    steps, num_envs = np.asarray(remote.steps), len(remote.env_ids)
+    # The maximum tells which envs have any bit, but a high bit hides the lower ones.
+    highest = remote.rank(Measure("health"), steps, "max", num_envs, True).result()
+    unhealthy = np.sort(highest["position"][highest["value"] > 0])
+    health = np.zeros(num_envs, np.uint8)
+    health[unhealthy] = np.bitwise_or.reduce(remote.request(steps, unhealthy, "health").result())
+    return health
 
 
 def _answer(remote: Store, question: Question, old: Clip) -> np.ndarray:

@@ -102,9 +102,11 @@ class RemoteStore(Store):
 
     def values(self, measure: measures.Measure, steps: np.ndarray) -> Request:
         envs = np.arange(len(self.env_ids))
-        return completed(
-            measures.values(measure, lambda name: self.request(steps, envs, name).result())
-        )
+
+        def read(channel: str) -> np.ndarray:
+            return self.request(steps, envs, channel).result()
+
+        return completed(measures.values(measure, read, self.layout.record))
 
     def _refresh_models(self) -> None:
         version = self.client.status.get("models", 0)

@@ -54,6 +54,8 @@ class TrainerControls:
         condition: The breakpoint, if any.
         paused: Whether training is in fact paused.
         hit: The env and step at which training paused, if a breakpoint paused it.
+        waiting_hit: The same, if that happened while a clip is held. The clip then stays, and
+            training waits until the user leaves it.
         problem: The reason why a new clip is late, for the user.
         notices: What has happened to the pause that the user did not ask for, to be shown once.
     """
@@ -68,6 +70,7 @@ class TrainerControls:
         self.condition: str | None = None
         self.paused = False
         self.hit: tuple[int, int] | None = None
+        self.waiting_hit: tuple[int, int] | None = None
         self.problem = ""
         self.notices: collections.deque[str] = collections.deque(maxlen=1)
         self._seen_at = time.monotonic()
@@ -129,8 +132,8 @@ class TrainerControls:
         # A panel asks again after this kind of error, and the next clip may have the answer.
         kind = errors.NotInHistoryError if self._can_fetch else errors.Error
         return kind(
-            f"{what} is not in this clip. Pause training to search all of the batch. That loads "
-            "the trainer's newest rows."
+            f"{what} is not in this clip. Pause training to search all of the batch. That "
+            "replaces the clip with the trainer's newest rows."
         )
 
     def close(self) -> None:
@@ -151,7 +154,7 @@ class TrainerControls:
                 self.problem = ""
             except GoneError:
                 self.mode = Mode.GONE
-                self.paused = False
+                self.paused, self.waiting_hit = False, None
                 self.problem = ""
             except BusyError:
                 self.problem = "The trainer is not stepping. It may be compiling or evaluating."
@@ -165,7 +168,8 @@ class TrainerControls:
         """Applies the mode and the breakpoint to the trainer, and fetches a clip if one is due."""
         trainer = self._trainer
         trainer.poll()
-        if trainer.hit and not self.paused:
+        self.waiting_hit = trainer.hit if self.mode is Mode.HOLD and not self.paused else None
+        if trainer.hit and not self.paused and self.mode is Mode.LIVE:
             self.mode = Mode.PAUSE
         if self.mode is Mode.PAUSE and not self.is_seen:
             self._give_up_pause("nobody was looking at the window")

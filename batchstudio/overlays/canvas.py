@@ -12,6 +12,8 @@ from batchstudio import checks, errors
 from batchstudio.overlays.settings import Settings
 
 ARROW, TUBE, WIRE, SPHERE, GEOM = range(5)
+# The last of the geom groups, which no viewer shows by default.
+HIDDEN_GROUP = mujoco.mjNGROUP - 1
 # A wire is a tube so thin that a renderer may give it any cross-section.
 _KINDS = ("arrow", "tube", "tube", "sphere", "geom")
 _SHAPE = np.dtype(
@@ -113,7 +115,7 @@ class Canvas:
         self.model_field("geom_matid")[np.asarray(geoms)] = -1
 
     def note(self, text: str) -> None:
-        """Shows a line of text in the Overlays panel, while this env is selected."""
+        """Shows a line of text at the foot of the scene, while this env is selected."""
         self.notes.append(str(text))
 
     def model_field(self, field: str) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from batchstudio.history.frame import Frame
 from batchstudio.history.schema import state
 from batchstudio.overlays import anatomy
-from batchstudio.overlays.canvas import Canvas
+from batchstudio.overlays.canvas import HIDDEN_GROUP, Canvas
 
 # A seed is an integer that selects a colour. These two are grey: a moving body in no island, and a
 # body that is static or has no class.
@@ -63,7 +63,8 @@ def hide_visuals(frame: Frame, canvas: Canvas) -> None:
     own = parts.articulated[model.geom_bodyid]
     canvas.recolour(own & parts.collides & ~anatomy.seen(model), (0.6, 0.6, 0.6, 1.0))
     canvas.recolour(own & ~parts.collides, (0.0, 0.0, 0.0, 0.0))
-    canvas.model_field("geom_group")[own & parts.collides] = 0
+    # A transparent geom would still cast a shadow.
+    canvas.model_field("geom_group")[own] = np.where(parts.collides[own], 0, HIDDEN_GROUP)
 
 
 def instance_seeds(model: mujoco.MjModel) -> np.ndarray:

@@ -19,7 +19,7 @@ def draw(frame: Frame, canvas: Canvas) -> None:
     contacts = frame.contacts
     model = frame.nominal_model
     second_is_static = model.body_treeid[model.geom_bodyid[contacts.geom[:, 1]]] < 0
-    lengths = canvas.settings.contact_scale * _metres_per_newton(model) * contacts.normal_force
+    lengths = canvas.settings.contact_scale * metres_per_newton(model) * contacts.normal_force
     tips = contacts.pos + np.where(second_is_static, -lengths, lengths)[:, None] * contacts.normal
     canvas.arrow(contacts.pos, tips, 0.09 * anatomy.body_size(model), YELLOW)
     if contacts.source != frame.backend:
@@ -29,7 +29,7 @@ def draw(frame: Frame, canvas: Canvas) -> None:
 
 
 @anatomy.per_model
-def _metres_per_newton(model: mujoco.MjModel) -> float:
+def metres_per_newton(model: mujoco.MjModel) -> float:
     mass = model.body_mass[model.body_treeid >= 0].sum() or 1.0
     gravity = np.linalg.norm(model.opt.gravity) or _EARTH_GRAVITY
     return float(_WEIGHT_LENGTH * anatomy.body_size(model) / (mass * gravity))

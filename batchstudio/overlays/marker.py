@@ -14,7 +14,8 @@ from batchstudio.overlays.canvas import Canvas
 
 MARKER = (1.0, 0.55, 0.1, 1.0)
 _AXES = np.array([(0.9, 0.15, 0.15, 1), (0.15, 0.8, 0.15, 1), (0.2, 0.35, 1, 1)])
-_MAX_MARKERS = 64
+# More than this many are a cloud of points, such as a height scan, and are drawn smaller.
+_MAX_LARGE_MARKERS, _MAX_MARKERS = 16, 4096
 
 
 def draw(frame: Frame, canvas: Canvas) -> None:
@@ -42,6 +43,8 @@ def draw_at(frame: Frame, canvas: Canvas, values: np.ndarray, rgba: Sequence[flo
     size = anatomy.body_size(frame.nominal_model)
     poses = values.reshape(-1, values.shape[-1]).astype(float)
     poses = poses[np.isfinite(poses).all(axis=1)]
+    if values.size > _MAX_LARGE_MARKERS * values.shape[-1]:
+        size /= 2.5
     canvas.sphere(poses[:, :3], 0.3 * size, rgba)
     for pose in poses if values.shape[-1] == 7 else ():
         quaternion, matrix = pose[3:].copy(), np.zeros(9)

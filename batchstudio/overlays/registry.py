@@ -13,6 +13,7 @@ from batchstudio.overlays import (
     joints,
     marker,
     past,
+    sensors,
     tendons,
     wireframes,
 )
@@ -30,6 +31,7 @@ _BUILT_IN: dict[str, Overlay] = {
     "contacts": contacts.draw,
     "tendons": tendons.draw,
     "joints": joints.draw,
+    "sensors": sensors.draw,
     "trail": past.trail,
     "ghost": past.ghost,
     "island": colours.island,
@@ -39,6 +41,8 @@ _BUILT_IN: dict[str, Overlay] = {
     "collision": wireframes.collision,
     "props": wireframes.props,
 }
+# The first release did not have these, so a program may have its own of the same name. That wins.
+_REPLACEABLE = ("marker", "sensors", "shadows")
 USERS: dict[str, Overlay] = {}
 
 
@@ -55,8 +59,7 @@ def register(overlay: Overlay, name: str | None = None) -> Overlay:
     if not callable(overlay):
         raise errors.Error(f"An overlay is fn(frame, canvas), not {type(overlay).__name__}.")
     name = getattr(overlay, "__name__", "") if name is None else name
-    # The first release had no `marker`, so a program may have an overlay of that name. That wins.
-    if name in _BUILT_IN and name != "marker":
+    if name in _BUILT_IN and name not in _REPLACEABLE:
         raise errors.Error(f"The overlay name {name!r} is taken. Give yours another.")
     if not name or name != name.strip() or set(name) & set(",="):
         raise errors.Error(f"{name!r} cannot be an overlay's name. Give one with no ',' or '='.")

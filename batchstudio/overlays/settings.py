@@ -27,6 +27,7 @@ class Settings:
 
     contact_scale: float = _setting(1.0, "length", 0.1, 10, 1e6)
     joint_scale: float = _setting(1.0, "size", 0.2, 4, 1e3)
+    sensor_scale: float = _setting(1.0, "length", 0.1, 10, 1e6)
     sleep: bool = _setting(True, "Dim sleeping bodies")
     sleep_value: float = _setting(0.35, "value", 0, 1)
     sleep_saturation: float = _setting(0.9, "saturation", 0, 1)

@@ -8,7 +8,7 @@ import importlib.util
 import math
 import sys
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import array_api_compat
 import mujoco
@@ -47,6 +47,18 @@ Shapes = Mapping[str, np.ndarray]
 """The shapes and types of some arrays, each as a NumPy array that takes no memory."""
 
 
+class FirstRow(NamedTuple):
+    """The first row's arrays, and for those that came under another tool's name, that name."""
+
+    arrays: dict[str, Array]
+    aliases: dict[str, str]
+
+
+class _Given(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+
+
 def named_values(
     model: mujoco.MjModel, data: Data, channels: Mapping[str, object]
 ) -> dict[str, object]:
@@ -67,30 +79,37 @@ def named_values(
     found = {name: v for name, v in found.items() if v is not None and 0 not in _shape(v)}
     for name, value in channels.items():
         naming.add(found, f"{name} (yours)" if name in naming.RESERVED_IN_PROBE else name, value)
-    found = {name: value for name, value in found.items() if value is not None}
-    return found | naming.under_our_names(found, _shape(found.get("qpos"))[:1])
+    return {name: value for name, value in found.items() if value is not None}
 
 
-def first_arrays(
+def first_row(
     model: mujoco.MjModel,
     data: Data,
     channels: Mapping[str, object],
     library: Library,
     faults: Faults,
-) -> dict[str, Array]:
-    """Returns the first row's arrays. Raises `Error` if they are not batched, or do not fit."""
+) -> FirstRow:
+    """Returns the first row. Raises `Error` if its arrays are not batched, or do not fit."""
     naming.check_free(channels, naming.RESERVED_IN_PROBE)
     if isinstance(data, Mapping):
         _check_spelling(model, data)
         data = _without_unusable(data, library, faults)
     values = named_values(model, data, channels)
     arrays = {name: _array(name, value, library) for name, value in values.items()}
+    given = {name: _Given(name, getattr(value, "shape", ())) for name, value in values.items()}
+    found = naming.under_our_names(given, _shape(values.get("qpos"))[:1])
+    aliases = {ours: theirs.name for ours, theirs in found.items()}
+    arrays |= {ours: arrays[theirs] for ours, theirs in aliases.items()}
     _check_shapes(model, arrays)
-    return arrays
+    return FirstRow(arrays, aliases)
 
 
 def later_arrays(
-    first: Shapes, values: Mapping[str, object], library: Library, faults: Faults
+    first: Shapes,
+    aliases: Mapping[str, str],
+    values: Mapping[str, object],
+    library: Library,
+    faults: Faults,
 ) -> dict[str, Array]:
     """Returns a later row's arrays, with the names and shapes of the first row's."""
     for name in values.keys() - first.keys():
@@ -102,9 +121,10 @@ def later_arrays(
     arrays = {}
     for name, like in first.items():
         try:
-            if name not in values:
+            given_as = name if name in values else aliases.get(name, name)
+            if given_as not in values:
                 raise _changed_shape(name, like.shape, "missing")
-            arrays[name] = _array(name, values[name], library)
+            arrays[name] = _array(name, values[given_as], library)
             _check_same_shape(name, like, arrays[name])
         except errors.Error as error:
             if name == "qpos":

@@ -99,11 +99,11 @@ class Tapes:
 
     def _make_plan(self, data: inputs.Data, channels: Channels) -> None:
         recorder, library = self.recorder, libraries.jax()
-        arrays = inputs.first_arrays(recorder.model, data, channels, library, recorder.faults)
-        qpos = arrays["qpos"]
+        first = inputs.first_row(recorder.model, data, channels, library, recorder.faults)
+        qpos = first.arrays["qpos"]
         is_placed = isinstance(qpos, jax.Array) and not isinstance(qpos, Tracer)
         device = jax_loop.first_device(qpos) if is_placed else jax.local_devices()[0]
-        plan = recorder.make_plan(data, arrays, library)
+        plan = recorder.make_plan(data, first, library)
         recorder.adopt_plan(plan, data, jax_devices.free_bytes(device), device.device_kind)
 
     def _arrays(self, plan: Plan, data: inputs.Data, channels: Channels) -> dict[str, Array]:
@@ -111,8 +111,10 @@ class Tapes:
         recorder = self.recorder
         if recorder.session is not None and recorder.session.store.steps:
             values = inputs.named_values(recorder.model, data, channels)
-            return inputs.later_arrays(plan.given, values, plan.library, recorder.faults)
-        arrays = inputs.first_arrays(recorder.model, data, channels, plan.library, recorder.faults)
+            return inputs.later_arrays(
+                plan.given, plan.aliases, values, plan.library, recorder.faults
+            )
+        arrays, _ = inputs.first_row(recorder.model, data, channels, plan.library, recorder.faults)
         inputs.check_same(plan.given, arrays)
         return arrays
 

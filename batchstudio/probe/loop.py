@@ -23,7 +23,9 @@ def record(recorder: Recorder, data: inputs.Data, channels: Channels) -> None:
     with recorder.faults.contained("record a row"):
         values = inputs.named_values(recorder.model, data, channels)
         plan = session.plan
-        arrays = inputs.later_arrays(plan.given, values, plan.library, recorder.faults)
+        arrays = inputs.later_arrays(
+            plan.given, plan.aliases, values, plan.library, recorder.faults
+        )
         session.record(lambda: session.writer.write(arrays, _are_borrowed(values)))
 
 
@@ -57,8 +59,8 @@ def adopted_plan(
     recorder: Recorder, data: inputs.Data, channels: Channels, library: Library
 ) -> Plan:
     """Makes the plan for a ring in NumPy or PyTorch, and gives it to the recorder."""
-    arrays = inputs.first_arrays(recorder.model, data, channels, library, recorder.faults)
-    plan = recorder.make_plan(data, arrays, library)
+    first = inputs.first_row(recorder.model, data, channels, library, recorder.faults)
+    plan = recorder.make_plan(data, first, library)
     return recorder.adopt_plan(plan, data, library.free_bytes(), library.place)
 
 
@@ -68,13 +70,14 @@ def _start(
     """Makes the plan and allocates the ring."""
     if library.name != "JAX":
         return TapeWriter(adopted_plan(recorder, data, channels, library))
-    arrays = inputs.first_arrays(recorder.model, data, channels, library, recorder.faults)
+    first = inputs.first_row(recorder.model, data, channels, library, recorder.faults)
+    arrays = first.arrays
     from batchstudio.history.ring import jax_devices
     from batchstudio.probe import jax_loop
 
     jax_loop.check_concrete(arrays.values())
     with jax_loop.keeping_doubles(arrays.values()):
-        plan = recorder.make_plan(data, arrays, library)
+        plan = recorder.make_plan(data, first, library)
     device = jax_loop.first_device(arrays["qpos"])
     plan = recorder.adopt_plan(plan, data, jax_devices.free_bytes(device), device.device_kind)
     return jax_loop.JaxTapeWriter(plan, arrays["qpos"])

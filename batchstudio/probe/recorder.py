@@ -95,9 +95,9 @@ class Recorder:
     def when(self) -> conditions.When | None:
         return self._settings.when
 
-    def make_plan(self, data: inputs.Data, arrays: Mapping[str, Array], library: Library) -> Plan:
+    def make_plan(self, data: inputs.Data, first: inputs.FirstRow, library: Library) -> Plan:
         """Returns the plan for rows like the first one. It does not yet adopt it."""
-        float_type = "float64" if dtype_name(arrays["qpos"]) == "float64" else "float32"
+        float_type = "float64" if dtype_name(first.arrays["qpos"]) == "float64" else "float32"
         at_rest = {
             part: library.convert(value if value.dtype == bool else value.astype(float_type))
             for part, value in state.defaults(self.model).items()
@@ -106,7 +106,8 @@ class Recorder:
         engine = self.engine or warp_data.Engine.of(data)
         make_row = tape.RowMaker(library, at_rest, self.dt, engine.overflows, when)
         capacity = sizing.capacity(self._settings.history, self.dt)
-        return tape.plan(make_row, arrays, capacity, self._incidents is not None)
+        plan = tape.plan(make_row, first.arrays, capacity, self._incidents is not None)
+        return dataclasses.replace(plan, aliases=first.aliases)
 
     def adopt_plan(self, plan: Plan, data: inputs.Data, free_bytes: int, place: str) -> Plan:
         """Makes a plan the probe's own, unless its ring does not fit in the free memory.

@@ -135,6 +135,7 @@ class Plan:
     Attributes:
         given: The shapes and types of the arrays that the trainer passes, for one device.
         finds_incidents: Whether to check for incidents.
+        aliases: For those of `given` that come under another tool's name, that name.
     """
 
     library: Library
@@ -143,6 +144,7 @@ class Plan:
     layout: Layout
     capacity: int
     finds_incidents: bool
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def envs(self) -> int:
@@ -256,7 +258,7 @@ def first_hit(
         hit, before = so_far
         now = condition_tables.meets(layout, blocks, row % capacity, table)
         found = condition_tables.first_rising(now[None], before)
-        here = cast(xp.stack([found[0] + row, found[1]]), "int32")
+        here = xp.stack([cast(found[0] + row, "int32"), cast(xp.argmax(found[1:]), "int32")])
         return xp.where((found[0] >= 0) & (hit[0] < 0), here, hit), now
 
     no_hit = library.full((2,), -1, "int32")

@@ -9,12 +9,10 @@ from mujoco.studio import batch_fields
 
 from batchstudio.history.frame import Frame
 from batchstudio.history.model.models import Models
-from batchstudio.overlays.canvas import Canvas
+from batchstudio.overlays.canvas import HIDDEN_GROUP, Canvas
 
 _FLOOR_STEP, _FLOOR_LEVELS = 4e-4, 16
 _MAX_SUNLIGHT, _DIMMED_SUNLIGHT = 1.2, 0.3
-# The last of the groups, which no viewer shows by default.
-_HIDDEN_GROUP = mujoco.mjNGROUP - 1
 
 Appearance = dict[str, np.ndarray]
 
@@ -86,7 +84,7 @@ def share_terrain(
     count = len(hidden)
     groups = fields.setdefault("geom_group", np.tile(model.geom_group, (count, 1)))
     left_out = (scenery & (np.arange(count) != active)[:, None]) | np.array(hidden)[:, None]
-    groups[left_out] = _HIDDEN_GROUP
+    groups[left_out] = HIDDEN_GROUP
     if model.nlight:
         # Each env would add its own lights to the one scene.
         lights = fields.setdefault("light_active", np.tile(model.light_active, (count, 1)))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import mujoco
 import numpy as np
@@ -11,6 +12,23 @@ from batchstudio.overlays import subject
 _TERRAIN_RATIO = 12
 # The distance at which two robots no longer overlap, in sides of a robot.
 _CLEARANCE = 1.2
+# A mounted robot counts as raised if the floor is this share of its size below it.
+_RAISED_RATIO = 0.25
+
+
+class _Raised(NamedTuple):
+    """A box, by the middle of its underside, its longest side and its height."""
+
+    base: np.ndarray
+    side: float
+    height: float
+
+    @classmethod
+    def of(cls, low: np.ndarray, high: np.ndarray, floor: float) -> "_Raised | None":
+        side = float((high - low).max())
+        if low[2] - floor < _RAISED_RATIO * side:
+            return None
+        return cls(np.array([*(low + high)[:2] / 2, low[2]]), side, float(high[2] - low[2]))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,6 +47,7 @@ class Footprint:
             that stays in place. mjlab puts each env's arm at its own place in that way.
         is_mobile: Whether the robot has a free joint.
         scenery: `[ngeom]`, whether each geom is the same in every pose.
+        raised: The robot's own box, if it is mounted well above the floor, as a hand is.
     """
 
     side: float
@@ -39,6 +58,7 @@ class Footprint:
     carrier: int | None
     is_mobile: bool
     scenery: np.ndarray
+    raised: _Raised | None
 
     @functools.cached_property
     def roams(self) -> bool:
@@ -57,7 +77,16 @@ class Footprint:
     @property
     def subject_side(self) -> float:
         """The size of what the camera follows and the selection ring surrounds."""
+        if self.raised is not None:
+            return self.raised.side
         return self.robot_side if self.is_terrain else self.side
+
+    @property
+    def subject_height(self) -> float:
+        """The height of that above its `ground_point`."""
+        if self.raised is not None:
+            return self.raised.height
+        return self.robot_side if self.is_terrain else self.height
 
     def displacements(self, model: mujoco.MjModel, poses: np.ndarray) -> np.ndarray:
         """Returns how far each env is from where the model has it, as `[envs, 3]`.
@@ -72,13 +101,14 @@ class Footprint:
 
     def ground_point(self, model: mujoco.MjModel, data: mujoco.MjData) -> np.ndarray:
         """Returns the point on which an env stands, in its world frame."""
-        if self.roams or self.is_terrain:
+        if self.raised is None and (self.roams or self.is_terrain):
             x, y, _ = data.xpos[subject.torso(model)]
             return np.array(
                 [x, y, subject.bottom(model, data) if self.is_terrain else self.base[2]]
             )
         pose = np.concatenate([data.qpos, data.mocap_pos.ravel()])
-        return self.base + self.displacements(model, pose[None])[0]
+        rest = self.base if self.raised is None else self.raised.base
+        return rest + self.displacements(model, pose[None])[0]
 
     def covering(self, ground_points: np.ndarray, selected: int) -> list[bool]:
         """Returns whether each env would be drawn through the selected one, on a shared terrain."""
@@ -91,13 +121,9 @@ class Footprint:
         data = mujoco.MjData(model)
         mujoco.mj_kinematics(model, data)
         solid = model.geom_type != mujoco.mjtGeom.mjGEOM_PLANE
-        rotations = data.geom_xmat[solid].reshape(-1, 3, 3)
-        centres = data.geom_xpos[solid] + np.einsum(
-            "gij,gj->gi", rotations, model.geom_aabb[solid, :3]
-        )
-        half_sizes = np.einsum("gij,gj->gi", np.abs(rotations), model.geom_aabb[solid, 3:])
+        lows, highs = _boxes(model, data)
         torso = subject.torso(model)
-        points = np.vstack([centres - half_sizes, centres + half_sizes, data.xpos[torso]])
+        points = np.vstack([lows[solid], highs[solid], data.xpos[torso]])
         low, high = points.min(axis=0), points.max(axis=0)
         side = float((high - low).max()) or float(model.stat.extent)
         # Element 8 of `xmat` is the vertical part of the plane's normal.
@@ -115,10 +141,8 @@ class Footprint:
                     drift[address : address + 2, :2] = np.eye(2)
                 elif model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_SLIDE:
                     drift[address, :2] = data.xaxis[joint, :2]
-        moving = ~static[solid]
-        corners = np.vstack(
-            [(centres - half_sizes)[moving], (centres + half_sizes)[moving], data.xpos[torso]]
-        )
+        moving = solid & ~static
+        corners = np.vstack([lows[moving], highs[moving], data.xpos[torso]])
         robot_side = float(np.ptp(corners, axis=0).max()) or side
         on_mocap = model.body_mocapid[model.body_rootid] >= 0
         scenery = (model.body_weldid[model.geom_bodyid] == 0) & ~on_mocap[model.geom_bodyid]
@@ -126,4 +150,16 @@ class Footprint:
         carrier = int(model.body_rootid[torso]) if is_carried else None
         is_mobile = bool(model.body_dofnum[torso] == 6)
         height = max(float(high[2] - floor), 0.0)
-        return cls(side, robot_side, base, height, drift, carrier, is_mobile, scenery)
+        root = model.body_rootid[torso]
+        own = solid & (model.body_rootid[model.geom_bodyid] == root)
+        is_mounted = own.any() and not model.body_dofnum[root] and not drift.any() and not is_mobile
+        raised = _Raised.of(lows[own].min(0), highs[own].max(0), floor) if is_mounted else None
+        return cls(side, robot_side, base, height, drift, carrier, is_mobile, scenery, raised)
+
+
+def _boxes(model: mujoco.MjModel, data: mujoco.MjData) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the lowest and the highest corner of each geom's box, in the world frame."""
+    rotations = data.geom_xmat.reshape(-1, 3, 3)
+    centres = data.geom_xpos + np.einsum("gij,gj->gi", rotations, model.geom_aabb[:, :3])
+    half_sizes = np.einsum("gij,gj->gi", np.abs(rotations), model.geom_aabb[:, 3:])
+    return centres - half_sizes, centres + half_sizes

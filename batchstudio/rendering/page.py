@@ -34,7 +34,9 @@ class _Stage:
     def __init__(self, model: mujoco.MjModel, count: int) -> None:
         self._model = model
         self.footprint = footprint = Footprint.of(model)
-        self.spacing = _SPACING * footprint.subject_side
+        self.spacing = _SPACING * (
+            footprint.subject_side if footprint.is_terrain else footprint.side
+        )
         self.columns = 1 if footprint.is_shared else math.ceil(math.sqrt(count))
         row, column = np.divmod(np.arange(count), self.columns)
         cells = np.column_stack([column - column.max() / 2, row.max() / 2 - row, 0 * row])

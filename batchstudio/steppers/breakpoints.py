@@ -31,17 +31,20 @@ _MIN_CAPACITY = 4
 
 
 class Stop(NamedTuple):
-    """The first row that met a breakpoint.
+    """The first step at which a breakpoint was met.
 
     Attributes:
-        step: The row's step.
-        position: The env's position in the store's `env_ids`.
-        which: The index of the breakpoint.
+        step: The step.
+        met: For each breakpoint that was met there, by its index, the envs' ascending positions.
     """
 
     step: int
-    position: int
-    which: int
+    met: dict[int, list[int]]
+
+    @property
+    def position(self) -> int:
+        """The position of the first of those envs."""
+        return min(positions[0] for positions in self.met.values())
 
 
 class _QueuedTest(NamedTuple):
@@ -59,13 +62,26 @@ class _QueuedTest(NamedTuple):
 
 
 class _Chunk(NamedTuple):
-    """Steps that were queued together, and the tests of their rows."""
+    """Steps whose rows are tested together. `is_new` is False if they are only played again."""
 
     steps: range
     tests: list[_QueuedTest]
+    is_new: bool
 
     def tested(self) -> bool:
         return all(test.request.ready() for test in self.tests)
+
+    def stop(self) -> Stop | None:
+        results = [(test, test.request.result()) for test in self.tests]
+        row = min((int(found[0]) for _, found in results if found[0] >= 0), default=None)
+        if row is None:
+            return None
+        met: dict[int, list[int]] = {}
+        for test, found in results:
+            if found[0] == row:
+                positions = test.first_position + np.flatnonzero(found[1:])
+                met.setdefault(test.which, []).extend(positions.tolist())
+        return Stop(self.steps[row], met)
 
 
 def describe(breakpoint_: Breakpoint) -> str:
@@ -130,51 +146,34 @@ class BreakpointRunner:
 
     def step(self, count: int) -> Request:
         """Queues `count` steps and their tests. `count` must not be more than `room`."""
-        store = self._store
-        with store.lock:
+        with self._store.lock:
             done = self._batch.step(count)
-            steps = store.steps[-count:]
-            tests = [
-                _QueuedTest(0, which, test.queue(steps))
-                for which, test in self._derived_tests.items()
-            ]
-            first_position = 0
-            for part in store.parts:
-                slots = part.slots(np.arange(steps.start - 1, steps.stop), _MAX_CHUNK_STEPS + 1)
-                for which, (function, table) in self._tests.items():
-                    about = store.layout, function
-                    request = part.run(
-                        _first_stop,
-                        about,
-                        table,
-                        slots,
-                        np.int32(count),
-                        np.bool_(self._is_first_chunk),
-                    )
-                    tests.append(_QueuedTest(first_position, which, request))
-                first_position += len(part.env_ids)
-        self._is_first_chunk = False
-        self._pending.append(_Chunk(steps, tests))
+            self._queue_tests(self._store.steps[-count:], is_new=True)
         return done
 
+    def replay(self, steps: range) -> None:
+        """Queues the tests of rows that are played again. There must be `room` for them."""
+        with self._store.lock:
+            self._queue_tests(steps, is_new=False)
+
     def stop(self, *, wait: bool = False) -> Stop | None:
-        """Rewinds to the first hit among the finished tests and returns it, if there is one.
+        """Returns the first hit among the finished tests, and rewinds to it if its row is new.
 
         With `wait`, it first waits for the tests of the oldest chunk.
         """
         while self._pending and (wait or self._pending[0].tested()):
             chunk = self._pending.popleft()
             wait = False
-            stops = []
-            for test in chunk.tests:
-                row, env = test.request.result().tolist()
-                if row >= 0:
-                    stops.append(Stop(chunk.steps[row], test.first_position + env, test.which))
-            if stops and min(stops).step in self._store.steps:
+            if (stop := chunk.stop()) and stop.step in self._store.steps:
                 self.forget()
-                self._batch.rewind(min(stops).step)
-                return min(stops)
+                if chunk.is_new:
+                    self._batch.rewind(stop.step)
+                return stop
         return None
+
+    def forget_replayed(self) -> None:
+        """Drops the pending tests of rows that were played again, when the cursor is moved."""
+        self._pending = collections.deque(chunk for chunk in self._pending if chunk.is_new)
 
     def forget(self) -> None:
         """Drops the pending tests. Call it when the rows that they test are dropped."""
@@ -191,6 +190,21 @@ class BreakpointRunner:
             if stop := self.stop(wait=len(self._pending) > 1 or not count):
                 return stop
         return None
+
+    def _queue_tests(self, steps: range, *, is_new: bool) -> None:
+        store, first_position = self._store, 0
+        tests = [
+            _QueuedTest(0, which, test.queue(steps)) for which, test in self._derived_tests.items()
+        ]
+        given = np.int32(len(steps)), np.bool_(self._is_first_chunk)
+        for part in store.parts:
+            slots = part.slots(np.arange(steps.start - 1, steps.stop), _MAX_CHUNK_STEPS + 1)
+            for which, (function, table) in self._tests.items():
+                request = part.run(_first_stop, (store.layout, function), table, slots, *given)
+                tests.append(_QueuedTest(first_position, which, request))
+            first_position += len(part.env_ids)
+        self._is_first_chunk = False
+        self._pending.append(_Chunk(steps, tests, is_new))
 
 
 def compiled_test(
@@ -220,7 +234,7 @@ def _first_stop(
         is_first_chunk: Whether to treat the breakpoint as false in the row before the chunk.
 
     Returns:
-        `[row, env]`: the row's index in the chunk, or -1 for none, and the first env that hit.
+        The result of `first_rising`.
     """
     layout, function = about
     envs = next(iter(blocks.values())).shape[1]

@@ -25,7 +25,7 @@ class DerivedTest:
         store.warm(Query.ROWS)
 
     def queue(self, steps: range) -> Request:
-        """Asks for the result of `first_rising` over some new steps."""
+        """Asks for the result of `first_rising` over some consecutive steps."""
         store = self._store
         with_row_before = np.arange(steps.start - 1, steps.stop)
         rows = store.request(with_row_before, np.arange(len(store.env_ids)))

@@ -117,7 +117,7 @@ class Player:
         )
         count = int(min(self._steps_due + 1e-9, 1 if self.lockstep else math.inf))
         if replaying:
-            count = min(count, steps[-1] - self.cursor)
+            count = self._replay(min(count, steps[-1] - self.cursor))
         elif self.batch is None:
             count = 0
             self._steps_due = 0.0
@@ -142,6 +142,8 @@ class Player:
     def seek(self, step: int) -> None:
         """Pauses on the step in the history that is nearest to `step`. No row is dropped."""
         self.pause()
+        if self.breakpoint_runner is not None:
+            self.breakpoint_runner.forget_replayed()
         self.cursor = _clamped(step, self.store.steps)
 
     def step_once(self) -> None:
@@ -170,6 +172,14 @@ class Player:
     def _drop_breakpoint_tests(self) -> None:
         if self.breakpoint_runner is not None:
             self.breakpoint_runner.forget()
+
+    def _replay(self, count: int) -> int:
+        """Has the next rows tested for breakpoints, and returns how many of them may be played."""
+        if self.breakpoint_runner is not None:
+            count = max(min(count, self.breakpoint_runner.room), 0)
+            if count:
+                self.breakpoint_runner.replay(range(self.cursor + 1, self.cursor + 1 + count))
+        return count
 
     def _room(self, now: float) -> int:
         """Returns how many steps may be queued now."""

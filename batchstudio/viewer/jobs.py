@@ -15,6 +15,7 @@ from batchstudio.steppers import memory
 _T = TypeVar("_T")
 # The wait between jobs has a limit, since a job that had to compile is far slower than the next.
 _MAX_REST_SECONDS = 1.0
+_MAX_STALE_SECONDS = 0.3
 # Tracing swaps a task's model and JAX's cache for a while, so such jobs must take turns.
 _COMPILER = Worker("window")
 
@@ -72,7 +73,7 @@ class BackgroundQuery(Generic[_T]):
         self.problem = ""
         self.meter = progress.Meter()
         self.is_stopped = False
-        self._began = 0.0
+        self._began = self._fresh_at = 0.0
 
     @property
     def seconds_busy(self) -> float:
@@ -102,6 +103,17 @@ class BackgroundQuery(Generic[_T]):
             self._key = key, moment
             self.start(job)
         return self.result
+
+    def result_for(self, key: object) -> _T | None:
+        """Returns the result to show for a key. Call it in each frame, after `poll`.
+
+        Another key's result stays for a moment, so that a quick answer replaces it with no flicker.
+        It must not stay on show under the new labels.
+        """
+        if self.result_key == key:
+            self._fresh_at = time.monotonic()
+        is_stale = time.monotonic() > self._fresh_at + _MAX_STALE_SECONDS
+        return None if self.problem or is_stale else self.result
 
     def start(self, job: Callable[[], _T]) -> None:
         self.meter, self._began = progress.Meter(), time.monotonic()

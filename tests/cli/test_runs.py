@@ -36,6 +36,16 @@ def test_info_and_explain(run, capsys):
     assert found == [("not_finite", 9, 700), ("dip", 5, 500)]
 
 
+def test_an_env_with_no_clip_can_be_explained_if_the_run_counts_its_envs(run, tmp_path, capsys):
+    unkept = min(set(range(logged.ENVS)) - {e for clip in run.clips for e in clip.files.envs})
+    assert cli.main(["explain", str(run.path), f"--env={unkept}"]) == 0
+    assert capsys.readouterr().out == "Nothing was found.\n"
+    shutil.copytree(run.path, uncounted := tmp_path / "a")
+    (journal,) = (uncounted / "journals").iterdir()
+    journal.write_text(journal.read_text().replace(',"envs":12', ""))
+    assert [cli.main(["explain", str(uncounted), f"--env={env}"]) for env in (9, 99)] == [0, 2]
+
+
 def test_a_moved_run_opens_and_a_damaged_line_loses_only_itself(run, tmp_path):
     shutil.copytree(run.path, moved := tmp_path / "a b")
     (journal,) = (moved / "journals").iterdir()
@@ -52,6 +62,8 @@ def test_a_moved_run_opens_and_a_damaged_line_loses_only_itself(run, tmp_path):
     ("words", "message"),
     [
         ("render RUN --out a.png", "is a run, which has many clips"),
+        ("explain RUN --env 12", "Env 12 is not in this run, which has envs 0 to 11."),
+        ("explain RUN --env=-1", "Env -1 is not in this run"),
         ("publish RUN", "Say where to publish"),
         ("publish nowhere --tensorboard a", "does not exist"),
         ("publish . --tensorboard a", "is not a run"),

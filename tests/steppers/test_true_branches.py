@@ -54,9 +54,9 @@ def test_a_clip_of_a_brax_run_offers_its_task_and_checkpoint_with_its_settings(t
     window = show(run)
     window.pause_at(1)
     form = window.open_panel("debug").form
-    assert (form.task, form.policy) == ("", "")
+    assert (form.settings.task, form.settings.policy) == ("", "")
     form.take_offer()
-    form.num_envs = 1
+    form.settings.num_envs = 1
     form.submit([])
     window.until(lambda: window.controls and window.report.can_go_back and window.report.step > 1)
     twin = window.controls.history

@@ -88,6 +88,17 @@ class Windowless(windowless.Windowless):
     def report(self):
         return self.controls.report
 
+    @property
+    def scene_notes(self):
+        return self._window._parts.viewport.notes
+
+    def agree(self):
+        """Says yes to the question that the window has asked."""
+        question = self._window._workspace.question
+        assert question.loss is not None
+        question.answer(agrees=True)
+        self.frame(2)
+
     def open_panel(self, name):
         """Brings one of our panels that keep state to the front of its dock, and returns it."""
         hosted = self.viewer.hosted_gui(f"batchstudio.{name}")

@@ -63,7 +63,7 @@ def test_the_selected_env_keeps_its_shapes_when_the_host_is_full(show, yard):
     assert np.abs([geom.pos[:2] for geom in magenta[:own]]).max() < 2.5
     assert own <= len(magenta) < 9 * own
     assert len(magenta) % own == 0
-    assert f"those of {9 - len(magenta) // own} other envs" in window.controls.left_out_note
+    assert f"those of {9 - len(magenta) // own} other envs" in window.scene_notes[-1]
 
 
 def test_shapes_become_the_geoms_that_mujoco_would_make():

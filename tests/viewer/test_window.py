@@ -67,7 +67,12 @@ def test_studios_keys_pause_step_and_reset(show, counter):
         window.key(getattr(imgui.Key, key))
         window.until(lambda step=step: window.viewer.data.qpos[0] == newest + step)
     assert counter.history.steps[-1] == newest + 1
-    window.key(imgui.Key.Backspace)
+    for answer in (lambda: window.key(imgui.Key.Escape), window.agree):
+        window.key(imgui.Key.Backspace)
+        window.frame(5)
+        assert counter.history.steps[-1] == newest + 1
+        answer()
+        window.frame(5)
     window.until(lambda: window.report.step == 0)
     assert counter.history.steps == range(1)
 

@@ -100,8 +100,7 @@ def _first_failures(rows: Region) -> dict[int, int]:
     found: dict[int, int] = {}
     layout = rows.store.layout
     for steps, arrays in rows.blocks(*tally.needed_channels(layout)):
-        arrays["done"] = (arrays["done"] != 0) & ~tally.succeeded(layout, arrays)
-        failed = measures.combined(measures.FAILED, arrays.__getitem__)
+        failed = measures.combined(measures.FAILED, arrays.__getitem__, layout.record)
         columns = np.flatnonzero(failed.any(axis=0))
         first = steps[failed[:, columns].argmax(axis=0)]
         found = dict(zip(rows.envs[columns].tolist(), first.tolist(), strict=True)) | found

@@ -76,6 +76,6 @@ def _name(model: mujoco.MjModel, geom: int) -> str:
     if geom < 0:
         return "a flex"
     return (
-        model.geom(geom).name
+        labels.given_name(model, "geom", geom)
         or f"a geom of {labels.name_of(model, 'body', model.geom_bodyid[geom])}"
     )

@@ -12,6 +12,7 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from batchstudio import errors
 from batchstudio.api.publishing.follower import VIDEO_SIZE
+from batchstudio.history.recording import plain_paths
 
 # The classes of TensorBoard's messages are made when it is imported.
 _Summary = vars(summary_pb2)["Summary"]
@@ -33,7 +34,7 @@ class TensorBoard:
         except OSError as error:
             raise errors.Error(f"Cannot write to {folder}: {error.strerror}.") from error
         self._listed = set(self.published)
-        self._writer = EventFileWriter(str(folder), filename_suffix=".batchstudio")
+        self._writer = EventFileWriter(str(plain_paths.of(folder)), filename_suffix=".batchstudio")
 
     def add_scalars(self, step: int, values: Mapping[str, float]) -> None:
         self._add(step, _Summary(value=[{"tag": n, "simple_value": v} for n, v in values.items()]))

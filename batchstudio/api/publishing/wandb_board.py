@@ -19,8 +19,9 @@ class WeightsAndBiases:
 
     def __init__(self, project: str | None, run: pathlib.Path) -> None:
         self.published: set[str] = set()
+        name = errors.printable(os.environ.get("WANDB_NAME", run.name))
         try:
-            self._run = wandb.init(project=project, name=os.environ.get("WANDB_NAME", run.name))
+            self._run = wandb.init(project=project, name=name)
         except wandb.Error as error:
             raise errors.Error(f"Cannot log to Weights & Biases. {error}") from error
         # Its own steps may only grow, and a video comes later than the curves of later steps.

@@ -1,5 +1,6 @@
 """Which derived channels a model has, and how each comes from the results of a forward pass."""
 
+import itertools
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -60,7 +61,7 @@ def layout_with(store: Store, name: str) -> Layout:
 def colliding_objects(model: mujoco.MjModel) -> list[str]:
     """Returns the names of the bodies that collide, the world last, and then of their geoms."""
     bodies = sorted(_colliding_bodies(model), key=lambda name: name == "world")
-    geoms = filter(None, (model.geom(geom).name for geom in np.flatnonzero(_collides(model))))
+    geoms = filter(None, itertools.compress(labels.given_names(model, "geom"), _collides(model)))
     return bodies + [_GEOM_PREFIX + name if name in bodies else name for name in geoms]
 
 
@@ -132,5 +133,5 @@ def _geoms(model: mujoco.MjModel, name: str) -> np.ndarray:
         return np.append(owned, False)
     if name in bodies:
         raise errors.Error(f"The body {name!r} has no geoms of its own. Name one that has.")
-    known = [*bodies, *(each for i, each in enumerate(geoms) if model.geom(i).name)]
+    known = [*bodies, *filter(None, labels.given_names(model, "geom"))]
     raise errors.unknown("geom or body", name, dict.fromkeys(known))

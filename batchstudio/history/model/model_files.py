@@ -12,8 +12,9 @@ import mujoco
 import numpy as np
 import numpy.typing as npt
 
-from batchstudio import errors
+from batchstudio import checks, errors
 from batchstudio.history.model import mujoco_log
+from batchstudio.history.schema import labels
 
 SUFFIXES = (".xml", ".urdf", ".mjz", ".mjb")
 
@@ -28,21 +29,28 @@ _sources: weakref.WeakKeyDictionary[mujoco.MjModel, SourceLoader] = weakref.Weak
 
 def load(path: pathlib.Path) -> mujoco.MjModel:
     """Returns the `MjModel` in an XML, URDF, MJZ or MJB file."""
-    if not path.is_file():
-        cause = "is a folder" if path.is_dir() else "does not exist"
-        raise errors.Error(f"The model file {path} {cause}. Check the path.")
+    checks.check_file("The model file", path)
     # MuJoCo gives the reason why an MJB does not load as a warning, not in the exception.
     with mujoco_log.captured_warnings() as warnings:
         try:
             if path.suffix.lower() == ".mjb":
-                return mujoco.MjModel.from_binary_path(str(path))
+                return mujoco.MjModel.from_binary_path(bytes(path))
             if not _KEEPS_SOURCES:
-                return mujoco.MjModel.from_xml_path(str(path))
+                return mujoco.MjModel.from_xml_path(bytes(path))
             # An MJZ mounts its meshes in the VFS while it is parsed, and compiling needs them.
             with mujoco.MjVfs() as vfs:
                 return remember(_parsed(path, vfs).compile(vfs=vfs), str(path))
+        except UnicodeDecodeError as error:
+            # MuJoCo's message, which may be a mere warning, has quoted a name or a path.
+            cause = " ".join(error.object.decode(errors="backslashreplace").split())
+            raise errors.Error(
+                f"Cannot load the model {path}: {cause}. A name in that message is not UTF-8. "
+                "Save the model, and name its files, in UTF-8."
+            ) from error
         except (ValueError, mujoco.FatalError) as error:
             cause = " ".join(". ".join([*warnings, str(error)]).split())
+            if "\\" in str(path):
+                cause += ". MuJoCo takes a backslash in a path for a slash, so rename it."
             raise errors.Error(f"Cannot load the model {path}: {cause}") from error
 
 
@@ -60,7 +68,7 @@ def resolve(model: mujoco.MjModel | mujoco.MjSpec | str | os.PathLike[str]) -> m
 
 def name_of(model: mujoco.MjModel) -> str:
     """Returns the model's own name, which is the first of its `names`."""
-    return model.names.partition(b"\0")[0].decode(errors="replace")
+    return labels.read_name(model.names, 0)
 
 
 def remember(model: mujoco.MjModel, source: SourceLoader | str | None) -> mujoco.MjModel:
@@ -151,8 +159,8 @@ def _in_file(name: str) -> SourceLoader:
 
 def _parsed(path: pathlib.Path, vfs: "mujoco.MjVfs") -> mujoco.MjSpec:
     # MuJoCo chooses its parser by the suffix, which it recognises only in lower case.
-    name = str(path.with_suffix(path.suffix.lower()))
-    if name != str(path):
+    name = bytes(path.with_suffix(path.suffix.lower()))
+    if name != bytes(path):
         vfs[name] = path.read_bytes()
     return mujoco.MjSpec.from_file(name, vfs=vfs)
 

@@ -1,6 +1,9 @@
 """Every use of MuJoCo Playground's private names. A user's own `Env` may have them too."""
 
+import ast
 import contextlib
+import importlib.util
+import os
 import pathlib
 import sys
 from collections.abc import Iterator, Mapping
@@ -17,6 +20,33 @@ if TYPE_CHECKING:
     from batchstudio.steppers.env import Env
 
 _SUITES = ("dm_control_suite", "locomotion", "manipulation")
+
+
+def task_names() -> dict[str, tuple[str, ...]]:
+    """Returns Playground's tasks by suite, or nothing if it is not installed.
+
+    Importing Playground loads JAX and Warp. So until it is imported, they are read from its source.
+    """
+    spec = importlib.util.find_spec("mujoco_playground")
+    if spec is None:
+        return {}
+    if spec.name not in sys.modules and spec.origin:
+        with contextlib.suppress(OSError, LookupError):
+            folder = pathlib.Path(spec.origin).with_name("_src")
+            return {suite: _names_in(folder / suite / "__init__.py") for suite in _SUITES}
+    playground = importlib.import_module(spec.name)
+    return {suite: getattr(playground, suite).ALL_ENVS for suite in _SUITES}
+
+
+def _names_in(source: pathlib.Path) -> tuple[str, ...]:
+    """Returns the keys of a suite's `_envs`. Raises `LookupError` if it has another form."""
+    for statement in ast.parse(source.read_bytes()).body:
+        match statement:
+            case ast.Assign([ast.Name("_envs")], ast.Dict(keys)):
+                names = tuple(str(key.value) for key in keys if isinstance(key, ast.Constant))
+                if len(names) == len(keys):
+                    return names
+    raise LookupError(source)
 
 
 def can_swap_model(env: "Env") -> bool:
@@ -101,7 +131,7 @@ def _has_options(task: "Env", options: Mapping[str, object]) -> bool:
 
 def remember_model_source(env: "Env") -> None:
     """Records where the task's model came from, so that a recording can keep its source."""
-    path = str(getattr(env, "xml_path", ""))
+    path = os.fsencode(str(getattr(env, "xml_path", "")))
     assets = getattr(env, "_model_assets", None)
     if path:
         given = {"assets": assets} if assets else {}

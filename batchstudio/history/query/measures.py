@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.schema import labels, state
+from batchstudio.history.schema import endings, labels, state
 from batchstudio.history.schema.arrays import ArrayT, namespace
 from batchstudio.history.schema.layout import Layout
 
@@ -51,7 +51,7 @@ ENDED_EARLY = Measure("ended_early", composite=True)
 """1 where the task ended an episode."""
 
 FAILED = Measure("failed", composite=True)
-"""1 where the task ended an episode or a number has gone bad."""
+"""1 where the task ended an episode that was no success, or a number has gone bad."""
 
 
 def checked(layout: Layout, channel: str, component: Component = None) -> Measure:
@@ -80,16 +80,26 @@ def checked(layout: Layout, channel: str, component: Component = None) -> Measur
     return Measure(channel, int(np.ravel_multi_index(index, sizes, "wrap")))
 
 
-def combined(measure: Measure, read: Callable[[str], Any]) -> Any:
-    """Returns a composite measure as booleans, in any library, given how to read a channel."""
+def combined(measure: Measure, read: Callable[[str], Any], record: np.dtype | None) -> Any:
+    """Returns a composite measure as booleans, in any library, given how to read a channel.
+
+    `record` is the type of a row. Only `FAILED` needs it, to find the flags of success.
+    """
     early = (read("done") != 0) & (read("truncated") == 0)
-    return early if measure == ENDED_EARLY else early | (read("health") & state.BAD_NUMBER != 0)
+    if measure == ENDED_EARLY:
+        return early
+    assert record is not None
+    for flag in endings.success_flags(record):
+        early = early & (read(flag) != 1)
+    return early | (read("health") & state.BAD_NUMBER != 0)
 
 
-def values(measure: Measure, read: Callable[[str], np.ndarray]) -> np.ndarray:
+def values(
+    measure: Measure, read: Callable[[str], np.ndarray], record: np.dtype | None = None
+) -> np.ndarray:
     """Returns `[steps, envs]`, given how to read a channel as `[steps, envs, ...]`."""
     if measure.composite:
-        return combined(measure, read).astype(float)
+        return combined(measure, read, record).astype(float)
     return of_array(measure, read(measure.channel))
 
 
@@ -151,6 +161,22 @@ def first(ranked: np.ndarray, count: int, highest: bool) -> np.ndarray:
     """Returns the first `count` of `RANKED`: values that are not finite, then by value and env."""
     key = np.where(ranked["finite"], -ranked["value"] if highest else ranked["value"], 0.0)
     return ranked[np.lexsort((ranked["position"], key, ranked["finite"]))[:count]]
+
+
+def failures_first(ranked: np.ndarray, failures: np.ndarray) -> np.ndarray:
+    """Moves the envs that have failed to the front of a ranking, each with its failure's step.
+
+    `failures` is a ranking of the same envs by the maximum of `FAILED`.
+    """
+    failures = failures[failures["value"] > 0]
+    steps = dict(zip(failures["position"].tolist(), failures["step"].tolist(), strict=True))
+    has_failed = np.isin(ranked["position"], failures["position"]) & ranked["finite"]
+    failed = ranked[has_failed]
+    failed["step"] = [steps[position] for position in failed["position"].tolist()]
+    not_finite, others = (
+        ranked[each] for each in (~ranked["finite"], ranked["finite"] & ~has_failed)
+    )
+    return np.concatenate([not_finite, failed, others])
 
 
 def percentiles(values: ArrayT, percents: ArrayT) -> ArrayT:

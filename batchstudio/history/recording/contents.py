@@ -59,6 +59,7 @@ class Contents:
     def read_header(self) -> dict[str, Any]:
         """Reads the header from disk and validates it."""
         header = self.files.header()
+        self.files.check_unchanged()
         if type(header.get("format")) is int and header["format"] > form.VERSION:
             raise errors.Error(
                 f"{self.folder} has format {header['format']}, and this batchstudio reads up to "
@@ -103,6 +104,7 @@ class Contents:
             lambda: self._model_file("mjb"), lambda: self._model_file("npz"), self._source
         )
         if model is None:
+            self.files.check_unchanged()
             raise errors.Error(
                 f"The model of {self.folder} cannot be loaded by MuJoCo {mujoco.__version__}, and "
                 "its source is missing or damaged. Give the model's file with --model."
@@ -210,7 +212,11 @@ class Contents:
         size = math.prod(array.shape) * array.dtype.numpy_dtype.itemsize
         checks.check_room(f"{where} of {self.folder}", size, "The recording may be damaged.")
         with self._reading(where):
-            return array.read().result()
+            values = array.read().result()
+        # A run's model is named by its hash, so it outlasts the clip and cannot change.
+        if self._place_of(group)[0] is self.files:
+            self.files.check_unchanged()
+        return values
 
     def _await_open(
         self, where: str, opening: "tensorstore.Future[tensorstore.TensorStore]"
@@ -243,6 +249,8 @@ class Contents:
             raise self._damaged(f"{where} cannot be read") from error
 
     def _damaged(self, how: str) -> errors.Error:
+        """Returns the error for damage. If the cause is a replacement, it raises that instead."""
+        self.files.check_unchanged()
         return errors.Error(f"The recording {self.folder} is damaged: {how}. Copy it again.")
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import mujoco
 import numpy as np
 
-from batchstudio import errors
+from batchstudio import checks, errors
 from batchstudio.history.model import model_arrays, model_files, model_storage
 from batchstudio.history.recording import files
 from batchstudio.history.recording import format as form
@@ -24,7 +24,7 @@ _WHOLE_CHUNK_BYTES = 8 << 20
 
 
 def check_target(path: pathlib.Path, force: bool) -> None:
-    """Raises `Error` if writing a recording at `path` would destroy something unintentionally."""
+    """Raises `Error` if `path` cannot be written, or has something that must not be lost."""
     if os.path.lexists(path):
         if not force:
             raise errors.exists(path)
@@ -35,6 +35,7 @@ def check_target(path: pathlib.Path, force: bool) -> None:
                 raise errors.Error(
                     f"{path} is a folder but no recording, so --force will not delete it."
                 ) from None
+    checks.check_writable(path)
 
 
 class Draft:
@@ -53,10 +54,22 @@ class Draft:
         self.folder = self._path.with_name(f".{secrets.token_hex(6)}.partial")
         self.paths: dict[str, dict[str, str]] = {}
         self.is_zip = path.suffix.lower() == files.ZIP_SUFFIX
+        self._published: files.Files | None = None
 
     @property
     def is_in_place(self) -> bool:
         return self.folder == self._path
+
+    def check_still_ours(self) -> None:
+        """Raises `Error` if the published folder is gone, or another has taken its place."""
+        try:
+            if self._published is not None:
+                self._published.check_unchanged()
+        except errors.Error:
+            raise errors.Error(
+                f"{self._path} was replaced, moved or deleted while it was being recorded. Give "
+                "each recording a name of its own."
+            ) from None
 
     def add_group(self, group: str, names: Iterable[str]) -> None:
         """Makes a subgroup, and those inside it that arrays of these names need."""
@@ -102,6 +115,7 @@ class Draft:
         new.rename(self._path)
         if not self.is_zip:
             self.folder = self._path
+            self._published = files.Files(self._path)
         if old.is_dir() and not old.is_symlink():
             shutil.rmtree(old)
         old.unlink(missing_ok=True)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from batchstudio import errors
+from batchstudio.history.recording import plain_paths
 
 ATTRIBUTE = "batchstudio"
 METADATA = "zarr.json"
@@ -18,14 +19,29 @@ _MAX_HEADER_BYTES = 1 << 26
 KeyValueStore = Mapping[str, object]
 """TensorStore's description of where an array's files are."""
 
+_Stamp = tuple[int, int, int]
+"""A file's inode, size and time of writing. The inode alone is reused after a deletion."""
+
 
 class Files:
-    """The files in a folder. A file's name is its path inside that, with `/` between the parts."""
+    """The files in a folder. A file's name is its path inside that, with `/` between the parts.
+
+    They are opened by their paths at each read, so call `check_unchanged` after reading.
+    """
 
     def __init__(self, path: pathlib.Path) -> None:
         self._given = path
-        # TensorStore refuses a path with `..` in it.
         self.path = path.resolve()
+        self._plain_path = plain_paths.of(self.path)
+        self._first_stamp = self._stamp()
+
+    def check_unchanged(self) -> None:
+        """Raises `Error` if the path no longer has the recording that it had at first."""
+        if self._stamp() != self._first_stamp:
+            raise errors.Error(
+                f"The recording {self._given} was replaced, moved or deleted while it was open. "
+                "Open it again."
+            )
 
     def header(self) -> dict[str, Any]:
         """Returns the header without validating it. Raises `Error` if this is no recording."""
@@ -45,7 +61,7 @@ class Files:
             ) from error
 
     def store(self, folder: str) -> KeyValueStore:
-        return {"driver": "file", "path": f"{self.path / folder}/", "file_io_sync": False}
+        return {"driver": "file", "path": f"{self._plain_path / folder}/", "file_io_sync": False}
 
     def has(self, name: str) -> bool:
         """Returns whether a file is there, and is not empty."""
@@ -59,6 +75,10 @@ class Files:
         files = (os.path.join(at, name) for at, _, names in os.walk(self.path) for name in names)
         return sum(os.path.getsize(file) for file in files if os.path.exists(file))
 
+    def _stamp(self) -> _Stamp | None:
+        # This file is written once. The header is written again whenever rows are added.
+        return _stamp_of(self.path / "channels" / METADATA)
+
     def _metadata(self) -> bytes:
         with (self.path / METADATA).open("rb") as file:
             return file.read(_MAX_HEADER_BYTES)
@@ -70,19 +90,27 @@ class _Zipped(Files):
     def __init__(self, path: pathlib.Path) -> None:
         super().__init__(path)
         try:
-            with zipfile.ZipFile(path) as archive:
+            with self._archive() as archive:
                 self._names = {each.filename for each in archive.infolist() if each.file_size}
         except OSError as error:
             raise errors.Error(f"Cannot read {path}: {error.strerror}.") from error
+        except UnicodeDecodeError as error:
+            raise errors.Error(
+                f"A name inside {path} is not UTF-8. Unzip it, and give the folder."
+            ) from error
         except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
             raise errors.Error(
                 f"{path} is not a recording: it is neither a folder nor a whole zip file."
             ) from error
         groups = [name for name in self._names if name.rpartition("/")[2] == METADATA]
+        if not groups and any(name.endswith(f"\\{METADATA}") for name in self._names):
+            raise errors.Error(
+                f"The paths inside {path} have backslashes. Unzip it, and give the folder."
+            )
         self._root = min(groups, key=len, default="").removesuffix(METADATA)
 
     def store(self, folder: str) -> KeyValueStore:
-        base = {"driver": "file", "path": str(self.path)}
+        base = {"driver": "file", "path": str(self._plain_path)}
         return {"driver": "zip", "base": base, "path": f"{self._root}{folder}/"}
 
     def has(self, name: str) -> bool:
@@ -95,9 +123,24 @@ class _Zipped(Files):
     def size(self) -> int:
         return self.path.stat().st_size
 
+    def _stamp(self) -> _Stamp | None:
+        return _stamp_of(self.path)
+
+    def _archive(self) -> zipfile.ZipFile:
+        # `zip` does not mark its names as UTF-8, and TensorStore looks them up as that.
+        return zipfile.ZipFile(self.path, metadata_encoding="utf-8")
+
     def _metadata(self) -> bytes:
-        with zipfile.ZipFile(self.path) as archive, archive.open(self._root + METADATA) as file:
+        with self._archive() as archive, archive.open(self._root + METADATA) as file:
             return file.read(_MAX_HEADER_BYTES)
+
+
+def _stamp_of(file: pathlib.Path) -> _Stamp | None:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def at(path: pathlib.Path) -> Files:

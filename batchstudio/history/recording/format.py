@@ -57,7 +57,7 @@ def _escaped(part: str, unsafe: str) -> str:
     def encode(match: re.Match[str]) -> str:
         return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="surrogatepass"))
 
-    text = re.sub(rf"{unsafe}|^\.|\.$|^_(?=_)|^z(?=arr\.json$)", encode, part) or "%-"
+    text = re.sub(rf"{unsafe}|^\.|\.$|^_(?=_)|^z(?=arr\.json$)|\.(?=__lock$)", encode, part) or "%-"
     if len(text) > _MAX_PART_LENGTH:
         return f"{text[:80]}%-{hashlib.sha256(text.encode()).hexdigest()[:16]}"
     return text

@@ -99,7 +99,9 @@ class RecordingStore(Store):
         )
 
     def check(self) -> None:
-        if lost := self._contents.lost():
+        lost = self._contents.lost()
+        self._contents.files.check_unchanged()
+        if lost:
             channel, rows = lost
             raise self._missing_error(channel, self.steps[rows.start : rows.stop])
 
@@ -165,9 +167,10 @@ class RecordingStore(Store):
             name: array.oindex[_as_slice(rows), _as_slice(envs)].read()
             for name, array in table.items()
         }
-        for name, read in reads.items():
-            if read.exception():
-                raise self._damage_error(name, table[name], rows, envs)
+        failed = [name for name, read in reads.items() if read.exception()]
+        self._contents.files.check_unchanged()
+        if failed:
+            raise self._damage_error(failed[0], table[failed[0]], rows, envs)
         return {name: read.result() for name, read in reads.items()}
 
     def _damage_error(

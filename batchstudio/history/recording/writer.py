@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchstudio import installs
+from batchstudio import errors, installs
 from batchstudio.history.model import field_changes
 from batchstudio.history.recording import chunking
 from batchstudio.history.recording import format as form
@@ -115,6 +115,7 @@ class Writer:
         """Writes the next rows, and only then counts them in the header."""
         rows = {group: request.result() for group, request in block.items()}
         stop = self.count + len(rows["channels"])
+        self._draft.check_still_ours()
         with self._draft.reporting_errors(self.count):
             writes = [
                 array[self.count : stop].write(np.ascontiguousarray(rows[group][name]))
@@ -140,7 +141,7 @@ class Writer:
 
     def _end_early(self) -> None:
         # On a full disk this fails too, and then the header alone says which rows count.
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(OSError, ValueError, errors.Error):
             self._write_header(self.count, complete=True)
             for array in self._arrays.values():
                 # A full resize would look for every planned chunk, and there may be millions.
@@ -148,6 +149,7 @@ class Writer:
                 array.resize(exclusive_max=shape, resize_metadata_only=True).result()
 
     def _write_header(self, count: int, *, complete: bool) -> None:
+        self._draft.check_still_ours()
         counted = {"complete": complete, "num_steps": count}
         form.write_group(self._draft.folder, self._header | counted)
 

@@ -92,11 +92,11 @@ def first_rising(met: ArrayT, met_before: ArrayT) -> ArrayT:
         met_before: `[envs]`, the same for the row before those.
 
     Returns:
-        `[row, env]`: the first such row, or -1 if there is none, and its first such env.
+        `[1 + envs]`: the first such row, or -1 for none, and then 1 for each such env in it.
     """
     xp = namespace(met)
     # PyTorch has no `argmax` for booleans.
     rising = cast(met & ~xp.concat([met_before[None], met[:-1]]), "uint8")
     row = xp.argmax(xp.max(rising, axis=1))
-    first = xp.where(xp.max(rising) > 0, row, -1), xp.argmax(rising[row])
-    return cast(xp.stack(first), "int32")
+    first = xp.reshape(xp.where(xp.max(rising) > 0, row, -1), (1,))
+    return xp.concat([cast(first, "int32"), cast(rising[row], "int32")])

@@ -81,7 +81,7 @@ def in_slots(
             field = layout.fields[name]
             return blocks[field.block][slots, :, field.start]
 
-        return cast(measures.combined(measure, read), real)
+        return cast(measures.combined(measure, read, layout.record), real)
 
     branches = [functools.partial(stored, blocks[dtype]) for dtype in layout.widths]
     branches += [functools.partial(composite, each) for each in _COMPOSITE]

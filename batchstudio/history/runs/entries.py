@@ -39,6 +39,7 @@ class Point(NamedTuple):
         episodes: How many episodes have ended, by their reasons.
         samples: With several ranks, for each curve: how many envs had a mean, and `packed` evenly
             spaced quantiles of those. Percentiles alone could not be merged.
+        envs: How many envs its rank has, or 0 if the journal does not say.
     """
 
     step: int
@@ -47,6 +48,7 @@ class Point(NamedTuple):
     curves: Mapping[str, Sequence[float]]
     episodes: Mapping[str, int]
     samples: Mapping[str, tuple[int, str]]
+    envs: int = 0
 
 
 class SavedClip(NamedTuple):
@@ -145,7 +147,8 @@ def _entry(stored: dict[str, Any]) -> Entry:
                 name: (_step(n), packed(unpacked(text)))
                 for name, (n, text) in stored["samples"].items()
             }
-            return Point(step, int(stored["rows"]), tags, curves, episodes, samples)
+            envs = _step(stored.get("envs", 0))
+            return Point(step, int(stored["rows"]), tags, curves, episodes, samples, envs)
         case "clip":
             why, file, envs = stored["why"], stored["file"], list(map(_step, stored["envs"]))
             # The name must not lead out of the folder, since a writer deletes old clips.

@@ -19,6 +19,7 @@ _KEY = "batchstudio_run"
 _JOURNAL_NAME = re.compile(r"part(\d{1,9})-rank(\d{1,9})of(\d{1,9})\.jsonl")
 # Another machine's lock may not be visible here, so its trainer counts as dead after this silence.
 _SILENT_SECONDS = 3600.0
+_TAIL_BYTES = 4096
 
 
 def is_marked(folder: pathlib.Path) -> bool:
@@ -93,15 +94,22 @@ class Journal:
         self.entries: list[Entry] = []
         self.num_damaged = 0
         self._offset = 0
+        self._tail = b""
 
     def refresh(self) -> "Journal":
         """Reads the lines that have been added, and returns this journal."""
         with self.path.open("rb") as file:
-            file.seek(self._offset)
+            # A journal only grows, and its entries have the time. So another run's differs here.
+            file.seek(self._offset - len(self._tail))
+            if file.read(len(self._tail)) != self._tail:
+                raise errors.Error(
+                    f"The run {self.path.parents[1]} was replaced while it was open. Open it again."
+                )
             for line in file:
                 if not line.endswith(b"\n"):
                     break
                 self._offset += len(line)
+                self._tail = (self._tail + line)[-_TAIL_BYTES:]
                 try:
                     self.entries.append(entries.from_line(line))
                 except ValueError:

@@ -54,6 +54,7 @@ class RunIndex:
     Attributes:
         is_live: Whether a trainer is writing it, or is about to.
         lacks_ranks: Whether some of the ranks have yet to write the newest point.
+        num_envs: The most envs that its trainer has had, or 0 if no point says.
     """
 
     points: Sequence[Point] = ()
@@ -61,6 +62,7 @@ class RunIndex:
     dips: Sequence[Dip] = ()
     is_live: bool = False
     lacks_ranks: bool = False
+    num_envs: int = 0
 
     @property
     def curve_names(self) -> list[str]:
@@ -134,7 +136,9 @@ class RunReader:
         dips = _dips(journals)
         clips = self._clips((each for each in found if isinstance(each, SavedClip)), dips)
         lacks_ranks = bool(points) and len(points[-1]) < max(journals, key=lambda j: j.part).ranks
-        return RunIndex(list(map(self._point, points)), clips, dips, is_live, lacks_ranks)
+        sizes = (e.envs * j.ranks for j in journals for e in j.entries if isinstance(e, Point))
+        merged = list(map(self._point, points))
+        return RunIndex(merged, clips, dips, is_live, lacks_ranks, max(sizes, default=0))
 
     def _point(self, ranks: list[Point]) -> Point:
         key = ranks[0].step, len(ranks)

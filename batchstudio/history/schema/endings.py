@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 
+import numpy as np
+
 from batchstudio.history.schema import channels, state
 from batchstudio.history.schema.arrays import ArrayT, cast, namespace, reshaped
 
 OUT_OF_STEPS, DIVERGED, BY_THE_TASK = "out of steps", "diverged", "ended by the task"
+_SUCCESS_WORDS = ("success", "succeeded", "successful", "solved")
 
 
 def needed_channels(names: Iterable[str]) -> list[str]:
@@ -31,3 +34,14 @@ def by_reason(arrays: Mapping[str, ArrayT]) -> dict[tuple[str, str], ArrayT]:
         (DIVERGED, "done"): diverged,
         (BY_THE_TASK, "done"): unexplained & ~out_of_steps & ~diverged,
     }
+
+
+def success_flags(record: np.dtype) -> list[str]:
+    """Returns a row's scalars with a name such as `is_success` or `metrics/lift_success`."""
+    return [
+        name
+        for name in record.names or ()
+        if not record[name].shape
+        and not name.startswith(channels.REWARD_TERMS)
+        and name.lower().replace("/", "_").rpartition("_")[2] in _SUCCESS_WORDS
+    ]

@@ -17,6 +17,7 @@ _DOFS = (_XYZ + _ROTATION, _ROTATION, ("",), ("",))
 _FREE_JOINT = int(mujoco.mjtJoint.mjJNT_FREE)
 # The kinds of object whose fields have an abbreviated prefix.
 _FULL_NAMES = {"jnt": "joint", "cam": "camera", "mat": "material", "eq": "equality"}
+_PREFIXES = {name: prefix for prefix, name in _FULL_NAMES.items()}
 _KINDS = {"body", "geom", "site", "actuator", "tendon", "pair", "light", "sensor", *_FULL_NAMES}
 _FRICTIONS = ("friction", "torsional friction", "rolling friction")
 
@@ -93,8 +94,34 @@ def force_outputs(model: mujoco.MjModel) -> np.ndarray:
 
 def name_of(model: mujoco.MjModel, kind: str, index: int) -> str:
     """Returns an object's name, or its kind and number if it has none."""
-    kind = _FULL_NAMES.get(kind, kind)
-    return mujoco.mj_id2name(model, mujoco.mju_str2Type(kind), index) or f"{kind}{index}"
+    return given_name(model, kind, index) or _stand_in(kind, index)
+
+
+def given_name(model: mujoco.MjModel, kind: str, index: int) -> str:
+    """Returns an object's name, or "". MuJoCo's own `name` raises if that is not UTF-8."""
+    return read_name(model.names, _addresses(model, kind)[index])
+
+
+def given_names(model: mujoco.MjModel, kind: str) -> list[str]:
+    """Returns `given_name` for each object of a kind, such as `body`."""
+    return read_names(model.names, _addresses(model, kind))
+
+
+def read_names(names: bytes, addresses: np.ndarray) -> list[str]:
+    return [read_name(names, start) for start in addresses.tolist()]
+
+
+def read_name(names: bytes, start: int) -> str:
+    """Returns the name at an address in a model's `names`. Escapes keep different names apart."""
+    return names[start : names.index(0, start)].decode(errors="backslashreplace")
+
+
+def _addresses(model: mujoco.MjModel, kind: str) -> np.ndarray:
+    return getattr(model, f"name_{_PREFIXES.get(kind, kind)}adr")
+
+
+def _stand_in(kind: str, index: int) -> str:
+    return f"{_FULL_NAMES.get(kind, kind)}{index}"
 
 
 def _objects(model: mujoco.MjModel, kind: str, count: int) -> list[str]:
@@ -112,7 +139,7 @@ def _of_joints(model: mujoco.MjModel, parts: tuple[tuple[str, ...], ...]) -> lis
     names = []
     for joint, kind in enumerate(model.jnt_type.tolist()):
         name = name_of(model, "jnt", joint)
-        if kind == _FREE_JOINT and not model.joint(joint).name:
+        if kind == _FREE_JOINT and not given_name(model, "jnt", joint):
             name = name_of(model, "body", model.jnt_bodyid[joint])
         names += [f"{name}.{part}" if part else name for part in parts[kind]]
     return names

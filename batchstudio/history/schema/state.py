@@ -72,6 +72,12 @@ BAD_NUMBER = DIVERGED | int(Health.SIGNAL_NOT_FINITE)
 """The bits that make a row a failure."""
 
 
+def by_gravity(health: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the indices of the envs with a bad number, and those of the other unhealthy ones."""
+    is_bad = health & BAD_NUMBER != 0
+    return np.flatnonzero(is_bad), np.flatnonzero((health != 0) & ~is_bad)
+
+
 def put(
     model: mujoco.MjModel, data: mujoco.MjData, row: Mapping[str, np.ndarray] | np.void
 ) -> None:

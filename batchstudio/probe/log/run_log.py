@@ -153,7 +153,8 @@ class RunLog:
                     samples[name] = len(values), entries.packed(quantiles)
         ended = self._by_env[:, 0].sum(axis=0)
         episodes = {name: int(ended[i]) for name, i in self._columns.reasons.items() if ended[i]}
-        return Point(step, self._rows, self._tagger.progress(step), curves, episodes, samples)
+        tags = self._tagger.progress(step)
+        return Point(step, self._rows, tags, curves, episodes, samples, len(self._by_env))
 
     def _keep_dip(self, store: JoinedStore, dip: Dip) -> None:
         """Saves the clip of a new dip. Of one that is known, only the journal is updated."""

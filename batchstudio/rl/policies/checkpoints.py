@@ -1,10 +1,9 @@
-"""Finds Brax's checkpoints, and reads them as a policy whose weights can be swapped.
+"""Reads Brax's checkpoints as a policy whose weights can be swapped.
 
 Brax's own `load_policy` fails on the files that Brax writes, so its networks are rebuilt here.
 """
 
 import importlib
-import json
 import math
 import pathlib
 from collections.abc import Callable, Mapping
@@ -13,29 +12,23 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.history.recording import plain_paths
+from batchstudio.rl import policy_files
 from batchstudio.rl.policies.stored_policy import StoredPolicy
 from batchstudio.steppers.env import Memory
 
-_CONFIGS = {"ppo_network_config.json": "ppo", "sac_network_config.json": "sac"}
-
 _Shapes: TypeAlias = "tuple[int, ...] | dict[str, _Shapes]"
 """The shape of an observation, or the shapes of a dict of observations."""
-
-
-def complete_in(folder: pathlib.Path) -> list[pathlib.Path]:
-    """Returns the checkpoints in a folder that are completely written, the oldest first."""
-    found = [path for path in folder.glob("*") if path.name.isdecimal() and _config(path)]
-    return sorted(found, key=lambda path: int(path.name))
 
 
 class CheckpointPolicy(StoredPolicy):
     """The policy of a Brax PPO or SAC checkpoint, with its normaliser."""
 
     def __init__(self, path: pathlib.Path, action_size: int, stochastic: bool) -> None:
-        self.path, algorithm, self._config = _located(path)
+        self.path, algorithm, config = policy_files.checkpoint_at(path)
+        self._config: dict[str, Any] = config
         self.newest_wanted = self.path != path.absolute()
-        checks.require_extra("playground", "A Brax checkpoint", "brax", "orbax")
         self._action_size, self._stochastic = action_size, stochastic
         try:
             self._obs_shapes = _shapes(self._config["observation_size"])
@@ -49,10 +42,10 @@ class CheckpointPolicy(StoredPolicy):
         self._check_weights(jax.tree.leaves(self.params))
 
     def offered(self) -> list[pathlib.Path]:
-        return complete_in(self.path.parent)
+        return policy_files.checkpoints_in(self.path.parent)
 
     def load(self, path: pathlib.Path) -> None:
-        path, _, config = _located(path)
+        path, _, config = policy_files.checkpoint_at(path)
         params = _weights(path)
         if _network_signature(config, params) != _network_signature(self._config, self.params):
             raise errors.Error(
@@ -81,54 +74,21 @@ class CheckpointPolicy(StoredPolicy):
         return self._make_policy(params, deterministic=not self._stochastic)(obs, rng)[0], memory
 
 
-def _config(path: pathlib.Path) -> tuple[str, dict[str, Any]] | None:
-    """Returns a checkpoint's algorithm and config, or None. Brax writes the config last."""
-    for name, algorithm in _CONFIGS.items():
-        try:
-            return algorithm, dict(json.loads((path / name).read_bytes()))
-        except (OSError, ValueError, TypeError):
-            continue
-    return None
-
-
-def _located(path: pathlib.Path) -> tuple[pathlib.Path, str, dict[str, Any]]:
-    """Returns the checkpoint at `path`, or the newest in it, with its algorithm and config."""
-    if not path.is_dir():
-        if path.exists():
-            raise errors.Error(
-                f"The checkpoint folder {path} is a file. A policy in one file must be an .onnx, "
-                "such as the one that RSL-RL exports."
-            )
-        raise errors.Error(f"The checkpoint folder {path} does not exist. Check the path.")
-    for candidate in (path, *complete_in(path)[-1:]):
-        if found := _config(candidate):
-            algorithm, config = found
-            return candidate.absolute(), algorithm, config
-    if (path / "_METADATA").exists() or any(each.name.isdecimal() for each in path.iterdir()):
-        raise errors.Error(
-            f"The checkpoint in {path} is cut off, or is not Brax's: it has no whole "
-            f"{' or '.join(_CONFIGS)}. Wait for training to finish it, or give an earlier one."
-        )
-    raise errors.Error(
-        f"There is no checkpoint in {path}. Give the folder that Brax saves to, which holds "
-        "folders such as 000001000000, or give one of those."
-    )
-
-
 def _weights(path: pathlib.Path) -> Any:
     """Returns the normaliser and the policy's weights, on the device."""
     import tensorstore
     from brax.training import checkpoint
 
+    plain = plain_paths.of(path)
     try:
         # Read every key first to find damage. When one of Orbax's reads fails, it abandons the
         # others, and each of them then prints a traceback.
         if (path / "manifest.ocdbt").exists():
-            base = {"driver": "file", "path": f"{path}/"}
+            base = {"driver": "file", "path": f"{plain}/"}
             stored = tensorstore.KvStore.open({"driver": "ocdbt", "base": base}).result()
             for key in stored.list().result():
                 stored.read(key).result()
-        normaliser, policy, *_ = checkpoint.load(str(path))
+        normaliser, policy, *_ = checkpoint.load(str(plain))
     except Exception as error:
         raise errors.Error(
             f"The checkpoint {path} is cut off or damaged: its weights cannot be read. "

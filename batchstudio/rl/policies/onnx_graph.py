@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from batchstudio import errors
+from batchstudio import checks, errors
 from batchstudio.rl.policies.onnx_operators import DEFAULTS, OPERATORS, Value
 
 _MAX_BYTES = 1 << 30
@@ -102,8 +102,7 @@ class Graph:
 
 
 def _read(path: pathlib.Path) -> onnx.GraphProto:
-    if not path.is_file():
-        raise errors.Error(f"The policy {path} does not exist. Check the path.")
+    checks.check_file("The policy", path)
     if path.stat().st_size > _MAX_BYTES:
         raise errors.Error(f"{path} is larger than 1 GiB, which is too large for a policy.")
     try:

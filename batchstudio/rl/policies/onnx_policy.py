@@ -2,7 +2,6 @@
 
 import math
 import pathlib
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,25 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from batchstudio import checks, errors
+from batchstudio.rl import policy_files
 from batchstudio.rl.policies.stored_policy import StoredPolicy
 
 if TYPE_CHECKING:
     from batchstudio.rl.policies.onnx_graph import Graph
 
-SUFFIX = ".onnx"
-
 _Arrays = dict[str, jax.Array]
-
-
-def files_in(folder: pathlib.Path) -> list[pathlib.Path]:
-    """Returns a folder's ONNX files, by the numbers in their names, and then by their age."""
-    paths = [
-        path for path in folder.glob("[!.]*") if path.suffix.lower() == SUFFIX and path.is_file()
-    ]
-    return sorted(
-        paths,
-        key=lambda path: (list(map(int, re.findall(r"\d+", path.stem))), path.stat().st_mtime_ns),
-    )
 
 
 class OnnxPolicy(StoredPolicy):
@@ -37,13 +24,12 @@ class OnnxPolicy(StoredPolicy):
 
     def __init__(self, path: pathlib.Path, action_size: int, obs_key: str | None) -> None:
         """`path` is a file, or a folder whose newest file is taken."""
-        checks.require_extra("onnx", "An ONNX policy", "onnx")
         self.newest_wanted = path.is_dir()
         self._action_size, self._obs_key = action_size, obs_key
         self._adopt(*_read(path))
 
     def offered(self) -> list[pathlib.Path]:
-        return files_in(self.path.parent)
+        return policy_files.onnx_files_in(self.path.parent)
 
     def load(self, path: pathlib.Path) -> None:
         path, graph = _read(path)
@@ -107,8 +93,8 @@ def _read(path: pathlib.Path) -> tuple[pathlib.Path, "Graph"]:
     from batchstudio.rl.policies.onnx_graph import Graph
 
     if path.is_dir():
-        if not (paths := files_in(path)):
-            raise errors.Error(f"There is no {SUFFIX} file in {path}.")
+        if not (paths := policy_files.onnx_files_in(path)):
+            raise errors.Error(f"There is no {policy_files.ONNX_SUFFIX} file in {path}.")
         # Training may still be writing the newest file.
         if len(paths) > 1:
             try:

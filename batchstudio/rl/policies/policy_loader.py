@@ -1,20 +1,16 @@
 """Turns the value of `--policy` into an `Actor`."""
 
-import os
-import pathlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from batchstudio import errors
-from batchstudio.rl import references
+from batchstudio.rl import choices, policy_files, references
 from batchstudio.rl.policies import checkpoints, onnx_policy
 from batchstudio.steppers.env import Actor, Env, Memory, Policy, Recurrent
 from batchstudio.steppers.recipe import PolicySpec
 from batchstudio.user_code import user_errors
-
-_BUILT_IN = ("zero", "random")
 
 
 class _FunctionActor(Actor):
@@ -54,15 +50,9 @@ def resolve(
     policy: PolicySpec | None, env: Env, stochastic: bool = False, obs_key: str | None = None
 ) -> Actor:
     """Returns the actor for `policy`. None means the task's own controller, or else `zero`."""
-    if isinstance(policy, str) and policy.endswith(".py"):
-        raise errors.Error(f"Name the function in that file too: --policy {policy}:function.")
-    path = _path_of(policy)
-    is_onnx = path is not None and _is_onnx(path)
-    if stochastic and (path is None or is_onnx):
-        raise errors.Error("--stochastic is for a checkpoint of Brax's. Give one as --policy.")
-    if obs_key is not None and not is_onnx:
-        raise errors.Error("--policy-obs is for an ONNX file. Give one as --policy.")
-    if path is not None and is_onnx:
+    choices.check_policy(policy, stochastic, obs_key)
+    path = choices.policy_path(policy)
+    if path is not None and policy_files.is_onnx(path):
         return onnx_policy.OnnxPolicy(path, env.action_size, obs_key)
     if path is not None:
         return checkpoints.CheckpointPolicy(path, env.action_size, stochastic)
@@ -71,22 +61,6 @@ def resolve(
     if isinstance(function, Recurrent):
         return _RecurrentActor(function)
     return _FunctionActor(function, idle=policy == "zero")
-
-
-def _path_of(policy: PolicySpec | None) -> pathlib.Path | None:
-    if isinstance(policy, str) and policy not in _BUILT_IN:
-        looks_like_one = os.sep in policy or policy.lower().endswith(onnx_policy.SUFFIX)
-        if os.path.exists(policy) or (looks_like_one and not references.is_reference(policy)):
-            return pathlib.Path(policy).expanduser()
-    return pathlib.Path(policy).expanduser() if isinstance(policy, os.PathLike) else None
-
-
-def _is_onnx(path: pathlib.Path) -> bool:
-    """Returns whether a path is an ONNX file, or a folder of them with no checkpoint of Brax's."""
-    if not path.is_dir():
-        return path.suffix.lower() == onnx_policy.SUFFIX
-    has_brax = any(path.glob("*_network_config.json")) or checkpoints.complete_in(path)
-    return not has_brax and bool(onnx_policy.files_in(path))
 
 
 def _function(policy: PolicySpec | None, env: Env) -> Policy | Recurrent:
@@ -100,5 +74,4 @@ def _function(policy: PolicySpec | None, env: Env) -> Policy | Recurrent:
         return lambda obs, rng: jax.random.uniform(rng, shape, minval=low, maxval=high)
     if isinstance(policy, str) and references.is_reference(policy):
         return references.load(policy, Recurrent)
-    forms = ["a checkpoint folder", "file.onnx", "module:function", "file.py:function"]
-    raise errors.unknown("policy", policy, [*_BUILT_IN, *forms])
+    raise choices.unknown_policy(policy)

@@ -6,8 +6,8 @@ import jax
 import mujoco
 from mujoco import mjx
 
-from batchstudio import errors
 from batchstudio.history.model import model_files
+from batchstudio.rl import choices
 from batchstudio.steppers.engines import backends, engine
 
 
@@ -25,7 +25,7 @@ class Physics:
         engine.check_has_dofs(model)
         start = mujoco.MjData(model)
         if keyframe is not None:
-            mujoco.mj_resetDataKeyframe(model, start, _keyframe_id(model, keyframe))
+            mujoco.mj_resetDataKeyframe(model, start, choices.keyframe_id(model, keyframe))
         self.mj_model = model
         self._mjx_model, self.start = adapter.put(model, start)
         self._substeps = substeps
@@ -46,11 +46,3 @@ class Physics:
 
 def built_in_model(name: str) -> mujoco.MjModel:
     return model_files.load(pathlib.Path(__file__).parent / "models" / f"{name}.xml")
-
-
-def _keyframe_id(model: mujoco.MjModel, keyframe: str) -> int:
-    """Finds a keyframe by its name, or by its number if it has no name."""
-    names = [model.key(key).name or str(key) for key in range(model.nkey)]
-    if str(keyframe) not in names:
-        raise errors.unknown("keyframe", keyframe, names)
-    return names.index(str(keyframe))

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import importlib.util
 import json
 import math
 import subprocess
@@ -27,18 +26,8 @@ _MAX_CONTACTS_PER_ENV = 64
 _OF_THE_BATCH = ("impl", "naconmax", "naccdmax", "njmax", "action_repeat", "vision_config.nworld")
 
 
-def names() -> dict[str, tuple[str, ...]]:
-    """Returns the tasks by suite, or nothing if Playground is not installed."""
-    if importlib.util.find_spec("mujoco_playground") is None:
-        return {}
-    import mujoco_playground
-
-    suites = ("dm_control_suite", "locomotion", "manipulation")
-    return {suite: getattr(mujoco_playground, suite).ALL_ENVS for suite in suites}
-
-
 def has(name: str) -> bool:
-    return any(name in suite for suite in names().values())
+    return any(name in suite for suite in playground_internals.task_names().values())
 
 
 def load(

@@ -2,14 +2,13 @@
 
 import inspect
 import os
-import pathlib
 from typing import Any
 
 import mujoco
 
 from batchstudio import checks, errors
 from batchstudio.history.model import model_files, playground_internals
-from batchstudio.rl import references
+from batchstudio.rl import choices, references
 from batchstudio.rl.tasks import playground
 from batchstudio.rl.tasks.action_repeat import ActionRepeat
 from batchstudio.rl.tasks.arm import Arm
@@ -31,45 +30,35 @@ def resolve(recipe: Recipe, envs_per_device: int = 1) -> tuple[str, Env]:
     """Returns the name and the `Env` of a recipe's task, on the recipe's backend if it has one."""
     task: Any = recipe.task  # The user may have given anything. It is checked below.
     engine = backends.named(recipe.backend or "mjx")
-    bare = isinstance(task, mujoco.MjModel) or _is_model_file(task)
-    named = isinstance(task, str) and not bare and not references.is_reference(task)
-    from_playground = named and task not in BUILT_IN
-    if from_playground:
-        _check_in_playground(task)
-    elif recipe.settings:
-        raise errors.Error("--set is for Playground's tasks. This one has no settings.")
-    if not bare and (recipe.keyframe is not None or recipe.reset_noise):
-        raise errors.Error(
-            "--keyframe and --reset-noise are for model files. This task resets itself: "
-            "leave them out."
-        )
-
-    if bare:
-        name, model = _model(task)
+    has_own_start = recipe.keyframe is not None or bool(recipe.reset_noise)
+    choices.check_task(task, has_settings=bool(recipe.settings), has_own_start=has_own_start)
+    path = choices.model_path(task)
+    if path or isinstance(task, mujoco.MjModel):
+        model = model_files.load(path) if path else task
+        name = path.name if path else model_files.name_of(model)
         env = ModelTask(model, engine.name, recipe.keyframe, float(recipe.reset_noise))
-    elif from_playground:
+    elif choices.is_from_playground(task):
         name = task
         env = playground.load(task, engine, recipe.settings or {}, envs_per_device, recipe.buffers)
     elif isinstance(task, str):
         name = task
-        env = BUILT_IN[task](engine.name) if named else _build(task, recipe.backend)
+        env = BUILT_IN[task](engine.name) if task in BUILT_IN else _build(task, recipe.backend)
     else:
         name, env = _type_name(task), task
     _check(name, env, recipe.backend)
     playground_internals.remember_model_source(env)
-    return name, env
+    return errors.printable(name), env
 
 
 def randomiser(name: str, env: Env, wanted: bool | str | Randomize | None) -> Randomize | None:
     """Returns the function that `--randomize` names. True means the task's own."""
+    choices.check_randomiser(wanted)
     if not wanted:
         return None
     if callable(wanted):
         return wanted
-    if isinstance(wanted, str) and references.is_reference(wanted):
+    if isinstance(wanted, str):
         return references.load(wanted)
-    if wanted is not True:
-        raise errors.unknown("randomiser", wanted, ["module:function", "file.py:function"])
     own = getattr(env, "randomize", None)
     if own is None:
         raise errors.Error(
@@ -101,34 +90,8 @@ def make_task(recipe: Recipe, name: str, env: Env, policy: Actor) -> Task:
 
 def model_file(task: TaskSpec) -> str:
     """Returns the absolute path of a task that is a model file, and otherwise an empty string."""
-    if isinstance(task, str | os.PathLike) and _is_model_file(task):
-        return os.path.abspath(os.path.expanduser(task))
-    return ""
-
-
-def _is_model_file(task: TaskSpec) -> bool:
-    if isinstance(task, os.PathLike):
-        return True
-    if not isinstance(task, str) or task in BUILT_IN or references.is_reference(task):
-        return False
-    return task.lower().endswith(model_files.SUFFIXES) or os.sep in task or os.path.isfile(task)
-
-
-def _model(task: str | os.PathLike[str] | mujoco.MjModel) -> tuple[str, mujoco.MjModel]:
-    if isinstance(task, mujoco.MjModel):
-        return model_files.name_of(task), task
-    path = pathlib.Path(task).expanduser()
-    return path.name, model_files.load(path)
-
-
-def _check_in_playground(task: str) -> None:
-    offered = [name for suite in playground.names().values() for name in suite]
-    if task not in offered:
-        install = f" Playground's tasks need: {errors.install_command('playground')}"
-        raise errors.Error(
-            f"Unknown task {task!r}.{errors.suggestion(task, [*BUILT_IN, *offered])} "
-            f"`batchstudio envs` lists the tasks.{'' if offered else install}"
-        )
+    path = choices.model_path(task)
+    return os.path.abspath(path) if path else ""
 
 
 def _build(task: str, backend: str | None) -> Env:

@@ -17,6 +17,7 @@ from batchstudio.viewer.hosts import opengl, user_plugins, web
 from batchstudio.viewer.options import VIEWERS, WindowOptions
 from batchstudio.viewer.sim import breakpoint_plugins
 from batchstudio.viewer.sim.loader import Loader
+from batchstudio.viewer.studio_internals import web_viewer
 from batchstudio.viewer.ui import window
 
 _WIDTH, _HEIGHT = 1280, 800
@@ -39,21 +40,34 @@ def prepare(options: WindowOptions) -> WindowOptions:
     choice = Choice.parse(options.overlays)
     hot_reload = user_plugins.reloaded(options.hot_reload, plugins)
 
-    viewer = options.viewer
-    for_web = options.port is not None or options.public
-    if viewer in ("studio", "lite") and for_web:
-        raise errors.Error("--port and --public are for the web viewer. Use --viewer web.")
-    found = None if viewer == "web" or for_web else opengl.probe()
-    if viewer in ("studio", "lite") and not (found and found.renderer):
-        raise errors.Error("There is no display with OpenGL to open a window on. Use --viewer web.")
-    reason = ""
-    if viewer == "auto":
-        viewer, reason = ("web", "--port or --public is given") if for_web else suited(found)
+    viewer, reason = _chosen(options)
     if viewer == "web":
         web.check_port(options.port, options.public)
     return dataclasses.replace(
         options, viewer=viewer, overlays=choice, plugins=plugins, hot_reload=hot_reload, why=reason
     )
+
+
+def _chosen(options: WindowOptions) -> tuple[str, str]:
+    """Returns the name of the viewer to use, and the reason if the choice was left to us."""
+    for_web = options.port is not None or options.public
+    if options.viewer == "web":
+        return "web", ""
+    if options.viewer == "auto":
+        if for_web:
+            return "web", "--port or --public is given"
+        return ("web", opengl.MAIN_THREAD_ONLY) if opengl.is_macos() else suited(opengl.probe())
+    if for_web:
+        raise errors.Error("--port and --public are for the web viewer. Use --viewer web.")
+    if opengl.is_macos():
+        raise errors.Error(
+            f"--viewer {options.viewer} cannot open here, since {opengl.MAIN_THREAD_ONLY}. "
+            "Use --viewer web."
+        )
+    found = opengl.probe()
+    if not (found and found.renderer):
+        raise errors.Error("There is no display with OpenGL to open a window on. Use --viewer web.")
+    return options.viewer, ""
 
 
 def suited(found: opengl.OpenGl | None) -> tuple[str, str]:
@@ -91,7 +105,7 @@ def for_studios_launchers(
 def all_plugins(factory: BatchFactory, options: WindowOptions) -> list[plugin.Plugin]:
     with_app = options.viewer != "lite" and not options.minimal
     return [
-        *([window.studio_app()] if with_app else []),
+        *([studio_internals.without_simulation_menu(window.studio_app())] if with_app else []),
         *own_plugins(factory, options),
         *options.plugins,
     ]
@@ -124,7 +138,7 @@ def run(factory: BatchFactory, options: WindowOptions) -> None:
         viewer_protocol.run_viewer_loop(viewer_class(config, endpoint, plugins=viewer_plugins))
 
     with (
-        web.guarded(),
+        web.serving(),
         user_plugins.reloading(options.hot_reload),
         launch_thread.launch_thread(show, sim_plugins=sim_plugins) as handle,
     ):
@@ -134,4 +148,4 @@ def run(factory: BatchFactory, options: WindowOptions) -> None:
 def _viewer_class(viewer: str) -> type[viewer_protocol.Viewer]:
     if viewer == "lite":
         return importlib.import_module("batchstudio.viewer.hosts.lite.viewer").LiteViewer
-    return studio_internals.WebViewer if viewer == "web" else studio_internals.native_viewer_class()
+    return web_viewer.WebViewer if viewer == "web" else studio_internals.native_viewer_class()

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import os
 import re
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,9 @@ import glfw
 
 _GL_RENDERER, _GL_VERSION = 0x1F01, 0x1F02
 _SOFTWARE = ("llvmpipe", "softpipe", "swiftshader", "software", "gdi generic")
+
+MAIN_THREAD_ONLY = "macOS allows a window only on the main thread, which runs the simulation"
+"""Why there is no native window on macOS."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +37,14 @@ class OpenGl:
         return tuple(map(int, re.findall(r"\d+", self.version)[:2])) < (4, 5)
 
 
+def is_macos() -> bool:
+    return sys.platform == "darwin"
+
+
 def probe() -> OpenGl | None:
-    """Returns the display's OpenGL, or None if there is no display that answers."""
+    """Returns the display's OpenGL, or None if there is no display that a viewer can open on."""
+    if is_macos():
+        return None
     return _probed(os.environ.get("DISPLAY"), os.environ.get("WAYLAND_DISPLAY"))
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from batchstudio.history.schema import state
 from batchstudio.viewer.panels import checkpoint_picker, comparison_banner
 from batchstudio.viewer.panels.branch_banner import BranchBanner
 from batchstudio.viewer.panels.episode_counts import EpisodeCounts
@@ -56,17 +57,18 @@ def _draw_selection(ui: Widgets, controls: Controls) -> None:
         controls.select(controls.selected - 1)
     ui.same_line()
     typed = ui.entry("env", str(controls.store.env_ids[controls.selected]), 4.2)
-    ui.tip("Type an env's number, and press Enter")
     if typed is not None:
         controls.select_typed(typed)
+        if controls.env_problem:
+            ui.keep_focus()
+    ui.tip("Type an env's number, and press Enter")
     ui.same_line()
     if ui.button(widgets.NEXT, "Next env (Down)", width=1.8):
         controls.select(controls.selected + 1)
     ui.same_line()
     if ui.button("?", "Keys and mouse (F1)", width=1.5):
         controls.toggle_panel()
-    if controls.env_problem:
-        ui.text(controls.env_problem, widgets.DANGER, wrap=True)
+    ui.error(controls.env_problem)
 
     total = controls.num_envs
     counts = sorted({min(count, total) for count in _SHOWN_COUNTS})
@@ -80,7 +82,7 @@ def _draw_selection(ui: Widgets, controls: Controls) -> None:
 
 
 def _draw_unhealthy(ui: Widgets, controls: Controls) -> None:
-    positions = np.flatnonzero(controls.report.health_report.health)
+    positions = np.concatenate(state.by_gravity(controls.report.health_report.health))
     if not len(positions):
         return
     ui.heading(f"Unhealthy: {len(positions):,}")

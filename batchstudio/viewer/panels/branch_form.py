@@ -17,21 +17,22 @@ _VALUE_COLUMN_EMS = 4.2
 
 
 class BranchForm:
-    """The form that sets up a branch. Its attributes are the values that the user has entered.
+    """The form that sets up a branch.
 
     Attributes:
-        use_others_values: Whether to set each parameter that stands out in the failing envs to
-            its mean in the other envs.
+        settings: The values that the user has entered.
     """
 
     def __init__(self, controls: Controls) -> None:
         self._controls = controls
-        self.num_envs = 64
-        self.noise = "0.05"
-        self.policy = self.task = self.options = ""
-        self.backend = backends.to_branch_on(controls.store.origin)
+        self.settings = controls.workspace.branch
         self.offer = run_offer.of(controls.store.origin)
-        self.use_others_values = False
+        self._own_backend = backends.to_branch_on(controls.store.origin)
+        self._needs_task = live_task(controls.store.origin) is None
+
+    @property
+    def backend(self) -> str:
+        return self.settings.backend or self._own_backend
 
     def step_before_end(self) -> int | None:
         """Returns a step to offer in place of the cursor's, if an episode ends at the cursor."""
@@ -44,20 +45,20 @@ class BranchForm:
 
     def take_offer(self) -> None:
         assert self.offer is not None
-        self.task, self.policy = self.offer.task, self.offer.checkpoint
+        self.settings.task, self.settings.policy = self.offer.task, self.offer.checkpoint
 
     def submit(self, causes: list[Cause], step: int | None = None) -> None:
         """Branches from `step`, or else from the cursor."""
-        controls = self._controls
+        controls, settings = self._controls, self.settings
         try:
             arguments = {
-                "num_envs": self.num_envs,
-                "noise": _parse_noise(self.noise) if self.num_envs > 1 else 0.0,
-                "policy": self.policy.strip() or None,
-                "task": self.task.strip() or None,
+                "num_envs": settings.num_envs,
+                "noise": _parse_noise(settings.noise) if settings.num_envs > 1 else 0.0,
+                "policy": settings.policy.strip() or None,
+                "task": (settings.task.strip() or None) if self._needs_task else None,
                 "backend": self.backend,
-                "options": _parse_options(self.options),
-                "fields": self._fields(causes if self.use_others_values else []),
+                "options": _parse_options(settings.options),
+                "fields": self._fields(causes if settings.use_others_values else []),
             }
         except errors.Error as error:
             controls.branch_problem = str(error)
@@ -65,16 +66,16 @@ class BranchForm:
         controls.branch(arguments, controls.report.step if step is None else step)
 
     def draw(self, ui: Widgets, causes: list[Cause]) -> None:
-        controls = self._controls
+        controls, settings = self._controls, self.settings
         engines = list(backends.ENGINES)
         ui.heading("Run it again")
         _label(ui, "Copies")
-        picked = ui.choice("copies", str(self.num_envs), list(map(str, _COUNTS)), 4.4)
+        picked = ui.choice("copies", str(settings.num_envs), list(map(str, _COUNTS)), 4.4)
         if picked is not None:
-            self.num_envs = _COUNTS[picked]
+            settings.num_envs = _COUNTS[picked]
         ui.same_line()
         if (picked := ui.choice("engine", self.backend, engines, 5.6)) is not None:
-            self.backend = engines[picked]
+            settings.backend = engines[picked]
         same = "the same" if controls.store.resume else "none: replay"
         fields = {
             "noise": ("", "The standard deviation of the noise on each copy's qvel"),
@@ -82,20 +83,20 @@ class BranchForm:
             "task": (same, "Needed where it is not built in: a name or file.py:factory"),
             "options": ("gravity=0 0 -5", "Other values of model.opt, with ; between them"),
         }
-        hidden = {"noise": self.num_envs == 1, "task": live_task(controls.store.origin) is not None}
+        hidden = {"noise": settings.num_envs == 1, "task": not self._needs_task}
         for name, (hint, tip) in fields.items():
             if not hidden.get(name):
                 _label(ui, name.capitalize())
-                text, _ = ui.field(name, getattr(self, name), 0, hint)
-                setattr(self, name, text)
+                text, _ = ui.field(name, getattr(settings, name), 0, hint)
+                setattr(settings, name, text)
                 ui.tip(tip)
-        if self.offer is not None and self.task != self.offer.task:
+        if self.offer is not None and settings.task != self.offer.task:
             tip = f"Fills in {self.offer.task}, and {self.offer.checkpoint or 'no checkpoint'}"
             if ui.button("Use the run's task and policy", tip):
                 self.take_offer()
         if causes:
-            self.use_others_values = ui.checkbox(
-                "use_others_values", "With the others' values", self.use_others_values
+            settings.use_others_values = ui.checkbox(
+                "use_others_values", "With the others' values", settings.use_others_values
             )
             ui.tip("Sets each parameter that stands out to its mean in the other envs")
         step = self.step_before_end()
@@ -105,8 +106,7 @@ class BranchForm:
             ui.text("The episode ends here. To run its end again:", widgets.MUTED, wrap=True)
         if ui.button(f"Branch from step {step:,}###branch", "Of the selected env"):
             self.submit(causes, step)
-        if controls.branch_problem:
-            ui.text(controls.branch_problem, widgets.DANGER, wrap=True)
+        ui.error(controls.branch_problem)
 
     def _fields(self, causes: list[Cause]) -> dict[str, np.ndarray]:
         """Returns the selected env's model fields, with each cause set to the other envs' mean."""

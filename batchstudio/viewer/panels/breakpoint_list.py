@@ -70,14 +70,13 @@ class Breakpoints:
                 ui.same_line()
                 ui.label(breakpoints.describe(each))
         self._typed, entered = ui.field("condition", self._typed, 0, "reward < -1")
-        if not self.problem:
-            ui.tip(
-                "Type a condition, and press Enter. It may have nan(obs), contact(a, b), and, or"
-            )
-        if entered and self._typed.strip() and self.add(self._typed):
-            self._typed = ""
-        if self.problem:
-            ui.text(self.problem, widgets.DANGER, wrap=True)
+        if entered and self._typed.strip():
+            if self.add(self._typed):
+                self._typed = ""
+            else:
+                ui.keep_focus()
+        ui.tip("Type a condition, and press Enter. It may have nan(obs), contact(a, b), and, or")
+        ui.error(self.problem)
 
     def _send(self, given: Iterable[Breakpoint]) -> None:
         self.set = tuple(given)

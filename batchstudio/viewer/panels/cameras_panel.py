@@ -6,7 +6,8 @@ from batchstudio.rendering import capture
 from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
-from batchstudio.viewer.ui.widgets import Picture, Widgets
+from batchstudio.viewer.ui.painting import Picture
+from batchstudio.viewer.ui.widgets import Widgets
 
 _WIDTH, _HEIGHT = 240, 180
 
@@ -34,8 +35,7 @@ class CamerasPanel:
         env, camera, step = controls.selected_env, self.camera, controls.report.step
         moment = step, controls.store.revision
         shots = self.query.poll((env, camera), lambda: self._render(env, step, camera), moment)
-        if self.query.problem:
-            ui.text(self.query.problem, widgets.DANGER, wrap=True)
+        ui.error(self.query.problem)
         width = (ui.room - ui.em / 2) / 2
         for index, (mode, shot) in enumerate((shots or {}).items()):
             if index % 2:

@@ -4,15 +4,17 @@ import functools
 import math
 from collections.abc import Sequence
 
+from batchstudio import errors
+from batchstudio.history import search
 from batchstudio.history.derived import catalogue
 from batchstudio.history.schema import channels
 from batchstudio.history.store import Store
 from batchstudio.viewer.ui.widgets import Widgets
+from batchstudio.viewer.ui.workspace import Picked
 
 CONTACT = "contact force"
 
 _NORM, _ANYTHING = "norm", "anything"
-_MAX_COMPONENTS = 512
 
 
 class ChannelPicker:
@@ -48,6 +50,10 @@ class ChannelPicker:
     def name(self) -> str:
         return self.channel if self.component is None else self._names[self.component]
 
+    @property
+    def picked(self) -> Picked:
+        return Picked(self.channel, None if self.component is None else self.name)
+
     def choose(self, channel: str, component: str | int | None = None) -> None:
         if channel == CONTACT and channel not in self._shapes:
             channel = catalogue.contact_name(self._objects[0])
@@ -66,7 +72,7 @@ class ChannelPicker:
 
     def draw_component(self, ui: Widgets, key: str, width: float) -> None:
         shown = _NORM if self.component is None else self.name
-        options = [_NORM, *self._names[:_MAX_COMPONENTS]]
+        options = [_NORM, *self._names]
         if (picked := ui.choice(f"{key}part", shown, options, width)) is not None:
             self.component = picked - 1 if picked else None
 
@@ -88,3 +94,11 @@ class ChannelPicker:
     @functools.cached_property
     def _objects(self) -> list[str]:
         return catalogue.colliding_objects(self._store.origin.models.nominal)
+
+
+def is_offered(store: Store, picked: Picked) -> bool:
+    """Returns whether a store has something that was picked while another was shown."""
+    try:
+        return search.measure_of(store, *picked).size == 1
+    except errors.Error:
+        return False

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchstudio.viewer.panels import time_axis
 from batchstudio.viewer.ui import widgets
-from batchstudio.viewer.ui.widgets import Area, Colour, Widgets
+from batchstudio.viewer.ui.painting import Colour, Painter, Point
+from batchstudio.viewer.ui.widgets import Area, Widgets
 
 # Okabe and Ito's colours, which colour-blind people can tell apart.
 COLOURS: tuple[Colour, ...] = tuple(
@@ -18,6 +20,7 @@ COLOURS: tuple[Colour, ...] = tuple(
     )
 )
 _BAND_PIXELS, _LINE_PIXELS = 4, 2
+_MAX_TOLD = 3
 
 
 class Series(NamedTuple):
@@ -44,19 +47,31 @@ class Curves:
 
 
 class Chart:
-    """Draws `Curves`, with a vertical line at the cursor."""
+    """Draws `Curves`, with a vertical line at the cursor.
 
-    def __init__(self) -> None:
+    Attributes:
+        hovered: The index of the step under the mouse, if the mouse is over the chart.
+        emphasised: The name of a series to draw thicker. The chart sets it while it is hovered.
+    """
+
+    def __init__(self, dt: float | None = None) -> None:
+        """With `dt`, the seconds of one step, the chart has a time axis below it."""
+        self._dt = dt
+        self.hovered: int | None = None
+        self.emphasised = ""
         self._layout_key: tuple[Curves, tuple[float, ...], float] | None = None
-        self._lines: list[tuple[list[Any], Colour, float]] = []
+        self._lines: list[tuple[str, list[Any], Colour, float]] = []
         self._boxes: list[tuple[list[Any], list[Any], Colour]] = []
-        self._axis_labels = "", ""
+        self._labels: list[tuple[Point, str]] = []
+        self._heights = np.zeros((0, 0))
 
     def draw(
         self, ui: Widgets, key: str, curves: Curves | None, cursor: int, height: float
     ) -> int | None:
         """Draws the chart, and returns the step that the user is pressing on, if any."""
         area, paint = ui.area(key, height), ui.painter()
+        if self._dt is not None:
+            area = area._replace(height=area.height - ui.em)
         right, bottom = area.x + area.width, area.y + area.height
         paint.box((area.x, area.y), (right, bottom), widgets.faded(ui.ink, 0.06), 3)
         if curves is None:
@@ -65,25 +80,44 @@ class Chart:
         if self._layout_key != layout_key:
             self._layout_key = layout_key
             self._lay_out(ui, area, curves)
+        steps = curves.steps
+        index = round(min(max((area.mouse[0] - area.x) / area.width, 0), 1) * (len(steps) - 1))
+        self.hovered = index if area.hovered else None
+        if area.hovered:
+            self._describe(ui, curves, index, area.mouse[1])
         for lows, highs, colour in self._boxes:
             paint.boxes(lows, highs, colour)
-        for points, colour, width in self._lines:
+        for _, points, colour, width in self._lines:
             paint.line(points, colour, width)
-        for y, text in zip((bottom - ui.em, area.y), self._axis_labels, strict=True):
-            paint.text((area.x + 3, y), text, widgets.MUTED)
-        steps = curves.steps
+        for name, points, colour, _ in self._lines if self.emphasised else ():
+            if name == self.emphasised:
+                paint.line(points, ui.ink if colour == widgets.MUTED else colour, ui.em / 5)
+        self.emphasised = ""
+        for corner, text in self._labels:
+            paint.text(corner, text, widgets.MUTED)
         if cursor >= steps.start:
             x = area.x + (area.width - 1) * min(
                 (cursor - steps.start) / max(steps[-1] - steps.start, 1), 1
             )
             paint.box((x, area.y), (x + 1, bottom), widgets.faded(ui.ink, 0.7))
-        index = round(min(max((area.mouse[0] - area.x) / area.width, 0), 1) * (len(steps) - 1))
-        if area.hovered:
-            ui.popup(_tooltip(curves, index))
         return steps[index] if area.pressed else None
 
+    def _describe(self, ui: Widgets, curves: Curves, index: int, y: float) -> None:
+        """Shows the values under the mouse. Of many lines, it tells only the nearest."""
+        named = [each for each in curves.series if each.name]
+        if len(named) > _MAX_TOLD:
+            distances = np.nan_to_num(np.abs(self._heights[:, index] - y), nan=np.inf)
+            named = [curves.series[int(distances.argmin())]]
+            self.emphasised = named[0].name
+        step = curves.steps[index]
+        time = f", {time_axis.seconds(step * self._dt, self._dt)}" if self._dt else ""
+        lines = [f"{each.name}: {widgets.number(each.values[index])}" for each in named]
+        if curves.bands is not None:
+            lines.append("batch 5, 50, 95%: " + ", ".join(map(widgets.number, curves.bands[index])))
+        ui.popup("\n".join([f"step {step:,}{time}", *lines]))
+
     def _lay_out(self, ui: Widgets, area: Area, curves: Curves) -> None:
-        """Computes the pixels of the lines and boxes, and the labels of the y axis."""
+        """Computes the pixels of the lines and boxes, and the labels of the axes."""
         paint = ui.painter()
         scaled = _logarithm if curves.logarithmic else np.asarray
         bands = np.zeros((0, 3)) if curves.bands is None else curves.bands
@@ -91,7 +125,10 @@ class Chart:
         finite = shown[np.isfinite(shown)]
         low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
         least, most = (10**low, 10**high) if curves.logarithmic else (low, high)
-        self._axis_labels = widgets.number(least), widgets.number(most) if high > low else ""
+        digits, bottom = widgets.digits_to_tell_apart(least, most), area.y + area.height
+        self._labels = [((area.x + 3, bottom - ui.em), widgets.number(least, digits))]
+        if high > low:
+            self._labels.append(((area.x + 3, area.y), widgets.number(most, digits)))
         xs = area.x + np.linspace(0, area.width, len(curves.steps))
 
         # The labels have a line of their own above and below the curves.
@@ -102,7 +139,11 @@ class Chart:
             return area.y + area.height - ui.em - (area.height - 2 * ui.em) * fractions
 
         self._lines, self._boxes = [], []
-        series = list(curves.series)
+        if self._dt is not None:
+            self._add_time_axis(ui, area, curves.steps, self._dt)
+        self._heights = np.array([ys(each.values) for each in curves.series])
+        # The first series is the most important, so it is drawn last, on top.
+        series = list(curves.series)[::-1]
         if len(bands):
             band_low, band_middle, band_high = bands.T
             series.insert(0, Series("", band_middle, widgets.MUTED))
@@ -115,16 +156,27 @@ class Chart:
             gap_edges = np.flatnonzero(np.diff(np.isfinite(heights), prepend=True, append=True))
             width = ui.em / (16 if each.colour == widgets.MUTED else 10)
             for run in np.split(np.column_stack([xs, heights]), gap_edges)[::2]:
-                self._lines.append((paint.points(_thinned(run)), each.colour, width))
+                self._lines.append((each.name, paint.points(_thinned(run)), each.colour, width))
             if each.name and len(gap_edges):
                 lefts, rights = xs[gap_edges[::2]] - 1, xs[gap_edges[1::2] - 1] + 1
                 top = np.full_like(lefts, area.y)
                 colour = widgets.faded(widgets.DANGER, 0.25)
                 self._add_boxes(paint, lefts, top, rights, top + area.height, colour)
 
+    def _add_time_axis(self, ui: Widgets, area: Area, steps: range, dt: float) -> None:
+        bottom, paint = area.y + area.height, ui.painter()
+        widest = ui.text_width(time_axis.seconds(steps[-1] * dt, dt)) + 1.5 * ui.em
+        for step, text in time_axis.ticks(steps[0], steps[-1], dt, area.width / widest):
+            x = area.x + area.width * (step - steps[0]) / max(len(steps) - 1, 1)
+            width = ui.text_width(text)
+            left = min(max(x - width / 2, area.x), area.x + area.width - width)
+            self._labels.append(((round(left), bottom), text))
+            corners = np.array([[x, area.y, x + 1, bottom]]).round()
+            self._add_boxes(paint, *corners.T, colour=widgets.faded(ui.ink, 0.08))
+
     def _add_boxes(
         self,
-        paint: widgets.Painter,
+        paint: Painter,
         left: np.ndarray,
         top: np.ndarray,
         right: np.ndarray,
@@ -156,11 +208,3 @@ def _thinned(points: np.ndarray) -> np.ndarray:
     rising = (np.diff(tops, append=tops[-1]) < 0)[:, None]
     heights = np.where(rising, np.column_stack([bottoms, tops]), np.column_stack([tops, bottoms]))
     return np.column_stack([(xs[:, None] + [0, 1]).ravel(), heights.ravel()])
-
-
-def _tooltip(curves: Curves, index: int) -> str:
-    named = (each for each in curves.series if each.name)
-    lines = [f"{each.name}: {widgets.number(each.values[index])}" for each in named]
-    if curves.bands is not None:
-        lines.append("batch 5, 50, 95%: " + ", ".join(map(widgets.number, curves.bands[index])))
-    return "\n".join([f"step {curves.steps[index]:,}", *lines])

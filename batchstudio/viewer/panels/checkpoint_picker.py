@@ -3,7 +3,6 @@
 import pathlib
 
 from batchstudio.viewer.events import CheckpointEvent, CheckpointsSnapshot, CompareEvent
-from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.widgets import Widgets
 
 
@@ -20,8 +19,7 @@ def draw(ui: Widgets, state: CheckpointsSnapshot) -> CheckpointEvent | CompareEv
         ui.tip("Runs the batch from its start with both, and draws the second as a ghost")
         if second is not None:
             return CompareEvent(others[second])
-    if state.problem:
-        ui.text(state.problem, widgets.DANGER, wrap=True)
+    ui.error(state.problem)
     if picked is not None:
         return CheckpointEvent(newest_first[picked])
     if following != state.following:

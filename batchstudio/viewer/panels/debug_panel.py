@@ -5,42 +5,47 @@ from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.panels.branch_form import BranchForm
 from batchstudio.viewer.panels.causes_view import Causes
 from batchstudio.viewer.panels.chart import COLOURS, Chart, Curves, Series
-from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
 from batchstudio.viewer.ui.widgets import Widgets
+from batchstudio.viewer.ui.workspace import Checked
 
 
 class DebugPanel:
     """The Debug panel. It shows only the parts that the source of the rows supports.
 
     Attributes:
-        checking: Runs the cross-check. Its result is the check, the env, and the curves to plot.
+        checking: Runs the cross-check.
     """
 
     def __init__(self, controls: Controls) -> None:
         self._controls = controls
         self.causes = Causes(controls)
         self.form = BranchForm(controls)
-        self.checking: BackgroundQuery[tuple[CrossCheck, int, Curves]] = BackgroundQuery()
-        self._chart = Chart()
+        self.checking: BackgroundQuery[None] = BackgroundQuery()
+        self._chart = Chart(controls.store.origin.dt)
+        self._plotted: tuple[CrossCheck, Curves] | None = None
+        self._asked_about: tuple[int, int] | None = None
         self._should_scroll = False
+
+    @property
+    def checked(self) -> CrossCheck | None:
+        """The last cross-check, if it is of the selected env and its rows have not changed."""
+        controls = self._controls
+        last = controls.workspace.cross_checks.get(controls.store)
+        about = controls.selected_env, controls.store.revision
+        return last.found if last and (last.env, last.revision) == about else None
 
     def cross_check(self) -> None:
         """Starts a cross-check of the selected env from the cursor, in the background."""
-        history = self._controls.history
-        env = self._controls.selected_env
-        step = self._controls.report.step
+        controls, store = self._controls, self._controls.store
+        env, step, revision = controls.selected_env, controls.report.step, store.revision
 
-        def job() -> tuple[CrossCheck, int, Curves]:
-            found = cross_check(history, env, step)
-            series = (
-                Series("gap", found.gap[1:], COLOURS[0]),
-                Series("gap in one step", found.step_gap[1:], COLOURS[1]),
-            )
-            return found, env, Curves(found.steps[1:], series, logarithmic=True)
+        def job() -> None:
+            found = cross_check(controls.history, env, step)
+            controls.workspace.cross_checks[store] = Checked(found, env, revision)
 
-        self.checking.result = None
-        self._should_scroll = True
+        controls.workspace.cross_checks.pop(store, None)
+        self._should_scroll, self._asked_about = True, (env, revision)
         self.checking.start(job)
 
     def draw(self, ui: Widgets) -> None:
@@ -54,10 +59,10 @@ class DebugPanel:
         if ui.button("Cross-check in C MuJoCo", tip, enabled=not self.checking.busy):
             self.cross_check()
         done = not self.checking.busy
-        if self.checking.problem:
-            ui.text(self.checking.problem, widgets.DANGER, wrap=True)
-        elif self.checking.result:
-            self._draw_cross_check(ui, *self.checking.result)
+        if self._asked_about == (controls.selected_env, store.revision):
+            ui.error(self.checking.problem)
+        if (found := self.checked) is not None:
+            self._draw_cross_check(ui, found)
         if self._should_scroll and done:
             self._should_scroll = False
             ui.imgui.SetScrollHereY(1.0)
@@ -66,8 +71,15 @@ class DebugPanel:
         self.causes.query.close()
         self.checking.close()
 
-    def _draw_cross_check(self, ui: Widgets, found: CrossCheck, env: int, curves: Curves) -> None:
-        ui.text(f"Env {env}. {found.verdict}", wrap=True)
+    def _draw_cross_check(self, ui: Widgets, found: CrossCheck) -> None:
+        if self._plotted is None or self._plotted[0] is not found:
+            series = (
+                Series("gap", found.gap[1:], COLOURS[0]),
+                Series("gap in one step", found.step_gap[1:], COLOURS[1]),
+            )
+            self._plotted = found, Curves(found.steps[1:], series, logarithmic=True)
+        _, curves = self._plotted
+        ui.text(f"Env {self._controls.selected_env}. {found.verdict}", wrap=True)
         step = self._chart.draw(ui, "gaps", curves, self._controls.report.step, 6)
         if step is not None:
             self._controls.seek(step)

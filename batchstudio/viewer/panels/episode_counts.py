@@ -41,7 +41,8 @@ class EpisodeCounts:
             rates = tally.success_text(*(count / counts.ended for count in success))
             ui.text(f"{name.rpartition('/')[2]}: {rates}", wrap=True)
         if envs < controls.num_envs:
-            ui.text(f"In {envs:,} envs. Pause to count all.", widgets.MUTED, wrap=True)
+            way = controls.way_to_all_envs if controls.trainer else "Pause to count all."
+            ui.text(f"In {envs:,} envs. {way}", widgets.MUTED, wrap=True)
 
     def _count(self, is_still: bool) -> tuple[tally.Tally, int]:
         controls, store = self._controls, self._controls.store

@@ -118,7 +118,7 @@ class FindingsPanel:
             self._draw_finding(ui, f"finding{index}", finding)
         progress_bar.draw(ui, "findings", self.query)
         if self.query.problem:
-            ui.text(self.query.problem, widgets.DANGER, wrap=True)
+            ui.error(self.query.problem)
         elif self.query.busy and not self.query.meter.what:
             ui.text("Looking...", widgets.MUTED)
         elif examined.is_complete and not examined.findings:
@@ -141,7 +141,7 @@ class FindingsPanel:
         examination = Examination(controls.store, env, among)
         scope = f"Steps {span(examination.steps)}."
         if env is None and among is not None and len(among) < controls.num_envs:
-            scope += f" Only the clip's {len(among)} envs. Pause training to examine all."
+            scope += f" Only the clip's {len(among)} envs. {controls.way_to_all_envs}"
         self.examined = examined = Examined(scope, left_out=examination.left_out)
         if (clip := controls.report.clip) is not None and clip.dip is not None and env is None:
             examined.findings.append(dips.finding(clip.dip))

@@ -76,8 +76,7 @@ class LauncherList:
             if (typed := ui.entry("launcher", "", 11)) is not None:
                 self.add(self._body, self._kind, typed)
             ui.tip(f"Type {_TIPS[self._kind]}, and press Enter to add the launcher")
-        if self.problem:
-            ui.text(self.problem, widgets.DANGER, wrap=True)
+        ui.error(self.problem)
         for label, position in (("Fire (F)", selected), ("In all (Shift+F)", None)):
             if position is None:
                 ui.same_line()

@@ -13,10 +13,11 @@ _BUILT_IN = {
     "joints": ("Joints", "4", "joint_"),
     "props": ("Props' collision geoms", "5", None),
     "tendons": ("Tendons", "7", "tendon_"),
+    "sensors": ("Sensors", "8", "sensor_"),
     "trail": ("Trail", "", "trail_"),
     "ghost": ("Ghost", "", "ghost_"),
     "command": ("Command", "", None),
-    "marker": ("Marker", "", "marker_"),
+    "marker": ("Points from a channel", "", "marker_"),
 }
 _INDENT_EMS = 2.2
 _VALUE_COLUMN_EMS = 7.0
@@ -36,11 +37,6 @@ def draw(ui: Widgets, controls: Controls) -> None:
             _draw_settings(ui, controls, prefix)
     for name in list(registry.USERS):
         _draw_switch(ui, controls, name, name, "")
-    if cell := controls.report.cells.get(controls.selected):
-        for note in cell.notes:
-            ui.text(note, widgets.MUTED, wrap=True)
-    if controls.left_out_note:
-        ui.text(controls.left_out_note, widgets.WARNING, wrap=True)
     _draw_camera(ui, controls)
     if controls.steppable:
         ui.heading("Launchers")

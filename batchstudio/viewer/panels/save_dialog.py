@@ -5,13 +5,24 @@ import pathlib
 import re
 from collections.abc import Sequence
 
+import numpy as np
+
 from batchstudio import errors
 from batchstudio.history.history import History
 from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.widgets import Widgets
 
-_SCOPES = ("The selected env", "The shown envs", "All envs")
+Scopes = dict[str, Sequence[int] | None]
+"""The choices of envs to save: each one's label, and the envs' positions or None for all."""
+
+
+def scopes(selected: int, shown: Sequence[int], readable: np.ndarray | None) -> Scopes:
+    """Returns what can be saved. `readable` has the envs of a trainer's clip, if that is shown."""
+    some: Scopes = {"The selected env": [selected], "The shown envs": shown}
+    if readable is None:
+        return some | {"All envs": None}
+    return some | {f"The clip's {len(readable)} envs": readable.tolist()}
 
 
 class SaveDialog:
@@ -27,6 +38,11 @@ class SaveDialog:
         self._scope = 0
         self._path = ""
 
+    def rename(self, path: str) -> None:
+        """Sets the path in the dialog. What the dialog said about another path is removed."""
+        if path != self._path:
+            self._path, self.query.result, self.query.problem = path, None, ""
+
     def save(self, path: str, positions: Sequence[int] | None) -> None:
         """Starts to save the envs at these positions, or all if None, in the background."""
 
@@ -39,33 +55,32 @@ class SaveDialog:
         self.query.result, self.query.problem = None, ""
         self.query.start(job)
 
-    def draw(self, ui: Widgets, selected: int, shown: Sequence[int]) -> None:
+    def draw(self, ui: Widgets, label: str, scopes: Scopes) -> None:
         corner = ui.imgui.GetCursorScreenPos()
-        if ui.button(f"{widgets.SAVE} Save", "Write the history to a recording"):
+        if ui.button(f"{label}###save", "Write the history to a recording"):
             task = re.sub(r"\W+", "-", self._history.store.origin.task.removesuffix(".xml"))
-            self._path = f"{task}-{datetime.datetime.now():%Y%m%d-%H%M%S}.zarr"
+            self.rename(f"{task}-{datetime.datetime.now():%Y%m%d-%H%M%S}.zarr")
             ui.imgui.OpenPopup("save")
         ui.imgui.SetNextWindowPos(
             ui.imgui.Vec2(corner.x, corner.y - ui.em / 4), 0, ui.imgui.Vec2(0.5, 1)
         )
         if not ui.imgui.BeginPopup("save"):
             return
-        if (picked := ui.choice("scope", _SCOPES[self._scope], _SCOPES, 11)) is not None:
+        names = list(scopes)
+        if (picked := ui.choice("scope", names[self._scope], names, 11)) is not None:
             self._scope = picked
-        self._path, entered = ui.field("path", self._path, 22)
+        path, entered = ui.field("path", self._path, 22)
+        self.rename(path)
+        if entered:
+            ui.keep_focus()
         ui.same_line()
         ready = bool(self._path.strip()) and not self.query.busy
         if ui.button("Write", enabled=ready) or (entered and ready):
-            positions_by_scope = [selected], shown, None
-            self.save(self._path, positions_by_scope[self._scope])
+            self.save(self._path, scopes[names[self._scope]])
         if self.query.busy:
             ui.text("Writing...", widgets.MUTED)
         elif self.query.problem:
-            ui.text(
-                self.query.problem.replace(errors.REPLACING, ""),
-                widgets.DANGER,
-                wrap=True,
-            )
+            ui.error(self.query.problem.replace(errors.REPLACING, ""))
         elif self.query.result:
             ui.text(f"Saved as {self.query.result}", wrap=True)
         ui.imgui.EndPopup()

@@ -3,9 +3,13 @@
 import math
 
 from batchstudio.link.trainer_controls import Mode, TrainerControls
+from batchstudio.viewer.panels import save_dialog, time_axis
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import SPEEDS, Controls
+from batchstudio.viewer.ui.painting import Colour
 from batchstudio.viewer.ui.widgets import Widgets
+
+_BUTTONS_EMS = 32
 
 
 def draw(ui: Widgets, controls: Controls) -> None:
@@ -16,7 +20,9 @@ def draw(ui: Widgets, controls: Controls) -> None:
 
 
 def _draw_playback_buttons(ui: Widgets, controls: Controls) -> None:
-    report = controls.report
+    report, dt = controls.report, controls.store.origin.dt
+    time = f"  step {report.step:,}   {time_axis.seconds(report.step * dt, dt)}"
+    is_narrow = ui.room < _BUTTONS_EMS * ui.em + ui.text_width(time)
     if ui.button(widgets.BACK, "One step back (Left)", width=2.2):
         controls.step_back()
     ui.same_line()
@@ -34,32 +40,35 @@ def _draw_playback_buttons(ui: Widgets, controls: Controls) -> None:
     if controls.steppable:
         ui.same_line()
         tip = "Drop every env's rows after the cursor, and step on from it"
-        if ui.button("Resume from here", tip, enabled=report.replaying):
+        if ui.button("Resume" if is_narrow else "Resume from here", tip, enabled=report.replaying):
             controls.resume_here()
         ui.same_line()
-        if ui.button(f"{widgets.RESET} Reset", "Start the whole batch again (Backspace)"):
+        label = widgets.RESET if is_narrow else f"{widgets.RESET} Reset"
+        if ui.button(label, "Start the whole batch again (Backspace)"):
             controls.reset()
     if controls.trainer is not None:
         _draw_trainer_buttons(ui, controls, controls.trainer)
     ui.same_line()
-    controls.saver.draw(ui, controls.selected, controls.grid.positions)
-
-    dt = controls.store.origin.dt
-    ui.same_line()
-    ui.label(f"  step {report.step:,}   {report.step * dt:,.{_decimals(dt)}f} s")
-    ui.same_line()
+    scopes = save_dialog.scopes(controls.selected, controls.grid.positions, controls.readable)
+    controls.saver.draw(ui, widgets.SAVE if is_narrow else f"{widgets.SAVE} Save", scopes)
+    _draw_first_that_fits(ui, [time, f" step {report.step:,}"], None)
     if controls.trainer is not None:
-        gone = controls.trainer.mode is Mode.GONE
-        ui.label("  the trainer is gone" if gone else "", widgets.WARNING)
+        if controls.trainer.mode is Mode.GONE:
+            _draw_first_that_fits(ui, ["  the trainer is gone"], widgets.WARNING)
     elif report.replaying:
         behind = (report.steps[-1] - report.step) * dt
-        ui.label(f"  {behind:.{_decimals(dt)}f} s back", widgets.MUTED)
+        _draw_first_that_fits(ui, [f"  {time_axis.seconds(behind, dt)} back"], widgets.MUTED)
     else:
-        ui.label("  newest row" if report.paused else "  live", widgets.MUTED)
+        _draw_first_that_fits(ui, ["  newest row" if report.paused else "  live"], widgets.MUTED)
+
+
+def _draw_first_that_fits(ui: Widgets, texts: list[str], colour: Colour | None) -> None:
+    ui.same_line()
+    ui.label(next((text for text in texts if ui.text_width(text) <= ui.room), ""), colour)
 
 
 def _draw_trainer_buttons(ui: Widgets, controls: Controls, trainer: TrainerControls) -> None:
-    mode = Mode.HOLD if trainer.live and controls.report.paused else trainer.mode
+    mode = trainer.mode
     for each, label, tip in (
         (Mode.LIVE, "Live", "Play one fresh clip of the shown envs after another"),
         (Mode.HOLD, "Hold", "Keep this clip of the shown envs. Training goes on"),
@@ -86,11 +95,8 @@ def _draw_scrubber(ui: Widgets, controls: Controls) -> None:
     paint.box((left, middle - bar), (left + width, middle + bar), widgets.faded(ui.ink, 0.15), bar)
     paint.box((left, middle - bar), (cursor, middle + bar), widgets.ACCENT, bar)
 
-    interval = _tick_seconds((last - first) * dt, width / (7 * em), dt)
-    first_tick = math.ceil(first * dt / interval)
-    last_tick = math.floor(last * dt / interval + 1e-9)
-    for tick in range(first_tick, last_tick + 1):
-        x, text = x_of(tick * interval / dt), f"{tick * interval:,.{_decimals(interval)}f} s"
+    for step, text in time_axis.ticks(first, last, dt, width / (7 * em)):
+        x = x_of(step)
         paint.box((x, middle + 0.4 * em), (x + 1, middle + 0.75 * em), widgets.MUTED)
         size = ui.text_width(text)
         corner = min(max(x - size / 2, area.x), area.x + area.width - size), middle + 0.8 * em
@@ -121,18 +127,6 @@ def _draw_scrubber(ui: Widgets, controls: Controls) -> None:
         controls.seek(step_at_mouse)
     else:
         ui.tip(tip)
-
-
-def _tick_seconds(span: float, most: float, dt: float) -> float:
-    """Returns the round interval that puts at most `most` ticks on `span` seconds."""
-    least = max(span / max(most, 1), dt)
-    power = 10.0 ** math.floor(math.log10(least))
-    return next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least * 0.999)
-
-
-def _decimals(interval: float) -> int:
-    """Returns how many decimal places are needed to show steps of `interval`."""
-    return max(-math.floor(math.log10(interval) + 1e-6), 0)
 
 
 def _speed_text(speed: float) -> str:

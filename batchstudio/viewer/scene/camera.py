@@ -1,6 +1,7 @@
 """Aims the camera at the grid, keeps the selected env in sight, and projects points to pixels."""
 
 import math
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,8 +12,10 @@ from mujoco.studio import ux
 if TYPE_CHECKING:
     from mujoco.studio import viewer_protocol
 
-_AZIMUTH, _ELEVATION = 100.0, -36.0
+_AZIMUTH, _ELEVATION, _LOW_ELEVATION = 100.0, -36.0, -20.0
 _GLIDE_SECONDS = 0.15
+# A browser zooms by itself, and a move from here would undo the turns of the wheel that follow.
+_WEB_ZOOM_SECONDS = 0.4
 
 
 class Screen(NamedTuple):
@@ -42,6 +45,8 @@ class Camera:
         self._viewer = viewer
         self._last_target: np.ndarray | None = None
         self._remaining_move = np.zeros(3)
+        self._distance: float | None = None
+        self._zoomed_at = math.inf
 
     def project(self, points: np.ndarray, screen: Screen) -> np.ndarray:
         """Returns the pixels of `[n, 3]` points of the scene, or NaN where behind the camera."""
@@ -51,11 +56,11 @@ class Camera:
         scale = screen.height / 2 / half_height(depth)
         return np.array([screen.width, screen.height]) / 2 + in_camera_frame[:, :2] * scale
 
-    def frame(self, points: np.ndarray, screen: Screen) -> None:
+    def frame(self, points: np.ndarray, screen: Screen, *, low: bool = False) -> None:
         """Looks down on `[n, 3]` points, so that they fill the uncovered part of the screen."""
         camera = self._viewer.camera
         camera.type = mujoco.mjtCamera.mjCAMERA_FREE
-        camera.azimuth, camera.elevation = _AZIMUTH, _ELEVATION
+        camera.azimuth, camera.elevation = _AZIMUTH, _LOW_ELEVATION if low else _ELEVATION
         camera.lookat[:] = points.mean(axis=0)
         camera.distance = 3 * float(np.linalg.norm(np.ptp(points, axis=0)))
         # With perspective, centring changes the fit and fitting changes the centre, so iterate.
@@ -66,7 +71,7 @@ class Camera:
             filled = min(screen.off_centre(self.project(points, screen)).max() / 0.95, 4.0)
             camera.distance *= math.sqrt(filled)
         self._remaining_move[:] = 0
-        self._last_target = None
+        self._last_target = self._distance = None
 
     def centre(self, target: np.ndarray, screen: Screen) -> None:
         """Starts a smooth move that brings a point to the middle of the uncovered part."""
@@ -87,6 +92,17 @@ class Camera:
             self._last_target = target
             if screen.off_centre(self.project(target[None], screen))[0] > 0.85:
                 self.centre(target, screen)
+
+    def centre_after_zoom(self, target: np.ndarray, screen: Screen) -> None:
+        """Centres a target when the user has zoomed. A zoom alone would push it off the screen."""
+        camera, now = self._viewer.camera, time.monotonic()
+        if self._distance and not math.isclose(camera.distance, self._distance, rel_tol=1e-3):
+            self._zoomed_at = now
+        self._distance = camera.distance
+        wait = 0.0 if self._viewer.client_camera is None else _WEB_ZOOM_SECONDS
+        if now >= self._zoomed_at + wait and camera.type == mujoco.mjtCamera.mjCAMERA_FREE:
+            self._zoomed_at = math.inf
+            self.centre(target, screen)
 
     def glide(self, seconds: float) -> None:
         """Advances the smooth move that `centre` started by `seconds`."""

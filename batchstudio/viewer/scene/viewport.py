@@ -11,13 +11,15 @@ from batchstudio.viewer.scene.camera import Camera, Screen
 from batchstudio.viewer.scene.overlay_geoms import OverlayGeoms
 from batchstudio.viewer.ui import status, widgets
 from batchstudio.viewer.ui.controls import Controls
+from batchstudio.viewer.ui.painting import Colour
 from batchstudio.viewer.ui.widgets import Widgets
 
 _RING_ANGLES = np.linspace(0, 2 * np.pi, 33)
 _RING = np.stack([np.cos(_RING_ANGLES), np.sin(_RING_ANGLES), 0 * _RING_ANGLES], axis=1)
 _RING_RGBA = (0.2, 0.6, 1.0, 1.0)
-_LABEL: widgets.Colour = (0.08, 0.09, 0.11, 0.6)
-_NOTICE: widgets.Colour = (0.55, 0.3, 0.02, 0.95)
+_LABEL: Colour = (0.08, 0.09, 0.11, 0.6)
+_NOTICE: Colour = (0.55, 0.3, 0.02, 0.95)
+_MAX_NOTE_LINES = 8
 _BOX = np.array([[x, y, z] for x in (-0.6, 0.6) for y in (-0.6, 0.6) for z in (0, 1)])
 _BOX_AROUND_ROBOT = (_BOX - [0, 0, 0.5]) * [4, 4, 1]
 
@@ -37,6 +39,13 @@ class Viewport:
         self._drawn_key: object = None
         self._drawn_cells: object = None
 
+    @property
+    def notes(self) -> list[str]:
+        """What the overlays have to say about the selected env, and which shapes are left out."""
+        cell = self._controls.report.cells.get(self._controls.selected)
+        notes = [*(cell.notes if cell else ()), self._overlay_geoms.left_out_note]
+        return [note for note in notes if note]
+
     def reframe(self) -> None:
         """Brings the whole grid into view on the next frame."""
         self._framed_layout = None
@@ -53,15 +62,16 @@ class Viewport:
         }
         if not slots:
             return
+        side = footprint.subject_side
 
         envs, shown_offsets = list(slots), offsets[list(slots.values())]
         robot_tops = np.array([cells[env].label_point for env in envs]) + shown_offsets
         ground_points = np.array([cells[env].ground_point for env in envs]) + shown_offsets
         # On a large terrain the camera looks at the selected robot, and otherwise at the grid.
-        close_up = (
-            controls.selected if footprint.is_terrain and controls.selected in slots else None
-        )
-        layout = len(offsets), grid.spacing(model), grid.layout.columns, close_up
+        is_alone = controls.is_close_up and len(offsets) == 1
+        is_near = (footprint.is_terrain or is_alone) and controls.selected in slots
+        close_up = controls.selected if is_near else None
+        layout = len(offsets), grid.spacing(model), grid.layout.columns, close_up, is_alone
         if self._keep_camera:
             self._keep_camera, self._framed_layout = False, layout
         if layout != self._framed_layout:
@@ -72,23 +82,30 @@ class Viewport:
                 # A single env is drawn where it stands.
                 bases = grid.cells(model) + footprint.base if grid.enabled else ground_points
                 points = (bases[:, None] + box).reshape(-1, 3)
+                self._camera.frame(points, screen)
+            elif is_alone:
+                self._camera.frame(
+                    ground_points[0] + _BOX * [side, side, footprint.subject_height],
+                    screen,
+                    low=True,
+                )
             else:
-                points = robot_tops[envs.index(close_up)] + footprint.robot_side * _BOX_AROUND_ROBOT
-            self._camera.frame(points, screen)
+                around = footprint.robot_side * _BOX_AROUND_ROBOT
+                self._camera.frame(robot_tops[envs.index(close_up)] + around, screen)
         offsets = shown_offsets
-        side = footprint.subject_side
         if controls.selected in slots:
             index = envs.index(controls.selected)
-            height = side if footprint.is_terrain else footprint.height
-            middle = ground_points[index] + np.array([0.0, 0.0, height / 2])
+            middle = ground_points[index] + np.array([0.0, 0.0, footprint.subject_height / 2])
             if controls.keyframe_camera.move(middle, offsets[index], side, seconds):
                 self._camera.centre(middle, screen)
             if controls.follow and not controls.keyframe_camera.touring:
                 self._camera.follow(robot_tops[index], 0.3 * side, screen)
+                self._camera.centre_after_zoom(middle, screen)
         if not controls.keyframe_camera.touring:
             self._camera.glide(seconds)
         self._put_geoms(envs, offsets, ground_points)
         self._draw_labels(ui, screen, envs, ground_points)
+        _draw_notes(ui, screen, self.notes)
 
     def _put_geoms(self, envs: list[int], offsets: np.ndarray, ground_points: np.ndarray) -> None:
         """Gives the viewer the overlays' shapes, and the ring under the selected env.
@@ -124,7 +141,6 @@ class Viewport:
                     canvas.add_table(cells[env].shapes)
             self._overlay_geoms.set([(canvas.table(), shift), *others])
         self._overlay_geoms.put()
-        controls.left_out_note = self._overlay_geoms.left_out_note
 
     def _draw_labels(
         self, ui: Widgets, screen: Screen, envs: list[int], ground_points: np.ndarray
@@ -145,6 +161,18 @@ class Viewport:
             wide, tall = half + em / 3, 0.65 * em
             paint.box((x - wide, y - tall), (x + wide, y + tall), fill, em / 4)
             paint.text((round(x - half), round(y - em / 2)), text, widgets.WHITE)
+
+
+def _draw_notes(ui: Widgets, screen: Screen, notes: list[str]) -> None:
+    """Shows lines of text in the lower left corner of the scene."""
+    x, y, width, height = screen.uncovered
+    em, paint = ui.em, ui.scene_painter()
+    letters = max(int(1.8 * width / em), 20)
+    lines = [line for note in notes for line in textwrap.wrap(note, letters, max_lines=3)]
+    for index, line in enumerate(reversed(lines[:_MAX_NOTE_LINES])):
+        left, top = round(x + em / 2), round(y + height - (1.8 + 1.3 * index) * em)
+        paint.box((left, top), (left + ui.text_width(line) + em, top + round(1.3 * em)), _LABEL)
+        paint.text((left + round(em / 2), top + round(0.15 * em)), line, widgets.WHITE)
 
 
 def announce(ui: Widgets, screen: Screen, text: str) -> None:

@@ -1,5 +1,6 @@
 """The sim thread's side of breakpoints, and of following a trainer."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 
@@ -7,10 +8,10 @@ import numpy as np
 from mujoco.studio import messages, plugin
 
 from batchstudio import errors
-from batchstudio.history.store import Store
+from batchstudio.history import search
 from batchstudio.link.trainer_controls import Mode, TrainerControls
 from batchstudio.steppers import breakpoints
-from batchstudio.steppers.breakpoints import Breakpoint
+from batchstudio.steppers.breakpoints import Breakpoint, Stop
 from batchstudio.steppers.player import Player
 from batchstudio.steppers.plugin import STEP_PRIORITY
 from batchstudio.viewer.batch_factory import Playable
@@ -18,6 +19,7 @@ from batchstudio.viewer.events import BreakpointsEvent, JumpEvent, NoticeEvent
 
 _LOG = logging.getLogger("batchstudio")
 _NOTICE_SECONDS = 10.0
+_MAX_NAMED_ENVS = 8
 
 
 def check(playable: Playable, given: Sequence[Breakpoint]) -> None:
@@ -52,7 +54,7 @@ class BreakpointPlugin(plugin.SimPlugin):
     def _on_step(self, _: messages.StepEvent) -> None:
         if stop := self._player.stop:
             self._player.stop = None
-            self._show(self._player.store, stop.position, stop.step, self._given[stop.which])
+            self._show(stop, self._given)
 
     def _set(self) -> None:
         batch = self._player.batch
@@ -65,10 +67,15 @@ class BreakpointPlugin(plugin.SimPlugin):
             _LOG.warning("The breakpoints are off. %s", error)
             self._player.breakpoint_runner = None
 
-    def _show(self, store: Store, position: int, step: int, which: Breakpoint) -> None:
-        text = f"Env {store.env_ids[position]} met {breakpoints.describe(which)} at step {step:,}."
-        self.handle.send_to_viewer(JumpEvent(store, position))
-        self.handle.send_to_viewer(NoticeEvent(text, _NOTICE_SECONDS))
+    def _show(self, stop: Stop, given: Sequence[Breakpoint]) -> None:
+        store = self._player.store
+        sentences = [
+            f"{_listed(store.env_ids[positions])} met {breakpoints.describe(given[which])} at "
+            f"step {stop.step:,}."
+            for which, positions in stop.met.items()
+        ]
+        self.handle.send_to_viewer(JumpEvent(store, stop.position))
+        self.handle.send_to_viewer(NoticeEvent(" ".join(sentences), _NOTICE_SECONDS))
 
 
 class TrainerFollower(BreakpointPlugin):
@@ -77,22 +84,27 @@ class TrainerFollower(BreakpointPlugin):
     def __init__(self, player: Player, given: list[Breakpoint], trainer: TrainerControls) -> None:
         self._trainer = trainer
         self._was_paused = trainer.paused
-        self._last_mode = trainer.mode
+        self._last_mode, self._last_waiting_hit = trainer.mode, trainer.waiting_hit
         super().__init__(player, given)
-        player.cursor = player.store.steps[0]
+        self._last_cursor = player.cursor = player.store.steps[0]
 
     @messages.handler(priority=STEP_PRIORITY - 1)
     def _on_step(self, _: messages.StepEvent) -> None:
         player, trainer, store = self._player, self._trainer, self._player.store
         mode, paused, hit = trainer.mode, trainer.paused, trainer.hit
-        if paused and not self._was_paused:
-            if hit:
-                env, step = hit
-                player.seek(step)
-                position = int(np.searchsorted(store.env_ids, env))
-                self._show(store, position, step, trainer.condition or "a breakpoint")
-            else:
-                player.seek(store.steps[-1])
+        is_new_pause = paused and not self._was_paused
+        plays_past_hit = hit and not player.paused and self._last_cursor < hit[1] <= player.cursor
+        if hit and (is_new_pause or plays_past_hit):
+            self._show_hit(*hit)
+        elif is_new_pause:
+            player.seek(store.steps[-1])
+        if (waiting := trainer.waiting_hit) and waiting != self._last_waiting_hit:
+            text = (
+                f"Env {waiting[0]} met a breakpoint at step {waiting[1]:,}, and training waits. "
+                "Press Pause training to see it in place of the held clip."
+            )
+            self.handle.send_to_viewer(NoticeEvent(text, _NOTICE_SECONDS))
+        self._last_cursor, self._last_waiting_hit = player.cursor, waiting
         if mode != self._last_mode and mode is Mode.LIVE:
             player.play()
         if mode != self._last_mode and mode is Mode.GONE:
@@ -106,6 +118,25 @@ class TrainerFollower(BreakpointPlugin):
         if mode is Mode.LIVE and not player.paused and player.cursor >= store.steps[-1]:
             trainer.fetch_next()
 
+    def _show_hit(self, env: int, step: int) -> None:
+        store, condition = self._player.store, self._trainer.condition
+        positions = [int(np.searchsorted(store.env_ids, env))]
+        # The trainer names only the first env, and it may have gone on by now.
+        with contextlib.suppress(errors.Error):
+            if condition is not None:
+                positions = sorted({*positions, *search.beginning_to_meet(store, condition, step)})
+        self._player.seek(step)
+        self._show(Stop(step, {0: positions}), [condition or "a breakpoint"])
+
     def _set(self) -> None:
         # All are text, since `check` refuses a function for a trainer.
         self._trainer.condition = " or ".join(map(str, self._given)) or None
+
+
+def _listed(envs: np.ndarray) -> str:
+    """Returns a sentence's subject, such as `Env 3` or `Envs 3, 7 and 12`."""
+    names = [str(env) for env in envs[:_MAX_NAMED_ENVS]]
+    if len(envs) > _MAX_NAMED_ENVS:
+        names.append(f"{len(envs) - _MAX_NAMED_ENVS:,} more")
+    *others, last = names
+    return f"Envs {', '.join(others)} and {last}" if others else f"Env {last}"

@@ -46,8 +46,8 @@ class HealthMonitor:
         except errors.Error:
             if self._trainer is None:
                 raise
-            # A clip has the rows of only some envs, but the worst health of all.
-            return self._trainer.store.clip.worst_health, int(bits.result())
+            # A clip has the rows of only some envs, but the health of all.
+            return self._trainer.store.clip.health, int(bits.result())
 
     def _find(self, position: int) -> HealthReport:
         """Returns a report with only the marks of one env."""

@@ -1,12 +1,14 @@
 """The actions that the user can take in the window. Widgets and keys both call them."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from mujoco.studio import messages, sim, ux, viewer_protocol
 
 from batchstudio.history.history import History
+from batchstudio.history.indices import span
 from batchstudio.link.trainer_controls import Mode
 from batchstudio.overlays.registry import COLOUR_MODES, Choice
 from batchstudio.steppers import plugin as stepping
@@ -28,6 +30,8 @@ from batchstudio.viewer.panels.save_dialog import SaveDialog
 from batchstudio.viewer.panels.steering import Steering
 from batchstudio.viewer.scene.grid import Grid
 from batchstudio.viewer.scene.keyframe_camera import KeyframeCamera
+from batchstudio.viewer.ui.question import Loss
+from batchstudio.viewer.ui.workspace import Workspace
 
 SPEEDS = (0.02, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, math.inf)
 HELP, CAMERAS = "batchstudio.help", "batchstudio.cameras"
@@ -41,10 +45,10 @@ class Controls:
     Attributes:
         trainer: The controls of the trainer, if the window is attached to one.
         run: The strip of the run that the rows belong to, if any.
+        workspace: What the user has set up in the panels.
         report: The latest report from the sim thread.
         follow: Whether the camera keeps the selected env in sight.
         env_problem: What was wrong with the env number that the user typed, if anything.
-        left_out_note: A message about overlay shapes that the viewer had no room for, if any.
         checkpoints: If the policy is a checkpoint, that one and the others in its folder.
         branch_problem: Why the last branch could not be made, if it could not.
         needs_ghost: Whether the ghost overlay has been switched on for a branch or a comparison.
@@ -59,8 +63,10 @@ class Controls:
         report: Report,
         in_studios_app: bool,
         run: RunStrip | None,
+        workspace: Workspace,
     ) -> None:
         self.run = run
+        self.workspace = workspace
         self.in_studios_app = in_studios_app
         self._viewer = viewer
         self.store = report.store
@@ -76,7 +82,8 @@ class Controls:
         self.launcher_list = LauncherList(
             viewer, self.store.origin.models.nominal, options.launchers
         )
-        self.left_out_note = ""
+        # While the selected env is shown alone, the envs that the grid had before.
+        self._grid_before: list[int] = []
         self.saver = SaveDialog(self.history)
         self.upload_image = viewer.upload_image
         self.branch_problem = ""
@@ -115,6 +122,12 @@ class Controls:
     def readable(self) -> np.ndarray | None:
         """The envs whose rows can be read, or None if all can. A trainer's clip has only some."""
         return None if self.trainer is None else self.trainer.readable
+
+    @property
+    def way_to_all_envs(self) -> str:
+        """A sentence that says how to get at the envs that `readable` lacks."""
+        is_gone = self.trainer is not None and self.trainer.mode is Mode.GONE
+        return "The trainer is gone." if is_gone else "Pause training for all."
 
     @property
     def is_still(self) -> bool:
@@ -181,10 +194,26 @@ class Controls:
 
     def follow_trainer(self, mode: Mode) -> None:
         """Sets how the attached trainer is shown."""
-        assert self.trainer is not None
-        self.trainer.choose(mode)
-        if mode is Mode.LIVE:
-            self._viewer.send_to_sim(messages.RequestPauseEvent(sim.PauseState.UNPAUSED))
+        trainer = self.trainer
+        assert trainer is not None
+
+        def choose() -> None:
+            trainer.choose(mode)
+            if mode is Mode.LIVE:
+                self._viewer.send_to_sim(messages.RequestPauseEvent(sim.PauseState.UNPAUSED))
+
+        is_kept = not trainer.live or self.report.paused
+        if is_kept and mode not in (Mode.HOLD, trainer.mode):
+            self.ask(Loss.CLIP, choose)
+        else:
+            choose()
+
+    def ask(self, loss: Loss, action: Callable[[], None]) -> None:
+        """Takes an action that loses rows, once the user agrees. A recording has none to lose."""
+        if self.steppable or (self.trainer is not None and loss in (Loss.CLIP, Loss.RELOAD)):
+            self.workspace.question.ask(loss, action)
+        else:
+            action()
 
     def go_back(self) -> None:
         """Leaves a branch, and shows the batch that it was made from."""
@@ -197,11 +226,26 @@ class Controls:
         if digits.isdecimal() and len(digits) < 20 and int(digits) in ids:
             self.select(ids.index(int(digits)))
         else:
-            self.env_problem = f"There is no env {text.strip()!r}. The last is {ids[-1]}."
+            here = span(self.store.env_ids)
+            self.env_problem = f"There is no env {text.strip()!r} here. The envs are {here}."
 
     def show(self, count: int) -> None:
         """Sets how many envs the grid shows."""
         self._show(self.selected, count, True)
+
+    @property
+    def is_close_up(self) -> bool:
+        return bool(self._grid_before) and self.grid.shown_nsim == 1
+
+    def toggle_close_up(self) -> None:
+        """Shows the selected env alone and close up, or else the grid as it was before."""
+        if self.is_close_up:
+            selected, positions = self.selected, self._grid_before
+            self._grid_before = []
+            self.fill(positions if selected in positions else [selected, *positions[1:]], selected)
+        else:
+            self._grid_before = self.grid.shown_ids().tolist()
+            self.fill([self.selected])
 
     @property
     def colour_mode(self) -> str:
@@ -266,10 +310,10 @@ class Controls:
         viewer.camera_index = ux.set_camera(viewer.model, viewer.camera, index)
 
     def resume_here(self) -> None:
-        self._viewer.send_to_sim(stepping.ResumeHereEvent())
+        self.ask(Loss.RESUME, lambda: self._viewer.send_to_sim(stepping.ResumeHereEvent()))
 
     def reset(self) -> None:
-        self._viewer.send_to_sim(messages.ResetEvent())
+        self.ask(Loss.RESET, lambda: self._viewer.send_to_sim(messages.ResetEvent()))
 
     def _show(self, position: int, count: int, turn_page: bool) -> None:
         """Selects an env and, with `turn_page`, shows the page of `count` envs that has it."""

@@ -116,7 +116,7 @@ _HELP = {
         ),
         Line(
             "Backspace",
-            "Start the batch again",
+            "Start the batch again, after a question",
             (Key("Backspace", Controls.reset, offered=lambda c: not c.in_studios_app),),
         ),
     ),
@@ -128,6 +128,7 @@ _HELP = {
         _overlay("5", "Props' collision geoms", "props"),
         Line("6", "Next body colours", (Key("N6", Controls.next_colour_mode),)),
         _overlay("7", "Tendons", "tendons"),
+        _overlay("8", "Sensors", "sensors"),
     ),
     _EDITS: (
         _on_envs("R", "Reset", Controls.restart),
@@ -153,6 +154,7 @@ _HELP = {
         Line("Drag", "Turn the camera"),
         Line("Right-drag", "Move it"),
         Line("Wheel", "Zoom"),
+        Line("Z", "This env alone, close up", (Key("Z", Controls.toggle_close_up),)),
         Line(
             "[, ], Esc",
             "The model's cameras, the free one",

@@ -11,6 +11,7 @@ from batchstudio.history.schema.state import BAD_NUMBER, Health
 from batchstudio.link.trainer_controls import Mode, TrainerControls
 from batchstudio.viewer.events import Report
 from batchstudio.viewer.ui import widgets
+from batchstudio.viewer.ui.painting import Colour
 
 _DROPPED = {
     Health.CONTACTS_DROPPED: "contacts dropped",
@@ -65,10 +66,10 @@ def line(report: Report) -> str:
 def _trainer_state(trainer: TrainerControls) -> str:
     if trainer.mode is Mode.GONE:
         return "the trainer has ended or died"
-    return "TRAINING IS PAUSED" if trainer.paused else "training goes on"
+    return "TRAINING IS PAUSED" if trainer.paused or trainer.waiting_hit else "training goes on"
 
 
-def health_label(row: Mapping[str, np.ndarray]) -> tuple[str, widgets.Colour | None]:
+def health_label(row: Mapping[str, np.ndarray]) -> tuple[str, Colour | None]:
     """Returns a short label and its colour for an unhealthy or done row, or else `("", None)`."""
     if not row["health"] and not row["done"]:
         return "", None

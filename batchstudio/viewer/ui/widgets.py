@@ -6,23 +6,24 @@ Text to be displayed is never passed to ImGui as a format string or as an id.
 import contextlib
 import functools
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-Colour = tuple[float, float, float, float]
-Point = Sequence[float]
+from batchstudio.viewer.ui.painting import Colour, Painter, Picture, packed
 
 ACCENT: Colour = (0.13, 0.5, 0.95, 1.0)
 WARNING: Colour = (0.93, 0.5, 0.05, 1.0)
 DANGER: Colour = (0.87, 0.16, 0.16, 1.0)
+# `DANGER` is a fill for white text. As text on a dark theme, it would be too dim to read.
+_DANGER_ON_DARK: Colour = (1.0, 0.48, 0.45, 1.0)
 MUTED: Colour = (0.52, 0.54, 0.58, 1.0)
 WHITE: Colour = (1.0, 1.0, 1.0, 1.0)
 
+_MAX_UNSEARCHED, _MAX_LISTED = 12, 512
+
 # Icons from Font Awesome, which Studio merges into its font.
 PLAY, PAUSE, BACK, FORWARD, RESET = "\uf04b", "\uf04c", "\uf048", "\uf051", "\uf0e2"
-SAVE, ADD = "\uf0c7", "\uf067"
+SAVE, ADD, ENLARGE = "\uf0c7", "\uf067", "\uf065"
 PREVIOUS, NEXT, REMOVE, TICK = "\uf053", "\uf054", "\uf00d", "\uf00c"
 
 
@@ -47,59 +48,13 @@ class Area(NamedTuple):
         return self.x, self.y, self.width, self.height
 
 
-class Painter:
-    """Draws shapes and text on an ImGui draw list, in screen pixels."""
+class _Error(NamedTuple):
+    """In which frame an error message was drawn, and where, in screen pixels."""
 
-    def __init__(self, imgui: Any, draw_list: Any) -> None:
-        self._imgui = imgui
-        self._list = draw_list
-
-    def box(self, low: Point, high: Point, colour: Colour, rounding: float = 0.0) -> None:
-        self._list.AddRectFilled(
-            self._imgui.Vec2(*low), self._imgui.Vec2(*high), _packed(colour), rounding
-        )
-
-    def disc(self, centre: Point, radius: float, colour: Colour) -> None:
-        self._list.AddCircleFilled(self._imgui.Vec2(*centre), radius, _packed(colour))
-
-    def outline(self, low: Point, high: Point, colour: Colour, width: float) -> None:
-        self._list.AddRect(
-            self._imgui.Vec2(*low), self._imgui.Vec2(*high), _packed(colour), 0, width
-        )
-
-    def points(self, pixels: np.ndarray) -> list[Any]:
-        """Converts `[n, 2]` pixels for `line` and `boxes`. This is slow, so keep the result."""
-        return [self._imgui.Vec2(x, y) for x, y in pixels.tolist()]
-
-    def line(self, points: list[Any], colour: Colour, width: float) -> None:
-        self._list.AddPolyline(points, _packed(colour), width, 0)
-
-    def boxes(self, lows: list[Any], highs: list[Any], colour: Colour) -> None:
-        add, packed = self._list.AddRectFilled, _packed(colour)
-        for low, high in zip(lows, highs, strict=True):
-            add(low, high, packed)
-
-    def text(self, corner: Point, text: str, colour: Colour) -> None:
-        self._list.AddText(self._imgui.Vec2(*corner), _packed(colour), text)
-
-
-class Picture:
-    """A texture, which is uploaded again only when it is given another array."""
-
-    def __init__(self, upload: Callable[..., int]) -> None:
-        """Takes a viewer's `upload_image` method."""
-        self._upload = upload
-        self._pixels: np.ndarray | None = None
-        self.texture = 0
-
-    def showing(self, pixels: np.ndarray) -> "Picture":
-        """Sets the image to an `[H, W, 3]` array of bytes, and returns this picture."""
-        if pixels is not self._pixels:
-            height, width, _ = pixels.shape
-            self._pixels = pixels
-            opaque = np.dstack([pixels, np.full((height, width), 255, np.uint8)])
-            self.texture = self._upload(self.texture, opaque.tobytes(), width, height, 4)
-        return self
+    frame: int
+    left: float
+    right: float
+    top: float
 
 
 class Widgets:
@@ -118,6 +73,8 @@ class Widgets:
             imgui.HoveredFlags.AllowWhenDisabled
         )
         self._wrapped = functools.lru_cache(512)(self._wrap)
+        self._search = ""
+        self._last_error = _Error(-2, 0.0, 0.0, 0.0)
 
     @property
     def em(self) -> float:
@@ -136,9 +93,21 @@ class Widgets:
         if colour is None:
             self.imgui.TextUnformatted(text)
             return
-        self.imgui.PushStyleColor(self._text_colour, _packed(colour))
+        self.imgui.PushStyleColor(self._text_colour, packed(self.legible(colour)))
         self.imgui.TextUnformatted(text)
         self.imgui.PopStyleColor()
+
+    def error(self, text: str) -> None:
+        """Draws an error message, if there is one. No tooltip will cover it."""
+        if text:
+            corner = self.imgui.GetCursorScreenPos()
+            right = corner.x + self.room
+            self._last_error = _Error(self.imgui.GetFrameCount(), corner.x, right, corner.y)
+            self.text(text, DANGER, wrap=True)
+
+    def legible(self, colour: Colour) -> Colour:
+        """Returns the shade of a colour in which text can be read on the present theme."""
+        return _DANGER_ON_DARK if colour is DANGER and self.ink[0] > 0.5 else colour
 
     def _wrap(self, text: str, room: int, em: float) -> str:
         """Wraps text between words, to fit in `room` pixels.
@@ -170,13 +139,13 @@ class Widgets:
         """Starts this line `to` ems from the left edge."""
         self.imgui.SetCursorPosX(to * self.em)
 
-    def hint(self, text: str) -> None:
+    def hint(self, text: str, colour: Colour | None = MUTED) -> None:
         """Adds faint text, such as a key's name, at the right edge of the previous line."""
         if text:
             self.imgui.SameLine()
             spare = self.imgui.GetContentRegionAvail().x - self.text_width(text)
             self.imgui.SetCursorPosX(self.imgui.GetCursorPosX() + max(spare, 0))
-            self.text(text, MUTED)
+            self.text(text, colour)
 
     def button(
         self,
@@ -190,7 +159,7 @@ class Widgets:
         self.imgui.BeginDisabled(not enabled)
         colours = {"Button": ACCENT, "ButtonHovered": ACCENT, "Text": WHITE} if lit else {}
         for name, colour in colours.items():
-            self.imgui.PushStyleColor(getattr(self.imgui.Col, name), _packed(colour))
+            self.imgui.PushStyleColor(getattr(self.imgui.Col, name), packed(colour))
         pressed = self.imgui.Button(label, self.imgui.Vec2(width * self.em, 0))
         self.imgui.PopStyleColor(len(colours))
         self.imgui.EndDisabled()
@@ -210,16 +179,36 @@ class Widgets:
         corner, paint = self.imgui.GetCursorScreenPos(), self.painter()
         self.imgui.SetNextItemWidth(width * self.em)
         if self.imgui.BeginCombo(f"##{key}", "", int(self.imgui.ComboFlags.HeightLarge)):
-            for index, option in enumerate(options):
-                left = self.imgui.GetCursorPosX()
-                if self.imgui.Selectable(f"##{index}", option == shown):
-                    picked = index
-                self.imgui.SameLine(left)
-                self.text(option)
+            picked = self._options(shown, options)
             self.imgui.EndCombo()
         padding = self.imgui.GetStyle().FramePadding
         shown = self.fitted(shown, width * self.em - self.imgui.GetFrameHeight() - padding.x)
         paint.text((corner.x + padding.x, corner.y + padding.y), shown, self.ink)
+        return picked
+
+    def _options(self, shown: str, options: Sequence[str]) -> int | None:
+        """Draws a drop-down's list. A long one has a search box, where Enter takes the first."""
+        imgui, picked = self.imgui, None
+        matches = range(len(options))
+        if len(options) > _MAX_UNSEARCHED:
+            if imgui.IsWindowAppearing():
+                self._search = ""
+                imgui.SetKeyboardFocusHere(0)
+            self._search, entered = self.field("search", self._search, 14, "Search")
+            matches = matching(options, self._search)
+            if not matches:
+                self.text("Nothing matches.", MUTED)
+            elif entered:
+                picked = matches[0]
+                imgui.CloseCurrentPopup()
+        for index in matches[:_MAX_LISTED]:
+            left = imgui.GetCursorPosX()
+            if imgui.Selectable(f"##{index}", options[index] == shown):
+                picked = index
+            imgui.SameLine(left)
+            self.text(options[index])
+        if len(matches) > _MAX_LISTED:
+            self.text(f"Search to find {len(matches) - _MAX_LISTED:,} more.", MUTED)
         return picked
 
     def fitted(self, text: str, pixels: float) -> str:
@@ -253,6 +242,10 @@ class Widgets:
         enters = imgui.Key.Enter, imgui.Key.KeypadEnter
         return text, imgui.IsItemDeactivated() and any(map(imgui.IsKeyDown, enters))
 
+    def keep_focus(self) -> None:
+        """Gives the keyboard back to the text box that was just drawn, so that it can be mended."""
+        self.imgui.SetKeyboardFocusHere(-1)
+
     def picture(self, picture: Picture, width: float, height: float) -> None:
         """Draws a picture. Its size is in pixels."""
         self.imgui.Image(picture.texture, self.imgui.Vec2(width, height))
@@ -263,10 +256,20 @@ class Widgets:
         yield
         self.imgui.EndGroup()
 
+    @contextlib.contextmanager
+    def column(self, key: str, width: float) -> Iterator[None]:
+        """Opens a part of a window that scrolls by itself. A `width` of 0 takes the rest."""
+        self.imgui.BeginChild(key, self.imgui.Vec2(width * self.em, 0))
+        yield
+        self.imgui.EndChild()
+
     def slider(self, key: str, value: float, low: float, high: float, decimals: int = 2) -> float:
         """Draws a slider over the rest of the line, and returns its value."""
-        self.imgui.SetNextItemWidth(-1)
-        moved, new = self.imgui.SliderFloat(f"##{key}", value, low, high, f"%.{decimals}f")
+        # The value stands beside the slider, since the handle would cover it inside.
+        widest = max(self.text_width(f"{end:.{decimals}f}") for end in (low, high))
+        self.imgui.SetNextItemWidth(max(self.room - max(widest, 2.3 * self.em) - self.em / 2, 1))
+        moved, new = self.imgui.SliderFloat(f"##{key}", value, low, high, "")
+        self.hint(f"{value:.{decimals}f}", None)
         return min(max(new, low), high) if moved else value
 
     def area(self, key: str, height: float, picture: Picture | None = None) -> Area:
@@ -309,7 +312,7 @@ class Widgets:
         fill = faded(ACCENT, 0.2) if chosen else faded(self.ink, 0.12 if area.hovered else 0.06)
         paint.box((area.x, area.y), (area.x + area.width, bottom), fill, 3)
         paint.box((area.x, area.y), (area.x + margin / 2, bottom), colour)
-        paint.text((area.x + 1.5 * margin, area.y + margin), title, colour)
+        paint.text((area.x + 1.5 * margin, area.y + margin), title, self.legible(colour))
         paint.text((area.x + 1.5 * margin, area.y + 1.5 * margin + self.em), text, self.ink)
         return area.clicked
 
@@ -322,7 +325,11 @@ class Widgets:
     def tip(self, text: str) -> None:
         """Shows a tooltip while the mouse rests on the previous widget."""
         if text and self.imgui.IsItemHovered(self._tip_hover_flags):
-            self.popup(text)
+            mouse, error = self.imgui.GetMousePos(), self._last_error
+            is_shown = error.frame >= self.imgui.GetFrameCount() - 1
+            is_near = error.left <= mouse.x <= error.right and 0 < error.top - mouse.y < 4 * self.em
+            if not (is_shown and is_near):
+                self.popup(text)
 
     @contextlib.contextmanager
     def table(self, key: str, first: float = 0.0) -> Iterator[None]:
@@ -362,16 +369,22 @@ class Widgets:
         return colour.x, colour.y, colour.z, colour.w
 
 
-def number(value: float) -> str:
+def matching(options: Sequence[str], search: str) -> list[int]:
+    """Returns the indices of the options that have every word of a search, in any case."""
+    words = search.casefold().split()
+    return [i for i, each in enumerate(options) if all(w in each.casefold() for w in words)]
+
+
+def number(value: float, digits: int = 3) -> str:
+    """Formats a number with at least `digits` significant digits."""
     # Adding 0 turns -0.0 into 0.0.
-    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e6 else f"{value + 0:.3g}"
+    return f"{value:,.0f}" if 10**digits <= abs(value) < 1e6 else f"{value + 0:.{digits}g}"
+
+
+def digits_to_tell_apart(low: float, high: float) -> int:
+    """Returns the number of significant digits with which two numbers look different."""
+    return next((n for n in range(3, 10) if number(low, n) != number(high, n)), 3)
 
 
 def faded(colour: Colour, alpha: float) -> Colour:
     return (*colour[:3], alpha)
-
-
-@functools.lru_cache(maxsize=256)
-def _packed(colour: Colour) -> int:
-    """Returns a colour as the 32-bit integer that ImGui takes."""
-    return int.from_bytes(bytes(round(255 * part) for part in colour), "little")

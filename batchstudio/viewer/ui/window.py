@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import pathlib
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import mujoco
@@ -15,7 +16,7 @@ from batchstudio.history.runs.index import RunReader
 from batchstudio.history.store import Store
 from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.overlays.registry import Choice
-from batchstudio.viewer import studio_internals
+from batchstudio.viewer import studio_internals, studio_questions
 from batchstudio.viewer.events import (
     BranchFailedEvent,
     CheckpointsSnapshot,
@@ -32,7 +33,9 @@ from batchstudio.viewer.scene.viewport import Viewport
 from batchstudio.viewer.ui import docking, keys, panel_list, status
 from batchstudio.viewer.ui.controls import Controls
 from batchstudio.viewer.ui.mouse import Mouse
+from batchstudio.viewer.ui.question import Loss
 from batchstudio.viewer.ui.widgets import Widgets
+from batchstudio.viewer.ui.workspace import Workspace
 
 # ImGui takes a few frames to settle its docks.
 _SETTLING_FRAMES = 4
@@ -61,6 +64,7 @@ class Window(plugin.ViewerPlugin):
     def __init__(self, options: WindowOptions, run: RunReader | None) -> None:
         self._run = run
         self._run_strip: RunStrip | None = None
+        self._workspace = Workspace()
         self._options = dataclasses.replace(options, overlays=Choice.parse(options.overlays))
         self._docks = {
             name: "none" if options.floating else panel.side
@@ -110,6 +114,7 @@ class Window(plugin.ViewerPlugin):
     def _on_app(self, event: app.InitEvent) -> None:
         self._app = event.app
         studio_internals.ignore_keys_while(event.app, lambda: self._shortcut_is_down)
+        studio_questions.ask_before_losses(event.app, self._ask)
         for name, dock in self._docks.items():
             event.app.config.hosted_guis.setdefault(name, app.HostedGuiConfig(dock=dock))
 
@@ -132,7 +137,12 @@ class Window(plugin.ViewerPlugin):
             return
         if self._parts is None:
             controls = Controls(
-                viewer, self._options, report, self._app is not None, self._run_strip
+                viewer,
+                self._options,
+                report,
+                self._app is not None,
+                self._run_strip,
+                self._workspace,
             )
             # A model that is loaded again keeps the camera.
             camera_key = viewer.model_path, len(report.cells)
@@ -241,6 +251,7 @@ class Window(plugin.ViewerPlugin):
     @messages.handler(priority=messages.Priority.LOWEST - 1)
     def _after_gui(self, _: messages.HostGuiEvent) -> None:
         screen = self._screen()
+        self._workspace.question.draw(self._ui)
         if self._parts is not None:
             self._parts.mouse.after_studio()
             self._parts.viewport.draw(self._ui, screen, self._ui.imgui.GetIO().DeltaTime)
@@ -248,6 +259,12 @@ class Window(plugin.ViewerPlugin):
             viewport.announce(self._ui, screen, self._parts.controls.report.problem)
         elif self._notice and time.monotonic() < self._notice_until:
             viewport.announce(self._ui, screen, self._notice)
+
+    def _ask(self, loss: Loss, action: Callable[[], None]) -> None:
+        if self._parts is None:
+            action()
+        else:
+            self._parts.controls.ask(loss, action)
 
     def _update_panels(self, parts: _Parts) -> None:
         controls, panels = parts.controls, parts.panels
@@ -268,6 +285,7 @@ class Window(plugin.ViewerPlugin):
 
     def _drop_parts(self) -> None:
         """Closes the panels, and keeps the user's choice of overlays for the next batch."""
+        self._workspace.question.answer(agrees=False)
         if self._parts is not None:
             overlays = self._parts.controls.overlays
             if self._parts.controls.needs_ghost:

@@ -10,7 +10,8 @@ from mujoco.studio.dear_imgui import dear_imgui as imgui
 
 import batchstudio as bs
 from batchstudio.link.trainer_controls import Mode
-from batchstudio.viewer.panels import heat_map, plots_panel
+from batchstudio.viewer.panels import heat_map_data, plots_panel
+from batchstudio.viewer.ui.workspace import Picked, Ranking
 from tests.support import trainers
 from tests.support.running import ROOT
 
@@ -37,6 +38,7 @@ def test_the_heat_map_has_each_envs_colour_and_fills_the_grid(show, played):
     window.pause_at(35)
     window.until(lambda: window.report.health_report.health.any())
     panel = window.open_panel("batch").heat_map
+    panel.choose(Ranking(Picked("reward"), "min", False, False))
     survey, lowest = settled(window, panel.query), played.read("reward").min(axis=0)
     side = survey.pixels.shape[1] / survey.columns
     cells = [
@@ -45,7 +47,7 @@ def test_the_heat_map_has_each_envs_colour_and_fills_the_grid(show, played):
         ]
         for e in range(50)
     ]
-    assert tuple(cells[44]) == heat_map.UNHEALTHY
+    assert tuple(cells[44]) == heat_map_data.UNHEALTHY
     assert (tuple(cells[31]), tuple(cells[lowest.argmax()])) == ((68, 1, 84), (253, 231, 37))
     np.testing.assert_array_equal(survey.values, lowest)
     for which, envs in [("worst", lowest.argsort()[:9]), ("best", lowest.argsort()[:-10:-1])]:
@@ -59,7 +61,6 @@ def test_a_map_of_65536_envs_has_a_pixel_for_each(show):
     reward[0, 40000] = 1
     window = show(bs.from_arrays(trainers.MODEL, qpos=np.zeros((1, 65536, 1)), reward=reward))
     panel = window.open_panel("batch").heat_map
-    panel.picker.choose("reward")
     survey = settled(window, panel.query)
     assert survey.pixels.shape[1] == survey.columns and survey.pixels[..., 0].size >= 65536
     assert np.argwhere((survey.pixels != survey.pixels[0, 0]).any(axis=2))[0].tolist() == list(
@@ -76,7 +77,7 @@ def test_plots_follow_the_selected_env_and_keys_jump_between_marks(show, played)
     np.testing.assert_array_equal(own.series[0].values, reward[:, 31])
     np.testing.assert_allclose(own.bands, np.percentile(reward, [5, 50, 95], axis=1).T)
     assert panel.plots[1].picker.channel == plots_panel.TERMS
-    assert [(each.name, each.values[12]) for each in terms.series] == [("up", -1.5), ("calm", 3)]
+    assert [(each.name, each.values[12]) for each in terms.series] == [("calm", 3), ("up", -1.5)]
     for key, step in [("Period", 20), ("Comma", 5)]:
         window.key(getattr(imgui.Key, key))
         window.until(lambda step=step: window.report.step == step)
@@ -127,21 +128,21 @@ def test_the_tutorials_path_from_the_heat_map_to_the_fix(show):
     window = show(sim)
     window.pause_at(100)
     survey = settled(window, window.open_panel("batch").heat_map.query)
-    env, fall, value, _ = survey.ranked[0].tolist()
-    assert value == -1 and sim.history.frame(env, fall).channels["done"]
+    env, fall, *_ = survey.ranked[0].tolist()
+    assert sim.history.frame(env, fall).channels["done"]
     window.controls.jump(env, fall)
     window.until(lambda: (window.controls.selected, window.report.step) == (env, fall))
     debug = window.open_panel("debug")
     assert settled(window, debug.causes.query).causes[0].name.startswith("friction of foot")
     window.pause_at(before := max(fall - 30, 0))
     debug.cross_check()
-    window.until(lambda: debug.checking.result)
+    window.until(lambda: debug.checked)
 
     failed = []
     for mended in (False, True):
         debug = window.open_panel("debug")
         settled(window, debug.causes.query)
-        debug.form.use_others_values = mended
+        debug.form.settings.use_others_values = mended
         debug.form.submit(debug.causes.in_model)
         window.until(
             lambda: (
@@ -163,13 +164,15 @@ def test_the_tutorials_path_from_the_heat_map_to_the_fix(show):
             )
         )
     assert failed[0] >= 40 and failed[1] <= 8
+    debug = window.open_panel("debug")
+    assert debug.form.settings.use_others_values and debug.checked.steps[0] == before
     assert "ghost" not in window.controls.overlays.names
 
 
 def test_a_branch_that_cannot_be_made_says_why_beside_the_form(show, counter):
     window = show(counter)
     form = window.open_panel("debug").form
-    form.options = "gravty = 0 0 1"
+    form.settings.options = "gravty = 0 0 1"
     form.submit([])
     window.until(lambda: window.controls.branch_problem)
     assert "Did you mean 'gravity'" in window.controls.branch_problem
@@ -237,6 +240,9 @@ def test_a_trainer_is_watched_held_paused_and_outlived(trainer, show, tmp_path):
     assert window.report.cells[1].channels["qpos"][0] == trainers.position(np.array(held[3]), 1)
 
     controls.follow_trainer(Mode.PAUSE)
+    window.frame(20)
+    assert window.report.steps == held
+    window.agree()
     window.until(
         lambda: controls.trainer.paused and shows_the_truth(window) and 20 in window.report.cells
     )
@@ -253,9 +259,11 @@ def test_a_trainer_is_watched_held_paused_and_outlived(trainer, show, tmp_path):
     controls.breakpoints.add(f"qpos > {steps.stop + 400.029}")
     window.until(lambda: controls.trainer._armed_condition)
     controls.follow_trainer(Mode.LIVE)
+    window.agree()
     window.until(lambda: (controls.selected, window.report.step) == (30, steps.stop + 400))
     window.until(lambda: 30 in window.report.cells and shows_the_truth(window))
     assert controls.trainer.paused
+    assert window.notice.startswith("Envs 30, 31, 32, 33, 34, 35, 36, 37 and 2 more met qpos > ")
 
     stop.set()
     controls.follow_trainer(Mode.HOLD)

@@ -10,6 +10,7 @@ import batchstudio as bs
 from batchstudio.history.forward import MujocoPass
 from batchstudio.link.trainer_controls import Mode
 from batchstudio.viewer.panels import causes_view, channel_picker
+from batchstudio.viewer.ui.workspace import Picked, Ranking
 from tests.analysis.test_explain import MODEL, healthy
 
 
@@ -56,8 +57,8 @@ def test_the_heat_map_takes_a_contact_force_and_can_be_stopped(show, monkeypatch
     query = heat_map.query
     window.until(lambda: query.result)
     before = query.result
-    heat_map.picker.choose(channel_picker.CONTACT)
-    heat_map.reduce, heat_map.highest = "max", True
+    picker = channel_picker.ChannelPicker(window.controls.store, channel_picker.CONTACT)
+    heat_map.choose(Ranking(picker.picked, "max", True, False))
     window.until(lambda: query.meter.what == "Computing contact(ball)" and query.seconds_busy > 1.1)
     query.stop()
     gate.set()
@@ -129,9 +130,10 @@ def test_on_a_trainer_the_viewer_computes_for_the_clip_while_training_goes_on(
     assert panel.examined.findings[0][:2] == ("not_finite", 30) and gained[0] >= 10
 
     heat_map = window.open_panel("batch").heat_map
-    heat_map.picker.choose("penetration")
+    heat_map.choose(Ranking(Picked("penetration"), "min", False, False))
     window.until(lambda: heat_map.query.result and len(heat_map.query.result.ranked) < 40)
     assert heat_map.query.result.values[30] == pytest.approx(0.003)
     window.controls.follow_trainer(Mode.PAUSE)
+    window.agree()
     window.until(lambda: len(heat_map.query.result.ranked) == 40)
     np.testing.assert_allclose(heat_map.query.result.values, np.arange(40) / 1e4, atol=1e-9)

@@ -20,11 +20,11 @@ from batchstudio.history.model.rebuilding import (
     spec_bodies,
     spec_elements,
     stand_ins,
-    stored_model,
     values,
     versions,
 )
 from batchstudio.history.model.rebuilding.stored_model import KINDS, StoredModel
+from batchstudio.history.schema import labels
 
 _ROW_SIZES = ("nq", "nv", "nu", "na", "nmocap", "neq", "nuserdata", "nsensordata")
 _ROW_ADDRESSES = ("jnt_qposadr", "body_mocapid", "actuator_actadr", "sensor_adr")
@@ -147,6 +147,6 @@ def _check_layout(model: mujoco.MjModel, stored: StoredModel) -> None:
         if not np.array_equal(getattr(model, field), stored[field]):
             raise _CompileError(f"it gives another {field}", stored)
     for kind, word in KINDS.items():
-        names = stored_model.read_names(model.names, getattr(model, f"name_{kind}adr"))
+        names = labels.given_names(model, kind)
         if names != [stored.spec_name(kind, index) for index in stored.ids(kind)]:
             raise _CompileError(f"it gives a {word} another id", stored)

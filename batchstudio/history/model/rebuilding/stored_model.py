@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from batchstudio.history.model import model_arrays
+from batchstudio.history.schema.labels import read_name, read_names
 
 KINDS = {
     "body": "body",
@@ -41,14 +42,6 @@ def parse_version(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", version)[:3])
 
 
-def read_names(names: bytes, addresses: np.ndarray) -> list[str]:
-    """Returns the strings that start at those addresses in a model's `names`."""
-    return [
-        names[start : names.index(0, start)].decode(errors="replace")
-        for start in addresses.tolist()
-    ]
-
-
 class StoredModel:
     """The fields of a stored model, which the steps of rebuilding read and adapt in place.
 
@@ -66,7 +59,7 @@ class StoredModel:
         self.fields = arrays.fields
         self.enums = arrays.enums
         names = self["names"].tobytes()
-        self.name = names.partition(b"\0")[0].decode(errors="replace")
+        self.name = read_name(names, 0)
         self.names = {kind: read_names(names, self[f"name_{kind}adr"]) for kind in KINDS}
         self.lost: list[str] = []
 

@@ -1,37 +1,32 @@
 """Every use of MuJoCo Studio's private names, and every patch of it.
 
-Check this file first when Studio has a new version.
+Check this package first when Studio has a new version. The modules in it are for the web viewer.
 """
 
 import abc
 import collections.abc
 import contextlib
-import math
+import functools
 import os
-import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, SupportsInt
 
 import mujoco
 import numpy as np
-from mujoco.studio import batch, messages, plugin, plugin_registry, viewer_protocol, web_viewer
+from mujoco.studio import batch, plugin, plugin_registry, viewer_protocol
 from mujoco.studio.dear_imgui import dear_imgui
-from mujoco.studio.web import web_server
 
 from batchstudio import patching
 
 if TYPE_CHECKING:
     from mujoco.studio import app
     from mujoco.studio.viewer_handle import ViewerHandle
-    from websockets.asyncio.server import Server
 
 # Despite its name this opens a window. Studio's default aborts with "Target not found".
 NATIVE_GFX = "opengl_headless"
-_SILENT_BROWSER_SECONDS = 1.0
-_IDLE_FRAME_SECONDS = 1 / 60
 
-Serve = Callable[..., Awaitable["Server"]]
-"""The `serve` function of `websockets`."""
+EditContext = Callable[[], contextlib.AbstractContextManager[None]]
+"""Makes the context at whose end the app sends the user's edits to the sim thread."""
 
 
 def sim_registry(handle: "ViewerHandle") -> plugin_registry.PluginRegistry:
@@ -81,16 +76,36 @@ def ignore_keys_while(studio_app: "app.App", taken: Callable[[], bool]) -> None:
     studio_app.handle_keyboard_events = lambda: taken() or own()
 
 
+def wrap_edits(
+    studio_app: "app.App", wrap: Callable[[EditContext], contextlib.AbstractContextManager[None]]
+) -> None:
+    """Makes the app draw its editors in the context `wrap(own)`, in place of `own()`."""
+    studio_app._send_if_changes = functools.partial(wrap, studio_app._send_if_changes)
+
+
+def without_simulation_menu(studio_app: "app.App") -> "app.App":
+    """Keeps the app from drawing its empty Simulation menu, and returns the app.
+
+    A plugin that adds items to a menu of that name still gets the menu.
+    """
+    own_gui, own_menu = studio_app.build_gui, dear_imgui.BeginMenu
+
+    def begin_menu(label: str, enabled: bool = True) -> bool:
+        return label != "Simulation" and own_menu(label, enabled)
+
+    def build_gui() -> None:
+        with patching.replaced(dear_imgui, "BeginMenu", begin_menu):
+            own_gui()
+
+    studio_app.build_gui = build_gui
+    return studio_app
+
+
 def replaced_imgui_begin(
     begin: Callable[[str, bool | None, SupportsInt], tuple[bool, bool | None]],
 ) -> contextlib.AbstractContextManager[None]:
     """Returns a context in which plugins that open an ImGui window call `begin`."""
     return patching.replaced(dear_imgui, "Begin", begin)
-
-
-def wrapped_web_serve(wrap: Callable[[Serve], Serve]) -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which Studio starts its web server with `wrap(serve)`."""
-    return patching.replaced(web_server, "serve", wrap(web_server.serve))
 
 
 def native_viewer_class() -> type[viewer_protocol.Viewer]:
@@ -102,46 +117,6 @@ def native_viewer_class() -> type[viewer_protocol.Viewer]:
     with patching.replaced(collections.abc, "Buffer", buffer):
         from mujoco.studio import native_viewer
     return native_viewer.NativeViewer
-
-
-class _TimedInput:
-    """Passes the web server's calls on to Studio's UI, and notes when the browser sent input."""
-
-    def __init__(self, ui: object) -> None:
-        self._ui: Any = ui
-        self.last_at = -math.inf
-
-    def push_input(self, message: bytes) -> bool:
-        self.last_at = time.monotonic()
-        return self._ui.push_input(message)
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._ui, name)
-
-
-class WebViewer(web_viewer.WebViewer):
-    """Studio's web viewer, except that it draws only for a browser that is itself drawing.
-
-    A page sends input with each of its frames. Studio goes on drawing when that stops, for a hidden
-    tab, a hung browser or a dead tunnel, and a trainer would then stay paused for nobody.
-
-    It also does not announce the first model as a model change.
-    """
-
-    def _create_server(self) -> web_server.WebServer:
-        server: Any = super()._create_server()
-        server.ui = self._input = _TimedInput(server.ui)
-        return server
-
-    def prepare_next_frame(self) -> bool:
-        if time.monotonic() - self._input.last_at < _SILENT_BROWSER_SECONDS:
-            return super().prepare_next_frame()
-        time.sleep(_IDLE_FRAME_SECONDS)
-        return False
-
-    @messages.handler(priority=messages.Priority.INTERNAL)
-    def _on_post_model(self, event: messages.PostModelEvent) -> None:
-        self._update_model()
 
 
 class PlacedBatch(batch.Batch):

@@ -1,0 +1,75 @@
+"""The question that the window asks before an action that loses rows."""
+
+import enum
+from collections.abc import Callable
+
+from batchstudio.viewer.ui.widgets import Widgets
+
+_POPUP = "batchstudio.question"
+_WIDTH_EMS = 24
+
+
+class Loss(enum.Enum):
+    """A way to lose rows. Its value is the question, and the label of the button that agrees."""
+
+    RESET = "Start the whole batch again? Its history will be lost.", "Reset"
+    RELOAD = "Load the model again? The batch's history will be lost.", "Reload"
+    OPTIONS = "Change this option? All rows but the newest will be lost.", "Change it"
+    RESUME = "Step on from the cursor? Every env's rows after it will be lost.", "Resume"
+    CLIP = "Replace this clip with the trainer's newest rows? It will be lost.", "Replace it"
+
+
+class Question:
+    """A dialog that keeps an action waiting until the user agrees to it.
+
+    No key agrees, so that text which was meant for a field cannot do so.
+
+    Attributes:
+        loss: What is being asked about, if anything.
+        never_again: Whether the user has ticked the box that ends questions of this kind.
+    """
+
+    def __init__(self) -> None:
+        self.loss: Loss | None = None
+        self.never_again = False
+        self._action: Callable[[], None] = lambda: None
+        self._always_agreed: set[Loss] = set()
+
+    def ask(self, loss: Loss, action: Callable[[], None]) -> None:
+        if loss in self._always_agreed:
+            action()
+        else:
+            self.loss, self._action, self.never_again = loss, action, False
+
+    def answer(self, *, agrees: bool) -> None:
+        loss, action = self.loss, self._action
+        self.loss, self._action = None, lambda: None
+        if agrees and loss is not None:
+            if self.never_again:
+                self._always_agreed.add(loss)
+            action()
+
+    def draw(self, ui: Widgets) -> None:
+        imgui = ui.imgui
+        if not imgui.IsPopupOpen(_POPUP):
+            if self.loss is None:
+                return
+            imgui.OpenPopup(_POPUP)
+        size, flags = imgui.GetIO().DisplaySize, imgui.WindowFlags
+        imgui.SetNextWindowPos(imgui.Vec2(size.x / 2, size.y / 3), 0, imgui.Vec2(0.5, 0.5))
+        imgui.SetNextWindowSize(imgui.Vec2(_WIDTH_EMS * ui.em, 0))
+        plain = int(flags.NoTitleBar) | int(flags.NoResize) | int(flags.NoNav)
+        if not imgui.BeginPopupModal(_POPUP, None, plain)[0]:
+            return
+        if self.loss is not None:
+            text, verb = self.loss.value
+            ui.text(f"{text} To keep a copy, cancel and press Save.", wrap=True)
+            self.never_again = ui.checkbox("again", "Do not ask this again", self.never_again)
+            agrees = ui.button(verb, width=7)
+            ui.same_line()
+            cancels = ui.button("Cancel (Esc)", width=7, lit=True)
+            if agrees or cancels or imgui.IsKeyPressed(imgui.Key.Escape):
+                self.answer(agrees=agrees)
+        if self.loss is None:
+            imgui.CloseCurrentPopup()
+        imgui.EndPopup()
