@@ -42,7 +42,7 @@ _BUILT_IN: dict[str, Overlay] = {
     "props": wireframes.props,
 }
 # The first release did not have these, so a program may have its own of the same name. That wins.
-_REPLACEABLE = ("marker", "sensors", "shadows")
+_REPLACEABLE = ("marker", "sensors")
 USERS: dict[str, Overlay] = {}
 
 

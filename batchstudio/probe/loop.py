@@ -50,7 +50,12 @@ def _session_for(recorder: Recorder, data: inputs.Data, channels: Channels) -> L
 
 
 def open_session(recorder: Recorder, writer: TapeWriter) -> LoopSession:
-    recorder.open(functools.partial(LoopSession, writer=writer), num_devices=1, every_on_a_cpu=1)
+    # A check makes the writer write what it has queued.
+    recorder.open(
+        functools.partial(LoopSession, writer=writer),
+        num_devices=1,
+        every_on_a_cpu=writer.rows_per_write,
+    )
     assert isinstance(recorder.session, LoopSession)
     return recorder.session
 

@@ -23,9 +23,11 @@ class TapeWriter:
     Attributes:
         arrays: The tape's ring, for reading.
         checked: The tape's row up to which the host has looked for incidents.
+        rows_per_write: How many rows it collects before it writes them, unless it is flushed.
     """
 
     checked = 0
+    rows_per_write = 1
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan

@@ -49,7 +49,7 @@ class Probe:
         max_incidents: How many incidents with a bad number are saved, and how many others.
         axis_name: The `pmap` axis that the envs are sharded over. By default it is detected.
         answer_every: The steps between two checks for a viewer. The default is 16. On a CPU it is
-            8 for `write` and 1 for `record`.
+            8 for `write` and 1 for `record`, but still 16 for mjlab.
         obs: Whether `wrap` and `watch` record the observations. They check them in any case.
         log: A folder in which to keep the whole run: curves, clips and incidents. If it has a run
             already, that is continued.

@@ -63,6 +63,28 @@ def of_shapes(model: mujoco.MjModel, shapes: np.ndarray) -> np.ndarray:
     return made if drawable.all() else made[drawable]
 
 
+def ellipses(
+    centres: np.ndarray, radii: np.ndarray, angles: np.ndarray, rgba: tuple[float, ...]
+) -> np.ndarray:
+    """Returns records for level, matt ellipses. `angles` are from x to the first of two radii."""
+    made = np.frombuffer(bytearray(_blank() * len(centres)), _RECORD)
+    made["type"], made["pos"], made["rgba"], made["surface"] = (
+        _GEOM.mjGEOM_ELLIPSOID,
+        centres,
+        rgba,
+        0,
+    )
+    made["size"] = np.column_stack([radii, radii[:, 1] / 100])
+    cos, sin = np.cos(angles), np.sin(angles)
+    made["mat"][:, [0, 1, 3, 4]] = np.column_stack([cos, -sin, sin, cos])
+    return made
+
+
+def joined(parts: Iterable[np.ndarray]) -> np.ndarray:
+    """Returns arrays of records as one. NumPy joins bytes much faster than structures."""
+    return np.concatenate([part.view(np.uint8) for part in parts]).view(_RECORD)
+
+
 class Pool:
     """A pool of `MjvGeom`s for a viewer's `extra_geoms`. They are made once and then reused."""
 

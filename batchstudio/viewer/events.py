@@ -58,6 +58,7 @@ class Cell:
         notes: The overlays' notes for the user.
         label_point: The point above its robot, where the camera looks.
         ground_point: The point on which it stands, where its label goes.
+        caster_poses: The poses of its geoms that get a shadow, from `floors.caster_poses`.
         is_hidden: Whether it is left out, because it would cover the selected env.
     """
 
@@ -66,6 +67,7 @@ class Cell:
     notes: tuple[str, ...]
     label_point: tuple[float, float, float]
     ground_point: np.ndarray
+    caster_poses: np.ndarray
     is_hidden: bool
 
 

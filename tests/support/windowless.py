@@ -151,10 +151,10 @@ class Windowless(windowless.Windowless):
         self.button(True)
         self.button(False)
 
-    def pixel_of(self, position):
-        """Where a shown env's robot is on screen."""
+    def pixel_of(self, position, point=None):
+        """Where a shown env's robot, or a point in its world frame, is on screen."""
         grid = self.viewer.batch
         offset = grid.offsets(self.viewer.model)[grid.positions.index(position)]
-        point = self.report.cells[position].label_point + offset
+        point = (self.report.cells[position].label_point if point is None else point) + offset
         camera = self._window._parts[1]._camera
         return camera.project(np.array([point]), self._window._screen())[0]

@@ -32,7 +32,9 @@ def hands(show):
 
 
 def off_centre(window, position):
-    return window._window._screen().off_centre(window.pixel_of(position))
+    """How far the underside of a hand is from the middle of the scene, where 1 is its edge."""
+    pixel = window.pixel_of(position, window.report.cells[position].ground_point)
+    return window._window._screen().off_centre(pixel)
 
 
 def test_the_label_of_a_hand_is_under_its_palm(hands):

@@ -34,13 +34,13 @@ class QueuedWriter(TapeWriter, Generic[_Queued]):
         self._unpack = unpack
         self._queue: list[_Queued] = []
         row_bytes = sum(array.nbytes for array in plan.given.values())
-        self._max_queued = min(_MAX_QUEUED_BYTES // row_bytes, _MAX_QUEUED)
+        self.rows_per_write = min(max(_MAX_QUEUED_BYTES // row_bytes, 1), _MAX_QUEUED)
 
     def queue(self, row: _Queued) -> None:
         self._queue.append(row)
         # The rows of one write lie side by side in the ring.
         is_at_end = (self.tape.count + len(self._queue)) % self._plan.capacity == 0
-        if is_at_end or len(self._queue) >= self._max_queued:
+        if is_at_end or len(self._queue) >= self.rows_per_write:
             self.flush()
 
     def flush(self) -> None:

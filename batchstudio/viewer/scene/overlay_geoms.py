@@ -32,12 +32,18 @@ class OverlayGeoms:
             )
             self._pool = geoms.Pool(model, self._max_geoms)
         self._groups: Sequence[tuple[np.ndarray, np.ndarray]] = ()
+        self._shadows = geoms.copied([])
         self._room = -1
         self.left_out_note = ""
 
-    def set(self, groups: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-        """Sets what to draw: a `(shapes, shift)` pair for each env, the selected env first."""
-        self._groups, self._room = groups, -1
+    def set(self, groups: Sequence[tuple[np.ndarray, np.ndarray]], shadows: np.ndarray) -> None:
+        """Sets what to draw.
+
+        Args:
+            groups: A `(shapes, shift)` pair for each env, the selected env first.
+            shadows: Geom records in the same order, which get the room that the shapes leave.
+        """
+        self._groups, self._shadows, self._room = groups, shadows, -1
 
     def put(self) -> None:
         """Puts the overlays' geoms at the end of the viewer's list, after other plugins' geoms."""
@@ -46,6 +52,7 @@ class OverlayGeoms:
         room = max(self._max_geoms - len(others), 0)
         if room != self._room:
             records = geoms.of_shapes(viewer.model, self._fitted(room))
+            records = geoms.joined([records, self._shadows[: room - len(records)]])
             self._room = room
             if pool:
                 pool.fill(records)

@@ -9,7 +9,7 @@ from mujoco.studio import batch_source, messages, plugin, viewer_handle
 from batchstudio.history.history import History
 from batchstudio.history.schema import state
 from batchstudio.overlays import subject
-from batchstudio.rendering import appearance
+from batchstudio.rendering import appearance, floors
 from batchstudio.rendering.footprint import Footprint
 from batchstudio.steppers.breakpoints import Breakpoint
 from batchstudio.steppers.player import Player
@@ -190,6 +190,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
                 tuple(canvas.notes),
                 subject.label_point(pose.model, pose.data),
                 point,
+                floors.caster_poses(self._store.origin.models.nominal, pose.data),
                 is_hidden,
             )
             for position, frame, pose, canvas, point, is_hidden in zip(

@@ -91,7 +91,7 @@ def test_a_model_in_latin_1_keeps_its_names_apart_in_each_form(tmp_path):
     xml = latin_model(tmp_path / NAMES[1])
     model, saved = mujoco.MjModel.from_xml_path(bytes(xml)), tmp_path / "a"
     mujoco.mj_saveModel(model, bytes(xml.with_suffix(".mjb")))
-    qpos = np.tile([-0.2, 3.0], (3, 1))
+    qpos = np.tile([-0.6, 3.0], (3, 1))
     bs.from_arrays(xml, qpos=qpos).save(saved)
     assert (saved / "model/mjz").exists()
     shutil.rmtree(saved / "model/mjb")

@@ -56,7 +56,7 @@ def test_a_recording_is_saved_and_replayed_without_linuxs_functions(macos, show,
         "<mujoco><worldbody><body><joint/><geom size='1'/></body></worldbody></mujoco>"
     )
     qpos = np.linspace(0, 1, 20).reshape(10, 2, 1)
-    bs.History.from_arrays(model, qpos=qpos).save(tmp_path / "ball.zarr")
+    bs.from_arrays(model, qpos=qpos).save(tmp_path / "ball.zarr")
     window = show(bs.open(tmp_path / "ball.zarr"))
     window.until(lambda: window.controls)
     window.pause_at(4)
@@ -71,5 +71,5 @@ def test_only_known_files_name_what_only_linux_has():
         if LINUX_ONLY.search(path.read_text())
     }
     check_first = {"cores.py", "rendering/capture.py"}
-    not_in_replay = {"bench/recording.py", "link/address.py"}
+    not_in_replay = {"bench/rollouts.py", "link/address.py"}
     assert naming <= check_first | not_in_replay

@@ -35,6 +35,7 @@ class LiteViewer(viewer_protocol.Viewer):
 
     Attributes:
         imgui: The ImGui binding that batchstudio's panels draw with.
+        is_plain: Whether OpenGL runs in software, so that the renderer casts no shadows.
         overlay_records: The overlays' geoms as one array, so that they need not pass through
             `extra_geoms` one by one.
     """
@@ -49,8 +50,8 @@ class LiteViewer(viewer_protocol.Viewer):
         super().__init__(config, endpoint, plugins=plugins)
         self.imgui = Binding()
         self.overlay_records = geoms.copied([])
-        self._software = (opengl.probe() or opengl.OpenGl()).software
-        self._window = _open(config, self._software)
+        self.is_plain = (opengl.probe() or opengl.OpenGl()).software
+        self._window = _open(config, self.is_plain)
         self._context = imgui.create_context()
         self._dropped: list[str] = []
         self._scale = 0.0
@@ -90,7 +91,7 @@ class LiteViewer(viewer_protocol.Viewer):
         if self._renderer is None or self._renderer.model is not self.model:
             if self._renderer is not None:
                 self._renderer.close()
-            self._renderer = Renderer(self.model, plain=self._software)
+            self._renderer = Renderer(self.model, plain=self.is_plain)
         self._renderer.update(
             self.data,
             self.camera,
