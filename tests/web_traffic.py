@@ -5,15 +5,32 @@ Give it a command that starts paused: `python -m tests.web_traffic replay run.za
 
 import contextlib
 import pathlib
+import shutil
 import socket
 import sys
 import tempfile
 import threading
 import time
 
+from playwright.sync_api import sync_playwright
+
 from tests.support import running
 
-_SETTLING_SECONDS, _MEASURED_SECONDS = 20, 10
+_SETTLING_SECONDS, _MEASURED_SECONDS = 15, 10
+# The server sends as fast as the page draws. In software that is far slower than on a user's GPU.
+_DRAW_NOTHING = """
+const gl = WebGL2RenderingContext.prototype;
+for (const name of Object.getOwnPropertyNames(gl))
+  if (/^(draw(Range)?(Elements|Arrays)|blitFramebuffer|clear$|clearBuffer)/.test(name)) gl[name] = () => {};
+"""
+
+
+_RATE = """async () => {
+  let frames = 0;
+  for (const end = performance.now() + 1000; performance.now() < end; frames++)
+    await new Promise(requestAnimationFrame);
+  return frames;
+}"""
 
 
 class Tunnel:
@@ -55,14 +72,25 @@ def main(words):
     with (
         tempfile.TemporaryDirectory() as folder,
         running.Command(pathlib.Path(folder), *words, "--viewer=web") as command,
-        running.browser(tunnel := Tunnel(command.port())) as user,
+        sync_playwright() as playwright,
+        # A profile on disk, since a private window's cache has no room for a large model.
+        playwright.chromium.launch_persistent_context(
+            f"{folder}/profile",
+            executable_path=shutil.which("chromium"),
+            args=running.CHROMIUM_FLAGS,
+        ) as chromium,
     ):
+        tunnel, page = Tunnel(command.port()), chromium.pages[0]
+        page.add_init_script(_DRAW_NOTHING)
+        page.goto(f"http://localhost:{tunnel.port()}/")
         time.sleep(_SETTLING_SECONDS)
         paused = tunnel.kilobytes_in(_MEASURED_SECONDS) / _MEASURED_SECONDS
-        print(f"Paused and untouched: {paused:,.1f} kB/s")
-        reloaded = tunnel.kilobytes_in(_MEASURED_SECONDS, user._page.reload)
+        print(
+            f"Paused and untouched: {paused:,.1f} kB/s, at {page.evaluate(_RATE)} frames a second"
+        )
+        reloaded = tunnel.kilobytes_in(_MEASURED_SECONDS, page.reload)
         print(f"A reload and the next {_MEASURED_SECONDS} s: {reloaded:,.0f} kB")
-        user.key("Space")
+        page.keyboard.press("Space", delay=100)
         playing = tunnel.kilobytes_in(3) / 3
         print(f"Playing: {playing:,.0f} kB/s")
 

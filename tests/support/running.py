@@ -232,18 +232,22 @@ class Browser(_User):
         (self._page.mouse.down if down else self._page.mouse.up)(button=name)
 
 
+CHROMIUM_FLAGS = [
+    "--enable-unsafe-swiftshader",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
 @contextlib.contextmanager
 def browser(window):
-    flags = [
-        "--enable-unsafe-swiftshader",
-        "--disable-quic",
-        "--no-first-run",
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-sync",
-    ]
     with sync_playwright() as playwright:
-        chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        chromium = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=CHROMIUM_FLAGS
+        )
         # Half the pixels each way, since they are all drawn in software.
         page = chromium.new_page(viewport={"width": 1280, "height": 800}, device_scale_factor=0.5)
         page.set_default_timeout(120_000)
