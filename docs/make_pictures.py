@@ -128,6 +128,7 @@ class Photographer(plugin.ViewerPlugin):
             self._parts.controls.seek(fall - start - 1)
             yield from self._render(name, "debug")
             self._parts.controls.go_back()
+            self._parts.controls.workspace.question.answer(agrees=True)
             yield lambda: self._parts and not self._parts.controls.report.can_go_back
             yield rest(2)
 

@@ -6,7 +6,7 @@ import pathlib
 import re
 
 from batchstudio import checks, errors
-from batchstudio.viewer.options import VIEWERS, WindowOptions
+from batchstudio.viewer.options import WindowOptions
 
 BACKENDS = ("mjx", "warp", "mujoco")
 
@@ -26,16 +26,9 @@ def simulation(parsed: argparse.Namespace) -> None:
 
 def window(options: WindowOptions) -> None:
     """Checks the window's options, as far as that needs neither a display nor the plugins."""
-    checks.names_among("viewer", [options.viewer], VIEWERS)
-    if options.port is not None:
-        checks.whole_number("--port", options.port, 1, 65535)
-    if options.viewer in ("studio", "lite") and (options.port is not None or options.public):
-        raise errors.Error("--port and --public are for the web viewer. Use --viewer web.")
-    from batchstudio.history.query import conditions
+    options.check()
     from batchstudio.overlays.registry import Choice
 
-    for each in options.breakpoints:
-        conditions.parse(str(each), None, None)
     if not options.plugins:
         # A plugin's file may register overlays.
         Choice.parse(options.overlays)

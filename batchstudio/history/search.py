@@ -27,12 +27,17 @@ def condition_of(store: Store, text: str, *, with_derived: bool) -> conditions.C
     return conditions.parse(text, store.layout, store.origin.component_names, derived)
 
 
-def beginning_to_meet(store: Store, condition: str, step: int) -> list[int]:
-    """Returns the positions of the envs that meet a condition at a step, and not the one before."""
-    steps, envs = range(max(step - 1, store.steps.start), step + 1), np.arange(len(store.env_ids))
+def first_to_meet(
+    store: Store, condition: str, steps: range, positions: np.ndarray | None
+) -> tuple[int, list[int]] | None:
+    """Returns the first step at which some envs begin to meet a condition, and their positions."""
+    envs = np.arange(len(store.env_ids)) if positions is None else positions
+    rows = range(max(steps.start - 1, store.steps.start), steps.stop)
     parsed = condition_of(store, condition, with_derived=False)
-    *before, now = parsed.met(lambda channel: read(store, channel, steps, envs))
-    return np.flatnonzero(now & ~np.any(before, axis=0)).tolist()
+    met = parsed.met(lambda channel: read(store, channel, rows, envs))
+    begins = (np.diff(met.astype(np.int8), axis=0, prepend=0) > 0)[-len(steps) :]
+    first = int(begins.any(axis=1).argmax())
+    return (steps[first], envs[begins[first]].tolist()) if begins.any() else None
 
 
 def is_derived(store: Store, measure: Measure) -> bool:

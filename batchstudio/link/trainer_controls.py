@@ -168,8 +168,9 @@ class TrainerControls:
         """Applies the mode and the breakpoint to the trainer, and fetches a clip if one is due."""
         trainer = self._trainer
         trainer.poll()
-        self.waiting_hit = trainer.hit if self.mode is Mode.HOLD and not self.paused else None
-        if trainer.hit and not self.paused and self.mode is Mode.LIVE:
+        is_held = self.mode is Mode.HOLD or (self.live and not self.playing)
+        self.waiting_hit = trainer.hit if is_held and not self.paused else None
+        if trainer.hit and not self.paused and self.live and not is_held:
             self.mode = Mode.PAUSE
         if self.mode is Mode.PAUSE and not self.is_seen:
             self._give_up_pause("nobody was looking at the window")

@@ -9,6 +9,8 @@ from typing import TypeVar
 import mujoco
 import numpy as np
 
+from batchstudio.history.schema import labels
+
 _T = TypeVar("_T")
 _TRN, _WRAP = mujoco.mjtTrn, mujoco.mjtWrap
 
@@ -137,7 +139,7 @@ def _articulation_signature(model: mujoco.MjModel, bodies: np.ndarray) -> tuple[
         model.geom_size[geoms],
     )
     signature = tuple(tuple(np.round(each, 5).ravel().tolist()) for each in traits)
-    return signature, model.body(bodies[0]).name or f"body {bodies[0]}"
+    return signature, labels.given_name(model, "body", bodies[0]) or f"body {bodies[0]}"
 
 
 def _prop_signature(model: mujoco.MjModel, bodies: np.ndarray) -> tuple[Hashable, str]:
@@ -145,7 +147,7 @@ def _prop_signature(model: mujoco.MjModel, bodies: np.ndarray) -> tuple[Hashable
     geoms = np.flatnonzero(np.isin(model.geom_bodyid, bodies))
     for geom in geoms[model.geom_type[geoms] == mujoco.mjtGeom.mjGEOM_MESH]:
         mesh = int(model.geom_dataid[geom])
-        return mesh, model.mesh(mesh).name
+        return mesh, labels.given_name(model, "mesh", mesh)
     types = [
         mujoco.mjtGeom(each).name.removeprefix("mjGEOM_").lower() for each in model.geom_type[geoms]
     ]

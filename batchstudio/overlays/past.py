@@ -13,7 +13,7 @@ import numpy as np
 from batchstudio import checks
 from batchstudio.history.frame import Frame
 from batchstudio.history.history import History
-from batchstudio.history.schema import channels, state
+from batchstudio.history.schema import channels, labels, state
 from batchstudio.history.store import Store
 from batchstudio.overlays import anatomy, subject
 from batchstudio.overlays.canvas import Canvas
@@ -97,7 +97,7 @@ def pose_channels(history: History) -> list[str]:
 @anatomy.per_model
 def body_names(model: mujoco.MjModel) -> list[str]:
     """Returns each body's name, or its id as text if it has none."""
-    return [model.body(body).name or str(body) for body in range(model.nbody)]
+    return [name or str(body) for body, name in enumerate(labels.given_names(model, "body"))]
 
 
 class _Row(NamedTuple):

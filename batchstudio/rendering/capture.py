@@ -12,7 +12,7 @@ from mujoco.rendering.classic import gl_context
 from batchstudio import errors, patching
 from batchstudio.history.frame import Frame
 from batchstudio.history.model.models import Models
-from batchstudio.history.schema import state
+from batchstudio.history.schema import labels, state
 from batchstudio.overlays import anatomy, colours, past, subject
 from batchstudio.overlays.canvas import Canvas
 from batchstudio.rendering import appearance, geoms
@@ -30,7 +30,7 @@ def camera_names(model: mujoco.MjModel) -> list[str]:
 
     A camera with no name is listed by its id.
     """
-    own = [model.camera(camera).name or str(camera) for camera in range(model.ncam)]
+    own = [name or str(camera) for camera, name in enumerate(labels.given_names(model, "camera"))]
     return own if FOLLOW in own else [*own, FOLLOW]
 
 

@@ -9,7 +9,7 @@ import mujoco
 import numpy as np
 
 from batchstudio import checks, errors
-from batchstudio.history.schema import state
+from batchstudio.history.schema import labels, state
 from batchstudio.steppers.batch import Batch
 
 _PREFIX = "launcher/"
@@ -54,11 +54,10 @@ def of_model(model: mujoco.MjModel) -> tuple[Launcher, ...]:
     number, that is the flight time in seconds.
     """
     entries: dict[str, Any] = {}
-    for index in range(model.nnumeric):
-        entries[model.numeric(index).name] = model.numeric(index).data.tolist()
-    for index, (start, size) in enumerate(zip(model.text_adr, model.text_size, strict=True)):
-        name = mujoco.mj_id2name(model, mujoco.mjtObj.mjOBJ_TEXT, index)
-        entries[name] = bytes(model.text_data[start : start + size - 1]).decode().strip()
+    for index, name in enumerate(labels.given_names(model, "numeric")):
+        entries[name] = model.numeric(index).data.tolist()
+    texts = labels.read_names(model.text_data, model.text_adr)
+    entries.update(zip(labels.given_names(model, "text"), map(str.strip, texts), strict=True))
     found = []
     for name, value in entries.items():
         if name.startswith(_PREFIX):
@@ -75,7 +74,7 @@ def of_model(model: mujoco.MjModel) -> tuple[Launcher, ...]:
 def checked(model: mujoco.MjModel, launchers: Iterable[Launcher]) -> tuple[Launcher, ...]:
     """Returns the launchers as a tuple, and refuses any that does not suit the model."""
     launchers = tuple(launchers)
-    names = [model.body(body).name for body in range(model.nbody)]
+    names = labels.given_names(model, "body")
     for launcher in launchers:
         if not isinstance(launcher, Launcher):
             raise errors.Error(f"A launcher must be a bs.Launcher, not {launcher!r}.")

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from batchstudio import checks, errors
+
 if TYPE_CHECKING:
     from batchstudio.steppers.breakpoints import Breakpoint
     from batchstudio.steppers.launchers import Launcher
@@ -30,3 +32,21 @@ class WindowOptions:
     breakpoints: Sequence["Breakpoint"] = ()
     why: str = ""
     floating: bool = False
+
+    @property
+    def is_for_web(self) -> bool:
+        return self.port is not None or self.public
+
+    def check(self) -> None:
+        """Refuses what is wrong whatever the display and the plugins are."""
+        checks.names_among("viewer", [self.viewer], VIEWERS)
+        if self.port is not None:
+            checks.whole_number("--port", self.port, 1, 65535)
+        if self.viewer in ("studio", "lite") and self.is_for_web:
+            raise errors.Error("--port and --public are for the web viewer. Use --viewer web.")
+        # This loads NumPy and MuJoCo, which `--help` should not wait for.
+        from batchstudio.history.query import conditions
+
+        for each in self.breakpoints:
+            if isinstance(each, str):
+                conditions.parse(each, None, None)

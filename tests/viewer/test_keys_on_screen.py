@@ -114,3 +114,29 @@ def test_each_key(tmp_path, viewer):
         until(lambda: count(orange) > 1.5 * len(where(plain, SCENE, orange)), "the near camera")
         assert command.interrupt() == 0
         assert "Traceback" not in command.output
+
+
+@pytest.mark.parametrize("viewer", ["studio", "lite"])
+def test_a_refused_condition_can_be_mended_from_the_keyboard(tmp_path, viewer):
+    def notices():
+        return len(where(user.look(), np.s_[25:90, 300:980], brown))
+
+    (tmp_path / "stage.xml").write_text(STAGE)
+    words = "--env", tmp_path / "stage.xml", "--num-envs=1", "--backend=mujoco"
+    with (
+        running.virtual_display() as display,
+        running.Window(tmp_path, *words, f"--viewer={viewer}", DISPLAY=display) as command,
+    ):
+        user = running.Desktop(display, command)
+        until(lambda: len(where(user.look(), VIEWPORT, orange)) > 500, "the scene")
+        user.click(1190, 35)
+        user.click(1150, 142)
+        assert notices() < 100
+        for key in (*"time", "greater", "0", "x", "Enter", "BackSpace", "Enter"):
+            user.key(key)
+            user.settle()
+        until(lambda: notices() > 1000, "the breakpoint's notice")
+
+
+def brown(r, g, b):
+    return (r > g + 40) & (g > b + 40) & (r < 170)

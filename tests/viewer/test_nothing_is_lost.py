@@ -88,6 +88,8 @@ def test_a_branch_keeps_the_plots_and_a_cross_check_goes_with_its_env_and_rows(s
         debug = window.open_panel("debug")
         assert debug.form.settings.noise == "0.25" and (debug.checked is None) == in_branch
         window.controls.go_back()
+        if in_branch:
+            window.agree()
 
     window.controls.select(1)
     assert debug.checked is None
@@ -202,7 +204,9 @@ def test_a_held_clip_has_the_nan_and_outlasts_a_breakpoint_and_the_trainer(train
     controls, held = window.controls, hold(window)
     window.until(lambda: window.report.health_report.health[35:36].tolist() == [1])
     assert 35 in controls.readable and len(controls.readable) < 40
-    assert None not in save_dialog.scopes(0, [0], controls.readable).values()
+    missing = min(set(range(40)) - set(controls.readable))
+    scopes = save_dialog.scopes(missing, [0, missing], controls.readable)
+    assert list(scopes.values()) == [[0], controls.readable.tolist()]
 
     step = history.steps.stop + 300
     controls.breakpoints.add(f"qpos > {step}")
@@ -216,7 +220,14 @@ def test_a_held_clip_has_the_nan_and_outlasts_a_breakpoint_and_the_trainer(train
         values = settled(window, panel.query).values
         assert values[3] == -trainers.position(np.array(cursor), 3)
 
+    controls.breakpoints.add(f"qpos > {trainers.position(np.array(held[5]), 3)}")
+    window.pause_at(held[2])
+    controls.toggle_pause()
+    window.until(lambda: " met qpos" in window.notice and window.report.paused)
+    assert window.report.step in held[3:7] and window.report.steps == held
+
     stop.set()
+    controls.breakpoints.remove(controls.breakpoints.set[1])
     controls.breakpoints.remove(controls.breakpoints.set[0])
     window.until(lambda: controls.trainer.mode is Mode.GONE)
     panel.choose(Ranking(Picked("reward"), "max", True, False))

@@ -61,7 +61,7 @@ def test_z_shows_the_selected_env_alone_and_then_the_grid_again(hands):
     assert hands.controls.selected == 11
 
 
-def test_many_terms_are_sorted_by_size_and_no_two_share_a_colour(show):
+def test_many_terms_are_sorted_by_size_and_the_largest_have_colours_of_their_own(show):
     sizes = np.random.default_rng(0).permutation(16) * (-1.0) ** np.arange(16)
     terms = {f"t{index}": np.full((5, 2), size) for index, size in enumerate(sizes)}
     history = bs.from_arrays(trainers.MODEL, qpos=np.zeros((5, 2, 1)), metrics={"reward": terms})
@@ -99,3 +99,30 @@ def test_images_come_in_any_usual_form():
         shown = image_channels.pixels(given)
         assert shown[[0, -1, 5], [0, -1, 5]].tolist() == [[0] * 3, [255] * 3, [255, 0, 0]]
     assert not any(map(image_channels.is_image, [(), (48,), (187, 3), (30, 6), (12, 12, 12)]))
+
+
+def test_a_grid_of_numbers_can_still_be_plotted(show):
+    window = show(
+        bs.from_arrays(trainers.MODEL, qpos=np.zeros((3, 2, 1)), past=np.ones((3, 2, 9, 9)))
+    )
+    panel = window.open_panel("plots")
+    assert not any(plot.is_image for plot in panel.plots)
+    plot = panel.add("past", 4)
+    window.until(lambda: plot in (panel.query.result or {}))
+    assert panel.query.result[plot].series[0].values.tolist() == [1, 1, 1]
+
+
+def test_a_white_floor_is_toned_down_and_has_a_shadow_under_each_env(show):
+    model = mujoco.MjModel.from_xml_string("""<mujoco><worldbody>
+        <geom type="plane" size="0 0 1" rgba="1 1 1 1"/>
+        <body pos="0 0 1"><joint type="slide"/><geom size=".1"/></body></worldbody></mujoco>""")
+    history = bs.from_arrays(model, qpos=np.zeros((2, 3, 1)))
+    window = show(history)
+    window.until(lambda: window.controls and len(window.report.cells) == 3)
+    window.frame(3)
+    assert window.viewer.model.geom_rgba[0, 0] < 0.8 and history.frame(0).model.geom_rgba[0, 0] == 1
+    shadows = [each for each in window.viewer.extra_geoms if each.rgba[:3].max() == 0]
+    assert len({tuple(each.pos) for each in shadows}) == len(shadows) == 3
+    np.testing.assert_allclose(
+        [(*g.size[:2], g.pos[2]) for g in shadows], [(0.1, 0.1, 0)] * 3, atol=0.01
+    )

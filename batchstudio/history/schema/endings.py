@@ -9,6 +9,8 @@ from batchstudio.history.schema.arrays import ArrayT, cast, namespace, reshaped
 
 OUT_OF_STEPS, DIVERGED, BY_THE_TASK = "out of steps", "diverged", "ended by the task"
 _SUCCESS_WORDS = ("success", "succeeded", "successful", "solved")
+# As in `not_solved` and `steps_since_last_success`.
+_OTHER_MEANINGS = frozenset({"no", "not", "since"})
 
 
 def needed_channels(names: Iterable[str]) -> list[str]:
@@ -38,10 +40,11 @@ def by_reason(arrays: Mapping[str, ArrayT]) -> dict[tuple[str, str], ArrayT]:
 
 def success_flags(record: np.dtype) -> list[str]:
     """Returns a row's scalars with a name such as `is_success` or `metrics/lift_success`."""
-    return [
-        name
-        for name in record.names or ()
-        if not record[name].shape
-        and not name.startswith(channels.REWARD_TERMS)
-        and name.lower().replace("/", "_").rpartition("_")[2] in _SUCCESS_WORDS
-    ]
+    others = channels.REWARD_TERMS, channels.GHOST, channels.DIFFERENCE
+    scalars = (name for name in record.names or () if not record[name].shape)
+    return [name for name in scalars if not name.startswith(others) and _means_success(name)]
+
+
+def _means_success(name: str) -> bool:
+    words = name.lower().replace("/", "_").split("_")
+    return words[-1] in _SUCCESS_WORDS and _OTHER_MEANINGS.isdisjoint(words)

@@ -8,13 +8,12 @@ from collections.abc import Sequence
 
 from mujoco.studio import endpoints, launch_thread, plugin, viewer_handle, viewer_protocol
 
-from batchstudio import checks, errors
-from batchstudio.history.query import conditions
+from batchstudio import errors
 from batchstudio.overlays.registry import Choice
 from batchstudio.viewer import plugin_guard, studio_internals
 from batchstudio.viewer.batch_factory import BatchFactory
 from batchstudio.viewer.hosts import opengl, user_plugins, web
-from batchstudio.viewer.options import VIEWERS, WindowOptions
+from batchstudio.viewer.options import WindowOptions
 from batchstudio.viewer.sim import breakpoint_plugins
 from batchstudio.viewer.sim.loader import Loader
 from batchstudio.viewer.studio_internals import web_viewer
@@ -28,13 +27,7 @@ def prepare(options: WindowOptions) -> WindowOptions:
 
     It needs no batch, so it can refuse a window that cannot open before anything is compiled.
     """
-    if options.viewer not in VIEWERS:
-        raise errors.unknown("viewer", options.viewer, VIEWERS)
-    if options.port is not None:
-        checks.whole_number("--port", options.port, 1, 65535)
-    for each in options.breakpoints:
-        if isinstance(each, str):
-            conditions.parse(each, None, None)
+    options.check()
     plugins = user_plugins.load(options.plugins)
     # This comes after loading the plugins, because their files may register overlays.
     choice = Choice.parse(options.overlays)
@@ -50,15 +43,12 @@ def prepare(options: WindowOptions) -> WindowOptions:
 
 def _chosen(options: WindowOptions) -> tuple[str, str]:
     """Returns the name of the viewer to use, and the reason if the choice was left to us."""
-    for_web = options.port is not None or options.public
     if options.viewer == "web":
         return "web", ""
     if options.viewer == "auto":
-        if for_web:
+        if options.is_for_web:
             return "web", "--port or --public is given"
         return ("web", opengl.MAIN_THREAD_ONLY) if opengl.is_macos() else suited(opengl.probe())
-    if for_web:
-        raise errors.Error("--port and --public are for the web viewer. Use --viewer web.")
     if opengl.is_macos():
         raise errors.Error(
             f"--viewer {options.viewer} cannot open here, since {opengl.MAIN_THREAD_ONLY}. "

@@ -46,7 +46,7 @@ class Breakpoints:
             self._send(dict.fromkeys([*self.set, text]))
             self.problem = ""
         except conditions.ParseError as error:
-            self.problem = f"{text[: error.place]}>>{text[error.place :]}\n{error.cause}"
+            self.problem = f"{text[: error.place]}[here] {text[error.place :]}\n{error.cause}"
         except errors.Error as error:
             self.problem = str(error)
         return not self.problem

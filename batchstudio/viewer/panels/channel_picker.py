@@ -13,8 +13,9 @@ from batchstudio.viewer.ui.widgets import Widgets
 from batchstudio.viewer.ui.workspace import Picked
 
 CONTACT = "contact force"
+NORM = "norm"
 
-_NORM, _ANYTHING = "norm", "anything"
+_ANYTHING = "anything"
 
 
 class ChannelPicker:
@@ -70,9 +71,10 @@ class ChannelPicker:
             self.choose(self._offered[picked])
         return picked is not None
 
-    def draw_component(self, ui: Widgets, key: str, width: float) -> None:
-        shown = _NORM if self.component is None else self.name
-        options = [_NORM, *self._names]
+    def draw_component(self, ui: Widgets, key: str, width: float, whole: str = NORM) -> None:
+        """Draws the component's drop-down. `whole` is the name for choosing none."""
+        shown = whole if self.component is None else self.name
+        options = [whole, *self._names]
         if (picked := ui.choice(f"{key}part", shown, options, width)) is not None:
             self.component = picked - 1 if picked else None
 

@@ -31,7 +31,6 @@ class HeatMap:
     Attributes:
         ranking: What is shown. Change it with `choose`.
         query: Computes the `HeatMapData`.
-        shown: The data that was drawn last, if any was.
     """
 
     def __init__(self, controls: Controls) -> None:
@@ -42,15 +41,16 @@ class HeatMap:
         self._picker = ChannelPicker(store, self.ranking.picked.channel)
         self._picker.choose(*self.ranking.picked)
         self.query: BackgroundQuery[HeatMapData] = BackgroundQuery(rest=0.25)
-        self.shown: HeatMapData | None = None
         self.area: Area | None = None
         self._map, self._legend = Picture(controls.upload_image), Picture(controls.upload_image)
         self._ramp = PALETTE[None]
 
     def choose(self, ranking: Ranking) -> None:
         if ranking != self.ranking:
-            self.ranking = self._controls.workspace.ranking = ranking
+            self.ranking = ranking
             self._picker.choose(*ranking.picked)
+            if not self._controls.store.origin.has_ghost:
+                self._controls.workspace.ranking = ranking
 
     def fill(self, which: str) -> None:
         """Fills the grid with the `worst`, the `best` or a `random` sample."""
@@ -78,7 +78,7 @@ class HeatMap:
             ),
         )
         progress_bar.draw(ui, "heat", self.query)
-        data = self.shown = self.query.result_for((ranking, layout))
+        data = self.query.result_for((ranking, layout))
         if self.query.problem:
             ui.text(self.query.problem, widgets.WARNING, wrap=True)
         if data is not None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from batchstudio import errors
+from batchstudio.history.schema import labels
 from batchstudio.steppers import launchers
 from batchstudio.steppers.launchers import Launcher
 from batchstudio.viewer.events import LaunchEvent, NoticeEvent
@@ -28,11 +29,11 @@ class LauncherList:
     ) -> None:
         self._viewer, self._model = viewer, model
         self.launchers: list[Launcher] = []
-        self.problem = ""
-        moving = [
-            model.body(body).name for body in range(model.nbody) if model.body_treeid[body] >= 0
+        self.problem = self._typed = ""
+        names = labels.given_names(model, "body")
+        self._bodies = [
+            name for body, name in enumerate(names) if name and model.body_treeid[body] >= 0
         ]
-        self._bodies = [name for name in moving if name]
         self._body = self._bodies[0] if self._bodies else ""
         self._kind = _KINDS[0]
         for find in (lambda: launchers.of_model(model), lambda: launchers.checked(model, given)):
@@ -73,8 +74,13 @@ class LauncherList:
                 self._kind = _KINDS[picked]
             ui.label("x y z", widgets.MUTED)
             ui.same_line()
-            if (typed := ui.entry("launcher", "", 11)) is not None:
-                self.add(self._body, self._kind, typed)
+            self._typed, entered = ui.field("launcher", self._typed, 11)
+            if entered:
+                self.add(self._body, self._kind, self._typed)
+                if self.problem:
+                    ui.keep_focus()
+                else:
+                    self._typed = ""
             ui.tip(f"Type {_TIPS[self._kind]}, and press Enter to add the launcher")
         ui.error(self.problem)
         for label, position in (("Fire (F)", selected), ("In all (Shift+F)", None)):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from batchstudio.viewer.panels import image_channels
-from batchstudio.viewer.panels.channel_picker import ChannelPicker
+from batchstudio.viewer.panels.channel_picker import NORM, ChannelPicker
 from batchstudio.viewer.panels.chart import Chart, Curves
 from batchstudio.viewer.panels.plot_curves import CurveFetcher
 from batchstudio.viewer.ui import widgets
@@ -37,6 +37,10 @@ class Plot:
 
     @property
     def is_image(self) -> bool:
+        return self.picker.component is None and self._holds_image
+
+    @property
+    def _holds_image(self) -> bool:
         field = self._controls.store.layout.fields.get(self.picker.channel)
         return field is not None and image_channels.is_image(field.shape)
 
@@ -52,11 +56,12 @@ class Plot:
 
     def _draw_header(self, ui: Widgets, key: str) -> None:
         picker, room = self.picker, ui.room / ui.em - 2 * (_BUTTON_EMS + 0.45)
-        has_parts = picker.is_vector and not self.is_image
-        picker.draw_channel(ui, key, room * 0.45 if has_parts else room)
-        if has_parts:
+        picker.draw_channel(ui, key, room * 0.45 if picker.is_vector else room)
+        if picker.is_vector:
             ui.same_line()
-            picker.draw_component(ui, key, room * 0.55 - 0.4)
+            picker.draw_component(
+                ui, key, room * 0.55 - 0.4, "picture" if self._holds_image else NORM
+            )
         ui.same_line()
         label = f"{widgets.ENLARGE}###{key}large"
         self.is_large ^= ui.button(label, "Show it large", width=_BUTTON_EMS, lit=self.is_large)

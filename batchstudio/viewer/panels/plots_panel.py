@@ -40,7 +40,9 @@ class PlotsPanel:
         # These are kept for the history that has them, as after a branch.
         self._absent = [each for each in kept if each not in usable]
         self.plots: list[Plot] = []
-        self._first_picks = usable or self._default_picks()
+        self._first_picks = (
+            usable if usable or controls.workspace.plots == [] else self._default_picks()
+        )
         for picked in self._first_picks:
             self.add(*picked)
         self.query: BackgroundQuery[dict[Plot, Curves]] = BackgroundQuery(rest=0.15)
@@ -86,7 +88,12 @@ class PlotsPanel:
 
     def _default_picks(self) -> list[Picked]:
         fields = self._controls.store.layout.fields
-        images = [name for name, field in fields.items() if image_channels.is_image(field.shape)]
+        # With two axes, a channel is as likely to be a history of observations.
+        images = [
+            name
+            for name, field in fields.items()
+            if len(field.shape) > 2 and image_channels.is_image(field.shape)
+        ]
         reward = [name for name in ["reward"] if name in fields and not fields[name].shape]
         return [Picked(name) for name in (*images[:1], *reward, *list(self._groups)[:1], "qvel")]
 

@@ -3,6 +3,7 @@
 import sys
 import textwrap
 import time
+from collections.abc import Callable
 
 import numpy as np
 from mujoco.studio import viewer_protocol
@@ -37,8 +38,14 @@ class RunStrip:
         name: The curve that is shown.
     """
 
-    def __init__(self, viewer: viewer_protocol.Viewer, reader: RunReader) -> None:
-        self._viewer = viewer
+    def __init__(
+        self,
+        viewer: viewer_protocol.Viewer,
+        reader: RunReader,
+        ask: Callable[[Callable[[], None]], None],
+    ) -> None:
+        """`ask` takes an action that replaces the rows on show, once the user has agreed."""
+        self._viewer, self._ask = viewer, ask
         self._reader = reader
         self.query: BackgroundQuery[RunIndex] = BackgroundQuery()
         self.name = ""
@@ -65,8 +72,11 @@ class RunStrip:
 
     def open(self, clip: ClipFiles | None) -> None:
         if clip is not None and clip != self._wanted:
-            self._wanted = clip
-            self._viewer.send_to_sim(ClipEvent(clip))
+            self._ask(lambda: self._request(clip))
+
+    def _request(self, clip: ClipFiles) -> None:
+        self._wanted = clip
+        self._viewer.send_to_sim(ClipEvent(clip))
 
     def neighbour(self, by: int) -> ClipFiles | None:
         """Returns the next clip (`by=1`) or the previous one (-1). A trainer comes after all."""

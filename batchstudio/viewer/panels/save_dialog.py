@@ -19,10 +19,12 @@ Scopes = dict[str, Sequence[int] | None]
 
 def scopes(selected: int, shown: Sequence[int], readable: np.ndarray | None) -> Scopes:
     """Returns what can be saved. `readable` has the envs of a trainer's clip, if that is shown."""
-    some: Scopes = {"The selected env": [selected], "The shown envs": shown}
+    some = {"The selected env": [selected], "The shown envs": list(shown)}
     if readable is None:
-        return some | {"All envs": None}
-    return some | {f"The clip's {len(readable)} envs": readable.tolist()}
+        return {**some, "All envs": None}
+    some[f"The clip's {len(readable)} envs"] = readable.tolist()
+    in_clip = {label: [each for each in envs if each in readable] for label, envs in some.items()}
+    return {label: envs for label, envs in in_clip.items() if envs}
 
 
 class SaveDialog:
@@ -67,6 +69,7 @@ class SaveDialog:
         if not ui.imgui.BeginPopup("save"):
             return
         names = list(scopes)
+        self._scope = min(self._scope, len(names) - 1)
         if (picked := ui.choice("scope", names[self._scope], names, 11)) is not None:
             self._scope = picked
         path, entered = ui.field("path", self._path, 22)

@@ -93,11 +93,14 @@ class TrainerFollower(BreakpointPlugin):
         player, trainer, store = self._player, self._trainer, self._player.store
         mode, paused, hit = trainer.mode, trainer.paused, trainer.hit
         is_new_pause = paused and not self._was_paused
-        plays_past_hit = hit and not player.paused and self._last_cursor < hit[1] <= player.cursor
-        if hit and (is_new_pause or plays_past_hit):
+        if is_new_pause and hit:
             self._show_hit(*hit)
         elif is_new_pause:
             player.seek(store.steps[-1])
+        elif not (trainer.live or player.paused):
+            played = range(max(self._last_cursor + 1, store.steps.start), player.cursor + 1)
+            if found := self._first_to_meet(played):
+                self._stop_at(*found)
         if (waiting := trainer.waiting_hit) and waiting != self._last_waiting_hit:
             text = (
                 f"Env {waiting[0]} met a breakpoint at step {waiting[1]:,}, and training waits. "
@@ -119,14 +122,22 @@ class TrainerFollower(BreakpointPlugin):
             trainer.fetch_next()
 
     def _show_hit(self, env: int, step: int) -> None:
-        store, condition = self._player.store, self._trainer.condition
-        positions = [int(np.searchsorted(store.env_ids, env))]
-        # The trainer names only the first env, and it may have gone on by now.
+        # The trainer names only the first env.
+        _, others = self._first_to_meet(range(step, step + 1)) or (step, [])
+        first = int(np.searchsorted(self._player.store.env_ids, env))
+        self._stop_at(step, sorted({first, *others}))
+
+    def _first_to_meet(self, steps: range) -> tuple[int, list[int]] | None:
+        trainer, store = self._trainer, self._player.store
+        # The trainer may have gone on by now.
         with contextlib.suppress(errors.Error):
-            if condition is not None:
-                positions = sorted({*positions, *search.beginning_to_meet(store, condition, step)})
+            if steps and trainer.condition is not None:
+                return search.first_to_meet(store, trainer.condition, steps, trainer.readable)
+        return None
+
+    def _stop_at(self, step: int, positions: list[int]) -> None:
         self._player.seek(step)
-        self._show(Stop(step, {0: positions}), [condition or "a breakpoint"])
+        self._show(Stop(step, {0: positions}), [self._trainer.condition or "a breakpoint"])
 
     def _set(self) -> None:
         # All are text, since `check` refuses a function for a trainer.

@@ -16,7 +16,6 @@ from batchstudio import errors
 from batchstudio.history.history import History
 from batchstudio.history.runs import entries
 from batchstudio.history.schema import state
-from batchstudio.rendering import floors
 from batchstudio.rl.policies.stored_policy import StoredPolicy
 from batchstudio.steppers import memory
 from batchstudio.steppers.breakpoints import Breakpoint
@@ -269,7 +268,6 @@ class Loader(plugin.SimPlugin):
         self._setting_own_model = True
         # A copy, since Studio writes the user's edits into the model that it is given.
         model = copy.copy(playable.store.origin.models.nominal)
-        floors.tone_down(model)
         watched = studio_internals.watched_files(handle) if path == handle.model_path else ()
         handle.set_model(model, path, watch=watched)
         self._setting_own_model = False

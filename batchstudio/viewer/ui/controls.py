@@ -210,14 +210,16 @@ class Controls:
 
     def ask(self, loss: Loss, action: Callable[[], None]) -> None:
         """Takes an action that loses rows, once the user agrees. A recording has none to lose."""
-        if self.steppable or (self.trainer is not None and loss in (Loss.CLIP, Loss.RELOAD)):
+        of_trainer = self.trainer is not None and loss in (Loss.CLIP, Loss.RELOAD)
+        is_branch = self.steppable and self.store.origin.parent is not None
+        if is_branch if loss is Loss.BRANCH else self.steppable or of_trainer:
             self.workspace.question.ask(loss, action)
         else:
             action()
 
     def go_back(self) -> None:
         """Leaves a branch, and shows the batch that it was made from."""
-        self._viewer.send_to_sim(BackEvent())
+        self.ask(Loss.BRANCH, lambda: self._viewer.send_to_sim(BackEvent()))
 
     def select_typed(self, text: str) -> None:
         """Selects the env with the typed index in the whole batch, or sets `env_problem`."""

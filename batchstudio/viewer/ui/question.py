@@ -13,9 +13,10 @@ class Loss(enum.Enum):
     """A way to lose rows. Its value is the question, and the label of the button that agrees."""
 
     RESET = "Start the whole batch again? Its history will be lost.", "Reset"
-    RELOAD = "Load the model again? The batch's history will be lost.", "Reload"
+    RELOAD = "Load the model? The present history will be lost.", "Load it"
     OPTIONS = "Change this option? All rows but the newest will be lost.", "Change it"
     RESUME = "Step on from the cursor? Every env's rows after it will be lost.", "Resume"
+    BRANCH = "Leave this branch? Its rows will be lost, but its settings are kept.", "Leave it"
     CLIP = "Replace this clip with the trainer's newest rows? It will be lost.", "Replace it"
 
 

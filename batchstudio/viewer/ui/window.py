@@ -16,6 +16,7 @@ from batchstudio.history.runs.index import RunReader
 from batchstudio.history.store import Store
 from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.overlays.registry import Choice
+from batchstudio.rendering import floors
 from batchstudio.viewer import studio_internals, studio_questions
 from batchstudio.viewer.events import (
     BranchFailedEvent,
@@ -93,7 +94,9 @@ class Window(plugin.ViewerPlugin):
         self.viewer.batch = Grid()
         self._ui = Widgets(getattr(self.viewer, "imgui", dear_imgui))
         if self._run is not None:
-            self._run_strip = RunStrip(self.viewer, self._run)
+            self._run_strip = RunStrip(
+                self.viewer, self._run, functools.partial(self._ask, Loss.BRANCH)
+            )
             self._closing.callback(self._run_strip.close)
 
     @messages.handler(priority=messages.Priority.LOWEST)
@@ -129,6 +132,10 @@ class Window(plugin.ViewerPlugin):
         self._model = event.model
         self._appearance_key = None
         self.viewer.perturb.select = self.viewer.perturb.active = 0
+
+    @messages.handler(priority=messages.Priority.CRITICAL)
+    def _on_own_model(self, event: messages.PostModelEvent) -> None:
+        floors.tone_down(event.model)
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_report(self, report: Report) -> None:
@@ -204,8 +211,11 @@ class Window(plugin.ViewerPlugin):
         # This event comes only with a frame that is drawn, and so not while a browser is silent.
         if self._trainer is not None:
             self._trainer.mark_seen()
-        if self._app is None and (dropped := self.viewer.get_drop_file()):
-            self.viewer.send_to_sim(messages.LoadModelEvent(dropped))
+        # This takes the file before Studio's app can, which would load it with no question.
+        if dropped := self.viewer.get_drop_file():
+            self._ask(
+                Loss.RELOAD, lambda: self.viewer.send_to_sim(messages.LoadModelEvent(dropped))
+            )
         self._shortcut_is_down = False
         if self._parts is not None:
             controls = self._parts.controls

@@ -172,3 +172,30 @@ def test_a_replaced_run_gives_no_points_of_the_new_one(tmp_path):
     logged.log(run.path, logged.rows(30), log_every=10)
     with pytest.raises(bs.Error, match="was replaced while it was open"):
         run.curve("reward")
+
+
+def test_a_model_in_latin_1_is_shown_and_drawn(tmp_path, show):
+    history = bs.from_arrays(latin_model(tmp_path / "a"), qpos=np.zeros((3, 2)))
+    window = show(history)
+    window.until(lambda: window.controls)
+    for name in ("overlays", "cameras"):
+        window.open_panel(name)
+    assert not window.controls.launcher_list.problem
+    drawn = bs.overlays.draw(history.frame(0), bs.overlays.names(), trail_bodies=r"k\xf6rper")
+    assert drawn.shapes
+    assert np.ptp(bs.render(history, steps=0, camera=r"n\xe4he", size=(32, 24))[0]) > 0
+
+
+def test_a_path_may_go_up_and_a_locked_folder_is_named(tmp_path, monkeypatch, capsys):
+    ball(0.5).save(tmp_path / "run.zarr")
+    (tmp_path / "below").mkdir()
+    monkeypatch.chdir(tmp_path / "below")
+    assert cli.main(["info", "../run.zarr"]) == 0
+
+    # Root may read any folder, so the refusal is simulated.
+    def refuse(path, *_, **__):
+        raise PermissionError(13, "Permission denied", str(path))
+
+    monkeypatch.setattr("pathlib.Path.open", refuse)
+    assert cli.main(["info", "../run.zarr"]) == 2
+    assert "Permission denied" in capsys.readouterr().err

@@ -194,6 +194,7 @@ def huge_chunks(path):
     [
         (shutil.rmtree, "info a", "does not exist"),
         (lambda a: (a / "zarr.json").write_text("[]"), "replay a", "not a recording"),
+        (lambda a: (a / "zarr.json").write_text('{"attr'), "info a", "cut short"),
         (lambda a: edit_header(a, format=4), "info a", "format 4"),
         (lambda a: edit_header(a, num_steps=10**12), "info a", "has the shape"),
         (lambda a: edit_header(a, num_envs=10**12), "info a", "num_envs"),

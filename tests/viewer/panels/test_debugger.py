@@ -115,7 +115,7 @@ def test_a_breakpoint_lands_on_its_env_and_step_and_bad_text_stops_nothing(show,
     form.remove(form.set[0])
     window.controls.toggle_pause()
     assert not form.add("rewad < 1")
-    assert form.problem == ">>rewad < 1\nUnknown channel 'rewad'. Did you mean 'reward'?"
+    assert form.problem == "[here] rewad < 1\nUnknown channel 'rewad'. Did you mean 'reward'?"
     window.open_panel("debug")
     window.until(lambda: window.report.step > 200)
 
@@ -156,6 +156,7 @@ def test_the_tutorials_path_from_the_heat_map_to_the_fix(show):
         assert (window.report.cells[0].shapes["geom"] >= 0).any()
         failed.append(len(settled(window, window.open_panel("batch").banner.query)))
         window.controls.go_back()
+        window.agree()
         window.until(
             lambda: (
                 window.controls
