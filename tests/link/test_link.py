@@ -183,6 +183,8 @@ def test_a_pause_outlasts_the_lease_and_a_killed_trainer_is_said_to_be_gone(tmp_
             bs.open("doomed")
         history.trainer.clients[0].timeout = 1
         trainer.process.send_signal(signal.SIGSTOP)
+        # The signal takes a moment to stop every thread.
+        os.waitpid(trainer.process.pid, os.WUNTRACED)
         with pytest.raises(bs.Error, match="busy or stopped"):
             history.read("qpos")
         trainer.process.kill()

@@ -84,7 +84,7 @@ def test_a_windows_pause_and_breakpoint_last_only_while_somebody_looks(
     until(lambda: not history.trainer.is_armed, "the breakpoint to end")
     controls.condition = "qpos > 0"
     goes_on(probe)
-    looking(lambda: controls.hit)
+    looking(lambda: controls.waiting_hit)
     goes_on(probe)
     controls.close()
     who = f"a window (process {os.getpid()} on {socket.gethostname()})"

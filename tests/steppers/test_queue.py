@@ -11,7 +11,7 @@ import batchstudio as bs
 from batchstudio.history.query.measures import Measure
 from batchstudio.history.ring import jax_arrays
 from batchstudio.steppers.breakpoints import BreakpointRunner
-from batchstudio.viewer.panels.plots_panel import Plot
+from batchstudio.viewer.panels.plot_curves import CurveFetcher
 from batchstudio.viewer.sim.health_monitor import HealthMonitor
 from tests.support.running import Command
 from tests.support.tasks import Counter
@@ -83,7 +83,7 @@ def test_queries_compile_before_they_take_the_lock(counter, monkeypatch):
         "snapshot": history.snapshot,
         "health": lambda: HealthMonitor(store)._health(3),
         "marks": lambda: HealthMonitor(store)._find(0),
-        "plot": lambda: Plot(None).curves(store, [reward], "reward", 0, 3),
+        "plot": lambda: CurveFetcher().curves(store, [reward], "reward", 0, 3),
         "breakpoint": lambda: BreakpointRunner(counter.batch, ["reward < 0"]).run(1),
     }
     counter.step(5)

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import running
 from tests.support.running import until
-from tests.viewer.test_end_to_end import PLAIN, VIEWPORT, orange, where
+from tests.viewer.test_end_to_end import PLAIN, RIGHT, VIEWPORT, orange, where
 
 pytestmark = pytest.mark.slow
 
@@ -131,12 +131,21 @@ def test_a_refused_condition_can_be_mended_from_the_keyboard(tmp_path, viewer):
         until(lambda: len(where(user.look(), VIEWPORT, orange)) > 500, "the scene")
         user.click(1190, 35)
         user.click(1150, 142)
-        assert notices() < 100
-        for key in (*"time", "greater", "0", "x", "Enter", "BackSpace", "Enter"):
+        for key in (*"time", "greater", "0", "x", "Enter"):
             user.key(key)
-            user.settle()
+        until(lambda: len(where(user.look(), RIGHT, red)) > 20, "the error")
+        # The field gets the focus back in the frames after that.
+        command.wait_frames(4)
+        assert notices() < 100
+        user.key("BackSpace")
+        command.wait_frames(4)
+        user.key("Enter")
         until(lambda: notices() > 1000, "the breakpoint's notice")
 
 
 def brown(r, g, b):
     return (r > g + 40) & (g > b + 40) & (r < 170)
+
+
+def red(r, g, b):
+    return (r > g + 70) & (abs(g - b) < 20)

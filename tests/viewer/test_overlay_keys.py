@@ -59,7 +59,7 @@ def test_the_selected_env_keeps_its_shapes_when_the_host_is_full(show, yard):
     window.controls.select(8)
     window.pause_at(0)
     own = len(bs.overlays.draw(yard.frame(0, 0), "collision,props").shapes)
-    magenta = [geom for geom in window.viewer.extra_geoms if geom.rgba[1] == 0]
+    magenta = [geom for geom in window.viewer.extra_geoms if geom.rgba[1] == 0 < geom.rgba[0]]
     assert np.abs([geom.pos[:2] for geom in magenta[:own]]).max() < 2.5
     assert own <= len(magenta) < 9 * own
     assert len(magenta) % own == 0

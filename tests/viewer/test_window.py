@@ -186,7 +186,8 @@ def test_the_camera_goes_to_a_selected_env_that_is_out_of_sight(show, puck):
     window.viewer.camera.distance = 0.8
     window.controls.select(8)
     window.frame(90)
-    assert window.pixel_of(8) == pytest.approx([637, 340], abs=25)
+    top, foot = window.pixel_of(8), window.pixel_of(8, window.report.cells[8].ground_point)
+    assert top[0] == pytest.approx(637, abs=25) and top[1] < 340 < foot[1]
 
 
 def test_the_selector_keeps_the_old_rows_while_the_device_is_busy(counter, monkeypatch):

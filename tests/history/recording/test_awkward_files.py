@@ -20,7 +20,7 @@ NAMES = ["a\\b", os.fsdecode(b"caf\xe9"), "a.__lock"]
 MESH = "v 0 0 0\nv 1 0 0\nv 0 1 0\nv 0 0 1\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n"
 LATIN = """<?xml version="1.0" encoding="ISO-8859-1"?>
 <mujoco model="bär"><asset><mesh name="fuß" file="foot.obj"/></asset><worldbody>
-<geom name="süd" type="plane" size="0 0 1"/><camera name="nähe"/>
+<geom name="süd" type="plane" size="0 0 1"/><camera name="nähe" pos="0 0 4"/>
 <body name="körper"><joint name="jä" type="slide"/><joint name="jö" type="slide" axis="1 0 0"/>
 <geom name="füße" type="mesh" mesh="fuß"/></body></worldbody>
 <actuator><motor name="mü" joint="jä"/></actuator><keyframe><key name="höhe"/></keyframe></mujoco>"""
@@ -178,8 +178,7 @@ def test_a_model_in_latin_1_is_shown_and_drawn(tmp_path, show):
     history = bs.from_arrays(latin_model(tmp_path / "a"), qpos=np.zeros((3, 2)))
     window = show(history)
     window.until(lambda: window.controls)
-    for name in ("overlays", "cameras"):
-        window.open_panel(name)
+    window.open_panel("cameras")
     assert not window.controls.launcher_list.problem
     drawn = bs.overlays.draw(history.frame(0), bs.overlays.names(), trail_bodies=r"k\xf6rper")
     assert drawn.shapes

@@ -116,6 +116,8 @@ def test_a_reload_that_runs_out_of_memory_leaves_the_old_batch_running(
     window, history = show(sim), sim.history
     monkeypatch.setattr("batchstudio.steppers.batch.Batch._first_row", allocate)
     window.viewer.dropped = str(file)
+    window.frame()
+    window.agree()
     window.until(lambda: errors_in(caplog))
     assert "not enough free memory" in errors_in(caplog)[0]
     step = history.steps[-1]
@@ -131,6 +133,8 @@ def test_a_dropped_file_becomes_the_batch(show, tmp_path, minimal):
     sim = bs.Simulation(first, num_envs=4, policy=lambda obs, rng: obs[:0])
     window = show(sim, minimal=minimal)
     window.viewer.dropped = str(second)
+    window.frame()
+    window.agree()
     window.until(lambda: window.controls and window.viewer.model.nq == 2 and window.report.step > 2)
     assert sim.history.read("qpos").shape[1:] == (4, 2)
 
