@@ -129,7 +129,12 @@ def test_a_refused_condition_can_be_mended_from_the_keyboard(tmp_path, viewer):
     ):
         user = running.Desktop(display, command)
         until(lambda: len(where(user.look(), VIEWPORT, orange)) > 500, "the scene")
+        # The docks choose their first tabs in the first frames.
+        command.wait_frames(8)
+        user.move(1190, 35)
+        user.settle()
         user.click(1190, 35)
+        user.settle()
         user.click(1150, 142)
         for key in (*"time", "greater", "0", "x", "Enter"):
             user.key(key)
