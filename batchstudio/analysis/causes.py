@@ -77,8 +77,8 @@ class Study:
         self.parameters = [each for each in parameters if _varies(each.values)]
         if not self.parameters:
             raise errors.Error(
-                "These envs all have the same model, commands and starting state. Start with "
-                "--randomize."
+                "No parameter of the model, command or starting state is known to differ between "
+                "these envs. A simulation varies its models with --randomize."
             )
         scores = [_scores(each.values) for each in self.parameters]
         self._scores = np.ascontiguousarray(np.transpose(scores), np.float32)

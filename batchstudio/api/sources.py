@@ -156,6 +156,8 @@ def from_states(
         # A task's first state may lack a metric. That metric is then left out.
         shared = [name for name in steps[0] if all(name in each for each in steps)]
         arrays = {name: [each[name] for each in steps] for name in shared}
+        if np.ndim(steps[0]["qpos"]) == 2:
+            axes = axes or "steps,envs"
     else:
         arrays = _channels(states)
         axes = axes or rollouts.axes_by_time(arrays["time"], 'axes="{}"')

@@ -21,7 +21,7 @@ _MAX_LARGE_MARKERS, _MAX_MARKERS = 16, 4096
 def draw(frame: Frame, canvas: Canvas) -> None:
     name = canvas.settings.marker_channel
     if not name:
-        canvas.note("Choose a channel for the marker.")
+        canvas.note("Choose the channel of points under Overlays.")
         return
     checks.names_among("channel with a position:", [name], position_channels(frame.history))
     draw_at(frame, canvas, frame.channels[name], MARKER)
@@ -35,7 +35,13 @@ def can_draw(shape: tuple[int, ...]) -> bool:
 def position_channels(history: History) -> list[str]:
     built_in = {*state.PARTS, "action", "command"} - {"mocap_pos"}
     shapes = history.channels
-    return [name for name in shapes if can_draw(shapes[name]) and name not in built_in]
+    # Three bytes are a pixel's colour.
+    names = [
+        name
+        for name in shapes
+        if name not in built_in and history.store.layout.record[name].base != np.uint8
+    ]
+    return [name for name in names if can_draw(shapes[name])]
 
 
 def draw_at(frame: Frame, canvas: Canvas, values: np.ndarray, rgba: Sequence[float]) -> None:

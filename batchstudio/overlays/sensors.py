@@ -13,7 +13,7 @@ from batchstudio.overlays.canvas import Canvas
 SITE = (0.1, 0.8, 0.85, 1.0)
 TOUCHED = RAY = (1.0, 0.25, 0.2, 1.0)
 FORCE = (1.0, 0.55, 0.1, 1.0)
-VELOCITY = (0.15, 0.45, 1.0, 1.0)
+VELOCITY = (0.95, 0.85, 0.15, 1.0)
 ROTATION = (0.75, 0.35, 0.95, 1.0)
 ACCELERATION = (0.95, 0.4, 0.65, 1.0)
 
@@ -76,7 +76,7 @@ def draw(frame: Frame, canvas: Canvas) -> None:
                 _, axes = _pose(data, model.sensor_reftype[sensor], model.sensor_refid[sensor])
             scale = size * vector.length if vector.length else contacts.metres_per_newton(model)
             tip = pos + canvas.settings.sensor_scale * scale * (axes @ reading)
-            canvas.arrow(pos, tip, 0.08 * size, vector.rgba)
+            canvas.arrow(pos, tip, 0.05 * size, vector.rgba)
         elif kind == int(_SENSOR.mjSENS_TOUCH) and reading[0] > 0:
             canvas.sphere(pos, 0.3 * size, TOUCHED)
         elif kind == int(_SENSOR.mjSENS_RANGEFINDER) and _is_distance(model, sensor, reading):

@@ -139,7 +139,7 @@ def test_a_refused_condition_can_be_mended_from_the_keyboard(tmp_path, viewer):
         for key in (*"time", "greater", "0", "x", "Enter"):
             user.key(key)
         until(lambda: len(where(user.look(), RIGHT, red)) > 20, "the error")
-        # The field gets the focus back in the frames after that.
+        # The field gets the focus back in the frames after that, and a key until then is dropped.
         command.wait_frames(4)
         assert notices() < 100
         user.key("BackSpace")

@@ -232,3 +232,15 @@ def test_a_held_clip_has_the_nan_and_outlasts_a_breakpoint_and_the_trainer(train
     window.until(lambda: controls.trainer.mode is Mode.GONE)
     panel.choose(Ranking(Picked("reward"), "max", True, False))
     assert settled(window, panel.query).values[3] == -trainers.position(np.array(held[0]), 3)
+
+
+def test_a_key_is_no_shortcut_while_a_field_waits_for_the_focus(show, monkeypatch):
+    window = show(rollout(reward=np.zeros((9, 2))))
+    window.pause_at(4)
+    monkeypatch.setattr(imgui, "SetKeyboardFocusHere", lambda _: None)
+    window._window._ui.keep_focus()
+    window.key(imgui.Key.DownArrow)
+    assert window.controls.selected == 0
+    window.frame(5)
+    window.key(imgui.Key.DownArrow)
+    assert window.controls.selected == 1

@@ -51,8 +51,7 @@ def completed(
             f"(steps, {model.nq})."
         )
     leading = qpos.shape[:-1]
-    default_axes = "steps" if len(leading) == 1 else "steps,envs"
-    axes = checked_axes(axes or _axes_shown_by_time(arrays) or default_axes, qpos.shape)
+    axes = checked_axes(axes or _axes_shown_by_time(arrays) or _default_axes(leading), qpos.shape)
     arrays |= channels.under_our_names(arrays, leading)
     shapes = {name: value.shape for name, value in defaults.items()} | dict.fromkeys(
         channels.SCALARS, ()
@@ -97,6 +96,17 @@ def _computed_channels(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray
                     found[name] = np.empty((steps, envs), values.dtype)
                 found[name][start : start + size] = values
     return found
+
+
+def _default_axes(leading: tuple[int, ...]) -> str:
+    if len(leading) == 1:
+        return "steps"
+    warnings.warn(
+        f"No time shows the axes of qpos, so it is taken as steps by envs: {leading[0]} by "
+        f"{leading[1]}. If it is the other way round, give --axes envs,steps (in Python, axes=).",
+        stacklevel=5,
+    )
+    return "steps,envs"
 
 
 def _axes_shown_by_time(arrays: Mapping[str, np.ndarray]) -> str | None:
@@ -167,14 +177,6 @@ def from_file(
         if not fits and name not in (*state.PARTS, *channels.SCALARS):
             warnings.warn(f"{name!r} is left out: it is not numbers for each row.", stacklevel=2)
             del arrays[name]
-    if axes is None and len(leading) == 2:
-        numbers = {n: _numeric(n, arrays[n]) for n in ("qpos", "time") if n in arrays}
-        if _axes_shown_by_time(numbers) is None:
-            warnings.warn(
-                f"No time shows the axes of qpos, so it is taken as steps by envs: {leading[0]} by "
-                f"{leading[1]}. If it is the other way round, give --axes envs,steps.",
-                stacklevel=2,
-            )
     return arrays, dt, axes
 
 

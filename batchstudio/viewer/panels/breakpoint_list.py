@@ -46,7 +46,7 @@ class Breakpoints:
             self._send(dict.fromkeys([*self.set, text]))
             self.problem = ""
         except conditions.ParseError as error:
-            self.problem = f"{text[: error.place]}[here] {text[error.place :]}\n{error.cause}"
+            self.problem = f"At {text[error.place :] or 'the end'}: {error.cause}"
         except errors.Error as error:
             self.problem = str(error)
         return not self.problem
@@ -75,7 +75,10 @@ class Breakpoints:
                 self._typed = ""
             else:
                 ui.keep_focus()
-        ui.tip("Type a condition, and press Enter. It may have nan(obs), contact(a, b), and, or")
+        if not self.problem:
+            ui.tip(
+                "Type a condition, and press Enter. It may have nan(obs), contact(a, b), and, or"
+            )
         ui.error(self.problem)
 
     def _send(self, given: Iterable[Breakpoint]) -> None:

@@ -74,8 +74,8 @@ class Causes:
             self.group = GROUPS[picked]
         # The commands and the starts are read from every env's rows, for which a batch would wait.
         with_rows, members = controls.is_still and controls.readable is None, self._members()
-        pause = "Pause training" if controls.trainer else "Pause"
-        hint = "" if with_rows else f"{pause} to test commands and starting states too."
+        way = controls.way_to_all_envs if controls.trainer else "Pause for that."
+        hint = "" if with_rows else f"Commands and starting states need every env's rows. {way}"
         if not with_rows and not store.origin.models.fields:
             ui.text(f"The envs have one model. {hint}", widgets.MUTED, wrap=True)
             return

@@ -1,6 +1,7 @@
 """A small line chart over steps. Its pixels are computed again only when something changes."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ COLOURS: tuple[Colour, ...] = tuple(
 )
 _BAND_PIXELS, _LINE_PIXELS = 4, 2
 _MAX_TOLD = 3
+# Values in single precision that differ by this share differ only in their last digit.
+_ROUNDING = 3e-7
 
 
 class Series(NamedTuple):
@@ -121,9 +124,11 @@ class Chart:
         paint = ui.painter()
         scaled = _logarithm if curves.logarithmic else np.asarray
         bands = np.zeros((0, 3)) if curves.bands is None else curves.bands
-        shown = scaled(np.concatenate([bands.ravel(), *(each.values for each in curves.series)]))
+        shown = scaled(np.concatenate([_usual(bands), *(each.values for each in curves.series)]))
         finite = shown[np.isfinite(shown)]
         low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
+        if math.isclose(low, high, rel_tol=_ROUNDING):
+            high = low
         least, most = (10**low, 10**high) if curves.logarithmic else (low, high)
         digits, bottom = widgets.digits_to_tell_apart(least, most), area.y + area.height
         self._labels = [((area.x + 3, bottom - ui.em), widgets.number(least, digits))]
@@ -136,7 +141,8 @@ class Chart:
             fractions = (
                 (scaled(values) - low) / (high - low) if high > low else 0 * scaled(values) + 0.5
             )
-            return area.y + area.height - ui.em - (area.height - 2 * ui.em) * fractions
+            heights = bottom - ui.em - (area.height - 2 * ui.em) * fractions
+            return np.where(np.isfinite(heights), heights.clip(area.y, bottom), np.nan)
 
         self._lines, self._boxes = [], []
         if self._dt is not None:
@@ -186,6 +192,13 @@ class Chart:
         corners = np.column_stack([left, top, right, bottom])
         corners = corners[np.isfinite(corners).all(axis=1)]
         self._boxes.append((paint.points(corners[:, :2]), paint.points(corners[:, 2:]), colour))
+
+
+def _usual(bands: np.ndarray) -> np.ndarray:
+    """Returns a band's values without its rare spikes, which would flatten the lines."""
+    ordered = np.sort(bands[np.isfinite(bands)])
+    cut = len(ordered) // 100
+    return ordered[cut : len(ordered) - cut]
 
 
 def _logarithm(values: np.ndarray) -> np.ndarray:

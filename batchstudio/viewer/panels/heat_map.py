@@ -100,7 +100,9 @@ class HeatMap:
         ui.same_line()
         if (picked := ui.choice("reduce", reduce, _REDUCES, 4.8)) is not None:
             reduce = _REDUCES[picked]
-            highest = {"min": False, "max": True}.get(reduce, highest)
+            # Of a reward, the lowest is the worst however it is reduced.
+            if "reward" not in picker.channel:
+                highest = {"min": False, "max": True}.get(reduce, highest)
         ui.tip("Each env's value at the cursor, or over all the steps in the history")
         if picker.is_vector:
             picker.draw_component(ui, "heat", room)

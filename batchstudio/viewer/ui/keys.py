@@ -172,7 +172,7 @@ def press(imgui: Any, controls: Controls) -> bool:
     """Runs the shortcuts pressed in this frame, and returns whether any shortcut's key is down."""
     io = imgui.GetIO()
     taken = False
-    if io.WantCaptureKeyboard or io.KeyCtrl or io.KeyAlt:
+    if io.KeyCtrl or io.KeyAlt:
         return False
     for code, key in _key_codes(imgui, io.KeyShift):
         if imgui.IsKeyDown(code) and key.offered(controls):

@@ -32,7 +32,7 @@ def line(report: Report) -> str:
     parts = [
         f"{origin.backend} on {store.place}"
         if report.steppable
-        else f"{origin.backend}, from {store.place}",
+        else f"{origin.backend}, from {store.place.replace('host', 'memory')}",
         "1 env" if envs == 1 else f"{envs:,} envs",
     ]
     if report.trainer is not None:

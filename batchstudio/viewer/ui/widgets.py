@@ -19,6 +19,8 @@ _DANGER_ON_DARK: Colour = (1.0, 0.48, 0.45, 1.0)
 MUTED: Colour = (0.52, 0.54, 0.58, 1.0)
 WHITE: Colour = (1.0, 1.0, 1.0, 1.0)
 
+# A text box gets the keyboard only a few frames after it has asked for it.
+_FOCUS_FRAMES = 5
 _MAX_UNSEARCHED, _MAX_LISTED = 12, 512
 
 # Icons from Font Awesome, which Studio merges into its font.
@@ -74,6 +76,7 @@ class Widgets:
         )
         self._wrapped = functools.lru_cache(512)(self._wrap)
         self._search = ""
+        self._focus_asked_at = -_FOCUS_FRAMES
         self._last_error = _Error(-2, 0.0, 0.0, 0.0)
 
     @property
@@ -84,6 +87,12 @@ class Widgets:
     def room(self) -> float:
         """The width that is left on this line, in pixels."""
         return max(self.imgui.GetContentRegionAvail().x, 1.0)
+
+    @property
+    def is_typing(self) -> bool:
+        """Whether a text box has the keyboard, or is about to get it."""
+        is_coming = self.imgui.GetFrameCount() - self._focus_asked_at < _FOCUS_FRAMES
+        return is_coming or self.imgui.GetIO().WantCaptureKeyboard
 
     def text_width(self, text: str) -> float:
         return self.imgui.CalcTextSize(text).x
@@ -193,7 +202,7 @@ class Widgets:
         if len(options) > _MAX_UNSEARCHED:
             if imgui.IsWindowAppearing():
                 self._search = ""
-                imgui.SetKeyboardFocusHere(0)
+                self._focus(0)
             self._search, entered = self.field("search", self._search, 14, "Search")
             matches = matching(options, self._search)
             if not matches:
@@ -244,7 +253,11 @@ class Widgets:
 
     def keep_focus(self) -> None:
         """Gives the keyboard back to the text box that was just drawn, so that it can be mended."""
-        self.imgui.SetKeyboardFocusHere(-1)
+        self._focus(-1)
+
+    def _focus(self, offset: int) -> None:
+        self.imgui.SetKeyboardFocusHere(offset)
+        self._focus_asked_at = self.imgui.GetFrameCount()
 
     def picture(self, picture: Picture, width: float, height: float) -> None:
         """Draws a picture. Its size is in pixels."""

@@ -82,7 +82,7 @@ class Window(plugin.ViewerPlugin):
         # Identifies the env's values that the viewer's model has.
         self._appearance_key: object = None
         self._notice, self._notice_until = "", 0.0
-        self._shortcut_is_down = False
+        self._keys_are_taken = False
         self._frames = 0
         self._jump: JumpEvent | None = None
         # It is kept while a branch is shown or is being compiled.
@@ -116,7 +116,7 @@ class Window(plugin.ViewerPlugin):
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_app(self, event: app.InitEvent) -> None:
         self._app = event.app
-        studio_internals.ignore_keys_while(event.app, lambda: self._shortcut_is_down)
+        studio_internals.ignore_keys_while(event.app, lambda: self._keys_are_taken)
         studio_questions.ask_before_losses(event.app, self._ask)
         for name, dock in self._docks.items():
             event.app.config.hosted_guis.setdefault(name, app.HostedGuiConfig(dock=dock))
@@ -216,7 +216,7 @@ class Window(plugin.ViewerPlugin):
             self._ask(
                 Loss.RELOAD, lambda: self.viewer.send_to_sim(messages.LoadModelEvent(dropped))
             )
-        self._shortcut_is_down = False
+        self._keys_are_taken = False
         if self._parts is not None:
             controls = self._parts.controls
             if (
@@ -227,7 +227,7 @@ class Window(plugin.ViewerPlugin):
                 controls.jump(self._jump.position)
                 self._jump = None
             self._update_panels(self._parts)
-            self._shortcut_is_down = keys.press(self._ui.imgui, self._parts.controls)
+            self._keys_are_taken = self._ui.is_typing or keys.press(self._ui.imgui, controls)
             self._parts.mouse.before_studio(self._screen())
             if self._app is None:
                 self._parts.mouse.replaces_studio(self._screen())

@@ -160,6 +160,8 @@ def test_the_axes_come_from_time_or_else_are_said(tmp_path, shape):
         np.savez(tmp_path / "a.npz", qpos=qpos, **extra)
         with pytest.warns(UserWarning, match=f"steps by envs: {shape[0]} by {shape[1]}"):
             assert bs.open(tmp_path / "a.npz", model=MODEL).num_envs == shape[1]
+        with pytest.warns(UserWarning, match=f"steps by envs: {shape[0]} by {shape[1]}"):
+            assert bs.from_arrays(MODEL, qpos=qpos, **extra).num_envs == shape[1]
     history = bs.from_arrays(MODEL, qpos=qpos, time=time)
     assert (history.num_envs, len(history.steps), history.dt) == (*shape, pytest.approx(0.1))
 

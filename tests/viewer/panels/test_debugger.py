@@ -115,7 +115,7 @@ def test_a_breakpoint_lands_on_its_env_and_step_and_bad_text_stops_nothing(show,
     form.remove(form.set[0])
     window.controls.toggle_pause()
     assert not form.add("rewad < 1")
-    assert form.problem == "[here] rewad < 1\nUnknown channel 'rewad'. Did you mean 'reward'?"
+    assert form.problem == "At rewad < 1: Unknown channel 'rewad'. Did you mean 'reward'?"
     window.open_panel("debug")
     window.until(lambda: window.report.step > 200)
 
