@@ -129,9 +129,7 @@ class Canvas:
         """Returns all of the shapes as one structured array, for a renderer."""
         if len(self._blocks) == 1:
             return self._blocks[0]
-        # Joined as bytes, since NumPy spends most of a join of structured arrays on their dtypes.
-        as_bytes = [block.view(np.uint8) for block in self._blocks]
-        return np.concatenate([np.zeros(0, np.uint8), *as_bytes]).view(_SHAPE)
+        return joined(self._blocks, _SHAPE)
 
     def add_table(self, table: np.ndarray) -> None:
         """Adds the shapes in another canvas's `table`."""
@@ -171,3 +169,10 @@ class Canvas:
         for name, value in more.items():
             block[name] = value
         self._blocks.append(block.ravel())
+
+
+def joined(parts: Iterable[np.ndarray], dtype: np.dtype) -> np.ndarray:
+    """Returns structured arrays of one type as one array."""
+    # Joined as bytes, since NumPy spends most of a join of structured arrays on their dtypes.
+    as_bytes = [part.view(np.uint8) for part in parts]
+    return np.concatenate([np.zeros(0, np.uint8), *as_bytes]).view(dtype)

@@ -35,13 +35,9 @@ def can_draw(shape: tuple[int, ...]) -> bool:
 def position_channels(history: History) -> list[str]:
     built_in = {*state.PARTS, "action", "command"} - {"mocap_pos"}
     shapes = history.channels
+    names = [name for name in shapes if can_draw(shapes[name]) and name not in built_in]
     # Three bytes are a pixel's colour.
-    names = [
-        name
-        for name in shapes
-        if name not in built_in and history.store.layout.record[name].base != np.uint8
-    ]
-    return [name for name in names if can_draw(shapes[name])]
+    return [name for name in names if history.store.layout.record[name].base != np.uint8]
 
 
 def draw_at(frame: Frame, canvas: Canvas, values: np.ndarray, rgba: Sequence[float]) -> None:

@@ -97,7 +97,7 @@ def pose_channels(history: History) -> list[str]:
 @anatomy.per_model
 def body_names(model: mujoco.MjModel) -> list[str]:
     """Returns each body's name, or its id as text if it has none."""
-    return [name or str(body) for body, name in enumerate(labels.given_names(model, "body"))]
+    return labels.names_or_ids(model, "body")
 
 
 class _Row(NamedTuple):

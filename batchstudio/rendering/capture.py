@@ -30,7 +30,7 @@ def camera_names(model: mujoco.MjModel) -> list[str]:
 
     A camera with no name is listed by its id.
     """
-    own = [name or str(camera) for camera, name in enumerate(labels.given_names(model, "camera"))]
+    own = labels.names_or_ids(model, "camera")
     return own if FOLLOW in own else [*own, FOLLOW]
 
 

@@ -4,7 +4,7 @@ import mujoco
 import numpy as np
 
 from batchstudio.overlays import anatomy
-from batchstudio.rendering import geoms
+from batchstudio.rendering import footprint, geoms
 
 _MAX_BRIGHTNESS = 0.75
 _MAX_CASTERS = 32
@@ -72,8 +72,7 @@ def _level(model: mujoco.MjModel) -> float:
     """Returns the height of the highest level plane, or infinity if there is none."""
     data = mujoco.MjData(model)
     mujoco.mj_kinematics(model, data)
-    # Element 8 of `xmat` is the vertical part of the plane's normal.
-    is_floor = (model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE) & (data.geom_xmat[:, 8] > 0.999)
+    is_floor = footprint.level_planes(model, data)
     return max(data.geom_xpos[is_floor & anatomy.seen(model), 2].tolist(), default=np.inf)
 
 

@@ -126,8 +126,7 @@ class Footprint:
         points = np.vstack([lows[solid], highs[solid], data.xpos[torso]])
         low, high = points.min(axis=0), points.max(axis=0)
         side = float((high - low).max()) or float(model.stat.extent)
-        # Element 8 of `xmat` is the vertical part of the plane's normal.
-        is_floor = ~solid & (data.geom_xmat[:, 8] > 0.999)
+        is_floor = level_planes(model, data)
         floor = data.geom_xpos[is_floor, 2].max() if is_floor.any() else low[2]
         base = np.array([*(low + high)[:2] / 2, floor])
 
@@ -155,6 +154,12 @@ class Footprint:
         is_mounted = own.any() and not model.body_dofnum[root] and not drift.any() and not is_mobile
         raised = _Raised.of(lows[own].min(0), highs[own].max(0), floor) if is_mounted else None
         return cls(side, robot_side, base, height, drift, carrier, is_mobile, scenery, raised)
+
+
+def level_planes(model: mujoco.MjModel, data: mujoco.MjData) -> np.ndarray:
+    """Returns `[ngeom]`, whether each geom is a plane that faces straight up."""
+    # Element 8 of `xmat` is the vertical part of the plane's normal.
+    return (model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE) & (data.geom_xmat[:, 8] > 0.999)
 
 
 def _boxes(model: mujoco.MjModel, data: mujoco.MjData) -> tuple[np.ndarray, np.ndarray]:

@@ -80,11 +80,6 @@ def ellipses(
     return made
 
 
-def joined(parts: Iterable[np.ndarray]) -> np.ndarray:
-    """Returns arrays of records as one. NumPy joins bytes much faster than structures."""
-    return np.concatenate([part.view(np.uint8) for part in parts]).view(_RECORD)
-
-
 class Pool:
     """A pool of `MjvGeom`s for a viewer's `extra_geoms`. They are made once and then reused."""
 

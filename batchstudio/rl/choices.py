@@ -57,7 +57,7 @@ def check_task(task: object, *, has_settings: bool, has_own_start: bool) -> None
 
 def keyframe_id(model: mujoco.MjModel, keyframe: str) -> int:
     """Finds a keyframe by its name, or by its number if it has no name."""
-    names = [name or str(key) for key, name in enumerate(labels.given_names(model, "key"))]
+    names = labels.names_or_ids(model, "key")
     if str(keyframe) not in names:
         raise errors.unknown("keyframe", keyframe, names)
     return names.index(str(keyframe))

@@ -1,5 +1,7 @@
 """Each overlay key, pressed for real in Studio and in lite, and judged by the picture."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -61,6 +63,20 @@ def green(r, g, b):
     return (g > r + 60) & (g > b + 15)
 
 
+@contextlib.contextmanager
+def stage(folder, viewer, option):
+    """Opens the window on one env of `STAGE`, and yields it with its user once the scene shows."""
+    (folder / "stage.xml").write_text(STAGE)
+    words = "--env", folder / "stage.xml", "--num-envs=1", option
+    with (
+        running.virtual_display() as display,
+        running.Window(folder, *words, f"--viewer={viewer}", DISPLAY=display) as command,
+    ):
+        user = running.Desktop(display, command)
+        until(lambda: len(where(user.look(), VIEWPORT, orange)) > 500, "the scene")
+        yield command, user
+
+
 @pytest.mark.parametrize("viewer", ["studio", "lite"])
 def test_each_key(tmp_path, viewer):
     def count(test):
@@ -72,14 +88,7 @@ def test_each_key(tmp_path, viewer):
     def differs(picture):
         return (np.abs(user.look()[SCENE] - picture[SCENE]).max(axis=-1) > 25).mean()
 
-    (tmp_path / "stage.xml").write_text(STAGE)
-    words = "--env", tmp_path / "stage.xml", "--num-envs=1", "--overlays=tendon_radius=0.02"
-    with (
-        running.virtual_display() as display,
-        running.Window(tmp_path, *words, f"--viewer={viewer}", DISPLAY=display) as command,
-    ):
-        user = running.Desktop(display, command)
-        until(lambda: len(where(user.look(), VIEWPORT, orange)) > 500, "the scene")
+    with stage(tmp_path, viewer, "--overlays=tendon_radius=0.02") as (command, user):
         user.move(700, 100)
         for key, colour in zip("13457", (yellow, magenta, green, magenta, purple), strict=True):
             until(lambda colour=colour: count(colour) < 10, f"a picture without overlay {key}")
@@ -121,14 +130,7 @@ def test_a_refused_condition_can_be_mended_from_the_keyboard(tmp_path, viewer):
     def notices():
         return len(where(user.look(), np.s_[25:90, 300:980], brown))
 
-    (tmp_path / "stage.xml").write_text(STAGE)
-    words = "--env", tmp_path / "stage.xml", "--num-envs=1", "--backend=mujoco"
-    with (
-        running.virtual_display() as display,
-        running.Window(tmp_path, *words, f"--viewer={viewer}", DISPLAY=display) as command,
-    ):
-        user = running.Desktop(display, command)
-        until(lambda: len(where(user.look(), VIEWPORT, orange)) > 500, "the scene")
+    with stage(tmp_path, viewer, "--backend=mujoco") as (command, user):
         # The docks choose their first tabs in the first frames.
         command.wait_frames(8)
         user.move(1190, 35)

@@ -107,6 +107,11 @@ def given_names(model: mujoco.MjModel, kind: str) -> list[str]:
     return read_names(model.names, _addresses(model, kind))
 
 
+def names_or_ids(model: mujoco.MjModel, kind: str) -> list[str]:
+    """Returns the name of each object of a kind, or its id as text if it has none."""
+    return [name or str(index) for index, name in enumerate(given_names(model, kind))]
+
+
 def read_names(names: bytes, addresses: np.ndarray) -> list[str]:
     return [read_name(names, start) for start in addresses.tolist()]
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from batchstudio.overlays import canvas
 from batchstudio.rendering import geoms
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class OverlayGeoms:
         room = max(self._max_geoms - len(others), 0)
         if room != self._room:
             records = geoms.of_shapes(viewer.model, self._fitted(room))
-            records = geoms.joined([records, self._shadows[: room - len(records)]])
+            records = canvas.joined([records, self._shadows[: room - len(records)]], records.dtype)
             self._room = room
             if pool:
                 pool.fill(records)
@@ -88,7 +89,7 @@ class OverlayGeoms:
         message = f"This viewer draws {self._max_geoms:,} shapes. Left out: {left_out}."
         self.left_out_note = message if missing else ""
 
-        table = np.concatenate([shapes.view(np.uint8) for shapes, _ in kept]).view(first.dtype)
+        table = canvas.joined([shapes for shapes, _ in kept], first.dtype)
         shifts = np.repeat([shift for _, shift in kept], [len(each) for each, _ in kept], axis=0)
         table["start"] += shifts
         table["end"] += shifts
