@@ -1,7 +1,6 @@
 """`batchstudio compare`."""
 
 import argparse
-import json
 
 from batchstudio.cli import arguments
 
@@ -19,6 +18,7 @@ def add_options(parser: arguments.Parser) -> None:
 def run(parsed: argparse.Namespace) -> None:
     a, b = (arguments.source(parsed, path) for path in (parsed.a, parsed.b))
     from batchstudio.analysis.compare.comparison import compare
+    from batchstudio.history.schema import json_text
 
     comparison = compare(a, b)
-    print(json.dumps(comparison.to_json(), indent=2) if parsed.json else comparison)
+    print(json_text.for_output(comparison.to_json()) if parsed.json else comparison)

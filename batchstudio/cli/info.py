@@ -1,7 +1,6 @@
 """`batchstudio info`."""
 
 import argparse
-import json
 import textwrap
 
 from batchstudio.cli import arguments
@@ -18,6 +17,7 @@ def run(parsed: argparse.Namespace) -> None:
     from batchstudio.api.runs import Run
     from batchstudio.history import summary
     from batchstudio.history.runs import summary as run_summary
+    from batchstudio.history.schema import json_text
 
     source = arguments.run_or_source(parsed)
     if isinstance(source, Run):
@@ -28,7 +28,7 @@ def run(parsed: argparse.Namespace) -> None:
         if source.trainer is not None:
             found["paused_by"] = source.trainer.paused_by
     if parsed.json:
-        print(json.dumps(found, indent=2))
+        print(json_text.for_output(found))
         return
     for name, text in as_lines(found).items():
         wrapped = textwrap.wrap(text, 90, break_long_words=False, break_on_hyphens=False)

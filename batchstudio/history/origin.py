@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
@@ -12,11 +12,11 @@ from batchstudio.history.forward import ForwardPass
 from batchstudio.history.model.models import Models
 from batchstudio.history.query import measures
 from batchstudio.history.schema import labels
+from batchstudio.history.schema.json_text import Json
 
 # The first release ran only on this version, and did not record it as `mujoco_version`.
 _FIRST_RELEASE_MUJOCO = "4.2"
 
-Json: TypeAlias = "bool | int | float | str | Sequence[Json] | Mapping[str, Json] | None"
 Tags = Mapping[str, Json]
 
 

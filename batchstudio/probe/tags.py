@@ -8,9 +8,10 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 
 from batchstudio import errors
-from batchstudio.history.origin import Json, Tags
+from batchstudio.history.origin import Tags
 from batchstudio.history.runs.entries import TRAIN_STEP, WALL_TIME
 from batchstudio.history.schema.arrays import to_numpy
+from batchstudio.history.schema.json_text import Json
 from batchstudio.probe.faults import Faults
 
 _MAX_BYTES = 1 << 20

@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from batchstudio import errors
-from batchstudio.history.origin import Json
+from batchstudio.history.schema.json_text import Json
 
 ONNX_SUFFIX = ".onnx"
 

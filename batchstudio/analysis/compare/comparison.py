@@ -15,9 +15,9 @@ from batchstudio.analysis.explain.finding import counted
 from batchstudio.history import region, search
 from batchstudio.history.history import History, Hit, history_of
 from batchstudio.history.indices import span
-from batchstudio.history.origin import Json
 from batchstudio.history.region import Region
 from batchstudio.history.schema.channels import REWARD_TERMS
+from batchstudio.history.schema.json_text import Json
 
 if TYPE_CHECKING:
     from batchstudio.api.simulation import Simulation
@@ -69,22 +69,17 @@ class Comparison:
         return found
 
     def to_json(self) -> dict[str, Json]:
-        """Returns it as JSON data, with None for a number that is not finite."""
-
-        def plain(numbers: Difference | Hit) -> dict[str, Json]:
-            return {n: v if math.isfinite(v) else None for n, v in numbers._asdict().items()}
-
         return {
             "paired": self.paired,
             "note": self.note,
             "num_envs": self.num_envs,
             "first_step": self.steps.start,
             "num_steps": len(self.steps),
-            "reward": self.reward and plain(self.reward),
-            "failures": plain(self.failures),
-            "terms": {name: plain(each) for name, each in self.terms.items()},
-            "worse": list(map(plain, self.worse)),
-            "better": list(map(plain, self.better)),
+            "reward": self.reward and self.reward._asdict(),
+            "failures": self.failures._asdict(),
+            "terms": {name: each._asdict() for name, each in self.terms.items()},
+            "worse": [hit._asdict() for hit in self.worse],
+            "better": [hit._asdict() for hit in self.better],
         }
 
     def __str__(self) -> str:

@@ -10,7 +10,6 @@ and a JSON header. The package `rebuilding` makes a model from it again.
 import contextlib
 import functools
 import io
-import json
 import zipfile
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,6 +18,7 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.history.schema import json_text
 
 FORMAT = 1
 
@@ -78,7 +78,7 @@ def pack(model: mujoco.MjModel) -> np.ndarray:
         "empty": empty,
         "enums": installed_enums(),
     }
-    arrays[_HEADER] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    arrays[_HEADER] = np.frombuffer(json_text.for_file(header).encode(), np.uint8)
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
         for name, value in arrays.items():
@@ -106,7 +106,7 @@ def unpack(data: bytes) -> ModelArrays:
             }
         if _HEADER not in fields:
             raise ValueError("it has no header")
-        header = json.loads(fields.pop(_HEADER).tobytes())
+        header = json_text.from_file(fields.pop(_HEADER).tobytes())
         if header["format"] > FORMAT:
             raise errors.Error(
                 f"The stored model is in format {header['format']}, and this batchstudio reads "

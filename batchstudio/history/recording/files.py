@@ -1,6 +1,5 @@
 """Where a recording's files are: in a folder, or in one zip file."""
 
-import json
 import os
 import pathlib
 import zipfile
@@ -9,6 +8,7 @@ from typing import Any
 
 from batchstudio import errors
 from batchstudio.history.recording import plain_paths
+from batchstudio.history.schema import json_text
 
 ATTRIBUTE = "batchstudio"
 METADATA = "zarr.json"
@@ -46,7 +46,7 @@ class Files:
     def header(self) -> dict[str, Any]:
         """Returns the header without validating it. Raises `Error` if this is no recording."""
         try:
-            return dict(json.loads(self._metadata())["attributes"][ATTRIBUTE])
+            return dict(json_text.from_file(self._metadata())["attributes"][ATTRIBUTE])
         except PermissionError as error:
             raise errors.Error(f"Cannot read {self._given}: {error.strerror}.") from error
         except (ValueError, RecursionError, zipfile.BadZipFile) as error:

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import json
 import math
 import os
 import pathlib
@@ -14,6 +13,7 @@ import numpy as np
 
 from batchstudio.cores import usable_cores
 from batchstudio.history.recording.files import ATTRIBUTE, KeyValueStore
+from batchstudio.history.schema import json_text
 
 if TYPE_CHECKING:
     import tensorstore
@@ -71,7 +71,7 @@ def stays_inside(path: str) -> bool:
 def write_group(folder: pathlib.Path, header: dict[str, Any] | None = None) -> None:
     """Replaces a group's metadata atomically, so that a reader never sees half of it."""
     attributes = {} if header is None else {ATTRIBUTE: header}
-    text = json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes})
+    text = json_text.for_file({"zarr_format": 3, "node_type": "group", "attributes": attributes})
     folder.mkdir(exist_ok=True)
     draft = folder / ".zarr.json.draft"
     try:

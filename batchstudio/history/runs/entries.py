@@ -1,14 +1,15 @@
 """The entries of a run's journal. Each is stored as one line of JSON."""
 
 import base64
-import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchstudio.history.origin import Json, Tags
+from batchstudio.history.origin import Tags
+from batchstudio.history.schema import json_text
+from batchstudio.history.schema.json_text import Json
 
 PERCENTILES = (5, 50, 95)
 PERIODIC, DIP, INCIDENT = "periodic", "dip", "incident"
@@ -116,13 +117,19 @@ _KINDS = {Start: "start", Point: "point", SavedClip: "clip", Dip: "dip", End: "e
 
 def to_line(entry: Entry) -> bytes:
     fields = {"kind": _KINDS[type(entry)], **entry._asdict()}
-    return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
+    return json_text.for_file(fields).encode() + b"\n"
 
 
-def from_line(line: bytes) -> Entry:
-    """Undoes `to_line`. Raises `ValueError` for a line that is damaged."""
+def from_line(line: bytes) -> Entry | None:
+    """Undoes `to_line`. Raises `ValueError` for a line that is damaged.
+
+    It returns None for a kind of entry that a later version has added. A change that this version
+    could not do without raises the run's format instead.
+    """
     try:
-        return _entry(json.loads(line))
+        stored = json_text.from_file(line)
+        is_unknown = isinstance(stored["kind"], str) and stored["kind"] not in _KINDS.values()
+        return None if is_unknown else _entry(stored)
     except (KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise ValueError(repr(error)) from error
 
@@ -171,7 +178,7 @@ def _entry(stored: dict[str, Any]) -> Entry:
             )
         case "end":
             return End(step)
-    raise ValueError("an unknown entry")
+    raise ValueError("an entry that cannot be right")
 
 
 def _step(value: Json) -> int:

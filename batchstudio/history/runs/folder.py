@@ -32,10 +32,10 @@ def is_marked(folder: pathlib.Path) -> bool:
     except (OSError, ValueError, KeyError, TypeError):
         # The journals are the run. The marker only lets it be found before there is one.
         return any(_JOURNAL_NAME.fullmatch(each.name) for each in folder.glob(f"{JOURNALS}/*"))
-    if version != FORMAT:
+    if version not in range(1, FORMAT + 1):
         raise errors.Error(
-            f"{folder} is a run of format {version}, and this batchstudio reads format {FORMAT}. "
-            "Install a newer batchstudio to open it."
+            f"{folder} is a run of format {version}, and this batchstudio reads up to format "
+            f"{FORMAT}. Install a newer batchstudio to open it."
         )
     return True
 
@@ -111,7 +111,8 @@ class Journal:
                 self._offset += len(line)
                 self._tail = (self._tail + line)[-_TAIL_BYTES:]
                 try:
-                    self.entries.append(entries.from_line(line))
+                    if (entry := entries.from_line(line)) is not None:
+                        self.entries.append(entry)
                 except ValueError:
                     self.num_damaged += 1
         return self
