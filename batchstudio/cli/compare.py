@@ -1,7 +1,9 @@
 """`batchstudio compare`."""
 
 import argparse
+import pathlib
 
+from batchstudio import errors
 from batchstudio.cli import arguments
 
 SUMMARY = "Say how a second recording of the same envs differs from the first."
@@ -16,9 +18,13 @@ def add_options(parser: arguments.Parser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    a, b = (arguments.source(parsed, path) for path in (parsed.a, parsed.b))
-    from batchstudio.analysis.compare.comparison import compare
+    from batchstudio.analysis.compare.comparison import NO_SAMPLE, compare
+    from batchstudio.history.runs import index
     from batchstudio.history.schema import json_text
 
+    for path in (parsed.a, parsed.b):
+        if index.is_run(pathlib.Path(path).expanduser()):
+            raise errors.Error(f"{path} is a run. {NO_SAMPLE}")
+    a, b = (arguments.source(parsed, path) for path in (parsed.a, parsed.b))
     comparison = compare(a, b)
     print(json_text.for_output(comparison.to_json()) if parsed.json else comparison)

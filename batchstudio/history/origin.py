@@ -49,7 +49,7 @@ class IncidentMark(NamedTuple):
     finite_before: int
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Parent:
     """The env that a branch was started from.
 
@@ -102,6 +102,8 @@ class Origin:
         parent: For a branch, the env that it came from.
         components: The task's own names for the numbers of some channels.
         incident: If the rows are an incident, what the probe knew about it.
+        envs_are_picked: Whether a probe kept these envs of a larger batch for how they did. Their
+            mean then says nothing about that batch.
         tags: What was known about the training run at the last row, as JSON.
         has_ghost: Whether the rows also have a second history's, under `channels.GHOST`.
     """
@@ -121,6 +123,7 @@ class Origin:
     components: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     signals: Signals = dataclasses.field(default_factory=Signals)
     incident: IncidentMark | None = None
+    envs_are_picked: bool = False
     tags: Tags = dataclasses.field(default_factory=dict)
     has_ghost: bool = False
 
@@ -158,14 +161,18 @@ class Origin:
             "components": {name: list(each) for name, each in self.components.items()},
             "signals": dataclasses.asdict(self.signals),
             "incident": self.incident and self.incident._asdict(),
+            "envs_are_picked": self.envs_are_picked,
             "tags": dict(self.tags),
         }
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any], models: Models, forward: ForwardPass) -> "Origin":
-        """Undoes `to_json`. The first release did not write all of the entries."""
+        """Undoes `to_json`. Earlier releases did not write all of the entries."""
         signals, incident = stored.get("signals") or {}, stored.get("incident")
         flags = [bool(signals.get(each.name)) for each in dataclasses.fields(Signals)]
+        tags = stored.get("tags", {})
+        # Without the entry, a clip is known by the probe's time stamp and the gaps among its envs.
+        is_clip = "wall_time" in tags and bool((np.diff(models.env_ids) != 1).any())
         return cls(
             models,
             forward,
@@ -180,5 +187,6 @@ class Origin:
             components=stored.get("components", {}),
             signals=Signals(*flags),
             incident=IncidentMark(*map(incident.get, IncidentMark._fields)) if incident else None,
-            tags=stored.get("tags", {}),
+            envs_are_picked=bool(stored.get("envs_are_picked", is_clip)),
+            tags=tags,
         )

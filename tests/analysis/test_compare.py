@@ -11,6 +11,7 @@ from batchstudio import cli
 from batchstudio.analysis.compare import differences
 from batchstudio.api.source_factory import SourceFactory
 from batchstudio.overlays.registry import Choice
+from tests.support import logged
 from tests.support.logged import MODEL
 from tests.support.tasks import bare_arm
 
@@ -87,6 +88,70 @@ def test_two_seeded_runs_stay_paired_when_their_rings_have_moved_on(cartpole):
         sim.step(130)
     found = bs.compare(cartpole, idle)
     assert found.paired and found.failures.low > 0.5 and found.reward.high < 0
+
+
+@pytest.mark.parametrize("paired", [True, False])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_an_env_with_one_bad_number_still_counts(paired, bad):
+    first, second = arrays(), arrays(0 if paired else 1)
+    second["speed"][:, :24] -= 0.9
+    second["speed"][:, 24:] += 0.05
+    second["speed"][17, :24] = bad
+    found = bs.compare(history(**first), history(**second))
+    means = np.ma.masked_invalid(second["speed"] + second["alive"]).mean(axis=0)
+    assert found.paired == paired and found.reward.b == pytest.approx(means.mean())
+    assert found.reward.high < 0 and found.terms["speed"].high < 0
+    assert "bad number in 0 envs of the first and 24 of the second" in str(found)
+    assert {hit.env for hit in found.worse} == set(range(24) if paired else ())
+
+
+@pytest.mark.parametrize("since", [0, 5])
+def test_an_env_that_stays_bad_earns_nothing(since):
+    first, second = arrays(), arrays()
+    second["speed"] += 0.05
+    second["speed"][since:, :24] = np.nan
+    found = bs.compare(history(**first), history(**second))
+    earned = np.nansum(second["speed"] + second["alive"], axis=0)
+    counts = np.where(np.arange(ENVS) < 24, STEPS - 1, STEPS)
+    assert found.reward.b == pytest.approx((earned / counts).mean()) and found.reward.high < 0
+
+
+def test_where_rewards_are_costs_an_env_gains_nothing_by_staying_bad():
+    first, second = arrays(), arrays()
+    for each in (first, second):
+        each["speed"] -= 10
+    second["speed"][5:, :24] = np.nan
+    assert bs.compare(history(**first), history(**second)).reward.high < 0
+
+
+def test_the_reward_of_a_diverged_state_is_no_gain():
+    second = arrays()
+    second["qpos"][20], second["speed"][20] = 1e12, 1e12
+    assert abs(bs.compare(history(**arrays()), history(**second)).reward.difference) < 0.01
+
+
+def test_the_clips_and_incidents_of_a_run_are_refused_and_so_are_their_copies(tmp_path, capsys):
+    run = logged.eventful(tmp_path / "run")
+    assert {clip.why for clip in run.clips} == {"periodic", "dip", "incident"}
+    whole = bs.from_arrays(MODEL, dt=logged.DT, **logged.rows(50))
+    for index, clip in enumerate(run.clips):
+        clip.history.save(tmp_path / f"{index}.zip", envs=clip.history.env_ids[:2])
+        for each in (clip.history, bs.open(tmp_path / f"{index}.zip")):
+            for both in ((each, whole), (whole, each)):
+                with pytest.raises(bs.Error, match="picked for how they did"):
+                    bs.compare(*both)
+    assert cli.main(["compare", str(tmp_path / "run"), str(tmp_path / "run")]) == 2
+    assert "picked for how they did" in capsys.readouterr().err
+
+
+def test_a_clip_of_a_whole_batch_and_envs_that_the_user_saved_are_compared(tmp_path):
+    clip = logged.log(tmp_path / "run", logged.rows(100, envs=6), log_every=100).clips[-1]
+    assert bs.compare(clip.history, clip.history).num_envs == (6, 6)
+    with bs.Probe(MODEL, dt=logged.DT) as probe:
+        logged.record(probe, logged.rows(20))
+        probe.history().save(tmp_path / "some.zip", envs=[1, 4, 9])
+    some = bs.open(tmp_path / "some.zip")
+    assert bs.compare(some, some).num_envs == (3, 3)
 
 
 def test_the_command_prints_json(pair, tmp_path, capsys):

@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from batchstudio import errors
 from batchstudio.analysis.compare import differences, pairing
 from batchstudio.analysis.compare.differences import Difference
 from batchstudio.analysis.compare.pairing import Pairing
@@ -16,6 +17,7 @@ from batchstudio.history import region, search
 from batchstudio.history.history import History, Hit, history_of
 from batchstudio.history.indices import span
 from batchstudio.history.region import Region
+from batchstudio.history.schema import state
 from batchstudio.history.schema.channels import REWARD_TERMS
 from batchstudio.history.schema.json_text import Json
 
@@ -27,6 +29,12 @@ if TYPE_CHECKING:
 _PARTED = 1e-3
 _ROUNDING = 1e-5
 _MAX_LISTED = 5
+
+NO_SAMPLE = (
+    "A run's clips and incidents have envs that were picked for how they did, such as the four "
+    "worst, so they cannot say which batch is better. Look at the two runs' curves, or compare "
+    "recordings of whole batches."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,17 +102,24 @@ def compare(a: "History | Simulation", b: "History | Simulation") -> Comparison:
     """Compares two histories, such as those of two checkpoints, two engines or two models.
 
     They are paired where their envs' indices and starting states agree, which takes far fewer envs
-    to show a difference. A running source waits while it is read.
+    to show a difference. A running source waits while it is read. A run's clips and incidents are
+    refused, since their envs are no sample of the batch.
     """
     with contextlib.ExitStack() as still:
         first, second = (
             still.enter_context(region.everything(history_of(h).store)) for h in (a, b)
         )
-        return of_pairing(pairing.of(first.store, second.store))
+        found = of_pairing(pairing.of(first.store, second.store))
+    if found is None:
+        raise errors.Error(NO_SAMPLE)
+    return found
 
 
-def of_pairing(pair: Pairing) -> Comparison:
+def of_pairing(pair: Pairing) -> Comparison | None:
+    """Returns None if the envs of either history were picked for how they did."""
     a, b = pair.a, pair.b
+    if any(rows.store.origin.envs_are_picked or rows.store.origin.incident for rows in (a, b)):
+        return None
     shared = [
         n for n, f in a.store.layout.fields.items() if not f.shape and n in b.store.layout.fields
     ]
@@ -112,15 +127,15 @@ def of_pairing(pair: Pairing) -> Comparison:
     names = [name for name in shared if name.startswith(REWARD_TERMS)]
     terms = {}
     for name in names:
-        moved = differences.of_means(*_means(pair, name), pair.is_paired, len(names))
-        if moved and moved.is_clear and not math.isclose(moved.a, moved.b, rel_tol=_ROUNDING):
+        moved = differences.of_means(*_means(pair, name)[0], pair.is_paired, len(names))
+        if moved.is_clear and not math.isclose(moved.a, moved.b, rel_tol=_ROUNDING):
             terms[name.removeprefix(REWARD_TERMS)] = moved
-    rewards = _means(pair, "reward") if "reward" in shared else None
+    rewards, note = _means(pair, "reward") if "reward" in shared else (None, "")
     failed = [_have_failed(rows) for rows in (a, b)]
     worse, better = _changed_envs(pair, rewards, failed) if pair.is_paired else ([], [])
     return Comparison(
         paired=pair.is_paired,
-        note=pair.note,
+        note=f"{pair.note} {note}".strip(),
         num_envs=(len(a.positions), len(b.positions)),
         steps=a.steps,
         reward=rewards and differences.of_means(*rewards, pair.is_paired),
@@ -137,17 +152,53 @@ def _without_row_0(pair: Pairing, rows: Region, channel: str) -> Region:
     return rows._replace(steps=rows.steps[1:]) if skips else rows
 
 
-def _means(pair: Pairing, channel: str) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each env's mean in both histories. It is NaN for an env with a bad number."""
+class _Totals(NamedTuple):
+    """For each env, the sum of a channel's good values, and how many steps are of each kind.
 
-    def means(rows: Region) -> np.ndarray:
-        rows, total = _without_row_0(pair, rows, channel), np.zeros(len(rows.positions))
-        with np.errstate(all="ignore"):
-            for _, arrays in rows.blocks(channel):
-                total += arrays[channel].sum(axis=0, dtype=float)
-            return np.where(np.isfinite(total), total / len(rows.steps), np.nan)
+    Attributes:
+        good: The steps with a finite value, and a state that has not diverged.
+        bad: The other steps.
+        lost: Those of the bad steps that follow a bad one, as when an env is never reset.
+    """
 
-    return means(pair.a), means(pair.b)
+    total: np.ndarray
+    good: np.ndarray
+    bad: np.ndarray
+    lost: np.ndarray
+
+
+def _totals(rows: Region, channel: str) -> _Totals:
+    total, good, lost = np.zeros((3, len(rows.positions)))
+    was_bad = np.zeros(len(rows.positions), bool)
+    for _, arrays in rows.blocks(channel, "health"):
+        is_bad = ~np.isfinite(arrays[channel]) | (arrays["health"] & state.DIVERGED != 0)
+        total += np.where(is_bad, 0, arrays[channel]).sum(axis=0, dtype=float)
+        good += (~is_bad).sum(axis=0)
+        lost += (is_bad & np.vstack([was_bad, is_bad[:-1]])).sum(axis=0)
+        was_bad = is_bad[-1]
+    return _Totals(total, good, len(rows.steps) - good, lost)
+
+
+def _means(pair: Pairing, channel: str) -> tuple[tuple[np.ndarray, np.ndarray], str]:
+    """Returns each env's mean in both histories, and a note on bad numbers. No env is left out.
+
+    A single bad step is skipped. An env that stays bad earns nothing for that time, or else one
+    that turned NaN for good after a fine start would count as a fine env.
+    """
+    both = [_totals(_without_row_0(pair, rows, channel), channel) for rows in (pair.a, pair.b)]
+    # Where values are negative, nothing would be the best that an env can earn.
+    floor = min(0.0, *((each.total / np.maximum(each.good, 1)).min() for each in both))
+    a, b = (
+        (each.total + floor * each.lost) / np.maximum(each.good + each.lost, 1) for each in both
+    )
+    first, second = (np.count_nonzero(each.bad) for each in both)
+    note = (
+        f"The {channel} or the state has a bad number in {counted(first, 'env')} of the first and "
+        f"{second:,} of the second. Their means skip that step"
+    )
+    if any(each.lost.any() for each in both):
+        note += f", and count {floor:.3g} for each further step until they recover"
+    return (a, b), f"{note}." if first or second else ""
 
 
 def _have_failed(rows: Region) -> np.ndarray:
@@ -163,9 +214,7 @@ def _changed_envs(
     if rewards is not None:
         before, after = rewards
         change = after - before
-        by_reward = np.nan_to_num(change) * ~np.isclose(before, after, _ROUNDING, 0)
-        by_number = np.isnan(before).astype(float) - np.isnan(after)
-        sign = np.where(survival != 0, survival, np.where(by_number != 0, by_number, by_reward))
+        sign = np.where(survival != 0, survival, change * ~np.isclose(before, after, _ROUNDING, 0))
     steps = _parting_steps(pair, rewards is not None)
     hits = [
         Hit(*each)
@@ -173,7 +222,7 @@ def _changed_envs(
     ]
 
     def ranked(direction: int) -> list[Hit]:
-        order = np.argsort(np.nan_to_num(-direction * change, nan=-np.inf), kind="stable")
+        order = np.argsort(-direction * change, kind="stable")
         return [hits[index] for index in order.tolist() if direction * sign[index] > 0]
 
     return ranked(-1), ranked(1)

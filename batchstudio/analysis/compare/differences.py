@@ -24,19 +24,11 @@ class Difference(NamedTuple):
         return self.low > 0 or self.high < 0
 
 
-def of_means(a: np.ndarray, b: np.ndarray, paired: bool, tests: int = 1) -> Difference | None:
-    """Returns Student's interval for pairs, or else Welch's. Only finite values count.
+def of_means(a: np.ndarray, b: np.ndarray, paired: bool, tests: int = 1) -> Difference:
+    """Returns Student's interval for pairs, or else Welch's.
 
     With several `tests`, it is widened so that the chance applies to all of them together.
     """
-    finite = np.isfinite(a), np.isfinite(b)
-    a, b = (
-        (a[finite[0] & finite[1]], b[finite[0] & finite[1]])
-        if paired
-        else (a[finite[0]], b[finite[1]])
-    )
-    if not len(a) or not len(b):
-        return None
     samples = [b - a] if paired else [a, b]
     margin = math.inf
     if min(map(len, samples)) > 1:

@@ -187,7 +187,9 @@ class RunLog:
         positions = ranked["position"][np.unique(places.clip(0, count - 1))]
         rows = MemoryStore.copied(store, range(store.steps.start, window.stop), np.sort(positions))
         tags = self._tagger.of(window[-1])
-        rows.origin = dataclasses.replace(rows.origin, tags=tags)
+        rows.origin = dataclasses.replace(
+            rows.origin, envs_are_picked=len(positions) < count, tags=tags
+        )
         score = np.nan_to_num(
             ranked["value"][0] * (1 if by_reward else -1), nan=-np.finfo(float).max
         )
