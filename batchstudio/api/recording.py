@@ -8,7 +8,7 @@ import numpy as np
 
 from batchstudio import checks, errors
 from batchstudio.api import simulation, sources
-from batchstudio.history.recording import draft
+from batchstudio.history.recording import draft, files
 from batchstudio.history.ring import sizing
 from batchstudio.steppers import recorder
 from batchstudio.steppers.recipe import Recipe
@@ -21,6 +21,11 @@ def record(
     env_sharding = simulation.sharding_of(recipe)
     checks.envs_to_record(envs, env_sharding.total)
     if jax.process_count() > 1:
+        if path.suffix.lower() == files.ZIP_SUFFIX:
+            raise errors.Error(
+                f"Several hosts write into one folder, so {path.name} cannot be a zip file. Give a "
+                "name that ends in .zarr."
+            )
         if (path / "zarr.json").exists():
             raise errors.Error(f"{path} is one host's recording. Choose another name.")
         path /= f"{sources.HOST_PREFIX}{jax.process_index()}"

@@ -34,8 +34,9 @@ def _check(parsed: argparse.Namespace, path: pathlib.Path) -> None:
     checks.whole_number("--steps", parsed.steps, 0)
     early_checks.simulation(parsed)
     checks.envs_to_record(parsed.envs, getattr(parsed, "num_envs", None))
+    from batchstudio.history.recording import draft
+
+    draft.check_name(path)
     # Several hosts write into one folder, and only JAX knows which this one is.
     if parsed.distributed is None:
-        from batchstudio.history.recording import draft
-
         draft.check_target(path, parsed.force)

@@ -21,10 +21,36 @@ if TYPE_CHECKING:
     import tensorstore
 
 _WHOLE_CHUNK_BYTES = 8 << 20
+# The suffixes of other formats, by how to get such a file. Any other dot is part of a name.
+_OTHER_FORMATS = {
+    "For a page, a video or a picture, use `batchstudio render` (in Python, bs.render), which "
+    "writes .html, .mp4, .gif and .png.": (
+        ".html .htm .mp4 .gif .png .jpg .jpeg .webp .bmp .tif .tiff .svg .pdf .avi .mov .mkv .webm"
+    ),
+    "For plain numbers, write the arrays that `history.read(channel)` gives, for example with "
+    "numpy.savez. `batchstudio render` writes pictures as .npy.": (
+        ".npy .npz .csv .tsv .txt .json .jsonl .yaml .yml .xlsx .parquet .h5 .hdf5 .nc .mat .pkl "
+        ".pickle .pt .pth .bag .mcap .rrd"
+    ),
+    "For one file, use .zip.": ".tar .tgz .gz .bz2 .xz .zst .7z .rar",
+    "A recording has its model inside it.": ".xml .mjcf .mjb .mjz .urdf .usd .usdz .glb .gltf",
+}
+
+
+def check_name(path: pathlib.Path) -> None:
+    """Raises `Error` if a recording of this name would pass for a file of another format."""
+    suffix = path.suffix.lower()
+    for advice, suffixes in _OTHER_FORMATS.items():
+        if suffix in suffixes.split():
+            raise errors.Error(
+                f"Cannot write a recording as {path.name}, since it is not a {suffix} file. Give "
+                f"a name that ends in .zarr or .zip. {advice}"
+            )
 
 
 def check_target(path: pathlib.Path, force: bool) -> None:
     """Raises `Error` if `path` cannot be written, or has something that must not be lost."""
+    check_name(path)
     if os.path.lexists(path):
         if not force:
             raise errors.exists(path)
