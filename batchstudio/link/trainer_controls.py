@@ -33,7 +33,7 @@ class Mode(enum.Enum):
     LIVE = enum.auto()
     """A new clip is taken when the last one has been played."""
     HOLD = enum.auto()
-    """This clip stays, and training goes on."""
+    """This clip stays, and training goes on. Pausing the playback or scrubbing chooses it too."""
     PAUSE = enum.auto()
     """Training is paused, so that any env can be fetched."""
     GONE = enum.auto()
@@ -50,7 +50,6 @@ class TrainerControls:
     Attributes:
         store: The newest clip.
         mode: What the user has chosen. Change it with `choose`.
-        playing: Whether the clip is being played. A clip that is being scrubbed is not replaced.
         condition: The breakpoint, if any.
         paused: Whether training is in fact paused.
         hit: The env and step at which training paused, if a breakpoint paused it.
@@ -66,7 +65,6 @@ class TrainerControls:
         self._trainer = trainer
         self.store = ClipStore(remote, self)
         self.mode = Mode.LIVE
-        self.playing = True
         self.condition: str | None = None
         self.paused = False
         self.hit: tuple[int, int] | None = None
@@ -79,6 +77,8 @@ class TrainerControls:
         self._clip_wanted = False
         self._closed = False
         self._next_clip_at = 0.0
+        # Once the mode is HOLD, not even a clip that is already on its way may be shown.
+        self._mode_lock = threading.RLock()
         self._wake = threading.Event()
         self._clip_arrived = threading.Event()
         self._fetch(trainer.timeout)
@@ -104,9 +104,16 @@ class TrainerControls:
 
     def choose(self, mode: Mode) -> None:
         """Sets the mode, unless the trainer is gone."""
-        if self.mode is not Mode.GONE:
-            self.mode = mode
-            self._wake.set()
+        with self._mode_lock:
+            if self.mode is not Mode.GONE:
+                self.mode = mode
+        self._wake.set()
+
+    def keep_clip(self) -> None:
+        """Holds the clip if it is being watched live, and so would soon be replaced."""
+        with self._mode_lock:
+            if self.live:
+                self.choose(Mode.HOLD)
 
     def show(self, positions: np.ndarray) -> None:
         """Sets the envs that each clip has. It waits briefly if the present clip lacks one."""
@@ -143,7 +150,7 @@ class TrainerControls:
 
     @property
     def _can_fetch(self) -> bool:
-        return self.mode is Mode.PAUSE or (self.live and self.playing and self.is_seen)
+        return self.mode is Mode.PAUSE or (self.live and self.is_seen)
 
     def _run(self) -> None:
         while not self._closed and self.mode is not Mode.GONE:
@@ -168,10 +175,11 @@ class TrainerControls:
         """Applies the mode and the breakpoint to the trainer, and fetches a clip if one is due."""
         trainer = self._trainer
         trainer.poll()
-        is_held = self.mode is Mode.HOLD or (self.live and not self.playing)
-        self.waiting_hit = trainer.hit if is_held and not self.paused else None
-        if trainer.hit and not self.paused and self.live and not is_held:
-            self.mode = Mode.PAUSE
+        with self._mode_lock:
+            hit = None if self.paused else trainer.hit
+            self.waiting_hit = hit if self.mode is Mode.HOLD else None
+            if hit and self.live:
+                self.mode = Mode.PAUSE
         if self.mode is Mode.PAUSE and not self.is_seen:
             self._give_up_pause("nobody was looking at the window")
         elif self.mode is Mode.PAUSE and self.paused and not trainer.is_paused:
@@ -188,8 +196,10 @@ class TrainerControls:
             try:
                 self._fetch(0)
             finally:
-                self.hit = trainer.hit
-                self.paused = True
+                if self.mode is Mode.PAUSE:
+                    self.hit, self.paused = trainer.hit, True
+                else:
+                    trainer.unpause()
         elif self._clip_wanted and self._can_fetch:
             self._fetch(wire.MAX_WAIT_SECONDS)
 
@@ -229,7 +239,10 @@ class TrainerControls:
                 origin = self._remote.origin
         finally:
             self._trainer.unpause()
-        self.store.replace_clip(clip, origin)
+        # The store's lock comes first. A save holds it for long, and `choose` must not wait.
+        with self.store.lock, self._mode_lock:
+            if self.mode is not Mode.HOLD:
+                self.store.replace_clip(clip, origin)
         interval = (time.monotonic() - began) / _TRAINER_TIME_FRACTION
         self._next_clip_at = began + min(max(interval, _MIN_SECONDS), _MAX_SECONDS)
         self._clip_arrived.set()

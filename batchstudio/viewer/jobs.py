@@ -131,6 +131,10 @@ class BackgroundQuery(Generic[_T]):
         """Stops a long job, runs `last` on the thread, and then ends the thread."""
         self.stop()
         self._worker.submit(last)
+        self.finish()
+
+    def finish(self) -> None:
+        """Waits for the job, and then ends the thread."""
         self._worker.close()
 
     def _run(self, job: Callable[[], _T]) -> None:

@@ -99,6 +99,16 @@ class Windowless(windowless.Windowless):
         question.answer(agrees=True)
         self.frame(2)
 
+    def write(self, path, scope=None):
+        """Fills in the open Save dialog, presses Write, and returns the problem, if any."""
+        saver = self.controls.saver
+        saver.rename(str(path))
+        saver.scope = scope or saver.scope
+        saver.write()
+        # In a frame, the field that has the focus would put its own text back.
+        assert saver.query._idle.wait(180)
+        return saver.query.problem
+
     def open_panel(self, name):
         """Brings one of our panels that keep state to the front of its dock, and returns it."""
         hosted = self.viewer.hosted_gui(f"batchstudio.{name}")

@@ -4,6 +4,7 @@ import threading
 
 import numpy as np
 import pytest
+from mujoco.studio import messages, sim
 from mujoco.studio.dear_imgui import dear_imgui as imgui
 
 import batchstudio as bs
@@ -149,15 +150,6 @@ def test_a_missing_env_is_answered_with_those_that_there_are(show):
     assert controls.env_problem == "There is no env '20' here. The envs are 3, 17, 39."
 
 
-def test_the_save_dialog_forgets_the_last_name(show, tmp_path):
-    window = show(rollout(reward=np.zeros((2, 3))))
-    saver = window.controls.saver
-    saver.save(str(tmp_path / "a"), None)
-    window.until(lambda: saver.query.result)
-    saver.rename("b")
-    assert saver.query.result is None
-
-
 def test_dropped_contacts_neither_hide_a_nan_nor_crowd_it_out_of_a_clip():
     store = rollout(reward=np.zeros((9, 60))).store
     rows = store.request(np.arange(9), np.arange(60)).result()
@@ -232,6 +224,97 @@ def test_a_held_clip_has_the_nan_and_outlasts_a_breakpoint_and_the_trainer(train
     window.until(lambda: controls.trainer.mode is Mode.GONE)
     panel.choose(Ranking(Picked("reward"), "max", True, False))
     assert settled(window, panel.query).values[3] == -trainers.position(np.array(held[0]), 3)
+
+
+def let_training_pass(window, history):
+    """Draws frames until the trainer has overwritten every row that the window shows."""
+    newest = window.report.steps.stop
+    window.until(lambda: history.steps.start > newest + 30)
+
+
+def live(show):
+    """Returns a window in Live that would take a new clip as soon as one has been played."""
+    window = show(bs.open("kept"))
+    window.controls.set_speed(4.0)
+    window.until(lambda: len(window.report.steps) > 25)
+    return window
+
+
+def test_save_in_live_writes_the_clip_that_was_on_show(trainer, show, tmp_path):
+    window = live(show)
+    controls = window.controls
+    controls.select(2)
+    controls.start_saving()
+    seen = controls.store.steps
+    let_training_pass(window, trainer[1])
+    window.key(imgui.Key.Space)
+    controls.trainer.fetch_soon()
+    let_training_pass(window, trainer[1])
+    assert window.report.paused
+    window.write(tmp_path / "seen.zarr")
+    saved = bs.open(tmp_path / "seen.zarr")
+    assert (saved.env_ids, saved.steps) == ([2], seen)
+    np.testing.assert_array_equal(saved.read("qpos").ravel(), trainers.position(np.array(seen), 2))
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda window: window.controls.seek(window.report.steps[5]),
+        lambda window: window.key(imgui.Key.LeftArrow),
+        lambda window: window.key(imgui.Key.Space),
+        # Studio's own button does not pass through our controls.
+        lambda window: window.viewer.send_to_sim(
+            messages.RequestPauseEvent(sim.PauseState.NORMAL_PAUSED)
+        ),
+    ],
+    ids=["scrub", "left", "space", "studio"],
+)
+def test_no_key_replaces_a_kept_clip_and_the_buttons_ask(trainer, show, keep):
+    window = live(show)
+    controls = window.controls
+    keep(window)
+    window.until(lambda: window.report.paused and controls.trainer.mode is Mode.HOLD)
+    kept = controls.store.steps
+    let_training_pass(window, trainer[1])
+    window.pause_at(kept[-3])
+    window.key(imgui.Key.Space)
+    window.until(lambda: window.report.step == kept[-1] and window.report.paused)
+    for key in ("P", "RightArrow", "PageDown", "DownArrow", "Z", "Z", "R", "Period", "Enter"):
+        window.key(getattr(imgui.Key, key))
+    for mode in (Mode.PAUSE, Mode.LIVE):
+        controls.follow_trainer(mode)
+        assert controls.workspace.question.loss is Loss.CLIP
+    let_training_pass(window, trainer[1])
+    assert controls.store.steps == kept
+    window.agree()
+    window.until(lambda: window.report.steps.start > kept.stop and not window.report.paused)
+    assert controls.trainer.mode is Mode.LIVE
+
+
+def test_a_clip_that_is_on_its_way_does_not_replace_one_that_is_kept(trainer, show, monkeypatch):
+    window, fetch = live(show), clips.fetch
+    controls, kept = window.controls, []
+
+    def fetch_during_a_scrub(*arguments):
+        controls.trainer.keep_clip()
+        kept.append(controls.store.steps)
+        return fetch(*arguments)
+
+    monkeypatch.setattr(clips, "fetch", fetch_during_a_scrub)
+    window.until(lambda: kept)
+    let_training_pass(window, trainer[1])
+    assert kept == [window.report.steps]
+
+
+def test_a_clip_that_is_playing_live_is_replaced_with_no_question(trainer, show):
+    window = live(show)
+    window.controls.follow_trainer(Mode.PAUSE)
+    assert window.controls.workspace.question.loss is None
+    window.until(lambda: window.controls.trainer.paused)
+    window.controls.start_saving()
+    window.frame(5)
+    assert window.controls.trainer.mode is Mode.PAUSE and window.controls.readable is None
 
 
 def test_a_key_is_no_shortcut_while_a_field_waits_for_the_focus(show, monkeypatch):

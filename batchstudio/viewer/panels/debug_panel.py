@@ -39,9 +39,8 @@ class DebugPanel:
         """Starts a cross-check of the selected env from the cursor, in the background."""
         controls, store = self._controls, self._controls.store
         env, step, revision = controls.selected_env, controls.report.step, store.revision
-        if controls.trainer is not None:
-            # The next clip would take the place of these rows.
-            controls.seek(step)
+        # Newer rows would take the place of these.
+        controls.seek(step)
 
         def job() -> None:
             found = cross_check(controls.history, env, step)

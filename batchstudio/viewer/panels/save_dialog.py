@@ -1,17 +1,29 @@
-"""The Save button and its dialog, which write the history that is shown to a recording."""
+"""The Save dialog, which writes what the window showed when Save was pressed."""
 
 import datetime
+import logging
 import pathlib
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from batchstudio import errors
+from batchstudio import errors, progress
 from batchstudio.history.history import History
+from batchstudio.history.indices import span
+from batchstudio.overlays.registry import Choice
+from batchstudio.rendering.job import RenderJob
 from batchstudio.viewer.jobs import BackgroundQuery
+from batchstudio.viewer.panels import progress_bar
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.widgets import Widgets
+
+_LOG = logging.getLogger("batchstudio")
+_POPUP = "batchstudio.save"
+_WIDTH_EMS = 28
+# `render` also writes pictures as .npy, but who types that here expects the rows.
+_RENDERED = {".html": "A 3D page", ".mp4": "A video", ".gif": "A GIF", ".png": "A picture"}
 
 Scopes = dict[str, Sequence[int] | None]
 """The choices of envs to save: each one's label, and the envs' positions or None for all."""
@@ -27,63 +39,147 @@ def scopes(selected: int, shown: Sequence[int], readable: np.ndarray | None) -> 
     return {label: envs for label, envs in in_clip.items() if envs}
 
 
+class Subject(NamedTuple):
+    """What the window showed when Save was pressed. `step` is the cursor's."""
+
+    history: History
+    step: int
+    overlays: Choice
+    scopes: Scopes
+
+    def write(self, path: pathlib.Path, positions: Sequence[int] | None) -> pathlib.Path:
+        """Writes the envs at these positions, or all if None, in the format that the path names."""
+        history, suffix = self.history, path.suffix.lower()
+        ids = history.store.env_ids
+        envs = ids if positions is None else ids[list(positions)]
+        if suffix in _RENDERED:
+            # Rendering takes long, and the user may play on meanwhile.
+            fixed = history if history.store.rows_immutable else history.snapshot(envs)
+            steps = self.step if suffix == ".png" else None
+            RenderJob(fixed, envs, steps, self.overlays).save(path, force=False)
+        else:
+            history.save(path, envs)
+        return path.absolute()
+
+
 class SaveDialog:
     """The Save dialog. It refuses a path that exists.
 
+    It outlives a batch, so that neither it nor its writing ends if the window shows another.
+
     Attributes:
-        query: Writes the recording. Its result is the path of the last one.
+        query: Writes the file. Its result is the path of the last one.
+        anchor: The point on the screen that the dialog stands on.
+        path: The text in its field.
+        scope: The label of the chosen envs.
     """
 
-    def __init__(self, history: History) -> None:
-        self._history = history
+    def __init__(self) -> None:
         self.query: BackgroundQuery[pathlib.Path] = BackgroundQuery()
-        self._scope = 0
-        self._path = ""
+        self.anchor = 0.0, 0.0
+        self.path = self.scope = ""
+        self._subject: Subject | None = None
+        self._is_appearing = self._is_outcome_due = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._subject is not None
+
+    def open(self, subject: Subject) -> None:
+        self._subject, self._is_appearing = subject, True
+        if self.scope not in subject.scopes:
+            self.scope = next(iter(subject.scopes))
+        task = re.sub(r"\W+", "-", subject.history.store.origin.task.removesuffix(".xml"))
+        self.rename(f"{task}-{datetime.datetime.now():%Y%m%d-%H%M%S}.zarr")
 
     def rename(self, path: str) -> None:
         """Sets the path in the dialog. What the dialog said about another path is removed."""
-        if path != self._path:
-            self._path, self.query.result, self.query.problem = path, None, ""
+        if path != self.path:
+            self.path, self.query.result, self.query.problem = path, None, ""
 
-    def save(self, path: str, positions: Sequence[int] | None) -> None:
-        """Starts to save the envs at these positions, or all if None, in the background."""
+    def write(self) -> None:
+        """Starts to write the chosen envs, in the background."""
+        subject, path = self._subject, pathlib.Path(self.path.strip())
+        assert subject is not None
+        positions = subject.scopes[self.scope]
 
         def job() -> pathlib.Path:
-            ids = self._history.store.env_ids
-            target = pathlib.Path(path.strip()).expanduser()
-            self._history.save(target, None if positions is None else ids[list(positions)])
-            return target.absolute()
+            # A query says nothing of these two, since a panel would simply ask again.
+            try:
+                return subject.write(path.expanduser(), positions)
+            except (errors.NotInHistoryError, progress.StoppedError) as error:
+                raise errors.Error(str(error) or "It was stopped.") from None
 
-        self.query.result, self.query.problem = None, ""
+        self.query.result, self.query.problem, self.query.is_stopped = None, "", False
+        self._is_outcome_due = True
         self.query.start(job)
 
-    def draw(self, ui: Widgets, label: str, scopes: Scopes) -> None:
-        corner = ui.imgui.GetCursorScreenPos()
-        if ui.button(f"{label}###save", "Write the history to a recording"):
-            task = re.sub(r"\W+", "-", self._history.store.origin.task.removesuffix(".xml"))
-            self.rename(f"{task}-{datetime.datetime.now():%Y%m%d-%H%M%S}.zarr")
-            ui.imgui.OpenPopup("save")
-        ui.imgui.SetNextWindowPos(
-            ui.imgui.Vec2(corner.x, corner.y - ui.em / 4), 0, ui.imgui.Vec2(0.5, 1)
-        )
-        if not ui.imgui.BeginPopup("save"):
-            return
-        names = list(scopes)
-        self._scope = min(self._scope, len(names) - 1)
-        if (picked := ui.choice("scope", names[self._scope], names, 11)) is not None:
-            self._scope = picked
-        path, entered = ui.field("path", self._path, 22)
+    def close(self) -> None:
+        """Finishes a write that has begun, since the rows may exist nowhere else."""
+        if self.query.busy:
+            _LOG.warning("Waiting until %s is written.", self.path.strip())
+        self.query.finish()
+        if self._is_outcome_due and self._outcome:
+            _LOG.warning("%s", self._outcome)
+
+    def draw(self, ui: Widgets) -> str:
+        """Draws the dialog. Returns, once, how a write has ended after the dialog was closed."""
+        imgui = ui.imgui
+        if self._is_appearing:
+            imgui.OpenPopup(_POPUP)
+        if self._subject is not None:
+            width, (x, y) = _WIDTH_EMS * ui.em, self.anchor
+            left = max(min(x - width / 2, imgui.GetIO().DisplaySize.x - width), 0)
+            imgui.SetNextWindowPos(imgui.Vec2(left, y - ui.em / 4), 0, imgui.Vec2(0, 1))
+            imgui.SetNextWindowSize(imgui.Vec2(width, 0))
+            if imgui.BeginPopup(_POPUP):
+                self._draw_form(ui, self._subject)
+                imgui.EndPopup()
+            else:
+                self._subject = None
+        self._is_appearing = False
+        if self.query.busy or not self._is_outcome_due:
+            return ""
+        self._is_outcome_due = False
+        return "" if self.is_open else self._outcome
+
+    @property
+    def _outcome(self) -> str:
+        if self.query.problem:
+            return "Nothing was saved. " + self.query.problem.replace(errors.REPLACING, "")
+        return f"Saved as {self.query.result}" if self.query.result else ""
+
+    def _draw_form(self, ui: Widgets, subject: Subject) -> None:
+        names = list(subject.scopes)
+        if (picked := ui.choice("scope", self.scope, names, 11)) is not None:
+            self.scope = names[picked]
+        if self._is_appearing:
+            ui.focus_next()
+        path, entered = ui.field("path", self.path, 22)
         self.rename(path)
         if entered:
             ui.keep_focus()
         ui.same_line()
-        ready = bool(self._path.strip()) and not self.query.busy
+        ready = bool(self.path.strip()) and not self.query.busy
         if ui.button("Write", enabled=ready) or (entered and ready):
-            self.save(self._path, scopes[names[self._scope]])
+            self.write()
         if self.query.busy:
             ui.text("Writing...", widgets.MUTED)
+            progress_bar.draw(ui, "save", self.query)
         elif self.query.problem:
-            ui.error(self.query.problem.replace(errors.REPLACING, ""))
+            ui.error(self._outcome)
         elif self.query.result:
-            ui.text(f"Saved as {self.query.result}", wrap=True)
-        ui.imgui.EndPopup()
+            ui.text(self._outcome, wrap=True)
+        else:
+            ui.text(self._description(subject), widgets.MUTED, wrap=True)
+        if ui.imgui.IsKeyPressed(ui.imgui.Key.Escape):
+            ui.imgui.CloseCurrentPopup()
+
+    def _description(self, subject: Subject) -> str:
+        store, positions = subject.history.store, subject.scopes[self.scope]
+        envs = store.env_ids if positions is None else store.env_ids[sorted(positions)]
+        suffix = pathlib.Path(self.path.strip()).suffix.lower()
+        whose = f"env {envs[0]}" if len(envs) == 1 else f"{len(envs):,} envs"
+        steps = f"step {subject.step:,}" if suffix == ".png" else f"steps {span(store.steps)}"
+        kind = _RENDERED.get(suffix, "A recording")
+        return f"{kind} of {whose}, {steps}.\nIt can end in .zarr, .zip, {', '.join(_RENDERED)}."

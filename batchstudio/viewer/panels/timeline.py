@@ -3,7 +3,7 @@
 import math
 
 from batchstudio.link.trainer_controls import Mode, TrainerControls
-from batchstudio.viewer.panels import save_dialog, time_axis
+from batchstudio.viewer.panels import time_axis
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import SPEEDS, Controls
 from batchstudio.viewer.ui.painting import Colour
@@ -49,8 +49,11 @@ def _draw_playback_buttons(ui: Widgets, controls: Controls) -> None:
     if controls.trainer is not None:
         _draw_trainer_buttons(ui, controls, controls.trainer)
     ui.same_line()
-    scopes = save_dialog.scopes(controls.selected, controls.grid.positions, controls.readable)
-    controls.saver.draw(ui, widgets.SAVE if is_narrow else f"{widgets.SAVE} Save", scopes)
+    corner = ui.imgui.GetCursorScreenPos()
+    label = widgets.SAVE if is_narrow else f"{widgets.SAVE} Save"
+    if ui.button(f"{label}###save", "Pause, and write a recording, a page or a video"):
+        controls.saver.anchor = corner.x, corner.y
+        controls.start_saving()
     _draw_first_that_fits(ui, [time, f" step {report.step:,}"], None)
     if controls.trainer is not None:
         if controls.trainer.mode is Mode.GONE:

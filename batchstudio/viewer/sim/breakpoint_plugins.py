@@ -87,6 +87,9 @@ class TrainerFollower(BreakpointPlugin):
         self._last_mode, self._last_waiting_hit = trainer.mode, trainer.waiting_hit
         super().__init__(player, given)
         self._last_cursor = player.cursor = player.store.steps[0]
+        if trainer.live:
+            # The window may come from a run's clip that was paused.
+            player.play()
 
     @messages.handler(priority=STEP_PRIORITY - 1)
     def _on_step(self, _: messages.StepEvent) -> None:
@@ -110,6 +113,10 @@ class TrainerFollower(BreakpointPlugin):
         self._last_cursor, self._last_waiting_hit = player.cursor, waiting
         if mode != self._last_mode and mode is Mode.LIVE:
             player.play()
+        elif mode is Mode.LIVE and player.paused:
+            # Otherwise the next press of Play would replace the clip that was paused.
+            trainer.keep_clip()
+            mode = Mode.HOLD
         if mode != self._last_mode and mode is Mode.GONE:
             text = "The trainer has ended or died. Its last clip can be scrubbed and saved."
             _LOG.warning(text)
@@ -117,8 +124,7 @@ class TrainerFollower(BreakpointPlugin):
         if trainer.notices and trainer.is_seen:
             self.handle.send_to_viewer(NoticeEvent(trainer.notices.pop(), _NOTICE_SECONDS))
         self._was_paused, self._last_mode = paused, mode
-        trainer.playing = not player.paused
-        if mode is Mode.LIVE and not player.paused and player.cursor >= store.steps[-1]:
+        if mode is Mode.LIVE and player.cursor >= store.steps[-1]:
             trainer.fetch_next()
 
     def _show_hit(self, env: int, step: int) -> None:

@@ -23,10 +23,10 @@ from batchstudio.viewer.events import (
     RestartEvent,
 )
 from batchstudio.viewer.options import WindowOptions
+from batchstudio.viewer.panels import save_dialog
 from batchstudio.viewer.panels.breakpoint_list import Breakpoints
 from batchstudio.viewer.panels.launcher_list import LauncherList
 from batchstudio.viewer.panels.run_strip import RunStrip
-from batchstudio.viewer.panels.save_dialog import SaveDialog
 from batchstudio.viewer.panels.steering import Steering
 from batchstudio.viewer.scene.grid import Grid
 from batchstudio.viewer.scene.keyframe_camera import KeyframeCamera
@@ -84,7 +84,7 @@ class Controls:
         )
         # While the selected env is shown alone, the envs that the grid had before.
         self._grid_before: list[int] = []
-        self.saver = SaveDialog(self.history)
+        self.saver = workspace.saver
         self.upload_image = viewer.upload_image
         self.branch_problem = ""
         self.ranking = np.zeros(0, int)
@@ -202,24 +202,38 @@ class Controls:
             if mode is Mode.LIVE:
                 self._viewer.send_to_sim(messages.RequestPauseEvent(sim.PauseState.UNPAUSED))
 
-        is_kept = not trainer.live or self.report.paused
-        if is_kept and mode not in (Mode.HOLD, trainer.mode):
+        if not trainer.live and mode not in (Mode.HOLD, trainer.mode):
             self.ask(Loss.CLIP, choose)
         else:
             choose()
 
     def ask(self, loss: Loss, action: Callable[[], None]) -> None:
         """Takes an action that loses rows, once the user agrees. A recording has none to lose."""
-        of_trainer = self.trainer is not None and loss in (Loss.CLIP, Loss.RELOAD)
-        is_branch = self.steppable and self.store.origin.parent is not None
-        if is_branch if loss is Loss.BRANCH else self.steppable or of_trainer:
+        has_rows_to_lose = {
+            Loss.BRANCH: self.steppable and self.store.origin.parent is not None,
+            Loss.COMPARISON: True,
+            Loss.CLIP: self.trainer is not None,
+            # A batch or a trainer's clip may be waiting behind a comparison or a run's clip.
+            Loss.RELOAD: self.steppable or self.trainer is not None or self.report.can_go_back,
+        }
+        if has_rows_to_lose.get(loss, self.steppable):
             self.workspace.question.ask(loss, action)
         else:
             action()
 
+    def start_saving(self) -> None:
+        """Pauses on what is shown, so that it stays, and opens the Save dialog for it."""
+        self.seek(self.report.step)
+        if self.trainer is not None and not self.trainer.paused:
+            # A pause that the trainer has yet to answer would bring another clip.
+            self.trainer.choose(Mode.HOLD)
+        scopes = save_dialog.scopes(self.selected, self.grid.positions, self.readable)
+        self.saver.open(save_dialog.Subject(self.history, self.report.step, self.overlays, scopes))
+
     def go_back(self) -> None:
-        """Leaves a branch, and shows the batch that it was made from."""
-        self.ask(Loss.BRANCH, lambda: self._viewer.send_to_sim(BackEvent()))
+        """Leaves a branch or a comparison, and shows the batch that it was made from."""
+        loss = Loss.COMPARISON if self.store.origin.has_ghost else Loss.BRANCH
+        self.ask(loss, lambda: self._viewer.send_to_sim(BackEvent()))
 
     def select_typed(self, text: str) -> None:
         """Selects the env with the typed index in the whole batch, or sets `env_problem`."""
@@ -277,16 +291,20 @@ class Controls:
         self._viewer.send_to_sim(choice)
 
     def toggle_pause(self) -> None:
+        self._keep_clip()
         state = sim.PauseState.UNPAUSED if self.report.paused else sim.PauseState.NORMAL_PAUSED
         self._viewer.send_to_sim(messages.RequestPauseEvent(state))
 
     def seek(self, step: int) -> None:
+        self._keep_clip()
         self._viewer.send_to_sim(stepping.SeekEvent(step))
 
     def step_back(self) -> None:
+        self._keep_clip()
         self._viewer.send_to_sim(stepping.StepBackEvent())
 
     def step_forward(self) -> None:
+        self._keep_clip()
         self._viewer.send_to_sim(messages.SingleStepEvent())
 
     def set_speed(self, speed: float) -> None:
@@ -312,10 +330,17 @@ class Controls:
         viewer.camera_index = ux.set_camera(viewer.model, viewer.camera, index)
 
     def resume_here(self) -> None:
+        # The cursor must not move on while the question is open.
+        self.seek(self.report.step)
         self.ask(Loss.RESUME, lambda: self._viewer.send_to_sim(stepping.ResumeHereEvent()))
 
     def reset(self) -> None:
         self.ask(Loss.RESET, lambda: self._viewer.send_to_sim(messages.ResetEvent()))
+
+    def _keep_clip(self) -> None:
+        """Holds a trainer's clip at once. The sim thread might do so only after the next came."""
+        if self.trainer is not None:
+            self.trainer.keep_clip()
 
     def _show(self, position: int, count: int, turn_page: bool) -> None:
         """Selects an env and, with `turn_page`, shows the page of `count` envs that has it."""

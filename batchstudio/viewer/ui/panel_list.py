@@ -85,4 +85,3 @@ class Panels:
     def close(self) -> None:
         for panel in self._instances.values():
             panel.close()
-        self._controls.saver.query.close()

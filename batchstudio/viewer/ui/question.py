@@ -17,6 +17,7 @@ class Loss(enum.Enum):
     OPTIONS = "Change this option? All rows but the newest will be lost.", "Change it"
     RESUME = "Step on from the cursor? Every env's rows after it will be lost.", "Resume"
     BRANCH = "Leave this branch? Its rows will be lost, but its settings are kept.", "Leave it"
+    COMPARISON = "Leave this comparison? Its rows will be lost.", "Leave it"
     CLIP = "Replace this clip with the trainer's newest rows? It will be lost.", "Replace it"
 
 

@@ -202,7 +202,7 @@ class Widgets:
         if len(options) > _MAX_UNSEARCHED:
             if imgui.IsWindowAppearing():
                 self._search = ""
-                self._focus(0)
+                self.focus_next()
             self._search, entered = self.field("search", self._search, 14, "Search")
             matches = matching(options, self._search)
             if not matches:
@@ -254,6 +254,10 @@ class Widgets:
     def keep_focus(self) -> None:
         """Gives the keyboard back to the text box that was just drawn, so that it can be mended."""
         self._focus(-1)
+
+    def focus_next(self) -> None:
+        """Gives the keyboard to the text box that is drawn next."""
+        self._focus(0)
 
     def _focus(self, offset: int) -> None:
         self.imgui.SetKeyboardFocusHere(offset)

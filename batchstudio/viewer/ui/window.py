@@ -40,6 +40,7 @@ from batchstudio.viewer.ui.workspace import Workspace
 
 # ImGui takes a few frames to settle its docks.
 _SETTLING_FRAMES = 4
+_OUTCOME_SECONDS = 15.0
 
 
 class _Parts(NamedTuple):
@@ -75,6 +76,7 @@ class Window(plugin.ViewerPlugin):
         self._app: app.App | None = None
         self._docking: docking.Docking | None = None
         self._closing = contextlib.ExitStack()
+        self._closing.callback(self._workspace.saver.close)
         self._parts: _Parts | None = None
         self._model: mujoco.MjModel | None = None
         # The model's path and the number of shown envs that the camera was last framed for.
@@ -227,7 +229,8 @@ class Window(plugin.ViewerPlugin):
                 controls.jump(self._jump.position)
                 self._jump = None
             self._update_panels(self._parts)
-            self._keys_are_taken = self._ui.is_typing or keys.press(self._ui.imgui, controls)
+            is_in_dialog = self._ui.is_typing or controls.saver.is_open
+            self._keys_are_taken = is_in_dialog or keys.press(self._ui.imgui, controls)
             self._parts.mouse.before_studio(self._screen())
             if self._app is None:
                 self._parts.mouse.replaces_studio(self._screen())
@@ -262,6 +265,8 @@ class Window(plugin.ViewerPlugin):
     def _after_gui(self, _: messages.HostGuiEvent) -> None:
         screen = self._screen()
         self._workspace.question.draw(self._ui)
+        if outcome := self._workspace.saver.draw(self._ui):
+            self._on_notice(NoticeEvent(outcome, _OUTCOME_SECONDS))
         if self._parts is not None:
             self._parts.mouse.after_studio()
             self._parts.viewport.draw(self._ui, screen, self._ui.imgui.GetIO().DeltaTime)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from batchstudio.analysis.cross_check.comparison import CrossCheck
 from batchstudio.history.store import Store
+from batchstudio.viewer.panels.save_dialog import SaveDialog
 from batchstudio.viewer.ui.question import Question
 
 
@@ -66,6 +67,7 @@ class Workspace:
     ranking: Ranking | None = None
     branch: BranchSettings = dataclasses.field(default_factory=BranchSettings)
     question: Question = dataclasses.field(default_factory=Question)
+    saver: SaveDialog = dataclasses.field(default_factory=SaveDialog)
     cross_checks: weakref.WeakKeyDictionary[Store, Checked] = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary
     )

@@ -323,16 +323,6 @@ def test_a_full_disk_keeps_the_rows_before_it(tmp_path, counter, monkeypatch):
     assert 20 < len(assert_counted_rows_are_right(tmp_path / "a").steps) < 30
 
 
-def test_the_save_button_writes_the_chosen_envs(tmp_path, show):
-    window = show(slider())
-    saver = window.controls.saver
-    for _ in range(2):
-        saver.save(f" {tmp_path / 'a'} ", [1])
-        window.until(lambda: not saver.query.busy)
-    assert "exists" in saver.query.problem
-    assert bs.open(tmp_path / "a").env_ids == [1]
-
-
 def test_reading_a_recording_loads_no_jax(tmp_path):
     slider().save(tmp_path / "a")
     script = "import batchstudio as b, sys; b.open(sys.argv[1]).frame(0).data; print('jax' in sys.modules)"

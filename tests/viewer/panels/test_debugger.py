@@ -271,8 +271,8 @@ def test_a_trainer_is_watched_held_paused_and_outlived(trainer, show, tmp_path):
     window.until(lambda: "has ended or died" in window.notice)
     window.pause_at(window.report.steps[2])
     assert shows_the_truth(window)
-    controls.saver.save(str(tmp_path / "kept"), controls.grid.positions)
-    window.until(lambda: controls.saver.query.result)
+    controls.start_saving()
+    window.write(tmp_path / "kept", "The shown envs")
     assert bs.open(tmp_path / "kept").steps == window.report.steps
 
 
