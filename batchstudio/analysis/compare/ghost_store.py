@@ -6,6 +6,10 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.analysis.compare.pairing import Pairing
+from batchstudio.history import search
+from batchstudio.history.derived import catalogue
+from batchstudio.history.query import measures
+from batchstudio.history.query.measures import Measure
 from batchstudio.history.schema import state
 from batchstudio.history.schema.channels import DIFFERENCE, GHOST
 from batchstudio.history.schema.layout import Layout
@@ -15,8 +19,8 @@ from batchstudio.history.store import Query, Request, Store, merged
 class GhostStore(Store):
     """The rows of `a`. Each of `b`'s channels is also there, and so is `b - a` of the floats.
 
-    The window's ghost, plots and heat map read those as they read any channel. Unpaired envs and
-    steps are put side by side in their order. Neither store's rows may change.
+    The window's ghost and heat map read those as they read any channel. Unpaired envs and steps
+    are put side by side in their order. Neither store's rows may change.
     """
 
     rows_immutable = True
@@ -34,7 +38,7 @@ class GhostStore(Store):
             n for n in shared if own[n].dtype.kind == "f" and (n == "qpos" or not own[n].shape)
         ]
         # For each added channel: whether it is a difference, and the channel that it is made of.
-        self._added = {GHOST + name: (False, name) for name in shared}
+        self._added = {GHOST + name: (False, name) for name in other}
         self._added |= {DIFFERENCE + name: (True, name) for name in floats}
         fields = own | {new: other[name] for new, (_, name) in self._added.items()}
         count = min(len(a.positions), len(b.positions))
@@ -60,26 +64,48 @@ class GhostStore(Store):
         if channel is not None and channel not in self._added:
             return a.store.request(steps, a.positions[envs], channel)
         is_difference, name = (False, None) if channel is None else self._added[channel]
-        both = [
-            a.store.request(steps, a.positions[envs], name),
-            b.store.request(steps - a.steps.start + b.steps.start, b.positions[envs], name),
-        ]
-        if channel is None:
-            return merged(both, lambda rows: self._joined(*rows))
-        return merged(both, lambda values: _added(is_difference, *values))
+        other = b.store.request(steps - a.steps.start + b.steps.start, b.positions[envs], name)
+        if channel is not None and not is_difference:
+            return other
+        join = _difference if is_difference else self._joined
+        own = a.store.request(steps, a.positions[envs], name)
+        return merged([own, other], lambda both: join(*both))
 
     def request_resume(self, steps: np.ndarray, envs: np.ndarray) -> Request:
         return self._a.store.request_resume(steps, self._a.positions[envs])
+
+    def ghost_values(self, measure: Measure, steps: range, position: int) -> np.ndarray:
+        """Returns a measure of one env's ghost. A derived one is computed with `b`'s own models.
+
+        Raises `Error` if `b` has no such number. Its message is a sentence for a plot's legend.
+        """
+        b, channel = self._b, measure.channel
+        try:
+            shape = catalogue.layout_with(b.store, channel).fields[channel].shape
+        except errors.Error:
+            raise errors.Error(f"The ghost has no {channel}.") from None
+        if measure.component is not None:
+            own_shape = catalogue.layout_with(self, channel).fields[channel].shape
+            name = self.origin.component_names(channel, own_shape or (1,))[measure.component]
+            names = b.store.origin.component_names(channel, shape or (1,))
+            # The other task or model may have the same numbers in another order.
+            if name in names:
+                measure = measure._replace(component=names.index(name))
+            elif shape != own_shape:
+                raise errors.Error(f"The ghost's {channel} has no {name}.")
+        shifted = np.asarray(steps) - self.steps.start + b.steps.start
+        values = search.read(b.store, channel, shifted, b.positions[[position]])
+        return measures.of_array(measure, values)[:, 0]
 
     def _joined(self, own: np.ndarray, other: np.ndarray) -> np.ndarray:
         rows = np.empty(own.shape, self.layout.record)
         for name in self._a.store.layout.fields:
             rows[name] = own[name]
         for new, (is_difference, name) in self._added.items():
-            rows[new] = _added(is_difference, own[name], other[name])
+            rows[new] = _difference(own[name], other[name]) if is_difference else other[name]
         return rows
 
 
-def _added(is_difference: bool, own: np.ndarray, other: np.ndarray) -> np.ndarray:
+def _difference(own: np.ndarray, other: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
-        return (other - own).astype(other.dtype) if is_difference else other
+        return (other - own).astype(other.dtype)

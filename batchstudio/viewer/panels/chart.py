@@ -20,16 +20,20 @@ COLOURS: tuple[Colour, ...] = tuple(
         *((213, 94, 0), (86, 180, 233), (190, 175, 30)),
     )
 )
-_BAND_PIXELS, _LINE_PIXELS = 4, 2
+_BAND_PIXELS, _LINE_PIXELS, _DASH_PIXELS = 4, 2, 5
 _MAX_TOLD = 3
+_MAX_DASHES = 100
 # Values in single precision that differ by this share differ only in their last digit.
 _ROUNDING = 3e-7
 
 
 class Series(NamedTuple):
+    """One line. `ghost_of` names the line whose ghost it is, and such a line is dashed."""
+
     name: str
     values: np.ndarray
     colour: Colour
+    ghost_of: str = ""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,12 +45,14 @@ class Curves:
         series: The lines, each with a value for each step.
         bands: `[steps, 3]`, the batch's low, middle and high percentiles.
         logarithmic: Whether the y axis is logarithmic.
+        notes: Sentences that say which lines are missing, and why.
     """
 
     steps: range
     series: Sequence[Series]
     bands: np.ndarray | None = None
     logarithmic: bool = False
+    notes: Sequence[str] = ()
 
 
 class Chart:
@@ -111,7 +117,7 @@ class Chart:
         if len(named) > _MAX_TOLD:
             distances = np.nan_to_num(np.abs(self._heights[:, index] - y), nan=np.inf)
             named = [curves.series[int(distances.argmin())]]
-            self.emphasised = named[0].name
+            self.emphasised = named[0].ghost_of or named[0].name
         step = curves.steps[index]
         time = f", {time_axis.seconds(step * self._dt, self._dt)}" if self._dt else ""
         lines = [f"{each.name}: {widgets.number(each.values[index])}" for each in named]
@@ -162,7 +168,10 @@ class Chart:
             gap_edges = np.flatnonzero(np.diff(np.isfinite(heights), prepend=True, append=True))
             width = ui.em / (16 if each.colour == widgets.MUTED else 10)
             for run in np.split(np.column_stack([xs, heights]), gap_edges)[::2]:
-                self._lines.append((each.name, paint.points(_thinned(run)), each.colour, width))
+                self._lines += [
+                    (each.ghost_of or each.name, paint.points(piece), each.colour, width)
+                    for piece in (_dashes(_thinned(run)) if each.ghost_of else [_thinned(run)])
+                ]
             if each.name and len(gap_edges):
                 lefts, rights = xs[gap_edges[::2]] - 1, xs[gap_edges[1::2] - 1] + 1
                 top = np.full_like(lefts, area.y)
@@ -211,6 +220,20 @@ def _spans(
     """Groups points into columns `pixels` wide, and returns each one's left, top and bottom."""
     starts = np.unique((xs - xs[0]) // pixels, return_index=True)[1]
     return np.round(xs[starts]), np.fmin.reduceat(tops, starts), np.fmax.reduceat(bottoms, starts)
+
+
+def _dashes(points: np.ndarray) -> list[np.ndarray]:
+    """Cuts a line into dashes of equal length along it. A very long one has longer dashes."""
+    if len(points) < 2:
+        return []
+    along = np.append(0, np.cumsum(np.linalg.norm(np.diff(points, axis=0), axis=1)))
+    dash = max(_DASH_PIXELS, along[-1] / _MAX_DASHES)
+    dashes = []
+    for start in np.arange(0, along[-1], 1.7 * dash):
+        inside = along[(along > start) & (along < start + dash)]
+        stops = [start, *inside, start + dash]
+        dashes.append(np.column_stack([np.interp(stops, along, axis) for axis in points.T]))
+    return dashes
 
 
 def _thinned(points: np.ndarray) -> np.ndarray:

@@ -32,6 +32,7 @@ def draw(ui: Widgets, controls: Controls) -> None:
         if ui.item(f"worse{index}", cells, env == controls.selected_env):
             controls.jump(int(np.searchsorted(controls.store.env_ids, env)), step)
         ui.tip("Go to the step at which the two part")
+    ui.text("Only the scene, the heat map and the plots have the ghost.", widgets.MUTED, wrap=True)
     if controls.report.can_go_back and ui.button(f"{widgets.PREVIOUS} Back to the batch"):
         controls.go_back()
     ui.imgui.Separator()

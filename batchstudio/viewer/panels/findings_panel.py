@@ -142,6 +142,8 @@ class FindingsPanel:
         scope = f"Steps {span(examination.steps)}."
         if env is None and among is not None and len(among) < controls.num_envs:
             scope += f" Only the clip's {len(among)} envs. {controls.way_to_all_envs}"
+        if controls.store.origin.has_ghost:
+            scope += " The ghost is not examined. Open it alone for its findings."
         self.examined = examined = Examined(scope, left_out=examination.left_out)
         if (clip := controls.report.clip) is not None and clip.dip is not None and env is None:
             examined.findings.append(dips.finding(clip.dip))

@@ -12,14 +12,14 @@ def is_image(shape: tuple[int, ...]) -> bool:
     return _colours_last(np.broadcast_to(0, shape)) is not None
 
 
-def pixels(values: np.ndarray) -> np.ndarray:
-    """Returns an image as `[H, W, 3]` bytes. A small one is enlarged, so that it stays sharp.
+def pixels(*images: np.ndarray) -> np.ndarray:
+    """Returns images of one shape side by side, as `[H, W, 3]` bytes.
 
     Bytes and values from 0 to 1 are shown as they are. Others, such as depths, are scaled from the
-    least to the greatest. A value that is not finite is red.
+    least to the greatest of all. A value that is not finite is red. A small image is enlarged, so
+    that it stays sharp.
     """
-    image = _colours_last(values)
-    assert image is not None
+    image = np.hstack([each for each in map(_colours_last, images) if each is not None])
     image = np.broadcast_to(image[..., :3], (*image.shape[:2], 3))
     if image.dtype != np.uint8:
         is_finite = np.isfinite(image).all(axis=2, keepdims=True)

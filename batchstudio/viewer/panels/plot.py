@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from batchstudio.history.schema.channels import DIFFERENCE, GHOST
 from batchstudio.viewer.panels import image_channels
 from batchstudio.viewer.panels.channel_picker import NORM, ChannelPicker
-from batchstudio.viewer.panels.chart import Chart, Curves
+from batchstudio.viewer.panels.chart import Chart, Curves, Series
 from batchstudio.viewer.panels.plot_curves import CurveFetcher
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
@@ -33,7 +34,7 @@ class Plot:
         self.pixels: np.ndarray | None = None
         self._chart = Chart(controls.store.origin.dt)
         self._picture = Picture(controls.upload_image)
-        self._image_bytes = b""
+        self._image_bytes: list[bytes] = []
 
     @property
     def is_image(self) -> bool:
@@ -102,20 +103,47 @@ class Plot:
         if index is None:
             index = self._controls.report.step - curves.steps.start
         index = min(max(index, 0), len(curves.steps) - 1)
+        # A line and its ghost share a row.
+        rows: dict[str, list[Series]] = {}
         for each in curves.series:
-            ui.text(ui.fitted(each.name, ui.room - 4.5 * ui.em), each.colour)
+            rows.setdefault(each.ghost_of or each.name, []).append(each)
+        has_dashes = any(each.ghost_of for each in curves.series)
+        if has_dashes:
+            ui.text("Dashed: the ghost", widgets.MUTED)
+            ui.hint("own / ghost")
+        for name, lines in rows.items():
+            values = {bool(each.ghost_of): widgets.number(each.values[index]) for each in lines}
+            own, ghost = values.get(False, "none"), values.get(True, "none")
+            ui.text(
+                ui.fitted(name, ui.room - (8.5 if has_dashes else 4.5) * ui.em), lines[0].colour
+            )
             if len(curves.series) > 1 and ui.imgui.IsItemHovered():
-                self._chart.emphasised = each.name
-            ui.hint(widgets.number(each.values[index]))
+                self._chart.emphasised = name
+            ui.hint(f"{own} / {ghost}" if has_dashes else own)
+        for note in curves.notes:
+            ui.text(note, widgets.MUTED, wrap=True)
 
     def _draw_image(self, ui: Widgets, max_height: float) -> None:
         controls = self._controls
         cell = controls.report.cells.get(controls.selected)
         if cell is None or controls.selected in controls.report.unread:
             return
-        values = cell.channels[self.picker.channel]
-        if self.pixels is None or values.tobytes() != self._image_bytes:
-            self._image_bytes, self.pixels = values.tobytes(), image_channels.pixels(values)
+        channel = self.picker.channel
+        images = [cell.channels[channel]]
+        if controls.store.origin.has_ghost and not channel.startswith((GHOST, DIFFERENCE)):
+            ghost = cell.channels.get(GHOST + channel)
+            if ghost is not None and ghost.shape == images[0].shape:
+                images.append(ghost)
+                note = "The ghost's is on the right."
+            elif ghost is not None:
+                note = f"The ghost's has another size. Plot {GHOST}{channel} to see it."
+            else:
+                note = f"The ghost has no {channel}."
+            ui.text(note, widgets.MUTED, wrap=True)
+        content = [each.tobytes() for each in images]
+        if content != self._image_bytes:
+            self._image_bytes, self.pixels = content, image_channels.pixels(*images)
+        assert self.pixels is not None
         height, width, _ = self.pixels.shape
         scale = min(ui.room / width, max_height * ui.em / height)
         ui.picture(self._picture.showing(self.pixels), scale * width, scale * height)

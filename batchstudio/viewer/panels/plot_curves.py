@@ -1,22 +1,27 @@
 """Fetches the curves of a plot: one env's values, and the batch's percentiles."""
 
+import dataclasses
+
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.analysis.compare.ghost_store import GhostStore
 from batchstudio.history import search
 from batchstudio.history.derived import catalogue
 from batchstudio.history.derived.reading import Reading
 from batchstudio.history.query import measures
 from batchstudio.history.query.measures import Measure
-from batchstudio.history.schema.channels import GHOST
+from batchstudio.history.schema.channels import DIFFERENCE, GHOST
 from batchstudio.history.store import Query, Store
 from batchstudio.viewer.panels.chart import COLOURS, Curves, Series
 from batchstudio.viewer.ui import widgets
 
 TERMS, METRICS = "(reward terms)", "(all metrics)"
+GROUPS = {TERMS: "metrics/reward/", METRICS: "metrics/"}
+"""The plots of several channels, and what the names of those begin with."""
 
 _PERCENTILES = (5, 50, 95)
-_MAX_STEPS = 600
+_MAX_STEPS, _MAX_SERIES = 600, 48
 # While a batch runs, a plot's lines keep their order and colours for this many steps.
 _STEPS_IN_ORDER = 150
 
@@ -27,7 +32,7 @@ class CurveFetcher:
     def __init__(self) -> None:
         # The percentiles from the last fetch: their cache key, their steps and their values.
         self._bands: tuple[object, range, np.ndarray] = None, range(0), np.zeros((0, 3))
-        self._order: tuple[object, list[int]] = None, []
+        self._order: tuple[object, list[str]] = None, []
 
     def curves(
         self, store: Store, wanted: list[Measure], name: str, position: int, cursor: int
@@ -37,12 +42,6 @@ class CurveFetcher:
         Percentiles are cached, so only those of new steps are requested.
         """
         has_bands = len(wanted) == 1 and len(store.env_ids) > 1
-        names = [
-            each.channel.rpartition("/")[2] if name in (TERMS, METRICS) else name for each in wanted
-        ]
-        ghost = wanted[0]._replace(channel=GHOST + wanted[0].channel)
-        if store.origin.has_ghost and len(wanted) == 1 and ghost.channel in store.layout.fields:
-            wanted, names = [*wanted, ghost], [name, "ghost"]
         store.warm(Query.BANDS, *(each.channel for each in wanted))
         with store.one_moment():
             steps = plotted_steps(store, wanted[0].channel, cursor)
@@ -64,11 +63,12 @@ class CurveFetcher:
             measures.values(each, lambda channel: requests[channel].result())[:, 0]
             for each in wanted
         ]
-        order = list(range(len(values)))
-        if name in (TERMS, METRICS):
-            order = self._by_size(values, (key, position, steps.stop // _STEPS_IN_ORDER))
-        colours = [*COLOURS, *[widgets.MUTED] * len(order)]
-        series = [Series(names[i], values[i], colours[place]) for place, i in enumerate(order)]
+        if name in GROUPS:
+            lines = dict(zip((each.channel for each in wanted), values, strict=True))
+            order_key = key, position, steps.stop // _STEPS_IN_ORDER
+            curves = self._of_group(store, GROUPS[name], steps, lines, order_key)
+        else:
+            curves = _of_one(store, wanted[0], name, steps, position, values[0])
         try:
             bands = (
                 np.concatenate([bands, new_bands.result()]) if new_bands else bands[: len(steps)]
@@ -77,16 +77,57 @@ class CurveFetcher:
             raise
         except errors.Error:
             # A clip kept with the Hold button has the env's rows, but not the whole batch's.
-            return Curves(steps, series)
+            return curves
         self._bands = key, steps, bands
-        return Curves(steps, series, bands if has_bands else None)
+        return dataclasses.replace(curves, bands=bands if has_bands else None)
 
-    def _by_size(self, values: list[np.ndarray], key: object) -> list[int]:
-        """Orders lines by their mean magnitude, the largest first, and again only for a new key."""
+    def _of_group(
+        self, store: Store, start: str, steps: range, lines: dict[str, np.ndarray], key: object
+    ) -> Curves:
+        """Gives each channel a colour, which the dashed line of its ghost shares."""
+        prefix = GHOST if store.origin.has_ghost else ""
         if self._order[0] != key:
-            sizes = np.abs(np.nan_to_num(values, nan=np.inf, posinf=np.inf, neginf=np.inf))
-            self._order = key, np.argsort(-sizes.mean(axis=1), kind="stable").tolist()
-        return self._order[1]
+            # The largest come first, and the order changes only with the key.
+            values = np.array(list(lines.values()))
+            sizes = np.where(np.isfinite(values), np.abs(values), np.inf).mean(axis=1)
+            by_size = (
+                list(lines)[i].removeprefix(prefix) for i in np.argsort(-sizes, kind="stable")
+            )
+            self._order = key, list(dict.fromkeys(by_size))
+        series, notes, order = [], [], self._order[1]
+        colours = [*COLOURS, *[widgets.MUTED] * _MAX_SERIES]
+        for channel, colour in zip(order, colours[:_MAX_SERIES], strict=False):
+            name = channel.removeprefix(start)
+            if channel in lines:
+                series.append(Series(name, lines[channel], colour))
+            if prefix and prefix + channel in lines:
+                series.append(Series(f"{name} (ghost)", lines[prefix + channel], colour, name))
+            elif prefix:
+                notes.append(f"The ghost has no {name}.")
+        if len(order) > _MAX_SERIES:
+            notes.append(f"The {len(order) - _MAX_SERIES:,} smallest are left out.")
+        return Curves(steps, series, notes=notes)
+
+
+def group(store: Store, name: str) -> list[Measure]:
+    """Returns what one of `GROUPS` plots. In a comparison, that includes the ghost's channels."""
+    starts = GROUPS[name], *[GHOST + GROUPS[name]] * store.origin.has_ghost
+    fields = store.layout.fields
+    return [Measure(each) for each in fields if each.startswith(starts) and not fields[each].shape]
+
+
+def _of_one(
+    store: Store, measure: Measure, name: str, steps: range, position: int, values: np.ndarray
+) -> Curves:
+    """Returns the line of one measure, with the ghost's or else the reason why it has none."""
+    own = Series(name, values, COLOURS[0])
+    if not isinstance(store, GhostStore) or measure.channel.startswith((GHOST, DIFFERENCE)):
+        return Curves(steps, [own])
+    try:
+        ghost = store.ghost_values(measure, steps, position)
+    except errors.Error as error:
+        return Curves(steps, [own], notes=[str(error)])
+    return Curves(steps, [own, Series("ghost", ghost, COLOURS[1])])
 
 
 def derived(
@@ -99,9 +140,10 @@ def derived(
         steps = plotted_steps(store, measure.channel, cursor)
         reading = Reading(store, catalogue.find(store, measure.channel), steps, positions)
     values = np.concatenate([measures.of_array(measure, each) for _, each in reading.blocks()])
-    series = Series(name, values[:, np.searchsorted(positions, position)], COLOURS[0])
+    own = values[:, np.searchsorted(positions, position)]
+    curves = _of_one(store, measure, name, steps, position, own)
     bands = measures.percentiles(values[:, np.isin(positions, band)], np.array(_PERCENTILES))
-    return Curves(steps, [series], bands if len(band) > 1 else None)
+    return dataclasses.replace(curves, bands=bands if len(band) > 1 else None)
 
 
 def plotted_steps(store: Store, channel: str, cursor: int) -> range:

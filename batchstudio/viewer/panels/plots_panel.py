@@ -9,13 +9,12 @@ from batchstudio.viewer.panels import image_channels, plot_curves, progress_bar
 from batchstudio.viewer.panels.channel_picker import ChannelPicker, is_offered
 from batchstudio.viewer.panels.chart import COLOURS, Curves
 from batchstudio.viewer.panels.plot import Plot
-from batchstudio.viewer.panels.plot_curves import METRICS, TERMS
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
 from batchstudio.viewer.ui.widgets import Widgets
 from batchstudio.viewer.ui.workspace import Picked
 
-_MAX_PLOTS, _MAX_SERIES = 8, 48
+_MAX_PLOTS = 8
 # A derived channel costs a forward pass for each row, so its band is of this many envs at most.
 _MAX_BAND_ENVS = 32
 
@@ -31,10 +30,8 @@ class PlotsPanel:
     def __init__(self, controls: Controls) -> None:
         self._controls = controls
         store = controls.store
-        scalars = [name for name, field in store.layout.fields.items() if not field.shape]
-        groups = {TERMS: "metrics/reward/", METRICS: "metrics/"}
-        groups = {key: [n for n in scalars if n.startswith(start)] for key, start in groups.items()}
-        self._groups = {key: names[:_MAX_SERIES] for key, names in groups.items() if names}
+        groups = {name: plot_curves.group(store, name) for name in plot_curves.GROUPS}
+        self._groups = {name: members for name, members in groups.items() if members}
         kept = controls.workspace.plots or []
         usable = [each for each in kept if each.channel in self._groups or is_offered(store, each)]
         # These are kept for the history that has them, as after a branch.
@@ -127,5 +124,5 @@ class PlotsPanel:
 
     def _measures(self, picker: ChannelPicker) -> list[Measure]:
         if picker.channel in self._groups:
-            return [Measure(name) for name in self._groups[picker.channel]]
+            return self._groups[picker.channel]
         return [search.measure_of(self._controls.store, picker.channel, picker.component)]
