@@ -110,6 +110,7 @@ def test_a_folder_switches_and_is_compared_without_a_compile(exports, show):
     change = np.mean(episode_of(old)) - np.mean(episode_of(new))
     assert window.report.comparison.reward.difference == pytest.approx(change, abs=1e-5)
     window.controls.go_back()
+    window.agree()
     window.until(lambda: window.controls and window.controls.store is sim.history.store)
 
 
