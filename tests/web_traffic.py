@@ -82,7 +82,7 @@ def main(words):
     ):
         tunnel, page = Tunnel(command.port()), chromium.pages[0]
         page.add_init_script(_DRAW_NOTHING)
-        page.goto(f"http://localhost:{tunnel.port()}/")
+        page.goto(f"http://localhost:{tunnel.port()}/{command.query()}")
         time.sleep(_SETTLING_SECONDS)
         paused = tunnel.kilobytes_in(_MEASURED_SECONDS) / _MEASURED_SECONDS
         print(

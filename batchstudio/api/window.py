@@ -34,7 +34,7 @@ def view(
         viewer: `studio` or `lite` for a window, `web` for a browser, or `auto` for the one that
             suits the display.
         port: The web viewer's port. The default is the first free one from 8080.
-        public: Opens the web viewer to the network. It has no login.
+        public: Opens the web viewer to the network, for those who have its printed address.
         overlays: The overlays that are on at the start, and any `setting=value`.
         plugins: Studio plugins to run beside ours: instances, classes or the paths of files.
         hot_reload: What to reload when its file is saved: `all`, `plugins`, `model` or class names.

@@ -5,14 +5,17 @@ import contextlib
 import io
 import math
 import pathlib
+import types
 from collections.abc import Iterable, Sequence
 
 import mujoco
 import numpy as np
 import trimesh
 import viser
+import websockets.asyncio.server
 from mjviser import conversions
 
+from batchstudio import patching
 from batchstudio.history.frame import Frame
 from batchstudio.history.model.models import Models
 from batchstudio.history.schema import state
@@ -79,9 +82,7 @@ def write(
         copies.append({mesh: np.array(each, INSTANCE) for mesh, each in found.items()})
         marks.append((stage.centre, stage.ground_points.copy(), offsets))
     assert stage is not None
-    # viser can record only what a server sends. This one listens on loopback, and nobody joins.
-    with contextlib.redirect_stdout(io.StringIO()):
-        server = viser.ViserServer("127.0.0.1", 0, verbose=False)
+    server = _server_without_a_port()
     try:
         scene = _Scene(server, models.nominal, stage, envs, copies)
         scene.show(copies[0], *marks[0])
@@ -93,6 +94,19 @@ def write(
     finally:
         with contextlib.redirect_stdout(io.StringIO()):
             server.stop()
+
+
+def _server_without_a_port() -> viser.ViserServer:
+    """Returns a server that listens nowhere. viser can record only what a server sends.
+
+    Any account on the machine could join one that listened, and read the scene.
+    """
+    idle = contextlib.nullcontext(types.SimpleNamespace(server=types.SimpleNamespace(sockets=[])))
+    with (
+        patching.replaced(websockets.asyncio.server, "serve", lambda *_, **__: idle),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        return viser.ViserServer(verbose=False)
 
 
 class _Scene:

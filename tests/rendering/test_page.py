@@ -5,12 +5,14 @@ import shutil
 
 import mujoco
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import batchstudio as bs
 from batchstudio.overlays import registry
+from batchstudio.rendering import page as pages
 from tests.support.running import until
 
 XML = """<mujoco><asset><mesh name="m" vertex="0 0 0 .2 0 0 0 .2 0 0 0 .2"/></asset><worldbody>
@@ -28,6 +30,16 @@ def pixels_of(picture, channel):
     """Returns the rows and the columns at which one of red, green and blue dominates."""
     others = np.delete(picture, channel, axis=2).max(axis=2)
     return np.nonzero(picture[..., channel] > 60 + 2 * others)
+
+
+def test_no_port_is_open_while_a_page_is_written(tmp_path, monkeypatch):
+    def listening():
+        return {each.laddr for each in psutil.Process().net_connections() if not each.raddr}
+
+    before, during = listening(), []
+    monkeypatch.setattr(pages._Scene, "show", lambda *_: during.append(listening() - before))
+    bs.render(rising(), tmp_path / "a.html", steps=[0])
+    assert during == [set(), set()]
 
 
 @pytest.mark.slow

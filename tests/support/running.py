@@ -40,7 +40,7 @@ class Command:
     def __init__(self, folder, *words, program=("-m", "batchstudio"), warp=False, **environment):
         if not warp:
             environment |= WITHOUT_WARP
-        self._log = folder / "output.txt"
+        self.folder, self._log = folder, folder / "output.txt"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 # Tests that run in the background would pass on "ignore" for Ctrl-C.
@@ -72,6 +72,10 @@ class Command:
 
     def port(self):
         return int(self.wait_for(r"http://localhost:(\d+)/")[1])
+
+    def query(self):
+        """Returns the end of the web viewer's address, which has its token."""
+        return self.wait_for(r"http://localhost:\d+/(\?token=\w+)\n")[1]
 
     def interrupt(self, how=signal.SIGINT):
         """Presses Ctrl-C, and returns the exit status."""
@@ -252,6 +256,6 @@ def browser(window):
         page = chromium.new_page(viewport={"width": 1280, "height": 800}, device_scale_factor=0.5)
         page.set_default_timeout(120_000)
         page.add_init_script(_COUNT_STATES)
-        page.goto(f"http://localhost:{window.port()}/")
+        page.goto(f"http://localhost:{window.port()}/{window.query()}")
         yield Browser(page, window)
         chromium.close()

@@ -24,7 +24,10 @@ def cacheable(response: Response, asked: Headers) -> Response:
         "Vary": "Accept-Encoding",
     }
     del headers["Content-Length"]
-    if "immutable" not in headers.get("Cache-Control", ""):
+    if "immutable" in headers.get("Cache-Control", ""):
+        # A proxy must not keep it, or it would answer those who have no token.
+        headers["Cache-Control"] = headers["Cache-Control"].replace("public", "private")
+    else:
         # The browser keeps it, but asks each time, since the same port may serve another model.
         headers["Cache-Control"] = "no-cache"
     if tag in _listed(asked, "If-None-Match"):

@@ -3,7 +3,6 @@
 import dataclasses
 import importlib
 import sys
-import warnings
 from collections.abc import Sequence
 
 from mujoco.studio import endpoints, launch_thread, plugin, viewer_handle, viewer_protocol
@@ -89,6 +88,7 @@ def for_studios_launchers(
     """Returns the plugins for a script that opens the window with one of Studio's launchers."""
     # Studio will import its native viewer for that script, so apply the workarounds first.
     studio_internals.native_viewer_class()
+    web.guard_servers()
     return own_plugins(factory, WindowOptions(overlays=Choice.parse(overlay_names)))
 
 
@@ -107,12 +107,7 @@ def run(factory: BatchFactory, options: WindowOptions) -> None:
         breakpoint_plugins.check(factory.first(), options.breakpoints)
     if options.why:
         print(f"Using --viewer {options.viewer}, since {options.why}.", file=sys.stderr, flush=True)
-    if options.public:
-        warnings.warn(
-            "--public opens the viewer to the network, and it has no login: "
-            "whoever can reach the port can watch and control the simulation.",
-            stacklevel=3,
-        )
+    web.guard_servers()
     viewer_plugins, sim_plugins = plugin.split_plugins(all_plugins(factory, options))
     viewer_class = _viewer_class(options.viewer)
     config = viewer_protocol.ViewerConfig(
@@ -128,7 +123,6 @@ def run(factory: BatchFactory, options: WindowOptions) -> None:
         viewer_protocol.run_viewer_loop(viewer_class(config, endpoint, plugins=viewer_plugins))
 
     with (
-        web.serving(),
         user_plugins.reloading(options.hot_reload),
         launch_thread.launch_thread(show, sim_plugins=sim_plugins) as handle,
     ):

@@ -1,17 +1,26 @@
-"""Studio's web server, closed to other sites and made cheap to use through a tunnel.
+"""Studio's web server, closed to all but its owner and made cheap to use through a tunnel.
 
-Studio checks neither `Origin` nor `Host`. Any page that the user has open could otherwise read
-the model, drive the window or upload a file, even on loopback.
+Studio has no login, and checks neither `Origin` nor `Host`. Any other account on the machine, and
+any page that the user has open, could otherwise read the model, drive the window or upload a file.
+
+Every request must bring the token from the printed address. It is never put in a cookie, because
+a browser sends the cookies of `localhost` to every port, and so to other users' servers.
 """
 
 import asyncio
 import contextlib
 import dataclasses
+import errno
 import functools
 import http
 import ipaddress
+import os
 import re
+import secrets
 import socket
+import stat
+import sys
+import urllib.parse
 from collections.abc import Awaitable, Callable
 
 from mujoco.studio.web import web_server
@@ -24,23 +33,71 @@ from batchstudio import errors
 from batchstudio.viewer.hosts import http_cache
 from batchstudio.viewer.studio_internals import web_page
 
+_USUAL_PORTS = range(8080, 8100)
 # Any port is accepted, because an SSH tunnel may use a different port from the server's.
 _LOOPBACK_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
+_TOKEN_HEADER = "X-Batchstudio-Token"
+# `web_page.js` stores the token for its own host and port. A second tab finds it there.
+_NO_TOKEN = """Open the whole address that batchstudio printed when this viewer started, with the
+<code>?token=</code> at its end. The token is new at every start. Through an SSH tunnel, change only
+the port.
+<script>
+  const page = new URL(location.href), token = localStorage.getItem("batchstudio-token");
+  if (window === top && token && token !== page.searchParams.get("token")) {
+    page.searchParams.set("token", token);
+    location.replace(page);
+  }
+</script>"""
+
+_studios_bind = web_server.bind_public_socket
 
 
 def check_port(port: int | None, public: bool) -> None:
     """Refuses a port that cannot be listened on."""
-    try:
-        web_server.bind_public_socket("::" if public else "127.0.0.1", port or 0).close()
-    except (RuntimeError, OSError) as error:
-        which = f"Port {port} is" if port else "The usual ports, from 8080 up, are"
-        cause = "not open to this user" if isinstance(error, PermissionError) else "in use"
-        raise errors.Error(f"{which} {cause}. Choose another with --port.") from error
+    _listen("::" if public else "127.0.0.1", port or 0).close()
 
 
-def serving() -> contextlib.AbstractContextManager[None]:
-    """Adds our checks, script and compression to every server that Studio starts in the block."""
-    return web_page.wrapped_serve(lambda serve: functools.partial(_serve, serve))
+@functools.cache
+def guard_servers() -> None:
+    """Adds our token, script and compression to every server that Studio starts from now on."""
+    web_page.patch_server(_listen, lambda serve: functools.partial(_serve, serve))
+
+
+class _Listener(socket.socket):
+    """A listening socket that keeps other programs off its port at IPv6's loopback address.
+
+    Browsers and SSH try `localhost` at `::1` first. Whoever listened there would get the token.
+    """
+
+    def __init__(self, host: str, port: int) -> None:
+        super().__init__(fileno=_studios_bind(host, port).detach())
+        self._held = contextlib.ExitStack()
+        if self.getsockname()[0] != "127.0.0.1":
+            return
+        try:
+            twin = self._held.enter_context(socket.socket(socket.AF_INET6))
+            # The option lets this take over from closed connections. Without it, nobody can join.
+            twin.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+            twin.bind(("::1", port))
+            twin.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
+        except OSError as error:
+            # Any other error means that the machine has no IPv6.
+            if error.errno == errno.EADDRINUSE:
+                self.close()
+                raise
+
+    def close(self) -> None:
+        self._held.close()
+        super().close()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Listens on a port, or on the first free one of the usual ports if it is 0."""
+    for candidate in [port] if port else _USUAL_PORTS:
+        with contextlib.suppress(RuntimeError, OSError):
+            return _Listener(host, candidate)
+    which = f"Port {port} is" if port else f"The usual ports, from {_USUAL_PORTS[0]} up, are"
+    raise errors.Error(f"{which} in use, or not open to this user. Choose another with --port.")
 
 
 def _serve(
@@ -53,17 +110,19 @@ def _serve(
     **settings: object,
 ) -> Awaitable[Server]:
     """Calls `serve` with Studio's arguments, and with our hooks around Studio's."""
-    private = ipaddress.ip_address(sock.getsockname()[0]).is_loopback
+    host, port = sock.getsockname()[:2]
+    private, token = ipaddress.ip_address(host).is_loopback, secrets.token_hex(24)
+    _print_address(port, token, private)
 
     async def on_request(connection: ServerConnection, request: Request) -> Response | None:
-        if refusal := _refusal(request.headers, private):
-            return connection.respond(http.HTTPStatus.FORBIDDEN, refusal)
+        if reason := _reason_to_refuse(request, token, private):
+            return _refusal(reason)
         response = process_request(connection, request)
         if response is None or response.status_code != http.HTTPStatus.OK:
             return response
         if response.headers["Content-Type"].startswith("text/html"):
             response = dataclasses.replace(
-                response, body=web_page.with_script(bytes(response.body))
+                response, body=web_page.with_script(bytes(response.body), token)
             )
         # Compressing a large model here would stop the streams of the tabs that are open.
         return await asyncio.to_thread(http_cache.cacheable, response, request.headers)
@@ -78,19 +137,65 @@ def _serve(
         sock=sock,
         process_request=on_request,
         process_response=on_response,
-        create_connection=web_page.DeltaConnection,
+        create_connection=_Connection,
         # This is the quickest level, since it runs on every frame.
         extensions=[ServerPerMessageDeflateFactory(compress_settings={"level": 1})],
         **settings,
     )
 
 
-def _refusal(headers: Headers, private: bool) -> str:
-    """Returns the reason for refusing a request, or an empty string if it is allowed."""
-    host = ",".join(headers.get_all("Host")).lower()
+def _print_address(port: int, token: str, private: bool) -> None:
+    hosts = ["localhost"] if private else ["localhost", socket.getfqdn()]
+    lines = [
+        "The web viewer is running. Ctrl-C stops it. Whoever has this address can control it:",
+        *(f"\n    http://{host}:{port}/?token={token}" for host in dict.fromkeys(hosts)),
+        "",
+    ]
+    # A job's output usually goes to a file that everyone can read.
+    with contextlib.suppress(OSError):
+        output = sys.stdout.fileno()
+        mode = os.fstat(output).st_mode
+        if stat.S_ISREG(mode) and mode & (stat.S_IRGRP | stat.S_IROTH):
+            os.fchmod(output, mode & stat.S_IRWXU)
+            lines.append("This output goes to a file, which now only you can read.")
+    print("\n".join(lines), flush=True)
+
+
+def _reason_to_refuse(request: Request, token: str, private: bool) -> str:
+    """Returns the reason as HTML, or an empty string if the request is allowed."""
+    host = ",".join(request.headers.get_all("Host")).lower()
     if private and not _LOOPBACK_HOST.fullmatch(host):
-        return "This viewer answers only as localhost. Use an SSH tunnel, or start with --public.\n"
+        return "This viewer answers only as localhost. Use an SSH tunnel, or start with --public."
     own = (f"http://{host}", f"https://{host}")
-    if any(origin.lower() not in own for origin in headers.get_all("Origin")):
-        return "This viewer answers only its own page.\n"
-    return ""
+    if any(origin.lower() not in own for origin in request.headers.get_all("Origin")):
+        return "This viewer answers only its own page."
+    query = urllib.parse.parse_qs(request.path.partition("?")[2])
+    given = [*query.get("token", []), *request.headers.get_all(_TOKEN_HEADER)]
+    is_owner = any(each.isascii() and secrets.compare_digest(each, token) for each in given)
+    return "" if is_owner else _NO_TOKEN
+
+
+def _refusal(reason: str) -> Response:
+    body = f"""<!doctype html>
+<title>batchstudio</title>
+<body style="max-width: 36em; margin: 4em auto; font: 16px/1.5 system-ui, sans-serif">
+{reason}
+""".encode()
+    headers = {
+        "Content-Type": "text/html; charset=utf-8",
+        "Content-Length": str(len(body)),
+        "Cache-Control": "no-store",
+        "Connection": "close",
+    }
+    status = http.HTTPStatus.FORBIDDEN
+    return Response(status.value, status.phrase, Headers(headers), body)
+
+
+class _Connection(web_page.DeltaConnection):
+    """A connection that also refuses a request which `websockets` cannot parse, such as a POST."""
+
+    def send_data(self) -> None:
+        # `websockets` would hang up, which an empty write stands for, and give no answer.
+        if self.request is None and self.protocol.writes == [b""]:
+            self.transport.write(_refusal(_NO_TOKEN).serialize())
+        super().send_data()

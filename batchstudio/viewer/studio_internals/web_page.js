@@ -1,10 +1,12 @@
 // Our additions to Studio's web page. `web_page.py` is the server's half.
 //
-// Studio's client is compiled, so this script works through the WebSockets that the client opens.
+// Studio's client is compiled, so this script works through the requests and WebSockets that the
+// client opens.
 (() => {
   "use strict";
 
   const DELTA_TAG = "diff";
+  const TOKEN_HEADER = "X-Batchstudio-Token";
   const AT_REST_AFTER_MS = 1000;
   // The server takes a page that is silent for a second to be hidden.
   const INPUT_AT_REST_MS = 200;
@@ -89,10 +91,30 @@
     history.replaceState(null, "", page);
   }
 
+  // The server wants the token with every request. In a header it is no part of a file's address,
+  // so the browser's cache still serves the next viewer, which has another token.
+  const token = page.searchParams.get("token");
+  const plainFetch = window.fetch;
+  window.fetch = (address, options) =>
+    plainFetch(address, { ...options, headers: { ...options?.headers, [TOKEN_HEADER]: token } });
+  window.XMLHttpRequest = class extends XMLHttpRequest {
+    open(...given) {
+      super.open(...given);
+      this.setRequestHeader(TOKEN_HEADER, token);
+    }
+  };
+  try {
+    // The server's refusal page looks here, for a tab that was opened with no token.
+    localStorage.setItem("batchstudio-token", token);
+  } catch {
+    // The user has turned storage off. This tab works all the same.
+  }
+
   window.WebSocket = class extends WebSocket {
     constructor(address, ...rest) {
       const url = new URL(address);
       if (url.pathname === "/state") url.searchParams.set("deltas", "1");
+      url.searchParams.set("token", token);
       super(url, ...rest);
       sockets[url.pathname] = this;
       this.addEventListener("close", updateNotice);

@@ -1,32 +1,40 @@
 """The server's half of our additions to Studio's web page. `web_page.js` is the page's half."""
 
-import contextlib
 import importlib.resources
+import socket
 import urllib.parse
 from collections.abc import Awaitable, Callable
 from typing import cast
 
 import numpy as np
+from mujoco.studio import web_viewer
 from mujoco.studio.web import web_server
 from websockets.asyncio.server import Server, ServerConnection
-
-from batchstudio import patching
 
 Serve = Callable[..., Awaitable[Server]]
 """The `serve` function of `websockets`."""
 
-_STUDIOS_SCRIPT = b'<script async src="web_client.js">'
+_STUDIOS_SCRIPT = b'<script async src="web_client.js'
+_STUDIOS_ICON = b'href="favicon.ico'
 # No state of Studio's begins with this.
 _DELTA_TAG = b"diff"
 
 
-def wrapped_serve(wrap: Callable[[Serve], Serve]) -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which Studio starts its web server with `wrap(serve)`."""
-    return patching.replaced(web_server, "serve", wrap(web_server.serve))
+def patch_server(
+    listen: Callable[[str, int], socket.socket], wrap: Callable[[Serve], Serve]
+) -> None:
+    """Makes Studio open its port with `listen`, serve with `wrap(serve)`, and print no address."""
+    vars(web_server).update(bind_public_socket=listen, serve=wrap(web_server.serve))
+    web_viewer._print_url_banner = lambda host, port: None
 
 
-def with_script(html: bytes) -> bytes:
-    """Returns a page with our script before Studio's, or as it is if it does not run Studio."""
+def with_script(html: bytes, token: str) -> bytes:
+    """Returns a page with our script before Studio's, or as it is if it does not run Studio.
+
+    The files that the page's tags name get the token here. Our script adds it to other requests.
+    """
+    for link in (_STUDIOS_SCRIPT, _STUDIOS_ICON):
+        html = html.replace(link, link + f"?token={token}".encode())
     script = (
         importlib.resources.files(__name__.rpartition(".")[0]).joinpath("web_page.js").read_bytes()
     )

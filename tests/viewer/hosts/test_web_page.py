@@ -14,7 +14,8 @@ globalThis.window = globalThis;
 let now = 0, notice;
 const sent = [], seen = [];
 Object.defineProperty(globalThis, "performance", {value: {now: () => now}});
-globalThis.location = {href: "http://localhost:9000/"};
+globalThis.location = {href: "http://localhost:9000/?token=t"};
+globalThis.XMLHttpRequest = class {};
 globalThis.history = {replaceState: (_, __, url) => location.href = String(url)};
 globalThis.document = {
   createElement: () => ({style: {}, append(...children) { this.children = children; }}),
@@ -52,7 +53,7 @@ def test_studio_gets_each_state_whole():
         socket.addEventListener("message", ({{data}}) => seen.push([...new Uint8Array(data)]));
         for (const each of {deltas}) socket.receive(new Uint8Array(each).buffer);
     """)
-    assert url == "ws://localhost:9000/state?sid=a&deltas=1"
+    assert url == "ws://localhost:9000/state?sid=a&deltas=1&token=t"
     assert list(map(bytes, seen)) == states
 
 
@@ -84,7 +85,7 @@ def test_a_second_tab_follows_the_camera_says_what_it_is_and_can_take_control():
         ui.close(); roster("none"); said();
         state.close(); said();
     """)
-    assert address == "http://localhost:9000/?camera=follow"
+    assert address == "http://localhost:9000/?token=t&camera=follow"
     assert claiming == controlling == cut_off == ""
     assert "Another tab has the panels" in watching
     assert "no tab controls" in alone

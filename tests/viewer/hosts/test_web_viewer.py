@@ -15,6 +15,7 @@ from mujoco.studio import web_viewer as studios
 
 from batchstudio.viewer.hosts import web
 from batchstudio.viewer.studio_internals import web_viewer
+from tests.viewer.hosts.test_web import printed_token
 
 BALL = "<mujoco><worldbody><body><freejoint/><geom size='{}'/></body></worldbody></mujoco>"
 
@@ -44,7 +45,7 @@ def clock(monkeypatch):
 
 
 @pytest.fixture
-def viewer(clock, monkeypatch, tmp_path):
+def viewer(clock, monkeypatch, tmp_path, capsys):
     """The web viewer of a ball, with as many overlay shapes as a page can take."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(studios.WebViewer, "prepare_next_frame", lambda self: True)
@@ -54,18 +55,20 @@ def viewer(clock, monkeypatch, tmp_path):
         mujoco.mjv_initGeom(shape, mujoco.mjtGeom.mjGEOM_BOX, *parts)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    with web.serving():
-        viewer = web_viewer.WebViewer(
-            viewer_protocol.ViewerConfig(gfx="web", private=True, http_port=port),
-            launch_thread.make_thread_endpoints()[0],
-            model=mujoco.MjModel.from_xml_string(BALL.format(1)),
-            extra_geoms=shapes,
-        )
-        yield viewer
-        viewer.close()
+    web.guard_servers()
+    viewer = web_viewer.WebViewer(
+        viewer_protocol.ViewerConfig(gfx="web", private=True, http_port=port),
+        launch_thread.make_thread_endpoints()[0],
+        model=mujoco.MjModel.from_xml_string(BALL.format(1)),
+        extra_geoms=shapes,
+    )
+    viewer.token = printed_token(capsys)
+    yield viewer
+    viewer.close()
 
 
 def get(viewer, path, **headers):
+    headers["X-Batchstudio-Token"] = viewer.token
     connection = http.client.HTTPConnection("127.0.0.1", viewer.port, timeout=60)
     connection.request("GET", path, headers={k.replace("_", "-"): v for k, v in headers.items()})
     response = connection.getresponse()
@@ -86,7 +89,8 @@ class CountingSocket(socket.socket):
 def connect(viewer, path):
     link = CountingSocket()
     link.connect(("127.0.0.1", viewer.port))
-    return websockets.sync.client.connect(f"ws://127.0.0.1:{viewer.port}{path}", sock=link)
+    address = f"ws://127.0.0.1:{viewer.port}{path}&token={viewer.token}"
+    return websockets.sync.client.connect(address, sock=link)
 
 
 def next_state(page):
@@ -186,6 +190,11 @@ def test_another_model_is_fetched_again(viewer):
     assert get(viewer, "/missing.js").status == 404
 
 
+def test_only_the_browser_may_keep_a_model(viewer):
+    kept = get(viewer, f"/model?crc32={viewer._model_crc32}").headers["Cache-Control"]
+    assert kept.startswith("private") and "immutable" in kept
+
+
 def test_the_page_runs_our_script_before_studios(viewer):
     page = get(viewer, "/").body.decode()
-    assert page.index("Take control") < page.index('src="web_client.js"')
+    assert page.index("Take control") < page.index('src="web_client.js')
