@@ -29,6 +29,9 @@ def test_key_6_goes_through_the_colours_and_restores_the_materials(show, yard, c
         expected = bs.overlays.draw(history.frame(0), [mode]).geom_rgba
         window.until(lambda rgba=expected: (window.viewer.model.geom_rgba == rgba).all())
         assert (window.viewer.model.geom_matid == -1).all()
+        # A browser has its own copy of the model, and gets only what is in the batch's view.
+        sent = window.viewer.batch.view(model).model_fields["geom_rgba"]
+        np.testing.assert_array_equal(sent, [expected] * count)
     window.key(KEY.N6)
     window.frame(3)
     for name in ("geom_rgba", "geom_matid"):

@@ -22,6 +22,14 @@ class Grid(studio_internals.PlacedBatch):
         super().__init__()
         self._measured: tuple[mujoco.MjModel, Footprint] | None = None
 
+    @property
+    def enabled(self) -> bool:
+        """Whether there is an env to draw. Studio would take a batch of one for no batch.
+
+        A browser gets an env's own colours and sizes, and the overlays', only as part of a batch.
+        """
+        return self.nstates > 0
+
     def footprint(self, model: mujoco.MjModel) -> Footprint:
         if self._measured is None or self._measured[0] is not model:
             self._measured = model, Footprint.of(model)
@@ -42,8 +50,8 @@ class Grid(studio_internals.PlacedBatch):
         )
 
     def offsets(self, model: mujoco.MjModel) -> np.ndarray:
-        # Studio draws a batch of one env as a plain simulation, where it stands.
-        if not self.enabled or self.shown_states is None:
+        # A batch of one env is drawn where it stands.
+        if self.nsim == 1 or self.shown_states is None:
             return np.zeros((1, 3), np.float32)
         footprint = self.footprint(model)
         if footprint.is_shared:

@@ -81,7 +81,7 @@ class Viewport:
                 height = footprint.height + 1.5 * anatomy.body_size(model)
                 box = _BOX * [footprint.side, footprint.side, height]
                 # A single env is drawn where it stands.
-                bases = grid.cells(model) + footprint.base if grid.enabled else ground_points
+                bases = grid.cells(model) + footprint.base if grid.nsim > 1 else ground_points
                 points = (bases[:, None] + box).reshape(-1, 3)
                 self._camera.frame(points, screen)
             elif is_alone:
