@@ -39,7 +39,7 @@ def run(parsed: argparse.Namespace) -> None:
         if parsed.tensorboard is not None:
             from batchstudio.api.publishing.tensorboard_board import TensorBoard
 
-            boards.append(TensorBoard(pathlib.Path(parsed.tensorboard).expanduser(), source.path))
+            boards.append(TensorBoard(pathlib.Path(parsed.tensorboard).expanduser()))
             closing.callback(boards[-1].close)
         if parsed.wandb is not None:
             from batchstudio.api.publishing.wandb_board import WeightsAndBiases

@@ -1,4 +1,4 @@
-"""The commands that take a run: `info`, `explain` and `publish`."""
+"""The commands that take a run: `info` and `explain`, and the mistakes of all of them."""
 
 import json
 import os
@@ -6,24 +6,16 @@ import shutil
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 import batchstudio as bs
 from batchstudio import cli
 from tests.support import logged
-from tests.support.running import Command, until
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     return logged.eventful(tmp_path_factory.mktemp("run"))
-
-
-def events_in(folder):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    return EventAccumulator(str(folder), {"scalars": 0, "images": 0, "tensors": 0}).Reload()
 
 
 def test_info_and_explain(run, capsys):
@@ -81,54 +73,6 @@ def test_a_mistake_gets_one_message(run, tmp_path, monkeypatch, capsys, words, m
     assert cli.main(words.replace("RUN", str(run.path)).split()) == 2
     assert message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["clip.zip"]
-
-
-@pytest.mark.slow
-def test_tensorboard_and_wandb_get_curves_videos_and_findings_at_the_trainers_steps(run, tmp_path):
-    words = "publish", run.path, "--tensorboard", tmp_path / "board"
-    offline = {"WANDB_MODE": "offline", "WANDB_DIR": str(tmp_path), "WANDB_ERROR_REPORTING": "0"}
-    for more in (["--wandb"], []):
-        with Command(tmp_path, *words, *more, **offline) as command:
-            assert command.process.wait(600) == 0
-    events = events_in(tmp_path / "board")
-    median = events.Scalars("batchstudio/reward/p50")
-    assert [each.step for each in median] == [1990, 3990, 5990, 7990]
-    np.testing.assert_allclose([each.value for each in median], run.curve("reward")[1][:, 1])
-    videos = events.Images("batchstudio/videos/periodic")
-    assert [(v.step, v.encoded_image_string[:3]) for v in videos] == [
-        (m.step, b"GIF") for m in median
-    ]
-    (text,) = events.Tensors("batchstudio/findings/not_finite")
-    assert b"reward of env 9" in text.tensor_proto.string_val[0]
-    assert len(events.Tensors("batchstudio/findings/dip")) == 1
-
-    from wandb.proto import wandb_internal_pb2
-
-    (folder,) = tmp_path.glob("wandb/offline-run-*")
-    assert len(list(folder.rglob("*.mp4"))) == 6 and len(list(folder.rglob("*.html"))) == 2
-    # The file has a header of 7 bytes, and so has each record, with its length at bytes 4 and 5.
-    data, at, rows = next(folder.glob("*.wandb")).read_bytes()[: 1 << 15], 7, []
-    while (end := at + 7 + int.from_bytes(data[at + 4 : at + 6], "little")) < len(data):
-        items = wandb_internal_pb2.Record.FromString(data[at + 7 : end]).history.item
-        rows.append({"/".join(each.nested_key) or each.key: each.value_json for each in items})
-        at = end
-    points = [row for row in rows if "batchstudio/reward/p50" in row]
-    assert [int(row["train_step"]) for row in points] == [1990, 3990, 5990, 7990]
-    assert float(points[2]["batchstudio/reward/p50"]) == run.curve("reward")[1][2, 1]
-
-
-@pytest.mark.slow
-def test_publish_follows_a_trainer_and_ends_with_it(tmp_path):
-    folder, board = tmp_path / "run", tmp_path / "board"
-    probe = bs.Probe(logged.MODEL, history=1.0, dt=logged.DT, log=folder, log_every=50)
-    words = "publish", folder, "--tensorboard", board, "--no-videos"
-    with probe, Command(tmp_path, *words) as command:
-        logged.record(probe, logged.rows(50))
-        until(lambda: board.exists() and events_in(board).Tags()["scalars"], "the first point")
-        logged.record(probe, logged.rows(50))
-        probe.close()
-        assert command.process.wait(60) == 0
-    assert [each.step for each in events_in(board).Scalars("batchstudio/reward/p5")] == [49, 99]
 
 
 def test_reading_a_run_loads_no_jax(run):

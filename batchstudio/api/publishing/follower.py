@@ -1,20 +1,20 @@
 """Follows a run, and gives its curves, videos and findings to some boards, each thing once."""
 
+import bisect
 import pathlib
 import tempfile
 import time
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections.abc import Mapping, Sequence, Set
+from typing import NamedTuple, Protocol
 
 from batchstudio import errors
 from batchstudio.analysis.explain import dips
 from batchstudio.api import rendering
 from batchstudio.api.runs import Clip, Run
-from batchstudio.history.origin import Tags
 from batchstudio.history.runs import entries
-from batchstudio.history.runs.entries import Point
-from batchstudio.history.runs.index import RunIndex
+from batchstudio.history.runs.entries import Dip, Point
+from batchstudio.history.runs.index import ClipFiles, RunIndex
 from batchstudio.rendering import video
 
 PREFIX = "batchstudio"
@@ -25,15 +25,18 @@ _FRAME_SECONDS = 0.06
 
 
 class Board(Protocol):
-    """A place where people look at training. Its steps are the trainer's.
+    """A place where people look at training. Its steps are those of `_Axis`.
 
     Attributes:
-        published: A key for each thing that it has. The follower adds to it.
+        published: A key for each thing that it has.
         video_suffix: The kind of file in which it takes a video.
     """
 
     published: set[str]
     video_suffix: str
+
+    def begin(self, keys: Set[str]) -> None:
+        """Is called before anything is added, with some keys that no other run has."""
 
     def add_scalars(self, step: int, values: Mapping[str, float]) -> None: ...
 
@@ -41,10 +44,47 @@ class Board(Protocol):
 
     def add_text(self, step: int, name: str, text: str) -> None: ...
 
-    def flush(self) -> None:
-        """Stores what has been added."""
+    def commit(self, key: str) -> None:
+        """Stores what has been added, and adds its key to `published`."""
 
     def close(self) -> None: ...
+
+
+class _Place(NamedTuple):
+    """Where one of the trainer's steps is on a board.
+
+    Attributes:
+        count: The trainer's step.
+        step: The board's step.
+        stride: The most that the trainer's step has grown from one point to the next, so far.
+    """
+
+    count: int = 0
+    step: int = 0
+    stride: int = 0
+
+    def then(self, count: int) -> "_Place":
+        """Returns the place of a step that comes after this one, and not after the next point."""
+        growth = count - self.count
+        if growth < 0:
+            # A trainer that counts from 0 again has made `count` steps since. One that has gone
+            # back to a checkpoint has made about as many as between any two points.
+            growth = min(count, self.stride)
+        return _Place(count, self.step + growth, max(self.stride, growth))
+
+
+class _Axis:
+    """The boards' x axis. It is the trainer's step, except that it goes on when that goes back."""
+
+    def __init__(self, points: Sequence[Point]) -> None:
+        self._steps = [point.step for point in points]
+        self._places = [_Place()]
+        for point in points:
+            self._places.append(self._places[-1].then(_train_step(point)))
+
+    def step_of(self, entry: Point | Dip | ClipFiles) -> int:
+        before = self._places[bisect.bisect_left(self._steps, entry.step)]
+        return before.then(_train_step(entry)).step
 
 
 class Follower:
@@ -54,53 +94,74 @@ class Follower:
         self._run = run
         self._boards = boards
         self._with_videos = with_videos
+        # No board notes these keys, so a later `publish` tries them again.
+        self._failed: set[str] = set()
 
     def publish(self, *, follow: bool) -> None:
         """Publishes what the run has. With `follow`, it goes on until the trainer has ended."""
-        index = self._run.reader.read()
+        has_begun = False
         while True:
-            self._publish_journal(index, is_last=not (follow and index.is_live))
-            # A video takes seconds, so the curves are brought up to date between two of them.
-            clips = (self._run.clip(each) for each in index.clips)
-            clip = next((each for each in clips if self._lacking(_key_of(each))), None)
-            if clip is not None:
-                self._publish_clip(clip)
-            for board in self._boards:
-                board.flush()
-            if clip is None and not (follow and index.is_live):
+            index = self._run.reader.read()
+            is_last = not (follow and index.is_live)
+            if not has_begun and (keys := _own_keys(index)):
+                has_begun = True
+                for board in self._boards:
+                    board.begin(keys)
+            next_read = time.monotonic() + _POLL_SECONDS
+            if has_begun:
+                axis = _Axis(index.points)
+                self._publish_journal(index, axis)
+                for clip in index.clips:
+                    # A video takes seconds, and the curves must not wait for many of them.
+                    has_published = self._publish_clip(clip, axis)
+                    if has_published and not is_last and time.monotonic() > next_read:
+                        break
+            if is_last:
                 return
-            if follow:
-                time.sleep(_POLL_SECONDS if clip is None else 0)
-                index = self._run.reader.read()
+            time.sleep(max(next_read - time.monotonic(), 0))
 
     def _lacking(self, key: str) -> list[Board]:
         return [board for board in self._boards if key not in board.published]
 
-    def _publish_journal(self, index: RunIndex, is_last: bool) -> None:
+    def _publish_journal(self, index: RunIndex, axis: _Axis) -> None:
         # The newest point may still lack some ranks.
-        for point in index.points if is_last or not index.lacks_ranks else index.points[:-1]:
-            for board in self._lacking(key := _key("point", point.step, point.tags)):
-                board.add_scalars(_train_step(point.tags, point.step), _scalars(point))
-                board.published.add(key)
+        for point in index.points[:-1] if index.is_live and index.lacks_ranks else index.points:
+            for board in self._lacking(key := _key(point)):
+                board.add_scalars(axis.step_of(point), _scalars(point))
+                board.commit(key)
         for dip in index.dips:
-            # A dip is published when it is noticed, and again when it is over.
-            for board in self._lacking(key := _key(f"dip to {dip.last}", dip.step, dip.tags)):
-                step = _train_step(dip.tags, dip.step)
-                board.add_text(step, f"{PREFIX}/findings/dip", dips.finding(dip).text)
-                board.published.add(key)
+            for board in self._lacking(key := _key(dip)):
+                board.add_text(axis.step_of(dip), f"{PREFIX}/findings/dip", dips.finding(dip).text)
+                board.commit(key)
 
-    def _publish_clip(self, clip: Clip) -> None:
-        boards, step = self._lacking(_key_of(clip)), _train_step(clip.tags, clip.step)
-        try:
-            for finding in clip.findings() if clip.why == entries.INCIDENT else ():
-                for board in boards:
-                    board.add_text(step, f"{PREFIX}/findings/{finding.kind}", finding.text)
-            if self._with_videos:
-                self._publish_video(clip, boards, step)
-        except errors.Error as error:
-            warnings.warn(f"A clip is left out. {error}", stacklevel=1)
-        for board in boards:
-            board.published.add(_key_of(clip))
+    def _publish_clip(self, files: ClipFiles, axis: _Axis) -> bool:
+        """Publishes a clip's findings and its video. Returns whether a board lacked either."""
+        clip, step = self._run.clip(files), axis.step_of(files)
+        jobs = {_key(files): self._publish_findings} if clip.why == entries.INCIDENT else {}
+        if self._with_videos:
+            # Each rank's part of a clip has a time of its own, and any of them may come first.
+            env = f" {clip.worst_env}" if clip.why == entries.INCIDENT else ""
+            jobs[f"{clip.why} video{env} {clip.step}"] = self._publish_video
+        lacking = {
+            key: boards
+            for key in jobs
+            if key not in self._failed and (boards := self._lacking(key))
+        }
+        for key, boards in lacking.items():
+            try:
+                jobs[key](clip, boards, step)
+            except errors.Error as error:
+                warnings.warn(f"A clip is left out. {error}", stacklevel=1)
+                self._failed.add(key)
+                continue
+            for board in boards:
+                board.commit(key)
+        return bool(lacking)
+
+    def _publish_findings(self, clip: Clip, boards: Sequence[Board], step: int) -> None:
+        for finding in clip.findings():
+            for board in boards:
+                board.add_text(step, f"{PREFIX}/findings/{finding.kind}", finding.text)
 
     def _publish_video(self, clip: Clip, boards: Sequence[Board], step: int) -> None:
         history, envs = clip.history, list(clip.files.envs)
@@ -119,20 +180,25 @@ class Follower:
                 board.add_video(step, f"{PREFIX}/videos/{clip.why}", path, caption)
 
 
-def _key_of(clip: Clip) -> str:
-    env = f" {clip.worst_env}" if clip.why == entries.INCIDENT else ""
-    return _key(f"{clip.why} clip{env}", clip.step, clip.tags)
+def _own_keys(index: RunIndex) -> set[str]:
+    incidents = (clip for clip in index.clips if clip.why == entries.INCIDENT)
+    return set(map(_key, (*index.points, *index.dips, *incidents)))
 
 
-def _key(what: str, step: int, tags: Tags) -> str:
-    # The time tells a new run from a deleted one in the same folder.
-    return f"{what} {step} {tags.get(entries.WALL_TIME)}"
+def _key(entry: Point | Dip | ClipFiles) -> str:
+    if isinstance(entry, Dip):
+        # A dip is published when it is noticed, and again when it is over.
+        what = f"dip to {entry.last} {entry.has_recovered}"
+    else:
+        what = "point" if isinstance(entry, Point) else f"incident {entry.envs[0]}"
+    # The time tells this run from every other, even from a deleted one in the same folder.
+    return f"{what} {entry.step} {entry.tags.get(entries.WALL_TIME)!r}"
 
 
-def _train_step(tags: Tags, step: int) -> int:
+def _train_step(entry: Point | Dip | ClipFiles) -> int:
     """Returns the trainer's own step if it is known, or else the probe's."""
-    own = tags.get(entries.TRAIN_STEP)
-    return round(own) if isinstance(own, int | float) and 0 <= own < 2**63 else step
+    own = entry.tags.get(entries.TRAIN_STEP)
+    return round(own) if isinstance(own, int | float) and 0 <= own < 2**53 else entry.step
 
 
 def _scalars(point: Point) -> dict[str, float]:
@@ -141,4 +207,5 @@ def _scalars(point: Point) -> dict[str, float]:
         for name, found in point.curves.items()
         for percent, value in zip(entries.PERCENTILES, found, strict=True)
     }
+    values[f"{PREFIX}/{entries.TRAIN_STEP}"] = _train_step(point)
     return values | {f"{PREFIX}/episodes/ended/{name}": n for name, n in point.episodes.items()}

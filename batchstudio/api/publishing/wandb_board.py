@@ -3,7 +3,8 @@
 import html
 import os
 import pathlib
-from collections.abc import Mapping
+import secrets
+from collections.abc import Mapping, Set
 
 import wandb
 
@@ -11,21 +12,49 @@ from batchstudio import errors
 from batchstudio.api.publishing.follower import PREFIX
 from batchstudio.history.runs.entries import TRAIN_STEP
 
+# A requeue script, a sweep or the trainer itself sets these for the trainer's run. The last one
+# names the trainer's background process, which ends before we have published its last clips.
+_TRAINERS_VARIABLES = (
+    "WANDB_RUN_ID",
+    "WANDB_RESUME",
+    "WANDB_RESUME_FROM",
+    "WANDB_FORK_FROM",
+    "WANDB_SWEEP_ID",
+    "WANDB_SWEEP_PARAM_PATH",
+    "WANDB_LAUNCH",
+    "WANDB_SERVICE",
+)
+
 
 class WeightsAndBiases:
-    """A `Board` that is a new run there."""
+    """A `Board` that is a new run there. It leaves the trainer's own run alone."""
 
     video_suffix = ".mp4"
 
     def __init__(self, project: str | None, run: pathlib.Path) -> None:
         self.published: set[str] = set()
         name = errors.printable(os.environ.get("WANDB_NAME", run.name))
+        hidden = {each: os.environ.pop(each) for each in _TRAINERS_VARIABLES if each in os.environ}
         try:
-            self._run = wandb.init(project=project, name=name)
+            # The arguments are for a process in which W&B has read the variables already.
+            self._run = wandb.init(
+                project=project,
+                name=name,
+                id=secrets.token_hex(4),
+                resume="never",
+                reinit="create_new",
+                # SageMaker would give it the trainer's id, and the link would take `latest-run`.
+                settings=wandb.Settings(sagemaker_disable=True, symlink=False),
+            )
         except wandb.Error as error:
             raise errors.Error(f"Cannot log to Weights & Biases. {error}") from error
+        finally:
+            os.environ.update(hidden)
         # Its own steps may only grow, and a video comes later than the curves of later steps.
         self._run.define_metric(f"{PREFIX}/*", step_metric=TRAIN_STEP)
+
+    def begin(self, keys: Set[str]) -> None:
+        """Does nothing, since a new run has nothing to go on from."""
 
     def add_scalars(self, step: int, values: Mapping[str, float]) -> None:
         self._run.log({TRAIN_STEP: step, **values})
@@ -36,8 +65,8 @@ class WeightsAndBiases:
     def add_text(self, step: int, name: str, text: str) -> None:
         self._run.log({TRAIN_STEP: step, name: wandb.Html(f"<p>{html.escape(text)}</p>")})
 
-    def flush(self) -> None:
-        """Does nothing, since its own process stores what has been logged."""
+    def commit(self, key: str) -> None:
+        self.published.add(key)
 
     def close(self) -> None:
         self._run.finish()
