@@ -8,6 +8,7 @@ import json
 import os
 import pathlib
 import pstats
+import shutil
 import subprocess
 import tempfile
 
@@ -23,7 +24,7 @@ from batchstudio import cli
 from batchstudio.api.publishing import follower
 from batchstudio.history.runs import entries, folder
 from tests.support import logged
-from tests.support.running import Command, until
+from tests.support.running import ROOT, Command, until
 
 MEDIAN = "batchstudio/reward/p50"
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "0"}
@@ -284,3 +285,12 @@ def test_publish_follows_a_trainer_and_ends_with_it(tmp_path, capsys):
         probe.close()
         assert command.process.wait(60) == 0
     assert steps_of(shown(board)["."][MEDIAN]) == [49, 99]
+
+
+def test_a_follower_that_saw_a_later_rank_first_knows_the_points_as_any_other_does(tmp_path):
+    shutil.unpack_archive(ROOT / "tests" / "history" / "runs" / "run1.zip", tmp_path)
+    first = folder.journal_path(tmp_path, 0, 0, 2)
+    hidden, run = first.rename(tmp_path / "hidden"), bs.Run(tmp_path)
+    assert run.curves
+    hidden.rename(first)
+    assert run.reader.read().points == bs.Run(tmp_path).reader.read().points

@@ -124,7 +124,8 @@ class RunReader:
     def _read_journals(self) -> RunIndex:
         for path in folder.journal_paths(self.path):
             self._journals.setdefault(path, Journal(path))
-        journals = list(self._journals.values())
+        # Entries get the tags of the lowest rank, whichever journal this reader has seen first.
+        journals = sorted(self._journals.values(), key=lambda each: (each.part, each.rank))
         # This is asked first, so that a run which is said to be over has all of its entries.
         is_live = not journals or any(each.refresh().is_live for each in journals)
         for each in journals:
