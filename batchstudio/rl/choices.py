@@ -66,7 +66,7 @@ def keyframe_id(model: mujoco.MjModel, keyframe: str) -> int:
 def policy_path(policy: object) -> pathlib.Path | None:
     """Returns the path of a policy that is a checkpoint or ONNX, and otherwise None."""
     if isinstance(policy, str) and policy not in _BUILT_IN_POLICIES:
-        looks_like_one = os.sep in policy or policy.lower().endswith(policy_files.ONNX_SUFFIX)
+        looks_like_one = os.sep in policy or policy.lower().endswith(policy_files.SUFFIXES)
         if os.path.exists(policy) or (looks_like_one and not references.is_reference(policy)):
             return pathlib.Path(policy).expanduser()
     return pathlib.Path(policy).expanduser() if isinstance(policy, os.PathLike) else None
@@ -77,6 +77,8 @@ def check_policy(policy: object, stochastic: bool, obs_key: str | None) -> None:
     if isinstance(policy, str) and policy.endswith(".py"):
         raise errors.Error(f"Name the function in that file too: --policy {policy}:function.")
     path = policy_path(policy)
+    if path is not None:
+        policy_files.check_not_pytorch(path)
     is_onnx = path is not None and policy_files.is_onnx(path)
     if stochastic and (path is None or is_onnx):
         raise errors.Error("--stochastic is for a checkpoint of Brax's. Give one as --policy.")

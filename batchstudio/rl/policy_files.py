@@ -3,12 +3,19 @@
 import json
 import pathlib
 import re
+import zipfile
 from typing import NamedTuple
 
-from batchstudio import errors
+from batchstudio import checks, errors
 from batchstudio.history.schema.json_text import Json
 
 ONNX_SUFFIX = ".onnx"
+_PYTORCH_SUFFIXES = (".pt", ".pth", ".pt2", ".jit")
+SUFFIXES = (ONNX_SUFFIX, *_PYTORCH_SUFFIXES)
+
+# Before PyTorch wrote zip files, it began each file with a pickle of this number.
+_OLD_PYTORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_HEAD_BYTES = 1 << 20
 
 _CONFIGS = {"ppo_network_config.json": "ppo", "sac_network_config.json": "sac"}
 
@@ -29,13 +36,68 @@ def is_onnx(path: pathlib.Path) -> bool:
     return not has_brax and bool(onnx_files_in(path))
 
 
+def check_not_pytorch(path: pathlib.Path) -> None:
+    """Raises `Error` for a file of PyTorch's, or for a folder that has no other policy."""
+    if path.is_dir():
+        saved = [each for each in path.iterdir() if each.suffix.lower() in _PYTORCH_SUFFIXES]
+        if not saved or is_onnx(path) or _complete(path) or checkpoints_in(path):
+            return
+        path = max(saved, key=_numbers)
+    elif path.suffix.lower() in _PYTORCH_SUFFIXES:
+        checks.check_file("The policy", path)
+    if found := _pytorch_kind(path):
+        kind, fix = found
+        # mjlab exports beside its checkpoints, and Isaac Lab into the folder `exported`.
+        exported = [*onnx_files_in(path.parent / "exported"), *onnx_files_in(path.parent)]
+        offer = f" If {exported[-1]} is this policy's export, give that." if exported else ""
+        raise errors.Error(
+            f"{path} is {kind}, and batchstudio does not run PyTorch. Export it to ONNX with "
+            f"{fix}, and give the .onnx file as --policy.{offer}"
+        )
+
+
+def _pytorch_kind(path: pathlib.Path) -> tuple[str, str] | None:
+    """Returns what a file of PyTorch's is, and how to export it. Nothing in it is unpickled."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+        members = []
+        if head.startswith(b"PK"):
+            with zipfile.ZipFile(path) as archive:
+                members = [name.partition("/")[2] for name in archive.namelist()]
+    except (OSError, zipfile.BadZipFile):
+        return None
+    if "constants.pkl" in members:
+        return "a TorchScript file", (
+            "torch.onnx.export(torch.jit.load(FILE), (obs,), 'policy.onnx', dynamo=False), or "
+            "with the trainer's own exporter if it has memory"
+        )
+    if "archive_format" in members:
+        return (
+            "a file of torch.export",
+            "torch.onnx.export(torch.export.load(FILE), f='policy.onnx')",
+        )
+    if "data.pkl" not in members and _OLD_PYTORCH_MAGIC not in head[:32]:
+        return None
+    # The pickle is the first part of the file and is not compressed, so its keys can be seen.
+    if re.search(rb"(actor|model|student)_state_dict", head) and b"infos" in head:
+        return "a checkpoint of RSL-RL's", (
+            "runner.load(FILE) and runner.export_policy_to_onnx(FOLDER), or Isaac Lab's play.py"
+        )
+    return "a file of torch.save", "torch.onnx.export, after loading it into its network"
+
+
 def onnx_files_in(folder: pathlib.Path) -> list[pathlib.Path]:
     """Returns a folder's ONNX files, by the numbers in their names, and then by their age."""
     named = (path for path in folder.glob("[!.]*") if path.suffix.lower() == ONNX_SUFFIX)
     return sorted(
         (path for path in named if path.is_file()),
-        key=lambda path: (list(map(int, re.findall(r"\d+", path.stem))), path.stat().st_mtime_ns),
+        key=lambda path: (_numbers(path), path.stat().st_mtime_ns),
     )
+
+
+def _numbers(path: pathlib.Path) -> list[int]:
+    return list(map(int, re.findall(r"\d+", path.stem)))
 
 
 def checkpoints_in(folder: pathlib.Path) -> list[pathlib.Path]:

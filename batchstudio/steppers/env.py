@@ -89,6 +89,27 @@ class Env(Protocol):
 ENV_MEMBERS = ("reset", "step", "mj_model", "mjx_model", "dt", "action_size")
 
 
+def why_actions_are_lost(env: Env, is_bare: bool) -> str:
+    """Returns why no action can move anything, with the fix, or "" if one can.
+
+    `is_bare` is whether the action is `ctrl`. Other tasks may apply theirs without an actuator.
+    """
+    if not is_bare:
+        return "" if env.action_size else "this task takes no actions."
+    model = env.mj_model
+    if not model.nu:
+        return (
+            "the model has no actuators. Add an <actuator> section to an MJCF file. A URDF file "
+            "has none, so save it as MJCF first."
+        )
+    if model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_ACTUATION):
+        return 'the model turns its actuators off. Remove actuation="disable" from its <flag>.'
+    groups = model.actuator_group.tolist()
+    if all(group >= 0 and model.opt.disableactuator >> group & 1 for group in groups):
+        return "the model turns its actuators off. Remove actuatorgroupdisable from its <option>."
+    return ""
+
+
 class Actor(abc.ABC):
     """A policy whose weights are kept separate from its function.
 

@@ -2,10 +2,12 @@
 
 import dataclasses
 import time
+import warnings
 
 import numpy as np
 from mujoco.studio import messages, plugin, sim, sim_history
 
+from batchstudio.steppers.env import why_actions_are_lost
 from batchstudio.steppers.overrides import Noise
 from batchstudio.steppers.player import Player
 
@@ -77,6 +79,8 @@ class Stepper(plugin.SimPlugin):
             self.player.speed = controls.speed / 100
         if controls.pause_state != self.controls.pause_state:
             self._set_pause(controls.pause_state)
+        if controls.noise_scale and not self.controls.noise_scale:
+            self._warn_of_lost_noise()
         self.controls = controls
         return True
 
@@ -124,6 +128,13 @@ class Stepper(plugin.SimPlugin):
         # The simulation outlives the window.
         if self.player.batch is not None:
             self.player.batch.noise = Noise()
+
+    def _warn_of_lost_noise(self) -> None:
+        cause = "these rows are only played back. Branch from one to simulate it."
+        if (batch := self.player.batch) is not None:
+            cause = why_actions_are_lost(batch.task.env, batch.task.bare)
+        if cause:
+            warnings.warn(f"The control noise has no effect, because {cause}", stacklevel=1)
 
     def _set_pause(self, state: sim.PauseState) -> None:
         if state == _PLAYING:

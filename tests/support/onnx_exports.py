@@ -60,6 +60,40 @@ class Sorting(torch.nn.Module):
         return torch.cumsum(obs, 1)[:, -1:]
 
 
+class Recurring(torch.nn.Module):
+    """Takes its observation as a window of `steps`, and starts from zeros or from its buffers."""
+
+    def __init__(self, kind, steps, buffered=False):
+        super().__init__()
+        self.layer, self.steps, self.buffered = kind(OBS // steps, 8), steps, buffered
+        self.head = torch.nn.Linear(8, ACTIONS)
+        self.register_buffer("h", torch.zeros(1, 1, 8))
+        self.register_buffer("c", torch.zeros(1, 1, 8))
+
+    def forward(self, obs):
+        state = (self.h, self.c) if self.buffered else None
+        return self.head(self.layer(obs.reshape(self.steps, 1, -1), state)[0][-1])
+
+
+class Unrolled(Recurring):
+    def forward(self, obs):
+        state = None
+        for row in obs.reshape(self.steps, 1, 1, -1):
+            output, state = self.layer(row, state)
+        return self.head(output[0])
+
+
+class Remembering(Recurring):
+    input_names, output_names = ("obs", "h_in"), ("actions", "h_out")
+
+    def get_dummy_inputs(self):
+        return torch.zeros(1, OBS), torch.zeros(1, 1, 8)
+
+    def forward(self, obs, h):
+        output, h = self.layer(obs[None], h)
+        return self.head(output[0]), h
+
+
 torch.manual_seed(0)
 nn = torch.nn
 for step in (50, 100):
@@ -87,3 +121,19 @@ export("unknown", Sorting())
 broken = Squashed()
 broken.layers[0].weight.data[0, :2] = torch.nan
 export("nan", broken)
+for kind in (nn.LSTM, nn.GRU, nn.RNN):
+    export(f"forgetful_{kind.__name__}", Recurring(kind, 1))
+export("buffered_LSTM", Recurring(nn.LSTM, 1, buffered=True))
+export("window", Recurring(nn.LSTM, 2))
+export("unrolled", Unrolled(nn.GRU, 2))
+export("rnn", Remembering(nn.RNN, 1))
+
+(FOLDER / "run").mkdir()
+weights = Squashed().state_dict()
+checkpoint = {"actor_state_dict": weights, "optimizer_state_dict": {}, "iter": 9, "infos": None}
+for step in (9, 10):
+    torch.save(checkpoint, FOLDER / "run" / f"model_{step}.pt")
+torch.save(checkpoint, FOLDER / "old.pt", _use_new_zipfile_serialization=False)
+torch.save(weights, FOLDER / "series" / "weights.pth")
+torch.jit.trace(Squashed(), torch.zeros(1, OBS)).save(FOLDER / "script.pt")
+torch.export.save(torch.export.export(Squashed(), (torch.zeros(1, OBS),)), FOLDER / "program.pt2")

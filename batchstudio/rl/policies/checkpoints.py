@@ -15,7 +15,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.history.recording import plain_paths
 from batchstudio.rl import policy_files
-from batchstudio.rl.policies.stored_policy import StoredPolicy
+from batchstudio.rl.policies.stored_policy import StoredPolicy, check_finite
 from batchstudio.steppers.env import Memory
 
 _Shapes: TypeAlias = "tuple[int, ...] | dict[str, _Shapes]"
@@ -39,7 +39,7 @@ class CheckpointPolicy(StoredPolicy):
                 "Load it in a function of yours, and give that as --policy file.py:function."
             ) from error
         self.params = _weights(self.path)
-        self._check_weights(jax.tree.leaves(self.params))
+        check_finite(self.path, self._in_use(self.params))
 
     def offered(self) -> list[pathlib.Path]:
         return policy_files.checkpoints_in(self.path.parent)
@@ -52,8 +52,8 @@ class CheckpointPolicy(StoredPolicy):
                 f"The checkpoint {path} has another network than {self.path}. "
                 "Start again with it as --policy."
             )
+        check_finite(path, self._in_use(params))
         self.path, self.params = path, params
-        self._check_weights(jax.tree.leaves(params))
 
     def act(
         self, params: Any, obs: Any, memory: Memory, rng: jax.Array
@@ -61,7 +61,7 @@ class CheckpointPolicy(StoredPolicy):
         wanted, given = self._obs_shapes, _shapes_of(obs)
         if isinstance(wanted, dict):
             # The critic may have had observations that the policy never sees.
-            key = self._config["network_factory_kwargs"].get("policy_obs_key", "state")
+            key = self._obs_key
             fits = isinstance(given, dict) and given.get(key) == wanted.get(key)
         else:
             fits = given == wanted
@@ -72,6 +72,20 @@ class CheckpointPolicy(StoredPolicy):
                 f"{_text(given)} and {self._action_size}. Give the --env that it was trained on."
             )
         return self._make_policy(params, deterministic=not self._stochastic)(obs, rng)[0], memory
+
+    @property
+    def _obs_key(self) -> str:
+        """The observation that the policy takes, if the task has a dict of them."""
+        return self._config["network_factory_kwargs"].get("policy_obs_key", "state")
+
+    def _in_use(self, params: Any) -> list[np.ndarray]:
+        """Returns the weights that the action depends on. The normaliser has the critic's too."""
+        normaliser, network = params
+        moments = (
+            [normaliser.mean, normaliser.std] if self._config["normalize_observations"] else []
+        )
+        own = [each.get(self._obs_key) if isinstance(each, Mapping) else each for each in moments]
+        return jax.tree.leaves((own, network))
 
 
 def _weights(path: pathlib.Path) -> Any:

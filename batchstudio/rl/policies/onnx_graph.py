@@ -2,7 +2,7 @@
 
 import inspect
 import pathlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -14,6 +14,8 @@ from batchstudio import checks, errors
 from batchstudio.rl.policies.onnx_operators import DEFAULTS, OPERATORS, Value
 
 _MAX_BYTES = 1 << 30
+# Where each recurrent operator has its initial state among its inputs.
+_STATE_INPUTS = {"LSTM": (5, 6), "GRU": (5,), "RNN": (5,)}
 
 
 class _Node(NamedTuple):
@@ -30,10 +32,13 @@ class Graph:
         obs: The shape of each input that is an observation. An axis of no fixed size has 1.
         memory: The same for each input `X_in` that has an output `X_out`.
         weights: The constants that are floats, in the order of their first use.
+        metadata: What the exporter has noted in the file.
     """
 
     def __init__(self, path: pathlib.Path) -> None:
-        graph = _read(path)
+        model = _read(path)
+        graph, self._path = model.graph, path
+        self.metadata = {each.key: each.value for each in model.metadata_props}
         stored = {each.name: numpy_helper.to_array(each) for each in graph.initializer}
         inputs = {each.name: _shape(each) for each in graph.input if each.name not in stored}
         outputs = [each.name for each in graph.output]
@@ -58,12 +63,12 @@ class Graph:
         self._whole_numbers = {n: v for n, v in constants.items() if v.dtype.kind != "f"}
         self._weight_names = [name for name in constants if name not in self._whole_numbers]
         self.weights = [constants[name] for name in self._weight_names]
+        self._forgetful = _forgetful(self._nodes, inputs)
 
     def learnt_weights(self) -> list[np.ndarray]:
-        """Returns the weights without the bounds of a `Clip`, which may well be infinite."""
-        bounds = {
-            name for node in self._nodes if node.operator == "Clip" for name in node.inputs[1:]
-        }
+        """Returns the weights without limits and masks, which may well be infinite."""
+        limiting = ("Clip", "Greater", "Max", "Min", "Where")
+        bounds = {name for node in self._nodes if node.operator in limiting for name in node.inputs}
         return [
             w
             for name, w in zip(self._weight_names, self.weights, strict=True)
@@ -95,26 +100,52 @@ class Graph:
         with jax.ensure_compile_time_eval():
             for node in self._nodes:
                 given = [values[name] for name in node.inputs]
+                # A layer that runs over a window of observations needs no memory.
+                if node in self._forgetful and len(given[0]) == 1:
+                    raise errors.Error(
+                        f"The {node.operator} layer of {self._path} has no input for its memory, "
+                        "so it would forget everything at each step, and act as another policy. "
+                        "Export it with its state as inputs and outputs, such as h_in and h_out, "
+                        "as RSL-RL's export_policy_to_onnx does."
+                    )
                 found = OPERATORS[node.operator](*given, **node.attributes)
                 results = found if isinstance(found, tuple) else (found,)
                 values |= {name: v for name, v in zip(node.outputs, results, strict=False) if name}
         return [values[name] for name in self._outputs]
 
 
-def _read(path: pathlib.Path) -> onnx.GraphProto:
+def _read(path: pathlib.Path) -> onnx.ModelProto:
     checks.check_file("The policy", path)
     if path.stat().st_size > _MAX_BYTES:
         raise errors.Error(f"{path} is larger than 1 GiB, which is too large for a policy.")
     try:
-        graph = onnx.load(path, format="protobuf").graph
+        model = onnx.load(path, format="protobuf")
     except Exception as error:
         raise errors.Error(
             f"{path} is cut off, is not an ONNX file, or lacks the file of weights beside it. "
             f"{errors.describe(error)}"
         ) from error
-    if not graph.output:
+    if not model.graph.output:
         raise errors.Error(f"{path} is empty or cut off. Copy it again.")
-    return graph
+    return model
+
+
+def _forgetful(nodes: Sequence[_Node], inputs: Iterable[str]) -> list[_Node]:
+    """Returns the recurrent layers that start from a fixed state, and hand theirs to no other."""
+    # The values that each value is computed from. PyTorch shapes its zeros after the observation,
+    # so a value's shape does not count.
+    sources = {name: {name} for name in inputs}
+    given, handed_on, fixed = set(sources), set(), []
+    for node in nodes:
+        reads = [] if node.operator == "Shape" else node.inputs
+        origins = set().union(*(sources.get(name, ()) for name in reads))
+        sources |= {name: origins | {name} for name in node.outputs if name}
+        for place in _STATE_INPUTS.get(node.operator, ()):
+            state = sources.get(node.inputs[place], set()) if place < len(node.inputs) else set()
+            handed_on |= state
+            if not state & given:
+                fixed.append(node)
+    return [node for node in fixed if not handed_on.intersection(node.outputs)]
 
 
 def _next(name: str) -> str:
@@ -148,8 +179,8 @@ def _checked(node: onnx.NodeProto, path: pathlib.Path) -> _Node:
         raise errors.Error(f"{path} uses the ONNX operator {name}, which batchstudio lacks. {fix}")
     attributes = {each.name: _attribute(each) for each in node.attribute}
     for key, default in DEFAULTS.items():
-        # A GRU has only the first two of an LSTM's activations.
-        if attributes.get(key) in (default, [b"Sigmoid", b"Tanh"]):
+        # A GRU has only the first two of an LSTM's activations, and an RNN only the last.
+        if attributes.get(key) in (default, [b"Sigmoid", b"Tanh"], [b"Tanh"]):
             del attributes[key]
     if name == "Split":
         attributes["num_outputs"] = len(node.output)

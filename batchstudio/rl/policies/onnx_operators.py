@@ -135,6 +135,19 @@ def _gru(
     return _recur(cell, x, (w, r, b), (h,))
 
 
+def _rnn(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: None = None,
+    h: Value | None = None,
+    *,
+    hidden_size: int,
+) -> tuple[Value, ...]:
+    return _recur(lambda from_x, from_h, _: [jnp.tanh(from_x + from_h)], x, (w, r, b), (h,))
+
+
 OPERATORS: dict[str, Callable[..., Value | tuple[Value, ...]]] = {
     "Abs": jnp.abs,
     "Add": jnp.add,
@@ -168,6 +181,7 @@ OPERATORS: dict[str, Callable[..., Value | tuple[Value, ...]]] = {
     "Mul": jnp.multiply,
     "Neg": jnp.negative,
     "Pow": jnp.power,
+    "RNN": _rnn,
     "Reciprocal": jnp.reciprocal,
     "ReduceMean": lambda x, axes=None, keepdims=1: jnp.mean(
         x, None if axes is None else _ints(axes), keepdims=bool(keepdims)

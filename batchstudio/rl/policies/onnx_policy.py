@@ -11,7 +11,9 @@ import jax.numpy as jnp
 
 from batchstudio import checks, errors
 from batchstudio.rl import policy_files
-from batchstudio.rl.policies.stored_policy import StoredPolicy
+from batchstudio.rl.policies import onnx_metadata
+from batchstudio.rl.policies.stored_policy import StoredPolicy, check_finite
+from batchstudio.steppers.env import Env
 
 if TYPE_CHECKING:
     from batchstudio.rl.policies.onnx_graph import Graph
@@ -22,10 +24,11 @@ _Arrays = dict[str, jax.Array]
 class OnnxPolicy(StoredPolicy):
     """Runs an ONNX file inside the step. Its memory starts each episode as zeros."""
 
-    def __init__(self, path: pathlib.Path, action_size: int, obs_key: str | None) -> None:
+    def __init__(self, path: pathlib.Path, env: Env, obs_key: str | None) -> None:
         """`path` is a file, or a folder whose newest file is taken."""
         self.newest_wanted = path.is_dir()
-        self._action_size, self._obs_key = action_size, obs_key
+        self._env, self._obs_key = env, obs_key
+        self._fitting_metadata: dict[str, str] = {}
         self._adopt(*_read(path))
 
     def offered(self) -> list[pathlib.Path]:
@@ -48,17 +51,21 @@ class OnnxPolicy(StoredPolicy):
         graph = self._graph
         inputs = {name: self._input(obs, name, shape) for name, shape in graph.obs.items()}
         action, *remembered = map(jnp.asarray, graph.run(params, inputs | memory))
-        if action.size != self._action_size:
+        if action.size != self._env.action_size:
             raise errors.Error(
                 f"{self.path} is for another task: it gives {action.size} actions, but this task "
-                f"takes {self._action_size}. Give the --env that it was trained on."
+                f"takes {self._env.action_size}. Give the --env that it was trained on."
             )
         pairs = zip(graph.memory.items(), remembered, strict=True)
         return action.ravel(), {name: value.reshape(shape) for (name, shape), value in pairs}
 
     def _adopt(self, path: pathlib.Path, graph: "Graph") -> None:
+        check_finite(path, graph.learnt_weights())
+        # The check compiles, and the files of one run all have the same metadata.
+        if graph.metadata != self._fitting_metadata:
+            onnx_metadata.check(path, graph.metadata, self._env)
+            self._fitting_metadata = graph.metadata
         self.path, self._graph, self.params = path, graph, jax.device_put(graph.weights)
-        self._check_weights(graph.learnt_weights())
 
     def _input(self, obs: Any, name: str, shape: tuple[int, ...]) -> jax.Array:
         """Returns the observation that an input of the network takes."""

@@ -1,5 +1,6 @@
 """Turns the value of `--policy` into an `Actor`."""
 
+import warnings
 from typing import Any
 
 import jax
@@ -8,7 +9,9 @@ import jax.numpy as jnp
 from batchstudio import errors
 from batchstudio.rl import choices, policy_files, references
 from batchstudio.rl.policies import checkpoints, onnx_policy
-from batchstudio.steppers.env import Actor, Env, Memory, Policy, Recurrent
+from batchstudio.rl.tasks.model_task import ModelTask
+from batchstudio.rl.tasks.replay_task import ReplayTask
+from batchstudio.steppers.env import Actor, Env, Memory, Policy, Recurrent, why_actions_are_lost
 from batchstudio.steppers.recipe import PolicySpec
 from batchstudio.user_code import user_errors
 
@@ -51,9 +54,12 @@ def resolve(
 ) -> Actor:
     """Returns the actor for `policy`. None means the task's own controller, or else `zero`."""
     choices.check_policy(policy, stochastic, obs_key)
+    is_bare = isinstance(env, ModelTask | ReplayTask)
+    if policy not in (None, "zero") and (cause := why_actions_are_lost(env, is_bare)):
+        warnings.warn(f"The policy has no effect, because {cause}", stacklevel=4)
     path = choices.policy_path(policy)
     if path is not None and policy_files.is_onnx(path):
-        return onnx_policy.OnnxPolicy(path, env.action_size, obs_key)
+        return onnx_policy.OnnxPolicy(path, env, obs_key)
     if path is not None:
         return checkpoints.CheckpointPolicy(path, env.action_size, stochastic)
     policy = getattr(env, "controller", "zero") if policy is None else policy

@@ -28,7 +28,7 @@ def with_obs(state):
     return {"obs": state.obs}
 
 
-def save(folder, step, algorithm="ppo", obs=None, actions=1, **network):
+def save(folder, step, algorithm="ppo", obs=None, actions=1, diverged=None, **network):
     """Saves random weights as Brax's trainer does, and returns Brax's policy for them."""
     from brax.training.acme import running_statistics, specs
 
@@ -40,6 +40,8 @@ def save(folder, step, algorithm="ppo", obs=None, actions=1, **network):
     spec = jax.tree.map(lambda x: specs.Array(x.shape, jnp.dtype("float32")), obs)
     key = jax.random.PRNGKey(step)
     seen = jax.tree.map(lambda x: 0.1 + 0.3 * jax.random.normal(key, (50, *x.shape)), obs)
+    if diverged:
+        seen[diverged] *= np.nan
     normaliser = running_statistics.update(running_statistics.init_state(spec), seen)
     factory = functools.partial(getattr(networks, f"make_{algorithm}_networks"), **network)
     size = len(obs) if algorithm == "sac" else jax.tree.map(lambda x: x.shape, obs)
@@ -165,12 +167,35 @@ def test_braxs_own_loader_fails_on_its_own_checkpoint(tmp_path):
         checkpoint.load_policy(tmp_path / "000000000001")
 
 
-def test_weights_that_are_not_finite_are_said_to_be_so(tmp_path):
+def test_weights_that_are_not_finite_are_refused_and_the_running_ones_stay(tmp_path):
     save(
         tmp_path,
         100,
         policy_network_kernel_init_fn=jax.nn.initializers.constant,
         policy_network_kernel_init_kwargs={"value": np.nan},
     )
-    with pytest.warns(UserWarning, match="000000000100 are not finite"):
+    with pytest.raises(bs.Error, match="000000000100 are not finite"):
         bs.Simulation(Drifting(), num_envs=1, policy=tmp_path)
+    sound = save(tmp_path, 50)
+    sim = bs.Simulation(Drifting(), num_envs=5, policy=tmp_path / "000000000050", channels=with_obs)
+    with pytest.raises(bs.Error, match="000000000100 are not finite"):
+        sim.load_checkpoint(tmp_path)
+    assert_acts_as(sim, sound)
+
+
+def test_a_nan_that_only_the_critic_saw_does_not_refuse_the_policy(tmp_path):
+    class Privileged(Drifting):
+        def reset(self, rng):
+            state = super().reset(rng)
+            return state._replace(obs={"state": state.obs})
+
+        def step(self, state, action):
+            return state
+
+    obs = {"state": jnp.zeros(4), "critic": jnp.zeros(2)}
+    brax_policy = save(tmp_path, 1, obs=obs, diverged="critic")
+    sim = bs.Simulation(Privileged(), num_envs=1, policy=tmp_path)
+    sim.step(1)
+    seen = {"state": sim.history.read("obs/state")[0]}
+    assert np.isfinite(brax_policy(seen)).all()
+    np.testing.assert_allclose(sim.history.read("action")[1], brax_policy(seen), atol=1e-5)

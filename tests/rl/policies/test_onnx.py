@@ -1,5 +1,6 @@
 """Files that PyTorch and RSL-RL's exporter write, against onnxruntime."""
 
+import shutil
 import subprocess
 
 import numpy as np
@@ -64,6 +65,9 @@ def episode_of(path, sign=1):
         *(f"{kind}_{way}" for kind in ("mlp", "lstm", "gru") for way in ("traced", "dynamo")),
         "opset11",
         "activations",
+        "window",
+        "unrolled",
+        "rnn",
     ],
 )
 def test_it_acts_as_onnxruntime_does_and_forgets_with_each_episode(exports, name):
@@ -122,11 +126,37 @@ def test_a_file_that_cannot_be_run_is_refused_with_the_cause(exports, tmp_path):
         tmp_path / "cut.onnx": "is cut off",
         tmp_path / "empty.onnx": "is empty",
         "absent.onnx": "does not exist",
+        exports / "nan.onnx": "are not finite, with NaN or infinity in 2",
     }.items():
         with pytest.raises(bs.Error, match=message):
             bs.Simulation(Fixed(), policy=path)
-    with pytest.warns(UserWarning, match="are not finite, with NaN or infinity in 2"):
-        bs.Simulation(Fixed(), policy=exports / "nan.onnx", num_envs=1)
+
+
+@pytest.mark.parametrize(
+    "name", ["forgetful_LSTM", "forgetful_GRU", "forgetful_RNN", "buffered_LSTM"]
+)
+def test_a_recurrent_layer_with_no_memory_input_is_refused(exports, name):
+    layer = name.partition("_")[2]
+    with pytest.raises(bs.Error, match=f"The {layer} layer of .* has no input for its memory"):
+        bs.Simulation(Fixed(), policy=exports / f"{name}.onnx")
+
+
+def test_a_file_of_pytorchs_is_named_for_what_it_is(exports, tmp_path):
+    shutil.copy(exports / "script.pt", tmp_path / "renamed.onnx")
+    (tmp_path / "notes.pt").write_text("Not weights.")
+    for path, message in {
+        exports / "script.pt": r"is a TorchScript file.*torch\.jit\.load",
+        tmp_path / "renamed.onnx": "is a TorchScript file",
+        exports / "program.pt2": r"is a file of torch\.export",
+        exports / "run/model_9.pt": "is a checkpoint of RSL-RL's.*export_policy_to_onnx",
+        exports / "run": r"model_10\.pt is a checkpoint of RSL-RL's",
+        exports / "old.pt": "is a checkpoint of RSL-RL's",
+        exports / "series/weights.pth": r"is a file of torch\.save.*If .*model_100\.onnx is",
+        tmp_path / "notes.pt": r"A policy in one file must be an \.onnx",
+        "absent.pt": "does not exist",
+    }.items():
+        with pytest.raises(bs.Error, match=message):
+            bs.Simulation(Fixed(), policy=path)
 
 
 def test_a_folder_whose_newest_file_is_unfinished_starts_with_the_one_before(exports, tmp_path):
