@@ -23,6 +23,7 @@ from batchstudio.steppers import breakpoints, compiling, sharding
 from batchstudio.steppers import launchers as launching
 from batchstudio.steppers import options as model_options
 from batchstudio.steppers.batch import Batch
+from batchstudio.steppers.engines import backends
 from batchstudio.steppers.env import ChannelFunction, Env, Policy, Recurrent
 from batchstudio.steppers.launchers import Launcher
 from batchstudio.steppers.randomised import Randomised, Randomize
@@ -41,7 +42,7 @@ class Simulation:
         task: A built-in or Playground name, a model file, `module:factory`, an `MjModel` or
             an `Env`.
         backend: `mjx`, `warp`, or `mujoco` for C MuJoCo. The default is the one that an `Env` was
-            built for, or `mjx`.
+            built for, or `mjx`. If MJX would ignore a part of the model's physics, it is `mujoco`.
         num_envs: The default is 32 on a CPU or with C MuJoCo, and 4,096 on an accelerator.
         history: The least number of simulated seconds that the ring keeps.
         seed: Env `i` is first reset with `split(PRNGKey(seed), num_envs)[i]`.
@@ -202,12 +203,15 @@ class BatchSimulation(Simulation):
 def build_batch(recipe: Recipe, loaded_model: mujoco.MjModel | None = None) -> Batch:
     """Compiles a recipe's batch. If its task is a model file that is loaded, give the model too."""
     env_sharding = sharding_of(recipe)
-    if idle := idle_card():
-        card, fix = idle
-        warnings.warn(f"JAX runs on the CPU, not on the {card}. Run: {fix}", stacklevel=3)
     with compiling.disk_cache():
         loaded = recipe if loaded_model is None else dataclasses.replace(recipe, task=loaded_model)
         name, env = task_loader.resolve(loaded, env_sharding.per_device)
+        is_on_mjx = backends.of_model(env.mjx_model, recipe.backend).name == "mjx"
+        if recipe.backend is None and is_on_mjx and backends.needs_c_mujoco(env.mj_model):
+            return build_batch(dataclasses.replace(recipe, backend="mujoco"), loaded_model)
+        if idle := idle_card():
+            card, fix = idle
+            warnings.warn(f"JAX runs on the CPU, not on the {card}. Run: {fix}", stacklevel=3)
         actor = policy_loader.resolve(recipe.policy, env, recipe.stochastic, recipe.policy_obs)
         randomiser = task_loader.randomiser(name, env, recipe.randomize)
         drawn = Randomised.draw(env, randomiser, env_sharding.total, int(recipe.seed))

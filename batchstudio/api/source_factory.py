@@ -81,7 +81,9 @@ class SourceFactory(BatchFactory):
             task = self._first.batch.task
             if not task.bare or path != self.path:
                 recipe = _for_another_model(recipe)
-            recipe = dataclasses.replace(recipe, backend=task.engine.name)
+            # The default is chosen again, since the new model may have what MJX ignores.
+            is_default = task.recipe.backend is None and task.engine.name == "mjx"
+            recipe = dataclasses.replace(recipe, backend=None if is_default else task.engine.name)
         model_files.remember(model, None if path.lower().endswith(".mjb") else path)
         batch = build_batch(dataclasses.replace(recipe, task=path or model), model)
         self._recipe, self._first, self.path = batch.task.recipe, _playable_of(batch), path

@@ -22,16 +22,16 @@ def of_env(task: Task, own: Fields) -> Iterator[None]:
         jax.default_matmul_precision(task.matmul_precision),
         task.engine.tracing(task.env.mj_model, needs_derived),
         playground_internals.with_old_clip(task.env),
-        _only_its_own_model(task),
+        _only_its_own_model(task, own),
     ):
         yield
 
 
 @contextlib.contextmanager
-def _only_its_own_model(task: Task) -> Iterator[None]:
-    """Refuses a task that computes a model of its own, which no frame could show."""
-    own, step = task.env.mjx_model, mjx.step
-    expected = jax_models.by_name(own)
+def _only_its_own_model(task: Task, own: Fields) -> Iterator[None]:
+    """Refuses a task that steps another model than the env's own, which is what frames show."""
+    step, expected = mjx.step, jax_models.by_name(task.env.mjx_model) | own
+    has_own_fields: list[bool] = []
 
     def check(model: mjx.Model) -> None:
         leaves = jax_models.by_name(model)
@@ -48,6 +48,8 @@ def _only_its_own_model(task: Task) -> Iterator[None]:
 
     def checked_step(model: mjx.Model, data: mjx.Data) -> mjx.Data:
         check(model)
+        leaves = jax_models.by_name(model)
+        has_own_fields.append(all(isinstance(leaves.get(name), Tracer) for name in own))
         return step(model, data)
 
     with (
@@ -56,3 +58,8 @@ def _only_its_own_model(task: Task) -> Iterator[None]:
     ):
         yield
         check(task.env.mjx_model)
+    if has_own_fields and not any(has_own_fields):
+        raise errors.Error(
+            f"{task.name} steps a copy of its model, so it would ignore each env's own "
+            f"{', '.join(own)}. Have its step read the model from unwrapped._mjx_model."
+        )

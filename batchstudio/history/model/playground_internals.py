@@ -56,14 +56,29 @@ def can_swap_model(env: "Env") -> bool:
 
 @contextlib.contextmanager
 def swapped_model(env: "Env", model: "mjx.Model") -> Iterator[None]:
-    """Makes the task step another model inside a `with` block, as Playground's wrapper does."""
+    """Makes the task step another model inside a `with` block, as Playground's wrapper does.
+
+    The task and its wrappers may also keep the model under other names, such as `mjx_model`.
+    """
     inner = _unwrapped(env)
     nominal = inner._mjx_model
-    inner._mjx_model = model
+    aliases = [
+        (vars(layer), name)
+        for layer in _layers(env)
+        for name, value in getattr(layer, "__dict__", {}).items()
+        if value is nominal
+    ]
+
+    def put(value: "mjx.Model") -> None:
+        inner._mjx_model = value
+        for attributes, name in aliases:
+            attributes[name] = value
+
+    put(model)
     try:
         yield
     finally:
-        inner._mjx_model = nominal
+        put(nominal)
 
 
 def kept_model(env: "Env") -> contextlib.AbstractContextManager[None]:
@@ -153,4 +168,21 @@ def menagerie_path() -> pathlib.Path:
 
 
 def _unwrapped(env: "Env") -> Any:
-    return getattr(env, "unwrapped", env)
+    """Returns the innermost task. A wrapper's `unwrapped` may be another wrapper, or itself."""
+    chain: list[Any] = [env]
+    while True:
+        inner = getattr(chain[-1], "unwrapped", chain[-1])
+        if any(inner is each for each in chain):
+            return chain[-1]
+        chain.append(inner)
+
+
+def _layers(env: "Env") -> list[Any]:
+    """Returns the task and every task that it wraps, each once."""
+    layers: list[Any] = [env]
+    for layer in layers:
+        for value in (_unwrapped(layer), *getattr(layer, "__dict__", {}).values()):
+            is_task = hasattr(value, "step") and hasattr(value, "mjx_model")
+            if is_task and not any(value is each for each in layers):
+                layers.append(value)
+    return layers

@@ -1,12 +1,15 @@
 """The engines that can step a batch, by name."""
 
+import warnings
+
+import mujoco
 from mujoco import mjx
 
 from batchstudio import errors
 from batchstudio.history.origin import Origin
 from batchstudio.steppers.engines.c_mujoco import MujocoEngine
 from batchstudio.steppers.engines.engine import Engine
-from batchstudio.steppers.engines.mjx import MjxEngine
+from batchstudio.steppers.engines.mjx import MjxEngine, missing_physics
 from batchstudio.steppers.engines.warp import WarpEngine
 
 ON_DEVICE = (MjxEngine, WarpEngine)
@@ -37,4 +40,27 @@ def of_model(mjx_model: mjx.Model, wanted: str | None) -> Engine:
 def to_branch_on(origin: Origin) -> str:
     """Returns a branch's default backend. Rows of an unknown engine are called C MuJoCo's."""
     is_known = origin.backend != MujocoEngine.name or origin.seed is not None
-    return origin.backend if is_known and origin.backend in ENGINES else MjxEngine.name
+    if is_known and origin.backend in ENGINES:
+        return origin.backend
+    return MujocoEngine.name if missing_physics(origin.models.nominal) else MjxEngine.name
+
+
+def needs_c_mujoco(model: mujoco.MjModel) -> bool:
+    """Returns whether a task that is built for MJX needs C MuJoCo by default, and says why if so.
+
+    Raises:
+        Error: If a body starts asleep. Both would let it fall.
+    """
+    sleeps = model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_SLEEP)
+    if sleeps and (model.tree_sleep_policy == int(mujoco.mjtSleepPolicy.mjSLEEP_INIT)).any():
+        raise errors.Error(
+            'The model has a body with sleep="init", which the default backend would start awake. '
+            "Remove that attribute, or give --backend=mjx to start it awake."
+        )
+    if features := missing_physics(model):
+        warnings.warn(
+            f"The model uses {' and '.join(features)}, which MJX ignores, so it runs in C MuJoCo. "
+            "To choose the engine yourself, give --backend.",
+            stacklevel=4,
+        )
+    return bool(features)

@@ -34,19 +34,9 @@ class MjxEngine(engine.DeviceEngine):
             raise lacking(error) from error
 
     def ignored(self, model: mujoco.MjModel) -> list[str]:
-        sleep = model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_SLEEP)
-        plugins = (model.actuator_plugin >= 0).any() or (model.body_plugin >= 0).any()
-        features = [
-            (model.actuator_delay.any(), "actuator delay"),
-            (model.sensor_delay.any(), "sensor delay"),
-            (sleep, "sleep"),
-            (model.flg_adhesion, "adhesion"),
-            (model.flg_surfacevel, "surface velocity"),
-            (model.opt.noslip_iterations, "the noslip solver"),
-        ]
-        ignored = [(feature, "--backend=warp") for used, feature in features if used]
-        if plugins:
-            ignored.append(("engine plugins", "--backend=mujoco"))
+        ignored = [(feature, "--backend=mujoco") for feature in missing_physics(model)]
+        if model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_SLEEP):
+            ignored.append(("sleep", "--backend=warp"))
         return [
             f"The model uses {feature}, which the mjx backend ignores. {other} has it."
             for feature, other in ignored
@@ -89,6 +79,29 @@ class MjxEngine(engine.DeviceEngine):
 
         by_env = jax.vmap(of_env)(batch, jnp.arange(len(batch.time)))
         return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), by_env)
+
+
+def missing_physics(model: mujoco.MjModel) -> list[str]:
+    """Returns the features of a model that MJX accepts but leaves out, and that C MuJoCo has."""
+    groups = model.actuator_group.tolist()
+    has_fluid = model.opt.density > 0 or model.opt.viscosity > 0
+    uses = {
+        "actuator delay": [model.actuator_delay],
+        "an actuator's actearly": [model.actuator_actearly[model.actuator_actnum > 0]],
+        "an actuator's armature": [model.actuator_armature],
+        "an actuator's damping": [model.actuator_damping, model.actuator_dampingpoly],
+        "actuatorgroupdisable": [g >= 0 and model.opt.disableactuator >> g & 1 for g in groups],
+        "polynomial damping": [model.dof_dampingpoly, model.tendon_dampingpoly],
+        "polynomial stiffness": [model.jnt_stiffnesspoly, model.tendon_stiffnesspoly],
+        "the ellipsoid fluid model": [has_fluid and model.geom_fluid[:, 0]],
+        "adhesion": [model.flg_adhesion],
+        "surface velocity": [model.flg_surfacevel],
+        "the noslip solver": [model.opt.noslip_iterations],
+        "sensor delay": [model.sensor_delay],
+        "a sensor's interval": [model.sensor_interval[:, 0]],
+        "engine plugins": [model.actuator_plugin >= 0, model.body_plugin >= 0],
+    }
+    return [feature for feature, values in uses.items() if any(map(np.any, values))]
 
 
 @functools.cache

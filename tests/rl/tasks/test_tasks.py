@@ -25,7 +25,8 @@ def test_a_model_with_no_actuators_falls_from_a_path_with_spaces_and_accents(tmp
     path.write_text(
         "<mujoco><worldbody><body><freejoint/><geom size='1'/></body></worldbody></mujoco>"
     )
-    sim = bs.Simulation(str(path), num_envs=2, policy="random")
+    with pytest.warns(UserWarning, match="policy has no effect, because the model has no actu"):
+        sim = bs.Simulation(str(path), num_envs=2, policy="random")
     sim.step(100)
     assert sim.history.frame(1).data.qvel[2] == pytest.approx(-9.81 * 0.2, rel=1e-4)
     assert "reward" not in sim.history.channels
@@ -75,16 +76,6 @@ def test_every_kind_of_model_file_loads(tmp_path, suffix, case):
         (tmp_path / "shape.obj").unlink()
     model = model_files.load((tmp_path / f"m{suffix}").rename(tmp_path / f"n{case(suffix)}"))
     assert (model.nv, model.nmeshvert) == (1, 4)
-
-
-def test_a_feature_that_mjx_ignores_is_warned_of():
-    model = mujoco.MjModel.from_xml_string(
-        SLIDER.replace("<option", '<option noslip_iterations="2"')
-    )
-    with pytest.warns(
-        UserWarning, match="noslip solver, which the mjx backend ignores. --backend=warp"
-    ):
-        bs.Simulation(model, num_envs=1)
 
 
 def test_a_built_in_name_is_not_hidden_by_a_file(tmp_path, monkeypatch):
