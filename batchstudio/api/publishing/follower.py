@@ -54,23 +54,23 @@ class _Place(NamedTuple):
     """Where one of the trainer's steps is on a board.
 
     Attributes:
-        count: The trainer's step.
+        train_step: The trainer's step.
         step: The board's step.
         stride: The most that the trainer's step has grown from one point to the next, so far.
     """
 
-    count: int = 0
+    train_step: int = 0
     step: int = 0
     stride: int = 0
 
-    def then(self, count: int) -> "_Place":
+    def then(self, train_step: int) -> "_Place":
         """Returns the place of a step that comes after this one, and not after the next point."""
-        growth = count - self.count
+        growth = train_step - self.train_step
         if growth < 0:
-            # A trainer that counts from 0 again has made `count` steps since. One that has gone
+            # A trainer that counts from 0 again has made all of its steps since. One that has gone
             # back to a checkpoint has made about as many as between any two points.
-            growth = min(count, self.stride)
-        return _Place(count, self.step + growth, max(self.stride, growth))
+            growth = min(train_step, self.stride)
+        return _Place(train_step, self.step + growth, max(self.stride, growth))
 
 
 class _Axis:
@@ -103,7 +103,9 @@ class Follower:
         while True:
             index = self._run.reader.read()
             is_last = not (follow and index.is_live)
-            if not has_begun and (keys := _own_keys(index)):
+            if not has_begun and (
+                keys := set(map(_key, (*index.points, *index.dips, *index.clips)))
+            ):
                 has_begun = True
                 for board in self._boards:
                     board.begin(keys)
@@ -180,17 +182,12 @@ class Follower:
                 board.add_video(step, f"{PREFIX}/videos/{clip.why}", path, caption)
 
 
-def _own_keys(index: RunIndex) -> set[str]:
-    incidents = (clip for clip in index.clips if clip.why == entries.INCIDENT)
-    return set(map(_key, (*index.points, *index.dips, *incidents)))
-
-
 def _key(entry: Point | Dip | ClipFiles) -> str:
     if isinstance(entry, Dip):
         # A dip is published when it is noticed, and again when it is over.
         what = f"dip to {entry.last} {entry.has_recovered}"
     else:
-        what = "point" if isinstance(entry, Point) else f"incident {entry.envs[0]}"
+        what = "point" if isinstance(entry, Point) else f"{entry.why} clip {entry.envs[0]}"
     # The time tells this run from every other, even from a deleted one in the same folder.
     return f"{what} {entry.step} {entry.tags.get(entries.WALL_TIME)!r}"
 

@@ -43,8 +43,14 @@ class WeightsAndBiases:
                 id=secrets.token_hex(4),
                 resume="never",
                 reinit="create_new",
-                # SageMaker would give it the trainer's id, and the link would take `latest-run`.
-                settings=wandb.Settings(sagemaker_disable=True, symlink=False),
+                settings=wandb.Settings(
+                    # On SageMaker it would get the trainer's id.
+                    sagemaker_disable=True,
+                    # The link `latest-run` stays the trainer's.
+                    symlink=False,
+                    # The system monitor would repeat the trainer's, and opens a socket in /tmp.
+                    x_disable_stats=True,
+                ),
             )
         except wandb.Error as error:
             raise errors.Error(f"Cannot log to Weights & Biases. {error}") from error

@@ -24,7 +24,8 @@ def patch_server(
     listen: Callable[[str, int], socket.socket], wrap: Callable[[Serve], Serve]
 ) -> None:
     """Makes Studio open its port with `listen`, serve with `wrap(serve)`, and print no address."""
-    vars(web_server).update(bind_public_socket=listen, serve=wrap(web_server.serve))
+    web_server.bind_public_socket = listen
+    web_server.__dict__["serve"] = wrap(web_server.serve)
     web_viewer._print_url_banner = lambda host, port: None
 
 
