@@ -16,8 +16,8 @@ from batchstudio.api import trainers
 from batchstudio.history.history import History
 from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models
-from batchstudio.history.origin import IncidentMark, Origin
-from batchstudio.history.recording import rollouts
+from batchstudio.history.origin import IncidentMark, Origin, Tags
+from batchstudio.history.recording import rollout_files, rollouts
 from batchstudio.history.recording.contents import Contents
 from batchstudio.history.recording.joined_recordings import JoinedRecordings
 from batchstudio.history.recording.reader import RecordingStore
@@ -25,6 +25,7 @@ from batchstudio.history.recording.rollout_store import RolloutStore
 from batchstudio.history.runs import index
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import state
+from batchstudio.probe import inputs
 
 HOST_PREFIX = "host-"
 """The prefix of each process's recording, in the output folder of a distributed `record`."""
@@ -36,6 +37,7 @@ def open(
     model: mujoco.MjModel | mujoco.MjSpec | str | pathlib.Path | None = None,
     axes: str | None = None,
     dt: float | None = None,
+    quat_order: str | None = None,
     timeout: float = 30.0,
 ) -> History:
     """Returns the history in a recording, a running trainer, or an `.npz` or `.npy` rollout.
@@ -45,10 +47,9 @@ def open(
             as their parent folder, are joined into one history. So are a trainer's ranks.
         model: An `MjModel`, `MjSpec` or path. A rollout needs one. For a recording, it replaces
             the recorded model.
-        axes: A rollout's leading axes, as for `from_arrays`. By default they are inferred from its
-            `time`.
-        dt: A rollout's seconds per step. By default it comes from the rollout's `dt` or `time`, or
-            else from the model.
+        axes: A rollout's leading axes, as for `from_arrays`.
+        dt: A rollout's seconds per step, if not those that the file has or shows.
+        quat_order: The order of a rollout's quaternions, as for `from_arrays`.
         timeout: The seconds that each call waits for a trainer.
     """
     model = None if model is None else model_files.resolve(model)
@@ -57,13 +58,16 @@ def open(
             return _joined([pathlib.Path(each).expanduser() for each in source], model)
         (source,) = source
     path = pathlib.Path(source).expanduser()
-    if path.suffix.lower() in rollouts.SUFFIXES and not path.is_dir():
+    stated = rollouts.Stated(dt, axes, quat_order)
+    if rollout_files.is_rollout(path):
         if model is None:
             raise errors.Error(f"{path} is a rollout, which has no model. Give it with --model.")
-        arrays, dt, axes = rollouts.from_file(path, model, dt, axes)
-        return _rollout(errors.printable(path.name), model, arrays, dt, axes, copy=False)
-    if axes is not None or dt is not None:
-        raise errors.Error("--axes and --dt are for rollouts. A recording knows its own.")
+        arrays, stated, tags = rollout_files.read(path, model, stated)
+        return _rollout(errors.printable(path.name), model, arrays, stated, tags, copy=False)
+    if stated != rollouts.Stated():
+        raise errors.Error(
+            "--axes, --dt and --quat-order are for rollouts. A recording knows its own."
+        )
 
     if hosts := sorted(path.glob(f"{HOST_PREFIX}*/")):
         return _joined(hosts, model)
@@ -117,6 +121,7 @@ def from_arrays(
     qpos: ArrayLike,
     dt: float | None = None,
     axes: str | None = None,
+    quat_order: str | None = None,
     **channels: Any,
 ) -> History:
     """Returns a history of arrays that are `[steps, envs, ...]`, or `[steps, ...]` for one env.
@@ -124,13 +129,17 @@ def from_arrays(
     Args:
         model: An `MjModel`, an `MjSpec` or a path.
         qpos: The poses.
-        dt: Seconds per step. By default it comes from `time`, or else is the model's timestep.
-        axes: The leading axes, if they differ and `time` does not show it: `envs,steps`, or `envs`
-            for a single step.
+        dt: Seconds per step. By default it comes from `time`, is estimated from `qvel`, or else is
+            the model's timestep. In the last two cases, a tag of the history says so.
+        axes: The leading axes: `steps,envs`, `envs,steps`, `steps`, or `envs` for a single step. By
+            default `time` or the motion shows them. If both readings are plausible, it is needed.
+        quat_order: `wxyz`, as in MuJoCo, or `xyzw` to have the quaternions converted. It is needed
+            if they are clearly not in MuJoCo's order.
         **channels: More of the state by its `MjData` names, `reward`, `done`, or your own.
     """
     model = model_files.resolve(model)
-    return _rollout(model_files.name_of(model), model, {"qpos": qpos, **channels}, dt, axes)
+    stated = rollouts.Stated(dt, axes, quat_order)
+    return _rollout(model_files.name_of(model), model, {"qpos": qpos, **channels}, stated, {})
 
 
 def from_states(
@@ -139,6 +148,7 @@ def from_states(
     *,
     dt: float | None = None,
     axes: str | None = None,
+    quat_order: str | None = None,
 ) -> History:
     """Returns a history of Playground `State`s or of `mjx.Data`.
 
@@ -147,34 +157,42 @@ def from_states(
         states: A list with one for each step, batched or not, or the stacked output of a scan.
         dt: Seconds per step. By default it comes from the states' `time`.
         axes: The leading axes of stacked states, if they cannot be inferred from `time`.
+        quat_order: The order of the quaternions, as for `from_arrays`.
     """
     model = model_files.resolve(model)
     if isinstance(states, list | tuple) and not hasattr(states, "data"):
         steps = [_channels(each) for each in states]
         if not steps:
             raise errors.Error("The list of states is empty.")
-        # A task's first state may lack a metric. That metric is then left out.
-        shared = [name for name in steps[0] if all(name in each for each in steps)]
-        arrays = {name: [each[name] for each in steps] for name in shared}
+        # A task's first state may lack a metric.
+        likes = {name: value for each in steps for name, value in each.items()}
+        blanks = {name: _blank(name, like) for name, like in likes.items()}
+        arrays = {name: [each.get(name, blanks[name]) for each in steps] for name in likes}
         if np.ndim(steps[0]["qpos"]) == 2:
             axes = axes or "steps,envs"
     else:
         arrays = _channels(states)
         axes = axes or rollouts.axes_by_time(arrays["time"], 'axes="{}"')
-    return _rollout(model_files.name_of(model), model, arrays, dt, axes)
+    stated = rollouts.Stated(dt, axes, quat_order)
+    return _rollout(model_files.name_of(model), model, arrays, stated, {})
+
+
+def _blank(name: str, like: np.ndarray) -> np.ndarray:
+    """Returns what stands for a channel in a state that lacks it."""
+    return np.full_like(like, inputs.blank_for(name) if like.dtype.kind == "f" else 0)
 
 
 def _rollout(
     name: str,
     model: mujoco.MjModel,
     arrays: Mapping[str, Any],
-    dt: float | None,
-    axes: str | None,
+    stated: rollouts.Stated,
+    tags: Tags,
     copy: bool = True,
 ) -> History:
-    channels, dt = rollouts.completed(model, arrays, dt, axes, copy)
+    channels, dt, about_dt = rollouts.completed(model, arrays, stated, copy)
     models = Models(lambda: model, dict, np.arange(channels["qpos"].shape[1]))
-    origin = Origin(models, LazyPass("mujoco"), name, "mujoco", dt)
+    origin = Origin(models, LazyPass("mujoco"), name, "mujoco", dt, tags={**about_dt, **tags})
     return History(RolloutStore(origin, channels))
 
 

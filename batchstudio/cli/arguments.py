@@ -214,13 +214,25 @@ def add_reading(parser: Parser) -> None:
     add("--model", metavar="FILE", help="a rollout's model, or one in place of a recording's")
     add("--axes", metavar="steps,envs|envs,steps", help="the order of a rollout's first axes")
     add("--dt", type=float, metavar="SECONDS", help="the length of a rollout's steps")
+    add("--quat-order", metavar="wxyz|xyzw", help="the order of a rollout's quaternions")
+
+
+def _rollout_options(parsed: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(parsed, name) for name in ("axes", "dt", "quat_order")}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def source(parsed: argparse.Namespace, path: str | None = None) -> "History":
     """Opens the recording, trainer or rollout at `path`, or else that of the arguments."""
     from batchstudio.api import sources
+    from batchstudio.history.recording.rollout_files import is_rollout
 
-    return sources.open(path or parsed.source, model=parsed.model, axes=parsed.axes, dt=parsed.dt)
+    # If a rollout is compared with a recording, the options are for the rollout alone.
+    named = [*getattr(parsed, "source", ()), *map(vars(parsed).get, ("ghost", "a", "b"))]
+    rollouts = [each for each in named if each and is_rollout(pathlib.Path(each))]
+    are_for_another = rollouts and (path or parsed.source[0]) not in rollouts
+    options = {} if are_for_another else _rollout_options(parsed)
+    return sources.open(path or parsed.source, model=parsed.model, **options)
 
 
 def run_or_source(parsed: argparse.Namespace) -> "Run | History":
@@ -229,7 +241,7 @@ def run_or_source(parsed: argparse.Namespace) -> "Run | History":
     from batchstudio.history.runs import index
 
     path = pathlib.Path(parsed.source[0]).expanduser()
-    is_alone = len(parsed.source) == 1 and parsed.axes is None and parsed.dt is None
+    is_alone = len(parsed.source) == 1 and not _rollout_options(parsed)
     return Run(path, model=parsed.model) if is_alone and index.is_run(path) else source(parsed)
 
 

@@ -1,83 +1,139 @@
-"""Reads a user's own rollout arrays, and completes them to the channels of a history."""
+"""Completes a user's own rollout arrays to the channels of a history."""
 
 import math
-import pathlib
-import warnings
-import zipfile
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
 import numpy.typing as npt
 
 from batchstudio import checks, errors
+from batchstudio.history.origin import Tags
+from batchstudio.history.recording import conventions
 from batchstudio.history.schema import channels, row, state
 
 AXES = ("steps,envs", "envs,steps", "steps", "envs")
-SUFFIXES = (".npz", ".npy")
-_FULL_PHYSICS = int(mujoco.mjtState.mjSTATE_FULLPHYSICS)
-# The names under which a file may have the states that `mujoco.rollout` returns.
-_PACKED_NAMES = ("state", "states", "arr_0")
-# The names under which a file may have its step's seconds, and its steps in a second.
-_DT_NAMES, _RATE_NAMES = ("dt", "ctrl_dt", "control_dt", "step_dt"), ("fps", "hz")
+QUAT_ORDERS = ("wxyz", "xyzw")
 _BLOCK_BYTES = 1 << 20
 
 
+class Stated(NamedTuple):
+    """What the user or a file says about a rollout. Whatever is None is read from the arrays."""
+
+    dt: float | None = None
+    axes: str | None = None
+    quat_order: str | None = None
+
+
 def completed(
-    model: mujoco.MjModel, given: Mapping[str, Any], dt: float | None, axes: str | None, copy: bool
-) -> tuple[dict[str, np.ndarray], float]:
+    model: mujoco.MjModel, given: Mapping[str, Any], stated: Stated, copy: bool
+) -> tuple[dict[str, np.ndarray], float, Tags]:
     """Fills in the channels that every history needs. `copy` is for arrays that the user keeps.
 
     Returns:
-        Each channel as `[steps, envs, ...]`, and `dt`.
+        Each channel as `[steps, envs, ...]`, `dt`, and a tag if `dt` is not known exactly.
     """
     flat: dict[str, Any] = {}
     for name, value in given.items():
         channels.add(flat, name, value)
-    arrays = {name: _numeric(name, value) for name, value in flat.items() if value is not None}
+    arrays = {name: numeric(name, value) for name, value in flat.items() if value is not None}
     if copy:
         size = sum(each.nbytes for each in arrays.values())
         checks.check_room("The rollout", size, "Give a part of it.")
         arrays = {name: each.copy() for name, each in arrays.items()}
     channels.check_free(arrays, channels.RESERVED_IN_ROLLOUT)
+    check_state(model, {name: each.shape for name, each in arrays.items()})
+    leading = arrays["qpos"].shape[:-1]
+    axes = _checked_axes(stated.axes or _inferred_axes(model, arrays), arrays["qpos"].shape)
     defaults = state.defaults(model)
-    qpos = arrays.get("qpos")
-    if qpos is None:
-        raise errors.Error(f"A rollout needs qpos. This one has: {', '.join(arrays) or 'nothing'}.")
-    if qpos.ndim not in (2, 3) or qpos.shape[-1] != model.nq or not qpos.size:
-        raise errors.Error(
-            f"qpos has the shape {qpos.shape}, but this model needs (steps, envs, {model.nq}) or "
-            f"(steps, {model.nq})."
-        )
-    leading = qpos.shape[:-1]
-    axes = checked_axes(axes or _axes_shown_by_time(arrays) or _default_axes(leading), qpos.shape)
-    arrays |= channels.under_our_names(arrays, leading)
-    shapes = {name: value.shape for name, value in defaults.items()} | dict.fromkeys(
-        channels.SCALARS, ()
-    )
-    arrays = {
-        name: _arranged(name, a, leading, shapes.get(name), axes) for name, a in arrays.items()
-    }
-
+    arrays = {name: _arranged(name, each, leading, axes) for name, each in arrays.items()}
     shape = arrays["qpos"].shape[:2]
-    if dt is None:
-        intervals = np.diff(arrays.get("time", np.zeros(0)), axis=0)
-        dt = (
-            float(np.median(intervals[intervals > 0]))
-            if (intervals > 0).any()
-            else model.opt.timestep
-        )
-    dt = checks.not_negative("dt", dt)
-    if dt == 0:
-        raise errors.Error("dt is 0. It must be the seconds that one step takes.")
+    arrays |= channels.under_our_names(arrays, shape)
+    for name, like in (defaults | dict.fromkeys(channels.SCALARS, np.zeros(()))).items():
+        if name in arrays:
+            _check_row(name, arrays[name].shape, shape, like.shape)
+            arrays[name] = arrays[name].reshape(shape + like.shape)
+
+    dt, tags = _step_length(model, arrays, stated.dt)
+    arrays = _in_mujocos_order(model, arrays, stated.quat_order, dt)
     arrays.setdefault("time", np.broadcast_to(dt * np.arange(shape[0])[:, None], shape))
     at_rest = {
         part: np.broadcast_to(value, shape + value.shape)
         for part, value in defaults.items()
         if part not in arrays
     }
-    return arrays | at_rest | _computed_channels(arrays), float(dt)
+    return arrays | at_rest | _computed_channels(arrays), dt, tags
+
+
+def check_state(model: mujoco.MjModel, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Raises `Error` unless arrays of these shapes have `qpos`, and their state fits the model."""
+    qpos = shapes.get("qpos")
+    if qpos is None:
+        raise errors.Error(f"A rollout needs qpos. This one has: {', '.join(shapes) or 'nothing'}.")
+    if len(qpos) not in (2, 3) or qpos[-1] != model.nq or 0 in qpos:
+        raise errors.Error(
+            f"qpos has the shape {qpos}, but this model needs (steps, envs, {model.nq}) or "
+            f"(steps, {model.nq})."
+        )
+    leading = qpos[:-1]
+    for part, like in state.defaults(model).items():
+        shape = shapes.get(part)
+        if shape is None or (part == "time" and len(shape) == 1 and shape[0] in leading):
+            continue
+        is_between = part == "ctrl" and is_one_short(shape, leading)
+        _check_row(part, shape, shape[: len(leading)] if is_between else leading, like.shape)
+
+
+def is_one_short(shape: tuple[int, ...], leading: tuple[int, ...]) -> bool:
+    """Returns whether an array has one entry fewer than the rows, along one of their axes."""
+    lacking = [wanted - length for wanted, length in zip(leading, shape, strict=False)]
+    return sorted(lacking) == [0] * (len(leading) - 1) + [1]
+
+
+def _check_row(
+    name: str, shape: tuple[int, ...], leading: tuple[int, ...], row_shape: tuple[int, ...]
+) -> None:
+    if shape[: len(leading)] != leading or math.prod(shape[len(leading) :]) != math.prod(row_shape):
+        raise _misfit(name, shape, leading + row_shape)
+
+
+def _misfit(name: str, shape: tuple[int, ...], wanted: tuple[int | str, ...]) -> errors.Error:
+    return errors.Error(
+        f"{name} has the shape {shape}, but this model and qpos call for "
+        f"({', '.join(map(str, wanted))})."
+    )
+
+
+def _step_length(
+    model: mujoco.MjModel, arrays: Mapping[str, np.ndarray], dt: float | None
+) -> tuple[float, Tags]:
+    """Returns the seconds of a step, and a tag if they are neither stated nor shown by `time`."""
+    if dt == 0:
+        raise errors.Error("dt is 0. It must be the seconds that one step takes.")
+    if dt is not None:
+        return checks.not_negative("dt", dt), {}
+    intervals = np.diff(arrays.get("time", np.zeros(0)), axis=0)
+    if (intervals > 0).any():
+        return checks.not_negative("dt", float(np.median(intervals[intervals > 0]))), {}
+    if estimate := conventions.step_length(model, arrays):
+        return estimate, {"dt": "is estimated from qvel (to set it, give --dt)"}
+    return model.opt.timestep, {"dt": "is assumed to be the timestep (to set it, give --dt)"}
+
+
+def _in_mujocos_order(
+    model: mujoco.MjModel, arrays: dict[str, np.ndarray], quat_order: str | None, dt: float
+) -> dict[str, np.ndarray]:
+    """Returns the channels with their quaternions as w, x, y, z."""
+    if quat_order is not None:
+        checks.names_among("order of quaternions", [quat_order], QUAT_ORDERS)
+    elif sign := conventions.sign_of_xyzw(model, arrays, dt):
+        raise errors.Error(
+            f"The quaternions in qpos seem to be in x, y, z, w order, since only then {sign}. "
+            'MuJoCo has w first. Give --quat-order xyzw (in Python, quat_order="xyzw") to convert '
+            "them, or wxyz if they are right as they are."
+        )
+    return conventions.from_xyzw(model, arrays) if quat_order == "xyzw" else arrays
 
 
 def _computed_channels(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -98,25 +154,26 @@ def _computed_channels(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray
     return found
 
 
-def _default_axes(leading: tuple[int, ...]) -> str:
+def _inferred_axes(model: mujoco.MjModel, arrays: Mapping[str, np.ndarray]) -> str:
+    """Returns the order of the leading axes of `qpos`, by `time` or else by the motion."""
+    leading = arrays["qpos"].shape[:-1]
     if len(leading) == 1:
         return "steps"
-    warnings.warn(
-        f"No time shows the axes of qpos, so it is taken as steps by envs: {leading[0]} by "
-        f"{leading[1]}. If it is the other way round, give --axes envs,steps (in Python, axes=).",
-        stacklevel=5,
-    )
-    return "steps,envs"
-
-
-def _axes_shown_by_time(arrays: Mapping[str, np.ndarray]) -> str | None:
-    """Returns the order of the first two axes of `qpos`, if `time` settles it."""
-    leading, time = arrays["qpos"].shape[:-1], arrays.get("time")
-    if len(leading) != 2 or time is None:
-        return None
-    fits = [time.shape == (length,) for length in leading]
-    fits = _increases(time) if time.shape == leading else fits
-    return AXES[fits.index(True)] if sum(fits) == 1 else None
+    if (time := arrays.get("time")) is not None:
+        fits = [time.shape == (length,) for length in leading]
+        fits = _increases(time.reshape(leading)) if time.ndim > 1 else fits
+        if sum(fits) == 1:
+            return AXES[fits.index(True)]
+    motion = {n: arrays[n].reshape(*leading, -1) for n in ("qpos", "qvel") if n in arrays}
+    axis = conventions.steps_axis(model, motion)
+    if axis is None:
+        first, second = leading
+        raise errors.Error(
+            f"The rollout can be {first} steps of {second} envs, or {first} envs of {second} "
+            "steps: neither its time nor its motion shows which. Say so with --axes steps,envs or "
+            "--axes envs,steps (in Python, axes=)."
+        )
+    return AXES[axis]
 
 
 def _increases(time: np.ndarray) -> list[bool]:
@@ -127,7 +184,7 @@ def _increases(time: np.ndarray) -> list[bool]:
     ]
 
 
-def checked_axes(axes: str, shape: tuple[int, ...]) -> str:
+def _checked_axes(axes: str, shape: tuple[int, ...]) -> str:
     """Checks that `axes` is one of `AXES` and suits a `qpos` of that shape, and returns it."""
     axes = axes.replace(" ", "")
     checks.names_among("order of axes", [axes], AXES)
@@ -155,101 +212,8 @@ def axes_by_time(time: np.ndarray, option: str) -> str:
     )
 
 
-def from_file(
-    path: pathlib.Path, model: mujoco.MjModel, dt: float | None, axes: str | None
-) -> tuple[dict[str, np.ndarray], float | None, str | None]:
-    """Returns the arrays of an `.npz` or `.npy` by their channels' names, its `dt` and its axes."""
-    arrays = _loaded(path)
-    # With a value for each row, any of these but `dt` is a channel.
-    names = [n for n in (*_DT_NAMES, *_RATE_NAMES) if n in arrays]
-    timing = {n: arrays.pop(n) for n in names if n == "dt" or arrays[n].size <= 1}
-    dt = _stored_dt(timing) if dt is None else dt
-    packed = next((name for name in _PACKED_NAMES if name in arrays and "qpos" not in arrays), None)
-    if packed:
-        arrays |= _unpacked(model, _numeric(packed, arrays.pop(packed)))
-        if axes is None and arrays["time"].ndim == 2:
-            axes = axes_by_time(arrays["time"], "--axes {}")
-    if "qpos" not in arrays:
-        return arrays, dt, axes
-    leading = arrays["qpos"].shape[:-1]
-    for name, array in list(arrays.items()):
-        fits = array.shape[: len(leading)] == leading and array.dtype.kind in "biuf"
-        if not fits and name not in (*state.PARTS, *channels.SCALARS):
-            warnings.warn(f"{name!r} is left out: it is not numbers for each row.", stacklevel=2)
-            del arrays[name]
-    return arrays, dt, axes
-
-
-def _stored_dt(timing: Mapping[str, np.ndarray]) -> float | None:
-    """Returns the seconds of a step by the first of a file's entries for them, if it has one."""
-    for name, array in timing.items():
-        values = _numeric(name, array).ravel()
-        if not len(values) or not 0 < values[0] < np.inf:
-            raise errors.Error(f"The file's {name} must be a number above 0. Give --dt instead.")
-        return 1 / float(values[0]) if name in _RATE_NAMES else float(values[0])
-    return None
-
-
-def _loaded(path: pathlib.Path) -> dict[str, np.ndarray]:
-    if not path.is_file():
-        raise errors.Error(f"The rollout {path} does not exist. Check the path.")
-    try:
-        if path.suffix.lower() == ".npy":
-            mapped = np.load(path, mmap_mode="r")
-            checks.check_room(f"The array of {path}", mapped.nbytes, "Give a part of it.")
-            return {"state": np.array(mapped)}
-        with zipfile.ZipFile(path) as archive, np.load(path) as loaded:
-            headers = {n.removesuffix(".npy"): _header(archive, n) for n in archive.namelist()}
-            claimed = sum(math.prod(shape) * dtype.itemsize for shape, dtype in headers.values())
-            checks.check_room(f"The arrays of {path}", claimed, "It may be damaged.")
-            pickled = [name for name, (_, dtype) in headers.items() if dtype.hasobject]
-            for name in pickled:
-                why = "holds Python objects, which need pickle, and that could run code"
-                if name in (*state.PARTS, *_PACKED_NAMES):
-                    raise errors.Error(f"{name} in {path} {why}. Save a plain array of numbers.")
-                warnings.warn(f"{name!r} is left out: it {why}.", stacklevel=2)
-            return {name: np.asarray(loaded[name]) for name in headers if name not in pickled}
-    except errors.Error:
-        raise
-    except Exception as error:
-        if "pickle" in str(error) or "Python objects" in str(error):
-            raise errors.Error(
-                f"{path} holds Python objects, which need pickle, and that could run code. "
-                "Save plain arrays of numbers."
-            ) from error
-        raise errors.Error(f"{path} is not a NumPy file: {errors.describe(error)}") from error
-
-
-def _header(archive: zipfile.ZipFile, name: str) -> tuple[tuple[int, ...], np.dtype]:
-    """Returns the shape and the type that an array declares, without reading the array."""
-    with archive.open(name) as member:
-        if np.lib.format.read_magic(member) == (1, 0):
-            shape, _, dtype = np.lib.format.read_array_header_1_0(member)
-        else:
-            shape, _, dtype = np.lib.format.read_array_header_2_0(member)
-    return shape, dtype
-
-
-def _unpacked(model: mujoco.MjModel, packed: np.ndarray) -> dict[str, np.ndarray]:
-    """Splits the states that `mujoco.rollout` returns."""
-    size = mujoco.mj_stateSize(model, _FULL_PHYSICS)
-    if packed.ndim not in (2, 3) or packed.shape[-1] != size:
-        raise errors.Error(
-            f"The states have the shape {packed.shape}, but `mujoco.rollout` gives "
-            f"(envs, steps, {size}) for this model."
-        )
-    parts, start = {}, 0
-    defaults = state.defaults(model)
-    for bit, name in enumerate(state.OWN_PARTS):
-        like = defaults[name]
-        if _FULL_PHYSICS & (1 << bit):
-            part = packed[..., start : start + like.size]
-            parts[name] = part.reshape(packed.shape[:-1] + like.shape)
-            start += like.size
-    return parts
-
-
-def _numeric(name: str, value: npt.ArrayLike) -> np.ndarray:
+def numeric(name: str, value: npt.ArrayLike) -> np.ndarray:
+    """Returns a value as an array of numbers in the machine's byte order, or raises `Error`."""
     try:
         array = np.asarray(value)
     except (ValueError, TypeError) as error:
@@ -259,28 +223,18 @@ def _numeric(name: str, value: npt.ArrayLike) -> np.ndarray:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def _arranged(
-    name: str,
-    array: np.ndarray,
-    leading: tuple[int, ...],
-    row_shape: tuple[int, ...] | None,
-    axes: str,
-) -> np.ndarray:
-    """Returns an array as `[steps, envs, ...]`. `row_shape` is its shape in a row, if known."""
+def _arranged(name: str, array: np.ndarray, leading: tuple[int, ...], axes: str) -> np.ndarray:
+    """Returns an array as `[steps, envs, ...]`."""
     steps_axis = 1 if axes == "envs,steps" else 0
     # A time with one value for each step applies to all envs.
     if name == "time" and array.shape == (leading[steps_axis],) and array.shape != leading:
         array = np.broadcast_to(array if axes == "envs,steps" else array[:, None], leading)
-    trailing = array.shape[len(leading) :]
-    if array.shape[: len(leading)] != leading or (
-        row_shape is not None and np.prod(trailing) != np.prod(row_shape)
-    ):
-        wanted = (*leading, "...") if row_shape is None else leading + row_shape
-        raise errors.Error(
-            f"{name} has the shape {array.shape}, but this model and qpos call for "
-            f"({', '.join(map(str, wanted))})."
-        )
-    array = array.reshape(leading + (trailing if row_shape is None else row_shape))
+    # Between N poses there are N - 1 actions or rewards. Each belongs to the row that it led to.
+    is_short = axes != "envs" and is_one_short(array.shape, leading)
+    if is_short and array.shape[steps_axis] < leading[steps_axis]:
+        array = np.insert(array, 0, 0, axis=steps_axis)
+    if array.shape[: len(leading)] != leading:
+        raise _misfit(name, array.shape, (*leading, "..."))
     if "," in axes:
         return array if axes == "steps,envs" else array.swapaxes(0, 1)
     missing_axis = 1 if axes == "steps" else 0

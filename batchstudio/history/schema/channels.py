@@ -54,6 +54,11 @@ OTHER_NAMES = {
 }
 """What other tools call our channels, in lower case. Where several are given, the first counts."""
 
+MAX_CHANNELS = 4096
+MAX_NAME_LENGTH = 1024
+MAX_ROW_BYTES = 64 << 20
+"""The most that all the channels of one env may take at one step."""
+
 _T = TypeVar("_T")
 
 
@@ -110,10 +115,25 @@ def add(channels: dict[str, Any], name: str, value: Any) -> None:
             add(channels, f"{name}/{key}", entry)
     elif not name:
         raise errors.Error("A channel's name cannot be empty.")
+    elif len(name) > MAX_NAME_LENGTH:
+        raise errors.Error(
+            f"The channel name that begins {name[:40]!r} has over {MAX_NAME_LENGTH:,} letters. "
+            "Give it a shorter one."
+        )
     elif name in channels:
         raise _taken(name)
     else:
+        check_count(len(channels) + 1)
         channels[name] = value
+
+
+def check_count(count: int) -> None:
+    """Raises `Error` if a row may not have so many channels."""
+    if count > MAX_CHANNELS:
+        raise errors.Error(
+            f"There are more than {MAX_CHANNELS:,} channels, which is the limit. Stack those that "
+            "belong together into one array."
+        )
 
 
 def _taken(name: str) -> errors.Error:

@@ -1,6 +1,8 @@
 """Other people's arrays and states as a history."""
 
 import io
+import tracemalloc
+import types
 import zipfile
 from xml.etree import ElementTree
 
@@ -66,6 +68,7 @@ def test_lists_and_stacks_of_states():
     [
         ({"qpos": np.zeros((5, 3))}, r"\(5, 3\).*\(steps, 2\)"),
         ({"qpos": np.zeros((5, 2)), "qvel": np.zeros((4, 2))}, r"\(4, 2\).*\(5, 2\)"),
+        ({"qpos": np.zeros((5, 2)), "dones": np.zeros(3)}, r"dones .*\(5,\).*\(3,\)"),
         ({"qvel": np.zeros((5, 2))}, "needs qpos"),
         ({"qpos": np.array([{}], object)}, "pickle"),
         ({"state": np.zeros((3, 3, 5))}, "--axes steps,envs or --axes envs,steps"),
@@ -86,6 +89,50 @@ def test_a_size_that_a_file_only_claims_is_not_allocated(tmp_path):
         archive.writestr("qpos.npy", header.getvalue())
     with pytest.raises(bs.Error, match=r"would take .* TiB"):
         bs.open(tmp_path / "a.npz", model=MODEL)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "message"),
+    [
+        ("video", (1 << 25,), "'video' is left out"),
+        ("qvel", (1, 1 << 25), "qvel has the shape"),
+        ("dt", (1 << 25,), "must be a number for each row"),
+        ("obs", (1, 65 << 20), "the limit is 64"),
+    ],
+)
+def test_what_is_not_used_is_not_unpacked(tmp_path, name, shape, message):
+    large = np.broadcast_to(np.uint8(0), shape)
+    np.savez_compressed(tmp_path / "a.npz", qpos=np.zeros((1, 2)), **{name: large})
+    tracemalloc.start()
+    expect, kind = (pytest.warns, UserWarning) if name == "video" else (pytest.raises, bs.Error)
+    try:
+        with expect(kind, match=message):
+            bs.open(tmp_path / "a.npz", model=MODEL)
+        assert tracemalloc.get_traced_memory()[1] < large.size / 4
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("axes", ["steps,envs", "envs,steps"])
+def test_a_file_keeps_its_notes_and_what_lies_between_its_poses(tmp_path, axes):
+    rewards = np.arange(1.0, 13).reshape(4, 3)
+    arrays = {"qpos": np.zeros((5, 3, 2)), "rewards": rewards, "dones": rewards == 5}
+    if axes == "envs,steps":
+        arrays = {name: each.swapaxes(0, 1) for name, each in arrays.items()}
+    notes = {"seed": 7, "robot": "arm", "joints": ["a", "b"]}
+    np.savez(tmp_path / "a.npz", **arrays, **notes, dt=0.1, axes=axes)
+    bs.open(tmp_path / "a.npz", model=MODEL).save(tmp_path / "a.zip")
+    history = bs.open(tmp_path / "a.zip")
+    assert history.read("reward").tolist() == [[0, 0, 0], *rewards.tolist()]
+    assert [hit[:2] for hit in history.failures()] == [(1, 2)]
+    assert history.store.origin.tags == notes
+
+
+def test_a_metric_that_the_first_state_lacks_is_kept():
+    data = types.SimpleNamespace(qpos=np.zeros(2))
+    states = [types.SimpleNamespace(data=data, metrics=each) for each in ({}, {"speed": 2.0})]
+    speeds = bs.from_states(MODEL, states).read("metrics/speed")
+    np.testing.assert_array_equal(speeds, [[np.nan], [2]])
 
 
 def test_a_notebook_shows_the_summary_with_names_as_text():
@@ -139,7 +186,9 @@ def test_rewards_with_several_terms_are_not_taken_for_the_reward():
     assert "reward" not in history.channels
 
 
-@pytest.mark.parametrize("timing", [{"fps": 50}, {"ctrl_dt": 0.02}, {"dt": [0.02], "fps": 30}])
+@pytest.mark.parametrize(
+    "timing", [{"fps": 50}, {"ctrl_dt": 0.02, "dt": 0.004}, {"dt": [0.02], "fps": 30}]
+)
 def test_a_file_as_people_save_it_has_its_rate(tmp_path, timing):
     np.savez(tmp_path / "a.npz", qpos=np.zeros((5, 2)), seed=None, **timing)
     with pytest.warns(UserWarning, match="'seed' is left out"):
@@ -154,14 +203,11 @@ def test_a_bad_rate_is_named(tmp_path, timing):
 
 
 @pytest.mark.parametrize("shape", [(40, 7), (1, 50), (7, 7)])
-def test_the_axes_come_from_time_or_else_are_said(tmp_path, shape):
+def test_the_axes_come_from_time_or_else_the_steps_are_first(tmp_path, shape):
     qpos, time = np.zeros((*shape, 2)), np.broadcast_to(0.1 * np.arange(shape[1]), shape)
     for extra in ({}, {"time": 0 * time}):
         np.savez(tmp_path / "a.npz", qpos=qpos, **extra)
-        with pytest.warns(UserWarning, match=f"steps by envs: {shape[0]} by {shape[1]}"):
-            assert bs.open(tmp_path / "a.npz", model=MODEL).num_envs == shape[1]
-        with pytest.warns(UserWarning, match=f"steps by envs: {shape[0]} by {shape[1]}"):
-            assert bs.from_arrays(MODEL, qpos=qpos, **extra).num_envs == shape[1]
+        assert bs.open(tmp_path / "a.npz", model=MODEL).num_envs == shape[1]
     history = bs.from_arrays(MODEL, qpos=qpos, time=time)
     assert (history.num_envs, len(history.steps), history.dt) == (*shape, pytest.approx(0.1))
 
