@@ -119,10 +119,13 @@ class EnginePass:
         return jax.device_get(program(own, parts))
 
     def _forward(self, own: dict[str, jax.Array], parts: dict[str, jax.Array]) -> mjx.Data:
-        count = len(parts["qpos"])
+        count, limits = len(parts["qpos"]), state.SOLVER_LIMITS.items()
+        base = self._base.tree_replace(
+            {f"opt.{name}": max(getattr(self._base.opt, name), least) for name, least in limits}
+        )
 
         def of_row(own: dict[str, jax.Array], parts: dict[str, jax.Array]) -> mjx.Data:
-            return self._engine.forward(self._model, self._base.tree_replace(own), parts, count)
+            return self._engine.forward(self._model, base.tree_replace(own), parts, count)
 
         return jax.vmap(of_row)(own, parts)
 

@@ -1,11 +1,15 @@
 """Derived channels, against C MuJoCo and against physics."""
 
+import copy
+import dataclasses
+
 import mujoco
 import numpy as np
 import pytest
 
 import batchstudio as bs
 from batchstudio import progress
+from batchstudio.analysis.lazy_pass import LazyPass
 from batchstudio.history.derived import cache
 from batchstudio.history.forward import MujocoPass
 from tests.support import scenes, trainers
@@ -72,6 +76,78 @@ def test_what_rests_has_its_weight(history):
         }
         found = {name: history.read(name, env, 120).item() for name in expected}
         assert found == pytest.approx(expected, rel=0.01)
+
+
+def trotter(options='iterations="1"', flags=""):
+    """A 10 kg trunk on four legs that are servos, with the solver of a model for training."""
+    legs = "".join(
+        f"""<body pos="{n} 0 0"><joint name="leg{n}" type="slide" armature=".1" damping="5"/>
+        <geom size=".03" pos="0 0 -.2" mass=".3" solimp=".9 .95 .03"/></body>"""
+        for n in range(4)
+    )
+    servos = "".join(f'<position joint="leg{n}" kp="1000"/>' for n in range(4))
+    return mujoco.MjModel.from_xml_string(f"""<mujoco>
+    <option timestep="0.004" ls_iterations="5" {options}><flag {flags}/></option>
+    <worldbody><geom name="floor" type="plane" size="0 0 1"/><body pos="0 0 .23">
+    <joint type="slide"/><geom size=".04" mass="8.8"/>{legs}</body><site name="ground" size="9"/>
+    </worldbody><actuator>{servos}</actuator><sensor><touch site="ground"/></sensor></mujoco>""")
+
+
+def trot(model, backend):
+    """Returns a steady trot with the model's solver options, as if that engine had made it."""
+    steady = trotter(options="")
+    data = mujoco.MjData(steady)
+    with bs.Probe(model, history=2.0) as probe:
+        for _ in range(500):
+            data.ctrl = 0.04 * np.sin(4 * np.pi * data.time) * np.array([1, -1, 1, -1])
+            mujoco.mj_step(steady, data)
+            probe.record({n: np.array([getattr(data, n)]) for n in ("qpos", "qvel", "ctrl")})
+        history = probe.history().snapshot()
+    history.store.origin = dataclasses.replace(history.store.origin, forward=LazyPass(backend))
+    return history
+
+
+def force_after(iterations, history, step):
+    frame = history.frame(0, step)
+    model = copy.copy(frame.model)
+    model.opt.iterations, model.opt.ls_iterations = iterations, 100
+    data = mujoco.MjData(model)
+    data.qpos, data.qvel, data.ctrl = (frame.channels[n] for n in ("qpos", "qvel", "ctrl"))
+    mujoco.mj_forward(model, data)
+    return data.qfrc_constraint[0]
+
+
+@pytest.mark.parametrize(
+    ("backend", "options", "flags"),
+    [
+        ("mujoco", 'iterations="1"', ""),
+        ("mujoco", 'iterations="1" solver="CG"', 'warmstart="disable"'),
+        ("mujoco", 'iterations="1" solver="CG"', ""),
+        ("mujoco", 'iterations="1" solver="PGS"', ""),
+        ("mjx", 'iterations="1"', ""),
+        pytest.param("warp", 'iterations="1"', "", marks=pytest.mark.slow),
+    ],
+)
+def test_feet_carry_the_weight_though_the_model_stops_its_solver_early(backend, options, flags):
+    model = trotter(options, flags)
+    history, steps = trot(model, backend), range(250, 500, 5)
+    force = history.read("contact(floor)", steps=steps).ravel()
+    assert force.mean() == pytest.approx(10 * 9.81, rel=0.15)
+    expected = [force_after(1000, history, step) for step in steps]
+    early = [force_after(model.opt.iterations, history, step) for step in steps]
+    assert np.abs(np.subtract(early, expected)).max() > 1
+    np.testing.assert_allclose(force, expected, atol=0.1)
+    frames = [history.frame(0, step) for step in steps]
+    assert frames[0].contacts.source == backend
+    for found in (
+        history.read("sensordata", steps=steps).ravel(),
+        [frame.contacts.normal_force.sum() for frame in frames],
+        [frame.data.sensordata[0] for frame in frames],
+    ):
+        np.testing.assert_allclose(found, expected, atol=0.1)
+    for frame in frames:
+        assert frame.model.opt.iterations == model.opt.iterations < 4
+        np.testing.assert_array_equal(frame.data.qacc_warmstart, frame.channels["qacc_warmstart"])
 
 
 def test_a_stalled_motor_has_saturation_1(history):

@@ -1,5 +1,6 @@
 """MuJoCo's integration state as channels, and the `health` bits that describe it."""
 
+import copy
 import enum
 import operator
 from collections.abc import Mapping
@@ -46,6 +47,15 @@ INPUTS = ("ctrl", "qfrc_applied", "xfrc_applied", "eq_active", "mocap_pos", "moc
 INTEGRATION = int(mujoco.mjtState.mjSTATE_INTEGRATION)
 
 LIMIT = float(mujoco.mjMAXVAL)
+
+SOLVER_LIMITS = {"iterations": 100, "ls_iterations": 20}
+"""The least that these options must be for a forward pass to give the forces of a state.
+
+Models for training stop the solver after as little as one iteration. Its `qacc` is then good enough
+to step with, but its constraint forces are many times those that the motion needs.
+"""
+_MAX_RESTARTS, _SETTLED = 20, 1e-6
+
 _parts_of = operator.itemgetter(*OWN_PARTS)
 
 
@@ -105,8 +115,39 @@ def load(
         # Collisions and the solver warn, or fail outright, on such a state.
         mujoco.mj_kinematics(model, data)
         mujoco.mj_comPos(model, data)
-    else:
-        mujoco.mj_forward(model, data)
+        return
+    mujoco.mj_forward(model, data)
+    if model.opt.iterations < SOLVER_LIMITS["iterations"] and data.nefc:
+        warmstart = data.qacc_warmstart.copy()
+        _finish_solve(model, data)
+        data.qacc_warmstart = warmstart
+
+
+def _finish_solve(model: mujoco.MjModel, data: mujoco.MjData) -> None:
+    """Runs the solver to convergence, without changing the model, which threads share.
+
+    A copy of a robot with its meshes takes far longer than restarts from the last result do.
+    """
+    if data.solver_niter.max() < model.opt.iterations:
+        return
+    # A restart takes `qacc`, from which PGS cannot recover its forces.
+    can_restart = model.opt.solver != int(mujoco.mjtSolver.mjSOL_PGS) and not (
+        model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_WARMSTART)
+    )
+    for _ in range(_MAX_RESTARTS if can_restart else 0):
+        data.qacc_warmstart = data.qacc
+        mujoco.mj_forwardSkip(model, data, mujoco.mjtStage.mjSTAGE_VEL, 0)
+        if np.abs(data.qacc - data.qacc_warmstart).max() <= _SETTLED * np.abs(data.qacc).max():
+            return
+    mujoco.mj_forward(with_solver_limits(model), data)
+
+
+def with_solver_limits(model: mujoco.MjModel) -> mujoco.MjModel:
+    """Returns a copy of the model whose solver has at least `SOLVER_LIMITS`."""
+    model = copy.copy(model)
+    for name, least in SOLVER_LIMITS.items():
+        setattr(model.opt, name, max(getattr(model.opt, name), least))
+    return model
 
 
 def divergence(row: Mapping[str, ArrayT], leading: int = 0) -> ArrayT:

@@ -75,6 +75,8 @@ class Editor(plugin.SimPlugin):
         if row["xfrc_applied"].any():
             self._shown_force_hashes.append(hash(row["xfrc_applied"].astype(float).tobytes()))
         state.load(self._model, self._data, row)
+        # Studio runs forward passes of its own, which then begin at the converged solution.
+        self._data.qacc_warmstart = self._data.qacc
         self._baseline, self.stale = self._parts(), False
 
     def reset(self, keyframe: int | None) -> None:
