@@ -113,6 +113,7 @@ class RemoteStore(Store):
         if version and version != self._models_version:
             old = self.origin.models
             newest = models(self.client, old.nominal, old.given_fields)
+            newest = newest.from_version(self.origin.mujoco_version)
             self.origin = dataclasses.replace(self.origin, models=newest)
             self._models_version = version
 

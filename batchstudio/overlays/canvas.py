@@ -12,8 +12,6 @@ from batchstudio import checks, errors
 from batchstudio.overlays.settings import Settings
 
 ARROW, TUBE, WIRE, SPHERE, GEOM = range(5)
-# The last of the geom groups, which no viewer shows by default.
-HIDDEN_GROUP = mujoco.mjNGROUP - 1
 # A wire is a tube so thin that a renderer may give it any cross-section.
 _KINDS = ("arrow", "tube", "tube", "sphere", "geom")
 _SHAPE = np.dtype(

@@ -7,9 +7,10 @@ import mujoco
 import numpy as np
 
 from batchstudio.history.frame import Frame
+from batchstudio.history.model.models import HIDDEN_GROUP
 from batchstudio.history.schema import state
 from batchstudio.overlays import anatomy
-from batchstudio.overlays.canvas import HIDDEN_GROUP, Canvas
+from batchstudio.overlays.canvas import Canvas
 
 # A seed is an integer that selects a colour. These two are grey: a moving body in no island, and a
 # body that is static or has no class.

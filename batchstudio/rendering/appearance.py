@@ -8,8 +8,8 @@ import numpy as np
 from mujoco.studio import batch_fields
 
 from batchstudio.history.frame import Frame
-from batchstudio.history.model.models import Models
-from batchstudio.overlays.canvas import HIDDEN_GROUP, Canvas
+from batchstudio.history.model.models import HIDDEN_GROUP, Models
+from batchstudio.overlays.canvas import Canvas
 
 _FLOOR_STEP, _FLOOR_LEVELS = 4e-4, 16
 _MAX_SUNLIGHT, _DIMMED_SUNLIGHT = 1.2, 0.3
@@ -44,6 +44,9 @@ def of(
     if "geom_rgba" in randomised:
         # Studio draws a geom's material in place of its colour.
         fields["geom_matid"][(fields["geom_rgba"] != nominal.geom_rgba).any(axis=-1)] = -1
+    for name, values in models.unused_slots(fields).items():
+        if name in batch_fields.SUPPORTED_MODEL_FIELDS:
+            fields[name] = values.astype(getattr(nominal, name).dtype)
     return fields
 
 

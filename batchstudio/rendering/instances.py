@@ -24,11 +24,13 @@ class Mesh(NamedTuple):
 
     Attributes:
         geom: For a mesh or a height field of the model's, a geom that has it. Otherwise -1.
+        asset: That geom's `geom_dataid`, which may be another in the nominal model.
         is_static: Whether the copies stand still, so that they need not be stored for each step.
     """
 
     kind: int
     geom: int
+    asset: int
     is_static: bool
     is_transparent: bool
 
@@ -58,7 +60,8 @@ class Placer:
             is_static = record["category"] == int(mujoco.mjtCatBit.mjCAT_STATIC)
             for kind, geom, along_z, scale in _parts(model, record):
                 centre = pos + along_z * record["mat"][2::3]
-                yield Mesh(kind, geom, is_static, rgba[3] < 1), (centre, quat, scale, rgba)
+                asset = int(model.geom_dataid[geom]) if geom >= 0 else -1
+                yield Mesh(kind, geom, asset, is_static, rgba[3] < 1), (centre, quat, scale, rgba)
 
 
 def _parts(model: mujoco.MjModel, record: np.void) -> list[tuple[int, int, float, np.ndarray]]:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import io
 import math
 import pathlib
@@ -84,7 +85,7 @@ def write(
     assert stage is not None
     server = _server_without_a_port()
     try:
-        scene = _Scene(server, models.nominal, stage, envs, copies)
+        scene = _Scene(server, copy.copy(models.nominal), stage, envs, copies)
         scene.show(copies[0], *marks[0])
         recording = server.get_scene_serializer()
         for step_copies, step_marks in zip(copies, marks, strict=True):
@@ -198,6 +199,7 @@ def _add_mesh(
 
 
 def _shape(model: mujoco.MjModel, mesh: Mesh) -> trimesh.Trimesh:
+    """Returns a mesh's triangles. It may change the model."""
     match mesh.kind:
         case instances.SPHERE:
             return trimesh.creation.icosphere(2)
@@ -207,6 +209,7 @@ def _shape(model: mujoco.MjModel, mesh: Mesh) -> trimesh.Trimesh:
             return trimesh.creation.cylinder(1, 2, sections=32)
         case instances.CONE:
             return trimesh.creation.cone(1, 2, sections=16).apply_translation((0, 0, -1))
+    model.geom_dataid[mesh.geom] = mesh.asset
     if model.geom_type[mesh.geom] == mujoco.mjtGeom.mjGEOM_MESH:
         return conversions.mujoco_mesh_to_trimesh(model, mesh.geom)
     return conversions.create_primitive_mesh(model, mesh.geom)

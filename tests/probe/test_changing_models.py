@@ -14,6 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import batchstudio as bs
+from batchstudio.overlays.registry import Choice
+from batchstudio.rendering import instances
 from tests.support.running import ROOT
 
 BALL = mujoco.MjModel.from_xml_string(
@@ -86,6 +88,81 @@ def test_contacts_and_the_cross_check_use_the_model_of_their_step():
     forces = [history.frame(0, step).contacts.normal_force.sum() for step in (99, 199)]
     assert forces == pytest.approx([20 + 9.81, 20 + 5 * 9.81], rel=0.02)
     assert bs.cross_check(history, 0, 50).gap.max() < 1e-9
+
+
+VARIANTS = mujoco.MjModel.from_xml_string("""<mujoco><asset>
+<mesh name="small" builtin="sphere" params="1" scale=".1 .1 .1"/>
+<mesh name="large" builtin="sphere" params="1" scale=".2 .2 .2"/></asset><worldbody>
+<geom name="floor" type="plane" size="0 0 1"/><site name="eye" pos=".5 0 1" zaxis="0 0 -1" group="5"/>
+<body pos="0 0 .09"><freejoint/><geom type="mesh" mesh="small" rgba="0 0 1 1"/>
+<geom name="slot" type="mesh" mesh="small" pos=".5 0 0" rgba="1 0 0 1"/></body></worldbody>
+<sensor><rangefinder site="eye"/><distance geom1="slot" geom2="floor"/></sensor></mujoco>""")
+
+
+@pytest.fixture
+def variants():
+    """The second geom of the body has no mesh in env 0, the small one in 1, the large one in 2."""
+    fields = {"geom_dataid": np.array([[-1, 0, -1], [-1, 0, 0], [-1, 0, 1]])}
+    with bs.Probe(VARIANTS, dt=0.002, model=fields) as probe:
+        for _ in range(3):
+            probe.record({"qpos": np.tile(VARIANTS.qpos0, (3, 1))})
+        return probe.history().snapshot()
+
+
+def test_an_unused_mesh_slot_touches_nothing_and_stops_no_ray(variants):
+    assert (variants.read("contact(slot)", steps=0) > 0).tolist() == [[False, True, True]]
+    distances = variants.read("sensordata", steps=0)[0, :, 0]
+    assert distances == pytest.approx([-1, 0.81, 0.71], abs=0.02)
+    assert variants.frame(0, 0).contacts.geom.tolist() == [[0, 1]] * variants.frame(0, 0).data.ncon
+    assert len(bs.cross_check(variants, 0, 0).steps)
+
+
+def test_an_unused_mesh_slot_is_not_drawn(variants, show):
+    for overlays in ([], ["hide_visuals", "contacts"]):
+        placed = [
+            list(placer.place(frame, Choice.parse(overlays).draw(frame), np.zeros(3), False))
+            for placer in [instances.Placer(variants.store.origin.models)]
+            for frame in (variants.frame(env, 0) for env in (0, 1, 2, 0))
+        ]
+        meshes = [[m.asset for m, _ in each if m.kind == instances.ASSET] for each in placed]
+        assert meshes == [[0], [0, 0], [0, 1], [0]]
+    window = show(variants)
+    for env in (1, 0, 2, 0):
+        window.controls.select(env)
+        window.frame(5)
+        for model, data in ((each.model, each.data) for each in (window.viewer, window.handle)):
+            mujoco.mj_forward(model, data)
+            assert (2 in data.contact.geom) == (env != 0)
+
+
+def test_a_page_has_each_envs_own_mesh(variants, tmp_path, monkeypatch):
+    from batchstudio.rendering import page
+
+    shapes, shape = [], page._shape
+    monkeypatch.setattr(page, "_shape", lambda *given: shapes.append(shape(*given)) or shapes[-1])
+    bs.render(variants, tmp_path / "a.html", envs=[2])
+    assert sorted(each.extents.max() for each in shapes) == pytest.approx([0.2, 0.4], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("version", "margins"), [("3.3.0", [0.02, 0.04]), ("3.11.0", [0.03, 0.05])]
+)
+def test_each_envs_margin_keeps_the_meaning_of_the_version_that_stored_it(
+    tmp_path, version, margins
+):
+    model = BALL.__copy__()
+    model.geom_gap[1] = 0.01
+    with bs.Probe(model, dt=0.1, model={"geom_margin": [[0, 0.03], [0, 0.05]]}) as probe:
+        probe.record({"qpos": np.zeros((2, 1))})
+        probe.history().save(tmp_path / "old")
+    header = tmp_path / "old/zarr.json"
+    group = json.loads(header.read_text())
+    group["attributes"]["batchstudio"]["mujoco_version"] = version
+    header.write_text(json.dumps(group))
+    bs.open(tmp_path / "old").save(tmp_path / "copy")
+    for history in (bs.open(tmp_path / "old"), bs.open(tmp_path / "copy")):
+        found = [history.frame(env).model.geom_margin[1] for env in (0, 1)]
+        assert found == pytest.approx(margins)
 
 
 def test_a_cause_is_the_model_that_an_env_failed_with():

@@ -10,6 +10,7 @@ and a JSON header. The package `rebuilding` makes a model from it again.
 import contextlib
 import functools
 import io
+import re
 import zipfile
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -128,6 +129,19 @@ def unpack(data: bytes) -> ModelArrays:
 def damaged(cause: str) -> errors.Error:
     """Returns the error for a stored model that makes no sense."""
     return errors.Error(f"The stored model is damaged ({cause}). Copy it again from its source.")
+
+
+def parse_version(version: str) -> tuple[int, ...]:
+    """Returns a version such as "3.11.0" as numbers that can be compared."""
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:3])
+
+
+def gap_sign(version: tuple[int, ...]) -> int:
+    """Returns how many times its `gap` to add to a `margin` that comes from a version of MuJoCo.
+
+    Forces used to start at `margin - gap`. Since 3.9 they start at `margin`.
+    """
+    return (version >= (3, 9)) - (parse_version(mujoco.__version__) >= (3, 9))
 
 
 def fields_of(part: object, prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:

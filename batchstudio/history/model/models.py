@@ -8,7 +8,7 @@ import mujoco
 import numpy as np
 import numpy.typing as npt
 
-from batchstudio.history.model import field_changes, model_files
+from batchstudio.history.model import field_changes, model_arrays, model_files
 from batchstudio.history.model.field_changes import Changes, nominal_field
 from batchstudio.history.model.model_files import get_field
 
@@ -21,7 +21,18 @@ NOMINAL_FIELDS = (
     "actuator_acc0",
 )
 
+HIDDEN_GROUP = mujoco.mjNGROUP - 1
+"""The last of the geom groups, which no viewer shows by default."""
+
 _NEWEST = 2**62
+# With these, a geom touches nothing, is not drawn, and is not hit by rays.
+_ABSENT_GEOM = {
+    "geom_contype": 0,
+    "geom_conaffinity": 0,
+    "geom_group": HIDDEN_GROUP,
+    "geom_matid": -1,
+    "geom_rgba": 0,
+}
 
 Fields = dict[str, np.ndarray]
 """Fields of a model by their dotted names, such as `body_mass` or `opt.gravity`."""
@@ -49,6 +60,7 @@ class Models:
         self._fields = fields
         self._changes = changes
         self.env_ids = env_ids
+        self._gap_sign = 0
         # These are not `functools` caches of methods. With such a cycle of references, a trainer's
         # outdated models would take their memory until the next garbage collection.
         self._copies: dict[tuple[int, int], mujoco.MjModel] = {}
@@ -67,7 +79,15 @@ class Models:
             return field_changes.joined(parts[0].nominal, [part.changes for part in parts])
 
         ids = np.concatenate([part.env_ids for part in parts])
-        return cls(lambda: parts[0].nominal, fields, ids, changes)
+        joined = cls(lambda: parts[0].nominal, fields, ids, changes)
+        joined._gap_sign = parts[0]._gap_sign
+        return joined
+
+    def from_version(self, mujoco_version: str) -> "Models":
+        """Returns the same models, given that another version of MuJoCo made their fields."""
+        models = copy.copy(self)
+        models._gap_sign = model_arrays.gap_sign(model_arrays.parse_version(mujoco_version))
+        return models
 
     @functools.cached_property
     def nominal(self) -> mujoco.MjModel:
@@ -135,6 +155,9 @@ class Models:
 
     def fields_of(self, envs: npt.ArrayLike, steps: npt.ArrayLike = _NEWEST) -> Fields:
         """Returns the fields of one env or of several, at one step or at a step for each."""
+        return self._with_margins(self._stored_fields(envs, steps))
+
+    def _stored_fields(self, envs: npt.ArrayLike, steps: npt.ArrayLike) -> Fields:
         positions = np.searchsorted(self.env_ids, envs)
         found = {name: values[positions] for name, values in self.fields.items()}
         for name, changes in self.changes.items():
@@ -154,9 +177,20 @@ class Models:
         """Like `fields_of`, but an env may come several times, with different steps."""
         found = {name: v[np.searchsorted(self.env_ids, envs)] for name, v in self.fields.items()}
         for step in np.unique(steps).tolist() if self.changes else ():
-            for name, values in self.fields_of(envs[steps == step], step).items():
+            for name, values in self._stored_fields(envs[steps == step], step).items():
                 found[name][steps == step] = values
-        return found
+        return self._with_margins(found)
+
+    def _with_margins(self, fields: Fields) -> Fields:
+        """Gives stored margins their meaning in this MuJoCo, as the nominal ones already have."""
+        for kind in ("geom", "pair", "flex") if self._gap_sign else ():
+            margin, gap = f"{kind}_margin", f"{kind}_gap"
+            if margin in fields or gap in fields:
+                nominal_gap = getattr(self.nominal, gap)
+                stored = getattr(self.nominal, margin) - self._gap_sign * nominal_gap
+                shift = self._gap_sign * fields.get(gap, nominal_gap)
+                fields[margin] = fields.get(margin, stored) + shift
+        return fields
 
     def per_row(self, name: str, fields: Fields) -> np.ndarray:
         """Returns one of `fields`. If it is not randomised, it gives `[1, ...]` of the nominal."""
@@ -171,7 +205,26 @@ class Models:
             for name, each in self.changes.items()
         }
         used = {name: each for name, each in changes.items() if len(each.steps)}
-        return self.fields_of(envs, steps.start), used
+        return self._stored_fields(envs, steps.start), used
+
+    def unused_slots(self, fields: Fields) -> Fields:
+        """Returns the fields to replace, of one env or of several, where a geom has no mesh.
+
+        On Warp, an env leaves a mesh geom unused by a `geom_dataid` of -1. C MuJoCo crashes on
+        that, so there the geom keeps the nominal mesh and is made absent in every other way.
+        """
+        if "geom_dataid" not in fields:
+            return {}
+        nominal = self.nominal
+        is_unused = (fields["geom_dataid"] < 0) & (nominal.geom_dataid >= 0)
+        return {
+            name: np.where(
+                is_unused[..., None] if name == "geom_rgba" else is_unused,
+                value,
+                fields.get(name, getattr(nominal, name)),
+            )
+            for name, value in (_ABSENT_GEOM | {"geom_dataid": nominal.geom_dataid}).items()
+        }
 
     def apply_fields(
         self, model: mujoco.MjModel, env: int, step: int = _NEWEST, but: Collection[str] = ()
@@ -180,7 +233,9 @@ class Models:
 
         The fields that are named in `but` are skipped.
         """
-        own = {name: value for name, value in self.fields_of(env, step).items() if name not in but}
+        fields = self.fields_of(env, step)
+        fields |= self.unused_slots(fields)
+        own = {name: value for name, value in fields.items() if name not in but}
         if not own:
             return
         recompute_all_frames(model, own)

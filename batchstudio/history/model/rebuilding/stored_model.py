@@ -1,6 +1,5 @@
 """A stored model while it is being rebuilt: its fields, its names, and what has been lost."""
 
-import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -37,11 +36,6 @@ KINDS = {
 _MAX_NAMES_IN_PHRASE = 4
 
 
-def parse_version(version: str) -> tuple[int, ...]:
-    """Returns a version such as "3.11.0" as numbers that can be compared."""
-    return tuple(int(number) for number in re.findall(r"\d+", version)[:3])
-
-
 class StoredModel:
     """The fields of a stored model, which the steps of rebuilding read and adapt in place.
 
@@ -55,7 +49,7 @@ class StoredModel:
     """
 
     def __init__(self, arrays: model_arrays.ModelArrays) -> None:
-        self.version = parse_version(arrays.version)
+        self.version = model_arrays.parse_version(arrays.version)
         self.fields = arrays.fields
         self.enums = arrays.enums
         names = self["names"].tobytes()

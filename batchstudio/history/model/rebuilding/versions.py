@@ -8,12 +8,12 @@ import mujoco
 import numpy as np
 
 from batchstudio.history.model import model_arrays
-from batchstudio.history.model.rebuilding.stored_model import StoredModel, parse_version
+from batchstudio.history.model.rebuilding.stored_model import StoredModel
 
 UNKNOWN = -1
 """The translation of an enum's member that the running MuJoCo does not have."""
 
-RUNNING = parse_version(mujoco.__version__)
+RUNNING = model_arrays.parse_version(mujoco.__version__)
 
 ENUM_OF_FIELD = {
     "opt.integrator": "mjtIntegrator",
@@ -171,9 +171,7 @@ def _translate_metals(stored: StoredModel) -> None:
 
 
 def _translate_margins(stored: StoredModel) -> None:
-    # Forces used to start at `margin - gap`. Since 3.9 they start at `margin`.
-    if changed_between(stored, (3, 9)):
-        sign = -1 if stored.version < RUNNING else 1
+    if sign := model_arrays.gap_sign(stored.version):
         for kind in ("geom", "pair", "flex"):
             stored[f"{kind}_margin"][:] += sign * stored[f"{kind}_gap"]
     # A contact used to take the larger margin of its two geoms. Since 3.5 it takes their sum.
