@@ -144,6 +144,13 @@ def test_the_clips_and_incidents_of_a_run_are_refused_and_so_are_their_copies(tm
     assert "picked for how they did" in capsys.readouterr().err
 
 
+def test_the_window_shows_a_clip_as_the_ghost_of_another_with_no_verdict(tmp_path, show):
+    first, second = logged.log(tmp_path, logged.rows(200), log_every=100).clips
+    window = show(SourceFactory(first.history, second.history))
+    window.open_panel("batch")
+    assert window.report.comparison is None and "ghost" in window.controls.overlays.names
+
+
 def test_a_clip_of_a_whole_batch_and_envs_that_the_user_saved_are_compared(tmp_path):
     clip = logged.log(tmp_path / "run", logged.rows(100, envs=6), log_every=100).clips[-1]
     assert bs.compare(clip.history, clip.history).num_envs == (6, 6)

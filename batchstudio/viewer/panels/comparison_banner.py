@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from batchstudio.analysis.compare.comparison import NO_SAMPLE
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
 from batchstudio.viewer.ui.widgets import Widgets
@@ -12,6 +13,8 @@ _MAX_LISTED = 4
 def draw(ui: Widgets, controls: Controls) -> None:
     comparison = controls.report.comparison
     if comparison is None:
+        if controls.store.origin.has_ghost:
+            ui.text(NO_SAMPLE, widgets.WARNING, wrap=True)
         return
     ui.text("Compared with the ghost", widgets.ACCENT)
     for sentence in comparison.sentences():
