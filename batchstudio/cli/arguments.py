@@ -165,7 +165,11 @@ def add_window(parser: Parser) -> None:
     add = parser.add_argument_group("window", argument_default=argparse.SUPPRESS).add_argument
     add("--viewer", metavar="|".join(VIEWERS), help="auto picks the one that suits the display")
     add("--port", type=int, metavar="P", help="of the web viewer (default: first free from 8080)")
-    add("--public", action="store_true", help="open the web viewer to the network, with no login")
+    add(
+        "--public",
+        action="store_true",
+        help="open the web viewer to the network, for those who have its address",
+    )
     add(
         "--overlays",
         metavar="A,B",

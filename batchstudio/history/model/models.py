@@ -43,6 +43,10 @@ class Models:
 
     An env's model may change from one step to another. Where a method is given no step, it uses
     the newest model. The object itself never changes.
+
+    Attributes:
+        env_ids: The envs' indices in the whole batch.
+        gap_sign: `model_arrays.gap_sign` of the MuJoCo that made the fields.
     """
 
     def __init__(
@@ -60,7 +64,7 @@ class Models:
         self._fields = fields
         self._changes = changes
         self.env_ids = env_ids
-        self._gap_sign = 0
+        self.gap_sign = 0
         # These are not `functools` caches of methods. With such a cycle of references, a trainer's
         # outdated models would take their memory until the next garbage collection.
         self._copies: dict[tuple[int, int], mujoco.MjModel] = {}
@@ -80,13 +84,13 @@ class Models:
 
         ids = np.concatenate([part.env_ids for part in parts])
         joined = cls(lambda: parts[0].nominal, fields, ids, changes)
-        joined._gap_sign = parts[0]._gap_sign
+        joined.gap_sign = parts[0].gap_sign
         return joined
 
     def from_version(self, mujoco_version: str) -> "Models":
         """Returns the same models, given that another version of MuJoCo made their fields."""
         models = copy.copy(self)
-        models._gap_sign = model_arrays.gap_sign(model_arrays.parse_version(mujoco_version))
+        models.gap_sign = model_arrays.gap_sign(model_arrays.parse_version(mujoco_version))
         return models
 
     @functools.cached_property
@@ -183,12 +187,12 @@ class Models:
 
     def _with_margins(self, fields: Fields) -> Fields:
         """Gives stored margins their meaning in this MuJoCo, as the nominal ones already have."""
-        for kind in ("geom", "pair", "flex") if self._gap_sign else ():
+        for kind in ("geom", "pair", "flex") if self.gap_sign else ():
             margin, gap = f"{kind}_margin", f"{kind}_gap"
             if margin in fields or gap in fields:
                 nominal_gap = getattr(self.nominal, gap)
-                stored = getattr(self.nominal, margin) - self._gap_sign * nominal_gap
-                shift = self._gap_sign * fields.get(gap, nominal_gap)
+                stored = getattr(self.nominal, margin) - self.gap_sign * nominal_gap
+                shift = self.gap_sign * fields.get(gap, nominal_gap)
                 fields[margin] = fields.get(margin, stored) + shift
         return fields
 
