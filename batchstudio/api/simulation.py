@@ -206,8 +206,7 @@ def build_batch(recipe: Recipe, loaded_model: mujoco.MjModel | None = None) -> B
     with compiling.disk_cache():
         loaded = recipe if loaded_model is None else dataclasses.replace(recipe, task=loaded_model)
         name, env = task_loader.resolve(loaded, env_sharding.per_device)
-        is_on_mjx = backends.of_model(env.mjx_model, recipe.backend).name == "mjx"
-        if recipe.backend is None and is_on_mjx and backends.needs_c_mujoco(env.mj_model):
+        if recipe.backend is None and backends.needs_c_mujoco(env.mj_model, env.mjx_model):
             return build_batch(dataclasses.replace(recipe, backend="mujoco"), loaded_model)
         if idle := idle_card():
             card, fix = idle

@@ -4,6 +4,7 @@ import importlib
 import json
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ REFUSALS = {
     "--env nowhere.tasks:make": "No module named 'nowhere'",
     "--set a=1": "--set is for Playground's tasks",
     "--policy gone.onnx": "gone.onnx does not exist",
+    "--policy script.pt": "script.pt is a TorchScript file",
     "--policy gone/": "gone does not exist",
     "--policy a": "There is no checkpoint in a",
     "--policy randon": "Did you mean 'random'?",
@@ -84,6 +86,8 @@ def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("early")
     for name, text in {"ball.xml": logged.XML, "cut.xml": "<mujoco>", "there.png": ""}.items():
         (folder / name).write_text(text)
+    with zipfile.ZipFile(folder / "script.pt", "w") as archive:
+        archive.writestr("script/constants.pkl", "")
     bs.from_arrays(logged.MODEL, qpos=np.zeros((3, 1))).save(folder / "a")
     command = [sys.executable, "-c", SCRIPT, *REFUSALS]
     return json.loads(subprocess.check_output(command, cwd=folder, timeout=120))

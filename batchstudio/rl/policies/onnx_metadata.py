@@ -27,6 +27,9 @@ _ROUNDING = 1e-3
 _SETTLING_STEPS = 100
 # It is small, so that a task's limits do not clip it.
 _TRIAL_ACTION = 0.1
+# JAX keeps its traces apart by this value. Otherwise a task's own `jit` or `scan` would reuse the
+# trace that has no physics.
+_IS_TRIAL = jax.make_user_context(False)
 
 
 def check(path: pathlib.Path, metadata: Mapping[str, str], env: Env) -> None:
@@ -135,6 +138,7 @@ def _action_to_ctrl(env: Env) -> tuple[np.ndarray, np.ndarray]:
     for a `ctrl` that the action does not move.
     """
     with (
+        _IS_TRIAL(True),
         patching.on_this_thread(mjx, "step", lambda _, data: data),
         patching.on_this_thread(mjx, "forward", lambda _, data: data),
         playground_internals.with_old_clip(env),

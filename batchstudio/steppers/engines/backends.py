@@ -8,7 +8,7 @@ from mujoco import mjx
 from batchstudio import errors
 from batchstudio.history.origin import Origin
 from batchstudio.steppers.engines.c_mujoco import MujocoEngine
-from batchstudio.steppers.engines.engine import Engine
+from batchstudio.steppers.engines.engine import Engine, has_body_asleep
 from batchstudio.steppers.engines.mjx import MjxEngine, missing_physics
 from batchstudio.steppers.engines.warp import WarpEngine
 
@@ -45,19 +45,19 @@ def to_branch_on(origin: Origin) -> str:
     return MujocoEngine.name if missing_physics(origin.models.nominal) else MjxEngine.name
 
 
-def needs_c_mujoco(model: mujoco.MjModel) -> bool:
-    """Returns whether a task that is built for MJX needs C MuJoCo by default, and says why if so.
+def needs_c_mujoco(model: mujoco.MjModel, mjx_model: mjx.Model) -> bool:
+    """Returns whether a task needs C MuJoCo by default, in place of its own engine, and says why.
 
     Raises:
-        Error: If a body starts asleep. Both would let it fall.
+        Error: If no engine would step its model as it is.
     """
-    sleeps = model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_SLEEP)
-    if sleeps and (model.tree_sleep_policy == int(mujoco.mjtSleepPolicy.mjSLEEP_INIT)).any():
+    if has_body_asleep(model):
         raise errors.Error(
-            'The model has a body with sleep="init", which the default backend would start awake. '
-            "Remove that attribute, or give --backend=mjx to start it awake."
+            'The model has a body with sleep="init", but every backend starts all bodies awake. '
+            "Remove that attribute, or give --backend to run the model that way."
         )
-    if features := missing_physics(model):
+    features = missing_physics(model) if mjx_model.impl.value == MjxEngine.impl else []
+    if features:
         warnings.warn(
             f"The model uses {' and '.join(features)}, which MJX ignores, so it runs in C MuJoCo. "
             "To choose the engine yourself, give --backend.",

@@ -172,6 +172,12 @@ def feature_in(error: Exception) -> str:
     return re.sub(r"<?mjt\w+\.(\w+)(: \d+>)?", r"\1", str(error)).rstrip(".")
 
 
+def has_body_asleep(model: mujoco.MjModel) -> bool:
+    """Returns whether a body starts asleep in C MuJoCo. Every engine here starts it awake."""
+    sleeps = model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_SLEEP)
+    return bool(sleeps) and int(mujoco.mjtSleepPolicy.mjSLEEP_INIT) in model.tree_sleep_policy
+
+
 def check_has_dofs(model: mujoco.MjModel) -> None:
     """Refuses an `MjModel` with no degrees of freedom, on which the engines fail obscurely."""
     if model.nv == 0:

@@ -66,7 +66,8 @@ class WarpEngine(engine.DeviceEngine):
             ) from error
 
     def ignored(self, model: mujoco.MjModel) -> list[str]:
-        return []
+        text = 'The model has a body with sleep="init", which the warp backend starts awake.'
+        return [text] if engine.has_body_asleep(model) else []
 
     def sized(
         self, model: mujoco.MjModel, data: mjx.Data, num_envs: int, buffers: Buffers

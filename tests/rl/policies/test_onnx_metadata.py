@@ -1,5 +1,6 @@
 """An ONNX file that carries mjlab's metadata runs on the task that it describes, and on no other."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
@@ -107,6 +108,20 @@ def test_another_task_is_refused_with_only_what_differs(tmp_path, task, changes,
     _, line, fix = str(refusal.value).splitlines()
     assert difference in line
     assert "observes joint_pos" in fix
+
+
+def test_a_tasks_own_jit_has_its_physics_after_the_check(tmp_path):
+    class Jitted(Leg):
+        def __init__(self):
+            super().__init__()
+            self.physics = jax.jit(lambda data: mjx.step(self.mjx_model, data))
+
+        def step(self, state, action):
+            return state._replace(data=self.physics(state.data))
+
+    sim = bs.Simulation(Jitted(), policy=exported(tmp_path / "leg.onnx"), num_envs=1)
+    sim.step(3)
+    assert sim.history.frame(0).data.time == pytest.approx(0.006)
 
 
 def test_a_running_simulation_does_not_switch_to_a_file_of_another_task(tmp_path):

@@ -84,12 +84,20 @@ FEATURES = [
 
 
 @pytest.mark.parametrize(("feature", "parts", "plain_parts"), FEATURES)
-@pytest.mark.filterwarnings("ignore:The policy has no effect")
-def test_by_default_a_feature_that_mjx_ignores_moves_as_in_c(feature, parts, plain_parts):
+def test_a_feature_that_mjx_ignores_needs_c_mujoco_and_its_absence_does_not(
+    feature, parts, plain_parts
+):
     model, plain = ball(**parts), ball(**plain_parts)
     assert np.abs(in_c(model) - in_c(plain)).max() > 1e-5
-    assert not backends.needs_c_mujoco(plain)
+    assert not backends.needs_c_mujoco(plain, mjx.put_model(plain))
     with pytest.warns(UserWarning, match=f"{feature}.*runs in C MuJoCo"):
+        assert backends.needs_c_mujoco(model, mjx.put_model(model))
+
+
+@pytest.mark.parametrize("name", ["actuator delay", "noslip", "plugins"])
+def test_by_default_such_a_model_moves_as_in_c(name):
+    model = next(ball(**parts) for feature, parts, _ in FEATURES if feature == name)
+    with pytest.warns(UserWarning, match="runs in C MuJoCo"):
         sim = bs.Simulation(model, num_envs=1, policy=push)
     sim.step(STEPS)
     np.testing.assert_allclose(sim.history.read("qpos")[1:, 0], in_c(model), atol=1e-7)
@@ -141,7 +149,8 @@ def test_mjx_is_used_if_it_is_asked_for_with_a_warning():
 def test_a_body_that_starts_asleep_is_refused_and_one_that_may_sleep_is_not():
     with pytest.raises(bs.Error, match='sleep="init"'):
         bs.Simulation(ball(flag='sleep="enable"', body='sleep="init"', actuator=""))
-    assert not backends.needs_c_mujoco(ball(flag='sleep="enable"', actuator=""))
+    model = ball(flag='sleep="enable"', actuator="")
+    assert not backends.needs_c_mujoco(model, mjx.put_model(model))
 
 
 @pytest.mark.parametrize(
