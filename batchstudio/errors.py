@@ -1,10 +1,17 @@
-"""The errors that a user can fix, and helpers that write their messages."""
+"""The errors that a user can fix, and helpers that write messages which are safe to show."""
 
 import difflib
+import logging
 import os
+import re
 from collections.abc import Iterable
+from typing import TextIO
 
 REPLACING = ", or replace it with --force (in Python, force=True)"
+
+# These are the control characters other than a tab and a line's end, the marks that reverse the
+# direction of text, and what stands for the bytes of a file's name that are not UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Error(Exception):
@@ -19,8 +26,27 @@ class NotInHistoryError(Error, IndexError):
 
 
 def printable(text: str) -> str:
-    """Returns text that can be shown, even if it has a file's name that is not UTF-8."""
-    return text.encode(errors="backslashreplace").decode()
+    r"""Returns text in which whatever a terminal would act on is spelled out, as in `\x1b`.
+
+    Names and tags come from other people's files. So every error, warning, log record and line of
+    a command's output passes through here.
+    """
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def say(text: object, file: TextIO | None = None) -> None:
+    """Prints text that may have a name in it."""
+    print(printable(str(text)), file=file, flush=True)
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), None
+    if record.exc_info:
+        record.exc_text = printable(logging.Formatter().formatException(record.exc_info))
+    return True
+
+
+logging.getLogger("batchstudio").addFilter(_make_printable)
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:

@@ -7,6 +7,8 @@ import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
 
+from batchstudio import errors
+
 # The bar appears after this time, and is drawn this often.
 _SECONDS = 1.0
 
@@ -55,7 +57,12 @@ def counting(what: str, rows: int) -> Iterator[Callable[[int], object]]:
         import tqdm
 
         with tqdm.tqdm(
-            desc=what, total=rows, unit="row", leave=False, delay=_SECONDS, mininterval=_SECONDS
+            desc=errors.printable(what),
+            total=rows,
+            unit="row",
+            leave=False,
+            delay=_SECONDS,
+            mininterval=_SECONDS,
         ) as bar:
             yield bar.update
         return

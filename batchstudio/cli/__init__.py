@@ -55,9 +55,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, `view` if none is named, and returns its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     name = words.pop(0) if words and not words[0].startswith("-") else "view"
-    warnings.formatwarning = lambda message, *_, **__: f"batchstudio: warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: errors.printable(
+        f"batchstudio: warning: {message}\n"
+    )
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # A file's name need not be UTF-8.
+        # The terminal's encoding may lack a letter of a name.
         sys.stdout.reconfigure(errors="backslashreplace")
     # Imports and tracing create millions of long-lived objects, so collect garbage less often.
     gc.set_threshold(_GC_THRESHOLD)

@@ -5,6 +5,7 @@ import contextlib
 import os
 import sys
 
+from batchstudio import errors
 from batchstudio.cli import arguments
 
 SUMMARY = "Show a running trainer."
@@ -30,7 +31,7 @@ def run(parsed: argparse.Namespace) -> None:
     sockets = trainers.find(parsed.name)
     name = ", ".join(sockets)
     if len(sockets) > 1:
-        print(f"Joining the ranks {name}. To see only one, give its name.", file=sys.stderr)
+        errors.say(f"Joining the ranks {name}. To see only one, give its name.", sys.stderr)
     model = parsed.model and model_files.resolve(parsed.model)
     from batchstudio.api.source_factory import SourceFactory
     from batchstudio.viewer.hosts import launch
@@ -43,5 +44,5 @@ def run(parsed: argparse.Namespace) -> None:
             factory = SourceFactory(trainers.attach(sockets, model, _TIMEOUT_SECONDS))
         if factory is None and not said_waiting:
             said_waiting = True
-            print(f"Waiting for {name} to step. It may be compiling.", file=sys.stderr, flush=True)
+            errors.say(f"Waiting for {name} to step. It may be compiling.", sys.stderr)
     launch.run(factory, window)

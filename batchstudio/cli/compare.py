@@ -27,4 +27,4 @@ def run(parsed: argparse.Namespace) -> None:
             raise errors.Error(f"{path} is a run. {NO_SAMPLE}")
     a, b = (arguments.source(parsed, path) for path in (parsed.a, parsed.b))
     comparison = compare(a, b)
-    print(json_text.for_output(comparison.to_json()) if parsed.json else comparison)
+    errors.say(json_text.for_output(comparison.to_json()) if parsed.json else comparison)

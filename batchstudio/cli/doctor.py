@@ -22,7 +22,7 @@ def add_options(parser: arguments.Parser) -> None:
 def run(parsed: argparse.Namespace) -> None:
     own = _ring_libraries() if installs.is_light() else (*_device(), *_packages(), *_opengl())
     for what, found, fix in (*_install(), *_versions(), *own, *_trainers()):
-        print(f"{'gap' if fix else 'ok':5}{what:14}{found}")
+        errors.say(f"{'gap' if fix else 'ok':5}{what:14}{found}")
         if fix:
             print(f"{'':19}To mend it: {fix}")
 

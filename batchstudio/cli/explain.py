@@ -1,11 +1,11 @@
 """`batchstudio explain`."""
 
 import argparse
-import json
 import os
 import sys
 import textwrap
 
+from batchstudio import errors
 from batchstudio.cli import arguments
 
 SUMMARY = "Say what went wrong in a recording, a run or a trainer, the gravest first."
@@ -20,6 +20,7 @@ def add_options(parser: arguments.Parser) -> None:
 def run(parsed: argparse.Namespace) -> None:
     from batchstudio.analysis.explain.examination import Examination
     from batchstudio.api.runs import Run
+    from batchstudio.history.schema import json_text
 
     source = arguments.run_or_source(parsed)
     if isinstance(source, Run):
@@ -36,16 +37,16 @@ def run(parsed: argparse.Namespace) -> None:
         examination = Examination(source.store, parsed.env)
         findings, left_out = examination.findings(), examination.left_out
     if parsed.json:
-        print(json.dumps([each._asdict() for each in findings], indent=2))
+        print(json_text.for_output([each._asdict() for each in findings]))
     else:
         number = 0
         for number, finding in enumerate(findings, 1):
-            print(f"{number}. {finding.kind}: env {finding.env}, step {finding.step}")
-            print(_filled(finding.text), flush=True)
+            errors.say(f"{number}. {finding.kind}: env {finding.env}, step {finding.step}")
+            errors.say(_filled(finding.text))
         if not number:
             print("Nothing was found.")
     for sentence in left_out:
-        print(sentence, file=sys.stderr)
+        errors.say(sentence, sys.stderr)
 
 
 def _filled(text: str) -> str:

@@ -3,6 +3,7 @@
 import argparse
 import textwrap
 
+from batchstudio import errors
 from batchstudio.cli import arguments
 
 SUMMARY = "Say what a recording, a run or a trainer holds."
@@ -32,4 +33,4 @@ def run(parsed: argparse.Namespace) -> None:
         return
     for name, text in as_lines(found).items():
         wrapped = textwrap.wrap(text, 90, break_long_words=False, break_on_hyphens=False)
-        print(f"{name:10}" + ("\n" + " " * 10).join(wrapped))
+        errors.say(f"{name:10}" + ("\n" + " " * 10).join(wrapped))

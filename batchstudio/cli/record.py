@@ -5,7 +5,7 @@ import pathlib
 import shlex
 import sys
 
-from batchstudio import checks
+from batchstudio import checks, errors
 from batchstudio.cli import arguments, early_checks
 
 SUMMARY = "Step a batch with no window, and write it to a recording."
@@ -26,7 +26,7 @@ def run(parsed: argparse.Namespace) -> None:
     recipe = Recipe(**arguments.simulation(parsed))
     with arguments.sigterm_as_interrupt():
         recording.record(recipe, path, parsed.steps, parsed.envs, force=parsed.force)
-    print(f"Done. To see it: batchstudio replay {shlex.quote(parsed.out)}", file=sys.stderr)
+    errors.say(f"Done. To see it: batchstudio replay {shlex.quote(parsed.out)}", sys.stderr)
 
 
 def _check(parsed: argparse.Namespace, path: pathlib.Path) -> None:

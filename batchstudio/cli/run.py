@@ -124,4 +124,4 @@ def _check_name(name: str) -> None:
 
 
 def _say(text: str) -> None:
-    print(f"batchstudio: {text}", file=sys.stderr, flush=True)
+    errors.say(f"batchstudio: {text}", sys.stderr)

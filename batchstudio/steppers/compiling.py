@@ -13,7 +13,7 @@ import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
 
-from batchstudio import progress
+from batchstudio import errors, progress
 from batchstudio.background import Worker
 
 _T = TypeVar("_T")
@@ -76,4 +76,4 @@ def _configure(settings: dict[str, object]) -> None:
 
 
 def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    errors.say(text, sys.stderr)
