@@ -92,6 +92,8 @@ def first_row(
     """Returns the first row. Raises `Error` if its arrays are not batched, or do not fit."""
     naming.check_free(channels, naming.RESERVED_IN_PROBE)
     if isinstance(data, Mapping):
+        # This refuses too many channels before any work is done for each.
+        naming.add({}, "data", data)
         _check_spelling(model, data)
         data = _without_unusable(data, library, faults)
     values = named_values(model, data, channels)

@@ -15,6 +15,7 @@ from batchstudio.history.schema.json_text import Json
 from batchstudio.probe.faults import Faults
 
 _MAX_BYTES = 1 << 20
+_MAX_TAGS, _MAX_TOTAL_BYTES = 1024, 4 << 20
 # A dip is tagged some hundred steps after it began.
 _KEPT_TRAIN_STEPS = 4096
 
@@ -40,11 +41,18 @@ class Tagger:
     def add(self, given: Mapping[str, object], step: int) -> None:
         """Takes the user's tags, which hold from a step on. None removes one."""
         checked = {name: as_json(f"The tag {name}", value) for name, value in given.items()}
+        merged = {**self._users, **checked, TRAIN_STEP: None}
+        users = {name: value for name, value in merged.items() if value is not None}
+        # A trainer may give its count at every step, and the other tags can be large.
+        has_others = any(name != TRAIN_STEP for name in checked)
+        if len(users) > _MAX_TAGS or (has_others and len(json.dumps(users)) > _MAX_TOTAL_BYTES):
+            raise errors.Error(
+                f"A probe keeps up to {_MAX_TAGS:,} tags, of 4 MiB in all. Remove some by setting "
+                "them to None, or save them to a file and give its path."
+            )
         if TRAIN_STEP in checked:
-            self._train_steps.append((step, checked.pop(TRAIN_STEP)))
-        self._users = {
-            n: each for n, each in {**self._users, **checked}.items() if each is not None
-        }
+            self._train_steps.append((step, checked[TRAIN_STEP]))
+        self._users = users
 
     def progress(self, step: int) -> Tags:
         """Returns the wall time, in seconds since 1970, and the trainer's own count of steps."""

@@ -34,7 +34,9 @@ _HEADER_TYPES = {
     "arrays": dict,
     "recipe": dict,
 }
-_MAX_ROW_BYTES = 1 << 26
+# Those of a comparison are three for each channel.
+_MAX_ARRAYS = 4 * channels.MAX_CHANNELS
+_MAX_ARRAY_METADATA_BYTES = 64 << 10
 _MAX_MISSING_FILES = 1000
 
 
@@ -141,7 +143,9 @@ class Contents:
         """Returns the first of some rows of which a file is missing, if any."""
         folder = f"channels/{self._paths('channels')[channel]}"
         names = form.file_names(self.channels[channel], rows)
-        return next((row for row, name in names if not self.files.has(f"{folder}/{name}")), None)
+        return next(
+            (row for row, name in names if not self.files.size_of(f"{folder}/{name}")), None
+        )
 
     @functools.cached_property
     def _shared_model(self) -> tuple[files.Files, object]:
@@ -163,6 +167,8 @@ class Contents:
 
     def _open_array(self, group: str, path: str) -> "tensorstore.Future[tensorstore.TensorStore]":
         place, _ = self._place_of(group)
+        if place.size_of(f"{group}/{path}/{files.METADATA}") > _MAX_ARRAY_METADATA_BYTES:
+            raise self._damaged(f"the {files.METADATA} of {group}/{path} is far too large")
         with self._reading(f"{group}/{path}"):
             return form.open_array(place.store(f"{group}/{path}"))
 
@@ -185,6 +191,10 @@ class Contents:
             isinstance(path, str) and form.stays_inside(path) for path in paths.values()
         ):
             raise self._damaged(f"a path under {group} leads outside its folder")
+        if len(paths) > _MAX_ARRAYS:
+            raise self._damaged(
+                f"{group} has {len(paths):,} arrays, and the limit is {_MAX_ARRAYS:,}"
+            )
         return paths
 
     def _open_table(self, group: str) -> "dict[str, tensorstore.TensorStore]":
@@ -199,7 +209,7 @@ class Contents:
                     f"{name} has the shape {array.shape}, for {steps} steps of {envs} envs"
                 )
             row_bytes += math.prod(array.shape[2:]) * array.dtype.numpy_dtype.itemsize
-        if row_bytes > _MAX_ROW_BYTES:
+        if row_bytes > channels.MAX_ROW_BYTES:
             raise self._damaged(f"one env's row would take {byte_sizes.size_text(row_bytes)}")
         return table
 
@@ -223,7 +233,7 @@ class Contents:
     ) -> "tensorstore.TensorStore":
         with self._reading(where):
             array = opening.result()
-        if array.dtype.numpy_dtype.hasobject or form.chunk_bytes(array) > form.MAX_CHUNK_BYTES:
+        if array.dtype.numpy_dtype.hasobject or form.chunk_bytes(array) > files.MAX_CHUNK_BYTES:
             raise self._damaged(
                 f"{where} claims chunks of {byte_sizes.size_text(form.chunk_bytes(array))}"
             )

@@ -107,7 +107,9 @@ class Draft:
             form.write_group(self.folder / each)
 
     def store(self, group: str, name: str) -> files.KeyValueStore:
-        return files.Files(self.folder).store(f"{group}/{self.paths[group][name]}")
+        store = files.Files(self.folder).store(f"{group}/{self.paths[group][name]}")
+        # A zip file is synced once, when it has been packed.
+        return {**store, "file_io_sync": not self.is_zip}
 
     def write_whole(
         self, group: str, arrays: Mapping[str, np.ndarray], axes: Sequence[str] = ()
@@ -139,6 +141,7 @@ class Draft:
         if os.path.lexists(self._path):
             self._path.rename(old)
         new.rename(self._path)
+        files.sync(self._path.parent)
         if not self.is_zip:
             self.folder = self._path
             self._published = files.Files(self._path)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from batchstudio import errors
+from batchstudio.byte_sizes import size_text
 from batchstudio.history.recording import plain_paths
 from batchstudio.history.schema import json_text
 
@@ -14,7 +15,10 @@ ATTRIBUTE = "batchstudio"
 METADATA = "zarr.json"
 ZIP_SUFFIX = ".zip"
 
-_MAX_HEADER_BYTES = 1 << 26
+MAX_CHUNK_BYTES = 256 << 20
+_MAX_HEADER_BYTES = 64 << 20
+# A chunk that does not compress takes a little more in its file than in memory.
+_MAX_UNPACKED_BYTES = MAX_CHUNK_BYTES + (1 << 20)
 
 KeyValueStore = Mapping[str, object]
 """TensorStore's description of where an array's files are."""
@@ -46,6 +50,8 @@ class Files:
     def header(self) -> dict[str, Any]:
         """Returns the header without validating it. Raises `Error` if this is no recording."""
         try:
+            if self.size_of(METADATA) > _MAX_HEADER_BYTES:
+                raise self._too_large(METADATA, _MAX_HEADER_BYTES)
             return dict(json_text.from_file(self._metadata())["attributes"][ATTRIBUTE])
         except PermissionError as error:
             raise errors.Error(f"Cannot read {self._given}: {error.strerror}.") from error
@@ -61,12 +67,12 @@ class Files:
             ) from error
 
     def store(self, folder: str) -> KeyValueStore:
-        return {"driver": "file", "path": f"{self._plain_path / folder}/", "file_io_sync": False}
+        return {"driver": "file", "path": f"{self._plain_path / folder}/"}
 
-    def has(self, name: str) -> bool:
-        """Returns whether a file is there, and is not empty."""
+    def size_of(self, name: str) -> int:
+        """Returns the unpacked size of a file, or 0 if it is not there."""
         file = self.path / name
-        return file.is_file() and file.stat().st_size > 0
+        return file.stat().st_size if file.is_file() else 0
 
     def written_at(self) -> float:
         return (self.path / METADATA).stat().st_mtime
@@ -83,6 +89,12 @@ class Files:
         with (self.path / METADATA).open("rb") as file:
             return file.read(_MAX_HEADER_BYTES)
 
+    def _too_large(self, name: str, limit: int) -> errors.Error:
+        return errors.Error(
+            f"The recording {self._given} is damaged: its {name} takes "
+            f"{size_text(self.size_of(name))}, and the limit is {size_text(limit)}. Copy it again."
+        )
+
 
 class _Zipped(Files):
     """The files in a zip file. They may be inside one folder there, as `zip -r` leaves them."""
@@ -91,7 +103,7 @@ class _Zipped(Files):
         super().__init__(path)
         try:
             with self._archive() as archive:
-                self._names = {each.filename for each in archive.infolist() if each.file_size}
+                self._sizes = {each.filename: each.file_size for each in archive.infolist()}
         except OSError as error:
             raise errors.Error(f"Cannot read {path}: {error.strerror}.") from error
         except UnicodeDecodeError as error:
@@ -102,19 +114,24 @@ class _Zipped(Files):
             raise errors.Error(
                 f"{path} is not a recording: it is neither a folder nor a whole zip file."
             ) from error
-        groups = [name for name in self._names if name.rpartition("/")[2] == METADATA]
-        if not groups and any(name.endswith(f"\\{METADATA}") for name in self._names):
+        groups = [name for name in self._sizes if name.rpartition("/")[2] == METADATA]
+        if not groups and any(name.endswith(f"\\{METADATA}") for name in self._sizes):
             raise errors.Error(
                 f"The paths inside {path} have backslashes. Unzip it, and give the folder."
             )
         self._root = min(groups, key=len, default="").removesuffix(METADATA)
+        # TensorStore unpacks a whole file to read any of it.
+        arrays = tuple(f"{self._root}{group}/" for group in ("channels", "model", "resume"))
+        for name, size in self._sizes.items():
+            if size > _MAX_UNPACKED_BYTES and name.startswith(arrays):
+                raise self._too_large(name.removeprefix(self._root), _MAX_UNPACKED_BYTES)
 
     def store(self, folder: str) -> KeyValueStore:
         base = {"driver": "file", "path": str(self._plain_path)}
         return {"driver": "zip", "base": base, "path": f"{self._root}{folder}/"}
 
-    def has(self, name: str) -> bool:
-        return self._root + name in self._names
+    def size_of(self, name: str) -> int:
+        return self._sizes.get(self._root + name, 0)
 
     def written_at(self) -> float:
         # No row is ever added to a zip file.
@@ -155,3 +172,13 @@ def pack(folder: pathlib.Path, path: pathlib.Path) -> None:
         for file in sorted(folder.rglob("*")):
             if file.is_file():
                 archive.write(file, file.relative_to(folder))
+    sync(path)
+
+
+def sync(path: pathlib.Path) -> None:
+    """Waits until a file's bytes, or the names in a folder, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

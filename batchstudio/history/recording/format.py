@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchstudio.cores import usable_cores
-from batchstudio.history.recording.files import ATTRIBUTE, KeyValueStore
+from batchstudio.history.recording.files import ATTRIBUTE, KeyValueStore, sync
 from batchstudio.history.schema import json_text
 
 if TYPE_CHECKING:
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 VERSION = 3
 """The newest format. A recording is written in the oldest format that has all that it needs."""
-MAX_CHUNK_BYTES = 1 << 28
 SHARED_MODELS = "models"
 """The folder of a run that has the models which its clips share."""
 
@@ -69,14 +68,16 @@ def stays_inside(path: str) -> bool:
 
 
 def write_group(folder: pathlib.Path, header: dict[str, Any] | None = None) -> None:
-    """Replaces a group's metadata atomically, so that a reader never sees half of it."""
+    """Replaces a group's metadata atomically, so that no reader or power cut finds half of it."""
     attributes = {} if header is None else {ATTRIBUTE: header}
     text = json_text.for_file({"zarr_format": 3, "node_type": "group", "attributes": attributes})
     folder.mkdir(exist_ok=True)
     draft = folder / ".zarr.json.draft"
     try:
         draft.write_text(text)
+        sync(draft)
         os.replace(draft, folder / "zarr.json")
+        sync(folder)
     finally:
         draft.unlink(missing_ok=True)
 

@@ -1,9 +1,12 @@
-"""Names that libraries trip over, and recordings that are replaced while they are open."""
+"""Names that libraries trip over, input past the limits, and recordings that are replaced."""
 
 import contextlib
+import json
+import logging
 import os
 import pathlib
 import shutil
+import warnings
 import zipfile
 
 import mujoco
@@ -198,3 +201,97 @@ def test_a_path_may_go_up_and_a_locked_folder_is_named(tmp_path, monkeypatch, ca
     monkeypatch.setattr("pathlib.Path.open", refuse)
     assert cli.main(["info", "../run.zarr"]) == 2
     assert "Permission denied" in capsys.readouterr().err
+
+
+# These set the window's title, clear the screen in two ways, and write over the line.
+ESCAPES = "\x1b]0;t\x07\x1b[2J\x9b2J\r\u202e"
+
+
+def test_no_command_sends_the_escapes_in_a_name_to_the_terminal(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    spec = mujoco.MjSpec.from_string(logged.XML)
+    spec.modelname = spec.joints[0].name = ESCAPES
+    table = logged.rows(60)
+    table[f"metrics/reward/{ESCAPES}"] = table["reward"].copy()
+    table[f"termination/{ESCAPES}"] = table["done"] = table["truncated"]
+    table["truncated"] = np.zeros_like(table["done"])
+    table["qpos"][50:, 3] = np.nan
+    run, clip = f"run{ESCAPES}", f"clip{ESCAPES}"
+    with bs.Probe(spec.compile(), history=2.0, dt=logged.DT, log=run, log_every=20) as probe:
+        probe.tag(**{ESCAPES: ESCAPES})
+        logged.record(probe, table)
+        probe.history().save(clip)
+    table[f"metrics/reward/{ESCAPES}"] += 1
+    bs.from_arrays(spec, dt=logged.DT, **table).save("other")
+    commands = [[name, path] for name in ("info", "explain") for path in (run, clip)]
+    for words in (*commands, ["compare", clip, "other"], ["info", ESCAPES]):
+        assert cli.main(words) == 2 * (words[1] == ESCAPES)
+        shown = "".join(capsys.readouterr())
+        assert r"\x1b]0;t\x07\x1b[2J\x9b2J" in shown, words
+        assert shown.replace("\n", "").isprintable()
+    assert r"\x1b[2J" in warnings.formatwarning(ESCAPES, UserWarning, "", 0)
+    assert cli.main(["info", clip, "--json"]) == 0
+    assert f"termination/{ESCAPES}" in json.loads(capsys.readouterr().out)["channels"]
+
+
+def test_the_log_spells_out_escapes_and_keeps_other_letters(caplog):
+    logging.getLogger("batchstudio").warning("足 %s", ESCAPES, exc_info=ValueError(ESCAPES))
+    assert caplog.text.count(r"\x1b[2J") == 2 and "\x1b[2J" not in caplog.text
+    assert "足" in caplog.text
+
+
+def test_the_channels_and_the_tags_have_limits():
+    def terms(count):
+        return dict.fromkeys(map(str, range(count)), np.zeros(2))
+
+    qpos = np.zeros((2, 1))
+    assert len(bs.from_arrays(logged.MODEL, qpos=qpos, terms=terms(4095)).channels) > 4096
+    with pytest.raises(bs.Error, match="more than 4,096 channels"):
+        bs.from_arrays(logged.MODEL, qpos=qpos, terms=terms(4096))
+    with bs.Probe(logged.MODEL, history=0.1, dt=0.02) as probe:
+        for give in (probe.record, probe.init):
+            with pytest.raises(bs.Error, match="more than 4,096 channels"):
+                give({"qpos": qpos, "terms": terms(100_000)})
+        with pytest.raises(bs.Error, match="over 1,024 letters"):
+            probe.record({"qpos": qpos}, **{"x" * 1025: qpos})
+        probe.tag(kept=1)
+        for tags in (terms(1024), dict.fromkeys("abcde", "x" * 1_000_000)):
+            with pytest.raises(bs.Error, match="1,024 tags, of 4 MiB in all"):
+                probe.tag(**tags)
+        assert probe.recorder.tagger.of(0).keys() == {"kept", "task", "wall_time"}
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "message"),
+    [
+        ("zarr.json", 65 << 20, "the limit is 64"),
+        ("channels/qpos/zarr.json", 1 << 20, "far too large"),
+        ("channels/qpos/c/0/0/0", 1 << 30, "the limit is 257"),
+        ("video.mp4", 1 << 30, ""),
+    ],
+)
+def test_a_zip_is_refused_by_the_sizes_that_it_declares(tmp_path, name, size, message):
+    ball(1.0).save(tmp_path / "a.zip")
+    with zipfile.ZipFile(tmp_path / "a.zip", "a") as archive:
+        archive.writestr("video.mp4", "")
+        archive.getinfo(name).file_size = size
+    with pytest.raises(bs.Error, match=message) if message else contextlib.nullcontext():
+        assert (bs.open(tmp_path / "a.zip").read("qpos") == 1).all()
+
+
+def test_a_header_with_too_many_arrays_is_refused(tmp_path):
+    ball(1.0).save(tmp_path / "a")
+    header = json.loads((tmp_path / "a/zarr.json").read_text())
+    header["attributes"]["batchstudio"]["arrays"]["channels"] |= dict.fromkeys(range(10**5), "qpos")
+    (tmp_path / "a/zarr.json").write_text(json.dumps(header))
+    with pytest.raises(bs.Error, match="the limit is 16,384"):
+        bs.open(tmp_path / "a")
+
+
+@pytest.mark.parametrize(("name", "header"), [("a", "a/zarr.json"), ("a.zip", "a.zip")])
+def test_a_recording_is_synced_before_its_name_is(tmp_path, monkeypatch, name, header):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    ball(1.0).save(tmp_path / name)
+    assert (tmp_path / header).stat().st_ino in synced[-3:-1]
+    assert synced[-1] == tmp_path.stat().st_ino
