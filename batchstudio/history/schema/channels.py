@@ -21,6 +21,12 @@ TERMINATIONS = "termination/"
 PUSH = "qvel_push"
 """The velocity that a task has added after a step's physics. The row's `qvel` includes it."""
 
+CTRL_SUBSTEPS = "ctrl_substeps"
+"""`[substeps, nu]`, the `ctrl` of each physics step that led to the row. `ctrl` is the last."""
+
+STATE_WAS_SET = "state_was_set"
+"""Whether a reset, a command or other code has set `qpos` or `qvel` since the row before."""
+
 REWARD_TERMS = "metrics/reward/"
 """The start of the names of the reward's terms."""
 
@@ -145,3 +151,17 @@ def reason(row: Mapping[str, np.ndarray]) -> str:
     """Returns the names of the task's terminations that are set in one env's row, or ""."""
     names = [name for name in row if name.startswith(TERMINATIONS) and row[name].any()]
     return ", ".join(name.removeprefix(TERMINATIONS) for name in names)
+
+
+def ctrl_by_substep(rows: np.ndarray, substeps: int) -> np.ndarray:
+    """Returns the `ctrl` of some rows' physics steps, as `[rows, substeps, nu]`."""
+    ctrl = rows["ctrl"][:, None]
+    if CTRL_SUBSTEPS in (rows.dtype.names or ()):
+        ctrl = rows[CTRL_SUBSTEPS]
+        if ctrl.ndim != 3 or ctrl.shape[2:] != rows["ctrl"].shape[1:] or not ctrl.shape[1]:
+            raise errors.Error(
+                f"{CTRL_SUBSTEPS} has the shape {ctrl.shape[1:]} in a row. It must have one ctrl "
+                f"for each physics step, as ({substeps}, {rows['ctrl'].shape[1]})."
+            )
+    # With another timestep, each value lasts as long as it did.
+    return ctrl[:, np.arange(substeps) * ctrl.shape[1] // substeps]
