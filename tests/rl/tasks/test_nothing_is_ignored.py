@@ -11,6 +11,7 @@ from mujoco import mjx
 from mujoco.studio import messages
 
 import batchstudio as bs
+from batchstudio.api.source_factory import SourceFactory
 from batchstudio.steppers.engines import backends
 from tests.support.tasks import Counter
 
@@ -123,6 +124,13 @@ def test_a_users_task_reads_a_late_sensor_as_in_c(timing):
     mujoco.mj_step(task.mj_model, data, STEPS)
     assert 0 < data.sensordata[0] < in_c(task.mj_model)[-3, 0]
     assert sim.history.read("reward")[-1, 0] == pytest.approx(data.sensordata[0], abs=1e-6)
+
+
+def test_a_model_that_is_dropped_on_the_window_gets_its_own_default():
+    factory = SourceFactory(bs.Simulation(Counter(), num_envs=1))
+    with pytest.warns(UserWarning, match="runs in C MuJoCo"):
+        dropped = factory.rebuilt(ball(actuator='motor armature="1"'), "")
+    assert dropped.store.origin.backend == "mujoco"
 
 
 def test_a_branch_of_a_rollout_keeps_the_feature():
