@@ -24,6 +24,8 @@ def draw(frame: Frame, canvas: Canvas) -> None:
     canvas.arrow(contacts.pos, tips, 0.09 * anatomy.body_size(model), YELLOW)
     if contacts.source != frame.backend:
         canvas.note("The contacts are C MuJoCo's, for the same state.")
+    if frame.origin.has_ghost:
+        canvas.note("The ghost has no arrows. Plot the contact force to compare the two.")
     if contacts.note:
         canvas.note(contacts.note)
 

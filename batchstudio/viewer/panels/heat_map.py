@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from batchstudio.history.schema.channels import DIFFERENCE
+from batchstudio.history.schema.channels import DIFFERENCE, GHOST
 from batchstudio.history.store import Store
 from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.panels import heat_map_data, progress_bar
@@ -88,6 +88,9 @@ class HeatMap:
             if 0 < len(data.ranked) < controls.num_envs:
                 text = f"Only the clip's {len(data.ranked)} envs. {controls.way_to_all_envs}"
                 ui.text(text, widgets.MUTED, wrap=True)
+            is_of_ghost = ranking.picked.channel.startswith((GHOST, DIFFERENCE))
+            if store.origin.has_ghost and not is_of_ghost:
+                ui.text("These values are without the ghost.", widgets.MUTED, wrap=True)
             self._draw_worst(ui, data)
 
     def _draw_settings(self, ui: Widgets) -> None:

@@ -114,9 +114,8 @@ class Plot:
         for name, lines in rows.items():
             values = {bool(each.ghost_of): widgets.number(each.values[index]) for each in lines}
             own, ghost = values.get(False, "none"), values.get(True, "none")
-            ui.text(
-                ui.fitted(name, ui.room - (8.5 if has_dashes else 4.5) * ui.em), lines[0].colour
-            )
+            room = ui.room - (9.5 if has_dashes else 4.5) * ui.em
+            ui.text(ui.fitted(name, room), lines[0].colour)
             if len(curves.series) > 1 and ui.imgui.IsItemHovered():
                 self._chart.emphasised = name
             ui.hint(f"{own} / {ghost}" if has_dashes else own)

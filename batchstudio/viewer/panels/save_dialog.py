@@ -24,6 +24,9 @@ _POPUP = "batchstudio.save"
 _WIDTH_EMS = 28
 # `render` also writes pictures as .npy, but who types that here expects the rows.
 _RENDERED = {".html": "A 3D page", ".mp4": "A video", ".gif": "A GIF", ".png": "A picture"}
+_SUFFIXES_TEXT = ".zarr, .zip, .html, .mp4, .gif or .png"
+# As many as the grid can show.
+_MAX_RENDERED_ENVS = 64
 
 Scopes = dict[str, Sequence[int] | None]
 """The choices of envs to save: each one's label, and the envs' positions or None for all."""
@@ -53,6 +56,11 @@ class Subject(NamedTuple):
         ids = history.store.env_ids
         envs = ids if positions is None else ids[list(positions)]
         if suffix in _RENDERED:
+            if len(envs) > _MAX_RENDERED_ENVS:
+                raise errors.Error(
+                    f"{_RENDERED[suffix]} can have {_MAX_RENDERED_ENVS} envs, not {len(envs):,}. "
+                    "Choose the shown envs, or a name that ends in .zarr."
+                )
             # Rendering takes long, and the user may play on meanwhile.
             fixed = history if history.store.rows_immutable else history.snapshot(envs)
             steps = self.step if suffix == ".png" else None
@@ -182,4 +190,4 @@ class SaveDialog:
         whose = f"env {envs[0]}" if len(envs) == 1 else f"{len(envs):,} envs"
         steps = f"step {subject.step:,}" if suffix == ".png" else f"steps {span(store.steps)}"
         kind = _RENDERED.get(suffix, "A recording")
-        return f"{kind} of {whose}, {steps}.\nIt can end in .zarr, .zip, {', '.join(_RENDERED)}."
+        return f"{kind} of {whose}, {steps}.\nThe name can end in {_SUFFIXES_TEXT}."

@@ -50,9 +50,15 @@ def test_the_plots_of_several_metrics_have_both_sides(show):
 
 
 def test_the_ghosts_contact_force_is_its_own_weight(show):
-    lines, notes = plotted(show(SourceFactory(resting(1), resting(3))), "contact(ball, floor)")
+    window = show(SourceFactory(resting(1), resting(3)))
+    lines, notes = plotted(window, "contact(ball, floor)")
     own, ghost = (values[-1] for values in lines.values())
     assert (own, ghost, notes) == (pytest.approx(9.81, 0.01), pytest.approx(3 * 9.81, 0.01), [])
+    for history, has_note in ((window.controls.history, True), (resting(1), False)):
+        assert (
+            any("ghost" in n for n in bs.overlays.draw(history.frame(0), ["contacts"]).notes)
+            == has_note
+        )
 
     window = show(SourceFactory(resting(1), resting(3, name="rock")))
     lines, notes = plotted(window, "contact(ball, floor)")

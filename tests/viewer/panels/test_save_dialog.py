@@ -58,6 +58,13 @@ def test_the_suffix_chooses_the_format(window, history, tmp_path):
     assert [each.is_file() for each in tmp_path.iterdir()] == [True] * 4
 
 
+def test_a_video_of_a_whole_large_batch_is_refused(show, tmp_path):
+    window = show(bs.from_arrays(trainers.MODEL, qpos=np.zeros((1, 65, 1))))
+    window.controls.start_saving()
+    assert "Choose the shown envs" in window.write(tmp_path / "x.mp4", "All envs")
+    assert not window.write(tmp_path / "x.zarr")
+
+
 def test_a_live_batch_waits_on_the_step_that_was_shown(show, counter, tmp_path):
     window = show(counter)
     window.until(lambda: window.report.step > 3)
