@@ -242,13 +242,14 @@ def sign_of_xyzw(model: mujoco.MjModel, arrays: Arrays, dt: float) -> str | None
     if ((up > _SAME_DIRECTION) & (reordered_up < _SAME_DIRECTION)).mean() > _MOST:
         return None
 
-    step, env = _sample(*arrays["qpos"].shape[:2], _COLLIDED_ROWS)
+    steps, envs = arrays["qpos"].shape[:2]
+    step, env = _sample(steps, envs, _COLLIDED_ROWS)
     rows = {name: arrays[name][step, env][None] for name in state.POSE if name in arrays}
     reordered_rows = from_xyzw(model, rows)
     if _beyond_limits(model, rows) > _MOST and not _beyond_limits(model, reordered_rows):
         return "the ball joints stay within their ranges"
     depths, reordered_depths = _depths(model, rows), _depths(model, reordered_rows)
-    would_fall = len(arrays["qpos"]) * dt > _FALL_SECONDS
+    would_fall = steps * dt > _FALL_SECONDS
     better = _rests_better(reordered_depths, depths, would_fall)
     worse = _rests_better(depths, reordered_depths, would_fall=True)
     is_often_better = (better.mean(axis=0) > _MIN_BETTER_ROWS).any()

@@ -17,6 +17,7 @@ from batchstudio.byte_sizes import size_text
 from batchstudio.history.origin import Tags
 from batchstudio.history.recording import rollouts
 from batchstudio.history.schema import channels, state
+from batchstudio.history.schema.json_text import Json
 
 _FULL_PHYSICS = int(mujoco.mjtState.mjSTATE_FULLPHYSICS)
 # The names under which a file may have the states that `mujoco.rollout` returns.
@@ -28,7 +29,8 @@ _DT_NAMES, _RATE_NAMES = ("ctrl_dt", "control_dt", "step_dt", "dt"), ("fps", "hz
 _EPISODE_NAMES = {
     other for name in channels.SCALARS for other in channels.OTHER_NAMES.get(name, [name])
 }
-_MAX_HEADER_BYTES = _MAX_TAG_BYTES = 1 << 14
+_MAX_HEADER_BYTES = 16 << 10
+_MAX_TAG_VALUES, _MAX_TAG_BYTES = 64, 16 << 10
 _NEEDS_PICKLE = "holds Python objects, which need pickle, and that could run code"
 
 
@@ -45,6 +47,11 @@ class _Entry(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @property
+    def can_be_tag(self) -> bool:
+        is_small = self.size <= _MAX_TAG_VALUES and self.nbytes <= _MAX_TAG_BYTES
+        return is_small and self.dtype.kind in "biufSU"
 
 
 def is_rollout(path: pathlib.Path) -> bool:
@@ -71,14 +78,14 @@ def read(
                     for names in _select(path, model, entries)
                 )
     timing = {name: others.pop(name) for name in (*_DT_NAMES, *_RATE_NAMES) if name in others}
-    tags = {
-        name: (each.astype(str) if each.dtype.kind == "S" else each).tolist()
-        for name, each in others.items()
-    }
-    axes, quat_order = (tags.pop(name, None) for name in ("axes", "quat_order"))
+    tags = {name: _as_tag(each) for name, each in others.items()}
+    axes, quat_order = (
+        str(tags.pop(name)) if isinstance(tags.get(name), str) else None
+        for name in ("axes", "quat_order")
+    )
     stated = rollouts.Stated(
         _stored_dt(timing) if stated.dt is None else stated.dt,
-        stated.axes or (axes if axes in rollouts.AXES else None),
+        stated.axes or axes,
         stated.quat_order or quat_order,
     )
     if packed := _packed_name(arrays):
@@ -126,7 +133,7 @@ def _select(
                 f"{name} in {path} must be a number for each row, of the shape {leading}. It is "
                 f"{entry.dtype} of the shape {entry.shape}."
             )
-        elif entry.dtype.kind in "biufSU" and max(entry.nbytes, entry.size) <= _MAX_TAG_BYTES:
+        elif entry.can_be_tag:
             others.append(name)
         else:
             why = _NEEDS_PICKLE if entry.dtype.hasobject else "is not numbers for each row"
@@ -143,6 +150,12 @@ def _select(
 
 def _packed_name(entries: Mapping[str, object]) -> str | None:
     return next((name for name in _PACKED_NAMES if name in entries and "qpos" not in entries), None)
+
+
+def _as_tag(array: np.ndarray) -> Json:
+    if array.dtype.kind == "S":
+        array = np.char.decode(array, errors="backslashreplace")
+    return array.tolist()
 
 
 def _stored_dt(timing: Mapping[str, np.ndarray]) -> float | None:

@@ -120,7 +120,7 @@ def test_a_file_keeps_its_notes_and_what_lies_between_its_poses(tmp_path, axes):
     if axes == "envs,steps":
         arrays = {name: each.swapaxes(0, 1) for name, each in arrays.items()}
     notes = {"seed": 7, "robot": "arm", "joints": ["a", "b"]}
-    np.savez(tmp_path / "a.npz", **arrays, **notes, dt=0.1, axes=axes)
+    np.savez(tmp_path / "a.npz", **arrays, **notes, dt=0.1, axes=axes.encode())
     bs.open(tmp_path / "a.npz", model=MODEL).save(tmp_path / "a.zip")
     history = bs.open(tmp_path / "a.zip")
     assert history.read("reward").tolist() == [[0, 0, 0], *rewards.tolist()]
