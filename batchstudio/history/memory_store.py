@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from batchstudio.history import indices
+from batchstudio.history import episodes, indices
 from batchstudio.history.origin import Origin
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Request, Store, completed
@@ -49,9 +49,7 @@ class MemoryStore(Store):
     def episode(self) -> np.ndarray:
         """Returns the first env's rows, up to and including the last of its first episode."""
         rows = self._rows[:, 0]
-        # A trainer can also reset an env that is not done.
-        ends = np.flatnonzero(rows["done"][:-1] | (np.diff(rows["episode_step"]) < 0))
-        return rows[: ends[0] + 1] if len(ends) else rows
+        return rows[np.cumsum(episodes.begins(rows)) == 1]
 
     @property
     def fixed(self) -> bool:

@@ -43,6 +43,11 @@ class SteadyVelocityCommand(StepCount):
     command = property(lambda self: torch.tensor([0.5, 0.0, 0.25]).expand(self.num_envs, 3))
 
 
+class MovingCart(StepCount):
+    def _update_command(self, env_ids):
+        self._env.sim.data.qpos[self._env.episode_length_buf == 7, 0] += 0.002
+
+
 @dataclasses.dataclass(kw_only=True)
 class CommandCfg(CommandTermCfg):
     kind: type
@@ -184,6 +189,21 @@ def watch():
     env.close()
     (incident,) = (FOLDER / "incidents").iterdir()
     found["incident"] = incident.name, bs.open(incident).read("health").ravel().tolist()
+
+    config = load_env_cfg(TASK)
+    config.scene.num_envs = 2
+    config.commands = {"move": CommandCfg(kind=MovingCart, resampling_time_range=(9, 9))}
+    (motor,) = config.scene.entities["cartpole"].articulation.actuators
+    motor.delay_min_lag = motor.delay_max_lag = 2
+    env = ManagerBasedRlEnv(config, "cpu")
+    env.reset()
+    probe = bs.watch(env, "delayed", answer_every=7)
+    for index in range(20):
+        env.step(torch.full((2, 1), (-1.0) ** index))
+    found["delayed"] = str(FOLDER / "delayed.zarr")
+    probe.history().save(found["delayed"])
+    env.close()
+    motor.delay_min_lag = motor.delay_max_lag = 0
 
     logged.clear()
     env = made()

@@ -1,31 +1,169 @@
-"""Repeats a row's step in C MuJoCo, and measures how far the result is from the row."""
+"""Repeats the steps of some rows in C MuJoCo, and measures how far the results are from them."""
+
+import copy
+from collections.abc import Iterator
 
 import mujoco
 import numpy as np
 
+from batchstudio.history.memory_store import MemoryStore
+from batchstudio.history.model import mujoco_log
 from batchstudio.history.schema import channels, state
 
+# A change of position below this, in metres or radians, is not examined for a cause.
+_SMALL = 1e-3
+_PUSH_FITS = 4
 
-def stepped(model: mujoco.MjModel, data: mujoco.MjData, row: np.void, substeps: int) -> np.ndarray:
-    """Returns `qpos` after a step with a row's inputs, or NaN once the state has diverged."""
+
+class SingleSteps:
+    """Each step of one env's episode, taken in C MuJoCo from the recorded row before it.
+
+    Attributes:
+        origin: What produced the rows.
+        rows: The rows of the episode.
+        steps: Their steps.
+        model: The env's model at the first of them.
+        substeps: The number of physics steps in a step.
+        gap: For each row, the gap between it and C MuJoCo's step.
+        was_set: For each row, whether something other than the physics has set the state since the
+            row before. If the rows do not record that, it is inferred from their motion.
+        is_inferred: Whether `was_set` is inferred.
+    """
+
+    def __init__(self, past: MemoryStore) -> None:
+        self.origin, self.rows = past.origin, past.episode()
+        self.steps = past.steps[: len(self.rows)]
+        self._env = int(past.env_ids[0])
+        self.model = self.origin.models.of(self._env, self.steps[0])
+        self.substeps = state.substeps(self.model, self.origin.dt)
+        self.is_inferred = channels.STATE_WAS_SET not in past.layout.fields
+        self.gap, self.was_set = np.zeros(len(self.rows)), np.zeros(len(self.rows), bool)
+        for index, model, data in self.walk():
+            before, row = self.rows[index - 1 : index + 1]
+            self.gap[index] = gap(model, stepped(model, data, row, self.substeps, before), row)
+            if not self.is_inferred:
+                self.was_set[index] = row[channels.STATE_WAS_SET].any()
+            elif np.isfinite(self.gap[index]):
+                self.was_set[index] = _seems_set(model, data, before, row, self.substeps)
+        if self.is_inferred and len(self.rows) > 1:
+            stands_out = self.gap > max(10 * np.median(np.nan_to_num(self.gap)), _SMALL / 10)
+            self.was_set |= stands_out & _has_new_command(self.rows)
+        parent = self.origin.parent
+        if parent is not None and parent.noise and self.steps[0] == 0:
+            self.was_set[1:2] = True
+        # A row that has diverged is a result to explain, and no place to start from.
+        self.was_set &= self.rows["health"] & state.DIVERGED == 0
+
+    def walk(self) -> Iterator[tuple[int, mujoco.MjModel, mujoco.MjData]]:
+        """Yields the index of each row but the first, the model of its step, and one `MjData`."""
+        models, model = self.origin.models, without_reset(self.model)
+        data = mujoco.MjData(model)
+        for index, step in enumerate(self.steps[1:], 1):
+            if models.last_change(self._env, step) == step:
+                models.apply_fields(model, self._env, step)
+            yield index, model, data
+
+
+def without_reset(model: mujoco.MjModel) -> mujoco.MjModel:
+    """Returns a copy of the model with which C MuJoCo does not reset a state that diverges."""
+    model = copy.copy(model)
+    model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_AUTORESET)
+    return model
+
+
+def stepped(
+    model: mujoco.MjModel,
+    data: mujoco.MjData,
+    row: np.void,
+    substeps: int,
+    start: np.void | None = None,
+) -> np.ndarray:
+    """Returns `qpos` after a step with a row's inputs, or NaN once the state has diverged.
+
+    The step begins at the row `start` if that is given, and otherwise at the state in `data`.
+    """
+    numbers = np.empty(mujoco.mj_stateSize(model, state.INTEGRATION))
+
+    def has_diverged() -> bool:
+        mujoco.mj_getState(model, data, numbers, state.INTEGRATION)
+        return not np.abs(numbers).max() <= state.LIMIT
+
+    if start is not None:
+        state.put(model, data, start)
     for part in state.INPUTS:
         getattr(data, part)[:] = row[part]
-    for substep in range(substeps + 1):
-        if state.divergence({part: np.asarray(getattr(data, part)) for part in state.OWN_PARTS}):
-            return np.full(model.nq, np.nan)
-        try:
-            if substep < substeps:
+    with mujoco_log.captured_warnings():
+        for ctrl in channels.ctrl_by_substep(np.array([row]), substeps)[0]:
+            data.ctrl[:] = ctrl
+            if has_diverged():
+                break
+            try:
                 mujoco.mj_step(model, data)
-        except mujoco.FatalError:
-            data.qpos[:] = np.nan
+            except mujoco.FatalError:
+                data.qpos[:] = np.nan
+    if has_diverged():
+        return np.full(model.nq, np.nan)
     if channels.PUSH in (row.dtype.names or ()):
         data.qvel += row[channels.PUSH]
     return data.qpos.copy()
 
 
 def gap(model: mujoco.MjModel, qpos: np.ndarray, row: np.void) -> float:
-    if row["health"] & state.DIVERGED or np.isnan(qpos).any():
+    """Returns the largest distance from `qpos` to a row's, or NaN if either has diverged."""
+    if row["health"] & state.DIVERGED:
         return np.nan
-    difference = np.zeros(model.nv)
-    mujoco.mj_differentiatePos(model, difference, 1.0, qpos, row["qpos"].astype(float))
-    return float(np.abs(difference).max(initial=0.0))
+    return float(np.abs(change(model, qpos, row["qpos"])).max(initial=0.0))
+
+
+def change(model: mujoco.MjModel, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Returns how far each degree of freedom moves from one pose to another."""
+    moved = np.zeros(model.nv)
+    mujoco.mj_differentiatePos(model, moved, 1.0, first.astype(float), second.astype(float))
+    return moved
+
+
+def _has_new_command(rows: np.ndarray) -> np.ndarray:
+    """Returns for each row whether a command jumps. mjlab may move bodies when it draws one."""
+    found = np.zeros(len(rows), bool)
+    for name in {channels.COMMAND_GOAL, channels.COMMAND_QPOS}.intersection(rows.dtype.names or ()):
+        sizes = np.abs(np.diff(rows[name].reshape(len(rows), -1), axis=0)).max(axis=1)
+        found[1:] |= sizes > 1.5 * np.median(sizes)
+    return found
+
+
+def _seems_set(
+    model: mujoco.MjModel, data: mujoco.MjData, before: np.void, row: np.void, substeps: int
+) -> bool:
+    """Returns whether a row differs from C MuJoCo's step, in `data`, as no engine's step could.
+
+    Whatever forces an engine computes, it moves each body by its velocity.
+    """
+    timestep = model.opt.timestep
+    dt = substeps * timestep
+    offset, extra_speed = change(model, data.qpos, row["qpos"]), row["qvel"] - data.qvel
+    size, speed_size = np.abs(offset).max(initial=0), np.abs(extra_speed).max(initial=0)
+    # A velocity that has moved nothing was set after the last physics step.
+    if speed_size * dt > _SMALL and size < 0.02 * timestep * speed_size:
+        return True
+    if size < _SMALL:
+        return False
+
+    # A joint may be much faster in the middle of a step than at its ends, but not than all the
+    # joints of its tree. The translation of a free body has other units, and so its own group.
+    free = model.jnt_dofadr[model.jnt_type == mujoco.mjtJoint.mjJNT_FREE]
+    groups = 2 * model.dof_treeid + np.isin(np.arange(model.nv), free[:, None] + np.arange(3))
+    speeds = np.zeros(2 * model.ntree)
+    np.maximum.at(speeds, groups, np.abs([before["qvel"], row["qvel"], data.qvel]).max(axis=0))
+    jump = np.minimum(np.abs(offset), np.abs(change(model, before["qpos"], row["qpos"])))
+    if (jump > 2 * dt * speeds[groups] + _SMALL).any():
+        return True
+
+    # Walking tasks push a robot by adding to its horizontal velocity before the physics. After a
+    # single physics step, that cannot be told from a force.
+    sideways, pushed = (free[:, None] + np.arange(2)).ravel(), before.copy()
+    if substeps == 1 or np.abs(offset[sideways]).max(initial=0) < _SMALL:
+        return False
+    for _ in range(_PUSH_FITS):
+        pushed["qvel"][sideways] += offset[sideways] / dt
+        offset = change(model, stepped(model, data, row, substeps, pushed), row["qpos"])
+    return max(np.abs(offset).max(), dt * np.abs(row["qvel"] - data.qvel).max()) < 0.1 * size

@@ -1,33 +1,142 @@
 """Looks at what went into the physics, before the cross-check blames the model or the engine."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from batchstudio.analysis import onsets
+from batchstudio.analysis.cross_check import c_steps
+from batchstudio.analysis.cross_check.c_steps import SingleSteps
 from batchstudio.history.origin import Origin
-from batchstudio.history.schema import signals, state
+from batchstudio.history.schema import channels, signals, state
 
 _FORCES = ("ctrl", "qfrc_applied", "xfrc_applied")
 # A controller that reacts to a growing state does not grow by this factor in one step.
 _JUMP = 1000.0
+# The parts of the state, beside the motion and the solver's warm start, that a step computes.
+_CARRIED = ("act", "history", "plugin_state", "plastic")
+# A gap below this, in metres or radians, needs no explanation.
+_NO_GAP = 1e-5
+# Two gaps are of about the same size if they are within this factor.
+_ALIKE = 20.0
 
 
-def fault(origin: Origin, rows: np.ndarray, steps: range, diverged: bool) -> str:
-    """Returns a verdict if the rows' inputs are at fault, or else "". Only the last may diverge."""
-    if diverged:
-        return _bad_input(origin, rows, steps) or _jump(origin, rows, steps)
+def fault(origin: Origin, rows: np.ndarray, steps: range) -> str:
+    """Returns a verdict if an input has made the last of the rows diverge, or else ""."""
+    return _bad_input(origin, rows, steps) or _jump(origin, rows, steps)
+
+
+def are_from_arrays(origin: Origin) -> bool:
+    """Returns whether the user has chosen the parts of the state. The rest have their defaults."""
+    return origin.backend == "mujoco" and origin.seed is None
+
+
+def missing_state(single: SingleSteps) -> str:
+    """Returns sentences that name the parts of the state that the rows plainly lack, or ""."""
+    rows = single.rows[single.rows["health"] & state.DIVERGED == 0]
     if not rows["qvel"].any() and np.ptp(rows["qpos"], axis=0).any():
         return (
             "The rows move, but every qvel in them is 0, so C MuJoCo starts from rest. Record "
-            "qvel too, and check again."
+            "qvel too."
         )
+    unused = _at_default(single, _CARRIED) if are_from_arrays(single.origin) else []
+    changed, defaults = set(), state.defaults(single.model)
+    for index, model, data in single.walk() if unused else ():
+        c_steps.stepped(model, data, single.rows[index], single.substeps, single.rows[index - 1])
+        changed |= {part for part in unused if (getattr(data, part) != defaults[part]).any()}
+    if not changed:
+        return ""
+    names = " and ".join(sorted(changed))
+    return f"The rows lack {names}, which this model needs for each step. Record {names} too."
+
+
+def missing_input(single: SingleSteps, count: int | None = None) -> str:
+    """Returns sentences that name what the rows lack, if that accounts for the first `count` gaps.
+
+    Each step is taken again with another likely value. What is lacking accounts for the gaps if
+    that value changes the steps by about as much.
+    """
+    rows, from_arrays = single.rows, are_from_arrays(single.origin)
+    gaps = np.where(single.was_set, 0, np.nan_to_num(single.gap))
+    worst = int(gaps[:count].argmax())
+    largest = gaps[worst]
+    if largest < _NO_GAP:
+        return ""
+    # The built-in tasks hold their ctrl.
+    is_built_in = single.origin.recipe.get("task") is not None
+    if channels.CTRL_SUBSTEPS not in (rows.dtype.names or ()) and not is_built_in:
+        effect, other_gaps = _tried(single, "ctrl", worst)
+        matters = effect > _NO_GAP
+        share = np.median(gaps[matters] / effect[matters]) if matters.any() else 0
+        if from_arrays and share > 0.5 and np.median(other_gaps[matters] / effect[matters]) < 0.01:
+            return (
+                "Each row has the ctrl of the step that follows it. Give each row the ctrl of the "
+                "step that led to it, by recording the row after the step."
+            )
+        # If the task holds its ctrl, most steps fit far better, or as badly when ctrl is steady.
+        is_alike = share > 1 / _ALIKE and np.median(gaps) < _ALIKE * np.median(effect) + _NO_GAP
+        if single.substeps > 1 and is_alike and largest < _ALIKE * effect[:count].max():
+            return (
+                f"The rows have one ctrl for {single.substeps} physics steps, and differ as they "
+                "would if it changed in between, as with an actuator that is delayed or computed "
+                f"in Python. Record each physics step's ctrl as {channels.CTRL_SUBSTEPS}."
+            )
+    if from_arrays and _at_default(single, ["qacc_warmstart"]):
+        effect, _ = _tried(single, "qacc_warmstart", worst)
+        if largest < _ALIKE * effect[:count].max():
+            return (
+                "The rows lack qacc_warmstart, and this model's solver stops so early that its "
+                "result depends on that. Record qacc_warmstart too."
+            )
     return ""
 
 
-def doubt(origin: Origin, rows: np.ndarray) -> str:
-    """Returns a sentence to add to a verdict if somebody else's rows may lack their controls."""
-    if origin.seed is None and rows["ctrl"].size and not rows["ctrl"].any():
-        return " But every ctrl in these rows is 0. If the actuators were driven, record ctrl too."
-    return ""
+def doubt(single: SingleSteps) -> str:
+    """Returns sentences that name the inputs that the user may have left out of the rows, or ""."""
+    if not are_from_arrays(single.origin):
+        return ""
+    unused = _at_default(single, (*state.INPUTS, "userdata"))
+    if not unused:
+        return ""
+    names = " or ".join(filter(None, [", ".join(unused[:-1]), unused[-1]]))
+    what = "ctrl and the others that it set" if unused[0] == "ctrl" else "those"
+    return f"These rows have no {names}. If the simulation set any, record {what} too."
+
+
+def _at_default(single: SingleSteps, parts: Sequence[str]) -> list[str]:
+    """Returns those parts that the model has, and that are as in a new `MjData` in every row."""
+    defaults, rows = state.defaults(single.model), single.rows
+    return [
+        part
+        for part in parts
+        if 0 < defaults[part].size == rows[part][0].size
+        and (rows[part].reshape(len(rows), -1) == defaults[part].ravel()).all()
+    ]
+
+
+def _tried(single: SingleSteps, part: str, worst: int) -> tuple[np.ndarray, np.ndarray]:
+    """Takes each step with the `ctrl` of the row before, or with a warm start from C MuJoCo.
+
+    Returns:
+        For each row, how much that moves the kinematic tree that is furthest off in the row
+        `worst`, and the gap that is left.
+    """
+    rows, trees = single.rows, single.model.dof_treeid
+    moved, gaps, in_tree = np.zeros((len(rows), len(trees))), np.zeros(len(rows)), trees >= 0
+    for index, model, data in single.walk():
+        before, row = rows[index - 1 : index + 1].copy()
+        qpos = c_steps.stepped(model, data, row, single.substeps, before)
+        if index == worst:
+            in_tree = trees == trees[np.abs(c_steps.change(model, qpos, row["qpos"])).argmax()]
+        if part == "ctrl":
+            row[part] = before[part]
+        else:
+            before[part] = getattr(data, part)
+        other = c_steps.stepped(model, data, row, single.substeps, before)
+        moved[index] = c_steps.change(model, qpos, other)
+        gaps[index] = c_steps.gap(model, other, row)
+    effect = np.abs(moved[:, in_tree]).max(axis=1)
+    return np.where(single.was_set | np.isnan(effect + gaps), 0, effect), gaps
 
 
 def _bad_input(origin: Origin, rows: np.ndarray, steps: range) -> str:

@@ -3,7 +3,6 @@
 It takes single steps from a few rows with each likely timestep, and sees which fits them best.
 """
 
-import copy
 import math
 from typing import NamedTuple
 
@@ -11,7 +10,6 @@ import mujoco
 import numpy as np
 
 from batchstudio.analysis.cross_check import c_steps
-from batchstudio.history.model import mujoco_log
 from batchstudio.history.schema import state
 
 _FACTORS = (1, 2, 2.5, 3, 4, 5, 8, 10)
@@ -39,16 +37,15 @@ def fault(model: mujoco.MjModel, dt: float, rows: np.ndarray) -> str:
     rows = rows[rows["health"] & state.DIVERGED == 0]
     if len(rows) < 2:
         return ""
-    model, own = copy.copy(model), _Timing(model.opt.timestep, state.substeps(model, dt))
-    model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_AUTORESET)
+    model = c_steps.without_reset(model)
+    own = _Timing(model.opt.timestep, state.substeps(model, dt))
     # Any timestep fits a row at rest, so the rows that move most are tried.
     moved = np.abs(np.diff(rows["qpos"], axis=0)).max(axis=1, initial=0)
     ends = np.argsort(-moved, kind="stable")[: max(len(moved) // 2, 1)]
     ends = ends[moved[ends] >= moved[ends[:_TRIED_ROWS][-1]] / 10] + 1
     ends = ends[:: math.ceil(len(ends) / _TRIED_ROWS)]
     timings = [own, *_likely(own.timestep, dt, _dt_by_motion(model, rows, ends))]
-    with mujoco_log.captured_warnings():
-        gaps = {each: _typical_gap(model, each, rows, ends) for each in dict.fromkeys(timings)}
+    gaps = {each: _typical_gap(model, each, rows, ends) for each in dict.fromkeys(timings)}
     best = min(gaps, key=gaps.__getitem__)
     if _BETTER * max(gaps[best], _ROUNDING) < gaps[own]:
         return _text(own, best, dt)
@@ -87,8 +84,7 @@ def _typical_gap(
     model.opt.timestep = timing.timestep
     data, gaps = mujoco.MjData(model), []
     for before, after in zip(rows[ends - 1], rows[ends], strict=True):
-        state.put(model, data, before)
-        qpos = c_steps.stepped(model, data, after, timing.substeps)
+        qpos = c_steps.stepped(model, data, after, timing.substeps, before)
         gaps.append(c_steps.gap(model, qpos, after))
     return float(np.median(np.where(np.isnan(gaps), np.inf, gaps)))
 

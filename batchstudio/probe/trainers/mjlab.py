@@ -1,8 +1,8 @@
 """Records an mjlab env, through hooks on the env and its managers.
 
-In `step`, mjlab runs the physics, computes the terminations and the reward, applies its events, and
-then resets the envs that are done. So a row is copied in three parts: right after the reward, after
-the events, and when the step has returned.
+In `step`, mjlab runs the physics, computes the terminations and the reward, applies its events,
+resets the envs that are done, and updates its commands. Its actuators may change `ctrl` before each
+physics step, and its events and commands may move bodies. So a row is copied in several parts.
 """
 
 import functools
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 # The events that run between the reward and the reset. They can push a robot.
 _MID_STEP_EVENTS = ("step", "interval")
+_MOTION = ("qpos", "qvel")
 
 
 def model_of(env: "ManagerBasedRlEnv") -> mujoco.MjModel:
@@ -48,6 +49,7 @@ def attach(env: "ManagerBasedRlEnv", recorder: Recorder) -> None:
     recorder.obs_after_reset = bool(getattr(env.cfg, "auto_reset", True))
     watcher = _Watcher(env, recorder)
     hooks.replace(recorder, env, "step", watcher.step)
+    hooks.after(recorder, env.sim, "step", "record ctrl", watcher.after_physics)
     hooks.after(recorder, env.reward_manager, "compute", "record a row", watcher.after_reward)
     if watcher.has_events:
         hooks.after(recorder, env.event_manager, "apply", "record a push", watcher.after_events)
@@ -75,8 +77,16 @@ def _settings(env: "ManagerBasedRlEnv", recorder: Recorder) -> dict[str, object]
 
 
 class _Row(NamedTuple):
-    """The three parts of a row. The second is empty in an env that has no such events."""
+    """The parts of a row, in the order in which they are copied.
 
+    Attributes:
+        at_start: The `qpos` and `qvel` from which the physics starts.
+        ctrls: The `ctrl` of each physics step but the last, which `after_reward` has.
+        after_events: The `qpos` and `qvel` again. It is empty in an env that has no such events.
+    """
+
+    at_start: Snapshot
+    ctrls: list[Snapshot]
     after_reward: Snapshot
     after_events: Snapshot
     after_step: Snapshot
@@ -98,18 +108,24 @@ class _Watcher:
         data = _data_readers(env, recorder.model)
         channels = mjlab_channels.readers(env, recorder.faults)
         self._main = self._snapshots(data | channels)
-        self._pushed = self._snapshots({n: data[n] for n in ("qpos", "qvel") if self.has_events})
+        self._start = self._snapshots({name: data[name] for name in _MOTION})
+        self._pushed = self._snapshots({name: data[name] for name in _MOTION if self.has_events})
+        self._ctrl_count = env.cfg.decimation - 1 if "ctrl" in data else 0
+        self._ctrl = self._snapshots({"ctrl": data["ctrl"]} if self._ctrl_count else {})
         outcome = {
             name: functools.partial(self._outcome.__getitem__, name) for name in self._outcome
         }
         self._obs = mjlab_channels.Observations(env, recorder.faults)
         self._returned = self._snapshots(outcome | self._obs.readers())
-        self._row = _Row(self._main.take(), self._pushed.take(), self._returned.take())
+        ctrls = [self._ctrl.take()] * self._ctrl_count
+        self._row = _Row(
+            self._start.take(), ctrls, self._main.take(), self._pushed.take(), self._returned.take()
+        )
         recorder.components |= mjlab_channels.component_names(env, recorder.faults)
         # The writer outlives the env, so it must not refer to it.
-        packings = [each.packing for each in (self._main, self._pushed, self._returned)]
+        parts = self._start, self._ctrl, self._main, self._pushed, self._returned
         terms = mjlab_channels.reward_terms(env, recorder.faults)
-        unpack = functools.partial(_arrays, packings, terms)
+        unpack = _Unpacker([each.packing for each in parts], terms, env.num_envs)
         self._writer = QueuedWriter(_adopted_plan(recorder, unpack([self._row])), unpack)
         self._session = loop.open_session(recorder, self._writer)
 
@@ -118,7 +134,9 @@ class _Watcher:
         self._runner_finder.before_step()
         with faults.contained("read the envs' models"):
             self._models.update()
-        self._row = _Row([], [], [])
+        self._row = _Row([], [], [], [], [])
+        with faults.contained("record a row"):
+            self._row.at_start.extend(self._start.take())
         result = self._own_step(*arguments, **options)
         with faults.contained("record a row"):
             self._obs.newest, reward, terminated, timed_out, _ = result
@@ -126,11 +144,18 @@ class _Watcher:
             if not self._row.after_reward:
                 raise errors.Error("The env's step has not called its reward manager.")
             pushed = self._row.after_events or self._pushed.take()
-            row = _Row(self._row.after_reward, pushed, self._returned.take())
+            row = self._row._replace(after_events=pushed, after_step=self._returned.take())
             self._session.record(lambda: self._writer.queue(row))
         return result
 
+    def after_physics(self, *_: object, **__: object) -> None:
+        if len(self._row.ctrls) < self._ctrl_count:
+            self._row.ctrls.append(self._ctrl.take())
+
     def after_reward(self, *_: object, **__: object) -> None:
+        # A subclass of the env may run its physics in another way.
+        for _step in range(len(self._row.ctrls), self._ctrl_count):
+            self.after_physics()
         self._row = self._row._replace(after_reward=self._main.take())
 
     def after_events(self, mode: str, *_: object, **__: object) -> None:
@@ -165,15 +190,37 @@ def _data_readers(env: "ManagerBasedRlEnv", model: mujoco.MjModel) -> dict[str, 
     return readers
 
 
-def _arrays(packings: Sequence[Packing], terms: Sequence[str], rows: Sequence[_Row]) -> Tensors:
-    """Returns the state and the channels of some rows, as `[rows * envs, ...]`."""
-    parts = zip(packings, zip(*rows, strict=True), strict=True)
-    arrays, pushed, returned = (packing.split(snapshots) for packing, snapshots in parts)
-    if pushed:
-        arrays |= pushed | {naming.PUSH: pushed["qvel"] - arrays["qvel"]}
-    # An env that falls in the last step of its episode has not merely run out of steps.
-    returned["truncated"] = returned["truncated"] & ~returned["done"]
-    return mjlab_channels.with_reward_terms(arrays, terms) | returned
+class _Unpacker:
+    """Turns the copies of consecutive rows into channels."""
+
+    def __init__(self, packings: Sequence[Packing], terms: Sequence[str], envs: int) -> None:
+        """`packings` are those of the parts of a `_Row`, and `terms` name the reward's terms."""
+        self._packings, self._terms, self._envs = packings, terms, envs
+        self._last_motion: torch.Tensor | None = None
+
+    def __call__(self, rows: Sequence[_Row]) -> Tensors:
+        """Returns the state and the channels of the next rows, as `[rows * envs, ...]`."""
+        columns = list(zip(*rows, strict=True))
+        columns[1] = tuple(ctrl for row in rows for ctrl in row.ctrls)
+        start, ctrls, arrays, pushed, returned = map(Packing.split, self._packings, columns)
+        was_set = self._differs_from_row_before(start, pushed or arrays)
+        if pushed:
+            was_set |= (pushed["qpos"] != arrays["qpos"]).any(dim=1)
+            arrays |= pushed | {naming.PUSH: pushed["qvel"] - arrays["qvel"]}
+        arrays[naming.STATE_WAS_SET] = was_set
+        if ctrls:
+            earlier = ctrls["ctrl"].unflatten(0, (len(rows), -1, self._envs)).transpose(1, 2)
+            all_steps = [earlier.flatten(0, 1), arrays["ctrl"][:, None]]
+            arrays[naming.CTRL_SUBSTEPS] = torch.cat(all_steps, dim=1)
+        # An env that falls in the last step of its episode has not merely run out of steps.
+        returned["truncated"] = returned["truncated"] & ~returned["done"]
+        return mjlab_channels.with_reward_terms(arrays, self._terms) | returned
+
+    def _differs_from_row_before(self, start: Tensors, end: Tensors) -> "torch.Tensor":
+        first, last = (torch.cat([each[name] for name in _MOTION], dim=1) for each in (start, end))
+        known = first[: self._envs] if self._last_motion is None else self._last_motion
+        self._last_motion = last[-self._envs :]
+        return (first != torch.cat([known, last[: -self._envs]])).any(dim=1)
 
 
 def _adopted_plan(recorder: Recorder, arrays: Tensors) -> Plan:

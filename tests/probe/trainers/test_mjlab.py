@@ -136,6 +136,14 @@ def test_the_cross_check_and_a_replay_follow_the_pushes(run):
     )
 
 
+def test_a_delayed_actuator_and_a_command_that_moves_a_body_are_recorded(watched):
+    history = bs.open(watched["delayed"])
+    assert history.read("ctrl_substeps", 1, 4).ravel().tolist() == [-1, -1, 1, 1, 1]
+    assert np.flatnonzero(history.read("state_was_set", 1)[1:]).tolist() == [7 - 1]
+    found = bs.cross_check(history, 1, 0)
+    assert found.restarts == (7,) and found.gap.max() < 1e-4
+
+
 def test_the_trained_weights_are_the_same_without_batchstudio(run, tmp_path):
     weights = json.loads(run[2][-1])
     assert len(weights) > 1000 and weights == result_of("train", tmp_path)
@@ -148,7 +156,8 @@ def test_a_step_gains_a_few_copies_and_no_wait(watched):
     assert {name.partition(".")[0] for name in added} <= {
         *("cat", "reshape", "unsqueeze", "slice", "expand", "to", "lift_fresh", "detach_")
     }
-    assert 0 < added["cat.default"] <= 8 and not plain - probed
+    # Four of them are the ctrl of the task's physics steps.
+    assert 0 < added["cat.default"] <= 13 and not plain - probed
 
 
 def test_bad_options_are_refused_at_once(watched):
