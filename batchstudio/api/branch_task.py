@@ -6,8 +6,11 @@ import math
 from typing import Any
 
 import mujoco
+import numpy as np
 
 from batchstudio import errors
+from batchstudio.analysis.cross_check import comparison, inputs
+from batchstudio.analysis.cross_check.c_steps import SingleSteps
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.origin import Origin
 from batchstudio.rl.policies import policy_loader
@@ -23,6 +26,8 @@ from batchstudio.steppers.recipe import PolicySpec, Recipe, TaskSpec, names_its_
 from batchstudio.steppers.task import Task, live_task
 
 _SIZES = ("nq", "nv", "nu", "na", "nbody", "ngeom")
+# So many steps are enough to see what a replay's rows lack.
+_EXAMINED_STEPS = 100
 
 
 def choose(
@@ -33,10 +38,12 @@ def choose(
     backend: str | None,
     num_envs: int,
     policy_obs: str | None,
+    is_model_edited: bool = False,
 ) -> tuple[Task, str]:
     """Returns the branch's task, and a warning if the branch will not be an exact rerun.
 
     It reuses the task that made the rows, or builds that task again, or replays recorded inputs.
+    `is_model_edited` is whether `model` differs from the rows' nominal one in more than options.
     """
     origin, note = past.origin, ""
     live = live_task(origin) if given is None else None
@@ -44,19 +51,14 @@ def choose(
         backend = backends.to_branch_on(origin)
     recipe = _original_recipe(origin, live, given, policy is not None, model)
     if recipe is None or (past.resume is None and given is None):
-        made = _replay(past, model, backend or "mjx", num_envs, acts=policy is not None)
-        note = (
-            f"The branch replays the recorded inputs, for {len(past.episode()) - 1:,} steps, and "
-            f"has no reward. To run the task itself, give {_arguments_to_offer(origin)}."
-        )
+        made, note = _replay(past, model, backend or "mjx", num_envs, acts=policy is not None)
+        note += f" To run the task itself, give {_arguments_to_offer(origin)}."
     else:
         recipe = _for_copies(recipe, origin, backend, num_envs)
-        if live and _is_reusable(live, origin, model, backend):
+        if live and not is_model_edited and _is_reusable(live, origin, model, backend):
             made = dataclasses.replace(live, recipe=recipe, policy=copy.copy(live.policy))
         else:
             made = _rebuilt(recipe, origin, live, model, num_envs)
-            if past.resume is None:
-                note = "The task's own state was not recorded, so this is no exact rerun."
     if policy is not None:
         is_onnx = isinstance(made.policy, OnnxPolicy) and str(policy).lower().endswith(ONNX_SUFFIX)
         policy_obs = policy_obs or (made.recipe.policy_obs if is_onnx else None)
@@ -152,22 +154,38 @@ def _at_rate_of(origin: Origin, name: str, env: Env) -> Env:
 
 def _replay(
     past: MemoryStore, model: mujoco.MjModel, backend: str, num_envs: int, acts: bool
-) -> Task:
-    """Returns a task that repeats the recorded inputs. With `acts`, a policy sets `ctrl`."""
-    rows = past.episode()
-    if len(rows) < 2:
+) -> tuple[Task, str]:
+    """Returns a task that repeats the recorded inputs, and a note. With `acts`, a policy acts."""
+    source, first = int(past.env_ids[0]), past.steps[0]
+    # A branch has one model from start to end.
+    count = sum(
+        past.origin.models.last_change(source, step) <= first
+        for step in past.steps[: len(past.episode())]
+    )
+    if count < 2:
         raise errors.Error(
-            f"There are no recorded inputs to replay after step {past.steps[0]:,}, where the "
-            "episode or the history ends. Branch from an earlier step, or give the task."
+            f"There are no recorded inputs to replay after step {first:,}, where the episode or "
+            "the history ends, or the env's model changes. Branch from an earlier step, or give "
+            "the task."
         )
-    env = ReplayTask(model, backend, past.origin.dt, rows, acts)
+    single = SingleSteps(MemoryStore.starting_at(past, source, first, count - 1))
+    was_set = comparison.where_set(single)
+    env = ReplayTask(model, backend, past.origin.dt, single.rows, was_set, acts)
     if not math.isclose(env.dt, past.origin.dt, rel_tol=1e-4):
         timestep = past.origin.dt / math.ceil(past.origin.dt / model.opt.timestep)
         raise errors.Error(
             f"A step of these rows takes {past.origin.dt:g} s, which is no multiple of the model's "
             f"timestep. To keep their control rate, give the option timestep={timestep:.9g}."
         )
-    recipe = Recipe(env, backend, num_envs)
+    recipe = Recipe(env, backend, num_envs, channels=env.other_inputs)
     actor = policy_loader.resolve(None, env)
     task = task_loader.make_task(recipe, past.origin.task, env, actor)
-    return dataclasses.replace(task, truncates=env.is_at_last_row)
+    start = SingleSteps(MemoryStore.starting_at(past, source, first, _EXAMINED_STEPS))
+    missing = inputs.missing_state(start) or ("" if acts else inputs.missing_input(start))
+    notes = [
+        f"The branch replays the recorded inputs, for {count - 1:,} steps, and has no reward.",
+        "The env's model changes after those." if count < len(past.episode()) else "",
+        comparison.restart_note("every copy", np.asarray(single.steps)[was_set].tolist()),
+        missing and f"It cannot repeat the rows. {missing}",
+    ]
+    return dataclasses.replace(task, truncates=env.is_at_last_row), " ".join(filter(None, notes))

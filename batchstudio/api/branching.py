@@ -3,20 +3,23 @@
 import copy
 import dataclasses
 import os
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import mujoco
 import numpy as np
 
 from batchstudio import checks, errors, preallocation
 from batchstudio.api import branch_task
 from batchstudio.api.simulation import BatchSimulation, Simulation
-from batchstudio.history.episodes import step_before_end
+from batchstudio.history import episodes, indices
 from batchstudio.history.history import History, history_of
 from batchstudio.history.memory_store import MemoryStore
-from batchstudio.history.model import model_files, playground_internals
+from batchstudio.history.model import jax_models, model_files, playground_internals
+from batchstudio.history.model.models import Models
 from batchstudio.history.origin import Origin, Parent
 from batchstudio.history.ring import jax_devices
 from batchstudio.history.schema import state
@@ -25,12 +28,21 @@ from batchstudio.rl.tasks.replay_task import ReplayTask
 from batchstudio.steppers import compiling
 from batchstudio.steppers import options as model_options
 from batchstudio.steppers.batch import Batch
+from batchstudio.steppers.engines import warp_patches
+from batchstudio.steppers.engines.c_mujoco import MujocoEngine
 from batchstudio.steppers.env import Env, Policy, Recurrent
 from batchstudio.steppers.randomised import Randomised
 from batchstudio.steppers.sharding import EnvSharding
 from batchstudio.steppers.task import Task, live_task
 
 _MAX_STEPS = 10_000
+# A task whose own state was not recorded is led through so many rows, to rebuild that state.
+_FOLLOWED_ROWS = 50
+# The entries of `resume` that a branch cannot make up. The rest belong to an engine or a policy.
+_TASKS_OWN = (".key", ".state.obs", ".state.info")
+_MEMORY = ".memory"
+# The fields of a model that change how it looks, and not how it moves.
+_ONLY_SEEN = re.compile(r"^(light|cam|mat|tex)_|_(rgba|matid|group)$")
 _PRECISIONS = ("high", "highest", "bfloat16", "tensorfloat32", "float32")
 
 _Row = dict[str, np.ndarray]
@@ -80,40 +92,108 @@ def branch(
     noise = checks.not_negative("noise", noise)
     seed = checks.whole_number("seed", seed, 0, 2**32 - 1)
     checks.not_negative("history", history)
-    past = MemoryStore.starting_at(store, env, step, _MAX_STEPS)
+    with store.one_moment():
+        past = MemoryStore.starting_at(store, env, step, _MAX_STEPS)
+        before = _episode_until(store, past)
+        nearby = MemoryStore.starting_at(store, env, max(past.steps[0] - 1, store.steps[0]), 1)
     if past.episode()["health"][0] & state.DIVERGED:
         raise errors.Error(f"Env {env} has diverged by then. Branch from an earlier step.")
-    nominal = past.origin.models.nominal
-    model = model_files.remember(copy.copy(nominal), model_files.source_of(nominal))
-    model.opt = model_options.with_values(nominal.opt, options or {})
+    models = past.origin.models
+    fields = _checked_fields(models.nominal, fields or {})
+    arguments = task, policy, backend, num_envs, policy_obs
+    model = _edited(models.nominal, models, options or {}, {})
     with compiling.disk_cache():
-        made, note = branch_task.choose(past, model, task, policy, backend, num_envs, policy_obs)
-        made = _with_model(made, past, model, _checked_fields(nominal, fields or {}), num_envs)
+        made, note = branch_task.choose(past, model, *arguments)
+        if fixed := _fixed_fields(made, past, fields):
+            # Every copy has the same model, so a task can be built from that.
+            own = models.of(int(past.env_ids[0]), past.steps[0])
+            model = _edited(own, models, options or {}, fields)
+            made, note = branch_task.choose(past, model, *arguments, is_model_edited=True)
+            _check_has_model(made, model, fixed)
+        made = _with_model(made, past, model, fields, num_envs)
         made = dataclasses.replace(
             made,
             recipe=dataclasses.replace(made.recipe, history=history, seed=seed),
             matmul_precision=_matmul_precision(past.origin),
         )
-        notes = past.origin.version_note("The branch is"), note, _note_on_last_row(store, past)
-        note = " ".join(filter(None, notes))
-        if note:
-            warnings.warn(note, stacklevel=2)
-        replayed = len(past.episode()) - 1 if isinstance(made.env, ReplayTask) else 0
+        replayed = made.env.length if isinstance(made.env, ReplayTask) else 0
         rows = past.request(np.asarray(past.steps), np.array([0])).result()[:, 0]
-        parent = Parent(int(past.env_ids[0]), past.steps[0], past.origin.dt, rows, note, replayed)
+        parent = Parent(int(past.env_ids[0]), past.steps[0], past.origin.dt, rows, replayed, noise)
         batch = Batch(made, env_sharding, model, parent)
-    row = _row(past.request, past.steps[0])
-    resume = _row(past.request_resume, past.steps[0]) if past.resume else {}
-    if (live := live_task(past.origin)) and policy not in (None, live.recipe.policy):
-        # One policy's memory means nothing to another.
-        resume = {path: v for path, v in resume.items() if not path.startswith(".memory")}
-    if past.resume is None and not replayed:
-        obs, resume = _approximate_resume(batch, row)
-        row = obs | {
-            name: v for name, v in row.items() if name not in obs or v.shape == obs[name].shape
-        }
+        row = _row(past.request, past.steps[0])
+        resume = _row(past.request_resume, past.steps[0]) if past.resume and not replayed else {}
+        if (policy is not None or task is not None) and not _remembers_alike(batch, nearby):
+            # One policy's memory means nothing to another.
+            resume = {path: v for path, v in resume.items() if not path.startswith(_MEMORY)}
+        if not replayed and (lacking := _lacking(batch, row, resume)):
+            row, resume = _completed(batch, before, row, resume, lacking)
+            if not all(map(_is_obs, lacking)):
+                note = "The task's own state was not recorded, so this is no exact rerun."
+    notes = past.origin.version_note("The branch is"), note, _note_on_last_row(store, past)
+    parent.note = " ".join(filter(None, notes))
+    if parent.note:
+        warnings.warn(parent.note, stacklevel=2)
     batch.start_from(row, resume, noise, seed)
     return BatchSimulation(batch)
+
+
+def _edited(
+    model: mujoco.MjModel, models: Models, options: Mapping[str, Any], fields: _Row
+) -> mujoco.MjModel:
+    """Returns a copy of one of the `models`, with the user's options and fields."""
+    model = model_files.remember(copy.copy(model), model_files.source_of(models.nominal))
+    model.opt = model_options.with_values(model.opt, options)
+    for name, value in fields.items():
+        model_files.set_field(model, name, value)
+    return model
+
+
+def _fixed_fields(task: Task, past: MemoryStore, fields: _Row) -> list[str]:
+    """Returns the fields that the backend cannot vary, and that the task has other values of."""
+    models = past.origin.models
+    own = models.fields_of(int(past.env_ids[0]), past.steps[0]) | fields
+    variable = {name.replace("_impl.", "") for name in jax_models.by_name(task.randomised.base)}
+    if task.engine.name == MujocoEngine.name:
+        variable.discard("hfield_data")
+    return [
+        name
+        for name, value in own.items()
+        if name not in variable
+        and not np.allclose(value, model_files.get_field(task.env.mj_model, name), 1e-6, 0)
+    ]
+
+
+def _check_has_model(task: Task, model: mujoco.MjModel, fixed: list[str]) -> None:
+    """Refuses a task that brings its own model, if the `fixed` fields change the motion."""
+    names = ", ".join(name for name in fixed if not _ONLY_SEEN.search(name))
+    if names and task.env.mj_model is not model:
+        raise errors.Error(
+            f"This branch needs another {names} than the model of {task.name} has, and the "
+            f"{task.engine.name} backend cannot change that in a task. Give a task whose model "
+            "has those values."
+        )
+
+
+def _remembers_alike(batch: Batch, nearby: MemoryStore) -> bool:
+    """Returns whether the batch's policy turns the memory of one row into that of the next.
+
+    No name can show that it is the policy that made the rows, but this does.
+    """
+    paths = [path for path in batch.compiled.program.resume.fields if path.startswith(_MEMORY)]
+    if not paths or nearby.resume is None or len(nearby.steps) < 2:
+        return False
+    first, second = nearby.steps
+    _, recorded = batch.compiled.program.fitting({}, _row(nearby.request_resume, second))
+    if not recorded.keys() >= set(paths):
+        return False
+    batch.start_from(_row(nearby.request, first), _row(nearby.request_resume, first))
+    batch.step(1)
+    own = _row(batch.store.request_resume, 1)
+    # Another device rounds in another way, and TF32 has only three digits.
+    return all(
+        np.allclose(own[path], recorded[path], 0, 5e-3 * np.abs(recorded[path]).max(initial=0))
+        for path in paths
+    )
 
 
 def _note_on_last_row(source: Store, past: MemoryStore) -> str:
@@ -122,7 +202,7 @@ def _note_on_last_row(source: Store, past: MemoryStore) -> str:
     if not row["done"]:
         return ""
     note = f"Step {step:,} is the last of its episode, so the branch begins a new one."
-    earlier = step_before_end(source, step, int(row["episode_step"]))
+    earlier = episodes.step_before_end(source, step, int(row["episode_step"]))
     return note if earlier == step else f"{note} To run its end again, branch from step {earlier}."
 
 
@@ -185,20 +265,59 @@ def _row(request: Callable[[np.ndarray, np.ndarray], Request], step: int) -> _Ro
     return {name: row[name] for name in row.dtype.names or ()}
 
 
-def _approximate_resume(batch: Batch, row: _Row) -> tuple[_Row, _Row]:
-    """Returns substitutes for the observations and the task's own state at a row that lacks them.
+def _lacking(batch: Batch, row: _Row, resume: _Row) -> set[str]:
+    """Returns what the branch's task reads and the source has not recorded in a form that fits."""
+    program = batch.compiled.program
+    fit_row, fit_resume = program.fitting(row, resume)
+    needed = [path for path in program.resume.fields if path.startswith(_TASKS_OWN)]
+    return {*program.recorded_obs, *needed} - {*fit_row, *fit_resume}
 
-    It is the state one step after the row, whose observation is close to the row's.
+
+def _is_obs(name: str) -> bool:
+    return name.startswith(("obs", ".state.obs"))
+
+
+def _completed(
+    batch: Batch, before: np.ndarray, row: _Row, resume: _Row, lacking: set[str]
+) -> tuple[_Row, _Row]:
+    """Has the task compute what is `lacking` in the source's `row` and `resume`.
+
+    `before` has the last rows of the episode, up to and including that row.
     """
-    batch.start_from({name: row[name] for name in (*state.PARTS, "command") if name in row}, {})
-    if np.shape(row.get("action", 0)) == (batch.task.env.action_size,):
-        batch.set_overrides(0, action=row["action"])
-    batch.step(1)
-    batch.clear_overrides()
-    store = batch.store
-    after = _row(store.request, store.steps[-1])
-    obs = {name: after[name] for name in batch.compiled.program.recorded_obs}
-    return obs, _row(store.request_resume, store.steps[-1])
+    program = batch.compiled.program
+    # The rows are padded to a fixed number, so that one compiled program serves every branch.
+    first = _FOLLOWED_ROWS - len(before)
+    padded = before[np.maximum(np.arange(_FOLLOWED_ROWS) - first, 0)]
+    task = batch.task
+    arguments = (
+        {name: values[:1] for name, values in task.randomised.fields.items()},
+        jax.random.split(jax.random.PRNGKey(task.recipe.seed), 1),
+        task.policy.params,
+        {name: padded[name] for name in row},
+        np.int32(first),
+    )
+    with warp_patches.silenced():
+        lowered = jax.jit(program.follow).lower(*arguments)
+        follow = compiling.announced(f"the observation of {task.name}", lowered.compile)
+        channels, own = jax.device_get(follow(*arguments))
+    has_moved_on = len(before) == 1 and not np.allclose(channels["qpos"], row["qpos"], 0, 1e-3)
+    if has_moved_on and any(map(_is_obs, lacking)):
+        raise errors.Error(
+            f"The observation of that step is not recorded, and {task.name} can compute it only by "
+            "stepping from the row before, which these rows lack. Branch from a later step."
+        )
+    # The total of the rows that were followed is not that of the episode.
+    channels.pop("episode_reward", None)
+    fit_row, fit_resume = program.fitting(row, resume)
+    return {**channels, **fit_row}, {**own, **fit_resume}
+
+
+def _episode_until(source: Store, past: MemoryStore) -> np.ndarray:
+    """Returns the last rows of the episode, up to and including the first row of `past`."""
+    step = past.steps[0]
+    steps = np.arange(max(step + 1 - _FOLLOWED_ROWS, source.steps.start), step + 1)
+    rows = source.request(steps, indices.positions(source, past.env_ids)).result()[:, 0]
+    return rows[np.flatnonzero(episodes.begins(rows))[-1] :]
 
 
 def _matmul_precision(origin: Origin) -> str:

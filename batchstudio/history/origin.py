@@ -58,17 +58,20 @@ class Parent:
         first_step: Its step that is the branch's row 0.
         dt: Its simulated seconds per step.
         rows: Its rows from that step on, as a structured array.
-        note: How the branch differs from an exact rerun, if it does.
         replayed_steps: For how many steps the branch repeats recorded inputs. It is 0 if the branch
             runs the task.
+        noise: The standard deviation of the noise that is added to `qvel` after row 0.
+        note: How the branch differs from an exact rerun, if it does. Some of that is known only
+            once the branch has been compiled.
     """
 
     env: int
     first_step: int
     dt: float
     rows: np.ndarray
-    note: str
     replayed_steps: int
+    noise: float
+    note: str = ""
 
     def channels_after(self, seconds: float) -> dict[str, np.ndarray] | None:
         """Returns the env's channels that long after the branch began, or None if not recorded."""
@@ -173,8 +176,9 @@ class Origin:
         tags = stored.get("tags", {})
         # Without the entry, a clip is known by the probe's time stamp and the gaps among its envs.
         is_clip = "wall_time" in tags and bool((np.diff(models.env_ids) != 1).any())
+        version = str(stored.get("mujoco_version", _FIRST_RELEASE_MUJOCO))
         return cls(
-            models,
+            models.from_version(version),
             forward,
             task=stored["task"],
             backend=stored["backend"],
@@ -183,7 +187,7 @@ class Origin:
             recipe=stored.get("recipe", {}),
             matmul_precision=stored.get("matmul_precision"),
             tf32=bool(stored.get("tf32")),
-            mujoco_version=str(stored.get("mujoco_version", _FIRST_RELEASE_MUJOCO)),
+            mujoco_version=version,
             components=stored.get("components", {}),
             signals=Signals(*flags),
             incident=IncidentMark(*map(incident.get, IncidentMark._fields)) if incident else None,

@@ -20,7 +20,6 @@ from batchstudio.history.ring.jax_arrays import JaxArrays
 from batchstudio.history.ring.jax_queue import fetched
 from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.history.schema import labels
-from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Query, Request
 from batchstudio.steppers import compiling, executables, memory, options
 from batchstudio.steppers.engines import engine, warp_patches
@@ -127,7 +126,7 @@ class Batch:
         del self._donated[:-1]
         with self.store.lock:
             at_start_row = self._start_row is not None and self.store.steps[-1] == 0
-            inputs = self._inputs(add_qvel_noise=at_start_row)
+            inputs = self._inputs(at_start_row)
             step = self.compiled.step
             slot = self._on_device(self._slot)
             steps = self._on_device(np.int32(count))
@@ -168,25 +167,9 @@ class Batch:
         Gaussian noise with standard deviation `noise` is added to `qvel` before the first step.
         An entry that does not fit this batch's layouts keeps the value that a reset gives it.
         """
-
-        def fitting(layout: Layout, values: Row) -> Row:
-            return {
-                name: np.asarray(values[name], field.dtype)
-                for name, field in layout.fields.items()
-                if name in values and np.shape(values[name]) == field.shape
-            }
-
-        program = self.compiled.program
-        # The source may have kept an observation in the other of the two places.
-        channels, resume = dict(channels), dict(resume)
-        for name, path in program.obs_paths.items():
-            if path in resume and name in program.recorded_obs:
-                channels[name] = resume[path]
-            elif name in channels:
-                resume.setdefault(path, channels[name])
         self._start_noise = noise, seed
         shape, dtype = self._qvel_noise.shape, self._qvel_noise.dtype
-        self._start_row = fitting(program.channels, channels), fitting(program.resume, resume)
+        self._start_row = self.compiled.program.fitting(channels, resume)
         # Without noise, -0.0 is added. Unlike 0.0, it changes no bit, not even the sign of a zero.
         qvel_noise = (
             np.random.default_rng(seed).normal(0, noise, shape) if noise else -np.zeros(shape)
@@ -281,7 +264,9 @@ class Batch:
         device = jax.local_devices()[0].device_kind
         return f"the {task.engine.name} step of {len(self._keys):,} {task.name} envs for {device}"
 
-    def _inputs(self, add_qvel_noise: bool = False) -> Inputs:
+    def _inputs(self, at_start_row: bool = False) -> Inputs:
+        # Each episode of a replay begins at the start row.
+        replays = self._parent is not None and self._parent.replayed_steps > 0
         return Inputs(
             overrides=self._overrides,
             noise=Noise(*map(self._on_device, self.noise)),
@@ -289,7 +274,10 @@ class Batch:
             fields=self._fields,
             envs=self._positions,
             qvel_noise=self._qvel_noise,
-            add_qvel_noise=self._on_device(np.bool_(add_qvel_noise)),
+            add_qvel_noise=(
+                self._on_device(np.bool_(at_start_row)),
+                self._on_device(np.bool_(replays)),
+            ),
         )
 
     @property

@@ -6,7 +6,7 @@ counters, and so on. The traced step shows which leaves of the task's `State` th
 are the "live" leaves. The other leaves, which are nearly all of `mjx.Data`, are not stored in rows.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -14,11 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
+from mujoco import mjx
 
+from batchstudio import patching
 from batchstudio.history.ring import jax_arrays, packing
 from batchstudio.history.schema import signals
 from batchstudio.history.schema.layout import Layout
-from batchstudio.history.schema.state import DIVERGED, divergence
+from batchstudio.history.schema.state import DIVERGED, PARTS, divergence
 from batchstudio.steppers import tracing, transition
 from batchstudio.steppers.overrides import InputOverrides, Noise
 from batchstudio.steppers.randomised import Fields
@@ -26,6 +28,7 @@ from batchstudio.steppers.task import Task
 from batchstudio.steppers.transition import Carry
 
 Row = dict[str, jax.Array]
+HostRow = Mapping[str, np.ndarray]
 Leaves = list[jax.Array]
 Known = dict[int, jax.Array]
 """Some of the leaves of a flattened `Carry`, by their indices."""
@@ -59,7 +62,9 @@ class Inputs(NamedTuple):
         params: The policy's weights.
         fields: The randomised fields of each env's model.
         envs: Each env's position among the envs of this process.
-        qvel_noise: What is added to `qvel` before the first step of the call, if `add_qvel_noise`.
+        qvel_noise: What a branch adds to `qvel` when it steps from its first row.
+        add_qvel_noise: Whether to add it before the first step of the call, and whether to add it
+            after each reset.
     """
 
     overrides: InputOverrides
@@ -68,7 +73,7 @@ class Inputs(NamedTuple):
     fields: Fields
     envs: jax.Array
     qvel_noise: jax.Array
-    add_qvel_noise: jax.Array | np.bool_
+    add_qvel_noise: tuple[jax.Array | np.bool_, jax.Array | np.bool_]
 
 
 class Program:
@@ -118,6 +123,7 @@ class Program:
         obs = transition.observations(task, indices)
         kept = transition.kept_channels(task, indices) | {n: obs[n] for n in self.recorded_obs}
         self._channel_of = {index: name for name, index in kept.items()}
+        self._index_of = kept | obs
         stored = jax.eval_shape(lambda leaves: [_stored(leaf) for leaf in leaves], self._types)
         _, row = traced.out_info
         self.channels = packing.layout_of({name: row[name] for name in [*kept, *row]})
@@ -133,8 +139,9 @@ class Program:
         positions = np.zeros(1, np.int32)
         per_env = task.randomised.fields, positions, self.data_type.qvel
         fields, envs, qvel_noise = self._shapes_of(per_env, num_envs)
+        never = np.False_, np.False_
         return Inputs(
-            self.no_overrides, Noise(), task.policy.params, fields, envs, qvel_noise, np.False_
+            self.no_overrides, Noise(), task.policy.params, fields, envs, qvel_noise, never
         )
 
     def take_over(self, old: "Program", memory: Memory, slot: jax.Array) -> Memory:
@@ -174,16 +181,20 @@ class Program:
         capacity = next(iter(memory.channels.values())).shape[0]
 
         def body(
-            _: jax.Array, loop: tuple[Memory, jax.Array, Known]
+            index: jax.Array, loop: tuple[Memory, jax.Array, Known]
         ) -> tuple[Memory, jax.Array, Known]:
             memory, slot, live = loop
             known = memory.workspace | live
             known |= self._restart({i: known[i] for i in self._restarted}, inputs.fields)
-            leaves, row = self._advance(self._filled(known), inputs)
+            leaves, qvel = self._filled(known), self._index_of["qvel"]
+            at_first, at_reset = inputs.add_qvel_noise
+            is_noisy = (at_first & (index == 0)) | (at_reset & live[self._done_index][:, None])
+            leaves[qvel] = jnp.where(is_noisy, leaves[qvel] + inputs.qvel_noise, leaves[qvel])
+            leaves, row = self._advance(leaves, inputs)
             slot = (slot + 1) % capacity
             return self._write(memory, slot, leaves, row), slot, {i: leaves[i] for i in live}
 
-        loop = (memory, slot, self._load(memory, slot, inputs))
+        loop = (memory, slot, self._load(memory, slot))
         memory, slot, _ = jax.lax.fori_loop(0, count, body, loop)
         return memory, slot
 
@@ -214,6 +225,25 @@ class Program:
         row["health"] = other_bits | divergence(row, leading=1)
         return packing.write(self.channels, blocks, slot, row)
 
+    def fitting(self, channels: HostRow, resume: HostRow) -> tuple[HostRow, HostRow]:
+        """Returns those entries of another source's row that fit this program's two layouts."""
+
+        def fit(layout: Layout, values: HostRow) -> HostRow:
+            return {
+                name: np.asarray(values[name], field.dtype)
+                for name, field in layout.fields.items()
+                if name in values and np.shape(values[name]) == field.shape
+            }
+
+        # The source may have kept an observation in the other of the two places.
+        channels, resume = dict(channels), dict(resume)
+        for name, path in self.obs_paths.items():
+            if path in resume and name in self.recorded_obs:
+                channels[name] = resume[path]
+            elif name in channels:
+                resume.setdefault(path, channels[name])
+        return fit(self.channels, channels), fit(self.resume, resume)
+
     def start_from(self, memory: Memory, channels: Row, resume: Row) -> Memory:
         """Gives every env the same values in row 0."""
 
@@ -230,6 +260,54 @@ class Program:
             channels=with_values(self.channels, memory.channels, channels),
             resume=with_values(self.resume, memory.resume, resume),
         )
+
+    def follow(
+        self, fields: Fields, keys: jax.Array, params: Any, rows: Row, first: jax.Array
+    ) -> tuple[Row, Row]:
+        """Leads the task through one env's recorded rows, to find its own state at the last one.
+
+        The task takes each row's action, and `mjx.step` gives it that row's state. So it computes
+        the row's observation, and it and the policy remember what they would have.
+
+        Args:
+            fields: `[1, ...]` for each randomised field.
+            keys: `[1, 2]`, for the reset that comes before the rows.
+            params: The policy's weights.
+            rows: `[rows, ...]` for each recorded channel. Those that do not fit are ignored.
+            first: The index of the row to begin with.
+
+        Returns:
+            The channels that the task has computed at the last row, and its `resume`.
+        """
+        task, last = self.task, len(rows["qpos"]) - 1
+        types = {name: self._types[i] for name, i in self._index_of.items() if name in rows}
+        rows = {
+            name: rows[name].astype(like.dtype)
+            for name, like in types.items()
+            if rows[name].shape[1:] == like.shape[1:]
+        }
+
+        def step(index: jax.Array, leaves: Leaves) -> Leaves:
+            before = {self._index_of[n]: rows[n][jnp.maximum(index - 1, first)] for n in rows}
+            carry = self._tree.unflatten([before.get(i, leaf) for i, leaf in enumerate(leaves)])
+            overrides = self.no_overrides
+            if "action" in rows:
+                values = overrides.values | {"action": rows["action"][index]}
+                overrides = InputOverrides(np.int32(0), values, overrides.active | {"action": True})
+            parts = {part: rows[part][index] for part in PARTS if part in rows}
+            with patching.on_this_thread(
+                mjx, "step", lambda model, data: mjx.forward(model, data.replace(**parts))
+            ):
+                carry = transition.step(task, carry, params, overrides, Noise(), jnp.int32(0))
+            return self._widened_leaves(carry)
+
+        def through_rows(key: jax.Array) -> Leaves:
+            leaves = self._widened_leaves(transition.start(task, key, self.num_envs))
+            return jax.lax.fori_loop(first, last + 1, step, leaves)
+
+        leaves = self._per_env(through_rows)(fields, keys)
+        channels = {name: leaves[i][0] for name, i in self._index_of.items()}
+        return channels, {path: _stored(leaves[i])[0] for i, path in self._path_of.items()}
 
     def _obs_to_record(self, first: Carry) -> list[str]:
         task = self.task
@@ -270,8 +348,11 @@ class Program:
         return [known[i] if i in known else jnp.zeros_like(t) for i, t in enumerate(self._types)]
 
     def _reset_leaves(self, fields: Fields, keys: jax.Array) -> Leaves:
-        leaves = jax.tree.leaves(self._start(fields, keys))
-        return [_widened(leaf, like) for leaf, like in zip(leaves, self._types, strict=True)]
+        return self._widened_leaves(self._start(fields, keys))
+
+    def _widened_leaves(self, carry: Carry) -> Leaves:
+        pairs = zip(jax.tree.leaves(carry), self._types, strict=True)
+        return [_widened(leaf, like) for leaf, like in pairs]
 
     @jax.named_scope("batchstudio.restart")
     def _restart(self, known: Known, fields: Fields) -> Known:
@@ -300,8 +381,7 @@ class Program:
             carry = transition.step(
                 self.task, carry, inputs.params, inputs.overrides, inputs.noise, env
             )
-            pairs = zip(jax.tree.leaves(carry), self._types, strict=True)
-            carry = self._tree.unflatten([_widened(leaf, like) for leaf, like in pairs])
+            carry = self._tree.unflatten(self._widened_leaves(carry))
             return carry, transition.row(self.task, carry, self.recorded_obs)
 
         carry, row = self._per_env(step)(inputs.fields, self._tree.unflatten(leaves), inputs.envs)
@@ -316,13 +396,9 @@ class Program:
             workspace={i: leaves[i] for i in self._workspace},
         )
 
-    def _load(self, memory: Memory, slot: jax.Array, inputs: Inputs | None = None) -> Known:
-        """Returns the live leaves of the row in `slot`, with any `qvel` noise from `inputs`."""
+    def _load(self, memory: Memory, slot: jax.Array) -> Known:
+        """Returns the live leaves of the row in `slot`."""
         row = jax_arrays.load(self.channels, memory.channels, slot, self.num_envs)
-        if inputs is not None:
-            row["qvel"] = jnp.where(
-                inputs.add_qvel_noise, row["qvel"] + inputs.qvel_noise, row["qvel"]
-            )
         resume = jax_arrays.load(self.resume, memory.resume, slot, self.num_envs)
         return {
             i: row[self._channel_of[i]]

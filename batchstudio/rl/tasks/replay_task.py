@@ -17,30 +17,64 @@ class ReplayTask(Physics):
 
     Each episode starts at the first row, and is truncated at the last. There is no reward. Its
     `obs` is `qpos` then `qvel`, as for a bare model.
+
+    Attributes:
+        length: The number of steps in an episode.
     """
 
     def __init__(
-        self, model: mujoco.MjModel, backend: str, dt: float, rows: np.ndarray, acts: bool
+        self,
+        model: mujoco.MjModel,
+        backend: str,
+        dt: float,
+        rows: np.ndarray,
+        was_set: np.ndarray,
+        acts: bool,
     ) -> None:
-        """With `acts`, the policy's action replaces the recorded `ctrl`."""
+        """It starts again from each row that `was_set`. With `acts`, the action is the `ctrl`."""
         super().__init__(model, backend, substeps=integration.substeps(model, dt))
-        self._rows, self._acts = rows, acts
+        self._rows, self._was_set, self._acts = rows, was_set, acts
+        self.length = len(rows) - 1
+        # The inputs that are no part of the state.
+        self._others: dict[str, np.ndarray] = {}
+        names = rows.dtype.names or ()
+        if channels.PUSH in names:
+            self._others[channels.PUSH] = rows[channels.PUSH]
+        if channels.CTRL_SUBSTEPS in names and not acts:
+            self._others[channels.CTRL_SUBSTEPS] = channels.ctrl_by_substep(rows, self._substeps)
 
     def reset(self, rng: jax.Array) -> State:
         index = jnp.zeros((), jnp.int32)
         return _state(self._with_recorded(self.start, integration.PARTS, index), index)
 
     def step(self, state: State, action: jax.Array) -> State:
-        index = jnp.minimum(state.info["index"] + 1, len(self._rows) - 1)
+        index = jnp.minimum(state.info["index"] + 1, self.length)
+        others = self.other_inputs(_state(state.data, index))
         data = self._with_recorded(state.data, integration.INPUTS, index)
-        data = self.advance(data.replace(ctrl=action) if self._acts else data)
-        if channels.PUSH in (self._rows.dtype.names or ()):
-            push = jnp.asarray(self._rows[channels.PUSH], data.qvel.dtype)[index]
-            data = data.replace(qvel=data.qvel + push)
+        ctrl = action if self._acts else others.get(channels.CTRL_SUBSTEPS, data.ctrl)
+        data, _ = jax.lax.scan(
+            lambda data, ctrl: (mjx.step(self.mjx_model, data.replace(ctrl=ctrl)), None),
+            data,
+            jnp.broadcast_to(ctrl, (self._substeps, *data.ctrl.shape)),
+        )
+        if channels.PUSH in others:
+            data = data.replace(qvel=data.qvel + others[channels.PUSH])
+        if self._was_set.any():
+            recorded = self._with_recorded(data, integration.PARTS, index)
+            was_set = others[channels.STATE_WAS_SET]
+            data = jax.tree.map(
+                lambda new, own: own if new is own else jnp.where(was_set, new, own), recorded, data
+            )
         return _state(data, index)
 
+    def other_inputs(self, state: StateLike) -> dict[str, jax.Array]:
+        """Returns the channels that a cross-check of the branch needs beside the state."""
+        index = state.info["index"]
+        found = {name: jnp.asarray(values, float)[index] for name, values in self._others.items()}
+        return found | {channels.STATE_WAS_SET: jnp.asarray(self._was_set)[index]}
+
     def is_at_last_row(self, state: StateLike) -> jax.Array:
-        return state.info["index"] == len(self._rows) - 1
+        return state.info["index"] == self.length
 
     def _with_recorded(self, data: mjx.Data, parts: tuple[str, ...], index: jax.Array) -> mjx.Data:
         own = {part: getattr(data, part) for part in parts}
