@@ -15,7 +15,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.history.recording import plain_paths
 from batchstudio.rl import policy_files
-from batchstudio.rl.policies.stored_policy import StoredPolicy, check_finite
+from batchstudio.rl.policies.stored_policy import StoredPolicy
 from batchstudio.steppers.env import Memory
 
 _Shapes: TypeAlias = "tuple[int, ...] | dict[str, _Shapes]"
@@ -39,7 +39,7 @@ class CheckpointPolicy(StoredPolicy):
                 "Load it in a function of yours, and give that as --policy file.py:function."
             ) from error
         self.params = _weights(self.path)
-        check_finite(self.path, self._in_use(self.params))
+        self._check_weights(self._in_use(self.params))
 
     def offered(self) -> list[pathlib.Path]:
         return policy_files.checkpoints_in(self.path.parent)
@@ -52,8 +52,8 @@ class CheckpointPolicy(StoredPolicy):
                 f"The checkpoint {path} has another network than {self.path}. "
                 "Start again with it as --policy."
             )
-        check_finite(path, self._in_use(params))
         self.path, self.params = path, params
+        self._check_weights(self._in_use(params))
 
     def act(
         self, params: Any, obs: Any, memory: Memory, rng: jax.Array

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from batchstudio import checks, errors
 from batchstudio.rl import policy_files
 from batchstudio.rl.policies import onnx_metadata
-from batchstudio.rl.policies.stored_policy import StoredPolicy, check_finite
+from batchstudio.rl.policies.stored_policy import StoredPolicy
 from batchstudio.steppers.env import Env
 
 if TYPE_CHECKING:
@@ -60,12 +60,12 @@ class OnnxPolicy(StoredPolicy):
         return action.ravel(), {name: value.reshape(shape) for (name, shape), value in pairs}
 
     def _adopt(self, path: pathlib.Path, graph: "Graph") -> None:
-        check_finite(path, graph.learnt_weights())
         # The check compiles, and the files of one run all have the same metadata.
         if graph.metadata != self._fitting_metadata:
             onnx_metadata.check(path, graph.metadata, self._env)
             self._fitting_metadata = graph.metadata
         self.path, self._graph, self.params = path, graph, jax.device_put(graph.weights)
+        self._check_weights(graph.learnt_weights())
 
     def _input(self, obs: Any, name: str, shape: tuple[int, ...]) -> jax.Array:
         """Returns the observation that an input of the network takes."""

@@ -2,11 +2,11 @@
 
 import abc
 import pathlib
+import warnings
 from collections.abc import Iterable
 
 import numpy as np
 
-from batchstudio import errors
 from batchstudio.steppers.env import Actor
 
 
@@ -16,10 +16,12 @@ class StoredPolicy(Actor):
     Attributes:
         path: The checkpoint in use.
         newest_wanted: Whether the user named its folder, rather than this one checkpoint.
+        problem: What is wrong with its weights, if anything.
     """
 
     path: pathlib.Path
     newest_wanted: bool
+    problem = ""
 
     @abc.abstractmethod
     def offered(self) -> list[pathlib.Path]:
@@ -29,11 +31,13 @@ class StoredPolicy(Actor):
     def load(self, path: pathlib.Path) -> None:
         """Switches to another checkpoint of the same network, from the next step on."""
 
-
-def check_finite(path: pathlib.Path, weights: Iterable[np.ndarray]) -> None:
-    """Raises `Error` if any of a checkpoint's weights is not finite."""
-    if count := sum(np.count_nonzero(~np.isfinite(each)) for each in weights):
-        raise errors.Error(
-            f"The weights of {path} are not finite, with NaN or infinity in {count:,}. "
-            "Training had diverged by then, so give an earlier checkpoint."
-        )
+    def _check_weights(self, weights: Iterable[np.ndarray]) -> None:
+        """Warns if the weights are not finite. The policy still runs, to show what it does."""
+        count = sum(np.count_nonzero(~np.isfinite(each)) for each in weights)
+        self.problem = ""
+        if count:
+            self.problem = (
+                f"The weights of {self.path} are not finite, with NaN or infinity in {count:,}. "
+                "Training had diverged by then, so give an earlier checkpoint."
+            )
+            warnings.warn(self.problem, stacklevel=4)

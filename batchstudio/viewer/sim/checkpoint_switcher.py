@@ -61,4 +61,4 @@ class CheckpointSwitcher(plugin.SimPlugin):
             except errors.Error as error:
                 problem = str(error)
                 self._failed_version, self._failure = version, problem
-        return CheckpointsSnapshot(offered, policy.path, wanted is None, problem)
+        return CheckpointsSnapshot(offered, policy.path, wanted is None, problem or policy.problem)

@@ -167,23 +167,19 @@ def test_braxs_own_loader_fails_on_its_own_checkpoint(tmp_path):
         checkpoint.load_policy(tmp_path / "000000000001")
 
 
-def test_weights_that_are_not_finite_are_refused_and_the_running_ones_stay(tmp_path):
+def test_weights_that_are_not_finite_are_said_to_be_so(tmp_path):
     save(
         tmp_path,
         100,
         policy_network_kernel_init_fn=jax.nn.initializers.constant,
         policy_network_kernel_init_kwargs={"value": np.nan},
     )
-    with pytest.raises(bs.Error, match="000000000100 are not finite"):
+    with pytest.warns(UserWarning, match="000000000100 are not finite"):
         bs.Simulation(Drifting(), num_envs=1, policy=tmp_path)
-    sound = save(tmp_path, 50)
-    sim = bs.Simulation(Drifting(), num_envs=5, policy=tmp_path / "000000000050", channels=with_obs)
-    with pytest.raises(bs.Error, match="000000000100 are not finite"):
-        sim.load_checkpoint(tmp_path)
-    assert_acts_as(sim, sound)
 
 
-def test_a_nan_that_only_the_critic_saw_does_not_refuse_the_policy(tmp_path):
+@pytest.mark.filterwarnings("error:.*are not finite")
+def test_a_nan_that_only_the_critic_saw_is_not_held_against_the_policy(tmp_path):
     class Privileged(Drifting):
         def reset(self, rng):
             state = super().reset(rng)

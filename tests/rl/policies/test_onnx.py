@@ -126,10 +126,11 @@ def test_a_file_that_cannot_be_run_is_refused_with_the_cause(exports, tmp_path):
         tmp_path / "cut.onnx": "is cut off",
         tmp_path / "empty.onnx": "is empty",
         "absent.onnx": "does not exist",
-        exports / "nan.onnx": "are not finite, with NaN or infinity in 2",
     }.items():
         with pytest.raises(bs.Error, match=message):
             bs.Simulation(Fixed(), policy=path)
+    with pytest.warns(UserWarning, match="are not finite, with NaN or infinity in 2"):
+        bs.Simulation(Fixed(), policy=exports / "nan.onnx", num_envs=1)
 
 
 @pytest.mark.parametrize(
