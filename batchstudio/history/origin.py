@@ -130,13 +130,21 @@ class Origin:
     tags: Tags = dataclasses.field(default_factory=dict)
     has_ghost: bool = False
 
+    @property
+    def is_from_arrays(self) -> bool:
+        """Whether the user has chosen the parts of the state. The rest have their defaults."""
+        return self.backend == "mujoco" and self.seed is None
+
     def component_names(self, channel: str, shape: tuple[int, ...]) -> list[str]:
         """Returns a name for each number of a channel: the task's, or else the model's."""
         return labels.components(self.models.nominal, self.components, channel, shape)
 
     def contacts_of(self, env: int, step: int, row: Mapping[str, np.ndarray]) -> Contacts:
         found = self.forward.contacts(self.models, env, step, row)
-        return dataclasses.replace(found, note=self.version_note("The contacts are"))
+        notes = [self.version_note("The contacts are")]
+        if self.is_from_arrays and row["ctrl"].size and not row["ctrl"].any():
+            notes.append("The row has no ctrl, so the forces are those for a ctrl of 0.")
+        return dataclasses.replace(found, note=" ".join(filter(None, notes)))
 
     def version_note(self, subject: str) -> str:
         """Returns a sentence that says so if another MuJoCo made the rows, and otherwise "".

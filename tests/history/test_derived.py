@@ -150,6 +150,11 @@ def test_feet_carry_the_weight_though_the_model_stops_its_solver_early(backend, 
         np.testing.assert_array_equal(frame.data.qacc_warmstart, frame.channels["qacc_warmstart"])
 
 
+def test_the_contacts_of_a_rollout_say_if_it_lacks_ctrl():
+    assert "no ctrl" in still().frame(0).contacts.note
+    assert not still(ctrl=np.ones((50, 20, 3))).frame(0).contacts.note
+
+
 def test_a_stalled_motor_has_saturation_1(history):
     np.testing.assert_allclose(history.read("saturation", 0, 120)[0, 0], [1, 2 / 8, 0], atol=0.005)
     assert history.rank("saturation", "max", 1, component="weak")[0].value == pytest.approx(1)

@@ -118,7 +118,7 @@ def _misread(single: SingleSteps) -> str:
 def _self_reset(past: MemoryStore, single: SingleSteps) -> str:
     """Returns a verdict if the rows show that C MuJoCo has made them and reset itself, or ""."""
     rows, steps = single.rows, single.steps
-    if not inputs.are_from_arrays(past.origin):
+    if not past.origin.is_from_arrays:
         return ""
     advice = "It does that when a simulation is unstable, so look at the model and the inputs."
     if steps.stop in past.steps and not rows["done"][-1]:
@@ -173,7 +173,7 @@ def _verdict(single: SingleSteps, found: CrossCheck, tolerance: float, reset: st
     parted_in_one_step = _first(~(found.step_gap[:count] <= tolerance), steps)
     advice = "Check that the rows were made with this model, and then look at the engine."
     if diverged is not None:
-        source = "The rollout" if inputs.are_from_arrays(origin) else origin.backend
+        source = "The rollout" if origin.is_from_arrays else origin.backend
         finding = f"{source} diverges at step {diverged}, and C MuJoCo does not."
         advice = "Look at the engine or its precision."
     elif parted_in_one_step is not None:

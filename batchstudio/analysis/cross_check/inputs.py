@@ -26,11 +26,6 @@ def fault(origin: Origin, rows: np.ndarray, steps: range) -> str:
     return _bad_input(origin, rows, steps) or _jump(origin, rows, steps)
 
 
-def are_from_arrays(origin: Origin) -> bool:
-    """Returns whether the user has chosen the parts of the state. The rest have their defaults."""
-    return origin.backend == "mujoco" and origin.seed is None
-
-
 def missing_state(single: SingleSteps) -> str:
     """Returns sentences that name the parts of the state that the rows plainly lack, or ""."""
     rows = single.rows[single.rows["health"] & state.DIVERGED == 0]
@@ -39,7 +34,7 @@ def missing_state(single: SingleSteps) -> str:
             "The rows move, but every qvel in them is 0, so C MuJoCo starts from rest. Record "
             "qvel too."
         )
-    unused = _at_default(single, _CARRIED) if are_from_arrays(single.origin) else []
+    unused = _at_default(single, _CARRIED) if single.origin.is_from_arrays else []
     changed, defaults = set(), state.defaults(single.model)
     for index, model, data in single.walk() if unused else ():
         c_steps.stepped(model, data, single.rows[index], single.substeps, single.rows[index - 1])
@@ -56,7 +51,7 @@ def missing_input(single: SingleSteps, count: int | None = None) -> str:
     Each step is taken again with another likely value. What is lacking accounts for the gaps if
     that value changes the steps by about as much.
     """
-    rows, from_arrays = single.rows, are_from_arrays(single.origin)
+    rows, from_arrays = single.rows, single.origin.is_from_arrays
     gaps = np.where(single.was_set, 0, np.nan_to_num(single.gap))
     worst = int(gaps[:count].argmax())
     largest = gaps[worst]
@@ -93,7 +88,7 @@ def missing_input(single: SingleSteps, count: int | None = None) -> str:
 
 def doubt(single: SingleSteps) -> str:
     """Returns sentences that name the inputs that the user may have left out of the rows, or ""."""
-    if not are_from_arrays(single.origin):
+    if not single.origin.is_from_arrays:
         return ""
     unused = _at_default(single, (*state.INPUTS, "userdata"))
     if not unused:

@@ -39,8 +39,7 @@ def of_model(mjx_model: mjx.Model, wanted: str | None) -> Engine:
 
 def to_branch_on(origin: Origin) -> str:
     """Returns a branch's default backend. Rows of an unknown engine are called C MuJoCo's."""
-    is_known = origin.backend != MujocoEngine.name or origin.seed is not None
-    if is_known and origin.backend in ENGINES:
+    if not origin.is_from_arrays and origin.backend in ENGINES:
         return origin.backend
     return MujocoEngine.name if missing_physics(origin.models.nominal) else MjxEngine.name
 
