@@ -17,7 +17,7 @@ from batchstudio.api import branch_task
 from batchstudio.api.simulation import BatchSimulation, Simulation
 from batchstudio.history import episodes, indices
 from batchstudio.history.history import History, history_of
-from batchstudio.history.memory_store import MemoryStore
+from batchstudio.history.memory_store import MemoryStore, begins_episode
 from batchstudio.history.model import jax_models, model_files, playground_internals
 from batchstudio.history.model.models import Models
 from batchstudio.history.origin import Origin, Parent
@@ -317,7 +317,7 @@ def _episode_until(source: Store, past: MemoryStore) -> np.ndarray:
     step = past.steps[0]
     steps = np.arange(max(step + 1 - _FOLLOWED_ROWS, source.steps.start), step + 1)
     rows = source.request(steps, indices.positions(source, past.env_ids)).result()[:, 0]
-    return rows[np.flatnonzero(episodes.begins(rows))[-1] :]
+    return rows[np.flatnonzero(begins_episode(rows))[-1] :]
 
 
 def _matmul_precision(origin: Origin) -> str:

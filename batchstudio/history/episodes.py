@@ -49,15 +49,6 @@ def ended(store: Store, steps: range) -> list[Episode]:
     ]
 
 
-def begins(rows: np.ndarray) -> np.ndarray:
-    """Returns whether each of one env's consecutive rows is the first of its episode among them."""
-    # A trainer can reset an env that is not done, and C MuJoCo resets one that has diverged. If it
-    # does so in every step, the time stays just above 0.
-    before, time = rows["time"][:-1], rows["time"][1:]
-    was_reset = (time < before) | ((time == before) & (time > 0) & (time < 1))
-    return np.append(True, rows["done"][:-1] | (np.diff(rows["episode_step"]) < 0) | was_reset)
-
-
 def step_before_end(store: Store, last_step: int, length: int) -> int:
     """Returns the step a second before an episode's last one, or its earliest step in the store."""
     wanted = last_step - max(round(1 / store.origin.dt), 1)

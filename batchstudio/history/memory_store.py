@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from batchstudio.history import episodes, indices
+from batchstudio.history import indices
 from batchstudio.history.origin import Origin
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Request, Store, completed
@@ -49,7 +49,7 @@ class MemoryStore(Store):
     def episode(self) -> np.ndarray:
         """Returns the first env's rows, up to and including the last of its first episode."""
         rows = self._rows[:, 0]
-        return rows[np.cumsum(episodes.begins(rows)) == 1]
+        return rows[np.cumsum(begins_episode(rows)) == 1]
 
     @property
     def fixed(self) -> bool:
@@ -65,3 +65,12 @@ class MemoryStore(Store):
 
     def request_resume(self, steps: np.ndarray, envs: np.ndarray) -> Request:
         return completed(self._resume_rows[np.ix_(steps - self.steps.start, envs)])
+
+
+def begins_episode(rows: np.ndarray) -> np.ndarray:
+    """Returns whether each of one env's consecutive rows is the first of its episode among them."""
+    # A trainer can reset an env that is not done, and C MuJoCo resets one that has diverged. If it
+    # does so in every step, the time stays just above 0.
+    before, time = rows["time"][:-1], rows["time"][1:]
+    was_reset = (time < before) | ((time == before) & (time > 0) & (time < 1))
+    return np.append(True, rows["done"][:-1] | (np.diff(rows["episode_step"]) < 0) | was_reset)

@@ -51,7 +51,9 @@ class ReplayTask(Physics):
         index = jnp.minimum(state.info["index"] + 1, self.length)
         others = self.other_inputs(_state(state.data, index))
         data = self._with_recorded(state.data, integration.INPUTS, index)
-        ctrl = action if self._acts else others.get(channels.CTRL_SUBSTEPS, data.ctrl)
+        ctrl = action if self._acts else data.ctrl
+        if channels.CTRL_SUBSTEPS in others:
+            ctrl = others[channels.CTRL_SUBSTEPS]
         data, _ = jax.lax.scan(
             lambda data, ctrl: (mjx.step(self.mjx_model, data.replace(ctrl=ctrl)), None),
             data,
