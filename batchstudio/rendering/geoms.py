@@ -17,6 +17,7 @@ _GEOM = mujoco.mjtGeom
 _TYPES = np.array(
     [_GEOM.mjGEOM_ARROW, _GEOM.mjGEOM_CAPSULE, _GEOM.mjGEOM_BOX, *[_GEOM.mjGEOM_SPHERE] * 2], int
 )
+_MESH_TYPES = np.array([_GEOM.mjGEOM_MESH, _GEOM.mjGEOM_HFIELD, _GEOM.mjGEOM_SDF], int)
 _EMISSION = 0.3
 # The C struct, up to the last field that we use.
 _INTS = "type dataid objtype objid category matid texid texuniform texcoord segid".split()  # noqa: SIM905
@@ -31,8 +32,11 @@ _RECORD = np.dtype(
 )
 
 
-def of_shapes(model: mujoco.MjModel, shapes: np.ndarray) -> np.ndarray:
-    """Returns records for a canvas's table. Shapes that are not finite are left out."""
+def of_shapes(model: mujoco.MjModel, shapes: np.ndarray, *, meshes: bool = True) -> np.ndarray:
+    """Returns records for a canvas's table. Shapes that are not finite are left out.
+
+    Without `meshes`, a copy of a mesh, a height field or an SDF is an ellipsoid of its size.
+    """
     kind, start, span = shapes["kind"], shapes["start"], shapes["end"] - shapes["start"]
     length = np.sqrt(np.einsum("ij,ij->i", span, span))
     arrow = kind == canvas.ARROW
@@ -59,6 +63,11 @@ def of_shapes(model: mujoco.MjModel, shapes: np.ndarray) -> np.ndarray:
         made["mat"][copies] = shapes["mat"][copies].reshape(-1, 9)
         # MuJoCo's renderer has two ids for each mesh: the mesh itself, and then its convex hull.
         made["dataid"][copies] = np.maximum(2 * model.geom_dataid[ids], -1)
+        if not meshes:
+            fitted = copies[np.isin(types, _MESH_TYPES)]
+            boxes = model.geom_aabb[shapes["geom"][fitted]]
+            made["type"][fitted], made["size"][fitted] = _GEOM.mjGEOM_ELLIPSOID, boxes[:, 3:]
+            made["pos"][fitted] += np.einsum("nij,nj->ni", shapes["mat"][fitted], boxes[:, :3])
     drawable = np.isfinite(length) & (~arrow | (length > 0))
     return made if drawable.all() else made[drawable]
 

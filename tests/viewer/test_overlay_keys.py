@@ -69,6 +69,21 @@ def test_the_selected_env_keeps_its_shapes_when_the_host_is_full(show, yard):
     assert f"those of {9 - len(magenta) // own} other envs" in window.scene_notes[-1]
 
 
+def test_studio_is_given_an_ellipsoid_for_each_mesh_of_a_ghost(show, yard):
+    window = show(yard, overlays="ghost,ghost_channel=qpos")
+    window.pause_at(30)
+    frame, drawn = yard.frame(0, 30), window.viewer.extra_geoms
+    assert mujoco.mjtGeom.mjGEOM_MESH not in {geom.type for geom in drawn}
+    vertices, rock = frame.model.mesh_vert, frame.data.geom("rock")
+    low, high = vertices.min(axis=0), vertices.max(axis=0)
+    middle = rock.xpos + rock.xmat.reshape(3, 3) @ (low + high) / 2
+    (ghost,) = (geom for geom in drawn if np.allclose(geom.pos, middle, atol=1e-4))
+    assert ghost.type == mujoco.mjtGeom.mjGEOM_ELLIPSOID
+    assert ghost.size == pytest.approx((high - low) / 2, abs=1e-5)
+    records = geoms.of_shapes(frame.model, bs.overlays.draw(frame, ["ghost"]).table())
+    assert int(mujoco.mjtGeom.mjGEOM_MESH) in records["type"]
+
+
 def test_shapes_become_the_geoms_that_mujoco_would_make():
     ends, canvas = np.random.default_rng(0).normal(size=(2, 20, 3)), Canvas()
     ends[1, 0] = ends[0, 0] - [0, 0, 1]

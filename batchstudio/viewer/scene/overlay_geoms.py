@@ -52,7 +52,8 @@ class OverlayGeoms:
         others = pool.others(viewer.extra_geoms) if pool else viewer.extra_geoms
         room = max(self._max_geoms - len(others), 0)
         if room != self._room:
-            records = geoms.of_shapes(viewer.model, self._fitted(room))
+            # A mesh among `extra_geoms` ends Studio's process, and leaves a browser's scene black.
+            records = geoms.of_shapes(viewer.model, self._fitted(room), meshes=pool is None)
             records = canvas.joined([records, self._shadows[: room - len(records)]], records.dtype)
             self._room = room
             if pool:
