@@ -239,6 +239,16 @@ def test_the_check_starts_again_where_the_task_has_set_the_state(when, part, ind
     assert found.gap.max() < 1e-6 and "At step 20, the state was set" in found.verdict
 
 
+def test_a_small_move_is_recognised_by_the_new_goal_that_comes_with_it():
+    def meddle(data, step, substep):
+        data.qpos[7] += 0.05 * ((step, substep) == (20, 0))
+
+    arrays = rolled_out(scene(), meddle)
+    for drawn_at, restarts in ((20, (20,)), (25, ())):
+        arrays["command_goal"] = np.repeat(np.arange(41.0)[:, None] >= drawn_at, 3, axis=1) * 1.0
+        assert checked(scene(), arrays, (*MOTION, "command_goal")).restarts == restarts
+
+
 def test_an_engine_that_really_differs_is_blamed_though_ctrl_changes_in_every_step():
     def kicking(data, step, substep):
         # An error in the forces of one physics step, which no row shows.

@@ -142,7 +142,7 @@ def test_a_recording_keeps_the_precision_and_the_cross_check_names_tf32(
         def step(self, state, action):
             traced.append(jax.default_matmul_precision.value)
             state = super().step(state, action)
-            return state._replace(data=state.data.replace(qvel=state.data.qvel + 0.01))
+            return state._replace(data=state.data.replace(qvel=state.data.qvel * 0 + 10))
 
     monkeypatch.setattr(jax_devices, "uses_tf32", lambda precision: precision == "default")
     with jax.default_matmul_precision(precision):
@@ -150,7 +150,7 @@ def test_a_recording_keeps_the_precision_and_the_cross_check_names_tf32(
     sim.step(3)
     sim.history.save(tmp_path / "run")
     recording = bs.open(tmp_path / "run")
-    # A counter jumps by a metre in each step, which no physics does.
+    # A counter goes from rest to 10 m/s with no force, which no physics does.
     assert ("TF32" in bs.cross_check(recording, 0, 0).verdict) == (precision == "default")
     traced.clear()
     bs.branch(recording, 0, 1, task=Noting())

@@ -74,7 +74,8 @@ def missing_input(single: SingleSteps, count: int | None = None) -> str:
             return (
                 f"The rows have one ctrl for {single.substeps} physics steps, and differ as they "
                 "would if it changed in between, as with an actuator that is delayed or computed "
-                f"in Python. Record each physics step's ctrl as {channels.CTRL_SUBSTEPS}."
+                f"in Python. Record each physics step's ctrl as {channels.CTRL_SUBSTEPS}, as this "
+                "version's probe does for mjlab."
             )
     if from_arrays and _at_default(single, ["qacc_warmstart"]):
         effect, _ = _tried(single, "qacc_warmstart", worst)
