@@ -58,7 +58,7 @@ class Cause(NamedTuple):
 
     def __str__(self) -> str:
         failing, others = self.means_text()
-        return f"{self.name}: failing {failing}, others {others}"
+        return errors.printable(f"{self.name}: failing {failing}, others {others}")
 
 
 class Parameter(NamedTuple):

@@ -140,4 +140,5 @@ class Run:
 
     def __repr__(self) -> str:
         index = self.reader.read()
-        return f"<Run in {self.path}: {len(index.points):,} points, {len(index.clips):,} clips>"
+        path = errors.printable(str(self.path))
+        return f"<Run in {path}: {len(index.points):,} points, {len(index.clips):,} clips>"

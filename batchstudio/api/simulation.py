@@ -190,7 +190,8 @@ class Simulation:
 
     def __repr__(self) -> str:
         envs, step = self._history.num_envs, self._history.steps[-1]
-        return f"<Simulation of {envs} {self.batch.task.name} envs at step {step}>"
+        task = errors.printable(self.batch.task.name)
+        return f"<Simulation of {envs} {task} envs at step {step}>"
 
 
 class BatchSimulation(Simulation):

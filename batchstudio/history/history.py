@@ -261,7 +261,8 @@ class History:
 
     def __repr__(self) -> str:
         envs, steps = span(self.store.env_ids), span(self.store.steps)
-        return f"<History of {self.store.origin.task}: envs {envs}, steps {steps}>"
+        task = errors.printable(self.store.origin.task)
+        return f"<History of {task}: envs {envs}, steps {steps}>"
 
     def _consecutive_steps(self, steps: Indices, positions: np.ndarray, step_bytes: int) -> range:
         """Checks the steps, and also refuses gaps, and an empty choice of steps or envs."""

@@ -2,6 +2,7 @@
 
 import json
 
+import mujoco
 import numpy as np
 import pytest
 from scipy import stats
@@ -119,9 +120,31 @@ def test_an_env_that_stays_bad_earns_nothing(since):
 def test_where_rewards_are_costs_an_env_gains_nothing_by_staying_bad():
     first, second = arrays(), arrays()
     for each in (first, second):
-        each["speed"] -= 10
-    second["speed"][5:, :24] = np.nan
+        each["speed"] -= 3 + np.arange(STEPS)[:, None]
+    second["speed"][20:] = np.nan
     assert bs.compare(history(**first), history(**second)).reward.high < 0
+
+
+@pytest.mark.parametrize("qpos", [np.nan, 5.0])
+def test_envs_that_differ_already_at_the_first_step_are_not_left_out(qpos):
+    first, second = arrays(), arrays()
+    second["speed"] += 0.05
+    second["speed"][:, :12] -= 1
+    second["qpos"][0, :12] = qpos
+    found = bs.compare(history(**first), history(**second))
+    assert found.paired and found.num_envs == (ENVS, ENVS) and found.reward.high < 0
+    assert {hit.env for hit in found.worse} == set(range(12))
+    assert "12 of the pairs differ already at step 0" in found.note
+
+
+def test_what_python_prints_has_no_escape_sequences():
+    name, values = "red\x1b[31m", np.arange(STEPS * ENVS).reshape(STEPS, ENVS)
+    model = mujoco.MjSpec.from_string(logged.XML)
+    model.modelname = name
+    given = {"qpos": arrays()["qpos"], "dt": 0.02, "obs": {name: np.where(values, 0, np.nan)}}
+    a, b = (bs.from_arrays(model, metrics={"reward": {name: values + k}}, **given) for k in (0, 9))
+    for printed in (bs.compare(a, b), a, a.explain()[0]):
+        assert r"red\x1b[31m" in str(printed)
 
 
 def test_the_reward_of_a_diverged_state_is_no_gain():
@@ -151,9 +174,13 @@ def test_the_window_shows_a_clip_as_the_ghost_of_another_with_no_verdict(tmp_pat
     assert window.report.comparison is None and "ghost" in window.controls.overlays.names
 
 
-def test_a_clip_of_a_whole_batch_and_envs_that_the_user_saved_are_compared(tmp_path):
-    clip = logged.log(tmp_path / "run", logged.rows(100, envs=6), log_every=100).clips[-1]
-    assert bs.compare(clip.history, clip.history).num_envs == (6, 6)
+@pytest.mark.parametrize("envs", [3, 7, 8])
+def test_a_clip_of_a_whole_batch_is_compared(tmp_path, envs):
+    clip = logged.log(tmp_path, logged.rows(100, envs=envs), log_every=100).clips[-1]
+    assert bs.compare(clip.history, clip.history).num_envs == (envs, envs)
+
+
+def test_envs_that_the_user_saved_are_compared(tmp_path):
     with bs.Probe(MODEL, dt=logged.DT) as probe:
         logged.record(probe, logged.rows(20))
         probe.history().save(tmp_path / "some.zip", envs=[1, 4, 9])

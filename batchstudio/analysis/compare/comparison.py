@@ -95,7 +95,7 @@ class Comparison:
         for word, hits in (("Worse", self.worse), ("Better", self.better)) if self.paired else ():
             lines.append(f"{word} in the second: {counted(len(hits), 'env')}.")
             lines += [f"  env {e}: {v:+.3g}, from step {s:,}" for e, s, v in hits[:_MAX_LISTED]]
-        return "\n".join(lines)
+        return errors.printable("\n".join(lines))
 
 
 def compare(a: "History | Simulation", b: "History | Simulation") -> Comparison:
@@ -159,24 +159,28 @@ class _Totals(NamedTuple):
         good: The steps with a finite value, and a state that has not diverged.
         bad: The other steps.
         lost: Those of the bad steps that follow a bad one, as when an env is never reset.
+        least: The lowest good value of any env, or 0 if that is lower.
     """
 
     total: np.ndarray
     good: np.ndarray
     bad: np.ndarray
     lost: np.ndarray
+    least: float
 
 
 def _totals(rows: Region, channel: str) -> _Totals:
     total, good, lost = np.zeros((3, len(rows.positions)))
-    was_bad = np.zeros(len(rows.positions), bool)
+    was_bad, least = np.zeros(len(rows.positions), bool), 0.0
     for _, arrays in rows.blocks(channel, "health"):
         is_bad = ~np.isfinite(arrays[channel]) | (arrays["health"] & state.DIVERGED != 0)
-        total += np.where(is_bad, 0, arrays[channel]).sum(axis=0, dtype=float)
+        values = np.where(is_bad, 0, arrays[channel])
+        total += values.sum(axis=0, dtype=float)
+        least = min(least, float(values.min()))
         good += (~is_bad).sum(axis=0)
         lost += (is_bad & np.vstack([was_bad, is_bad[:-1]])).sum(axis=0)
         was_bad = is_bad[-1]
-    return _Totals(total, good, len(rows.steps) - good, lost)
+    return _Totals(total, good, len(rows.steps) - good, lost, least)
 
 
 def _means(pair: Pairing, channel: str) -> tuple[tuple[np.ndarray, np.ndarray], str]:
@@ -187,7 +191,7 @@ def _means(pair: Pairing, channel: str) -> tuple[tuple[np.ndarray, np.ndarray], 
     """
     both = [_totals(_without_row_0(pair, rows, channel), channel) for rows in (pair.a, pair.b)]
     # Where values are negative, nothing would be the best that an env can earn.
-    floor = min(0.0, *((each.total / np.maximum(each.good, 1)).min() for each in both))
+    floor = min(each.least for each in both)
     a, b = (
         (each.total + floor * each.lost) / np.maximum(each.good + each.lost, 1) for each in both
     )

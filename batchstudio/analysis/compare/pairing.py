@@ -16,7 +16,7 @@ class Pairing(NamedTuple):
     """The rows of each history that are compared.
 
     Attributes:
-        is_paired: Whether both have the same envs and steps, which started from the same states.
+        is_paired: Whether both have the same envs and steps, which mostly started alike.
         note: Why they are not paired, or what is left out.
     """
 
@@ -39,17 +39,22 @@ def of(a: Store, b: Store) -> Pairing:
     ids, in_a, in_b = np.intersect1d(a.env_ids, b.env_ids, return_indices=True)
     why = "they have no step in common" if not steps else "they have no env in common"
     if steps and len(ids):
-        agree = _start_alike(Region(a, steps, in_a), Region(b, steps, in_b))
-        notes = []
-        if 2 * agree.sum() < len(ids) and steps.start > 0 and _seeded_alike(a, b):
-            agree[:] = True
-            notes.append("Their starting states are gone, so the envs are paired by their seed.")
-        if 2 * agree.sum() >= len(ids):
-            if others := max(len(a.env_ids), len(b.env_ids)) - int(agree.sum()):
+        pair = Region(a, steps, in_a), Region(b, steps, in_b)
+        # An env that differs by now may be just the one that got worse, so it stays in.
+        parted = int(np.count_nonzero(~_start_alike(*pair)))
+        by_seed = parted and steps.start > 0 and _seeded_alike(a, b)
+        if by_seed or 2 * parted <= len(ids):
+            notes = []
+            if by_seed:
+                notes.append(
+                    "Their starting states are gone, so the envs are paired by their seed."
+                )
+            elif parted:
+                notes.append(f"{parted:,} of the pairs differ already at step {steps[0]:,}.")
+            if others := max(len(a.env_ids), len(b.env_ids)) - len(ids):
                 notes.append(f"{others:,} of the envs have no partner, and are left out.")
             if a.steps != b.steps:
                 notes.append("Steps that only one of the two has are left out.")
-            pair = Region(a, steps, in_a[agree]), Region(b, steps, in_b[agree])
             return Pairing(*pair, True, " ".join(notes))
         why = f"their envs do not have the same states at step {steps[0]:,}"
     # The envs' failures can be compared only over equally many steps.

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from batchstudio import errors
+
 
 class Finding(NamedTuple):
     """One thing that is wrong, with the env and the step that show it.
@@ -24,7 +26,7 @@ class Finding(NamedTuple):
     text: str
 
     def __str__(self) -> str:
-        return self.text
+        return errors.printable(self.text)
 
 
 def counted(count: int, noun: str) -> str:

@@ -182,7 +182,7 @@ class RunLog:
         measure = measures.Measure("reward") if by_reward else measures.FAILED
         count = len(store.env_ids)
         ranked = store.rank(measure, np.asarray(window), "mean", count, not by_reward).result()
-        middle = (count - _MIDDLING) // 2
+        middle = max((count - _MIDDLING) // 2, _WORST)
         places = np.r_[:_WORST, middle : middle + _MIDDLING, count - _BEST : count]
         positions = ranked["position"][np.unique(places.clip(0, count - 1))]
         rows = MemoryStore.copied(store, range(store.steps.start, window.stop), np.sort(positions))
