@@ -6,7 +6,7 @@ import math
 import pathlib
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import mujoco
@@ -25,13 +25,17 @@ _PACKED_NAMES = ("state", "states", "arr_0")
 # The names under which a file may have its step's seconds, and its steps in a second. The first
 # counts. Beside a control step's length, `dt` is that of a physics step.
 _DT_NAMES, _RATE_NAMES = ("ctrl_dt", "control_dt", "step_dt", "dt"), ("fps", "hz")
-# Without these, the episodes would be wrong.
+# These are refused if they do not fit the rows. Any other entry is then a tag, or is left out.
+_STRICT_NAMES = (*state.PARTS, *channels.SCALARS)
+# The episodes depend on these, so the user is told if they are not used.
 _EPISODE_NAMES = {
     other for name in channels.SCALARS for other in channels.OTHER_NAMES.get(name, [name])
 }
+_PACKED_PARTS = [name for bit, name in enumerate(state.OWN_PARTS) if _FULL_PHYSICS & (1 << bit)]
 _MAX_HEADER_BYTES = 16 << 10
 _MAX_TAG_VALUES, _MAX_TAG_BYTES = 64, 16 << 10
 _NEEDS_PICKLE = "holds Python objects, which need pickle, and that could run code"
+_NOT_ROWS = "is not numbers for each row"
 
 
 class _Entry(NamedTuple):
@@ -77,22 +81,41 @@ def read(
                     {name: loaded[name] for name in names}
                     for names in _select(path, model, entries)
                 )
-    timing = {name: others.pop(name) for name in (*_DT_NAMES, *_RATE_NAMES) if name in others}
-    tags = {name: _as_tag(each) for name, each in others.items()}
-    axes, quat_order = (
-        str(tags.pop(name)) if isinstance(tags.get(name), str) else None
-        for name in ("axes", "quat_order")
-    )
-    stated = rollouts.Stated(
-        _stored_dt(timing) if stated.dt is None else stated.dt,
-        stated.axes or axes,
-        stated.quat_order or quat_order,
-    )
+    arrays = {name: rollouts.numeric(name, each) for name, each in arrays.items()}
     if packed := _packed_name(arrays):
-        arrays |= _unpacked(model, rollouts.numeric(packed, arrays.pop(packed)))
-        if stated.axes is None and arrays["time"].ndim == 2:
-            stated = stated._replace(axes=rollouts.axes_by_time(arrays["time"], "--axes {}"))
-    return arrays, stated, tags
+        arrays |= _unpacked(model, arrays.pop(packed))
+    leading = arrays["qpos"].shape[:-1]
+    timing = {
+        name: others.pop(name)
+        for name in (*_DT_NAMES, *_RATE_NAMES)
+        if name in others and (name == "dt" or others[name].size <= 1)
+    }
+    tags = {name: _as_tag(each) for name, each in others.items()}
+    suitable = [each for each in rollouts.AXES if each.count(",") + 1 == len(leading)]
+    axes, quat_order = (
+        _take_choice(tags, name, choices)
+        for name, choices in (("axes", suitable), ("quat_order", rollouts.QUAT_ORDERS))
+    )
+    axes = stated.axes or axes
+    if not axes and packed and len(leading) == 2:
+        axes = rollouts.axes_by_time(arrays["time"], "--axes {}")
+    axes = rollouts.settled_axes(model, arrays, axes)
+    for name, each in list(arrays.items()):
+        fits = each.shape[: len(leading)] == leading
+        if not (fits or name in _STRICT_NAMES or rollouts.lacks_a_step(each.shape, leading, axes)):
+            warnings.warn(f"{name!r} is left out: it {_NOT_ROWS}.", stacklevel=3)
+            del arrays[name]
+    dt = _stored_dt(timing) if stated.dt is None else stated.dt
+    return arrays, rollouts.Stated(dt, axes, stated.quat_order or quat_order), tags
+
+
+def _take_choice(tags: dict[str, Json], name: str, choices: Sequence[str]) -> str | None:
+    """Removes and returns a tag if it is one of the choices. Otherwise it means something else."""
+    choice = str(tags.get(name)).replace(" ", "").lower()
+    if choice not in choices:
+        return None
+    del tags[name]
+    return choice
 
 
 def _select(
@@ -103,6 +126,7 @@ def _select(
     It raises `Error` if the rollout does not fit the model or the memory.
     """
     packed = _packed_name(entries)
+    entries = {n: each for n, each in entries.items() if not (packed and n in _PACKED_PARTS)}
     for name, entry in entries.items():
         if entry.dtype.hasobject and name in (*state.PARTS, packed):
             raise errors.Error(f"{name} in {path} {_NEEDS_PICKLE}. Save a plain array of numbers.")
@@ -121,23 +145,25 @@ def _select(
     per_row, others = [], []
     for name, entry in entries.items():
         is_short = entry.size > 1 and rollouts.is_one_short(entry.shape, leading)
+        is_short &= name not in channels.RESERVED_IN_ROLLOUT
         has_rows = entry.shape[: len(leading)] == leading or is_short
         # With a value for each row, any of these but `dt` is a channel.
         is_timing = name in (*_DT_NAMES, *_RATE_NAMES) and entry.size <= 1
-        if is_timing or (name == "dt" and entry.size <= math.prod(leading)):
+        if entry.dtype.hasobject:
+            warnings.warn(f"{name!r} is left out: it {_NEEDS_PICKLE}.", stacklevel=4)
+        elif is_timing or (name == "dt" and entry.size <= 2 * math.prod(leading)):
             others.append(name)
         elif name in (*state.PARTS, packed) or (has_rows and entry.dtype.kind in "biuf"):
             per_row.append(name)
-        elif name == "dt" or (name.lower() in _EPISODE_NAMES and entry.size > 1):
+        elif name in _STRICT_NAMES and entry.size > 1:
             raise errors.Error(
                 f"{name} in {path} must be a number for each row, of the shape {leading}. It is "
                 f"{entry.dtype} of the shape {entry.shape}."
             )
-        elif entry.can_be_tag:
+        elif entry.can_be_tag and (entry.size <= 1 or name.lower() not in _EPISODE_NAMES):
             others.append(name)
         else:
-            why = _NEEDS_PICKLE if entry.dtype.hasobject else "is not numbers for each row"
-            warnings.warn(f"{name!r} is left out: it {why}.", stacklevel=4)
+            warnings.warn(f"{name!r} is left out: it {_NOT_ROWS}.", stacklevel=4)
     total = sum(entries[name].nbytes for name in per_row + others)
     checks.check_room(f"The arrays of {path}", total, "Give a part of the rollout.")
     if (row_bytes := total // math.prod(leading)) > channels.MAX_ROW_BYTES:
@@ -159,12 +185,13 @@ def _as_tag(array: np.ndarray) -> Json:
 
 
 def _stored_dt(timing: Mapping[str, np.ndarray]) -> float | None:
-    """Returns the seconds of a step by the first of a file's entries for them, if it has one."""
+    """Returns the seconds of a step by the first valid one of a file's entries for them."""
     for name, array in timing.items():
-        values = rollouts.numeric(name, array).ravel()
-        if not len(values) or not 0 < values[0] < np.inf:
-            raise errors.Error(f"The file's {name} must be a number above 0. Give --dt instead.")
-        return 1 / float(values[0]) if name in _RATE_NAMES else float(values[0])
+        if array.size and array.dtype.kind in "biuf" and 0 < (value := array.flat[0]) < np.inf:
+            return 1 / float(value) if name in _RATE_NAMES else float(value)
+    if timing:
+        name = next(iter(timing))
+        raise errors.Error(f"The file's {name} must be a number above 0. Give --dt instead.")
     return None
 
 
@@ -194,10 +221,8 @@ def _unpacked(model: mujoco.MjModel, packed: np.ndarray) -> dict[str, np.ndarray
     """Splits the states that `mujoco.rollout` returns."""
     parts, start = {}, 0
     defaults = state.defaults(model)
-    for bit, name in enumerate(state.OWN_PARTS):
+    for name in _PACKED_PARTS:
         like = defaults[name]
-        if _FULL_PHYSICS & (1 << bit):
-            part = packed[..., start : start + like.size]
-            parts[name] = part.reshape(packed.shape[:-1] + like.shape)
-            start += like.size
+        parts[name] = packed[..., start : start + like.size].reshape(packed.shape[:-1] + like.shape)
+        start += like.size
     return parts

@@ -45,7 +45,7 @@ def completed(
     channels.check_free(arrays, channels.RESERVED_IN_ROLLOUT)
     check_state(model, {name: each.shape for name, each in arrays.items()})
     leading = arrays["qpos"].shape[:-1]
-    axes = _checked_axes(stated.axes or _inferred_axes(model, arrays), arrays["qpos"].shape)
+    axes = settled_axes(model, arrays, stated.axes)
     defaults = state.defaults(model)
     arrays = {name: _arranged(name, each, leading, axes) for name, each in arrays.items()}
     shape = arrays["qpos"].shape[:2]
@@ -89,6 +89,13 @@ def is_one_short(shape: tuple[int, ...], leading: tuple[int, ...]) -> bool:
     """Returns whether an array has one entry fewer than the rows, along one of their axes."""
     lacking = [wanted - length for wanted, length in zip(leading, shape, strict=False)]
     return sorted(lacking) == [0] * (len(leading) - 1) + [1]
+
+
+def lacks_a_step(shape: tuple[int, ...], leading: tuple[int, ...], axes: str) -> bool:
+    """Returns whether an array has one entry fewer than the rows along the steps."""
+    pairs = zip(leading, axes.split(","), strict=True)
+    wanted = tuple(length - (axis == "steps") for length, axis in pairs)
+    return "steps" in axes and shape[: len(leading)] == wanted
 
 
 def _check_row(
@@ -184,9 +191,10 @@ def _increases(time: np.ndarray) -> list[bool]:
     ]
 
 
-def _checked_axes(axes: str, shape: tuple[int, ...]) -> str:
-    """Checks that `axes` is one of `AXES` and suits a `qpos` of that shape, and returns it."""
-    axes = axes.replace(" ", "")
+def settled_axes(model: mujoco.MjModel, arrays: Mapping[str, np.ndarray], axes: str | None) -> str:
+    """Returns the stated axes if they suit `qpos`, or without them, those that the arrays show."""
+    axes = (axes or _inferred_axes(model, arrays)).replace(" ", "")
+    shape = arrays["qpos"].shape
     checks.names_among("order of axes", [axes], AXES)
     if axes.count(",") + 2 != len(shape):
         raise errors.Error(f"The axes {axes!r} do not suit a qpos of the shape {shape}.")
@@ -230,8 +238,7 @@ def _arranged(name: str, array: np.ndarray, leading: tuple[int, ...], axes: str)
     if name == "time" and array.shape == (leading[steps_axis],) and array.shape != leading:
         array = np.broadcast_to(array if axes == "envs,steps" else array[:, None], leading)
     # Between N poses there are N - 1 actions or rewards. Each belongs to the row that it led to.
-    is_short = axes != "envs" and is_one_short(array.shape, leading)
-    if is_short and array.shape[steps_axis] < leading[steps_axis]:
+    if lacks_a_step(array.shape, leading, axes):
         array = np.insert(array, 0, 0, axis=steps_axis)
     if array.shape[: len(leading)] != leading:
         raise _misfit(name, array.shape, (*leading, "..."))

@@ -1,5 +1,6 @@
 """Other people's arrays and states as a history."""
 
+import contextlib
 import io
 import tracemalloc
 import types
@@ -68,7 +69,7 @@ def test_lists_and_stacks_of_states():
     [
         ({"qpos": np.zeros((5, 3))}, r"\(5, 3\).*\(steps, 2\)"),
         ({"qpos": np.zeros((5, 2)), "qvel": np.zeros((4, 2))}, r"\(4, 2\).*\(5, 2\)"),
-        ({"qpos": np.zeros((5, 2)), "dones": np.zeros(3)}, r"dones .*\(5,\).*\(3,\)"),
+        ({"qpos": np.zeros((5, 2)), "done": np.zeros(3)}, r"done .*\(5,\).*\(3,\)"),
         ({"qvel": np.zeros((5, 2))}, "needs qpos"),
         ({"qpos": np.array([{}], object)}, "pickle"),
         ({"state": np.zeros((3, 3, 5))}, "--axes steps,envs or --axes envs,steps"),
@@ -96,7 +97,7 @@ def test_a_size_that_a_file_only_claims_is_not_allocated(tmp_path):
     [
         ("video", (1 << 25,), "'video' is left out"),
         ("qvel", (1, 1 << 25), "qvel has the shape"),
-        ("dt", (1 << 25,), "must be a number for each row"),
+        ("done", (1 << 25,), "must be a number for each row"),
         ("obs", (1, 65 << 20), "the limit is 64"),
     ],
 )
@@ -126,6 +127,37 @@ def test_a_file_keeps_its_notes_and_what_lies_between_its_poses(tmp_path, axes):
     assert history.read("reward").tolist() == [[0, 0, 0], *rewards.tolist()]
     assert [hit[:2] for hit in history.failures()] == [(1, 2)]
     assert history.store.origin.tags == notes
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_tag"),
+    [
+        ("axes", "xyz", True),
+        ("axes", "envs", True),
+        ("quat_order", "scalar first", True),
+        ("hz", [1.5, 0, 2, 3], True),
+        ("rewards", np.ones(4), False),
+        ("dones", np.zeros(4, bool), False),
+        ("target", np.ones((9, 3)), False),
+        ("health", np.ones((8, 4)).tolist(), True),
+        ("reward", np.array([[1], [1, 2]], object), False),
+        ("fps", None, False),
+    ],
+)
+def test_an_entry_that_means_something_else_is_a_tag_or_left_out(tmp_path, name, value, is_tag):
+    np.savez(tmp_path / "a.npz", qpos=np.zeros((9, 4, 2)), dt=0.1, **{name: value})
+    with contextlib.nullcontext() if is_tag else pytest.warns(UserWarning, match=f"'{name}' is"):
+        history = bs.open(tmp_path / "a.npz", model=MODEL)
+    assert (len(history.steps), history.num_envs, history.dt) == (9, 4, 0.1)
+    assert history.store.origin.tags == ({name: value} if is_tag else {})
+    assert history.channels == bs.from_arrays(MODEL, qpos=np.zeros((9, 4, 2))).channels
+
+
+def test_the_time_in_the_states_counts_and_not_an_entry_beside_them(tmp_path):
+    states = np.zeros((3, 6, 5))
+    states[..., 0] = 0.1 * np.arange(6)
+    np.savez(tmp_path / "a.npz", state=states, time=12.5)
+    assert bs.open(tmp_path / "a.npz", model=MODEL).dt == pytest.approx(0.1)
 
 
 def test_a_metric_that_the_first_state_lacks_is_kept():
@@ -187,7 +219,13 @@ def test_rewards_with_several_terms_are_not_taken_for_the_reward():
 
 
 @pytest.mark.parametrize(
-    "timing", [{"fps": 50}, {"ctrl_dt": 0.02, "dt": 0.004}, {"dt": [0.02], "fps": 30}]
+    "timing",
+    [
+        {"fps": 50},
+        {"ctrl_dt": 0.02, "dt": 0.004},
+        {"ctrl_dt": 0, "dt": 0.02},
+        {"dt": [0.02], "fps": 30},
+    ],
 )
 def test_a_file_as_people_save_it_has_its_rate(tmp_path, timing):
     np.savez(tmp_path / "a.npz", qpos=np.zeros((5, 2)), seed=None, **timing)
