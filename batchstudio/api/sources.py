@@ -48,7 +48,7 @@ def open(
         model: An `MjModel`, `MjSpec` or path. A rollout needs one. For a recording, it replaces
             the recorded model.
         axes: A rollout's leading axes, as for `from_arrays`.
-        dt: A rollout's seconds per step, if not those that the file has or shows.
+        dt: A rollout's seconds per step, if not those that its `time` or its entries show.
         quat_order: The order of a rollout's quaternions, as for `from_arrays`.
         timeout: The seconds that each call waits for a trainer.
     """

@@ -105,7 +105,10 @@ def read(
         if not (fits or name in _STRICT_NAMES or rollouts.lacks_a_step(each.shape, leading, axes)):
             warnings.warn(f"{name!r} is left out: it {_NOT_ROWS}.", stacklevel=3)
             del arrays[name]
-    dt = _stored_dt(timing) if stated.dt is None else stated.dt
+    dt = stated.dt
+    # A file's `dt` may be that of the physics, and its `fps` that of a video.
+    if dt is None and not rollouts.time_increases(arrays, axes):
+        dt = _stored_dt(timing)
     return arrays, rollouts.Stated(dt, axes, stated.quat_order or quat_order), tags
 
 

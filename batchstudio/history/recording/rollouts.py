@@ -183,6 +183,13 @@ def _inferred_axes(model: mujoco.MjModel, arrays: Mapping[str, np.ndarray]) -> s
     return AXES[axis]
 
 
+def time_increases(arrays: Mapping[str, np.ndarray], axes: str) -> bool:
+    """Returns whether there is a `time` that mostly increases along the steps."""
+    if "time" not in arrays:
+        return False
+    return _increases(_arranged("time", arrays["time"], arrays["qpos"].shape[:-1], axes))[0]
+
+
 def _increases(time: np.ndarray) -> list[bool]:
     """Returns for each axis whether time mostly increases along it."""
     return [

@@ -233,6 +233,18 @@ def test_a_file_as_people_save_it_has_its_rate(tmp_path, timing):
         assert bs.open(tmp_path / "a.npz", model=MODEL).dt == 0.02
 
 
+@pytest.mark.parametrize(("timing", "noted"), [({"fps": 25}, 0.04), ({"dt": 0.002}, 0.002)])
+@pytest.mark.parametrize("shape", [(9,), (9, 3), (3, 9)])
+def test_an_increasing_time_counts_before_a_files_rate(tmp_path, shape, timing, noted):
+    def dt_of(time, **stated):
+        np.savez(tmp_path / "a.npz", qpos=np.zeros((*shape, 2)), time=time, **timing)
+        return bs.open(tmp_path / "a.npz", model=MODEL, **stated).dt
+
+    assert dt_of(0.02 * np.arange(9)) == pytest.approx(0.02)
+    assert dt_of(0.02 * np.arange(9), dt=0.5) == 0.5
+    assert dt_of(np.zeros(shape)) == noted
+
+
 @pytest.mark.parametrize("timing", [{"dt": []}, {"fps": 0}, {"fps": "fast"}, {"dt": np.nan}])
 def test_a_bad_rate_is_named(tmp_path, timing):
     np.savez(tmp_path / "a.npz", qpos=np.zeros((5, 2)), **timing)
