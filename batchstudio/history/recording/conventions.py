@@ -45,6 +45,8 @@ _MIN_SPEED = 0.01
 
 # Two directions agree if their cosine is above this, which is 26 degrees.
 _SAME_DIRECTION = 0.9
+# A step of an unknown length may take this many seconds.
+_LONG_STEP = 0.1
 _MIN_UPRIGHT_ENVS = 4
 # The wrong order has scattered the tilts if their cosines have this standard deviation.
 _SCATTERED = 0.25
@@ -227,9 +229,8 @@ def sign_of_xyzw(model: mujoco.MjModel, arrays: Arrays, dt: float) -> str | None
     if not len(joints):
         return None
     if "qvel" in arrays:
-        as_given, reordered = (
-            _turns_with_qvel(model, arrays, each) for each in (columns, columns[:, _FROM_XYZW])
-        )
+        orders = columns, columns[:, _FROM_XYZW]
+        as_given, reordered = (_turns_with_qvel(model, arrays, each, dt) for each in orders)
         if as_given != reordered:
             return "they turn as qvel says" if reordered else None
 
@@ -265,7 +266,7 @@ def _quaternions(model: mujoco.MjModel) -> tuple[np.ndarray, np.ndarray]:
     return joints, starts[:, None] + np.arange(4)
 
 
-def _turns_with_qvel(model: mujoco.MjModel, arrays: Arrays, columns: np.ndarray) -> bool:
+def _turns_with_qvel(model: mujoco.MjModel, arrays: Arrays, columns: np.ndarray, dt: float) -> bool:
     """Returns whether the quaternions in these columns mostly turn about the axes in `qvel`."""
     qpos, next_qpos, qvel, next_qvel = _transitions(arrays)
     joints = _quaternions(model)[0]
@@ -275,8 +276,11 @@ def _turns_with_qvel(model: mujoco.MjModel, arrays: Arrays, columns: np.ndarray)
     a, b = qpos[:, columns], next_qpos[:, columns]
     turn = a[..., :1] * b[..., 1:] - b[..., :1] * a[..., 1:] - np.cross(a[..., 1:], b[..., 1:])
     angles, speeds = np.linalg.norm(turn, axis=-1), np.linalg.norm(spin, axis=-1)
-    # The sign is ignored, since a fast spin can seem to go backwards.
-    cosines = np.abs((turn * spin).sum(axis=-1)) / (angles * speeds)
+    # A quaternion and its negative are the same orientation, so take the shorter way round.
+    cosines = np.sign((a * b).sum(axis=-1)) * (turn * spin).sum(axis=-1) / (angles * speeds)
+    # A fast spin can seem to go backwards. A `dt` of one timestep may be only an assumption.
+    seconds = dt if dt > model.opt.timestep else _LONG_STEP
+    cosines = np.where(speeds * seconds < np.pi / 2, cosines, np.abs(cosines))
     cosines = cosines[(angles > _NO_CHANGE) & (speeds > _MIN_SPEED)]
     return len(cosines) >= _MIN_SAMPLES and bool(np.mean(cosines > _SAME_DIRECTION) > _MOST)
 

@@ -152,6 +152,29 @@ def test_quaternions_with_w_last_are_refused_until_their_order_is_given(kind, ha
     assert converted.frame(0, 0).data.mocap_quat.tolist() == [[0.8, 0.6, 0, 0]]
 
 
+@pytest.mark.parametrize("dt", [DT, None])
+@pytest.mark.parametrize("speed", [0.2, -10, 60, 200, 310])
+def test_a_pitch_shows_the_order_unless_it_is_so_fast_that_it_seems_to_go_backwards(speed, dt):
+    model = mujoco.MjModel.from_xml_string(
+        '<mujoco><option gravity="0 0 0"/><worldbody><body><freejoint/><geom size="1"/></body>'
+        "</worldbody></mujoco>"
+    )
+    data, qpos = mujoco.MjData(model), np.zeros((40, 7))
+    data.qvel[4] = speed
+    for pose in qpos:
+        pose[:] = data.qpos
+        mujoco.mj_step(model, data, 10)
+    # Some tools change a quaternion's sign from one step to the next.
+    qpos[::2, 3:] *= -1
+    given = {"qvel": np.tile(data.qvel, (40, 1)), "dt": dt}
+    np.testing.assert_array_equal(
+        bs.from_arrays(model, qpos=qpos, **given).read("qpos")[:, 0], qpos
+    )
+    if speed <= (60 if dt else 10):
+        with pytest.raises(bs.Error, match="they turn as qvel says"):
+            bs.from_arrays(model, qpos=qpos[:, TO_XYZW[:7]], **given)
+
+
 def test_the_range_of_a_ball_joint_shows_the_order():
     model = mujoco.MjModel.from_xml_string(
         '<mujoco><worldbody><body><joint type="ball" range="0 60"/><geom size="1"/></body>'
