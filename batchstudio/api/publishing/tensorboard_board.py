@@ -70,7 +70,8 @@ class TensorBoard:
             self._writer = RecordWriter(self._closing.enter_context(path.open("xb")))
         self._write(file_version="brain.Event:2")
         if folder != self._folder:
-            print(f"{self._folder} has another run, so this goes to {folder}.", file=sys.stderr)
+            why = "has events that this publish cannot add to"
+            print(f"{self._folder} {why}, so the run goes to {folder}.", file=sys.stderr)
 
     def add_scalars(self, step: int, values: Mapping[str, float]) -> None:
         summary = _Summary(value=[{"tag": n, "simple_value": v} for n, v in values.items()])
