@@ -195,7 +195,7 @@ def _means(pair: Pairing, channel: str) -> tuple[tuple[np.ndarray, np.ndarray], 
     a, b = (
         (each.total + floor * each.lost) / np.maximum(each.good + each.lost, 1) for each in both
     )
-    first, second = (np.count_nonzero(each.bad) for each in both)
+    first, second = (int(np.count_nonzero(each.bad)) for each in both)
     note = (
         f"The {channel} or the state has a bad number in {counted(first, 'env')} of the first and "
         f"{second:,} of the second. Their means skip that step"

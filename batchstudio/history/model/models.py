@@ -190,7 +190,7 @@ class Models:
         for kind in ("geom", "pair", "flex") if self.gap_sign else ():
             margin, gap = f"{kind}_margin", f"{kind}_gap"
             if margin in fields or gap in fields:
-                nominal_gap = getattr(self.nominal, gap)
+                nominal_gap: np.ndarray = getattr(self.nominal, gap)
                 stored = getattr(self.nominal, margin) - self.gap_sign * nominal_gap
                 shift = self.gap_sign * fields.get(gap, nominal_gap)
                 fields[margin] = fields.get(margin, stored) + shift
@@ -221,14 +221,11 @@ class Models:
             return {}
         nominal = self.nominal
         is_unused = (fields["geom_dataid"] < 0) & (nominal.geom_dataid >= 0)
-        return {
-            name: np.where(
-                is_unused[..., None] if name == "geom_rgba" else is_unused,
-                value,
-                fields.get(name, getattr(nominal, name)),
-            )
-            for name, value in (_ABSENT_GEOM | {"geom_dataid": nominal.geom_dataid}).items()
-        }
+        found = {"geom_dataid": np.where(is_unused, nominal.geom_dataid, fields["geom_dataid"])}
+        for name, value in _ABSENT_GEOM.items():
+            where = is_unused[..., None] if name == "geom_rgba" else is_unused
+            found[name] = np.where(where, value, fields.get(name, nominal_field(nominal, name)))
+        return found
 
     def apply_fields(
         self, model: mujoco.MjModel, env: int, step: int = _NEWEST, but: Collection[str] = ()
