@@ -94,6 +94,36 @@ class Remembering(Recurring):
         return self.head(output[0]), h
 
 
+class Cell(Recurring):
+    """Runs a cell over a window of `steps`, from its buffers or from a state that it is given."""
+
+    def forward(self, obs, *state):
+        is_given, state = bool(state), state or (self.h[0], self.c[0])
+        for row in obs.reshape(self.steps, 1, -1):
+            is_lstm = isinstance(self.layer, torch.nn.LSTMCell)
+            state = self.layer(row, state) if is_lstm else (self.layer(row, state[0]),)
+        return (self.head(state[0]), *state) if is_given else self.head(state[0])
+
+
+class RememberingCell(Cell):
+    def __init__(self, kind, parts):
+        super().__init__(kind, 1)
+        self.input_names = ["obs", *(f"{part}_in" for part in parts)]
+        self.output_names = ["actions", *(f"{part}_out" for part in parts)]
+
+    def get_dummy_inputs(self):
+        return torch.zeros(1, OBS), *(torch.zeros(1, 8) for _ in self.input_names[1:])
+
+
+class Gated(torch.nn.Module):
+    """Has gates and constant scales, as a cell has, but it is feed-forward."""
+
+    def forward(self, x):
+        a, b, c = torch.nn.functional.glu(torch.cat([x, -x], 1)), torch.nn.functional.silu(x), x + 1
+        x = a.sigmoid() * torch.linspace(1, 2, 8) + b.sigmoid() * c.tanh()
+        return (1 - x.tanh()) * a.sigmoid() + x.tanh()
+
+
 torch.manual_seed(0)
 nn = torch.nn
 for step in (50, 100):
@@ -127,6 +157,11 @@ export("buffered_LSTM", Recurring(nn.LSTM, 1, buffered=True))
 export("window", Recurring(nn.LSTM, 2))
 export("unrolled", Unrolled(nn.GRU, 2))
 export("rnn", Remembering(nn.RNN, 1))
+for kind, parts in ((nn.LSTMCell, "hc"), (nn.GRUCell, "h")):
+    export(f"buffered_{kind.__name__}", Cell(kind, 1))
+    export(f"window_{kind.__name__}", Cell(kind, 2))
+    export(f"remembering_{kind.__name__}", RememberingCell(kind, parts))
+export("gated", Squashed(Gated()))
 
 (FOLDER / "run").mkdir()
 weights = Squashed().state_dict()

@@ -1,6 +1,7 @@
 """Reads an ONNX file, and runs its graph in JAX with the weights as an argument."""
 
 import inspect
+import itertools
 import pathlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -16,6 +17,15 @@ from batchstudio.rl.policies.onnx_operators import DEFAULTS, OPERATORS, Value
 _MAX_BYTES = 1 << 30
 # Where each recurrent operator has its initial state among its inputs.
 _STATE_INPUTS = {"LSTM": (5, 6), "GRU": (5,), "RNN": (5,)}
+# PyTorch writes a cell as plain arithmetic. A pattern is an operator and then its inputs' patterns,
+# or only an operator, or "state" for the old state.
+_Pattern = str | tuple["_Pattern", ...]
+_NEXT_C = ("Add", ("Mul", "Sigmoid", "state"), ("Mul", "Sigmoid", "Tanh"))
+_NEW_GATE = ("Tanh", ("Add", "Split", ("Mul", "Split", "Sigmoid")))
+_CELLS: dict[str, _Pattern] = {
+    "LSTMCell": ("Mul", "Sigmoid", ("Tanh", _NEXT_C)),
+    "GRUCell": ("Add", ("Mul", ("Sub", "state", "Tanh"), "Sigmoid"), _NEW_GATE),
+}
 
 
 class _Node(NamedTuple):
@@ -101,9 +111,10 @@ class Graph:
             for node in self._nodes:
                 given = [values[name] for name in node.inputs]
                 # A layer that runs over a window of observations needs no memory.
-                if node in self._forgetful and len(given[0]) == 1:
+                layer = self._forgetful.get(node.outputs[-1])
+                if layer and (layer in _CELLS or len(given[0]) == 1):
                     raise errors.Error(
-                        f"The {node.operator} layer of {self._path} has no input for its memory, "
+                        f"The {layer} layer of {self._path} has no input for its memory, "
                         "so it would forget everything at each step, and act as another policy. "
                         "Export it with its state as inputs and outputs, such as h_in and h_out, "
                         "as RSL-RL's export_policy_to_onnx does."
@@ -130,8 +141,13 @@ def _read(path: pathlib.Path) -> onnx.ModelProto:
     return model
 
 
-def _forgetful(nodes: Sequence[_Node], inputs: Iterable[str]) -> list[_Node]:
-    """Returns the recurrent layers that start from a fixed state, and hand theirs to no other."""
+def _forgetful(nodes: Sequence[_Node], inputs: Iterable[str]) -> dict[str, str]:
+    """Finds the recurrent layers that start from a fixed state, and hand theirs to no other.
+
+    Returns:
+        The kind of each, by the name of its last output.
+    """
+    makers = {name: node for node in nodes for name in node.outputs}
     # The values that each value is computed from. PyTorch shapes its zeros after the observation,
     # so a value's shape does not count.
     sources = {name: {name} for name in inputs}
@@ -140,12 +156,31 @@ def _forgetful(nodes: Sequence[_Node], inputs: Iterable[str]) -> list[_Node]:
         reads = [] if node.operator == "Shape" else node.inputs
         origins = set().union(*(sources.get(name, ()) for name in reads))
         sources |= {name: origins | {name} for name in node.outputs if name}
-        for place in _STATE_INPUTS.get(node.operator, ()):
-            state = sources.get(node.inputs[place], set()) if place < len(node.inputs) else set()
-            handed_on |= state
+        places = _STATE_INPUTS.get(node.operator, ())
+        states = [(node.operator, node.inputs[p] if p < len(node.inputs) else "") for p in places]
+        for cell, pattern in _CELLS.items():
+            states += [(cell, name) for name in _match(pattern, node.outputs[0], makers) or ()]
+        for layer, name in states:
+            state = sources.get(name, set())
+            # An LSTM's cell hands on its output too, which the next one reads through its gates.
+            handed_on |= origins if layer == "LSTMCell" else state
             if not state & given:
-                fixed.append(node)
-    return [node for node in fixed if not handed_on.intersection(node.outputs)]
+                fixed.append((layer, node.outputs))
+    return {outputs[-1]: layer for layer, outputs in fixed if handed_on.isdisjoint(outputs)}
+
+
+def _match(pattern: _Pattern, name: str, makers: Mapping[str, _Node]) -> list[str] | None:
+    """Returns the names that stand for "state" if a value is computed by a pattern, else None."""
+    if pattern == "state":
+        return [name]
+    operator, *parts = (pattern,) if isinstance(pattern, str) else pattern
+    if name not in makers or makers[name].operator != operator:
+        return None
+    for inputs in itertools.permutations(makers[name].inputs, len(parts)):
+        found = [_match(part, each, makers) for part, each in zip(parts, inputs, strict=True)]
+        if None not in found:
+            return [state for each in found for state in each or ()]
+    return None
 
 
 def _next(name: str) -> str:

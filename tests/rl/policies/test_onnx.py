@@ -68,6 +68,8 @@ def episode_of(path, sign=1):
         "window",
         "unrolled",
         "rnn",
+        *(f"{way}_{kind}Cell" for way in ("window", "remembering") for kind in ("LSTM", "GRU")),
+        "gated",
     ],
 )
 def test_it_acts_as_onnxruntime_does_and_forgets_with_each_episode(exports, name):
@@ -134,7 +136,15 @@ def test_a_file_that_cannot_be_run_is_refused_with_the_cause(exports, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["forgetful_LSTM", "forgetful_GRU", "forgetful_RNN", "buffered_LSTM"]
+    "name",
+    [
+        "forgetful_LSTM",
+        "forgetful_GRU",
+        "forgetful_RNN",
+        "buffered_LSTM",
+        "buffered_LSTMCell",
+        "buffered_GRUCell",
+    ],
 )
 def test_a_recurrent_layer_with_no_memory_input_is_refused(exports, name):
     layer = name.partition("_")[2]
