@@ -6,7 +6,7 @@ Each test looks at a sample of the rows, which is the same every time.
 
 import copy
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import mujoco
 import numpy as np
@@ -33,8 +33,10 @@ _STRETCHES, _STRETCH_LENGTH, _SHUFFLES = 64, 16, 500
 _MAX_COORDINATES = 128
 # Fewer poses than this can be in order by chance.
 _MIN_MOTION_LENGTH = 8
+# Fewer envs than this are often in order by chance, and fewer steps are hardly a rollout.
+_MIN_SWEEP_LENGTH = 4
 # Poses are evenly spaced if they are off a straight line by at most this share of its length.
-_OFF_LINE = 0.02
+_OFF_LINE = 0.002
 
 # A velocity is steady if it changes by less than this share in a step.
 _STEADY = 0.2
@@ -63,6 +65,9 @@ _MIN_BETTER_ROWS = 0.15
 _FALL_SECONDS = 0.25
 
 
+_Path = Literal["even", "one way", "turning", "other"]
+
+
 class _Axis(NamedTuple):
     """How the poses change along one leading axis.
 
@@ -73,7 +78,8 @@ class _Axis(NamedTuple):
         in_order: The share of those whose path gets longer whenever the poses are shuffled.
             Steps are in order, and so is a sweep over the envs. Independent envs are not.
         flowing: The share of those that are in order, and do not jump either.
-        is_even: Whether the poses are evenly spaced, as a sweep begins and a real motion rarely is.
+        path: Whether the poses are evenly spaced, go one way unevenly, or turn back with no jump.
+        involved: The number of coordinates that change on that path.
     """
 
     length: int
@@ -81,7 +87,16 @@ class _Axis(NamedTuple):
     changing: int
     in_order: float
     flowing: float
-    is_even: bool
+    path: _Path
+    involved: int
+
+    @property
+    def is_even(self) -> bool:
+        return self.path == "even"
+
+    @property
+    def flows(self) -> bool:
+        return self.flowing > _MOST
 
     @property
     def is_long(self) -> bool:
@@ -89,7 +104,7 @@ class _Axis(NamedTuple):
 
     @property
     def is_motion(self) -> bool:
-        return self.is_long and self.flowing > _MOST and not self.is_even
+        return self.is_long and self.flows and not self.is_even
 
     @property
     def may_be_motion(self) -> bool:
@@ -104,24 +119,38 @@ def steps_axis(model: mujoco.MjModel, arrays: Arrays) -> int | None:
     if sum(follows_qvel) == 1:
         return follows_qvel.index(True)
     first, second = _axis(model, arrays["qpos"]), _axis(model, swapped["qpos"])
+    if first.flows and second.flows:
+        return _steps_axis_of_sweep(first, second)
     if first.is_motion:
-        return None if second.is_motion else 0
+        return 0
     if second.is_motion:
         # One coordinate flows along envs that stand in a grid.
         return None if first.may_be_motion and round(first.flowing * first.changing) > 1 else 1
-    if second.flowing <= _MOST:
+    if not second.flows:
         return None if second.may_be_motion and not first.may_be_motion else 0
     # The poses flow along the second axis, but it is too short or too even to prove a motion.
     if not first.change:
         is_at_rest = second.length == 2 or (second.is_even and second.change > _SMALL_CHANGE)
         return 0 if is_at_rest else None
-    if first.in_order <= _SOME:
-        return 1 if first.change > _CLEARLY * second.change else None
-    if second.is_even:
-        are_envs = not second.is_long or second.change > _CLEARLY * first.change
-    else:
-        are_envs = second.change > first.change
-    return 0 if first.is_long and are_envs else None
+    return 1 if first.in_order <= _SOME and first.change > _CLEARLY * second.change else None
+
+
+def _steps_axis_of_sweep(first: _Axis, second: _Axis) -> int | None:
+    """Returns the steps' axis if the poses flow along both, as they do in a sweep over the envs.
+
+    A sweep's starts go one way, often evenly. A motion is rarely even, and in time it turns back.
+    Starts can turn back too, as a gait's phases do, but a motion involves as many coordinates.
+    """
+    if first.length < _MIN_SWEEP_LENGTH and second.is_motion:
+        is_rich = second.path == "turning" or second.involved > 1
+        return 1 if is_rich and second.involved >= first.involved else None
+    if first.is_even and second.path == "turning":
+        return 1
+    if second.is_even or second.length < _MIN_SWEEP_LENGTH:
+        are_apart = second.change > max(first.change, _SMALL_CHANGE)
+        return 0 if not first.is_even or are_apart or second.length == 2 else None
+    is_sweep = second.path == "one way" and second.involved <= first.involved
+    return 0 if first.path == "turning" and is_sweep else None
 
 
 def _axis(model: mujoco.MjModel, qpos: np.ndarray) -> _Axis:
@@ -137,7 +166,7 @@ def _axis(model: mujoco.MjModel, qpos: np.ndarray) -> _Axis:
     changes = distances[:, np.arange(length - 1), np.arange(1, length)]
     moving = np.flatnonzero(changes.any(axis=(0, 1)))
     if not len(moving):
-        return _Axis(len(qpos), 0.0, 0, 0.0, 0.0, False)
+        return _Axis(len(qpos), 0.0, 0, 0.0, 0.0, "other", 0)
     sizes = np.array([np.median(each[each > 0]) for each in changes.T[moving]])
     # The logarithm keeps the few large changes at resets from outweighing all the others.
     costs = np.log1p(distances[..., moving] / sizes).sum(axis=0)
@@ -152,15 +181,28 @@ def _axis(model: mujoco.MjModel, qpos: np.ndarray) -> _Axis:
         len(moving),
         float(in_order.mean()),
         float((in_order & (sizes < _JUMP)).mean()),
-        _is_even(model, qpos[:, 0]),
+        *_path(model, qpos),
     )
 
 
-def _is_even(model: mujoco.MjModel, qpos: np.ndarray) -> bool:
-    """Returns whether some poses differ, and are evenly spaced along a line."""
-    poses = _coordinates(model, qpos[:: max(len(qpos) // _SAMPLED_ROWS, 1)])
-    off_line = np.abs(poses - np.linspace(poses[0], poses[-1], len(poses))).max()
-    return bool(off_line < _OFF_LINE * np.abs(poses[-1] - poses[0]).max())
+def _path(model: mujoco.MjModel, qpos: np.ndarray) -> tuple[_Path, int]:
+    """Returns `_Axis.path` and `involved`, for the first column in which the poses change."""
+    for column in range(min(qpos.shape[1], _STRETCHES)):
+        poses = _coordinates(model, qpos[:: max(len(qpos) // _SAMPLED_ROWS, 1), column])
+        spans = np.ptp(poses, axis=0)
+        involved = int((spans > _NO_CHANGE).sum())
+        if not involved or np.isnan(spans).any():
+            continue
+        off_line = np.abs(poses - np.linspace(poses[0], poses[-1], len(poses))).max()
+        if len(poses) > 2 and off_line < _OFF_LINE * spans.max():
+            return "even", involved
+        changes = np.abs(np.diff(poses, axis=0))
+        goes_back = changes.sum(axis=0) - np.abs(poses[-1] - poses[0]) > _OFF_LINE * spans.max()
+        if not goes_back.any():
+            return "one way", involved
+        is_smooth = changes.max(axis=0) < spans / 2
+        return "turning" if (goes_back & is_smooth).any() else "other", involved
+    return "other", 0
 
 
 def _coordinates(model: mujoco.MjModel, qpos: np.ndarray) -> np.ndarray:

@@ -99,8 +99,55 @@ def test_an_even_sweep_over_the_envs_is_no_motion():
         assert bs.from_arrays(PENDULUM, qpos=given).num_envs == 64
 
 
+@pytest.mark.parametrize(
+    "starts", [[0, 0.001], [0, 0.2, 0.5], [0, 0.1, 0.2, 0.3], [0.2, 0, 0.3, 0.1]]
+)
+def test_a_steady_motion_is_no_sweep(starts):
+    qpos = DT * np.arange(50)[:, None, None] + np.array(starts)[:, None]
+    assert bs.from_arrays(PENDULUM, qpos=qpos).num_envs == len(starts)
+
+
+CARTPOLE = mujoco.MjModel.from_xml_string(
+    """<mujoco><option timestep=".02"/><worldbody><body><joint type="slide" axis="1 0 0"/>
+    <geom size=".05"/><body><joint axis="0 1 0"/><geom size=".05" pos="0 0 .3"/></body></body>
+    </worldbody></mujoco>"""
+)
+SWEEPS = {
+    "even": lambda envs: np.linspace(0.1, 1, envs),
+    "from rest": lambda envs: np.linspace(0, 1, envs),
+    "logarithmic": lambda envs: np.geomspace(0.01, 2, envs),
+    "sorted": lambda envs: np.sort(np.random.default_rng(0).uniform(0, 1, envs)),
+    "periodic": lambda envs: 0.5 * np.sin(np.linspace(0.3, 6.3, envs)),
+}
+
+
+@pytest.mark.parametrize(("steps", "envs"), [(5, 64), (16, 64), (100, 64), (200, 16)])
+@pytest.mark.parametrize("sweep", SWEEPS)
+def test_a_sweep_is_never_misread_and_opens_where_it_shows_that_the_steps_are_first(
+    sweep, steps, envs
+):
+    qpos = np.zeros((steps, envs, 2))
+    for env, angle in enumerate(SWEEPS[sweep](envs)):
+        data = mujoco.MjData(CARTPOLE)
+        data.qpos[1] = angle
+        for step in range(steps):
+            qpos[step, env] = data.qpos
+            mujoco.mj_step(CARTPOLE, data)
+
+    def envs_in(given):
+        try:
+            return bs.from_arrays(CARTPOLE, qpos=given).num_envs
+        except bs.Error as error:
+            assert "--axes" in str(error)
+            return None
+
+    is_clear = sweep in ("even", "from rest") or (steps >= 100 and sweep != "periodic")
+    assert envs_in(qpos) in ([envs] if is_clear else [envs, None])
+    assert envs_in(qpos.swapaxes(0, 1)) in (envs, None)
+
+
 def test_poses_that_flow_along_both_axes_need_the_option(tmp_path):
-    qpos = swings(np.geomspace(0.01, 0.3, 64))
+    qpos = swings(0.2 + 0.1 * np.sin(np.linspace(0, 6, 64)))
     np.savez(tmp_path / "a.npz", qpos=qpos)
     with pytest.raises(bs.Error, match=r"40 steps of 64 envs, or 40 envs of 64 steps.*--axes"):
         bs.open(tmp_path / "a.npz", model=PENDULUM)
