@@ -107,7 +107,7 @@ def read(
             del arrays[name]
     dt = stated.dt
     # A file's `dt` may be that of the physics, and its `fps` that of a video.
-    if dt is None and not rollouts.time_increases(arrays, axes):
+    if dt is None and not rollouts.has_seconds(arrays, axes):
         dt = _stored_dt(timing)
     return arrays, rollouts.Stated(dt, axes, stated.quat_order or quat_order), tags
 

@@ -183,11 +183,12 @@ def _inferred_axes(model: mujoco.MjModel, arrays: Mapping[str, np.ndarray]) -> s
     return AXES[axis]
 
 
-def time_increases(arrays: Mapping[str, np.ndarray], axes: str) -> bool:
-    """Returns whether there is a `time` that mostly increases along the steps."""
+def has_seconds(arrays: Mapping[str, np.ndarray], axes: str) -> bool:
+    """Returns whether a `time` increases along the steps, and counts no steps or milliseconds."""
     if "time" not in arrays:
         return False
-    return _increases(_arranged("time", arrays["time"], arrays["qpos"].shape[:-1], axes))[0]
+    time = _arranged("time", arrays["time"], arrays["qpos"].shape[:-1], axes)
+    return _increases(time)[0] and bool(np.median(np.diff(time, axis=0)) < 1)
 
 
 def _increases(time: np.ndarray) -> list[bool]:

@@ -242,7 +242,7 @@ def test_an_increasing_time_counts_before_a_files_rate(tmp_path, shape, timing, 
 
     assert dt_of(0.02 * np.arange(9)) == pytest.approx(0.02)
     assert dt_of(0.02 * np.arange(9), dt=0.5) == 0.5
-    assert dt_of(np.zeros(shape)) == noted
+    assert dt_of(np.zeros(shape)) == dt_of(np.arange(9)) == dt_of(20.0 * np.arange(9)) == noted
 
 
 @pytest.mark.parametrize("timing", [{"dt": []}, {"fps": 0}, {"fps": "fast"}, {"dt": np.nan}])
