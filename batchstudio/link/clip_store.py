@@ -1,5 +1,6 @@
 """The `Store` that a window shows of a trainer: its newest clip."""
 
+import collections
 import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -15,6 +16,7 @@ from batchstudio.link.clips import BandsQuestion, Clip, Question, RankQuestion
 
 # A panel's question is answered with every clip, until this long after it was last asked.
 _QUESTION_SECONDS = 12.0
+_MAX_UNDRAWN_CLIPS = 4
 
 
 class ClipSupplier(Protocol):
@@ -55,6 +57,9 @@ class ClipStore(Store):
         self._supplier = supplier
         self._asked_at: dict[Question, float] = {}
         self.clip = clips.EMPTY
+        # A clip reaches the screen some frames after it has arrived. Each has its revision here.
+        self._undrawn = collections.deque[tuple[int, Clip, Origin]](maxlen=_MAX_UNDRAWN_CLIPS)
+        self._drawn: tuple[Clip, Origin] | None = None
 
     @property
     def fixed(self) -> bool:
@@ -70,6 +75,20 @@ class ClipStore(Store):
             self.origin = origin
             self.steps = clip.steps
             self.revision += 1
+            self._undrawn.append((self.revision, clip, origin))
+
+    def mark_drawn(self, revision: int) -> None:
+        """Says which revision's rows the window has on screen."""
+        while self._undrawn and self._undrawn[0][0] <= revision:
+            self._drawn = self._undrawn.popleft()[1:]
+
+    def restore_drawn_clip(self) -> bool:
+        """Goes back to the clip on screen, and returns whether a newer one had replaced it."""
+        drawn = self._drawn
+        if drawn is None or drawn[0] is self.clip:
+            return False
+        self.replace_clip(*drawn)
+        return True
 
     def recent_questions(self) -> list[Question]:
         """Returns the questions that the next clip should answer."""

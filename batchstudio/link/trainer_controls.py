@@ -78,7 +78,7 @@ class TrainerControls:
         self._closed = False
         self._next_clip_at = 0.0
         # Once the mode is HOLD, not even a clip that is already on its way may be shown.
-        self._mode_lock = threading.RLock()
+        self._mode_lock = threading.Lock()
         self._wake = threading.Event()
         self._clip_arrived = threading.Event()
         self._fetch(trainer.timeout)
@@ -103,17 +103,26 @@ class TrainerControls:
         self._seen_at = time.monotonic()
 
     def choose(self, mode: Mode) -> None:
-        """Sets the mode, unless the trainer is gone."""
+        """Sets the mode, unless the trainer is gone. `HOLD` holds the clip that is on screen."""
         with self._mode_lock:
+            was_moving_on = self._can_fetch and not self.paused
             if self.mode is not Mode.GONE:
                 self.mode = mode
+        if mode is Mode.HOLD and was_moving_on:
+            self.store.restore_drawn_clip()
         self._wake.set()
 
-    def keep_clip(self) -> None:
-        """Holds the clip if it is being watched live, and so would soon be replaced."""
+    def keep_clip(self) -> bool:
+        """Holds the clip on screen if it is being watched live, and so would soon be replaced.
+
+        Returns whether a newer clip had already taken its place, and so may have moved the cursor.
+        """
         with self._mode_lock:
-            if self.live:
-                self.choose(Mode.HOLD)
+            if not self.live:
+                return False
+            self.mode = Mode.HOLD
+        self._wake.set()
+        return self.store.restore_drawn_clip()
 
     def show(self, positions: np.ndarray) -> None:
         """Sets the envs that each clip has. It waits briefly if the present clip lacks one."""

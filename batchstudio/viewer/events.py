@@ -83,6 +83,7 @@ class Report(messages.Snapshot):
         steppable: Whether there is a batch to step, rather than only a history to play.
         steps: The steps in the history.
         step: The step of `cells`.
+        revision: The store's revision when `cells` were read.
         stepped_by_plugin: Whether a plugin steps the selected env on the CPU, in our place.
         cells: The shown envs, by their positions in `env_ids`.
         overridden: The names of the selected env's inputs that the user overrides.
@@ -101,6 +102,7 @@ class Report(messages.Snapshot):
     steppable: bool
     steps: range
     step: int
+    revision: int
     paused: bool
     replaying: bool
     stepped_by_plugin: bool

@@ -307,6 +307,33 @@ def test_a_clip_that_is_on_its_way_does_not_replace_one_that_is_kept(trainer, sh
     assert kept == [window.report.steps]
 
 
+@pytest.mark.parametrize("action", ["start_saving", "toggle_pause", "step_back", "hold"])
+def test_a_clip_that_is_not_on_screen_yet_is_not_the_one_that_is_kept(
+    trainer, show, tmp_path, action
+):
+    window = live(show)
+    controls, store = window.controls, window.controls.store
+    controls.set_speed(1.0)
+    window.until(lambda: window.report.step in window.report.steps[2:-5])
+    seen, step = window.report.steps, window.report.step
+    # The sim thread goes on to the next clip, while the viewer's thread draws no frame.
+    while store.steps.start < seen.stop:
+        controls.trainer.mark_seen()
+        controls.trainer.fetch_soon()
+        window.handle.sync()
+    window.handle.sync()
+    controls.follow_trainer(Mode.HOLD) if action == "hold" else getattr(controls, action)()
+    assert store.steps == seen
+    window.until(lambda: window.report.paused and window.report.revision == store.revision)
+    assert window.report.steps == seen
+    if action != "hold":
+        assert window.report.step == step - (action == "step_back")
+    if action == "start_saving":
+        window.write(tmp_path / "seen.zarr")
+        saved = bs.open(tmp_path / "seen.zarr").read("qpos").ravel()
+        np.testing.assert_array_equal(saved, trainers.position(np.array(seen), 0))
+
+
 def test_a_clip_that_is_playing_live_is_replaced_with_no_question(trainer, show):
     window = live(show)
     window.controls.follow_trainer(Mode.PAUSE)

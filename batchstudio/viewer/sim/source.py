@@ -120,6 +120,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
                 steppable=player.batch is not None,
                 steps=steps,
                 step=self._drawn.step,
+                revision=self._drawn.revision,
                 paused=player.paused,
                 replaying=player.cursor < steps[-1],
                 stepped_by_plugin=not self._stepped,

@@ -98,6 +98,8 @@ class Controls:
     def update(self, report: Report) -> None:
         """Stores a new report from the sim thread, and updates the command sliders from it."""
         self.report = report
+        if self.trainer is not None:
+            self.trainer.store.mark_drawn(report.revision)
         if self.steppable:
             self.steering.follow(report, self.selected)
 
@@ -339,8 +341,8 @@ class Controls:
 
     def _keep_clip(self) -> None:
         """Holds a trainer's clip at once. The sim thread might do so only after the next came."""
-        if self.trainer is not None:
-            self.trainer.keep_clip()
+        if self.trainer is not None and self.trainer.keep_clip():
+            self._viewer.send_to_sim(stepping.SeekEvent(self.report.step))
 
     def _show(self, position: int, count: int, turn_page: bool) -> None:
         """Selects an env and, with `turn_page`, shows the page of `count` envs that has it."""
