@@ -66,7 +66,8 @@ class MujocoPass:
     def quantities(
         self, models: Models, envs: np.ndarray, steps: np.ndarray, rows: np.ndarray
     ) -> Quantities:
-        model = copy.copy(models.nominal) if models.fields else models.nominal
+        model = copy.copy(models.nominal)
+        state.raise_solver_limits(model)
         data, applied = mujoco.MjData(model), None
         found = {name: np.zeros((len(rows), *getattr(data, name).shape)) for name in FIELDS}
         contacts, order = [], np.lexsort((steps, envs))

@@ -143,7 +143,9 @@ class Origin:
         found = self.forward.contacts(self.models, env, step, row)
         notes = [self.version_note("The contacts are")]
         if self.is_from_arrays and row["ctrl"].size and not row["ctrl"].any():
-            notes.append("The row has no ctrl, so the forces are those for a ctrl of 0.")
+            notes.append(
+                "The forces are those for a ctrl of 0. If the actuators were driven, record ctrl."
+            )
         return dataclasses.replace(found, note=" ".join(filter(None, notes)))
 
     def version_note(self, subject: str) -> str:

@@ -78,7 +78,7 @@ def test_what_rests_has_its_weight(history):
         assert found == pytest.approx(expected, rel=0.01)
 
 
-def trotter(options='iterations="1"', flags=""):
+def trotter(options="", flags=""):
     """A 10 kg trunk on four legs that are servos, with the solver of a model for training."""
     legs = "".join(
         f"""<body pos="{n} 0 0"><joint name="leg{n}" type="slide" armature=".1" damping="5"/>
@@ -87,7 +87,7 @@ def trotter(options='iterations="1"', flags=""):
     )
     servos = "".join(f'<position joint="leg{n}" kp="1000"/>' for n in range(4))
     return mujoco.MjModel.from_xml_string(f"""<mujoco>
-    <option timestep="0.004" ls_iterations="5" {options}><flag {flags}/></option>
+    <option timestep="0.004" {options}><flag {flags}/></option>
     <worldbody><geom name="floor" type="plane" size="0 0 1"/><body pos="0 0 .23">
     <joint type="slide"/><geom size=".04" mass="8.8"/>{legs}</body><site name="ground" size="9"/>
     </worldbody><actuator>{servos}</actuator><sensor><touch site="ground"/></sensor></mujoco>""")
@@ -95,7 +95,7 @@ def trotter(options='iterations="1"', flags=""):
 
 def trot(model, backend):
     """Returns a steady trot with the model's solver options, as if that engine had made it."""
-    steady = trotter(options="")
+    steady = trotter()
     data = mujoco.MjData(steady)
     with bs.Probe(model, history=2.0) as probe:
         for _ in range(500):
@@ -107,10 +107,11 @@ def trot(model, backend):
     return history
 
 
-def force_after(iterations, history, step):
+def solved_force(history, step, **options):
     frame = history.frame(0, step)
     model = copy.copy(frame.model)
-    model.opt.iterations, model.opt.ls_iterations = iterations, 100
+    for name, value in options.items():
+        setattr(model.opt, name, value)
     data = mujoco.MjData(model)
     data.qpos, data.qvel, data.ctrl = (frame.channels[n] for n in ("qpos", "qvel", "ctrl"))
     mujoco.mj_forward(model, data)
@@ -121,6 +122,7 @@ def force_after(iterations, history, step):
     ("backend", "options", "flags"),
     [
         ("mujoco", 'iterations="1"', ""),
+        ("mujoco", 'ls_iterations="1" solver="CG"', ""),
         ("mujoco", 'iterations="1" solver="CG"', 'warmstart="disable"'),
         ("mujoco", 'iterations="1" solver="CG"', ""),
         ("mujoco", 'iterations="1" solver="PGS"', ""),
@@ -133,8 +135,8 @@ def test_feet_carry_the_weight_though_the_model_stops_its_solver_early(backend, 
     history, steps = trot(model, backend), range(250, 500, 5)
     force = history.read("contact(floor)", steps=steps).ravel()
     assert force.mean() == pytest.approx(10 * 9.81, rel=0.15)
-    expected = [force_after(1000, history, step) for step in steps]
-    early = [force_after(model.opt.iterations, history, step) for step in steps]
+    expected = [solved_force(history, step, iterations=999, ls_iterations=99) for step in steps]
+    early = [solved_force(history, step) for step in steps]
     assert np.abs(np.subtract(early, expected)).max() > 1
     np.testing.assert_allclose(force, expected, atol=0.1)
     frames = [history.frame(0, step) for step in steps]
@@ -146,12 +148,12 @@ def test_feet_carry_the_weight_though_the_model_stops_its_solver_early(backend, 
     ):
         np.testing.assert_allclose(found, expected, atol=0.1)
     for frame in frames:
-        assert frame.model.opt.iterations == model.opt.iterations < 4
+        assert frame.model.opt == trotter(options, flags).opt
         np.testing.assert_array_equal(frame.data.qacc_warmstart, frame.channels["qacc_warmstart"])
 
 
 def test_the_contacts_of_a_rollout_say_if_it_lacks_ctrl():
-    assert "no ctrl" in still().frame(0).contacts.note
+    assert "record ctrl" in still().frame(0).contacts.note
     assert not still(ctrl=np.ones((50, 20, 3))).frame(0).contacts.note
 
 

@@ -54,7 +54,9 @@ SOLVER_LIMITS = {"iterations": 100, "ls_iterations": 20}
 Models for training stop the solver after as little as one iteration. Its `qacc` is then good enough
 to step with, but its constraint forces are many times those that the motion needs.
 """
-_MAX_RESTARTS, _SETTLED = 20, 1e-6
+_MAX_RESTARTS = 20
+# The forces of a converged solve give its `qacc` to within this share.
+_BALANCED = 1e-4
 
 _parts_of = operator.itemgetter(*OWN_PARTS)
 
@@ -117,7 +119,7 @@ def load(
         mujoco.mj_comPos(model, data)
         return
     mujoco.mj_forward(model, data)
-    if model.opt.iterations < SOLVER_LIMITS["iterations"] and data.nefc:
+    if data.nefc and any(getattr(model.opt, name) < n for name, n in SOLVER_LIMITS.items()):
         warmstart = data.qacc_warmstart.copy()
         _finish_solve(model, data)
         data.qacc_warmstart = warmstart
@@ -128,26 +130,27 @@ def _finish_solve(model: mujoco.MjModel, data: mujoco.MjData) -> None:
 
     A copy of a robot with its meshes takes far longer than restarts from the last result do.
     """
-    if data.solver_niter.max() < model.opt.iterations:
+    # PGS computes `qacc` from its forces, so the two agree however early it has stopped.
+    is_dual = model.opt.solver == int(mujoco.mjtSolver.mjSOL_PGS)
+    if is_dual and data.solver_niter.max() < model.opt.iterations:
         return
-    # A restart takes `qacc`, from which PGS cannot recover its forces.
-    can_restart = model.opt.solver != int(mujoco.mjtSolver.mjSOL_PGS) and not (
-        model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_WARMSTART)
-    )
-    for _ in range(_MAX_RESTARTS if can_restart else 0):
+    inertial = np.zeros(model.nv)
+    for _ in range(0 if is_dual else _MAX_RESTARTS):
+        mujoco.mj_mulM(model, data, inertial, data.qacc)
+        unbalanced = np.abs(inertial - data.qfrc_smooth - data.qfrc_constraint).max()
+        if unbalanced <= _BALANCED * np.abs([data.qfrc_smooth, data.qfrc_constraint]).max():
+            return
         data.qacc_warmstart = data.qacc
         mujoco.mj_forwardSkip(model, data, mujoco.mjtStage.mjSTAGE_VEL, 0)
-        if np.abs(data.qacc - data.qacc_warmstart).max() <= _SETTLED * np.abs(data.qacc).max():
-            return
-    mujoco.mj_forward(with_solver_limits(model), data)
-
-
-def with_solver_limits(model: mujoco.MjModel) -> mujoco.MjModel:
-    """Returns a copy of the model whose solver has at least `SOLVER_LIMITS`."""
     model = copy.copy(model)
+    raise_solver_limits(model)
+    mujoco.mj_forward(model, data)
+
+
+def raise_solver_limits(model: mujoco.MjModel) -> None:
+    """Gives a model's solver at least `SOLVER_LIMITS`."""
     for name, least in SOLVER_LIMITS.items():
         setattr(model.opt, name, max(getattr(model.opt, name), least))
-    return model
 
 
 def divergence(row: Mapping[str, ArrayT], leading: int = 0) -> ArrayT:
