@@ -262,6 +262,17 @@ def test_an_engine_that_really_differs_is_blamed_though_ctrl_changes_in_every_st
     assert (found.parted, found.restarts) == (20, ()) and blames(found.verdict)
 
 
+@pytest.mark.parametrize("is_delayed", [False, True])
+def test_servos_on_another_engine_are_suspected_of_a_delay_only_if_that_fits(is_delayed):
+    other = scene()
+    other.dof_damping[6] += 0 if is_delayed else 0.5
+    arrays = rolled_out(other, *[delayed] * is_delayed)
+    rows = bs.from_arrays(scene(), dt=0.02, **{name: arrays[name] for name in state.PARTS})
+    rows.store.origin = dataclasses.replace(rows.store.origin, backend="mjx")
+    verdict = bs.cross_check(rows, 0, 5).verdict
+    assert ("ctrl_substeps" in verdict, blames(verdict)) == (is_delayed, not is_delayed)
+
+
 def test_rows_in_which_c_mujoco_has_reset_itself_are_told_so():
     def blow(data, step, substep):
         data.qfrc_applied[6] = 1e14 * ((step, substep) == (20, 1))
@@ -276,7 +287,8 @@ def test_rows_in_which_c_mujoco_has_reset_itself_are_told_so():
     step = np.flatnonzero(np.diff(unstable["time"]) <= 0)[0] + 1
     assert f"reset itself at step {step}" in checked(stiff, unstable, (*MOTION, "time")).verdict
     assert "it has reset itself there" in checked(stiff, unstable, MOTION).verdict
-    assert not blames(checked(scene(), blown, MOTION).verdict)
+    verdict = checked(scene(), blown, MOTION).verdict
+    assert "reset itself at step 20" in verdict and not blames(verdict)
 
     blown["done"] = np.arange(41) == 19
     assert "reset" not in checked(scene(), blown, (*MOTION, "time", "done")).verdict

@@ -54,6 +54,21 @@ class SingleSteps:
         # A row that has diverged is a result to explain, and no place to start from.
         self.was_set &= self.rows["health"] & state.DIVERGED == 0
 
+    def reset_step(self) -> int | None:
+        """Returns the step that is furthest off, if a new `MjData` reaches its row in a step."""
+        index = int(np.nan_to_num(self.gap).argmax())
+        row = self.rows[index]
+        # A reset clears `ctrl`, and the user's loop may set it again for the next physics step.
+        for ctrl in (0.0, row["ctrl"]) if self.gap[index] > _SMALL else ():
+            data = mujoco.MjData(self.model)
+            for _ in range(self.substeps):
+                with mujoco_log.captured_warnings():
+                    mujoco.mj_step(self.model, data)
+                if all(np.allclose(row[name], getattr(data, name)) for name in ("qpos", "qvel")):
+                    return self.steps[index]
+                data.ctrl[:] = ctrl
+        return None
+
     def walk(self) -> Iterator[tuple[int, mujoco.MjModel, mujoco.MjData]]:
         """Yields the index of each row but the first, the model of its step, and one `MjData`."""
         models, model = self.origin.models, without_reset(self.model)

@@ -121,22 +121,27 @@ def _self_reset(past: MemoryStore, single: SingleSteps) -> str:
     if not past.origin.is_from_arrays:
         return ""
     advice = "It does that when a simulation is unstable, so look at the model and the inputs."
+    otherwise = "If your own code has reset it, set done in the row before, and check again."
     if steps.stop in past.steps and not rows["done"][-1]:
         after = past.request(np.array([steps.stop]), np.array([0])).result()[0, 0]
         # Of the signs that end an episode, that leaves only the time.
         if after["episode_step"] >= rows["episode_step"][-1]:
             return (
                 f"C MuJoCo has reset itself at step {steps.stop}, where the time goes from "
-                f"{rows['time'][-1]:g} s to {after['time']:g} s. {advice} If your own code has "
-                "reset it, set done in the row before, and check again."
+                f"{rows['time'][-1]:g} s to {after['time']:g} s. {advice} {otherwise}"
             )
     step = _first(np.isnan(single.gap), steps)
-    if step is None or rows["health"][steps.index(step)] & state.DIVERGED:
-        return ""
-    return (
-        f"C MuJoCo diverges in step {step}, though the rows go on. If it has made them, it has "
-        f"reset itself there. {advice}"
-    )
+    if step is not None and not rows["health"][steps.index(step)] & state.DIVERGED:
+        return (
+            f"C MuJoCo diverges in step {step}, though the rows go on. If it has made them, it has "
+            f"reset itself there. {advice}"
+        )
+    if (step := single.reset_step()) is not None:
+        return (
+            f"C MuJoCo has reset itself at step {step}, where the state is that of a new MjData. "
+            f"{advice} {otherwise}"
+        )
+    return ""
 
 
 def _first(where: np.ndarray, steps: range) -> int | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import mujoco
 import numpy as np
 
 from batchstudio.analysis import onsets
@@ -48,43 +49,83 @@ def missing_state(single: SingleSteps) -> str:
 def missing_input(single: SingleSteps, count: int | None = None) -> str:
     """Returns sentences that name what the rows lack, if that accounts for the first `count` gaps.
 
-    Each step is taken again with another likely value. What is lacking accounts for the gaps if
-    that value changes the steps by about as much.
+    Each step is taken again with other likely values. What is lacking is named outright if one of
+    them closes the gaps, and as a possibility if it changes the steps by about as much.
     """
-    rows, from_arrays = single.rows, single.origin.is_from_arrays
     gaps = np.where(single.was_set, 0, np.nan_to_num(single.gap))
     worst = int(gaps[:count].argmax())
-    largest = gaps[worst]
-    if largest < _NO_GAP:
+    if gaps[worst] < _NO_GAP:
         return ""
-    # The built-in tasks hold their ctrl.
-    is_built_in = single.origin.recipe.get("task") is not None
-    if channels.CTRL_SUBSTEPS not in (rows.dtype.names or ()) and not is_built_in:
-        effect, other_gaps = _tried(single, "ctrl", worst)
-        matters = effect > _NO_GAP
-        share = np.median(gaps[matters] / effect[matters]) if matters.any() else 0
-        if from_arrays and share > 0.5 and np.median(other_gaps[matters] / effect[matters]) < 0.01:
-            return (
-                "Each row has the ctrl of the step that follows it. Give each row the ctrl of the "
-                "step that led to it, by recording the row after the step."
-            )
-        # If the task holds its ctrl, most steps fit far better, or as badly when ctrl is steady.
-        is_alike = share > 1 / _ALIKE and np.median(gaps) < _ALIKE * np.median(effect) + _NO_GAP
-        if single.substeps > 1 and is_alike and largest < _ALIKE * effect[:count].max():
-            return (
-                f"The rows have one ctrl for {single.substeps} physics steps, and differ as they "
-                "would if it changed in between, as with an actuator that is delayed or computed "
-                f"in Python. Record each physics step's ctrl as {channels.CTRL_SUBSTEPS}, as this "
-                "version's probe does for mjlab."
-            )
-    if from_arrays and _at_default(single, ["qacc_warmstart"]):
+    found = []
+    if single.origin.is_from_arrays and _at_default(single, ["qacc_warmstart"]):
         effect, _ = _tried(single, "qacc_warmstart", worst)
-        if largest < _ALIKE * effect[:count].max():
-            return (
+        if effect[:count].max() > min(gaps[worst] / _ALIKE, _NO_GAP):
+            found.append(
                 "The rows lack qacc_warmstart, and this model's solver stops so early that its "
                 "result depends on that. Record qacc_warmstart too."
             )
+    # The built-in tasks hold their ctrl.
+    is_built_in = single.origin.recipe.get("task") is not None
+    if channels.CTRL_SUBSTEPS not in (single.rows.dtype.names or ()) and not is_built_in:
+        found.append(_other_ctrl(single, gaps, count))
+    return " ".join(filter(None, found))
+
+
+def _other_ctrl(single: SingleSteps, gaps: np.ndarray, count: int | None) -> str:
+    """Returns sentences if the rows' `ctrl` may not be that of their physics steps, or else ""."""
+    origin, worst = single.origin, int(gaps[:count].argmax())
+    effect, other_gaps = _tried(single, "ctrl", worst)
+    matters = effect > _NO_GAP
+    share = np.median(gaps[matters] / effect[matters]) if matters.any() else 0
+    is_shifted = share > 0.5 and np.median(other_gaps[matters] / effect[matters]) < 0.01
+    if origin.is_from_arrays and is_shifted:
+        return (
+            "Each row has the ctrl of the step that follows it. Give each row the ctrl of the "
+            "step that led to it, by recording the row after the step."
+        )
+    if single.substeps == 1:
+        return ""
+    held = f"The rows have one ctrl for {single.substeps} physics steps"
+    record = (
+        f"each physics step's ctrl as {channels.CTRL_SUBSTEPS}, as this version's probe does for "
+        "mjlab."
+    )
+    if _is_late(single, worst):
+        return f"{held}, but it changed in between, as with a delayed actuator. Record {record}"
+    # A controller in Python drives motors, and its torques cannot be guessed. Neither can a delay
+    # that differs between the actuators, as in mjlab, or what a user's own loop does.
+    has_motors = (single.model.actuator_biastype == int(mujoco.mjtBias.mjBIAS_NONE)).any()
+    may_change = has_motors or (origin.seed is None and origin.backend != "mjx")
+    # If the task holds its ctrl, most steps fit far better, or as badly when ctrl is steady.
+    is_alike = share > 1 / _ALIKE and np.median(gaps) < _ALIKE * np.median(effect) + _NO_GAP
+    if may_change and is_alike and gaps[worst] < _ALIKE * effect[:count].max():
+        return (
+            f"{held}. If it changed in between, as with an actuator that is delayed or computed in "
+            f"Python, record {record}"
+        )
     return ""
+
+
+def _is_late(single: SingleSteps, index: int) -> bool:
+    """Returns whether a row fits if its step begins with the `ctrl` of the row before.
+
+    That `ctrl` may stay for some physics steps, or change evenly into the row's own.
+    """
+    _, model, data = next(each for each in single.walk() if each[0] == index)
+    before, row = single.rows[index - 1 : index + 1]
+
+    def misfit(shares: np.ndarray) -> float:
+        state.put(model, data, before)
+        qpos, partial = data.qpos, np.array([row])
+        for share in shares:
+            partial["ctrl"] = before["ctrl"] + share * (row["ctrl"] - before["ctrl"])
+            qpos = c_steps.stepped(model, data, partial[0], 1)
+        speed = np.abs(data.qvel - row["qvel"]).max()
+        return np.max([c_steps.gap(model, qpos, row), single.origin.dt * speed])
+
+    counts = np.arange(single.substeps)
+    held, *late = (misfit(counts >= delay) for delay in counts)
+    return any(each < held / _ALIKE for each in (*late, misfit((counts + 1) / single.substeps)))
 
 
 def doubt(single: SingleSteps) -> str:
@@ -96,7 +137,7 @@ def doubt(single: SingleSteps) -> str:
         return ""
     names = " or ".join(filter(None, [", ".join(unused[:-1]), unused[-1]]))
     what = "ctrl and the others that it set" if unused[0] == "ctrl" else "those"
-    return f"These rows have no {names}. If the simulation set any, record {what} too."
+    return f"These rows set no {names}. If the simulation did, record {what} too."
 
 
 def _at_default(single: SingleSteps, parts: Sequence[str]) -> list[str]:
