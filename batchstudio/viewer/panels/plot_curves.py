@@ -85,7 +85,7 @@ class CurveFetcher:
         self, store: Store, start: str, steps: range, lines: dict[str, np.ndarray], key: object
     ) -> Curves:
         """Gives each channel a colour, which the dashed line of its ghost shares."""
-        prefix = GHOST if store.origin.has_ghost else ""
+        prefix = GHOST if _has_ghost(store) else ""
         if self._order[0] != key:
             # The largest come first, and the order changes only with the key.
             values = np.array(list(lines.values()))
@@ -111,9 +111,26 @@ class CurveFetcher:
 
 def group(store: Store, name: str) -> list[Measure]:
     """Returns what one of `GROUPS` plots. In a comparison, that includes the ghost's channels."""
-    starts = GROUPS[name], *[GHOST + GROUPS[name]] * store.origin.has_ghost
+    starts = GROUPS[name], *[GHOST + GROUPS[name]] * _has_ghost(store)
     fields = store.layout.fields
     return [Measure(each) for each in fields if each.startswith(starts) and not fields[each].shape]
+
+
+def _has_ghost(store: Store) -> bool:
+    """Returns whether the rows are those of a comparison, which may have been saved."""
+    return GHOST + "qpos" in store.layout.fields
+
+
+def _saved_ghost(store: Store, measure: Measure, steps: range, position: int) -> np.ndarray:
+    """Is `GhostStore.ghost_values` for a saved comparison, which lacks the ghost's model."""
+    channel = GHOST + measure.channel
+    if channel not in store.layout.fields:
+        raise errors.Error(f"The saved ghost has no {measure.channel}.")
+    if measure.component is not None:
+        # The ghost's components may be in another order, and their names are not saved.
+        raise errors.Error(f"Plot {channel} to see the ghost's.")
+    values = search.read(store, channel, np.asarray(steps), np.array([position]))
+    return measures.of_array(measure, values)[:, 0]
 
 
 def _of_one(
@@ -121,10 +138,13 @@ def _of_one(
 ) -> Curves:
     """Returns the line of one measure, with the ghost's or else the reason why it has none."""
     own = Series(name, values, COLOURS[0])
-    if not isinstance(store, GhostStore) or measure.channel.startswith((GHOST, DIFFERENCE)):
+    if not _has_ghost(store) or measure.channel.startswith((GHOST, DIFFERENCE)):
         return Curves(steps, [own])
     try:
-        ghost = store.ghost_values(measure, steps, position)
+        if isinstance(store, GhostStore):
+            ghost = store.ghost_values(measure, steps, position)
+        else:
+            ghost = _saved_ghost(store, measure, steps, position)
     except errors.Error as error:
         return Curves(steps, [own], notes=[str(error)])
     return Curves(steps, [own, Series("ghost", ghost, COLOURS[1])])

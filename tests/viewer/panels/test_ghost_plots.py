@@ -49,6 +49,18 @@ def test_the_plots_of_several_metrics_have_both_sides(show):
     assert (lines.keys(), notes) == ({"reward/up", "reward/old", "speed"}, [])
 
 
+def test_a_saved_comparison_plots_its_ghost_or_says_why_not(show, tmp_path):
+    first, second = (resting(1, metrics={"speed": k * ROWS}) for k in (3, 5))
+    show(SourceFactory(first, second)).controls.history.save(tmp_path / "both.zarr")
+    window = show(bs.open(tmp_path / "both.zarr"))
+    for channel in (plot_curves.METRICS, "metrics/speed"):
+        lines, notes = plotted(window, channel)
+        assert (list(lines.values()), notes) == ([(k * ROWS).tolist() for k in (3, 5)], [])
+    assert plotted(window, "qpos", 0)[1] == ["Plot ghost/qpos to see the ghost's."]
+    _, notes = plotted(window, "contact(ball, floor)")
+    assert notes == ["The saved ghost has no contact(ball, floor)."]
+
+
 def test_the_ghosts_contact_force_is_its_own_weight(show):
     window = show(SourceFactory(resting(1), resting(3)))
     lines, notes = plotted(window, "contact(ball, floor)")
