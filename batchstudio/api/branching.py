@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import os
 import re
 import warnings
@@ -36,8 +37,6 @@ from batchstudio.steppers.sharding import EnvSharding
 from batchstudio.steppers.task import Task, live_task
 
 _MAX_STEPS = 10_000
-# A task whose own state was not recorded is led through so many rows, to rebuild that state.
-_FOLLOWED_ROWS = 50
 # The entries of `resume` that a branch cannot make up. The rest belong to an engine or a policy.
 _TASKS_OWN = (".key", ".state.obs", ".state.info")
 _MEMORY = ".memory"
@@ -284,22 +283,29 @@ def _completed(
 
     `before` has the last rows of the episode, up to and including that row.
     """
-    program = batch.compiled.program
-    # The rows are padded to a fixed number, so that one compiled program serves every branch.
-    first = _FOLLOWED_ROWS - len(before)
-    padded = before[np.maximum(np.arange(_FOLLOWED_ROWS) - first, 0)]
-    task = batch.task
-    arguments = (
-        {name: values[:1] for name, values in task.randomised.fields.items()},
-        jax.random.split(jax.random.PRNGKey(task.recipe.seed), 1),
-        task.policy.params,
-        {name: padded[name] for name in row},
-        np.int32(first),
-    )
+    program, task = batch.compiled.program, batch.task
+    fields = {name: values[:1] for name, values in task.randomised.fields.items()}
+    keys = jax.random.split(jax.random.PRNGKey(task.recipe.seed), 1)
+    followed = program.followed(before)
+    rows = [{name: values[i] for name, values in followed.items()} for i in range(len(before))]
+    # The first row stands in for the steps that the episode took before it, so that they count.
+    steps_before = int(np.clip(before["episode_step"][0], 0, _MAX_STEPS + 1 - len(rows)))
+    rows = [rows[0]] * steps_before + rows
+    constants = fields, task.policy.params
     with warp_patches.silenced():
-        lowered = jax.jit(program.follow).lower(*arguments)
-        follow = compiling.announced(f"the observation of {task.name}", lowered.compile)
-        channels, own = jax.device_get(follow(*arguments))
+        what = f"the observation of {task.name}"
+        start = jax.jit(program.reset_leaves).lower(fields, keys)
+        reset = compiling.announced(what, start.compile)(fields, keys)
+        lowered = jax.jit(program.follow).lower(reset, *constants, rows[0], rows[0])
+        follow = compiling.announced(what, lowered.compile)
+        drawn, _ = jax.device_get(program.first_env(reset))
+        # With one observation, the policy acts alike in both steps.
+        own = {name: rows[0][name] if _is_obs(name) else drawn[name] for name in followed}
+        stepped = (follow(reset, *constants, each, each) for each in (own, rows[0]))
+        leaves = program.reset_at_row(reset, *stepped)
+        for pair in itertools.pairwise(rows):
+            leaves = follow(leaves, *constants, *pair)
+        channels, own = jax.device_get(program.first_env(leaves))
     has_moved_on = len(before) == 1 and not np.allclose(channels["qpos"], row["qpos"], 0, 1e-3)
     if has_moved_on and any(map(_is_obs, lacking)):
         raise errors.Error(
@@ -313,11 +319,24 @@ def _completed(
 
 
 def _episode_until(source: Store, past: MemoryStore) -> np.ndarray:
-    """Returns the last rows of the episode, up to and including the first row of `past`."""
+    """Returns the last rows of the episode, up to and including the first row of `past`.
+
+    The `episode_step` of the oldest is the number of steps that led to it.
+    """
     step = past.steps[0]
-    steps = np.arange(max(step + 1 - _FOLLOWED_ROWS, source.steps.start), step + 1)
+    age = int(np.clip(past.episode()["episode_step"][0], 0, _MAX_STEPS))
+    steps = np.arange(max(step - age, source.steps.start), step + 1)
     rows = source.request(steps, indices.positions(source, past.env_ids)).result()[:, 0]
-    return rows[np.flatnonzero(begins_episode(rows))[-1] :]
+    first = np.flatnonzero(begins_episode(rows))[-1]
+    rows = rows[first:].copy()
+    count, time = rows["episode_step"], rows["time"]
+    if first:
+        # `episode_step` goes on counting after a reset that came without `done`.
+        count[0] = min(count[0], 1)
+    if count[0] == 1 and time[0] == 0 and time[1:].all():
+        # A probe counts every row as a step, even the state that a reset has left.
+        count[0] = 0
+    return rows
 
 
 def _matmul_precision(origin: Origin) -> str:

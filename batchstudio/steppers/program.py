@@ -165,7 +165,7 @@ class Program:
 
     def start(self, memory: Memory, keys: jax.Array, fields: Fields) -> Memory:
         """Resets every env, and writes row 0."""
-        leaves = self._reset_leaves(fields, keys)
+        leaves = self.reset_leaves(fields, keys)
         first_row = self._per_env(
             lambda carry: transition.row(self.task, carry, self.recorded_obs, after_reset=True)
         )
@@ -261,51 +261,57 @@ class Program:
             resume=with_values(self.resume, memory.resume, resume),
         )
 
-    def follow(
-        self, fields: Fields, keys: jax.Array, params: Any, rows: Row, first: jax.Array
-    ) -> tuple[Row, Row]:
-        """Leads the task through one env's recorded rows, to find its own state at the last one.
+    def reset_leaves(self, fields: Fields, keys: jax.Array) -> Leaves:
+        return self._widened_leaves(self._start(fields, keys))
 
-        The task takes each row's action, and `mjx.step` gives it that row's state. So it computes
-        the row's observation, and it and the policy remember what they would have.
+    def follow(self, leaves: Leaves, fields: Fields, params: Any, before: Row, row: Row) -> Leaves:
+        """Leads one env's task from the recorded row `before` to the recorded `row`.
 
-        Args:
-            fields: `[1, ...]` for each randomised field.
-            keys: `[1, 2]`, for the reset that comes before the rows.
-            params: The policy's weights.
-            rows: `[rows, ...]` for each recorded channel. Those that do not fit are ignored.
-            first: The index of the row to begin with.
-
-        Returns:
-            The channels that the task has computed at the last row, and its `resume`.
+        The task takes the row's action, and `mjx.step` gives it the row's state. So it computes
+        the row's observation, and it and the policy remember what they would have. The `leaves`
+        and `fields` have an env axis of length 1. The rows have only `followed` channels.
         """
-        task, last = self.task, len(rows["qpos"]) - 1
-        types = {name: self._types[i] for name, i in self._index_of.items() if name in rows}
-        rows = {
-            name: rows[name].astype(like.dtype)
-            for name, like in types.items()
-            if rows[name].shape[1:] == like.shape[1:]
-        }
+        overrides = self.no_overrides
+        if "action" in row:
+            values = overrides.values | {"action": row["action"]}
+            overrides = InputOverrides(np.int32(0), values, overrides.active | {"action": True})
+        parts = {part: row[part] for part in PARTS if part in row}
 
-        def step(index: jax.Array, leaves: Leaves) -> Leaves:
-            before = {self._index_of[n]: rows[n][jnp.maximum(index - 1, first)] for n in rows}
-            carry = self._tree.unflatten([before.get(i, leaf) for i, leaf in enumerate(leaves)])
-            overrides = self.no_overrides
-            if "action" in rows:
-                values = overrides.values | {"action": rows["action"][index]}
-                overrides = InputOverrides(np.int32(0), values, overrides.active | {"action": True})
-            parts = {part: rows[part][index] for part in PARTS if part in rows}
+        def step(carry: Carry) -> Carry:
             with patching.on_this_thread(
                 mjx, "step", lambda model, data: mjx.forward(model, data.replace(**parts))
             ):
-                carry = transition.step(task, carry, params, overrides, Noise(), jnp.int32(0))
-            return self._widened_leaves(carry)
+                carry = transition.step(self.task, carry, params, overrides, Noise(), jnp.int32(0))
+            return self._tree.unflatten(self._widened_leaves(carry))
 
-        def through_rows(key: jax.Array) -> Leaves:
-            leaves = self._widened_leaves(transition.start(task, key, self.num_envs))
-            return jax.lax.fori_loop(first, last + 1, step, leaves)
+        known = {self._index_of[name]: value[None] for name, value in before.items()}
+        carry = self._tree.unflatten([known.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return jax.tree.leaves(self._per_env(step)(fields, carry))
 
-        leaves = self._per_env(through_rows)(fields, keys)
+    def followed(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns the channels of one env's recorded `rows` that fit the task's own."""
+        types = {name: self._types[i] for name, i in self._index_of.items()}
+        return {
+            name: rows[name].astype(like.dtype)
+            for name, like in types.items()
+            if name in (rows.dtype.names or ()) and rows[name].shape[1:] == like.shape[1:]
+        }
+
+    def reset_at_row(self, reset: Leaves, at_own: Leaves, at_row: Leaves) -> Leaves:
+        """Returns what a reset would have given if it had drawn the state of a recorded row.
+
+        A task's reset cannot be given a state, but its step can. `at_own` and `at_row` are the
+        `reset` after `follow` with its own state and with the row's. What is equal in the two, such
+        as a counter, does not depend on the state, and so keeps the value of the reset.
+        """
+        indices: Carry = self._tree.unflatten(range(len(reset)))
+        leaves = list(reset)
+        for i in {*self._index_of.values(), *self._path_of} & {*jax.tree.leaves(indices.state)}:
+            leaves[i] = jnp.where(at_own[i] == at_row[i], reset[i], at_row[i])
+        return leaves
+
+    def first_env(self, leaves: Leaves) -> tuple[Row, Row]:
+        """Returns the channels and the `resume` that the leaves have of their first env."""
         channels = {name: leaves[i][0] for name, i in self._index_of.items()}
         return channels, {path: _stored(leaves[i])[0] for i, path in self._path_of.items()}
 
@@ -347,9 +353,6 @@ class Program:
         """Returns all leaves, with zeros for those not in `known`, which are never read."""
         return [known[i] if i in known else jnp.zeros_like(t) for i, t in enumerate(self._types)]
 
-    def _reset_leaves(self, fields: Fields, keys: jax.Array) -> Leaves:
-        return self._widened_leaves(self._start(fields, keys))
-
     def _widened_leaves(self, carry: Carry) -> Leaves:
         pairs = zip(jax.tree.leaves(carry), self._types, strict=True)
         return [_widened(leaf, like) for leaf, like in pairs]
@@ -369,7 +372,7 @@ class Program:
             own_fields, keys = jax.tree.map(
                 lambda array: array.at[envs].get(mode="clip"), (fields, known[self._key_index])
             )
-            fresh = self._reset_leaves(own_fields, keys)
+            fresh = self.reset_leaves(own_fields, keys)
             return {i: leaf.at[envs].set(fresh[i], mode="drop") for i, leaf in known.items()}
 
         return jax.lax.while_loop(lambda known: known[self._done_index].any(), restart_group, known)

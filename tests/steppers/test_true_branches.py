@@ -91,11 +91,53 @@ def test_row_0_has_the_observation_of_its_own_row_however_little_was_recorded(tm
     np.testing.assert_array_equal(twin.history.read("obs")[0], true["obs"][8] + 1)
 
 
+class Timed(Remembering):
+    """Also observes how many steps it has taken, and where it was in the step before."""
+
+    def reset(self, rng):
+        state = super().reset(rng)
+        data = mjx.forward(self.mjx_model, state.data.replace(qvel=jax.random.normal(rng, (2,))))
+        return self._timed(self._state(data, state.info), jnp.zeros(()), data.qvel)
+
+    def step(self, state, action):
+        stepped = super().step(state, action)
+        return self._timed(stepped, state.info["count"] + 1, state.info["qvel"])
+
+    def _timed(self, state, count, qvel_before):
+        obs = jnp.concatenate([state.obs, qvel_before * (count > 0), count[None]])
+        return state._replace(obs=obs, info=state.info | {"count": count, "qvel": state.data.qvel})
+
+
+@pytest.mark.slow
+def test_what_the_task_counts_is_that_of_the_row():
+    options = {"policy": "zero", "backend": "mujoco"}
+    sim = bs.Simulation(Timed(), num_envs=2, seed=3, **options)
+    sim.step(82)
+    true = {name: sim.history.read(name, 1) for name in sim.history.channels}
+    names = "time", "qpos", "qvel", "ctrl", "action", "command", "episode_step"
+    model = sim.history.frame(1).model
+    whole, late = (bs.from_arrays(model, **{n: true[n][i:] for n in names}) for i in (0, 70))
+    with bs.Probe(model, "timed", dt=sim.history.dt) as probe:
+        for step in range(21):
+            row = {name: true[name][step] for name in names[:-1]}
+            channels = {name: row.pop(name) for name in ("action", "command")}
+            probe.record(row, **channels)
+        clip = probe.history().snapshot()
+    for rows, start, step in [(whole, 0, 0), (clip, 0, 20), (whole, 0, 80), (late, 70, 80)]:
+        with pytest.warns(UserWarning, match="no exact rerun"):
+            twin = bs.branch(rows, 0, step - start, task=Timed(), **options)
+        twin.step(2)
+        obs = twin.history.read("obs")
+        assert obs[:, 0, -1].tolist() == [step, step + 1, step + 2]
+        np.testing.assert_allclose(obs, true["obs"][step : step + 3], 0, 1e-4)
+
+
 def test_a_task_without_physics_takes_its_observation_from_the_row_before_or_refuses():
     with pytest.warns(UserWarning, match="no exact rerun"):
         assert bs.branch(rollout(0.1), 0, 2, task=Counter()).history.read("obs").item() == 2
+    unlike_a_reset = bs.from_arrays(Counter().mj_model, qpos=np.full((2, 1), 5.0), dt=0.1)
     with pytest.raises(bs.Error, match="Branch from a later step"):
-        bs.branch(rollout(0.1), 0, 0, task=Counter())
+        bs.branch(unlike_a_reset, 0, 0, task=Counter())
 
 
 def adding(amount):
