@@ -13,7 +13,7 @@ import jax
 import mujoco
 import numpy as np
 
-from batchstudio import checks, errors, preallocation
+from batchstudio import checks, errors, preallocation, progress
 from batchstudio.api import branch_task
 from batchstudio.api.simulation import BatchSimulation, Simulation
 from batchstudio.history import episodes, indices
@@ -304,6 +304,7 @@ def _completed(
         stepped = (follow(reset, *constants, each, each) for each in (own, rows[0]))
         leaves = program.reset_at_row(reset, *stepped)
         for pair in itertools.pairwise(rows):
+            progress.check()
             leaves = follow(leaves, *constants, *pair)
         channels, own = jax.device_get(program.first_env(leaves))
     has_moved_on = len(before) == 1 and not np.allclose(channels["qpos"], row["qpos"], 0, 1e-3)
