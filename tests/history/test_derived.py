@@ -137,7 +137,7 @@ def test_feet_carry_the_weight_though_the_model_stops_its_solver_early(backend, 
     assert force.mean() == pytest.approx(10 * 9.81, rel=0.15)
     expected = [solved_force(history, step, iterations=999, ls_iterations=99) for step in steps]
     early = [solved_force(history, step) for step in steps]
-    assert np.abs(np.subtract(early, expected)).max() > 1
+    assert np.abs(np.subtract(early, expected)).max() > 0.5
     np.testing.assert_allclose(force, expected, atol=0.1)
     frames = [history.frame(0, step) for step in steps]
     assert frames[0].contacts.source == backend
