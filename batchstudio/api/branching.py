@@ -121,7 +121,10 @@ def branch(
         batch = Batch(made, env_sharding, model, parent)
         row = _row(past.request, past.steps[0])
         resume = _row(past.request_resume, past.steps[0]) if past.resume and not replayed else {}
-        if (policy is not None or task is not None) and not _remembers_alike(batch, nearby):
+        live = live_task(past.origin)
+        is_other = live is not None and policy not in (None, live.recipe.policy)
+        may_be_other = policy is not None or task is not None
+        if is_other or (may_be_other and not _remembers_alike(batch, nearby)):
             # One policy's memory means nothing to another.
             resume = {path: v for path, v in resume.items() if not path.startswith(_MEMORY)}
         if not replayed and (lacking := _lacking(batch, row, resume)):
