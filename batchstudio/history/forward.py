@@ -66,8 +66,10 @@ class MujocoPass:
     def quantities(
         self, models: Models, envs: np.ndarray, steps: np.ndarray, rows: np.ndarray
     ) -> Quantities:
-        model = copy.copy(models.nominal)
-        state.raise_solver_limits(model)
+        model = models.nominal
+        if models.fields or state.stops_solver_early(model):
+            model = copy.copy(model)
+            state.raise_solver_limits(model)
         data, applied = mujoco.MjData(model), None
         found = {name: np.zeros((len(rows), *getattr(data, name).shape)) for name in FIELDS}
         contacts, order = [], np.lexsort((steps, envs))

@@ -119,7 +119,7 @@ def load(
         mujoco.mj_comPos(model, data)
         return
     mujoco.mj_forward(model, data)
-    if data.nefc and any(getattr(model.opt, name) < n for name, n in SOLVER_LIMITS.items()):
+    if data.nefc and stops_solver_early(model):
         warmstart = data.qacc_warmstart.copy()
         _finish_solve(model, data)
         data.qacc_warmstart = warmstart
@@ -145,6 +145,11 @@ def _finish_solve(model: mujoco.MjModel, data: mujoco.MjData) -> None:
     model = copy.copy(model)
     raise_solver_limits(model)
     mujoco.mj_forward(model, data)
+
+
+def stops_solver_early(model: mujoco.MjModel) -> bool:
+    """Returns whether a model's solver has less than `SOLVER_LIMITS`."""
+    return any(getattr(model.opt, name) < least for name, least in SOLVER_LIMITS.items())
 
 
 def raise_solver_limits(model: mujoco.MjModel) -> None:
