@@ -1,10 +1,14 @@
 """The errors that a user can fix, and helpers that write messages which are safe to show."""
 
+import contextlib
 import difflib
 import logging
 import os
+import pathlib
 import re
-from collections.abc import Iterable
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 REPLACING = ", or replace it with --force (in Python, force=True)"
@@ -75,3 +79,20 @@ def describe(error: BaseException) -> str:
 
 def install_command(extra: str) -> str:
     return f"pip install 'batchstudio[{extra}]'"
+
+
+@contextlib.contextmanager
+def user_errors(who: str, hint: str = "") -> Iterator[None]:
+    """Turns an exception in the user's code into an `Error` that names their file and line."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        libraries = (sysconfig.get_path("purelib"), str(pathlib.Path(__file__).parent) + "/")
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [f for f in frames[1:] if not f.filename.startswith(libraries)]
+        place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+        cause = describe(error).splitlines()[0]
+        ending = f".{hint}" if hint else ""
+        raise Error(f"{who} failed{place}: {cause}{ending}") from error

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from mujoco import mjx
 
 from batchstudio import errors
+from batchstudio.errors import user_errors
 from batchstudio.history.ring import jax_channels
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import signals
@@ -19,7 +20,6 @@ from batchstudio.history.schema.row import EpisodeTotals, complete
 from batchstudio.steppers.env import Memory, State, StateLike
 from batchstudio.steppers.overrides import FORCES, InputOverrides, Noise
 from batchstudio.steppers.task import Task
-from batchstudio.user_code import user_errors
 
 _Node = TypeVar("_Node")
 

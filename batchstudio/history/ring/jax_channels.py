@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from batchstudio import errors
+from batchstudio.errors import user_errors
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import signals
-from batchstudio.user_code import user_errors
 
 _State = TypeVar("_State")
 

@@ -15,8 +15,8 @@ import numpy.typing as npt
 import psutil
 
 from batchstudio import errors
+from batchstudio.errors import user_errors
 from batchstudio.history.schema.arrays import Array, ArrayT, cast, reshaped, to_numpy
-from batchstudio.user_code import user_errors
 
 _T = TypeVar("_T")
 

@@ -13,10 +13,10 @@ import numpy as np
 from mujoco import mjx
 
 from batchstudio import errors, patching
+from batchstudio.errors import user_errors
 from batchstudio.history.model import playground_internals
 from batchstudio.history.schema import labels
 from batchstudio.steppers.env import Env
-from batchstudio.user_code import user_errors
 
 # A task may round these numbers, or randomise them a little as training does.
 _RELATIVE_TOLERANCE = 0.1

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from batchstudio import errors
+from batchstudio.errors import user_errors
 from batchstudio.rl import choices, policy_files, references
 from batchstudio.rl.policies import checkpoints, onnx_policy
 from batchstudio.rl.tasks.model_task import ModelTask
 from batchstudio.rl.tasks.replay_task import ReplayTask
 from batchstudio.steppers.env import Actor, Env, Memory, Policy, Recurrent, why_actions_are_lost
 from batchstudio.steppers.recipe import PolicySpec
-from batchstudio.user_code import user_errors
 
 
 class _FunctionActor(Actor):
