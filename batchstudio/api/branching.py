@@ -13,9 +13,10 @@ import jax
 import mujoco
 import numpy as np
 
-from batchstudio import checks, errors, preallocation, progress
+from batchstudio import errors, preallocation, progress
 from batchstudio.api import branch_task
 from batchstudio.api.simulation import BatchSimulation, Simulation
+from batchstudio.base import validation
 from batchstudio.history import episodes, indices
 from batchstudio.history.history import History, history_of
 from batchstudio.history.memory_store import MemoryStore, begins_episode
@@ -87,10 +88,10 @@ def branch(
     store = history_of(source).store
     if live_task(store.origin) is None:
         preallocation.turn_off()
-    env_sharding = EnvSharding(checks.whole_number("num_envs", num_envs, 1), alone=True)
-    noise = checks.not_negative("noise", noise)
-    seed = checks.whole_number("seed", seed, 0, 2**32 - 1)
-    checks.not_negative("history", history)
+    env_sharding = EnvSharding(validation.whole_number("num_envs", num_envs, 1), alone=True)
+    noise = validation.not_negative("noise", noise)
+    seed = validation.whole_number("seed", seed, 0, 2**32 - 1)
+    validation.not_negative("history", history)
     with store.one_moment():
         past = MemoryStore.starting_at(store, env, step, _MAX_STEPS)
         before = _episode_until(store, past)
@@ -254,7 +255,7 @@ def _checked_fields(model: mujoco.MjModel, fields: Mapping[str, Any]) -> dict[st
     known = [
         name for name in dir(model) if getattr(getattr(model, name), "dtype", None) == np.float64
     ]
-    for name in checks.names_among("field of the model:", list(fields), known):
+    for name in validation.names_among("field of the model:", list(fields), known):
         shape = getattr(model, name).shape
         if np.shape(fields[name]) != shape:
             raise errors.Error(f"{name} must have the shape {shape}, not {np.shape(fields[name])}.")

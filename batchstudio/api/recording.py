@@ -6,8 +6,9 @@ import pathlib
 import jax
 import numpy as np
 
-from batchstudio import checks, errors
+from batchstudio import errors
 from batchstudio.api import simulation, sources
+from batchstudio.base import validation
 from batchstudio.history.recording import draft, files
 from batchstudio.history.ring import sizing
 from batchstudio.steppers import recorder
@@ -19,7 +20,7 @@ def record(
 ) -> None:
     """Records `count` steps of a new batch."""
     env_sharding = simulation.sharding_of(recipe)
-    checks.envs_to_record(envs, env_sharding.total)
+    validation.envs_to_record(envs, env_sharding.total)
     if jax.process_count() > 1:
         if path.suffix.lower() == files.ZIP_SUFFIX:
             raise errors.Error(

@@ -12,7 +12,8 @@ import jax
 import mujoco
 import numpy as np
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.history import indices
 from batchstudio.history.history import History, Hit, breakpoint_hit
 from batchstudio.history.ring.jax_devices import idle_card
@@ -128,7 +129,7 @@ class Simulation:
 
     def step(self, count: int = 1) -> None:
         """Queues `count` steps of every env, and returns at once, unless 32 calls are waiting."""
-        self.batch.step(checks.whole_number("The count of steps", count, 0))
+        self.batch.step(validation.whole_number("The count of steps", count, 0))
 
     def run_until(self, condition: breakpoints.Breakpoint, steps: int) -> Hit | None:
         """Steps until an env meets a condition, and leaves that row as the newest.
@@ -141,7 +142,7 @@ class Simulation:
             steps: The most steps to take. If no env meets the condition in them, it returns None.
         """
         store = self.batch.store
-        steps = checks.whole_number("The count of steps", steps, 0)
+        steps = validation.whole_number("The count of steps", steps, 0)
         # The last runner knows which envs met the condition. It is reused if nothing has changed.
         moment = condition, store.revision, store.steps
         if self._stopped is not None and self._stopped[0] == moment:

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 
 import mujoco
 
-from batchstudio import checks, errors
+from batchstudio import errors
 from batchstudio.analysis.lazy_pass import LazyPass
+from batchstudio.base import validation
 from batchstudio.history.history import History
 from batchstudio.history.origin import Origin
 from batchstudio.history.schema import state
@@ -25,7 +26,7 @@ _TUNNEL_HINT = (
 
 def attach(sockets: Sockets, model: mujoco.MjModel | None, timeout: float) -> History:
     """Returns a trainer's history. `model` replaces the trainer's own."""
-    timeout = checks.not_negative("The timeout", timeout)
+    timeout = validation.not_negative("The timeout", timeout)
     clients = [_connect(name, path, timeout) for name, path in sockets.items()]
     clients.sort(key=lambda client: client.about["first_env"])
     model = model or remote.model(clients[0])

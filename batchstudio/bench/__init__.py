@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from batchstudio import checks
+from batchstudio.base import validation
 from batchstudio.bench.figure import Figure
 from batchstudio.cores import usable_cores
 
@@ -40,7 +40,7 @@ def run(
     options: dict[str, Any], only: Sequence[str] | None, mjlab_python: str | None = None
 ) -> tuple[dict[str, Any], list[Figure]]:
     """Returns a description of the run, and its figures. `options` are a `Simulation`'s."""
-    wanted = checks.names_among("section", only or _SECTIONS, _SECTIONS)
+    wanted = validation.names_among("section", only or _SECTIONS, _SECTIONS)
     # These are loaded only now, so that a mistyped section is refused at once.
     import jax
 

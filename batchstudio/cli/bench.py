@@ -6,7 +6,8 @@ import pathlib
 import shutil
 from typing import TYPE_CHECKING
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.cli import arguments, early_checks
 
 if TYPE_CHECKING:
@@ -52,14 +53,14 @@ def run(parsed: argparse.Namespace) -> None:
 
 def _sweep(parsed: argparse.Namespace) -> None:
     path = pathlib.Path(parsed.out).expanduser()
-    minutes = checks.not_negative("--minutes", parsed.minutes)
-    checks.require_extra("plot", "The sweep", "matplotlib")
-    checks.names_among("kind of file", [path.suffix.lower()], (".png", ".svg", ".pdf"))
+    minutes = validation.not_negative("--minutes", parsed.minutes)
+    validation.require_extra("plot", "The sweep", "matplotlib")
+    validation.names_among("kind of file", [path.suffix.lower()], (".png", ".svg", ".pdf"))
     if not path.parent.is_dir():
         raise errors.Error(f"The folder {path.parent} does not exist. Check the path.")
     if path.is_dir() or (path.exists() and not parsed.force):
         raise errors.exists(path)
-    checks.check_writable(path)
+    validation.check_writable(path)
     options = arguments.simulation(parsed)
     from batchstudio.bench import sweep
 

@@ -5,7 +5,8 @@ import os
 import pathlib
 import re
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.viewer.options import WindowOptions
 
 BACKENDS = ("mjx", "warp", "mujoco")
@@ -14,10 +15,10 @@ BACKENDS = ("mjx", "warp", "mujoco")
 def simulation(parsed: argparse.Namespace) -> None:
     """Checks the options from `arguments.add_simulation`."""
     given = vars(parsed)
-    checks.batch_numbers(given)
-    checks.names_among("backend", [given.get("backend", BACKENDS[0])], BACKENDS)
+    validation.batch_numbers(given)
+    validation.names_among("backend", [given.get("backend", BACKENDS[0])], BACKENDS)
     if given.get("backend") == "warp":
-        checks.require_extra("warp", "The warp backend", "warp")
+        validation.require_extra("warp", "The warp backend", "warp")
     _hosts(parsed.distributed, parsed.num_hosts, parsed.host_index)
     # A plugin's file runs before the task is loaded, and may register it or extend `sys.path`.
     if "plugins" not in given:
@@ -32,12 +33,12 @@ def window(options: WindowOptions) -> None:
     if not options.plugins:
         # A plugin's file may register overlays.
         Choice.parse(options.overlays)
-        checks.names_among(
+        validation.names_among(
             "value of --hot-reload:", options.hot_reload, ["all", "plugins", "model"]
         )
     elif not os.path.isfile(listed := str(options.plugins)):
         for name in filter(None, map(str.strip, listed.split(","))):
-            checks.check_file("The plugin file", pathlib.Path(name).expanduser())
+            validation.check_file("The plugin file", pathlib.Path(name).expanduser())
 
 
 def _hosts(address: str | None, count: int | None, index: int | None) -> None:
@@ -46,8 +47,8 @@ def _hosts(address: str | None, count: int | None, index: int | None) -> None:
     if address is None or (address and not re.fullmatch(r".+:\d{1,5}", address)):
         raise errors.Error("Give the address at which the hosts meet: --distributed HOST:PORT.")
     if count is not None:
-        checks.whole_number("--num-hosts", count, 1)
-        checks.whole_number("--host-index", index, 0, count - 1)
+        validation.whole_number("--num-hosts", count, 1)
+        validation.whole_number("--host-index", index, 0, count - 1)
 
 
 def _task_and_policy(parsed: argparse.Namespace) -> None:

@@ -6,7 +6,8 @@ import os
 import pathlib
 import sys
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.cli import arguments
 
 SUMMARY = "Log a run's curves, videos and findings to TensorBoard or W&B, as it trains."
@@ -26,7 +27,7 @@ def run(parsed: argparse.Namespace) -> None:
         raise errors.Error("Say where to publish: --tensorboard DIR, --wandb, or both.")
     for extra in ("tensorboard", "wandb"):
         if getattr(parsed, extra) is not None:
-            checks.require_extra(extra, f"--{extra}", extra)
+            validation.require_extra(extra, f"--{extra}", extra)
     # Leave the GPU's memory to the trainer.
     os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
     from batchstudio.api.runs import Run

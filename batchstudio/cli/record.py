@@ -5,7 +5,8 @@ import pathlib
 import shlex
 import sys
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.cli import arguments, early_checks
 
 SUMMARY = "Step a batch with no window, and write it to a recording."
@@ -31,9 +32,9 @@ def run(parsed: argparse.Namespace) -> None:
 
 def _check(parsed: argparse.Namespace, path: pathlib.Path) -> None:
     """Refuses what needs no JAX to be refused."""
-    checks.whole_number("--steps", parsed.steps, 0)
+    validation.whole_number("--steps", parsed.steps, 0)
     early_checks.simulation(parsed)
-    checks.envs_to_record(parsed.envs, getattr(parsed, "num_envs", None))
+    validation.envs_to_record(parsed.envs, getattr(parsed, "num_envs", None))
     from batchstudio.history.recording import draft
 
     draft.check_name(path)

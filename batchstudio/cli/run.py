@@ -6,7 +6,8 @@ import pathlib
 import sys
 import tempfile
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.cli import arguments, child
 from batchstudio.probe.trainers.launch import WATCHED, Launch
 
@@ -59,7 +60,7 @@ def _probe_options(parsed: argparse.Namespace) -> dict[str, str | float]:
     if parsed.no_obs:
         options["obs"] = False
     if parsed.history is not None:
-        options["history"] = checks.not_negative("--history", parsed.history)
+        options["history"] = validation.not_negative("--history", parsed.history)
     if parsed.incidents is not None:
         folder = pathlib.Path(parsed.incidents).expanduser().absolute()
         if folder.exists() and not folder.is_dir():

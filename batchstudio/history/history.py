@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from batchstudio import checks, errors
+from batchstudio import errors
 from batchstudio.analysis import causes
 from batchstudio.analysis.explain.examination import Examination
 from batchstudio.analysis.explain.finding import Finding
+from batchstudio.base import validation
 from batchstudio.history import indices, region, search, summary
 from batchstudio.history.derived import catalogue
 from batchstudio.history.episodes import Episode, ended
@@ -135,9 +136,9 @@ class History:
             component: An index, or a name such as a joint's.
         """
         measure = search.measure_of(self.store, channel, component)
-        k = checks.whole_number("k", k, 0)
-        checks.names_among("reduction", [reduce], measures.REDUCTIONS)
-        checks.names_among("order", [] if order is None else [order], ("highest", "lowest"))
+        k = validation.whole_number("k", k, 0)
+        validation.names_among("reduction", [reduce], measures.REDUCTIONS)
+        validation.names_among("order", [] if order is None else [order], ("highest", "lowest"))
         highest = reduce == "max" if order is None else order == "highest"
         return self._hits(search.rank(self.store, measure, steps, reduce, k, highest))
 
@@ -156,7 +157,7 @@ class History:
         measure = search.measure_of(self.store, channel, component)
         percents = np.ravel(q).tolist()
         if not percents or any(
-            checks.not_negative("A percentile", each) > 100 for each in percents
+            validation.not_negative("A percentile", each) > 100 for each in percents
         ):
             raise errors.Error(f"Give percentiles from 0 to 100, not {q!r}.")
         return search.percentiles(self.store, measure, steps, percents)

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.history.store import Store
 
 Indices = int | Iterable[int] | None
@@ -34,7 +35,7 @@ def checked_steps(store: Store, steps: Indices, step_bytes: int = 0) -> np.ndarr
     store.refresh()
     present = store.steps
     wanted = _within("step", present if steps is None else steps, present)
-    checks.check_room("Those rows", len(wanted) * (step_bytes + 8), "Ask for fewer at a time.")
+    validation.check_room("Those rows", len(wanted) * (step_bytes + 8), "Ask for fewer at a time.")
     if isinstance(wanted, range):
         return np.arange(wanted.start, wanted.stop, wanted.step)
     return wanted

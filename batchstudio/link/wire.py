@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from batchstudio import byte_sizes, checks, errors
+from batchstudio import byte_sizes, errors
+from batchstudio.base import validation
 
 VERSION = 1
 MAX_QUESTION_BYTES, MAX_ANSWER_BYTES = 4 << 20, 1 << 30
@@ -98,4 +99,4 @@ def _read_exactly(link: socket.socket, count: int, deadline: float) -> bytearray
 
 def seconds_to_wait(question: Message) -> float:
     """Returns how long a question may wait for the trainer."""
-    return min(checks.not_negative("seconds", question["seconds"]), MAX_WAIT_SECONDS)
+    return min(validation.not_negative("seconds", question["seconds"]), MAX_WAIT_SECONDS)

@@ -8,7 +8,8 @@ import mujoco
 import numpy as np
 from numpy.typing import ArrayLike
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.overlays.settings import Settings
 
 ARROW, TUBE, WIRE, SPHERE, GEOM = range(5)
@@ -118,7 +119,7 @@ class Canvas:
 
     def model_field(self, field: str) -> np.ndarray:
         """Returns a writable copy of a model field, which is drawn in place of the original."""
-        checks.names_among("field that an overlay can change:", [field], _CHANGEABLE_FIELDS)
+        validation.names_among("field that an overlay can change:", [field], _CHANGEABLE_FIELDS)
         if field not in self.changed_fields:
             self.changed_fields[field] = getattr(self._model, field).copy()
         return self.changed_fields[field]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import mujoco
 import numpy as np
 
-from batchstudio import checks
+from batchstudio.base import validation
 from batchstudio.history.frame import Frame
 from batchstudio.history.history import History
 from batchstudio.history.schema import state
@@ -23,7 +23,7 @@ def draw(frame: Frame, canvas: Canvas) -> None:
     if not name:
         canvas.note("Choose the channel of points under Overlays.")
         return
-    checks.names_among("channel with a position:", [name], position_channels(frame.history))
+    validation.names_among("channel with a position:", [name], position_channels(frame.history))
     draw_at(frame, canvas, frame.channels[name], MARKER)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import mujoco
 import numpy as np
 
-from batchstudio import checks
+from batchstudio.base import validation
 from batchstudio.history.frame import Frame
 from batchstudio.history.history import History
 from batchstudio.history.schema import channels, labels, state
@@ -33,7 +33,7 @@ def trail(frame: Frame, canvas: Canvas) -> None:
         wanted = [settings.trail_bodies]
     else:
         wanted = [name.strip() for name in settings.trail_bodies.split("+") if name.strip()]
-    bodies = [names.index(name) for name in checks.names_among("body", wanted, names)]
+    bodies = [names.index(name) for name in validation.names_among("body", wanted, names)]
     bodies = bodies or [subject.torso(model)]
 
     count = round(settings.trail_seconds / frame.history.dt)
@@ -58,7 +58,7 @@ def ghost(frame: Frame, canvas: Canvas) -> None:
     """
     settings = canvas.settings
     if name := settings.ghost_channel:
-        checks.names_among("channel with a pose:", [name], pose_channels(frame.history))
+        validation.names_among("channel with a pose:", [name], pose_channels(frame.history))
         pose = dict(frame.channels) | {"qpos": frame.channels[name]}
     elif frame.origin.has_ghost:
         pose = {part: frame.channels[channels.GHOST + part] for part in state.POSE}

@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Iterable
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.history.frame import Frame
 from batchstudio.history.schema import state
 from batchstudio.overlays import (
@@ -90,7 +91,9 @@ class Choice:
             if equals:
                 settings.setdefault(name, value)
             elif name:
-                choice = choice.switched(*checks.names_among("overlay", [name], names()), on=True)
+                choice = choice.switched(
+                    *validation.names_among("overlay", [name], names()), on=True
+                )
         return choice.set(**settings)
 
     def switched(self, name: str, *, on: bool) -> "Choice":

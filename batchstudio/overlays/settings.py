@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 
 SettingValue = bool | float | str | Sequence[str]
 
@@ -42,7 +43,7 @@ class Settings:
 
     def changed(self, values: Mapping[str, SettingValue]) -> "Settings":
         """Returns these settings with some replaced. A value may be given as text."""
-        checks.names_among("overlay setting", list(values), FIELDS)
+        validation.names_among("overlay setting", list(values), FIELDS)
         return dataclasses.replace(self, **{k: _typed(FIELDS[k], v) for k, v in values.items()})
 
 

@@ -6,7 +6,8 @@ import socket
 import mujoco
 import numpy as np
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.history import search
 from batchstudio.history.model import field_changes, model_arrays, model_files, model_storage
 from batchstudio.history.model.models import Models
@@ -133,17 +134,19 @@ def _read(session: Session, viewer: socket.socket, question: wire.Message) -> np
     if measure not in (measures.FAILED, measures.ENDED_EARLY):
         checked = measures.checked(store.layout, measure.channel, measure.component)
         room = math.prod(store.layout.fields[measure.channel].shape) - (checked.component or 0)
-        size = checks.whole_number("A measure's size", measure.size, 1, room)
+        size = validation.whole_number("A measure's size", measure.size, 1, room)
         measure = checked._replace(absolute=bool(measure.absolute), size=size)
     if question["op"] == "bands":
         # On the socket, the percentiles are called "shares", as in the first release.
-        percents = [min(checks.not_negative("A percentile", q), 100) for q in question["shares"]]
+        percents = [
+            min(validation.not_negative("A percentile", q), 100) for q in question["shares"]
+        ]
         if len(percents) > _MAX_PERCENTILES or len(steps) > 2 * session.plan.capacity:
             raise errors.Error(
                 f"Ask for {_MAX_PERCENTILES} percentiles at most, of each step once."
             )
         return store.bands(measure, steps, percents).result()
-    count = checks.whole_number("k", question["count"], 1)
+    count = validation.whole_number("k", question["count"], 1)
     reduce, highest = question["reduce"], bool(question["highest"])
     return store.rank(measure, np.unique(steps), reduce, count, highest).result()
 

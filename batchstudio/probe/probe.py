@@ -11,7 +11,8 @@ import mujoco
 import numpy as np
 from numpy.typing import ArrayLike
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.history.history import History
 from batchstudio.history.model import model_files, model_log
 from batchstudio.history.model.models import Fields
@@ -76,7 +77,7 @@ class Probe:
         log_limit: int = LOG_LIMIT,
     ) -> None:
         nominal = model_files.resolve(mj_model)
-        dt = checks.not_negative("dt", nominal.opt.timestep if dt is None else dt)
+        dt = validation.not_negative("dt", nominal.opt.timestep if dt is None else dt)
         if not dt:
             raise errors.Error("dt is 0. It must be the seconds that one step takes.")
         settings = Settings(

@@ -4,7 +4,8 @@ import dataclasses
 import os
 import pathlib
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.history.query import conditions
 from batchstudio.history.runs import folder
 from batchstudio.probe.conditions import When
@@ -29,7 +30,7 @@ class Settings:
     log_limit: int = LOG_LIMIT
 
     def __post_init__(self) -> None:
-        checks.not_negative("history", self.history)
+        validation.not_negative("history", self.history)
         if self.when is not None and not self.saves_incidents:
             raise errors.Error(
                 "when= says what is an incident. Give incidents= or log= a folder too."
@@ -37,11 +38,11 @@ class Settings:
         if isinstance(self.when, str):
             conditions.parse(self.when, None, None)
         if self.answer_every is not None:
-            checks.whole_number("answer_every", self.answer_every, 1)
+            validation.whole_number("answer_every", self.answer_every, 1)
         if self.saves_incidents:
-            checks.whole_number("max_incidents", self.max_incidents, 0)
-        checks.whole_number("log_every", self.log_every, 1)
-        checks.whole_number("log_limit, in bytes,", self.log_limit, _MIN_LOG_LIMIT, 2**63)
+            validation.whole_number("max_incidents", self.max_incidents, 0)
+        validation.whole_number("log_every", self.log_every, 1)
+        validation.whole_number("log_limit, in bytes,", self.log_limit, _MIN_LOG_LIMIT, 2**63)
         if self.log is not None:
             folder.check_target(self.log)
 

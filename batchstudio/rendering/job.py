@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from batchstudio import checks, errors, progress
+from batchstudio import errors, progress
+from batchstudio.base import validation
 from batchstudio.history import indices
 from batchstudio.history.frame import Frame
 from batchstudio.history.history import History
@@ -52,11 +53,11 @@ class RenderJob:
         self._mode = mode
         self._choice = Choice.parse(overlays)
         self.model = history.store.origin.models.nominal
-        checks.names_among("mode", [mode], capture.MODES)
+        validation.names_among("mode", [mode], capture.MODES)
         if self._choice.names and mode != "rgb":
             raise errors.Error(f"Overlays work only in the mode rgb, not in {mode}.")
         self._camera = capture.FOLLOW if camera is None else str(camera)
-        checks.names_among("camera", [self._camera], capture.camera_names(self.model))
+        validation.names_among("camera", [self._camera], capture.camera_names(self.model))
         ids = history.store.env_ids
         self._envs = (
             ids[:1] if envs is None else ids[indices.positions(history.store, envs)]
@@ -71,7 +72,9 @@ class RenderJob:
         self._columns = math.ceil(math.sqrt(len(self._envs)))
         counts = self._columns, math.ceil(len(self._envs) / self._columns)
         self._size = [
-            checks.whole_number(f"The {side}", length, _MIN_TILE_PIXELS * count, _MAX_SIDE_PIXELS)
+            validation.whole_number(
+                f"The {side}", length, _MIN_TILE_PIXELS * count, _MAX_SIDE_PIXELS
+            )
             for side, length, count in zip(("width", "height"), size, counts, strict=True)
         ]
         self._tile = [length // count for length, count in zip(self._size, counts, strict=True)]
@@ -83,7 +86,7 @@ class RenderJob:
 
     def as_array(self) -> np.ndarray:
         size = _ARRAY_BYTES_PER_PIXEL * len(self._steps) * math.prod(self._size)
-        checks.check_room("The pictures", size, "Give a file to write them to.")
+        validation.check_room("The pictures", size, "Give a file to write them to.")
         with contextlib.closing(self._pictures()) as pictures:
             first = next(pictures)
             frames = np.empty((len(self._steps), *first.shape), first.dtype).view(Frames)
@@ -96,7 +99,7 @@ class RenderJob:
     def save(self, path: pathlib.Path, *, force: bool) -> None:
         """Writes the kind of file that the suffix names. It appears only once it is complete."""
         legend = path.with_suffix(".json") if self._mode in ("instance", "semantic") else None
-        checks.names_among("kind of file", [path.suffix.lower()], _SUFFIXES)
+        validation.names_among("kind of file", [path.suffix.lower()], _SUFFIXES)
         for each in filter(None, (path, legend)):
             if each.is_dir() or (os.path.lexists(each) and not force):
                 raise errors.exists(each)
@@ -121,7 +124,7 @@ class RenderJob:
         if suffix == ".gif":
             self._steps = self._steps[:: video.gif_stride(self._frame_seconds)]
             size = _GIF_BYTES_PER_PIXEL * len(self._steps) * math.prod(self._size)
-            checks.check_room("The GIF", size, "Write an MP4, or fewer steps.")
+            validation.check_room("The GIF", size, "Write an MP4, or fewer steps.")
         with contextlib.closing(self._pictures()) as exact:
             shown = (capture.coloured(self.model, each, self._mode) for each in exact)
             video.write(
@@ -138,7 +141,7 @@ class RenderJob:
                 f"A page can have {_MAX_PAGE_FRAMES:,} envs times steps, and this would have "
                 f"{count:,}. Give fewer envs or steps, or a stride."
             )
-        checks.require_extra("html", "A page", "viser", "mjviser")
+        validation.require_extra("html", "A page", "viser", "mjviser")
         from batchstudio.rendering import page
 
         models = self._history.store.origin.models

@@ -8,7 +8,8 @@ import pathlib
 
 import mujoco
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.history.model import model_files, playground_internals
 from batchstudio.history.schema import labels
 from batchstudio.rl import policy_files, references
@@ -85,12 +86,12 @@ def check_policy(policy: object, stochastic: bool, obs_key: str | None) -> None:
     if obs_key is not None and not is_onnx:
         raise errors.Error("--policy-obs is for an ONNX file. Give one as --policy.")
     if path is not None and is_onnx:
-        checks.require_extra("onnx", "An ONNX policy", "onnx")
+        validation.require_extra("onnx", "An ONNX policy", "onnx")
         if not path.is_dir():
-            checks.check_file("The policy", path)
+            validation.check_file("The policy", path)
     elif path is not None:
         policy_files.checkpoint_at(path)
-        checks.require_extra("playground", "A Brax checkpoint", "brax", "orbax")
+        validation.require_extra("playground", "A Brax checkpoint", "brax", "orbax")
     elif isinstance(policy, str) and policy not in _BUILT_IN_POLICIES:
         if not references.is_reference(policy):
             raise unknown_policy(policy)

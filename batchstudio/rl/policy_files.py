@@ -6,7 +6,8 @@ import re
 import zipfile
 from typing import NamedTuple
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.history.schema.json_text import Json
 
 ONNX_SUFFIX = ".onnx"
@@ -44,7 +45,7 @@ def check_not_pytorch(path: pathlib.Path) -> None:
             return
         path = max(saved, key=_numbers)
     elif path.suffix.lower() in _PYTORCH_SUFFIXES:
-        checks.check_file("The policy", path)
+        validation.check_file("The policy", path)
     if found := _pytorch_kind(path):
         kind, fix = found
         # mjlab exports beside its checkpoints, and Isaac Lab into the folder `exported`.

@@ -7,7 +7,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 
 
 def is_reference(text: str) -> bool:
@@ -24,7 +25,7 @@ def check(reference: str) -> None:
     """Raises `Error` if a reference's file or package is missing. It runs none of their code."""
     source = _source(reference)
     if source.endswith(".py"):
-        checks.check_file("The file", pathlib.Path(source).expanduser())
+        validation.check_file("The file", pathlib.Path(source).expanduser())
         return
     _search_working_folder()
     package = source.partition(".")[0]

@@ -8,7 +8,8 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.history.schema import labels, state
 from batchstudio.steppers.batch import Batch
 
@@ -36,7 +37,7 @@ class Launcher:
         who = f"The launcher of {self.body!r}"
         if (self.impulse is None) == (self.target is None):
             raise errors.Error(f"{who} needs either an impulse or a target.")
-        if not checks.not_negative(f"{who}: seconds", self.seconds):
+        if not validation.not_negative(f"{who}: seconds", self.seconds):
             raise errors.Error(f"{who} needs more than 0 seconds.")
         if not isinstance(self.target, str):
             name = "impulse" if self.target is None else "target"
@@ -62,7 +63,7 @@ def of_model(model: mujoco.MjModel) -> tuple[Launcher, ...]:
     for name, value in entries.items():
         if name.startswith(_PREFIX):
             body, _, kind = name.removeprefix(_PREFIX).rpartition("/")
-            checks.names_among(f"ending of {name}:", [kind], ["impulse", "target"])
+            validation.names_among(f"ending of {name}:", [kind], ["impulse", "target"])
             timed = kind == "target" and isinstance(value, list) and len(value) == 4
             given: dict[str, Any] = (
                 {kind: value[:3], "seconds": value[3]} if timed else {kind: value}
@@ -79,7 +80,7 @@ def checked(model: mujoco.MjModel, launchers: Iterable[Launcher]) -> tuple[Launc
         if not isinstance(launcher, Launcher):
             raise errors.Error(f"A launcher must be a bs.Launcher, not {launcher!r}.")
         named = [each for each in (launcher.body, launcher.target) if isinstance(each, str)]
-        checks.names_among("body for a launcher:", [launcher.body, *named], filter(None, names))
+        validation.names_among("body for a launcher:", [launcher.body, *named], filter(None, names))
         if model.body_treeid[names.index(launcher.body)] < 0:
             raise errors.Error(
                 f"The body {launcher.body!r} has no joint, so it cannot be launched."

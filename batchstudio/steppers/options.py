@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.history.model import model_files, playground_internals
 from batchstudio.steppers import randomised
 from batchstudio.steppers.task import Task
@@ -40,7 +41,7 @@ def with_values(opt: mujoco.MjOption, values: Mapping[str, Any]) -> mujoco.MjOpt
     """Returns a copy of `opt` with some values changed. A value may be text, or an enum's name."""
     opt = copy.copy(opt)
     for given, value in values.items():
-        (name,) = checks.names_among("option", [given.removeprefix("opt.")], _NAMES)
+        (name,) = validation.names_among("option", [given.removeprefix("opt.")], _NAMES)
         old = np.asarray(getattr(opt, name))
         members = _ENUMS[name].__members__.items() if name in _ENUMS else ()
         words = {key.partition("_")[2].lower(): int(member) for key, member in members}

@@ -7,7 +7,7 @@ from typing import Any
 
 import mujoco
 
-from batchstudio import checks
+from batchstudio.base import validation
 from batchstudio.steppers.engines.engine import Buffers
 from batchstudio.steppers.env import ChannelFunction, Env, Policy, Recurrent
 from batchstudio.steppers.randomised import Randomize
@@ -53,10 +53,10 @@ class Recipe:
     policy_obs: str | None = None
 
     def __post_init__(self) -> None:
-        checks.whole_number("--devices", self.devices, 1)
-        checks.not_negative("--history", self.history)
-        checks.whole_number("--seed", self.seed, 0, 2**32 - 1)
-        checks.not_negative("--reset-noise", self.reset_noise)
+        validation.whole_number("--devices", self.devices, 1)
+        validation.not_negative("--history", self.history)
+        validation.whole_number("--seed", self.seed, 0, 2**32 - 1)
+        validation.not_negative("--reset-noise", self.reset_noise)
         for option, count in (
             ("--num-envs", self.num_envs),
             ("--episode-length", self.episode_length),
@@ -64,7 +64,7 @@ class Recipe:
             ("--njmax", self.njmax),
         ):
             if count is not None:
-                checks.whole_number(option, count, 1)
+                validation.whole_number(option, count, 1)
 
     @property
     def buffers(self) -> Buffers:

@@ -12,7 +12,8 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import numpy as np
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.cores import usable_cores
 from batchstudio.history.ring.jax_devices import count_cards
 from batchstudio.steppers.engines import mjx
@@ -53,8 +54,8 @@ def join(address: str | None, count: int | None, index: int | None, devices: int
     if address is None or (address and not re.fullmatch(r".+:\d{1,5}", address)):
         raise errors.Error("Give the address at which the hosts meet: --distributed HOST:PORT.")
     if count is not None:
-        num_hosts = checks.whole_number("--num-hosts", count, 1)
-        checks.whole_number("--host-index", index, 0, num_hosts - 1)
+        num_hosts = validation.whole_number("--num-hosts", count, 1)
+        validation.whole_number("--host-index", index, 0, num_hosts - 1)
     split_cpu(devices)
     try:
         # By default, the first process would listen on every network interface.

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 
 if TYPE_CHECKING:
     from batchstudio.steppers.breakpoints import Breakpoint
@@ -39,9 +40,9 @@ class WindowOptions:
 
     def check(self) -> None:
         """Refuses what is wrong whatever the display and the plugins are."""
-        checks.names_among("viewer", [self.viewer], VIEWERS)
+        validation.names_among("viewer", [self.viewer], VIEWERS)
         if self.port is not None:
-            checks.whole_number("--port", self.port, 1, 65535)
+            validation.whole_number("--port", self.port, 1, 65535)
         if self.viewer in ("studio", "lite") and self.is_for_web:
             raise errors.Error("--port and --public are for the web viewer. Use --viewer web.")
         # This loads NumPy and MuJoCo, which `--help` should not wait for.

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from batchstudio import checks, errors
+from batchstudio import errors
 from batchstudio.analysis.cross_check import c_steps, inputs, timesteps
 from batchstudio.analysis.cross_check.c_steps import SingleSteps
+from batchstudio.base import validation
 from batchstudio.history.history import History, history_of
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.schema import state
@@ -60,8 +61,10 @@ def cross_check(
         tolerance: The largest gap at which the two simulations still count as agreeing.
     """
     history = history_of(history)
-    tolerance = checks.not_negative("tolerance", tolerance)
-    past = MemoryStore.starting_at(history.store, env, step, checks.whole_number("count", count, 1))
+    tolerance = validation.not_negative("tolerance", tolerance)
+    past = MemoryStore.starting_at(
+        history.store, env, step, validation.whole_number("count", count, 1)
+    )
     single = SingleSteps(past)
     rows, steps, reset = single.rows, single.steps, _self_reset(past, single)
     if (len(rows) < 2 and not reset) or rows["health"][0] & state.DIVERGED:

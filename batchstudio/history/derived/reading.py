@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from batchstudio import checks, errors, progress
+from batchstudio import errors, progress
+from batchstudio.base import validation
 from batchstudio.history import indices
 from batchstudio.history.derived import cache, saturation
 from batchstudio.history.derived.catalogue import Derived
@@ -52,7 +53,9 @@ class Reading:
             missing = self.steps[np.fromiter(self._lacks_rows(), bool)]
             if not store.is_remote and len(missing) * row_bytes > _MAX_COPIED_BYTES:
                 return
-            checks.check_room("Those rows", len(missing) * row_bytes, "Ask for fewer at a time.")
+            validation.check_room(
+                "Those rows", len(missing) * row_bytes, "Ask for fewer at a time."
+            )
             if not len(missing):
                 return
             request = store.request(missing, positions)

@@ -12,7 +12,8 @@ import mujoco
 import numpy as np
 import numpy.typing as npt
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.history.model import mujoco_log
 from batchstudio.history.schema import labels
 
@@ -29,7 +30,7 @@ _sources: weakref.WeakKeyDictionary[mujoco.MjModel, SourceLoader] = weakref.Weak
 
 def load(path: pathlib.Path) -> mujoco.MjModel:
     """Returns the `MjModel` in an XML, URDF, MJZ or MJB file."""
-    checks.check_file("The model file", path)
+    validation.check_file("The model file", path)
     # MuJoCo gives the reason why an MJB does not load as a warning, not in the exception.
     with mujoco_log.captured_warnings() as warnings:
         try:

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import mujoco
 import numpy as np
 
-from batchstudio import byte_sizes, checks, errors
+from batchstudio import byte_sizes, errors
+from batchstudio.base import validation
 from batchstudio.history.model import field_changes, model_files, model_storage
 from batchstudio.history.origin import IncidentMark
 from batchstudio.history.recording import files
@@ -220,7 +221,7 @@ class Contents:
             raise self._damaged(f"it has no {where}")
         array = self._await_open(where, self._open_array(group, paths[name]))
         size = math.prod(array.shape) * array.dtype.numpy_dtype.itemsize
-        checks.check_room(f"{where} of {self.folder}", size, "The recording may be damaged.")
+        validation.check_room(f"{where} of {self.folder}", size, "The recording may be damaged.")
         with self._reading(where):
             values = array.read().result()
         # A run's model is named by its hash, so it outlasts the clip and cannot change.

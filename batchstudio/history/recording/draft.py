@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import mujoco
 import numpy as np
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.history.model import model_arrays, model_files, model_storage
 from batchstudio.history.recording import files
 from batchstudio.history.recording import format as form
@@ -61,7 +62,7 @@ def check_target(path: pathlib.Path, force: bool) -> None:
                 raise errors.Error(
                     f"{path} is a folder but no recording, so --force will not delete it."
                 ) from None
-    checks.check_writable(path)
+    validation.check_writable(path)
 
 
 class Draft:

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import mujoco
 import numpy as np
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.byte_sizes import size_text
 from batchstudio.history.origin import Tags
 from batchstudio.history.recording import rollouts
@@ -66,7 +67,7 @@ def read(
     path: pathlib.Path, model: mujoco.MjModel, stated: rollouts.Stated
 ) -> tuple[dict[str, np.ndarray], rollouts.Stated, Tags]:
     """Returns a file's channels, what the user or else the file states, and its other values."""
-    checks.check_file("The rollout", path)
+    validation.check_file("The rollout", path)
     with _reporting_errors(path):
         if path.suffix.lower() == ".npy":
             mapped = np.load(path, mmap_mode="r")
@@ -168,7 +169,7 @@ def _select(
         else:
             warnings.warn(f"{name!r} is left out: it {_NOT_ROWS}.", stacklevel=4)
     total = sum(entries[name].nbytes for name in per_row + others)
-    checks.check_room(f"The arrays of {path}", total, "Give a part of the rollout.")
+    validation.check_room(f"The arrays of {path}", total, "Give a part of the rollout.")
     if (row_bytes := total // math.prod(leading)) > channels.MAX_ROW_BYTES:
         raise errors.Error(
             f"One env's row in {path} would take {size_text(row_bytes)}, and the limit is "

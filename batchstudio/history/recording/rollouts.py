@@ -8,7 +8,8 @@ import mujoco
 import numpy as np
 import numpy.typing as npt
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.history.origin import Tags
 from batchstudio.history.recording import conventions
 from batchstudio.history.schema import channels, row, state
@@ -40,7 +41,7 @@ def completed(
     arrays = {name: numeric(name, value) for name, value in flat.items() if value is not None}
     if copy:
         size = sum(each.nbytes for each in arrays.values())
-        checks.check_room("The rollout", size, "Give a part of it.")
+        validation.check_room("The rollout", size, "Give a part of it.")
         arrays = {name: each.copy() for name, each in arrays.items()}
     channels.check_free(arrays, channels.RESERVED_IN_ROLLOUT)
     check_state(model, {name: each.shape for name, each in arrays.items()})
@@ -119,10 +120,10 @@ def _step_length(
     if dt == 0:
         raise errors.Error("dt is 0. It must be the seconds that one step takes.")
     if dt is not None:
-        return checks.not_negative("dt", dt), {}
+        return validation.not_negative("dt", dt), {}
     intervals = np.diff(arrays.get("time", np.zeros(0)), axis=0)
     if (intervals > 0).any():
-        return checks.not_negative("dt", float(np.median(intervals[intervals > 0]))), {}
+        return validation.not_negative("dt", float(np.median(intervals[intervals > 0]))), {}
     if estimate := conventions.step_length(model, arrays):
         return estimate, {"dt": "is estimated from qvel (to set it, give --dt)"}
     return model.opt.timestep, {"dt": "is assumed to be the timestep (to set it, give --dt)"}
@@ -133,7 +134,7 @@ def _in_mujocos_order(
 ) -> dict[str, np.ndarray]:
     """Returns the channels with their quaternions as w, x, y, z."""
     if quat_order is not None:
-        checks.names_among("order of quaternions", [quat_order], QUAT_ORDERS)
+        validation.names_among("order of quaternions", [quat_order], QUAT_ORDERS)
     elif sign := conventions.sign_of_xyzw(model, arrays, dt):
         raise errors.Error(
             f"The quaternions in qpos seem to be in x, y, z, w order, since only then {sign}. "
@@ -203,7 +204,7 @@ def settled_axes(model: mujoco.MjModel, arrays: Mapping[str, np.ndarray], axes: 
     """Returns the stated axes if they suit `qpos`, or without them, those that the arrays show."""
     axes = (axes or _inferred_axes(model, arrays)).replace(" ", "")
     shape = arrays["qpos"].shape
-    checks.names_among("order of axes", [axes], AXES)
+    validation.names_among("order of axes", [axes], AXES)
     if axes.count(",") + 2 != len(shape):
         raise errors.Error(f"The axes {axes!r} do not suit a qpos of the shape {shape}.")
     return axes

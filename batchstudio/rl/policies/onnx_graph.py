@@ -11,7 +11,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.rl.policies.onnx_operators import DEFAULTS, OPERATORS, Value
 
 _MAX_BYTES = 1 << 30
@@ -126,7 +127,7 @@ class Graph:
 
 
 def _read(path: pathlib.Path) -> onnx.ModelProto:
-    checks.check_file("The policy", path)
+    validation.check_file("The policy", path)
     if path.stat().st_size > _MAX_BYTES:
         raise errors.Error(f"{path} is larger than 1 GiB, which is too large for a policy.")
     try:

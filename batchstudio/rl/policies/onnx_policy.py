@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.rl import policy_files
 from batchstudio.rl.policies import onnx_metadata
 from batchstudio.rl.policies.stored_policy import StoredPolicy
@@ -71,10 +72,10 @@ class OnnxPolicy(StoredPolicy):
         """Returns the observation that an input of the network takes."""
         offered: Mapping[str, jax.Array] = obs if isinstance(obs, Mapping) else {"obs": obs}
         if self._obs_key is not None:
-            (key,) = checks.names_among("observation", [self._obs_key], offered)
+            (key,) = validation.names_among("observation", [self._obs_key], offered)
             offered = {key: offered[key]}
         elif len(self._graph.obs) > 1:
-            (key,) = checks.names_among(f"observation for {self.path.name}:", [name], offered)
+            (key,) = validation.names_among(f"observation for {self.path.name}:", [name], offered)
             offered = {key: offered[key]}
         sizes = {key: getattr(value, "size", 0) for key, value in offered.items()}
         fitting = [key for key, size in sizes.items() if size == math.prod(shape)]

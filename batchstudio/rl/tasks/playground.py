@@ -9,7 +9,8 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.history.model import playground_internals
 from batchstudio.rl.tasks.action_repeat import ActionRepeat
 from batchstudio.steppers.engines import mjx
@@ -73,7 +74,7 @@ def load(
             hint = f" If a download was cut short, delete {playground_internals.menagerie_path()}."
         raise errors.Error(f"Playground could not build {name}: {cause}.{hint}") from error
     vars(env)["randomize"] = _randomiser(name)
-    repeat = checks.whole_number("action_repeat", config.get("action_repeat", 1), 1)
+    repeat = validation.whole_number("action_repeat", config.get("action_repeat", 1), 1)
     return env if repeat == 1 else ActionRepeat(env, repeat)
 
 

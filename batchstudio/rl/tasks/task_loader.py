@@ -6,7 +6,8 @@ from typing import Any
 
 import mujoco
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.history.model import model_files, playground_internals
 from batchstudio.rl import choices, references
 from batchstudio.rl.tasks import playground
@@ -73,7 +74,7 @@ def make_task(recipe: Recipe, name: str, env: Env, policy: Actor) -> Task:
     if length is None:
         length = getattr(env, "episode_length", playground_internals.episode_length(env))
     if length is not None:
-        length = checks.whole_number("The task's episode_length", length, 1)
+        length = validation.whole_number("The task's episode_length", length, 1)
     inner = env.inner if isinstance(env, ActionRepeat) else env
     return Task(
         name=name,
@@ -122,7 +123,7 @@ def _check(name: str, env: Env, backend: str | None) -> None:
             f"The task {name} is not an Env: it has no {', '.join(missing)}. "
             f"An Env has {', '.join(ENV_MEMBERS)}."
         )
-    if not checks.not_negative(f"The dt of {name}", float(env.dt)):
+    if not validation.not_negative(f"The dt of {name}", float(env.dt)):
         raise errors.Error(f"The dt of {name} is 0. It must be the seconds that one step takes.")
     own = backends.of_model(env.mjx_model, backend).name
     if backend not in (None, own):

@@ -15,7 +15,8 @@ from jax.extend import core
 from mujoco import mjx
 from mujoco.mjx import warp as mjx_warp
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.history.model import mujoco_log
 from batchstudio.history.ring import jax_devices
 from batchstudio.history.schema import state, warp_overflow
@@ -39,7 +40,7 @@ class WarpEngine(engine.DeviceEngine):
     opaque = True
 
     def __init__(self) -> None:
-        checks.require_extra("warp", "The warp backend", "warp")
+        validation.require_extra("warp", "The warp backend", "warp")
         warp_patches.apply()
         self._types: Any = mjx_warp.mjwp_types
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from mujoco.studio import hot_reload, messages, plugin
 
-from batchstudio import checks, errors
+from batchstudio import errors
+from batchstudio.base import validation
 from batchstudio.overlays import registry
 from batchstudio.viewer import plugin_guard
 
@@ -51,7 +52,7 @@ def reloaded(wanted: str, plugins: list[plugin.Plugin]) -> str:
     Only the user's plugins are named, so that Studio does not reload batchstudio's own.
     """
     user_names = [type(each).__name__ for each in plugins]
-    names = checks.names_among(
+    names = validation.names_among(
         "value of --hot-reload:", wanted, ["all", "plugins", "model", *user_names]
     )
     groups = {"all": ["model", *user_names], "plugins": user_names}

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from batchstudio import checks, errors
+from batchstudio import errors
 from batchstudio.analysis.causes import Cause
+from batchstudio.base import validation
 from batchstudio.history import episodes
 from batchstudio.rl.tasks import run_offer
 from batchstudio.steppers.engines import backends
@@ -126,7 +127,7 @@ def _label(ui: Widgets, text: str) -> None:
 
 def _parse_noise(text: str) -> float:
     try:
-        return checks.not_negative("The noise", float(text.replace(",", ".").strip() or 0))
+        return validation.not_negative("The noise", float(text.replace(",", ".").strip() or 0))
     except ValueError:
         raise errors.Error(f"The noise must be a number, not {text!r}.") from None
 

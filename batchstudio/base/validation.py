@@ -1,4 +1,4 @@
-"""Checks of the user's arguments and machine. Each raises `Error` with the cause and the fix."""
+"""Validates the user's arguments and files. Each function raises `Error` with cause and fix."""
 
 import importlib.util
 import numbers
