@@ -6,7 +6,7 @@ Each public name is loaded on first use, so importing the package loads neither 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from batchstudio import installs
+from batchstudio.base import machine
 
 if TYPE_CHECKING:
     from batchstudio import overlays
@@ -90,8 +90,8 @@ _FULL_ONLY = (
 def __getattr__(name: str) -> Any:
     if name == "overlays":
         return importlib.import_module(f"{__name__}.overlays")
-    if name in _FULL_ONLY and installs.is_light():
-        return lambda *_, **__: installs.require_full(f"batchstudio.{name}")
+    if name in _FULL_ONLY and machine.has_only_probe():
+        return lambda *_, **__: machine.require_full_install(f"batchstudio.{name}")
     for module, names in _NAMES_BY_MODULE.items():
         if name in names:
             return getattr(importlib.import_module(f"{__name__}.{module}"), name)

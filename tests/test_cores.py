@@ -1,6 +1,6 @@
 import os
 
-from batchstudio.cores import usable_cores
+from batchstudio.base.machine import usable_cores
 from batchstudio.history.recording import format
 
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import mujoco
 import numpy as np
 
-from batchstudio import errors, installs, preallocation
+from batchstudio import errors
+from batchstudio.base import machine
 from batchstudio.history.contacts import Contacts
 from batchstudio.history.forward import ForwardPass, MujocoPass, Quantities
 from batchstudio.history.model.models import Fields, Models
@@ -36,12 +37,12 @@ class LazyPass:
     def _loaded(self, models: Models) -> ForwardPass:
         with self._lock:
             if self._pass is None:
-                is_c = self._backend == "mujoco" or installs.is_light()
+                is_c = self._backend == "mujoco" or machine.has_only_probe()
                 self._pass = MujocoPass() if is_c else self._of_engine(models.nominal)
             return self._pass
 
     def _of_engine(self, model: mujoco.MjModel) -> ForwardPass:
-        preallocation.turn_off()
+        machine.turn_off_preallocation()
         from batchstudio.steppers.engines import backends
         from batchstudio.steppers.engines.engine import DeviceEngine
         from batchstudio.steppers.forward import EnginePass

@@ -13,10 +13,10 @@ import jax
 import mujoco
 import numpy as np
 
-from batchstudio import errors, preallocation, progress
+from batchstudio import errors, progress
 from batchstudio.api import branch_task
 from batchstudio.api.simulation import BatchSimulation, Simulation
-from batchstudio.base import validation
+from batchstudio.base import machine, validation
 from batchstudio.history import episodes, indices
 from batchstudio.history.history import History, history_of
 from batchstudio.history.memory_store import MemoryStore, begins_episode
@@ -87,7 +87,7 @@ def branch(
     """
     store = history_of(source).store
     if live_task(store.origin) is None:
-        preallocation.turn_off()
+        machine.turn_off_preallocation()
     env_sharding = EnvSharding(validation.whole_number("num_envs", num_envs, 1), alone=True)
     noise = validation.not_negative("noise", noise)
     seed = validation.whole_number("seed", seed, 0, 2**32 - 1)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 import psutil
 
-from batchstudio.byte_sizes import size_text
+from batchstudio.base.machine import size_text
 from batchstudio.errors import Error, install_command, unknown
 
 # An allocation of up to this size is not checked against the free memory.

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from batchstudio.base import validation
+from batchstudio.base.machine import usable_cores
 from batchstudio.bench.figure import Figure
-from batchstudio.cores import usable_cores
 
 # Each section's module. Those that start other processes come first, before this one takes the
 # accelerator's memory.

@@ -5,9 +5,9 @@ import numpy as np
 from mujoco import rollout
 
 from batchstudio.api.simulation import Simulation
+from batchstudio.base.machine import usable_cores
 from batchstudio.bench.figure import Figure, median_seconds
 from batchstudio.bench.subject import HUMANOID, Subject
-from batchstudio.cores import usable_cores
 
 _SIZES = (32, 256)
 _STEPS, _ROUNDS = 250, 9

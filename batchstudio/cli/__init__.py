@@ -10,7 +10,8 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 
-from batchstudio import errors, installs, preallocation
+from batchstudio import errors
+from batchstudio.base import machine
 from batchstudio.cli import (
     arguments,
     attach,
@@ -65,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(_GC_THRESHOLD)
     # The command of `run` must get the user's environment, and has the GPU to itself.
     if name != "run":
-        preallocation.turn_off()
+        machine.turn_off_preallocation()
     try:
         if name not in _COMMANDS:
             error = errors.unknown("command", name, _COMMANDS)
@@ -75,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_options(parser)
         parsed = parser.read(words)
         if name not in _IN_LIGHT_INSTALL:
-            installs.require_full(f"The command {name}")
+            machine.require_full_install(f"The command {name}")
         with _no_lost_interrupts():
             command.run(parsed)
         sys.stdout.flush()

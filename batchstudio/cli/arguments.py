@@ -9,7 +9,8 @@ import signal
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from batchstudio import errors, installs
+from batchstudio import errors
+from batchstudio.base import machine
 from batchstudio.cli import early_checks
 from batchstudio.viewer.options import VIEWERS, WindowOptions
 
@@ -26,8 +27,8 @@ class _Version(argparse.Action):
         values: str | Sequence[str] | None,
         option_string: str | None = None,
     ) -> None:
-        name = installs.LIGHT if installs.is_light() else installs.FULL
-        print(f"{name} {installs.version_of(name)}")
+        name = machine.LIGHT if machine.has_only_probe() else machine.FULL
+        print(f"{name} {machine.version_of(name)}")
         parser.exit()
 
 

@@ -6,7 +6,8 @@ import importlib.util
 import re
 from collections.abc import Iterator
 
-from batchstudio import byte_sizes, errors, installs
+from batchstudio import errors
+from batchstudio.base import machine
 from batchstudio.cli import arguments
 
 SUMMARY = "Say what this machine can run, and how to mend what it cannot."
@@ -20,7 +21,7 @@ def add_options(parser: arguments.Parser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    own = _ring_libraries() if installs.is_light() else (*_device(), *_packages(), *_opengl())
+    own = _ring_libraries() if machine.has_only_probe() else (*_device(), *_packages(), *_opengl())
     for what, found, fix in (*_install(), *_versions(), *own, *_trainers()):
         errors.say(f"{'gap' if fix else 'ok':5}{what:14}{found}")
         if fix:
@@ -28,29 +29,29 @@ def run(parsed: argparse.Namespace) -> None:
 
 
 def _install() -> Iterator[Finding]:
-    full, light = installs.version_of(installs.FULL), installs.version_of(installs.LIGHT)
+    full, light = machine.version_of(machine.FULL), machine.version_of(machine.LIGHT)
     if full and light:
         # Removing either one deletes files of the other.
-        fix = f"pip uninstall {installs.FULL} {installs.LIGHT}, and install one of them again"
-        yield "install", f"both {installs.FULL} and {installs.LIGHT}, which share their files", fix
+        fix = f"pip uninstall {machine.FULL} {machine.LIGHT}, and install one of them again"
+        yield "install", f"both {machine.FULL} and {machine.LIGHT}, which share their files", fix
     elif light:
-        yield "install", f"{installs.LIGHT} {light}, which records, and has no viewer", ""
-        yield "viewer", f"in another environment: {installs.GET_THE_VIEWER}", ""
+        yield "install", f"{machine.LIGHT} {light}, which records, and has no viewer", ""
+        yield "viewer", f"in another environment: {machine.GET_THE_VIEWER}", ""
     else:
-        yield "install", f"{installs.FULL} {full}, with the probe and the viewer", ""
+        yield "install", f"{machine.FULL} {full}, with the probe and the viewer", ""
 
 
 def _versions() -> Iterator[Finding]:
     """Checks each dependency against the versions that the installed distribution asks for."""
     from packaging.requirements import Requirement
 
-    distribution = installs.LIGHT if installs.is_light() else installs.FULL
+    distribution = machine.LIGHT if machine.has_only_probe() else machine.FULL
     found, all_fit = [], True
     for text in importlib.metadata.requires(distribution) or ():
         needed = Requirement(text)
         if needed.marker is not None:
             continue
-        version = installs.version_of(needed.name)
+        version = machine.version_of(needed.name)
         if version is None or not needed.specifier.contains(version, prereleases=True):
             all_fit = False
             problem = f"{needed.name} {version or 'is missing'}, but {distribution} needs {needed}"
@@ -63,7 +64,7 @@ def _versions() -> Iterator[Finding]:
 
 def _ring_libraries() -> Iterator[Finding]:
     """Says which libraries can keep a ring. It loads none, since they would take a GPU."""
-    versions = {name: installs.version_of(name) for name in ("torch", "jax", "numpy")}
+    versions = {name: machine.version_of(name) for name in ("torch", "jax", "numpy")}
     listed = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
     yield "arrays", f"the ring can be kept in {listed}", ""
 
@@ -74,7 +75,7 @@ def _device() -> Iterator[Finding]:
     from batchstudio.history.ring import jax_devices
 
     kind = jax.local_devices()[0].device_kind
-    free = byte_sizes.size_text(jax_devices.free_bytes())
+    free = machine.size_text(jax_devices.free_bytes())
     found = f"JAX {jax.__version__} runs on {kind}, with {free} free"
     card, fix = jax_devices.idle_card() or ("", "")
     yield "device", f"{found}. It does not use the {card}" if card else found, fix

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from batchstudio import byte_sizes, errors
-from batchstudio.base import validation
+from batchstudio import errors
+from batchstudio.base import machine, validation
 
 VERSION = 1
 MAX_QUESTION_BYTES, MAX_ANSWER_BYTES = 4 << 20, 1 << 30
@@ -67,8 +67,8 @@ def receive(link: socket.socket, most: int, deadline: float = math.inf) -> Messa
         )
     if length + size > most:
         raise ProtocolError(
-            f"A message of {byte_sizes.size_text(length + size)} is past the limit of "
-            f"{byte_sizes.size_text(most)}."
+            f"A message of {machine.size_text(length + size)} is past the limit of "
+            f"{machine.size_text(most)}."
         )
     text, payload = _read_exactly(link, length, deadline), _read_exactly(link, size, deadline)
     try:

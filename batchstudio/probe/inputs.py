@@ -14,7 +14,8 @@ import array_api_compat
 import mujoco
 import numpy as np
 
-from batchstudio import errors, preallocation
+from batchstudio import errors
+from batchstudio.base import machine
 from batchstudio.history.ring import libraries
 from batchstudio.history.ring.library import Library
 from batchstudio.history.schema import channels as naming
@@ -178,7 +179,7 @@ def library_for(values: Mapping[str, object]) -> Library:
 
 def borrow_jax() -> Library:
     """Returns JAX for a trainer whose arrays are not JAX's, and which needs the GPU's memory."""
-    preallocation.turn_off()
+    machine.turn_off_preallocation()
     return libraries.jax()
 
 

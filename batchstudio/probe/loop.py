@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 import array_api_compat
 
-from batchstudio import errors, preallocation
+from batchstudio import errors
+from batchstudio.base import machine
 from batchstudio.history.ring import libraries
 from batchstudio.history.ring.library import Library
 from batchstudio.probe import conditions, inputs
@@ -40,7 +41,7 @@ def _session_for(recorder: Recorder, data: inputs.Data, channels: Channels) -> L
         writer = _start(recorder, data, channels, inputs.borrow_jax())
     else:
         # If the function is JAX's, the trial starts JAX.
-        preallocation.turn_off()
+        machine.turn_off_preallocation()
         try:
             writer = _start(recorder, data, channels, library)
         except errors.Error:

@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from batchstudio import installs
+from batchstudio.base import machine
 
 
 def apply_workarounds() -> None:
@@ -15,7 +15,7 @@ def apply_workarounds() -> None:
 
         brax_patches.apply()
     # The patch of Warp is for the one version of MJX that the full install has.
-    if importlib.util.find_spec("warp") and not installs.is_light():
+    if importlib.util.find_spec("warp") and not machine.has_only_probe():
         from batchstudio.steppers.engines import warp_patches
 
         warp_patches.apply()

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import mujoco
 
 from batchstudio import errors
-from batchstudio.byte_sizes import size_text
+from batchstudio.base.machine import size_text
 from batchstudio.history.ring import jax_devices, sizing
 from batchstudio.history.ring.jax_devices import Device
 from batchstudio.history.schema import state

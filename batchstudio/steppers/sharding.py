@@ -14,7 +14,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.base import validation
-from batchstudio.cores import usable_cores
+from batchstudio.base.machine import usable_cores
 from batchstudio.history.ring.jax_devices import count_cards
 from batchstudio.steppers.engines import mjx
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import mujoco
 import numpy as np
 
-from batchstudio import byte_sizes, errors
-from batchstudio.base import validation
+from batchstudio import errors
+from batchstudio.base import machine, validation
 from batchstudio.history.model import field_changes, model_files, model_storage
 from batchstudio.history.origin import IncidentMark
 from batchstudio.history.recording import files
@@ -211,7 +211,7 @@ class Contents:
                 )
             row_bytes += math.prod(array.shape[2:]) * array.dtype.numpy_dtype.itemsize
         if row_bytes > channels.MAX_ROW_BYTES:
-            raise self._damaged(f"one env's row would take {byte_sizes.size_text(row_bytes)}")
+            raise self._damaged(f"one env's row would take {machine.size_text(row_bytes)}")
         return table
 
     def _read_array(self, group: str, name: str) -> np.ndarray:
@@ -236,7 +236,7 @@ class Contents:
             array = opening.result()
         if array.dtype.numpy_dtype.hasobject or form.chunk_bytes(array) > files.MAX_CHUNK_BYTES:
             raise self._damaged(
-                f"{where} claims chunks of {byte_sizes.size_text(form.chunk_bytes(array))}"
+                f"{where} claims chunks of {machine.size_text(form.chunk_bytes(array))}"
             )
         return array
 

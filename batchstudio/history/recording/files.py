@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from batchstudio import errors
-from batchstudio.byte_sizes import size_text
+from batchstudio.base.machine import size_text
 from batchstudio.history.recording import plain_paths
 from batchstudio.history.schema import json_text
 

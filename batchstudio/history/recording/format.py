@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchstudio.cores import usable_cores
+from batchstudio.base.machine import usable_cores
 from batchstudio.history.recording.files import ATTRIBUTE, KeyValueStore, sync
 from batchstudio.history.schema import json_text
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.base import validation
-from batchstudio.byte_sizes import size_text
+from batchstudio.base.machine import size_text
 from batchstudio.history.origin import Tags
 from batchstudio.history.recording import rollouts
 from batchstudio.history.schema import channels, state

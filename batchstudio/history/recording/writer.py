@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchstudio import errors, installs
+from batchstudio import errors
+from batchstudio.base import machine
 from batchstudio.history.model import field_changes
 from batchstudio.history.recording import chunking
 from batchstudio.history.recording import format as form
@@ -189,5 +190,5 @@ class Writer:
 
 
 def _versions() -> dict[str, str]:
-    names = installs.FULL, installs.LIGHT, "mujoco", "jax", "torch", "warp-lang"
-    return {name: version for name in names if (version := installs.version_of(name))}
+    names = machine.FULL, machine.LIGHT, "mujoco", "jax", "torch", "warp-lang"
+    return {name: version for name in names if (version := machine.version_of(name))}

@@ -3,7 +3,7 @@
 import math
 
 from batchstudio import errors
-from batchstudio.byte_sizes import size_text
+from batchstudio.base.machine import size_text
 
 OBS_LEFT_OUT = (
     "The observations are not recorded, because the ring would take too much memory with them. "

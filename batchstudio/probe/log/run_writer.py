@@ -16,7 +16,7 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.byte_sizes import size_text
+from batchstudio.base.machine import size_text
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model import model_files
 from batchstudio.history.recording import draft, writer

@@ -9,7 +9,7 @@ import mujoco
 import numpy as np
 from mujoco import batch as mujoco_batch
 
-from batchstudio.cores import usable_cores
+from batchstudio.base.machine import usable_cores
 from batchstudio.history.model import mujoco_log
 from batchstudio.history.model.model_files import get_field
 from batchstudio.history.model.models import NOMINAL_FIELDS, Fields, recompute_all_frames

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from batchstudio.byte_sizes import size_text
+from batchstudio.base.machine import size_text
 from batchstudio.history.schema import channels, signals
 from batchstudio.history.schema.state import BAD_NUMBER, Health
 from batchstudio.link.trainer_controls import Mode, TrainerControls
