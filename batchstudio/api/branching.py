@@ -13,10 +13,10 @@ import jax
 import mujoco
 import numpy as np
 
-from batchstudio import errors, progress
+from batchstudio import errors
 from batchstudio.api import branch_task
 from batchstudio.api.simulation import BatchSimulation, Simulation
-from batchstudio.base import machine, validation
+from batchstudio.base import long_jobs, machine, validation
 from batchstudio.history import episodes, indices
 from batchstudio.history.history import History, history_of
 from batchstudio.history.memory_store import MemoryStore, begins_episode
@@ -308,7 +308,7 @@ def _completed(
         stepped = (follow(reset, *constants, each, each) for each in (own, rows[0]))
         leaves = program.reset_at_row(reset, *stepped)
         for pair in itertools.pairwise(rows):
-            progress.check()
+            long_jobs.raise_if_stopped()
             leaves = follow(leaves, *constants, *pair)
         channels, own = jax.device_get(program.first_env(leaves))
     has_moved_on = len(before) == 1 and not np.allclose(channels["qpos"], row["qpos"], 0, 1e-3)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchstudio import progress
+from batchstudio.base import long_jobs
 from batchstudio.history.store import Store, blocks
 
 
@@ -26,7 +26,7 @@ class Region(NamedTuple):
         """Yields some of the steps at a time, with those channels as `[steps, envs, ...]`."""
         width = sum(math.prod(self.store.layout.fields[name].shape) for name in channels)
         for steps in blocks(np.asarray(self.steps), width * len(self.positions)):
-            progress.check()
+            long_jobs.raise_if_stopped()
             asked = {name: self.store.request(steps, self.positions, name) for name in channels}
             yield steps, {name: request.result() for name, request in asked.items()}
 

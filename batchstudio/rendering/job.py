@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from batchstudio import errors, progress
-from batchstudio.base import validation
+from batchstudio import errors
+from batchstudio.base import long_jobs, validation
 from batchstudio.history import indices
 from batchstudio.history.frame import Frame
 from batchstudio.history.history import History
@@ -150,7 +150,7 @@ class RenderJob:
     def _frames(self) -> Iterator[list[Frame]]:
         """Yields the envs' frames, for one step after another."""
         diverged: set[int] = set()
-        with progress.counting("Rendering", len(self._steps)) as advance:
+        with long_jobs.counting("Rendering", len(self._steps)) as advance:
             for step in self._steps.tolist():
                 frames = [self._history.frame(env, step) for env in self._envs]
                 for frame in frames:

@@ -13,8 +13,9 @@ import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
 
-from batchstudio import errors, progress
-from batchstudio.background import Worker
+from batchstudio import errors
+from batchstudio.base import long_jobs
+from batchstudio.base.long_jobs import Worker
 
 _T = TypeVar("_T")
 
@@ -57,7 +58,7 @@ def announced(what: str, compile_: Callable[[], _T]) -> _T:
         for _ in range(math.ceil(seconds / _POLL_SECONDS)):
             if concurrent.futures.wait([future], _POLL_SECONDS).done:
                 return True
-            progress.check()
+            long_jobs.raise_if_stopped()
         return False
 
     if not is_done_within(_QUIET_SECONDS):

@@ -4,7 +4,7 @@ import concurrent.futures
 
 import numpy as np
 
-from batchstudio.background import Worker
+from batchstudio.base.long_jobs import Worker
 from batchstudio.history.derived import catalogue, reading
 from batchstudio.history.origin import Origin
 from batchstudio.history.query.conditions import Condition

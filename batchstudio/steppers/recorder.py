@@ -11,7 +11,7 @@ import time
 import numpy as np
 import tqdm
 
-from batchstudio.background import Worker
+from batchstudio.base.long_jobs import Worker
 from batchstudio.history.recording.writer import Block, Writer
 from batchstudio.history.store import Request
 from batchstudio.steppers.batch import Batch

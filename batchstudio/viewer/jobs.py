@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import ClassVar, Generic, TypeVar
 
-from batchstudio import errors, progress
-from batchstudio.background import Worker
+from batchstudio import errors
+from batchstudio.base import long_jobs
+from batchstudio.base.long_jobs import Worker
 from batchstudio.steppers import memory
 
 _T = TypeVar("_T")
@@ -35,7 +36,7 @@ def _as_error(already_logged: str = "") -> Iterator[None]:
     """Logs an unexpected exception, and raises an `Error` that the window shows without closing."""
     try:
         yield
-    except (errors.Error, progress.StoppedError):
+    except (errors.Error, long_jobs.StoppedError):
         raise
     except Exception as error:
         if errors.describe(error) != already_logged:
@@ -71,7 +72,7 @@ class BackgroundQuery(Generic[_T]):
         self.result: _T | None = None
         self.result_key: object = None
         self.problem = ""
-        self.meter = progress.Meter()
+        self.meter = long_jobs.Meter()
         self.is_stopped = False
         self._began = self._fresh_at = 0.0
 
@@ -116,7 +117,7 @@ class BackgroundQuery(Generic[_T]):
         return None if self.problem or is_stale else self.result
 
     def start(self, job: Callable[[], _T]) -> None:
-        self.meter, self._began = progress.Meter(), time.monotonic()
+        self.meter, self._began = long_jobs.Meter(), time.monotonic()
         self._idle.clear()
         self._worker.submit(lambda: self._run(job))
 
@@ -142,7 +143,7 @@ class BackgroundQuery(Generic[_T]):
         try:
             with _as_error(already_logged=self.problem), self.meter.watching():
                 self.result, self.result_key, self.problem = job(), key, ""
-        except (errors.NotInHistoryError, progress.StoppedError):
+        except (errors.NotInHistoryError, long_jobs.StoppedError):
             # The job was stopped, or its rows have left the ring since the panel asked. A moment
             # that equals no other makes a later poll try again.
             if self._key is not None:

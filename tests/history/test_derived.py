@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
-from batchstudio import progress
 from batchstudio.analysis.lazy_pass import LazyPass
+from batchstudio.base import long_jobs
 from batchstudio.history.derived import cache
 from batchstudio.history.forward import MujocoPass
 from tests.support import scenes, trainers
@@ -231,10 +231,10 @@ def test_each_row_is_computed_once_within_the_caches_limit(passes, monkeypatch):
 
 
 def test_a_job_can_be_stopped_and_keeps_what_it_has_done(passes):
-    history, meter = still(), progress.Meter()
+    history, meter = still(), long_jobs.Meter()
     history.read("xpos", steps=range(5))
     meter.is_stopped = True
-    with meter.watching(), pytest.raises(progress.StoppedError):
+    with meter.watching(), pytest.raises(long_jobs.StoppedError):
         history.read("xpos")
     assert meter.fraction == pytest.approx(0.1)
     history.read("xpos")

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from batchstudio import errors, progress
-from batchstudio.base import validation
+from batchstudio import errors
+from batchstudio.base import long_jobs, validation
 from batchstudio.history import indices
 from batchstudio.history.derived import cache, saturation
 from batchstudio.history.derived.catalogue import Derived
@@ -64,7 +64,7 @@ class Reading:
     def blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields some of the steps at a time, with their values as `[steps, envs, ...]`."""
         channel, total = self._channel, len(self.steps) * len(self._envs)
-        with progress.counting(f"Computing {channel.name}", total) as advance:
+        with long_jobs.counting(f"Computing {channel.name}", total) as advance:
             for steps in self._step_blocks():
                 values = self._values(steps, advance)
                 yield steps, values.reshape(len(steps), len(self._envs), *channel.shape)

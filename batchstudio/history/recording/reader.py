@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.background import Worker
+from batchstudio.base.long_jobs import Worker
 from batchstudio.history.origin import Origin
 from batchstudio.history.recording import format as form
 from batchstudio.history.recording.contents import Contents

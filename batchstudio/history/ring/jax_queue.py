@@ -13,7 +13,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from batchstudio.background import Worker
+from batchstudio.base.long_jobs import Worker
 from batchstudio.history.store import Request
 
 _T = TypeVar("_T")

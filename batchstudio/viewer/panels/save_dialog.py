@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchstudio import errors, progress
+from batchstudio import errors
+from batchstudio.base import long_jobs
 from batchstudio.history.history import History
 from batchstudio.history.indices import span
 from batchstudio.overlays.registry import Choice
@@ -115,7 +116,7 @@ class SaveDialog:
             # A query says nothing of these two, since a panel would simply ask again.
             try:
                 return subject.write(path.expanduser(), positions)
-            except (errors.NotInHistoryError, progress.StoppedError) as error:
+            except (errors.NotInHistoryError, long_jobs.StoppedError) as error:
                 raise errors.Error(str(error) or "It was stopped.") from None
 
         self.query.result, self.query.problem, self.query.is_stopped = None, "", False

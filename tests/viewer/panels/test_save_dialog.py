@@ -10,7 +10,8 @@ from mujoco.studio.dear_imgui import dear_imgui as imgui
 from PIL import Image
 
 import batchstudio as bs
-from batchstudio import cli, errors, progress
+from batchstudio import cli, errors
+from batchstudio.base import long_jobs
 from batchstudio.rendering.job import RenderJob
 from batchstudio.viewer.panels import save_dialog
 from tests.support import trainers
@@ -77,7 +78,7 @@ def test_a_live_batch_waits_on_the_step_that_was_shown(show, counter, tmp_path):
     assert seen in bs.open(tmp_path / "a.zarr").steps
 
 
-@pytest.mark.parametrize("error", [errors.NotInHistoryError("Gone."), progress.StoppedError()])
+@pytest.mark.parametrize("error", [errors.NotInHistoryError("Gone."), long_jobs.StoppedError()])
 def test_a_write_that_breaks_off_says_so(window, tmp_path, monkeypatch, error):
     def write(*_):
         raise error

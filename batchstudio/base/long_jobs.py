@@ -1,13 +1,46 @@
-"""Shows how far a long job has come, and lets the user stop it.
+"""Runs long jobs in the background, shows how far they have come, and lets the user stop them.
 
-In a terminal or a notebook, that is a progress bar and Ctrl-C. In the window, it is a `Meter`.
+In a terminal or a notebook, progress is a bar and Ctrl-C. In the window, it is a `Meter`.
+
+Only work that must not delay the end of a trainer's process has daemon threads of its own: the
+probe's saves, and the loops that serve sockets.
 """
 
+import concurrent.futures
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from batchstudio import errors
+
+_T = TypeVar("_T")
+
+
+class Worker:
+    """Runs jobs in the order in which they are submitted, all on one thread of its own."""
+
+    def __init__(self, name: str) -> None:
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, f"batchstudio {name}")
+
+    def submit(self, job: Callable[[], _T]) -> concurrent.futures.Future[_T]:
+        try:
+            return self._thread.submit(job)
+        except RuntimeError:
+            # Python refuses new jobs once the main thread has ended, but the user's other threads
+            # may go on. Their jobs then run at once, after those that are queued.
+            self.close()
+        future: concurrent.futures.Future[_T] = concurrent.futures.Future()
+        try:
+            future.set_result(job())
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    def close(self, *, wait: bool = True) -> None:
+        """Ends the thread once the queued jobs are done."""
+        self._thread.shutdown(wait)
+
 
 # The bar appears after this time, and is drawn this often.
 _SECONDS = 1.0
@@ -43,7 +76,7 @@ class Meter:
 _meter: contextvars.ContextVar[Meter | None] = contextvars.ContextVar("meter", default=None)
 
 
-def check() -> None:
+def raise_if_stopped() -> None:
     """Raises `StoppedError` if the user has stopped this thread's job."""
     if (meter := _meter.get()) and meter.is_stopped:
         raise StoppedError
@@ -69,7 +102,7 @@ def counting(what: str, rows: int) -> Iterator[Callable[[int], object]]:
 
     def advance(count: int) -> None:
         meter.fraction += count / max(rows, 1)
-        check()
+        raise_if_stopped()
 
     meter.what, meter.fraction = what, 0.0
     try:
