@@ -8,8 +8,8 @@ import tempfile
 
 import numpy as np
 
-from batchstudio import patching
 from batchstudio.api import sources
+from batchstudio.base import patching
 from batchstudio.bench.figure import Figure, median_seconds
 from batchstudio.bench.subject import Subject
 from batchstudio.history.history import History

@@ -9,7 +9,8 @@ import mujoco
 import numpy as np
 from mujoco.rendering.classic import gl_context
 
-from batchstudio import errors, patching
+from batchstudio import errors
+from batchstudio.base import patching
 from batchstudio.history.frame import Frame
 from batchstudio.history.model.models import Models
 from batchstudio.history.schema import labels, state

@@ -16,7 +16,7 @@ import viser
 import websockets.asyncio.server
 from mjviser import conversions
 
-from batchstudio import patching
+from batchstudio.base import patching
 from batchstudio.history.frame import Frame
 from batchstudio.history.model.models import Models
 from batchstudio.history.schema import state

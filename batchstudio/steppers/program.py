@@ -16,7 +16,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 from mujoco import mjx
 
-from batchstudio import patching
+from batchstudio.base import patching
 from batchstudio.history.ring import jax_arrays, packing
 from batchstudio.history.schema import signals
 from batchstudio.history.schema.layout import Layout

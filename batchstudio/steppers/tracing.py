@@ -7,7 +7,8 @@ import jax
 from jax.core import Tracer
 from mujoco import mjx
 
-from batchstudio import errors, patching
+from batchstudio import errors
+from batchstudio.base import patching
 from batchstudio.history.model import jax_models, playground_internals
 from batchstudio.steppers.randomised import Fields
 from batchstudio.steppers.task import Task

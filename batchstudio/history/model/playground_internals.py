@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import mujoco
 
-from batchstudio import patching
+from batchstudio.base import patching
 from batchstudio.history.model import model_files
 
 if TYPE_CHECKING:

@@ -12,7 +12,8 @@ import mujoco
 import numpy as np
 from mujoco import mjx
 
-from batchstudio import errors, patching
+from batchstudio import errors
+from batchstudio.base import patching
 from batchstudio.errors import user_errors
 from batchstudio.history.model import playground_internals
 from batchstudio.history.schema import labels

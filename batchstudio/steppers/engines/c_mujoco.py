@@ -23,7 +23,8 @@ from mujoco import mjx
 from mujoco.mjx._src import types
 from numpy.typing import ArrayLike
 
-from batchstudio import errors, patching
+from batchstudio import errors
+from batchstudio.base import patching
 from batchstudio.history.model import jax_models, model_files
 from batchstudio.history.schema import state
 from batchstudio.steppers.engines import c_batch, engine

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec
 
 import jax
 
-from batchstudio import patching
+from batchstudio.base import patching
 
 _P = ParamSpec("_P")
 

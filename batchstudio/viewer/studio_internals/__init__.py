@@ -16,7 +16,7 @@ import numpy as np
 from mujoco.studio import batch, plugin, plugin_registry, viewer_protocol
 from mujoco.studio.dear_imgui import dear_imgui
 
-from batchstudio import patching
+from batchstudio.base import patching
 
 if TYPE_CHECKING:
     from mujoco.studio import app
