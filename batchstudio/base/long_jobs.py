@@ -56,7 +56,7 @@ class Meter:
     Attributes:
         what: The work that is being counted, or "" if there is none.
         fraction: How much of it is done.
-        is_stopped: Set it to make the job raise `StoppedError` at its next `check`.
+        is_stopped: Set it to make the job raise `StoppedError` at its next step.
     """
 
     what = ""
