@@ -56,10 +56,12 @@ def test_the_heat_map_takes_a_contact_force_and_can_be_stopped(show, monkeypatch
     heat_map = window.open_panel("batch").heat_map
     query = heat_map.query
     window.until(lambda: query.result)
-    before = query.result
     picker = channel_picker.ChannelPicker(window.controls.store, channel_picker.CONTACT)
     heat_map.choose(Ranking(picker.picked, "max", True, False))
     window.until(lambda: query.meter.what == "Computing contact(ball)" and query.seconds_busy > 1.1)
+    # The first ranking may have been computed twice, since the health report comes a little later.
+    before = query.result
+    assert before.ranked[0].tolist()[:2] != (4, 66)
     query.stop()
     gate.set()
     window.until(lambda: not query.busy)
