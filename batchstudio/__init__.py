@@ -3,100 +3,70 @@
 Each public name is loaded on first use, so importing the package loads neither JAX nor MuJoCo.
 """
 
+import functools
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from batchstudio.base import machine
 
+# These two blocks are the only list of the public names. Editors read them as imports, and
+# `_public_names` reads them as text. `name as name` marks a name as public for type checkers.
 if TYPE_CHECKING:
-    from batchstudio import overlays
-    from batchstudio.analysis.compare.comparison import compare
-    from batchstudio.analysis.cross_check.comparison import cross_check
-    from batchstudio.api.branching import branch
-    from batchstudio.api.rendering import render
-    from batchstudio.api.runs import Run
-    from batchstudio.api.simulation import Simulation
-    from batchstudio.api.sources import from_arrays, from_states, open
-    from batchstudio.api.window import plugins, view
-    from batchstudio.errors import Error
-    from batchstudio.history.episodes import Episode
-    from batchstudio.history.frame import Frame
-    from batchstudio.history.history import History, Hit
-    from batchstudio.probe.probe import Probe
-    from batchstudio.probe.trainers.watch import watch
-    from batchstudio.probe.workarounds import apply_workarounds
-    from batchstudio.steppers.env import Recurrent
-    from batchstudio.steppers.launchers import Launcher
+    from batchstudio import overlays as overlays
+    from batchstudio.analysis.cross_check.comparison import cross_check as cross_check
+    from batchstudio.api.runs import Run as Run
+    from batchstudio.api.sources import from_arrays as from_arrays
+    from batchstudio.api.sources import from_states as from_states
+    from batchstudio.api.sources import open as open
+    from batchstudio.errors import Error as Error
+    from batchstudio.history.episodes import Episode as Episode
+    from batchstudio.history.frame import Frame as Frame
+    from batchstudio.history.history import History as History
+    from batchstudio.history.history import Hit as Hit
+    from batchstudio.probe.probe import Probe as Probe
+    from batchstudio.probe.trainers.watch import watch as watch
+    from batchstudio.probe.workarounds import apply_workarounds as apply_workarounds
 
-__all__ = [
-    "Episode",
-    "Error",
-    "Frame",
-    "History",
-    "Hit",
-    "Launcher",
-    "Probe",
-    "Recurrent",
-    "Run",
-    "Simulation",
-    "apply_workarounds",
-    "branch",
-    "compare",
-    "cross_check",
-    "from_arrays",
-    "from_states",
-    "open",
-    "overlays",
-    "plugins",
-    "render",
-    "view",
-    "watch",
-]
-
-_NAMES_BY_MODULE = {
-    "api.branching": ("branch",),
-    "api.rendering": ("render",),
-    "api.runs": ("Run",),
-    "api.simulation": ("Simulation",),
-    "probe.workarounds": ("apply_workarounds",),
-    "api.sources": ("from_arrays", "from_states", "open"),
-    "api.window": ("plugins", "view"),
-    "errors": ("Error",),
-    "analysis.cross_check.comparison": ("cross_check",),
-    "history.frame": ("Frame",),
-    "history.history": ("History", "Hit"),
-    "history.episodes": ("Episode",),
-    "probe.probe": ("Probe",),
-    "probe.trainers.watch": ("watch",),
-    "steppers.env": ("Recurrent",),
-    "analysis.compare.comparison": ("compare",),
-    "steppers.launchers": ("Launcher",),
-}
+# `batchstudio-probe` lacks the dependencies for these.
+if TYPE_CHECKING:
+    from batchstudio.analysis.compare.comparison import compare as compare
+    from batchstudio.api.branching import branch as branch
+    from batchstudio.api.rendering import render as render
+    from batchstudio.api.simulation import Simulation as Simulation
+    from batchstudio.api.window import plugins as plugins
+    from batchstudio.api.window import view as view
+    from batchstudio.steppers.env import Recurrent as Recurrent
+    from batchstudio.steppers.launchers import Launcher as Launcher
 
 
-# The names that `batchstudio-probe` lacks the dependencies for.
-_FULL_ONLY = (
-    "Launcher",
-    "Recurrent",
-    "Simulation",
-    "branch",
-    "compare",
-    "plugins",
-    "render",
-    "view",
-)
+@functools.cache
+def _public_names() -> dict[str, tuple[str, bool]]:
+    """Returns each public name's module, and whether the name needs the full install."""
+    import ast
+    import pathlib
+
+    statements = ast.parse(pathlib.Path(__file__).read_bytes()).body
+    light, full = (each for each in statements if isinstance(each, ast.If))
+    return {
+        line.names[0].name: (str(line.module), block is full)
+        for block in (light, full)
+        for line in block.body
+        if isinstance(line, ast.ImportFrom)
+    }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "overlays":
-        return importlib.import_module(f"{__name__}.overlays")
-    if name in _FULL_ONLY and machine.has_only_probe():
+    if name == "__all__":
+        return __dir__()
+    if name not in _public_names():
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module, needs_full_install = _public_names()[name]
+    if needs_full_install and machine.has_only_probe():
         return lambda *_, **__: machine.require_full_install(f"batchstudio.{name}")
-    for module, names in _NAMES_BY_MODULE.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if module == __name__:
+        return importlib.import_module(f"{__name__}.{name}")
+    return getattr(importlib.import_module(module), name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted(_public_names())
