@@ -89,10 +89,10 @@ def _log_options(parsed: argparse.Namespace) -> dict[str, str | float]:
                 "--log-every and --log-limit are for a log. Give --log a folder too."
             )
         return {}
-    from batchstudio.probe.settings import Settings
+    from batchstudio.probe.settings import ProbeOptions
 
     path = pathlib.Path(parsed.log).expanduser().absolute()
-    Settings(parsed.name, log=path, **given)
+    ProbeOptions(parsed.name, log=path, **given)
     return {"log": str(path), **given}
 
 
@@ -115,12 +115,12 @@ def _bytes(text: str) -> int:
 
 def _check_name(name: str) -> None:
     from batchstudio.link import address
-    from batchstudio.probe import ranks
+    from batchstudio.probe import settings
 
     address.file_name(name)
     # A launcher such as torchrun may start this command once for each rank.
-    own = name + ranks.of_this_process().suffix
-    if name != ranks.DEFAULT_NAME and address.ranks_of(own, address.running()):
+    own = name + settings.this_rank().suffix
+    if name != settings.DEFAULT_NAME and address.ranks_of(own, address.running()):
         raise errors.Error(f"A trainer named {name!r} is running. Give this one another --name.")
 
 

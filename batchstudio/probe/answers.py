@@ -15,7 +15,7 @@ from batchstudio.history.query import measures
 from batchstudio.history.ring.condition_tables import ConditionTable
 from batchstudio.link import wire
 from batchstudio.link.wire import seconds_to_wait
-from batchstudio.probe import ranks
+from batchstudio.probe import settings
 from batchstudio.probe.session import Session
 
 _MAX_PERCENTILES = 128
@@ -37,7 +37,7 @@ class SessionResponder:
         self._session.warm()
         return {
             **store.origin.to_json(),
-            "job": ranks.job_id(),
+            "job": settings.job_id(),
             "log": self._session.log and str(self._session.log.path),
             "first_env": int(store.env_ids[0]),
             "num_envs": len(store.env_ids),

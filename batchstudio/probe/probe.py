@@ -20,7 +20,7 @@ from batchstudio.history.schema.arrays import to_numpy
 from batchstudio.probe import inputs, loop, workarounds
 from batchstudio.probe.loop_session import LoopSession
 from batchstudio.probe.recorder import Recorder
-from batchstudio.probe.settings import LOG_EVERY, LOG_LIMIT, Settings, absolute
+from batchstudio.probe.settings import LOG_EVERY, LOG_LIMIT, ProbeOptions, absolute
 from batchstudio.probe.tape import Tape
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ class Probe:
         dt = validation.not_negative("dt", nominal.opt.timestep if dt is None else dt)
         if not dt:
             raise errors.Error("dt is 0. It must be the seconds that one step takes.")
-        settings = Settings(
+        settings = ProbeOptions(
             name=name,
             history=history,
             incidents=absolute(incidents),

@@ -23,14 +23,14 @@ from batchstudio.history.schema import labels, signals, state
 from batchstudio.history.schema.arrays import Array, dtype_name
 from batchstudio.history.schema.channels import OFFERED
 from batchstudio.link.server import Server
-from batchstudio.probe import conditions, inputs, ranks, sigterm, tags, tape, warp_data
+from batchstudio.probe import conditions, inputs, sigterm, tags, tape, warp_data
 from batchstudio.probe.answers import SessionResponder
 from batchstudio.probe.faults import LOG, Faults
 from batchstudio.probe.incidents import Incidents
 from batchstudio.probe.log.run_log import RunLog
 from batchstudio.probe.log.run_writer import RunWriter
 from batchstudio.probe.session import Savers, Session
-from batchstudio.probe.settings import Settings
+from batchstudio.probe.settings import ProbeOptions, names_to_try, this_rank
 from batchstudio.probe.tags import Tagger
 from batchstudio.probe.tape import Plan
 
@@ -54,7 +54,7 @@ class Recorder:
     """
 
     def __init__(
-        self, model: mujoco.MjModel, dt: float, fields: Fields, settings: Settings
+        self, model: mujoco.MjModel, dt: float, fields: Fields, settings: ProbeOptions
     ) -> None:
         self.model = model
         self.task = model_files.name_of(model)
@@ -73,8 +73,8 @@ class Recorder:
         self._process = os.getpid()
         self._model_log: ModelLog | None = None
         self._early_changes: list[tuple[np.ndarray | None, Fields]] = []
-        self.server = Server(ranks.names_to_try(settings.name), self.faults.contained)
-        if self.server.name != next(ranks.names_to_try(settings.name)):
+        self.server = Server(names_to_try(settings.name), self.faults.contained)
+        if self.server.name != next(names_to_try(settings.name)):
             LOG.warning("Another trainer has the default name, so this is %r.", self.server.name)
         self.tagger = Tagger(self.faults)
         self.tagger.of_task = {"task": self.task}
@@ -148,7 +148,7 @@ class Recorder:
         """Returns the origin of the rows that this process will write on that many devices."""
         plan = self.plan
         assert plan is not None
-        rank, count = ranks.of_this_process(), num_devices * plan.envs
+        rank, count = this_rank(), num_devices * plan.envs
         ids = rank.number * count + np.arange(count)
         fields = {
             name: _for_envs(name, values, ids, (1, plan.envs, count, count * rank.total))
@@ -216,7 +216,7 @@ class Recorder:
             self.tagger.of_task |= {"settings": tags.as_json("Each setting", settings)}
 
     def _open_log(self) -> RunLog | None:
-        settings, rank = self._settings, ranks.of_this_process()
+        settings, rank = self._settings, this_rank()
         if settings.log is None:
             return None
         every = settings.log_every

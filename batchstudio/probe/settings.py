@@ -1,8 +1,12 @@
-"""The arguments of a `Probe` that do not change."""
+"""What a probe is told before it records: the user's options, and the rank of its process."""
 
 import dataclasses
+import itertools
 import os
 import pathlib
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from batchstudio import errors
 from batchstudio.base import validation
@@ -15,7 +19,7 @@ _MIN_LOG_LIMIT = 1 << 10
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class ProbeOptions:
     """`Probe` describes each one. Creating it checks them."""
 
     name: str
@@ -54,3 +58,39 @@ class Settings:
 def absolute(path: str | os.PathLike[str] | None) -> pathlib.Path | None:
     """Returns a folder's path in a form that outlasts a change of the working folder."""
     return None if path is None else pathlib.Path(path).expanduser().absolute()
+
+
+DEFAULT_NAME = "trainer"
+
+
+class Rank(NamedTuple):
+    """This process's index among all `total` of them, and what is added to the trainer's name."""
+
+    number: int = 0
+    total: int = 1
+    suffix: str = ""
+
+
+def this_rank() -> Rank:
+    """Returns the rank that `jax.distributed` or torchrun has given this process."""
+    jax = sys.modules.get("jax")
+    if jax is not None and jax.distributed.is_initialized():
+        number = jax.process_index()
+        return Rank(number, jax.process_count(), f".{number}" if number else "")
+    number, total = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if number.isdecimal() and total.isdecimal() and int(total) > 1:
+        return Rank(int(number), int(total), f".{int(number)}")
+    return Rank()
+
+
+def job_id() -> str:
+    """Returns text that is the same for the ranks of one torchrun job, and differs between jobs."""
+    return ":".join(os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT"))
+
+
+def names_to_try(name: str) -> Iterator[str]:
+    """Yields the name for this rank's socket. If it is the default, numbered ones follow."""
+    suffix = this_rank().suffix
+    yield name + suffix if suffix else name
+    if name == DEFAULT_NAME:
+        yield from (f"{name}-{number}{suffix}" for number in itertools.count(2))

@@ -19,7 +19,7 @@ from batchstudio import cli
 from batchstudio.api import trainers
 from batchstudio.link import address, server, trainer_controls, wire
 from batchstudio.link.trainer_controls import Mode, TrainerControls
-from batchstudio.probe import conditions, ranks
+from batchstudio.probe import conditions, settings
 from batchstudio.probe import tape as tapes
 from tests.support.running import Command, until
 from tests.support.trainers import MODEL
@@ -188,7 +188,7 @@ def test_ranks_and_sweeps_get_their_own_names_and_can_be_joined(running, monkeyp
     monkeypatch.setenv("RANK", "0")
     assert (stranger.name, running("mixed").name) == ("mixed.1", "mixed.0")
     ports = iter(range(1000))
-    monkeypatch.setattr(ranks, "job_id", lambda: str(next(ports)))
+    monkeypatch.setattr(settings, "job_id", lambda: str(next(ports)))
     with pytest.raises(bs.Error, match="different jobs"):
         bs.open("mixed")
     assert address.without_rank("lr0.001") == "lr0.001"

@@ -26,7 +26,7 @@ from batchstudio.history.runs.entries import End, Entry, SavedClip, Start
 from batchstudio.history.runs.folder import Journal
 from batchstudio.probe.faults import Faults
 from batchstudio.probe.log.space import Space
-from batchstudio.probe.ranks import Rank
+from batchstudio.probe.settings import Rank
 
 # A disk that takes longer than this for one job is taken to hang, and nobody waits for it.
 _PATIENCE_SECONDS = 30.0

@@ -105,10 +105,10 @@ def _options() -> dict[str, Any]:
 
 def _free_name() -> str:
     """Returns the run's name, with a number if this process has several envs at once."""
-    from batchstudio.probe import ranks
+    from batchstudio.probe import settings
 
     name = _launch().name
-    if name == ranks.DEFAULT_NAME:
+    if name == settings.DEFAULT_NAME:
         # A probe numbers this name by itself.
         return name
     names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
@@ -118,12 +118,12 @@ def _free_name() -> str:
 def _announce(name: str, probe: "Probe") -> None:
     """Says how to attach. Of several ranks, only the first does."""
     from batchstudio.link import address
-    from batchstudio.probe import ranks
+    from batchstudio.probe import settings
 
     _names_in_use.append(name)
     probe.recorder.on_close.callback(_names_in_use.remove, name)
     _launch().report(WATCHED)
-    rank = ranks.of_this_process()
+    rank = settings.this_rank()
     if not rank.number:
         joined = address.without_rank(probe.name) if rank.suffix else probe.name
         command = f"batchstudio attach {shlex.quote(joined)}"
