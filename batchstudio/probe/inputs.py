@@ -4,6 +4,7 @@ The first row is checked strictly, since the user is there to read an error. A l
 not fit is made to fit, and the difference is logged, because training must go on.
 """
 
+import dataclasses
 import importlib.util
 import math
 import sys
@@ -19,9 +20,17 @@ from batchstudio.base import machine
 from batchstudio.history.ring import libraries
 from batchstudio.history.ring.library import Library
 from batchstudio.history.schema import channels as naming
-from batchstudio.history.schema import signals, state
-from batchstudio.history.schema.arrays import Array, dtype_name, is_on_gpu, is_warp_array
-from batchstudio.probe import warp_data
+from batchstudio.history.schema import signals, state, warp_overflow
+from batchstudio.history.schema.arrays import (
+    Array,
+    ArrayT,
+    cast,
+    dtype_name,
+    is_on_gpu,
+    is_warp_array,
+    namespace,
+    reshaped,
+)
 from batchstudio.probe.faults import Faults
 
 _DATA_FIELDS = frozenset(dir(mujoco.MjData))
@@ -69,7 +78,7 @@ def named_values(
         channels = _channels_in(data) | dict(channels)
     elif hasattr(data, "qpos"):
         found = {part: getattr(data, part, None) for part in state.PARTS}
-        found |= warp_data.extra_arrays(model, data)
+        found |= extra_arrays(model, data)
     else:
         hint = " Give state.data." if hasattr(data, "data") else ""
         raise errors.Error(
@@ -274,7 +283,7 @@ def _check_shapes(model: mujoco.MjModel, arrays: Mapping[str, Array]) -> None:
     expected |= dict.fromkeys(naming.SCALARS, ())
     for name, array in arrays.items():
         own = tuple(array.shape)
-        if name in warp_data.COUNTERS:
+        if name in WARP_COUNTERS:
             continue
         if own[:1] != shape[:1]:
             raise errors.Error(
@@ -308,3 +317,72 @@ def _wider_type(name: str, like: np.ndarray, array: Array) -> str:
         f"The channel {name} has changed type: it was {like.dtype}, and is now {dtype}. "
         "Give the wider type from the start."
     )
+
+
+_FIELDS = ("overflow", "nefc", "nacon", "ncollision")
+WARP_COUNTERS = tuple(f"Warp's {name}" for name in _FIELDS)
+"""The names under which Warp's counters travel beside the channels. They are not recorded."""
+WARP_OVERFLOW = WARP_COUNTERS[0]
+
+
+def _backend_of(data: object) -> str:
+    """Returns the name of the engine that a trainer's data comes from."""
+    module = type(data).__module__
+    if "mujoco_warp" in module:
+        return "warp"
+    if not module.startswith("mujoco.mjx"):
+        return "mujoco"
+    impl = getattr(getattr(data, "impl", None), "value", "jax")
+    return "warp" if impl == "warp" else "mjx"
+
+
+def extra_arrays(model: mujoco.MjModel, data: object) -> dict[str, object]:
+    """Returns the `WARP_COUNTERS` of Warp's data, and `tree_asleep` if the model can sleep."""
+    if Overflows.of(data) is None:
+        return {}
+    own = warp_overflow.own_fields(data)
+    found = {name: getattr(own, field) for name, field in zip(WARP_COUNTERS, _FIELDS, strict=True)}
+    sleep = int(getattr(mujoco.mjtEnableBit, "mjENBL_SLEEP", 0))
+    return found | ({"tree_asleep": own.tree_asleep} if model.opt.enableflags & sleep else {})
+
+
+@dataclasses.dataclass(frozen=True)
+class Overflows:
+    """The sizes of Warp's buffers, and the members of its `OverflowType`."""
+
+    njmax: int
+    naconmax: int
+    bits: Mapping[str, int]
+
+    @classmethod
+    def of(cls, data: object) -> "Overflows | None":
+        """Returns None for another engine's data, or for a MuJoCo Warp with no `overflow`."""
+        own = warp_overflow.own_fields(data)
+        if _backend_of(data) != "warp" or not hasattr(own, "overflow"):
+            return None
+        if own is data:
+            types = sys.modules[type(data).__module__]
+        else:
+            types = sys.modules["mujoco.mjx.warp"].mjwp_types
+        return cls(int(own.njmax), int(own.naconmax), types.OverflowType.__members__)
+
+    def health(self, arrays: Mapping[str, ArrayT], before: ArrayT) -> tuple[ArrayT, ArrayT]:
+        """Returns each env's bits of `health`, and its overflow bits, given those of a step ago."""
+        xp = namespace(before)
+        overflow, nefc, nacon, ncollision = (arrays[name] for name in WARP_COUNTERS)
+        overflow = cast(reshaped(overflow, tuple(before.shape)), "int32")
+        rows_over = reshaped(nefc, tuple(before.shape)) > self.njmax
+        contacts_over = xp.reshape(xp.maximum(nacon, ncollision), (-1,)) > self.naconmax
+        new = warp_overflow.of_last_step(overflow, before, rows_over, contacts_over, self.bits)
+        return warp_overflow.health(new, self.bits), overflow
+
+
+class EngineInfo(NamedTuple):
+    """What a probe needs to know about the engine that a trainer's data comes from."""
+
+    backend: str
+    overflows: Overflows | None
+
+    @classmethod
+    def of(cls, data: object) -> "EngineInfo":
+        return cls(_backend_of(data), Overflows.of(data))

@@ -23,7 +23,7 @@ from batchstudio.history.schema import labels, signals, state
 from batchstudio.history.schema.arrays import Array, dtype_name
 from batchstudio.history.schema.channels import OFFERED
 from batchstudio.link.server import Server
-from batchstudio.probe import conditions, inputs, sigterm, tags, tape, warp_data
+from batchstudio.probe import conditions, inputs, sigterm, tags, tape
 from batchstudio.probe.answers import SessionResponder
 from batchstudio.probe.faults import LOG, Faults
 from batchstudio.probe.incidents import Incidents
@@ -63,7 +63,7 @@ class Recorder:
         self.components: dict[str, list[str]] = {}
         self.records_obs = settings.obs
         self.obs_after_reset = False
-        self.engine: warp_data.Engine | None = None
+        self.engine: inputs.EngineInfo | None = None
         self.on_close = contextlib.ExitStack()
         self.faults = Faults()
         self.plan: Plan | None = None
@@ -103,7 +103,7 @@ class Recorder:
             for part, value in state.defaults(self.model).items()
         }
         when = None if self.when is None else self._incident_test(self.when, library)
-        engine = self.engine or warp_data.Engine.of(data)
+        engine = self.engine or inputs.EngineInfo.of(data)
         make_row = tape.RowMaker(library, at_rest, self.dt, engine.overflows, when)
         capacity = sizing.capacity(self._settings.history, self.dt)
         plan = tape.plan(make_row, first.arrays, capacity, self._incidents is not None)
@@ -123,7 +123,7 @@ class Recorder:
         if must_shrink:
             LOG.warning(sizing.OBS_LEFT_OUT)
         self.plan = plan
-        self._backend = (self.engine or warp_data.Engine.of(data)).backend
+        self._backend = (self.engine or inputs.EngineInfo.of(data)).backend
         return plan
 
     def open(

@@ -19,8 +19,7 @@ from batchstudio.history.schema.channels import OFFERED
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.schema.row import EpisodeTotals, complete
 from batchstudio.history.schema.state import BAD_NUMBER, Health
-from batchstudio.probe.inputs import Shapes, shapes_of
-from batchstudio.probe.warp_data import COUNTERS, Overflows
+from batchstudio.probe.inputs import WARP_COUNTERS, Overflows, Shapes, shapes_of
 
 # A tape counts its rows in an int32, so it takes about this many off the count now and then.
 _LAP_ROWS = 2**29
@@ -115,7 +114,7 @@ class RowMaker:
         if self.overflows is not None:
             engine_health, overflow = self.overflows.health(arrays, before.overflow)
         offered = {n: arrays.pop(OFFERED + n) for n in _offered(arrays)}
-        channels = {name: array for name, array in arrays.items() if name not in COUNTERS}
+        channels = {name: array for name, array in arrays.items() if name not in WARP_COUNTERS}
         obs = signals.unreplaced(offered, channels)
         replaced = [array for name, array in offered.items() if name not in obs]
         health = signals.health(replaced, 1) | engine_health

@@ -18,7 +18,7 @@ from batchstudio.history.ring import libraries
 from batchstudio.history.ring.torch_library import as_tensor
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import state
-from batchstudio.probe import inputs, loop, warp_data
+from batchstudio.probe import inputs, loop
 from batchstudio.probe.recorder import Recorder
 from batchstudio.probe.tape import Plan
 from batchstudio.probe.trainers import hooks, mjlab_channels
@@ -45,7 +45,7 @@ def attach(env: "ManagerBasedRlEnv", recorder: Recorder) -> None:
     recorder.dt = float(env.step_dt)
     # mjlab repeats no action. Its `decimation`, among the settings, counts physics steps.
     recorder.describe_task(_task_in_command() or recorder.task, _settings(env, recorder), 1)
-    recorder.engine = warp_data.Engine.of(env.sim.wp_data)
+    recorder.engine = inputs.EngineInfo.of(env.sim.wp_data)
     recorder.obs_after_reset = bool(getattr(env.cfg, "auto_reset", True))
     watcher = _Watcher(env, recorder)
     hooks.replace(recorder, env, "step", watcher.step)

@@ -10,7 +10,7 @@ from batchstudio.history.ring import packing
 from batchstudio.history.ring.ring_arrays import RingArrays
 from batchstudio.history.schema.arrays import cast
 from batchstudio.history.schema.row import EpisodeTotals
-from batchstudio.probe import warp_data
+from batchstudio.probe import inputs
 from batchstudio.probe.loop_session import TapeWriter
 from batchstudio.probe.tape import Plan, RunningTotals, Tape
 from batchstudio.probe.trainers.snapshots import Tensors
@@ -96,8 +96,8 @@ class QueuedWriter(TapeWriter, Generic[_Queued]):
         for reward, ended in zip(rewards, done, strict=True):
             totals.append(totals[-1].after_step(reward).restarted(ended))
         overflow = torch.as_tensor(before.overflow).repeat(count, 1)
-        if warp_data.OVERFLOW in arrays:
-            overflow[1:] = torch.where(done, 0, self._by_row(arrays[warp_data.OVERFLOW])[:-1])
+        if inputs.WARP_OVERFLOW in arrays:
+            overflow[1:] = torch.where(done, 0, self._by_row(arrays[inputs.WARP_OVERFLOW])[:-1])
         episode = EpisodeTotals(*(torch.cat(each) for each in zip(*totals, strict=True)))
         return RunningTotals(episode, overflow.ravel())
 

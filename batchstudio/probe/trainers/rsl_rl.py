@@ -11,7 +11,7 @@ import mujoco
 import numpy as np
 
 from batchstudio.history.schema import state as integration
-from batchstudio.probe import inputs, loop, warp_data
+from batchstudio.probe import inputs, loop
 from batchstudio.probe.loop_session import LoopSession
 from batchstudio.probe.recorder import Recorder
 from batchstudio.probe.trainers import hooks
@@ -39,7 +39,7 @@ def attach(wrapper: "RSLRLBraxWrapper", recorder: Recorder) -> None:
     @jax.jit
     def step_with_row(state: "State", action: jax.Array) -> tuple["State", dict[str, object]]:
         state, data, channels = env.step(state, action)
-        recorder.engine = warp_data.Engine.of(data)
+        recorder.engine = inputs.EngineInfo.of(data)
         return state, inputs.named_values(recorder.model, data, channels)
 
     def step(state: "State", action: jax.Array) -> "State":
