@@ -79,14 +79,14 @@ def _start(
     first = inputs.first_row(recorder.model, data, channels, library, recorder.faults)
     arrays = first.arrays
     from batchstudio.history.ring import jax_devices
-    from batchstudio.probe import jax_loop
+    from batchstudio.probe import jax_tapes
 
-    jax_loop.check_concrete(arrays.values())
-    with jax_loop.keeping_doubles(arrays.values()):
+    jax_tapes.check_concrete(arrays.values())
+    with jax_tapes.keeping_doubles(arrays.values()):
         plan = recorder.make_plan(data, first, library)
-    device = jax_loop.first_device(arrays["qpos"])
+    device = jax_tapes.first_device(arrays["qpos"])
     plan = recorder.adopt_plan(plan, data, jax_devices.free_bytes(device), device.device_kind)
-    return jax_loop.JaxTapeWriter(plan, arrays["qpos"])
+    return jax_tapes.JaxTapeWriter(plan, arrays["qpos"])
 
 
 def _are_borrowed(values: Mapping[str, object]) -> bool:

@@ -8,7 +8,7 @@ import pathlib
 import traceback
 from typing import Any
 
-from batchstudio.probe.jax_tape_session import TapeSession
+from batchstudio.probe.jax_tapes import TapeSession
 from batchstudio.probe.recorder import Recorder
 
 TRAINER_MODULES = "brax.training.agents."
