@@ -15,8 +15,8 @@ from batchstudio.history.ring import totals
 from batchstudio.history.ring.ring_part import SlottedStore
 from batchstudio.history.runs import entries
 from batchstudio.history.runs.entries import Dip, Point, SavedClip
+from batchstudio.probe.dips import DipFinder
 from batchstudio.probe.faults import LOG, Faults
-from batchstudio.probe.log.dips import DipFinder
 from batchstudio.probe.log.run_writer import RunWriter
 from batchstudio.probe.tags import Tagger
 

@@ -5,7 +5,7 @@ import pytest
 
 import batchstudio as bs
 from batchstudio.history.ring import packing, totals
-from batchstudio.probe.log.dips import DipFinder
+from batchstudio.probe.dips import DipFinder
 from tests.support import logged
 
 STEPS = np.arange(20_000)
