@@ -17,7 +17,7 @@ from batchstudio.history.runs import entries
 from batchstudio.history.runs.entries import Dip, Point, SavedClip
 from batchstudio.probe.dips import DipFinder
 from batchstudio.probe.faults import LOG, Faults
-from batchstudio.probe.log.run_writer import RunWriter
+from batchstudio.probe.run_writer import RunWriter
 from batchstudio.probe.tags import Tagger
 
 _MAX_STEPS_BETWEEN_READS = 128

@@ -13,7 +13,7 @@ import pytest
 import zarr
 
 import batchstudio as bs
-from batchstudio.probe.log import run_writer
+from batchstudio.probe import run_writer
 from tests.support import logged
 from tests.support.logged import DT, ENVS, MODEL
 from tests.support.running import Command, until
