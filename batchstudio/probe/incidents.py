@@ -20,7 +20,7 @@ from batchstudio.history.schema import signals
 from batchstudio.history.schema.state import Health
 from batchstudio.history.store import Store
 from batchstudio.probe.faults import LOG, Faults
-from batchstudio.probe.log.run_log import RunLog
+from batchstudio.probe.run_log import RunLog
 from batchstudio.probe.tags import Tagger
 
 _BAD_NUMBER = 2

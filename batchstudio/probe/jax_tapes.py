@@ -30,9 +30,9 @@ from batchstudio.probe import jax_host_calls as host_calls
 from batchstudio.probe.incidents import found_since
 from batchstudio.probe.jax_host_calls import CheckIn, CheckState, Question
 from batchstudio.probe.jax_tape_part import TapePart
-from batchstudio.probe.log.run_log import RunLog
 from batchstudio.probe.loop_session import TapeWriter
 from batchstudio.probe.recorder import Recorder
+from batchstudio.probe.run_log import RunLog
 from batchstudio.probe.session import Pause, Savers, Session, Viewer, steps_in_ring
 from batchstudio.probe.tape import Plan, Tape
 

@@ -27,7 +27,7 @@ from batchstudio.probe import conditions, inputs, sigterm, tags, tape
 from batchstudio.probe.answers import SessionResponder
 from batchstudio.probe.faults import LOG, Faults
 from batchstudio.probe.incidents import Incidents
-from batchstudio.probe.log.run_log import RunLog
+from batchstudio.probe.run_log import RunLog
 from batchstudio.probe.run_writer import RunWriter
 from batchstudio.probe.session import Savers, Session
 from batchstudio.probe.settings import ProbeOptions, names_to_try, this_rank

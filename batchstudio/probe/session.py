@@ -15,7 +15,7 @@ from batchstudio.history.origin import Origin
 from batchstudio.history.ring.condition_tables import ConditionTable
 from batchstudio.probe.faults import LOG
 from batchstudio.probe.incidents import Incidents
-from batchstudio.probe.log.run_log import RunLog
+from batchstudio.probe.run_log import RunLog
 from batchstudio.probe.tape import Plan
 
 Viewer = Hashable
