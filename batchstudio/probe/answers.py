@@ -12,7 +12,7 @@ from batchstudio.history import search
 from batchstudio.history.model import field_changes, model_arrays, model_files, model_storage
 from batchstudio.history.model.models import Models
 from batchstudio.history.query import measures
-from batchstudio.history.ring.condition_tables import ConditionTable
+from batchstudio.history.ring.queries import ConditionTable
 from batchstudio.link import wire
 from batchstudio.link.wire import seconds_to_wait
 from batchstudio.probe import settings

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from batchstudio.history.query import conditions
-from batchstudio.history.ring import condition_tables, packing
-from batchstudio.history.ring.condition_tables import ConditionTable
+from batchstudio.history.ring import packing, queries
 from batchstudio.history.ring.library import Library
+from batchstudio.history.ring.queries import ConditionTable
 from batchstudio.history.schema.arrays import Array
 from batchstudio.history.schema.labels import Namer
 from batchstudio.history.schema.layout import Layout
@@ -32,7 +32,7 @@ class TextCondition:
         layout, table = self._parsed = self._parsed or self._parse(row)
         # The test reads a ring, so it is given one of a single row.
         blocks = {name: rows[None] for name, rows in packing.packed(layout, row).items()}
-        return condition_tables.meets(layout, blocks, 0, table)
+        return queries.meets(layout, blocks, 0, table)
 
     def _parse(self, row: Row) -> tuple[Layout, ConditionTable]:
         """Returns the layout of only the channels that the condition reads, and its table."""

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchstudio.history.ring import totals
-from batchstudio.history.ring.totals import Columns
+from batchstudio.history.ring import queries
+from batchstudio.history.ring.queries import TotalColumns
 from batchstudio.history.runs import entries
 from batchstudio.history.runs.entries import Changes, Dip
 from batchstudio.history.schema.channels import REWARD_TERMS
@@ -215,11 +215,11 @@ class _Signal:
 class DipFinder:
     """Takes each step's totals over the envs. Its dips have no tags, clip or env yet."""
 
-    def __init__(self, columns: Columns, num_envs: int) -> None:
+    def __init__(self, columns: TotalColumns, num_envs: int) -> None:
         self._columns = columns
         self._num_envs = num_envs
         self._reward = _Signal(entries.REWARD, columns.curves.get("reward", -1))
-        self._length = _Signal(entries.EPISODE_LENGTH, columns.curves[totals.EPISODE_LENGTH])
+        self._length = _Signal(entries.EPISODE_LENGTH, columns.curves[queries.EPISODE_LENGTH])
         self._steps = np.zeros(0, np.int64)
         self._totals = np.zeros((0, 2, columns.squared_length + 1))
         self._unsampled = 0
@@ -295,7 +295,7 @@ class DipFinder:
 
     def _described(self, signal: _Signal, fall: Fall, first: int, last: int) -> Dip:
         stretches = self._totals[:first][-_COMPARED_STEPS:], self._totals[first : last + 1]
-        before, during = (totals.means(each.sum(axis=0)) for each in stretches)
+        before, during = (queries.means(each.sum(axis=0)) for each in stretches)
 
         def changes(columns: dict[str, int], scale: float) -> Changes:
             pairs = {name: scale * np.array([before[i], during[i]]) for name, i in columns.items()}

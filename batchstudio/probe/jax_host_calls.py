@@ -15,9 +15,8 @@ import numpy as np
 from jax.experimental import io_callback
 from numpy.typing import DTypeLike
 
-from batchstudio.history.ring import queries, totals
-from batchstudio.history.ring.condition_tables import ConditionTable
-from batchstudio.history.ring.queries import BAND_PERCENTILES
+from batchstudio.history.ring import queries
+from batchstudio.history.ring.queries import BAND_PERCENTILES, ConditionTable
 from batchstudio.probe.tape import Plan, Tape, first_hit
 
 # The kinds of question. STOP ends the loop of questions, and TABLE sets a new breakpoint.
@@ -305,7 +304,7 @@ def _answer_branches(
         branch(queries.bands, *measure, slots[:BAND_STEPS], question.percents),
         branch(queries.in_slots, *measure, slots[: value_steps(plan)]),
         branch(queries.rank, *measure, slots[: plan.capacity]),
-        branch(totals.of_slots, plan.layout, tape.blocks, slots[: total_steps(plan)], numbers[0])
+        branch(queries.sum_slots, plan.layout, tape.blocks, slots[: total_steps(plan)], numbers[0])
         if host.log_periods
         else no_answer,
         *(branch(gathered, tape.blocks[dtype]) for dtype in plan.layout.widths),

@@ -11,7 +11,7 @@ import numpy as np
 from batchstudio.history.joined import JoinedStore
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.query import measures
-from batchstudio.history.ring import totals
+from batchstudio.history.ring import queries
 from batchstudio.history.ring.ring_part import SlottedStore
 from batchstudio.history.runs import entries
 from batchstudio.history.runs.entries import Dip, Point, SavedClip
@@ -54,7 +54,7 @@ class RunLog:
         # The totals of each env since the last point, and the number of rows in them.
         self._by_env: np.ndarray | None = None
         self._rows = 0
-        self._columns: totals.Columns | None = None
+        self._columns: queries.TotalColumns | None = None
         self._finder: DipFinder | None = None
         self._open_dips: dict[str, Dip] = {}
         self._has_clips = False
@@ -122,7 +122,7 @@ class RunLog:
 
     def _add(self, store: JoinedStore, steps: range) -> None:
         if self._finder is None:
-            self._columns = totals.columns(store.layout)
+            self._columns = queries.total_columns(store.layout)
             self._finder = DipFinder(self._columns, len(store.env_ids))
         found = [cast(SlottedStore, part).sum_up(steps) for part in store.parts]
         by_env = np.concatenate([each.by_env for each in found])
@@ -142,7 +142,7 @@ class RunLog:
 
     def _point(self, step: int) -> Point:
         assert self._by_env is not None and self._columns is not None
-        means = totals.means(self._by_env)
+        means = queries.means(self._by_env)
         curves, samples = {}, {}
         for name, column in self._columns.curves.items():
             if len(values := means[np.isfinite(means[:, column]), column]):

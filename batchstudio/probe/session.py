@@ -12,7 +12,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.history.joined import JoinedStore
 from batchstudio.history.origin import Origin
-from batchstudio.history.ring.condition_tables import ConditionTable
+from batchstudio.history.ring.queries import ConditionTable
 from batchstudio.probe.faults import LOG
 from batchstudio.probe.incidents import Incidents
 from batchstudio.probe.run_log import RunLog

@@ -9,9 +9,9 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from batchstudio.history.ring import condition_tables, packing
-from batchstudio.history.ring.condition_tables import ConditionTable
+from batchstudio.history.ring import packing, queries
 from batchstudio.history.ring.library import Library
+from batchstudio.history.ring.queries import ConditionTable
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import signals
 from batchstudio.history.schema.arrays import Array, cast, dtype_name, namespace, reshaped
@@ -255,8 +255,8 @@ def first_hit(
 
     def test(row: int, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
         hit, before = so_far
-        now = condition_tables.meets(layout, blocks, row % capacity, table)
-        found = condition_tables.first_rising(now[None], before)
+        now = queries.meets(layout, blocks, row % capacity, table)
+        found = queries.first_rising(now[None], before)
         here = xp.stack([cast(found[0] + row, "int32"), cast(xp.argmax(found[1:]), "int32")])
         return xp.where((found[0] >= 0) & (hit[0] < 0), here, hit), now
 

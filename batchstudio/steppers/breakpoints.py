@@ -16,7 +16,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.history import search
 from batchstudio.history.query import conditions
-from batchstudio.history.ring import condition_tables, jax_arrays, libraries
+from batchstudio.history.ring import jax_arrays, libraries, queries
 from batchstudio.history.ring.ring_part import RingPart
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Request, Store
@@ -120,14 +120,14 @@ class BreakpointRunner:
             raise errors.Error(f"A breakpoint needs {_MIN_CAPACITY} rows. Raise --history.")
         self._batch = batch
         self._store = store
-        self._tests: dict[int, tuple[Breakpoint | None, condition_tables.ConditionTable]] = {}
+        self._tests: dict[int, tuple[Breakpoint | None, queries.ConditionTable]] = {}
         self._derived_tests: dict[int, DerivedTest] = {}
         for which, breakpoint_ in enumerate(breakpoints):
             parsed = checked(store, breakpoint_)
             if parsed and parsed.channels - store.layout.fields.keys():
                 self._derived_tests[which] = DerivedTest(store, parsed)
             else:
-                table = condition_tables.ConditionTable.of(store.layout, parsed)
+                table = queries.ConditionTable.of(store.layout, parsed)
                 self._tests[which] = None if parsed else breakpoint_, table
         for part, (function, table) in itertools.product(store.parts, self._tests.values()):
             compiled_test(part, function, table)
@@ -208,7 +208,7 @@ class BreakpointRunner:
 
 
 def compiled_test(
-    part: RingPart, function: Breakpoint | None, table: condition_tables.ConditionTable
+    part: RingPart, function: Breakpoint | None, table: queries.ConditionTable
 ) -> object:
     """Compiles the test for a function or a table, so that it does not compile under the lock."""
     slots = np.zeros(_MAX_CHUNK_STEPS + 1, np.int32)
@@ -218,7 +218,7 @@ def compiled_test(
 def _first_stop(
     about: tuple[Layout, Callable[..., Any] | None],
     blocks: jax_arrays.Blocks,
-    table: condition_tables.ConditionTable,
+    table: queries.ConditionTable,
     slots: jax.Array,
     count: jax.Array,
     is_first_chunk: jax.Array,
@@ -239,7 +239,7 @@ def _first_stop(
     layout, function = about
     envs = next(iter(blocks.values())).shape[1]
     if function is None:
-        met = condition_tables.meets(layout, blocks, slots, table)
+        met = queries.meets(layout, blocks, slots, table)
     else:
         met = jax.vmap(
             lambda slot: libraries.jax().test_each_env(
@@ -247,4 +247,4 @@ def _first_stop(
             )
         )(slots)
     in_chunk = jnp.arange(_MAX_CHUNK_STEPS) < count
-    return condition_tables.first_rising(met[1:] & in_chunk[:, None], met[0] & ~is_first_chunk)
+    return queries.first_rising(met[1:] & in_chunk[:, None], met[0] & ~is_first_chunk)

@@ -8,7 +8,7 @@ from batchstudio.base.long_jobs import Worker
 from batchstudio.history.derived import catalogue, reading
 from batchstudio.history.origin import Origin
 from batchstudio.history.query.conditions import Condition
-from batchstudio.history.ring import condition_tables
+from batchstudio.history.ring import queries
 from batchstudio.history.store import Query, Request, Store
 
 
@@ -46,4 +46,4 @@ class DerivedTest:
         rows = request.result()
         derived = reading.of_rows(origin, self._channels, self._store.env_ids, steps, rows)
         met = self._condition.met(lambda name: derived[name] if name in derived else rows[name])
-        return condition_tables.first_rising(met[1:], met[0] & (not is_first_chunk))
+        return queries.first_rising(met[1:], met[0] & (not is_first_chunk))

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import batchstudio as bs
-from batchstudio.history.ring import jax_arrays, sizing, totals
-from batchstudio.history.ring.condition_tables import ConditionTable
+from batchstudio.history.ring import jax_arrays, sizing
 from batchstudio.history.ring.jax_arrays import JaxArrays
+from batchstudio.history.ring.queries import ConditionTable, sum_slots
 from batchstudio.history.ring.ring_part import RingPart
 from batchstudio.history.store import Query
 from batchstudio.rl.policies import policy_loader
@@ -68,7 +68,7 @@ def queries(program, capacity):
     }
     compiled = {name: [p for q in each for p in part.programs(q)] for name, each in asked.items()}
     slots = np.zeros(part.total_steps, np.int32)
-    compiled["totals"] = [part.compile(totals.of_slots, layout, slots, np.int32(0))]
+    compiled["totals"] = [part.compile(sum_slots, layout, slots, np.int32(0))]
     compiled["breakpoint"] = [breakpoints.compiled_test(part, None, ConditionTable.blank())]
     return {
         name: Cost(*map(max, zip(*(_cost(p, blocks.values()) for p in each), strict=True)))

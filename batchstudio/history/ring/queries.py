@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchstudio.history.query import measures
+from batchstudio.history.query import conditions, measures
 from batchstudio.history.query.measures import Measure
 from batchstudio.history.ring.packing import Blocks, library_of
-from batchstudio.history.schema.arrays import Array, cast
+from batchstudio.history.schema import endings
+from batchstudio.history.schema.arrays import Array, ArrayT, cast, namespace
 from batchstudio.history.schema.layout import Layout
 
 BAND_PERCENTILES = 3
@@ -152,3 +153,179 @@ def bands(layout: Layout, blocks: Blocks, coded: Array, slots: Array, percents: 
     return measures.percentiles(
         in_slots(layout, blocks, coded, slots), library_of(blocks).convert(percents)
     )
+
+
+# A row of `ConditionTable.clauses` is a code (see `queries.encode`), and then these two columns.
+_COMPARISON_COLUMN = CODE_SIZE
+_CLOSES_COLUMN = CODE_SIZE + 1
+_CLAUSE_SIZE = CODE_SIZE + 2
+_LIMIT_TERMS = 3
+
+
+class ConditionTable(NamedTuple):
+    """A condition encoded as arrays of a fixed size, in NumPy, or in JAX inside a program.
+
+    Attributes:
+        clauses: For each clause, its measure's code, the index of its comparison, and whether it
+            closes a group of clauses that are joined by `and`.
+        limits: Each clause's limit, as three float32 values that add up to the float64 value. This
+            lets a ring of doubles be compared at full precision.
+        count: The number of clauses.
+    """
+
+    clauses: Any
+    limits: Any
+    count: Any
+
+    @classmethod
+    def blank(cls) -> "ConditionTable":
+        """Returns a table with no clauses, which no row meets."""
+        clauses = np.zeros((conditions.MAX_CLAUSES, _CLAUSE_SIZE), np.int32)
+        limits = np.zeros((conditions.MAX_CLAUSES, _LIMIT_TERMS), np.float32)
+        return cls(clauses, limits, np.int32(0))
+
+    @classmethod
+    def of(cls, layout: Layout, condition: conditions.Condition | None) -> "ConditionTable":
+        clauses, limits, _ = cls.blank()
+        given = condition.clauses if condition else ()
+        for index, clause in enumerate(given):
+            comparison = list(conditions.COMPARISONS).index(clause.comparison)
+            clauses[index] = *encode(layout, clause.measure), comparison, clause.closes
+            for part in range(_LIMIT_TERMS):
+                limits[index, part] = clause.limit - limits[index].sum(dtype=float)
+        return cls(clauses, limits, np.int32(len(given)))
+
+
+def meets(layout: Layout, blocks: Blocks, slot: Array | int, table: ConditionTable) -> Any:
+    """Returns whether each env's row in a slot, or in each of several, meets a condition.
+
+    A slot is the index of a row in the ring.
+    """
+    library = library_of(blocks)
+    clauses = library.numbers(table.clauses)
+    shape = (*getattr(slot, "shape", ()), next(iter(blocks.values())).shape[1])
+
+    def test(index: int, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
+        # A group is a series of clauses joined by `and`. The condition is met if any group is.
+        any_group, this_group = so_far
+        clause = clauses[index]
+        found = in_slots(layout, blocks, clause, slot)
+        high, middle, low = library.numbers(table.limits, like=found)[index]
+        limit = high + (middle + low)
+        comparisons = [
+            functools.partial(compare, found, limit) for compare in conditions.COMPARISONS.values()
+        ]
+        this_group = this_group & library.select(clause[_COMPARISON_COLUMN], comparisons)
+        # A clause that closes its group adds the group to the result, and starts a new group.
+        closes = clause[_CLOSES_COLUMN] > 0
+        return any_group | (this_group & closes), this_group | closes
+
+    initial = library.full(shape, False, "bool"), library.full(shape, True, "bool")
+    met, _ = library.fori_loop(0, library.numbers(table.count), test, initial)
+    return met
+
+
+def first_rising(met: ArrayT, met_before: ArrayT) -> ArrayT:
+    """Finds where a breakpoint triggers: where an env meets it, and did not in the row before.
+
+    Args:
+        met: `[rows, envs]`, whether each of some consecutive rows meets the condition.
+        met_before: `[envs]`, the same for the row before those.
+
+    Returns:
+        `[1 + envs]`: the first such row, or -1 for none, and then 1 for each such env in it.
+    """
+    xp = namespace(met)
+    # PyTorch has no `argmax` for booleans.
+    rising = cast(met & ~xp.concat([met_before[None], met[:-1]]), "uint8")
+    row = xp.argmax(xp.max(rising, axis=1))
+    first = xp.reshape(xp.where(xp.max(rising) > 0, row, -1), (1,))
+    return xp.concat([cast(first, "int32"), cast(rising[row], "int32")])
+
+
+EPISODE_LENGTH, EPISODE_REWARD = "episodes/length", "episodes/reward"
+"""The curves of the episodes that have ended. Their values exist only in an episode's last row."""
+
+_NO_CURVE = ("time", "health")
+
+
+class TotalColumns(NamedTuple):
+    """Where each quantity is along the last axis of `Totals`.
+
+    Attributes:
+        curves: The column of each scalar channel, and of the episodes' length and reward.
+        reasons: For each reason, the column that is 1 where an episode has ended for it.
+        squared_length: The column with the square of an episode's length.
+    """
+
+    curves: dict[str, int]
+    reasons: dict[str, int]
+    squared_length: int
+
+
+class Totals(NamedTuple):
+    """Sums of finite values, at index 0 of the middle axis, and how many there were, at index 1.
+
+    Attributes:
+        by_env: `[envs, 2, columns]`, over the steps.
+        by_step: `[steps, 2, columns]`, over the envs.
+    """
+
+    by_env: np.ndarray
+    by_step: np.ndarray
+
+
+def means(totals: np.ndarray) -> np.ndarray:
+    """Returns `[..., columns]` for `[..., 2, columns]`, with NaN where no value was finite."""
+    with np.errstate(all="ignore"):
+        return totals[..., 0, :] / totals[..., 1, :]
+
+
+@functools.lru_cache(maxsize=16)
+def total_columns(layout: Layout) -> TotalColumns:
+    blocks = {dtype: np.zeros((1, 1, width), dtype) for dtype, width in layout.widths.items()}
+    curves, reasons, _ = _quantities(layout, blocks, np.zeros(1, int))
+    return TotalColumns(
+        {name: index for index, name in enumerate(curves)},
+        {name: index for index, name in enumerate(reasons, len(curves))},
+        len(curves) + len(reasons),
+    )
+
+
+def sum_slots(layout: Layout, blocks: Blocks, slots: Array, count: Array) -> Array:
+    """Returns both arrays of `Totals` as one. Only the first `count` of the slots are summed."""
+    library = library_of(blocks)
+    xp = library.xp
+    curves, reasons, squared_length = _quantities(layout, blocks, library.convert(slots))
+    values = xp.stack([*curves.values(), *reasons.values(), squared_length], axis=-1)
+    is_wanted = library.arange(slots.shape[0]) < library.numbers(count)
+    counts = xp.isfinite(values) & is_wanted[:, None, None]
+    both = xp.where(counts, values, 0), cast(counts, "float32")
+    sums = [xp.stack([xp.sum(each, axis=axis) for each in both], axis=1) for axis in (0, 1)]
+    return xp.concat(sums)
+
+
+def _quantities(
+    layout: Layout, blocks: Blocks, slots: Array
+) -> tuple[dict[str, Array], dict[str, Array], Array]:
+    """Returns what `TotalColumns` describes, each as `[slots, envs]` of float32."""
+    xp = library_of(blocks).xp
+
+    @functools.cache
+    def read(name: str) -> Array:
+        field = layout.fields[name]
+        return blocks[field.block][slots, :, field.columns if field.shape else field.start]
+
+    fields = layout.fields
+    scalars = [name for name in fields if not fields[name].shape and name not in _NO_CURVE]
+    curves = {name: cast(read(name), "float32") for name in scalars}
+    for name, channel in ((EPISODE_LENGTH, "episode_step"), (EPISODE_REWARD, "episode_reward")):
+        if channel in curves:
+            curves[name] = xp.where(read("done"), curves[channel], xp.nan)
+    needed = [name for name in endings.needed_channels(fields) if math.prod(fields[name].shape)]
+    ended = endings.by_reason({name: read(name) for name in needed})
+    reasons: dict[str, Array] = {}
+    # A task may have a termination with the name of one of our own reasons.
+    for (reason, _), where in ended.items():
+        reasons[reason] = cast(where, "float32") + reasons.get(reason, 0)
+    return curves, reasons, curves[EPISODE_LENGTH] * curves[EPISODE_LENGTH]

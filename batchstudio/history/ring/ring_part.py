@@ -10,7 +10,7 @@ import numpy as np
 
 from batchstudio.history.origin import Origin
 from batchstudio.history.query import measures
-from batchstudio.history.ring import packing, queries, totals
+from batchstudio.history.ring import packing, queries
 from batchstudio.history.ring.queries import BAND_PERCENTILES, CODE_SIZE, RANK_QUERY_SIZE
 from batchstudio.history.ring.ring_arrays import RingArrays, RingFunction
 from batchstudio.history.schema.layout import Field, Layout
@@ -73,14 +73,14 @@ class SlottedStore(Store):
     def values(self, measure: measures.Measure, steps: np.ndarray) -> Request:
         return self._in_runs(measure, steps, self.value_steps, self._values)
 
-    def sum_up(self, steps: range) -> totals.Totals:
+    def sum_up(self, steps: range) -> queries.Totals:
         """Returns the totals of some steps of the ring. It waits for the device."""
         size, envs = self.total_steps, len(self.env_ids)
         runs = [np.asarray(steps[at:][:size]) for at in range(0, len(steps), size)]
         asked = [self._totals(self.slots(run, size), len(run)) for run in runs]
         found = [each.result().reshape(envs + size, 2, -1).astype(float) for each in asked]
         by_step = np.concatenate([each[envs:] for each in found])[: len(steps)]
-        return totals.Totals(np.sum([each[:envs] for each in found], axis=0), by_step)
+        return queries.Totals(np.sum([each[:envs] for each in found], axis=0), by_step)
 
     def _in_runs(
         self,
@@ -205,7 +205,7 @@ class RingPart(SlottedStore):
         return self.run(queries.in_slots, self.layout, coded, slots)
 
     def _totals(self, slots: np.ndarray, count: int) -> Request:
-        return self.run(totals.of_slots, self.layout, slots, np.int32(count))
+        return self.run(queries.sum_slots, self.layout, slots, np.int32(count))
 
     def _request(
         self,

@@ -9,7 +9,7 @@ import numpy as np
 from mujoco.studio import viewer_protocol
 
 from batchstudio.analysis.explain import dips
-from batchstudio.history.ring.totals import EPISODE_LENGTH
+from batchstudio.history.ring.queries import EPISODE_LENGTH
 from batchstudio.history.runs import entries, summary
 from batchstudio.history.runs.index import ClipFiles, RunIndex, RunReader
 from batchstudio.history.schema.channels import REWARD_TERMS

@@ -13,7 +13,7 @@ from hypothesis.extra import numpy as arrays
 
 import batchstudio as bs
 from batchstudio.history import search, store
-from batchstudio.history.ring import condition_tables
+from batchstudio.history.ring import queries
 from tests.support.tasks import bare_arm
 from tests.support.trainers import MODEL
 
@@ -157,10 +157,10 @@ def swings():
 )
 def test_a_condition_means_what_it_says(swings, text, envs):
     ring = swings.store
-    table = condition_tables.ConditionTable.of(
+    table = queries.ConditionTable.of(
         ring.layout, search.condition_of(ring, text, with_derived=False)
     )
-    met = ring.parts[0].run(condition_tables.meets, ring.layout, np.int32(0), table)
+    met = ring.parts[0].run(queries.meets, ring.layout, np.int32(0), table)
     assert np.flatnonzero(met.result()).tolist() == envs
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
-from batchstudio.history.ring import packing, totals
+from batchstudio.history.ring import packing, queries
 from batchstudio.probe.dips import DipFinder
 from tests.support import logged
 
@@ -15,13 +15,13 @@ ENVS = 64
 def dips_of(reward, lengths=None, truncated=0):
     """Takes the batch's mean reward in each step, and the length of the episode that ends in it."""
     row = {"reward": "f", "episode_step": "i", "done": "?", "truncated": "?", "health": "B"}
-    columns = totals.columns(packing.layout_of({n: np.zeros(1, t) for n, t in row.items()}))
+    columns = queries.total_columns(packing.layout_of({n: np.zeros(1, t) for n, t in row.items()}))
     by_step = np.zeros((len(reward), 2, columns.squared_length + 1))
     by_step[:, 1] = ENVS
     by_step[:, 0, columns.curves["reward"]] = reward * ENVS
     by_step[:, 0, columns.curves["truncated"]] = truncated * ENVS
     lengths = np.zeros(len(reward)) if lengths is None else lengths
-    by_step[:, :, columns.curves[totals.EPISODE_LENGTH]] = np.c_[lengths, lengths > 0]
+    by_step[:, :, columns.curves[queries.EPISODE_LENGTH]] = np.c_[lengths, lengths > 0]
     by_step[:, 0, columns.squared_length] = lengths**2
     finder, found = DipFinder(columns, ENVS), {}
     for start in range(0, len(reward), 125):
