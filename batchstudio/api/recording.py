@@ -10,7 +10,7 @@ from batchstudio import errors
 from batchstudio.api import simulation, sources
 from batchstudio.base import validation
 from batchstudio.history.recording import draft, files
-from batchstudio.history.ring import sizing
+from batchstudio.history.ring import packing
 from batchstudio.steppers import recorder
 from batchstudio.steppers.recipe import Recipe
 
@@ -32,7 +32,7 @@ def record(
         path /= f"{sources.HOST_PREFIX}{jax.process_index()}"
     draft.check_target(path, force)
     # The ring is only a buffer for the writer, so it need not be longer than a block of rows.
-    history = sizing.Rows(recorder.RING_STEPS)
+    history = packing.Rows(recorder.RING_STEPS)
     batch = simulation.build_batch(dataclasses.replace(recipe, history=history))
     wanted = env_sharding.env_ids if envs is None else envs
     positions = np.flatnonzero(np.isin(env_sharding.env_ids, wanted))

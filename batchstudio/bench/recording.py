@@ -14,7 +14,7 @@ from batchstudio.bench.figure import Figure, median_seconds
 from batchstudio.bench.rollouts import status_mib
 from batchstudio.bench.subject import Subject
 from batchstudio.history.recording import files
-from batchstudio.history.ring import sizing
+from batchstudio.history.ring import packing
 from batchstudio.steppers import recorder
 from batchstudio.steppers.recipe import Recipe
 from batchstudio.viewer.sim.row_fetcher import RowFetcher
@@ -29,7 +29,7 @@ def measure(subject: Subject) -> list[Figure]:
 
 
 def _writing(subject: Subject, folder: pathlib.Path) -> list[Figure]:
-    sim = subject.with_options(history=sizing.Rows(recorder.RING_STEPS))
+    sim = subject.with_options(history=packing.Rows(recorder.RING_STEPS))
     envs = np.arange(sim.history.num_envs)
     paths = []
     (trial_seconds,) = median_seconds([lambda: (sim.step(4), sim.wait())], 2)

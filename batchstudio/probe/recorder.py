@@ -17,7 +17,7 @@ from batchstudio.history.model import model_files
 from batchstudio.history.model.model_log import ModelLog
 from batchstudio.history.model.models import Fields, Models
 from batchstudio.history.origin import Origin, Signals
-from batchstudio.history.ring import sizing
+from batchstudio.history.ring import packing
 from batchstudio.history.ring.library import Library
 from batchstudio.history.schema import labels, signals, state
 from batchstudio.history.schema.arrays import Array, dtype_name
@@ -105,7 +105,7 @@ class Recorder:
         when = None if self.when is None else self._incident_test(self.when, library)
         engine = self.engine or inputs.EngineInfo.of(data)
         make_row = tape.RowMaker(library, at_rest, self.dt, engine.overflows, when)
-        capacity = sizing.capacity(self._settings.history, self.dt)
+        capacity = packing.capacity_for(self._settings.history, self.dt)
         plan = tape.plan(make_row, first.arrays, capacity, self._incidents is not None)
         return dataclasses.replace(plan, aliases=first.aliases)
 
@@ -119,9 +119,9 @@ class Recorder:
         if must_shrink or not self.records_obs:
             plan = plan.without_offered_obs()
         step_bytes = plan.envs * plan.layout.row_bytes
-        sizing.check_probe_ring(step_bytes, plan.capacity, self.dt, free_bytes, place)
+        packing.check_probe_ring(step_bytes, plan.capacity, self.dt, free_bytes, place)
         if must_shrink:
-            LOG.warning(sizing.OBS_LEFT_OUT)
+            LOG.warning(packing.OBS_LEFT_OUT)
         self.plan = plan
         self._backend = (self.engine or inputs.EngineInfo.of(data)).backend
         return plan

@@ -15,7 +15,7 @@ from batchstudio.history.forward import ForwardPass, MujocoPass
 from batchstudio.history.indices import checked_step
 from batchstudio.history.model.models import Models
 from batchstudio.history.origin import Parent, Signals
-from batchstudio.history.ring import jax_devices, sizing
+from batchstudio.history.ring import jax_devices, packing
 from batchstudio.history.ring.jax_arrays import JaxArrays
 from batchstudio.history.ring.jax_queue import fetched
 from batchstudio.history.ring.ring_store import RingStore
@@ -73,7 +73,7 @@ class Batch:
         self._env_sharding = env_sharding
         self._parent = parent
         self.noise = Noise()
-        capacity = sizing.capacity(task.recipe.history, dt)
+        capacity = packing.capacity_for(task.recipe.history, dt)
         with warp_patches.silenced():
             task, program = executables.fitting_program(task, env_sharding, capacity)
             cache_key = executables.cache_key(task, env_sharding, capacity)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.ring import sizing
+from batchstudio.history.ring import packing
 from batchstudio.history.ring.jax_arrays import Blocks
 from batchstudio.steppers import memory
 from batchstudio.steppers.program import Inputs, Memory, Program
@@ -117,5 +117,5 @@ def fitting_program(task: Task, env_sharding: EnvSharding, capacity: int) -> tup
             raise
         smaller = dataclasses.replace(task, recipe=dataclasses.replace(task.recipe, obs=False))
         task, program = fitting_program(smaller, env_sharding, capacity)
-        warnings.warn(sizing.OBS_LEFT_OUT, stacklevel=5)
+        warnings.warn(packing.OBS_LEFT_OUT, stacklevel=5)
     return task, program

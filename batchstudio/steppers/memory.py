@@ -8,7 +8,7 @@ import mujoco
 
 from batchstudio import errors
 from batchstudio.base.machine import size_text
-from batchstudio.history.ring import jax_devices, sizing
+from batchstudio.history.ring import jax_devices, packing
 from batchstudio.history.ring.jax_devices import Device
 from batchstudio.history.schema import state
 from batchstudio.steppers.engines.engine import Buffers
@@ -55,8 +55,8 @@ def check(
     room = 0.9 * free
     envs = int(room // per_env)
     seconds = ((room / num_envs - step_bytes) // row_bytes - 1) * dt
-    fixes = [f"--history {sizing.rounded_down(seconds)}"] if seconds > 0 else []
-    fixes += [f"--num-envs {sizing.rounded_down(envs)}"] if envs else []
+    fixes = [f"--history {packing.rounded_down(seconds)}"] if seconds > 0 else []
+    fixes += [f"--num-envs {packing.rounded_down(envs)}"] if envs else []
     fix = f"It fits with {' or with '.join(fixes)}." if fixes else "Lower --history and --num-envs."
     raise errors.Error(
         f"{num_envs:,} envs with {(rows - 1) * dt:g} s of history need "

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import batchstudio as bs
-from batchstudio.history.ring import jax_arrays, sizing
+from batchstudio.history.ring import jax_arrays, packing
 from batchstudio.history.ring.jax_arrays import JaxArrays
 from batchstudio.history.ring.queries import ConditionTable, sum_slots
 from batchstudio.history.ring.ring_part import RingPart
@@ -42,7 +42,7 @@ def traced(name, backend):
     name, env = task_loader.resolve(recipe, ENVS)
     task = task_loader.make_task(recipe, name, env, policy_loader.resolve(None, env, False))
     with warp_patches.silenced():
-        return Program(task, ENVS, "gpu"), sizing.capacity(HISTORY, float(env.dt))
+        return Program(task, ENVS, "gpu"), packing.capacity_for(HISTORY, float(env.dt))
 
 
 def step(program, capacity, donate=True):

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from batchstudio import errors
+from batchstudio.base.machine import size_text
 from batchstudio.history.ring import libraries
 from batchstudio.history.ring.library import Library
 from batchstudio.history.schema.arrays import Array, ArrayT, dtype_name, is_empty, reshaped
@@ -93,3 +95,37 @@ def any_bits(field: Field, blocks: Blocks, first_slot: Array, count: Array) -> A
     capacity = values.shape[0]
     age = (library.arange(capacity) - library.numbers(first_slot)) % capacity
     return library.any_bits(library.xp.where((age < library.numbers(count))[:, None], values, 0))
+
+
+OBS_LEFT_OUT = (
+    "The observations are not recorded, because the ring would take too much memory with them. "
+    "They are still checked for NaN. To record them, shorten the history."
+)
+
+
+class Rows(float):
+    """A length of history in rows, for a caller who cannot know a task's `dt` beforehand."""
+
+
+def capacity_for(history: float, dt: float) -> int:
+    """Returns how many rows span `history` seconds."""
+    if isinstance(history, Rows):
+        return int(history)
+    return math.ceil(round(min(history / dt, 1e30), 6)) + 1
+
+
+def check_probe_ring(step_bytes: int, rows: int, dt: float, free: int, place: str) -> None:
+    """Refuses a probe's ring that does not fit. The advice leaves half the memory for training."""
+    if rows * step_bytes > free:
+        seconds = (free / 2 // step_bytes - 1) * dt
+        fix = f"history={rounded_down(seconds)}" if seconds > 0 else "fewer envs or channels"
+        raise errors.Error(
+            f"A ring of {(rows - 1) * dt:g} s needs {size_text(rows * step_bytes)} of memory, but "
+            f"{place} has {size_text(free)} free. It fits with {fix}."
+        )
+
+
+def rounded_down(value: float) -> str:
+    """Returns `value` cut to two significant digits."""
+    exponent = math.floor(math.log10(value)) - 1
+    return f"{math.floor(value / 10**exponent) * 10**exponent:.12g}"
