@@ -16,8 +16,7 @@ from batchstudio.history.indices import checked_step
 from batchstudio.history.model.models import Models
 from batchstudio.history.origin import Parent, Signals
 from batchstudio.history.ring import jax_devices, packing
-from batchstudio.history.ring.jax_arrays import JaxArrays
-from batchstudio.history.ring.jax_queue import fetched
+from batchstudio.history.ring.jax_arrays import JaxArrays, fetched
 from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.history.schema import labels
 from batchstudio.history.store import Query, Request

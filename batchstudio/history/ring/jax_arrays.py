@@ -1,14 +1,18 @@
 """A ring of JAX arrays, and how a program runs on one device's shard of them."""
 
+import collections
+import concurrent.futures
 import contextlib
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import TypeVar
 
 import jax
+import numpy as np
 
 from batchstudio import errors
+from batchstudio.base.long_jobs import Worker
 from batchstudio.history.ring import libraries, packing
-from batchstudio.history.ring.jax_queue import DeviceQueue, fetched
 from batchstudio.history.ring.ring_arrays import RingArrays, RingFunction
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Request
@@ -118,3 +122,76 @@ def _compiled(
 
 def _x64_if_needed(blocks: Blocks) -> contextlib.AbstractContextManager[None]:
     return jax.enable_x64(any(block.dtype.itemsize > 4 for block in blocks.values()))
+
+
+_T = TypeVar("_T")
+_MAX_WRITES = 32
+
+Future = concurrent.futures.Future
+
+
+class DeviceQueue:
+    """Runs jobs one after another. Acquire the store's lock to add one, so the order is defined."""
+
+    def __init__(self) -> None:
+        self._worker = Worker("device")
+        self._last: Future | None = None
+        self._writes: collections.deque[Future] = collections.deque(maxlen=_MAX_WRITES)
+        self._failure: Exception | None = None
+
+    def write(self, job: Callable[[], _T]) -> Future[_T]:
+        """Queues a job that replaces the ring. If it fails, so do all that follow it."""
+
+        def write() -> _T:
+            try:
+                return job()
+            except Exception as error:
+                self._failure = error
+                raise
+
+        future = self._queue(write)
+        self._writes.append(future)
+        return future
+
+    def read(self, job: Callable[[], _T]) -> Future[_T]:
+        """Queues a job that only reads the ring, or runs it at once if the queue is empty."""
+        if self._last is not None and not self._last.done():
+            return self._queue(job)
+        self._raise_if_failed()
+        future: Future[_T] = Future()
+        future.set_result(job())
+        return future
+
+    def wait_for_room(self) -> None:
+        """Waits while many writes are queued, or Ctrl-C could leave the device hours of work."""
+        if len(self._writes) == _MAX_WRITES:
+            concurrent.futures.wait([self._writes[0]])
+
+    def wait(self) -> None:
+        """Waits for the jobs that are queued now."""
+        concurrent.futures.wait([self._last] if self._last else [])
+        self._raise_if_failed()
+
+    def _queue(self, job: Callable[[], _T]) -> Future[_T]:
+        def run_unless_failed() -> _T:
+            self._raise_if_failed()
+            return job()
+
+        self._raise_if_failed()
+        future = self._last = self._worker.submit(run_unless_failed)
+        return future
+
+    def _raise_if_failed(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+
+def fetched(future: Future[jax.Array]) -> Request:
+    """Returns a `Request` for the array that a job returns."""
+
+    def ready() -> bool:
+        if not future.done():
+            return False
+        return bool(future.exception()) or future.result().is_ready()  # pyright: ignore[reportAttributeAccessIssue]
+
+    return Request(lambda: np.asarray(future.result()), ready)
