@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from batchstudio.history.origin import Origin
-from batchstudio.history.ring.ring_part import SlottedStore
+from batchstudio.history.ring.ring_store import SlottedStore
 from batchstudio.history.store import Request, completed
 from batchstudio.probe.jax_host_calls import (
     BAND_STEPS,

@@ -7,8 +7,7 @@ import numpy as np
 from batchstudio.history.origin import Origin
 from batchstudio.history.ring import packing
 from batchstudio.history.ring.queries import ConditionTable
-from batchstudio.history.ring.ring_arrays import RingArrays
-from batchstudio.history.ring.ring_store import RingStore
+from batchstudio.history.ring.ring_store import RingArrays, RingStore
 from batchstudio.history.schema.arrays import Array, cast, to_numpy
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Query

@@ -12,7 +12,7 @@ from batchstudio.history.joined import JoinedStore
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.query import measures
 from batchstudio.history.ring import queries
-from batchstudio.history.ring.ring_part import SlottedStore
+from batchstudio.history.ring.ring_store import SlottedStore
 from batchstudio.history.runs import entries
 from batchstudio.history.runs.entries import Dip, Point, SavedClip
 from batchstudio.probe.dips import DipFinder

@@ -17,7 +17,7 @@ from batchstudio import errors
 from batchstudio.history import search
 from batchstudio.history.query import conditions
 from batchstudio.history.ring import jax_arrays, libraries, queries
-from batchstudio.history.ring.ring_part import RingPart
+from batchstudio.history.ring.ring_store import RingPart
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Request, Store
 from batchstudio.steppers.batch import Batch

@@ -11,7 +11,7 @@ import batchstudio as bs
 from batchstudio.history.ring import jax_arrays, packing
 from batchstudio.history.ring.jax_arrays import JaxArrays
 from batchstudio.history.ring.queries import ConditionTable, sum_slots
-from batchstudio.history.ring.ring_part import RingPart
+from batchstudio.history.ring.ring_store import RingPart
 from batchstudio.history.store import Query
 from batchstudio.rl.policies import policy_loader
 from batchstudio.rl.tasks import task_loader

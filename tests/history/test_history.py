@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import batchstudio as bs
-from batchstudio.history.ring import ring_part
+from batchstudio.history.ring import ring_store
 from batchstudio.history.schema import state
 
 ENVS, ROWS = 5, 8
@@ -49,7 +49,7 @@ def test_steps_rewinds_and_reads_agree_with_a_list(counter, data):
 def test_a_read_in_many_pieces_equals_one_in_a_few(cartpole, monkeypatch):
     cartpole.step(130)
     whole = cartpole.history.read("qpos")
-    monkeypatch.setattr(ring_part, "_BULK_BYTES", 1000)
+    monkeypatch.setattr(ring_store, "_BULK_BYTES", 1000)
     np.testing.assert_array_equal(cartpole.history.read("qpos"), whole)
     np.testing.assert_array_equal(cartpole.history.snapshot().read("qpos"), whole)
 

@@ -13,7 +13,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.base.long_jobs import Worker
 from batchstudio.history.ring import libraries, packing
-from batchstudio.history.ring.ring_arrays import RingArrays, RingFunction
+from batchstudio.history.ring.ring_store import RingArrays, RingFunction
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Request
 

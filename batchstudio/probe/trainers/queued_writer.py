@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import torch  # pyright: ignore[reportMissingImports]
 
 from batchstudio.history.ring import packing
-from batchstudio.history.ring.ring_arrays import RingArrays
+from batchstudio.history.ring.ring_store import RingArrays
 from batchstudio.history.schema.arrays import cast
 from batchstudio.history.schema.row import EpisodeTotals
 from batchstudio.probe import inputs
