@@ -12,9 +12,8 @@ from mujoco import mjx
 
 from batchstudio import errors
 from batchstudio.errors import user_errors
-from batchstudio.history.ring import jax_channels
 from batchstudio.history.schema import channels as naming
-from batchstudio.history.schema import signals
+from batchstudio.history.schema import jax_channels, signals
 from batchstudio.history.schema import state as integration
 from batchstudio.history.schema.row import EpisodeTotals, complete
 from batchstudio.steppers.env import Memory, State, StateLike

@@ -14,9 +14,8 @@ from batchstudio import errors
 from batchstudio.history.model import jax_models, playground_internals
 from batchstudio.history.model.model_files import get_field
 from batchstudio.history.model.models import Fields
-from batchstudio.history.ring import jax_channels
 from batchstudio.history.schema import channels as naming
-from batchstudio.history.schema import labels
+from batchstudio.history.schema import jax_channels, labels
 from batchstudio.probe.recorder import Recorder
 
 if TYPE_CHECKING:
