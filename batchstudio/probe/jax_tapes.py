@@ -18,13 +18,13 @@ from jax.core import Tracer
 
 from batchstudio import errors
 from batchstudio.history.history import History
-from batchstudio.history.joined import JoinedStore
 from batchstudio.history.origin import Origin
 from batchstudio.history.ring import jax_devices, libraries
 from batchstudio.history.ring.jax_arrays import JaxArrays
 from batchstudio.history.ring.jax_devices import Device
 from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.history.schema.arrays import Array
+from batchstudio.history.store import JoinedStore
 from batchstudio.probe import inputs, jax_host_calls
 from batchstudio.probe import jax_host_calls as host_calls
 from batchstudio.probe.incidents import found_since

@@ -8,13 +8,13 @@ from typing import cast
 
 import numpy as np
 
-from batchstudio.history.joined import JoinedStore
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.query import measures
 from batchstudio.history.ring import queries
 from batchstudio.history.ring.ring_store import SlottedStore
 from batchstudio.history.runs import entries
 from batchstudio.history.runs.entries import Dip, Point, SavedClip
+from batchstudio.history.store import JoinedStore
 from batchstudio.probe.dips import DipFinder
 from batchstudio.probe.faults import LOG, Faults
 from batchstudio.probe.run_writer import RunWriter

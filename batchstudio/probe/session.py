@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.joined import JoinedStore
 from batchstudio.history.origin import Origin
 from batchstudio.history.ring.queries import ConditionTable
+from batchstudio.history.store import JoinedStore
 from batchstudio.probe.faults import LOG
 from batchstudio.probe.incidents import Incidents
 from batchstudio.probe.run_log import RunLog

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.joined import JoinedStore
 from batchstudio.history.origin import Origin
 from batchstudio.history.recording.reader import RecordingStore
-from batchstudio.history.store import Request, merged
+from batchstudio.history.store import JoinedStore, Request, merged
 
 
 class JoinedRecordings(JoinedStore):

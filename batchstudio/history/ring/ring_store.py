@@ -9,14 +9,13 @@ from typing import Any, Generic
 
 import numpy as np
 
-from batchstudio.history.joined import JoinedStore
 from batchstudio.history.origin import Origin
 from batchstudio.history.query import measures
 from batchstudio.history.ring import packing, queries
 from batchstudio.history.ring.queries import BAND_PERCENTILES, CODE_SIZE, RANK_QUERY_SIZE
 from batchstudio.history.schema.arrays import Array, ArrayT, to_numpy
 from batchstudio.history.schema.layout import Field, Layout
-from batchstudio.history.store import Query, Request, Store, completed, merged
+from batchstudio.history.store import JoinedStore, Query, Request, Store, completed, merged
 
 RingFunction = Callable[..., Array]
 """`fn(about, blocks, *arguments)`. In JAX, each value of `about` compiles a program."""
