@@ -14,6 +14,7 @@ from batchstudio import errors
 from batchstudio.analysis.lazy_pass import LazyPass
 from batchstudio.api import trainers
 from batchstudio.history.history import History
+from batchstudio.history.memory_store import RolloutStore
 from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models
 from batchstudio.history.origin import IncidentMark, Origin, Tags
@@ -21,7 +22,6 @@ from batchstudio.history.recording import rollout_files, rollouts
 from batchstudio.history.recording.contents import Contents
 from batchstudio.history.recording.joined_recordings import JoinedRecordings
 from batchstudio.history.recording.reader import RecordingStore
-from batchstudio.history.recording.rollout_store import RolloutStore
 from batchstudio.history.runs import index
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import state
