@@ -20,7 +20,7 @@ from batchstudio.history.model import model_files
 from batchstudio.history.runs import entries, index
 from batchstudio.history.runs.index import ClipFiles
 from batchstudio.history.store import Store
-from batchstudio.link.trainer import Trainer
+from batchstudio.link.client import RemoteTrainer
 from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.rl.policies.stored_policy import StoredPolicy
 from batchstudio.rl.tasks import task_loader
@@ -53,7 +53,7 @@ class SourceFactory(BatchFactory):
             source.store.origin.models.of(source.env_ids[0])
             self._recipe = Recipe()
             self._first = Playable(source.store)
-            if isinstance(source.trainer, Trainer):
+            if isinstance(source.trainer, RemoteTrainer):
                 trainer = TrainerControls(source.store, source.trainer)
                 self._first = Playable(trainer.store, trainer=trainer)
                 self._run = _run_of(source.trainer)
@@ -123,7 +123,7 @@ def _compared(*stores: Store) -> Playable:
     return Playable(GhostStore(pair), comparison=comparison.of_pairing(pair))
 
 
-def _run_of(trainer: Trainer) -> Run | None:
+def _run_of(trainer: RemoteTrainer) -> Run | None:
     """Returns the run that a trainer keeps, if it keeps one that can be read from here."""
     path = trainer.log_path
     if path is not None and not index.is_run(path):

@@ -12,9 +12,16 @@ from batchstudio.base import validation
 from batchstudio.history.history import History
 from batchstudio.history.origin import Origin
 from batchstudio.history.schema import state
-from batchstudio.link import address, remote
-from batchstudio.link.client import Client, GoneError
-from batchstudio.link.trainer import Trainer
+from batchstudio.link import address
+from batchstudio.link.client import (
+    Client,
+    GoneError,
+    JoinedRanks,
+    RemoteStore,
+    RemoteTrainer,
+    fetch_model,
+    fetch_models,
+)
 
 Sockets = Mapping[str, pathlib.Path]
 """The socket of each of a trainer's ranks, by its name."""
@@ -29,17 +36,17 @@ def attach(sockets: Sockets, model: mujoco.MjModel | None, timeout: float) -> Hi
     timeout = validation.not_negative("The timeout", timeout)
     clients = [_connect(name, path, timeout) for name, path in sockets.items()]
     clients.sort(key=lambda client: client.about["first_env"])
-    model = model or remote.model(clients[0])
+    model = model or fetch_model(clients[0])
     forward = LazyPass(clients[0].about["backend"])
     stores = []
     for client in clients:
         shapes = {name: tuple(shape) for name, (_, shape) in client.about["channels"].items()}
-        models = remote.models(client, state.checked_model(model, shapes))
-        stores.append(remote.RemoteStore(client, Origin.from_json(client.about, models, forward)))
+        models = fetch_models(client, state.checked_model(model, shapes))
+        stores.append(RemoteStore(client, Origin.from_json(client.about, models, forward)))
     if len(stores) == 1:
-        return History(stores[0], Trainer(clients))
+        return History(stores[0], RemoteTrainer(clients))
     name = address.without_rank(clients[0].name)
-    return History(remote.JoinedRanks(stores, name), Trainer(clients))
+    return History(JoinedRanks(stores, name), RemoteTrainer(clients))
 
 
 def find(name: str | None) -> Sockets:

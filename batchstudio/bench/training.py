@@ -20,7 +20,7 @@ from batchstudio.api import sources
 from batchstudio.bench.figure import Figure, paired_medians
 from batchstudio.bench.subject import Subject
 from batchstudio.history.history import History
-from batchstudio.link.trainer import Trainer
+from batchstudio.link.client import RemoteTrainer
 from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.probe.probe import Probe
 
@@ -141,7 +141,7 @@ def epochs(
 def watch(name: str) -> None:
     """Takes clips as a live window would, and makes the queries of its heat map and plots."""
     remote = sources.open(name, timeout=3600)
-    assert isinstance(remote.trainer, Trainer)
+    assert isinstance(remote.trainer, RemoteTrainer)
     print("attached", flush=True)
     trainer = TrainerControls(remote.store, remote.trainer)
     trainer.show(np.arange(_SHOWN))

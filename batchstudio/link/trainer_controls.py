@@ -11,9 +11,8 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.history.store import Store
 from batchstudio.link import clips, wire
-from batchstudio.link.client import BusyError, GoneError
+from batchstudio.link.client import BusyError, GoneError, RemoteTrainer
 from batchstudio.link.clip_store import ClipStore
-from batchstudio.link.trainer import Trainer
 
 _FIRST_ENVS = 9  # in the first clip, before the window has said which envs it shows
 _POLL_SECONDS = 0.2
@@ -59,7 +58,7 @@ class TrainerControls:
         notices: What has happened to the pause that the user did not ask for, to be shown once.
     """
 
-    def __init__(self, remote: Store, trainer: Trainer) -> None:
+    def __init__(self, remote: Store, trainer: RemoteTrainer) -> None:
         """Waits for the first clip, and starts the thread."""
         self._remote = remote
         self._trainer = trainer
