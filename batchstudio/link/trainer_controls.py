@@ -1,18 +1,303 @@
-"""What a window can do with a trainer: watch it live, hold a clip, pause it, set a breakpoint."""
+"""Lets a window follow a trainer: watch it live, hold a clip, pause it, or set a breakpoint.
+
+Training runs far faster than real time, so by the time a step is drawn the ring has dropped it. A
+clip is therefore copied at one moment. It has the past of the shown envs, and the answers to the
+queries that the panels have recently ordered.
+"""
 
 import collections
+import dataclasses
 import enum
 import logging
 import threading
 import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.store import Store
-from batchstudio.link import clips, wire
+from batchstudio.history.origin import Origin
+from batchstudio.history.query import measures
+from batchstudio.history.query.measures import Measure
+from batchstudio.history.schema import state
+from batchstudio.history.store import Request, Store, completed
+from batchstudio.link import wire
 from batchstudio.link.client import BusyError, GoneError, RemoteTrainer
-from batchstudio.link.clip_store import ClipStore
+
+_MAX_KEPT_ENVS = 128  # carried over from the previous clip, if the steps are the same
+_MAX_RANKED_ENVS = 6  # fetched from the top of each ranking
+_MAX_UNHEALTHY_ENVS = 32, 8  # with a bad number, and with only dropped contacts or constraints
+
+
+class RankQuery(NamedTuple):
+    """The arguments of `Store.rank`, over all the steps of a clip."""
+
+    measure: Measure
+    reduce: str
+    max_envs: int
+    highest: bool
+
+
+class BandsQuery(NamedTuple):
+    """The arguments of `Store.bands`, over all the steps of a clip."""
+
+    measure: Measure
+    percents: tuple[float, ...]
+
+
+ClipQuery = RankQuery | BandsQuery
+
+
+@dataclasses.dataclass(frozen=True)
+class LiveClip:
+    """A copy of part of the trainer's ring.
+
+    Attributes:
+        steps: The steps that were in the ring.
+        revision: The ring's revision.
+        rows: The rows of some envs, by the env's position.
+        health: The bits of `health` that each env has in any of those steps.
+        answers: The answer to each question.
+    """
+
+    steps: range
+    revision: int
+    rows: dict[int, np.ndarray]
+    health: np.ndarray
+    answers: dict[ClipQuery, np.ndarray]
+
+
+_NO_CLIP = LiveClip(range(0), 0, {}, np.zeros(0, np.uint8), {})
+
+
+def copy_clip(
+    remote: Store, old: LiveClip, positions: Sequence[int], questions: Iterable[ClipQuery]
+) -> LiveClip:
+    """Copies a clip from a trainer. Call it inside `remote.one_moment()`.
+
+    Args:
+        remote: The trainer's ring.
+        old: The previous clip. What it has of the same steps is not fetched again.
+        positions: The envs whose rows are wanted. The first envs of each ranking are added, and
+            so are the first unhealthy ones.
+        questions: What the clip must answer.
+    """
+    remote.refresh()
+    steps = remote.steps
+    if remote.revision != old.revision:
+        old = _NO_CLIP
+    answers = {question: _answer(remote, question, old) for question in questions}
+    wanted = list(positions)
+    rankings = {q: answer for q, answer in answers.items() if isinstance(q, RankQuery)}
+    failures = [answer for q, answer in rankings.items() if q.measure == measures.FAILED]
+    for ranked in rankings.values():
+        # These are the envs that a click in the list of the worst would show.
+        for order in (ranked, *(measures.failures_first(ranked, each) for each in failures[:1])):
+            wanted += order["position"][:_MAX_RANKED_ENVS].tolist()
+    if old.steps == steps:
+        wanted += list(old.rows)[:_MAX_KEPT_ENVS]
+    health = _health(remote)
+    for envs, limit in zip(state.by_gravity(health), _MAX_UNHEALTHY_ENVS, strict=True):
+        wanted += envs[:limit].tolist()
+    rows = _rows(remote, list(dict.fromkeys(wanted)), old)
+    return LiveClip(steps, remote.revision, rows, health, answers)
+
+
+def _health(remote: Store) -> np.ndarray:
+    """Returns the bits of `health` that each env has in any step.
+
+    All the steps count, since a trainer resets an unhealthy env before anyone has looked.
+    """
+    steps, num_envs = np.asarray(remote.steps), len(remote.env_ids)
+    # The maximum tells which envs have any bit, but a high bit hides the lower ones.
+    highest = remote.rank(Measure("health"), steps, "max", num_envs, True).result()
+    unhealthy = np.sort(highest["position"][highest["value"] > 0])
+    health = np.zeros(num_envs, np.uint8)
+    health[unhealthy] = np.bitwise_or.reduce(remote.request(steps, unhealthy, "health").result())
+    return health
+
+
+def _answer(remote: Store, question: ClipQuery, old: LiveClip) -> np.ndarray:
+    steps = remote.steps
+    if isinstance(question, RankQuery):
+        measure, reduce, max_envs, highest = question
+        return remote.rank(measure, np.asarray(steps), reduce, max_envs, highest).result()
+    old_bands = old.answers.get(question, np.zeros((0, len(question.percents))))
+    kept = old_bands[_overlap(old.steps, steps)]
+    new = np.asarray(steps[len(kept) :])
+    if not len(new):
+        return kept
+    return np.concatenate([kept, remote.bands(question.measure, new, question.percents).result()])
+
+
+def _rows(remote: Store, positions: list[int], old: LiveClip) -> dict[int, np.ndarray]:
+    steps = remote.steps
+    shared = _overlap(old.steps, steps)
+    known = [env for env in positions if env in old.rows]
+    unknown = sorted(set(positions) - set(known))
+    rows = {}
+    for group, skip in ((known, len(old.steps[shared])), (unknown, 0)):
+        new = remote.request(np.array(steps[skip:], int), np.array(group, int)).result()
+        for index, env in enumerate(group):
+            rows[env] = np.empty(len(steps), remote.layout.record)
+            rows[env][skip:] = new[:, index]
+            if skip:
+                rows[env][:skip] = old.rows[env][shared]
+    return {env: rows[env] for env in positions}
+
+
+def _overlap(old: range, new: range) -> slice:
+    """Returns the rows of an old clip with which a new one begins."""
+    if new.start in old and new.stop >= old.stop:
+        return slice(new.start - old.start, None)
+    return slice(0)
+
+
+# A panel's question is answered with every clip, until this long after it was last asked.
+_QUESTION_SECONDS = 12.0
+_MAX_UNDRAWN_CLIPS = 4
+
+
+class ClipSupplier(Protocol):
+    """What gives a `ClipStore` its clips.
+
+    Attributes:
+        paused: Whether training is paused, so that the trainer's ring still has the clip's steps.
+    """
+
+    paused: bool
+
+    @property
+    def live(self) -> bool:
+        """Whether newer clips will follow."""
+        ...
+
+    def fetch_soon(self) -> None:
+        """Asks for a new clip, if the user's choices allow one."""
+
+    def missing_error(self, what: str) -> errors.Error:
+        """Returns the error for something that is not in the clip. `what` begins its message."""
+        ...
+
+
+class ClipStore(Store):
+    """A store with the steps of one clip.
+
+    A clip has only some of the envs. A request for more is passed on to the trainer while that is
+    paused, and otherwise fails.
+
+    Attributes:
+        clip: The newest clip.
+    """
+
+    def __init__(self, remote: Store, supplier: ClipSupplier) -> None:
+        super().__init__(remote.origin, remote.layout, remote.env_ids, range(0), remote.place)
+        self._remote = remote
+        self._supplier = supplier
+        self._asked_at: dict[ClipQuery, float] = {}
+        self.clip = _NO_CLIP
+        # A clip reaches the screen some frames after it has arrived. Each has its revision here.
+        self._undrawn = collections.deque[tuple[int, LiveClip, Origin]](maxlen=_MAX_UNDRAWN_CLIPS)
+        self._drawn: tuple[LiveClip, Origin] | None = None
+
+    @property
+    def fixed(self) -> bool:
+        return not self._supplier.live
+
+    @property
+    def nbytes(self) -> int:
+        return self._remote.nbytes
+
+    def replace_clip(self, clip: LiveClip, origin: Origin) -> None:
+        with self.lock:
+            self.clip = clip
+            self.origin = origin
+            self.steps = clip.steps
+            self.revision += 1
+            self._undrawn.append((self.revision, clip, origin))
+
+    def mark_drawn(self, revision: int) -> None:
+        """Says which revision's rows the window has on screen."""
+        while self._undrawn and self._undrawn[0][0] <= revision:
+            self._drawn = self._undrawn.popleft()[1:]
+
+    def restore_drawn_clip(self) -> bool:
+        """Goes back to the clip on screen, and returns whether a newer one had replaced it."""
+        drawn = self._drawn
+        if drawn is None or drawn[0] is self.clip:
+            return False
+        self.replace_clip(*drawn)
+        return True
+
+    def recent_questions(self) -> list[ClipQuery]:
+        """Returns the questions that the next clip should answer."""
+        since = time.monotonic() - _QUESTION_SECONDS
+        return [question for question, at in self._asked_at.copy().items() if at > since]
+
+    def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
+        clip = self.clip
+        rows = steps - clip.steps.start
+        if len(rows) and not 0 <= rows.min() <= rows.max() < len(clip.steps):
+            return _failing(errors.NotInHistoryError("The clip has moved on."))
+        if clip.rows.keys() >= set(envs.tolist()) and len(envs):
+            whole = np.empty((len(rows), len(envs)), self.layout.record)
+            for index, position in enumerate(envs.tolist()):
+                whole[:, index] = clip.rows[position][rows]
+            return completed(whole if channel is None else whole[channel].copy())
+        if self._supplier.paused:
+            return self._from_trainer(lambda: self._remote.request(steps, envs, channel))
+        return _failing(self._supplier.missing_error("An env"))
+
+    def health_bits(self) -> Request:
+        return completed(np.bitwise_or.reduce(self.clip.health))
+
+    def rank(
+        self, measure: Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
+    ) -> Request:
+        if self._supplier.paused:
+            return self._from_trainer(
+                lambda: self._remote.rank(measure, steps, reduce, count, highest)
+            )
+        if len(steps) < len(self.clip.steps):
+            return _failing(self._supplier.missing_error("A ranking over some steps"))
+        return self._answer(RankQuery(measure, reduce, count, highest), slice(None))
+
+    def bands(self, measure: Measure, steps: np.ndarray, percents: Sequence[float]) -> Request:
+        question = BandsQuery(measure, tuple(percents))
+        if self._supplier.paused and question not in self.clip.answers:
+            return self._from_trainer(lambda: self._remote.bands(measure, steps, percents))
+        return self._answer(question, steps - self.clip.steps.start)
+
+    def _from_trainer(self, ask: Callable[[], Request]) -> Request:
+        """Returns a request that reads from the paused trainer, and not from the clip.
+
+        It reads only when its result is wanted, so that nobody waits for the trainer with our lock.
+        """
+
+        def result() -> np.ndarray:
+            with self._remote.one_moment():
+                if self._remote.steps != self.steps:
+                    raise errors.NotInHistoryError("Training has gone on.")
+                return ask().result()
+
+        return Request(result)
+
+    def _answer(self, question: ClipQuery, index: slice | np.ndarray) -> Request:
+        """Returns part of the clip's answer to a question, and has the next clips answer it too."""
+        self._asked_at[question] = time.monotonic()
+        if question in self.clip.answers:
+            return completed(self.clip.answers[question][index])
+        self._supplier.fetch_soon()
+        return _failing(self._supplier.missing_error("That"))
+
+
+def _failing(error: errors.Error) -> Request:
+    def result() -> np.ndarray:
+        raise error
+
+    return Request(result)
+
 
 _FIRST_ENVS = 9  # in the first clip, before the window has said which envs it shows
 _POLL_SECONDS = 0.2
@@ -243,7 +528,7 @@ class TrainerControls:
                 positions.append(int(np.searchsorted(self.store.env_ids, env)))
             questions = self.store.recent_questions()
             with self._remote.one_moment():
-                clip = clips.fetch(self._remote, self.store.clip, positions, questions)
+                clip = copy_clip(self._remote, self.store.clip, positions, questions)
                 origin = self._remote.origin
         finally:
             self._trainer.unpause()

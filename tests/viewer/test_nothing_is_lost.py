@@ -10,7 +10,7 @@ from mujoco.studio.dear_imgui import dear_imgui as imgui
 import batchstudio as bs
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.schema.state import Health
-from batchstudio.link import clips
+from batchstudio.link import trainer_controls
 from batchstudio.link.trainer_controls import Mode
 from batchstudio.viewer.panels import heat_map_data, save_dialog
 from batchstudio.viewer.ui.question import Loss
@@ -156,7 +156,7 @@ def test_dropped_contacts_neither_hide_a_nan_nor_crowd_it_out_of_a_clip():
     rows["health"][1, 10:] = Health.CONTACTS_DROPPED
     rows["health"][5, 55] = Health.NOT_FINITE
     ring = MemoryStore(store.origin, store.layout, store.env_ids, 0, rows)
-    clip = clips.fetch(ring, clips.EMPTY, [0], [])
+    clip = trainer_controls.copy_clip(ring, trainer_controls._NO_CLIP, [0], [])
     assert clip.health[[0, 54, 55]].tolist() == [0, 4, 4 | 1]
     assert clip.rows.keys() == {0, 55, *range(10, 18)}
 
@@ -293,7 +293,7 @@ def test_no_key_replaces_a_kept_clip_and_the_buttons_ask(trainer, show, keep):
 
 
 def test_a_clip_that_is_on_its_way_does_not_replace_one_that_is_kept(trainer, show, monkeypatch):
-    window, fetch = live(show), clips.fetch
+    window, fetch = live(show), trainer_controls.copy_clip
     controls, kept = window.controls, []
 
     def fetch_during_a_scrub(*arguments):
@@ -301,7 +301,7 @@ def test_a_clip_that_is_on_its_way_does_not_replace_one_that_is_kept(trainer, sh
         kept.append(controls.store.steps)
         return fetch(*arguments)
 
-    monkeypatch.setattr(clips, "fetch", fetch_during_a_scrub)
+    monkeypatch.setattr(trainer_controls, "fetch", fetch_during_a_scrub)
     window.until(lambda: kept)
     let_training_pass(window, trainer[1])
     assert kept == [window.report.steps]
