@@ -1,8 +1,12 @@
-"""The parser, and the options that several commands share."""
+"""The parser, and the options that several commands share.
+
+Wrong options are refused here, before a command loads JAX and Warp, which takes seconds.
+"""
 
 import argparse
 import contextlib
 import dataclasses
+import os
 import pathlib
 import re
 import signal
@@ -10,8 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from batchstudio import errors
-from batchstudio.base import machine
-from batchstudio.cli import early_checks
+from batchstudio.base import machine, validation
 from batchstudio.viewer.options import VIEWERS, WindowOptions
 
 if TYPE_CHECKING:
@@ -93,7 +96,7 @@ def add_simulation(parser: Parser) -> None:
     )
     add(
         "--backend",
-        metavar="|".join(early_checks.BACKENDS),
+        metavar="|".join(BACKENDS),
         help="the engine (default: the task's own, or mjx)",
     )
     add("--num-envs", type=int, metavar="N", help="default: 32 on a CPU, 4096 on a GPU")
@@ -198,7 +201,7 @@ def window(parsed: argparse.Namespace) -> WindowOptions:
     """Returns the window's options, after the checks that take no time."""
     names = [field.name for field in dataclasses.fields(WindowOptions)]
     options = WindowOptions(**{name: getattr(parsed, name) for name in names if name in parsed})
-    early_checks.window(options)
+    _check_window(options)
     return options
 
 
@@ -277,3 +280,65 @@ def _envs(text: str) -> list[int]:
         start, stop = match.groups()
         found += range(int(start), int(stop) if stop else int(start) + 1)
     return found
+
+
+BACKENDS = ("mjx", "warp", "mujoco")
+
+
+def check_simulation(parsed: argparse.Namespace) -> None:
+    """Checks the options from `arguments.add_simulation`."""
+    given = vars(parsed)
+    validation.batch_numbers(given)
+    validation.names_among("backend", [given.get("backend", BACKENDS[0])], BACKENDS)
+    if given.get("backend") == "warp":
+        validation.require_extra("warp", "The warp backend", "warp")
+    _check_hosts(parsed.distributed, parsed.num_hosts, parsed.host_index)
+    # A plugin's file runs before the task is loaded, and may register it or extend `sys.path`.
+    if "plugins" not in given:
+        _check_task_and_policy(parsed)
+
+
+def _check_window(options: WindowOptions) -> None:
+    """Checks the window's options, as far as that needs neither a display nor the plugins."""
+    options.check()
+    from batchstudio.overlays.registry import Choice
+
+    if not options.plugins:
+        # A plugin's file may register overlays.
+        Choice.parse(options.overlays)
+        validation.names_among(
+            "value of --hot-reload:", options.hot_reload, ["all", "plugins", "model"]
+        )
+    elif not os.path.isfile(listed := str(options.plugins)):
+        for name in filter(None, map(str.strip, listed.split(","))):
+            validation.check_file("The plugin file", pathlib.Path(name).expanduser())
+
+
+def _check_hosts(address: str | None, count: int | None, index: int | None) -> None:
+    if (address, count, index) == (None, None, None):
+        return
+    if address is None or (address and not re.fullmatch(r".+:\d{1,5}", address)):
+        raise errors.Error("Give the address at which the hosts meet: --distributed HOST:PORT.")
+    if count is not None:
+        validation.whole_number("--num-hosts", count, 1)
+        validation.whole_number("--host-index", index, 0, count - 1)
+
+
+def _check_task_and_policy(parsed: argparse.Namespace) -> None:
+    from batchstudio.history.model import model_files
+    from batchstudio.rl import choices, references
+
+    given = vars(parsed)
+    task, keyframe = given.get("task", "quadruped"), given.get("keyframe")
+    has_own_start = keyframe is not None or bool(given.get("reset_noise"))
+    choices.check_task(task, has_settings="settings" in given, has_own_start=has_own_start)
+    if path := choices.model_path(task):
+        model = model_files.load(path)
+        if keyframe is not None:
+            choices.keyframe_id(model, keyframe)
+    policy, randomize = given.get("policy"), given.get("randomize")
+    # A module may be found only once the user's code before it has run, as one beside its file is.
+    if not (references.is_reference(task) and references.names_module(policy)):
+        choices.check_policy(policy, "stochastic" in given, given.get("policy_obs"))
+    if not references.names_module(randomize):
+        choices.check_randomiser(randomize)

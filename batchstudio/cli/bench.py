@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from batchstudio import errors
 from batchstudio.base import validation
-from batchstudio.cli import arguments, early_checks
+from batchstudio.cli import arguments
 
 if TYPE_CHECKING:
     from batchstudio.bench.figure import Figure
@@ -35,7 +35,7 @@ def add_options(parser: arguments.Parser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    early_checks.simulation(parsed)
+    arguments.check_simulation(parsed)
     if parsed.sweep:
         _sweep(parsed)
         return

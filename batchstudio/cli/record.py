@@ -7,7 +7,7 @@ import sys
 
 from batchstudio import errors
 from batchstudio.base import validation
-from batchstudio.cli import arguments, early_checks
+from batchstudio.cli import arguments
 
 SUMMARY = "Step a batch with no window, and write it to a recording."
 
@@ -33,7 +33,7 @@ def run(parsed: argparse.Namespace) -> None:
 def _check(parsed: argparse.Namespace, path: pathlib.Path) -> None:
     """Refuses what needs no JAX to be refused."""
     validation.whole_number("--steps", parsed.steps, 0)
-    early_checks.simulation(parsed)
+    arguments.check_simulation(parsed)
     validation.envs_to_record(parsed.envs, getattr(parsed, "num_envs", None))
     from batchstudio.history.recording import draft
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from batchstudio.cli import arguments, early_checks
+from batchstudio.cli import arguments
 
 SUMMARY = "Step a batch and show it."
 
@@ -13,7 +13,7 @@ def add_options(parser: arguments.Parser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    early_checks.simulation(parsed)
+    arguments.check_simulation(parsed)
     window = arguments.window(parsed)
     from batchstudio.api.simulation import Simulation
     from batchstudio.api.source_factory import SourceFactory
