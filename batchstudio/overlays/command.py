@@ -9,7 +9,7 @@ import numpy as np
 
 from batchstudio.history.frame import Frame
 from batchstudio.history.schema import channels
-from batchstudio.overlays import anatomy, marker, past, subject
+from batchstudio.overlays import anatomy, marker, past
 from batchstudio.overlays.canvas import ARROW, SPHERE, TUBE, Canvas
 
 Numbers = tuple[float, ...]
@@ -45,7 +45,7 @@ def _draw_velocity(frame: Frame, canvas: Canvas) -> None:
     if command is None or command.shape not in SHAPES or not math.isfinite(sum(command.tolist())):
         return
     model, data = frame.model, frame.data
-    torso = subject.torso(model)
+    torso = anatomy.torso(model)
     forward_x, forward_y = data.xmat[torso, ::3].tolist()[:2]  # The matrix's first column.
     heading = math.atan2(forward_y, forward_x)
     cos, sin = math.cos(heading), math.sin(heading)
@@ -55,7 +55,7 @@ def _draw_velocity(frame: Frame, canvas: Canvas) -> None:
     twist = np.zeros(6)
     mujoco.mj_objectVelocity(model, data, _BODY_FRAME, torso, twist, 0)
     size = anatomy.body_size(model)
-    x, y, top = subject.label_point(model, data)
+    x, y, top = anatomy.label_point(model, data)
     _, _, actual_yaw_rate, actual_vx, actual_vy, _ = twist.tolist()
     # This runs for every env in every frame, so it uses Python floats and calls the canvas once.
     shapes: list[Numbers] = []

@@ -15,7 +15,7 @@ from batchstudio.history.frame import Frame
 from batchstudio.history.history import History
 from batchstudio.history.schema import channels, labels, state
 from batchstudio.history.store import Store
-from batchstudio.overlays import anatomy, subject
+from batchstudio.overlays import anatomy
 from batchstudio.overlays.canvas import Canvas
 
 TRAIL, GHOST = (0.1, 0.95, 0.85, 1.0), (0.6, 0.85, 1.0)
@@ -34,7 +34,7 @@ def trail(frame: Frame, canvas: Canvas) -> None:
     else:
         wanted = [name.strip() for name in settings.trail_bodies.split("+") if name.strip()]
     bodies = [names.index(name) for name in validation.names_among("body", wanted, names)]
-    bodies = bodies or [subject.torso(model)]
+    bodies = bodies or [anatomy.torso(model)]
 
     count = round(settings.trail_seconds / frame.history.dt)
     # The points are at multiples of the stride, so the next frame finds most of them in the cache.

@@ -14,7 +14,7 @@ from batchstudio.base import patching
 from batchstudio.history.frame import Frame
 from batchstudio.history.model.models import Models
 from batchstudio.history.schema import labels, state
-from batchstudio.overlays import anatomy, colours, past, subject
+from batchstudio.overlays import anatomy, colours, past
 from batchstudio.overlays.canvas import Canvas
 from batchstudio.rendering import appearance, geoms
 from batchstudio.rendering.footprint import Footprint
@@ -110,7 +110,7 @@ class Capture:
         """Returns a camera that follows a mobile robot, or else shows the whole scene."""
         model, footprint = self._model, self._footprint
         camera = mujoco.MjvCamera()
-        torso = subject.torso(model)
+        torso = anatomy.torso(model)
         side = footprint.side
         camera.lookat[:] = footprint.base + np.array([0.0, 0.0, 0.5 * footprint.height])
         if footprint.carrier is not None and not frame.channels["health"] & state.DIVERGED:

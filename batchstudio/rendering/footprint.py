@@ -7,7 +7,7 @@ from typing import NamedTuple
 import mujoco
 import numpy as np
 
-from batchstudio.overlays import subject
+from batchstudio.overlays import anatomy
 
 _TERRAIN_RATIO = 12
 # The distance at which two robots no longer overlap, in sides of a robot.
@@ -102,9 +102,9 @@ class Footprint:
     def ground_point(self, model: mujoco.MjModel, data: mujoco.MjData) -> np.ndarray:
         """Returns the point on which an env stands, in its world frame."""
         if self.raised is None and (self.roams or self.is_terrain):
-            x, y, _ = data.xpos[subject.torso(model)]
+            x, y, _ = data.xpos[anatomy.torso(model)]
             return np.array(
-                [x, y, subject.bottom(model, data) if self.is_terrain else self.base[2]]
+                [x, y, anatomy.bottom(model, data) if self.is_terrain else self.base[2]]
             )
         pose = np.concatenate([data.qpos, data.mocap_pos.ravel()])
         rest = self.base if self.raised is None else self.raised.base
@@ -122,7 +122,7 @@ class Footprint:
         mujoco.mj_kinematics(model, data)
         solid = model.geom_type != mujoco.mjtGeom.mjGEOM_PLANE
         lows, highs = _boxes(model, data)
-        torso = subject.torso(model)
+        torso = anatomy.torso(model)
         points = np.vstack([lows[solid], highs[solid], data.xpos[torso]])
         low, high = points.min(axis=0), points.max(axis=0)
         side = float((high - low).max()) or float(model.stat.extent)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
-from batchstudio.overlays import subject
+from batchstudio.overlays import anatomy
 
 
 def by_colour(canvas, channel):
@@ -42,7 +42,7 @@ def test_an_unknown_overlay_is_refused(puck):
 def test_the_robot_is_an_articulation_though_a_prop_has_more_freedom():
     prop, arm = '<body><freejoint/><geom size="1"/></body>', '<body><joint/><geom size="1"/></body>'
     model = mujoco.MjModel.from_xml_string(f"<mujoco><worldbody>{prop}{arm}</worldbody></mujoco>")
-    assert subject.torso(model) == 2
+    assert anatomy.torso(model) == 2
 
 
 def ball_with(**channels):

@@ -8,7 +8,7 @@ from mujoco.studio import batch_source, messages, plugin, viewer_handle
 
 from batchstudio.history.history import History
 from batchstudio.history.schema import state
-from batchstudio.overlays import subject
+from batchstudio.overlays import anatomy
 from batchstudio.rendering import appearance, floors
 from batchstudio.rendering.footprint import Footprint
 from batchstudio.steppers.breakpoints import Breakpoint
@@ -189,7 +189,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
                 frame.channels,
                 canvas.table(),
                 tuple(canvas.notes),
-                subject.label_point(pose.model, pose.data),
+                anatomy.label_point(pose.model, pose.data),
                 point,
                 floors.caster_poses(self._store.origin.models.nominal, pose.data),
                 is_hidden,
