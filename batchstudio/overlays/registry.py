@@ -18,8 +18,7 @@ from batchstudio.overlays import (
     tendons,
     wireframes,
 )
-from batchstudio.overlays.canvas import Canvas
-from batchstudio.overlays.settings import Settings, SettingValue
+from batchstudio.overlays.canvas import Canvas, Settings, SettingValue
 
 Overlay = Callable[[Frame, Canvas], None]
 

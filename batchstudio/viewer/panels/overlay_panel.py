@@ -1,6 +1,6 @@
 """The Overlays panel: each overlay's checkbox and key, and the settings of those that are on."""
 
-from batchstudio.overlays import command, marker, past, registry, settings
+from batchstudio.overlays import canvas, command, marker, past, registry
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import CAMERAS, Controls
 from batchstudio.viewer.ui.widgets import Widgets
@@ -70,7 +70,7 @@ def _draw_body_colours(ui: Widgets, controls: Controls) -> None:
 
 def _draw_settings(ui: Widgets, controls: Controls, prefix: str) -> None:
     """Draws a widget for each setting whose name starts with `prefix`."""
-    for name, field in settings.FIELDS.items():
+    for name, field in canvas.FIELDS.items():
         value = getattr(controls.overlays.settings, name)
         metadata = field.metadata
         if not name.startswith(prefix):
