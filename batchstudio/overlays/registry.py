@@ -7,17 +7,7 @@ from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.history.frame import Frame
 from batchstudio.history.schema import state
-from batchstudio.overlays import (
-    colours,
-    command,
-    contacts,
-    joints,
-    marker,
-    past,
-    sensors,
-    tendons,
-    wireframes,
-)
+from batchstudio.overlays import command, contacts, joints, marker, past, sensors, surfaces, tendons
 from batchstudio.overlays.canvas import Canvas, Settings, SettingValue
 
 Overlay = Callable[[Frame, Canvas], None]
@@ -34,12 +24,12 @@ _BUILT_IN: dict[str, Overlay] = {
     "sensors": sensors.draw,
     "trail": past.trail,
     "ghost": past.ghost,
-    "island": colours.island,
-    "instance": colours.instance,
-    "semantic": colours.semantic,
-    "hide_visuals": colours.hide_visuals,
-    "collision": wireframes.collision,
-    "props": wireframes.props,
+    "island": surfaces.island,
+    "instance": surfaces.instance,
+    "semantic": surfaces.semantic,
+    "hide_visuals": surfaces.hide_visuals,
+    "collision": surfaces.collision,
+    "props": surfaces.props,
 }
 # The first release did not have these, so a program may have its own of the same name. That wins.
 _REPLACEABLE = ("marker", "sensors")

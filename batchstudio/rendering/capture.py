@@ -14,7 +14,7 @@ from batchstudio.base import patching
 from batchstudio.history.frame import Frame
 from batchstudio.history.model.models import Models
 from batchstudio.history.schema import labels, state
-from batchstudio.overlays import anatomy, colours, past
+from batchstudio.overlays import anatomy, past, surfaces
 from batchstudio.overlays.canvas import Canvas
 from batchstudio.rendering import appearance, geoms
 from batchstudio.rendering.footprint import Footprint
@@ -152,8 +152,8 @@ def _palette(model: mujoco.MjModel, mode: str) -> np.ndarray:
     The last colour is the background's.
     """
     kinds = np.arange(len(anatomy.of(model).kind_names))
-    seeds = colours.instance_seeds(model) if mode == "instance" else colours.semantic_seeds(kinds)
-    rgb = [colours.rgba(seed)[:3] for seed in seeds.tolist()]
+    seeds = surfaces.instance_seeds(model) if mode == "instance" else surfaces.semantic_seeds(kinds)
+    rgb = [surfaces.rgba(seed)[:3] for seed in seeds.tolist()]
     return np.round(255 * np.array([*rgb, (0, 0, 0)])).astype(np.uint8)
 
 
