@@ -7,7 +7,7 @@ from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.history.frame import Frame
 from batchstudio.history.schema import state
-from batchstudio.overlays import command, contacts, joints, marker, past, sensors, surfaces, tendons
+from batchstudio.overlays import command, contacts, marker, mechanics, past, sensors, surfaces
 from batchstudio.overlays.canvas import Canvas, Settings, SettingValue
 
 Overlay = Callable[[Frame, Canvas], None]
@@ -19,8 +19,8 @@ _BUILT_IN: dict[str, Overlay] = {
     "command": command.draw,
     "marker": marker.draw,
     "contacts": contacts.draw,
-    "tendons": tendons.draw,
-    "joints": joints.draw,
+    "tendons": mechanics.tendons,
+    "joints": mechanics.joints,
     "sensors": sensors.draw,
     "trail": past.trail,
     "ghost": past.ghost,
