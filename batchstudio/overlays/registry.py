@@ -7,7 +7,7 @@ from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.history.frame import Frame
 from batchstudio.history.schema import state
-from batchstudio.overlays import command, contacts, marker, mechanics, past, sensors, surfaces
+from batchstudio.overlays import command, marker, mechanics, past, readings, surfaces
 from batchstudio.overlays.canvas import Canvas, Settings, SettingValue
 
 Overlay = Callable[[Frame, Canvas], None]
@@ -18,10 +18,10 @@ COLOUR_MODES = ("island", "instance", "semantic")
 _BUILT_IN: dict[str, Overlay] = {
     "command": command.draw,
     "marker": marker.draw,
-    "contacts": contacts.draw,
+    "contacts": readings.contacts,
     "tendons": mechanics.tendons,
     "joints": mechanics.joints,
-    "sensors": sensors.draw,
+    "sensors": readings.sensors,
     "trail": past.trail,
     "ghost": past.ghost,
     "island": surfaces.island,

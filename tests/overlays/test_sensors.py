@@ -4,7 +4,7 @@ import mujoco
 import numpy as np
 
 import batchstudio as bs
-from batchstudio.overlays import sensors
+from batchstudio.overlays import readings
 
 # The sled is turned, so that its sites' frames are not the world's.
 SLED = """
@@ -29,21 +29,21 @@ def test_each_sensor_is_drawn_where_it_is_with_what_it_reads():
     history = bs.from_arrays(model, qpos=[model.qpos0], qvel=[[2, 0, 0, 0, 0, 0]])
     canvas = bs.overlays.draw(history.frame(0), ["sensors"])
     (arrow,), (ray,) = (
-        shapes(canvas, sensors.VELOCITY, "arrow"),
-        shapes(canvas, sensors.RAY, "tube"),
+        shapes(canvas, readings.VELOCITY, "arrow"),
+        shapes(canvas, readings.RAY, "tube"),
     )
     direction = arrow.end - arrow.start
     np.testing.assert_allclose(direction / np.linalg.norm(direction), [1, 0, 0], atol=1e-6)
     np.testing.assert_allclose([ray.start, ray.end], [[1, 2.3, 0.495], [1, 2.3, 0]], atol=1e-6)
-    assert len(shapes(canvas, sensors.SITE, "sphere")) == 2
-    assert len(shapes(canvas, sensors.TOUCHED, "sphere")) == 2 and "C MuJoCo" in canvas.notes[0]
+    assert len(shapes(canvas, readings.SITE, "sphere")) == 2
+    assert len(shapes(canvas, readings.TOUCHED, "sphere")) == 2 and "C MuJoCo" in canvas.notes[0]
 
 
 def test_recorded_readings_are_drawn_in_place_of_recomputed_ones():
     model = mujoco.MjModel.from_xml_string(SLED)
     history = bs.from_arrays(model, qpos=[model.qpos0], sensordata=[[0, 0, 0, 0, -1, 0]])
     canvas = bs.overlays.draw(history.frame(0), ["sensors"])
-    assert not canvas.notes and not [each for each in canvas.shapes if each.rgba == sensors.RAY]
+    assert not canvas.notes and not [each for each in canvas.shapes if each.rgba == readings.RAY]
 
 
 def test_a_height_scan_is_drawn_point_by_point():
