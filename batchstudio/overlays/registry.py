@@ -7,7 +7,7 @@ from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.history.frame import Frame
 from batchstudio.history.schema import state
-from batchstudio.overlays import command, marker, mechanics, past, readings, surfaces
+from batchstudio.overlays import mechanics, poses, readings, surfaces
 from batchstudio.overlays.canvas import Canvas, Settings, SettingValue
 
 Overlay = Callable[[Frame, Canvas], None]
@@ -16,14 +16,14 @@ COLOUR_MODES = ("island", "instance", "semantic")
 # In drawing order. Wireframes come last: they are many shapes, and a renderer that runs out of room
 # drops the last shapes.
 _BUILT_IN: dict[str, Overlay] = {
-    "command": command.draw,
-    "marker": marker.draw,
+    "command": poses.command,
+    "marker": poses.marker,
     "contacts": readings.contacts,
     "tendons": mechanics.tendons,
     "joints": mechanics.joints,
     "sensors": readings.sensors,
-    "trail": past.trail,
-    "ghost": past.ghost,
+    "trail": poses.trail,
+    "ghost": poses.ghost,
     "island": surfaces.island,
     "instance": surfaces.instance,
     "semantic": surfaces.semantic,

@@ -14,7 +14,7 @@ from batchstudio.base import patching
 from batchstudio.history.frame import Frame
 from batchstudio.history.model.models import Models
 from batchstudio.history.schema import labels, state
-from batchstudio.overlays import anatomy, past, surfaces
+from batchstudio.overlays import anatomy, poses, surfaces
 from batchstudio.overlays.canvas import Canvas
 from batchstudio.rendering import appearance, geoms
 from batchstudio.rendering.footprint import Footprint
@@ -130,7 +130,7 @@ class Capture:
 
 def legend(model: mujoco.MjModel, mode: str) -> dict[str, Any]:
     """Returns what each id of a mask stands for, and its colour in a picture."""
-    names = past.body_names(model) if mode == "instance" else anatomy.of(model).kind_names
+    names = poses.body_names(model) if mode == "instance" else anatomy.of(model).kind_names
     pairs = enumerate(zip(names, _palette(model, mode).tolist(), strict=False))
     ids = {str(index): {"name": name, "rgb": rgb} for index, (name, rgb) in pairs}
     return {"mode": mode, "background": BACKGROUND, "ids": ids}

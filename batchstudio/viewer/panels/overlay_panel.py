@@ -1,6 +1,6 @@
 """The Overlays panel: each overlay's checkbox and key, and the settings of those that are on."""
 
-from batchstudio.overlays import canvas, command, marker, past, registry
+from batchstudio.overlays import canvas, poses, registry
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import CAMERAS, Controls
 from batchstudio.viewer.ui.widgets import Widgets
@@ -26,8 +26,8 @@ _VALUE_COLUMN_EMS = 7.0
 def draw(ui: Widgets, controls: Controls) -> None:
     history = controls.history
     offers = {
-        "command": command.is_offered(history.channels),
-        "marker": bool(marker.position_channels(history)),
+        "command": poses.has_command(history.channels),
+        "marker": bool(poses.position_channels(history)),
     }
     for name, (label, key, prefix) in _BUILT_IN.items():
         if name == "tendons":
@@ -94,7 +94,7 @@ def _draw_settings(ui: Widgets, controls: Controls, prefix: str) -> None:
 
 def _pick_trail_bodies(ui: Widgets, controls: Controls, value: str) -> str:
     """Draws the drop-down of bodies, and returns the chosen names joined with `+`."""
-    names = past.body_names(controls.store.origin.models.nominal)[1:]
+    names = poses.body_names(controls.store.origin.models.nominal)[1:]
     chosen = [name for name in value.split("+") if name]
     shown = f"{len(chosen)} bodies" if len(chosen) > 1 else value or "the torso"
     options = [f"{widgets.TICK} {name}" if name in chosen else name for name in names]
@@ -105,14 +105,14 @@ def _pick_trail_bodies(ui: Widgets, controls: Controls, value: str) -> str:
 
 def _pick_ghost_pose(ui: Widgets, controls: Controls, value: str) -> str:
     """Draws the drop-down of poses, and returns a channel's name, or "" for an earlier pose."""
-    channels = ["", *(name for name in past.pose_channels(controls.history) if name != "qpos")]
+    channels = ["", *(name for name in poses.pose_channels(controls.history) if name != "qpos")]
     picked = ui.choice("ghost_channel", value or "earlier", ["earlier", *channels[1:]], 7.5)
     ui.tip("An earlier pose, or a channel that holds a qpos")
     return value if picked is None else channels[picked]
 
 
 def _pick_marker_channel(ui: Widgets, controls: Controls, value: str) -> str:
-    channels = marker.position_channels(controls.history)
+    channels = poses.position_channels(controls.history)
     picked = ui.choice("marker_channel", value or "none", channels, 7.5)
     ui.tip("A channel that holds positions in the world, with or without quaternions")
     return value if picked is None else channels[picked]

@@ -1,6 +1,7 @@
-"""The overlays that show earlier steps of the episode: `trail` and `ghost`."""
+"""The overlays that show where a body was or should be: `trail`, `ghost`, `marker`, `command`."""
 
 import collections
+import itertools
 import math
 import threading
 import weakref
@@ -16,7 +17,7 @@ from batchstudio.history.history import History
 from batchstudio.history.schema import channels, labels, state
 from batchstudio.history.store import Store
 from batchstudio.overlays import anatomy
-from batchstudio.overlays.canvas import Canvas
+from batchstudio.overlays.canvas import ARROW, SPHERE, TUBE, Canvas
 
 TRAIL, GHOST = (0.1, 0.95, 0.85, 1.0), (0.6, 0.85, 1.0)
 _TRAIL_POINTS = 40
@@ -162,3 +163,117 @@ def _posed(frame: Frame, pose: Mapping[str, np.ndarray]) -> mujoco.MjData:
         getattr(_scratch.data, part)[:] = pose[part]
     mujoco.mj_kinematics(frame.model, _scratch.data)
     return _scratch.data
+
+
+MARKER = (1.0, 0.55, 0.1, 1.0)
+_AXES = np.array([(0.9, 0.15, 0.15, 1), (0.15, 0.8, 0.15, 1), (0.2, 0.35, 1, 1)])
+# More than this many are a cloud of points, such as a height scan, and are drawn smaller.
+_MAX_LARGE_MARKERS, _MAX_MARKERS = 16, 4096
+
+
+def marker(frame: Frame, canvas: Canvas) -> None:
+    name = canvas.settings.marker_channel
+    if not name:
+        canvas.note("Choose the channel of points under Overlays.")
+        return
+    validation.names_among("channel with a position:", [name], position_channels(frame.history))
+    draw_markers(frame, canvas, frame.channels[name], MARKER)
+
+
+def can_mark(shape: tuple[int, ...]) -> bool:
+    """Returns whether a shape is that of a position, of one with a quaternion, or of several."""
+    return shape[-1:] in ((3,), (7,)) and 0 < int(np.prod(shape[:-1])) <= _MAX_MARKERS
+
+
+def position_channels(history: History) -> list[str]:
+    built_in = {*state.PARTS, "action", "command"} - {"mocap_pos"}
+    shapes = history.channels
+    names = [name for name in shapes if can_mark(shapes[name]) and name not in built_in]
+    # Three bytes are a pixel's colour.
+    return [name for name in names if history.store.layout.record[name].base != np.uint8]
+
+
+def draw_markers(frame: Frame, canvas: Canvas, values: np.ndarray, rgba: Sequence[float]) -> None:
+    """Draws a sphere at each position, and three axes where a quaternion (w, x, y, z) follows."""
+    size = anatomy.body_size(frame.nominal_model)
+    poses = values.reshape(-1, values.shape[-1]).astype(float)
+    poses = poses[np.isfinite(poses).all(axis=1)]
+    if values.size > _MAX_LARGE_MARKERS * values.shape[-1]:
+        size /= 2.5
+    canvas.sphere(poses[:, :3], 0.3 * size, rgba)
+    for pose in poses if values.shape[-1] == 7 else ():
+        quaternion, matrix = pose[3:].copy(), np.zeros(9)
+        mujoco.mju_normalize4(quaternion)
+        mujoco.mju_quat2Mat(matrix, quaternion)
+        canvas.arrow(pose[:3], pose[:3] + 1.5 * size * matrix.reshape(3, 3).T, 0.07 * size, _AXES)
+
+
+Numbers = tuple[float, ...]
+
+SHAPES = ((2,), (3,))
+COMMANDED = (0.1, 0.85, 0.2, 1.0)
+ACHIEVED = (0.15, 0.45, 1.0, 1.0)
+
+# An arrow shows the distance, and an arc the angle, that the velocity covers in this time.
+_SECONDS = 0.6
+_ARC_SEGMENT = math.radians(12)
+_BODY_FRAME = int(mujoco.mjtObj.mjOBJ_XBODY)
+
+
+def command(frame: Frame, canvas: Canvas) -> None:
+    _draw_velocity(frame, canvas)
+    goal, qpos = (frame.channels.get(n) for n in (channels.COMMAND_GOAL, channels.COMMAND_QPOS))
+    if goal is not None and can_mark(goal.shape):
+        draw_markers(frame, canvas, goal, COMMANDED)
+    if qpos is not None and qpos.shape == frame.channels["qpos"].shape:
+        draw_pose(frame, canvas, frame.channels | {"qpos": qpos}, COMMANDED[:3])
+
+
+def has_command(shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    """Returns whether a history with these channels has a command to draw."""
+    has_goal = channels.COMMAND_GOAL in shapes or channels.COMMAND_QPOS in shapes
+    return has_goal or shapes.get("command") in SHAPES
+
+
+def _draw_velocity(frame: Frame, canvas: Canvas) -> None:
+    """Draws `command`, as (vx, vy, yaw rate) or (vx, vy), and the velocity that was achieved."""
+    command = frame.channels.get("command")
+    if command is None or command.shape not in SHAPES or not math.isfinite(sum(command.tolist())):
+        return
+    model, data = frame.model, frame.data
+    torso = anatomy.torso(model)
+    forward_x, forward_y = data.xmat[torso, ::3].tolist()[:2]  # The matrix's first column.
+    heading = math.atan2(forward_y, forward_x)
+    cos, sin = math.cos(heading), math.sin(heading)
+    vx, vy, *yaw_rate = command.tolist()
+    commanded = cos * vx - sin * vy, sin * vx + cos * vy
+
+    twist = np.zeros(6)
+    mujoco.mj_objectVelocity(model, data, _BODY_FRAME, torso, twist, 0)
+    size = anatomy.body_size(model)
+    x, y, top = anatomy.label_point(model, data)
+    _, _, actual_yaw_rate, actual_vx, actual_vy, _ = twist.tolist()
+    # This runs for every env in every frame, so it uses Python floats and calls the canvas once.
+    shapes: list[Numbers] = []
+    for lift, (dx, dy), turn, rgba in (
+        (1.25, commanded, yaw_rate[0] if yaw_rate else 0.0, COMMANDED),
+        (0.85, (actual_vx, actual_vy), actual_yaw_rate if yaw_rate else 0.0, ACHIEVED),
+    ):
+        z = top + lift * size
+        shapes.append((ARROW, x, y, z, x + _SECONDS * dx, y + _SECONDS * dy, z, 0.11 * size, *rgba))
+        shapes += _arc((x, y, z), heading, _SECONDS * turn, size, rgba)
+    canvas.add_flat_shapes(shapes)
+
+
+def _arc(centre: Numbers, heading: float, turn: float, size: float, rgba: Numbers) -> list[Numbers]:
+    """Returns a horizontal arc from `heading` through `turn` radians, with a sphere on its end."""
+    if abs(turn) < 0.02:
+        return []
+    x, y, z = centre
+    turn = min(max(turn, -math.pi), math.pi)
+    radius = 2.2 * size
+    count = math.ceil(abs(turn) / _ARC_SEGMENT)
+    angles = [heading + turn * index / count for index in range(count + 1)]
+    points = [(x + radius * math.cos(angle), y + radius * math.sin(angle), z) for angle in angles]
+    tubes = [(TUBE, *start, *end, 0.06 * size, *rgba) for start, end in itertools.pairwise(points)]
+    return [*tubes, (SPHERE, *points[-1], *points[-1], 0.13 * size, *rgba)]
