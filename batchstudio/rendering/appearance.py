@@ -1,4 +1,4 @@
-"""The appearance of each env: the model fields that are drawn, with the overlays' changes."""
+"""The appearance of each env and of its floor: the model fields that are drawn, and shadows."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,9 @@ from mujoco.studio import batch_fields
 
 from batchstudio.history.frame import Frame
 from batchstudio.history.model.models import HIDDEN_GROUP, Models
+from batchstudio.overlays import anatomy
 from batchstudio.overlays.canvas import Canvas
+from batchstudio.rendering import footprint, geoms
 
 _FLOOR_STEP, _FLOOR_LEVELS = 4e-4, 16
 _MAX_SUNLIGHT, _DIMMED_SUNLIGHT = 1.2, 0.3
@@ -103,3 +105,94 @@ def limit_exposure(scene: mujoco.MjvScene) -> None:
         for light in lights:
             light.diffuse[:] *= _DIMMED_SUNLIGHT / from_above
             light.specular[:] *= _DIMMED_SUNLIGHT / from_above
+
+
+_MAX_BRIGHTNESS = 0.75
+_MAX_CASTERS = 32
+_SHADOW_RGBA = (0.0, 0.0, 0.0, 0.22)
+# How far a shadow lies above the floor, in sizes of a body, so that the two do not flicker.
+_LIFT = 0.02
+_SHOWN_GROUPS = 3
+
+
+def tone_down(model: mujoco.MjModel) -> None:
+    """Darkens the planes that a headlight would turn white, and takes away their glare."""
+    is_plane = model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE
+    for geom in np.flatnonzero(is_plane):
+        material, rgba = model.geom_matid[geom], model.geom_rgba[geom]
+        if material in model.geom_matid[~is_plane & (model.geom_matid >= 0)]:
+            continue
+        # A geom's own colour overrides its material's, unless it is the default grey.
+        if material >= 0 and rgba.tolist() == [0.5, 0.5, 0.5, 1]:
+            rgba = model.mat_rgba[material]
+        brightness = rgba[:3].mean() * _texture_brightness(model, material)
+        if brightness > _MAX_BRIGHTNESS:
+            rgba[:3] *= _MAX_BRIGHTNESS / brightness
+            if material >= 0:
+                model.mat_specular[material] = 0
+
+
+def has_sun(model: mujoco.MjModel) -> bool:
+    """Returns whether the model has a light that casts shadows over a whole grid of envs."""
+    is_sun = model.light_type == mujoco.mjtLightType.mjLIGHT_DIRECTIONAL
+    return bool((is_sun & model.light_active & model.light_castshadow).any())
+
+
+def caster_poses(nominal: mujoco.MjModel, data: mujoco.MjData) -> np.ndarray:
+    """Returns the position and the rotation matrix of each geom with a shadow, as `[n, 12]`."""
+    casters = _casters(nominal)
+    return np.concatenate([data.geom_xpos[casters], data.geom_xmat[casters]], axis=1)
+
+
+def shadows(model: mujoco.MjModel, poses: np.ndarray, shifts: np.ndarray) -> np.ndarray:
+    """Returns geom records of the shadows that a sun straight overhead would cast, env by env.
+
+    Each is the outline from above of the ellipsoid that fits in a geom's bounding box.
+
+    Args:
+        model: The nominal model.
+        poses: Each env's `caster_poses`, as `[envs, n, 12]`.
+        shifts: How far each env's shadows are to be moved, as `[envs, 3]`.
+    """
+    boxes, floor = model.geom_aabb[_casters(model)], _level(model)
+    rotations = poses[..., 3:].reshape(*poses.shape[:2], 3, 3)
+    centres = poses[..., :3] + np.einsum("egij,gj->egi", rotations, boxes[:, :3])
+    is_cast = centres[..., 2] >= floor
+    centres[..., 2] = floor + _LIFT * anatomy.body_size(model)
+    # The outline's axes are the eigenvectors of the matrix [[xx, xy], [xy, yy]].
+    x, y = (rotations[..., row, :] * boxes[:, 3:] for row in (0, 1))
+    xx, xy, yy = ((a * b).sum(axis=-1)[is_cast] for a, b in ((x, x), (x, y), (y, y)))
+    mean, half_difference = (xx + yy) / 2, np.hypot((xx - yy) / 2, xy)
+    radii = np.sqrt(np.abs([mean + half_difference, mean - half_difference])).T
+    angles = np.arctan2(2 * xy, xx - yy) / 2
+    return geoms.ellipses((centres + shifts[:, None])[is_cast], radii, angles, _SHADOW_RGBA)
+
+
+@anatomy.per_model
+def _level(model: mujoco.MjModel) -> float:
+    """Returns the height of the highest level plane, or infinity if there is none."""
+    data = mujoco.MjData(model)
+    mujoco.mj_kinematics(model, data)
+    is_floor = footprint.level_planes(model, data)
+    return max(data.geom_xpos[is_floor & anatomy.seen(model), 2].tolist(), default=np.inf)
+
+
+@anatomy.per_model
+def _casters(model: mujoco.MjModel) -> np.ndarray:
+    """Returns the largest visible geom of each body that can move, for the largest bodies."""
+    is_shown = anatomy.seen(model) & (model.geom_group < _SHOWN_GROUPS)
+    moving = np.flatnonzero(is_shown & (model.body_treeid[model.geom_bodyid] >= 0))
+    by_size = moving[np.argsort(-model.geom_rbound[moving], kind="stable")]
+    _, firsts = np.unique(model.geom_bodyid[by_size], return_index=True)
+    return by_size[np.sort(firsts)][:_MAX_CASTERS]
+
+
+def _texture_brightness(model: mujoco.MjModel, material: int) -> float:
+    texture = (
+        model.mat_texid[material, mujoco.mjtTextureRole.mjTEXROLE_RGB] if material >= 0 else -1
+    )
+    if texture < 0:
+        return 1.0
+    shape = model.tex_height[texture] * model.tex_width[texture], model.tex_nchannel[texture]
+    pixels = model.tex_data[model.tex_adr[texture] :][: np.prod(shape)].reshape(shape)
+    return float(pixels[:, :3].mean()) / 255

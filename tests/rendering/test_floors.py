@@ -4,7 +4,7 @@ import mujoco
 import numpy as np
 import pytest
 
-from batchstudio.rendering import floors
+from batchstudio.rendering import appearance
 
 SCENE = """
 <mujoco>
@@ -27,8 +27,8 @@ def test_a_shadow_covers_the_points_from_which_a_ray_upwards_hits_the_body():
     model = mujoco.MjModel.from_xml_string(SCENE.format(shade="1 1 1"))
     data = mujoco.MjData(model)
     mujoco.mj_forward(model, data)
-    poses = floors.caster_poses(model, data)[None]
-    (shadow,) = floors.shadows(model, poses, np.array([[5.0, 0, 0]]))
+    poses = appearance.caster_poses(model, data)[None]
+    (shadow,) = appearance.shadows(model, poses, np.array([[5.0, 0, 0]]))
     np.testing.assert_allclose(shadow["pos"], [6, 2, -0.25], atol=0.02)
     points = np.random.default_rng(0).uniform(-0.3, 0.3, (2000, 3)) * [1, 1, 0]
     inside = np.linalg.norm(points @ shadow["mat"].reshape(3, 3) / shadow["size"], axis=1) < 1
@@ -45,5 +45,5 @@ def test_a_shadow_covers_the_points_from_which_a_ray_upwards_hits_the_body():
 @pytest.mark.parametrize(("shade", "tint"), [("1 1 1", 0.75), (".2 .3 .4", 1)])
 def test_only_a_bright_floor_is_toned_down(shade, tint):
     model = mujoco.MjModel.from_xml_string(SCENE.format(shade=shade))
-    floors.tone_down(model)
+    appearance.tone_down(model)
     np.testing.assert_allclose(model.mat_rgba[0], [tint, tint, tint, 1], rtol=1e-6)

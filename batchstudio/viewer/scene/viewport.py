@@ -7,7 +7,7 @@ from mujoco.studio import viewer_protocol
 
 from batchstudio.overlays import anatomy
 from batchstudio.overlays.canvas import Canvas
-from batchstudio.rendering import floors, geoms
+from batchstudio.rendering import appearance, geoms
 from batchstudio.viewer.scene.camera import Camera, Screen
 from batchstudio.viewer.scene.overlay_geoms import OverlayGeoms
 from batchstudio.viewer.ui import status, widgets
@@ -146,7 +146,7 @@ class Viewport:
     def _shadows(self, envs: list[int], shifts: np.ndarray) -> np.ndarray:
         """Returns flat shadows where the renderer casts none, the selected env's first."""
         controls, model = self._controls, self._controls.store.origin.models.nominal
-        has_real_ones = floors.has_sun(model) and not getattr(self._viewer, "is_plain", False)
+        has_real_ones = appearance.has_sun(model) and not getattr(self._viewer, "is_plain", False)
         # The shadow of a raised robot would lie beside other envs.
         if has_real_ones or controls.grid.footprint(self._viewer.model).raised is not None:
             return geoms.copied([])
@@ -154,7 +154,7 @@ class Viewport:
         order = np.argsort(np.array(envs) != controls.selected, kind="stable")
         poses = np.array([report.cells[envs[slot]].caster_poses for slot in order])
         first = int(report.stepped_by_plugin and controls.selected in envs)
-        return floors.shadows(model, poses[first:], shifts[order][first:])
+        return appearance.shadows(model, poses[first:], shifts[order][first:])
 
     def _draw_labels(
         self, ui: Widgets, screen: Screen, envs: list[int], ground_points: np.ndarray

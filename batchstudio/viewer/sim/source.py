@@ -9,7 +9,7 @@ from mujoco.studio import batch_source, messages, plugin, viewer_handle
 from batchstudio.history.history import History
 from batchstudio.history.schema import state
 from batchstudio.overlays import anatomy
-from batchstudio.rendering import appearance, floors
+from batchstudio.rendering import appearance
 from batchstudio.rendering.footprint import Footprint
 from batchstudio.steppers.breakpoints import Breakpoint
 from batchstudio.steppers.player import Player
@@ -191,7 +191,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
                 tuple(canvas.notes),
                 anatomy.label_point(pose.model, pose.data),
                 point,
-                floors.caster_poses(self._store.origin.models.nominal, pose.data),
+                appearance.caster_poses(self._store.origin.models.nominal, pose.data),
                 is_hidden,
             )
             for position, frame, pose, canvas, point, is_hidden in zip(

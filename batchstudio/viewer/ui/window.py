@@ -16,7 +16,7 @@ from batchstudio.history.runs.index import RunReader
 from batchstudio.history.store import Store
 from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.overlays.registry import Choice
-from batchstudio.rendering import floors
+from batchstudio.rendering import appearance
 from batchstudio.viewer import studio_internals, studio_questions
 from batchstudio.viewer.events import (
     BranchFailedEvent,
@@ -137,7 +137,7 @@ class Window(plugin.ViewerPlugin):
 
     @messages.handler(priority=messages.Priority.CRITICAL)
     def _on_own_model(self, event: messages.PostModelEvent) -> None:
-        floors.tone_down(event.model)
+        appearance.tone_down(event.model)
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_report(self, report: Report) -> None:
