@@ -21,7 +21,7 @@ from batchstudio.history.indices import Indices, span
 from batchstudio.history.schema import state
 from batchstudio.overlays.registry import Choice
 from batchstudio.rendering import capture, video
-from batchstudio.rendering.frames import Frames, Playback
+from batchstudio.rendering.video import Frames, Playback
 
 _PAGE_SUFFIX = ".html"
 _SUFFIXES = (*video.SUFFIXES, _PAGE_SUFFIX)
