@@ -18,7 +18,8 @@ def run(parsed: argparse.Namespace) -> None:
     from batchstudio.api.simulation import Simulation
     from batchstudio.api.source_factory import SourceFactory
     from batchstudio.steppers.recipe import Recipe
-    from batchstudio.viewer.hosts import launch, user_plugins
+    from batchstudio.viewer import user_plugins
+    from batchstudio.viewer.hosts import launch
 
     window = launch.prepare(window)
     options = arguments.simulation(parsed)

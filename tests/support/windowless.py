@@ -9,7 +9,8 @@ from mujoco.studio.dear_imgui import dear_imgui as imgui
 
 from batchstudio.api.source_factory import SourceFactory
 from batchstudio.bench import windowless
-from batchstudio.viewer.hosts import launch, user_plugins
+from batchstudio.viewer import user_plugins
+from batchstudio.viewer.hosts import launch
 from batchstudio.viewer.options import WindowOptions
 from batchstudio.viewer.ui import window
 

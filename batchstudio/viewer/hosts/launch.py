@@ -9,9 +9,9 @@ from mujoco.studio import endpoints, launch_thread, plugin, viewer_handle, viewe
 
 from batchstudio import errors
 from batchstudio.overlays.registry import Choice
-from batchstudio.viewer import plugin_guard, studio_internals
+from batchstudio.viewer import studio_internals, user_plugins
 from batchstudio.viewer.batch_factory import BatchFactory
-from batchstudio.viewer.hosts import opengl, user_plugins, web
+from batchstudio.viewer.hosts import opengl, web
 from batchstudio.viewer.options import WindowOptions
 from batchstudio.viewer.sim import breakpoint_plugins
 from batchstudio.viewer.sim.loader import Loader
@@ -75,9 +75,9 @@ def suited(found: opengl.OpenGl | None) -> tuple[str, str]:
 def own_plugins(factory: BatchFactory, options: WindowOptions) -> list[plugin.Plugin]:
     """Returns the plugins that show a batch in any of Studio's viewers, with or without its app."""
     return [
-        plugin_guard.ViewerGuard(),
+        user_plugins.ViewerGuard(),
         window.Window(options, factory.run),
-        plugin_guard.SimGuard(),
+        user_plugins.SimGuard(),
         Loader(factory, options.breakpoints),
     ]
 

@@ -14,7 +14,7 @@ from batchstudio.rendering.footprint import Footprint
 from batchstudio.steppers.breakpoints import Breakpoint
 from batchstudio.steppers.player import Player
 from batchstudio.steppers.plugin import STEP_PRIORITY
-from batchstudio.viewer import plugin_guard, studio_internals
+from batchstudio.viewer import studio_internals, user_plugins
 from batchstudio.viewer.batch_factory import Playable
 from batchstudio.viewer.events import Cell, OverlaysSnapshot, Report
 from batchstudio.viewer.sim import overlay_drawer
@@ -160,7 +160,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_reload(self, _: messages.HotReloadEvent) -> None:
-        self._user_handles_steps = plugin_guard.handles(
+        self._user_handles_steps = user_plugins.handles(
             studio_internals.sim_registry(self.handle).plugins, *_STEP_EVENTS
         )
 

@@ -13,7 +13,7 @@ from mujoco.studio import endpoints, messages, plugin, viewer_protocol
 
 from batchstudio import errors
 from batchstudio.rendering import geoms
-from batchstudio.viewer import plugin_guard
+from batchstudio.viewer import user_plugins
 from batchstudio.viewer.hosts import opengl
 from batchstudio.viewer.hosts.lite import events, textures
 from batchstudio.viewer.hosts.lite.binding import Binding
@@ -132,7 +132,7 @@ class LiteViewer(viewer_protocol.Viewer):
             if self._hidden_imgui.draws(build_gui):
                 self._explain()
 
-        from_user = plugin_guard.is_users(settings.get("owner"))
+        from_user = user_plugins.is_users(settings.get("owner"))
         return super().submit_hosted_gui(
             name, build_or_explain if from_user else build_gui, **settings
         )
