@@ -12,6 +12,8 @@ import contextlib
 import dataclasses
 import errno
 import functools
+import gzip
+import hashlib
 import http
 import ipaddress
 import os
@@ -30,7 +32,6 @@ from websockets.extensions.permessage_deflate import ServerPerMessageDeflateFact
 from websockets.http11 import Request, Response
 
 from batchstudio import errors
-from batchstudio.viewer.hosts import http_cache
 from batchstudio.viewer.studio_internals import web_page
 
 _USUAL_PORTS = range(8080, 8100)
@@ -125,7 +126,7 @@ def _serve(
                 response, body=web_page.with_script(bytes(response.body), token)
             )
         # Compressing a large model here would stop the streams of the tabs that are open.
-        return await asyncio.to_thread(http_cache.cacheable, response, request.headers)
+        return await asyncio.to_thread(cacheable, response, request.headers)
 
     def on_response(connection: ServerConnection, request: Request, response: Response) -> None:
         process_response(connection, request, response)
@@ -199,3 +200,49 @@ class _Connection(web_page.DeltaConnection):
         if self.request is None and self.protocol.writes == [b""]:
             self.transport.write(_refusal(_NO_TOKEN).serialize())
         super().send_data()
+
+
+# Higher levels take several times as long on meshes, and save only a few percent more.
+_GZIP_LEVEL = 3
+_REFUSED = re.compile(r"q=0(\.0*)?")
+
+
+def cacheable(response: Response, asked: Headers) -> Response:
+    """Returns a successful response in the smallest form that a request's headers allow.
+
+    That is an empty 304 if the browser has the same content, and else the content with gzip.
+    """
+    tag = f'W/"{hashlib.sha256(response.body).hexdigest()[:32]}"'
+    headers = {name.title(): value for name, value in response.headers.raw_items()} | {
+        "Etag": tag,
+        "Vary": "Accept-Encoding",
+    }
+    del headers["Content-Length"]
+    if "immutable" in headers.get("Cache-Control", ""):
+        # A proxy must not keep it, or it would answer those who have no token.
+        headers["Cache-Control"] = headers["Cache-Control"].replace("public", "private")
+    else:
+        # The browser keeps it, but asks each time, since the same port may serve another model.
+        headers["Cache-Control"] = "no-cache"
+    if tag in _listed(asked, "If-None-Match"):
+        status = http.HTTPStatus.NOT_MODIFIED
+        return Response(status.value, status.phrase, Headers(headers))
+    body = response.body
+    if _takes_gzip(asked):
+        body = gzip.compress(body, _GZIP_LEVEL, mtime=0)
+        headers["Content-Encoding"] = "gzip"
+    headers["Content-Length"] = str(len(body))
+    return Response(response.status_code, response.reason_phrase, Headers(headers), body)
+
+
+def _listed(headers: Headers, name: str) -> list[str]:
+    """Returns the items of a header that has commas between them."""
+    return [item.strip() for line in headers.get_all(name) for item in line.split(",")]
+
+
+def _takes_gzip(asked: Headers) -> bool:
+    codings = (item.lower().partition(";") for item in _listed(asked, "Accept-Encoding"))
+    return any(
+        name.strip() == "gzip" and not _REFUSED.fullmatch(weight.strip())
+        for name, _, weight in codings
+    )
