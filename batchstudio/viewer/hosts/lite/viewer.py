@@ -15,7 +15,7 @@ from batchstudio import errors
 from batchstudio.rendering import geoms
 from batchstudio.viewer import user_plugins
 from batchstudio.viewer.hosts import opengl
-from batchstudio.viewer.hosts.lite import events, textures
+from batchstudio.viewer.hosts.lite import events
 from batchstudio.viewer.hosts.lite.binding import Binding
 from batchstudio.viewer.hosts.lite.hidden_imgui import HiddenImGui
 from batchstudio.viewer.scene.classic import Renderer
@@ -121,7 +121,7 @@ class LiteViewer(viewer_protocol.Viewer):
         return self._dropped.pop(0) if self._dropped else ""
 
     def upload_image(self, tex_id: int, img: str | bytes, width: int, height: int, bpp: int) -> int:
-        return textures.upload(
+        return opengl.upload_texture(
             tex_id, img.encode("latin-1") if isinstance(img, str) else img, width, height, bpp
         )
 
