@@ -15,9 +15,9 @@ from batchstudio import errors
 from batchstudio.rendering import geoms
 from batchstudio.viewer import user_plugins
 from batchstudio.viewer.hosts import opengl
+from batchstudio.viewer.hosts.hidden_imgui import HiddenImGui
 from batchstudio.viewer.hosts.lite import events
 from batchstudio.viewer.hosts.lite.binding import Binding
-from batchstudio.viewer.hosts.lite.hidden_imgui import HiddenImGui
 from batchstudio.viewer.scene.classic import Renderer
 from batchstudio.viewer.ui import docking, widgets
 
