@@ -131,5 +131,5 @@ def run(factory: BatchFactory, options: WindowOptions) -> None:
 
 def _viewer_class(viewer: str) -> type[viewer_protocol.Viewer]:
     if viewer == "lite":
-        return importlib.import_module("batchstudio.viewer.hosts.lite.viewer").LiteViewer
+        return importlib.import_module("batchstudio.viewer.hosts.lite").LiteViewer
     return web_viewer.WebViewer if viewer == "web" else studio_internals.native_viewer_class()

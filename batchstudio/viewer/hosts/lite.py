@@ -1,6 +1,8 @@
-"""The lite window's `Viewer`."""
+"""The lite window: a Studio `Viewer` on glfw, imgui-bundle and MuJoCo's classic renderer."""
 
+import functools
 import pathlib
+import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +18,6 @@ from batchstudio.rendering import geoms
 from batchstudio.viewer import user_plugins
 from batchstudio.viewer.hosts import opengl
 from batchstudio.viewer.hosts.hidden_imgui import HiddenImGui
-from batchstudio.viewer.hosts.lite import events
-from batchstudio.viewer.hosts.lite.binding import Binding
 from batchstudio.viewer.scene.classic import Renderer
 from batchstudio.viewer.ui import docking, widgets
 
@@ -58,7 +58,7 @@ class LiteViewer(viewer_protocol.Viewer):
         self._began = time.monotonic()
         self._renderer: Renderer | None = None
         _configure(imgui.get_io())
-        events.connect(self._window, self._dropped)
+        _connect_input(self._window, self._dropped)
         # Despite its name it runs on OpenGL 2.1. The `opengl2` backend fails to upload its font.
         imgui.backends.opengl3_init("#version 120")
         self._hidden_imgui = HiddenImGui()
@@ -202,3 +202,127 @@ def _configure(io: imgui.IO) -> None:
         for name in names:
             colour = imgui.ImVec4(grey, grey + 0.01, grey + 0.03, 1.0)
             style.set_color_(getattr(imgui.Col_, name).value, colour)
+
+
+@functools.cache
+def _snake_case(name: str) -> str:
+    if re.fullmatch(r"N\d", name):
+        return f"_{name[1]}"
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+
+
+class _CamelCaseProxy:
+    """Wraps an object so that reading `SomeName` gives its `some_name`."""
+
+    def __init__(self, target: Any) -> None:
+        self._target = target
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._target, _snake_case(name))
+
+
+class Binding:
+    """imgui-bundle, with the interface of Studio's ImGui binding.
+
+    Names that differ only in their case are looked up on first use. The methods below cover the
+    other differences.
+    """
+
+    Vec2 = imgui.ImVec2
+
+    def __getattr__(self, name: str) -> Any:
+        enum = getattr(imgui, f"{name}_", None) or getattr(imgui, name, None)
+        if enum:
+            found = _CamelCaseProxy(enum)
+        else:
+            found = getattr(imgui.internal if "DockBuilder" in name else imgui, _snake_case(name))
+        setattr(self, name, found)
+        return found
+
+    def GetIO(self) -> _CamelCaseProxy:
+        return _CamelCaseProxy(imgui.get_io())
+
+    def GetStyle(self) -> _CamelCaseProxy:
+        return _CamelCaseProxy(imgui.get_style())
+
+    def GetWindowDrawList(self) -> _CamelCaseProxy:
+        return _CamelCaseProxy(imgui.get_window_draw_list())
+
+    def GetBackgroundDrawList(self) -> _CamelCaseProxy:
+        return _CamelCaseProxy(imgui.get_background_draw_list())
+
+    def Image(self, texture: int, size: imgui.ImVec2) -> None:
+        imgui.image(imgui.ImTextureRef(texture), size)
+
+    def Selectable(self, label: str, selected: bool) -> bool:
+        return imgui.selectable(label, selected)[0]
+
+    def MenuItem(self, label: str, shortcut: str, selected: bool) -> bool:
+        return imgui.menu_item(label, shortcut, selected)[0]
+
+    def DockBuilderSplitNode(
+        self, node: int, direction: imgui.Dir, share: float
+    ) -> tuple[int, int]:
+        """Splits a dock, and returns the ids of the part in that direction and of the rest."""
+        return imgui.internal.dock_builder_split_node_py(node, direction, share)[1:]
+
+
+# ImGui's names that are not simply glfw's in lower case.
+_NAMES = {
+    **{name: f"{name}_arrow" for name in ("left", "right", "up", "down")},
+    **{f"{side}_control": f"{side}_ctrl" for side in ("left", "right")},
+    **{digit: f"_{digit}" for digit in "0123456789"},
+    **{f"kp_{digit}": f"keypad{digit}" for digit in "0123456789"},
+    "kp_enter": "keypad_enter",
+}
+
+
+def _imgui_name(glfw_name: str) -> str:
+    name = glfw_name.removeprefix("KEY_").lower()
+    return _NAMES.get(name, name)
+
+
+# ImGui's key for each of glfw's key codes.
+_KEYS = {
+    code: getattr(imgui.Key, _imgui_name(name))
+    for name, code in vars(glfw).items()
+    if name.startswith("KEY_") and hasattr(imgui.Key, _imgui_name(name))
+}
+_MODIFIERS = {
+    imgui.Key.mod_ctrl: {glfw.KEY_LEFT_CONTROL, glfw.KEY_RIGHT_CONTROL},
+    imgui.Key.mod_shift: {glfw.KEY_LEFT_SHIFT, glfw.KEY_RIGHT_SHIFT},
+    imgui.Key.mod_alt: {glfw.KEY_LEFT_ALT, glfw.KEY_RIGHT_ALT},
+}
+_LETTER_CODES = {chr(code).lower(): code for code in range(glfw.KEY_A, glfw.KEY_Z + 1)}
+
+
+def _connect_input(window: "glfw._GLFWwindowPointerT", dropped: list[str]) -> None:
+    """Sends a window's events to the current ImGui context, and its dropped files to a list."""
+    io = imgui.get_io()
+    down: set[int] = set()
+
+    def on_key(
+        _: "glfw._GLFWwindowPointerT", code: int, scancode: int, action: int, __: int
+    ) -> None:
+        # glfw names a key by its place on a US keyboard, but the help names the letter on it.
+        code = _LETTER_CODES.get(glfw.get_key_name(code, scancode) or "", code)
+        if action == glfw.RELEASE:
+            down.discard(code)
+        else:
+            down.add(code)
+        for modifier, codes in _MODIFIERS.items():
+            io.add_key_event(modifier, bool(codes & down))
+        if code in _KEYS:
+            io.add_key_event(_KEYS[code], code in down)
+
+    def on_button(_: "glfw._GLFWwindowPointerT", button: int, action: int, __: int) -> None:
+        if button < 3:
+            io.add_mouse_button_event(button, action == glfw.PRESS)
+
+    glfw.set_key_callback(window, on_key)
+    glfw.set_mouse_button_callback(window, on_button)
+    glfw.set_char_callback(window, lambda _, code: io.add_input_character(code))
+    glfw.set_cursor_pos_callback(window, lambda _, x, y: io.add_mouse_pos_event(x, y))
+    glfw.set_scroll_callback(window, lambda _, x, y: io.add_mouse_wheel_event(x, y))
+    on_drop: Any = lambda _, paths: dropped.extend(paths)  # noqa: E731
+    glfw.set_drop_callback(window, on_drop)
