@@ -32,7 +32,7 @@ from websockets.extensions.permessage_deflate import ServerPerMessageDeflateFact
 from websockets.http11 import Request, Response
 
 from batchstudio import errors
-from batchstudio.viewer.studio_internals import web_page
+from batchstudio.viewer.studio_internals import web_viewer
 
 _USUAL_PORTS = range(8080, 8100)
 # Any port is accepted, because an SSH tunnel may use a different port from the server's.
@@ -61,7 +61,7 @@ def check_port(port: int | None, public: bool) -> None:
 @functools.cache
 def guard_servers() -> None:
     """Adds our token, script and compression to every server that Studio starts from now on."""
-    web_page.patch_server(_listen, lambda serve: functools.partial(_serve, serve))
+    web_viewer.patch_server(_listen, lambda serve: functools.partial(_serve, serve))
 
 
 class _Listener(socket.socket):
@@ -102,7 +102,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _serve(
-    serve: web_page.Serve,
+    serve: web_viewer.Serve,
     handler: Callable[[ServerConnection], Awaitable[None]],
     *,
     sock: socket.socket,
@@ -123,7 +123,7 @@ def _serve(
             return response
         if response.headers["Content-Type"].startswith("text/html"):
             response = dataclasses.replace(
-                response, body=web_page.with_script(bytes(response.body), token)
+                response, body=web_viewer.with_script(bytes(response.body), token)
             )
         # Compressing a large model here would stop the streams of the tabs that are open.
         return await asyncio.to_thread(cacheable, response, request.headers)
@@ -192,7 +192,7 @@ def _refusal(reason: str) -> Response:
     return Response(status.value, status.phrase, Headers(headers), body)
 
 
-class _Connection(web_page.DeltaConnection):
+class _Connection(web_viewer.DeltaConnection):
     """A connection that also refuses a request which `websockets` cannot parse, such as a POST."""
 
     def send_data(self) -> None:
