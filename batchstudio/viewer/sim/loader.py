@@ -33,11 +33,9 @@ from batchstudio.viewer.events import (
     NoticeEvent,
 )
 from batchstudio.viewer.sim import editor
+from batchstudio.viewer.sim.batch_plugins import CheckpointSwitcher, OptionEditor, Triggers
 from batchstudio.viewer.sim.breakpoint_plugins import BreakpointPlugin, TrainerFollower
-from batchstudio.viewer.sim.checkpoint_switcher import CheckpointSwitcher
-from batchstudio.viewer.sim.option_editor import OptionEditor
 from batchstudio.viewer.sim.source import Source
-from batchstudio.viewer.sim.triggers import Triggers
 
 _LOG = logging.getLogger("batchstudio")
 _IDLE_SECONDS = 0.02
