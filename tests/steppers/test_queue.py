@@ -12,7 +12,7 @@ from batchstudio.history.query.measures import Measure
 from batchstudio.history.ring import jax_arrays
 from batchstudio.steppers.breakpoints import BreakpointRunner
 from batchstudio.viewer.panels.plot_curves import CurveFetcher
-from batchstudio.viewer.sim.health_monitor import HealthMonitor
+from batchstudio.viewer.sim.row_fetcher import HealthMonitor
 from tests.support.running import Command
 from tests.support.tasks import Counter
 

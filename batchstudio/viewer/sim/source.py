@@ -19,8 +19,7 @@ from batchstudio.viewer.batch_factory import Playable
 from batchstudio.viewer.events import Cell, OverlaysSnapshot, Report
 from batchstudio.viewer.sim import overlay_drawer
 from batchstudio.viewer.sim.editor import Editor
-from batchstudio.viewer.sim.health_monitor import HealthMonitor
-from batchstudio.viewer.sim.row_fetcher import RowFetcher, Shown
+from batchstudio.viewer.sim.row_fetcher import HealthMonitor, RowFetcher, Shown
 
 _DEFAULT_SHOWN = 9
 _DRAW_SECONDS = 1 / 70
