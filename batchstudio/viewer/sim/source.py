@@ -1,23 +1,30 @@
 """Supplies Studio's batch grid with poses, and our panels with reports, from the sim thread."""
 
+import concurrent.futures
+import functools
+import logging
 import time
+from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
 from mujoco.studio import batch_source, messages, plugin, viewer_handle
 
+from batchstudio import errors
+from batchstudio.history.forward import ForwardPass
+from batchstudio.history.frame import Frame
 from batchstudio.history.history import History
 from batchstudio.history.schema import state
-from batchstudio.overlays import anatomy
+from batchstudio.overlays import Canvas, anatomy
+from batchstudio.overlays.registry import Choice
 from batchstudio.rendering import appearance
 from batchstudio.rendering.footprint import Footprint
 from batchstudio.steppers.breakpoints import Breakpoint
 from batchstudio.steppers.player import Player
 from batchstudio.steppers.plugin import STEP_PRIORITY
-from batchstudio.viewer import studio_internals, user_plugins
+from batchstudio.viewer import jobs, studio_internals, user_plugins
 from batchstudio.viewer.batch_factory import Playable
 from batchstudio.viewer.events import Cell, OverlaysSnapshot, Report
-from batchstudio.viewer.sim import overlay_drawer
 from batchstudio.viewer.sim.editor import Editor
 from batchstudio.viewer.sim.row_fetcher import HealthMonitor, RowFetcher, Shown
 
@@ -53,7 +60,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         self._footprint = Footprint.of(self._store.origin.models.nominal)
         self._row_fetcher = RowFetcher(History(self._store), trainer)
         self._health_monitor = HealthMonitor(self._store, trainer)
-        self._overlay_drawer = overlay_drawer.OverlayDrawer()
+        self._overlay_drawer = OverlayDrawer()
         self._ids = np.arange(min(_DEFAULT_SHOWN, self.nsim))
         self._drawn: Shown | None = None
         self._next_draw_at = 0.0
@@ -232,3 +239,61 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         for name in self._appearance.keys() - fields.keys():
             fields[name] = np.array([getattr(models.nominal, name)] * len(positions))
         self._appearance = fields
+
+
+_LOG = logging.getLogger("batchstudio")
+
+
+class _ContactsWarmUp(NamedTuple):
+    """The first call for a frame's contacts, which compiles the engine's forward pass."""
+
+    forward: ForwardPass
+    future: concurrent.futures.Future[Any]
+
+
+class OverlayDrawer:
+    """Draws the chosen overlays. One that fails leaves a note, and the others are still drawn.
+
+    Attributes:
+        choice: What to draw.
+    """
+
+    def __init__(self) -> None:
+        self.choice = Choice()
+        self._contacts: _ContactsWarmUp | None = None
+        self._contacts_skipped = False
+        self._logged: set[tuple[str, type]] = set()
+
+    @property
+    def has_more(self) -> bool:
+        """Whether contacts were skipped in the last drawing, and are ready to be drawn."""
+        return (
+            self._contacts_skipped and self._contacts is not None and self._contacts.future.done()
+        )
+
+    def draw(self, frame: Frame) -> Canvas:
+        choice, notes = self.choice, []
+        self._contacts_skipped = "contacts" in choice.names and not self._has_contacts(frame)
+        if self._contacts_skipped:
+            choice = choice.switched("contacts", on=False)
+            notes.append("Compiling the contacts. They will show in a moment.")
+        canvas = choice.draw(frame, functools.partial(self._failed, notes))
+        canvas.notes += notes
+        return canvas
+
+    def _has_contacts(self, frame: Frame) -> bool:
+        """Returns whether the contact pass is compiled, and starts that on a worker if needed."""
+        origin = frame.origin
+        if self._contacts is None or self._contacts.forward is not origin.forward:
+            self._contacts = _ContactsWarmUp(
+                origin.forward,
+                jobs.start(lambda: origin.contacts_of(frame.env, frame.step, frame.channels)),
+            )
+        return self._contacts.future.done()
+
+    def _failed(self, notes: list[str], name: str, error: Exception) -> None:
+        expected = isinstance(error, errors.Error)
+        notes.append(f"{name}: {error if expected else errors.describe(error)}")
+        if not expected and (name, type(error)) not in self._logged:
+            self._logged.add((name, type(error)))
+            _LOG.error("The overlay %s failed. Its repeats are not shown.", name, exc_info=error)
