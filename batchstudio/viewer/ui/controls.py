@@ -28,8 +28,8 @@ from batchstudio.viewer.panels.breakpoint_list import Breakpoints
 from batchstudio.viewer.panels.launcher_list import LauncherList
 from batchstudio.viewer.panels.run_strip import RunStrip
 from batchstudio.viewer.panels.steering import Steering
+from batchstudio.viewer.scene.camera import KeyframeCamera
 from batchstudio.viewer.scene.grid import Grid
-from batchstudio.viewer.scene.keyframe_camera import KeyframeCamera
 from batchstudio.viewer.ui.question import Loss
 from batchstudio.viewer.ui.workspace import Workspace
 
