@@ -18,7 +18,7 @@ from batchstudio.rendering import geoms
 from batchstudio.viewer import user_plugins
 from batchstudio.viewer.hosts import opengl
 from batchstudio.viewer.hosts.hidden_imgui import HiddenImGui
-from batchstudio.viewer.scene.classic import Renderer
+from batchstudio.viewer.scene.grid import ClassicRenderer
 from batchstudio.viewer.ui import docking, widgets
 
 _FONTS = pathlib.Path(studio.__file__).parent / "assets"
@@ -56,7 +56,7 @@ class LiteViewer(viewer_protocol.Viewer):
         self._dropped: list[str] = []
         self._scale = 0.0
         self._began = time.monotonic()
-        self._renderer: Renderer | None = None
+        self._renderer: ClassicRenderer | None = None
         _configure(imgui.get_io())
         _connect_input(self._window, self._dropped)
         # Despite its name it runs on OpenGL 2.1. The `opengl2` backend fails to upload its font.
@@ -91,7 +91,7 @@ class LiteViewer(viewer_protocol.Viewer):
         if self._renderer is None or self._renderer.model is not self.model:
             if self._renderer is not None:
                 self._renderer.close()
-            self._renderer = Renderer(self.model, plain=self.is_plain)
+            self._renderer = ClassicRenderer(self.model, plain=self.is_plain)
         self._renderer.update(
             self.data,
             self.camera,
