@@ -17,7 +17,7 @@ from batchstudio.history.store import Store
 from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.overlays.registry import Choice
 from batchstudio.rendering import appearance
-from batchstudio.viewer import studio_internals, studio_questions
+from batchstudio.viewer import studio_internals
 from batchstudio.viewer.events import (
     BranchFailedEvent,
     CheckpointsSnapshot,
@@ -31,7 +31,7 @@ from batchstudio.viewer.scene import viewport
 from batchstudio.viewer.scene.camera import Screen
 from batchstudio.viewer.scene.grid import Grid
 from batchstudio.viewer.scene.viewport import Viewport
-from batchstudio.viewer.ui import docking, keys, panel_list, status
+from batchstudio.viewer.ui import docking, keys, panel_list, question, status
 from batchstudio.viewer.ui.controls import Controls
 from batchstudio.viewer.ui.mouse import Mouse
 from batchstudio.viewer.ui.question import Loss
@@ -119,7 +119,7 @@ class Window(plugin.ViewerPlugin):
     def _on_app(self, event: app.InitEvent) -> None:
         self._app = event.app
         studio_internals.ignore_keys_while(event.app, lambda: self._keys_are_taken)
-        studio_questions.ask_before_losses(event.app, self._ask)
+        question.ask_before_losses(event.app, self._ask)
         for name, dock in self._docks.items():
             event.app.config.hosted_guis.setdefault(name, app.HostedGuiConfig(dock=dock))
 

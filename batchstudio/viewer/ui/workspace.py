@@ -7,7 +7,7 @@ from typing import NamedTuple
 from batchstudio.analysis.cross_check.comparison import CrossCheck
 from batchstudio.history.store import Store
 from batchstudio.viewer.panels.save_dialog import SaveDialog
-from batchstudio.viewer.ui.question import Question
+from batchstudio.viewer.ui.question import LossDialog
 
 
 class Picked(NamedTuple):
@@ -66,7 +66,7 @@ class Workspace:
     plots: list[Picked] | None = None
     ranking: Ranking | None = None
     branch: BranchSettings = dataclasses.field(default_factory=BranchSettings)
-    question: Question = dataclasses.field(default_factory=Question)
+    question: LossDialog = dataclasses.field(default_factory=LossDialog)
     saver: SaveDialog = dataclasses.field(default_factory=SaveDialog)
     cross_checks: weakref.WeakKeyDictionary[Store, Checked] = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary
