@@ -18,7 +18,7 @@ import psutil
 from mujoco.studio import messages, plugin
 
 import batchstudio as bs
-from batchstudio.viewer.ui import keys, panel_list
+from batchstudio.viewer.ui import inputs, panel_list
 from batchstudio.viewer.ui.window import Window
 from tests.support import compiles
 
@@ -65,7 +65,7 @@ class Monkey(plugin.ViewerPlugin):
         pick, debug = self.random.choice, own["batchstudio.debug"]
 
         def press():
-            if (key := pick(keys._KEYS)).offered(controls):
+            if (key := pick(inputs._KEYS)).offered(controls):
                 key.does(controls)
 
         def branch():

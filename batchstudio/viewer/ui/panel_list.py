@@ -9,7 +9,7 @@ from batchstudio.viewer.panels.cameras_panel import CamerasPanel
 from batchstudio.viewer.panels.debug_panel import DebugPanel
 from batchstudio.viewer.panels.findings_panel import FindingsPanel
 from batchstudio.viewer.panels.plots_panel import PlotsPanel
-from batchstudio.viewer.ui import docking, keys
+from batchstudio.viewer.ui import docking, inputs
 from batchstudio.viewer.ui.controls import CAMERAS, HELP, Controls
 from batchstudio.viewer.ui.widgets import Widgets
 
@@ -41,7 +41,7 @@ ALL = {
     "batchstudio.debug": Panel("Debug", "right", DebugPanel),
     CAMERAS: Panel("Cameras", "right", CamerasPanel, opens=False),
     docking.TIMELINE: Panel("Timeline", "bottom", timeline.draw, in_minimal=True),
-    HELP: Panel("Help", "right", keys.draw_help, opens=False, in_minimal=True),
+    HELP: Panel("Help", "right", inputs.draw_help, opens=False, in_minimal=True),
 }
 
 

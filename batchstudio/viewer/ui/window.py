@@ -31,9 +31,9 @@ from batchstudio.viewer.scene import viewport
 from batchstudio.viewer.scene.camera import Screen
 from batchstudio.viewer.scene.grid import Grid
 from batchstudio.viewer.scene.viewport import Viewport
-from batchstudio.viewer.ui import docking, keys, panel_list, question, status
+from batchstudio.viewer.ui import docking, inputs, panel_list, question, status
 from batchstudio.viewer.ui.controls import Controls
-from batchstudio.viewer.ui.mouse import Mouse
+from batchstudio.viewer.ui.inputs import Mouse
 from batchstudio.viewer.ui.question import Loss
 from batchstudio.viewer.ui.widgets import Widgets
 from batchstudio.viewer.ui.workspace import Workspace
@@ -230,7 +230,7 @@ class Window(plugin.ViewerPlugin):
                 self._jump = None
             self._update_panels(self._parts)
             is_in_dialog = self._ui.is_typing or controls.saver.is_open
-            self._keys_are_taken = is_in_dialog or keys.press(self._ui.imgui, controls)
+            self._keys_are_taken = is_in_dialog or inputs.press(self._ui.imgui, controls)
             self._parts.mouse.before_studio(self._screen())
             if self._app is None:
                 self._parts.mouse.replaces_studio(self._screen())
