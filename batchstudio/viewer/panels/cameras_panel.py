@@ -6,8 +6,7 @@ from batchstudio.rendering import capture
 from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
-from batchstudio.viewer.ui.painting import Picture
-from batchstudio.viewer.ui.widgets import Widgets
+from batchstudio.viewer.ui.widgets import Picture, Widgets
 
 _WIDTH, _HEIGHT = 240, 180
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from batchstudio.viewer.panels import time_axis
 from batchstudio.viewer.ui import widgets
-from batchstudio.viewer.ui.painting import Colour, Painter, Point
-from batchstudio.viewer.ui.widgets import Area, Widgets
+from batchstudio.viewer.ui.widgets import Area, Colour, Painter, Point, Widgets
 
 # Okabe and Ito's colours, which colour-blind people can tell apart.
 COLOURS: tuple[Colour, ...] = tuple(

@@ -9,7 +9,6 @@ from batchstudio.analysis.explain.examination import Examination
 from batchstudio.analysis.explain.finding import Finding
 from batchstudio.history.indices import span
 from batchstudio.viewer.jobs import BackgroundQuery
-from batchstudio.viewer.panels import progress_bar
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
 from batchstudio.viewer.ui.widgets import Widgets
@@ -116,7 +115,7 @@ class FindingsPanel:
             ui.text("Pause to examine the newest steps.", widgets.MUTED, wrap=True)
         for index, finding in enumerate(list(examined.findings)):
             self._draw_finding(ui, f"finding{index}", finding)
-        progress_bar.draw(ui, "findings", self.query)
+        widgets.progress_bar(ui, "findings", self.query)
         if self.query.problem:
             ui.error(self.query.problem)
         elif self.query.busy and not self.query.meter.what:

@@ -7,13 +7,12 @@ import numpy as np
 from batchstudio.history.schema.channels import DIFFERENCE, GHOST
 from batchstudio.history.store import Store
 from batchstudio.viewer.jobs import BackgroundQuery
-from batchstudio.viewer.panels import heat_map_data, progress_bar
+from batchstudio.viewer.panels import heat_map_data
 from batchstudio.viewer.panels.channel_picker import ChannelPicker, is_offered
 from batchstudio.viewer.panels.heat_map_data import NOW, PALETTE, HeatMapData
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
-from batchstudio.viewer.ui.painting import Picture, Point
-from batchstudio.viewer.ui.widgets import Area, Widgets
+from batchstudio.viewer.ui.widgets import Area, Picture, Point, Widgets
 from batchstudio.viewer.ui.workspace import Picked, Ranking
 
 _REDUCES = (NOW, "min", "max", "mean", "sum")
@@ -77,7 +76,7 @@ class HeatMap:
                 health.tobytes(),
             ),
         )
-        progress_bar.draw(ui, "heat", self.query)
+        widgets.progress_bar(ui, "heat", self.query)
         data = self.query.result_for((ranking, layout))
         if self.query.problem:
             ui.text(self.query.problem, widgets.WARNING, wrap=True)

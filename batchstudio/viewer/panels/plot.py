@@ -9,8 +9,7 @@ from batchstudio.viewer.panels.chart import Chart, Curves, Series
 from batchstudio.viewer.panels.plot_curves import CurveFetcher
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
-from batchstudio.viewer.ui.painting import Picture
-from batchstudio.viewer.ui.widgets import Widgets
+from batchstudio.viewer.ui.widgets import Picture, Widgets
 
 _HEIGHT_EMS, _IMAGE_EMS = 7.5, 10.0
 _LEGEND_EMS = 14.0

@@ -5,7 +5,7 @@ import numpy as np
 from batchstudio.history import search
 from batchstudio.history.query.measures import Measure
 from batchstudio.viewer.jobs import BackgroundQuery
-from batchstudio.viewer.panels import image_channels, plot_curves, progress_bar
+from batchstudio.viewer.panels import image_channels, plot_curves
 from batchstudio.viewer.panels.channel_picker import ChannelPicker, is_offered
 from batchstudio.viewer.panels.chart import COLOURS, Curves
 from batchstudio.viewer.panels.plot import Plot
@@ -66,7 +66,7 @@ class PlotsPanel:
             ui.same_line()
             whose = "batch" if controls.report.clip is None else "clip"
             ui.text(f"and the {whose}'s 5 to 95%", widgets.MUTED)
-        progress_bar.draw(ui, "plots", self.derived_query)
+        widgets.progress_bar(ui, "plots", self.derived_query)
         self.plots = [plot for plot in self.plots if not plot.is_removed]
         for index, plot in enumerate(self.plots):
             plot.draw(ui, f"plot{index}", found.get(plot))

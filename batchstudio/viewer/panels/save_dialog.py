@@ -16,7 +16,6 @@ from batchstudio.history.indices import span
 from batchstudio.overlays.registry import Choice
 from batchstudio.rendering.job import RenderJob
 from batchstudio.viewer.jobs import BackgroundQuery
-from batchstudio.viewer.panels import progress_bar
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.widgets import Widgets
 
@@ -174,7 +173,7 @@ class SaveDialog:
             self.write()
         if self.query.busy:
             ui.text("Writing...", widgets.MUTED)
-            progress_bar.draw(ui, "save", self.query)
+            widgets.progress_bar(ui, "save", self.query)
         elif self.query.problem:
             ui.error(self._outcome)
         elif self.query.result:

@@ -6,8 +6,7 @@ from batchstudio.link.trainer_controls import Mode, TrainerControls
 from batchstudio.viewer.panels import time_axis
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import SPEEDS, Controls
-from batchstudio.viewer.ui.painting import Colour
-from batchstudio.viewer.ui.widgets import Widgets
+from batchstudio.viewer.ui.widgets import Colour, Widgets
 
 _BUTTONS_EMS = 32
 

@@ -13,8 +13,7 @@ from batchstudio.rendering import appearance, geoms
 from batchstudio.viewer.scene.camera import Camera, Screen
 from batchstudio.viewer.ui import status, widgets
 from batchstudio.viewer.ui.controls import Controls
-from batchstudio.viewer.ui.painting import Colour
-from batchstudio.viewer.ui.widgets import Widgets
+from batchstudio.viewer.ui.widgets import Colour, Widgets
 
 if TYPE_CHECKING:
     from mujoco.studio import viewer_protocol

@@ -11,7 +11,7 @@ from batchstudio.history.schema.state import BAD_NUMBER, Health
 from batchstudio.link.trainer_controls import Mode, TrainerControls
 from batchstudio.viewer.events import Report
 from batchstudio.viewer.ui import widgets
-from batchstudio.viewer.ui.painting import Colour
+from batchstudio.viewer.ui.widgets import Colour
 
 _DROPPED = {
     Health.CONTACTS_DROPPED: "contacts dropped",
