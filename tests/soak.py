@@ -18,7 +18,7 @@ import psutil
 from mujoco.studio import messages, plugin
 
 import batchstudio as bs
-from batchstudio.viewer.ui import inputs, panel_list
+from batchstudio.viewer.ui import inputs, window
 from batchstudio.viewer.ui.window import Window
 from tests.support import compiles
 
@@ -78,7 +78,7 @@ class Monkey(plugin.ViewerPlugin):
             )
 
         def front():
-            hosted = self.viewer.hosted_gui(pick(list(panel_list.ALL)))
+            hosted = self.viewer.hosted_gui(pick(list(window.PANELS)))
             hosted.open = True
             self.viewer.imgui.SetWindowFocus(hosted.name)
 

@@ -1,4 +1,4 @@
-"""The window's plugin on the viewer thread: the grid, panels, keys and status line."""
+"""The plugin of the window on the viewer thread: the grid, panels, keys and status line."""
 
 import contextlib
 import dataclasses
@@ -6,7 +6,7 @@ import functools
 import pathlib
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mujoco
 from mujoco.studio import app, batch_fields, messages, plugin, ux
@@ -26,17 +26,97 @@ from batchstudio.viewer.events import (
     Report,
 )
 from batchstudio.viewer.options import WindowOptions
+from batchstudio.viewer.panels import overlay_panel, timeline
+from batchstudio.viewer.panels.batch_panel import BatchPanel
+from batchstudio.viewer.panels.cameras_panel import CamerasPanel
+from batchstudio.viewer.panels.debug_panel import DebugPanel
+from batchstudio.viewer.panels.findings_panel import FindingsPanel
+from batchstudio.viewer.panels.plots_panel import PlotsPanel
 from batchstudio.viewer.panels.run_strip import RunStrip
 from batchstudio.viewer.scene import viewport
 from batchstudio.viewer.scene.camera import Screen
 from batchstudio.viewer.scene.grid import Grid
 from batchstudio.viewer.scene.viewport import Viewport
-from batchstudio.viewer.ui import docking, inputs, panel_list, question, status
-from batchstudio.viewer.ui.controls import Controls
+from batchstudio.viewer.ui import docking, inputs, question, status
+from batchstudio.viewer.ui.controls import CAMERAS, HELP, Controls
 from batchstudio.viewer.ui.inputs import Mouse
 from batchstudio.viewer.ui.question import Loss
 from batchstudio.viewer.ui.widgets import Widgets
 from batchstudio.viewer.ui.workspace import Workspace
+
+
+class Panel(NamedTuple):
+    """The description of one panel.
+
+    Attributes:
+        side: The side of the window on which it is first docked.
+        draws: A function `fn(ui, controls)`. For a panel that keeps state, it is a class with
+            `draw` and `close` methods.
+        opens: Whether it is open on the first launch.
+        in_minimal: Whether it is also there with `--minimal`.
+    """
+
+    title: str
+    side: str
+    draws: Callable[..., Any]
+    opens: bool = True
+    in_minimal: bool = False
+
+
+_FINDINGS, _PLOTS = "batchstudio.findings", "batchstudio.plots"
+PANELS = {
+    "batchstudio.batch": Panel("Batch", "left", BatchPanel),
+    _FINDINGS: Panel("Findings", "left", FindingsPanel),
+    _PLOTS: Panel("Plots", "right", PlotsPanel),
+    "batchstudio.overlays": Panel("Overlays", "right", overlay_panel.draw),
+    "batchstudio.debug": Panel("Debug", "right", DebugPanel),
+    CAMERAS: Panel("Cameras", "right", CamerasPanel, opens=False),
+    docking.TIMELINE: Panel("Timeline", "bottom", timeline.draw, in_minimal=True),
+    HELP: Panel("Help", "right", inputs.draw_help, opens=False, in_minimal=True),
+}
+
+
+class Panels:
+    """The panels of one batch. A panel that keeps state is created when it is first drawn.
+
+    Attributes:
+        raised: The panels that the window is to bring to the front of their docks.
+    """
+
+    def __init__(self, controls: Controls) -> None:
+        self._controls = controls
+        self._instances: dict[str, Any] = {}
+        self.raised: list[str] = []
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._instances:
+            self._instances[name] = PANELS[name].draws(self._controls)
+        return self._instances[name]
+
+    def open_incident(self) -> None:
+        self[_FINDINGS].open_incident()
+        self.raised.append(_FINDINGS)
+
+    def update(self) -> None:
+        """Does the work of each frame that does not depend on a panel being shown."""
+        controls = self._controls
+        if _FINDINGS in self._instances:
+            self[_FINDINGS].update()
+        if controls.wanted_plot is not None:
+            self[_PLOTS].show_first(*controls.wanted_plot)
+            self.raised.append(_PLOTS)
+            controls.wanted_plot = None
+
+    def draw(self, name: str, ui: Widgets) -> None:
+        if isinstance(PANELS[name].draws, type):
+            self[name].draw(ui)
+        else:
+            PANELS[name].draws(ui, self._controls)
+
+    def close(self) -> None:
+        for panel in self._instances.values():
+            panel.close()
+
 
 # ImGui takes a few frames to settle its docks.
 _SETTLING_FRAMES = 4
@@ -49,7 +129,7 @@ class _Parts(NamedTuple):
     controls: Controls
     viewport: Viewport
     mouse: Mouse
-    panels: panel_list.Panels
+    panels: Panels
 
 
 def studio_app() -> app.App:
@@ -69,8 +149,7 @@ class Window(plugin.ViewerPlugin):
         self._workspace = Workspace()
         self._options = dataclasses.replace(options, overlays=Choice.parse(options.overlays))
         self._docks = {
-            name: "none" if options.floating else panel.side
-            for name, panel in panel_list.ALL.items()
+            name: "none" if options.floating else panel.side for name, panel in PANELS.items()
         }
         self._ui = Widgets(dear_imgui)
         self._app: app.App | None = None
@@ -157,7 +236,7 @@ class Window(plugin.ViewerPlugin):
             camera_key = viewer.model_path, len(report.cells)
             scene = Viewport(viewer, controls, keep_camera=self._camera_key == camera_key)
             mouse = Mouse(viewer, self._ui.imgui, controls)
-            self._parts = _Parts(controls, scene, mouse, panel_list.Panels(controls))
+            self._parts = _Parts(controls, scene, mouse, Panels(controls))
             self._camera_key = camera_key
         self._parts.controls.update(report)
         self._trainer = report.trainer or self._trainer
@@ -250,7 +329,7 @@ class Window(plugin.ViewerPlugin):
             else:
                 self._raise_panel(self._parts.panels)
             self._frames += 1
-        for name, panel in panel_list.ALL.items():
+        for name, panel in PANELS.items():
             if panel.in_minimal or not self._options.minimal:
                 draw = functools.partial(self._draw, name)
                 self.submit_hosted_gui(f"{panel.title}###{name}", draw, default_open=panel.opens)
@@ -292,7 +371,7 @@ class Window(plugin.ViewerPlugin):
             panels.open_incident()
         panels.update()
 
-    def _raise_panel(self, panels: panel_list.Panels) -> None:
+    def _raise_panel(self, panels: Panels) -> None:
         """Brings one panel to the front of its dock. ImGui takes only one in a frame."""
         if panels.raised and (panel := self.viewer.hosted_gui(panels.raised.pop(0))):
             panel.open = True
