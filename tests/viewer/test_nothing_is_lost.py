@@ -12,7 +12,7 @@ from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.schema.state import Health
 from batchstudio.link import trainer_controls
 from batchstudio.link.trainer_controls import Mode
-from batchstudio.viewer.panels import heat_map_data, save_dialog
+from batchstudio.viewer.panels import heat_map, save_dialog
 from batchstudio.viewer.ui.question import Loss
 from batchstudio.viewer.ui.workspace import Picked, Ranking
 from tests.support import trainers
@@ -124,7 +124,7 @@ def test_playing_the_past_stops_at_a_breakpoint_and_names_every_env(show, cartpo
 def test_values_that_differ_only_by_rounding_are_shown_as_equal(show, spread):
     data = heat_map_of(show(rollout(reward=0.107 + spread * np.arange(8.0)[None] / 8)))
     assert data.span[0] == data.span[1] and not len(data.worst(5))
-    assert tuple(data.pixels[2, 2]) == heat_map_data.EQUAL
+    assert tuple(data.pixels[2, 2]) == heat_map.EQUAL
 
 
 def test_a_small_real_difference_has_a_legend_that_shows_it(show):
@@ -206,7 +206,7 @@ def test_a_held_clip_has_the_nan_and_outlasts_a_breakpoint_and_the_trainer(train
     assert window.report.steps == held
 
     panel = window.open_panel("batch").heat_map
-    panel.choose(Ranking(Picked("reward"), heat_map_data.NOW, False, False))
+    panel.choose(Ranking(Picked("reward"), heat_map.NOW, False, False))
     for cursor in (held[2], held[20]):
         window.pause_at(cursor)
         values = settled(window, panel.query).values

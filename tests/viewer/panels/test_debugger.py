@@ -10,7 +10,7 @@ from mujoco.studio.dear_imgui import dear_imgui as imgui
 
 import batchstudio as bs
 from batchstudio.link.trainer_controls import Mode
-from batchstudio.viewer.panels import heat_map_data, plot_curves
+from batchstudio.viewer.panels import heat_map, plot_curves
 from batchstudio.viewer.ui.workspace import Picked, Ranking
 from tests.support import trainers
 from tests.support.running import ROOT
@@ -47,7 +47,7 @@ def test_the_heat_map_has_each_envs_colour_and_fills_the_grid(show, played):
         ]
         for e in range(50)
     ]
-    assert tuple(cells[44]) == heat_map_data.UNHEALTHY
+    assert tuple(cells[44]) == heat_map.UNHEALTHY
     assert (tuple(cells[31]), tuple(cells[lowest.argmax()])) == ((68, 1, 84), (253, 231, 37))
     np.testing.assert_array_equal(survey.values, lowest)
     for which, envs in [("worst", lowest.argsort()[:9]), ("best", lowest.argsort()[:-10:-1])]:
