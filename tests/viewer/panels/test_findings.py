@@ -9,7 +9,7 @@ import pytest
 import batchstudio as bs
 from batchstudio.history.forward import MujocoPass
 from batchstudio.link.trainer_controls import Mode
-from batchstudio.viewer.panels import causes_view, channel_picker
+from batchstudio.viewer.panels import channel_picker, debug_panel
 from batchstudio.viewer.ui.workspace import Picked, Ranking
 from tests.analysis.test_explain import MODEL, healthy
 
@@ -85,7 +85,7 @@ def test_the_worst_tenth_is_a_group_and_episodes_are_counted(show):
     window.until(lambda: window.controls.ranking[0] == command[:, 1].argmax())
     assert batch.episodes.query.result[0].reasons == {"fell": 3}
     causes = window.open_panel("debug").causes
-    causes.group = causes_view.WORST
+    causes.group = debug_panel.WORST
     window.until(lambda: causes.query.result and causes.query.result.causes)
     assert set(np.flatnonzero(causes.query.result.in_group)) == set(np.argsort(-command[:, 1])[:4])
     assert causes.query.result.causes[0][1:3] == ("command", (1,)) and not causes.in_model
