@@ -6,7 +6,7 @@ import pytest
 from mujoco.studio.dear_imgui import dear_imgui as imgui
 
 import batchstudio as bs
-from batchstudio.viewer.panels import chart, image_channels, time_axis
+from batchstudio.viewer.panels import chart, plots_panel, time_axis
 from batchstudio.viewer.ui import widgets
 from tests.support import trainers
 from tests.viewer.panels.test_debugger import settled
@@ -96,9 +96,9 @@ def test_images_come_in_any_usual_form():
     depth = np.linspace(2, 4, 256 * 8).reshape(256, 8)
     depth[5, 5] = np.nan
     for given in (depth, depth[None], depth[..., None], np.stack([depth] * 3)):
-        shown = image_channels.pixels(given)
+        shown = plots_panel.pixels(given)
         assert shown[[0, -1, 5], [0, -1, 5]].tolist() == [[0] * 3, [255] * 3, [255, 0, 0]]
-    assert not any(map(image_channels.is_image, [(), (48,), (187, 3), (30, 6), (12, 12, 12)]))
+    assert not any(map(plots_panel.is_image, [(), (48,), (187, 3), (30, 6), (12, 12, 12)]))
 
 
 def test_a_grid_of_numbers_can_still_be_plotted(show):
