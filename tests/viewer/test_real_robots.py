@@ -6,7 +6,7 @@ import pytest
 from mujoco.studio.dear_imgui import dear_imgui as imgui
 
 import batchstudio as bs
-from batchstudio.viewer.panels import chart, plots_panel, time_axis
+from batchstudio.viewer.panels import chart, plots_panel
 from batchstudio.viewer.ui import widgets
 from tests.support import trainers
 from tests.viewer.panels.test_debugger import settled
@@ -76,7 +76,7 @@ def test_many_terms_are_sorted_by_size_and_the_largest_have_colours_of_their_own
 
 
 def test_the_time_axis_has_round_times():
-    assert time_axis.ticks(130, 380, 0.02, 3) == [(200, "4 s"), (300, "6 s")]
+    assert chart.time_ticks(130, 380, 0.02, 3) == [(200, "4 s"), (300, "6 s")]
 
 
 def test_a_search_takes_words_in_any_order_and_case():

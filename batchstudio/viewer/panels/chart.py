@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchstudio.viewer.panels import time_axis
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.widgets import Area, Colour, Painter, Point, Widgets
 
@@ -118,7 +117,7 @@ class Chart:
             named = [curves.series[int(distances.argmin())]]
             self.emphasised = named[0].ghost_of or named[0].name
         step = curves.steps[index]
-        time = f", {time_axis.seconds(step * self._dt, self._dt)}" if self._dt else ""
+        time = f", {format_seconds(step * self._dt, self._dt)}" if self._dt else ""
         lines = [f"{each.name}: {widgets.number(each.values[index])}" for each in named]
         if curves.bands is not None:
             lines.append("batch 5, 50, 95%: " + ", ".join(map(widgets.number, curves.bands[index])))
@@ -179,8 +178,8 @@ class Chart:
 
     def _add_time_axis(self, ui: Widgets, area: Area, steps: range, dt: float) -> None:
         bottom, paint = area.y + area.height, ui.painter()
-        widest = ui.text_width(time_axis.seconds(steps[-1] * dt, dt)) + 1.5 * ui.em
-        for step, text in time_axis.ticks(steps[0], steps[-1], dt, area.width / widest):
+        widest = ui.text_width(format_seconds(steps[-1] * dt, dt)) + 1.5 * ui.em
+        for step, text in time_ticks(steps[0], steps[-1], dt, area.width / widest):
             x = area.x + area.width * (step - steps[0]) / max(len(steps) - 1, 1)
             width = ui.text_width(text)
             left = min(max(x - width / 2, area.x), area.x + area.width - width)
@@ -243,3 +242,18 @@ def _thinned(points: np.ndarray) -> np.ndarray:
     rising = (np.diff(tops, append=tops[-1]) < 0)[:, None]
     heights = np.where(rising, np.column_stack([bottoms, tops]), np.column_stack([tops, bottoms]))
     return np.column_stack([(xs[:, None] + [0, 1]).ravel(), heights.ravel()])
+
+
+def time_ticks(first: int, last: int, dt: float, most: float) -> list[tuple[float, str]]:
+    """Returns at most about `most` round times between two steps, each as a step and a label."""
+    least = max((last - first) * dt / max(most, 1), dt)
+    power = 10.0 ** math.floor(math.log10(least))
+    interval = next(n * power for n in (1, 2, 5, 10) if n * power >= least * 0.999)
+    counts = range(math.ceil(first * dt / interval), math.floor(last * dt / interval + 1e-9) + 1)
+    return [(n * interval / dt, format_seconds(n * interval, interval)) for n in counts]
+
+
+def format_seconds(time: float, interval: float) -> str:
+    """Formats a time with as many decimal places as steps of `interval` need."""
+    decimals = max(-math.floor(math.log10(interval) + 1e-6), 0)
+    return f"{time:,.{decimals}f} s"

@@ -3,7 +3,7 @@
 import math
 
 from batchstudio.link.trainer_controls import Mode, TrainerControls
-from batchstudio.viewer.panels import time_axis
+from batchstudio.viewer.panels import chart
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import SPEEDS, Controls
 from batchstudio.viewer.ui.widgets import Colour, Widgets
@@ -20,7 +20,7 @@ def draw(ui: Widgets, controls: Controls) -> None:
 
 def _draw_playback_buttons(ui: Widgets, controls: Controls) -> None:
     report, dt = controls.report, controls.store.origin.dt
-    time = f"  step {report.step:,}   {time_axis.seconds(report.step * dt, dt)}"
+    time = f"  step {report.step:,}   {chart.format_seconds(report.step * dt, dt)}"
     is_narrow = ui.room < _BUTTONS_EMS * ui.em + ui.text_width(time)
     if ui.button(widgets.BACK, "One step back (Left)", width=2.2):
         controls.step_back()
@@ -59,7 +59,7 @@ def _draw_playback_buttons(ui: Widgets, controls: Controls) -> None:
             _draw_first_that_fits(ui, ["  the trainer is gone"], widgets.WARNING)
     elif report.replaying:
         behind = (report.steps[-1] - report.step) * dt
-        _draw_first_that_fits(ui, [f"  {time_axis.seconds(behind, dt)} back"], widgets.MUTED)
+        _draw_first_that_fits(ui, [f"  {chart.format_seconds(behind, dt)} back"], widgets.MUTED)
     else:
         _draw_first_that_fits(ui, ["  newest row" if report.paused else "  live"], widgets.MUTED)
 
@@ -97,7 +97,7 @@ def _draw_scrubber(ui: Widgets, controls: Controls) -> None:
     paint.box((left, middle - bar), (left + width, middle + bar), widgets.faded(ui.ink, 0.15), bar)
     paint.box((left, middle - bar), (cursor, middle + bar), widgets.ACCENT, bar)
 
-    for step, text in time_axis.ticks(first, last, dt, width / (7 * em)):
+    for step, text in chart.time_ticks(first, last, dt, width / (7 * em)):
         x = x_of(step)
         paint.box((x, middle + 0.4 * em), (x + 1, middle + 0.75 * em), widgets.MUTED)
         size = ui.text_width(text)
