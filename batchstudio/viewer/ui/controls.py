@@ -24,10 +24,8 @@ from batchstudio.viewer.events import (
 )
 from batchstudio.viewer.options import WindowOptions
 from batchstudio.viewer.panels import save_dialog
-from batchstudio.viewer.panels.breakpoint_list import Breakpoints
-from batchstudio.viewer.panels.launcher_list import LauncherList
+from batchstudio.viewer.panels.interventions import Breakpoints, LauncherList, Steering
 from batchstudio.viewer.panels.run_strip import RunStrip
-from batchstudio.viewer.panels.steering import Steering
 from batchstudio.viewer.scene.camera import KeyframeCamera
 from batchstudio.viewer.scene.grid import Grid
 from batchstudio.viewer.ui.question import Loss
