@@ -42,7 +42,7 @@ def scopes(selected: int, shown: Sequence[int], readable: np.ndarray | None) -> 
     return {label: envs for label, envs in in_clip.items() if envs}
 
 
-class Subject(NamedTuple):
+class SaveSource(NamedTuple):
     """What the window showed when Save was pressed. `step` is the cursor's."""
 
     history: History
@@ -86,14 +86,14 @@ class SaveDialog:
         self.query: BackgroundQuery[pathlib.Path] = BackgroundQuery()
         self.anchor = 0.0, 0.0
         self.path = self.scope = ""
-        self._subject: Subject | None = None
+        self._subject: SaveSource | None = None
         self._is_appearing = self._is_outcome_due = False
 
     @property
     def is_open(self) -> bool:
         return self._subject is not None
 
-    def open(self, subject: Subject) -> None:
+    def open(self, subject: SaveSource) -> None:
         self._subject, self._is_appearing = subject, True
         if self.scope not in subject.scopes:
             self.scope = next(iter(subject.scopes))
@@ -157,7 +157,7 @@ class SaveDialog:
             return "Nothing was saved. " + self.query.problem.replace(errors.REPLACING, "")
         return f"Saved as {self.query.result}" if self.query.result else ""
 
-    def _draw_form(self, ui: Widgets, subject: Subject) -> None:
+    def _draw_form(self, ui: Widgets, subject: SaveSource) -> None:
         names = list(subject.scopes)
         if (picked := ui.choice("scope", self.scope, names, 11)) is not None:
             self.scope = names[picked]
@@ -183,7 +183,7 @@ class SaveDialog:
         if ui.imgui.IsKeyPressed(ui.imgui.Key.Escape):
             ui.imgui.CloseCurrentPopup()
 
-    def _description(self, subject: Subject) -> str:
+    def _description(self, subject: SaveSource) -> str:
         store, positions = subject.history.store, subject.scopes[self.scope]
         envs = store.env_ids if positions is None else store.env_ids[sorted(positions)]
         suffix = pathlib.Path(self.path.strip()).suffix.lower()

@@ -228,7 +228,9 @@ class Controls:
             # A pause that the trainer has yet to answer would bring another clip.
             self.trainer.choose(Mode.HOLD)
         scopes = save_dialog.scopes(self.selected, self.grid.positions, self.readable)
-        self.saver.open(save_dialog.Subject(self.history, self.report.step, self.overlays, scopes))
+        self.saver.open(
+            save_dialog.SaveSource(self.history, self.report.step, self.overlays, scopes)
+        )
 
     def go_back(self) -> None:
         """Leaves a branch or a comparison, and shows the batch that it was made from."""

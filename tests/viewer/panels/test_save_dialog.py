@@ -83,7 +83,7 @@ def test_a_write_that_breaks_off_says_so(window, tmp_path, monkeypatch, error):
     def write(*_):
         raise error
 
-    monkeypatch.setattr(save_dialog.Subject, "write", write)
+    monkeypatch.setattr(save_dialog.SaveSource, "write", write)
     assert window.write(tmp_path / "a")
 
 
