@@ -1,1 +1,1 @@
-"""Questions about rows: measures, rankings, percentiles and conditions."""
+"""Questions about rows."""
