@@ -8,8 +8,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.base import machine
-from batchstudio.history.contacts import Contacts
-from batchstudio.history.forward import ForwardPass, MujocoPass, Quantities
+from batchstudio.history.forward import Contacts, ForwardPass, MujocoPass, Quantities
 from batchstudio.history.model.models import Fields, Models
 
 

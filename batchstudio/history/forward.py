@@ -1,16 +1,49 @@
 """The forward pass that computes what rows do not store, and C MuJoCo's version of it."""
 
 import copy
+import dataclasses
 from collections.abc import Mapping
 from typing import Protocol
 
 import mujoco
 import numpy as np
 
-from batchstudio.history.contacts import Contacts
 from batchstudio.history.model import mujoco_log
 from batchstudio.history.model.models import Models
 from batchstudio.history.schema import state
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Contacts:
+    """The active contacts, in the world frame, in metres and newtons.
+
+    Attributes:
+        geom: `[n, 2]` geom ids.
+        pos: `[n, 3]`, midway between the two surfaces.
+        normal: `[n, 3]`, from the first geom to the second.
+        normal_force: `[n]`.
+        force: `[n, 3]` with friction, as it acts on the second geom.
+        source: The engine that computed them.
+        note: If another version of MuJoCo made the row, a sentence that says so. Otherwise empty.
+    """
+
+    geom: np.ndarray
+    pos: np.ndarray
+    normal: np.ndarray
+    normal_force: np.ndarray
+    force: np.ndarray
+    source: str
+    note: str = ""
+
+    @classmethod
+    def none(cls, source: str) -> "Contacts":
+        """Returns an empty set of contacts."""
+        pos, normal, force = np.zeros((3, 0, 3))
+        return cls(np.zeros((0, 2), np.int32), pos, normal, np.zeros(0), force, source)
+
+    def __len__(self) -> int:
+        return len(self.geom)
+
 
 FIELDS = ("sensordata", "actuator_force", "qfrc_actuator", "xpos")
 """The fields of `MjData` that a pass gives."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import mujoco
 import numpy as np
 
-from batchstudio.history.contacts import Contacts
+from batchstudio.history.forward import Contacts
 from batchstudio.history.origin import Parent
 from batchstudio.history.schema import state
 

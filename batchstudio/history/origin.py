@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import mujoco
 import numpy as np
 
-from batchstudio.history.contacts import Contacts
-from batchstudio.history.forward import ForwardPass
+from batchstudio.history.forward import Contacts, ForwardPass
 from batchstudio.history.model.models import Models
 from batchstudio.history.query import measures
 from batchstudio.history.schema import labels

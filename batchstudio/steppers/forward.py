@@ -11,8 +11,7 @@ import numpy as np
 from mujoco import mjx
 
 from batchstudio.history import forward
-from batchstudio.history.contacts import Contacts
-from batchstudio.history.forward import CONTACTS, Quantities
+from batchstudio.history.forward import CONTACTS, Contacts, Quantities
 from batchstudio.history.model.models import Models
 from batchstudio.history.schema import state
 from batchstudio.history.schema.arrays import namespace
