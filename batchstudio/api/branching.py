@@ -17,7 +17,7 @@ from batchstudio import errors
 from batchstudio.api import branch_task
 from batchstudio.api.simulation import BatchSimulation, Simulation
 from batchstudio.base import long_jobs, machine, validation
-from batchstudio.history import episodes, indices
+from batchstudio.history import episodes, region
 from batchstudio.history.history import History, history_of
 from batchstudio.history.memory_store import MemoryStore, begins_episode
 from batchstudio.history.model import jax_models, model_files, playground_internals
@@ -331,7 +331,7 @@ def _episode_until(source: Store, past: MemoryStore) -> np.ndarray:
     step = past.steps[0]
     age = int(np.clip(past.episode()["episode_step"][0], 0, _MAX_STEPS))
     steps = np.arange(max(step - age, source.steps.start), step + 1)
-    rows = source.request(steps, indices.positions(source, past.env_ids)).result()[:, 0]
+    rows = source.request(steps, region.positions_of(source, past.env_ids)).result()[:, 0]
     first = np.flatnonzero(begins_episode(rows))[-1]
     rows = rows[first:].copy()
     count, time = rows["episode_step"], rows["time"]

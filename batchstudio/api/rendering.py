@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from batchstudio.history.history import History, history_of
-from batchstudio.history.indices import Indices
+from batchstudio.history.region import Indices
 from batchstudio.rendering.job import DEFAULT_SIZE, RenderJob
 
 if TYPE_CHECKING:

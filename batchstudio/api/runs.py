@@ -14,8 +14,8 @@ from batchstudio.analysis.explain.examination import Examination
 from batchstudio.analysis.explain.finding import Finding
 from batchstudio.api import sources
 from batchstudio.history.history import History
-from batchstudio.history.indices import span
 from batchstudio.history.model import model_files
+from batchstudio.history.region import span
 from batchstudio.history.runs import entries
 from batchstudio.history.runs.index import ClipFiles, RunReader
 

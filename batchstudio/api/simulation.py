@@ -14,7 +14,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.base import validation
-from batchstudio.history import indices
+from batchstudio.history import region
 from batchstudio.history.history import History, Hit, breakpoint_hit
 from batchstudio.history.ring.jax_devices import idle_card
 from batchstudio.rl.policies import policy_loader
@@ -177,7 +177,7 @@ class Simulation:
         checked = launching.checked(model, given)
         if not checked:
             raise errors.Error("There is no launcher to fire. Give a list of bs.Launcher.")
-        launching.fire(self.batch, checked, np.unique(indices.positions(self.batch.store, envs)))
+        launching.fire(self.batch, checked, np.unique(region.positions_of(self.batch.store, envs)))
 
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Switches to another checkpoint of the same network from the next step, with no compile.

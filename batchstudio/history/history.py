@@ -13,14 +13,14 @@ from batchstudio.analysis import causes
 from batchstudio.analysis.explain.examination import Examination
 from batchstudio.analysis.explain.finding import Finding
 from batchstudio.base import validation
-from batchstudio.history import indices, region, search, summary
+from batchstudio.history import region, search, summary
 from batchstudio.history.derived import catalogue
 from batchstudio.history.episodes import Episode, ended
 from batchstudio.history.frame import Frame
-from batchstudio.history.indices import Indices, checked_step, span
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.query import measures
 from batchstudio.history.recording import writer
+from batchstudio.history.region import Indices, checked_step, span
 from batchstudio.history.store import Query, Store, blocks
 
 
@@ -94,14 +94,14 @@ class History:
 
     def read(self, channel: str, envs: Indices = None, steps: Indices = None) -> np.ndarray:
         """Returns one channel as `[steps, envs, ...]`, in the order asked for. None means all."""
-        return search.read(self.store, channel, steps, indices.positions(self.store, envs))
+        return search.read(self.store, channel, steps, region.positions_of(self.store, envs))
 
     def frame(self, env: int, step: int = -1) -> Frame:
         """Returns one env at one step. A negative step counts from the newest, which is -1."""
         with self.store.one_moment():
             self.store.refresh()
             step = checked_step(self.store, step)
-            request = self.store.request(np.array([step]), indices.positions(self.store, [env]))
+            request = self.store.request(np.array([step]), region.positions_of(self.store, [env]))
             origin = self.store.origin
         frame = Frame(self, int(env), step, request.result()[0, 0, ...])
         # A trainer that has gone on meanwhile may have forgotten the models of this step.
@@ -187,7 +187,7 @@ class History:
         self.store.warm(Query.ROWS)
         with region.everything(self.store) as whole:
             first_failures = {hit.env: hit.step for hit in self.failures(whole.steps)}
-            group = indices.positions(self.store, first_failures if failing is None else failing)
+            group = region.positions_of(self.store, first_failures if failing is None else failing)
             models, steps = self.store.origin.models, causes.steps_to_compare(whole, first_failures)
             of_rows = causes.of_rows(whole, steps)
         study = causes.Study([*causes.of_models(models, whole.envs, steps), *of_rows])
@@ -221,7 +221,7 @@ class History:
         """Returns a fixed copy in CPU memory. Envs and steps keep their indices."""
         self.store.warm(Query.ROWS)
         with self.store.one_moment():
-            positions = np.unique(indices.positions(self.store, envs))
+            positions = np.unique(region.positions_of(self.store, envs))
             step_bytes = len(positions) * self.store.layout.row_bytes
             steps = self._consecutive_steps(steps, positions, step_bytes)
             return History(MemoryStore.copied(self.store, steps, positions))
@@ -236,7 +236,7 @@ class History:
     ) -> None:
         """Writes a recording, while a simulation waits. `force` allows replacing an old one."""
         with self.store.one_moment():
-            positions = np.unique(indices.positions(self.store, envs))
+            positions = np.unique(region.positions_of(self.store, envs))
             steps = self._consecutive_steps(steps, positions, step_bytes=0)
             writer.save(self.store, path, steps, positions, force)
 
@@ -267,7 +267,7 @@ class History:
 
     def _consecutive_steps(self, steps: Indices, positions: np.ndarray, step_bytes: int) -> range:
         """Checks the steps, and also refuses gaps, and an empty choice of steps or envs."""
-        wanted = indices.checked_steps(self.store, steps, step_bytes)
+        wanted = region.checked_steps(self.store, steps, step_bytes)
         if not len(wanted) or not len(positions) or (np.diff(wanted) != 1).any():
             raise errors.Error(
                 f"Give at least one env and an unbroken run of steps, such as steps={self.steps}."

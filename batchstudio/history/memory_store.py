@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from batchstudio.history import indices
+from batchstudio.history import region
 from batchstudio.history.origin import Origin
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Request, Store, completed
@@ -39,9 +39,9 @@ class MemoryStore(Store):
         """
         with source.one_moment():
             source.refresh()
-            step = indices.checked_step(source, step)
+            step = region.checked_step(source, step)
             steps = range(step, min(step + max_steps + 1, source.steps.stop))
-            return cls.copied(source, steps, indices.positions(source, [env]))
+            return cls.copied(source, steps, region.positions_of(source, [env]))
 
     def set_resume(self, layout: Layout, rows: np.ndarray) -> None:
         """Adds the task's own state, as `[steps, envs]` of `layout.record`."""

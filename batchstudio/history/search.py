@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from batchstudio.history import indices
+from batchstudio.history import region
 from batchstudio.history.derived import catalogue
 from batchstudio.history.derived.reading import Reading
 from batchstudio.history.query import conditions, measures
@@ -44,7 +44,7 @@ def is_derived(store: Store, measure: Measure) -> bool:
     return not measure.composite and measure.channel not in store.layout.fields
 
 
-def read(store: Store, channel: str, steps: indices.Indices, positions: np.ndarray) -> np.ndarray:
+def read(store: Store, channel: str, steps: region.Indices, positions: np.ndarray) -> np.ndarray:
     """Returns one channel as `[steps, envs, ...]`, in the order asked for."""
     layout = catalogue.layout_with(store, channel)
     field = layout.fields[channel]
@@ -52,7 +52,7 @@ def read(store: Store, channel: str, steps: indices.Indices, positions: np.ndarr
     if layout is store.layout:
         store.warm(channel)
         with store.one_moment():
-            wanted = indices.checked_steps(store, steps, step_bytes)
+            wanted = region.checked_steps(store, steps, step_bytes)
             request = store.request(wanted, positions, channel)
         return request.result()
     ascending, columns = np.unique(positions, return_inverse=True)
@@ -67,7 +67,7 @@ def read(store: Store, channel: str, steps: indices.Indices, positions: np.ndarr
 def rank(
     store: Store,
     measure: Measure,
-    steps: indices.Indices,
+    steps: region.Indices,
     reduce: str,
     count: int,
     highest: bool,
@@ -86,7 +86,7 @@ def rank(
     queries = [Query.RANK, Query.RANK_OF_ONE_STEP] if reduce == "last" else [Query.RANK]
     store.warm(*queries)
     with store.one_moment():
-        counted = np.unique(indices.checked_steps(store, steps))
+        counted = np.unique(region.checked_steps(store, steps))
         if undefined_in_row_0(store, measure.channel):
             counted = counted[counted > 0]
         if not len(counted) or not count:
@@ -98,7 +98,7 @@ def rank(
 def percentiles(
     store: Store,
     measure: Measure,
-    steps: indices.Indices,
+    steps: region.Indices,
     percents: Sequence[float],
     among: np.ndarray | None = None,
 ) -> np.ndarray:
@@ -114,7 +114,7 @@ def percentiles(
         return np.concatenate([none, *found])[np.searchsorted(reading.steps, reading.asked)]
     store.warm(Query.BANDS)
     with store.one_moment():
-        wanted = indices.checked_steps(store, steps, step_bytes)
+        wanted = region.checked_steps(store, steps, step_bytes)
         if not len(wanted):
             return none
         request = store.bands(measure, wanted, percents)

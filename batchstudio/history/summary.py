@@ -8,8 +8,7 @@ import numpy as np
 
 from batchstudio.history import tally
 from batchstudio.history.episodes import ended as ended_episodes
-from batchstudio.history.indices import span
-from batchstudio.history.region import Region
+from batchstudio.history.region import Region, span
 from batchstudio.history.runs.summary import tags_text
 from batchstudio.history.schema import state
 from batchstudio.history.store import Store, blocks

@@ -14,10 +14,10 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.base import long_jobs, validation
-from batchstudio.history import indices
+from batchstudio.history import region
 from batchstudio.history.frame import Frame
 from batchstudio.history.history import History
-from batchstudio.history.indices import Indices, span
+from batchstudio.history.region import Indices, span
 from batchstudio.history.schema import state
 from batchstudio.overlays.registry import Choice
 from batchstudio.rendering import capture, video
@@ -60,9 +60,9 @@ class RenderJob:
         validation.names_among("camera", [self._camera], capture.camera_names(self.model))
         ids = history.store.env_ids
         self._envs = (
-            ids[:1] if envs is None else ids[indices.positions(history.store, envs)]
+            ids[:1] if envs is None else ids[region.positions_of(history.store, envs)]
         ).tolist()
-        self._steps = indices.checked_steps(history.store, steps)
+        self._steps = region.checked_steps(history.store, steps)
         if not self._envs or not len(self._steps):
             raise errors.Error(
                 f"No env or no step is selected. The history has the steps {span(history.steps)}."

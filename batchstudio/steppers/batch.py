@@ -12,9 +12,9 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.forward import ForwardPass, MujocoPass
-from batchstudio.history.indices import checked_step
 from batchstudio.history.model.models import Models
 from batchstudio.history.origin import Parent, Signals
+from batchstudio.history.region import checked_step
 from batchstudio.history.ring import jax_devices, packing
 from batchstudio.history.ring.jax_arrays import JaxArrays, fetched
 from batchstudio.history.ring.ring_store import RingStore

@@ -15,8 +15,7 @@ from batchstudio.analysis.compare.pairing import Pairing
 from batchstudio.analysis.explain.finding import counted
 from batchstudio.history import region, search
 from batchstudio.history.history import History, Hit, history_of
-from batchstudio.history.indices import span
-from batchstudio.history.region import Region
+from batchstudio.history.region import Region, span
 from batchstudio.history.schema import state
 from batchstudio.history.schema.channels import REWARD_TERMS
 from batchstudio.history.schema.json_text import Json

@@ -7,7 +7,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.analysis.explain import chatter, dropped, groups, limits, not_finite, penetration
 from batchstudio.analysis.explain.finding import Finding, counted
-from batchstudio.history import indices, region
+from batchstudio.history import region
 from batchstudio.history.derived import cache
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.region import Region
@@ -32,7 +32,7 @@ class Examination:
     def __init__(self, store: Store, env: int | None, among: np.ndarray | None = None) -> None:
         """Takes the env that is asked about, if any, and the positions that can be read."""
         self.left_out: list[str] = []
-        asked = indices.positions(store, [] if env is None else [env])
+        asked = region.positions_of(store, [] if env is None else [env])
         self._env = None if env is None else int(env)
         store.warm("health", Query.ROWS)
         with region.everything(store, among) as whole:
@@ -91,7 +91,7 @@ class Examination:
 
 
 def _only(rows: Region, env: int | None) -> Region:
-    return rows if env is None else rows._replace(positions=indices.positions(rows.store, [env]))
+    return rows if env is None else rows._replace(positions=region.positions_of(rows.store, [env]))
 
 
 def _spread(values: np.ndarray, count: int) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.base import long_jobs, validation
-from batchstudio.history import indices
+from batchstudio.history import region
 from batchstudio.history.derived import cache, saturation
 from batchstudio.history.derived.catalogue import Derived
 from batchstudio.history.forward import Quantities
@@ -32,7 +32,7 @@ class Reading:
         self,
         store: Store,
         channel: Derived,
-        steps: indices.Indices,
+        steps: region.Indices,
         positions: np.ndarray,
         step_bytes: int = 0,
     ) -> None:
@@ -45,7 +45,7 @@ class Reading:
         self._block_steps = max(fitting, 1)
         store.warm(Query.ROWS)
         with store.one_moment():
-            self.asked = indices.checked_steps(store, steps, step_bytes)
+            self.asked = region.checked_steps(store, steps, step_bytes)
             self.steps = np.unique(self.asked)
             self._origin, self._cache = store.origin, cache.of(store)
             if store.rows_immutable:

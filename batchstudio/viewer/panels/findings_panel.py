@@ -7,7 +7,7 @@ import numpy as np
 from batchstudio.analysis.explain import dips
 from batchstudio.analysis.explain.examination import Examination
 from batchstudio.analysis.explain.finding import Finding
-from batchstudio.history.indices import span
+from batchstudio.history.region import span
 from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls

@@ -12,7 +12,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.base import long_jobs
 from batchstudio.history.history import History
-from batchstudio.history.indices import span
+from batchstudio.history.region import span
 from batchstudio.overlays.registry import Choice
 from batchstudio.rendering.job import RenderJob
 from batchstudio.viewer.jobs import BackgroundQuery

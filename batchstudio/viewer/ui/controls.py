@@ -8,7 +8,7 @@ import numpy as np
 from mujoco.studio import messages, sim, ux, viewer_protocol
 
 from batchstudio.history.history import History
-from batchstudio.history.indices import span
+from batchstudio.history.region import span
 from batchstudio.link.trainer_controls import Mode
 from batchstudio.overlays.registry import COLOUR_MODES, Choice
 from batchstudio.steppers import plugin as stepping
