@@ -1,9 +1,15 @@
-"""The episodes that have ended, as the `done` channel shows them."""
+"""The episodes that have ended: each one, and their counts by reason and by success."""
 
+import collections
+import dataclasses
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from batchstudio.history.region import Region
+from batchstudio.history.schema import endings
+from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Store
 
 
@@ -53,3 +59,96 @@ def step_before_end(store: Store, last_step: int, length: int) -> int:
     """Returns the step a second before an episode's last one, or its earliest step in the store."""
     wanted = last_step - max(round(1 / store.origin.dt), 1)
     return min(max(wanted, last_step - length + 1, store.steps.start), last_step)
+
+
+class Ending(NamedTuple):
+    """The last row of an episode, and the channel that gives its reason."""
+
+    env: int
+    step: int
+    channel: str
+
+
+class Success(NamedTuple):
+    """In how many of the ended episodes a flag was set: in their last row, and in any row."""
+
+    at_end: int
+    at_any_step: int
+
+
+@dataclasses.dataclass
+class Tally:
+    """The counts for one region.
+
+    Attributes:
+        ended: The number of episodes that have ended.
+        reasons: The number for each reason. An episode may have several.
+        first_early: For each reason for which the task has ended one, the first such episode that
+            was no success.
+        successes: The counts of each channel that is a success flag.
+    """
+
+    ended: int = 0
+    reasons: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    first_early: dict[str, Ending] = dataclasses.field(default_factory=dict)
+    successes: dict[str, Success] = dataclasses.field(default_factory=dict)
+
+
+def reasons_text(reasons: Mapping[str, int]) -> str:
+    return ", ".join(
+        f"{count:,} {name}" for name, count in collections.Counter(reasons).most_common()
+    )
+
+
+def success_text(at_end: float, at_any_step: float) -> str:
+    """Describes the two shares of the ended episodes in which a success flag was set."""
+    if at_end == at_any_step:
+        return f"{at_end:.0%}"
+    return f"{at_end:.0%} at the end, {at_any_step:.0%} at any step"
+
+
+def ending_channels(layout: Layout) -> list[str]:
+    flags = endings.success_flags(layout.record)
+    return list(dict.fromkeys([*endings.needed_channels(layout.fields), *flags]))
+
+
+def count_endings(region: Region) -> Tally:
+    tally, layout = Tally(), region.store.layout
+    flags = {
+        name: _FlagCounter(len(region.positions)) for name in endings.success_flags(layout.record)
+    }
+    for steps, arrays in region.blocks(*ending_channels(layout)):
+        done = arrays["done"] != 0
+        tally.ended += int(done.sum())
+        is_early = np.all([arrays["truncated"] == 0, *(arrays[n] != 1 for n in flags)], axis=0)
+        for (reason, channel), where in endings.by_reason(arrays).items():
+            if (count := int(where.sum())) > 0:
+                tally.reasons[reason] += count
+            for row, column in np.argwhere(where & is_early)[:1].tolist():
+                ending = Ending(int(region.envs[column]), int(steps[row]), channel)
+                tally.first_early.setdefault(reason, ending)
+        for name, counter in flags.items():
+            counter.add(arrays[name], done)
+    counted = {name: each for name, each in flags.items() if each.is_flag and tally.ended}
+    tally.successes = {name: each.counts for name, each in counted.items()}
+    return tally
+
+
+class _FlagCounter:
+    """Counts one success flag. A channel with values other than 0 and 1 turns out not to be one."""
+
+    def __init__(self, envs: int) -> None:
+        self.is_flag = True
+        self.counts = Success(0, 0)
+        self._was_set = np.zeros(envs, bool)
+
+    def add(self, values: np.ndarray, done: np.ndarray) -> None:
+        is_set = values == 1
+        self.is_flag &= bool((is_set | (values == 0) | np.isnan(values)).all())
+        at_any_step = 0
+        for set_now, ends in zip(is_set, done, strict=True):
+            self._was_set |= set_now
+            at_any_step += int((self._was_set & ends).sum())
+            self._was_set &= ~ends
+        at_end = int((is_set & done).sum())
+        self.counts = Success(self.counts.at_end + at_end, self.counts.at_any_step + at_any_step)

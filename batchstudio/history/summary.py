@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from batchstudio.history import tally
+from batchstudio.history.episodes import count_endings, reasons_text, success_text
 from batchstudio.history.episodes import ended as ended_episodes
 from batchstudio.history.region import Region, span
 from batchstudio.history.runs.summary import tags_text
@@ -25,7 +25,7 @@ def of(store: Store) -> dict[str, Any]:
         ended = truncated = length = 0
         reward = 0.0
         bits = 0
-        counts = tally.of(Region(store, steps, envs))
+        counts = count_endings(Region(store, steps, envs))
         # Each env's first unhealthy step, or -1 if it has none.
         first_unhealthy = np.full(len(envs), -1)
         for block in blocks(steps, len(envs)):
@@ -88,9 +88,9 @@ def lines(found: dict[str, Any]) -> dict[str, str]:
         )
     if episodes["mean_reward"] is not None:
         ended += f", mean reward {episodes['mean_reward']:,.4g}"
-    reasons = tally.reasons_text(episodes["reasons"])
+    reasons = reasons_text(episodes["reasons"])
     successes = "; ".join(
-        f"{name}: {tally.success_text(rate, episodes['success_rate_at_any_step'][name])}"
+        f"{name}: {success_text(rate, episodes['success_rate_at_any_step'][name])}"
         for name, rate in episodes["success_rate"].items()
     )
     firsts = ", ".join("env {env} at step {step}".format(**each) for each in health["first"][:4])

@@ -8,7 +8,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.analysis import causes
 from batchstudio.analysis.explain.finding import Finding, counted
-from batchstudio.history import tally
+from batchstudio.history.episodes import count_endings, ending_channels, reasons_text
 from batchstudio.history.query import measures
 from batchstudio.history.region import Region
 from batchstudio.history.schema import channels, endings, signals
@@ -25,13 +25,13 @@ _MAX_CAUSES = 3
 
 
 def termination(rows: Region) -> list[Finding]:
-    counts = tally.of(rows)
+    counts = count_endings(rows)
     if not counts.first_early:
         return []
     reason = max(counts.first_early, key=counts.reasons.__getitem__)
     env, step, channel = counts.first_early[reason]
     episodes = counted(counts.ended, "episode")
-    what = f"{episodes} ended: {tally.reasons_text(counts.reasons)}"
+    what = f"{episodes} ended: {reasons_text(counts.reasons)}"
     if list(counts.reasons) == [endings.BY_THE_TASK]:
         what = f"the task ended {episodes} early"
     text = (
@@ -99,7 +99,7 @@ class _Means:
 def _first_failures(rows: Region) -> dict[int, int]:
     found: dict[int, int] = {}
     layout = rows.store.layout
-    for steps, arrays in rows.blocks(*tally.needed_channels(layout)):
+    for steps, arrays in rows.blocks(*ending_channels(layout)):
         failed = measures.combined(measures.FAILED, arrays.__getitem__, layout.record)
         columns = np.flatnonzero(failed.any(axis=0))
         first = steps[failed[:, columns].argmax(axis=0)]

@@ -5,7 +5,7 @@ import pathlib
 import numpy as np
 
 from batchstudio.analysis.compare.comparison import NO_SAMPLE
-from batchstudio.history import region, tally
+from batchstudio.history import episodes, region
 from batchstudio.history.history import Hit
 from batchstudio.history.schema import state
 from batchstudio.viewer.events import CheckpointEvent, CheckpointsSnapshot, CompareEvent
@@ -248,7 +248,7 @@ class EpisodeCounts:
 
     def __init__(self, controls: Controls) -> None:
         self._controls = controls
-        self.query: BackgroundQuery[tuple[tally.Tally, int]] = BackgroundQuery(rest=1.0)
+        self.query: BackgroundQuery[tuple[episodes.Tally, int]] = BackgroundQuery(rest=1.0)
 
     def draw(self, ui: Widgets) -> None:
         controls, store = self._controls, self._controls.store
@@ -264,17 +264,17 @@ class EpisodeCounts:
             for reason, count in counts.reasons.most_common(_MAX_REASONS):
                 ui.row(f"{count:,}", reason)
         for name, success in counts.successes.items():
-            rates = tally.success_text(*(count / counts.ended for count in success))
+            rates = episodes.success_text(*(count / counts.ended for count in success))
             ui.text(f"{name.rpartition('/')[2]}: {rates}", wrap=True)
         if envs < controls.num_envs:
             way = controls.way_to_all_envs if controls.trainer else "Pause to count all."
             ui.text(f"In {envs:,} envs. {way}", widgets.MUTED, wrap=True)
 
-    def _count(self, is_still: bool) -> tuple[tally.Tally, int]:
+    def _count(self, is_still: bool) -> tuple[episodes.Tally, int]:
         controls, store = self._controls, self._controls.store
         among = controls.readable
         if among is None and not is_still:
             among = np.arange(min(controls.num_envs, _MAX_RUNNING_ENVS))
-        store.warm(*tally.needed_channels(store.layout))
+        store.warm(*episodes.ending_channels(store.layout))
         with region.everything(store, among) as rows:
-            return tally.of(rows), len(rows.positions)
+            return episodes.count_endings(rows), len(rows.positions)
