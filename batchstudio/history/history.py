@@ -13,8 +13,7 @@ from batchstudio.analysis import causes
 from batchstudio.analysis.explain.examination import Examination
 from batchstudio.analysis.explain.finding import Finding
 from batchstudio.base import validation
-from batchstudio.history import region, search, summary
-from batchstudio.history.derived import catalogue
+from batchstudio.history import derived, region, search, summary
 from batchstudio.history.episodes import Episode, ended
 from batchstudio.history.frame import Frame
 from batchstudio.history.memory_store import MemoryStore
@@ -84,7 +83,7 @@ class History:
 
         It lists `contact(a)` for each body that collides. Geoms and `contact(a, b)` work too.
         """
-        return catalogue.shapes(self.store)
+        return derived.shapes(self.store)
 
     @property
     def steps(self) -> range:

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from batchstudio.history import region
-from batchstudio.history.derived import catalogue
-from batchstudio.history.derived.reading import Reading
+from batchstudio.history.derived import Reading, find, layout_with
 from batchstudio.history.query import conditions, measures
 from batchstudio.history.query.measures import Measure
 from batchstudio.history.schema import channels
@@ -17,13 +16,13 @@ from batchstudio.history.store import Query, Store
 
 def measure_of(store: Store, channel: str, component: measures.Component) -> Measure:
     """Checks a channel and a component that a user gave, and returns their measure."""
-    layout = catalogue.layout_with(store, channel)
+    layout = layout_with(store, channel)
     return measures.named(layout, store.origin.component_names, channel, component)
 
 
 def condition_of(store: Store, text: str, *, with_derived: bool) -> conditions.Condition:
     """Parses a condition on the store's rows."""
-    derived = functools.partial(catalogue.layout_with, store) if with_derived else None
+    derived = functools.partial(layout_with, store) if with_derived else None
     return conditions.parse(text, store.layout, store.origin.component_names, derived)
 
 
@@ -46,7 +45,7 @@ def is_derived(store: Store, measure: Measure) -> bool:
 
 def read(store: Store, channel: str, steps: region.Indices, positions: np.ndarray) -> np.ndarray:
     """Returns one channel as `[steps, envs, ...]`, in the order asked for."""
-    layout = catalogue.layout_with(store, channel)
+    layout = layout_with(store, channel)
     field = layout.fields[channel]
     step_bytes = len(positions) * math.prod(field.shape) * field.dtype.itemsize
     if layout is store.layout:
@@ -56,7 +55,7 @@ def read(store: Store, channel: str, steps: region.Indices, positions: np.ndarra
             request = store.request(wanted, positions, channel)
         return request.result()
     ascending, columns = np.unique(positions, return_inverse=True)
-    reading = Reading(store, catalogue.find(store, channel), steps, ascending, step_bytes)
+    reading = Reading(store, find(store, channel), steps, ascending, step_bytes)
     found = np.empty((len(reading.asked), len(positions), *field.shape))
     for block, values in reading.blocks():
         rows = np.flatnonzero(np.isin(reading.asked, block))
@@ -79,7 +78,7 @@ def rank(
     """
     if is_derived(store, measure):
         positions = np.arange(len(store.env_ids)) if among is None else among
-        reading = Reading(store, catalogue.find(store, measure.channel), steps, positions)
+        reading = Reading(store, find(store, measure.channel), steps, positions)
         ranked = measures.reduced(_runs(reading, measure), reduce)
         ranked["position"] = positions[ranked["position"]]
         return measures.first(ranked, count, highest)
@@ -106,7 +105,7 @@ def percentiles(
     step_bytes, none = 8 * len(percents), np.zeros((0, len(percents)))
     if is_derived(store, measure):
         positions = np.arange(len(store.env_ids)) if among is None else among
-        channel = catalogue.find(store, measure.channel)
+        channel = find(store, measure.channel)
         reading = Reading(store, channel, steps, positions, step_bytes)
         found = [
             measures.percentiles(run, np.array(percents)) for _, run in _runs(reading, measure)

@@ -5,7 +5,7 @@ import concurrent.futures
 import numpy as np
 
 from batchstudio.base.long_jobs import Worker
-from batchstudio.history.derived import catalogue, reading
+from batchstudio.history.derived import find, of_rows
 from batchstudio.history.origin import Origin
 from batchstudio.history.query.conditions import Condition
 from batchstudio.history.ring import queries
@@ -18,7 +18,7 @@ class DerivedTest:
     def __init__(self, store: Store, condition: Condition) -> None:
         self._store, self._condition = store, condition
         names = condition.channels - store.layout.fields.keys()
-        self._channels = [catalogue.find(store, name) for name in names]
+        self._channels = [find(store, name) for name in names]
         self._worker = Worker("breakpoint")
         self._queued: list[concurrent.futures.Future[np.ndarray]] = []
         self._is_first_chunk = True
@@ -44,6 +44,6 @@ class DerivedTest:
         self, origin: Origin, steps: np.ndarray, request: Request, is_first_chunk: bool
     ) -> np.ndarray:
         rows = request.result()
-        derived = reading.of_rows(origin, self._channels, self._store.env_ids, steps, rows)
+        derived = of_rows(origin, self._channels, self._store.env_ids, steps, rows)
         met = self._condition.met(lambda name: derived[name] if name in derived else rows[name])
         return queries.first_rising(met[1:], met[0] & (not is_first_chunk))

@@ -10,7 +10,7 @@ import pytest
 import batchstudio as bs
 from batchstudio.analysis.lazy_pass import LazyPass
 from batchstudio.base import long_jobs
-from batchstudio.history.derived import cache
+from batchstudio.history import derived
 from batchstudio.history.forward import MujocoPass
 from tests.support import scenes, trainers
 
@@ -224,10 +224,10 @@ def test_each_row_is_computed_once_within_the_caches_limit(passes, monkeypatch):
         history.read(name)
     assert sum(passes) == 1000
 
-    monkeypatch.setattr(cache, "MAX_BYTES", 50_000)
+    monkeypatch.setattr(derived, "MAX_BYTES", 50_000)
     small = still()
     np.testing.assert_array_equal(small.read("xpos"), history.read("xpos"))
-    assert 0 < cache.of(small.store)._bytes <= 50_000
+    assert 0 < derived.cache_of(small.store)._bytes <= 50_000
 
 
 def test_a_job_can_be_stopped_and_keeps_what_it_has_done(passes):

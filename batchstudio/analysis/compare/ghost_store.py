@@ -6,8 +6,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.analysis.compare.pairing import Pairing
-from batchstudio.history import search
-from batchstudio.history.derived import catalogue
+from batchstudio.history import derived, search
 from batchstudio.history.query import measures
 from batchstudio.history.query.measures import Measure
 from batchstudio.history.schema import state
@@ -81,11 +80,11 @@ class GhostStore(Store):
         """
         b, channel = self._b, measure.channel
         try:
-            shape = catalogue.layout_with(b.store, channel).fields[channel].shape
+            shape = derived.layout_with(b.store, channel).fields[channel].shape
         except errors.Error:
             raise errors.Error(f"The ghost has no {channel}.") from None
         if measure.component is not None:
-            own_shape = catalogue.layout_with(self, channel).fields[channel].shape
+            own_shape = derived.layout_with(self, channel).fields[channel].shape
             name = self.origin.component_names(channel, own_shape or (1,))[measure.component]
             names = b.store.origin.component_names(channel, shape or (1,))
             # The other task or model may have the same numbers in another order.

@@ -7,8 +7,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.analysis.explain import chatter, dropped, groups, limits, not_finite, penetration
 from batchstudio.analysis.explain.finding import Finding, counted
-from batchstudio.history import region
-from batchstudio.history.derived import cache
+from batchstudio.history import derived, region
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.region import Region
 from batchstudio.history.store import Query, Store
@@ -73,7 +72,7 @@ class Examination:
         rows = store.request(np.asarray(whole.steps), positions).result()
         ids = store.env_ids[positions]
         copy = MemoryStore(store.origin, store.layout, ids, whole.steps.start, rows)
-        cache.share(store, copy)
+        derived.share_cache(store, copy)
         return Region(copy, whole.steps, np.arange(len(ids)))
 
     def _for_forward_pass(self, rows: Region) -> tuple[Region, np.ndarray]:

@@ -8,8 +8,8 @@ import numpy as np
 
 from batchstudio.analysis.explain import streaks
 from batchstudio.analysis.explain.finding import Finding, counted
-from batchstudio.history.derived import catalogue
-from batchstudio.history.derived.reading import Reading
+from batchstudio.history import derived
+from batchstudio.history.derived import Reading
 from batchstudio.history.region import Region
 from batchstudio.history.schema import labels, signals, state
 
@@ -47,7 +47,7 @@ _JOINTS = _Words(
 
 
 def saturation(rows: Region, steps: np.ndarray) -> list[Finding]:
-    channel = catalogue.find(rows.store, "saturation")
+    channel = derived.find(rows.store, "saturation")
     if not channel.shape[0] or len(steps) < _MIN_STEPS:
         return []
     model = rows.store.origin.models.nominal

@@ -5,8 +5,7 @@ import numpy as np
 
 from batchstudio.analysis.explain import streaks
 from batchstudio.analysis.explain.finding import Finding, counted
-from batchstudio.history.derived.catalogue import Derived
-from batchstudio.history.derived.reading import Reading
+from batchstudio.history.derived import Derived, Reading
 from batchstudio.history.forward import CONTACTS
 from batchstudio.history.region import Region
 from batchstudio.history.schema import labels

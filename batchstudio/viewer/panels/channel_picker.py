@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from batchstudio import errors
 from batchstudio.history import search
-from batchstudio.history.derived import catalogue
+from batchstudio.history.derived import colliding_objects, contact_name, contact_objects, shapes
 from batchstudio.history.schema import channels
 from batchstudio.history.store import Store
 from batchstudio.viewer.ui.widgets import Widgets
@@ -29,11 +29,11 @@ class ChannelPicker:
     def __init__(self, store: Store, channel: str, extras: Sequence[str] = ()) -> None:
         self._store = store
         recorded = {name: field.shape for name, field in store.layout.fields.items()}
-        derived = catalogue.shapes(store)
+        derived = shapes(store)
         self._shapes = recorded | derived
         first = [name for name in recorded if name.partition("/")[0] in ("reward", "metrics")]
         second = [name for name in channels.DERIVED if name in derived]
-        if any(map(catalogue.contact_objects, derived)):
+        if any(map(contact_objects, derived)):
             second.append(CONTACT)
         listed = dict.fromkeys([*first, *extras, *second, *recorded])
         self._offered = [name for name in listed if math.prod(self._shapes.get(name, ()))]
@@ -57,12 +57,12 @@ class ChannelPicker:
 
     def choose(self, channel: str, component: str | int | None = None) -> None:
         if channel == CONTACT and channel not in self._shapes:
-            channel = catalogue.contact_name(self._objects[0])
+            channel = contact_name(self._objects[0])
         shape = self._shapes.get(channel)
         self._names = self._store.origin.component_names(channel, shape) if shape else []
         self.channel = channel
         self.component = self._names.index(component) if isinstance(component, str) else component
-        self._pair = catalogue.contact_objects(channel) if self.is_derived else []
+        self._pair = contact_objects(channel) if self.is_derived else []
 
     def draw_channel(self, ui: Widgets, key: str, width: float) -> bool:
         """Draws the channel's drop-down, and returns whether the user has just picked one."""
@@ -85,17 +85,17 @@ class ChannelPicker:
         (first, *second), objects = self._pair, self._objects
         width = ui.room / ui.em / 2 - 0.25
         if (picked := ui.choice(f"{key}a", first, objects, width)) is not None:
-            self.choose(catalogue.contact_name(objects[picked], *second))
+            self.choose(contact_name(objects[picked], *second))
         ui.tip("The body or geom whose normal forces are summed")
         ui.same_line()
         shown = second[0] if second else _ANYTHING
         if (picked := ui.choice(f"{key}b", shown, [_ANYTHING, *objects], width)) is not None:
-            self.choose(catalogue.contact_name(first, *objects[picked - 1 : picked]))
+            self.choose(contact_name(first, *objects[picked - 1 : picked]))
         ui.tip("What it touches")
 
     @functools.cached_property
     def _objects(self) -> list[str]:
-        return catalogue.colliding_objects(self._store.origin.models.nominal)
+        return colliding_objects(self._store.origin.models.nominal)
 
 
 def is_offered(store: Store, picked: Picked) -> bool:

@@ -7,8 +7,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.analysis.compare.ghost_store import GhostStore
 from batchstudio.history import search
-from batchstudio.history.derived import catalogue
-from batchstudio.history.derived.reading import Reading
+from batchstudio.history.derived import Reading, find
 from batchstudio.history.query import measures
 from batchstudio.history.query.measures import Measure
 from batchstudio.history.schema.channels import DIFFERENCE, GHOST
@@ -163,7 +162,7 @@ def derived(
     store.warm(Query.ROWS)
     with store.one_moment():
         steps = plotted_steps(store, measure.channel, cursor)
-        reading = Reading(store, catalogue.find(store, measure.channel), steps, positions)
+        reading = Reading(store, find(store, measure.channel), steps, positions)
     values = np.concatenate([measures.of_array(measure, each) for _, each in reading.blocks()])
     own = values[:, np.searchsorted(positions, position)]
     curves = _of_one(store, measure, name, steps, position, own)

@@ -1,1 +1,0 @@
-"""The channels that are computed from the rows when they are asked for."""
