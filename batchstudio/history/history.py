@@ -13,11 +13,10 @@ from batchstudio.analysis import causes
 from batchstudio.analysis.explain.examination import Examination
 from batchstudio.analysis.explain.finding import Finding
 from batchstudio.base import validation
-from batchstudio.history import derived, region, search, summary
+from batchstudio.history import derived, measures, region, search, summary
 from batchstudio.history.episodes import Episode, ended
 from batchstudio.history.frame import Frame
 from batchstudio.history.memory_store import MemoryStore
-from batchstudio.history.query import measures
 from batchstudio.history.recording import writer
 from batchstudio.history.region import Indices, checked_step, span
 from batchstudio.history.store import Query, Store, blocks

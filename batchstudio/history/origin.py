@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import mujoco
 import numpy as np
 
+from batchstudio.history import measures
 from batchstudio.history.forward import Contacts, ForwardPass
 from batchstudio.history.model.models import Models
-from batchstudio.history.query import measures
 from batchstudio.history.schema import labels
 from batchstudio.history.schema.json_text import Json
 

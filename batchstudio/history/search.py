@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from batchstudio.history import region
+from batchstudio.history import measures, region
 from batchstudio.history.derived import Reading, find, layout_with
-from batchstudio.history.query import conditions, measures
-from batchstudio.history.query.measures import Measure
+from batchstudio.history.measures import Measure
+from batchstudio.history.query import conditions
 from batchstudio.history.schema import channels
 from batchstudio.history.store import Query, Store
 

@@ -12,8 +12,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from batchstudio.history import measures
 from batchstudio.history.origin import Origin
-from batchstudio.history.query import measures
 from batchstudio.history.schema.layout import Layout
 
 _BLOCK_VALUES = 1 << 21

@@ -18,10 +18,10 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.history import measures
 from batchstudio.history.model import field_changes, model_files, model_storage
 from batchstudio.history.model.models import Fields, Models
 from batchstudio.history.origin import Origin
-from batchstudio.history.query import measures
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import JoinedStore, Request, Store, completed
 from batchstudio.link import address, wire

@@ -17,9 +17,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.history import measures
+from batchstudio.history.measures import Measure
 from batchstudio.history.origin import Origin
-from batchstudio.history.query import measures
-from batchstudio.history.query.measures import Measure
 from batchstudio.history.schema import state
 from batchstudio.history.store import Request, Store, completed
 from batchstudio.link import wire

@@ -8,10 +8,9 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.base import validation
-from batchstudio.history import search
+from batchstudio.history import measures, search
 from batchstudio.history.model import field_changes, model_arrays, model_files, model_storage
 from batchstudio.history.model.models import Models
-from batchstudio.history.query import measures
 from batchstudio.history.ring.queries import ConditionTable
 from batchstudio.link import wire
 from batchstudio.link.wire import seconds_to_wait

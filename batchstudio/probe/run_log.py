@@ -8,8 +8,8 @@ from typing import cast
 
 import numpy as np
 
+from batchstudio.history import measures
 from batchstudio.history.memory_store import MemoryStore
-from batchstudio.history.query import measures
 from batchstudio.history.ring import queries
 from batchstudio.history.ring.ring_store import SlottedStore
 from batchstudio.history.runs import entries

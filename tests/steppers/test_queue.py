@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
-from batchstudio.history.query.measures import Measure
+from batchstudio.history.measures import Measure
 from batchstudio.history.ring import jax_arrays
 from batchstudio.steppers.breakpoints import BreakpointRunner
 from batchstudio.viewer.panels.plots_panel import CurveFetcher

@@ -6,9 +6,8 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.analysis.compare.pairing import Pairing
-from batchstudio.history import derived, search
-from batchstudio.history.query import measures
-from batchstudio.history.query.measures import Measure
+from batchstudio.history import derived, measures, search
+from batchstudio.history.measures import Measure
 from batchstudio.history.schema import state
 from batchstudio.history.schema.channels import DIFFERENCE, GHOST
 from batchstudio.history.schema.layout import Layout

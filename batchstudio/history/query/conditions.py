@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.query import measures
-from batchstudio.history.query.measures import Measure
+from batchstudio.history import measures
+from batchstudio.history.measures import Measure
 from batchstudio.history.schema import channels
 from batchstudio.history.schema.arrays import namespace
 from batchstudio.history.schema.labels import Namer

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchstudio.history.query import conditions, measures
-from batchstudio.history.query.measures import Measure
+from batchstudio.history import measures
+from batchstudio.history.measures import Measure
+from batchstudio.history.query import conditions
 from batchstudio.history.ring.packing import Blocks, library_of
 from batchstudio.history.schema import endings
 from batchstudio.history.schema.arrays import Array, ArrayT, cast, namespace

@@ -9,8 +9,8 @@ from typing import Any, Generic
 
 import numpy as np
 
+from batchstudio.history import measures
 from batchstudio.history.origin import Origin
-from batchstudio.history.query import measures
 from batchstudio.history.ring import packing, queries
 from batchstudio.history.ring.queries import BAND_PERCENTILES, CODE_SIZE, RANK_QUERY_SIZE
 from batchstudio.history.schema.arrays import Array, ArrayT, to_numpy

@@ -6,9 +6,8 @@ import math
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history import search
+from batchstudio.history import measures, search
 from batchstudio.history.memory_store import MemoryStore
-from batchstudio.history.query import measures
 from batchstudio.history.schema.channels import DIFFERENCE, GHOST
 from batchstudio.history.store import Store
 from batchstudio.viewer.jobs import BackgroundQuery

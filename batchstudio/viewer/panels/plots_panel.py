@@ -6,10 +6,9 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.analysis.compare.ghost_store import GhostStore
-from batchstudio.history import search
+from batchstudio.history import measures, search
 from batchstudio.history.derived import Reading, find
-from batchstudio.history.query import measures
-from batchstudio.history.query.measures import Measure
+from batchstudio.history.measures import Measure
 from batchstudio.history.schema.channels import DIFFERENCE, GHOST
 from batchstudio.history.store import Query, Store
 from batchstudio.viewer.jobs import BackgroundQuery
