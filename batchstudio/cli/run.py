@@ -72,7 +72,7 @@ def _probe_options(parsed: argparse.Namespace) -> dict[str, str | float]:
             raise errors.Error(
                 "--when says what is an incident. Give --incidents or --log a folder too."
             )
-        from batchstudio.history.query import conditions
+        from batchstudio.history import conditions
 
         conditions.parse(parsed.when, None, None)
         options["when"] = parsed.when

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from batchstudio.history import measures, region
+from batchstudio.history import conditions, measures, region
 from batchstudio.history.derived import Reading, find, layout_with
 from batchstudio.history.measures import Measure
-from batchstudio.history.query import conditions
 from batchstudio.history.schema import channels
 from batchstudio.history.store import Query, Store
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from batchstudio.history.query import conditions
+from batchstudio.history import conditions
 from batchstudio.history.ring import packing, queries
 from batchstudio.history.ring.library import Library
 from batchstudio.history.ring.queries import ConditionTable

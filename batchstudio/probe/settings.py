@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from batchstudio import errors
 from batchstudio.base import validation
-from batchstudio.history.query import conditions
+from batchstudio.history import conditions
 from batchstudio.history.runs import folder
 from batchstudio.probe.conditions import When
 

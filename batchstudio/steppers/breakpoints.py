@@ -14,8 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history import search
-from batchstudio.history.query import conditions
+from batchstudio.history import conditions, search
 from batchstudio.history.ring import jax_arrays, libraries, queries
 from batchstudio.history.ring.ring_store import RingPart
 from batchstudio.history.schema.layout import Layout

@@ -5,9 +5,9 @@ import concurrent.futures
 import numpy as np
 
 from batchstudio.base.long_jobs import Worker
+from batchstudio.history.conditions import Condition
 from batchstudio.history.derived import find, of_rows
 from batchstudio.history.origin import Origin
-from batchstudio.history.query.conditions import Condition
 from batchstudio.history.ring import queries
 from batchstudio.history.store import Query, Request, Store
 

@@ -46,7 +46,7 @@ class WindowOptions:
         if self.viewer in ("studio", "lite") and self.is_for_web:
             raise errors.Error("--port and --public are for the web viewer. Use --viewer web.")
         # This loads NumPy and MuJoCo, which `--help` should not wait for.
-        from batchstudio.history.query import conditions
+        from batchstudio.history import conditions
 
         for each in self.breakpoints:
             if isinstance(each, str):

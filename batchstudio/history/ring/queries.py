@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchstudio.history import measures
+from batchstudio.history import conditions, measures
 from batchstudio.history.measures import Measure
-from batchstudio.history.query import conditions
 from batchstudio.history.ring.packing import Blocks, library_of
 from batchstudio.history.schema import endings
 from batchstudio.history.schema.arrays import Array, ArrayT, cast, namespace

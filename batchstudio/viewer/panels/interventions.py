@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.query import conditions
+from batchstudio.history import conditions
 from batchstudio.history.schema import labels
 from batchstudio.steppers import breakpoints, launchers
 from batchstudio.steppers.breakpoints import Breakpoint
