@@ -14,6 +14,8 @@ from batchstudio.base import machine
 if TYPE_CHECKING:
     from batchstudio import overlays as overlays
     from batchstudio.analysis.cross_check.comparison import cross_check as cross_check
+    from batchstudio.analysis.history import History as History
+    from batchstudio.analysis.history import Hit as Hit
     from batchstudio.api.runs import Run as Run
     from batchstudio.api.sources import from_arrays as from_arrays
     from batchstudio.api.sources import from_states as from_states
@@ -21,8 +23,6 @@ if TYPE_CHECKING:
     from batchstudio.errors import Error as Error
     from batchstudio.history.episodes import Episode as Episode
     from batchstudio.history.frame import Frame as Frame
-    from batchstudio.history.history import History as History
-    from batchstudio.history.history import Hit as Hit
     from batchstudio.probe.probe import Probe as Probe
     from batchstudio.probe.trainers.watch import watch as watch
     from batchstudio.probe.workarounds import apply_workarounds as apply_workarounds

@@ -14,11 +14,11 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.analysis.history import History, history_of
 from batchstudio.api import branch_task
 from batchstudio.api.simulation import BatchSimulation, Simulation
 from batchstudio.base import long_jobs, machine, validation
 from batchstudio.history import episodes, region
-from batchstudio.history.history import History, history_of
 from batchstudio.history.memory_store import MemoryStore, begins_episode
 from batchstudio.history.model import jax_models, model_files, playground_internals
 from batchstudio.history.model.models import Models

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from batchstudio.history.history import History, history_of
+from batchstudio.analysis.history import History, history_of
 from batchstudio.history.region import Indices
 from batchstudio.rendering.job import DEFAULT_SIZE, RenderJob
 

@@ -12,8 +12,8 @@ from batchstudio import errors
 from batchstudio.analysis.explain import dips
 from batchstudio.analysis.explain.examination import Examination
 from batchstudio.analysis.explain.finding import Finding
+from batchstudio.analysis.history import History
 from batchstudio.api import sources
-from batchstudio.history.history import History
 from batchstudio.history.model import model_files
 from batchstudio.history.region import span
 from batchstudio.history.runs import entries

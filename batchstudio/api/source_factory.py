@@ -12,10 +12,10 @@ import mujoco
 from batchstudio import errors
 from batchstudio.analysis.compare import comparison, pairing
 from batchstudio.analysis.compare.ghost_store import GhostStore
+from batchstudio.analysis.history import History, history_of
 from batchstudio.api import branching
 from batchstudio.api.runs import Run
 from batchstudio.api.simulation import Simulation, build_batch
-from batchstudio.history.history import History, history_of
 from batchstudio.history.model import model_files
 from batchstudio.history.runs import entries, index
 from batchstudio.history.runs.index import ClipFiles

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from batchstudio import errors
+from batchstudio.analysis.history import History
 from batchstudio.analysis.lazy_pass import LazyPass
 from batchstudio.api import trainers
-from batchstudio.history.history import History
 from batchstudio.history.memory_store import RolloutStore
 from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import mujoco
 
 from batchstudio import errors
+from batchstudio.analysis.history import History
 from batchstudio.analysis.lazy_pass import LazyPass
 from batchstudio.base import validation
-from batchstudio.history.history import History
 from batchstudio.history.origin import Origin
 from batchstudio.history.schema import state
 from batchstudio.link import address

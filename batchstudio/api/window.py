@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from batchstudio.analysis.history import History
 from batchstudio.api.runs import Run
 from batchstudio.api.simulation import Simulation
 from batchstudio.api.source_factory import SourceFactory
-from batchstudio.history.history import History
 from batchstudio.steppers import launchers as launching
 from batchstudio.steppers.breakpoints import Breakpoint
 from batchstudio.steppers.launchers import Launcher

@@ -8,10 +8,10 @@ import mujoco
 import numpy as np
 from mujoco import mjx
 
+from batchstudio.analysis.history import History
 from batchstudio.bench import bare
 from batchstudio.bench.figure import SAME, Figure, median_seconds
 from batchstudio.bench.subject import Subject
-from batchstudio.history.history import History
 from batchstudio.steppers.engines import warp_patches
 from batchstudio.viewer.sim.row_fetcher import RowFetcher
 

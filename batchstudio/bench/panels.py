@@ -10,12 +10,12 @@ import numpy as np
 from mujoco.studio import messages, plugin
 from mujoco.studio import sim as studio_sim
 
+from batchstudio.analysis.history import History
 from batchstudio.api.simulation import Simulation
 from batchstudio.api.source_factory import SourceFactory
 from batchstudio.bench.figure import SAME, Figure
 from batchstudio.bench.subject import Subject
 from batchstudio.bench.windowless import Windowless
-from batchstudio.history.history import History
 from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.steppers.plugin import SeekEvent, SpeedEvent
 from batchstudio.viewer.hosts import launch

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from batchstudio.analysis.history import History
 from batchstudio.bench.figure import Figure, median_seconds
 from batchstudio.bench.subject import Subject
-from batchstudio.history.history import History
 
 _ENVS, _ROWS = 4096, 250
 _RUN_SECONDS, _ROUNDS = 0.4, 40

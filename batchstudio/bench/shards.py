@@ -8,11 +8,11 @@ import tempfile
 
 import numpy as np
 
+from batchstudio.analysis.history import History
 from batchstudio.api import sources
 from batchstudio.base import patching
 from batchstudio.bench.figure import Figure, median_seconds
 from batchstudio.bench.subject import Subject
-from batchstudio.history.history import History
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model.models import Models
 from batchstudio.history.recording import chunking

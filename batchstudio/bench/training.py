@@ -16,10 +16,10 @@ import jax
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.analysis.history import History
 from batchstudio.api import sources
 from batchstudio.bench.figure import Figure, paired_medians
 from batchstudio.bench.subject import Subject
-from batchstudio.history.history import History
 from batchstudio.link.client import RemoteTrainer
 from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.probe.probe import Probe

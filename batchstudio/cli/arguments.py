@@ -18,8 +18,8 @@ from batchstudio.base import machine, validation
 from batchstudio.viewer.options import VIEWERS, WindowOptions
 
 if TYPE_CHECKING:
+    from batchstudio.analysis.history import History
     from batchstudio.api.runs import Run
-    from batchstudio.history.history import History
 
 
 class _Version(argparse.Action):

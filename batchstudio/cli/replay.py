@@ -17,7 +17,7 @@ def run(parsed: argparse.Namespace) -> None:
     window = arguments.window(parsed)
     source = arguments.run_or_source(parsed)
     ghost = None if parsed.ghost is None else arguments.source(parsed, parsed.ghost)
-    from batchstudio.history.history import History
+    from batchstudio.analysis.history import History
 
     if isinstance(source, History):
         source.store.origin.models.nominal  # noqa: B018  (raises before JAX is loaded)

@@ -11,7 +11,7 @@ from batchstudio.history.origin import Parent
 from batchstudio.history.schema import state
 
 if TYPE_CHECKING:
-    from batchstudio.history.history import History
+    from batchstudio.analysis.history import History
 
 
 class Frame:

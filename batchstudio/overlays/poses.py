@@ -11,9 +11,9 @@ from typing import NamedTuple
 import mujoco
 import numpy as np
 
+from batchstudio.analysis.history import History
 from batchstudio.base import validation
 from batchstudio.history.frame import Frame
-from batchstudio.history.history import History
 from batchstudio.history.schema import channels, labels, state
 from batchstudio.history.store import Store
 from batchstudio.overlays import anatomy

@@ -17,7 +17,7 @@ import numpy as np
 from jax.core import Tracer
 
 from batchstudio import errors
-from batchstudio.history.history import History
+from batchstudio.analysis.history import History
 from batchstudio.history.origin import Origin
 from batchstudio.history.ring import jax_devices, libraries
 from batchstudio.history.ring.jax_arrays import JaxArrays

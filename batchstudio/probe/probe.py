@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from batchstudio import errors
+from batchstudio.analysis.history import History
 from batchstudio.base import validation
-from batchstudio.history.history import History
 from batchstudio.history.model import model_files, model_log
 from batchstudio.history.model.models import Fields
 from batchstudio.history.schema.arrays import to_numpy

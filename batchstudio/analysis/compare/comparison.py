@@ -13,8 +13,8 @@ from batchstudio.analysis.compare import differences, pairing
 from batchstudio.analysis.compare.differences import Difference
 from batchstudio.analysis.compare.pairing import Pairing
 from batchstudio.analysis.explain.finding import counted
+from batchstudio.analysis.history import History, Hit, history_of
 from batchstudio.history import region, search
-from batchstudio.history.history import History, Hit, history_of
 from batchstudio.history.region import Region, span
 from batchstudio.history.schema import state
 from batchstudio.history.schema.channels import REWARD_TERMS

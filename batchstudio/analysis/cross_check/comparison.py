@@ -8,8 +8,8 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.analysis.cross_check import c_steps, inputs, timesteps
 from batchstudio.analysis.cross_check.c_steps import SingleSteps
+from batchstudio.analysis.history import History, history_of
 from batchstudio.base import validation
-from batchstudio.history.history import History, history_of
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.schema import state
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.analysis.history import History
 from batchstudio.base import long_jobs
-from batchstudio.history.history import History
 from batchstudio.history.region import span
 from batchstudio.overlays.registry import Choice
 from batchstudio.rendering.job import RenderJob

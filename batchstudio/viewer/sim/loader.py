@@ -13,7 +13,7 @@ import numpy as np
 from mujoco.studio import messages, plugin
 
 from batchstudio import errors
-from batchstudio.history.history import History
+from batchstudio.analysis.history import History
 from batchstudio.history.runs import entries
 from batchstudio.history.schema import state
 from batchstudio.rl.policies.stored_policy import StoredPolicy

@@ -11,8 +11,8 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.analysis.history import History
 from batchstudio.history.frame import Frame
-from batchstudio.history.history import History
 from batchstudio.history.schema import channels, state
 from batchstudio.history.store import Query, Request, Store
 from batchstudio.link.trainer_controls import TrainerControls

@@ -11,9 +11,9 @@ import numpy as np
 from mujoco.studio import batch_source, messages, plugin, viewer_handle
 
 from batchstudio import errors
+from batchstudio.analysis.history import History
 from batchstudio.history.forward import ForwardPass
 from batchstudio.history.frame import Frame
-from batchstudio.history.history import History
 from batchstudio.history.schema import state
 from batchstudio.overlays import Canvas, anatomy
 from batchstudio.overlays.registry import Choice

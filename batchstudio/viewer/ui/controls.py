@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from mujoco.studio import messages, sim, ux, viewer_protocol
 
-from batchstudio.history.history import History
+from batchstudio.analysis.history import History
 from batchstudio.history.region import span
 from batchstudio.link.trainer_controls import Mode
 from batchstudio.overlays.registry import COLOUR_MODES, Choice
