@@ -14,8 +14,8 @@ from batchstudio.analysis.explain.examination import Examination
 from batchstudio.analysis.explain.finding import Finding
 from batchstudio.base import validation
 from batchstudio.history import derived, measures, region, search, summary
+from batchstudio.history.base_history import Frame
 from batchstudio.history.episodes import Episode, ended
-from batchstudio.history.frame import Frame
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.recording import writer
 from batchstudio.history.region import Indices, checked_step, span

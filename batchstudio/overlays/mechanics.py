@@ -8,7 +8,7 @@ import mujoco
 import numpy as np
 from numpy.typing import ArrayLike
 
-from batchstudio.history.frame import Frame
+from batchstudio.history.base_history import Frame
 from batchstudio.overlays import anatomy
 from batchstudio.overlays.canvas import Canvas
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from batchstudio.analysis.history import History
 from batchstudio.base import validation
-from batchstudio.history.frame import Frame
+from batchstudio.history.base_history import Frame
 from batchstudio.history.schema import channels, labels, state
 from batchstudio.history.store import Store
 from batchstudio.overlays import anatomy

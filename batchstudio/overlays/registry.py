@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from batchstudio import errors
 from batchstudio.base import validation
-from batchstudio.history.frame import Frame
+from batchstudio.history.base_history import Frame
 from batchstudio.history.schema import state
 from batchstudio.overlays import mechanics, poses, readings, surfaces
 from batchstudio.overlays.canvas import Canvas, Settings, SettingValue

@@ -7,7 +7,7 @@ import itertools
 import mujoco
 import numpy as np
 
-from batchstudio.history.frame import Frame
+from batchstudio.history.base_history import Frame
 from batchstudio.history.model.models import HIDDEN_GROUP
 from batchstudio.history.schema import state
 from batchstudio.overlays import anatomy

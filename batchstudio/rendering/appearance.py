@@ -7,7 +7,7 @@ import mujoco
 import numpy as np
 from mujoco.studio import batch_fields
 
-from batchstudio.history.frame import Frame
+from batchstudio.history.base_history import Frame
 from batchstudio.history.model.models import HIDDEN_GROUP, Models
 from batchstudio.overlays import anatomy
 from batchstudio.overlays.canvas import Canvas

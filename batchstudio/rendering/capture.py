@@ -11,7 +11,7 @@ from mujoco.rendering.classic import gl_context
 
 from batchstudio import errors
 from batchstudio.base import patching
-from batchstudio.history.frame import Frame
+from batchstudio.history.base_history import Frame
 from batchstudio.history.model.models import Models
 from batchstudio.history.schema import labels, state
 from batchstudio.overlays import anatomy, poses, surfaces

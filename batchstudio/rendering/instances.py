@@ -6,7 +6,7 @@ from typing import NamedTuple
 import mujoco
 import numpy as np
 
-from batchstudio.history.frame import Frame
+from batchstudio.history.base_history import Frame
 from batchstudio.history.model.models import Models
 from batchstudio.overlays.canvas import Canvas
 from batchstudio.rendering import appearance, geoms

@@ -16,7 +16,7 @@ from batchstudio import errors
 from batchstudio.analysis.history import History
 from batchstudio.base import long_jobs, validation
 from batchstudio.history import region
-from batchstudio.history.frame import Frame
+from batchstudio.history.base_history import Frame
 from batchstudio.history.region import Indices, span
 from batchstudio.history.schema import state
 from batchstudio.overlays.registry import Choice

@@ -17,7 +17,7 @@ import websockets.asyncio.server
 from mjviser import conversions
 
 from batchstudio.base import patching
-from batchstudio.history.frame import Frame
+from batchstudio.history.base_history import Frame
 from batchstudio.history.model.models import Models
 from batchstudio.history.schema import state
 from batchstudio.overlays.registry import Choice

@@ -10,7 +10,7 @@ import mujoco
 import numpy as np
 from mujoco.studio import messages, plugin
 
-from batchstudio.history.frame import Frame
+from batchstudio.history.base_history import Frame
 from batchstudio.history.schema import state
 from batchstudio.steppers.overrides import FORCES
 from batchstudio.steppers.player import Player

@@ -12,7 +12,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.analysis.history import History
-from batchstudio.history.frame import Frame
+from batchstudio.history.base_history import Frame
 from batchstudio.history.schema import channels, state
 from batchstudio.history.store import Query, Request, Store
 from batchstudio.link.trainer_controls import TrainerControls

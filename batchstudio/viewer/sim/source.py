@@ -12,8 +12,8 @@ from mujoco.studio import batch_source, messages, plugin, viewer_handle
 
 from batchstudio import errors
 from batchstudio.analysis.history import History
+from batchstudio.history.base_history import Frame
 from batchstudio.history.forward import ForwardPass
-from batchstudio.history.frame import Frame
 from batchstudio.history.schema import state
 from batchstudio.overlays import Canvas, anatomy
 from batchstudio.overlays.registry import Choice
