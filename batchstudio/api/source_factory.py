@@ -11,7 +11,7 @@ import mujoco
 
 from batchstudio import errors
 from batchstudio.analysis.compare import comparison, pairing
-from batchstudio.analysis.compare.ghost_store import GhostStore
+from batchstudio.analysis.ghost_store import GhostStore
 from batchstudio.analysis.history import History, history_of
 from batchstudio.api import branching
 from batchstudio.api.runs import Run

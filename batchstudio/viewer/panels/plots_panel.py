@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.analysis.compare.ghost_store import GhostStore
+from batchstudio.analysis.ghost_store import GhostStore
 from batchstudio.history import measures, search
 from batchstudio.history.derived import Reading, find
 from batchstudio.history.measures import Measure
