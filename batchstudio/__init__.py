@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 # `batchstudio-probe` lacks the dependencies for these.
 if TYPE_CHECKING:
-    from batchstudio.analysis.compare.comparison import compare as compare
+    from batchstudio.analysis.compare import compare as compare
     from batchstudio.api.branching import branch as branch
     from batchstudio.api.rendering import render as render
     from batchstudio.api.simulation import Simulation as Simulation

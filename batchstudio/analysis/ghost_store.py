@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.analysis.compare.pairing import Pairing
+from batchstudio.analysis.compare import Pairing
 from batchstudio.history import derived, measures, search
 from batchstudio.history.measures import Measure
 from batchstudio.history.schema import state

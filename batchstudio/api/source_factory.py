@@ -10,7 +10,7 @@ from typing import Any
 import mujoco
 
 from batchstudio import errors
-from batchstudio.analysis.compare import comparison, pairing
+from batchstudio.analysis import compare
 from batchstudio.analysis.ghost_store import GhostStore
 from batchstudio.analysis.history import History, history_of
 from batchstudio.api import branching
@@ -118,9 +118,9 @@ def _fixed(history: History) -> Store:
 
 
 def _compared(*stores: Store) -> Playable:
-    pair = pairing.of(*stores)
+    pair = compare.pair_up(*stores)
     pair.a.store.origin.models.of(int(pair.a.envs[0]))
-    return Playable(GhostStore(pair), comparison=comparison.of_pairing(pair))
+    return Playable(GhostStore(pair), comparison=compare.of_pairing(pair))
 
 
 def _run_of(trainer: RemoteTrainer) -> Run | None:

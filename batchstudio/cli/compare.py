@@ -18,7 +18,7 @@ def add_options(parser: arguments.Parser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    from batchstudio.analysis.compare.comparison import NO_SAMPLE, compare
+    from batchstudio.analysis.compare import NO_SAMPLE, compare
     from batchstudio.history.runs import index
     from batchstudio.history.schema import json_text
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import mujoco
 
-from batchstudio.analysis.compare.comparison import Comparison
+from batchstudio.analysis.compare import Comparison
 from batchstudio.history.runs.index import ClipFiles, RunReader
 from batchstudio.history.store import Store
 from batchstudio.link.trainer_controls import TrainerControls

@@ -9,7 +9,7 @@ import mujoco
 import numpy as np
 from mujoco.studio import messages
 
-from batchstudio.analysis.compare.comparison import Comparison
+from batchstudio.analysis.compare import Comparison
 from batchstudio.history.runs.index import ClipFiles
 from batchstudio.history.store import Store
 from batchstudio.link.trainer_controls import TrainerControls

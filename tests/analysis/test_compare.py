@@ -9,7 +9,7 @@ from scipy import stats
 
 import batchstudio as bs
 from batchstudio import cli
-from batchstudio.analysis.compare import differences
+from batchstudio.analysis import compare
 from batchstudio.api.source_factory import SourceFactory
 from batchstudio.overlays.registry import Choice
 from tests.support import logged
@@ -79,7 +79,7 @@ def test_runs_that_start_elsewhere_or_have_other_envs_are_unpaired_and_it_says_s
 @pytest.mark.parametrize("paired", [True, False])
 def test_the_interval_of_the_failures_has_the_true_difference_19_times_in_20(paired):
     draws = np.random.default_rng(0).random((2000, 2, 40)) < [[0.05], [0.2]]
-    found = [differences.of_shares(a, b, paired) for a, b in draws]
+    found = [compare.difference_of_shares(a, b, paired) for a, b in draws]
     assert 0.93 < np.mean([each.low <= 0.15 <= each.high for each in found]) < 0.98
 
 

@@ -4,7 +4,7 @@ import pathlib
 
 import numpy as np
 
-from batchstudio.analysis.compare.comparison import NO_SAMPLE
+from batchstudio.analysis.compare import NO_SAMPLE
 from batchstudio.analysis.history import Hit
 from batchstudio.history import episodes, region
 from batchstudio.history.schema import state
