@@ -9,8 +9,8 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.analysis.c_steps import SingleSteps
 from batchstudio.analysis.cross_check import comparison, inputs
-from batchstudio.analysis.cross_check.c_steps import SingleSteps
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.origin import Origin
 from batchstudio.rl.policies import policy_loader

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.analysis.cross_check import c_steps, inputs, timesteps
-from batchstudio.analysis.cross_check.c_steps import SingleSteps
+from batchstudio.analysis import c_steps
+from batchstudio.analysis.c_steps import SingleSteps
+from batchstudio.analysis.cross_check import inputs
 from batchstudio.analysis.history import History, history_of
 from batchstudio.base import validation
 from batchstudio.history.memory_store import MemoryStore
@@ -113,7 +114,7 @@ def restart_note(subject: str, restarts: Sequence[int]) -> str:
 
 def _misread(single: SingleSteps) -> str:
     """Returns a verdict if the rows lack a part of the state or have another timing, or else ""."""
-    return inputs.missing_state(single) or timesteps.fault(
+    return inputs.missing_state(single) or c_steps.timing_fault(
         single.model, single.origin.dt, single.rows
     )
 

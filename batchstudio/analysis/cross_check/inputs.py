@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import mujoco
 import numpy as np
 
-from batchstudio.analysis import onsets
-from batchstudio.analysis.cross_check import c_steps
-from batchstudio.analysis.cross_check.c_steps import SingleSteps
+from batchstudio.analysis import c_steps, onsets
+from batchstudio.analysis.c_steps import SingleSteps
 from batchstudio.history.origin import Origin
 from batchstudio.history.schema import channels, signals, state
 
