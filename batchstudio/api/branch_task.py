@@ -9,8 +9,8 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.analysis import cross_check
 from batchstudio.analysis.c_steps import SingleSteps
-from batchstudio.analysis.cross_check import comparison, inputs
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.origin import Origin
 from batchstudio.rl.policies import policy_loader
@@ -169,7 +169,7 @@ def _replay(
             "the task."
         )
     single = SingleSteps(MemoryStore.starting_at(past, source, first, count - 1))
-    was_set = comparison.where_set(single)
+    was_set = cross_check.where_set(single)
     env = ReplayTask(model, backend, past.origin.dt, single.rows, was_set, acts)
     if not math.isclose(env.dt, past.origin.dt, rel_tol=1e-4):
         timestep = past.origin.dt / math.ceil(past.origin.dt / model.opt.timestep)
@@ -181,11 +181,11 @@ def _replay(
     actor = policy_loader.resolve(None, env)
     task = task_loader.make_task(recipe, past.origin.task, env, actor)
     start = SingleSteps(MemoryStore.starting_at(past, source, first, _EXAMINED_STEPS))
-    missing = inputs.missing_state(start) or ("" if acts else inputs.missing_input(start))
+    missing = cross_check.missing_state(start) or ("" if acts else cross_check.missing_input(start))
     notes = [
         f"The branch replays the recorded inputs, for {count - 1:,} steps, and has no reward.",
         "The env's model changes after those." if count < len(past.episode()) else "",
-        comparison.restart_note("every copy", np.asarray(single.steps)[was_set].tolist()),
+        cross_check.restart_note("every copy", np.asarray(single.steps)[was_set].tolist()),
         missing and f"It cannot repeat the rows. {missing}",
     ]
     return dataclasses.replace(task, truncates=env.is_at_last_row), " ".join(filter(None, notes))

@@ -8,7 +8,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.analysis import causes
 from batchstudio.analysis.causes import Cause
-from batchstudio.analysis.cross_check.comparison import CrossCheck, cross_check
+from batchstudio.analysis.cross_check import CrossCheck, cross_check
 from batchstudio.base import validation
 from batchstudio.history import episodes, region
 from batchstudio.history.model.models import Models

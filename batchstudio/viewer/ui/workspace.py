@@ -4,7 +4,7 @@ import dataclasses
 import weakref
 from typing import NamedTuple
 
-from batchstudio.analysis.cross_check.comparison import CrossCheck
+from batchstudio.analysis.cross_check import CrossCheck
 from batchstudio.history.store import Store
 from batchstudio.viewer.panels.save_dialog import SaveDialog
 from batchstudio.viewer.ui.question import LossDialog

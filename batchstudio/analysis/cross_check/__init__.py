@@ -1,1 +1,0 @@
-"""The cross-check, which runs recorded rows again in C MuJoCo."""
