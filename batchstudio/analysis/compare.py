@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from batchstudio import errors
-from batchstudio.analysis.explain.finding import counted
+from batchstudio.analysis.checks.registry import counted
 from batchstudio.analysis.history import History, Hit, history_of
 from batchstudio.history import region, search
 from batchstudio.history.region import Region, span

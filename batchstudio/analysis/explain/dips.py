@@ -1,6 +1,6 @@
 """Says when a run's dip began, and what changed most in it."""
 
-from batchstudio.analysis.explain.finding import Finding, counted
+from batchstudio.analysis.checks.registry import Finding, counted
 from batchstudio.history.runs import entries
 from batchstudio.history.runs.entries import Changes, Dip
 from batchstudio.history.schema.channels import REWARD_TERMS

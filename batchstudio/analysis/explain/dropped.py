@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from batchstudio.analysis.explain.finding import Finding, counted
+from batchstudio.analysis.checks.registry import Finding, counted
 from batchstudio.history.region import Region
 from batchstudio.history.schema.state import Health
 

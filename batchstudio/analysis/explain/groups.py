@@ -7,7 +7,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.analysis import causes
-from batchstudio.analysis.explain.finding import Finding, counted
+from batchstudio.analysis.checks.registry import Finding, counted
 from batchstudio.history import measures
 from batchstudio.history.episodes import count_endings, ending_channels, reasons_text
 from batchstudio.history.region import Region

@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 
 from batchstudio.analysis import onsets
-from batchstudio.analysis.explain.finding import Finding, counted
+from batchstudio.analysis.checks.registry import Finding, counted
 from batchstudio.analysis.onsets import Onset
 from batchstudio.history.region import Region
 from batchstudio.history.schema import channels, signals, state

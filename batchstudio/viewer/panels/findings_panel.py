@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 
+from batchstudio.analysis.checks.registry import Finding
 from batchstudio.analysis.explain import dips
 from batchstudio.analysis.explain.examination import Examination
-from batchstudio.analysis.explain.finding import Finding
 from batchstudio.history.region import span
 from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.ui import widgets

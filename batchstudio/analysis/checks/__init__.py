@@ -1,0 +1,1 @@
+"""The checks that `explain` runs. A file in this folder is found without being listed."""
