@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchstudio.analysis import onsets
+from batchstudio.analysis.checks import not_finite
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.origin import IncidentMark
 from batchstudio.history.recording import writer
@@ -111,7 +111,9 @@ class Incidents:
     def _save_bad_number(
         self, store: Store, step: int, positions: np.ndarray, used: set[int]
     ) -> None:
-        onset = onsets.examine(store, step, positions, onsets.count_finite(store, step - 1))
+        onset = not_finite.examine_onset(
+            store, step, positions, not_finite.count_finite(store, step - 1)
+        )
         earlier = [key for key in self._saved[_BAD_NUMBER] if store.steps.start <= key[0] < step]
         if onset.in_every_action and earlier:
             LOG.warning(
@@ -124,9 +126,9 @@ class Incidents:
         # The physics may diverge for many reasons, but a signal has its one line of code.
         if onset.bad.kind != signals.STATE and onset.bad.channel is not None:
             self._of_signal[onset.bad.name] += 1
-            if self._of_signal[onset.bad.name] > onsets.MAX_OF_ONE_SIGNAL:
+            if self._of_signal[onset.bad.name] > not_finite.MAX_OF_ONE_SIGNAL:
                 return
-            if self._of_signal[onset.bad.name] == onsets.MAX_OF_ONE_SIGNAL:
+            if self._of_signal[onset.bad.name] == not_finite.MAX_OF_ONE_SIGNAL:
                 text += f" No more incidents of {onset.bad.name} are saved."
         if onset.turned > 1:
             text += f" {onset.turned} envs turned in that step."
