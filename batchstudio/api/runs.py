@@ -9,8 +9,8 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.analysis.checks import dips
 from batchstudio.analysis.checks.registry import Finding
-from batchstudio.analysis.explain import dips
 from batchstudio.analysis.explain.examination import Examination
 from batchstudio.analysis.history import History
 from batchstudio.api import sources

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple, Protocol
 
 from batchstudio import errors
-from batchstudio.analysis.explain import dips
+from batchstudio.analysis.checks import dips
 from batchstudio.api import rendering
 from batchstudio.api.runs import Clip, Run
 from batchstudio.history.runs import entries

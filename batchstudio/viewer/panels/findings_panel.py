@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
+from batchstudio.analysis.checks import dips
 from batchstudio.analysis.checks.registry import Finding
-from batchstudio.analysis.explain import dips
 from batchstudio.analysis.explain.examination import Examination
 from batchstudio.history.region import span
 from batchstudio.viewer.jobs import BackgroundQuery

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from mujoco.studio import viewer_protocol
 
-from batchstudio.analysis.explain import dips
+from batchstudio.analysis.checks import dips
 from batchstudio.history.ring.queries import EPISODE_LENGTH
 from batchstudio.history.runs import entries, summary
 from batchstudio.history.runs.index import ClipFiles, RunIndex, RunReader
