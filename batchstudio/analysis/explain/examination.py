@@ -5,9 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.analysis.checks import chatter, dropped, groups, limits, not_finite
+from batchstudio.analysis.checks import chatter, dropped, groups, limits, not_finite, penetration
 from batchstudio.analysis.checks.registry import Finding, counted
-from batchstudio.analysis.explain import penetration
 from batchstudio.history import derived, region
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.region import Region
