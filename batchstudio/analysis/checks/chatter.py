@@ -5,8 +5,8 @@ import math
 import mujoco
 import numpy as np
 
+from batchstudio.analysis.checks import streaks
 from batchstudio.analysis.checks.registry import Finding, counted
-from batchstudio.analysis.explain import streaks
 from batchstudio.history.region import Region
 from batchstudio.history.schema import signals
 

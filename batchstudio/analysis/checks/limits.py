@@ -6,8 +6,8 @@ from typing import NamedTuple
 import mujoco
 import numpy as np
 
+from batchstudio.analysis.checks import streaks
 from batchstudio.analysis.checks.registry import Finding, counted
-from batchstudio.analysis.explain import streaks
 from batchstudio.history import derived
 from batchstudio.history.derived import Reading
 from batchstudio.history.region import Region

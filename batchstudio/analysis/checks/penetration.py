@@ -3,8 +3,8 @@
 import mujoco
 import numpy as np
 
+from batchstudio.analysis.checks import streaks
 from batchstudio.analysis.checks.registry import Finding, counted
-from batchstudio.analysis.explain import streaks
 from batchstudio.history.derived import Derived, Reading
 from batchstudio.history.forward import CONTACTS
 from batchstudio.history.region import Region
