@@ -10,8 +10,8 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.analysis import causes
+from batchstudio.analysis.checks.examination import Examination
 from batchstudio.analysis.checks.registry import Finding
-from batchstudio.analysis.explain.examination import Examination
 from batchstudio.base import validation
 from batchstudio.history import derived, measures, region, search, summary
 from batchstudio.history.base_history import Frame

@@ -10,8 +10,8 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.analysis.checks import dips
+from batchstudio.analysis.checks.examination import Examination
 from batchstudio.analysis.checks.registry import Finding
-from batchstudio.analysis.explain.examination import Examination
 from batchstudio.analysis.history import History
 from batchstudio.api import sources
 from batchstudio.history.model import model_files

@@ -18,7 +18,7 @@ def add_options(parser: arguments.Parser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    from batchstudio.analysis.explain.examination import Examination
+    from batchstudio.analysis.checks.examination import Examination
     from batchstudio.api.runs import Run
     from batchstudio.history.schema import json_text
 

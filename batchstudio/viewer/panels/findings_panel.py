@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 
 from batchstudio.analysis.checks import dips
+from batchstudio.analysis.checks.examination import Examination
 from batchstudio.analysis.checks.registry import Finding
-from batchstudio.analysis.explain.examination import Examination
 from batchstudio.history.region import span
 from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.ui import widgets
