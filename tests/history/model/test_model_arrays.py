@@ -18,7 +18,8 @@ from PIL import Image
 
 from batchstudio import errors
 from batchstudio.history.model import model_arrays, model_files
-from batchstudio.history.model.rebuilding import bounding_boxes, rebuild
+from batchstudio.history.model.rebuilding import bounding_boxes
+from batchstudio.history.model.rebuilding.rebuilder import rebuild
 from tests.support import stored_models
 
 REPO = pathlib.Path(__file__).parents[3]
