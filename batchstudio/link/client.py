@@ -19,7 +19,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history import measures
-from batchstudio.history.model import field_changes, model_files, model_storage
+from batchstudio.history.model import model_files, model_storage, models
 from batchstudio.history.model.models import Fields, Models
 from batchstudio.history.origin import Origin
 from batchstudio.history.schema.layout import Layout
@@ -481,7 +481,7 @@ def fetch_models(client: Client, model: mujoco.MjModel, known: Fields | None = N
     others = {name: array for name, array in arrays.items() if "/" in name}
     ids = _env_ids(client)
     try:
-        changes = field_changes.from_arrays(others, ids)
+        changes = models.changes_from_arrays(others, ids)
     except ValueError as error:
         raise wire.ProtocolError(f"The trainer's models cannot be read: {error}.") from error
     return Models(lambda: model, lambda: fields, ids, lambda: changes)

@@ -9,8 +9,8 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.history import measures, search
-from batchstudio.history.model import field_changes, model_arrays, model_files, model_storage
-from batchstudio.history.model.models import Models
+from batchstudio.history.model import model_arrays, model_files, model_storage
+from batchstudio.history.model.models import Models, changes_to_arrays
 from batchstudio.history.ring.queries import ConditionTable
 from batchstudio.link import wire
 from batchstudio.link.wire import seconds_to_wait
@@ -177,7 +177,7 @@ def _source(model: mujoco.MjModel, question: wire.Message) -> dict[str, np.ndarr
 def _fields(models: Models, question: wire.Message) -> dict[str, np.ndarray]:
     if models.changes and not question.get("with_changes"):
         raise errors.Error(f"This trainer changes its models as it runs. {_UPGRADE}")
-    changes = field_changes.to_arrays(models.changes)
+    changes = changes_to_arrays(models.changes)
     return changes if question.get("only_changes") else models.given_fields | changes
 
 

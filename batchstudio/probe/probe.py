@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from batchstudio import errors
 from batchstudio.analysis.history import History
 from batchstudio.base import validation
-from batchstudio.history.model import model_files, model_log
+from batchstudio.history.model import model_files, models
 from batchstudio.history.model.models import Fields
 from batchstudio.history.schema.arrays import to_numpy
 from batchstudio.probe import inputs, loop, workarounds
@@ -129,7 +129,7 @@ class Probe:
             tape: With compiled code, the newest tape, which tells which row is next.
         """
         recorder = self.recorder
-        checked = model_log.checked_fields(recorder.model, fields)
+        checked = models.checked_fields(recorder.model, fields)
         positions = None if envs is None else np.array(to_numpy(envs), ndmin=1)
         if positions is not None and not positions.size:
             positions = positions.astype(int)
@@ -233,7 +233,7 @@ def _fields_of(nominal: mujoco.MjModel, model: object) -> Fields:
     if model is None:
         return {}
     if isinstance(model, Mapping):
-        return model_log.checked_fields(nominal, model)
+        return models.checked_fields(nominal, model)
     try:
         from batchstudio.history.model import jax_models
 

@@ -14,8 +14,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.analysis.lazy_pass import LazyPass
 from batchstudio.history.model import model_files
-from batchstudio.history.model.model_log import ModelLog
-from batchstudio.history.model.models import Fields, Models
+from batchstudio.history.model.models import Fields, ModelLog, Models
 from batchstudio.history.origin import Origin, Signals
 from batchstudio.history.ring import packing
 from batchstudio.history.ring.library import Library

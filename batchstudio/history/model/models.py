@@ -1,16 +1,134 @@
-"""Each env's own `MjModel`, where the batch is randomised."""
+"""Each env's own `MjModel` in a randomised batch, and how it changes while a trainer runs."""
 
 import copy
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import mujoco
 import numpy as np
 import numpy.typing as npt
 
-from batchstudio.history.model import field_changes, model_arrays, model_files
-from batchstudio.history.model.field_changes import Changes, nominal_field
+from batchstudio import errors
+from batchstudio.history.model import model_arrays, model_files
 from batchstudio.history.model.model_files import get_field
+from batchstudio.history.schema.arrays import to_numpy
+
+
+class FieldChanges(NamedTuple):
+    """The new values that one field was given, in the order of their steps.
+
+    Only the numbers that differ from the nominal model's are kept. On a terrain, `geom_friction`
+    has thousands of numbers, and a trainer draws only those of the feet.
+
+    Attributes:
+        steps: `[n]`, the first step that has each value.
+        envs: `[n]`, the env that got it, by its index in the whole batch.
+        values: `[n, kept]`, the numbers that are kept.
+        kept: A mask over the flattened field, which says which numbers those are.
+    """
+
+    steps: np.ndarray
+    envs: np.ndarray
+    values: np.ndarray
+    kept: np.ndarray
+
+    @classmethod
+    def of(
+        cls, nominal: np.ndarray, step: int, envs: np.ndarray, values: np.ndarray
+    ) -> "FieldChanges":
+        """Takes the whole field for each of `envs`. It compares in the precision of `values`."""
+        flat = values.reshape(len(envs), nominal.size)
+        kept = (flat != nominal.ravel().astype(flat.dtype)).any(axis=0)
+        return cls(np.full(len(envs), step), envs, flat[:, kept], kept)
+
+    def where(self, index: np.ndarray) -> "FieldChanges":
+        return FieldChanges(self.steps[index], self.envs[index], self.values[index], self.kept)
+
+    def last_of_each_env(self) -> "FieldChanges":
+        _, from_the_end = np.unique(self.envs[::-1], return_index=True)
+        return self.where(np.sort(len(self.envs) - 1 - from_the_end))
+
+    def widened(self, nominal: np.ndarray, kept: np.ndarray) -> "FieldChanges":
+        """Returns the same changes with more numbers kept."""
+        if np.array_equal(kept, self.kept):
+            return self
+        values = np.tile(nominal.ravel()[kept], (len(self.steps), 1))
+        values[:, self.kept[kept]] = self.values
+        return FieldChanges(self.steps, self.envs, values, kept)
+
+    def whole(self, nominal: np.ndarray) -> np.ndarray:
+        """Returns the whole field for each change, as `[n, ...]`."""
+        values = self.widened(nominal, np.ones_like(self.kept)).values
+        return values.reshape(len(values), *nominal.shape)
+
+
+Changes = dict[str, FieldChanges]
+
+
+def nominal_field(model: mujoco.MjModel, name: str) -> np.ndarray:
+    return np.asarray(get_field(model, name))
+
+
+def join_changes(model: mujoco.MjModel, parts: Sequence[Changes]) -> Changes:
+    """Returns all the changes in `parts`. Of two at the same step, that of the later part wins."""
+    found = {}
+    for name in dict.fromkeys(name for part in parts for name in part):
+        pieces = [part[name] for part in parts if name in part]
+        nominal, kept = nominal_field(model, name), np.any([each.kept for each in pieces], axis=0)
+        whole = FieldChanges(
+            np.concatenate([each.steps for each in pieces]),
+            np.concatenate([each.envs for each in pieces]),
+            np.concatenate([each.widened(nominal, kept).values for each in pieces]),
+            kept,
+        )
+        found[name] = whole.where(np.argsort(whole.steps, kind="stable"))
+    return found
+
+
+def changes_to_arrays(changes: Changes) -> dict[str, np.ndarray]:
+    """Returns changes as arrays with names such as `body_mass/steps`, to be sent."""
+    return {
+        f"{name}/{column}": array
+        for name, each in changes.items()
+        for column, array in each._asdict().items()
+    }
+
+
+def changes_to_whole_arrays(model: mujoco.MjModel, changes: Changes) -> dict[str, np.ndarray]:
+    """Returns the same for a recording, which has whole values and no `kept`."""
+    arrays = {}
+    for name, each in changes.items():
+        arrays[f"{name}/steps"] = each.steps
+        arrays[f"{name}/envs"] = each.envs
+        arrays[f"{name}/values"] = each.whole(nominal_field(model, name))
+    return arrays
+
+
+def changes_from_arrays(arrays: Mapping[str, np.ndarray], env_ids: np.ndarray) -> Changes:
+    """Undoes either of the two functions above. Raises `ValueError` if the arrays do not fit."""
+    changes = {}
+    for name in dict.fromkeys(key.rpartition("/")[0] for key in arrays):
+        steps, envs, values = (
+            arrays.get(f"{name}/{column}", np.zeros(0)) for column in ("steps", "envs", "values")
+        )
+        width = int(np.prod(values.shape[1:]))
+        kept = arrays.get(f"{name}/kept", np.ones(width, bool))
+        valid = (
+            steps.dtype.kind == envs.dtype.kind == "i"
+            and steps.ndim == kept.ndim == 1
+            and steps.shape == envs.shape == values.shape[:1]
+            and kept.dtype == bool
+            and kept.sum() == width
+            and len(steps) > 0
+            and (np.diff(steps) >= 0).all()
+            and np.isin(envs, env_ids).all()
+        )
+        if not valid:
+            raise ValueError(f"the changes of {name} do not fit the model's fields")
+        changes[name] = FieldChanges(steps, envs, values.reshape(len(steps), width), kept)
+    return changes
+
 
 # The cache has room for as many envs as the window can show. Each is a copy, with meshes.
 _MAX_CACHED_MODELS = 64
@@ -80,7 +198,7 @@ class Models:
             return {name: np.concatenate([part.column(name) for part in parts]) for name in names}
 
         def changes() -> Changes:
-            return field_changes.joined(parts[0].nominal, [part.changes for part in parts])
+            return join_changes(parts[0].nominal, [part.changes for part in parts])
 
         ids = np.concatenate([part.env_ids for part in parts])
         joined = cls(lambda: parts[0].nominal, fields, ids, changes)
@@ -264,3 +382,75 @@ def _has_room(model: mujoco.MjModel, name: str, size: int) -> bool:
 def _set_all(model: mujoco.MjModel, values: Mapping[str, npt.ArrayLike]) -> None:
     for name, value in values.items():
         model_files.set_field(model, name, value)
+
+
+class ModelLog:
+    """The models of a ring's envs, with the changes that are recent enough to matter to it.
+
+    Attributes:
+        models: The models as they are known now. Each change replaces it with another object.
+    """
+
+    def __init__(self, model: mujoco.MjModel, fields: Fields, env_ids: np.ndarray) -> None:
+        self._model = model
+        self._env_ids = env_ids
+        self._first_fields = fields
+        self._entries: list[tuple[int, Changes]] = []
+        self.models = self._snapshot()
+
+    def add(self, step: int, envs: np.ndarray, fields: Fields, oldest_step: int) -> None:
+        """Gives some envs new values from `step` on. No row before `oldest_step` is needed."""
+        if not len(envs) or not fields:
+            return
+        changes = {
+            name: FieldChanges.of(nominal_field(self._model, name), step, envs, values)
+            for name, values in fields.items()
+        }
+        entries = self._entries = [*self._entries, (step, changes)]
+        # Merging takes time for every env, so it waits until half of the entries can go.
+        if entries[len(entries) // 2][0] <= oldest_step:
+            old = [changes for since, changes in entries if since <= oldest_step]
+            merged = {
+                name: each.last_of_each_env()
+                for name, each in join_changes(self._model, old).items()
+            }
+            self._entries = [(oldest_step, merged), *entries[len(old) :]]
+        self.models = self._snapshot()
+
+    def _snapshot(self) -> Models:
+        model, fields, entries = self._model, self._first_fields, self._entries
+        return Models(
+            lambda: model,
+            lambda: fields,
+            self._env_ids,
+            lambda: join_changes(model, [changes for _, changes in entries]),
+        )
+
+
+def checked_fields(model: mujoco.MjModel, given: Mapping[str, object]) -> Fields:
+    """Returns copies of the user's `[envs, ...]` arrays, after checking their names and shapes."""
+    if not isinstance(given, Mapping):
+        raise errors.Error(
+            f"Give the model's fields as a dict by their names, not as {type(given).__name__}."
+        )
+    fields = {}
+    for name, value in given.items():
+        nominal = get_field(model, str(name))
+        if not isinstance(nominal, np.ndarray | float):
+            known = [*dir(model), *(f"opt.{option}" for option in dir(model.opt))]
+            raise errors.Error(
+                f"The model has no field {name!r} that can differ between envs."
+                f"{errors.suggestion(name, set(known) - {name})}"
+            )
+        nominal = np.asarray(nominal)
+        try:
+            values = np.array(to_numpy(value), nominal.dtype)
+        except (TypeError, ValueError) as error:
+            raise errors.Error(f"{name} must be an array of numbers. {error}") from error
+        if not values.ndim or values.size != len(values) * nominal.size:
+            wanted = ", ".join(["envs", *map(str, nominal.shape)])
+            raise errors.Error(
+                f"{name} has the shape {values.shape}, but this model calls for ({wanted})."
+            )
+        fields[name] = values.reshape(len(values), *nominal.shape)
+    return fields

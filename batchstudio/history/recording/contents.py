@@ -13,7 +13,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.base import machine, validation
-from batchstudio.history.model import field_changes, model_files, model_storage
+from batchstudio.history.model import model_files, model_storage, models
 from batchstudio.history.origin import IncidentMark
 from batchstudio.history.recording import files
 from batchstudio.history.recording import format as form
@@ -123,11 +123,11 @@ class Contents:
             raise self._damaged("its model's fields are not one for each env")
         return fields
 
-    def changes(self) -> field_changes.Changes:
+    def changes(self) -> models.Changes:
         """Reads the changes that the randomised fields had in mid-run."""
         arrays = self._read_group("model/changes")
         try:
-            return field_changes.from_arrays(arrays, np.array(self.header["env_ids"]))
+            return models.changes_from_arrays(arrays, np.array(self.header["env_ids"]))
         except ValueError as error:
             raise self._damaged(str(error)) from error
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.base import machine
-from batchstudio.history.model import field_changes
+from batchstudio.history.model.models import changes_to_whole_arrays
 from batchstudio.history.recording import chunking
 from batchstudio.history.recording import format as form
 from batchstudio.history.recording.draft import Draft, wait_for_all
@@ -185,7 +185,7 @@ class Writer:
         if changes:
             # A reader of format 1 would show the first step's models at every step.
             self._header["format"] = max(self._header["format"], 2)
-            whole = field_changes.to_whole_arrays(models.nominal, changes)
+            whole = changes_to_whole_arrays(models.nominal, changes)
             draft.write_whole("model/changes", whole)
 
 

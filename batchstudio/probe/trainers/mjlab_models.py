@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import torch  # pyright: ignore[reportMissingImports]
 
-from batchstudio.history.model.field_changes import nominal_field
+from batchstudio.history.model.models import nominal_field
 from batchstudio.history.ring.torch_library import write_count
 from batchstudio.probe.recorder import Recorder
 
