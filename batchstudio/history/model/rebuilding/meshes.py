@@ -9,7 +9,7 @@ import mujoco
 import numpy as np
 
 from batchstudio.history.model import model_arrays
-from batchstudio.history.model.rebuilding.stored_model import StoredModel
+from batchstudio.history.model.model_arrays import StoredModel
 
 # Each array of the meshes, with the part of a mesh that it has a row for.
 _PART_OF_FIELD = {

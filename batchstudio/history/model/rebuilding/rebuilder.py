@@ -13,6 +13,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.model import model_arrays, mujoco_log
+from batchstudio.history.model.model_arrays import KINDS, StoredModel
 from batchstudio.history.model.rebuilding import (
     bounding_boxes,
     meshes,
@@ -23,7 +24,6 @@ from batchstudio.history.model.rebuilding import (
     values,
     versions,
 )
-from batchstudio.history.model.rebuilding.stored_model import KINDS, StoredModel
 from batchstudio.history.schema import labels
 
 _ROW_SIZES = ("nq", "nv", "nu", "na", "nmocap", "neq", "nuserdata", "nsensordata")

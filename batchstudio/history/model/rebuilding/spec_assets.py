@@ -3,7 +3,7 @@
 import mujoco
 import numpy as np
 
-from batchstudio.history.model.rebuilding.stored_model import StoredModel
+from batchstudio.history.model.model_arrays import StoredModel
 
 
 def add_assets(spec: mujoco.MjSpec, stored: StoredModel) -> None:

@@ -8,7 +8,7 @@ import mujoco
 import numpy as np
 
 from batchstudio.history.model import model_arrays
-from batchstudio.history.model.rebuilding.stored_model import StoredModel
+from batchstudio.history.model.model_arrays import StoredModel
 
 # The compiler refuses sizes and masses of zero, which an edited model may have.
 _SMALLEST = 1e-9

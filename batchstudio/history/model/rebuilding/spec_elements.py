@@ -9,8 +9,8 @@ import mujoco
 import numpy as np
 
 from batchstudio.history.model import model_arrays
+from batchstudio.history.model.model_arrays import StoredModel
 from batchstudio.history.model.rebuilding import versions
-from batchstudio.history.model.rebuilding.stored_model import StoredModel
 
 # The members of `mjtObj` that are not spelled like the prefix of their fields.
 _KIND_OF_OBJECT = {

@@ -9,8 +9,8 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.model import model_arrays
+from batchstudio.history.model.model_arrays import KINDS, StoredModel
 from batchstudio.history.model.rebuilding import versions
-from batchstudio.history.model.rebuilding.stored_model import KINDS, StoredModel
 from batchstudio.history.model.rebuilding.versions import UNKNOWN, is_member
 
 # The member to use where this MuJoCo lacks the stored one.

@@ -9,8 +9,8 @@ import mujoco
 import numpy as np
 
 from batchstudio.history.model import model_arrays
+from batchstudio.history.model.model_arrays import KINDS, StoredModel
 from batchstudio.history.model.rebuilding import versions
-from batchstudio.history.model.rebuilding.stored_model import KINDS, StoredModel
 
 # Every array of floats is written, except these. The compiler's own values are the right ones.
 _COMPILED_PREFIXES = ("flex", "body_margin", "mesh_vert", "mesh_normal", "mesh_texcoord")

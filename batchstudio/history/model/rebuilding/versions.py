@@ -8,7 +8,7 @@ import mujoco
 import numpy as np
 
 from batchstudio.history.model import model_arrays
-from batchstudio.history.model.rebuilding.stored_model import StoredModel
+from batchstudio.history.model.model_arrays import StoredModel
 
 UNKNOWN = -1
 """The translation of an enum's member that the running MuJoCo does not have."""
