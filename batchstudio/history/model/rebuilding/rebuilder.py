@@ -12,7 +12,7 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.model import model_arrays, mujoco_log
+from batchstudio.history.model import model_arrays, mujoco_log, translation
 from batchstudio.history.model.model_arrays import KINDS, StoredModel
 from batchstudio.history.model.rebuilding import (
     bounding_boxes,
@@ -20,9 +20,7 @@ from batchstudio.history.model.rebuilding import (
     spec_assets,
     spec_bodies,
     spec_elements,
-    stand_ins,
     values,
-    versions,
 )
 from batchstudio.history.schema import labels
 
@@ -78,7 +76,7 @@ def rebuild(data: bytes) -> Rebuilt:
                 if not stored.ids("flex"):
                     raise
             stored = _read(data)
-        stand_ins.drop_flexes(stored)
+        translation.drop_flexes(stored)
         return _build(stored)
     except (LookupError, ValueError, TypeError, ArithmeticError) as error:
         # NumPy and MuJoCo's bindings raise these where the arrays do not fit each other.
@@ -93,12 +91,12 @@ def _read(data: bytes) -> StoredModel:
     for field, size in (("sensor_dim", "nsensordata"), ("actuator_actnum", "na")):
         if (stored[field] < 0).any() or stored[field].sum() != stored[size]:
             raise model_arrays.damaged(f"its {field} does not add up to its {size}")
-    versions.translate(stored)
+    translation.translate(stored)
     return stored
 
 
 def _build(stored: StoredModel) -> Rebuilt:
-    stand_ins.substitute(stored)
+    translation.substitute(stored)
     spec = _make_spec(stored)
     # The compiler's warnings would be about the spec's incomplete values, not about the model.
     with mujoco_log.captured_warnings(), warnings.catch_warnings(action="ignore"):

@@ -8,9 +8,8 @@ import math
 import mujoco
 import numpy as np
 
-from batchstudio.history.model import model_arrays
+from batchstudio.history.model import model_arrays, translation
 from batchstudio.history.model.model_arrays import StoredModel
-from batchstudio.history.model.rebuilding import versions
 
 # The members of `mjtObj` that are not spelled like the prefix of their fields.
 _KIND_OF_OBJECT = {
@@ -75,7 +74,7 @@ def _add_exclude(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> mujoco
 
 def _add_equality(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> mujoco.MjsEquality:
     equality = spec.add_equality()
-    if stored["eq_type"][index] == versions.UNKNOWN:
+    if stored["eq_type"][index] == translation.UNKNOWN:
         # After compiling, this stand-in is made to connect the world to itself.
         equality.type = mujoco.mjtEq.mjEQ_CONNECT
         equality.objtype = mujoco.mjtObj.mjOBJ_BODY
@@ -167,7 +166,7 @@ def _takes_input_signature(gain_type: str) -> bool:
     if gain_type in ("mjGAIN_SO3", "mjGAIN_PID"):
         return True
     if gain_type == "mjGAIN_DCMOTOR":
-        return versions.RUNNING >= (3, 12)
+        return translation.RUNNING >= (3, 12)
     # For other types it is only a label. Versions that have this member accept one.
     return "mjINPUT_PRESSURE" in model_arrays.installed_enums().get("mjtCtrlInput", {})
 

@@ -8,9 +8,8 @@ import functools
 import mujoco
 import numpy as np
 
-from batchstudio.history.model import model_arrays
+from batchstudio.history.model import model_arrays, translation
 from batchstudio.history.model.model_arrays import KINDS, StoredModel
-from batchstudio.history.model.rebuilding import versions
 
 # Every array of floats is written, except these. The compiler's own values are the right ones.
 _COMPILED_PREFIXES = ("flex", "body_margin", "mesh_vert", "mesh_normal", "mesh_texcoord")
@@ -51,7 +50,7 @@ def write_values(model: mujoco.MjModel, stored: StoredModel) -> None:
             *path, name = field.split(".")
             setattr(functools.reduce(getattr, path, model), name, values.item())
     # A recorded row may activate the stand-in for a lost equality, so it must have no effect.
-    stand_ins = stored["eq_type"] == versions.UNKNOWN
+    stand_ins = stored["eq_type"] == translation.UNKNOWN
     model.eq_obj1id[stand_ins] = 0
     model.eq_data[stand_ins] = 0
 
