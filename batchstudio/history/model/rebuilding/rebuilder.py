@@ -12,16 +12,9 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.model import model_arrays, mujoco_log, translation
+from batchstudio.history.model import model_arrays, mujoco_log, spec_builder, translation
 from batchstudio.history.model.model_arrays import KINDS, StoredModel
-from batchstudio.history.model.rebuilding import (
-    bounding_boxes,
-    meshes,
-    spec_assets,
-    spec_bodies,
-    spec_elements,
-    values,
-)
+from batchstudio.history.model.rebuilding import bounding_boxes, meshes, values
 from batchstudio.history.schema import labels
 
 _ROW_SIZES = ("nq", "nv", "nu", "na", "nmocap", "neq", "nuserdata", "nsensordata")
@@ -133,9 +126,9 @@ def _make_spec(stored: StoredModel) -> mujoco.MjSpec:
     for kind in ("body", "jnt", "geom", "site", "cam", "tendon", "actuator", "sensor"):
         setattr(spec, f"nuser_{kind}", stored[f"{kind}_user"].shape[1])
     meshes.add_meshes(spec, stored)
-    spec_assets.add_assets(spec, stored)
-    spec_bodies.add_bodies(spec, stored)
-    spec_elements.add_elements(spec, stored)
+    spec_builder.add_assets(spec, stored)
+    spec_builder.add_bodies(spec, stored)
+    spec_builder.add_elements(spec, stored)
     return spec
 
 

@@ -1,7 +1,4 @@
-"""Adds to a spec the parts of a stored model that refer to its bodies, such as the actuators.
-
-As with the bodies, the spec gets only the values that decide the layout of the compiled model.
-"""
+"""Adds a stored model's height fields, textures, materials, skins and flexes to a spec."""
 
 import math
 
@@ -10,6 +7,183 @@ import numpy as np
 
 from batchstudio.history.model import model_arrays, translation
 from batchstudio.history.model.model_arrays import StoredModel
+
+
+def add_assets(spec: mujoco.MjSpec, stored: StoredModel) -> None:
+    """Adds every asset except the meshes, which have a module of their own."""
+    for index in stored.ids("hfield"):
+        _add_height_field(spec, stored, index)
+    for index in stored.ids("tex"):
+        _add_texture(spec, stored, index)
+    for index in stored.ids("mat"):
+        spec.add_material().name = stored.spec_name("mat", index)
+    for index in stored.ids("skin"):
+        _add_skin(spec, stored, index)
+    for index in stored.ids("flex"):
+        _add_flex(spec, stored, index)
+
+
+def _add_height_field(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> None:
+    field = spec.add_hfield()
+    field.name = stored.spec_name("hfield", index)
+    stored.copy_to(field, index, nrow="hfield_nrow", ncol="hfield_ncol")
+    field.size = np.fmax(stored["hfield_size"][index], 1e-9)
+    heights = stored.rows("hfield_data", stored["hfield_adr"][index], field.nrow * field.ncol)
+    field.userdata = heights.tolist()
+
+
+def _add_texture(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> None:
+    texture = spec.add_texture()
+    texture.name = stored.spec_name("tex", index)
+    texture.type = mujoco.mjtTexture(stored["tex_type"][index])
+    stored.copy_to(texture, index, width="tex_width", height="tex_height", nchannel="tex_nchannel")
+    size = texture.width * texture.height * texture.nchannel
+    texture.data = stored.rows("tex_data", stored["tex_adr"][index], size).tobytes()
+
+
+def _add_skin(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> None:
+    def flat(field: str, part: str) -> list[float]:
+        start, count = stored[f"skin_{part}adr"][index], stored[f"skin_{part}num"][index]
+        return stored.rows(field, start, count).ravel().tolist()
+
+    skin = spec.add_skin()
+    skin.name = stored.spec_name("skin", index)
+    skin.vert = flat("skin_vert", "vert")
+    skin.face = flat("skin_face", "face")
+    if (start := stored["skin_texcoordadr"][index]) >= 0:
+        count = stored["skin_vertnum"][index]
+        skin.texcoord = stored.rows("skin_texcoord", start, count).ravel().tolist()
+    skin.bodyname = [stored.spec_name("body", int(i)) for i in flat("skin_bonebodyid", "bone")]
+    skin.bindpos = flat("skin_bonebindpos", "bone")
+    skin.bindquat = flat("skin_bonebindquat", "bone")
+    starts, counts = flat("skin_bonevertadr", "bone"), flat("skin_bonevertnum", "bone")
+    bones = [(int(start), int(count)) for start, count in zip(starts, counts, strict=True)]
+    skin.vertid = [stored.rows("skin_bonevertid", *bone).tolist() for bone in bones]
+    skin.vertweight = [stored.rows("skin_bonevertweight", *bone).tolist() for bone in bones]
+
+
+def _add_flex(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> None:
+    """Adds a flex whose vertices are fixed to bodies, without its elasticity."""
+    flex = spec.add_flex()
+    flex.name = stored.spec_name("flex", index)
+    # The order of a flex's edges is the compiler's choice, so no array is written afterwards.
+    settings = (
+        *("dim", "radius", "rgba", "group", "flatskin", "edgestiffness", "edgedamping"),
+        *("contype", "conaffinity", "condim", "priority", "friction", "solmix", "solref", "solimp"),
+        *("margin", "gap", "selfcollide", "activelayers", "internal", "passive"),
+        *("adhesion", "adhesionside", "ipc"),
+    )
+    stored.copy_to(flex, index, **{setting: f"flex_{setting}" for setting in settings})
+    vertices = stored["flex_vertadr"][index], stored["flex_vertnum"][index]
+    bodies = stored.rows("flex_vertbodyid", *vertices)
+    flex.vertbody = [stored.spec_name("body", body) for body in bodies]
+    if not stored["flex_centered"][index]:
+        flex.vert = stored.rows("flex_vert", *vertices).ravel().tolist()
+    corners = stored["flex_elemdataadr"][index], int(stored["flex_elemnum"][index]) * (flex.dim + 1)
+    flex.elem = stored.rows("flex_elem", *corners).tolist()
+    if (start := stored["flex_texcoordadr"][index]) < 0:
+        return
+    # Older versions have one pair of texture coordinates for each vertex.
+    indexed = "flex_elemtexcoord" in stored
+    indices = stored.rows("flex_elemtexcoord" if indexed else "flex_elem", *corners)
+    if hasattr(flex, "elemtexcoord"):
+        flex.texcoord = stored.rows("flex_texcoord", start, indices.max() + 1).ravel().tolist()
+        flex.elemtexcoord = indices.tolist()
+    else:
+        coordinates = np.zeros((len(bodies), 2))
+        coordinates[stored.rows("flex_elem", *corners)] = stored["flex_texcoord"][start + indices]
+        flex.texcoord = coordinates.ravel().tolist()
+
+
+# The compiler refuses sizes and masses of zero, which an edited model may have.
+_SMALLEST = 1e-9
+
+
+def add_bodies(spec: mujoco.MjSpec, stored: StoredModel) -> None:
+    """Adds the kinematic tree. Objects are added in the order of their ids, which keeps the ids."""
+    bodies = [spec.worldbody]
+    for index in stored.ids("body")[1:]:
+        parent = stored["body_parentid"][index]
+        if not 0 <= parent < index:
+            raise model_arrays.damaged(f"body {index} comes before its parent")
+        bodies.append(_add_body(bodies[parent], stored, index))
+    for index in stored.ids("jnt"):
+        _add_joint(bodies[stored["jnt_bodyid"][index]], stored, index)
+    for index in stored.ids("geom"):
+        _add_geom(bodies[stored["geom_bodyid"][index]], stored, index)
+    for index in stored.ids("site"):
+        _add_site(bodies[stored["site_bodyid"][index]], stored, index)
+    for index in stored.ids("cam"):
+        camera = bodies[stored["cam_bodyid"][index]].add_camera()
+        camera.name = stored.spec_name("cam", index)
+        # The size of a rangefinder on a camera depends on the resolution.
+        resolution = stored["cam_resolution"][index]
+        camera.resolution = resolution if (resolution > 0).all() else (1, 1)
+    for index in stored.ids("light"):
+        bodies[stored["light_bodyid"][index]].add_light().name = stored.spec_name("light", index)
+
+
+def _add_body(parent: mujoco.MjsBody, stored: StoredModel, index: int) -> mujoco.MjsBody:
+    body = parent.add_body()
+    body.name = stored.spec_name("body", index)
+    stored.copy_to(body, index, pos="body_pos", quat="body_quat", gravcomp="body_gravcomp")
+    stored.copy_to(body, index, ipos="body_ipos", iquat="body_iquat")
+    body.explicitinertial = True
+    body.mass = np.fmax(stored["body_mass"][index], _SMALLEST)
+    body.inertia = np.fmax(stored["body_inertia"][index], _SMALLEST)
+    body.mocap = bool(stored["body_mocapid"][index] >= 0)
+    if hasattr(body, "simple") and not stored["body_simple"][index]:
+        body.simple = False
+    return body
+
+
+def _add_joint(body: mujoco.MjsBody, stored: StoredModel, index: int) -> None:
+    joint = body.add_joint()
+    joint.name = stored.spec_name("jnt", index)
+    joint.type = mujoco.mjtJoint(stored["jnt_type"][index])
+    stored.copy_to(joint, index, pos="jnt_pos", axis="jnt_axis")
+    if joint.type != mujoco.mjtJoint.mjJNT_FREE:
+        # A sensor of a limit compiles only if there is one. The stored limits are written later.
+        joint.range = (0, 1)
+    # Without any armature, the compiler would stumble over two joints that move the same way.
+    joint.armature = np.fmax(stored["dof_armature"][stored["jnt_dofadr"][index]], _SMALLEST)
+    if hasattr(joint, "springyield") and "jnt_plasticadr" in stored:
+        # A spring that can yield has a share of the state.
+        joint.springyield = joint.stiffness[0] = float(stored["jnt_plasticadr"][index] >= 0)
+
+
+def _add_geom(body: mujoco.MjsBody, stored: StoredModel, index: int) -> None:
+    geom = body.add_geom()
+    geom.name = stored.spec_name("geom", index)
+    geom.type = mujoco.mjtGeom(stored["geom_type"][index])
+    geom.size = np.fmax(stored["geom_size"][index], _SMALLEST)
+    stored.copy_to(
+        geom,
+        index,
+        pos="geom_pos",
+        quat="geom_quat",
+        contype="geom_contype",
+        conaffinity="geom_conaffinity",
+        margin="geom_margin",
+        gap="geom_gap",
+        surfacevel="geom_surfacevel",
+        adhesion="geom_adhesion",
+    )
+    if geom.type == mujoco.mjtGeom.mjGEOM_MESH:
+        geom.meshname = stored.spec_name("mesh", stored["geom_dataid"][index])
+    elif geom.type == mujoco.mjtGeom.mjGEOM_HFIELD:
+        geom.hfieldname = stored.spec_name("hfield", stored["geom_dataid"][index])
+
+
+def _add_site(body: mujoco.MjsBody, stored: StoredModel, index: int) -> None:
+    site = body.add_site()
+    site.name = stored.spec_name("site", index)
+    site.type = mujoco.mjtGeom(stored["site_type"][index])
+    site.size = np.fmax(stored["site_size"][index], _SMALLEST)
+    stored.copy_to(site, index, pos="site_pos", quat="site_quat")
+    if site.type == mujoco.mjtGeom.mjGEOM_MESH:
+        site.meshname = stored.spec_name("mesh", stored["site_dataid"][index])
+
 
 # The members of `mjtObj` that are not spelled like the prefix of their fields.
 _KIND_OF_OBJECT = {
