@@ -14,7 +14,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.model import model_arrays
-from batchstudio.history.model.rebuilding.rebuilder import rebuild
+from batchstudio.history.model.rebuilder import rebuild
 
 VERSION = tuple(int(number) for number in mujoco.__version__.split(".")[:2])
 SIZES = ("nq", "nv", "nu", "na", "nmocap", "neq", "nuserdata", "nsensordata")

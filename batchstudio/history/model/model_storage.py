@@ -46,7 +46,7 @@ def load(
         if (data := mjb()) is not None:
             return model_files.from_mjb(data.tobytes())
     # This is imported late, so that a trainer, which only stores models, does not wait for it.
-    from batchstudio.history.model.rebuilding.rebuilder import rebuild
+    from batchstudio.history.model.rebuilder import rebuild
 
     rebuilt = None
     if (data := arrays()) is not None:

@@ -17,9 +17,8 @@ import pytest
 from PIL import Image
 
 from batchstudio import errors
-from batchstudio.history.model import model_arrays, model_files
-from batchstudio.history.model.rebuilding import bounding_boxes
-from batchstudio.history.model.rebuilding.rebuilder import rebuild
+from batchstudio.history.model import model_arrays, model_files, rebuilder
+from batchstudio.history.model.rebuilder import rebuild
 from tests.support import stored_models
 
 REPO = pathlib.Path(__file__).parents[3]
@@ -272,7 +271,7 @@ def test_rays_and_contacts_find_the_same_meshes(workshop):
 def test_refitting_gives_the_compilers_own_boxes(models):
     model = copy.copy(models["mjx-shadow_hand-right_hand"])
     model.bvh_aabb[:] = 0
-    bounding_boxes.refit(model)
+    rebuilder.refit(model)
     assert close(model.bvh_aabb, models["mjx-shadow_hand-right_hand"].bvh_aabb)
 
 
