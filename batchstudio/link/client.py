@@ -19,7 +19,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history import measures
-from batchstudio.history.model import model_files, model_storage, models
+from batchstudio.history.model import model_files, models
 from batchstudio.history.model.models import Fields, Models
 from batchstudio.history.origin import Origin
 from batchstudio.history.schema.layout import Layout
@@ -501,11 +501,11 @@ def fetch_model(client: Client) -> mujoco.MjModel:
         return client.ask("npz")["arrays"]["bytes"] if "mujoco_version" in client.about else None
 
     @functools.cache
-    def source() -> model_storage.PackedSource | None:
+    def source() -> model_files.PackedSource | None:
         edits = client.ask("mjz", optional=True)["arrays"]
-        return model_storage.PackedSource(edits.pop(""), edits) if edits else None
+        return model_files.PackedSource(edits.pop(""), edits) if edits else None
 
-    loaded = model_storage.load(mjb, arrays, source)
+    loaded = model_files.load_stored(mjb, arrays, source)
     if loaded is None:
         raise errors.Error(
             f"The trainer's model cannot be loaded by MuJoCo {mujoco.__version__}. "

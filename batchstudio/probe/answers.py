@@ -9,7 +9,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.history import measures, search
-from batchstudio.history.model import model_arrays, model_files, model_storage
+from batchstudio.history.model import model_arrays, model_files
 from batchstudio.history.model.models import Models, changes_to_arrays
 from batchstudio.history.ring.queries import ConditionTable
 from batchstudio.link import wire
@@ -166,7 +166,7 @@ def _source(model: mujoco.MjModel, question: wire.Message) -> dict[str, np.ndarr
 
     The result is empty if the model's source is unknown or cannot be packed.
     """
-    if source := model_storage.source_of(model):
+    if source := model_files.packed_source_of(model):
         return {"": source.mjz, **source.edits}
     # The first release's viewer has no other way to get a model of another version.
     if not question.get("optional") and not mujoco.__version__.startswith("4.2."):

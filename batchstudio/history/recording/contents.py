@@ -13,7 +13,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.base import machine, validation
-from batchstudio.history.model import model_files, model_storage, models
+from batchstudio.history.model import model_files, models
 from batchstudio.history.origin import IncidentMark
 from batchstudio.history.recording import files
 from batchstudio.history.recording import format as form
@@ -103,7 +103,7 @@ class Contents:
         """Loads the model, also if another version of MuJoCo has stored it."""
         if "shared_model" in self.header:
             self._shared_model  # noqa: B018  (raises if it is missing)
-        model = model_storage.load(
+        model = model_files.load_stored(
             lambda: self._model_file("mjb"), lambda: self._model_file("npz"), self._source
         )
         if model is None:
@@ -177,10 +177,10 @@ class Contents:
         with contextlib.suppress(errors.Error):
             return self._read_array("model", name)
 
-    def _source(self) -> model_storage.PackedSource | None:
+    def _source(self) -> model_files.PackedSource | None:
         with contextlib.suppress(errors.Error):
             mjz = self._read_array("model", "mjz")
-            return model_storage.PackedSource(mjz, self._read_group("model/edits"))
+            return model_files.PackedSource(mjz, self._read_group("model/edits"))
 
     def _read_group(self, group: str) -> dict[str, np.ndarray]:
         return {name: self._read_array(group, name) for name in self._paths(group)}

@@ -14,7 +14,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.base import validation
-from batchstudio.history.model import model_arrays, model_files, model_storage
+from batchstudio.history.model import model_arrays, model_files
 from batchstudio.history.recording import files
 from batchstudio.history.recording import format as form
 
@@ -127,7 +127,7 @@ class Draft:
     def write_model(self, model: mujoco.MjModel) -> None:
         forms = {"mjb": model_files.to_mjb(model), "npz": model_arrays.pack(model)}
         edits = {}
-        if source := model_storage.source_of(model):
+        if source := model_files.packed_source_of(model):
             forms["mjz"], edits = source
         self.write_whole("model", forms)
         self.write_whole("model/edits", edits)
