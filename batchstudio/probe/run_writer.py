@@ -21,7 +21,7 @@ from batchstudio.base.machine import size_text
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model import model_files
 from batchstudio.history.recording import draft, writer
-from batchstudio.history.recording.format import SHARED_MODELS
+from batchstudio.history.recording.files import SHARED_MODELS
 from batchstudio.history.runs import entries, folder
 from batchstudio.history.runs.entries import DIP, INCIDENT, PERIODIC, End, Entry, SavedClip, Start
 from batchstudio.history.runs.folder import Journal

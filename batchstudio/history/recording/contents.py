@@ -16,7 +16,6 @@ from batchstudio.base import machine, validation
 from batchstudio.history.model import model_files, models
 from batchstudio.history.origin import IncidentMark
 from batchstudio.history.recording import files
-from batchstudio.history.recording import format as form
 from batchstudio.history.schema import channels
 
 if TYPE_CHECKING:
@@ -63,10 +62,10 @@ class Contents:
         """Reads the header from disk and validates it."""
         header = self.files.header()
         self.files.check_unchanged()
-        if type(header.get("format")) is int and header["format"] > form.VERSION:
+        if type(header.get("format")) is int and header["format"] > files.VERSION:
             raise errors.Error(
                 f"{self.folder} has format {header['format']}, and this batchstudio reads up to "
-                f"format {form.VERSION}. Install a newer batchstudio to open it."
+                f"format {files.VERSION}. Install a newer batchstudio to open it."
             )
         for name, kind in (_HEADER_TYPES | {"format": int}).items():
             if not isinstance(header.get(name), kind):
@@ -135,7 +134,7 @@ class Contents:
         """Returns the first channel that lacks a file, and the rows of that file."""
         rows = range(self.header["num_steps"])
         for name, array in self.channels.items():
-            length = form.file_shape(array)[0]
+            length = files.file_shape(array)[0]
             if (start := self._first_missing(name, rows[::length])) is not None:
                 return name, rows[start:][:length]
         return None
@@ -143,7 +142,7 @@ class Contents:
     def _first_missing(self, channel: str, rows: Iterable[int]) -> int | None:
         """Returns the first of some rows of which a file is missing, if any."""
         folder = f"channels/{self._paths('channels')[channel]}"
-        names = form.file_names(self.channels[channel], rows)
+        names = files.file_names(self.channels[channel], rows)
         return next(
             (row for row, name in names if not self.files.size_of(f"{folder}/{name}")), None
         )
@@ -152,7 +151,7 @@ class Contents:
     def _shared_model(self) -> tuple[files.Files, object]:
         """The files of the model that a run's clips share, and their header's `arrays`."""
         run = self.files.path.parent.parent
-        path = run / form.SHARED_MODELS / (self.header["shared_model"] + files.ZIP_SUFFIX)
+        path = run / files.SHARED_MODELS / (self.header["shared_model"] + files.ZIP_SUFFIX)
         if not path.is_file():
             raise errors.Error(
                 f"{self.folder} is a clip of a run, and the run's model {path} is missing. Copy "
@@ -171,7 +170,7 @@ class Contents:
         if place.size_of(f"{group}/{path}/{files.METADATA}") > _MAX_ARRAY_METADATA_BYTES:
             raise self._damaged(f"the {files.METADATA} of {group}/{path} is far too large")
         with self._reading(f"{group}/{path}"):
-            return form.open_array(place.store(f"{group}/{path}"))
+            return files.open_array(place.store(f"{group}/{path}"))
 
     def _model_file(self, name: str) -> np.ndarray | None:
         with contextlib.suppress(errors.Error):
@@ -189,7 +188,7 @@ class Contents:
         _, table = self._place_of(group)
         paths = table.get(group, {}) if isinstance(table, dict) else None
         if not isinstance(paths, dict) or not all(
-            isinstance(path, str) and form.stays_inside(path) for path in paths.values()
+            isinstance(path, str) and files.stays_inside(path) for path in paths.values()
         ):
             raise self._damaged(f"a path under {group} leads outside its folder")
         if len(paths) > _MAX_ARRAYS:
@@ -234,9 +233,9 @@ class Contents:
     ) -> "tensorstore.TensorStore":
         with self._reading(where):
             array = opening.result()
-        if array.dtype.numpy_dtype.hasobject or form.chunk_bytes(array) > files.MAX_CHUNK_BYTES:
+        if array.dtype.numpy_dtype.hasobject or files.chunk_bytes(array) > files.MAX_CHUNK_BYTES:
             raise self._damaged(
-                f"{where} claims chunks of {machine.size_text(form.chunk_bytes(array))}"
+                f"{where} claims chunks of {machine.size_text(files.chunk_bytes(array))}"
             )
         return array
 
@@ -246,7 +245,7 @@ class Contents:
         If only a few chunks are missing, that is reported later.
         """
         steps = self.header["num_steps"]
-        if steps <= _MAX_MISSING_FILES * form.file_shape(self.channels["health"])[0]:
+        if steps <= _MAX_MISSING_FILES * files.file_shape(self.channels["health"])[0]:
             return
         rows = steps - 1, steps // 2, steps // 10
         if all(self._first_missing("health", [row]) for row in rows):

@@ -16,7 +16,6 @@ from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.history.model import model_arrays, model_files
 from batchstudio.history.recording import files
-from batchstudio.history.recording import format as form
 
 if TYPE_CHECKING:
     import tensorstore
@@ -100,12 +99,12 @@ class Draft:
 
     def add_group(self, group: str, names: Iterable[str]) -> None:
         """Makes a subgroup, and those inside it that arrays of these names need."""
-        self.paths[group] = form.paths(names)
+        self.paths[group] = files.array_paths(names)
         inside = [pathlib.PurePath(group, path) for path in self.paths[group].values()]
         parents = {parent for path in inside for parent in path.parents[:-1]}
         self.folder.mkdir(parents=True, exist_ok=True)
         for each in sorted({pathlib.PurePath(group), *parents}):
-            form.write_group(self.folder / each)
+            files.write_group(self.folder / each)
 
     def store(self, group: str, name: str) -> files.KeyValueStore:
         store = files.Files(self.folder).store(f"{group}/{self.paths[group][name]}")
@@ -120,7 +119,7 @@ class Draft:
         for name, array in arrays.items():
             rows = _WHOLE_CHUNK_BYTES // max(math.prod(array.shape[1:]) * array.itemsize, 1)
             chunk = [min(rows, length) for length in array.shape[:1]] + list(array.shape[1:])
-            creating.append(form.create_array(self.store(group, name), array, chunk, axes))
+            creating.append(files.create_array(self.store(group, name), array, chunk, axes))
         pairs = zip(wait_for_all(creating), arrays.values(), strict=True)
         wait_for_all([stored.write(array) for stored, array in pairs if array.size])
 
@@ -175,7 +174,7 @@ def save_model(model: mujoco.MjModel, path: pathlib.Path) -> None:
     try:
         with draft.reporting_errors():
             draft.write_model(model)
-            form.write_group(draft.folder, {"format": form.VERSION, "arrays": draft.paths})
+            files.write_group(draft.folder, {"format": files.VERSION, "arrays": draft.paths})
             draft.publish()
     finally:
         draft.discard()

@@ -12,7 +12,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.base.long_jobs import Worker
 from batchstudio.history.origin import Origin
-from batchstudio.history.recording import format as form
+from batchstudio.history.recording import files
 from batchstudio.history.recording.contents import Contents
 from batchstudio.history.schema.layout import Layout
 from batchstudio.history.store import Request, Store
@@ -46,7 +46,7 @@ class RecordingStore(Store):
         super().__init__(origin, layout, np.array(header["env_ids"]), range(0), "disk")
         self._contents, self.folder = contents, contents.folder
         self._adopt_header(header)
-        chunk_steps = form.chunk_shape(contents.channels["qpos"])[0]
+        chunk_steps = files.chunk_shape(contents.channels["qpos"])[0]
         self._tile_steps = max(min(chunk_steps, _TILE_BYTES // layout.row_bytes), 1)
         self._tile_envs = min(
             max(_TILE_BYTES // (self._tile_steps * layout.row_bytes), 1), _TILE_ENVS
@@ -177,7 +177,7 @@ class RecordingStore(Store):
         self, name: str, array: "tensorstore.TensorStore", rows: np.ndarray, envs: np.ndarray
     ) -> errors.Error:
         """Returns an error that names the steps of the first chunk that fails."""
-        size = form.chunk_shape(array)[0]
+        size = files.chunk_shape(array)[0]
         starts = (np.unique(rows // size) * size).tolist()
         failing = (
             start for start in starts if array.oindex[start, _as_slice(envs)].read().exception()

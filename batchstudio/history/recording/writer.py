@@ -10,8 +10,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.base import machine
 from batchstudio.history.model.models import changes_to_whole_arrays
-from batchstudio.history.recording import chunking
-from batchstudio.history.recording import format as form
+from batchstudio.history.recording import chunking, files
 from batchstudio.history.recording.draft import Draft, wait_for_all
 from batchstudio.history.store import Request, Store
 
@@ -137,7 +136,7 @@ class Writer:
             self._draft.publish()
             if self.count < self._planned:
                 stores = [self._draft.store(*key) for key in self._arrays]
-                opened = wait_for_all([form.open_array(each, write=True) for each in stores])
+                opened = wait_for_all([files.open_array(each, write=True) for each in stores])
                 self._arrays = dict(zip(self._arrays, opened, strict=True))
 
     def _end_early(self) -> None:
@@ -152,7 +151,7 @@ class Writer:
     def _write_header(self, count: int, *, complete: bool) -> None:
         self._draft.check_still_ours()
         counted = {"complete": complete, "num_steps": count}
-        form.write_group(self._draft.folder, self._header | counted)
+        files.write_group(self._draft.folder, self._header | counted)
 
     def _create_tables(self) -> None:
         steps, envs = self._planned, len(self._envs)
@@ -171,7 +170,7 @@ class Writer:
             field = self._layouts[group].fields[name]
             like = np.broadcast_to(np.zeros((), field.dtype), (steps, envs, *field.shape))
             store, shard = self._draft.store(group, name), cut.shard if is_sharded else None
-            creating.append(form.create_array(store, like, cut.chunk, ("step", "env"), shard))
+            creating.append(files.create_array(store, like, cut.chunk, ("step", "env"), shard))
         self._arrays = dict(zip(cuts, wait_for_all(creating), strict=True))
 
     def _write_models(self) -> None:

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.recording import plain_paths
+from batchstudio.history.recording import files
 from batchstudio.rl import policy_files
 from batchstudio.rl.policies.stored_policy import StoredPolicy
 from batchstudio.steppers.env import Memory
@@ -93,7 +93,7 @@ def _weights(path: pathlib.Path) -> Any:
     import tensorstore
     from brax.training import checkpoint
 
-    plain = plain_paths.of(path)
+    plain = files.plain_path(path)
     try:
         # Read every key first to find damage. When one of Orbax's reads fails, it abandons the
         # others, and each of them then prints a traceback.

@@ -19,8 +19,7 @@ import zarr
 
 import batchstudio as bs
 from batchstudio import cli
-from batchstudio.history.recording import format as form
-from batchstudio.history.recording import writer
+from batchstudio.history.recording import files, writer
 from batchstudio.steppers import recorder
 from tests.support import compiles
 from tests.support.running import ROOT, Command, until
@@ -160,8 +159,8 @@ def test_any_name_stays_inside_the_folder_and_keeps_its_values(tmp_path):
 
 @hypothesis.given(st.sets(st.text("aA/.%_é", min_size=1, max_size=5), max_size=8))
 def test_no_two_names_share_a_path_or_lie_in_one_another(names):
-    paths = [f"{path.lower()}/" for path in form.paths(names).values()]
-    assert all(form.stays_inside(path[:-1]) for path in paths)
+    paths = [f"{path.lower()}/" for path in files.array_paths(names).values()]
+    assert all(files.stays_inside(path[:-1]) for path in paths)
     assert sum(a.startswith(b) for a in paths for b in paths) == len(names)
 
 
