@@ -19,9 +19,8 @@ from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models
 from batchstudio.history.origin import IncidentMark, Origin, Tags
 from batchstudio.history.recording import rollout_files, rollouts
-from batchstudio.history.recording.contents import Contents
 from batchstudio.history.recording.joined_recordings import JoinedRecordings
-from batchstudio.history.recording.reader import RecordingStore
+from batchstudio.history.recording.reader import Contents, RecordingStore
 from batchstudio.history.runs import index
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import state

@@ -14,7 +14,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.history.origin import Tags
 from batchstudio.history.recording import files
-from batchstudio.history.recording.contents import Contents
+from batchstudio.history.recording.reader import Contents
 from batchstudio.history.runs import entries, folder
 from batchstudio.history.runs.entries import PERCENTILES, Dip, Point, SavedClip
 from batchstudio.history.runs.folder import Journal
