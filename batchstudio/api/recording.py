@@ -9,7 +9,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.api import simulation, sources
 from batchstudio.base import validation
-from batchstudio.history.recording import draft, files
+from batchstudio.history.recording import files, writer
 from batchstudio.history.ring import packing
 from batchstudio.steppers import recorder
 from batchstudio.steppers.recipe import Recipe
@@ -30,7 +30,7 @@ def record(
         if (path / "zarr.json").exists():
             raise errors.Error(f"{path} is one host's recording. Choose another name.")
         path /= f"{sources.HOST_PREFIX}{jax.process_index()}"
-    draft.check_target(path, force)
+    writer.check_target(path, force)
     # The ring is only a buffer for the writer, so it need not be longer than a block of rows.
     history = packing.Rows(recorder.RING_STEPS)
     batch = simulation.build_batch(dataclasses.replace(recipe, history=history))

@@ -15,7 +15,7 @@ from batchstudio.bench.figure import Figure, median_seconds
 from batchstudio.bench.subject import Subject
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model.models import Models
-from batchstudio.history.recording import chunking
+from batchstudio.history.recording import writer
 from batchstudio.viewer.sim.row_fetcher import RowFetcher
 
 _SHAPES = {"long": (100_000, 4), "wide": (512, 4096)}
@@ -31,7 +31,7 @@ def measure(subject: Subject) -> list[Figure]:
         with tempfile.TemporaryDirectory() as folder:
             paths = [pathlib.Path(folder, name) for name in ("shards", "chunks")]
             source.save(paths[0])
-            with patching.replaced(chunking, "MAX_UNSHARDED_FILES", math.inf):
+            with patching.replaced(writer, "MAX_UNSHARDED_FILES", math.inf):
                 source.save(paths[1])
             few, many = (sum(each.is_file() for each in path.rglob("*")) for path in paths)
             sharded, plain = median_seconds([functools.partial(_scrub, p) for p in paths], _ROUNDS)

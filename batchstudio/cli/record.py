@@ -35,9 +35,9 @@ def _check(parsed: argparse.Namespace, path: pathlib.Path) -> None:
     validation.whole_number("--steps", parsed.steps, 0)
     arguments.check_simulation(parsed)
     validation.envs_to_record(parsed.envs, getattr(parsed, "num_envs", None))
-    from batchstudio.history.recording import draft
+    from batchstudio.history.recording import writer
 
-    draft.check_name(path)
+    writer.check_name(path)
     # Several hosts write into one folder, and only JAX knows which this one is.
     if parsed.distributed is None:
-        draft.check_target(path, parsed.force)
+        writer.check_target(path, parsed.force)

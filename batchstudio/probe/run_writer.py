@@ -20,7 +20,7 @@ from batchstudio import errors
 from batchstudio.base.machine import size_text
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model import model_files
-from batchstudio.history.recording import draft, writer
+from batchstudio.history.recording import writer
 from batchstudio.history.recording.files import SHARED_MODELS
 from batchstudio.history.runs import entries, folder
 from batchstudio.history.runs.entries import DIP, INCIDENT, PERIODIC, End, Entry, SavedClip, Start
@@ -167,7 +167,7 @@ class RunWriter:
         self._model_name, source = name, scratch / f"{name}.zip"
         if (self.path / SHARED_MODELS / source.name).exists():
             return True
-        draft.save_model(model, source)
+        writer.save_model(model, source)
         if not self._make_room(source.stat().st_size, entries.PERIODIC):
             return False
         self._place(source, SHARED_MODELS)

@@ -9,7 +9,7 @@ import zarr
 
 import batchstudio as bs
 from batchstudio import cli
-from batchstudio.history.recording import chunking
+from batchstudio.history.recording import writer
 from batchstudio.history.schema.layout import Field
 from tests.history.recording.test_recordings import COUNTER, slider
 
@@ -39,8 +39,10 @@ def test_a_lost_shard_is_named_and_never_read_as_zeros(tmp_path, capsys, damage)
 def test_an_hour_of_4096_quadrupeds_takes_under_a_tenth_of_the_files(quadruped):
     store, steps, envs = quadruped.history.store, 180_000, 4096
     fields: list[Field] = [*store.layout.fields.values(), *store.resume.fields.values()]
-    block = chunking.block_steps(envs, store.layout.row_bytes + store.resume.row_bytes)
-    cuts = [cut for field in fields if (cut := chunking.of(field, steps, envs, block)).num_chunks]
+    block = writer.block_steps(envs, store.layout.row_bytes + store.resume.row_bytes)
+    cuts = [
+        cut for field in fields if (cut := writer.chunking_of(field, steps, envs, block)).num_chunks
+    ]
     files = sum(np.ceil(steps / cut.shard[0]) * np.ceil(envs / cut.shard[1]) for cut in cuts)
     assert 10 * files < sum(cut.num_chunks for cut in cuts)
 
