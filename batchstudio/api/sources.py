@@ -18,7 +18,7 @@ from batchstudio.history.memory_store import RolloutStore
 from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models
 from batchstudio.history.origin import IncidentMark, Origin, Tags
-from batchstudio.history.recording import rollout_files, rollouts
+from batchstudio.history.recording import rollouts
 from batchstudio.history.recording.joined_recordings import JoinedRecordings
 from batchstudio.history.recording.reader import Contents, RecordingStore
 from batchstudio.history.runs import index
@@ -58,10 +58,10 @@ def open(
         (source,) = source
     path = pathlib.Path(source).expanduser()
     stated = rollouts.Stated(dt, axes, quat_order)
-    if rollout_files.is_rollout(path):
+    if rollouts.is_rollout(path):
         if model is None:
             raise errors.Error(f"{path} is a rollout, which has no model. Give it with --model.")
-        arrays, stated, tags = rollout_files.read(path, model, stated)
+        arrays, stated, tags = rollouts.read_file(path, model, stated)
         return _rollout(errors.printable(path.name), model, arrays, stated, tags, copy=False)
     if stated != rollouts.Stated():
         raise errors.Error(

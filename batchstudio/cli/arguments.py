@@ -233,7 +233,7 @@ def _rollout_options(parsed: argparse.Namespace) -> dict[str, Any]:
 def source(parsed: argparse.Namespace, path: str | None = None) -> "History":
     """Opens the recording, trainer or rollout at `path`, or else that of the arguments."""
     from batchstudio.api import sources
-    from batchstudio.history.recording.rollout_files import is_rollout
+    from batchstudio.history.recording.rollouts import is_rollout
 
     # If a rollout is compared with a recording, the options are for the rollout alone.
     named = [*getattr(parsed, "source", ()), *map(vars(parsed).get, ("ghost", "a", "b"))]
