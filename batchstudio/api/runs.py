@@ -14,9 +14,9 @@ from batchstudio.analysis.checks.examination import Examination
 from batchstudio.analysis.checks.registry import Finding
 from batchstudio.analysis.history import History
 from batchstudio.api import sources
+from batchstudio.history import run_folder
 from batchstudio.history.model import model_files
 from batchstudio.history.region import span
-from batchstudio.history.runs import entries
 from batchstudio.history.runs.index import ClipFiles, RunReader
 
 
@@ -117,7 +117,7 @@ class Run:
     def explain(self) -> list[Finding]:
         """Returns what went wrong in the incidents, and then the dips, each the earliest first."""
         index, found = self.reader.read(), {}
-        for clip in (self.clip(each) for each in index.clips if each.why == entries.INCIDENT):
+        for clip in (self.clip(each) for each in index.clips if each.why == run_folder.INCIDENT):
             try:
                 # A later clip may still have the rows of an earlier incident.
                 for finding in clip.findings():

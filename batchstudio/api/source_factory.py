@@ -16,8 +16,9 @@ from batchstudio.analysis.history import History, history_of
 from batchstudio.api import branching
 from batchstudio.api.runs import Run
 from batchstudio.api.simulation import Simulation, build_batch
+from batchstudio.history import run_folder
 from batchstudio.history.model import model_files
-from batchstudio.history.runs import entries, index
+from batchstudio.history.runs import index
 from batchstudio.history.runs.index import ClipFiles
 from batchstudio.history.store import Store
 from batchstudio.link.client import RemoteTrainer
@@ -140,7 +141,9 @@ def _first_clip(run: Run) -> ClipFiles:
         raise errors.Error(
             f"The run {run.path} has no clip yet. To see a trainer that is running, use attach."
         )
-    firsts = (clip for why in (entries.INCIDENT, entries.DIP) for clip in clips if clip.why == why)
+    firsts = (
+        clip for why in (run_folder.INCIDENT, run_folder.DIP) for clip in clips if clip.why == why
+    )
     return next(firsts, clips[-1])
 
 

@@ -98,10 +98,10 @@ def _log_options(parsed: argparse.Namespace) -> dict[str, str | float]:
 
 def _make_run(path: pathlib.Path) -> None:
     """Makes the run's folder now, so that `publish` can follow it while the trainer starts."""
-    from batchstudio.history.runs import folder
+    from batchstudio.history import run_folder
 
     try:
-        folder.create(path)
+        run_folder.create(path)
     except OSError as error:
         raise errors.Error(f"Cannot write the log {path}: {error.strerror}.") from error
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from batchstudio.history import run_folder
 from batchstudio.history.ring import queries
 from batchstudio.history.ring.queries import TotalColumns
-from batchstudio.history.runs import entries
-from batchstudio.history.runs.entries import Changes, Dip
+from batchstudio.history.run_folder import Changes, Dip
 from batchstudio.history.schema.channels import REWARD_TERMS
 
 # All lengths here count samples.
@@ -218,8 +218,8 @@ class DipFinder:
     def __init__(self, columns: TotalColumns, num_envs: int) -> None:
         self._columns = columns
         self._num_envs = num_envs
-        self._reward = _Signal(entries.REWARD, columns.curves.get("reward", -1))
-        self._length = _Signal(entries.EPISODE_LENGTH, columns.curves[queries.EPISODE_LENGTH])
+        self._reward = _Signal(run_folder.REWARD, columns.curves.get("reward", -1))
+        self._length = _Signal(run_folder.EPISODE_LENGTH, columns.curves[queries.EPISODE_LENGTH])
         self._steps = np.zeros(0, np.int64)
         self._totals = np.zeros((0, 2, columns.squared_length + 1))
         self._unsampled = 0

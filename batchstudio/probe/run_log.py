@@ -8,12 +8,11 @@ from typing import cast
 
 import numpy as np
 
-from batchstudio.history import measures
+from batchstudio.history import measures, run_folder
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.ring import queries
 from batchstudio.history.ring.ring_store import SlottedStore
-from batchstudio.history.runs import entries
-from batchstudio.history.runs.entries import Dip, Point, SavedClip
+from batchstudio.history.run_folder import Dip, Point, SavedClip
 from batchstudio.history.store import JoinedStore
 from batchstudio.probe.dips import DipFinder
 from batchstudio.probe.faults import LOG, Faults
@@ -104,7 +103,7 @@ class RunLog:
     def save_incident(self, rows: MemoryStore, envs: Sequence[int]) -> pathlib.Path | None:
         """Waits until an incident is on the disk, and returns its path if it could be saved."""
         step = rows.steps[-1]
-        clip = SavedClip(step, entries.INCIDENT, rows.origin.tags, "", envs, 0.0, step)
+        clip = SavedClip(step, run_folder.INCIDENT, rows.origin.tags, "", envs, 0.0, step)
         written = self._writer.add_clip(clip, rows)
         return written.result() if self._writer.wait(written) else None
 
@@ -146,11 +145,11 @@ class RunLog:
         curves, samples = {}, {}
         for name, column in self._columns.curves.items():
             if len(values := means[np.isfinite(means[:, column]), column]):
-                found = np.percentile(values, entries.PERCENTILES)
+                found = np.percentile(values, run_folder.PERCENTILES)
                 curves[name] = [float(f"{each:.8g}") for each in found]
                 if self._has_ranks:
                     quantiles = np.quantile(values, np.linspace(0, 1, min(len(values), _QUANTILES)))
-                    samples[name] = len(values), entries.packed(quantiles)
+                    samples[name] = len(values), run_folder.packed(quantiles)
         ended = self._by_env[:, 0].sum(axis=0)
         episodes = {name: int(ended[i]) for name, i in self._columns.reasons.items() if ended[i]}
         tags = self._tagger.progress(step)
@@ -161,8 +160,8 @@ class RunLog:
         known = self._open_dips.get(dip.signal)
         if known is None or known.step != dip.step:
             window = range(max(dip.step, store.steps.start), store.steps.stop)
-            by_reward = dip.signal == entries.REWARD
-            clip, rows = self._clip(store, entries.DIP, window, by_reward)
+            by_reward = dip.signal == run_folder.REWARD
+            clip, rows = self._clip(store, run_folder.DIP, window, by_reward)
             self._writer.add_clip(clip, rows)
             tags = self._tagger.progress(dip.step)
             known = dip._replace(noticed=clip.step, env=clip.envs[0], tags=tags)
@@ -175,7 +174,7 @@ class RunLog:
 
     def _periodic_clip(self, store: JoinedStore, step: int) -> _Clip:
         window = range(store.steps.start, step + 1)
-        return self._clip(store, entries.PERIODIC, window, "reward" in store.layout.fields)
+        return self._clip(store, run_folder.PERIODIC, window, "reward" in store.layout.fields)
 
     def _clip(self, store: JoinedStore, why: str, window: range, by_reward: bool) -> _Clip:
         """Copies the ring up to the end of `window`, for the envs that stand out in that window."""

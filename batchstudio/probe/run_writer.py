@@ -18,13 +18,21 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.base.machine import size_text
+from batchstudio.history import run_folder
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model import model_files
 from batchstudio.history.recording import writer
 from batchstudio.history.recording.files import SHARED_MODELS
-from batchstudio.history.runs import entries, folder
-from batchstudio.history.runs.entries import DIP, INCIDENT, PERIODIC, End, Entry, SavedClip, Start
-from batchstudio.history.runs.folder import Journal
+from batchstudio.history.run_folder import (
+    DIP,
+    INCIDENT,
+    PERIODIC,
+    End,
+    Entry,
+    Journal,
+    SavedClip,
+    Start,
+)
 from batchstudio.probe.faults import Faults
 from batchstudio.probe.settings import Rank
 
@@ -51,8 +59,8 @@ class RunWriter:
         self.path = path
         self._rank = rank
         self._faults = faults
-        folder.create(path)
-        journals = [Journal(each).refresh() for each in folder.journal_paths(path)]
+        run_folder.create(path)
+        journals = [Journal(each).refresh() for each in run_folder.journal_paths(path)]
         # The other ranks of this part may have begun already.
         before = [j for j in journals if j.rank == rank.number or j.ranks != rank.total]
         if any(journal.is_locked for journal in before):
@@ -68,8 +76,8 @@ class RunWriter:
         self._suffix = f"-rank{rank.number}" if rank.total > 1 else ""
         for unfinished in path.glob(f"*/.*-rank{rank.number}.partial"):
             unfinished.unlink()
-        self._journal = folder.journal_path(path, part, rank.number, rank.total).open("xb", 0)
-        folder.try_lock(self._journal)
+        self._journal = run_folder.journal_path(path, part, rank.number, rank.total).open("xb", 0)
+        run_folder.try_lock(self._journal)
         self._model_name = ""
         self._is_closed = False
         self._jobs = queue.PriorityQueue[tuple[int, int, _Job, _Written]]()
@@ -86,12 +94,12 @@ class RunWriter:
     def add_clip(self, clip: SavedClip, rows: MemoryStore) -> _Written:
         """Queues a clip, and gives it its `file`. The result is its path, or None if not saved."""
         is_behind = sum(self._unfinished.copy().values()) > _MAX_QUEUED_BYTES
-        if is_behind and clip.why != entries.INCIDENT:
+        if is_behind and clip.why != run_folder.INCIDENT:
             self._faults.log_once(
                 "a slow disk", f"The disk of {self.path} is too slow, so some clips are not saved."
             )
             return self._submit(lambda: None, 0, _URGENT)
-        priority = _URGENT if clip.why == entries.INCIDENT else _ORDINARY
+        priority = _URGENT if clip.why == run_folder.INCIDENT else _ORDINARY
         return self._submit(lambda: self._write_clip(clip, rows), rows.nbytes, priority)
 
     def wait(self, only: _Written | None = None) -> bool:
@@ -129,7 +137,7 @@ class RunWriter:
             del self._unfinished[future]
 
     def _append(self, entry: Entry) -> None:
-        line = entries.to_line(entry)
+        line = run_folder.to_line(entry)
         if not self._make_room(len(line), None):
             return
         end = self._journal.tell()
@@ -148,16 +156,16 @@ class RunWriter:
             scratch = pathlib.Path(temporary)
             if not self._write_model(rows.origin.models.nominal, scratch):
                 return None
-            env = f"-env{clip.envs[0]}" if clip.why == entries.INCIDENT else ""
+            env = f"-env{clip.envs[0]}" if clip.why == run_folder.INCIDENT else ""
             clip = clip._replace(file=f"step{clip.step:09}-{clip.why}{env}{self._suffix}.zip")
             source, positions = scratch / clip.file, np.arange(len(rows.env_ids))
             writer.save(rows, source, rows.steps, positions, False, self._model_name)
             size = source.stat().st_size
-            if not self._make_room(size + len(entries.to_line(clip)), clip.why):
+            if not self._make_room(size + len(run_folder.to_line(clip)), clip.why):
                 return None
             # The entry comes first, so that a kill leaves no clip that the journal lacks.
             self._append(clip)
-            path = self._place(source, folder.CLIPS)
+            path = self._place(source, run_folder.CLIPS)
         self._space.add_clip(clip, size)
         return path
 
@@ -168,7 +176,7 @@ class RunWriter:
         if (self.path / SHARED_MODELS / source.name).exists():
             return True
         writer.save_model(model, source)
-        if not self._make_room(source.stat().st_size, entries.PERIODIC):
+        if not self._make_room(source.stat().st_size, run_folder.PERIODIC):
             return False
         self._place(source, SHARED_MODELS)
         return True
@@ -218,7 +226,7 @@ class Space:
         for entry in (entry for journal in earlier for entry in journal.entries):
             if isinstance(entry, SavedClip):
                 with contextlib.suppress(FileNotFoundError):
-                    self.add_clip(entry, (path / folder.CLIPS / entry.file).stat().st_size)
+                    self.add_clip(entry, (path / run_folder.CLIPS / entry.file).stat().st_size)
 
     def add_journal_bytes(self, size: int) -> None:
         self._journal_bytes += size
@@ -241,7 +249,7 @@ class Space:
             return False
         for kind in kinds:
             while used + size > share and (file := self._least_needed(kind, kind == why)):
-                (self._path / folder.CLIPS / file).unlink(missing_ok=True)
+                (self._path / run_folder.CLIPS / file).unlink(missing_ok=True)
                 used -= self._clips.pop(file)[2]
         return True
 

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from batchstudio import errors
 from batchstudio.base import validation
-from batchstudio.history import conditions
-from batchstudio.history.runs import folder
+from batchstudio.history import conditions, run_folder
 from batchstudio.probe.conditions import When
 
 LOG_EVERY, LOG_LIMIT = 2000, 2 << 30
@@ -48,7 +47,7 @@ class ProbeOptions:
         validation.whole_number("log_every", self.log_every, 1)
         validation.whole_number("log_limit, in bytes,", self.log_limit, _MIN_LOG_LIMIT, 2**63)
         if self.log is not None:
-            folder.check_target(self.log)
+            run_folder.check_target(self.log)
 
     @property
     def saves_incidents(self) -> bool:

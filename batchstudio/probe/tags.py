@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from batchstudio import errors
 from batchstudio.history.origin import Tags
-from batchstudio.history.runs.entries import TRAIN_STEP, WALL_TIME
+from batchstudio.history.run_folder import TRAIN_STEP, WALL_TIME
 from batchstudio.history.schema.arrays import to_numpy
 from batchstudio.history.schema.json_text import Json
 from batchstudio.probe.faults import Faults

@@ -22,7 +22,7 @@ from tensorboard.data import grpc_provider
 import batchstudio as bs
 from batchstudio import cli
 from batchstudio.api.publishing import follower
-from batchstudio.history.runs import entries, folder
+from batchstudio.history import run_folder
 from tests.support import logged
 from tests.support.running import ROOT, Command, until
 
@@ -101,14 +101,14 @@ def steps_of(pairs):
 
 def write_part(path, counts, first_value=0):
     """Adds one start of training to a run. It has a point for each of the trainer's steps."""
-    folder.create(path)
-    part = len(folder.journal_paths(path))
-    lines = [entries.Start(0, "node")]
+    run_folder.create(path)
+    part = len(run_folder.journal_paths(path))
+    lines = [run_folder.Start(0, "node")]
     for value, count in enumerate(counts, first_value):
         tags = {"train_step": count, "wall_time": float(value)}
-        lines.append(entries.Point(value, 1, tags, {"reward": [value] * 3}, {}, {}))
-    lines.append(entries.End(0))
-    folder.journal_path(path, part, 0, 1).write_bytes(b"".join(map(entries.to_line, lines)))
+        lines.append(run_folder.Point(value, 1, tags, {"reward": [value] * 3}, {}, {}))
+    lines.append(run_folder.End(0))
+    run_folder.journal_path(path, part, 0, 1).write_bytes(b"".join(map(run_folder.to_line, lines)))
 
 
 def wandb_rows(path):
@@ -256,13 +256,15 @@ def test_the_work_grows_no_faster_than_the_run(tmp_path, monkeypatch):
     def calls(points):
         run = tmp_path / str(points)
         write_part(run, range(points))
-        (run / folder.CLIPS).mkdir()
-        with folder.journal_path(run, 0, 0, 1).open("ab") as journal:
+        (run / run_folder.CLIPS).mkdir()
+        with run_folder.journal_path(run, 0, 0, 1).open("ab") as journal:
             for step in range(points):
-                (run / folder.CLIPS / f"{step}.zip").touch()
-                clip = entries.SavedClip(step, entries.PERIODIC, {}, f"{step}.zip", [0], 0.0, step)
-                journal.write(entries.to_line(clip))
-            journal.write(entries.to_line(entries.End(points)))
+                (run / run_folder.CLIPS / f"{step}.zip").touch()
+                clip = run_folder.SavedClip(
+                    step, run_folder.PERIODIC, {}, f"{step}.zip", [0], 0.0, step
+                )
+                journal.write(run_folder.to_line(clip))
+            journal.write(run_folder.to_line(run_folder.End(points)))
         with cProfile.Profile() as profile:
             assert publish(run, run / "board") == 0
         return pstats.Stats(profile).total_calls
@@ -289,7 +291,7 @@ def test_publish_follows_a_trainer_and_ends_with_it(tmp_path, capsys):
 
 def test_a_follower_that_saw_a_later_rank_first_knows_the_points_as_any_other_does(tmp_path):
     shutil.unpack_archive(ROOT / "tests" / "history" / "runs" / "run1.zip", tmp_path)
-    first = folder.journal_path(tmp_path, 0, 0, 2)
+    first = run_folder.journal_path(tmp_path, 0, 0, 2)
     hidden, run = first.rename(tmp_path / "hidden"), bs.Run(tmp_path)
     assert run.curves
     hidden.rename(first)

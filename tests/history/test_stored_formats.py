@@ -11,7 +11,7 @@ import pytest
 
 import batchstudio as bs
 from batchstudio import cli
-from batchstudio.history.runs import folder
+from batchstudio.history import run_folder
 from tests.support import logged
 from tests.support import stored_files as stored
 from tests.support.running import ROOT
@@ -69,7 +69,7 @@ def test_a_run_has_its_clips_tags_and_findings(run_path):
 def test_a_run_still_opens_when_the_format_has_risen_and_a_newer_one_is_refused(
     run_path, monkeypatch
 ):
-    monkeypatch.setattr(folder, "FORMAT", 2)
+    monkeypatch.setattr(run_folder, "FORMAT", 2)
     assert len(bs.Run(run_path).clips) == 7
     (run_path / "run.json").write_text('{"batchstudio_run": 3}')
     with pytest.raises(bs.Error, match=r"format 3.*up to format 2.*newer"):

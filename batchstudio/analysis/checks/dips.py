@@ -1,8 +1,8 @@
 """Says when a run's dip began, and what changed most in it."""
 
 from batchstudio.analysis.checks.registry import Finding, counted
-from batchstudio.history.runs import entries
-from batchstudio.history.runs.entries import Changes, Dip
+from batchstudio.history import run_folder
+from batchstudio.history.run_folder import Changes, Dip
 from batchstudio.history.schema.channels import REWARD_TERMS
 
 _MAX_NAMED = 3
@@ -14,7 +14,7 @@ def finding(dip: Dip) -> Finding:
     text = (
         f"The mean {dip.signal} fell from {dip.level:.3g} to {dip.value:.3g} at step {dip.step:,}"
     )
-    if isinstance(train_step := dip.tags.get(entries.TRAIN_STEP), int):
+    if isinstance(train_step := dip.tags.get(run_folder.TRAIN_STEP), int):
         text += f" (the trainer's step {train_step:,})"
     length = counted(dip.last - dip.step + 1, "step")
     text += f", and came back after {length}." if dip.has_recovered else f", for {length} or more."
@@ -24,8 +24,8 @@ def finding(dip: Dip) -> Finding:
     if reasons:
         text += f" The reasons for ending that changed most, in 1,000 steps: {_listed(reasons)}."
     text += f" Env {dip.env} did worst. Look at the clip of step {dip.noticed:,}."
-    channel = "reward" if dip.signal == entries.REWARD else "episode_step"
-    if terms and dip.signal == entries.REWARD:
+    channel = "reward" if dip.signal == run_folder.REWARD else "episode_step"
+    if terms and dip.signal == run_folder.REWARD:
         channel = REWARD_TERMS + next(iter(terms))
     return Finding("dip", dip.env, dip.step, channel, None, text)
 

@@ -12,8 +12,8 @@ from batchstudio import errors
 from batchstudio.analysis.checks import dips
 from batchstudio.api import rendering
 from batchstudio.api.runs import Clip, Run
-from batchstudio.history.runs import entries
-from batchstudio.history.runs.entries import Dip, Point
+from batchstudio.history import run_folder
+from batchstudio.history.run_folder import Dip, Point
 from batchstudio.history.runs.index import ClipFiles, RunIndex
 from batchstudio.rendering import video
 
@@ -139,10 +139,10 @@ class Follower:
     def _publish_clip(self, files: ClipFiles, axis: _Axis) -> bool:
         """Publishes a clip's findings and its video. Returns whether a board lacked either."""
         clip, step = self._run.clip(files), axis.step_of(files)
-        jobs = {_key(files): self._publish_findings} if clip.why == entries.INCIDENT else {}
+        jobs = {_key(files): self._publish_findings} if clip.why == run_folder.INCIDENT else {}
         if self._with_videos:
             # Each rank's part of a clip has a time of its own, and any of them may come first.
-            env = f" {clip.worst_env}" if clip.why == entries.INCIDENT else ""
+            env = f" {clip.worst_env}" if clip.why == run_folder.INCIDENT else ""
             jobs[f"{clip.why} video{env} {clip.step}"] = self._publish_video
         lacking = {
             key: boards
@@ -189,12 +189,12 @@ def _key(entry: Point | Dip | ClipFiles) -> str:
     else:
         what = "point" if isinstance(entry, Point) else f"{entry.why} clip {entry.envs[0]}"
     # The time tells this run from every other, even from a deleted one in the same folder.
-    return f"{what} {entry.step} {entry.tags.get(entries.WALL_TIME)!r}"
+    return f"{what} {entry.step} {entry.tags.get(run_folder.WALL_TIME)!r}"
 
 
 def _train_step(entry: Point | Dip | ClipFiles) -> int:
     """Returns the trainer's own step if it is known, or else the probe's."""
-    own = entry.tags.get(entries.TRAIN_STEP)
+    own = entry.tags.get(run_folder.TRAIN_STEP)
     return round(own) if isinstance(own, int | float) and 0 <= own < 2**53 else entry.step
 
 
@@ -202,7 +202,7 @@ def _scalars(point: Point) -> dict[str, float]:
     values = {
         f"{PREFIX}/{name}/p{percent}": value
         for name, found in point.curves.items()
-        for percent, value in zip(entries.PERCENTILES, found, strict=True)
+        for percent, value in zip(run_folder.PERCENTILES, found, strict=True)
     }
-    values[f"{PREFIX}/{entries.TRAIN_STEP}"] = _train_step(point)
+    values[f"{PREFIX}/{run_folder.TRAIN_STEP}"] = _train_step(point)
     return values | {f"{PREFIX}/episodes/ended/{name}": n for name, n in point.episodes.items()}

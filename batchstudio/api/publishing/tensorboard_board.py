@@ -15,7 +15,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from batchstudio import errors
 from batchstudio.api.publishing.follower import VIDEO_SIZE
-from batchstudio.history.runs.folder import try_lock
+from batchstudio.history.run_folder import try_lock
 
 # The classes of TensorBoard's messages are made when it is imported.
 _Summary = vars(summary_pb2)["Summary"]

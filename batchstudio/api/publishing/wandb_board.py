@@ -10,7 +10,7 @@ import wandb
 
 from batchstudio import errors
 from batchstudio.api.publishing.follower import PREFIX
-from batchstudio.history.runs.entries import TRAIN_STEP
+from batchstudio.history.run_folder import TRAIN_STEP
 
 # A requeue script, a sweep or the trainer itself sets these for the trainer's run. The last one
 # names the trainer's background process, which ends before we have published its last clips.

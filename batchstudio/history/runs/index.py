@@ -12,12 +12,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.history import run_folder
 from batchstudio.history.origin import Tags
 from batchstudio.history.recording import files
 from batchstudio.history.recording.reader import Contents
-from batchstudio.history.runs import entries, folder
-from batchstudio.history.runs.entries import PERCENTILES, Dip, Point, SavedClip
-from batchstudio.history.runs.folder import Journal
+from batchstudio.history.run_folder import PERCENTILES, Dip, Journal, Point, SavedClip
 
 _MAX_MERGED_VALUES = 1 << 12
 _Key = TypeVar("_Key", int, tuple[int, str, str])
@@ -92,7 +91,7 @@ def is_run(path: pathlib.Path) -> bool:
     """Returns whether a path is a run's folder, or a folder of incidents."""
     if not path.is_dir() or (path / files.METADATA).exists():
         return False
-    return folder.is_marked(path) or bool(_recordings_in(path))
+    return run_folder.is_marked(path) or bool(_recordings_in(path))
 
 
 class RunReader:
@@ -115,14 +114,14 @@ class RunReader:
     def read(self) -> RunIndex:
         try:
             with self._lock:
-                if not folder.is_marked(self.path):
+                if not run_folder.is_marked(self.path):
                     return RunIndex(clips=self._loose_incidents())
                 return self._read_journals()
         except OSError as error:
             raise errors.Error(f"Cannot read the run {self.path}: {error.strerror}.") from error
 
     def _read_journals(self) -> RunIndex:
-        for path in folder.journal_paths(self.path):
+        for path in run_folder.journal_paths(self.path):
             self._journals.setdefault(path, Journal(path))
         # Entries get the tags of the lowest rank, whichever journal this reader has seen first.
         journals = sorted(self._journals.values(), key=lambda each: (each.part, each.rank))
@@ -148,11 +147,11 @@ class RunReader:
         return self._merged[key]
 
     def _clips(self, saved: Iterable[SavedClip], dips: Sequence[Dip]) -> list[ClipFiles]:
-        noticed = {(dip.noticed, entries.DIP): dip for dip in dips}
-        place = self.path / folder.CLIPS
+        noticed = {(dip.noticed, run_folder.DIP): dip for dip in dips}
+        place = self.path / run_folder.CLIPS
         present = {path.name for path in place.glob("*")}
         groups = _by_key(
-            ((each.step, each.why, each.file if each.why == entries.INCIDENT else ""), each)
+            ((each.step, each.why, each.file if each.why == run_folder.INCIDENT else ""), each)
             for each in saved
             if each.file in present
         )
@@ -175,7 +174,7 @@ class RunReader:
                 warnings.warn(f"{error} It is left out of the run.", stacklevel=2)
                 continue
             step, tags = header["first_step"] + header["num_steps"] - 1, header.get("tags", {})
-            clip = ClipFiles(step, entries.INCIDENT, tags, (path,), header["env_ids"], step)
+            clip = ClipFiles(step, run_folder.INCIDENT, tags, (path,), header["env_ids"], step)
             self._incidents[path] = clip
         clips = (self._incidents[path] for path in paths if path in self._incidents)
         return sorted(clips, key=lambda clip: clip.step)
@@ -202,7 +201,7 @@ def _merged_point(ranks: Sequence[Point]) -> Point:
         scale = min(_MAX_MERGED_VALUES / max(sum(count for count, _ in samples), 1), 1)
         # Each rank gives values in proportion to its envs. A short sample is the values themselves.
         values = [
-            np.quantile(entries.unpacked(text), np.linspace(0, 1, max(round(count * scale), 1)))
+            np.quantile(run_folder.unpacked(text), np.linspace(0, 1, max(round(count * scale), 1)))
             for count, text in samples
         ]
         curves[name] = np.percentile(np.concatenate(values), PERCENTILES).tolist()

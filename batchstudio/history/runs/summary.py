@@ -5,8 +5,8 @@ import datetime
 from collections.abc import Mapping
 from typing import Any
 
+from batchstudio.history import run_folder
 from batchstudio.history.origin import Tags
-from batchstudio.history.runs import entries
 from batchstudio.history.runs.index import RunIndex
 
 _MAX_LISTED = 8
@@ -33,7 +33,7 @@ def lines(found: Mapping[str, Any]) -> dict[str, str]:
     """Returns the summary from `of` as lines of text, by their headings."""
     clips, last = found["clips"], found["last_step"]
     tags = clips[-1]["tags"] if clips else {}
-    incidents = [clip["step"] for clip in clips if clip["why"] == entries.INCIDENT]
+    incidents = [clip["step"] for clip in clips if clip["why"] == run_folder.INCIDENT]
     steps = "none yet" if last is None else f"up to {last:,}, in {found['num_points']:,} points"
     words = {
         "task": str(tags.get("task", "")),
@@ -52,7 +52,7 @@ def tags_text(tags: Tags, separator: str = ", ") -> str:
     """Returns the tags that say where in training a clip is, as text."""
     parts = []
     for name, value in tags.items():
-        if name == entries.WALL_TIME and isinstance(value, float) and 0 <= value < 1e11:
+        if name == run_folder.WALL_TIME and isinstance(value, float) and 0 <= value < 1e11:
             parts.append(f"{datetime.datetime.fromtimestamp(value):%Y-%m-%d %H:%M:%S}")
         elif name not in ("task", "settings", "action_repeat"):
             parts.append(f"{name} {value:,}" if type(value) is int else f"{name} {value}")

@@ -9,8 +9,9 @@ import numpy as np
 from mujoco.studio import viewer_protocol
 
 from batchstudio.analysis.checks import dips
+from batchstudio.history import run_folder
 from batchstudio.history.ring.queries import EPISODE_LENGTH
-from batchstudio.history.runs import entries, summary
+from batchstudio.history.runs import summary
 from batchstudio.history.runs.index import ClipFiles, RunIndex, RunReader
 from batchstudio.history.schema.channels import REWARD_TERMS
 from batchstudio.viewer.events import BackEvent, ClipEvent, Report
@@ -25,9 +26,9 @@ _POLL_SECONDS = 2.0
 _MIN_SAMPLES = 400
 # The colour and the radius, in ems, of each kind of clip. The later ones are drawn on top.
 _MARKS = {
-    entries.PERIODIC: (widgets.MUTED, 0.18),
-    entries.DIP: (widgets.WARNING, 0.32),
-    entries.INCIDENT: (widgets.DANGER, 0.32),
+    run_folder.PERIODIC: (widgets.MUTED, 0.18),
+    run_folder.DIP: (widgets.WARNING, 0.32),
+    run_folder.INCIDENT: (widgets.DANGER, 0.32),
 }
 
 
@@ -68,7 +69,7 @@ class RunStrip:
             self._shown = report.clip
             self._wanted = report.clip and (self._wanted or report.clip)
             if report.clip is not None and (dip := report.clip.dip) is not None:
-                self.name = "reward" if dip.signal == entries.REWARD else EPISODE_LENGTH
+                self.name = "reward" if dip.signal == run_folder.REWARD else EPISODE_LENGTH
 
     def open(self, clip: ClipFiles | None) -> None:
         if clip is not None and clip != self._wanted:
@@ -189,7 +190,7 @@ def _order(clip: ClipFiles) -> tuple[int, str, int]:
 def _title(clip: ClipFiles) -> str:
     if clip.dip is not None:
         return f"Dip of the {clip.dip.signal} from step {clip.dip.step:,}"
-    if clip.why == entries.PERIODIC:
+    if clip.why == run_folder.PERIODIC:
         return f"Clip up to step {clip.step:,}"
     return f"{clip.why.capitalize()} at step {clip.focus:,}"
 

@@ -14,7 +14,7 @@ from mujoco.studio import messages, plugin
 
 from batchstudio import errors
 from batchstudio.analysis.history import History
-from batchstudio.history.runs import entries
+from batchstudio.history import run_folder
 from batchstudio.history.schema import state
 from batchstudio.rl.policies.stored_policy import StoredPolicy
 from batchstudio.steppers import memory
@@ -241,7 +241,7 @@ class Loader(plugin.SimPlugin):
         store, clip = self._loaded.playable.store, self._loaded.playable.clip
         if clip is None:
             return
-        if clip.why == entries.PERIODIC:
+        if clip.why == run_folder.PERIODIC:
             self._player.play()
         else:
             self._player.seek(clip.focus)
