@@ -17,7 +17,7 @@ from batchstudio.api import sources
 from batchstudio.history import run_folder
 from batchstudio.history.model import model_files
 from batchstudio.history.region import span
-from batchstudio.history.runs.index import ClipFiles, RunReader
+from batchstudio.history.run_index import ClipFiles, RunReader
 
 
 class Clip:

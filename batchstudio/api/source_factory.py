@@ -16,10 +16,9 @@ from batchstudio.analysis.history import History, history_of
 from batchstudio.api import branching
 from batchstudio.api.runs import Run
 from batchstudio.api.simulation import Simulation, build_batch
-from batchstudio.history import run_folder
+from batchstudio.history import run_folder, run_index
 from batchstudio.history.model import model_files
-from batchstudio.history.runs import index
-from batchstudio.history.runs.index import ClipFiles
+from batchstudio.history.run_index import ClipFiles
 from batchstudio.history.store import Store
 from batchstudio.link.client import RemoteTrainer
 from batchstudio.link.trainer_controls import TrainerControls
@@ -127,7 +126,7 @@ def _compared(*stores: Store) -> Playable:
 def _run_of(trainer: RemoteTrainer) -> Run | None:
     """Returns the run that a trainer keeps, if it keeps one that can be read from here."""
     path = trainer.log_path
-    if path is not None and not index.is_run(path):
+    if path is not None and not run_index.is_run(path):
         text = f"The trainer's log {path} is not on this machine, so its curves are not shown."
         warnings.warn(text, stacklevel=2)
         return None

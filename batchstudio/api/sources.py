@@ -14,6 +14,7 @@ from batchstudio import errors
 from batchstudio.analysis.history import History
 from batchstudio.analysis.lazy_pass import LazyPass
 from batchstudio.api import trainers
+from batchstudio.history import run_index
 from batchstudio.history.memory_store import RolloutStore
 from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models
@@ -21,7 +22,6 @@ from batchstudio.history.origin import IncidentMark, Origin, Tags
 from batchstudio.history.recording import rollouts
 from batchstudio.history.recording.joined_recordings import JoinedRecordings
 from batchstudio.history.recording.reader import Contents, RecordingStore
-from batchstudio.history.runs import index
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import state
 from batchstudio.probe import inputs
@@ -72,7 +72,7 @@ def open(
         return _joined(hosts, model)
     if sockets := trainers.sockets_named(source, path):
         return trainers.attach(sockets, model, timeout)
-    if index.is_run(path):
+    if run_index.is_run(path):
         raise errors.Error(
             f"{path} is a run, which has many clips. Give one of them. To open the whole run, use "
             "`batchstudio replay` or batchstudio.Run."

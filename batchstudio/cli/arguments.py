@@ -246,11 +246,11 @@ def source(parsed: argparse.Namespace, path: str | None = None) -> "History":
 def run_or_source(parsed: argparse.Namespace) -> "Run | History":
     """Like `source`, but a run's folder is opened too."""
     from batchstudio.api.runs import Run
-    from batchstudio.history.runs import index
+    from batchstudio.history import run_index
 
     path = pathlib.Path(parsed.source[0]).expanduser()
     is_alone = len(parsed.source) == 1 and not _rollout_options(parsed)
-    return Run(path, model=parsed.model) if is_alone and index.is_run(path) else source(parsed)
+    return Run(path, model=parsed.model) if is_alone and run_index.is_run(path) else source(parsed)
 
 
 def add_output(parser: Parser, metavar: str, what: str, envs: str) -> None:

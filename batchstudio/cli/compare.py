@@ -19,11 +19,11 @@ def add_options(parser: arguments.Parser) -> None:
 
 def run(parsed: argparse.Namespace) -> None:
     from batchstudio.analysis.compare import NO_SAMPLE, compare
-    from batchstudio.history.runs import index
+    from batchstudio.history import run_index
     from batchstudio.history.schema import json_text
 
     for path in (parsed.a, parsed.b):
-        if index.is_run(pathlib.Path(path).expanduser()):
+        if run_index.is_run(pathlib.Path(path).expanduser()):
             raise errors.Error(f"{path} is a run. {NO_SAMPLE}")
     a, b = (arguments.source(parsed, path) for path in (parsed.a, parsed.b))
     comparison = compare(a, b)

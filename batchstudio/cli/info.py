@@ -16,13 +16,12 @@ def add_options(parser: arguments.Parser) -> None:
 
 def run(parsed: argparse.Namespace) -> None:
     from batchstudio.api.runs import Run
-    from batchstudio.history import summary
-    from batchstudio.history.runs import summary as run_summary
+    from batchstudio.history import run_index, summary
     from batchstudio.history.schema import json_text
 
     source = arguments.run_or_source(parsed)
     if isinstance(source, Run):
-        found, as_lines = run_summary.of(source.reader.read()), run_summary.lines
+        found, as_lines = run_index.summary_of(source.reader.read()), run_index.summary_lines
     else:
         source.store.check()
         found, as_lines = summary.of(source.store), summary.lines

@@ -9,7 +9,7 @@ import numpy as np
 from batchstudio.history.episodes import count_endings, reasons_text, success_text
 from batchstudio.history.episodes import ended as ended_episodes
 from batchstudio.history.region import Region, span
-from batchstudio.history.runs.summary import tags_text
+from batchstudio.history.run_index import tags_text
 from batchstudio.history.schema import state
 from batchstudio.history.store import Store, blocks
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import mujoco
 
 from batchstudio.analysis.compare import Comparison
-from batchstudio.history.runs.index import ClipFiles, RunReader
+from batchstudio.history.run_index import ClipFiles, RunReader
 from batchstudio.history.store import Store
 from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.steppers.batch import Batch

@@ -14,7 +14,7 @@ from batchstudio.api import rendering
 from batchstudio.api.runs import Clip, Run
 from batchstudio.history import run_folder
 from batchstudio.history.run_folder import Dip, Point
-from batchstudio.history.runs.index import ClipFiles, RunIndex
+from batchstudio.history.run_index import ClipFiles, RunIndex
 from batchstudio.rendering import video
 
 PREFIX = "batchstudio"

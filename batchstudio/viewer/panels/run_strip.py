@@ -9,10 +9,9 @@ import numpy as np
 from mujoco.studio import viewer_protocol
 
 from batchstudio.analysis.checks import dips
-from batchstudio.history import run_folder
+from batchstudio.history import run_folder, run_index
 from batchstudio.history.ring.queries import EPISODE_LENGTH
-from batchstudio.history.runs import summary
-from batchstudio.history.runs.index import ClipFiles, RunIndex, RunReader
+from batchstudio.history.run_index import ClipFiles, RunIndex, RunReader
 from batchstudio.history.schema.channels import REWARD_TERMS
 from batchstudio.viewer.events import BackEvent, ClipEvent, Report
 from batchstudio.viewer.jobs import BackgroundQuery
@@ -129,8 +128,8 @@ class RunStrip:
             ui.same_line()
             tags = dict(report.clip.tags)
             tags.pop("checkpoint", None)
-            ui.label(ui.fitted(summary.tags_text(tags), ui.room), widgets.MUTED)
-            ui.tip(summary.tags_text(report.clip.tags, "\n"))
+            ui.label(ui.fitted(run_index.tags_text(tags), ui.room), widgets.MUTED)
+            ui.tip(run_index.tags_text(report.clip.tags, "\n"))
 
     def _draw_marks(self, ui: Widgets, steps: range) -> None:
         area, paint, index = ui.area("clips", _MARKS_EMS), ui.painter(), self.index

@@ -12,7 +12,7 @@ import mujoco
 from mujoco.studio import app, batch_fields, messages, plugin, ux
 from mujoco.studio.dear_imgui import dear_imgui
 
-from batchstudio.history.runs.index import RunReader
+from batchstudio.history.run_index import RunReader
 from batchstudio.history.store import Store
 from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.overlays.registry import Choice
