@@ -10,7 +10,7 @@ from batchstudio.history import derived, measures, search
 from batchstudio.history.measures import Measure
 from batchstudio.history.schema import state
 from batchstudio.history.schema.channels import DIFFERENCE, GHOST
-from batchstudio.history.schema.layout import Layout
+from batchstudio.history.schema.row import Layout
 from batchstudio.history.store import Query, Request, Store, merged
 
 

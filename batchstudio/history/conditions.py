@@ -13,7 +13,7 @@ from batchstudio.history.measures import Measure
 from batchstudio.history.schema import channels
 from batchstudio.history.schema.arrays import namespace
 from batchstudio.history.schema.labels import Namer
-from batchstudio.history.schema.layout import Layout
+from batchstudio.history.schema.row import Layout
 
 MAX_CLAUSES = 16
 _OPERATORS = {

@@ -17,7 +17,7 @@ from batchstudio.history.forward import CONTACTS, Quantities
 from batchstudio.history.model.models import Fields, Models
 from batchstudio.history.origin import Origin
 from batchstudio.history.schema import channels, labels, state
-from batchstudio.history.schema.layout import Layout
+from batchstudio.history.schema.row import Layout
 from batchstudio.history.store import Query, Store
 
 _OBJECT = r"""\s*(?:"([^"]*)"|'([^']*)'|([^,"']*[^,"'\s]))\s*"""

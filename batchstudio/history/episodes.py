@@ -9,7 +9,7 @@ import numpy as np
 
 from batchstudio.history.region import Region
 from batchstudio.history.schema import endings
-from batchstudio.history.schema.layout import Layout
+from batchstudio.history.schema.row import Layout
 from batchstudio.history.store import Store
 
 

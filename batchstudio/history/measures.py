@@ -13,7 +13,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.history.schema import endings, labels, state
 from batchstudio.history.schema.arrays import ArrayT, namespace
-from batchstudio.history.schema.layout import Layout
+from batchstudio.history.schema.row import Layout
 
 REDUCTIONS = ("min", "max", "mean", "sum", "last")
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from batchstudio.history import region
 from batchstudio.history.origin import Origin
-from batchstudio.history.schema.layout import Layout
+from batchstudio.history.schema.row import Layout
 from batchstudio.history.store import Request, Store, completed
 
 

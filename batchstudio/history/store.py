@@ -14,7 +14,7 @@ import numpy as np
 
 from batchstudio.history import measures
 from batchstudio.history.origin import Origin
-from batchstudio.history.schema.layout import Layout
+from batchstudio.history.schema.row import Layout
 
 _BLOCK_VALUES = 1 << 21
 

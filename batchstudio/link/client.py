@@ -22,7 +22,7 @@ from batchstudio.history import measures
 from batchstudio.history.model import model_files, models
 from batchstudio.history.model.models import Fields, Models
 from batchstudio.history.origin import Origin
-from batchstudio.history.schema.layout import Layout
+from batchstudio.history.schema.row import Layout
 from batchstudio.history.store import JoinedStore, Request, Store, completed
 from batchstudio.link import address, wire
 

@@ -10,7 +10,7 @@ from batchstudio.history.ring.library import Library
 from batchstudio.history.ring.queries import ConditionTable
 from batchstudio.history.schema.arrays import Array
 from batchstudio.history.schema.labels import Namer
-from batchstudio.history.schema.layout import Layout
+from batchstudio.history.schema.row import Layout
 from batchstudio.probe.tape import Row
 
 When = str | Callable[..., Any]

@@ -9,7 +9,7 @@ from batchstudio.history.ring import packing
 from batchstudio.history.ring.queries import ConditionTable
 from batchstudio.history.ring.ring_store import RingArrays, RingStore
 from batchstudio.history.schema.arrays import Array, cast, to_numpy
-from batchstudio.history.schema.layout import Layout
+from batchstudio.history.schema.row import Layout
 from batchstudio.history.store import Query
 from batchstudio.probe import incidents, sigterm
 from batchstudio.probe.session import Savers, Session, Viewer, steps_in_ring

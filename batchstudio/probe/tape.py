@@ -16,8 +16,7 @@ from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import signals
 from batchstudio.history.schema.arrays import Array, cast, dtype_name, namespace, reshaped
 from batchstudio.history.schema.channels import OFFERED
-from batchstudio.history.schema.layout import Layout
-from batchstudio.history.schema.row import EpisodeTotals, complete
+from batchstudio.history.schema.row import EpisodeTotals, Layout, complete
 from batchstudio.history.schema.state import BAD_NUMBER, Health
 from batchstudio.probe.inputs import WARP_COUNTERS, Overflows, Shapes, shapes_of
 

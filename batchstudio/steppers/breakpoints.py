@@ -17,7 +17,7 @@ from batchstudio import errors
 from batchstudio.history import conditions, search
 from batchstudio.history.ring import jax_arrays, libraries, queries
 from batchstudio.history.ring.ring_store import RingPart
-from batchstudio.history.schema.layout import Layout
+from batchstudio.history.schema.row import Layout
 from batchstudio.history.store import Request, Store
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.derived_breakpoint import DerivedTest

@@ -19,7 +19,7 @@ from mujoco import mjx
 from batchstudio.base import patching
 from batchstudio.history.ring import jax_arrays, packing
 from batchstudio.history.schema import signals
-from batchstudio.history.schema.layout import Layout
+from batchstudio.history.schema.row import Layout
 from batchstudio.history.schema.state import DIVERGED, PARTS, divergence
 from batchstudio.steppers import tracing, transition
 from batchstudio.steppers.overrides import InputOverrides, Noise

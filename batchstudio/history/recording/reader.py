@@ -21,7 +21,7 @@ from batchstudio.history.model import model_files, models
 from batchstudio.history.origin import IncidentMark, Origin
 from batchstudio.history.recording import files
 from batchstudio.history.schema import channels
-from batchstudio.history.schema.layout import Layout
+from batchstudio.history.schema.row import Layout
 from batchstudio.history.store import Request, Store
 
 if TYPE_CHECKING:

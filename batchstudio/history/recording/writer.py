@@ -17,7 +17,7 @@ from batchstudio.base import machine, validation
 from batchstudio.history.model import model_arrays, model_files
 from batchstudio.history.model.models import changes_to_whole_arrays
 from batchstudio.history.recording import files
-from batchstudio.history.schema.layout import Field
+from batchstudio.history.schema.row import Field
 from batchstudio.history.store import Request, Store
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from batchstudio import errors
 from batchstudio.base.long_jobs import Worker
 from batchstudio.history.ring import libraries, packing
 from batchstudio.history.ring.ring_store import RingArrays, RingFunction
-from batchstudio.history.schema.layout import Layout
+from batchstudio.history.schema.row import Layout
 from batchstudio.history.store import Request
 
 Blocks = dict[str, jax.Array]

@@ -16,7 +16,7 @@ from batchstudio.base.machine import size_text
 from batchstudio.history.ring import libraries
 from batchstudio.history.ring.library import Library
 from batchstudio.history.schema.arrays import Array, ArrayT, dtype_name, is_empty, reshaped
-from batchstudio.history.schema.layout import Field, Layout
+from batchstudio.history.schema.row import Field, Layout
 
 Blocks = Mapping[str, Array]
 

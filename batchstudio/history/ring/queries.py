@@ -16,7 +16,7 @@ from batchstudio.history.measures import Measure
 from batchstudio.history.ring.packing import Blocks, library_of
 from batchstudio.history.schema import endings
 from batchstudio.history.schema.arrays import Array, ArrayT, cast, namespace
-from batchstudio.history.schema.layout import Layout
+from batchstudio.history.schema.row import Layout
 
 BAND_PERCENTILES = 3
 """The number of percentiles that one call of `bands` computes."""

@@ -14,7 +14,7 @@ from batchstudio.history.origin import Origin
 from batchstudio.history.ring import packing, queries
 from batchstudio.history.ring.queries import BAND_PERCENTILES, CODE_SIZE, RANK_QUERY_SIZE
 from batchstudio.history.schema.arrays import Array, ArrayT, to_numpy
-from batchstudio.history.schema.layout import Field, Layout
+from batchstudio.history.schema.row import Field, Layout
 from batchstudio.history.store import JoinedStore, Query, Request, Store, completed, merged
 
 RingFunction = Callable[..., Array]

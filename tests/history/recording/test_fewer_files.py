@@ -10,7 +10,7 @@ import zarr
 import batchstudio as bs
 from batchstudio import cli
 from batchstudio.history.recording import writer
-from batchstudio.history.schema.layout import Field
+from batchstudio.history.schema.row import Field
 from tests.history.recording.test_recordings import COUNTER, slider
 
 
