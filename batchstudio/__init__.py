@@ -15,13 +15,13 @@ if TYPE_CHECKING:
     from batchstudio import overlays as overlays
     from batchstudio.analysis.cross_check import cross_check as cross_check
     from batchstudio.analysis.history import History as History
-    from batchstudio.analysis.history import Hit as Hit
     from batchstudio.api.runs import Run as Run
     from batchstudio.api.sources import from_arrays as from_arrays
     from batchstudio.api.sources import from_states as from_states
     from batchstudio.api.sources import open as open
     from batchstudio.errors import Error as Error
     from batchstudio.history.base_history import Frame as Frame
+    from batchstudio.history.base_history import Hit as Hit
     from batchstudio.history.episodes import Episode as Episode
     from batchstudio.probe.probe import Probe as Probe
     from batchstudio.probe.trainers.watch import watch as watch

@@ -4,23 +4,21 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
 from batchstudio import errors
 from batchstudio.analysis.checks.registry import counted
-from batchstudio.analysis.history import History, Hit, history_of
+from batchstudio.analysis.history import HasHistory, History, history_of
 from batchstudio.history import region, search
+from batchstudio.history.base_history import Hit
 from batchstudio.history.region import Region, span
 from batchstudio.history.schema import state
 from batchstudio.history.schema.channels import REWARD_TERMS
 from batchstudio.history.schema.json_text import Json
 from batchstudio.history.store import Store
-
-if TYPE_CHECKING:
-    from batchstudio.api.simulation import Simulation
 
 CHANCE = 0.05
 
@@ -233,7 +231,7 @@ class Comparison:
         return errors.printable("\n".join(lines))
 
 
-def compare(a: "History | Simulation", b: "History | Simulation") -> Comparison:
+def compare(a: History | HasHistory, b: History | HasHistory) -> Comparison:
     """Compares two histories, such as those of two checkpoints, two engines or two models.
 
     They are paired where their envs' indices and starting states agree, which takes far fewer envs

@@ -13,9 +13,10 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.analysis.history import History, Hit, breakpoint_hit
+from batchstudio.analysis.history import History
 from batchstudio.base import validation
 from batchstudio.history import region
+from batchstudio.history.base_history import Hit, breakpoint_hit
 from batchstudio.history.ring.jax_devices import idle_card
 from batchstudio.rl.policies import policy_loader
 from batchstudio.rl.policies.stored_policy import StoredPolicy

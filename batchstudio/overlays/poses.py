@@ -11,9 +11,8 @@ from typing import NamedTuple
 import mujoco
 import numpy as np
 
-from batchstudio.analysis.history import History
 from batchstudio.base import validation
-from batchstudio.history.base_history import Frame
+from batchstudio.history.base_history import BaseHistory, Frame
 from batchstudio.history.schema import channels, labels, state
 from batchstudio.history.store import Store
 from batchstudio.overlays import anatomy
@@ -88,7 +87,7 @@ def draw_pose(
         canvas.geom(geoms, data.geom_xpos[geoms], rotations, rgba)
 
 
-def pose_channels(history: History) -> list[str]:
+def pose_channels(history: BaseHistory) -> list[str]:
     """Returns the channels that can pose a ghost: `qpos`, and the task's own of that shape."""
     shapes = history.channels
     built_in = {*state.PARTS, "action", "command", channels.PUSH} - {"time", "qpos"}
@@ -185,7 +184,7 @@ def can_mark(shape: tuple[int, ...]) -> bool:
     return shape[-1:] in ((3,), (7,)) and 0 < int(np.prod(shape[:-1])) <= _MAX_MARKERS
 
 
-def position_channels(history: History) -> list[str]:
+def position_channels(history: BaseHistory) -> list[str]:
     built_in = {*state.PARTS, "action", "command"} - {"mocap_pos"}
     shapes = history.channels
     names = [name for name in shapes if can_mark(shapes[name]) and name not in built_in]

@@ -224,7 +224,7 @@ def test_each_row_is_computed_once_within_the_caches_limit(passes, monkeypatch):
         history.read(name)
     assert sum(passes) == 1000
 
-    monkeypatch.setattr(derived, "MAX_BYTES", 50_000)
+    monkeypatch.setattr(derived, "MAX_CACHE_BYTES", 50_000)
     small = still()
     np.testing.assert_array_equal(small.read("xpos"), history.read("xpos"))
     assert 0 < derived.cache_of(small.store)._bytes <= 50_000

@@ -5,8 +5,8 @@ import pathlib
 import numpy as np
 
 from batchstudio.analysis.compare import NO_SAMPLE
-from batchstudio.analysis.history import Hit
 from batchstudio.history import episodes, region
+from batchstudio.history.base_history import Hit
 from batchstudio.history.schema import state
 from batchstudio.viewer.events import CheckpointEvent, CheckpointsSnapshot, CompareEvent
 from batchstudio.viewer.jobs import BackgroundQuery
