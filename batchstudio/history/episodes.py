@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchstudio.history.region import Region
-from batchstudio.history.schema import endings
+from batchstudio.history.schema import channels
 from batchstudio.history.schema.row import Layout
 from batchstudio.history.store import Store
 
@@ -108,20 +108,20 @@ def success_text(at_end: float, at_any_step: float) -> str:
 
 
 def ending_channels(layout: Layout) -> list[str]:
-    flags = endings.success_flags(layout.record)
-    return list(dict.fromkeys([*endings.needed_channels(layout.fields), *flags]))
+    flags = channels.success_flags(layout.record)
+    return list(dict.fromkeys([*channels.ending_channels(layout.fields), *flags]))
 
 
 def count_endings(region: Region) -> Tally:
     tally, layout = Tally(), region.store.layout
     flags = {
-        name: _FlagCounter(len(region.positions)) for name in endings.success_flags(layout.record)
+        name: _FlagCounter(len(region.positions)) for name in channels.success_flags(layout.record)
     }
     for steps, arrays in region.blocks(*ending_channels(layout)):
         done = arrays["done"] != 0
         tally.ended += int(done.sum())
         is_early = np.all([arrays["truncated"] == 0, *(arrays[n] != 1 for n in flags)], axis=0)
-        for (reason, channel), where in endings.by_reason(arrays).items():
+        for (reason, channel), where in channels.endings_by_reason(arrays).items():
             if (count := int(where.sum())) > 0:
                 tally.reasons[reason] += count
             for row, column in np.argwhere(where & is_early)[:1].tolist():

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.schema import endings, labels, state
+from batchstudio.history.schema import channels, labels, state
 from batchstudio.history.schema.arrays import ArrayT, namespace
 from batchstudio.history.schema.row import Layout
 
@@ -89,7 +89,7 @@ def combined(measure: Measure, read: Callable[[str], Any], record: np.dtype | No
     if measure == ENDED_EARLY:
         return early
     assert record is not None
-    for flag in endings.success_flags(record):
+    for flag in channels.success_flags(record):
         early = early & (read(flag) != 1)
     return early | (read("health") & state.BAD_NUMBER != 0)
 

@@ -20,7 +20,7 @@ from batchstudio.base import machine
 from batchstudio.history.ring import libraries
 from batchstudio.history.ring.library import Library
 from batchstudio.history.schema import channels as naming
-from batchstudio.history.schema import signals, state, warp_overflow
+from batchstudio.history.schema import signals, state
 from batchstudio.history.schema.arrays import (
     Array,
     ArrayT,
@@ -340,7 +340,7 @@ def extra_arrays(model: mujoco.MjModel, data: object) -> dict[str, object]:
     """Returns the `WARP_COUNTERS` of Warp's data, and `tree_asleep` if the model can sleep."""
     if Overflows.of(data) is None:
         return {}
-    own = warp_overflow.own_fields(data)
+    own = state.warp_fields(data)
     found = {name: getattr(own, field) for name, field in zip(WARP_COUNTERS, _FIELDS, strict=True)}
     sleep = int(getattr(mujoco.mjtEnableBit, "mjENBL_SLEEP", 0))
     return found | ({"tree_asleep": own.tree_asleep} if model.opt.enableflags & sleep else {})
@@ -357,7 +357,7 @@ class Overflows:
     @classmethod
     def of(cls, data: object) -> "Overflows | None":
         """Returns None for another engine's data, or for a MuJoCo Warp with no `overflow`."""
-        own = warp_overflow.own_fields(data)
+        own = state.warp_fields(data)
         if _backend_of(data) != "warp" or not hasattr(own, "overflow"):
             return None
         if own is data:
@@ -373,8 +373,8 @@ class Overflows:
         overflow = cast(reshaped(overflow, tuple(before.shape)), "int32")
         rows_over = reshaped(nefc, tuple(before.shape)) > self.njmax
         contacts_over = xp.reshape(xp.maximum(nacon, ncollision), (-1,)) > self.naconmax
-        new = warp_overflow.of_last_step(overflow, before, rows_over, contacts_over, self.bits)
-        return warp_overflow.health(new, self.bits), overflow
+        new = state.overflow_of_last_step(overflow, before, rows_over, contacts_over, self.bits)
+        return state.overflow_health(new, self.bits), overflow
 
 
 class EngineInfo(NamedTuple):

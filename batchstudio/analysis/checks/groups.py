@@ -11,7 +11,7 @@ from batchstudio.analysis.checks.registry import Finding, counted
 from batchstudio.history import measures
 from batchstudio.history.episodes import count_endings, ending_channels, reasons_text
 from batchstudio.history.region import Region
-from batchstudio.history.schema import channels, endings, signals
+from batchstudio.history.schema import channels, signals
 
 MIN_ENVS = 8
 _MIN_STEPS = 10
@@ -32,7 +32,7 @@ def termination(rows: Region) -> list[Finding]:
     env, step, channel = counts.first_early[reason]
     episodes = counted(counts.ended, "episode")
     what = f"{episodes} ended: {reasons_text(counts.reasons)}"
-    if list(counts.reasons) == [endings.BY_THE_TASK]:
+    if list(counts.reasons) == [channels.BY_THE_TASK]:
         what = f"the task ended {episodes} early"
     text = (
         f"Among {counted(len(rows.positions), 'env')}, {what}. Look at the steps before one, such "

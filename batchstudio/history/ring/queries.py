@@ -14,7 +14,7 @@ import numpy as np
 from batchstudio.history import conditions, measures
 from batchstudio.history.measures import Measure
 from batchstudio.history.ring.packing import Blocks, library_of
-from batchstudio.history.schema import endings
+from batchstudio.history.schema import channels
 from batchstudio.history.schema.arrays import Array, ArrayT, cast, namespace
 from batchstudio.history.schema.row import Layout
 
@@ -322,8 +322,8 @@ def _quantities(
     for name, channel in ((EPISODE_LENGTH, "episode_step"), (EPISODE_REWARD, "episode_reward")):
         if channel in curves:
             curves[name] = xp.where(read("done"), curves[channel], xp.nan)
-    needed = [name for name in endings.needed_channels(fields) if math.prod(fields[name].shape)]
-    ended = endings.by_reason({name: read(name) for name in needed})
+    needed = [name for name in channels.ending_channels(fields) if math.prod(fields[name].shape)]
+    ended = channels.endings_by_reason({name: read(name) for name in needed})
     reasons: dict[str, Array] = {}
     # A task may have a termination with the name of one of our own reasons.
     for (reason, _), where in ended.items():

@@ -1,4 +1,4 @@
-"""The names of channels: those with a fixed meaning, and those made from nested dicts."""
+"""The channels' names and meanings: the fixed ones, a user's own, and why episodes end."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -8,6 +8,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.schema import state
+from batchstudio.history.schema.arrays import ArrayT, cast, namespace, reshaped
 
 ALWAYS = (*state.PARTS, "done", "truncated", "episode_step", "health")
 """The channels that every history has."""
@@ -59,6 +60,12 @@ OTHER_NAMES = {
     "obs": ("obs", "observation", "observations"),
 }
 """What other tools call our channels, in lower case. Where several are given, the first counts."""
+
+
+OUT_OF_STEPS, DIVERGED, BY_THE_TASK = "out of steps", "diverged", "ended by the task"
+_SUCCESS_WORDS = ("success", "succeeded", "successful", "solved")
+# As in `not_solved` and `steps_since_last_success`.
+_OTHER_MEANINGS = frozenset({"no", "not", "since"})
 
 MAX_CHANNELS = 4096
 MAX_NAME_LENGTH = 1024
@@ -165,3 +172,40 @@ def ctrl_by_substep(rows: np.ndarray, substeps: int) -> np.ndarray:
             )
     # With another timestep, each value lasts as long as it did.
     return ctrl[:, np.arange(substeps) * ctrl.shape[1] // substeps]
+
+
+def ending_channels(names: Iterable[str]) -> list[str]:
+    """Returns those of a history's channels that `endings_by_reason` reads."""
+    named = [name for name in names if name.startswith(TERMINATIONS)]
+    return ["done", "truncated", "health", *named]
+
+
+def endings_by_reason(arrays: Mapping[str, ArrayT]) -> dict[tuple[str, str], ArrayT]:
+    """Returns the rows that end an episode, as `[steps, envs]` for each reason and its channel."""
+    done = unexplained = cast(arrays["done"], "bool")
+    xp = namespace(done)
+    found = {}
+    for name, values in arrays.items():
+        if name.startswith(TERMINATIONS):
+            is_set = done & xp.any(reshaped(cast(values, "bool"), (*done.shape, -1)), axis=2)
+            found[name.removeprefix(TERMINATIONS), name] = is_set
+            unexplained = unexplained & ~is_set
+    out_of_steps = unexplained & cast(arrays["truncated"], "bool")
+    diverged = unexplained & ~out_of_steps & (arrays["health"] & state.DIVERGED != 0)
+    return found | {
+        (OUT_OF_STEPS, "truncated"): out_of_steps,
+        (DIVERGED, "done"): diverged,
+        (BY_THE_TASK, "done"): unexplained & ~out_of_steps & ~diverged,
+    }
+
+
+def success_flags(record: np.dtype) -> list[str]:
+    """Returns a row's scalars with a name such as `is_success` or `metrics/lift_success`."""
+    others = REWARD_TERMS, GHOST, DIFFERENCE
+    scalars = (name for name in record.names or () if not record[name].shape)
+    return [name for name in scalars if not name.startswith(others) and _means_success(name)]
+
+
+def _means_success(name: str) -> bool:
+    words = name.lower().replace("/", "_").split("_")
+    return words[-1] in _SUCCESS_WORDS and _OTHER_MEANINGS.isdisjoint(words)

@@ -19,7 +19,7 @@ from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.history.model import mujoco_log
 from batchstudio.history.ring import jax_devices
-from batchstudio.history.schema import state, warp_overflow
+from batchstudio.history.schema import state
 from batchstudio.steppers.engines import engine, warp_patches
 from batchstudio.steppers.engines.engine import Buffers, Slots
 from batchstudio.steppers.engines.mjx import option_fields
@@ -118,10 +118,10 @@ class WarpEngine(engine.DeviceEngine):
         return data.tree_replace({"_impl.overflow": jnp.zeros_like(data._impl.overflow)})
 
     def health(self, data: mjx.Data) -> jax.Array:
-        return warp_overflow.health(data._impl.overflow, self._types.OverflowType.__members__)
+        return state.overflow_health(data._impl.overflow, self._types.OverflowType.__members__)
 
     def remedies(self, data: mjx.Data) -> dict[int, str]:
-        return warp_overflow.remedies(data._impl.naconmax, data._impl.njmax)
+        return state.overflow_remedies(data._impl.naconmax, data._impl.njmax)
 
     def deterministic(self, mjx_model: mjx.Model) -> mjx.Model:
         everything = int(self._types.DeterminismType.ALL)

@@ -9,7 +9,7 @@ import pytest
 from mujoco import mjx
 
 import batchstudio as bs
-from batchstudio.history.schema import warp_overflow
+from batchstudio.history.schema import state
 from batchstudio.rl.tasks.model_task import ModelTask
 
 pytestmark = pytest.mark.slow
@@ -71,7 +71,7 @@ def test_an_overflow_marks_its_own_rows_and_names_the_option(show, capfd, sizes,
 def test_every_overflow_bit_has_a_meaning():
     from mujoco.mjx.third_party.mujoco_warp import OverflowType
 
-    assert set(warp_overflow.HEALTH_OF) == {bit.name for bit in OverflowType}
+    assert set(state.HEALTH_OF_OVERFLOW) == {bit.name for bit in OverflowType}
 
 
 def test_a_height_field_that_is_too_fine_is_unhealthy_and_no_buffer_is_blamed(show):
