@@ -26,9 +26,9 @@ from batchstudio.steppers import launchers as launching
 from batchstudio.steppers import options as model_options
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.engines import backends
-from batchstudio.steppers.env import ChannelFunction, Env, Policy, Recurrent
+from batchstudio.steppers.env import ChannelFunction, Env, Policy, Randomize, Recurrent
 from batchstudio.steppers.launchers import Launcher
-from batchstudio.steppers.randomised import Randomised, Randomize
+from batchstudio.steppers.randomised import Randomised
 from batchstudio.steppers.recipe import Recipe
 
 _DEFAULT_CPU_ENVS = 32

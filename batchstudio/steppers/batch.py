@@ -22,13 +22,12 @@ from batchstudio.history.schema import labels
 from batchstudio.history.store import Query, Request
 from batchstudio.steppers import compiling, executables, memory, options
 from batchstudio.steppers.engines import engine, warp_patches
-from batchstudio.steppers.env import Actor
 from batchstudio.steppers.executables import Executables
 from batchstudio.steppers.forward import EnginePass
 from batchstudio.steppers.overrides import Noise
 from batchstudio.steppers.program import Inputs, Memory, Program
 from batchstudio.steppers.sharding import BY_ENV, SHARED, EnvSharding
-from batchstudio.steppers.task import Task, TaskOrigin
+from batchstudio.steppers.task import Actor, Task, TaskOrigin
 
 Row = Mapping[str, np.ndarray]
 

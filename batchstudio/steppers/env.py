@@ -1,17 +1,21 @@
-"""What the user provides to be stepped: an `Env`, and a policy."""
+"""What the user provides to be stepped: an `Env`, and a policy. It names JAX's types only."""
 
-import abc
+from __future__ import annotations
+
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
-import jax
-import mujoco
-from mujoco import mjx
+if TYPE_CHECKING:
+    import jax
+    import mujoco
+    from mujoco import mjx
 
-Policy = Callable[[Any, jax.Array], jax.Array]
+Policy = Callable[[Any, "jax.Array"], "jax.Array"]
 """`fn(obs, rng) -> action`, for one env."""
+
+Randomize = Callable[["mjx.Model", "jax.Array"], tuple["mjx.Model", "mjx.Model"]]
+"""`fn(mjx_model, rng[num_envs]) -> (batched model, in_axes)`."""
 
 Memory: TypeAlias = Any
 """What a policy remembers about one env: any pytree of arrays."""
@@ -87,53 +91,3 @@ class Env(Protocol):
 
 
 ENV_MEMBERS = ("reset", "step", "mj_model", "mjx_model", "dt", "action_size")
-
-
-def why_actions_are_lost(env: Env, is_bare: bool) -> str:
-    """Returns why no action can move anything, with the fix, or "" if one can.
-
-    `is_bare` is whether the action is `ctrl`. Other tasks may apply theirs without an actuator.
-    """
-    if not is_bare:
-        return "" if env.action_size else "this task takes no actions."
-    model = env.mj_model
-    if not model.nu:
-        return (
-            "the model has no actuators. Add an <actuator> section to an MJCF file. A URDF file "
-            "has none, so save it as MJCF first."
-        )
-    if model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_ACTUATION):
-        return 'the model turns its actuators off. Remove actuation="disable" from its <flag>.'
-    groups = model.actuator_group.tolist()
-    if all(group >= 0 and model.opt.disableactuator >> group & 1 for group in groups):
-        return "the model turns its actuators off. Remove actuatorgroupdisable from its <option>."
-    return ""
-
-
-class Actor(abc.ABC):
-    """A policy whose weights are kept separate from its function.
-
-    Attributes:
-        params: Arrays that each step takes as an argument, so they can be swapped at any time.
-        idle: Whether its action is always zero.
-        hint: A sentence to add to an error in it.
-    """
-
-    params: Any = None
-    idle = False
-    hint = ""
-
-    @functools.cached_property
-    def cache_key(self) -> object:
-        """A key for the compile cache. Copies of this actor share it, whatever their weights."""
-        return object()
-
-    def initial_memory(self) -> Memory:
-        """Returns one env's memory at the start of an episode."""
-        return ()
-
-    @abc.abstractmethod
-    def act(
-        self, params: Any, obs: Any, memory: Memory, rng: jax.Array
-    ) -> tuple[jax.Array, Memory]:
-        """Returns one env's action, and its next memory."""

@@ -7,9 +7,9 @@ import warnings
 import numpy as np
 from mujoco.studio import messages, plugin, sim, sim_history
 
-from batchstudio.steppers.env import why_actions_are_lost
 from batchstudio.steppers.overrides import Noise
 from batchstudio.steppers.player import Player
+from batchstudio.steppers.task import why_actions_are_lost
 
 # Studio's loop never sleeps by itself, and would starve the viewer's thread of the GIL.
 _YIELD_SECONDS = 0.005

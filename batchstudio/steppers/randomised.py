@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,12 +12,7 @@ from mujoco import mjx
 from batchstudio import errors
 from batchstudio.history.model import jax_models, playground_internals
 from batchstudio.steppers import memory
-
-if TYPE_CHECKING:
-    from batchstudio.steppers.env import Env
-
-Randomize = Callable[[mjx.Model, jax.Array], tuple[mjx.Model, mjx.Model]]
-"""`fn(mjx_model, rng[num_envs]) -> (batched model, in_axes)`."""
+from batchstudio.steppers.env import Env, Randomize
 
 Fields = dict[str, Any]
 """Fields of a model by their dotted names, such as `body_mass` or `opt.gravity`."""
@@ -38,9 +33,7 @@ class Randomised:
     edited: frozenset[str] = frozenset()
 
     @classmethod
-    def draw(
-        cls, env: "Env", randomize: Randomize | None, num_envs: int, seed: int
-    ) -> "Randomised":
+    def draw(cls, env: Env, randomize: Randomize | None, num_envs: int, seed: int) -> "Randomised":
         """Calls the randomiser. Without one, every env has the task's own model."""
         if randomize is None:
             return cls(env.mjx_model, {})
@@ -90,7 +83,7 @@ class Randomised:
         """Returns the `mjx.Model` with one env's fields."""
         return self.base.tree_replace(own)
 
-    def applied(self, env: "Env", own: Fields) -> contextlib.AbstractContextManager[None]:
+    def applied(self, env: Env, own: Fields) -> contextlib.AbstractContextManager[None]:
         """Gives the task the model with one env's fields. Trace the task inside this block."""
         if not own and self.base is env.mjx_model:
             return contextlib.nullcontext()

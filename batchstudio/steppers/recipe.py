@@ -9,8 +9,7 @@ import mujoco
 
 from batchstudio.base import validation
 from batchstudio.steppers.engines.engine import Buffers
-from batchstudio.steppers.env import ChannelFunction, Env, Policy, Recurrent
-from batchstudio.steppers.randomised import Randomize
+from batchstudio.steppers.env import ChannelFunction, Env, Policy, Randomize, Recurrent
 
 TaskSpec = str | os.PathLike[str] | mujoco.MjModel | Env
 """A task's name, a reference to its factory, a model file, a model, or the `Env` itself."""

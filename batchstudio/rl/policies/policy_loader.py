@@ -12,8 +12,9 @@ from batchstudio.rl import choices, policy_files, references
 from batchstudio.rl.policies import checkpoints, onnx_policy
 from batchstudio.rl.tasks.model_task import ModelTask
 from batchstudio.rl.tasks.replay_task import ReplayTask
-from batchstudio.steppers.env import Actor, Env, Memory, Policy, Recurrent, why_actions_are_lost
+from batchstudio.steppers.env import Env, Memory, Policy, Recurrent
 from batchstudio.steppers.recipe import PolicySpec
+from batchstudio.steppers.task import Actor, why_actions_are_lost
 
 
 class _FunctionActor(Actor):

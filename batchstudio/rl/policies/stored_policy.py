@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from batchstudio.steppers.env import Actor
+from batchstudio.steppers.task import Actor
 
 
 class StoredPolicy(Actor):

@@ -15,7 +15,7 @@ from batchstudio.history.model import playground_internals
 from batchstudio.rl.tasks.action_repeat import ActionRepeat
 from batchstudio.steppers.engines import mjx
 from batchstudio.steppers.engines.engine import Buffers, Engine
-from batchstudio.steppers.randomised import Randomize
+from batchstudio.steppers.env import Randomize
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict

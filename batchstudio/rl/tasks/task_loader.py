@@ -19,10 +19,10 @@ from batchstudio.rl.tasks.pile import Pile
 from batchstudio.rl.tasks.quadruped import Quadruped
 from batchstudio.rl.tasks.replay_task import ReplayTask
 from batchstudio.steppers.engines import backends
-from batchstudio.steppers.env import ENV_MEMBERS, Actor, Env
-from batchstudio.steppers.randomised import Randomised, Randomize
+from batchstudio.steppers.env import ENV_MEMBERS, Env, Randomize
+from batchstudio.steppers.randomised import Randomised
 from batchstudio.steppers.recipe import Recipe, TaskSpec
-from batchstudio.steppers.task import Task
+from batchstudio.steppers.task import Actor, Task
 
 BUILT_IN: dict[str, Any] = {"quadruped": Quadruped, "cartpole": Cartpole, "arm": Arm, "pile": Pile}
 
