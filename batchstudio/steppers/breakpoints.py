@@ -5,6 +5,7 @@ does not compile the step again. A condition on a derived channel is tested on a
 """
 
 import collections
+import concurrent.futures
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,13 +15,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.base.long_jobs import Worker
 from batchstudio.history import conditions, search
+from batchstudio.history.conditions import Condition
+from batchstudio.history.derived import find, of_rows
+from batchstudio.history.origin import Origin
 from batchstudio.history.ring import jax_arrays, libraries, queries
 from batchstudio.history.ring.ring_store import RingPart
 from batchstudio.history.schema.row import Layout
-from batchstudio.history.store import Request, Store
+from batchstudio.history.store import Query, Request, Store
 from batchstudio.steppers.batch import Batch
-from batchstudio.steppers.derived_breakpoint import DerivedTest
 
 Breakpoint = str | Callable[..., Any]
 """A condition as text, or `fn(channels) -> bool` for one env."""
@@ -60,7 +64,7 @@ class _QueuedTest(NamedTuple):
     request: Request
 
 
-class _Chunk(NamedTuple):
+class _TestedSteps(NamedTuple):
     """Steps whose rows are tested together. `is_new` is False if they are only played again."""
 
     steps: range
@@ -120,17 +124,17 @@ class BreakpointRunner:
         self._batch = batch
         self._store = store
         self._tests: dict[int, tuple[Breakpoint | None, queries.ConditionTable]] = {}
-        self._derived_tests: dict[int, DerivedTest] = {}
+        self._derived_tests: dict[int, _DerivedTest] = {}
         for which, breakpoint_ in enumerate(breakpoints):
             parsed = checked(store, breakpoint_)
             if parsed and parsed.channels - store.layout.fields.keys():
-                self._derived_tests[which] = DerivedTest(store, parsed)
+                self._derived_tests[which] = _DerivedTest(store, parsed)
             else:
                 table = queries.ConditionTable.of(store.layout, parsed)
                 self._tests[which] = None if parsed else breakpoint_, table
         for part, (function, table) in itertools.product(store.parts, self._tests.values()):
             compiled_test(part, function, table)
-        self._pending: collections.deque[_Chunk] = collections.deque()
+        self._pending: collections.deque[_TestedSteps] = collections.deque()
         self._is_first_chunk = True
 
     @property
@@ -203,7 +207,7 @@ class BreakpointRunner:
                 tests.append(_QueuedTest(first_position, which, request))
             first_position += len(part.env_ids)
         self._is_first_chunk = False
-        self._pending.append(_Chunk(steps, tests, is_new))
+        self._pending.append(_TestedSteps(steps, tests, is_new))
 
 
 def compiled_test(
@@ -247,3 +251,40 @@ def _first_stop(
         )(slots)
     in_chunk = jnp.arange(_MAX_CHUNK_STEPS) < count
     return queries.first_rising(met[1:] & in_chunk[:, None], met[0] & ~is_first_chunk)
+
+
+class _DerivedTest:
+    """Copies each chunk of new rows, and tests it on a thread of its own."""
+
+    def __init__(self, store: Store, condition: Condition) -> None:
+        self._store, self._condition = store, condition
+        names = condition.channels - store.layout.fields.keys()
+        self._channels = [find(store, name) for name in names]
+        self._worker = Worker("breakpoint")
+        self._queued: list[concurrent.futures.Future[np.ndarray]] = []
+        self._is_first_chunk = True
+        store.warm(Query.ROWS)
+
+    def queue(self, steps: range) -> Request:
+        """Asks for the result of `first_rising` over some consecutive steps."""
+        store = self._store
+        with_row_before = np.arange(steps.start - 1, steps.stop)
+        rows = store.request(with_row_before, np.arange(len(store.env_ids)))
+        given = store.origin, with_row_before, rows, self._is_first_chunk
+        future = self._worker.submit(lambda: self._test(*given))
+        self._queued = [*(each for each in self._queued if not each.done()), future]
+        self._is_first_chunk = False
+        return Request(future.result, future.done)
+
+    def forget(self) -> None:
+        """Drops the tests that have not begun."""
+        for future in self._queued:
+            future.cancel()
+
+    def _test(
+        self, origin: Origin, steps: np.ndarray, request: Request, is_first_chunk: bool
+    ) -> np.ndarray:
+        rows = request.result()
+        derived = of_rows(origin, self._channels, self._store.env_ids, steps, rows)
+        met = self._condition.met(lambda name: derived[name] if name in derived else rows[name])
+        return queries.first_rising(met[1:], met[0] & (not is_first_chunk))
