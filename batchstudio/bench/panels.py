@@ -17,7 +17,7 @@ from batchstudio.bench.figure import SAME, Figure
 from batchstudio.bench.subject import Subject
 from batchstudio.bench.windowless import Windowless
 from batchstudio.history.ring.ring_store import RingStore
-from batchstudio.steppers.plugin import SeekEvent, SpeedEvent
+from batchstudio.steppers.player import SeekEvent, SpeedEvent
 from batchstudio.viewer.hosts import launch
 from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.options import WindowOptions

@@ -18,8 +18,7 @@ from batchstudio import errors
 from batchstudio.rl.policies.stored_policy import StoredPolicy
 from batchstudio.steppers import launchers, options
 from batchstudio.steppers.batch import Batch
-from batchstudio.steppers.player import Player
-from batchstudio.steppers.plugin import STEP_PRIORITY
+from batchstudio.steppers.player import STEP_PRIORITY, Player
 from batchstudio.viewer import jobs
 from batchstudio.viewer.events import (
     CheckpointEvent,

@@ -12,8 +12,7 @@ from batchstudio.history import search
 from batchstudio.link.trainer_controls import Mode, TrainerControls
 from batchstudio.steppers import breakpoints
 from batchstudio.steppers.breakpoints import Breakpoint, Stop
-from batchstudio.steppers.player import Player
-from batchstudio.steppers.plugin import STEP_PRIORITY
+from batchstudio.steppers.player import STEP_PRIORITY, Player
 from batchstudio.viewer.batch_factory import Playable
 from batchstudio.viewer.events import BreakpointsEvent, JumpEvent, NoticeEvent
 

@@ -19,8 +19,7 @@ from batchstudio.history.schema import state
 from batchstudio.rl.policies.stored_policy import StoredPolicy
 from batchstudio.steppers import memory
 from batchstudio.steppers.breakpoints import Breakpoint
-from batchstudio.steppers.player import Player
-from batchstudio.steppers.plugin import STEP_PRIORITY, Stepper
+from batchstudio.steppers.player import STEP_PRIORITY, Player, Stepper
 from batchstudio.viewer import jobs, studio_internals
 from batchstudio.viewer.batch_factory import BatchFactory, Playable
 from batchstudio.viewer.events import (

@@ -20,8 +20,7 @@ from batchstudio.overlays.registry import Choice
 from batchstudio.rendering import appearance
 from batchstudio.rendering.footprint import Footprint
 from batchstudio.steppers.breakpoints import Breakpoint
-from batchstudio.steppers.player import Player
-from batchstudio.steppers.plugin import STEP_PRIORITY
+from batchstudio.steppers.player import STEP_PRIORITY, Player
 from batchstudio.viewer import jobs, studio_internals, user_plugins
 from batchstudio.viewer.batch_factory import Playable
 from batchstudio.viewer.events import Cell, OverlaysSnapshot, Report

@@ -11,7 +11,7 @@ from batchstudio.analysis.history import History
 from batchstudio.history.region import span
 from batchstudio.link.trainer_controls import Mode
 from batchstudio.overlays.registry import COLOUR_MODES, Choice
-from batchstudio.steppers import plugin as stepping
+from batchstudio.steppers import player
 from batchstudio.viewer.events import (
     BackEvent,
     BranchEvent,
@@ -299,18 +299,18 @@ class Controls:
 
     def seek(self, step: int) -> None:
         self._keep_clip()
-        self._viewer.send_to_sim(stepping.SeekEvent(step))
+        self._viewer.send_to_sim(player.SeekEvent(step))
 
     def step_back(self) -> None:
         self._keep_clip()
-        self._viewer.send_to_sim(stepping.StepBackEvent())
+        self._viewer.send_to_sim(player.StepBackEvent())
 
     def step_forward(self) -> None:
         self._keep_clip()
         self._viewer.send_to_sim(messages.SingleStepEvent())
 
     def set_speed(self, speed: float) -> None:
-        self._viewer.send_to_sim(stepping.SpeedEvent(speed))
+        self._viewer.send_to_sim(player.SpeedEvent(speed))
 
     def slow_down(self) -> None:
         self.set_speed(max((s for s in SPEEDS if s < self.report.speed), default=SPEEDS[0]))
@@ -334,7 +334,7 @@ class Controls:
     def resume_here(self) -> None:
         # The cursor must not move on while the question is open.
         self.seek(self.report.step)
-        self.ask(Loss.RESUME, lambda: self._viewer.send_to_sim(stepping.ResumeHereEvent()))
+        self.ask(Loss.RESUME, lambda: self._viewer.send_to_sim(player.ResumeHereEvent()))
 
     def reset(self) -> None:
         self.ask(Loss.RESET, lambda: self._viewer.send_to_sim(messages.ResetEvent()))
@@ -342,7 +342,7 @@ class Controls:
     def _keep_clip(self) -> None:
         """Holds a trainer's clip at once. The sim thread might do so only after the next came."""
         if self.trainer is not None and self.trainer.keep_clip():
-            self._viewer.send_to_sim(stepping.SeekEvent(self.report.step))
+            self._viewer.send_to_sim(player.SeekEvent(self.report.step))
 
     def _show(self, position: int, count: int, turn_page: bool) -> None:
         """Selects an env and, with `turn_page`, shows the page of `count` envs that has it."""
