@@ -33,8 +33,8 @@ from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.engines import warp_patches
 from batchstudio.steppers.engines.c_mujoco import MujocoEngine
 from batchstudio.steppers.env import Env, Policy, Recurrent
+from batchstudio.steppers.placement import EnvSharding
 from batchstudio.steppers.randomised import Randomised
-from batchstudio.steppers.sharding import EnvSharding
 from batchstudio.steppers.task import Task, live_task
 
 _MAX_STEPS = 10_000

@@ -21,7 +21,7 @@ from batchstudio.history.ring.jax_devices import idle_card
 from batchstudio.rl.policies import policy_loader
 from batchstudio.rl.policies.stored_policy import StoredPolicy
 from batchstudio.rl.tasks import task_loader
-from batchstudio.steppers import breakpoints, compiling, sharding
+from batchstudio.steppers import breakpoints, compiling, placement
 from batchstudio.steppers import launchers as launching
 from batchstudio.steppers import options as model_options
 from batchstudio.steppers.batch import Batch
@@ -226,14 +226,14 @@ def build_batch(recipe: Recipe, loaded_model: mujoco.MjModel | None = None) -> B
         return Batch(task, env_sharding)
 
 
-def sharding_of(recipe: Recipe) -> sharding.EnvSharding:
+def sharding_of(recipe: Recipe) -> placement.EnvSharding:
     """Returns how a recipe's envs are split over the devices."""
     devices, num_envs = int(recipe.devices), recipe.num_envs
-    sharding.split_cpu(devices)
+    placement.split_cpu(devices)
     if num_envs is None:
         on_cpu = jax.default_backend() == "cpu" or recipe.backend == "mujoco"
         default = _DEFAULT_CPU_ENVS if on_cpu else _DEFAULT_ACCELERATOR_ENVS
         # Round up, so that every device gets the same number of envs.
         all_devices = devices * jax.process_count()
         num_envs = math.ceil(default / all_devices) * all_devices
-    return sharding.EnvSharding(int(num_envs), devices)
+    return placement.EnvSharding(int(num_envs), devices)

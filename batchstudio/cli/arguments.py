@@ -151,9 +151,9 @@ def simulation(parsed: argparse.Namespace) -> dict[str, Any]:
     given = {name: getattr(parsed, name) for name in parsed.simulation_options if name in parsed}
     hosts = parsed.distributed, parsed.num_hosts, parsed.host_index
     if hosts != (None, None, None):
-        from batchstudio.steppers import sharding
+        from batchstudio.steppers import placement
 
-        sharding.join(*hosts, given.get("devices", 1))
+        placement.join_hosts(*hosts, given.get("devices", 1))
     return given | {"settings": dict(given.get("settings", ()))}
 
 

@@ -20,13 +20,13 @@ from batchstudio.history.ring.jax_arrays import JaxArrays, fetched
 from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.history.schema import labels
 from batchstudio.history.store import Query, Request
-from batchstudio.steppers import compiling, executables, memory, options
+from batchstudio.steppers import compiling, executables, options, placement
 from batchstudio.steppers.engines import engine, warp_patches
 from batchstudio.steppers.executables import Executables
 from batchstudio.steppers.forward import EnginePass
 from batchstudio.steppers.overrides import Noise
+from batchstudio.steppers.placement import BY_ENV, SHARED, EnvSharding
 from batchstudio.steppers.program import Inputs, Memory, Program
-from batchstudio.steppers.sharding import BY_ENV, SHARED, EnvSharding
 from batchstudio.steppers.task import Actor, Task, TaskOrigin
 
 Row = Mapping[str, np.ndarray]
@@ -44,7 +44,7 @@ class Batch:
         resume_bytes: The device memory used, beside the channels, to make a rewind exact.
     """
 
-    @memory.explained()
+    @placement.explaining_out_of_memory()
     def __init__(
         self,
         task: Task,
@@ -231,7 +231,7 @@ class Batch:
         dt = float(opt.timestep) if task.bare else origin.dt
         origin = self._origin(task, program, model, dt)
 
-        @memory.explained()
+        @placement.explaining_out_of_memory()
         def change() -> None:
             with self.store.lock:
                 if program is not old:

@@ -12,9 +12,9 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.history.ring import packing
 from batchstudio.history.ring.jax_arrays import Blocks
-from batchstudio.steppers import memory
+from batchstudio.steppers import placement
+from batchstudio.steppers.placement import BY_ENV, RING, SHARED, EnvSharding, Specs
 from batchstudio.steppers.program import Inputs, Memory, Program
-from batchstudio.steppers.sharding import BY_ENV, RING, SHARED, EnvSharding, Specs
 from batchstudio.steppers.task import Task
 
 # How each field of `Memory` and of `Inputs` is sharded, in the order of the fields.
@@ -109,9 +109,11 @@ def fitting_program(task: Task, env_sharding: EnvSharding, capacity: int) -> tup
     cached = task.programs.get(cache_key(task, env_sharding, capacity))
     program = cached.program if cached else Program(task, num_envs, env_sharding.platform)
     row_bytes = program.channels.row_bytes + program.resume.row_bytes
-    memory.check_buffers(num_envs * program.state_bytes, task.recipe.buffers)
+    placement.check_buffers_fit(num_envs * program.state_bytes, task.recipe.buffers)
     try:
-        memory.check(num_envs, capacity, dt, row_bytes, program.state_bytes, env_sharding.used)
+        placement.check_ring_fits(
+            num_envs, capacity, dt, row_bytes, program.state_bytes, env_sharding.used
+        )
     except errors.Error:
         if not program.recorded_obs:
             raise

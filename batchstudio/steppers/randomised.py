@@ -11,7 +11,7 @@ from mujoco import mjx
 
 from batchstudio import errors
 from batchstudio.history.model import jax_models, playground_internals
-from batchstudio.steppers import memory
+from batchstudio.steppers import placement
 from batchstudio.steppers.env import Env, Randomize
 
 Fields = dict[str, Any]
@@ -42,7 +42,7 @@ class Randomised:
                 "This task cannot be randomised: it has no unwrapped._mjx_model to swap. "
                 "Keep its model under that name, and step with it."
             )
-        memory.check_states_fit(num_envs, env.mj_model)
+        placement.check_states_fit(num_envs, env.mj_model)
         # These keys differ from those of the first reset, or the two draws would be correlated.
         keys = jax.random.split(jax.random.fold_in(jax.random.PRNGKey(seed), 0xD1CE), num_envs)
         with _explained_failure():

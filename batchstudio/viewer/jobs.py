@@ -11,7 +11,7 @@ from typing import ClassVar, Generic, TypeVar
 from batchstudio import errors
 from batchstudio.base import long_jobs
 from batchstudio.base.long_jobs import Worker
-from batchstudio.steppers import memory
+from batchstudio.steppers import placement
 
 _T = TypeVar("_T")
 # The wait between jobs has a limit, since a job that had to compile is far slower than the next.
@@ -25,7 +25,7 @@ def start(job: Callable[[], _T]) -> concurrent.futures.Future[_T]:
     """Starts a job that may compile. Any exception from it becomes an `Error`."""
 
     def guarded() -> _T:
-        with _as_error(), memory.explained():
+        with _as_error(), placement.explaining_out_of_memory():
             return job()
 
     return _COMPILER.submit(guarded)

@@ -5,7 +5,7 @@ import numpy as np
 from jax.experimental import topologies
 
 from batchstudio.probe import jax_host_calls as host_calls
-from batchstudio.steppers.sharding import EnvSharding
+from batchstudio.steppers.placement import EnvSharding
 
 # From NVIDIA's data sheet for the SXM card, under the names of XLA's `GpuDeviceInfoProto`.
 _SPECIFICATION = {

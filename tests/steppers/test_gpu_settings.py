@@ -10,7 +10,7 @@ import pytest
 import batchstudio as bs
 from batchstudio import cli
 from batchstudio.history.ring import jax_devices
-from batchstudio.steppers import sharding
+from batchstudio.steppers import placement
 from tests.support.tasks import Counter
 
 GIB = 1 << 30
@@ -72,10 +72,10 @@ def test_each_process_of_a_machine_takes_its_own_cards(
 ):
     given = {}
     monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **more: given.update(more))
-    monkeypatch.setattr(sharding, "split_cpu", lambda count: None)
+    monkeypatch.setattr(placement, "split_cpu", lambda count: None)
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    sharding.join(
+    placement.join_hosts(
         "" if index is None else "first:7000", None if index is None else 16, index, wanted
     )
     assert given["local_device_ids"] == cards

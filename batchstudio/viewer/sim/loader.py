@@ -17,7 +17,7 @@ from batchstudio.analysis.history import History
 from batchstudio.history import run_folder
 from batchstudio.history.schema import state
 from batchstudio.rl.policies.stored_policy import StoredPolicy
-from batchstudio.steppers import memory
+from batchstudio.steppers import placement
 from batchstudio.steppers.breakpoints import Breakpoint
 from batchstudio.steppers.player import STEP_PRIORITY, Player, Stepper
 from batchstudio.viewer import jobs, studio_internals
@@ -269,7 +269,7 @@ class Loader(plugin.SimPlugin):
         handle.set_model(model, path, watch=watched)
         self._setting_own_model = False
 
-    @memory.explained()
+    @placement.explaining_out_of_memory()
     def _set_initial_state(self, playable: Playable, built: _ModelRequest) -> None:
         """Starts the envs in their state before a hot reload, or in the state that a scene set."""
         handle = self.handle
