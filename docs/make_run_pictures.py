@@ -11,7 +11,7 @@ from mujoco.studio import messages, plugin
 from PIL import ImageGrab
 
 import batchstudio as bs
-from batchstudio.steppers.overrides import Noise
+from batchstudio.steppers.transition import Noise
 
 HERE = pathlib.Path(__file__).absolute().parent
 SECONDS_TO_SETTLE = 25

@@ -24,10 +24,10 @@ from batchstudio.steppers import compiling, executables, options, placement
 from batchstudio.steppers.engines import engine, warp_patches
 from batchstudio.steppers.executables import Executables
 from batchstudio.steppers.forward import EnginePass
-from batchstudio.steppers.overrides import Noise
 from batchstudio.steppers.placement import BY_ENV, SHARED, EnvSharding
 from batchstudio.steppers.program import Inputs, Memory, Program
 from batchstudio.steppers.task import Actor, Task, TaskOrigin
+from batchstudio.steppers.transition import Noise
 
 Row = Mapping[str, np.ndarray]
 

@@ -15,8 +15,8 @@ from mujoco.studio import messages, plugin, sim, sim_history
 from batchstudio.history.store import Request, Store
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.breakpoints import BreakpointRunner, Stop
-from batchstudio.steppers.overrides import Noise
 from batchstudio.steppers.task import why_actions_are_lost
+from batchstudio.steppers.transition import Noise
 
 # A queued chunk of steps cannot be cancelled, so a pause or a push may take effect this late.
 _CHUNK_SECONDS = 0.03

@@ -22,10 +22,9 @@ from batchstudio.history.schema import signals
 from batchstudio.history.schema.row import Layout
 from batchstudio.history.schema.state import DIVERGED, PARTS, divergence
 from batchstudio.steppers import tracing, transition
-from batchstudio.steppers.overrides import InputOverrides, Noise
 from batchstudio.steppers.randomised import Fields
 from batchstudio.steppers.task import Task
-from batchstudio.steppers.transition import Carry
+from batchstudio.steppers.transition import Carry, InputOverrides, Noise
 
 Row = dict[str, jax.Array]
 HostRow = Mapping[str, np.ndarray]

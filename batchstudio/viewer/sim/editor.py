@@ -12,8 +12,8 @@ from mujoco.studio import messages, plugin
 
 from batchstudio.history.base_history import Frame
 from batchstudio.history.schema import state
-from batchstudio.steppers.overrides import FORCES
 from batchstudio.steppers.player import STEP_PRIORITY, Player
+from batchstudio.steppers.transition import FORCES
 from batchstudio.viewer.events import ClearOverridesEvent, NoticeEvent, PullSnapshot, SteerEvent
 
 STATE = tuple(part for part in state.PARTS if part not in (*FORCES, "ctrl", "qacc_warmstart"))

@@ -10,7 +10,7 @@ from mujoco.studio import messages, plugin
 from mujoco.studio.dear_imgui import dear_imgui as imgui
 
 import batchstudio as bs
-from batchstudio.steppers.overrides import Noise
+from batchstudio.steppers.transition import Noise
 from tests.support import compiles
 from tests.support.tasks import PUCK, bare_arm
 
