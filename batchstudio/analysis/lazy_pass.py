@@ -45,7 +45,7 @@ class LazyPass:
         from batchstudio.steppers.engines import backends
         from batchstudio.steppers.engines.engine import DeviceEngine
         from batchstudio.steppers.forward import EnginePass
-        from batchstudio.steppers.randomised import Randomised
+        from batchstudio.steppers.task import Randomised
 
         try:
             engine = backends.named(self._backend)

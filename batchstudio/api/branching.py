@@ -34,8 +34,7 @@ from batchstudio.steppers.engines import warp_patches
 from batchstudio.steppers.engines.c_mujoco import MujocoEngine
 from batchstudio.steppers.env import Env, Policy, Recurrent
 from batchstudio.steppers.placement import EnvSharding
-from batchstudio.steppers.randomised import Randomised
-from batchstudio.steppers.task import Task, live_task
+from batchstudio.steppers.task import Randomised, Task, live_task
 
 _MAX_STEPS = 10_000
 # The entries of `resume` that a branch cannot make up. The rest belong to an engine or a policy.

@@ -28,8 +28,8 @@ from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.engines import backends
 from batchstudio.steppers.env import ChannelFunction, Env, Policy, Randomize, Recurrent
 from batchstudio.steppers.launchers import Launcher
-from batchstudio.steppers.randomised import Randomised
 from batchstudio.steppers.recipe import Recipe
+from batchstudio.steppers.task import Randomised
 
 _DEFAULT_CPU_ENVS = 32
 _DEFAULT_ACCELERATOR_ENVS = 4096

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 
 from batchstudio.history.schema.state import PARTS
-from batchstudio.steppers import tracing, transition
+from batchstudio.steppers import transition
 from batchstudio.steppers.engines import warp_patches
-from batchstudio.steppers.task import Task
+from batchstudio.steppers.task import Task, tracing_env
 
 # The task's batched state, which is any pytree, and a random key for each env.
 _Carry = tuple[Any, jax.Array]
@@ -15,7 +15,7 @@ _Carry = tuple[Any, jax.Array]
 
 def first_states(task: Task, num_envs: int) -> Any:
     def reset(model_fields: dict[str, jax.Array], key: jax.Array) -> Any:
-        with tracing.of_env(task, model_fields):
+        with tracing_env(task, model_fields):
             return transition.start(task, key, num_envs).state
 
     keys = jax.random.split(jax.random.PRNGKey(0), num_envs)
@@ -35,7 +35,7 @@ class BareScan:
             key, policy_key = jax.random.split(key)
             memory = task.policy.initial_memory()
             action, _ = task.policy.act(task.policy.params, state.obs, memory, policy_key)
-            with tracing.of_env(task, model_fields):
+            with tracing_env(task, model_fields):
                 return task.env.step(state, action), key
 
         step_all = jax.jit(lambda carry: jax.vmap(step)(task.randomised.fields, *carry))

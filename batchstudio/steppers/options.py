@@ -15,8 +15,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.history.model import model_files, playground_internals
-from batchstudio.steppers import randomised
-from batchstudio.steppers.task import Task
+from batchstudio.steppers.task import Randomised, Task
 
 _NAMES = [name for name in dir(mujoco.MjOption) if not name.startswith("_")]
 _VECTORS = [name for name in _NAMES if np.ndim(getattr(mujoco.MjOption(), name))]
@@ -109,7 +108,7 @@ def edited(
     }
     statics = {name: value for name, value in differing.items() if name not in arrays}
     own = task.randomised
-    models = randomised.Randomised(
+    models = Randomised(
         own.base.tree_replace(statics) if statics else own.base,
         own.fields | arrays,
         own.edited | arrays.keys(),

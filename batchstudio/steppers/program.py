@@ -21,9 +21,8 @@ from batchstudio.history.ring import jax_arrays, packing
 from batchstudio.history.schema import signals
 from batchstudio.history.schema.row import Layout
 from batchstudio.history.schema.state import DIVERGED, PARTS, divergence
-from batchstudio.steppers import tracing, transition
-from batchstudio.steppers.randomised import Fields
-from batchstudio.steppers.task import Task
+from batchstudio.steppers import transition
+from batchstudio.steppers.task import Fields, Task, tracing_env
 from batchstudio.steppers.transition import Carry, InputOverrides, Noise
 
 Row = dict[str, jax.Array]
@@ -332,7 +331,7 @@ class Program:
         task = self.task
 
         def with_own_model(own: Fields, *arguments: Any) -> Any:
-            with tracing.of_env(task, own):
+            with tracing_env(task, own):
                 return function(*arguments)
 
         # With `jit` inside, the task's Python runs once however many envs it is mapped over.

@@ -1,20 +1,121 @@
-"""`Task`, which is an `Env` with everything that decides how it is run."""
+"""`Task`: an `Env` with its policy, its engine and each env's model, ready to be traced."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import jax
 import mujoco
+import numpy as np
+from jax.core import Tracer
+from mujoco import mjx
 
+from batchstudio import errors
+from batchstudio.base import patching
+from batchstudio.history.model import jax_models, playground_internals
 from batchstudio.history.origin import Origin
 from batchstudio.history.ring import jax_devices
+from batchstudio.steppers import placement
 from batchstudio.steppers.engines.engine import Engine
-from batchstudio.steppers.env import Env, Memory, StateLike
-from batchstudio.steppers.randomised import Randomised
+from batchstudio.steppers.env import Env, Memory, Randomize, StateLike
 from batchstudio.steppers.recipe import Recipe
+
+Fields = dict[str, Any]
+"""Fields of a model by their dotted names, such as `body_mass` or `opt.gravity`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Randomised:
+    """A model for each env.
+
+    Attributes:
+        base: The `mjx.Model` that they all start from.
+        fields: `[num_envs, ...]` for each field that differs between them.
+        edited: The fields that are options edited by the user. They are the same in every env.
+    """
+
+    base: mjx.Model
+    fields: Fields
+    edited: frozenset[str] = frozenset()
+
+    @classmethod
+    def draw(cls, env: Env, randomize: Randomize | None, num_envs: int, seed: int) -> "Randomised":
+        """Calls the randomiser. Without one, every env has the task's own model."""
+        if randomize is None:
+            return cls(env.mjx_model, {})
+        if not playground_internals.can_swap_model(env):
+            raise errors.Error(
+                "This task cannot be randomised: it has no unwrapped._mjx_model to swap. "
+                "Keep its model under that name, and step with it."
+            )
+        placement.check_states_fit(num_envs, env.mj_model)
+        # These keys differ from those of the first reset, or the two draws would be correlated.
+        keys = jax.random.split(jax.random.fold_in(jax.random.PRNGKey(seed), 0xD1CE), num_envs)
+        with _explained_failure():
+            return cls.of_batched(env.mjx_model, *randomize(env.mjx_model, keys), num_envs)
+
+    @classmethod
+    def of_batched(
+        cls, model: mjx.Model, batched: mjx.Model, in_axes: mjx.Model, num_envs: int
+    ) -> "Randomised":
+        """Builds it from the nominal `model`, and the two results of a randomiser."""
+        fields = jax_models.batched_fields(batched, in_axes)
+        nominal = jax_models.by_name(model)
+        for name, value in (jax_models.by_name(batched) | fields).items():
+            wanted = np.shape(nominal[name])
+            if name in fields:
+                wanted = (num_envs, *wanted)
+            if np.shape(value) != wanted:
+                raise errors.Error(
+                    f"The randomiser gave {name} the shape {np.shape(value)}, where its in_axes "
+                    f"and {num_envs} envs call for {wanted}."
+                )
+        base = batched.tree_replace({name: nominal[name] for name in fields})
+        return cls(
+            base, {name: value.astype(nominal[name].dtype) for name, value in fields.items()}
+        )
+
+    @classmethod
+    def from_numpy(cls, base: mjx.Model, fields: Mapping[str, np.ndarray]) -> "Randomised":
+        """Builds it from `[envs, ...]` NumPy arrays, named as the fields of an `MjModel`."""
+        own = {}
+        for name, leaf in jax_models.by_name(base).items():
+            values = fields.get(name.replace("_impl.", ""))
+            if values is not None:
+                own[name] = np.asarray(values, leaf.dtype).reshape(len(values), *leaf.shape)
+        return cls(base, own)
+
+    def model(self, own: Fields) -> mjx.Model:
+        """Returns the `mjx.Model` with one env's fields."""
+        return self.base.tree_replace(own)
+
+    def applied(self, env: Env, own: Fields) -> contextlib.AbstractContextManager[None]:
+        """Gives the task the model with one env's fields. Trace the task inside this block."""
+        if not own and self.base is env.mjx_model:
+            return contextlib.nullcontext()
+        return playground_internals.swapped_model(env, self.model(own))
+
+    def to_numpy(self, nominal: mjx.Model, num_envs: int) -> dict[str, np.ndarray]:
+        """Returns a `[num_envs, ...]` NumPy array for each field that differs from `nominal`."""
+        same_in_all = jax_models.changed_in_all(nominal, self.base, num_envs)
+        own = same_in_all | jax.device_get(self.fields)
+        return {name: values for name, values in own.items() if name not in self.edited}
+
+
+@contextlib.contextmanager
+def _explained_failure() -> Iterator[None]:
+    try:
+        yield
+    except errors.Error:
+        raise
+    except Exception as error:
+        raise errors.Error(
+            f"The randomiser failed: {errors.describe(error).splitlines()[0]}. "
+            "It must be fn(mjx_model, rng[num_envs]) -> (batched model, in_axes)."
+        ) from error
 
 
 class Actor(abc.ABC):
@@ -111,3 +212,55 @@ def why_actions_are_lost(env: Env, is_bare: bool) -> str:
     if all(group >= 0 and model.opt.disableactuator >> group & 1 for group in groups):
         return "the model turns its actuators off. Remove actuatorgroupdisable from its <option>."
     return ""
+
+
+@contextlib.contextmanager
+def tracing_env(task: Task, own: Fields) -> Iterator[None]:
+    """Trace the task inside this block. `own` has one env's randomised fields."""
+    needs_derived = not task.bare or task.recipe.channels is not None
+    with (
+        task.randomised.applied(task.env, own),
+        jax.default_matmul_precision(task.matmul_precision),
+        task.engine.tracing(task.env.mj_model, needs_derived),
+        playground_internals.with_old_clip(task.env),
+        _only_its_own_model(task, own),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _only_its_own_model(task: Task, own: Fields) -> Iterator[None]:
+    """Refuses a task that steps another model than the env's own, which is what frames show."""
+    step, expected = mjx.step, jax_models.by_name(task.env.mjx_model) | own
+    has_own_fields: list[bool] = []
+
+    def check(model: mjx.Model) -> None:
+        leaves = jax_models.by_name(model)
+        traced = [
+            n for n, v in leaves.items() if isinstance(v, Tracer) and v is not expected.get(n)
+        ]
+        # A model that is an argument of the task's own `jit` or `scan` is traced as a whole.
+        if 0 < len(traced) < len(leaves):
+            raise errors.Error(
+                f"{task.name} changes its model's {', '.join(traced)} as it runs, so its envs "
+                "would be shown with the wrong model. Draw those values in a randomiser instead, "
+                "and give it as --randomize."
+            )
+
+    def checked_step(model: mjx.Model, data: mjx.Data) -> mjx.Data:
+        check(model)
+        leaves = jax_models.by_name(model)
+        has_own_fields.append(all(isinstance(leaves.get(name), Tracer) for name in own))
+        return step(model, data)
+
+    with (
+        patching.on_this_thread(mjx, "step", checked_step),
+        playground_internals.kept_model(task.env),
+    ):
+        yield
+        check(task.env.mjx_model)
+    if has_own_fields and not any(has_own_fields):
+        raise errors.Error(
+            f"{task.name} steps a copy of its model, so it would ignore each env's own "
+            f"{', '.join(own)}. Have its step read the model from unwrapped._mjx_model."
+        )

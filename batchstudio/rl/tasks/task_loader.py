@@ -20,9 +20,8 @@ from batchstudio.rl.tasks.quadruped import Quadruped
 from batchstudio.rl.tasks.replay_task import ReplayTask
 from batchstudio.steppers.engines import backends
 from batchstudio.steppers.env import ENV_MEMBERS, Env, Randomize
-from batchstudio.steppers.randomised import Randomised
 from batchstudio.steppers.recipe import Recipe, TaskSpec
-from batchstudio.steppers.task import Actor, Task
+from batchstudio.steppers.task import Actor, Randomised, Task
 
 BUILT_IN: dict[str, Any] = {"quadruped": Quadruped, "cartpole": Cartpole, "arm": Arm, "pile": Pile}
 
