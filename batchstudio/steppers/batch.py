@@ -20,9 +20,9 @@ from batchstudio.history.ring.jax_arrays import JaxArrays, fetched
 from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.history.schema import labels
 from batchstudio.history.store import Query, Request
-from batchstudio.steppers import compiling, executables, options, placement
+from batchstudio.steppers import compiling, options, placement
+from batchstudio.steppers.compiling import Executables
 from batchstudio.steppers.engines import engine, warp_patches
-from batchstudio.steppers.executables import Executables
 from batchstudio.steppers.forward import EnginePass
 from batchstudio.steppers.placement import BY_ENV, SHARED, EnvSharding
 from batchstudio.steppers.program import Inputs, Memory, Program
@@ -73,11 +73,11 @@ class Batch:
         self.noise = Noise()
         capacity = packing.capacity_for(task.recipe.history, dt)
         with warp_patches.silenced():
-            task, program = executables.fitting_program(task, env_sharding, capacity)
-            cache_key = executables.cache_key(task, env_sharding, capacity)
+            task, program = compiling.fitting_program(task, env_sharding, capacity)
+            cache_key = compiling.cache_key(task, env_sharding, capacity)
             cached = task.programs.get(cache_key)
             compile_ = (
-                (lambda: cached) if cached else executables.lower(program, env_sharding, capacity)
+                (lambda: cached) if cached else compiling.lower(program, env_sharding, capacity)
             )
         self.task = task
         first_key = jax.random.PRNGKey(int(task.recipe.seed))
@@ -226,7 +226,7 @@ class Batch:
         if after.base is not before.base or after.fields.keys() != before.fields.keys():
             with warp_patches.silenced(), compiling.disk_cache():
                 program = _with_same_channels(old, task)
-                compile_ = executables.lower(program, self._env_sharding, self.store.capacity)
+                compile_ = compiling.lower(program, self._env_sharding, self.store.capacity)
                 compiled = compiling.announced(self._description, compile_)
         dt = float(opt.timestep) if task.bare else origin.dt
         origin = self._origin(task, program, model, dt)

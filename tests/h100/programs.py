@@ -15,7 +15,7 @@ from batchstudio.history.ring.ring_store import RingPart
 from batchstudio.history.store import Query
 from batchstudio.rl.policies import policy_loader
 from batchstudio.rl.tasks import task_loader
-from batchstudio.steppers import breakpoints, executables, transition
+from batchstudio.steppers import breakpoints, compiling, transition
 from batchstudio.steppers.engines import warp_patches
 from batchstudio.steppers.program import Program
 from batchstudio.steppers.recipe import Recipe
@@ -47,7 +47,7 @@ def traced(name, backend):
 
 def step(program, capacity, donate=True):
     with warp_patches.silenced():
-        lowered = executables.lower_step(program, card.OnCard(ENVS, donate), capacity)
+        lowered = compiling.lower_step(program, card.OnCard(ENVS, donate), capacity)
     held = jax.eval_shape(lambda: program.allocate(capacity))
     blocks = [*held.channels.values(), *held.resume.values()]
     cost = _cost(lowered.compile(), blocks, looped=True)
