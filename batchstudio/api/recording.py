@@ -11,7 +11,7 @@ from batchstudio.api import simulation, sources
 from batchstudio.base import validation
 from batchstudio.history.recording import files, writer
 from batchstudio.history.ring import packing
-from batchstudio.steppers import recorder
+from batchstudio.steppers import recording
 from batchstudio.steppers.recipe import Recipe
 
 
@@ -32,9 +32,9 @@ def record(
         path /= f"{sources.HOST_PREFIX}{jax.process_index()}"
     writer.check_target(path, force)
     # The ring is only a buffer for the writer, so it need not be longer than a block of rows.
-    history = packing.Rows(recorder.RING_STEPS)
+    history = packing.Rows(recording.RING_STEPS)
     batch = simulation.build_batch(dataclasses.replace(recipe, history=history))
     wanted = env_sharding.env_ids if envs is None else envs
     positions = np.flatnonzero(np.isin(env_sharding.env_ids, wanted))
     if len(positions):
-        recorder.record(batch, path, count, positions, force=force, quiet=False)
+        recording.record_steps(batch, path, count, positions, force=force, quiet=False)

@@ -15,8 +15,8 @@ from batchstudio.bench.rollouts import status_mib
 from batchstudio.bench.subject import Subject
 from batchstudio.history.recording import files
 from batchstudio.history.ring import packing
-from batchstudio.steppers import recorder
 from batchstudio.steppers.recipe import Recipe
+from batchstudio.steppers.recording import RING_STEPS, record_steps
 from batchstudio.viewer.sim.row_fetcher import RowFetcher
 
 _RUN_SECONDS, _ROUNDS = 15.0, 9
@@ -29,7 +29,7 @@ def measure(subject: Subject) -> list[Figure]:
 
 
 def _writing(subject: Subject, folder: pathlib.Path) -> list[Figure]:
-    sim = subject.with_options(history=packing.Rows(recorder.RING_STEPS))
+    sim = subject.with_options(history=packing.Rows(RING_STEPS))
     envs = np.arange(sim.history.num_envs)
     paths = []
     (trial_seconds,) = median_seconds([lambda: (sim.step(4), sim.wait())], 2)
@@ -39,7 +39,7 @@ def _writing(subject: Subject, folder: pathlib.Path) -> list[Figure]:
     def record() -> None:
         sim.batch.reset()
         paths.append(folder / f"run{len(paths)}.zarr")
-        recorder.record(sim.batch, paths[-1], count, envs, force=False, quiet=True)
+        record_steps(sim.batch, paths[-1], count, envs, force=False, quiet=True)
 
     def step() -> None:
         sim.batch.reset()

@@ -20,7 +20,7 @@ import zarr
 import batchstudio as bs
 from batchstudio import cli
 from batchstudio.history.recording import files, writer
-from batchstudio.steppers import recorder
+from batchstudio.steppers import recording
 from tests.support import compiles
 from tests.support.running import ROOT, Command, until
 from tests.support.tasks import SLIDER, TEST_DATA
@@ -271,7 +271,9 @@ def test_stepping_waits_for_a_slow_disk_and_says_so(tmp_path, counter, monkeypat
         append(self, block)
 
     monkeypatch.setattr(writer.Writer, "append", slow)
-    recorder.record(counter.batch, tmp_path / "a", 60, np.arange(5), force=False, quiet=False)
+    recording.record_steps(
+        counter.batch, tmp_path / "a", 60, np.arange(5), force=False, quiet=False
+    )
     assert bs.open(tmp_path / "a").read("qpos", 4).ravel().tolist() == list(range(61))
     assert max(ahead) <= 3 * counter.batch.store.capacity
     assert "waited" in capsys.readouterr().err
@@ -314,7 +316,7 @@ def test_a_full_disk_keeps_the_rows_before_it(tmp_path, counter, monkeypatch):
     monkeypatch.setattr(writer.Writer, "append", filling)
     try:
         with pytest.raises(bs.Error, match=r"Cannot write.*rows are kept"):
-            recorder.record(
+            recording.record_steps(
                 counter.batch, tmp_path / "a", 99, np.arange(5), force=False, quiet=True
             )
     finally:

@@ -26,7 +26,7 @@ _BLOCKS_IN_FLIGHT = 2
 _BLOCK_SECONDS = 2.0
 
 
-def record(
+def record_steps(
     batch: Batch, path: pathlib.Path, count: int, envs: np.ndarray, *, force: bool, quiet: bool
 ) -> None:
     """Writes the newest row and `count` more, for the envs at the positions `envs`."""
