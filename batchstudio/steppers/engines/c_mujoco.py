@@ -9,8 +9,9 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,10 +26,12 @@ from numpy.typing import ArrayLike
 
 from batchstudio import errors
 from batchstudio.base import patching
-from batchstudio.history.model import jax_models, model_files
+from batchstudio.base.machine import usable_cores
+from batchstudio.history.model import jax_models, model_files, mujoco_log
+from batchstudio.history.model.model_files import get_field
+from batchstudio.history.model.models import NOMINAL_FIELDS, Fields, recompute_all_frames
 from batchstudio.history.schema import state
-from batchstudio.steppers.engines import c_batch, engine
-from batchstudio.steppers.engines.c_batch import CBatch
+from batchstudio.steppers.engines import engine
 from batchstudio.steppers.engines.engine import Buffers
 from batchstudio.steppers.engines.mjx import option_fields
 
@@ -77,7 +80,7 @@ class MujocoEngine(engine.Engine):
     def ignored(self, model: mujoco.MjModel) -> list[str]:
         return [
             f"The model uses {feature}, which the mujoco backend turns off so that it can rewind."
-            for feature, bit in c_batch.UNSUPPORTED.items()
+            for feature, bit in _UNSUPPORTED.items()
             if model.opt.enableflags & int(bit)
         ]
 
@@ -125,7 +128,7 @@ def _run(
     data = _converted(model, data)
     private: Any = data._impl
     edited, fields = _differences(model, mjx_model)
-    batch = CBatch(edited, list(fields), outputs)
+    batch = _HostBatch(edited, list(fields), outputs)
     like = {
         name: getattr(private if name in _SUPPLIED else data, name)
         for name in (*state.PARTS, *outputs)
@@ -145,7 +148,7 @@ def _run(
             return np.asarray(array).reshape(count, -1)
 
         own = {name: by_env(values) for name, values in fields.items()}
-        filled = c_batch.Results(by_env(results[0]).view(np.float64), by_env(results[1]))
+        filled = _HostResults(by_env(results[0]).view(np.float64), by_env(results[1]))
         batch.run(steps, by_env(rounded), by_env(doubles).view(np.float64), own, filled)
 
     shapes = private.doubles, jax.ShapeDtypeStruct((sum(sizes),), rounded.dtype)
@@ -232,3 +235,83 @@ def _unchecked_model(model: mujoco.MjModel) -> mjx.Model:
     no_pointer: Any = types.ModelCPP(pointer_lo=jnp.uint32(0), pointer_hi=jnp.uint32(0))
     leaves = jax.tree.map(np.asarray, mjx.Model(**fields, _impl=no_pointer))
     return jax.device_put(leaves)
+
+
+# These keep data outside the integration state, which no row could restore.
+_UNSUPPORTED = {"sleep": mujoco.mjtEnableBit.mjENBL_SLEEP, "IPC": mujoco.mjtEnableBit.mjENBL_IPC}
+
+
+class _HostResults(NamedTuple):
+    """Arrays to be filled: each env's new state in doubles, and its state and outputs rounded."""
+
+    exact: np.ndarray
+    rounded: np.ndarray
+
+
+def _refine(out: np.ndarray, rounded: np.ndarray, exact: np.ndarray) -> None:
+    """Writes `exact` where `rounded` is still its rounding, and elsewhere the edited `rounded`."""
+    out[:] = exact
+    np.copyto(out, rounded, where=exact.astype(rounded.dtype) != rounded)
+
+
+class _HostBatch:
+    """Steps any number of envs of one model on all cores. It keeps no env's state between calls."""
+
+    def __init__(
+        self, model: mujoco.MjModel, fields: Sequence[str], outputs: Sequence[str]
+    ) -> None:
+        """Takes the model's fields that each env has its own of, and the `MjData` fields wanted."""
+        self._model = model = copy.copy(model)
+        # An env that diverges must be seen to do so, and not be reset in silence.
+        model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_AUTORESET)
+        model.opt.enableflags &= ~sum(map(int, _UNSUPPORTED.values()))
+        recompute_all_frames(model, fields)
+        self._outputs = outputs
+        # For each number of envs, a batch and the fields that it was last given.
+        self._batches: dict[int, tuple[mujoco_batch.Batch, Fields]] = {}
+        self._lock = threading.Lock()
+
+    def run(
+        self,
+        steps: bool,
+        rounded: np.ndarray,
+        exact: np.ndarray,
+        fields: Fields,
+        results: _HostResults,
+    ) -> None:
+        """Takes a step, or with `steps=False` a forward pass, from `[envs, size]` states."""
+        with self._lock, np.errstate(all="ignore"), mujoco_log.captured_warnings():
+            batch = self._batch_with(len(exact), fields)
+            states = batch.state
+            _refine(states, rounded, exact)
+            # C MuJoCo can fail outright on a state that has diverged.
+            is_sound = None
+            if not -state.LIMIT <= rounded.min() <= rounded.max() <= state.LIMIT:
+                is_sound = np.abs(rounded).max(axis=1) <= state.LIMIT
+            try:
+                (batch.step if steps else batch.forward)(is_sound)
+            except mujoco_batch.SimulationError as error:
+                batch.qpos[error.ids] = np.nan
+            results.exact[:] = states
+            outputs = [batch.bind(name).reshape(len(exact), -1) for name in self._outputs]
+            np.concatenate([states, *outputs], axis=1, out=results.rounded)
+
+    def _batch_with(self, count: int, fields: Mapping[str, np.ndarray]) -> mujoco_batch.Batch:
+        if count not in self._batches:
+            self._batches[count] = mujoco_batch.Batch(self._model, count, usable_cores()), {}
+            for name in self._outputs:
+                self._batches[count][0].bind(name)
+        batch, known = self._batches[count]
+        if not all(np.array_equal(known.get(name, ()), fields[name]) for name in fields):
+            known |= {name: np.array(values) for name, values in fields.items()}
+            self._set_fields(batch, fields)
+            batch.set_const()
+            # This gives the same models as `Models.apply_fields`, which are those that are shown.
+            kept = mujoco_batch.MODEL_FIELDS.intersection(NOMINAL_FIELDS)
+            self._set_fields(batch, {n: get_field(self._model, n)[None] for n in kept} | known)
+        return batch
+
+    def _set_fields(self, batch: mujoco_batch.Batch, fields: Mapping[str, np.ndarray]) -> None:
+        for name, values in fields.items():
+            nominal = np.asarray(get_field(self._model, name))
+            _refine(batch.expand(name), values.reshape(len(values), *nominal.shape), nominal)
