@@ -13,9 +13,9 @@ from batchstudio.analysis import cross_check
 from batchstudio.analysis.c_steps import SingleSteps
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.origin import Origin
+from batchstudio.rl.choices import ONNX_SUFFIX
 from batchstudio.rl.policies import policy_loader
 from batchstudio.rl.policies.onnx_policy import OnnxPolicy
-from batchstudio.rl.policy_files import ONNX_SUFFIX
 from batchstudio.rl.tasks import playground, run_offer, task_loader
 from batchstudio.rl.tasks.action_repeat import ActionRepeat
 from batchstudio.rl.tasks.replay_task import ReplayTask

@@ -326,7 +326,7 @@ def _check_hosts(address: str | None, count: int | None, index: int | None) -> N
 
 def _check_task_and_policy(parsed: argparse.Namespace) -> None:
     from batchstudio.history.model import model_files
-    from batchstudio.rl import choices, references
+    from batchstudio.rl import choices
 
     given = vars(parsed)
     task, keyframe = given.get("task", "quadruped"), given.get("keyframe")
@@ -338,7 +338,7 @@ def _check_task_and_policy(parsed: argparse.Namespace) -> None:
             choices.keyframe_id(model, keyframe)
     policy, randomize = given.get("policy"), given.get("randomize")
     # A module may be found only once the user's code before it has run, as one beside its file is.
-    if not (references.is_reference(task) and references.names_module(policy)):
+    if not (choices.is_reference(task) and choices.names_module(policy)):
         choices.check_policy(policy, "stochastic" in given, given.get("policy_obs"))
-    if not references.names_module(randomize):
+    if not choices.names_module(randomize):
         choices.check_randomiser(randomize)

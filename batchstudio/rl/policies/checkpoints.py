@@ -14,7 +14,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.recording import files
-from batchstudio.rl import policy_files
+from batchstudio.rl import choices
 from batchstudio.rl.policies.stored_policy import StoredPolicy
 from batchstudio.steppers.env import Memory
 
@@ -26,7 +26,7 @@ class CheckpointPolicy(StoredPolicy):
     """The policy of a Brax PPO or SAC checkpoint, with its normaliser."""
 
     def __init__(self, path: pathlib.Path, action_size: int, stochastic: bool) -> None:
-        self.path, algorithm, config = policy_files.checkpoint_at(path)
+        self.path, algorithm, config = choices.checkpoint_at(path)
         self._config: dict[str, Any] = config
         self.newest_wanted = self.path != path.absolute()
         self._action_size, self._stochastic = action_size, stochastic
@@ -42,10 +42,10 @@ class CheckpointPolicy(StoredPolicy):
         self._check_weights(self._in_use(self.params))
 
     def offered(self) -> list[pathlib.Path]:
-        return policy_files.checkpoints_in(self.path.parent)
+        return choices.checkpoints_in(self.path.parent)
 
     def load(self, path: pathlib.Path) -> None:
-        path, _, config = policy_files.checkpoint_at(path)
+        path, _, config = choices.checkpoint_at(path)
         params = _weights(path)
         if _network_signature(config, params) != _network_signature(self._config, self.params):
             raise errors.Error(

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from batchstudio import errors
 from batchstudio.base import validation
-from batchstudio.rl import policy_files
+from batchstudio.rl import choices
 from batchstudio.rl.policies import onnx_metadata
 from batchstudio.rl.policies.stored_policy import StoredPolicy
 from batchstudio.steppers.env import Env
@@ -33,7 +33,7 @@ class OnnxPolicy(StoredPolicy):
         self._adopt(*_read(path))
 
     def offered(self) -> list[pathlib.Path]:
-        return policy_files.onnx_files_in(self.path.parent)
+        return choices.onnx_files_in(self.path.parent)
 
     def load(self, path: pathlib.Path) -> None:
         path, graph = _read(path)
@@ -101,8 +101,8 @@ def _read(path: pathlib.Path) -> tuple[pathlib.Path, "Graph"]:
     from batchstudio.rl.policies.onnx_graph import Graph
 
     if path.is_dir():
-        if not (paths := policy_files.onnx_files_in(path)):
-            raise errors.Error(f"There is no {policy_files.ONNX_SUFFIX} file in {path}.")
+        if not (paths := choices.onnx_files_in(path)):
+            raise errors.Error(f"There is no {choices.ONNX_SUFFIX} file in {path}.")
         # Training may still be writing the newest file.
         if len(paths) > 1:
             try:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from batchstudio import errors
 from batchstudio.errors import user_errors
-from batchstudio.rl import choices, policy_files, references
+from batchstudio.rl import choices
 from batchstudio.rl.policies import checkpoints, onnx_policy
 from batchstudio.rl.tasks.model_task import ModelTask
 from batchstudio.rl.tasks.replay_task import ReplayTask
@@ -59,7 +59,7 @@ def resolve(
     if policy not in (None, "zero") and (cause := why_actions_are_lost(env, is_bare)):
         warnings.warn(f"The policy has no effect, because {cause}", stacklevel=4)
     path = choices.policy_path(policy)
-    if path is not None and policy_files.is_onnx(path):
+    if path is not None and choices.is_onnx_path(path):
         return onnx_policy.OnnxPolicy(path, env, obs_key)
     if path is not None:
         return checkpoints.CheckpointPolicy(path, env.action_size, stochastic)
@@ -79,6 +79,6 @@ def _function(policy: PolicySpec | None, env: Env) -> Policy | Recurrent:
     if policy == "random":
         low, high = getattr(env, "random_range", (-1.0, 1.0))
         return lambda obs, rng: jax.random.uniform(rng, shape, minval=low, maxval=high)
-    if isinstance(policy, str) and references.is_reference(policy):
-        return references.load(policy, Recurrent)
+    if isinstance(policy, str) and choices.is_reference(policy):
+        return choices.load_reference(policy, Recurrent)
     raise choices.unknown_policy(policy)

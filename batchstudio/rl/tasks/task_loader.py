@@ -9,7 +9,7 @@ import mujoco
 from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.history.model import model_files, playground_internals
-from batchstudio.rl import choices, references
+from batchstudio.rl import choices
 from batchstudio.rl.tasks import playground
 from batchstudio.rl.tasks.action_repeat import ActionRepeat
 from batchstudio.rl.tasks.arm import Arm
@@ -58,7 +58,7 @@ def randomiser(name: str, env: Env, wanted: bool | str | Randomize | None) -> Ra
     if callable(wanted):
         return wanted
     if isinstance(wanted, str):
-        return references.load(wanted)
+        return choices.load_reference(wanted)
     own = getattr(env, "randomize", None)
     if own is None:
         raise errors.Error(
@@ -96,7 +96,7 @@ def model_file(task: TaskSpec) -> str:
 
 def _build(task: str, backend: str | None) -> Env:
     """Calls the user's factory, with the backend if the factory has a `backend` parameter."""
-    factory = references.load(task)
+    factory = choices.load_reference(task)
     try:
         backend_parameter = inspect.signature(factory).parameters.get("backend")
         if backend_parameter is None or (
