@@ -19,7 +19,7 @@ from batchstudio.history import region
 from batchstudio.history.base_history import Hit, breakpoint_hit
 from batchstudio.history.ring.jax_devices import idle_card
 from batchstudio.rl.policies import policy_loader
-from batchstudio.rl.policies.stored_policy import StoredPolicy
+from batchstudio.rl.policies.checkpoints import StoredPolicy
 from batchstudio.rl.tasks import task_loader
 from batchstudio.steppers import breakpoints, compiling, placement
 from batchstudio.steppers import launchers as launching

@@ -22,7 +22,7 @@ from batchstudio.history.run_index import ClipFiles
 from batchstudio.history.store import Store
 from batchstudio.link.client import RemoteTrainer
 from batchstudio.link.trainer_controls import TrainerControls
-from batchstudio.rl.policies.stored_policy import StoredPolicy
+from batchstudio.rl.policies.checkpoints import StoredPolicy
 from batchstudio.rl.tasks import task_loader
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.recipe import Recipe

@@ -1,12 +1,14 @@
-"""Reads Brax's checkpoints as a policy whose weights can be swapped.
+"""Policies from files, whose weights can be swapped: their base class, and Brax's checkpoints.
 
 Brax's own `load_policy` fails on the files that Brax writes, so its networks are rebuilt here.
 """
 
+import abc
 import importlib
 import math
 import pathlib
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import jax
@@ -15,8 +17,42 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.history.recording import files
 from batchstudio.rl import choices
-from batchstudio.rl.policies.stored_policy import StoredPolicy
 from batchstudio.steppers.env import Memory
+from batchstudio.steppers.task import Actor
+
+
+class StoredPolicy(Actor):
+    """A checkpoint of Brax's, or an ONNX file.
+
+    Attributes:
+        path: The checkpoint in use.
+        newest_wanted: Whether the user named its folder, rather than this one checkpoint.
+        problem: What is wrong with its weights, if anything.
+    """
+
+    path: pathlib.Path
+    newest_wanted: bool
+    problem = ""
+
+    @abc.abstractmethod
+    def offered(self) -> list[pathlib.Path]:
+        """Returns the checkpoints of its kind that are beside it, the oldest first."""
+
+    @abc.abstractmethod
+    def load(self, path: pathlib.Path) -> None:
+        """Switches to another checkpoint of the same network, from the next step on."""
+
+    def _check_weights(self, weights: Iterable[np.ndarray]) -> None:
+        """Warns if the weights are not finite. The policy still runs, to show what it does."""
+        count = sum(np.count_nonzero(~np.isfinite(each)) for each in weights)
+        self.problem = ""
+        if count:
+            self.problem = (
+                f"The weights of {self.path} are not finite, with NaN or infinity in {count:,}. "
+                "Training had diverged by then, so give an earlier checkpoint."
+            )
+            warnings.warn(self.problem, stacklevel=4)
+
 
 _Shapes: TypeAlias = "tuple[int, ...] | dict[str, _Shapes]"
 """The shape of an observation, or the shapes of a dict of observations."""

@@ -13,7 +13,7 @@ from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.rl import choices
 from batchstudio.rl.policies import onnx_metadata
-from batchstudio.rl.policies.stored_policy import StoredPolicy
+from batchstudio.rl.policies.checkpoints import StoredPolicy
 from batchstudio.steppers.env import Env
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ import numpy as np
 from mujoco.studio import messages, plugin
 
 from batchstudio import errors
-from batchstudio.rl.policies.stored_policy import StoredPolicy
+from batchstudio.rl.policies.checkpoints import StoredPolicy
 from batchstudio.steppers import launchers, options
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.player import STEP_PRIORITY, Player

@@ -16,7 +16,7 @@ from batchstudio import errors
 from batchstudio.analysis.history import History
 from batchstudio.history import run_folder
 from batchstudio.history.schema import state
-from batchstudio.rl.policies.stored_policy import StoredPolicy
+from batchstudio.rl.policies.checkpoints import StoredPolicy
 from batchstudio.steppers import placement
 from batchstudio.steppers.breakpoints import Breakpoint
 from batchstudio.steppers.player import STEP_PRIORITY, Player, Stepper
