@@ -18,7 +18,7 @@ from batchstudio.rl.policies import policy_loader
 from batchstudio.rl.policies.onnx_policy import OnnxPolicy
 from batchstudio.rl.tasks import playground, run_offer, task_loader
 from batchstudio.rl.tasks.action_repeat import ActionRepeat
-from batchstudio.rl.tasks.replay_task import ReplayTask
+from batchstudio.rl.tasks.physics import ReplayTask
 from batchstudio.steppers import options as model_options
 from batchstudio.steppers.engines import backends
 from batchstudio.steppers.env import Env

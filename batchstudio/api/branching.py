@@ -26,7 +26,7 @@ from batchstudio.history.origin import Origin, Parent
 from batchstudio.history.ring import jax_devices
 from batchstudio.history.schema import state
 from batchstudio.history.store import Request, Store
-from batchstudio.rl.tasks.replay_task import ReplayTask
+from batchstudio.rl.tasks.physics import ReplayTask
 from batchstudio.steppers import compiling
 from batchstudio.steppers import options as model_options
 from batchstudio.steppers.batch import Batch

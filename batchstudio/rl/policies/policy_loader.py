@@ -10,8 +10,7 @@ from batchstudio import errors
 from batchstudio.errors import user_errors
 from batchstudio.rl import choices
 from batchstudio.rl.policies import checkpoints, onnx_policy
-from batchstudio.rl.tasks.model_task import ModelTask
-from batchstudio.rl.tasks.replay_task import ReplayTask
+from batchstudio.rl.tasks.physics import ModelTask, ReplayTask
 from batchstudio.steppers.env import Env, Memory, Policy, Recurrent
 from batchstudio.steppers.recipe import PolicySpec
 from batchstudio.steppers.task import Actor, why_actions_are_lost

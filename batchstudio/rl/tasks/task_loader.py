@@ -14,10 +14,9 @@ from batchstudio.rl.tasks import playground
 from batchstudio.rl.tasks.action_repeat import ActionRepeat
 from batchstudio.rl.tasks.arm import Arm
 from batchstudio.rl.tasks.cartpole import Cartpole
-from batchstudio.rl.tasks.model_task import ModelTask
+from batchstudio.rl.tasks.physics import ModelTask, ReplayTask
 from batchstudio.rl.tasks.pile import Pile
 from batchstudio.rl.tasks.quadruped import Quadruped
-from batchstudio.rl.tasks.replay_task import ReplayTask
 from batchstudio.steppers.engines import backends
 from batchstudio.steppers.env import ENV_MEMBERS, Env, Randomize
 from batchstudio.steppers.recipe import Recipe, TaskSpec

@@ -10,7 +10,7 @@ from mujoco import mjx
 
 import batchstudio as bs
 from batchstudio.history.schema import state
-from batchstudio.rl.tasks.model_task import ModelTask
+from batchstudio.rl.tasks.physics import ModelTask
 
 pytestmark = pytest.mark.slow
 
