@@ -16,9 +16,9 @@ from batchstudio.history.origin import Origin
 from batchstudio.rl.choices import ONNX_SUFFIX
 from batchstudio.rl.policies import policy_loader
 from batchstudio.rl.policies.onnx_policy import OnnxPolicy
-from batchstudio.rl.tasks import playground, run_offer, task_loader
-from batchstudio.rl.tasks.action_repeat import ActionRepeat
+from batchstudio.rl.tasks import playground, task_loader
 from batchstudio.rl.tasks.physics import ReplayTask
+from batchstudio.rl.tasks.playground import ActionRepeat
 from batchstudio.steppers import options as model_options
 from batchstudio.steppers.engines import backends
 from batchstudio.steppers.env import Env
@@ -72,7 +72,7 @@ def choose(
 
 
 def _arguments_to_offer(origin: Origin) -> str:
-    offer = run_offer.of(origin)
+    offer = playground.offer_of(origin)
     if offer is None:
         return "task= and policy="
     return f"task={offer.task!r} and policy=" + (repr(offer.checkpoint) if offer.checkpoint else "")
@@ -88,7 +88,7 @@ def _original_recipe(
     """Returns the recipe of the user's task, or else of the rows' own. None if that is unknown."""
     if given is not None:
         recipe = Recipe.for_task(given, origin.recipe)
-        offer = run_offer.of(origin)
+        offer = playground.offer_of(origin)
         if offer is not None and given == offer.task and playground.has(offer.task):
             settings = playground.changed_settings(offer.task, offer.settings)
             return dataclasses.replace(recipe, settings=settings | {"action_repeat": 1})

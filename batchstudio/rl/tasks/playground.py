@@ -4,18 +4,21 @@ import ast
 import contextlib
 import json
 import math
+import os
 import subprocess
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
 
 from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.history.model import playground_internals
-from batchstudio.rl.tasks.action_repeat import ActionRepeat
+from batchstudio.history.origin import Origin, Tags
 from batchstudio.steppers.engines import mjx
 from batchstudio.steppers.engines.engine import Buffers, Engine
-from batchstudio.steppers.env import Randomize
+from batchstudio.steppers.env import Env, Randomize, StateLike
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -137,3 +140,46 @@ def _flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         name = f"{prefix}{key}"
         flat |= _flattened(value, f"{name}.") if isinstance(value, dict) else {name: value}
     return flat
+
+
+class ActionRepeat:
+    """Repeats each action for several steps and sums the rewards, like Brax's training."""
+
+    def __init__(self, env: Env, repeat: int) -> None:
+        self.inner, self._repeat = env, repeat
+        self.unwrapped = getattr(env, "unwrapped", env)
+        self.dt = env.dt * repeat
+        length = getattr(env, "episode_length", playground_internals.episode_length(env))
+        self.episode_length = length and math.ceil(length / repeat)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)
+
+    def step(self, state: StateLike, action: jax.Array) -> StateLike:
+        def once(state: StateLike, _: None) -> tuple[StateLike, jax.Array | None]:
+            state = self.inner.step(state, action)
+            return state, state.reward
+
+        state, rewards = jax.lax.scan(once, state, length=self._repeat)
+        if rewards is None:
+            return state
+        # A state may be any kind of pytree, so its reward is found as one of its leaves.
+        return jax.tree.map(lambda leaf: rewards.sum() if leaf is state.reward else leaf, state)
+
+
+class Offer(NamedTuple):
+    """A Playground task's name and settings, and its checkpoint if that is on this machine."""
+
+    task: str
+    settings: Tags
+    checkpoint: str
+
+
+def offer_of(origin: Origin) -> Offer | None:
+    task, settings, path = (origin.tags.get(name) for name in ("task", "settings", "checkpoint"))
+    # Tags may come from anyone, so they can name only a registered task and a folder of weights.
+    if not (isinstance(task, str) and task.isalnum()):
+        return None
+    if not (isinstance(settings, Mapping) and "ctrl_dt" in settings):
+        return None
+    return Offer(task, settings, path if isinstance(path, str) and os.path.isdir(path) else "")

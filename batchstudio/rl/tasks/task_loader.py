@@ -11,11 +11,11 @@ from batchstudio.base import validation
 from batchstudio.history.model import model_files, playground_internals
 from batchstudio.rl import choices
 from batchstudio.rl.tasks import playground
-from batchstudio.rl.tasks.action_repeat import ActionRepeat
 from batchstudio.rl.tasks.arm import Arm
 from batchstudio.rl.tasks.cartpole import Cartpole
 from batchstudio.rl.tasks.physics import ModelTask, ReplayTask
 from batchstudio.rl.tasks.pile import Pile
+from batchstudio.rl.tasks.playground import ActionRepeat
 from batchstudio.rl.tasks.quadruped import Quadruped
 from batchstudio.steppers.engines import backends
 from batchstudio.steppers.env import ENV_MEMBERS, Env, Randomize

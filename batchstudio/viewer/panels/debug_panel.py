@@ -13,7 +13,7 @@ from batchstudio.base import validation
 from batchstudio.history import episodes, region
 from batchstudio.history.model.models import Models
 from batchstudio.history.store import Query
-from batchstudio.rl.tasks import run_offer
+from batchstudio.rl.tasks import playground
 from batchstudio.steppers.engines import backends
 from batchstudio.steppers.task import live_task
 from batchstudio.viewer.jobs import BackgroundQuery
@@ -290,7 +290,7 @@ class BranchForm:
     def __init__(self, controls: Controls) -> None:
         self._controls = controls
         self.settings = controls.workspace.branch
-        self.offer = run_offer.of(controls.store.origin)
+        self.offer = playground.offer_of(controls.store.origin)
         self._own_backend = backends.to_branch_on(controls.store.origin)
         self._needs_task = live_task(controls.store.origin) is None
 
