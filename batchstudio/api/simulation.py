@@ -14,14 +14,17 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.analysis.history import History
+from batchstudio.api import sources
 from batchstudio.base import validation
 from batchstudio.history import region
 from batchstudio.history.base_history import Hit, breakpoint_hit
+from batchstudio.history.recording import files, writer
+from batchstudio.history.ring import packing
 from batchstudio.history.ring.jax_devices import idle_card
 from batchstudio.rl.policies import policy_loader
 from batchstudio.rl.policies.checkpoints import StoredPolicy
 from batchstudio.rl.tasks import task_loader
-from batchstudio.steppers import breakpoints, compiling, placement
+from batchstudio.steppers import breakpoints, compiling, placement, recording
 from batchstudio.steppers import launchers as launching
 from batchstudio.steppers import options as model_options
 from batchstudio.steppers.batch import Batch
@@ -237,3 +240,28 @@ def sharding_of(recipe: Recipe) -> placement.EnvSharding:
         all_devices = devices * jax.process_count()
         num_envs = math.ceil(default / all_devices) * all_devices
     return placement.EnvSharding(int(num_envs), devices)
+
+
+def record(
+    recipe: Recipe, path: pathlib.Path, count: int, envs: list[int] | None, *, force: bool
+) -> None:
+    """Records `count` steps of a new batch."""
+    env_sharding = sharding_of(recipe)
+    validation.envs_to_record(envs, env_sharding.total)
+    if jax.process_count() > 1:
+        if path.suffix.lower() == files.ZIP_SUFFIX:
+            raise errors.Error(
+                f"Several hosts write into one folder, so {path.name} cannot be a zip file. Give a "
+                "name that ends in .zarr."
+            )
+        if (path / "zarr.json").exists():
+            raise errors.Error(f"{path} is one host's recording. Choose another name.")
+        path /= f"{sources.HOST_PREFIX}{jax.process_index()}"
+    writer.check_target(path, force)
+    # The ring is only a buffer for the writer, so it need not be longer than a block of rows.
+    history = packing.Rows(recording.RING_STEPS)
+    batch = build_batch(dataclasses.replace(recipe, history=history))
+    wanted = env_sharding.env_ids if envs is None else envs
+    positions = np.flatnonzero(np.isin(env_sharding.env_ids, wanted))
+    if len(positions):
+        recording.record_steps(batch, path, count, positions, force=force, quiet=False)

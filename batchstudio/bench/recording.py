@@ -9,7 +9,7 @@ import tempfile
 import jax
 import numpy as np
 
-from batchstudio.api import recording, sources
+from batchstudio.api import simulation, sources
 from batchstudio.bench.figure import Figure, median_seconds
 from batchstudio.bench.rollouts import status_mib
 from batchstudio.bench.subject import Subject
@@ -108,7 +108,7 @@ def run(name: str, path: str, steps: int) -> None:
     """Records, or scrubs through a recording as the window would, and prints the peak MiB."""
     if name == "record":
         recipe = Recipe("cartpole", num_envs=_ENVS)
-        recording.record(recipe, pathlib.Path(path), steps, None, force=False)
+        simulation.record(recipe, pathlib.Path(path), steps, None, force=False)
     else:
         fetcher = RowFetcher(sources.open(path))
         for step in range(0, steps, 16):

@@ -21,12 +21,12 @@ def add_options(parser: arguments.Parser) -> None:
 def run(parsed: argparse.Namespace) -> None:
     path = pathlib.Path(parsed.out).expanduser()
     _check(parsed, path)
-    from batchstudio.api import recording
+    from batchstudio.api import simulation
     from batchstudio.steppers.recipe import Recipe
 
     recipe = Recipe(**arguments.simulation(parsed))
     with arguments.sigterm_as_interrupt():
-        recording.record(recipe, path, parsed.steps, parsed.envs, force=parsed.force)
+        simulation.record(recipe, path, parsed.steps, parsed.envs, force=parsed.force)
     errors.say(f"Done. To see it: batchstudio replay {shlex.quote(parsed.out)}", sys.stderr)
 
 
