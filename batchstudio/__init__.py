@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from batchstudio.api.simulation import Simulation as Simulation
     from batchstudio.api.window import plugins as plugins
     from batchstudio.api.window import view as view
-    from batchstudio.steppers.env import Recurrent as Recurrent
+    from batchstudio.base.env import Recurrent as Recurrent
     from batchstudio.steppers.launchers import Launcher as Launcher
 
 

@@ -16,6 +16,7 @@ from batchstudio import errors
 from batchstudio.analysis.history import History
 from batchstudio.api import sources
 from batchstudio.base import validation
+from batchstudio.base.env import ChannelFunction, Env, Policy, Randomize, Recurrent
 from batchstudio.history import region
 from batchstudio.history.base_history import Hit, breakpoint_hit
 from batchstudio.history.recording import files, writer
@@ -29,7 +30,6 @@ from batchstudio.steppers import launchers as launching
 from batchstudio.steppers import options as model_options
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.engines import backends
-from batchstudio.steppers.env import ChannelFunction, Env, Policy, Randomize, Recurrent
 from batchstudio.steppers.launchers import Launcher
 from batchstudio.steppers.recipe import Recipe
 from batchstudio.steppers.task import Randomised

@@ -10,11 +10,11 @@ from typing import Any
 
 import jax
 
+from batchstudio.base.env import Env
 from batchstudio.bench.figure import Figure, median_seconds
 from batchstudio.bench.subject import Subject
 from batchstudio.steppers import compiling
 from batchstudio.steppers.engines import warp_patches
-from batchstudio.steppers.env import Env
 
 
 def measure(subject: Subject) -> list[Figure]:

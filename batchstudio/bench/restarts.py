@@ -6,11 +6,11 @@ import mujoco
 from mujoco import mjx
 
 from batchstudio.api.simulation import Simulation
+from batchstudio.base.env import State
 from batchstudio.bench import throughput
 from batchstudio.bench.figure import Figure
 from batchstudio.bench.subject import Subject
 from batchstudio.rl.tasks import physics
-from batchstudio.steppers.env import State
 
 _ENVS, _SUBSTEPS = 4096, 4
 # With 4,096 envs, that ends at least one episode in 98% of steps.

@@ -26,8 +26,8 @@ from batchstudio.probe.tape import Tape
 if TYPE_CHECKING:
     from mujoco import mjx
 
+    from batchstudio.base.env import ChannelFunction
     from batchstudio.probe.jax_tapes import Tapes
-    from batchstudio.steppers.env import ChannelFunction
 
 
 class Probe:

@@ -8,8 +8,8 @@ from typing import Any
 import mujoco
 
 from batchstudio.base import validation
+from batchstudio.base.env import ChannelFunction, Env, Policy, Randomize, Recurrent
 from batchstudio.steppers.engines.engine import Buffers
-from batchstudio.steppers.env import ChannelFunction, Env, Policy, Randomize, Recurrent
 
 TaskSpec = str | os.PathLike[str] | mujoco.MjModel | Env
 """A task's name, a reference to its factory, a model file, a model, or the `Env` itself."""

@@ -13,12 +13,12 @@ import numpy as np
 from mujoco import mjx
 
 from batchstudio import errors
+from batchstudio.base.env import Memory, State, StateLike
 from batchstudio.errors import user_errors
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import jax_channels, signals
 from batchstudio.history.schema import state as integration
 from batchstudio.history.schema.row import EpisodeTotals, complete
-from batchstudio.steppers.env import Memory, State, StateLike
 from batchstudio.steppers.task import Task
 
 FORCES = ("xfrc_applied", "qfrc_applied")

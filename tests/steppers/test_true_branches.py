@@ -10,8 +10,8 @@ import pytest
 from mujoco import mjx
 
 import batchstudio as bs
+from batchstudio.base.env import State
 from batchstudio.rl.tasks.cartpole import Cartpole
-from batchstudio.steppers.env import State
 from tests.support.tasks import Counter
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import mujoco
 from mujoco import mjx
 
-from batchstudio.steppers.env import State
+from batchstudio.base.env import State
 
 TEST_DATA = pathlib.Path(mjx.__file__).parent / "test_data"
 

@@ -17,7 +17,7 @@ from batchstudio.history.model import model_files
 if TYPE_CHECKING:
     from mujoco import mjx
 
-    from batchstudio.steppers.env import Env
+    from batchstudio.base.env import Env
 
 _SUITES = ("dm_control_suite", "locomotion", "manipulation")
 

@@ -14,7 +14,7 @@ from batchstudio.probe.trainers import brax_progress
 from batchstudio.probe.trainers.brax_envs import CapturedEnv, Wrapper, layers
 
 if TYPE_CHECKING:
-    from batchstudio.steppers.env import ChannelFunction, Env
+    from batchstudio.base.env import ChannelFunction, Env
 
 _TAPE_KEY = "batchstudio_tape"
 _EVALUATOR_MODULE = "brax.training.acting"

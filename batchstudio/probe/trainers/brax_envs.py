@@ -21,7 +21,7 @@ from batchstudio.probe.recorder import Recorder
 if TYPE_CHECKING:
     from mujoco import mjx
 
-    from batchstudio.steppers.env import ChannelFunction, Env, State
+    from batchstudio.base.env import ChannelFunction, Env, State
 
 Channels = dict[str, jax.Array]
 

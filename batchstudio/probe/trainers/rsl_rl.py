@@ -23,7 +23,7 @@ if TYPE_CHECKING:
         RSLRLBraxWrapper,
     )
 
-    from batchstudio.steppers.env import State
+    from batchstudio.base.env import State
 
 
 def model_of(wrapper: "RSLRLBraxWrapper") -> mujoco.MjModel:

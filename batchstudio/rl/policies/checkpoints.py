@@ -15,9 +15,9 @@ import jax
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.base.env import Memory
 from batchstudio.history.recording import files
 from batchstudio.rl import choices
-from batchstudio.steppers.env import Memory
 from batchstudio.steppers.task import Actor
 
 

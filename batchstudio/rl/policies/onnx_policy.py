@@ -14,12 +14,12 @@ from mujoco import mjx
 
 from batchstudio import errors
 from batchstudio.base import patching, validation
+from batchstudio.base.env import Env
 from batchstudio.errors import user_errors
 from batchstudio.history.model import playground_internals
 from batchstudio.history.schema import labels
 from batchstudio.rl import choices
 from batchstudio.rl.policies.checkpoints import StoredPolicy
-from batchstudio.steppers.env import Env
 
 if TYPE_CHECKING:
     from batchstudio.rl.policies.onnx_graph import Graph

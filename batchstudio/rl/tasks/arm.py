@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from mujoco import mjx
 
+from batchstudio.base.env import State
 from batchstudio.rl.tasks import physics
-from batchstudio.steppers.env import State
 
 # These match models/arm.xml.
 _SHOULDER = np.array([0.0, 0.0, 0.6])

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from mujoco import mjx
 
+from batchstudio.base.env import State
 from batchstudio.rl.tasks import physics
-from batchstudio.steppers.env import State
 
 _RAIL_END_METRES = 0.85
 _FALLEN_RADIANS = 0.8

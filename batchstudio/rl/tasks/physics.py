@@ -8,12 +8,12 @@ import mujoco
 import numpy as np
 from mujoco import mjx
 
+from batchstudio.base.env import State, StateLike
 from batchstudio.history.model import model_files
 from batchstudio.history.schema import channels
 from batchstudio.history.schema import state as integration
 from batchstudio.rl import choices
 from batchstudio.steppers.engines import backends, engine
-from batchstudio.steppers.env import State, StateLike
 
 
 class Physics:

@@ -6,8 +6,8 @@ import mujoco
 import numpy as np
 from mujoco import mjx
 
+from batchstudio.base.env import State
 from batchstudio.rl.tasks import physics
-from batchstudio.steppers.env import State
 
 # Where the three boxes' positions are in `qpos`, from the bottom up.
 _BOXES = np.array([0, 7, 14])

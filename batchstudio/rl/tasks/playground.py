@@ -14,11 +14,11 @@ import jax
 
 from batchstudio import errors
 from batchstudio.base import validation
+from batchstudio.base.env import Env, Randomize, StateLike
 from batchstudio.history.model import playground_internals
 from batchstudio.history.origin import Origin, Tags
 from batchstudio.steppers.engines import mjx
 from batchstudio.steppers.engines.engine import Buffers, Engine
-from batchstudio.steppers.env import Env, Randomize, StateLike
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict

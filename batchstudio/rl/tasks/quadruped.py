@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from mujoco import mjx
 
+from batchstudio.base.env import State
 from batchstudio.rl.tasks import physics
-from batchstudio.steppers.env import State
 
 _STRIDE_SECONDS = 0.36
 """Seconds per stride. Each diagonal pair of feet is on the ground for half of it."""
