@@ -1,6 +1,7 @@
 """Opens histories that were made elsewhere: recordings, trainers and rollouts. It loads no JAX."""
 
 import dataclasses
+import itertools
 import os
 import pathlib
 from collections.abc import Mapping, Sequence
@@ -15,15 +16,15 @@ from batchstudio.analysis.history import History
 from batchstudio.analysis.lazy_pass import LazyPass
 from batchstudio.api import trainers
 from batchstudio.history import run_index
-from batchstudio.history.memory_store import RolloutStore
+from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models
 from batchstudio.history.origin import IncidentMark, Origin, Tags
 from batchstudio.history.recording import rollouts
-from batchstudio.history.recording.joined_recordings import JoinedRecordings
 from batchstudio.history.recording.reader import Contents, RecordingStore
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import state
+from batchstudio.history.store import JoinedStore
 from batchstudio.probe import inputs
 
 HOST_PREFIX = "host-"
@@ -107,11 +108,21 @@ def _joined(paths: Sequence[pathlib.Path], model: mujoco.MjModel | None) -> Hist
     if not paths:
         raise errors.Error("The list of recordings is empty.")
     parts = sorted((_recording(path, model) for path in paths), key=lambda part: part.env_ids[0])
-    first = parts[0].origin
-    if any(part.origin.models.fields.keys() != first.models.fields.keys() for part in parts):
-        raise errors.Error("These recordings are not of one run: they randomise other fields.")
-    models = Models.joined([part.origin.models for part in parts])
-    return History(JoinedRecordings(dataclasses.replace(first, models=models), parts))
+    for before, after in itertools.pairwise(parts):
+        pair = f"{before.folder} and {after.folder}"
+        if before.origin.models.fields.keys() != after.origin.models.fields.keys():
+            raise errors.Error("These recordings are not of one run: they randomise other fields.")
+        if before.env_ids[-1] >= after.env_ids[0]:
+            raise errors.Error(f"The envs of {pair} overlap. Give each host's recording once.")
+        for name in ("task", "backend", "dt", "seed"):
+            if getattr(before.origin, name) != getattr(after.origin, name):
+                raise errors.Error(f"{pair} are not of one run: their {name} differs.")
+        if before.layout != after.layout:
+            raise errors.Error(f"{pair} are not of one run: their channels differ.")
+    store = JoinedStore(parts, "disk")
+    if not store.steps:
+        raise errors.Error("These recordings have no step in common. Open them one by one.")
+    return History(store)
 
 
 def from_arrays(
@@ -192,7 +203,7 @@ def _rollout(
     channels, dt, about_dt = rollouts.completed(model, arrays, stated, copy)
     models = Models(lambda: model, dict, np.arange(channels["qpos"].shape[1]))
     origin = Origin(models, LazyPass("mujoco"), name, "mujoco", dt, tags={**about_dt, **tags})
-    return History(RolloutStore(origin, channels))
+    return History(MemoryStore.of_channels(origin, channels))
 
 
 def _channels(given: Any) -> dict[str, Any]:

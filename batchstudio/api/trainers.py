@@ -1,5 +1,6 @@
 """Finds running trainers by their names, and opens them as histories. It loads no JAX."""
 
+import itertools
 import os
 import pathlib
 from collections.abc import Mapping
@@ -12,11 +13,11 @@ from batchstudio.analysis.lazy_pass import LazyPass
 from batchstudio.base import validation
 from batchstudio.history.origin import Origin
 from batchstudio.history.schema import state
+from batchstudio.history.store import JoinedStore
 from batchstudio.link import address
 from batchstudio.link.client import (
     Client,
     GoneError,
-    JoinedRanks,
     RemoteStore,
     RemoteTrainer,
     fetch_model,
@@ -45,8 +46,20 @@ def attach(sockets: Sockets, model: mujoco.MjModel | None, timeout: float) -> Hi
         stores.append(RemoteStore(client, Origin.from_json(client.about, models, forward)))
     if len(stores) == 1:
         return History(stores[0], RemoteTrainer(clients))
-    name = address.without_rank(clients[0].name)
-    return History(JoinedRanks(stores, name), RemoteTrainer(clients))
+    for before, after in itertools.pairwise(stores):
+        pair = f"{before.client.name} and {after.client.name}"
+        if before.client.about["job"] != after.client.about["job"]:
+            raise errors.Error(
+                f"{pair} belong to different jobs. Name one of them, or give each job's probes a "
+                "name of their own."
+            )
+        if before.env_ids[-1] >= after.env_ids[0] or before.layout != after.layout:
+            raise errors.Error(
+                f"{pair} cannot be joined, because their envs overlap or their channels differ. "
+                "Name one of them."
+            )
+    place = f"the trainer {address.without_rank(clients[0].name)}"
+    return History(JoinedStore(stores, place), RemoteTrainer(clients))
 
 
 def find(name: str | None) -> Sockets:

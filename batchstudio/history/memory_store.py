@@ -1,4 +1,4 @@
-"""`MemoryStore`, which keeps a snapshot or a rollout."""
+"""`MemoryStore`, which keeps a snapshot or a rollout in CPU memory."""
 
 from collections.abc import Mapping
 
@@ -16,11 +16,26 @@ class MemoryStore(Store):
     rows_immutable = True
 
     def __init__(
-        self, origin: Origin, layout: Layout, env_ids: np.ndarray, first: int, rows: np.ndarray
+        self,
+        origin: Origin,
+        layout: Layout,
+        env_ids: np.ndarray,
+        first: int,
+        rows: np.ndarray | Mapping[str, np.ndarray],
     ) -> None:
-        """Takes `[steps, envs]` of `layout.record`, which begin at step `first`."""
-        super().__init__(origin, layout, env_ids, range(first, first + len(rows)), "host")
-        self._rows = self._resume_rows = rows
+        """Takes `[steps, envs]` of `layout.record`, or of each channel, from step `first` on."""
+        super().__init__(origin, layout, env_ids, range(first, first + len(rows["qpos"])), "host")
+        self._rows = rows
+        self._resume_rows = np.empty(0)
+
+    @classmethod
+    def of_channels(cls, origin: Origin, channels: Mapping[str, np.ndarray]) -> "MemoryStore":
+        """Keeps a rollout's `[steps, envs, ...]` arrays as they are.
+
+        Rows are packed only when they are asked for, so an array that is broadcast takes no memory.
+        """
+        layout = Layout({name: array[0, 0, ...] for name, array in channels.items()})
+        return cls(origin, layout, np.arange(channels["qpos"].shape[1]), 0, channels)
 
     @classmethod
     def copied(cls, source: Store, steps: range, envs: np.ndarray) -> "MemoryStore":
@@ -50,20 +65,23 @@ class MemoryStore(Store):
 
     def episode(self) -> np.ndarray:
         """Returns the first env's rows, up to and including the last of its first episode."""
-        rows = self._rows[:, 0]
+        rows = self.request(np.asarray(self.steps), np.zeros(1, int)).result()[:, 0]
         return rows[np.cumsum(begins_episode(rows)) == 1]
 
     @property
     def fixed(self) -> bool:
         return True
 
-    @property
-    def nbytes(self) -> int:
-        return self._rows.nbytes
-
     def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
-        rows = self._rows if channel is None else self._rows[channel]
-        return completed(rows[np.ix_(steps - self.steps.start, envs)])
+        where = np.ix_(steps - self.steps.start, envs)
+        if channel is not None:
+            return completed(self._rows[channel][where])
+        if isinstance(self._rows, np.ndarray):
+            return completed(self._rows[where])
+        rows = np.empty((len(steps), len(envs)), self.layout.record)
+        for name, array in self._rows.items():
+            rows[name] = array[where]
+        return completed(rows)
 
     def request_resume(self, steps: np.ndarray, envs: np.ndarray) -> Request:
         return completed(self._resume_rows[np.ix_(steps - self.steps.start, envs)])
@@ -76,33 +94,3 @@ def begins_episode(rows: np.ndarray) -> np.ndarray:
     before, time = rows["time"][:-1], rows["time"][1:]
     was_reset = (time < before) | ((time == before) & (time > 0) & (time < 1))
     return np.append(True, rows["done"][:-1] | (np.diff(rows["episode_step"]) < 0) | was_reset)
-
-
-class RolloutStore(Store):
-    """Packs rows only when they are asked for, so a part that a rollout lacks takes no memory."""
-
-    rows_immutable = True
-
-    def __init__(self, origin: Origin, channels: Mapping[str, np.ndarray]) -> None:
-        """Takes `[steps, envs, ...]` arrays, some of which may be broadcast."""
-        steps, envs = channels["qpos"].shape[:2]
-        layout = Layout({name: array[0, 0, ...] for name, array in channels.items()})
-        super().__init__(origin, layout, np.arange(envs), range(steps), "host")
-        self._channels = channels
-
-    @property
-    def fixed(self) -> bool:
-        return True
-
-    @property
-    def nbytes(self) -> int:
-        return len(self.steps) * len(self.env_ids) * self.layout.row_bytes
-
-    def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
-        where = np.ix_(steps, envs)
-        if channel is not None:
-            return completed(self._channels[channel][where])
-        rows = np.empty((len(steps), len(envs)), self.layout.record)
-        for name, array in self._channels.items():
-            rows[name] = array[where]
-        return completed(rows)

@@ -12,7 +12,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from batchstudio import errors
 from batchstudio.history import measures
+from batchstudio.history.model.models import Models
 from batchstudio.history.origin import Origin
 from batchstudio.history.schema.row import Layout
 
@@ -96,9 +98,9 @@ class Store(abc.ABC):
         return False
 
     @property
-    @abc.abstractmethod
     def nbytes(self) -> int:
         """The memory that the rows take."""
+        return len(self.steps) * len(self.env_ids) * self.layout.row_bytes
 
     @contextlib.contextmanager
     def one_moment(self) -> Iterator[None]:
@@ -160,10 +162,6 @@ class Store(abc.ABC):
             )
         )
 
-    def values(self, measure: measures.Measure, steps: np.ndarray) -> Request:
-        """Asks for `[steps, envs]` of a measure, in a store that is one part of a batch."""
-        raise NotImplementedError
-
     def _runs(
         self, measure: measures.Measure, steps: np.ndarray
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -198,79 +196,105 @@ def completed(result: np.ndarray) -> Request:
     return Request(lambda: result)
 
 
-class JoinedStore(Store):
-    """Several stores that act as one.
+class EnvSplit:
+    """How a store's envs are split into consecutive parts, and how their answers are joined."""
 
-    A read goes only to the parts that have its envs. A ranking merges each part's best envs.
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self._starts = np.cumsum([0, *sizes[:-1]])
 
-    Attributes:
-        parts: The stores, in the order of their envs. They have the same layout.
-    """
-
-    def __init__(self, origin: Origin, parts: Sequence[Store], steps: range, place: str) -> None:
-        env_ids = np.concatenate([part.env_ids for part in parts])
-        super().__init__(origin, parts[0].layout, env_ids, steps, place)
-        self.parts = parts
-        self._starts = np.cumsum([0, *(len(part.env_ids) for part in parts[:-1])])
-
-    @property
-    def nbytes(self) -> int:
-        return sum(part.nbytes for part in self.parts)
-
-    def common_steps(self) -> range:
-        """Returns the steps that all of the parts have."""
-        ranges = [part.steps for part in self.parts]
-        return range(max(each.start for each in ranges), min(each.stop for each in ranges))
-
-    def warm(self, *queries: Query | str) -> None:
-        for part in self.parts:
-            part.warm(*queries)
-
-    def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
-        return self._split(envs, lambda part, own: part.request(steps, own, channel))
-
-    def request_resume(self, steps: np.ndarray, envs: np.ndarray) -> Request:
-        return self._split(envs, lambda part, own: part.request_resume(steps, own))
-
-    def rank(
-        self, measure: measures.Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
-    ) -> Request:
-        def merge(found: list[np.ndarray]) -> np.ndarray:
-            joined = np.concatenate(found)
-            joined["position"] += np.repeat(self._starts, list(map(len, found)))
-            return measures.first(joined, count, highest)
-
-        requests = [part.rank(measure, steps, reduce, count, highest) for part in self.parts]
-        return merged(requests, merge)
-
-    def bands(
-        self, measure: measures.Measure, steps: np.ndarray, percents: Sequence[float]
-    ) -> Request:
-        if len(self.parts) == 1:
-            return self.parts[0].bands(measure, steps, percents)
-        if self.rows_immutable:
-            return super().bands(measure, steps, percents)
-        # Percentiles cannot be merged, so each device gives one number for each env and step.
-        return merged(
-            [part.values(measure, steps) for part in self.parts],
-            lambda found: measures.percentiles(np.hstack(found, dtype=float), np.array(percents)),
-        )
-
-    def _split(self, envs: np.ndarray, ask: Callable[[Store, np.ndarray], Request]) -> Request:
+    def request(self, envs: np.ndarray, ask: Callable[[int, np.ndarray], Request]) -> Request:
         """Calls `ask(part, positions in that part)` for each part needed, and joins the results."""
-        if len(self.parts) == 1 or not len(envs):
-            return ask(self.parts[0], envs)
+        if len(self._starts) == 1 or not len(envs):
+            return ask(0, envs)
         part_of_env = np.searchsorted(self._starts, envs, "right") - 1
         needed = np.unique(part_of_env).tolist()
 
         def merge(found: list[np.ndarray]) -> np.ndarray:
             joined = np.empty((len(found[0]), len(envs), *found[0].shape[2:]), found[0].dtype)
-            for index, piece in zip(needed, found, strict=True):
-                joined[:, part_of_env == index] = piece
+            for part, piece in zip(needed, found, strict=True):
+                joined[:, part_of_env == part] = piece
             return joined
 
-        requests = [
-            ask(self.parts[index], envs[part_of_env == index] - self._starts[index])
-            for index in needed
-        ]
+        requests = [ask(part, envs[part_of_env == part] - self._starts[part]) for part in needed]
         return merged(requests, merge)
+
+    def ranking(self, rankings: Sequence[Request], count: int, highest: bool) -> Request:
+        """Returns the first `count` of all the envs, given the first of each part as `RANKED`."""
+
+        def merge(found: list[np.ndarray]) -> np.ndarray:
+            joined = np.concatenate(found)
+            joined["position"] += np.repeat(self._starts, list(map(len, found)))
+            return measures.first(joined, count, highest)
+
+        return merged(rankings, merge)
+
+
+class JoinedStore(Store):
+    """The recordings or the rings of a distributed run's processes, as one store.
+
+    It has the steps that all of them have. A read goes only to the parts that have its envs.
+    """
+
+    def __init__(self, parts: Sequence[Store], place: str) -> None:
+        """Takes stores of one kind and layout, in the order of their envs."""
+        first, env_ids = parts[0], np.concatenate([part.env_ids for part in parts])
+        super().__init__(first.origin, first.layout, env_ids, range(0), place)
+        self._parts = parts
+        self._split = EnvSplit([len(part.env_ids) for part in parts])
+        self._joined_models: list[Models] = []
+        self.rows_immutable, self.is_remote = first.rows_immutable, first.is_remote
+        self.resume = first.resume if all(part.resume for part in parts) else None
+        self.refresh()
+
+    @property
+    def fixed(self) -> bool:
+        return all(part.fixed for part in self._parts)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self._parts)
+
+    @contextlib.contextmanager
+    def one_moment(self) -> Iterator[None]:
+        with contextlib.ExitStack() as moments:
+            for part in self._parts:
+                moments.enter_context(part.one_moment())
+            self.refresh()
+            # Only rings can drift apart. Recordings keep the steps that they had when opened.
+            if not self.steps:
+                raise errors.Error(
+                    f"The ranks of {self.place} have no step in common. Name one of them, or give "
+                    "their probes a longer history."
+                )
+            yield
+
+    def refresh(self) -> None:
+        for part in self._parts:
+            part.refresh()
+        with self.lock:
+            ranges = [part.steps for part in self._parts]
+            self.steps = range(max(r.start for r in ranges), min(r.stop for r in ranges))
+            self.revision = sum(part.revision for part in self._parts)
+            models = [part.origin.models for part in self._parts]
+            if models != self._joined_models:
+                self._joined_models = models
+                self.origin = dataclasses.replace(self.origin, models=Models.joined(models))
+
+    def check(self) -> None:
+        for part in self._parts:
+            part.check()
+
+    def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
+        return self._split.request(envs, lambda i, own: self._parts[i].request(steps, own, channel))
+
+    def request_resume(self, steps: np.ndarray, envs: np.ndarray) -> Request:
+        return self._split.request(envs, lambda i, own: self._parts[i].request_resume(steps, own))
+
+    def health_bits(self) -> Request:
+        return merged([part.health_bits() for part in self._parts], np.bitwise_or.reduce)
+
+    def rank(
+        self, measure: measures.Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
+    ) -> Request:
+        rankings = [part.rank(measure, steps, reduce, count, highest) for part in self._parts]
+        return self._split.ranking(rankings, count, highest)

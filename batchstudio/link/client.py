@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 import math
 import os
 import pathlib
@@ -23,7 +22,7 @@ from batchstudio.history.model import model_files, models
 from batchstudio.history.model.models import Fields, Models
 from batchstudio.history.origin import Origin
 from batchstudio.history.schema.row import Layout
-from batchstudio.history.store import JoinedStore, Request, Store, completed
+from batchstudio.history.store import Request, Store, completed
 from batchstudio.link import address, wire
 
 _HEARTBEAT_SECONDS = wire.LEASE_SECONDS / 5
@@ -394,14 +393,6 @@ class RemoteStore(Store):
         got = self._ask("bands", {"steps": steps}, measure=_sent(measure), shares=list(percents))
         return completed(got.view(float).reshape(len(steps), len(percents)))
 
-    def values(self, measure: measures.Measure, steps: np.ndarray) -> Request:
-        envs = np.arange(len(self.env_ids))
-
-        def read(channel: str) -> np.ndarray:
-            return self.request(steps, envs, channel).result()
-
-        return completed(measures.values(measure, read, self.layout.record))
-
     def _refresh_models(self) -> None:
         version = self.client.status.get("models", 0)
         if version and version != self._models_version:
@@ -414,52 +405,6 @@ class RemoteStore(Store):
     def _ask(self, op: str, arrays: dict[str, np.ndarray], **more: Any) -> np.ndarray:
         with self.one_moment():
             return self.client.ask(op, arrays=arrays, **more)["arrays"]["bytes"]
-
-
-class JoinedRanks(JoinedStore):
-    """The rings of a trainer's ranks as one store. It has the steps that all of them have."""
-
-    is_remote = True
-
-    def __init__(self, parts: Sequence[RemoteStore], name: str) -> None:
-        """Takes the ranks in the order of their envs."""
-        for before, after in itertools.pairwise(parts):
-            if before.client.about.get("job") != after.client.about.get("job"):
-                raise errors.Error(
-                    f"{before.client.name} and {after.client.name} belong to different jobs. Name "
-                    "one of them, or give each job's probes a name of their own."
-                )
-            if before.env_ids[-1] >= after.env_ids[0] or before.layout != after.layout:
-                raise errors.Error(
-                    f"{before.client.name} and {after.client.name} cannot be joined, because their "
-                    "envs overlap or their channels differ. Name one of them."
-                )
-        super().__init__(parts[0].origin, parts, range(0), f"the trainer {name}")
-        self._joined_models: list[Models] = []
-        self.refresh()
-
-    @contextlib.contextmanager
-    def one_moment(self) -> Iterator[None]:
-        with contextlib.ExitStack() as pauses:
-            for part in self.parts:
-                pauses.enter_context(part.one_moment())
-            self.refresh()
-            if not self.steps:
-                raise errors.Error(
-                    f"The ranks of {self.place} have no step in common. Name one of them, or give "
-                    "their probes a longer history."
-                )
-            yield
-
-    def refresh(self) -> None:
-        for part in self.parts:
-            part.refresh()
-        self.steps = self.common_steps()
-        self.revision = sum(part.revision for part in self.parts)
-        models = [part.origin.models for part in self.parts]
-        if models != self._joined_models:
-            self._joined_models = models
-            self.origin = dataclasses.replace(self.origin, models=Models.joined(models))
 
 
 def _sent(measure: measures.Measure) -> tuple[object, ...]:

@@ -24,12 +24,11 @@ from batchstudio.history.ring.jax_arrays import JaxArrays
 from batchstudio.history.ring.jax_devices import Device
 from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.history.schema.arrays import Array
-from batchstudio.history.store import JoinedStore
 from batchstudio.probe import inputs, jax_host_calls
 from batchstudio.probe import jax_host_calls as host_calls
 from batchstudio.probe.incidents import found_since
 from batchstudio.probe.jax_host_calls import CheckIn, CheckState, Question
-from batchstudio.probe.jax_tape_part import TapePart
+from batchstudio.probe.jax_tape_part import TapeArrays
 from batchstudio.probe.loop_session import TapeWriter
 from batchstudio.probe.recorder import Recorder
 from batchstudio.probe.run_log import RunLog
@@ -88,11 +87,15 @@ class TapeSession(Session):
         super().__init__(plan, every, savers)
         ids_by_device = env_ids.reshape(-1, plan.envs)
         self._devices = [_Device(next_first=self.first_step) for _ in ids_by_device]
+        asks = [functools.partial(self._ask, device) for device in self._devices]
+        self._arrays = TapeArrays(plan, asks)
+        self.store = RingStore(origin, plan.layout, self._arrays, env_ids)
+        self.store.steps = range(0)
+        # A device saves its incidents while the others go on, so each has a store of its own too.
         self._parts = [
-            TapePart(origin, plan, ids, functools.partial(self._ask, device))
-            for ids, device in zip(ids_by_device, self._devices, strict=True)
+            RingStore(origin, plan.layout, TapeArrays(plan, [ask]), ids)
+            for ask, ids in zip(asks, ids_by_device, strict=True)
         ]
-        self.store = JoinedStore(origin, self._parts, range(0), "device")
         self._pause_at_call: int | None = None
         self.num_tapes = 0
         self.tape_start = -1
@@ -127,7 +130,7 @@ class TapeSession(Session):
                 # If the same tape is written twice, the same steps get other rows.
                 if steps.stop <= self.store.steps.stop:
                     self.store.revision += 1
-                self.store.steps = steps
+                self.store.zero, self.store.steps = first, steps
             part.zero, part.steps = first, steps
             if report.hit_row >= 0 and device.table_version == self._table_version:
                 self._pause_for_hit(part.env_ids[report.hit_env], first + report.hit_row)
@@ -228,7 +231,8 @@ class TapeSession(Session):
         part, incidents = self._parts[index], self._incidents
         try:
             assert incidents is not None
-            rows, severity = part.incident_state()
+            rows, severity = self._arrays.incident_state(index)
+            part.origin = self.store.origin
             incidents.save(part, found_since(rows, severity, since, part.zero))
         finally:
             with self.changed:
@@ -343,9 +347,7 @@ class Tapes:
         origin = session.store.origin if session else self.recorder.origin(num_devices)
         ids = origin.models.env_ids
         store = RingStore(origin, plan.layout, JaxArrays(tape.blocks, len(ids) // plan.envs), ids)
-        store.steps = steps_in_ring(first, count, plan.capacity)
-        for part in store.parts:
-            part.zero = first
+        store.zero, store.steps = first, steps_in_ring(first, count, plan.capacity)
         return History(store)
 
     def next_step(self, tape: Tape) -> int:

@@ -70,7 +70,7 @@ class LoopSession(Session):
         self.writer = writer
         self.store = self._ring = RingStore(origin, plan.layout, writer.arrays, env_ids)
         self._ring.steps = range(self.first_step, self.first_step)
-        self._ring.parts[0].zero = self.first_step
+        self._ring.zero = self.first_step
         # How many rows have been written, checked for incidents, and tested for the breakpoint.
         self._count = self._checked = self._tested = 0
         self._applied_table_version = 0
@@ -122,7 +122,7 @@ class LoopSession(Session):
 
     def warm(self) -> None:
         self._ring.warm(*Query)
-        self._ring.parts[0].compile(_hit_and_meeting, *self._test_arguments)
+        self._ring.compile(_hit_and_meeting, *self._test_arguments)
 
     def pause(self, viewer: Viewer, seconds: float, who: str, announce: bool) -> bool:
         with self.changed:
@@ -161,7 +161,7 @@ class LoopSession(Session):
         if not self._breakpoint.count:
             return
         with self._ring.lock:
-            found = self._ring.parts[0].run(_hit_and_meeting, *self._test_arguments)
+            found = self._ring.run(_hit_and_meeting, *self._test_arguments)
         (row, position), meeting = np.split(found.result(), [2])
         self._tested = self._count
         self._envs_meeting = meeting.astype(bool)

@@ -4,16 +4,14 @@ import dataclasses
 import pathlib
 import threading
 from collections.abc import Sequence
-from typing import cast
 
 import numpy as np
 
 from batchstudio.history import measures, run_folder
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.ring import queries
-from batchstudio.history.ring.ring_store import SlottedStore
+from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.history.run_folder import Dip, Point, SavedClip
-from batchstudio.history.store import JoinedStore
 from batchstudio.probe.dips import DipFinder
 from batchstudio.probe.faults import LOG, Faults
 from batchstudio.probe.run_writer import RunWriter
@@ -75,7 +73,7 @@ class RunLog:
             if self._finder is not None:
                 self._finder.restart()
 
-    def read(self, store: JoinedStore, *, keep_spare: bool = False) -> None:
+    def read(self, store: RingStore, *, keep_spare: bool = False) -> None:
         """Takes in the new rows.
 
         With `keep_spare`, a clip is kept in memory until the run has one. That is for a ring that
@@ -107,7 +105,7 @@ class RunLog:
         written = self._writer.add_clip(clip, rows)
         return written.result() if self._writer.wait(written) else None
 
-    def flush(self, store: JoinedStore | None) -> None:
+    def flush(self, store: RingStore | None) -> None:
         """Ends the present interval early, and waits for the disk. Give the ring if it is still."""
         with self._lock, self._faults.contained("keep its log"):
             if store is not None:
@@ -119,19 +117,18 @@ class RunLog:
     def close(self) -> None:
         self._writer.close(self._next_step)
 
-    def _add(self, store: JoinedStore, steps: range) -> None:
+    def _add(self, store: RingStore, steps: range) -> None:
         if self._finder is None:
             self._columns = queries.total_columns(store.layout)
             self._finder = DipFinder(self._columns, len(store.env_ids))
-        found = [cast(SlottedStore, part).sum_up(steps) for part in store.parts]
-        by_env = np.concatenate([each.by_env for each in found])
+        by_env, by_step = store.sum_up(steps)
         self._by_env = by_env if self._by_env is None else self._by_env + by_env
         self._rows += len(steps)
         self._last_read_step = steps[-1]
-        for dip in self._finder.add(steps, np.sum([each.by_step for each in found], axis=0)):
+        for dip in self._finder.add(steps, by_step):
             self._keep_dip(store, dip)
 
-    def _end_interval(self, store: JoinedStore | None, step: int) -> None:
+    def _end_interval(self, store: RingStore | None, step: int) -> None:
         self._writer.add(self._point(step))
         self._by_env, self._rows = None, 0
         clip = self._spare_clip if store is None else self._periodic_clip(store, step)
@@ -155,7 +152,7 @@ class RunLog:
         tags = self._tagger.progress(step)
         return Point(step, self._rows, tags, curves, episodes, samples, len(self._by_env))
 
-    def _keep_dip(self, store: JoinedStore, dip: Dip) -> None:
+    def _keep_dip(self, store: RingStore, dip: Dip) -> None:
         """Saves the clip of a new dip. Of one that is known, only the journal is updated."""
         known = self._open_dips.get(dip.signal)
         if known is None or known.step != dip.step:
@@ -172,11 +169,11 @@ class RunLog:
             )
         self._writer.add(dip._replace(noticed=known.noticed, env=known.env, tags=known.tags))
 
-    def _periodic_clip(self, store: JoinedStore, step: int) -> _Clip:
+    def _periodic_clip(self, store: RingStore, step: int) -> _Clip:
         window = range(store.steps.start, step + 1)
         return self._clip(store, run_folder.PERIODIC, window, "reward" in store.layout.fields)
 
-    def _clip(self, store: JoinedStore, why: str, window: range, by_reward: bool) -> _Clip:
+    def _clip(self, store: RingStore, why: str, window: range, by_reward: bool) -> _Clip:
         """Copies the ring up to the end of `window`, for the envs that stand out in that window."""
         measure = measures.Measure("reward") if by_reward else measures.FAILED
         count = len(store.env_ids)

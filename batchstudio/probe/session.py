@@ -12,7 +12,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.history.origin import Origin
 from batchstudio.history.ring.queries import ConditionTable
-from batchstudio.history.store import JoinedStore
+from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.probe.faults import LOG
 from batchstudio.probe.incidents import Incidents
 from batchstudio.probe.run_log import RunLog
@@ -64,7 +64,7 @@ class Session(abc.ABC):
         first_step: The step of the first row. It is 0, unless the log continues a run.
     """
 
-    store: JoinedStore
+    store: RingStore
 
     def __init__(self, plan: Plan, every: int, savers: Savers) -> None:
         self.plan = plan
@@ -86,8 +86,7 @@ class Session(abc.ABC):
         """Compiles what a viewer will ask for, while the trainer goes on."""
 
     def set_origin(self, origin: Origin) -> None:
-        for store in (self.store, *self.store.parts):
-            store.origin = origin
+        self.store.origin = origin
         self.models_version += 1
 
     def pause(self, viewer: Viewer, seconds: float, who: str, announce: bool) -> bool:
@@ -116,7 +115,7 @@ class Session(abc.ABC):
                 LOG.warning("Training goes on, after %.0f s.", time.monotonic() - pause.began)
 
     def announce_long_pauses(self) -> None:
-        """Logs each read that takes long. The first release's viewers announce no pause at all."""
+        """Logs each read that takes long."""
         with self.changed:
             for pause in self.paused_by.values():
                 if self.still and time.monotonic() - pause.began > _LONG_READ_SECONDS:

@@ -106,7 +106,7 @@ class Batch:
         self.store = RingStore(origin, program.channels, self._ring, env_sharding.env_ids)
         self.store.warm(Query.GRID)
         self._memory = self._latest_memory
-        self.store.set_resume(program.resume)
+        self.store.resume = program.resume
         self.resume_bytes = capacity * len(keys) * program.resume.row_bytes
 
     @property
@@ -238,7 +238,7 @@ class Batch:
                     self._memory = compiled.take_over(old)(self._memory, self._slot)
                 self.task, self.compiled = task, compiled
                 self._fields = self._env_sharding.put(after.fields, BY_ENV)
-                self.store.set_resume(program.resume)
+                self.store.resume = program.resume
                 self.store.replace_origin(origin)
                 self._wake()
 

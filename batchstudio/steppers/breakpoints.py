@@ -21,7 +21,7 @@ from batchstudio.history.conditions import Condition
 from batchstudio.history.derived import find, of_rows
 from batchstudio.history.origin import Origin
 from batchstudio.history.ring import jax_arrays, libraries, queries
-from batchstudio.history.ring.ring_store import RingPart
+from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.history.schema.row import Layout
 from batchstudio.history.store import Query, Request, Store
 from batchstudio.steppers.batch import Batch
@@ -132,8 +132,8 @@ class BreakpointRunner:
             else:
                 table = queries.ConditionTable.of(store.layout, parsed)
                 self._tests[which] = None if parsed else breakpoint_, table
-        for part, (function, table) in itertools.product(store.parts, self._tests.values()):
-            compiled_test(part, function, table)
+        for function, table in self._tests.values():
+            compiled_test(store, function, table)
         self._pending: collections.deque[_TestedSteps] = collections.deque()
         self._is_first_chunk = True
 
@@ -195,27 +195,30 @@ class BreakpointRunner:
         return None
 
     def _queue_tests(self, steps: range, *, is_new: bool) -> None:
-        store, first_position = self._store, 0
+        store = self._store
         tests = [
             _QueuedTest(0, which, test.queue(steps)) for which, test in self._derived_tests.items()
         ]
         given = np.int32(len(steps)), np.bool_(self._is_first_chunk)
-        for part in store.parts:
-            slots = part.slots(np.arange(steps.start - 1, steps.stop), _MAX_CHUNK_STEPS + 1)
-            for which, (function, table) in self._tests.items():
-                request = part.run(_first_stop, (store.layout, function), table, slots, *given)
-                tests.append(_QueuedTest(first_position, which, request))
-            first_position += len(part.env_ids)
+        slots = store.slots(np.arange(steps.start - 1, steps.stop), _MAX_CHUNK_STEPS + 1)
+        for device, (which, (function, table)) in itertools.product(
+            store.devices, self._tests.items()
+        ):
+            about = store.layout, function
+            request = store.run(_first_stop, about, table, slots, *given, device=device)
+            tests.append(_QueuedTest(device * store.envs_per_device, which, request))
         self._is_first_chunk = False
         self._pending.append(_TestedSteps(steps, tests, is_new))
 
 
 def compiled_test(
-    part: RingPart, function: Breakpoint | None, table: queries.ConditionTable
-) -> object:
+    store: RingStore, function: Breakpoint | None, table: queries.ConditionTable
+) -> list[object]:
     """Compiles the test for a function or a table, so that it does not compile under the lock."""
     slots = np.zeros(_MAX_CHUNK_STEPS + 1, np.int32)
-    return part.compile(_first_stop, (part.layout, function), table, slots, np.int32(0), np.False_)
+    return store.compile(
+        _first_stop, (store.layout, function), table, slots, np.int32(0), np.False_
+    )
 
 
 def _first_stop(

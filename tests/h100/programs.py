@@ -11,7 +11,7 @@ import batchstudio as bs
 from batchstudio.history.ring import jax_arrays, packing
 from batchstudio.history.ring.jax_arrays import JaxArrays
 from batchstudio.history.ring.queries import ConditionTable, sum_slots
-from batchstudio.history.ring.ring_store import RingPart
+from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.history.store import Query
 from batchstudio.rl.policies import policy_loader
 from batchstudio.rl.tasks import task_loader
@@ -59,17 +59,17 @@ def step(program, capacity, donate=True):
 def queries(program, capacity):
     layout = program.channels
     blocks = card.placed(jax.eval_shape(lambda: jax_arrays.allocate(layout, capacity, ENVS)))
-    part = RingPart(None, layout, np.arange(ENVS), JaxArrays(blocks, 1), 0)
+    ring = RingStore(None, layout, JaxArrays(blocks), np.arange(ENVS))
     asked = {
         "rows": [Query.GRID, Query.ROWS, "qpos", "health"],
         "health": [Query.HEALTH_BITS],
         "rank": [Query.RANK, Query.RANK_OF_ONE_STEP],
         "percentiles": [Query.BANDS],
     }
-    compiled = {name: [p for q in each for p in part.programs(q)] for name, each in asked.items()}
-    slots = np.zeros(part.total_steps, np.int32)
-    compiled["totals"] = [part.compile(sum_slots, layout, slots, np.int32(0))]
-    compiled["breakpoint"] = [breakpoints.compiled_test(part, None, ConditionTable.blank())]
+    compiled = {name: [p for q in each for p in ring.programs(q)] for name, each in asked.items()}
+    slots = np.zeros(ring.arrays.total_steps, np.int32)
+    compiled["totals"] = ring.compile(sum_slots, layout, slots, np.int32(0))
+    compiled["breakpoint"] = breakpoints.compiled_test(ring, None, ConditionTable.blank())
     return {
         name: Cost(*map(max, zip(*(_cost(p, blocks.values()) for p in each), strict=True)))
         for name, each in compiled.items()

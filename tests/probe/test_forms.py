@@ -286,11 +286,9 @@ def test_a_ranking_of_many_envs_is_one_question_to_a_trainer(probe, monkeypatch,
     (trainer := threading.Thread(target=train)).start()
     try:
         remote, asked = bs.open("many"), []
-        (part,) = recorder.recorder.session.store.parts
-        send = part._send
-        monkeypatch.setattr(
-            part, "_send", lambda question: asked.append(question) or send(question)
-        )
+        arrays = recorder.recorder.session.store.arrays
+        (send,) = arrays._asks
+        monkeypatch.setattr(arrays, "_asks", [lambda each: asked.append(each) or send(each)])
         until(lambda: len(remote.steps) > 5, "a whole scan")
         hits = remote.rank("reward", k=envs)
         assert [(hit.env, hit.value) for hit in hits] == [(e, -4 - e) for e in range(envs)][::-1]

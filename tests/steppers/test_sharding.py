@@ -17,7 +17,7 @@ WORDS = "--env=cartpole --num-envs=8 --seed=3 --episode-length=30 --randomize=te
 
 SPREAD = """
 import copy, re, sys, numpy as np, batchstudio as bs
-from batchstudio.history.ring.ring_part import RingPart
+from batchstudio.history.ring.ring_store import RingStore
 from tests.steppers.test_sharding import OPTIONS
 from tests.support.windowless import Windowless
 
@@ -32,13 +32,13 @@ history.save(sys.argv[2])
 qpos = history.read("qpos")[..., 1]
 assert [hit.env for hit in history.rank("qpos", component=1, k=5)] == np.argsort(qpos.min(axis=0))[:5].tolist()
 np.testing.assert_allclose(history.percentiles("qpos", component=1), np.percentile(qpos, [5, 50, 95], axis=1).T, atol=1e-6)
-run, used = RingPart.run, []
+run, used = RingStore.run, []
 sizes = []
-RingPart.run = lambda *a, **k: run(*a, **k).then(lambda got: (sizes.append(got.size), got)[1])
+RingStore.run = lambda *a, **k: run(*a, **k).then(lambda got: (sizes.append(got.size), got)[1])
 history.percentiles("xfrc_applied", steps=range(48))
 assert sum(sizes) == 48 * 8
-RingPart.run = lambda part, *a, **k: (used.append(part.env_ids[-1]), run(part, *a, **k))[1]
-assert history.frame(7, 20).data.qpos[1] == qpos[20, 7] and used == [7]
+RingStore.run = lambda *a, **k: (used.append(k["device"]), run(*a, **k))[1]
+assert history.frame(7, 20).data.qpos[1] == qpos[20, 7] and used == [count - 1]
 
 sim.rewind(20)
 batch.amend(np.array([6]), {"qvel": np.array([[0, 30.0]])})

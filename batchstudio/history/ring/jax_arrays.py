@@ -1,10 +1,16 @@
-"""A ring of JAX arrays, and how a program runs on one device's shard of them."""
+"""A ring of JAX arrays, and how a program runs on one device's shard of them.
+
+On a CPU, JAX returns from a call as soon as the program is queued. On a GPU, a program with a loop
+of unknown length, such as a step, returns only when its last iteration has begun. So steps are
+started from a separate thread, and reads queue up behind them.
+"""
 
 import collections
 import concurrent.futures
 import contextlib
 import functools
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future
 from typing import TypeVar
 
 import jax
@@ -17,6 +23,9 @@ from batchstudio.history.ring.ring_store import RingArrays, RingFunction
 from batchstudio.history.schema.row import Layout
 from batchstudio.history.store import Request
 
+_MAX_WRITES = 32
+
+_T = TypeVar("_T")
 Blocks = dict[str, jax.Array]
 
 
@@ -44,6 +53,8 @@ class JaxArrays(RingArrays[jax.Array]):
     Code that donates the arrays must replace them, in a job of the queue or while it is empty.
     """
 
+    compiles = True
+
     def __init__(self, channels: Blocks, devices: int = 1) -> None:
         super().__init__(channels)
         self.devices = devices
@@ -58,7 +69,7 @@ class JaxArrays(RingArrays[jax.Array]):
     def wait(self) -> None:
         self.queue.wait()
 
-    def compiled(
+    def compile(
         self, device: int, function: RingFunction, about: Hashable, *arguments: object, resume: bool
     ) -> jax.stages.Compiled:
         blocks = self.resume if resume else self.channels
@@ -70,7 +81,7 @@ class JaxArrays(RingArrays[jax.Array]):
     def run(
         self, device: int, function: RingFunction, about: Hashable, *arguments: object, resume: bool
     ) -> Request:
-        program = self.compiled(device, function, about, *arguments, resume=resume)
+        program = self.compile(device, function, about, *arguments, resume=resume)
 
         def job() -> jax.Array:
             blocks = self.resume if resume else self.channels
@@ -122,12 +133,6 @@ def _compiled(
 
 def _x64_if_needed(blocks: Blocks) -> contextlib.AbstractContextManager[None]:
     return jax.enable_x64(any(block.dtype.itemsize > 4 for block in blocks.values()))
-
-
-_T = TypeVar("_T")
-_MAX_WRITES = 32
-
-Future = concurrent.futures.Future
 
 
 class DeviceQueue:

@@ -160,7 +160,7 @@ def test_a_condition_means_what_it_says(swings, text, envs):
     table = queries.ConditionTable.of(
         ring.layout, search.condition_of(ring, text, with_derived=False)
     )
-    met = ring.parts[0].run(queries.meets, ring.layout, np.int32(0), table)
+    met = ring.run(queries.meets, ring.layout, np.int32(0), table)
     assert np.flatnonzero(met.result()).tolist() == envs
 
 
