@@ -1,5 +1,6 @@
 """The command line. Each command loads what it needs when it runs, so `--help` answers at once."""
 
+import argparse
 import contextlib
 import gc
 import io
@@ -8,41 +9,36 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from batchstudio import errors
 from batchstudio.base import machine
-from batchstudio.cli import (
-    arguments,
-    attach,
-    bench,
-    compare,
-    doctor,
-    envs,
-    explain,
-    info,
-    publish,
-    record,
-    render,
-    replay,
-    run,
-    view,
-)
+from batchstudio.cli import arguments, bench, doctor, explain, reporting, run, showing, writing
+
+
+class _Command(NamedTuple):
+    summary: str
+    run: Callable[[argparse.Namespace], None]
+    add_options: Callable[[arguments.Parser], None] = lambda parser: None
+
 
 _COMMANDS = {
-    "view": view,
-    "record": record,
-    "replay": replay,
-    "run": run,
-    "attach": attach,
-    "info": info,
-    "explain": explain,
-    "compare": compare,
-    "render": render,
-    "publish": publish,
-    "bench": bench,
-    "envs": envs,
-    "doctor": doctor,
+    "view": _Command(showing.VIEW_SUMMARY, showing.view, showing.add_view_options),
+    "record": _Command(writing.RECORD_SUMMARY, writing.record, writing.add_record_options),
+    "replay": _Command(showing.REPLAY_SUMMARY, showing.replay, showing.add_replay_options),
+    "run": _Command(run.SUMMARY, run.run, run.add_options),
+    "attach": _Command(showing.ATTACH_SUMMARY, showing.attach, showing.add_attach_options),
+    "info": _Command(reporting.INFO_SUMMARY, reporting.info, reporting.add_info_options),
+    "explain": _Command(explain.SUMMARY, explain.run, explain.add_options),
+    "compare": _Command(
+        reporting.COMPARE_SUMMARY, reporting.compare, reporting.add_compare_options
+    ),
+    "render": _Command(writing.RENDER_SUMMARY, writing.render, writing.add_render_options),
+    "publish": _Command(writing.PUBLISH_SUMMARY, writing.publish, writing.add_publish_options),
+    "bench": _Command(bench.SUMMARY, bench.run, bench.add_options),
+    "envs": _Command(reporting.ENVS_SUMMARY, reporting.envs),
+    "doctor": _Command(doctor.SUMMARY, doctor.run),
 }
 _IN_LIGHT_INSTALL = ("run", "info", "explain", "doctor")
 # The exit statuses that a shell reports for SIGINT and SIGPIPE.
@@ -53,9 +49,7 @@ _GC_THRESHOLD = 50_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command, `view` if none is named, and returns its exit status."""
-    words = list(sys.argv[1:] if argv is None else argv)
-    name = words.pop(0) if words and not words[0].startswith("-") else "view"
+    """Runs a command, and returns its exit status."""
     warnings.formatwarning = lambda message, *_, **__: errors.printable(
         f"batchstudio: warning: {message}\n"
     )
@@ -64,21 +58,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     # Imports and tracing create millions of long-lived objects, so collect garbage less often.
     gc.set_threshold(_GC_THRESHOLD)
-    # The command of `run` must get the user's environment, and has the GPU to itself.
-    if name != "run":
-        machine.turn_off_preallocation()
     try:
-        if name not in _COMMANDS:
-            error = errors.unknown("command", name, _COMMANDS)
-            raise errors.Error(f"{error} A task or a model file goes after --env.")
-        command = _COMMANDS[name]
-        parser = arguments.Parser(name, {key: each.SUMMARY for key, each in _COMMANDS.items()})
-        command.add_options(parser)
-        parsed = parser.read(words)
+        name, parsed = parse(sys.argv[1:] if argv is None else argv)
+        # The command of `run` must get the user's environment, and has the GPU to itself.
+        if name != "run":
+            machine.turn_off_preallocation()
         if name not in _IN_LIGHT_INSTALL:
             machine.require_full_install(f"The command {name}")
         with _no_lost_interrupts():
-            command.run(parsed)
+            _COMMANDS[name].run(parsed)
         sys.stdout.flush()
         return 0
     except BrokenPipeError:
@@ -92,6 +80,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         # A compile cannot be stopped, and a normal exit would wait for it.
         os._exit(_EXIT_INTERRUPTED)
+
+
+def parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
+    """Returns the name of the command, which is `view` if none is given, and its arguments."""
+    words = list(argv)
+    name = words.pop(0) if words and not words[0].startswith("-") else "view"
+    if name not in _COMMANDS:
+        error = errors.unknown("command", name, _COMMANDS)
+        raise errors.Error(f"{error} A task or a model file goes after --env.")
+    parser = arguments.Parser(name, {key: each.summary for key, each in _COMMANDS.items()})
+    _COMMANDS[name].add_options(parser)
+    return name, parser.read(words)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import argparse
 import json
 import pathlib
 import shutil
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from batchstudio import errors
@@ -11,7 +12,7 @@ from batchstudio.base import validation
 from batchstudio.cli import arguments
 
 if TYPE_CHECKING:
-    from batchstudio.bench.figure import Figure
+    from batchstudio.bench.harness import Figure
 
 SUMMARY = "Measure our cost beside the bare engine, in one run."
 
@@ -62,28 +63,21 @@ def _sweep(parsed: argparse.Namespace) -> None:
         raise errors.exists(path)
     validation.check_writable(path)
     options = arguments.simulation(parsed)
-    from batchstudio.bench import sweep
+    from batchstudio.bench import throughput
 
-    points = list(sweep.run(options, minutes))
+    points = throughput.sweep(options, minutes)
     if parsed.json:
         print(json.dumps([point._asdict() for point in points], indent=2))
     else:
-        lines = [
-            (
-                p.backend,
-                f"{p.num_envs:,}",
-                p.way,
-                f"{p.rate:,.0f}",
-                f"{p.low:,.0f} to {p.high:,.0f}",
-                f"{p.share:.2f}",
-            )
-            for p in points
-        ]
-        _print_table([("backend", "envs", "way", "env-steps/s", "quartiles", "share"), *lines])
-    sweep.plot(points, options.get("task", "quadruped"), path)
+        table = [("backend", "envs", "way", "env-steps/s", "quartiles", "share")]
+        for backend, envs, way, rate, low, high, share in points:
+            quartiles = f"{low:,.0f} to {high:,.0f}"
+            table.append((backend, f"{envs:,}", way, f"{rate:,.0f}", quartiles, f"{share:.2f}"))
+        _print_table(table)
+    throughput.plot_sweep(points, options.get("task", "quadruped"), path)
 
 
-def _print_table(table: list[tuple[str, ...]]) -> None:
+def _print_table(table: Sequence[tuple[str, ...]]) -> None:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for line in table:
         print("  ".join(map(str.ljust, line, widths)).rstrip())

@@ -8,19 +8,14 @@ from collections.abc import Iterator
 
 from batchstudio import errors
 from batchstudio.base import machine
-from batchstudio.cli import arguments
 
 SUMMARY = "Say what this machine can run, and how to mend what it cannot."
 
-Finding = tuple[str, str, str]
+_Result = tuple[str, str, str]
 """What was checked, what was found, and the command that fixes it ("" if nothing is wrong)."""
 
 
-def add_options(parser: arguments.Parser) -> None:
-    pass
-
-
-def run(parsed: argparse.Namespace) -> None:
+def run(_: argparse.Namespace) -> None:
     own = _ring_libraries() if machine.has_only_probe() else (*_device(), *_packages(), *_opengl())
     for what, found, fix in (*_install(), *_versions(), *own, *_trainers()):
         errors.say(f"{'gap' if fix else 'ok':5}{what:14}{found}")
@@ -28,7 +23,7 @@ def run(parsed: argparse.Namespace) -> None:
             print(f"{'':19}To mend it: {fix}")
 
 
-def _install() -> Iterator[Finding]:
+def _install() -> Iterator[_Result]:
     full, light = machine.version_of(machine.FULL), machine.version_of(machine.LIGHT)
     if full and light:
         # Removing either one deletes files of the other.
@@ -41,7 +36,7 @@ def _install() -> Iterator[Finding]:
         yield "install", f"{machine.FULL} {full}, with the probe and the viewer", ""
 
 
-def _versions() -> Iterator[Finding]:
+def _versions() -> Iterator[_Result]:
     """Checks each dependency against the versions that the installed distribution asks for."""
     from packaging.requirements import Requirement
 
@@ -62,14 +57,14 @@ def _versions() -> Iterator[Finding]:
         yield "versions", f"{', '.join(found)} and the other dependencies fit", ""
 
 
-def _ring_libraries() -> Iterator[Finding]:
+def _ring_libraries() -> Iterator[_Result]:
     """Says which libraries can keep a ring. It loads none, since they would take a GPU."""
     versions = {name: machine.version_of(name) for name in ("torch", "jax", "numpy")}
     listed = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
     yield "arrays", f"the ring can be kept in {listed}", ""
 
 
-def _device() -> Iterator[Finding]:
+def _device() -> Iterator[_Result]:
     import jax
 
     from batchstudio.history.ring import jax_devices
@@ -81,7 +76,7 @@ def _device() -> Iterator[Finding]:
     yield "device", f"{found}. It does not use the {card}" if card else found, fix
 
 
-def _packages() -> Iterator[Finding]:
+def _packages() -> Iterator[_Result]:
     for what, extra, packages in (
         ("backend mjx", "", {"mujoco.mjx": "mujoco-mjx"}),
         ("backend warp", "warp", {"warp": "warp-lang"}),
@@ -115,7 +110,7 @@ def _warp_fault() -> tuple[str, str] | None:
     return None
 
 
-def _opengl() -> Iterator[Finding]:
+def _opengl() -> Iterator[_Result]:
     from batchstudio.viewer.hosts import opengl
 
     found = opengl.probe()
@@ -133,7 +128,7 @@ def _opengl() -> Iterator[Finding]:
         yield "OpenGL", f"{found.renderer}, {found.version}", ""
 
 
-def _trainers() -> Iterator[Finding]:
+def _trainers() -> Iterator[_Result]:
     from batchstudio.link import address
 
     names = ", ".join(address.running()) or "none"

@@ -167,10 +167,10 @@ def test_ctrl_c_during_a_compile_exits_without_a_traceback(tmp_path):
 @pytest.mark.slow
 def test_bench_prints_json_with_each_figure_beside_its_reference(capsys, monkeypatch):
     monkeypatch.setattr("batchstudio.bench.throughput._ROUNDS", 2)
-    monkeypatch.setattr("batchstudio.bench.searching._ROUNDS", 2)
-    monkeypatch.setattr("batchstudio.bench.panels._FRAMES", 10)
-    monkeypatch.setattr("batchstudio.bench.pacing._RUN_SECONDS", 0.2)
-    monkeypatch.setattr("batchstudio.bench.pacing._SETTLE_SECONDS", 0.0)
+    monkeypatch.setattr("batchstudio.bench.ring._BREAKPOINT_ROUNDS", 2)
+    monkeypatch.setattr("batchstudio.bench.window._FRAMES", 10)
+    monkeypatch.setattr("batchstudio.bench.window._PACING_SECONDS", 0.2)
+    monkeypatch.setattr("batchstudio.bench.window._PACING_SETTLE_SECONDS", 0.0)
     only = "--only=pacing,throughput,memory,overlays,searching,panels"
     words = "bench --json --env=tests.support.tasks:Counter --backend=mjx --history=2"
     assert cli.main([*words.split(), only]) == 0
@@ -212,7 +212,7 @@ def run(_):
     gc.collect()
     time.sleep(20)
 
-cli.doctor.run = run
+cli._COMMANDS["doctor"] = cli._COMMANDS["doctor"]._replace(run=run)
 sys.exit(cli.main(["doctor"]))
 """
     with running.Command(tmp_path, program=("-c", script)) as command:

@@ -8,7 +8,7 @@ from mujoco.studio import app
 from mujoco.studio.dear_imgui import dear_imgui as imgui
 
 from batchstudio.api.source_factory import SourceFactory
-from batchstudio.bench import windowless
+from batchstudio.bench import window as benchmark
 from batchstudio.viewer import user_plugins
 from batchstudio.viewer.hosts import launch
 from batchstudio.viewer.options import WindowOptions
@@ -46,7 +46,7 @@ class _Input:
         self.key, self.MouseDelta, self._before = None, imgui.Vec2(0, 0), set(self.down)
 
 
-class Windowless(windowless.Windowless):
+class Windowless(benchmark.Windowless):
     """Each `frame` runs the sim thread's loop once, and then the viewer thread's."""
 
     def __init__(self, source, plugins=(), **options):

@@ -71,5 +71,5 @@ def test_only_known_files_name_what_only_linux_has():
         if LINUX_ONLY.search(path.read_text())
     }
     check_first = {"base/machine.py", "rendering/capture.py"}
-    not_in_replay = {"bench/rollouts.py", "link/address.py"}
+    not_in_replay = {"bench/recordings.py", "link/address.py"}
     assert naming <= check_first | not_in_replay

@@ -1,0 +1,132 @@
+"""The commands that write files: `record`, `render` and `publish`."""
+
+import argparse
+import contextlib
+import os
+import pathlib
+import re
+import shlex
+import sys
+
+from batchstudio import errors
+from batchstudio.base import validation
+from batchstudio.cli import arguments
+
+RECORD_SUMMARY = "Step a batch with no window, and write it to a recording."
+RENDER_SUMMARY = (
+    "Write pictures, a video, a 3D page, depth or masks of a recording, with no display."
+)
+PUBLISH_SUMMARY = "Log a run's curves, videos and findings to TensorBoard or W&B, as it trains."
+
+
+def add_record_options(parser: arguments.Parser) -> None:
+    parser.add_argument("--steps", type=int, required=True, metavar="N", help="writes rows 0 to N")
+    arguments.add_output(parser, "RUN.zarr", "the folder to write", "all")
+    arguments.add_simulation(parser)
+
+
+def record(parsed: argparse.Namespace) -> None:
+    path = pathlib.Path(parsed.out).expanduser()
+    _check_record(parsed, path)
+    from batchstudio.api import simulation
+    from batchstudio.steppers.recipe import Recipe
+
+    recipe = Recipe(**arguments.simulation(parsed))
+    with arguments.sigterm_as_interrupt():
+        simulation.record(recipe, path, parsed.steps, parsed.envs, force=parsed.force)
+    errors.say(f"Done. To see it: batchstudio replay {shlex.quote(parsed.out)}", sys.stderr)
+
+
+def _check_record(parsed: argparse.Namespace, path: pathlib.Path) -> None:
+    """Refuses what needs no JAX to be refused."""
+    validation.whole_number("--steps", parsed.steps, 0)
+    arguments.check_simulation(parsed)
+    validation.envs_to_record(parsed.envs, getattr(parsed, "num_envs", None))
+    from batchstudio.history.recording import writer
+
+    writer.check_name(path)
+    # Several hosts write into one folder, and only JAX knows which this one is.
+    if parsed.distributed is None:
+        writer.check_target(path, parsed.force)
+
+
+def add_render_options(parser: arguments.Parser) -> None:
+    arguments.add_source(parser)
+    arguments.add_output(
+        parser, "FILE", ".png, .mp4, .gif, .html, or .npy for exact values", "the first"
+    )
+    add = parser.add_argument
+    add("--steps", type=_steps, metavar="A:B[:STRIDE]", help="B is left out (default: all)")
+    add("--mode", default="rgb", metavar="rgb|depth|instance|semantic", help="default: rgb")
+    add("--overlays", default="", metavar="A,B", help="names, and any SETTING=VALUE")
+    add("--camera", metavar="NAME", help="one of the model's (default: follow the robot)")
+    add("--size", type=_size, default=(640, 480), metavar="WxH", help="default: 640x480")
+
+
+def render(parsed: argparse.Namespace) -> None:
+    history = arguments.source(parsed)
+    from batchstudio.api import rendering
+
+    steps = parsed.steps
+    if steps is not None:
+        first, end = history.steps.start, history.steps.stop
+        start = first if steps.start is None else steps.start
+        stop = end if steps.stop is None else steps.stop
+        steps = range(start, stop, steps.step)
+    given = {name: getattr(parsed, name) for name in ("envs", "mode", "overlays", "camera", "size")}
+    with arguments.sigterm_as_interrupt():
+        rendering.render(history, parsed.out, steps=steps, force=parsed.force, **given)
+
+
+def _steps(text: str) -> slice:
+    match = re.fullmatch(r"(\d+)|(\d*):(\d*)(?::([1-9]\d*))?", text.replace(" ", ""))
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a step nor A:B")
+    one, start, stop, stride = (int(part) if part else None for part in match.groups())
+    return slice(start, stop, stride or 1) if one is None else slice(one, one + 1, 1)
+
+
+def _size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)[x\N{MULTIPLICATION SIGN}](\d+)", text.lower().replace(" ", ""))
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not WxH, such as 640x480")
+    return int(match[1]), int(match[2])
+
+
+def add_publish_options(parser: arguments.Parser) -> None:
+    add = parser.add_argument
+    add("run", metavar="RUN", help="the folder that --log or log= writes")
+    add("--tensorboard", metavar="DIR", help="write TensorBoard's event files there")
+    add("--wandb", nargs="?", const="", metavar="PROJECT", help="log to Weights & Biases")
+    add("--once", action="store_true", help="publish what is there now, and do not wait for more")
+    add("--no-videos", action="store_true", help="leave out the videos, which need EGL")
+
+
+def publish(parsed: argparse.Namespace) -> None:
+    if parsed.tensorboard is None and parsed.wandb is None:
+        raise errors.Error("Say where to publish: --tensorboard DIR, --wandb, or both.")
+    for extra in ("tensorboard", "wandb"):
+        if getattr(parsed, extra) is not None:
+            validation.require_extra(extra, f"--{extra}", extra)
+    # Leave the GPU's memory to the trainer.
+    os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
+    from batchstudio.api.runs import Run
+
+    source = Run(parsed.run)
+    from batchstudio.api.publishing.follower import Board, Follower
+
+    boards: list[Board] = []
+    with contextlib.ExitStack() as closing, arguments.sigterm_as_interrupt():
+        if parsed.tensorboard is not None:
+            from batchstudio.api.publishing.tensorboard_board import TensorBoard
+
+            boards.append(TensorBoard(pathlib.Path(parsed.tensorboard).expanduser()))
+            closing.callback(boards[-1].close)
+        if parsed.wandb is not None:
+            from batchstudio.api.publishing.wandb_board import WeightsAndBiases
+
+            boards.append(WeightsAndBiases(parsed.wandb or None, source.path))
+            closing.callback(boards[-1].close)
+        if source.reader.read().is_live and not parsed.once:
+            print("Following the run until its trainer ends.", file=sys.stderr, flush=True)
+        Follower(source, boards, with_videos=not parsed.no_videos).publish(follow=not parsed.once)
