@@ -65,8 +65,8 @@ class Monkey(plugin.ViewerPlugin):
         pick, debug = self.random.choice, own["batchstudio.debug"]
 
         def press():
-            if (key := pick(inputs._KEYS)).offered(controls):
-                key.does(controls)
+            if (key := pick(inputs._KEYS)).applies(controls):
+                key.action(controls)
 
         def branch():
             debug.form.settings.num_envs, debug.form.settings.use_others_values = (

@@ -85,13 +85,22 @@ def of(model: mujoco.MjModel) -> Anatomy:
     return Anatomy(articulated, prop, kind, names, (matched != 0) | paired)
 
 
-@per_model
-def seen(model: mujoco.MjModel) -> np.ndarray:
-    """Returns `[ngeom]`, whether each geom is visible: not fully transparent."""
+def has_own_colour(model: mujoco.MjModel) -> np.ndarray:
+    """Returns `[ngeom]`, whether each geom is drawn in its own colour and not its material's."""
     # A geom's own colour overrides its material's, unless it is the default grey.
-    own_colour = (model.geom_matid < 0) | (model.geom_rgba != [0.5, 0.5, 0.5, 1]).any(axis=1)
+    return (model.geom_matid < 0) | (model.geom_rgba != [0.5, 0.5, 0.5, 1]).any(axis=1)
+
+
+@per_model
+def visible(model: mujoco.MjModel) -> np.ndarray:
+    """Returns `[ngeom]`, whether each geom is not fully transparent."""
     material_alpha = np.append(model.mat_rgba[:, 3], 1)[model.geom_matid]
-    return np.where(own_colour, model.geom_rgba[:, 3], material_alpha) > 0
+    return np.where(has_own_colour(model), model.geom_rgba[:, 3], material_alpha) > 0
+
+
+def shown(model: mujoco.MjModel) -> np.ndarray:
+    """Returns `[ngeom]`, whether each geom is visible and in a group that is drawn by default."""
+    return visible(model) & (model.geom_group < 3)
 
 
 @per_model
@@ -105,6 +114,31 @@ def body_size(model: mujoco.MjModel) -> float:
     sizes = largest[(model.body_treeid >= 0) & (largest > 0)]
     typical, meansize = float(sizes.mean()) if len(sizes) else 0.0, float(model.stat.meansize)
     return typical if typical and not 0.5 < meansize / typical < 3 else meansize
+
+
+@per_model
+def torso(model: mujoco.MjModel) -> int:
+    """Returns the robot's first moving body.
+
+    The robot is the articulation with the most degrees of freedom, or else such a prop.
+    """
+    roots = model.dof_bodyid[model.tree_dofadr]
+    # The bonus of `nv` ranks every articulation above every prop.
+    bonus = np.where(of(model).articulated[roots], model.nv, 0)
+    return int(roots[np.argmax(model.tree_dofnum + bonus)])
+
+
+def label_point(model: mujoco.MjModel, data: mujoco.MjData) -> tuple[float, float, float]:
+    """Returns the point above the torso at the height of the centre of the robot's highest geom."""
+    body, z_indices = _torso_and_z_indices(model)
+    x, y, z = data.xpos[body].tolist()
+    return x, y, max([z, *data.geom_xpos.take(z_indices).tolist()])
+
+
+def bottom(model: mujoco.MjModel, data: mujoco.MjData) -> float:
+    """Returns the height of the centre of the robot's lowest geom."""
+    body, z_indices = _torso_and_z_indices(model)
+    return float(data.geom_xpos.take(z_indices).min(initial=data.xpos[body, 2]))
 
 
 def _actuated_bodies(model: mujoco.MjModel) -> list[int]:
@@ -153,28 +187,6 @@ def _prop_signature(model: mujoco.MjModel, bodies: np.ndarray) -> tuple[Hashable
     ]
     name = "+".join(types) or "empty"
     return name, name
-
-
-@per_model
-def torso(model: mujoco.MjModel) -> int:
-    """Returns the robot's first moving body."""
-    roots = model.dof_bodyid[model.tree_dofadr]
-    # The bonus of `nv` ranks every articulation above every prop.
-    bonus = np.where(of(model).articulated[roots], model.nv, 0)
-    return int(roots[np.argmax(model.tree_dofnum + bonus)])
-
-
-def label_point(model: mujoco.MjModel, data: mujoco.MjData) -> tuple[float, float, float]:
-    """Returns the point above the torso at the height of the centre of the robot's highest geom."""
-    body, z_indices = _torso_and_z_indices(model)
-    x, y, z = data.xpos[body].tolist()
-    return x, y, max([z, *data.geom_xpos.take(z_indices).tolist()])
-
-
-def bottom(model: mujoco.MjModel, data: mujoco.MjData) -> float:
-    """Returns the height of the centre of the robot's lowest geom."""
-    body, z_indices = _torso_and_z_indices(model)
-    return float(data.geom_xpos.take(z_indices).min(initial=data.xpos[body, 2]))
 
 
 @per_model

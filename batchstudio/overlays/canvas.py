@@ -17,6 +17,23 @@ SettingValue = bool | float | str | Sequence[str]
 _T = TypeVar("_T")
 _BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
+ARROW, TUBE, WIRE, SPHERE, GEOM = range(5)
+# A wire is a tube so thin that a renderer may give it any cross-section.
+_KINDS = ("arrow", "tube", "tube", "sphere", "geom")
+_SHAPE = np.dtype(
+    [
+        *(("kind", int), ("start", float, 3), ("end", float, 3), ("radius", float)),
+        *(("rgba", float, 4), ("geom", int), ("mat", float, (3, 3))),
+    ]
+)
+
+_CHANGEABLE_FIELDS = (
+    *("geom_rgba", "geom_matid", "geom_group", "geom_size"),
+    *("site_rgba", "site_size", "tendon_rgba", "tendon_width"),
+)
+# The bytes of one `_SHAPE`: the kind, 11 floats from `start` to `rgba`, `geom`, and a zero `mat`.
+_PLAIN_SHAPE = struct.Struct("=q11dq72x")
+
 
 def _setting(default: _T, label: str, low: float = 0, high: float = 0, maximum: float = 0) -> _T:
     """Declares a setting whose slider in the panel runs from `low` to `high`.
@@ -73,25 +90,6 @@ def _typed(field: dataclasses.Field[Any], value: Any) -> bool | float | str:
         pass
     kind = "a whole number" if field.type is int else "a number"
     raise errors.Error(f"{field.name} must be {kind} from 0 to {maximum:,g}, not {value!r}.")
-
-
-ARROW, TUBE, WIRE, SPHERE, GEOM = range(5)
-# A wire is a tube so thin that a renderer may give it any cross-section.
-_KINDS = ("arrow", "tube", "tube", "sphere", "geom")
-_SHAPE = np.dtype(
-    [
-        *(("kind", int), ("start", float, 3), ("end", float, 3), ("radius", float)),
-        *(("rgba", float, 4), ("geom", int), ("mat", float, (3, 3))),
-    ]
-)
-
-
-_CHANGEABLE_FIELDS = (
-    *("geom_rgba", "geom_matid", "geom_group", "geom_size"),
-    *("site_rgba", "site_size", "tendon_rgba", "tendon_width"),
-)
-# The bytes of one `_SHAPE`: the kind, 11 floats from `start` to `rgba`, `geom`, and a zero `mat`.
-_PLAIN_SHAPE = struct.Struct("=q11dq72x")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

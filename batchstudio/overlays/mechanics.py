@@ -12,14 +12,20 @@ from batchstudio.history.base_history import Frame
 from batchstudio.overlays import anatomy
 from batchstudio.overlays.canvas import Canvas
 
-AT_LIMIT = (1.0, 0.05, 0.05, 1.0)
+_AT_LIMIT = (1.0, 0.05, 0.05, 1.0)
 _JOINT = mujoco.mjtJoint
 # The fraction of its range within which a joint counts as at its limit.
 _LIMIT_TOLERANCE = 0.01
 _ARC_FRACTIONS = np.linspace(0, 1, 11)
 
+_SLACK, _TAUT = np.array([0.05, 0.1, 0.5, 1.0]), np.array([1.0, 0.05, 0.05, 1.0])
+_NO_EFFORT = (_SLACK + _TAUT) / 2 + np.array([0.0, 0.0, 0.25, 0.0])
+_THINNEST, _THICKEST = 0.5, 2.0
+_PULLEY = -2  # In `wrap_obj`, where a site is -1 and a geom is its id.
+
 
 def joints(frame: Frame, canvas: Canvas) -> None:
+    """Draws each joint's axis, its range, and its position within that range."""
     model, data = frame.model, frame.data
     size = 0.6 * anatomy.body_size(model) * canvas.settings.joint_scale
     for kind, draw_all in (
@@ -27,8 +33,8 @@ def joints(frame: Frame, canvas: Canvas) -> None:
         (_JOINT.mjJNT_SLIDE, _slides),
         (_JOINT.mjJNT_BALL, _balls),
     ):
-        if len(joints := np.flatnonzero(model.jnt_type == int(kind))):
-            draw_all(model, data, canvas, joints, size)
+        if len(ids := np.flatnonzero(model.jnt_type == int(kind))):
+            draw_all(model, data, canvas, ids, size)
 
 
 def _hinges(
@@ -76,7 +82,7 @@ def _balls(
         angle = 2 * np.arccos(min(abs(quat[0]), 1.0))
         threshold = limit * (1 - _LIMIT_TOLERANCE) - model.jnt_margin[joint]
         at_limit = model.jnt_limited[joint] and angle >= threshold
-        rgba, width = (AT_LIMIT, 2.0) if at_limit else (_colours(model)[joint], 1.0)
+        rgba, width = (_AT_LIMIT, 2.0) if at_limit else (_colours(model)[joint], 1.0)
         canvas.arrow(anchor, anchor + 1.6 * size * direction, 0.07 * size * width, rgba)
         half_angle = limit if model.jnt_limited[joint] else np.pi / 2
         side = _perpendicular(rest[None])
@@ -98,7 +104,7 @@ def _range(
     offsets = ends - data.qpos[model.jnt_qposadr[joints], None]
     near = model.jnt_margin[joints] + _LIMIT_TOLERANCE * (ends[:, 1] - ends[:, 0])
     at_limit = limited & ((offsets[:, 0] >= -near) | (offsets[:, 1] <= near))
-    rgba = np.where(at_limit[:, None], AT_LIMIT, _colours(model)[joints])
+    rgba = np.where(at_limit[:, None], _AT_LIMIT, _colours(model)[joints])
     return np.where(limited[:, None], offsets, [-free, free]), rgba, np.where(at_limit, 2.0, 1.0)
 
 
@@ -144,13 +150,8 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
-SLACK, TAUT = np.array([0.05, 0.1, 0.5, 1.0]), np.array([1.0, 0.05, 0.05, 1.0])
-PLAIN = (SLACK + TAUT) / 2 + np.array([0.0, 0.0, 0.25, 0.0])
-_THINNEST, _THICKEST = 0.5, 2.0
-_PULLEY = -2  # In `wrap_obj`, where a site is -1 and a geom is its id.
-
-
 def tendons(frame: Frame, canvas: Canvas) -> None:
+    """Draws each tendon as a tube that gets thicker and redder with its effort."""
     model, data, settings = frame.model, frame.data, canvas.settings
     if not model.ntendon:
         return
@@ -158,10 +159,10 @@ def tendons(frame: Frame, canvas: Canvas) -> None:
     canvas.model_field("tendon_width")[:] = 1e-6
     for tendon in range(model.ntendon):
         effort = _effort(model, data, tendon)
-        width, rgba = 1.0, PLAIN
+        width, rgba = 1.0, _NO_EFFORT
         if effort is not None:
             width = _THINNEST + (_THICKEST - _THINNEST) * effort
-            rgba = SLACK + (TAUT - SLACK) * effort
+            rgba = _SLACK + (_TAUT - _SLACK) * effort
         for path in _paths(model, data, tendon, settings.tendon_arc_points):
             canvas.path(path, width * settings.tendon_radius, rgba)
 

@@ -1,12 +1,12 @@
 """The overlays that show where a body was or should be: `trail`, `ghost`, `marker`, `command`."""
 
 import collections
+import dataclasses
 import itertools
 import math
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import mujoco
 import numpy as np
@@ -22,7 +22,22 @@ TRAIL, GHOST = (0.1, 0.95, 0.85, 1.0), (0.6, 0.85, 1.0)
 _TRAIL_POINTS = 40
 _READ_AHEAD = 32
 _MAX_CACHED_ROWS = 8192
-_SHOWN_GROUPS = 3
+
+MARKER = (1.0, 0.55, 0.1, 1.0)
+_AXES = np.array([(0.9, 0.15, 0.15, 1), (0.15, 0.8, 0.15, 1), (0.2, 0.35, 1, 1)])
+# More than this many are a cloud of points, such as a height scan, and are drawn smaller.
+_MAX_LARGE_MARKERS, _MAX_MARKERS = 16, 4096
+
+_Numbers = tuple[float, ...]
+
+_VELOCITY_SHAPES = ((2,), (3,))
+COMMANDED = (0.1, 0.85, 0.2, 1.0)
+ACHIEVED = (0.15, 0.45, 1.0, 1.0)
+
+# An arrow shows the distance, and an arc the angle, that the velocity covers in this time.
+_ARROW_SECONDS = 0.6
+_ARC_SEGMENT = math.radians(12)
+_BODY_FRAME = int(mujoco.mjtObj.mjOBJ_XBODY)
 
 
 def trail(frame: Frame, canvas: Canvas) -> None:
@@ -42,9 +57,9 @@ def trail(frame: Frame, canvas: Canvas) -> None:
     first = math.ceil(max(frame.step - count, 0) / stride) * stride
     positions = []
     for row in _earlier_rows(frame, range(first, frame.step, stride)):
-        if not row.xipos:
-            row.xipos.append(_posed(frame, row.pose).xipos.copy())
-        positions.append(row.xipos[0])
+        if row.xipos is None:
+            row.xipos = _posed(frame, row.pose).xipos.copy()
+        positions.append(row.xipos)
     points = np.array([*positions, frame.data.xipos])[:, bodies]
     widths = anatomy.body_size(model) * np.linspace(0.015, 0.05, len(positions))[:, None]
     canvas.wire(points[:-1], points[1:], widths, TRAIL)
@@ -72,10 +87,57 @@ def ghost(frame: Frame, canvas: Canvas) -> None:
         if not earlier:
             return
         pose = earlier[0].pose
-    draw_pose(frame, canvas, pose, GHOST)
+    _draw_pose(frame, canvas, pose, GHOST)
 
 
-def draw_pose(
+def marker(frame: Frame, canvas: Canvas) -> None:
+    """Draws the positions or poses in the world that `marker_channel` has."""
+    name = canvas.settings.marker_channel
+    if not name:
+        canvas.note("Choose the channel of points under Overlays.")
+        return
+    validation.names_among("channel with a position:", [name], position_channels(frame.history))
+    _draw_markers(frame, canvas, frame.channels[name], MARKER)
+
+
+def command(frame: Frame, canvas: Canvas) -> None:
+    """Draws the velocity, the goal or the pose that the task has asked for."""
+    _draw_velocity(frame, canvas)
+    goal, qpos = (frame.channels.get(n) for n in (channels.COMMAND_GOAL, channels.COMMAND_QPOS))
+    if goal is not None and _can_mark(goal.shape):
+        _draw_markers(frame, canvas, goal, COMMANDED)
+    if qpos is not None and qpos.shape == frame.channels["qpos"].shape:
+        _draw_pose(frame, canvas, frame.channels | {"qpos": qpos}, COMMANDED[:3])
+
+
+@anatomy.per_model
+def body_names(model: mujoco.MjModel) -> list[str]:
+    """Returns each body's name, or its id as text if it has none."""
+    return labels.names_or_ids(model, "body")
+
+
+def pose_channels(history: BaseHistory) -> list[str]:
+    """Returns the channels that can pose a ghost: `qpos`, and the task's own of that shape."""
+    shapes = history.channels
+    built_in = {*state.PARTS, "action", "command", channels.PUSH} - {"time", "qpos"}
+    return [name for name in shapes if shapes[name] == shapes["qpos"] and name not in built_in]
+
+
+def position_channels(history: BaseHistory) -> list[str]:
+    built_in = {*state.PARTS, "action", "command"} - {"mocap_pos"}
+    shapes = history.channels
+    names = [name for name in shapes if _can_mark(shapes[name]) and name not in built_in]
+    # Three bytes are a pixel's colour.
+    return [name for name in names if history.store.layout.record[name].base != np.uint8]
+
+
+def has_command(shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    """Returns whether a history with these channels has a command to draw."""
+    has_goal = channels.COMMAND_GOAL in shapes or channels.COMMAND_QPOS in shapes
+    return has_goal or shapes.get("command") in _VELOCITY_SHAPES
+
+
+def _draw_pose(
     frame: Frame, canvas: Canvas, pose: Mapping[str, np.ndarray], rgb: Sequence[float]
 ) -> None:
     """Draws a transparent copy of the env's moving geoms, given the parts of `state.POSE`."""
@@ -87,35 +149,23 @@ def draw_pose(
         canvas.geom(geoms, data.geom_xpos[geoms], rotations, rgba)
 
 
-def pose_channels(history: BaseHistory) -> list[str]:
-    """Returns the channels that can pose a ghost: `qpos`, and the task's own of that shape."""
-    shapes = history.channels
-    built_in = {*state.PARTS, "action", "command", channels.PUSH} - {"time", "qpos"}
-    return [name for name in shapes if shapes[name] == shapes["qpos"] and name not in built_in]
-
-
-@anatomy.per_model
-def body_names(model: mujoco.MjModel) -> list[str]:
-    """Returns each body's name, or its id as text if it has none."""
-    return labels.names_or_ids(model, "body")
-
-
-class _Row(NamedTuple):
-    """A cached earlier row. `xipos` is empty until a trail has computed the body positions."""
+@dataclasses.dataclass
+class _PastRow:
+    """A cached earlier row. `xipos` is None until a trail has computed the body positions."""
 
     pose: dict[str, np.ndarray]
     valid: bool
     episode_start: int
-    xipos: list[np.ndarray]
+    xipos: np.ndarray | None = None
 
 
 # For each store, its rows by (revision, env, step), in the order in which they were read.
-_RowCache = collections.OrderedDict[tuple[int, int, int], _Row]
+_RowCache = collections.OrderedDict[tuple[int, int, int], _PastRow]
 _rows: weakref.WeakKeyDictionary[Store, _RowCache] = weakref.WeakKeyDictionary()
 _scratch = threading.local()
 
 
-def _earlier_rows(frame: Frame, steps: range) -> list[_Row]:
+def _earlier_rows(frame: Frame, steps: range) -> list[_PastRow]:
     """Returns the rows at `steps` that are in the history and in the frame's episode.
 
     Rows that have diverged are left out.
@@ -138,7 +188,7 @@ def _earlier_rows(frame: Frame, steps: range) -> list[_Row]:
                 pose = {part: row[part].copy() for part in state.POSE}
                 valid = not row["health"] & state.DIVERGED
                 episode_start = step - int(row["episode_step"])
-                cache[store.revision, frame.env, step] = _Row(pose, valid, episode_start, [])
+                cache[store.revision, frame.env, step] = _PastRow(pose, valid, episode_start)
         found = [cache[key] for key in keys]
         while len(cache) > _MAX_CACHED_ROWS:
             cache.popitem(last=False)
@@ -148,9 +198,9 @@ def _earlier_rows(frame: Frame, steps: range) -> list[_Row]:
 @anatomy.per_model
 def _moving_geoms(model: mujoco.MjModel) -> np.ndarray:
     parts = anatomy.of(model)
-    moving = (parts.articulated | parts.prop)[model.geom_bodyid] & anatomy.seen(model)
+    moving = (parts.articulated | parts.prop)[model.geom_bodyid] & anatomy.shown(model)
     solid = model.geom_type > int(mujoco.mjtGeom.mjGEOM_HFIELD)
-    return np.flatnonzero(moving & solid & (model.geom_group < _SHOWN_GROUPS))
+    return np.flatnonzero(moving & solid)
 
 
 def _posed(frame: Frame, pose: Mapping[str, np.ndarray]) -> mujoco.MjData:
@@ -164,35 +214,12 @@ def _posed(frame: Frame, pose: Mapping[str, np.ndarray]) -> mujoco.MjData:
     return _scratch.data
 
 
-MARKER = (1.0, 0.55, 0.1, 1.0)
-_AXES = np.array([(0.9, 0.15, 0.15, 1), (0.15, 0.8, 0.15, 1), (0.2, 0.35, 1, 1)])
-# More than this many are a cloud of points, such as a height scan, and are drawn smaller.
-_MAX_LARGE_MARKERS, _MAX_MARKERS = 16, 4096
-
-
-def marker(frame: Frame, canvas: Canvas) -> None:
-    name = canvas.settings.marker_channel
-    if not name:
-        canvas.note("Choose the channel of points under Overlays.")
-        return
-    validation.names_among("channel with a position:", [name], position_channels(frame.history))
-    draw_markers(frame, canvas, frame.channels[name], MARKER)
-
-
-def can_mark(shape: tuple[int, ...]) -> bool:
+def _can_mark(shape: tuple[int, ...]) -> bool:
     """Returns whether a shape is that of a position, of one with a quaternion, or of several."""
     return shape[-1:] in ((3,), (7,)) and 0 < int(np.prod(shape[:-1])) <= _MAX_MARKERS
 
 
-def position_channels(history: BaseHistory) -> list[str]:
-    built_in = {*state.PARTS, "action", "command"} - {"mocap_pos"}
-    shapes = history.channels
-    names = [name for name in shapes if can_mark(shapes[name]) and name not in built_in]
-    # Three bytes are a pixel's colour.
-    return [name for name in names if history.store.layout.record[name].base != np.uint8]
-
-
-def draw_markers(frame: Frame, canvas: Canvas, values: np.ndarray, rgba: Sequence[float]) -> None:
+def _draw_markers(frame: Frame, canvas: Canvas, values: np.ndarray, rgba: Sequence[float]) -> None:
     """Draws a sphere at each position, and three axes where a quaternion (w, x, y, z) follows."""
     size = anatomy.body_size(frame.nominal_model)
     poses = values.reshape(-1, values.shape[-1]).astype(float)
@@ -207,37 +234,14 @@ def draw_markers(frame: Frame, canvas: Canvas, values: np.ndarray, rgba: Sequenc
         canvas.arrow(pose[:3], pose[:3] + 1.5 * size * matrix.reshape(3, 3).T, 0.07 * size, _AXES)
 
 
-Numbers = tuple[float, ...]
-
-SHAPES = ((2,), (3,))
-COMMANDED = (0.1, 0.85, 0.2, 1.0)
-ACHIEVED = (0.15, 0.45, 1.0, 1.0)
-
-# An arrow shows the distance, and an arc the angle, that the velocity covers in this time.
-_SECONDS = 0.6
-_ARC_SEGMENT = math.radians(12)
-_BODY_FRAME = int(mujoco.mjtObj.mjOBJ_XBODY)
-
-
-def command(frame: Frame, canvas: Canvas) -> None:
-    _draw_velocity(frame, canvas)
-    goal, qpos = (frame.channels.get(n) for n in (channels.COMMAND_GOAL, channels.COMMAND_QPOS))
-    if goal is not None and can_mark(goal.shape):
-        draw_markers(frame, canvas, goal, COMMANDED)
-    if qpos is not None and qpos.shape == frame.channels["qpos"].shape:
-        draw_pose(frame, canvas, frame.channels | {"qpos": qpos}, COMMANDED[:3])
-
-
-def has_command(shapes: Mapping[str, tuple[int, ...]]) -> bool:
-    """Returns whether a history with these channels has a command to draw."""
-    has_goal = channels.COMMAND_GOAL in shapes or channels.COMMAND_QPOS in shapes
-    return has_goal or shapes.get("command") in SHAPES
-
-
 def _draw_velocity(frame: Frame, canvas: Canvas) -> None:
     """Draws `command`, as (vx, vy, yaw rate) or (vx, vy), and the velocity that was achieved."""
     command = frame.channels.get("command")
-    if command is None or command.shape not in SHAPES or not math.isfinite(sum(command.tolist())):
+    if (
+        command is None
+        or command.shape not in _VELOCITY_SHAPES
+        or not math.isfinite(sum(command.tolist()))
+    ):
         return
     model, data = frame.model, frame.data
     torso = anatomy.torso(model)
@@ -253,18 +257,32 @@ def _draw_velocity(frame: Frame, canvas: Canvas) -> None:
     x, y, top = anatomy.label_point(model, data)
     _, _, actual_yaw_rate, actual_vx, actual_vy, _ = twist.tolist()
     # This runs for every env in every frame, so it uses Python floats and calls the canvas once.
-    shapes: list[Numbers] = []
+    shapes: list[_Numbers] = []
     for lift, (dx, dy), turn, rgba in (
         (1.25, commanded, yaw_rate[0] if yaw_rate else 0.0, COMMANDED),
         (0.85, (actual_vx, actual_vy), actual_yaw_rate if yaw_rate else 0.0, ACHIEVED),
     ):
         z = top + lift * size
-        shapes.append((ARROW, x, y, z, x + _SECONDS * dx, y + _SECONDS * dy, z, 0.11 * size, *rgba))
-        shapes += _arc((x, y, z), heading, _SECONDS * turn, size, rgba)
+        shapes.append(
+            (
+                ARROW,
+                x,
+                y,
+                z,
+                x + _ARROW_SECONDS * dx,
+                y + _ARROW_SECONDS * dy,
+                z,
+                0.11 * size,
+                *rgba,
+            )
+        )
+        shapes += _arc((x, y, z), heading, _ARROW_SECONDS * turn, size, rgba)
     canvas.add_flat_shapes(shapes)
 
 
-def _arc(centre: Numbers, heading: float, turn: float, size: float, rgba: Numbers) -> list[Numbers]:
+def _arc(
+    centre: _Numbers, heading: float, turn: float, size: float, rgba: _Numbers
+) -> list[_Numbers]:
     """Returns a horizontal arc from `heading` through `turn` radians, with a sphere on its end."""
     if abs(turn) < 0.02:
         return []

@@ -10,35 +10,10 @@ from batchstudio.history.base_history import Frame
 from batchstudio.overlays import anatomy
 from batchstudio.overlays.canvas import Canvas
 
-YELLOW = (1.0, 0.9, 0.05, 1.0)
+CONTACT = (1.0, 0.9, 0.05, 1.0)
 # The arrow length for a force equal to the weight of all moving bodies, in mean body sizes.
 _WEIGHT_LENGTH = 6.0
 _EARTH_GRAVITY = 9.81
-
-
-def contacts(frame: Frame, canvas: Canvas) -> None:
-    """Draws each normal force from its contact, as it acts on the body that moves."""
-    # The scale comes from the nominal model, so that the arrows of different envs can be compared.
-    contacts = frame.contacts
-    model = frame.nominal_model
-    second_is_static = model.body_treeid[model.geom_bodyid[contacts.geom[:, 1]]] < 0
-    lengths = canvas.settings.contact_scale * metres_per_newton(model) * contacts.normal_force
-    tips = contacts.pos + np.where(second_is_static, -lengths, lengths)[:, None] * contacts.normal
-    canvas.arrow(contacts.pos, tips, 0.09 * anatomy.body_size(model), YELLOW)
-    if contacts.source != frame.backend:
-        canvas.note("The contacts are C MuJoCo's, for the same state.")
-    if frame.origin.has_ghost:
-        canvas.note("The ghost has no arrows. Plot the contact force to compare the two.")
-    if contacts.note:
-        canvas.note(contacts.note)
-
-
-@anatomy.per_model
-def metres_per_newton(model: mujoco.MjModel) -> float:
-    mass = model.body_mass[model.body_treeid >= 0].sum() or 1.0
-    gravity = np.linalg.norm(model.opt.gravity) or _EARTH_GRAVITY
-    return float(_WEIGHT_LENGTH * anatomy.body_size(model) / (mass * gravity))
-
 
 SITE = (0.1, 0.8, 0.85, 1.0)
 TOUCHED = RAY = (1.0, 0.25, 0.2, 1.0)
@@ -83,7 +58,24 @@ _VECTORS = {
 }
 
 
+def contacts(frame: Frame, canvas: Canvas) -> None:
+    """Draws each normal force from its contact, as it acts on the body that moves."""
+    # The scale comes from the nominal model, so that the arrows of different envs can be compared.
+    found, model = frame.contacts, frame.nominal_model
+    second_is_static = model.body_treeid[model.geom_bodyid[found.geom[:, 1]]] < 0
+    lengths = canvas.settings.contact_scale * _metres_per_newton(model) * found.normal_force
+    tips = found.pos + np.where(second_is_static, -lengths, lengths)[:, None] * found.normal
+    canvas.arrow(found.pos, tips, 0.09 * anatomy.body_size(model), CONTACT)
+    if found.source != frame.backend:
+        canvas.note("The contacts are C MuJoCo's, for the same state.")
+    if frame.origin.has_ghost:
+        canvas.note("The ghost has no arrows. Plot the contact force to compare the two.")
+    if found.note:
+        canvas.note(found.note)
+
+
 def sensors(frame: Frame, canvas: Canvas) -> None:
+    """Draws where each of the model's sensors is, and what it reads."""
     model, data = frame.model, frame.data
     attached = np.flatnonzero(np.isin(model.sensor_objtype, list(_POSES))).tolist()
     if not attached:
@@ -104,7 +96,7 @@ def sensors(frame: Frame, canvas: Canvas) -> None:
             axes = mat if vector.is_local else np.eye(3)
             if model.sensor_refid[sensor] >= 0:
                 _, axes = _pose(data, model.sensor_reftype[sensor], model.sensor_refid[sensor])
-            scale = size * vector.length if vector.length else metres_per_newton(model)
+            scale = size * vector.length if vector.length else _metres_per_newton(model)
             tip = pos + canvas.settings.sensor_scale * scale * (axes @ reading)
             canvas.arrow(pos, tip, 0.05 * size, vector.rgba)
         elif kind == int(_SENSOR.mjSENS_TOUCH) and reading[0] > 0:
@@ -114,6 +106,13 @@ def sensors(frame: Frame, canvas: Canvas) -> None:
             canvas.wire(pos, hit, 0.02 * size, RAY)
             canvas.sphere(hit, 0.1 * size, RAY)
     canvas.sphere(sorted(places), 0.16 * size, SITE)
+
+
+@anatomy.per_model
+def _metres_per_newton(model: mujoco.MjModel) -> float:
+    mass = model.body_mass[model.body_treeid >= 0].sum() or 1.0
+    gravity = np.linalg.norm(model.opt.gravity) or _EARTH_GRAVITY
+    return float(_WEIGHT_LENGTH * anatomy.body_size(model) / (mass * gravity))
 
 
 def _pose(data: mujoco.MjData, kind: int, index: int) -> tuple[np.ndarray, np.ndarray]:

@@ -31,8 +31,6 @@ _BUILT_IN: dict[str, Overlay] = {
     "collision": surfaces.collision,
     "props": surfaces.props,
 }
-# The first release did not have these, so a program may have its own of the same name. That wins.
-_REPLACEABLE = ("marker", "sensors")
 USERS: dict[str, Overlay] = {}
 
 
@@ -49,7 +47,7 @@ def register(overlay: Overlay, name: str | None = None) -> Overlay:
     if not callable(overlay):
         raise errors.Error(f"An overlay is fn(frame, canvas), not {type(overlay).__name__}.")
     name = getattr(overlay, "__name__", "") if name is None else name
-    if name in _BUILT_IN and name not in _REPLACEABLE:
+    if name in _BUILT_IN:
         raise errors.Error(f"The overlay name {name!r} is taken. Give yours another.")
     if not name or name != name.strip() or set(name) & set(",="):
         raise errors.Error(f"{name!r} cannot be an overlay's name. Give one with no ',' or '='.")
@@ -80,9 +78,8 @@ class Choice:
             if equals:
                 settings.setdefault(name, value)
             elif name:
-                choice = choice.switched(
-                    *validation.names_among("overlay", [name], names()), on=True
-                )
+                validation.names_among("overlay", [name], names())
+                choice = choice.switched(name, on=True)
         return choice.set(**settings)
 
     def switched(self, name: str, *, on: bool) -> "Choice":

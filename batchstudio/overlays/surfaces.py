@@ -18,6 +18,10 @@ from batchstudio.overlays.canvas import Canvas
 _NO_ISLAND_SEED, _STATIC_SEED = -1, -2
 _GREYS = {_NO_ISLAND_SEED: 0.7, _STATIC_SEED: 0.45}
 
+_WIREFRAME = (1.0, 0.0, 1.0, 1.0)
+_GEOM = mujoco.mjtGeom
+_HFIELD_LINES = 9
+
 
 def island(frame: Frame, canvas: Canvas) -> None:
     """Colours each constraint island, with the colours that MuJoCo's visualiser uses."""
@@ -63,10 +67,20 @@ def hide_visuals(frame: Frame, canvas: Canvas) -> None:
     """Shows only the collision geoms of each articulation, even those that the model hides."""
     model, parts = frame.model, anatomy.of(frame.nominal_model)
     own = parts.articulated[model.geom_bodyid]
-    canvas.recolour(own & parts.collides & ~anatomy.seen(model), (0.6, 0.6, 0.6, 1.0))
+    canvas.recolour(own & parts.collides & ~anatomy.visible(model), (0.6, 0.6, 0.6, 1.0))
     canvas.recolour(own & ~parts.collides, (0.0, 0.0, 0.0, 0.0))
     # A transparent geom would still cast a shadow.
     canvas.model_field("geom_group")[own] = np.where(parts.collides[own], 0, HIDDEN_GROUP)
+
+
+def collision(frame: Frame, canvas: Canvas) -> None:
+    """Draws wireframes of the articulations' collision geoms."""
+    _draw_wireframes(frame, canvas, anatomy.of(frame.nominal_model).articulated)
+
+
+def props(frame: Frame, canvas: Canvas) -> None:
+    """Draws wireframes of the props' collision geoms."""
+    _draw_wireframes(frame, canvas, anatomy.of(frame.nominal_model).prop)
 
 
 def instance_seeds(model: mujoco.MjModel) -> np.ndarray:
@@ -111,8 +125,8 @@ def _paint(frame: Frame, canvas: Canvas, seeds: np.ndarray) -> None:
     dimmed = settings.sleep_saturation, settings.sleep_value
     pairs = zip(seeds.tolist(), asleep.tolist(), strict=True)
     colours = np.array([rgba(seed, *dimmed) if sleeps else rgba(seed) for seed, sleeps in pairs])
-    seen = anatomy.seen(model)
-    canvas.recolour(seen, colours[model.geom_bodyid[seen]])
+    visible = anatomy.visible(model)
+    canvas.recolour(visible, colours[model.geom_bodyid[visible]])
 
 
 def _lowest_in_cycle(cycles: np.ndarray) -> np.ndarray:
@@ -135,21 +149,6 @@ def _with_islands(model: mujoco.MjModel) -> mujoco.MjModel:
     return island_model
 
 
-MAGENTA = (1.0, 0.0, 1.0, 1.0)
-_GEOM = mujoco.mjtGeom
-_HFIELD_LINES = 9
-
-
-def collision(frame: Frame, canvas: Canvas) -> None:
-    """Draws wireframes of the articulations' collision geoms."""
-    _draw_wireframes(frame, canvas, anatomy.of(frame.nominal_model).articulated)
-
-
-def props(frame: Frame, canvas: Canvas) -> None:
-    """Draws wireframes of the props' collision geoms."""
-    _draw_wireframes(frame, canvas, anatomy.of(frame.nominal_model).prop)
-
-
 def _draw_wireframes(frame: Frame, canvas: Canvas, bodies: np.ndarray) -> None:
     model, data = frame.model, frame.data
     geoms, edges = _all_edges(model)
@@ -157,7 +156,7 @@ def _draw_wireframes(frame: Frame, canvas: Canvas, bodies: np.ndarray) -> None:
     geoms = geoms[wanted]
     rotations = data.geom_xmat[geoms].reshape(-1, 3, 3).swapaxes(1, 2)
     ends = edges[wanted] @ rotations + data.geom_xpos[geoms, None]
-    canvas.wire(ends[:, 0], ends[:, 1], 0.017 * anatomy.body_size(model), MAGENTA)
+    canvas.wire(ends[:, 0], ends[:, 1], 0.017 * anatomy.body_size(model), _WIREFRAME)
 
 
 @anatomy.per_model

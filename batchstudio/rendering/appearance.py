@@ -18,6 +18,12 @@ _MAX_SUNLIGHT, _DIMMED_SUNLIGHT = 1.2, 0.3
 
 Appearance = dict[str, np.ndarray]
 
+_MAX_FLOOR_BRIGHTNESS = 0.75
+_MAX_CASTERS = 32
+_SHADOW_RGBA = (0.0, 0.0, 0.0, 0.22)
+# How far a shadow lies above the floor, in sizes of a body, so that the two do not flicker.
+_SHADOW_LIFT = 0.02
+
 
 def of(
     models: Models, envs: Sequence[int], step: int, painted: Sequence[Mapping[str, np.ndarray]]
@@ -52,14 +58,14 @@ def of(
     return fields
 
 
-class DressedModel:
+class AppearanceModel:
     """A copy of the nominal model, which takes on the appearance of one frame after another."""
 
     def __init__(self, models: Models) -> None:
         self.model = copy.copy(models.nominal)
         self._changed: set[str] = set()
 
-    def dress(self, frame: Frame, canvas: Canvas) -> None:
+    def apply(self, frame: Frame, canvas: Canvas) -> None:
         fields = of(frame.origin.models, [frame.env], frame.step, [canvas.changed_fields])
         for name in self._changed | fields.keys():
             own = fields[name][0] if name in fields else getattr(frame.model, name)
@@ -107,27 +113,18 @@ def limit_exposure(scene: mujoco.MjvScene) -> None:
             light.specular[:] *= _DIMMED_SUNLIGHT / from_above
 
 
-_MAX_BRIGHTNESS = 0.75
-_MAX_CASTERS = 32
-_SHADOW_RGBA = (0.0, 0.0, 0.0, 0.22)
-# How far a shadow lies above the floor, in sizes of a body, so that the two do not flicker.
-_LIFT = 0.02
-_SHOWN_GROUPS = 3
-
-
-def tone_down(model: mujoco.MjModel) -> None:
+def dim_floors(model: mujoco.MjModel) -> None:
     """Darkens the planes that a headlight would turn white, and takes away their glare."""
     is_plane = model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE
+    has_own_colour = anatomy.has_own_colour(model)
     for geom in np.flatnonzero(is_plane):
-        material, rgba = model.geom_matid[geom], model.geom_rgba[geom]
+        material = model.geom_matid[geom]
         if material in model.geom_matid[~is_plane & (model.geom_matid >= 0)]:
             continue
-        # A geom's own colour overrides its material's, unless it is the default grey.
-        if material >= 0 and rgba.tolist() == [0.5, 0.5, 0.5, 1]:
-            rgba = model.mat_rgba[material]
+        rgba = model.geom_rgba[geom] if has_own_colour[geom] else model.mat_rgba[material]
         brightness = rgba[:3].mean() * _texture_brightness(model, material)
-        if brightness > _MAX_BRIGHTNESS:
-            rgba[:3] *= _MAX_BRIGHTNESS / brightness
+        if brightness > _MAX_FLOOR_BRIGHTNESS:
+            rgba[:3] *= _MAX_FLOOR_BRIGHTNESS / brightness
             if material >= 0:
                 model.mat_specular[material] = 0
 
@@ -154,11 +151,11 @@ def shadows(model: mujoco.MjModel, poses: np.ndarray, shifts: np.ndarray) -> np.
         poses: Each env's `caster_poses`, as `[envs, n, 12]`.
         shifts: How far each env's shadows are to be moved, as `[envs, 3]`.
     """
-    boxes, floor = model.geom_aabb[_casters(model)], _level(model)
+    boxes, floor = model.geom_aabb[_casters(model)], _floor_height(model)
     rotations = poses[..., 3:].reshape(*poses.shape[:2], 3, 3)
     centres = poses[..., :3] + np.einsum("egij,gj->egi", rotations, boxes[:, :3])
     is_cast = centres[..., 2] >= floor
-    centres[..., 2] = floor + _LIFT * anatomy.body_size(model)
+    centres[..., 2] = floor + _SHADOW_LIFT * anatomy.body_size(model)
     # The outline's axes are the eigenvectors of the matrix [[xx, xy], [xy, yy]].
     x, y = (rotations[..., row, :] * boxes[:, 3:] for row in (0, 1))
     xx, xy, yy = ((a * b).sum(axis=-1)[is_cast] for a, b in ((x, x), (x, y), (y, y)))
@@ -169,19 +166,18 @@ def shadows(model: mujoco.MjModel, poses: np.ndarray, shifts: np.ndarray) -> np.
 
 
 @anatomy.per_model
-def _level(model: mujoco.MjModel) -> float:
+def _floor_height(model: mujoco.MjModel) -> float:
     """Returns the height of the highest level plane, or infinity if there is none."""
     data = mujoco.MjData(model)
     mujoco.mj_kinematics(model, data)
     is_floor = footprint.level_planes(model, data)
-    return max(data.geom_xpos[is_floor & anatomy.seen(model), 2].tolist(), default=np.inf)
+    return max(data.geom_xpos[is_floor & anatomy.visible(model), 2].tolist(), default=np.inf)
 
 
 @anatomy.per_model
 def _casters(model: mujoco.MjModel) -> np.ndarray:
     """Returns the largest visible geom of each body that can move, for the largest bodies."""
-    is_shown = anatomy.seen(model) & (model.geom_group < _SHOWN_GROUPS)
-    moving = np.flatnonzero(is_shown & (model.body_treeid[model.geom_bodyid] >= 0))
+    moving = np.flatnonzero(anatomy.shown(model) & (model.body_treeid[model.geom_bodyid] >= 0))
     by_size = moving[np.argsort(-model.geom_rbound[moving], kind="stable")]
     _, firsts = np.unique(model.geom_bodyid[by_size], return_index=True)
     return by_size[np.sort(firsts)][:_MAX_CASTERS]

@@ -22,7 +22,6 @@ from batchstudio.rendering.footprint import Footprint
 MODES = ("rgb", "depth", "instance", "semantic")
 FOLLOW = "follow"
 BACKGROUND = -1
-_MAX_GEOMS = 20_000
 _AZIMUTH, _ELEVATION = 115.0, -20.0
 
 
@@ -43,14 +42,13 @@ class Capture:
 
     def __init__(self, models: Models, width: int, height: int) -> None:
         self._models = models
-        self._footprint = Footprint.of(models.nominal)
-        self._dressed = appearance.DressedModel(models)
-        self._model = model = self._dressed.model
+        self._appearance = appearance.AppearanceModel(models)
+        self._model = model = self._appearance.model
         model.vis.global_.offwidth, model.vis.global_.offheight = width, height
         self._aspect = width / height
         try:
             with patching.replaced(gl_context, "GLContext", _context_class()):
-                self._renderer = mujoco.Renderer(model, height, width, _MAX_GEOMS)
+                self._renderer = mujoco.Renderer(model, height, width, geoms.MAX_GEOMS)
         except Exception as error:
             raise errors.Error(
                 f"There is no OpenGL to render with ({errors.describe(error).splitlines()[0]}). "
@@ -68,7 +66,7 @@ class Capture:
         """
         renderer, model = self._renderer, self._model
         canvas = canvas if canvas is not None and mode == "rgb" else Canvas()
-        self._dressed.dress(frame, canvas)
+        self._appearance.apply(frame, canvas)
 
         renderer.disable_depth_rendering()
         renderer.disable_segmentation_rendering()
@@ -85,9 +83,7 @@ class Capture:
         # A floor has nothing below it to shade, and its shadow on itself shows as speckles.
         own = self._records[: scene.ngeom]
         own["castshadow"][own["type"] == int(mujoco.mjtGeom.mjGEOM_PLANE)] = 0
-        shapes = geoms.of_shapes(frame.model, canvas.table())[: _MAX_GEOMS - scene.ngeom]
-        self._records[scene.ngeom :][: len(shapes)] = shapes
-        scene.ngeom += len(shapes)
+        geoms.append(scene, self._records, geoms.of_shapes(frame.model, canvas.table()))
         picture = renderer.render()
         return picture if mode in ("rgb", "depth") else self._ids(picture, mode)
 
@@ -108,15 +104,16 @@ class Capture:
 
     def _follow_camera(self, frame: Frame) -> mujoco.MjvCamera:
         """Returns a camera that follows a mobile robot, or else shows the whole scene."""
-        model, footprint = self._model, self._footprint
+        model, footprint = self._model, Footprint.of(self._models.nominal)
         camera = mujoco.MjvCamera()
         torso = anatomy.torso(model)
         side = footprint.side
         camera.lookat[:] = footprint.base + np.array([0.0, 0.0, 0.5 * footprint.height])
-        if footprint.carrier is not None and not frame.channels["health"] & state.DIVERGED:
+        is_drawable = not frame.channels["health"] & state.DIVERGED
+        if footprint.carrier is not None and is_drawable:
             camera.lookat[:2] = footprint.ground_point(model, frame.data)[:2]
-        floating_base = model.body_dofnum[torso] == 6 and model.tree_dofnum.max() > 6
-        if (floating_base or footprint.roams) and not frame.channels["health"] & state.DIVERGED:
+        floating_base = footprint.is_mobile and model.tree_dofnum.max() > 6
+        if (floating_base or footprint.roams) and is_drawable:
             camera.lookat[:2] = frame.data.xpos[torso, :2]
             if not footprint.roams:
                 own = model.body_treeid == model.body_treeid[torso]

@@ -116,8 +116,9 @@ class Footprint:
         is_other = np.arange(len(distances)) != selected
         return (self.is_shared & is_other & (distances < _CLEARANCE * self.robot_side)).tolist()
 
-    @classmethod
-    def of(cls, model: mujoco.MjModel) -> "Footprint":
+    @staticmethod
+    @anatomy.per_model
+    def of(model: mujoco.MjModel) -> "Footprint":
         data = mujoco.MjData(model)
         mujoco.mj_kinematics(model, data)
         solid = model.geom_type != mujoco.mjtGeom.mjGEOM_PLANE
@@ -153,7 +154,7 @@ class Footprint:
         own = solid & (model.body_rootid[model.geom_bodyid] == root)
         is_mounted = own.any() and not model.body_dofnum[root] and not drift.any() and not is_mobile
         raised = _Raised.of(lows[own].min(0), highs[own].max(0), floor) if is_mounted else None
-        return cls(side, robot_side, base, height, drift, carrier, is_mobile, scenery, raised)
+        return Footprint(side, robot_side, base, height, drift, carrier, is_mobile, scenery, raised)
 
 
 def level_planes(model: mujoco.MjModel, data: mujoco.MjData) -> np.ndarray:

@@ -12,6 +12,9 @@ import numpy as np
 
 from batchstudio.overlays import canvas
 
+MAX_GEOMS = 20_000
+"""The room in a scene that has a model's geoms and the overlays'."""
+
 _GEOM = mujoco.mjtGeom
 # Geom types by kind of shape. A wire is a box, which has far fewer triangles than a capsule.
 _TYPES = np.array(
@@ -77,12 +80,8 @@ def ellipses(
 ) -> np.ndarray:
     """Returns records for level, matt ellipses. `angles` are from x to the first of two radii."""
     made = np.frombuffer(bytearray(_blank() * len(centres)), _RECORD)
-    made["type"], made["pos"], made["rgba"], made["surface"] = (
-        _GEOM.mjGEOM_ELLIPSOID,
-        centres,
-        rgba,
-        0,
-    )
+    made["type"], made["pos"] = _GEOM.mjGEOM_ELLIPSOID, centres
+    made["rgba"], made["surface"] = rgba, 0
     made["size"] = np.column_stack([radii, radii[:, 1] / 100])
     cos, sin = np.cos(angles), np.sin(angles)
     made["mat"][:, [0, 1, 3, 4]] = np.column_stack([cos, -sin, sin, cos])
@@ -116,6 +115,13 @@ def records(scene: mujoco.MjvScene) -> np.ndarray:
     buffer_type = ctypes.c_char * (scene.maxgeom * _RECORD.itemsize)
     memory = buffer_type.from_address(_address(scene.geoms[0]))
     return np.frombuffer(memory, _RECORD)
+
+
+def append(scene: mujoco.MjvScene, own: np.ndarray, more: np.ndarray) -> None:
+    """Adds as many records as fit to a scene. `own` is what `records` has returned for it."""
+    first = scene.ngeom
+    scene.ngeom = min(first + len(more), len(own))
+    own[first : scene.ngeom] = more[: scene.ngeom - first]
 
 
 def copied(geoms: Iterable[mujoco.MjvGeom]) -> np.ndarray:

@@ -33,7 +33,7 @@ class HealthReport:
         position: The position of the env that the steps below belong to.
         ended: The steps at which the task ended its episode.
         truncated: The steps at which its episode reached the time limit.
-        turned_unhealthy: The steps at which it turned unhealthy.
+        became_unhealthy: The steps at which it turned unhealthy.
         incidents: The steps at which it began to meet the condition that a probe was given.
         reasons: Why its episodes ended, by their last steps, if the task says so.
     """
@@ -43,7 +43,7 @@ class HealthReport:
     position: int = -1
     ended: np.ndarray = dataclasses.field(default_factory=no_values)
     truncated: np.ndarray = dataclasses.field(default_factory=no_values)
-    turned_unhealthy: np.ndarray = dataclasses.field(default_factory=no_values)
+    became_unhealthy: np.ndarray = dataclasses.field(default_factory=no_values)
     incidents: np.ndarray = dataclasses.field(default_factory=no_values)
     reasons: dict[int, str] = dataclasses.field(default_factory=dict)
 
@@ -58,7 +58,7 @@ class Cell:
         notes: The overlays' notes for the user.
         label_point: The point above its robot, where the camera looks.
         ground_point: The point on which it stands, where its label goes.
-        caster_poses: The poses of its geoms that get a shadow, from `floors.caster_poses`.
+        caster_poses: The poses of its geoms that get a shadow, from `appearance.caster_poses`.
         is_hidden: Whether it is left out, because it would cover the selected env.
     """
 

@@ -24,6 +24,12 @@ from batchstudio.overlays import registry
 from batchstudio.viewer import studio_internals
 from batchstudio.viewer.events import NoticeEvent
 
+_LOG = logging.getLogger("batchstudio")
+_FIRST_PRIORITY = messages.Priority.CRITICAL * 10
+_IMGUI_FRAME_EVENTS = messages.UpdateEvent, messages.BuildGuiEvent, messages.HostGuiEvent
+
+_Handler = Callable[[messages.Message], bool | None]
+
 
 def load(given: str | Iterable[Any]) -> list[plugin.Plugin]:
     """Returns the plugin instances.
@@ -107,13 +113,6 @@ def _reporting_errors(name: str) -> Iterator[None]:
         raise errors.Error(
             f"Cannot load the plugin {name}{place}: {errors.describe(error)}"
         ) from error
-
-
-_LOG = logging.getLogger("batchstudio")
-_FIRST_PRIORITY = messages.Priority.CRITICAL * 10
-_IMGUI_FRAME_EVENTS = messages.UpdateEvent, messages.BuildGuiEvent, messages.HostGuiEvent
-
-_Handler = Callable[[messages.Message], bool | None]
 
 
 def is_users(owner: Any) -> bool:

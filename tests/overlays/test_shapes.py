@@ -199,8 +199,9 @@ def test_a_users_function_is_an_overlay(runner, monkeypatch):
         canvas.sphere(frame.data.xipos[1:], 0.1, (1, 1, 1, 1))
 
     assert [shape.start[0] for shape in shapes(runner.frame(0, 7), "com")] == [7]
-    with pytest.raises(bs.Error, match="taken"):
-        bs.overlays.register(com, "trail")
+    for name in ("trail", "marker", "sensors"):
+        with pytest.raises(bs.Error, match="taken"):
+            bs.overlays.register(com, name)
 
 
 def test_a_users_overlay_has_what_the_built_in_ones_have(runner, monkeypatch):

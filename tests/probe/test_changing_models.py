@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 
 import batchstudio as bs
 from batchstudio.overlays.registry import Choice
-from batchstudio.rendering import instances
 from tests.support.running import ROOT
 
 BALL = mujoco.MjModel.from_xml_string(
@@ -118,13 +117,15 @@ def test_an_unused_mesh_slot_touches_nothing_and_stops_no_ray(variants):
 
 
 def test_an_unused_mesh_slot_is_not_drawn(variants, show):
+    from batchstudio.rendering import page
+
     for overlays in ([], ["hide_visuals", "contacts"]):
         placed = [
             list(placer.place(frame, Choice.parse(overlays).draw(frame), np.zeros(3), False))
-            for placer in [instances.Placer(variants.store.origin.models)]
+            for placer in [page.Placer(variants.store.origin.models)]
             for frame in (variants.frame(env, 0) for env in (0, 1, 2, 0))
         ]
-        meshes = [[m.asset for m, _ in each if m.kind == instances.ASSET] for each in placed]
+        meshes = [[m.asset for m, _ in each if m.kind == page.MeshKind.ASSET] for each in placed]
         assert meshes == [[0], [0, 0], [0, 1], [0]]
     window = show(variants)
     for env in (1, 0, 2, 0):

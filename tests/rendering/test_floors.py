@@ -45,5 +45,5 @@ def test_a_shadow_covers_the_points_from_which_a_ray_upwards_hits_the_body():
 @pytest.mark.parametrize(("shade", "tint"), [("1 1 1", 0.75), (".2 .3 .4", 1)])
 def test_only_a_bright_floor_is_toned_down(shade, tint):
     model = mujoco.MjModel.from_xml_string(SCENE.format(shade=shade))
-    appearance.tone_down(model)
+    appearance.dim_floors(model)
     np.testing.assert_allclose(model.mat_rgba[0], [tint, tint, tint, 1], rtol=1e-6)

@@ -144,7 +144,7 @@ def test_a_nan_env_stays_visible_and_marked(show, puck, later, x):
     assert np.isfinite(window.viewer.data.xpos).all()
     assert [env for env, _ in window.viewer.batch.failed_sims()] == [2]
     assert "1 unhealthy" in window.app.status
-    assert window.report.health_report.turned_unhealthy.tolist() == [max(21, puck.history.steps[0])]
+    assert window.report.health_report.became_unhealthy.tolist() == [max(21, puck.history.steps[0])]
 
 
 def test_overlays_stand_over_their_own_envs_beside_a_users_geoms(show, puck):

@@ -1,7 +1,6 @@
 """Chooses the viewer, and runs the window in it."""
 
 import dataclasses
-import importlib
 import sys
 from collections.abc import Sequence
 
@@ -89,7 +88,7 @@ def for_studios_launchers(
     # Studio will import its native viewer for that script, so apply the workarounds first.
     studio_internals.native_viewer_class()
     web.guard_servers()
-    return own_plugins(factory, WindowOptions(overlays=Choice.parse(overlay_names)))
+    return own_plugins(factory, WindowOptions(overlays=overlay_names))
 
 
 def all_plugins(factory: BatchFactory, options: WindowOptions) -> list[plugin.Plugin]:
@@ -131,5 +130,7 @@ def run(factory: BatchFactory, options: WindowOptions) -> None:
 
 def _viewer_class(viewer: str) -> type[viewer_protocol.Viewer]:
     if viewer == "lite":
-        return importlib.import_module("batchstudio.viewer.hosts.lite").LiteViewer
+        from batchstudio.viewer.hosts.lite import LiteViewer
+
+        return LiteViewer
     return web_viewer.WebViewer if viewer == "web" else studio_internals.native_viewer_class()

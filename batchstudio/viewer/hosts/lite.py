@@ -1,23 +1,26 @@
 """The lite window: a Studio `Viewer` on glfw, imgui-bundle and MuJoCo's classic renderer."""
 
+import contextlib
 import functools
 import pathlib
 import re
+import tempfile
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsInt
 
 import glfw
 import mujoco
 from imgui_bundle import imgui
 from mujoco import studio
-from mujoco.studio import endpoints, messages, plugin, viewer_protocol
+from mujoco.studio import endpoints, messages, plugin, ux, viewer_protocol
+from mujoco.studio.dear_imgui import dear_imgui
+from mujoco.studio.implot import implot
 
 from batchstudio import errors
 from batchstudio.rendering import geoms
-from batchstudio.viewer import user_plugins
+from batchstudio.viewer import studio_internals, user_plugins
 from batchstudio.viewer.hosts import opengl
-from batchstudio.viewer.hosts.hidden_imgui import HiddenImGui
 from batchstudio.viewer.scene.grid import ClassicRenderer
 from batchstudio.viewer.ui import docking, widgets
 
@@ -29,13 +32,17 @@ _NEEDS_STUDIO = (
     "--viewer web to see it. The plugin runs, and its overlays show."
 )
 
+_STUDIOS_BEGIN = dear_imgui.Begin
+# ImGui saves window settings in the working folder, and the binding cannot turn that off.
+_UNSAVED = int(dear_imgui.WindowFlags.NoSavedSettings)
+
 
 class LiteViewer(viewer_protocol.Viewer):
     """A Studio `Viewer` that needs only OpenGL 2.1.
 
     Attributes:
         imgui: The ImGui binding that batchstudio's panels draw with.
-        is_plain: Whether OpenGL runs in software, so that the renderer casts no shadows.
+        is_software: Whether OpenGL runs in software, so that the renderer casts no shadows.
         overlay_records: The overlays' geoms as one array, so that they need not pass through
             `extra_geoms` one by one.
     """
@@ -48,10 +55,10 @@ class LiteViewer(viewer_protocol.Viewer):
         plugins: list[plugin.ViewerPlugin],
     ) -> None:
         super().__init__(config, endpoint, plugins=plugins)
-        self.imgui = Binding()
+        self.imgui = _Binding()
         self.overlay_records = geoms.copied([])
-        self.is_plain = (opengl.probe() or opengl.OpenGl()).software
-        self._window = _open(config, self.is_plain)
+        self.is_software = (opengl.probe() or opengl.OpenGl()).software
+        self._window = _open(config, self.is_software)
         self._context = imgui.create_context()
         self._dropped: list[str] = []
         self._scale = 0.0
@@ -61,7 +68,7 @@ class LiteViewer(viewer_protocol.Viewer):
         _connect_input(self._window, self._dropped)
         # Despite its name it runs on OpenGL 2.1. The `opengl2` backend fails to upload its font.
         imgui.backends.opengl3_init("#version 120")
-        self._hidden_imgui = HiddenImGui()
+        self._hidden_imgui = _HiddenImGui()
         try:
             self.dispatch(viewer_protocol.ViewerInitEvent(viewer=self))
         except BaseException:
@@ -91,7 +98,7 @@ class LiteViewer(viewer_protocol.Viewer):
         if self._renderer is None or self._renderer.model is not self.model:
             if self._renderer is not None:
                 self._renderer.close()
-            self._renderer = ClassicRenderer(self.model, plain=self.is_plain)
+            self._renderer = ClassicRenderer(self.model, is_software=self.is_software)
         self._renderer.update(
             self.data,
             self.camera,
@@ -146,7 +153,7 @@ class LiteViewer(viewer_protocol.Viewer):
             )
 
     def _explain(self) -> None:
-        widgets.Widgets(self.imgui).text(_NEEDS_STUDIO, widgets.MUTED, wrap=True)
+        widgets.Widgets(self.imgui).note(_NEEDS_STUDIO)
 
     def _rescale(self, scale: float) -> None:
         """Follows the monitor's scale, which changes when the window is moved to another."""
@@ -221,7 +228,7 @@ class _CamelCaseProxy:
         return getattr(self._target, _snake_case(name))
 
 
-class Binding:
+class _Binding:
     """imgui-bundle, with the interface of Studio's ImGui binding.
 
     Names that differ only in their case are looked up on first use. The methods below cover the
@@ -268,7 +275,7 @@ class Binding:
 
 
 # ImGui's names that are not simply glfw's in lower case.
-_NAMES = {
+_KEY_NAMES = {
     **{name: f"{name}_arrow" for name in ("left", "right", "up", "down")},
     **{f"{side}_control": f"{side}_ctrl" for side in ("left", "right")},
     **{digit: f"_{digit}" for digit in "0123456789"},
@@ -279,7 +286,7 @@ _NAMES = {
 
 def _imgui_name(glfw_name: str) -> str:
     name = glfw_name.removeprefix("KEY_").lower()
-    return _NAMES.get(name, name)
+    return _KEY_NAMES.get(name, name)
 
 
 # ImGui's key for each of glfw's key codes.
@@ -297,13 +304,15 @@ _LETTER_CODES = {chr(code).lower(): code for code in range(glfw.KEY_A, glfw.KEY_
 
 
 def _connect_input(window: "glfw._GLFWwindowPointerT", dropped: list[str]) -> None:
-    """Sends a window's events to the current ImGui context, and its dropped files to a list."""
+    """Sends a window's events to the current ImGui context, and its dropped files to a list.
+
+    imgui-bundle's own glfw backend cannot be used, because it is linked to a different copy of glfw
+    from the one that MuJoCo loads.
+    """
     io = imgui.get_io()
     down: set[int] = set()
 
-    def on_key(
-        _: "glfw._GLFWwindowPointerT", code: int, scancode: int, action: int, __: int
-    ) -> None:
+    def on_key(_: object, code: int, scancode: int, action: int, __: int) -> None:
         # glfw names a key by its place on a US keyboard, but the help names the letter on it.
         code = _LETTER_CODES.get(glfw.get_key_name(code, scancode) or "", code)
         if action == glfw.RELEASE:
@@ -315,7 +324,7 @@ def _connect_input(window: "glfw._GLFWwindowPointerT", dropped: list[str]) -> No
         if code in _KEYS:
             io.add_key_event(_KEYS[code], code in down)
 
-    def on_button(_: "glfw._GLFWwindowPointerT", button: int, action: int, __: int) -> None:
+    def on_button(_: object, button: int, action: int, __: int) -> None:
         if button < 3:
             io.add_mouse_button_event(button, action == glfw.PRESS)
 
@@ -326,3 +335,74 @@ def _connect_input(window: "glfw._GLFWwindowPointerT", dropped: list[str]) -> No
     glfw.set_scroll_callback(window, lambda _, x, y: io.add_mouse_wheel_event(x, y))
     on_drop: Any = lambda _, paths: dropped.extend(paths)  # noqa: E731
     glfw.set_drop_callback(window, on_drop)
+
+
+@functools.cache
+def _hidden_contexts() -> tuple[Any, Any]:
+    """Returns the contexts of Studio's ImGui and ImPlot.
+
+    They last as long as the process, because destroying them saves the settings.
+    """
+    context = dear_imgui.CreateContext()
+    dear_imgui.SetCurrentContext(context)
+    implot.set_imgui_context(context)
+    io = dear_imgui.GetIO()
+    io.ConfigFlags |= int(dear_imgui.ConfigFlags.DockingEnable)
+    io.BackendFlags |= int(dear_imgui.BackendFlags.RendererHasTextures)
+    io.DisplaySize = dear_imgui.Vec2(1, 1)
+    # ImGui saves its own implicit window once, after five seconds' worth of frames.
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        for _ in range(round(6 / io.DeltaTime)):
+            dear_imgui.NewFrame()
+            dear_imgui.Render()
+    return context, implot.CreateContext()
+
+
+class _HiddenImGui:
+    """Runs frames of Studio's ImGui that are never drawn, so that any plugin runs here.
+
+    Attributes:
+        titles: The titles of the windows that plugins have opened in this frame.
+    """
+
+    def __init__(self) -> None:
+        context, plots = _hidden_contexts()
+        dear_imgui.SetCurrentContext(context)
+        for module in (ux, implot):
+            module.set_imgui_context(context)
+            module.set_implot_context(plots)
+        self.titles: list[str] = []
+        self._in_frame = False
+        self._patch = contextlib.ExitStack()
+        self._patch.enter_context(studio_internals.replaced_imgui_begin(self._begin))
+
+    def begin_frame(self, width: float, height: float) -> None:
+        dear_imgui.GetIO().DisplaySize = dear_imgui.Vec2(width, height)
+        self.titles = []
+        self._in_frame = True
+        dear_imgui.NewFrame()
+
+    def end_frame(self) -> None:
+        if self._in_frame:
+            self._in_frame = False
+            ux.unwind_imgui_frame()
+            dear_imgui.Render()
+
+    def draws(self, build: Callable[[], None]) -> bool:
+        """Builds a hosted panel, and returns whether it has put anything into Studio's ImGui."""
+        _STUDIOS_BEGIN("hosted", None, _UNSAVED)
+        before = dear_imgui.GetCursorPosY()
+        build()
+        moved = dear_imgui.GetCursorPosY() != before
+        dear_imgui.End()
+        return moved
+
+    def close(self) -> None:
+        self.end_frame()
+        self._patch.close()
+
+    def _begin(
+        self, name: str, p_open: bool | None = None, flags: SupportsInt = 0
+    ) -> tuple[bool, bool | None]:
+        self.titles.append(name)
+        return _STUDIOS_BEGIN(name, p_open, int(flags) | _UNSAVED)

@@ -20,6 +20,10 @@ _SOFTWARE = ("llvmpipe", "softpipe", "swiftshader", "software", "gdi generic")
 MAIN_THREAD_ONLY = "macOS allows a window only on the main thread, which runs the simulation"
 """Why there is no native window on macOS."""
 
+_TEXTURE_2D, _BYTES, _ALIGNMENT = 0x0DE1, 0x1401, 0x0CF5
+_MAGNIFY, _MINIFY, _LINEAR = 0x2800, 0x2801, 0x2601
+_FORMATS = {1: 0x1909, 3: 0x1907, 4: 0x1908}
+
 
 @dataclasses.dataclass(frozen=True)
 class OpenGl:
@@ -49,6 +53,22 @@ def probe() -> OpenGl | None:
     return _probed(os.environ.get("DISPLAY"), os.environ.get("WAYLAND_DISPLAY"))
 
 
+def upload_texture(texture: int, pixels: bytes, width: int, height: int, channels: int) -> int:
+    """Fills a texture of the current context, or a new one if it is 0, and returns its id."""
+    if len(pixels) != width * height * channels:
+        raise ValueError(f"{len(pixels)} bytes are not {width} x {height} x {channels}.")
+    name, layout = ctypes.c_uint(texture), _FORMATS[channels]
+    if not texture:
+        _function("glGenTextures", None, c_int, c_void_p)(1, ctypes.byref(name))
+    _function("glBindTexture", None, c_int, c_int)(_TEXTURE_2D, name.value)
+    for kind in (_MAGNIFY, _MINIFY):
+        _function("glTexParameteri", None, c_int, c_int, c_int)(_TEXTURE_2D, kind, _LINEAR)
+    _function("glPixelStorei", None, c_int, c_int)(_ALIGNMENT, 1)
+    fill = _function("glTexImage2D", None, *[c_int] * 8, ctypes.c_char_p)
+    fill(_TEXTURE_2D, 0, layout, width, height, 0, layout, _BYTES, bytes(pixels))
+    return name.value
+
+
 @functools.cache
 def _probed(*displays: str | None) -> OpenGl | None:
     """Opens a hidden window to read the display's OpenGL. `displays` is only the cache key.
@@ -67,34 +87,13 @@ def _probed(*displays: str | None) -> OpenGl | None:
         if not window:
             return OpenGl()
         glfw.make_context_current(window)
-        get = function("glGetString", ctypes.c_char_p, ctypes.c_uint)
+        get = _function("glGetString", ctypes.c_char_p, ctypes.c_uint)
         return OpenGl(get(_GL_RENDERER).decode(), get(_GL_VERSION).decode())
 
 
-def function(name: str, *signature: Any) -> Callable[..., Any]:
+def _function(name: str, *signature: Any) -> Callable[..., Any]:
     """Returns an OpenGL function of glfw's current context.
 
     `signature` is the ctypes type of the result, followed by those of the arguments.
     """
     return ctypes.cast(glfw.get_proc_address(name), ctypes.CFUNCTYPE(*signature))
-
-
-_TEXTURE_2D, _BYTES, _ALIGNMENT = 0x0DE1, 0x1401, 0x0CF5
-_MAGNIFY, _MINIFY, _LINEAR = 0x2800, 0x2801, 0x2601
-_FORMATS = {1: 0x1909, 3: 0x1907, 4: 0x1908}
-
-
-def upload_texture(texture: int, pixels: bytes, width: int, height: int, channels: int) -> int:
-    """Fills a texture of the current context, or a new one if it is 0, and returns its id."""
-    if len(pixels) != width * height * channels:
-        raise ValueError(f"{len(pixels)} bytes are not {width} x {height} x {channels}.")
-    name, layout = ctypes.c_uint(texture), _FORMATS[channels]
-    if not texture:
-        function("glGenTextures", None, c_int, c_void_p)(1, ctypes.byref(name))
-    function("glBindTexture", None, c_int, c_int)(_TEXTURE_2D, name.value)
-    for kind in (_MAGNIFY, _MINIFY):
-        function("glTexParameteri", None, c_int, c_int, c_int)(_TEXTURE_2D, kind, _LINEAR)
-    function("glPixelStorei", None, c_int, c_int)(_ALIGNMENT, 1)
-    fill = function("glTexImage2D", None, *[c_int] * 8, ctypes.c_char_p)
-    fill(_TEXTURE_2D, 0, layout, width, height, 0, layout, _BYTES, bytes(pixels))
-    return name.value

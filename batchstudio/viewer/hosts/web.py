@@ -52,6 +52,10 @@ the port.
 
 _studios_bind = web_server.bind_public_socket
 
+# Higher levels take several times as long on meshes, and save only a few percent more.
+_GZIP_LEVEL = 3
+_REFUSED = re.compile(r"q=0(\.0*)?")
+
 
 def check_port(port: int | None, public: bool) -> None:
     """Refuses a port that cannot be listened on."""
@@ -126,7 +130,7 @@ def _serve(
                 response, body=web_viewer.with_script(bytes(response.body), token)
             )
         # Compressing a large model here would stop the streams of the tabs that are open.
-        return await asyncio.to_thread(cacheable, response, request.headers)
+        return await asyncio.to_thread(_cacheable, response, request.headers)
 
     def on_response(connection: ServerConnection, request: Request, response: Response) -> None:
         process_response(connection, request, response)
@@ -202,12 +206,7 @@ class _Connection(web_viewer.DeltaConnection):
         super().send_data()
 
 
-# Higher levels take several times as long on meshes, and save only a few percent more.
-_GZIP_LEVEL = 3
-_REFUSED = re.compile(r"q=0(\.0*)?")
-
-
-def cacheable(response: Response, asked: Headers) -> Response:
+def _cacheable(response: Response, asked: Headers) -> Response:
     """Returns a successful response in the smallest form that a request's headers allow.
 
     That is an empty 304 if the browser has the same content, and else the content with gzip.

@@ -8,7 +8,7 @@ from batchstudio.analysis.compare import NO_SAMPLE
 from batchstudio.history import episodes, region
 from batchstudio.history.base_history import Hit
 from batchstudio.history.schema import state
-from batchstudio.viewer.events import CheckpointEvent, CheckpointsSnapshot, CompareEvent
+from batchstudio.viewer.events import CheckpointEvent, CompareEvent
 from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.panels.heat_map import HeatMap
 from batchstudio.viewer.ui import status, widgets
@@ -21,37 +21,96 @@ _MAX_UNHEALTHY = 8
 _BUTTONS_PER_LINE = 4
 _MAX_VALUES = 6
 
+_MAX_WORSE_ENVS = 4
+
+# A batch waits while its episodes are counted, so only this many envs count while it runs.
+_MAX_RUNNING_ENVS = 1024
+_MAX_REASONS = 6
+
 
 class BatchPanel:
-    """The Batch panel. It is a class because some of its parts keep state."""
+    """The Batch panel.
+
+    Attributes:
+        failures: Finds the copies of a branch that have failed.
+        episodes: Counts the episodes that have ended, and says how many envs it has counted.
+    """
 
     def __init__(self, controls: Controls) -> None:
         self._controls = controls
         self.heat_map = HeatMap(controls)
-        self.episodes = EpisodeCounts(controls)
-        self.banner = BranchBanner(controls)
+        self.failures: BackgroundQuery[list[Hit]] = BackgroundQuery(rest=0.3)
+        self.episodes: BackgroundQuery[tuple[episodes.Tally, int]] = BackgroundQuery(rest=1.0)
 
     def draw(self, ui: Widgets) -> None:
         controls = self._controls
-        self.banner.draw(ui)
+        self._draw_branch(ui)
         _draw_comparison(ui, controls)
         _draw_selection(ui, controls)
         if controls.num_envs > 1:
             ui.heading("Every env")
             self.heat_map.draw(ui)
         _draw_unhealthy(ui, controls)
-        if controls.checkpoints:
-            choice = _draw_checkpoints(ui, controls.checkpoints)
-            if choice:
-                controls.choose_checkpoint(choice)
+        _draw_checkpoints(ui, controls)
         _draw_readout(ui, controls)
         controls.steering.draw(ui, controls.report.overridden)
-        self.episodes.draw(ui)
+        self._draw_episodes(ui)
 
     def close(self) -> None:
-        self.heat_map.query.close()
-        self.episodes.query.close()
-        self.banner.query.close()
+        for query in (self.heat_map.query, self.episodes, self.failures):
+            query.close()
+
+    def _draw_branch(self, ui: Widgets) -> None:
+        """Shows where a branch started from, and how many of its copies have failed."""
+        controls, store = self._controls, self._controls.store
+        parent = store.origin.parent
+        if parent is None:
+            return
+        ui.text(f"Branch of env {parent.env}, step {parent.first_step:,}", widgets.ACCENT)
+        failed = self.failures.poll(None, controls.history.failures, (store.revision, store.steps))
+        if failed is not None:
+            seconds = (len(store.steps) - 1) * store.origin.dt
+            colour = widgets.WARNING if failed else None
+            # With no task to end an episode, a fall goes unnoticed.
+            verb = "diverged" if parent.replayed_steps else "failed"
+            ui.text(f"{len(failed):,} of {controls.num_envs:,} {verb} in {seconds:.1f} s.", colour)
+            survived = parent.seconds_to_failure()
+            outcome = "did not fail" if survived is None else f"failed after {survived:.1f} s"
+            ui.note(f"The original, drawn as a ghost, {outcome}.")
+        if parent.note:
+            ui.note(parent.note.partition(" To run")[0])
+        if controls.report.can_go_back and ui.button(f"{widgets.PREVIOUS} Back to the original"):
+            controls.go_back()
+        ui.imgui.Separator()
+
+    def _draw_episodes(self, ui: Widgets) -> None:
+        controls, store = self._controls, self._controls.store
+        is_still = controls.is_still
+        found = self.episodes.poll(
+            is_still, lambda: self._count_episodes(is_still), (store.revision, store.steps)
+        )
+        if found is None or self.episodes.problem:
+            return
+        counts, envs = found
+        ui.heading(f"Episodes ended: {counts.ended:,}")
+        with ui.table("episodes"):
+            for reason, count in counts.reasons.most_common(_MAX_REASONS):
+                ui.row(f"{count:,}", reason)
+        for name, success in counts.successes.items():
+            rates = episodes.success_text(*(count / counts.ended for count in success))
+            ui.text(f"{name.rpartition('/')[2]}: {rates}", wrap=True)
+        if envs < controls.num_envs:
+            way = controls.way_to_all_envs if controls.trainer else "Pause to count all."
+            ui.note(f"In {envs:,} envs. {way}")
+
+    def _count_episodes(self, is_still: bool) -> tuple[episodes.Tally, int]:
+        controls, store = self._controls, self._controls.store
+        among = controls.readable
+        if among is None and not is_still:
+            among = np.arange(min(controls.num_envs, _MAX_RUNNING_ENVS))
+        store.warm(*episodes.ending_channels(store.layout))
+        with region.everything(store, among) as rows:
+            return episodes.count_endings(rows), len(rows.positions)
 
 
 def _draw_selection(ui: Widgets, controls: Controls) -> None:
@@ -60,7 +119,7 @@ def _draw_selection(ui: Widgets, controls: Controls) -> None:
     if ui.button(widgets.PREVIOUS, "Previous env (Up)", width=1.8):
         controls.select(controls.selected - 1)
     ui.same_line()
-    typed = ui.entry("env", str(controls.store.env_ids[controls.selected]), 4.2)
+    typed = ui.entry("env", str(controls.selected_env), 4.2)
     if typed is not None:
         controls.select_typed(typed)
         if controls.env_problem:
@@ -98,8 +157,7 @@ def _draw_unhealthy(ui: Widgets, controls: Controls) -> None:
 
 
 def _draw_readout(ui: Widgets, controls: Controls) -> None:
-    cell = controls.report.cells.get(controls.selected)
-    if cell is None or controls.selected in controls.report.unread:
+    if (cell := controls.selected_cell) is None:
         return
     ui.heading("Selected env")
     with ui.table("readout"):
@@ -129,48 +187,6 @@ def _format_values(values: np.ndarray) -> str:
     return " ".join(shown) + (" ..." if values.size > _MAX_VALUES else "")
 
 
-class BranchBanner:
-    """Shows which env and step a branch started from, and how many of its copies have failed.
-
-    Attributes:
-        query: Finds the failures of the copies.
-    """
-
-    def __init__(self, controls: Controls) -> None:
-        self._controls = controls
-        self.query: BackgroundQuery[list[Hit]] = BackgroundQuery(rest=0.3)
-
-    def draw(self, ui: Widgets) -> None:
-        controls, store = self._controls, self._controls.store
-        parent = store.origin.parent
-        if parent is None:
-            return
-        ui.text(f"Branch of env {parent.env}, step {parent.first_step:,}", widgets.ACCENT)
-        copy_failures = self.query.poll(
-            None, controls.history.failures, (store.revision, store.steps)
-        )
-        if copy_failures is not None:
-            seconds = (len(store.steps) - 1) * store.origin.dt
-            colour = widgets.WARNING if copy_failures else None
-            # With no task to end an episode, a fall goes unnoticed.
-            verb = "diverged" if parent.replayed_steps else "failed"
-            ui.text(
-                f"{len(copy_failures):,} of {controls.num_envs:,} {verb} in {seconds:.1f} s.",
-                colour,
-            )
-            survived = parent.seconds_to_failure()
-            outcome = "did not fail" if survived is None else f"failed after {survived:.1f} s"
-            ui.text(f"The original, drawn as a ghost, {outcome}.", widgets.MUTED, wrap=True)
-        if parent.note:
-            ui.text(parent.note.partition(" To run")[0], widgets.MUTED, wrap=True)
-        if controls.report.can_go_back and ui.button(f"{widgets.PREVIOUS} Back to the original"):
-            controls.go_back()
-        ui.imgui.Separator()
-
-
-_MAX_LISTED = 4
-
-
 def _draw_comparison(ui: Widgets, controls: Controls) -> None:
     comparison = controls.report.comparison
     if comparison is None:
@@ -179,102 +195,41 @@ def _draw_comparison(ui: Widgets, controls: Controls) -> None:
         return
     ui.text("Compared with the ghost", widgets.ACCENT)
     for sentence in comparison.sentences():
-        ui.text(
-            sentence,
-            None if comparison.paired or sentence != comparison.note else widgets.WARNING,
-            wrap=True,
-        )
+        is_caveat = not comparison.paired and sentence == comparison.note
+        ui.text(sentence, widgets.WARNING if is_caveat else None, wrap=True)
     if comparison.paired:
         worse, better = len(comparison.worse), len(comparison.better)
-        ui.text(
-            f"The ghost does worse in {worse:,} envs, better in {better:,}.",
-            widgets.MUTED,
-            wrap=True,
-        )
-    for index, (env, step, change) in enumerate(comparison.worse[:_MAX_LISTED]):
+        ui.note(f"The ghost does worse in {worse:,} envs, better in {better:,}.")
+    for index, (env, step, change) in enumerate(comparison.worse[:_MAX_WORSE_ENVS]):
         cells = (0.7, f"env {env}"), (5.0, widgets.number(change)), (9.2, f"step {step:,}")
         if ui.item(f"worse{index}", cells, env == controls.selected_env):
             controls.jump(int(np.searchsorted(controls.store.env_ids, env)), step)
         ui.tip("Go to the step at which the two part")
-    ui.text("Only the scene, the heat map and the plots have the ghost.", widgets.MUTED, wrap=True)
+    ui.note("Only the scene, the heat map and the plots have the ghost.")
     if controls.report.can_go_back and ui.button(f"{widgets.PREVIOUS} Back to the batch"):
         controls.go_back()
     ui.imgui.Separator()
 
 
-def _draw_checkpoints(
-    ui: Widgets, state: CheckpointsSnapshot
-) -> CheckpointEvent | CompareEvent | None:
-    """Draws the picker, and returns the event for what the user has just chosen, if anything."""
+def _draw_checkpoints(ui: Widgets, controls: Controls) -> None:
+    if (checkpoints := controls.checkpoints) is None:
+        return
     ui.heading("Policy")
-    newest_first = state.offered[::-1]
-    picked = ui.choice(
-        "checkpoint",
-        _checkpoint_name(state.current),
-        list(map(_checkpoint_name, newest_first)),
-        12.5,
-    )
-    ui.tip(str(state.current))
-    following = ui.checkbox("newest", "Follow the newest", state.following)
-    others = [path for path in newest_first if path != state.current]
-    if others:
+    current, newest_first = checkpoints.current, checkpoints.offered[::-1]
+    names = list(map(_checkpoint_name, newest_first))
+    if (picked := ui.choice("checkpoint", _checkpoint_name(current), names, 12.5)) is not None:
+        controls.choose_checkpoint(CheckpointEvent(newest_first[picked]))
+    ui.tip(str(current))
+    following = ui.checkbox("newest", "Follow the newest", checkpoints.following)
+    if following != checkpoints.following:
+        controls.choose_checkpoint(CheckpointEvent(None if following else current))
+    if others := [path for path in newest_first if path != current]:
         second = ui.choice("second", "Compare with...", list(map(_checkpoint_name, others)), 12.5)
         ui.tip("Runs the batch from its start with both, and draws the second as a ghost")
         if second is not None:
-            return CompareEvent(others[second])
-    ui.error(state.problem)
-    if picked is not None:
-        return CheckpointEvent(newest_first[picked])
-    if following != state.following:
-        return CheckpointEvent(None if following else state.current)
-    return None
+            controls.choose_checkpoint(CompareEvent(others[second]))
+    ui.error(checkpoints.problem)
 
 
 def _checkpoint_name(path: pathlib.Path) -> str:
     return f"after {int(path.name):,} steps" if path.name.isdecimal() else path.name
-
-
-# A batch waits while its episodes are counted, so only this many envs count while it runs.
-_MAX_RUNNING_ENVS = 1024
-_MAX_REASONS = 6
-
-
-class EpisodeCounts:
-    """Counts the episodes that have ended in the history.
-
-    Attributes:
-        query: Its result is the counts, and the number of envs that were counted.
-    """
-
-    def __init__(self, controls: Controls) -> None:
-        self._controls = controls
-        self.query: BackgroundQuery[tuple[episodes.Tally, int]] = BackgroundQuery(rest=1.0)
-
-    def draw(self, ui: Widgets) -> None:
-        controls, store = self._controls, self._controls.store
-        is_still = controls.is_still
-        found = self.query.poll(
-            is_still, lambda: self._count(is_still), (store.revision, store.steps)
-        )
-        if found is None or self.query.problem:
-            return
-        counts, envs = found
-        ui.heading(f"Episodes ended: {counts.ended:,}")
-        with ui.table("episodes"):
-            for reason, count in counts.reasons.most_common(_MAX_REASONS):
-                ui.row(f"{count:,}", reason)
-        for name, success in counts.successes.items():
-            rates = episodes.success_text(*(count / counts.ended for count in success))
-            ui.text(f"{name.rpartition('/')[2]}: {rates}", wrap=True)
-        if envs < controls.num_envs:
-            way = controls.way_to_all_envs if controls.trainer else "Pause to count all."
-            ui.text(f"In {envs:,} envs. {way}", widgets.MUTED, wrap=True)
-
-    def _count(self, is_still: bool) -> tuple[episodes.Tally, int]:
-        controls, store = self._controls, self._controls.store
-        among = controls.readable
-        if among is None and not is_still:
-            among = np.arange(min(controls.num_envs, _MAX_RUNNING_ENVS))
-        store.warm(*episodes.ending_channels(store.layout))
-        with region.everything(store, among) as rows:
-            return episodes.count_endings(rows), len(rows.positions)

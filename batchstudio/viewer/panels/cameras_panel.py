@@ -29,8 +29,7 @@ class CamerasPanel:
 
     def draw(self, ui: Widgets) -> None:
         controls = self._controls
-        if (picked := ui.choice("camera", self.camera, self._names, 10)) is not None:
-            self.camera = self._names[picked]
+        self.camera = ui.select("camera", self.camera, self._names, 10)
         env, camera, step = controls.selected_env, self.camera, controls.report.step
         moment = step, controls.store.revision
         shots = self.query.poll((env, camera), lambda: self._render(env, step, camera), moment)

@@ -26,7 +26,13 @@ class ChannelPicker:
         component: The index of the chosen component, or None for a scalar or a vector's norm.
     """
 
-    def __init__(self, store: Store, channel: str, extras: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        store: Store,
+        channel: str,
+        component: str | int | None = None,
+        extras: Sequence[str] = (),
+    ) -> None:
         self._store = store
         recorded = {name: field.shape for name, field in store.layout.fields.items()}
         derived = shapes(store)
@@ -37,7 +43,7 @@ class ChannelPicker:
             second.append(CONTACT)
         listed = dict.fromkeys([*first, *extras, *second, *recorded])
         self._offered = [name for name in listed if math.prod(self._shapes.get(name, ()))]
-        self.choose(channel)
+        self.choose(channel, component)
 
     @property
     def is_vector(self) -> bool:

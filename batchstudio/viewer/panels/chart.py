@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchstudio.viewer.ui import widgets
-from batchstudio.viewer.ui.widgets import Area, Colour, Painter, Point, Widgets
+from batchstudio.viewer.ui.widgets import Area, Colour, Painter, Pixel, Widgets
 
 # Okabe and Ito's colours, which colour-blind people can tell apart.
 COLOURS: tuple[Colour, ...] = tuple(
@@ -19,7 +19,7 @@ COLOURS: tuple[Colour, ...] = tuple(
     )
 )
 _BAND_PIXELS, _LINE_PIXELS, _DASH_PIXELS = 4, 2, 5
-_MAX_TOLD = 3
+_MAX_IN_TOOLTIP = 3
 _MAX_DASHES = 100
 # Values in single precision that differ by this share differ only in their last digit.
 _ROUNDING = 3e-7
@@ -69,7 +69,7 @@ class Chart:
         self._layout_key: tuple[Curves, tuple[float, ...], float] | None = None
         self._lines: list[tuple[str, list[Any], Colour, float]] = []
         self._boxes: list[tuple[list[Any], list[Any], Colour]] = []
-        self._labels: list[tuple[Point, str]] = []
+        self._labels: list[tuple[Pixel, str]] = []
         self._heights = np.zeros((0, 0))
 
     def draw(
@@ -79,8 +79,7 @@ class Chart:
         area, paint = ui.area(key, height), ui.painter()
         if self._dt is not None:
             area = area._replace(height=area.height - ui.em)
-        right, bottom = area.x + area.width, area.y + area.height
-        paint.box((area.x, area.y), (right, bottom), widgets.faded(ui.ink, 0.06), 3)
+        paint.background(area, widgets.faded(ui.text_colour, 0.06))
         if curves is None:
             return None
         layout_key = curves, area.rect, ui.em
@@ -98,7 +97,7 @@ class Chart:
             paint.line(points, colour, width)
         for name, points, colour, _ in self._lines if self.emphasised else ():
             if name == self.emphasised:
-                paint.line(points, ui.ink if colour == widgets.MUTED else colour, ui.em / 5)
+                paint.line(points, ui.text_colour if colour == widgets.MUTED else colour, ui.em / 5)
         self.emphasised = ""
         for corner, text in self._labels:
             paint.text(corner, text, widgets.MUTED)
@@ -106,13 +105,15 @@ class Chart:
             x = area.x + (area.width - 1) * min(
                 (cursor - steps.start) / max(steps[-1] - steps.start, 1), 1
             )
-            paint.box((x, area.y), (x + 1, bottom), widgets.faded(ui.ink, 0.7))
+            paint.box(
+                (x, area.y), (x + 1, area.y + area.height), widgets.faded(ui.text_colour, 0.7)
+            )
         return steps[index] if area.pressed else None
 
     def _describe(self, ui: Widgets, curves: Curves, index: int, y: float) -> None:
-        """Shows the values under the mouse. Of many lines, it tells only the nearest."""
+        """Shows the values under the mouse. Of many lines, it shows only the nearest."""
         named = [each for each in curves.series if each.name]
-        if len(named) > _MAX_TOLD:
+        if len(named) > _MAX_IN_TOOLTIP:
             distances = np.nan_to_num(np.abs(self._heights[:, index] - y), nan=np.inf)
             named = [curves.series[int(distances.argmin())]]
             self.emphasised = named[0].ghost_of or named[0].name
@@ -128,7 +129,9 @@ class Chart:
         paint = ui.painter()
         scaled = _logarithm if curves.logarithmic else np.asarray
         bands = np.zeros((0, 3)) if curves.bands is None else curves.bands
-        shown = scaled(np.concatenate([_usual(bands), *(each.values for each in curves.series)]))
+        shown = scaled(
+            np.concatenate([_without_spikes(bands), *(each.values for each in curves.series)])
+        )
         finite = shown[np.isfinite(shown)]
         low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
         if math.isclose(low, high, rel_tol=_ROUNDING):
@@ -185,7 +188,7 @@ class Chart:
             left = min(max(x - width / 2, area.x), area.x + area.width - width)
             self._labels.append(((round(left), bottom), text))
             corners = np.array([[x, area.y, x + 1, bottom]]).round()
-            self._add_boxes(paint, *corners.T, colour=widgets.faded(ui.ink, 0.08))
+            self._add_boxes(paint, *corners.T, colour=widgets.faded(ui.text_colour, 0.08))
 
     def _add_boxes(
         self,
@@ -201,7 +204,7 @@ class Chart:
         self._boxes.append((paint.points(corners[:, :2]), paint.points(corners[:, 2:]), colour))
 
 
-def _usual(bands: np.ndarray) -> np.ndarray:
+def _without_spikes(bands: np.ndarray) -> np.ndarray:
     """Returns a band's values without its rare spikes, which would flatten the lines."""
     ordered = np.sort(bands[np.isfinite(bands)])
     cut = len(ordered) // 100

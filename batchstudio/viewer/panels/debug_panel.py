@@ -23,6 +23,18 @@ from batchstudio.viewer.ui.controls import Controls
 from batchstudio.viewer.ui.widgets import Widgets
 from batchstudio.viewer.ui.workspace import Checked
 
+FAILED, WORST, BEST, SHOWN = GROUPS = (
+    "the envs that failed",
+    "the heat map's worst tenth",
+    "the heat map's best tenth",
+    "the envs in the grid",
+)
+_MAX_CAUSES = 4
+_MAX_DOTS = 150
+
+_COPY_COUNTS = (1, 16, 64, 256, 1024)
+_VALUE_COLUMN_EMS = 4.2
+
 
 class DebugPanel:
     """The Debug panel. It shows only the parts that the source of the rows supports.
@@ -105,16 +117,6 @@ class DebugPanel:
             ui.text(each.name, each.colour)
 
 
-FAILED, WORST, BEST, SHOWN = GROUPS = (
-    "the envs that failed",
-    "the heat map's worst tenth",
-    "the heat map's best tenth",
-    "the envs in the grid",
-)
-_MAX_LISTED = 4
-_MAX_DOTS = 150
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class CauseSearch:
     """The result of one search for causes.
@@ -131,7 +133,7 @@ class CauseSearch:
     with_rows: bool
     study: causes.Study
     in_group: np.ndarray
-    causes: list[causes.Cause]
+    causes: list[Cause]
 
 
 class CausesView:
@@ -149,10 +151,10 @@ class CausesView:
         self.chosen = 0
         # The corners of the dots in each of the two bands, and what they were made for.
         self._dots: list[tuple[list[object], list[object]]] = []
-        self._dots_key: tuple[CauseSearch, causes.Cause, tuple[float, ...]] | None = None
+        self._dots_key: tuple[CauseSearch, Cause, tuple[float, ...]] | None = None
 
     @property
-    def in_model(self) -> list[causes.Cause]:
+    def in_model(self) -> list[Cause]:
         """The causes that a branch can change."""
         found = self.query.result.causes if self.query.result and not self.query.problem else []
         return [cause for cause in found if cause.in_model]
@@ -167,7 +169,7 @@ class CausesView:
         way = controls.way_to_all_envs if controls.trainer else "Pause for that."
         hint = "" if with_rows else f"Commands and starting states need every env's rows. {way}"
         if not with_rows and not store.origin.models.fields:
-            ui.text(f"The envs have one model. {hint}", widgets.MUTED, wrap=True)
+            ui.note(f"The envs have one model. {hint}")
             return
         search = self.query.poll(
             (self.group, with_rows),
@@ -175,11 +177,11 @@ class CausesView:
             (store.revision, store.steps, members),
         )
         if self.query.problem or search is None:
-            ui.text(self.query.problem or "Looking...", widgets.MUTED, wrap=True)
+            ui.note(self.query.problem or "Looking...")
             return
-        ui.text(f"{self._summary(search)} {hint}", widgets.MUTED, wrap=True)
+        ui.note(f"{self._summary(search)} {hint}")
         self.chosen = min(self.chosen, max(len(search.causes) - 1, 0))
-        for index, cause in enumerate(search.causes[:_MAX_LISTED]):
+        for index, cause in enumerate(search.causes[:_MAX_CAUSES]):
             if ui.item(
                 f"cause{index}", [(0.7, ui.fitted(cause.name, ui.room))], index == self.chosen
             ):
@@ -225,7 +227,7 @@ class CausesView:
             study = before.study
         return CauseSearch(models, with_rows, study, in_group, study.causes(in_group))
 
-    def _scatter(self, ui: Widgets, search: CauseSearch, cause: causes.Cause) -> None:
+    def _scatter(self, ui: Widgets, search: CauseSearch, cause: Cause) -> None:
         """Plots each env's value of one parameter from left to right.
 
         The group is in the upper band. Within a band, the height only keeps dots apart.
@@ -234,9 +236,7 @@ class CausesView:
         low, high, is_known = np.nanmin(values), np.nanmax(values), np.isfinite(values)
         area, paint = ui.area("scatter", 3.6), ui.painter()
         corner, size = (area.x, area.y), (area.width, area.height)
-        paint.box(
-            corner, (area.x + area.width, area.y + area.height), widgets.faded(ui.ink, 0.06), 3
-        )
+        paint.background(area, widgets.faded(ui.text_colour, 0.06))
 
         def pixels(envs: np.ndarray) -> np.ndarray:
             band_tops = np.where(search.in_group[envs], 0.1, 0.6)
@@ -274,10 +274,6 @@ class CausesView:
         ui.text(f"{'failing' if self.group == FAILED else 'these'} {own}", COLOURS[1])
         ui.same_line()
         ui.text(f"others {others}", widgets.MUTED)
-
-
-_COUNTS = (1, 16, 64, 256, 1024)
-_VALUE_COLUMN_EMS = 4.2
 
 
 class BranchForm:
@@ -334,9 +330,9 @@ class BranchForm:
         engines = list(backends.ENGINES)
         ui.heading("Run it again")
         _label(ui, "Copies")
-        picked = ui.choice("copies", str(settings.num_envs), list(map(str, _COUNTS)), 4.4)
+        picked = ui.choice("copies", str(settings.num_envs), list(map(str, _COPY_COUNTS)), 4.4)
         if picked is not None:
-            settings.num_envs = _COUNTS[picked]
+            settings.num_envs = _COPY_COUNTS[picked]
         ui.same_line()
         if (picked := ui.choice("engine", self.backend, engines, 5.6)) is not None:
             settings.backend = engines[picked]
@@ -367,7 +363,7 @@ class BranchForm:
         if step is None:
             step = controls.report.step
         else:
-            ui.text("The episode ends here. To run its end again:", widgets.MUTED, wrap=True)
+            ui.note("The episode ends here. To run its end again:")
         if ui.button(f"Branch from step {step:,}###branch", "Of the selected env"):
             self.submit(causes, step)
         ui.error(controls.branch_problem)

@@ -14,7 +14,7 @@ from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.panels.channel_picker import ChannelPicker, is_offered
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
-from batchstudio.viewer.ui.widgets import Area, Picture, Point, Widgets
+from batchstudio.viewer.ui.widgets import Area, Picture, Pixel, Widgets
 from batchstudio.viewer.ui.workspace import Picked, Ranking
 
 NOW = "now"
@@ -23,7 +23,7 @@ NOW = "now"
 _ANCHORS = np.array(
     [(68, 1, 84), (65, 68, 135), (42, 120, 142), (34, 168, 132), (122, 209, 81), (253, 231, 37)]
 )
-PALETTE = np.column_stack(
+_PALETTE = np.column_stack(
     [np.interp(np.linspace(0, 1, 256), np.linspace(0, 1, len(_ANCHORS)), c) for c in _ANCHORS.T]
 ).astype(np.uint8)
 UNHEALTHY = (255, 40, 40)
@@ -31,6 +31,14 @@ _BLANK = (45, 47, 52)
 EQUAL = (120, 124, 132)
 # Sums in single precision differ by about this share through rounding alone.
 _ROUNDING, _LEAST_DIFFERENCE = 1e-5, 1e-12
+
+_REDUCES = (NOW, "min", "max", "mean", "sum")
+# Each order is `Ranking.highest` and `Ranking.failures_first`.
+_ORDERS = (False, True), (True, True), (False, False), (True, False)
+_ORDER_NAMES = "failed, then lowest", "failed, then highest", "lowest first", "highest first"
+_MAX_LISTED = 5
+_MAX_MARKS = 64
+_MAX_CELL_EMS = 1.6
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,7 +74,7 @@ class HeatMapData:
         return first[stands_out] if low == high else first
 
 
-def compute(
+def _compute(
     store: Store,
     ranking: Ranking,
     step: int,
@@ -102,7 +110,7 @@ def compute(
 
     colours = np.full((math.ceil(count / columns) * columns, 3), _BLANK, np.uint8)
     shades = np.nan_to_num(np.interp(ranked["value"], [low, high], [0, 255])).astype(int)
-    colours[ranked["position"]] = EQUAL if low == high else PALETTE[shades]
+    colours[ranked["position"]] = EQUAL if low == high else _PALETTE[shades]
     colours[:count][unhealthy] = UNHEALTHY
     pixels = _enlarged(colours.reshape(-1, columns, 3), width)
 
@@ -166,15 +174,6 @@ def _enlarged(cells: np.ndarray, width: int) -> np.ndarray:
     return pixels
 
 
-_REDUCES = (NOW, "min", "max", "mean", "sum")
-# Each order is `Ranking.highest` and `Ranking.failures_first`.
-_ORDERS = (False, True), (True, True), (False, False), (True, False)
-_ORDER_NAMES = "failed, then lowest", "failed, then highest", "lowest first", "highest first"
-_MAX_LISTED = 5
-_MAX_MARKS = 64
-_MAX_CELL_EMS = 1.6
-
-
 class HeatMap:
     """Draws the heat map, its legend and the list of the worst envs.
 
@@ -188,12 +187,11 @@ class HeatMap:
         store, kept = controls.store, controls.workspace.ranking
         is_usable = kept and not store.origin.has_ghost and is_offered(store, kept.picked)
         self.ranking = kept if kept and is_usable else _first_ranking(store)
-        self._picker = ChannelPicker(store, self.ranking.picked.channel)
-        self._picker.choose(*self.ranking.picked)
+        self._picker = ChannelPicker(store, *self.ranking.picked)
         self.query: BackgroundQuery[HeatMapData] = BackgroundQuery(rest=0.25)
         self.area: Area | None = None
         self._map, self._legend = Picture(controls.upload_image), Picture(controls.upload_image)
-        self._ramp = PALETTE[None]
+        self._ramp = _PALETTE[None]
 
     def choose(self, ranking: Ranking) -> None:
         if ranking != self.ranking:
@@ -217,15 +215,11 @@ class HeatMap:
         self._draw_settings(ui)
         step, health = controls.report.step, controls.report.health_report.health
         ranking, layout = self.ranking, (_columns(controls.num_envs, width, ui.em), width)
+        cursor = step if ranking.reduce == NOW else None
         self.query.poll(
             (ranking, layout),
-            lambda: compute(store, ranking, step, health, controls.readable, *layout),
-            (
-                store.revision,
-                store.steps,
-                step if ranking.reduce == NOW else None,
-                health.tobytes(),
-            ),
+            lambda: _compute(store, ranking, step, health, controls.readable, *layout),
+            (store.revision, store.steps, cursor, health.tobytes()),
         )
         widgets.progress_bar(ui, "heat", self.query)
         data = self.query.result_for((ranking, layout))
@@ -237,10 +231,10 @@ class HeatMap:
             self._draw_legend(ui, data)
             if 0 < len(data.ranked) < controls.num_envs:
                 text = f"Only the clip's {len(data.ranked)} envs. {controls.way_to_all_envs}"
-                ui.text(text, widgets.MUTED, wrap=True)
+                ui.note(text)
             is_of_ghost = ranking.picked.channel.startswith((GHOST, DIFFERENCE))
             if store.origin.has_ghost and not is_of_ghost:
-                ui.text("These values are without the ghost.", widgets.MUTED, wrap=True)
+                ui.note("These values are without the ghost.")
             self._draw_worst(ui, data)
 
     def _draw_settings(self, ui: Widgets) -> None:
@@ -268,7 +262,7 @@ class HeatMap:
         area = self.area = ui.area("map", rows * side / ui.em, self._map.showing(data.pixels))
         paint = ui.painter()
 
-        def corners(position: int, least: float) -> tuple[Point, Point]:
+        def corners(position: int, least: float) -> tuple[Pixel, Pixel]:
             row, column = divmod(position, columns)
             half = max(side, least) / 2
             x, y = area.x + (column + 0.5) * side, area.y + (row + 0.5) * side

@@ -4,9 +4,11 @@ import logging
 import math
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import mujoco
 import numpy as np
+from mujoco.studio import viewer_protocol
 
 from batchstudio import errors
 from batchstudio.history import conditions
@@ -25,11 +27,15 @@ from batchstudio.viewer.events import (
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.widgets import Widgets
 
-if TYPE_CHECKING:
-    import mujoco
-    from mujoco.studio import viewer_protocol
+_BREAKPOINT_SWITCHES = {"unhealthy": "An env turns unhealthy", "ends early": "An env ends early"}
 
-_SWITCHES = {"unhealthy": "An env turns unhealthy", "ends early": "An env ends early"}
+_LAUNCHER_KINDS = ("impulse", "target")
+_TYPING_TIPS = {"impulse": "x y z in newton seconds", "target": "x y z in metres, or a body's name"}
+
+_VELOCITY = ("forward", "left", "turn")
+_MAX_SLIDERS = 12
+_NUDGE = 0.1
+_OVERRIDE_NAMES = {"action": "ctrl"}
 
 
 class Breakpoints:
@@ -42,7 +48,7 @@ class Breakpoints:
         problem: What was wrong with the last condition that was typed, if anything.
     """
 
-    def __init__(self, viewer: "viewer_protocol.Viewer", report: Report) -> None:
+    def __init__(self, viewer: viewer_protocol.Viewer, report: Report) -> None:
         self._viewer = viewer
         self._store = report.store
         self._for_trainer = report.trainer is not None
@@ -71,7 +77,7 @@ class Breakpoints:
 
     def draw(self, ui: Widgets) -> None:
         ui.heading("Stop when")
-        for text, label in _SWITCHES.items():
+        for text, label in _BREAKPOINT_SWITCHES.items():
             was_on = text in self.set
             is_on = ui.checkbox(text, label, was_on)
             if is_on and not was_on:
@@ -79,7 +85,7 @@ class Breakpoints:
             elif was_on and not is_on:
                 self.remove(text)
         for index, each in enumerate(self.set):
-            if each not in _SWITCHES:
+            if each not in _BREAKPOINT_SWITCHES:
                 if ui.button(f"{widgets.REMOVE}###breakpoint{index}", "Remove it"):
                     self.remove(each)
                 ui.same_line()
@@ -101,15 +107,11 @@ class Breakpoints:
         self._viewer.send_to_sim(BreakpointsEvent(self.set))
 
 
-_KINDS = ("impulse", "target")
-_TIPS = {"impulse": "x y z in newton seconds", "target": "x y z in metres, or a body's name"}
-
-
 class LauncherList:
     """The list of launchers: the model's, those given from Python, and those added in the panel."""
 
     def __init__(
-        self, viewer: "viewer_protocol.Viewer", model: "mujoco.MjModel", given: Iterable[Launcher]
+        self, viewer: viewer_protocol.Viewer, model: mujoco.MjModel, given: Iterable[Launcher]
     ) -> None:
         self._viewer, self._model = viewer, model
         self.launchers: list[Launcher] = []
@@ -119,7 +121,7 @@ class LauncherList:
             name for body, name in enumerate(names) if name and model.body_treeid[body] >= 0
         ]
         self._body = self._bodies[0] if self._bodies else ""
-        self._kind = _KINDS[0]
+        self._kind = _LAUNCHER_KINDS[0]
         for find in (lambda: launchers.of_model(model), lambda: launchers.checked(model, given)):
             try:
                 self.launchers += find()
@@ -151,11 +153,9 @@ class LauncherList:
             ui.same_line()
             ui.text(_described(launcher), wrap=True)
         if self._bodies:
-            if (picked := ui.choice("launched", self._body, self._bodies, 7.5)) is not None:
-                self._body = self._bodies[picked]
+            self._body = ui.select("launched", self._body, self._bodies, 7.5)
             ui.same_line()
-            if (picked := ui.choice("launch", self._kind, _KINDS, 5.8)) is not None:
-                self._kind = _KINDS[picked]
+            self._kind = ui.select("launch", self._kind, _LAUNCHER_KINDS, 5.8)
             ui.label("x y z", widgets.MUTED)
             ui.same_line()
             self._typed, entered = ui.field("launcher", self._typed, 11)
@@ -165,7 +165,7 @@ class LauncherList:
                     ui.keep_focus()
                 else:
                     self._typed = ""
-            ui.tip(f"Type {_TIPS[self._kind]}, and press Enter to add the launcher")
+            ui.tip(f"Type {_TYPING_TIPS[self._kind]}, and press Enter to add the launcher")
         ui.error(self.problem)
         for label, position in (("Fire (F)", selected), ("In all (Shift+F)", None)):
             if position is None:
@@ -180,12 +180,6 @@ def _described(launcher: Launcher) -> str:
     return f"{launcher.body} at {amount}" if launcher.target else f"{launcher.body} by {amount} N s"
 
 
-_VELOCITY = ("forward", "left", "turn")
-_MAX_SLIDERS = 12
-_NUDGE = 0.1
-_DISPLAY_NAMES = {"action": "ctrl"}
-
-
 class Steering:
     """The command sliders. They show the task's own command until the user moves one.
 
@@ -193,7 +187,7 @@ class Steering:
         command: The selected env's command, flattened, or None if there is none to steer.
     """
 
-    def __init__(self, viewer: "viewer_protocol.Viewer") -> None:
+    def __init__(self, viewer: viewer_protocol.Viewer) -> None:
         self._viewer = viewer
         self.command: np.ndarray | None = None
         self._shape: tuple[int, ...] = ()
@@ -236,7 +230,7 @@ class Steering:
                 moved = ui.slider(f"command{index}", value, -limit, limit)
                 if not math.isclose(moved, value):
                     self._set(index, moved)
-        names = [_DISPLAY_NAMES.get(name, name) for name in overridden if name != "xfrc_applied"]
+        names = [_OVERRIDE_NAMES.get(name, name) for name in overridden if name != "xfrc_applied"]
         if names:
             if ui.button("Hand back", "Give these back to the task and its policy (X)"):
                 self.clear_overrides()

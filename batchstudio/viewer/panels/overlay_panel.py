@@ -6,7 +6,7 @@ from batchstudio.viewer.ui.controls import CAMERAS, Controls
 from batchstudio.viewer.ui.widgets import Widgets
 
 # For each built-in overlay: its label, its key, and the prefix of its settings' names.
-_BUILT_IN = {
+BUILT_IN = {
     "contacts": ("Contacts", "1", "contact_"),
     "hide_visuals": ("Hide visual geoms", "2", None),
     "collision": ("Collision geoms", "3", None),
@@ -25,15 +25,14 @@ _VALUE_COLUMN_EMS = 7.0
 
 def draw(ui: Widgets, controls: Controls) -> None:
     history = controls.history
-    offers = {
+    applies = {
         "command": poses.has_command(history.channels),
         "marker": bool(poses.position_channels(history)),
     }
-    for name, (label, key, prefix) in _BUILT_IN.items():
+    for name, (label, key, prefix) in BUILT_IN.items():
         if name == "tendons":
             _draw_body_colours(ui, controls)
-        offered = offers.get(name, True) and name not in registry.USERS
-        if offered and _draw_switch(ui, controls, name, label, key) and prefix:
+        if applies.get(name, True) and _draw_switch(ui, controls, name, label, key) and prefix:
             _draw_settings(ui, controls, prefix)
     for name in list(registry.USERS):
         _draw_switch(ui, controls, name, name, "")
@@ -59,10 +58,7 @@ def _draw_body_colours(ui: Widgets, controls: Controls) -> None:
     ui.label("Body colours")
     ui.same_line(_VALUE_COLUMN_EMS)
     if (picked := ui.choice("colours", mode or "off", modes, 6.5)) is not None:
-        if modes[picked] == "off":
-            controls.switch_overlay(mode, False)
-        else:
-            controls.switch_overlay(modes[picked], True)
+        controls.set_colour_mode(modes[picked] if picked else "")
     ui.hint("6")
     if mode:
         _draw_settings(ui, controls, "sleep")
@@ -128,10 +124,10 @@ _PICKERS = {
 def _draw_camera(ui: Widgets, controls: Controls) -> None:
     keyframe_camera = controls.keyframe_camera
     ui.heading("Camera")
-    keyframe_camera.touring = ui.checkbox("tour", "Keyframe camera", keyframe_camera.touring)
+    keyframe_camera.is_on = ui.checkbox("tour", "Keyframe camera", keyframe_camera.is_on)
     ui.tip("Glides through the saved views, or else through the model's cameras")
     ui.hint("O")
-    if ui.button("Save view (K)", enabled=not keyframe_camera.touring):
+    if ui.button("Save view (K)", enabled=not keyframe_camera.is_on):
         keyframe_camera.save()
     if keyframe_camera.views:
         ui.same_line()

@@ -111,8 +111,7 @@ class RunStrip:
                 self.open(clip)
             ui.same_line()
         if self.name:
-            if (picked := ui.choice("curve", self.name, self._names, 12)) is not None:
-                self.name = self._names[picked]
+            self.name = ui.select("curve", self.name, self._names, 12)
             ui.tip("The 5th, 50th and 95th percentile over the envs")
             ui.same_line()
         if report.clip is not None and report.can_go_back:

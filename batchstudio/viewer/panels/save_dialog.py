@@ -86,18 +86,18 @@ class SaveDialog:
         self.query: BackgroundQuery[pathlib.Path] = BackgroundQuery()
         self.anchor = 0.0, 0.0
         self.path = self.scope = ""
-        self._subject: SaveSource | None = None
+        self._source: SaveSource | None = None
         self._is_appearing = self._is_outcome_due = False
 
     @property
     def is_open(self) -> bool:
-        return self._subject is not None
+        return self._source is not None
 
-    def open(self, subject: SaveSource) -> None:
-        self._subject, self._is_appearing = subject, True
-        if self.scope not in subject.scopes:
-            self.scope = next(iter(subject.scopes))
-        task = re.sub(r"\W+", "-", subject.history.store.origin.task.removesuffix(".xml"))
+    def open(self, source: SaveSource) -> None:
+        self._source, self._is_appearing = source, True
+        if self.scope not in source.scopes:
+            self.scope = next(iter(source.scopes))
+        task = re.sub(r"\W+", "-", source.history.store.origin.task.removesuffix(".xml"))
         self.rename(f"{task}-{datetime.datetime.now():%Y%m%d-%H%M%S}.zarr")
 
     def rename(self, path: str) -> None:
@@ -107,14 +107,14 @@ class SaveDialog:
 
     def write(self) -> None:
         """Starts to write the chosen envs, in the background."""
-        subject, path = self._subject, pathlib.Path(self.path.strip())
-        assert subject is not None
-        positions = subject.scopes[self.scope]
+        source, path = self._source, pathlib.Path(self.path.strip())
+        assert source is not None
+        positions = source.scopes[self.scope]
 
         def job() -> pathlib.Path:
             # A query says nothing of these two, since a panel would simply ask again.
             try:
-                return subject.write(path.expanduser(), positions)
+                return source.write(path.expanduser(), positions)
             except (errors.NotInHistoryError, long_jobs.StoppedError) as error:
                 raise errors.Error(str(error) or "It was stopped.") from None
 
@@ -135,16 +135,16 @@ class SaveDialog:
         imgui = ui.imgui
         if self._is_appearing:
             imgui.OpenPopup(_POPUP)
-        if self._subject is not None:
+        if self._source is not None:
             width, (x, y) = _WIDTH_EMS * ui.em, self.anchor
             left = max(min(x - width / 2, imgui.GetIO().DisplaySize.x - width), 0)
             imgui.SetNextWindowPos(imgui.Vec2(left, y - ui.em / 4), 0, imgui.Vec2(0, 1))
             imgui.SetNextWindowSize(imgui.Vec2(width, 0))
             if imgui.BeginPopup(_POPUP):
-                self._draw_form(ui, self._subject)
+                self._draw_form(ui, self._source)
                 imgui.EndPopup()
             else:
-                self._subject = None
+                self._source = None
         self._is_appearing = False
         if self.query.busy or not self._is_outcome_due:
             return ""
@@ -157,10 +157,9 @@ class SaveDialog:
             return "Nothing was saved. " + self.query.problem.replace(errors.REPLACING, "")
         return f"Saved as {self.query.result}" if self.query.result else ""
 
-    def _draw_form(self, ui: Widgets, subject: SaveSource) -> None:
-        names = list(subject.scopes)
-        if (picked := ui.choice("scope", self.scope, names, 11)) is not None:
-            self.scope = names[picked]
+    def _draw_form(self, ui: Widgets, source: SaveSource) -> None:
+        names = list(source.scopes)
+        self.scope = ui.select("scope", self.scope, names, 11)
         if self._is_appearing:
             ui.focus_next()
         path, entered = ui.field("path", self.path, 22)
@@ -179,15 +178,15 @@ class SaveDialog:
         elif self.query.result:
             ui.text(self._outcome, wrap=True)
         else:
-            ui.text(self._description(subject), widgets.MUTED, wrap=True)
+            ui.note(self._description(source))
         if ui.imgui.IsKeyPressed(ui.imgui.Key.Escape):
             ui.imgui.CloseCurrentPopup()
 
-    def _description(self, subject: SaveSource) -> str:
-        store, positions = subject.history.store, subject.scopes[self.scope]
+    def _description(self, source: SaveSource) -> str:
+        store, positions = source.history.store, source.scopes[self.scope]
         envs = store.env_ids if positions is None else store.env_ids[sorted(positions)]
         suffix = pathlib.Path(self.path.strip()).suffix.lower()
         whose = f"env {envs[0]}" if len(envs) == 1 else f"{len(envs):,} envs"
-        steps = f"step {subject.step:,}" if suffix == ".png" else f"steps {span(store.steps)}"
+        steps = f"step {source.step:,}" if suffix == ".png" else f"steps {span(store.steps)}"
         kind = _RENDERED.get(suffix, "A recording")
         return f"{kind} of {whose}, {steps}.\nThe name can end in {_SUFFIXES_TEXT}."

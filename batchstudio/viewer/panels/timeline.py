@@ -77,7 +77,7 @@ def _draw_trainer_buttons(ui: Widgets, controls: Controls, trainer: TrainerContr
         (Mode.PAUSE, "Pause training", "Stop the trainer, so that any env's past can be searched"),
     ):
         ui.same_line()
-        if ui.button(label, tip, enabled=mode != Mode.GONE, lit=each == mode):
+        if ui.button(label, tip, enabled=mode != Mode.GONE, is_active=each == mode):
             controls.follow_trainer(each)
 
 
@@ -94,7 +94,9 @@ def _draw_scrubber(ui: Widgets, controls: Controls) -> None:
     # While live, the row on screen lags the newest by the steps that the device is working on.
     cursor = x_of(report.step if report.replaying else last)
     bar = 0.2 * em
-    paint.box((left, middle - bar), (left + width, middle + bar), widgets.faded(ui.ink, 0.15), bar)
+    paint.box(
+        (left, middle - bar), (left + width, middle + bar), widgets.faded(ui.text_colour, 0.15), bar
+    )
     paint.box((left, middle - bar), (cursor, middle + bar), widgets.ACCENT, bar)
 
     for step, text in chart.time_ticks(first, last, dt, width / (7 * em)):
@@ -112,7 +114,7 @@ def _draw_scrubber(ui: Widgets, controls: Controls) -> None:
             (found.truncated, widgets.MUTED, "the episode ran out of steps"),
             (found.ended, widgets.WARNING, "the episode ended"),
             (found.incidents, widgets.DANGER, "the env met the probe's condition"),
-            (found.turned_unhealthy, widgets.DANGER, "the env turned unhealthy"),
+            (found.became_unhealthy, widgets.DANGER, "the env turned unhealthy"),
         ):
             in_history = steps[(steps >= first) & (steps <= last)].tolist()
             # Episodes may be shorter than a pixel, so each pixel is drawn once.

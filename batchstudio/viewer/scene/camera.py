@@ -3,19 +3,22 @@
 import math
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import mujoco
 import numpy as np
-from mujoco.studio import ux
-
-if TYPE_CHECKING:
-    from mujoco.studio import viewer_protocol
+from mujoco.studio import ux, viewer_protocol
 
 _AZIMUTH, _ELEVATION, _LOW_ELEVATION = 100.0, -36.0, -20.0
 _GLIDE_SECONDS = 0.15
 # A browser zooms by itself, and a move from here would undo the turns of the wheel that follow.
 _WEB_ZOOM_SECONDS = 0.4
+
+_SECONDS_PER_VIEW = 3.0
+_AZIMUTH_INDEX = 4
+
+View = np.ndarray
+"""Six numbers: lookat (x, y, z) from the selected env's middle, distance, azimuth and elevation."""
 
 
 class Screen(NamedTuple):
@@ -41,7 +44,7 @@ class Camera:
     It moves the camera only when it has to, because a move cancels a drag in the web viewer.
     """
 
-    def __init__(self, viewer: "viewer_protocol.Viewer") -> None:
+    def __init__(self, viewer: viewer_protocol.Viewer) -> None:
         self._viewer = viewer
         self._last_target: np.ndarray | None = None
         self._remaining_move = np.zeros(3)
@@ -142,24 +145,17 @@ class Camera:
         return eye, axes, lambda depth: half * depth / gl_camera.frustum_near
 
 
-_SECONDS_PER_VIEW = 3.0
-_AZIMUTH_INDEX = 4
-
-View = np.ndarray
-"""Six numbers: lookat (x, y, z) from the selected env's middle, distance, azimuth and elevation."""
-
-
 class KeyframeCamera:
     """Animates the viewer's free camera, and restores the orbit camera when it is switched off.
 
     Attributes:
-        touring: Whether the keyframe camera is on.
+        is_on: Whether the keyframe camera is on.
         views: The views that the user has saved.
     """
 
-    def __init__(self, viewer: "viewer_protocol.Viewer") -> None:
+    def __init__(self, viewer: viewer_protocol.Viewer) -> None:
         self._viewer = viewer
-        self.touring = False
+        self.is_on = False
         self.views: list[View] = []
         self._middle = np.zeros(3)
         self._orbit_view: View | None = None
@@ -167,7 +163,7 @@ class KeyframeCamera:
         self._progress = 0.0
 
     def toggle(self) -> None:
-        self.touring = not self.touring
+        self.is_on = not self.is_on
 
     def save(self) -> None:
         self.views.append(self._current_view())
@@ -186,7 +182,7 @@ class KeyframeCamera:
         """
         viewer = self._viewer
         self._middle = middle
-        if not self.touring:
+        if not self.is_on:
             orbit, self._orbit_view = self._orbit_view, None
             if orbit is not None:
                 self._set_view(np.append(np.zeros(3), orbit[3:]))

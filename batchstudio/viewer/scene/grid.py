@@ -4,31 +4,29 @@ import copy
 import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import mujoco
 import numpy as np
-from mujoco.studio import batch_fields
+from mujoco.studio import batch, batch_fields
 
 from batchstudio.rendering import appearance, geoms
 from batchstudio.rendering.footprint import Footprint
 from batchstudio.viewer import studio_internals
-
-if TYPE_CHECKING:
-    from mujoco.studio import batch
 
 # The size of a cell, in sides of the footprint. A robot that moves around needs more room,
 # because it also turns, and swings its limbs as it falls. So does a mounted arm, which is measured
 # without the objects that a trainer puts around it.
 _CELL_SIZE, _ROAMING_CELL_SIZE = 1.35, 1.9
 
+_ALL = int(mujoco.mjtCatBit.mjCAT_ALL)
+_SOLID = int(mujoco.mjtCatBit.mjCAT_STATIC) | int(mujoco.mjtCatBit.mjCAT_DYNAMIC)
+_PLANE = int(mujoco.mjtGeom.mjGEOM_PLANE)
+# One floor serves all envs, and a scene has room for the flexes and skins of only one.
+_DRAWN_ONCE = [_PLANE, int(mujoco.mjtGeom.mjGEOM_FLEX), int(mujoco.mjtGeom.mjGEOM_SKIN)]
+
 
 class Grid(studio_internals.PlacedBatch):
     """A grid with cells for the shown envs only. Studio's has one for every env of the batch."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._measured: tuple[mujoco.MjModel, Footprint] | None = None
 
     @property
     def enabled(self) -> bool:
@@ -38,15 +36,10 @@ class Grid(studio_internals.PlacedBatch):
         """
         return self.nstates > 0
 
-    def footprint(self, model: mujoco.MjModel) -> Footprint:
-        if self._measured is None or self._measured[0] is not model:
-            self._measured = model, Footprint.of(model)
-        return self._measured[1]
-
     def spacing(self, model: mujoco.MjModel) -> float:
         if self.layout.spacing >= 0:
             return float(self.layout.spacing)
-        footprint = self.footprint(model)
+        footprint = Footprint.of(model)
         needs_room = footprint.roams or footprint.carrier is not None
         return footprint.side * (_ROAMING_CELL_SIZE if needs_room else _CELL_SIZE)
 
@@ -61,7 +54,7 @@ class Grid(studio_internals.PlacedBatch):
         # A batch of one env is drawn where it stands.
         if self.nsim == 1 or self.shown_states is None:
             return np.zeros((1, 3), np.float32)
-        footprint = self.footprint(model)
+        footprint = Footprint.of(model)
         if footprint.is_shared:
             return np.zeros((max(self.nstates, 1), 3), np.float32)
         moved = footprint.displacements(model, self.shown_states)
@@ -74,14 +67,6 @@ def _cells(count: int, columns: int, spacing: float) -> np.ndarray:
     return spacing * np.stack([across, -down, 0 * down], axis=1)
 
 
-_MAX_GEOMS = 20_000
-_ALL = int(mujoco.mjtCatBit.mjCAT_ALL)
-_SOLID = int(mujoco.mjtCatBit.mjCAT_STATIC) | int(mujoco.mjtCatBit.mjCAT_DYNAMIC)
-_PLANE = int(mujoco.mjtGeom.mjGEOM_PLANE)
-# One floor serves all envs, and a scene has room for the flexes and skins of only one.
-_DRAWN_ONCE = [_PLANE, int(mujoco.mjtGeom.mjGEOM_FLEX), int(mujoco.mjtGeom.mjGEOM_SKIN)]
-
-
 class ClassicRenderer:
     """Owns the `MjvScene` and the OpenGL resources for one model.
 
@@ -89,26 +74,20 @@ class ClassicRenderer:
         model: The model of the active (selected) env.
     """
 
-    def __init__(self, model: mujoco.MjModel, *, plain: bool) -> None:
-        """Creates the scene and its OpenGL resources.
-
-        Args:
-            model: The model of the active env.
-            plain: Whether to leave out what software OpenGL is slow at: shadows, reflections
-                and fine meshes.
-        """
+    def __init__(self, model: mujoco.MjModel, *, is_software: bool) -> None:
+        """`is_software` leaves out shadows, reflections and fine meshes, which are slow there."""
         self.model = model
         # The envs that are not active take turns to use this model and data.
         self._other_model = copy.copy(model)
         self._other_data = mujoco.MjData(model)
         self._overwritten_fields: set[str] = set()
         quality = self._other_model.vis.quality
-        if plain:
+        if is_software:
             quality.shadowsize = quality.offsamples = 0
             quality.numslices, quality.numstacks, quality.numquads = 12, 6, 1
-        self.scene = mujoco.MjvScene(model, _MAX_GEOMS)
+        self.scene = mujoco.MjvScene(model, geoms.MAX_GEOMS)
         for effect in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
-            self.scene.flags[effect] = not plain
+            self.scene.flags[effect] = not is_software
         self._records = geoms.records(self.scene)
         self._context = mujoco.MjrContext(self._other_model, mujoco.mjtFontScale.mjFONTSCALE_100)
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_WINDOW, self._context)
@@ -119,7 +98,7 @@ class ClassicRenderer:
         camera: mujoco.MjvCamera,
         options: mujoco.MjvOption,
         perturb: mujoco.MjvPerturb,
-        view: "batch.BatchView | None",
+        view: batch.BatchView | None,
         extra: Sequence[np.ndarray],
     ) -> None:
         """Fills the scene for one frame.
@@ -131,7 +110,7 @@ class ClassicRenderer:
         mujoco.mjv_updateScene(self.model, data, options, perturb, camera, _ALL, scene)
         appearance.limit_exposure(scene)
         for records in extra:
-            self._append(records)
+            geoms.append(scene, self._records, records)
         if view is None:
             return
         offset = view.offsets[view.active_sim]
@@ -156,7 +135,7 @@ class ClassicRenderer:
     def close(self) -> None:
         self._context.free()
 
-    def _add_env(self, view: "batch.BatchView", slot: int, options: mujoco.MjvOption) -> None:
+    def _add_env(self, view: batch.BatchView, slot: int, options: mujoco.MjvOption) -> None:
         """Adds the geoms of an env that is not the active one, at its place in the grid."""
         model, data, scene = self._other_model, self._other_data, self.scene
         for name, values in view.model_fields.items():
@@ -172,9 +151,4 @@ class ClassicRenderer:
         added = added[(added["type"][:, None] != _DRAWN_ONCE).all(axis=1)]
         added["pos"] += view.offsets[slot]
         scene.ngeom = first
-        self._append(added)
-
-    def _append(self, records: np.ndarray) -> None:
-        first = self.scene.ngeom
-        self.scene.ngeom = min(first + len(records), _MAX_GEOMS)
-        self._records[first : self.scene.ngeom] = records[: self.scene.ngeom - first]
+        geoms.append(scene, self._records, added)

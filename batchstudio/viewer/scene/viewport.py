@@ -2,21 +2,18 @@
 
 import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from mujoco.studio import viewer_protocol
 
-from batchstudio.overlays import anatomy, canvas
-from batchstudio.overlays.canvas import Canvas
+from batchstudio.overlays import anatomy
+from batchstudio.overlays.canvas import Canvas, joined
 from batchstudio.rendering import appearance, geoms
+from batchstudio.rendering.footprint import Footprint
 from batchstudio.viewer.scene.camera import Camera, Screen
 from batchstudio.viewer.ui import status, widgets
 from batchstudio.viewer.ui.controls import Controls
 from batchstudio.viewer.ui.widgets import Colour, Widgets
-
-if TYPE_CHECKING:
-    from mujoco.studio import viewer_protocol
 
 _RING_ANGLES = np.linspace(0, 2 * np.pi, 33)
 _RING = np.stack([np.cos(_RING_ANGLES), np.sin(_RING_ANGLES), 0 * _RING_ANGLES], axis=1)
@@ -26,6 +23,9 @@ _NOTICE: Colour = (0.55, 0.3, 0.02, 0.95)
 _MAX_NOTE_LINES = 8
 _BOX = np.array([[x, y, z] for x in (-0.6, 0.6) for y in (-0.6, 0.6) for z in (0, 1)])
 _BOX_AROUND_ROBOT = (_BOX - [0, 0, 0.5]) * [4, 4, 1]
+
+# Studio silently drops geoms beyond its limit. In its native window, the model's geoms count too.
+_MAX_ON_WEB, _MAX_IN_STUDIO, _MAX_IN_LITE = 1024, 1900, 12_000
 
 
 class Viewport:
@@ -38,7 +38,7 @@ class Viewport:
         self._viewer = viewer
         self._controls = controls
         self._camera = Camera(viewer)
-        self._overlay_geoms = OverlayGeoms(viewer)
+        self._overlay_geoms = _OverlayGeoms(viewer)
         self._framed_layout: object = None
         self._drawn_key: object = None
         self._drawn_cells: object = None
@@ -58,7 +58,7 @@ class Viewport:
         """Draws one frame, `seconds` after the previous one."""
         controls, model = self._controls, self._viewer.model
         grid, cells = controls.grid, controls.report.cells
-        offsets, footprint = grid.offsets(model).astype(float), grid.footprint(model)
+        offsets = grid.offsets(model).astype(float)
         slots = {
             env: slot
             for slot, env in enumerate(grid.positions[: len(offsets)])
@@ -66,50 +66,57 @@ class Viewport:
         }
         if not slots:
             return
-        side = footprint.subject_side
-
-        envs, shown_offsets = list(slots), offsets[list(slots.values())]
-        robot_tops = np.array([cells[env].label_point for env in envs]) + shown_offsets
-        ground_points = np.array([cells[env].ground_point for env in envs]) + shown_offsets
-        # On a large terrain the camera looks at the selected robot, and otherwise at the grid.
-        is_alone = controls.is_close_up and len(offsets) == 1
-        is_near = (footprint.is_terrain or is_alone) and controls.selected in slots
-        close_up = controls.selected if is_near else None
-        layout = len(offsets), grid.spacing(model), grid.layout.columns, close_up, is_alone
-        if self._keep_camera:
-            self._keep_camera, self._framed_layout = False, layout
-        if layout != self._framed_layout:
-            self._framed_layout = layout
-            if close_up is None:
-                height = footprint.height + 1.5 * anatomy.body_size(model)
-                box = _BOX * [footprint.side, footprint.side, height]
-                # A single env is drawn where it stands.
-                bases = grid.cells(model) + footprint.base if grid.nsim > 1 else ground_points
-                points = (bases[:, None] + box).reshape(-1, 3)
-                self._camera.frame(points, screen)
-            elif is_alone:
-                self._camera.frame(
-                    ground_points[0] + _BOX * [side, side, footprint.subject_height],
-                    screen,
-                    low=True,
-                )
-            else:
-                around = footprint.robot_side * _BOX_AROUND_ROBOT
-                self._camera.frame(robot_tops[envs.index(close_up)] + around, screen)
-        offsets = shown_offsets
-        if controls.selected in slots:
-            index = envs.index(controls.selected)
+        envs, count, offsets = list(slots), len(offsets), offsets[list(slots.values())]
+        robot_tops = np.array([cells[env].label_point for env in envs]) + offsets
+        ground_points = np.array([cells[env].ground_point for env in envs]) + offsets
+        index = envs.index(controls.selected) if controls.selected in slots else None
+        self._frame_new_layout(
+            screen, count, ground_points, None if index is None else robot_tops[index]
+        )
+        keyframes = controls.keyframe_camera
+        if index is not None:
+            footprint = Footprint.of(model)
             middle = ground_points[index] + np.array([0.0, 0.0, footprint.subject_height / 2])
-            if controls.keyframe_camera.move(middle, offsets[index], side, seconds):
+            if keyframes.move(middle, offsets[index], footprint.subject_side, seconds):
                 self._camera.centre(middle, screen)
-            if controls.follow and not controls.keyframe_camera.touring:
-                self._camera.follow(robot_tops[index], 0.3 * side, screen)
+            if controls.follow and not keyframes.is_on:
+                self._camera.follow(robot_tops[index], 0.3 * footprint.subject_side, screen)
                 self._camera.centre_after_zoom(middle, screen)
-        if not controls.keyframe_camera.touring:
+        if not keyframes.is_on:
             self._camera.glide(seconds)
         self._put_geoms(envs, offsets, ground_points)
         self._draw_labels(ui, screen, envs, ground_points)
         _draw_notes(ui, screen, self.notes)
+
+    def _frame_new_layout(
+        self, screen: Screen, count: int, ground_points: np.ndarray, robot_top: np.ndarray | None
+    ) -> None:
+        """Aims the camera anew if the grid of `count` envs has changed.
+
+        It looks at the grid, but on a large terrain or in a close-up at the selected robot, whose
+        top is at `robot_top` if it is shown.
+        """
+        controls, model = self._controls, self._viewer.model
+        grid, footprint = controls.grid, Footprint.of(model)
+        is_alone = controls.is_close_up and count == 1
+        is_near = (footprint.is_terrain or is_alone) and robot_top is not None
+        close_up = controls.selected if is_near else None
+        layout = count, grid.spacing(model), grid.layout.columns, close_up, is_alone
+        is_kept = self._keep_camera or layout == self._framed_layout
+        self._keep_camera, self._framed_layout = False, layout
+        if is_kept:
+            return
+        if not is_near:
+            height = footprint.height + 1.5 * anatomy.body_size(model)
+            box = _BOX * [footprint.side, footprint.side, height]
+            # A single env is drawn where it stands.
+            bases = grid.cells(model) + footprint.base if grid.nsim > 1 else ground_points
+            self._camera.frame((bases[:, None] + box).reshape(-1, 3), screen)
+        elif is_alone:
+            size = footprint.subject_side, footprint.subject_side, footprint.subject_height
+            self._camera.frame(ground_points[0] + _BOX * size, screen, low=True)
+        else:
+            self._camera.frame(robot_top + footprint.robot_side * _BOX_AROUND_ROBOT, screen)
 
     def _put_geoms(self, envs: list[int], offsets: np.ndarray, ground_points: np.ndarray) -> None:
         """Gives the viewer the overlays' shapes, and the ring under the selected env.
@@ -135,7 +142,7 @@ class Viewport:
                 if env != selected:
                     others.append((cells[env].shapes, shifts[slot]))
                     continue
-                side = controls.grid.footprint(model).subject_side
+                side = Footprint.of(model).subject_side
                 shift = shifts[slot]
                 if len(envs) > 1:
                     ring = ground_points[slot] - offsets[slot] + 0.62 * side * _RING
@@ -149,9 +156,11 @@ class Viewport:
     def _shadows(self, envs: list[int], shifts: np.ndarray) -> np.ndarray:
         """Returns flat shadows where the renderer casts none, the selected env's first."""
         controls, model = self._controls, self._controls.store.origin.models.nominal
-        has_real_ones = appearance.has_sun(model) and not getattr(self._viewer, "is_plain", False)
+        has_real_ones = appearance.has_sun(model) and not getattr(
+            self._viewer, "is_software", False
+        )
         # The shadow of a raised robot would lie beside other envs.
-        if has_real_ones or controls.grid.footprint(self._viewer.model).raised is not None:
+        if has_real_ones or Footprint.of(self._viewer.model).raised is not None:
             return geoms.copied([])
         report = controls.report
         order = np.argsort(np.array(envs) != controls.selected, kind="stable")
@@ -180,43 +189,14 @@ class Viewport:
             paint.text((round(x - half), round(y - em / 2)), text, widgets.WHITE)
 
 
-def _draw_notes(ui: Widgets, screen: Screen, notes: list[str]) -> None:
-    """Shows lines of text in the lower left corner of the scene."""
-    x, y, width, height = screen.uncovered
-    em, paint = ui.em, ui.scene_painter()
-    letters = max(int(1.8 * width / em), 20)
-    lines = [line for note in notes for line in textwrap.wrap(note, letters, max_lines=3)]
-    for index, line in enumerate(reversed(lines[:_MAX_NOTE_LINES])):
-        left, top = round(x + em / 2), round(y + height - (1.8 + 1.3 * index) * em)
-        paint.box((left, top), (left + ui.text_width(line) + em, top + round(1.3 * em)), _LABEL)
-        paint.text((left + round(em / 2), top + round(0.15 * em)), line, widgets.WHITE)
-
-
-def announce(ui: Widgets, screen: Screen, text: str) -> None:
-    """Shows a notice at the top of the scene."""
-    x, y, width, _ = screen.uncovered
-    em, paint = ui.em, ui.scene_painter()
-    lines = textwrap.wrap(text, max(int(1.5 * width / em), 20), max_lines=4)
-    half, middle = max(map(ui.text_width, lines)) / 2, x + width / 2
-    bottom = y + (1.8 + 1.2 * len(lines)) * em
-    paint.box((middle - half - em, y + em), (middle + half + em, bottom), _NOTICE, em / 3)
-    for index, line in enumerate(lines):
-        corner = round(middle - half), round(y + (1.5 + 1.2 * index) * em)
-        paint.text(corner, line, widgets.WHITE)
-
-
-# Studio silently drops geoms beyond its limit. In its native window, the model's geoms count too.
-_MAX_ON_WEB, _MAX_IN_STUDIO, _MAX_IN_LITE = 1024, 1900, 12_000
-
-
-class OverlayGeoms:
+class _OverlayGeoms:
     """Converts overlay shapes to the viewer's geoms, and does so again only after a change.
 
     Attributes:
         left_out_note: A message about the shapes that had to be left out, if any.
     """
 
-    def __init__(self, viewer: "viewer_protocol.Viewer") -> None:
+    def __init__(self, viewer: viewer_protocol.Viewer) -> None:
         self._viewer = viewer
         self._pool: geoms.Pool | None = None
         self._max_geoms = _MAX_IN_LITE
@@ -248,7 +228,7 @@ class OverlayGeoms:
         if room != self._room:
             # A mesh among `extra_geoms` ends Studio's process, and leaves a browser's scene black.
             records = geoms.of_shapes(viewer.model, self._fitted(room), meshes=pool is None)
-            records = canvas.joined([records, self._shadows[: room - len(records)]], records.dtype)
+            records = joined([records, self._shadows[: room - len(records)]], records.dtype)
             self._room = room
             if pool:
                 pool.fill(records)
@@ -284,8 +264,33 @@ class OverlayGeoms:
         message = f"This viewer draws {self._max_geoms:,} shapes. Left out: {left_out}."
         self.left_out_note = message if missing else ""
 
-        table = canvas.joined([shapes for shapes, _ in kept], first.dtype)
+        table = joined([shapes for shapes, _ in kept], first.dtype)
         shifts = np.repeat([shift for _, shift in kept], [len(each) for each, _ in kept], axis=0)
         table["start"] += shifts
         table["end"] += shifts
         return table
+
+
+def announce(ui: Widgets, screen: Screen, text: str) -> None:
+    """Shows a notice at the top of the scene."""
+    x, y, width, _ = screen.uncovered
+    em, paint = ui.em, ui.scene_painter()
+    lines = textwrap.wrap(text, max(int(1.5 * width / em), 20), max_lines=4)
+    half, middle = max(map(ui.text_width, lines)) / 2, x + width / 2
+    bottom = y + (1.8 + 1.2 * len(lines)) * em
+    paint.box((middle - half - em, y + em), (middle + half + em, bottom), _NOTICE, em / 3)
+    for index, line in enumerate(lines):
+        corner = round(middle - half), round(y + (1.5 + 1.2 * index) * em)
+        paint.text(corner, line, widgets.WHITE)
+
+
+def _draw_notes(ui: Widgets, screen: Screen, notes: list[str]) -> None:
+    """Shows lines of text in the lower left corner of the scene."""
+    x, y, width, height = screen.uncovered
+    em, paint = ui.em, ui.scene_painter()
+    letters = max(int(1.8 * width / em), 20)
+    lines = [line for note in notes for line in textwrap.wrap(note, letters, max_lines=3)]
+    for index, line in enumerate(reversed(lines[:_MAX_NOTE_LINES])):
+        left, top = round(x + em / 2), round(y + height - (1.8 + 1.3 * index) * em)
+        paint.box((left, top), (left + ui.text_width(line) + em, top + round(1.3 * em)), _LABEL)
+        paint.text((left + round(em / 2), top + round(0.15 * em)), line, widgets.WHITE)

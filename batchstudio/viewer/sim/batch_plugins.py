@@ -29,6 +29,10 @@ from batchstudio.viewer.events import (
 )
 from batchstudio.viewer.sim import editor
 
+_LOG = logging.getLogger("batchstudio")
+
+_CHECKPOINT_POLL_SECONDS = 1.0
+
 
 class Triggers(plugin.SimPlugin):
     """Restarts envs and fires launchers.
@@ -57,9 +61,6 @@ class Triggers(plugin.SimPlugin):
         envs = np.arange(len(batch.store.env_ids)) if position is None else np.array([position])
         act(batch, envs)
         return True
-
-
-_LOG = logging.getLogger("batchstudio")
 
 
 class _Compilation(NamedTuple):
@@ -128,9 +129,6 @@ class OptionEditor(plugin.SimPlugin):
         return ", ".join(f"opt.{name}" for name in options.changed(self._current_opt, opt))
 
 
-_POLL_SECONDS = 1.0
-
-
 class CheckpointSwitcher(plugin.SimPlugin):
     """Lists and loads checkpoints on a worker thread, since they may be on a slow disk."""
 
@@ -153,7 +151,7 @@ class CheckpointSwitcher(plugin.SimPlugin):
             self._pending = None
         if self._pending is None and time.monotonic() >= self._due:
             self._pending = jobs.start(functools.partial(self._refresh, self._wanted))
-            self._due = time.monotonic() + _POLL_SECONDS
+            self._due = time.monotonic() + _CHECKPOINT_POLL_SECONDS
 
     def _refresh(self, wanted: pathlib.Path | None) -> CheckpointsSnapshot:
         """Lists the checkpoints, and loads `wanted`, or the newest if that is None.

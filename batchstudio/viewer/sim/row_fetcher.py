@@ -28,6 +28,8 @@ _SEARCH_ROWS, _SEARCH_LIMIT = 64, 16_384
 # A pose is worth drawing only if all of `qvel` is below this.
 _MAX_DRAWABLE_SPEED = 1e3
 
+_HEALTH_POLL_SECONDS = 0.2
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Shown:
@@ -167,17 +169,14 @@ class RowFetcher:
         return rows, unread
 
 
-_POLL_SECONDS = 0.2
-
-
 class HealthMonitor:
     """Queries the store a few times a second, and never waits for the answer."""
 
     def __init__(self, store: Store, trainer: TrainerControls | None = None) -> None:
         self._store = store
         self._trainer = trainer
-        self._batch: BackgroundQuery[tuple[np.ndarray, int]] = BackgroundQuery(_POLL_SECONDS)
-        self._marks: BackgroundQuery[HealthReport] = BackgroundQuery(_POLL_SECONDS)
+        self._batch: BackgroundQuery[tuple[np.ndarray, int]] = BackgroundQuery(_HEALTH_POLL_SECONDS)
+        self._marks: BackgroundQuery[HealthReport] = BackgroundQuery(_HEALTH_POLL_SECONDS)
 
     def poll(self, position: int, step: int) -> HealthReport:
         """Returns the newest report, and asks again if it is out of date."""
@@ -222,14 +221,14 @@ class HealthMonitor:
         done, truncated, *flags = (
             each.result().reshape(len(steps), -1).any(axis=1) for each in requests
         )
-        turned_unhealthy, *incidents = (
+        became_unhealthy, *incidents = (
             steps[np.diff(each, prepend=False) & each] for each in flags
         )
         return HealthReport(
             position=position,
             ended=steps[done & ~truncated],
             truncated=steps[truncated],
-            turned_unhealthy=turned_unhealthy,
+            became_unhealthy=became_unhealthy,
             incidents=incidents[0] if incidents else no_values(),
             reasons={
                 int(steps[row]): channels.reason({n: v[row] for n, v in flags_by_name.items()})

@@ -31,6 +31,8 @@ _DEFAULT_SHOWN = 9
 _DRAW_SECONDS = 1 / 70
 _STEP_EVENTS = messages.PreStepEvent, messages.StepEvent, messages.PostStepEvent
 
+_LOG = logging.getLogger("batchstudio")
+
 
 class Source(plugin.SimPlugin, batch_source.BatchSource):
     """A history as Studio's `BatchSource`. Studio's index of a sim is its position in `env_ids`.
@@ -49,7 +51,6 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
     ) -> None:
         self.handle = handle
         self._breakpoints = breakpoints
-        self._trainer = trainer = playable.trainer
         self._playable = playable
         self._original = original
         self.editor = Editor(player, handle.model, handle.data)
@@ -57,9 +58,9 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         self._store = player.store
         self._model = handle.model
         self._footprint = Footprint.of(self._store.origin.models.nominal)
-        self._row_fetcher = RowFetcher(History(self._store), trainer)
-        self._health_monitor = HealthMonitor(self._store, trainer)
-        self._overlay_drawer = OverlayDrawer()
+        self._row_fetcher = RowFetcher(History(self._store), playable.trainer)
+        self._health_monitor = HealthMonitor(self._store, playable.trainer)
+        self._overlay_drawer = _OverlayDrawer()
         self._ids = np.arange(min(_DEFAULT_SHOWN, self.nsim))
         self._drawn: Shown | None = None
         self._next_draw_at = 0.0
@@ -121,7 +122,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
             Report(
                 model=self._model,
                 store=self._store,
-                trainer=self._trainer,
+                trainer=self._playable.trainer,
                 steppable=player.batch is not None,
                 steps=steps,
                 step=self._drawn.step,
@@ -240,9 +241,6 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         self._appearance = fields
 
 
-_LOG = logging.getLogger("batchstudio")
-
-
 class _ContactsWarmUp(NamedTuple):
     """The first call for a frame's contacts, which compiles the engine's forward pass."""
 
@@ -250,7 +248,7 @@ class _ContactsWarmUp(NamedTuple):
     future: concurrent.futures.Future[Any]
 
 
-class OverlayDrawer:
+class _OverlayDrawer:
     """Draws the chosen overlays. One that fails leaves a note, and the others are still drawn.
 
     Attributes:

@@ -1,6 +1,6 @@
 """Every use of MuJoCo Studio's private names, and every patch of it.
 
-Check this package first when Studio has a new version. The modules in it are for the web viewer.
+Check this package first when Studio has a new version. `web_viewer` has the web viewer's part.
 """
 
 import abc
@@ -9,18 +9,15 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, SupportsInt
+from typing import Any, SupportsInt
 
 import mujoco
 import numpy as np
-from mujoco.studio import batch, plugin, plugin_registry, viewer_protocol
+from mujoco.studio import app, batch, plugin, plugin_registry, viewer_protocol
 from mujoco.studio.dear_imgui import dear_imgui
+from mujoco.studio.viewer_handle import ViewerHandle
 
 from batchstudio.base import patching
-
-if TYPE_CHECKING:
-    from mujoco.studio import app
-    from mujoco.studio.viewer_handle import ViewerHandle
 
 # Despite its name this opens a window. Studio's default aborts with "Target not found".
 NATIVE_GFX = "opengl_headless"
@@ -29,7 +26,7 @@ EditContext = Callable[[], contextlib.AbstractContextManager[None]]
 """Makes the context at whose end the app sends the user's edits to the sim thread."""
 
 
-def sim_registry(handle: "ViewerHandle") -> plugin_registry.PluginRegistry:
+def sim_registry(handle: ViewerHandle) -> plugin_registry.PluginRegistry:
     """Returns the registry of the sim thread's plugins."""
     return handle._sim_plugins
 
@@ -48,42 +45,42 @@ def replace_rebuild(
     return own
 
 
-def is_keeping_state(handle: "ViewerHandle") -> bool:
+def is_keeping_state(handle: ViewerHandle) -> bool:
     """Returns whether the model that is being set is a hot reload, which keeps the state."""
     return handle._kept_state is not None
 
 
-def watched_files(handle: "ViewerHandle") -> Sequence[str]:
+def watched_files(handle: ViewerHandle) -> Sequence[str]:
     """Returns the files of the model that Studio watches for a hot reload."""
     return handle._watched
 
 
-def shown_ids(handle: "ViewerHandle") -> np.ndarray:
+def shown_ids(handle: ViewerHandle) -> np.ndarray:
     """Returns the positions of the envs that the viewer has asked the sim thread for."""
     ids = handle._shown_ids()
     assert ids is not None, "Studio has no batch."
     return ids
 
 
-def workspace_rect(studio_app: "app.App") -> tuple[float, float, float, float] | None:
+def workspace_rect(studio_app: app.App) -> tuple[float, float, float, float] | None:
     """Returns the (x, y, width, height) of the area that none of the app's docks covers."""
     return studio_app._workspace_rect
 
 
-def ignore_keys_while(studio_app: "app.App", taken: Callable[[], bool]) -> None:
+def ignore_keys_while(studio_app: app.App, taken: Callable[[], bool]) -> None:
     """Keeps the app from reading the keyboard in each frame in which `taken` returns True."""
     own = studio_app.handle_keyboard_events
     studio_app.handle_keyboard_events = lambda: taken() or own()
 
 
 def wrap_edits(
-    studio_app: "app.App", wrap: Callable[[EditContext], contextlib.AbstractContextManager[None]]
+    studio_app: app.App, wrap: Callable[[EditContext], contextlib.AbstractContextManager[None]]
 ) -> None:
     """Makes the app draw its editors in the context `wrap(own)`, in place of `own()`."""
     studio_app._send_if_changes = functools.partial(wrap, studio_app._send_if_changes)
 
 
-def without_simulation_menu(studio_app: "app.App") -> "app.App":
+def without_simulation_menu(studio_app: app.App) -> app.App:
     """Keeps the app from drawing its empty Simulation menu, and returns the app.
 
     A plugin that adds items to a menu of that name still gets the menu.

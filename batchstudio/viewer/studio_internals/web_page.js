@@ -1,4 +1,4 @@
-// Our additions to Studio's web page. `web_page.py` is the server's half.
+// Our additions to Studio's web page. `web_viewer.py` is the server's half.
 //
 // Studio's client is compiled, so this script works through the requests and WebSockets that the
 // client opens.

@@ -26,6 +26,14 @@ _AT_REST_AFTER_SECONDS = 1.0
 # The page says that the server is gone if states stop coming, so frames go on at this pace.
 _FRAME_AT_REST_SECONDS = 0.1
 
+Serve = Callable[..., Awaitable[Server]]
+"""The `serve` function of `websockets`."""
+
+_STUDIOS_SCRIPT = b'<script async src="web_client.js'
+_STUDIOS_ICON = b'href="favicon.ico'
+# No state of Studio's begins with this.
+_DELTA_TAG = b"diff"
+
 
 class _Activity:
     """Notes when the browser last sent input, and when its input or the scene last changed."""
@@ -117,15 +125,6 @@ class WebViewer(web_viewer.WebViewer):
     @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_post_model(self, event: messages.PostModelEvent) -> None:
         self._update_model()
-
-
-Serve = Callable[..., Awaitable[Server]]
-"""The `serve` function of `websockets`."""
-
-_STUDIOS_SCRIPT = b'<script async src="web_client.js'
-_STUDIOS_ICON = b'href="favicon.ico'
-# No state of Studio's begins with this.
-_DELTA_TAG = b"diff"
 
 
 def patch_server(

@@ -1,7 +1,7 @@
 """The actions that the user can take in the window. Widgets and keys both call them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from batchstudio.steppers import player
 from batchstudio.viewer.events import (
     BackEvent,
     BranchEvent,
+    Cell,
     CheckpointEvent,
     CheckpointsSnapshot,
     CompareEvent,
@@ -115,6 +116,11 @@ class Controls:
         return int(self.store.env_ids[self.selected])
 
     @property
+    def selected_cell(self) -> Cell | None:
+        """The selected env's cell, or None if its row has not arrived or could not be read."""
+        return None if self.selected in self.report.unread else self.report.cells.get(self.selected)
+
+    @property
     def num_envs(self) -> int:
         return len(self.store.env_ids)
 
@@ -144,7 +150,8 @@ class Controls:
         self.env_problem = ""
         if position != self.selected:
             self._viewer.perturb.active = 0
-            self._show(position, self.grid.shown_nsim, position not in self.grid.shown_ids())
+            is_shown = position in self.grid.shown_ids()
+            self._show(position, () if is_shown else self._page(position, self.grid.shown_nsim))
 
     def jump(self, position: int, step: int | None = None) -> None:
         """Selects an env and, if a step is given, pauses on that step.
@@ -159,13 +166,8 @@ class Controls:
 
     def fill(self, positions: list[int], selected: int | None = None) -> None:
         """Fills the grid with these envs, and selects `selected`, or by default the first."""
-        viewer, grid = self._viewer, self.grid
-        viewer.perturb.active = 0
-        with viewer.send_if_changes(grid.select_snapshot):
-            grid.set_active_sim(
-                positions[0] if selected is None else selected, viewer.model, viewer.data
-            )
-            grid.set_shown_ids_csv(",".join(map(str, positions)), viewer.model, viewer.data)
+        self._viewer.perturb.active = 0
+        self._show(positions[0] if selected is None else selected, positions)
 
     def jump_to_mark(self, by: int) -> None:
         """Pauses on the selected env's next mark (`by=1`) or previous mark (`by=-1`).
@@ -174,7 +176,7 @@ class Controls:
         """
         found, step = self.report.health_report, self.report.step
         marks = np.concatenate(
-            [found.ended, found.truncated, found.turned_unhealthy, found.incidents]
+            [found.ended, found.truncated, found.became_unhealthy, found.incidents]
         )
         marks = marks[(by * (marks - step) > 0) & (marks >= self.report.steps[0])]
         if found.position == self.selected and len(marks):
@@ -249,7 +251,7 @@ class Controls:
 
     def show(self, count: int) -> None:
         """Sets how many envs the grid shows."""
-        self._show(self.selected, count, True)
+        self._show(self.selected, self._page(self.selected, count))
 
     @property
     def is_close_up(self) -> bool:
@@ -279,11 +281,14 @@ class Controls:
         if on != was_on:
             self.choose_overlays(self.overlays.switched(name, on=not was_on))
 
+    def set_colour_mode(self, mode: str) -> None:
+        """Switches to one of `COLOUR_MODES`, or off with an empty string."""
+        self.switch_overlay(mode or self.colour_mode, bool(mode))
+
     def next_colour_mode(self) -> None:
         """Switches to the next way of colouring bodies, or off after the last one."""
         modes = ("", *COLOUR_MODES, "")
-        following = modes[modes.index(self.colour_mode) + 1]
-        self.switch_overlay(following or self.colour_mode, bool(following))
+        self.set_colour_mode(modes[modes.index(self.colour_mode) + 1])
 
     def restart(self, position: int | None) -> None:
         """Starts a new episode in the env at that position, or in all envs if it is None."""
@@ -344,12 +349,15 @@ class Controls:
         if self.trainer is not None and self.trainer.keep_clip():
             self._viewer.send_to_sim(player.SeekEvent(self.report.step))
 
-    def _show(self, position: int, count: int, turn_page: bool) -> None:
-        """Selects an env and, with `turn_page`, shows the page of `count` envs that has it."""
+    def _page(self, position: int, count: int) -> range:
+        """Returns the page of `count` envs that has the env at that position."""
+        first = max(min(position - position % max(count, 1), self.num_envs - count), 0)
+        return range(first, first + count)
+
+    def _show(self, selected: int, positions: Sequence[int]) -> None:
+        """Selects an env and, if `positions` has any, fills the grid with those envs."""
         viewer, grid = self._viewer, self.grid
         with viewer.send_if_changes(grid.select_snapshot):
-            grid.set_active_sim(position, viewer.model, viewer.data)
-            if turn_page and count:
-                first = max(min(position - position % count, self.num_envs - count), 0)
-                page = ",".join(map(str, range(first, first + count)))
-                grid.set_shown_ids_csv(page, viewer.model, viewer.data)
+            grid.set_active_sim(selected, viewer.model, viewer.data)
+            if positions:
+                grid.set_shown_ids_csv(",".join(map(str, positions)), viewer.model, viewer.data)

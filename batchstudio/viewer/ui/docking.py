@@ -1,10 +1,9 @@
 """Docks the panels when Studio's app is not there: in the lite window, and with `--minimal`."""
 
 import collections
+import contextlib
 import logging
-import pathlib
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
 
 import platformdirs
 from mujoco.studio import messages, plugin, ux, viewer_protocol
@@ -12,9 +11,6 @@ from mujoco.studio import messages, plugin, ux, viewer_protocol
 from batchstudio.viewer.panels import run_strip
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.widgets import Widgets
-
-if TYPE_CHECKING:
-    from mujoco.studio import viewer_protocol
 
 Rect = tuple[float, float, float, float]
 
@@ -24,24 +20,7 @@ _LEFT_EMS, _RIGHT_EMS, _STATUS_EMS = 15.5, 16.5, 1.6
 # ImGuiDockNodeFlags_DockSpace, which is internal to ImGui and not in Studio's binding.
 _DOCK_SPACE = 1 << 10
 
-
-def make_room_for_run(ui: Widgets, is_needed: bool) -> None:
-    """Resizes the dock of the Timeline panel, which is being drawn, to have a run's strip or not.
-
-    A size that the user has chosen is kept, if the panel fits in it.
-    """
-    imgui, size = ui.imgui, ui.imgui.GetWindowSize()
-    with_run = (TIMELINE_EMS + run_strip.HEIGHT_EMS) * ui.em
-    must_change = size.y < with_run - 1 if is_needed else abs(size.y - with_run) < 2
-    if must_change and imgui.IsWindowDocked():
-        height = with_run if is_needed else TIMELINE_EMS * ui.em
-        imgui.DockBuilderSetNodeSize(imgui.GetWindowDockID(), imgui.Vec2(size.x, height))
-
-
-def layout_path(name: str) -> str:
-    """Returns the file in which a window remembers its layout."""
-    folder = platformdirs.user_config_path("batchstudio", ensure_exists=True)
-    return str(pathlib.Path(folder, f"{name}.ini"))
+_MAX_CONSOLE_LINES = 200
 
 
 class Docking:
@@ -53,7 +32,7 @@ class Docking:
     """
 
     def __init__(
-        self, viewer: viewer_protocol.Viewer, ui: Widgets, docks: Mapping[str, str], bare: bool
+        self, viewer: viewer_protocol.Viewer, ui: Widgets, docks: Mapping[str, str], minimal: bool
     ) -> None:
         """Sets up the docks.
 
@@ -61,17 +40,17 @@ class Docking:
             viewer: The viewer whose panels are docked.
             ui: The widgets to draw with.
             docks: For each panel's id, the side on which it first appears.
-            bare: Whether to leave out the menu, the status line and the console.
+            minimal: Whether to leave out the menu, the status line and the console.
         """
         self._viewer = viewer
         self._ui = ui
         self._docks = docks
-        self._bare = bare
+        self._minimal = minimal
         self.status = ""
         self.uncovered: Rect | None = None
         self._dock_area: Rect = 0.0, 0.0, 1.0, 1.0
         self._nodes: dict[str, int] = {}
-        self._console = None if bare else Console()
+        self._console = None if minimal else _Console()
         if self._console is not None:
             logging.getLogger().addHandler(self._console)
 
@@ -84,7 +63,7 @@ class Docking:
         imgui, em = self._ui.imgui, self._ui.em
         size = imgui.GetIO().DisplaySize
         top, status_height = (
-            (0.0, 0.0) if self._bare else (imgui.GetFrameHeight(), _STATUS_EMS * em)
+            (0.0, 0.0) if self._minimal else (imgui.GetFrameHeight(), _STATUS_EMS * em)
         )
         self._dock_area = 0.0, top, size.x, max(size.y - top - status_height, 1.0)
         self._begin_fixed("##docks", self._dock_area, 0.0, "NoBackground", "NoBringToFrontOnFocus")
@@ -107,7 +86,7 @@ class Docking:
         imgui = self._ui.imgui
         panels = event.claim_all()
         uncovered = self._dock_area
-        if not self._bare:
+        if not self._minimal:
             self._menus(panels)
         for panel in panels:
             if not panel.open:
@@ -117,7 +96,7 @@ class Docking:
             if node := self._node(side):
                 imgui.SetNextWindowDockID(node, imgui.Cond.FirstUseEver)
             # With no menu, a panel that was closed could not be brought back.
-            closable = not self._bare or panel.id in self._docks.keys() - {TIMELINE}
+            closable = not self._minimal or panel.id in self._docks.keys() - {TIMELINE}
             expanded, still_open = imgui.Begin(panel.name, True if closable else None)
             panel.open = bool(still_open) or not closable
             if expanded and imgui.IsWindowDocked():
@@ -181,17 +160,70 @@ class Docking:
             imgui.EndMainMenuBar()
 
 
-class StudioLayout:
-    """Loads and saves Studio's theme and the layout, for a Studio window that has no app."""
+class _Console(logging.Handler):
+    """A logging handler that shows records in a panel, and opens the panel on an error."""
 
     def __init__(self) -> None:
-        self._path = layout_path("minimal")
-        self._theme = ux.load_theme()
-        ux.load_settings(self._path, self._theme)
-        ux.setup_theme(self._theme)
+        super().__init__()
+        self._lines: collections.deque[tuple[str, int]] = collections.deque(
+            maxlen=_MAX_CONSOLE_LINES
+        )
+        self._should_open = self._should_scroll = False
 
-    def close(self) -> None:
-        ux.save_settings(self._theme, self._path)
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append((self.format(record), record.levelno))
+        self._should_open |= record.levelno >= logging.ERROR
+        self._should_scroll = True
+        # Python logs to stderr only when there is no handler. Adding this one must not stop that.
+        if logging.lastResort and logging.getLogger().handlers == [self]:
+            logging.lastResort.handle(record)
+
+    def submit(self, viewer: viewer_protocol.Viewer, ui: Widgets) -> None:
+        """Submits the panel to the viewer for this frame."""
+        panel = viewer.submit_hosted_gui(
+            "Console###batchstudio.console", lambda: self._draw(ui), default_open=False
+        )
+        if self._should_open and panel.open:
+            ui.imgui.SetWindowFocus(panel.name)
+        panel.open, self._should_open = panel.open or self._should_open, False
+
+    def _draw(self, ui: Widgets) -> None:
+        if ui.button("Clear", enabled=bool(self._lines)):
+            self._lines.clear()
+        for text, level in list(self._lines):
+            colour = widgets.DANGER if level >= logging.ERROR else None
+            ui.text(text, widgets.WARNING if level == logging.WARNING else colour, wrap=True)
+        if self._should_scroll:
+            self._should_scroll = False
+            ui.imgui.SetScrollHereY(1.0)
+
+
+def make_room_for_run(ui: Widgets, is_needed: bool) -> None:
+    """Resizes the dock of the Timeline panel, which is being drawn, to have a run's strip or not.
+
+    A size that the user has chosen is kept, if the panel fits in it.
+    """
+    imgui, size = ui.imgui, ui.imgui.GetWindowSize()
+    with_run = (TIMELINE_EMS + run_strip.HEIGHT_EMS) * ui.em
+    must_change = size.y < with_run - 1 if is_needed else abs(size.y - with_run) < 2
+    if must_change and imgui.IsWindowDocked():
+        height = with_run if is_needed else TIMELINE_EMS * ui.em
+        imgui.DockBuilderSetNodeSize(imgui.GetWindowDockID(), imgui.Vec2(size.x, height))
+
+
+def layout_path(name: str) -> str:
+    """Returns the file in which a window remembers its layout."""
+    return str(platformdirs.user_config_path("batchstudio", ensure_exists=True) / f"{name}.ini")
+
+
+@contextlib.contextmanager
+def studio_layout() -> Iterator[None]:
+    """Loads and then saves Studio's theme and the layout, for a Studio window that has no app."""
+    path, theme = layout_path("minimal"), ux.load_theme()
+    ux.load_settings(path, theme)
+    ux.setup_theme(theme)
+    yield
+    ux.save_settings(theme, path)
 
 
 def _beside(room: Rect, panel: Rect) -> Rect:
@@ -211,43 +243,3 @@ def _beside(room: Rect, panel: Rect) -> Rect:
 def _area(rect: Rect) -> float:
     _, _, width, height = rect
     return max(width, 0) * max(height, 0)
-
-
-CONSOLE = "batchstudio.console"
-_MAX_LINES = 200
-
-
-class Console(logging.Handler):
-    """A logging handler that shows records in a panel, and opens the panel on an error."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._lines: collections.deque[tuple[str, int]] = collections.deque(maxlen=_MAX_LINES)
-        self._should_open = self._should_scroll = False
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._lines.append((self.format(record), record.levelno))
-        self._should_open |= record.levelno >= logging.ERROR
-        self._should_scroll = True
-        # Python logs to stderr only when there is no handler. Adding this one must not stop that.
-        if logging.lastResort and logging.getLogger().handlers == [self]:
-            logging.lastResort.handle(record)
-
-    def submit(self, viewer: "viewer_protocol.Viewer", ui: Widgets) -> None:
-        """Submits the panel to the viewer for this frame."""
-        panel = viewer.submit_hosted_gui(
-            f"Console###{CONSOLE}", lambda: self._draw(ui), default_open=False
-        )
-        if self._should_open and panel.open:
-            ui.imgui.SetWindowFocus(panel.name)
-        panel.open, self._should_open = panel.open or self._should_open, False
-
-    def _draw(self, ui: Widgets) -> None:
-        if ui.button("Clear", enabled=bool(self._lines)):
-            self._lines.clear()
-        for text, level in list(self._lines):
-            colour = widgets.DANGER if level >= logging.ERROR else None
-            ui.text(text, widgets.WARNING if level == logging.WARNING else colour, wrap=True)
-        if self._should_scroll:
-            self._should_scroll = False
-            ui.imgui.SetScrollHereY(1.0)

@@ -1,21 +1,28 @@
-"""The keyboard's shortcuts with the Help panel that lists them, and the mouse."""
+"""The keyboard's shortcuts with the Help panel that lists them, and the mouse.
+
+The shortcuts are the same in every viewer, and take priority over Studio's own.
+"""
 
 import copy
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
 from mujoco.studio import ux, viewer_protocol, viewer_utils
+from mujoco.studio.dear_imgui import dear_imgui
 
 from batchstudio.viewer.events import PullSnapshot
+from batchstudio.viewer.panels import overlay_panel
 from batchstudio.viewer.scene.camera import Screen
 from batchstudio.viewer.ui.controls import Controls
 from batchstudio.viewer.ui.widgets import Widgets
 
-if TYPE_CHECKING:
-    from mujoco.studio.dear_imgui import dear_imgui
+# A press that travels further than this, in pixels, is a drag of the camera.
+_CLICK_SLACK = 4.0
+_ZOOM_PER_NOTCH = 0.05
+_MOVES = mujoco.mjtMouse
 
 
 class Key(NamedTuple):
@@ -23,23 +30,22 @@ class Key(NamedTuple):
 
     Attributes:
         name: The key's name in Studio's ImGui, with `Shift+` in front if it needs Shift.
-        does: The action to take when it is pressed.
+        action: The action to take when it is pressed.
         repeats: Whether the action repeats while the key stays down.
-        offered: Returns whether the shortcut applies at present. If not, Studio gets the key.
+        applies: Returns whether the shortcut applies at present. If not, Studio gets the key.
     """
 
     name: str
-    does: Callable[[Controls], object]
+    action: Callable[[Controls], object]
     repeats: bool = False
-    offered: Callable[[Controls], bool] = lambda _: True
+    applies: Callable[[Controls], bool] = lambda _: True
 
 
-class Line(NamedTuple):
+class _Line:
     """One line of the Help panel, and the shortcuts that it describes."""
 
-    label: str
-    text: str
-    keys: tuple[Key, ...] = ()
+    def __init__(self, label: str, text: str, *keys: Key) -> None:
+        self.label, self.text, self.keys = label, text, keys
 
 
 def _move(name: str, envs: int = 0, pages: int = 0) -> Key:
@@ -49,127 +55,110 @@ def _move(name: str, envs: int = 0, pages: int = 0) -> Key:
     )
 
 
-def _steer(increase: str, decrease: str, component: int) -> tuple[Key, ...]:
-    """Returns the two shortcuts that change one component of the command."""
-
-    def key(name: str, sign: int) -> Key:
-        return Key(
-            name,
-            lambda c: c.steering.nudge(component, sign),
-            repeats=True,
-            offered=Controls.can_steer,
-        )
-
-    return key(increase, 1), key(decrease, -1)
+def _steer(name: str, component: int, sign: int) -> Key:
+    """Returns a shortcut that changes one component of the command."""
+    return Key(name, lambda c: c.steering.nudge(component, sign), True, Controls.can_steer)
 
 
-def _camera(name: str, by: int | None) -> Key:
-    return Key(name, lambda c: c.turn_camera(by), offered=lambda c: not c.in_studios_app)
+def _without_app(name: str, action: Callable[[Controls], None]) -> Key:
+    """Returns a shortcut that Studio's app has too, and that is left to it if it is there."""
+    return Key(name, action, applies=lambda c: not c.in_studios_app)
 
 
-def _overlay(digit: str, text: str, name: str) -> Line:
-    return Line(digit, text, (Key(f"N{digit}", lambda c: c.switch_overlay(name)),))
-
-
-def _on_envs(name: str, text: str, does: Callable[[Controls, int | None], None]) -> Line:
+def _on_envs(name: str, text: str, action: Callable[[Controls, int | None], None]) -> _Line:
     """Returns the line for an action on the selected env, or with Shift on all envs."""
-    keys = Key(name, lambda c: does(c, c.selected)), Key(f"Shift+{name}", lambda c: does(c, None))
-    return Line(name, f"{text} this env; with Shift, all", keys)
+    on_one = Key(name, lambda c: action(c, c.selected))
+    on_all = Key(f"Shift+{name}", lambda c: action(c, None))
+    return _Line(name, f"{text} this env; with Shift, all", on_one, on_all)
+
+
+def _overlay_lines() -> list[_Line]:
+    lines = [_Line("6", "Next body colours", Key("N6", Controls.next_colour_mode))]
+    for name, (text, digit, _) in overlay_panel.BUILT_IN.items():
+        if digit:
+            switch = functools.partial(Controls.switch_overlay, name=name)
+            lines.append(_Line(digit, text, Key(f"N{digit}", switch)))
+    return sorted(lines, key=lambda line: line.label)
 
 
 _EDITS = "By hand"
 _HELP = {
     "Envs": (
-        Line("Click", "Select an env"),
-        Line("Up, Down", "Previous, next env", (_move("UpArrow", -1), _move("DownArrow", 1))),
-        Line(
+        _Line("Click", "Select an env"),
+        _Line("Up, Down", "Previous, next env", _move("UpArrow", -1), _move("DownArrow", 1)),
+        _Line(
             "PgUp, PgDn",
             "Turn the grid's page",
-            (_move("PageUp", pages=-1), _move("PageDown", pages=1)),
+            _move("PageUp", pages=-1),
+            _move("PageDown", pages=1),
         ),
     ),
     "Time": (
-        Line(
-            "Space, P", "Pause, play", tuple(Key(k, Controls.toggle_pause) for k in ("Space", "P"))
-        ),
-        Line(
+        _Line("Space, P", "Pause, play", *(Key(k, Controls.toggle_pause) for k in ("Space", "P"))),
+        _Line(
             "Left, Right",
             "One step back, on",
-            (
-                Key("LeftArrow", Controls.step_back, repeats=True),
-                Key("RightArrow", Controls.step_forward, repeats=True),
-            ),
+            Key("LeftArrow", Controls.step_back, repeats=True),
+            Key("RightArrow", Controls.step_forward, repeats=True),
         ),
-        Line(
+        _Line(
             ", and .",
             "Previous, next mark",
-            (
-                Key("Comma", lambda c: c.jump_to_mark(-1)),
-                Key("Period", lambda c: c.jump_to_mark(1)),
-            ),
+            Key("Comma", lambda c: c.jump_to_mark(-1)),
+            Key("Period", lambda c: c.jump_to_mark(1)),
         ),
-        Line(
+        _Line(
             "With Shift",
             "Left, Right: a run's previous, next clip",
-            (
-                Key("Shift+LeftArrow", lambda c: c.go_to_clip(-1)),
-                Key("Shift+RightArrow", lambda c: c.go_to_clip(1)),
-            ),
+            Key("Shift+LeftArrow", lambda c: c.go_to_clip(-1)),
+            Key("Shift+RightArrow", lambda c: c.go_to_clip(1)),
         ),
-        Line(
+        _Line(
             "-, =",
             "Slower, faster",
-            (Key("Minus", Controls.slow_down), Key("Equal", Controls.speed_up)),
+            Key("Minus", Controls.slow_down),
+            Key("Equal", Controls.speed_up),
         ),
-        Line(
+        _Line(
             "Backspace",
             "Start the batch again, after a question",
-            (Key("Backspace", Controls.reset, offered=lambda c: not c.in_studios_app),),
+            _without_app("Backspace", Controls.reset),
         ),
     ),
-    "Overlays": (
-        _overlay("1", "Contacts", "contacts"),
-        _overlay("2", "Hide visual geoms", "hide_visuals"),
-        _overlay("3", "Collision geoms", "collision"),
-        _overlay("4", "Joints", "joints"),
-        _overlay("5", "Props' collision geoms", "props"),
-        Line("6", "Next body colours", (Key("N6", Controls.next_colour_mode),)),
-        _overlay("7", "Tendons", "tendons"),
-        _overlay("8", "Sensors", "sensors"),
-    ),
+    "Overlays": _overlay_lines(),
     _EDITS: (
         _on_envs("R", "Reset", Controls.restart),
         _on_envs("F", "Launch in", lambda c, position: c.launcher_list.fire(position)),
-        Line("Ctrl+right", "Drag to push a body"),
-        Line("Ctrl+left", "Drag to twist it"),
-        Line("W, S", "Command forward, back", _steer("W", "S", 0)),
-        Line("A, D", "Command left, right", _steer("A", "D", 1)),
-        Line("Q, E", "Command a turn", _steer("Q", "E", 2)),
-        Line(
+        _Line("Ctrl+right", "Drag to push a body"),
+        _Line("Ctrl+left", "Drag to twist it"),
+        _Line("W, S", "Command forward, back", _steer("W", 0, 1), _steer("S", 0, -1)),
+        _Line("A, D", "Command left, right", _steer("A", 1, 1), _steer("D", 1, -1)),
+        _Line("Q, E", "Command a turn", _steer("Q", 2, 1), _steer("E", 2, -1)),
+        _Line(
             "X",
             "Hand back to the task",
-            (
-                Key(
-                    "X",
-                    lambda c: c.steering.clear_overrides(),
-                    offered=lambda c: bool(c.report.overridden),
-                ),
+            Key(
+                "X",
+                lambda c: c.steering.clear_overrides(),
+                applies=lambda c: bool(c.report.overridden),
             ),
         ),
     ),
     "View": (
-        Line("Drag", "Turn the camera"),
-        Line("Right-drag", "Move it"),
-        Line("Wheel", "Zoom"),
-        Line("Z", "This env alone, close up", (Key("Z", Controls.toggle_close_up),)),
-        Line(
+        _Line("Drag", "Turn the camera"),
+        _Line("Right-drag", "Move it"),
+        _Line("Wheel", "Zoom"),
+        _Line("Z", "This env alone, close up", Key("Z", Controls.toggle_close_up)),
+        _Line(
             "[, ], Esc",
             "The model's cameras, the free one",
-            (_camera("LeftBracket", -1), _camera("RightBracket", 1), _camera("Escape", None)),
+            _without_app("LeftBracket", lambda c: c.turn_camera(-1)),
+            _without_app("RightBracket", lambda c: c.turn_camera(1)),
+            _without_app("Escape", lambda c: c.turn_camera(None)),
         ),
-        Line("O", "Orbit, keyframe camera", (Key("O", lambda c: c.keyframe_camera.toggle()),)),
-        Line("K", "Save a view for that", (Key("K", lambda c: c.keyframe_camera.save()),)),
-        Line("F1", "This help", (Key("F1", Controls.toggle_panel),)),
+        _Line("O", "Orbit, keyframe camera", Key("O", lambda c: c.keyframe_camera.toggle())),
+        _Line("K", "Save a view for that", Key("K", lambda c: c.keyframe_camera.save())),
+        _Line("F1", "This help", Key("F1", Controls.toggle_panel)),
     ),
 }
 _KEYS = [key for lines in _HELP.values() for line in lines for key in line.keys]
@@ -182,10 +171,10 @@ def press(imgui: Any, controls: Controls) -> bool:
     if io.KeyCtrl or io.KeyAlt:
         return False
     for code, key in _key_codes(imgui, io.KeyShift):
-        if imgui.IsKeyDown(code) and key.offered(controls):
+        if imgui.IsKeyDown(code) and key.applies(controls):
             taken = True
             if imgui.IsKeyPressed(code, key.repeats):
-                key.does(controls)
+                key.action(controls)
     return taken
 
 
@@ -209,14 +198,8 @@ def draw_help(ui: Widgets, controls: Controls) -> None:
                 ui.row(line.label, line.text)
 
 
-# A press that travels further than this, in pixels, is a drag of the camera.
-_CLICK_SLACK = 4.0
-_ZOOM_PER_NOTCH = 0.05
-_MOVES = mujoco.mjtMouse
-
-
 class Mouse:
-    """Handles the mouse in each frame, with Studio's ImGui or the lite window's."""
+    """A click selects an env, Ctrl-drag pushes a body, and other drags move the camera."""
 
     def __init__(self, viewer: viewer_protocol.Viewer, imgui: Any, controls: Controls) -> None:
         self._viewer = viewer
@@ -303,7 +286,7 @@ class Mouse:
         if viewer.client_camera is None:
             mujoco.mjv_moveCamera(viewer.model, move, across, down, viewer.camera)
 
-    def _pull(self, move: mujoco.mjtMouse, delta: "dear_imgui.Vec2", screen: Screen) -> None:
+    def _pull(self, move: mujoco.mjtMouse, delta: dear_imgui.Vec2, screen: Screen) -> None:
         """Moves or rotates the perturbation's target for one frame of a Ctrl-drag."""
         viewer, kinds = self._viewer, mujoco.mjtPertBit
         if viewer.perturb.select <= 0 or move == _MOVES.mjMOUSE_ZOOM:

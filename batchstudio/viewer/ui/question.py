@@ -75,7 +75,7 @@ class LossDialog:
             self.never_again = ui.checkbox("again", "Do not ask this again", self.never_again)
             agrees = ui.button(verb, width=7)
             ui.same_line()
-            cancels = ui.button("Cancel (Esc)", width=7, lit=True)
+            cancels = ui.button("Cancel (Esc)", width=7, is_active=True)
             if agrees or cancels or imgui.IsKeyPressed(imgui.Key.Escape):
                 self.answer(agrees=agrees)
         if self.loss is None:

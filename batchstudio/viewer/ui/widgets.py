@@ -1,42 +1,95 @@
-"""The widgets and shapes that panels draw, for both Studio's ImGui and the lite window's."""
+"""The widgets and shapes that panels draw, for both Studio's ImGui and the lite window's.
+
+Text to be displayed is never passed to ImGui as a format string or as an id.
+"""
 
 import contextlib
 import functools
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchstudio.viewer.jobs import BackgroundQuery
 
 Colour = tuple[float, float, float, float]
-Point = Sequence[float]
+Pixel = Sequence[float]
+
+ACCENT: Colour = (0.13, 0.5, 0.95, 1.0)
+WARNING: Colour = (0.93, 0.5, 0.05, 1.0)
+DANGER: Colour = (0.87, 0.16, 0.16, 1.0)
+# `DANGER` is a fill for white text. As text on a dark theme, it would be too dim to read.
+_DANGER_ON_DARK: Colour = (1.0, 0.48, 0.45, 1.0)
+MUTED: Colour = (0.52, 0.54, 0.58, 1.0)
+WHITE: Colour = (1.0, 1.0, 1.0, 1.0)
+
+# A text box gets the keyboard only a few frames after it has asked for it.
+_FOCUS_FRAMES = 5
+_MAX_UNSEARCHED, _MAX_LISTED = 12, 512
+
+# Icons from Font Awesome, which Studio merges into its font.
+PLAY, PAUSE, BACK, FORWARD, RESET = "\uf04b", "\uf04c", "\uf048", "\uf051", "\uf0e2"
+SAVE, ADD, ENLARGE = "\uf0c7", "\uf067", "\uf065"
+PREVIOUS, NEXT, REMOVE, TICK = "\uf053", "\uf054", "\uf00d", "\uf00c"
+
+# A shorter job shows no progress, or the panel would jump with each one.
+_PROGRESS_DELAY_SECONDS = 1.0
+_STOP_BUTTON_EMS = 3.4
+
+
+class Area(NamedTuple):
+    """A rectangle to draw in and drag over. Positions and sizes are in screen pixels.
+
+    Attributes:
+        pressed: Whether the mouse button was pressed on it and is still down, or was just released.
+    """
+
+    x: float
+    y: float
+    width: float
+    height: float
+    mouse: tuple[float, float]
+    pressed: bool
+    hovered: bool
+    clicked: bool
+
+    @property
+    def rect(self) -> tuple[float, float, float, float]:
+        return self.x, self.y, self.width, self.height
+
+
+class _ErrorPlace(NamedTuple):
+    """In which frame an error message was drawn, and where, in screen pixels."""
+
+    frame: int
+    left: float
+    right: float
+    top: float
 
 
 class Painter:
     """Draws shapes and text on an ImGui draw list, in screen pixels."""
 
     def __init__(self, imgui: Any, draw_list: Any) -> None:
-        self._imgui = imgui
+        self._vec2 = imgui.Vec2
         self._list = draw_list
 
-    def box(self, low: Point, high: Point, colour: Colour, rounding: float = 0.0) -> None:
-        self._list.AddRectFilled(
-            self._imgui.Vec2(*low), self._imgui.Vec2(*high), packed(colour), rounding
-        )
+    def box(self, low: Pixel, high: Pixel, colour: Colour, rounding: float = 0.0) -> None:
+        self._list.AddRectFilled(self._vec2(*low), self._vec2(*high), packed(colour), rounding)
 
-    def disc(self, centre: Point, radius: float, colour: Colour) -> None:
-        self._list.AddCircleFilled(self._imgui.Vec2(*centre), radius, packed(colour))
+    def background(self, area: Area, colour: Colour) -> None:
+        self.box((area.x, area.y), (area.x + area.width, area.y + area.height), colour, 3)
 
-    def outline(self, low: Point, high: Point, colour: Colour, width: float) -> None:
-        self._list.AddRect(
-            self._imgui.Vec2(*low), self._imgui.Vec2(*high), packed(colour), 0, width
-        )
+    def disc(self, centre: Pixel, radius: float, colour: Colour) -> None:
+        self._list.AddCircleFilled(self._vec2(*centre), radius, packed(colour))
+
+    def outline(self, low: Pixel, high: Pixel, colour: Colour, width: float) -> None:
+        self._list.AddRect(self._vec2(*low), self._vec2(*high), packed(colour), 0, width)
 
     def points(self, pixels: np.ndarray) -> list[Any]:
         """Converts `[n, 2]` pixels for `line` and `boxes`. This is slow, so keep the result."""
-        return [self._imgui.Vec2(x, y) for x, y in pixels.tolist()]
+        return [self._vec2(x, y) for x, y in pixels.tolist()]
 
     def line(self, points: list[Any], colour: Colour, width: float) -> None:
         self._list.AddPolyline(points, packed(colour), width, 0)
@@ -46,8 +99,8 @@ class Painter:
         for low, high in zip(lows, highs, strict=True):
             add(low, high, fill)
 
-    def text(self, corner: Point, text: str, colour: Colour) -> None:
-        self._list.AddText(self._imgui.Vec2(*corner), packed(colour), text)
+    def text(self, corner: Pixel, text: str, colour: Colour) -> None:
+        self._list.AddText(self._vec2(*corner), packed(colour), text)
 
 
 class Picture:
@@ -75,54 +128,6 @@ def packed(colour: Colour) -> int:
     return int.from_bytes(bytes(round(255 * part) for part in colour), "little")
 
 
-ACCENT: Colour = (0.13, 0.5, 0.95, 1.0)
-WARNING: Colour = (0.93, 0.5, 0.05, 1.0)
-DANGER: Colour = (0.87, 0.16, 0.16, 1.0)
-# `DANGER` is a fill for white text. As text on a dark theme, it would be too dim to read.
-_DANGER_ON_DARK: Colour = (1.0, 0.48, 0.45, 1.0)
-MUTED: Colour = (0.52, 0.54, 0.58, 1.0)
-WHITE: Colour = (1.0, 1.0, 1.0, 1.0)
-
-# A text box gets the keyboard only a few frames after it has asked for it.
-_FOCUS_FRAMES = 5
-_MAX_UNSEARCHED, _MAX_LISTED = 12, 512
-
-# Icons from Font Awesome, which Studio merges into its font.
-PLAY, PAUSE, BACK, FORWARD, RESET = "\uf04b", "\uf04c", "\uf048", "\uf051", "\uf0e2"
-SAVE, ADD, ENLARGE = "\uf0c7", "\uf067", "\uf065"
-PREVIOUS, NEXT, REMOVE, TICK = "\uf053", "\uf054", "\uf00d", "\uf00c"
-
-
-class Area(NamedTuple):
-    """A rectangle to draw in and drag over. Positions and sizes are in screen pixels.
-
-    Attributes:
-        pressed: Whether the mouse button was pressed on it and is still down, or was just released.
-    """
-
-    x: float
-    y: float
-    width: float
-    height: float
-    mouse: tuple[float, float]
-    pressed: bool
-    hovered: bool
-    clicked: bool
-
-    @property
-    def rect(self) -> tuple[float, float, float, float]:
-        return self.x, self.y, self.width, self.height
-
-
-class _Error(NamedTuple):
-    """In which frame an error message was drawn, and where, in screen pixels."""
-
-    frame: int
-    left: float
-    right: float
-    top: float
-
-
 class Widgets:
     """Draws widgets with ImGui.
 
@@ -134,14 +139,13 @@ class Widgets:
 
     def __init__(self, imgui: Any) -> None:
         self.imgui = imgui
-        self._text_colour = imgui.Col.Text
-        self._tip_hover_flags = int(imgui.HoveredFlags.DelayNormal) | int(
-            imgui.HoveredFlags.AllowWhenDisabled
-        )
+        self._text_style = imgui.Col.Text
+        hovered = imgui.HoveredFlags
+        self._tip_hover_flags = int(hovered.DelayNormal) | int(hovered.AllowWhenDisabled)
         self._wrapped = functools.lru_cache(512)(self._wrap)
         self._search = ""
         self._focus_asked_at = -_FOCUS_FRAMES
-        self._last_error = _Error(-2, 0.0, 0.0, 0.0)
+        self._last_error = _ErrorPlace(-2, 0.0, 0.0, 0.0)
 
     @property
     def em(self) -> float:
@@ -166,21 +170,25 @@ class Widgets:
         if colour is None:
             self.imgui.TextUnformatted(text)
             return
-        self.imgui.PushStyleColor(self._text_colour, packed(self.legible(colour)))
+        self.imgui.PushStyleColor(self._text_style, packed(self.legible(colour)))
         self.imgui.TextUnformatted(text)
         self.imgui.PopStyleColor()
+
+    def note(self, text: str) -> None:
+        """Draws a paragraph of faint text."""
+        self.text(text, MUTED, wrap=True)
 
     def error(self, text: str) -> None:
         """Draws an error message, if there is one. No tooltip will cover it."""
         if text:
             corner = self.imgui.GetCursorScreenPos()
             right = corner.x + self.room
-            self._last_error = _Error(self.imgui.GetFrameCount(), corner.x, right, corner.y)
+            self._last_error = _ErrorPlace(self.imgui.GetFrameCount(), corner.x, right, corner.y)
             self.text(text, DANGER, wrap=True)
 
     def legible(self, colour: Colour) -> Colour:
         """Returns the shade of a colour in which text can be read on the present theme."""
-        return _DANGER_ON_DARK if colour is DANGER and self.ink[0] > 0.5 else colour
+        return _DANGER_ON_DARK if colour is DANGER and self.text_colour[0] > 0.5 else colour
 
     def _wrap(self, text: str, room: int, em: float) -> str:
         """Wraps text between words, to fit in `room` pixels.
@@ -227,10 +235,10 @@ class Widgets:
         *,
         width: float = 0,
         enabled: bool = True,
-        lit: bool = False,
+        is_active: bool = False,
     ) -> bool:
         self.imgui.BeginDisabled(not enabled)
-        colours = {"Button": ACCENT, "ButtonHovered": ACCENT, "Text": WHITE} if lit else {}
+        colours = {"Button": ACCENT, "ButtonHovered": ACCENT, "Text": WHITE} if is_active else {}
         for name, colour in colours.items():
             self.imgui.PushStyleColor(getattr(self.imgui.Col, name), packed(colour))
         pressed = self.imgui.Button(label, self.imgui.Vec2(width * self.em, 0))
@@ -256,8 +264,13 @@ class Widgets:
             self.imgui.EndCombo()
         padding = self.imgui.GetStyle().FramePadding
         shown = self.fitted(shown, width * self.em - self.imgui.GetFrameHeight() - padding.x)
-        paint.text((corner.x + padding.x, corner.y + padding.y), shown, self.ink)
+        paint.text((corner.x + padding.x, corner.y + padding.y), shown, self.text_colour)
         return picked
+
+    def select(self, key: str, value: str, options: Sequence[str], width: float) -> str:
+        """Draws a drop-down, and returns the option just picked, or else `value`."""
+        picked = self.choice(key, value, options, width)
+        return value if picked is None else options[picked]
 
     def _options(self, shown: str, options: Sequence[str]) -> int | None:
         """Draws a drop-down's list. A long one has a search box, where Enter takes the first."""
@@ -295,10 +308,9 @@ class Widgets:
     def entry(self, key: str, shown: str, width: float) -> str | None:
         """Draws a text box, and returns its text when the user presses Enter, or else None."""
         self.imgui.SetNextItemWidth(width * self.em)
-        flags = int(self.imgui.InputTextFlags.EnterReturnsTrue) | int(
-            self.imgui.InputTextFlags.AutoSelectAll
-        )
-        entered, text = self.imgui.InputText(f"##{key}", shown, flags)
+        flags = self.imgui.InputTextFlags
+        on_enter = int(flags.EnterReturnsTrue) | int(flags.AutoSelectAll)
+        entered, text = self.imgui.InputText(f"##{key}", shown, on_enter)
         return text if entered else None
 
     def field(self, key: str, text: str, width: float, hint: str = "") -> tuple[str, bool]:
@@ -389,12 +401,11 @@ class Widgets:
         margin = 0.4 * self.em
         text = self._wrapped(text, round(self.room - 3 * margin), self.em)
         area, paint = self.area(key, text.count("\n") + 3.0), self.painter()
-        bottom = area.y + area.height
-        fill = faded(ACCENT, 0.2) if chosen else faded(self.ink, 0.12 if area.hovered else 0.06)
-        paint.box((area.x, area.y), (area.x + area.width, bottom), fill, 3)
-        paint.box((area.x, area.y), (area.x + margin / 2, bottom), colour)
+        grey = faded(self.text_colour, 0.12 if area.hovered else 0.06)
+        paint.background(area, faded(ACCENT, 0.2) if chosen else grey)
+        paint.box((area.x, area.y), (area.x + margin / 2, area.y + area.height), colour)
         paint.text((area.x + 1.5 * margin, area.y + margin), title, self.legible(colour))
-        paint.text((area.x + 1.5 * margin, area.y + 1.5 * margin + self.em), text, self.ink)
+        paint.text((area.x + 1.5 * margin, area.y + 1.5 * margin + self.em), text, self.text_colour)
         return area.clicked
 
     def popup(self, text: str) -> None:
@@ -444,9 +455,9 @@ class Widgets:
         return Painter(self.imgui, self.imgui.GetBackgroundDrawList())
 
     @property
-    def ink(self) -> Colour:
+    def text_colour(self) -> Colour:
         """The theme's colour for text."""
-        colour = self.imgui.GetStyleColorVec4(self.imgui.Col.Text)
+        colour = self.imgui.GetStyleColorVec4(self._text_style)
         return colour.x, colour.y, colour.z, colour.w
 
 
@@ -471,26 +482,21 @@ def faded(colour: Colour, alpha: float) -> Colour:
     return (*colour[:3], alpha)
 
 
-_T = TypeVar("_T")
-# A shorter job shows nothing, or the panel would jump with each one.
-_MIN_SECONDS = 1.0
-_BUTTON_EMS = 3.4
-
-
-def progress_bar(ui: Widgets, key: str, query: BackgroundQuery[_T]) -> None:
+def progress_bar(ui: Widgets, key: str, query: BackgroundQuery[Any]) -> None:
+    """Shows how far a long job has come, with a button that stops it."""
     meter = query.meter
     if query.is_stopped:
-        if ui.button(f"Go on###{key}go", width=_BUTTON_EMS):
+        if ui.button(f"Go on###{key}go", width=_STOP_BUTTON_EMS):
             query.run_again()
         ui.same_line()
         ui.text("Stopped.", MUTED)
-    elif meter.what and query.seconds_busy > _MIN_SECONDS:
+    elif meter.what and query.seconds_busy > _PROGRESS_DELAY_SECONDS:
         first = "" if meter.fraction else ". The first time, it may have to compile."
-        ui.text(meter.what + first, MUTED, wrap=True)
-        if ui.button(f"Stop###{key}stop", width=_BUTTON_EMS):
+        ui.note(meter.what + first)
+        if ui.button(f"Stop###{key}stop", width=_STOP_BUTTON_EMS):
             query.stop()
         ui.same_line()
         area, paint = ui.area(f"{key}bar", 1.3), ui.painter()
         top, bottom = area.y + 0.35 * area.height, area.y + 0.75 * area.height
-        for share, colour in ((1.0, faded(ui.ink, 0.15)), (meter.fraction, ACCENT)):
+        for share, colour in ((1.0, faded(ui.text_colour, 0.15)), (meter.fraction, ACCENT)):
             paint.box((area.x, top), (area.x + share * area.width, bottom), colour, 2)

@@ -1,4 +1,4 @@
-"""The plugin of the window on the viewer thread: the grid, panels, keys and status line."""
+"""The window's plugin on the viewer thread: the grid, panels, keys and status line."""
 
 import contextlib
 import dataclasses
@@ -43,6 +43,10 @@ from batchstudio.viewer.ui.inputs import Mouse
 from batchstudio.viewer.ui.question import Loss
 from batchstudio.viewer.ui.widgets import Widgets
 from batchstudio.viewer.ui.workspace import Workspace
+
+# ImGui takes a few frames to settle its docks.
+_SETTLING_FRAMES = 4
+_OUTCOME_SECONDS = 15.0
 
 
 class Panel(NamedTuple):
@@ -118,11 +122,6 @@ class Panels:
             panel.close()
 
 
-# ImGui takes a few frames to settle its docks.
-_SETTLING_FRAMES = 4
-_OUTCOME_SECONDS = 15.0
-
-
 class _Parts(NamedTuple):
     """The objects that the window creates again for each batch."""
 
@@ -192,7 +191,7 @@ class Window(plugin.ViewerPlugin):
         self._docking = docking.Docking(viewer, self._ui, self._docks, self._options.minimal)
         self._closing.callback(self._docking.close)
         if in_studio:
-            self._closing.callback(docking.StudioLayout().close)
+            self._closing.enter_context(docking.studio_layout())
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_app(self, event: app.InitEvent) -> None:
@@ -216,7 +215,7 @@ class Window(plugin.ViewerPlugin):
 
     @messages.handler(priority=messages.Priority.CRITICAL)
     def _on_own_model(self, event: messages.PostModelEvent) -> None:
-        appearance.tone_down(event.model)
+        appearance.dim_floors(event.model)
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_report(self, report: Report) -> None:
@@ -224,14 +223,8 @@ class Window(plugin.ViewerPlugin):
         if report.model is not self._model:
             return
         if self._parts is None:
-            controls = Controls(
-                viewer,
-                self._options,
-                report,
-                self._app is not None,
-                self._run_strip,
-                self._workspace,
-            )
+            has_app, strip = self._app is not None, self._run_strip
+            controls = Controls(viewer, self._options, report, has_app, strip, self._workspace)
             # A model that is loaded again keeps the camera.
             camera_key = viewer.model_path, len(report.cells)
             scene = Viewport(viewer, controls, keep_camera=self._camera_key == camera_key)
@@ -246,11 +239,9 @@ class Window(plugin.ViewerPlugin):
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_notice(self, event: NoticeEvent) -> None:
-        text = (
-            event.text.replace("the console", "the terminal")
-            if self._options.minimal
-            else event.text
-        )
+        text = event.text
+        if self._options.minimal:
+            text = text.replace("the console", "the terminal")
         self._notice, self._notice_until = text, time.monotonic() + event.seconds
 
     @messages.handler(priority=messages.Priority.LIBRARY)
@@ -276,11 +267,8 @@ class Window(plugin.ViewerPlugin):
         if self._parts is None:
             return
         controls = self._parts.controls
-        models, env, step = (
-            controls.store.origin.models,
-            controls.selected_env,
-            controls.report.step,
-        )
+        models, env = controls.store.origin.models, controls.selected_env
+        step = controls.report.step
         key = models, env, models.last_change(env, step)
         if key != self._appearance_key:
             self._appearance_key = key
@@ -300,13 +288,6 @@ class Window(plugin.ViewerPlugin):
         self._keys_are_taken = False
         if self._parts is not None:
             controls = self._parts.controls
-            if (
-                self._jump
-                and self._jump.store is controls.store
-                and controls.grid.nsim == controls.num_envs
-            ):
-                controls.jump(self._jump.position)
-                self._jump = None
             self._update_panels(self._parts)
             is_in_dialog = self._ui.is_typing or controls.saver.is_open
             self._keys_are_taken = is_in_dialog or inputs.press(self._ui.imgui, controls)
@@ -363,6 +344,9 @@ class Window(plugin.ViewerPlugin):
     def _update_panels(self, parts: _Parts) -> None:
         controls, panels = parts.controls, parts.panels
         is_ready = controls.grid.nsim == controls.num_envs
+        if is_ready and self._jump and self._jump.store is controls.store:
+            controls.jump(self._jump.position)
+            self._jump = None
         if self._run_strip is not None:
             self._run_strip.update(controls.report)
         is_new = controls.store is not self._opened_incident
@@ -405,11 +389,9 @@ class Window(plugin.ViewerPlugin):
             uncovered = studio_internals.workspace_rect(self._app)
         elif self._docking:
             uncovered = self._docking.uncovered
-        if uncovered:
-            _, _, uncovered_width, uncovered_height = uncovered
-            if min(uncovered_width, uncovered_height) > 0:
-                return Screen(width, height, uncovered)
-        return Screen(width, height, (0.0, 0.0, width, height))
+        if not uncovered or min(uncovered[2:]) <= 0:
+            uncovered = 0.0, 0.0, width, height
+        return Screen(width, height, uncovered)
 
     def _fit_timeline(self) -> None:
         """Shrinks the bottom dock to the timeline, unless the user has a saved layout with it."""

@@ -154,7 +154,7 @@ def test_the_tutorials_path_from_the_heat_map_to_the_fix(show):
         )
         window.pause_at(5)
         assert (window.report.cells[0].shapes["geom"] >= 0).any()
-        failed.append(len(settled(window, window.open_panel("batch").banner.query)))
+        failed.append(len(settled(window, window.open_panel("batch").failures)))
         window.controls.go_back()
         window.agree()
         window.until(

@@ -81,9 +81,9 @@ def test_the_worst_tenth_is_a_group_and_episodes_are_counted(show):
     window = show(bs.from_arrays(MODEL, **arrays, termination={"fell": arrays["done"]}))
     batch = window.open_panel("batch")
     batch.heat_map.choose(batch.heat_map.ranking._replace(failures_first=False))
-    window.until(lambda: batch.episodes.query.result and len(window.controls.ranking))
+    window.until(lambda: batch.episodes.result and len(window.controls.ranking))
     window.until(lambda: window.controls.ranking[0] == command[:, 1].argmax())
-    assert batch.episodes.query.result[0].reasons == {"fell": 3}
+    assert batch.episodes.result[0].reasons == {"fell": 3}
     causes = window.open_panel("debug").causes
     causes.group = debug_panel.WORST
     window.until(lambda: causes.query.result and causes.query.result.causes)
