@@ -13,11 +13,9 @@ from batchstudio.overlays import registry
 from batchstudio.viewer import studio_internals
 from batchstudio.viewer.hosts import launch
 from tests.support import trainers
-from tests.support.running import ROOT, STARTUP, WITHOUT_WARP
+from tests.support.running import PAGES, ROOT, STARTUP, WITHOUT_WARP
 
 pytestmark = pytest.mark.slow
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_find_a_fall_shows_a_robot_that_ends_on_its_side(monkeypatch):
@@ -78,7 +76,7 @@ def test_the_probed_loop_records_each_round_as_an_episode(monkeypatch):
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
 def test_the_docs_code_runs(page, monkeypatch, tmp_path):
-    """A page's blocks run one after another. A fragment is marked `py`, and is not run."""
+    """A page's blocks run one after another. A fragment is marked `py`, and is only read."""
     shown = []
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(launch, "run", lambda *given: shown.append(given))
@@ -88,12 +86,6 @@ def test_the_docs_code_runs(page, monkeypatch, tmp_path):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     exec(compile(code, str(page), "exec"), {})
     assert len(shown) == len(re.findall(r"bs\.view\(|launch_native\.run\(", code))
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_docs_links_lead_somewhere(page):
-    links = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
 
 
 def test_the_wheel_runs_outside_the_checkout(tmp_path):

@@ -17,6 +17,7 @@ from PIL import Image, ImageGrab
 from playwright.sync_api import sync_playwright
 
 ROOT = pathlib.Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 STARTUP = ROOT / "tests" / "support" / "startup"
 # MJX imports Warp wherever it is installed, which doubles the time that a process takes to start.
 WITHOUT_WARP = {"BATCHSTUDIO_TEST_WITHOUT_WARP": "1"}
