@@ -25,8 +25,9 @@ from batchstudio.analysis.history import History
 from batchstudio.api import sources
 from batchstudio.bench import harness
 from batchstudio.bench.harness import RATE, Figure, Workload
+from batchstudio.history.measures import Measure
 from batchstudio.link.client import RemoteTrainer
-from batchstudio.link.trainer_controls import TrainerControls
+from batchstudio.link.trainer_controls import BandsQuery, RankQuery, TrainerControls
 from batchstudio.probe.probe import Probe
 from batchstudio.probe.settings import LOG_EVERY
 
@@ -216,9 +217,5 @@ def _watch(name: str) -> None:
         cursor = min(max(cursor + 0.05 / history.dt, clips.steps[0]), clips.steps[-1])
         if cursor == clips.steps[-1]:
             trainer.fetch_next()
-        for ask in (
-            lambda: history.rank("reward", k=history.num_envs),
-            lambda: history.percentiles("reward"),
-        ):
-            with contextlib.suppress(errors.Error):
-                ask()
+        clips.order(RankQuery(Measure("reward"), "min", history.num_envs, highest=False))
+        clips.order(BandsQuery(Measure("reward"), (5, 50, 95)))

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import math
 import os
 import pathlib
 import socket
@@ -26,6 +25,10 @@ from batchstudio.history.store import Request, Store, completed
 from batchstudio.link import address, wire
 
 _HEARTBEAT_SECONDS = wire.LEASE_SECONDS / 5
+_HIT_POLL_SECONDS = 0.05
+_CATCH_UP_SECONDS = 5.0
+_PROGRAM = "a Python program"
+_MAX_INDICES = 1 << 17
 
 
 class GoneError(errors.Error):
@@ -42,9 +45,7 @@ class Client:
     The trainer ends this viewer's pause and breakpoint when the connection closes.
 
     Attributes:
-        status: What came with the last answer: `steps`, `revision`, `held`, `armed` and `hit`, and
-            from a trainer after the first release also `models` and `paused_by`. On the socket, a
-            pause is called a hold.
+        status: What came with the last answer. docs/attach.md lists its keys.
         about: The trainer's description of what it records.
     """
 
@@ -57,7 +58,7 @@ class Client:
         self._identity = None
         self._lock = threading.RLock()
         self._pause_depth = 0
-        self._armed = False
+        self._has_breakpoint = False
         # Whether the answer to an earlier question, which timed out, is still to come.
         self._answer_is_late = False
         self.about = self._ask_until_ready("hello", timeout, "It has recorded nothing yet")["about"]
@@ -88,7 +89,7 @@ class Client:
             if requester or not self._pause_depth:
                 who = _describe(requester or "a read")
                 why = "It answers only while it steps"
-                self._ask_until_ready("hold", timeout, why, who=who, announce=bool(requester))
+                self._ask_until_ready("pause", timeout, why, who=who, announce=bool(requester))
             self._pause_depth += 1
 
     def unpause(self) -> None:
@@ -98,18 +99,18 @@ class Client:
             # If this message does not arrive, it is sent again or the connection is closed.
             with contextlib.suppress(errors.Error):
                 if not self._pause_depth:
-                    self.ask("release")
+                    self.ask("unpause")
 
-    def arm(self, condition: str, requester: str) -> None:
+    def set_breakpoint(self, condition: str, requester: str) -> None:
         """Sets the breakpoint at which the trainer pauses. `status` reports a hit."""
-        self.ask("arm", condition=condition, who=_describe(requester))
-        self._armed = True
+        self.ask("breakpoint", condition=condition, who=_describe(requester))
+        self._has_breakpoint = True
 
-    def disarm(self) -> None:
+    def clear_breakpoint(self) -> None:
         """Clears the breakpoint, and ends the pause that it has caused."""
-        self._armed = False
+        self._has_breakpoint = False
         with contextlib.suppress(errors.Error):
-            self.ask("arm", condition=None)
+            self.ask("breakpoint", condition=None, who="")
 
     def send_heartbeat(self) -> None:
         """Tells the trainer that this viewer is alive, if it has a pause or a breakpoint."""
@@ -122,7 +123,7 @@ class Client:
 
     @property
     def _must_stay_connected(self) -> bool:
-        return self._pause_depth > 0 or self._armed
+        return self._pause_depth > 0 or self._has_breakpoint
 
     def _ask_until_ready(self, op: str, timeout: float, why: str, **more: Any) -> wire.Message:
         """Repeats a question until the trainer is ready. `why` goes into the error on a timeout."""
@@ -174,10 +175,10 @@ class Client:
         """Drops a late answer, and undoes a pause or a breakpoint that is no longer wanted."""
         self._receive(link)
         if not self._pause_depth:
-            wire.send(link, {"op": "release"})
+            wire.send(link, {"op": "unpause"})
             self._receive(link)
-        if not self._armed:
-            wire.send(link, {"op": "arm", "condition": None})
+        if not self._has_breakpoint:
+            wire.send(link, {"op": "breakpoint", "condition": None, "who": ""})
             self._receive(link)
 
     def _disconnect(self) -> None:
@@ -188,24 +189,6 @@ class Client:
 
     def _gone(self) -> GoneError:
         return GoneError(f"The trainer {self.name!r} is gone: it has ended or died.")
-
-
-def _describe(requester: str) -> str:
-    """Says who has paused a trainer, well enough to find and end that process."""
-    return f"{requester} (process {os.getpid()} on {socket.gethostname()})"
-
-
-def _send_heartbeats(reference: "weakref.ref[Client]") -> None:
-    """Sends a client's heartbeats. It has only a weak reference, and ends with the client."""
-    while client := reference():
-        client.send_heartbeat()
-        del client
-        time.sleep(_HEARTBEAT_SECONDS)
-
-
-_HIT_POLL_SECONDS = 0.05
-_CATCH_UP_SECONDS = 5.0
-_PROGRAM = "a Python program"
 
 
 class RemoteTrainer:
@@ -221,12 +204,12 @@ class RemoteTrainer:
     @property
     def is_paused(self) -> bool:
         """Whether the trainer is paused for this viewer."""
-        return all(client.status["held"] for client in self.clients)
+        return all(client.status["paused"] for client in self.clients)
 
     @property
-    def is_armed(self) -> bool:
+    def has_breakpoint(self) -> bool:
         """Whether the trainer has this viewer's breakpoint."""
-        return all(client.status["armed"] for client in self.clients)
+        return all(client.status["has_breakpoint"] for client in self.clients)
 
     @property
     def hit(self) -> tuple[int, int] | None:
@@ -237,13 +220,13 @@ class RemoteTrainer:
     @property
     def paused_by(self) -> list[str]:
         """Who has paused the trainer, not counting short reads."""
-        each = (who for client in self.clients for who in client.status.get("paused_by", ()))
+        each = (who for client in self.clients for who in client.status["paused_by"])
         return list(dict.fromkeys(map(str, each)))
 
     @property
     def log_path(self) -> pathlib.Path | None:
         """The folder in which it keeps its run, on its own machine."""
-        path = self.clients[0].about.get("log")
+        path = self.clients[0].about["log"]
         return pathlib.Path(path) if isinstance(path, str) else None
 
     def poll(self) -> None:
@@ -263,14 +246,14 @@ class RemoteTrainer:
         for client in self.clients:
             client.unpause()
 
-    def arm(self, condition: str, requester: str) -> None:
+    def set_breakpoint(self, condition: str, requester: str) -> None:
         """Sets the breakpoint. A rank pauses itself when one of its envs meets it."""
         for client in self.clients:
-            client.arm(condition, requester)
+            client.set_breakpoint(condition, requester)
 
-    def disarm(self) -> None:
+    def clear_breakpoint(self) -> None:
         for client in self.clients:
-            client.disarm()
+            client.clear_breakpoint()
 
     def resume(self) -> None:
         """Ends the pause that the breakpoint has caused, and keeps the breakpoint."""
@@ -287,7 +270,7 @@ class RemoteTrainer:
                     raise errors.Error(
                         "A trainer's breakpoint cannot be a function. Give the condition as text."
                     )
-                undo.callback(self.disarm)
+                undo.callback(self.clear_breakpoint)
                 hit = self._wait_for_hit(until)
             self.pause(self.timeout, _PROGRAM)
             undo.callback(self.unpause)
@@ -298,28 +281,28 @@ class RemoteTrainer:
         deadline = time.monotonic() + _CATCH_UP_SECONDS
         while (hit := self.hit) and time.monotonic() < deadline:
             _, step = hit
-            running = (client for client in self.clients if not client.status["held"])
+            running = (client for client in self.clients if not client.status["paused"])
             if all(step < range(*client.status["steps"]).stop for client in running):
                 return
             time.sleep(_HIT_POLL_SECONDS)
             self.poll()
 
     def _wait_for_hit(self, condition: str) -> tuple[int, int]:
-        self.arm(condition, _PROGRAM)
+        self.set_breakpoint(condition, _PROGRAM)
         while True:
             self.poll()
             if hit := self.hit:
                 return hit
-            if not self.is_armed:
-                self.arm(condition, _PROGRAM)
+            if not self.has_breakpoint:
+                self.set_breakpoint(condition, _PROGRAM)
             time.sleep(_HIT_POLL_SECONDS)
 
 
-_MAX_INDICES = 1 << 17
-
-
 class RemoteStore(Store):
-    """Reads a trainer's ring over its socket. Each request is complete when the call returns."""
+    """Reads a trainer's ring over its socket, while the trainer is paused.
+
+    `one_moment` pauses it. Each request is complete when the call returns.
+    """
 
     is_remote = True
 
@@ -333,7 +316,7 @@ class RemoteStore(Store):
         )
         super().__init__(origin, layout, _env_ids(client), range(0), f"the trainer {client.name}")
         self.client = client
-        self._models_version: int | None = None
+        self._models_version = 0
 
     @property
     def steps(self) -> range:
@@ -351,65 +334,54 @@ class RemoteStore(Store):
     def one_moment(self) -> Iterator[None]:
         self.client.pause(self.client.timeout)
         try:
-            self._refresh_models()
+            self.refresh()
             yield
         finally:
             self.client.unpause()
 
     def refresh(self) -> None:
-        if not self.client.status["held"]:
+        """Learns of new rows. During a pause it learns of changed models too."""
+        if not self.client.status["paused"]:
             self.client.ask("status")
-        self.revision = self.client.status["revision"]
-
-    def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
-        field = None if channel is None else self.layout.fields[channel]
-        dtype, shape = (self.layout.record, ()) if field is None else (field.dtype, field.shape)
-        out = np.empty((len(steps), len(envs), *shape), dtype)
-        # One question may ask for only so much, so the result is fetched in rectangular pieces.
-        max_items = max(wire.MAX_ROWS_BYTES // max(math.prod(shape) * dtype.itemsize, 1), 1)
-        envs_per_piece = max(min(len(envs), max_items, _MAX_INDICES), 1)
-        steps_per_piece = min(max_items // envs_per_piece, _MAX_INDICES)
-        steps_to_fetch = len(steps) if out.nbytes else 0
-        with self.one_moment():
-            for top in range(0, steps_to_fetch, steps_per_piece):
-                for left in range(0, len(envs), envs_per_piece):
-                    some_steps = slice(top, top + steps_per_piece)
-                    some_envs = slice(left, left + envs_per_piece)
-                    piece = out[some_steps, some_envs]
-                    wanted = {"steps": steps[some_steps], "envs": envs[some_envs]}
-                    got = self._ask("rows", wanted, channel=channel)
-                    piece[...] = got.view(dtype).reshape(piece.shape)
-        return completed(out)
-
-    def rank(
-        self, measure: measures.Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
-    ) -> Request:
-        how = {"measure": _sent(measure), "reduce": reduce, "count": count, "highest": highest}
-        return completed(self._ask("rank", {"steps": steps}, **how).view(measures.RANKED))
-
-    def bands(
-        self, measure: measures.Measure, steps: np.ndarray, percents: Sequence[float]
-    ) -> Request:
-        got = self._ask("bands", {"steps": steps}, measure=_sent(measure), shares=list(percents))
-        return completed(got.view(float).reshape(len(steps), len(percents)))
-
-    def _refresh_models(self) -> None:
-        version = self.client.status.get("models", 0)
-        if version and version != self._models_version:
+        elif (version := self.client.status["models"]) != self._models_version:
             old = self.origin.models
             newest = fetch_models(self.client, old.nominal, old.given_fields)
             newest = newest.from_version(self.origin.mujoco_version)
             self.origin = dataclasses.replace(self.origin, models=newest)
             self._models_version = version
+        self.revision = self.client.status["revision"]
+
+    def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
+        item = self.layout.record if channel is None else self.layout.record[channel]
+        out = np.empty((len(steps), len(envs)), item)
+        if not out.nbytes:
+            return completed(out)
+        # One question may ask for only so much, so the result is fetched in rectangular pieces.
+        max_items = max(wire.MAX_ROWS_BYTES // item.itemsize, 1)
+        width = min(len(envs), max_items, _MAX_INDICES)
+        height = min(max_items // width, _MAX_INDICES)
+        for top in range(0, len(steps), height):
+            for left in range(0, len(envs), width):
+                wanted = {"steps": steps[top : top + height], "envs": envs[left : left + width]}
+                piece = out[top : top + height, left : left + width]
+                got = self._ask("rows", wanted, channel=channel)
+                piece[...] = got.view(out.dtype).reshape(piece.shape)
+        return completed(out)
+
+    def rank(
+        self, measure: measures.Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
+    ) -> Request:
+        how = {"measure": measure, "reduce": reduce, "count": count, "highest": highest}
+        return completed(self._ask("rank", {"steps": steps}, **how).view(measures.RANKED))
+
+    def bands(
+        self, measure: measures.Measure, steps: np.ndarray, percents: Sequence[float]
+    ) -> Request:
+        got = self._ask("bands", {"steps": steps}, measure=measure, percents=list(percents))
+        return completed(got.view(float).reshape(len(steps), len(percents)))
 
     def _ask(self, op: str, arrays: dict[str, np.ndarray], **more: Any) -> np.ndarray:
-        with self.one_moment():
-            return self.client.ask(op, arrays=arrays, **more)["arrays"]["bytes"]
-
-
-def _sent(measure: measures.Measure) -> tuple[object, ...]:
-    """Returns a measure for the socket. The first release's trainers do not know `size`."""
-    return measure[:-1] if measure.size == 1 else measure
+        return self.client.ask(op, arrays=arrays, **more)["arrays"]["bytes"]
 
 
 def _env_ids(client: Client) -> np.ndarray:
@@ -421,7 +393,7 @@ def fetch_models(client: Client, model: mujoco.MjModel, known: Fields | None = N
 
     `known` is `Models.given_fields` from an earlier call. Then only the changes are fetched.
     """
-    arrays = client.ask("fields", with_changes=True, only_changes=known is not None)["arrays"]
+    arrays = client.ask("fields", only_changes=known is not None)["arrays"]
     fields = known or {name: array for name, array in arrays.items() if "/" not in name}
     others = {name: array for name, array in arrays.items() if "/" in name}
     ids = _env_ids(client)
@@ -437,17 +409,16 @@ def fetch_model(client: Client) -> mujoco.MjModel:
 
     def mjb() -> np.ndarray | None:
         # It can be tens of megabytes, and only its own version of MuJoCo loads it.
-        version = client.about.get("mujoco_version", mujoco.__version__)
+        version = client.about["mujoco_version"]
         loads = version.split(".")[:2] == mujoco.__version__.split(".")[:2]
         return client.ask("mjb")["arrays"]["bytes"] if loads else None
 
     def arrays() -> np.ndarray | None:
-        # The first release has no such question, and does not say which MuJoCo it has.
-        return client.ask("npz")["arrays"]["bytes"] if "mujoco_version" in client.about else None
+        return client.ask("npz")["arrays"]["bytes"]
 
     @functools.cache
     def source() -> model_files.PackedSource | None:
-        edits = client.ask("mjz", optional=True)["arrays"]
+        edits = client.ask("mjz")["arrays"]
         return model_files.PackedSource(edits.pop(""), edits) if edits else None
 
     loaded = model_files.load_stored(mjb, arrays, source)
@@ -459,3 +430,16 @@ def fetch_model(client: Client) -> mujoco.MjModel:
     if kept := source():
         model_files.remember(loaded, lambda _: kept.mjz.tobytes())
     return loaded
+
+
+def _describe(requester: str) -> str:
+    """Says who has paused a trainer, well enough to find and end that process."""
+    return f"{requester} (process {os.getpid()} on {socket.gethostname()})"
+
+
+def _send_heartbeats(reference: "weakref.ref[Client]") -> None:
+    """Sends a client's heartbeats. It has only a weak reference, and ends with the client."""
+    while client := reference():
+        client.send_heartbeat()
+        del client
+        time.sleep(_HEARTBEAT_SECONDS)

@@ -6,13 +6,14 @@ queries that the panels have recently ordered.
 """
 
 import collections
+import contextlib
 import dataclasses
 import enum
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,43 @@ from batchstudio.link.client import BusyError, GoneError, RemoteTrainer
 _MAX_KEPT_ENVS = 128  # carried over from the previous clip, if the steps are the same
 _MAX_RANKED_ENVS = 6  # fetched from the top of each ranking
 _MAX_UNHEALTHY_ENVS = 32, 8  # with a bad number, and with only dropped contacts or constraints
+# A panel's query is answered with every clip, until this long after it was last ordered.
+_ORDER_SECONDS = 12.0
+_MAX_UNDRAWN_CLIPS = 4
+_FIRST_ENVS = 9  # in the first clip, before the window has said which envs it shows
+_POLL_SECONDS = 0.2
+_REQUESTER = "a window"
+_LOG = logging.getLogger("batchstudio")
+# A window that has drawn nothing for this long has been closed or hidden, or hangs.
+_UNSEEN_SECONDS = 5.0
+# The trainer waits while a clip is taken. Watching live may take this fraction of its time, or
+# more if the picture would otherwise stand still for longer than the maximum.
+_TRAINER_TIME_FRACTION = 0.025
+_MIN_SECONDS, _MAX_SECONDS = 0.5, 10.0  # between two clips
+
+
+class Mode(enum.Enum):
+    """How the window follows a trainer. The first three are its buttons."""
+
+    LIVE = enum.auto()
+    """A new clip is taken when the last one has been played."""
+    HOLD = enum.auto()
+    """This clip stays, and training goes on. Pausing the playback or scrubbing chooses it too."""
+    PAUSE = enum.auto()
+    """Training is paused, so that any env can be fetched."""
+    GONE = enum.auto()
+    """The trainer has ended. This mode is final."""
+
+
+class Availability(enum.Enum):
+    """When a store can answer a query about the whole batch. See `order`."""
+
+    READY = enum.auto()
+    """It can answer now."""
+    COMING = enum.auto()
+    """The next clip will have the answer, and the store's revision will then change."""
+    MISSING = enum.auto()
+    """This clip lacks the answer, and no other clip is to follow."""
 
 
 class RankQuery(NamedTuple):
@@ -58,7 +96,7 @@ class LiveClip:
         revision: The ring's revision.
         rows: The rows of some envs, by the env's position.
         health: The bits of `health` that each env has in any of those steps.
-        answers: The answer to each question.
+        answers: The answer to each query.
     """
 
     steps: range
@@ -69,259 +107,6 @@ class LiveClip:
 
 
 _NO_CLIP = LiveClip(range(0), 0, {}, np.zeros(0, np.uint8), {})
-
-
-def copy_clip(
-    remote: Store, old: LiveClip, positions: Sequence[int], questions: Iterable[ClipQuery]
-) -> LiveClip:
-    """Copies a clip from a trainer. Call it inside `remote.one_moment()`.
-
-    Args:
-        remote: The trainer's ring.
-        old: The previous clip. What it has of the same steps is not fetched again.
-        positions: The envs whose rows are wanted. The first envs of each ranking are added, and
-            so are the first unhealthy ones.
-        questions: What the clip must answer.
-    """
-    remote.refresh()
-    steps = remote.steps
-    if remote.revision != old.revision:
-        old = _NO_CLIP
-    answers = {question: _answer(remote, question, old) for question in questions}
-    wanted = list(positions)
-    rankings = {q: answer for q, answer in answers.items() if isinstance(q, RankQuery)}
-    failures = [answer for q, answer in rankings.items() if q.measure == measures.FAILED]
-    for ranked in rankings.values():
-        # These are the envs that a click in the list of the worst would show.
-        for order in (ranked, *(measures.failures_first(ranked, each) for each in failures[:1])):
-            wanted += order["position"][:_MAX_RANKED_ENVS].tolist()
-    if old.steps == steps:
-        wanted += list(old.rows)[:_MAX_KEPT_ENVS]
-    health = _health(remote)
-    for envs, limit in zip(state.by_gravity(health), _MAX_UNHEALTHY_ENVS, strict=True):
-        wanted += envs[:limit].tolist()
-    rows = _rows(remote, list(dict.fromkeys(wanted)), old)
-    return LiveClip(steps, remote.revision, rows, health, answers)
-
-
-def _health(remote: Store) -> np.ndarray:
-    """Returns the bits of `health` that each env has in any step.
-
-    All the steps count, since a trainer resets an unhealthy env before anyone has looked.
-    """
-    steps, num_envs = np.asarray(remote.steps), len(remote.env_ids)
-    # The maximum tells which envs have any bit, but a high bit hides the lower ones.
-    highest = remote.rank(Measure("health"), steps, "max", num_envs, True).result()
-    unhealthy = np.sort(highest["position"][highest["value"] > 0])
-    health = np.zeros(num_envs, np.uint8)
-    health[unhealthy] = np.bitwise_or.reduce(remote.request(steps, unhealthy, "health").result())
-    return health
-
-
-def _answer(remote: Store, question: ClipQuery, old: LiveClip) -> np.ndarray:
-    steps = remote.steps
-    if isinstance(question, RankQuery):
-        measure, reduce, max_envs, highest = question
-        return remote.rank(measure, np.asarray(steps), reduce, max_envs, highest).result()
-    old_bands = old.answers.get(question, np.zeros((0, len(question.percents))))
-    kept = old_bands[_overlap(old.steps, steps)]
-    new = np.asarray(steps[len(kept) :])
-    if not len(new):
-        return kept
-    return np.concatenate([kept, remote.bands(question.measure, new, question.percents).result()])
-
-
-def _rows(remote: Store, positions: list[int], old: LiveClip) -> dict[int, np.ndarray]:
-    steps = remote.steps
-    shared = _overlap(old.steps, steps)
-    known = [env for env in positions if env in old.rows]
-    unknown = sorted(set(positions) - set(known))
-    rows = {}
-    for group, skip in ((known, len(old.steps[shared])), (unknown, 0)):
-        new = remote.request(np.array(steps[skip:], int), np.array(group, int)).result()
-        for index, env in enumerate(group):
-            rows[env] = np.empty(len(steps), remote.layout.record)
-            rows[env][skip:] = new[:, index]
-            if skip:
-                rows[env][:skip] = old.rows[env][shared]
-    return {env: rows[env] for env in positions}
-
-
-def _overlap(old: range, new: range) -> slice:
-    """Returns the rows of an old clip with which a new one begins."""
-    if new.start in old and new.stop >= old.stop:
-        return slice(new.start - old.start, None)
-    return slice(0)
-
-
-# A panel's question is answered with every clip, until this long after it was last asked.
-_QUESTION_SECONDS = 12.0
-_MAX_UNDRAWN_CLIPS = 4
-
-
-class ClipSupplier(Protocol):
-    """What gives a `ClipStore` its clips.
-
-    Attributes:
-        paused: Whether training is paused, so that the trainer's ring still has the clip's steps.
-    """
-
-    paused: bool
-
-    @property
-    def live(self) -> bool:
-        """Whether newer clips will follow."""
-        ...
-
-    def fetch_soon(self) -> None:
-        """Asks for a new clip, if the user's choices allow one."""
-
-    def missing_error(self, what: str) -> errors.Error:
-        """Returns the error for something that is not in the clip. `what` begins its message."""
-        ...
-
-
-class ClipStore(Store):
-    """A store with the steps of one clip.
-
-    A clip has only some of the envs. A request for more is passed on to the trainer while that is
-    paused, and otherwise fails.
-
-    Attributes:
-        clip: The newest clip.
-    """
-
-    def __init__(self, remote: Store, supplier: ClipSupplier) -> None:
-        super().__init__(remote.origin, remote.layout, remote.env_ids, range(0), remote.place)
-        self._remote = remote
-        self._supplier = supplier
-        self._asked_at: dict[ClipQuery, float] = {}
-        self.clip = _NO_CLIP
-        # A clip reaches the screen some frames after it has arrived. Each has its revision here.
-        self._undrawn = collections.deque[tuple[int, LiveClip, Origin]](maxlen=_MAX_UNDRAWN_CLIPS)
-        self._drawn: tuple[LiveClip, Origin] | None = None
-
-    @property
-    def fixed(self) -> bool:
-        return not self._supplier.live
-
-    @property
-    def nbytes(self) -> int:
-        return self._remote.nbytes
-
-    def replace_clip(self, clip: LiveClip, origin: Origin) -> None:
-        with self.lock:
-            self.clip = clip
-            self.origin = origin
-            self.steps = clip.steps
-            self.revision += 1
-            self._undrawn.append((self.revision, clip, origin))
-
-    def mark_drawn(self, revision: int) -> None:
-        """Says which revision's rows the window has on screen."""
-        while self._undrawn and self._undrawn[0][0] <= revision:
-            self._drawn = self._undrawn.popleft()[1:]
-
-    def restore_drawn_clip(self) -> bool:
-        """Goes back to the clip on screen, and returns whether a newer one had replaced it."""
-        drawn = self._drawn
-        if drawn is None or drawn[0] is self.clip:
-            return False
-        self.replace_clip(*drawn)
-        return True
-
-    def recent_questions(self) -> list[ClipQuery]:
-        """Returns the questions that the next clip should answer."""
-        since = time.monotonic() - _QUESTION_SECONDS
-        return [question for question, at in self._asked_at.copy().items() if at > since]
-
-    def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
-        clip = self.clip
-        rows = steps - clip.steps.start
-        if len(rows) and not 0 <= rows.min() <= rows.max() < len(clip.steps):
-            return _failing(errors.NotInHistoryError("The clip has moved on."))
-        if clip.rows.keys() >= set(envs.tolist()) and len(envs):
-            whole = np.empty((len(rows), len(envs)), self.layout.record)
-            for index, position in enumerate(envs.tolist()):
-                whole[:, index] = clip.rows[position][rows]
-            return completed(whole if channel is None else whole[channel].copy())
-        if self._supplier.paused:
-            return self._from_trainer(lambda: self._remote.request(steps, envs, channel))
-        return _failing(self._supplier.missing_error("An env"))
-
-    def health_bits(self) -> Request:
-        return completed(np.bitwise_or.reduce(self.clip.health))
-
-    def rank(
-        self, measure: Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
-    ) -> Request:
-        if self._supplier.paused:
-            return self._from_trainer(
-                lambda: self._remote.rank(measure, steps, reduce, count, highest)
-            )
-        if len(steps) < len(self.clip.steps):
-            return _failing(self._supplier.missing_error("A ranking over some steps"))
-        return self._answer(RankQuery(measure, reduce, count, highest), slice(None))
-
-    def bands(self, measure: Measure, steps: np.ndarray, percents: Sequence[float]) -> Request:
-        question = BandsQuery(measure, tuple(percents))
-        if self._supplier.paused and question not in self.clip.answers:
-            return self._from_trainer(lambda: self._remote.bands(measure, steps, percents))
-        return self._answer(question, steps - self.clip.steps.start)
-
-    def _from_trainer(self, ask: Callable[[], Request]) -> Request:
-        """Returns a request that reads from the paused trainer, and not from the clip.
-
-        It reads only when its result is wanted, so that nobody waits for the trainer with our lock.
-        """
-
-        def result() -> np.ndarray:
-            with self._remote.one_moment():
-                if self._remote.steps != self.steps:
-                    raise errors.NotInHistoryError("Training has gone on.")
-                return ask().result()
-
-        return Request(result)
-
-    def _answer(self, question: ClipQuery, index: slice | np.ndarray) -> Request:
-        """Returns part of the clip's answer to a question, and has the next clips answer it too."""
-        self._asked_at[question] = time.monotonic()
-        if question in self.clip.answers:
-            return completed(self.clip.answers[question][index])
-        self._supplier.fetch_soon()
-        return _failing(self._supplier.missing_error("That"))
-
-
-def _failing(error: errors.Error) -> Request:
-    def result() -> np.ndarray:
-        raise error
-
-    return Request(result)
-
-
-_FIRST_ENVS = 9  # in the first clip, before the window has said which envs it shows
-_POLL_SECONDS = 0.2
-_REQUESTER = "a window"
-_LOG = logging.getLogger("batchstudio")
-# A window that has drawn nothing for this long has been closed or hidden, or hangs.
-_UNSEEN_SECONDS = 5.0
-# The trainer waits while a clip is taken. Watching live may take this fraction of its time, or
-# more if the picture would otherwise stand still for longer than the maximum.
-_TRAINER_TIME_FRACTION = 0.025
-_MIN_SECONDS, _MAX_SECONDS = 0.5, 10.0  # between two clips
-
-
-class Mode(enum.Enum):
-    """How the window follows a trainer. The first three are its buttons."""
-
-    LIVE = enum.auto()
-    """A new clip is taken when the last one has been played."""
-    HOLD = enum.auto()
-    """This clip stays, and training goes on. Pausing the playback or scrubbing chooses it too."""
-    PAUSE = enum.auto()
-    """Training is paused, so that any env can be fetched."""
-    GONE = enum.auto()
-    """The trainer has ended. This mode is final."""
 
 
 class TrainerControls:
@@ -356,7 +141,7 @@ class TrainerControls:
         self.problem = ""
         self.notices: collections.deque[str] = collections.deque(maxlen=1)
         self._seen_at = time.monotonic()
-        self._armed_condition: str | None = None
+        self._sent_condition: str | None = None
         self._shown = list(range(min(_FIRST_ENVS, len(remote.env_ids))))
         self._clip_wanted = False
         self._closed = False
@@ -382,6 +167,11 @@ class TrainerControls:
         """Whether somebody is looking at the window."""
         return time.monotonic() - self._seen_at < _UNSEEN_SECONDS
 
+    @property
+    def can_fetch(self) -> bool:
+        """Whether the user's choices allow a new clip."""
+        return self.mode is Mode.PAUSE or (self.live and self.is_seen)
+
     def mark_seen(self) -> None:
         """Says that the window has drawn a frame for somebody."""
         self._seen_at = time.monotonic()
@@ -389,7 +179,7 @@ class TrainerControls:
     def choose(self, mode: Mode) -> None:
         """Sets the mode, unless the trainer is gone. `HOLD` holds the clip that is on screen."""
         with self._mode_lock:
-            was_moving_on = self._can_fetch and not self.paused
+            was_moving_on = self.can_fetch and not self.paused
             if self.mode is not Mode.GONE:
                 self.mode = mode
         if mode is Mode.HOLD and was_moving_on:
@@ -411,7 +201,7 @@ class TrainerControls:
     def show(self, positions: np.ndarray) -> None:
         """Sets the envs that each clip has. It waits briefly if the present clip lacks one."""
         self._shown = positions.tolist()
-        if not self.store.clip.rows.keys() >= set(self._shown) and self._can_fetch:
+        if not self.store.clip.rows.keys() >= set(self._shown) and self.can_fetch:
             self._clip_arrived.clear()
             self.fetch_soon()
             self._clip_arrived.wait(_MIN_SECONDS)
@@ -422,15 +212,17 @@ class TrainerControls:
             self.fetch_soon()
 
     def fetch_soon(self) -> None:
-        if self._can_fetch:
+        """Asks for a new clip, if the user's choices allow one."""
+        if self.can_fetch:
             self._clip_wanted = True
             self._wake.set()
 
     def missing_error(self, what: str) -> errors.Error:
+        """Returns the error for something that is not in the clip. `what` begins its message."""
         if self.mode is Mode.GONE:
             return errors.Error(f"{what} is not in the last clip, and the trainer is gone.")
-        # A panel asks again after this kind of error, and the next clip may have the answer.
-        kind = errors.NotInHistoryError if self._can_fetch else errors.Error
+        # While clips follow each other, what is missing may just have left with the last one.
+        kind = errors.NotInHistoryError if self.can_fetch else errors.Error
         return kind(
             f"{what} is not in this clip. Pause training to search all of the batch. That "
             "replaces the clip with the trainer's newest rows."
@@ -440,10 +232,6 @@ class TrainerControls:
         """Lets training go on, clears the breakpoint, and ends the thread."""
         self._closed = True
         self._wake.set()
-
-    @property
-    def _can_fetch(self) -> bool:
-        return self.mode is Mode.PAUSE or (self.live and self.is_seen)
 
     def _run(self) -> None:
         while not self._closed and self.mode is not Mode.GONE:
@@ -462,7 +250,7 @@ class TrainerControls:
                 self.problem = str(error)
         if self.paused:
             self._trainer.unpause()
-        self._trainer.disarm()
+        self._trainer.clear_breakpoint()
 
     def _sync(self) -> None:
         """Applies the mode and the breakpoint to the trainer, and fetches a clip if one is due."""
@@ -487,14 +275,14 @@ class TrainerControls:
         if self.mode is Mode.PAUSE and not self.paused:
             trainer.pause(wire.MAX_WAIT_SECONDS, _REQUESTER)
             try:
-                self._fetch(0)
+                self._fetch(None)
             finally:
                 if self.mode is Mode.PAUSE:
                     self.hit, self.paused = trainer.hit, True
                 else:
                     trainer.unpause()
-        elif self._clip_wanted and self._can_fetch:
-            self._fetch(wire.MAX_WAIT_SECONDS)
+        elif self._clip_wanted and self.can_fetch:
+            self._fetch(None if self.paused else wire.MAX_WAIT_SECONDS)
 
     def _give_up_pause(self, reason: str) -> None:
         """Lets training go on. The clip is held, since the user paused in order to look at it."""
@@ -505,33 +293,35 @@ class TrainerControls:
 
     def _sync_breakpoint(self) -> None:
         wanted = self.condition if self.is_seen else None
-        trainer_forgot = self._armed_condition is not None and not self._trainer.is_armed
-        if wanted == self._armed_condition and not trainer_forgot:
+        trainer_forgot = self._sent_condition is not None and not self._trainer.has_breakpoint
+        if wanted == self._sent_condition and not trainer_forgot:
             return
-        self._armed_condition = wanted
+        self._sent_condition = wanted
         if wanted is not None:
-            self._trainer.arm(wanted, _REQUESTER)
+            self._trainer.set_breakpoint(wanted, _REQUESTER)
             return
-        self._trainer.disarm()
+        self._trainer.clear_breakpoint()
         if self.condition is not None:
             _LOG.warning("The breakpoints are off until somebody looks at the window again.")
 
-    def _fetch(self, timeout: float) -> None:
-        """Pauses the trainer, copies a new clip, and sets the earliest time for the next one."""
-        self._trainer.pause(timeout)
-        began = time.monotonic()
-        try:
+    def _fetch(self, timeout: float | None) -> None:
+        """Copies a new clip, and sets the earliest time for the next one.
+
+        Args:
+            timeout: How long to wait for the trainer to pause, or None if the window has paused it.
+        """
+        with contextlib.ExitStack() as pause:
+            if timeout is not None:
+                self._trainer.pause(timeout)
+                pause.callback(self._trainer.unpause)
+            began = time.monotonic()
             self._clip_wanted = False
             positions = list(self._shown)
             if hit := self._trainer.hit:
                 env, _ = hit
                 positions.append(int(np.searchsorted(self.store.env_ids, env)))
-            questions = self.store.recent_questions()
-            with self._remote.one_moment():
-                clip = copy_clip(self._remote, self.store.clip, positions, questions)
-                origin = self._remote.origin
-        finally:
-            self._trainer.unpause()
+            clip = copy_clip(self._remote, self.store.clip, positions, self.store.ordered_queries())
+            origin = self._remote.origin
         # The store's lock comes first. A save holds it for long, and `choose` must not wait.
         with self.store.lock, self._mode_lock:
             if self.mode is not Mode.HOLD:
@@ -539,3 +329,223 @@ class TrainerControls:
         interval = (time.monotonic() - began) / _TRAINER_TIME_FRACTION
         self._next_clip_at = began + min(max(interval, _MIN_SECONDS), _MAX_SECONDS)
         self._clip_arrived.set()
+
+
+class ClipStore(Store):
+    """A store with the steps of one clip.
+
+    A clip has only some of the envs, and the rankings and percentiles that were ordered. A request
+    for more is passed on to the trainer while that is paused, and otherwise fails.
+
+    Attributes:
+        clip: The newest clip.
+    """
+
+    def __init__(self, remote: Store, controls: TrainerControls) -> None:
+        super().__init__(remote.origin, remote.layout, remote.env_ids, range(0), remote.place)
+        self._remote = remote
+        self._controls = controls
+        self._ordered_at: dict[ClipQuery, float] = {}
+        self.clip = _NO_CLIP
+        # A clip reaches the screen some frames after it has arrived. Each has its revision here.
+        self._undrawn = collections.deque[tuple[int, LiveClip, Origin]](maxlen=_MAX_UNDRAWN_CLIPS)
+        self._drawn: tuple[LiveClip, Origin] | None = None
+
+    @property
+    def fixed(self) -> bool:
+        return not self._controls.live
+
+    @property
+    def nbytes(self) -> int:
+        return self._remote.nbytes
+
+    def replace_clip(self, clip: LiveClip, origin: Origin) -> None:
+        with self.lock:
+            self.clip = clip
+            self.origin = origin
+            self.steps = clip.steps
+            self.revision += 1
+            self._undrawn.append((self.revision, clip, origin))
+
+    def mark_drawn(self, revision: int) -> None:
+        """Says which revision's rows the window has on screen."""
+        while self._undrawn and self._undrawn[0][0] <= revision:
+            self._drawn = self._undrawn.popleft()[1:]
+
+    def restore_drawn_clip(self) -> bool:
+        """Goes back to the clip on screen, and returns whether a newer one had replaced it."""
+        drawn = self._drawn
+        if drawn is None or drawn[0] is self.clip:
+            return False
+        self.replace_clip(*drawn)
+        return True
+
+    def order(self, query: ClipQuery) -> Availability:
+        """Has the next clips answer a query, and asks for one at once if this clip does not."""
+        self._ordered_at[query] = time.monotonic()
+        if self._controls.paused or query in self.clip.answers:
+            return Availability.READY
+        self._controls.fetch_soon()
+        return Availability.COMING if self._controls.can_fetch else Availability.MISSING
+
+    def ordered_queries(self) -> list[ClipQuery]:
+        """Returns the queries that the next clip should answer."""
+        since = time.monotonic() - _ORDER_SECONDS
+        return [query for query, at in self._ordered_at.copy().items() if at > since]
+
+    def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
+        clip = self.clip
+        rows = steps - clip.steps.start
+        if len(rows) and not 0 <= rows.min() <= rows.max() < len(clip.steps):
+            return _failing(errors.NotInHistoryError("The clip has moved on."))
+        if clip.rows.keys() >= set(envs.tolist()) and len(envs):
+            whole = np.empty((len(rows), len(envs)), self.layout.record)
+            for index, position in enumerate(envs.tolist()):
+                whole[:, index] = clip.rows[position][rows]
+            return completed(whole if channel is None else whole[channel].copy())
+        if self._controls.paused:
+            return self._from_trainer(lambda: self._remote.request(steps, envs, channel))
+        return _failing(self._controls.missing_error("An env"))
+
+    def health_bits(self) -> Request:
+        return completed(np.bitwise_or.reduce(self.clip.health))
+
+    def rank(
+        self, measure: Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
+    ) -> Request:
+        if self._controls.paused:
+            return self._from_trainer(
+                lambda: self._remote.rank(measure, steps, reduce, count, highest)
+            )
+        if len(steps) < len(self.clip.steps):
+            return _failing(self._controls.missing_error("A ranking over some steps"))
+        return self._answer(RankQuery(measure, reduce, count, highest), slice(None))
+
+    def bands(self, measure: Measure, steps: np.ndarray, percents: Sequence[float]) -> Request:
+        query = BandsQuery(measure, tuple(percents))
+        if self._controls.paused and query not in self.clip.answers:
+            return self._from_trainer(lambda: self._remote.bands(measure, steps, percents))
+        return self._answer(query, steps - self.clip.steps.start)
+
+    def _from_trainer(self, ask: Callable[[], Request]) -> Request:
+        """Returns a request that reads from the paused trainer, and not from the clip.
+
+        It reads only when its result is wanted, so that nobody waits for the trainer with our lock.
+        """
+
+        def result() -> np.ndarray:
+            # The user may end the window's pause at any moment, so this read has its own.
+            with self._remote.one_moment():
+                if self._remote.steps != self.steps:
+                    raise errors.NotInHistoryError("Training has gone on.")
+                return ask().result()
+
+        return Request(result)
+
+    def _answer(self, query: ClipQuery, index: slice | np.ndarray) -> Request:
+        """Returns part of the clip's answer to a query."""
+        if (answer := self.clip.answers.get(query)) is not None:
+            return completed(answer[index])
+        return _failing(self._controls.missing_error("That"))
+
+
+def order(store: Store, query: ClipQuery) -> Availability:
+    """Has a trainer's next clips answer a query. Call it each time before asking the store.
+
+    Any store but a `ClipStore` has all of its envs, and so is always ready.
+    """
+    return store.order(query) if isinstance(store, ClipStore) else Availability.READY
+
+
+def copy_clip(
+    remote: Store, old: LiveClip, positions: Sequence[int], queries: Iterable[ClipQuery]
+) -> LiveClip:
+    """Copies a clip from a trainer that is paused.
+
+    Args:
+        remote: The trainer's ring.
+        old: The previous clip. What it has of the same steps is not fetched again.
+        positions: The envs whose rows are wanted. The first envs of each ranking are added, and
+            so are the first unhealthy ones.
+        queries: What the clip must answer.
+    """
+    remote.refresh()
+    steps = remote.steps
+    if not steps:
+        raise errors.Error(
+            "The trainer's ranks have no step in common. Name one, or give them a longer history."
+        )
+    if remote.revision != old.revision:
+        old = _NO_CLIP
+    answers = {query: _answer(remote, query, old) for query in queries}
+    wanted = list(positions)
+    rankings = {q: answer for q, answer in answers.items() if isinstance(q, RankQuery)}
+    failures = [answer for q, answer in rankings.items() if q.measure == measures.FAILED]
+    for ranked in rankings.values():
+        # These are the envs that a click in the list of the worst would show.
+        for order in (ranked, *(measures.failures_first(ranked, each) for each in failures[:1])):
+            wanted += order["position"][:_MAX_RANKED_ENVS].tolist()
+    if old.steps == steps:
+        wanted += list(old.rows)[:_MAX_KEPT_ENVS]
+    health = _health(remote)
+    for envs, limit in zip(state.by_gravity(health), _MAX_UNHEALTHY_ENVS, strict=True):
+        wanted += envs[:limit].tolist()
+    rows = _rows(remote, list(dict.fromkeys(wanted)), old)
+    return LiveClip(steps, remote.revision, rows, health, answers)
+
+
+def _health(remote: Store) -> np.ndarray:
+    """Returns the bits of `health` that each env has in any step.
+
+    All the steps count, since a trainer resets an unhealthy env before anyone has looked.
+    """
+    steps, num_envs = np.asarray(remote.steps), len(remote.env_ids)
+    # The maximum tells which envs have any bit, but a high bit hides the lower ones.
+    highest = remote.rank(Measure("health"), steps, "max", num_envs, True).result()
+    unhealthy = np.sort(highest["position"][highest["value"] > 0])
+    health = np.zeros(num_envs, np.uint8)
+    health[unhealthy] = np.bitwise_or.reduce(remote.request(steps, unhealthy, "health").result())
+    return health
+
+
+def _answer(remote: Store, query: ClipQuery, old: LiveClip) -> np.ndarray:
+    steps = remote.steps
+    if isinstance(query, RankQuery):
+        measure, reduce, max_envs, highest = query
+        return remote.rank(measure, np.asarray(steps), reduce, max_envs, highest).result()
+    old_bands = old.answers.get(query, np.zeros((0, len(query.percents))))
+    kept = old_bands[_overlap(old.steps, steps)]
+    new = np.asarray(steps[len(kept) :])
+    if not len(new):
+        return kept
+    return np.concatenate([kept, remote.bands(query.measure, new, query.percents).result()])
+
+
+def _rows(remote: Store, positions: list[int], old: LiveClip) -> dict[int, np.ndarray]:
+    steps = remote.steps
+    shared = _overlap(old.steps, steps)
+    known = [env for env in positions if env in old.rows]
+    unknown = sorted(set(positions) - set(known))
+    rows = {}
+    for group, skip in ((known, len(old.steps[shared])), (unknown, 0)):
+        new = remote.request(np.array(steps[skip:], int), np.array(group, int)).result()
+        for index, env in enumerate(group):
+            rows[env] = np.empty(len(steps), remote.layout.record)
+            rows[env][skip:] = new[:, index]
+            if skip:
+                rows[env][:skip] = old.rows[env][shared]
+    return {env: rows[env] for env in positions}
+
+
+def _overlap(old: range, new: range) -> slice:
+    """Returns the rows of an old clip with which a new one begins."""
+    if new.start in old and new.stop >= old.stop:
+        return slice(new.start - old.start, None)
+    return slice(0)
+
+
+def _failing(error: errors.Error) -> Request:
+    def result() -> np.ndarray:
+        raise error
+
+    return Request(result)

@@ -13,7 +13,9 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.base import machine, validation
 
-VERSION = 1
+VERSION = 2
+"""Raise it whenever a message changes. Both ends refuse any other version than their own."""
+
 MAX_QUESTION_BYTES, MAX_ANSWER_BYTES = 4 << 20, 1 << 30
 MAX_ROWS_BYTES = 16 << 20
 """The most bytes of rows that one question may ask for."""
@@ -61,9 +63,11 @@ def receive(link: socket.socket, most: int, deadline: float = math.inf) -> Messa
     if magic != _MAGIC:
         raise ProtocolError("The other end of the socket is not batchstudio.")
     if version != VERSION:
+        age = "an older" if version < VERSION else "a newer"
         raise ProtocolError(
-            f"The other end speaks protocol version {version}, and this batchstudio version "
-            f"{VERSION}. Install the same release for the trainer and the viewer."
+            f"The other end of the socket has {age} batchstudio, with protocol version {version}. "
+            f"This one has version {VERSION}. Install the same release for the trainer and the "
+            "viewer, and restart the one that you have changed."
         )
     if length + size > most:
         raise ProtocolError(

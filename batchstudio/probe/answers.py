@@ -19,7 +19,6 @@ from batchstudio.probe.session import Session
 
 _MAX_PERCENTILES = 128
 _MAX_WHO_LENGTH = 160
-_UPGRADE = "Upgrade the viewer's batchstudio to attach to it."
 
 
 class SessionResponder:
@@ -51,8 +50,8 @@ class SessionResponder:
             return {
                 "steps": [steps.start, steps.stop],
                 "revision": self._session.store.revision,
-                "held": viewer in self._session.paused_by and self._session.still,
-                "armed": armed,
+                "paused": viewer in self._session.paused_by and self._session.still,
+                "has_breakpoint": armed,
                 "models": self._session.models_version,
                 "paused_by": [
                     each.who for each in self._session.paused_by.values() if each.announced
@@ -72,16 +71,16 @@ class SessionResponder:
         match op:
             case "status":
                 return {}
-            case "hold":
-                seconds, announce = seconds_to_wait(question), bool(question.get("announce"))
+            case "pause":
+                seconds, announce = seconds_to_wait(question), bool(question["announce"])
                 return {"ready": self._session.pause(viewer, seconds, _who(question), announce)}
-            case "release":
+            case "unpause":
                 self._session.unpause(viewer)
                 return {}
             case "resume":
                 self._session.resume(viewer)
                 return {}
-            case "arm":
+            case "breakpoint":
                 text = question["condition"]
                 table = None
                 if text is not None:
@@ -94,7 +93,7 @@ class SessionResponder:
             case "npz":
                 return {"arrays": {"bytes": model_arrays.pack(models.nominal)}}
             case "mjz":
-                return {"arrays": _source(models.nominal, question)}
+                return {"arrays": _source(models.nominal)}
             case "fields":
                 return {"arrays": _fields(models, question)}
             case "rows" | "rank" | "bands":
@@ -136,9 +135,8 @@ def _read(session: Session, viewer: socket.socket, question: wire.Message) -> np
         size = validation.whole_number("A measure's size", measure.size, 1, room)
         measure = checked._replace(absolute=bool(measure.absolute), size=size)
     if question["op"] == "bands":
-        # On the socket, the percentiles are called "shares", as in the first release.
         percents = [
-            min(validation.not_negative("A percentile", q), 100) for q in question["shares"]
+            min(validation.not_negative("A percentile", q), 100) for q in question["percents"]
         ]
         if len(percents) > _MAX_PERCENTILES or len(steps) > 2 * session.plan.capacity:
             raise errors.Error(
@@ -161,27 +159,22 @@ def _indices(array: np.ndarray, valid: range) -> np.ndarray:
     return array.astype(np.int64)
 
 
-def _source(model: mujoco.MjModel, question: wire.Message) -> dict[str, np.ndarray]:
+def _source(model: mujoco.MjModel) -> dict[str, np.ndarray]:
     """Returns the model's MJZ under the key "", and the fields that differ from it by their names.
 
     The result is empty if the model's source is unknown or cannot be packed.
     """
     if source := model_files.packed_source_of(model):
         return {"": source.mjz, **source.edits}
-    # The first release's viewer has no other way to get a model of another version.
-    if not question.get("optional") and not mujoco.__version__.startswith("4.2."):
-        raise errors.Error(f"This trainer has MuJoCo {mujoco.__version__}. {_UPGRADE}")
     return {}
 
 
 def _fields(models: Models, question: wire.Message) -> dict[str, np.ndarray]:
-    if models.changes and not question.get("with_changes"):
-        raise errors.Error(f"This trainer changes its models as it runs. {_UPGRADE}")
     changes = changes_to_arrays(models.changes)
-    return changes if question.get("only_changes") else models.given_fields | changes
+    return changes if question["only_changes"] else models.given_fields | changes
 
 
 def _who(question: wire.Message) -> str:
     """Returns a viewer's description of itself, as one short line."""
-    text = str(question.get("who", "a viewer"))[:_MAX_WHO_LENGTH]
+    text = str(question["who"])[:_MAX_WHO_LENGTH]
     return "".join(letter for letter in text if letter.isprintable())

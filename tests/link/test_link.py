@@ -142,6 +142,9 @@ def test_training_goes_on_when_a_viewer_dies_or_hangs(name, tmp_path, does, fate
         goes_on(name)
 
 
+PAUSE = {"op": "pause", "seconds": 2, "who": "a test", "announce": False}
+
+
 def head(version=wire.VERSION, text=2, payload=0):
     return struct.pack("<4sIQQ", b"BSTU", version, text, payload)
 
@@ -155,32 +158,40 @@ def test_training_goes_on_after_garbage_and_unread_answers(name):
         (head(text=len(nonsense)) + nonsense, "cannot be read"),
     ]:
         with address.connect(path, 30) as link:
-            wire.send(link, {"op": "hold", "seconds": 2})
+            wire.send(link, PAUSE)
             wire.receive(link, 9999)
             link.sendall(sent)
             assert said in wire.receive(link, 9999)["error"]
             goes_on(name)
     with address.connect(path, 1) as link:
-        wire.send(link, {"op": "hold", "seconds": 2})
+        wire.send(link, PAUSE)
         with pytest.raises(TimeoutError):
             while True:
                 wire.send(link, {"op": "mjb"})
         goes_on(name)
 
 
-def test_a_pause_outlasts_the_lease_and_a_killed_trainer_is_said_to_be_gone(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("ahead", "age"), [(1, "an older"), (-1, "a newer")])
+def test_a_viewer_of_another_release_gets_one_message_with_the_fix(
+    name, monkeypatch, capsys, ahead, age
+):
+    trainers_version = wire.VERSION
+    with monkeypatch.context() as patch:
+        patch.setattr(wire, "VERSION", trainers_version + ahead)
+        assert cli.main(["info", name]) == 2
+    (message,) = capsys.readouterr().err.splitlines()
+    assert f"{age} batchstudio, with protocol version {trainers_version}." in message
+    assert f"version {trainers_version + ahead}. Install the same release" in message
+    goes_on(name)
+
+
+def test_a_pause_outlasts_the_lease_and_a_killed_trainer_is_said_to_be_gone(tmp_path):
     with training(tmp_path, "doomed", "loop") as trainer:
         history = bs.open("doomed")
         with history.paused():
             copy = history.snapshot()
             time.sleep(wire.LEASE_SECONDS + 1)
             assert history.snapshot().steps == copy.steps
-        with (
-            monkeypatch.context() as patch,
-            pytest.raises(bs.Error, match=r"version 1, .* version 2"),
-        ):
-            patch.setattr(wire, "VERSION", 2)
-            bs.open("doomed")
         history.trainer.clients[0].timeout = 1
         trainer.process.send_signal(signal.SIGSTOP)
         # The signal takes a moment to stop every thread.

@@ -17,8 +17,9 @@ import pytest
 import batchstudio as bs
 from batchstudio import cli
 from batchstudio.api import trainers
+from batchstudio.history import measures
 from batchstudio.link import address, server, trainer_controls, wire
-from batchstudio.link.trainer_controls import Mode, TrainerControls
+from batchstudio.link.trainer_controls import Availability, Mode, TrainerControls
 from batchstudio.probe import conditions, settings
 from batchstudio.probe import tape as tapes
 from tests.support.running import Command, until
@@ -80,8 +81,8 @@ def test_a_windows_pause_and_breakpoint_last_only_while_somebody_looks(
     assert list(controls.notices) == ["Training goes on, because nobody was looking at the window."]
 
     controls.condition = "qpos > 1e9"
-    looking(lambda: history.trainer.is_armed)
-    until(lambda: not history.trainer.is_armed, "the breakpoint to end")
+    looking(lambda: history.trainer.has_breakpoint)
+    until(lambda: not history.trainer.has_breakpoint, "the breakpoint to end")
     controls.condition = "qpos > 0"
     goes_on(probe)
     looking(lambda: controls.waiting_hit)
@@ -93,6 +94,29 @@ def test_a_windows_pause_and_breakpoint_last_only_while_somebody_looks(
         f"Training is paused by {who}.",
         f"Training is paused by the breakpoint of {who}.",
     ]
+
+
+def test_a_clip_answers_what_was_ordered_and_costs_one_pause(running, monkeypatch):
+    running("ordering")
+    history = bs.open("ordering")
+    controls, client = TrainerControls(history.store, history.trainer), history.trainer.clients[0]
+    store, pauses, pause = controls.store, [], client.pause
+    monkeypatch.setattr(client, "pause", lambda *given: pauses.append(given) or pause(*given))
+    middle = trainer_controls.BandsQuery(measures.checked(store.layout, "qpos"), (50,))
+
+    with pytest.raises(bs.Error, match="not in this clip"):
+        bs.History(store).percentiles("qpos", [50])
+    assert store.ordered_queries() == []
+    first = store.revision
+    assert store.order(middle) is Availability.COMING
+    until(lambda: controls.mark_seen() or store.revision > first, "the next clip")
+    assert store.order(middle) is Availability.READY
+    assert bs.History(store).percentiles("qpos", [50]).ravel().tolist() == list(store.steps)
+    assert len(pauses) == 1
+
+    controls.choose(Mode.HOLD)
+    assert store.order(middle._replace(percents=(5,))) is Availability.MISSING
+    controls.close()
 
 
 def test_a_pause_is_logged_and_shown_by_info_and_a_read_is_not(running, caplog, capsys):
@@ -208,7 +232,7 @@ def test_a_rank_that_is_behind_reaches_the_step_of_anothers_hit(monkeypatch):
     joined = bs.open("uneven")
 
     def train():
-        until(lambda: joined.trainer.is_armed, "the breakpoint")
+        until(lambda: joined.trainer.has_breakpoint, "the breakpoint")
         ahead.record(row(9))
         until(lambda: joined.trainer.hit, "the hit")
         time.sleep(0.3)

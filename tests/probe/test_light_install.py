@@ -10,7 +10,6 @@ import pytest
 
 import batchstudio as bs
 from batchstudio import cli
-from batchstudio.link import address, wire
 from tests.support import light_trainer
 from tests.support.running import ROOT
 
@@ -94,17 +93,13 @@ def test_an_incident_opens_and_branches_in_the_full_install(trainer):
     assert twin.history.frame(0).model.body_mass[1] == 14
 
 
-def test_info_works_in_both_installs_and_the_first_viewer_is_told_to_upgrade(trainer, capsys):
+def test_info_works_in_both_installs(trainer, capsys):
     folder, found = trainer
     assert cli.main(["info", "light", "--json"]) == 0
     full = json.loads(capsys.readouterr().out)
     with start("3.3", folder, "info", "light", "--json", program="batchstudio") as process:
         assert json.loads(process.stdout.read()) == full
     assert (full["mujoco_version"], full["health"]["unhealthy_envs"]) == (found["version"], 1)
-    with address.connect(address.running()["light"], 30) as link:
-        for question in ("mjz", "fields"):
-            wire.send(link, {"op": question})
-            assert "Upgrade the viewer" in wire.receive(link, 9999)["error"]
 
 
 def test_the_probe_loads_no_framework_and_says_what_needs_the_viewer(with_torch, tmp_path):

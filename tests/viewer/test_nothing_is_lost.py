@@ -301,7 +301,7 @@ def test_a_clip_that_is_on_its_way_does_not_replace_one_that_is_kept(trainer, sh
         kept.append(controls.store.steps)
         return fetch(*arguments)
 
-    monkeypatch.setattr(trainer_controls, "fetch", fetch_during_a_scrub)
+    monkeypatch.setattr(trainer_controls, "copy_clip", fetch_during_a_scrub)
     window.until(lambda: kept)
     let_training_pass(window, trainer[1])
     assert kept == [window.report.steps]

@@ -10,9 +10,10 @@ from batchstudio.analysis import causes
 from batchstudio.analysis.causes import Cause
 from batchstudio.analysis.cross_check import CrossCheck, cross_check
 from batchstudio.base import validation
-from batchstudio.history import episodes, region
+from batchstudio.history import episodes, measures, region
 from batchstudio.history.model.models import Models
 from batchstudio.history.store import Query
+from batchstudio.link.trainer_controls import Availability, RankQuery, order
 from batchstudio.rl.tasks import playground
 from batchstudio.steppers.engines import backends
 from batchstudio.steppers.task import live_task
@@ -146,7 +147,7 @@ class CausesView:
 
     def __init__(self, controls: Controls) -> None:
         self._controls = controls
-        self.query: BackgroundQuery[CauseSearch] = BackgroundQuery(rest=1.0)
+        self.query: BackgroundQuery[CauseSearch | None] = BackgroundQuery(rest=1.0)
         self.group = FAILED
         self.chosen = 0
         # The corners of the dots in each of the two bands, and what they were made for.
@@ -207,8 +208,11 @@ class CausesView:
         none = f"{text} None of {len(search.study.parameters):,} parameters stands out."
         return search.study.too_few(search.in_group) or none
 
-    def _find(self, members: list[int] | None, with_rows: bool) -> CauseSearch:
+    def _find(self, members: list[int] | None, with_rows: bool) -> CauseSearch | None:
         store, before = self._controls.store, self.query.result
+        failures = RankQuery(measures.FAILED, "max", len(store.env_ids), highest=True)
+        if order(store, failures) is Availability.COMING:
+            return None
         store.warm(*[Query.ROWS] if with_rows else [])
         first_failures = {hit.env: hit.step for hit in self._controls.history.failures()}
         with region.everything(store) as whole:

@@ -5,11 +5,11 @@ import math
 
 import numpy as np
 
-from batchstudio import errors
 from batchstudio.history import measures, search
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.schema.channels import DIFFERENCE, GHOST
 from batchstudio.history.store import Store
+from batchstudio.link.trainer_controls import Availability, RankQuery, order
 from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.panels.channel_picker import ChannelPicker, is_offered
 from batchstudio.viewer.ui import widgets
@@ -82,8 +82,8 @@ def _compute(
     readable: np.ndarray | None,
     columns: int,
     width: int,
-) -> HeatMapData:
-    """Computes a map that is `width` pixels wide.
+) -> HeatMapData | None:
+    """Computes a map that is `width` pixels wide, or returns None until a clip brings its values.
 
     Args:
         store: The rows.
@@ -100,6 +100,11 @@ def _compute(
         (range(step, step + 1), "last") if ranking.reduce == NOW else (None, ranking.reduce)
     )
     ranked = _rank(store, measure, steps, reduce, ranking.highest, readable)
+    failures = np.zeros(0, measures.RANKED)
+    if ranking.failures_first:
+        failures = _rank(store, measures.FAILED, None, "max", True, readable)
+    if ranked is None or failures is None:
+        return None
     values = np.full(count, np.nan)
     values[ranked["position"]] = ranked["value"]
     unhealthy = np.zeros(count, bool)
@@ -114,11 +119,9 @@ def _compute(
     colours[:count][unhealthy] = UNHEALTHY
     pixels = _enlarged(colours.reshape(-1, columns, 3), width)
 
-    failed = np.zeros(0, int)
     if ranking.failures_first:
-        failures = _rank(store, measures.FAILED, None, "max", True, readable)
         ranked = measures.failures_first(ranked, failures)
-        failed = failures["position"][failures["value"] > 0]
+    failed = failures["position"][failures["value"] > 0]
     return HeatMapData(
         ranked, values, (low, high), np.flatnonzero(unhealthy), failed, pixels, columns
     )
@@ -131,15 +134,20 @@ def _rank(
     reduce: str,
     highest: bool,
     readable: np.ndarray | None,
-) -> np.ndarray:
-    """Ranks all envs, or only a clip's own where the trainer cannot be asked about the others."""
+) -> np.ndarray | None:
+    """Ranks all envs, or only a clip's own where the trainer cannot be asked about the others.
+
+    It returns None if it has ordered the ranking, and the next clip will bring it.
+    """
     count = len(store.env_ids)
-    try:
-        if readable is None or steps is None:
-            return search.rank(store, measure, steps, reduce, count, highest, readable)
-    except errors.Error as error:
-        if readable is None or isinstance(error, errors.NotInHistoryError):
-            raise
+    if readable is None or search.is_derived(store, measure):
+        return search.rank(store, measure, steps, reduce, count, highest, readable)
+    if steps is None:
+        match order(store, RankQuery(measure, reduce, count, highest)):
+            case Availability.READY:
+                return search.rank(store, measure, None, reduce, count, highest)
+            case Availability.COMING:
+                return None
     clip = MemoryStore.copied(store, steps or store.steps, readable)
     ranked = search.rank(clip, measure, None, reduce, count, highest)
     ranked["position"] = readable[ranked["position"]]
@@ -188,7 +196,7 @@ class HeatMap:
         is_usable = kept and not store.origin.has_ghost and is_offered(store, kept.picked)
         self.ranking = kept if kept and is_usable else _first_ranking(store)
         self._picker = ChannelPicker(store, *self.ranking.picked)
-        self.query: BackgroundQuery[HeatMapData] = BackgroundQuery(rest=0.25)
+        self.query: BackgroundQuery[HeatMapData | None] = BackgroundQuery(rest=0.25)
         self.area: Area | None = None
         self._map, self._legend = Picture(controls.upload_image), Picture(controls.upload_image)
         self._ramp = _PALETTE[None]
@@ -203,11 +211,11 @@ class HeatMap:
     def fill(self, which: str) -> None:
         """Fills the grid with the `worst`, the `best` or a `random` sample."""
         controls, data = self._controls, self.query.result
-        order = np.random.default_rng().permutation(controls.num_envs)
+        positions = np.random.default_rng().permutation(controls.num_envs)
         if which != "random" and data is not None and len(data.ranked):
             worst_first = data.ranked["position"]
-            order = worst_first if which == "worst" else worst_first[::-1]
-        controls.fill(order[: controls.grid.shown_nsim].tolist())
+            positions = worst_first if which == "worst" else worst_first[::-1]
+        controls.fill(positions[: controls.grid.shown_nsim].tolist())
 
     def draw(self, ui: Widgets) -> None:
         controls, store = self._controls, self._controls.store

@@ -11,6 +11,7 @@ from batchstudio.history.derived import Reading, find
 from batchstudio.history.measures import Measure
 from batchstudio.history.schema.channels import DIFFERENCE, GHOST
 from batchstudio.history.store import Query, Store
+from batchstudio.link.trainer_controls import Availability, BandsQuery, order
 from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.panels.channel_picker import NORM, ChannelPicker, is_offered
 from batchstudio.viewer.panels.chart import COLOURS, Chart, Curves, Series
@@ -294,7 +295,12 @@ class CurveFetcher:
 
         Percentiles are cached, so only those of new steps are requested.
         """
-        has_bands = len(wanted) == 1 and len(store.env_ids) > 1
+        # A trainer's clip has the env's rows, but percentiles only if they were ordered in time.
+        has_bands = (
+            len(wanted) == 1
+            and len(store.env_ids) > 1
+            and order(store, BandsQuery(wanted[0], _PERCENTILES)) is Availability.READY
+        )
         store.warm(Query.BANDS, *(each.channel for each in wanted))
         with store.one_moment():
             steps = _plotted_steps(store, wanted[0].channel, cursor)
@@ -322,17 +328,11 @@ class CurveFetcher:
             curves = self._of_group(store, GROUPS[name], steps, lines, order_key)
         else:
             curves = _of_one(store, wanted[0], name, steps, position, values[0])
-        try:
-            bands = (
-                np.concatenate([bands, new_bands.result()]) if new_bands else bands[: len(steps)]
-            )
-        except errors.NotInHistoryError:
-            raise
-        except errors.Error:
-            # A clip kept with the Hold button has the env's rows, but not the whole batch's.
+        if not has_bands:
             return curves
+        bands = np.concatenate([bands, new_bands.result()]) if new_bands else bands[: len(steps)]
         self._bands = key, steps, bands
-        return dataclasses.replace(curves, bands=bands if has_bands else None)
+        return dataclasses.replace(curves, bands=bands)
 
     def _of_group(
         self, store: Store, start: str, steps: range, lines: dict[str, np.ndarray], key: object
@@ -347,9 +347,9 @@ class CurveFetcher:
                 list(lines)[i].removeprefix(prefix) for i in np.argsort(-sizes, kind="stable")
             )
             self._order = key, list(dict.fromkeys(by_size))
-        series, notes, order = [], [], self._order[1]
+        series, notes, channels = [], [], self._order[1]
         colours = [*COLOURS, *[widgets.MUTED] * _MAX_SERIES]
-        for channel, colour in zip(order, colours[:_MAX_SERIES], strict=False):
+        for channel, colour in zip(channels, colours[:_MAX_SERIES], strict=False):
             name = channel.removeprefix(start)
             if channel in lines:
                 series.append(Series(name, lines[channel], colour))
@@ -357,8 +357,8 @@ class CurveFetcher:
                 series.append(Series(f"{name} (ghost)", lines[prefix + channel], colour, name))
             elif prefix:
                 notes.append(f"The ghost has no {name}.")
-        if len(order) > _MAX_SERIES:
-            notes.append(f"The {len(order) - _MAX_SERIES:,} smallest are left out.")
+        if len(channels) > _MAX_SERIES:
+            notes.append(f"The {len(channels) - _MAX_SERIES:,} smallest are left out.")
         return Curves(steps, series, notes=notes)
 
 

@@ -258,7 +258,7 @@ def test_a_trainer_is_watched_held_paused_and_outlived(trainer, show, tmp_path):
     assert history.steps == steps and "PAUSED" in window.app.status
 
     controls.breakpoints.add(f"qpos > {steps.stop + 400.029}")
-    window.until(lambda: controls.trainer._armed_condition)
+    window.until(lambda: controls.trainer._sent_condition)
     controls.follow_trainer(Mode.LIVE)
     window.agree()
     window.until(lambda: (controls.selected, window.report.step) == (30, steps.stop + 400))
