@@ -21,6 +21,7 @@ from batchstudio.analysis.history import History, history_of
 from batchstudio.api.simulation import BatchSimulation, Simulation
 from batchstudio.base import long_jobs, machine, validation
 from batchstudio.base.env import Env, Policy, Recurrent
+from batchstudio.base.recipe import PolicySpec, Recipe, TaskSpec, names_its_policy
 from batchstudio.history import episodes, region
 from batchstudio.history.memory_store import MemoryStore, begins_episode
 from batchstudio.history.model import jax_models, model_files, playground_internals
@@ -41,7 +42,6 @@ from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.engines import backends, warp_patches
 from batchstudio.steppers.engines.c_mujoco import MujocoEngine
 from batchstudio.steppers.placement import EnvSharding
-from batchstudio.steppers.recipe import PolicySpec, Recipe, TaskSpec, names_its_policy
 from batchstudio.steppers.task import Randomised, Task, live_task
 
 _MAX_STEPS = 10_000

@@ -17,6 +17,7 @@ from batchstudio.analysis.history import History
 from batchstudio.api import sources
 from batchstudio.base import validation
 from batchstudio.base.env import ChannelFunction, Env, Policy, Randomize, Recurrent
+from batchstudio.base.recipe import Recipe
 from batchstudio.history import region
 from batchstudio.history.base_history import Hit, breakpoint_hit
 from batchstudio.history.recording import files, writer
@@ -31,7 +32,6 @@ from batchstudio.steppers import options as model_options
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.engines import backends
 from batchstudio.steppers.launchers import Launcher
-from batchstudio.steppers.recipe import Recipe
 from batchstudio.steppers.task import Randomised
 
 _DEFAULT_CPU_ENVS = 32

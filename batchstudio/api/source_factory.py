@@ -16,6 +16,7 @@ from batchstudio.analysis.history import History, history_of
 from batchstudio.api import branching
 from batchstudio.api.runs import Run
 from batchstudio.api.simulation import Simulation, build_batch
+from batchstudio.base.recipe import Recipe
 from batchstudio.history import run_folder, run_index
 from batchstudio.history.model import model_files
 from batchstudio.history.run_index import ClipFiles
@@ -25,7 +26,6 @@ from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.rl.policies.checkpoints import StoredPolicy
 from batchstudio.rl.tasks import task_loader
 from batchstudio.steppers.batch import Batch
-from batchstudio.steppers.recipe import Recipe
 from batchstudio.viewer.batch_factory import BatchFactory, Playable
 
 

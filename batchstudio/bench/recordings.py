@@ -15,6 +15,7 @@ import numpy as np
 from batchstudio.analysis.history import History
 from batchstudio.api import simulation, sources
 from batchstudio.base import patching
+from batchstudio.base.recipe import Recipe
 from batchstudio.bench import harness
 from batchstudio.bench.harness import RATE, Figure, Workload
 from batchstudio.history.memory_store import MemoryStore
@@ -22,7 +23,6 @@ from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models
 from batchstudio.history.recording import files, writer
 from batchstudio.history.ring import packing
-from batchstudio.steppers.recipe import Recipe
 from batchstudio.steppers.recording import RING_STEPS, record_steps
 from batchstudio.viewer.sim.row_fetcher import RowFetcher
 

@@ -25,7 +25,7 @@ def view(parsed: argparse.Namespace) -> None:
     window = arguments.window(parsed)
     from batchstudio.api.simulation import Simulation
     from batchstudio.api.source_factory import SourceFactory
-    from batchstudio.steppers.recipe import Recipe
+    from batchstudio.base.recipe import Recipe
     from batchstudio.viewer import user_plugins
     from batchstudio.viewer.hosts import launch
 

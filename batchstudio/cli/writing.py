@@ -29,7 +29,7 @@ def record(parsed: argparse.Namespace) -> None:
     path = pathlib.Path(parsed.out).expanduser()
     _check_record(parsed, path)
     from batchstudio.api import simulation
-    from batchstudio.steppers.recipe import Recipe
+    from batchstudio.base.recipe import Recipe
 
     recipe = Recipe(**arguments.simulation(parsed))
     with arguments.sigterm_as_interrupt():

@@ -16,12 +16,12 @@ from mujoco import mjx
 from batchstudio import errors
 from batchstudio.base import patching
 from batchstudio.base.env import Env, Memory, Randomize, StateLike
+from batchstudio.base.recipe import Recipe
 from batchstudio.history.model import jax_models, playground_internals
 from batchstudio.history.origin import Origin
 from batchstudio.history.ring import jax_devices
 from batchstudio.steppers import placement
 from batchstudio.steppers.engines.engine import Engine
-from batchstudio.steppers.recipe import Recipe
 
 Fields = dict[str, Any]
 """Fields of a model by their dotted names, such as `body_mass` or `opt.gravity`."""

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import batchstudio as bs
+from batchstudio.base.recipe import Recipe
 from batchstudio.history.ring import jax_arrays, packing
 from batchstudio.history.ring.jax_arrays import JaxArrays
 from batchstudio.history.ring.queries import ConditionTable, sum_slots
@@ -18,7 +19,6 @@ from batchstudio.rl.tasks import task_loader
 from batchstudio.steppers import breakpoints, compiling, transition
 from batchstudio.steppers.engines import warp_patches
 from batchstudio.steppers.program import Program
-from batchstudio.steppers.recipe import Recipe
 from tests.h100 import card
 from tests.h100.hlo import Module
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 from batchstudio import errors
 from batchstudio.base.env import Env, Memory, Policy, Recurrent
+from batchstudio.base.recipe import PolicySpec
 from batchstudio.errors import user_errors
 from batchstudio.rl import choices
 from batchstudio.rl.policies import checkpoints, onnx_policy
 from batchstudio.rl.tasks.physics import ModelTask, ReplayTask
-from batchstudio.steppers.recipe import PolicySpec
 from batchstudio.steppers.task import Actor, why_actions_are_lost
 
 

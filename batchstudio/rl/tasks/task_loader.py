@@ -9,6 +9,7 @@ import mujoco
 from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.base.env import ENV_MEMBERS, Env, Randomize
+from batchstudio.base.recipe import Recipe, TaskSpec
 from batchstudio.history.model import model_files, playground_internals
 from batchstudio.rl import choices
 from batchstudio.rl.tasks import playground
@@ -19,7 +20,6 @@ from batchstudio.rl.tasks.pile import Pile
 from batchstudio.rl.tasks.playground import ActionRepeat
 from batchstudio.rl.tasks.quadruped import Quadruped
 from batchstudio.steppers.engines import backends
-from batchstudio.steppers.recipe import Recipe, TaskSpec
 from batchstudio.steppers.task import Actor, Randomised, Task
 
 BUILT_IN: dict[str, Any] = {"quadruped": Quadruped, "cartpole": Cartpole, "arm": Arm, "pile": Pile}

@@ -9,9 +9,9 @@ import pytest
 
 import batchstudio as bs
 from batchstudio import cli
+from batchstudio.base.recipe import Recipe
 from batchstudio.history.model import playground_internals
 from batchstudio.rl.tasks import task_loader
-from batchstudio.steppers.recipe import Recipe
 
 pytestmark = pytest.mark.slow
 

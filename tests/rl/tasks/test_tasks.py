@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
+from batchstudio.base.recipe import BUILT_IN_TASKS, Recipe
 from batchstudio.history.model import model_files
 from batchstudio.rl.tasks import task_loader
-from batchstudio.steppers.recipe import STORABLE_TASKS, Recipe
 from tests.support.tasks import SLIDER
 
 MOTOR = SLIDER.replace("<joint", '<joint name="j"').replace(
@@ -105,4 +105,4 @@ def test_most_quadrupeds_follow_their_commands_and_a_few_fall(quadruped):
 
 
 def test_a_recording_can_name_every_built_in_task_and_no_other():
-    assert tuple(task_loader.BUILT_IN) == STORABLE_TASKS
+    assert tuple(task_loader.BUILT_IN) == BUILT_IN_TASKS

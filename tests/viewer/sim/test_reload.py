@@ -10,7 +10,7 @@ import pytest
 
 import batchstudio as bs
 from batchstudio.api.source_factory import SourceFactory
-from batchstudio.steppers.recipe import Recipe
+from batchstudio.base.recipe import Recipe
 from batchstudio.viewer import user_plugins
 from tests.support.running import ROOT
 from tests.support.tasks import ARM, SLIDER

@@ -18,7 +18,7 @@ PolicySpec = str | os.PathLike[str] | Policy | Recurrent
 """A built-in policy's name, a checkpoint's path, a reference to a policy, or the policy."""
 
 # A recording may come from anyone, so its recipe can name only what is built in.
-STORABLE_TASKS = ("quadruped", "cartpole", "arm", "pile")
+BUILT_IN_TASKS = ("quadruped", "cartpole", "arm", "pile")
 _STORABLE_POLICIES = {"own": None, "zero": "zero", "random": "random"}
 _BARE_MODEL = "model"
 
@@ -77,7 +77,7 @@ class Recipe:
         task = None
         if bare:
             task = _BARE_MODEL
-        elif isinstance(self.task, str) and self.task in STORABLE_TASKS:
+        elif isinstance(self.task, str) and self.task in BUILT_IN_TASKS:
             task = self.task
         policies = [name for name, policy in _STORABLE_POLICIES.items() if policy == self.policy]
         return {
@@ -100,7 +100,7 @@ class Recipe:
                 reset_noise=stored.get("reset_noise", 0.0),
             )
         name = str(stored.get("task"))
-        return cls.for_task(name, stored) if name in STORABLE_TASKS else None
+        return cls.for_task(name, stored) if name in BUILT_IN_TASKS else None
 
     @classmethod
     def for_task(cls, task: TaskSpec, stored: Mapping[str, Any]) -> "Recipe":
