@@ -18,7 +18,7 @@ from batchstudio import errors
 from batchstudio.analysis import cross_check
 from batchstudio.analysis.c_steps import SingleSteps
 from batchstudio.analysis.history import History, history_of
-from batchstudio.api.simulation import BatchSimulation, Simulation
+from batchstudio.api.simulation import Simulation, simulation_of
 from batchstudio.base import long_jobs, machine, validation
 from batchstudio.base.env import Env, Policy, Recurrent
 from batchstudio.base.recipe import PolicySpec, Recipe, TaskSpec, names_its_policy
@@ -144,7 +144,7 @@ def branch(
     if parent.note:
         warnings.warn(parent.note, stacklevel=2)
     batch.start_from(row, resume, noise, seed)
-    return BatchSimulation(batch)
+    return simulation_of(batch)
 
 
 def _edited(
@@ -511,7 +511,7 @@ def _replay(
             f"A step of these rows takes {past.origin.dt:g} s, which is no multiple of the model's "
             f"timestep. To keep their control rate, give the option timestep={timestep:.9g}."
         )
-    recipe = Recipe(env, backend, num_envs, channels=env.other_inputs)
+    recipe = Recipe(env, backend=backend, num_envs=num_envs, channels=env.other_inputs)
     actor = policy_loader.resolve(None, env)
     task = task_loader.make_task(recipe, past.origin.task, env, actor)
     start = SingleSteps(MemoryStore.starting_at(past, source, first, _EXAMINED_STEPS))

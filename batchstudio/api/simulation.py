@@ -1,12 +1,14 @@
 """`Simulation`, which builds a batch from names and options, and steps it."""
 
 import dataclasses
+import functools
+import inspect
 import math
 import os
 import pathlib
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Concatenate, ParamSpec, TypeVar
 
 import jax
 import mujoco
@@ -16,7 +18,6 @@ from batchstudio import errors
 from batchstudio.analysis.history import History
 from batchstudio.api import sources
 from batchstudio.base import validation
-from batchstudio.base.env import ChannelFunction, Env, Policy, Randomize, Recurrent
 from batchstudio.base.recipe import Recipe
 from batchstudio.history import region
 from batchstudio.history.base_history import Hit, breakpoint_hit
@@ -34,90 +35,51 @@ from batchstudio.steppers.engines import backends
 from batchstudio.steppers.launchers import Launcher
 from batchstudio.steppers.task import Randomised
 
+_Options = ParamSpec("_Options")
+_Self = TypeVar("_Self")
+
 _DEFAULT_CPU_ENVS = 32
 _DEFAULT_ACCELERATOR_ENVS = 4096
+
+
+class _UnknownOptionError(errors.Error, TypeError):
+    """A keyword argument is no option. Python's own error for that is a `TypeError`."""
+
+
+def _taking_options_of(
+    recipe_type: Callable[_Options, Recipe],
+) -> Callable[[Callable[[_Self, Recipe], None]], Callable[Concatenate[_Self, _Options], None]]:
+    """Makes an `__init__` that takes a `Recipe` take its fields instead, also for type checkers."""
+    known = inspect.signature(recipe_type).parameters
+
+    def decorate(
+        init: Callable[[_Self, Recipe], None],
+    ) -> Callable[Concatenate[_Self, _Options], None]:
+        # `inspect.signature` and `help` follow `__wrapped__`.
+        @functools.wraps(Recipe.__init__, assigned=())
+        def __init__(self: _Self, /, *task: _Options.args, **options: _Options.kwargs) -> None:
+            """Takes the options that the class describes."""
+            for name in options:
+                if name not in known:
+                    raise _UnknownOptionError(str(errors.unknown("option", name, known)))
+            init(self, recipe_type(*task, **options))
+
+        return __init__
+
+    return decorate
 
 
 class Simulation:
     """A batch of envs that steps on the device, and keeps the last seconds of every env there.
 
-    The constructor compiles everything that the simulation will run, so no later call has to.
-
-    Args:
-        task: A built-in or Playground name, a model file, `module:factory`, an `MjModel` or
-            an `Env`.
-        backend: `mjx`, `warp`, or `mujoco` for C MuJoCo. The default is the one that an `Env` was
-            built for, or `mjx`. If MJX would ignore a part of the model's physics, it is `mujoco`.
-        num_envs: The default is 32 on a CPU or with C MuJoCo, and 4,096 on an accelerator.
-        history: The least number of simulated seconds that the ring keeps.
-        seed: Env `i` is first reset with `split(PRNGKey(seed), num_envs)[i]`.
-        policy: `zero`, `random`, a checkpoint folder, an ONNX file or a folder of them,
-            `module:function`, a `Recurrent`, or `fn(obs, rng) -> action` for one env. The default
-            is the task's own, or `zero`.
-        stochastic: Samples a checkpoint's actions, rather than taking the most likely one.
-        randomize: `fn(mjx_model, rng[num_envs]) -> (batched model, in_axes)`, its
-            `module:function`, or True for the task's own.
-        settings: Values for a Playground task's config, by their dotted keys.
-        naconmax: The contacts that Warp has room for in the whole batch.
-        njmax: The constraint rows that Warp has room for in each env.
-        deterministic: Makes Warp give the same bits in each run on a GPU, at a cost in speed.
-        episode_length: The steps in an episode. The default is the task's own, or no limit.
-        channels: `fn(state) -> {name: array}` for one env, recorded with the other channels.
-        keyframe: The keyframe at which a bare model starts, in place of `qpos0`.
-        reset_noise: The standard deviation of the noise on a bare model's first `qvel`.
-        devices: How many of this machine's devices share the envs. After `jax.distributed` has
-            been initialised, all its processes share them too, and each keeps its own envs' rows.
-        obs: Whether a task's observations are recorded. They are checked for NaN in any case.
-        policy_obs: The key of the observation that an ONNX policy takes, if several would fit.
-
-    Raises:
-        Error: For anything that the user can fix. It is raised before the long compile.
+    The constructor compiles everything that the simulation will run, so no later call has to. It
+    raises `Error` for anything that the user can fix, and does so before the long compile.
     """
 
-    def __init__(
-        self,
-        task: str | os.PathLike[str] | mujoco.MjModel | Env = "quadruped",
-        *,
-        backend: str | None = None,
-        num_envs: int | None = None,
-        history: float = 5.0,
-        seed: int = 0,
-        policy: str | os.PathLike[str] | Policy | Recurrent | None = None,
-        stochastic: bool = False,
-        randomize: Randomize | str | bool | None = None,
-        settings: Mapping[str, Any] | None = None,
-        naconmax: int | None = None,
-        njmax: int | None = None,
-        deterministic: bool = False,
-        episode_length: int | None = None,
-        channels: ChannelFunction | None = None,
-        keyframe: str | None = None,
-        reset_noise: float = 0.0,
-        devices: int = 1,
-        obs: bool = True,
-        policy_obs: str | None = None,
-    ) -> None:
-        recipe = Recipe(
-            task=task,
-            backend=backend,
-            num_envs=num_envs,
-            history=history,
-            seed=seed,
-            policy=policy,
-            stochastic=stochastic,
-            randomize=randomize,
-            settings=settings,
-            naconmax=naconmax,
-            njmax=njmax,
-            deterministic=deterministic,
-            episode_length=episode_length,
-            channels=channels,
-            keyframe=keyframe,
-            reset_noise=reset_noise,
-            devices=devices,
-            obs=obs,
-            policy_obs=policy_obs,
-        )
+    __doc__ = f"{__doc__}" + str(Recipe.__doc__).partition("\n")[2]
+
+    @_taking_options_of(Recipe)
+    def __init__(self, recipe: Recipe) -> None:
         self.set_batch(build_batch(recipe))
 
     def set_batch(self, batch: Batch) -> None:
@@ -199,11 +161,11 @@ class Simulation:
         return f"<Simulation of {envs} {task} envs at step {step}>"
 
 
-class BatchSimulation(Simulation):
-    """A simulation of a batch that has been built another way, as a branch is."""
-
-    def __init__(self, batch: Batch) -> None:
-        self.set_batch(batch)
+def simulation_of(batch: Batch) -> Simulation:
+    """Returns a simulation of a batch that has been built another way, as a branch is."""
+    simulation = Simulation.__new__(Simulation)
+    simulation.set_batch(batch)
+    return simulation
 
 
 def build_batch(recipe: Recipe, loaded_model: mujoco.MjModel | None = None) -> Batch:
@@ -219,7 +181,7 @@ def build_batch(recipe: Recipe, loaded_model: mujoco.MjModel | None = None) -> B
             warnings.warn(f"JAX runs on the CPU, not on the {card}. Run: {fix}", stacklevel=3)
         actor = policy_loader.resolve(recipe.policy, env, recipe.stochastic, recipe.policy_obs)
         randomiser = task_loader.randomiser(name, env, recipe.randomize)
-        drawn = Randomised.draw(env, randomiser, env_sharding.total, int(recipe.seed))
+        drawn = Randomised.draw(env, randomiser, env_sharding.total, recipe.seed)
         task = dataclasses.replace(
             task_loader.make_task(recipe, name, env, actor),
             randomised=dataclasses.replace(drawn, fields=env_sharding.own(drawn.fields)),
@@ -231,7 +193,7 @@ def build_batch(recipe: Recipe, loaded_model: mujoco.MjModel | None = None) -> B
 
 def sharding_of(recipe: Recipe) -> placement.EnvSharding:
     """Returns how a recipe's envs are split over the devices."""
-    devices, num_envs = int(recipe.devices), recipe.num_envs
+    devices, num_envs = recipe.devices, recipe.num_envs
     placement.split_cpu(devices)
     if num_envs is None:
         on_cpu = jax.default_backend() == "cpu" or recipe.backend == "mujoco"
@@ -239,7 +201,7 @@ def sharding_of(recipe: Recipe) -> placement.EnvSharding:
         # Round up, so that every device gets the same number of envs.
         all_devices = devices * jax.process_count()
         num_envs = math.ceil(default / all_devices) * all_devices
-    return placement.EnvSharding(int(num_envs), devices)
+    return placement.EnvSharding(num_envs, devices)
 
 
 def record(

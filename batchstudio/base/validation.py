@@ -4,7 +4,7 @@ import importlib.util
 import numbers
 import os
 import pathlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import psutil
 
@@ -29,17 +29,6 @@ def not_negative(name: str, value: object) -> float:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) < float("inf"):
         raise Error(f"{name} must be a finite number, 0 or more, not {value!r}.")
     return float(value)
-
-
-def batch_numbers(options: Mapping[str, object]) -> None:
-    """Checks the numbers among a simulation's options, which are given by their Python names."""
-    whole_number("--devices", options.get("devices", 1), 1)
-    not_negative("--history", options.get("history", 0))
-    whole_number("--seed", options.get("seed", 0), 0, 2**32 - 1)
-    not_negative("--reset-noise", options.get("reset_noise", 0))
-    for name in ("num_envs", "episode_length", "naconmax", "njmax"):
-        if options.get(name) is not None:
-            whole_number(f"--{name.replace('_', '-')}", options[name], 1)
 
 
 def envs_to_record(envs: list[int] | None, total: int | None) -> None:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from batchstudio import errors
 from batchstudio.base import machine, validation
+from batchstudio.base.recipe import Recipe
 from batchstudio.viewer.options import VIEWERS, WindowOptions
 
 if TYPE_CHECKING:
@@ -81,55 +82,10 @@ class Parser(argparse.ArgumentParser):
 def add_simulation(parser: Parser) -> None:
     """Adds the options that `simulation` reads. One that is left out keeps the API's default."""
     group = parser.add_argument_group("simulation", argument_default=argparse.SUPPRESS)
-    options: list[str] = []
-
-    def add(*flags: str, **settings: Any) -> None:
-        options.append(group.add_argument(*flags, **settings).dest)
-
-    add(
-        "--env",
-        dest="task",
-        nargs="?",
-        const="quadruped",
-        metavar="TASK",
-        help="a name from `batchstudio envs` (default: quadruped), a model file or module:factory",
-    )
-    add(
-        "--backend",
-        metavar="|".join(BACKENDS),
-        help="the engine (default: the task's own, or mjx)",
-    )
-    add("--num-envs", type=int, metavar="N", help="default: 32 on a CPU, 4096 on a GPU")
-    add("--policy", help="zero, random, a checkpoint folder, FILE.onnx or module:function")
-    add("--policy-obs", metavar="KEY", help="the observation for an ONNX file, if several fit")
-    add("--stochastic", action="store_true", help="sample a checkpoint's actions")
-    add(
-        "--randomize",
-        nargs="?",
-        const=True,
-        metavar="FUNCTION",
-        help="give each env its own model, by the task's randomiser or by module:function",
-    )
-    add(
-        "--set",
-        dest="settings",
-        type=_setting,
-        action="extend",
-        nargs="+",
-        metavar="KEY=VALUE",
-        help="a setting of a Playground task",
-    )
-    add("--naconmax", type=int, metavar="N", help="Warp's room for contacts, in the whole batch")
-    add("--njmax", type=int, metavar="N", help="Warp's room for constraint rows, in each env")
-    add("--deterministic", action="store_true", help="have Warp repeat its bits on a GPU (slower)")
-    add("--history", type=float, metavar="SECONDS", help="how much to keep (default: 5)")
-    add("--no-obs", dest="obs", action="store_false", help="do not record the observations")
-    add("--seed", type=int, metavar="S", help="default: 0")
-    add("--episode-length", type=int, metavar="N", help="in steps (default: the task's own)")
-    add("--keyframe", metavar="NAME", help="where a model file's episodes start")
-    add("--reset-noise", type=float, metavar="S", help="Gaussian, on a model file's first qvel")
-    add("--devices", type=int, metavar="N", help="share the envs among so many (default: 1)")
-    parser.set_defaults(simulation_options=options)
+    for field in dataclasses.fields(Recipe):
+        if settings := dict(field.metadata):
+            flag = settings.pop("flag", f"--{field.name.replace('_', '-')}")
+            group.add_argument(flag, dest=field.name, **settings)
     _add_distributed(parser)
 
 
@@ -148,20 +104,19 @@ def _add_distributed(parser: Parser) -> None:
 
 def simulation(parsed: argparse.Namespace) -> dict[str, Any]:
     """Returns the arguments for a `Simulation`. In a distributed run, it first joins the others."""
-    given = {name: getattr(parsed, name) for name in parsed.simulation_options if name in parsed}
+    given = _simulation_options(parsed)
     hosts = parsed.distributed, parsed.num_hosts, parsed.host_index
     if hosts != (None, None, None):
         from batchstudio.steppers import placement
 
         placement.join_hosts(*hosts, given.get("devices", 1))
+    return given
+
+
+def _simulation_options(parsed: argparse.Namespace) -> dict[str, Any]:
+    flags = [field.name for field in dataclasses.fields(Recipe) if field.metadata]
+    given = {name: getattr(parsed, name) for name in flags if name in parsed}
     return given | {"settings": dict(given.get("settings", ()))}
-
-
-def _setting(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
-    return key.strip(), value
 
 
 def add_window(parser: Parser) -> None:
@@ -282,20 +237,17 @@ def _envs(text: str) -> list[int]:
     return found
 
 
-BACKENDS = ("mjx", "warp", "mujoco")
-
-
 def check_simulation(parsed: argparse.Namespace) -> None:
     """Checks the options from `arguments.add_simulation`."""
-    given = vars(parsed)
-    validation.batch_numbers(given)
-    validation.names_among("backend", [given.get("backend", BACKENDS[0])], BACKENDS)
-    if given.get("backend") == "warp":
+    recipe = Recipe(**_simulation_options(parsed))
+    if recipe.backend == "warp":
         validation.require_extra("warp", "The warp backend", "warp")
     _check_hosts(parsed.distributed, parsed.num_hosts, parsed.host_index)
     # A plugin's file runs before the task is loaded, and may register it or extend `sys.path`.
-    if "plugins" not in given:
-        _check_task_and_policy(parsed)
+    if "plugins" not in parsed:
+        from batchstudio.rl import choices
+
+        choices.check(recipe)
 
 
 def _check_window(options: WindowOptions) -> None:
@@ -322,23 +274,3 @@ def _check_hosts(address: str | None, count: int | None, index: int | None) -> N
     if count is not None:
         validation.whole_number("--num-hosts", count, 1)
         validation.whole_number("--host-index", index, 0, count - 1)
-
-
-def _check_task_and_policy(parsed: argparse.Namespace) -> None:
-    from batchstudio.history.model import model_files
-    from batchstudio.rl import choices
-
-    given = vars(parsed)
-    task, keyframe = given.get("task", "quadruped"), given.get("keyframe")
-    has_own_start = keyframe is not None or bool(given.get("reset_noise"))
-    choices.check_task(task, has_settings="settings" in given, has_own_start=has_own_start)
-    if path := choices.model_path(task):
-        model = model_files.load(path)
-        if keyframe is not None:
-            choices.keyframe_id(model, keyframe)
-    policy, randomize = given.get("policy"), given.get("randomize")
-    # A module may be found only once the user's code before it has run, as one beside its file is.
-    if not (choices.is_reference(task) and choices.names_module(policy)):
-        choices.check_policy(policy, "stochastic" in given, given.get("policy_obs"))
-    if not choices.names_module(randomize):
-        choices.check_randomiser(randomize)

@@ -12,19 +12,33 @@ import re
 import sys
 import zipfile
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import mujoco
 
 from batchstudio import errors
 from batchstudio.base import validation
+from batchstudio.base.recipe import BUILT_IN_TASKS, Recipe
 from batchstudio.history.model import model_files, playground_internals
 from batchstudio.history.schema import labels
 from batchstudio.history.schema.json_text import Json
 
-BUILT_IN_TASKS = ("quadruped", "cartpole", "arm", "pile")
 _BUILT_IN_POLICIES = ("zero", "random")
 _POLICY_FORMS = ("a checkpoint folder", "file.onnx", "module:function", "file.py:function")
+
+
+def check(recipe: Recipe) -> None:
+    """Raises `Error` for whatever is wrong with a recipe's task, policy or randomiser."""
+    check_task(recipe)
+    if path := model_path(recipe.task):
+        model = model_files.load(path)
+        if recipe.keyframe is not None:
+            keyframe_id(model, recipe.keyframe)
+    # A module may be found only once the user's code before it has run, as one beside its file is.
+    if not (is_reference(recipe.task) and _names_module(recipe.policy)):
+        check_policy(recipe.policy, recipe.stochastic, recipe.policy_obs)
+    if not _names_module(recipe.randomize):
+        check_randomiser(recipe.randomize)
 
 
 def model_path(task: object) -> pathlib.Path | None:
@@ -43,24 +57,20 @@ def is_from_playground(task: object) -> bool:
     return is_name and task not in BUILT_IN_TASKS
 
 
-def check_task(task: object, *, has_settings: bool, has_own_start: bool) -> None:
-    """Raises `Error` if there is no such task, or if it is given options that it does not take.
-
-    Args:
-        task: The value of `--env`.
-        has_settings: Whether `--set` is given.
-        has_own_start: Whether `--keyframe` or `--reset-noise` is given.
-    """
+def check_task(recipe: Recipe) -> None:
+    """Raises `Error` if there is no such task, or if it is given options that it does not take."""
+    task = recipe.task
     if is_from_playground(task):
         _check_in_playground(str(task))
-    elif has_settings:
+    elif recipe.settings:
         raise errors.Error("--set is for Playground's tasks. This one has no settings.")
+    has_own_start = recipe.keyframe is not None or recipe.reset_noise
     if has_own_start and not isinstance(task, mujoco.MjModel) and not model_path(task):
         raise errors.Error(
             "--keyframe and --reset-noise are for model files. This task resets itself: "
             "leave them out."
         )
-    if isinstance(task, str) and is_reference(task):
+    if is_reference(task):
         _check_reference(task)
 
 
@@ -112,7 +122,7 @@ def unknown_policy(policy: object) -> errors.Error:
 
 def check_randomiser(wanted: object) -> None:
     """Raises `Error` unless the value of `--randomize` is off, True, a function or a reference."""
-    if isinstance(wanted, str) and is_reference(wanted):
+    if is_reference(wanted):
         _check_reference(wanted)
     elif wanted and wanted is not True and not callable(wanted):
         raise errors.unknown("randomiser", wanted, ["module:function", "file.py:function"])
@@ -128,14 +138,15 @@ def _check_in_playground(task: str) -> None:
         )
 
 
-def is_reference(text: str) -> bool:
-    module, _, name = text.rpartition(":")
+def is_reference(value: object) -> TypeGuard[str]:
+    """Returns whether a value has the form `module:name` or `file.py:name`."""
+    module, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
     return bool(module) and name.isidentifier()
 
 
-def names_module(text: object) -> bool:
+def _names_module(text: object) -> bool:
     """Returns whether a value is a reference of the form `module:name`, and not a file's."""
-    return isinstance(text, str) and is_reference(text) and not _source(text).endswith(".py")
+    return is_reference(text) and not _source(text).endswith(".py")
 
 
 def _check_reference(reference: str) -> None:

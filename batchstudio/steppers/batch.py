@@ -80,7 +80,7 @@ class Batch:
                 (lambda: cached) if cached else compiling.lower(program, env_sharding, capacity)
             )
         self.task = task
-        first_key = jax.random.PRNGKey(int(task.recipe.seed))
+        first_key = jax.random.PRNGKey(task.recipe.seed)
         keys = env_sharding.own(jax.random.split(first_key, env_sharding.total))
         positions = np.arange(len(keys), dtype=np.int32)
         qvel = program.data_type.qvel
@@ -317,7 +317,7 @@ class Batch:
             backend=task.engine.name,
             forward=forward,
             remedies=task.engine.remedies(program.data_type),
-            seed=int(task.recipe.seed),
+            seed=task.recipe.seed,
             recipe=task.recipe.to_json(task.bare),
             live_task=task,
             parent=self._parent,

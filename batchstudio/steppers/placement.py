@@ -14,13 +14,12 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.base import validation
 from batchstudio.base.machine import size_text, usable_cores
+from batchstudio.base.recipe import Buffers
 from batchstudio.history.ring import jax_devices, packing
 from batchstudio.history.ring.jax_devices import Device, count_cards
 from batchstudio.history.schema import state
 from batchstudio.steppers.engines import mjx
-from batchstudio.steppers.engines.engine import Buffers
 
 # On a CPU, a batched Cholesky runs in XLA's thread pool and waits for other threads of that pool.
 # A step runs up to three at once, which deadlocks a pool of three threads or fewer. The size is
@@ -55,11 +54,6 @@ def split_cpu(count: int) -> None:
 
 def join_hosts(address: str | None, count: int | None, index: int | None, devices: int) -> None:
     """Connects to the other processes. JAX finds missing values in the cluster's environment."""
-    if address is None or (address and not re.fullmatch(r".+:\d{1,5}", address)):
-        raise errors.Error("Give the address at which the hosts meet: --distributed HOST:PORT.")
-    if count is not None:
-        num_hosts = validation.whole_number("--num-hosts", count, 1)
-        validation.whole_number("--host-index", index, 0, num_hosts - 1)
     split_cpu(devices)
     try:
         # By default, the first process would listen on every network interface.

@@ -100,13 +100,12 @@ def test_each_is_refused_before_jax_and_warp_are_loaded(outcomes):
 
 
 def test_the_names_that_are_known_early_are_the_real_ones(outcomes):
-    from batchstudio.cli import arguments
-    from batchstudio.rl import choices
+    from batchstudio.base import recipe
     from batchstudio.rl.tasks import task_loader
     from batchstudio.steppers.engines import backends
 
-    assert tuple(backends.ENGINES) == arguments.BACKENDS
-    assert tuple(task_loader.BUILT_IN) == choices.BUILT_IN_TASKS
+    assert tuple(backends.ENGINES) == recipe.BACKENDS
+    assert tuple(task_loader.BUILT_IN) == recipe.BUILT_IN_TASKS
     playground = importlib.import_module("mujoco_playground")
     assert len(outcomes[1]) == 3
     assert outcomes[1] == {name: list(getattr(playground, name).ALL_ENVS) for name in outcomes[1]}

@@ -38,7 +38,7 @@ class Cost(NamedTuple):
 
 def traced(name, backend):
     """Returns a task's program, and the rows of its ring."""
-    recipe = Recipe(name, backend)
+    recipe = Recipe(name, backend=backend)
     name, env = task_loader.resolve(recipe, ENVS)
     task = task_loader.make_task(recipe, name, env, policy_loader.resolve(None, env, False))
     with warp_patches.silenced():

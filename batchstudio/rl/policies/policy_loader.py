@@ -78,6 +78,6 @@ def _function(policy: PolicySpec | None, env: Env) -> Policy | Recurrent:
     if policy == "random":
         low, high = getattr(env, "random_range", (-1.0, 1.0))
         return lambda obs, rng: jax.random.uniform(rng, shape, minval=low, maxval=high)
-    if isinstance(policy, str) and choices.is_reference(policy):
+    if choices.is_reference(policy):
         return choices.load_reference(policy, Recurrent)
     raise choices.unknown_policy(policy)

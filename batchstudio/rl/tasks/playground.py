@@ -15,10 +15,11 @@ import jax
 from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.base.env import Env, Randomize, StateLike
+from batchstudio.base.recipe import Buffers
 from batchstudio.history.model import playground_internals
 from batchstudio.history.origin import Origin, Tags
 from batchstudio.steppers.engines import mjx
-from batchstudio.steppers.engines.engine import Buffers, Engine
+from batchstudio.steppers.engines.engine import Engine
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict

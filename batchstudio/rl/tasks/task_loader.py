@@ -29,13 +29,12 @@ def resolve(recipe: Recipe, envs_per_device: int = 1) -> tuple[str, Env]:
     """Returns the name and the `Env` of a recipe's task, on the recipe's backend if it has one."""
     task: Any = recipe.task  # The user may have given anything. It is checked below.
     engine = backends.named(recipe.backend or "mjx")
-    has_own_start = recipe.keyframe is not None or bool(recipe.reset_noise)
-    choices.check_task(task, has_settings=bool(recipe.settings), has_own_start=has_own_start)
+    choices.check_task(recipe)
     path = choices.model_path(task)
     if path or isinstance(task, mujoco.MjModel):
         model = model_files.load(path) if path else task
         name = path.name if path else model_files.name_of(model)
-        env = ModelTask(model, engine.name, recipe.keyframe, float(recipe.reset_noise))
+        env = ModelTask(model, engine.name, recipe.keyframe, recipe.reset_noise)
     elif choices.is_from_playground(task):
         name = task
         env = playground.load(task, engine, recipe.settings or {}, envs_per_device, recipe.buffers)

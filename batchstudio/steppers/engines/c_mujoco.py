@@ -27,12 +27,12 @@ from numpy.typing import ArrayLike
 from batchstudio import errors
 from batchstudio.base import patching
 from batchstudio.base.machine import usable_cores
+from batchstudio.base.recipe import Buffers
 from batchstudio.history.model import jax_models, model_files, mujoco_log
 from batchstudio.history.model.model_files import get_field
 from batchstudio.history.model.models import NOMINAL_FIELDS, Fields, recompute_all_frames
 from batchstudio.history.schema import state
 from batchstudio.steppers.engines import engine
-from batchstudio.steppers.engines.engine import Buffers
 from batchstudio.steppers.engines.mjx import option_fields
 
 _PUBLIC = [each.name for each in dataclasses.fields(mjx.Data) if each.name != "_impl"]

@@ -5,7 +5,6 @@ Only the adapters touch the private fields of an engine's model and data.
 
 import abc
 import contextlib
-import dataclasses
 import re
 from typing import Any, NamedTuple
 
@@ -16,20 +15,8 @@ from jax.extend import core
 from mujoco import mjx
 
 from batchstudio import errors
+from batchstudio.base.recipe import Buffers
 from batchstudio.history.schema import state
-
-
-@dataclasses.dataclass(frozen=True)
-class Buffers:
-    """The buffer sizes that the user has asked for. None lets the engine choose that size.
-
-    Attributes:
-        naconmax: Contacts, in the whole batch.
-        njmax: Constraint rows, in each env.
-    """
-
-    naconmax: int | None = None
-    njmax: int | None = None
 
 
 class Slots(NamedTuple):

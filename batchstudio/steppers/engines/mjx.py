@@ -13,8 +13,9 @@ from mujoco import mjx
 from mujoco.mjx._src import io as mjx_io
 
 from batchstudio import errors
+from batchstudio.base.recipe import Buffers
 from batchstudio.steppers.engines import engine
-from batchstudio.steppers.engines.engine import Buffers, Slots
+from batchstudio.steppers.engines.engine import Slots
 
 # What MJX lacks and MuJoCo Warp has, recognised by a word in MJX's error message.
 _IN_WARP = re.compile("collisions|Flex|Contact sensor|margin|fluid|mjTRN|condim", re.IGNORECASE)

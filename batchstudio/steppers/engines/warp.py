@@ -17,11 +17,12 @@ from mujoco.mjx import warp as mjx_warp
 
 from batchstudio import errors
 from batchstudio.base import validation
+from batchstudio.base.recipe import Buffers
 from batchstudio.history.model import mujoco_log
 from batchstudio.history.ring import jax_devices
 from batchstudio.history.schema import state
 from batchstudio.steppers.engines import engine, warp_patches
-from batchstudio.steppers.engines.engine import Buffers, Slots
+from batchstudio.steppers.engines.engine import Slots
 from batchstudio.steppers.engines.mjx import option_fields
 
 # The limits of the trial run in C MuJoCo with which `needs` sizes the buffers.
