@@ -24,7 +24,7 @@ from batchstudio.base.env import Env, Policy, Recurrent
 from batchstudio.base.recipe import PolicySpec, Recipe, TaskSpec, names_its_policy
 from batchstudio.history import episodes, region
 from batchstudio.history.memory_store import MemoryStore, begins_episode
-from batchstudio.history.model import jax_models, model_files, playground_internals
+from batchstudio.history.model import jax_models, model_arrays, model_files, playground_internals
 from batchstudio.history.model.models import Models
 from batchstudio.history.origin import Origin, Parent
 from batchstudio.history.ring import jax_devices
@@ -154,7 +154,7 @@ def _edited(
     model = model_files.remember(copy.copy(model), model_files.source_of(models.nominal))
     model.opt = model_options.with_values(model.opt, options)
     for name, value in fields.items():
-        model_files.set_field(model, name, value)
+        model_arrays.set_field(model, name, value)
     return model
 
 
@@ -169,7 +169,7 @@ def _fixed_fields(task: Task, past: MemoryStore, fields: _Row) -> list[str]:
         name
         for name, value in own.items()
         if name not in variable
-        and not np.allclose(value, model_files.get_field(task.env.mj_model, name), 1e-6, 0)
+        and not np.allclose(value, model_arrays.get_field(task.env.mj_model, name), 1e-6, 0)
     ]
 
 

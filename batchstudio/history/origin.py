@@ -9,6 +9,7 @@ import numpy as np
 
 from batchstudio.history import measures
 from batchstudio.history.forward import Contacts, ForwardPass
+from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models
 from batchstudio.history.schema import labels
 from batchstudio.history.schema.json_text import Json
@@ -152,7 +153,7 @@ class Origin:
 
         `subject` begins the sentence, as in "The contacts are".
         """
-        if self.mujoco_version.split(".")[:2] == mujoco.__version__.split(".")[:2]:
+        if model_files.is_this_release(self.mujoco_version):
             return ""
         return (
             f"{subject} computed with MuJoCo {mujoco.__version__}, but the rows were made with "

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 import pathlib
 import socket
@@ -406,30 +405,8 @@ def fetch_models(client: Client, model: mujoco.MjModel, known: Fields | None = N
 
 def fetch_model(client: Client) -> mujoco.MjModel:
     """Fetches the trainer's nominal model, whichever version of MuJoCo the trainer has."""
-
-    def mjb() -> np.ndarray | None:
-        # It can be tens of megabytes, and only its own version of MuJoCo loads it.
-        version = client.about["mujoco_version"]
-        loads = version.split(".")[:2] == mujoco.__version__.split(".")[:2]
-        return client.ask("mjb")["arrays"]["bytes"] if loads else None
-
-    def arrays() -> np.ndarray | None:
-        return client.ask("npz")["arrays"]["bytes"]
-
-    @functools.cache
-    def source() -> model_files.PackedSource | None:
-        edits = client.ask("mjz")["arrays"]
-        return model_files.PackedSource(edits.pop(""), edits) if edits else None
-
-    loaded = model_files.load_stored(mjb, arrays, source)
-    if loaded is None:
-        raise errors.Error(
-            f"The trainer's model cannot be loaded by MuJoCo {mujoco.__version__}. "
-            "Give its file with --model."
-        )
-    if kept := source():
-        model_files.remember(loaded, lambda _: kept.mjz.tobytes())
-    return loaded
+    files = client.ask("model", mujoco_version=mujoco.__version__)["arrays"]
+    return model_files.unpack(files.get, "the trainer")
 
 
 def _describe(requester: str) -> str:

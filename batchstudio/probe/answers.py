@@ -3,13 +3,12 @@
 import math
 import socket
 
-import mujoco
 import numpy as np
 
 from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.history import measures, search
-from batchstudio.history.model import model_arrays, model_files
+from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models, changes_to_arrays
 from batchstudio.history.ring.queries import ConditionTable
 from batchstudio.link import wire
@@ -88,12 +87,8 @@ class SessionResponder:
                     table = ConditionTable.of(store.layout, parsed)
                 self._session.arm(viewer, table, _who(question))
                 return {}
-            case "mjb":
-                return {"arrays": {"bytes": model_files.to_mjb(models.nominal)}}
-            case "npz":
-                return {"arrays": {"bytes": model_arrays.pack(models.nominal)}}
-            case "mjz":
-                return {"arrays": _source(models.nominal)}
+            case "model":
+                return {"arrays": model_files.pack(models.nominal, str(question["mujoco_version"]))}
             case "fields":
                 return {"arrays": _fields(models, question)}
             case "rows" | "rank" | "bands":
@@ -157,16 +152,6 @@ def _indices(array: np.ndarray, valid: range) -> np.ndarray:
             f"That is not in the trainer's ring, which has {valid.start} to {valid.stop - 1}."
         )
     return array.astype(np.int64)
-
-
-def _source(model: mujoco.MjModel) -> dict[str, np.ndarray]:
-    """Returns the model's MJZ under the key "", and the fields that differ from it by their names.
-
-    The result is empty if the model's source is unknown or cannot be packed.
-    """
-    if source := model_files.packed_source_of(model):
-        return {"": source.mjz, **source.edits}
-    return {}
 
 
 def _fields(models: Models, question: wire.Message) -> dict[str, np.ndarray]:

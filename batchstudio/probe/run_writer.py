@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import hashlib
 import itertools
 import os
 import pathlib
@@ -171,7 +170,7 @@ class RunWriter:
 
     def _write_model(self, model: mujoco.MjModel, scratch: pathlib.Path) -> bool:
         """Stores the model under its hash, unless the run has it. Returns whether it is there."""
-        name = self._model_name or hashlib.sha256(model_files.to_mjb(model).data).hexdigest()[:16]
+        name = self._model_name or model_files.fingerprint(model)
         self._model_name, source = name, scratch / f"{name}.zip"
         if (self.path / SHARED_MODELS / source.name).exists():
             return True

@@ -1,4 +1,4 @@
-"""A recording of format 3 and a run of format 1, as a release wrote them, open whole."""
+"""Recordings of formats 3 and 4 and a run of format 1, as a release wrote them, open whole."""
 
 import json
 import math
@@ -6,8 +6,10 @@ import shutil
 import warnings
 import zipfile
 
+import mujoco
 import numpy as np
 import pytest
+import zarr
 
 import batchstudio as bs
 from batchstudio import cli
@@ -41,6 +43,37 @@ def test_a_zip_with_shards_opens():
     history = bs.open(path)
     assert (history.steps, history.env_ids) == (range(stored.SHARDED_STEPS), [0, 1])
     assert_has_its_rows_and_models(history)
+
+
+@pytest.mark.parametrize(("form", "plugins"), [("mjb", 1), ("mjz", 1), ("index", 0)])
+def test_a_format_4_recording_opens_from_each_form_of_its_model(tmp_path, form, plugins):
+    shutil.unpack_archive(ROOT / "tests/history/recording/format4.zip", tmp_path)
+    if form != "mjb":
+        zarr.open_array(tmp_path / "model/mjb")[8:16] = 99
+    if form == "index":
+        shutil.rmtree(tmp_path / "model/mjz")
+    history = bs.open(tmp_path)
+    assert (history.steps, history.env_ids) == (stored.SHORT_STEPS, [0, 1])
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        model = history.frame(0).model
+    assert ["the plugin of actuator" in str(each.message) for each in warned] == [True][plugins:]
+    assert (model.nplugin, model.geom_friction[0, 0]) == (plugins, stored.EDITED_FRICTION)
+    assert_has_its_rows_and_models(history)
+
+
+def test_a_format_3_recording_is_rebuilt_by_another_version(tmp_path):
+    shutil.unpack_archive(ROOT / "tests/history/recording/format3.zip", tmp_path)
+    shutil.rmtree(tmp_path / "model/mjb")
+    assert_has_its_rows_and_models(bs.open(tmp_path))
+
+
+def test_a_resumed_run_has_clips_of_both_formats_that_share_the_old_model(run_path):
+    with bs.Probe(mujoco.MjModel.from_xml_string(stored.XML), dt=stored.DT, log=run_path) as probe:
+        probe.record({"qpos": np.ones((2, 1))})
+    first, *_, last = bs.Run(run_path).clips
+    assert_has_its_rows_and_models(first.history)
+    assert last.step >= stored.END_STEP and last.history.frame(0).data.body("sled").xpos[0] == 1
+    assert len(list(run_path.glob("models/*"))) == 1
 
 
 def test_a_run_has_the_curves_of_both_ranks_and_both_starts(run_path):

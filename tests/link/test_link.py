@@ -167,7 +167,7 @@ def test_training_goes_on_after_garbage_and_unread_answers(name):
         wire.send(link, PAUSE)
         with pytest.raises(TimeoutError):
             while True:
-                wire.send(link, {"op": "mjb"})
+                wire.send(link, {"op": "model", "mujoco_version": "4.2.0"})
         goes_on(name)
 
 

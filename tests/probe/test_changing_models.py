@@ -218,19 +218,17 @@ def test_bad_fields_are_refused_and_change_nothing(fields, envs, message):
         assert mass_table(probe.history()) == [[1] * 4] * 2
 
 
-def test_only_a_recording_with_changes_is_format_2(tmp_path):
+def test_only_a_recording_with_changes_has_that_group(tmp_path):
     with bs.Probe(BALL, "formats") as probe:
         for step in range(4):
             if step == 2:
                 probe.set_models(masses(2), [1])
             probe.record({"qpos": np.zeros((2, 1))})
-        formats = []
+        has_changes = []
         for number, (envs, steps) in enumerate([([1], None), ([0], None), ([1], range(2, 4))]):
             probe.history().save(path := tmp_path / str(number), envs, steps)
-            formats.append(
-                json.loads((path / "zarr.json").read_text())["attributes"]["batchstudio"]["format"]
-            )
-    assert formats == [2, 1, 1]
+            has_changes.append((path / "model/changes").exists())
+    assert has_changes == [True, False, False]
     changes = zarr.open_group(tmp_path / "0")["model/changes/body_mass"]
     assert [changes[name][:].tolist() for name in ("steps", "envs", "values")] == [
         [2],

@@ -1,19 +1,15 @@
-"""The rows of `format3.zip` and `run1.zip`. As a program, it writes both into the working folder.
+"""The rows of `format3.zip`, `format4.zip` and `run1.zip`.
 
-They were written by commit 8b7dd41, and must never be written again: they stand for users' files.
-A new format gets a fixture of its own.
+The first and the last were written by commit 8b7dd41. None must ever be written again: they stand
+for users' files. A new format gets a fixture of its own, which this writes when it is run.
 """
-
-import os
-import pathlib
-import shutil
-import socket
-import tempfile
 
 import mujoco
 import numpy as np
 
 import batchstudio as bs
+from batchstudio.history.model import model_files
+from batchstudio.history.recording import files
 
 XML = """<mujoco model="sled"><worldbody><geom name="floor" type="plane" size="0 0 1"/>
 <body name="sled" pos="0 0 .2"><joint name="x" type="slide" axis="1 0 0"/><geom size=".2" mass="1"/>
@@ -21,7 +17,10 @@ XML = """<mujoco model="sled"><worldbody><geom name="floor" type="plane" size="0
 ENVS_PER_RANK, DT, EVERY = 6, 0.02, 200
 DIP, NAN_STEP, NAN_ENV = range(500, 530), 700, 9
 CHANGE_STEP, RESUME_STEP, END_STEP = 380, 800, 1000
-SHARDED_STEPS = 1600
+SHARDED_STEPS, SHORT_STEPS = 1600, range(CHANGE_STEP - 4, CHANGE_STEP + 4)
+PLUGIN = """<extension><plugin plugin="mujoco.pid"/></extension>
+<actuator><plugin joint="x" plugin="mujoco.pid"><config key="kp" value="4"/></plugin></actuator>"""
+EDITED_FRICTION = 0.123456789
 
 
 def rows(steps, envs):
@@ -41,28 +40,23 @@ def mass(env, step):
     return 1.0 + env + 100 * (env % 2 == 1 and step >= CHANGE_STEP)
 
 
-def _train(steps, envs, then=lambda probe: None, **options):
-    def masses(step):
-        return {"body_mass": np.array([[0, mass(env, step)] for env in envs])}
+def write_fixture(path):
+    """Records a few steps around the change of the masses. The plugin makes it keep its source."""
+    spec = mujoco.MjSpec.from_string(XML.replace("</mujoco>", PLUGIN + "</mujoco>"))
+    model = model_files.resolve(spec)
+    model.geom_friction[0, 0] = EDITED_FRICTION
 
-    model, table = mujoco.MjModel.from_xml_string(XML), rows(steps, envs)
-    with bs.Probe(model, dt=DT, model=masses(steps[0]), **options) as probe:
-        for index, step in enumerate(steps):
+    def masses(step):
+        return {"body_mass": np.array([[0, mass(env, step)] for env in range(2)])}
+
+    table = rows(range(CHANGE_STEP + 4), range(2))
+    with bs.Probe(model, dt=DT, model=masses(0), history=1.0) as probe:
+        for step in range(CHANGE_STEP + 4):
             if step == CHANGE_STEP:
                 probe.set_models(masses(step))
-            probe.tag(train_step=10 * step, kl=float("nan"), best=float("-inf"), note="größer")
-            probe.record({name: each[index] for name, each in table.items()})
-        then(probe)
+            probe.record({name: each[step] for name, each in table.items()})
+        probe.history().save(path, steps=SHORT_STEPS)
 
 
 if __name__ == "__main__":
-    socket.gethostname = lambda: "node"
-    _train(range(SHARDED_STEPS), range(2), lambda p: p.history().save("format3.zip"), history=32)
-    with tempfile.TemporaryDirectory() as temporary:
-        run = pathlib.Path(temporary)
-        for part in (range(RESUME_STEP), range(RESUME_STEP, END_STEP)):
-            for rank in range(2):
-                os.environ |= {"RANK": str(rank), "WORLD_SIZE": "2"}
-                own = range(rank * ENVS_PER_RANK, (rank + 1) * ENVS_PER_RANK)
-                _train(part, own, history=1.0, log=run, log_every=EVERY)
-        shutil.make_archive("run1", "zip", run)
+    write_fixture(f"format{files.VERSION}.zip")

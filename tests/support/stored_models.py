@@ -6,6 +6,7 @@ and measures the files in `FOLDER/given`, into `FOLDER/rebuilt`.
 """
 
 import copy
+import io
 import pathlib
 import sys
 
@@ -13,8 +14,7 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.model import model_arrays
-from batchstudio.history.model.rebuilder import rebuild
+from batchstudio.history.model import model_arrays, model_files, rebuilder
 
 VERSION = tuple(int(number) for number in mujoco.__version__.split(".")[:2])
 SIZES = ("nq", "nv", "nu", "na", "nmocap", "neq", "nuserdata", "nsensordata")
@@ -362,10 +362,28 @@ def _world_vertices(model, data):
     return np.concatenate(vertices)
 
 
+def packed(model, for_version=None):
+    """Returns the files that store a model, as the bytes of one file."""
+    file = io.BytesIO()
+    np.savez(file, **model_files.pack(model, for_version))
+    return file.getvalue()
+
+
+def arrays_in(data):
+    with np.load(io.BytesIO(data)) as files:
+        arrays = files["mjb" if "mjb" in files else "arrays"]
+        return model_arrays.from_index(files["index"].tobytes(), arrays.tobytes())
+
+
+def rebuild(data):
+    """Rebuilds a `packed` model as another MuJoCo would, without loading its MJB."""
+    return rebuilder.rebuild(arrays_in(data))
+
+
 def main(folder, mjx_folder):
     mujoco.set_mju_user_warning(lambda _: None)
     for name, model in (own_models() | mjx_models(mjx_folder)).items():
-        (folder / "packed" / f"{name}.model").write_bytes(model_arrays.pack(model).tobytes())
+        (folder / "packed" / f"{name}.model").write_bytes(packed(model))
         np.savez(folder / "packed" / f"{name}.npz", **measure(model))
     for path in (folder / "given").iterdir():
         try:

@@ -1,30 +1,33 @@
-"""Stores a model as its named arrays, in a file that any version of MuJoCo can read.
+"""A model as its named arrays, which any version of MuJoCo can read.
 
-An MJB loads only in the version that wrote it, and a model's source cannot always be had. This
-file needs neither. It is an uncompressed `.npz` with one array for each field of the `MjModel`,
-and a JSON header. The package `rebuilding` makes a model from it again.
+An MJB loads only in the version that wrote it, but it has every array of the model as plain bytes.
+An index that says where each one is makes it readable anywhere, and `rebuilder` makes a model of
+those arrays again. Recordings before format 4 have the arrays in an `.npz` file instead.
 
-`pack` runs on a thread inside somebody's trainer, so it changes nothing process-wide.
+An index is made on a thread inside somebody's trainer, so that changes nothing process-wide.
 """
 
 import contextlib
 import functools
 import io
+import math
+import operator
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
+import numpy.typing as npt
 
 from batchstudio import errors
 from batchstudio.history.schema import json_text
-from batchstudio.history.schema.labels import read_name, read_names
+from batchstudio.history.schema.json_text import Json
 
-FORMAT = 1
+Fields = dict[str, np.ndarray]
+"""Fields of a model by their dotted names, such as `body_mass` or `opt.gravity`."""
 
-_HEADER = "header"
 # The compiler derives these fields from the others, and they are most of a model with meshes.
 _DERIVED_PREFIXES = (
     *("bvh_", "oct_", "mesh_poly", "mesh_hull", "mesh_extrema"),
@@ -38,91 +41,135 @@ _READ_ERRORS = (
 
 
 class ModelArrays(NamedTuple):
-    """The contents of a file from `pack`.
+    """What was stored of a model. The arrays may be read-only.
 
     Attributes:
-        version: The version of MuJoCo that wrote the file, such as "3.11.0".
-        fields: The model's fields by their dotted names, such as `geom_size`, `nq` and
-            `opt.gravity`. A single number is an array with no axes, and text is an array of bytes.
+        version: The version of MuJoCo that stored it, such as "3.11.0".
+        fields: Its fields, such as `geom_size`, `nq` and `opt.gravity`. A single number is an array
+            with no axes, and text is an array of bytes.
         enums: The number of each member of each enum in that version, such as
             `enums["mjtGeom"]["mjGEOM_BOX"]`.
+        edits: The fields in which it differs from its compiled source, if that was stored too.
     """
 
     version: str
-    fields: dict[str, np.ndarray]
+    fields: Fields
     enums: dict[str, dict[str, int]]
+    edits: Fields
 
 
-def pack(model: mujoco.MjModel) -> np.ndarray:
-    """Returns the bytes of a file that holds the model, as an array of `uint8`."""
-    if hasattr(mujoco, "mj_embedAssets"):
-        # If a texture's file has gone, the rest is still worth keeping. `rebuild` names the loss.
-        with contextlib.suppress(ValueError, mujoco.FatalError):
-            model = mujoco.mj_embedAssets(model)
-    arrays: dict[str, np.ndarray] = {}
-    numbers: dict[str, int | float] = {}
-    # Most arrays of a small model are empty, and each member of a zip file costs time and room.
-    empty: dict[str, tuple[str, tuple[int, ...]]] = {}
-    for name, value in fields_of(model):
-        # Paths would tell whoever gets a recording about the folders of its author.
-        if name.startswith(_DERIVED_PREFIXES) or name == "paths":
-            continue
-        if value.ndim == 0:
-            numbers[name] = value.item()
-        elif value.size == 0:
-            empty[name] = (value.dtype.str, value.shape)
-        else:
-            arrays[name] = value
-    header = {
-        "format": FORMAT,
+def needed_fields(model: mujoco.MjModel) -> Fields:
+    """Returns the fields from which a model can be rebuilt."""
+    return {
+        name: value
+        for name, value in fields_of(model)
+        if not name.startswith(_DERIVED_PREFIXES) and name != "paths"
+    }
+
+
+def make_index(data: bytes, fields: Fields, edits: Fields) -> bytes:
+    """Returns the JSON that says where in `data`, such as an MJB, the arrays of a model are."""
+    index = {
         "mujoco": mujoco.__version__,
-        "numbers": numbers,
-        "empty": empty,
+        "fields": _locate(data, fields),
+        "edits": _locate(data, edits),
         "enums": installed_enums(),
     }
-    arrays[_HEADER] = np.frombuffer(json_text.for_file(header).encode(), np.uint8)
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, value in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, value, version=(1, 0), allow_pickle=False)
-    return np.frombuffer(file.getbuffer(), np.uint8)
+    return json_text.for_file(index).encode()
 
 
-def unpack(data: bytes) -> ModelArrays:
-    """Reads a file from `pack`. The arrays are copies, which the caller may change.
+def _locate(data: bytes, fields: Fields) -> dict[str, Json]:
+    """Searches for each array's bytes, so that no version's layout of an MJB has to be known."""
+    entries: dict[str, Json] = {}
+    cursor = 0
+    for name, value in fields.items():
+        offset, wanted = -1, value.tobytes()
+        if value.ndim:
+            # An MJB has nearly all arrays in the order in which the bindings list them.
+            offset = data.find(wanted, cursor)
+            offset = data.find(wanted) if offset < 0 else offset
+        entries[name] = {"dtype": value.dtype.str, "shape": value.shape} | (
+            {"value": value.tolist()} if offset < 0 else {"offset": offset}
+        )
+        cursor = cursor if offset < 0 else offset + len(wanted)
+    return entries
 
-    Raises:
-        errors.Error: The bytes are damaged, or are in a newer format.
-    """
-    try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            members = archive.infolist()
-            # With this check, no file can unpack to more than its own size.
-            compressed = any(member.compress_type != zipfile.ZIP_STORED for member in members)
-            if compressed or sum(member.compress_size for member in members) > len(data):
-                raise ValueError("its arrays are compressed, or are larger than the file")
-            fields = {
-                member.filename.removesuffix(".npy"): _read_array(archive.read(member))
-                for member in members
-            }
-        if _HEADER not in fields:
+
+def from_index(index: bytes, data: bytes) -> ModelArrays:
+    """Undoes `make_index`. Raises `Error` if the index is damaged, or does not fit `data`."""
+    with _reporting_damage():
+        header = json_text.from_file(index)
+        fields, edits = (_read_entries(data, header[table]) for table in ("fields", "edits"))
+        return ModelArrays(str(header["mujoco"]), fields, _enums_in(header), edits)
+
+
+def _read_entries(data: bytes, entries: Mapping[str, Any]) -> Fields:
+    fields = {}
+    for name, entry in entries.items():
+        dtype, shape = _plain(np.dtype(entry["dtype"])), entry["shape"]
+        if "offset" in entry:
+            fields[name] = _view(data, dtype, shape, entry["offset"])
+        else:
+            fields[name] = np.array(entry["value"], dtype).reshape(shape)
+    # The arrays are views, which may overlap. Copies of them must not take any amount of memory.
+    if sum(fields[name].nbytes for name in fields if "offset" in entries[name]) > len(data):
+        raise ValueError("its arrays are larger than the file")
+    return fields
+
+
+def from_npz(data: bytes) -> ModelArrays:
+    """Reads the `.npz` file of a recording before format 4. Raises `Error` if it is damaged."""
+    with _reporting_damage(), zipfile.ZipFile(io.BytesIO(data)) as archive:
+        members = archive.infolist()
+        # With this check, no file can unpack to more than its own size.
+        compressed = any(member.compress_type != zipfile.ZIP_STORED for member in members)
+        if compressed or sum(member.compress_size for member in members) > len(data):
+            raise ValueError("its arrays are compressed, or are larger than the file")
+        fields = {
+            member.filename.removesuffix(".npy"): _read_npy(archive.read(member))
+            for member in members
+        }
+        if "header" not in fields:
             raise ValueError("it has no header")
-        header = json_text.from_file(fields.pop(_HEADER).tobytes())
-        if header["format"] > FORMAT:
-            raise errors.Error(
-                f"The stored model is in format {header['format']}, and this batchstudio reads "
-                f"format {FORMAT}. Upgrade batchstudio."
-            )
+        header = json_text.from_file(fields.pop("header").tobytes())
         for name, number in header["numbers"].items():
             fields[name] = np.array(number, float if isinstance(number, float) else np.int64)
         for name, (dtype, shape) in header["empty"].items():
             fields[name] = np.empty(0, dtype).reshape(shape)
-        enums = {
-            enum: {member: int(number) for member, number in numbers.items()}
-            for enum, numbers in header["enums"].items()
-        }
-        return ModelArrays(str(header["mujoco"]), fields, enums)
+        return ModelArrays(str(header["mujoco"]), fields, _enums_in(header), {})
+
+
+def _read_npy(data: bytes) -> np.ndarray:
+    """Reads a `.npy` file. Unlike `np.load`, it does not allocate whatever the header asks for."""
+    file = io.BytesIO(data)
+    np.lib.format.read_magic(file)
+    shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
+    if fortran_order:
+        raise ValueError("it has an array in Fortran's order")
+    return _view(data, _plain(dtype), shape, file.tell())
+
+
+def _view(data: bytes, dtype: np.dtype, shape: Sequence[int], offset: int) -> np.ndarray:
+    return np.frombuffer(data, dtype, math.prod(map(operator.index, shape)), offset).reshape(shape)
+
+
+def _plain(dtype: np.dtype) -> np.dtype:
+    if dtype.kind not in "biuf":
+        raise ValueError("it has an array that is not of plain numbers")
+    return dtype
+
+
+def _enums_in(header: Mapping[str, Any]) -> dict[str, dict[str, int]]:
+    return {
+        enum: {member: int(number) for member, number in numbers.items()}
+        for enum, numbers in header["enums"].items()
+    }
+
+
+@contextlib.contextmanager
+def _reporting_damage() -> Iterator[None]:
+    try:
+        yield
     except _READ_ERRORS as error:
         raise damaged(errors.describe(error)) from error
 
@@ -145,18 +192,31 @@ def gap_sign(version: tuple[int, ...]) -> int:
     return (version >= (3, 9)) - (parse_version(mujoco.__version__) >= (3, 9))
 
 
-def fields_of(part: object, prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
+def get_field(model: mujoco.MjModel, name: str) -> Any:
+    """Returns a field by its dotted name, such as `opt.gravity`, or None if there is none."""
+    return functools.reduce(lambda part, key: getattr(part, key, None), name.split("."), model)
+
+
+def set_field(model: mujoco.MjModel, name: str, value: npt.ArrayLike) -> None:
+    owner, _, field = name.rpartition(".")
+    setattr(get_field(model, owner) if owner else model, field, value)
+
+
+def fields_of(
+    part: object, prefix: str = "", *, only_settable: bool = False
+) -> Iterator[tuple[str, np.ndarray]]:
     """Yields each field of a model by its dotted name. Arrays are views of the model's memory."""
     for name, member in vars(type(part)).items():
         if name.startswith("_") or not isinstance(member, property):
             continue
         value = getattr(part, name)
         if isinstance(value, bytes):
-            yield prefix + name, np.frombuffer(value, np.uint8)
-        elif isinstance(value, np.ndarray | int | float):
-            yield prefix + name, np.asarray(value)
+            value = np.frombuffer(value, np.uint8)
+        if isinstance(value, np.ndarray | int | float):
+            if member.fset or not only_settable:
+                yield prefix + name, np.asarray(value)
         elif prefix == "vis." or name in ("opt", "vis", "stat"):
-            yield from fields_of(value, f"{prefix}{name}.")
+            yield from fields_of(value, f"{prefix}{name}.", only_settable=only_settable)
 
 
 @functools.cache
@@ -167,114 +227,3 @@ def installed_enums() -> dict[str, dict[str, int]]:
         for name, enum in list(vars(mujoco).items())
         if name.startswith("mjt") and hasattr(enum, "__members__")
     }
-
-
-def _read_array(data: bytes) -> np.ndarray:
-    """Reads a `.npy` file. Unlike `np.load`, it does not allocate whatever the header asks for."""
-    file = io.BytesIO(data)
-    np.lib.format.read_magic(file)
-    shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
-    if fortran_order or dtype.kind not in "biuf":
-        raise ValueError("it has an array that is not of plain numbers")
-    return np.frombuffer(data, dtype, offset=file.tell()).reshape(shape).copy()
-
-
-KINDS = {
-    "body": "body",
-    "jnt": "joint",
-    "geom": "geom",
-    "site": "site",
-    "cam": "camera",
-    "light": "light",
-    "flex": "flex",
-    "mesh": "mesh",
-    "skin": "skin",
-    "hfield": "height field",
-    "tex": "texture",
-    "mat": "material",
-    "pair": "pair",
-    "exclude": "exclude",
-    "eq": "equality",
-    "tendon": "tendon",
-    "actuator": "actuator",
-    "sensor": "sensor",
-    "numeric": "numeric",
-    "text": "text",
-    "tuple": "tuple",
-    "key": "keyframe",
-}
-"""Each kind of object, by the prefix of its fields in `MjModel`, with our word for it."""
-
-_MAX_NAMES_IN_PHRASE = 4
-
-
-class StoredModel:
-    """The fields of a stored model, which the steps of rebuilding read and adapt in place.
-
-    Attributes:
-        version: The version of MuJoCo that wrote the model.
-        fields: The arrays by their dotted names. `stored[name]` is short for `fields[name]`.
-        enums: The numbers of the enums' members in that version.
-        name: The model's own name.
-        names: The names of the objects of each kind. An object with no name has "".
-        lost: A phrase for each thing that cannot be carried.
-    """
-
-    def __init__(self, arrays: ModelArrays) -> None:
-        self.version = parse_version(arrays.version)
-        self.fields = arrays.fields
-        self.enums = arrays.enums
-        names = self["names"].tobytes()
-        self.name = read_name(names, 0)
-        self.names = {kind: read_names(names, self[f"name_{kind}adr"]) for kind in KINDS}
-        self.lost: list[str] = []
-
-    def __getitem__(self, field: str) -> np.ndarray:
-        if field not in self.fields:
-            raise damaged(f"it has no {field}")
-        return self.fields[field]
-
-    def __contains__(self, field: str) -> bool:
-        return field in self.fields
-
-    def ids(self, kind: str) -> range:
-        """Returns the ids of all objects of a kind."""
-        return range(len(self.names[kind]))
-
-    def spec_name(self, kind: str, index: int | np.integer) -> str:
-        """Returns an object's name in the spec.
-
-        The parts of a spec refer to each other by name, so an object with no name is given one.
-        It is taken away again after compiling.
-        """
-        if not 0 <= index < len(self.names[kind]):
-            raise damaged(f"it refers to {KINDS[kind]} {index}, which it lacks")
-        return self.names[kind][index] or f"unnamed:{kind}:{index}"
-
-    def rows(self, field: str, start: int | np.integer, count: int | np.integer) -> np.ndarray:
-        """Returns a view of one object's rows of a field that all objects of its kind share."""
-        values = self[field]
-        if count and not 0 <= int(start) <= int(start) + int(count) <= len(values):
-            raise damaged(f"its {field} is too short")
-        return values[int(start) : int(start) + int(count)]
-
-    def copy_to(self, element: object, index: int, /, **fields: str) -> None:
-        """Sets attributes of a spec's element from one row of the fields that are named.
-
-        An attribute or field that one of the two versions lacks is skipped.
-        """
-        for attribute, field in fields.items():
-            if field in self and hasattr(element, attribute):
-                setattr(element, attribute, self[field][index].tolist())
-
-    def lose(self, part: str, kind: str, ids: Iterable[int | np.integer]) -> None:
-        """Notes that a part of some objects is lost, or the objects themselves if `part` is "".
-
-        The phrase reads like "the plugin of actuator grip". An object with no name goes by its id.
-        """
-        labels = [self.names[kind][index] or str(index) for index in ids]
-        start = f"the {part} of" if part else "the"
-        if len(labels) > _MAX_NAMES_IN_PHRASE:
-            self.lost.append(f"{start} {KINDS[kind]} {labels[0]} and {len(labels) - 1} more")
-        else:
-            self.lost += [f"{start} {KINDS[kind]} {label}" for label in labels]

@@ -1,22 +1,28 @@
-"""Loads models, remembers their sources, and serialises both as self-contained bytes."""
+"""Loads models from their files, and stores them so that any version of MuJoCo opens them.
+
+A model is stored as an MJB, which is exact in its own version, and an index of the arrays in it,
+from which other versions rebuild it. Arrays cannot give back a plugin, a flex's elasticity or a
+signed distance field, so a model with one of those is also stored as its source, in an MJZ.
+"""
 
 import contextlib
 import functools
+import hashlib
 import os
 import pathlib
 import tempfile
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import mujoco
 import numpy as np
-import numpy.typing as npt
 
 from batchstudio import errors
 from batchstudio.base import validation
-from batchstudio.history.model import mujoco_log
+from batchstudio.history.model import model_arrays, mujoco_log
+from batchstudio.history.model.model_arrays import Fields
 from batchstudio.history.schema import labels
 
 SUFFIXES = (".xml", ".urdf", ".mjz", ".mjb")
@@ -34,7 +40,7 @@ def load(path: pathlib.Path) -> mujoco.MjModel:
     """Returns the `MjModel` in an XML, URDF, MJZ or MJB file."""
     validation.check_file("The model file", path)
     # MuJoCo gives the reason why an MJB does not load as a warning, not in the exception.
-    with mujoco_log.captured_warnings() as warnings:
+    with mujoco_log.captured_warnings() as messages:
         try:
             if path.suffix.lower() == ".mjb":
                 return mujoco.MjModel.from_binary_path(bytes(path))
@@ -51,7 +57,7 @@ def load(path: pathlib.Path) -> mujoco.MjModel:
                 "Save the model, and name its files, in UTF-8."
             ) from error
         except (ValueError, mujoco.FatalError) as error:
-            cause = " ".join(". ".join([*warnings, str(error)]).split())
+            cause = " ".join(". ".join([*messages, str(error)]).split())
             if "\\" in str(path):
                 cause += ". MuJoCo takes a backslash in a path for a slash, so rename it."
             raise errors.Error(f"Cannot load the model {path}: {cause}") from error
@@ -85,21 +91,114 @@ def source_of(model: mujoco.MjModel) -> SourceLoader | None:
     return _sources.get(model)
 
 
-def to_mjb(model: mujoco.MjModel) -> np.ndarray:
-    """Returns the bytes of an MJB of the model, with its assets embedded."""
-    whole = mujoco.mj_embedAssets(model) if _KEEPS_SOURCES else model
-    buffer = np.empty(mujoco.mj_sizeModel(whole), np.uint8)
-    mujoco.mj_saveModel(whole, None, buffer)
-    return buffer
+def pack(model: mujoco.MjModel, for_version: str | None = None) -> dict[str, np.ndarray]:
+    """Returns the bytes of the files that store a model, by their names.
+
+    If the reader's version of MuJoCo is given and could not load the MJB, only the arrays that it
+    needs take its place. For a robot with meshes, those are a quarter of it.
+    """
+    files, edits = {}, {}
+    whole = _with_assets(model)
+    if _needs_source(model) and (source := source_of(model)):
+        # The model's files may be gone, or may have changed. The rest is of use without them.
+        with contextlib.suppress(errors.Error, OSError, ValueError, mujoco.FatalError):
+            files["mjz"], edits = _to_mjz(whole, source)
+    fields = model_arrays.needed_fields(whole)
+    if for_version is None or is_this_release(for_version):
+        data = files["mjb"] = _to_mjb(whole)
+    else:
+        data = files["arrays"] = b"".join(map(np.ndarray.tobytes, (fields | edits).values()))
+    files["index"] = model_arrays.make_index(data, fields, edits)
+    return {name: np.frombuffer(each, np.uint8) for name, each in files.items()}
 
 
-def from_mjb(data: bytes) -> mujoco.MjModel:
-    with mujoco_log.captured_warnings():
-        return mujoco.MjModel.from_binary_path("model.mjb", {"model.mjb": data})
+def unpack(
+    read: Callable[[str], np.ndarray | None], owner: str, read_edits: Callable[[], Fields] = dict
+) -> mujoco.MjModel:
+    """Undoes `pack`, as well as this MuJoCo can. If a part is lost, a warning names it.
+
+    Args:
+        read: Returns one of the files, or None if it is missing or damaged.
+        owner: Whose model it is, for the error if it cannot be loaded.
+        read_edits: Returns the source's edits, for a recording before format 4.
+    """
+    files = functools.cache(lambda name: b"" if (file := read(name)) is None else file.tobytes())
+    try:
+        with mujoco_log.captured_warnings():
+            model = mujoco.MjModel.from_binary_path("model.mjb", {"model.mjb": files("mjb")})
+    except (ValueError, mujoco.FatalError):
+        model = _from_other_version(files, owner, read_edits)
+    if _needs_source(model) and (mjz := files("mjz")):
+        remember(model, lambda _: mjz)
+    return model
 
 
-def to_mjz(model: mujoco.MjModel, source: SourceLoader) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Returns a model's source as MJZ bytes, and the edits that restore the exact model from it.
+def fingerprint(model: mujoco.MjModel) -> str:
+    """Returns a hash of the whole model, as hexadecimal digits."""
+    return hashlib.sha256(_to_mjb(_with_assets(model))).hexdigest()[:16]
+
+
+def is_this_release(version: str) -> bool:
+    """Returns whether a version of MuJoCo is the running one, but for its last number."""
+    return version.split(".")[:2] == mujoco.__version__.split(".")[:2]
+
+
+def _from_other_version(
+    files: Callable[[str], bytes], owner: str, read_edits: Callable[[], Fields]
+) -> mujoco.MjModel:
+    """Rebuilds a model from its arrays. If that loses a part, it compiles the source instead."""
+    # This is imported late, so that a trainer, which only stores models, does not wait for it.
+    from batchstudio.history.model import rebuilder
+
+    edits, rebuilt, cause = {}, None, "Its files are missing or damaged."
+    try:
+        if files("index") and (data := files("mjb") or files("arrays")):
+            arrays = model_arrays.from_index(files("index"), data)
+            edits = arrays.edits
+            rebuilt = rebuilder.rebuild(arrays)
+        elif files("npz"):
+            rebuilt = rebuilder.rebuild(model_arrays.from_npz(files("npz")))
+    except errors.Error as error:
+        cause = str(error)
+    if (rebuilt is None or rebuilt.lost) and _KEEPS_SOURCES and files("mjz"):
+        with contextlib.suppress(errors.Error):
+            return _from_mjz(files("mjz"), edits or read_edits())
+    if rebuilt is None:
+        raise errors.Error(
+            f"The model of {owner} cannot be loaded by MuJoCo {mujoco.__version__}. {cause} "
+            "You can give the model's file with --model."
+        )
+    if rebuilt.lost:
+        warnings.warn(
+            f"The model was stored by another version of MuJoCo, and {mujoco.__version__} has "
+            f"rebuilt it without: {', '.join(rebuilt.lost)}. To have all of it, give the model's "
+            "file with --model.",
+            stacklevel=3,
+        )
+    return rebuilt.model
+
+
+def _needs_source(model: mujoco.MjModel) -> bool:
+    """Returns whether a model has a part that cannot be rebuilt from its arrays."""
+    has_sdf = (model.geom_type == int(mujoco.mjtGeom.mjGEOM_SDF)).any() or getattr(model, "noct", 0)
+    return bool(model.nplugin or model.nflex or has_sdf)
+
+
+def _with_assets(model: mujoco.MjModel) -> mujoco.MjModel:
+    # If a texture's file has gone, the rest is still worth keeping.
+    with contextlib.suppress(ValueError, mujoco.FatalError):
+        return mujoco.mj_embedAssets(model) if _KEEPS_SOURCES else model
+    return model
+
+
+def _to_mjb(model: mujoco.MjModel) -> bytes:
+    buffer = np.empty(mujoco.mj_sizeModel(model), np.uint8)
+    mujoco.mj_saveModel(model, None, buffer)
+    return buffer.tobytes()
+
+
+def _to_mjz(model: mujoco.MjModel, source: SourceLoader) -> tuple[bytes, Fields]:
+    """Returns a model's source as an MJZ, and the edits that restore the exact model from it.
 
     The edits are the fields in which the model differs from the compiled MJZ. They are needed
     because an MJZ rounds its numbers, and lacks changes that were made after compiling.
@@ -115,42 +214,32 @@ def to_mjz(model: mujoco.MjModel, source: SourceLoader) -> tuple[np.ndarray, dic
             # MuJoCo refuses a VFS for a spec that has been given its assets as bytes.
             data.encode(str(path), data.compile() if data.assets else data.compile(vfs=vfs))
             data = path.read_bytes()
-    live = _fields(mujoco.mj_embedAssets(model))
-    rebuilt = _fields(from_mjz(data, {}))
-    edits = {name: value for name, value in live.items() if not _same(value, rebuilt[name])}
-    misfits = [name for name, value in edits.items() if value.shape != rebuilt[name].shape]
-    if misfits:
-        raise errors.Error(f"its files now give another {misfits[0]}")
-    return np.frombuffer(data, np.uint8), edits
+    compiled = _editable_fields(_from_mjz(data, {}))
+    edits = {}
+    for name, value in _editable_fields(model).items():
+        if value.shape != compiled[name].shape:
+            raise errors.Error(f"The model's files now give another {name}.")
+        if value.tobytes() != compiled[name].tobytes():
+            edits[name] = value
+    return data, edits
 
 
-def from_mjz(data: bytes, edits: Mapping[str, np.ndarray]) -> mujoco.MjModel:
-    """Compiles an MJZ, and applies the edits from `to_mjz`.
-
-    An edit whose field is missing or has another shape is skipped. That can happen in another
-    version of MuJoCo.
-    """
-    if not _KEEPS_SOURCES:
-        raise errors.Error(f"MuJoCo {mujoco.__version__} cannot load the model's source.")
+def _from_mjz(data: bytes, edits: Fields) -> mujoco.MjModel:
+    """Compiles an MJZ. It skips an edit whose field this MuJoCo lacks, or has in another shape."""
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder, "model.mjz")
         path.write_bytes(data)
         model = remember(mujoco.mj_embedAssets(load(path)), lambda _: data)
-    fields = _fields(model)
+    fields = _editable_fields(model)
     for name, value in edits.items():
         if name in fields and fields[name].shape == value.shape:
-            set_field(model, name, value if value.ndim else value.item())
+            model_arrays.set_field(model, name, value if value.ndim else value.item())
     return model
 
 
-def get_field(model: mujoco.MjModel, name: str) -> Any:
-    """Returns a field by its dotted name, such as `opt.gravity`, or None if there is none."""
-    return functools.reduce(lambda part, key: getattr(part, key, None), name.split("."), model)
-
-
-def set_field(model: mujoco.MjModel, name: str, value: npt.ArrayLike) -> None:
-    owner, _, field = name.rpartition(".")
-    setattr(get_field(model, owner) if owner else model, field, value)
+def _editable_fields(model: mujoco.MjModel) -> Fields:
+    fields = model_arrays.fields_of(model, only_settable=True)
+    return {name: v for name, v in fields if not name.startswith("name") and "path" not in name}
 
 
 def _in_file(name: str) -> SourceLoader:
@@ -166,74 +255,3 @@ def _parsed(path: pathlib.Path, vfs: "mujoco.MjVfs") -> mujoco.MjSpec:
     if name != bytes(path):
         vfs[name] = path.read_bytes()
     return mujoco.MjSpec.from_file(name, vfs=vfs)
-
-
-def _same(first: np.ndarray, second: np.ndarray) -> bool:
-    return first.shape == second.shape and first.tobytes() == second.tobytes()
-
-
-def _fields(
-    part: mujoco.MjModel | mujoco.MjOption | mujoco.MjVisual | mujoco.MjStatistic, prefix: str = ""
-) -> dict[str, np.ndarray]:
-    """Returns every writable numeric field by its dotted name, except those of names and paths."""
-    found = {}
-    for name, member in vars(type(part)).items():
-        if name.startswith(("_", "name")) or "path" in name or not isinstance(member, property):
-            continue
-        value = getattr(part, name)
-        if isinstance(value, np.ndarray | int | float):
-            if member.fset:
-                found[prefix + name] = np.asarray(value)
-        elif prefix == "vis." or name in ("opt", "vis", "stat"):
-            found |= _fields(value, f"{prefix}{name}.")
-    return found
-
-
-class PackedSource(NamedTuple):
-    """A model's source as an MJZ, and the fields in which the model differs from it."""
-
-    mjz: np.ndarray
-    edits: dict[str, np.ndarray]
-
-
-def packed_source_of(model: mujoco.MjModel) -> PackedSource | None:
-    """Returns the model's source, or None if it is unknown or cannot be packed."""
-    with contextlib.suppress(errors.Error, OSError, ValueError, mujoco.FatalError):
-        if source := source_of(model):
-            return PackedSource(*to_mjz(model, source))
-    return None
-
-
-def load_stored(
-    mjb: Callable[[], np.ndarray | None],
-    arrays: Callable[[], np.ndarray | None],
-    source: Callable[[], PackedSource | None],
-) -> mujoco.MjModel | None:
-    """Returns the model from the best form that this MuJoCo can load, or None if there is none.
-
-    Each argument fetches one form, or returns None if that is missing or damaged. If the result
-    lacks a part of the original, a warning names it.
-    """
-    with contextlib.suppress(ValueError, mujoco.FatalError):
-        if (data := mjb()) is not None:
-            return from_mjb(data.tobytes())
-    # This is imported late, so that a trainer, which only stores models, does not wait for it.
-    from batchstudio.history.model.rebuilder import rebuild
-
-    rebuilt = None
-    if (data := arrays()) is not None:
-        with contextlib.suppress(errors.Error):
-            rebuilt = rebuild(data.tobytes())
-    if (rebuilt is None or rebuilt.lost) and (kept := source()) is not None:
-        with contextlib.suppress(errors.Error):
-            return from_mjz(kept.mjz.tobytes(), kept.edits)
-    if rebuilt is None:
-        return None
-    if rebuilt.lost:
-        warnings.warn(
-            f"The model was stored by another version of MuJoCo, and {mujoco.__version__} has "
-            f"rebuilt it without: {', '.join(rebuilt.lost)}. To have all of it, give the model's "
-            "file with --model.",
-            stacklevel=2,
-        )
-    return rebuilt.model

@@ -10,8 +10,8 @@ import numpy as np
 import numpy.typing as npt
 
 from batchstudio import errors
-from batchstudio.history.model import model_arrays, model_files
-from batchstudio.history.model.model_files import get_field
+from batchstudio.history.model import model_arrays
+from batchstudio.history.model.model_arrays import Fields, get_field
 from batchstudio.history.schema.arrays import to_numpy
 
 
@@ -151,9 +151,6 @@ _ABSENT_GEOM = {
     "geom_matid": -1,
     "geom_rgba": 0,
 }
-
-Fields = dict[str, np.ndarray]
-"""Fields of a model by their dotted names, such as `body_mass` or `opt.gravity`."""
 
 
 class Models:
@@ -381,7 +378,7 @@ def _has_room(model: mujoco.MjModel, name: str, size: int) -> bool:
 
 def _set_all(model: mujoco.MjModel, values: Mapping[str, npt.ArrayLike]) -> None:
     for name, value in values.items():
-        model_files.set_field(model, name, value)
+        model_arrays.set_field(model, name, value)
 
 
 class ModelLog:

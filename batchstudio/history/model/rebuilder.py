@@ -5,7 +5,6 @@ version, a spec with the same objects is compiled, and the stored values are wri
 result.
 """
 
-import functools
 import warnings
 from typing import NamedTuple
 
@@ -14,7 +13,8 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.model import model_arrays, mujoco_log, spec_builder, translation
-from batchstudio.history.model.model_arrays import KINDS, StoredModel
+from batchstudio.history.model.model_arrays import ModelArrays
+from batchstudio.history.model.translation import KINDS, StoredModel
 from batchstudio.history.schema import labels
 
 _ROW_SIZES = ("nq", "nv", "nu", "na", "nmocap", "neq", "nuserdata", "nsensordata")
@@ -52,14 +52,14 @@ class _CompileError(errors.Error):
         )
 
 
-def rebuild(data: bytes) -> Rebuilt:
-    """Returns the model in a file from `model_arrays.pack`, whichever MuJoCo wrote it.
+def rebuild(arrays: ModelArrays) -> Rebuilt:
+    """Returns the model that has these arrays, whichever MuJoCo stored them.
 
     Raises:
-        errors.Error: The bytes are damaged, or this MuJoCo cannot hold the model's state.
+        errors.Error: The arrays are damaged, or this MuJoCo cannot hold the model's state.
     """
     try:
-        stored = _read(data)
+        stored = _translated(arrays)
         # The vertices of an interpolated flex follow nodes, whose layout changes with each version.
         if not stored["flex_interp"].any():
             try:
@@ -68,7 +68,7 @@ def rebuild(data: bytes) -> Rebuilt:
                 # The rules for flexes change often too, and the rest is of use without them.
                 if not stored.ids("flex"):
                     raise
-            stored = _read(data)
+            stored = _translated(arrays)
         translation.drop_flexes(stored)
         return _build(stored)
     except (LookupError, ValueError, TypeError, ArithmeticError) as error:
@@ -76,8 +76,8 @@ def rebuild(data: bytes) -> Rebuilt:
         raise model_arrays.damaged(errors.describe(error).splitlines()[0]) from error
 
 
-def _read(data: bytes) -> StoredModel:
-    stored = StoredModel(model_arrays.unpack(data))
+def _translated(arrays: ModelArrays) -> StoredModel:
+    stored = StoredModel(arrays)
     for size in _UNBOUNDED_SIZES:
         if size in stored and not 0 <= stored[size] <= _MAX_SIZE:
             raise model_arrays.damaged(f"its {size} is {stored[size]}")
@@ -179,8 +179,7 @@ def write_values(model: mujoco.MjModel, stored: StoredModel) -> None:
             _check_references(stored, field)
             current[...] = values
         elif values != current:
-            *path, name = field.split(".")
-            setattr(functools.reduce(getattr, path, model), name, values.item())
+            model_arrays.set_field(model, field, values.item())
     # A recorded row may activate the stand-in for a lost equality, so it must have no effect.
     stand_ins = stored["eq_type"] == translation.UNKNOWN
     model.eq_obj1id[stand_ins] = 0

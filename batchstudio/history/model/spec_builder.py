@@ -6,7 +6,7 @@ import mujoco
 import numpy as np
 
 from batchstudio.history.model import model_arrays, translation
-from batchstudio.history.model.model_arrays import StoredModel
+from batchstudio.history.model.translation import StoredModel
 
 
 def add_assets(spec: mujoco.MjSpec, stored: StoredModel) -> None:

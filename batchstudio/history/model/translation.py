@@ -4,12 +4,15 @@ The numbers of enums and flags move between versions, so they are matched by nam
 changes here are of a field's meaning or layout, and most follow MuJoCo's changelog.
 """
 
+from collections.abc import Iterable
+
 import mujoco
 import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.model import model_arrays
-from batchstudio.history.model.model_arrays import KINDS, StoredModel
+from batchstudio.history.model.model_arrays import ModelArrays
+from batchstudio.history.schema.labels import read_name, read_names
 
 UNKNOWN = -1
 """The translation of an enum's member that the running MuJoCo does not have."""
@@ -59,6 +62,164 @@ _FORMER_BOOLEANS = {
     "cam_projection": ("cam_orthographic", "mjPROJ_PERSPECTIVE", "mjPROJ_ORTHOGRAPHIC"),
 }
 _ENUM_OF_FLAGS = {"opt.disableflags": "mjtDisableBit", "opt.enableflags": "mjtEnableBit"}
+
+
+KINDS = {
+    "body": "body",
+    "jnt": "joint",
+    "geom": "geom",
+    "site": "site",
+    "cam": "camera",
+    "light": "light",
+    "flex": "flex",
+    "mesh": "mesh",
+    "skin": "skin",
+    "hfield": "height field",
+    "tex": "texture",
+    "mat": "material",
+    "pair": "pair",
+    "exclude": "exclude",
+    "eq": "equality",
+    "tendon": "tendon",
+    "actuator": "actuator",
+    "sensor": "sensor",
+    "numeric": "numeric",
+    "text": "text",
+    "tuple": "tuple",
+    "key": "keyframe",
+}
+"""Each kind of object, by the prefix of its fields in `MjModel`, with our word for it."""
+
+_MAX_NAMES_IN_PHRASE = 4
+
+
+# The member to use where this MuJoCo lacks the stored one.
+_FALLBACKS = {
+    "opt.integrator": "mjINT_IMPLICITFAST",
+    "opt.cone": "mjCONE_PYRAMIDAL",
+    "opt.jacobian": "mjJAC_AUTO",
+    "opt.solver": "mjSOL_NEWTON",
+    "opt.fricmix": "mjFRICMIX_MAX",
+    "opt.solmix": "mjSOLMIX_AVERAGE",
+    "body_sameframe": "mjSAMEFRAME_NONE",
+    "geom_sameframe": "mjSAMEFRAME_NONE",
+    "site_sameframe": "mjSAMEFRAME_NONE",
+    "tree_sleep_policy": "mjSLEEP_NEVER",
+    "geom_type": "mjGEOM_CYLINDER",
+    "site_type": "mjGEOM_CYLINDER",
+    "cam_mode": "mjCAMLIGHT_FIXED",
+    "cam_projection": "mjPROJ_PERSPECTIVE",
+    "light_mode": "mjCAMLIGHT_FIXED",
+    "light_type": "mjLIGHT_SPOT",
+    "flex_selfcollide": "mjFLEXSELF_AUTO",
+    "tex_type": "mjTEXTURE_2D",
+    "tex_colorspace": "mjCOLORSPACE_AUTO",
+    "tendon_tensionref": "mjTENREF_MEAN",
+}
+# A field that this MuJoCo lacks is a loss only where it differs from its default. That is zero
+# for the fields that are not listed here.
+_DEFAULTS = {
+    "geom_solmix": (1,),
+    "flex_solmix": (1,),
+    "geom_castshadow": (1,),
+    "cam_output": (0, 1),
+    "light_range": (10,),
+    "light_softness": (0.2,),
+    "light_texid": (-1,),
+    "site_dataid": (-1,),
+    "tex_colorspace": (0, 1),
+}
+# These fields are derived from others, or matter only with something else that is named if lost.
+_NO_LOSS_SUFFIXES = ("adr", "num", "0", "treeid", "actuatorid", "ctrlspec", "intprm")
+_NO_LOSS_FIELDS = (
+    *("tendon_type", "tendon_actfrclimited", "dof_length", "key_plastic"),
+    *("opt.apirate", "opt.sleep_tolerance"),
+)
+# Most of a flex's arrays are derived, so only these are looked for.
+_FLEX_SETTINGS = ("flex_solmix", "flex_adhesion", "flex_ipc", "flex_passive", "flex_internal")
+_PLAIN_WORDS = {
+    "actfrcrange": "actuator force limit",
+    "capstan": "capstan friction",
+    "castshadow": "shadow setting",
+    "dampingpoly": "nonlinear damping",
+    "dataid": "mesh",
+    "springyield": "yield threshold",
+    "stiffnesspoly": "nonlinear stiffness",
+    "surfacevel": "surface velocity",
+    "texid": "texture",
+}
+
+
+class StoredModel:
+    """The fields of a stored model, which the steps of rebuilding read and adapt in place.
+
+    Attributes:
+        version: The version of MuJoCo that wrote the model.
+        fields: The arrays by their dotted names. `stored[name]` is short for `fields[name]`.
+        enums: The numbers of the enums' members in that version.
+        name: The model's own name.
+        names: The names of the objects of each kind. An object with no name has "".
+        lost: A phrase for each thing that cannot be carried.
+    """
+
+    def __init__(self, arrays: ModelArrays) -> None:
+        self.version = model_arrays.parse_version(arrays.version)
+        self.fields = {name: value.copy() for name, value in arrays.fields.items()}
+        self.enums = arrays.enums
+        names = self["names"].tobytes()
+        self.name = read_name(names, 0)
+        self.names = {kind: read_names(names, self[f"name_{kind}adr"]) for kind in KINDS}
+        self.lost: list[str] = []
+
+    def __getitem__(self, field: str) -> np.ndarray:
+        if field not in self.fields:
+            raise model_arrays.damaged(f"it has no {field}")
+        return self.fields[field]
+
+    def __contains__(self, field: str) -> bool:
+        return field in self.fields
+
+    def ids(self, kind: str) -> range:
+        """Returns the ids of all objects of a kind."""
+        return range(len(self.names[kind]))
+
+    def spec_name(self, kind: str, index: int | np.integer) -> str:
+        """Returns an object's name in the spec.
+
+        The parts of a spec refer to each other by name, so an object with no name is given one.
+        It is taken away again after compiling.
+        """
+        if not 0 <= index < len(self.names[kind]):
+            raise model_arrays.damaged(f"it refers to {KINDS[kind]} {index}, which it lacks")
+        return self.names[kind][index] or f"unnamed:{kind}:{index}"
+
+    def rows(self, field: str, start: int | np.integer, count: int | np.integer) -> np.ndarray:
+        """Returns a view of one object's rows of a field that all objects of its kind share."""
+        values = self[field]
+        if count and not 0 <= int(start) <= int(start) + int(count) <= len(values):
+            raise model_arrays.damaged(f"its {field} is too short")
+        return values[int(start) : int(start) + int(count)]
+
+    def copy_to(self, element: object, index: int, /, **fields: str) -> None:
+        """Sets attributes of a spec's element from one row of the fields that are named.
+
+        An attribute or field that one of the two versions lacks is skipped.
+        """
+        for attribute, field in fields.items():
+            if field in self and hasattr(element, attribute):
+                setattr(element, attribute, self[field][index].tolist())
+
+    def lose(self, part: str, kind: str, ids: Iterable[int | np.integer]) -> None:
+        """Notes that a part of some objects is lost, or the objects themselves if `part` is "".
+
+        The phrase reads like "the plugin of actuator grip". An object with no name goes by its id.
+        """
+        labels = [self.names[kind][index] or str(index) for index in ids]
+        start = f"the {part} of" if part else "the"
+        if len(labels) > _MAX_NAMES_IN_PHRASE:
+            self.lost.append(f"{start} {KINDS[kind]} {labels[0]} and {len(labels) - 1} more")
+        else:
+            self.lost += [f"{start} {KINDS[kind]} {label}" for label in labels]
 
 
 def translate(stored: StoredModel) -> None:
@@ -210,63 +371,6 @@ def _translate_flex_materials(stored: StoredModel) -> None:
     stored.fields["flex_matid"] = materials[starts]
     mixed = [len(set(own)) > 1 for own in np.split(materials, starts[1:])]
     stored.lose("different materials", "flex", np.flatnonzero(mixed))
-
-
-# The member to use where this MuJoCo lacks the stored one.
-_FALLBACKS = {
-    "opt.integrator": "mjINT_IMPLICITFAST",
-    "opt.cone": "mjCONE_PYRAMIDAL",
-    "opt.jacobian": "mjJAC_AUTO",
-    "opt.solver": "mjSOL_NEWTON",
-    "opt.fricmix": "mjFRICMIX_MAX",
-    "opt.solmix": "mjSOLMIX_AVERAGE",
-    "body_sameframe": "mjSAMEFRAME_NONE",
-    "geom_sameframe": "mjSAMEFRAME_NONE",
-    "site_sameframe": "mjSAMEFRAME_NONE",
-    "tree_sleep_policy": "mjSLEEP_NEVER",
-    "geom_type": "mjGEOM_CYLINDER",
-    "site_type": "mjGEOM_CYLINDER",
-    "cam_mode": "mjCAMLIGHT_FIXED",
-    "cam_projection": "mjPROJ_PERSPECTIVE",
-    "light_mode": "mjCAMLIGHT_FIXED",
-    "light_type": "mjLIGHT_SPOT",
-    "flex_selfcollide": "mjFLEXSELF_AUTO",
-    "tex_type": "mjTEXTURE_2D",
-    "tex_colorspace": "mjCOLORSPACE_AUTO",
-    "tendon_tensionref": "mjTENREF_MEAN",
-}
-# A field that this MuJoCo lacks is a loss only where it differs from its default. That is zero
-# for the fields that are not listed here.
-_DEFAULTS = {
-    "geom_solmix": (1,),
-    "flex_solmix": (1,),
-    "geom_castshadow": (1,),
-    "cam_output": (0, 1),
-    "light_range": (10,),
-    "light_softness": (0.2,),
-    "light_texid": (-1,),
-    "site_dataid": (-1,),
-    "tex_colorspace": (0, 1),
-}
-# These fields are derived from others, or matter only with something else that is named if lost.
-_NO_LOSS_SUFFIXES = ("adr", "num", "0", "treeid", "actuatorid", "ctrlspec", "intprm")
-_NO_LOSS_FIELDS = (
-    *("tendon_type", "tendon_actfrclimited", "dof_length", "key_plastic"),
-    *("opt.apirate", "opt.sleep_tolerance"),
-)
-# Most of a flex's arrays are derived, so only these are looked for.
-_FLEX_SETTINGS = ("flex_solmix", "flex_adhesion", "flex_ipc", "flex_passive", "flex_internal")
-_PLAIN_WORDS = {
-    "actfrcrange": "actuator force limit",
-    "capstan": "capstan friction",
-    "castshadow": "shadow setting",
-    "dampingpoly": "nonlinear damping",
-    "dataid": "mesh",
-    "springyield": "yield threshold",
-    "stiffnesspoly": "nonlinear stiffness",
-    "surfacevel": "surface velocity",
-    "texid": "texture",
-}
 
 
 def substitute(stored: StoredModel) -> None:

@@ -194,8 +194,8 @@ def sync(path: pathlib.Path) -> None:
         os.close(descriptor)
 
 
-VERSION = 3
-"""The newest format. A recording is written in the oldest format that has all that it needs."""
+VERSION = 4
+"""The format that is written. Every earlier one is read too."""
 SHARED_MODELS = "models"
 """The folder of a run that has the models which its clips share."""
 

@@ -108,18 +108,13 @@ class Contents:
         """Loads the model, also if another version of MuJoCo has stored it."""
         if "shared_model" in self.header:
             self._shared_model  # noqa: B018  (raises if it is missing)
-        model = model_files.load_stored(
-            lambda: self._model_file("mjb"), lambda: self._model_file("npz"), self._source
-        )
-        if model is None:
-            self.files.check_unchanged()
-            raise errors.Error(
-                f"The model of {self.folder} cannot be loaded by MuJoCo {mujoco.__version__}, and "
-                "its source is missing or damaged. Give the model's file with --model."
+        try:
+            return model_files.unpack(
+                self._model_file, str(self.folder), lambda: self._read_group("model/edits")
             )
-        if "mjz" in self._paths("model"):
-            model_files.remember(model, lambda _: self._read_array("model", "mjz").tobytes())
-        return model
+        except errors.Error:
+            self.files.check_unchanged()
+            raise
 
     def fields(self) -> dict[str, np.ndarray]:
         """Reads the model's randomised fields, each as `[envs, ...]`."""
@@ -181,11 +176,6 @@ class Contents:
     def _model_file(self, name: str) -> np.ndarray | None:
         with contextlib.suppress(errors.Error):
             return self._read_array("model", name)
-
-    def _source(self) -> model_files.PackedSource | None:
-        with contextlib.suppress(errors.Error):
-            mjz = self._read_array("model", "mjz")
-            return model_files.PackedSource(mjz, self._read_group("model/edits"))
 
     def _read_group(self, group: str) -> dict[str, np.ndarray]:
         return {name: self._read_array(group, name) for name in self._paths(group)}

@@ -14,7 +14,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.base import machine, validation
-from batchstudio.history.model import model_arrays, model_files
+from batchstudio.history.model import model_files
 from batchstudio.history.model.models import changes_to_whole_arrays
 from batchstudio.history.recording import files
 from batchstudio.history.schema.row import Field
@@ -77,7 +77,7 @@ class Writer:
         self._arrays: dict[tuple[str, str], tensorstore.TensorStore] = {}
         self.count = 0
         self._header: dict[str, Any] = {
-            "format": 1,
+            "format": files.VERSION,
             "num_envs": len(envs),
             "env_ids": store.env_ids[envs].tolist(),
             "first_step": int(steps.start),
@@ -87,7 +87,7 @@ class Writer:
             "arrays": self._draft.paths,
         }
         if shared_model is not None:
-            self._header |= {"format": 3, "shared_model": shared_model}
+            self._header["shared_model"] = shared_model
 
     def __enter__(self) -> "Writer":
         try:
@@ -167,8 +167,6 @@ class Writer:
             for name, field in layout.fields.items()
         }
         is_sharded = sum(cut.num_chunks for cut in cuts.values()) > MAX_UNSHARDED_FILES
-        if is_sharded:
-            self._header["format"] = 3
         for group, layout in self._layouts.items():
             self._draft.add_group(group, layout.fields)
         creating = []
@@ -184,12 +182,10 @@ class Writer:
         if "shared_model" in self._header:
             draft.add_group("model", ())
         else:
-            draft.write_model(models.nominal)
+            draft.write_whole("model", model_files.pack(models.nominal))
         fields, changes = models.cut(self._store.env_ids[self._envs], self._steps)
         draft.write_whole("model/fields", fields, ("env",))
         if changes:
-            # A reader of format 1 would show the first step's models at every step.
-            self._header["format"] = max(self._header["format"], 2)
             whole = changes_to_whole_arrays(models.nominal, changes)
             draft.write_whole("model/changes", whole)
 
@@ -302,14 +298,6 @@ class Draft:
         pairs = zip(wait_for_all(creating), arrays.values(), strict=True)
         wait_for_all([stored.write(array) for stored, array in pairs if array.size])
 
-    def write_model(self, model: mujoco.MjModel) -> None:
-        forms = {"mjb": model_files.to_mjb(model), "npz": model_arrays.pack(model)}
-        edits = {}
-        if source := model_files.packed_source_of(model):
-            forms["mjz"], edits = source
-        self.write_whole("model", forms)
-        self.write_whole("model/edits", edits)
-
     def publish(self) -> None:
         """Puts the group at its path, in the place of what was there."""
         check_target(self._path, self._force)
@@ -352,7 +340,7 @@ def save_model(model: mujoco.MjModel, path: pathlib.Path) -> None:
     draft = Draft(path, force=False)
     try:
         with draft.reporting_errors():
-            draft.write_model(model)
+            draft.write_whole("model", model_files.pack(model))
             files.write_group(draft.folder, {"format": files.VERSION, "arrays": draft.paths})
             draft.publish()
     finally:

@@ -28,8 +28,8 @@ from batchstudio import errors
 from batchstudio.base import patching
 from batchstudio.base.machine import usable_cores
 from batchstudio.base.recipe import Buffers
-from batchstudio.history.model import jax_models, model_files, mujoco_log
-from batchstudio.history.model.model_files import get_field
+from batchstudio.history.model import jax_models, model_arrays, mujoco_log
+from batchstudio.history.model.model_arrays import get_field
 from batchstudio.history.model.models import NOMINAL_FIELDS, Fields, recompute_all_frames
 from batchstudio.history.schema import state
 from batchstudio.steppers.engines import engine
@@ -188,10 +188,10 @@ def _differences(
     edited, leaves = copy.copy(model), jax_models.by_name(mjx_model)
     for name, value in MujocoEngine().options(mjx_model).items():
         if name not in leaves and isinstance(value, int):
-            model_files.set_field(edited, name, int(value))
+            model_arrays.set_field(edited, name, int(value))
     fields = {}
     for name in sorted(mujoco_batch.MODEL_FIELDS & leaves.keys()):
-        leaf, nominal = leaves[name], np.ravel(model_files.get_field(model, name))
+        leaf, nominal = leaves[name], np.ravel(model_arrays.get_field(model, name))
         if not 0 < nominal.size == np.size(leaf) or name == "bvh_aabb":
             continue
         if (

@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import operator
 import os
 import pathlib
 import subprocess
@@ -18,23 +19,20 @@ from PIL import Image
 
 from batchstudio import errors
 from batchstudio.history.model import model_arrays, model_files, rebuilder
-from batchstudio.history.model.rebuilder import rebuild
 from tests.support import stored_models
+from tests.support.stored_models import packed, rebuild
 
 REPO = pathlib.Path(__file__).parents[3]
 # Importing `mujoco.mjx` would load JAX.
 MJX_FOLDER = pathlib.Path(mujoco.__file__).parent / "mjx" / "test_data"
 # How many of MJX's test models each older MuJoCo can load.
 MJX_COUNTS = {"3.11": 38, "3.3": 36}
+SDF = '<mujoco><asset><mesh name="cone" builtin="cone" params="5 .5"/></asset><worldbody><geom name="nut" type="sdf" mesh="cone"/></worldbody></mujoco>'
 LOST = {
     "jelly-full": ["the elasticity of flex jelly"],
     "jelly-trilinear": ["the flex jelly"],
     "plugins": ["the plugin of actuator grip", "the plugin of sensor feel"],
 }
-
-
-def packed(model):
-    return model_arrays.pack(model).tobytes()
 
 
 def rebuilt(model):
@@ -128,7 +126,7 @@ def test_models_from_an_older_mujoco_compute_what_it_computed(older, measured):
     assert sum(path.stem.startswith("mjx-") for path in paths) == MJX_COUNTS[version]
     for path in paths:
         name = path.stem
-        assert model_arrays.unpack(path.read_bytes()).version.startswith(f"{version}.")
+        assert stored_models.arrays_in(path.read_bytes()).version.startswith(f"{version}.")
         model, lost = rebuild(path.read_bytes())
         assert lost == LOST.get(name, []), name
         then, now = dict(np.load(path.with_suffix(".npz"))), stored_models.measure(model)
@@ -233,7 +231,7 @@ def test_a_rebuilt_model_looks_the_same(older_folders, workshop, tmp_path):
     paths = []
     for model in (workshop, spoiled, *(rebuild(data).model for data in files)):
         paths.append(tmp_path / f"{len(paths)}.mjb")
-        paths[-1].write_bytes(model_files.to_mjb(model).tobytes())
+        paths[-1].write_bytes(model_files.pack(model)["mjb"].tobytes())
     # MuJoCo chooses its OpenGL library once, when it is imported.
     command = [sys.executable, "-c", _RENDER, tmp_path / "pictures.npy", *paths]
     subprocess.run(command, check=True, cwd=tmp_path, env=os.environ | {"MUJOCO_GL": "egl"})
@@ -276,7 +274,7 @@ def test_refitting_gives_the_compilers_own_boxes(models):
 
 
 def test_a_rebuilt_model_can_be_stored_again(workshop, measured):
-    twice = rebuilt(model_files.from_mjb(model_files.to_mjb(rebuilt(workshop)).tobytes()))
+    twice = rebuilt(model_files.unpack(model_files.pack(rebuilt(workshop)).get, "a test"))
     assert not differences(measured["workshop"], stored_models.measure(twice))
 
 
@@ -301,8 +299,7 @@ def test_the_equality_of_a_lost_flex_constrains_nothing():
 
 
 def test_a_signed_distance_field_becomes_its_mesh():
-    xml = '<mujoco><asset><mesh name="cone" builtin="cone" params="5 .5"/></asset><worldbody><geom name="nut" type="sdf" mesh="cone"/></worldbody></mujoco>'
-    model, lost = rebuild(packed(mujoco.MjModel.from_xml_string(xml)))
+    model, lost = rebuild(packed(mujoco.MjModel.from_xml_string(SDF)))
     assert lost == ["the signed distance field of geom nut"]
     assert model.geom_type[0] == int(mujoco.mjtGeom.mjGEOM_MESH)
 
@@ -314,38 +311,101 @@ def test_a_texture_that_is_not_embedded_is_carried_or_named(tmp_path):
     xml = f'<mujoco><compiler passthrough="textures"/><asset><texture type="2d" file="{path}"/></asset></mujoco>'
     model = mujoco.MjModel.from_xml_string(xml)
     assert model.ntexdata == 0
-    data = packed(model)
+    whole, only_arrays = packed(model), packed(model, "3.3.0")
     path.unlink()
-    assert str(tmp_path).encode() not in data
-    assert np.array_equal(rebuild(data).model.tex_data, pixels.ravel())
+    assert str(tmp_path).encode() not in only_arrays
+    for data in (whole, only_arrays):
+        assert np.array_equal(rebuild(data).model.tex_data, pixels.ravel())
     assert rebuild(packed(model)).lost == ["the texture wood"]
 
 
-def test_the_file_is_an_npz_of_named_arrays(workshop):
-    with np.load(io.BytesIO(packed(workshop)), allow_pickle=False) as file:
-        assert np.array_equal(file["geom_size"], workshop.geom_size)
-        header = json.loads(file["header"].tobytes())
-    assert header["mujoco"] == mujoco.__version__
-    assert header["numbers"]["opt.timestep"] == workshop.opt.timestep
-    assert header["enums"]["mjtGeom"]["mjGEOM_BOX"] == int(mujoco.mjtGeom.mjGEOM_BOX)
+@pytest.mark.parametrize(("version", "name"), [(None, "mjb"), ("3.3.0", "arrays")])
+def test_the_index_says_where_each_array_is(workshop, version, name):
+    files = model_files.pack(workshop, version)
+    assert files.keys() == {name, "index"}
+    index = json.loads(files["index"].tobytes())
+    arrays = {field: entry for field, entry in index["fields"].items() if entry["shape"]}
+    assert {"geom_size", "mesh_vert", "tex_data", "opt.gravity"} < arrays.keys()
+    for field, entry in arrays.items():
+        found = np.ndarray(entry["shape"], entry["dtype"], files[name], entry["offset"])
+        expected = operator.attrgetter(field)(workshop)
+        assert found.tobytes() == bytes(memoryview(expected)), field
+    assert index["mujoco"] == mujoco.__version__
+    assert index["fields"]["opt.timestep"]["value"] == workshop.opt.timestep
+    assert index["enums"]["mjtGeom"]["mjGEOM_BOX"] == int(mujoco.mjtGeom.mjGEOM_BOX)
+
+
+def test_an_array_that_the_file_lacks_is_in_the_index_itself():
+    fields = {"geom_size": np.array([[1, np.inf, 3]])}
+    found = model_arrays.from_index(model_arrays.make_index(b"", fields, {}), b"").fields
+    assert found["geom_size"].tolist() == [[1, np.inf, 3]]
+
+
+def loaded(xml, folder):
+    (folder / "model.xml").write_text(xml)
+    return model_files.load(folder / "model.xml")
+
+
+@pytest.mark.filterwarnings("ignore:flex 'jelly' is not rigid")
+def test_the_source_is_stored_only_for_a_model_that_loses_a_part_without_it(tmp_path):
+    jelly = stored_models.JELLY.format(dof="full", internal="")
+    xmls = stored_models.PLUGINS, jelly, SDF, stored_models.RECENT
+    has_source = ["mjz" in model_files.pack(loaded(xml, tmp_path)) for xml in xmls]
+    assert has_source == [True, True, True, False]
+
+
+@pytest.mark.parametrize("version", [None, "9.0.0"])
+def test_another_version_compiles_the_source_of_a_plugin_and_keeps_the_edits(version, tmp_path):
+    model = loaded(stored_models.PLUGINS, tmp_path)
+    model.body_mass[1], model.opt.timestep = 1.23456789012, 0.00123
+    for _ in range(2):
+        files = model_files.pack(model, version)
+        if "mjb" in files:
+            files["mjb"] = np.concatenate([np.zeros(16, np.uint8), files["mjb"][16:]])
+        with warnings.catch_warnings(action="error"):
+            model = model_files.unpack(files.get, "a test")
+        assert (model.nplugin, model.body_mass[1], model.opt.timestep) == (
+            2,
+            1.23456789012,
+            0.00123,
+        )
+    del files["mjz"]
+    with pytest.warns(UserWarning, match="without: the plugin of actuator grip"):
+        assert model_files.unpack(files.get, "a test").nplugin == 0
 
 
 def test_packing_changes_nothing_process_wide(workshop, monkeypatch):
     monkeypatch.delattr(mujoco, "set_mju_user_warning")
     with monkeypatch.context() as patch:
         patch.delattr(warnings, "catch_warnings")
-        first = packed(workshop)
-    assert packed(workshop) == first
+        first = model_files.pack(workshop)
+    np.testing.assert_equal(model_files.pack(workshop), first)
 
 
-def rewritten(model, change):
-    """Returns a file whose checksums are right, after `change(arrays, header)` has edited it."""
-    arrays = dict(np.load(io.BytesIO(packed(model))))
-    header = json.loads(arrays.pop("header").tobytes())
+def rewritten(model, change=lambda arrays, header: None):
+    """Returns the `.npz` file of formats 1 to 3, after `change(arrays, header)` has edited it."""
+    fields = model_arrays.needed_fields(model)
+    arrays = {name: value.copy() for name, value in fields.items() if value.ndim and value.size}
+    header = {
+        "format": 1,
+        "mujoco": mujoco.__version__,
+        "numbers": {name: value.item() for name, value in fields.items() if not value.ndim},
+        "empty": {name: (v.dtype.str, v.shape) for name, v in fields.items() if not v.size},
+        "enums": copy.deepcopy(model_arrays.installed_enums()),
+    }
     change(arrays, header)
     file = io.BytesIO()
     np.savez(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
     return file.getvalue()
+
+
+def rebuild_npz(data):
+    return rebuilder.rebuild(model_arrays.from_npz(data))
+
+
+def test_a_model_in_the_npz_file_of_an_older_format_computes_the_same(workshop, measured):
+    model, lost = rebuild_npz(rewritten(workshop))
+    assert not lost and not differences(measured["workshop"], stored_models.measure(model))
 
 
 def test_what_a_newer_mujoco_adds_is_named(workshop):
@@ -356,25 +416,25 @@ def test_what_a_newer_mujoco_adds_is_named(workshop):
         arrays["geom_charge"] = np.ones(workshop.ngeom)
         arrays["geom_unused"] = np.zeros(workshop.ngeom)
 
-    assert rebuild(rewritten(workshop, from_the_future)).lost == [
+    assert rebuild_npz(rewritten(workshop, from_the_future)).lost == [
         "the flag mjENBL_MAGIC",
         f"the charge of geom floor and {workshop.ngeom - 1} more",
         "the reading of sensor accelerometer",
     ]
 
 
-def assert_refused(data, cause):
+def assert_refused(data, cause, read=rebuild_npz):
     tracemalloc.start()
     try:
         with pytest.raises(errors.Error, match=cause):
-            rebuild(data)
+            read(data)
         assert tracemalloc.get_traced_memory()[1] < 20e6
     finally:
         tracemalloc.stop()
 
 
 def test_damaged_bytes_are_refused(workshop):
-    data = packed(workshop)
+    data = rewritten(workshop)
     start = data.index(workshop.mesh_vert.tobytes())
     flipped = data[:start] + bytes([data[start] ^ 1]) + data[start + 1 :]
     for junk in (b"", b"junk" * 99, data[: len(data) // 2], data[100:], flipped):
@@ -419,6 +479,25 @@ def test_a_sensor_with_more_rays_than_room_is_refused(models):
 def test_a_header_that_makes_no_sense_is_refused(workshop):
     huge = rewritten(workshop, lambda _, header: header["numbers"].update(nuserdata=10**12))
     assert_refused(huge, "nuserdata")
-    assert_refused(rewritten(workshop, lambda _, header: header.update(format=2)), "Upgrade")
     assert_refused(rewritten(workshop, lambda _, header: header.update(enums=[])), "damaged")
     assert_refused(rewritten(workshop, lambda arrays, _: arrays.pop("geom_type")), "no geom_type")
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"dtype": "<f8", "shape": [10**12], "offset": 0},
+        {"dtype": "<f8", "shape": [10**12], "value": 0},
+        {"dtype": "<f8", "shape": ["x", 10**9], "offset": 0},
+        {"dtype": "<f8", "shape": [1], "offset": -8},
+        {"dtype": "|O", "shape": [1], "offset": 0},
+        {"dtype": "|u1", "shape": [-1], "offset": 0},
+        None,
+    ],
+)
+def test_an_index_that_does_not_fit_its_file_is_refused(workshop, entry):
+    files = model_files.pack(workshop, "3.3.0")
+    index = json.loads(files["index"].tobytes())
+    index["fields"]["geom_size"] = entry
+    files["index"] = np.frombuffer(json.dumps(index).encode(), np.uint8)
+    assert_refused(files, "damaged.*--model", lambda files: model_files.unpack(files.get, "a test"))

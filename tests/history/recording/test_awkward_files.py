@@ -12,6 +12,7 @@ import zipfile
 import mujoco
 import numpy as np
 import pytest
+import zarr
 
 import batchstudio as bs
 from batchstudio import cli
@@ -96,8 +97,7 @@ def test_a_model_in_latin_1_keeps_its_names_apart_in_each_form(tmp_path):
     mujoco.mj_saveModel(model, bytes(xml.with_suffix(".mjb")))
     qpos = np.tile([-0.6, 3.0], (3, 1))
     bs.from_arrays(xml, qpos=qpos).save(saved)
-    assert (saved / "model/mjz").exists()
-    shutil.rmtree(saved / "model/mjb")
+    zarr.open_array(saved / "model/mjb")[8:16] = 99
     rollouts = [bs.from_arrays(each, qpos=qpos) for each in (xml, xml.with_suffix(".mjb"), model)]
     for history in (*rollouts, bs.open(saved)):
         assert history.rank("qpos", component=r"j\xf6")[0].value == 3

@@ -72,7 +72,7 @@ def test_every_channel_and_each_envs_model_come_back_bit_for_bit(tmp_path):
         assert stored.metadata.dimension_names[:2] == ("step", "env")
     assert theirs["model/fields/body_mass"][2] == pytest.approx(frame.model.body_mass)
     header = theirs.attrs["batchstudio"]
-    assert [header[key] for key in ("format", "first_step", "num_steps", "seed")] == [1, 50, 90, 4]
+    assert [header[key] for key in ("format", "first_step", "num_steps", "seed")] == [4, 50, 90, 4]
     assert ours.episodes() == live.snapshot(envs, steps).episodes()
     assert frame.contacts.source == "mjx"
     assert (
@@ -81,7 +81,7 @@ def test_every_channel_and_each_envs_model_come_back_bit_for_bit(tmp_path):
     )
 
 
-def test_it_opens_moved_with_its_meshes_gone_and_without_its_mjb(tmp_path):
+def test_it_opens_moved_with_its_meshes_gone_and_an_mjb_that_does_not_load(tmp_path):
     shutil.copytree(TEST_DATA / "shadow_hand", tmp_path / "hand")
     model = (
         bs.from_arrays(
@@ -98,7 +98,7 @@ def test_it_opens_moved_with_its_meshes_gone_and_without_its_mjb(tmp_path):
     from_mjb = bs.open(moved).frame(0).model
     zarr.open_array(moved / "model/mjb")[8:16] = 99
     bs.open(moved).save(tmp_path / "c.zarr")
-    shutil.rmtree(tmp_path / "c.zarr" / "model" / "mjb")
+    zarr.open_array(tmp_path / "c.zarr/model/mjb")[8:16] = 99
     for other in (
         from_mjb,
         bs.open(moved).frame(0).model,
@@ -194,7 +194,7 @@ def huge_chunks(path):
         (shutil.rmtree, "info a", "does not exist"),
         (lambda a: (a / "zarr.json").write_text("[]"), "replay a", "not a recording"),
         (lambda a: (a / "zarr.json").write_text('{"attr'), "info a", "cut short"),
-        (lambda a: edit_header(a, format=4), "info a", "format 4"),
+        (lambda a: edit_header(a, format=5), "info a", "format 5"),
         (lambda a: edit_header(a, num_steps=10**12), "info a", "has the shape"),
         (lambda a: edit_header(a, num_envs=10**12), "info a", "num_envs"),
         (lambda a: edit_header(a, dt="soon"), "info a", "its dt"),
