@@ -184,9 +184,8 @@ def _casters(model: mujoco.MjModel) -> np.ndarray:
 
 
 def _texture_brightness(model: mujoco.MjModel, material: int) -> float:
-    texture = (
-        model.mat_texid[material, mujoco.mjtTextureRole.mjTEXROLE_RGB] if material >= 0 else -1
-    )
+    role = mujoco.mjtTextureRole.mjTEXROLE_RGB
+    texture = model.mat_texid[material, role] if material >= 0 else -1
     if texture < 0:
         return 1.0
     shape = model.tex_height[texture] * model.tex_width[texture], model.tex_nchannel[texture]

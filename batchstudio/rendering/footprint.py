@@ -16,7 +16,7 @@ _CLEARANCE = 1.2
 _RAISED_RATIO = 0.25
 
 
-class _Raised(NamedTuple):
+class _RaisedBox(NamedTuple):
     """A box, by the middle of its underside, its longest side and its height."""
 
     base: np.ndarray
@@ -24,7 +24,7 @@ class _Raised(NamedTuple):
     height: float
 
     @classmethod
-    def of(cls, low: np.ndarray, high: np.ndarray, floor: float) -> "_Raised | None":
+    def of(cls, low: np.ndarray, high: np.ndarray, floor: float) -> "_RaisedBox | None":
         side = float((high - low).max())
         if low[2] - floor < _RAISED_RATIO * side:
             return None
@@ -58,7 +58,7 @@ class Footprint:
     carrier: int | None
     is_mobile: bool
     scenery: np.ndarray
-    raised: _Raised | None
+    raised: _RaisedBox | None
 
     @functools.cached_property
     def roams(self) -> bool:
@@ -153,7 +153,7 @@ class Footprint:
         root = model.body_rootid[torso]
         own = solid & (model.body_rootid[model.geom_bodyid] == root)
         is_mounted = own.any() and not model.body_dofnum[root] and not drift.any() and not is_mobile
-        raised = _Raised.of(lows[own].min(0), highs[own].max(0), floor) if is_mounted else None
+        raised = _RaisedBox.of(lows[own].min(0), highs[own].max(0), floor) if is_mounted else None
         return Footprint(side, robot_side, base, height, drift, carrier, is_mobile, scenery, raised)
 
 

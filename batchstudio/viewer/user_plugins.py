@@ -39,9 +39,8 @@ def load(given: str | Iterable[Any]) -> list[plugin.Plugin]:
             or several with commas between them.
     """
     if isinstance(given, str):
-        given = (
-            [given] if os.path.isfile(given) else [p.strip() for p in given.split(",") if p.strip()]
-        )
+        paths = [given] if os.path.isfile(given) else map(str.strip, given.split(","))
+        given = [path for path in paths if path]
     plugins, files = [], set()
     for each in given:
         if not isinstance(each, str | os.PathLike):

@@ -85,9 +85,9 @@ class BatchPanel:
 
     def _draw_episodes(self, ui: Widgets) -> None:
         controls, store = self._controls, self._controls.store
-        is_still = controls.is_still
+        is_paused = controls.is_paused
         found = self.episodes.poll(
-            is_still, lambda: self._count_episodes(is_still), (store.revision, store.steps)
+            is_paused, lambda: self._count_episodes(is_paused), (store.revision, store.steps)
         )
         if found is None or self.episodes.problem:
             return
@@ -103,10 +103,10 @@ class BatchPanel:
             way = controls.way_to_all_envs if controls.trainer else "Pause to count all."
             ui.note(f"In {envs:,} envs. {way}")
 
-    def _count_episodes(self, is_still: bool) -> tuple[episodes.Tally, int]:
+    def _count_episodes(self, is_paused: bool) -> tuple[episodes.Tally, int]:
         controls, store = self._controls, self._controls.store
         among = controls.readable
-        if among is None and not is_still:
+        if among is None and not is_paused:
             among = np.arange(min(controls.num_envs, _MAX_RUNNING_ENVS))
         store.warm(*episodes.ending_channels(store.layout))
         with region.everything(store, among) as rows:

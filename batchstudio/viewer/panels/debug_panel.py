@@ -22,7 +22,7 @@ from batchstudio.viewer.panels.chart import COLOURS, Chart, Curves, Series
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
 from batchstudio.viewer.ui.widgets import Widgets
-from batchstudio.viewer.ui.workspace import Checked
+from batchstudio.viewer.ui.workspace import KeptCrossCheck
 
 FAILED, WORST, BEST, SHOWN = GROUPS = (
     "the envs that failed",
@@ -71,7 +71,7 @@ class DebugPanel:
 
         def job() -> None:
             found = cross_check(controls.history, env, step)
-            controls.workspace.cross_checks[store] = Checked(found, env, revision)
+            controls.workspace.cross_checks[store] = KeptCrossCheck(found, env, revision)
 
         controls.workspace.cross_checks.pop(store, None)
         self._should_scroll, self._asked_about = True, (env, revision)
@@ -166,7 +166,7 @@ class CausesView:
         if (picked := ui.choice("group", self.group, GROUPS, ui.room / ui.em)) is not None:
             self.group = GROUPS[picked]
         # The commands and the starts are read from every env's rows, for which a batch would wait.
-        with_rows, members = controls.is_still and controls.readable is None, self._members()
+        with_rows, members = controls.is_paused and controls.readable is None, self._members()
         way = controls.way_to_all_envs if controls.trainer else "Pause for that."
         hint = "" if with_rows else f"Commands and starting states need every env's rows. {way}"
         if not with_rows and not store.origin.models.fields:

@@ -111,7 +111,7 @@ class FindingsPanel:
             self._poll()
         examined = self.examined
         ui.text(examined.scope, widgets.MUTED, wrap=True)
-        if not controls.is_still and not self.query.busy:
+        if not controls.is_paused and not self.query.busy:
             ui.text("Pause to examine the newest steps.", widgets.MUTED, wrap=True)
         for index, finding in enumerate(list(examined.findings)):
             self._draw_finding(ui, f"finding{index}", finding)
@@ -130,7 +130,7 @@ class FindingsPanel:
 
     def _poll(self) -> None:
         controls, store = self._controls, self._controls.store
-        if controls.is_still:
+        if controls.is_paused:
             self._moment = store.revision, store.steps
         env = controls.selected_env if self.only_selected else None
         self.query.poll((env, self._moment), lambda: self._examine(env))

@@ -70,9 +70,8 @@ class Viewport:
         robot_tops = np.array([cells[env].label_point for env in envs]) + offsets
         ground_points = np.array([cells[env].ground_point for env in envs]) + offsets
         index = envs.index(controls.selected) if controls.selected in slots else None
-        self._frame_new_layout(
-            screen, count, ground_points, None if index is None else robot_tops[index]
-        )
+        robot_top = None if index is None else robot_tops[index]
+        self._frame_new_layout(screen, count, ground_points, robot_top)
         keyframes = controls.keyframe_camera
         if index is not None:
             footprint = Footprint.of(model)
@@ -99,14 +98,14 @@ class Viewport:
         controls, model = self._controls, self._viewer.model
         grid, footprint = controls.grid, Footprint.of(model)
         is_alone = controls.is_close_up and count == 1
-        is_near = (footprint.is_terrain or is_alone) and robot_top is not None
-        close_up = controls.selected if is_near else None
+        is_near = footprint.is_terrain or is_alone
+        close_up = controls.selected if is_near and robot_top is not None else None
         layout = count, grid.spacing(model), grid.layout.columns, close_up, is_alone
         is_kept = self._keep_camera or layout == self._framed_layout
         self._keep_camera, self._framed_layout = False, layout
         if is_kept:
             return
-        if not is_near:
+        if not is_near or robot_top is None:
             height = footprint.height + 1.5 * anatomy.body_size(model)
             box = _BOX * [footprint.side, footprint.side, height]
             # A single env is drawn where it stands.
@@ -135,21 +134,19 @@ class Viewport:
         if key != self._drawn_key:
             # Keep a reference to the cells, so that Python cannot reuse their id.
             self._drawn_key, self._drawn_cells = key, cells
-            canvas = Canvas()
-            shift = np.zeros(3)
-            others = []
-            for slot, env in enumerate(envs):
-                if env != selected:
-                    others.append((cells[env].shapes, shifts[slot]))
-                    continue
-                side = Footprint.of(model).subject_side
-                shift = shifts[slot]
+            canvas, shift = Canvas(), np.zeros(3)
+            if selected in envs:
+                slot = envs.index(selected)
+                side, shift = Footprint.of(model).subject_side, shifts[slot]
                 if len(envs) > 1:
                     ring = ground_points[slot] - offsets[slot] + 0.62 * side * _RING
                     canvas.path(ring, 0.01 * side, _RING_RGBA)
                 # While a plugin steps the selected env, the pose on screen is not its row's.
                 if not controls.report.stepped_by_plugin:
-                    canvas.add_table(cells[env].shapes)
+                    canvas.add_table(cells[selected].shapes)
+            others = [
+                (cells[env].shapes, shifts[i]) for i, env in enumerate(envs) if env != selected
+            ]
             self._overlay_geoms.set([(canvas.table(), shift), *others], self._shadows(envs, shifts))
         self._overlay_geoms.put()
 
@@ -201,11 +198,9 @@ class _OverlayGeoms:
         self._pool: geoms.Pool | None = None
         self._max_geoms = _MAX_IN_LITE
         if not hasattr(viewer, "overlay_records"):
-            model, on_web = viewer.model, viewer.config.gfx == "web"
-            self._max_geoms = (
-                _MAX_ON_WEB if on_web else max(_MAX_IN_STUDIO - model.ngeom, _MAX_ON_WEB)
-            )
-            self._pool = geoms.Pool(model, self._max_geoms)
+            in_studio = max(_MAX_IN_STUDIO - viewer.model.ngeom, _MAX_ON_WEB)
+            self._max_geoms = _MAX_ON_WEB if viewer.config.gfx == "web" else in_studio
+            self._pool = geoms.Pool(viewer.model, self._max_geoms)
         self._groups: Sequence[tuple[np.ndarray, np.ndarray]] = ()
         self._shadows = geoms.copied([])
         self._room = -1

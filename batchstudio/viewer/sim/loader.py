@@ -50,7 +50,7 @@ class _ModelRequest(NamedTuple):
     keeps_state: bool
 
 
-class _Loaded(NamedTuple):
+class _LoadedBatch(NamedTuple):
     """A batch that was built without error, and the path of its model."""
 
     playable: Playable
@@ -60,7 +60,7 @@ class _Loaded(NamedTuple):
 class _BranchPoint(NamedTuple):
     """What was shown before a branch, a clip or a comparison. Only a branch has an event."""
 
-    loaded: _Loaded
+    loaded: _LoadedBatch
     breakpoints: list[Breakpoint]
     event: BranchEvent | None
 
@@ -78,7 +78,7 @@ class Loader(plugin.SimPlugin):
         self._branching: tuple[BranchEvent, concurrent.futures.Future[Playable]] | None = None
         self._opening: concurrent.futures.Future[Playable] | None = None
         self._player: Player | None = None
-        self._loaded: _Loaded | None = None
+        self._loaded: _LoadedBatch | None = None
         self._wanted: _ModelRequest | None = None
         self._building: tuple[_ModelRequest, concurrent.futures.Future[Playable]] | None = None
         self._plugins: list[plugin.SimPlugin] = []
@@ -92,7 +92,7 @@ class Loader(plugin.SimPlugin):
         self.handle.dispatch(messages.LoadModelEvent(self._factory.path))
         self._started = True
         if self.handle.model is None:
-            self._loaded = _Loaded(self._factory.first(), self._factory.path)
+            self._loaded = _LoadedBatch(self._factory.first(), self._factory.path)
             self._show_loaded()
             self._go_to_worst_env()
 
@@ -119,10 +119,8 @@ class Loader(plugin.SimPlugin):
     @messages.handler(priority=STEP_PRIORITY)
     def _on_step(self, _: messages.StepEvent) -> None:
         """Advances the builds. Of the models that came during a build, only the last is built."""
-        if self._branching is not None:
-            event, branch = self._branching
-            if branch.done():
-                self._enter_branch(event, branch)
+        if self._branching is not None and self._branching[1].done():
+            self._enter_branch(*self._branching)
         if self._opening is not None and self._opening.done():
             self._enter_opened(self._opening)
         if self._wanted is None:
@@ -143,7 +141,7 @@ class Loader(plugin.SimPlugin):
             if latest:
                 self._fall_back(error)
             return
-        self._loaded = _Loaded(playable, built.path)
+        self._loaded = _LoadedBatch(playable, built.path)
         if latest:
             self._wanted = None
             self.handle.send_to_viewer(NoticeEvent(""))
@@ -159,10 +157,8 @@ class Loader(plugin.SimPlugin):
     def _on_branch(self, event: BranchEvent) -> None:
         if self._loaded is not None and self._branching is None:
             store = self._loaded.playable.store
-            self._branching = (
-                event,
-                jobs.start(lambda: self._factory.branched(store, event.arguments)),
-            )
+            branch = jobs.start(lambda: self._factory.branched(store, event.arguments))
+            self._branching = event, branch
             self.handle.send_to_viewer(NoticeEvent("Compiling the branch.", math.inf))
 
     @messages.handler(priority=messages.Priority.LIBRARY)
@@ -207,7 +203,7 @@ class Loader(plugin.SimPlugin):
             self.handle.send_to_viewer(BranchFailedEvent(str(error)))
             return
         self._branch_points.append(_BranchPoint(self._loaded, self._breakpoints, event))
-        self._loaded = _Loaded(playable, self._loaded.path)
+        self._loaded = _LoadedBatch(playable, self._loaded.path)
         self._breakpoints = []
         self._show_loaded()
         assert self._player is not None
@@ -228,7 +224,7 @@ class Loader(plugin.SimPlugin):
         if playable.clip is not None:
             first = self._branch_points[0]._replace(event=None)
             self._branch_points = [first] if first.loaded.playable.trainer else []
-        self._loaded, self._breakpoints = _Loaded(playable, self._factory.path), []
+        self._loaded, self._breakpoints = _LoadedBatch(playable, self._factory.path), []
         self._branching = self._wanted = None
         self._show_loaded()
         self.handle.send_to_viewer(NoticeEvent(""))

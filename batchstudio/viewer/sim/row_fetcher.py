@@ -32,8 +32,8 @@ _HEALTH_POLL_SECONDS = 0.2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Shown:
-    """The shown envs at one step. Their `MjData` are reused for the next `Shown`.
+class ShownRows:
+    """The shown envs at one step. Their `MjData` are reused for the next `ShownRows`.
 
     Attributes:
         revision: The store's revision when the rows were requested.
@@ -68,11 +68,11 @@ class RowFetcher:
         self._asked: _Selection | None = None
         self._asked_at = 0.0
         self._pending: collections.deque[tuple[_Selection, Request]] = collections.deque()
-        self._shown: Shown | None = None
+        self._shown: ShownRows | None = None
         self._scratch: list[mujoco.MjData] = []
         self._stand_ins: dict[tuple[int, int, int], Frame] = {}
 
-    def show(self, positions: np.ndarray, step: int, *, wait: bool = False) -> Shown:
+    def show(self, positions: np.ndarray, step: int, *, wait: bool = False) -> ShownRows:
         """Asks for envs, by their positions in `env_ids`, and returns the newest rows of them.
 
         It waits if told to, or if there are no rows of these envs yet.
@@ -105,7 +105,7 @@ class RowFetcher:
 
     def _unpack(
         self, wanted: _Selection, rows: np.ndarray, unread: Collection[int] = (), problem: str = ""
-    ) -> Shown:
+    ) -> ShownRows:
         model = self._store.origin.models.nominal
         self._scratch += [mujoco.MjData(model) for _ in range(len(self._scratch), len(rows))]
         frames, poses, stand_ins = [], [], {}
@@ -122,7 +122,7 @@ class RowFetcher:
             frames.append(frame)
             poses.append(pose)
         self._stand_ins = stand_ins
-        return Shown(wanted.revision, wanted.step, frames, poses, unread, problem)
+        return ShownRows(wanted.revision, wanted.step, frames, poses, unread, problem)
 
     def _last_drawable(self, frame: Frame, position: int, row: np.ndarray) -> Frame:
         """Returns the env's last pose worth drawing, or the rest pose if the history has none."""

@@ -25,7 +25,7 @@ from batchstudio.viewer import jobs, studio_internals, user_plugins
 from batchstudio.viewer.batch_factory import Playable
 from batchstudio.viewer.events import Cell, OverlaysSnapshot, Report
 from batchstudio.viewer.sim.editor import Editor
-from batchstudio.viewer.sim.row_fetcher import HealthMonitor, RowFetcher, Shown
+from batchstudio.viewer.sim.row_fetcher import HealthMonitor, RowFetcher, ShownRows
 
 _DEFAULT_SHOWN = 9
 _DRAW_SECONDS = 1 / 70
@@ -62,7 +62,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         self._health_monitor = HealthMonitor(self._store, playable.trainer)
         self._overlay_drawer = _OverlayDrawer()
         self._ids = np.arange(min(_DEFAULT_SHOWN, self.nsim))
-        self._drawn: Shown | None = None
+        self._drawn: ShownRows | None = None
         self._next_draw_at = 0.0
         self._cells: dict[int, Cell] = {}
         self._poses = np.zeros(0)
@@ -184,7 +184,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         if self._shown is not before or editor.stale:
             editor.show(self._shown.poses[self._ids.tolist().index(editor.position)])
 
-    def _draw(self, shown: Shown, positions: list[int]) -> None:
+    def _draw(self, shown: ShownRows, positions: list[int]) -> None:
         began = time.monotonic()
         canvases = [self._overlay_drawer.draw(frame) for frame in shown.frames]
         footprint, active = self._footprint, positions.index(self.active_sim)

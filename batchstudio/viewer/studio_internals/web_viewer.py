@@ -3,8 +3,8 @@
 `web_page.js` is the page's half of these changes.
 """
 
-import importlib.resources
 import math
+import pathlib
 import socket
 import threading
 import time
@@ -107,9 +107,10 @@ class WebViewer(web_viewer.WebViewer):
 
     def _publish_state(self, *, has_ui_frame: bool = False) -> None:
         geoms = self.extra_geoms
+        is_stale = self._activity.silent_seconds > _STALE_OVERLAY_SECONDS
         if has_ui_frame:
             self._drawn_time = self.data.time
-        elif self._activity.silent_seconds > _STALE_OVERLAY_SECONDS and self._has_moved():
+        elif is_stale and self.data.time != self._drawn_time:
             # Overlays are made as a frame is drawn. A second tab would see them left behind.
             self.extra_geoms = []
         try:
@@ -118,9 +119,6 @@ class WebViewer(web_viewer.WebViewer):
             self.extra_geoms = geoms
         if self._web_server is not None:
             self._activity.note_state(self._web_server._state_payload or b"")
-
-    def _has_moved(self) -> bool:
-        return self.data.time != self._drawn_time
 
     @messages.handler(priority=messages.Priority.INTERNAL)
     def _on_post_model(self, event: messages.PostModelEvent) -> None:
@@ -143,9 +141,7 @@ def with_script(html: bytes, token: str) -> bytes:
     """
     for link in (_STUDIOS_SCRIPT, _STUDIOS_ICON):
         html = html.replace(link, link + f"?token={token}".encode())
-    script = (
-        importlib.resources.files(__name__.rpartition(".")[0]).joinpath("web_page.js").read_bytes()
-    )
+    script = pathlib.Path(__file__).with_name("web_page.js").read_bytes()
     return html.replace(_STUDIOS_SCRIPT, b"<script>" + script + b"</script>" + _STUDIOS_SCRIPT)
 
 

@@ -136,8 +136,8 @@ class Controls:
         return "The trainer is gone." if is_gone else "Pause training for all."
 
     @property
-    def is_still(self) -> bool:
-        """Whether no rows are being added at the moment."""
+    def is_paused(self) -> bool:
+        """Whether no rows are being added, as in a recording or a batch that replays its past."""
         return self.store.fixed or self.report.paused or (self.steppable and self.report.replaying)
 
     def can_steer(self) -> bool:

@@ -32,7 +32,7 @@ class Ranking(NamedTuple):
     failures_first: bool
 
 
-class Checked(NamedTuple):
+class KeptCrossCheck(NamedTuple):
     """A cross-check, with the env and the store's revision that it is about."""
 
     found: CrossCheck
@@ -68,6 +68,6 @@ class Workspace:
     branch: BranchSettings = dataclasses.field(default_factory=BranchSettings)
     question: LossDialog = dataclasses.field(default_factory=LossDialog)
     saver: SaveDialog = dataclasses.field(default_factory=SaveDialog)
-    cross_checks: weakref.WeakKeyDictionary[Store, Checked] = dataclasses.field(
+    cross_checks: weakref.WeakKeyDictionary[Store, KeptCrossCheck] = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary
     )
