@@ -52,7 +52,8 @@ class RenderJob:
         self._history = history
         self._mode = mode
         self._choice = Choice.parse(overlays)
-        self.model = history.store.origin.models.nominal
+        self._models = history.store.origin.models
+        self.model = self._models.nominal
         validation.names_among("mode", [mode], capture.MODES)
         if self._choice.names and mode != "rgb":
             raise errors.Error(f"Overlays work only in the mode rgb, not in {mode}.")
@@ -144,8 +145,7 @@ class RenderJob:
         validation.require_extra("html", "A page", "viser", "mjviser")
         from batchstudio.rendering import page
 
-        models = self._history.store.origin.models
-        page.write(path, models, self._frames(), self._choice, self._frame_seconds)
+        page.write(path, self._models, self._frames(), self._choice, self._frame_seconds)
 
     def _frames(self) -> Iterator[list[Frame]]:
         """Yields the envs' frames, for one step after another."""
@@ -163,8 +163,7 @@ class RenderJob:
 
     def _pictures(self) -> Generator[np.ndarray, None, None]:
         width, height = self._tile
-        models = self._history.store.origin.models
-        with contextlib.closing(capture.Capture(models, width, height)) as renderer:
+        with contextlib.closing(capture.Capture(self._models, width, height)) as renderer:
             for frames in self._frames():
                 whole: Any = None
                 for index, frame in enumerate(frames):

@@ -134,8 +134,10 @@ def test_on_a_trainer_the_viewer_computes_for_the_clip_while_training_goes_on(
     assert panel.examined.findings[0][:2] == ("not_finite", 30) and gained[0] >= 10
 
     heat_map = window.open_panel("batch").heat_map
-    heat_map.choose(Ranking(Picked("penetration"), "min", False, False))
-    window.until(lambda: heat_map.query.result and len(heat_map.query.result.ranked) < 40)
+    heat_map.choose(ranking := Ranking(Picked("penetration"), "min", False, False))
+    # The first ranking, of the reward, may be of the clip's envs too.
+    window.until(lambda: heat_map.query.result_key and heat_map.query.result_key[0] == ranking)
+    window.until(lambda: len(heat_map.query.result.ranked) < 40)
     assert heat_map.query.result.values[30] == pytest.approx(0.003)
     window.controls.follow_trainer(Mode.PAUSE)
     window.agree()
