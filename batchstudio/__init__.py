@@ -13,6 +13,8 @@ from batchstudio.base import machine
 # `_public_names` reads them as text. `name as name` marks a name as public for type checkers.
 if TYPE_CHECKING:
     from batchstudio import overlays as overlays
+    from batchstudio.analysis.checks.registry import Finding as Finding
+    from batchstudio.analysis.checks.registry import check as check
     from batchstudio.analysis.cross_check import cross_check as cross_check
     from batchstudio.analysis.history import History as History
     from batchstudio.api.runs import Run as Run

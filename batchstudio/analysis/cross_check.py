@@ -9,7 +9,6 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.analysis import c_steps
 from batchstudio.analysis.c_steps import SingleSteps
-from batchstudio.analysis.checks import not_finite
 from batchstudio.analysis.history import History, history_of
 from batchstudio.base import validation
 from batchstudio.history.memory_store import MemoryStore
@@ -375,9 +374,7 @@ def _tried(single: SingleSteps, part: str, worst: int) -> tuple[np.ndarray, np.n
 
 
 def _bad_input(origin: Origin, rows: np.ndarray, steps: range) -> str:
-    before, last = (
-        signals.first_bad(not_finite.as_row(row), origin.component_names) for row in rows[-2:]
-    )
+    before, last = (signals.first_bad(row, origin.component_names) for row in rows[-2:])
     if last is None or not (last.kind == "action" or last.channel in state.INPUTS):
         return ""
     step = steps[len(rows) - 1]

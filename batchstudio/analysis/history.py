@@ -48,8 +48,12 @@ class History(BaseHistory):
         return found
 
     def explain(self, env: int | None = None) -> list[Finding]:
-        """Returns what is wrong in the history, or in one env of it, the gravest thing first."""
-        return list(Examination(self.store, env).findings())
+        """Runs every check on the history, or on one env of it, and returns the findings.
+
+        Faults come first, then warnings, then notes. A note of the kind `not_examined` says what
+        was left out.
+        """
+        return list(Examination(self, env).findings())
 
 
 class HasHistory(Protocol):

@@ -3,18 +3,15 @@
 import functools
 import os
 import pathlib
-import warnings
 
 import mujoco
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.analysis.checks import dips
-from batchstudio.analysis.checks.examination import Examination
+from batchstudio.analysis.checks.examination import RunExamination
 from batchstudio.analysis.checks.registry import Finding
 from batchstudio.analysis.history import History
 from batchstudio.api import sources
-from batchstudio.history import run_folder
 from batchstudio.history.model import model_files
 from batchstudio.history.region import span
 from batchstudio.history.run_index import ClipFiles, RunReader
@@ -51,17 +48,6 @@ class Clip:
         models.fields  # noqa: B018  (reads the fields and their changes)
         return stored.snapshot()
 
-    def findings(self) -> list[Finding]:
-        """Returns what an incident shows at once. It is for batchstudio's own code."""
-        store = self.history.store
-        found = Examination(store, None).gravest
-        if not found:
-            channel = "incident" if "incident" in store.layout.fields else None
-            what = "met the probe's condition" if channel else "had an incident"
-            text = f"Env {self.worst_env} {what} at step {self.step:,}."
-            found = [Finding("incident", self.worst_env, self.step, channel, None, text)]
-        return found
-
     def __repr__(self) -> str:
         return f"<Clip of step {self.step:,}: {self.why}>"
 
@@ -80,7 +66,7 @@ class Run:
         *,
         model: mujoco.MjModel | mujoco.MjSpec | str | pathlib.Path | None = None,
     ) -> None:
-        # This, `clip` and `check_env` are for batchstudio's own code, not for users' programs.
+        # This and `clip` are for batchstudio's own code, not for users' programs.
         self.reader = RunReader(pathlib.Path(path).expanduser())
         self._model = None if model is None else model_files.resolve(model)
         self.path = self.reader.path
@@ -114,19 +100,16 @@ class Run:
         """The clips, in the order of their steps."""
         return [self.clip(each) for each in self.reader.read().clips]
 
-    def explain(self) -> list[Finding]:
-        """Returns what went wrong in the incidents, and then the dips, each the earliest first."""
-        index, found = self.reader.read(), {}
-        for clip in (self.clip(each) for each in index.clips if each.why == run_folder.INCIDENT):
-            try:
-                # A later clip may still have the rows of an earlier incident.
-                for finding in clip.findings():
-                    found.setdefault((finding.kind, finding.env, finding.step), finding)
-            except errors.Error as error:
-                warnings.warn(f"An incident is left out. {error}", stacklevel=2)
-        return [*found.values(), *map(dips.finding, index.dips)]
+    def explain(self, env: int | None = None) -> list[Finding]:
+        """Runs every check on the run and on its clips, and returns the findings.
 
-    def check_env(self, env: int) -> None:
+        They are in the order of `History.explain`. With `env`, those of other envs are left out.
+        """
+        if env is not None:
+            self._check_env(env)
+        return RunExamination(self, env).findings()
+
+    def _check_env(self, env: int) -> None:
         """Raises `Error` if the run has no such env. With no count of them, it has its clips'."""
         index = self.reader.read()
         envs = range(index.num_envs) or np.unique([e for clip in index.clips for e in clip.envs])

@@ -66,7 +66,7 @@ class SourceFactory(BatchFactory):
             raise errors.Error(
                 f"Give a Simulation, a History or a Run, not {type(source).__name__}."
             )
-        self.run = self._run and self._run.reader
+        self.run = self._run
         self.path = task_loader.model_file(self._recipe.task)
         self.title = "scene" if self._first is None else self._first.store.origin.task
 

@@ -83,7 +83,7 @@ def raise_if_stopped() -> None:
 
 
 @contextlib.contextmanager
-def counting(what: str, rows: int) -> Iterator[Callable[[int], object]]:
+def counting(what: str, rows: int, unit: str = "row") -> Iterator[Callable[[int], object]]:
     """Yields a function that counts so many more of the rows as done, and may raise to stop."""
     meter = _meter.get()
     if meter is None:
@@ -92,7 +92,7 @@ def counting(what: str, rows: int) -> Iterator[Callable[[int], object]]:
         with tqdm.tqdm(
             desc=errors.printable(what),
             total=rows,
-            unit="row",
+            unit=unit,
             leave=False,
             delay=_SECONDS,
             mininterval=_SECONDS,

@@ -150,6 +150,7 @@ def add_window(parser: Parser) -> None:
         help='stop when an env meets it: "reward < -1", unhealthy, "ends early"',
     )
     add("--minimal", action="store_true", help="only the scene, the timeline and plugins' panels")
+    add_checks(parser)
 
 
 def window(parsed: argparse.Namespace) -> WindowOptions:
@@ -157,7 +158,40 @@ def window(parsed: argparse.Namespace) -> WindowOptions:
     names = [field.name for field in dataclasses.fields(WindowOptions)]
     options = WindowOptions(**{name: getattr(parsed, name) for name in names if name in parsed})
     _check_window(options)
+    load_checks(parsed)
     return options
+
+
+def add_checks(parser: Parser) -> None:
+    """Adds the option that `load_checks` reads."""
+    parser.add_argument(
+        "--checks",
+        action="append",
+        default=[],
+        metavar="FILE.py",
+        help="a file with checks of your own, to run beside the built-in ones",
+    )
+
+
+def load_checks(parsed: argparse.Namespace) -> None:
+    """Runs the files of `--checks`, so that their checks are registered."""
+    for path in (pathlib.Path(each).expanduser() for each in parsed.checks):
+        from batchstudio.analysis.checks import registry
+        from batchstudio.rl import choices
+
+        validation.check_file("The file of checks", path)
+        if path.suffix != ".py":
+            raise errors.Error(f"--checks takes a Python file, which ends in .py, not {path}.")
+        before = registry.registered()
+        try:
+            with errors.user_errors("Its code"):
+                module = choices.run_file(str(path))
+        except (errors.Error, SystemExit) as error:
+            cause = error if isinstance(error, errors.Error) else "Its code calls sys.exit."
+            raise errors.Error(f"Cannot load the checks in {path}. {cause}") from error
+        after = registry.registered()
+        if after == before and all(each.function.__module__ != module.__name__ for each in after):
+            raise errors.Error(f"{path} has no check. Put @batchstudio.check above a function.")
 
 
 def add_source(parser: Parser) -> None:

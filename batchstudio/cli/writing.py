@@ -100,6 +100,7 @@ def add_publish_options(parser: arguments.Parser) -> None:
     add("--wandb", nargs="?", const="", metavar="PROJECT", help="log to Weights & Biases")
     add("--once", action="store_true", help="publish what is there now, and do not wait for more")
     add("--no-videos", action="store_true", help="leave out the videos, which need EGL")
+    arguments.add_checks(parser)
 
 
 def publish(parsed: argparse.Namespace) -> None:
@@ -110,6 +111,7 @@ def publish(parsed: argparse.Namespace) -> None:
             validation.require_extra(extra, f"--{extra}", extra)
     # Leave the GPU's memory to the trainer.
     os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
+    arguments.load_checks(parsed)
     from batchstudio.api.runs import Run
 
     source = Run(parsed.run)

@@ -20,6 +20,11 @@ class Region(NamedTuple):
     steps: range
     positions: np.ndarray
 
+    @classmethod
+    def of(cls, store: Store, env: int | None = None) -> "Region":
+        """Returns all steps of one env, given its index in the whole batch, or of all envs."""
+        return cls(store, store.steps, positions_of(store, env))
+
     @property
     def envs(self) -> np.ndarray:
         return self.store.env_ids[self.positions]

@@ -169,7 +169,7 @@ def load_reference(reference: str, *kinds: type) -> Any:
     _check_reference(reference)
     source, _, name = reference.rpartition(":")
     try:
-        module = _run_file(source) if source.endswith(".py") else importlib.import_module(source)
+        module = run_file(source) if source.endswith(".py") else importlib.import_module(source)
     except errors.Error:
         raise
     except Exception as error:
@@ -194,7 +194,7 @@ def _search_working_folder() -> None:
     _add_to_sys_path(pathlib.Path.cwd())
 
 
-def _run_file(source: str) -> ModuleType:
+def run_file(source: str) -> ModuleType:
     """Runs a file as a module. It runs only once, even if the task and the policy both name it."""
     path = pathlib.Path(source).expanduser().resolve()
     # The module is named by its path, so that a file called `random.py` replaces no library.

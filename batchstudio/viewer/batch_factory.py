@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import mujoco
 
+from batchstudio.analysis.checks.registry import LoggedRun
 from batchstudio.analysis.compare import Comparison
-from batchstudio.history.run_index import ClipFiles, RunReader
+from batchstudio.history.run_index import ClipFiles
 from batchstudio.history.store import Store
 from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.steppers.batch import Batch
@@ -42,7 +43,7 @@ class BatchFactory(abc.ABC):
     """
 
     path = title = ""
-    run: RunReader | None = None
+    run: LoggedRun | None = None
 
     @abc.abstractmethod
     def first(self) -> Playable:

@@ -5,8 +5,9 @@ import math
 import mujoco
 import numpy as np
 
-from batchstudio.analysis.checks import streaks
-from batchstudio.analysis.checks.registry import Finding, counted
+from batchstudio.analysis.checks import scanning
+from batchstudio.analysis.checks.registry import WARNING, Finding, check, counted
+from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.region import Region
 from batchstudio.history.schema import signals
 
@@ -23,8 +24,10 @@ _ADVICE = {
 }
 
 
-def findings(rows: Region) -> list[Finding]:
+@check(overlay="joints", order=60)
+def chatter(history: BaseHistory, env: int | None) -> list[Finding]:
     """Returns the worst action and the worst joint, if they chatter."""
+    rows = Region.of(history.store, env)
     model, fields = rows.store.origin.models.nominal, rows.store.layout.fields
     # A loose object may rock on its contacts, which is no fault of a joint's.
     is_free = model.jnt_type[model.dof_jntid] == int(mujoco.mjtJoint.mjJNT_FREE)
@@ -38,17 +41,15 @@ def _in_channel(rows: Region, channel: str, columns: np.ndarray) -> list[Finding
     if not len(columns):
         return []
     shape = len(rows.positions), len(columns)
-    counts, last = streaks.Streaks(shape, _PENALTY), np.zeros(shape)
+    counts, last = scanning.Streaks(shape, _PENALTY), np.zeros(shape)
     for steps, arrays in rows.blocks(channel):
-        values = arrays[channel].reshape(len(steps), shape[0], -1)[..., columns]
-        before, last = np.concatenate([last[None], values[:-1]]), values[-1]
+        now = arrays[channel].reshape(len(steps), shape[0], -1)[..., columns]
+        before, last = np.concatenate([last[None], now[:-1]]), now[-1]
         with np.errstate(all="ignore"):
-            counts.add(
-                steps, (values * before < 0) & (np.abs(values - before) >= _MIN_SWING[channel])
-            )
+            counts.add(steps, (now * before < 0) & (np.abs(now - before) >= _MIN_SWING[channel]))
     needed = math.log(len(rows.steps) * math.prod(shape) / _FALSE_ALARM_CHANCE) / _DECAY
     is_found = counts.best >= needed
-    worst = streaks.worst(counts.best, is_found)
+    worst = scanning.worst(counts.best, is_found)
     if not worst:
         return []
 
@@ -65,7 +66,10 @@ def _in_channel(rows: Region, channel: str, columns: np.ndarray) -> list[Finding
         f"In env {env}, {name} changes sign in {changes:,} of the {length:,} steps from step "
         f"{start:,} on."
     )
+    num_envs = int(is_found.any(axis=1).sum())
     if is_found.sum() > 1:
-        envs = counted(int(is_found.any(axis=1).sum()), "env")
+        envs = counted(num_envs, "env")
         text += f" That happens in {envs}, and in {len(worst)} of {len(columns)} components."
-    return [Finding("chatter", env, start, channel, component, f"{text} {_ADVICE[channel]}")]
+    text += f" {_ADVICE[channel]}"
+    values = {"sign_changes": changes, "steps": length, "envs": num_envs, "components": len(worst)}
+    return [Finding("chatter", WARNING, text, env, start, channel, component, values)]

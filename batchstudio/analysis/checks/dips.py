@@ -1,6 +1,8 @@
 """Says when a run's dip began, and what changed most in it."""
 
-from batchstudio.analysis.checks.registry import Finding, counted
+from collections.abc import Iterator
+
+from batchstudio.analysis.checks.registry import WARNING, Finding, LoggedRun, check, counted
 from batchstudio.history import run_folder
 from batchstudio.history.run_folder import Changes, Dip
 from batchstudio.history.schema.channels import REWARD_TERMS
@@ -10,13 +12,19 @@ _MAX_NAMED = 3
 _MIN_SHARE = 0.1
 
 
-def finding(dip: Dip) -> Finding:
+@check(of="run", overlay="trail", order=5)
+def dip(run: LoggedRun) -> Iterator[Finding]:
+    return map(finding_of, run.reader.read().dips)
+
+
+def finding_of(dip: Dip) -> Finding:
     text = (
         f"The mean {dip.signal} fell from {dip.level:.3g} to {dip.value:.3g} at step {dip.step:,}"
     )
     if isinstance(train_step := dip.tags.get(run_folder.TRAIN_STEP), int):
         text += f" (the trainer's step {train_step:,})"
-    length = counted(dip.last - dip.step + 1, "step")
+    values = {"level": dip.level, "value": dip.value, "steps": dip.last - dip.step + 1}
+    length = counted(values["steps"], "step")
     text += f", and came back after {length}." if dip.has_recovered else f", for {length} or more."
     terms, reasons = _most_changed(dip.terms), _most_changed(dip.reasons)
     if terms:
@@ -27,7 +35,10 @@ def finding(dip: Dip) -> Finding:
     channel = "reward" if dip.signal == run_folder.REWARD else "episode_step"
     if terms and dip.signal == run_folder.REWARD:
         channel = REWARD_TERMS + next(iter(terms))
-    return Finding("dip", dip.env, dip.step, channel, None, text)
+    values |= {"has_recovered": dip.has_recovered, "clip_step": dip.noticed}
+    values |= {f"terms/{name}": change for name, change in terms.items()}
+    values |= {f"reasons/{name}": change for name, change in reasons.items()}
+    return Finding("dip", WARNING, text, dip.env, dip.step, channel, None, values)
 
 
 def _most_changed(changes: Changes) -> Changes:

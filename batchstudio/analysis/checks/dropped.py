@@ -1,8 +1,11 @@
 """Finds the rows in which the engine dropped contacts or constraints."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from batchstudio.analysis.checks.registry import Finding, counted
+from batchstudio.analysis.checks.registry import FAULT, Finding, check, counted
+from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.region import Region
 from batchstudio.history.schema.state import Health
 
@@ -18,7 +21,17 @@ _MEANINGS = {
 }
 
 
-def findings(rows: Region) -> list[Finding]:
+@check(
+    title="Dropped by the engine",
+    plot="health",
+    overlay="contacts",
+    order=20,
+    clips="incidents",
+    every_env=True,
+)
+def dropped(history: BaseHistory, env: int | None) -> Iterator[Finding]:
+    """Yields a finding for each of the engine's buffers that was full."""
+    rows = Region.of(history.store, env)
     counts = {bit: np.zeros(len(rows.positions), int) for bit in _MEANINGS}
     first: dict[Health, tuple[int, int]] = {}
     for steps, arrays in rows.blocks("health"):
@@ -31,13 +44,12 @@ def findings(rows: Region) -> list[Finding]:
             if bit not in first and is_set.any():
                 row, column = np.unravel_index(is_set.argmax(), is_set.shape)
                 first[bit] = int(rows.envs[column]), int(steps[row])
-    found = []
-    for bit, (env, step) in first.items():
+    for bit, place in first.items():
         what, fix = _MEANINGS[bit]
+        num_rows, num_envs = int(counts[bit].sum()), int((counts[bit] > 0).sum())
         text = (
-            f"The engine dropped {what} in {counted(int(counts[bit].sum()), 'row')} of "
-            f"{counted(int((counts[bit] > 0).sum()), 'env')}, first in env {env} at step "
-            f"{step:,}. To keep them, {rows.store.origin.remedies.get(bit, fix)}."
+            f"The engine dropped {what} in {counted(num_rows, 'row')} of "
+            f"{counted(num_envs, 'env')}, first in env {place[0]} at step {place[1]:,}. To keep "
+            f"them, {rows.store.origin.remedies.get(bit, fix)}."
         )
-        found.append(Finding("dropped", env, step, "health", None, text))
-    return found
+        yield Finding("dropped", FAULT, text, *place, values={"rows": num_rows, "envs": num_envs})

@@ -1,98 +1,311 @@
-"""Chooses the rows that `explain` looks at, and collects its findings."""
+"""Runs the checks on a history or a run, and puts their findings in order."""
 
-from collections.abc import Iterator
+import dataclasses
+import functools
+import inspect
+import itertools
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.analysis.checks import chatter, dropped, groups, limits, not_finite, penetration
-from batchstudio.analysis.checks.registry import Finding, counted
+from batchstudio.analysis.checks import registry, scanning
+from batchstudio.analysis.checks.registry import (
+    FAULT,
+    NOT_EXAMINED,
+    NOTE,
+    SEVERITIES,
+    WARNING,
+    Check,
+    Finding,
+    LoggedClip,
+    LoggedRun,
+    counted,
+    not_examined,
+)
+from batchstudio.base import long_jobs
 from batchstudio.history import derived, region
+from batchstudio.history.base_history import BaseHistory
+from batchstudio.history.forward import MujocoPass
 from batchstudio.history.memory_store import MemoryStore
-from batchstudio.history.region import Region
-from batchstudio.history.store import Query, Store
+from batchstudio.history.run_folder import INCIDENT
+from batchstudio.history.run_index import ClipFiles
+from batchstudio.history.store import Query
 
 # A running source waits while its rows are copied. Of a larger ring, only some envs are taken.
 _MAX_COPIED_BYTES = 128 << 20
-# The forward passes take seconds on any device.
-_MAX_PASSES = 256
-_MIN_STEPS = 32
+# A check that yields a finding for each row would bury the others, and freeze the window.
+_MAX_OF_ONE_CHECK = 1000
+
+_History = TypeVar("_History", bound=BaseHistory)
+
+Results = list[tuple[Check, list[Finding]]]
 
 
 class Examination:
-    """One call of `explain`. Creating it reads what it needs from a running source.
+    """One examination of a history. Creating it reads what it needs from a running source.
 
     Attributes:
         steps: The steps that are examined.
-        gravest: The findings about bad numbers and dropped contacts, which take no time.
-        left_out: Sentences that say which rows have not been examined so far, and for what.
     """
 
-    def __init__(self, store: Store, env: int | None, among: np.ndarray | None = None) -> None:
+    def __init__(
+        self, history: BaseHistory, env: int | None, among: np.ndarray | None = None
+    ) -> None:
         """Takes the env that is asked about, if any, and the positions that can be read."""
-        self.left_out: list[str] = []
+        store = history.store
         asked = region.positions_of(store, [] if env is None else [env])
         self._env = None if env is None else int(env)
+        self._checks = registry.registered("history")
+        self._notes: list[Finding] = []
         store.warm("health", Query.ROWS)
         with region.everything(store, among) as whole:
             if not whole.steps:
                 raise errors.Error("The history has no rows yet.")
             self.steps = whole.steps
-            self.gravest = [
-                *not_finite.findings(whole, self._env),
-                *dropped.findings(_only(whole, self._env)),
+            if among is not None:
+                history = _copied(history, whole.steps, np.union1d(among, asked))
+            self._results = [
+                (each, _of_history(each, history, self._env))
+                for each in self._checks
+                if each.every_env
             ]
-            self._rows = whole if store.rows_immutable else self._copied(whole, asked)
-
-    def findings(self) -> Iterator[Finding]:
-        """Yields the findings, the gravest first. The later ones may take seconds."""
-        yield from self.gravest
-        own = _only(self._rows, self._env)
-        some, steps = self._for_forward_pass(own)
-        yield from limits.saturation(some, steps)
-        yield from limits.joint_limit(own)
-        yield from penetration.findings(some, steps)
-        yield from chatter.findings(own)
-        yield from groups.termination(own)
-        if 1 < len(self._rows.positions) < groups.MIN_ENVS:
-            self.left_out.append(
-                f"To say what sets the worst envs apart takes {groups.MIN_ENVS} envs or more."
+            self._history = (
+                history if history.store.rows_immutable else self._sample(history, asked)
             )
-        yield from groups.findings(self._rows, self._env)
 
-    def _copied(self, whole: Region, asked: np.ndarray) -> Region:
-        store, positions = whole.store, whole.positions
-        fitting = max(_MAX_COPIED_BYTES // (len(whole.steps) * store.layout.row_bytes), 1)
+    def findings(self, others: Iterable[tuple[Check, list[Finding]]] = ()) -> Iterator[Finding]:
+        """Yields the findings in their order, together with other checks' results.
+
+        Each fault comes as soon as it is found. The rest may take seconds.
+        """
+        later = (
+            (each, _of_history(each, self._history, self._env))
+            for each in self._checks
+            if not each.every_env
+        )
+        return in_order(itertools.chain(self._results, others, later), self._notes)
+
+    def _sample(self, history: _History, asked: np.ndarray) -> _History:
+        """Returns a copy of as many envs as fit, which include those at the positions `asked`."""
+        positions = np.arange(history.num_envs)
+        fitting = max(_MAX_COPIED_BYTES // (len(self.steps) * history.store.layout.row_bytes), 1)
         if fitting < len(positions):
-            positions = np.union1d(_spread(positions, fitting), asked)
-            self.left_out.append(
-                f"All envs were examined for bad numbers and dropped contacts, and "
-                f"{len(positions):,} of {len(whole.positions):,} for the rest."
+            positions = np.union1d(scanning.spread(positions, fitting), asked)
+            text = (
+                f"All envs were examined for {_names(c for c in self._checks if c.every_env)}, "
+                f"and {len(positions):,} of {history.num_envs:,} for the rest."
             )
-        rows = store.request(np.asarray(whole.steps), positions).result()
-        ids = store.env_ids[positions]
-        copy = MemoryStore(store.origin, store.layout, ids, whole.steps.start, rows)
-        derived.share_cache(store, copy)
-        return Region(copy, whole.steps, np.arange(len(ids)))
+            self._notes.append(not_examined(text, examined=len(positions), envs=history.num_envs))
+        return _copied(history, self.steps, positions)
 
-    def _for_forward_pass(self, rows: Region) -> tuple[Region, np.ndarray]:
-        """Returns the envs and the steps whose derived channels are computed."""
-        origin = rows.store.origin
-        limit = _MAX_PASSES * origin.forward.batch_size(origin.models)
-        steps = _spread(np.asarray(rows.steps), max(limit // len(rows.positions), _MIN_STEPS))
-        positions = _spread(rows.positions, max(limit // len(steps), 1))
-        if len(steps) * len(positions) < len(rows.steps) * len(rows.positions):
-            self.left_out.append(
-                f"Saturation and penetration were computed for {len(steps):,} of "
-                f"{len(rows.steps):,} steps, in {counted(len(positions), 'env')}."
+
+class RunExamination:
+    """Examines a run, again and again if it grows. Each clip is read only once."""
+
+    def __init__(self, run: LoggedRun, env: int | None = None) -> None:
+        self._run, self._env = run, env
+        self._of_clip: dict[tuple[object, Check], list[Finding] | None] = {}
+
+    def findings(self) -> list[Finding]:
+        """Returns the findings of the run's checks, and those of the other checks on its clips."""
+        checks = registry.registered("history")
+        clips = [each for each in self._run.clips if self._may_have_env(each.files)]
+        files = [each.files for each in clips]
+        chosen = {
+            "all": files,
+            "incidents": [each for each in files if each.why == INCIDENT],
+            "newest": files[-1:],
+            "none": [],
+        }
+        with long_jobs.counting("Examining clips", len(clips), "clip") as advance:
+            while clips:
+                # A clip keeps its rows in memory, so each is let go once it has been examined.
+                clip = clips.pop(0)
+                self._examine(clip, [each for each in checks if clip.files in chosen[each.clips]])
+                advance(1)
+        results = [(each, self._over_clips(each, chosen[each.clips])) for each in checks]
+        results += of_run(self._run, self._env)
+        return list(in_order(results, [self._scope(checks, len(files))]))
+
+    def _may_have_env(self, files: ClipFiles) -> bool:
+        # Only one rank's envs are listed.
+        return self._env is None or self._env in files.envs or len(files.paths) > 1
+
+    def _examine(self, clip: LoggedClip, checks: list[Check]) -> None:
+        """Keeps each check's findings on a clip, or None if the clip cannot be examined."""
+        paths = clip.files.paths
+        checks = [each for each in checks if (paths, each) not in self._of_clip]
+        self._of_clip |= {(paths, each): None for each in checks}
+        try:
+            if checks and self._env in (None, *clip.history.env_ids):
+                # The rows' own engine would be compiled again for each clip.
+                store = clip.history.store
+                store.origin = dataclasses.replace(store.origin, forward=MujocoPass())
+                for each in checks:
+                    self._of_clip[paths, each] = _of_history(each, clip.history, self._env)
+        except errors.Error as error:
+            what = "An incident" if clip.files.why == INCIDENT else "A clip"
+            warnings.warn(f"{what} is left out. {error}", stacklevel=2)
+
+    def _over_clips(self, check: Check, clips: list[ClipFiles]) -> list[Finding]:
+        """Returns a check's findings on some clips. What recurs is given once, where it began."""
+        examined = [
+            (clip.step, found)
+            for clip in clips
+            if (found := self._of_clip[clip.paths, check]) is not None
+        ]
+        if check.clips == "incidents":
+            # Each incident is an event of its own, but a later clip may have an earlier one's rows.
+            by_place: dict[tuple[str, int | None, int | None], Finding] = {}
+            for each in itertools.chain.from_iterable(found for _, found in examined):
+                by_place.setdefault((each.kind, each.env, each.step), each)
+            return list(by_place.values())
+        by_kind: dict[tuple[str, str], list[tuple[int, list[Finding]]]] = {}
+        for step, found in examined:
+            for key in dict.fromkeys((each.kind, each.severity) for each in found):
+                own = [each for each in found if (each.kind, each.severity) == key]
+                by_kind.setdefault(key, []).append((step, own))
+        kept = []
+        for (since, (first, *others)), *later in by_kind.values():
+            if later:
+                first = first.extended(
+                    f"This shows in {len(later) + 1:,} of {len(examined):,} clips, from the clip "
+                    f"of step {since:,} to that of step {later[-1][0]:,}."
+                )
+            kept += [first, *others]
+        return kept
+
+    def _scope(self, checks: list[Check], num_clips: int) -> Finding:
+        """Returns the note that says how much of the run the checks have seen."""
+        with_env = "" if self._env is None else f" with env {self._env}"
+        text = f"The run has no clip{with_env}, so only its curves were examined."
+        if num_clips:
+            newest, none = (_names(c for c in checks if c.clips == v) for v in ("newest", "none"))
+            text = (
+                f"Of the run's rows, only those in its {counted(num_clips, 'clip')}{with_env} can "
+                f"be examined. Only the newest clip was examined for {newest}, and none for "
+                f"{none}. For those, explain one clip."
             )
-        return rows._replace(positions=positions), steps
+        return not_examined(text, clips=num_clips)
 
 
-def _only(rows: Region, env: int | None) -> Region:
-    return rows if env is None else rows._replace(positions=region.positions_of(rows.store, [env]))
+def of_run(run: LoggedRun, env: int | None) -> Results:
+    """Returns the results of the checks that take a whole run."""
+    num_envs = run.reader.read().num_envs
+
+    def placed(finding: Finding) -> Finding:
+        if num_envs and finding.env is not None and finding.env not in range(num_envs):
+            raise errors.Error(f"Env {finding.env} is not among the run's {num_envs:,} envs.")
+        return finding
+
+    return [(each, _applied(each, run, env, placed)) for each in registry.registered("run")]
 
 
-def _spread(values: np.ndarray, count: int) -> np.ndarray:
-    """Returns at most `count` of some values, evenly spaced, in their order."""
-    return values[np.linspace(0, len(values) - 1, min(count, len(values))).round().astype(int)]
+def _of_history(check: Check, history: BaseHistory, env: int | None) -> list[Finding]:
+    def placed(finding: Finding) -> Finding:
+        region.positions_of(history.store, [] if finding.env is None else [finding.env])
+        if finding.step is None:
+            return finding
+        return dataclasses.replace(finding, step=region.checked_step(history.store, finding.step))
+
+    return _applied(check, history, env, placed)
+
+
+def _applied(
+    check: Check,
+    source: BaseHistory | LoggedRun,
+    env: int | None,
+    placed: Callable[[Finding], Finding],
+) -> list[Finding]:
+    """Returns what a check finds. If a user's check fails, a last finding says why.
+
+    `placed` raises `Error` if a finding's env or step is not in the source.
+    """
+    long_jobs.raise_if_stopped()
+    found: list[Finding] = []
+    try:
+        for finding in _called(check, source, env):
+            if len(found) == _MAX_OF_ONE_CHECK:
+                text = f"The check {check.name} was stopped after {len(found):,} findings."
+                return [*found, not_examined(text, findings=len(found))]
+            finding = _completed(placed(finding), check)
+            if env is None or finding.env in (None, env):
+                found.append(finding)
+    except (Exception, SystemExit) as error:
+        # Where a built-in check fails, the source cannot be read, and no other check would do.
+        if check.is_built_in or isinstance(error, long_jobs.StoppedError):
+            raise
+        found.append(_failure(check, error))
+    return found
+
+
+def _called(check: Check, source: BaseHistory | LoggedRun, env: int | None) -> Iterator[Finding]:
+    function = check.function
+    if "env" in list(inspect.signature(function).parameters)[1:]:
+        function = functools.partial(function, env=env)
+    result = function(source)
+    if isinstance(result, str | dict) or not isinstance(result, Iterable):
+        result = [] if result is None else [result]
+    for each in result:
+        if not isinstance(each, Finding):
+            raise errors.Error(f"It gave a {type(each).__name__}. Yield a batchstudio.Finding.")
+        yield each
+
+
+def _completed(finding: Finding, check: Check) -> Finding:
+    """Gives a finding its check's title, plot and overlay, where it has none of its own."""
+    if finding.kind == NOT_EXAMINED:
+        return dataclasses.replace(finding, title=finding.title or "Not examined")
+    return dataclasses.replace(
+        finding,
+        title=finding.title or check.title or finding.kind.replace("_", " ").capitalize(),
+        channel=finding.channel or check.plot,
+        overlay=finding.overlay or check.overlay,
+    )
+
+
+def _failure(check: Check, error: BaseException) -> Finding:
+    """Returns a warning, so that `--strict` does not pass on a check that never looked."""
+    code = inspect.unwrap(check.function).__code__
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [each.lineno for each in frames if each.filename == code.co_filename]
+    place = f"{code.co_filename}:{lines[-1] if lines else code.co_firstlineno}"
+    cause = str(error) if isinstance(error, errors.Error) else errors.describe(error)
+    text = f"The check {check.name} failed at {place}. {cause}"
+    return Finding("check_failed", WARNING, text, title="A check failed")
+
+
+def in_order(
+    results: Iterable[tuple[Check, list[Finding]]], notes: Iterable[Finding] = ()
+) -> Iterator[Finding]:
+    """Yields the faults as they come, then the warnings and notes, and then what was left out."""
+    held: list[tuple[int, float, Finding]] = []
+    for check, found in results:
+        for finding in found:
+            if finding.severity == FAULT:
+                yield finding
+            elif finding.kind == NOT_EXAMINED and finding.severity == NOTE:
+                notes = [*notes, finding]
+            else:
+                held.append((SEVERITIES.index(finding.severity), check.order, finding))
+    yield from (finding for *_, finding in sorted(held, key=lambda each: each[:2]))
+    # Several checks may have left out the same rows.
+    yield from dict.fromkeys(notes)
+
+
+def _copied(history: _History, steps: range, positions: np.ndarray) -> _History:
+    """Returns a fixed copy without the task's own state, which shares the derived channels."""
+    store = history.store
+    rows = store.request(np.asarray(steps), positions).result()
+    copy = MemoryStore(store.origin, store.layout, store.env_ids[positions], steps.start, rows)
+    derived.share_cache(store, copy)
+    return type(history)(copy)
+
+
+def _names(checks: Iterable[Check]) -> str:
+    *others, last = (each.name for each in checks)
+    return f"{', '.join(others)} and {last}" if others else last

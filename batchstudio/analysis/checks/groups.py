@@ -1,4 +1,7 @@
-"""Says why episodes ended, and which reward terms and parameters set the worst envs apart."""
+"""Says which reward terms and parameters set the worst envs apart.
+
+Neither check is for a run's clips, whose few envs are no sample of the batch.
+"""
 
 import math
 from collections.abc import Iterator
@@ -7,13 +10,20 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.analysis import causes
-from batchstudio.analysis.checks.registry import Finding, counted
+from batchstudio.analysis.checks.registry import (
+    NOTE,
+    Finding,
+    check,
+    counted,
+    not_examined,
+)
 from batchstudio.history import measures
-from batchstudio.history.episodes import count_endings, ending_channels, reasons_text
-from batchstudio.history.region import Region
+from batchstudio.history.base_history import BaseHistory
+from batchstudio.history.episodes import ending_channels
+from batchstudio.history.region import Region, positions_of
 from batchstudio.history.schema import channels, signals
 
-MIN_ENVS = 8
+_MIN_ENVS = 8
 _MIN_STEPS = 10
 # Some envs are always the worst. They count only if they lack this share of a typical reward.
 _MIN_SHORTFALL = 0.25
@@ -24,40 +34,58 @@ _MIN_SEPARATION = 0.9
 _MAX_CAUSES = 3
 
 
-def termination(rows: Region) -> list[Finding]:
-    counts = count_endings(rows)
-    if not counts.first_early:
-        return []
-    reason = max(counts.first_early, key=counts.reasons.__getitem__)
-    env, step, channel = counts.first_early[reason]
-    episodes = counted(counts.ended, "episode")
-    what = f"{episodes} ended: {reasons_text(counts.reasons)}"
-    if list(counts.reasons) == [channels.BY_THE_TASK]:
-        what = f"the task ended {episodes} early"
-    text = (
-        f"Among {counted(len(rows.positions), 'env')}, {what}. Look at the steps before one, such "
-        f"as env {env} at step {step:,}."
-    )
-    return [Finding("termination", env, step, channel, None, text)]
+@check(title="Low reward", overlay="trail", order=80, clips="none")
+def reward_term(history: BaseHistory, env: int | None) -> Iterator[Finding]:
+    """Yields the terms in which the worst tenth of the envs loses most, if `env` is among them."""
+    means = _Means(Region.of(history.store))
+    rows, worst = means.rows, means.worst_tenth()
+    examples = worst & _is_asked(rows, env)
+    if not examples.any():
+        return
+    gaps = {n: means.of[n][~worst].mean() - means.of[n][worst].mean() for n in means.terms}
+    total = sum(gap for gap in gaps.values() if gap > 0)
+    for name in sorted(gaps, key=gaps.__getitem__, reverse=True):
+        if gaps[name] <= _MIN_TERM_SHARE * total:
+            return
+        mean, share = means.of[name], gaps[name] / total
+        example = int(rows.envs[np.where(examples, mean, np.inf).argmin()])
+        own = rows._replace(positions=positions_of(rows.store, example))
+        runs = ((steps, arrays[name].astype(float)) for steps, arrays in own.blocks(name))
+        step = measures.reduced(runs, "min")["step"][0]
+        count, low, others = int(worst.sum()), mean[worst].mean(), mean[~worst].mean()
+        text = (
+            f"In the {counted(count, 'env')} with the lowest reward, the term "
+            f"{name.removeprefix(channels.REWARD_TERMS)} averages {low:.3g}, against {others:.3g} "
+            f"in the others. That is {share:.0%} of what they lose. Look at what they do, and at "
+            "that term's weight."
+        )
+        values = {"envs": count, "mean": low, "others": others, "share": share}
+        yield Finding("reward_term", NOTE, text, example, step, name, None, values)
 
 
-def findings(rows: Region, env: int | None) -> list[Finding]:
-    """Returns the findings `reward_term` and `cause`. With `env`, only those of its own groups."""
-    if len(rows.positions) < MIN_ENVS:
-        return []
-    failures, means = _first_failures(rows), _Means(rows)
-    failed, worst = np.isin(rows.envs, list(failures)), means.worst_tenth()
+@check(title="What set them apart", overlay="trail", order=90, clips="none")
+def cause(history: BaseHistory, env: int | None) -> list[Finding]:
+    """Returns the parameters of the envs that failed, or else of the worst, if `env` is one."""
+    rows = Region.of(history.store)
+    if len(rows.positions) < _MIN_ENVS:
+        text = f"To say what sets the worst envs apart takes {_MIN_ENVS} envs or more."
+        return [not_examined(text, needed_envs=_MIN_ENVS)] if len(rows.positions) > 1 else []
+    failures, asked = _first_failures(rows), _is_asked(rows, env)
+    failed = np.isin(rows.envs, list(failures))
     steps = causes.steps_to_compare(rows, failures)
     of_models = causes.of_models(rows.store.origin.models, rows.envs, steps)
-    asked = np.ones(len(rows.positions), bool) if env is None else rows.envs == env
-    terms = list(_terms(rows, means, worst, asked)) if (worst & asked).any() else []
-    found = []
     if (failed & asked).any():
         parameters = [*of_models, *causes.of_rows(rows, steps)]
-        found = _causes(rows, parameters, failed, asked, steps, "that failed")
-    if not found and (worst & asked).any():
-        found = _causes(rows, of_models, worst, asked, steps, "with the lowest reward")
-    return terms + found
+        if found := _causes(rows, parameters, failed, asked, steps, "that failed"):
+            return found
+    worst = _Means(rows).worst_tenth()
+    if not (worst & asked).any():
+        return []
+    return _causes(rows, of_models, worst, asked, steps, "with the lowest reward")
+
+
+def _is_asked(rows: Region, env: int | None) -> np.ndarray:
+    return np.ones(len(rows.positions), bool) if env is None else rows.envs == env
 
 
 class _Means:
@@ -86,7 +114,7 @@ class _Means:
         """Returns which envs are the tenth with the lowest reward, if that is much lower."""
         known = np.flatnonzero(self._is_known)
         worst = np.zeros(len(self.rows.positions), bool)
-        if not self._names or len(known) < MIN_ENVS:
+        if not self._names or len(known) < _MIN_ENVS:
             return worst
         names = ["reward"] if "reward" in self.of else self.terms
         reward, size = (np.sum([each[n] for n in names], axis=0) for each in (self.of, self._sizes))
@@ -105,26 +133,6 @@ def _first_failures(rows: Region) -> dict[int, int]:
         first = steps[failed[:, columns].argmax(axis=0)]
         found = dict(zip(rows.envs[columns].tolist(), first.tolist(), strict=True)) | found
     return found
-
-
-def _terms(rows: Region, means: _Means, worst: np.ndarray, asked: np.ndarray) -> Iterator[Finding]:
-    gaps = {n: means.of[n][~worst].mean() - means.of[n][worst].mean() for n in means.terms}
-    total = sum(gap for gap in gaps.values() if gap > 0)
-    for name in sorted(gaps, key=gaps.__getitem__, reverse=True):
-        if gaps[name] <= _MIN_TERM_SHARE * total:
-            return
-        mean = means.of[name]
-        column = int(np.where(worst & asked, mean, np.inf).argmin())
-        own = means.rows._replace(positions=rows.positions[[column]])
-        runs = ((steps, arrays[name].astype(float)) for steps, arrays in own.blocks(name))
-        step = int(measures.reduced(runs, "min")["step"][0])
-        text = (
-            f"In the {counted(int(worst.sum()), 'env')} with the lowest reward, the term "
-            f"{name.removeprefix(channels.REWARD_TERMS)} averages {mean[worst].mean():.3g}, "
-            f"against {mean[~worst].mean():.3g} in the others. That is {gaps[name] / total:.0%} of "
-            "what they lose. Look at what they do, and at that term's weight."
-        )
-        yield Finding("reward_term", int(rows.envs[column]), step, name, None, text)
 
 
 def _causes(
@@ -157,9 +165,9 @@ def _causes(
             f"against {others} in the others. Of random groups, {cause.chance:.1%} or fewer differ "
             "as much. Test it with a branch, or narrow that range."
         )
-        found.append(
-            Finding("cause", int(rows.envs[column]), int(steps[column]), channel, component, text)
-        )
+        numbers = {"envs": group.sum(), "mean": cause.failing, "others": cause.others}
+        place = rows.envs[column], steps[column], channel, component
+        found.append(Finding("cause", NOTE, text, *place, numbers | {"chance": cause.chance}))
     return found[:_MAX_CAUSES]
 
 

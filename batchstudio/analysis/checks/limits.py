@@ -1,14 +1,20 @@
 """Finds the actuators and the joints that spend much of their time at a limit."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import mujoco
 import numpy as np
 
-from batchstudio.analysis.checks import streaks
-from batchstudio.analysis.checks.registry import Finding, counted
+from batchstudio.analysis.checks import scanning
+from batchstudio.analysis.checks.registry import (
+    WARNING,
+    Finding,
+    check,
+    counted,
+)
 from batchstudio.history import derived
+from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.derived import Reading
 from batchstudio.history.region import Region
 from batchstudio.history.schema import labels, signals, state
@@ -24,7 +30,6 @@ _NO_LIMITS = int(mujoco.mjtDisableBit.mjDSBL_LIMIT) | int(mujoco.mjtDisableBit.m
 
 class _Words(NamedTuple):
     kind: str
-    channel: str
     noun: str
     limit: str
     advice: str
@@ -32,34 +37,35 @@ class _Words(NamedTuple):
 
 _ACTUATORS = _Words(
     "saturation",
-    "saturation",
     "actuator",
     "its force limit",
     "Lower the action scale or the gains, penalise torque, or check the real motor's limit.",
 )
 _JOINTS = _Words(
     "joint_limit",
-    "qpos",
     "joint",
     "an end of its range",
     "Check the range, the default pose and the action scale, or penalise poses near the limit.",
 )
 
 
-def saturation(rows: Region, steps: np.ndarray) -> list[Finding]:
-    channel = derived.find(rows.store, "saturation")
-    if not channel.shape[0] or len(steps) < _MIN_STEPS:
+@check(title="At a force limit", plot="saturation", overlay="joints", order=30, clips="newest")
+def saturation(history: BaseHistory, env: int | None) -> list[Finding]:
+    store = history.store
+    channel = derived.find(store, "saturation")
+    if not channel.shape[0] or len(store.steps) < _MIN_STEPS:
         return []
-    model = rows.store.origin.models.nominal
-    blocks = Reading(rows.store, channel, steps, rows.positions).blocks()
+    rows, steps, notes = scanning.sample_for_forward_pass(Region.of(store, env))
+    blocks = Reading(store, channel, steps, rows.positions).blocks()
     at_limit = ((some, values >= _SATURATED) for some, values in blocks)
-    actuators = range(channel.shape[0])
-    names = [labels.name_of(model, "actuator", each) for each in actuators]
-    return _findings(_ACTUATORS, rows, len(steps), at_limit, names, names)
+    model = store.origin.models.nominal
+    names = [labels.name_of(model, "actuator", each) for each in range(channel.shape[0])]
+    return _findings(_ACTUATORS, rows, len(steps), at_limit, names, names) + notes
 
 
-def joint_limit(rows: Region) -> list[Finding]:
-    origin = rows.store.origin
+@check(title="At a joint limit", plot="qpos", overlay="joints", order=40)
+def joint_limit(history: BaseHistory, env: int | None) -> list[Finding]:
+    rows, origin = Region.of(history.store, env), history.store.origin
     models, model = origin.models, origin.models.nominal
     joints = np.flatnonzero(model.jnt_limited)
     if not len(joints) or model.opt.disableflags & _NO_LIMITS:
@@ -93,14 +99,14 @@ def _findings(
     num_steps: int,
     at_limit: Iterable[tuple[np.ndarray, np.ndarray]],
     names: list[str],
-    components: "list[str] | list[str | int | None]",
+    components: Sequence[str | int | None],
 ) -> list[Finding]:
-    counts = streaks.Streaks((len(rows.positions), len(names)))
+    counts = scanning.Streaks((len(rows.positions), len(names)))
     for steps, holds in at_limit:
         counts.add(steps, holds)
     shares = counts.total / num_steps
     is_found = (shares >= _MIN_SHARE) & (counts.total >= _MIN_STEPS)
-    worst = streaks.worst(shares, is_found)
+    worst = scanning.worst(shares, is_found)
     found = []
     for column, index in worst if len(worst) <= _MAX_LISTED else worst[:1]:
         env, step = int(rows.envs[column]), int(counts.start[column, index])
@@ -110,12 +116,14 @@ def _findings(
         )
         if others := int(is_found[:, index].sum()) - 1:
             text += f" In {counted(others, 'other env')} it is there in {_MIN_SHARE:.0%} or more."
+        values = {"share": shares[column, index], "other_envs": others}
         if len(worst) > _MAX_LISTED:
             mean = shares[is_found].mean()
+            values |= {f"{words.noun}s": len(worst), "mean_share": mean}
             text += (
                 f" In all, {len(worst)} of {len(names)} {words.noun}s are affected, in "
                 f"{mean:.0%} of the steps on average."
             )
         text += f" {words.advice}"
-        found.append(Finding(words.kind, env, step, words.channel, components[index], text))
+        found.append(Finding(words.kind, WARNING, text, env, step, None, components[index], values))
     return found

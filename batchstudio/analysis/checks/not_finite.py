@@ -1,25 +1,28 @@
 """Finds where each NaN began, and what followed from it."""
 
 import collections
-import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 
-from batchstudio.analysis.checks.registry import Finding, counted
+from batchstudio.analysis.checks.registry import FAULT, Finding, check, counted
+from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.region import Region
 from batchstudio.history.schema import channels, signals, state
 from batchstudio.history.schema.signals import BadValue
 from batchstudio.history.store import Store
 
 MAX_OF_ONE_SIGNAL = 4
-"""A signal that keeps turning has one cause. So many examples leave room for other faults."""
+"""A signal that becomes NaN again and again has one cause. Keep only this many examples of it."""
 
+_MAX_ORIGINS = 32
+_MAX_EXAMINED_STEPS = 512
 _MAX_EXAMINED_ENVS = 64
 # A few envs of a large batch may have had a fault of their own in the same step.
 _NEARLY_ALL = 0.9
+_USUAL_CAUSES = "a division by zero, or a sqrt, log or arccos outside its range"
 
-Row = dict[str, np.ndarray]
+_Signal = tuple[str | None, str | int | None]
 
 
 class Onset(NamedTuple):
@@ -27,11 +30,11 @@ class Onset(NamedTuple):
 
     Attributes:
         step: The first step with a bad number.
-        envs: Those of the envs that the store has. The first is the one that `bad` is of.
+        envs: The affected envs that are in the store. `bad` describes the first.
         bad: The number that was computed first.
         row: The first env's row.
         before: Its row of the step before, if the store has that.
-        turned: How many envs have turned, including those that an incident has left out.
+        turned: How many envs are affected, including those that an incident has left out.
         finite_before: How many envs were finite in the step before.
         in_every_action: Whether it began in the action of nearly all of those.
     """
@@ -39,25 +42,75 @@ class Onset(NamedTuple):
     step: int
     envs: list[int]
     bad: BadValue
-    row: Row
-    before: Row | None
+    row: np.void
+    before: np.void | None
     turned: int
     finite_before: int
     in_every_action: bool
 
 
+class _BadStep(NamedTuple):
+    """The envs that have a bad number at a step, and had none in the step before."""
+
+    step: int
+    positions: np.ndarray
+    finite_before: int
+
+
+@check(order=10, clips="incidents", every_env=True)
+def not_finite(history: BaseHistory, env: int | None) -> list[Finding]:
+    """Returns one finding for each origin, the earliest first. `env` keeps only that env's."""
+    store, rows = history.store, Region.of(history.store)
+    bad_steps = _bad_steps(rows)
+    position = None if env is None else np.searchsorted(store.env_ids, env)
+    wanted = [each for each in bad_steps if position is None or position in each.positions]
+    found: list[Finding] = []
+    # For each signal, the indices of its findings, and how often it has recurred since the last.
+    listed: dict[_Signal, list[int]] = collections.defaultdict(list)
+    repeats, more = collections.Counter[_Signal](), len(wanted[_MAX_EXAMINED_STEPS:])
+    for each in wanted[:_MAX_EXAMINED_STEPS]:
+        onset = examine_onset(store, each.step, each.positions, each.finite_before)
+        if position is not None:
+            own = examine_onset(store, each.step, np.array([position]), each.finite_before)
+            onset = own._replace(turned=onset.turned, in_every_action=onset.in_every_action)
+        # Only a trainer learns, so only there can one env's NaN reach the others.
+        has_spread = (
+            onset.in_every_action and each is not bad_steps[0] and store.origin.seed is None
+        )
+        signal = onset.bad.channel, onset.bad.component
+        if has_spread and position is None:
+            found[0] = found[0].extended(_spread_text(onset, bad_steps[0]))
+        elif len(listed[signal]) == MAX_OF_ONE_SIGNAL:
+            repeats[signal] += 1
+        elif len(found) == _MAX_ORIGINS:
+            more += 1
+        else:
+            text = _sequel_text(rows, onset, bad_steps[0]) if has_spread else _text(rows, onset)
+            listed[signal].append(len(found))
+            values = {"value": onset.bad.value, "envs": onset.turned}
+            found.append(
+                Finding("not_finite", FAULT, text, onset.envs[0], onset.step, *signal, values)
+            )
+    for signal, count in repeats.items():
+        text = f"The same signal turned at {counted(count, 'later step')} too."
+        found[listed[signal][-1]] = found[listed[signal][-1]].extended(text)
+    if more:
+        found[-1] = found[-1].extended(f"Envs turned at {counted(more, 'later step')} too.")
+    return found
+
+
 def examine_onset(store: Store, step: int, positions: np.ndarray, finite_before: int) -> Onset:
-    """Reads the rows of envs that turned at a step. Call it inside `store.one_moment()`."""
+    """Reads the rows of envs that became bad at a step. Call it inside `store.one_moment()`."""
     origin = store.origin
     steps = np.arange(max(step - 1, store.steps.start), step + 1)
     rows = store.request(steps, positions[:_MAX_EXAMINED_ENVS]).result()
     # A row's `health` may be all that is wrong with it, if the user has made the recording.
     unknown = BadValue(signals.STATE, "health", None, np.nan)
-    kinds = [(signals.first_bad(as_row(each)) or unknown).kind for each in rows[-1]]
+    kinds = [(signals.first_bad(each) or unknown).kind for each in rows[-1]]
     first = min(range(len(kinds)), key=lambda index: signals.ORDER.index(kinds[index]))
     envs = store.env_ids[positions].tolist()
     envs.insert(0, envs.pop(first))
-    row = as_row(rows[-1, first])
+    row = rows[-1, first]
     turned = len(envs)
     if origin.incident is not None and origin.incident.step == step:
         _, turned, finite_before = origin.incident
@@ -67,7 +120,7 @@ def examine_onset(store: Store, step: int, positions: np.ndarray, finite_before:
         envs,
         signals.first_bad(row, origin.component_names) or unknown,
         row,
-        as_row(rows[0, first]) if len(steps) > 1 else None,
+        rows[0, first] if len(steps) > 1 else None,
         turned,
         finite_before,
         with_bad_action >= max(_NEARLY_ALL * finite_before, 2),
@@ -83,81 +136,24 @@ def count_finite(store: Store, step: int) -> int:
     return int((health & state.BAD_NUMBER == 0).sum())
 
 
-def as_row(record: np.void) -> Row:
-    return {name: np.asarray(record[name]) for name in record.dtype.names or ()}
-
-
-_MAX_ORIGINS = 32
-_MAX_EXAMINED_STEPS = 512
-_USUAL_CAUSES = "a division by zero, or a sqrt, log or arccos outside its range"
-
-_Signal = tuple[str | None, str | int | None]
-
-
-@dataclasses.dataclass
-class _Turn:
-    """The envs that have a bad number at a step, and had none in the step before."""
-
-    step: int
-    positions: np.ndarray
-    finite_before: int
-
-
-def findings(rows: Region, env: int | None) -> list[Finding]:
-    """Returns one finding for each origin, the earliest first. `env` keeps only that env's."""
-    store, turns = rows.store, _turns(rows)
-    position = None if env is None else np.searchsorted(store.env_ids, env)
-    wanted = [turn for turn in turns if position is None or position in turn.positions]
-    found: list[Finding] = []
-    # For each signal, the indices of its findings, and how often it has turned since the last one.
-    listed: dict[_Signal, list[int]] = collections.defaultdict(list)
-    repeats, more = collections.Counter[_Signal](), len(wanted[_MAX_EXAMINED_STEPS:])
-    for turn in wanted[:_MAX_EXAMINED_STEPS]:
-        onset = examine_onset(store, turn.step, turn.positions, turn.finite_before)
-        if position is not None:
-            own = examine_onset(store, turn.step, np.array([position]), turn.finite_before)
-            onset = own._replace(turned=onset.turned, in_every_action=onset.in_every_action)
-        # Only a trainer learns, so only there can one env's NaN reach the others.
-        has_spread = onset.in_every_action and turn is not turns[0] and store.origin.seed is None
-        signal = onset.bad.channel, onset.bad.component
-        if has_spread and position is None:
-            found[0] = _extended(found[0], _spread_text(onset, turns[0]))
-        elif len(listed[signal]) == MAX_OF_ONE_SIGNAL:
-            repeats[signal] += 1
-        elif len(found) == _MAX_ORIGINS:
-            more += 1
-        else:
-            text = _sequel_text(rows, onset, turns[0]) if has_spread else _text(rows, onset)
-            listed[signal].append(len(found))
-            found.append(Finding("not_finite", onset.envs[0], onset.step, *signal, text))
-    for signal, count in repeats.items():
-        text = f"The same signal turned at {counted(count, 'later step')} too."
-        found[listed[signal][-1]] = _extended(found[listed[signal][-1]], text)
-    if more:
-        found[-1] = _extended(found[-1], f"Envs turned at {counted(more, 'later step')} too.")
-    return found
-
-
-def _extended(finding: Finding, sentence: str) -> Finding:
-    return finding._replace(text=f"{finding.text} {sentence}")
-
-
-def _turns(rows: Region) -> list[_Turn]:
+def _bad_steps(rows: Region) -> list[_BadStep]:
     store = rows.store
     names = [name for name in store.layout.fields if signals.kind_of(name)]
     unchecked = [] if store.origin.signals.in_health else names
-    was_bad, turns = np.zeros(len(rows.positions), bool), []
+    was_bad, bad_steps = np.zeros(len(rows.positions), bool), []
     for steps, arrays in rows.blocks("health", *unchecked):
         health = arrays.pop("health")
         is_bad = (health | signals.health(arrays.values(), 2)) & state.BAD_NUMBER != 0
         before = np.concatenate([was_bad[None], is_bad[:-1]])
-        turned = is_bad & ~before
-        for row in np.flatnonzero(turned.any(axis=1)).tolist():
-            turns.append(
-                _Turn(int(steps[row]), rows.positions[turned[row]], int((~before[row]).sum()))
+        became_bad = is_bad & ~before
+        for row in np.flatnonzero(became_bad.any(axis=1)).tolist():
+            bad_steps.append(
+                _BadStep(
+                    int(steps[row]), rows.positions[became_bad[row]], int((~before[row]).sum())
+                )
             )
         was_bad = is_bad[-1]
-    return turns
+    return bad_steps
 
 
 def _text(rows: Region, onset: Onset) -> str:
@@ -206,7 +202,9 @@ def _advice(rows: Region, onset: Onset) -> str:
         return "Its state was finite. Record the observations to see which one it was."
     if bad.kind == "reward":
         terms = [
-            n for n in row if n.startswith(channels.REWARD_TERMS) and not np.isfinite(row[n]).all()
+            n
+            for n in rows.store.layout.fields
+            if n.startswith(channels.REWARD_TERMS) and not np.isfinite(row[n]).all()
         ]
         if terms:
             return f"So did its term {terms[0]}. Look in that term's code for {_USUAL_CAUSES}."
@@ -249,7 +247,7 @@ def _sequel(rows: Region, onset: Onset) -> str:
     return f"Its state followed at step {diverged[0]:,}."
 
 
-def _sequel_text(rows: Region, onset: Onset, earliest: _Turn) -> str:
+def _sequel_text(rows: Region, onset: Onset, earliest: _BadStep) -> str:
     """Describes one env's action, which turned with all others after another env's NaN."""
     first = examine_onset(rows.store, earliest.step, earliest.positions, 0)
     return (
@@ -259,7 +257,7 @@ def _sequel_text(rows: Region, onset: Onset, earliest: _Turn) -> str:
     )
 
 
-def _spread_text(onset: Onset, first: _Turn) -> str:
+def _spread_text(onset: Onset, first: _BadStep) -> str:
     return (
         f"{counted(onset.step - first.step, 'step')} later, the actions of {onset.turned:,} envs "
         "turned at once, as they do when an update carries a NaN into the policy."

@@ -1,10 +1,13 @@
 """Finds contacts that are deep for the size of their geoms."""
 
+from collections.abc import Iterator
+
 import mujoco
 import numpy as np
 
-from batchstudio.analysis.checks import streaks
-from batchstudio.analysis.checks.registry import Finding, counted
+from batchstudio.analysis.checks import scanning
+from batchstudio.analysis.checks.registry import WARNING, Finding, check, counted
+from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.derived import Derived, Reading
 from batchstudio.history.forward import CONTACTS
 from batchstudio.history.region import Region
@@ -18,11 +21,15 @@ _DEEP = 0.9
 _FLAT = (int(mujoco.mjtGeom.mjGEOM_PLANE), int(mujoco.mjtGeom.mjGEOM_HFIELD))
 
 
-def findings(rows: Region, steps: np.ndarray) -> list[Finding]:
-    origin = rows.store.origin
+@check(title="Deep contact", plot="penetration", overlay="contacts", order=50, clips="newest")
+def penetration(history: BaseHistory, env: int | None) -> Iterator[Finding]:
+    """Yields the deepest contact, if any is very deep or stays deep."""
+    origin = history.store.origin
     model = origin.models.nominal
     if not (model.geom_contype.any() or model.npair):
-        return []
+        return
+    rows, steps, notes = scanning.sample_for_forward_pass(Region.of(history.store, env))
+    yield from notes
     radii = _radii(model)
 
     def deepest(contacts: np.ndarray) -> np.ndarray:
@@ -32,7 +39,7 @@ def findings(rows: Region, steps: np.ndarray) -> list[Finding]:
         return np.column_stack([shares.max(axis=1), -worst["dist"], worst["geom"]])
 
     channel = Derived("penetration", (4,), CONTACTS, deepest)
-    lasting = streaks.Streaks((len(rows.positions), 1))
+    lasting = scanning.Streaks((len(rows.positions), 1))
     peak = np.zeros(len(rows.positions))
     for some, values in Reading(rows.store, channel, steps, rows.positions).blocks():
         lasting.add(some, values[..., :1] >= _DEEP_IF_IT_LASTS)
@@ -41,7 +48,7 @@ def findings(rows: Region, steps: np.ndarray) -> list[Finding]:
     lasts = lasting.best[:, 0] >= max(_LASTING_SECONDS / spacing, _MIN_LASTING_STEPS)
     is_found = lasts | (peak >= _DEEP)
     if not is_found.any():
-        return []
+        return
 
     column = int(np.where(is_found, peak, 0).argmax())
     env = int(rows.envs[column])
@@ -60,7 +67,8 @@ def findings(rows: Region, steps: np.ndarray) -> list[Finding]:
         " Stiffen the contact with solref and solimp, lower the timestep, or check the pose that "
         "a reset gives."
     )
-    return [Finding("penetration", env, int(steps[row]), "penetration", None, text)]
+    numbers = {"depth": depth, "share_of_radius": share, "other_envs": others}
+    yield Finding("penetration", WARNING, text, env, steps[row], values=numbers)
 
 
 def _radii(model: mujoco.MjModel) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Follows a run, and gives its curves, videos and findings to some boards, each thing once."""
 
 import bisect
+import hashlib
 import pathlib
 import tempfile
 import time
@@ -9,7 +10,8 @@ from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple, Protocol
 
 from batchstudio import errors
-from batchstudio.analysis.checks import dips
+from batchstudio.analysis.checks.examination import RunExamination
+from batchstudio.analysis.checks.registry import NOT_EXAMINED
 from batchstudio.api import rendering
 from batchstudio.api.runs import Clip, Run
 from batchstudio.history import run_folder
@@ -92,6 +94,7 @@ class Follower:
 
     def __init__(self, run: Run, boards: Sequence[Board], *, with_videos: bool) -> None:
         self._run = run
+        self._examination = RunExamination(run)
         self._boards = boards
         self._with_videos = with_videos
         # No board notes these keys, so a later `publish` tries them again.
@@ -99,21 +102,22 @@ class Follower:
 
     def publish(self, *, follow: bool) -> None:
         """Publishes what the run has. With `follow`, it goes on until the trainer has ended."""
-        has_begun = False
+        seen: set[str] = set()
         while True:
             index = self._run.reader.read()
             is_last = not (follow and index.is_live)
-            if not has_begun and (
-                keys := set(map(_key, (*index.points, *index.dips, *index.clips)))
-            ):
-                has_begun = True
+            keys = set(map(_key, (*index.points, *index.dips, *index.clips)))
+            if keys and not seen:
                 for board in self._boards:
                     board.begin(keys)
             next_read = time.monotonic() + _POLL_SECONDS
-            if has_begun:
+            if keys:
                 axis = _Axis(index.points)
-                self._publish_journal(index, axis)
-                for clip in index.clips:
+                self._publish_points(index, axis)
+                if not keys <= seen:
+                    self._publish_findings(index, axis)
+                    seen |= keys
+                for clip in index.clips if self._with_videos else ():
                     # A video takes seconds, and the curves must not wait for many of them.
                     has_published = self._publish_clip(clip, axis)
                     if has_published and not is_last and time.monotonic() > next_read:
@@ -125,45 +129,51 @@ class Follower:
     def _lacking(self, key: str) -> list[Board]:
         return [board for board in self._boards if key not in board.published]
 
-    def _publish_journal(self, index: RunIndex, axis: _Axis) -> None:
+    def _publish_points(self, index: RunIndex, axis: _Axis) -> None:
         # The newest point may still lack some ranks.
         for point in index.points[:-1] if index.is_live and index.lacks_ranks else index.points:
             for board in self._lacking(key := _key(point)):
                 board.add_scalars(axis.step_of(point), _scalars(point))
                 board.commit(key)
-        for dip in index.dips:
-            for board in self._lacking(key := _key(dip)):
-                board.add_text(axis.step_of(dip), f"{PREFIX}/findings/dip", dips.finding(dip).text)
+
+    def _publish_findings(self, index: RunIndex, axis: _Axis) -> None:
+        """Publishes each finding once, and again if its numbers change, as when a dip is over."""
+        entries = sorted((*index.dips, *index.clips, *index.points), key=lambda each: each.step)
+        for finding in self._examination.findings():
+            if finding.kind == NOT_EXAMINED:
+                continue
+            # Only the entries know the trainer's step.
+            step = entries[-1].step if finding.step is None else finding.step
+            entry = next((each for each in entries if each.step >= step), entries[-1])
+            what = finding.kind, finding.env, finding.step, finding.channel, finding.values
+            is_placed = finding.step is not None or finding.values
+            key = hashlib.sha256(repr(what if is_placed else finding).encode()).hexdigest()[:16]
+            for board in self._lacking(key):
+                name = f"{PREFIX}/findings/{finding.kind}"
+                board.add_text(axis.step_of(entry), name, finding.text)
+                board.commit(key)
+        # A folder of incidents has no points, so a board knows it again by these.
+        for key in (_key(each) for each in index.clips if each.why == run_folder.INCIDENT):
+            for board in self._lacking(key):
                 board.commit(key)
 
     def _publish_clip(self, files: ClipFiles, axis: _Axis) -> bool:
-        """Publishes a clip's findings and its video. Returns whether a board lacked either."""
-        clip, step = self._run.clip(files), axis.step_of(files)
-        jobs = {_key(files): self._publish_findings} if clip.why == run_folder.INCIDENT else {}
-        if self._with_videos:
-            # Each rank's part of a clip has a time of its own, and any of them may come first.
-            env = f" {clip.worst_env}" if clip.why == run_folder.INCIDENT else ""
-            jobs[f"{clip.why} video{env} {clip.step}"] = self._publish_video
-        lacking = {
-            key: boards
-            for key in jobs
-            if key not in self._failed and (boards := self._lacking(key))
-        }
-        for key, boards in lacking.items():
-            try:
-                jobs[key](clip, boards, step)
-            except errors.Error as error:
-                warnings.warn(f"A clip is left out. {error}", stacklevel=1)
-                self._failed.add(key)
-                continue
+        """Publishes a clip's video. Returns whether a board lacked it."""
+        clip = self._run.clip(files)
+        # Each rank's part of a clip has a time of its own, and any of them may come first.
+        env = f" {clip.worst_env}" if clip.why == run_folder.INCIDENT else ""
+        key = f"{clip.why} video{env} {clip.step}"
+        if key in self._failed or not (boards := self._lacking(key)):
+            return False
+        try:
+            self._publish_video(clip, boards, axis.step_of(files))
+        except errors.Error as error:
+            warnings.warn(f"A clip is left out. {error}", stacklevel=1)
+            self._failed.add(key)
+        else:
             for board in boards:
                 board.commit(key)
-        return bool(lacking)
-
-    def _publish_findings(self, clip: Clip, boards: Sequence[Board], step: int) -> None:
-        for finding in clip.findings():
-            for board in boards:
-                board.add_text(step, f"{PREFIX}/findings/{finding.kind}", finding.text)
+        return True
 
     def _publish_video(self, clip: Clip, boards: Sequence[Board], step: int) -> None:
         history, envs = clip.history, list(clip.files.envs)
@@ -184,7 +194,6 @@ class Follower:
 
 def _key(entry: Point | Dip | ClipFiles) -> str:
     if isinstance(entry, Dip):
-        # A dip is published when it is noticed, and again when it is over.
         what = f"dip to {entry.last} {entry.has_recovered}"
     else:
         what = "point" if isinstance(entry, Point) else f"{entry.why} clip {entry.envs[0]}"

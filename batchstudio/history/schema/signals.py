@@ -78,10 +78,13 @@ def health(signals: Iterable[ArrayT], leading: int = 0) -> ArrayT | int:
     return xp.astype(bits, xp.uint8)
 
 
-def first_bad(row: Mapping[str, np.ndarray], namer: Namer | None = None) -> BadValue | None:
+def first_bad(
+    row: Mapping[str, np.ndarray] | np.void, namer: Namer | None = None
+) -> BadValue | None:
     """Returns the bad number that one env's step computed first, or None if there is none."""
+    present = (row.dtype.names or ()) if isinstance(row, np.void) else row
     for kind in ORDER:
-        names = _STATE_ORDER if kind == STATE else [name for name in row if kind_of(name) == kind]
+        names = _STATE_ORDER if kind == STATE else [n for n in present if kind_of(n) == kind]
         for name in names:
             if found := bad_in(name, row[name], namer, kind):
                 return found

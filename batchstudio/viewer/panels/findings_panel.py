@@ -4,40 +4,35 @@ import dataclasses
 
 import numpy as np
 
-from batchstudio.analysis.checks import dips
-from batchstudio.analysis.checks.examination import Examination
-from batchstudio.analysis.checks.registry import Finding
+from batchstudio import errors
+from batchstudio.analysis.checks import examination
+from batchstudio.analysis.checks.registry import FAULT, NOT_EXAMINED, NOTE, WARNING, Finding
+from batchstudio.base import validation
+from batchstudio.history import search
 from batchstudio.history.region import span
+from batchstudio.overlays import registry
 from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
 from batchstudio.viewer.ui.widgets import Widgets
 
-# The title of each kind of finding, and the overlay that shows it.
-_KINDS = {
-    "not_finite": ("Not finite", ""),
-    "dip": ("Dip", "trail"),
-    "dropped": ("Dropped by the engine", "contacts"),
-    "saturation": ("At a force limit", "joints"),
-    "joint_limit": ("At a joint limit", "joints"),
-    "penetration": ("Deep contact", "contacts"),
-    "chatter": ("Chatter", "joints"),
-    "termination": ("Ended early", "trail"),
-    "reward_term": ("Low reward", "trail"),
-    "cause": ("What set them apart", "trail"),
-}
 # ImGui draws a hidden tab too while it is being docked, and an examination may compile.
 _DOCKING_FRAMES = 4
-_GRAVE = ("not_finite", "dropped")
+_COLOURS = {FAULT: widgets.DANGER, WARNING: widgets.WARNING, NOTE: widgets.ACCENT}
 
 
 @dataclasses.dataclass(eq=False)
 class Examined:
-    """The result of one examination. It fills up meanwhile, so that the gravest show at once."""
+    """The result of one examination. It fills up meanwhile, so that the faults show at once.
+
+    Attributes:
+        findings: Those of the rows on show.
+        of_run: The other findings of the run's own checks, if there is a run.
+    """
 
     scope: str = ""
     findings: list[Finding] = dataclasses.field(default_factory=list)
-    left_out: list[str] = dataclasses.field(default_factory=list)
+    of_run: list[Finding] = dataclasses.field(default_factory=list)
     is_complete: bool = False
 
 
@@ -57,8 +52,9 @@ class FindingsPanel:
         self.chosen: Finding | None = None
         self.only_selected = False
         self._moment: object = None
+        self._problem = ""
         self._frames_drawn = 0
-        self._added_overlay = ""
+        self._added_overlay: str | None = None
         # While an incident is being opened: the env and step at which the window waits.
         self._waiting_at: tuple[int, int] | None = None
         self._has_arrived = False
@@ -79,28 +75,27 @@ class FindingsPanel:
         if self._waiting_at == (controls.selected, controls.report.step):
             self._has_arrived = True
             self._poll()
-            if self.examined.findings:
+            if (found := self.examined.findings) and found[0].kind != NOT_EXAMINED:
                 self._waiting_at = None
-                self.show(self.examined.findings[0])
+                self.show(found[0])
         elif self._has_arrived:
             # A user who has begun to look around is left alone.
             self._waiting_at = None
 
     def show(self, finding: Finding) -> None:
         """Goes to a finding's env and step, with the plot and the overlay that show it."""
-        controls = self._controls
-        self.chosen = finding
-        position = int(np.searchsorted(controls.store.env_ids, finding.env))
+        controls, ids = self._controls, self._controls.store.env_ids
+        self.chosen, self._problem = finding, ""
+        position = controls.selected
+        if finding.env is not None and finding.env in ids:
+            position = int(np.searchsorted(ids, finding.env))
         controls.jump(position, finding.step if finding.step in controls.report.steps else None)
-        if finding.channel is not None:
-            controls.wanted_plot = finding.channel, finding.component
-        _, overlay = _KINDS[finding.kind]
-        if overlay != self._added_overlay:
-            if self._added_overlay:
-                controls.switch_overlay(self._added_overlay, False)
-            self._added_overlay = "" if overlay in controls.overlays.names else overlay
-        if overlay:
-            controls.switch_overlay(overlay, True)
+        # A user's check may name a channel or an overlay that is not there.
+        for show in (self._show_plot, self._show_overlay):
+            try:
+                show(finding)
+            except errors.Error as error:
+                self._problem = str(error).partition(" Choose from")[0]
 
     def draw(self, ui: Widgets) -> None:
         controls = self._controls
@@ -113,17 +108,25 @@ class FindingsPanel:
         ui.text(examined.scope, widgets.MUTED, wrap=True)
         if not controls.is_paused and not self.query.busy:
             ui.text("Pause to examine the newest steps.", widgets.MUTED, wrap=True)
-        for index, finding in enumerate(list(examined.findings)):
-            self._draw_finding(ui, f"finding{index}", finding)
+        findings = list(examined.findings)
+        notes = [each for each in findings if (each.kind, each.severity) == (NOT_EXAMINED, NOTE)]
+        for index, finding in enumerate(each for each in findings if each not in notes):
+            if self._draw_card(ui, f"finding{index}", finding):
+                self.show(finding)
+            ui.tip(self._tip(finding))
+            if finding is self.chosen:
+                ui.error(self._problem)
         widgets.progress_bar(ui, "findings", self.query)
         if self.query.problem:
             ui.error(self.query.problem)
         elif self.query.busy and not self.query.meter.what:
             ui.text("Looking...", widgets.MUTED)
-        elif examined.is_complete and not examined.findings:
+        elif examined.is_complete and findings == notes:
             ui.text("Nothing was found.")
-        for sentence in list(examined.left_out):
-            ui.text(sentence, widgets.MUTED, wrap=True)
+        for note in notes:
+            ui.text(note.text, widgets.MUTED, wrap=True)
+        if examined.of_run:
+            self._draw_of_run(ui, examined.of_run)
 
     def close(self) -> None:
         self.query.close()
@@ -137,24 +140,68 @@ class FindingsPanel:
 
     def _examine(self, env: int | None) -> None:
         controls, among = self._controls, self._controls.readable
-        examination = Examination(controls.store, env, among)
-        scope = f"Steps {span(examination.steps)}."
+        of_rows = examination.Examination(controls.history, env, among)
+        scope = f"Steps {span(of_rows.steps)}."
         if env is None and among is not None and len(among) < controls.num_envs:
             scope += f" Only the clip's {len(among)} envs. {controls.way_to_all_envs}"
         if controls.store.origin.has_ghost:
             scope += " The ghost is not examined. Open it alone for its findings."
-        self.examined = examined = Examined(scope, left_out=examination.left_out)
-        if (clip := controls.report.clip) is not None and clip.dip is not None and env is None:
-            examined.findings.append(dips.finding(clip.dip))
-        for finding in examination.findings():
+        self.examined = examined = Examined(scope)
+        results = [] if controls.run is None else examination.of_run(controls.run.run, env)
+        here = [(check, list(filter(self._is_in_clip, found))) for check, found in results]
+        examined.of_run = [
+            each for each in examination.in_order(results) if not self._is_in_clip(each)
+        ]
+        for finding in of_rows.findings(here):
             examined.findings.append(finding)
         examined.is_complete = True
 
-    def _draw_finding(self, ui: Widgets, key: str, finding: Finding) -> None:
-        title, _ = _KINDS[finding.kind]
-        colour = widgets.DANGER if finding.kind in _GRAVE else widgets.WARNING
-        if ui.card(key, title, finding.text, colour, finding == self.chosen):
-            self.show(finding)
-        is_kept = finding.step in self._controls.report.steps
-        step = f"step {finding.step:,}" if is_kept else "but its step has left the history"
-        ui.tip(f"Go to env {finding.env}, {step}")
+    def _is_in_clip(self, finding: Finding) -> bool:
+        """Returns whether a finding of the run is about the clip on show."""
+        clip = self._controls.report.clip
+        if clip is None or finding.step is None:
+            return False
+        # A slow dip may have begun before the rows of its clip.
+        return finding.step in self._controls.store.steps or not clip.distance(finding.step)
+
+    def _show_plot(self, finding: Finding) -> None:
+        if finding.channel is not None:
+            measure = search.measure_of(self._controls.store, finding.channel, finding.component)
+            component = finding.component if measure.size == 1 else None
+            # A plot takes no index from the end.
+            component = measure.component if isinstance(component, int) else component
+            self._controls.wanted_plot = finding.channel, component
+
+    def _show_overlay(self, finding: Finding) -> None:
+        """Switches a finding's overlay on, and that of the last one off, unless it was on before."""
+        controls, overlay = self._controls, finding.overlay
+        validation.names_among("overlay", [overlay] if overlay else [], registry.names())
+        if overlay != self._added_overlay:
+            if self._added_overlay:
+                controls.switch_overlay(self._added_overlay, False)
+            self._added_overlay = None if overlay in controls.overlays.names else overlay
+        if overlay:
+            controls.switch_overlay(overlay, True)
+
+    def _draw_of_run(self, ui: Widgets, findings: list[Finding]) -> None:
+        strip = self._controls.run
+        assert strip is not None
+        ui.heading("Elsewhere in the run")
+        for index, finding in enumerate(findings):
+            is_clicked = self._draw_card(ui, f"of_run{index}", finding)
+            if finding.step is not None:
+                ui.tip(f"Open the clip nearest to step {finding.step:,}")
+                if is_clicked:
+                    strip.open(strip.index.nearest_clip(finding.step))
+
+    def _draw_card(self, ui: Widgets, key: str, finding: Finding) -> bool:
+        title, colour = finding.title or finding.kind, _COLOURS[finding.severity]
+        return ui.card(key, title, finding.text, colour, finding == self.chosen)
+
+    def _tip(self, finding: Finding) -> str:
+        places = [] if finding.env is None else [f"env {finding.env}"]
+        if finding.step in self._controls.report.steps:
+            places.append(f"step {finding.step:,}")
+        tip = f"A {finding.severity}." + (f" Go to {', '.join(places)}." if places else "")
+        has_left = finding.step is not None and finding.step not in self._controls.report.steps
+        return f"{tip} Its step has left the history." if has_left else tip

@@ -9,9 +9,10 @@ import numpy as np
 from mujoco.studio import viewer_protocol
 
 from batchstudio.analysis.checks import dips
+from batchstudio.analysis.checks.registry import LoggedRun
 from batchstudio.history import run_folder, run_index
 from batchstudio.history.ring.queries import EPISODE_LENGTH
-from batchstudio.history.run_index import ClipFiles, RunIndex, RunReader
+from batchstudio.history.run_index import ClipFiles, RunIndex
 from batchstudio.history.schema.channels import REWARD_TERMS
 from batchstudio.viewer.events import BackEvent, ClipEvent, Report
 from batchstudio.viewer.jobs import BackgroundQuery
@@ -35,18 +36,19 @@ class RunStrip:
     """Shows a run, and asks for its clips. It outlasts the panels, which each clip makes anew.
 
     Attributes:
+        run: The run.
         name: The curve that is shown.
     """
 
     def __init__(
         self,
         viewer: viewer_protocol.Viewer,
-        reader: RunReader,
+        run: LoggedRun,
         ask: Callable[[Callable[[], None]], None],
     ) -> None:
         """`ask` takes an action that replaces the rows on show, once the user has agreed."""
         self._viewer, self._ask = viewer, ask
-        self._reader = reader
+        self.run = run
         self.query: BackgroundQuery[RunIndex] = BackgroundQuery()
         self.name = ""
         self._chart = Chart()
@@ -63,7 +65,7 @@ class RunStrip:
 
     def update(self, report: Report) -> None:
         """Call it in every frame, also while the strip is hidden."""
-        self.query.poll(None, self._reader.read, time.monotonic() // _POLL_SECONDS)
+        self.query.poll(None, self.run.reader.read, time.monotonic() // _POLL_SECONDS)
         if report.clip is not self._shown and report.store.origin.parent is None:
             self._shown = report.clip
             self._wanted = report.clip and (self._wanted or report.clip)
@@ -161,7 +163,7 @@ class RunStrip:
     def _description(self, clip: ClipFiles) -> str:
         if clip.dip is None:
             return _title(clip)
-        return f"{_title(clip)}\n{textwrap.fill(dips.finding(clip.dip).text, 70)}"
+        return f"{_title(clip)}\n{textwrap.fill(dips.finding_of(clip.dip).text, 70)}"
 
     def _current_curves(self) -> Curves:
         """Returns the chosen curve at evenly spaced steps. A point stands for all it covers."""

@@ -12,7 +12,7 @@ import mujoco
 from mujoco.studio import app, batch_fields, messages, plugin, ux
 from mujoco.studio.dear_imgui import dear_imgui
 
-from batchstudio.history.run_index import RunReader
+from batchstudio.analysis.checks.registry import LoggedRun
 from batchstudio.history.store import Store
 from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.overlays.registry import Choice
@@ -142,7 +142,7 @@ class Window(plugin.ViewerPlugin):
     It creates its `_Parts` on a batch's first report, and drops them when the model changes.
     """
 
-    def __init__(self, options: WindowOptions, run: RunReader | None) -> None:
+    def __init__(self, options: WindowOptions, run: LoggedRun | None) -> None:
         self._run = run
         self._run_strip: RunStrip | None = None
         self._workspace = Workspace()

@@ -1,10 +1,17 @@
-"""`Streaks`, which counts how often and how long something holds, for each env and component."""
+"""How checks go over rows: `Streaks` counts how long something holds, and a sample saves time."""
 
 import numpy as np
 
+from batchstudio.analysis.checks.registry import Finding, counted, not_examined
+from batchstudio.history.region import Region
+
+# So many forward passes take seconds on any device.
+_MAX_PASSES = 256
+_MIN_STEPS = 32
+
 
 class Streaks:
-    """Takes one step at a time. Each array is `[envs, components]`.
+    """Counts how often and how long something holds. Each array is `[envs, components]`.
 
     A streak gains 1 in a step in which the thing holds, and loses `penalty` in any other. It is
     over when it is back at 0.
@@ -40,3 +47,24 @@ def worst(scores: np.ndarray, is_found: np.ndarray) -> list[tuple[int, int]]:
     components = np.flatnonzero(is_found.any(axis=0))
     order = np.argsort(-scores[:, components].max(axis=0, initial=-np.inf), kind="stable")
     return [(int(scores[:, each].argmax()), each) for each in components[order].tolist()]
+
+
+def sample_for_forward_pass(rows: Region) -> tuple[Region, np.ndarray, list[Finding]]:
+    """Returns the envs and steps whose derived channels to compute, and a note if not all are."""
+    origin = rows.store.origin
+    limit = _MAX_PASSES * origin.forward.batch_size(origin.models)
+    steps = spread(np.asarray(rows.steps), max(limit // len(rows.positions), _MIN_STEPS))
+    positions = spread(rows.positions, max(limit // len(steps), 1))
+    if len(steps) * len(positions) == len(rows.steps) * len(rows.positions):
+        return rows, steps, []
+    text = (
+        f"Saturation and penetration were computed for {len(steps):,} of {len(rows.steps):,} "
+        f"steps, in {counted(len(positions), 'env')}."
+    )
+    note = not_examined(text, examined=len(steps), steps=len(rows.steps), envs=len(positions))
+    return rows._replace(positions=positions), steps, [note]
+
+
+def spread(values: np.ndarray, count: int) -> np.ndarray:
+    """Returns at most `count` of some values, evenly spaced, in their order."""
+    return values[np.linspace(0, len(values) - 1, min(count, len(values))).round().astype(int)]
