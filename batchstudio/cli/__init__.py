@@ -19,7 +19,7 @@ from batchstudio.cli import arguments, bench, doctor, explain, reporting, run, s
 
 class _Command(NamedTuple):
     summary: str
-    run: Callable[[argparse.Namespace], None]
+    run: Callable[[argparse.Namespace], int | None]
     add_options: Callable[[arguments.Parser], None] = lambda parser: None
 
 
@@ -66,9 +66,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if name not in _IN_LIGHT_INSTALL:
             machine.require_full_install(f"The command {name}")
         with _no_lost_interrupts():
-            _COMMANDS[name].run(parsed)
+            status = _COMMANDS[name].run(parsed)
         sys.stdout.flush()
-        return 0
+        return status or 0
     except BrokenPipeError:
         # The reader has gone, as with `| head`. A normal exit would try to flush again.
         os._exit(_EXIT_BROKEN_PIPE)

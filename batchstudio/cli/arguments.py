@@ -157,8 +157,8 @@ def window(parsed: argparse.Namespace) -> WindowOptions:
     """Returns the window's options, after the checks that take no time."""
     names = [field.name for field in dataclasses.fields(WindowOptions)]
     options = WindowOptions(**{name: getattr(parsed, name) for name in names if name in parsed})
-    _check_window(options)
     load_checks(parsed)
+    _check_window(options)
     return options
 
 

@@ -8,7 +8,7 @@ import tempfile
 
 from batchstudio import errors
 from batchstudio.base import validation
-from batchstudio.cli import arguments, child
+from batchstudio.cli import arguments, child, explain
 from batchstudio.probe.trainers.launch import WATCHED, Launch
 
 SUMMARY = "Run an unchanged mjlab or Brax training command, with a probe in it."
@@ -26,6 +26,7 @@ def add_options(parser: arguments.Parser) -> None:
     add("--incidents", metavar="DIR", help="save the past of an env that turns unhealthy there")
     add("--when", metavar="CONDITION", help='a further cause of incidents, such as "reward < -1"')
     add("--no-obs", action="store_true", help="check the observations, but do not record them")
+    arguments.add_checks(parser)
     parser.add_command("the training command")
 
 
@@ -36,6 +37,9 @@ def run(parsed: argparse.Namespace) -> None:
     environment = dict(os.environ)
     options = _probe_options(parsed)
     _check_name(parsed.name)
+    if parsed.checks and parsed.log is None:
+        raise errors.Error("--checks examines the run's log. Give --log a folder too.")
+    arguments.load_checks(parsed)
     if parsed.log is not None:
         _make_run(pathlib.Path(str(options["log"])))
     with tempfile.TemporaryDirectory(prefix="batchstudio-run-") as folder:
@@ -51,7 +55,20 @@ def run(parsed: argparse.Namespace) -> None:
     for report in reports:
         if report != WATCHED:
             _say(f"an env was not recorded. {report}")
+    if parsed.checks:
+        _print_findings(str(options["log"]))
     child.exit_like(status)
+
+
+def _print_findings(log: str) -> None:
+    from batchstudio.api.runs import Run
+
+    _say(f"the findings of {log}:")
+    try:
+        explain.print_findings(Run(log).explain(), sys.stderr)
+    except errors.Error as error:
+        # The exit status stays the command's.
+        _say(f"the log cannot be examined. {error}")
 
 
 def _probe_options(parsed: argparse.Namespace) -> dict[str, str | float]:

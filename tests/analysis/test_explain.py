@@ -12,6 +12,7 @@ from batchstudio import cli
 from batchstudio.history.model.models import Models
 from batchstudio.history.schema.state import Health
 from tests.support import scenes
+from tests.support.findings import place
 
 # An elbow whose servo can give 2 N m, above a ball that lies on the floor.
 MODEL = mujoco.MjModel.from_xml_string("""
@@ -54,7 +55,7 @@ def explained(arrays, env=None):
 
 
 def places(findings):
-    return [finding[:5] for finding in findings]
+    return [place(finding) for finding in findings]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -100,11 +101,11 @@ def test_an_observation_that_came_first_is_named_and_the_rest_follows_from_it():
     arrays["obs"][40:, 7, 3] = arrays["action"][41:, 7] = arrays["qpos"][41:, 7] = np.nan
     arrays["action"][45:] = arrays["qpos"][45:] = np.nan
     (finding,) = explained(arrays)
-    assert finding[:5] == ("not_finite", 7, 40, "obs", 3)
+    assert place(finding) == ("not_finite", 7, 40, "obs", 3)
     assert "state followed at step 41" in finding.text and "39 envs" in finding.text
     assert "weights are the likely cause" not in finding.text
     (of_another,) = explained(arrays, env=2)
-    assert of_another[:4] == ("not_finite", 2, 45, "action") and "env 7" in of_another.text
+    assert place(of_another)[:4] == ("not_finite", 2, 45, "action") and "env 7" in of_another.text
 
 
 def test_the_weights_are_blamed_only_where_every_action_turns_at_once():
@@ -133,7 +134,7 @@ def test_dropped_contacts_are_found_with_the_option_that_mends_them():
     history = bs.from_arrays(MODEL, **healthy())
     history.store._channels["health"][20:23, 5] = Health.CONSTRAINTS_DROPPED
     (finding,) = history.explain()
-    assert finding[:3] == ("dropped", 5, 20)
+    assert place(finding)[:3] == ("dropped", 5, 20)
     assert "3 rows of 1 env" in finding.text and "njmax" in finding.text
 
 
@@ -143,14 +144,14 @@ def test_a_servo_that_is_often_at_its_limit_is_found():
     assert explained(arrays) == []
     arrays["ctrl"][50:90, 3] = 1.0
     (finding,) = explained(arrays)
-    assert finding[:5] == ("saturation", 3, 50, "saturation", "elbow") and "50%" in finding.text
+    assert place(finding) == ("saturation", 3, 50, "saturation", "elbow") and "50%" in finding.text
 
 
 def test_a_joint_that_rests_on_its_stop_is_found():
     arrays = healthy()
     arrays["qpos"][30:, 8, 1] = arrays["ctrl"][30:, 8, 1] = -np.pi / 2
     (finding,) = explained(arrays)
-    assert finding[:5] == ("joint_limit", 8, 30, "qpos", "elbow") and "70%" in finding.text
+    assert place(finding) == ("joint_limit", 8, 30, "qpos", "elbow") and "70%" in finding.text
 
 
 def test_a_deep_contact_is_found_and_an_impact_is_not():
@@ -159,7 +160,7 @@ def test_a_deep_contact_is_found_and_an_impact_is_not():
     assert explained(arrays) == []
     arrays["qpos"][60:70, 4, 2], arrays["qpos"][66, 4, 2] = -0.025, -0.035
     (finding,) = explained(arrays)
-    assert finding[:4] == ("penetration", 4, 66, "penetration")
+    assert place(finding)[:4] == ("penetration", 4, 66, "penetration")
     assert "ball is 35 mm deep in floor, which is 70%" in finding.text
 
 
@@ -181,7 +182,7 @@ def test_episodes_are_counted_by_reason_and_running_out_of_steps_is_no_finding()
     fell[[30, 50], [6, 2]] = stuck[10, 1] = True
     done |= fell | stuck
     (finding,) = explained(arrays)
-    assert finding[:4] == ("termination", 6, 30, "termination/fell")
+    assert place(finding)[:4] == ("termination", 6, 30, "termination/fell")
     assert "43 episodes" in finding.text and "40 out of steps, 2 fell, 1 stuck" in finding.text
 
 
@@ -197,8 +198,8 @@ def test_the_term_and_the_parameter_of_the_worst_envs_are_found():
     models = Models(lambda: MODEL, lambda: {"body_mass": mass}, np.arange(ENVS))
     history.store.origin = dataclasses.replace(history.store.origin, models=models)
     term, cause = history.explain()
-    assert term[:4] == ("reward_term", heaviest[1], 70, "metrics/reward/slip")
-    assert cause[:2] == ("cause", heaviest[0]) and "mass of" in cause.text
+    assert place(term)[:4] == ("reward_term", heaviest[1], 70, "metrics/reward/slip")
+    assert place(cause)[:2] == ("cause", heaviest[0]) and "mass of" in cause.text
 
 
 def test_a_command_that_decides_who_fails_is_found():
@@ -207,11 +208,11 @@ def test_a_command_that_decides_who_fails_is_found():
     arrays["done"][80] = np.abs(command[:, 2]) > 0.7
     arrays["command"] = np.broadcast_to(command, (STEPS, ENVS, 3))
     _, cause = explained(arrays)
-    assert cause[:4] == ("cause", np.abs(command[:, 2]).argmax(), 80, "command")
+    assert place(cause)[:4] == ("cause", np.abs(command[:, 2]).argmax(), 80, "command")
     assert "size of command" in cause.text
 
 
-def test_the_command_prints_the_gravest_first(tmp_path, capsys):
+def test_the_command_prints_the_most_severe_first(tmp_path, capsys):
     arrays = healthy()
     arrays["ctrl"][50:, 3], arrays["obs"][90, 7, 3] = 1.0, np.nan
     history, path = bs.from_arrays(MODEL, **arrays), str(tmp_path / "run.zarr")
@@ -223,7 +224,7 @@ def test_the_command_prints_the_gravest_first(tmp_path, capsys):
         assert not cli.main(["explain", path, *words])
         return capsys.readouterr().out
 
-    assert json.loads(printed("--json")) == [finding._asdict() for finding in found]
+    assert json.loads(printed("--json")) == [dataclasses.asdict(finding) for finding in found]
     assert found[1].text in " ".join(printed("--env", "3").split())
     assert printed("--env", "0") == "Nothing was found.\n"
     assert cli.main(["explain", path, "--env", "40"]) == 2

@@ -24,6 +24,7 @@ from batchstudio import cli
 from batchstudio.api.publishing import follower
 from batchstudio.history import run_folder
 from tests.support import logged
+from tests.support.findings import of_run
 from tests.support.running import ROOT, Command, until
 
 MEDIAN = "batchstudio/reward/p50"
@@ -209,7 +210,7 @@ def test_no_finding_or_video_is_erased_by_one_at_the_same_or_an_earlier_step(tmp
         assert publish(run, board, "--no-videos") == 0
     assert publish(run, board) == publish(run, board) == 0
     found, clips = shown(board)["."], bs.Run(run).clips
-    expected = [finding.text for finding in bs.Run(run).explain()]
+    expected = [finding.text for finding in of_run(bs.Run(run))]
     assert len(expected) == 3
     assert found["batchstudio/findings/not_finite"] == [
         *zip([100, 101, 150], expected, strict=True)

@@ -25,7 +25,7 @@ def test_info_and_explain(run, capsys):
         assert words in text
     assert cli.main(["explain", str(run.path), "--json"]) == 0
     found = [(f["kind"], f["env"], f["step"]) for f in json.loads(capsys.readouterr().out)]
-    assert found == [("not_finite", 9, 700), ("dip", 5, 500)]
+    assert found == [("not_finite", 9, 700), ("dip", 5, 500), ("not_examined", None, None)]
 
 
 def test_an_env_with_no_clip_can_be_explained_if_the_run_counts_its_envs(run, tmp_path, capsys):

@@ -16,6 +16,7 @@ from batchstudio import cli
 from batchstudio.history import run_folder
 from tests.support import logged
 from tests.support import stored_files as stored
+from tests.support.findings import of_run
 from tests.support.running import ROOT
 
 ENVS = range(2 * stored.ENVS_PER_RANK)
@@ -95,7 +96,7 @@ def test_a_run_has_its_clips_tags_and_findings(run_path):
         assert_has_its_rows_and_models(clip.history)
         assert math.isnan(clip.tags["kl"]) and clip.tags["best"] == -math.inf
         assert (clip.tags["train_step"], clip.tags["note"]) == (10 * clip.step, "größer")
-    found = [(each.kind, each.step) for each in run.explain()]
+    found = [(each.kind, each.step) for each in of_run(run)]
     assert found == [("not_finite", stored.NAN_STEP), ("dip", stored.DIP.start)]
 
 

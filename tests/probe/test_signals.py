@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
+from tests.support.findings import place
 from tests.support.tasks import Counter
 from tests.support.trainers import MODEL
 
@@ -37,7 +38,7 @@ def test_a_task_records_its_observations_and_marks_the_bad_ones():
     assert history.read("obs/critic", 1).ravel().tolist() == [0, 2, 4, 6, 8, 10]
     assert history.read("health", 1).ravel().tolist() == [0, 0, 0, 16, 0, 16]
     assert [hit[:2] for hit in history.failures()] == [(0, 3), (1, 3)]
-    assert history.explain()[0][:5] == ("not_finite", 0, 3, "obs/policy", "nearness")
+    assert place(history.explain()[0]) == ("not_finite", 0, 3, "obs/policy", "nearness")
     assert history.frame(0, 3).data.xpos[1, 0] == 3
 
 
@@ -102,7 +103,7 @@ def test_what_follows_from_one_observation_is_one_incident(tmp_path, caplog):
     assert saved == ["signals-env7-step25.zarr"]
     assert "Env 7 turned unhealthy (obs[2] is NaN) at step 25" in caplog.text
     (finding,) = bs.open(tmp_path / saved[0]).explain()
-    assert finding[:5] == ("not_finite", 7, 25, "obs", 2)
+    assert place(finding) == ("not_finite", 7, 25, "obs", 2)
 
 
 def test_envs_that_turn_at_once_leave_room_for_a_later_incident(tmp_path):

@@ -1,7 +1,6 @@
 """Runs the checks on a history or a run, and puts their findings in order."""
 
 import dataclasses
-import functools
 import inspect
 import itertools
 import traceback
@@ -244,10 +243,8 @@ def _applied(
 
 
 def _called(check: Check, source: BaseHistory | LoggedRun, env: int | None) -> Iterator[Finding]:
-    function = check.function
-    if "env" in list(inspect.signature(function).parameters)[1:]:
-        function = functools.partial(function, env=env)
-    result = function(source)
+    takes_env = "env" in list(inspect.signature(check.function).parameters)[1:]
+    result = check.function(source, env=env) if takes_env else check.function(source)
     if isinstance(result, str | dict) or not isinstance(result, Iterable):
         result = [] if result is None else [result]
     for each in result:

@@ -173,7 +173,7 @@ class FindingsPanel:
             self._controls.wanted_plot = finding.channel, component
 
     def _show_overlay(self, finding: Finding) -> None:
-        """Switches a finding's overlay on, and that of the last one off, unless it was on before."""
+        """Switches a finding's overlay on, in place of the one that the last finding added."""
         controls, overlay = self._controls, finding.overlay
         validation.names_among("overlay", [overlay] if overlay else [], registry.names())
         if overlay != self._added_overlay:

@@ -7,6 +7,7 @@ import batchstudio as bs
 from batchstudio.history.ring import packing, queries
 from batchstudio.probe.dips import DipFinder
 from tests.support import logged
+from tests.support.findings import of_run, place
 
 STEPS = np.arange(20_000)
 ENVS = 64
@@ -89,8 +90,8 @@ def test_a_dip_is_found_with_its_first_step_and_its_depth(level, low, length):
 def test_explain_names_the_step_the_term_and_the_reason(tmp_path):
     table = logged.rows(1500, 32, dips=[range(500, 560)], falls=[range(1000, 1100)])
     run = logged.log(tmp_path, table, 2.0)
-    reward, length = run.explain()
-    assert reward[:4] == ("dip", 5, 500, "metrics/reward/speed")
+    reward, length = of_run(run)
+    assert place(reward)[:4] == ("dip", 5, 500, "metrics/reward/speed")
     assert "at step 500, and came back after 60 steps" in reward.text
     assert "speed from 1.12 to -0.0312" in reward.text
     assert "alive" not in reward.text and "tripped" not in reward.text
@@ -125,7 +126,7 @@ def test_a_dip_has_the_trainers_step_of_its_start_and_a_click_in_it_opens_its_cl
             probe.tag(train_step=10 * step)
             probe.record({name: each[step] for name, each in table.items()})
     run = bs.Run(tmp_path)
-    assert "at step 490 (the trainer's step 4,900)" in run.explain()[0].text
+    assert "at step 490 (the trainer's step 4,900)" in of_run(run)[0].text
     index = run.reader.read()
     assert [index.nearest_clip(step).why for step in (300, 492, 615)] == ["periodic", "dip", "dip"]
 
@@ -134,4 +135,4 @@ def test_a_damaged_incident_does_not_hide_the_dips(tmp_path):
     run = logged.eventful(tmp_path)
     next(tmp_path.glob("clips/*incident*")).write_bytes(b"damaged")
     with pytest.warns(UserWarning, match="An incident is left out"):
-        assert [each.kind for each in run.explain()] == ["dip"]
+        assert [each.kind for each in of_run(run)] == ["dip"]

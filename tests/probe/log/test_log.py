@@ -15,6 +15,7 @@ import zarr
 import batchstudio as bs
 from batchstudio.probe import run_writer
 from tests.support import logged
+from tests.support.findings import of_run
 from tests.support.logged import DT, ENVS, MODEL
 from tests.support.running import Command, until
 
@@ -195,7 +196,7 @@ def test_several_ranks_make_one_run(tmp_path, monkeypatch, envs, tolerance):
     assert run.episodes()[1]["out of steps"].sum() == table["truncated"].sum()
     first, dip, _ = run.clips
     assert first.history.env_ids[0] < envs // 2 <= first.history.env_ids[-1]
-    assert (dip.why, dip.worst_env, len(run.explain())) == ("dip", 5, 1)
+    assert (dip.why, dip.worst_env, len(of_run(run))) == ("dip", 5, 1)
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from batchstudio.link.trainer_controls import Mode
 from batchstudio.viewer.panels import channel_picker, debug_panel
 from batchstudio.viewer.ui.workspace import Picked, Ranking
 from tests.analysis.test_explain import MODEL, healthy
+from tests.support.findings import place
 
 
 def test_a_click_on_a_finding_goes_there_with_its_plot_and_overlay(show):
@@ -131,7 +132,7 @@ def test_on_a_trainer_the_viewer_computes_for_the_clip_while_training_goes_on(
     window.until(lambda: window.report.paused)
     panel = window.open_panel("findings")
     window.until(lambda: panel.examined.is_complete)
-    assert panel.examined.findings[0][:2] == ("not_finite", 30) and gained[0] >= 10
+    assert place(panel.examined.findings[0])[:2] == ("not_finite", 30) and gained[0] >= 10
 
     heat_map = window.open_panel("batch").heat_map
     heat_map.choose(ranking := Ranking(Picked("penetration"), "min", False, False))
