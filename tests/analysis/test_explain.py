@@ -132,9 +132,10 @@ def test_each_origin_has_a_finding_and_the_earliest_comes_first():
 
 def test_dropped_contacts_are_found_with_the_option_that_mends_them():
     history = bs.from_arrays(MODEL, **healthy())
-    history.store._channels["health"][20:23, 5] = Health.CONSTRAINTS_DROPPED
+    history.store._rows["health"][20:23, 5] = Health.CONSTRAINTS_DROPPED
     (finding,) = history.explain()
     assert place(finding)[:3] == ("dropped", 5, 20)
+    assert (finding.severity, finding.values) == ("fault", {"rows": 3, "envs": 1})
     assert "3 rows of 1 env" in finding.text and "njmax" in finding.text
 
 
@@ -145,6 +146,7 @@ def test_a_servo_that_is_often_at_its_limit_is_found():
     arrays["ctrl"][50:90, 3] = 1.0
     (finding,) = explained(arrays)
     assert place(finding) == ("saturation", 3, 50, "saturation", "elbow") and "50%" in finding.text
+    assert (finding.severity, finding.values) == ("warning", {"share": 0.5, "other_envs": 0})
 
 
 def test_a_joint_that_rests_on_its_stop_is_found():
@@ -161,6 +163,7 @@ def test_a_deep_contact_is_found_and_an_impact_is_not():
     arrays["qpos"][60:70, 4, 2], arrays["qpos"][66, 4, 2] = -0.025, -0.035
     (finding,) = explained(arrays)
     assert place(finding)[:4] == ("penetration", 4, 66, "penetration")
+    assert finding.values["depth"] == pytest.approx(0.035)
     assert "ball is 35 mm deep in floor, which is 70%" in finding.text
 
 
@@ -183,6 +186,7 @@ def test_episodes_are_counted_by_reason_and_running_out_of_steps_is_no_finding()
     done |= fell | stuck
     (finding,) = explained(arrays)
     assert place(finding)[:4] == ("termination", 6, 30, "termination/fell")
+    assert finding.severity == "note" and finding.values["episodes/fell"] == 2
     assert "43 episodes" in finding.text and "40 out of steps, 2 fell, 1 stuck" in finding.text
 
 
@@ -224,7 +228,10 @@ def test_the_command_prints_the_most_severe_first(tmp_path, capsys):
         assert not cli.main(["explain", path, *words])
         return capsys.readouterr().out
 
-    assert json.loads(printed("--json")) == [dataclasses.asdict(finding) for finding in found]
+    expected = [dataclasses.asdict(finding) for finding in found]
+    assert np.isnan(expected[0]["values"]["value"])
+    expected[0]["values"]["value"] = None
+    assert json.loads(printed("--json")) == expected
     assert found[1].text in " ".join(printed("--env", "3").split())
     assert printed("--env", "0") == "Nothing was found.\n"
     assert cli.main(["explain", path, "--env", "40"]) == 2
