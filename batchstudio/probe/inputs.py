@@ -1,7 +1,8 @@
 """Turns what a training loop gives into named arrays, and checks them.
 
 The first row is checked strictly, since the user is there to read an error. A later row that does
-not fit is made to fit, and the difference is logged, because training must go on.
+not fit is made to fit, and the difference is logged, because training must go on. MuJoCo Warp's
+data is read without importing Warp.
 """
 
 import dataclasses
@@ -9,7 +10,7 @@ import importlib.util
 import math
 import sys
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import array_api_compat
 import mujoco
@@ -42,6 +43,13 @@ _NEVER_NAN = (*state.PARTS, "done", "truncated", "episode_step")
 # Signed and unsigned integers count as equally wide.
 _WIDTH_OF_KIND = {"b": 0, "i": 1, "u": 1, "f": 2}
 
+_WARP_FIELDS = ("overflow", "nefc", "nacon", "ncollision")
+WARP_COUNTERS = tuple(f"Warp's {name}" for name in _WARP_FIELDS)
+"""The names under which Warp's counters travel beside the channels. They are not recorded."""
+WARP_OVERFLOW = WARP_COUNTERS[0]
+
+_T = TypeVar("_T")
+
 
 class HasQpos(Protocol):
     """An object with `qpos` and any other parts of the state, such as an `mjx.Data`."""
@@ -53,15 +61,19 @@ class HasQpos(Protocol):
 Data = HasQpos | Mapping[str, Any]
 """The state of a batch as a trainer gives it, with `[envs, ...]` arrays."""
 
-Shapes = Mapping[str, np.ndarray]
-"""The shapes and types of some arrays, each as a NumPy array that takes no memory."""
-
 
 class FirstRow(NamedTuple):
-    """The first row's arrays, and for those that came under another tool's name, that name."""
+    """The first row that a trainer gives, which all later ones must be like.
+
+    Attributes:
+        arrays: The state and the channels, as `[envs, ...]`.
+        aliases: For those of the arrays that come under another tool's name, that name.
+        unusable: The entries of a dict of data that cannot be channels, and are left out.
+    """
 
     arrays: dict[str, Array]
     aliases: dict[str, str]
+    unusable: set[str]
 
 
 class _Given(NamedTuple):
@@ -78,7 +90,7 @@ def named_values(
         channels = _channels_in(data) | dict(channels)
     elif hasattr(data, "qpos"):
         found = {part: getattr(data, part, None) for part in state.PARTS}
-        found |= extra_arrays(model, data)
+        found |= _warp_arrays(model, data)
     else:
         hint = " Give state.data." if hasattr(data, "data") else ""
         raise errors.Error(
@@ -101,11 +113,12 @@ def first_row(
 ) -> FirstRow:
     """Returns the first row. Raises `Error` if its arrays are not batched, or do not fit."""
     naming.check_free(channels, naming.RESERVED_IN_PROBE)
+    unusable: set[str] = set()
     if isinstance(data, Mapping):
         # This refuses too many channels before any work is done for each.
         naming.add({}, "data", data)
         _check_spelling(model, data)
-        data = _without_unusable(data, library, faults)
+        data, unusable = _split_off_unusable(data, library, faults)
     values = named_values(model, data, channels)
     arrays = {name: _array(name, value, library) for name, value in values.items()}
     given = {name: _Given(name, getattr(value, "shape", ())) for name, value in values.items()}
@@ -113,65 +126,70 @@ def first_row(
     aliases = {ours: theirs.name for ours, theirs in found.items()}
     arrays |= {ours: arrays[theirs] for ours, theirs in aliases.items()}
     _check_shapes(model, arrays)
-    return FirstRow(arrays, aliases)
+    return FirstRow(arrays, aliases, unusable)
 
 
-def later_arrays(
-    first: Shapes,
-    aliases: Mapping[str, str],
+def fitted(
+    first: FirstRow,
     values: Mapping[str, object],
     library: Library,
-    faults: Faults,
+    faults: Faults | None,
+    steps: int = 1,
 ) -> dict[str, Array]:
-    """Returns a later row's arrays, with the names and shapes of the first row's."""
-    for name in values.keys() - first.keys():
-        faults.log_once(
-            f"channel {name}",
-            f"The channel {name} was not in the first row, so it is not recorded. To record it, "
-            "give it from the start.",
-        )
+    """Returns the arrays of later rows as `[steps * envs, ...]`, with the first row's channels.
+
+    Each difference from the first row is logged to `faults` and made up for. Without `faults`, it
+    raises `Error`, as a `qpos` that differs always does.
+    """
+
+    def report(key: str, problem: str, remedy: str) -> None:
+        if faults is None:
+            raise errors.Error(problem)
+        faults.log_once(key, f"{problem} {remedy}")
+
+    for name in values.keys() - first.arrays.keys() - first.unusable:
+        problem = f"The channel {name} was not in the first row. Give it from the start."
+        report(f"channel {name}", problem, "It is not recorded.")
     arrays = {}
-    for name, like in first.items():
+    for name, like in first.arrays.items():
+        shape = like.shape if steps == 1 else (steps * like.shape[0], *like.shape[1:])
+        given_as = name if name in values else first.aliases.get(name, name)
         try:
-            given_as = name if name in values else aliases.get(name, name)
-            if given_as not in values:
-                raise _changed_shape(name, like.shape, "missing")
-            arrays[name] = _array(name, values[given_as], library)
-            _check_same_shape(name, like, arrays[name])
+            array = _array(name, values[given_as], library) if given_as in values else None
+            if array is None or tuple(array.shape) != shape:
+                now = "missing" if array is None else tuple(array.shape)
+                raise errors.Error(
+                    f"The channel {name} has changed shape: it was {shape}, and is now {now}. "
+                    "Give the same channels at every call."
+                )
         except errors.Error as error:
             if name == "qpos":
                 raise
             blank = blank_for(name) if like.dtype.kind == "f" else 0
-            faults.log_once(f"channel {name}", f"{error} Such rows have {blank} in its place.")
-            arrays[name] = library.full(like.shape, blank, like.dtype.name)
-        if problem := _wider_type(name, like, arrays[name]):
-            faults.log_once(f"type of {name}", f"{problem} Its values are converted.")
+            report(f"channel {name}", str(error), f"Such rows have {blank} in its place.")
+            array = library.full(shape, blank, like.dtype.name)
+        dtype = np.dtype(dtype_name(array))
+        is_wider = _WIDTH_OF_KIND[dtype.kind] > _WIDTH_OF_KIND[like.dtype.kind]
+        if is_wider and name not in naming.SCALARS:
+            problem = (
+                f"The channel {name} has changed type: it was {like.dtype}, and is now {dtype}. "
+                "Give the wider type from the start."
+            )
+            report(f"type of {name}", problem, "Its values are converted.")
+        arrays[name] = array
     return arrays
+
+
+def state_and_channels(arrays: Mapping[str, _T]) -> tuple[dict[str, _T], dict[str, _T]]:
+    """Divides a row's named arrays into the parts of the state and the rest."""
+    parts = {name: array for name, array in arrays.items() if name in state.PARTS}
+    return parts, {name: array for name, array in arrays.items() if name not in parts}
 
 
 def blank_for(name: str) -> float:
     """Returns what stands for the missing values of a channel of floats."""
     is_checked = name in _NEVER_NAN or signals.kind_of(name.removeprefix(naming.OFFERED))
     return 0 if is_checked else np.nan
-
-
-def check_same(first: Shapes, arrays: Mapping[str, Array]) -> None:
-    """Raises `Error` if a row has other channels or shapes than the first, or a wider type."""
-    for name in arrays.keys() - first.keys():
-        raise _changed_shape(name, "missing", tuple(arrays[name].shape))
-    for name, like in first.items():
-        if name not in arrays:
-            raise _changed_shape(name, like.shape, "missing")
-        _check_same_shape(name, like, arrays[name])
-        if problem := _wider_type(name, like, arrays[name]):
-            raise errors.Error(problem)
-
-
-def shapes_of(arrays: Mapping[str, Array]) -> Shapes:
-    return {
-        name: np.broadcast_to(np.zeros((), dtype_name(array)), tuple(array.shape))
-        for name, array in arrays.items()
-    }
 
 
 def library_for(values: Mapping[str, object]) -> Library:
@@ -186,12 +204,6 @@ def library_for(values: Mapping[str, object]) -> Library:
     return libraries.jax() if has_jax else libraries.numpy()
 
 
-def borrow_jax() -> Library:
-    """Returns JAX for a trainer whose arrays are not JAX's, and which needs the GPU's memory."""
-    machine.turn_off_preallocation()
-    return libraries.jax()
-
-
 def _library_for_foreign(qpos: object) -> Library:
     """Chooses PyTorch or JAX for Warp's or CuPy's arrays. One that is loaded comes first."""
     names = ("torch", "jax")
@@ -202,7 +214,9 @@ def _library_for_foreign(qpos: object) -> Library:
             raise errors.Error("Arrays on a GPU need PyTorch or JAX to be recorded. Install one.")
         return libraries.numpy()
     if available[0] == "jax":
-        return borrow_jax()
+        # The trainer's arrays are not JAX's, and it needs the GPU's memory for them.
+        machine.turn_off_preallocation()
+        return libraries.jax()
     from batchstudio.history.ring.torch_library import as_tensor
 
     return libraries.of(as_tensor(qpos))
@@ -229,11 +243,11 @@ def _check_spelling(model: mujoco.MjModel, data: Mapping[str, object]) -> None:
             )
 
 
-def _without_unusable(
+def _split_off_unusable(
     data: Mapping[str, object], library: Library, faults: Faults
-) -> dict[str, object]:
-    """Returns a dict of data without the extra entries that cannot be channels, and logs those."""
-    usable = dict(data)
+) -> tuple[dict[str, object], set[str]]:
+    """Returns a dict of data without the entries that cannot be channels, and their names."""
+    usable, unusable = dict(data), set()
     envs = _shape(data.get("qpos"))[:1]
     for name, value in _channels_in(data).items():
         flat: dict[str, object] = {}
@@ -246,8 +260,9 @@ def _without_unusable(
         except errors.Error as error:
             usable.pop(name, None)
             for key in flat or [f"{name} (yours)"]:
+                unusable.add(key)
                 faults.log_once(f"channel {key}", f"The data's {key!r} is not recorded. {error}")
-    return usable
+    return usable, unusable
 
 
 def _shape(value: object) -> tuple[int, ...]:
@@ -296,35 +311,6 @@ def _check_shapes(model: mujoco.MjModel, arrays: Mapping[str, Array]) -> None:
             )
 
 
-def _check_same_shape(name: str, like: np.ndarray, array: Array) -> None:
-    if tuple(array.shape) != like.shape:
-        raise _changed_shape(name, like.shape, tuple(array.shape))
-
-
-def _changed_shape(name: str, before: object, now: object) -> errors.Error:
-    return errors.Error(
-        f"The channel {name} has changed shape: it was {before}, and is now {now}. "
-        "Give the same channels at every call."
-    )
-
-
-def _wider_type(name: str, like: np.ndarray, array: Array) -> str:
-    """Returns a message if a channel's values no longer fit its type, and otherwise ""."""
-    dtype = np.dtype(dtype_name(array))
-    if name in naming.SCALARS or _WIDTH_OF_KIND[dtype.kind] <= _WIDTH_OF_KIND[like.dtype.kind]:
-        return ""
-    return (
-        f"The channel {name} has changed type: it was {like.dtype}, and is now {dtype}. "
-        "Give the wider type from the start."
-    )
-
-
-_FIELDS = ("overflow", "nefc", "nacon", "ncollision")
-WARP_COUNTERS = tuple(f"Warp's {name}" for name in _FIELDS)
-"""The names under which Warp's counters travel beside the channels. They are not recorded."""
-WARP_OVERFLOW = WARP_COUNTERS[0]
-
-
 def _backend_of(data: object) -> str:
     """Returns the name of the engine that a trainer's data comes from."""
     module = type(data).__module__
@@ -336,12 +322,14 @@ def _backend_of(data: object) -> str:
     return "warp" if impl == "warp" else "mjx"
 
 
-def extra_arrays(model: mujoco.MjModel, data: object) -> dict[str, object]:
+def _warp_arrays(model: mujoco.MjModel, data: object) -> dict[str, object]:
     """Returns the `WARP_COUNTERS` of Warp's data, and `tree_asleep` if the model can sleep."""
     if Overflows.of(data) is None:
         return {}
     own = state.warp_fields(data)
-    found = {name: getattr(own, field) for name, field in zip(WARP_COUNTERS, _FIELDS, strict=True)}
+    found = {
+        name: getattr(own, field) for name, field in zip(WARP_COUNTERS, _WARP_FIELDS, strict=True)
+    }
     sleep = int(getattr(mujoco.mjtEnableBit, "mjENBL_SLEEP", 0))
     return found | ({"tree_asleep": own.tree_asleep} if model.opt.enableflags & sleep else {})
 
@@ -378,7 +366,7 @@ class Overflows:
 
 
 class EngineInfo(NamedTuple):
-    """What a probe needs to know about the engine that a trainer's data comes from."""
+    """The name of the engine that a trainer's data comes from, and its overflows if it is Warp."""
 
     backend: str
     overflows: Overflows | None

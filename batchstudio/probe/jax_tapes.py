@@ -1,15 +1,7 @@
-"""The session of a probe inside `jit`, `scan` or `pmap`: the Python side of `host_calls`.
+"""The forms of a probe inside `jit`, `scan` or `pmap`, where the caller carries the tape."""
 
-Devices drift apart between collectives, but they all make the same sequence of calls. So that a
-read sees one moment, all devices pause at the same call: the first that none has made yet.
-"""
-
-import concurrent.futures
-import contextlib
-import dataclasses
 import functools
-import threading
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
@@ -18,281 +10,15 @@ from jax.core import Tracer
 
 from batchstudio import errors
 from batchstudio.analysis.history import History
-from batchstudio.history.origin import Origin
 from batchstudio.history.ring import jax_devices, libraries
 from batchstudio.history.ring.jax_arrays import JaxArrays
-from batchstudio.history.ring.jax_devices import Device
 from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.history.schema.arrays import Array
-from batchstudio.probe import inputs, jax_host_calls
-from batchstudio.probe import jax_host_calls as host_calls
-from batchstudio.probe.incidents import found_since
-from batchstudio.probe.jax_host_calls import CheckIn, CheckState, Question
-from batchstudio.probe.jax_tape_part import TapeArrays
-from batchstudio.probe.loop_session import TapeWriter
+from batchstudio.probe import inputs, jax_host_calls, jax_sessions
+from batchstudio.probe.jax_host_calls import CheckState
+from batchstudio.probe.jax_sessions import TapeSession, steps_in_ring
 from batchstudio.probe.recorder import Recorder
-from batchstudio.probe.run_log import RunLog
-from batchstudio.probe.session import Pause, Savers, Session, Viewer, steps_in_ring
 from batchstudio.probe.tape import Plan, Tape
-
-_ANSWER_SECONDS = 30.0
-# The log pauses the devices as a viewer does.
-_LOG: Viewer = object()
-
-
-@dataclasses.dataclass
-class _Device:
-    """What the session knows about one device's tape.
-
-    Attributes:
-        calls: How many regular calls (see `CheckIn.due`) the device has made.
-        next_first: The step at which a new tape would begin.
-        table_version: The version of the breakpoint that the tape has, or -1 for a new tape that
-            still needs it.
-        stopped: Whether the device is paused for a viewer.
-        saving: Whether one of its incidents is being saved.
-        inbox: The questions that wait for the device, each with the future for its answer.
-        answering: The future for the question that the device has taken.
-    """
-
-    calls: int = 0
-    next_first: int = 0
-    table_version: int = 0
-    stopped: bool = False
-    saving: bool = False
-    inbox: list[tuple[Question, concurrent.futures.Future[np.ndarray]]] = dataclasses.field(
-        default_factory=list
-    )
-    answering: concurrent.futures.Future[np.ndarray] | None = None
-
-
-class TapeSession(Session):
-    """The session behind `Probe.write`, `append` and `answer`.
-
-    It implements `host_calls.Callbacks`, whose methods run on the devices' threads.
-
-    Attributes:
-        num_tapes: How many tapes have been begun.
-        tape_start: The first step of the newest of them.
-    """
-
-    def __init__(
-        self,
-        plan: Plan,
-        every: int,
-        savers: Savers,
-        origin: Origin,
-        env_ids: np.ndarray,
-    ) -> None:
-        super().__init__(plan, every, savers)
-        ids_by_device = env_ids.reshape(-1, plan.envs)
-        self._devices = [_Device(next_first=self.first_step) for _ in ids_by_device]
-        asks = [functools.partial(self._ask, device) for device in self._devices]
-        self._arrays = TapeArrays(plan, asks)
-        self.store = RingStore(origin, plan.layout, self._arrays, env_ids)
-        self.store.steps = range(0)
-        # A device saves its incidents while the others go on, so each has a store of its own too.
-        self._parts = [
-            RingStore(origin, plan.layout, TapeArrays(plan, [ask]), ids)
-            for ask, ids in zip(asks, ids_by_device, strict=True)
-        ]
-        self._pause_at_call: int | None = None
-        self.num_tapes = 0
-        self.tape_start = -1
-
-    @property
-    def still(self) -> bool:
-        return all(device.stopped for device in self._devices)
-
-    @property
-    def log_periods(self) -> list[int]:
-        return [] if self.log is None else self.log.periods
-
-    @property
-    def first_step_of_new_tape(self) -> int:
-        return self._devices[0].next_first
-
-    def arrive(self, news: jax.Array) -> np.ndarray:
-        """Takes a device's report. Returns the tape's `first`, and whether questions wait."""
-        report = CheckIn(*np.asarray(news).tolist())
-        device, part = self._devices[report.device], self._parts[report.device]
-        stored_first = report.first_high, report.first_low
-        first = host_calls.first_step(self.plan, stored_first, report.checked, report.count)
-        with self.changed:
-            if report.checked == 0:
-                # The tape is new. It continues the count of steps, and has no breakpoint yet.
-                first = device.next_first
-                device.table_version = -1 if self._table.count else self._table_version
-                if report.count and first > self.tape_start:
-                    self._start_tape(first)
-            steps = steps_in_ring(first, report.count, self.plan.capacity)
-            if report.device == 0:
-                # If the same tape is written twice, the same steps get other rows.
-                if steps.stop <= self.store.steps.stop:
-                    self.store.revision += 1
-                self.store.zero, self.store.steps = first, steps
-            part.zero, part.steps = first, steps
-            if report.hit_row >= 0 and device.table_version == self._table_version:
-                self._pause_for_hit(part.env_ids[report.hit_env], first + report.hit_row)
-            if report.due:
-                # The next rows may never be reported, so a new tape leaves room for their steps.
-                if report.count:
-                    room = -report.count % self.every
-                    device.next_first = max(device.next_first, steps.stop + room)
-                device.calls += 1
-                self._pause_if_log_is_due(device, steps, bool(report.for_log))
-                device.stopped = device.calls == self._pause_at_call
-            if report.alarm and self._incidents is not None and self._incidents.wanted:
-                device.saving = True
-                dropped = host_calls.rows_dropped(self.plan, report.checked, report.count)
-                arguments = report.device, report.checked - dropped
-                threading.Thread(target=self._save, args=arguments, daemon=True).start()
-            if self.paused_by:
-                self.changed.notify_all()
-            has_questions = (
-                device.stopped or device.saving or device.table_version != self._table_version
-            )
-        return np.array([*host_calls.split_step(first), has_questions], np.int32)
-
-    def next_question(self, device: jax.Array, turn: jax.Array) -> Question:
-        own = self._devices[int(device)]
-        with self.changed:
-            self.changed.wait_for(lambda: own.inbox or not (own.stopped or own.saving))
-            if own.inbox:
-                question, own.answering = own.inbox.pop(0)
-                return question
-            if own.table_version != self._table_version:
-                own.table_version = self._table_version
-                return Question.of(self.plan, host_calls.TABLE, self._table)
-        return Question.of(self.plan, host_calls.STOP)
-
-    def take_answer(self, device: jax.Array, answer: list[jax.Array]) -> np.int32:
-        if future := self._devices[int(device)].answering:
-            future.set_result(np.concatenate(answer))
-        return np.int32(0)
-
-    def save_pending(self) -> None:
-        # The devices report each incident at once, so it is enough to wait for the saving.
-        with self.changed:
-            self.changed.wait_for(
-                lambda: not any(device.saving for device in self._devices), _ANSWER_SECONDS
-            )
-        if self.log is not None:
-            self.log.flush(None)
-
-    def _start_tape(self, first: int) -> None:
-        self.num_tapes += 1
-        self.tape_start = first
-        if self.log is not None:
-            self.log.start_tape(first, self.store.steps)
-
-    def _pause_if_log_is_due(self, device: _Device, steps: range, must_read: bool) -> None:
-        """Has all devices pause at the call that this one is the first to make, for the log."""
-        log = self.log
-        is_first = all(device.calls > other.calls for other in self._devices if other is not device)
-        if log is None or self._closed or not is_first or not log.has_unread(steps):
-            return
-        if must_read or log.is_due(steps, self.plan.capacity):
-            self.paused_by[_LOG] = Pause("the log")
-            self._pause_at_call = device.calls
-            threading.Thread(target=self._read_for_log, args=[log], daemon=True).start()
-
-    def _read_for_log(self, log: RunLog) -> None:
-        try:
-            with self.changed:
-                self.changed.wait_for(lambda: self.still or self._closed, _ANSWER_SECONDS)
-            if self.still:
-                log.read(self.store, keep_spare=True)
-        finally:
-            self.unpause(_LOG)
-
-    def _add_pause(self, viewer: Viewer, who: str) -> None:
-        super()._add_pause(viewer, who)
-        if self.paused_by and self._pause_at_call is None:
-            self._pause_at_call = max(device.calls for device in self._devices) + 1
-
-    def _continue_training(self) -> None:
-        self._pause_at_call = None
-        for device in self._devices:
-            device.stopped = False
-
-    def _ask(self, device: _Device, question: Question) -> np.ndarray:
-        """Sends a question to a device that is paused or saving, and waits for the answer."""
-        future: concurrent.futures.Future[np.ndarray] = concurrent.futures.Future()
-        with self.changed:
-            if not (device.stopped or device.saving):
-                raise errors.Error("Training has gone on.")
-            device.inbox.append((question, future))
-            self.changed.notify_all()
-        return future.result(_ANSWER_SECONDS)
-
-    def _save(self, index: int, since: int) -> None:
-        """Saves the incidents of device `index` from row `since` on, while that device waits."""
-        part, incidents = self._parts[index], self._incidents
-        try:
-            assert incidents is not None
-            rows, severity = self._arrays.incident_state(index)
-            part.origin = self.store.origin
-            incidents.save(part, found_since(rows, severity, since, part.zero))
-        finally:
-            with self.changed:
-                self._devices[index].saving = False
-                self.changed.notify_all()
-
-
-class JaxTapeWriter(TapeWriter):
-    """Writes each row with a compiled program, to which the tape is donated."""
-
-    def __init__(self, plan: Plan, qpos: Array) -> None:
-        """Allocates the ring on the devices that `qpos` is on."""
-        self._needs_x64 = any(field.dtype.itemsize > 4 for field in plan.layout.fields.values())
-        self._sharding = _sharding_for(qpos)
-        device, *others = self._sharding.device_set
-        with jax.enable_x64(self._needs_x64), jax.default_device(None if others else device):
-            # With several devices, the first write shards the ring in the same way as the data.
-            self.tape = jax.device_put(plan.blank(), None if others else device)
-        self._write = jax.jit(jax.named_scope("batchstudio.write")(plan.written), donate_argnums=0)
-        self.arrays = JaxArrays(self.tape.blocks)
-
-    def write(self, arrays: Mapping[str, Array], borrowed: bool) -> None:
-        with jax.enable_x64(self._needs_x64):
-            placed = jax.tree.map(self._on_ring_devices, arrays)
-            self.tape = self._write(self.tape, placed, np.int32(self.checked))
-            self.arrays.channels = self.tape.blocks
-            if borrowed:
-                jax.block_until_ready(self.tape)
-
-    def _on_ring_devices(self, array: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
-        elsewhere = (
-            isinstance(array, jax.Array) and array.sharding.device_set != self._sharding.device_set
-        )
-        return jax.device_put(array, self._sharding) if elsewhere else array
-
-
-def check_concrete(values: Iterable[object]) -> None:
-    if any(isinstance(value, Tracer) for value in values):
-        raise errors.Error("record is for a Python loop. Inside jit, use init and write.")
-
-
-def keeping_doubles(arrays: Iterable[Array]) -> contextlib.AbstractContextManager[Any]:
-    """Returns a context in which JAX does not round NumPy's 64-bit arrays to 32 bits."""
-    needs_x64 = any(isinstance(a, np.ndarray) and a.dtype.itemsize > 4 for a in arrays)
-    return jax.enable_x64(needs_x64 or jax.enable_x64.value)
-
-
-def first_device(qpos: Array) -> Device:
-    """Returns the first of the devices that a loop's ring is on."""
-    return min(_sharding_for(qpos).addressable_devices, key=lambda each: each.id)
-
-
-def _sharding_for(qpos: Array) -> jax.sharding.Sharding:
-    if not isinstance(qpos, jax.Array):
-        backend = "cpu" if jax_devices.cpu_offered() else None
-        return jax.sharding.SingleDeviceSharding(jax.local_devices(backend=backend)[0])
-    if isinstance(qpos.sharding, jax.NamedSharding):
-        return jax.NamedSharding(qpos.sharding.mesh, jax.P())
-    return qpos.sharding
-
 
 # The default of `answer_every`. On a CPU, a call from a program to Python takes up to 1 ms.
 _CPU_EVERY = 8
@@ -307,11 +33,22 @@ class Tapes:
         self.recorder = recorder
         self._axis_name = axis_name
 
+    @property
+    def count(self) -> int:
+        """How many tapes have been begun."""
+        session = self.recorder.session
+        return session.num_tapes if isinstance(session, TapeSession) else 0
+
+    @property
+    def newest_start(self) -> int:
+        """The first step of the newest tape that has been begun."""
+        session = self.recorder.session
+        return session.tape_start if isinstance(session, TapeSession) else 0
+
     def init(self, data: inputs.Data, channels: Channels, axis_name: Hashable = None) -> Tape:
         check_callbacks()
-        recorder = self.recorder
         self._axis_name = self._axis_name if axis_name is None else axis_name
-        if recorder.plan is None:
+        if self.recorder.plan is None:
             self._make_plan(data, channels)
         plan = self._plan()
         self._arrays(plan, data, channels)
@@ -344,7 +81,7 @@ class Tapes:
         plan, session = self._plan_of(tape), self.recorder.session
         first, count = self._first_and_count(tape)
         num_devices = len(tape.count.addressable_shards) if tape.count.ndim else 1
-        origin = session.store.origin if session else self.recorder.origin(num_devices)
+        origin = session.store.origin if session else self.recorder.make_origin(num_devices)
         ids = origin.models.env_ids
         store = RingStore(origin, plan.layout, JaxArrays(tape.blocks, len(ids) // plan.envs), ids)
         store.zero, store.steps = first, steps_in_ring(first, count, plan.capacity)
@@ -364,43 +101,38 @@ class Tapes:
             raise errors.Error("That tape is inside jit, or has been donated. Give the newest.")
         state = CheckState.unpacked(tape.check_state.addressable_data(0).ravel())
         count = int(tape.count.addressable_data(0).ravel()[0])
-        return jax_host_calls.first_step(
-            plan, state.first.tolist(), int(state.checked), count
-        ), count
+        first = jax_host_calls.first_step(plan, state.first.tolist(), int(state.checked), count)
+        return first, count
 
     def _make_plan(self, data: inputs.Data, channels: Channels) -> None:
         recorder, library = self.recorder, libraries.jax()
-        first = inputs.first_row(recorder.model, data, channels, library, recorder.faults)
+        first = inputs.first_row(
+            recorder.description.model, data, channels, library, recorder.faults
+        )
         qpos = first.arrays["qpos"]
         is_placed = isinstance(qpos, jax.Array) and not isinstance(qpos, Tracer)
-        device = first_device(qpos) if is_placed else jax.local_devices()[0]
-        plan = recorder.make_plan(data, first, library)
-        recorder.adopt_plan(plan, data, jax_devices.free_bytes(device), device.device_kind)
+        device = jax_sessions.first_device(qpos) if is_placed else jax.local_devices()[0]
+        recorder.make_plan(data, first, library, jax_sessions.room_on(device))
 
     def _arrays(self, plan: Plan, data: inputs.Data, channels: Channels) -> dict[str, Array]:
         """Returns a row's arrays. A mismatch is an error until training has recorded a row."""
         recorder = self.recorder
-        if recorder.session is not None and recorder.session.store.steps:
-            values = inputs.named_values(recorder.model, data, channels)
-            return inputs.later_arrays(
-                plan.given, plan.aliases, values, plan.library, recorder.faults
-            )
-        arrays, _ = inputs.first_row(recorder.model, data, channels, plan.library, recorder.faults)
-        inputs.check_same(plan.given, arrays)
-        return arrays
+        has_rows = recorder.session is not None and recorder.session.store.steps
+        values = inputs.named_values(recorder.description.model, data, channels)
+        return inputs.fitted(
+            plan.first, values, plan.library, recorder.faults if has_rows else None
+        )
 
     def _session(self, plan: Plan, axis_name: Hashable) -> tuple[TapeSession, jax.Array]:
         """Returns the session, opened if need be, and the traced index of the local device."""
         device, count = _device_index_and_count(self._axis_name if axis_name is None else axis_name)
-        if self.recorder.session is None:
-            self.recorder.open(TapeSession, count, _CPU_EVERY)
-        session = self.recorder.session
+        session = self.recorder.session or self.recorder.open(TapeSession, count, _CPU_EVERY)
         assert isinstance(session, TapeSession)
         if len(session.store.env_ids) != count * plan.envs:
             raise errors.Error("This probe has written on another number of devices. Make another.")
         return session, device
 
-    def _plan_of(self, tape: Tape) -> Plan:
+    def _plan_of(self, tape: object) -> Plan:
         if not isinstance(tape, Tape) or self.recorder.plan is None:
             raise errors.Error("Give the tape from this probe's init first, then any data.")
         return self._plan()

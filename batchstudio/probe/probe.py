@@ -13,14 +13,11 @@ from numpy.typing import ArrayLike
 
 from batchstudio import errors
 from batchstudio.analysis.history import History
-from batchstudio.base import validation
 from batchstudio.history.model import model_files, models
 from batchstudio.history.model.models import Fields
-from batchstudio.history.schema.arrays import to_numpy
-from batchstudio.probe import inputs, loop, workarounds
-from batchstudio.probe.loop_session import LoopSession
+from batchstudio.probe import inputs, workarounds
 from batchstudio.probe.recorder import Recorder
-from batchstudio.probe.settings import LOG_EVERY, LOG_LIMIT, ProbeOptions, absolute
+from batchstudio.probe.settings import LOG_EVERY, LOG_LIMIT, EnvDescription, ProbeOptions
 from batchstudio.probe.tape import Tape
 
 if TYPE_CHECKING:
@@ -77,29 +74,27 @@ class Probe:
         log_limit: int = LOG_LIMIT,
     ) -> None:
         nominal = model_files.resolve(mj_model)
-        dt = validation.not_negative("dt", nominal.opt.timestep if dt is None else dt)
-        if not dt:
-            raise errors.Error("dt is 0. It must be the seconds that one step takes.")
-        settings = ProbeOptions(
+        description = EnvDescription(nominal, dt, fields=_fields_of(nominal, model))
+        options = ProbeOptions(
             name=name,
             history=history,
-            incidents=absolute(incidents),
+            incidents=incidents,
             when=when,
             max_incidents=max_incidents,
             answer_every=answer_every,
             obs=bool(obs),
-            log=absolute(log),
+            log=log,
             log_every=log_every,
             log_limit=log_limit,
         )
         # This is for batchstudio's own code, not for users' programs.
-        self.recorder = Recorder(nominal, dt, _fields_of(nominal, model), settings)
+        self.recorder = Recorder(description, options)
         self._axis_name = axis_name
 
     @property
     def name(self) -> str:
         """The name that the trainer has got, with any rank or number."""
-        return self.recorder.server.name
+        return self.recorder.name
 
     def record(self, data: inputs.Data, **channels: Any) -> None:
         """Adds a row from a Python loop. It waits while a viewer has paused training.
@@ -112,7 +107,7 @@ class Probe:
             **channels: `reward`, `done`, `truncated`, `command`, or your own. A dict becomes
                 several channels.
         """
-        loop.record(self.recorder, data, channels)
+        self.recorder.record(data, **channels)
 
     def set_models(
         self,
@@ -128,25 +123,14 @@ class Probe:
             envs: Indices into this process's envs, or a mask over them. The default is all.
             tape: With compiled code, the newest tape, which tells which row is next.
         """
-        recorder = self.recorder
-        checked = models.checked_fields(recorder.model, fields)
-        positions = None if envs is None else np.array(to_numpy(envs), ndmin=1)
-        if positions is not None and not positions.size:
-            positions = positions.astype(int)
-        if positions is not None and (positions.ndim != 1 or positions.dtype.kind not in "biu"):
-            raise errors.Error("envs= must be a list of whole numbers, or a mask.")
-        if tape is None and not isinstance(recorder.session, LoopSession | None):
-            raise errors.Error("This probe writes a tape. Give the newest one, as tape=.")
-        step = None if tape is None else self.tapes.next_step(tape)
-        recorder.change_models(positions, checked, step)
+        self.recorder.set_models(fields, envs, None if tape is None else self.tapes.next_step(tape))
 
     def tag(self, **tags: object) -> None:
         """Keeps some values with every clip and incident from now on. None removes a tag.
 
         `train_step` is the trainer's own count of steps, and `checkpoint` its newest checkpoint.
         """
-        session = self.recorder.session
-        self.recorder.tagger.add(tags, 0 if session is None else session.store.steps.stop)
+        self.recorder.tag(**tags)
 
     def init(self, data: inputs.Data, *, axis_name: Hashable = None, **channels: Any) -> Tape:
         """Returns an empty tape, a pytree for the loop's carry. Give it what `write` will get."""
@@ -191,7 +175,8 @@ class Probe:
             channels: `fn(state) -> {name: array}` for one env, recorded beside the rest.
             obs: Whether the observations are recorded. They are checked for NaN in any case.
         """
-        self.recorder.records_obs &= bool(obs)
+        if not obs:
+            self.recorder.leave_out_obs()
         tapes = self.tapes  # This says so if JAX is missing, which the import would not.
         from batchstudio.probe.trainers import brax
 
@@ -201,12 +186,7 @@ class Probe:
 
     def history(self, tape: Tape | None = None) -> History:
         """Returns the rows that `record` has kept, or a tape's rows, valid until it is donated."""
-        session = self.recorder.session
-        if tape is None and isinstance(session, LoopSession):
-            return History(session.store)
-        if not isinstance(tape, Tape) or self.recorder.plan is None:
-            raise errors.Error("There is no history yet. Call record first, or give the tape.")
-        return self.tapes.history(tape)
+        return self.recorder.history() if tape is None else self.tapes.history(tape)
 
     def close(self) -> None:
         """Saves what is pending, and frees the trainer's name. It is also called at exit."""

@@ -1,243 +1,439 @@
-"""`Recorder`, which has what all forms of a probe share: its settings, its plan and its session."""
+"""`Recorder`, through which every row of a trainer enters the ring."""
 
 import atexit
 import contextlib
 import dataclasses
 import functools
 import os
+import pathlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Final, TypeVar
 
-import mujoco
+import array_api_compat
 import numpy as np
+from numpy.typing import ArrayLike
 
 from batchstudio import errors
+from batchstudio.analysis.history import History
 from batchstudio.analysis.lazy_pass import LazyPass
-from batchstudio.history.model import model_files
+from batchstudio.history.model import models
 from batchstudio.history.model.models import Fields, ModelLog, Models
 from batchstudio.history.origin import Origin, Signals
 from batchstudio.history.ring import packing
 from batchstudio.history.ring.library import Library
 from batchstudio.history.schema import labels, signals, state
-from batchstudio.history.schema.arrays import Array, dtype_name
+from batchstudio.history.schema.arrays import Array, dtype_name, to_numpy
 from batchstudio.history.schema.channels import OFFERED
 from batchstudio.link.server import Server
-from batchstudio.probe import conditions, inputs, sigterm, tags, tape
+from batchstudio.probe import inputs, sigterm
 from batchstudio.probe.answers import SessionResponder
+from batchstudio.probe.clips import ClipSaver, Incidents, Tagger
 from batchstudio.probe.faults import LOG, Faults
-from batchstudio.probe.incidents import Incidents
 from batchstudio.probe.run_log import RunLog
 from batchstudio.probe.run_writer import RunWriter
-from batchstudio.probe.session import Savers, Session
-from batchstudio.probe.settings import ProbeOptions, names_to_try, this_rank
-from batchstudio.probe.tags import Tagger
-from batchstudio.probe.tape import Plan
+from batchstudio.probe.session import LoopSession, Savers, Session
+from batchstudio.probe.settings import (
+    EnvDescription,
+    ProbeOptions,
+    absolute,
+    names_to_try,
+    this_rank,
+)
+from batchstudio.probe.tape import Plan, Row, RowMaker, TextCondition
 
+# The default of `answer_every`, where a check for viewers has to wait for a GPU.
 _ACCELERATOR_EVERY = 16
+_MAX_BLOCK_STEPS = 16
+# With camera images among the observations, a block has fewer steps.
+_MAX_BLOCK_BYTES = 256 << 20
+
+_Queued = TypeVar("_Queued")
+_MakeSession = Callable[[Plan, int, Savers, Origin], Session]
 
 
 class Recorder:
-    """The state of one probe. The first row decides its plan, and then its session is opened.
+    """Keeps the rows of one batch of envs, answers viewers, and saves clips.
+
+    A Python loop calls `record` in each step, or `begin_blocks` once and then `add`. A compiled
+    loop goes through `jax_tapes.Tapes`. The first row decides the plan of the ring.
 
     Attributes:
-        task: The name of the task.
-        dt: The seconds per step.
-        fields: The randomised fields that the first row has.
-        components: The task's own names for the numbers of some channels.
-        records_obs: Whether to record the observations that a trainer offers.
-        obs_after_reset: Whether a row with `done` set has the next episode's first observation.
-        engine: The engine, if the probe is given arrays that were taken out of the engine's data.
-        server: The socket, which listens from the start.
-        log: The log, if the probe keeps a run.
-        on_close: What to undo when the probe is closed.
+        faults: Keeps exceptions from ending training.
+        tagger: Gives the tags of the clips.
     """
 
-    def __init__(
-        self, model: mujoco.MjModel, dt: float, fields: Fields, settings: ProbeOptions
-    ) -> None:
-        self.model = model
-        self.task = model_files.name_of(model)
-        self.dt = dt
-        self.fields = fields
-        self.components: dict[str, list[str]] = {}
-        self.records_obs = settings.obs
-        self.obs_after_reset = False
-        self.engine: inputs.EngineInfo | None = None
-        self.on_close = contextlib.ExitStack()
-        self.faults = Faults()
-        self.plan: Plan | None = None
-        self.session: Session | None = None
-        self._settings = settings
-        self._backend = ""
+    def __init__(self, description: EnvDescription, options: ProbeOptions) -> None:
+        """Opens the socket and the log. The ring is allocated with the first row."""
+        self.faults: Final = Faults()
+        self.tagger: Final = Tagger(self.faults)
+        self.tagger.describe(description)
+        self._description = description
+        self._options = options
+        self._plan: Plan | None = None
+        self._session: Session | None = None
         self._process = os.getpid()
+        self._at_close = contextlib.ExitStack()
         self._model_log: ModelLog | None = None
         self._early_changes: list[tuple[np.ndarray | None, Fields]] = []
-        self.server = Server(names_to_try(settings.name), self.faults.contained)
-        if self.server.name != next(names_to_try(settings.name)):
-            LOG.warning("Another trainer has the default name, so this is %r.", self.server.name)
-        self.tagger = Tagger(self.faults)
-        self.tagger.of_task = {"task": self.task}
-        self.log = self._open_log()
-        self._incidents = None
-        if settings.incidents is not None or self.log is not None:
-            self._incidents = Incidents(
-                settings.incidents,
-                self.log,
-                settings.name,
-                settings.max_incidents,
-                self.tagger,
-                self.faults,
-            )
+        self._server = Server(names_to_try(options.name), self.faults.contained)
+        if self.name != next(names_to_try(options.name)):
+            LOG.warning("Another trainer has the default name, so this is %r.", self.name)
+        self._savers = self._open_savers()
+        # This is the one count of a Python loop's rows. Those in the queue are its newest.
+        self._next_step = self._savers.first_step
+        self._queue: list[Any] = []
+        self._block_steps = 1
+        self._unpack: Callable[[Sequence[Any]], Mapping[str, Array]] | None = None
         self._watch_for_the_end()
 
     @property
-    def when(self) -> conditions.When | None:
-        return self._settings.when
+    def name(self) -> str:
+        """The name that the trainer has got, with any rank or number."""
+        return self._server.name
 
-    def make_plan(self, data: inputs.Data, first: inputs.FirstRow, library: Library) -> Plan:
-        """Returns the plan for rows like the first one. It does not yet adopt it."""
+    @property
+    def description(self) -> EnvDescription:
+        return self._description
+
+    @property
+    def plan(self) -> Plan | None:
+        return self._plan
+
+    @property
+    def session(self) -> Session | None:
+        return self._session
+
+    @property
+    def next_step(self) -> int:
+        """The step of the next row. A tape may be ahead of it, by the rows it has not reported."""
+        reported = 0 if self._session is None else self._session.store.steps.stop
+        return max(self._next_step, reported)
+
+    def record(self, data: inputs.Data, /, **channels: Any) -> None:
+        """Adds a row, as `Probe.record` describes. Only the first call raises."""
+        session = self._session or self._open_loop(data, channels, in_blocks=False)
+        if not isinstance(session, LoopSession):
+            raise errors.Error("This probe writes a tape. Make another one to record with.")
+        if self._unpack is not None:
+            raise errors.Error(
+                "This probe gets its rows from its env. Make another to record with."
+            )
+        with self.faults.contained("record a row"):
+            plan = session.plan
+            values = inputs.named_values(self._description.model, data, channels)
+            self._add(session, inputs.fitted(plan.first, values, plan.library, self.faults))
+            # The trainer may change its arrays once this has returned, unless they are JAX's.
+            if not all(map(array_api_compat.is_jax_array, values.values())):
+                session.finish_writing()
+
+    def begin_blocks(
+        self, example: _Queued, unpack: Callable[[Sequence[_Queued]], Mapping[str, Array]]
+    ) -> None:
+        """Allocates a ring to which `add` writes many rows at a time.
+
+        In PyTorch, a block of rows takes hardly more operations than one row does.
+
+        Args:
+            example: A row like those that `add` will get. It is not recorded.
+            unpack: Returns the state and the channels of consecutive rows by their names, as
+                `[len(rows) * envs, ...]` arrays. In JAX, it gets one row at a time.
+        """
+        if self._plan is not None:
+            raise errors.Error(
+                "This recorder has rows already. Call begin_blocks before the first."
+            )
+        self._open_loop(*inputs.state_and_channels(unpack([example])), in_blocks=True)
+        self._unpack = unpack
+
+    def add(self, row: object) -> None:
+        """Adds a row for the `unpack` of `begin_blocks`. It waits while training is paused.
+
+        The row is kept until its block is written, so nothing may change it. Viewers see it from
+        then on.
+        """
+        session = self._session
+        if not isinstance(session, LoopSession) or self._unpack is None:
+            raise errors.Error("Call begin_blocks before add.")
+        self._add(session, row)
+
+    def restart(self, envs: ArrayLike | None = None) -> None:
+        """Starts new episodes in envs that were reset without being done.
+
+        `envs` are indices or a mask. The default is all. A mask on the device is not waited for.
+        """
+        session = self._session
+        if not isinstance(session, LoopSession):
+            return
+        every_env = np.arange(session.plan.envs)
+        given: Any = envs
+        if getattr(given, "shape", None) != every_env.shape or dtype_name(given) != "bool":
+            given = np.isin(every_env, _selected(every_env, _positions(envs)))
+        self._flush(session)
+        session.restart(given)
+
+    def history(self) -> History:
+        """Returns the rows of a Python loop."""
+        if not isinstance(self._session, LoopSession):
+            raise errors.Error("There is no history yet. Call record first, or give the tape.")
+        self._flush(self._session)
+        return History(self._session.store)
+
+    def describe(self, description: EnvDescription) -> None:
+        """Replaces the description, for a trainer that learns about its envs only as it starts.
+
+        Once the ring has been planned, only new `fields` count. Empty ones change nothing.
+        """
+        model, old_fields = self._description.model, self._description.fields
+        fields = description.fields or old_fields
+        if self._plan is None:
+            self._description = description
+            self.tagger.describe(description)
+        self._description = dataclasses.replace(self._description, fields=fields)
+        if self._session is not None and not _are_equal(fields, old_fields):
+            ids = self._session.store.env_ids
+            own = {name: values[ids % len(values)] for name, values in fields.items()}
+            self._change_models(None, Models(lambda: model, lambda: own, ids).fields, None)
+
+    def leave_out_obs(self) -> None:
+        """Has the task's observations checked but not recorded. Call it before the first row."""
+        self._options = dataclasses.replace(self._options, obs=False)
+
+    def set_models(
+        self,
+        fields: Mapping[str, ArrayLike],
+        envs: ArrayLike | None = None,
+        step: int | None = None,
+    ) -> None:
+        """Changes some envs' models, as `Probe.set_models` describes. A tape needs the `step`."""
+        checked = models.checked_fields(self._description.model, fields)
+        positions = _positions(envs)
+        if step is None and not isinstance(self._session, LoopSession | None):
+            raise errors.Error("This probe writes a tape. Give the newest one, as tape=.")
+        self._change_models(positions, checked, step)
+
+    def tag(self, /, **tags: object) -> None:
+        """Keeps some values with every clip and incident from now on. None removes a tag."""
+        self.tagger.add(tags, self.next_step)
+
+    def follow(
+        self,
+        train_step: Callable[[int], int | None] | None = None,
+        checkpoints: Callable[[], Iterable[pathlib.Path]] | None = None,
+        period: int | None = None,
+    ) -> None:
+        """Says how to read the trainer's progress. What is left out stays as it was.
+
+        Args:
+            train_step: Returns the trainer's own count at one of the recent steps.
+            checkpoints: Lists the checkpoints that the trainer has saved.
+            period: After how many rows the trainer may drop a tape, so that the log must read it.
+                Give it before the loop is traced.
+        """
+        self.tagger.follow(train_step, checkpoints)
+        if period and self._savers.log is not None:
+            self._savers.log.periods.append(period)
+
+    def at_close(self, callback: Callable[[], object]) -> None:
+        """Has a function called when the recorder is closed. The last one given comes first."""
+        self._at_close.callback(callback)
+
+    def close(self) -> None:
+        """Saves what is pending, and frees the trainer's name. It is also called at exit."""
+        atexit.unregister(self.close)
+        self._at_close.close()
+        self._save_pending()
+        if self._session is not None and self._is_trainer:
+            self._session.close()
+        if self._savers.log is not None and os.getpid() == self._process:
+            self._savers.log.close()
+        with self.faults.contained("stop watching for SIGTERM"):
+            sigterm.unwatch(self._save_pending)
+        self._server.close()
+
+    # The next three methods are the steps with which both a Python loop and `Tapes` begin.
+
+    def make_plan(
+        self, data: inputs.Data, first: inputs.FirstRow, library: Library, room: tuple[int, str]
+    ) -> Plan:
+        """Plans a ring for rows like `first`. `room` is the free bytes, and the device's name.
+
+        The observations are left out if, with them, it leaves training less than half of those.
+        """
+        described, options = self._description, self._options
+        dt, (free_bytes, place) = described.step_seconds, room
         float_type = "float64" if dtype_name(first.arrays["qpos"]) == "float64" else "float32"
         at_rest = {
             part: library.convert(value if value.dtype == bool else value.astype(float_type))
-            for part, value in state.defaults(self.model).items()
+            for part, value in state.defaults(described.model).items()
         }
-        when = None if self.when is None else self._incident_test(self.when, library)
-        engine = self.engine or inputs.EngineInfo.of(data)
-        make_row = tape.RowMaker(library, at_rest, self.dt, engine.overflows, when)
-        capacity = packing.capacity_for(self._settings.history, self.dt)
-        plan = tape.plan(make_row, first.arrays, capacity, self._incidents is not None)
-        return dataclasses.replace(plan, aliases=first.aliases)
-
-    def adopt_plan(self, plan: Plan, data: inputs.Data, free_bytes: int, place: str) -> Plan:
-        """Makes a plan the probe's own, unless its ring does not fit in the free memory.
-
-        The observations are left out if, with them, it leaves training less than half of that.
-        """
-        is_large = plan.capacity * plan.envs * plan.layout.row_bytes > free_bytes / 2
-        must_shrink = self.records_obs and bool(plan.offered_obs) and is_large
-        if must_shrink or not self.records_obs:
+        engine = described.engine or inputs.EngineInfo.of(data)
+        make_row = RowMaker(library, at_rest, dt, engine.overflows, self._incident_test(library))
+        capacity = packing.capacity_for(options.history, dt)
+        plan = Plan.of(first, make_row, capacity, options.saves_incidents)
+        is_large = capacity * plan.envs * plan.layout.row_bytes > free_bytes / 2
+        must_shrink = options.obs and bool(plan.offered_obs) and is_large
+        if must_shrink or not options.obs:
             plan = plan.without_offered_obs()
-        step_bytes = plan.envs * plan.layout.row_bytes
-        packing.check_probe_ring(step_bytes, plan.capacity, self.dt, free_bytes, place)
+        packing.check_probe_ring(plan.envs * plan.layout.row_bytes, capacity, dt, free_bytes, place)
         if must_shrink:
             LOG.warning(packing.OBS_LEFT_OUT)
-        self.plan = plan
-        self._backend = (self.engine or inputs.EngineInfo.of(data)).backend
+        self._description = dataclasses.replace(described, engine=engine)
+        self._plan = plan
         return plan
 
-    def open(
-        self,
-        make_session: Callable[[Plan, int, Savers, Origin, np.ndarray], Session],
-        num_devices: int,
-        every_on_a_cpu: int,
-    ) -> None:
-        """Starts the session, and lets viewers use it."""
-        plan = self.plan
-        assert plan is not None
-        default = every_on_a_cpu if plan.library.place == "cpu" else _ACCELERATOR_EVERY
-        every = max(min(self._settings.answer_every or default, plan.capacity // 4), 1)
-        origin = self.origin(num_devices)
-        savers = Savers(self._incidents, self.log)
-        self.session = make_session(plan, every, savers, origin, origin.models.env_ids)
-        self.server.responder = SessionResponder(self.session)
-        # The user may have set a handler since the probe was made, or forked a worker.
-        self._watch_for_the_end()
-
-    def origin(self, num_devices: int) -> Origin:
+    def make_origin(self, num_devices: int) -> Origin:
         """Returns the origin of the rows that this process will write on that many devices."""
-        plan = self.plan
-        assert plan is not None
+        plan, described = self._plan, self._description
+        assert plan is not None and described.engine is not None
         rank, count = this_rank(), num_devices * plan.envs
         ids = rank.number * count + np.arange(count)
-        fields = {
-            name: _for_envs(name, values, ids, (1, plan.envs, count, count * rank.total))
-            for name, values in self.fields.items()
-        }
-        log = self._model_log = ModelLog(self.model, fields, ids)
+        fields = {}
+        for name, values in described.fields.items():
+            if len(values) not in (1, plan.envs, count, count * rank.total):
+                raise errors.Error(
+                    f"The model has {name} for {len(values)} envs, but the data has {count}."
+                )
+            fields[name] = values[ids % len(values)]
+        log = self._model_log = ModelLog(described.model, fields, ids)
         for positions, changed in self._early_changes:
             log.add(0, _changed_envs(ids, positions, changed), changed, oldest_step=0)
         precision, tf32 = plan.library.matmul_precision()
-        sees_obs = any(signals.kind_of(n.removeprefix(OFFERED)) == signals.OBS for n in plan.given)
+        kinds = {signals.kind_of(name.removeprefix(OFFERED)) for name in plan.first.arrays}
         return Origin(
             log.models,
-            LazyPass(self._backend),
-            self.task,
-            self._backend,
-            self.dt,
+            LazyPass(described.engine.backend),
+            described.task_name,
+            described.engine.backend,
+            described.step_seconds,
             matmul_precision=precision,
             tf32=tf32,
-            components=self.components,
-            signals=Signals(sees_obs=sees_obs, obs_after_reset=self.obs_after_reset),
+            components=described.components,
+            signals=Signals(
+                sees_obs=signals.OBS in kinds, obs_after_reset=described.obs_after_reset
+            ),
         )
 
-    def change_models(
-        self, positions: np.ndarray | None, fields: Fields, step: int | None = None
+    def open(self, make_session: _MakeSession, num_devices: int, every_on_a_cpu: int) -> Session:
+        """Starts the session, and lets viewers use it."""
+        plan = self._plan
+        assert plan is not None
+        default = every_on_a_cpu if plan.library.place == "cpu" else _ACCELERATOR_EVERY
+        every = max(min(self._options.answer_every or default, plan.capacity // 4), 1)
+        self._session = make_session(plan, every, self._savers, self.make_origin(num_devices))
+        self._server.responder = SessionResponder(self._session)
+        # The user may have set a handler since the probe was made, or forked a worker.
+        self._watch_for_the_end()
+        return self._session
+
+    def _open_loop(
+        self, data: inputs.Data, channels: Mapping[str, object], in_blocks: bool
+    ) -> Session:
+        """Allocates a ring for rows like this one. Raises `Error` if they cannot be recorded."""
+        model = self._description.model
+        library = inputs.library_for(inputs.named_values(model, data, channels))
+        first = inputs.first_row(model, data, channels, library, self.faults)
+        if library.name != "JAX":
+            plan = self.make_plan(data, first, library, (library.free_bytes(), library.place))
+            if in_blocks:
+                row_bytes = sum(array.nbytes for array in plan.first.arrays.values())
+                self._block_steps = min(max(_MAX_BLOCK_BYTES // row_bytes, 1), _MAX_BLOCK_STEPS)
+            return self.open(LoopSession, 1, self._block_steps)
+        from batchstudio.probe import jax_sessions
+
+        qpos = first.arrays["qpos"]
+        jax_sessions.check_concrete(first.arrays.values())
+        room = jax_sessions.room_on(jax_sessions.first_device(qpos))
+        with jax_sessions.keeping_doubles(first.arrays.values()):
+            self.make_plan(data, first, library, room)
+        return self.open(functools.partial(jax_sessions.JaxLoopSession, qpos), 1, 1)
+
+    def _add(self, session: LoopSession, row: object) -> None:
+        """Counts a row and queues it. The queue is written when it is full, or is due."""
+        with session.trainers_turn():
+            with session.store.lock:
+                self._queue.append(row)
+                self._next_step += 1
+                is_due = session.is_due(self._next_step)
+                if is_due or len(self._queue) >= self._block_steps:
+                    self._write_queue(session)
+            if is_due:
+                with self.faults.contained("check the new rows"):
+                    session.check()
+
+    def _write_queue(self, session: LoopSession) -> None:
+        """Appends the rows of the queue to the ring, as one block. The caller has the ring's lock.
+
+        If that fails, the rows are lost. They stay counted, so later rows have their true steps.
+        """
+        rows, self._queue = self._queue, []
+        if rows:
+            steps = range(self._next_step - len(rows), self._next_step)
+            with self.faults.contained("record some rows, so its history begins again after them"):
+                session.write(steps, lambda: self._block_of(session.plan, rows))
+
+    def _block_of(self, plan: Plan, rows: Sequence[Any]) -> Mapping[str, Array]:
+        if self._unpack is None:
+            # What `record` has queued is a block of one row already.
+            return rows[0]
+        data, channels = inputs.state_and_channels(self._unpack(rows))
+        values = inputs.named_values(self._description.model, data, channels)
+        return inputs.fitted(plan.first, values, plan.library, self.faults, len(rows))
+
+    def _flush(self, session: LoopSession) -> None:
+        """Writes the queue now, or as soon as training is not paused."""
+        if self._queue:
+            with session.trainers_turn(), session.store.lock:
+                self._write_queue(session)
+
+    def _change_models(
+        self, positions: np.ndarray | None, fields: Fields, step: int | None
     ) -> None:
         """Gives the envs at some positions, or all, new fields from `step` or the next row on."""
-        session, log = self.session, self._model_log
+        session, log = self._session, self._model_log
         if session is None or log is None:
             self._early_changes.append((positions, fields))
             return
         store = session.store
         envs = _changed_envs(store.env_ids, positions, fields)
         with store.lock:
-            log.add(store.steps.stop if step is None else step, envs, fields, store.steps.start)
+            log.add(self.next_step if step is None else step, envs, fields, store.steps.start)
             if log.models is not store.origin.models:
                 session.set_origin(dataclasses.replace(store.origin, models=log.models))
 
-    def replace_fields(self, fields: Fields) -> None:
-        """Gives all envs new fields, which may cover only one device's envs. See `_for_envs`."""
-        if self.session is None:
-            self.fields = fields
-        elif not _same(fields, self.fields):
-            self.fields, ids = fields, self.session.store.env_ids
-            own = {name: values[ids % len(values)] for name, values in fields.items()}
-            self.change_models(None, Models(lambda: self.model, lambda: own, ids).fields)
+    def _open_savers(self) -> Savers:
+        options, rank = self._options, this_rank()
+        writer = None
+        if options.log is not None:
+            try:
+                writer = RunWriter(
+                    absolute(options.log), rank, options.log_every, options.log_limit, self.faults
+                )
+            except OSError as error:
+                LOG.warning("batchstudio cannot keep its log. Training goes on. %s", error)
+            except errors.Error:
+                self._server.close()
+                raise
+        folder = None if options.incidents is None else absolute(options.incidents)
+        if writer is None and folder is None:
+            return Savers(None, None)
+        clips = ClipSaver(self.tagger, writer, folder, options.name)
+        log = writer and RunLog(writer, clips, options.log_every, rank.total > 1, self.faults)
+        return Savers(Incidents(clips, options.max_incidents, self.faults), log)
 
-    def close(self) -> None:
-        atexit.unregister(self.close)
-        self.on_close.close()
-        if self._owns_session:
-            with self.faults.contained("save an incident"):
-                assert self.session is not None
-                self.session.close()
-        if self.log is not None and os.getpid() == self._process:
-            self.log.close()
-        with self.faults.contained("stop watching for SIGTERM"):
-            sigterm.unwatch(self._save_pending)
-        self.server.close()
-
-    def describe_task(self, name: str, settings: Mapping[str, object], action_repeat: int) -> None:
-        """Takes what a trainer knows about its task."""
-        self.task = name
-        self.tagger.of_task = {"task": name, "action_repeat": action_repeat}
-        with self.faults.contained("keep the task's settings"):
-            self.tagger.of_task |= {"settings": tags.as_json("Each setting", settings)}
-
-    def _open_log(self) -> RunLog | None:
-        settings, rank = self._settings, this_rank()
-        if settings.log is None:
-            return None
-        every = settings.log_every
-        try:
-            writer = RunWriter(settings.log, rank, every, settings.log_limit, self.faults)
-        except OSError as error:
-            LOG.warning("batchstudio cannot keep its log. Training goes on. %s", error)
-            return None
-        except errors.Error:
-            self.server.close()
-            raise
-        return RunLog(writer, every, rank.total > 1, self.tagger, self.faults)
-
-    def _incident_test(
-        self, when: conditions.When, library: Library
-    ) -> Callable[[tape.Row], Array]:
+    def _incident_test(self, library: Library) -> Callable[[Row], Array] | None:
         """Returns the test of `when=`. If it fails after the first row, the row is still kept."""
-        namer = functools.partial(labels.components, self.model, self.components)
-        test = conditions.for_library(when, namer, library)
+        when, described = self._options.when, self._description
+        if when is None:
+            return None
+        if isinstance(when, str):
+            namer = functools.partial(labels.components, described.model, described.components)
+            test = TextCondition(when, namer)
+        else:
+            test = functools.partial(library.test_each_env, when)
 
-        def contained_test(row: tape.Row) -> Array:
-            if self.session is None:
+        def contained_test(row: Row) -> Array:
+            if self._session is None:
                 return test(row)
             with self.faults.contained("test a row with when=, so it counts as not met"):
                 return test(row)
@@ -246,9 +442,9 @@ class Recorder:
         return contained_test
 
     @property
-    def _owns_session(self) -> bool:
+    def _is_trainer(self) -> bool:
         # A forked worker has no responder, and must leave the session to the trainer.
-        return self.session is not None and self.server.responder is not None
+        return self._server.responder is not None
 
     def _watch_for_the_end(self) -> None:
         """Has the probe closed at exit, and what is pending saved on SIGTERM."""
@@ -260,44 +456,54 @@ class Recorder:
             from multiprocessing import util
 
             util.Finalize(None, self.close, exitpriority=0)
-        if self._incidents is not None:
+        if self._savers.incidents is not None:
             with self.faults.contained("watch for SIGTERM"):
                 sigterm.watch(self._save_pending)
 
     def _save_pending(self) -> None:
-        if self.session is not None and self._owns_session:
-            with self.faults.contained("save an incident"):
-                self.session.save_pending()
+        """Saves the last rows, incidents and part of the log, even during a pause."""
+        session = self._session
+        if session is None or session.is_closed or not self._is_trainer:
+            return
+        if isinstance(session, LoopSession):
+            with session.store.lock:
+                self._write_queue(session)
+        with self.faults.contained("save an incident"):
+            session.save_pending()
 
 
-def _same(first: Fields, second: Fields) -> bool:
+def _are_equal(first: Fields, second: Fields) -> bool:
     return first.keys() == second.keys() and all(
         np.array_equal(first[name], second[name]) for name in first
     )
 
 
-def _for_envs(
-    name: str, values: np.ndarray, ids: np.ndarray, lengths: tuple[int, ...]
-) -> np.ndarray:
-    """Returns a randomised field's values for the envs `ids`.
+def _positions(envs: ArrayLike | None) -> np.ndarray | None:
+    """Returns a copy of the user's `envs=`, which is indices or a mask."""
+    if envs is None:
+        return None
+    positions = np.array(to_numpy(envs), ndmin=1)
+    if not positions.size:
+        positions = positions.astype(int)
+    if positions.ndim != 1 or positions.dtype.kind not in "biu":
+        raise errors.Error("envs= must be a list of whole numbers, or a mask.")
+    return positions
 
-    `values` may have any of `lengths`. If it has fewer envs than this process, it is repeated.
-    """
-    if len(values) not in lengths:
-        raise errors.Error(
-            f"The model has {name} for {len(values)} envs, but the data has {len(ids)}."
-        )
-    return values[ids % len(values)]
+
+def _selected(ids: np.ndarray, positions: np.ndarray | None) -> np.ndarray:
+    if positions is None:
+        return ids
+    if positions.dtype == bool:
+        if len(positions) != len(ids):
+            raise errors.Error(f"The mask envs= has {len(positions)} entries, for {len(ids)} envs.")
+    elif not ((positions >= 0) & (positions < len(ids))).all():
+        raise errors.Error(f"envs= must be indices into this trainer's envs, 0 to {len(ids) - 1}.")
+    return ids[positions]
 
 
 def _changed_envs(ids: np.ndarray, positions: np.ndarray | None, fields: Fields) -> np.ndarray:
     """Returns the envs that `set_models` has been given, after checking them against the fields."""
-    if positions is not None and positions.dtype == bool:
-        if len(positions) != len(ids):
-            raise errors.Error(f"The mask envs= has {len(positions)} entries, for {len(ids)} envs.")
-    elif positions is not None and not ((positions >= 0) & (positions < len(ids))).all():
-        raise errors.Error(f"envs= must be indices into this trainer's envs, 0 to {len(ids) - 1}.")
-    envs = ids if positions is None else ids[positions]
+    envs = _selected(ids, positions)
     for name, values in fields.items():
         if len(values) != len(envs):
             raise errors.Error(

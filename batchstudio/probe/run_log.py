@@ -1,32 +1,26 @@
 """Reads a probe's ring often enough to miss no step, and makes the points and clips of a run."""
 
-import dataclasses
-import pathlib
 import threading
-from collections.abc import Sequence
 
 import numpy as np
 
 from batchstudio.history import measures, run_folder
-from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.ring import queries
 from batchstudio.history.ring.ring_store import RingStore
-from batchstudio.history.run_folder import Dip, Point, SavedClip
+from batchstudio.history.run_folder import Dip, Point
+from batchstudio.probe.clips import ClipSaver, CopiedClip
 from batchstudio.probe.dips import DipFinder
 from batchstudio.probe.faults import LOG, Faults
 from batchstudio.probe.run_writer import RunWriter
-from batchstudio.probe.tags import Tagger
 
 _MAX_STEPS_BETWEEN_READS = 128
 _WORST, _MIDDLING, _BEST = 4, 2, 2
-# With this many evenly spaced quantiles, each of `entries.PERCENTILES` is among them.
+# With this many evenly spaced quantiles, each of `run_folder.PERCENTILES` is among them.
 _QUANTILES = 81
-
-_Clip = tuple[SavedClip, MemoryStore]
 
 
 class RunLog:
-    """The log of one probe. Its session calls `read` whenever `is_due`, with the ring still.
+    """The log of one probe. Its session calls `read` whenever `is_due`, between two writes.
 
     Attributes:
         periods: A tape is read whenever its count of rows is a multiple of one of these. A trainer
@@ -34,7 +28,7 @@ class RunLog:
     """
 
     def __init__(
-        self, writer: RunWriter, every: int, has_ranks: bool, tagger: Tagger, faults: Faults
+        self, writer: RunWriter, clips: ClipSaver, every: int, has_ranks: bool, faults: Faults
     ) -> None:
         self._every = every
         self.periods = [every]
@@ -42,7 +36,7 @@ class RunLog:
         self.first_step = writer.first_step
         self._writer = writer
         self._has_ranks = has_ranks
-        self._tagger = tagger
+        self._clips = clips
         self._faults = faults
         self._lock = threading.RLock()
         self._next_step = self._last_read_step = writer.first_step
@@ -55,12 +49,12 @@ class RunLog:
         self._finder: DipFinder | None = None
         self._open_dips: dict[str, Dip] = {}
         self._has_clips = False
-        self._spare_clip: _Clip | None = None
+        self._spare_clip: CopiedClip | None = None
 
-    def is_due(self, steps: range, capacity: int) -> bool:
-        """Returns whether to read a ring that has these steps."""
+    def is_due(self, next_step: int, capacity: int) -> bool:
+        """Returns whether to read a ring that has the rows before that step."""
         most = 1 if self._reads_eagerly else min(capacity // 2, _MAX_STEPS_BETWEEN_READS)
-        return steps.stop - self._next_step >= min(max(most, 1), self._rows_to_point)
+        return next_step - self._next_step >= min(max(most, 1), self._rows_to_point)
 
     def has_unread(self, steps: range) -> bool:
         return steps.stop > self._next_step
@@ -98,15 +92,15 @@ class RunLog:
             if keep_spare and not self._has_clips and store.steps:
                 self._spare_clip = self._periodic_clip(store, store.steps[-1])
 
-    def save_incident(self, rows: MemoryStore, envs: Sequence[int]) -> pathlib.Path | None:
-        """Waits until an incident is on the disk, and returns its path if it could be saved."""
-        step = rows.steps[-1]
-        clip = SavedClip(step, run_folder.INCIDENT, rows.origin.tags, "", envs, 0.0, step)
-        written = self._writer.add_clip(clip, rows)
-        return written.result() if self._writer.wait(written) else None
+    def read_and_skip(self, store: RingStore, step: int) -> None:
+        """Takes in the new rows, and goes on at `step`, since the rows before that are lost."""
+        with self._lock:
+            self.read(store)
+            self._rows_to_point = max(self._rows_to_point - (step - self._next_step), 1)
+            self._next_step = step
 
     def flush(self, store: RingStore | None) -> None:
-        """Ends the present interval early, and waits for the disk. Give the ring if it is still."""
+        """Ends the interval early, and waits for the disk. Give the ring if it can be read."""
         with self._lock, self._faults.contained("keep its log"):
             if store is not None:
                 self.read(store)
@@ -133,7 +127,7 @@ class RunLog:
         self._by_env, self._rows = None, 0
         clip = self._spare_clip if store is None else self._periodic_clip(store, step)
         if clip is not None:
-            self._writer.add_clip(*clip)
+            self._clips.save(clip)
         self._has_clips, self._spare_clip = True, None
 
     def _point(self, step: int) -> Point:
@@ -149,7 +143,7 @@ class RunLog:
                     samples[name] = len(values), run_folder.packed(quantiles)
         ended = self._by_env[:, 0].sum(axis=0)
         episodes = {name: int(ended[i]) for name, i in self._columns.reasons.items() if ended[i]}
-        tags = self._tagger.progress(step)
+        tags = self._clips.tagger.progress(step)
         return Point(step, self._rows, tags, curves, episodes, samples, len(self._by_env))
 
     def _keep_dip(self, store: RingStore, dip: Dip) -> None:
@@ -158,10 +152,10 @@ class RunLog:
         if known is None or known.step != dip.step:
             window = range(max(dip.step, store.steps.start), store.steps.stop)
             by_reward = dip.signal == run_folder.REWARD
-            clip, rows = self._clip(store, run_folder.DIP, window, by_reward)
-            self._writer.add_clip(clip, rows)
-            tags = self._tagger.progress(dip.step)
-            known = dip._replace(noticed=clip.step, env=clip.envs[0], tags=tags)
+            clip = self._clip(store, run_folder.DIP, window, by_reward)
+            self._clips.save(clip)
+            tags = self._clips.tagger.progress(dip.step)
+            known = dip._replace(noticed=clip.entry.step, env=clip.entry.envs[0], tags=tags)
             self._open_dips[dip.signal] = known
             LOG.warning(
                 "The mean %s fell from %.3g to %.3g at step %d. A clip of it is in %s.",
@@ -169,11 +163,11 @@ class RunLog:
             )
         self._writer.add(dip._replace(noticed=known.noticed, env=known.env, tags=known.tags))
 
-    def _periodic_clip(self, store: RingStore, step: int) -> _Clip:
+    def _periodic_clip(self, store: RingStore, step: int) -> CopiedClip:
         window = range(store.steps.start, step + 1)
         return self._clip(store, run_folder.PERIODIC, window, "reward" in store.layout.fields)
 
-    def _clip(self, store: RingStore, why: str, window: range, by_reward: bool) -> _Clip:
+    def _clip(self, store: RingStore, why: str, window: range, by_reward: bool) -> CopiedClip:
         """Copies the ring up to the end of `window`, for the envs that stand out in that window."""
         measure = measures.Measure("reward") if by_reward else measures.FAILED
         count = len(store.env_ids)
@@ -181,13 +175,6 @@ class RunLog:
         middle = max((count - _MIDDLING) // 2, _WORST)
         places = np.r_[:_WORST, middle : middle + _MIDDLING, count - _BEST : count]
         positions = ranked["position"][np.unique(places.clip(0, count - 1))]
-        rows = MemoryStore.copied(store, range(store.steps.start, window.stop), np.sort(positions))
-        tags = self._tagger.of(window[-1])
-        rows.origin = dataclasses.replace(
-            rows.origin, envs_are_picked=len(positions) < count, tags=tags
-        )
-        score = np.nan_to_num(
-            ranked["value"][0] * (1 if by_reward else -1), nan=-np.finfo(float).max
-        )
-        envs = store.env_ids[positions].tolist()
-        return SavedClip(window[-1], why, tags, "", envs, float(score), window.start), rows
+        worst = ranked["value"][0] * (1 if by_reward else -1)
+        score = float(np.nan_to_num(worst, nan=-np.finfo(float).max))
+        return self._clips.copy(store, why, window, positions, score)

@@ -1,30 +1,34 @@
-"""The Python side of a probe's tapes, and how viewers pause the trainer."""
+"""The ring as a trainer shares it with its viewers, who can pause it and set a breakpoint."""
 
 import abc
+import contextlib
 import dataclasses
 import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.origin import Origin
+from batchstudio.history.ring import packing
 from batchstudio.history.ring.queries import ConditionTable
-from batchstudio.history.ring.ring_store import RingStore
+from batchstudio.history.ring.ring_store import RingArrays, RingStore
+from batchstudio.history.schema.arrays import Array, cast, to_numpy
+from batchstudio.history.schema.row import Layout
+from batchstudio.history.store import Query
+from batchstudio.probe import sigterm
+from batchstudio.probe.clips import Incidents
 from batchstudio.probe.faults import LOG
-from batchstudio.probe.incidents import Incidents
 from batchstudio.probe.run_log import RunLog
-from batchstudio.probe.tape import Plan
+from batchstudio.probe.tape import Plan, first_hit
 
 Viewer = Hashable
 """Identifies who has paused the trainer: a viewer, or a breakpoint hit."""
 
 # A hit pauses under its own identity, so that a read which ends just then does not undo the pause.
 _HIT: Viewer = object()
-
-
 _LONG_READ_SECONDS = 2.0
 
 
@@ -46,8 +50,13 @@ class Pause:
 class Savers(NamedTuple):
     """What saves a probe's rows to the disk, if the user wants that."""
 
-    incidents: Incidents | None = None
-    log: RunLog | None = None
+    incidents: Incidents | None
+    log: RunLog | None
+
+    @property
+    def first_step(self) -> int:
+        """The step of the first row. It is 0, unless the log continues a run."""
+        return 0 if self.log is None else self.log.first_step
 
 
 class Session(abc.ABC):
@@ -61,7 +70,6 @@ class Session(abc.ABC):
         armed: The viewer whose breakpoint is set, if any.
         hit: The env and the step at which the breakpoint was met, until that viewer resumes.
         models_version: How many times the envs' models have been changed.
-        first_step: The step of the first row. It is 0, unless the log continues a run.
     """
 
     store: RingStore
@@ -70,7 +78,6 @@ class Session(abc.ABC):
         self.plan = plan
         self.every = every
         self._incidents, self.log = savers
-        self.first_step = 0 if self.log is None else self.log.first_step
         self.changed = threading.Condition()
         self.paused_by: dict[Viewer, Pause] = {}
         self.armed: Viewer | None = None
@@ -79,7 +86,7 @@ class Session(abc.ABC):
         # The breakpoint, and a count of its changes.
         self._table = ConditionTable.blank()
         self._table_version = 0
-        self._closed = False
+        self.is_closed = False
         self.models_version = 0
 
     def warm(self) -> None:  # noqa: B027
@@ -93,8 +100,8 @@ class Session(abc.ABC):
         """Pauses the trainer. Gives up and returns False if that takes over `seconds`."""
         with self.changed:
             self._add_pause(viewer, who)
-            self.changed.wait_for(lambda: self.still or self._closed, seconds)
-            paused = self.still and not self._closed and viewer in self.paused_by
+            self.changed.wait_for(lambda: self.still or self.is_closed, seconds)
+            paused = self.still and not self.is_closed and viewer in self.paused_by
             if not paused:
                 self.unpause(viewer)
             elif announce:
@@ -147,10 +154,8 @@ class Session(abc.ABC):
         """Saves the incidents and the part of the log that are pending. Any thread may call it."""
 
     def close(self) -> None:
-        if not self._closed:
-            self.save_pending()
         with self.changed:
-            self._closed = True
+            self.is_closed = True
             for viewer in list(self.paused_by):
                 self.unpause(viewer)
 
@@ -163,8 +168,12 @@ class Session(abc.ABC):
     def _continue_training(self) -> None:
         """Lets the trainer continue. It is called when the last pause has ended."""
 
+    @property
+    def _wants_incidents(self) -> bool:
+        return self._incidents is not None and self._incidents.has_room
+
     def _add_pause(self, viewer: Viewer, who: str) -> None:
-        if not self._closed:
+        if not self.is_closed:
             self.paused_by.setdefault(viewer, Pause(who))
 
     def _announce(self, pause: Pause) -> None:
@@ -174,13 +183,180 @@ class Session(abc.ABC):
 
     def _pause_for_hit(self, env: int | np.integer, step: int | np.integer) -> None:
         """Pauses the trainer at a breakpoint hit. It keeps the hit of the lowest step, then env."""
-        if self.armed is not None and not self._closed:
+        if self.armed is not None and not self.is_closed:
             if self.hit is None or (step, env) < (self.hit[1], self.hit[0]):
                 self.hit = int(env), int(step)
             self._add_pause(_HIT, f"the breakpoint of {self._armed_by}")
             self._announce(self.paused_by[_HIT])
 
 
-def steps_in_ring(first: int, count: int, capacity: int) -> range:
-    """Returns the steps that are in a ring after `count` rows, of which the first was `first`."""
-    return range(first + max(count - capacity, 0), first + count)
+class LoopSession(Session):
+    """The session of a Python loop. It owns its tape, so viewers can read between two writes.
+
+    It checks for incidents and breakpoint hits only once in `every` steps, because a check waits
+    for the device. This class is for NumPy and PyTorch.
+    """
+
+    def __init__(self, plan: Plan, every: int, savers: Savers, origin: Origin) -> None:
+        super().__init__(plan, every, savers)
+        first = savers.first_step
+        self.store = RingStore(origin, plan.layout, self._allocate(), origin.models.env_ids)
+        self.store.zero, self.store.steps = first, range(first, first)
+        # The step that is the tape's row 0. It moves on by a lap now and then. See `Tape`.
+        self._row_zero = first
+        # The first steps that have not been checked for incidents, and tested for the breakpoint.
+        self._unchecked = self._untested = first
+        self._applied_table_version = 0
+        self._breakpoint = self._table
+        # Whether each env met the breakpoint in the last row that was tested.
+        self._envs_meeting = np.zeros(plan.envs, bool)
+        self._one_writer = threading.RLock()
+        self._is_writing = self._is_waiting = False
+        # Set when a pause ends while the trainer waits. It then gets a step before the next pause.
+        self._step_owed = False
+
+    @property
+    def still(self) -> bool:
+        return not self._is_writing
+
+    @contextlib.contextmanager
+    def trainers_turn(self) -> Iterator[None]:
+        """Waits for any pause to end. No other begins, and SIGTERM waits, in the `with` block."""
+        with self._one_writer:
+            with self.changed:
+                self._is_waiting = True
+                self.changed.wait_for(lambda: self._step_owed or not self.paused_by)
+                self._is_writing = True
+                self._is_waiting = self._step_owed = False
+                if self._applied_table_version != self._table_version:
+                    self._applied_table_version = self._table_version
+                    self._untested = self.store.steps.stop
+                    self._breakpoint = self._table
+                    self._envs_meeting = np.zeros(self.plan.envs, bool)
+            try:
+                with sigterm.postponed():
+                    yield
+            finally:
+                with self.changed:
+                    self._is_writing = False
+                    self.changed.notify_all()
+
+    def is_due(self, next_step: int) -> bool:
+        """Returns whether the rows before that step must be written now, and then checked."""
+        store = self.store
+        # Viewers wait for the first row. A block lies in consecutive slots, so it ends with them.
+        if not store.steps or (next_step - store.zero) % store.capacity == 0:
+            return True
+        is_watched = self._wants_incidents or bool(self._breakpoint.count)
+        return (is_watched and self._is_check_step(next_step)) or self._is_log_due(next_step)
+
+    def write(self, steps: range, make_block: Callable[[], Mapping[str, Array]]) -> None:
+        """Writes the block of rows that has these steps. The caller has the ring's lock.
+
+        A store's steps are consecutive. So if a block was lost, the next one drops the older rows.
+        """
+        store, lap = self.store, self.plan.lap
+        start, stop = store.steps.start, store.steps.stop
+        follows_a_loss = stop < steps.start
+        if follows_a_loss:
+            self._save_incidents()
+            if self.log is not None:
+                self.log.read_and_skip(store, steps.start)
+        row, checked = steps.start - self._row_zero, self._unchecked - self._row_zero
+        try:
+            with self.plan.library.computing():
+                self._write_tape(make_block(), row, checked)
+            start, stop = steps.start if follows_a_loss else start, steps.stop
+        finally:
+            # Even a write that has failed may have changed the slots of the oldest rows.
+            store.steps = range(min(max(start, steps.stop - store.capacity), stop), stop)
+            self._row_zero = store.zero + max((steps.stop - store.zero) // lap - 1, 0) * lap
+
+    def finish_writing(self) -> None:
+        """Returns once the arrays of the last block may be changed."""
+        # PyTorch runs operations in the order in which they are queued, so it need not wait.
+
+    def check(self) -> None:
+        """Saves incidents, tests the breakpoint and lets the log read, as far as each is due."""
+        if self._is_check_step(self.store.steps.stop):
+            self._save_incidents()
+            self._test_breakpoint()
+        if self.log is not None and self._is_log_due(self.store.steps.stop):
+            with self.store.lock:
+                self.log.read(self.store)
+
+    def restart(self, mask: object) -> None:
+        """Starts new episodes in the envs of a mask."""
+        library = self.plan.library
+        with self.store.lock, library.computing():
+            before = self._tape.before.restarted(library.convert(mask))
+            self._tape = self._tape._replace(before=before)
+
+    def warm(self) -> None:
+        self.store.warm(*Query)
+        self.store.compile(_hit_and_meeting, *self._test_arguments)
+
+    def pause(self, viewer: Viewer, seconds: float, who: str, announce: bool) -> bool:
+        with self.changed:
+            # Without this wait, a viewer that reads without a break would never let a step run.
+            self.changed.wait_for(lambda: not self._step_owed, seconds)
+            return super().pause(viewer, seconds, who, announce)
+
+    def save_pending(self) -> None:
+        self._save_incidents()
+        if self.log is not None:
+            with self.store.lock:
+                self.log.flush(self.store)
+
+    def _allocate(self) -> RingArrays:
+        with self.plan.library.computing():
+            self._tape = self.plan.blank()
+        return RingArrays(self._tape.blocks)
+
+    def _write_tape(self, block: Mapping[str, Array], row: int, checked: int) -> None:
+        self._tape = self.plan.written(self._tape._replace(count=row), block, checked)
+
+    def _continue_training(self) -> None:
+        self._step_owed = self._is_waiting
+
+    def _is_check_step(self, next_step: int) -> bool:
+        return (next_step - self.store.zero) % self.every == 0
+
+    def _is_log_due(self, next_step: int) -> bool:
+        return self.log is not None and self.log.is_due(next_step, self.plan.capacity)
+
+    def _save_incidents(self) -> None:
+        with self.store.lock:
+            since, self._unchecked = self._unchecked, self.store.steps.stop
+            if self._incidents is not None and self._wants_incidents and since < self._unchecked:
+                rows, severity = to_numpy(self._tape.incident_rows), to_numpy(self._tape.severity)
+                zero = self._row_zero
+                self._incidents.save(self.store, rows, severity, since - zero, zero)
+
+    def _test_breakpoint(self) -> None:
+        if not self._breakpoint.count:
+            return
+        with self.store.lock:
+            found = self.store.run(_hit_and_meeting, *self._test_arguments)
+        (row, position), meeting = np.split(found.result(), [2])
+        self._untested = self.store.steps.stop
+        self._envs_meeting = meeting.astype(bool)
+        if row >= 0:
+            with self.changed:
+                self._pause_for_hit(self.store.env_ids[position], self._row_zero + int(row))
+
+    @property
+    def _test_arguments(self) -> tuple[Layout, ConditionTable, np.ndarray, np.ndarray]:
+        steps = self.store.steps
+        rows = np.array([max(self._untested, steps.start), steps.stop]) - self._row_zero
+        return self.plan.layout, self._breakpoint, self._envs_meeting, rows.astype(np.int32)
+
+
+def _hit_and_meeting(
+    layout: Layout, blocks: packing.Blocks, table: ConditionTable, meeting: Array, rows: Array
+) -> Array:
+    """Returns both results of `first_hit` as one array: the row, the env, then a flag per env."""
+    library = packing.library_of(blocks)
+    since, count = library.numbers(rows)
+    hit, meeting = first_hit(layout, blocks, table, meeting, since, count)
+    return library.xp.concat([hit, cast(meeting, "int32")])

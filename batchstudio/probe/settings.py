@@ -1,34 +1,83 @@
-"""What a probe is told before it records: the user's options, and the rank of its process."""
+"""What a probe is told before it records: the env, the user's options, and its rank."""
 
 import dataclasses
 import itertools
 import os
 import pathlib
 import sys
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import mujoco
 
 from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.history import conditions, run_folder
-from batchstudio.probe.conditions import When
+from batchstudio.history.model import model_files
+from batchstudio.history.model.models import Fields
+from batchstudio.probe.inputs import EngineInfo
 
+DEFAULT_NAME = "trainer"
 LOG_EVERY, LOG_LIMIT = 2000, 2 << 30
 _MIN_LOG_LIMIT = 1 << 10
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class EnvDescription:
+    """What a trainer knows about the envs that it steps. Only `model` is needed.
+
+    Attributes:
+        model: The `MjModel`.
+        dt: The seconds per step. The default is the model's timestep.
+        task: The task's name. The default is the model's.
+        settings: The task's settings, as plain data. Each clip is tagged with them.
+        action_repeat: How many of the task's own steps make one row. It becomes a tag too.
+        components: The task's own names for the numbers of some channels.
+        fields: The fields in which the envs' models differ, as `[envs, ...]` NumPy arrays by their
+            `MjModel` names. If they cover only one device's envs, each device gets the same.
+        obs_after_reset: Whether a row with `done` set has the next episode's first observation.
+        engine: The engine, if the rows are arrays that were taken out of the engine's own data.
+    """
+
+    model: mujoco.MjModel
+    dt: float | None = None
+    task: str | None = None
+    settings: Mapping[str, object] | None = None
+    action_repeat: int | None = None
+    components: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    fields: Fields = dataclasses.field(default_factory=dict)
+    obs_after_reset: bool = False
+    engine: EngineInfo | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, mujoco.MjModel):
+            raise errors.Error(f"model must be an MjModel, not {type(self.model).__name__}.")
+        if not self.step_seconds:
+            raise errors.Error("dt is 0. It must be the seconds that one step takes.")
+
+    @property
+    def step_seconds(self) -> float:
+        return validation.not_negative(
+            "dt", self.model.opt.timestep if self.dt is None else self.dt
+        )
+
+    @property
+    def task_name(self) -> str:
+        return self.task or model_files.name_of(self.model)
+
+
 @dataclasses.dataclass(frozen=True)
 class ProbeOptions:
-    """`Probe` describes each one. Creating it checks them."""
+    """The options that `Probe` describes. Creating this checks them."""
 
-    name: str
+    name: str = DEFAULT_NAME
     history: float = 5.0
-    incidents: pathlib.Path | None = None
-    when: When | None = None
+    incidents: str | os.PathLike[str] | None = None
+    when: str | Callable[..., Any] | None = None
     max_incidents: int = 16
     answer_every: int | None = None
     obs: bool = True
-    log: pathlib.Path | None = None
+    log: str | os.PathLike[str] | None = None
     log_every: int = LOG_EVERY
     log_limit: int = LOG_LIMIT
 
@@ -47,19 +96,16 @@ class ProbeOptions:
         validation.whole_number("log_every", self.log_every, 1)
         validation.whole_number("log_limit, in bytes,", self.log_limit, _MIN_LOG_LIMIT, 2**63)
         if self.log is not None:
-            run_folder.check_target(self.log)
+            run_folder.check_target(absolute(self.log))
 
     @property
     def saves_incidents(self) -> bool:
         return self.incidents is not None or self.log is not None
 
 
-def absolute(path: str | os.PathLike[str] | None) -> pathlib.Path | None:
+def absolute(path: str | os.PathLike[str]) -> pathlib.Path:
     """Returns a folder's path in a form that outlasts a change of the working folder."""
-    return None if path is None else pathlib.Path(path).expanduser().absolute()
-
-
-DEFAULT_NAME = "trainer"
+    return pathlib.Path(path).expanduser().absolute()
 
 
 class Rank(NamedTuple):

@@ -2,13 +2,20 @@
 
 They are written once for NumPy, PyTorch and JAX. In JAX they are pure. In the other two, `written`
 changes the ring in place, and no function here waits for the device.
+
+Rows are written in blocks. A block has the rows of consecutive steps as `[steps * envs, ...]`
+arrays, and is computed as one large batch. In JAX, a block has one step.
 """
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from batchstudio.history import conditions
 from batchstudio.history.ring import packing, queries
 from batchstudio.history.ring.library import Library
 from batchstudio.history.ring.queries import ConditionTable
@@ -16,12 +23,15 @@ from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import signals
 from batchstudio.history.schema.arrays import Array, cast, dtype_name, namespace, reshaped
 from batchstudio.history.schema.channels import OFFERED
-from batchstudio.history.schema.row import EpisodeTotals, Layout, complete
+from batchstudio.history.schema.labels import Namer
+from batchstudio.history.schema.row import EpisodeTotals, Layout, complete, episode_ends
 from batchstudio.history.schema.state import BAD_NUMBER, Health
-from batchstudio.probe.inputs import WARP_COUNTERS, Overflows, Shapes, shapes_of
+from batchstudio.probe.inputs import WARP_COUNTERS, WARP_OVERFLOW, FirstRow, Overflows
 
 # A tape counts its rows in an int32, so it takes about this many off the count now and then.
 _LAP_ROWS = 2**29
+# The channels that every condition is given, since `ends early` needs them.
+_ALWAYS_READ = ("done", "truncated", "health")
 
 Row = dict[str, Array]
 
@@ -48,6 +58,27 @@ class RunningTotals(NamedTuple):
         """Returns the totals after the envs of a mask have been reset."""
         overflow = namespace(envs).where(envs, 0, self.overflow)
         return RunningTotals(self.episode.restarted(envs), overflow)
+
+    def for_each_step(self, block: Mapping[str, Array]) -> "RunningTotals":
+        """Returns the totals before each row of a block that follows these, as `[steps * envs]`."""
+        xp = namespace(self.overflow)
+
+        def all_but_last_step(array: Array) -> Any:
+            return xp.reshape(array, (-1, *self.overflow.shape))[:-1]
+
+        overflow = xp.tile(self.overflow, (block["qpos"].shape[0] // self.overflow.shape[0],))
+        done = all_but_last_step(episode_ends(block, overflow)["done"])
+        rewards = [None] * len(done)
+        if "reward" in block:
+            rewards = all_but_last_step(cast(block["reward"], "float32"))
+        episodes = [self.episode]
+        for reward, has_ended in zip(rewards, done, strict=True):
+            episodes.append(episodes[-1].after_step(reward).restarted(has_ended))
+        if WARP_OVERFLOW in block:
+            left_set = xp.where(done, 0, all_but_last_step(block[WARP_OVERFLOW]))
+            overflow = xp.concat([self.overflow, xp.reshape(left_set, (-1,))])
+        steps, reward = (xp.concat(each) for each in zip(*episodes, strict=True))
+        return RunningTotals(EpisodeTotals(steps, reward), overflow)
 
 
 class Tape(NamedTuple):
@@ -77,7 +108,7 @@ class Tape(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RowMaker:
-    """Makes a row of all the channels from the arrays that a trainer gives.
+    """Makes rows with all the channels from the arrays that a trainer gives.
 
     Attributes:
         at_rest: The model's state at rest, for the parts that the trainer does not give.
@@ -95,13 +126,15 @@ class RowMaker:
     def __call__(
         self, given: Mapping[str, Array], before: RunningTotals
     ) -> tuple[Row, RunningTotals]:
-        """Returns the row, and what the next one needs from it."""
+        """Returns a block's rows, and what the row after them needs."""
         xp = self.library.xp
         arrays = {name: self.library.constant(array) for name, array in given.items()}
-        envs = arrays["qpos"].shape[0]
+        size, envs = arrays["qpos"].shape[0], before.overflow.shape[0]
         arrays |= {
-            name: reshaped(arrays[name], (envs,)) for name in naming.SCALARS if name in arrays
+            name: reshaped(arrays[name], (size,)) for name in naming.SCALARS if name in arrays
         }
+        if size > envs:
+            before = before.for_each_step(arrays)
         reward = arrays.get("reward")
         if reward is not None and dtype_name(reward) != "float64":
             arrays["reward"] = cast(reward, "float32")
@@ -123,7 +156,32 @@ class RowMaker:
         if self.overflows is not None:
             overflow = xp.where(row["done"], 0, overflow)
         episode = EpisodeTotals(row["episode_step"], totals.reward).restarted(row["done"])
+        if size > envs:
+            episode = EpisodeTotals(episode.steps[-envs:], episode.reward[-envs:])
+            overflow = overflow[-envs:]
         return row, RunningTotals(episode, overflow)
+
+
+class TextCondition:
+    """Tests each env's row against a condition in text. It parses the text for the first row."""
+
+    def __init__(self, text: str, namer: Namer) -> None:
+        self._text = text
+        self._namer = namer
+        self._parsed: tuple[Layout, ConditionTable] | None = None
+
+    def __call__(self, row: Row) -> Array:
+        layout, table = self._parsed = self._parsed or self._parse(row)
+        # The test reads a ring, so it is given one of a single row.
+        blocks = {name: rows[None] for name, rows in packing.packed(layout, row).items()}
+        return queries.meets(layout, blocks, 0, table)
+
+    def _parse(self, row: Row) -> tuple[Layout, ConditionTable]:
+        """Returns the layout of only the channels that the condition reads, and its table."""
+        parsed = conditions.parse(self._text, packing.layout_of(row), self._namer)
+        read = {*_ALWAYS_READ, *(clause.measure.channel for clause in parsed.clauses)}
+        layout = packing.layout_of({name: array for name, array in row.items() if name in read})
+        return layout, ConditionTable.of(layout, parsed)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -131,27 +189,46 @@ class Plan:
     """The fixed description that all tapes of one probe share.
 
     Attributes:
-        given: The shapes and types of the arrays that the trainer passes, for one device.
+        first: The first row that the trainer has given for one device. Of its arrays, only the
+            shapes and types are kept.
         finds_incidents: Whether to check for incidents.
-        aliases: For those of `given` that come under another tool's name, that name.
     """
 
-    library: Library
-    given: Shapes
+    first: FirstRow
     make_row: RowMaker
     layout: Layout
     capacity: int
     finds_incidents: bool
-    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, first: FirstRow, make_row: RowMaker, capacity: int, finds_incidents: bool
+    ) -> "Plan":
+        """Returns the plan for tapes that will be given rows like `first`."""
+        library = make_row.library
+
+        def trial(given: Mapping[str, Array]) -> tuple[Row, Row]:
+            row, _ = make_row(given, RunningTotals.blank(library, given["qpos"].shape[0]))
+            return {name: library.constant(array) for name, array in given.items()}, row
+
+        given, row = library.shapes_of_result(trial, first.arrays)
+        ordered = {n: row[n] for n in [*make_row.at_rest, *first.arrays, *row] if n in row}
+        first = first._replace(arrays={name: _without_values(given[name]) for name in first.arrays})
+        return cls(first, make_row, packing.layout_of(ordered), capacity, finds_incidents)
+
+    @property
+    def library(self) -> Library:
+        return self.make_row.library
 
     @property
     def envs(self) -> int:
-        return self.given["qpos"].shape[0]
+        return self.first.arrays["qpos"].shape[0]
 
     @property
     def offered_obs(self) -> list[str]:
         """The observations that the trainer offers, and that the user has not replaced."""
-        return list(signals.unreplaced(dict.fromkeys(_offered(self.given)), self.given))
+        given = self.first.arrays
+        return list(signals.unreplaced(dict.fromkeys(_offered(given)), given))
 
     def without_offered_obs(self) -> "Plan":
         """Returns a plan whose rows are checked in the same way, but stored without those."""
@@ -174,58 +251,73 @@ class Plan:
             incident_rows=library.full((self.envs,), -1, "int32"),
         )
 
-    def written(self, tape: Tape, arrays: Mapping[str, Array], checked: Array | int) -> Tape:
-        """Returns the tape with one more row. The host knows the incidents before row `checked`."""
+    def written(self, tape: Tape, block: Mapping[str, Array], checked: Array | int) -> Tape:
+        """Returns the tape with a block's rows added. They must not pass the end of the ring.
+
+        The host knows of the incidents before row `checked`.
+        """
         xp = self.library.xp
-        row, before = self.make_row(arrays, tape.before)
-        row = {name: cast(row[name], field.block) for name, field in self.layout.fields.items()}
-        blocks = packing.write(self.layout, tape.blocks, tape.count % self.capacity, row)
+        steps = block["qpos"].shape[0] // self.envs
+        rows, before = self.make_row(block, tape.before)
+        rows = {name: cast(rows[name], field.block) for name, field in self.layout.fields.items()}
         # This is a product because `count` is traced in JAX, and a plain integer elsewhere.
-        dropped = (tape.count == 2 * self.lap - 1) * self.lap
+        dropped = (tape.count == 2 * self.lap - steps) * self.lap
         severity, incident_rows = tape.severity, tape.incident_rows
         if self.finds_incidents:
-            now = self.severity(row)
-            so_far = self.after_recovery(tape, now, checked)
-            severity = xp.maximum(so_far, now)
-            incident_rows = xp.where(severity > so_far, tape.count, incident_rows)
+            at_first, worst, worst_row = self._severities(rows, steps, tape.count)
+            has_recovered = (severity > 1) & (at_first < 2) & (incident_rows < checked)
+            so_far = xp.where(has_recovered, 1, severity)
+            severity = xp.maximum(so_far, worst)
+            incident_rows = xp.where(severity > so_far, worst_row, incident_rows)
             incident_rows = xp.where(incident_rows >= dropped, incident_rows - dropped, -1)
         return tape._replace(
-            blocks=blocks,
-            count=tape.count + 1 - dropped,
+            blocks=self._stored(tape.blocks, tape.count % self.capacity, rows, steps),
+            count=tape.count + steps - dropped,
             before=before,
             severity=severity,
             incident_rows=incident_rows,
         )
 
-    def after_recovery(self, tape: Tape, now: Array, checked: Array | int) -> Array:
-        """Returns the tape's `severity`, lowered for each env that has no bad number `now`."""
-        has_recovered = (tape.severity > 1) & (now < 2) & (tape.incident_rows < checked)
-        return self.library.xp.where(has_recovered, 1, tape.severity)
+    def _severities(self, rows: Row, steps: int, count: Any) -> tuple[Array, Array, Any]:
+        """Finds each env's `Tape.severity` in a block that begins at row `count`.
 
-    def severity(self, row: Row) -> Array:
-        """Returns each env's `Tape.severity` in one row, or in `[rows, envs]`."""
+        Returns:
+            The severity in the first row, the worst in any row, and the first row that has that.
+        """
+        xp = self.library.xp
+        shape = (self.envs,) if steps == 1 else (steps, self.envs)
+        health = reshaped(rows["health"], shape)
         # A full contact buffer marks every env. It counts as one incident, of the first env.
-        health = row["health"]
         own = health & (0xFF ^ int(Health.CONTACTS_DROPPED))
-        health = self.library.xp.where(self.library.arange(self.envs) == 0, health, own)
-        is_incident = (health != 0) | row.get("incident", False)
-        return cast(health & BAD_NUMBER != 0, "int32") + cast(is_incident, "int32")
+        health = xp.where(self.library.arange(self.envs) == 0, health, own)
+        is_incident = health != 0
+        if "incident" in rows:
+            is_incident = is_incident | reshaped(rows["incident"], shape)
+        found = cast(health & BAD_NUMBER != 0, "int32") + cast(is_incident, "int32")
+        if steps == 1:
+            return found, found, count
+        return found[0], xp.max(found, axis=0), cast(xp.argmax(found, axis=0), "int32") + count
+
+    def _stored(self, ring: dict[str, Any], slot: Any, rows: Row, steps: int) -> dict[str, Any]:
+        """Returns the ring's arrays with a block's rows in them, from `slot` on."""
+        if steps == 1:
+            return packing.write(self.layout, ring, slot, rows)
+        # The channels are gathered in the ring itself, so that they are copied only once.
+        size = steps * self.envs
+        for dtype, width in self.layout.widths.items():
+            columns = [
+                reshaped(rows[name], (size, math.prod(field.shape)))
+                for name, field in self.layout.fields.items()
+                if field.block == dtype and math.prod(field.shape)
+            ]
+            slots = ring[dtype][slot : slot + steps].reshape(size, width)
+            self.library.xp.concat(columns, axis=1, out=slots)
+        return ring
 
 
-def plan(
-    make_row: RowMaker, arrays: Mapping[str, Array], capacity: int, finds_incidents: bool
-) -> Plan:
-    """Returns the plan for tapes that will be given arrays like `arrays`."""
-    library = make_row.library
-
-    def first_row(given: Mapping[str, Array]) -> tuple[Row, Row]:
-        row, _ = make_row(given, RunningTotals.blank(library, given["qpos"].shape[0]))
-        return {name: library.constant(array) for name, array in given.items()}, row
-
-    given, row = library.shapes_of_result(first_row, arrays)
-    ordered = {name: row[name] for name in [*make_row.at_rest, *arrays, *row] if name in row}
-    shapes = shapes_of({name: given[name] for name in arrays})
-    return Plan(library, shapes, make_row, packing.layout_of(ordered), capacity, finds_incidents)
+def _without_values(array: Array) -> np.ndarray:
+    """Returns an array of the same shape and type that takes no memory."""
+    return np.broadcast_to(np.zeros((), dtype_name(array)), tuple(array.shape))
 
 
 def _offered(names: Iterable[str]) -> list[str]:

@@ -20,7 +20,7 @@ from batchstudio.api import trainers
 from batchstudio.history import measures
 from batchstudio.link import address, server, trainer_controls, wire
 from batchstudio.link.trainer_controls import Availability, Mode, TrainerControls
-from batchstudio.probe import conditions, settings
+from batchstudio.probe import settings
 from batchstudio.probe import tape as tapes
 from tests.support.running import Command, until
 from tests.support.trainers import MODEL
@@ -252,10 +252,7 @@ def test_a_channel_in_the_dict_may_have_a_name_like_a_part_of_the_state():
         assert set(extra) < set(probe.history().channels)
 
 
-def test_a_condition_that_raises_later_loses_no_row_and_no_divergence(
-    tmp_path, caplog, monkeypatch
-):
-    monkeypatch.setattr(conditions, "may_need_jax", lambda *_: False)
+def test_a_condition_that_raises_later_loses_no_row_and_no_divergence(tmp_path, caplog):
     with bs.Probe(MODEL, "raising", incidents=tmp_path, when=lambda c: int(c["qpos"][0]) > 9) as p:
         for step in (0, 1, np.nan, 3):
             p.record(row(step, envs=1))

@@ -11,6 +11,7 @@ import pathlib
 import sys
 import time
 import weakref
+from unittest import mock
 
 import mjlab.tasks  # noqa: F401
 import numpy as np
@@ -137,6 +138,7 @@ class OperationLog(TorchDispatchMode):
 
 def watch():
     import batchstudio as bs
+    from batchstudio.history.schema import state
 
     found, logged = {}, []
     handler = logging.Handler()
@@ -204,6 +206,17 @@ def watch():
     probe.history().save(found["delayed"])
     env.close()
     motor.delay_min_lag = motor.delay_max_lag = 0
+
+    env, divergence = made(), state.divergence
+    probe = bs.watch(env, "lost block")
+    for index in range(48):
+        is_full = 14 <= index <= 17
+        effect = torch.OutOfMemoryError("The card is full.") if is_full else divergence
+        with mock.patch.object(state, "divergence", side_effect=effect):
+            env.step(torch.full((ENVS, 1), index / 64))
+    history = probe.history()
+    found["lost block"] = list(history.steps), (64 * history.read("action", 0)).ravel().tolist()
+    env.close()
 
     logged.clear()
     env = made()

@@ -46,11 +46,7 @@ class RingArrays(Generic[ArrayT]):
     value_steps = 16
     total_steps = 32
 
-    def __init__(
-        self, channels: dict[str, ArrayT], before_read: Callable[[], None] = lambda: None
-    ) -> None:
-        """`before_read` writes any rows that the ring's owner has held back."""
-        self._before_read = before_read
+    def __init__(self, channels: dict[str, ArrayT]) -> None:
         self.channels = channels
         self.resume: dict[str, ArrayT] = {}
         self.capacity: int = next(iter(channels.values())).shape[-3]
@@ -72,7 +68,6 @@ class RingArrays(Generic[ArrayT]):
         self, device: int, function: RingFunction, about: Hashable, *arguments: Any, resume: bool
     ) -> Request:
         """Runs or queues a function on a device's shard of `channels`, or of `resume`."""
-        self._before_read()
         library = packing.library_of(self.channels)
         library.wait()
         with library.computing():

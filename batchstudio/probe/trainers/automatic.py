@@ -121,7 +121,7 @@ def _announce(name: str, probe: "Probe") -> None:
     from batchstudio.probe import settings
 
     _names_in_use.append(name)
-    probe.recorder.on_close.callback(_names_in_use.remove, name)
+    probe.recorder.at_close(lambda: _names_in_use.remove(name))
     _launch().report(WATCHED)
     rank = settings.this_rank()
     if not rank.number:

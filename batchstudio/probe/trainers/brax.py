@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from batchstudio.probe.jax_tapes import Tapes, check_callbacks
-from batchstudio.probe.recorder import Recorder
 from batchstudio.probe.trainers import brax_progress
 from batchstudio.probe.trainers.brax_envs import CapturedEnv, Wrapper, layers
 
@@ -41,7 +40,7 @@ def wrap(
     If those cannot be recorded, the error is raised inside `guard()`, which may contain it.
     """
     check_callbacks()
-    chooser = _Chooser(tapes.recorder)
+    chooser = _Chooser(tapes)
 
     def wrap_and_record(*arguments: object, **options: object) -> Wrapper:
         return _Recorded(wrap_env(*arguments, **options), channels, tapes, chooser, guard)
@@ -56,8 +55,9 @@ class _Chooser:
     who resets them. Outside Brax, the envs that are reset first are taken.
     """
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, tapes: Tapes) -> None:
+        self._tapes = tapes
+        self._recorder = tapes.recorder
         self._chosen: _Recorded | None = None
 
     def records(self, env: "_Recorded", num_envs: int) -> bool:
@@ -77,7 +77,7 @@ class _Chooser:
             )
             return False
         if env is not self._chosen:
-            brax_progress.follow(self._recorder)
+            brax_progress.follow(self._tapes)
         self._chosen = env
         return True
 

@@ -3,6 +3,7 @@
 The task inside them is a Playground task, or one of Brax's own that steps MJX.
 """
 
+import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any
 
@@ -123,15 +124,20 @@ class CapturedEnv:
                 count = len(next(iter(drawn.values()), ()))
                 if count:
                     fields |= drawn | jax_models.changed_in_all(on_device, batched, count, drawn)
+        description = dataclasses.replace(recorder.description, fields=fields)
         if recorder.plan is None:
             playground_internals.remember_model_source(task)
             repeat = int(self._attributes.get("action_repeat", 1))
             name, settings = playground_internals.name_and_settings(task)
-            recorder.describe_task(name, settings, repeat)
-            recorder.components |= labels.of_task(task)
-            recorder.dt = dt * repeat
-        if fields:
-            recorder.replace_fields(fields)
+            description = dataclasses.replace(
+                description,
+                dt=dt * repeat,
+                task=name,
+                settings=settings,
+                action_repeat=repeat,
+                components=labels.of_task(task),
+            )
+        recorder.describe(description)
 
 
 def _system(env: Any) -> Any:

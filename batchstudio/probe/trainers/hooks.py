@@ -35,7 +35,7 @@ def replace(recorder: Recorder, owner: object, name: str, function: Callable[...
     # The probe lives until it is closed, and must not keep an env's memory from being freed.
     undo = weakref.WeakMethod(_Hook(owner, name, function).undo)
 
-    @recorder.on_close.callback
+    @recorder.at_close
     def _undo_if_alive() -> None:
         if method := undo():
             method()

@@ -5,6 +5,7 @@ resets the envs that are done, and updates its commands. Its actuators may chang
 physics step, and its events and commands may move bodies. So a row is copied in several parts.
 """
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Sequence
@@ -14,19 +15,15 @@ import mujoco
 import torch  # pyright: ignore[reportMissingImports]
 
 from batchstudio import errors
-from batchstudio.history.ring import libraries
 from batchstudio.history.ring.torch_library import as_tensor
 from batchstudio.history.schema import channels as naming
-from batchstudio.history.schema import state
-from batchstudio.probe import inputs, loop
+from batchstudio.probe import inputs
 from batchstudio.probe.recorder import Recorder
-from batchstudio.probe.tape import Plan
+from batchstudio.probe.torch_snapshots import Packing, Reader, Snapshot, Snapshots, Tensors
 from batchstudio.probe.trainers import hooks, mjlab_channels
 from batchstudio.probe.trainers.launch import Launch
 from batchstudio.probe.trainers.mjlab_models import ModelTracker
-from batchstudio.probe.trainers.queued_writer import QueuedWriter
 from batchstudio.probe.trainers.rsl_rl_progress import RunnerFinder
-from batchstudio.probe.trainers.snapshots import Packing, Reader, Snapshot, Snapshots, Tensors
 
 if TYPE_CHECKING:
     from mjlab.envs import ManagerBasedRlEnv  # pyright: ignore[reportMissingImports]
@@ -42,11 +39,18 @@ def model_of(env: "ManagerBasedRlEnv") -> mujoco.MjModel:
 
 def attach(env: "ManagerBasedRlEnv", recorder: Recorder) -> None:
     """Allocates the ring, and hooks the env. Raises `Error` if its rows cannot be recorded."""
-    recorder.dt = float(env.step_dt)
-    # mjlab repeats no action. Its `decimation`, among the settings, counts physics steps.
-    recorder.describe_task(_task_in_command() or recorder.task, _settings(env, recorder), 1)
-    recorder.engine = inputs.EngineInfo.of(env.sim.wp_data)
-    recorder.obs_after_reset = bool(getattr(env.cfg, "auto_reset", True))
+    description = dataclasses.replace(
+        recorder.description,
+        dt=float(env.step_dt),
+        task=_task_in_command(),
+        settings=_settings(env, recorder),
+        # mjlab repeats no action. Its `decimation`, among the settings, counts physics steps.
+        action_repeat=1,
+        components=mjlab_channels.component_names(env, recorder.faults),
+        obs_after_reset=bool(getattr(env.cfg, "auto_reset", True)),
+        engine=inputs.EngineInfo.of(env.sim.wp_data),
+    )
+    recorder.describe(description)
     watcher = _Watcher(env, recorder)
     hooks.replace(recorder, env, "step", watcher.step)
     hooks.after(recorder, env.sim, "step", "record ctrl", watcher.after_physics)
@@ -105,7 +109,7 @@ class _Watcher:
         reward = torch.zeros(env.num_envs, device=env.device)
         # What the last step has returned.
         self._outcome = {"reward": reward, "done": reward > 0, "truncated": reward > 0}
-        data = _data_readers(env, recorder.model)
+        data = _data_readers(env, model_of(env))
         channels = mjlab_channels.readers(env, recorder.faults)
         self._main = self._snapshots(data | channels)
         self._start = self._snapshots({name: data[name] for name in _MOTION})
@@ -121,13 +125,11 @@ class _Watcher:
         self._row = _Row(
             self._start.take(), ctrls, self._main.take(), self._pushed.take(), self._returned.take()
         )
-        recorder.components |= mjlab_channels.component_names(env, recorder.faults)
-        # The writer outlives the env, so it must not refer to it.
+        # The recorder outlives the env, so it must not refer to it.
         parts = self._start, self._ctrl, self._main, self._pushed, self._returned
         terms = mjlab_channels.reward_terms(env, recorder.faults)
         unpack = _Unpacker([each.packing for each in parts], terms, env.num_envs)
-        self._writer = QueuedWriter(_adopted_plan(recorder, unpack([self._row])), unpack)
-        self._session = loop.open_session(recorder, self._writer)
+        recorder.begin_blocks(self._row, unpack)
 
     def step(self, *arguments: object, **options: object) -> tuple[object, ...]:
         faults = self._recorder.faults
@@ -141,11 +143,10 @@ class _Watcher:
         with faults.contained("record a row"):
             self._obs.newest, reward, terminated, timed_out, _ = result
             self._outcome.update(reward=reward, done=terminated, truncated=timed_out)
-            if not self._row.after_reward:
-                raise errors.Error("The env's step has not called its reward manager.")
             pushed = self._row.after_events or self._pushed.take()
-            row = self._row._replace(after_events=pushed, after_step=self._returned.take())
-            self._session.record(lambda: self._writer.queue(row))
+            self._row = self._row._replace(after_events=pushed, after_step=self._returned.take())
+        # A row that lacks a part is added too, so that later rows have their true steps.
+        self._recorder.add(self._row)
         return result
 
     def after_physics(self, *_: object, **__: object) -> None:
@@ -166,7 +167,7 @@ class _Watcher:
         """Starts new episodes after a call of `reset`, which the auto-reset does not use."""
         envs = torch.zeros(self._env.num_envs, dtype=torch.bool, device=self._env.device)
         envs[slice(None) if env_ids is None else env_ids] = True
-        self._session.restart(envs)
+        self._recorder.restart(envs)
 
     def _snapshots(self, readers: dict[str, Reader]) -> Snapshots:
         return Snapshots(readers, self._env.num_envs, self._lose)
@@ -200,9 +201,11 @@ class _Unpacker:
 
     def __call__(self, rows: Sequence[_Row]) -> Tensors:
         """Returns the state and the channels of the next rows, as `[rows * envs, ...]`."""
+        if not all(row.after_reward for row in rows):
+            raise errors.Error("The env's step has not called its reward manager.")
         columns = list(zip(*rows, strict=True))
         columns[1] = tuple(ctrl for row in rows for ctrl in row.ctrls)
-        start, ctrls, arrays, pushed, returned = map(Packing.split, self._packings, columns)
+        start, ctrls, arrays, pushed, returned = map(Packing.channels, self._packings, columns)
         was_set = self._differs_from_row_before(start, pushed or arrays)
         if pushed:
             was_set |= (pushed["qpos"] != arrays["qpos"]).any(dim=1)
@@ -221,8 +224,3 @@ class _Unpacker:
         known = first[: self._envs] if self._last_motion is None else self._last_motion
         self._last_motion = last[-self._envs :]
         return (first != torch.cat([known, last[: -self._envs]])).any(dim=1)
-
-
-def _adopted_plan(recorder: Recorder, arrays: Tensors) -> Plan:
-    data = {part: arrays.pop(part) for part in state.PARTS if part in arrays}
-    return loop.adopted_plan(recorder, data, arrays, libraries.of(data["qpos"]))

@@ -10,7 +10,7 @@ import torch  # pyright: ignore[reportMissingImports]
 
 from batchstudio.history.schema import channels as naming
 from batchstudio.probe.faults import Faults
-from batchstudio.probe.trainers.snapshots import Reader, Tensors
+from batchstudio.probe.torch_snapshots import Reader, Tensors
 
 if TYPE_CHECKING:
     from mjlab.envs import ManagerBasedRlEnv  # pyright: ignore[reportMissingImports]

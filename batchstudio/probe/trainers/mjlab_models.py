@@ -65,12 +65,12 @@ class ModelTracker:
                 self._known[name][envs] = values = flat[name][envs]
                 new[name] = values.cpu().numpy()
         if new:
-            self._recorder.change_models(envs.numpy(), new)
+            self._recorder.set_models(new, envs.numpy())
 
     def _fits(self, name: str, values: "torch.Tensor") -> bool:
         """Returns whether an `MjModel` has room for a field. A new one starts out as nominal."""
         if name not in self._known:
-            nominal = nominal_field(self._recorder.model, name)
+            nominal = nominal_field(self._recorder.description.model, name)
             if nominal.size != values.shape[1]:
                 self._recorder.faults.log_once(
                     f"field {name}",

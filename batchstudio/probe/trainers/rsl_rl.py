@@ -4,15 +4,13 @@ That wrapper donates nothing to its jitted step, so a tape in its state would be
 step. The step returns the row beside the state instead, and the row is recorded from Python.
 """
 
+import dataclasses
 from typing import TYPE_CHECKING
 
 import jax
 import mujoco
-import numpy as np
 
-from batchstudio.history.schema import state as integration
-from batchstudio.probe import inputs, loop
-from batchstudio.probe.loop_session import LoopSession
+from batchstudio.probe import inputs
 from batchstudio.probe.recorder import Recorder
 from batchstudio.probe.trainers import hooks
 from batchstudio.probe.trainers.brax_envs import CapturedEnv
@@ -39,25 +37,22 @@ def attach(wrapper: "RSLRLBraxWrapper", recorder: Recorder) -> None:
     @jax.jit
     def step_with_row(state: "State", action: jax.Array) -> tuple["State", dict[str, object]]:
         state, data, channels = env.step(state, action)
-        recorder.engine = inputs.EngineInfo.of(data)
-        return state, inputs.named_values(recorder.model, data, channels)
+        engine = inputs.EngineInfo.of(data)
+        recorder.describe(dataclasses.replace(recorder.description, engine=engine))
+        return state, inputs.named_values(recorder.description.model, data, channels)
 
     def step(state: "State", action: jax.Array) -> "State":
         runner_finder.before_step()
-        state, channels = step_with_row(state, action)
-        parts = {part: channels.pop(part) for part in integration.PARTS if part in channels}
+        state, row = step_with_row(state, action)
+        parts, channels = inputs.state_and_channels(row)
         with recorder.faults.contained("record this env"):
             try:
-                loop.record(recorder, parts, channels)
+                recorder.record(parts, **channels)
             except Exception:
                 # Only the first row raises, and each later one would fail in the same way.
                 recorder.close()
                 raise
         return state
 
-    def after_reset(*_: object) -> None:
-        if isinstance(recorder.session, LoopSession):
-            recorder.session.restart(np.ones(wrapper.num_envs, bool))
-
     hooks.replace(recorder, wrapper, "step_fn", step)
-    hooks.after(recorder, wrapper, "reset_fn", "follow a reset", after_reset)
+    hooks.after(recorder, wrapper, "reset_fn", "follow a reset", lambda *_: recorder.restart())

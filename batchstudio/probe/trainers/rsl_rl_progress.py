@@ -32,12 +32,11 @@ class RunnerFinder:
                     self._follow(runner)
 
     def _follow(self, runner: Any) -> None:
-        session, log, tagger = self._recorder.session, self._recorder.log, self._recorder.tagger
-        first_step = session.store.steps.stop if session else log.first_step if log else 0
+        first_step = self._recorder.next_step
         first_iteration = int(runner.current_learning_iteration)
         length = int(runner.cfg["num_steps_per_env"])
-        tagger.train_step = lambda step: first_iteration + max(step - first_step, 0) // length
+        self._recorder.follow(lambda step: first_iteration + max(step - first_step, 0) // length)
         # Older versions have no logger.
         if given := getattr(runner, "logger", runner).log_dir:
             folder = pathlib.Path(given).absolute()
-            tagger.checkpoints = lambda: folder.glob("model_*.pt")
+            self._recorder.follow(checkpoints=lambda: folder.glob("model_*.pt"))

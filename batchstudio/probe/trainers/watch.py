@@ -52,7 +52,7 @@ def watch(env: object, name: str = "trainer", history: float = 5.0, **options: A
         trainer.attach(env, probe.recorder)
         on_error.pop_all()
     _envs[probe] = weakref.ref(env)
-    probe.recorder.on_close.callback(_envs.pop, probe)
+    probe.recorder.at_close(lambda: _envs.pop(probe))
     return probe
 
 

@@ -179,6 +179,11 @@ def test_a_nan_is_saved_as_an_incident(watched):
     assert name == "nan-env4-step26.zarr" and health[-1] & 1 and not any(health[:-1])
 
 
+def test_the_rows_after_a_block_that_could_not_be_written_have_their_true_steps(watched):
+    steps, actions = watched["lost block"]
+    assert steps == actions == list(range(17, 48))
+
+
 def test_a_private_name_that_is_gone_loses_one_channel_and_is_said_once(watched):
     channels, (message,) = watched["later version"]
     assert "cannot read metrics/reward" in message and "_step_reward" in message

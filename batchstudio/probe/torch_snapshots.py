@@ -1,7 +1,7 @@
 """Copies many tensors in each step, with one operation for each type.
 
 PyTorch costs the host microseconds for each operation, however small, and the host is what limits a
-trainer on a GPU.
+trainer on a GPU. A snapshot is a row for `Recorder.add`, and `Packing.channels` unpacks such rows.
 """
 
 import collections
@@ -33,8 +33,8 @@ class Packing(NamedTuple):
     shapes: dict[str, tuple[int, ...]]
     groups: list[list[str]]
 
-    def split(self, snapshots: Sequence[Snapshot]) -> Tensors:
-        """Returns each tensor as `[steps * envs, ...]`, given the snapshots of some steps."""
+    def channels(self, snapshots: Sequence[Snapshot]) -> Tensors:
+        """Joins some steps' snapshots. Returns each tensor as a `[steps * envs, ...]` view."""
         found = {}
         for names, steps in zip(self.groups, zip(*snapshots, strict=True), strict=True):
             block = torch.cat(steps)

@@ -1,0 +1,301 @@
+"""The sessions whose ring is in JAX: that of a compiled loop, and that of a Python loop."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import Tracer
+
+from batchstudio import errors
+from batchstudio.history.origin import Origin
+from batchstudio.history.ring import jax_devices
+from batchstudio.history.ring.jax_arrays import JaxArrays
+from batchstudio.history.ring.jax_devices import Device
+from batchstudio.history.ring.ring_store import RingStore
+from batchstudio.history.schema.arrays import Array
+from batchstudio.probe import jax_host_calls as host_calls
+from batchstudio.probe.jax_host_calls import CheckIn, Question
+from batchstudio.probe.jax_tape_part import TapeArrays
+from batchstudio.probe.run_log import RunLog
+from batchstudio.probe.session import LoopSession, Pause, Savers, Session, Viewer
+from batchstudio.probe.tape import Plan, Tape
+
+_ANSWER_SECONDS = 30.0
+# The log pauses the devices as a viewer does.
+_LOG: Viewer = object()
+
+
+@dataclasses.dataclass
+class _Device:
+    """What the session knows about one device's tape.
+
+    Attributes:
+        calls: How many regular calls (see `CheckIn.due`) the device has made.
+        next_first: The step at which a new tape would begin.
+        table_version: The version of the breakpoint that the tape has, or -1 for a new tape that
+            still needs it.
+        stopped: Whether the device is paused for a viewer.
+        saving: Whether one of its incidents is being saved.
+        inbox: The questions that wait for the device, each with the future for its answer.
+        answering: The future for the question that the device has taken.
+    """
+
+    calls: int = 0
+    next_first: int = 0
+    table_version: int = 0
+    stopped: bool = False
+    saving: bool = False
+    inbox: list[tuple[Question, concurrent.futures.Future[np.ndarray]]] = dataclasses.field(
+        default_factory=list
+    )
+    answering: concurrent.futures.Future[np.ndarray] | None = None
+
+
+class TapeSession(Session):
+    """The session behind `Probe.write`, `append` and `answer`.
+
+    It implements `host_calls.Callbacks`, whose methods run on the devices' threads. Devices drift
+    apart between collectives, but they all make the same sequence of calls. So that a read sees one
+    moment, all devices pause at the same call: the first that none has made yet.
+
+    Attributes:
+        num_tapes: How many tapes have been begun.
+        tape_start: The first step of the newest of them.
+    """
+
+    def __init__(self, plan: Plan, every: int, savers: Savers, origin: Origin) -> None:
+        super().__init__(plan, every, savers)
+        env_ids = origin.models.env_ids
+        ids_by_device = env_ids.reshape(-1, plan.envs)
+        self._devices = [_Device(next_first=savers.first_step) for _ in ids_by_device]
+        asks = [functools.partial(self._ask, device) for device in self._devices]
+        self._arrays = TapeArrays(plan, asks)
+        self.store = RingStore(origin, plan.layout, self._arrays, env_ids)
+        self.store.steps = range(0)
+        # A device saves its incidents while the others go on, so each has a store of its own too.
+        self._parts = [
+            RingStore(origin, plan.layout, TapeArrays(plan, [ask]), ids)
+            for ask, ids in zip(asks, ids_by_device, strict=True)
+        ]
+        self._pause_at_call: int | None = None
+        self.num_tapes = 0
+        self.tape_start = -1
+
+    @property
+    def still(self) -> bool:
+        return all(device.stopped for device in self._devices)
+
+    @property
+    def log_periods(self) -> list[int]:
+        return [] if self.log is None else self.log.periods
+
+    @property
+    def first_step_of_new_tape(self) -> int:
+        return self._devices[0].next_first
+
+    def arrive(self, news: jax.Array) -> np.ndarray:
+        """Takes a device's report. Returns the tape's `first`, and whether questions wait."""
+        report = CheckIn(*np.asarray(news).tolist())
+        device, part = self._devices[report.device], self._parts[report.device]
+        stored_first = report.first_high, report.first_low
+        first = host_calls.first_step(self.plan, stored_first, report.checked, report.count)
+        with self.changed:
+            if report.checked == 0:
+                # The tape is new. It continues the count of steps, and has no breakpoint yet.
+                first = device.next_first
+                device.table_version = -1 if self._table.count else self._table_version
+                if report.count and first > self.tape_start:
+                    self._start_tape(first)
+            steps = steps_in_ring(first, report.count, self.plan.capacity)
+            if report.device == 0:
+                # If the same tape is written twice, the same steps get other rows.
+                if steps.stop <= self.store.steps.stop:
+                    self.store.revision += 1
+                self.store.zero, self.store.steps = first, steps
+            part.zero, part.steps = first, steps
+            if report.hit_row >= 0 and device.table_version == self._table_version:
+                self._pause_for_hit(part.env_ids[report.hit_env], first + report.hit_row)
+            if report.due:
+                # The next rows may never be reported, so a new tape leaves room for their steps.
+                if report.count:
+                    room = -report.count % self.every
+                    device.next_first = max(device.next_first, steps.stop + room)
+                device.calls += 1
+                self._pause_if_log_is_due(device, steps, bool(report.for_log))
+                device.stopped = device.calls == self._pause_at_call
+            if report.alarm and self._wants_incidents:
+                device.saving = True
+                dropped = host_calls.rows_dropped(self.plan, report.checked, report.count)
+                arguments = report.device, report.checked - dropped
+                threading.Thread(target=self._save, args=arguments, daemon=True).start()
+            if self.paused_by:
+                self.changed.notify_all()
+            has_questions = (
+                device.stopped or device.saving or device.table_version != self._table_version
+            )
+        return np.array([*host_calls.split_step(first), has_questions], np.int32)
+
+    def next_question(self, device: jax.Array, turn: jax.Array) -> Question:
+        own = self._devices[int(device)]
+        with self.changed:
+            self.changed.wait_for(lambda: own.inbox or not (own.stopped or own.saving))
+            if own.inbox:
+                question, own.answering = own.inbox.pop(0)
+                return question
+            if own.table_version != self._table_version:
+                own.table_version = self._table_version
+                return Question.of(self.plan, host_calls.TABLE, self._table)
+        return Question.of(self.plan, host_calls.STOP)
+
+    def take_answer(self, device: jax.Array, answer: list[jax.Array]) -> np.int32:
+        if future := self._devices[int(device)].answering:
+            future.set_result(np.concatenate(answer))
+        return np.int32(0)
+
+    def save_pending(self) -> None:
+        # The devices report each incident at once, so it is enough to wait for the saving.
+        with self.changed:
+            self.changed.wait_for(
+                lambda: not any(device.saving for device in self._devices), _ANSWER_SECONDS
+            )
+        if self.log is not None:
+            self.log.flush(None)
+
+    def _start_tape(self, first: int) -> None:
+        self.num_tapes += 1
+        self.tape_start = first
+        if self.log is not None:
+            self.log.start_tape(first, self.store.steps)
+
+    def _pause_if_log_is_due(self, device: _Device, steps: range, must_read: bool) -> None:
+        """Has all devices pause at the call that this one is the first to make, for the log."""
+        log = self.log
+        is_first = all(device.calls > other.calls for other in self._devices if other is not device)
+        if log is None or self.is_closed or not is_first or not log.has_unread(steps):
+            return
+        if must_read or log.is_due(steps.stop, self.plan.capacity):
+            self.paused_by[_LOG] = Pause("the log")
+            self._pause_at_call = device.calls
+            threading.Thread(target=self._read_for_log, args=[log], daemon=True).start()
+
+    def _read_for_log(self, log: RunLog) -> None:
+        try:
+            with self.changed:
+                self.changed.wait_for(lambda: self.still or self.is_closed, _ANSWER_SECONDS)
+            if self.still:
+                log.read(self.store, keep_spare=True)
+        finally:
+            self.unpause(_LOG)
+
+    def _add_pause(self, viewer: Viewer, who: str) -> None:
+        super()._add_pause(viewer, who)
+        if self.paused_by and self._pause_at_call is None:
+            self._pause_at_call = max(device.calls for device in self._devices) + 1
+
+    def _continue_training(self) -> None:
+        self._pause_at_call = None
+        for device in self._devices:
+            device.stopped = False
+
+    def _ask(self, device: _Device, question: Question) -> np.ndarray:
+        """Sends a question to a device that is paused or saving, and waits for the answer."""
+        future: concurrent.futures.Future[np.ndarray] = concurrent.futures.Future()
+        with self.changed:
+            if not (device.stopped or device.saving):
+                raise errors.Error("Training has gone on.")
+            device.inbox.append((question, future))
+            self.changed.notify_all()
+        return future.result(_ANSWER_SECONDS)
+
+    def _save(self, index: int, since: int) -> None:
+        """Saves the incidents of device `index` from row `since` on, while that device waits."""
+        part, incidents = self._parts[index], self._incidents
+        try:
+            assert incidents is not None
+            rows, severity = self._arrays.incident_state(index)
+            part.origin = self.store.origin
+            incidents.save(part, rows, severity, since, part.zero)
+        finally:
+            with self.changed:
+                self._devices[index].saving = False
+                self.changed.notify_all()
+
+
+class JaxLoopSession(LoopSession):
+    """The session of a Python loop in JAX. The tape is donated to a program that writes a row."""
+
+    def __init__(self, qpos: Array, plan: Plan, every: int, savers: Savers, origin: Origin) -> None:
+        """Allocates the ring on the devices that `qpos` is on."""
+
+        @jax.named_scope("batchstudio.write")
+        def written(tape: Tape, block: Mapping[str, Array], rows: jax.Array) -> Tape:
+            row, checked = rows
+            return plan.written(tape._replace(count=row), block, checked)
+
+        self._written = jax.jit(written, donate_argnums=0)
+        self._needs_x64 = any(field.dtype.itemsize > 4 for field in plan.layout.fields.values())
+        self._sharding = _sharding_for(qpos)
+        super().__init__(plan, every, savers, origin)
+
+    def finish_writing(self) -> None:
+        jax.block_until_ready(self._tape)
+
+    def _allocate(self) -> JaxArrays:
+        device, *others = self._sharding.device_set
+        with jax.enable_x64(self._needs_x64), jax.default_device(None if others else device):
+            # With several devices, the first write shards the ring in the same way as the data.
+            self._tape = jax.device_put(self.plan.blank(), None if others else device)
+        return JaxArrays(self._tape.blocks)
+
+    def _write_tape(self, block: Mapping[str, Array], row: int, checked: int) -> None:
+        with jax.enable_x64(self._needs_x64):
+            placed = jax.tree.map(self._on_ring_devices, block)
+            self._tape = self._written(self._tape, placed, np.array([row, checked], np.int32))
+        self.store.arrays.channels = self._tape.blocks
+
+    def _on_ring_devices(self, array: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
+        elsewhere = (
+            isinstance(array, jax.Array) and array.sharding.device_set != self._sharding.device_set
+        )
+        return jax.device_put(array, self._sharding) if elsewhere else array
+
+
+def steps_in_ring(first: int, count: int, capacity: int) -> range:
+    """Returns the steps that are in a ring after `count` rows, of which the first was `first`."""
+    return range(first + max(count - capacity, 0), first + count)
+
+
+def room_on(device: Device) -> tuple[int, str]:
+    """Returns how many bytes are free on a device, and its name."""
+    return jax_devices.free_bytes(device), device.device_kind
+
+
+def check_concrete(values: Iterable[object]) -> None:
+    if any(isinstance(value, Tracer) for value in values):
+        raise errors.Error("record is for a Python loop. Inside jit, use init and write.")
+
+
+def keeping_doubles(arrays: Iterable[Array]) -> contextlib.AbstractContextManager[Any]:
+    """Returns a context in which JAX does not round NumPy's 64-bit arrays to 32 bits."""
+    needs_x64 = any(isinstance(a, np.ndarray) and a.dtype.itemsize > 4 for a in arrays)
+    return jax.enable_x64(needs_x64 or jax.enable_x64.value)
+
+
+def first_device(qpos: Array) -> Device:
+    """Returns the first of the devices that a loop's ring is on."""
+    return min(_sharding_for(qpos).addressable_devices, key=lambda each: each.id)
+
+
+def _sharding_for(qpos: Array) -> jax.sharding.Sharding:
+    if not isinstance(qpos, jax.Array):
+        backend = "cpu" if jax_devices.cpu_offered() else None
+        return jax.sharding.SingleDeviceSharding(jax.local_devices(backend=backend)[0])
+    if isinstance(qpos.sharding, jax.NamedSharding):
+        return jax.NamedSharding(qpos.sharding.mesh, jax.P())
+    return qpos.sharding
