@@ -304,7 +304,7 @@ class RingStore(Store):
         slots = self.slots(steps)
 
         def from_device(device: int, envs: np.ndarray) -> Request:
-            out = np.empty((len(steps), len(envs)), item)
+            out = np.empty((len(steps), len(envs), *item.shape), item.base)
             if not out.nbytes:
                 return completed(out)
             count = len(steps) * len(envs)
