@@ -81,10 +81,9 @@ def measure_log(workload: Workload) -> Iterator[Figure]:
             with _mjlab_trainings(workload.mjlab_python, mjlab_task, f"{folder}/a") as rounds:
                 rates["mjlab"] = rounds(steps // _MJLAB_CARTPOLE_ITERATION_STEPS, "with a log")
         if importlib.util.find_spec("mujoco_playground"):
-            count = steps // _EPOCH_STEPS[brax_task]
-            with _brax_trainings(
-                brax_task, _EPOCH_STEPS[brax_task], count, f"{folder}/b"
-            ) as rounds:
+            epoch_steps = _EPOCH_STEPS[brax_task]
+            count = steps // epoch_steps
+            with _brax_trainings(brax_task, epoch_steps, count, f"{folder}/b") as rounds:
                 rates["ppo"] = rounds(count, "with a log")
     # A median would leave out the few rounds in which a clip is saved, so the times are added up.
     for key, training in (("ppo", f"PPO on {brax_task}"), ("mjlab", f"RSL-RL on {mjlab_task}")):

@@ -4,13 +4,11 @@ Wrong options are refused here, before a command loads JAX and Warp, which takes
 """
 
 import argparse
-import contextlib
 import dataclasses
 import os
 import pathlib
 import re
-import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from batchstudio import errors
@@ -102,6 +100,29 @@ def _add_distributed(parser: Parser) -> None:
     add("--host-index", type=int, metavar="I", help="which this one is, from 0")
 
 
+def check_simulation(parsed: argparse.Namespace) -> None:
+    """Checks the options of `add_simulation`, as far as that needs no JAX."""
+    recipe = Recipe(**_simulation_options(parsed))
+    if recipe.backend == "warp":
+        validation.require_extra("warp", "The warp backend", "warp")
+    _check_hosts(parsed.distributed, parsed.num_hosts, parsed.host_index)
+    # A plugin's file runs before the task is loaded, and may register it or extend `sys.path`.
+    if "plugins" not in parsed:
+        from batchstudio.rl import choices
+
+        choices.check(recipe)
+
+
+def _check_hosts(address: str | None, count: int | None, index: int | None) -> None:
+    if (address, count, index) == (None, None, None):
+        return
+    if address is None or (address and not re.fullmatch(r".+:\d{1,5}", address)):
+        raise errors.Error("Give the address at which the hosts meet: --distributed HOST:PORT.")
+    if count is not None:
+        validation.whole_number("--num-hosts", count, 1)
+        validation.whole_number("--host-index", index, 0, count - 1)
+
+
 def simulation(parsed: argparse.Namespace) -> dict[str, Any]:
     """Returns the arguments for a `Simulation`. In a distributed run, it first joins the others."""
     given = _simulation_options(parsed)
@@ -160,6 +181,22 @@ def window(parsed: argparse.Namespace) -> WindowOptions:
     load_checks(parsed)
     _check_window(options)
     return options
+
+
+def _check_window(options: WindowOptions) -> None:
+    """Checks the window's options, as far as that needs neither a display nor the plugins."""
+    options.check()
+    from batchstudio.overlays.registry import Choice
+
+    if not options.plugins:
+        # A plugin's file may register overlays.
+        Choice.parse(options.overlays)
+        validation.names_among(
+            "value of --hot-reload:", options.hot_reload, ["all", "plugins", "model"]
+        )
+    elif not os.path.isfile(listed := str(options.plugins)):
+        for name in filter(None, map(str.strip, listed.split(","))):
+            validation.check_file("The plugin file", pathlib.Path(name).expanduser())
 
 
 def add_checks(parser: Parser) -> None:
@@ -240,71 +277,3 @@ def run_or_source(parsed: argparse.Namespace) -> "Run | History":
     path = pathlib.Path(parsed.source[0]).expanduser()
     is_alone = len(parsed.source) == 1 and not _rollout_options(parsed)
     return Run(path, model=parsed.model) if is_alone and run_index.is_run(path) else source(parsed)
-
-
-def add_output(parser: Parser, metavar: str, what: str, envs: str) -> None:
-    """Adds `--out`, `--force` and `--envs`. `what` and `envs` go into the help text."""
-    parser.add_argument("--out", required=True, metavar=metavar, help=what)
-    parser.add_argument("--force", action="store_true", help="replace it if it exists")
-    parser.add_argument("--envs", type=_envs, metavar="0,3,8:12", help=f"default: {envs}")
-
-
-@contextlib.contextmanager
-def sigterm_as_interrupt() -> Iterator[None]:
-    """Treats SIGTERM as Ctrl-C, so that the output stays valid when a cluster ends the job."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
-
-
-def _envs(text: str) -> list[int]:
-    """Parses a list of envs and half-open ranges, such as `0,3,8:12`."""
-    found: list[int] = []
-    for part in text.replace(" ", "").strip(",").split(","):
-        match = re.fullmatch(r"(\d{1,9})(?::(\d{1,7}))?", part)
-        if not match:
-            raise argparse.ArgumentTypeError(f"{part!r} is neither an env's number nor A:B")
-        start, stop = match.groups()
-        found += range(int(start), int(stop) if stop else int(start) + 1)
-    return found
-
-
-def check_simulation(parsed: argparse.Namespace) -> None:
-    """Checks the options from `arguments.add_simulation`."""
-    recipe = Recipe(**_simulation_options(parsed))
-    if recipe.backend == "warp":
-        validation.require_extra("warp", "The warp backend", "warp")
-    _check_hosts(parsed.distributed, parsed.num_hosts, parsed.host_index)
-    # A plugin's file runs before the task is loaded, and may register it or extend `sys.path`.
-    if "plugins" not in parsed:
-        from batchstudio.rl import choices
-
-        choices.check(recipe)
-
-
-def _check_window(options: WindowOptions) -> None:
-    """Checks the window's options, as far as that needs neither a display nor the plugins."""
-    options.check()
-    from batchstudio.overlays.registry import Choice
-
-    if not options.plugins:
-        # A plugin's file may register overlays.
-        Choice.parse(options.overlays)
-        validation.names_among(
-            "value of --hot-reload:", options.hot_reload, ["all", "plugins", "model"]
-        )
-    elif not os.path.isfile(listed := str(options.plugins)):
-        for name in filter(None, map(str.strip, listed.split(","))):
-            validation.check_file("The plugin file", pathlib.Path(name).expanduser())
-
-
-def _check_hosts(address: str | None, count: int | None, index: int | None) -> None:
-    if (address, count, index) == (None, None, None):
-        return
-    if address is None or (address and not re.fullmatch(r".+:\d{1,5}", address)):
-        raise errors.Error("Give the address at which the hosts meet: --distributed HOST:PORT.")
-    if count is not None:
-        validation.whole_number("--num-hosts", count, 1)
-        validation.whole_number("--host-index", index, 0, count - 1)

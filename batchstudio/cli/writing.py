@@ -6,7 +6,9 @@ import os
 import pathlib
 import re
 import shlex
+import signal
 import sys
+from collections.abc import Iterator
 
 from batchstudio import errors
 from batchstudio.base import validation
@@ -21,7 +23,7 @@ PUBLISH_SUMMARY = "Log a run's curves, videos and findings to TensorBoard or W&B
 
 def add_record_options(parser: arguments.Parser) -> None:
     parser.add_argument("--steps", type=int, required=True, metavar="N", help="writes rows 0 to N")
-    arguments.add_output(parser, "RUN.zarr", "the folder to write", "all")
+    _add_output(parser, "RUN.zarr", "the folder to write", "all")
     arguments.add_simulation(parser)
 
 
@@ -32,7 +34,7 @@ def record(parsed: argparse.Namespace) -> None:
     from batchstudio.base.recipe import Recipe
 
     recipe = Recipe(**arguments.simulation(parsed))
-    with arguments.sigterm_as_interrupt():
+    with _sigterm_as_interrupt():
         simulation.record(recipe, path, parsed.steps, parsed.envs, force=parsed.force)
     errors.say(f"Done. To see it: batchstudio replay {shlex.quote(parsed.out)}", sys.stderr)
 
@@ -52,9 +54,7 @@ def _check_record(parsed: argparse.Namespace, path: pathlib.Path) -> None:
 
 def add_render_options(parser: arguments.Parser) -> None:
     arguments.add_source(parser)
-    arguments.add_output(
-        parser, "FILE", ".png, .mp4, .gif, .html, or .npy for exact values", "the first"
-    )
+    _add_output(parser, "FILE", ".png, .mp4, .gif, .html, or .npy for exact values", "the first")
     add = parser.add_argument
     add("--steps", type=_steps, metavar="A:B[:STRIDE]", help="B is left out (default: all)")
     add("--mode", default="rgb", metavar="rgb|depth|instance|semantic", help="default: rgb")
@@ -74,7 +74,7 @@ def render(parsed: argparse.Namespace) -> None:
         stop = end if steps.stop is None else steps.stop
         steps = range(start, stop, steps.step)
     given = {name: getattr(parsed, name) for name in ("envs", "mode", "overlays", "camera", "size")}
-    with arguments.sigterm_as_interrupt():
+    with _sigterm_as_interrupt():
         rendering.render(history, parsed.out, steps=steps, force=parsed.force, **given)
 
 
@@ -118,7 +118,7 @@ def publish(parsed: argparse.Namespace) -> None:
     from batchstudio.api.publishing.follower import Board, Follower
 
     boards: list[Board] = []
-    with contextlib.ExitStack() as closing, arguments.sigterm_as_interrupt():
+    with contextlib.ExitStack() as closing, _sigterm_as_interrupt():
         if parsed.tensorboard is not None:
             from batchstudio.api.publishing.tensorboard_board import TensorBoard
 
@@ -132,3 +132,32 @@ def publish(parsed: argparse.Namespace) -> None:
         if source.reader.read().is_live and not parsed.once:
             print("Following the run until its trainer ends.", file=sys.stderr, flush=True)
         Follower(source, boards, with_videos=not parsed.no_videos).publish(follow=not parsed.once)
+
+
+def _add_output(parser: arguments.Parser, metavar: str, what: str, envs: str) -> None:
+    """Adds `--out`, `--force` and `--envs`. `what` and `envs` go into the help text."""
+    parser.add_argument("--out", required=True, metavar=metavar, help=what)
+    parser.add_argument("--force", action="store_true", help="replace it if it exists")
+    parser.add_argument("--envs", type=_envs, metavar="0,3,8:12", help=f"default: {envs}")
+
+
+def _envs(text: str) -> list[int]:
+    """Parses a list of envs and half-open ranges, such as `0,3,8:12`."""
+    found: list[int] = []
+    for part in text.replace(" ", "").strip(",").split(","):
+        match = re.fullmatch(r"(\d{1,9})(?::(\d{1,7}))?", part)
+        if not match:
+            raise argparse.ArgumentTypeError(f"{part!r} is neither an env's number nor A:B")
+        start, stop = match.groups()
+        found += range(int(start), int(stop) if stop else int(start) + 1)
+    return found
+
+
+@contextlib.contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """Treats SIGTERM as Ctrl-C, so that the output stays valid when a cluster ends the job."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
