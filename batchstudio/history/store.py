@@ -115,8 +115,9 @@ class Store(abc.ABC):
     def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
         """Asks for `[steps, envs, ...]` of one channel, or `[steps, envs]` of `layout.record`.
 
-        The steps must be in the store. `envs` are positions in `env_ids`. The result has the rows
-        as they were at the time of the request, and is a copy that the caller may change.
+        The steps must be in the store, so unless `rows_immutable`, ask inside `one_moment`. `envs`
+        are positions in `env_ids`. The result has the rows as they were at the time of the request,
+        and is a copy that the caller may change.
         """
 
     def request_resume(self, steps: np.ndarray, envs: np.ndarray) -> Request:

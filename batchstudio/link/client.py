@@ -19,7 +19,7 @@ from batchstudio.history import measures
 from batchstudio.history.model import model_files, models
 from batchstudio.history.model.models import Fields, Models
 from batchstudio.history.origin import Origin
-from batchstudio.history.schema.row import Layout
+from batchstudio.history.schema.row import Field, Layout
 from batchstudio.history.store import Request, Store, completed
 from batchstudio.link import address, wire
 
@@ -306,13 +306,8 @@ class RemoteStore(Store):
     is_remote = True
 
     def __init__(self, client: Client, origin: Origin) -> None:
-        about = client.about
-        layout = Layout(
-            {
-                name: np.broadcast_to(np.zeros((), kind), shape)
-                for name, (kind, shape) in about["channels"].items()
-            }
-        )
+        channels = client.about["channels"].items()
+        layout = Layout({name: Field(shape, np.dtype(kind), 0) for name, (kind, shape) in channels})
         super().__init__(origin, layout, _env_ids(client), range(0), f"the trainer {client.name}")
         self.client = client
         self._models_version = 0

@@ -1,4 +1,4 @@
-"""Packs rows into a ring's blocks, and gathers them again, in NumPy, PyTorch or JAX.
+"""Sizes a ring's blocks, packs rows into them, and gathers them, in NumPy, PyTorch or JAX.
 
 The blocks of a ring are `[capacity, envs, width]` arrays by the name of their type. Step `k` lies
 in slot `k % capacity`. A JAX program that writes must have the blocks donated to it, or XLA copies
@@ -18,7 +18,16 @@ from batchstudio.history.ring.library import Library
 from batchstudio.history.schema.arrays import Array, ArrayT, dtype_name, is_empty, reshaped
 from batchstudio.history.schema.row import Field, Layout
 
+OBS_LEFT_OUT = (
+    "The observations are not recorded, because the ring would take too much memory with them. "
+    "They are still checked for NaN. To record them, shorten the history."
+)
+
 Blocks = Mapping[str, Array]
+
+
+class Rows(float):
+    """A length of history in rows, for a caller who cannot know a task's `dt` beforehand."""
 
 
 def library_of(blocks: Blocks) -> Library:
@@ -27,12 +36,8 @@ def library_of(blocks: Blocks) -> Library:
 
 def layout_of(batched: Mapping[str, Array] | Mapping[str, Any]) -> Layout:
     """Returns the layout of rows that come as `[envs, ...]` arrays, or as descriptions of them."""
-    return Layout(
-        {
-            name: np.broadcast_to(np.zeros((), dtype_name(array)), tuple(array.shape[1:]))
-            for name, array in batched.items()
-        }
-    )
+    types = {name: np.dtype(dtype_name(array)) for name, array in batched.items()}
+    return Layout({name: Field(tuple(batched[name].shape[1:]), types[name], 0) for name in types})
 
 
 def allocate(library: Library, layout: Layout, capacity: int, num_envs: int) -> dict[str, Any]:
@@ -95,16 +100,6 @@ def any_bits(field: Field, blocks: Blocks, first_slot: Array, count: Array) -> A
     capacity = values.shape[0]
     age = (library.arange(capacity) - library.numbers(first_slot)) % capacity
     return library.any_bits(library.xp.where((age < library.numbers(count))[:, None], values, 0))
-
-
-OBS_LEFT_OUT = (
-    "The observations are not recorded, because the ring would take too much memory with them. "
-    "They are still checked for NaN. To record them, shorten the history."
-)
-
-
-class Rows(float):
-    """A length of history in rows, for a caller who cannot know a task's `dt` beforehand."""
 
 
 def capacity_for(history: float, dt: float) -> int:

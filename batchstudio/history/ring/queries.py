@@ -1,6 +1,6 @@
-"""Measures, ranks and percentiles over a ring, in NumPy, PyTorch or JAX.
+"""Rankings, percentiles, conditions and sums over a ring, in NumPy, PyTorch or JAX.
 
-A query is described by an array of numbers, so in JAX one compiled program serves every query.
+A query or a condition is described by arrays of numbers, so in JAX one program serves them all.
 That lets a trainer, whose program is compiled before any query is known, answer them all.
 """
 
@@ -27,9 +27,20 @@ CODE_SIZE = 4
 RANK_QUERY_SIZE = CODE_SIZE + 3
 """The number of integers in the query of `rank`: a code, and then a `_RankOptions`."""
 
+EPISODE_LENGTH, EPISODE_REWARD = "episodes/length", "episodes/reward"
+"""The curves of the episodes that have ended. Their values exist only in an episode's last row."""
+
 _MIN, _MEAN, _SUM = map(measures.REDUCTIONS.index, ("min", "mean", "sum"))
 
 _COMPOSITE = (measures.ENDED_EARLY, measures.FAILED)
+
+_NO_CURVE = ("time", "health")
+
+# A row of `ConditionTable.clauses` is a code (see `encode`), and then these two columns.
+_COMPARISON_COLUMN = CODE_SIZE
+_CLOSES_COLUMN = CODE_SIZE + 1
+_CLAUSE_SIZE = CODE_SIZE + 2
+_LIMIT_TERMS = 3
 
 
 class _RankOptions(NamedTuple):
@@ -155,13 +166,6 @@ def bands(layout: Layout, blocks: Blocks, coded: Array, slots: Array, percents: 
     )
 
 
-# A row of `ConditionTable.clauses` is a code (see `queries.encode`), and then these two columns.
-_COMPARISON_COLUMN = CODE_SIZE
-_CLOSES_COLUMN = CODE_SIZE + 1
-_CLAUSE_SIZE = CODE_SIZE + 2
-_LIMIT_TERMS = 3
-
-
 class ConditionTable(NamedTuple):
     """A condition encoded as arrays of a fixed size, in NumPy, or in JAX inside a program.
 
@@ -197,10 +201,7 @@ class ConditionTable(NamedTuple):
 
 
 def meets(layout: Layout, blocks: Blocks, slot: Array | int, table: ConditionTable) -> Any:
-    """Returns whether each env's row in a slot, or in each of several, meets a condition.
-
-    A slot is the index of a row in the ring.
-    """
+    """Returns whether each env's row in a slot, or in each of several, meets a condition."""
     library = library_of(blocks)
     clauses = library.numbers(table.clauses)
     shape = (*getattr(slot, "shape", ()), next(iter(blocks.values())).shape[1])
@@ -243,12 +244,6 @@ def first_rising(met: ArrayT, met_before: ArrayT) -> ArrayT:
     return xp.concat([cast(first, "int32"), cast(rising[row], "int32")])
 
 
-EPISODE_LENGTH, EPISODE_REWARD = "episodes/length", "episodes/reward"
-"""The curves of the episodes that have ended. Their values exist only in an episode's last row."""
-
-_NO_CURVE = ("time", "health")
-
-
 class TotalColumns(NamedTuple):
     """Where each quantity is along the last axis of `Totals`.
 
@@ -264,7 +259,9 @@ class TotalColumns(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """Sums of finite values, at index 0 of the middle axis, and how many there were, at index 1.
+    """The sums from which a run's curves are made.
+
+    Index 0 of the middle axis has the sums of the finite values, and index 1 how many there were.
 
     Attributes:
         by_env: `[envs, 2, columns]`, over the steps.
