@@ -347,7 +347,7 @@ class RemoteStore(Store):
 
     def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
         item = self.layout.record if channel is None else self.layout.record[channel]
-        out = np.empty((len(steps), len(envs)), item)
+        out = np.empty((len(steps), len(envs), *item.shape), item.base)
         if not out.nbytes:
             return completed(out)
         # One question may ask for only so much, so the result is fetched in rectangular pieces.
@@ -359,7 +359,7 @@ class RemoteStore(Store):
                 wanted = {"steps": steps[top : top + height], "envs": envs[left : left + width]}
                 piece = out[top : top + height, left : left + width]
                 got = self._ask("rows", wanted, channel=channel)
-                piece[...] = got.view(out.dtype).reshape(piece.shape)
+                piece[...] = got.view(item.base).reshape(piece.shape)
         return completed(out)
 
     def rank(

@@ -73,6 +73,8 @@ def test_each_read_is_one_moment_of_what_was_computed(name):
         np.testing.assert_array_equal(copy.read("reward"), -expected(copy.steps)[:, [2, 11]])
     assert len(firsts) > 10
     assert (history.num_envs, history.dt) == (12, 0.1)
+    empty = history.read("ctrl")
+    assert (empty.shape[1:], empty.dtype.kind) == ((12, 0), "f")
 
 
 def test_a_pause_holds_while_several_viewers_search(name, tmp_path):
