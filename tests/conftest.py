@@ -161,3 +161,12 @@ def show(monkeypatch, tmp_path_factory):
     for window in opened:
         window.close()
     (pathlib.Path.home() / ".mujoco.ini").unlink(missing_ok=True)
+
+
+@pytest.fixture
+def own_checks(monkeypatch):
+    """Lets a test register checks that no other test sees."""
+    from batchstudio.analysis.checks import registry
+
+    registry.registered()
+    monkeypatch.setattr(registry, "_checks", dict(registry._checks))

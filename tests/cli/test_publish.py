@@ -197,6 +197,19 @@ def test_no_point_is_erased(tmp_path, parts, steps, after_each_part):
     assert [count for _, count in curves["batchstudio/train_step"]] == [*itertools.chain(*parts)]
 
 
+def test_a_users_findings_are_published_once(run, tmp_path, own_checks):
+    bs.check(lambda history: bs.Finding("of_clips", "note", "Always.", step=-1))
+    bs.check(of="run", title="Run")(lambda run: bs.Finding("of_run", "note", "Of no step."))
+    assert (
+        publish(run.path, tmp_path, "--no-videos")
+        == publish(run.path, tmp_path, "--no-videos")
+        == 0
+    )
+    board = shown(tmp_path)["."]
+    assert steps_of(board["batchstudio/findings/of_clips"]) == [1990]
+    assert board["batchstudio/findings/of_run"] == [(7990, "Of no step.")]
+
+
 def test_no_finding_or_video_is_erased_by_one_at_the_same_or_an_earlier_step(tmp_path, videos):
     run, board = tmp_path / "run", tmp_path / "board"
     for envs in ([3, 7], [5]):

@@ -42,6 +42,7 @@ class FindingsPanel:
     Attributes:
         examined: The newest examination.
         chosen: The finding that was clicked last.
+        problem: Why its plot or its overlay cannot be shown, if that is so.
         only_selected: Whether the findings are only of the selected env.
     """
 
@@ -52,7 +53,7 @@ class FindingsPanel:
         self.chosen: Finding | None = None
         self.only_selected = False
         self._moment: object = None
-        self._problem = ""
+        self.problem = ""
         self._frames_drawn = 0
         self._added_overlay: str | None = None
         # While an incident is being opened: the env and step at which the window waits.
@@ -85,7 +86,7 @@ class FindingsPanel:
     def show(self, finding: Finding) -> None:
         """Goes to a finding's env and step, with the plot and the overlay that show it."""
         controls, ids = self._controls, self._controls.store.env_ids
-        self.chosen, self._problem = finding, ""
+        self.chosen, self.problem = finding, ""
         position = controls.selected
         if finding.env is not None and finding.env in ids:
             position = int(np.searchsorted(ids, finding.env))
@@ -95,7 +96,7 @@ class FindingsPanel:
             try:
                 show(finding)
             except errors.Error as error:
-                self._problem = str(error).partition(" Choose from")[0]
+                self.problem = str(error).partition(" Choose from")[0]
 
     def draw(self, ui: Widgets) -> None:
         controls = self._controls
@@ -115,7 +116,7 @@ class FindingsPanel:
                 self.show(finding)
             ui.tip(self._tip(finding))
             if finding is self.chosen:
-                ui.error(self._problem)
+                ui.error(self.problem)
         widgets.progress_bar(ui, "findings", self.query)
         if self.query.problem:
             ui.error(self.query.problem)

@@ -12,6 +12,7 @@ from batchstudio.link.trainer_controls import Mode
 from batchstudio.viewer.panels import channel_picker, debug_panel
 from batchstudio.viewer.ui.workspace import Picked, Ranking
 from tests.analysis.test_explain import MODEL, healthy
+from tests.support import logged
 from tests.support.findings import place
 
 
@@ -33,6 +34,42 @@ def test_a_click_on_a_finding_goes_there_with_its_plot_and_overlay(show):
         assert (series.name, series.values[step]) == (name, pytest.approx(value))
         assert set(controls.overlays.names) == {"command", overlay}
     assert len(plots.plots) == 3
+
+
+def test_a_users_finding_needs_no_place_and_a_wrong_plot_or_overlay_is_said(show, own_checks):
+    @bs.check(overlay="trail")
+    def mine(history):
+        yield bs.Finding("a", "fault", "Of one env.", env=30, channel="qvel", component=-1)
+        yield bs.Finding("b", "warning", "Of one step.", step=40, channel="qpso")
+        yield bs.Finding("c", "note", "Of no place.", overlay="tail")
+
+    window = show(bs.from_arrays(MODEL, **healthy()))
+    panel, controls = window.open_panel("findings"), window.controls
+    window.until(lambda: panel.examined.is_complete)
+    problems = []
+    for finding in panel.examined.findings:
+        panel.show(finding)
+        problems.append(panel.problem)
+        window.frame(5)
+    window.until(lambda: (controls.selected, window.report.step) == (30, 40))
+    picker = window.open_panel("plots").plots[0].picker
+    assert (picker.channel, picker.component) == ("qvel", 2) and "trail" in controls.overlays.names
+    assert problems[0] == "" and "channel 'qpso'" in problems[1] and "overlay 'tail'" in problems[2]
+
+
+def test_a_runs_findings_are_with_their_clip_or_else_listed_apart(show, tmp_path, own_checks):
+    bs.check(of="run")(lambda run: bs.Finding("flat", "note", f"{len(run.clips)} clips."))
+    run = logged.eventful(tmp_path)
+    window = show(run)
+
+    def listed():
+        examined = window.open_panel("findings").examined
+        return [[each.kind for each in found] for found in (examined.findings, examined.of_run)]
+
+    window.until(lambda: listed() == [["not_finite"], ["dip", "flat"]])
+    window.controls.run.open(run.clips[2].files)
+    window.until(lambda: window.report.clip.dip and listed()[1] == ["flat"])
+    window.until(lambda: listed()[0][:1] == ["dip"])
 
 
 def test_an_incident_opens_on_its_first_finding(show, tmp_path):
