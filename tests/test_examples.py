@@ -75,7 +75,7 @@ def test_the_probed_loop_records_each_round_as_an_episode(monkeypatch):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
-def test_the_docs_code_runs(page, monkeypatch, tmp_path):
+def test_the_docs_code_runs(page, monkeypatch, own_checks, tmp_path):
     """A page's blocks run one after another. A fragment is marked `py`, and is only read."""
     shown = []
     monkeypatch.chdir(tmp_path)

@@ -16,6 +16,15 @@ from batchstudio.history.schema import channels, state
 _SMALL = 1e-3
 _PUSH_FITS = 4
 
+# A wrong timestep is most likely the model's, multiplied or divided by one of these.
+_FACTORS = (1, 2, 2.5, 3, 4, 5, 8, 10)
+_TRIED_ROWS = 9
+_MAX_SUBSTEPS = 200
+# Another timestep is named only if it makes the gaps this many times smaller.
+_BETTER = 10.0
+# A gap below this, in metres or radians, may be the rounding of single precision.
+_ROUNDING_GAP = 1e-7
+
 
 class SingleSteps:
     """Each step of one env's episode, taken in C MuJoCo from the recorded row before it.
@@ -73,7 +82,7 @@ class SingleSteps:
 
     def walk(self) -> Iterator[tuple[int, mujoco.MjModel, mujoco.MjData]]:
         """Yields the index of each row but the first, the model of its step, and one `MjData`."""
-        models, model = self.origin.models, without_reset(self.model)
+        models, model = self.origin.models, _without_reset(self.model)
         data = mujoco.MjData(model)
         for index, step in enumerate(self.steps[1:], 1):
             if models.last_change(self._env, step) == step:
@@ -81,7 +90,7 @@ class SingleSteps:
             yield index, model, data
 
 
-def without_reset(model: mujoco.MjModel) -> mujoco.MjModel:
+def _without_reset(model: mujoco.MjModel) -> mujoco.MjModel:
     """Returns a copy of the model with which C MuJoCo does not reset a state that diverges."""
     model = copy.copy(model)
     model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_AUTORESET)
@@ -186,15 +195,6 @@ def _seems_set(
     return max(np.abs(offset).max(), dt * np.abs(row["qvel"] - data.qvel).max()) < 0.1 * size
 
 
-_FACTORS = (1, 2, 2.5, 3, 4, 5, 8, 10)
-_TRIED_ROWS = 9
-_MAX_SUBSTEPS = 200
-# Another timestep is named only if it makes the gaps this many times smaller.
-_BETTER = 10.0
-# A gap below this, in metres or radians, may be the rounding of single precision.
-_ROUNDING_GAP = 1e-7
-
-
 class _Timing(NamedTuple):
     """How physics steps make one row."""
 
@@ -206,12 +206,16 @@ class _Timing(NamedTuple):
         return self.timestep * self.substeps
 
 
-def timing_fault(model: mujoco.MjModel, dt: float, rows: np.ndarray) -> str:
-    """Returns a verdict if the timing of one env's consecutive rows is at fault, or else ""."""
+def timing_fault(single: SingleSteps) -> str:
+    """Returns a verdict if the rows have another timestep, or are not `dt` apart, or else "".
+
+    It takes single steps from a few rows with each likely timestep, and sees which fits them best.
+    """
+    rows, dt = single.rows, single.origin.dt
     rows = rows[rows["health"] & state.DIVERGED == 0]
     if len(rows) < 2:
         return ""
-    model = without_reset(model)
+    model = _without_reset(single.model)
     own = _Timing(model.opt.timestep, state.substeps(model, dt))
     # Any timestep fits a row at rest, so the rows that move most are tried.
     moved = np.abs(np.diff(rows["qpos"], axis=0)).max(axis=1, initial=0)
@@ -242,13 +246,12 @@ def _likely_timings(timestep: float, dt: float, dt_by_motion: float) -> list[_Ti
 
 def _dt_by_motion(model: mujoco.MjModel, rows: np.ndarray, ends: np.ndarray) -> float:
     """Returns the seconds in which the rows' velocities would give their changes in position."""
-    found, change = [], np.zeros(model.nv)
+    found = []
     for end in ends.tolist():
-        before, after = rows["qpos"][end - 1 : end + 1].astype(float)
-        mujoco.mj_differentiatePos(model, change, 1.0, before, after)
+        moved = change(model, rows["qpos"][end - 1], rows["qpos"][end])
         velocity = rows["qvel"][end - 1 : end + 1].mean(axis=0)
         if velocity.any():
-            found.append(change @ velocity / (velocity @ velocity))
+            found.append(moved @ velocity / (velocity @ velocity))
     return float(np.median(found or [0.0]))
 
 

@@ -20,7 +20,20 @@ from batchstudio.history.schema.channels import REWARD_TERMS
 from batchstudio.history.schema.json_text import Json
 from batchstudio.history.store import Store
 
-CHANCE = 0.05
+# The chance that an interval misses the true difference.
+_CHANCE = 0.05
+_SAME_STATE = 1e-5
+# Two envs have parted when a coordinate of their poses differs by this much, or their rewards by
+# this share. Rounding alone stays far below it for many steps.
+_PARTED = 1e-3
+_ROUNDING = 1e-5
+_MAX_LISTED = 5
+
+NO_SAMPLE = (
+    "A run's clips and incidents have envs that were picked for how they did, such as the four "
+    "worst, so they cannot say which batch is better. Look at the two runs' curves, or compare "
+    "recordings of whole batches."
+)
 
 
 class Difference(NamedTuple):
@@ -38,49 +51,6 @@ class Difference(NamedTuple):
         return self.low > 0 or self.high < 0
 
 
-def difference_of_means(a: np.ndarray, b: np.ndarray, paired: bool, tests: int = 1) -> Difference:
-    """Returns Student's interval for pairs, or else Welch's.
-
-    With several `tests`, it is widened so that the chance applies to all of them together.
-    """
-    samples = [b - a] if paired else [a, b]
-    margin = math.inf
-    if min(map(len, samples)) > 1:
-        variances = np.array([each.var(ddof=1) / len(each) for each in samples])
-        margin = math.sqrt(variances.sum())
-        if margin:
-            shares = variances / variances.sum()
-            freedom = 1 / (shares**2 / [len(each) - 1 for each in samples]).sum()
-            margin *= float(special.stdtrit(freedom, 1 - CHANCE / tests / 2))
-    change = float(b.mean() - a.mean())
-    return Difference(float(a.mean()), float(b.mean()), change, change - margin, change + margin)
-
-
-def difference_of_shares(a: np.ndarray, b: np.ndarray, paired: bool) -> Difference:
-    """Takes a flag for each env. The intervals are Agresti and Min's, and Agresti and Caffo's.
-
-    Both add two imagined envs, so that no failure in a few envs does not pass for certainty.
-    """
-    if paired:
-        count = len(a) + 2
-        worse, better = (np.count_nonzero(each) + 0.5 for each in (b & ~a, a & ~b))
-        centre = (worse - better) / count
-        variance = ((worse + better) / count - centre**2) / count
-    else:
-        counts = np.array([len(a), len(b)]) + 2
-        shares = (np.array([a.sum(), b.sum()]) + 1) / counts
-        centre, variance = shares[1] - shares[0], (shares * (1 - shares) / counts).sum()
-    margin = special.ndtri(1 - CHANCE / 2) * math.sqrt(variance)
-    change = float(b.mean() - a.mean())
-    low, high = np.clip(
-        [min(centre - margin, change), max(centre + margin, change)], -1, 1
-    ).tolist()
-    return Difference(float(a.mean()), float(b.mean()), change, low, high)
-
-
-_SAME_STATE = 1e-5
-
-
 class Pairing(NamedTuple):
     """The rows of each history that are compared.
 
@@ -93,81 +63,6 @@ class Pairing(NamedTuple):
     b: Region
     is_paired: bool
     note: str
-
-
-def pair_up(a: Store, b: Store) -> Pairing:
-    """Takes stores whose rows do not change meanwhile."""
-    if not math.isclose(a.origin.dt, b.origin.dt, rel_tol=1e-4):
-        raise errors.Error(
-            f"A step takes {a.origin.dt:g} s in the first history and {b.origin.dt:g} s in the "
-            "second, so their steps cannot be compared. Run both at the same control rate."
-        )
-    if not a.steps or not b.steps:
-        raise errors.Error("One of the histories has no rows yet.")
-    steps = range(max(a.steps.start, b.steps.start), min(a.steps.stop, b.steps.stop))
-    ids, in_a, in_b = np.intersect1d(a.env_ids, b.env_ids, return_indices=True)
-    why = "they have no step in common" if not steps else "they have no env in common"
-    if steps and len(ids):
-        pair = Region(a, steps, in_a), Region(b, steps, in_b)
-        # An env that differs by now may be just the one that got worse, so it stays in.
-        parted = int(np.count_nonzero(~_start_alike(*pair)))
-        by_seed = parted and steps.start > 0 and _seeded_alike(a, b)
-        if by_seed or 2 * parted <= len(ids):
-            notes = []
-            if by_seed:
-                notes.append(
-                    "Their starting states are gone, so the envs are paired by their seed."
-                )
-            elif parted:
-                notes.append(f"{parted:,} of the pairs differ already at step {steps[0]:,}.")
-            if others := max(len(a.env_ids), len(b.env_ids)) - len(ids):
-                notes.append(f"{others:,} of the envs have no partner, and are left out.")
-            if a.steps != b.steps:
-                notes.append("Steps that only one of the two has are left out.")
-            return Pairing(*pair, True, " ".join(notes))
-        why = f"their envs do not have the same states at step {steps[0]:,}"
-    # The envs' failures can be compared only over equally many steps.
-    count = len(steps) or min(len(a.steps), len(b.steps))
-    whole = (Region(s, steps or s.steps[:count], np.arange(len(s.env_ids))) for s in (a, b))
-    return Pairing(next(whole), next(whole), False, f"They are compared unpaired, because {why}.")
-
-
-def _start_alike(a: Region, b: Region) -> np.ndarray:
-    """Returns for each env whether it has the same state in both, at their first step."""
-    agree = np.full(
-        len(a.positions), a.store.layout.fields["qpos"].shape == b.store.layout.fields["qpos"].shape
-    )
-    for part in ("qpos", "qvel") if agree.all() else ():
-        values = (
-            r.store.request(np.array(r.steps[:1]), r.positions, part).result()[0] for r in (a, b)
-        )
-        agree &= np.isclose(next(values), next(values), _SAME_STATE, _SAME_STATE).all(axis=1)
-    return agree
-
-
-def _seeded_alike(a: Store, b: Store) -> bool:
-    """Returns whether each env of two simulations was reset in the same way, with the same key."""
-
-    def start(store: Store) -> tuple[object, ...]:
-        origin = store.origin
-        options = map(origin.recipe.get, ("keyframe", "reset_noise", "settings"))
-        return origin.seed, origin.task, store.layout.fields["qpos"].shape, *options
-
-    are_simulations = a.origin.seed is not None and a.origin.parent is b.origin.parent is None
-    return are_simulations and start(a) == start(b)
-
-
-# Two envs have parted when a coordinate of their poses differs by this much, or their rewards by
-# this share. Rounding alone stays far below it for many steps.
-_PARTED = 1e-3
-_ROUNDING = 1e-5
-_MAX_LISTED = 5
-
-NO_SAMPLE = (
-    "A run's clips and incidents have envs that were picked for how they did, such as the four "
-    "worst, so they cannot say which batch is better. Look at the two runs' curves, or compare "
-    "recordings of whole batches."
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -253,10 +148,8 @@ def of_pairing(pair: Pairing) -> Comparison | None:
     a, b = pair.a, pair.b
     if any(rows.store.origin.envs_are_picked or rows.store.origin.incident for rows in (a, b)):
         return None
-    shared = [
-        n for n, f in a.store.layout.fields.items() if not f.shape and n in b.store.layout.fields
-    ]
-    shared = [name for name in shared if not b.store.layout.fields[name].shape]
+    own, other = a.store.layout.fields, b.store.layout.fields
+    shared = [name for name in own if name in other and not (own[name].shape or other[name].shape)]
     names = [name for name in shared if name.startswith(REWARD_TERMS)]
     terms = {}
     for name in names:
@@ -277,6 +170,105 @@ def of_pairing(pair: Pairing) -> Comparison | None:
         worse=worse,
         better=better,
     )
+
+
+def pair_up(a: Store, b: Store) -> Pairing:
+    """Chooses the rows to compare, and whether as pairs. No row may change meanwhile."""
+    if not math.isclose(a.origin.dt, b.origin.dt, rel_tol=1e-4):
+        raise errors.Error(
+            f"A step takes {a.origin.dt:g} s in the first history and {b.origin.dt:g} s in the "
+            "second, so their steps cannot be compared. Run both at the same control rate."
+        )
+    if not a.steps or not b.steps:
+        raise errors.Error("One of the histories has no rows yet.")
+    steps = range(max(a.steps.start, b.steps.start), min(a.steps.stop, b.steps.stop))
+    ids, in_a, in_b = np.intersect1d(a.env_ids, b.env_ids, return_indices=True)
+    why = "they have no step in common" if not steps else "they have no env in common"
+    if steps and len(ids):
+        pair = Region(a, steps, in_a), Region(b, steps, in_b)
+        # An env that differs by now may be just the one that got worse, so it stays in.
+        parted = int(np.count_nonzero(~_start_alike(*pair)))
+        by_seed = parted and steps.start > 0 and _seeded_alike(a, b)
+        if by_seed or 2 * parted <= len(ids):
+            notes = []
+            if by_seed:
+                notes.append(
+                    "Their starting states are gone, so the envs are paired by their seed."
+                )
+            elif parted:
+                notes.append(f"{parted:,} of the pairs differ already at step {steps[0]:,}.")
+            if others := max(len(a.env_ids), len(b.env_ids)) - len(ids):
+                notes.append(f"{others:,} of the envs have no partner, and are left out.")
+            if a.steps != b.steps:
+                notes.append("Steps that only one of the two has are left out.")
+            return Pairing(*pair, True, " ".join(notes))
+        why = f"their envs do not have the same states at step {steps[0]:,}"
+    # The envs' failures can be compared only over equally many steps.
+    count = len(steps) or min(len(a.steps), len(b.steps))
+    first, second = (Region.of(s)._replace(steps=steps or s.steps[:count]) for s in (a, b))
+    return Pairing(first, second, False, f"They are compared unpaired, because {why}.")
+
+
+def _start_alike(a: Region, b: Region) -> np.ndarray:
+    """Returns for each env whether it has the same state in both, at their first step."""
+    same_joints = a.store.layout.fields["qpos"].shape == b.store.layout.fields["qpos"].shape
+    agree = np.full(len(a.positions), same_joints)
+    for part in ("qpos", "qvel") if same_joints else ():
+        own, other = (r.store.request(np.array(r.steps[:1]), r.positions, part) for r in (a, b))
+        agree &= np.isclose(own.result(), other.result(), _SAME_STATE, _SAME_STATE).all(axis=(0, 2))
+    return agree
+
+
+def _seeded_alike(a: Store, b: Store) -> bool:
+    """Returns whether each env of two simulations was reset in the same way, with the same key."""
+
+    def start(store: Store) -> tuple[object, ...]:
+        origin = store.origin
+        options = map(origin.recipe.get, ("keyframe", "reset_noise", "settings"))
+        return origin.seed, origin.task, store.layout.fields["qpos"].shape, *options
+
+    are_simulations = a.origin.seed is not None and a.origin.parent is b.origin.parent is None
+    return are_simulations and start(a) == start(b)
+
+
+def difference_of_means(a: np.ndarray, b: np.ndarray, paired: bool, tests: int = 1) -> Difference:
+    """Returns Student's interval for pairs, or else Welch's.
+
+    With several `tests`, it is widened so that the chance applies to all of them together.
+    """
+    samples = [b - a] if paired else [a, b]
+    margin = math.inf
+    if min(map(len, samples)) > 1:
+        variances = np.array([each.var(ddof=1) / len(each) for each in samples])
+        margin = math.sqrt(variances.sum())
+        if margin:
+            shares = variances / variances.sum()
+            freedom = 1 / (shares**2 / [len(each) - 1 for each in samples]).sum()
+            margin *= float(special.stdtrit(freedom, 1 - _CHANCE / tests / 2))
+    change = float(b.mean() - a.mean())
+    return Difference(float(a.mean()), float(b.mean()), change, change - margin, change + margin)
+
+
+def difference_of_shares(a: np.ndarray, b: np.ndarray, paired: bool) -> Difference:
+    """Takes a flag for each env. The intervals are Agresti and Min's, and Agresti and Caffo's.
+
+    Both add two imagined envs, so that no failure in a few envs does not pass for certainty.
+    """
+    if paired:
+        count = len(a) + 2
+        worse, better = (np.count_nonzero(each) + 0.5 for each in (b & ~a, a & ~b))
+        centre = (worse - better) / count
+        variance = ((worse + better) / count - centre**2) / count
+    else:
+        counts = np.array([len(a), len(b)]) + 2
+        shares = (np.array([a.sum(), b.sum()]) + 1) / counts
+        centre, variance = shares[1] - shares[0], (shares * (1 - shares) / counts).sum()
+    margin = special.ndtri(1 - _CHANCE / 2) * math.sqrt(variance)
+    change = float(b.mean() - a.mean())
+    low, high = np.clip(
+        [min(centre - margin, change), max(centre + margin, change)], -1, 1
+    ).tolist()
+    return Difference(float(a.mean()), float(b.mean()), change, low, high)
 
 
 def _without_row_0(pair: Pairing, rows: Region, channel: str) -> Region:

@@ -22,6 +22,16 @@ _TF32_ADVICE = (
     "Run it again with JAX_DEFAULT_MATMUL_PRECISION=highest."
 )
 
+_FORCES = ("ctrl", "qfrc_applied", "xfrc_applied")
+# A controller that reacts to a growing state does not grow by this factor in one step.
+_JUMP = 1000.0
+# The parts of the state, beside the motion and the solver's warm start, that a step computes.
+_CARRIED = ("act", "history", "plugin_state", "plastic")
+# A gap below this, in metres or radians, needs no explanation.
+_NO_GAP = 1e-5
+# Two gaps are of about the same size if they are within this factor.
+_ALIKE = 20.0
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CrossCheck:
@@ -113,117 +123,6 @@ def restart_note(subject: str, restarts: Sequence[int]) -> str:
     )
 
 
-def _misread(single: SingleSteps) -> str:
-    """Returns a verdict if the rows lack a part of the state or have another timing, or else ""."""
-    return missing_state(single) or c_steps.timing_fault(
-        single.model, single.origin.dt, single.rows
-    )
-
-
-def _self_reset(past: MemoryStore, single: SingleSteps) -> str:
-    """Returns a verdict if the rows show that C MuJoCo has made them and reset itself, or ""."""
-    rows, steps = single.rows, single.steps
-    if not past.origin.is_from_arrays:
-        return ""
-    advice = "It does that when a simulation is unstable, so look at the model and the inputs."
-    otherwise = "If your own code has reset it, set done in the row before, and check again."
-    if steps.stop in past.steps and not rows["done"][-1]:
-        after = past.request(np.array([steps.stop]), np.array([0])).result()[0, 0]
-        # Of the signs that end an episode, that leaves only the time.
-        if after["episode_step"] >= rows["episode_step"][-1]:
-            return (
-                f"C MuJoCo has reset itself at step {steps.stop}, where the time goes from "
-                f"{rows['time'][-1]:g} s to {after['time']:g} s. {advice} {otherwise}"
-            )
-    step = _first(np.isnan(single.gap), steps)
-    if step is not None and not rows["health"][steps.index(step)] & state.DIVERGED:
-        return (
-            f"C MuJoCo diverges in step {step}, though the rows go on. If it has made them, it has "
-            f"reset itself there. {advice}"
-        )
-    if (step := single.reset_step()) is not None:
-        return (
-            f"C MuJoCo has reset itself at step {step}, where the state is that of a new MjData. "
-            f"{advice} {otherwise}"
-        )
-    return ""
-
-
-def _first(where: np.ndarray, steps: range) -> int | None:
-    return steps[int(where.argmax())] if where.any() else None
-
-
-def _verdict(single: SingleSteps, found: CrossCheck, tolerance: float, reset: str) -> str:
-    """Returns the verdict. `reset` is the result of `_self_reset`."""
-    origin, rows, steps, parted = single.origin, single.rows, found.steps, found.parted
-    diverged = _first(rows["health"] & state.DIVERGED != 0, steps)
-    c_diverged = _first(np.isnan(found.qpos[:, 0]), steps)
-    if diverged is not None:
-        # The rows after a divergence say nothing about its cause.
-        rows = rows[: steps.index(diverged) + 1]
-        if verdict := _input_fault(origin, rows, steps):
-            return verdict
-    if reset:
-        return reset
-    if len(found.restarts) == len(steps) - 1:
-        return "No step could be compared."
-    if parted is None:
-        return "C MuJoCo does the same. What happens is the model's doing, not the engine's."
-    if verdict := _misread(single):
-        return verdict
-    if diverged is not None and c_diverged is not None:
-        return (
-            f"C MuJoCo diverges too, at step {c_diverged}, though the inputs are finite and do not "
-            "jump. Look at the model: its timestep, gains, stiffness and masses."
-        )
-
-    count = steps.index(parted) + 1
-    step_gaps = found.step_gap[1:count][~np.isin(steps[1:count], found.restarts)]
-    usual_gap = np.median(step_gaps)
-    parted_in_one_step = _first(~(found.step_gap[:count] <= tolerance), steps)
-    advice = "Check that the rows were made with this model, and then look at the engine."
-    if diverged is not None:
-        source = "The rollout" if origin.is_from_arrays else origin.backend
-        finding = f"{source} diverges at step {diverged}, and C MuJoCo does not."
-        advice = "Look at the engine or its precision."
-    elif parted_in_one_step is not None:
-        finding = f"They part within one step, at step {parted_in_one_step}."
-        advice = "Look at the engine"
-        advice += ", unless the task has set the state in that step." if single.is_inferred else "."
-    elif usual_gap > _MAX_ROUNDING_GAP:
-        finding = (
-            f"They part at step {parted}. Until then a single step differs by about "
-            f"{usual_gap:.1g}, which is more than rounding."
-        )
-    else:
-        finding = f"They part at step {parted}, though no single step up to there differs much."
-        advice = "The motion is sensitive to small differences."
-    is_rounding = step_gaps.max() < _ROUNDING * max(np.abs(rows["qpos"][:count]).max(), 1)
-    missing = missing_input(single, count), unset_inputs(single)
-    if any(missing) and not is_rounding:
-        advice = "If they still part then, check that the rows were made with this model."
-        return " ".join(filter(None, [finding, *missing, advice]))
-    # Warp does not multiply through JAX.
-    may_be_tf32 = origin.tf32 and origin.backend == "mjx" and c_diverged is None
-    return f"{finding} {advice}{_TF32_ADVICE if may_be_tf32 else ''}"
-
-
-_FORCES = ("ctrl", "qfrc_applied", "xfrc_applied")
-# A controller that reacts to a growing state does not grow by this factor in one step.
-_JUMP = 1000.0
-# The parts of the state, beside the motion and the solver's warm start, that a step computes.
-_CARRIED = ("act", "history", "plugin_state", "plastic")
-# A gap below this, in metres or radians, needs no explanation.
-_NO_GAP = 1e-5
-# Two gaps are of about the same size if they are within this factor.
-_ALIKE = 20.0
-
-
-def _input_fault(origin: Origin, rows: np.ndarray, steps: range) -> str:
-    """Returns a verdict if an input has made the last of the rows diverge, or else ""."""
-    return _bad_input(origin, rows, steps) or _jump(origin, rows, steps)
-
-
 def missing_state(single: SingleSteps) -> str:
     """Returns sentences that name the parts of the state that the rows plainly lack, or ""."""
     rows = single.rows[single.rows["health"] & state.DIVERGED == 0]
@@ -266,6 +165,99 @@ def missing_input(single: SingleSteps, count: int | None = None) -> str:
     if channels.CTRL_SUBSTEPS not in (single.rows.dtype.names or ()) and not is_built_in:
         found.append(_other_ctrl(single, gaps, count))
     return " ".join(filter(None, found))
+
+
+def _verdict(single: SingleSteps, found: CrossCheck, tolerance: float, reset: str) -> str:
+    """Returns the verdict. `reset` is the result of `_self_reset`."""
+    origin, rows, steps, parted = single.origin, single.rows, found.steps, found.parted
+    diverged = _first(rows["health"] & state.DIVERGED != 0, steps)
+    c_diverged = _first(np.isnan(found.qpos[:, 0]), steps)
+    if diverged is not None:
+        # The rows after a divergence say nothing about its cause.
+        rows = rows[: steps.index(diverged) + 1]
+        if verdict := _bad_input(origin, rows, steps) or _jump(origin, rows, steps):
+            return verdict
+    if reset:
+        return reset
+    if len(found.restarts) == len(steps) - 1:
+        return "No step could be compared."
+    if parted is None:
+        return "C MuJoCo does the same. What happens is the model's doing, not the engine's."
+    if verdict := _misread(single):
+        return verdict
+    if diverged is not None and c_diverged is not None:
+        return (
+            f"C MuJoCo diverges too, at step {c_diverged}, though the inputs are finite and do not "
+            "jump. Look at the model: its timestep, gains, stiffness and masses."
+        )
+
+    count = steps.index(parted) + 1
+    step_gaps = found.step_gap[1:count][~np.isin(steps[1:count], found.restarts)]
+    usual_gap = np.median(step_gaps)
+    parted_in_one_step = _first(~(found.step_gap[:count] <= tolerance), steps)
+    advice = "Check that the rows were made with this model, and then look at the engine."
+    if diverged is not None:
+        source = "The rollout" if origin.is_from_arrays else origin.backend
+        finding = f"{source} diverges at step {diverged}, and C MuJoCo does not."
+        advice = "Look at the engine or its precision."
+    elif parted_in_one_step is not None:
+        finding = f"They part within one step, at step {parted_in_one_step}."
+        advice = "Look at the engine"
+        advice += ", unless the task has set the state in that step." if single.is_inferred else "."
+    elif usual_gap > _MAX_ROUNDING_GAP:
+        finding = (
+            f"They part at step {parted}. Until then a single step differs by about "
+            f"{usual_gap:.1g}, which is more than rounding."
+        )
+    else:
+        finding = f"They part at step {parted}, though no single step up to there differs much."
+        advice = "The motion is sensitive to small differences."
+    is_rounding = step_gaps.max() < _ROUNDING * max(np.abs(rows["qpos"][:count]).max(), 1)
+    missing = missing_input(single, count), _unset_inputs(single)
+    if any(missing) and not is_rounding:
+        advice = "If they still part then, check that the rows were made with this model."
+        return " ".join(filter(None, [finding, *missing, advice]))
+    # Warp does not multiply through JAX.
+    may_be_tf32 = origin.tf32 and origin.backend == "mjx" and c_diverged is None
+    return f"{finding} {advice}{_TF32_ADVICE if may_be_tf32 else ''}"
+
+
+def _misread(single: SingleSteps) -> str:
+    """Returns a verdict if the rows lack a part of the state or have another timing, or else ""."""
+    return missing_state(single) or c_steps.timing_fault(single)
+
+
+def _self_reset(past: MemoryStore, single: SingleSteps) -> str:
+    """Returns a verdict if the rows show that C MuJoCo has made them and reset itself, or ""."""
+    rows, steps = single.rows, single.steps
+    if not past.origin.is_from_arrays:
+        return ""
+    advice = "It does that when a simulation is unstable, so look at the model and the inputs."
+    otherwise = "If your own code has reset it, set done in the row before, and check again."
+    if steps.stop in past.steps and not rows["done"][-1]:
+        after = past.request(np.array([steps.stop]), np.array([0])).result()[0, 0]
+        # Of the signs that end an episode, that leaves only the time.
+        if after["episode_step"] >= rows["episode_step"][-1]:
+            return (
+                f"C MuJoCo has reset itself at step {steps.stop}, where the time goes from "
+                f"{rows['time'][-1]:g} s to {after['time']:g} s. {advice} {otherwise}"
+            )
+    step = _first(np.isnan(single.gap), steps)
+    if step is not None and not rows["health"][steps.index(step)] & state.DIVERGED:
+        return (
+            f"C MuJoCo diverges in step {step}, though the rows go on. If it has made them, it has "
+            f"reset itself there. {advice}"
+        )
+    if (step := single.reset_step()) is not None:
+        return (
+            f"C MuJoCo has reset itself at step {step}, where the state is that of a new MjData. "
+            f"{advice} {otherwise}"
+        )
+    return ""
+
+
+def _first(where: np.ndarray, steps: range) -> int | None:
+    return steps[int(where.argmax())] if where.any() else None
 
 
 def _other_ctrl(single: SingleSteps, gaps: np.ndarray, count: int | None) -> str:
@@ -325,7 +317,7 @@ def _is_late(single: SingleSteps, index: int) -> bool:
     return any(each < held / _ALIKE for each in (*late, misfit((counts + 1) / single.substeps)))
 
 
-def unset_inputs(single: SingleSteps) -> str:
+def _unset_inputs(single: SingleSteps) -> str:
     """Returns sentences that name the inputs that the user may have left out of the rows, or ""."""
     if not single.origin.is_from_arrays:
         return ""
@@ -374,6 +366,7 @@ def _tried(single: SingleSteps, part: str, worst: int) -> tuple[np.ndarray, np.n
 
 
 def _bad_input(origin: Origin, rows: np.ndarray, steps: range) -> str:
+    """Returns a verdict if a bad input has made the last of the rows diverge, or else ""."""
     before, last = (signals.first_bad(row, origin.component_names) for row in rows[-2:])
     if last is None or not (last.kind == "action" or last.channel in state.INPUTS):
         return ""

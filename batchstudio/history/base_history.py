@@ -30,7 +30,7 @@ class Hit(NamedTuple):
     value: float
 
 
-class Trainer(Protocol):
+class PausableTrainer(Protocol):
     """A trainer in another process, which adds a history's rows."""
 
     @property
@@ -119,7 +119,7 @@ class Frame:
 class BaseHistory:
     """Reads, ranks and copies rows. Every instance is a `History`, which adds the analyses."""
 
-    def __init__(self, store: Store, trainer: Trainer | None = None) -> None:
+    def __init__(self, store: Store, trainer: PausableTrainer | None = None) -> None:
         # The other packages of batchstudio use these two. They are not for users' programs.
         self.store = store
         self.trainer = trainer

@@ -25,6 +25,17 @@ _CONTACT = re.compile(rf"\s*contact\s*\({_OBJECT}(?:,{_OBJECT})?\)\s*")
 _MAX_NAME_LENGTH = 500
 _GEOM_PREFIX = "geom:"
 
+_BLOCK_BYTES = 32 << 20
+_MAX_BLOCK_ROWS = 1 << 15
+# Up to this size, a ring's rows are copied at once, so that the batch can step on meanwhile.
+_MAX_COPIED_BYTES = 128 << 20
+
+_MAX_CACHE_BYTES = 256 << 20
+
+_JOINT = (int(mujoco.mjtTrn.mjTRN_JOINT), int(mujoco.mjtTrn.mjTRN_JOINTINPARENT))
+_TENDON = int(mujoco.mjtTrn.mjTRN_TENDON)
+_SCALAR_JOINTS = (int(mujoco.mjtJoint.mjJNT_SLIDE), int(mujoco.mjtJoint.mjJNT_HINGE))
+
 
 class Derived(NamedTuple):
     """A derived channel.
@@ -143,12 +154,6 @@ def _geoms(model: mujoco.MjModel, name: str) -> np.ndarray:
     raise errors.unknown("geom or body", name, dict.fromkeys(known))
 
 
-_BLOCK_BYTES = 32 << 20
-_MAX_BLOCK_ROWS = 1 << 15
-# Up to this size, a ring's rows are copied at once, so that the batch can step on meanwhile.
-_MAX_COPIED_BYTES = 128 << 20
-
-
 class Reading:
     """One derived channel over some steps and envs. It holds the store only to copy rows.
 
@@ -176,7 +181,7 @@ class Reading:
         with store.one_moment():
             self.asked = region.checked_steps(store, steps, step_bytes)
             self.steps = np.unique(self.asked)
-            self._origin, self._cache = store.origin, cache_of(store)
+            self._origin, self._cache = store.origin, _cache_of(store)
             if store.rows_immutable:
                 return
             missing = self.steps[np.fromiter(self._lacks_rows(), bool)]
@@ -273,9 +278,6 @@ def _passes(
         yield batch, found | {"saturation": _saturation(models, fields, *forces)}
 
 
-MAX_CACHE_BYTES = 256 << 20
-
-
 class _CachedPass(NamedTuple):
     """The results of one pass, and the ascending keys of its rows."""
 
@@ -287,7 +289,7 @@ class _CachedPass(NamedTuple):
         return self.keys.nbytes + sum(each.nbytes for each in self.quantities.values())
 
 
-class Cache:
+class _Cache:
     """The results for one revision of a store's rows.
 
     A pass gives all quantities at once. When there is no more room, the cache first drops the
@@ -327,10 +329,10 @@ class Cache:
             self._bytes += self._batches[-1].nbytes
             by_age = [*(name for name in quantities if name not in self._read), *self._read]
             for name in by_age[:-1]:
-                for batch in self._batches if self._bytes > MAX_CACHE_BYTES else ():
+                for batch in self._batches if self._bytes > _MAX_CACHE_BYTES else ():
                     if name in batch.quantities:
                         self._bytes -= batch.quantities.pop(name).nbytes
-            while self._bytes > MAX_CACHE_BYTES:
+            while self._bytes > _MAX_CACHE_BYTES:
                 self._bytes -= self._batches.pop(0).nbytes
 
     def drop_before(self, step: int) -> None:
@@ -341,14 +343,14 @@ class Cache:
                 self._batches, self._bytes = kept, sum(each.nbytes for each in kept)
 
 
-_caches: weakref.WeakKeyDictionary[Store, Cache] = weakref.WeakKeyDictionary()
+_caches: weakref.WeakKeyDictionary[Store, _Cache] = weakref.WeakKeyDictionary()
 
 
-def cache_of(store: Store) -> Cache:
+def _cache_of(store: Store) -> _Cache:
     """Returns the cache for a store's rows. Call it inside `store.one_moment()`."""
     cache = _caches.get(store)
     if cache is None or cache.revision != store.revision:
-        cache = _caches[store] = Cache(store)
+        cache = _caches[store] = _Cache(store)
     if not store.rows_immutable:
         cache.drop_before(store.steps.start)
     return cache
@@ -356,13 +358,8 @@ def cache_of(store: Store) -> Cache:
 
 def share_cache(source: Store, copy: Store) -> None:
     """Lets a fixed copy of some rows use their source's cache."""
-    _caches[copy] = cache_of(source)
+    _caches[copy] = _cache_of(source)
     copy.revision = source.revision
-
-
-_JOINT = (int(mujoco.mjtTrn.mjTRN_JOINT), int(mujoco.mjtTrn.mjTRN_JOINTINPARENT))
-_TENDON = int(mujoco.mjtTrn.mjTRN_TENDON)
-_SCALAR_JOINTS = (int(mujoco.mjtJoint.mjJNT_SLIDE), int(mujoco.mjtJoint.mjJNT_HINGE))
 
 
 def _saturation(models: Models, fields: Fields, force: np.ndarray, qfrc: np.ndarray) -> np.ndarray:

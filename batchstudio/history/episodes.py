@@ -9,7 +9,6 @@ import numpy as np
 
 from batchstudio.history.region import Region
 from batchstudio.history.schema import channels
-from batchstudio.history.schema.row import Layout
 from batchstudio.history.store import Store
 
 
@@ -77,7 +76,7 @@ class Success(NamedTuple):
 
 
 @dataclasses.dataclass
-class Tally:
+class EndingCounts:
     """The counts for one region.
 
     Attributes:
@@ -107,31 +106,29 @@ def success_text(at_end: float, at_any_step: float) -> str:
     return f"{at_end:.0%} at the end, {at_any_step:.0%} at any step"
 
 
-def ending_channels(layout: Layout) -> list[str]:
-    flags = channels.success_flags(layout.record)
-    return list(dict.fromkeys([*channels.ending_channels(layout.fields), *flags]))
-
-
-def count_endings(region: Region) -> Tally:
-    tally, layout = Tally(), region.store.layout
+def count_endings(region: Region) -> EndingCounts:
+    """Counts the episodes that have ended: by their reason, and by whether they were a success."""
+    counts, layout = EndingCounts(), region.store.layout
     flags = {
         name: _FlagCounter(len(region.positions)) for name in channels.success_flags(layout.record)
     }
-    for steps, arrays in region.blocks(*ending_channels(layout)):
+    for steps, arrays in region.blocks(
+        *dict.fromkeys([*channels.ending_channels(layout.fields), *flags])
+    ):
         done = arrays["done"] != 0
-        tally.ended += int(done.sum())
+        counts.ended += int(done.sum())
         is_early = np.all([arrays["truncated"] == 0, *(arrays[n] != 1 for n in flags)], axis=0)
         for (reason, channel), where in channels.endings_by_reason(arrays).items():
             if (count := int(where.sum())) > 0:
-                tally.reasons[reason] += count
+                counts.reasons[reason] += count
             for row, column in np.argwhere(where & is_early)[:1].tolist():
                 ending = Ending(int(region.envs[column]), int(steps[row]), channel)
-                tally.first_early.setdefault(reason, ending)
+                counts.first_early.setdefault(reason, ending)
         for name, counter in flags.items():
             counter.add(arrays[name], done)
-    counted = {name: each for name, each in flags.items() if each.is_flag and tally.ended}
-    tally.successes = {name: each.counts for name, each in counted.items()}
-    return tally
+    counted = {name: each for name, each in flags.items() if each.is_flag and counts.ended}
+    counts.successes = {name: each.counts for name, each in counted.items()}
+    return counts
 
 
 class _FlagCounter:

@@ -12,6 +12,18 @@ from batchstudio.history.model import mujoco_log
 from batchstudio.history.model.models import Models
 from batchstudio.history.schema import state
 
+FIELDS = ("sensordata", "actuator_force", "qfrc_actuator", "xpos")
+"""The fields of `MjData` that a pass gives."""
+
+CONTACTS = "contacts"
+CONTACT = np.dtype([("geom", "<i4", 2), ("dist", "<f8"), ("force", "<f8")])
+"""One active contact, with its normal force. An unused place has the geoms -1, and zeros."""
+
+Quantities = dict[str, np.ndarray]
+"""`[rows, ...]` for each of `FIELDS`, and `[rows, places]` of `CONTACT` under `CONTACTS`."""
+
+_MUJOCO_ROWS = 256
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Contacts:
@@ -43,19 +55,6 @@ class Contacts:
 
     def __len__(self) -> int:
         return len(self.geom)
-
-
-FIELDS = ("sensordata", "actuator_force", "qfrc_actuator", "xpos")
-"""The fields of `MjData` that a pass gives."""
-
-CONTACTS = "contacts"
-CONTACT = np.dtype([("geom", "<i4", 2), ("dist", "<f8"), ("force", "<f8")])
-"""One active contact, with its normal force. An unused place has the geoms -1, and zeros."""
-
-Quantities = dict[str, np.ndarray]
-"""`[rows, ...]` for each of `FIELDS`, and `[rows, places]` of `CONTACT` under `CONTACTS`."""
-
-_MUJOCO_ROWS = 256
 
 
 class ForwardPass(Protocol):

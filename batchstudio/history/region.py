@@ -12,6 +12,9 @@ from batchstudio import errors
 from batchstudio.base import long_jobs, validation
 from batchstudio.history.store import Store, blocks
 
+Indices = int | Iterable[int] | None
+"""Steps or envs as a user gives them. None means all."""
+
 
 class Region(NamedTuple):
     """Consecutive steps of the envs at ascending positions. The steps must stay in the store."""
@@ -54,11 +57,7 @@ def everything(store: Store, among: np.ndarray | None = None) -> Iterator[Region
     """Yields all steps of all envs, or of some. They stay in the store until the block ends."""
     with contextlib.nullcontext() if store.rows_immutable else store.one_moment():
         store.refresh()
-        yield Region(store, store.steps, np.arange(len(store.env_ids)) if among is None else among)
-
-
-Indices = int | Iterable[int] | None
-"""Steps or envs as a user gives them. None means all."""
+        yield Region.of(store) if among is None else Region(store, store.steps, among)
 
 
 def positions_of(store: Store, envs: Indices) -> np.ndarray:

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from batchstudio.history import conditions, measures, region
-from batchstudio.history.derived import Reading, find, layout_with
+from batchstudio.history import conditions, derived, measures, region
 from batchstudio.history.measures import Measure
 from batchstudio.history.schema import channels
 from batchstudio.history.store import Query, Store
@@ -15,14 +14,14 @@ from batchstudio.history.store import Query, Store
 
 def measure_of(store: Store, channel: str, component: measures.Component) -> Measure:
     """Checks a channel and a component that a user gave, and returns their measure."""
-    layout = layout_with(store, channel)
+    layout = derived.layout_with(store, channel)
     return measures.named(layout, store.origin.component_names, channel, component)
 
 
 def condition_of(store: Store, text: str, *, with_derived: bool) -> conditions.Condition:
     """Parses a condition on the store's rows."""
-    derived = functools.partial(layout_with, store) if with_derived else None
-    return conditions.parse(text, store.layout, store.origin.component_names, derived)
+    find = functools.partial(derived.layout_with, store) if with_derived else None
+    return conditions.parse(text, store.layout, store.origin.component_names, find)
 
 
 def first_to_meet(
@@ -44,7 +43,7 @@ def is_derived(store: Store, measure: Measure) -> bool:
 
 def read(store: Store, channel: str, steps: region.Indices, positions: np.ndarray) -> np.ndarray:
     """Returns one channel as `[steps, envs, ...]`, in the order asked for."""
-    layout = layout_with(store, channel)
+    layout = derived.layout_with(store, channel)
     field = layout.fields[channel]
     step_bytes = len(positions) * math.prod(field.shape) * field.dtype.itemsize
     if layout is store.layout:
@@ -54,7 +53,7 @@ def read(store: Store, channel: str, steps: region.Indices, positions: np.ndarra
             request = store.request(wanted, positions, channel)
         return request.result()
     ascending, columns = np.unique(positions, return_inverse=True)
-    reading = Reading(store, find(store, channel), steps, ascending, step_bytes)
+    reading = derived.Reading(store, derived.find(store, channel), steps, ascending, step_bytes)
     found = np.empty((len(reading.asked), len(positions), *field.shape))
     for block, values in reading.blocks():
         rows = np.flatnonzero(np.isin(reading.asked, block))
@@ -77,7 +76,7 @@ def rank(
     """
     if is_derived(store, measure):
         positions = np.arange(len(store.env_ids)) if among is None else among
-        reading = Reading(store, find(store, measure.channel), steps, positions)
+        reading = derived.Reading(store, derived.find(store, measure.channel), steps, positions)
         ranked = measures.reduced(_runs(reading, measure), reduce)
         ranked["position"] = positions[ranked["position"]]
         return measures.first(ranked, count, highest)
@@ -104,8 +103,8 @@ def percentiles(
     step_bytes, none = 8 * len(percents), np.zeros((0, len(percents)))
     if is_derived(store, measure):
         positions = np.arange(len(store.env_ids)) if among is None else among
-        channel = find(store, measure.channel)
-        reading = Reading(store, channel, steps, positions, step_bytes)
+        channel = derived.find(store, measure.channel)
+        reading = derived.Reading(store, channel, steps, positions, step_bytes)
         found = [
             measures.percentiles(run, np.array(percents)) for _, run in _runs(reading, measure)
         ]
@@ -132,5 +131,5 @@ def undefined_in_row_0(store: Store, channel: str) -> bool:
     return store.origin.seed is not None and (channel == "reward" or channel.startswith("metrics/"))
 
 
-def _runs(reading: Reading, measure: Measure) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _runs(reading: derived.Reading, measure: Measure) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     return ((steps, measures.of_array(measure, values)) for steps, values in reading.blocks())

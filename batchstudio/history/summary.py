@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from batchstudio.history.episodes import count_endings, reasons_text, success_text
-from batchstudio.history.episodes import ended as ended_episodes
+from batchstudio.history import episodes
 from batchstudio.history.region import Region, span
 from batchstudio.history.run_index import tags_text
 from batchstudio.history.schema import state
@@ -22,15 +21,13 @@ def of(store: Store) -> dict[str, Any]:
         store.refresh()
         steps, origin = store.steps, store.origin
         envs = np.arange(len(store.env_ids))
-        ended = truncated = length = 0
+        counts = episodes.count_endings(Region.of(store))
+        truncated = length = bits = 0
         reward = 0.0
-        bits = 0
-        counts = count_endings(Region(store, steps, envs))
         # Each env's first unhealthy step, or -1 if it has none.
         first_unhealthy = np.full(len(envs), -1)
         for block in blocks(steps, len(envs)):
-            for episode in ended_episodes(store, block):
-                ended += 1
+            for episode in episodes.ended(store, block):
                 truncated += episode.truncated
                 length += len(episode.steps)
                 reward += episode.total_reward or 0
@@ -38,6 +35,7 @@ def of(store: Store) -> dict[str, Any]:
             bits |= int(np.bitwise_or.reduce(health, axis=None))
             new = (first_unhealthy < 0) & health.any(axis=0)
             first_unhealthy[new] = block.start + (health != 0).argmax(axis=0)[new]
+    ended = counts.ended
     unhealthy = np.flatnonzero(first_unhealthy >= 0)
     unhealthy = unhealthy[np.argsort(first_unhealthy[unhealthy], kind="stable")]
     has_reward = ended and "reward" in store.layout.fields and math.isfinite(reward)
@@ -78,20 +76,20 @@ def of(store: Store) -> dict[str, Any]:
 def lines(found: dict[str, Any]) -> dict[str, str]:
     """Returns the summary from `of` as lines of text, by their headings."""
     steps = range(found["first_step"], found["first_step"] + found["num_steps"])
-    episodes, health, dt = found["episodes"], found["health"], found["dt"]
+    counts, health, dt = found["episodes"], found["health"], found["dt"]
     seconds = (len(steps) - 1) * dt
     ended = "none ended"
-    if episodes["ended"]:
+    if counts["ended"]:
         ended = (
-            f"{episodes['ended']:,} ended, {episodes['truncated']:,} of them out of steps; "
-            f"mean length {episodes['mean_length']:,.1f}"
+            f"{counts['ended']:,} ended, {counts['truncated']:,} of them out of steps; "
+            f"mean length {counts['mean_length']:,.1f}"
         )
-    if episodes["mean_reward"] is not None:
-        ended += f", mean reward {episodes['mean_reward']:,.4g}"
-    reasons = reasons_text(episodes["reasons"])
+    if counts["mean_reward"] is not None:
+        ended += f", mean reward {counts['mean_reward']:,.4g}"
+    reasons = episodes.reasons_text(counts["reasons"])
     successes = "; ".join(
-        f"{name}: {success_text(rate, episodes['success_rate_at_any_step'][name])}"
-        for name, rate in episodes["success_rate"].items()
+        f"{name}: {episodes.success_text(rate, counts['success_rate_at_any_step'][name])}"
+        for name, rate in counts["success_rate"].items()
     )
     firsts = ", ".join("env {env} at step {step}".format(**each) for each in health["first"][:4])
     causes = ", ".join(health["causes"]).replace("_", " ")

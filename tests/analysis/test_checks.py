@@ -83,10 +83,8 @@ def test_on_a_run_what_recurs_is_given_once_where_it_began(run, example, capsys)
         f"{len(far)} of {len(run.clips)} clips, from the clip of step {far[0]} to that of step 799"
     )
     assert since in run.explain()[2].text
-    assert [place(each)[:2] for each in run.explain(env=9)][:2] == [
-        ("not_finite", 9),
-        ("no_progress", None),
-    ]
+    of_one = [(each.kind, each.env) for each in run.explain(env=9)]
+    assert of_one[:3] == [("not_finite", 9), ("too_far", 9), ("no_progress", None)]
 
 
 @pytest.mark.parametrize(

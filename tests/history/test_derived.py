@@ -224,10 +224,10 @@ def test_each_row_is_computed_once_within_the_caches_limit(passes, monkeypatch):
         history.read(name)
     assert sum(passes) == 1000
 
-    monkeypatch.setattr(derived, "MAX_CACHE_BYTES", 50_000)
+    monkeypatch.setattr(derived, "_MAX_CACHE_BYTES", 50_000)
     small = still()
     np.testing.assert_array_equal(small.read("xpos"), history.read("xpos"))
-    assert 0 < derived.cache_of(small.store)._bytes <= 50_000
+    assert 0 < derived._cache_of(small.store)._bytes <= 50_000
 
 
 def test_a_job_can_be_stopped_and_keeps_what_it_has_done(passes):

@@ -19,7 +19,6 @@ from batchstudio.analysis.checks.registry import (
 )
 from batchstudio.history import measures
 from batchstudio.history.base_history import BaseHistory
-from batchstudio.history.episodes import ending_channels
 from batchstudio.history.region import Region, positions_of
 from batchstudio.history.schema import channels, signals
 
@@ -70,7 +69,8 @@ def cause(history: BaseHistory, env: int | None) -> list[Finding]:
     if len(rows.positions) < _MIN_ENVS:
         text = f"To say what sets the worst envs apart takes {_MIN_ENVS} envs or more."
         return [not_examined(text, needed_envs=_MIN_ENVS)] if len(rows.positions) > 1 else []
-    failures, asked = _first_failures(rows), _is_asked(rows, env)
+    failures = {hit.env: hit.step for hit in history.failures(rows.steps)}
+    asked = _is_asked(rows, env)
     failed = np.isin(rows.envs, list(failures))
     steps = causes.steps_to_compare(rows, failures)
     of_models = causes.of_models(rows.store.origin.models, rows.envs, steps)
@@ -122,17 +122,6 @@ class _Means:
         shortfall = reward[others].mean() - reward[lowest].mean()
         worst[lowest] = shortfall > _MIN_SHORTFALL * size[others].mean()
         return worst
-
-
-def _first_failures(rows: Region) -> dict[int, int]:
-    found: dict[int, int] = {}
-    layout = rows.store.layout
-    for steps, arrays in rows.blocks(*ending_channels(layout)):
-        failed = measures.combined(measures.FAILED, arrays.__getitem__, layout.record)
-        columns = np.flatnonzero(failed.any(axis=0))
-        first = steps[failed[:, columns].argmax(axis=0)]
-        found = dict(zip(rows.envs[columns].tolist(), first.tolist(), strict=True)) | found
-    return found
 
 
 def _causes(

@@ -40,7 +40,9 @@ class BatchPanel:
         self._controls = controls
         self.heat_map = HeatMap(controls)
         self.failures: BackgroundQuery[list[Hit]] = BackgroundQuery(rest=0.3)
-        self.episodes: BackgroundQuery[tuple[episodes.Tally, int]] = BackgroundQuery(rest=1.0)
+        self.episodes: BackgroundQuery[tuple[episodes.EndingCounts, int]] = BackgroundQuery(
+            rest=1.0
+        )
 
     def draw(self, ui: Widgets) -> None:
         controls = self._controls
@@ -103,7 +105,7 @@ class BatchPanel:
             way = controls.way_to_all_envs if controls.trainer else "Pause to count all."
             ui.note(f"In {envs:,} envs. {way}")
 
-    def _count_episodes(self, is_paused: bool) -> tuple[episodes.Tally, int]:
+    def _count_episodes(self, is_paused: bool) -> tuple[episodes.EndingCounts, int]:
         controls, store = self._controls, self._controls.store
         among = controls.readable
         if among is None and not is_paused:
