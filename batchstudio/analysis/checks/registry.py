@@ -198,7 +198,7 @@ def check(
     order = validation.not_negative("A check's order", order)
 
     def register(function: _Function) -> _Function:
-        if not inspect.isfunction(function) and not inspect.ismethod(function):
+        if not hasattr(function, "__code__"):
             raise errors.Error(
                 f'A check is a function, not {function!r}. Give options by name, as in of="run".'
             )
