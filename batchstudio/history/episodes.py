@@ -9,6 +9,7 @@ import numpy as np
 
 from batchstudio.history.region import Region
 from batchstudio.history.schema import channels
+from batchstudio.history.schema.row import Layout
 from batchstudio.history.store import Store
 
 
@@ -106,15 +107,19 @@ def success_text(at_end: float, at_any_step: float) -> str:
     return f"{at_end:.0%} at the end, {at_any_step:.0%} at any step"
 
 
+def ending_channels(layout: Layout) -> list[str]:
+    """Returns the channels that `count_endings` reads."""
+    flags = channels.success_flags(layout.record)
+    return list(dict.fromkeys([*channels.ending_channels(layout.fields), *flags]))
+
+
 def count_endings(region: Region) -> EndingCounts:
     """Counts the episodes that have ended: by their reason, and by whether they were a success."""
     counts, layout = EndingCounts(), region.store.layout
     flags = {
         name: _FlagCounter(len(region.positions)) for name in channels.success_flags(layout.record)
     }
-    for steps, arrays in region.blocks(
-        *dict.fromkeys([*channels.ending_channels(layout.fields), *flags])
-    ):
+    for steps, arrays in region.blocks(*ending_channels(layout)):
         done = arrays["done"] != 0
         counts.ended += int(done.sum())
         is_early = np.all([arrays["truncated"] == 0, *(arrays[n] != 1 for n in flags)], axis=0)

@@ -38,6 +38,7 @@ from batchstudio.history.store import Query
 _MAX_COPIED_BYTES = 128 << 20
 # A check that yields a finding for each row would bury the others, and freeze the window.
 _MAX_OF_ONE_CHECK = 1000
+_MAX_CAUSE_LENGTH = 200
 
 _History = TypeVar("_History", bound=BaseHistory)
 
@@ -272,6 +273,9 @@ def _failure(check: Check, error: BaseException) -> Finding:
     lines = [each.lineno for each in frames if each.filename == code.co_filename]
     place = f"{code.co_filename}:{lines[-1] if lines else code.co_firstlineno}"
     cause = str(error) if isinstance(error, errors.Error) else errors.describe(error)
+    if len(cause) > _MAX_CAUSE_LENGTH:
+        # A list of every channel would fill the Findings panel.
+        cause = cause.partition(" Choose from")[0]
     text = f"The check {check.name} failed at {place}. {cause}"
     return Finding("check_failed", WARNING, text, title="A check failed")
 

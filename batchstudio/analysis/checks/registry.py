@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib
-import inspect
 import operator
 import pathlib
 import pkgutil

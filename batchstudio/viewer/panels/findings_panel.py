@@ -159,11 +159,13 @@ class FindingsPanel:
 
     def _is_in_clip(self, finding: Finding) -> bool:
         """Returns whether a finding of the run is about the clip on show."""
-        clip = self._controls.report.clip
+        clip, store = self._controls.report.clip, self._controls.store
         if clip is None or finding.step is None:
             return False
         # A slow dip may have begun before the rows of its clip.
-        return finding.step in self._controls.store.steps or not clip.distance(finding.step)
+        if clip.dip is not None and finding.step == clip.dip.step:
+            return True
+        return finding.step in store.steps and finding.env in (None, *store.env_ids)
 
     def _show_plot(self, finding: Finding) -> None:
         if finding.channel is not None:
