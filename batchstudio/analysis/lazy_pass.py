@@ -55,6 +55,6 @@ class LazyPass:
         assert isinstance(engine, DeviceEngine)
 
         def own_fields(models: Models, envs: np.ndarray, steps: np.ndarray) -> Fields:
-            return Randomised.from_numpy(base, models.fields_of_rows(envs, steps)).fields
+            return Randomised.from_numpy(base, models.fields_of(envs, steps)).fields
 
         return EnginePass(engine, model, base, own_fields, {})

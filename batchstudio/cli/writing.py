@@ -115,18 +115,14 @@ def publish(parsed: argparse.Namespace) -> None:
     from batchstudio.api.runs import Run
 
     source = Run(parsed.run)
-    from batchstudio.api.publishing.follower import Board, Follower
+    from batchstudio.api.publishing import Board, Follower, TensorBoard, WeightsAndBiases
 
     boards: list[Board] = []
     with contextlib.ExitStack() as closing, _sigterm_as_interrupt():
         if parsed.tensorboard is not None:
-            from batchstudio.api.publishing.tensorboard_board import TensorBoard
-
             boards.append(TensorBoard(pathlib.Path(parsed.tensorboard).expanduser()))
             closing.callback(boards[-1].close)
         if parsed.wandb is not None:
-            from batchstudio.api.publishing.wandb_board import WeightsAndBiases
-
             boards.append(WeightsAndBiases(parsed.wandb or None, source.path))
             closing.callback(boards[-1].close)
         if source.reader.read().is_live and not parsed.once:

@@ -273,7 +273,7 @@ def _passes(
     size = origin.forward.batch_size(models)
     for batch in (usable[start : start + size] for start in range(0, len(usable), size)):
         found = origin.forward.quantities(models, envs[batch], steps[batch], rows[batch])
-        fields = models.fields_of_rows(envs[batch], steps[batch])
+        fields = models.fields_of(envs[batch], steps[batch])
         forces = found["actuator_force"], found.pop("qfrc_actuator")
         yield batch, found | {"saturation": _saturation(models, fields, *forces)}
 

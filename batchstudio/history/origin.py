@@ -18,6 +18,8 @@ from batchstudio.history.schema.json_text import Json
 _FIRST_RELEASE_MUJOCO = "4.2"
 
 Tags = Mapping[str, Json]
+TRAIN_STEP, WALL_TIME = "train_step", "wall_time"
+"""The tags with the trainer's own step, and with the seconds since 1970."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,7 +187,7 @@ class Origin:
         flags = [bool(signals.get(each.name)) for each in dataclasses.fields(Signals)]
         tags = stored.get("tags", {})
         # Without the entry, a clip is known by the probe's time stamp and the gaps among its envs.
-        is_clip = "wall_time" in tags and bool((np.diff(models.env_ids) != 1).any())
+        is_clip = WALL_TIME in tags and bool((np.diff(models.env_ids) != 1).any())
         version = str(stored.get("mujoco_version", _FIRST_RELEASE_MUJOCO))
         return cls(
             models.from_version(version),

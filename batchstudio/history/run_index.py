@@ -14,7 +14,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history import run_folder
-from batchstudio.history.origin import Tags
+from batchstudio.history.origin import WALL_TIME, Tags
 from batchstudio.history.recording import files
 from batchstudio.history.recording.reader import Contents
 from batchstudio.history.run_folder import PERCENTILES, Dip, Journal, Point, SavedClip
@@ -22,6 +22,9 @@ from batchstudio.history.run_folder import PERCENTILES, Dip, Journal, Point, Sav
 _MAX_MERGED_VALUES = 1 << 12
 _Key = TypeVar("_Key", int, tuple[int, str, str])
 _Entry = TypeVar("_Entry", Point, SavedClip)
+
+
+_MAX_LISTED = 8
 
 
 class ClipFiles(NamedTuple):
@@ -86,13 +89,6 @@ class RunIndex:
 
     def nearest_clip(self, step: float) -> ClipFiles | None:
         return min(self.clips, key=lambda clip: clip.distance(step), default=None)
-
-
-def is_run(path: pathlib.Path) -> bool:
-    """Returns whether a path is a run's folder, or a folder of incidents."""
-    if not path.is_dir() or (path / files.METADATA).exists():
-        return False
-    return run_folder.is_marked(path) or bool(_recordings_in(path))
 
 
 class RunReader:
@@ -181,6 +177,60 @@ class RunReader:
         return sorted(clips, key=lambda clip: clip.step)
 
 
+def is_run(path: pathlib.Path) -> bool:
+    """Returns whether a path is a run's folder, or a folder of incidents."""
+    if not path.is_dir() or (path / files.METADATA).exists():
+        return False
+    return run_folder.is_marked(path) or bool(_recordings_in(path))
+
+
+def summary_of(index: RunIndex) -> dict[str, Any]:
+    """Returns what the `info` command says of a run, as JSON data."""
+    steps = [each.step for each in (*index.points, *index.clips)]
+    return {
+        "is_live": index.is_live,
+        "last_step": max(steps, default=None),
+        "num_points": len(index.points),
+        "curves": index.curve_names,
+        "episodes": {reason: int(counts.sum()) for reason, counts in index.episodes().items()},
+        "clips": [
+            {"step": c.step, "why": c.why, "tags": c.tags, "paths": list(map(str, c.paths))}
+            for c in index.clips
+        ],
+        "dips": [dip._asdict() for dip in index.dips],
+    }
+
+
+def summary_lines(found: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the result of `summary_of` as lines of text, by their headings."""
+    clips, last = found["clips"], found["last_step"]
+    tags = clips[-1]["tags"] if clips else {}
+    incidents = [clip["step"] for clip in clips if clip["why"] == run_folder.INCIDENT]
+    steps = "none yet" if last is None else f"up to {last:,}, in {found['num_points']:,} points"
+    words = {
+        "task": str(tags.get("task", "")),
+        "steps": steps + (", and training goes on" if found["is_live"] else ""),
+        "episodes": _counts(found["episodes"]),
+        "clips": _counts(collections.Counter(clip["why"] for clip in clips)) or "none",
+        "newest": tags_text(tags),
+        "dips": _at_steps([dip["step"] for dip in found["dips"]]),
+        "incidents": _at_steps(incidents),
+        "curves": ", ".join(found["curves"]),
+    }
+    return {heading: text for heading, text in words.items() if text}
+
+
+def tags_text(tags: Tags, separator: str = ", ") -> str:
+    """Returns the tags that say where in training a clip is, as text."""
+    parts = []
+    for name, value in tags.items():
+        if name == WALL_TIME and isinstance(value, float) and 0 <= value < 1e11:
+            parts.append(f"{datetime.datetime.fromtimestamp(value):%Y-%m-%d %H:%M:%S}")
+        elif name not in ("task", "settings", "action_repeat"):
+            parts.append(f"{name} {value:,}" if type(value) is int else f"{name} {value}")
+    return separator.join(parts)
+
+
 def _recordings_in(path: pathlib.Path) -> list[pathlib.Path]:
     with contextlib.suppress(OSError):
         return sorted(each.parent for each in path.glob(f"[!.]*.zarr/{files.METADATA}"))
@@ -225,56 +275,6 @@ def _dips(journals: Sequence[Journal]) -> list[Dip]:
             dips.append(dip)
             last_rank = rank
     return dips
-
-
-_MAX_LISTED = 8
-
-
-def summary_of(index: RunIndex) -> dict[str, Any]:
-    """Returns the summary as JSON data."""
-    steps = [each.step for each in (*index.points, *index.clips)]
-    return {
-        "is_live": index.is_live,
-        "last_step": max(steps, default=None),
-        "num_points": len(index.points),
-        "curves": index.curve_names,
-        "episodes": {reason: int(counts.sum()) for reason, counts in index.episodes().items()},
-        "clips": [
-            {"step": c.step, "why": c.why, "tags": c.tags, "paths": list(map(str, c.paths))}
-            for c in index.clips
-        ],
-        "dips": [dip._asdict() for dip in index.dips],
-    }
-
-
-def summary_lines(found: Mapping[str, Any]) -> dict[str, str]:
-    """Returns the summary from `of` as lines of text, by their headings."""
-    clips, last = found["clips"], found["last_step"]
-    tags = clips[-1]["tags"] if clips else {}
-    incidents = [clip["step"] for clip in clips if clip["why"] == run_folder.INCIDENT]
-    steps = "none yet" if last is None else f"up to {last:,}, in {found['num_points']:,} points"
-    words = {
-        "task": str(tags.get("task", "")),
-        "steps": steps + (", and training goes on" if found["is_live"] else ""),
-        "episodes": _counts(found["episodes"]),
-        "clips": _counts(collections.Counter(clip["why"] for clip in clips)) or "none",
-        "newest": tags_text(tags),
-        "dips": _at_steps([dip["step"] for dip in found["dips"]]),
-        "incidents": _at_steps(incidents),
-        "curves": ", ".join(found["curves"]),
-    }
-    return {heading: text for heading, text in words.items() if text}
-
-
-def tags_text(tags: Tags, separator: str = ", ") -> str:
-    """Returns the tags that say where in training a clip is, as text."""
-    parts = []
-    for name, value in tags.items():
-        if name == run_folder.WALL_TIME and isinstance(value, float) and 0 <= value < 1e11:
-            parts.append(f"{datetime.datetime.fromtimestamp(value):%Y-%m-%d %H:%M:%S}")
-        elif name not in ("task", "settings", "action_repeat"):
-            parts.append(f"{name} {value:,}" if type(value) is int else f"{name} {value}")
-    return separator.join(parts)
 
 
 def _counts(counts: Mapping[str, int]) -> str:

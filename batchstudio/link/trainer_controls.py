@@ -488,7 +488,7 @@ def copy_clip(
     if old.steps == steps:
         wanted += list(old.rows)[:_MAX_KEPT_ENVS]
     health = _health(remote)
-    for envs, limit in zip(state.by_gravity(health), _MAX_UNHEALTHY_ENVS, strict=True):
+    for envs, limit in zip(state.by_severity(health), _MAX_UNHEALTHY_ENVS, strict=True):
         wanted += envs[:limit].tolist()
     rows = _rows(remote, list(dict.fromkeys(wanted)), old)
     return LiveClip(steps, remote.revision, rows, health, answers)

@@ -18,13 +18,13 @@ import pytest
 import tensorboard_data_server
 from tensorboard import context
 from tensorboard.data import grpc_provider
+from tests.support.findings import of_run
 
 import batchstudio as bs
 from batchstudio import cli
-from batchstudio.api.publishing import follower
+from batchstudio.api import publishing
 from batchstudio.history import run_folder
 from tests.support import logged
-from tests.support.findings import of_run
 from tests.support.running import ROOT, Command, until
 
 MEDIAN = "batchstudio/reward/p50"
@@ -50,7 +50,7 @@ def videos(monkeypatch):
         made.append(history.steps[-1])
         return np.zeros((1, 8, 8, 3), np.uint8)
 
-    monkeypatch.setattr(follower.rendering, "render", render)
+    monkeypatch.setattr(publishing.rendering, "render", render)
     return made
 
 
@@ -238,7 +238,7 @@ def test_a_video_that_failed_is_tried_again_by_the_next_publish(run, tmp_path, m
         raise bs.Error("There is no EGL.")
 
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="no EGL"):
-        patch.setattr(follower.rendering, "render", fail)
+        patch.setattr(publishing.rendering, "render", fail)
         assert publish(run.path, tmp_path) == 0
     assert publish(run.path, tmp_path) == 0
     assert videos == [clip.step for clip in run.clips]
@@ -283,7 +283,7 @@ def test_the_work_grows_no_faster_than_the_run(tmp_path, monkeypatch):
             assert publish(run, run / "board") == 0
         return pstats.Stats(profile).total_calls
 
-    monkeypatch.setattr(follower.Follower, "_publish_video", lambda *_: None)
+    monkeypatch.setattr(publishing.Follower, "_publish_video", lambda *_: None)
     few, more, most = calls(1), calls(100), calls(400)
     assert most - few < 4.2 * (more - few)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from batchstudio.analysis.checks.registry import WARNING, Finding, LoggedRun, check, counted
 from batchstudio.history import run_folder
+from batchstudio.history.origin import TRAIN_STEP
 from batchstudio.history.run_folder import Changes, Dip
 from batchstudio.history.schema.channels import REWARD_TERMS
 
@@ -21,7 +22,7 @@ def finding_of(dip: Dip) -> Finding:
     text = (
         f"The mean {dip.signal} fell from {dip.level:.3g} to {dip.value:.3g} at step {dip.step:,}"
     )
-    if isinstance(train_step := dip.tags.get(run_folder.TRAIN_STEP), int):
+    if isinstance(train_step := dip.tags.get(TRAIN_STEP), int):
         text += f" (the trainer's step {train_step:,})"
     values = {"level": dip.level, "value": dip.value, "steps": dip.last - dip.step + 1}
     length = counted(values["steps"], "step")

@@ -14,122 +14,6 @@ from batchstudio.history.model import model_arrays
 from batchstudio.history.model.model_arrays import Fields, get_field
 from batchstudio.history.schema.arrays import to_numpy
 
-
-class FieldChanges(NamedTuple):
-    """The new values that one field was given, in the order of their steps.
-
-    Only the numbers that differ from the nominal model's are kept. On a terrain, `geom_friction`
-    has thousands of numbers, and a trainer draws only those of the feet.
-
-    Attributes:
-        steps: `[n]`, the first step that has each value.
-        envs: `[n]`, the env that got it, by its index in the whole batch.
-        values: `[n, kept]`, the numbers that are kept.
-        kept: A mask over the flattened field, which says which numbers those are.
-    """
-
-    steps: np.ndarray
-    envs: np.ndarray
-    values: np.ndarray
-    kept: np.ndarray
-
-    @classmethod
-    def of(
-        cls, nominal: np.ndarray, step: int, envs: np.ndarray, values: np.ndarray
-    ) -> "FieldChanges":
-        """Takes the whole field for each of `envs`. It compares in the precision of `values`."""
-        flat = values.reshape(len(envs), nominal.size)
-        kept = (flat != nominal.ravel().astype(flat.dtype)).any(axis=0)
-        return cls(np.full(len(envs), step), envs, flat[:, kept], kept)
-
-    def where(self, index: np.ndarray) -> "FieldChanges":
-        return FieldChanges(self.steps[index], self.envs[index], self.values[index], self.kept)
-
-    def last_of_each_env(self) -> "FieldChanges":
-        _, from_the_end = np.unique(self.envs[::-1], return_index=True)
-        return self.where(np.sort(len(self.envs) - 1 - from_the_end))
-
-    def widened(self, nominal: np.ndarray, kept: np.ndarray) -> "FieldChanges":
-        """Returns the same changes with more numbers kept."""
-        if np.array_equal(kept, self.kept):
-            return self
-        values = np.tile(nominal.ravel()[kept], (len(self.steps), 1))
-        values[:, self.kept[kept]] = self.values
-        return FieldChanges(self.steps, self.envs, values, kept)
-
-    def whole(self, nominal: np.ndarray) -> np.ndarray:
-        """Returns the whole field for each change, as `[n, ...]`."""
-        values = self.widened(nominal, np.ones_like(self.kept)).values
-        return values.reshape(len(values), *nominal.shape)
-
-
-Changes = dict[str, FieldChanges]
-
-
-def nominal_field(model: mujoco.MjModel, name: str) -> np.ndarray:
-    return np.asarray(get_field(model, name))
-
-
-def join_changes(model: mujoco.MjModel, parts: Sequence[Changes]) -> Changes:
-    """Returns all the changes in `parts`. Of two at the same step, that of the later part wins."""
-    found = {}
-    for name in dict.fromkeys(name for part in parts for name in part):
-        pieces = [part[name] for part in parts if name in part]
-        nominal, kept = nominal_field(model, name), np.any([each.kept for each in pieces], axis=0)
-        whole = FieldChanges(
-            np.concatenate([each.steps for each in pieces]),
-            np.concatenate([each.envs for each in pieces]),
-            np.concatenate([each.widened(nominal, kept).values for each in pieces]),
-            kept,
-        )
-        found[name] = whole.where(np.argsort(whole.steps, kind="stable"))
-    return found
-
-
-def changes_to_arrays(changes: Changes) -> dict[str, np.ndarray]:
-    """Returns changes as arrays with names such as `body_mass/steps`, to be sent."""
-    return {
-        f"{name}/{column}": array
-        for name, each in changes.items()
-        for column, array in each._asdict().items()
-    }
-
-
-def changes_to_whole_arrays(model: mujoco.MjModel, changes: Changes) -> dict[str, np.ndarray]:
-    """Returns the same for a recording, which has whole values and no `kept`."""
-    arrays = {}
-    for name, each in changes.items():
-        arrays[f"{name}/steps"] = each.steps
-        arrays[f"{name}/envs"] = each.envs
-        arrays[f"{name}/values"] = each.whole(nominal_field(model, name))
-    return arrays
-
-
-def changes_from_arrays(arrays: Mapping[str, np.ndarray], env_ids: np.ndarray) -> Changes:
-    """Undoes either of the two functions above. Raises `ValueError` if the arrays do not fit."""
-    changes = {}
-    for name in dict.fromkeys(key.rpartition("/")[0] for key in arrays):
-        steps, envs, values = (
-            arrays.get(f"{name}/{column}", np.zeros(0)) for column in ("steps", "envs", "values")
-        )
-        width = int(np.prod(values.shape[1:]))
-        kept = arrays.get(f"{name}/kept", np.ones(width, bool))
-        valid = (
-            steps.dtype.kind == envs.dtype.kind == "i"
-            and steps.ndim == kept.ndim == 1
-            and steps.shape == envs.shape == values.shape[:1]
-            and kept.dtype == bool
-            and kept.sum() == width
-            and len(steps) > 0
-            and (np.diff(steps) >= 0).all()
-            and np.isin(envs, env_ids).all()
-        )
-        if not valid:
-            raise ValueError(f"the changes of {name} do not fit the model's fields")
-        changes[name] = FieldChanges(steps, envs, values.reshape(len(steps), width), kept)
-    return changes
-
-
 # The cache has room for as many envs as the window can show. Each is a copy, with meshes.
 _MAX_CACHED_MODELS = 64
 # `mj_setConst` rewrites these, but a randomised model on the device keeps them as they were.
@@ -151,6 +35,9 @@ _ABSENT_GEOM = {
     "geom_matid": -1,
     "geom_rgba": 0,
 }
+
+Changes = dict[str, "FieldChanges"]
+"""The changes that a trainer has made to its envs' fields, by the fields' names."""
 
 
 class Models:
@@ -195,7 +82,7 @@ class Models:
             return {name: np.concatenate([part.column(name) for part in parts]) for name in names}
 
         def changes() -> Changes:
-            return join_changes(parts[0].nominal, [part.changes for part in parts])
+            return _joined_changes(parts[0].nominal, [part.changes for part in parts])
 
         ids = np.concatenate([part.env_ids for part in parts])
         joined = cls(lambda: parts[0].nominal, fields, ids, changes)
@@ -273,32 +160,34 @@ class Models:
         return model
 
     def fields_of(self, envs: npt.ArrayLike, steps: npt.ArrayLike = _NEWEST) -> Fields:
-        """Returns the fields of one env or of several, at one step or at a step for each."""
+        """Returns the fields of one env or of several, at one step or at a step for each.
+
+        An env may come several times, with different steps.
+        """
         return self._with_margins(self._stored_fields(envs, steps))
 
     def _stored_fields(self, envs: npt.ArrayLike, steps: npt.ArrayLike) -> Fields:
+        envs = np.asarray(envs, np.int64)
         positions = np.searchsorted(self.env_ids, envs)
         found = {name: values[positions] for name, values in self.fields.items()}
         for name, changes in self.changes.items():
-            step_by_env = np.full(len(self.env_ids), -1)
-            step_by_env[positions] = steps
-            changed = np.searchsorted(self.env_ids, changes.envs)
-            applied = np.flatnonzero(changes.steps <= step_by_env[changed])
-            last = np.full(len(self.env_ids), -1)
-            np.maximum.at(last, changed[applied], applied)
-            newest = changes.where(np.ravel(last[positions]))
+            keys, count = self._change_keys[name], len(changes.steps)
+            applied = np.searchsorted(changes.steps, steps, "right")
+            env, index = np.divmod(keys[np.searchsorted(keys, envs * count + applied) - 1], count)
+            newest = changes.where(np.ravel(index))
             new = newest.whole(nominal_field(self.nominal, name)).reshape(np.shape(found[name]))
-            is_new = np.expand_dims(last[positions] >= 0, tuple(range(positions.ndim, new.ndim)))
+            is_new = np.expand_dims(env == envs, tuple(range(envs.ndim, new.ndim)))
             found[name] = np.where(is_new, new, found[name])
         return found
 
-    def fields_of_rows(self, envs: np.ndarray, steps: np.ndarray) -> Fields:
-        """Like `fields_of`, but an env may come several times, with different steps."""
-        found = {name: v[np.searchsorted(self.env_ids, envs)] for name, v in self.fields.items()}
-        for step in np.unique(steps).tolist() if self.changes else ():
-            for name, values in self._stored_fields(envs[steps == step], step).items():
-                found[name][steps == step] = values
-        return self._with_margins(found)
+    @functools.cached_property
+    def _change_keys(self) -> dict[str, np.ndarray]:
+        """Each field's changes as sorted `env * count + index`, after a -1 that is of no env."""
+        keys = {}
+        for name, changes in self.changes.items():
+            count = len(changes.steps)
+            keys[name] = np.append(-1, np.sort(changes.envs.astype(int) * count + np.arange(count)))
+        return keys
 
     def _with_margins(self, fields: Fields) -> Fields:
         """Gives stored margins their meaning in this MuJoCo, as the nominal ones already have."""
@@ -360,27 +249,6 @@ class Models:
         _set_all(model, {name: get_field(self.nominal, name) for name in NOMINAL_FIELDS} | own)
 
 
-def recompute_all_frames(model: mujoco.MjModel, changed: Collection[str]) -> None:
-    """Has C MuJoCo compute the frames that some fields move.
-
-    It skips those that were the same as their parent's when the model was compiled.
-    """
-    for kind in ("body", "geom", "site"):
-        if any(name.startswith(kind) and name.endswith(("pos", "quat")) for name in changed):
-            getattr(model, f"{kind}_sameframe")[:] = 0
-
-
-def _has_room(model: mujoco.MjModel, name: str, size: int) -> bool:
-    """Returns whether the model has a field of that name, with that many numbers."""
-    field = get_field(model, name)
-    return isinstance(field, np.ndarray | float | int) and np.size(field) == size
-
-
-def _set_all(model: mujoco.MjModel, values: Mapping[str, npt.ArrayLike]) -> None:
-    for name, value in values.items():
-        model_arrays.set_field(model, name, value)
-
-
 class ModelLog:
     """The models of a ring's envs, with the changes that are recent enough to matter to it.
 
@@ -409,7 +277,7 @@ class ModelLog:
             old = [changes for since, changes in entries if since <= oldest_step]
             merged = {
                 name: each.last_of_each_env()
-                for name, each in join_changes(self._model, old).items()
+                for name, each in _joined_changes(self._model, old).items()
             }
             self._entries = [(oldest_step, merged), *entries[len(old) :]]
         self.models = self._snapshot()
@@ -420,8 +288,56 @@ class ModelLog:
             lambda: model,
             lambda: fields,
             self._env_ids,
-            lambda: join_changes(model, [changes for _, changes in entries]),
+            lambda: _joined_changes(model, [changes for _, changes in entries]),
         )
+
+
+class FieldChanges(NamedTuple):
+    """The new values that one field was given, in the order of their steps.
+
+    Only the numbers that differ from the nominal model's are kept. On a terrain, `geom_friction`
+    has thousands of numbers, and a trainer draws only those of the feet.
+
+    Attributes:
+        steps: `[n]`, the first step that has each value.
+        envs: `[n]`, the env that got it, by its index in the whole batch.
+        values: `[n, kept]`, the numbers that are kept.
+        kept: A mask over the flattened field, which says which numbers those are.
+    """
+
+    steps: np.ndarray
+    envs: np.ndarray
+    values: np.ndarray
+    kept: np.ndarray
+
+    @classmethod
+    def of(
+        cls, nominal: np.ndarray, step: int, envs: np.ndarray, values: np.ndarray
+    ) -> "FieldChanges":
+        """Takes the whole field for each of `envs`. It compares in the precision of `values`."""
+        flat = values.reshape(len(envs), nominal.size)
+        kept = (flat != nominal.ravel().astype(flat.dtype)).any(axis=0)
+        return cls(np.full(len(envs), step), envs, flat[:, kept], kept)
+
+    def where(self, index: np.ndarray) -> "FieldChanges":
+        return FieldChanges(self.steps[index], self.envs[index], self.values[index], self.kept)
+
+    def last_of_each_env(self) -> "FieldChanges":
+        _, from_the_end = np.unique(self.envs[::-1], return_index=True)
+        return self.where(np.sort(len(self.envs) - 1 - from_the_end))
+
+    def widened(self, nominal: np.ndarray, kept: np.ndarray) -> "FieldChanges":
+        """Returns the same changes with more numbers kept."""
+        if np.array_equal(kept, self.kept):
+            return self
+        values = np.tile(nominal.ravel()[kept], (len(self.steps), 1))
+        values[:, self.kept[kept]] = self.values
+        return FieldChanges(self.steps, self.envs, values, kept)
+
+    def whole(self, nominal: np.ndarray) -> np.ndarray:
+        """Returns the whole field for each change, as `[n, ...]`."""
+        values = self.widened(nominal, np.ones_like(self.kept)).values
+        return values.reshape(len(values), *nominal.shape)
 
 
 def checked_fields(model: mujoco.MjModel, given: Mapping[str, object]) -> Fields:
@@ -451,3 +367,88 @@ def checked_fields(model: mujoco.MjModel, given: Mapping[str, object]) -> Fields
             )
         fields[name] = values.reshape(len(values), *nominal.shape)
     return fields
+
+
+def nominal_field(model: mujoco.MjModel, name: str) -> np.ndarray:
+    return np.asarray(get_field(model, name))
+
+
+def changes_to_arrays(changes: Changes) -> dict[str, np.ndarray]:
+    """Returns changes as arrays with names such as `body_mass/steps`, to be sent."""
+    return {
+        f"{name}/{column}": array
+        for name, each in changes.items()
+        for column, array in each._asdict().items()
+    }
+
+
+def changes_to_whole_arrays(model: mujoco.MjModel, changes: Changes) -> dict[str, np.ndarray]:
+    """Returns the same for a recording, which has whole values and no `kept`."""
+    arrays = {}
+    for name, each in changes.items():
+        arrays[f"{name}/steps"] = each.steps
+        arrays[f"{name}/envs"] = each.envs
+        arrays[f"{name}/values"] = each.whole(nominal_field(model, name))
+    return arrays
+
+
+def changes_from_arrays(arrays: Mapping[str, np.ndarray], env_ids: np.ndarray) -> Changes:
+    """Undoes either of the two functions above. Raises `ValueError` if the arrays do not fit."""
+    changes = {}
+    for name in dict.fromkeys(key.rpartition("/")[0] for key in arrays):
+        steps, envs, values = (
+            arrays.get(f"{name}/{column}", np.zeros(0)) for column in ("steps", "envs", "values")
+        )
+        width = int(np.prod(values.shape[1:]))
+        kept = arrays.get(f"{name}/kept", np.ones(width, bool))
+        valid = (
+            steps.dtype.kind == envs.dtype.kind == "i"
+            and steps.ndim == kept.ndim == 1
+            and steps.shape == envs.shape == values.shape[:1]
+            and kept.dtype == bool
+            and kept.sum() == width
+            and len(steps) > 0
+            and (np.diff(steps) >= 0).all()
+            and np.isin(envs, env_ids).all()
+        )
+        if not valid:
+            raise ValueError(f"the changes of {name} do not fit the model's fields")
+        changes[name] = FieldChanges(steps, envs, values.reshape(len(steps), width), kept)
+    return changes
+
+
+def _joined_changes(model: mujoco.MjModel, parts: Sequence[Changes]) -> Changes:
+    """Returns all the changes in `parts`. Of two at the same step, that of the later part wins."""
+    found = {}
+    for name in dict.fromkeys(name for part in parts for name in part):
+        pieces = [part[name] for part in parts if name in part]
+        nominal, kept = nominal_field(model, name), np.any([each.kept for each in pieces], axis=0)
+        whole = FieldChanges(
+            np.concatenate([each.steps for each in pieces]),
+            np.concatenate([each.envs for each in pieces]),
+            np.concatenate([each.widened(nominal, kept).values for each in pieces]),
+            kept,
+        )
+        found[name] = whole.where(np.argsort(whole.steps, kind="stable"))
+    return found
+
+
+def recompute_all_frames(model: mujoco.MjModel, changed: Collection[str]) -> None:
+    """Has C MuJoCo compute the frames that some fields move.
+
+    It skips those that were the same as their parent's when the model was compiled.
+    """
+    for kind in ("body", "geom", "site"):
+        if any(name.startswith(kind) and name.endswith(("pos", "quat")) for name in changed):
+            getattr(model, f"{kind}_sameframe")[:] = 0
+
+
+def _has_room(model: mujoco.MjModel, name: str, size: int) -> bool:
+    """Returns whether the model has a field of that name, with that many numbers."""
+    field = get_field(model, name)
+    return isinstance(field, np.ndarray | float | int) and np.size(field) == size
+
+
+def _set_all(model: mujoco.MjModel, values: Mapping[str, npt.ArrayLike]) -> None:
+    for name, value in values.items():
+        model_arrays.set_field(model, name, value)

@@ -24,8 +24,38 @@ _OPTIONAL_STATES = {"npluginstate": "plugin", "nplastic": "plastic", "nhistory":
 # No array in the file bounds these sizes, so a damaged one could ask for any amount of memory.
 _UNBOUNDED_SIZES = ("nuserdata", "nsensordata", "na", "nhistory")
 _MAX_SIZE = 2**24
-_MIN_ARENA_BYTES = 2**24
-_MAX_ARENA_BYTES = 2**32
+
+
+# Every array of floats is written, except these. The compiler's own values are the right ones.
+_COMPILED_PREFIXES = ("flex", "body_margin", "mesh_vert", "mesh_normal", "mesh_texcoord")
+# Most integers are addresses, which only the compiler may set. These are plain settings.
+_INTEGER_SUFFIXES = (
+    *("_group", "limited", "_contype", "_conaffinity", "_sameframe", "_mode", "_castshadow"),
+    *("geom_condim", "geom_priority", "pair_dim", "jnt_actgravcomp", "eq_active0"),
+    *("cam_projection", "cam_orthographic", "cam_resolution", "cam_output"),
+    *("light_type", "light_directional", "light_active", "tex_colorspace", "mat_texuniform"),
+    *("tendon_tensionref", "tree_sleep_policy"),
+)
+# These integers are ids, each of the kind that is given, or -1 for none.
+_KIND_OF_REFERENCE = {
+    **dict.fromkeys(("geom_matid", "site_matid", "skin_matid", "tendon_matid"), "mat"),
+    "flex_matid": "mat",
+    "mat_texid": "tex",
+    "light_texid": "tex",
+    "cam_targetbodyid": "body",
+    "light_targetbodyid": "body",
+}
+
+
+# Each array of the meshes, with the part of a mesh that it has a row for.
+_PART_OF_FIELD = {
+    "mesh_vert": "vert",
+    "mesh_normal": "normal",
+    "mesh_texcoord": "texcoord",
+    "mesh_face": "face",
+    "mesh_facenormal": "face",
+    "mesh_facetexcoord": "face",
+}
 
 
 class Rebuilt(NamedTuple):
@@ -90,7 +120,7 @@ def _translated(arrays: ModelArrays) -> StoredModel:
 
 def _build(stored: StoredModel) -> Rebuilt:
     translation.substitute(stored)
-    spec = _make_spec(stored)
+    spec = spec_builder.make_spec(stored)
     # The compiler's warnings would be about the spec's incomplete values, not about the model.
     with mujoco_log.captured_warnings(), warnings.catch_warnings(action="ignore"):
         try:
@@ -99,37 +129,14 @@ def _build(stored: StoredModel) -> Rebuilt:
             cause = " ".join(str(error).removeprefix("Error:").split()).rstrip(".")
             raise _CompileError(cause, stored) from error
     _check_layout(model, stored)
-    restore_frames(model, stored)
-    write_values(model, stored)
-    clear_spec_names(model, stored)
-    refit(model)
+    _restore_mesh_frames(model, stored)
+    _write_values(model, stored)
+    _clear_spec_names(model, stored)
+    refit_boxes(model)
     for size, word in _OPTIONAL_STATES.items():
         if size in stored and stored[size] != getattr(model, size, 0):
             stored.lost.append(f"the {word} state")
     return Rebuilt(model, stored.lost)
-
-
-def _make_spec(stored: StoredModel) -> mujoco.MjSpec:
-    spec = mujoco.MjSpec()
-    spec.modelname = stored.name
-    spec.compiler.inertiafromgeom = int(mujoco.mjtInertiaFromGeom.mjINERTIAFROMGEOM_FALSE)
-    spec.compiler.balanceinertia = True
-    # Muscles have their stored ranges, which the compiler would take seconds to find again.
-    spec.compiler.LRopt.mode = int(mujoco.mjtLRMode.mjLRMODE_NONE)
-    # The compiler tries one step, in which the spec's incomplete values must do no harm.
-    spec.option.disableflags = int(mujoco.mjtDisableBit.mjDSBL_CONSTRAINT) | int(
-        mujoco.mjtDisableBit.mjDSBL_ACTUATION
-    )
-    spec.option.integrator = int(stored["opt.integrator"])
-    spec.memory = int(np.clip(stored["narena"], _MIN_ARENA_BYTES, _MAX_ARENA_BYTES))
-    spec.nuserdata = int(stored["nuserdata"])
-    for kind in ("body", "jnt", "geom", "site", "cam", "tendon", "actuator", "sensor"):
-        setattr(spec, f"nuser_{kind}", stored[f"{kind}_user"].shape[1])
-    add_meshes(spec, stored)
-    spec_builder.add_assets(spec, stored)
-    spec_builder.add_bodies(spec, stored)
-    spec_builder.add_elements(spec, stored)
-    return spec
 
 
 def _check_layout(model: mujoco.MjModel, stored: StoredModel) -> None:
@@ -143,29 +150,11 @@ def _check_layout(model: mujoco.MjModel, stored: StoredModel) -> None:
             raise _CompileError(f"it gives a {word} another id", stored)
 
 
-# Every array of floats is written, except these. The compiler's own values are the right ones.
-_COMPILED_PREFIXES = ("flex", "body_margin", "mesh_vert", "mesh_normal", "mesh_texcoord")
-# Most integers are addresses, which only the compiler may set. These are plain settings.
-_INTEGER_SUFFIXES = (
-    *("_group", "limited", "_contype", "_conaffinity", "_sameframe", "_mode", "_castshadow"),
-    *("geom_condim", "geom_priority", "pair_dim", "jnt_actgravcomp", "eq_active0"),
-    *("cam_projection", "cam_orthographic", "cam_resolution", "cam_output"),
-    *("light_type", "light_directional", "light_active", "tex_colorspace", "mat_texuniform"),
-    *("tendon_tensionref", "tree_sleep_policy"),
-)
-# These integers are ids, each of the kind that is given, or -1 for none.
-_KIND_OF_REFERENCE = {
-    **dict.fromkeys(("geom_matid", "site_matid", "skin_matid", "tendon_matid"), "mat"),
-    "flex_matid": "mat",
-    "mat_texid": "tex",
-    "light_texid": "tex",
-    "cam_targetbodyid": "body",
-    "light_targetbodyid": "body",
-}
+def _write_values(model: mujoco.MjModel, stored: StoredModel) -> None:
+    """Writes every stored value for which the model has a place.
 
-
-def write_values(model: mujoco.MjModel, stored: StoredModel) -> None:
-    """Writes every stored value for which the model has a place."""
+    This makes the numbers exact, and keeps the edits that were made after compiling.
+    """
     for field, current in model_arrays.fields_of(model):
         # Older bindings show some colours of `vis` as empty arrays, which cannot be written.
         if field not in stored or not current.size or not _is_written(field, current):
@@ -186,7 +175,7 @@ def write_values(model: mujoco.MjModel, stored: StoredModel) -> None:
     model.eq_data[stand_ins] = 0
 
 
-def clear_spec_names(model: mujoco.MjModel, stored: StoredModel) -> None:
+def _clear_spec_names(model: mujoco.MjModel, stored: StoredModel) -> None:
     """Takes away the names that unnamed objects were given for the spec."""
     # The text of the names cannot be changed, but its first terminator is an empty string.
     empty = model.names.index(0)
@@ -210,40 +199,12 @@ def _check_references(stored: StoredModel, field: str) -> None:
             raise model_arrays.damaged(f"its {field} is out of range")
 
 
-# Each array of the meshes, with the part of a mesh that it has a row for.
-_PART_OF_FIELD = {
-    "mesh_vert": "vert",
-    "mesh_normal": "normal",
-    "mesh_texcoord": "texcoord",
-    "mesh_face": "face",
-    "mesh_facenormal": "face",
-    "mesh_facetexcoord": "face",
-}
-# So many faces of a convex hull are enough to tell whether it leaves out some of its mesh.
-_FACES_TO_TEST = 128
-
-
-def add_meshes(spec: mujoco.MjSpec, stored: StoredModel) -> None:
-    for index in stored.ids("mesh"):
-        mesh = spec.add_mesh()
-        mesh.name = stored.spec_name("mesh", index)
-        # Bodies have their stored inertias. This is the one method that accepts a flat mesh.
-        mesh.inertia = mujoco.mjtMeshInertia.mjMESH_INERTIA_SHELL
-        mesh.uservert = _vertices_for_hull(stored, index).ravel().tolist()
-        mesh.userface = _indices(stored, "mesh_face", "vert", index)
-        mesh.usernormal = _rows(stored, "mesh_normal", index).ravel().tolist()
-        normal_indices = _indices(stored, "mesh_facenormal", "normal", index)
-        if hasattr(mesh, "userfacenormal"):
-            mesh.userfacenormal = normal_indices
-        if stored["mesh_texcoordadr"][index] >= 0:
-            mesh.usertexcoord = _rows(stored, "mesh_texcoord", index).ravel().tolist()
-            mesh.userfacetexcoord = _indices(stored, "mesh_facetexcoord", "texcoord", index)
-        if hasattr(mesh, "needhull"):
-            mesh.needhull = bool(stored["mesh_graphadr"][index] >= 0)
-
-
-def restore_frames(model: mujoco.MjModel, stored: StoredModel) -> None:
+def _restore_mesh_frames(model: mujoco.MjModel, stored: StoredModel) -> None:
     """Writes the stored meshes into the compiled model, and turns what was derived from them.
+
+    The compiler moves each mesh to its centre of mass and its principal axes. For a mesh that was
+    compiled before, it may choose another frame than it did then. That would look the same, but a
+    recording's randomised `geom_pos` and `geom_quat` would no longer fit.
 
     Call it while `mesh_quat` still holds the rotations that the compiler chose.
     """
@@ -252,14 +213,12 @@ def restore_frames(model: mujoco.MjModel, stored: StoredModel) -> None:
             start = getattr(model, f"mesh_{part}adr")[index]
             if start >= 0:
                 count = getattr(model, f"mesh_{part}num")[index]
-                getattr(model, field)[start : start + count] = _rows(stored, field, index)
-        rotation = np.empty(9)
-        mujoco.mju_quat2Mat(rotation, model.mesh_quat[index])
+                getattr(model, field)[start : start + count] = stored.part_rows(field, part, index)
         start = model.mesh_polyadr[index]
         normals = model.mesh_polynormal[start : start + model.mesh_polynum[index]]
         # MuJoCo 3.3.0 gives a polygon with no area a normal that is not finite.
         with np.errstate(invalid="ignore"):
-            normals[:] = normals @ rotation.reshape(3, 3).T
+            normals[:] = normals @ _matrix(model.mesh_quat[index]).T
         if model.mesh_graphadr[index] >= 0:
             _restore_hull(model, index)
     if hasattr(model, "mesh_octnum"):
@@ -267,54 +226,9 @@ def restore_frames(model: mujoco.MjModel, stored: StoredModel) -> None:
         stored.lose("signed distance field", "mesh", np.flatnonzero(model.mesh_octnum > 0))
 
 
-def _rows(stored: StoredModel, field: str, index: int) -> np.ndarray:
-    part = _PART_OF_FIELD[field]
-    return stored.rows(field, stored[f"mesh_{part}adr"][index], stored[f"mesh_{part}num"][index])
-
-
-def _indices(stored: StoredModel, field: str, part: str, index: int) -> list[int]:
-    """Returns the corners of a mesh's faces, as indices into its vertices, normals or so."""
-    indices = _rows(stored, field, index)
-    if ((indices < 0) | (indices >= stored[f"mesh_{part}num"][index])).any():
-        raise model_arrays.damaged(f"its {field} is out of range")
-    return indices.ravel().tolist()
-
-
-def _read_hull(graph: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the vertices and the faces of the hull at the start of `graph`, as vertex ids."""
-    vertices, faces = graph[:2].tolist()
-    first_face = 2 + 3 * vertices + 3 * faces
-    return (
-        graph[2 + vertices : 2 + 2 * vertices],
-        graph[first_face : first_face + 3 * faces].reshape(-1, 3),
-    )
-
-
-def _vertices_for_hull(stored: StoredModel, index: int) -> np.ndarray:
-    """Returns vertices from which the compiler makes the same convex hull as the stored one.
-
-    They are the mesh's own, unless `maxhullvert` made the hull smaller than the mesh. Then the
-    vertices that it left out are moved inside it until the model is compiled.
-    """
-    vertices = _rows(stored, "mesh_vert", index).astype(float)
-    if (start := stored["mesh_graphadr"][index]) < 0:
-        return vertices
-    on_hull, faces = _read_hull(stored["mesh_graph"][start:])
-    corners = vertices[faces[:_FACES_TO_TEST]]
-    directions = np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0])
-    heights = vertices @ directions.T
-    excess = heights.max(axis=0) - heights[on_hull].max(axis=0)
-    if (excess <= 1e-5 * np.ptp(heights, axis=0)).all():
-        return vertices
-    centre = vertices[on_hull].mean(axis=0)
-    moved = centre + 0.01 * (vertices - centre)
-    moved[on_hull] = vertices[on_hull]
-    return moved
-
-
 def _restore_hull(model: mujoco.MjModel, index: int) -> None:
     """Updates the tables with which newer versions find a hull's farthest vertex quickly."""
-    on_hull, _ = _read_hull(model.mesh_graph[model.mesh_graphadr[index] :])
+    on_hull, _ = spec_builder.read_hull(model.mesh_graph[model.mesh_graphadr[index] :])
     vertices = model.mesh_vert[model.mesh_vertadr[index] + on_hull]
     if hasattr(model, "mesh_extrema"):
         directions = np.indices((3, 3, 3)).reshape(3, -1) - 1
@@ -327,8 +241,11 @@ def _restore_hull(model: mujoco.MjModel, index: int) -> None:
         model.mesh_hulledge_vert[blocks] = neighbours.transpose(0, 2, 1).reshape(-1, 12)
 
 
-def refit(model: mujoco.MjModel) -> None:
-    """Recomputes `bvh_aabb` for every body and mesh. The shape of each tree stays as it is."""
+def refit_boxes(model: mujoco.MjModel) -> None:
+    """Fits the trees of bounding boxes to geoms and meshes that were moved after compiling.
+
+    MuJoCo skips a collision or a ray where it misses these boxes. Each tree keeps its shape.
+    """
     for body in np.flatnonzero(model.body_bvhadr >= 0):
         nodes = slice(model.body_bvhadr[body], model.body_bvhadr[body] + model.body_bvhnum[body])
         geoms = model.bvh_nodeid[nodes]

@@ -1,4 +1,8 @@
-"""Adds a stored model's height fields, textures, materials, skins and flexes to a spec."""
+"""Makes a spec with the same objects as a stored model, in the order of their ids.
+
+The spec gets only the values from which the compiler derives something. All others are written
+into the compiled model, because the compiler would round, normalise or refuse some of them.
+"""
 
 import math
 
@@ -8,181 +12,12 @@ import numpy as np
 from batchstudio.history.model import model_arrays, translation
 from batchstudio.history.model.translation import StoredModel
 
-
-def add_assets(spec: mujoco.MjSpec, stored: StoredModel) -> None:
-    """Adds every asset except the meshes, which have a module of their own."""
-    for index in stored.ids("hfield"):
-        _add_height_field(spec, stored, index)
-    for index in stored.ids("tex"):
-        _add_texture(spec, stored, index)
-    for index in stored.ids("mat"):
-        spec.add_material().name = stored.spec_name("mat", index)
-    for index in stored.ids("skin"):
-        _add_skin(spec, stored, index)
-    for index in stored.ids("flex"):
-        _add_flex(spec, stored, index)
-
-
-def _add_height_field(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> None:
-    field = spec.add_hfield()
-    field.name = stored.spec_name("hfield", index)
-    stored.copy_to(field, index, nrow="hfield_nrow", ncol="hfield_ncol")
-    field.size = np.fmax(stored["hfield_size"][index], 1e-9)
-    heights = stored.rows("hfield_data", stored["hfield_adr"][index], field.nrow * field.ncol)
-    field.userdata = heights.tolist()
-
-
-def _add_texture(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> None:
-    texture = spec.add_texture()
-    texture.name = stored.spec_name("tex", index)
-    texture.type = mujoco.mjtTexture(stored["tex_type"][index])
-    stored.copy_to(texture, index, width="tex_width", height="tex_height", nchannel="tex_nchannel")
-    size = texture.width * texture.height * texture.nchannel
-    texture.data = stored.rows("tex_data", stored["tex_adr"][index], size).tobytes()
-
-
-def _add_skin(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> None:
-    def flat(field: str, part: str) -> list[float]:
-        start, count = stored[f"skin_{part}adr"][index], stored[f"skin_{part}num"][index]
-        return stored.rows(field, start, count).ravel().tolist()
-
-    skin = spec.add_skin()
-    skin.name = stored.spec_name("skin", index)
-    skin.vert = flat("skin_vert", "vert")
-    skin.face = flat("skin_face", "face")
-    if (start := stored["skin_texcoordadr"][index]) >= 0:
-        count = stored["skin_vertnum"][index]
-        skin.texcoord = stored.rows("skin_texcoord", start, count).ravel().tolist()
-    skin.bodyname = [stored.spec_name("body", int(i)) for i in flat("skin_bonebodyid", "bone")]
-    skin.bindpos = flat("skin_bonebindpos", "bone")
-    skin.bindquat = flat("skin_bonebindquat", "bone")
-    starts, counts = flat("skin_bonevertadr", "bone"), flat("skin_bonevertnum", "bone")
-    bones = [(int(start), int(count)) for start, count in zip(starts, counts, strict=True)]
-    skin.vertid = [stored.rows("skin_bonevertid", *bone).tolist() for bone in bones]
-    skin.vertweight = [stored.rows("skin_bonevertweight", *bone).tolist() for bone in bones]
-
-
-def _add_flex(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> None:
-    """Adds a flex whose vertices are fixed to bodies, without its elasticity."""
-    flex = spec.add_flex()
-    flex.name = stored.spec_name("flex", index)
-    # The order of a flex's edges is the compiler's choice, so no array is written afterwards.
-    settings = (
-        *("dim", "radius", "rgba", "group", "flatskin", "edgestiffness", "edgedamping"),
-        *("contype", "conaffinity", "condim", "priority", "friction", "solmix", "solref", "solimp"),
-        *("margin", "gap", "selfcollide", "activelayers", "internal", "passive"),
-        *("adhesion", "adhesionside", "ipc"),
-    )
-    stored.copy_to(flex, index, **{setting: f"flex_{setting}" for setting in settings})
-    vertices = stored["flex_vertadr"][index], stored["flex_vertnum"][index]
-    bodies = stored.rows("flex_vertbodyid", *vertices)
-    flex.vertbody = [stored.spec_name("body", body) for body in bodies]
-    if not stored["flex_centered"][index]:
-        flex.vert = stored.rows("flex_vert", *vertices).ravel().tolist()
-    corners = stored["flex_elemdataadr"][index], int(stored["flex_elemnum"][index]) * (flex.dim + 1)
-    flex.elem = stored.rows("flex_elem", *corners).tolist()
-    if (start := stored["flex_texcoordadr"][index]) < 0:
-        return
-    # Older versions have one pair of texture coordinates for each vertex.
-    indexed = "flex_elemtexcoord" in stored
-    indices = stored.rows("flex_elemtexcoord" if indexed else "flex_elem", *corners)
-    if hasattr(flex, "elemtexcoord"):
-        flex.texcoord = stored.rows("flex_texcoord", start, indices.max() + 1).ravel().tolist()
-        flex.elemtexcoord = indices.tolist()
-    else:
-        coordinates = np.zeros((len(bodies), 2))
-        coordinates[stored.rows("flex_elem", *corners)] = stored["flex_texcoord"][start + indices]
-        flex.texcoord = coordinates.ravel().tolist()
-
-
 # The compiler refuses sizes and masses of zero, which an edited model may have.
 _SMALLEST = 1e-9
-
-
-def add_bodies(spec: mujoco.MjSpec, stored: StoredModel) -> None:
-    """Adds the kinematic tree. Objects are added in the order of their ids, which keeps the ids."""
-    bodies = [spec.worldbody]
-    for index in stored.ids("body")[1:]:
-        parent = stored["body_parentid"][index]
-        if not 0 <= parent < index:
-            raise model_arrays.damaged(f"body {index} comes before its parent")
-        bodies.append(_add_body(bodies[parent], stored, index))
-    for index in stored.ids("jnt"):
-        _add_joint(bodies[stored["jnt_bodyid"][index]], stored, index)
-    for index in stored.ids("geom"):
-        _add_geom(bodies[stored["geom_bodyid"][index]], stored, index)
-    for index in stored.ids("site"):
-        _add_site(bodies[stored["site_bodyid"][index]], stored, index)
-    for index in stored.ids("cam"):
-        camera = bodies[stored["cam_bodyid"][index]].add_camera()
-        camera.name = stored.spec_name("cam", index)
-        # The size of a rangefinder on a camera depends on the resolution.
-        resolution = stored["cam_resolution"][index]
-        camera.resolution = resolution if (resolution > 0).all() else (1, 1)
-    for index in stored.ids("light"):
-        bodies[stored["light_bodyid"][index]].add_light().name = stored.spec_name("light", index)
-
-
-def _add_body(parent: mujoco.MjsBody, stored: StoredModel, index: int) -> mujoco.MjsBody:
-    body = parent.add_body()
-    body.name = stored.spec_name("body", index)
-    stored.copy_to(body, index, pos="body_pos", quat="body_quat", gravcomp="body_gravcomp")
-    stored.copy_to(body, index, ipos="body_ipos", iquat="body_iquat")
-    body.explicitinertial = True
-    body.mass = np.fmax(stored["body_mass"][index], _SMALLEST)
-    body.inertia = np.fmax(stored["body_inertia"][index], _SMALLEST)
-    body.mocap = bool(stored["body_mocapid"][index] >= 0)
-    if hasattr(body, "simple") and not stored["body_simple"][index]:
-        body.simple = False
-    return body
-
-
-def _add_joint(body: mujoco.MjsBody, stored: StoredModel, index: int) -> None:
-    joint = body.add_joint()
-    joint.name = stored.spec_name("jnt", index)
-    joint.type = mujoco.mjtJoint(stored["jnt_type"][index])
-    stored.copy_to(joint, index, pos="jnt_pos", axis="jnt_axis")
-    if joint.type != mujoco.mjtJoint.mjJNT_FREE:
-        # A sensor of a limit compiles only if there is one. The stored limits are written later.
-        joint.range = (0, 1)
-    # Without any armature, the compiler would stumble over two joints that move the same way.
-    joint.armature = np.fmax(stored["dof_armature"][stored["jnt_dofadr"][index]], _SMALLEST)
-    if hasattr(joint, "springyield") and "jnt_plasticadr" in stored:
-        # A spring that can yield has a share of the state.
-        joint.springyield = joint.stiffness[0] = float(stored["jnt_plasticadr"][index] >= 0)
-
-
-def _add_geom(body: mujoco.MjsBody, stored: StoredModel, index: int) -> None:
-    geom = body.add_geom()
-    geom.name = stored.spec_name("geom", index)
-    geom.type = mujoco.mjtGeom(stored["geom_type"][index])
-    geom.size = np.fmax(stored["geom_size"][index], _SMALLEST)
-    stored.copy_to(
-        geom,
-        index,
-        pos="geom_pos",
-        quat="geom_quat",
-        contype="geom_contype",
-        conaffinity="geom_conaffinity",
-        margin="geom_margin",
-        gap="geom_gap",
-        surfacevel="geom_surfacevel",
-        adhesion="geom_adhesion",
-    )
-    if geom.type == mujoco.mjtGeom.mjGEOM_MESH:
-        geom.meshname = stored.spec_name("mesh", stored["geom_dataid"][index])
-    elif geom.type == mujoco.mjtGeom.mjGEOM_HFIELD:
-        geom.hfieldname = stored.spec_name("hfield", stored["geom_dataid"][index])
-
-
-def _add_site(body: mujoco.MjsBody, stored: StoredModel, index: int) -> None:
-    site = body.add_site()
-    site.name = stored.spec_name("site", index)
-    site.type = mujoco.mjtGeom(stored["site_type"][index])
-    site.size = np.fmax(stored["site_size"][index], _SMALLEST)
-    stored.copy_to(site, index, pos="site_pos", quat="site_quat")
-    if site.type == mujoco.mjtGeom.mjGEOM_MESH:
-        site.meshname = stored.spec_name("mesh", stored["site_dataid"][index])
+_MIN_ARENA_BYTES = 2**24
+_MAX_ARENA_BYTES = 2**32
+# So many faces of a convex hull are enough to tell whether it leaves out some of its mesh.
+_FACES_TO_TEST = 128
 
 
 # The members of `mjtObj` that are not spelled like the prefix of their fields.
@@ -205,9 +40,31 @@ _KIND_OF_TRANSMISSION = {
 _KIND_OF_EQUALITY = {"mjEQ_JOINT": "jnt", "mjEQ_TENDON": "tendon", "mjEQ_FLEX": "flex"}
 
 
-def add_elements(spec: mujoco.MjSpec, stored: StoredModel) -> None:
-    """Adds pairs, excludes, equalities, tendons, actuators, sensors, custom data and keyframes."""
+def make_spec(stored: StoredModel) -> mujoco.MjSpec:
+    """Returns the spec of a model that `translation` has prepared for this MuJoCo."""
+    spec = mujoco.MjSpec()
+    spec.modelname = stored.name
+    spec.compiler.inertiafromgeom = int(mujoco.mjtInertiaFromGeom.mjINERTIAFROMGEOM_FALSE)
+    spec.compiler.balanceinertia = True
+    # Muscles have their stored ranges, which the compiler would take seconds to find again.
+    spec.compiler.LRopt.mode = int(mujoco.mjtLRMode.mjLRMODE_NONE)
+    # The compiler tries one step, in which the spec's incomplete values must do no harm.
+    spec.option.disableflags = int(mujoco.mjtDisableBit.mjDSBL_CONSTRAINT) | int(
+        mujoco.mjtDisableBit.mjDSBL_ACTUATION
+    )
+    spec.option.integrator = int(stored["opt.integrator"])
+    spec.memory = int(np.clip(stored["narena"], _MIN_ARENA_BYTES, _MAX_ARENA_BYTES))
+    spec.nuserdata = int(stored["nuserdata"])
+    for kind in ("body", "jnt", "geom", "site", "cam", "tendon", "actuator", "sensor"):
+        setattr(spec, f"nuser_{kind}", stored[f"{kind}_user"].shape[1])
+    _add_tree(spec, stored)
     adders = {
+        "mesh": _add_mesh,
+        "hfield": _add_height_field,
+        "tex": _add_texture,
+        "mat": lambda *_: spec.add_material(),
+        "skin": _add_skin,
+        "flex": _add_flex,
         "pair": _add_pair,
         "exclude": _add_exclude,
         "eq": _add_equality,
@@ -217,12 +74,221 @@ def add_elements(spec: mujoco.MjSpec, stored: StoredModel) -> None:
         "numeric": _add_numeric,
         "text": _add_text,
         "tuple": _add_tuple,
+        "key": lambda *_: spec.add_key(),
     }
     for kind, add in adders.items():
         for index in stored.ids(kind):
             add(spec, stored, index).name = stored.spec_name(kind, index)
-    for index in stored.ids("key"):
-        spec.add_key().name = stored.spec_name("key", index)
+    return spec
+
+
+def _add_tree(spec: mujoco.MjSpec, stored: StoredModel) -> None:
+    """Adds the bodies, with their joints, geoms, sites, cameras and lights."""
+    bodies = [spec.worldbody]
+    for index in stored.ids("body")[1:]:
+        parent = stored["body_parentid"][index]
+        if not 0 <= parent < index:
+            raise model_arrays.damaged(f"body {index} comes before its parent")
+        bodies.append(_add_body(bodies[parent], stored, index))
+    adders = {
+        "jnt": _add_joint,
+        "geom": _add_geom,
+        "site": _add_site,
+        "cam": _add_camera,
+        "light": lambda body, *_: body.add_light(),
+    }
+    for kind, add in adders.items():
+        for index in stored.ids(kind):
+            body = bodies[stored[f"{kind}_bodyid"][index]]
+            add(body, stored, index).name = stored.spec_name(kind, index)
+
+
+def _add_body(parent: mujoco.MjsBody, stored: StoredModel, index: int) -> mujoco.MjsBody:
+    body = parent.add_body()
+    body.name = stored.spec_name("body", index)
+    stored.copy_to(body, "body", index, "pos", "quat", "gravcomp", "ipos", "iquat")
+    body.explicitinertial = True
+    body.mass = np.fmax(stored["body_mass"][index], _SMALLEST)
+    body.inertia = np.fmax(stored["body_inertia"][index], _SMALLEST)
+    body.mocap = bool(stored["body_mocapid"][index] >= 0)
+    if hasattr(body, "simple") and not stored["body_simple"][index]:
+        body.simple = False
+    return body
+
+
+def _add_joint(body: mujoco.MjsBody, stored: StoredModel, index: int) -> mujoco.MjsJoint:
+    joint = body.add_joint()
+    joint.type = mujoco.mjtJoint(stored["jnt_type"][index])
+    stored.copy_to(joint, "jnt", index, "pos", "axis")
+    if joint.type != mujoco.mjtJoint.mjJNT_FREE:
+        # A sensor of a limit compiles only if there is one. The stored limits are written later.
+        joint.range = (0, 1)
+    # Without any armature, the compiler would stumble over two joints that move the same way.
+    joint.armature = np.fmax(stored["dof_armature"][stored["jnt_dofadr"][index]], _SMALLEST)
+    if hasattr(joint, "springyield") and "jnt_plasticadr" in stored:
+        # A spring that can yield has a share of the state.
+        joint.springyield = joint.stiffness[0] = float(stored["jnt_plasticadr"][index] >= 0)
+    return joint
+
+
+def _add_geom(body: mujoco.MjsBody, stored: StoredModel, index: int) -> mujoco.MjsGeom:
+    geom = body.add_geom()
+    geom.type = mujoco.mjtGeom(stored["geom_type"][index])
+    geom.size = np.fmax(stored["geom_size"][index], _SMALLEST)
+    stored.copy_to(geom, "geom", index, "pos", "quat", "contype", "conaffinity")
+    stored.copy_to(geom, "geom", index, "margin", "gap", "surfacevel", "adhesion")
+    if geom.type == mujoco.mjtGeom.mjGEOM_MESH:
+        geom.meshname = stored.spec_name("mesh", stored["geom_dataid"][index])
+    elif geom.type == mujoco.mjtGeom.mjGEOM_HFIELD:
+        geom.hfieldname = stored.spec_name("hfield", stored["geom_dataid"][index])
+    return geom
+
+
+def _add_site(body: mujoco.MjsBody, stored: StoredModel, index: int) -> mujoco.MjsSite:
+    site = body.add_site()
+    site.type = mujoco.mjtGeom(stored["site_type"][index])
+    site.size = np.fmax(stored["site_size"][index], _SMALLEST)
+    stored.copy_to(site, "site", index, "pos", "quat")
+    if site.type == mujoco.mjtGeom.mjGEOM_MESH:
+        site.meshname = stored.spec_name("mesh", stored["site_dataid"][index])
+    return site
+
+
+def _add_camera(body: mujoco.MjsBody, stored: StoredModel, index: int) -> mujoco.MjsCamera:
+    camera = body.add_camera()
+    # The size of a rangefinder on a camera depends on the resolution.
+    resolution = stored["cam_resolution"][index]
+    camera.resolution = resolution if (resolution > 0).all() else (1, 1)
+    return camera
+
+
+def _add_mesh(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> mujoco.MjsMesh:
+    mesh = spec.add_mesh()
+    # Bodies have their stored inertias. This is the one method that accepts a flat mesh.
+    mesh.inertia = mujoco.mjtMeshInertia.mjMESH_INERTIA_SHELL
+    mesh.uservert = _vertices_for_hull(stored, index).ravel().tolist()
+    mesh.userface = _corners(stored, "mesh_face", "vert", index)
+    mesh.usernormal = stored.part_rows("mesh_normal", "normal", index).ravel().tolist()
+    normal_indices = _corners(stored, "mesh_facenormal", "normal", index)
+    if hasattr(mesh, "userfacenormal"):
+        mesh.userfacenormal = normal_indices
+    if stored["mesh_texcoordadr"][index] >= 0:
+        mesh.usertexcoord = stored.part_rows("mesh_texcoord", "texcoord", index).ravel().tolist()
+        mesh.userfacetexcoord = _corners(stored, "mesh_facetexcoord", "texcoord", index)
+    if hasattr(mesh, "needhull"):
+        mesh.needhull = bool(stored["mesh_graphadr"][index] >= 0)
+    return mesh
+
+
+def _corners(stored: StoredModel, field: str, part: str, index: int) -> list[int]:
+    """Returns the corners of a mesh's faces, as indices into its vertices, normals or so."""
+    indices = stored.part_rows(field, "face", index)
+    if ((indices < 0) | (indices >= stored[f"mesh_{part}num"][index])).any():
+        raise model_arrays.damaged(f"its {field} is out of range")
+    return indices.ravel().tolist()
+
+
+def _vertices_for_hull(stored: StoredModel, index: int) -> np.ndarray:
+    """Returns vertices from which the compiler makes the same convex hull as the stored one.
+
+    They are the mesh's own, unless `maxhullvert` made the hull smaller than the mesh. Then the
+    vertices that it left out are moved inside it until the model is compiled.
+    """
+    vertices = stored.part_rows("mesh_vert", "vert", index).astype(float)
+    if (start := stored["mesh_graphadr"][index]) < 0:
+        return vertices
+    on_hull, faces = read_hull(stored["mesh_graph"][start:])
+    corners = vertices[faces[:_FACES_TO_TEST]]
+    directions = np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0])
+    heights = vertices @ directions.T
+    excess = heights.max(axis=0) - heights[on_hull].max(axis=0)
+    if (excess <= 1e-5 * np.ptp(heights, axis=0)).all():
+        return vertices
+    centre = vertices[on_hull].mean(axis=0)
+    moved = centre + 0.01 * (vertices - centre)
+    moved[on_hull] = vertices[on_hull]
+    return moved
+
+
+def read_hull(graph: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the vertices and the faces of the hull at the start of `graph`, as vertex ids."""
+    vertices, faces = graph[:2].tolist()
+    first_face = 2 + 3 * vertices + 3 * faces
+    return (
+        graph[2 + vertices : 2 + 2 * vertices],
+        graph[first_face : first_face + 3 * faces].reshape(-1, 3),
+    )
+
+
+def _add_height_field(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> mujoco.MjsHField:
+    field = spec.add_hfield()
+    stored.copy_to(field, "hfield", index, "nrow", "ncol")
+    field.size = np.fmax(stored["hfield_size"][index], _SMALLEST)
+    heights = stored.rows("hfield_data", stored["hfield_adr"][index], field.nrow * field.ncol)
+    field.userdata = heights.tolist()
+    return field
+
+
+def _add_texture(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> mujoco.MjsTexture:
+    texture = spec.add_texture()
+    texture.type = mujoco.mjtTexture(stored["tex_type"][index])
+    stored.copy_to(texture, "tex", index, "width", "height", "nchannel")
+    size = texture.width * texture.height * texture.nchannel
+    texture.data = stored.rows("tex_data", stored["tex_adr"][index], size).tobytes()
+    return texture
+
+
+def _add_skin(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> mujoco.MjsSkin:
+    def flat(field: str, part: str) -> list[float]:
+        return stored.part_rows(field, part, index).ravel().tolist()
+
+    skin = spec.add_skin()
+    skin.vert = flat("skin_vert", "vert")
+    skin.face = flat("skin_face", "face")
+    if (start := stored["skin_texcoordadr"][index]) >= 0:
+        count = stored["skin_vertnum"][index]
+        skin.texcoord = stored.rows("skin_texcoord", start, count).ravel().tolist()
+    skin.bodyname = [stored.spec_name("body", int(i)) for i in flat("skin_bonebodyid", "bone")]
+    skin.bindpos = flat("skin_bonebindpos", "bone")
+    skin.bindquat = flat("skin_bonebindquat", "bone")
+    starts, counts = flat("skin_bonevertadr", "bone"), flat("skin_bonevertnum", "bone")
+    bones = [(int(start), int(count)) for start, count in zip(starts, counts, strict=True)]
+    skin.vertid = [stored.rows("skin_bonevertid", *bone).tolist() for bone in bones]
+    skin.vertweight = [stored.rows("skin_bonevertweight", *bone).tolist() for bone in bones]
+    return skin
+
+
+def _add_flex(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> mujoco.MjsFlex:
+    """Adds a flex whose vertices are fixed to bodies, without its elasticity."""
+    flex = spec.add_flex()
+    # The order of a flex's edges is the compiler's choice, so no array is written afterwards.
+    settings = (
+        *("dim", "radius", "rgba", "group", "flatskin", "edgestiffness", "edgedamping"),
+        *("contype", "conaffinity", "condim", "priority", "friction", "solmix", "solref", "solimp"),
+        *("margin", "gap", "selfcollide", "activelayers", "internal", "passive"),
+        *("adhesion", "adhesionside", "ipc"),
+    )
+    stored.copy_to(flex, "flex", index, *settings)
+    vertices = stored["flex_vertadr"][index], stored["flex_vertnum"][index]
+    bodies = stored.rows("flex_vertbodyid", *vertices)
+    flex.vertbody = [stored.spec_name("body", body) for body in bodies]
+    if not stored["flex_centered"][index]:
+        flex.vert = stored.rows("flex_vert", *vertices).ravel().tolist()
+    corners = stored["flex_elemdataadr"][index], int(stored["flex_elemnum"][index]) * (flex.dim + 1)
+    flex.elem = stored.rows("flex_elem", *corners).tolist()
+    if (start := stored["flex_texcoordadr"][index]) < 0:
+        return flex
+    # Older versions have one pair of texture coordinates for each vertex.
+    indexed = "flex_elemtexcoord" in stored
+    indices = stored.rows("flex_elemtexcoord" if indexed else "flex_elem", *corners)
+    if hasattr(flex, "elemtexcoord"):
+        flex.texcoord = stored.rows("flex_texcoord", start, indices.max() + 1).ravel().tolist()
+        flex.elemtexcoord = indices.tolist()
+    else:
+        coordinates = np.zeros((len(bodies), 2))
+        coordinates[stored.rows("flex_elem", *corners)] = stored["flex_texcoord"][start + indices]
+        flex.texcoord = coordinates.ravel().tolist()
+    return flex
 
 
 def _kind_of(object_type: int) -> str:
@@ -234,7 +300,7 @@ def _add_pair(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> mujoco.Mj
     pair = spec.add_pair()
     pair.geomname1 = stored.spec_name("geom", stored["pair_geom1"][index])
     pair.geomname2 = stored.spec_name("geom", stored["pair_geom2"][index])
-    stored.copy_to(pair, index, adhesion="pair_adhesion")
+    stored.copy_to(pair, "pair", index, "adhesion")
     return pair
 
 
@@ -265,7 +331,7 @@ def _add_equality(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> mujoc
 
 def _add_tendon(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> mujoco.MjsTendon:
     tendon = spec.add_tendon()
-    stored.copy_to(tendon, index, armature="tendon_armature")
+    stored.copy_to(tendon, "tendon", index, "armature")
     # A sensor of a limit compiles only if there is one. The stored limits are written later.
     tendon.range = (0, 1)
     if hasattr(tendon, "springyield") and "tendon_plasticadr" in stored:
@@ -291,7 +357,7 @@ def _add_tendon(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> mujoco.
         else:
             side = stored.spec_name("site", round(parameter)) if parameter >= 0 else ""
             added = tendon.wrap_geom(stored.spec_name("geom", target), side)
-        stored.copy_to(added, wrap, capstan="wrap_capstan")
+        stored.copy_to(added, "wrap", wrap, "capstan")
     return tendon
 
 
@@ -300,19 +366,11 @@ def _add_actuator(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> mujoc
     actuator.dyntype = mujoco.mjtDyn(stored["actuator_dyntype"][index])
     actuator.gaintype = mujoco.mjtGain(stored["actuator_gaintype"][index])
     actuator.biastype = mujoco.mjtBias(stored["actuator_biastype"][index])
-    stored.copy_to(
-        actuator,
-        index,
-        actdim="actuator_actnum",
-        actearly="actuator_actearly",
-        dynprm="actuator_dynprm",
-        gainprm="actuator_gainprm",
-        biasprm="actuator_biasprm",
-        cranklength="actuator_cranklength",
-        armature="actuator_armature",
-    )
+    actuator.actdim = int(stored["actuator_actnum"][index])
+    stored.copy_to(actuator, "actuator", index, "actearly", "dynprm", "gainprm", "biasprm")
+    stored.copy_to(actuator, "actuator", index, "cranklength", "armature")
     if _takes_input_signature(actuator.gaintype.name):
-        stored.copy_to(actuator, index, ctrlspec="actuator_ctrlspec")
+        stored.copy_to(actuator, "actuator", index, "ctrlspec")
     if hasattr(actuator, "damping") and "actuator_damping" in stored:
         # From this the compiler finds the joints and tendons that an actuator damps.
         actuator.damping = [
@@ -350,7 +408,7 @@ def _add_sensor(spec: mujoco.MjSpec, stored: StoredModel, index: int) -> mujoco.
     sensor.type = mujoco.mjtSensor(stored["sensor_type"][index])
     sensor.datatype = mujoco.mjtDataType(stored["sensor_datatype"][index])
     sensor.needstage = mujoco.mjtStage(stored["sensor_needstage"][index])
-    stored.copy_to(sensor, index, dim="sensor_dim", intprm="sensor_intprm")
+    stored.copy_to(sensor, "sensor", index, "dim", "intprm")
     for role in ("obj", "ref"):
         object_type = stored[f"sensor_{role}type"][index]
         target = stored[f"sensor_{role}id"][index]

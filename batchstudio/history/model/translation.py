@@ -1,7 +1,9 @@
-"""Translates a stored model's fields into the terms of the MuJoCo that is running.
+"""Puts a stored model's fields into the terms of the MuJoCo that is running.
 
-The numbers of enums and flags move between versions, so they are matched by name. The other
-changes here are of a field's meaning or layout, and most follow MuJoCo's changelog.
+`translate` matches enums and flags by name, since their numbers move between versions, and follows
+the other changes in MuJoCo's changelog. `substitute` then replaces what this MuJoCo cannot be given
+with something harmless, and names each loss. A stand-in keeps its object's id, name and share of
+the state, so that recorded rows still fit.
 """
 
 from collections.abc import Iterable
@@ -11,7 +13,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.model import model_arrays
-from batchstudio.history.model.model_arrays import ModelArrays
+from batchstudio.history.model.model_arrays import ModelArrays, damaged, installed_enums
 from batchstudio.history.schema.labels import read_name, read_names
 
 UNKNOWN = -1
@@ -19,41 +21,43 @@ UNKNOWN = -1
 
 RUNNING = model_arrays.parse_version(mujoco.__version__)
 
-ENUM_OF_FIELD = {
-    "opt.integrator": "mjtIntegrator",
-    "opt.cone": "mjtCone",
-    "opt.jacobian": "mjtJacobian",
-    "opt.solver": "mjtSolver",
-    "opt.fricmix": "mjtFricMix",
-    "opt.solmix": "mjtSolMix",
-    "body_sameframe": "mjtSameFrame",
-    "geom_sameframe": "mjtSameFrame",
-    "site_sameframe": "mjtSameFrame",
-    "tree_sleep_policy": "mjtSleepPolicy",
-    "jnt_type": "mjtJoint",
-    "geom_type": "mjtGeom",
-    "site_type": "mjtGeom",
-    "cam_mode": "mjtCamLight",
-    "cam_projection": "mjtProjection",
-    "light_mode": "mjtCamLight",
-    "light_type": "mjtLightType",
-    "flex_selfcollide": "mjtFlexSelf",
-    "tex_type": "mjtTexture",
-    "tex_colorspace": "mjtColorSpace",
-    "eq_type": "mjtEq",
-    "eq_objtype": "mjtObj",
-    "tendon_tensionref": "mjtTendonRef",
-    "wrap_type": "mjtWrap",
-    "actuator_trntype": "mjtTrn",
-    "actuator_dyntype": "mjtDyn",
-    "actuator_gaintype": "mjtGain",
-    "actuator_biastype": "mjtBias",
-    "sensor_type": "mjtSensor",
-    "sensor_datatype": "mjtDataType",
-    "sensor_needstage": "mjtStage",
-    "sensor_objtype": "mjtObj",
-    "sensor_reftype": "mjtObj",
-    "tuple_objtype": "mjtObj",
+# Each field's enum, and the member to use where this MuJoCo lacks the stored one. Without such a
+# member, `substitute` replaces the whole object.
+_ENUM_OF_FIELD: dict[str, tuple[str, str | None]] = {
+    "opt.integrator": ("mjtIntegrator", "mjINT_IMPLICITFAST"),
+    "opt.cone": ("mjtCone", "mjCONE_PYRAMIDAL"),
+    "opt.jacobian": ("mjtJacobian", "mjJAC_AUTO"),
+    "opt.solver": ("mjtSolver", "mjSOL_NEWTON"),
+    "opt.fricmix": ("mjtFricMix", "mjFRICMIX_MAX"),
+    "opt.solmix": ("mjtSolMix", "mjSOLMIX_AVERAGE"),
+    "body_sameframe": ("mjtSameFrame", "mjSAMEFRAME_NONE"),
+    "geom_sameframe": ("mjtSameFrame", "mjSAMEFRAME_NONE"),
+    "site_sameframe": ("mjtSameFrame", "mjSAMEFRAME_NONE"),
+    "tree_sleep_policy": ("mjtSleepPolicy", "mjSLEEP_NEVER"),
+    "jnt_type": ("mjtJoint", None),
+    "geom_type": ("mjtGeom", "mjGEOM_CYLINDER"),
+    "site_type": ("mjtGeom", "mjGEOM_CYLINDER"),
+    "cam_mode": ("mjtCamLight", "mjCAMLIGHT_FIXED"),
+    "cam_projection": ("mjtProjection", "mjPROJ_PERSPECTIVE"),
+    "light_mode": ("mjtCamLight", "mjCAMLIGHT_FIXED"),
+    "light_type": ("mjtLightType", "mjLIGHT_SPOT"),
+    "flex_selfcollide": ("mjtFlexSelf", "mjFLEXSELF_AUTO"),
+    "tex_type": ("mjtTexture", "mjTEXTURE_2D"),
+    "tex_colorspace": ("mjtColorSpace", "mjCOLORSPACE_AUTO"),
+    "eq_type": ("mjtEq", None),
+    "eq_objtype": ("mjtObj", None),
+    "tendon_tensionref": ("mjtTendonRef", "mjTENREF_MEAN"),
+    "wrap_type": ("mjtWrap", None),
+    "actuator_trntype": ("mjtTrn", None),
+    "actuator_dyntype": ("mjtDyn", None),
+    "actuator_gaintype": ("mjtGain", None),
+    "actuator_biastype": ("mjtBias", None),
+    "sensor_type": ("mjtSensor", None),
+    "sensor_datatype": ("mjtDataType", None),
+    "sensor_needstage": ("mjtStage", None),
+    "sensor_objtype": ("mjtObj", None),
+    "sensor_reftype": ("mjtObj", None),
+    "tuple_objtype": ("mjtObj", None),
 }
 
 # Each of these enums replaced a boolean: the boolean's field, and the members for false and true.
@@ -93,29 +97,6 @@ KINDS = {
 _MAX_NAMES_IN_PHRASE = 4
 
 
-# The member to use where this MuJoCo lacks the stored one.
-_FALLBACKS = {
-    "opt.integrator": "mjINT_IMPLICITFAST",
-    "opt.cone": "mjCONE_PYRAMIDAL",
-    "opt.jacobian": "mjJAC_AUTO",
-    "opt.solver": "mjSOL_NEWTON",
-    "opt.fricmix": "mjFRICMIX_MAX",
-    "opt.solmix": "mjSOLMIX_AVERAGE",
-    "body_sameframe": "mjSAMEFRAME_NONE",
-    "geom_sameframe": "mjSAMEFRAME_NONE",
-    "site_sameframe": "mjSAMEFRAME_NONE",
-    "tree_sleep_policy": "mjSLEEP_NEVER",
-    "geom_type": "mjGEOM_CYLINDER",
-    "site_type": "mjGEOM_CYLINDER",
-    "cam_mode": "mjCAMLIGHT_FIXED",
-    "cam_projection": "mjPROJ_PERSPECTIVE",
-    "light_mode": "mjCAMLIGHT_FIXED",
-    "light_type": "mjLIGHT_SPOT",
-    "flex_selfcollide": "mjFLEXSELF_AUTO",
-    "tex_type": "mjTEXTURE_2D",
-    "tex_colorspace": "mjCOLORSPACE_AUTO",
-    "tendon_tensionref": "mjTENREF_MEAN",
-}
 # A field that this MuJoCo lacks is a loss only where it differs from its default. That is zero
 # for the fields that are not listed here.
 _DEFAULTS = {
@@ -173,7 +154,7 @@ class StoredModel:
 
     def __getitem__(self, field: str) -> np.ndarray:
         if field not in self.fields:
-            raise model_arrays.damaged(f"it has no {field}")
+            raise damaged(f"it has no {field}")
         return self.fields[field]
 
     def __contains__(self, field: str) -> bool:
@@ -190,24 +171,29 @@ class StoredModel:
         It is taken away again after compiling.
         """
         if not 0 <= index < len(self.names[kind]):
-            raise model_arrays.damaged(f"it refers to {KINDS[kind]} {index}, which it lacks")
+            raise damaged(f"it refers to {KINDS[kind]} {index}, which it lacks")
         return self.names[kind][index] or f"unnamed:{kind}:{index}"
 
     def rows(self, field: str, start: int | np.integer, count: int | np.integer) -> np.ndarray:
         """Returns a view of one object's rows of a field that all objects of its kind share."""
         values = self[field]
         if count and not 0 <= int(start) <= int(start) + int(count) <= len(values):
-            raise model_arrays.damaged(f"its {field} is too short")
+            raise damaged(f"its {field} is too short")
         return values[int(start) : int(start) + int(count)]
 
-    def copy_to(self, element: object, index: int, /, **fields: str) -> None:
-        """Sets attributes of a spec's element from one row of the fields that are named.
+    def part_rows(self, field: str, part: str, index: int) -> np.ndarray:
+        """Returns a mesh's or a skin's rows of a field with one for each `part`, such as `vert`."""
+        prefix = f"{field.partition('_')[0]}_{part}"
+        return self.rows(field, self[f"{prefix}adr"][index], self[f"{prefix}num"][index])
+
+    def copy_to(self, element: object, kind: str, index: int, *attributes: str) -> None:
+        """Sets attributes of a spec's element from its kind's fields of those names.
 
         An attribute or field that one of the two versions lacks is skipped.
         """
-        for attribute, field in fields.items():
-            if field in self and hasattr(element, attribute):
-                setattr(element, attribute, self[field][index].tolist())
+        for attribute in attributes:
+            if f"{kind}_{attribute}" in self and hasattr(element, attribute):
+                setattr(element, attribute, self[f"{kind}_{attribute}"][index].tolist())
 
     def lose(self, part: str, kind: str, ids: Iterable[int | np.integer]) -> None:
         """Notes that a part of some objects is lost, or the objects themselves if `part` is "".
@@ -238,20 +224,43 @@ def translate(stored: StoredModel) -> None:
     stored.fields["eq_data"] = np.pad(eq_data, [(0, 0), (0, mujoco.mjNEQDATA - eq_data.shape[1])])
 
 
-def is_member(stored: StoredModel, field: str, *members: str) -> np.ndarray:
+def substitute(stored: StoredModel) -> None:
+    """Replaces everything that the running MuJoCo cannot be given. Call it after `translate`."""
+    _replace_unknown_members(stored)
+    _name_missing_fields(stored)
+    _replace_shapes(stored)
+    _replace_textures(stored)
+    _replace_wraps(stored)
+    _replace_actuators(stored)
+    _name_flex_elasticity(stored)
+    _replace_equalities(stored)
+    _replace_sensors(stored)
+    stored.lose("plugin", "body", np.flatnonzero(stored["body_plugin"] >= 0))
+
+
+def drop_flexes(stored: StoredModel) -> None:
+    """Leaves out every flex. The bodies of their vertices stay. Call it before `substitute`."""
+    stored.lose("", "flex", stored.ids("flex"))
+    stored.names["flex"] = []
+    for field, values in stored.fields.items():
+        if field.startswith("flex"):
+            stored.fields[field] = values[:0]
+
+
+def _is_member(stored: StoredModel, field: str, *members: str) -> np.ndarray:
     """Returns where a translated field is one of the members, which this MuJoCo may not have."""
-    numbers = model_arrays.installed_enums().get(ENUM_OF_FIELD[field], {})
+    numbers = installed_enums().get(_ENUM_OF_FIELD[field][0], {})
     return np.isin(stored[field], [numbers[name] for name in members if name in numbers])
 
 
-def changed_between(stored: StoredModel, version: tuple[int, ...]) -> bool:
+def _changed_between(stored: StoredModel, version: tuple[int, ...]) -> bool:
     """Returns whether just one of the stored and the running MuJoCo is older than a version."""
     return (stored.version < version) != (version > RUNNING)
 
 
 def _translate_enums(stored: StoredModel) -> None:
-    installed = model_arrays.installed_enums()
-    for field, enum in ENUM_OF_FIELD.items():
+    installed = installed_enums()
+    for field, (enum, _) in _ENUM_OF_FIELD.items():
         if field not in stored or enum not in installed:
             continue
         translated = np.full(stored[field].shape, UNKNOWN, np.int32)
@@ -262,9 +271,9 @@ def _translate_enums(stored: StoredModel) -> None:
 
 def _translate_former_booleans(stored: StoredModel) -> None:
     for field, (boolean, if_false, if_true) in _FORMER_BOOLEANS.items():
-        enum = ENUM_OF_FIELD[field]
+        enum, _ = _ENUM_OF_FIELD[field]
         if boolean in stored and hasattr(mujoco.MjModel, field):
-            numbers = model_arrays.installed_enums()[enum]
+            numbers = installed_enums()[enum]
             values = stored.fields.pop(boolean)
             stored.fields[field] = np.where(values, numbers[if_true], numbers[if_false])
         elif field in stored and hasattr(mujoco.MjModel, boolean):
@@ -277,7 +286,7 @@ def _translate_former_booleans(stored: StoredModel) -> None:
 
 
 def _translate_flags(stored: StoredModel) -> None:
-    installed = model_arrays.installed_enums()
+    installed = installed_enums()
     known = installed["mjtDisableBit"] | installed["mjtEnableBit"]
     were_known = stored.enums["mjtDisableBit"] | stored.enums["mjtEnableBit"]
     flags = {
@@ -308,7 +317,7 @@ def _translate_flags(stored: StoredModel) -> None:
 
 def _translate_texture_roles(stored: StoredModel) -> None:
     """Reorders the columns of `mat_texid`, which has one for each role that a texture can have."""
-    roles = model_arrays.installed_enums()["mjtTextureRole"]
+    roles = installed_enums()["mjtTextureRole"]
     textures = np.full((len(stored.ids("mat")), roles["mjNTEXROLE"]), -1)
     for role, column in stored.enums["mjtTextureRole"].items():
         if role == "mjNTEXROLE":
@@ -337,7 +346,7 @@ def _translate_margins(stored: StoredModel) -> None:
         for kind in ("geom", "pair", "flex"):
             stored[f"{kind}_margin"][:] += sign * stored[f"{kind}_gap"]
     # A contact used to take the larger margin of its two geoms. Since 3.5 it takes their sum.
-    if changed_between(stored, (3, 5)):
+    if _changed_between(stored, (3, 5)):
         collides = (stored["geom_contype"] | stored["geom_conaffinity"]) != 0
         has_margin = collides & (stored["geom_margin"] != 0)
         if len(set(stored["geom_bodyid"][has_margin])) > 1:
@@ -346,10 +355,10 @@ def _translate_margins(stored: StoredModel) -> None:
 
 def _translate_cables(stored: StoredModel) -> None:
     """Keeps the damping of a slack tendon, which 4.1 removed where the spring length is "0 L"."""
-    if not changed_between(stored, (4, 1)):
+    if not _changed_between(stored, (4, 1)):
         return
     lengths = stored["tendon_lengthspring"]
-    spatial = ~is_member(stored, "wrap_type", "mjWRAP_JOINT")[stored["tendon_adr"]]
+    spatial = ~_is_member(stored, "wrap_type", "mjWRAP_JOINT")[stored["tendon_adr"]]
     damped = spatial & (lengths[:, 0] == 0) & (lengths[:, 1] > 0) & (stored["tendon_damping"] > 0)
     if stored.version < RUNNING:
         lengths[damped, 0] = 1e-9 * lengths[damped, 1]
@@ -359,41 +368,18 @@ def _translate_cables(stored: StoredModel) -> None:
 
 def _translate_flex_materials(stored: StoredModel) -> None:
     """Since 4.0 a flex has a material for each of its elements."""
-    if not changed_between(stored, (4, 0)):
+    if not _changed_between(stored, (4, 0)):
         return
     materials = stored["flex_matid"]
     if stored.version < RUNNING:
         if stored["flex_elemnum"].sum() > len(stored["flex_elem"]):
-            raise model_arrays.damaged("its flex_elem is too short")
+            raise damaged("its flex_elem is too short")
         stored.fields["flex_matid"] = np.repeat(materials, stored["flex_elemnum"])
         return
     starts = stored["flex_elemadr"]
     stored.fields["flex_matid"] = materials[starts]
     mixed = [len(set(own)) > 1 for own in np.split(materials, starts[1:])]
     stored.lose("different materials", "flex", np.flatnonzero(mixed))
-
-
-def substitute(stored: StoredModel) -> None:
-    """Replaces everything that the running MuJoCo cannot be given."""
-    _replace_unknown_members(stored)
-    _name_missing_fields(stored)
-    _replace_shapes(stored)
-    _replace_textures(stored)
-    _replace_wraps(stored)
-    _replace_actuators(stored)
-    _name_flex_elasticity(stored)
-    _replace_equalities(stored)
-    _replace_sensors(stored)
-    stored.lose("plugin", "body", np.flatnonzero(stored["body_plugin"] >= 0))
-
-
-def drop_flexes(stored: StoredModel) -> None:
-    """Leaves out every flex. The bodies of their vertices stay. Call it before `substitute`."""
-    stored.lose("", "flex", stored.ids("flex"))
-    stored.names["flex"] = []
-    for field, values in stored.fields.items():
-        if field.startswith("flex"):
-            stored.fields[field] = values[:0]
 
 
 def _lose_field(stored: StoredModel, field: str, where: np.ndarray) -> None:
@@ -419,10 +405,9 @@ def _tendons_of(stored: StoredModel, wraps: np.ndarray) -> np.ndarray:
 
 
 def _replace_unknown_members(stored: StoredModel) -> None:
-    installed = model_arrays.installed_enums()
-    for field, member in _FALLBACKS.items():
-        enum = ENUM_OF_FIELD[field]
-        if field in stored and enum in installed:
+    installed = installed_enums()
+    for field, (enum, member) in _ENUM_OF_FIELD.items():
+        if member and field in stored and enum in installed:
             unknown = stored[field] == UNKNOWN
             _lose_field(stored, field, unknown)
             stored[field][unknown] = installed[enum][member]
@@ -445,11 +430,11 @@ def _name_missing_fields(stored: StoredModel) -> None:
 
 def _replace_shapes(stored: StoredModel) -> None:
     # A signed distance field comes from a plugin or an octree. It is drawn as its mesh anyway.
-    fields = is_member(stored, "geom_type", "mjGEOM_SDF")
+    fields = _is_member(stored, "geom_type", "mjGEOM_SDF")
     stored.lose("signed distance field", "geom", np.flatnonzero(fields))
     stored["geom_type"][fields] = int(mujoco.mjtGeom.mjGEOM_MESH)
     if not hasattr(mujoco.MjModel, "site_dataid"):
-        meshes = is_member(stored, "site_type", "mjGEOM_MESH")
+        meshes = _is_member(stored, "site_type", "mjGEOM_MESH")
         stored["site_type"][meshes] = int(mujoco.mjtGeom.mjGEOM_BOX)
 
 
@@ -479,7 +464,7 @@ def _replace_actuators(stored: StoredModel) -> None:
     plugins = stored["actuator_plugin"] >= 0
     types = [stored[f"actuator_{part}type"] for part in ("trn", "dyn", "gain", "bias")]
     unknown = (np.array(types) == UNKNOWN).any(axis=0)
-    if changed_between(stored, (3, 12)):
+    if _changed_between(stored, (3, 12)):
         unknown |= _has_dc_motor_controller(stored)
     stored.lose("plugin", "actuator", np.flatnonzero(plugins))
     stored.lose("force", "actuator", np.flatnonzero(unknown & ~plugins))
@@ -505,7 +490,7 @@ def _replace_actuators(stored: StoredModel) -> None:
 
 def _has_dc_motor_controller(stored: StoredModel) -> np.ndarray:
     """Returns which actuators are DC motors with a controller, which 3.12 redesigned."""
-    motors = is_member(stored, "actuator_gaintype", "mjGAIN_DCMOTOR")
+    motors = _is_member(stored, "actuator_gaintype", "mjGAIN_DCMOTOR")
     if stored.version < (3, 12):
         # This parameter was the mode of the input, where zero meant voltage.
         return motors & (stored["actuator_gainprm"][:, 8] != 0)
@@ -532,7 +517,7 @@ def _replace_equalities(stored: StoredModel) -> None:
     members = ["mjEQ_CONNECT", "mjEQ_WELD", "mjEQ_JOINT", "mjEQ_TENDON"]
     if stored.ids("flex"):
         members.append("mjEQ_FLEX")
-    unknown = ~is_member(stored, "eq_type", *members)
+    unknown = ~_is_member(stored, "eq_type", *members)
     stored.lose("", "eq", np.flatnonzero(unknown))
     stored["eq_type"][unknown] = UNKNOWN
 
@@ -545,10 +530,10 @@ def _replace_sensors(stored: StoredModel) -> None:
     unknown |= _has_unknown_data(stored, "mjSENS_CONTACT", "mjtConDataField")
     unknown |= _has_unknown_data(stored, "mjSENS_RANGEFINDER", "mjtRayDataField")
     if not hasattr(mujoco, "mjtRayDataField"):
-        on_camera = is_member(stored, "sensor_objtype", "mjOBJ_CAMERA")
-        unknown |= on_camera & is_member(stored, "sensor_type", "mjSENS_RANGEFINDER")
+        on_camera = _is_member(stored, "sensor_objtype", "mjOBJ_CAMERA")
+        unknown |= on_camera & _is_member(stored, "sensor_type", "mjSENS_RANGEFINDER")
     if not stored.ids("flex"):
-        unknown |= is_member(stored, "sensor_objtype", "mjOBJ_FLEX")
+        unknown |= _is_member(stored, "sensor_objtype", "mjOBJ_FLEX")
     stored.lose("plugin", "sensor", np.flatnonzero(plugins))
     stored.lose("reading", "sensor", np.flatnonzero(unknown & ~plugins))
     replaced = plugins | unknown
@@ -563,10 +548,10 @@ def _has_unknown_data(stored: StoredModel, sensor_type: str, enum: str) -> np.nd
 
     The first integer parameter of such a sensor has a bit for each member of the enum.
     """
-    sensors = is_member(stored, "sensor_type", sensor_type)
+    sensors = _is_member(stored, "sensor_type", sensor_type)
     if enum not in stored.enums:
         return np.zeros_like(sensors)
     # Before there was a choice, a rangefinder reported the distance.
-    known = model_arrays.installed_enums().get(enum, {"mjRAYDATA_DIST": 0})
+    known = installed_enums().get(enum, {"mjRAYDATA_DIST": 0})
     bits = sum(1 << bit for member, bit in known.items() if stored.enums[enum].get(member) == bit)
     return sensors & (stored["sensor_intprm"][:, 0] & ~bits != 0)

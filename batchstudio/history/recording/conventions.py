@@ -68,7 +68,7 @@ _FALL_SECONDS = 0.25
 _Path = Literal["even", "one way", "turning", "other"]
 
 
-class _Axis(NamedTuple):
+class _PoseChanges(NamedTuple):
     """How the poses change along one leading axis.
 
     Attributes:
@@ -118,7 +118,7 @@ def steps_axis(model: mujoco.MjModel, arrays: Arrays) -> int | None:
     follows_qvel = [step_length(model, each) is not None for each in (arrays, swapped)]
     if sum(follows_qvel) == 1:
         return follows_qvel.index(True)
-    first, second = _axis(model, arrays["qpos"]), _axis(model, swapped["qpos"])
+    first, second = _pose_changes(model, arrays["qpos"]), _pose_changes(model, swapped["qpos"])
     if first.flows and second.flows:
         return _steps_axis_of_sweep(first, second)
     if first.is_motion:
@@ -135,7 +135,7 @@ def steps_axis(model: mujoco.MjModel, arrays: Arrays) -> int | None:
     return 1 if first.in_order <= _SOME and first.change > _CLEARLY * second.change else None
 
 
-def _steps_axis_of_sweep(first: _Axis, second: _Axis) -> int | None:
+def _steps_axis_of_sweep(first: _PoseChanges, second: _PoseChanges) -> int | None:
     """Returns the steps' axis if the poses flow along both, as they do in a sweep over the envs.
 
     A sweep's starts go one way, often evenly. A motion is rarely even, and in time it turns back.
@@ -153,7 +153,7 @@ def _steps_axis_of_sweep(first: _Axis, second: _Axis) -> int | None:
     return 0 if first.path == "turning" and is_sweep else None
 
 
-def _axis(model: mujoco.MjModel, qpos: np.ndarray) -> _Axis:
+def _pose_changes(model: mujoco.MjModel, qpos: np.ndarray) -> _PoseChanges:
     """Returns how the poses change along the first axis."""
     length = min(len(qpos), _STRETCH_LENGTH)
     # The stretches must not overlap, or an order that is there by chance would count many times.
@@ -166,7 +166,7 @@ def _axis(model: mujoco.MjModel, qpos: np.ndarray) -> _Axis:
     changes = distances[:, np.arange(length - 1), np.arange(1, length)]
     moving = np.flatnonzero(changes.any(axis=(0, 1)))
     if not len(moving):
-        return _Axis(len(qpos), 0.0, 0, 0.0, 0.0, "other", 0)
+        return _PoseChanges(len(qpos), 0.0, 0, 0.0, 0.0, "other", 0)
     sizes = np.array([np.median(each[each > 0]) for each in changes.T[moving]])
     # The logarithm keeps the few large changes at resets from outweighing all the others.
     costs = np.log1p(distances[..., moving] / sizes).sum(axis=0)
@@ -175,7 +175,7 @@ def _axis(model: mujoco.MjModel, qpos: np.ndarray) -> _Axis:
     paths = costs[orders[:, :-1], orders[:, 1:]].sum(axis=1)
     is_shorter = (paths[1:] < paths[0]) & ~np.isclose(paths[1:], paths[0])
     in_order = ~is_shorter.any(axis=0)
-    return _Axis(
+    return _PoseChanges(
         len(qpos),
         float(np.median(sizes)),
         len(moving),
@@ -186,7 +186,7 @@ def _axis(model: mujoco.MjModel, qpos: np.ndarray) -> _Axis:
 
 
 def _path(model: mujoco.MjModel, qpos: np.ndarray) -> tuple[_Path, int]:
-    """Returns `_Axis.path` and `involved`, for the first column in which the poses change."""
+    """Returns `_PoseChanges.path` and `involved`, for the first column whose poses change."""
     for column in range(min(qpos.shape[1], _STRETCHES)):
         poses = _coordinates(model, qpos[:: max(len(qpos) // _SAMPLED_ROWS, 1), column])
         spans = np.ptp(poses, axis=0)

@@ -1,4 +1,4 @@
-"""Where a recording's files are: in a folder, or in one zip file."""
+"""A recording's files, in a folder or in one zip file, and the Zarr arrays that they make up."""
 
 import contextlib
 import functools
@@ -21,7 +21,11 @@ from batchstudio.history.schema import json_text
 if TYPE_CHECKING:
     import tensorstore
 
-ATTRIBUTE = "batchstudio"
+VERSION = 4
+"""The format that is written. Every earlier one is read too."""
+SHARED_MODELS = "models"
+"""The folder of a run that has the models which its clips share."""
+_ATTRIBUTE = "batchstudio"
 METADATA = "zarr.json"
 ZIP_SUFFIX = ".zip"
 
@@ -35,6 +39,19 @@ KeyValueStore = Mapping[str, object]
 
 _Stamp = tuple[int, int, int]
 """A file's inode, size and time of writing. The inode alone is reused after a deletion."""
+
+
+_MAX_PART_LENGTH = 120
+_SAFE_PART = re.compile(r"(?!zarr\.json$|\.|__)[A-Za-z0-9_.%-]+")
+_CODECS = [
+    {"name": "bytes", "configuration": {"endian": "little"}},
+    {"name": "zstd", "configuration": {"level": 1, "checksum": False}},
+    {"name": "crc32c"},
+]
+
+
+# TensorStore takes a backslash for a separator, needs UTF-8, and keeps `.__lock` for itself.
+_UNFIT_NAME = re.compile(r"[\\\ud800-\udfff]|\.__lock\Z")
 
 
 class Files:
@@ -62,7 +79,7 @@ class Files:
         try:
             if self.size_of(METADATA) > _MAX_HEADER_BYTES:
                 raise self._too_large(METADATA, _MAX_HEADER_BYTES)
-            return dict(json_text.from_file(self._metadata())["attributes"][ATTRIBUTE])
+            return dict(json_text.from_file(self._metadata())["attributes"][_ATTRIBUTE])
         except PermissionError as error:
             raise errors.Error(f"Cannot read {self._given}: {error.strerror}.") from error
         except (ValueError, RecursionError, zipfile.BadZipFile) as error:
@@ -72,7 +89,7 @@ class Files:
             ) from error
         except (OSError, KeyError, TypeError) as error:
             raise errors.Error(
-                f"{self._given} is not a recording: it has no {METADATA} with a {ATTRIBUTE!r} "
+                f"{self._given} is not a recording: it has no {METADATA} with a {_ATTRIBUTE!r} "
                 "attribute. Give what `record` or `save` wrote."
             ) from error
 
@@ -194,20 +211,6 @@ def sync(path: pathlib.Path) -> None:
         os.close(descriptor)
 
 
-VERSION = 4
-"""The format that is written. Every earlier one is read too."""
-SHARED_MODELS = "models"
-"""The folder of a run that has the models which its clips share."""
-
-_MAX_PART_LENGTH = 120
-_SAFE_PART = re.compile(r"(?!zarr\.json$|\.|__)[A-Za-z0-9_.%-]+")
-_CODECS = [
-    {"name": "bytes", "configuration": {"endian": "little"}},
-    {"name": "zstd", "configuration": {"level": 1, "checksum": False}},
-    {"name": "crc32c"},
-]
-
-
 def array_paths(names: Iterable[str]) -> dict[str, str]:
     """Returns the path of each name's array within its group. A `/` makes a subgroup."""
     split = {name: name.split("/") for name in names}
@@ -245,14 +248,14 @@ def stays_inside(path: str) -> bool:
 
 def write_group(folder: pathlib.Path, header: dict[str, Any] | None = None) -> None:
     """Replaces a group's metadata atomically, so that no reader or power cut finds half of it."""
-    attributes = {} if header is None else {ATTRIBUTE: header}
+    attributes = {} if header is None else {_ATTRIBUTE: header}
     text = json_text.for_file({"zarr_format": 3, "node_type": "group", "attributes": attributes})
     folder.mkdir(exist_ok=True)
     draft = folder / ".zarr.json.draft"
     try:
         draft.write_text(text)
         sync(draft)
-        os.replace(draft, folder / "zarr.json")
+        os.replace(draft, folder / METADATA)
         sync(folder)
     finally:
         draft.unlink(missing_ok=True)
@@ -263,27 +266,24 @@ def create_array(
     like: np.ndarray,
     chunk: Sequence[int],
     axes: Sequence[str] = (),
-    shard: Sequence[int] | None = None,
+    shard: Sequence[int] = (),
 ) -> "tensorstore.Future[tensorstore.TensorStore]":
     """Starts to create an array with the shape and type of `like`, and returns the future.
 
     A file has one chunk, or else all the chunks of one `shard`.
     """
+    chunk, shard = ([max(size, 1) for size in shape] for shape in (chunk, shard))
     metadata: dict[str, object] = {
         "shape": list(like.shape),
-        "chunk_grid": {"name": "regular", "configuration": _chunk_option(shard or chunk)},
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shard or chunk}},
         "codecs": _CODECS,
         "dimension_names": [*axes, *[None] * (len(like.shape) - len(axes))],
     }
-    if shard is not None:
-        options = {**_chunk_option(chunk), "codecs": _CODECS}
+    if shard:
+        options = {"chunk_shape": chunk, "codecs": _CODECS}
         metadata["codecs"] = [{"name": "sharding_indexed", "configuration": options}]
         metadata["chunk_key_encoding"] = {"name": "default", "configuration": {"separator": "."}}
     return _open(store, {"metadata": metadata}, create=True, dtype=np.dtype(like.dtype))
-
-
-def _chunk_option(shape: Sequence[int]) -> dict[str, list[int]]:
-    return {"chunk_shape": [max(size, 1) for size in shape]}
 
 
 def open_array(
@@ -332,10 +332,6 @@ def _sizes(grid: "tensorstore.ChunkLayout.Grid") -> tuple[int, ...]:
     return tuple(size or 0 for size in grid.shape or ())
 
 
-def chunk_bytes(array: "tensorstore.TensorStore") -> int:
-    return math.prod(file_shape(array)) * array.dtype.numpy_dtype.itemsize
-
-
 def _open(
     store: KeyValueStore, more: dict[str, Any], **mode: Any
 ) -> "tensorstore.Future[tensorstore.TensorStore]":
@@ -351,14 +347,10 @@ def _open(
     return tensorstore.open(spec | more, **mode)
 
 
-# TensorStore takes a backslash for a separator, needs UTF-8, and keeps `.__lock` for itself.
-_UNFIT_NAME = re.compile(r"[\\\ud800-\udfff]|\.__lock\Z")
-
-
 def plain_path(path: pathlib.Path) -> pathlib.Path:
-    """Returns an absolute path to the same place, with no `..` and no name that is unfit.
+    """Returns an absolute path to the same place that a library such as TensorStore can take.
 
-    The way past an unfit name is a symbolic link in the user's cache, which later calls share.
+    The way past a name that is unfit is a link in the user's cache, which later calls share.
     """
     path = path.resolve()
     unfit = next((each for each in (path, *path.parents) if _UNFIT_NAME.search(each.name)), None)

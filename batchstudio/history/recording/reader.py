@@ -1,6 +1,5 @@
-"""Reads a recording's files, and validates its header and arrays before they are used."""
+"""Reads a recording, and validates its header and arrays before they are used."""
 
-import collections
 import concurrent.futures
 import contextlib
 import functools
@@ -28,6 +27,7 @@ if TYPE_CHECKING:
     import tensorstore
 
 _HEADER_TYPES = {
+    "format": int,
     "num_envs": int,
     "first_step": int,
     "num_steps": int,
@@ -44,6 +44,17 @@ _HEADER_TYPES = {
 _MAX_ARRAYS = 4 * channels.MAX_CHANNELS
 _MAX_ARRAY_METADATA_BYTES = 64 << 10
 _MAX_MISSING_FILES = 1000
+
+
+_Table = dict[str, "tensorstore.TensorStore"]
+"""The `[steps, envs, ...]` arrays of one group, by name."""
+
+_CACHE_BYTES = 32 << 20
+_TILE_BYTES = 1 << 20
+_TILE_ENVS = 16
+_POLL_SECONDS = 0.2
+# A writer adds rows every second or two. One that has been silent this long was killed.
+_SILENT_SECONDS = 30.0
 
 
 class Contents:
@@ -73,7 +84,7 @@ class Contents:
                 f"{self.folder} has format {header['format']}, and this batchstudio reads up to "
                 f"format {files.VERSION}. Install a newer batchstudio to open it."
             )
-        for name, kind in (_HEADER_TYPES | {"format": int}).items():
+        for name, kind in _HEADER_TYPES.items():
             if not isinstance(header.get(name), kind):
                 raise self._damaged(f"its {name} is missing, or is not what it should be")
         ids = header["env_ids"]
@@ -96,7 +107,7 @@ class Contents:
         return header
 
     @functools.cached_property
-    def resume(self) -> "dict[str, tensorstore.TensorStore] | None":
+    def resume(self) -> _Table | None:
         """The arrays that the task needs to continue from a row, or None if missing or damaged.
 
         The rest of the recording can be read without them.
@@ -193,18 +204,17 @@ class Contents:
             )
         return paths
 
-    def _open_table(self, group: str) -> "dict[str, tensorstore.TensorStore]":
+    def _open_table(self, group: str) -> _Table:
         """Opens a group's `[steps, envs, ...]` arrays, and checks their shapes."""
         opening = {name: self._open_array(group, path) for name, path in self._paths(group).items()}
         table = {name: self._await_open(f"{group}/{name}", each) for name, each in opening.items()}
         steps, envs = self.header["num_steps"], self.header["num_envs"]
-        row_bytes = 0
         for name, array in table.items():
             if array.ndim < 2 or array.shape[0] < steps or array.shape[1] != envs:
                 raise self._damaged(
                     f"{name} has the shape {array.shape}, for {steps} steps of {envs} envs"
                 )
-            row_bytes += math.prod(array.shape[2:]) * array.dtype.numpy_dtype.itemsize
+        row_bytes = sum(_nbytes(array, array.shape[2:]) for array in table.values())
         if row_bytes > channels.MAX_ROW_BYTES:
             raise self._damaged(f"one env's row would take {machine.size_text(row_bytes)}")
         return table
@@ -215,7 +225,7 @@ class Contents:
         if name not in paths:
             raise self._damaged(f"it has no {where}")
         array = self._await_open(where, self._open_array(group, paths[name]))
-        size = math.prod(array.shape) * array.dtype.numpy_dtype.itemsize
+        size = _nbytes(array, array.shape)
         validation.check_room(f"{where} of {self.folder}", size, "The recording may be damaged.")
         with self._reading(where):
             values = array.read().result()
@@ -229,10 +239,9 @@ class Contents:
     ) -> "tensorstore.TensorStore":
         with self._reading(where):
             array = opening.result()
-        if array.dtype.numpy_dtype.hasobject or files.chunk_bytes(array) > files.MAX_CHUNK_BYTES:
-            raise self._damaged(
-                f"{where} claims chunks of {machine.size_text(files.chunk_bytes(array))}"
-            )
+        size = _nbytes(array, files.file_shape(array))
+        if array.dtype.numpy_dtype.hasobject or size > files.MAX_CHUNK_BYTES:
+            raise self._damaged(f"{where} claims chunks of {machine.size_text(size)}")
         return array
 
     def _check_length(self) -> None:
@@ -260,36 +269,8 @@ class Contents:
         return errors.Error(f"The recording {self.folder} is damaged: {how}. Copy it again.")
 
 
-def _are_lists_of_text(entries: object) -> bool:
-    return isinstance(entries, dict) and all(
-        isinstance(names, list) and all(isinstance(name, str) for name in names)
-        for names in entries.values()
-    )
-
-
-def _is_model_name(name: object) -> bool:
-    return isinstance(name, str) and bool(re.fullmatch("[0-9a-f]{1,64}", name))
-
-
-def _is_incident_mark(entry: object) -> bool:
-    return entry is None or (
-        isinstance(entry, dict) and all(type(entry.get(key)) is int for key in IncidentMark._fields)
-    )
-
-
-_Table = dict[str, "tensorstore.TensorStore"]
-"""The `[steps, envs, ...]` arrays of one group, by name."""
-
-_CACHE_BYTES = 32 << 20
-_TILE_BYTES = 1 << 20
-_TILE_ENVS = 16
-_POLL_SECONDS = 0.2
-# A writer adds rows every second or two. One that has been silent this long was killed.
-_SILENT_SECONDS = 30.0
-
-
 class RecordingStore(Store):
-    """A store that reads a recording from disk.
+    """A recording as a `Store`. It reads on its own threads, and reads ahead of the cursor.
 
     Small reads of whole rows go through a bounded cache of tiles. A tile has the rows of a few
     envs over consecutive steps.
@@ -308,9 +289,7 @@ class RecordingStore(Store):
         self._tile_envs = min(
             max(_TILE_BYTES // (self._tile_steps * layout.row_bytes), 1), _TILE_ENVS
         )
-        self._tiles: collections.OrderedDict[tuple[int, int], np.ndarray] = (
-            collections.OrderedDict()
-        )
+        self._tiles: dict[tuple[int, int], np.ndarray] = {}
         # There are two threads, so that a long read of one channel does not delay scrubbing.
         self._row_worker = Worker("rows")
         self._bulk_worker = Worker("channels")
@@ -325,10 +304,6 @@ class RecordingStore(Store):
     @property
     def fixed(self) -> bool:
         return self._header["complete"] or time.time() - self._written_at > _SILENT_SECONDS
-
-    @property
-    def nbytes(self) -> int:
-        return len(self.steps) * len(self.env_ids) * self.layout.row_bytes
 
     def refresh(self) -> None:
         if not self._header["complete"] and time.monotonic() > self._poll_at:
@@ -407,9 +382,10 @@ class RecordingStore(Store):
             steps = np.asarray(self.steps[step_tile * self._tile_steps :][: self._tile_steps])
             envs = np.arange(len(self.env_ids))[env_tile * self._tile_envs :][: self._tile_envs]
             tile = self._rows(self._contents.channels, steps, envs)
+        # The dict is in the order of last use.
         self._tiles[step_tile, env_tile] = tile
         while len(self._tiles) > max(_CACHE_BYTES // next(iter(self._tiles.values())).nbytes, 1):
-            self._tiles.popitem(last=False)
+            del self._tiles[next(iter(self._tiles))]
         return tile
 
     def _rows(self, table: _Table, steps: np.ndarray, envs: np.ndarray) -> np.ndarray:
@@ -446,6 +422,28 @@ class RecordingStore(Store):
             f"Steps {steps[0]} to {steps[-1]} of {name} are missing or damaged in "
             f"{self._contents.folder}. Other steps can still be read."
         )
+
+
+def _are_lists_of_text(entries: object) -> bool:
+    return isinstance(entries, dict) and all(
+        isinstance(names, list) and all(isinstance(name, str) for name in names)
+        for names in entries.values()
+    )
+
+
+def _is_model_name(name: object) -> bool:
+    return isinstance(name, str) and bool(re.fullmatch("[0-9a-f]{1,64}", name))
+
+
+def _is_incident_mark(entry: object) -> bool:
+    return entry is None or (
+        isinstance(entry, dict) and all(type(entry.get(key)) is int for key in IncidentMark._fields)
+    )
+
+
+def _nbytes(array: "tensorstore.TensorStore", shape: tuple[int, ...]) -> int:
+    """Returns the size of a part of an array that has this shape."""
+    return math.prod(shape) * array.dtype.numpy_dtype.itemsize
 
 
 def _submit(worker: Worker, job: Callable[[], np.ndarray]) -> Request:

@@ -1,4 +1,4 @@
-"""Completes a user's own rollout arrays to the channels of a history."""
+"""Makes a user's own rollout, given as arrays or as a NumPy file, into a history's channels."""
 
 import contextlib
 import io
@@ -21,9 +21,28 @@ from batchstudio.history.recording import conventions
 from batchstudio.history.schema import channels, row, state
 from batchstudio.history.schema.json_text import Json
 
-AXES = ("steps,envs", "envs,steps", "steps", "envs")
-QUAT_ORDERS = ("wxyz", "xyzw")
+_AXES = ("steps,envs", "envs,steps", "steps", "envs")
+_QUAT_ORDERS = ("wxyz", "xyzw")
 _BLOCK_BYTES = 1 << 20
+
+
+_FULL_PHYSICS = int(mujoco.mjtState.mjSTATE_FULLPHYSICS)
+# The names under which a file may have the states that `mujoco.rollout` returns.
+_PACKED_NAMES = ("state", "states", "arr_0")
+# The names under which a file may have its step's seconds, and its steps in a second. The first
+# counts. Beside a control step's length, `dt` is that of a physics step.
+_DT_NAMES, _RATE_NAMES = ("ctrl_dt", "control_dt", "step_dt", "dt"), ("fps", "hz")
+# These are refused if they do not fit the rows. Any other entry is then a tag, or is left out.
+_STRICT_NAMES = (*state.PARTS, *channels.SCALARS)
+# The episodes depend on these, so the user is told if they are not used.
+_EPISODE_NAMES = {
+    other for name in channels.SCALARS for other in channels.OTHER_NAMES.get(name, [name])
+}
+_PACKED_PARTS = [name for bit, name in enumerate(state.OWN_PARTS) if _FULL_PHYSICS & (1 << bit)]
+_MAX_HEADER_BYTES = 16 << 10
+_MAX_TAG_VALUES, _MAX_TAG_BYTES = 64, 16 << 10
+_NEEDS_PICKLE = "holds Python objects, which need pickle, and that could run code"
+_NOT_ROWS = "is not numbers for each row"
 
 
 class Stated(NamedTuple):
@@ -32,6 +51,26 @@ class Stated(NamedTuple):
     dt: float | None = None
     axes: str | None = None
     quat_order: str | None = None
+
+
+class _ArrayHeader(NamedTuple):
+    """What the header of an array declares."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def can_be_tag(self) -> bool:
+        is_small = self.size <= _MAX_TAG_VALUES and self.nbytes <= _MAX_TAG_BYTES
+        return is_small and self.dtype.kind in "biufSU"
 
 
 def completed(
@@ -45,15 +84,15 @@ def completed(
     flat: dict[str, Any] = {}
     for name, value in given.items():
         channels.add(flat, name, value)
-    arrays = {name: numeric(name, value) for name, value in flat.items() if value is not None}
+    arrays = {name: _numeric(name, value) for name, value in flat.items() if value is not None}
     if copy:
         size = sum(each.nbytes for each in arrays.values())
         validation.check_room("The rollout", size, "Give a part of it.")
         arrays = {name: each.copy() for name, each in arrays.items()}
     channels.check_free(arrays, channels.RESERVED_IN_ROLLOUT)
-    check_state(model, {name: each.shape for name, each in arrays.items()})
+    _check_state(model, {name: each.shape for name, each in arrays.items()})
     leading = arrays["qpos"].shape[:-1]
-    axes = settled_axes(model, arrays, stated.axes)
+    axes = _settled_axes(model, arrays, stated.axes)
     defaults = state.defaults(model)
     arrays = {name: _arranged(name, each, leading, axes) for name, each in arrays.items()}
     shape = arrays["qpos"].shape[:2]
@@ -74,7 +113,83 @@ def completed(
     return arrays | at_rest | _computed_channels(arrays), dt, tags
 
 
-def check_state(model: mujoco.MjModel, shapes: Mapping[str, tuple[int, ...]]) -> None:
+def axes_by_time(time: np.ndarray, option: str) -> str:
+    """Infers the order of the axes. The steps are the axis along which time mostly increases.
+
+    Args:
+        time: The time of each row.
+        option: How the user can give the axes, with `{}` for the value, for the error message.
+    """
+    if time.ndim not in (1, 2):
+        raise errors.Error(f"The states have the axes {time.shape}. Give steps, envs, or both.")
+    increases = _increases(time)
+    choices = _AXES[:2] if time.ndim == 2 else _AXES[2:]
+    if sum(increases) == 1 or time.size == 1:
+        return choices[int(np.argmax(increases))]
+    raise errors.Error(
+        f"The time does not show which of the axes {time.shape} is the steps. Say so with "
+        f"{' or '.join(option.format(each) for each in choices)}."
+    )
+
+
+def is_rollout(path: pathlib.Path) -> bool:
+    return path.suffix.lower() in (".npz", ".npy") and not path.is_dir()
+
+
+def read_file(
+    path: pathlib.Path, model: mujoco.MjModel, stated: Stated
+) -> tuple[dict[str, np.ndarray], Stated, Tags]:
+    """Returns a file's channels, what the user or else the file states, and its other values.
+
+    It unpacks only the entries that are used.
+    """
+    validation.check_file("The rollout", path)
+    with _reporting_errors(path):
+        if path.suffix.lower() == ".npy":
+            mapped = np.load(path, mmap_mode="r")
+            _select(path, model, {"state": _ArrayHeader(mapped.shape, mapped.dtype)})
+            arrays, others = {"state": np.array(mapped)}, {}
+        else:
+            with zipfile.ZipFile(path) as archive, np.load(path) as loaded:
+                members = archive.namelist()
+                channels.check_count(len(members))
+                entries = {each.removesuffix(".npy"): _entry(archive, each) for each in members}
+                arrays, others = (
+                    {name: loaded[name] for name in names}
+                    for names in _select(path, model, entries)
+                )
+    arrays = {name: _numeric(name, each) for name, each in arrays.items()}
+    if packed := _packed_name(arrays):
+        arrays |= _unpacked(model, arrays.pop(packed))
+    leading = arrays["qpos"].shape[:-1]
+    timing = {
+        name: others.pop(name)
+        for name in (*_DT_NAMES, *_RATE_NAMES)
+        if name in others and (name == "dt" or others[name].size <= 1)
+    }
+    tags = {name: _as_tag(each) for name, each in others.items()}
+    suitable = [each for each in _AXES if each.count(",") + 1 == len(leading)]
+    axes, quat_order = (
+        _take_choice(tags, name, choices)
+        for name, choices in (("axes", suitable), ("quat_order", _QUAT_ORDERS))
+    )
+    axes = stated.axes or axes
+    if not axes and packed and len(leading) == 2:
+        axes = axes_by_time(arrays["time"], "--axes {}")
+    axes = _settled_axes(model, arrays, axes)
+    for name, each in list(arrays.items()):
+        fits = each.shape[: len(leading)] == leading
+        if not (fits or name in _STRICT_NAMES or _lacks_a_step(each.shape, leading, axes)):
+            warnings.warn(f"{name!r} is left out: it {_NOT_ROWS}.", stacklevel=3)
+            del arrays[name]
+    dt = stated.dt
+    # A file's `dt` may be that of the physics, and its `fps` that of a video.
+    if dt is None and not _has_seconds(arrays, axes):
+        dt = _stored_dt(timing)
+    return arrays, Stated(dt, axes, stated.quat_order or quat_order), tags
+
+
+def _check_state(model: mujoco.MjModel, shapes: Mapping[str, tuple[int, ...]]) -> None:
     """Raises `Error` unless arrays of these shapes have `qpos`, and their state fits the model."""
     qpos = shapes.get("qpos")
     if qpos is None:
@@ -89,17 +204,17 @@ def check_state(model: mujoco.MjModel, shapes: Mapping[str, tuple[int, ...]]) ->
         shape = shapes.get(part)
         if shape is None or (part == "time" and len(shape) == 1 and shape[0] in leading):
             continue
-        is_between = part == "ctrl" and is_one_short(shape, leading)
+        is_between = part == "ctrl" and _is_one_short(shape, leading)
         _check_row(part, shape, shape[: len(leading)] if is_between else leading, like.shape)
 
 
-def is_one_short(shape: tuple[int, ...], leading: tuple[int, ...]) -> bool:
+def _is_one_short(shape: tuple[int, ...], leading: tuple[int, ...]) -> bool:
     """Returns whether an array has one entry fewer than the rows, along one of their axes."""
     lacking = [wanted - length for wanted, length in zip(leading, shape, strict=False)]
     return sorted(lacking) == [0] * (len(leading) - 1) + [1]
 
 
-def lacks_a_step(shape: tuple[int, ...], leading: tuple[int, ...], axes: str) -> bool:
+def _lacks_a_step(shape: tuple[int, ...], leading: tuple[int, ...], axes: str) -> bool:
     """Returns whether an array has one entry fewer than the rows along the steps."""
     pairs = zip(leading, axes.split(","), strict=True)
     wanted = tuple(length - (axis == "steps") for length, axis in pairs)
@@ -141,7 +256,7 @@ def _in_mujocos_order(
 ) -> dict[str, np.ndarray]:
     """Returns the channels with their quaternions as w, x, y, z."""
     if quat_order is not None:
-        validation.names_among("order of quaternions", [quat_order], QUAT_ORDERS)
+        validation.names_among("order of quaternions", [quat_order], _QUAT_ORDERS)
     elif sign := conventions.sign_of_xyzw(model, arrays, dt):
         raise errors.Error(
             f"The quaternions in qpos seem to be in x, y, z, w order, since only then {sign}. "
@@ -178,7 +293,7 @@ def _inferred_axes(model: mujoco.MjModel, arrays: Mapping[str, np.ndarray]) -> s
         fits = [time.shape == (length,) for length in leading]
         fits = _increases(time.reshape(leading)) if time.ndim > 1 else fits
         if sum(fits) == 1:
-            return AXES[fits.index(True)]
+            return _AXES[fits.index(True)]
     motion = {n: arrays[n].reshape(*leading, -1) for n in ("qpos", "qvel") if n in arrays}
     axis = conventions.steps_axis(model, motion)
     if axis is None:
@@ -188,10 +303,10 @@ def _inferred_axes(model: mujoco.MjModel, arrays: Mapping[str, np.ndarray]) -> s
             "steps: neither its time nor its motion shows which. Say so with --axes steps,envs or "
             "--axes envs,steps (in Python, axes=)."
         )
-    return AXES[axis]
+    return _AXES[axis]
 
 
-def has_seconds(arrays: Mapping[str, np.ndarray], axes: str) -> bool:
+def _has_seconds(arrays: Mapping[str, np.ndarray], axes: str) -> bool:
     """Returns whether a `time` increases along the steps, and counts no steps or milliseconds."""
     if "time" not in arrays:
         return False
@@ -207,36 +322,17 @@ def _increases(time: np.ndarray) -> list[bool]:
     ]
 
 
-def settled_axes(model: mujoco.MjModel, arrays: Mapping[str, np.ndarray], axes: str | None) -> str:
+def _settled_axes(model: mujoco.MjModel, arrays: Mapping[str, np.ndarray], axes: str | None) -> str:
     """Returns the stated axes if they suit `qpos`, or without them, those that the arrays show."""
     axes = (axes or _inferred_axes(model, arrays)).replace(" ", "")
     shape = arrays["qpos"].shape
-    validation.names_among("order of axes", [axes], AXES)
+    validation.names_among("order of axes", [axes], _AXES)
     if axes.count(",") + 2 != len(shape):
         raise errors.Error(f"The axes {axes!r} do not suit a qpos of the shape {shape}.")
     return axes
 
 
-def axes_by_time(time: np.ndarray, option: str) -> str:
-    """Infers the order of the axes. The steps are the axis along which time mostly increases.
-
-    Args:
-        time: The time of each row.
-        option: How the user can give the axes, with `{}` for the value, for the error message.
-    """
-    if time.ndim not in (1, 2):
-        raise errors.Error(f"The states have the axes {time.shape}. Give steps, envs, or both.")
-    increases = _increases(time)
-    choices = ("steps,envs", "envs,steps") if time.ndim == 2 else ("steps", "envs")
-    if sum(increases) == 1 or time.size == 1:
-        return choices[int(np.argmax(increases))]
-    raise errors.Error(
-        f"The time does not show which of the axes {time.shape} is the steps. Say so with "
-        f"{' or '.join(option.format(each) for each in choices)}."
-    )
-
-
-def numeric(name: str, value: npt.ArrayLike) -> np.ndarray:
+def _numeric(name: str, value: npt.ArrayLike) -> np.ndarray:
     """Returns a value as an array of numbers in the machine's byte order, or raises `Error`."""
     try:
         array = np.asarray(value)
@@ -254,7 +350,7 @@ def _arranged(name: str, array: np.ndarray, leading: tuple[int, ...], axes: str)
     if name == "time" and array.shape == (leading[steps_axis],) and array.shape != leading:
         array = np.broadcast_to(array if axes == "envs,steps" else array[:, None], leading)
     # Between N poses there are N - 1 actions or rewards. Each belongs to the row that it led to.
-    if lacks_a_step(array.shape, leading, axes):
+    if _lacks_a_step(array.shape, leading, axes):
         array = np.insert(array, 0, 0, axis=steps_axis)
     if array.shape[: len(leading)] != leading:
         raise _misfit(name, array.shape, (*leading, "..."))
@@ -277,99 +373,6 @@ def _episode_totals(
     return row.EpisodeTotals(steps, rewards), totals
 
 
-_FULL_PHYSICS = int(mujoco.mjtState.mjSTATE_FULLPHYSICS)
-# The names under which a file may have the states that `mujoco.rollout` returns.
-_PACKED_NAMES = ("state", "states", "arr_0")
-# The names under which a file may have its step's seconds, and its steps in a second. The first
-# counts. Beside a control step's length, `dt` is that of a physics step.
-_DT_NAMES, _RATE_NAMES = ("ctrl_dt", "control_dt", "step_dt", "dt"), ("fps", "hz")
-# These are refused if they do not fit the rows. Any other entry is then a tag, or is left out.
-_STRICT_NAMES = (*state.PARTS, *channels.SCALARS)
-# The episodes depend on these, so the user is told if they are not used.
-_EPISODE_NAMES = {
-    other for name in channels.SCALARS for other in channels.OTHER_NAMES.get(name, [name])
-}
-_PACKED_PARTS = [name for bit, name in enumerate(state.OWN_PARTS) if _FULL_PHYSICS & (1 << bit)]
-_MAX_HEADER_BYTES = 16 << 10
-_MAX_TAG_VALUES, _MAX_TAG_BYTES = 64, 16 << 10
-_NEEDS_PICKLE = "holds Python objects, which need pickle, and that could run code"
-_NOT_ROWS = "is not numbers for each row"
-
-
-class _Entry(NamedTuple):
-    """What the header of an array declares."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
-    @property
-    def can_be_tag(self) -> bool:
-        is_small = self.size <= _MAX_TAG_VALUES and self.nbytes <= _MAX_TAG_BYTES
-        return is_small and self.dtype.kind in "biufSU"
-
-
-def is_rollout(path: pathlib.Path) -> bool:
-    return path.suffix.lower() in (".npz", ".npy") and not path.is_dir()
-
-
-def read_file(
-    path: pathlib.Path, model: mujoco.MjModel, stated: Stated
-) -> tuple[dict[str, np.ndarray], Stated, Tags]:
-    """Returns a file's channels, what the user or else the file states, and its other values."""
-    validation.check_file("The rollout", path)
-    with _reporting_errors(path):
-        if path.suffix.lower() == ".npy":
-            mapped = np.load(path, mmap_mode="r")
-            _select(path, model, {"state": _Entry(mapped.shape, mapped.dtype)})
-            arrays, others = {"state": np.array(mapped)}, {}
-        else:
-            with zipfile.ZipFile(path) as archive, np.load(path) as loaded:
-                members = archive.namelist()
-                channels.check_count(len(members))
-                entries = {each.removesuffix(".npy"): _entry(archive, each) for each in members}
-                arrays, others = (
-                    {name: loaded[name] for name in names}
-                    for names in _select(path, model, entries)
-                )
-    arrays = {name: numeric(name, each) for name, each in arrays.items()}
-    if packed := _packed_name(arrays):
-        arrays |= _unpacked(model, arrays.pop(packed))
-    leading = arrays["qpos"].shape[:-1]
-    timing = {
-        name: others.pop(name)
-        for name in (*_DT_NAMES, *_RATE_NAMES)
-        if name in others and (name == "dt" or others[name].size <= 1)
-    }
-    tags = {name: _as_tag(each) for name, each in others.items()}
-    suitable = [each for each in AXES if each.count(",") + 1 == len(leading)]
-    axes, quat_order = (
-        _take_choice(tags, name, choices)
-        for name, choices in (("axes", suitable), ("quat_order", QUAT_ORDERS))
-    )
-    axes = stated.axes or axes
-    if not axes and packed and len(leading) == 2:
-        axes = axes_by_time(arrays["time"], "--axes {}")
-    axes = settled_axes(model, arrays, axes)
-    for name, each in list(arrays.items()):
-        fits = each.shape[: len(leading)] == leading
-        if not (fits or name in _STRICT_NAMES or lacks_a_step(each.shape, leading, axes)):
-            warnings.warn(f"{name!r} is left out: it {_NOT_ROWS}.", stacklevel=3)
-            del arrays[name]
-    dt = stated.dt
-    # A file's `dt` may be that of the physics, and its `fps` that of a video.
-    if dt is None and not has_seconds(arrays, axes):
-        dt = _stored_dt(timing)
-    return arrays, Stated(dt, axes, stated.quat_order or quat_order), tags
-
-
 def _take_choice(tags: dict[str, Json], name: str, choices: Sequence[str]) -> str | None:
     """Removes and returns a tag if it is one of the choices. Otherwise it means something else."""
     choice = str(tags.get(name)).replace(" ", "").lower()
@@ -380,7 +383,7 @@ def _take_choice(tags: dict[str, Json], name: str, choices: Sequence[str]) -> st
 
 
 def _select(
-    path: pathlib.Path, model: mujoco.MjModel, entries: Mapping[str, _Entry]
+    path: pathlib.Path, model: mujoco.MjModel, entries: Mapping[str, _ArrayHeader]
 ) -> tuple[list[str], list[str]]:
     """Returns the names of the channels, and of the small values that describe the whole rollout.
 
@@ -400,12 +403,12 @@ def _select(
                 f"(envs, steps, {size}) for this model."
             )
         shapes["qpos"] = (*shapes[packed][:-1], model.nq)
-    check_state(model, shapes)
+    _check_state(model, shapes)
     leading = shapes["qpos"][:-1]
 
     per_row, others = [], []
     for name, entry in entries.items():
-        is_short = entry.size > 1 and is_one_short(entry.shape, leading)
+        is_short = entry.size > 1 and _is_one_short(entry.shape, leading)
         is_short &= name not in channels.RESERVED_IN_ROLLOUT
         has_rows = entry.shape[: len(leading)] == leading or is_short
         # With a value for each row, any of these but `dt` is a channel.
@@ -468,14 +471,14 @@ def _reporting_errors(path: pathlib.Path) -> Iterator[None]:
         raise errors.Error(f"{path} is not a NumPy file: {errors.describe(error)}") from error
 
 
-def _entry(archive: zipfile.ZipFile, name: str) -> _Entry:
+def _entry(archive: zipfile.ZipFile, name: str) -> _ArrayHeader:
     with archive.open(name) as member:
         start = io.BytesIO(member.read(_MAX_HEADER_BYTES))
     if np.lib.format.read_magic(start) == (1, 0):
         shape, _, dtype = np.lib.format.read_array_header_1_0(start)
     else:
         shape, _, dtype = np.lib.format.read_array_header_2_0(start)
-    return _Entry(shape, dtype)
+    return _ArrayHeader(shape, dtype)
 
 
 def _unpacked(model: mujoco.MjModel, packed: np.ndarray) -> dict[str, np.ndarray]:

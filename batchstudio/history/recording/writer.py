@@ -27,6 +27,36 @@ Block = dict[str, Request]
 """The requests for the rows of some consecutive steps, by the group that each is written to."""
 
 
+_WHOLE_CHUNK_BYTES = 8 << 20
+# The suffixes of other formats, by how to get such a file. Any other dot is part of a name.
+_OTHER_FORMATS = {
+    "For a page, a video or a picture, use `batchstudio render` (in Python, bs.render), which "
+    "writes .html, .mp4, .gif and .png.": (
+        ".html .htm .mp4 .gif .png .jpg .jpeg .webp .bmp .tif .tiff .svg .pdf .avi .mov .mkv .webm"
+    ),
+    "For plain numbers, write the arrays that `history.read(channel)` gives, for example with "
+    "numpy.savez. `batchstudio render` writes pictures as .npy.": (
+        ".npy .npz .csv .tsv .txt .json .jsonl .yaml .yml .xlsx .parquet .h5 .hdf5 .nc .mat .pkl "
+        ".pickle .pt .pth .bag .mcap .rrd"
+    ),
+    "For one file, use .zip.": ".tar .tgz .gz .bz2 .xz .zst .7z .rar",
+    "A recording has its model inside it.": ".xml .mjcf .mjb .mjz .urdf .usd .usdz .glb .gltf",
+}
+
+
+_MIN_BLOCK_STEPS = 4
+_MAX_BLOCK_STEPS = 64
+_BLOCK_BYTES = 32 << 20
+_CHUNK_BYTES = 256 << 10
+# A shard is written again, whole, each time that a block is added to it. So it must stay small.
+_SHARD_BYTES = 4 << 20
+_MAX_SHARD_BYTES = 64 << 20
+_MAX_SHARD_BLOCKS = 32
+
+MAX_UNSHARDED_FILES = 256
+"""A recording with more chunks than this groups them into shards."""
+
+
 def save(
     store: Store,
     path: str | os.PathLike[str],
@@ -40,6 +70,45 @@ def save(
         for start in range(0, len(steps), writer.block_steps):
             writer.append(writer.request(steps[start : start + writer.block_steps]))
         writer.publish()
+
+
+def save_model(model: mujoco.MjModel, path: pathlib.Path) -> None:
+    """Writes a group that has only a model, for the clips of a run to share."""
+    draft = _Draft(path, force=False)
+    try:
+        with draft.reporting_errors():
+            draft.write_whole("model", model_files.pack(model))
+            files.write_group(draft.folder, {"format": files.VERSION, "arrays": draft.paths})
+            draft.publish()
+    finally:
+        draft.discard()
+
+
+def check_target(path: pathlib.Path, force: bool) -> None:
+    """Raises `Error` if `path` cannot be written, or has something that must not be lost."""
+    check_name(path)
+    if os.path.lexists(path):
+        if not force:
+            raise errors.exists(path)
+        if path.is_dir() and any(path.iterdir()):
+            try:
+                files.at(path).header()
+            except errors.Error:
+                raise errors.Error(
+                    f"{path} is a folder but no recording, so --force will not delete it."
+                ) from None
+    validation.check_writable(path)
+
+
+def check_name(path: pathlib.Path) -> None:
+    """Raises `Error` if a recording of this name would pass for a file of another format."""
+    suffix = path.suffix.lower()
+    for advice, suffixes in _OTHER_FORMATS.items():
+        if suffix in suffixes.split():
+            raise errors.Error(
+                f"Cannot write a recording as {path.name}, since it is not a {suffix} file. Give "
+                f"a name that ends in .zarr or .zip. {advice}"
+            )
 
 
 class Writer:
@@ -63,11 +132,10 @@ class Writer:
 
         For a clip of a run, `shared_model` is the name under which the run has the nominal model.
         """
-        self._draft = Draft(path, force)
+        self._draft = _Draft(path, force)
         self._store = store
         self._envs = envs
         self._steps = steps
-        self._planned = len(steps)
         self._packs_at_exit = False
         self._layouts = {"channels": store.layout}
         if store.resume is not None:
@@ -101,7 +169,7 @@ class Writer:
 
     def __exit__(self, *_: object) -> None:
         try:
-            if (self._draft.is_in_place or self._packs_at_exit) and self.count < self._planned:
+            if (self._draft.is_in_place or self._packs_at_exit) and self.count < len(self._steps):
                 self._end_early()
             if self._packs_at_exit:
                 with self._draft.reporting_errors():
@@ -128,9 +196,9 @@ class Writer:
                 for (group, name), array in self._arrays.items()
                 if rows[group][name].size
             ]
-            wait_for_all(writes)
+            _wait_for_all(writes)
             self._header["health"] |= int(np.bitwise_or.reduce(rows["channels"]["health"], None))
-            self._write_header(stop, complete=stop == self._planned)
+            self._write_header(stop, complete=stop == len(self._steps))
         self.count = stop
 
     def publish(self) -> None:
@@ -140,9 +208,9 @@ class Writer:
             return
         with self._draft.reporting_errors(self.count):
             self._draft.publish()
-            if self.count < self._planned:
+            if self.count < len(self._steps):
                 stores = [self._draft.store(*key) for key in self._arrays]
-                opened = wait_for_all([files.open_array(each, write=True) for each in stores])
+                opened = _wait_for_all([files.open_array(each, write=True) for each in stores])
                 self._arrays = dict(zip(self._arrays, opened, strict=True))
 
     def _end_early(self) -> None:
@@ -160,7 +228,7 @@ class Writer:
         files.write_group(self._draft.folder, self._header | counted)
 
     def _create_tables(self) -> None:
-        steps, envs = self._planned, len(self._envs)
+        steps, envs = len(self._steps), len(self._envs)
         cuts = {
             (group, name): chunking_of(field, steps, envs, self.block_steps)
             for group, layout in self._layouts.items()
@@ -173,9 +241,9 @@ class Writer:
         for (group, name), cut in cuts.items():
             field = self._layouts[group].fields[name]
             like = np.broadcast_to(np.zeros((), field.dtype), (steps, envs, *field.shape))
-            store, shard = self._draft.store(group, name), cut.shard if is_sharded else None
+            store, shard = self._draft.store(group, name), cut.shard if is_sharded else ()
             creating.append(files.create_array(store, like, cut.chunk, ("step", "env"), shard))
-        self._arrays = dict(zip(cuts, wait_for_all(creating), strict=True))
+        self._arrays = dict(zip(cuts, _wait_for_all(creating), strict=True))
 
     def _write_models(self) -> None:
         draft, models = self._draft, self._store.origin.models
@@ -186,8 +254,7 @@ class Writer:
         fields, changes = models.cut(self._store.env_ids[self._envs], self._steps)
         draft.write_whole("model/fields", fields, ("env",))
         if changes:
-            whole = changes_to_whole_arrays(models.nominal, changes)
-            draft.write_whole("model/changes", whole)
+            draft.write_whole("model/changes", changes_to_whole_arrays(models.nominal, changes))
 
 
 def _versions() -> dict[str, str]:
@@ -195,52 +262,8 @@ def _versions() -> dict[str, str]:
     return {name: version for name in names if (version := machine.version_of(name))}
 
 
-_WHOLE_CHUNK_BYTES = 8 << 20
-# The suffixes of other formats, by how to get such a file. Any other dot is part of a name.
-_OTHER_FORMATS = {
-    "For a page, a video or a picture, use `batchstudio render` (in Python, bs.render), which "
-    "writes .html, .mp4, .gif and .png.": (
-        ".html .htm .mp4 .gif .png .jpg .jpeg .webp .bmp .tif .tiff .svg .pdf .avi .mov .mkv .webm"
-    ),
-    "For plain numbers, write the arrays that `history.read(channel)` gives, for example with "
-    "numpy.savez. `batchstudio render` writes pictures as .npy.": (
-        ".npy .npz .csv .tsv .txt .json .jsonl .yaml .yml .xlsx .parquet .h5 .hdf5 .nc .mat .pkl "
-        ".pickle .pt .pth .bag .mcap .rrd"
-    ),
-    "For one file, use .zip.": ".tar .tgz .gz .bz2 .xz .zst .7z .rar",
-    "A recording has its model inside it.": ".xml .mjcf .mjb .mjz .urdf .usd .usdz .glb .gltf",
-}
-
-
-def check_name(path: pathlib.Path) -> None:
-    """Raises `Error` if a recording of this name would pass for a file of another format."""
-    suffix = path.suffix.lower()
-    for advice, suffixes in _OTHER_FORMATS.items():
-        if suffix in suffixes.split():
-            raise errors.Error(
-                f"Cannot write a recording as {path.name}, since it is not a {suffix} file. Give "
-                f"a name that ends in .zarr or .zip. {advice}"
-            )
-
-
-def check_target(path: pathlib.Path, force: bool) -> None:
-    """Raises `Error` if `path` cannot be written, or has something that must not be lost."""
-    check_name(path)
-    if os.path.lexists(path):
-        if not force:
-            raise errors.exists(path)
-        if path.is_dir() and any(path.iterdir()):
-            try:
-                files.at(path).header()
-            except errors.Error:
-                raise errors.Error(
-                    f"{path} is a folder but no recording, so --force will not delete it."
-                ) from None
-    validation.check_writable(path)
-
-
-class Draft:
-    """The arrays of a group that is being written.
+class _Draft:
+    """A Zarr group that is written in a hidden folder, and then moved or packed to its own path.
 
     Attributes:
         folder: Where they are now.
@@ -295,8 +318,8 @@ class Draft:
             rows = _WHOLE_CHUNK_BYTES // max(math.prod(array.shape[1:]) * array.itemsize, 1)
             chunk = [min(rows, length) for length in array.shape[:1]] + list(array.shape[1:])
             creating.append(files.create_array(self.store(group, name), array, chunk, axes))
-        pairs = zip(wait_for_all(creating), arrays.values(), strict=True)
-        wait_for_all([stored.write(array) for stored, array in pairs if array.size])
+        pairs = zip(_wait_for_all(creating), arrays.values(), strict=True)
+        _wait_for_all([stored.write(array) for stored, array in pairs if array.size])
 
     def publish(self) -> None:
         """Puts the group at its path, in the place of what was there."""
@@ -335,38 +358,13 @@ class Draft:
             raise errors.Error(f"Cannot write {self._path}: {cause}.{kept}") from error
 
 
-def save_model(model: mujoco.MjModel, path: pathlib.Path) -> None:
-    """Writes a group that has only a model, for the clips of a run to share."""
-    draft = Draft(path, force=False)
-    try:
-        with draft.reporting_errors():
-            draft.write_whole("model", model_files.pack(model))
-            files.write_group(draft.folder, {"format": files.VERSION, "arrays": draft.paths})
-            draft.publish()
-    finally:
-        draft.discard()
-
-
-def wait_for_all(
+def _wait_for_all(
     futures: "Sequence[tensorstore.Future[Any] | tensorstore.WriteFutures]",
 ) -> list[Any]:
     """Returns the results. It raises only once all have ended, so that none is still writing."""
     for future in futures:
         future.exception()
     return [future.result() for future in futures]
-
-
-_MIN_BLOCK_STEPS = 4
-_MAX_BLOCK_STEPS = 64
-_BLOCK_BYTES = 32 << 20
-_CHUNK_BYTES = 256 << 10
-# A shard is written again, whole, each time that a block is added to it. So it must stay small.
-_SHARD_BYTES = 4 << 20
-_MAX_SHARD_BYTES = 64 << 20
-_MAX_SHARD_BLOCKS = 32
-
-MAX_UNSHARDED_FILES = 256
-"""A recording with more chunks than this groups them into shards."""
 
 
 class Chunking(NamedTuple):

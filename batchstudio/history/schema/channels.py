@@ -149,11 +149,6 @@ def check_count(count: int) -> None:
         )
 
 
-def _taken(name: str) -> errors.Error:
-    """Returns the error for a channel name that is already in use."""
-    return errors.Error(f"The channel name {name!r} is taken. Give yours another.")
-
-
 def reason(row: Mapping[str, np.ndarray]) -> str:
     """Returns the names of the task's terminations that are set in one env's row, or ""."""
     names = [name for name in row if name.startswith(TERMINATIONS) and row[name].any()]
@@ -204,6 +199,11 @@ def success_flags(record: np.dtype) -> list[str]:
     others = REWARD_TERMS, GHOST, DIFFERENCE
     scalars = (name for name in record.names or () if not record[name].shape)
     return [name for name in scalars if not name.startswith(others) and _means_success(name)]
+
+
+def _taken(name: str) -> errors.Error:
+    """Returns the error for a channel name that is already in use."""
+    return errors.Error(f"The channel name {name!r} is taken. Give yours another.")
 
 
 def _means_success(name: str) -> bool:

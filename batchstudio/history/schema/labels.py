@@ -14,6 +14,7 @@ _ROTATION = ("rx", "ry", "rz")
 # The suffixes of a joint's numbers, indexed by the type of joint: free, ball, slide, hinge.
 _QPOS = (_XYZ + _QUAT, _QUAT, ("",), ("",))
 _DOFS = (_XYZ + _ROTATION, _ROTATION, ("",), ("",))
+_DOF_CHANNELS = ("qvel", "qacc", "qacc_warmstart", channels.PUSH)
 _FREE_JOINT = int(mujoco.mjtJoint.mjJNT_FREE)
 # The kinds of object whose fields have an abbreviated prefix.
 _FULL_NAMES = {"jnt": "joint", "cam": "camera", "mat": "material", "eq": "equality"}
@@ -38,23 +39,20 @@ def components(
         names = list(own[channel])
     elif channel in ("qpos", channels.COMMAND_QPOS):
         names = _of_joints(model, _QPOS)
-    elif channel in ("qvel", "qacc", "qacc_warmstart", channels.PUSH) or channel.startswith(
-        "qfrc_"
-    ):
+    elif channel in _DOF_CHANNELS or channel.startswith("qfrc_"):
         names = _of_joints(model, _DOFS)
     elif channel in ("ctrl", "action", "saturation"):
-        names = _objects(model, "actuator", len(model.actuator_trntype))
+        names = _objects(model, "actuator")
     elif channel == "actuator_force":
         names = _repeated(model, "actuator", force_outputs(model))
     elif channel == "xpos":
-        names = [f"{body}.{axis}" for body in _objects(model, "body", model.nbody) for axis in _XYZ]
+        names = [f"{body}.{axis}" for body in _objects(model, "body") for axis in _XYZ]
     elif channel == "act":
         names = _repeated(model, "actuator", model.actuator_actnum)
     elif channel == "sensordata":
         names = _repeated(model, "sensor", model.sensor_dim)
     elif channel == "xfrc_applied":
-        bodies = _objects(model, "body", model.nbody)
-        names = [f"{body}.{axis}" for body in bodies for axis in _XYZ + _ROTATION]
+        names = [f"{body}.{axis}" for body in _objects(model, "body") for axis in _XYZ + _ROTATION]
     elif channel == channels.COMMAND_GOAL:
         names = list(_XYZ)
     elif channel == "command":
@@ -94,7 +92,7 @@ def force_outputs(model: mujoco.MjModel) -> np.ndarray:
 
 def name_of(model: mujoco.MjModel, kind: str, index: int) -> str:
     """Returns an object's name, or its kind and number if it has none."""
-    return given_name(model, kind, index) or _stand_in(kind, index)
+    return given_name(model, kind, index) or f"{_FULL_NAMES.get(kind, kind)}{index}"
 
 
 def given_name(model: mujoco.MjModel, kind: str, index: int) -> str:
@@ -125,17 +123,13 @@ def _addresses(model: mujoco.MjModel, kind: str) -> np.ndarray:
     return getattr(model, f"name_{_PREFIXES.get(kind, kind)}adr")
 
 
-def _stand_in(kind: str, index: int) -> str:
-    return f"{_FULL_NAMES.get(kind, kind)}{index}"
-
-
-def _objects(model: mujoco.MjModel, kind: str, count: int) -> list[str]:
-    return [name_of(model, kind, index) for index in range(count)]
+def _objects(model: mujoco.MjModel, kind: str) -> list[str]:
+    return [name_of(model, kind, index) for index in range(len(_addresses(model, kind)))]
 
 
 def _repeated(model: mujoco.MjModel, kind: str, sizes: np.ndarray) -> list[str]:
     """Returns a name for each number of objects that have `sizes` numbers each."""
-    pairs = zip(_objects(model, kind, len(sizes)), sizes.tolist(), strict=True)
+    pairs = zip(_objects(model, kind), sizes.tolist(), strict=True)
     return [f"{name}.{i}" if size > 1 else name for name, size in pairs for i in range(size)]
 
 

@@ -16,6 +16,9 @@ import numpy.typing as npt
 from batchstudio.history.schema import signals, state
 from batchstudio.history.schema.arrays import Array, ArrayT, cast, namespace, reshaped
 
+# `episode_step` is an int32. In a task whose episodes never end, it stops at this value.
+_MAX_EPISODE_STEPS = 2**31 - 1
+
 
 class Shaped(Protocol):
     """An array, or a description of one such as `jax.ShapeDtypeStruct`."""
@@ -98,10 +101,6 @@ class Layout:
     @property
     def row_bytes(self) -> int:
         return self.record.itemsize
-
-
-# `episode_step` is an int32. In a task whose episodes never end, it stops at this value.
-_MAX_EPISODE_STEPS = 2**31 - 1
 
 
 class EpisodeTotals(NamedTuple, Generic[ArrayT]):

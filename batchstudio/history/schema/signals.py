@@ -86,13 +86,13 @@ def first_bad(
     for kind in ORDER:
         names = _STATE_ORDER if kind == STATE else [n for n in present if kind_of(n) == kind]
         for name in names:
-            if found := bad_in(name, row[name], namer, kind):
+            if found := _bad_in(name, row[name], namer, kind):
                 return found
     is_unseen = int(row["health"]) & Health.SIGNAL_NOT_FINITE
     return BadValue(OBS, None, None, math.nan) if is_unseen else None
 
 
-def bad_in(channel: str, values: Array, namer: Namer | None, kind: str) -> BadValue | None:
+def _bad_in(channel: str, values: Array, namer: Namer | None, kind: str) -> BadValue | None:
     """Returns the first bad number in one env's channel, if there is one."""
     flat = np.ravel(np.asarray(values))
     is_bad = ~(np.abs(flat) <= state.LIMIT) if kind == STATE else ~np.isfinite(flat)

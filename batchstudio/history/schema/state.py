@@ -110,7 +110,7 @@ HEALTH_OF_OVERFLOW: Mapping[str, Health] = {
 """What each of MuJoCo Warp's overflow bits means for `health`."""
 
 
-def by_gravity(health: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def by_severity(health: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns the indices of the envs with a bad number, and those of the other unhealthy ones."""
     is_bad = health & BAD_NUMBER != 0
     return np.flatnonzero(is_bad), np.flatnonzero((health != 0) & ~is_bad)

@@ -147,7 +147,7 @@ def _draw_selection(ui: Widgets, controls: Controls) -> None:
 
 
 def _draw_unhealthy(ui: Widgets, controls: Controls) -> None:
-    positions = np.concatenate(state.by_gravity(controls.report.health_report.health))
+    positions = np.concatenate(state.by_severity(controls.report.health_report.health))
     if not len(positions):
         return
     ui.heading(f"Unhealthy: {len(positions):,}")

@@ -269,7 +269,7 @@ def test_rays_and_contacts_find_the_same_meshes(workshop):
 def test_refitting_gives_the_compilers_own_boxes(models):
     model = copy.copy(models["mjx-shadow_hand-right_hand"])
     model.bvh_aabb[:] = 0
-    rebuilder.refit(model)
+    rebuilder.refit_boxes(model)
     assert close(model.bvh_aabb, models["mjx-shadow_hand-right_hand"].bvh_aabb)
 
 

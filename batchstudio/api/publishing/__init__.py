@@ -1,1 +1,0 @@
-"""The work of `batchstudio publish`: copies a run to TensorBoard or to Weights & Biases."""
