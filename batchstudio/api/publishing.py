@@ -36,11 +36,9 @@ _VIDEO_SIZE = 480, 360
 _POLL_SECONDS = 2.0
 _FRAME_SECONDS = 0.06
 
-
 _LIST = ".batchstudio-published"
 # The curves are written together, so the list has one last step for all of them.
 _CURVES = "curves"
-
 
 # A requeue script, a sweep or the trainer itself sets these for the trainer's run. The last one
 # names the trainer's background process, which ends before we have published its last clips.

@@ -17,6 +17,9 @@ from batchstudio.history.origin import Tags
 from batchstudio.history.schema import json_text
 from batchstudio.history.schema.json_text import Json
 
+FORMAT = 1
+MARKER, CLIPS = "run.json", "clips"
+
 PERCENTILES = (5, 50, 95)
 PERIODIC, DIP, INCIDENT = "periodic", "dip", "incident"
 REWARD, EPISODE_LENGTH = "reward", "episode length"
@@ -25,10 +28,7 @@ REWARD, EPISODE_LENGTH = "reward", "episode length"
 Changes = Mapping[str, Sequence[float]]
 """Some means by their names, each before a dip and during it."""
 
-
-FORMAT = 1
-MARKER, _JOURNALS, CLIPS = "run.json", "journals", "clips"
-
+_JOURNALS = "journals"
 _KEY = "batchstudio_run"
 _JOURNAL_NAME = re.compile(r"part(\d{1,9})-rank(\d{1,9})of(\d{1,9})\.jsonl")
 # Another machine's lock may not be visible here, so its trainer counts as dead after this silence.

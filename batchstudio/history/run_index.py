@@ -23,7 +23,6 @@ _MAX_MERGED_VALUES = 1 << 12
 _Key = TypeVar("_Key", int, tuple[int, str, str])
 _Entry = TypeVar("_Entry", Point, SavedClip)
 
-
 _MAX_LISTED = 8
 
 

@@ -25,7 +25,6 @@ _OPTIONAL_STATES = {"npluginstate": "plugin", "nplastic": "plastic", "nhistory":
 _UNBOUNDED_SIZES = ("nuserdata", "nsensordata", "na", "nhistory")
 _MAX_SIZE = 2**24
 
-
 # Every array of floats is written, except these. The compiler's own values are the right ones.
 _COMPILED_PREFIXES = ("flex", "body_margin", "mesh_vert", "mesh_normal", "mesh_texcoord")
 # Most integers are addresses, which only the compiler may set. These are plain settings.
@@ -45,7 +44,6 @@ _KIND_OF_REFERENCE = {
     "cam_targetbodyid": "body",
     "light_targetbodyid": "body",
 }
-
 
 # Each array of the meshes, with the part of a mesh that it has a row for.
 _PART_OF_FIELD = {

@@ -19,7 +19,6 @@ _MAX_ARENA_BYTES = 2**32
 # So many faces of a convex hull are enough to tell whether it leaves out some of its mesh.
 _FACES_TO_TEST = 128
 
-
 # The members of `mjtObj` that are not spelled like the prefix of their fields.
 _KIND_OF_OBJECT = {
     "xbody": "body",

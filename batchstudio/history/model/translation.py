@@ -67,7 +67,6 @@ _FORMER_BOOLEANS = {
 }
 _ENUM_OF_FLAGS = {"opt.disableflags": "mjtDisableBit", "opt.enableflags": "mjtEnableBit"}
 
-
 KINDS = {
     "body": "body",
     "jnt": "joint",
@@ -95,7 +94,6 @@ KINDS = {
 """Each kind of object, by the prefix of its fields in `MjModel`, with our word for it."""
 
 _MAX_NAMES_IN_PHRASE = 4
-
 
 # A field that this MuJoCo lacks is a loss only where it differs from its default. That is zero
 # for the fields that are not listed here.

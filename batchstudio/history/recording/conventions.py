@@ -64,7 +64,6 @@ _MIN_BETTER_ROWS = 0.15
 # A body with nothing under it falls visibly in this many seconds.
 _FALL_SECONDS = 0.25
 
-
 _Path = Literal["even", "one way", "turning", "other"]
 
 

@@ -40,7 +40,6 @@ KeyValueStore = Mapping[str, object]
 _Stamp = tuple[int, int, int]
 """A file's inode, size and time of writing. The inode alone is reused after a deletion."""
 
-
 _MAX_PART_LENGTH = 120
 _SAFE_PART = re.compile(r"(?!zarr\.json$|\.|__)[A-Za-z0-9_.%-]+")
 _CODECS = [
@@ -48,7 +47,6 @@ _CODECS = [
     {"name": "zstd", "configuration": {"level": 1, "checksum": False}},
     {"name": "crc32c"},
 ]
-
 
 # TensorStore takes a backslash for a separator, needs UTF-8, and keeps `.__lock` for itself.
 _UNFIT_NAME = re.compile(r"[\\\ud800-\udfff]|\.__lock\Z")

@@ -45,7 +45,6 @@ _MAX_ARRAYS = 4 * channels.MAX_CHANNELS
 _MAX_ARRAY_METADATA_BYTES = 64 << 10
 _MAX_MISSING_FILES = 1000
 
-
 _Table = dict[str, "tensorstore.TensorStore"]
 """The `[steps, envs, ...]` arrays of one group, by name."""
 

@@ -25,7 +25,6 @@ _AXES = ("steps,envs", "envs,steps", "steps", "envs")
 _QUAT_ORDERS = ("wxyz", "xyzw")
 _BLOCK_BYTES = 1 << 20
 
-
 _FULL_PHYSICS = int(mujoco.mjtState.mjSTATE_FULLPHYSICS)
 # The names under which a file may have the states that `mujoco.rollout` returns.
 _PACKED_NAMES = ("state", "states", "arr_0")

@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 Block = dict[str, Request]
 """The requests for the rows of some consecutive steps, by the group that each is written to."""
 
-
 _WHOLE_CHUNK_BYTES = 8 << 20
 # The suffixes of other formats, by how to get such a file. Any other dot is part of a name.
 _OTHER_FORMATS = {
@@ -42,7 +41,6 @@ _OTHER_FORMATS = {
     "For one file, use .zip.": ".tar .tgz .gz .bz2 .xz .zst .7z .rar",
     "A recording has its model inside it.": ".xml .mjcf .mjb .mjz .urdf .usd .usdz .glb .gltf",
 }
-
 
 _MIN_BLOCK_STEPS = 4
 _MAX_BLOCK_STEPS = 64

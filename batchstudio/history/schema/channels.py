@@ -61,7 +61,6 @@ OTHER_NAMES = {
 }
 """What other tools call our channels, in lower case. Where several are given, the first counts."""
 
-
 OUT_OF_STEPS, DIVERGED, BY_THE_TASK = "out of steps", "diverged", "ended by the task"
 _SUCCESS_WORDS = ("success", "succeeded", "successful", "solved")
 # As in `not_solved` and `steps_since_last_success`.

@@ -22,7 +22,6 @@ _PREFIXES = {name: prefix for prefix, name in _FULL_NAMES.items()}
 _KINDS = {"body", "geom", "site", "actuator", "tendon", "pair", "light", "sensor", *_FULL_NAMES}
 _FRICTIONS = ("friction", "torsional friction", "rolling friction")
 
-
 Namer = Callable[[str, tuple[int, ...]], list[str]]
 """`fn(channel, shape)`, which returns a name for each number of a channel."""
 

@@ -346,7 +346,7 @@ def loaded(xml, folder):
     return model_files.load(folder / "model.xml")
 
 
-@pytest.mark.filterwarnings("ignore:flex 'jelly' is not rigid")
+@pytest.mark.filterwarnings("ignore:flex 'jelly'", "ignore:tendon 'belt'")
 def test_the_source_is_stored_only_for_a_model_that_loses_a_part_without_it(tmp_path):
     jelly = stored_models.JELLY.format(dof="full", internal="")
     xmls = stored_models.PLUGINS, jelly, SDF, stored_models.RECENT
