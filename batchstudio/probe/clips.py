@@ -18,9 +18,9 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.analysis.checks import not_finite
 from batchstudio.history.memory_store import MemoryStore
-from batchstudio.history.origin import IncidentMark, Tags
+from batchstudio.history.origin import TRAIN_STEP, WALL_TIME, IncidentMark, Tags
 from batchstudio.history.recording import writer
-from batchstudio.history.run_folder import INCIDENT, TRAIN_STEP, WALL_TIME, SavedClip
+from batchstudio.history.run_folder import INCIDENT, SavedClip
 from batchstudio.history.schema import signals
 from batchstudio.history.schema.arrays import to_numpy
 from batchstudio.history.schema.json_text import Json

@@ -18,13 +18,13 @@ import pytest
 import tensorboard_data_server
 from tensorboard import context
 from tensorboard.data import grpc_provider
-from tests.support.findings import of_run
 
 import batchstudio as bs
 from batchstudio import cli
 from batchstudio.api import publishing
 from batchstudio.history import run_folder
 from tests.support import logged
+from tests.support.findings import of_run
 from tests.support.running import ROOT, Command, until
 
 MEDIAN = "batchstudio/reward/p50"
