@@ -65,6 +65,13 @@ class SingleSteps:
         # A row that has diverged is a result to explain, and no place to start from.
         self.was_set &= self.rows["health"] & state.DIVERGED == 0
 
+    def head(self, count: int) -> "SingleSteps":
+        """Returns the results of the first `count` rows alone. It takes no step again."""
+        head = copy.copy(self)
+        head.rows, head.steps = self.rows[:count], self.steps[:count]
+        head.gap, head.was_set = self.gap[:count], self.was_set[:count]
+        return head
+
     def reset_step(self) -> int | None:
         """Returns the step that is furthest off, if a new `MjData` reaches its row in a step."""
         index = int(np.nan_to_num(self.gap).argmax())

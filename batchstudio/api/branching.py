@@ -1,4 +1,7 @@
-"""`branch`, which starts a new simulation from any row of any history."""
+"""`branch`, which starts a new simulation from any row of any history.
+
+It chooses a task, gives it the env's model, and then finds the state that the task starts from.
+"""
 
 import copy
 import dataclasses
@@ -25,7 +28,6 @@ from batchstudio.base.recipe import PolicySpec, Recipe, TaskSpec, names_its_poli
 from batchstudio.history import episodes, region
 from batchstudio.history.memory_store import MemoryStore, begins_episode
 from batchstudio.history.model import jax_models, model_arrays, model_files, playground_internals
-from batchstudio.history.model.models import Models
 from batchstudio.history.origin import Origin, Parent
 from batchstudio.history.ring import jax_devices
 from batchstudio.history.schema import state
@@ -34,7 +36,7 @@ from batchstudio.rl.choices import ONNX_SUFFIX
 from batchstudio.rl.policies import policy_loader
 from batchstudio.rl.policies.onnx_policy import OnnxPolicy
 from batchstudio.rl.tasks import playground, task_loader
-from batchstudio.rl.tasks.physics import ReplayTask
+from batchstudio.rl.tasks.physics import ModelTask, ReplayTask
 from batchstudio.rl.tasks.playground import ActionRepeat
 from batchstudio.steppers import compiling
 from batchstudio.steppers import options as model_options
@@ -46,13 +48,17 @@ from batchstudio.steppers.task import Randomised, Task, live_task
 
 _MAX_STEPS = 10_000
 # The entries of `resume` that a branch cannot make up. The rest belong to an engine or a policy.
-_TASKS_OWN = (".key", ".state.obs", ".state.info")
+_TASK_STATE = (".key", ".state.obs", ".state.info")
 _MEMORY = ".memory"
 # The fields of a model that change how it looks, and not how it moves.
-_ONLY_SEEN = re.compile(r"^(light|cam|mat|tex)_|_(rgba|matid|group)$")
+_VISUAL_FIELDS = re.compile(r"^(light|cam|mat|tex)_|_(rgba|matid|group)$")
 _PRECISIONS = ("high", "highest", "bfloat16", "tensorfloat32", "float32")
 
 _Row = dict[str, np.ndarray]
+
+_MODEL_SIZES = ("nq", "nv", "nu", "na", "nbody", "ngeom")
+# So many steps are enough to see what a replay's rows lack.
+_EXAMINED_STEPS = 100
 
 
 def branch(
@@ -99,47 +105,32 @@ def branch(
     noise = validation.not_negative("noise", noise)
     seed = validation.whole_number("seed", seed, 0, 2**32 - 1)
     validation.not_negative("history", history)
-    with store.one_moment():
-        past = MemoryStore.starting_at(store, env, step, _MAX_STEPS)
-        before = _episode_until(store, past)
-        nearby = MemoryStore.starting_at(store, env, max(past.steps[0] - 1, store.steps[0]), 1)
-    if past.episode()["health"][0] & state.DIVERGED:
-        raise errors.Error(f"Env {env} has diverged by then. Branch from an earlier step.")
-    models = past.origin.models
-    fields = _checked_fields(models.nominal, fields or {})
-    arguments = task, policy, backend, num_envs, policy_obs
-    model = _edited(models.nominal, models, options or {}, {})
+    point = _BranchPoint(store, env, step)
+    fields = _checked_fields(point.origin.models.nominal, fields or {})
     with compiling.disk_cache():
-        made, note = _choose_task(past, model, *arguments)
-        if fixed := _fixed_fields(made, past, fields):
-            # Every copy has the same model, so a task can be built from that.
-            own = models.of(int(past.env_ids[0]), past.steps[0])
-            model = _edited(own, models, options or {}, fields)
-            made, note = _choose_task(past, model, *arguments, is_model_edited=True)
-            _check_has_model(made, model, fixed)
-        made = _with_model(made, past, model, fields, num_envs)
+        model = _edited(point, point.origin.models.nominal, options or {}, {})
+        made, note = _choose_task(point, model, task, backend, num_envs, policy is not None)
+        if policy is not None:
+            made = _with_policy(made, policy, policy_obs)
+        if fixed := _fixed_fields(made, point.fields | fields):
+            model = _edited(point, point.model, options or {}, fields)
+            made = _with_fixed_fields(made, model, fixed, is_users=task is not None)
         made = dataclasses.replace(
-            made,
+            _with_envs_model(made, point, model, fields, num_envs),
             recipe=dataclasses.replace(made.recipe, history=history, seed=seed),
-            matmul_precision=_matmul_precision(past.origin),
+            matmul_precision=_matmul_precision(point.origin),
         )
         replayed = made.env.length if isinstance(made.env, ReplayTask) else 0
-        rows = past.request(np.asarray(past.steps), np.array([0])).result()[:, 0]
-        parent = Parent(int(past.env_ids[0]), past.steps[0], past.origin.dt, rows, replayed, noise)
+        parent = Parent(point.env, point.step, point.origin.dt, point.rows, replayed, noise)
         batch = Batch(made, env_sharding, model, parent)
-        row = _row(past.request, past.steps[0])
-        resume = _row(past.request_resume, past.steps[0]) if past.resume and not replayed else {}
-        live = live_task(past.origin)
-        is_other = live is not None and policy not in (None, live.recipe.policy)
-        may_be_other = policy is not None or task is not None
-        if is_other or (may_be_other and not _remembers_alike(batch, nearby)):
-            # One policy's memory means nothing to another.
-            resume = {path: v for path, v in resume.items() if not path.startswith(_MEMORY)}
-        if not replayed and (lacking := _lacking(batch, row, resume)):
-            row, resume = _completed(batch, before, row, resume, lacking)
+        row, resume = _row(point.after.request, point.step), {}
+        if not replayed:
+            resume = _recorded_resume(batch, point, policy, is_users_task=task is not None)
+            if lacking := _lacking(batch, row, resume):
+                row, resume = _completed(batch, point.before, row, resume, lacking)
             if not all(map(_is_obs, lacking)):
                 note = "The task's own state was not recorded, so this is no exact rerun."
-    notes = past.origin.version_note("The branch is"), note, _note_on_last_row(store, past)
+    notes = point.origin.version_note("The branch is"), note, _note_on_last_row(store, point)
     parent.note = " ".join(filter(None, notes))
     if parent.note:
         warnings.warn(parent.note, stacklevel=2)
@@ -147,97 +138,273 @@ def branch(
     return simulation_of(batch)
 
 
+class _BranchPoint:
+    """The row at which a branch starts, with a copy of the env's rows around it.
+
+    Attributes:
+        after: The row, and those that follow it.
+        rows: The same as an array.
+        before: The last rows of its episode, up to and including it.
+        pair: It and the row before it, or the row after it if it is the oldest.
+        fields: The fields in which the env's model differs from the nominal one there.
+    """
+
+    def __init__(self, source: Store, env: int, step: int) -> None:
+        with source.one_moment():
+            self.after = MemoryStore.starting_at(source, env, step, _MAX_STEPS)
+            self.env, self.step = int(self.after.env_ids[0]), self.after.steps[0]
+            self.before = _episode_until(source, self.after)
+            self.pair = MemoryStore.starting_at(source, env, max(self.step - 1, source.steps[0]), 1)
+        self.origin = self.after.origin
+        self.rows = self.after.request(np.asarray(self.after.steps), np.array([0])).result()[:, 0]
+        if self.rows["health"][0] & state.DIVERGED:
+            raise errors.Error(f"Env {env} has diverged by then. Branch from an earlier step.")
+        self.fields = self.origin.models.fields_of(self.env, self.step)
+
+    @property
+    def model(self) -> mujoco.MjModel:
+        return self.origin.models.of(self.env, self.step)
+
+
+def _episode_until(source: Store, past: MemoryStore) -> np.ndarray:
+    """Returns the last rows of the episode, up to and including the first row of `past`.
+
+    The `episode_step` of the oldest is the number of steps that led to it.
+    """
+    step = past.steps[0]
+    age = int(np.clip(past.episode()["episode_step"][0], 0, _MAX_STEPS))
+    steps = np.arange(max(step - age, source.steps.start), step + 1)
+    rows = source.request(steps, region.positions_of(source, past.env_ids)).result()[:, 0]
+    first = np.flatnonzero(begins_episode(rows))[-1]
+    rows = rows[first:].copy()
+    count, time = rows["episode_step"], rows["time"]
+    if first:
+        # `episode_step` goes on counting after a reset that came without `done`.
+        count[0] = min(count[0], 1)
+    if count[0] == 1 and time[0] == 0 and time[1:].all():
+        # A probe counts every row as a step, even the state that a reset has left.
+        count[0] = 0
+    return rows
+
+
+def _choose_task(
+    point: _BranchPoint,
+    model: mujoco.MjModel,
+    given: TaskSpec | None,
+    backend: str | None,
+    num_envs: int,
+    has_policy: bool,
+) -> tuple[Task, str]:
+    """Returns the branch's task, and a warning if the branch will not be an exact rerun.
+
+    It reuses the task that made the rows, or builds that task again, or replays recorded inputs.
+    """
+    origin = point.origin
+    live = live_task(origin) if given is None else None
+    if backend is None and (given is None or isinstance(given, str)):
+        backend = backends.to_branch_on(origin)
+    recipe = _original_recipe(origin, live, given, has_policy, model)
+    if recipe is None or (point.after.resume is None and given is None):
+        return _replay(point, model, backend or "mjx", num_envs, has_policy)
+    recipe = dataclasses.replace(
+        recipe, backend=backend, num_envs=num_envs, devices=1, randomize=None
+    )
+    if backend != origin.backend or num_envs != len(origin.models.env_ids):
+        # The user chose these sizes for another engine, or for another number of envs.
+        recipe = dataclasses.replace(recipe, naconmax=None, njmax=None)
+    has_same_options = model.opt == origin.models.nominal.opt
+    if live and backend == origin.backend and (has_same_options or not live.bare):
+        # The task keeps its compiled programs.
+        return dataclasses.replace(live, recipe=recipe, policy=copy.copy(live.policy)), ""
+    return _rebuilt(recipe, origin, live, model, num_envs), ""
+
+
+def _original_recipe(
+    origin: Origin,
+    live: Task | None,
+    given: TaskSpec | None,
+    has_policy: bool,
+    model: mujoco.MjModel,
+) -> Recipe | None:
+    """Returns the recipe of the user's task, or else of the rows' own. None if that is unknown."""
+    if given is not None:
+        recipe = Recipe.for_task(given, origin.recipe)
+        offer = playground.offer_of(origin)
+        if offer is not None and given == offer.task and playground.has(offer.task):
+            settings = playground.changed_settings(offer.task, offer.settings)
+            return dataclasses.replace(recipe, settings=settings | {"action_repeat": 1})
+        if isinstance(given, str) and given == origin.task:
+            return dataclasses.replace(recipe, settings=dict(origin.recipe.get("settings", {})))
+        return recipe
+    if live is None:
+        knows_policy = has_policy or names_its_policy(origin.recipe)
+        return Recipe.from_json(origin.recipe, model) if knows_policy else None
+    if isinstance(live.env, ReplayTask):
+        return None
+    return dataclasses.replace(live.recipe, task=model) if live.bare else live.recipe
+
+
+def _rebuilt(
+    recipe: Recipe, origin: Origin, live: Task | None, model: mujoco.MjModel, num_envs: int
+) -> Task:
+    """Builds the task again from its recipe. It keeps the policy of a task in this process."""
+    name, env = task_loader.resolve(recipe, num_envs)
+    if recipe.task is model:
+        name = origin.task
+    if any(getattr(env.mj_model, size) != getattr(model, size) for size in _MODEL_SIZES):
+        raise errors.Error(f"The task {name} has another model than these rows. Give theirs.")
+    # A bare model's step is its timestep, which the user may have asked to change.
+    if recipe.task is not model or model.opt.timestep == origin.models.nominal.opt.timestep:
+        env = _at_rate_of(origin, name, env)
+    actor = copy.copy(live.policy) if live else policy_loader.resolve(recipe.policy, env)
+    if backends.of_model(env.mjx_model, recipe.backend).name != origin.backend:
+        recipe = dataclasses.replace(recipe, deterministic=False)
+    made = task_loader.make_task(recipe, name, env, actor)
+    return model_options.deterministic(made) if recipe.deterministic else made
+
+
+def _at_rate_of(origin: Origin, name: str, env: Env) -> Env:
+    """Returns the task with each action repeated, so that its steps are as long as the rows'."""
+    ratio = origin.dt / float(env.dt)
+    if not math.isclose(ratio, round(ratio), rel_tol=1e-4):
+        raise errors.Error(
+            f"A step of these rows takes {origin.dt:g} s, which is no multiple of the {env.dt:g} s "
+            f"of {name}, so the policy would run at another rate. Give the task with the rows' "
+            "control rate, or open the rows with their true dt."
+        )
+    repeated: Any = env if round(ratio) == 1 else ActionRepeat(env, round(ratio))
+    return repeated
+
+
+def _replay(
+    point: _BranchPoint, model: mujoco.MjModel, backend: str, num_envs: int, has_policy: bool
+) -> tuple[Task, str]:
+    """Returns a task that repeats the recorded inputs, and a note. A policy replaces the `ctrl`."""
+    origin, first = point.origin, point.step
+    episode = point.after.steps[: len(point.after.episode())]
+    # A branch has one model from start to end.
+    count = sum(origin.models.last_change(point.env, step) <= first for step in episode)
+    if count < 2:
+        raise errors.Error(
+            f"There are no recorded inputs to replay after step {first:,}, where the episode or "
+            "the history ends, or the env's model changes. Branch from an earlier step, or give "
+            "the task."
+        )
+    single = SingleSteps(MemoryStore.starting_at(point.after, point.env, first, count - 1))
+    was_set = cross_check.where_set(single)
+    env = ReplayTask(model, backend, origin.dt, single.rows, was_set, has_policy)
+    if not math.isclose(env.dt, origin.dt, rel_tol=1e-4):
+        timestep = origin.dt / math.ceil(origin.dt / model.opt.timestep)
+        raise errors.Error(
+            f"A step of these rows takes {origin.dt:g} s, which is no multiple of the model's "
+            f"timestep. To keep their control rate, give the option timestep={timestep:.9g}."
+        )
+    recipe = Recipe(env, backend=backend, num_envs=num_envs, channels=env.other_inputs)
+    actor = policy_loader.resolve(None, env)
+    task = task_loader.make_task(recipe, origin.task, env, actor)
+    start = single.head(_EXAMINED_STEPS + 1)
+    missing = cross_check.missing_state(start)
+    if not missing and not has_policy:
+        missing = cross_check.missing_input(start)
+    notes = [
+        f"The branch replays the recorded inputs, for {count - 1:,} steps, and has no reward.",
+        "The env's model changes after those." if count < len(episode) else "",
+        cross_check.restart_note("every copy", np.asarray(single.steps)[was_set].tolist()),
+        missing and f"It cannot repeat the rows. {missing}",
+        f"To run the task itself, give {_arguments_to_offer(origin)}.",
+    ]
+    return dataclasses.replace(task, truncates=env.is_at_last_row), " ".join(filter(None, notes))
+
+
+def _arguments_to_offer(origin: Origin) -> str:
+    offer = playground.offer_of(origin)
+    if offer is None:
+        return "task= and policy="
+    return f"task={offer.task!r} and policy=" + (repr(offer.checkpoint) if offer.checkpoint else "")
+
+
+def _with_policy(task: Task, policy: PolicySpec, obs_key: str | None) -> Task:
+    """Returns the task with the user's policy. One ONNX file takes the observation of another."""
+    if isinstance(task.policy, OnnxPolicy) and str(policy).lower().endswith(ONNX_SUFFIX):
+        obs_key = obs_key or task.recipe.policy_obs
+    recipe = dataclasses.replace(task.recipe, policy=policy, stochastic=False, policy_obs=obs_key)
+    actor = policy_loader.resolve(policy, task.env, obs_key=obs_key)
+    return dataclasses.replace(task, policy=actor, recipe=recipe)
+
+
+def _checked_fields(model: mujoco.MjModel, fields: Mapping[str, Any]) -> _Row:
+    """Returns the user's `fields` as arrays, after checking their names and shapes."""
+    known = [
+        name for name in dir(model) if getattr(getattr(model, name), "dtype", None) == np.float64
+    ]
+    for name in validation.names_among("field of the model:", list(fields), known):
+        shape = getattr(model, name).shape
+        if np.shape(fields[name]) != shape:
+            raise errors.Error(f"{name} must have the shape {shape}, not {np.shape(fields[name])}.")
+    return {name: np.asarray(value, float) for name, value in fields.items()}
+
+
 def _edited(
-    model: mujoco.MjModel, models: Models, options: Mapping[str, Any], fields: _Row
+    point: _BranchPoint, model: mujoco.MjModel, options: Mapping[str, Any], fields: _Row
 ) -> mujoco.MjModel:
-    """Returns a copy of one of the `models`, with the user's options and fields."""
-    model = model_files.remember(copy.copy(model), model_files.source_of(models.nominal))
+    """Returns a copy of one of the source's models, with the user's options and fields."""
+    source = model_files.source_of(point.origin.models.nominal)
+    model = model_files.remember(copy.copy(model), source)
     model.opt = model_options.with_values(model.opt, options)
     for name, value in fields.items():
         model_arrays.set_field(model, name, value)
     return model
 
 
-def _fixed_fields(task: Task, past: MemoryStore, fields: _Row) -> list[str]:
+def _fixed_fields(task: Task, fields: _Row) -> list[str]:
     """Returns the fields that the backend cannot vary, and that the task has other values of."""
-    models = past.origin.models
-    own = models.fields_of(int(past.env_ids[0]), past.steps[0]) | fields
     variable = {name.replace("_impl.", "") for name in jax_models.by_name(task.randomised.base)}
     if task.engine.name == MujocoEngine.name:
         variable.discard("hfield_data")
     return [
         name
-        for name, value in own.items()
+        for name, value in fields.items()
         if name not in variable
         and not np.allclose(value, model_arrays.get_field(task.env.mj_model, name), 1e-6, 0)
     ]
 
 
-def _check_has_model(task: Task, model: mujoco.MjModel, fixed: list[str]) -> None:
-    """Refuses a task that brings its own model, if the `fixed` fields change the motion."""
-    names = ", ".join(name for name in fixed if not _ONLY_SEEN.search(name))
-    if names and task.env.mj_model is not model:
+def _with_fixed_fields(task: Task, model: mujoco.MjModel, fixed: list[str], is_users: bool) -> Task:
+    """Returns the task on `model`, which has the `fixed` fields. Every copy has that one model.
+
+    A task that brings its own model keeps it, and is refused if those fields change the motion.
+    """
+    if not is_users and isinstance(task.env, ModelTask | ReplayTask):
+        env = task.env.with_model(model)
+        randomised = Randomised(env.mjx_model, {})
+        task = dataclasses.replace(task, env=env, randomised=randomised, programs={})
+        return model_options.deterministic(task) if task.recipe.deterministic else task
+    if names := ", ".join(name for name in fixed if not _VISUAL_FIELDS.search(name)):
         raise errors.Error(
             f"This branch needs another {names} than the model of {task.name} has, and the "
             f"{task.engine.name} backend cannot change that in a task. Give a task whose model "
             "has those values."
         )
+    return task
 
 
-def _remembers_alike(batch: Batch, nearby: MemoryStore) -> bool:
-    """Returns whether the batch's policy turns the memory of one row into that of the next.
-
-    No name can show that it is the policy that made the rows, but this does.
-    """
-    paths = [path for path in batch.compiled.program.resume.fields if path.startswith(_MEMORY)]
-    if not paths or nearby.resume is None or len(nearby.steps) < 2:
-        return False
-    first, second = nearby.steps
-    _, recorded = batch.compiled.program.fitting({}, _row(nearby.request_resume, second))
-    if not recorded.keys() >= set(paths):
-        return False
-    batch.start_from(_row(nearby.request, first), _row(nearby.request_resume, first))
-    batch.step(1)
-    own = _row(batch.store.request_resume, 1)
-    # Another device rounds in another way, and TF32 has only three digits.
-    return all(
-        np.allclose(own[path], recorded[path], 0, 5e-3 * np.abs(recorded[path]).max(initial=0))
-        for path in paths
-    )
-
-
-def _note_on_last_row(source: Store, past: MemoryStore) -> str:
-    """Returns a sentence that offers an earlier step, if the row is the last of its episode."""
-    row, step = past.episode()[0], past.steps[0]
-    if not row["done"]:
-        return ""
-    note = f"Step {step:,} is the last of its episode, so the branch begins a new one."
-    earlier = episodes.step_before_end(source, step, int(row["episode_step"]))
-    return note if earlier == step else f"{note} To run its end again, branch from step {earlier}."
-
-
-def _with_model(
-    task: Task,
-    past: MemoryStore,
-    model: mujoco.MjModel,
-    fields: dict[str, np.ndarray],
-    num_envs: int,
+def _with_envs_model(
+    task: Task, point: _BranchPoint, model: mujoco.MjModel, fields: _Row, num_envs: int
 ) -> Task:
     """Returns the task with every copy's model set to that of the env that is branched from.
 
     The user's `fields` override the env's randomised ones. The options are those of `model`.
     """
-    origin = past.origin
-    env = int(past.env_ids[0])
+    origin = point.origin
     models = task.randomised
     before = task.env.mj_model
     if (live := live_task(origin)) and task.env is live.env:
-        position = int(np.searchsorted(origin.models.env_ids, env))
+        position = int(np.searchsorted(origin.models.env_ids, point.env))
         before = origin.models.nominal
         own = {name: np.asarray(values[position]) for name, values in models.fields.items()}
     else:
         own = {}
-        fields = origin.models.fields_of(env, past.steps[0]) | fields
+        fields = point.fields | fields
         # A task may enable what only one engine has, such as sleep.
         if task.engine.name != origin.backend:
             model.opt.enableflags = before.opt.enableflags
@@ -257,16 +424,12 @@ def _with_model(
     return task
 
 
-def _checked_fields(model: mujoco.MjModel, fields: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Returns the user's `fields` as arrays, after checking their names and shapes."""
-    known = [
-        name for name in dir(model) if getattr(getattr(model, name), "dtype", None) == np.float64
-    ]
-    for name in validation.names_among("field of the model:", list(fields), known):
-        shape = getattr(model, name).shape
-        if np.shape(fields[name]) != shape:
-            raise errors.Error(f"{name} must have the shape {shape}, not {np.shape(fields[name])}.")
-    return {name: np.asarray(value, float) for name, value in fields.items()}
+def _matmul_precision(origin: Origin) -> str:
+    """Returns the precision that the user has set, or else the one that made the rows."""
+    current = jax_devices.matmul_precision()
+    if current == "default" and origin.matmul_precision in _PRECISIONS:
+        return origin.matmul_precision
+    return current
 
 
 def _row(request: Callable[[np.ndarray, np.ndarray], Request], step: int) -> _Row:
@@ -275,11 +438,48 @@ def _row(request: Callable[[np.ndarray, np.ndarray], Request], step: int) -> _Ro
     return {name: row[name] for name in row.dtype.names or ()}
 
 
+def _recorded_resume(
+    batch: Batch, point: _BranchPoint, policy: PolicySpec | None, is_users_task: bool
+) -> _Row:
+    """Returns the recorded state of the task, with the policy's memory only for the same policy."""
+    if point.after.resume is None:
+        return {}
+    resume = _row(point.after.request_resume, point.step)
+    live = live_task(point.origin)
+    is_other = live is not None and policy not in (None, live.recipe.policy)
+    may_be_other = policy is not None or is_users_task
+    if is_other or (may_be_other and not _repeats_memory(batch, point.pair)):
+        return {path: value for path, value in resume.items() if not path.startswith(_MEMORY)}
+    return resume
+
+
+def _repeats_memory(batch: Batch, pair: MemoryStore) -> bool:
+    """Returns whether the batch's policy turns the memory of one row into that of the next.
+
+    No name can show that it is the policy that made the rows, but this does.
+    """
+    paths = [path for path in batch.compiled.program.resume.fields if path.startswith(_MEMORY)]
+    if not paths or pair.resume is None or len(pair.steps) < 2:
+        return False
+    first, second = pair.steps
+    _, recorded = batch.compiled.program.fitting({}, _row(pair.request_resume, second))
+    if not recorded.keys() >= set(paths):
+        return False
+    batch.start_from(_row(pair.request, first), _row(pair.request_resume, first))
+    batch.step(1)
+    own = _row(batch.store.request_resume, 1)
+    # Another device rounds in another way, and TF32 has only three digits.
+    return all(
+        np.allclose(own[path], recorded[path], 0, 5e-3 * np.abs(recorded[path]).max(initial=0))
+        for path in paths
+    )
+
+
 def _lacking(batch: Batch, row: _Row, resume: _Row) -> set[str]:
     """Returns what the branch's task reads and the source has not recorded in a form that fits."""
     program = batch.compiled.program
     fit_row, fit_resume = program.fitting(row, resume)
-    needed = [path for path in program.resume.fields if path.startswith(_TASKS_OWN)]
+    needed = [path for path in program.resume.fields if path.startswith(_TASK_STATE)]
     return {*program.recorded_obs, *needed} - {*fit_row, *fit_resume}
 
 
@@ -330,196 +530,11 @@ def _completed(
     return {**channels, **fit_row}, {**own, **fit_resume}
 
 
-def _episode_until(source: Store, past: MemoryStore) -> np.ndarray:
-    """Returns the last rows of the episode, up to and including the first row of `past`.
-
-    The `episode_step` of the oldest is the number of steps that led to it.
-    """
-    step = past.steps[0]
-    age = int(np.clip(past.episode()["episode_step"][0], 0, _MAX_STEPS))
-    steps = np.arange(max(step - age, source.steps.start), step + 1)
-    rows = source.request(steps, region.positions_of(source, past.env_ids)).result()[:, 0]
-    first = np.flatnonzero(begins_episode(rows))[-1]
-    rows = rows[first:].copy()
-    count, time = rows["episode_step"], rows["time"]
-    if first:
-        # `episode_step` goes on counting after a reset that came without `done`.
-        count[0] = min(count[0], 1)
-    if count[0] == 1 and time[0] == 0 and time[1:].all():
-        # A probe counts every row as a step, even the state that a reset has left.
-        count[0] = 0
-    return rows
-
-
-def _matmul_precision(origin: Origin) -> str:
-    """Returns the precision that the user has set, or else the one that made the rows."""
-    current = jax_devices.matmul_precision()
-    if current == "default" and origin.matmul_precision in _PRECISIONS:
-        return origin.matmul_precision
-    return current
-
-
-_SIZES = ("nq", "nv", "nu", "na", "nbody", "ngeom")
-# So many steps are enough to see what a replay's rows lack.
-_EXAMINED_STEPS = 100
-
-
-def _choose_task(
-    past: MemoryStore,
-    model: mujoco.MjModel,
-    given: TaskSpec | None,
-    policy: PolicySpec | None,
-    backend: str | None,
-    num_envs: int,
-    policy_obs: str | None,
-    is_model_edited: bool = False,
-) -> tuple[Task, str]:
-    """Returns the branch's task, and a warning if the branch will not be an exact rerun.
-
-    It reuses the task that made the rows, or builds that task again, or replays recorded inputs.
-    `is_model_edited` is whether `model` differs from the rows' nominal one in more than options.
-    """
-    origin, note = past.origin, ""
-    live = live_task(origin) if given is None else None
-    if backend is None and (given is None or isinstance(given, str)):
-        backend = backends.to_branch_on(origin)
-    recipe = _original_recipe(origin, live, given, policy is not None, model)
-    if recipe is None or (past.resume is None and given is None):
-        made, note = _replay(past, model, backend or "mjx", num_envs, acts=policy is not None)
-        note += f" To run the task itself, give {_arguments_to_offer(origin)}."
-    else:
-        recipe = _for_copies(recipe, origin, backend, num_envs)
-        if live and not is_model_edited and _is_reusable(live, origin, model, backend):
-            made = dataclasses.replace(live, recipe=recipe, policy=copy.copy(live.policy))
-        else:
-            made = _rebuilt(recipe, origin, live, model, num_envs)
-    if policy is not None:
-        is_onnx = isinstance(made.policy, OnnxPolicy) and str(policy).lower().endswith(ONNX_SUFFIX)
-        policy_obs = policy_obs or (made.recipe.policy_obs if is_onnx else None)
-        changes = {"policy": policy, "stochastic": False, "policy_obs": policy_obs}
-        made = dataclasses.replace(
-            made,
-            policy=policy_loader.resolve(policy, made.env, obs_key=policy_obs),
-            recipe=dataclasses.replace(made.recipe, **changes),
-        )
-    return made, note
-
-
-def _arguments_to_offer(origin: Origin) -> str:
-    offer = playground.offer_of(origin)
-    if offer is None:
-        return "task= and policy="
-    return f"task={offer.task!r} and policy=" + (repr(offer.checkpoint) if offer.checkpoint else "")
-
-
-def _original_recipe(
-    origin: Origin,
-    live: Task | None,
-    given: TaskSpec | None,
-    policy_given: bool,
-    model: mujoco.MjModel,
-) -> Recipe | None:
-    """Returns the recipe of the user's task, or else of the rows' own. None if that is unknown."""
-    if given is not None:
-        recipe = Recipe.for_task(given, origin.recipe)
-        offer = playground.offer_of(origin)
-        if offer is not None and given == offer.task and playground.has(offer.task):
-            settings = playground.changed_settings(offer.task, offer.settings)
-            return dataclasses.replace(recipe, settings=settings | {"action_repeat": 1})
-        if isinstance(given, str) and given == origin.task:
-            return dataclasses.replace(recipe, settings=dict(origin.recipe.get("settings", {})))
-        return recipe
-    if live is None:
-        knows_policy = policy_given or names_its_policy(origin.recipe)
-        return Recipe.from_json(origin.recipe, model) if knows_policy else None
-    if isinstance(live.env, ReplayTask):
-        return None
-    return dataclasses.replace(live.recipe, task=model) if live.bare else live.recipe
-
-
-def _for_copies(recipe: Recipe, origin: Origin, backend: str | None, num_envs: int) -> Recipe:
-    """Returns a recipe for `num_envs` copies of one env, on one device."""
-    recipe = dataclasses.replace(
-        recipe, backend=backend, num_envs=num_envs, devices=1, randomize=None
-    )
-    if backend == origin.backend and num_envs == len(origin.models.env_ids):
-        return recipe
-    # The user chose these sizes for another engine, or for another number of envs.
-    return dataclasses.replace(recipe, naconmax=None, njmax=None)
-
-
-def _is_reusable(live: Task, origin: Origin, model: mujoco.MjModel, backend: str | None) -> bool:
-    """Returns whether the task that made the rows can be used unchanged, which saves a compile."""
-    other_options = live.bare and model.opt != origin.models.nominal.opt
-    return backend == origin.backend and not other_options
-
-
-def _rebuilt(
-    recipe: Recipe, origin: Origin, live: Task | None, model: mujoco.MjModel, num_envs: int
-) -> Task:
-    """Builds the task again from its recipe. It keeps the policy of a task in this process."""
-    name, env = task_loader.resolve(recipe, num_envs)
-    if recipe.task is model:
-        name = origin.task
-    if any(getattr(env.mj_model, size) != getattr(model, size) for size in _SIZES):
-        raise errors.Error(f"The task {name} has another model than these rows. Give theirs.")
-    # A bare model's step is its timestep, which the user may have asked to change.
-    if recipe.task is not model or model.opt.timestep == origin.models.nominal.opt.timestep:
-        env = _at_rate_of(origin, name, env)
-    actor = copy.copy(live.policy) if live else policy_loader.resolve(recipe.policy, env)
-    if backends.of_model(env.mjx_model, recipe.backend).name != origin.backend:
-        recipe = dataclasses.replace(recipe, deterministic=False)
-    made = task_loader.make_task(recipe, name, env, actor)
-    return model_options.deterministic(made) if recipe.deterministic else made
-
-
-def _at_rate_of(origin: Origin, name: str, env: Env) -> Env:
-    """Returns the task with each action repeated, so that its steps are as long as the rows'."""
-    ratio = origin.dt / float(env.dt)
-    if not math.isclose(ratio, round(ratio), rel_tol=1e-4):
-        raise errors.Error(
-            f"A step of these rows takes {origin.dt:g} s, which is no multiple of the {env.dt:g} s "
-            f"of {name}, so the policy would run at another rate. Give the task with the rows' "
-            "control rate, or open the rows with their true dt."
-        )
-    repeated: Any = env if round(ratio) == 1 else ActionRepeat(env, round(ratio))
-    return repeated
-
-
-def _replay(
-    past: MemoryStore, model: mujoco.MjModel, backend: str, num_envs: int, acts: bool
-) -> tuple[Task, str]:
-    """Returns a task that repeats the recorded inputs, and a note. With `acts`, a policy acts."""
-    source, first = int(past.env_ids[0]), past.steps[0]
-    # A branch has one model from start to end.
-    count = sum(
-        past.origin.models.last_change(source, step) <= first
-        for step in past.steps[: len(past.episode())]
-    )
-    if count < 2:
-        raise errors.Error(
-            f"There are no recorded inputs to replay after step {first:,}, where the episode or "
-            "the history ends, or the env's model changes. Branch from an earlier step, or give "
-            "the task."
-        )
-    single = SingleSteps(MemoryStore.starting_at(past, source, first, count - 1))
-    was_set = cross_check.where_set(single)
-    env = ReplayTask(model, backend, past.origin.dt, single.rows, was_set, acts)
-    if not math.isclose(env.dt, past.origin.dt, rel_tol=1e-4):
-        timestep = past.origin.dt / math.ceil(past.origin.dt / model.opt.timestep)
-        raise errors.Error(
-            f"A step of these rows takes {past.origin.dt:g} s, which is no multiple of the model's "
-            f"timestep. To keep their control rate, give the option timestep={timestep:.9g}."
-        )
-    recipe = Recipe(env, backend=backend, num_envs=num_envs, channels=env.other_inputs)
-    actor = policy_loader.resolve(None, env)
-    task = task_loader.make_task(recipe, past.origin.task, env, actor)
-    start = SingleSteps(MemoryStore.starting_at(past, source, first, _EXAMINED_STEPS))
-    missing = cross_check.missing_state(start) or ("" if acts else cross_check.missing_input(start))
-    notes = [
-        f"The branch replays the recorded inputs, for {count - 1:,} steps, and has no reward.",
-        "The env's model changes after those." if count < len(past.episode()) else "",
-        cross_check.restart_note("every copy", np.asarray(single.steps)[was_set].tolist()),
-        missing and f"It cannot repeat the rows. {missing}",
-    ]
-    return dataclasses.replace(task, truncates=env.is_at_last_row), " ".join(filter(None, notes))
+def _note_on_last_row(source: Store, point: _BranchPoint) -> str:
+    """Returns a sentence that offers an earlier step, if the row is the last of its episode."""
+    row, step = point.rows[0], point.step
+    if not row["done"]:
+        return ""
+    note = f"Step {step:,} is the last of its episode, so the branch begins a new one."
+    earlier = episodes.step_before_end(source, step, int(row["episode_step"]))
+    return note if earlier == step else f"{note} To run its end again, branch from step {earlier}."

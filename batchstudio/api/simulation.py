@@ -1,14 +1,13 @@
-"""`Simulation`, which builds a batch from names and options, and steps it."""
+"""Builds a batch from a `Recipe`, and steps it as a `Simulation` or into a recording."""
 
 import dataclasses
 import functools
-import inspect
 import math
 import os
 import pathlib
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec
 
 import jax
 import mujoco
@@ -36,7 +35,6 @@ from batchstudio.steppers.launchers import Launcher
 from batchstudio.steppers.task import Randomised
 
 _Options = ParamSpec("_Options")
-_Self = TypeVar("_Self")
 
 _DEFAULT_CPU_ENVS = 32
 _DEFAULT_ACCELERATOR_ENVS = 4096
@@ -46,27 +44,11 @@ class _UnknownOptionError(errors.Error, TypeError):
     """A keyword argument is no option. Python's own error for that is a `TypeError`."""
 
 
-def _taking_options_of(
+def _with_parameters_of(
     recipe_type: Callable[_Options, Recipe],
-) -> Callable[[Callable[[_Self, Recipe], None]], Callable[Concatenate[_Self, _Options], None]]:
-    """Makes an `__init__` that takes a `Recipe` take its fields instead, also for type checkers."""
-    known = inspect.signature(recipe_type).parameters
-
-    def decorate(
-        init: Callable[[_Self, Recipe], None],
-    ) -> Callable[Concatenate[_Self, _Options], None]:
-        # `inspect.signature` and `help` follow `__wrapped__`.
-        @functools.wraps(Recipe.__init__, assigned=())
-        def __init__(self: _Self, /, *task: _Options.args, **options: _Options.kwargs) -> None:
-            """Takes the options that the class describes."""
-            for name in options:
-                if name not in known:
-                    raise _UnknownOptionError(str(errors.unknown("option", name, known)))
-            init(self, recipe_type(*task, **options))
-
-        return __init__
-
-    return decorate
+) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, _Options], None]]:
+    """Gives an `__init__` the parameters of a dataclass, for `help`, `inspect` and editors."""
+    return functools.wraps(recipe_type.__init__, assigned=())
 
 
 class Simulation:
@@ -76,17 +58,22 @@ class Simulation:
     raises `Error` for anything that the user can fix, and does so before the long compile.
     """
 
+    # The first line of `Recipe`'s docstring is left out, and its `Args` follow.
     __doc__ = f"{__doc__}" + str(Recipe.__doc__).partition("\n")[2]
 
-    @_taking_options_of(Recipe)
-    def __init__(self, recipe: Recipe) -> None:
-        self.set_batch(build_batch(recipe))
+    @_with_parameters_of(Recipe)
+    def __init__(self, *task: Any, **options: Any) -> None:
+        """Takes the options that the class describes."""
+        known = [field.name for field in dataclasses.fields(Recipe)]
+        if unknown := [name for name in options if name not in known]:
+            raise _UnknownOptionError(errors.unknown("option", unknown[0], known))
+        self.set_batch(build_batch(Recipe(*task, **options)))
 
     def set_batch(self, batch: Batch) -> None:
         """Makes `batch` the one that is stepped. This and `batch` are not for users' programs."""
         self.batch = batch
         self._history = History(batch.store)
-        self._stopped: tuple[object, breakpoints.BreakpointRunner] | None = None
+        self._last_run: tuple[object, breakpoints.BreakpointRunner] | None = None
 
     @property
     def history(self) -> History:
@@ -111,12 +98,12 @@ class Simulation:
         steps = validation.whole_number("The count of steps", steps, 0)
         # The last runner knows which envs met the condition. It is reused if nothing has changed.
         moment = condition, store.revision, store.steps
-        if self._stopped is not None and self._stopped[0] == moment:
-            breakpoint_runner = self._stopped[1]
+        if self._last_run is not None and self._last_run[0] == moment:
+            breakpoint_runner = self._last_run[1]
         else:
             breakpoint_runner = breakpoints.BreakpointRunner(self.batch, [condition])
         stop = breakpoint_runner.run(steps)
-        self._stopped = (condition, store.revision, store.steps), breakpoint_runner
+        self._last_run = (condition, store.revision, store.steps), breakpoint_runner
         if stop is None:
             return None
         return breakpoint_hit(
@@ -170,7 +157,7 @@ def simulation_of(batch: Batch) -> Simulation:
 
 def build_batch(recipe: Recipe, loaded_model: mujoco.MjModel | None = None) -> Batch:
     """Compiles a recipe's batch. If its task is a model file that is loaded, give the model too."""
-    env_sharding = sharding_of(recipe)
+    env_sharding = _sharding_of(recipe)
     with compiling.disk_cache():
         loaded = recipe if loaded_model is None else dataclasses.replace(recipe, task=loaded_model)
         name, env = task_loader.resolve(loaded, env_sharding.per_device)
@@ -191,7 +178,7 @@ def build_batch(recipe: Recipe, loaded_model: mujoco.MjModel | None = None) -> B
         return Batch(task, env_sharding)
 
 
-def sharding_of(recipe: Recipe) -> placement.EnvSharding:
+def _sharding_of(recipe: Recipe) -> placement.EnvSharding:
     """Returns how a recipe's envs are split over the devices."""
     devices, num_envs = recipe.devices, recipe.num_envs
     placement.split_cpu(devices)
@@ -208,7 +195,7 @@ def record(
     recipe: Recipe, path: pathlib.Path, count: int, envs: list[int] | None, *, force: bool
 ) -> None:
     """Records `count` steps of a new batch."""
-    env_sharding = sharding_of(recipe)
+    env_sharding = _sharding_of(recipe)
     validation.envs_to_record(envs, env_sharding.total)
     if jax.process_count() > 1:
         if path.suffix.lower() == files.ZIP_SUFFIX:

@@ -42,8 +42,9 @@ class SourceFactory(BatchFactory):
         self._simulation = source if isinstance(source, Simulation) else None
         self._first: Playable | None = None
         self._run: Run | None = None
+        self._recipe = Recipe()
         if ghost is not None:
-            self._recipe, self._simulation = Recipe(), None
+            self._simulation = None
             self._first = _compared(*(_fixed(history_of(each)) for each in (source, ghost)))
         elif isinstance(source, Simulation):
             self._recipe = source.batch.task.recipe
@@ -51,14 +52,13 @@ class SourceFactory(BatchFactory):
         elif isinstance(source, History):
             # A model that cannot be loaded is refused before a window opens.
             source.store.origin.models.of(source.env_ids[0])
-            self._recipe = Recipe()
             self._first = Playable(source.store)
             if isinstance(source.trainer, RemoteTrainer):
                 trainer = TrainerControls(source.store, source.trainer)
                 self._first = Playable(trainer.store, trainer=trainer)
                 self._run = _run_of(source.trainer)
         elif isinstance(source, Run):
-            self._recipe, self._run = Recipe(), source
+            self._run = source
             self._first = self.opened(_first_clip(source))
         elif isinstance(source, Recipe):
             self._recipe = source

@@ -1,6 +1,7 @@
-"""Says what kind of task, policy or randomiser the user has named, and refuses a wrong one.
+"""Finds the task, policy or randomiser that the user has named, and refuses a wrong one.
 
-It loads no JAX and runs none of the user's code, so a command can call it before it loads those.
+It loads no JAX, and its checks run none of the user's code. So a command can check its options
+before it loads either.
 """
 
 import importlib
@@ -26,6 +27,16 @@ from batchstudio.history.schema.json_text import Json
 _BUILT_IN_POLICIES = ("zero", "random")
 _POLICY_FORMS = ("a checkpoint folder", "file.onnx", "module:function", "file.py:function")
 
+ONNX_SUFFIX = ".onnx"
+_PYTORCH_SUFFIXES = (".pt", ".pth", ".pt2", ".jit")
+_POLICY_SUFFIXES = (ONNX_SUFFIX, *_PYTORCH_SUFFIXES)
+
+# Before PyTorch wrote zip files, it began each file with a pickle of this number.
+_OLD_PYTORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_HEAD_BYTES = 1 << 20
+
+_BRAX_CONFIGS = {"ppo_network_config.json": "ppo", "sac_network_config.json": "sac"}
+
 
 def check(recipe: Recipe) -> None:
     """Raises `Error` for whatever is wrong with a recipe's task, policy or randomiser."""
@@ -39,22 +50,6 @@ def check(recipe: Recipe) -> None:
         check_policy(recipe.policy, recipe.stochastic, recipe.policy_obs)
     if not _names_module(recipe.randomize):
         check_randomiser(recipe.randomize)
-
-
-def model_path(task: object) -> pathlib.Path | None:
-    """Returns the path of a task that is a model file, and otherwise None."""
-    if isinstance(task, str) and task not in BUILT_IN_TASKS and not is_reference(task):
-        if task.lower().endswith(model_files.SUFFIXES) or os.sep in task or os.path.isfile(task):
-            return pathlib.Path(task).expanduser()
-    elif isinstance(task, os.PathLike):
-        return pathlib.Path(task).expanduser()
-    return None
-
-
-def is_from_playground(task: object) -> bool:
-    """Returns whether a task is a name that only Playground could have."""
-    is_name = isinstance(task, str) and not is_reference(task) and not model_path(task)
-    return is_name and task not in BUILT_IN_TASKS
 
 
 def check_task(recipe: Recipe) -> None:
@@ -74,6 +69,32 @@ def check_task(recipe: Recipe) -> None:
         _check_reference(task)
 
 
+def model_path(task: object) -> pathlib.Path | None:
+    """Returns the path of a task that is a model file, and otherwise None."""
+    if isinstance(task, str) and task not in BUILT_IN_TASKS and not is_reference(task):
+        if task.lower().endswith(model_files.SUFFIXES) or os.sep in task or os.path.isfile(task):
+            return pathlib.Path(task).expanduser()
+    elif isinstance(task, os.PathLike):
+        return pathlib.Path(task).expanduser()
+    return None
+
+
+def is_from_playground(task: object) -> bool:
+    """Returns whether a task is a name that only Playground could have."""
+    is_name = isinstance(task, str) and not is_reference(task) and not model_path(task)
+    return is_name and task not in BUILT_IN_TASKS
+
+
+def _check_in_playground(task: str) -> None:
+    offered = [name for suite in playground_internals.task_names().values() for name in suite]
+    if task not in offered:
+        install = f" Playground's tasks need: {errors.install_command('playground')}"
+        raise errors.Error(
+            f"Unknown task {task!r}.{errors.suggestion(task, [*BUILT_IN_TASKS, *offered])} "
+            f"`batchstudio envs` lists the tasks.{'' if offered else install}"
+        )
+
+
 def keyframe_id(model: mujoco.MjModel, keyframe: str) -> int:
     """Finds a keyframe by its name, or by its number if it has no name."""
     names = labels.names_or_ids(model, "key")
@@ -82,13 +103,12 @@ def keyframe_id(model: mujoco.MjModel, keyframe: str) -> int:
     return names.index(str(keyframe))
 
 
-def policy_path(policy: object) -> pathlib.Path | None:
-    """Returns the path of a policy that is a checkpoint or ONNX, and otherwise None."""
-    if isinstance(policy, str) and policy not in _BUILT_IN_POLICIES:
-        looks_like_one = os.sep in policy or policy.lower().endswith(_POLICY_SUFFIXES)
-        if os.path.exists(policy) or (looks_like_one and not is_reference(policy)):
-            return pathlib.Path(policy).expanduser()
-    return pathlib.Path(policy).expanduser() if isinstance(policy, os.PathLike) else None
+def check_randomiser(wanted: object) -> None:
+    """Raises `Error` unless the value of `--randomize` is off, True, a function or a reference."""
+    if is_reference(wanted):
+        _check_reference(wanted)
+    elif wanted and wanted is not True and not callable(wanted):
+        raise errors.unknown("randomiser", wanted, ["module:function", "file.py:function"])
 
 
 def check_policy(policy: object, stochastic: bool, obs_key: str | None) -> None:
@@ -120,112 +140,13 @@ def unknown_policy(policy: object) -> errors.Error:
     return errors.unknown("policy", policy, [*_BUILT_IN_POLICIES, *_POLICY_FORMS])
 
 
-def check_randomiser(wanted: object) -> None:
-    """Raises `Error` unless the value of `--randomize` is off, True, a function or a reference."""
-    if is_reference(wanted):
-        _check_reference(wanted)
-    elif wanted and wanted is not True and not callable(wanted):
-        raise errors.unknown("randomiser", wanted, ["module:function", "file.py:function"])
-
-
-def _check_in_playground(task: str) -> None:
-    offered = [name for suite in playground_internals.task_names().values() for name in suite]
-    if task not in offered:
-        install = f" Playground's tasks need: {errors.install_command('playground')}"
-        raise errors.Error(
-            f"Unknown task {task!r}.{errors.suggestion(task, [*BUILT_IN_TASKS, *offered])} "
-            f"`batchstudio envs` lists the tasks.{'' if offered else install}"
-        )
-
-
-def is_reference(value: object) -> TypeGuard[str]:
-    """Returns whether a value has the form `module:name` or `file.py:name`."""
-    module, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
-    return bool(module) and name.isidentifier()
-
-
-def _names_module(text: object) -> bool:
-    """Returns whether a value is a reference of the form `module:name`, and not a file's."""
-    return is_reference(text) and not _source(text).endswith(".py")
-
-
-def _check_reference(reference: str) -> None:
-    """Raises `Error` if a reference's file or package is missing. It runs none of their code."""
-    source = _source(reference)
-    if source.endswith(".py"):
-        validation.check_file("The file", pathlib.Path(source).expanduser())
-        return
-    _search_working_folder()
-    package = source.partition(".")[0]
-    if package and package not in sys.modules and importlib.util.find_spec(package) is None:
-        raise errors.Error(
-            f"Cannot import {source}: No module named {package!r}. Install it, or give its file as "
-            "file.py:name."
-        )
-
-
-def load_reference(reference: str, *kinds: type) -> Any:
-    """Imports a module or runs a file, and returns the callable, or one of `kinds`, that it has."""
-    _check_reference(reference)
-    source, _, name = reference.rpartition(":")
-    try:
-        module = run_file(source) if source.endswith(".py") else importlib.import_module(source)
-    except errors.Error:
-        raise
-    except Exception as error:
-        raise errors.Error(f"Cannot import {source}: {errors.describe(error)}") from error
-    found = getattr(module, name, None)
-    if not callable(found) and not isinstance(found, kinds):
-        own = [
-            key
-            for key, value in vars(module).items()
-            if callable(value) and getattr(value, "__module__", None) == module.__name__
-        ]
-        raise errors.unknown(f"function in {source}:", name, own)
-    return found
-
-
-def _source(reference: str) -> str:
-    return reference.rpartition(":")[0]
-
-
-def _search_working_folder() -> None:
-    # `python -m batchstudio` finds modules in the working folder, so `batchstudio` must too.
-    _add_to_sys_path(pathlib.Path.cwd())
-
-
-def run_file(source: str) -> ModuleType:
-    """Runs a file as a module. It runs only once, even if the task and the policy both name it."""
-    path = pathlib.Path(source).expanduser().resolve()
-    # The module is named by its path, so that a file called `random.py` replaces no library.
-    name = f"batchstudio_file:{path}".replace(".", "_")
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
-        _add_to_sys_path(path.parent)
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
-
-
-def _add_to_sys_path(folder: pathlib.Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
-
-
-ONNX_SUFFIX = ".onnx"
-_PYTORCH_SUFFIXES = (".pt", ".pth", ".pt2", ".jit")
-_POLICY_SUFFIXES = (ONNX_SUFFIX, *_PYTORCH_SUFFIXES)
-
-# Before PyTorch wrote zip files, it began each file with a pickle of this number.
-_OLD_PYTORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-_HEAD_BYTES = 1 << 20
-
-_CONFIGS = {"ppo_network_config.json": "ppo", "sac_network_config.json": "sac"}
+def policy_path(policy: object) -> pathlib.Path | None:
+    """Returns the path of a policy that is a checkpoint or ONNX, and otherwise None."""
+    if isinstance(policy, str) and policy not in _BUILT_IN_POLICIES:
+        looks_like_one = os.sep in policy or policy.lower().endswith(_POLICY_SUFFIXES)
+        if os.path.exists(policy) or (looks_like_one and not is_reference(policy)):
+            return pathlib.Path(policy).expanduser()
+    return pathlib.Path(policy).expanduser() if isinstance(policy, os.PathLike) else None
 
 
 class Checkpoint(NamedTuple):
@@ -248,9 +169,9 @@ def _check_not_pytorch(path: pathlib.Path) -> None:
     """Raises `Error` for a file of PyTorch's, or for a folder that has no other policy."""
     if path.is_dir():
         saved = [each for each in path.iterdir() if each.suffix.lower() in _PYTORCH_SUFFIXES]
-        if not saved or is_onnx_path(path) or _complete(path) or checkpoints_in(path):
+        if not saved or is_onnx_path(path) or _complete_checkpoint(path) or checkpoints_in(path):
             return
-        path = max(saved, key=_numbers)
+        path = max(saved, key=_numbers_in_name)
     elif path.suffix.lower() in _PYTORCH_SUFFIXES:
         validation.check_file("The policy", path)
     if found := _pytorch_kind(path):
@@ -300,17 +221,19 @@ def onnx_files_in(folder: pathlib.Path) -> list[pathlib.Path]:
     named = (path for path in folder.glob("[!.]*") if path.suffix.lower() == ONNX_SUFFIX)
     return sorted(
         (path for path in named if path.is_file()),
-        key=lambda path: (_numbers(path), path.stat().st_mtime_ns),
+        key=lambda path: (_numbers_in_name(path), path.stat().st_mtime_ns),
     )
 
 
-def _numbers(path: pathlib.Path) -> list[int]:
+def _numbers_in_name(path: pathlib.Path) -> list[int]:
     return list(map(int, re.findall(r"\d+", path.stem)))
 
 
 def checkpoints_in(folder: pathlib.Path) -> list[pathlib.Path]:
     """Returns the checkpoints in a folder that are completely written, the oldest first."""
-    found = [path for path in folder.glob("*") if path.name.isdecimal() and _complete(path)]
+    found = [
+        path for path in folder.glob("*") if path.name.isdecimal() and _complete_checkpoint(path)
+    ]
     return sorted(found, key=lambda path: int(path.name))
 
 
@@ -324,12 +247,12 @@ def checkpoint_at(path: pathlib.Path) -> Checkpoint:
             )
         raise errors.Error(f"The checkpoint folder {path} does not exist. Check the path.")
     for candidate in (path, *checkpoints_in(path)[-1:]):
-        if found := _complete(candidate):
+        if found := _complete_checkpoint(candidate):
             return found
     if (path / "_METADATA").exists() or any(each.name.isdecimal() for each in path.iterdir()):
         raise errors.Error(
             f"The checkpoint in {path} is cut off, or is not Brax's: it has no whole "
-            f"{' or '.join(_CONFIGS)}. Wait for training to finish it, or give an earlier one."
+            f"{' or '.join(_BRAX_CONFIGS)}. Wait for training to finish it, or give an earlier one."
         )
     raise errors.Error(
         f"There is no checkpoint in {path}. Give the folder that Brax saves to, which holds "
@@ -337,12 +260,87 @@ def checkpoint_at(path: pathlib.Path) -> Checkpoint:
     )
 
 
-def _complete(path: pathlib.Path) -> Checkpoint | None:
+def _complete_checkpoint(path: pathlib.Path) -> Checkpoint | None:
     """Returns the checkpoint at `path` if it is complete. Brax writes the config last."""
-    for name, algorithm in _CONFIGS.items():
+    for name, algorithm in _BRAX_CONFIGS.items():
         try:
             config = dict(json.loads((path / name).read_bytes()))
         except (OSError, ValueError, TypeError):
             continue
         return Checkpoint(path.absolute(), algorithm, config)
     return None
+
+
+def is_reference(value: object) -> TypeGuard[str]:
+    """Returns whether a value has the form `module:name` or `file.py:name`."""
+    module, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
+    return bool(module) and name.isidentifier()
+
+
+def _names_module(text: object) -> bool:
+    """Returns whether a value is a reference of the form `module:name`, and not a file's."""
+    return is_reference(text) and not _module_of(text).endswith(".py")
+
+
+def _check_reference(reference: str) -> None:
+    """Raises `Error` if a reference's file or package is missing. It runs none of their code."""
+    source = _module_of(reference)
+    if source.endswith(".py"):
+        validation.check_file("The file", pathlib.Path(source).expanduser())
+        return
+    # `python -m batchstudio` finds modules in the working folder, so `batchstudio` must too.
+    _add_to_sys_path(pathlib.Path.cwd())
+    package = source.partition(".")[0]
+    if package and package not in sys.modules and importlib.util.find_spec(package) is None:
+        raise errors.Error(
+            f"Cannot import {source}: No module named {package!r}. Install it, or give its file as "
+            "file.py:name."
+        )
+
+
+def load_reference(reference: str, *kinds: type) -> Any:
+    """Imports a module or runs a file, and returns the callable, or one of `kinds`, that it has."""
+    _check_reference(reference)
+    source, _, name = reference.rpartition(":")
+    try:
+        module = run_file(source) if source.endswith(".py") else importlib.import_module(source)
+    except errors.Error:
+        raise
+    except Exception as error:
+        raise errors.Error(f"Cannot import {source}: {errors.describe(error)}") from error
+    found = getattr(module, name, None)
+    if not callable(found) and not isinstance(found, kinds):
+        own = [
+            key
+            for key, value in vars(module).items()
+            if callable(value) and getattr(value, "__module__", None) == module.__name__
+        ]
+        raise errors.unknown(f"function in {source}:", name, own)
+    return found
+
+
+def _module_of(reference: str) -> str:
+    return reference.rpartition(":")[0]
+
+
+def run_file(source: str) -> ModuleType:
+    """Runs a file as a module. It runs only once, even if the task and the policy both name it."""
+    path = pathlib.Path(source).expanduser().resolve()
+    # The module is named by its path, so that a file called `random.py` replaces no library.
+    name = f"batchstudio_file:{path}".replace(".", "_")
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        _add_to_sys_path(path.parent)
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _add_to_sys_path(folder: pathlib.Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

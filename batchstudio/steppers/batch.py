@@ -58,7 +58,6 @@ class Batch:
         `parent` is given for a branch.
         """
         model = model or task.env.mj_model
-        dt = float(task.env.dt)
         engine.check_has_dofs(model)
         for feature in task.engine.ignored(model):
             warnings.warn(feature, stacklevel=3)
@@ -71,14 +70,10 @@ class Batch:
         self._env_sharding = env_sharding
         self._parent = parent
         self.noise = Noise()
-        capacity = packing.capacity_for(task.recipe.history, dt)
+        capacity = packing.capacity_for(task.recipe.history, task.dt(model))
         with warp_patches.silenced():
             task, program = compiling.fitting_program(task, env_sharding, capacity)
-            cache_key = compiling.cache_key(task, env_sharding, capacity)
-            cached = task.programs.get(cache_key)
-            compile_ = (
-                (lambda: cached) if cached else compiling.lower(program, env_sharding, capacity)
-            )
+            compile_ = compiling.cached_or_lowered(task, program, env_sharding, capacity)
         self.task = task
         first_key = jax.random.PRNGKey(task.recipe.seed)
         keys = env_sharding.own(jax.random.split(first_key, env_sharding.total))
@@ -100,8 +95,7 @@ class Batch:
         self.compiled, self._latest_memory = compiling.announced(
             self._description, lambda: self._first_row(compile_())
         )
-        task.programs[cache_key] = self.compiled
-        origin = self._origin(task, program, model, dt)
+        origin = self._origin(task, program, model)
         self._ring = JaxArrays(self._latest_memory.channels, env_sharding.devices)
         self.store = RingStore(origin, program.channels, self._ring, env_sharding.env_ids)
         self.store.warm(Query.GRID)
@@ -218,9 +212,10 @@ class Batch:
         Returns:
             A quick function that applies the options. It drops all rows but the newest.
         """
-        origin = self.store.origin
         old = self.compiled.program
-        task, model = options.edited(self.task, origin.models.nominal, opt, len(self._keys))
+        task, model = options.edited(
+            self.task, self.store.origin.models.nominal, opt, len(self._keys)
+        )
         before, after = self.task.randomised, task.randomised
         program, compiled = old, self.compiled
         if after.base is not before.base or after.fields.keys() != before.fields.keys():
@@ -228,8 +223,7 @@ class Batch:
                 program = _with_same_channels(old, task)
                 compile_ = compiling.lower(program, self._env_sharding, self.store.capacity)
                 compiled = compiling.announced(self._description, compile_)
-        dt = float(opt.timestep) if task.bare else origin.dt
-        origin = self._origin(task, program, model, dt)
+        origin = self._origin(task, program, model)
 
         @placement.explaining_out_of_memory()
         def change() -> None:
@@ -295,7 +289,7 @@ class Batch:
         arrays = compiled.start(jax.block_until_ready(arrays), self._keys, self._fields)
         return compiled, jax.block_until_ready(arrays)
 
-    def _origin(self, task: Task, program: Program, model: mujoco.MjModel, dt: float) -> TaskOrigin:
+    def _origin(self, task: Task, program: Program, model: mujoco.MjModel) -> TaskOrigin:
         ids = self._env_sharding.env_ids
         first_id = int(ids[0])
         fields = task.randomised.to_numpy(task.env.mjx_model, len(ids))
@@ -312,7 +306,7 @@ class Batch:
         replaced = program.obs_paths.keys() - program.recorded_obs
         return TaskOrigin(
             models=Models(lambda: model, lambda: fields, ids),
-            dt=dt,
+            dt=task.dt(model),
             task=task.name,
             backend=task.engine.name,
             forward=forward,

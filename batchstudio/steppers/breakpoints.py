@@ -211,6 +211,43 @@ class BreakpointRunner:
         self._pending.append(_TestedSteps(steps, tests, is_new))
 
 
+class _DerivedTest:
+    """Tests a condition that needs a forward pass, on copies of the new rows and its own thread."""
+
+    def __init__(self, store: Store, condition: Condition) -> None:
+        self._store, self._condition = store, condition
+        names = condition.channels - store.layout.fields.keys()
+        self._channels = [find(store, name) for name in names]
+        self._worker = Worker("breakpoint")
+        self._queued: list[concurrent.futures.Future[np.ndarray]] = []
+        self._is_first_chunk = True
+        store.warm(Query.ROWS)
+
+    def queue(self, steps: range) -> Request:
+        """Asks for the result of `first_rising` over some consecutive steps."""
+        store = self._store
+        with_row_before = np.arange(steps.start - 1, steps.stop)
+        rows = store.request(with_row_before, np.arange(len(store.env_ids)))
+        given = store.origin, with_row_before, rows, self._is_first_chunk
+        future = self._worker.submit(lambda: self._test(*given))
+        self._queued = [*(each for each in self._queued if not each.done()), future]
+        self._is_first_chunk = False
+        return Request(future.result, future.done)
+
+    def forget(self) -> None:
+        """Drops the tests that have not begun."""
+        for future in self._queued:
+            future.cancel()
+
+    def _test(
+        self, origin: Origin, steps: np.ndarray, request: Request, is_first_chunk: bool
+    ) -> np.ndarray:
+        rows = request.result()
+        derived = of_rows(origin, self._channels, self._store.env_ids, steps, rows)
+        met = self._condition.met(lambda name: derived[name] if name in derived else rows[name])
+        return queries.first_rising(met[1:], met[0] & (not is_first_chunk))
+
+
 def compiled_test(
     store: RingStore, function: Breakpoint | None, table: queries.ConditionTable
 ) -> list[object]:
@@ -254,40 +291,3 @@ def _first_stop(
         )(slots)
     in_chunk = jnp.arange(_MAX_CHUNK_STEPS) < count
     return queries.first_rising(met[1:] & in_chunk[:, None], met[0] & ~is_first_chunk)
-
-
-class _DerivedTest:
-    """Copies each chunk of new rows, and tests it on a thread of its own."""
-
-    def __init__(self, store: Store, condition: Condition) -> None:
-        self._store, self._condition = store, condition
-        names = condition.channels - store.layout.fields.keys()
-        self._channels = [find(store, name) for name in names]
-        self._worker = Worker("breakpoint")
-        self._queued: list[concurrent.futures.Future[np.ndarray]] = []
-        self._is_first_chunk = True
-        store.warm(Query.ROWS)
-
-    def queue(self, steps: range) -> Request:
-        """Asks for the result of `first_rising` over some consecutive steps."""
-        store = self._store
-        with_row_before = np.arange(steps.start - 1, steps.stop)
-        rows = store.request(with_row_before, np.arange(len(store.env_ids)))
-        given = store.origin, with_row_before, rows, self._is_first_chunk
-        future = self._worker.submit(lambda: self._test(*given))
-        self._queued = [*(each for each in self._queued if not each.done()), future]
-        self._is_first_chunk = False
-        return Request(future.result, future.done)
-
-    def forget(self) -> None:
-        """Drops the tests that have not begun."""
-        for future in self._queued:
-            future.cancel()
-
-    def _test(
-        self, origin: Origin, steps: np.ndarray, request: Request, is_first_chunk: bool
-    ) -> np.ndarray:
-        rows = request.result()
-        derived = of_rows(origin, self._channels, self._store.env_ids, steps, rows)
-        met = self._condition.met(lambda name: derived[name] if name in derived else rows[name])
-        return queries.first_rising(met[1:], met[0] & (not is_first_chunk))

@@ -19,8 +19,8 @@ from batchstudio.steppers import compiling
 from batchstudio.steppers.engines import warp_patches
 from batchstudio.steppers.engines.engine import DeviceEngine, Slots
 
-Arrays = Mapping[str, np.ndarray]
-OwnFields = Callable[[Models, np.ndarray, np.ndarray], Arrays]
+_Arrays = Mapping[str, np.ndarray]
+_OwnFields = Callable[[Models, np.ndarray, np.ndarray], _Arrays]
 """`fn(models, envs, steps)`, which gives `[rows, ...]` of the fields that differ from the base."""
 
 # Warp takes milliseconds for each row on a CPU, and a batch cannot be stopped.
@@ -41,7 +41,7 @@ class EnginePass:
         engine: DeviceEngine,
         model: mujoco.MjModel,
         base: mjx.Model,
-        own_fields: OwnFields,
+        own_fields: _OwnFields,
         programs: dict[Hashable, Any],
     ) -> None:
         """`programs` is a compile cache. Passes that differ only in field values share entries."""
@@ -51,7 +51,7 @@ class EnginePass:
         self._pyramidal = bool(model.opt.cone == mujoco.mjtCone.mjCONE_PYRAMIDAL)
         self._locks: dict[Hashable, threading.Lock] = {}
 
-    def contacts(self, models: Models, env: int, step: int, row: Arrays) -> Contacts:
+    def contacts(self, models: Models, env: int, step: int, row: _Arrays) -> Contacts:
         own = self._own_fields(models, np.array([env]), np.array([step]))
         parts = {part: value[None] for part, value in state.of_row(self._model, row).items()}
         found = self._run(self._slots, "contacts", own, parts)
@@ -103,7 +103,7 @@ class EnginePass:
         data = mjx.make_data(self._model, impl=self._engine.impl)
         return max(min(wanted, _MAX_DATA_BYTES // sum(a.nbytes for a in jax.tree.leaves(data))), 1)
 
-    def _run(self, function: Callable[..., Any], what: str, own: Arrays, parts: Arrays) -> Any:
+    def _run(self, function: Callable[..., Any], what: str, own: _Arrays, parts: _Arrays) -> Any:
         key = what, id(self._base), frozenset(own), len(parts["qpos"])
         with self._locks.setdefault(key, threading.Lock()):
             if key not in self._programs:

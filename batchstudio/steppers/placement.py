@@ -1,4 +1,4 @@
-"""Shards a batch's envs over devices and processes.
+"""Shards a batch's envs over devices and processes, and refuses a batch that will not fit there.
 
 Each device runs the same program on its own envs. The devices do not communicate.
 """
@@ -43,49 +43,10 @@ RING = jax.P(None, "env")
 # The environment variables in which MPI and Slurm give a process's rank on its machine.
 _LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 
-
-def split_cpu(count: int) -> None:
-    """Splits the CPU into `count` devices, unless JAX has started or the user has set a count."""
-    user_has_set = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-    if 1 < count <= 64 and not user_has_set and jax.config.values["jax_num_cpu_devices"] < 0:
-        with contextlib.suppress(RuntimeError):
-            jax.config.update("jax_num_cpu_devices", count)
-
-
-def join_hosts(address: str | None, count: int | None, index: int | None, devices: int) -> None:
-    """Connects to the other processes. JAX finds missing values in the cluster's environment."""
-    split_cpu(devices)
-    try:
-        # By default, the first process would listen on every network interface.
-        jax.distributed.initialize(
-            address or None,
-            count,
-            index,
-            local_device_ids=_own_cards(index, devices),
-            coordinator_bind_address=address or None,
-        )
-    except (ValueError, RuntimeError) as error:
-        raise errors.Error(
-            f"Cannot join the other hosts: {errors.describe(error).splitlines()[0]} "
-            "Give --distributed HOST:PORT, --num-hosts and --host-index."
-        ) from error
-
-
-def _own_cards(index: int | None, wanted: int) -> list[int] | None:
-    """Returns this process's GPUs. The processes of a machine take them in turn, `wanted` each.
-
-    By default, JAX gives a process one GPU in a cluster, and all of them outside one.
-    """
-    if "JAX_LOCAL_DEVICE_IDS" in os.environ:
-        return None
-    cards = count_cards()
-    if not cards:
-        return None
-    ranks = [int(os.environ[name]) for name in _LOCAL_RANKS if name in os.environ]
-    # A given index has priority, since one job of a cluster may start several processes.
-    turn = next(iter(ranks), 0) if index is None else index
-    first = turn % max(cards // wanted, 1) * wanted
-    return list(range(first, min(first + wanted, cards)))
+# A step needs memory for the state that it reads, the one that it builds, and the solver's arrays.
+_STATES_PER_STEP = 3
+# How XLA, CUDA and Warp word a failed allocation.
+_OUT_OF_MEMORY = r"(?i)RESOURCE_EXHAUSTED|out.of.memory|failed to allocate"
 
 
 class EnvSharding:
@@ -155,10 +116,48 @@ class EnvSharding:
         return jax.tree.map(lambda spec: jax.NamedSharding(self._mesh, spec), specs)
 
 
-# A step needs memory for the state that it reads, the one that it builds, and the solver's arrays.
-_STATES_PER_STEP = 3
-# How XLA, CUDA and Warp word a failed allocation.
-_OUT_OF_MEMORY = r"(?i)RESOURCE_EXHAUSTED|out.of.memory|failed to allocate"
+def split_cpu(count: int) -> None:
+    """Splits the CPU into `count` devices, unless JAX has started or the user has set a count."""
+    user_has_set = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if 1 < count <= 64 and not user_has_set and jax.config.values["jax_num_cpu_devices"] < 0:
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", count)
+
+
+def join_hosts(address: str | None, count: int | None, index: int | None, devices: int) -> None:
+    """Connects to the other processes. JAX finds missing values in the cluster's environment."""
+    split_cpu(devices)
+    try:
+        # By default, the first process would listen on every network interface.
+        jax.distributed.initialize(
+            address or None,
+            count,
+            index,
+            local_device_ids=_own_cards(index, devices),
+            coordinator_bind_address=address or None,
+        )
+    except (ValueError, RuntimeError) as error:
+        raise errors.Error(
+            f"Cannot join the other hosts: {errors.describe(error).splitlines()[0]} "
+            "Give --distributed HOST:PORT, --num-hosts and --host-index."
+        ) from error
+
+
+def _own_cards(index: int | None, wanted: int) -> list[int] | None:
+    """Returns this process's GPUs. The processes of a machine take them in turn, `wanted` each.
+
+    By default, JAX gives a process one GPU in a cluster, and all of them outside one.
+    """
+    if "JAX_LOCAL_DEVICE_IDS" in os.environ:
+        return None
+    cards = count_cards()
+    if not cards:
+        return None
+    ranks = [int(os.environ[name]) for name in _LOCAL_RANKS if name in os.environ]
+    # A given index has priority, since one job of a cluster may start several processes.
+    turn = next(iter(ranks), 0) if index is None else index
+    first = turn % max(cards // wanted, 1) * wanted
+    return list(range(first, min(first + wanted, cards)))
 
 
 @contextlib.contextmanager
@@ -221,7 +220,7 @@ def check_buffers_fit(state_bytes: int, buffers: Buffers) -> None:
 def check_states_fit(num_envs: int, model: mujoco.MjModel) -> None:
     """Refuses a batch whose states alone do not fit.
 
-    This is for code that must allocate before the sizes that `check` needs are known.
+    This is for code that must allocate before the sizes for `check_ring_fits` are known.
     """
     least = 4 * mujoco.mj_stateSize(model, state.INTEGRATION) * _STATES_PER_STEP * num_envs
     if least > jax_devices.free_bytes():

@@ -1,4 +1,7 @@
-"""Moves a cursor along a history at the pace of the wall clock, and steps the batch to keep up."""
+"""Plays a history at the pace of the wall clock, and steps the batch to keep up.
+
+`Stepper` drives the `Player` from Studio's messages, in place of `StepControl` and `SimHistory`.
+"""
 
 import collections
 import dataclasses
@@ -32,6 +35,15 @@ _BACKLOG_SECONDS = 0.25
 # `steps_per_second` is averaged over this time.
 _RATE_SECONDS = 1.5
 _MAX_QUEUED_SINGLE_STEPS = 8
+
+# Studio's loop never sleeps by itself, and would starve the viewer's thread of the GIL.
+_YIELD_SECONDS = 0.005
+# In lockstep, the plugin waits up to this long for a step to be due, so that each event has one.
+_MAX_WAIT_SECONDS = 0.25
+_PAUSED, _PLAYING = sim.PauseState.NORMAL_PAUSED, sim.PauseState.UNPAUSED
+
+STEP_PRIORITY = messages.Priority.INTERNAL + 1
+"""When the batch steps within a `StepEvent`: after any plugin that might consume it."""
 
 
 class _QueuedSteps(NamedTuple):
@@ -233,16 +245,6 @@ class Player:
 
 def _clamped(step: int, steps: range) -> int:
     return min(max(step, steps[0]), steps[-1])
-
-
-# Studio's loop never sleeps by itself, and would starve the viewer's thread of the GIL.
-_YIELD_SECONDS = 0.005
-# In lockstep, the plugin waits up to this long for a step to be due, so that each event has one.
-_MAX_WAIT_SECONDS = 0.25
-_PAUSED, _PLAYING = sim.PauseState.NORMAL_PAUSED, sim.PauseState.UNPAUSED
-
-STEP_PRIORITY = messages.Priority.INTERNAL + 1
-"""When the batch steps within a `StepEvent`: after any plugin that might consume it."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,7 +26,7 @@ from batchstudio.steppers.task import Fields, Task, tracing_env
 from batchstudio.steppers.transition import Carry, InputOverrides, Noise
 
 Row = dict[str, jax.Array]
-HostRow = Mapping[str, np.ndarray]
+_HostRow = Mapping[str, np.ndarray]
 Leaves = list[jax.Array]
 Known = dict[int, jax.Array]
 """Some of the leaves of a flattened `Carry`, by their indices."""
@@ -223,10 +223,10 @@ class Program:
         row["health"] = other_bits | divergence(row, leading=1)
         return packing.write(self.channels, blocks, slot, row)
 
-    def fitting(self, channels: HostRow, resume: HostRow) -> tuple[HostRow, HostRow]:
+    def fitting(self, channels: _HostRow, resume: _HostRow) -> tuple[_HostRow, _HostRow]:
         """Returns those entries of another source's row that fit this program's two layouts."""
 
-        def fit(layout: Layout, values: HostRow) -> HostRow:
+        def fit(layout: Layout, values: _HostRow) -> _HostRow:
             return {
                 name: np.asarray(values[name], field.dtype)
                 for name, field in layout.fields.items()

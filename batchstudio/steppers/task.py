@@ -27,9 +27,38 @@ Fields = dict[str, Any]
 """Fields of a model by their dotted names, such as `body_mass` or `opt.gravity`."""
 
 
+class Actor(abc.ABC):
+    """A policy whose weights are kept separate from its function.
+
+    Attributes:
+        params: Arrays that each step takes as an argument, so they can be swapped at any time.
+        idle: Whether its action is always zero.
+        hint: A sentence to add to an error in it.
+    """
+
+    params: Any = None
+    idle = False
+    hint = ""
+
+    @functools.cached_property
+    def cache_key(self) -> object:
+        """A key for the compile cache. Copies of this actor share it, whatever their weights."""
+        return object()
+
+    def initial_memory(self) -> Memory:
+        """Returns one env's memory at the start of an episode."""
+        return ()
+
+    @abc.abstractmethod
+    def act(
+        self, params: Any, obs: Any, memory: Memory, rng: jax.Array
+    ) -> tuple[jax.Array, Memory]:
+        """Returns one env's action, and its next memory."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Randomised:
-    """A model for each env.
+    """A model for each env. As in Playground, it is swapped into the task's `_mjx_model`.
 
     Attributes:
         base: The `mjx.Model` that they all start from.
@@ -54,11 +83,18 @@ class Randomised:
         placement.check_states_fit(num_envs, env.mj_model)
         # These keys differ from those of the first reset, or the two draws would be correlated.
         keys = jax.random.split(jax.random.fold_in(jax.random.PRNGKey(seed), 0xD1CE), num_envs)
-        with _explained_failure():
-            return cls.of_batched(env.mjx_model, *randomize(env.mjx_model, keys), num_envs)
+        try:
+            return cls._of_batched(env.mjx_model, *randomize(env.mjx_model, keys), num_envs)
+        except errors.Error:
+            raise
+        except Exception as error:
+            raise errors.Error(
+                f"The randomiser failed: {errors.describe(error).splitlines()[0]}. "
+                "It must be fn(mjx_model, rng[num_envs]) -> (batched model, in_axes)."
+            ) from error
 
     @classmethod
-    def of_batched(
+    def _of_batched(
         cls, model: mjx.Model, batched: mjx.Model, in_axes: mjx.Model, num_envs: int
     ) -> "Randomised":
         """Builds it from the nominal `model`, and the two results of a randomiser."""
@@ -88,63 +124,17 @@ class Randomised:
                 own[name] = np.asarray(values, leaf.dtype).reshape(len(values), *leaf.shape)
         return cls(base, own)
 
-    def model(self, own: Fields) -> mjx.Model:
-        """Returns the `mjx.Model` with one env's fields."""
-        return self.base.tree_replace(own)
-
     def applied(self, env: Env, own: Fields) -> contextlib.AbstractContextManager[None]:
         """Gives the task the model with one env's fields. Trace the task inside this block."""
         if not own and self.base is env.mjx_model:
             return contextlib.nullcontext()
-        return playground_internals.swapped_model(env, self.model(own))
+        return playground_internals.swapped_model(env, self.base.tree_replace(own))
 
     def to_numpy(self, nominal: mjx.Model, num_envs: int) -> dict[str, np.ndarray]:
         """Returns a `[num_envs, ...]` NumPy array for each field that differs from `nominal`."""
         same_in_all = jax_models.changed_in_all(nominal, self.base, num_envs)
         own = same_in_all | jax.device_get(self.fields)
         return {name: values for name, values in own.items() if name not in self.edited}
-
-
-@contextlib.contextmanager
-def _explained_failure() -> Iterator[None]:
-    try:
-        yield
-    except errors.Error:
-        raise
-    except Exception as error:
-        raise errors.Error(
-            f"The randomiser failed: {errors.describe(error).splitlines()[0]}. "
-            "It must be fn(mjx_model, rng[num_envs]) -> (batched model, in_axes)."
-        ) from error
-
-
-class Actor(abc.ABC):
-    """A policy whose weights are kept separate from its function.
-
-    Attributes:
-        params: Arrays that each step takes as an argument, so they can be swapped at any time.
-        idle: Whether its action is always zero.
-        hint: A sentence to add to an error in it.
-    """
-
-    params: Any = None
-    idle = False
-    hint = ""
-
-    @functools.cached_property
-    def cache_key(self) -> object:
-        """A key for the compile cache. Copies of this actor share it, whatever their weights."""
-        return object()
-
-    def initial_memory(self) -> Memory:
-        """Returns one env's memory at the start of an episode."""
-        return ()
-
-    @abc.abstractmethod
-    def act(
-        self, params: Any, obs: Any, memory: Memory, rng: jax.Array
-    ) -> tuple[jax.Array, Memory]:
-        """Returns one env's action, and its next memory."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,6 +170,10 @@ class Task:
     matmul_precision: str = dataclasses.field(default_factory=jax_devices.matmul_precision)
     programs: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
+    def dt(self, model: mujoco.MjModel) -> float:
+        """Returns the seconds in a step. For a bare model, it is the edited `model`'s timestep."""
+        return float(model.opt.timestep if self.bare else self.env.dt)
+
 
 @dataclasses.dataclass(frozen=True)
 class TaskOrigin(Origin):
@@ -191,27 +185,6 @@ class TaskOrigin(Origin):
 def live_task(origin: Origin) -> Task | None:
     """Returns the task that made some rows, if it is in this process."""
     return origin.live_task if isinstance(origin, TaskOrigin) else None
-
-
-def why_actions_are_lost(env: Env, is_bare: bool) -> str:
-    """Returns why no action can move anything, with the fix, or "" if one can.
-
-    `is_bare` is whether the action is `ctrl`. Other tasks may apply theirs without an actuator.
-    """
-    if not is_bare:
-        return "" if env.action_size else "this task takes no actions."
-    model = env.mj_model
-    if not model.nu:
-        return (
-            "the model has no actuators. Add an <actuator> section to an MJCF file. A URDF file "
-            "has none, so save it as MJCF first."
-        )
-    if model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_ACTUATION):
-        return 'the model turns its actuators off. Remove actuation="disable" from its <flag>.'
-    groups = model.actuator_group.tolist()
-    if all(group >= 0 and model.opt.disableactuator >> group & 1 for group in groups):
-        return "the model turns its actuators off. Remove actuatorgroupdisable from its <option>."
-    return ""
 
 
 @contextlib.contextmanager
@@ -264,3 +237,24 @@ def _only_its_own_model(task: Task, own: Fields) -> Iterator[None]:
             f"{task.name} steps a copy of its model, so it would ignore each env's own "
             f"{', '.join(own)}. Have its step read the model from unwrapped._mjx_model."
         )
+
+
+def why_actions_are_lost(env: Env, is_bare: bool) -> str:
+    """Returns why no action can move anything, with the fix, or "" if one can.
+
+    `is_bare` is whether the action is `ctrl`. Other tasks may apply theirs without an actuator.
+    """
+    if not is_bare:
+        return "" if env.action_size else "this task takes no actions."
+    model = env.mj_model
+    if not model.nu:
+        return (
+            "the model has no actuators. Add an <actuator> section to an MJCF file. A URDF file "
+            "has none, so save it as MJCF first."
+        )
+    if model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_ACTUATION):
+        return 'the model turns its actuators off. Remove actuation="disable" from its <flag>.'
+    groups = model.actuator_group.tolist()
+    if all(group >= 0 and model.opt.disableactuator >> group & 1 for group in groups):
+        return "the model turns its actuators off. Remove actuatorgroupdisable from its <option>."
+    return ""

@@ -26,6 +26,8 @@ FORCES = ("xfrc_applied", "qfrc_applied")
 # Makes the noise's random keys differ from those that the policy and the next reset draw.
 _NOISE_STREAM = 0xD21F7
 
+_Node = TypeVar("_Node")
+
 
 class InputOverrides(NamedTuple):
     """Inputs that replace one env's own.
@@ -125,9 +127,6 @@ def _limits(task: Task) -> tuple[np.ndarray, np.ndarray]:
     size = task.env.action_size
     low, high = task.env.mj_model.actuator_ctrlrange.T if task.bare else np.zeros((2, size))
     return np.where(low < high, low, -np.inf), np.where(low < high, high, np.inf)
-
-
-_Node = TypeVar("_Node")
 
 
 class Carry(NamedTuple):

@@ -155,5 +155,6 @@ def test_an_editor_completes_describes_and_checks_every_option(tmp_path):
         (signature,) = editor.ask_at("signatureHelp", *inside)["signatures"]
     assert [each["range"]["start"]["line"] for each in faults] == [3, 4, 5]
     assert {label[:-1] for label in offered if label.endswith("=")} == RELEASED.keys()
+    assert signature["label"].endswith("-> Simulation")
     described = re.findall(r"^    (\w+): \S", signature["documentation"]["value"], re.M)
     assert sorted(described) == sorted(RELEASED)

@@ -309,3 +309,17 @@ def test_a_task_that_draws_its_own_model_is_refused_and_one_that_only_passes_it_
     sim = bs.Simulation(Passing(), backend="mujoco", num_envs=1)
     sim.step(2)
     assert sim.history.frame(0).data.time == pytest.approx(0.04)
+
+
+@pytest.mark.slow
+def test_a_branch_keeps_a_timestep_that_was_edited_in_its_source():
+    model = mujoco.MjModel.from_xml_string(ROCKS.format("low"))
+    sim = bs.Simulation(model, backend="mujoco", num_envs=1)
+    opt = copy.copy(model.opt)
+    opt.timestep = 0.004
+    sim.batch.prepare_options(opt)()
+    sim.step(3)
+    twin = bs.branch(sim, 0)
+    twin.step(2)
+    assert np.diff(twin.history.read("time").ravel()) == pytest.approx([0.004, 0.004])
+    assert twin.history.dt == 0.004

@@ -20,6 +20,9 @@ from batchstudio.history.recording import files
 from batchstudio.rl import choices
 from batchstudio.steppers.task import Actor
 
+_Shapes: TypeAlias = "tuple[int, ...] | dict[str, _Shapes]"
+"""The shape of an observation, or the shapes of a dict of observations."""
+
 
 class StoredPolicy(Actor):
     """A checkpoint of Brax's, or an ONNX file.
@@ -52,10 +55,6 @@ class StoredPolicy(Actor):
                 "Training had diverged by then, so give an earlier checkpoint."
             )
             warnings.warn(self.problem, stacklevel=4)
-
-
-_Shapes: TypeAlias = "tuple[int, ...] | dict[str, _Shapes]"
-"""The shape of an observation, or the shapes of a dict of observations."""
 
 
 class CheckpointPolicy(StoredPolicy):

@@ -26,6 +26,19 @@ if TYPE_CHECKING:
 
 _Arrays = dict[str, jax.Array]
 
+# A task may round these numbers, or randomise them a little as training does.
+_RELATIVE_TOLERANCE = 0.1
+_ANGLE_TOLERANCE = 0.06
+# mjlab writes three decimals.
+_ROUNDING = 1e-3
+# An action is held for this many steps, so that a task's delays and filters have settled.
+_SETTLING_STEPS = 100
+# It is small, so that a task's limits do not clip it.
+_TRIAL_ACTION = 0.1
+# JAX keeps its traces apart by this value. Otherwise a task's own `jit` or `scan` would reuse the
+# trace that has no physics.
+_IS_TRIAL = jax.make_user_context(False)
+
 
 class OnnxPolicy(StoredPolicy):
     """Runs an ONNX file inside the step. Its memory starts each episode as zeros."""
@@ -34,7 +47,7 @@ class OnnxPolicy(StoredPolicy):
         """`path` is a file, or a folder whose newest file is taken."""
         self.newest_wanted = path.is_dir()
         self._env, self._obs_key = env, obs_key
-        self._fitting_metadata: dict[str, str] = {}
+        self._checked_metadata: dict[str, str] = {}
         self._adopt(*_read(path))
 
     def offered(self) -> list[pathlib.Path]:
@@ -67,9 +80,9 @@ class OnnxPolicy(StoredPolicy):
 
     def _adopt(self, path: pathlib.Path, graph: "Graph") -> None:
         # The check compiles, and the files of one run all have the same metadata.
-        if graph.metadata != self._fitting_metadata:
+        if graph.metadata != self._checked_metadata:
             _check_metadata(path, graph.metadata, self._env)
-            self._fitting_metadata = graph.metadata
+            self._checked_metadata = graph.metadata
         self.path, self._graph, self.params = path, graph, jax.device_put(graph.weights)
         self._check_weights(graph.learnt_weights())
 
@@ -119,22 +132,12 @@ def _read(path: pathlib.Path) -> tuple[pathlib.Path, "Graph"]:
     return path.absolute(), Graph(path)
 
 
-# A task may round these numbers, or randomise them a little as training does.
-_RELATIVE_TOLERANCE = 0.1
-_ANGLE_TOLERANCE = 0.06
-# mjlab writes three decimals.
-_ROUNDING = 1e-3
-# An action is held for this many steps, so that a task's delays and filters have settled.
-_SETTLING_STEPS = 100
-# It is small, so that a task's limits do not clip it.
-_TRIAL_ACTION = 0.1
-# JAX keeps its traces apart by this value. Otherwise a task's own `jit` or `scan` would reuse the
-# trace that has no physics.
-_IS_TRIAL = jax.make_user_context(False)
-
-
 def _check_metadata(path: pathlib.Path, metadata: Mapping[str, str], env: Env) -> None:
-    """Raises `Error` if the metadata contradicts the task. What either leaves unsaid is allowed."""
+    """Raises `Error` if the metadata contradicts the task. What either leaves unsaid is allowed.
+
+    mjlab's metadata lists the robot's joints, the gains of their servos, and how an action becomes
+    a target angle: `default_joint_pos + action_scale * action`.
+    """
     if not metadata.get("joint_names"):
         return
     names = [name.strip().rpartition("/")[2] for name in metadata["joint_names"].split(",")]

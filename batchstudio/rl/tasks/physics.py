@@ -1,6 +1,8 @@
 """Runs a model as an `Env`: the built-in tasks' base class, a bare model, and a replay of rows."""
 
+import copy
 import pathlib
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -26,16 +28,16 @@ class Physics:
     def __init__(
         self, model: mujoco.MjModel, backend: str, keyframe: str | None = None, substeps: int = 1
     ) -> None:
-        adapter = backends.named(backend)
-        engine.check_has_dofs(model)
-        start = mujoco.MjData(model)
-        if keyframe is not None:
-            mujoco.mj_resetDataKeyframe(model, start, choices.keyframe_id(model, keyframe))
-        self.mj_model = model
-        self._mjx_model, self.start = adapter.put(model, start)
-        self._substeps = substeps
+        self._engine, self._keyframe, self._substeps = backends.named(backend), keyframe, substeps
+        self.set_model(model)
         self.dt = float(model.opt.timestep) * substeps
         self.action_size = int(model.nu)
+
+    def with_model(self, model: mujoco.MjModel) -> Self:
+        """Returns a copy of the task on a model that has the same sizes and timestep."""
+        other = copy.copy(self)
+        other.set_model(model)
+        return other
 
     @property
     def mjx_model(self) -> mjx.Model:
@@ -48,9 +50,13 @@ class Physics:
         )
         return stepped
 
-
-def built_in_model(name: str) -> mujoco.MjModel:
-    return model_files.load(pathlib.Path(__file__).parent / "models" / f"{name}.xml")
+    def set_model(self, model: mujoco.MjModel) -> None:
+        engine.check_has_dofs(model)
+        start = mujoco.MjData(model)
+        if self._keyframe is not None:
+            mujoco.mj_resetDataKeyframe(model, start, choices.keyframe_id(model, self._keyframe))
+        self.mj_model = model
+        self._mjx_model, self.start = self._engine.put(model, start)
 
 
 class ModelTask(Physics):
@@ -82,10 +88,6 @@ class ModelTask(Physics):
         return _state(mjx.step(self.mjx_model, state.data.replace(ctrl=action)))
 
 
-def _state(data: mjx.Data) -> State:
-    return State(data, jnp.concatenate([data.qpos, data.qvel]), None, jnp.zeros((), bool), {}, {})
-
-
 class ReplayTask(Physics):
     """A task that applies the inputs of recorded rows, one row in each step.
 
@@ -103,29 +105,29 @@ class ReplayTask(Physics):
         dt: float,
         rows: np.ndarray,
         was_set: np.ndarray,
-        acts: bool,
+        has_policy: bool,
     ) -> None:
-        """It starts again from each row that `was_set`. With `acts`, the action is the `ctrl`."""
+        """It starts again from each row that `was_set`. A policy's action replaces the `ctrl`."""
         super().__init__(model, backend, substeps=integration.substeps(model, dt))
-        self._rows, self._was_set, self._acts = rows, was_set, acts
+        self._rows, self._was_set, self._has_policy = rows, was_set, has_policy
         self.length = len(rows) - 1
         # The inputs that are no part of the state.
         self._others: dict[str, np.ndarray] = {}
         names = rows.dtype.names or ()
         if channels.PUSH in names:
             self._others[channels.PUSH] = rows[channels.PUSH]
-        if channels.CTRL_SUBSTEPS in names and not acts:
+        if channels.CTRL_SUBSTEPS in names and not has_policy:
             self._others[channels.CTRL_SUBSTEPS] = channels.ctrl_by_substep(rows, self._substeps)
 
     def reset(self, rng: jax.Array) -> State:
         index = jnp.zeros((), jnp.int32)
-        return _replay_state(self._with_recorded(self.start, integration.PARTS, index), index)
+        return _state(self._with_recorded(self.start, integration.PARTS, index), index=index)
 
     def step(self, state: State, action: jax.Array) -> State:
         index = jnp.minimum(state.info["index"] + 1, self.length)
-        others = self.other_inputs(_replay_state(state.data, index))
+        others = self.other_inputs(_state(state.data, index=index))
         data = self._with_recorded(state.data, integration.INPUTS, index)
-        ctrl = action if self._acts else data.ctrl
+        ctrl = action if self._has_policy else data.ctrl
         if channels.CTRL_SUBSTEPS in others:
             ctrl = others[channels.CTRL_SUBSTEPS]
         data, _ = jax.lax.scan(
@@ -141,7 +143,7 @@ class ReplayTask(Physics):
             data = jax.tree.map(
                 lambda new, own: own if new is own else jnp.where(was_set, new, own), recorded, data
             )
-        return _replay_state(data, index)
+        return _state(data, index=index)
 
     def other_inputs(self, state: StateLike) -> dict[str, jax.Array]:
         """Returns the channels that a cross-check of the branch needs beside the state."""
@@ -163,6 +165,10 @@ class ReplayTask(Physics):
         )
 
 
-def _replay_state(data: mjx.Data, index: jax.Array) -> State:
+def built_in_model(name: str) -> mujoco.MjModel:
+    return model_files.load(pathlib.Path(__file__).parent / "models" / f"{name}.xml")
+
+
+def _state(data: mjx.Data, **info: jax.Array) -> State:
     obs = jnp.concatenate([data.qpos, data.qvel])
-    return State(data, obs, None, jnp.zeros((), bool), {}, {"index": index})
+    return State(data, obs, None, jnp.zeros((), bool), {}, info)

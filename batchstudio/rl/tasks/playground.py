@@ -28,11 +28,7 @@ if TYPE_CHECKING:
 # envs.
 _TRAINING_ENVS = 2048
 _MAX_CONTACTS_PER_ENV = 64
-_OF_THE_BATCH = ("impl", "naconmax", "naccdmax", "njmax", "action_repeat", "vision_config.nworld")
-
-
-def has(name: str) -> bool:
-    return any(name in suite for suite in playground_internals.task_names().values())
+_BATCH_SETTINGS = ("impl", "naconmax", "naccdmax", "njmax", "action_repeat", "vision_config.nworld")
 
 
 def load(
@@ -64,7 +60,7 @@ def load(
         with contextlib.redirect_stdout(sys.stderr):
             env: Any = registry.load(name, config)
     except NotImplementedError as error:
-        raise mjx.lacking(error) from error
+        raise mjx.unsupported_model_error(error) from error
     except (subprocess.CalledProcessError, OSError) as error:
         raise errors.Error(
             f"{name} needs the meshes of MuJoCo Menagerie, and they could not be downloaded "
@@ -82,6 +78,10 @@ def load(
     return env if repeat == 1 else ActionRepeat(env, repeat)
 
 
+def has(name: str) -> bool:
+    return any(name in suite for suite in playground_internals.task_names().values())
+
+
 def changed_settings(name: str, recorded: Mapping[str, Any]) -> dict[str, Any]:
     """Returns those of a task's recorded settings that are not its defaults, by their dotted keys.
 
@@ -94,9 +94,53 @@ def changed_settings(name: str, recorded: Mapping[str, Any]) -> dict[str, Any]:
         key: value
         for key, value in _flattened(dict(recorded)).items()
         if key in defaults
-        and key not in _OF_THE_BATCH
+        and key not in _BATCH_SETTINGS
         and json.dumps(value) != json.dumps(defaults[key], default=lambda array: array.tolist())
     }
+
+
+class Offer(NamedTuple):
+    """A Playground task's name and settings, and its checkpoint if that is on this machine."""
+
+    task: str
+    settings: Tags
+    checkpoint: str
+
+
+def offer_of(origin: Origin) -> Offer | None:
+    """Returns the task that a Brax run's tags name. A branch runs it only if the user agrees."""
+    task, settings, path = (origin.tags.get(name) for name in ("task", "settings", "checkpoint"))
+    # Tags may come from anyone, so they can name only a registered task and a folder of weights.
+    if not (isinstance(task, str) and task.isalnum()):
+        return None
+    if not (isinstance(settings, Mapping) and "ctrl_dt" in settings):
+        return None
+    return Offer(task, settings, path if isinstance(path, str) and os.path.isdir(path) else "")
+
+
+class ActionRepeat:
+    """Repeats each action for several steps and sums the rewards, like Brax's training."""
+
+    def __init__(self, env: Env, repeat: int) -> None:
+        self.inner, self._repeat = env, repeat
+        self.unwrapped = getattr(env, "unwrapped", env)
+        self.dt = env.dt * repeat
+        length = getattr(env, "episode_length", playground_internals.episode_length(env))
+        self.episode_length = length and math.ceil(length / repeat)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)
+
+    def step(self, state: StateLike, action: jax.Array) -> StateLike:
+        def once(state: StateLike, _: None) -> tuple[StateLike, jax.Array | None]:
+            state = self.inner.step(state, action)
+            return state, state.reward
+
+        state, rewards = jax.lax.scan(once, state, length=self._repeat)
+        if rewards is None:
+            return state
+        # A state may be any kind of pytree, so its reward is found as one of its leaves.
+        return jax.tree.map(lambda leaf: rewards.sum() if leaf is state.reward else leaf, state)
 
 
 def _randomiser(name: str) -> Randomize | None:
@@ -141,46 +185,3 @@ def _flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         name = f"{prefix}{key}"
         flat |= _flattened(value, f"{name}.") if isinstance(value, dict) else {name: value}
     return flat
-
-
-class ActionRepeat:
-    """Repeats each action for several steps and sums the rewards, like Brax's training."""
-
-    def __init__(self, env: Env, repeat: int) -> None:
-        self.inner, self._repeat = env, repeat
-        self.unwrapped = getattr(env, "unwrapped", env)
-        self.dt = env.dt * repeat
-        length = getattr(env, "episode_length", playground_internals.episode_length(env))
-        self.episode_length = length and math.ceil(length / repeat)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.inner, name)
-
-    def step(self, state: StateLike, action: jax.Array) -> StateLike:
-        def once(state: StateLike, _: None) -> tuple[StateLike, jax.Array | None]:
-            state = self.inner.step(state, action)
-            return state, state.reward
-
-        state, rewards = jax.lax.scan(once, state, length=self._repeat)
-        if rewards is None:
-            return state
-        # A state may be any kind of pytree, so its reward is found as one of its leaves.
-        return jax.tree.map(lambda leaf: rewards.sum() if leaf is state.reward else leaf, state)
-
-
-class Offer(NamedTuple):
-    """A Playground task's name and settings, and its checkpoint if that is on this machine."""
-
-    task: str
-    settings: Tags
-    checkpoint: str
-
-
-def offer_of(origin: Origin) -> Offer | None:
-    task, settings, path = (origin.tags.get(name) for name in ("task", "settings", "checkpoint"))
-    # Tags may come from anyone, so they can name only a registered task and a folder of weights.
-    if not (isinstance(task, str) and task.isalnum()):
-        return None
-    if not (isinstance(settings, Mapping) and "ctrl_dt" in settings):
-        return None
-    return Offer(task, settings, path if isinstance(path, str) and os.path.isdir(path) else "")

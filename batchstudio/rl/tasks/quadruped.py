@@ -15,6 +15,7 @@ _STRIDE_SECONDS = 0.36
 _HIPS = np.array([[0.2, 0.12], [0.2, -0.12], [-0.2, 0.12], [-0.2, -0.12]])
 _LINK_LENGTH = 0.2
 
+# The scripted trot.
 _LEG_PHASE = np.array([0.0, 0.5, 0.5, 0.0])
 _HEIGHT = 0.28
 _LIFT = 0.08
@@ -24,6 +25,19 @@ _SPEED_FEEDBACK = 0.3
 _CATCH_GAIN = 0.1
 # Feet set a little behind the hips cancel the backward drift that the bent knees cause.
 _STANCE_SHIFT = np.array([-0.015, 0.0])
+
+# The task.
+_COMMAND_LOW = np.array([-0.3, -0.25, -0.9])
+_COMMAND_HIGH = np.array([0.8, 0.25, 0.9])
+_COMMAND_SECONDS = 4.0
+_VELOCITY_NAMES = ("forward", "left", "turn")
+_SHOVE_SECONDS = 0.12
+_MEAN_SECONDS_BETWEEN_SHOVES = 4.0
+_SHOVE_NEWTONS = (30.0, 120.0)
+_FOOT_FRICTION = (0.3, 1.3)
+_TORSO_MASS_SCALE = (0.8, 1.25)
+# The height of the torso's up axis below which the robot has fallen: a tilt of 75 degrees.
+_FALLEN = 0.26
 
 
 def trot(obs: dict[str, jax.Array], rng: jax.Array) -> jax.Array:
@@ -44,26 +58,6 @@ def trot(obs: dict[str, jax.Array], rng: jax.Array) -> jax.Array:
     catch = _CATCH_GAIN * (velocity[:2] - command[:2]) * landed[:, None]
     feet = along[:, None] * hip_velocity * (_STRIDE_SECONDS / 2) + catch + _STANCE_SHIFT
     return _joint_angles(feet[:, 0], feet[:, 1], lift - _HEIGHT).ravel()
-
-
-def _joint_angles(x: jax.Array, y: jax.Array, z: jax.Array) -> jax.Array:
-    """Returns `[legs, 3]` roll, hip and knee angles for feet at (x, y, z) from their hips."""
-    drop = jnp.hypot(y, z)
-    bend = jnp.arccos(jnp.minimum(jnp.hypot(x, drop) / (2 * _LINK_LENGTH), 0.97))
-    return jnp.stack([jnp.arctan2(y, -z), bend - jnp.arctan2(x, drop), -2 * bend], axis=-1)
-
-
-_COMMAND_LOW = np.array([-0.3, -0.25, -0.9])
-_COMMAND_HIGH = np.array([0.8, 0.25, 0.9])
-_COMMAND_SECONDS = 4.0
-_VELOCITY_NAMES = ("forward", "left", "turn")
-_SHOVE_SECONDS = 0.12
-_MEAN_SECONDS_BETWEEN_SHOVES = 4.0
-_SHOVE_NEWTONS = (30.0, 120.0)
-_FOOT_FRICTION = (0.3, 1.3)
-_TORSO_MASS_SCALE = (0.8, 1.25)
-# The height of the torso's up axis below which the robot has fallen: a tilt of 75 degrees.
-_FALLEN = 0.26
 
 
 class Quadruped(physics.Physics):
@@ -157,6 +151,13 @@ class Quadruped(physics.Physics):
             "joints": data.qpos[7:],
         }
         return State(data, obs, jnp.where(fallen, -1.0, tracking), fallen, metrics, info)
+
+
+def _joint_angles(x: jax.Array, y: jax.Array, z: jax.Array) -> jax.Array:
+    """Returns `[legs, 3]` roll, hip and knee angles for feet at (x, y, z) from their hips."""
+    drop = jnp.hypot(y, z)
+    bend = jnp.arccos(jnp.minimum(jnp.hypot(x, drop) / (2 * _LINK_LENGTH), 0.97))
+    return jnp.stack([jnp.arctan2(y, -z), bend - jnp.arctan2(x, drop), -2 * bend], axis=-1)
 
 
 def _random_command(rng: jax.Array) -> jax.Array:

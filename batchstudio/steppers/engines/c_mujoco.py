@@ -39,6 +39,8 @@ _PUBLIC = [each.name for each in dataclasses.fields(mjx.Data) if each.name != "_
 # A step does not compute `qfrc_inverse`.
 _DERIVED = [name for name in _PUBLIC if name not in (*state.PARTS, "qfrc_inverse")]
 _OF_MJX = {each.name for each in types.DataJAX.fields()}
+# These keep data outside the integration state, which no row could restore.
+_UNSUPPORTED = {"sleep": mujoco.mjtEnableBit.mjENBL_SLEEP, "IPC": mujoco.mjtEnableBit.mjENBL_IPC}
 
 
 @jax.tree_util.register_dataclass
@@ -122,9 +124,13 @@ class MujocoEngine(engine.Engine):
 
 
 def _run(
-    model: mujoco.MjModel, outputs: list[str], steps: bool, mjx_model: mjx.Model, data: mjx.Data
+    model: mujoco.MjModel,
+    outputs: list[str],
+    takes_step: bool,
+    mjx_model: mjx.Model,
+    data: mjx.Data,
 ) -> mjx.Data:
-    """Takes the place of `mjx.step`, or with `steps=False` of `mjx.forward`, for one env."""
+    """Takes the place of `mjx.step`, or with `takes_step=False` of `mjx.forward`, for one env."""
     data = _converted(model, data)
     private: Any = data._impl
     edited, fields = _differences(model, mjx_model)
@@ -149,7 +155,7 @@ def _run(
 
         own = {name: by_env(values) for name, values in fields.items()}
         filled = _HostResults(by_env(results[0]).view(np.float64), by_env(results[1]))
-        batch.run(steps, by_env(rounded), by_env(doubles).view(np.float64), own, filled)
+        batch.run(takes_step, by_env(rounded), by_env(doubles).view(np.float64), own, filled)
 
     shapes = private.doubles, jax.ShapeDtypeStruct((sum(sizes),), rounded.dtype)
     doubles, flat = _as_traceable(on_host, shapes)(rounded, private.doubles, fields)
@@ -237,10 +243,6 @@ def _unchecked_model(model: mujoco.MjModel) -> mjx.Model:
     return jax.device_put(leaves)
 
 
-# These keep data outside the integration state, which no row could restore.
-_UNSUPPORTED = {"sleep": mujoco.mjtEnableBit.mjENBL_SLEEP, "IPC": mujoco.mjtEnableBit.mjENBL_IPC}
-
-
 class _HostResults(NamedTuple):
     """Arrays to be filled: each env's new state in doubles, and its state and outputs rounded."""
 
@@ -248,14 +250,11 @@ class _HostResults(NamedTuple):
     rounded: np.ndarray
 
 
-def _refine(out: np.ndarray, rounded: np.ndarray, exact: np.ndarray) -> None:
-    """Writes `exact` where `rounded` is still its rounding, and elsewhere the edited `rounded`."""
-    out[:] = exact
-    np.copyto(out, rounded, where=exact.astype(rounded.dtype) != rounded)
-
-
 class _HostBatch:
-    """Steps any number of envs of one model on all cores. It keeps no env's state between calls."""
+    """Steps any number of envs of one model on all cores. It keeps no env's state between calls.
+
+    It takes float32 states, with the doubles that they were rounded from.
+    """
 
     def __init__(
         self, model: mujoco.MjModel, fields: Sequence[str], outputs: Sequence[str]
@@ -273,23 +272,23 @@ class _HostBatch:
 
     def run(
         self,
-        steps: bool,
+        takes_step: bool,
         rounded: np.ndarray,
         exact: np.ndarray,
         fields: Fields,
         results: _HostResults,
     ) -> None:
-        """Takes a step, or with `steps=False` a forward pass, from `[envs, size]` states."""
+        """Takes a step, or with `takes_step=False` a forward pass, from `[envs, size]` states."""
         with self._lock, np.errstate(all="ignore"), mujoco_log.captured_warnings():
             batch = self._batch_with(len(exact), fields)
             states = batch.state
             _refine(states, rounded, exact)
             # C MuJoCo can fail outright on a state that has diverged.
-            is_sound = None
+            is_finite = None
             if not -state.LIMIT <= rounded.min() <= rounded.max() <= state.LIMIT:
-                is_sound = np.abs(rounded).max(axis=1) <= state.LIMIT
+                is_finite = np.abs(rounded).max(axis=1) <= state.LIMIT
             try:
-                (batch.step if steps else batch.forward)(is_sound)
+                (batch.step if takes_step else batch.forward)(is_finite)
             except mujoco_batch.SimulationError as error:
                 batch.qpos[error.ids] = np.nan
             results.exact[:] = states
@@ -315,3 +314,9 @@ class _HostBatch:
         for name, values in fields.items():
             nominal = np.asarray(get_field(self._model, name))
             _refine(batch.expand(name), values.reshape(len(values), *nominal.shape), nominal)
+
+
+def _refine(out: np.ndarray, rounded: np.ndarray, exact: np.ndarray) -> None:
+    """Writes `exact` where `rounded` is still its rounding, and elsewhere the edited `rounded`."""
+    out[:] = exact
+    np.copyto(out, rounded, where=exact.astype(rounded.dtype) != rounded)

@@ -32,7 +32,7 @@ class MjxEngine(engine.DeviceEngine):
             mjx_model = mjx.put_model(model, impl=self.impl)
             return mjx_model, engine.with_state(mjx.make_data(model, impl=self.impl), data)
         except NotImplementedError as error:
-            raise lacking(error) from error
+            raise unsupported_model_error(error) from error
 
     def ignored(self, model: mujoco.MjModel) -> list[str]:
         ignored = [(feature, "--backend=mujoco") for feature in missing_physics(model)]
@@ -125,7 +125,7 @@ def option_fields(mjx_model: mjx.Model) -> dict[str, Any]:
     }
 
 
-def lacking(error: NotImplementedError) -> errors.Error:
+def unsupported_model_error(error: NotImplementedError) -> errors.Error:
     """Returns our error for a model that MJX has refused."""
     feature = engine.feature_in(error)
     fix = "Try --backend=mujoco, which steps it in C MuJoCo"

@@ -25,7 +25,7 @@ from batchstudio.steppers.engines import engine, warp_patches
 from batchstudio.steppers.engines.engine import Slots
 from batchstudio.steppers.engines.mjx import option_fields
 
-# The limits of the trial run in C MuJoCo with which `needs` sizes the buffers.
+# The limits of the trial run in C MuJoCo that `estimated_buffers` makes.
 _TRIAL_SECONDS = 2.0
 _TRIAL_STEPS = 600
 _HEADROOM = 2
@@ -80,7 +80,7 @@ class WarpEngine(engine.DeviceEngine):
         one env, so they are enlarged.
         """
         own, default = data._impl, _blank(model)._impl
-        contacts, rows = needs(model)
+        contacts, rows = estimated_buffers(model)
         naconmax = contacts * num_envs if own.naconmax == default.naconmax else own.naconmax
         njmax = rows if own.njmax == default.njmax else own.njmax
         return _resized(model, data, buffers.naconmax or naconmax, buffers.njmax or njmax)
@@ -89,7 +89,7 @@ class WarpEngine(engine.DeviceEngine):
         self, model: mujoco.MjModel, mjx_model: mjx.Model, row: dict[str, jax.Array], count: int
     ) -> mjx.Data:
         # One env is cheap, so it gets buffers large enough to show contacts that the batch dropped.
-        contacts, rows = (size * (8 if count == 1 else 1) for size in needs(model))
+        contacts, rows = (size * (8 if count == 1 else 1) for size in estimated_buffers(model))
         data = _resized(model, _blank(model).replace(**row), count * contacts, rows)
         return mjx.forward(mjx_model, self.woken(data))
 
@@ -176,7 +176,7 @@ class WarpEngine(engine.DeviceEngine):
 
 
 @functools.lru_cache(maxsize=1)
-def needs(model: mujoco.MjModel) -> tuple[int, int]:
+def estimated_buffers(model: mujoco.MjModel) -> tuple[int, int]:
     """Returns how many contacts and constraint rows to allow for one env.
 
     Each is twice the peak that C MuJoCo reaches while the model collapses without control, and at
