@@ -7,7 +7,7 @@ import os
 import pathlib
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import jax
 import mujoco
@@ -35,6 +35,7 @@ from batchstudio.steppers.launchers import Launcher
 from batchstudio.steppers.task import Randomised
 
 _Options = ParamSpec("_Options")
+_Self = TypeVar("_Self")
 
 _DEFAULT_CPU_ENVS = 32
 _DEFAULT_ACCELERATOR_ENVS = 4096
@@ -46,7 +47,9 @@ class _UnknownOptionError(errors.Error, TypeError):
 
 def _with_parameters_of(
     recipe_type: Callable[_Options, Recipe],
-) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, _Options], None]]:
+) -> Callable[
+    [Callable[Concatenate[_Self, ...], None]], Callable[Concatenate[_Self, _Options], None]
+]:
     """Gives an `__init__` the parameters of a dataclass, for `help`, `inspect` and editors."""
     return functools.wraps(recipe_type.__init__, assigned=())
 
