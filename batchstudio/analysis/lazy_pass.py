@@ -9,7 +9,8 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.base import machine
 from batchstudio.history.forward import Contacts, ForwardPass, MujocoPass, Quantities
-from batchstudio.history.model.models import Fields, Models
+from batchstudio.history.model.model_arrays import Fields
+from batchstudio.history.model.models import Models
 
 
 class LazyPass:

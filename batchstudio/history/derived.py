@@ -14,7 +14,8 @@ from batchstudio import errors
 from batchstudio.base import long_jobs, validation
 from batchstudio.history import region
 from batchstudio.history.forward import CONTACTS, Quantities
-from batchstudio.history.model.models import Fields, Models
+from batchstudio.history.model.model_arrays import Fields
+from batchstudio.history.model.models import Models
 from batchstudio.history.origin import Origin
 from batchstudio.history.schema import channels, labels, state
 from batchstudio.history.schema.row import Layout

@@ -14,6 +14,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.origin import Tags
+from batchstudio.history.recording import files
 from batchstudio.history.schema import json_text
 from batchstudio.history.schema.json_text import Json
 
@@ -208,7 +209,7 @@ def check_target(folder: pathlib.Path) -> None:
     """Raises `Error` if a run cannot be kept or continued at a path."""
     if folder.exists() and not folder.is_dir():
         raise errors.Error(f"A log needs a folder, and {folder} is a file.")
-    if (folder / "zarr.json").exists():
+    if (folder / files.METADATA).exists():
         raise errors.Error(f"{folder} is a recording. Give the log a folder of its own.")
     if not is_marked(folder) and (folder / MARKER).exists() and (folder / MARKER).stat().st_size:
         raise errors.Error(f"{folder} has another program's {MARKER}. Give the log another folder.")

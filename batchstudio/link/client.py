@@ -17,7 +17,8 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.history import measures
 from batchstudio.history.model import model_files, models
-from batchstudio.history.model.models import Fields, Models
+from batchstudio.history.model.model_arrays import Fields
+from batchstudio.history.model.models import Models
 from batchstudio.history.origin import Origin
 from batchstudio.history.schema.row import Field, Layout
 from batchstudio.history.store import Request, Store, completed

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from batchstudio import errors
 from batchstudio.analysis.history import History
 from batchstudio.history.model import model_files, models
-from batchstudio.history.model.models import Fields
+from batchstudio.history.model.model_arrays import Fields
 from batchstudio.probe import inputs, workarounds
 from batchstudio.probe.recorder import Recorder
 from batchstudio.probe.settings import LOG_EVERY, LOG_LIMIT, EnvDescription, ProbeOptions

@@ -18,7 +18,8 @@ from batchstudio import errors
 from batchstudio.analysis.history import History
 from batchstudio.analysis.lazy_pass import LazyPass
 from batchstudio.history.model import models
-from batchstudio.history.model.models import Fields, ModelLog, Models
+from batchstudio.history.model.model_arrays import Fields
+from batchstudio.history.model.models import ModelLog, Models
 from batchstudio.history.origin import Origin, Signals
 from batchstudio.history.ring import packing
 from batchstudio.history.ring.library import Library

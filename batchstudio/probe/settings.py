@@ -14,7 +14,7 @@ from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.history import conditions, run_folder
 from batchstudio.history.model import model_files
-from batchstudio.history.model.models import Fields
+from batchstudio.history.model.model_arrays import Fields
 from batchstudio.probe.inputs import EngineInfo
 
 DEFAULT_NAME = "trainer"

@@ -13,8 +13,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.model import jax_models, playground_internals
-from batchstudio.history.model.model_arrays import get_field
-from batchstudio.history.model.models import Fields
+from batchstudio.history.model.model_arrays import Fields, get_field
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import jax_channels, labels
 from batchstudio.probe.recorder import Recorder

@@ -29,8 +29,8 @@ from batchstudio.base import patching
 from batchstudio.base.machine import usable_cores
 from batchstudio.base.recipe import Buffers
 from batchstudio.history.model import jax_models, model_arrays, mujoco_log
-from batchstudio.history.model.model_arrays import get_field
-from batchstudio.history.model.models import NOMINAL_FIELDS, Fields, recompute_all_frames
+from batchstudio.history.model.model_arrays import Fields, get_field
+from batchstudio.history.model.models import NOMINAL_FIELDS, recompute_all_frames
 from batchstudio.history.schema import state
 from batchstudio.steppers.engines import engine
 from batchstudio.steppers.engines.mjx import option_fields
