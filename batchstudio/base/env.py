@@ -17,7 +17,7 @@ Policy = Callable[[Any, "jax.Array"], "jax.Array"]
 Randomize = Callable[["mjx.Model", "jax.Array"], tuple["mjx.Model", "mjx.Model"]]
 """`fn(mjx_model, rng[num_envs]) -> (batched model, in_axes)`."""
 
-Memory: TypeAlias = Any
+PolicyMemory: TypeAlias = Any
 """What a policy remembers about one env: any pytree of arrays."""
 
 ChannelFunction = Callable[[Any], Mapping[str, Any]]
@@ -33,8 +33,8 @@ class Recurrent:
         initial: The memory at the start of an episode, as an array or a pytree of arrays.
     """
 
-    step: Callable[[Any, Memory, jax.Array], tuple[jax.Array, Memory]]
-    initial: Memory
+    step: Callable[[Any, PolicyMemory, jax.Array], tuple[jax.Array, PolicyMemory]]
+    initial: PolicyMemory
 
 
 class State(NamedTuple):

@@ -15,7 +15,7 @@ from mujoco import mjx
 
 from batchstudio import errors
 from batchstudio.base import patching
-from batchstudio.base.env import Env, Memory, Randomize, StateLike
+from batchstudio.base.env import Env, PolicyMemory, Randomize, StateLike
 from batchstudio.base.recipe import Recipe
 from batchstudio.history.model import jax_models, playground_internals
 from batchstudio.history.origin import Origin
@@ -45,14 +45,14 @@ class Actor(abc.ABC):
         """A key for the compile cache. Copies of this actor share it, whatever their weights."""
         return object()
 
-    def initial_memory(self) -> Memory:
+    def initial_memory(self) -> PolicyMemory:
         """Returns one env's memory at the start of an episode."""
         return ()
 
     @abc.abstractmethod
     def act(
-        self, params: Any, obs: Any, memory: Memory, rng: jax.Array
-    ) -> tuple[jax.Array, Memory]:
+        self, params: Any, obs: Any, memory: PolicyMemory, rng: jax.Array
+    ) -> tuple[jax.Array, PolicyMemory]:
         """Returns one env's action, and its next memory."""
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from mujoco import mjx
 
 from batchstudio import errors
-from batchstudio.base.env import Memory, State, StateLike
+from batchstudio.base.env import PolicyMemory, State, StateLike
 from batchstudio.errors import user_errors
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import jax_channels, signals
@@ -148,7 +148,7 @@ class Carry(NamedTuple):
     episode_reward: jax.Array
     forced: jax.Array
     drift: jax.Array
-    memory: Memory
+    memory: PolicyMemory
 
     @property
     def totals(self) -> EpisodeTotals[jax.Array]:
@@ -320,7 +320,7 @@ def _check_state(state: StateLike) -> None:
     raise errors.Error(f"The task's reset did not return a State for one env: {problem}.")
 
 
-def _shapes(memory: Memory) -> object:
+def _shapes(memory: PolicyMemory) -> object:
     return jax.tree.map(jnp.shape, memory)
 
 

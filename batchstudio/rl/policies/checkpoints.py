@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.base.env import Memory
+from batchstudio.base.env import PolicyMemory
 from batchstudio.history.recording import files
 from batchstudio.rl import choices
 from batchstudio.steppers.task import Actor
@@ -91,8 +91,8 @@ class CheckpointPolicy(StoredPolicy):
         self._check_weights(self._in_use(params))
 
     def act(
-        self, params: Any, obs: Any, memory: Memory, rng: jax.Array
-    ) -> tuple[jax.Array, Memory]:
+        self, params: Any, obs: Any, memory: PolicyMemory, rng: jax.Array
+    ) -> tuple[jax.Array, PolicyMemory]:
         wanted, given = self._obs_shapes, _shapes_of(obs)
         if isinstance(wanted, dict):
             # The critic may have had observations that the policy never sees.

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from batchstudio import errors
-from batchstudio.base.env import Env, Memory, Policy, Recurrent
+from batchstudio.base.env import Env, Policy, PolicyMemory, Recurrent
 from batchstudio.base.recipe import PolicySpec
 from batchstudio.errors import user_errors
 from batchstudio.rl import choices
@@ -24,8 +24,8 @@ class _FunctionActor(Actor):
         self.idle = idle
 
     def act(
-        self, params: None, obs: Any, memory: Memory, rng: jax.Array
-    ) -> tuple[jax.Array, Memory]:
+        self, params: None, obs: Any, memory: PolicyMemory, rng: jax.Array
+    ) -> tuple[jax.Array, PolicyMemory]:
         return self._function(obs, rng), memory
 
 
@@ -37,12 +37,12 @@ class _RecurrentActor(Actor):
         with user_errors("The policy's initial memory", " It must be arrays of numbers."):
             self._initial = jax.tree.map(jnp.asarray, policy.initial)
 
-    def initial_memory(self) -> Memory:
+    def initial_memory(self) -> PolicyMemory:
         return self._initial
 
     def act(
-        self, params: None, obs: Any, memory: Memory, rng: jax.Array
-    ) -> tuple[jax.Array, Memory]:
+        self, params: None, obs: Any, memory: PolicyMemory, rng: jax.Array
+    ) -> tuple[jax.Array, PolicyMemory]:
         result = self._step(obs, memory, rng)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise errors.Error(f"The policy did not return an action and a memory.{self.hint}")
