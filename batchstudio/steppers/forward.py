@@ -17,7 +17,7 @@ from batchstudio.history.schema import state
 from batchstudio.history.schema.arrays import namespace
 from batchstudio.steppers import compiling
 from batchstudio.steppers.engines import warp_patches
-from batchstudio.steppers.engines.engine import DeviceEngine, Slots
+from batchstudio.steppers.engines.engine import ContactSlots, DeviceEngine
 
 _Arrays = Mapping[str, np.ndarray]
 _OwnFields = Callable[[Models, np.ndarray, np.ndarray], _Arrays]
@@ -55,7 +55,7 @@ class EnginePass:
         own = self._own_fields(models, np.array([env]), np.array([step]))
         parts = {part: value[None] for part, value in state.of_row(self._model, row).items()}
         found = self._run(self._slots, "contacts", own, parts)
-        slots = Slots(*(each[found.active] for each in found))
+        slots = ContactSlots(*(each[found.active] for each in found))
         local = _local_forces(slots._replace(rows=slots.rows.astype(float)), self._pyramidal)
         frame, pos = slots.frame.astype(float), slots.pos.astype(float)
         force = np.einsum("ci,cij->cj", local, frame)
@@ -128,7 +128,7 @@ class EnginePass:
 
         return jax.vmap(of_row)(own, parts)
 
-    def _slots(self, own: dict[str, jax.Array], parts: dict[str, jax.Array]) -> Slots:
+    def _slots(self, own: dict[str, jax.Array], parts: dict[str, jax.Array]) -> ContactSlots:
         return self._engine.slots(self._forward(own, parts))
 
     def _summary(
@@ -143,7 +143,7 @@ class EnginePass:
         return fields, health, (slots.active, slots.row, slots.geom, slots.dist, force)
 
 
-def _local_forces(slots: Slots, pyramidal: bool) -> Any:
+def _local_forces(slots: ContactSlots, pyramidal: bool) -> Any:
     """Turns the forces of constraint rows into `[n, 3]` forces in each contact's own frame."""
     xp, dim, rows = namespace(slots.rows), slots.dim[:, None], slots.rows
     if pyramidal:

@@ -19,7 +19,7 @@ from batchstudio.base.recipe import Buffers
 from batchstudio.history.schema import state
 
 
-class Slots(NamedTuple):
+class ContactSlots(NamedTuple):
     """A batch's `n` contact slots after a forward pass, as JAX or NumPy arrays of `[n, ...]`.
 
     Attributes:
@@ -142,7 +142,7 @@ class DeviceEngine(Engine):
         """Runs a forward pass on one row's integration state, under a `vmap` over `count` rows."""
 
     @abc.abstractmethod
-    def slots(self, batch: mjx.Data) -> Slots:
+    def slots(self, batch: mjx.Data) -> ContactSlots:
         """Returns the contacts in the results of `forward`. It is called outside the `vmap`."""
 
 

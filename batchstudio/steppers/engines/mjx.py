@@ -15,7 +15,7 @@ from mujoco.mjx._src import io as mjx_io
 from batchstudio import errors
 from batchstudio.base.recipe import Buffers
 from batchstudio.steppers.engines import engine
-from batchstudio.steppers.engines.engine import Slots
+from batchstudio.steppers.engines.engine import ContactSlots
 
 # What MJX lacks and MuJoCo Warp has, recognised by a word in MJX's error message.
 _IN_WARP = re.compile("collisions|Flex|Contact sensor|margin|fluid|mjTRN|condim", re.IGNORECASE)
@@ -61,11 +61,11 @@ class MjxEngine(engine.DeviceEngine):
     ) -> mjx.Data:
         return mjx.forward(mjx_model, mjx.make_data(model, impl=self.impl).replace(**row))
 
-    def slots(self, batch: mjx.Data) -> Slots:
-        def of_env(data: Any, index: jax.Array) -> Slots:
+    def slots(self, batch: mjx.Data) -> ContactSlots:
+        def of_env(data: Any, index: jax.Array) -> ContactSlots:
             contact = data._impl.contact
             forces = jnp.pad(data._impl.efc_force, (0, 10))
-            return Slots(
+            return ContactSlots(
                 active=contact.dist < contact.includemargin,
                 row=jnp.full(contact.dist.shape, index),
                 dist=contact.dist,

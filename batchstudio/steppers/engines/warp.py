@@ -22,7 +22,7 @@ from batchstudio.history.model import mujoco_log
 from batchstudio.history.ring import jax_devices
 from batchstudio.history.schema import state
 from batchstudio.steppers.engines import engine, warp_patches
-from batchstudio.steppers.engines.engine import Slots
+from batchstudio.steppers.engines.engine import ContactSlots
 from batchstudio.steppers.engines.mjx import option_fields
 
 # The limits of the trial run in C MuJoCo that `estimated_buffers` makes.
@@ -93,12 +93,12 @@ class WarpEngine(engine.DeviceEngine):
         data = _resized(model, _blank(model).replace(**row), count * contacts, rows)
         return mjx.forward(mjx_model, self.woken(data))
 
-    def slots(self, batch: mjx.Data) -> Slots:
+    def slots(self, batch: mjx.Data) -> ContactSlots:
         pool: Any = batch._impl
         used = jnp.arange(pool.naconmax) < pool.nacon[0]
         address, world = pool.contact__efc_address, pool.contact__worldid
         forces = jnp.where(address >= 0, pool.efc__force[world[:, None], address], 0.0)
-        return Slots(
+        return ContactSlots(
             active=used & (pool.contact__type & int(self._types.ContactType.CONSTRAINT) != 0),
             row=world,
             dist=pool.contact__dist,
