@@ -503,7 +503,7 @@ def _completed(
     steps_before = int(np.clip(before["episode_step"][0], 0, _MAX_STEPS + 1 - len(rows)))
     rows = [rows[0]] * steps_before + rows
     constants = fields, task.policy.params
-    with warp_patches.silenced():
+    with warp_patches.no_overflow_warnings():
         what = f"the observation of {task.name}"
         start = jax.jit(program.reset_leaves).lower(fields, keys)
         reset = compiling.announced(what, start.compile)(fields, keys)

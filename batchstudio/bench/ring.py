@@ -50,7 +50,7 @@ def measure_fetching(workload: Workload) -> Iterator[Figure]:
     history, task, rows = sim.history, sim.batch.task, sim.batch.store.capacity
     sim.step(rows)
     states = throughput.first_states(task, history.num_envs)
-    with warp_patches.silenced():
+    with warp_patches.no_overflow_warnings():
         batched = jax.jit(jax.vmap(lambda data: mjx.forward(task.env.mjx_model, data)))(states.data)
     shared = set(map(id, task.engine.shared(batched)))
     data = mujoco.MjData(task.env.mj_model)

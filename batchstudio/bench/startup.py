@@ -95,7 +95,7 @@ def _write_untrained(env: Env, folder: str) -> list[pathlib.Path]:
     from brax.training.acme import running_statistics
     from brax.training.agents.ppo import checkpoint, networks
 
-    with warp_patches.silenced():
+    with warp_patches.no_overflow_warnings():
         obs = jax.eval_shape(env.reset, jax.random.PRNGKey(0)).obs
     settings: dict[str, Any] = {"policy_hidden_layer_sizes": (512, 256, 128)}
     if isinstance(obs, Mapping):

@@ -204,7 +204,7 @@ def first_states(task: Task, num_envs: int) -> Any:
             return transition.start(task, key, num_envs).state
 
     keys = jax.random.split(jax.random.PRNGKey(0), num_envs)
-    with warp_patches.silenced():
+    with warp_patches.no_overflow_warnings():
         return jax.jit(jax.vmap(reset))(task.randomised.fields, keys)
 
 
@@ -238,7 +238,7 @@ class _BareScan:
         self._finish = jax.device_get if keeps == "host" else jax.block_until_ready
 
         carry = first_states(task, num_envs), jax.random.split(jax.random.PRNGKey(1), num_envs)
-        with warp_patches.silenced():
+        with warp_patches.no_overflow_warnings():
             # A scan needs the types that a step gives, and a reset may give narrower ones.
             types = jax.eval_shape(step_all, carry)
             widen = jax.jit(lambda c: jax.tree.map(lambda leaf, t: leaf.astype(t.dtype), c, types))

@@ -71,7 +71,7 @@ class Batch:
         self._parent = parent
         self.noise = Noise()
         capacity = packing.capacity_for(task.recipe.history, task.dt(model))
-        with warp_patches.silenced():
+        with warp_patches.no_overflow_warnings():
             task, program = compiling.fitting_program(task, env_sharding, capacity)
             compile_ = compiling.cached_or_lowered(task, program, env_sharding, capacity)
         self.task = task
@@ -219,7 +219,7 @@ class Batch:
         before, after = self.task.randomised, task.randomised
         program, compiled = old, self.compiled
         if after.base is not before.base or after.fields.keys() != before.fields.keys():
-            with warp_patches.silenced(), compiling.disk_cache():
+            with warp_patches.no_overflow_warnings(), compiling.disk_cache():
                 program = _with_same_channels(old, task)
                 compile_ = compiling.lower(program, self._env_sharding, self.store.capacity)
                 compiled = compiling.announced(self._description, compile_)

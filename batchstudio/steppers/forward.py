@@ -107,7 +107,7 @@ class EnginePass:
         key = what, id(self._base), frozenset(own), len(parts["qpos"])
         with self._locks.setdefault(key, threading.Lock()):
             if key not in self._programs:
-                with warp_patches.silenced(), compiling.disk_cache():
+                with warp_patches.no_overflow_warnings(), compiling.disk_cache():
                     lowered = jax.jit(function).lower(own, parts)
                     program = compiling.announced(
                         f"the {self._engine.name} {what}", lowered.compile

@@ -41,12 +41,12 @@ def traced(name, backend):
     recipe = Recipe(name, backend=backend)
     name, env = task_loader.resolve(recipe, ENVS)
     task = task_loader.make_task(recipe, name, env, policy_loader.resolve(None, env, False))
-    with warp_patches.silenced():
+    with warp_patches.no_overflow_warnings():
         return Program(task, ENVS, "gpu"), packing.capacity_for(HISTORY, float(env.dt))
 
 
 def step(program, capacity, donate=True):
-    with warp_patches.silenced():
+    with warp_patches.no_overflow_warnings():
         lowered = compiling.lower_step(program, card.OnCard(ENVS, donate), capacity)
     held = jax.eval_shape(lambda: program.allocate(capacity))
     blocks = [*held.channels.values(), *held.resume.values()]
@@ -126,7 +126,7 @@ def _physics_bytes(program):
         state = transition.start(task, key, ENVS).state
         return task.env.step(state, jnp.zeros(task.env.action_size))
 
-    with warp_patches.silenced():
+    with warp_patches.no_overflow_warnings():
         states = jax.eval_shape(jax.vmap(first), np.zeros((ENVS, 2), np.uint32))
         lowered = card.jit(run, donate_argnums=0).lower(
             states, np.zeros((ENVS, task.env.action_size), np.float32)

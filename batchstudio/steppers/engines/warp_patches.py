@@ -42,7 +42,7 @@ def apply() -> None:
 
 
 @contextlib.contextmanager
-def silenced() -> Iterator[None]:
+def no_overflow_warnings() -> Iterator[None]:
     """Turns off Warp's overflow warnings in code traced inside. `health` reports the overflows."""
     token = _silenced.set(True)
     try:
