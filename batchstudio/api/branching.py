@@ -506,9 +506,9 @@ def _completed(
     with warp_patches.no_overflow_warnings():
         what = f"the observation of {task.name}"
         start = jax.jit(program.reset_leaves).lower(fields, keys)
-        reset = compiling.announced(what, start.compile)(fields, keys)
+        reset = compiling.with_progress(what, start.compile)(fields, keys)
         lowered = jax.jit(program.follow).lower(reset, *constants, rows[0], rows[0])
-        follow = compiling.announced(what, lowered.compile)
+        follow = compiling.with_progress(what, lowered.compile)
         drawn, _ = jax.device_get(program.first_env(reset))
         # With one observation, the policy acts alike in both steps.
         own = {name: rows[0][name] if _is_obs(name) else drawn[name] for name in followed}

@@ -92,7 +92,7 @@ class Batch:
         self._start_row: tuple[Row, Row] | None = None
         self._start_noise = 0.0, 0
         self._overrides = env_sharding.put(program.no_overrides, SHARED)
-        self.compiled, self._latest_memory = compiling.announced(
+        self.compiled, self._latest_memory = compiling.with_progress(
             self._description, lambda: self._first_row(compile_())
         )
         origin = self._origin(task, program, model)
@@ -222,7 +222,7 @@ class Batch:
             with warp_patches.no_overflow_warnings(), compiling.disk_cache():
                 program = _with_same_channels(old, task)
                 compile_ = compiling.lower(program, self._env_sharding, self.store.capacity)
-                compiled = compiling.announced(self._description, compile_)
+                compiled = compiling.with_progress(self._description, compile_)
         origin = self._origin(task, program, model)
 
         @placement.explaining_out_of_memory()

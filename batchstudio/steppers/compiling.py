@@ -170,7 +170,7 @@ def disk_cache(folder: pathlib.Path | None = None) -> Iterator[None]:
         _configure(theirs)
 
 
-def announced(what: str, compile_: Callable[[], _T]) -> _T:
+def with_progress(what: str, compile_: Callable[[], _T]) -> _T:
     """Runs `compile_`. If that takes long, prints on stderr that `what` is being compiled.
 
     It runs on another thread, because XLA does not notice Ctrl-C.

@@ -109,7 +109,7 @@ class EnginePass:
             if key not in self._programs:
                 with warp_patches.no_overflow_warnings(), compiling.disk_cache():
                     lowered = jax.jit(function).lower(own, parts)
-                    program = compiling.announced(
+                    program = compiling.with_progress(
                         f"the {self._engine.name} {what}", lowered.compile
                     )
                 # The entry keeps the model alive, so that no other object can get its id.

@@ -64,10 +64,10 @@ def test_a_second_launch_finds_its_programs_on_disk(tmp_path):
 def test_only_a_long_compile_says_what_it_is_doing(monkeypatch):
     said, spoke = [], threading.Event()
     monkeypatch.setattr(compiling, "_say", lambda text: (said.append(text), spoke.set()))
-    assert compiling.announced("nothing", lambda: 1) == 1
+    assert compiling.with_progress("nothing", lambda: 1) == 1
     assert said == []
     monkeypatch.setattr(compiling, "_QUIET_SECONDS", 0.0)
-    assert compiling.announced("the step", lambda: spoke.wait(30))
+    assert compiling.with_progress("the step", lambda: spoke.wait(30))
     assert said[0].startswith("Compiling the step")
 
 
