@@ -45,15 +45,15 @@ class SessionResponder:
     def status(self, viewer: socket.socket) -> wire.Message:
         with self._session.changed:
             steps = self._session.store.steps
-            armed = self._session.armed is viewer
+            armed = self._session.breakpoint_owner is viewer
             return {
                 "steps": [steps.start, steps.stop],
                 "revision": self._session.store.revision,
-                "paused": viewer in self._session.paused_by and self._session.still,
+                "paused": viewer in self._session.paused_by and self._session.is_readable,
                 "has_breakpoint": armed,
                 "models": self._session.models_version,
                 "paused_by": [
-                    each.who for each in self._session.paused_by.values() if each.announced
+                    each.who for each in self._session.paused_by.values() if each.is_announced
                 ],
                 "hit": self._session.hit if armed else None,
             }
@@ -97,7 +97,7 @@ class SessionResponder:
         raise ValueError(f"{op!r} is no question")
 
     def can_stop_training(self, viewer: socket.socket) -> bool:
-        return viewer in self._session.paused_by or viewer is self._session.armed
+        return viewer in self._session.paused_by or viewer is self._session.breakpoint_owner
 
     def tick(self) -> None:
         self._session.announce_long_pauses()
@@ -110,7 +110,7 @@ class SessionResponder:
 def _read(session: Session, viewer: socket.socket, question: wire.Message) -> np.ndarray:
     """Answers a `rows`, `rank` or `bands` question, for a viewer that has paused the trainer."""
     store, arrays = session.store, question["arrays"]
-    if viewer not in session.paused_by or not session.still:
+    if viewer not in session.paused_by or not session.is_readable:
         raise errors.Error(
             "Training has gone on: the pause lapsed while this process was not answering."
         )

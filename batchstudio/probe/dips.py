@@ -1,4 +1,8 @@
-"""Finds the dips of the mean reward and of the episodes' length, in the batch's totals by step."""
+"""Finds the dips of the mean reward and of the episodes' length, in the batch's totals by step.
+
+`DipFinder` averages some steps into one sample. A `_Level` follows one signal's samples, and tells
+a dip from noise and from what is usual.
+"""
 
 import collections
 import dataclasses
@@ -14,7 +18,17 @@ from batchstudio.history.ring.queries import TotalColumns
 from batchstudio.history.run_folder import Changes, Dip
 from batchstudio.history.schema.channels import REWARD_TERMS
 
-# All lengths here count samples.
+_SAMPLE_STEPS = 8
+# A dip's start is looked for this far back, and it is compared with some steps before that.
+_LOOK_BACK_STEPS, _COMPARED_STEPS = 512, 256
+_KEPT_STEPS = 3 * _LOOK_BACK_STEPS
+# The episodes' length is the mean of the last episodes, as many as there are envs or this many.
+_MIN_EPISODES = 32
+_MIN_STANDARD_ERRORS = 6.0
+# One signal's dip so soon after the other's is the same event.
+_SAME_EVENT_STEPS = 128
+
+# The lengths from here on count samples.
 _SMOOTHING = 16
 _NOISE_WINDOW = 64
 _LEVEL_WINDOW = 512
@@ -35,7 +49,7 @@ _UNUSUAL_LENGTH_FACTOR = 4
 
 
 @dataclasses.dataclass
-class Fall:
+class _Fall:
     """A stretch in which the signal is well below its level.
 
     Attributes:
@@ -98,12 +112,12 @@ class _EarlierFall(NamedTuple):
     length: int
 
 
-class Level:
+class _Level:
     """Takes the samples of a signal. Its level is the highest of its recent moving medians."""
 
     def __init__(self) -> None:
         self._count = 0
-        self._fall: Fall | None = None
+        self._fall: _Fall | None = None
         # These two leave out the samples of falls.
         self._recent = collections.deque[float](maxlen=_NOISE_WINDOW)
         self._medians = collections.deque[_Median](maxlen=_LEVEL_WINDOW)
@@ -119,7 +133,7 @@ class Level:
             self._last_episode[: len(self._episode)] = self._episode
             self._episode = []
 
-    def add(self, value: float, least_drop: float = 0.0) -> Fall | None:
+    def add(self, value: float, least_drop: float = 0.0) -> _Fall | None:
         """Takes a sample, and returns the fall that it belongs to, if any.
 
         `least_drop` is how far the sample could be off by chance, where the caller knows that.
@@ -162,7 +176,7 @@ class Level:
             median = statistics.median(list(self._recent)[-_SMOOTHING:])
             self._medians.append(_Median(median, least_drop, self._count))
 
-    def _new_fall(self, value: float) -> Fall | None:
+    def _new_fall(self, value: float) -> _Fall | None:
         if not self._medians:
             return None
         level, least_drop, _ = max(self._medians)
@@ -178,7 +192,7 @@ class Level:
             dip_below = level - max(drop, _UNUSUAL_FACTOR * depth)
             dip_after = _UNUSUAL_LENGTH_FACTOR * length
         held = max(each.at for each in self._medians if each.value >= level - drop / 2)
-        return Fall(level, drop, dip_below, dip_after, self._count - held + _SMOOTHING // 2)
+        return _Fall(level, drop, dip_below, dip_after, self._count - held + _SMOOTHING // 2)
 
     def _noise(self) -> float:
         """Returns the typical deviation from a line through a short stretch of the samples."""
@@ -188,24 +202,13 @@ class Level:
         return float(np.sqrt(np.median(squares) / (_SMOOTHING - 2)))
 
 
-_SAMPLE_STEPS = 8
-# A dip's start is looked for this far back, and it is compared with some steps before that.
-_LOOK_BACK_STEPS, _COMPARED_STEPS = 512, 256
-_KEPT_STEPS = 3 * _LOOK_BACK_STEPS
-# The episodes' length is the mean of the last episodes, as many as there are envs or this many.
-_MIN_EPISODES = 32
-_MIN_STANDARD_ERRORS = 6.0
-# One signal's dip so soon after the other's is the same event.
-_SAME_EVENT_STEPS = 128
-
-
 @dataclasses.dataclass
 class _Signal:
     """A signal, its column in the totals, and the first and last step of its newest dip."""
 
     name: str
     column: int
-    level: Level = dataclasses.field(default_factory=Level)
+    level: _Level = dataclasses.field(default_factory=_Level)
     began: float = -math.inf
     ended: float = -math.inf
     is_in_dip: bool = False
@@ -249,7 +252,7 @@ class DipFinder:
                     found += self._follow(signal, other, fall, stop)
         return found
 
-    def _sample_reward(self, sample: np.ndarray) -> Fall | None:
+    def _sample_reward(self, sample: np.ndarray) -> _Fall | None:
         if sample[0, self._columns.curves["truncated"]] >= self._num_envs / 2:
             self.restart()
         total, count = sample[:, self._reward.column]
@@ -257,7 +260,7 @@ class DipFinder:
             return None
         return self._reward.level.add(float(total / count))
 
-    def _sample_length(self, sample: np.ndarray) -> Fall | None:
+    def _sample_length(self, sample: np.ndarray) -> _Fall | None:
         total, count = sample[:, self._length.column]
         wanted = max(self._num_envs, _MIN_EPISODES)
         if count:
@@ -272,7 +275,7 @@ class DipFinder:
         standard_error = math.sqrt(max(squares / count - mean**2, 0) / count)
         return self._length.level.add(mean, _MIN_STANDARD_ERRORS * standard_error)
 
-    def _follow(self, signal: _Signal, other: _Signal, fall: Fall, stop: int) -> list[Dip]:
+    def _follow(self, signal: _Signal, other: _Signal, fall: _Fall, stop: int) -> list[Dip]:
         """Returns the dip if it is new or over. `stop` is the end of the rows that are sampled."""
         is_new, signal.is_in_dip = not signal.is_in_dip, not fall.is_over
         if not (is_new or fall.is_over):
@@ -293,7 +296,7 @@ class DipFinder:
         signal.ended = int(self._steps[last])
         return [self._described(signal, fall, first, last)] if signal.is_reported else []
 
-    def _described(self, signal: _Signal, fall: Fall, first: int, last: int) -> Dip:
+    def _described(self, signal: _Signal, fall: _Fall, first: int, last: int) -> Dip:
         stretches = self._totals[:first][-_COMPARED_STEPS:], self._totals[first : last + 1]
         before, during = (queries.means(each.sum(axis=0)) for each in stretches)
 

@@ -76,6 +76,48 @@ class FirstRow(NamedTuple):
     unusable: set[str]
 
 
+@dataclasses.dataclass(frozen=True)
+class Overflows:
+    """The sizes of Warp's buffers, and the members of its `OverflowType`."""
+
+    njmax: int
+    naconmax: int
+    bits: Mapping[str, int]
+
+    @classmethod
+    def of(cls, data: object) -> "Overflows | None":
+        """Returns None for another engine's data, or for a MuJoCo Warp with no `overflow`."""
+        own = state.warp_fields(data)
+        if _backend_of(data) != "warp" or not hasattr(own, "overflow"):
+            return None
+        if own is data:
+            types = sys.modules[type(data).__module__]
+        else:
+            types = sys.modules["mujoco.mjx.warp"].mjwp_types
+        return cls(int(own.njmax), int(own.naconmax), types.OverflowType.__members__)
+
+    def health(self, arrays: Mapping[str, ArrayT], before: ArrayT) -> tuple[ArrayT, ArrayT]:
+        """Returns each env's bits of `health`, and its overflow bits, given those of a step ago."""
+        xp = namespace(before)
+        overflow, nefc, nacon, ncollision = (arrays[name] for name in WARP_COUNTERS)
+        overflow = cast(reshaped(overflow, tuple(before.shape)), "int32")
+        rows_over = reshaped(nefc, tuple(before.shape)) > self.njmax
+        contacts_over = xp.reshape(xp.maximum(nacon, ncollision), (-1,)) > self.naconmax
+        new = state.overflow_of_last_step(overflow, before, rows_over, contacts_over, self.bits)
+        return state.overflow_health(new, self.bits), overflow
+
+
+class EngineInfo(NamedTuple):
+    """The name of the engine that a trainer's data comes from, and its overflows if it is Warp."""
+
+    backend: str
+    overflows: Overflows | None
+
+    @classmethod
+    def of(cls, data: object) -> "EngineInfo":
+        return cls(_backend_of(data), Overflows.of(data))
+
+
 class _Given(NamedTuple):
     name: str
     shape: tuple[int, ...]
@@ -332,45 +374,3 @@ def _warp_arrays(model: mujoco.MjModel, data: object) -> dict[str, object]:
     }
     sleep = int(getattr(mujoco.mjtEnableBit, "mjENBL_SLEEP", 0))
     return found | ({"tree_asleep": own.tree_asleep} if model.opt.enableflags & sleep else {})
-
-
-@dataclasses.dataclass(frozen=True)
-class Overflows:
-    """The sizes of Warp's buffers, and the members of its `OverflowType`."""
-
-    njmax: int
-    naconmax: int
-    bits: Mapping[str, int]
-
-    @classmethod
-    def of(cls, data: object) -> "Overflows | None":
-        """Returns None for another engine's data, or for a MuJoCo Warp with no `overflow`."""
-        own = state.warp_fields(data)
-        if _backend_of(data) != "warp" or not hasattr(own, "overflow"):
-            return None
-        if own is data:
-            types = sys.modules[type(data).__module__]
-        else:
-            types = sys.modules["mujoco.mjx.warp"].mjwp_types
-        return cls(int(own.njmax), int(own.naconmax), types.OverflowType.__members__)
-
-    def health(self, arrays: Mapping[str, ArrayT], before: ArrayT) -> tuple[ArrayT, ArrayT]:
-        """Returns each env's bits of `health`, and its overflow bits, given those of a step ago."""
-        xp = namespace(before)
-        overflow, nefc, nacon, ncollision = (arrays[name] for name in WARP_COUNTERS)
-        overflow = cast(reshaped(overflow, tuple(before.shape)), "int32")
-        rows_over = reshaped(nefc, tuple(before.shape)) > self.njmax
-        contacts_over = xp.reshape(xp.maximum(nacon, ncollision), (-1,)) > self.naconmax
-        new = state.overflow_of_last_step(overflow, before, rows_over, contacts_over, self.bits)
-        return state.overflow_health(new, self.bits), overflow
-
-
-class EngineInfo(NamedTuple):
-    """The name of the engine that a trainer's data comes from, and its overflows if it is Warp."""
-
-    backend: str
-    overflows: Overflows | None
-
-    @classmethod
-    def of(cls, data: object) -> "EngineInfo":
-        return cls(_backend_of(data), Overflows.of(data))

@@ -208,8 +208,8 @@ def check_in_if_needed(
         )
         return jax.lax.cond(urgent | (hit[0] >= 0), call, check_state.packed)
 
-    armed = state.table.count > 0
-    return jax.lax.cond(urgent | armed, test_and_call_if_needed, lambda: tape.check_state)
+    has_breakpoint = state.table.count > 0
+    return jax.lax.cond(urgent | has_breakpoint, test_and_call_if_needed, lambda: tape.check_state)
 
 
 @jax.named_scope("batchstudio.answer")

@@ -40,8 +40,8 @@ class _Device:
         next_first: The step at which a new tape would begin.
         table_version: The version of the breakpoint that the tape has, or -1 for a new tape that
             still needs it.
-        stopped: Whether the device is paused for a viewer.
-        saving: Whether one of its incidents is being saved.
+        is_stopped: Whether the device is paused for a viewer.
+        is_saving: Whether one of its incidents is being saved.
         inbox: The questions that wait for the device, each with the future for its answer.
         answering: The future for the question that the device has taken.
     """
@@ -49,8 +49,8 @@ class _Device:
     calls: int = 0
     next_first: int = 0
     table_version: int = 0
-    stopped: bool = False
-    saving: bool = False
+    is_stopped: bool = False
+    is_saving: bool = False
     inbox: list[tuple[Question, concurrent.futures.Future[np.ndarray]]] = dataclasses.field(
         default_factory=list
     )
@@ -88,8 +88,8 @@ class TapeSession(Session):
         self.tape_start = -1
 
     @property
-    def still(self) -> bool:
-        return all(device.stopped for device in self._devices)
+    def is_readable(self) -> bool:
+        return all(device.is_stopped for device in self._devices)
 
     @property
     def log_periods(self) -> list[int]:
@@ -128,23 +128,23 @@ class TapeSession(Session):
                     device.next_first = max(device.next_first, steps.stop + room)
                 device.calls += 1
                 self._pause_if_log_is_due(device, steps, bool(report.for_log))
-                device.stopped = device.calls == self._pause_at_call
+                device.is_stopped = device.calls == self._pause_at_call
             if report.alarm and self._wants_incidents:
-                device.saving = True
+                device.is_saving = True
                 dropped = host_calls.rows_dropped(self.plan, report.checked, report.count)
                 arguments = report.device, report.checked - dropped
                 threading.Thread(target=self._save, args=arguments, daemon=True).start()
             if self.paused_by:
                 self.changed.notify_all()
             has_questions = (
-                device.stopped or device.saving or device.table_version != self._table_version
+                device.is_stopped or device.is_saving or device.table_version != self._table_version
             )
         return np.array([*host_calls.split_step(first), has_questions], np.int32)
 
     def next_question(self, device: jax.Array, turn: jax.Array) -> Question:
         own = self._devices[int(device)]
         with self.changed:
-            self.changed.wait_for(lambda: own.inbox or not (own.stopped or own.saving))
+            self.changed.wait_for(lambda: own.inbox or not (own.is_stopped or own.is_saving))
             if own.inbox:
                 question, own.answering = own.inbox.pop(0)
                 return question
@@ -162,7 +162,7 @@ class TapeSession(Session):
         # The devices report each incident at once, so it is enough to wait for the saving.
         with self.changed:
             self.changed.wait_for(
-                lambda: not any(device.saving for device in self._devices), _ANSWER_SECONDS
+                lambda: not any(device.is_saving for device in self._devices), _ANSWER_SECONDS
             )
         if self.log is not None:
             self.log.flush(None)
@@ -187,8 +187,8 @@ class TapeSession(Session):
     def _read_for_log(self, log: RunLog) -> None:
         try:
             with self.changed:
-                self.changed.wait_for(lambda: self.still or self.is_closed, _ANSWER_SECONDS)
-            if self.still:
+                self.changed.wait_for(lambda: self.is_readable or self.is_closed, _ANSWER_SECONDS)
+            if self.is_readable:
                 log.read(self.store, keep_spare=True)
         finally:
             self.unpause(_LOG)
@@ -201,13 +201,13 @@ class TapeSession(Session):
     def _continue_training(self) -> None:
         self._pause_at_call = None
         for device in self._devices:
-            device.stopped = False
+            device.is_stopped = False
 
     def _ask(self, device: _Device, question: Question) -> np.ndarray:
         """Sends a question to a device that is paused or saving, and waits for the answer."""
         future: concurrent.futures.Future[np.ndarray] = concurrent.futures.Future()
         with self.changed:
-            if not (device.stopped or device.saving):
+            if not (device.is_stopped or device.is_saving):
                 raise errors.Error("Training has gone on.")
             device.inbox.append((question, future))
             self.changed.notify_all()
@@ -223,7 +223,7 @@ class TapeSession(Session):
             incidents.save(part, rows, severity, since, part.zero)
         finally:
             with self.changed:
-                self._devices[index].saving = False
+                self._devices[index].is_saving = False
                 self.changed.notify_all()
 
 

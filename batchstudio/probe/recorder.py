@@ -117,9 +117,7 @@ class Recorder:
         if not isinstance(session, LoopSession):
             raise errors.Error("This probe writes a tape. Make another one to record with.")
         if self._unpack is not None:
-            raise errors.Error(
-                "This probe gets its rows from its env. Make another to record with."
-            )
+            raise errors.Error("This probe gets its rows from its env. Record with another.")
         with self.faults.contained("record a row"):
             plan = session.plan
             values = inputs.named_values(self._description.model, data, channels)
@@ -141,9 +139,7 @@ class Recorder:
                 `[len(rows) * envs, ...]` arrays. In JAX, it gets one row at a time.
         """
         if self._plan is not None:
-            raise errors.Error(
-                "This recorder has rows already. Call begin_blocks before the first."
-            )
+            raise errors.Error("This recorder has rows already. Call begin_blocks first.")
         self._open_loop(*inputs.state_and_channels(unpack([example])), in_blocks=True)
         self._unpack = unpack
 
@@ -337,7 +333,7 @@ class Recorder:
         if library.name != "JAX":
             plan = self.make_plan(data, first, library, (library.free_bytes(), library.place))
             if in_blocks:
-                row_bytes = sum(array.nbytes for array in plan.first.arrays.values())
+                row_bytes = sum(np.asarray(like).nbytes for like in plan.first.arrays.values())
                 self._block_steps = min(max(_MAX_BLOCK_BYTES // row_bytes, 1), _MAX_BLOCK_STEPS)
             return self.open(LoopSession, 1, self._block_steps)
         from batchstudio.probe import jax_sessions

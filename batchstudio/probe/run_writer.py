@@ -40,6 +40,9 @@ _PATIENCE_SECONDS = 30.0
 _MAX_QUEUED_BYTES = 256 << 20
 # The curves and the incidents do not queue behind the other clips.
 _URGENT, _ORDINARY, _LAST = range(3)
+_ORDER_OF_DELETION = (PERIODIC, DIP, INCIDENT)
+# This is for `run.json`.
+_RESERVED_BYTES = 64
 
 _Job = Callable[[], pathlib.Path | None]
 _Written = concurrent.futures.Future[pathlib.Path | None]
@@ -71,7 +74,7 @@ class RunWriter:
         steps = (e.step for j in earlier for e in j.entries if not isinstance(e, Start | End))
         self.first_step = (max(steps, default=-1) // every + 1) * every
         own = [journal for journal in earlier if journal.rank % rank.total == rank.number]
-        self._space = Space(path, limit, rank.total, own)
+        self._space = _Space(path, limit, rank.total, own)
         self._suffix = f"-rank{rank.number}" if rank.total > 1 else ""
         for unfinished in path.glob(f"*/.*-rank{rank.number}.partial"):
             unfinished.unlink()
@@ -93,12 +96,12 @@ class RunWriter:
     def add_clip(self, clip: SavedClip, rows: MemoryStore) -> _Written:
         """Queues a clip, and gives it its `file`. The result is its path, or None if not saved."""
         is_behind = sum(self._unfinished.copy().values()) > _MAX_QUEUED_BYTES
-        if is_behind and clip.why != run_folder.INCIDENT:
+        if is_behind and clip.why != INCIDENT:
             self._faults.log_once(
                 "a slow disk", f"The disk of {self.path} is too slow, so some clips are not saved."
             )
             return self._submit(lambda: None, 0, _URGENT)
-        priority = _URGENT if clip.why == run_folder.INCIDENT else _ORDINARY
+        priority = _URGENT if clip.why == INCIDENT else _ORDINARY
         return self._submit(lambda: self._write_clip(clip, rows), rows.nbytes, priority)
 
     def wait(self, only: _Written | None = None) -> bool:
@@ -155,7 +158,7 @@ class RunWriter:
             scratch = pathlib.Path(temporary)
             if not self._write_model(rows.origin.models.nominal, scratch):
                 return None
-            env = f"-env{clip.envs[0]}" if clip.why == run_folder.INCIDENT else ""
+            env = f"-env{clip.envs[0]}" if clip.why == INCIDENT else ""
             clip = clip._replace(file=f"step{clip.step:09}-{clip.why}{env}{self._suffix}.zip")
             source, positions = scratch / clip.file, np.arange(len(rows.env_ids))
             writer.save(rows, source, rows.steps, positions, False, self._model_name)
@@ -175,7 +178,7 @@ class RunWriter:
         if (self.path / SHARED_MODELS / source.name).exists():
             return True
         writer.save_model(model, source)
-        if not self._make_room(source.stat().st_size, run_folder.PERIODIC):
+        if not self._make_room(source.stat().st_size, PERIODIC):
             return False
         self._place(source, SHARED_MODELS)
         return True
@@ -204,13 +207,11 @@ class RunWriter:
         return has_room
 
 
-_ORDER_OF_DELETION = (PERIODIC, DIP, INCIDENT)
-# This is for `run.json`.
-_RESERVED_BYTES = 64
+class _Space:
+    """Keeps one rank within its share of the limit, by deleting the clips that are needed least.
 
-
-class Space:
-    """One rank's share of the limit. The ranks share the limit and the models' size equally."""
+    The ranks share the limit and the models' size equally.
+    """
 
     def __init__(
         self, path: pathlib.Path, limit: int, ranks: int, earlier: Sequence[Journal]

@@ -39,12 +39,12 @@ class Pause:
     Attributes:
         who: The viewer, in words.
         began: The `time.monotonic` at which it asked.
-        announced: Whether the pause has been logged. A short read is not.
+        is_announced: Whether the pause has been logged. A short read is not.
     """
 
     who: str
     began: float = dataclasses.field(default_factory=time.monotonic)
-    announced: bool = False
+    is_announced: bool = False
 
 
 class Savers(NamedTuple):
@@ -67,8 +67,9 @@ class Session(abc.ABC):
         every: The steps between two checks for viewers, incidents and breakpoint hits.
         changed: Guards the session's state, and is notified when that changes.
         paused_by: The pauses, by those who have asked for them.
-        armed: The viewer whose breakpoint is set, if any.
+        breakpoint_owner: The viewer whose breakpoint is set, if any.
         hit: The env and the step at which the breakpoint was met, until that viewer resumes.
+        is_closed: Whether the probe has been closed, after which nobody can pause the trainer.
         models_version: How many times the envs' models have been changed.
     """
 
@@ -80,8 +81,8 @@ class Session(abc.ABC):
         self._incidents, self.log = savers
         self.changed = threading.Condition()
         self.paused_by: dict[Viewer, Pause] = {}
-        self.armed: Viewer | None = None
-        self._armed_by = ""
+        self.breakpoint_owner: Viewer | None = None
+        self._owner_in_words = ""
         self.hit: tuple[int, int] | None = None
         # The breakpoint, and a count of its changes.
         self._table = ConditionTable.blank()
@@ -100,8 +101,8 @@ class Session(abc.ABC):
         """Pauses the trainer. Gives up and returns False if that takes over `seconds`."""
         with self.changed:
             self._add_pause(viewer, who)
-            self.changed.wait_for(lambda: self.still or self.is_closed, seconds)
-            paused = self.still and not self.is_closed and viewer in self.paused_by
+            self.changed.wait_for(lambda: self.is_readable or self.is_closed, seconds)
+            paused = self.is_readable and not self.is_closed and viewer in self.paused_by
             if not paused:
                 self.unpause(viewer)
             elif announce:
@@ -118,34 +119,35 @@ class Session(abc.ABC):
             if not self.paused_by:
                 self._continue_training()
             self.changed.notify_all()
-            if pause.announced and not any(each.announced for each in self.paused_by.values()):
+            is_last = not any(each.is_announced for each in self.paused_by.values())
+            if pause.is_announced and is_last:
                 LOG.warning("Training goes on, after %.0f s.", time.monotonic() - pause.began)
 
     def announce_long_pauses(self) -> None:
         """Logs each read that takes long."""
         with self.changed:
             for pause in self.paused_by.values():
-                if self.still and time.monotonic() - pause.began > _LONG_READ_SECONDS:
+                if self.is_readable and time.monotonic() - pause.began > _LONG_READ_SECONDS:
                     self._announce(pause)
 
     def arm(self, viewer: Viewer, table: ConditionTable | None, who: str = "") -> None:
         """Sets a viewer's breakpoint, or clears it if `table` is None. Only one viewer can."""
         with self.changed:
-            if self.armed not in (None, viewer):
+            if self.breakpoint_owner not in (None, viewer):
                 if table is None:
                     return
                 raise errors.Error("Another viewer has a breakpoint on this trainer.")
             if table is None:
                 self.resume(viewer)
-            self.armed = None if table is None else viewer
-            self._armed_by = who
+            self.breakpoint_owner = None if table is None else viewer
+            self._owner_in_words = who
             self._table = table or ConditionTable.blank()
             self._table_version += 1
 
     def resume(self, viewer: Viewer) -> None:
         """Ends the pause that this viewer's breakpoint has caused."""
         with self.changed:
-            if viewer is self.armed:
+            if viewer is self.breakpoint_owner:
                 self.hit = None
                 self.unpause(_HIT)
 
@@ -161,7 +163,7 @@ class Session(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def still(self) -> bool:
+    def is_readable(self) -> bool:
         """Whether the ring is not being written, so that all reads see the same rows."""
 
     @abc.abstractmethod
@@ -177,16 +179,16 @@ class Session(abc.ABC):
             self.paused_by.setdefault(viewer, Pause(who))
 
     def _announce(self, pause: Pause) -> None:
-        if not pause.announced:
-            pause.announced = True
+        if not pause.is_announced:
+            pause.is_announced = True
             LOG.warning("Training is paused by %s.", pause.who)
 
     def _pause_for_hit(self, env: int | np.integer, step: int | np.integer) -> None:
         """Pauses the trainer at a breakpoint hit. It keeps the hit of the lowest step, then env."""
-        if self.armed is not None and not self.is_closed:
+        if self.breakpoint_owner is not None and not self.is_closed:
             if self.hit is None or (step, env) < (self.hit[1], self.hit[0]):
                 self.hit = int(env), int(step)
-            self._add_pause(_HIT, f"the breakpoint of {self._armed_by}")
+            self._add_pause(_HIT, f"the breakpoint of {self._owner_in_words}")
             self._announce(self.paused_by[_HIT])
 
 
@@ -216,7 +218,7 @@ class LoopSession(Session):
         self._step_owed = False
 
     @property
-    def still(self) -> bool:
+    def is_readable(self) -> bool:
         return not self._is_writing
 
     @contextlib.contextmanager
@@ -262,7 +264,7 @@ class LoopSession(Session):
             self._save_incidents()
             if self.log is not None:
                 self.log.read_and_skip(store, steps.start)
-        row, checked = steps.start - self._row_zero, self._unchecked - self._row_zero
+        row, checked = steps.start - self._row_zero, max(self._unchecked - self._row_zero, 0)
         try:
             with self.plan.library.computing():
                 self._write_tape(make_block(), row, checked)
@@ -343,7 +345,7 @@ class LoopSession(Session):
         self._envs_meeting = meeting.astype(bool)
         if row >= 0:
             with self.changed:
-                self._pause_for_hit(self.store.env_ids[position], self._row_zero + int(row))
+                self._pause_for_hit(int(self.store.env_ids[position]), self._row_zero + int(row))
 
     @property
     def _test_arguments(self) -> tuple[Layout, ConditionTable, np.ndarray, np.ndarray]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import mujoco
+import numpy as np
 
 from batchstudio import errors
 from batchstudio.base import validation
@@ -54,6 +55,9 @@ class EnvDescription:
             raise errors.Error(f"model must be an MjModel, not {type(self.model).__name__}.")
         if not self.step_seconds:
             raise errors.Error("dt is 0. It must be the seconds that one step takes.")
+        for name, values in self.fields.items():
+            if not isinstance(values, np.ndarray) or not values.ndim:
+                raise errors.Error(f"The field {name} must be a NumPy array of [envs, ...].")
 
     @property
     def step_seconds(self) -> float:
