@@ -232,7 +232,7 @@ class Incidents:
             LOG.warning(
                 "The actions of %d envs went bad at once at step %d. That most likely follows from "
                 "the incident at step %d in env %d, and is not saved again.",
-                *(onset.turned, step, *min(earlier)),
+                *(onset.affected, step, *min(earlier)),
             )
             return
         text = f"Env {onset.envs[0]} turned unhealthy ({onset.bad}) at step {step}."
@@ -243,11 +243,11 @@ class Incidents:
                 return
             if self._of_signal[onset.bad.name] == not_finite.MAX_OF_ONE_SIGNAL:
                 text += f" No more incidents of {onset.bad.name} are saved."
-        if onset.turned > 1:
-            text += f" {onset.turned} envs turned in that step."
+        if onset.affected > 1:
+            text += f" {onset.affected} envs turned in that step."
         first, *others = onset.envs
         envs = [first, *(env for env in others if env not in used)][:_MAX_ENVS]
-        mark = IncidentMark(step, onset.turned, onset.finite_before)
+        mark = IncidentMark(step, onset.affected, onset.finite_before)
         self._keep(store, _BAD_NUMBER, envs, mark, text)
 
     def _keep(

@@ -266,6 +266,8 @@ def test_deleted_events_are_written_again(tmp_path):
     assert shown(board)["."][MEDIAN] == [(10, 0), (20, 1)]
 
 
+# Its clips are empty files.
+@pytest.mark.filterwarnings("ignore:A clip is left out")
 def test_the_work_grows_no_faster_than_the_run(tmp_path, monkeypatch):
     def calls(points):
         run = tmp_path / str(points)

@@ -121,11 +121,14 @@ class RunExamination:
             "newest": files[-1:],
             "none": [],
         }
+        paths = {name: {each.paths for each in some} for name, some in chosen.items()}
         with long_jobs.counting("Examining clips", len(clips), "clip") as advance:
             while clips:
                 # A clip keeps its rows in memory, so each is let go once it has been examined.
                 clip = clips.pop(0)
-                self._examine(clip, [each for each in checks if clip.files in chosen[each.clips]])
+                self._examine(
+                    clip, [each for each in checks if clip.files.paths in paths[each.clips]]
+                )
                 advance(1)
         results = [(each, self._over_clips(each, chosen[each.clips])) for each in checks]
         results += of_run(self._run, self._env)

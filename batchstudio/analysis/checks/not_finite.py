@@ -34,7 +34,7 @@ class Onset(NamedTuple):
         bad: The number that was computed first.
         row: The first env's row.
         before: Its row of the step before, if the store has that.
-        turned: How many envs are affected, including those that an incident has left out.
+        affected: How many envs are affected, including those that an incident has left out.
         finite_before: How many envs were finite in the step before.
         in_every_action: Whether it began in the action of nearly all of those.
     """
@@ -44,7 +44,7 @@ class Onset(NamedTuple):
     bad: BadValue
     row: np.void
     before: np.void | None
-    turned: int
+    affected: int
     finite_before: int
     in_every_action: bool
 
@@ -72,7 +72,7 @@ def not_finite(history: BaseHistory, env: int | None) -> list[Finding]:
         onset = examine_onset(store, each.step, each.positions, each.finite_before)
         if position is not None:
             own = examine_onset(store, each.step, np.array([position]), each.finite_before)
-            onset = own._replace(turned=onset.turned, in_every_action=onset.in_every_action)
+            onset = own._replace(affected=onset.affected, in_every_action=onset.in_every_action)
         # Only a trainer learns, so only there can one env's NaN reach the others.
         has_spread = (
             onset.in_every_action and each is not bad_steps[0] and store.origin.seed is None
@@ -87,7 +87,7 @@ def not_finite(history: BaseHistory, env: int | None) -> list[Finding]:
         else:
             text = _sequel_text(rows, onset, bad_steps[0]) if has_spread else _text(rows, onset)
             listed[signal].append(len(found))
-            values = {"value": onset.bad.value, "envs": onset.turned}
+            values = {"value": onset.bad.value, "envs": onset.affected}
             found.append(
                 Finding("not_finite", FAULT, text, onset.envs[0], onset.step, *signal, values)
             )
@@ -111,17 +111,17 @@ def examine_onset(store: Store, step: int, positions: np.ndarray, finite_before:
     envs = store.env_ids[positions].tolist()
     envs.insert(0, envs.pop(first))
     row = rows[-1, first]
-    turned = len(envs)
+    affected = len(envs)
     if origin.incident is not None and origin.incident.step == step:
-        _, turned, finite_before = origin.incident
-    with_bad_action = turned * kinds.count("action") / len(kinds)
+        _, affected, finite_before = origin.incident
+    with_bad_action = affected * kinds.count("action") / len(kinds)
     return Onset(
         step,
         envs,
         signals.first_bad(row, origin.component_names) or unknown,
         row,
         rows[0, first] if len(steps) > 1 else None,
-        turned,
+        affected,
         finite_before,
         with_bad_action >= max(_NEARLY_ALL * finite_before, 2),
     )
@@ -161,11 +161,11 @@ def _text(rows: Region, onset: Onset) -> str:
     if onset.before is None and onset.step > 0:
         return (
             f"In the oldest row, at step {onset.step:,}, {_subject(onset)} is "
-            f"{onset.bad.value_text} already, and {counted(onset.turned, 'env')} had a bad number. "
-            "To see where that began, keep a longer history, or give the probe incidents=."
+            f"{onset.bad.value_text} already, and {counted(onset.affected, 'env')} had a bad "
+            "number. To see where that began, keep a longer history, or give the probe incidents=."
         )
-    if onset.turned > 1:
-        opening += f" In all, {onset.turned:,} envs turned in that step."
+    if onset.affected > 1:
+        opening += f" In all, {onset.affected:,} envs turned in that step."
     return " ".join(filter(None, [opening, _advice(rows, onset), _sequel(rows, onset)]))
 
 
@@ -252,13 +252,13 @@ def _sequel_text(rows: Region, onset: Onset, earliest: _BadStep) -> str:
     first = examine_onset(rows.store, earliest.step, earliest.positions, 0)
     return (
         f"At step {onset.step:,}, {_subject(onset)} {_verb(onset)}, with the actions of "
-        f"{onset.turned:,} envs in all. Before that, at step {first.step:,}, {_subject(first)} "
+        f"{onset.affected:,} envs in all. Before that, at step {first.step:,}, {_subject(first)} "
         f"{_verb(first)}. An update has most likely carried that into the policy, so begin there."
     )
 
 
 def _spread_text(onset: Onset, first: _BadStep) -> str:
     return (
-        f"{counted(onset.step - first.step, 'step')} later, the actions of {onset.turned:,} envs "
+        f"{counted(onset.step - first.step, 'step')} later, the actions of {onset.affected:,} envs "
         "turned at once, as they do when an update carries a NaN into the policy."
     )
