@@ -217,17 +217,6 @@ class TrainerControls:
             self._clip_wanted = True
             self._wake.set()
 
-    def missing_error(self, what: str) -> errors.Error:
-        """Returns the error for something that is not in the clip. `what` begins its message."""
-        if self.mode is Mode.GONE:
-            return errors.Error(f"{what} is not in the last clip, and the trainer is gone.")
-        # While clips follow each other, what is missing may just have left with the last one.
-        kind = errors.NotInHistoryError if self.can_fetch else errors.Error
-        return kind(
-            f"{what} is not in this clip. Pause training to search all of the batch. That "
-            "replaces the clip with the trainer's newest rows."
-        )
-
     def close(self) -> None:
         """Lets training go on, clears the breakpoint, and ends the thread."""
         self._closed = True
@@ -405,7 +394,7 @@ class ClipStore(Store):
             return completed(whole if channel is None else whole[channel].copy())
         if self._controls.paused:
             return self._from_trainer(lambda: self._remote.request(steps, envs, channel))
-        return _failing(self._controls.missing_error("An env"))
+        return self._missing("An env")
 
     def health_bits(self) -> Request:
         return completed(np.bitwise_or.reduce(self.clip.health))
@@ -418,7 +407,7 @@ class ClipStore(Store):
                 lambda: self._remote.rank(measure, steps, reduce, count, highest)
             )
         if len(steps) < len(self.clip.steps):
-            return _failing(self._controls.missing_error("A ranking over some steps"))
+            return self._missing("A ranking over some steps")
         return self._answer(RankQuery(measure, reduce, count, highest), slice(None))
 
     def bands(self, measure: Measure, steps: np.ndarray, percents: Sequence[float]) -> Request:
@@ -446,7 +435,21 @@ class ClipStore(Store):
         """Returns part of the clip's answer to a query."""
         if (answer := self.clip.answers.get(query)) is not None:
             return completed(answer[index])
-        return _failing(self._controls.missing_error("That"))
+        return self._missing("That")
+
+    def _missing(self, what: str) -> Request:
+        """Returns a request that fails, since the clip lacks something. `what` begins the text."""
+        if self._controls.mode is Mode.GONE:
+            return _failing(
+                errors.Error(f"{what} is not in the last clip, and the trainer is gone.")
+            )
+        text = (
+            f"{what} is not in this clip. Pause training to search all of the batch. That "
+            "replaces the clip with the trainer's newest rows."
+        )
+        # While clips follow each other, what is missing may just have left with the last one.
+        kind = errors.NotInHistoryError if self._controls.can_fetch else errors.Error
+        return _failing(kind(text))
 
 
 def order(store: Store, query: ClipQuery) -> Availability:
