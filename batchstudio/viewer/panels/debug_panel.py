@@ -175,7 +175,7 @@ class CausesView:
         search = self.query.poll(
             (self.group, with_rows),
             lambda: self._find(members, with_rows),
-            (store.revision, store.steps, members),
+            (store.revision, store.steps, members, controls.takes_clips),
         )
         if self.query.problem or search is None:
             ui.note(self.query.problem or "Looking...")

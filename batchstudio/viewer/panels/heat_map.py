@@ -227,7 +227,7 @@ class HeatMap:
         self.query.poll(
             (ranking, layout),
             lambda: _compute(store, ranking, step, health, controls.readable, *layout),
-            (store.revision, store.steps, cursor, health.tobytes()),
+            (store.revision, store.steps, cursor, health.tobytes(), controls.takes_clips),
         )
         widgets.progress_bar(ui, "heat", self.query)
         data = self.query.result_for((ranking, layout))

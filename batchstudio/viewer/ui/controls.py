@@ -130,6 +130,11 @@ class Controls:
         return None if self.trainer is None else self.trainer.readable
 
     @property
+    def takes_clips(self) -> bool:
+        """Whether a trainer's next clip can come. If this ends, what was ordered will not."""
+        return self.trainer is not None and self.trainer.can_fetch
+
+    @property
     def way_to_all_envs(self) -> str:
         """A sentence that says how to get at the envs that `readable` lacks."""
         is_gone = self.trainer is not None and self.trainer.mode is Mode.GONE

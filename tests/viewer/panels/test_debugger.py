@@ -216,6 +216,20 @@ def shows_the_truth(window):
     return np.array_equal([cell.channels["qpos"][0] for cell in report.cells.values()], wanted)
 
 
+def test_a_ranking_that_no_clip_brings_before_hold_is_of_the_clips_envs(trainer, show, monkeypatch):
+    window = show(bs.open("shown"))
+    controls, heat = window.controls, window.open_panel("batch").heat_map
+    assert len(settled(window, heat.query).ranked) == 40
+    monkeypatch.setattr(controls.trainer, "fetch_soon", lambda: None)
+    monkeypatch.setattr(controls.store, "ordered_queries", list)
+    heat.choose(heat.ranking._replace(reduce="sum"))
+    window.until(lambda: heat.query.result is None)
+    monkeypatch.setattr(controls.store, "restore_drawn_clip", lambda: False)
+    controls.follow_trainer(Mode.HOLD)
+    window.until(lambda: heat.query.result is not None)
+    assert sorted(heat.query.result.ranked["position"]) == controls.readable.tolist()
+
+
 def test_a_trainer_is_watched_held_paused_and_outlived(trainer, show, tmp_path):
     stop, history = trainer
     window = show(bs.open("shown"))
