@@ -9,7 +9,7 @@ import tempfile
 from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.cli import arguments, child, explain
-from batchstudio.probe.trainers.launch import WATCHED, Launch
+from batchstudio.trainers.launch import WATCHED, Launch
 
 SUMMARY = "Run an unchanged mjlab or Brax training command, with a probe in it."
 

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from batchstudio import errors
-from batchstudio.probe.trainers.launch import WATCHED, Launch
+from batchstudio.trainers.launch import WATCHED, Launch
 
 if TYPE_CHECKING:
     from batchstudio.probe.probe import Probe

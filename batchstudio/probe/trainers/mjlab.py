@@ -21,9 +21,9 @@ from batchstudio.probe import inputs
 from batchstudio.probe.recorder import Recorder
 from batchstudio.probe.torch_snapshots import Packing, Reader, Snapshot, Snapshots, Tensors
 from batchstudio.probe.trainers import hooks, mjlab_channels
-from batchstudio.probe.trainers.launch import Launch
 from batchstudio.probe.trainers.mjlab_models import ModelTracker
 from batchstudio.probe.trainers.rsl_rl_progress import RunnerFinder
+from batchstudio.trainers.launch import Launch
 
 if TYPE_CHECKING:
     from mjlab.envs import ManagerBasedRlEnv  # pyright: ignore[reportMissingImports]
