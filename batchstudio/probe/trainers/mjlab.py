@@ -20,9 +20,10 @@ from batchstudio.history.schema import channels as naming
 from batchstudio.probe import inputs
 from batchstudio.probe.recorder import Recorder
 from batchstudio.probe.torch_snapshots import Packing, Reader, Snapshot, Snapshots, Tensors
-from batchstudio.probe.trainers import hooks, mjlab_channels
+from batchstudio.probe.trainers import mjlab_channels
 from batchstudio.probe.trainers.mjlab_models import ModelTracker
 from batchstudio.probe.trainers.rsl_rl_progress import RunnerFinder
+from batchstudio.trainers import adapter
 from batchstudio.trainers.launch import Launch
 
 if TYPE_CHECKING:
@@ -52,13 +53,13 @@ def attach(env: "ManagerBasedRlEnv", recorder: Recorder) -> None:
     )
     recorder.describe(description)
     watcher = _Watcher(env, recorder)
-    hooks.replace(recorder, env, "step", watcher.step)
-    hooks.after(recorder, env.sim, "step", "record ctrl", watcher.after_physics)
-    hooks.after(recorder, env.reward_manager, "compute", "record a row", watcher.after_reward)
+    adapter.replace(recorder, env, "step", watcher.step)
+    adapter.after(recorder, env.sim, "step", "record ctrl", watcher.after_physics)
+    adapter.after(recorder, env.reward_manager, "compute", "record a row", watcher.after_reward)
     if watcher.has_events:
-        hooks.after(recorder, env.event_manager, "apply", "record a push", watcher.after_events)
-    hooks.after(recorder, env, "reset", "follow a reset", watcher.after_reset)
-    hooks.after(recorder, env, "close", "close its probe", recorder.close)
+        adapter.after(recorder, env.event_manager, "apply", "record a push", watcher.after_events)
+    adapter.after(recorder, env, "reset", "follow a reset", watcher.after_reset)
+    adapter.after(recorder, env, "close", "close its probe", recorder.close)
 
 
 def _task_in_command() -> str | None:

@@ -12,9 +12,9 @@ import mujoco
 
 from batchstudio.probe import inputs
 from batchstudio.probe.recorder import Recorder
-from batchstudio.probe.trainers import hooks
 from batchstudio.probe.trainers.brax_envs import CapturedEnv
 from batchstudio.probe.trainers.rsl_rl_progress import RunnerFinder
+from batchstudio.trainers import adapter
 
 if TYPE_CHECKING:
     from mujoco_playground.wrapper_torch import (  # pyright: ignore[reportMissingImports]
@@ -54,5 +54,5 @@ def attach(wrapper: "RSLRLBraxWrapper", recorder: Recorder) -> None:
                 raise
         return state
 
-    hooks.replace(recorder, wrapper, "step_fn", step)
-    hooks.after(recorder, wrapper, "reset_fn", "follow a reset", lambda *_: recorder.restart())
+    adapter.replace(recorder, wrapper, "step_fn", step)
+    adapter.after(recorder, wrapper, "reset_fn", "follow a reset", lambda *_: recorder.restart())
