@@ -178,7 +178,7 @@ class Probe:
         if not obs:
             self.recorder.leave_out_obs()
         tapes = self.tapes  # This says so if JAX is missing, which the import would not.
-        from batchstudio.probe.trainers import brax
+        from batchstudio.trainers import brax
 
         wrapper = brax.wrap(tapes, wrap_env_fn, channels)
         workarounds.apply_workarounds()

@@ -11,9 +11,9 @@ def apply_workarounds() -> None:
     Call it in your own training script. A `Simulation` does not need it.
     """
     if importlib.util.find_spec("jax"):
-        from batchstudio.probe.trainers import brax_patches
+        from batchstudio.trainers import brax
 
-        brax_patches.apply()
+        brax.restore_put_replicated()
     # The patch of Warp is for the one version of MJX that the full install has.
     if importlib.util.find_spec("warp") and not machine.has_only_probe():
         from batchstudio.steppers.engines import warp_patches

@@ -73,11 +73,11 @@ def _recording_arguments(given: dict[str, Any], probes: contextlib.ExitStack) ->
 
     from batchstudio.probe import workarounds
     from batchstudio.probe.probe import Probe
-    from batchstudio.probe.trainers import brax, brax_envs
+    from batchstudio.trainers import brax
 
     workarounds.apply_workarounds()
     env, name = given["environment"], _free_name()
-    probe = probes.enter_context(Probe(brax_envs.model_of(env), name, **_options()))
+    probe = probes.enter_context(Probe(brax._model_of(env), name, **_options()))
     if given.get("wrap_env", True):
         wrap_env: Callable[..., Any] = given.get("wrap_env_fn") or training.wrap
         changed: dict[str, object] = {

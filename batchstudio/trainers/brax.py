@@ -1,0 +1,313 @@
+"""Records the training envs of a Brax trainer, inside its auto-reset wrapper."""
+
+import contextlib
+import dataclasses
+import functools
+import pathlib
+import traceback
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.history.model import jax_models, playground_internals
+from batchstudio.history.model.model_arrays import get_field
+from batchstudio.history.model.models import Fields
+from batchstudio.history.schema import channels as naming
+from batchstudio.history.schema import jax_channels, labels
+from batchstudio.probe.jax_tapes import Tapes, check_callbacks
+from batchstudio.probe.recorder import Recorder
+
+if TYPE_CHECKING:
+    from mujoco import mjx
+
+    from batchstudio.base.env import ChannelFunction, Env, State
+
+_TAPE_KEY = "batchstudio_tape"
+_EVALUATOR_MODULE = "brax.training.acting"
+
+Guard = Callable[[], contextlib.AbstractContextManager[object]]
+
+
+class _BraxState(Protocol):
+    """The members of a Playground `State` that are needed to carry a tape in it."""
+
+    info: dict[str, Any]
+
+    def replace(self, *, info: dict[str, Any]) -> "_BraxState": ...
+
+
+def wrap(
+    tapes: Tapes,
+    wrap_env: Callable[..., Any],
+    channels: "ChannelFunction | None",
+    guard: Guard = contextlib.nullcontext,
+) -> Callable[..., _Wrapper]:
+    """Returns a version of `wrap_env` that also records the training envs.
+
+    If those cannot be recorded, the error is raised inside `guard()`, which may contain it.
+    """
+    check_callbacks()
+    chooser = _Chooser(tapes)
+
+    def wrap_and_record(*arguments: object, **options: object) -> _Wrapper:
+        return _Recorded(wrap_env(*arguments, **options), channels, tapes, chooser, guard)
+
+    return wrap_and_record
+
+
+class _Chooser:
+    """Decides which of the envs that one `wrap_env_fn` has wrapped are the training envs.
+
+    Brax wraps its training envs and its evaluation envs with the same arguments, so this looks at
+    who resets them. Outside Brax, the envs that are reset first are taken.
+    """
+
+    def __init__(self, tapes: Tapes) -> None:
+        self._tapes = tapes
+        self._recorder = tapes.recorder
+        self._chosen: _Recorded | None = None
+
+    def records(self, env: "_Recorded", num_envs: int) -> bool:
+        """Returns whether to record some envs. Call it while they are being reset."""
+        callers = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None)}
+        if _EVALUATOR_MODULE in callers:
+            return False
+        in_brax = any(str(name).startswith(_TRAINER_MODULES) for name in callers)
+        if self._chosen not in (None, env) and not in_brax:
+            return False
+        plan = self._recorder.plan
+        if plan is not None and plan.envs != num_envs:
+            self._recorder.faults.log_once(
+                "another batch",
+                f"The probe has recorded {plan.envs} envs on each device, so it leaves out this "
+                f"batch of {num_envs}. To record that too, make another Probe.",
+            )
+            return False
+        if env is not self._chosen:
+            _follow_progress(self._tapes)
+        self._chosen = env
+        return True
+
+
+class _Recorded(_Wrapper):
+    """The outermost wrapper. It keeps the tape in `info`, and hides it from the inner wrappers."""
+
+    def __init__(
+        self,
+        env: "Env",
+        channels: "ChannelFunction | None",
+        tapes: Tapes,
+        chooser: _Chooser,
+        guard: Guard,
+    ) -> None:
+        super().__init__(env)
+        self._captured = CapturedEnv(env, channels)
+        self._tapes = tapes
+        self._chooser = chooser
+        self._guard = guard
+        # A script that has a probe of its own can be started by `batchstudio run` too.
+        self._key = _TAPE_KEY + "_" * sum(isinstance(each, _Recorded) for each in _layers(env))
+
+    def reset(self, rng: jax.Array) -> _BraxState:
+        state = self.env.reset(rng)
+        if not self._chooser.records(self, state.done.shape[0] if state.done.shape else 0):
+            return state
+        with self._guard():
+            self._captured.describe_to(self._tapes.recorder)
+            action = jnp.zeros((*state.done.shape, self.env.action_size))
+            tape = self._tapes.init(*self._captured.row(state, action))
+            state = state.replace(info=state.info | {self._key: tape})
+        return state
+
+    def step(self, state: Any, action: jax.Array) -> _BraxState:
+        info = dict(state.info)
+        tape = info.pop(self._key, None)
+        state, data, channels = self._captured.step(state.replace(info=info), action)
+        if tape is None:
+            return state
+        return state.replace(info=state.info | {self._key: self._tapes.write(tape, data, channels)})
+
+
+Channels = dict[str, jax.Array]
+
+
+def _model_of(env: "Env") -> mujoco.MjModel:
+    """Returns a task's `MjModel`. Raises `Error` if the task does not step MJX."""
+    if hasattr(env, "mjx_model"):
+        return env.mj_model
+    if getattr(env, "backend", None) == "mjx":
+        return _system(env).mj_model
+    raise errors.Error(
+        f"{type(getattr(env, 'unwrapped', env)).__name__} is neither a Playground task nor a Brax "
+        "env with backend='mjx'."
+    )
+
+
+def _layers(wrapped: "Env") -> list[Any]:
+    """Returns the wrappers of a task, the outermost first, and then the task."""
+    chain: list[Any] = [wrapped]
+    while "env" in vars(chain[-1]):
+        chain.append(chain[-1].env)
+    return chain
+
+
+class _Wrapper:
+    """Forwards every attribute that it lacks to the env that it wraps."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "env"), name)
+
+
+class _Capture(_Wrapper):
+    """Keeps a step's state during tracing, before the auto-reset replaces the pose.
+
+    Attributes:
+        captured: Each step's state and action. It is None while nobody wants them.
+    """
+
+    captured: "list[tuple[State, jax.Array]] | None" = None
+
+    def step(self, state: "State", action: jax.Array) -> "State":
+        state = self.env.step(state, action)
+        if self.captured is not None:
+            # The wrappers around this one change the state's dicts in place, so it is copied.
+            self.captured.append((jax.tree.map(lambda leaf: leaf, state), action))
+        return state
+
+
+class CapturedEnv:
+    """A task in its wrappers, whose `step` also returns the row."""
+
+    def __init__(self, wrapped: "Env", channels: "ChannelFunction | None" = None) -> None:
+        """Puts one more wrapper among those of `wrapped`. It only passes steps on."""
+        chain = _layers(wrapped)
+        # A wrapper of the user's can be what gives a task its model.
+        self._task = next((each for each in chain[::-1] if hasattr(each, "mjx_model")), chain[-1])
+        self._attributes = {name: value for layer in chain for name, value in vars(layer).items()}
+        self._channels = channels
+        resetters = [layer for layer in chain if "AutoReset" in type(layer).__name__]
+        if resetters:
+            self._outermost = wrapped
+            self._capture = resetters[-1].env = _Capture(resetters[-1].env)
+        else:
+            self._outermost = self._capture = _Capture(wrapped)
+
+    def step(self, state: "State", action: jax.Array) -> tuple["State", "mjx.Data", Channels]:
+        """Returns the next state, and then the data and the channels of the step's row."""
+        captured = self._capture.captured = []
+        try:
+            state = self._outermost.step(state, action)
+        finally:
+            self._capture.captured = None
+        return state, *self.row(*captured[-1])
+
+    def row(self, state: "State", action: jax.Array) -> tuple["mjx.Data", Channels]:
+        found = naming.of_state(state) | {"action": action}
+        if self._channels is not None:
+            own = functools.partial(jax_channels.users_channels, self._channels, taken=found)
+            found |= jax.vmap(own)(state)
+        for name, leaf in jax_channels.observations(state.obs).items():
+            if np.shape(leaf)[:1] == np.shape(action)[:1]:
+                found[naming.OFFERED + name] = leaf
+        return getattr(state, "data" if hasattr(state, "data") else "pipeline_state"), found
+
+    def describe_to(self, recorder: Recorder) -> None:
+        """Tells the probe the task's name, its seconds per step and its randomised models."""
+        task, model = self._task, _model_of(self._task)
+        is_playground = hasattr(task, "mjx_model")
+        on_device = task.mjx_model if is_playground else _system(task)
+        with jax.ensure_compile_time_eval():
+            dt = float(task.dt)
+            fields = {} if is_playground else _edits(model, on_device)
+            if randomised := playground_internals.randomised_model(self._attributes):
+                batched, in_axes = randomised
+                drawn = jax.device_get(jax_models.batched_fields(batched, in_axes))
+                count = len(next(iter(drawn.values()), ()))
+                if count:
+                    fields |= drawn | jax_models.changed_in_all(on_device, batched, count, drawn)
+        description = dataclasses.replace(recorder.description, fields=fields)
+        if recorder.plan is None:
+            playground_internals.remember_model_source(task)
+            repeat = int(self._attributes.get("action_repeat", 1))
+            name, settings = playground_internals.name_and_settings(task)
+            description = dataclasses.replace(
+                description,
+                dt=dt * repeat,
+                task=name,
+                settings=settings,
+                action_repeat=repeat,
+                components=labels.of_task(task),
+            )
+        recorder.describe(description)
+
+
+def _system(env: Any) -> Any:
+    """Returns the `System` of one of Brax's own envs, which is an `mjx.Model` with more fields."""
+    return env.sys
+
+
+def _edits(model: mujoco.MjModel, system: "mjx.Model") -> Fields:
+    """Returns `[1, ...]` for each field that a Brax env has changed in its `System` alone."""
+    edits = {}
+    for name, leaf in jax_models.by_name(system).items():
+        nominal, value = np.asarray(get_field(model, name)), np.asarray(leaf)
+        comparable = nominal.dtype.kind == "f" and nominal.shape == value.shape
+        if comparable and not np.array_equal(nominal.astype(value.dtype), value):
+            edits[name] = value[None]
+    return edits
+
+
+_TRAINER_MODULES = "brax.training.agents."
+
+
+def _follow_progress(tapes: Tapes) -> None:
+    """Call it once for each call of `train`, while that traces its first reset."""
+    with tapes.recorder.faults.contained("follow Brax's count of steps"):
+        for frame, _ in traceback.walk_stack(None):
+            module = str(frame.f_globals.get("__name__"))
+            if module.startswith(_TRAINER_MODULES) and frame.f_code.co_name == "train":
+                _follow_train(tapes, frame.f_locals)
+
+
+def _follow_train(tapes: Tapes, variables: dict[str, Any]) -> None:
+    steps_per_row = int(variables["num_envs"]) * int(variables["action_repeat"])
+    # Only PPO resets its envs during training. It does so after each epoch, with a new tape.
+    steps_per_update = int(variables.get("env_step_per_training_step", 0))
+    updates = int(variables.get("num_training_steps_per_epoch", 0))
+    epoch_rows = updates * steps_per_update // steps_per_row
+    earlier_tapes = tapes.count
+
+    def train_step(step: int) -> int:
+        rows_before = (tapes.count - 1 - earlier_tapes) * epoch_rows
+        return max(rows_before + step - tapes.newest_start + 1, 0) * steps_per_row
+
+    tapes.recorder.follow(train_step, period=epoch_rows)
+    if given := variables.get("save_checkpoint_path") or variables.get("checkpoint_logdir"):
+        folder = pathlib.Path(given).absolute()
+        # Brax writes this file last.
+        pattern = "[0-9]*/*_network_config.json"
+        tapes.recorder.follow(checkpoints=lambda: (each.parent for each in folder.glob(pattern)))
+
+
+def restore_put_replicated() -> None:
+    """Adds `jax.device_put_replicated` if it is missing."""
+    if not hasattr(jax, "device_put_replicated"):
+        setattr(jax, "device_put_replicated", _put_replicated)  # noqa: B010
+
+
+def _put_replicated(tree: Any, devices: Sequence[Any]) -> Any:
+    """Returns each leaf with a leading axis that has one copy on every device."""
+    # Brax's `pmap` calls its axis "i". Under another name, its training epoch would compile twice.
+    mesh = jax.sharding.Mesh(np.array(devices), ("i",))
+    sharding = jax.NamedSharding(mesh, jax.P("i"))
+    return jax.tree.map(
+        lambda leaf: jax.device_put(jax.numpy.stack([leaf] * len(devices)), sharding), tree
+    )
