@@ -31,9 +31,9 @@ def watch(env: object, name: str = "trainer", history: float = 5.0, **options: A
     if not _has_base(env, _PLAYGROUND_WRAPPER):
         env = getattr(env, "unwrapped", env)
     if _has_base(env, _MJLAB_ENV):
-        from batchstudio.probe.trainers import mjlab as trainer
+        from batchstudio.trainers import mjlab
     elif _has_base(env, _PLAYGROUND_WRAPPER):
-        from batchstudio.probe.trainers import rsl_rl as trainer
+        pass
     else:
         raise errors.Error(
             f"watch takes an mjlab env or Playground's {_PLAYGROUND_WRAPPER}, and "
@@ -48,8 +48,8 @@ def watch(env: object, name: str = "trainer", history: float = 5.0, **options: A
         if reference() is env or reference() is None:
             earlier.close()
     with contextlib.ExitStack() as on_error:
-        probe = on_error.enter_context(Probe(trainer.model_of(env), name, history, **options))
-        trainer.attach(env, probe.recorder)
+        probe = on_error.enter_context(Probe(mjlab.model_of(env), name, history, **options))
+        mjlab.attach(env, probe.recorder)
         on_error.pop_all()
     _envs[probe] = weakref.ref(env)
     probe.recorder.at_close(lambda: _envs.pop(probe))

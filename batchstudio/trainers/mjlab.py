@@ -7,27 +7,31 @@ physics step, and its events and commands may move bodies. So a row is copied in
 
 import dataclasses
 import functools
+import itertools
+import operator
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import mujoco
 import torch  # pyright: ignore[reportMissingImports]
 
 from batchstudio import errors
-from batchstudio.history.ring.torch_library import as_tensor
+from batchstudio.history.model.models import nominal_field
+from batchstudio.history.ring.torch_library import as_tensor, write_count
 from batchstudio.history.schema import channels as naming
 from batchstudio.probe import inputs
+from batchstudio.probe.faults import Faults
 from batchstudio.probe.recorder import Recorder
 from batchstudio.probe.torch_snapshots import Packing, Reader, Snapshot, Snapshots, Tensors
-from batchstudio.probe.trainers import mjlab_channels
-from batchstudio.probe.trainers.mjlab_models import ModelTracker
 from batchstudio.probe.trainers.rsl_rl_progress import RunnerFinder
 from batchstudio.trainers import adapter
 from batchstudio.trainers.launch import Launch
 
 if TYPE_CHECKING:
     from mjlab.envs import ManagerBasedRlEnv  # pyright: ignore[reportMissingImports]
+    from mjlab.managers import CommandTerm  # pyright: ignore[reportMissingImports]
+    from mjlab.utils.spaces import Space  # pyright: ignore[reportMissingImports]
 
 # The events that run between the reward and the reset. They can push a robot.
 _MID_STEP_EVENTS = ("step", "interval")
@@ -47,7 +51,7 @@ def attach(env: "ManagerBasedRlEnv", recorder: Recorder) -> None:
         settings=_settings(env, recorder),
         # mjlab repeats no action. Its `decimation`, among the settings, counts physics steps.
         action_repeat=1,
-        components=mjlab_channels.component_names(env, recorder.faults),
+        components=_component_names(env, recorder.faults),
         obs_after_reset=bool(getattr(env.cfg, "auto_reset", True)),
         engine=inputs.EngineInfo.of(env.sim.wp_data),
     )
@@ -104,14 +108,14 @@ class _Watcher:
         self._env = env
         self._recorder = recorder
         self._own_step = env.step
-        self._models = ModelTracker(env, recorder)
+        self._models = _ModelTracker(env, recorder)
         self._runner_finder = RunnerFinder(recorder)
         self.has_events = not set(env.event_manager.available_modes).isdisjoint(_MID_STEP_EVENTS)
         reward = torch.zeros(env.num_envs, device=env.device)
         # What the last step has returned.
         self._outcome = {"reward": reward, "done": reward > 0, "truncated": reward > 0}
         data = _data_readers(env, model_of(env))
-        channels = mjlab_channels.readers(env, recorder.faults)
+        channels = _channel_readers(env, recorder.faults)
         self._main = self._snapshots(data | channels)
         self._start = self._snapshots({name: data[name] for name in _MOTION})
         self._pushed = self._snapshots({name: data[name] for name in _MOTION if self.has_events})
@@ -120,7 +124,7 @@ class _Watcher:
         outcome = {
             name: functools.partial(self._outcome.__getitem__, name) for name in self._outcome
         }
-        self._obs = mjlab_channels.Observations(env, recorder.faults)
+        self._obs = _Observations(env, recorder.faults)
         self._returned = self._snapshots(outcome | self._obs.readers())
         ctrls = [self._ctrl.take()] * self._ctrl_count
         self._row = _Row(
@@ -128,7 +132,7 @@ class _Watcher:
         )
         # The recorder outlives the env, so it must not refer to it.
         parts = self._start, self._ctrl, self._main, self._pushed, self._returned
-        terms = mjlab_channels.reward_terms(env, recorder.faults)
+        terms = _reward_terms(env, recorder.faults)
         unpack = _Unpacker([each.packing for each in parts], terms, env.num_envs)
         recorder.begin_blocks(self._row, unpack)
 
@@ -218,10 +222,183 @@ class _Unpacker:
             arrays[naming.CTRL_SUBSTEPS] = torch.cat(all_steps, dim=1)
         # An env that falls in the last step of its episode has not merely run out of steps.
         returned["truncated"] = returned["truncated"] & ~returned["done"]
-        return mjlab_channels.with_reward_terms(arrays, self._terms) | returned
+        return _with_reward_terms(arrays, self._terms) | returned
 
     def _differs_from_row_before(self, start: Tensors, end: Tensors) -> "torch.Tensor":
         first, last = (torch.cat([each[name] for name in _MOTION], dim=1) for each in (start, end))
         known = first[: self._envs] if self._last_motion is None else self._last_motion
         self._last_motion = last[-self._envs :]
         return (first != torch.cat([known, last[: -self._envs]])).any(dim=1)
+
+
+_REWARD_TERMS = "metrics/reward"
+
+
+def _channel_readers(env: "ManagerBasedRlEnv", faults: Faults) -> dict[str, Reader]:
+    """Returns a reader for each channel. The reward's terms are read as one."""
+    found: dict[str, Reader] = {
+        "action": lambda: env.action_manager.action,
+        _REWARD_TERMS: lambda: env.reward_manager._step_reward,
+    }
+    with faults.contained("record the reasons why mjlab's episodes end"):
+        manager = env.termination_manager
+        for name in manager.active_terms:
+            found[naming.TERMINATIONS + name] = functools.partial(manager.get_term, name)
+    with faults.contained("record mjlab's commands"):
+        for name in env.command_manager.active_terms:
+            term = env.command_manager.get_term(name)
+            found[f"commands/{name}"] = read = functools.partial(getattr, term, "command")
+            # The window draws the first command of each of these kinds.
+            kinds = " ".join(each.__name__ for each in type(term).__mro__)
+            if "VelocityCommand" in kinds:
+                found.setdefault("command", read)
+            elif "LiftingCommand" in kinds:
+                found.setdefault(naming.COMMAND_GOAL, read)
+            elif "MotionCommand" in kinds:
+                found.setdefault(naming.COMMAND_QPOS, functools.partial(_reference, env, term))
+    return found
+
+
+class _Observations:
+    """Reads the observations that a step has returned.
+
+    Attributes:
+        newest: The groups of observations. Until the first step, they are zeros.
+    """
+
+    def __init__(self, env: "ManagerBasedRlEnv", faults: Faults) -> None:
+        self.newest: dict[str, torch.Tensor | dict[str, torch.Tensor]] = {}
+        self._keys: dict[str, tuple[str, ...]] = {}
+        with faults.contained("record mjlab's observations"):
+            # Computing them here would draw their noise, and so change the training.
+            for group, space in env.observation_space.spaces.items():
+                self.newest[group] = self._zeros(env, space, group)
+
+    def readers(self) -> dict[str, Reader]:
+        return {name: functools.partial(self._read, keys) for name, keys in self._keys.items()}
+
+    def _zeros(self, env: "ManagerBasedRlEnv", space: "Space", *keys: str) -> Any:
+        if hasattr(space, "spaces"):
+            return {key: self._zeros(env, each, *keys, key) for key, each in space.spaces.items()}
+        self._keys[naming.OFFERED + "/".join(["obs", *keys])] = keys
+        return torch.zeros(space.shape, device=env.device)
+
+    def _read(self, keys: tuple[str, ...]) -> "torch.Tensor":
+        return functools.reduce(operator.getitem, keys, self.newest)
+
+
+def _reward_terms(env: "ManagerBasedRlEnv", faults: Faults) -> list[str]:
+    with faults.contained("name the terms of mjlab's reward"):
+        return list(env.reward_manager.active_terms)
+    return []
+
+
+def _with_reward_terms(arrays: Tensors, terms: Sequence[str]) -> Tensors:
+    """Returns the arrays with one channel for each term of the reward."""
+    if _REWARD_TERMS not in arrays or arrays[_REWARD_TERMS].shape[1:] != (len(terms),):
+        return arrays
+    columns = zip(terms, arrays.pop(_REWARD_TERMS).unbind(1), strict=True)
+    return arrays | {f"{_REWARD_TERMS}/{term}": column for term, column in columns}
+
+
+def _component_names(env: "ManagerBasedRlEnv", faults: Faults) -> dict[str, list[str]]:
+    """Names the observations, and the action, which is not in the actuators' order."""
+    found: dict[str, list[str]] = {}
+    with faults.contained("name the parts of mjlab's observations"):
+        manager = env.observation_manager
+        for group, terms in manager.active_terms.items():
+            shapes = manager.group_obs_term_dim[group]
+            if all(len(shape) == 1 for shape in shapes):
+                parts = (_numbered(term, int(n)) for term, (n,) in zip(terms, shapes, strict=True))
+                found[f"obs/{group}"] = list(itertools.chain(*parts))
+    names: list[str] = []
+    with faults.contained("name the parts of mjlab's action"):
+        manager = env.action_manager
+        for term, size in zip(manager.active_terms, manager.action_term_dim, strict=True):
+            targets = getattr(manager.get_term(term), "target_names", ())
+            names += targets if len(targets) == size else _numbered(term, size)
+    return found | {"action": names}
+
+
+def _reference(env: "ManagerBasedRlEnv", term: "CommandTerm") -> "torch.Tensor":
+    """Returns the pose of a reference motion as a `qpos`."""
+    indexing = term.robot.indexing
+    qpos = env.sim.data.qpos.clone()
+    root = torch.cat([term.body_pos_w[:, 0], term.body_quat_w[:, 0]], dim=1)
+    qpos[:, indexing.free_joint_q_adr] = root
+    qpos[:, indexing.joint_q_adr] = term.joint_pos
+    return qpos
+
+
+def _numbered(name: str, size: int) -> list[str]:
+    return [name] if size == 1 else [f"{name}.{index}" for index in range(size)]
+
+
+# A write that Warp makes on its own is not counted by PyTorch, and is found within so many steps.
+_COMPARE_EVERY = 64
+
+
+class _ModelTracker:
+    """Keeps a copy of those fields on the device, to find the envs whose values have changed.
+
+    It compares them only after something has written to one, whether an event or the user's code.
+    """
+
+    def __init__(self, env: "ManagerBasedRlEnv", recorder: Recorder) -> None:
+        self._env = env
+        self._recorder = recorder
+        self._known: dict[str, torch.Tensor] = {}
+        self._write_counts: dict[str, int | None] = {}
+        self._updates = 0
+        self._fields: dict[str, torch.Tensor] = {}
+        # mjlab makes its tensors on first use. Those made in inference mode count no writes.
+        with recorder.faults.contained("read the envs' models"):
+            self._find_fields()
+
+    def update(self) -> None:
+        """Passes on what has changed since the last call. It applies from the next row on."""
+        is_due = self._updates % _COMPARE_EVERY == 0
+        self._updates += 1
+        if is_due or len(self._env.sim.expanded_fields) != len(self._fields):
+            self._find_fields()
+        counts = {name: write_count(tensor) for name, tensor in self._fields.items()}
+        if is_due or counts != self._write_counts or None in counts.values():
+            self._write_counts = counts
+            self._compare(self._fields)
+
+    def _find_fields(self) -> None:
+        sim = self._env.sim
+        self._fields = {
+            name: getattr(sim.model, name).detach() for name in sorted(sim.expanded_fields)
+        }
+
+    @torch.inference_mode()
+    def _compare(self, fields: dict[str, "torch.Tensor"]) -> None:
+        flat = {name: tensor.flatten(1) for name, tensor in fields.items() if tensor.numel()}
+        flat = {name: values for name, values in flat.items() if self._fits(name, values)}
+        if not flat:
+            return
+        differs = [(values != self._known[name]).any(dim=1) for name, values in flat.items()]
+        # This is the one wait for the device, unless there is something to fetch.
+        changed = torch.stack(differs).cpu()
+        envs = changed.any(dim=0).nonzero()[:, 0]
+        new = {}
+        for name, in_envs in zip(flat, changed, strict=True):
+            if in_envs.any():
+                self._known[name][envs] = values = flat[name][envs]
+                new[name] = values.cpu().numpy()
+        if new:
+            self._recorder.set_models(new, envs.numpy())
+
+    def _fits(self, name: str, values: "torch.Tensor") -> bool:
+        """Returns whether an `MjModel` has room for a field. A new one starts out as nominal."""
+        if name not in self._known:
+            nominal = nominal_field(self._recorder.description.model, name)
+            if nominal.size != values.shape[1]:
+                self._recorder.faults.log_once(
+                    f"field {name}",
+                    f"batchstudio cannot keep each env's {name}, which has another size in Warp.",
+                )
+                return False
+            self._known[name] = values.new_tensor(nominal.ravel()).repeat(len(values), 1)
+        return True
