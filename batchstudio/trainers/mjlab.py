@@ -24,9 +24,9 @@ from batchstudio.probe import inputs
 from batchstudio.probe.faults import Faults
 from batchstudio.probe.recorder import Recorder
 from batchstudio.probe.torch_snapshots import Packing, Reader, Snapshot, Snapshots, Tensors
-from batchstudio.probe.trainers.rsl_rl_progress import RunnerFinder
 from batchstudio.trainers import adapter
 from batchstudio.trainers.launch import Launch
+from batchstudio.trainers.rsl_rl import RunnerFinder
 
 if TYPE_CHECKING:
     from mjlab.envs import ManagerBasedRlEnv  # pyright: ignore[reportMissingImports]

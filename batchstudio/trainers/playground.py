@@ -12,9 +12,9 @@ import mujoco
 
 from batchstudio.probe import inputs
 from batchstudio.probe.recorder import Recorder
-from batchstudio.probe.trainers.rsl_rl_progress import RunnerFinder
 from batchstudio.trainers import adapter
 from batchstudio.trainers.brax import CapturedEnv
+from batchstudio.trainers.rsl_rl import RunnerFinder
 
 if TYPE_CHECKING:
     from mujoco_playground.wrapper_torch import (  # pyright: ignore[reportMissingImports]
