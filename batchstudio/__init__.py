@@ -21,12 +21,12 @@ if TYPE_CHECKING:
     from batchstudio.api.sources import from_arrays as from_arrays
     from batchstudio.api.sources import from_states as from_states
     from batchstudio.api.sources import open as open
+    from batchstudio.api.watching import watch as watch
     from batchstudio.errors import Error as Error
     from batchstudio.history.base_history import Frame as Frame
     from batchstudio.history.base_history import Hit as Hit
     from batchstudio.history.episodes import Episode as Episode
     from batchstudio.probe.probe import Probe as Probe
-    from batchstudio.probe.trainers.watch import watch as watch
     from batchstudio.probe.workarounds import apply_workarounds as apply_workarounds
 
 # `batchstudio-probe` lacks the dependencies for these.

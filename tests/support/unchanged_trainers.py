@@ -51,7 +51,7 @@ def keep_as(name):
 def rsl_rl():
     import torch
 
-    from batchstudio.probe.trainers import watch
+    from batchstudio.api import watching
 
     # Playground has imported its wrapper already, when it could not find PyTorch.
     sys.modules.pop("mujoco_playground._src.wrapper_torch")
@@ -63,7 +63,7 @@ def rsl_rl():
 
     env = wrapper_torch.RSLRLBraxWrapper(trainers.pole(), 4, 0, 4, 1, trainers.heavier)
     watched = rollout(env)
-    (probe,) = watch._envs
+    (probe,) = watching._envs
     probe.close()
     print("rsl_rl same", torch.equal(watched, rollout(env)))
 

@@ -23,9 +23,9 @@ _PATCHES = {
 
 def _patch(module: ModuleType, function: str) -> None:
     try:
-        from batchstudio.probe.trainers import automatic
+        from batchstudio.api import watching
 
-        getattr(automatic, function)(module)
+        getattr(watching, function)(module)
     except ImportError as error:
         text = (
             f"{sys.executable} cannot load the probe ({error}). Install or upgrade "
