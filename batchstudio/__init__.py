@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from batchstudio.analysis.checks.registry import check as check
     from batchstudio.analysis.cross_check import cross_check as cross_check
     from batchstudio.analysis.history import History as History
+    from batchstudio.api.probe import Probe as Probe
+    from batchstudio.api.probe import apply_workarounds as apply_workarounds
     from batchstudio.api.runs import Run as Run
     from batchstudio.api.sources import from_arrays as from_arrays
     from batchstudio.api.sources import from_states as from_states
@@ -26,8 +28,6 @@ if TYPE_CHECKING:
     from batchstudio.history.base_history import Frame as Frame
     from batchstudio.history.base_history import Hit as Hit
     from batchstudio.history.episodes import Episode as Episode
-    from batchstudio.probe.probe import Probe as Probe
-    from batchstudio.probe.workarounds import apply_workarounds as apply_workarounds
 
 # `batchstudio-probe` lacks the dependencies for these.
 if TYPE_CHECKING:

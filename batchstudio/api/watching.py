@@ -13,12 +13,12 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from batchstudio import errors
+from batchstudio.api.probe import Probe
 from batchstudio.probe.faults import LOG
-from batchstudio.probe.probe import Probe
 from batchstudio.trainers.launch import WATCHED, Launch
 
 if TYPE_CHECKING:
-    from batchstudio.probe.probe import Probe
+    from batchstudio.api.probe import Probe
 
 _MJLAB_ENV = "ManagerBasedRlEnv"
 _PLAYGROUND_WRAPPER = "RSLRLBraxWrapper"
@@ -122,11 +122,10 @@ def _recording_arguments(given: dict[str, Any], probes: contextlib.ExitStack) ->
     """Returns the arguments of Brax's `train` that make it record, given the user's."""
     from brax.envs.wrappers import training
 
-    from batchstudio.probe import workarounds
-    from batchstudio.probe.probe import Probe
+    from batchstudio.api.probe import Probe, apply_workarounds
     from batchstudio.trainers import brax
 
-    workarounds.apply_workarounds()
+    apply_workarounds()
     env, name = given["environment"], _free_name()
     probe = probes.enter_context(Probe(brax._model_of(env), name, **_options()))
     if given.get("wrap_env", True):

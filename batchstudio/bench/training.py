@@ -23,12 +23,12 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.analysis.history import History
 from batchstudio.api import sources
+from batchstudio.api.probe import Probe
 from batchstudio.bench import harness
 from batchstudio.bench.harness import RATE, Figure, Workload
 from batchstudio.history.measures import Measure
 from batchstudio.link.client import RemoteTrainer
 from batchstudio.link.trainer_controls import BandsQuery, RankQuery, TrainerControls
-from batchstudio.probe.probe import Probe
 from batchstudio.probe.settings import LOG_EVERY
 
 _PROBE_NAME = f"bench-{os.getpid()}"
