@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from batchstudio.analysis.cross_check import cross_check as cross_check
     from batchstudio.analysis.history import History as History
     from batchstudio.api.probe import Probe as Probe
-    from batchstudio.api.probe import apply_workarounds as apply_workarounds
     from batchstudio.api.runs import Run as Run
     from batchstudio.api.sources import from_arrays as from_arrays
     from batchstudio.api.sources import from_states as from_states
@@ -28,6 +27,9 @@ if TYPE_CHECKING:
     from batchstudio.history.base_history import Frame as Frame
     from batchstudio.history.base_history import Hit as Hit
     from batchstudio.history.episodes import Episode as Episode
+    from batchstudio.probe.settings import EnvDescription as EnvDescription
+    from batchstudio.trainers.adapter import Adapter as Adapter
+    from batchstudio.trainers.workarounds import apply_workarounds as apply_workarounds
 
 # `batchstudio-probe` lacks the dependencies for these.
 if TYPE_CHECKING:

@@ -136,7 +136,7 @@ jax.eval_shape(mjx.step, mjx.put_model(model, impl="warp"), mjx.make_data(model,
 
 
 def test_brax_calls_a_function_that_jax_has_dropped():
-    """`trainers/brax.py` puts it back."""
+    """`trainers/workarounds.py` puts it back."""
     done = python("import brax.training.pmap as p; p.bcast_local_devices(1.0)")
     assert "device_put_replicated" in done.stderr
 

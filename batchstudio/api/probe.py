@@ -13,13 +13,13 @@ from numpy.typing import ArrayLike
 
 from batchstudio import errors
 from batchstudio.analysis.history import History
-from batchstudio.base import machine
 from batchstudio.history.model import model_files, models
-from batchstudio.history.model.models import Fields
+from batchstudio.history.model.model_arrays import Fields
 from batchstudio.probe import inputs
 from batchstudio.probe.recorder import Recorder
 from batchstudio.probe.settings import LOG_EVERY, LOG_LIMIT, EnvDescription, ProbeOptions
 from batchstudio.probe.tape import Tape
+from batchstudio.trainers.workarounds import apply_workarounds
 
 if TYPE_CHECKING:
     from mujoco import mjx
@@ -227,19 +227,3 @@ def _fields_of(nominal: mujoco.MjModel, model: object) -> Fields:
         raise errors.Error(
             f"model= must be a dict of arrays, or (batched mjx model, in_axes). {cause}"
         ) from error
-
-
-def apply_workarounds() -> None:
-    """Patches this process so that Brax trains on current JAX, and MJX steps any sensor on Warp.
-
-    Call it in your own training script. A `Simulation` does not need it.
-    """
-    if importlib.util.find_spec("jax"):
-        from batchstudio.trainers import brax
-
-        brax.restore_put_replicated()
-    # The patch of Warp is for the one version of MJX that the full install has.
-    if importlib.util.find_spec("warp") and not machine.has_only_probe():
-        from batchstudio.steppers.engines import warp_patches
-
-        warp_patches.apply()

@@ -9,7 +9,7 @@ import tempfile
 from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.cli import arguments, child, explain
-from batchstudio.trainers.launch import WATCHED, Launch
+from batchstudio.trainers.launch import WATCHED, Launch, entry_points, known_trainers
 
 SUMMARY = "Run an unchanged mjlab or Brax training command, with a probe in it."
 
@@ -43,14 +43,15 @@ def run(parsed: argparse.Namespace) -> None:
     if parsed.log is not None:
         _make_run(pathlib.Path(str(options["log"])))
     with tempfile.TemporaryDirectory(prefix="batchstudio-run-") as folder:
-        launch = Launch(parsed.command, parsed.name, options, f"{folder}/reports")
+        modules = list(entry_points())
+        launch = Launch(parsed.command, parsed.name, options, f"{folder}/reports", modules)
         status = child.run(parsed.command, launch.added_to(environment))
         reports = launch.reports()
     if not reports:
         _say(
-            "the command made no env that batchstudio knows, so nothing was recorded. It knows "
-            "mjlab's envs, Brax's PPO and SAC, and Playground's wrapper for RSL-RL. For another "
-            "trainer, add a batchstudio.Probe to the script."
+            "the command made no env that batchstudio knows, so nothing was recorded. "
+            f"{known_trainers()} For another trainer, add a batchstudio.Probe to the script, or "
+            "write a batchstudio.Adapter."
         )
     for report in reports:
         if report != WATCHED:

@@ -55,6 +55,9 @@ class EnvDescription:
             raise errors.Error(f"model must be an MjModel, not {type(self.model).__name__}.")
         if not self.step_seconds:
             raise errors.Error("dt is 0. It must be the seconds that one step takes.")
+        for channel, names in self.components.items():
+            if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+                raise errors.Error(f"components[{channel!r}] must be a list of names.")
         for name, values in self.fields.items():
             if not isinstance(values, np.ndarray) or not values.ndim:
                 raise errors.Error(f"The field {name} must be a NumPy array of [envs, ...].")

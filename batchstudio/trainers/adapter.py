@@ -1,10 +1,103 @@
-"""Has a trainer's objects call the probe, until the probe is closed."""
+"""`Adapter`, which is all that batchstudio knows of one trainer, and how the right one is found.
 
+A package names its adapters in the entry points of the group `batchstudio.trainers`. The name of
+each is the module that has the trainer's env class. So an adapter, and the framework that it needs,
+is loaded only in a process that has imported its trainer.
+"""
+
+import abc
 import functools
+import sys
 import weakref
 from collections.abc import Callable
+from types import ModuleType
+from typing import Any, ClassVar
 
+from batchstudio import errors
 from batchstudio.probe.recorder import Recorder
+from batchstudio.probe.settings import EnvDescription
+from batchstudio.trainers import launch
+
+Start = Callable[[Any], Recorder | None]
+"""Begins to record an env. It never raises, and returns None if the env is not recorded."""
+
+
+class Adapter(abc.ABC):
+    """Describes one trainer's envs, and hands their rows to a recorder.
+
+    For each env, batchstudio calls `describe`, makes a recorder from the description, makes an
+    instance of this class, and calls its `attach`.
+
+    Attributes:
+        env_class: The name of the env's class, in the module that the entry point names.
+        env: The env.
+        recorder: Takes the rows.
+    """
+
+    env_class: ClassVar[str] = ""
+
+    def __init__(self, env: Any, recorder: Recorder) -> None:
+        self.env = env
+        self.recorder = recorder
+
+    @classmethod
+    @abc.abstractmethod
+    def describe(cls, env: Any) -> EnvDescription:
+        """Returns what the rows do not say: the model, the seconds per step, names and settings."""
+
+    @abc.abstractmethod
+    def attach(self) -> None:
+        """Hooks the env, so that each step gives the recorder one row, before the auto-reset."""
+
+    @classmethod
+    def patch(cls, module: ModuleType, start: Start) -> None:
+        """Has `start` called for each env, in a process of `batchstudio run`.
+
+        It is called once, when the module has been imported. By default, an env is started as soon
+        as the constructor of `env_class` has returned.
+        """
+        env_class = _member(module, cls.env_class, "env_class")
+        initialise = env_class.__init__
+
+        @functools.wraps(initialise)
+        def initialise_and_start(env: object, *arguments: object, **options: object) -> None:
+            initialise(env, *arguments, **options)
+            with launch.reporting_errors():
+                # A subclass may have an adapter of its own, which waits for its own constructor.
+                if find(env)[1] is cls:
+                    start(env)
+
+        env_class.__init__ = initialise_and_start
+
+    def after(self, owner: object, method: str, callback: Callable[..., object]) -> None:
+        """Calls `callback(result, *arguments, **options)` after each call of an object's method.
+
+        An exception in the callback is logged once, and training goes on.
+        """
+        own, faults = _member(owner, method, "method"), self.recorder.faults
+        job = f"follow {type(owner).__name__}.{method}"
+
+        def call_both(*arguments: object, **options: object) -> object:
+            result = own(*arguments, **options)
+            with faults.contained(job):
+                callback(result, *arguments, **options)
+            return result
+
+        self.replace(owner, method, call_both)
+
+    def replace(self, owner: object, method: str, function: Callable[..., object]) -> None:
+        """Calls `function` in place of one object's method, until the recorder is closed.
+
+        The object's class is not changed. An exception in the function reaches the trainer.
+        """
+        # A recorder lives until it is closed, and must not keep an env's memory from being freed.
+        undo = weakref.WeakMethod(_Hook(owner, method, function).undo)
+
+        def undo_if_alive() -> None:
+            if alive := undo():
+                alive()
+
+        self.recorder.at_close(undo_if_alive)
 
 
 class _Hook:
@@ -12,7 +105,7 @@ class _Hook:
 
     def __init__(self, owner: object, name: str, function: Callable[..., object]) -> None:
         self._owner, self._name, self._function = owner, name, function
-        self._own = getattr(owner, name)
+        self._own = _member(owner, name, "method")
         self._was_inherited = name not in vars(owner)
         functools.update_wrapper(self, self._own, updated=())
         setattr(owner, name, self)
@@ -30,30 +123,59 @@ class _Hook:
                 setattr(self._owner, self._name, self._own)
 
 
-def replace(recorder: Recorder, owner: object, name: str, function: Callable[..., object]) -> None:
-    """Calls `function` in place of one object's method. The object's class is not changed."""
-    # The probe lives until it is closed, and must not keep an env's memory from being freed.
-    undo = weakref.WeakMethod(_Hook(owner, name, function).undo)
+def load(module: str) -> type[Adapter]:
+    """Returns the adapter that is installed for a trainer's module, which has been imported."""
+    point = launch.entry_points().get(module)
+    if point is None:
+        raise errors.Error(
+            f"{sys.executable} has no adapter for {module}. Install or upgrade the package that "
+            "has it, such as batchstudio-probe, in that environment."
+        )
+    with errors.user_errors(f"Loading the adapter {point.value}"):
+        adapter = point.load()
+    return checked(adapter, point.value)
 
-    @recorder.at_close
-    def _undo_if_alive() -> None:
-        if method := undo():
-            method()
+
+def checked(adapter: object, name: str) -> type[Adapter]:
+    """Returns a user's adapter, or raises `Error` if it is none."""
+    if not (isinstance(adapter, type) and issubclass(adapter, Adapter)):
+        raise errors.Error(f"The adapter {name} must be a subclass of batchstudio.Adapter.")
+    if missing := sorted(adapter.__abstractmethods__):
+        raise errors.Error(f"The adapter {name} must define {' and '.join(missing)}.")
+    return adapter
 
 
-def after(
-    recorder: Recorder, owner: object, name: str, job: str, callback: Callable[..., object]
-) -> None:
-    """Calls `callback` after each call of a method, with the same arguments.
+def find(env: object) -> tuple[object, type[Adapter]]:
+    """Returns an env, or else the one inside its wrappers, with the adapter that is installed.
 
-    Its exceptions are logged. `job` completes the text "batchstudio cannot ...".
+    That is the adapter of its class, or of the nearest base that has one. A broken adapter does not
+    keep other trainers from being recorded: its error is raised only if no other takes the env.
     """
-    own = getattr(owner, name)
+    by_class, problems = {}, []
+    for module in sorted(launch.entry_points().keys() & sys.modules.keys()):
+        try:
+            adapter = load(module)
+            if adapter.env_class:
+                by_class[_member(sys.modules[module], adapter.env_class, "env_class")] = adapter
+        except errors.Error as error:
+            problems.append(error)
+    if by_class.keys().isdisjoint(type(env).__mro__):
+        env = getattr(env, "unwrapped", env)
+    for base in type(env).__mro__:
+        if base in by_class:
+            return env, by_class[base]
+    if problems:
+        raise problems[0]
+    raise errors.Error(
+        f"watch has no adapter for {type(env).__name__}. {launch.known_trainers()} For Brax, use "
+        "Probe.wrap. For a loop of your own, use Probe.record, or write a batchstudio.Adapter."
+    )
 
-    def call_both(*arguments: object, **options: object) -> object:
-        result = own(*arguments, **options)
-        with recorder.faults.contained(job):
-            callback(*arguments, **options)
-        return result
 
-    replace(recorder, owner, name, call_both)
+def _member(owner: object, name: str, kind: str) -> Any:
+    """Returns what an adapter has named, or raises `Error` if the trainer has no such thing."""
+    if not hasattr(owner, name):
+        owner_name = getattr(owner, "__name__", type(owner).__name__)
+        suggestion = errors.suggestion(name, dir(owner))
+        raise errors.Error(f"{owner_name} has no {kind} {name!r}.{suggestion}")
+    return getattr(owner, name)

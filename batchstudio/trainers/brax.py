@@ -1,11 +1,17 @@
-"""Records the training envs of a Brax trainer, inside its auto-reset wrapper."""
+"""The adapter of Brax's trainers. It takes rows beneath the wrapper that resets an env.
+
+The task inside the wrappers is a Playground task, or one of Brax's own that steps MJX. Brax steps
+it in compiled code, so the rows go to a tape, which travels in the state's `info`.
+"""
 
 import contextlib
 import dataclasses
 import functools
+import inspect
 import pathlib
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol
 
 import jax
@@ -15,12 +21,14 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.model import jax_models, playground_internals
-from batchstudio.history.model.model_arrays import get_field
-from batchstudio.history.model.models import Fields
+from batchstudio.history.model.model_arrays import Fields, get_field
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import jax_channels, labels
 from batchstudio.probe.jax_tapes import Tapes, check_callbacks
-from batchstudio.probe.recorder import Recorder
+from batchstudio.probe.settings import EnvDescription
+from batchstudio.trainers import launch
+from batchstudio.trainers.adapter import Adapter, Start
+from batchstudio.trainers.workarounds import apply_workarounds
 
 if TYPE_CHECKING:
     from mujoco import mjx
@@ -29,16 +37,46 @@ if TYPE_CHECKING:
 
 _TAPE_KEY = "batchstudio_tape"
 _EVALUATOR_MODULE = "brax.training.acting"
+_TRAINER_MODULES = "brax.training.agents."
 
+Channels = dict[str, jax.Array]
 Guard = Callable[[], contextlib.AbstractContextManager[object]]
 
 
-class _BraxState(Protocol):
-    """The members of a Playground `State` that are needed to carry a tape in it."""
+class BraxAdapter(Adapter):
+    """Records one call of a trainer's `train`. Its env is that call, whose arguments it changes."""
 
-    info: dict[str, Any]
+    @classmethod
+    def patch(cls, module: ModuleType, start: Start) -> None:
+        train = module.train
+        signature = inspect.signature(train)
 
-    def replace(self, *, info: dict[str, Any]) -> "_BraxState": ...
+        @functools.wraps(train)
+        def train_and_record(*arguments: object, **options: object) -> object:
+            call = signature.bind(*arguments, **options)
+            with launch.reporting_errors():
+                apply_workarounds()
+            recorder = start(call)
+            with contextlib.closing(recorder) if recorder else contextlib.nullcontext():
+                return train(*call.args, **call.kwargs)
+
+        vars(module)["train"] = train_and_record
+
+    @classmethod
+    def describe(cls, env: inspect.BoundArguments) -> EnvDescription:
+        # The rest is known once Brax has wrapped the task, and is described at the first reset.
+        return EnvDescription(_model_of(env.arguments["environment"]))
+
+    def attach(self) -> None:
+        from brax.envs.wrappers import training
+
+        tapes, arguments = Tapes(self.recorder, None), self.env.arguments
+        if arguments.get("wrap_env", True):
+            wrap_env = arguments.get("wrap_env_fn") or training.wrap
+            arguments["wrap_env_fn"] = wrap(tapes, wrap_env, None, launch.reporting_errors)
+        else:
+            env = arguments["environment"]
+            arguments["environment"] = wrap(tapes, lambda: env, None, launch.reporting_errors)()
 
 
 def wrap(
@@ -46,7 +84,7 @@ def wrap(
     wrap_env: Callable[..., Any],
     channels: "ChannelFunction | None",
     guard: Guard = contextlib.nullcontext,
-) -> Callable[..., _Wrapper]:
+) -> "Callable[..., _Wrapper]":
     """Returns a version of `wrap_env` that also records the training envs.
 
     If those cannot be recorded, the error is raised inside `guard()`, which may contain it.
@@ -58,6 +96,52 @@ def wrap(
         return _Recorded(wrap_env(*arguments, **options), channels, tapes, chooser, guard)
 
     return wrap_and_record
+
+
+def description_of(wrapped: "Env") -> EnvDescription:
+    """Describes a task in its wrappers: its name, its seconds per step, its randomised models."""
+    chain = _layers(wrapped)
+    # A wrapper of the user's can be what gives a task its model.
+    task = next((each for each in chain[::-1] if hasattr(each, "mjx_model")), chain[-1])
+    attributes = {name: value for layer in chain for name, value in vars(layer).items()}
+    model, is_playground = _model_of(task), hasattr(task, "mjx_model")
+    on_device = task.mjx_model if is_playground else task.sys
+    with jax.ensure_compile_time_eval():
+        dt = float(task.dt)
+        fields = {} if is_playground else _edits(model, on_device)
+        if randomised := playground_internals.randomised_model(attributes):
+            batched, in_axes = randomised
+            drawn = jax.device_get(jax_models.batched_fields(batched, in_axes))
+            count = len(next(iter(drawn.values()), ()))
+            if count:
+                fields |= drawn | jax_models.changed_in_all(on_device, batched, count, drawn)
+    playground_internals.remember_model_source(task)
+    repeat = int(attributes.get("action_repeat", 1))
+    name, settings = playground_internals.name_and_settings(task)
+    return EnvDescription(model, dt * repeat, name, settings, repeat, labels.of_task(task), fields)
+
+
+def _model_of(env: Any) -> mujoco.MjModel:
+    """Returns a task's `MjModel`. Raises `Error` if the task does not step MJX."""
+    if hasattr(env, "mjx_model"):
+        return env.mj_model
+    if getattr(env, "backend", None) == "mjx":
+        return env.sys.mj_model
+    raise errors.Error(
+        f"{type(getattr(env, 'unwrapped', env)).__name__} is neither a Playground task nor a Brax "
+        "env with backend='mjx'."
+    )
+
+
+def _edits(model: mujoco.MjModel, system: "mjx.Model") -> Fields:
+    """Returns `[1, ...]` for each field that a Brax env has changed in its `System` alone."""
+    edits = {}
+    for name, leaf in jax_models.by_name(system).items():
+        nominal, value = np.asarray(get_field(model, name)), np.asarray(leaf)
+        comparable = nominal.dtype.kind == "f" and nominal.shape == value.shape
+        if comparable and not np.array_equal(nominal.astype(value.dtype), value):
+            edits[name] = value[None]
+    return edits
 
 
 class _Chooser:
@@ -94,6 +178,24 @@ class _Chooser:
         return True
 
 
+class _Wrapper:
+    """Forwards every attribute that it lacks to the env that it wraps."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "env"), name)
+
+
+class _BraxState(Protocol):
+    """The members of a Playground `State` that are needed to carry a tape in it."""
+
+    info: dict[str, Any]
+
+    def replace(self, *, info: dict[str, Any]) -> "_BraxState": ...
+
+
 class _Recorded(_Wrapper):
     """The outermost wrapper. It keeps the tape in `info`, and hides it from the inner wrappers."""
 
@@ -118,7 +220,10 @@ class _Recorded(_Wrapper):
         if not self._chooser.records(self, state.done.shape[0] if state.done.shape else 0):
             return state
         with self._guard():
-            self._captured.describe_to(self._tapes.recorder)
+            recorder = self._tapes.recorder
+            # The user may have given `Probe` another model to show than the task's own.
+            model = recorder.description.model
+            recorder.describe(dataclasses.replace(description_of(self.env), model=model))
             action = jnp.zeros((*state.done.shape, self.env.action_size))
             tape = self._tapes.init(*self._captured.row(state, action))
             state = state.replace(info=state.info | {self._key: tape})
@@ -133,37 +238,12 @@ class _Recorded(_Wrapper):
         return state.replace(info=state.info | {self._key: self._tapes.write(tape, data, channels)})
 
 
-Channels = dict[str, jax.Array]
-
-
-def _model_of(env: "Env") -> mujoco.MjModel:
-    """Returns a task's `MjModel`. Raises `Error` if the task does not step MJX."""
-    if hasattr(env, "mjx_model"):
-        return env.mj_model
-    if getattr(env, "backend", None) == "mjx":
-        return _system(env).mj_model
-    raise errors.Error(
-        f"{type(getattr(env, 'unwrapped', env)).__name__} is neither a Playground task nor a Brax "
-        "env with backend='mjx'."
-    )
-
-
 def _layers(wrapped: "Env") -> list[Any]:
     """Returns the wrappers of a task, the outermost first, and then the task."""
     chain: list[Any] = [wrapped]
     while "env" in vars(chain[-1]):
         chain.append(chain[-1].env)
     return chain
-
-
-class _Wrapper:
-    """Forwards every attribute that it lacks to the env that it wraps."""
-
-    def __init__(self, env: Any) -> None:
-        self.env = env
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "env"), name)
 
 
 class _Capture(_Wrapper):
@@ -189,9 +269,6 @@ class CapturedEnv:
     def __init__(self, wrapped: "Env", channels: "ChannelFunction | None" = None) -> None:
         """Puts one more wrapper among those of `wrapped`. It only passes steps on."""
         chain = _layers(wrapped)
-        # A wrapper of the user's can be what gives a task its model.
-        self._task = next((each for each in chain[::-1] if hasattr(each, "mjx_model")), chain[-1])
-        self._attributes = {name: value for layer in chain for name, value in vars(layer).items()}
         self._channels = channels
         resetters = [layer for layer in chain if "AutoReset" in type(layer).__name__]
         if resetters:
@@ -219,57 +296,13 @@ class CapturedEnv:
                 found[naming.OFFERED + name] = leaf
         return getattr(state, "data" if hasattr(state, "data") else "pipeline_state"), found
 
-    def describe_to(self, recorder: Recorder) -> None:
-        """Tells the probe the task's name, its seconds per step and its randomised models."""
-        task, model = self._task, _model_of(self._task)
-        is_playground = hasattr(task, "mjx_model")
-        on_device = task.mjx_model if is_playground else _system(task)
-        with jax.ensure_compile_time_eval():
-            dt = float(task.dt)
-            fields = {} if is_playground else _edits(model, on_device)
-            if randomised := playground_internals.randomised_model(self._attributes):
-                batched, in_axes = randomised
-                drawn = jax.device_get(jax_models.batched_fields(batched, in_axes))
-                count = len(next(iter(drawn.values()), ()))
-                if count:
-                    fields |= drawn | jax_models.changed_in_all(on_device, batched, count, drawn)
-        description = dataclasses.replace(recorder.description, fields=fields)
-        if recorder.plan is None:
-            playground_internals.remember_model_source(task)
-            repeat = int(self._attributes.get("action_repeat", 1))
-            name, settings = playground_internals.name_and_settings(task)
-            description = dataclasses.replace(
-                description,
-                dt=dt * repeat,
-                task=name,
-                settings=settings,
-                action_repeat=repeat,
-                components=labels.of_task(task),
-            )
-        recorder.describe(description)
-
-
-def _system(env: Any) -> Any:
-    """Returns the `System` of one of Brax's own envs, which is an `mjx.Model` with more fields."""
-    return env.sys
-
-
-def _edits(model: mujoco.MjModel, system: "mjx.Model") -> Fields:
-    """Returns `[1, ...]` for each field that a Brax env has changed in its `System` alone."""
-    edits = {}
-    for name, leaf in jax_models.by_name(system).items():
-        nominal, value = np.asarray(get_field(model, name)), np.asarray(leaf)
-        comparable = nominal.dtype.kind == "f" and nominal.shape == value.shape
-        if comparable and not np.array_equal(nominal.astype(value.dtype), value):
-            edits[name] = value[None]
-    return edits
-
-
-_TRAINER_MODULES = "brax.training.agents."
-
 
 def _follow_progress(tapes: Tapes) -> None:
-    """Call it once for each call of `train`, while that traces its first reset."""
+    """Has clips tagged with Brax's own count of steps, and with its newest checkpoint.
+
+    Brax tells an env neither. Both follow from the local variables of its `train`, so call this
+    once for each call of `train`, while that traces its first reset.
+    """
     with tapes.recorder.faults.contained("follow Brax's count of steps"):
         for frame, _ in traceback.walk_stack(None):
             module = str(frame.f_globals.get("__name__"))
@@ -295,19 +328,3 @@ def _follow_train(tapes: Tapes, variables: dict[str, Any]) -> None:
         # Brax writes this file last.
         pattern = "[0-9]*/*_network_config.json"
         tapes.recorder.follow(checkpoints=lambda: (each.parent for each in folder.glob(pattern)))
-
-
-def restore_put_replicated() -> None:
-    """Adds `jax.device_put_replicated` if it is missing."""
-    if not hasattr(jax, "device_put_replicated"):
-        setattr(jax, "device_put_replicated", _put_replicated)  # noqa: B010
-
-
-def _put_replicated(tree: Any, devices: Sequence[Any]) -> Any:
-    """Returns each leaf with a leading axis that has one copy on every device."""
-    # Brax's `pmap` calls its axis "i". Under another name, its training epoch would compile twice.
-    mesh = jax.sharding.Mesh(np.array(devices), ("i",))
-    sharding = jax.NamedSharding(mesh, jax.P("i"))
-    return jax.tree.map(
-        lambda leaf: jax.device_put(jax.numpy.stack([leaf] * len(devices)), sharding), tree
-    )

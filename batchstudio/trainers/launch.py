@@ -1,11 +1,21 @@
-"""What `batchstudio run` tells the processes of its command, and what they report back."""
+"""What `batchstudio run` tells the processes of its command, and what they report back.
+
+That includes which adapters are installed, since `run` must know it without loading any.
+"""
 
 import contextlib
 import dataclasses
 import json
+import logging
 import os
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from batchstudio import errors
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 _VARIABLE = "BATCHSTUDIO_RUN"
 _STARTUP_FOLDER = pathlib.Path(__file__).parent / "startup"
@@ -23,12 +33,15 @@ class Launch:
         name: The trainer's name.
         options: The other arguments of `Probe` that the user has given.
         report_file: The file to which the command's processes add a line for each env.
+        modules: The trainers' modules for which `run` itself has an adapter. A Python that imports
+            one of them, and lacks the probe, can then say what to install.
     """
 
     command: list[str]
     name: str
     options: dict[str, str | float]
     report_file: str
+    modules: list[str]
 
     @classmethod
     def of_this_process(cls) -> "Launch | None":
@@ -54,3 +67,33 @@ class Launch:
         with contextlib.suppress(OSError), open(self.report_file, encoding="utf-8") as file:
             return list(dict.fromkeys(map(json.loads, file)))
         return []
+
+
+def entry_points() -> "dict[str, EntryPoint]":
+    """Returns the installed adapters by their trainers' modules. A user's replace ours."""
+    # This takes tens of milliseconds to import, which `--help` should not wait for.
+    import importlib.metadata
+
+    points = importlib.metadata.entry_points(group="batchstudio.trainers")
+    ours_first = sorted(points, key=lambda point: not point.module.startswith("batchstudio."))
+    return {point.name: point for point in ours_first}
+
+
+def known_trainers() -> str:
+    """Returns a sentence that names the packages for which an adapter is installed."""
+    packages = sorted({module.partition(".")[0] for module in entry_points()})
+    return f"There are adapters for: {', '.join(packages)}."
+
+
+@contextlib.contextmanager
+def reporting_errors() -> Iterator[None]:
+    """Catches an exception that keeps an env from being recorded, and tells `run` the cause."""
+    try:
+        yield
+    except Exception as error:
+        cause = str(error) if isinstance(error, errors.Error) else errors.describe(error)
+        logging.getLogger("batchstudio").warning(
+            "batchstudio cannot record this env. Training goes on. %s", cause
+        )
+        if launch := Launch.of_this_process():
+            launch.report(cause)

@@ -1,11 +1,10 @@
-"""Records an mjlab env, through hooks on the env and its managers.
+"""The adapter of mjlab, with every use of its private names.
 
 In `step`, mjlab runs the physics, computes the terminations and the reward, applies its events,
 resets the envs that are done, and updates its commands. Its actuators may change `ctrl` before each
 physics step, and its events and commands may move bodies. So a row is copied in several parts.
 """
 
-import dataclasses
 import functools
 import itertools
 import operator
@@ -23,8 +22,9 @@ from batchstudio.history.schema import channels as naming
 from batchstudio.probe import inputs
 from batchstudio.probe.faults import Faults
 from batchstudio.probe.recorder import Recorder
+from batchstudio.probe.settings import EnvDescription
 from batchstudio.probe.torch_snapshots import Packing, Reader, Snapshot, Snapshots, Tensors
-from batchstudio.trainers import adapter
+from batchstudio.trainers.adapter import Adapter
 from batchstudio.trainers.launch import Launch
 from batchstudio.trainers.rsl_rl import RunnerFinder
 
@@ -36,34 +36,42 @@ if TYPE_CHECKING:
 # The events that run between the reward and the reset. They can push a robot.
 _MID_STEP_EVENTS = ("step", "interval")
 _MOTION = ("qpos", "qvel")
+_REWARD_TERMS = "metrics/reward"
+# A write that Warp makes on its own is not counted by PyTorch, and is found within so many steps.
+_COMPARE_EVERY = 64
 
 
-def model_of(env: "ManagerBasedRlEnv") -> mujoco.MjModel:
-    return env.sim.mj_model
+class MjlabAdapter(Adapter):
+    """Records a `ManagerBasedRlEnv`, through hooks on the env and its managers."""
 
+    env_class = "ManagerBasedRlEnv"
 
-def attach(env: "ManagerBasedRlEnv", recorder: Recorder) -> None:
-    """Allocates the ring, and hooks the env. Raises `Error` if its rows cannot be recorded."""
-    description = dataclasses.replace(
-        recorder.description,
-        dt=float(env.step_dt),
-        task=_task_in_command(),
-        settings=_settings(env, recorder),
-        # mjlab repeats no action. Its `decimation`, among the settings, counts physics steps.
-        action_repeat=1,
-        components=_component_names(env, recorder.faults),
-        obs_after_reset=bool(getattr(env.cfg, "auto_reset", True)),
-        engine=inputs.EngineInfo.of(env.sim.wp_data),
-    )
-    recorder.describe(description)
-    watcher = _Watcher(env, recorder)
-    adapter.replace(recorder, env, "step", watcher.step)
-    adapter.after(recorder, env.sim, "step", "record ctrl", watcher.after_physics)
-    adapter.after(recorder, env.reward_manager, "compute", "record a row", watcher.after_reward)
-    if watcher.has_events:
-        adapter.after(recorder, env.event_manager, "apply", "record a push", watcher.after_events)
-    adapter.after(recorder, env, "reset", "follow a reset", watcher.after_reset)
-    adapter.after(recorder, env, "close", "close its probe", recorder.close)
+    @classmethod
+    def describe(cls, env: "ManagerBasedRlEnv") -> EnvDescription:
+        faults = Faults()
+        return EnvDescription(
+            env.sim.mj_model,
+            dt=float(env.step_dt),
+            task=_task_in_command(),
+            settings=_settings(env, faults),
+            # mjlab repeats no action. Its `decimation`, among the settings, counts physics steps.
+            action_repeat=1,
+            components=_component_names(env, faults),
+            obs_after_reset=bool(getattr(env.cfg, "auto_reset", True)),
+            engine=inputs.EngineInfo.of(env.sim.wp_data),
+        )
+
+    def attach(self) -> None:
+        """Allocates the ring, and hooks the env. Raises `Error` if its rows cannot be recorded."""
+        env, recorder = self.env, self.recorder
+        rows = _RowCopier(env, recorder)
+        self.replace(env, "step", rows.step)
+        self.after(env.sim, "step", rows.after_physics)
+        self.after(env.reward_manager, "compute", rows.after_reward)
+        if rows.has_events:
+            self.after(env.event_manager, "apply", rows.after_events)
+        self.after(env, "reset", rows.after_reset)
+        self.after(env, "close", lambda _: recorder.close())
 
 
 def _task_in_command() -> str | None:
@@ -75,10 +83,10 @@ def _task_in_command() -> str | None:
     return next((word for word in words if word in tasks), None)
 
 
-def _settings(env: "ManagerBasedRlEnv", recorder: Recorder) -> dict[str, object]:
+def _settings(env: "ManagerBasedRlEnv", faults: Faults) -> dict[str, object]:
     """Returns the plain numbers of an env's config, and the weights of its reward's terms."""
     found: dict[str, object] = {"num_envs": env.num_envs}
-    with recorder.faults.contained("keep the task's settings"):
+    with faults.contained("keep the task's settings"):
         found |= {name: v for name, v in vars(env.cfg).items() if isinstance(v, int | float | str)}
         found["timestep"] = env.physics_dt
         found["rewards"] = {name: term.weight for name, term in env.cfg.rewards.items() if term}
@@ -101,7 +109,7 @@ class _Row(NamedTuple):
     after_step: Snapshot
 
 
-class _Watcher:
+class _RowCopier:
     """The hooks of one env, and the row that they are making."""
 
     def __init__(self, env: "ManagerBasedRlEnv", recorder: Recorder) -> None:
@@ -114,7 +122,7 @@ class _Watcher:
         reward = torch.zeros(env.num_envs, device=env.device)
         # What the last step has returned.
         self._outcome = {"reward": reward, "done": reward > 0, "truncated": reward > 0}
-        data = _data_readers(env, model_of(env))
+        data = _data_readers(env, env.sim.mj_model)
         channels = _channel_readers(env, recorder.faults)
         self._main = self._snapshots(data | channels)
         self._start = self._snapshots({name: data[name] for name in _MOTION})
@@ -164,7 +172,7 @@ class _Watcher:
             self.after_physics()
         self._row = self._row._replace(after_reward=self._main.take())
 
-    def after_events(self, mode: str, *_: object, **__: object) -> None:
+    def after_events(self, _result: object, mode: str, *_: object, **__: object) -> None:
         if mode in _MID_STEP_EVENTS:
             self._row = self._row._replace(after_events=self._pushed.take())
 
@@ -229,9 +237,6 @@ class _Unpacker:
         known = first[: self._envs] if self._last_motion is None else self._last_motion
         self._last_motion = last[-self._envs :]
         return (first != torch.cat([known, last[: -self._envs]])).any(dim=1)
-
-
-_REWARD_TERMS = "metrics/reward"
 
 
 def _channel_readers(env: "ManagerBasedRlEnv", faults: Faults) -> dict[str, Reader]:
@@ -332,10 +337,6 @@ def _reference(env: "ManagerBasedRlEnv", term: "CommandTerm") -> "torch.Tensor":
 
 def _numbered(name: str, size: int) -> list[str]:
     return [name] if size == 1 else [f"{name}.{index}" for index in range(size)]
-
-
-# A write that Warp makes on its own is not counted by PyTorch, and is found within so many steps.
-_COMPARE_EVERY = 64
 
 
 class _ModelTracker:

@@ -116,9 +116,7 @@ def ppo(name=None, gate=None):
         probe = bs.Probe(env.mj_model, name, history=0.66, log=f"{gate}-run", log_every=160)
         wrap = probe.wrap(wrap, lambda s: {"obs": s.obs})
     else:
-        from batchstudio.trainers.brax import restore_put_replicated
-
-        restore_put_replicated()
+        bs.apply_workarounds()
     _, params, _ = train.train(
         env,
         wrap_env_fn=wrap,

@@ -4,6 +4,7 @@ It imports nothing of ours until a trainer is imported. Any Python that the comm
 so it needs only the standard library, and no recent syntax.
 """
 
+import contextlib
 import importlib.machinery
 import importlib.util
 import json
@@ -12,50 +13,76 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-# The function of `automatic` that patches each module.
-_PATCHES = {
-    "mjlab.envs.manager_based_rl_env": "patch_mjlab",
-    "mujoco_playground._src.wrapper_torch": "patch_playground",
-    "brax.training.agents.ppo.train": "patch_brax",
-    "brax.training.agents.sac.train": "patch_brax",
-}
+_LAUNCH = json.loads(os.environ.get("BATCHSTUDIO_RUN", "{}"))
 
 
-def _patch(module: ModuleType, function: str) -> None:
+def _adapter_modules() -> "dict[str, str]":
+    """Returns the module of each adapter, by the module of its trainer.
+
+    It is "" where only the Python of `run` has the adapter.
+    """
+    found = dict.fromkeys(_LAUNCH.get("modules", ()), "")
+    if _LAUNCH and sys.version_info >= (3, 11):
+        from importlib import metadata
+
+        points = metadata.entry_points(group="batchstudio.trainers")
+        found.update((point.name, point.value.partition(":")[0].strip()) for point in points)
+    return found
+
+
+def _patch(module: ModuleType) -> None:
     try:
         from batchstudio.api import watching
-
-        getattr(watching, function)(module)
-    except ImportError as error:
+    except Exception as error:
         text = (
             f"{sys.executable} cannot load the probe ({error}). Install or upgrade "
             "batchstudio-probe in that environment."
         )
         print(f"batchstudio: {text} Training goes on.", file=sys.stderr)
-        try:
-            with open(json.loads(os.environ["BATCHSTUDIO_RUN"])["report_file"], "a") as file:
-                file.write(json.dumps(text) + "\n")
-        except OSError:
-            pass
+        with contextlib.suppress(OSError), open(_LAUNCH["report_file"], "a") as file:
+            file.write(json.dumps(text) + "\n")
+    else:
+        watching.patch(module)
 
 
 class _Finder:
-    """Finds the trainers' modules as Python would, and patches each one once it has run."""
+    """Finds the trainers' modules as Python would, and patches each one once it has run.
 
-    @staticmethod
+    If it is the adapter's own module that imports the trainer, the patch waits for that one too.
+    """
+
+    def __init__(self) -> None:
+        self._adapters = _adapter_modules()
+        self._names = {*self._adapters, *self._adapters.values()}
+        self._running: set[str] = set()
+        self._unpatched: list[ModuleType] = []
+
     def find_spec(
-        name: str, path: "Sequence[str] | None", target: object = None
+        self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None
     ) -> "importlib.machinery.ModuleSpec | None":
-        if name not in _PATCHES or "BATCHSTUDIO_RUN" not in os.environ:
+        if name not in self._names or "BATCHSTUDIO_RUN" not in os.environ:
             return None
-        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        # A package that was installed as editable may have a finder of its own.
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
+        spec = next(filter(None, specs), None)
         if spec is None or spec.loader is None:
             return None
         execute = spec.loader.exec_module
 
         def execute_and_patch(module: ModuleType) -> None:
-            execute(module)
-            _patch(module, _PATCHES[name])
+            self._running.add(module.__name__)
+            try:
+                execute(module)
+            finally:
+                self._running.discard(module.__name__)
+            # A zip file has one loader for all of its modules.
+            if module.__name__ == name and name in self._adapters:
+                self._unpatched.append(module)
+            ready = [m for m in self._unpatched if self._adapters[m.__name__] not in self._running]
+            self._unpatched = [each for each in self._unpatched if each not in ready]
+            for each in ready:
+                _patch(each)
 
         spec.loader.exec_module = execute_and_patch
         return spec
@@ -71,5 +98,5 @@ def _run_hidden_sitecustomize() -> None:
         spec.loader.exec_module(module)
 
 
-sys.meta_path.insert(0, _Finder)
+sys.meta_path.insert(0, _Finder())
 _run_hidden_sitecustomize()

@@ -163,7 +163,7 @@ def test_a_step_gains_a_few_copies_and_no_wait(watched):
 def test_bad_options_are_refused_at_once(watched):
     condition, dt = watched["refusals"]
     assert "Did you mean 'reward'" in condition and "reads dt= from the env" in dt
-    with pytest.raises(bs.Error, match="dict is neither"):
+    with pytest.raises(bs.Error, match=r"no adapter for dict.*brax, mjlab, mujoco_playground"):
         bs.watch({})
 
 
