@@ -7,6 +7,7 @@ import functools
 import os
 import pathlib
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Final, TypeVar
 
@@ -445,6 +446,9 @@ class Recorder:
 
     def _watch_for_the_end(self) -> None:
         """Has the probe closed at exit, and what is pending saved on SIGTERM."""
+        # The first finalizer registers the exit function that deletes all temporary folders. It
+        # must run after ours, since a clip may be half written in one, so it is registered first.
+        weakref.finalize(self, int).detach()
         atexit.unregister(self.close)
         atexit.register(self.close)
         # A worker of `multiprocessing` ends without running what `atexit` has.

@@ -4,6 +4,8 @@ import contextlib
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -230,3 +232,27 @@ def test_bad_options_are_refused(tmp_path, options, message):
     with pytest.raises(bs.Error, match=message):
         bs.Probe(MODEL, **{"log": tmp_path / "run"} | options)
     assert not list(tmp_path.iterdir())
+
+
+ENDS_WHILE_A_CLIP_IS_WRITTEN = """
+import sys, threading, mujoco, numpy as np, batchstudio as bs
+from batchstudio.history.recording import writer
+
+began, closing, save = threading.Event(), threading.Event(), writer.save
+writer.save = lambda *arguments: (save(*arguments), began.set(), closing.wait(60))
+model = mujoco.MjModel.from_xml_string("<mujoco><worldbody><body><joint/><geom size='1'/></body></worldbody></mujoco>")
+probe = bs.Probe(model, "ending", log=sys.argv[1], log_every=32)
+probe.recorder.at_close(closing.set)
+for step in range(32):
+    probe.record({"qpos": np.full((2, 1), float(step))}, reward=np.zeros(2))
+assert began.wait(60)
+"""
+
+
+@pytest.mark.slow
+def test_a_clip_that_is_being_written_when_the_script_ends_is_kept(tmp_path):
+    subprocess.run(
+        [sys.executable, "-c", ENDS_WHILE_A_CLIP_IS_WRITTEN, tmp_path / "run"], check=True
+    )
+    (clip,) = bs.Run(tmp_path / "run").clips
+    assert clip.history.read("qpos")[:, 0, 0].tolist() == list(range(32))
