@@ -105,7 +105,7 @@ def branch(
     noise = validation.not_negative("noise", noise)
     seed = validation.whole_number("seed", seed, 0, 2**32 - 1)
     validation.not_negative("history", history)
-    point = _BranchPoint(store, env, step)
+    point = _BranchStart(store, env, step)
     fields = _checked_fields(point.origin.models.nominal, fields or {})
     with compiling.disk_cache():
         model = _edited(point, point.origin.models.nominal, options or {}, {})
@@ -126,10 +126,7 @@ def branch(
         row, resume = _row(point.after.request, point.step), {}
         if not replayed:
             resume = _recorded_resume(batch, point, policy, is_users_task=task is not None)
-            if lacking := _lacking(batch, row, resume):
-                row, resume = _completed(batch, point.before, row, resume, lacking)
-            if not all(map(_is_obs, lacking)):
-                note = "The task's own state was not recorded, so this is no exact rerun."
+            row, resume, note = _completed(batch, point.before, row, resume)
     notes = point.origin.version_note("The branch is"), note, _note_on_last_row(store, point)
     parent.note = " ".join(filter(None, notes))
     if parent.note:
@@ -138,7 +135,7 @@ def branch(
     return simulation_of(batch)
 
 
-class _BranchPoint:
+class _BranchStart:
     """The row at which a branch starts, with a copy of the env's rows around it.
 
     Attributes:
@@ -188,7 +185,7 @@ def _episode_until(source: Store, past: MemoryStore) -> np.ndarray:
 
 
 def _choose_task(
-    point: _BranchPoint,
+    point: _BranchStart,
     model: mujoco.MjModel,
     given: TaskSpec | None,
     backend: str | None,
@@ -277,7 +274,7 @@ def _at_rate_of(origin: Origin, name: str, env: Env) -> Env:
 
 
 def _replay(
-    point: _BranchPoint, model: mujoco.MjModel, backend: str, num_envs: int, has_policy: bool
+    point: _BranchStart, model: mujoco.MjModel, backend: str, num_envs: int, has_policy: bool
 ) -> tuple[Task, str]:
     """Returns a task that repeats the recorded inputs, and a note. A policy replaces the `ctrl`."""
     origin, first = point.origin, point.step
@@ -345,7 +342,7 @@ def _checked_fields(model: mujoco.MjModel, fields: Mapping[str, Any]) -> _Row:
 
 
 def _edited(
-    point: _BranchPoint, model: mujoco.MjModel, options: Mapping[str, Any], fields: _Row
+    point: _BranchStart, model: mujoco.MjModel, options: Mapping[str, Any], fields: _Row
 ) -> mujoco.MjModel:
     """Returns a copy of one of the source's models, with the user's options and fields."""
     source = model_files.source_of(point.origin.models.nominal)
@@ -389,7 +386,7 @@ def _with_fixed_fields(task: Task, model: mujoco.MjModel, fixed: list[str], is_u
 
 
 def _with_envs_model(
-    task: Task, point: _BranchPoint, model: mujoco.MjModel, fields: _Row, num_envs: int
+    task: Task, point: _BranchStart, model: mujoco.MjModel, fields: _Row, num_envs: int
 ) -> Task:
     """Returns the task with every copy's model set to that of the env that is branched from.
 
@@ -439,7 +436,7 @@ def _row(request: Callable[[np.ndarray, np.ndarray], Request], step: int) -> _Ro
 
 
 def _recorded_resume(
-    batch: Batch, point: _BranchPoint, policy: PolicySpec | None, is_users_task: bool
+    batch: Batch, point: _BranchStart, policy: PolicySpec | None, is_users_task: bool
 ) -> _Row:
     """Returns the recorded state of the task, with the policy's memory only for the same policy."""
     if point.after.resume is None:
@@ -475,25 +472,40 @@ def _repeats_memory(batch: Batch, pair: MemoryStore) -> bool:
     )
 
 
-def _lacking(batch: Batch, row: _Row, resume: _Row) -> set[str]:
-    """Returns what the branch's task reads and the source has not recorded in a form that fits."""
-    program = batch.compiled.program
-    fit_row, fit_resume = program.fitting(row, resume)
-    needed = [path for path in program.resume.fields if path.startswith(_TASK_STATE)]
-    return {*program.recorded_obs, *needed} - {*fit_row, *fit_resume}
-
-
 def _is_obs(name: str) -> bool:
     return name.startswith(("obs", ".state.obs"))
 
 
-def _completed(
-    batch: Batch, before: np.ndarray, row: _Row, resume: _Row, lacking: set[str]
-) -> tuple[_Row, _Row]:
-    """Has the task compute what is `lacking` in the source's `row` and `resume`.
+def _completed(batch: Batch, before: np.ndarray, row: _Row, resume: _Row) -> tuple[_Row, _Row, str]:
+    """Adds what the task reads and the source has not recorded in a form that fits.
 
-    `before` has the last rows of the episode, up to and including that row.
+    `before` has the last rows of the episode, up to and including `row`.
+
+    Returns:
+        The row, its `resume`, and a warning if the branch will not be an exact rerun.
     """
+    program = batch.compiled.program
+    fit_row, fit_resume = program.fitting(row, resume)
+    needed = [path for path in program.resume.fields if path.startswith(_TASK_STATE)]
+    missing = {*program.recorded_obs, *needed} - {*fit_row, *fit_resume}
+    if not missing:
+        return row, resume, ""
+    channels, own = _recomputed(batch, before)
+    has_moved_on = len(before) == 1 and not np.allclose(channels["qpos"], row["qpos"], 0, 1e-3)
+    if has_moved_on and any(map(_is_obs, missing)):
+        raise errors.Error(
+            f"The observation of that step is not recorded, and {batch.task.name} can compute it "
+            "only by stepping from the row before, which these rows lack. Branch from a later step."
+        )
+    # The total of the rows that were followed is not that of the episode.
+    channels.pop("episode_reward", None)
+    is_exact = all(map(_is_obs, missing))
+    note = "" if is_exact else "The task's own state was not recorded, so this is no exact rerun."
+    return {**channels, **fit_row}, {**own, **fit_resume}, note
+
+
+def _recomputed(batch: Batch, before: np.ndarray) -> tuple[_Row, _Row]:
+    """Leads the task along an episode's rows, and returns its channels and `resume` at the last."""
     program, task = batch.compiled.program, batch.task
     fields = {name: values[:1] for name, values in task.randomised.fields.items()}
     keys = jax.random.split(jax.random.PRNGKey(task.recipe.seed), 1)
@@ -517,20 +529,10 @@ def _completed(
         for pair in itertools.pairwise(rows):
             long_jobs.raise_if_stopped()
             leaves = follow(leaves, *constants, *pair)
-        channels, own = jax.device_get(program.first_env(leaves))
-    has_moved_on = len(before) == 1 and not np.allclose(channels["qpos"], row["qpos"], 0, 1e-3)
-    if has_moved_on and any(map(_is_obs, lacking)):
-        raise errors.Error(
-            f"The observation of that step is not recorded, and {task.name} can compute it only by "
-            "stepping from the row before, which these rows lack. Branch from a later step."
-        )
-    # The total of the rows that were followed is not that of the episode.
-    channels.pop("episode_reward", None)
-    fit_row, fit_resume = program.fitting(row, resume)
-    return {**channels, **fit_row}, {**own, **fit_resume}
+        return jax.device_get(program.first_env(leaves))
 
 
-def _note_on_last_row(source: Store, point: _BranchPoint) -> str:
+def _note_on_last_row(source: Store, point: _BranchStart) -> str:
     """Returns a sentence that offers an earlier step, if the row is the last of its episode."""
     row, step = point.rows[0], point.step
     if not row["done"]:

@@ -63,7 +63,9 @@ def test_a_second_launch_finds_its_programs_on_disk(tmp_path):
 
 def test_only_a_long_compile_says_what_it_is_doing(monkeypatch):
     said, spoke = [], threading.Event()
-    monkeypatch.setattr(compiling, "_say", lambda text: (said.append(text), spoke.set()))
+    monkeypatch.setattr(
+        compiling.errors, "say", lambda text, file: (said.append(text), spoke.set())
+    )
     assert compiling.with_progress("nothing", lambda: 1) == 1
     assert said == []
     monkeypatch.setattr(compiling, "_QUIET_SECONDS", 0.0)

@@ -101,7 +101,7 @@ def random_quadruped():
 AS_USERS_RUN_IT = """
 import sys, batchstudio as bs, mujoco, numpy as np
 from tests.steppers.engines.test_warp import BOX
-from batchstudio.steppers.overrides import Noise
+from batchstudio.steppers.transition import Noise
 
 # More envs than restart in one group, and no multiple of a vector's width.
 ENVS = 37
