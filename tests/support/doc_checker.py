@@ -171,10 +171,10 @@ def _misfit(function, call):
     """Returns why a function would refuse a call's arguments, or None if it would not."""
     keywords = {each.arg: None for each in call.keywords if each.arg}
     try:
-        inspect.signature(function).bind_partial(*call.args, **keywords)
+        bound = inspect.signature(function).bind_partial(*call.args, **keywords)
         if function is bs.watch:
-            # It passes its options on.
-            inspect.signature(bs.Probe).bind_partial(**keywords)
+            # It passes its other options on.
+            inspect.signature(bs.Probe).bind_partial(**bound.arguments.get("options", {}))
     except TypeError as error:
         return f"{function.__name__}: {error}"
 
