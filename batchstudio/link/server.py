@@ -47,7 +47,7 @@ class Responder(Protocol):
         """Undoes the pause and the breakpoint of a viewer that has gone."""
 
 
-class _Binding(NamedTuple):
+class _BoundSocket(NamedTuple):
     """A listening socket and its file. The inode tells that file from a later one at the path."""
 
     listener: socket.socket
@@ -75,7 +75,7 @@ class Server:
         self.responder: Responder | None = None
         self._contained = contained
         self._identity = secrets.token_hex(8)
-        self._bound: _Binding | None = None
+        self._bound: _BoundSocket | None = None
         self._links: set[socket.socket] = set()
         self._closed = threading.Event()
         self._bind_lock = threading.Lock()
@@ -136,7 +136,7 @@ class Server:
                 return False
             # `select` would fail in a trainer that has over 1,024 files open. A timeout does not.
             listener.settimeout(_TICK_SECONDS)
-            self._bound = _Binding(listener, path, path.stat().st_ino)
+            self._bound = _BoundSocket(listener, path, path.stat().st_ino)
         return True
 
     def _unbind(self) -> None:
