@@ -210,7 +210,7 @@ def fitted(
             blank = blank_for(name) if like.dtype.kind == "f" else 0
             report(f"channel {name}", str(error), f"Such rows have {blank} in its place.")
             array = library.full(shape, blank, like.dtype.name)
-        dtype = np.dtype(dtype_name(array))
+        dtype = _numpy_dtype(array)
         is_wider = _WIDTH_OF_KIND[dtype.kind] > _WIDTH_OF_KIND[like.dtype.kind]
         if is_wider and name not in naming.SCALARS:
             problem = (
@@ -315,7 +315,7 @@ def _array(name: str, value: object, library: Library) -> Array:
     """Returns any library's array as an array of numbers in `library`."""
     try:
         array = library.convert(value)
-        dtype = np.dtype(array.dtype if isinstance(array, np.ndarray) else dtype_name(array))
+        dtype = _numpy_dtype(array)
     except Exception as error:
         cause = errors.describe(error).splitlines()[0]
         raise errors.Error(
@@ -324,6 +324,11 @@ def _array(name: str, value: object, library: Library) -> Array:
     if dtype.kind not in _WIDTH_OF_KIND:
         raise errors.Error(f"{name} must be numbers, not {dtype}.")
     return array
+
+
+def _numpy_dtype(array: Array) -> np.dtype:
+    # NumPy takes microseconds to name a type, and this runs for each channel of each row.
+    return array.dtype if isinstance(array.dtype, np.dtype) else np.dtype(dtype_name(array))
 
 
 def _check_shapes(model: mujoco.MjModel, arrays: Mapping[str, Array]) -> None:
