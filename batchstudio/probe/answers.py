@@ -45,17 +45,15 @@ class SessionResponder:
     def status(self, viewer: socket.socket) -> wire.Message:
         with self._session.changed:
             steps = self._session.store.steps
-            armed = self._session.breakpoint_owner is viewer
+            has_breakpoint = self._session.breakpoint_owner is viewer
             return {
                 "steps": [steps.start, steps.stop],
                 "revision": self._session.store.revision,
                 "paused": viewer in self._session.paused_by and self._session.is_readable,
-                "has_breakpoint": armed,
+                "has_breakpoint": has_breakpoint,
                 "models": self._session.models_version,
-                "paused_by": [
-                    each.who for each in self._session.paused_by.values() if each.is_announced
-                ],
-                "hit": self._session.hit if armed else None,
+                "paused_by": [each.who for each in self._session.announced_pauses],
+                "hit": self._session.hit if has_breakpoint else None,
             }
 
     def answer(self, viewer: socket.socket, question: wire.Message) -> wire.Message:
@@ -85,7 +83,7 @@ class SessionResponder:
                 if text is not None:
                     parsed = search.condition_of(store, text, with_derived=False)
                     table = ConditionTable.of(store.layout, parsed)
-                self._session.arm(viewer, table, _who(question))
+                self._session.set_breakpoint(viewer, table, _who(question))
                 return {}
             case "model":
                 return {"arrays": model_files.pack(models.nominal, str(question["mujoco_version"]))}
@@ -103,7 +101,7 @@ class SessionResponder:
         self._session.announce_long_pauses()
 
     def forget(self, viewer: socket.socket) -> None:
-        self._session.arm(viewer, None)
+        self._session.set_breakpoint(viewer, None)
         self._session.unpause(viewer)
 
 

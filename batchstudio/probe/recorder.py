@@ -49,6 +49,7 @@ _ACCELERATOR_EVERY = 16
 _MAX_BLOCK_STEPS = 16
 # With camera images among the observations, a block has fewer steps.
 _MAX_BLOCK_BYTES = 256 << 20
+_RECORD_LOST_ROWS = "record some rows, so its history begins again after them"
 
 _Queued = TypeVar("_Queued")
 _MakeSession = Callable[[Plan, int, Savers, Origin], Session]
@@ -122,7 +123,18 @@ class Recorder:
         with self.faults.contained("record a row"):
             plan = session.plan
             values = inputs.named_values(self._description.model, data, channels)
-            self._add(session, inputs.fitted(plan.first, values, plan.library, self.faults))
+            try:
+                row = inputs.fitted(plan.first, values, plan.library, self.faults)
+            except errors.Error:
+                # Its `qpos` does not fit, so it is no step of this batch.
+                raise
+            except Exception:
+                # The row is lost, but it counts, so that later rows have their true steps.
+                with session.store.lock, self.faults.contained(_RECORD_LOST_ROWS):
+                    self._next_step += 1
+                    raise
+                return
+            self._add(session, row)
             # The trainer may change its arrays once this has returned, unless they are JAX's.
             if not all(map(array_api_compat.is_jax_array, values.values())):
                 session.finish_writing()
@@ -171,10 +183,12 @@ class Recorder:
         session.restart(given)
 
     def history(self) -> History:
-        """Returns the rows of a Python loop."""
+        """Returns the rows of a Python loop. During a pause, it lacks those in the queue."""
         if not isinstance(self._session, LoopSession):
             raise errors.Error("There is no history yet. Call record first, or give the tape.")
-        self._flush(self._session)
+        # A write would wait for the pause to end, and the caller may be the one who has to end it.
+        if not self._session.announced_pauses:
+            self._flush(self._session)
         return History(self._session.store)
 
     def describe(self, description: EnvDescription) -> None:
@@ -367,7 +381,7 @@ class Recorder:
         rows, self._queue = self._queue, []
         if rows:
             steps = range(self._next_step - len(rows), self._next_step)
-            with self.faults.contained("record some rows, so its history begins again after them"):
+            with self.faults.contained(_RECORD_LOST_ROWS):
                 session.write(steps, lambda: self._block_of(session.plan, rows))
 
     def _block_of(self, plan: Plan, rows: Sequence[Any]) -> Mapping[str, Array]:

@@ -90,6 +90,12 @@ class Session(abc.ABC):
         self.is_closed = False
         self.models_version = 0
 
+    @property
+    def announced_pauses(self) -> list[Pause]:
+        """The pauses that have been logged, which are all but the short reads."""
+        with self.changed:
+            return [each for each in self.paused_by.values() if each.is_announced]
+
     def warm(self) -> None:  # noqa: B027
         """Compiles what a viewer will ask for, while the trainer goes on."""
 
@@ -119,8 +125,7 @@ class Session(abc.ABC):
             if not self.paused_by:
                 self._continue_training()
             self.changed.notify_all()
-            is_last = not any(each.is_announced for each in self.paused_by.values())
-            if pause.is_announced and is_last:
+            if pause.is_announced and not self.announced_pauses:
                 LOG.warning("Training goes on, after %.0f s.", time.monotonic() - pause.began)
 
     def announce_long_pauses(self) -> None:
@@ -130,7 +135,7 @@ class Session(abc.ABC):
                 if self.is_readable and time.monotonic() - pause.began > _LONG_READ_SECONDS:
                     self._announce(pause)
 
-    def arm(self, viewer: Viewer, table: ConditionTable | None, who: str = "") -> None:
+    def set_breakpoint(self, viewer: Viewer, table: ConditionTable | None, who: str = "") -> None:
         """Sets a viewer's breakpoint, or clears it if `table` is None. Only one viewer can."""
         with self.changed:
             if self.breakpoint_owner not in (None, viewer):

@@ -1,5 +1,6 @@
 """Rows that a `Recorder` writes in blocks, against the table that they were taken from."""
 
+import concurrent.futures
 import threading
 
 import numpy as np
@@ -114,3 +115,30 @@ def test_a_recorder_takes_its_rows_in_one_way(trainer):
         recorder.restart([ENVS])
     with bs.Probe(MODEL) as probe, pytest.raises(bs.Error, match="Call begin_blocks"):
         probe.recorder.add(0)
+
+
+def test_a_row_for_which_there_is_no_memory_shifts_no_later_row(monkeypatch, caplog):
+    def run_out_of_memory(*_):
+        raise MemoryError("The card is full.")
+
+    with bs.Probe(MODEL) as probe:
+        for step in range(9):
+            with monkeypatch.context() as patch:
+                if step == 4:
+                    # A missing channel has to be filled in, which takes memory.
+                    patch.setattr(type(probe.recorder.plan.library), "full", run_out_of_memory)
+                reward = None if step == 4 else np.ones(ENVS)
+                probe.record({"qpos": np.full((ENVS, 1), float(step))}, reward=reward)
+            probe.record({"qpos": np.zeros((ENVS + 1, 1))}, reward=np.ones(ENVS + 1))
+        history = probe.history()
+    assert history.read("qpos", 0).ravel().tolist() == list(history.steps) == [5, 6, 7, 8]
+    assert "The card is full" in caplog.text
+
+
+def test_the_trainers_own_history_does_not_wait_for_a_viewers_pause(trainer):
+    run = trainer(history=20.0)
+    run.run(20)
+    remote = bs.open("blocks")
+    with concurrent.futures.ThreadPoolExecutor() as pool, remote.paused():
+        assert pool.submit(run.recorder.history).result(20).steps == remote.steps == range(17)
+    assert run.recorder.history().steps == range(20)
