@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,14 +14,14 @@ from jax.core import Tracer
 
 from batchstudio import errors
 from batchstudio.history.origin import Origin
-from batchstudio.history.ring import jax_devices
+from batchstudio.history.ring import jax_devices, packing, queries
 from batchstudio.history.ring.jax_arrays import JaxArrays
 from batchstudio.history.ring.jax_devices import Device
-from batchstudio.history.ring.ring_store import RingStore
+from batchstudio.history.ring.ring_store import RingArrays, RingFunction, RingStore
 from batchstudio.history.schema.arrays import Array
+from batchstudio.history.store import Request, completed
 from batchstudio.probe import jax_host_calls as host_calls
 from batchstudio.probe.jax_host_calls import CheckIn, Question
-from batchstudio.probe.jax_tape_part import TapeArrays
 from batchstudio.probe.run_log import RunLog
 from batchstudio.probe.session import LoopSession, Pause, Savers, Session, Viewer
 from batchstudio.probe.tape import Plan, Tape
@@ -75,12 +75,12 @@ class TapeSession(Session):
         ids_by_device = env_ids.reshape(-1, plan.envs)
         self._devices = [_Device(next_first=savers.first_step) for _ in ids_by_device]
         asks = [functools.partial(self._ask, device) for device in self._devices]
-        self._arrays = TapeArrays(plan, asks)
+        self._arrays = _TapeArrays(plan, asks)
         self.store = RingStore(origin, plan.layout, self._arrays, env_ids)
         self.store.steps = range(0)
         # A device saves its incidents while the others go on, so each has a store of its own too.
         self._parts = [
-            RingStore(origin, plan.layout, TapeArrays(plan, [ask]), ids)
+            RingStore(origin, plan.layout, _TapeArrays(plan, [ask]), ids)
             for ask, ids in zip(asks, ids_by_device, strict=True)
         ]
         self._pause_at_call: int | None = None
@@ -225,6 +225,77 @@ class TapeSession(Session):
             with self.changed:
                 self._devices[index].is_saving = False
                 self.changed.notify_all()
+
+
+class _TapeArrays(RingArrays):
+    """A tape that is inside a running program. It can be read only while that takes questions."""
+
+    band_steps = host_calls.BAND_STEPS
+
+    def __init__(self, plan: Plan, asks: Sequence[Callable[[Question], np.ndarray]]) -> None:
+        """Each of `asks` sends a question to one device, and returns the answer, flattened."""
+        self._plan = plan
+        self._asks = asks
+        self.capacity = plan.capacity
+        self.devices = len(asks)
+        self.value_steps = host_calls.value_steps(plan)
+        self.total_steps = host_calls.total_steps(plan)
+
+    @property
+    def place(self) -> str:
+        return "device"
+
+    def incident_state(self, device: int) -> np.ndarray:
+        """Returns the tape's `incident_rows` and `severity`, as `[2, envs]`."""
+        return self._ask(device, host_calls.INCIDENTS).reshape(2, -1)
+
+    def run(
+        self, device: int, function: RingFunction, about: Any, *arguments: Any, resume: bool
+    ) -> Request:
+        """Asks the question that stands for `function`, since the program is already compiled."""
+        ask, envs = functools.partial(self._ask, device), self._plan.envs
+        match function, *arguments:
+            case packing.gather_rows, pairs:
+                blocks = (self._gather(device, *kind, 0, pairs) for kind in about.widths.items())
+                found = np.hstack([block.view(np.uint8) for block in blocks])
+            case packing.gather_columns, pairs, start:
+                dtype, width = about
+                found = self._gather(device, dtype, width, start, pairs)
+            case queries.rank, asked, slots:
+                found = ask(host_calls.RANK, numbers=asked, slots=slots).reshape(-1, envs)
+            case queries.bands, coded, slots, percents:
+                found = ask(host_calls.BANDS, numbers=coded, slots=slots, percents=percents)
+                found = found.reshape(len(slots), -1)
+            case queries.in_slots, coded, slots:
+                found = ask(host_calls.VALUES, numbers=coded, slots=slots).reshape(-1, envs)
+            case queries.sum_slots, slots, count:
+                found = ask(host_calls.TOTALS, numbers=[count], slots=slots).reshape(
+                    envs + len(slots), 2, -1
+                )
+            case _:
+                raise ValueError(f"A tape has no question for {function.__name__}.")
+        return completed(found)
+
+    def _ask(self, device: int, op: int, **given: host_calls.Numbers) -> np.ndarray:
+        return self._asks[device](Question.of(self._plan, op, None, **given))
+
+    def _gather(
+        self, device: int, dtype: str, width: int, start: int, pairs: np.ndarray
+    ) -> np.ndarray:
+        """Returns `[pairs, width]` of one block's columns, in as many questions as it takes."""
+        widths = self._plan.layout.widths
+        out = np.empty(pairs.shape[1] * width, dtype)
+        op = host_calls.GATHER + list(widths).index(dtype)
+        per_answer = host_calls.gather_size(dtype, widths[dtype])
+        done = 0
+        while done < len(out):
+            pair, skip = divmod(done, width)
+            count = min(per_answer, host_calls.PAIRS * width - skip, len(out) - done)
+            slots, envs = pairs[:, pair : pair + host_calls.PAIRS]
+            got = self._ask(device, op, numbers=(start, width, skip), slots=slots, envs=envs)
+            out[done : done + count] = got[:count]
+            done += count
+        return out.reshape(-1, width)
 
 
 class JaxLoopSession(LoopSession):
