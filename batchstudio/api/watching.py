@@ -50,7 +50,8 @@ def watch(
     """
     if adapter is None:
         env, adapter = adapters.find(env)
-    adapters.checked(adapter, repr(adapter))
+    else:
+        env = adapters.unwrapped(env, adapters.checked(adapter, repr(adapter)))
     if found := sorted(options.keys() & {"dt", "model"}):
         raise errors.Error(f"watch reads {found[0]}= from the env. Leave it out.")
     for earlier, reference in list(_envs.items()):

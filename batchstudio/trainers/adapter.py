@@ -7,6 +7,8 @@ is loaded only in a process that has imported its trainer.
 
 import abc
 import functools
+import inspect
+import operator
 import sys
 import weakref
 from collections.abc import Callable
@@ -74,7 +76,7 @@ class Adapter(abc.ABC):
 
         An exception in the callback is logged once, and training goes on.
         """
-        own, faults = _member(owner, method, "method"), self.recorder.faults
+        own, faults = _method(owner, method), self.recorder.faults
         job = f"follow {type(owner).__name__}.{method}"
 
         def call_both(*arguments: object, **options: object) -> object:
@@ -105,13 +107,20 @@ class _Hook:
 
     def __init__(self, owner: object, name: str, function: Callable[..., object]) -> None:
         self._owner, self._name, self._function = owner, name, function
-        self._own = _member(owner, name, "method")
+        self._own = _method(owner, name)
         self._was_inherited = name not in vars(owner)
         functools.update_wrapper(self, self._own, updated=())
         setattr(owner, name, self)
 
     def __call__(self, *arguments: object, **options: object) -> object:
         return self._function(*arguments, **options)
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        """Gives a deep copy or a pickle of the owner its own method, and so no hook.
+
+        With the hook, a step of the copy would step the env that is recorded.
+        """
+        return operator.getitem, ([self._own], 0)
 
     def undo(self) -> None:
         # If someone has wrapped the hook, or kept it, it stays there and only passes calls on.
@@ -142,7 +151,17 @@ def checked(adapter: object, name: str) -> type[Adapter]:
         raise errors.Error(f"The adapter {name} must be a subclass of batchstudio.Adapter.")
     if missing := sorted(adapter.__abstractmethods__):
         raise errors.Error(f"The adapter {name} must define {' and '.join(missing)}.")
+    if inspect.isfunction(inspect.getattr_static(adapter, "describe")):
+        raise errors.Error(f"The adapter {name} needs @classmethod above its describe.")
     return adapter
+
+
+def unwrapped(env: object, adapter: type[Adapter]) -> object:
+    """Returns the env inside the wrappers if only that is of the adapter's class, or else `env`."""
+    for each in (env, getattr(env, "unwrapped", env)):
+        if adapter.env_class in (base.__name__ for base in type(each).__mro__):
+            return each
+    return env
 
 
 def find(env: object) -> tuple[object, type[Adapter]]:
@@ -170,6 +189,18 @@ def find(env: object) -> tuple[object, type[Adapter]]:
         f"watch has no adapter for {type(env).__name__}. {launch.known_trainers()} For Brax, use "
         "Probe.wrap. For a loop of your own, use Probe.record, or write a batchstudio.Adapter."
     )
+
+
+def _method(owner: object, name: str) -> Callable[..., object]:
+    """Returns the method that is to be hooked, or raises `Error` if a hook would break training."""
+    if not isinstance(name, str):
+        raise errors.Error('A hook takes the name of a method, such as "step", not the method.')
+    if isinstance(owner, type):
+        raise errors.Error(f"A hook takes one object, such as self.env, not {owner!r}.")
+    own = _member(owner, name, "method")
+    if not callable(own):
+        raise errors.Error(f"{type(owner).__name__}.{name} is not a method, so it takes no hook.")
+    return own
 
 
 def _member(owner: object, name: str, kind: str) -> Any:

@@ -1,7 +1,9 @@
 """A user's own adapter: the example of docs/adapters.md, and the mistakes that one can make in it."""
 
+import copy
 import importlib
 import os
+import pickle
 import re
 import shlex
 import subprocess
@@ -118,6 +120,24 @@ def test_watch_finds_the_adapter_through_wrappers_and_closing_undoes_its_hooks(p
     assert set(vars(envs)) == before
 
 
+def test_an_adapter_that_is_given_gets_the_env_inside_the_wrappers_too(package):
+    envs, adapter = new_envs(2), importlib.import_module("swing_adapter").SwingAdapter
+    with bs.watch(type("Wrapped", (), {"unwrapped": envs})(), adapter=adapter) as probe:
+        envs.step(np.ones((2, 1)))
+        assert probe.history().read("qpos")[0, 0] == envs.envs[0].qpos
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda envs: pickle.loads(pickle.dumps(envs))])
+def test_a_copy_of_a_watched_env_steps_itself_and_is_not_recorded(package, copied):
+    envs, actions = new_envs(2), np.ones((2, 1))
+    with bs.watch(envs) as probe:
+        envs.step(actions)
+        other = copied(envs)
+        other.step(actions)
+        assert (envs.envs[0].time, other.envs[0].time) == (0.02, 0.04)
+        assert len(probe.history().steps) == 1
+
+
 def test_a_subclass_gets_its_own_adapter_and_a_users_adapter_replaces_ours(package, monkeypatch):
     (package / "tall.py").write_text(
         "import batchstudio as bs, swing_adapter, swing_trainer\n"
@@ -161,6 +181,10 @@ def test_an_exception_in_a_hook_is_logged_once_and_the_step_returns_as_usual(pac
         ("return bs.EnvDescription(", "return (lambda *_, **__: {})(", "EnvDescription, not dict"),
         ('["torque"]', '"torque"', "components.*list of names"),
         ('"advance"', '"advnace"', "SwingEnvs has no method 'advnace'. Did you mean 'advance'"),
+        ('"advance"', '"model"', "SwingEnvs.model is not a method"),
+        ('"advance"', "self.env.advance", "the name of a method"),
+        ('self.env, "advance"', 'type(self.env), "advance"', "one object.*SwingEnvs"),
+        ("    @classmethod\n", "", "needs @classmethod"),
     ],
 )
 def test_a_mistake_in_an_adapter_is_named_and_leaves_no_probe(package, old, new, message):
