@@ -126,6 +126,33 @@ def test_faults_come_first_and_what_was_left_out_last(history):
     assert kinds == ["not_finite", "fault", "cause", "warning", "note", "not_examined"]
 
 
+def test_a_fault_with_a_lower_order_comes_first_whatever_its_check_takes(history, run):
+    bs.check(order=1)(lambda history: finding("fault", kind="cause"))
+    bs.check(of="run", order=0, title="Run")(lambda run: finding("fault", kind="root"))
+    assert [each.kind for each in history.explain()] == ["cause", "not_finite"]
+    assert [each.kind for each in run.explain()[:3]] == ["root", "cause", "not_finite"]
+
+
+def test_each_finding_of_a_clip_names_it(run):
+    bs.check(clips="newest")(lambda history: [finding(text="One"), finding(text="Two?")])
+    assert [each.text for each in run.explain() if each.kind == "mine"] == [
+        "One. This is from the clip of step 799.",
+        "Two? This is from the clip of step 799.",
+    ]
+
+
+def test_a_negative_step_of_a_runs_check_counts_from_the_newest(run):
+    bs.check(of="run")(lambda run: (finding(step=step) for step in (-1, -800, -801)))
+    *placed, failed, _ = run.explain()[2:]
+    assert [each.step for each in placed] == [799, 0] and "Step -801" in failed.text
+
+
+def test_a_run_without_rows_says_that_nothing_was_examined(tmp_path):
+    bs.Probe(logged.MODEL, log=tmp_path).close()
+    (note,) = bs.Run(tmp_path).explain()
+    assert note.text == "The run has no rows yet, so nothing was examined."
+
+
 def test_a_check_gets_a_public_history_and_may_ask_for_the_env(history):
     @bs.check
     def asked(history, env):

@@ -68,11 +68,11 @@ class Examination:
             self.steps = whole.steps
             if among is not None:
                 history = _copied(history, whole.steps, np.union1d(among, asked))
-            self._results = [
-                (each, _of_history(each, history, self._env))
+            self._results = {
+                each: _of_history(each, history, self._env)
                 for each in self._checks
                 if each.every_env
-            ]
+            }
             self._history = (
                 history if history.store.rows_immutable else self._sample(history, asked)
             )
@@ -82,12 +82,12 @@ class Examination:
 
         Each fault comes as soon as it is found. The rest may take seconds.
         """
-        later = (
-            (each, _of_history(each, self._history, self._env))
-            for each in self._checks
-            if not each.every_env
+        known = self._results | dict(others)
+        results = (
+            (each, known[each] if each in known else _of_history(each, self._history, self._env))
+            for each in sorted(dict.fromkeys([*known, *self._checks]), key=lambda each: each.order)
         )
-        return in_order(itertools.chain(self._results, others, later), self._notes)
+        return in_order(results, self._notes)
 
     def _sample(self, history: _History, asked: np.ndarray) -> _History:
         """Returns a copy of as many envs as fit, which include those at the positions `asked`."""
@@ -132,6 +132,7 @@ class RunExamination:
                 advance(1)
         results = [(each, self._over_clips(each, chosen[each.clips])) for each in checks]
         results += of_run(self._run, self._env)
+        results.sort(key=lambda each: each[0].order)
         return list(in_order(results, [self._scope(checks, len(files))]))
 
     def _may_have_env(self, files: ClipFiles) -> bool:
@@ -173,20 +174,25 @@ class RunExamination:
                 own = [each for each in found if (each.kind, each.severity) == key]
                 by_kind.setdefault(key, []).append((step, own))
         kept = []
-        for (since, (first, *others)), *later in by_kind.values():
+        for (since, found), *later in by_kind.values():
+            # Their counts and shares are those of one clip, and not of the batch or the run.
+            sentences = [f"This is from the clip of step {since:,}."] * len(found)
             if later:
-                first = first.extended(
-                    f"This shows in {len(later) + 1:,} of {len(examined):,} clips, from the clip "
-                    f"of step {since:,} to that of step {later[-1][0]:,}."
+                sentences[0] = (
+                    f"Findings of this kind are in {len(later) + 1:,} of {len(examined):,} clips, "
+                    f"from the clip of step {since:,} to that of step {later[-1][0]:,}. This is "
+                    "from the first."
                 )
-            kept += [first, *others]
+            kept += map(Finding.extended, found, sentences)
         return kept
 
     def _scope(self, checks: list[Check], num_clips: int) -> Finding:
         """Returns the note that says how much of the run the checks have seen."""
         with_env = "" if self._env is None else f" with env {self._env}"
         text = f"The run has no clip{with_env}, so only its curves were examined."
-        if num_clips:
+        if not num_clips and not self._run.reader.read().points:
+            text = "The run has no rows yet, so nothing was examined."
+        elif num_clips:
             newest, none = (_names(c for c in checks if c.clips == v) for v in ("newest", "none"))
             text = (
                 f"Of the run's rows, only those in its {counted(num_clips, 'clip')}{with_env} can "
@@ -198,12 +204,18 @@ class RunExamination:
 
 def of_run(run: LoggedRun, env: int | None) -> Results:
     """Returns the results of the checks that take a whole run."""
-    num_envs = run.reader.read().num_envs
+    index = run.reader.read()
+    num_envs = index.num_envs
+    num_steps = max((each.step + 1 for each in (*index.points, *index.clips)), default=0)
 
     def placed(finding: Finding) -> Finding:
         if num_envs and finding.env is not None and finding.env not in range(num_envs):
             raise errors.Error(f"Env {finding.env} is not among the run's {num_envs:,} envs.")
-        return finding
+        if finding.step is None or finding.step >= 0:
+            return finding
+        if finding.step < -num_steps:
+            raise errors.Error(f"Step {finding.step} is before the run's first.")
+        return dataclasses.replace(finding, step=num_steps + finding.step)
 
     return [(each, _applied(each, run, env, placed)) for each in registry.registered("run")]
 
@@ -286,17 +298,20 @@ def _failure(check: Check, error: BaseException) -> Finding:
 def in_order(
     results: Iterable[tuple[Check, list[Finding]]], notes: Iterable[Finding] = ()
 ) -> Iterator[Finding]:
-    """Yields the faults as they come, then the warnings and notes, and then what was left out."""
-    held: list[tuple[int, float, Finding]] = []
-    for check, found in results:
+    """Yields the faults as they come, then the warnings and notes, and then what was left out.
+
+    The results must come in the order of their checks.
+    """
+    held: list[Finding] = []
+    for _, found in results:
         for finding in found:
             if finding.severity == FAULT:
                 yield finding
             elif finding.kind == NOT_EXAMINED and finding.severity == NOTE:
                 notes = [*notes, finding]
             else:
-                held.append((SEVERITIES.index(finding.severity), check.order, finding))
-    yield from (finding for *_, finding in sorted(held, key=lambda each: each[:2]))
+                held.append(finding)
+    yield from sorted(held, key=lambda each: SEVERITIES.index(each.severity))
     # Several checks may have left out the same rows.
     yield from dict.fromkeys(notes)
 

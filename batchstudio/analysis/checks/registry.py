@@ -68,7 +68,8 @@ class Finding:
 
     def extended(self, sentence: str) -> "Finding":
         """Returns a copy whose text ends with one more sentence."""
-        return dataclasses.replace(self, text=f"{self.text} {sentence}")
+        stop = "" if self.text.endswith((".", "?", "!")) else "."
+        return dataclasses.replace(self, text=f"{self.text}{stop} {sentence}")
 
 
 def not_examined(text: str, **values: float) -> Finding:
