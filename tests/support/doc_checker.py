@@ -21,7 +21,7 @@ FLAG = re.compile(r"(?<![\w=-])--[a-z][\w-]+")
 # A variable or an attribute with one of these names stands for an object of that class.
 VARIABLES = ("sim", "history", "frame", "probe", "run", "hit", "finding", "canvas", "comparison")
 # What the docs show of other programs, and our code has no reason to name.
-OF_OTHER_PROGRAMS = {"--samples_per_plugin", "SolverMuJoCo"}
+OF_OTHER_PROGRAMS = {"--samples_per_plugin", "AsyncVectorEnv", "SolverMuJoCo"}
 
 
 def mistakes(text, page=ROOT / "docs" / "page.md"):
