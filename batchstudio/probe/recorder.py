@@ -141,8 +141,8 @@ class Recorder:
 
     def begin_blocks(
         self, example: _Queued, unpack: Callable[[Sequence[_Queued]], Mapping[str, Array]]
-    ) -> None:
-        """Allocates a ring to which `add` writes many rows at a time.
+    ) -> int:
+        """Allocates a ring to which `add` writes many rows at a time. Returns how many at most.
 
         In PyTorch, a block of rows takes hardly more operations than one row does.
 
@@ -155,6 +155,12 @@ class Recorder:
             raise errors.Error("This recorder has rows already. Call begin_blocks first.")
         self._open_loop(*inputs.state_and_channels(unpack([example])), in_blocks=True)
         self._unpack = unpack
+        return self._block_steps
+
+    @property
+    def next_slot(self) -> int:
+        """The next row's place in its block. The rows of one `unpack` have consecutive places."""
+        return (self._next_step - self._savers.first_step) % self._block_steps
 
     def add(self, row: object) -> None:
         """Adds a row for the `unpack` of `begin_blocks`. It waits while training is paused.
@@ -361,13 +367,13 @@ class Recorder:
         return self.open(functools.partial(jax_sessions.JaxLoopSession, qpos), 1, 1)
 
     def _add(self, session: LoopSession, row: object) -> None:
-        """Counts a row and queues it. The queue is written when it is full, or is due."""
+        """Counts a row and queues it. The queue is written at the end of a block, or when due."""
         with session.trainers_turn():
             with session.store.lock:
                 self._queue.append(row)
                 self._next_step += 1
                 is_due = session.is_due(self._next_step)
-                if is_due or len(self._queue) >= self._block_steps:
+                if is_due or self.next_slot == 0:
                     self._write_queue(session)
             if is_due:
                 with self.faults.contained("check the new rows"):

@@ -10,7 +10,7 @@ import itertools
 import operator
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import mujoco
 import torch  # pyright: ignore[reportMissingImports]
@@ -23,7 +23,7 @@ from batchstudio.probe import inputs
 from batchstudio.probe.faults import Faults
 from batchstudio.probe.recorder import Recorder
 from batchstudio.probe.settings import EnvDescription
-from batchstudio.probe.torch_snapshots import Packing, Reader, Snapshot, Snapshots, Tensors
+from batchstudio.probe.torch_snapshots import Reader, Snapshots, Tensors, rows_in
 from batchstudio.trainers.adapter import Adapter
 from batchstudio.trainers.launch import Launch
 from batchstudio.trainers.rsl_rl import RunnerFinder
@@ -93,22 +93,6 @@ def _settings(env: "ManagerBasedRlEnv", faults: Faults) -> dict[str, object]:
     return found
 
 
-class _Row(NamedTuple):
-    """The parts of a row, in the order in which they are copied.
-
-    Attributes:
-        at_start: The `qpos` and `qvel` from which the physics starts.
-        ctrls: The `ctrl` of each physics step but the last, which `after_reward` has.
-        after_events: The `qpos` and `qvel` again. It is empty in an env that has no such events.
-    """
-
-    at_start: Snapshot
-    ctrls: list[Snapshot]
-    after_reward: Snapshot
-    after_events: Snapshot
-    after_step: Snapshot
-
-
 class _RowCopier:
     """The hooks of one env, and the row that they are making."""
 
@@ -124,63 +108,72 @@ class _RowCopier:
         self._outcome = {"reward": reward, "done": reward > 0, "truncated": reward > 0}
         data = _data_readers(env, env.sim.mj_model)
         channels = _channel_readers(env, recorder.faults)
-        self._main = self._snapshots(data | channels)
-        self._start = self._snapshots({name: data[name] for name in _MOTION})
-        self._pushed = self._snapshots({name: data[name] for name in _MOTION if self.has_events})
-        self._ctrl_count = env.cfg.decimation - 1 if "ctrl" in data else 0
-        self._ctrl = self._snapshots({"ctrl": data["ctrl"]} if self._ctrl_count else {})
         outcome = {
             name: functools.partial(self._outcome.__getitem__, name) for name in self._outcome
         }
         self._obs = _Observations(env, recorder.faults)
+        substeps = env.cfg.decimation if "ctrl" in data else 1
+        # The parts of a row. The last physics step's `ctrl` is in the main one.
+        self._start = self._snapshots({name: data[name] for name in _MOTION})
+        self._ctrls = [self._snapshots({"ctrl": data["ctrl"]}) for _ in range(substeps - 1)]
+        self._main = self._snapshots(data | channels)
+        self._pushed = self._snapshots({name: data[name] for name in _MOTION if self.has_events})
         self._returned = self._snapshots(outcome | self._obs.readers())
-        ctrls = [self._ctrl.take()] * self._ctrl_count
-        self._row = _Row(
-            self._start.take(), ctrls, self._main.take(), self._pushed.take(), self._returned.take()
-        )
+        self._parts = self._start, self._main, self._pushed, self._returned, *self._ctrls
+        # Between two steps there is no slot, so a call of a manager there changes no row.
+        self._slot: int | None = None
+        self._missing: set[Snapshots] = set()
         # The recorder outlives the env, so it must not refer to it.
-        parts = self._start, self._ctrl, self._main, self._pushed, self._returned
         terms = _reward_terms(env, recorder.faults)
-        unpack = _Unpacker([each.packing for each in parts], terms, env.num_envs)
-        recorder.begin_blocks(self._row, unpack)
+        unpack = _Unpacker([part.buffers for part in self._parts], terms, env.num_envs)
+        slots = recorder.begin_blocks(0, unpack)
+        for part in self._parts:
+            part.allocate(slots)
 
     def step(self, *arguments: object, **options: object) -> tuple[object, ...]:
         faults = self._recorder.faults
         self._runner_finder.before_step()
         with faults.contained("read the envs' models"):
             self._models.update()
-        self._row = _Row([], [], [], [], [])
+        self._slot, self._missing = self._recorder.next_slot, set(self._parts)
         with faults.contained("record a row"):
-            self._row.at_start.extend(self._start.take())
+            self._copy(self._start)
         result = self._own_step(*arguments, **options)
         with faults.contained("record a row"):
             self._obs.newest, reward, terminated, timed_out, _ = result
             self._outcome.update(reward=reward, done=terminated, truncated=timed_out)
-            pushed = self._row.after_events or self._pushed.take()
-            self._row = self._row._replace(after_events=pushed, after_step=self._returned.take())
+            if self._pushed in self._missing:
+                self._copy(self._pushed)
+            self._copy(self._returned)
         # A row that lacks a part is added too, so that later rows have their true steps.
-        self._recorder.add(self._row)
+        row, self._slot = None if self._missing else self._slot, None
+        self._recorder.add(row)
         return result
 
     def after_physics(self, *_: object, **__: object) -> None:
-        if len(self._row.ctrls) < self._ctrl_count:
-            self._row.ctrls.append(self._ctrl.take())
+        if ctrl := next((each for each in self._ctrls if each in self._missing), None):
+            self._copy(ctrl)
 
     def after_reward(self, *_: object, **__: object) -> None:
         # A subclass of the env may run its physics in another way.
-        for _step in range(len(self._row.ctrls), self._ctrl_count):
-            self.after_physics()
-        self._row = self._row._replace(after_reward=self._main.take())
+        for ctrl in self._missing.intersection(self._ctrls):
+            self._copy(ctrl)
+        self._copy(self._main)
 
     def after_events(self, _result: object, mode: str, *_: object, **__: object) -> None:
         if mode in _MID_STEP_EVENTS:
-            self._row = self._row._replace(after_events=self._pushed.take())
+            self._copy(self._pushed)
 
     def after_reset(self, *_: object, env_ids: "torch.Tensor | None" = None, **__: object) -> None:
         """Starts new episodes after a call of `reset`, which the auto-reset does not use."""
         envs = torch.zeros(self._env.num_envs, dtype=torch.bool, device=self._env.device)
         envs[slice(None) if env_ids is None else env_ids] = True
         self._recorder.restart(envs)
+
+    def _copy(self, part: Snapshots) -> None:
+        if self._slot is not None:
+            part.take(self._slot)
+            self._missing.discard(part)
 
     def _snapshots(self, readers: dict[str, Reader]) -> Snapshots:
         return Snapshots(readers, self._env.num_envs, self._lose)
@@ -207,27 +200,25 @@ def _data_readers(env: "ManagerBasedRlEnv", model: mujoco.MjModel) -> dict[str, 
 class _Unpacker:
     """Turns the copies of consecutive rows into channels."""
 
-    def __init__(self, packings: Sequence[Packing], terms: Sequence[str], envs: int) -> None:
-        """`packings` are those of the parts of a `_Row`, and `terms` name the reward's terms."""
-        self._packings, self._terms, self._envs = packings, terms, envs
+    def __init__(self, parts: Sequence[Tensors], terms: Sequence[str], envs: int) -> None:
+        """`parts` are the buffers of a row's parts, and `terms` name the reward's terms."""
+        self._parts, self._terms, self._envs = parts, terms, envs
         self._last_motion: torch.Tensor | None = None
 
-    def __call__(self, rows: Sequence[_Row]) -> Tensors:
-        """Returns the state and the channels of the next rows, as `[rows * envs, ...]`."""
-        if not all(row.after_reward for row in rows):
+    def __call__(self, rows: Sequence[int | None]) -> Tensors:
+        """Returns the state and the channels of the rows in some slots, as `[rows * envs, ...]`."""
+        if rows[0] is None or None in rows:
             raise errors.Error("The env's step has not called its reward manager.")
-        columns = list(zip(*rows, strict=True))
-        columns[1] = tuple(ctrl for row in rows for ctrl in row.ctrls)
-        start, ctrls, arrays, pushed, returned = map(Packing.channels, self._packings, columns)
+        slots = slice(rows[0], rows[0] + len(rows))
+        start, arrays, pushed, returned, *ctrls = (rows_in(part, slots) for part in self._parts)
         was_set = self._differs_from_row_before(start, pushed or arrays)
         if pushed:
             was_set |= (pushed["qpos"] != arrays["qpos"]).any(dim=1)
             arrays |= pushed | {naming.PUSH: pushed["qvel"] - arrays["qvel"]}
         arrays[naming.STATE_WAS_SET] = was_set
         if ctrls:
-            earlier = ctrls["ctrl"].unflatten(0, (len(rows), -1, self._envs)).transpose(1, 2)
-            all_steps = [earlier.flatten(0, 1), arrays["ctrl"][:, None]]
-            arrays[naming.CTRL_SUBSTEPS] = torch.cat(all_steps, dim=1)
+            all_steps = [each["ctrl"] for each in (*ctrls, arrays)]
+            arrays[naming.CTRL_SUBSTEPS] = torch.stack(all_steps, dim=1)
         # An env that falls in the last step of its episode has not merely run out of steps.
         returned["truncated"] = returned["truncated"] & ~returned["done"]
         return _with_reward_terms(arrays, self._terms) | returned

@@ -76,20 +76,20 @@ def test_a_lost_block_shifts_no_later_row_and_is_not_shown(trainer, tmp_path, ca
     run = trainer(history=20.0, log=tmp_path, log_every=50, answer_every=40)
     run.failing = {20}
     run.table["qpos"][10, 1] = run.table["qpos"][60, 2] = np.nan
-    run.run(33)
-    assert run.recorder.history().steps == range(17)
+    run.run(32)
+    assert run.recorder.history().steps == range(16)
     run.recorder.set_models({"body_mass": [[0, 7]]}, [0])
-    run.recorder.tag(train_step=33)
+    run.recorder.tag(train_step=32)
     run.run(STEPS)
     history = run.recorder.history()
-    assert history.read("qpos", 0).ravel().tolist() == list(history.steps) == list(range(33, 100))
-    assert history.frame(0, 33).model.body_mass[1] == 7
+    assert history.read("qpos", 0).ravel().tolist() == list(history.steps) == list(range(32, 100))
+    assert history.frame(0, 32).model.body_mass[1] == 7
     run.recorder.close()
     logged = bs.Run(tmp_path)
     incidents = [clip for clip in logged.clips if clip.why == "incident"]
     assert [(clip.worst_env, clip.step) for clip in incidents] == [(1, 10), (2, 60)]
     steps, values = logged.curve("reward")
-    kept = np.delete(run.table["reward"][:50], range(17, 33), axis=0)
+    kept = np.delete(run.table["reward"][:50], range(16, 32), axis=0)
     assert steps.tolist() == [49, 99]
     assert values[0, 1] == pytest.approx(np.median(kept.mean(axis=0)))
     assert caplog.text.count("The card is full") == 1 and "The log lacks" not in caplog.text
@@ -99,9 +99,9 @@ def test_a_viewer_reads_only_what_the_trainers_thread_has_written(trainer):
     run = trainer(history=20.0)
     run.run(20)
     remote = bs.open("blocks")
-    assert remote.read("qpos", 0).ravel().tolist() == list(range(17))
-    run.run(33)
-    assert remote.snapshot().read("qpos", 0).ravel().tolist() == list(range(33))
+    assert remote.read("qpos", 0).ravel().tolist() == list(range(16))
+    run.run(32)
+    assert remote.snapshot().read("qpos", 0).ravel().tolist() == list(range(32))
     assert list(run.blocks) == [threading.current_thread()]
 
 
@@ -140,5 +140,5 @@ def test_the_trainers_own_history_does_not_wait_for_a_viewers_pause(trainer):
     run.run(20)
     remote = bs.open("blocks")
     with concurrent.futures.ThreadPoolExecutor() as pool, remote.paused():
-        assert pool.submit(run.recorder.history).result(20).steps == remote.steps == range(17)
+        assert pool.submit(run.recorder.history).result(20).steps == remote.steps == range(16)
     assert run.recorder.history().steps == range(20)

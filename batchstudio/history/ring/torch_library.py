@@ -81,3 +81,8 @@ def as_tensor(value: Any) -> "torch.Tensor":
 def write_count(tensor: "torch.Tensor") -> int | None:
     """Returns how often PyTorch has written to a tensor, or None if it does not count that."""
     return None if tensor.is_inference() else tensor._version
+
+
+def copy_each(targets: "list[torch.Tensor]", sources: "list[torch.Tensor]") -> None:
+    """Copies each source into its target with one operation. All must have the same type."""
+    torch._foreach_copy_(targets, sources)
