@@ -153,22 +153,10 @@ def test_a_step_gains_a_few_copies_and_no_wait(watched):
     plain, probed = (collections.Counter(watched[n]) for n in ("plain operations", "operations"))
     added = probed - plain
     # The rest are views, and what the test's own commands compute.
-    print("ADDED", added)
-    assert {name.partition(".")[0] for name in added} <= {
-        *(
-            "_foreach_copy_",
-            "cat",
-            "reshape",
-            "unsqueeze",
-            "slice",
-            "expand",
-            "to",
-            "lift_fresh",
-            "detach_",
-        )
-    }
+    views = {"unsqueeze", "expand", "to", "lift_fresh", "detach_"}
+    assert {name.partition(".")[0] for name in added} <= {"_foreach_copy_", *views}
     # Four of them are the ctrl of the task's physics steps.
-    assert 0 < added["_foreach_copy_.default"] + added["cat.default"] <= 13 and not plain - probed
+    assert 0 < added["_foreach_copy_.default"] <= 13 and not plain - probed
 
 
 def test_bad_options_are_refused_at_once(watched):
