@@ -133,9 +133,9 @@ def compare(a: History | HasHistory, b: History | HasHistory) -> Comparison:
     to show a difference. A running source waits while it is read. A run's clips and incidents are
     refused, since their envs are no sample of the batch.
     """
-    with contextlib.ExitStack() as still:
+    with contextlib.ExitStack() as paused:
         first, second = (
-            still.enter_context(region.everything(history_of(h).store)) for h in (a, b)
+            paused.enter_context(region.everything(history_of(h).store)) for h in (a, b)
         )
         found = of_pairing(pair_up(first.store, second.store))
     if found is None:

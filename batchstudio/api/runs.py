@@ -113,7 +113,7 @@ class Run:
         """Raises `Error` if the run has no such env. With no count of them, it has its clips'."""
         index = self.reader.read()
         envs = range(index.num_envs) or np.unique([e for clip in index.clips for e in clip.envs])
-        if env not in envs:
+        if len(envs) and env not in envs:
             raise errors.NotInHistoryError(
                 f"Env {env} is not in this run, which has envs {span(envs)}."
             )

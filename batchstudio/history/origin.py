@@ -42,7 +42,8 @@ class IncidentMark(NamedTuple):
 
     Attributes:
         step: The step of the incident.
-        turned: How many envs had it in that step. The rows may have fewer.
+        turned: How many envs had it in that step. The rows may have fewer. Recordings store
+            it under this name.
         finite_before: How many envs of that device had no bad number in the step before.
     """
 

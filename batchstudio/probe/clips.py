@@ -244,7 +244,7 @@ class Incidents:
             if self._of_signal[onset.bad.name] == not_finite.MAX_OF_ONE_SIGNAL:
                 text += f" No more incidents of {onset.bad.name} are saved."
         if onset.affected > 1:
-            text += f" {onset.affected} envs turned in that step."
+            text += f" {onset.affected} envs went bad in that step."
         first, *others = onset.envs
         envs = [first, *(env for env in others if env not in used)][:_MAX_ENVS]
         mark = IncidentMark(step, onset.affected, onset.finite_before)

@@ -55,6 +55,8 @@ class EnvDescription:
             raise errors.Error(f"model must be an MjModel, not {type(self.model).__name__}.")
         if not self.step_seconds:
             raise errors.Error("dt is 0. It must be the seconds that one step takes.")
+        if not isinstance(self.components, Mapping):
+            raise errors.Error("components must be a dict of lists of names, by channel.")
         for channel, names in self.components.items():
             if isinstance(names, str) or not all(isinstance(name, str) for name in names):
                 raise errors.Error(f"components[{channel!r}] must be a list of names.")

@@ -127,7 +127,7 @@ def test_each_origin_has_a_finding_and_the_earliest_comes_first():
         ("not_finite", 9, 30, "obs", 0),
         ("not_finite", 2, 60, "qpos", "shoulder"),
     ]
-    assert "2 envs turned" in found[0].text
+    assert "2 envs went bad" in found[0].text
 
 
 def test_dropped_contacts_are_found_with_the_option_that_mends_them():
@@ -266,7 +266,7 @@ def test_a_signal_that_keeps_turning_does_not_hide_a_later_fault():
     arrays["obs"][2:90:2, 3, 1] = arrays["qvel"][95, 7, 0] = np.nan
     found = [each for each in explained(arrays) if each.kind == "not_finite"]
     assert [(each.env, each.step) for each in found] == [(3, 2), (3, 4), (3, 6), (3, 8), (7, 95)]
-    assert "The same signal turned at 40 later steps" in found[3].text
+    assert "The same signal went bad at 40 later steps" in found[3].text
 
 
 def test_an_env_whose_action_followed_another_envs_nan_points_at_that():

@@ -114,7 +114,7 @@ def test_envs_that_turn_at_once_leave_room_for_a_later_incident(tmp_path):
     _, saved = record(tmp_path, plant)
     assert saved == ["signals-env0-step5.zarr", "signals-env15-step35.zarr"]
     (finding,) = bs.open(tmp_path / saved[0]).explain()
-    assert "20 envs turned" in finding.text and "weights are the likely cause" in finding.text
+    assert "20 envs went bad" in finding.text and "weights are the likely cause" in finding.text
 
 
 def test_a_signal_that_keeps_turning_leaves_room_for_another_fault(tmp_path):

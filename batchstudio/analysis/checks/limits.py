@@ -7,12 +7,7 @@ import mujoco
 import numpy as np
 
 from batchstudio.analysis.checks import scanning
-from batchstudio.analysis.checks.registry import (
-    WARNING,
-    Finding,
-    check,
-    counted,
-)
+from batchstudio.analysis.checks.registry import Finding, check, counted
 from batchstudio.history import derived
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.derived import Reading
@@ -107,7 +102,7 @@ def _findings(
     shares = counts.total / num_steps
     is_found = (shares >= _MIN_SHARE) & (counts.total >= _MIN_STEPS)
     worst = scanning.worst(shares, is_found)
-    found = []
+    found, severity = [], scanning.severity_in(rows)
     for column, index in worst if len(worst) <= _MAX_LISTED else worst[:1]:
         env, step = int(rows.envs[column]), int(counts.start[column, index])
         text = (
@@ -125,5 +120,6 @@ def _findings(
                 f"{mean:.0%} of the steps on average."
             )
         text += f" {words.advice}"
-        found.append(Finding(words.kind, WARNING, text, env, step, None, components[index], values))
+        component = components[index]
+        found.append(Finding(words.kind, severity, text, env, step, None, component, values))
     return found

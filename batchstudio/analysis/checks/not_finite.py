@@ -92,10 +92,10 @@ def not_finite(history: BaseHistory, env: int | None) -> list[Finding]:
                 Finding("not_finite", FAULT, text, onset.envs[0], onset.step, *signal, values)
             )
     for signal, count in repeats.items():
-        text = f"The same signal turned at {counted(count, 'later step')} too."
+        text = f"The same signal went bad at {counted(count, 'later step')} too."
         found[listed[signal][-1]] = found[listed[signal][-1]].extended(text)
     if more:
-        found[-1] = found[-1].extended(f"Envs turned at {counted(more, 'later step')} too.")
+        found[-1] = found[-1].extended(f"Envs went bad at {counted(more, 'later step')} too.")
     return found
 
 
@@ -165,7 +165,7 @@ def _text(rows: Region, onset: Onset) -> str:
             "number. To see where that began, keep a longer history, or give the probe incidents=."
         )
     if onset.affected > 1:
-        opening += f" In all, {onset.affected:,} envs turned in that step."
+        opening += f" In all, {onset.affected:,} envs went bad in that step."
     return " ".join(filter(None, [opening, _advice(rows, onset), _sequel(rows, onset)]))
 
 
@@ -218,7 +218,7 @@ def _advice_on_action(rows: Region, onset: Onset) -> str:
     sees_obs = (known.sees_obs or recorded) and before is not None
     if onset.in_every_action and sees_obs:
         return (
-            "The actions turned at once, after finite observations, so the policy's weights are "
+            "The actions went bad at once, after finite observations, so the policy's weights are "
             "the likely cause. Look at the last update or checkpoint: its loss, its gradients and "
             "the observation normaliser."
         )
@@ -260,5 +260,5 @@ def _sequel_text(rows: Region, onset: Onset, earliest: _BadStep) -> str:
 def _spread_text(onset: Onset, first: _BadStep) -> str:
     return (
         f"{counted(onset.step - first.step, 'step')} later, the actions of {onset.affected:,} envs "
-        "turned at once, as they do when an update carries a NaN into the policy."
+        "went bad at once, as they do when an update carries a NaN into the policy."
     )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from batchstudio.analysis.checks.registry import Finding, counted, not_examined
+from batchstudio.analysis.checks.registry import NOTE, WARNING, Finding, counted, not_examined
 from batchstudio.history.region import Region
 
 # So many forward passes take seconds on any device.
@@ -68,3 +68,12 @@ def sample_for_forward_pass(rows: Region) -> tuple[Region, np.ndarray, list[Find
 def spread(values: np.ndarray, count: int) -> np.ndarray:
     """Returns at most `count` of some values, evenly spaced, in their order."""
     return values[np.linspace(0, len(values) - 1, min(count, len(values))).round().astype(int)]
+
+
+def severity_in(rows: Region) -> str:
+    """Returns the severity of a behaviour that is ordinary in some envs of a healthy batch.
+
+    A run's clip has the worst envs by design, so what they do is no sign of trouble in the batch.
+    """
+    origin = rows.store.origin
+    return NOTE if origin.envs_are_picked and not origin.incident else WARNING

@@ -275,5 +275,5 @@ def overflow_of_last_step(
     """
     xp = namespace(overflow)
     pool = int(bits["BROADPHASE"] | bits["NARROWPHASE"])
-    still = xp.where(rows_over, int(bits["NEFC"]), 0) | xp.where(contacts_over, pool, 0)
-    return overflow & (~before | still)
+    lasting = xp.where(rows_over, int(bits["NEFC"]), 0) | xp.where(contacts_over, pool, 0)
+    return overflow & (~before | lasting)
