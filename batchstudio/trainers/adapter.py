@@ -12,6 +12,7 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable
+from importlib.metadata import EntryPoint
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -140,6 +141,10 @@ def load(module: str) -> type[Adapter]:
             f"{sys.executable} has no adapter for {module}. Install or upgrade the package that "
             "has it, such as batchstudio-probe, in that environment."
         )
+    return _loaded(point)
+
+
+def _loaded(point: EntryPoint) -> type[Adapter]:
     with errors.user_errors(f"Loading the adapter {point.value}"):
         adapter = point.load()
     return checked(adapter, point.value)
@@ -170,10 +175,10 @@ def find(env: object) -> tuple[object, type[Adapter]]:
     That is the adapter of its class, or of the nearest base that has one. A broken adapter does not
     keep other trainers from being recorded: its error is raised only if no other takes the env.
     """
-    by_class, problems = {}, []
-    for module in sorted(launch.entry_points().keys() & sys.modules.keys()):
+    points, by_class, problems = launch.entry_points(), {}, []
+    for module in sorted(points.keys() & sys.modules.keys()):
         try:
-            adapter = load(module)
+            adapter = _loaded(points[module])
             if adapter.env_class:
                 by_class[_member(sys.modules[module], adapter.env_class, "env_class")] = adapter
         except errors.Error as error:
