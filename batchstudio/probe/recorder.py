@@ -30,8 +30,9 @@ from batchstudio.history.schema.channels import OFFERED
 from batchstudio.link.server import Server
 from batchstudio.probe import inputs, sigterm
 from batchstudio.probe.answers import SessionResponder
-from batchstudio.probe.clips import ClipSaver, Incidents, Tagger
+from batchstudio.probe.clips import ClipSaver
 from batchstudio.probe.faults import LOG, Faults
+from batchstudio.probe.incidents import Incidents
 from batchstudio.probe.run_log import RunLog
 from batchstudio.probe.run_writer import RunWriter
 from batchstudio.probe.session import LoopSession, Savers, Session
@@ -42,6 +43,7 @@ from batchstudio.probe.settings import (
     names_to_try,
     this_rank,
 )
+from batchstudio.probe.tags import Tagger
 from batchstudio.probe.tape import Plan, Row, RowMaker, TextCondition
 
 # The default of `answer_every`, where a check for viewers has to wait for a GPU.

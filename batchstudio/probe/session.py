@@ -19,8 +19,8 @@ from batchstudio.history.schema.arrays import Array, cast, to_numpy
 from batchstudio.history.schema.row import Layout
 from batchstudio.history.store import Query
 from batchstudio.probe import sigterm
-from batchstudio.probe.clips import Incidents
 from batchstudio.probe.faults import LOG
+from batchstudio.probe.incidents import Incidents
 from batchstudio.probe.run_log import RunLog
 from batchstudio.probe.tape import Plan, first_hit
 

@@ -1,0 +1,109 @@
+"""`Tagger`, which knows what training was doing at each step: its settings and its progress."""
+
+import collections
+import json
+import os
+import pathlib
+import time
+from collections.abc import Callable, Iterable, Mapping
+
+from batchstudio import errors
+from batchstudio.history.origin import TRAIN_STEP, WALL_TIME, Tags
+from batchstudio.history.schema.arrays import to_numpy
+from batchstudio.history.schema.json_text import Json
+from batchstudio.probe.faults import Faults
+from batchstudio.probe.settings import EnvDescription
+
+_MAX_TAG_BYTES = 1 << 20
+_MAX_TAGS, _MAX_TOTAL_BYTES = 1024, 4 << 20
+# A dip is tagged some hundred steps after it began.
+_KEPT_TRAIN_STEPS = 4096
+
+
+class Tagger:
+    """Gives the tags of a step: the task's, the trainer's progress, and above all the user's."""
+
+    def __init__(self, faults: Faults) -> None:
+        self._of_task: dict[str, Json] = {}
+        self._train_step: Callable[[int], int | None] = lambda _: None
+        self._checkpoints: Callable[[], Iterable[pathlib.Path]] = tuple
+        self._faults = faults
+        self._users: Tags = {}
+        # The user's recent values of `train_step`, each with the first step that it holds for.
+        self._train_steps = collections.deque[tuple[int, Json]](maxlen=_KEPT_TRAIN_STEPS)
+
+    def describe(self, env: EnvDescription) -> None:
+        self._of_task = {"task": env.task_name}
+        if env.action_repeat is not None:
+            self._of_task["action_repeat"] = env.action_repeat
+        if env.settings is not None:
+            with self._faults.contained("keep the task's settings"):
+                self._of_task["settings"] = _as_json("Each setting", env.settings)
+
+    def follow(
+        self,
+        train_step: Callable[[int], int | None] | None,
+        checkpoints: Callable[[], Iterable[pathlib.Path]] | None,
+    ) -> None:
+        """Takes the functions that `Recorder.follow` describes."""
+        self._train_step = train_step or self._train_step
+        self._checkpoints = checkpoints or self._checkpoints
+
+    def add(self, given: Mapping[str, object], step: int) -> None:
+        """Takes the user's tags, which hold from a step on. None removes one."""
+        checked = {name: _as_json(f"The tag {name}", value) for name, value in given.items()}
+        merged = {**self._users, **checked, TRAIN_STEP: None}
+        users = {name: value for name, value in merged.items() if value is not None}
+        # A trainer may give its count at every step, and the other tags can be large.
+        has_others = any(name != TRAIN_STEP for name in checked)
+        if len(users) > _MAX_TAGS or (has_others and len(json.dumps(users)) > _MAX_TOTAL_BYTES):
+            raise errors.Error(
+                f"A probe keeps up to {_MAX_TAGS:,} tags, of 4 MiB in all. Remove some by setting "
+                "them to None, or save them to a file and give its path."
+            )
+        if TRAIN_STEP in checked:
+            self._train_steps.append((step, checked[TRAIN_STEP]))
+        self._users = users
+
+    def progress(self, step: int) -> Tags:
+        """Returns the wall time, in seconds since 1970, and the trainer's own count of steps."""
+        found: dict[str, Json] = {WALL_TIME: round(time.time(), 3)}
+        with self._faults.contained("read the trainer's count of steps"):
+            given = self._given_train_step(step)
+            found[TRAIN_STEP] = self._train_step(step) if given is None else given
+        return {name: value for name, value in found.items() if value is not None}
+
+    def of(self, step: int) -> Tags:
+        found = {**self._of_task, **self.progress(step)}
+        with self._faults.contained("find the newest checkpoint"):
+            if paths := list(self._checkpoints()):
+                found["checkpoint"] = str(max(paths, key=lambda p: (p.stat().st_mtime_ns, p)))
+        return {**found, **self._users}
+
+    def _given_train_step(self, step: int) -> Json:
+        given = self._train_steps.copy()
+        oldest = given[0][1] if given else None
+        return next((value for since, value in reversed(given) if since <= step), oldest)
+
+
+def _as_json(what: str, value: object) -> Json:
+    """Returns a copy of a value as plain data. It may have paths, and arrays of any library."""
+
+    def plain(other: object) -> Json:
+        if isinstance(other, os.PathLike):
+            return os.fsdecode(other)
+        if hasattr(other, "shape"):
+            return to_numpy(other).tolist()
+        if isinstance(other, Mapping):
+            return dict(other)
+        raise TypeError(f"It has a {type(other).__name__}.")
+
+    try:
+        text = json.dumps(value, default=plain)
+    except Exception as error:
+        raise errors.Error(
+            f"{what} must be text, a number, a path, or a list or dict of those. {error}"
+        ) from error
+    if len(text) > _MAX_TAG_BYTES:
+        raise errors.Error(f"{what} is larger than 1 MiB. Save it to a file, and give the path.")
+    return json.loads(text)
