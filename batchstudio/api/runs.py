@@ -48,6 +48,11 @@ class Clip:
         models.fields  # noqa: B018  (reads the fields and their changes)
         return stored.snapshot()
 
+    @property
+    def sample(self) -> list[int]:
+        """Those of its envs that were drawn at random. Only they stand for the batch."""
+        return list(self.history.store.origin.sample)
+
     def __repr__(self) -> str:
         return f"<Clip of step {self.step:,}: {self.why}>"
 

@@ -110,6 +110,7 @@ class Origin:
         incident: If the rows are an incident, what the probe knew about it.
         envs_are_picked: Whether a probe kept these envs of a larger batch for how they did. Their
             mean then says nothing about that batch.
+        sample: Of a clip's envs, the ids of those that were drawn at random from the batch.
         tags: What was known about the training run at the last row, as JSON.
         has_ghost: Whether the rows also have a second history's, under `channels.GHOST`.
     """
@@ -130,6 +131,7 @@ class Origin:
     signals: Signals = dataclasses.field(default_factory=Signals)
     incident: IncidentMark | None = None
     envs_are_picked: bool = False
+    sample: tuple[int, ...] = ()
     tags: Tags = dataclasses.field(default_factory=dict)
     has_ghost: bool = False
 
@@ -178,6 +180,7 @@ class Origin:
             "signals": dataclasses.asdict(self.signals),
             "incident": self.incident and self.incident._asdict(),
             "envs_are_picked": self.envs_are_picked,
+            "sample": list(self.sample),
             "tags": dict(self.tags),
         }
 
@@ -205,5 +208,6 @@ class Origin:
             signals=Signals(*flags),
             incident=IncidentMark(*map(incident.get, IncidentMark._fields)) if incident else None,
             envs_are_picked=bool(stored.get("envs_are_picked", is_clip)),
+            sample=tuple(map(int, stored.get("sample", ()))),
             tags=tags,
         )

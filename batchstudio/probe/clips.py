@@ -5,6 +5,7 @@ import itertools
 import os
 import pathlib
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,16 +46,20 @@ class ClipSaver:
         positions: np.ndarray,
         score: float = 0.0,
         incident: IncidentMark | None = None,
+        sample: Sequence[int] = (),
     ) -> CopiedClip:
         """Copies some envs' rows up to the end of `window`, the steps for which they were chosen.
 
-        `positions` has the worst env first, and `score` is that env's.
+        `positions` has the worst env first, and `score` is that env's. `sample` has the positions
+        of further envs, which were drawn at random.
         """
-        rows = MemoryStore.copied(store, range(store.steps.start, window.stop), np.sort(positions))
+        every = np.union1d(positions, sample).astype(int)
+        rows = MemoryStore.copied(store, range(store.steps.start, window.stop), every)
         tags = self.tagger.of(window[-1])
-        are_picked = incident is None and len(positions) < len(store.env_ids)
+        are_picked = incident is None and len(every) < len(store.env_ids)
+        drawn = tuple(sorted(store.env_ids[list(sample)].tolist()))
         rows.origin = dataclasses.replace(
-            rows.origin, incident=incident, envs_are_picked=are_picked, tags=tags
+            rows.origin, incident=incident, envs_are_picked=are_picked, sample=drawn, tags=tags
         )
         envs = store.env_ids[positions].tolist()
         return CopiedClip(SavedClip(window[-1], why, tags, "", envs, score, window.start), rows)

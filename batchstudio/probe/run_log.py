@@ -1,6 +1,8 @@
 """Reads a probe's ring often enough to miss no step, and makes the points and clips of a run."""
 
+import collections
 import threading
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from batchstudio.probe.faults import LOG, Faults
 from batchstudio.probe.run_writer import RunWriter
 
 _MAX_STEPS_BETWEEN_READS = 128
-_WORST, _MIDDLING, _BEST = 4, 2, 2
+_WORST, _MIDDLING, _BEST, _AT_RANDOM = 4, 2, 2, 16
 # With this many evenly spaced quantiles, each of `run_folder.PERCENTILES` is among them.
 _QUANTILES = 81
 
@@ -49,12 +51,20 @@ class RunLog:
         self._finder: DipFinder | None = None
         self._open_dips: dict[str, Dip] = {}
         self._has_clips = False
+        self._learner = collections.defaultdict[str, list[float]](list)
+        self._random = np.random.default_rng(0)
         self._spare_clip: CopiedClip | None = None
 
     def is_due(self, next_step: int, capacity: int) -> bool:
         """Returns whether to read a ring that has the rows before that step."""
         most = 1 if self._reads_eagerly else min(capacity // 2, _MAX_STEPS_BETWEEN_READS)
         return next_step - self._next_step >= min(max(most, 1), self._rows_to_point)
+
+    def add_learner(self, values: Mapping[str, float]) -> None:
+        """Takes statistics of one update. The next point has their means, as `learner/NAME`."""
+        with self._lock:
+            for name, value in values.items():
+                self._learner[f"learner/{name}"].append(value)
 
     def has_unread(self, steps: range) -> bool:
         return steps.stop > self._next_step
@@ -141,6 +151,9 @@ class RunLog:
                 if self._has_ranks:
                     quantiles = np.quantile(values, np.linspace(0, 1, min(len(values), _QUANTILES)))
                     samples[name] = len(values), run_folder.packed(quantiles)
+        for name, values in self._learner.items():
+            curves[name] = [sum(values) / len(values)] * len(run_folder.PERCENTILES)
+        self._learner.clear()
         ended = self._by_env[:, 0].sum(axis=0)
         episodes = {name: int(ended[i]) for name, i in self._columns.reasons.items() if ended[i]}
         tags = self._clips.tagger.progress(step)
@@ -177,4 +190,5 @@ class RunLog:
         positions = ranked["position"][np.unique(places.clip(0, count - 1))]
         worst = ranked["value"][0] * (1 if by_reward else -1)
         score = float(np.nan_to_num(worst, nan=-np.finfo(float).max))
-        return self._clips.copy(store, why, window, positions, score)
+        sample = self._random.choice(count, min(_AT_RANDOM, count), replace=False).tolist()
+        return self._clips.copy(store, why, window, positions, score, sample=sample)
