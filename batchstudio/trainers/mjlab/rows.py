@@ -1,4 +1,4 @@
-"""The adapter of mjlab, with every use of its private names.
+"""Copies the rows of an mjlab env.
 
 In `step`, mjlab runs the physics, computes the terminations and the reward, applies its events,
 resets the envs that are done, and updates its commands. Its actuators may change `ctrl` before each
@@ -6,9 +6,7 @@ physics step, and its events and commands may move bodies. So a row is copied in
 """
 
 import functools
-import itertools
 import operator
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,16 +14,13 @@ import mujoco
 import torch  # pyright: ignore[reportMissingImports]
 
 from batchstudio import errors
-from batchstudio.history.model.models import nominal_field
-from batchstudio.history.ring.torch_library import as_tensor, write_count
+from batchstudio.history.ring.torch_library import as_tensor
 from batchstudio.history.schema import channels as naming
 from batchstudio.probe import inputs
 from batchstudio.probe.faults import Faults
 from batchstudio.probe.recorder import Recorder
-from batchstudio.probe.settings import EnvDescription
 from batchstudio.probe.torch_snapshots import Reader, Snapshots, Tensors, rows_in
-from batchstudio.trainers.adapter import Adapter
-from batchstudio.trainers.launch import Launch
+from batchstudio.trainers.mjlab.models import ModelTracker
 from batchstudio.trainers.rsl_rl import RunnerFinder
 
 if TYPE_CHECKING:
@@ -37,70 +32,16 @@ if TYPE_CHECKING:
 _MID_STEP_EVENTS = ("step", "interval")
 _MOTION = ("qpos", "qvel")
 _REWARD_TERMS = "metrics/reward"
-# A write that Warp makes on its own is not counted by PyTorch, and is found within so many steps.
-_COMPARE_EVERY = 64
 
 
-class MjlabAdapter(Adapter):
-    """Records a `ManagerBasedRlEnv`, through hooks on the env and its managers."""
-
-    env_class = "ManagerBasedRlEnv"
-
-    @classmethod
-    def describe(cls, env: "ManagerBasedRlEnv") -> EnvDescription:
-        faults = Faults()
-        return EnvDescription(
-            env.sim.mj_model,
-            dt=float(env.step_dt),
-            task=_task_in_command(),
-            settings=_settings(env, faults),
-            # mjlab repeats no action. Its `decimation`, among the settings, counts physics steps.
-            action_repeat=1,
-            components=_component_names(env, faults),
-            obs_after_reset=bool(getattr(env.cfg, "auto_reset", True)),
-            engine=inputs.EngineInfo.of(env.sim.wp_data),
-        )
-
-    def attach(self) -> None:
-        """Allocates the ring, and hooks the env. Raises `Error` if its rows cannot be recorded."""
-        env, recorder = self.env, self.recorder
-        rows = _RowCopier(env, recorder)
-        self.replace(env, "step", rows.step)
-        self.after(env.sim, "step", rows.after_physics)
-        self.after(env.reward_manager, "compute", rows.after_reward)
-        if rows.has_events:
-            self.after(env.event_manager, "apply", rows.after_events)
-        self.after(env, "reset", rows.after_reset)
-        self.after(env, "close", lambda _: recorder.close())
-
-
-def _task_in_command() -> str | None:
-    """Returns the task that the command line names, if any. An env does not know its own task."""
-    launch = Launch.of_this_process()
-    words = [*sys.argv, *(launch.command if launch else ())]
-    registry = sys.modules.get("mjlab.tasks.registry")
-    tasks = getattr(registry, "list_tasks", list)()
-    return next((word for word in words if word in tasks), None)
-
-
-def _settings(env: "ManagerBasedRlEnv", faults: Faults) -> dict[str, object]:
-    """Returns the plain numbers of an env's config, and the weights of its reward's terms."""
-    found: dict[str, object] = {"num_envs": env.num_envs}
-    with faults.contained("keep the task's settings"):
-        found |= {name: v for name, v in vars(env.cfg).items() if isinstance(v, int | float | str)}
-        found["timestep"] = env.physics_dt
-        found["rewards"] = {name: term.weight for name, term in env.cfg.rewards.items() if term}
-    return found
-
-
-class _RowCopier:
+class RowCopier:
     """The hooks of one env, and the row that they are making."""
 
     def __init__(self, env: "ManagerBasedRlEnv", recorder: Recorder) -> None:
         self._env = env
         self._recorder = recorder
         self._own_step = env.step
-        self._models = _ModelTracker(env, recorder)
+        self._models = ModelTracker(env, recorder)
         self._runner_finder = RunnerFinder(recorder)
         self.has_events = not set(env.event_manager.available_modes).isdisjoint(_MID_STEP_EVENTS)
         reward = torch.zeros(env.num_envs, device=env.device)
@@ -297,25 +238,6 @@ def _with_reward_terms(arrays: Tensors, terms: Sequence[str]) -> Tensors:
     return arrays | {f"{_REWARD_TERMS}/{term}": column for term, column in columns}
 
 
-def _component_names(env: "ManagerBasedRlEnv", faults: Faults) -> dict[str, list[str]]:
-    """Names the observations, and the action, which is not in the actuators' order."""
-    found: dict[str, list[str]] = {}
-    with faults.contained("name the parts of mjlab's observations"):
-        manager = env.observation_manager
-        for group, terms in manager.active_terms.items():
-            shapes = manager.group_obs_term_dim[group]
-            if all(len(shape) == 1 for shape in shapes):
-                parts = (_numbered(term, int(n)) for term, (n,) in zip(terms, shapes, strict=True))
-                found[f"obs/{group}"] = list(itertools.chain(*parts))
-    names: list[str] = []
-    with faults.contained("name the parts of mjlab's action"):
-        manager = env.action_manager
-        for term, size in zip(manager.active_terms, manager.action_term_dim, strict=True):
-            targets = getattr(manager.get_term(term), "target_names", ())
-            names += targets if len(targets) == size else _numbered(term, size)
-    return found | {"action": names}
-
-
 def _reference(env: "ManagerBasedRlEnv", term: "CommandTerm") -> "torch.Tensor":
     """Returns the pose of a reference motion as a `qpos`."""
     indexing = term.robot.indexing
@@ -324,73 +246,3 @@ def _reference(env: "ManagerBasedRlEnv", term: "CommandTerm") -> "torch.Tensor":
     qpos[:, indexing.free_joint_q_adr] = root
     qpos[:, indexing.joint_q_adr] = term.joint_pos
     return qpos
-
-
-def _numbered(name: str, size: int) -> list[str]:
-    return [name] if size == 1 else [f"{name}.{index}" for index in range(size)]
-
-
-class _ModelTracker:
-    """Keeps a copy of those fields on the device, to find the envs whose values have changed.
-
-    It compares them only after something has written to one, whether an event or the user's code.
-    """
-
-    def __init__(self, env: "ManagerBasedRlEnv", recorder: Recorder) -> None:
-        self._env = env
-        self._recorder = recorder
-        self._known: dict[str, torch.Tensor] = {}
-        self._write_counts: dict[str, int | None] = {}
-        self._updates = 0
-        self._fields: dict[str, torch.Tensor] = {}
-        # mjlab makes its tensors on first use. Those made in inference mode count no writes.
-        with recorder.faults.contained("read the envs' models"):
-            self._find_fields()
-
-    def update(self) -> None:
-        """Passes on what has changed since the last call. It applies from the next row on."""
-        is_due = self._updates % _COMPARE_EVERY == 0
-        self._updates += 1
-        if is_due or len(self._env.sim.expanded_fields) != len(self._fields):
-            self._find_fields()
-        counts = {name: write_count(tensor) for name, tensor in self._fields.items()}
-        if is_due or counts != self._write_counts or None in counts.values():
-            self._write_counts = counts
-            self._compare(self._fields)
-
-    def _find_fields(self) -> None:
-        sim = self._env.sim
-        self._fields = {
-            name: getattr(sim.model, name).detach() for name in sorted(sim.expanded_fields)
-        }
-
-    @torch.inference_mode()
-    def _compare(self, fields: dict[str, "torch.Tensor"]) -> None:
-        flat = {name: tensor.flatten(1) for name, tensor in fields.items() if tensor.numel()}
-        flat = {name: values for name, values in flat.items() if self._fits(name, values)}
-        if not flat:
-            return
-        differs = [(values != self._known[name]).any(dim=1) for name, values in flat.items()]
-        # This is the one wait for the device, unless there is something to fetch.
-        changed = torch.stack(differs).cpu()
-        envs = changed.any(dim=0).nonzero()[:, 0]
-        new = {}
-        for name, in_envs in zip(flat, changed, strict=True):
-            if in_envs.any():
-                self._known[name][envs] = values = flat[name][envs]
-                new[name] = values.cpu().numpy()
-        if new:
-            self._recorder.set_models(new, envs.numpy())
-
-    def _fits(self, name: str, values: "torch.Tensor") -> bool:
-        """Returns whether an `MjModel` has room for a field. A new one starts out as nominal."""
-        if name not in self._known:
-            nominal = nominal_field(self._recorder.description.model, name)
-            if nominal.size != values.shape[1]:
-                self._recorder.faults.log_once(
-                    f"field {name}",
-                    f"batchstudio cannot keep each env's {name}, which has another size in Warp.",
-                )
-                return False
-            self._known[name] = values.new_tensor(nominal.ravel()).repeat(len(values), 1)
-        return True

@@ -1,0 +1,33 @@
+"""The adapter of mjlab."""
+
+from typing import TYPE_CHECKING
+
+from batchstudio.probe.settings import EnvDescription
+from batchstudio.trainers.adapter import Adapter
+from batchstudio.trainers.mjlab import description
+from batchstudio.trainers.mjlab.rows import RowCopier
+
+if TYPE_CHECKING:
+    from mjlab.envs import ManagerBasedRlEnv  # pyright: ignore[reportMissingImports]
+
+
+class MjlabAdapter(Adapter):
+    """Records a `ManagerBasedRlEnv`, through hooks on the env and its managers."""
+
+    env_class = "ManagerBasedRlEnv"
+
+    @classmethod
+    def describe(cls, env: "ManagerBasedRlEnv") -> EnvDescription:
+        return description.describe(env)
+
+    def attach(self) -> None:
+        """Allocates the ring, and hooks the env. Raises `Error` if its rows cannot be recorded."""
+        env, recorder = self.env, self.recorder
+        rows = RowCopier(env, recorder)
+        self.replace(env, "step", rows.step)
+        self.after(env.sim, "step", rows.after_physics)
+        self.after(env.reward_manager, "compute", rows.after_reward)
+        if rows.has_events:
+            self.after(env.event_manager, "apply", rows.after_events)
+        self.after(env, "reset", rows.after_reset)
+        self.after(env, "close", lambda _: recorder.close())

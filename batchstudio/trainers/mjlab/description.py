@@ -1,0 +1,70 @@
+"""What mjlab's rows do not say: the task, its settings and the names of components."""
+
+import itertools
+import sys
+from typing import TYPE_CHECKING
+
+from batchstudio.probe import inputs
+from batchstudio.probe.faults import Faults
+from batchstudio.probe.settings import EnvDescription
+from batchstudio.trainers.launch import Launch
+
+if TYPE_CHECKING:
+    from mjlab.envs import ManagerBasedRlEnv  # pyright: ignore[reportMissingImports]
+
+
+def describe(env: "ManagerBasedRlEnv") -> EnvDescription:
+    faults = Faults()
+    return EnvDescription(
+        env.sim.mj_model,
+        dt=float(env.step_dt),
+        task=_task_in_command(),
+        settings=_settings(env, faults),
+        # mjlab repeats no action. Its `decimation`, among the settings, counts physics steps.
+        action_repeat=1,
+        components=_component_names(env, faults),
+        obs_after_reset=bool(getattr(env.cfg, "auto_reset", True)),
+        engine=inputs.EngineInfo.of(env.sim.wp_data),
+    )
+
+
+def _task_in_command() -> str | None:
+    """Returns the task that the command line names, if any. An env does not know its own task."""
+    launch = Launch.of_this_process()
+    words = [*sys.argv, *(launch.command if launch else ())]
+    registry = sys.modules.get("mjlab.tasks.registry")
+    tasks = getattr(registry, "list_tasks", list)()
+    return next((word for word in words if word in tasks), None)
+
+
+def _settings(env: "ManagerBasedRlEnv", faults: Faults) -> dict[str, object]:
+    """Returns the plain numbers of an env's config, and the weights of its reward's terms."""
+    found: dict[str, object] = {"num_envs": env.num_envs}
+    with faults.contained("keep the task's settings"):
+        found |= {name: v for name, v in vars(env.cfg).items() if isinstance(v, int | float | str)}
+        found["timestep"] = env.physics_dt
+        found["rewards"] = {name: term.weight for name, term in env.cfg.rewards.items() if term}
+    return found
+
+
+def _component_names(env: "ManagerBasedRlEnv", faults: Faults) -> dict[str, list[str]]:
+    """Names the observations, and the action, which is not in the actuators' order."""
+    found: dict[str, list[str]] = {}
+    with faults.contained("name the parts of mjlab's observations"):
+        manager = env.observation_manager
+        for group, terms in manager.active_terms.items():
+            shapes = manager.group_obs_term_dim[group]
+            if all(len(shape) == 1 for shape in shapes):
+                parts = (_numbered(term, int(n)) for term, (n,) in zip(terms, shapes, strict=True))
+                found[f"obs/{group}"] = list(itertools.chain(*parts))
+    names: list[str] = []
+    with faults.contained("name the parts of mjlab's action"):
+        manager = env.action_manager
+        for term, size in zip(manager.active_terms, manager.action_term_dim, strict=True):
+            targets = getattr(manager.get_term(term), "target_names", ())
+            names += targets if len(targets) == size else _numbered(term, size)
+    return found | {"action": names}
+
+
+def _numbered(name: str, size: int) -> list[str]:
+    return [name] if size == 1 else [f"{name}.{index}" for index in range(size)]
