@@ -3,7 +3,7 @@
 import importlib.metadata
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from batchstudio.base import machine, validation
@@ -38,9 +38,15 @@ _SECTIONS = {
 
 
 def run(
-    options: dict[str, Any], only: Sequence[str] | None, mjlab_python: str | None
-) -> tuple[dict[str, Any], list["Figure"]]:
-    """Returns a description of the run, and its figures. `options` are a `Simulation`'s."""
+    options: dict[str, Any],
+    only: Sequence[str] | None,
+    mjlab_python: str | None,
+    on_figure: Callable[["Figure"], None],
+) -> dict[str, Any]:
+    """Hands on each figure as soon as it is measured, and returns a description of the run.
+
+    `options` are a `Simulation`'s.
+    """
     wanted = validation.names_among("section", only or _SECTIONS, _SECTIONS)
     # These are loaded only now, so that a mistyped section is refused at once.
     import jax
@@ -49,13 +55,13 @@ def run(
 
     modules = {name: importlib.import_module(f"{__name__}.{_SECTIONS[name]}") for name in wanted}
     workload = Workload(options, mjlab_python)
-    figures = []
     for name in _SECTIONS:
         if name in wanted:
             print(f"Measuring {name}.", file=sys.stderr, flush=True)
-            figures += getattr(modules[name], f"measure_{name}")(workload)
+            for figure in getattr(modules[name], f"measure_{name}")(workload):
+                on_figure(figure)
     store = workload.sim.batch.store
-    setup = {
+    return {
         "task": store.origin.task,
         "backend": store.origin.backend,
         "num_envs": len(store.env_ids),
@@ -65,4 +71,3 @@ def run(
         "python": platform.python_version(),
         **{name: importlib.metadata.version(name) for name in ("jax", "mujoco")},
     }
-    return setup, figures

@@ -4,6 +4,7 @@ import argparse
 import json
 import pathlib
 import shutil
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -44,12 +45,17 @@ def run(parsed: argparse.Namespace) -> None:
         raise errors.Error(f"--mjlab needs a Python program, and {parsed.mjlab} is none.")
     from batchstudio import bench
 
-    setup, figures = bench.run(arguments.simulation(parsed), parsed.only, parsed.mjlab)
+    figures = []
+
+    def show(figure: "Figure") -> None:
+        figures.append(figure.as_json())
+        print(_line(figure), file=sys.stderr if parsed.json else sys.stdout, flush=True)
+
+    setup = bench.run(arguments.simulation(parsed), parsed.only, parsed.mjlab, show)
     if parsed.json:
-        print(json.dumps(setup | {"figures": [figure.as_json() for figure in figures]}, indent=2))
-        return
-    print("\n" + ", ".join(f"{name} {value}" for name, value in setup.items()) + "\n")
-    _print_table([("what", "ratio", "target", "measured"), *map(_cells, figures)])
+        print(json.dumps(setup | {"figures": figures}, indent=2))
+    else:
+        print("\n" + ", ".join(f"{name} {value}" for name, value in setup.items()))
 
 
 def _sweep(parsed: argparse.Namespace) -> None:
@@ -83,15 +89,15 @@ def _print_table(table: Sequence[tuple[str, ...]]) -> None:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
-def _cells(figure: "Figure") -> tuple[str, str, str, str]:
-    """Returns a figure's row of the table: what, ratio, target and measured."""
+def _line(figure: "Figure") -> str:
+    """Returns a figure as text: its ratio, its target, what it is, and what was measured."""
     target = ""
     if figure.at_least or figure.at_most:
         target = f">= {figure.at_least:g}" if figure.at_least else f"<= {figure.at_most:.3g}"
-    if figure.value is None or figure.beside is None:
-        return figure.what, figure.as_json()["ratio"], target, ""
-    verdict = {None: "", True: " met", False: " MISSED"}[figure.met]
+    target += {None: "", True: " met", False: " MISSED"}[figure.met]
+    if figure.value is None or figure.beside is None or figure.ratio is None:
+        return f"{'-':>8}  {target:<16} {figure.what}: not measured"
     both = " / ".join(
         f"{x:,.0f}" if x >= 100 else f"{x:.3g}" for x in (figure.value, figure.beside)
     )
-    return figure.what, f"{figure.ratio:.3g}", target + verdict, f"{both} {figure.unit}"
+    return f"{figure.ratio:>8.3g}  {target:<16} {figure.what}: {both} {figure.unit}"

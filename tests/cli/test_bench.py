@@ -1,0 +1,30 @@
+"""How `bench` prints its figures."""
+
+import json
+
+import pytest
+
+from batchstudio import cli
+from batchstudio.bench.harness import Figure
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_a_figure_is_printed_before_the_next_one_is_measured(as_json, capsys, monkeypatch):
+    between = []
+
+    def measure(_):
+        yield Figure("first", "ours / bare", 3.0, 4.0, "ms", at_least=0.9)
+        between.append(capsys.readouterr())
+        yield Figure("second", "on a GPU / bare", None, None, "ms")
+
+    monkeypatch.setattr("batchstudio.bench.ring.measure_memory", measure)
+    words = "bench --only=memory --env=tests.support.tasks:Counter --backend=mjx --history=2"
+    assert cli.main(words.split() + ["--json"] * as_json) == 0
+    (early,), late = between, capsys.readouterr()
+    shown = " ".join((early.err if as_json else early.out).split())
+    assert "0.75 >= 0.9 MISSED ours / bare: 3 / 4 ms" in shown
+    if as_json:
+        figures = json.loads(early.out + late.out)["figures"]
+        assert [figure["ratio"] for figure in figures] == [0.75, "not measured"]
+    else:
+        assert "on a GPU / bare: not measured" in late.out
