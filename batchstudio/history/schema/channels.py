@@ -28,6 +28,14 @@ CTRL_SUBSTEPS = "ctrl_substeps"
 STATE_WAS_SET = "state_was_set"
 """Whether a reset, a command or other code has set `qpos` or `qvel` since the row before."""
 
+RESET_QPOS, RESET_QVEL = "reset_qpos", "reset_qvel"
+AFTER_RESET = {RESET_QPOS: "qpos", RESET_QVEL: "qvel"}
+"""The channels of the state right after the reset that began the row's episode, and their parts.
+
+A trainer gives the state from which each step began. The recorder keeps that of an episode's first
+step in all of the episode's rows, so it is known even when the ring has lost that step.
+"""
+
 REWARD_TERMS = "metrics/reward/"
 """The start of the names of the reward's terms."""
 

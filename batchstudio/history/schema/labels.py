@@ -14,7 +14,7 @@ _ROTATION = ("rx", "ry", "rz")
 # The suffixes of a joint's numbers, indexed by the type of joint: free, ball, slide, hinge.
 _QPOS = (_XYZ + _QUAT, _QUAT, ("",), ("",))
 _DOFS = (_XYZ + _ROTATION, _ROTATION, ("",), ("",))
-_DOF_CHANNELS = ("qvel", "qacc", "qacc_warmstart", channels.PUSH)
+_DOF_CHANNELS = ("qvel", "qacc", "qacc_warmstart", channels.PUSH, channels.RESET_QVEL)
 _FREE_JOINT = int(mujoco.mjtJoint.mjJNT_FREE)
 # The kinds of object whose fields have an abbreviated prefix.
 _FULL_NAMES = {"jnt": "joint", "cam": "camera", "mat": "material", "eq": "equality"}
@@ -36,7 +36,7 @@ def components(
     names: list[str] = []
     if channel in own:
         names = list(own[channel])
-    elif channel in ("qpos", channels.COMMAND_QPOS):
+    elif channel in ("qpos", channels.COMMAND_QPOS, channels.RESET_QPOS):
         names = _of_joints(model, _QPOS)
     elif channel in _DOF_CHANNELS or channel.startswith("qfrc_"):
         names = _of_joints(model, _DOFS)
