@@ -10,7 +10,7 @@ SYSTEM_PACKAGES := xvfb xauth xdotool chromium libgl1 libegl1 libgl1-mesa-dri li
 # Three workers keep two cores busy, since many tests wait for another process.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test quick gpu h100 soak lint system-packages bytecode
+.PHONY: run test quick gpu h100 soak dips lint system-packages bytecode
 
 run: .venv/installed
 	$(BIN)/batchstudio $(ARGS)
@@ -34,6 +34,9 @@ h100: .venv/installed-dev .venv/cuda-compiler
 
 soak: .venv/installed-dev system-packages
 	xvfb-run --auto-servernum --server-args "-screen 0 1280x800x24" $(BIN)/python -m tests.soak $(ARGS)
+
+dips: .venv/installed-dev
+	$(BIN)/python -m tests.dips $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
