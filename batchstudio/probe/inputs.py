@@ -48,6 +48,9 @@ WARP_COUNTERS = tuple(f"Warp's {name}" for name in _WARP_FIELDS)
 """The names under which Warp's counters travel beside the channels. They are not recorded."""
 WARP_OVERFLOW = WARP_COUNTERS[0]
 
+MISSING = "(missing) "
+"""The start of the names under which NaN stands for a signal that a row lacks."""
+
 _T = TypeVar("_T")
 
 
@@ -207,9 +210,14 @@ def fitted(
         except errors.Error as error:
             if name == "qpos":
                 raise
-            blank = blank_for(name) if like.dtype.kind == "f" else 0
+            is_nan = name == "reward" or (like.dtype.kind == "f" and name not in _NEVER_NAN)
+            blank, dtype = (
+                (np.nan, np.promote_types(like.dtype, "f2")) if is_nan else (0, like.dtype)
+            )
             report(f"channel {name}", str(error), f"Such rows have {blank} in its place.")
-            array = library.full(shape, blank, like.dtype.name)
+            is_signal = is_nan and signals.kind_of(name.removeprefix(naming.OFFERED))
+            arrays[MISSING + name if is_signal else name] = library.full(shape, blank, dtype.name)
+            continue
         dtype = _numpy_dtype(array)
         is_wider = _WIDTH_OF_KIND[dtype.kind] > _WIDTH_OF_KIND[like.dtype.kind]
         if is_wider and name not in naming.SCALARS:
@@ -342,6 +350,7 @@ def _check_shapes(model: mujoco.MjModel, arrays: Mapping[str, Array]) -> None:
             f"(envs, {model.nq}). {fix}"
         )
     expected = {part: value.shape for part, value in state.defaults(model).items()}
+    expected |= {name: expected[part] for name, part in naming.AFTER_RESET.items()}
     expected |= dict.fromkeys(naming.SCALARS, ())
     for name, array in arrays.items():
         own = tuple(array.shape)

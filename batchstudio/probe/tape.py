@@ -10,75 +10,29 @@ arrays, and is computed as one large batch. In JAX, a block has one step.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchstudio.history import conditions
 from batchstudio.history.ring import packing, queries
 from batchstudio.history.ring.library import Library
 from batchstudio.history.ring.queries import ConditionTable
-from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import signals
-from batchstudio.history.schema.arrays import Array, cast, dtype_name, namespace, reshaped
-from batchstudio.history.schema.channels import OFFERED
-from batchstudio.history.schema.labels import Namer
-from batchstudio.history.schema.row import EpisodeTotals, Layout, complete, episode_ends
+from batchstudio.history.schema.arrays import Array, cast, dtype_name, reshaped
+from batchstudio.history.schema.row import Layout
 from batchstudio.history.schema.state import BAD_NUMBER, Health
-from batchstudio.probe.inputs import WARP_COUNTERS, WARP_OVERFLOW, FirstRow, Overflows
+from batchstudio.probe.inputs import FirstRow
+from batchstudio.probe.row_maker import (
+    Row,
+    RowMaker,
+    RunningTotals,
+    TextCondition,  # noqa: F401
+    offered_in,
+)
 
 # A tape counts its rows in an int32, so it takes about this many off the count now and then.
 _LAP_ROWS = 2**29
-# The channels that every condition is given, since `ends early` needs them.
-_ALWAYS_READ = ("done", "truncated", "health")
-
-Row = dict[str, Array]
-
-
-class RunningTotals(NamedTuple):
-    """What a row needs from the rows before it, for each env.
-
-    Attributes:
-        episode: The totals of the env's episode so far.
-        overflow: Warp's overflow bits, which stay set until the env is reset.
-    """
-
-    episode: EpisodeTotals[Array]
-    overflow: Array
-
-    @classmethod
-    def blank(cls, library: Library, envs: int) -> "RunningTotals":
-        steps, reward, overflow = (
-            library.full((envs,), 0, dtype) for dtype in ("int32", "float32", "int32")
-        )
-        return cls(EpisodeTotals(steps, reward), overflow)
-
-    def restarted(self, envs: Array) -> "RunningTotals":
-        """Returns the totals after the envs of a mask have been reset."""
-        overflow = namespace(envs).where(envs, 0, self.overflow)
-        return RunningTotals(self.episode.restarted(envs), overflow)
-
-    def for_each_step(self, block: Mapping[str, Array]) -> "RunningTotals":
-        """Returns the totals before each row of a block that follows these, as `[steps * envs]`."""
-        xp = namespace(self.overflow)
-
-        def all_but_last_step(array: Array) -> Any:
-            return xp.reshape(array, (-1, *self.overflow.shape))[:-1]
-
-        overflow = xp.tile(self.overflow, (block["qpos"].shape[0] // self.overflow.shape[0],))
-        done = all_but_last_step(episode_ends(block, overflow)["done"])
-        rewards = [None] * len(done)
-        if "reward" in block:
-            rewards = all_but_last_step(cast(block["reward"], "float32"))
-        episodes = [self.episode]
-        for reward, has_ended in zip(rewards, done, strict=True):
-            episodes.append(episodes[-1].after_step(reward).restarted(has_ended))
-        if WARP_OVERFLOW in block:
-            left_set = xp.where(done, 0, all_but_last_step(block[WARP_OVERFLOW]))
-            overflow = xp.concat([self.overflow, xp.reshape(left_set, (-1,))])
-        steps, reward = (xp.concat(each) for each in zip(*episodes, strict=True))
-        return RunningTotals(EpisodeTotals(steps, reward), overflow)
 
 
 class Tape(NamedTuple):
@@ -107,84 +61,6 @@ class Tape(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class RowMaker:
-    """Makes rows with all the channels from the arrays that a trainer gives.
-
-    Attributes:
-        at_rest: The model's state at rest, for the parts that the trainer does not give.
-        dt: The seconds per step.
-        overflows: Warp's overflows, if the data is Warp's.
-        when: Computes the `incident` channel from the other channels, if the user wants one.
-    """
-
-    library: Library
-    at_rest: Mapping[str, Array]
-    dt: float
-    overflows: Overflows | None
-    when: Callable[[Row], Array] | None
-
-    def __call__(
-        self, given: Mapping[str, Array], before: RunningTotals
-    ) -> tuple[Row, RunningTotals]:
-        """Returns a block's rows, and what the row after them needs."""
-        xp = self.library.xp
-        arrays = {name: self.library.constant(array) for name, array in given.items()}
-        size, envs = arrays["qpos"].shape[0], before.overflow.shape[0]
-        arrays |= {
-            name: reshaped(arrays[name], (size,)) for name in naming.SCALARS if name in arrays
-        }
-        if size > envs:
-            before = before.for_each_step(arrays)
-        reward = arrays.get("reward")
-        if reward is not None and dtype_name(reward) != "float64":
-            arrays["reward"] = cast(reward, "float32")
-        totals = before.episode.after_step(None if reward is None else cast(reward, "float32"))
-        if "time" not in arrays:
-            steps = arrays.get("episode_step", totals.steps)
-            arrays["time"] = cast(steps, dtype_name(self.at_rest["time"])) * self.dt
-        engine_health, overflow = 0, before.overflow
-        if self.overflows is not None:
-            engine_health, overflow = self.overflows.health(arrays, before.overflow)
-        offered = {n: arrays.pop(OFFERED + n) for n in _offered(arrays)}
-        channels = {name: array for name, array in arrays.items() if name not in WARP_COUNTERS}
-        obs = signals.unreplaced(offered, channels)
-        replaced = [array for name, array in offered.items() if name not in obs]
-        health = signals.health(replaced, 1) | engine_health
-        row = complete(channels | obs, totals, self.at_rest, health)
-        if self.when is not None:
-            row["incident"] = self.when(row)
-        if self.overflows is not None:
-            overflow = xp.where(row["done"], 0, overflow)
-        episode = EpisodeTotals(row["episode_step"], totals.reward).restarted(row["done"])
-        if size > envs:
-            episode = EpisodeTotals(episode.steps[-envs:], episode.reward[-envs:])
-            overflow = overflow[-envs:]
-        return row, RunningTotals(episode, overflow)
-
-
-class TextCondition:
-    """Tests each env's row against a condition in text. It parses the text for the first row."""
-
-    def __init__(self, text: str, namer: Namer) -> None:
-        self._text = text
-        self._namer = namer
-        self._parsed: tuple[Layout, ConditionTable] | None = None
-
-    def __call__(self, row: Row) -> Array:
-        layout, table = self._parsed = self._parsed or self._parse(row)
-        # The test reads a ring, so it is given one of a single row.
-        blocks = {name: rows[None] for name, rows in packing.packed(layout, row).items()}
-        return queries.meets(layout, blocks, 0, table)
-
-    def _parse(self, row: Row) -> tuple[Layout, ConditionTable]:
-        """Returns the layout of only the channels that the condition reads, and its table."""
-        parsed = conditions.parse(self._text, packing.layout_of(row), self._namer)
-        read = {*_ALWAYS_READ, *(clause.measure.channel for clause in parsed.clauses)}
-        layout = packing.layout_of({name: array for name, array in row.items() if name in read})
-        return layout, ConditionTable.of(layout, parsed)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
     """The fixed description that all tapes of one probe share.
 
@@ -208,7 +84,7 @@ class Plan:
         library = make_row.library
 
         def trial(given: Mapping[str, Array]) -> tuple[Row, Row]:
-            row, _ = make_row(given, RunningTotals.blank(library, given["qpos"].shape[0]))
+            row, _ = make_row(given, make_row.start(given))
             return {name: library.constant(array) for name, array in given.items()}, row
 
         given, row = library.shapes_of_result(trial, first.arrays)
@@ -228,7 +104,7 @@ class Plan:
     def offered_obs(self) -> list[str]:
         """The observations that the trainer offers, and that the user has not replaced."""
         given = self.first.arrays
-        return list(signals.unreplaced(dict.fromkeys(_offered(given)), given))
+        return list(signals.unreplaced(dict.fromkeys(offered_in(given)), given))
 
     def without_offered_obs(self) -> "Plan":
         """Returns a plan whose rows are checked in the same way, but stored without those."""
@@ -246,7 +122,7 @@ class Plan:
         return Tape(
             blocks=packing.allocate(library, self.layout, self.capacity, self.envs),
             count=library.numbers(0),
-            before=RunningTotals.blank(library, self.envs),
+            before=self.make_row.start(self.first.arrays),
             severity=library.full((self.envs,), 0, "int32"),
             incident_rows=library.full((self.envs,), -1, "int32"),
         )
@@ -318,10 +194,6 @@ class Plan:
 def _without_values(array: Array) -> np.ndarray:
     """Returns an array of the same shape and type that takes no memory."""
     return np.broadcast_to(np.zeros((), dtype_name(array)), tuple(array.shape))
-
-
-def _offered(names: Iterable[str]) -> list[str]:
-    return [name.removeprefix(OFFERED) for name in names if name.startswith(OFFERED + signals.OBS)]
 
 
 def first_hit(

@@ -225,7 +225,7 @@ class _Recorded(_Wrapper):
             model = recorder.description.model
             recorder.describe(dataclasses.replace(description_of(self.env), model=model))
             action = jnp.zeros((*state.done.shape, self.env.action_size))
-            tape = self._tapes.init(*self._captured.row(state, action))
+            tape = self._tapes.init(*self._captured.row(state, action, state))
             state = state.replace(info=state.info | {self._key: tape})
         return state
 
@@ -250,16 +250,16 @@ class _Capture(_Wrapper):
     """Keeps a step's state during tracing, before the auto-reset replaces the pose.
 
     Attributes:
-        captured: Each step's state and action. It is None while nobody wants them.
+        captured: Each step's new state, action and old state. It is None while nobody wants them.
     """
 
-    captured: "list[tuple[State, jax.Array]] | None" = None
+    captured: "list[tuple[State, jax.Array, State]] | None" = None
 
     def step(self, state: "State", action: jax.Array) -> "State":
-        state = self.env.step(state, action)
+        old, state = state, self.env.step(state, action)
         if self.captured is not None:
             # The wrappers around this one change the state's dicts in place, so it is copied.
-            self.captured.append((jax.tree.map(lambda leaf: leaf, state), action))
+            self.captured.append((jax.tree.map(lambda leaf: leaf, state), action, old))
         return state
 
 
@@ -286,15 +286,22 @@ class CapturedEnv:
             self._capture.captured = None
         return state, *self.row(*captured[-1])
 
-    def row(self, state: "State", action: jax.Array) -> tuple["mjx.Data", Channels]:
+    def row(self, state: "State", action: jax.Array, old: "State") -> tuple["mjx.Data", Channels]:
+        """Returns the data and the channels of the step that has led from `old` to `state`."""
         found = naming.of_state(state) | {"action": action}
+        for name, part in naming.AFTER_RESET.items():
+            found[name] = getattr(_data_of(old), part)
         if self._channels is not None:
             own = functools.partial(jax_channels.users_channels, self._channels, taken=found)
             found |= jax.vmap(own)(state)
         for name, leaf in jax_channels.observations(state.obs).items():
             if np.shape(leaf)[:1] == np.shape(action)[:1]:
                 found[naming.OFFERED + name] = leaf
-        return getattr(state, "data" if hasattr(state, "data") else "pipeline_state"), found
+        return _data_of(state), found
+
+
+def _data_of(state: "State") -> "mjx.Data":
+    return getattr(state, "data" if hasattr(state, "data") else "pipeline_state")
 
 
 def _follow_progress(tapes: Tapes) -> None:

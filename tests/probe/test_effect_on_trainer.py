@@ -274,8 +274,8 @@ def test_a_channel_that_changes_is_logged_once_and_training_goes_on(caplog):
             probe.record(None)
         history = probe.history()
     assert history.read("qpos", 0).ravel().tolist() == [0, 1, 2, 3, 1, 2, 3]
-    # A NaN in the place of a missing observation would be taken for the trainer's own.
-    assert history.read("obs", 0)[:4, 0, 0].tolist() == [1, 2, 0, 0]
+
+    np.testing.assert_array_equal(history.read("obs", 0)[:4, 0, 0], [1, 2, np.nan, np.nan])
     assert history.read("count", 0).ravel().tolist()[:4] == [1, 2, 1, 0]
     assert not history.read("health").any()
     for words in (
