@@ -330,6 +330,9 @@ class JaxLoopSession(LoopSession):
             self._tape = self._written(self._tape, placed, np.array([row, checked], np.int32))
         self.store.arrays.channels = self._tape.blocks
 
+    def _meets(self, slots: np.ndarray) -> Array:
+        return self.store.run(queries.meets, self.plan.layout, slots, self._breakpoint).result()
+
     def _on_ring_devices(self, array: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
         elsewhere = (
             isinstance(array, jax.Array) and array.sharding.device_set != self._sharding.device_set

@@ -35,7 +35,7 @@ from batchstudio.probe.faults import LOG, Faults
 from batchstudio.probe.incidents import Incidents
 from batchstudio.probe.run_log import RunLog
 from batchstudio.probe.run_writer import RunWriter
-from batchstudio.probe.session import LoopSession, Savers, Session
+from batchstudio.probe.session import Fetch, LoopSession, MakeFetch, Savers, Session
 from batchstudio.probe.settings import (
     EnvDescription,
     ProbeOptions,
@@ -175,6 +175,22 @@ class Recorder:
             raise errors.Error("Call begin_blocks before add.")
         self._add(session, row)
 
+    def fetch_at_checks(self, job: str, make_fetch: MakeFetch) -> None:
+        """Has an adapter's arrays brought to the host with the one wait of each check.
+
+        A check follows each block that `add` writes, and comes before `history` returns or `close`.
+        Call this after `begin_blocks`. `job` is as for `Faults.contained`.
+        """
+        assert isinstance(self._session, LoopSession)
+        contained = self.faults.contained(job)
+
+        @contained
+        def make_contained() -> Fetch | None:
+            fetch = make_fetch()
+            return fetch and fetch._replace(take=contained(fetch.take))
+
+        self._session.fetches.append(make_contained)
+
     def restart(self, envs: ArrayLike | None = None) -> None:
         """Starts new episodes in envs that were reset without being done.
 
@@ -197,6 +213,9 @@ class Recorder:
         # A write would wait for the pause to end, and the caller may be the one who has to end it.
         if not self._session.announced_pauses:
             self._flush(self._session)
+            if self._session.fetches:
+                with self.faults.contained("check the new rows"):
+                    self._session.check_rows()
         return History(self._session.store)
 
     def describe(self, description: EnvDescription) -> None:
@@ -374,8 +393,8 @@ class Recorder:
             with session.store.lock:
                 self._queue.append(row)
                 self._next_step += 1
-                is_due = session.is_due(self._next_step)
-                if is_due or self.next_slot == 0:
+                is_due = self.next_slot == 0 or session.is_due(self._next_step)
+                if is_due:
                     self._write_queue(session)
             if is_due:
                 with self.faults.contained("check the new rows"):

@@ -5,24 +5,23 @@ import contextlib
 import dataclasses
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from batchstudio import errors
 from batchstudio.history.origin import Origin
-from batchstudio.history.ring import packing
+from batchstudio.history.ring import queries
 from batchstudio.history.ring.queries import ConditionTable
 from batchstudio.history.ring.ring_store import RingArrays, RingStore
-from batchstudio.history.schema.arrays import Array, cast, to_numpy
-from batchstudio.history.schema.row import Layout
+from batchstudio.history.schema.arrays import Array
 from batchstudio.history.store import Query
 from batchstudio.probe import sigterm
 from batchstudio.probe.faults import LOG
 from batchstudio.probe.incidents import Incidents
 from batchstudio.probe.run_log import RunLog
-from batchstudio.probe.tape import Plan, first_hit
+from batchstudio.probe.tape import Plan
 
 Viewer = Hashable
 """Identifies who has paused the trainer: a viewer, or a breakpoint hit."""
@@ -45,6 +44,17 @@ class Pause:
     who: str
     began: float = dataclasses.field(default_factory=time.monotonic)
     is_announced: bool = False
+
+
+class Fetch(NamedTuple):
+    """Some arrays on the ring's device, and a function that gets them in NumPy, as arguments."""
+
+    arrays: Sequence[Array]
+    take: Callable[..., None]
+
+
+MakeFetch = Callable[[], Fetch | None]
+"""Queues the device's work for a check, without waiting. It returns None if there is none."""
 
 
 class Savers(NamedTuple):
@@ -202,6 +212,10 @@ class LoopSession(Session):
 
     It checks for incidents and breakpoint hits only once in `every` steps, because a check waits
     for the device. This class is for NumPy and PyTorch.
+
+    Attributes:
+        fetches: What else is brought to the host with that one wait, and is handled first.
+            With any of these, each block is checked.
     """
 
     def __init__(self, plan: Plan, every: int, savers: Savers, origin: Origin) -> None:
@@ -217,6 +231,7 @@ class LoopSession(Session):
         self._breakpoint = self._table
         # Whether each env met the breakpoint in the last row that was tested.
         self._envs_meeting = np.zeros(plan.envs, bool)
+        self.fetches: list[MakeFetch] = []
         self._one_writer = threading.RLock()
         self._is_writing = self._is_waiting = False
         # Set when a pause ends while the trainer waits. It then gets a step before the next pause.
@@ -266,7 +281,7 @@ class LoopSession(Session):
         start, stop = store.steps.start, store.steps.stop
         follows_a_loss = stop < steps.start
         if follows_a_loss:
-            self._save_incidents()
+            self.check_rows()
             if self.log is not None:
                 self.log.read_and_skip(store, steps.start)
         row, checked = steps.start - self._row_zero, max(self._unchecked - self._row_zero, 0)
@@ -285,12 +300,24 @@ class LoopSession(Session):
 
     def check(self) -> None:
         """Saves incidents, tests the breakpoint and lets the log read, as far as each is due."""
-        if self._is_check_step(self.store.steps.stop):
-            self._save_incidents()
-            self._test_breakpoint()
-        if self.log is not None and self._is_log_due(self.store.steps.stop):
+        next_step = self.store.steps.stop
+        if self.fetches or self._is_check_step(next_step) or self._is_log_due(next_step):
+            self.check_rows()
+        if self.log is not None and self._is_log_due(next_step):
             with self.store.lock:
                 self.log.read(self.store)
+
+    def check_rows(self) -> None:
+        """Serves `fetches`, saves incidents and tests the breakpoint, with one wait for all."""
+        library = self.plan.library
+        with self.store.lock:
+            makers = *self.fetches, self._fetch_incidents, self._fetch_breakpoint
+            with library.computing():
+                fetches = [fetch for make in makers if (fetch := make())]
+                arrays = [array for fetch in fetches for array in fetch.arrays]
+                found = iter(library.to_host(arrays) if arrays else ())
+            for fetch in fetches:
+                fetch.take(*(next(found) for _ in fetch.arrays))
 
     def restart(self, mask: object) -> None:
         """Starts new episodes in the envs of a mask."""
@@ -301,7 +328,8 @@ class LoopSession(Session):
 
     def warm(self) -> None:
         self.store.warm(*Query)
-        self.store.compile(_hit_and_meeting, *self._test_arguments)
+        slots = np.zeros(self.every, np.int32)
+        self.store.compile(queries.meets, self.plan.layout, slots, self._breakpoint)
 
     def pause(self, viewer: Viewer, seconds: float, who: str, announce: bool) -> bool:
         with self.changed:
@@ -310,7 +338,7 @@ class LoopSession(Session):
             return super().pause(viewer, seconds, who, announce)
 
     def save_pending(self) -> None:
-        self._save_incidents()
+        self.check_rows()
         if self.log is not None:
             with self.store.lock:
                 self.log.flush(self.store)
@@ -332,38 +360,34 @@ class LoopSession(Session):
     def _is_log_due(self, next_step: int) -> bool:
         return self.log is not None and self.log.is_due(next_step, self.plan.capacity)
 
-    def _save_incidents(self) -> None:
-        with self.store.lock:
-            since, self._unchecked = self._unchecked, self.store.steps.stop
-            if self._incidents is not None and self._wants_incidents and since < self._unchecked:
-                rows, severity = to_numpy(self._tape.incident_rows), to_numpy(self._tape.severity)
-                zero = self._row_zero
-                self._incidents.save(self.store, rows, severity, since - zero, zero)
+    def _fetch_incidents(self) -> Fetch | None:
+        since, self._unchecked = self._unchecked, self.store.steps.stop
+        incidents, zero = self._incidents, self._row_zero
+        if incidents is None or not self._wants_incidents or since >= self._unchecked:
+            return None
 
-    def _test_breakpoint(self) -> None:
-        if not self._breakpoint.count:
-            return
-        with self.store.lock:
-            found = self.store.run(_hit_and_meeting, *self._test_arguments)
-        (row, position), meeting = np.split(found.result(), [2])
-        self._untested = self.store.steps.stop
-        self._envs_meeting = meeting.astype(bool)
-        if row >= 0:
-            with self.changed:
-                self._pause_for_hit(int(self.store.env_ids[position]), self._row_zero + int(row))
+        def save(rows: np.ndarray, severity: np.ndarray) -> None:
+            incidents.save(self.store, rows, severity, since - zero, zero)
 
-    @property
-    def _test_arguments(self) -> tuple[Layout, ConditionTable, np.ndarray, np.ndarray]:
-        steps = self.store.steps
-        rows = np.array([max(self._untested, steps.start), steps.stop]) - self._row_zero
-        return self.plan.layout, self._breakpoint, self._envs_meeting, rows.astype(np.int32)
+        return Fetch([self._tape.incident_rows, self._tape.severity], save)
 
+    def _fetch_breakpoint(self) -> Fetch | None:
+        store = self.store
+        steps = range(max(self._untested, store.steps.start), store.steps.stop)[-self.every :]
+        self._untested = store.steps.stop
+        if not (self._breakpoint.count and steps):
+            return None
 
-def _hit_and_meeting(
-    layout: Layout, blocks: packing.Blocks, table: ConditionTable, meeting: Array, rows: Array
-) -> Array:
-    """Returns both results of `first_hit` as one array: the row, the env, then a flag per env."""
-    library = packing.library_of(blocks)
-    since, count = library.numbers(rows)
-    hit, meeting = first_hit(layout, blocks, table, meeting, since, count)
-    return library.xp.concat([hit, cast(meeting, "int32")])
+        def find_hit(met: np.ndarray) -> None:
+            met = met[: len(steps)]
+            (row,), envs = np.split(queries.first_rising(met, self._envs_meeting), [1])
+            self._envs_meeting = met[-1]
+            if row >= 0:
+                with self.changed:
+                    self._pause_for_hit(store.env_ids[envs.argmax()], steps[row])
+
+        return Fetch([self._meets(store.slots(np.asarray(steps), self.every))], find_hit)
+
+    def _meets(self, slots: np.ndarray) -> Array:
+        """Returns `[slots, envs]`: whether each row meets the breakpoint."""
+        return queries.meets(self.plan.layout, self._tape.blocks, slots, self._breakpoint)

@@ -102,6 +102,19 @@ class Library:
         """Returns the bitwise OR of all the elements."""
         return np.bitwise_or.reduce(to_numpy(array), axis=None)
 
+    def norm(self, block: Array, slots: Array | int, start: Any, count: Any, dtype: str) -> Array:
+        """Returns `[slots, envs]`: the norm of some of a block's columns. One keeps its sign."""
+
+        def add_column(index: int, norm: Array) -> Array:
+            return self.xp.hypot(norm, cast(block[slots, :, index], dtype))
+
+        first = cast(block[slots, :, start], dtype)
+        return self.fori_loop(start + 1, start + count, add_column, first)
+
+    def to_host(self, arrays: Sequence[Array]) -> list[np.ndarray]:
+        """Returns some arrays in NumPy. It waits for the device once, however many they are."""
+        return [to_numpy(array) for array in arrays]
+
     def map_over_envs(
         self, function: Callable[[Mapping[str, Array]], object], row: Mapping[str, Array]
     ) -> Array:

@@ -81,12 +81,8 @@ def in_slots(
     slots = slots if isinstance(slots, int) else library.convert(slots)
 
     def stored(block: Array) -> Array:
-        def add_to_norm(index: int, norm: Array) -> Array:
-            return xp.hypot(norm, cast(block[slots, :, index], real))
-
-        found = cast(block[slots, :, start], real)
-        first = library.select(absolute, [lambda: found, lambda: xp.abs(found)])
-        return library.fori_loop(start + 1, start + count, add_to_norm, first)
+        found = library.norm(block, slots, start, count, real)
+        return library.select(absolute, [lambda: found, lambda: xp.abs(found)])
 
     def composite(measure: Measure) -> Array:
         def read(name: str) -> Array:
@@ -204,6 +200,7 @@ def meets(layout: Layout, blocks: Blocks, slot: Array | int, table: ConditionTab
     """Returns whether each env's row in a slot, or in each of several, meets a condition."""
     library = library_of(blocks)
     clauses = library.numbers(table.clauses)
+    slot = slot if isinstance(slot, int) else library.convert(slot)
     shape = (*getattr(slot, "shape", ()), next(iter(blocks.values())).shape[1])
 
     def test(index: int, so_far: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -1,7 +1,8 @@
 """PyTorch as a `Library`. It is loaded only when a trainer hands over tensors or Warp's arrays."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import array_api_compat.torch
@@ -9,7 +10,14 @@ import numpy as np
 import torch  # pyright: ignore[reportMissingImports]
 
 from batchstudio.history.ring.library import Library
-from batchstudio.history.schema.arrays import Array, is_on_gpu, is_warp_array, to_numpy
+from batchstudio.history.schema.arrays import (
+    Array,
+    cast,
+    dtype_name,
+    is_on_gpu,
+    is_warp_array,
+    to_numpy,
+)
 
 # NumPy has no bfloat16, and PyTorch cannot index its wider unsigned types.
 _STORED_AS = {
@@ -18,6 +26,8 @@ _STORED_AS = {
     "torch.uint32": torch.int64,
     "torch.uint64": torch.int64,
 }
+# A norm copies at most this many of the ring's numbers at a time.
+_NORM_VALUES = 1 << 23
 
 
 class TorchLibrary(Library):
@@ -48,6 +58,23 @@ class TorchLibrary(Library):
             return tensor
         # A copy to the CPU must be complete before it is read.
         return tensor.to(self.device, dtype, non_blocking=self._is_cuda)
+
+    def norm(self, block: Any, slots: Any, start: int, count: int, dtype: str) -> Array:
+        if count == 1:
+            return super().norm(block, slots, start, count, dtype)
+        rows = block.shape[1] * (1 if isinstance(slots, int) else slots.numel())
+        parts = block[:, :, start : start + count].split(max(_NORM_VALUES // rows, 1), dim=2)
+        # The square of a large float32 would overflow.
+        norms = (torch.linalg.vector_norm(part[slots].double(), dim=-1) for part in parts)
+        return cast(functools.reduce(torch.hypot, norms), dtype)
+
+    def to_host(self, arrays: Sequence[Any]) -> list[np.ndarray]:
+        as_bytes = [array.contiguous().view(-1).view(torch.uint8) for array in arrays]
+        parts = np.split(to_numpy(torch.cat(as_bytes)), np.cumsum(list(map(len, as_bytes)))[:-1])
+        return [
+            part.copy().view(dtype_name(array)).reshape(tuple(array.shape))
+            for part, array in zip(parts, arrays, strict=True)
+        ]
 
     def map_over_envs(
         self, function: Callable[[Mapping[str, Array]], object], row: Mapping[str, Array]
