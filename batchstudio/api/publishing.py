@@ -28,6 +28,7 @@ from batchstudio.history import run_folder
 from batchstudio.history.origin import TRAIN_STEP, WALL_TIME
 from batchstudio.history.run_folder import Dip, Point
 from batchstudio.history.run_index import ClipFiles, RunIndex
+from batchstudio.history.run_parts import Part
 from batchstudio.rendering import video
 
 _PREFIX = "batchstudio"
@@ -124,7 +125,7 @@ class Follower:
         # The newest point may still lack some ranks.
         for point in index.points[:-1] if index.is_live and index.lacks_ranks else index.points:
             for board in self._lacking(key := _key(point)):
-                board.add_scalars(axis.step_of(point), _scalars(point))
+                board.add_scalars(axis.step_of(point), _scalars(point, index.parts))
                 board.commit(key)
 
     def _publish_findings(self, index: RunIndex, axis: "_StepAxis") -> None:
@@ -401,13 +402,18 @@ def _train_step(entry: Point | Dip | ClipFiles) -> int:
     return round(own) if isinstance(own, int | float) and 0 <= own < 2**53 else entry.step
 
 
-def _scalars(point: Point) -> dict[str, float]:
+def _scalars(point: Point, parts: Sequence[Part]) -> dict[str, float]:
     values = {
         f"{_PREFIX}/{name}/p{percent}": value
         for name, found in point.curves.items()
         for percent, value in zip(run_folder.PERCENTILES, found, strict=True)
     }
     values[f"{_PREFIX}/{TRAIN_STEP}"] = _train_step(point)
+    number = sum(part.first_step <= point.step for part in parts[1:])
+    values[f"{_PREFIX}/resumes"] = number
+    if parts[number].ranks > 1:
+        missing = parts[number].missing.values()
+        values[f"{_PREFIX}/missing_ranks"] = sum(since <= point.step for since in missing)
     return values | {f"{_PREFIX}/episodes/ended/{name}": n for name, n in point.episodes.items()}
 
 

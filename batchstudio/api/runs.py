@@ -15,6 +15,7 @@ from batchstudio.api import sources
 from batchstudio.history.model import model_files
 from batchstudio.history.region import span
 from batchstudio.history.run_index import ClipFiles, RunReader
+from batchstudio.history.run_parts import Mark, Part
 
 
 class Clip:
@@ -99,6 +100,16 @@ class Run:
         """Returns the steps of the points, and for each reason the episodes that ended in each."""
         index = self.reader.read()
         return index.steps, index.episodes()
+
+    @property
+    def parts(self) -> list[Part]:
+        """One for each start of the job, with its steps and the ranks that it lacks."""
+        return list(self.reader.read().parts)
+
+    @property
+    def marks(self) -> list[Mark]:
+        """The steps at which the run was resumed or lost a rank, each with a `kind` and `text`."""
+        return list(self.reader.read().marks)
 
     @property
     def clips(self) -> list[Clip]:

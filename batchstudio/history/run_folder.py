@@ -3,8 +3,10 @@
 import base64
 import fcntl
 import json
+import os
 import pathlib
 import re
+import secrets
 import socket
 import time
 from collections.abc import Mapping, Sequence
@@ -18,7 +20,7 @@ from batchstudio.history.recording import files
 from batchstudio.history.schema import json_text
 from batchstudio.history.schema.json_text import Json
 
-FORMAT = 1
+FORMAT = 2
 MARKER, CLIPS = "run.json", "clips"
 
 PERCENTILES = (5, 50, 95)
@@ -32,16 +34,34 @@ Changes = Mapping[str, Sequence[float]]
 _JOURNALS = "journals"
 _KEY = "batchstudio_run"
 _JOURNAL_NAME = re.compile(r"part(\d{1,9})-rank(\d{1,9})of(\d{1,9})\.jsonl")
-# Another machine's lock may not be visible here, so its trainer counts as dead after this silence.
-_SILENT_SECONDS = 3600.0
+HEARTBEAT_SECONDS = 5.0
+"""How often a trainer touches its journal, since another machine may not see its lock."""
+# After this silence, a trainer on another machine counts as dead. Format 1 had no heartbeat.
+_SILENT_SECONDS, _SILENT_SECONDS_OF_FORMAT_1 = 60.0, 3600.0
 _TAIL_BYTES = 4096
 
 
 class Start(NamedTuple):
-    """The first entry of a journal. `host` is the name of the machine that writes it."""
+    """The first entry of a journal.
+
+    Attributes:
+        host: The name of the machine that writes it.
+        job: What the launcher has told all the ranks of its job. It is "" in format 1.
+        tries: How many times torchrun had restarted the job on that machine.
+    """
 
     step: int
     host: str
+    job: str = ""
+    tries: str = ""
+
+
+class Setup(NamedTuple):
+    """The hash of a rank's model, and the tags of its first step. It precedes the first clip."""
+
+    step: int
+    model: str
+    tags: Tags
 
 
 class Point(NamedTuple):
@@ -127,8 +147,8 @@ class End(NamedTuple):
     step: int
 
 
-Entry = Start | Point | SavedClip | Dip | End
-_KINDS = {Start: "start", Point: "point", SavedClip: "clip", Dip: "dip", End: "end"}
+Entry = Start | Setup | Point | SavedClip | Dip | End
+_KINDS = {Start: "start", Setup: "setup", Point: "point", SavedClip: "clip", Dip: "dip", End: "end"}
 
 
 class Journal:
@@ -172,6 +192,10 @@ class Journal:
         return self
 
     @property
+    def start(self) -> Start | None:
+        return self.entries[0] if self.entries and isinstance(self.entries[0], Start) else None
+
+    @property
     def is_locked(self) -> bool:
         with self.path.open("rb") as file:
             return not try_lock(file)
@@ -179,12 +203,14 @@ class Journal:
     @property
     def is_live(self) -> bool:
         """Whether its trainer is still running, as far as can be told."""
-        first, last = (self.entries[0], self.entries[-1]) if self.entries else (None, None)
-        if isinstance(last, End):
+        if self.entries and isinstance(self.entries[-1], End):
             return False
-        if isinstance(first, Start) and first.host != socket.gethostname():
-            return time.time() - self.path.stat().st_mtime < _SILENT_SECONDS
-        return self.is_locked
+        if self.is_locked:
+            return True
+        if self.start is None or self.start.host == socket.gethostname():
+            return False
+        patience = _SILENT_SECONDS if self.start.job else _SILENT_SECONDS_OF_FORMAT_1
+        return time.time() - self.path.stat().st_mtime < patience
 
 
 def is_marked(folder: pathlib.Path) -> bool:
@@ -216,9 +242,18 @@ def check_target(folder: pathlib.Path) -> None:
 
 
 def create(folder: pathlib.Path) -> None:
+    """Makes a run's folder. A run of an earlier format is given this one."""
     (folder / _JOURNALS).mkdir(parents=True, exist_ok=True)
-    if not is_marked(folder):
-        (folder / MARKER).write_text(json.dumps({_KEY: FORMAT}))
+    marker, text = folder / MARKER, json.dumps({_KEY: FORMAT}).encode()
+    if is_marked(folder) and marker.exists() and marker.read_bytes() == text:
+        return
+    # The other ranks may be reading it.
+    draft = folder / f".{secrets.token_hex(6)}.partial"
+    try:
+        draft.write_bytes(text)
+        os.replace(draft, marker)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def journal_path(folder: pathlib.Path, part: int, rank: int, ranks: int) -> pathlib.Path:
@@ -275,7 +310,10 @@ def _entry(stored: dict[str, Any]) -> Entry:
     step, tags = _step(stored["step"]), dict(stored.get("tags", {}))
     match stored["kind"]:
         case "start":
-            return Start(step, str(stored["host"]))
+            job, tries = str(stored.get("job", "")), str(stored.get("tries", ""))
+            return Start(step, str(stored["host"]), job, tries)
+        case "setup":
+            return Setup(step, str(stored["model"]), tags)
         case "point":
             curves = _lists(stored["curves"], len(PERCENTILES))
             episodes = {name: int(count) for name, count in stored["episodes"].items()}

@@ -1,9 +1,11 @@
 """Reads a run's folder, and merges what its ranks have written into one `RunIndex`."""
 
+import bisect
 import collections
 import contextlib
 import dataclasses
 import datetime
+import functools
 import pathlib
 import threading
 import warnings
@@ -13,11 +15,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history import run_folder
+from batchstudio.history import run_folder, run_parts
 from batchstudio.history.origin import WALL_TIME, Tags
 from batchstudio.history.recording import files
 from batchstudio.history.recording.reader import Contents
-from batchstudio.history.run_folder import PERCENTILES, Dip, Journal, Point, SavedClip
+from batchstudio.history.run_folder import PERCENTILES, Dip, Journal, Point, SavedClip, Setup
+from batchstudio.history.run_parts import Mark, Part
 
 _MAX_MERGED_VALUES = 1 << 12
 _Key = TypeVar("_Key", int, tuple[int, str, str])
@@ -57,6 +60,7 @@ class RunIndex:
         is_live: Whether a trainer is writing it, or is about to.
         lacks_ranks: Whether some of the ranks have yet to write the newest point.
         num_envs: The most envs that its trainer has had, or 0 if no point says.
+        parts: One for each start of its job that has recorded any steps.
     """
 
     points: Sequence[Point] = ()
@@ -65,6 +69,12 @@ class RunIndex:
     is_live: bool = False
     lacks_ranks: bool = False
     num_envs: int = 0
+    parts: Sequence[Part] = ()
+
+    @functools.cached_property
+    def marks(self) -> list[Mark]:
+        """Where the run was resumed, and where it lacks a rank."""
+        return run_parts.marks_of(self.parts)
 
     @property
     def curve_names(self) -> list[str]:
@@ -104,7 +114,8 @@ class RunReader:
         self.path = path.absolute()
         self._lock = threading.Lock()
         self._journals: dict[pathlib.Path, Journal] = {}
-        self._merged: dict[tuple[int, int], Point] = {}
+        self._merged: dict[tuple[int, ...], Point] = {}
+        self._setups: dict[Journal, Setup] = {}
         self._incidents: dict[pathlib.Path, ClipFiles] = {}
 
     def read(self) -> RunIndex:
@@ -122,22 +133,35 @@ class RunReader:
         # Entries get the tags of the lowest rank, whichever journal this reader has seen first.
         journals = sorted(self._journals.values(), key=lambda each: (each.part, each.rank))
         # This is asked first, so that a run which is said to be over has all of its entries.
-        is_live = not journals or any(each.refresh().is_live for each in journals)
+        running = [each for each in journals if each.refresh().is_live]
+        is_live = bool(running) or not journals
         for each in journals:
             if each.refresh().num_damaged:
                 text = f"{each.path} is damaged. {each.num_damaged} of its lines are left out."
                 warnings.warn(text, stacklevel=2)
         found = [entry for journal in journals for entry in journal.entries]
-        points = _by_key((each.step, each) for each in found if isinstance(each, Point))
+        parts = run_parts.parts_of(journals, running, self._setup_of)
+        points = [ranks for part in parts for ranks in _aligned(part)]
         dips = _dips(journals)
         clips = self._clips((each for each in found if isinstance(each, SavedClip)), dips)
-        lacks_ranks = bool(points) and len(points[-1]) < max(journals, key=lambda j: j.part).ranks
+        lacks_ranks = bool(points) and len(points[-1]) < parts[-1].ranks
         sizes = (e.envs * j.ranks for j in journals for e in j.entries if isinstance(e, Point))
         merged = list(map(self._point, points))
-        return RunIndex(merged, clips, dips, is_live, lacks_ranks, max(sizes, default=0))
+        return RunIndex(merged, clips, dips, is_live, lacks_ranks, max(sizes, default=0), parts)
+
+    def _setup_of(self, journal: Journal) -> Setup | None:
+        """Returns a journal's `Setup`. In format 1, only the clips say which model they have."""
+        for entry in journal.entries:
+            if isinstance(entry, Setup):
+                return entry
+            if isinstance(entry, SavedClip) and journal not in self._setups:
+                with contextlib.suppress(errors.Error):
+                    header = files.at(self.path / run_folder.CLIPS / entry.file).header()
+                    self._setups[journal] = Setup(entry.step, str(header.get("shared_model")), {})
+        return self._setups.get(journal)
 
     def _point(self, ranks: list[Point]) -> Point:
-        key = ranks[0].step, len(ranks)
+        key = tuple(point.step for point in ranks)
         if key not in self._merged:
             self._merged[key] = ranks[0] if len(ranks) == 1 else _merged_point(ranks)
         return self._merged[key]
@@ -197,6 +221,8 @@ def summary_of(index: RunIndex) -> dict[str, Any]:
             for c in index.clips
         ],
         "dips": [dip._asdict() for dip in index.dips],
+        "parts": [part.to_json() for part in index.parts],
+        "marks": [mark._asdict() for mark in index.marks],
     }
 
 
@@ -213,6 +239,7 @@ def summary_lines(found: Mapping[str, Any]) -> dict[str, str]:
         "clips": _counts(collections.Counter(clip["why"] for clip in clips)) or "none",
         "newest": tags_text(tags),
         "dips": _at_steps([dip["step"] for dip in found["dips"]]),
+        "marks": " ".join(mark["text"] for mark in found["marks"]),
         "incidents": _at_steps(incidents),
         "curves": ", ".join(found["curves"]),
     }
@@ -244,8 +271,24 @@ def _by_key(pairs: Iterable[tuple[_Key, _Entry]]) -> list[list[_Entry]]:
     return [groups[key] for key in sorted(groups)]
 
 
+def _aligned(part: Part) -> list[list[Point]]:
+    """Groups the points of a part's ranks by their steps.
+
+    A rank ends its last interval wherever it is stopped. That point goes with the next one of the
+    other ranks, or the curves would have a point of its envs alone.
+    """
+    steps = sorted({point.step for own in part.points.values() for point in own[:-1]})
+    steps += sorted(own[-1].step for own in part.points.values() if own)[-1:]
+    return _by_key(
+        (steps[bisect.bisect_left(steps, point.step)], point)
+        for own in part.points.values()
+        for point in own
+    )
+
+
 def _merged_point(ranks: Sequence[Point]) -> Point:
-    curves = {}
+    # The learner's curves have no samples, and are alike in all ranks.
+    curves = {name: each for point in reversed(ranks) for name, each in point.curves.items()}
     for name in dict.fromkeys(name for point in ranks for name in point.samples):
         samples = [point.samples[name] for point in ranks if name in point.samples]
         scale = min(_MAX_MERGED_VALUES / max(sum(count for count, _ in samples), 1), 1)
@@ -256,7 +299,8 @@ def _merged_point(ranks: Sequence[Point]) -> Point:
         ]
         curves[name] = np.percentile(np.concatenate(values), PERCENTILES).tolist()
     episodes = sum((collections.Counter(point.episodes) for point in ranks), collections.Counter())
-    return ranks[0]._replace(curves=curves, episodes=dict(episodes), samples={})
+    furthest = max(ranks, key=lambda point: point.step)
+    return furthest._replace(curves=curves, episodes=dict(episodes), samples={})
 
 
 def _dips(journals: Sequence[Journal]) -> list[Dip]:

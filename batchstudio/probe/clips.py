@@ -36,6 +36,7 @@ class ClipSaver:
         self.tagger = tagger
         self._run = run
         self._incidents = incidents
+        self._has_saved = False
         self._prefix = re.sub(r"\W+", "-", name).strip("-") or "trainer"
 
     def copy(
@@ -71,6 +72,10 @@ class ClipSaver:
         returned, if it could be saved.
         """
         entry, rows = clip
+        if self._run is not None and not self._has_saved:
+            self._has_saved = True
+            tags = self.tagger.progress(self._run.first_step)
+            self._run.describe(rows.origin.models.nominal, tags)
         written = self._run and self._run.add_clip(entry, rows)
         if entry.why != INCIDENT:
             return None

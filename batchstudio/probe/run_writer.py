@@ -7,7 +7,6 @@ import os
 import pathlib
 import queue
 import shutil
-import socket
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
@@ -20,6 +19,7 @@ from batchstudio.base.machine import size_text
 from batchstudio.history import run_folder
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model import model_files
+from batchstudio.history.origin import Tags
 from batchstudio.history.recording import writer
 from batchstudio.history.recording.files import SHARED_MODELS
 from batchstudio.history.run_folder import (
@@ -30,8 +30,9 @@ from batchstudio.history.run_folder import (
     Entry,
     Journal,
     SavedClip,
-    Start,
+    Setup,
 )
+from batchstudio.probe import run_start
 from batchstudio.probe.faults import Faults
 from batchstudio.probe.settings import Rank
 
@@ -61,37 +62,34 @@ class RunWriter:
         self.path = path
         self._rank = rank
         self._faults = faults
-        run_folder.create(path)
-        journals = [Journal(each).refresh() for each in run_folder.journal_paths(path)]
-        # The other ranks of this part may have begun already.
-        before = [j for j in journals if j.rank == rank.number or j.ranks != rank.total]
-        if any(journal.is_locked for journal in before):
-            raise errors.Error(
-                f"A trainer that is running keeps its log in {path}. Give this one another folder."
-            )
-        part = max((journal.part + 1 for journal in before), default=0)
-        earlier = [journal for journal in journals if journal.part < part]
-        steps = (e.step for j in earlier for e in j.entries if not isinstance(e, Start | End))
-        self.first_step = (max(steps, default=-1) // every + 1) * every
+        self._journal, start, earlier = run_start.open_journal(path, rank, every)
+        self.first_step = start.step
         own = [journal for journal in earlier if journal.rank % rank.total == rank.number]
         self._space = _Space(path, limit, rank.total, own)
         self._suffix = f"-rank{rank.number}" if rank.total > 1 else ""
         for unfinished in path.glob(f"*/.*-rank{rank.number}.partial"):
             unfinished.unlink()
-        self._journal = run_folder.journal_path(path, part, rank.number, rank.total).open("xb", 0)
-        run_folder.try_lock(self._journal)
         self._model_name = ""
         self._is_closed = False
         self._jobs = queue.PriorityQueue[tuple[int, int, _Job, _Written]]()
         self._numbers = itertools.count()
         self._unfinished: dict[_Written, int] = {}
-        self.add(Start(self.first_step, socket.gethostname()))
+        self.add(start)
         # It is a daemon, so that a disk which hangs cannot keep the trainer's process alive.
         threading.Thread(target=self._work, name="batchstudio log", daemon=True).start()
 
     def add(self, entry: Entry) -> None:
         """Queues an entry for the journal."""
         self._submit(lambda: self._append(entry), 0, _LAST if isinstance(entry, End) else _URGENT)
+
+    def describe(self, model: mujoco.MjModel, tags: Tags) -> None:
+        """Takes the model that the clips share, and the tags of the first step."""
+
+        def append() -> None:
+            self._model_name = model_files.fingerprint(model)
+            self._append(Setup(self.first_step, self._model_name, tags))
+
+        self._submit(append, 0, _URGENT)
 
     def add_clip(self, clip: SavedClip, rows: MemoryStore) -> _Written:
         """Queues a clip, and gives it its `file`. The result is its path, or None if not saved."""
@@ -131,7 +129,12 @@ class RunWriter:
     def _work(self) -> None:
         priority = _URGENT
         while priority != _LAST:
-            priority, _, job, future = self._jobs.get()
+            try:
+                priority, _, job, future = self._jobs.get(timeout=run_folder.HEARTBEAT_SECONDS)
+            except queue.Empty:
+                with contextlib.suppress(OSError):
+                    os.utime(self._journal.fileno())
+                continue
             result = None
             with self._faults.contained(f"write its log in {self.path}"):
                 result = job()
@@ -173,8 +176,7 @@ class RunWriter:
 
     def _write_model(self, model: mujoco.MjModel, scratch: pathlib.Path) -> bool:
         """Stores the model under its hash, unless the run has it. Returns whether it is there."""
-        name = self._model_name or model_files.fingerprint(model)
-        self._model_name, source = name, scratch / f"{name}.zip"
+        source = scratch / f"{self._model_name}.zip"
         if (self.path / SHARED_MODELS / source.name).exists():
             return True
         writer.save_model(model, source)

@@ -13,7 +13,6 @@ import zarr
 
 import batchstudio as bs
 from batchstudio import cli
-from batchstudio.history import run_folder
 from tests.support import logged
 from tests.support import stored_files as stored
 from tests.support.findings import of_run
@@ -96,15 +95,14 @@ def test_a_run_has_its_clips_tags_and_findings(run_path):
         assert_has_its_rows_and_models(clip.history)
         assert math.isnan(clip.tags["kl"]) and clip.tags["best"] == -math.inf
         assert (clip.tags["train_step"], clip.tags["note"]) == (10 * clip.step, "größer")
-    found = [(each.kind, each.step) for each in of_run(run)]
+    found = [(each.kind, each.step) for each in of_run(run) if each.kind != "resume"]
     assert found == [("not_finite", stored.NAN_STEP), ("dip", stored.DIP.start)]
 
 
-def test_a_run_still_opens_when_the_format_has_risen_and_a_newer_one_is_refused(
-    run_path, monkeypatch
-):
-    monkeypatch.setattr(run_folder, "FORMAT", 2)
-    assert len(bs.Run(run_path).clips) == 7
+def test_a_resumed_run_gets_the_newest_format_and_a_newer_one_is_refused(run_path):
+    logged.log(run_path, logged.rows(10))
+    assert json.loads((run_path / "run.json").read_text()) == {"batchstudio_run": 2}
+    assert [part.has_other_model for part in bs.Run(run_path).parts] == [False, False, True]
     (run_path / "run.json").write_text('{"batchstudio_run": 3}')
     with pytest.raises(bs.Error, match=r"format 3.*up to format 2.*newer"):
         bs.Run(run_path)
