@@ -5,7 +5,7 @@ import resource
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import NoReturn
 
@@ -42,8 +42,11 @@ class _Witness:
         return subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={"PATH": os.defpath})
 
 
-def run(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    """Returns the command's exit status, or the negated number of the signal that ended it."""
+def run(command: Sequence[str], environment: Mapping[str, str], poll: Callable[[], None]) -> int:
+    """Returns the command's exit status, or the negated number of the signal that ended it.
+
+    `poll` is called several times a second while the command runs.
+    """
     received: list[int] = []
 
     def note(number: int, _: FrameType | None) -> None:
@@ -59,6 +62,7 @@ def run(command: Sequence[str], environment: Mapping[str, str]) -> int:
             try:
                 return process.wait(_WITNESS_SECONDS)
             except subprocess.TimeoutExpired:
+                poll()
                 # `timeout` signals this process and then its group, which counts as one signal.
                 if received:
                     was_for_the_group = witness.got_it_too()

@@ -1,6 +1,8 @@
 """`batchstudio run`."""
 
 import argparse
+import contextlib
+import functools
 import os
 import pathlib
 import sys
@@ -9,7 +11,7 @@ import tempfile
 from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.cli import arguments, child, explain
-from batchstudio.trainers.launch import WATCHED, Launch, entry_points, known_trainers
+from batchstudio.trainers.launch import INCIDENT, WATCHED, Launch, entry_points, known_trainers
 
 SUMMARY = "Run an unchanged mjlab or Brax training command, with a probe in it."
 
@@ -45,7 +47,9 @@ def run(parsed: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory(prefix="batchstudio-run-") as folder:
         modules = list(entry_points())
         launch = Launch(parsed.command, parsed.name, options, f"{folder}/reports", modules)
-        status = child.run(parsed.command, launch.added_to(environment))
+        print_incidents = functools.partial(_print_incidents, launch, [])
+        status = child.run(parsed.command, launch.added_to(environment), print_incidents)
+        print_incidents()
         reports = launch.reports()
     if not reports:
         _say(
@@ -59,6 +63,15 @@ def run(parsed: argparse.Namespace) -> None:
     if parsed.checks:
         _print_findings(str(options["log"]))
     child.exit_like(status)
+
+
+def _print_incidents(launch: Launch, printed: list[str]) -> None:
+    """Prints the incidents that the command has reported since, and adds them to `printed`."""
+    for text in launch.reports(INCIDENT)[len(printed) :]:
+        printed.append(text)
+        # The command goes on if the terminal has gone, and so must this process.
+        with contextlib.suppress(OSError):
+            _say(text)
 
 
 def _print_findings(log: str) -> None:

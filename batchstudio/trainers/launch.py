@@ -23,6 +23,10 @@ _STARTUP_FOLDER = pathlib.Path(__file__).parent / "startup"
 WATCHED = "watched"
 """The report of an env that is being recorded. Any other report says why one is not."""
 
+INCIDENT = "incident"
+"""The kind of report that announces an incident."""
+_ENV = "env"
+
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
@@ -32,7 +36,8 @@ class Launch:
         command: The words of the command.
         name: The trainer's name.
         options: The other arguments of `Probe` that the user has given.
-        report_file: The file to which the command's processes add a line for each env.
+        report_file: The file to which the command's processes add a line for each env
+            and each incident.
         modules: The trainers' modules for which `run` itself has an adapter. A Python that imports
             one of them, and lacks the probe, can then say what to install.
     """
@@ -57,16 +62,29 @@ class Launch:
         }
         return {**environment, **added}
 
-    def report(self, text: str) -> None:
-        # The file is gone if this process has outlived the command.
+    def report(self, text: str, kind: str = _ENV) -> bool:
+        """Adds a line to the file. Returns False if `run` cannot get it."""
+        # The file is gone if this process has outlived the command, or is on another machine.
         with contextlib.suppress(OSError), open(self.report_file, "a", encoding="utf-8") as file:
-            file.write(json.dumps(text) + "\n")
+            file.write(json.dumps([kind, text]) + "\n")
+            file.flush()
+            return True
+        return False
 
-    def reports(self) -> list[str]:
-        """Returns the different reports, the earliest first."""
+    def reports(self, kind: str = _ENV) -> list[str]:
+        """Returns the different reports of a kind, the earliest first."""
         with contextlib.suppress(OSError), open(self.report_file, encoding="utf-8") as file:
-            return list(dict.fromkeys(map(json.loads, file)))
+            # The last line may be half written.
+            entries = [json.loads(line) for line in file if line.endswith("\n")]
+            return list(dict.fromkeys(text for own, text in entries if own == kind))
         return []
+
+
+def announce(text: str) -> None:
+    """Tells the user of an incident. `run` prints it, since a rank may have no console."""
+    launch = Launch.of_this_process()
+    if not (launch and launch.report(text, INCIDENT)):
+        logging.getLogger("batchstudio").warning("%s", text)
 
 
 def entry_points() -> "dict[str, EntryPoint]":

@@ -40,7 +40,7 @@ def _patch(module: ModuleType) -> None:
         )
         print(f"batchstudio: {text} Training goes on.", file=sys.stderr)
         with contextlib.suppress(OSError), open(_LAUNCH["report_file"], "a") as file:
-            file.write(json.dumps(text) + "\n")
+            file.write(json.dumps(["env", text]) + "\n")
     else:
         watching.patch(module)
 
