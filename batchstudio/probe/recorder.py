@@ -48,7 +48,7 @@ from batchstudio.probe.tape import Plan, Row, RowMaker, TextCondition
 
 # The default of `answer_every`, where a check for viewers has to wait for a GPU.
 _ACCELERATOR_EVERY = 16
-_MAX_BLOCK_STEPS = 16
+_MAX_BLOCK_STEPS = 32
 # With camera images among the observations, a block has fewer steps.
 _MAX_BLOCK_BYTES = 256 << 20
 _RECORD_LOST_ROWS = "record some rows, so its history begins again after them"
@@ -357,7 +357,7 @@ class Recorder:
         """Starts the session, and lets viewers use it."""
         plan = self._plan
         assert plan is not None
-        default = every_on_a_cpu if plan.library.place == "cpu" else _ACCELERATOR_EVERY
+        default = max(every_on_a_cpu, 1 if plan.library.place == "cpu" else _ACCELERATOR_EVERY)
         every = max(min(self._options.answer_every or default, plan.capacity // 4), 1)
         self._session = make_session(plan, every, self._savers, self.make_origin(num_devices))
         self._server.responder = SessionResponder(self._session)
@@ -376,7 +376,8 @@ class Recorder:
             plan = self.make_plan(data, first, library, (library.free_bytes(), library.place))
             if in_blocks:
                 row_bytes = sum(np.asarray(like).nbytes for like in plan.first.arrays.values())
-                self._block_steps = min(max(_MAX_BLOCK_BYTES // row_bytes, 1), _MAX_BLOCK_STEPS)
+                most = min(_MAX_BLOCK_BYTES // row_bytes, plan.capacity // 4, _MAX_BLOCK_STEPS)
+                self._block_steps = max(most, 1)
             return self.open(LoopSession, 1, self._block_steps)
         from batchstudio.probe import jax_sessions
 

@@ -48,22 +48,18 @@ class RunningTotals(NamedTuple):
         """Returns the totals before each row of a block that follows these, as `[steps * envs]`."""
         xp = namespace(self.overflow)
 
-        def all_but_last_step(array: Array) -> Any:
-            return xp.reshape(array, (-1, *self.overflow.shape))[:-1]
+        def by_step(array: Array) -> Any:
+            return xp.reshape(array, (-1, *self.overflow.shape))
 
-        overflow = xp.tile(self.overflow, (block["qpos"].shape[0] // self.overflow.shape[0],))
-        done = all_but_last_step(episode_ends(block, overflow)["done"])
-        rewards = [None] * len(done)
-        if "reward" in block:
-            rewards = all_but_last_step(cast(block["reward"], "float32"))
-        episodes = [self.episode]
-        for reward, has_ended in zip(rewards, done, strict=True):
-            episodes.append(episodes[-1].after_step(reward).restarted(has_ended))
+        done = by_step(episode_ends(block, block["qpos"][:, 0])["done"])[:-1]
+        rewards = by_step(cast(block["reward"], "float32")) if "reward" in block else None
+        episode = self.episode.before_each_step(done, rewards)
         if WARP_OVERFLOW in block:
-            left_set = xp.where(done, 0, all_but_last_step(block[WARP_OVERFLOW]))
+            left_set = xp.where(done, 0, by_step(block[WARP_OVERFLOW])[:-1])
             overflow = xp.concat([self.overflow, xp.reshape(left_set, (-1,))])
-        steps, reward = (xp.concat(each) for each in zip(*episodes, strict=True))
-        return self._replace(episode=EpisodeTotals(steps, reward), overflow=overflow)
+        else:
+            overflow = xp.tile(self.overflow, (len(done) + 1,))
+        return self._replace(episode=episode, overflow=overflow)
 
     def states_after_reset(self, block: Mapping[str, Array], envs: int) -> Row:
         """Returns a block's channels `AFTER_RESET`, given the totals before each of its rows."""

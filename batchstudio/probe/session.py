@@ -265,9 +265,8 @@ class LoopSession(Session):
 
     def is_due(self, next_step: int) -> bool:
         """Returns whether the rows before that step must be written now, and then checked."""
-        store = self.store
-        # Viewers wait for the first row. A block lies in consecutive slots, so it ends with them.
-        if not store.steps or (next_step - store.zero) % store.capacity == 0:
+        # Viewers wait for the first row.
+        if not self.store.steps:
             return True
         is_watched = self._wants_incidents or bool(self._breakpoint.count)
         return (is_watched and self._is_check_step(next_step)) or self._is_log_due(next_step)

@@ -128,7 +128,7 @@ class Plan:
         )
 
     def written(self, tape: Tape, block: Mapping[str, Array], checked: Array | int) -> Tape:
-        """Returns the tape with a block's rows added. They must not pass the end of the ring.
+        """Returns the tape with a block's rows added. They must not outnumber its slots.
 
         The host knows of the incidents before row `checked`.
         """
@@ -137,7 +137,7 @@ class Plan:
         rows, before = self.make_row(block, tape.before)
         rows = {name: cast(rows[name], field.block) for name, field in self.layout.fields.items()}
         # This is a product because `count` is traced in JAX, and a plain integer elsewhere.
-        dropped = (tape.count == 2 * self.lap - steps) * self.lap
+        dropped = (tape.count >= 2 * self.lap - steps) * self.lap
         severity, incident_rows = tape.severity, tape.incident_rows
         if self.finds_incidents:
             at_first, worst, worst_row = self._severities(rows, steps, tape.count)
@@ -180,14 +180,20 @@ class Plan:
             return packing.write(self.layout, ring, slot, rows)
         # The channels are gathered in the ring itself, so that they are copied only once.
         size = steps * self.envs
+        before_end = min(steps, self.capacity - slot)
         for dtype, width in self.layout.widths.items():
             columns = [
                 reshaped(rows[name], (size, math.prod(field.shape)))
                 for name, field in self.layout.fields.items()
                 if field.block == dtype and math.prod(field.shape)
             ]
-            slots = ring[dtype][slot : slot + steps].reshape(size, width)
-            self.library.xp.concat(columns, axis=1, out=slots)
+            if before_end == steps:
+                slots = ring[dtype][slot : slot + steps].reshape(size, width)
+                self.library.xp.concat(columns, axis=1, out=slots)
+            else:
+                block = self.library.xp.concat(columns, axis=1).reshape(steps, self.envs, width)
+                ring[dtype][slot:] = block[:before_end]
+                ring[dtype][: steps - before_end] = block[before_end:]
         return ring
 
 

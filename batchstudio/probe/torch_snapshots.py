@@ -1,4 +1,4 @@
-"""Copies many tensors in each step, with one operation for each type.
+"""Copies many tensors in each step, with as few operations as a GPU allows.
 
 PyTorch costs the host microseconds for each operation, however small, and the host is what limits a
 trainer on a GPU. Each tensor has a buffer of its own, with one slot for each row of a block. So the
@@ -6,7 +6,7 @@ channels are packed only once, as the block is written to the ring.
 """
 
 import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch  # pyright: ignore[reportMissingImports]
 
@@ -14,9 +14,12 @@ from batchstudio.history.ring.torch_library import copy_each
 from batchstudio.probe.inputs import blank_for
 
 Reader = Callable[[], "torch.Tensor"]
-"""Returns a tensor as it is now, with the envs as its first axis."""
+"""Returns a tensor as it is now. Its first axis has the envs, or one value for them all."""
 
 Tensors = dict[str, "torch.Tensor"]
+
+Copy = tuple["torch.Tensor", "torch.Tensor"]
+"""A target, and a source of the same shape and type."""
 
 
 class Snapshots:
@@ -36,21 +39,19 @@ class Snapshots:
         self._readers = dict(readers)
         self._lost = lost
         self.buffers: Tensors = {}
-        groups = collections.defaultdict(list)
+        # The tensor that each reader gave last, and `_as_words` of it.
+        self._sources: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         for name, read in readers.items():
             try:
                 tensor = read()
-                if tensor.shape[0] != envs:
+                if tensor.shape[0] not in (1, envs):
                     raise ValueError(f"its shape is {tuple(tensor.shape)}, for {envs} envs")
             except Exception as error:
                 lost(name, error)
                 continue
             self.buffers[name] = tensor.detach()[None]
-            # On a GPU, one strided tensor would make all of its group be copied one by one.
-            groups[tensor.dtype, tensor.is_contiguous()].append(name)
-        self._groups: list[list[str]] = list(groups.values())
         self.allocate(1)
-        self.take(0)
+        copy_all(self.copies(0))
 
     # A tensor that is made in inference mode could not be written outside it.
     @torch.inference_mode(False)
@@ -58,14 +59,23 @@ class Snapshots:
         """Replaces the buffers with empty ones that have so many slots."""
         for name, old in self.buffers.items():
             self.buffers[name] = old.new_empty((slots, *old.shape[1:]))
-        self._targets = [
-            [[self.buffers[name][slot] for name in names] for names in self._groups]
-            for slot in range(slots)
-        ]
+        self._targets = {
+            name: [(target, _as_words(target)) for target in buffer]
+            for name, buffer in self.buffers.items()
+        }
 
-    def take(self, slot: int) -> None:
-        for names, targets in zip(self._groups, self._targets[slot], strict=True):
-            copy_each(targets, list(map(self._read, names, targets)))
+    def copies(self, slot: int) -> list[Copy]:
+        """Returns what `copy_all` has to copy for a snapshot in that slot."""
+        found = []
+        for name, targets in self._targets.items():
+            target, target_words = targets[slot]
+            source = self._read(name, target)
+            known, words = self._sources.get(name, (None, source))
+            if source is not known:
+                words = _as_words(source)
+                self._sources[name] = source, words
+            found.append((target if words is source else target_words, words))
+        return found
 
     def _read(self, name: str, target: "torch.Tensor") -> "torch.Tensor":
         try:
@@ -85,6 +95,32 @@ class Snapshots:
         return tensor
 
 
-def rows_in(buffers: Tensors, slots: slice) -> Tensors:
-    """Returns the snapshots in some slots, as `[slots * envs, ...]` views."""
-    return {name: buffer[slots].flatten(0, 1) for name, buffer in buffers.items()}
+def copy_all(copies: Iterable[Copy]) -> None:
+    """Makes the copies, with one operation for each type."""
+    groups = collections.defaultdict(list)
+    for target, source in copies:
+        # On a GPU, one strided tensor would make all of its group be copied one by one.
+        groups[source.dtype, source.is_contiguous()].append((target, source))
+    for group in groups.values():
+        copy_each([target for target, _ in group], [source for _, source in group])
+
+
+def rows_in(buffers: Tensors, slots: slice, envs: int) -> Tensors:
+    """Returns the snapshots in some slots, as `[slots * envs, ...]`."""
+    rows = {}
+    for name, buffer in buffers.items():
+        some = buffer if slots == slice(0, len(buffer)) else buffer[slots]
+        if some.shape[1] != envs:
+            some = some.expand(-1, envs, *some.shape[2:])
+        rows[name] = some.flatten(0, 1)
+    return rows
+
+
+def _as_words(tensor: "torch.Tensor") -> "torch.Tensor":
+    """Views a tensor's bytes as float32 where that can be done, so that it joins their copy."""
+    if tensor.dtype == torch.float32 or not tensor.is_contiguous():
+        return tensor
+    if tensor.nbytes % 4 or tensor.storage_offset() * tensor.itemsize % 4:
+        return tensor
+    # `flatten` would keep any stride that a tensor of one number has, which `view` refuses.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.float32)

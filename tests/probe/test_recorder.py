@@ -69,27 +69,36 @@ def test_blocks_count_episodes_as_single_rows_do_also_around_the_rings_end(train
     assert history.read("qpos", 2).ravel().tolist() == list(history.steps)
     found = np.stack([history.read("episode_step"), history.read("episode_reward")], axis=1)
     np.testing.assert_array_equal(found, expected[59:])
-    assert max(map(len, run.blocks[threading.current_thread()])) == 16
+    assert max(map(len, run.blocks[threading.current_thread()])) == 10
+
+
+def test_a_nan_reward_spoils_only_its_own_episodes_total_in_a_block(trainer):
+    run = trainer(history=20.0)
+    run.table["reward"][:, 0], run.table["terminated"][:, 0] = 1, np.arange(STEPS) == 6
+    run.table["reward"][4, 0] = np.nan
+    run.run(10)
+    totals = run.recorder.history().read("episode_reward", 0).ravel()
+    np.testing.assert_array_equal(totals, [1, 2, 3, 4, np.nan, np.nan, np.nan, 1, 2, 3])
 
 
 def test_a_lost_block_shifts_no_later_row_and_is_not_shown(trainer, tmp_path, caplog):
     run = trainer(history=20.0, log=tmp_path, log_every=50, answer_every=40)
-    run.failing = {20}
+    run.failing = {36}
     run.table["qpos"][10, 1] = run.table["qpos"][60, 2] = np.nan
-    run.run(32)
-    assert run.recorder.history().steps == range(16)
+    run.run(40)
+    assert run.recorder.history().steps == range(32)
     run.recorder.set_models({"body_mass": [[0, 7]]}, [0])
-    run.recorder.tag(train_step=32)
+    run.recorder.tag(train_step=40)
     run.run(STEPS)
     history = run.recorder.history()
-    assert history.read("qpos", 0).ravel().tolist() == list(history.steps) == list(range(32, 100))
-    assert history.frame(0, 32).model.body_mass[1] == 7
+    assert history.read("qpos", 0).ravel().tolist() == list(history.steps) == list(range(40, 100))
+    assert history.frame(0, 40).model.body_mass[1] == 7
     run.recorder.close()
     logged = bs.Run(tmp_path)
     incidents = [clip for clip in logged.clips if clip.why == "incident"]
     assert [(clip.worst_env, clip.step) for clip in incidents] == [(1, 10), (2, 60)]
     steps, values = logged.curve("reward")
-    kept = np.delete(run.table["reward"][:50], range(16, 32), axis=0)
+    kept = np.delete(run.table["reward"][:50], range(32, 40), axis=0)
     assert steps.tolist() == [49, 99]
     assert values[0, 1] == pytest.approx(np.median(kept.mean(axis=0)))
     assert caplog.text.count("The card is full") == 1 and "The log lacks" not in caplog.text
@@ -97,11 +106,11 @@ def test_a_lost_block_shifts_no_later_row_and_is_not_shown(trainer, tmp_path, ca
 
 def test_a_viewer_reads_only_what_the_trainers_thread_has_written(trainer):
     run = trainer(history=20.0)
-    run.run(20)
+    run.run(40)
     remote = bs.open("blocks")
-    assert remote.read("qpos", 0).ravel().tolist() == list(range(16))
-    run.run(32)
-    assert remote.snapshot().read("qpos", 0).ravel().tolist() == list(range(32))
+    assert remote.read("qpos", 0).ravel().tolist() == list(range(32))
+    run.run(64)
+    assert remote.snapshot().read("qpos", 0).ravel().tolist() == list(range(64))
     assert list(run.blocks) == [threading.current_thread()]
 
 
@@ -137,8 +146,8 @@ def test_a_row_for_which_there_is_no_memory_shifts_no_later_row(monkeypatch, cap
 
 def test_the_trainers_own_history_does_not_wait_for_a_viewers_pause(trainer):
     run = trainer(history=20.0)
-    run.run(20)
+    run.run(40)
     remote = bs.open("blocks")
     with concurrent.futures.ThreadPoolExecutor() as pool, remote.paused():
-        assert pool.submit(run.recorder.history).result(20).steps == remote.steps == range(16)
-    assert run.recorder.history().steps == range(20)
+        assert pool.submit(run.recorder.history).result(20).steps == remote.steps == range(32)
+    assert run.recorder.history().steps == range(40)

@@ -209,8 +209,8 @@ def watch():
 
     env, divergence = made(), state.divergence
     probe = bs.watch(env, "lost block")
-    for index in range(48):
-        is_full = 14 <= index <= 17
+    for index in range(60):
+        is_full = 23 <= index <= 26
         effect = torch.OutOfMemoryError("The card is full.") if is_full else divergence
         with mock.patch.object(state, "divergence", side_effect=effect):
             env.step(torch.full((ENVS, 1), index / 64))

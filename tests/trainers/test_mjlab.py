@@ -180,7 +180,7 @@ def test_a_nan_is_saved_as_an_incident(watched):
 
 def test_the_rows_after_a_block_that_could_not_be_written_have_their_true_steps(watched):
     steps, actions = watched["lost block"]
-    assert steps == actions == list(range(16, 48))
+    assert steps == actions == list(range(25, 60))
 
 
 def test_a_private_name_that_is_gone_loses_one_channel_and_is_said_once(watched):

@@ -39,6 +39,9 @@ step in all of the episode's rows, so it is known even when the ring has lost th
 REWARD_TERMS = "metrics/reward/"
 """The start of the names of the reward's terms."""
 
+ENCODER_BIAS = "encoder_bias/"
+"""The start of the names of what a robot's encoders add to the positions of its joints."""
+
 OFFERED = "offered "
 """The start of the names under which a trainer gives the probe the task's observations."""
 

@@ -10,6 +10,7 @@ import math
 from collections.abc import Mapping
 from typing import Generic, NamedTuple, Protocol
 
+import array_api_compat
 import numpy as np
 import numpy.typing as npt
 
@@ -119,6 +120,25 @@ class EpisodeTotals(NamedTuple, Generic[ArrayT]):
         xp = namespace(done)
         return EpisodeTotals(xp.where(done, 0, self.steps), xp.where(done, 0, self.reward))
 
+    def before_each_step(self, done: ArrayT, rewards: ArrayT | None) -> "EpisodeTotals[ArrayT]":
+        """Returns the totals before each of some steps that follow, as `[steps * envs]`.
+
+        `rewards` is `[steps, envs]`, and `done` lacks the last step. The number of operations does
+        not depend on that of the steps. It is not for JAX, which takes one step at a time.
+        """
+        xp = namespace(done)
+        episodes = xp.cumulative_sum(done, axis=0, include_initial=True)
+        order = xp.arange(len(episodes), device=array_api_compat.device(done))
+        # `[steps, steps, envs]`: whether the second step is an earlier one of the first's episode.
+        # A difference of running sums would carry a NaN into the next episode.
+        counts = (episodes[:, None] == episodes) & (order[:, None] > order)[:, :, None]
+        goes_on = episodes == 0
+        steps = (xp.where(goes_on, self.steps, 0) + counts.sum(1)).clip(max=_MAX_EPISODE_STEPS)
+        reward = xp.where(goes_on, self.reward, 0)
+        if rewards is not None:
+            reward = reward + xp.where(counts, rewards, 0).sum(1)
+        return EpisodeTotals(xp.reshape(cast(steps, "int32"), (-1,)), xp.reshape(reward, (-1,)))
+
 
 def episode_ends(given: Mapping[str, ArrayT], like: ArrayT) -> dict[str, ArrayT]:
     """Returns the channels `done` and `truncated` as booleans. A truncated episode is done too.
@@ -126,9 +146,11 @@ def episode_ends(given: Mapping[str, ArrayT], like: ArrayT) -> dict[str, ArrayT]
     `like` is any array with only the batch axes.
     """
     xp = namespace(like)
-    never = xp.zeros_like(like, dtype=xp.bool)
-    truncated = cast(given.get("truncated", never), "bool")
-    return {"done": cast(given.get("done", never), "bool") | truncated, "truncated": truncated}
+    done, truncated = (
+        cast(given[name], "bool") if name in given else xp.zeros_like(like, dtype=xp.bool)
+        for name in ("done", "truncated")
+    )
+    return {"done": done | truncated, "truncated": truncated}
 
 
 def complete(

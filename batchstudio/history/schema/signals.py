@@ -8,6 +8,7 @@ import numpy as np
 
 from batchstudio.history.schema import state
 from batchstudio.history.schema.arrays import Array, ArrayT, dtype_name, is_empty, namespace
+from batchstudio.history.schema.channels import REWARD_TERMS
 from batchstudio.history.schema.labels import Namer
 from batchstudio.history.schema.state import Health
 
@@ -54,8 +55,11 @@ class BadValue(NamedTuple):
 
 def kind_of(channel: str) -> str | None:
     """Returns the kind of signal that a channel outside the state is, or None if it is none."""
+    # A trainer may hide a term's NaN in the total.
+    if channel == "reward" or channel.startswith(REWARD_TERMS):
+        return "reward"
     group = channel.partition("/")[0]
-    return group if group in ("action", "sensordata", OBS) or channel == "reward" else None
+    return group if group in ("action", "sensordata", OBS) else None
 
 
 def among(channels: Mapping[str, _T]) -> list[_T]:
@@ -85,7 +89,8 @@ def first_bad(
     present = (row.dtype.names or ()) if isinstance(row, np.void) else row
     for kind in ORDER:
         names = _STATE_ORDER if kind == STATE else [n for n in present if kind_of(n) == kind]
-        for name in names:
+        # The total comes before its terms.
+        for name in sorted(names, key=lambda name: name != "reward"):
             if found := _bad_in(name, row[name], namer, kind):
                 return found
     is_unseen = int(row["health"]) & Health.SIGNAL_NOT_FINITE

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from batchstudio.probe.settings import EnvDescription
 from batchstudio.trainers.adapter import Adapter
-from batchstudio.trainers.mjlab import description
+from batchstudio.trainers.mjlab import channels, description
 from batchstudio.trainers.mjlab.rows import RowCopier
 
 if TYPE_CHECKING:
@@ -25,7 +25,9 @@ class MjlabAdapter(Adapter):
         env, recorder = self.env, self.recorder
         rows = RowCopier(env, recorder)
         self.replace(env, "step", rows.step)
-        self.after(env.sim, "step", rows.after_physics)
+        self.replace(env.sim, "step", rows.step_physics)
+        with recorder.faults.contained("see the NaN that mjlab hides in a reward's term"):
+            self.after(env.reward_manager, channels.ON_REWARD_TERM, rows.after_reward_term)
         self.after(env.reward_manager, "compute", rows.after_reward)
         if rows.has_events:
             self.after(env.event_manager, "apply", rows.after_events)

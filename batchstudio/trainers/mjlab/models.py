@@ -1,81 +1,173 @@
-"""Follows the fields of the model that mjlab keeps for each env."""
+"""Follows the fields of the model that mjlab keeps for each env, without waiting for the device.
 
-from typing import TYPE_CHECKING
+Each step after a write to one of them, by an event or by the user's code, takes a snapshot of them
+all. At the session's next check, the device compares each snapshot with the one before, and the
+envs that differ come to the host with that check's wait.
+"""
 
+import functools
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 import torch  # pyright: ignore[reportMissingImports]
 
 from batchstudio.history.model.models import nominal_field
 from batchstudio.history.ring.torch_library import write_count
+from batchstudio.history.schema.arrays import to_numpy
 from batchstudio.probe.recorder import Recorder
+from batchstudio.probe.session import Fetch
+from batchstudio.probe.torch_snapshots import Copy, Snapshots, Tensors, copy_all
 
 if TYPE_CHECKING:
-    from mjlab.envs import ManagerBasedRlEnv  # pyright: ignore[reportMissingImports]
+    from mjlab.sim import Simulation  # pyright: ignore[reportMissingImports]
 
+_JOB = "read the envs' models"
 # A write that Warp makes on its own is not counted by PyTorch, and is found within so many steps.
 _COMPARE_EVERY = 64
+# If the snapshots between two checks would take more than this, they are compared sooner.
+_MAX_BYTES = 256 << 20
+_MIN_FETCHED_ENVS = 256
 
 
 class ModelTracker:
-    """Keeps a copy of those fields on the device, to find the envs whose values have changed.
+    """Tells the recorder of each env's new fields, and of the step from which they apply."""
 
-    It compares them only after something has written to one, whether an event or the user's code.
-    """
-
-    def __init__(self, env: "ManagerBasedRlEnv", recorder: Recorder) -> None:
-        self._env = env
+    def __init__(self, sim: "Simulation", recorder: Recorder, block_steps: int) -> None:
+        # The recorder keeps this object, and outlives the env.
+        self._sim = weakref.proxy(sim)
         self._recorder = recorder
-        self._known: dict[str, torch.Tensor] = {}
-        self._write_counts: dict[str, int | None] = {}
-        self._updates = 0
-        self._fields: dict[str, torch.Tensor] = {}
+        self._block_steps = block_steps
+        self._lock = threading.RLock()
+        self._fields: Tensors = {}
+        self._arrays: list[object] = []
+        self._calls = self._last_count = 0
+        self._write_counts: list[int | None] = []
+        # The newest values that the recorder has, as `[envs, numbers]`.
+        self._known: dict[str, np.ndarray] = {}
+        # The step of each snapshot from slot 1 on. Slot 0 has the one that was compared last.
+        self._steps: list[int] = []
+        self._allocate(1)
         # mjlab makes its tensors on first use. Those made in inference mode count no writes.
-        with recorder.faults.contained("read the envs' models"):
+        with recorder.faults.contained(_JOB):
             self._find_fields()
+        recorder.fetch_at_checks(_JOB, self._compare)
 
-    def update(self) -> None:
-        """Passes on what has changed since the last call. It applies from the next row on."""
-        is_due = self._updates % _COMPARE_EVERY == 0
-        self._updates += 1
-        if is_due or len(self._env.sim.expanded_fields) != len(self._fields):
+    def copy_with(self, others: list[Copy]) -> None:
+        """Makes some copies, and with them a snapshot of the fields if those may have changed."""
+        step, is_wanted, own = self._recorder.next_step, False, []
+        with self._recorder.faults.contained(_JOB):
+            is_wanted = self._may_have_changed()
+            if is_wanted and len(self._steps) == self._slots:
+                self._compare_now()
+                self._grow()
+        with self._lock:
+            with self._recorder.faults.contained(_JOB):
+                own = self._snapshots.copies(len(self._steps) + 1) if is_wanted else []
+            copy_all(others + own)
+            if own:
+                self._steps.append(step)
+        # Viewers see the first row at once.
+        if self._calls == 1:
+            with self._recorder.faults.contained(_JOB):
+                self._compare_now()
+
+    def _may_have_changed(self) -> bool:
+        is_due = self._calls % _COMPARE_EVERY == 0
+        self._calls += 1
+        # mjlab makes new arrays whenever it expands a field.
+        if list(map(id, self._expanded().values())) != list(map(id, self._arrays)):
             self._find_fields()
-        counts = {name: write_count(tensor) for name, tensor in self._fields.items()}
-        if is_due or counts != self._write_counts or None in counts.values():
-            self._write_counts = counts
-            self._compare(self._fields)
+        counts, self._write_counts = self._write_counts, [*map(write_count, self._fields.values())]
+        return bool(self._fields) and (is_due or counts != self._write_counts or None in counts)
+
+    def _expanded(self) -> dict[str, Any]:
+        model = self._sim.model
+        return {name: getattr(model, name) for name in sorted(self._sim.expanded_fields)}
 
     def _find_fields(self) -> None:
-        sim = self._env.sim
-        self._fields = {
-            name: getattr(sim.model, name).detach() for name in sorted(sim.expanded_fields)
-        }
-
-    @torch.inference_mode()
-    def _compare(self, fields: dict[str, "torch.Tensor"]) -> None:
-        flat = {name: tensor.flatten(1) for name, tensor in fields.items() if tensor.numel()}
-        flat = {name: values for name, values in flat.items() if self._fits(name, values)}
-        if not flat:
-            return
-        differs = [(values != self._known[name]).any(dim=1) for name, values in flat.items()]
-        # This is the one wait for the device, unless there is something to fetch.
-        changed = torch.stack(differs).cpu()
-        envs = changed.any(dim=0).nonzero()[:, 0]
-        new = {}
-        for name, in_envs in zip(flat, changed, strict=True):
-            if in_envs.any():
-                self._known[name][envs] = values = flat[name][envs]
-                new[name] = values.cpu().numpy()
-        if new:
-            self._recorder.set_models(new, envs.numpy())
-
-    def _fits(self, name: str, values: "torch.Tensor") -> bool:
-        """Returns whether an `MjModel` has room for a field. A new one starts out as nominal."""
-        if name not in self._known:
-            nominal = nominal_field(self._recorder.description.model, name)
-            if nominal.size != values.shape[1]:
+        self._compare_now()
+        arrays, fields = self._expanded(), {}
+        for name, array in arrays.items():
+            tensor = array.detach()
+            nominal = nominal_field(self._recorder.description.model, name).astype(np.float32)
+            if tensor.shape[1:].numel() != nominal.size:
                 self._recorder.faults.log_once(
                     f"field {name}",
                     f"batchstudio cannot keep each env's {name}, which has another size in Warp.",
                 )
-                return False
-            self._known[name] = values.new_tensor(nominal.ravel()).repeat(len(values), 1)
-        return True
+            elif nominal.size:
+                fields[name] = tensor
+                self._known.setdefault(name, np.tile(nominal.ravel(), (len(tensor), 1)))
+        with self._lock:
+            self._fields, self._arrays, self._write_counts = fields, list(arrays.values()), []
+            self._allocate(self._slots)
+
+    def _grow(self) -> None:
+        """Makes room for a snapshot in each step. Fields that are drawn only once never need it."""
+        room = _MAX_BYTES // sum(tensor.nbytes for tensor in self._fields.values())
+        if (slots := min(room, self._block_steps)) > self._slots:
+            with self._lock:
+                self._allocate(slots)
+
+    def _allocate(self, slots: int) -> None:
+        fields, envs = self._fields, self._sim.num_envs
+        readers = {name: functools.partial(fields.__getitem__, name) for name in fields}
+        self._snapshots, self._slots = Snapshots(readers, envs, _raise), slots
+        self._snapshots.allocate(slots + 1)
+        self._is_all_new = True
+
+    def _compare_now(self) -> None:
+        if fetch := self._compare():
+            fetch.take(*map(to_numpy, fetch.arrays))
+
+    @torch.inference_mode()
+    def _compare(self) -> Fetch | None:
+        """Queues the comparison of the new snapshots, and the gathering of the envs that differ."""
+        with self._lock:
+            steps, self._steps = self._steps, []
+            if not steps:
+                return None
+            buffers, last = self._snapshots.buffers, len(steps)
+            columns = [each.view(*each.shape[:2], -1)[: last + 1] for each in buffers.values()]
+            values = torch.cat(columns, dim=2).float()
+            copy_all((each[0], each[last]) for each in buffers.values())
+            is_all_new, self._is_all_new = self._is_all_new, False
+        # Their bits are compared, so that a NaN equals itself.
+        bits = values.view(torch.int32)
+        differs = (bits[1:] != bits[:-1]).any(dim=2)
+        if is_all_new:
+            differs[0].fill_(True)
+        differs, values = differs.flatten(), values[1:].flatten(0, 1)
+        # The host does not know how many differ, so it fetches twice as many as last time.
+        size = min(max(2 * self._last_count, _MIN_FETCHED_ENVS), len(differs))
+        guess = differs.nonzero_static(size=size)[:, 0]
+
+        def take(rows: np.ndarray, new: np.ndarray) -> None:
+            if rows[-1] >= 0 and size < len(differs):
+                every = differs.nonzero()[:, 0]
+                rows, new = to_numpy(every), to_numpy(values[every])
+            count = self._last_count = int((rows >= 0).sum())
+            slots, envs = np.divmod(rows[:count], len(differs) // last)
+            for slot in np.unique(slots).tolist():
+                own = np.flatnonzero(slots == slot)
+                self._report(list(buffers), steps[slot], envs[own], new[own])
+
+        return Fetch([guess, values[guess]], take)
+
+    def _report(self, names: list[str], step: int, envs: np.ndarray, values: np.ndarray) -> None:
+        """Gives the recorder what is new among some envs' fields, which are side by side."""
+        ends = np.cumsum([self._known[name].shape[1] for name in names])
+        fields, is_new = {}, np.zeros(len(envs), bool)
+        for name, new in zip(names, np.split(values, ends[:-1], axis=1), strict=True):
+            if (differs := (new != self._known[name][envs]).any(axis=1)).any():
+                self._known[name][envs] = fields[name] = new
+                is_new |= differs
+        if fields:
+            new_fields = {name: new[is_new] for name, new in fields.items()}
+            self._recorder.set_models(new_fields, envs[is_new], step)
+
+
+def _raise(_name: str, error: Exception) -> None:
+    raise error
