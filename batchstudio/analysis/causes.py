@@ -126,6 +126,15 @@ class Study:
         return np.abs(self._scores[group].sum(axis=0, dtype=float))
 
 
+def envs_to_compare(whole: Region, group: np.ndarray | list[int]) -> Region:
+    """Returns the envs of a group, given their ids, and those that stand for the rest of the batch.
+
+    A clip's picked envs may be in the group, since they were not picked for their parameters.
+    """
+    members = np.flatnonzero(np.isin(whole.store.env_ids, group))
+    return whole._replace(positions=np.union1d(whole.store.typical, members))
+
+
 def steps_to_compare(region: Region, first_failures: Mapping[int, int]) -> np.ndarray:
     """Returns the step at which each env counts: its first failure, or else the newest."""
     return np.array([first_failures.get(env, region.steps[-1]) for env in region.envs.tolist()])

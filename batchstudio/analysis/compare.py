@@ -30,9 +30,9 @@ _ROUNDING = 1e-5
 _MAX_LISTED = 5
 
 NO_SAMPLE = (
-    "A run's clips and incidents have envs that were picked for how they did, such as the four "
-    "worst, so they cannot say which batch is better. Look at the two runs' curves, or compare "
-    "recordings of whole batches."
+    "The envs of an incident, or of a clip with no sample, were picked for how they did, so they "
+    "cannot say which batch is better. Compare clips that have envs drawn at random, or recordings "
+    "of whole batches."
 )
 
 
@@ -130,24 +130,25 @@ def compare(a: History | HasHistory, b: History | HasHistory) -> Comparison:
     """Compares two histories, such as those of two checkpoints, two engines or two models.
 
     They are paired where their envs' indices and starting states agree, which takes far fewer envs
-    to show a difference. A running source waits while it is read. A run's clips and incidents are
-    refused, since their envs are no sample of the batch.
+    to show a difference. A running source waits while it is read. Of a run's clip, only the envs
+    that were drawn at random count. One that has none is refused.
     """
     with contextlib.ExitStack() as paused:
         first, second = (
             paused.enter_context(region.everything(history_of(h).store)) for h in (a, b)
         )
-        found = of_pairing(pair_up(first.store, second.store))
+        found = of_stores(first.store, second.store)
     if found is None:
         raise errors.Error(NO_SAMPLE)
     return found
 
 
-def of_pairing(pair: Pairing) -> Comparison | None:
-    """Returns None if the envs of either history were picked for how they did."""
-    a, b = pair.a, pair.b
-    if any(rows.store.origin.envs_are_picked or rows.store.origin.incident for rows in (a, b)):
+def of_stores(first: Store, second: Store) -> Comparison | None:
+    """Returns None if all envs of either store were picked for how they did."""
+    if any(each.origin.sample is not None and not len(each.sample) for each in (first, second)):
         return None
+    pair = pair_up(Region.typical(first), Region.typical(second))
+    a, b = pair.a, pair.b
     own, other = a.store.layout.fields, b.store.layout.fields
     shared = [name for name in own if name in other and not (own[name].shape or other[name].shape)]
     names = [name for name in shared if name.startswith(REWARD_TERMS)]
@@ -161,7 +162,7 @@ def of_pairing(pair: Pairing) -> Comparison | None:
     worse, better = _changed_envs(pair, rewards, failed) if pair.is_paired else ([], [])
     return Comparison(
         paired=pair.is_paired,
-        note=f"{pair.note} {note}".strip(),
+        note=" ".join(filter(None, [_sample_note(pair), pair.note, note])),
         num_envs=(len(a.positions), len(b.positions)),
         steps=a.steps,
         reward=rewards and difference_of_means(*rewards, pair.is_paired),
@@ -172,8 +173,23 @@ def of_pairing(pair: Pairing) -> Comparison | None:
     )
 
 
-def pair_up(a: Store, b: Store) -> Pairing:
-    """Chooses the rows to compare, and whether as pairs. No row may change meanwhile."""
+def _sample_note(pair: Pairing) -> str:
+    """Says which rows stand for each batch, if either is a clip."""
+    if not (len(pair.a.store.sample) or len(pair.b.store.sample)):
+        return ""
+    first, second = (
+        f"{counted(len(rows.positions), 'env')} over steps {span(rows.steps)}"
+        for rows in (pair.a, pair.b)
+    )
+    return (
+        f"Of a clip, only the sample of envs drawn at random counts. The first has {first}, and "
+        f"the second {second}."
+    )
+
+
+def pair_up(first: Region, second: Region) -> Pairing:
+    """Chooses which of these rows to compare, and whether as pairs. No row may change meanwhile."""
+    a, b = first.store, second.store
     if not math.isclose(a.origin.dt, b.origin.dt, rel_tol=1e-4):
         raise errors.Error(
             f"A step takes {a.origin.dt:g} s in the first history and {b.origin.dt:g} s in the "
@@ -182,10 +198,15 @@ def pair_up(a: Store, b: Store) -> Pairing:
     if not a.steps or not b.steps:
         raise errors.Error("One of the histories has no rows yet.")
     steps = range(max(a.steps.start, b.steps.start), min(a.steps.stop, b.steps.stop))
-    ids, in_a, in_b = np.intersect1d(a.env_ids, b.env_ids, return_indices=True)
-    why = "they have no step in common" if not steps else "they have no env in common"
-    if steps and len(ids):
-        pair = Region(a, steps, in_a), Region(b, steps, in_b)
+    ids, in_a, in_b = np.intersect1d(first.envs, second.envs, return_indices=True)
+    # Two clips may share a few envs or steps by chance. Most of both would be lost by using those.
+    least = 0.5 if len(a.sample) and len(b.sample) else 0
+    if len(steps) < least * min(len(a.steps), len(b.steps)):
+        steps = range(0)
+    lacking = "env" if steps else "step"
+    why = f"they share too few {lacking}s" if least else f"they have no {lacking} in common"
+    if steps and len(ids) >= max(least * min(len(a.sample), len(b.sample)), 1):
+        pair = Region(a, steps, first.positions[in_a]), Region(b, steps, second.positions[in_b])
         # An env that differs by now may be just the one that got worse, so it stays in.
         parted = int(np.count_nonzero(~_start_alike(*pair)))
         by_seed = parted and steps.start > 0 and _seeded_alike(a, b)
@@ -197,7 +218,7 @@ def pair_up(a: Store, b: Store) -> Pairing:
                 )
             elif parted:
                 notes.append(f"{parted:,} of the pairs differ already at step {steps[0]:,}.")
-            if others := max(len(a.env_ids), len(b.env_ids)) - len(ids):
+            if others := max(len(first.envs), len(second.envs)) - len(ids):
                 notes.append(f"{others:,} of the envs have no partner, and are left out.")
             if a.steps != b.steps:
                 notes.append("Steps that only one of the two has are left out.")
@@ -205,7 +226,7 @@ def pair_up(a: Store, b: Store) -> Pairing:
         why = f"their envs do not have the same states at step {steps[0]:,}"
     # The envs' failures can be compared only over equally many steps.
     count = len(steps) or min(len(a.steps), len(b.steps))
-    first, second = (Region.of(s)._replace(steps=steps or s.steps[:count]) for s in (a, b))
+    first, second = (rows._replace(steps=steps or rows.steps[:count]) for rows in (first, second))
     return Pairing(first, second, False, f"They are compared unpaired, because {why}.")
 
 

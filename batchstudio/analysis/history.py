@@ -27,7 +27,7 @@ class History(BaseHistory):
         It tests the models' randomised numbers, the commands, and the states in which the episodes
         began. An env counts as it was at its first failure, or else at the newest step. The list is
         empty when no parameter is significant, allowing for how many were tested. A warning says so
-        if the envs are too few to tell.
+        if the envs are too few to tell. In a run's clip, the rest are those of its sample.
 
         Args:
             failing: The envs of the group, or their hits. The default is `failures()`.
@@ -38,6 +38,7 @@ class History(BaseHistory):
         with region.everything(self.store) as whole:
             first_failures = {hit.env: hit.step for hit in self.failures(whole.steps)}
             group = region.positions_of(self.store, first_failures if failing is None else failing)
+            whole = causes.envs_to_compare(whole, self.store.env_ids[group])
             models, steps = self.store.origin.models, causes.steps_to_compare(whole, first_failures)
             of_rows = causes.of_rows(whole, steps)
         study = causes.Study([*causes.of_models(models, whole.envs, steps), *of_rows])

@@ -52,7 +52,7 @@ class Clip:
     @property
     def sample(self) -> list[int]:
         """Those of its envs that were drawn at random. Only they stand for the batch."""
-        return list(self.history.store.origin.sample)
+        return list(self.history.store.origin.sample or ())
 
     def __repr__(self) -> str:
         return f"<Clip of step {self.step:,}: {self.why}>"

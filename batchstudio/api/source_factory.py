@@ -19,6 +19,7 @@ from batchstudio.api.simulation import Simulation, build_batch
 from batchstudio.base.recipe import Recipe
 from batchstudio.history import run_folder, run_index
 from batchstudio.history.model import model_files
+from batchstudio.history.region import Region
 from batchstudio.history.run_index import ClipFiles
 from batchstudio.history.store import Store
 from batchstudio.link.client import RemoteTrainer
@@ -118,9 +119,9 @@ def _fixed(history: History) -> Store:
 
 
 def _compared(*stores: Store) -> Playable:
-    pair = compare.pair_up(*stores)
+    pair = compare.pair_up(*map(Region.of, stores))
     pair.a.store.origin.models.of(int(pair.a.envs[0]))
-    return Playable(GhostStore(pair), comparison=compare.of_pairing(pair))
+    return Playable(GhostStore(pair), comparison=compare.of_stores(*stores))
 
 
 def _run_of(trainer: RemoteTrainer) -> Run | None:

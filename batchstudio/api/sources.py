@@ -99,7 +99,7 @@ def _recording(path: pathlib.Path, model: mujoco.MjModel | None) -> RecordingSto
     # The first release's incidents are known only by their names.
     last = store.steps.stop - 1
     if "signals" not in header and f"-env{ids[0]}-step{last}" in path.name:
-        store.origin = dataclasses.replace(origin, incident=IncidentMark(last, 1, 1))
+        store.origin = dataclasses.replace(origin, incident=IncidentMark(last, 1, 1), sample=())
     return store
 
 

@@ -53,7 +53,10 @@ def compare(parsed: argparse.Namespace) -> None:
 
     for path in (parsed.a, parsed.b):
         if run_index.is_run(pathlib.Path(path).expanduser()):
-            raise errors.Error(f"{path} is a run. {comparing.NO_SAMPLE}")
+            raise errors.Error(
+                f"{path} is a run. Give one of its clips, whose files `batchstudio info --json` "
+                "lists."
+            )
     a, b = (arguments.source(parsed, path) for path in (parsed.a, parsed.b))
     comparison = comparing.compare(a, b)
     errors.say(json_text.for_output(comparison.to_json()) if parsed.json else comparison)

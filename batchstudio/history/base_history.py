@@ -218,7 +218,8 @@ class BaseHistory:
     ) -> np.ndarray:
         """Returns percentiles of a channel over the envs, as `[steps, len(q)]`.
 
-        Only finite values count. A step that has none gives NaN.
+        Only finite values count. A step that has none gives NaN. Of a run's clip, only the envs
+        that were drawn at random count.
         """
         measure = search.measure_of(self.store, channel, component)
         percents = np.ravel(q).tolist()

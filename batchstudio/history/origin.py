@@ -108,9 +108,8 @@ class Origin:
         parent: For a branch, the env that it came from.
         components: The task's own names for the numbers of some channels.
         incident: If the rows are an incident, what the probe knew about it.
-        envs_are_picked: Whether a probe kept these envs of a larger batch for how they did. Their
-            mean then says nothing about that batch.
-        sample: Of a clip's envs, the ids of those that were drawn at random from the batch.
+        sample: If a probe has picked these envs for how they did, the ids of those that it drew at
+            random instead. Only they stand for the batch. It is None for any other rows.
         tags: What was known about the training run at the last row, as JSON.
         has_ghost: Whether the rows also have a second history's, under `channels.GHOST`.
     """
@@ -130,8 +129,7 @@ class Origin:
     components: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     signals: Signals = dataclasses.field(default_factory=Signals)
     incident: IncidentMark | None = None
-    envs_are_picked: bool = False
-    sample: tuple[int, ...] = ()
+    sample: tuple[int, ...] | None = None
     tags: Tags = dataclasses.field(default_factory=dict)
     has_ghost: bool = False
 
@@ -179,8 +177,7 @@ class Origin:
             "components": {name: list(each) for name, each in self.components.items()},
             "signals": dataclasses.asdict(self.signals),
             "incident": self.incident and self.incident._asdict(),
-            "envs_are_picked": self.envs_are_picked,
-            "sample": list(self.sample),
+            "sample": None if self.sample is None else list(self.sample),
             "tags": dict(self.tags),
         }
 
@@ -192,6 +189,7 @@ class Origin:
         tags = stored.get("tags", {})
         # Without the entry, a clip is known by the probe's time stamp and the gaps among its envs.
         is_clip = WALL_TIME in tags and bool((np.diff(models.env_ids) != 1).any())
+        sample = stored.get("sample", () if is_clip or incident else None)
         version = str(stored.get("mujoco_version", _FIRST_RELEASE_MUJOCO))
         return cls(
             models.from_version(version),
@@ -207,7 +205,6 @@ class Origin:
             components=stored.get("components", {}),
             signals=Signals(*flags),
             incident=IncidentMark(*map(incident.get, IncidentMark._fields)) if incident else None,
-            envs_are_picked=bool(stored.get("envs_are_picked", is_clip)),
-            sample=tuple(map(int, stored.get("sample", ()))),
+            sample=None if sample is None else tuple(e for e in sample if e in models.env_ids),
             tags=tags,
         )

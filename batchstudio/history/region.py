@@ -28,6 +28,11 @@ class Region(NamedTuple):
         """Returns all steps of one env, given its index in the whole batch, or of all envs."""
         return cls(store, store.steps, positions_of(store, env))
 
+    @classmethod
+    def typical(cls, store: Store) -> "Region":
+        """Returns all steps of the envs on which a claim about the batch may rest."""
+        return cls(store, store.steps, store.typical)
+
     @property
     def envs(self) -> np.ndarray:
         return self.store.env_ids[self.positions]

@@ -102,7 +102,7 @@ def percentiles(
     """Returns `[steps, percents]` over the envs. `among` is as for `rank`."""
     step_bytes, none = 8 * len(percents), np.zeros((0, len(percents)))
     if is_derived(store, measure):
-        positions = np.arange(len(store.env_ids)) if among is None else among
+        positions = store.typical if among is None else among
         channel = derived.find(store, measure.channel)
         reading = derived.Reading(store, channel, steps, positions, step_bytes)
         found = [

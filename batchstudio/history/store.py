@@ -102,6 +102,16 @@ class Store(abc.ABC):
         """The memory that the rows take."""
         return len(self.steps) * len(self.env_ids) * self.layout.row_bytes
 
+    @property
+    def sample(self) -> np.ndarray:
+        """The positions of a clip's envs that were drawn at random. Other rows have none."""
+        return np.flatnonzero(np.isin(self.env_ids, self.origin.sample or ()))
+
+    @property
+    def typical(self) -> np.ndarray:
+        """The positions of the envs that best stand for the batch: the sample, or else all."""
+        return sample if len(sample := self.sample) else np.arange(len(self.env_ids))
+
     @contextlib.contextmanager
     def one_moment(self) -> Iterator[None]:
         """Keeps the rows from changing inside a `with` block, so that several reads agree.
@@ -155,11 +165,11 @@ class Store(abc.ABC):
     def bands(
         self, measure: measures.Measure, steps: np.ndarray, percents: Sequence[float]
     ) -> Request:
-        """Asks for `[steps, percents]` percentiles over the envs."""
-        runs = self._runs(measure, steps)
+        """Asks for `[steps, percents]` percentiles over the `typical` envs."""
+        runs, envs = self._runs(measure, steps), self.typical
         return self._later(
             lambda: np.concatenate(
-                [measures.percentiles(run, np.array(percents)) for _, run in runs]
+                [measures.percentiles(run[:, envs], np.array(percents)) for _, run in runs]
             )
         )
 
@@ -239,7 +249,11 @@ class JoinedStore(Store):
     def __init__(self, parts: Sequence[Store], place: str) -> None:
         """Takes stores of one kind and layout, in the order of their envs."""
         first, env_ids = parts[0], np.concatenate([part.env_ids for part in parts])
-        super().__init__(first.origin, first.layout, env_ids, range(0), place)
+        origin = first.origin
+        if any(part.origin.sample is not None for part in parts):
+            sample = tuple(env for part in parts for env in part.origin.sample or ())
+            origin = dataclasses.replace(origin, sample=sample)
+        super().__init__(origin, first.layout, env_ids, range(0), place)
         self._parts = parts
         self._split = EnvSplit([len(part.env_ids) for part in parts])
         self._joined_models: list[Models] = []

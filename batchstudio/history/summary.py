@@ -21,13 +21,14 @@ def of(store: Store) -> dict[str, Any]:
         store.refresh()
         steps, origin = store.steps, store.origin
         envs = np.arange(len(store.env_ids))
-        counts = episodes.count_endings(Region.of(store))
+        typical = Region.typical(store)
+        counts, counted = episodes.count_endings(typical), set(typical.envs.tolist())
         truncated = length = bits = 0
         reward = 0.0
         # Each env's first unhealthy step, or -1 if it has none.
         first_unhealthy = np.full(len(envs), -1)
         for block in blocks(steps, len(envs)):
-            for episode in episodes.ended(store, block):
+            for episode in (each for each in episodes.ended(store, block) if each.env in counted):
                 truncated += episode.truncated
                 length += len(episode.steps)
                 reward += episode.total_reward or 0
@@ -46,6 +47,7 @@ def of(store: Store) -> dict[str, Any]:
         "seed": origin.seed,
         "num_envs": len(envs),
         "env_ids": store.env_ids.tolist(),
+        "sample": store.env_ids[store.sample].tolist(),
         "first_step": steps.start,
         "num_steps": len(steps),
         "dt": origin.dt,
@@ -86,6 +88,8 @@ def lines(found: dict[str, Any]) -> dict[str, str]:
         )
     if counts["mean_reward"] is not None:
         ended += f", mean reward {counts['mean_reward']:,.4g}"
+    if found["sample"]:
+        ended = f"in the {len(found['sample'])} envs drawn at random, {ended}"
     reasons = episodes.reasons_text(counts["reasons"])
     successes = "; ".join(
         f"{name}: {episodes.success_text(rate, counts['success_rate_at_any_step'][name])}"

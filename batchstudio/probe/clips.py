@@ -57,11 +57,8 @@ class ClipSaver:
         every = np.union1d(positions, sample).astype(int)
         rows = MemoryStore.copied(store, range(store.steps.start, window.stop), every)
         tags = self.tagger.of(window[-1])
-        are_picked = incident is None and len(every) < len(store.env_ids)
         drawn = tuple(sorted(store.env_ids[list(sample)].tolist()))
-        rows.origin = dataclasses.replace(
-            rows.origin, incident=incident, envs_are_picked=are_picked, sample=drawn, tags=tags
-        )
+        rows.origin = dataclasses.replace(rows.origin, incident=incident, sample=drawn, tags=tags)
         envs = store.env_ids[positions].tolist()
         return CopiedClip(SavedClip(window[-1], why, tags, "", envs, score, window.start), rows)
 

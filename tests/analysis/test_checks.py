@@ -267,10 +267,13 @@ def test_run_prints_the_findings_and_keeps_the_status_in_the_light_install(examp
     assert re.findall(r"^\d\. (\w+)", done.stderr, re.M) == [kind for kind, *_ in OF_RUN[:-1]]
 
 
-@pytest.mark.parametrize(("envs", "severity", "status"), [(8, "warning", 1), (40, "note", 0)])
-def test_what_a_runs_picked_envs_do_is_only_a_note(tmp_path, envs, severity, status):
+@pytest.mark.parametrize(
+    ("envs", "stuck", "severity", "status"),
+    [(8, 3, "warning", 1), (40, 3, "note", 0), (40, np.s_[3:], "warning", 1)],
+)
+def test_what_only_a_runs_picked_envs_do_is_a_note(tmp_path, envs, stuck, severity, status):
     qpos = healthy()["qpos"][:, :envs]
-    qpos[:, 3, MODEL.joint("elbow").qposadr[0]] = MODEL.joint("elbow").range[1]
+    qpos[:, stuck, MODEL.joint("elbow").qposadr[0]] = MODEL.joint("elbow").range[1]
     reward = np.where(np.arange(envs) == 3, 0.9, 1.0)
     with bs.Probe(MODEL, "picked", dt=0.1, log=tmp_path, log_every=len(qpos)) as probe:
         for row in qpos:

@@ -153,33 +153,6 @@ def test_the_reward_of_a_diverged_state_is_no_gain():
     assert abs(bs.compare(history(**arrays()), history(**second)).reward.difference) < 0.01
 
 
-def test_the_clips_and_incidents_of_a_run_are_refused_and_so_are_their_copies(tmp_path, capsys):
-    run = logged.eventful(tmp_path / "run")
-    assert {clip.why for clip in run.clips} == {"periodic", "dip", "incident"}
-    whole = bs.from_arrays(MODEL, dt=logged.DT, **logged.rows(50))
-    for index, clip in enumerate(run.clips):
-        clip.history.save(tmp_path / f"{index}.zip", envs=clip.history.env_ids[:2])
-        for each in (clip.history, bs.open(tmp_path / f"{index}.zip")):
-            for both in ((each, whole), (whole, each)):
-                with pytest.raises(bs.Error, match="picked for how they did"):
-                    bs.compare(*both)
-    assert cli.main(["compare", str(tmp_path / "run"), str(tmp_path / "run")]) == 2
-    assert "picked for how they did" in capsys.readouterr().err
-
-
-def test_the_window_shows_a_clip_as_the_ghost_of_another_with_no_verdict(tmp_path, show):
-    first, second = logged.log(tmp_path, logged.rows(200), log_every=100).clips
-    window = show(SourceFactory(first.history, second.history))
-    window.open_panel("batch")
-    assert window.report.comparison is None and "ghost" in window.controls.overlays.names
-
-
-@pytest.mark.parametrize("envs", [3, 7, 8])
-def test_a_clip_of_a_whole_batch_is_compared(tmp_path, envs):
-    clip = logged.log(tmp_path, logged.rows(100, envs=envs), log_every=100).clips[-1]
-    assert bs.compare(clip.history, clip.history).num_envs == (envs, envs)
-
-
 def test_envs_that_the_user_saved_are_compared(tmp_path):
     with bs.Probe(MODEL, dt=logged.DT) as probe:
         logged.record(probe, logged.rows(20))

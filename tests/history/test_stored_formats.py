@@ -142,10 +142,10 @@ def test_tags_that_are_not_finite_are_written_as_valid_json_and_come_back(tmp_pa
 
 
 def test_compare_knows_a_clip_whose_header_does_not_say_that_its_envs_were_picked(tmp_path):
-    clip = logged.log(tmp_path / "run", logged.rows(100), log_every=100).clips[-1]
+    clip = logged.log(tmp_path / "run", logged.rows(100, 64), log_every=100).clips[-1]
     clip.history.save(tmp_path / "clip")
     group = json.loads((tmp_path / "clip/zarr.json").read_text())
-    del group["attributes"]["batchstudio"]["envs_are_picked"]
+    del group["attributes"]["batchstudio"]["sample"]
     (tmp_path / "clip/zarr.json").write_text(json.dumps(group))
     whole = bs.open(ROOT / "tests/history/recording/format3.zip")
     assert bs.compare(whole, whole).paired

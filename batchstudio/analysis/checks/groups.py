@@ -1,6 +1,6 @@
 """Says which reward terms and parameters set the worst envs apart.
 
-Neither check is for a run's clips, whose few envs are no sample of the batch.
+Of a clip, only the sample counts as the batch. It is small, so neither check goes over a whole run.
 """
 
 import math
@@ -36,7 +36,7 @@ _MAX_CAUSES = 3
 @check(title="Low reward", overlay="trail", order=80, clips="none")
 def reward_term(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     """Yields the terms in which the worst tenth of the envs loses most, if `env` is among them."""
-    means = _Means(Region.of(history.store))
+    means = _Means(Region.typical(history.store))
     rows, worst = means.rows, means.worst_tenth()
     examples = worst & _is_asked(rows, env)
     if not examples.any():
@@ -70,8 +70,8 @@ def cause(history: BaseHistory, env: int | None) -> list[Finding]:
         text = f"To say what sets the worst envs apart takes {_MIN_ENVS} envs or more."
         return [not_examined(text, needed_envs=_MIN_ENVS)] if len(rows.positions) > 1 else []
     failures = {hit.env: hit.step for hit in history.failures(rows.steps)}
-    asked = _is_asked(rows, env)
-    failed = np.isin(rows.envs, list(failures))
+    rows = causes.envs_to_compare(rows, list(failures))
+    failed, asked = np.isin(rows.envs, list(failures)), _is_asked(rows, env)
     steps = causes.steps_to_compare(rows, failures)
     of_models = causes.of_models(rows.store.origin.models, rows.envs, steps)
     if (failed & asked).any():

@@ -7,7 +7,7 @@ import mujoco
 import numpy as np
 
 from batchstudio.analysis.checks import scanning
-from batchstudio.analysis.checks.registry import Finding, check, counted
+from batchstudio.analysis.checks.registry import WARNING, Finding, check, counted
 from batchstudio.history import derived
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.derived import Reading
@@ -102,7 +102,7 @@ def _findings(
     shares = counts.total / num_steps
     is_found = (shares >= _MIN_SHARE) & (counts.total >= _MIN_STEPS)
     worst = scanning.worst(shares, is_found)
-    found, severity = [], scanning.severity_in(rows)
+    found = []
     for column, index in worst if len(worst) <= _MAX_LISTED else worst[:1]:
         env, step = int(rows.envs[column]), int(counts.start[column, index])
         text = (
@@ -120,6 +120,7 @@ def _findings(
                 f"{mean:.0%} of the steps on average."
             )
         text += f" {words.advice}"
-        component = components[index]
-        found.append(Finding(words.kind, severity, text, env, step, None, component, values))
+        finding = Finding(words.kind, WARNING, text, env, step, None, components[index], values)
+        in_envs = is_found.any(axis=1) if len(worst) > _MAX_LISTED else is_found[:, index]
+        found.append(scanning.weighed(finding, rows, in_envs))
     return found

@@ -98,6 +98,7 @@ class Contents:
             "signals": isinstance(header.get("signals", {}), dict),
             "tags": isinstance(header.get("tags", {}), dict),
             "shared_model": _is_model_name(header.get("shared_model", "0")),
+            "sample": _is_sample(header.get("sample")),
             "incident": _is_incident_mark(header.get("incident")),
         }
         for name, valid in validity.items():
@@ -432,6 +433,10 @@ def _are_lists_of_text(entries: object) -> bool:
 
 def _is_model_name(name: object) -> bool:
     return isinstance(name, str) and bool(re.fullmatch("[0-9a-f]{1,64}", name))
+
+
+def _is_sample(entry: object) -> bool:
+    return entry is None or (isinstance(entry, list) and all(type(each) is int for each in entry))
 
 
 def _is_incident_mark(entry: object) -> bool:

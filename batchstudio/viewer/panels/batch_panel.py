@@ -101,13 +101,15 @@ class BatchPanel:
         for name, success in counts.successes.items():
             rates = episodes.success_text(*(count / counts.ended for count in success))
             ui.text(f"{name.rpartition('/')[2]}: {rates}", wrap=True)
-        if envs < controls.num_envs:
+        if len(store.sample):
+            ui.note(f"In the {envs:,} envs that were drawn at random.")
+        elif envs < controls.num_envs:
             way = controls.way_to_all_envs if controls.trainer else "Pause to count all."
             ui.note(f"In {envs:,} envs. {way}")
 
     def _count_episodes(self, is_paused: bool) -> tuple[episodes.EndingCounts, int]:
         controls, store = self._controls, self._controls.store
-        among = controls.readable
+        among = store.sample if len(store.sample) else controls.readable
         if among is None and not is_paused:
             among = np.arange(min(controls.num_envs, _MAX_RUNNING_ENVS))
         store.warm(*episodes.ending_channels(store.layout))

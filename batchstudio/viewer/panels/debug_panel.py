@@ -125,13 +125,15 @@ class CauseSearch:
     Attributes:
         models: The models that were searched.
         with_rows: Whether the commands and the starting states were searched too.
-        study: Every env's parameters.
-        in_group: Whether each env is in the group, by its position in `env_ids`.
+        positions: The envs that were compared, by their positions in `env_ids`.
+        study: Their parameters.
+        in_group: Whether each of them is in the group.
         causes: The parameters that stand out in the group.
     """
 
     models: Models
     with_rows: bool
+    positions: np.ndarray
     study: causes.Study
     in_group: np.ndarray
     causes: list[Cause]
@@ -215,21 +217,26 @@ class CausesView:
             return None
         store.warm(*[Query.ROWS] if with_rows else [])
         first_failures = {hit.env: hit.step for hit in self._controls.history.failures()}
+        group = list(first_failures) if members is None else store.env_ids[members]
         with region.everything(store) as whole:
+            whole = causes.envs_to_compare(whole, group)
             models, steps = store.origin.models, causes.steps_to_compare(whole, first_failures)
             of_rows = causes.of_rows(whole, steps) if with_rows else []
-        in_group = np.isin(whole.envs, list(first_failures))
-        if members is not None:
-            in_group = np.isin(whole.positions, members)
+        in_group = np.isin(whole.envs, group)
         # A study takes long to prepare. One of the models alone stays valid until a model changes.
         is_same = before and before.models is models and not (before.with_rows or models.changes)
-        if before is None or with_rows or not is_same:
+        if (
+            not (before and is_same and np.array_equal(before.positions, whole.positions))
+            or with_rows
+        ):
             study = causes.Study([*causes.of_models(models, whole.envs, steps), *of_rows])
         elif np.array_equal(before.in_group, in_group):
             return before
         else:
             study = before.study
-        return CauseSearch(models, with_rows, study, in_group, study.causes(in_group))
+        return CauseSearch(
+            models, with_rows, whole.positions, study, in_group, study.causes(in_group)
+        )
 
     def _scatter(self, ui: Widgets, search: CauseSearch, cause: Cause) -> None:
         """Plots each env's value of one parameter from left to right.
@@ -263,15 +270,17 @@ class CausesView:
             self._dots_key = key
         for corners, colour in zip(self._dots, (widgets.MUTED, COLOURS[1]), strict=True):
             paint.boxes(*corners, colour)
-        if is_known[self._controls.selected]:
-            selected_dot = pixels(np.array([self._controls.selected]))[0].tolist()
-            paint.disc(selected_dot, ui.em / 4, widgets.ACCENT)
+        is_selected = is_known & (search.positions == self._controls.selected)
+        for dot in pixels(np.flatnonzero(is_selected)).tolist():
+            paint.disc(dot, ui.em / 4, widgets.ACCENT)
         if area.hovered:
             envs = np.concatenate(groups)
             near = int(envs[np.linalg.norm(pixels(envs) - area.mouse, axis=1).argmin()])
-            ui.popup(f"env {self._controls.store.env_ids[near]}: {widgets.number(values[near])}")
+            position = int(search.positions[near])
+            env = self._controls.store.env_ids[position]
+            ui.popup(f"env {env}: {widgets.number(values[near])}")
             if area.clicked:
-                self._controls.jump(near)
+                self._controls.jump(position)
         ui.text(widgets.number(low), widgets.MUTED)
         ui.hint(widgets.number(high))
         own, others = cause.means_text()
