@@ -19,6 +19,7 @@ from batchstudio.history.origin import Parent
 from batchstudio.history.recording import writer
 from batchstudio.history.region import Indices, checked_step, span
 from batchstudio.history.schema import state
+from batchstudio.history.setup import TrainingSetup
 from batchstudio.history.store import Query, Store, blocks
 
 
@@ -138,6 +139,12 @@ class BaseHistory:
     def dt(self) -> float:
         """Simulated seconds per step."""
         return self.store.origin.dt
+
+    @property
+    def setup(self) -> TrainingSetup:
+        """How the training was set up at the last step: its command, config and changes so far."""
+        last = self.steps.stop - 1
+        return self.store.origin.at(last).setup
 
     @property
     def channels(self) -> dict[str, tuple[int, ...]]:

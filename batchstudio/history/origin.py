@@ -1,7 +1,7 @@
 """`Origin`, which says what produced a history's rows."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import mujoco
@@ -13,6 +13,7 @@ from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models
 from batchstudio.history.schema import labels
 from batchstudio.history.schema.json_text import Json
+from batchstudio.history.setup import TrainingSetup
 
 # The first release ran only on this version, and did not record it as `mujoco_version`.
 _FIRST_RELEASE_MUJOCO = "4.2"
@@ -20,6 +21,8 @@ _FIRST_RELEASE_MUJOCO = "4.2"
 Tags = Mapping[str, Json]
 TRAIN_STEP, WALL_TIME = "train_step", "wall_time"
 """The tags with the trainer's own step, and with the seconds since 1970."""
+SETTINGS = "settings"
+"""The tag with the settings of the `TrainingSetup`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,6 +114,8 @@ class Origin:
         sample: If a probe has picked these envs for how they did, the ids of those that it drew at
             random instead. Only they stand for the batch. It is None for any other rows.
         tags: What was known about the training run at the last row, as JSON.
+        setup: How the training run was set up, as of the last row.
+        live_tags: For a trainer's ring, it returns the tags and the setup at a step. See `at`.
         has_ghost: Whether the rows also have a second history's, under `channels.GHOST`.
     """
 
@@ -131,12 +136,23 @@ class Origin:
     incident: IncidentMark | None = None
     sample: tuple[int, ...] | None = None
     tags: Tags = dataclasses.field(default_factory=dict)
+    setup: TrainingSetup = dataclasses.field(default_factory=TrainingSetup)
+    live_tags: Callable[[int], tuple[Tags, TrainingSetup]] | None = None
     has_ghost: bool = False
 
     @property
     def is_from_arrays(self) -> bool:
         """Whether the user has chosen the parts of the state. The rest have their defaults."""
         return self.backend == "mujoco" and self.seed is None
+
+    def at(self, step: int) -> "Origin":
+        """Returns the origin of a fixed copy of some rows that end at a step."""
+        if self.live_tags is not None:
+            tags, setup = self.live_tags(step)
+            return dataclasses.replace(self, tags=tags, setup=setup, live_tags=None).at(step)
+        if (setup := self.setup.at(step)) is self.setup:
+            return self
+        return dataclasses.replace(self, tags={**self.tags, SETTINGS: setup.settings}, setup=setup)
 
     def component_names(self, channel: str, shape: tuple[int, ...]) -> list[str]:
         """Returns a name for each number of a channel: the task's, or else the model's."""
@@ -179,6 +195,7 @@ class Origin:
             "incident": self.incident and self.incident._asdict(),
             "sample": None if self.sample is None else list(self.sample),
             "tags": dict(self.tags),
+            "setup": {name: v for name, v in self.setup.to_json().items() if name != SETTINGS},
         }
 
     @classmethod
@@ -186,7 +203,7 @@ class Origin:
         """Undoes `to_json`. Earlier releases did not write all of the entries."""
         signals, incident = stored.get("signals") or {}, stored.get("incident")
         flags = [bool(signals.get(each.name)) for each in dataclasses.fields(Signals)]
-        tags = stored.get("tags", {})
+        tags, setup = tags_and_setup(stored)
         # Without the entry, a clip is known by the probe's time stamp and the gaps among its envs.
         is_clip = WALL_TIME in tags and bool((np.diff(models.env_ids) != 1).any())
         sample = stored.get("sample", () if is_clip or incident else None)
@@ -207,4 +224,11 @@ class Origin:
             incident=IncidentMark(*map(incident.get, IncidentMark._fields)) if incident else None,
             sample=None if sample is None else tuple(e for e in sample if e in models.env_ids),
             tags=tags,
+            setup=setup,
         )
+
+
+def tags_and_setup(stored: Mapping[str, Any]) -> tuple[Tags, TrainingSetup]:
+    """Returns those two from the result of `Origin.to_json`."""
+    tags = stored.get("tags", {})
+    return tags, TrainingSetup.from_json({**stored.get("setup", {}), SETTINGS: tags.get(SETTINGS)})

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from batchstudio.history import episodes
+from batchstudio.history.origin import SETTINGS
 from batchstudio.history.region import Region, span
 from batchstudio.history.run_index import tags_text
 from batchstudio.history.schema import state
+from batchstudio.history.setup import TrainingSetup
 from batchstudio.history.store import Store, blocks
 
 _MAX_LISTED = 32
@@ -19,7 +21,8 @@ def of(store: Store) -> dict[str, Any]:
     """Returns the summary as JSON data. It reads the rows in blocks, to keep memory use bounded."""
     with store.one_moment():
         store.refresh()
-        steps, origin = store.steps, store.origin
+        steps = store.steps
+        origin = store.origin.at(steps.stop - 1)
         envs = np.arange(len(store.env_ids))
         typical = Region.typical(store)
         counts, counted = episodes.count_endings(typical), set(typical.envs.tolist())
@@ -51,7 +54,8 @@ def of(store: Store) -> dict[str, Any]:
         "first_step": steps.start,
         "num_steps": len(steps),
         "dt": origin.dt,
-        "tags": dict(origin.tags),
+        "tags": {name: value for name, value in origin.tags.items() if name != SETTINGS},
+        **origin.setup.to_json(),
         "channels": {name: list(field.shape) for name, field in store.layout.fields.items()},
         "episodes": {
             "ended": ended,
@@ -108,6 +112,7 @@ def lines(found: dict[str, Any]) -> dict[str, str]:
         "envs": f"{found['num_envs']:,}: {span(np.array(found['env_ids']))}",
         "steps": f"{len(steps):,}: {span(steps)}, {dt:g} s each, {seconds:,.6g} s in all",
         **({"tags": tags} if (tags := tags_text(found["tags"])) else {}),
+        **TrainingSetup.from_json(found).lines(),
         "episodes": ended,
         **({"reasons": reasons} if reasons else {}),
         **({"success": successes} if successes else {}),

@@ -8,9 +8,7 @@ is loaded only in a process that has imported its trainer.
 import abc
 import functools
 import inspect
-import operator
 import sys
-import weakref
 from collections.abc import Callable
 from importlib.metadata import EntryPoint
 from types import ModuleType
@@ -19,7 +17,7 @@ from typing import Any, ClassVar
 from batchstudio import errors
 from batchstudio.probe.recorder import Recorder
 from batchstudio.probe.settings import EnvDescription
-from batchstudio.trainers import launch
+from batchstudio.trainers import hooks, launch
 
 Start = Callable[[Any], Recorder | None]
 """Begins to record an env. It never raises, and returns None if the env is not recorded."""
@@ -59,7 +57,7 @@ class Adapter(abc.ABC):
         It is called once, when the module has been imported. By default, an env is started as soon
         as the constructor of `env_class` has returned.
         """
-        env_class = _member(module, cls.env_class, "env_class")
+        env_class = hooks.member(module, cls.env_class, "env_class")
         initialise = env_class.__init__
 
         @functools.wraps(initialise)
@@ -77,60 +75,14 @@ class Adapter(abc.ABC):
 
         An exception in the callback is logged once, and training goes on.
         """
-        own, faults = _method(owner, method), self.recorder.faults
-        job = f"follow {type(owner).__name__}.{method}"
-
-        def call_both(*arguments: object, **options: object) -> object:
-            result = own(*arguments, **options)
-            with faults.contained(job):
-                callback(result, *arguments, **options)
-            return result
-
-        self.replace(owner, method, call_both)
+        hooks.after(self.recorder, owner, method, callback)
 
     def replace(self, owner: object, method: str, function: Callable[..., object]) -> None:
         """Calls `function` in place of one object's method, until the recorder is closed.
 
         The object's class is not changed. An exception in the function reaches the trainer.
         """
-        # A recorder lives until it is closed, and must not keep an env's memory from being freed.
-        undo = weakref.WeakMethod(_Hook(owner, method, function).undo)
-
-        def undo_if_alive() -> None:
-            if alive := undo():
-                alive()
-
-        self.recorder.at_close(undo_if_alive)
-
-
-class _Hook:
-    """An attribute of one object that takes the place of its method."""
-
-    def __init__(self, owner: object, name: str, function: Callable[..., object]) -> None:
-        self._owner, self._name, self._function = owner, name, function
-        self._own = _method(owner, name)
-        self._was_inherited = name not in vars(owner)
-        functools.update_wrapper(self, self._own, updated=())
-        setattr(owner, name, self)
-
-    def __call__(self, *arguments: object, **options: object) -> object:
-        return self._function(*arguments, **options)
-
-    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
-        """Gives a deep copy or a pickle of the owner its own method, and so no hook.
-
-        With the hook, a step of the copy would step the env that is recorded.
-        """
-        return operator.getitem, ([self._own], 0)
-
-    def undo(self) -> None:
-        # If someone has wrapped the hook, or kept it, it stays there and only passes calls on.
-        self._function = self._own
-        if vars(self._owner).get(self._name) is self:
-            if self._was_inherited:
-                delattr(self._owner, self._name)
-            else:
-                setattr(self._owner, self._name, self._own)
+        hooks.replace(self.recorder, owner, method, function)
 
 
 def load(module: str) -> type[Adapter]:
@@ -180,7 +132,9 @@ def find(env: object) -> tuple[object, type[Adapter]]:
         try:
             adapter = _loaded(points[module])
             if adapter.env_class:
-                by_class[_member(sys.modules[module], adapter.env_class, "env_class")] = adapter
+                by_class[hooks.member(sys.modules[module], adapter.env_class, "env_class")] = (
+                    adapter
+                )
         except errors.Error as error:
             problems.append(error)
     if by_class.keys().isdisjoint(type(env).__mro__):
@@ -194,24 +148,3 @@ def find(env: object) -> tuple[object, type[Adapter]]:
         f"watch has no adapter for {type(env).__name__}. {launch.known_trainers()} For Brax, use "
         "Probe.wrap. For a loop of your own, use Probe.record, or write a batchstudio.Adapter."
     )
-
-
-def _method(owner: object, name: str) -> Callable[..., object]:
-    """Returns the method that is to be hooked, or raises `Error` if a hook would break training."""
-    if not isinstance(name, str):
-        raise errors.Error('A hook takes the name of a method, such as "step", not the method.')
-    if isinstance(owner, type):
-        raise errors.Error(f"A hook takes one object, such as self.env, not {owner!r}.")
-    own = _member(owner, name, "method")
-    if not callable(own):
-        raise errors.Error(f"{type(owner).__name__}.{name} is not a method, so it takes no hook.")
-    return own
-
-
-def _member(owner: object, name: str, kind: str) -> Any:
-    """Returns what an adapter has named, or raises `Error` if the trainer has no such thing."""
-    if not hasattr(owner, name):
-        owner_name = getattr(owner, "__name__", type(owner).__name__)
-        suggestion = errors.suggestion(name, dir(owner))
-        raise errors.Error(f"{owner_name} has no {kind} {name!r}.{suggestion}")
-    return getattr(owner, name)

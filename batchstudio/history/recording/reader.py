@@ -17,7 +17,7 @@ from batchstudio import errors
 from batchstudio.base import machine, validation
 from batchstudio.base.long_jobs import Worker
 from batchstudio.history.model import model_files, models
-from batchstudio.history.origin import IncidentMark, Origin
+from batchstudio.history.origin import IncidentMark, Origin, tags_and_setup
 from batchstudio.history.recording import files
 from batchstudio.history.schema import channels
 from batchstudio.history.schema.row import Layout
@@ -97,6 +97,7 @@ class Contents:
             "components": _are_lists_of_text(header.get("components", {})),
             "signals": isinstance(header.get("signals", {}), dict),
             "tags": isinstance(header.get("tags", {}), dict),
+            "setup": _is_setup(header),
             "shared_model": _is_model_name(header.get("shared_model", "0")),
             "sample": _is_sample(header.get("sample")),
             "incident": _is_incident_mark(header.get("incident")),
@@ -437,6 +438,14 @@ def _is_model_name(name: object) -> bool:
 
 def _is_sample(entry: object) -> bool:
     return entry is None or (isinstance(entry, list) and all(type(each) is int for each in entry))
+
+
+def _is_setup(header: dict[str, Any]) -> bool:
+    try:
+        tags_and_setup(header)
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
+        return False
+    return True
 
 
 def _is_incident_mark(entry: object) -> bool:

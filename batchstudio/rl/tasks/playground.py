@@ -18,6 +18,7 @@ from batchstudio.base.env import Env, Randomize, StateLike
 from batchstudio.base.recipe import Buffers
 from batchstudio.history.model import playground_internals
 from batchstudio.history.origin import Origin, Tags
+from batchstudio.history.setup import dotted
 from batchstudio.steppers.engines import mjx
 from batchstudio.steppers.engines.engine import Engine
 
@@ -89,10 +90,10 @@ def changed_settings(name: str, recorded: Mapping[str, Any]) -> dict[str, Any]:
     """
     from mujoco_playground import registry
 
-    defaults = _flattened(registry.get_default_config(name).to_dict())
+    defaults = dotted(registry.get_default_config(name).to_dict())
     return {
         key: value
-        for key, value in _flattened(dict(recorded)).items()
+        for key, value in dotted(dict(recorded)).items()
         if key in defaults
         and key not in _BATCH_SETTINGS
         and json.dumps(value) != json.dumps(defaults[key], default=lambda array: array.tolist())
@@ -153,7 +154,7 @@ def _randomiser(name: str) -> Randomize | None:
 
 def _apply(name: str, config: "ConfigDict", settings: Mapping[str, Any]) -> None:
     """Sets dotted keys in the config. Text is parsed, unless the setting's default is text too."""
-    known = _flattened(config.to_dict())
+    known = dotted(config.to_dict())
     for key, value in settings.items():
         if key not in known:
             raise errors.unknown(f"setting of {name}:", key, known)
@@ -177,11 +178,3 @@ def _parsed(text: str, default: Any) -> Any:
         return text
     whole = type(default) is int and isinstance(value, float) and value.is_integer()
     return int(value) if whole else value
-
-
-def _flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
-    for key, value in settings.items():
-        name = f"{prefix}{key}"
-        flat |= _flattened(value, f"{name}.") if isinstance(value, dict) else {name: value}
-    return flat
