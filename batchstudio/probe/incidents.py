@@ -1,136 +1,223 @@
-"""Decides which of the envs that have gone wrong are saved as incidents."""
+"""Decides which events are saved as incidents, which of those stay, and which are announced."""
 
 import collections
+import dataclasses
 import shlex
 import threading
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from batchstudio.analysis.checks import not_finite
-from batchstudio.history.origin import IncidentMark
-from batchstudio.history.run_folder import INCIDENT
-from batchstudio.history.schema import signals
-from batchstudio.history.schema.state import Health
+from batchstudio.analysis.checks.not_finite import MAX_OF_ONE_SIGNAL
+from batchstudio.history.run_folder import INCIDENT, SavedClip
+from batchstudio.history.schema.state import BAD_NUMBER, Health
 from batchstudio.history.store import Store
-from batchstudio.probe.clips import ClipSaver
-from batchstudio.probe.faults import LOG, Faults
+from batchstudio.probe import events
+from batchstudio.probe.clips import ClipSaver, CopiedClip
+from batchstudio.probe.events import Event, Kind
+from batchstudio.probe.faults import Faults
 
-# The values of `Tape.severity`.
-_OTHER, _BAD_NUMBER = 1, 2
-_MAX_ENVS = 8
+FLOOD_STEPS = 16
+"""Repeats that come this often are looked at together, once in so many steps."""
+
+_MAX_HELD_STEPS = 1000
+# Any further components of one channel count as one kind.
+_MAX_COMPONENTS = 4
+# The devices of one process report the same step at most this many events apart.
+_REMEMBERED_STEPS = 64
+
+
+class _Incident(NamedTuple):
+    clip: CopiedClip
+    text: str
+
+
+@dataclasses.dataclass
+class _Tally:
+    """What is known about the events of one kind.
+
+    Attributes:
+        first: The step and the env of the first.
+        room: How many of them are written at once, and how many stay.
+        steps: The steps of the latest ones.
+        held: The newest, while it is only in memory.
+        unannounced: The line of the newest that is written, if it has been kept back.
+        announced_count: The `count` at the last line.
+    """
+
+    first: tuple[int, int]
+    room: int
+    count: int = 0
+    steps: collections.deque[int] = dataclasses.field(
+        default_factory=lambda: collections.deque(maxlen=_REMEMBERED_STEPS)
+    )
+    held: _Incident | None = None
+    unannounced: str = ""
+    announced_count: int = 0
+
+    @property
+    def is_repeating(self) -> bool:
+        return self.count > self.room
 
 
 class Incidents:
-    """Saves an env's past the first time that it goes wrong, even if no viewer is attached.
+    """Saves the past of envs that go wrong, even if no viewer is attached.
 
-    The limit applies to bad numbers and to the other incidents separately, so that a frequent
-    condition leaves room for a NaN. Bad numbers with one origin are one incident.
+    The first events of a kind are written at once. Of its later ones the newest is held in memory,
+    and is written after a while, when something new happens, or at the end. So an event that comes
+    in every step costs few files and few lines. A newer incident takes the place of a repeat.
     """
 
-    def __init__(self, clips: ClipSaver, limit: int, faults: Faults) -> None:
+    def __init__(
+        self, clips: ClipSaver, limit: int, faults: Faults, announce: Callable[[str], None]
+    ) -> None:
+        """`limit` applies to bad numbers, and separately to all other incidents."""
         self._clips = clips
         self._limit = limit
         self._faults = faults
-        # For each severity, the envs of each saved incident by its step and its first env.
-        self._saved: dict[int, dict[tuple[int, int], list[int]]] = {_OTHER: {}, _BAD_NUMBER: {}}
-        # The steps whose bad numbers have been dealt with. Another device may report them again.
-        self._known_steps: set[int] = set()
-        self._of_signal = collections.Counter[str]()
+        self._announce = announce
+        self._tallies: dict[Kind, _Tally] = {}
+        # Anything but a bad number counts once for each env.
+        self._known: set[tuple[int, int]] = set()
+        self._saved: list[tuple[Kind, SavedClip]] = []
+        self._last_written_step = 0
         self._lock = threading.Lock()
 
     @property
-    def has_room(self) -> bool:
-        return any(len(saved) < self._limit for saved in self._saved.values())
+    def is_enabled(self) -> bool:
+        return self._limit > 0
+
+    def flooding_marks(self, step: int) -> int:
+        """Returns the bits of `Tape.marks` that have been repeating just before a step."""
+        marks = 0
+        for kind, tally in self._tallies.copy().items():
+            if tally.is_repeating and step - tally.steps[-1] <= FLOOD_STEPS:
+                marks |= kind.marks
+        return marks
+
+    def is_write_due(self, step: int) -> bool:
+        """Returns whether a repeat has been held long enough. A frequent kind waits longer."""
+        counts = [tally.count for tally in self._tallies.copy().values() if tally.held]
+        waited = step - self._last_written_step
+        return bool(counts) and waited >= min(2 * min(counts), _MAX_HELD_STEPS)
 
     def save(
-        self, store: Store, rows: np.ndarray, severities: np.ndarray, since: int, zero: int
+        self, store: Store, rows: np.ndarray, marks: np.ndarray, since: int, zero: int
     ) -> None:
-        """Saves the new incidents from row `since` on. After one has failed, it tries no more.
+        """Takes in the events from row `since` on.
 
-        The two arrays are a tape's `incident_rows` and `severity`. Its row 0 is the step `zero`.
+        The two arrays are a tape's `incident_rows` and `marks`. Its row 0 is the step `zero`.
         """
         with self._lock, self._faults.contained("save an incident"):
-            for severity, row, positions in _by_origin(rows, severities, since):
-                step = zero + row
-                saved = self._saved[severity]
-                used = {env for envs in saved.values() for env in envs}
-                unsaved = [env for env in store.env_ids[positions].tolist() if env not in used]
-                if not unsaved or len(saved) >= self._limit:
-                    continue
-                if step not in store.steps:
-                    self._faults.log_once(
-                        "a late incident",
-                        f"batchstudio cannot save an incident. Env {unsaved[0]} had one at step "
-                        f"{step}, which had left the ring when the tape was answered. Raise "
-                        "history, or call answer more often.",
-                    )
-                elif severity != _BAD_NUMBER:
-                    self._save_other(store, step, positions)
-                elif step not in self._known_steps:
-                    self._save_bad_number(store, step, positions, used)
-                    self._known_steps.add(step)
+            steps, is_new = rows.astype(np.int64) + zero, rows >= max(since, 0)
+            is_late = is_new & (steps < store.steps.start)
+            if is_late.any():
+                self._faults.log_once(
+                    "a late incident",
+                    f"batchstudio cannot save an incident. Env {store.env_ids[is_late][0]} had one "
+                    f"at step {steps[is_late][0]}, which had left the ring when the tape was "
+                    "answered. Raise history, or call answer more often.",
+                )
+            if len(positions := np.flatnonzero(is_new & ~is_late)):
+                num_other_finite = int(np.sum(np.delete(marks, positions) & BAD_NUMBER == 0))
+                self._take(store, events.find(store, positions, zero + since, num_other_finite))
+            if self.is_write_due(store.steps.stop):
+                self._write_held(store.steps.stop)
 
-    def _save_other(self, store: Store, step: int, position: np.ndarray) -> None:
-        health = Health(store.request(np.array([step]), position, "health").result().item())
-        words = ", ".join(str(bit.name).lower().replace("_", " ") for bit in health)
-        what = f"turned unhealthy ({words})" if health else "met the condition"
-        env, mark = int(store.env_ids[position[0]]), IncidentMark(step, 1, len(store.env_ids))
-        self._keep(store, _OTHER, [env], mark, f"Env {env} {what} at step {step}.")
+    def flush(self) -> None:
+        """Writes and announces the newest incident of each kind, if that has not been done."""
+        with self._lock:
+            self._write_held(self._last_written_step, must_announce=True)
 
-    def _save_bad_number(
-        self, store: Store, step: int, positions: np.ndarray, used: set[int]
-    ) -> None:
-        onset = not_finite.examine_onset(
-            store, step, positions, not_finite.count_finite(store, step - 1)
-        )
-        earlier = [key for key in self._saved[_BAD_NUMBER] if store.steps.start <= key[0] < step]
-        if onset.in_every_action and earlier:
-            LOG.warning(
-                "The actions of %d envs went bad at once at step %d. That most likely follows from "
-                "the incident at step %d in env %d, and is not saved again.",
-                *(onset.affected, step, *min(earlier)),
+    def _take(self, store: Store, found: list[Event]) -> None:
+        # A copy waits for the device, so it is put off until it is known to be needed.
+        newest: dict[Kind, Event] = {}
+        for event in found:
+            kind = self._coarse(event.kind)
+            step, env = event.mark.step, int(store.env_ids[event.positions[0]])
+            if self._is_known(kind, step, env) or self._is_sequel(store, event):
+                continue
+            room = min(self._limit, MAX_OF_ONE_SIGNAL) if kind.channel else self._limit
+            tally = self._tallies.get(kind) or _Tally((step, env), room)
+            tally.steps.append(step)
+            tally.count += 1
+            self._tallies[kind], newest[kind] = tally, event
+            if not tally.is_repeating:
+                self._hold(store, newest)
+                self._write_held(step, must_announce=True)
+        self._hold(store, newest)
+
+    def _coarse(self, kind: Kind) -> Kind:
+        """Keeps the number of kinds small, however many components a signal has."""
+        components = {each.component for each in self._tallies if each.channel == kind.channel}
+        has_room = kind.component in components or len(components) < _MAX_COMPONENTS
+        return kind if has_room else kind._replace(component=None)
+
+    def _is_known(self, kind: Kind, step: int, env: int) -> bool:
+        if kind.is_bad_number:
+            return kind in self._tallies and step in self._tallies[kind].steps
+        is_known = (env, kind.marks) in self._known
+        self._known.add((env, kind.marks))
+        return is_known
+
+    def _is_sequel(self, store: Store, event: Event) -> bool:
+        """Returns whether all actions went bad soon after a NaN of a new kind, and says so."""
+        if not (event.kind.is_widespread and event.kind.channel == "action"):
+            return False
+        causes = [
+            tally.first
+            for kind, tally in self._tallies.items()
+            if kind.marks & (Health.NOT_FINITE | Health.SIGNAL_NOT_FINITE)
+            and not (kind.is_contained or tally.is_repeating)
+            and store.steps.start <= tally.first[0] < event.mark.step
+        ]
+        if causes:
+            step, env = min(causes)
+            self._faults.log_once(
+                f"what follows from step {step}",
+                f"The actions of {event.mark.turned} envs went bad at once at step "
+                f"{event.mark.step}. That most likely follows from the incident at step {step} in "
+                f"env {env}, and is not saved again.",
             )
-            return
-        text = f"Env {onset.envs[0]} turned unhealthy ({onset.bad}) at step {step}."
-        # The physics may diverge for many reasons, but a signal has its one line of code.
-        if onset.bad.kind != signals.STATE and onset.bad.channel is not None:
-            self._of_signal[onset.bad.name] += 1
-            if self._of_signal[onset.bad.name] > not_finite.MAX_OF_ONE_SIGNAL:
-                return
-            if self._of_signal[onset.bad.name] == not_finite.MAX_OF_ONE_SIGNAL:
-                text += f" No more incidents of {onset.bad.name} are saved."
-        if onset.affected > 1:
-            text += f" {onset.affected} envs went bad in that step."
-        first, *others = onset.envs
-        envs = [first, *(env for env in others if env not in used)][:_MAX_ENVS]
-        mark = IncidentMark(step, onset.affected, onset.finite_before)
-        self._keep(store, _BAD_NUMBER, envs, mark, text)
+        return bool(causes)
 
-    def _keep(
-        self, store: Store, severity: int, envs: list[int], mark: IncidentMark, text: str
-    ) -> None:
-        """Writes the past of some envs, and logs `text` with the command that opens it."""
-        positions, window = np.searchsorted(store.env_ids, envs), range(mark.step, mark.step + 1)
-        path = self._clips.save(self._clips.copy(store, INCIDENT, window, positions, incident=mark))
-        saved = self._saved[severity]
-        saved[mark.step, envs[0]] = envs
-        if len(saved) == self._limit:
-            text += " No more incidents of this kind are saved."
+    def _hold(self, store: Store, newest: dict[Kind, Event]) -> None:
+        """Copies the rows of some events out of the ring, and empties `newest`."""
+        while newest:
+            kind, event = newest.popitem()
+            window = range(event.mark.step, event.mark.step + 1)
+            clip = self._clips.copy(store, INCIDENT, window, event.positions, incident=event.mark)
+            self._tallies[kind].held = _Incident(clip, event.text(store))
+
+    def _write_held(self, step: int, must_announce: bool = False) -> None:
+        self._last_written_step = step
+        for kind, tally in sorted(self._tallies.items(), key=lambda each: each[1].steps[-1]):
+            held, tally.held = tally.held, None
+            if held is not None:
+                with self._faults.contained("save an incident"):
+                    self._write(kind, tally, held)
+            if tally.unannounced and (must_announce or tally.count >= 2 * tally.announced_count):
+                self._announce(tally.unannounced)
+                tally.unannounced, tally.announced_count = "", tally.count
+
+    def _write(self, kind: Kind, tally: _Tally, incident: _Incident) -> None:
+        path, text = self._clips.save(incident.clip), incident.text
+        if tally.is_repeating:
+            text += f" That has happened {tally.count:,} times, and only some are kept."
         if path is not None:
             text += f" To see it: batchstudio replay {shlex.quote(str(path))}"
-        LOG.warning("%s", text)
+        tally.unannounced = text
+        rivals = [each for each in self._saved if each[0].is_bad_number == kind.is_bad_number]
+        alike = [each for each in rivals if each[0] == kind]
+        self._saved.append((kind, incident.clip.entry))
+        if len(alike) >= tally.room or len(rivals) >= self._limit:
+            self._remove_one(alike if len(alike) >= tally.room else rivals)
 
-
-def _by_origin(
-    rows: np.ndarray, severities: np.ndarray, since: int
-) -> list[tuple[int, int, np.ndarray]]:
-    """Returns the severity, the row and the envs of each origin, the earliest first.
-
-    The bad numbers of one row have one origin.
-    """
-    groups = collections.defaultdict(list)
-    for position in np.flatnonzero(rows >= max(since, 0)).tolist():
-        row, severity = int(rows[position]), int(severities[position])
-        groups[row, severity, None if severity == _BAD_NUMBER else position].append(position)
-    ordered = sorted(groups.items(), key=lambda group: (group[0][0], group[1][0]))
-    return [(severity, row, np.array(positions)) for (row, severity, _), positions in ordered]
+    def _remove_one(self, among: list[tuple[Kind, SavedClip]]) -> None:
+        """Deletes the oldest repeat of the commonest kind, or else the second oldest incident."""
+        (kind, count), *_ = collections.Counter(kind for kind, _ in among).most_common()
+        candidates = [each for each in among if each[0] == kind] if count > 1 else among
+        victim = candidates[min(1, len(candidates) - 1)]
+        self._saved = [each for each in self._saved if each is not victim]
+        self._clips.remove(victim[1])

@@ -20,8 +20,8 @@ from batchstudio import errors
 from batchstudio.base import machine
 from batchstudio.history.ring import libraries
 from batchstudio.history.ring.library import Library
+from batchstudio.history.schema import autoreset, signals, state
 from batchstudio.history.schema import channels as naming
-from batchstudio.history.schema import signals, state
 from batchstudio.history.schema.arrays import (
     Array,
     ArrayT,
@@ -277,7 +277,7 @@ def _channels_in(data: Mapping[str, object]) -> dict[str, object]:
     return {
         str(name): value
         for name, value in data.items()
-        if name not in _DATA_FIELDS and name not in state.PARTS
+        if (name not in _DATA_FIELDS or name == autoreset.WARNING) and name not in state.PARTS
     }
 
 

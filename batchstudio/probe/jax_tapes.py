@@ -147,7 +147,7 @@ class Tapes:
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 @jax.named_scope("batchstudio.write")
 def _appended(plan: Plan, tape: Tape, arrays: Mapping[str, Array]) -> Tape:
-    return plan.written(tape, arrays, CheckState.unpacked(tape.check_state).checked)
+    return plan.written(tape, arrays)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)

@@ -24,7 +24,7 @@ from batchstudio.history.model.models import ModelLog, Models
 from batchstudio.history.origin import Origin, Signals
 from batchstudio.history.ring import packing
 from batchstudio.history.ring.library import Library
-from batchstudio.history.schema import labels, signals, state
+from batchstudio.history.schema import autoreset, labels, signals, state
 from batchstudio.history.schema.arrays import Array, dtype_name, to_numpy
 from batchstudio.history.schema.channels import OFFERED
 from batchstudio.link.server import Server
@@ -68,8 +68,17 @@ class Recorder:
         tagger: Gives the tags of the clips.
     """
 
-    def __init__(self, description: EnvDescription, options: ProbeOptions) -> None:
-        """Opens the socket and the log. The ring is allocated with the first row."""
+    def __init__(
+        self,
+        description: EnvDescription,
+        options: ProbeOptions,
+        announce: Callable[[str], None] = LOG.warning,
+    ) -> None:
+        """Opens the socket and the log. The ring is allocated with the first row.
+
+        `announce` tells the user of an incident.
+        """
+        self._announce = announce
         self.faults: Final = Faults()
         self.tagger: Final = Tagger(self.faults)
         self.tagger.describe(description)
@@ -307,7 +316,12 @@ class Recorder:
             for part, value in state.defaults(described.model).items()
         }
         engine = described.engine or inputs.EngineInfo.of(data)
-        make_row = RowMaker(library, at_rest, dt, engine.overflows, self._incident_test(library))
+        # C MuJoCo runs on the host, so a step on a GPU has no need to look for its resets.
+        resets = None
+        if engine.backend == "mujoco" and library.place == "cpu":
+            resets = autoreset.Detector(at_rest["qpos"], described.model.opt.timestep)
+        when = self._incident_test(library)
+        make_row = RowMaker(library, at_rest, dt, engine.overflows, when, resets)
         capacity = packing.capacity_for(options.history, dt)
         plan = Plan.of(first, make_row, capacity, options.saves_incidents)
         is_large = capacity * plan.envs * plan.layout.row_bytes > free_bytes / 2
@@ -459,7 +473,7 @@ class Recorder:
             return Savers(None, None)
         clips = ClipSaver(self.tagger, writer, folder, options.name)
         log = writer and RunLog(writer, clips, options.log_every, rank.total > 1, self.faults)
-        return Savers(Incidents(clips, options.max_incidents, self.faults), log)
+        return Savers(Incidents(clips, options.max_incidents, self.faults, self._announce), log)
 
     def _incident_test(self, library: Library) -> Callable[[Row], Array] | None:
         """Returns the test of `when=`. If it fails after the first row, the row is still kept."""

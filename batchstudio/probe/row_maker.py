@@ -12,8 +12,8 @@ from batchstudio.history import conditions
 from batchstudio.history.ring import libraries, packing, queries
 from batchstudio.history.ring.library import Library
 from batchstudio.history.ring.queries import ConditionTable
+from batchstudio.history.schema import autoreset, signals
 from batchstudio.history.schema import channels as naming
-from batchstudio.history.schema import signals
 from batchstudio.history.schema.arrays import Array, cast, dtype_name, namespace, reshaped
 from batchstudio.history.schema.channels import OFFERED
 from batchstudio.history.schema.labels import Namer
@@ -33,16 +33,19 @@ class RunningTotals(NamedTuple):
         episode: The totals of the env's episode so far.
         overflow: Warp's overflow bits, which stay set until the env is reset.
         after_reset: Those of the channels `AFTER_RESET` that the trainer gives.
+        clock: What shows a reset by C MuJoCo, if the rows may have one.
     """
 
     episode: EpisodeTotals[Array]
     overflow: Array
     after_reset: Row
+    clock: autoreset.Clock | None
 
     def restarted(self, envs: Array) -> "RunningTotals":
         """Returns the totals after the envs of a mask have been reset."""
         overflow = namespace(envs).where(envs, 0, self.overflow)
-        return self._replace(episode=self.episode.restarted(envs), overflow=overflow)
+        clock = self.clock and self.clock.restarted(envs)
+        return self._replace(episode=self.episode.restarted(envs), overflow=overflow, clock=clock)
 
     def for_each_step(self, block: Mapping[str, Array]) -> "RunningTotals":
         """Returns the totals before each row of a block that follows these, as `[steps * envs]`."""
@@ -95,6 +98,7 @@ class RowMaker:
         dt: The seconds per step.
         overflows: Warp's overflows, if the data is Warp's.
         when: Computes the `incident` channel from the other channels, if the user wants one.
+        resets: Finds the resets by C MuJoCo, if the rows may be from that.
     """
 
     library: Library
@@ -102,6 +106,7 @@ class RowMaker:
     dt: float
     overflows: Overflows | None
     when: Callable[[Row], Array] | None
+    resets: autoreset.Detector | None
 
     def start(self, like: Mapping[str, Array]) -> RunningTotals:
         """Returns the totals before the first of some rows, which have the channels of `like`."""
@@ -112,7 +117,10 @@ class RowMaker:
             for name, part in naming.AFTER_RESET.items()
             if name in like
         }
-        return RunningTotals(EpisodeTotals(steps, reward), overflow, after_reset)
+        clock = None
+        if self.resets is not None and autoreset.can_show(like):
+            clock = autoreset.Clock(*(full((envs,), 0, "float32") for _ in autoreset.Clock._fields))
+        return RunningTotals(EpisodeTotals(steps, reward), overflow, after_reset, clock)
 
     def __call__(
         self, given: Mapping[str, Array], before: RunningTotals
@@ -138,6 +146,10 @@ class RowMaker:
         engine_health, overflow = 0, before.overflow
         if self.overflows is not None:
             engine_health, overflow = self.overflows.health(arrays, before.overflow)
+        clock = before.clock
+        if self.resets is not None and clock is not None:
+            found, clock = self.resets.health(arrays, episode_ends(arrays, overflow)["done"], clock)
+            engine_health = reshaped(found, (size,))
         # The NaN of a missing value is not the trainer's, so it is added after the health is known.
         blanks = {n.removeprefix(MISSING): arrays.pop(n) for n in given if n.startswith(MISSING)}
         offered = {n: arrays.pop(OFFERED + n) for n in offered_in(arrays)}
@@ -158,7 +170,7 @@ class RowMaker:
             episode = EpisodeTotals(episode.steps[-envs:], episode.reward[-envs:])
             overflow = overflow[-envs:]
             after_reset = {name: array[-envs:] for name, array in after_reset.items()}
-        return row, RunningTotals(episode, overflow, after_reset)
+        return row, RunningTotals(episode, overflow, after_reset, clock)
 
 
 class TextCondition:

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import dataclasses
+import functools
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -19,7 +20,7 @@ from batchstudio.history.schema.arrays import Array
 from batchstudio.history.store import Query
 from batchstudio.probe import sigterm
 from batchstudio.probe.faults import LOG
-from batchstudio.probe.incidents import Incidents
+from batchstudio.probe.incidents import FLOOD_STEPS, Incidents
 from batchstudio.probe.run_log import RunLog
 from batchstudio.probe.tape import Plan
 
@@ -187,7 +188,7 @@ class Session(abc.ABC):
 
     @property
     def _wants_incidents(self) -> bool:
-        return self._incidents is not None and self._incidents.has_room
+        return self._incidents is not None and self._incidents.is_enabled
 
     def _add_pause(self, viewer: Viewer, who: str) -> None:
         if not self.is_closed:
@@ -283,10 +284,9 @@ class LoopSession(Session):
             self.check_rows()
             if self.log is not None:
                 self.log.read_and_skip(store, steps.start)
-        row, checked = steps.start - self._row_zero, max(self._unchecked - self._row_zero, 0)
         try:
             with self.plan.library.computing():
-                self._write_tape(make_block(), row, checked)
+                self._write_tape(make_block(), steps.start - self._row_zero, 0)
             start, stop = steps.start if follows_a_loss else start, steps.stop
         finally:
             # Even a write that has failed may have changed the slots of the oldest rows.
@@ -301,16 +301,20 @@ class LoopSession(Session):
         """Saves incidents, tests the breakpoint and lets the log read, as far as each is due."""
         next_step = self.store.steps.stop
         if self.fetches or self._is_check_step(next_step) or self._is_log_due(next_step):
-            self.check_rows()
+            self.check_rows(may_put_off=True)
         if self.log is not None and self._is_log_due(next_step):
             with self.store.lock:
                 self.log.read(self.store)
 
-    def check_rows(self) -> None:
-        """Serves `fetches`, saves incidents and tests the breakpoint, with one wait for all."""
+    def check_rows(self, may_put_off: bool = False) -> None:
+        """Serves `fetches`, saves incidents and tests the breakpoint, with one wait for all.
+
+        With `may_put_off`, a flood of incidents is looked at only once in several steps.
+        """
         library = self.plan.library
         with self.store.lock:
-            makers = *self.fetches, self._fetch_incidents, self._fetch_breakpoint
+            fetch_incidents = functools.partial(self._fetch_incidents, may_put_off)
+            makers = *self.fetches, fetch_incidents, self._fetch_breakpoint
             with library.computing():
                 fetches = [fetch for make in makers if (fetch := make())]
                 arrays = [array for fetch in fetches for array in fetch.arrays]
@@ -338,6 +342,8 @@ class LoopSession(Session):
 
     def save_pending(self) -> None:
         self.check_rows()
+        if self._incidents is not None:
+            self._incidents.flush()
         if self.log is not None:
             with self.store.lock:
                 self.log.flush(self.store)
@@ -348,7 +354,7 @@ class LoopSession(Session):
         return RingArrays(self._tape.blocks)
 
     def _write_tape(self, block: Mapping[str, Array], row: int, checked: int) -> None:
-        self._tape = self.plan.written(self._tape._replace(count=row), block, checked)
+        self._tape = self.plan.written(self._tape._replace(count=row), block)
 
     def _continue_training(self) -> None:
         self._step_owed = self._is_waiting
@@ -359,16 +365,20 @@ class LoopSession(Session):
     def _is_log_due(self, next_step: int) -> bool:
         return self.log is not None and self.log.is_due(next_step, self.plan.capacity)
 
-    def _fetch_incidents(self) -> Fetch | None:
-        since, self._unchecked = self._unchecked, self.store.steps.stop
+    def _fetch_incidents(self, may_put_off: bool) -> Fetch | None:
+        since, stop = self._unchecked, self.store.steps.stop
         incidents, zero = self._incidents, self._row_zero
-        if incidents is None or not self._wants_incidents or since >= self._unchecked:
+        if incidents is None or not self._wants_incidents or since >= stop:
             return None
+        is_early = stop - since < min(FLOOD_STEPS, self.plan.capacity // 4)
+        if may_put_off and is_early and incidents.flooding_marks(since):
+            return None
+        self._unchecked = stop
 
-        def save(rows: np.ndarray, severity: np.ndarray) -> None:
-            incidents.save(self.store, rows, severity, since - zero, zero)
+        def save(rows: np.ndarray, marks: np.ndarray) -> None:
+            incidents.save(self.store, rows, marks, since - zero, zero)
 
-        return Fetch([self._tape.incident_rows, self._tape.severity], save)
+        return Fetch([self._tape.incident_rows, self._tape.marks], save)
 
     def _fetch_breakpoint(self) -> Fetch | None:
         store = self.store

@@ -19,7 +19,7 @@ from batchstudio.history.ring import packing, queries
 from batchstudio.history.ring.library import Library
 from batchstudio.history.ring.queries import ConditionTable
 from batchstudio.history.schema import signals
-from batchstudio.history.schema.arrays import Array, cast, dtype_name, reshaped
+from batchstudio.history.schema.arrays import Array, cast, dtype_name, namespace, reshaped
 from batchstudio.history.schema.row import Layout
 from batchstudio.history.schema.state import BAD_NUMBER, Health
 from batchstudio.probe.inputs import FirstRow
@@ -34,6 +34,10 @@ from batchstudio.probe.row_maker import (
 # A tape counts its rows in an int32, so it takes about this many off the count now and then.
 _LAP_ROWS = 2**29
 
+MARKED_BY = ("health", "incident")
+CONDITION = 256
+"""The mark of a row that meets the user's condition. The others are the bits of `health`."""
+
 
 class Tape(NamedTuple):
     """One device's ring. In JAX it is a pytree, for the carry of a compiled loop.
@@ -45,19 +49,22 @@ class Tape(NamedTuple):
         blocks: The ring's arrays.
         count: The number of the next row.
         before: What the next row needs from the earlier ones.
-        severity: The severity of each env's worst incident: 2 for a bad number, 1 for any other
-            incident, and otherwise 0. After an incident, only a more severe one counts as new. An
-            env that has recovered from a bad number goes back to 1, so that it can have another.
-        incident_rows: The row at which each env first had an incident of that severity, or -1.
+        marks: For each env, the bits of `marks_of` that would be no news. Those of a bad number are
+            the last row's, so an env that recovers can have another. The rest stay set.
+        incident_rows: The last row of the newest block in which each env had a new mark, or -1.
         check_state: In a compiled loop, the packed `jax_host_calls.CheckState`.
     """
 
     blocks: dict[str, Any]
     count: Any  # pyright: ignore[reportIncompatibleMethodOverride]
     before: RunningTotals
-    severity: Any
+    marks: Any
     incident_rows: Any
     check_state: Any = None
+
+    @property
+    def severity(self) -> Any:
+        return self.marks
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -123,56 +130,43 @@ class Plan:
             blocks=packing.allocate(library, self.layout, self.capacity, self.envs),
             count=library.numbers(0),
             before=self.make_row.start(self.first.arrays),
-            severity=library.full((self.envs,), 0, "int32"),
+            marks=library.full((self.envs,), 0, "int32"),
             incident_rows=library.full((self.envs,), -1, "int32"),
         )
 
-    def written(self, tape: Tape, block: Mapping[str, Array], checked: Array | int) -> Tape:
-        """Returns the tape with a block's rows added. They must not outnumber its slots.
-
-        The host knows of the incidents before row `checked`.
-        """
+    def written(self, tape: Tape, block: Mapping[str, Array], *_: object) -> Tape:
+        """Returns the tape with a block's rows added. They must not outnumber its slots."""
         xp = self.library.xp
         steps = block["qpos"].shape[0] // self.envs
         rows, before = self.make_row(block, tape.before)
         rows = {name: cast(rows[name], field.block) for name, field in self.layout.fields.items()}
         # This is a product because `count` is traced in JAX, and a plain integer elsewhere.
         dropped = (tape.count >= 2 * self.lap - steps) * self.lap
-        severity, incident_rows = tape.severity, tape.incident_rows
+        marks, incident_rows = tape.marks, tape.incident_rows
         if self.finds_incidents:
-            at_first, worst, worst_row = self._severities(rows, steps, tape.count)
-            has_recovered = (severity > 1) & (at_first < 2) & (incident_rows < checked)
-            so_far = xp.where(has_recovered, 1, severity)
-            severity = xp.maximum(so_far, worst)
-            incident_rows = xp.where(severity > so_far, worst_row, incident_rows)
+            marks, new = self._marks_after(rows, steps, marks)
+            incident_rows = xp.where(new != 0, tape.count + steps - 1, incident_rows)
             incident_rows = xp.where(incident_rows >= dropped, incident_rows - dropped, -1)
         return tape._replace(
             blocks=self._stored(tape.blocks, tape.count % self.capacity, rows, steps),
             count=tape.count + steps - dropped,
             before=before,
-            severity=severity,
+            marks=marks,
             incident_rows=incident_rows,
         )
 
-    def _severities(self, rows: Row, steps: int, count: Any) -> tuple[Array, Array, Any]:
-        """Finds each env's `Tape.severity` in a block that begins at row `count`.
-
-        Returns:
-            The severity in the first row, the worst in any row, and the first row that has that.
-        """
+    def _marks_after(self, rows: Row, steps: int, known: Any) -> tuple[Array, Array]:
+        """Returns `Tape.marks` after a block, and for each env a mark that is new in it, or 0."""
         xp = self.library.xp
         shape = (self.envs,) if steps == 1 else (steps, self.envs)
-        health = reshaped(rows["health"], shape)
-        # A full contact buffer marks every env. It counts as one incident, of the first env.
-        own = health & (0xFF ^ int(Health.CONTACTS_DROPPED))
-        health = xp.where(self.library.arange(self.envs) == 0, health, own)
-        is_incident = health != 0
-        if "incident" in rows:
-            is_incident = is_incident | reshaped(rows["incident"], shape)
-        found = cast(health & BAD_NUMBER != 0, "int32") + cast(is_incident, "int32")
+        read = {name: reshaped(rows[name], shape) for name in MARKED_BY if name in rows}
+        marks = marks_of(read, self.library.arange(self.envs) == 0)
+        lasting = known & ~BAD_NUMBER
         if steps == 1:
-            return found, found, count
-        return found[0], xp.max(found, axis=0), cast(xp.argmax(found, axis=0), "int32") + count
+            return lasting | marks, new_marks(marks, known)
+        before = xp.concat([known[None], marks[:-1] | lasting])
+        new = xp.max(new_marks(marks, before), axis=0)
+        return lasting | (new & ~BAD_NUMBER) | marks[-1], new
 
     def _stored(self, ring: dict[str, Any], slot: Any, rows: Row, steps: int) -> dict[str, Any]:
         """Returns the ring's arrays with a block's rows in them, from `slot` on."""
@@ -195,6 +189,23 @@ class Plan:
                 ring[dtype][slot:] = block[:before_end]
                 ring[dtype][: steps - before_end] = block[before_end:]
         return ring
+
+
+def marks_of(channels: Mapping[str, Any], is_first_env: Any) -> Any:
+    """Returns the bits of what is wrong with some rows. A bad number hides all the others."""
+    health = cast(channels["health"], "int32")
+    xp = namespace(health)
+    # A full contact buffer marks every env. It counts as one incident, of the first env.
+    others = xp.where(is_first_env, health, health & ~int(Health.CONTACTS_DROPPED))
+    if "incident" in channels:
+        others = xp.where(channels["incident"], others | CONDITION, others)
+    bad = health & BAD_NUMBER
+    return xp.where(bad != 0, bad, others)
+
+
+def new_marks(marks: Any, before: Any) -> Any:
+    """Returns the marks that the row before had not. A bad number that spreads is not new."""
+    return marks & ~namespace(marks).where(before & BAD_NUMBER != 0, before | BAD_NUMBER, before)
 
 
 def _without_values(array: Array) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.analysis.checks import registry, scanning
+from batchstudio.analysis.checks import not_finite, registry, scanning
 from batchstudio.analysis.checks.registry import (
     FAULT,
     NOT_EXAMINED,
@@ -162,6 +162,8 @@ class RunExamination:
             for clip in clips
             if (found := self._of_clip[clip.paths, check]) is not None
         ]
+        if check.function is not_finite.not_finite:
+            return not_finite.across_incidents(examined)
         if check.clips == "incidents":
             # Each incident is an event of its own, but a later clip may have an earlier one's rows.
             by_place: dict[tuple[str, int | None, int | None], Finding] = {}

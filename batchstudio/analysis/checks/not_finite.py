@@ -1,6 +1,8 @@
 """Finds where each NaN began, and what followed from it."""
 
 import collections
+import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +22,8 @@ _MAX_EXAMINED_STEPS = 512
 _MAX_EXAMINED_ENVS = 64
 # A few envs of a large batch may have had a fault of their own in the same step.
 _NEARLY_ALL = 0.9
+# An update follows a NaN within this many steps, which is about what a ring keeps by default.
+_MAX_STEPS_TO_SPREAD = 256
 _USUAL_CAUSES = "a division by zero, or a sqrt, log or arccos outside its range"
 
 _Signal = tuple[str | None, str | int | None]
@@ -68,29 +72,34 @@ def not_finite(history: BaseHistory, env: int | None) -> list[Finding]:
     # For each signal, the indices of its findings, and how often it has recurred since the last.
     listed: dict[_Signal, list[int]] = collections.defaultdict(list)
     repeats, more = collections.Counter[_Signal](), len(wanted[_MAX_EXAMINED_STEPS:])
-    for each in wanted[:_MAX_EXAMINED_STEPS]:
-        onset = examine_onset(store, each.step, each.positions, each.finite_before)
+    # A probe has saved its rows for the sake of this step, so no limit may leave that out.
+    marked = store.origin.incident and store.origin.incident.step
+    late = [each for each in wanted[_MAX_EXAMINED_STEPS:] if each.step == marked]
+    more -= len(late)
+    # Only a trainer learns, so only there can one env's NaN reach the others.
+    onsets = (_examine(store, *each) for each in bad_steps[:_MAX_EXAMINED_STEPS])
+    harmful = (each for each in onsets if not signals.is_contained(each.row))
+    cause = next(harmful, None) if store.origin.seed is None else None
+    for each in wanted[:_MAX_EXAMINED_STEPS] + late:
+        onset = _examine(store, *each)
         if position is not None:
-            own = examine_onset(store, each.step, np.array([position]), each.finite_before)
+            own = _examine(store, each.step, np.array([position]), each.finite_before)
             onset = own._replace(affected=onset.affected, in_every_action=onset.in_every_action)
-        # Only a trainer learns, so only there can one env's NaN reach the others.
-        has_spread = (
-            onset.in_every_action and each is not bad_steps[0] and store.origin.seed is None
-        )
-        signal = onset.bad.channel, onset.bad.component
-        if has_spread and position is None:
-            found[0] = found[0].extended(_spread_text(onset, bad_steps[0]))
-        elif len(listed[signal]) == MAX_OF_ONE_SIGNAL:
+        finding = _finding(rows, onset)
+        signal, steps = (finding.channel, finding.component), [each.step for each in found]
+        if cause and onset.in_every_action and cause.step < onset.step:
+            if position is None and cause.step in steps and onset.step != marked:
+                index = steps.index(cause.step)
+                found[index] = found[index].extended(_spread_text(onset, cause))
+                continue
+            finding = _as_sequel(finding, _finding(rows, cause))
+        if len(listed[signal]) >= MAX_OF_ONE_SIGNAL and onset.step != marked:
             repeats[signal] += 1
-        elif len(found) == _MAX_ORIGINS:
+        elif len(found) >= _MAX_ORIGINS and onset.step != marked:
             more += 1
         else:
-            text = _sequel_text(rows, onset, bad_steps[0]) if has_spread else _text(rows, onset)
             listed[signal].append(len(found))
-            values = {"value": onset.bad.value, "envs": onset.affected}
-            found.append(
-                Finding("not_finite", FAULT, text, onset.envs[0], onset.step, *signal, values)
-            )
+            found.append(finding)
     for signal, count in repeats.items():
         text = f"The same signal went bad at {counted(count, 'later step')} too."
         found[listed[signal][-1]] = found[listed[signal][-1]].extended(text)
@@ -99,22 +108,51 @@ def not_finite(history: BaseHistory, env: int | None) -> list[Finding]:
     return found
 
 
-def examine_onset(store: Store, step: int, positions: np.ndarray, finite_before: int) -> Onset:
-    """Reads the rows of envs that became bad at a step. Call it inside `store.one_moment()`."""
+def across_incidents(examined: Sequence[tuple[int, list[Finding]]]) -> list[Finding]:
+    """Returns a run's findings, given the step and the findings of each of its incidents.
+
+    An incident has few envs, so its own rows may lack the NaN that spoiled the weights.
+    """
+    own = [each for step, found in examined for each in found if each.step == step]
+    by_channel = collections.Counter(each.channel for each in own)
+    # Their earlier rows have other incidents again, and repeats that have made way.
+    others = [each for _, found in examined for each in found if each.channel not in by_channel]
+    distinct = {(each.step or 0, each.env or 0): each for each in reversed(own + others)}
+    harmful = {place: each for place, each in distinct.items() if not each.values["is_contained"]}
+    linked = []
+    for (step, _), finding in sorted(distinct.items()):
+        causes = [
+            (by_channel[each.channel], place)
+            for place, each in harmful.items()
+            if 0 < step - place[0] <= _MAX_STEPS_TO_SPREAD and not each.values["in_every_action"]
+        ]
+        # What training has survived many times is a less likely cause than what is new.
+        is_sequel = finding.values["in_every_action"] and causes
+        linked.append(_as_sequel(finding, harmful[min(causes)[1]]) if is_sequel else finding)
+    return linked
+
+
+def is_nearly_all(affected: float, finite_before: int) -> bool:
+    """Returns whether so many envs have gone bad at once that they must share one cause."""
+    return affected >= max(_NEARLY_ALL * finite_before, 2)
+
+
+def _examine(store: Store, step: int, positions: np.ndarray, finite_before: int) -> Onset:
+    """Reads the rows of envs that became bad at a step."""
     origin = store.origin
     steps = np.arange(max(step - 1, store.steps.start), step + 1)
     rows = store.request(steps, positions[:_MAX_EXAMINED_ENVS]).result()
     # A row's `health` may be all that is wrong with it, if the user has made the recording.
     unknown = BadValue(signals.STATE, "health", None, np.nan)
-    kinds = [(signals.first_bad(each) or unknown).kind for each in rows[-1]]
-    first = min(range(len(kinds)), key=lambda index: signals.ORDER.index(kinds[index]))
+    kinds = signals.first_bad_kinds(rows[-1])
+    first = int(kinds.argmin())
     envs = store.env_ids[positions].tolist()
     envs.insert(0, envs.pop(first))
     row = rows[-1, first]
     affected = len(envs)
     if origin.incident is not None and origin.incident.step == step:
         _, affected, finite_before = origin.incident
-    with_bad_action = affected * kinds.count("action") / len(kinds)
+    with_bad_action = affected * float(np.mean(kinds == signals.ORDER.index("action")))
     return Onset(
         step,
         envs,
@@ -123,17 +161,8 @@ def examine_onset(store: Store, step: int, positions: np.ndarray, finite_before:
         rows[0, first] if len(steps) > 1 else None,
         affected,
         finite_before,
-        with_bad_action >= max(_NEARLY_ALL * finite_before, 2),
+        is_nearly_all(with_bad_action, finite_before),
     )
-
-
-def count_finite(store: Store, step: int) -> int:
-    """Returns how many envs have no bad number at a step. Before the first step, all count."""
-    envs = np.arange(len(store.env_ids))
-    if step not in store.steps:
-        return len(envs)
-    health = store.request(np.array([step]), envs, "health").result()
-    return int((health & state.BAD_NUMBER == 0).sum())
 
 
 def _bad_steps(rows: Region) -> list[_BadStep]:
@@ -156,9 +185,25 @@ def _bad_steps(rows: Region) -> list[_BadStep]:
     return bad_steps
 
 
+def _finding(rows: Region, onset: Onset) -> Finding:
+    values = {
+        "value": onset.bad.value,
+        "envs": onset.affected,
+        "in_every_action": onset.in_every_action,
+        "is_contained": signals.is_contained(onset.row),
+    }
+    place = onset.envs[0], onset.step, onset.bad.channel, onset.bad.component
+    return Finding("not_finite", FAULT, _text(rows, onset), *place, values)
+
+
 def _text(rows: Region, onset: Onset) -> str:
-    opening = f"At step {onset.step:,}, {_subject(onset)} {_verb(onset)}."
-    if onset.before is None and onset.step > 0:
+    opening = f"At step {onset.step:,}, {_subject(onset)} {_verb(onset.bad)}."
+    if onset.bad.is_reset:
+        opening = (
+            f"At step {onset.step:,}, env {onset.envs[0]} diverged, and C MuJoCo reset it by "
+            f"itself: its time is {onset.bad.value:.3g} s, although its episode had not ended."
+        )
+    elif onset.before is None and onset.step > 0:
         return (
             f"In the oldest row, at step {onset.step:,}, {_subject(onset)} is "
             f"{onset.bad.value_text} already, and {counted(onset.affected, 'env')} had a bad "
@@ -173,8 +218,7 @@ def _subject(onset: Onset) -> str:
     return f"{onset.bad.name} of env {onset.envs[0]}"
 
 
-def _verb(onset: Onset) -> str:
-    bad = onset.bad
+def _verb(bad: BadValue) -> str:
     if bad.channel is None:
         return "was not finite"
     return f"{'reached' if np.isfinite(bad.value) else 'turned'} {bad.value_text}"
@@ -184,6 +228,11 @@ def _advice(rows: Region, onset: Onset) -> str:
     bad, row, origin = onset.bad, onset.row, rows.store.origin
     if bad.kind == "action":
         return _advice_on_action(rows, onset)
+    if bad.is_reset:
+        return (
+            "Look at the step before, and try a smaller timestep. If your own code has reset the "
+            "env, set done in its last row."
+        )
     if row["episode_step"] == 0 and onset.before is None:
         return "That is the first row of its episode, so look at the task's reset."
     if bad.kind == signals.STATE and bad.channel in state.INPUTS:
@@ -247,17 +296,20 @@ def _sequel(rows: Region, onset: Onset) -> str:
     return f"Its state followed at step {diverged[0]:,}."
 
 
-def _sequel_text(rows: Region, onset: Onset, earliest: _BadStep) -> str:
-    """Describes one env's action, which turned with all others after another env's NaN."""
-    first = examine_onset(rows.store, earliest.step, earliest.positions, 0)
-    return (
-        f"At step {onset.step:,}, {_subject(onset)} {_verb(onset)}, with the actions of "
-        f"{onset.affected:,} envs in all. Before that, at step {first.step:,}, {_subject(first)} "
-        f"{_verb(first)}. An update has most likely carried that into the policy, so begin there."
+def _as_sequel(spread: Finding, cause: Finding) -> Finding:
+    """Rewrites the finding of actions that all turned after an earlier NaN."""
+    value = cause.values["value"]
+    first = BadValue(signals.STATE, cause.channel, cause.component, value)
+    text = (
+        f"At step {spread.step:,}, the action of env {spread.env} went bad, with the actions of "
+        f"{spread.values['envs']:,} envs in all. Before that, at step {cause.step:,}, {first.name} "
+        f"of env {cause.env} {_verb(first)}. An update has most likely carried that into the "
+        "policy, so begin there."
     )
+    return dataclasses.replace(spread, text=text)
 
 
-def _spread_text(onset: Onset, first: _BadStep) -> str:
+def _spread_text(onset: Onset, first: Onset) -> str:
     return (
         f"{counted(onset.step - first.step, 'step')} later, the actions of {onset.affected:,} envs "
         "went bad at once, as they do when an update carries a NaN into the policy."

@@ -18,7 +18,7 @@ from batchstudio.base import validation
 from batchstudio.base.machine import size_text
 from batchstudio.history.origin import Tags
 from batchstudio.history.recording import conventions
-from batchstudio.history.schema import channels, row, state
+from batchstudio.history.schema import autoreset, channels, row, state
 from batchstudio.history.schema.json_text import Json
 
 _AXES = ("steps,envs", "envs,steps", "steps", "envs")
@@ -109,7 +109,7 @@ def completed(
         for part, value in defaults.items()
         if part not in arrays
     }
-    return arrays | at_rest | _computed_channels(arrays), dt, tags
+    return arrays | at_rest | _computed_channels(model, arrays), dt, tags
 
 
 def axes_by_time(time: np.ndarray, option: str) -> str:
@@ -265,17 +265,25 @@ def _in_mujocos_order(
     return conventions.from_xyzw(model, arrays) if quat_order == "xyzw" else arrays
 
 
-def _computed_channels(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _computed_channels(
+    model: mujoco.MjModel, arrays: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
     """Returns `health` and the episodes' channels. It takes a few steps at a time."""
     steps, envs = arrays["qpos"].shape[:2]
     size = max(_BLOCK_BYTES // sum(each[0].nbytes for each in arrays.values()), 1)
     # The first row starts an episode, so its count of steps must come to 0.
     totals = row.EpisodeTotals(np.full(envs, -1), np.zeros(envs))
+    resets = autoreset.Detector(model.qpos0, model.opt.timestep)
+    clock = autoreset.Clock(*np.zeros((len(autoreset.Clock._fields), envs), np.float32))
     found: dict[str, np.ndarray] = {}
     for start in range(0, steps, size):
         block = {name: each[start : start + size] for name, each in arrays.items()}
         at_each_step, totals = _episode_totals(block, totals)
-        for name, values in row.complete(block, at_each_step, {}).items():
+        with np.errstate(all="ignore"):
+            health, clock = resets.health(
+                block, row.episode_ends(block, block["time"])["done"], clock
+            )
+        for name, values in row.complete(block, at_each_step, {}, health).items():
             if values is not block.get(name):
                 if name not in found:
                     found[name] = np.empty((steps, envs), values.dtype)

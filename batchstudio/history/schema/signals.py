@@ -30,12 +30,14 @@ class BadValue(NamedTuple):
         kind: One of `ORDER`.
         channel: Its channel, or None for an observation that was checked but not recorded.
         component: Its name in that channel, or else its index. It is None in a scalar.
+        is_reset: Whether C MuJoCo has replaced the number. This is then the time that shows it.
     """
 
     kind: str
     channel: str | None
     component: str | int | None
     value: float
+    is_reset: bool = False
 
     @property
     def name(self) -> str:
@@ -50,6 +52,8 @@ class BadValue(NamedTuple):
         return "NaN" if math.isnan(self.value) else f"{self.value:.3g}"
 
     def __str__(self) -> str:
+        if self.is_reset:
+            return "it diverged, and C MuJoCo has reset it"
         return f"{self.name} is {self.value_text}"
 
 
@@ -87,20 +91,51 @@ def first_bad(
 ) -> BadValue | None:
     """Returns the bad number that one env's step computed first, or None if there is none."""
     present = (row.dtype.names or ()) if isinstance(row, np.void) else row
-    for kind in ORDER:
-        names = _STATE_ORDER if kind == STATE else [n for n in present if kind_of(n) == kind]
-        # The total comes before its terms.
-        for name in sorted(names, key=lambda name: name != "reward"):
-            if found := _bad_in(name, row[name], namer, kind):
-                return found
+    for kind, name in _in_order(present):
+        if found := _bad_in(name, row[name], namer, kind):
+            return found
+    if int(row["health"]) & Health.RESET_BY_MUJOCO:
+        return BadValue(STATE, "time", None, float(row["time"]), is_reset=True)
     is_unseen = int(row["health"]) & Health.SIGNAL_NOT_FINITE
     return BadValue(OBS, None, None, math.nan) if is_unseen else None
+
+
+def first_bad_kinds(rows: np.ndarray) -> np.ndarray:
+    """Returns for each of some bad rows the place in `ORDER` of the signal that went bad first."""
+    is_unseen = rows["health"] & state.BAD_NUMBER == int(Health.SIGNAL_NOT_FINITE)
+    found = np.where(is_unseen, ORDER.index(OBS), ORDER.index(STATE))
+    for kind, name in reversed(_in_order(rows.dtype.names or ())):
+        if rows[name].size:
+            found[_is_bad(rows[name], kind).reshape(len(rows), -1).any(axis=1)] = ORDER.index(kind)
+    return found
+
+
+def is_contained(row: np.void) -> bool:
+    """Returns whether a bad row's env was reset before any bad number could reach a learner."""
+    health = Health(int(row["health"]))
+    was_reset = bool(row["done"]) or Health.RESET_BY_MUJOCO in health
+    return was_reset and Health.SIGNAL_NOT_FINITE not in health
+
+
+def _in_order(channels: Collection[str]) -> list[tuple[str, str]]:
+    """Returns the kind and the name of each signal, in the order in which a step computes them."""
+    # The total comes before its terms.
+    channels = sorted(channels, key=lambda name: name != "reward")
+    return [
+        (kind, name)
+        for kind in ORDER
+        for name in (_STATE_ORDER if kind == STATE else [n for n in channels if kind_of(n) == kind])
+    ]
+
+
+def _is_bad(values: np.ndarray, kind: str) -> np.ndarray:
+    return ~(np.abs(values) <= state.LIMIT) if kind == STATE else ~np.isfinite(values)
 
 
 def _bad_in(channel: str, values: Array, namer: Namer | None, kind: str) -> BadValue | None:
     """Returns the first bad number in one env's channel, if there is one."""
     flat = np.ravel(np.asarray(values))
-    is_bad = ~(np.abs(flat) <= state.LIMIT) if kind == STATE else ~np.isfinite(flat)
+    is_bad = _is_bad(flat, kind)
     if not is_bad.any():
         return None
     index = int(is_bad.argmax())

@@ -69,6 +69,7 @@ class Health(enum.IntFlag):
 
     `SHAPE_TOO_FINE` comes with `CONTACTS_DROPPED`, and says that one pair of geoms had more
     contacts or faces than the engine can take. Without it, the batch's buffer was full.
+    `RESET_BY_MUJOCO` says that the state diverged in this step, and that C MuJoCo has replaced it.
     """
 
     NOT_FINITE = 1
@@ -78,12 +79,13 @@ class Health(enum.IntFlag):
     SIGNAL_NOT_FINITE = 16
     SHAPE_TOO_FINE = 32
     SENSOR_CONTACTS_DROPPED = 64
+    RESET_BY_MUJOCO = 128
 
 
 DIVERGED = int(Health.NOT_FINITE | Health.BEYOND_LIMIT)
 """The bits with which a row's state cannot be drawn or computed with."""
 
-BAD_NUMBER = DIVERGED | int(Health.SIGNAL_NOT_FINITE)
+BAD_NUMBER = DIVERGED | int(Health.SIGNAL_NOT_FINITE | Health.RESET_BY_MUJOCO)
 """The bits that make a row a failure."""
 
 
