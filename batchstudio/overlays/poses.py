@@ -119,12 +119,13 @@ def body_names(model: mujoco.MjModel) -> list[str]:
 def pose_channels(history: BaseHistory) -> list[str]:
     """Returns the channels that can pose a ghost: `qpos`, and the task's own of that shape."""
     shapes = history.channels
-    built_in = {*state.PARTS, "action", "command", channels.PUSH} - {"time", "qpos"}
+    built_in = {*state.PARTS, "action", "command", channels.PUSH, *channels.AFTER_RESET}
+    built_in -= {"time", "qpos"}
     return [name for name in shapes if shapes[name] == shapes["qpos"] and name not in built_in]
 
 
 def position_channels(history: BaseHistory) -> list[str]:
-    built_in = {*state.PARTS, "action", "command"} - {"mocap_pos"}
+    built_in = {*state.PARTS, *channels.AFTER_RESET, "action", "command"} - {"mocap_pos"}
     shapes = history.channels
     names = [name for name in shapes if _can_mark(shapes[name]) and name not in built_in]
     # Three bytes are a pixel's colour.

@@ -19,6 +19,7 @@ from mujoco import mjx
 from batchstudio.base import patching
 from batchstudio.history.ring import jax_arrays, packing
 from batchstudio.history.schema import signals
+from batchstudio.history.schema.channels import AFTER_RESET
 from batchstudio.history.schema.row import Layout
 from batchstudio.history.schema.state import DIVERGED, PARTS, divergence
 from batchstudio.steppers import transition
@@ -233,8 +234,10 @@ class Program:
                 if name in values and np.shape(values[name]) == field.shape
             }
 
+        # If the source does not say how its episode began, the task's own reset does not either.
+        unknown = {name: np.full(self.channels.fields[name].shape, np.nan) for name in AFTER_RESET}
+        channels, resume = {**unknown, **channels}, dict(resume)
         # The source may have kept an observation in the other of the two places.
-        channels, resume = dict(channels), dict(resume)
         for name, path in self.obs_paths.items():
             if path in resume and name in self.recorded_obs:
                 channels[name] = resume[path]

@@ -137,6 +137,7 @@ class Carry(NamedTuple):
             next step clears it.
         drift: The control noise.
         memory: What the policy remembers.
+        after_reset: The channels `AFTER_RESET`.
     """
 
     state: StateLike
@@ -149,6 +150,7 @@ class Carry(NamedTuple):
     forced: jax.Array
     drift: jax.Array
     memory: PolicyMemory
+    after_reset: dict[str, jax.Array]
 
     @property
     def totals(self) -> EpisodeTotals[jax.Array]:
@@ -177,6 +179,7 @@ def start(task: Task, key: jax.Array, num_envs: int) -> Carry:
         forced=jnp.zeros(len(FORCES), bool),
         drift=jnp.zeros(task.env.action_size),
         memory=jax.tree.map(jnp.asarray, task.policy.initial_memory()),
+        after_reset=_motion(state),
     )
 
 
@@ -226,8 +229,14 @@ def step(
     if task.truncates is not None:
         truncated |= task.truncates(state)
     forced = jnp.stack([overrides.active[name] for name in FORCES])
+    # An edit of row 0, or a branch's noise, changes the state with which an episode begins.
+    after_reset = {
+        name: jnp.where(carry.episode_step == 0, now, carry.after_reset[name])
+        for name, now in _motion(carry.state).items()
+    }
+    done = ended | truncated
     return Carry(
-        state, key, action, ended | truncated, truncated, count, total, forced, drift, memory
+        state, key, action, done, truncated, count, total, forced, drift, memory, after_reset
     )
 
 
@@ -249,6 +258,7 @@ def kept_channels(task: Task, carry: Carry) -> dict[str, Any]:
         "done": carry.done,
         "truncated": carry.truncated,
         "episode_step": carry.episode_step,
+        **carry.after_reset,
     }
     if state.reward is not None:
         channels |= {"reward": state.reward, "episode_reward": carry.episode_reward}
@@ -283,6 +293,10 @@ def row(
     own = own_channels(task, state, channels)
     channels["health"] |= signals.health([*unrecorded.values(), *signals.among(own)])
     return channels | own
+
+
+def _motion(state: StateLike) -> dict[str, jax.Array]:
+    return {name: getattr(state.data, part) for name, part in naming.AFTER_RESET.items()}
 
 
 def _with_command(state: StateLike, overrides: InputOverrides) -> StateLike:

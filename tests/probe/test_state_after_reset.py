@@ -83,3 +83,20 @@ def test_wrap_records_the_state_that_the_auto_reset_has_left(full_reset):
         assert history.read("done").sum(axis=0).min() >= 3
         np.testing.assert_array_equal(history.read("reset_qpos"), began[:-1])
         np.testing.assert_array_equal(history.read("reset_qvel"), -np.array(began[:-1]))
+
+
+class Started(Scattered):
+    """It keeps the pose that its reset has drawn among its metrics."""
+
+    def reset(self, rng):
+        state = super().reset(rng)
+        return state._replace(metrics={"drawn": state.data.qpos})
+
+
+def test_a_simulation_records_the_start_of_every_episode():
+    sim = bs.Simulation(Started(limit=3), num_envs=2, policy="zero")
+    sim.step(10)
+    drawn = sim.history.read("metrics/drawn")
+    assert len(np.unique(drawn)) == 8
+    np.testing.assert_array_equal(sim.history.read("reset_qpos"), drawn)
+    np.testing.assert_array_equal(sim.history.read("reset_qvel"), -drawn)
