@@ -20,7 +20,7 @@ from batchstudio.base import validation
 from batchstudio.base.recipe import Recipe
 from batchstudio.history import region
 from batchstudio.history.base_history import Hit, breakpoint_hit
-from batchstudio.history.recording import files, writer
+from batchstudio.history.recording import drafts, files
 from batchstudio.history.ring import packing
 from batchstudio.history.ring.jax_devices import idle_card
 from batchstudio.rl.policies import policy_loader
@@ -209,7 +209,7 @@ def record(
         if (path / "zarr.json").exists():
             raise errors.Error(f"{path} is one host's recording. Choose another name.")
         path /= f"{sources.HOST_PREFIX}{jax.process_index()}"
-    writer.check_target(path, force)
+    drafts.check_target(path, force)
     # The ring is only a buffer for the writer, so it need not be longer than a block of rows.
     history = packing.Rows(recording.RING_STEPS)
     batch = build_batch(dataclasses.replace(recipe, history=history))

@@ -34,13 +34,14 @@ _COMMANDS = {
     "compare": _Command(
         reporting.COMPARE_SUMMARY, reporting.compare, reporting.add_compare_options
     ),
+    "save": _Command(writing.SAVE_SUMMARY, writing.save, writing.add_save_options),
     "render": _Command(writing.RENDER_SUMMARY, writing.render, writing.add_render_options),
     "publish": _Command(writing.PUBLISH_SUMMARY, writing.publish, writing.add_publish_options),
     "bench": _Command(bench.SUMMARY, bench.run, bench.add_options),
     "envs": _Command(reporting.ENVS_SUMMARY, reporting.envs),
     "doctor": _Command(doctor.SUMMARY, doctor.run),
 }
-_IN_LIGHT_INSTALL = ("run", "info", "explain", "doctor")
+_IN_LIGHT_INSTALL = ("run", "info", "explain", "save", "doctor")
 # The exit statuses that a shell reports for SIGINT and SIGPIPE.
 _EXIT_INTERRUPTED = 130
 _EXIT_BROKEN_PIPE = 141

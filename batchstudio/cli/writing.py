@@ -1,4 +1,4 @@
-"""The commands that write files: `record`, `render` and `publish`."""
+"""The commands that write files: `record`, `save`, `render` and `publish`."""
 
 import argparse
 import contextlib
@@ -15,6 +15,7 @@ from batchstudio.base import validation
 from batchstudio.cli import arguments
 
 RECORD_SUMMARY = "Step a batch with no window, and write it to a recording."
+SAVE_SUMMARY = "Write a clip of a run, or any other source, with its model as one file to send."
 RENDER_SUMMARY = (
     "Write pictures, a video, a 3D page, depth or masks of a recording, with no display."
 )
@@ -44,12 +45,39 @@ def _check_record(parsed: argparse.Namespace, path: pathlib.Path) -> None:
     validation.whole_number("--steps", parsed.steps, 0)
     arguments.check_simulation(parsed)
     validation.envs_to_record(parsed.envs, getattr(parsed, "num_envs", None))
-    from batchstudio.history.recording import writer
+    from batchstudio.history.recording import drafts
 
-    writer.check_name(path)
+    drafts.check_name(path)
     # Several hosts write into one folder, and only JAX knows which this one is.
     if parsed.distributed is None:
-        writer.check_target(path, parsed.force)
+        drafts.check_target(path, parsed.force)
+
+
+def add_save_options(parser: arguments.Parser) -> None:
+    arguments.add_source(parser)
+    _add_output(parser, "FILE.zip", "the file to write, or a folder that ends in .zarr", "all")
+    parser.add_argument(
+        "--step",
+        type=int,
+        metavar="N",
+        help="of a run, the clip nearest to it (default: the newest incident, or else clip)",
+    )
+
+
+def save(parsed: argparse.Namespace) -> None:
+    from batchstudio.api import sending
+    from batchstudio.api.runs import Run
+
+    source = sending.clip_at(parsed.source, parsed.model) or arguments.run_or_source(parsed)
+    if isinstance(source, Run):
+        source = sending.clip_near(source, parsed.step)
+    elif parsed.step is not None:
+        raise errors.Error(
+            "--step chooses a clip of a run. Give a run's folder, or leave it out."
+        )
+    with _sigterm_as_interrupt():
+        what = sending.save(source, parsed.out, parsed.envs, force=parsed.force)
+    errors.say(f"Wrote {what}. To see it: batchstudio replay {shlex.quote(parsed.out)}", sys.stderr)
 
 
 def add_render_options(parser: arguments.Parser) -> None:

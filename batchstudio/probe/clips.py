@@ -1,22 +1,30 @@
 """Copies clips out of a probe's ring, tags them and saves them. An incident is one kind."""
 
 import dataclasses
+import importlib
 import itertools
 import os
 import pathlib
 import re
-from collections.abc import Sequence
+import shlex
+import shutil
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.origin import IncidentMark
-from batchstudio.history.recording import writer
+from batchstudio.history.recording import files, writer
 from batchstudio.history.run_folder import INCIDENT, SavedClip
 from batchstudio.history.store import Store
-from batchstudio.probe.run_writer import RunWriter
+from batchstudio.probe.disk_queue import DiskQueue, Job, Lane
+from batchstudio.probe.faults import Faults
+from batchstudio.probe.run_writer import QueuedClip, RunWriter
 from batchstudio.probe.tags import Tagger
+
+_Key = tuple[int, int]
+"""An incident's step and its first env."""
 
 
 class CopiedClip(NamedTuple):
@@ -26,18 +34,58 @@ class CopiedClip(NamedTuple):
     rows: MemoryStore
 
 
+class IncidentFolder:
+    """The folder of `incidents=`, in which each incident is a recording with its own model."""
+
+    def __init__(self, path: pathlib.Path, name: str, faults: Faults) -> None:
+        self.queue = DiskQueue(f"save an incident in {path}", faults)
+        self._path = path
+        self._prefix = re.sub(r"\W+", "-", name).strip("-") or "trainer"
+        self._jobs: dict[_Key, Job] = {}
+        self._written: dict[_Key, pathlib.Path] = {}
+
+    def add(self, clip: CopiedClip) -> Job:
+        key, rows = _key(clip.entry), clip.rows
+
+        def write() -> None:
+            path = next(each for each in self._paths(key) if not os.path.lexists(each))
+            writer.save(rows, path, rows.steps, np.arange(len(rows.env_ids)), force=False)
+            self._written[key] = path
+
+        self._jobs[key] = self.queue.add(Lane.INCIDENT, write, rows.nbytes)
+        return self._jobs[key]
+
+    def path_of(self, entry: SavedClip) -> pathlib.Path:
+        """Returns where an incident is, or where it is expected once the disk takes it."""
+        return self._written.get(_key(entry)) or next(self._paths(_key(entry)))
+
+    def remove(self, entry: SavedClip) -> None:
+        def delete() -> None:
+            if path := self._written.pop(_key(entry), None):
+                shutil.rmtree(path, ignore_errors=True)
+
+        if job := self._jobs.pop(_key(entry), None):
+            self.queue.cancel(job)
+            self.queue.add(Lane.REMOVAL, delete)
+
+    def _paths(self, key: _Key) -> Iterator[pathlib.Path]:
+        stem = f"{self._prefix}-env{key[1]}-step{key[0]}"
+        yield self._path / f"{stem}.zarr"
+        yield from (self._path / f"{stem}-{number}.zarr" for number in itertools.count(2))
+
+
 class ClipSaver:
-    """Copies and saves every clip of one probe: the periodic ones, the dips and the incidents."""
+    """Copies and saves every clip of one probe: the periodic ones and the incidents."""
 
     def __init__(
         self, tagger: Tagger, run: RunWriter | None, incidents: pathlib.Path | None, name: str
     ) -> None:
-        """Clips go to the `run`. An incident also goes to the folder `incidents`, under `name`."""
+        """Clips go to the `run`. An incident also goes to the folder `incidents`."""
         self.tagger = tagger
         self._run = run
-        self._incidents = incidents
+        self._incidents = incidents and IncidentFolder(incidents, name, Faults())
         self._has_saved = False
-        self._prefix = re.sub(r"\W+", "-", name).strip("-") or "trainer"
+        self._in_run: dict[_Key, QueuedClip] = {}
 
     def copy(
         self,
@@ -63,27 +111,46 @@ class ClipSaver:
         return CopiedClip(SavedClip(window[-1], why, tags, "", envs, score, window.start), rows)
 
     def save(self, clip: CopiedClip) -> pathlib.Path | None:
-        """Saves a clip in the background, unless it is an incident.
+        """Saves a clip in the background. Of an incident, it returns the path.
 
-        Training waits for an incident, since a trainer often dies soon after a NaN. Its path is
-        returned, if it could be saved.
+        Training waits for an incident while the disk keeps up, since a trainer often dies soon
+        after a NaN.
         """
         entry, rows = clip
-        if self._run is not None and not self._has_saved:
+        run, folder, path = self._run, self._incidents, None
+        if run is not None and not self._has_saved:
             self._has_saved = True
-            tags = self.tagger.progress(self._run.first_step)
-            self._run.describe(rows.origin.models.nominal, tags)
-        written = self._run and self._run.add_clip(entry, rows)
+            run.describe(rows.origin.models.nominal, self.tagger.progress(run.first_step))
+        queued = run and run.add_clip(entry, rows)
         if entry.why != INCIDENT:
             return None
-        path = written.result() if self._run and written and self._run.wait(written) else None
-        if self._incidents is not None:
-            stem = f"{self._prefix}-env{entry.envs[0]}-step{entry.step}"
-            path = _free_path(self._incidents, stem)
-            writer.save(rows, path, rows.steps, np.arange(len(entry.envs)), force=False)
+        # Its first import can take seconds, which would pass for a disk that hangs.
+        importlib.import_module("tensorstore")
+        job = folder and folder.add(clip)
+        if run and queued:
+            self._in_run[_key(entry)], path = queued, queued.path
+            run.queue.wait_for(queued.job)
+        if folder and job:
+            folder.queue.wait_for(job)
+            path = folder.path_of(entry)
         return path
 
+    def remove(self, entry: SavedClip) -> None:
+        """Deletes an incident whose entry was given to `save`. It does not wait for the disk."""
+        if self._run and (queued := self._in_run.pop(_key(entry), None)):
+            self._run.remove(queued)
+        if self._incidents is not None:
+            self._incidents.remove(entry)
 
-def _free_path(folder: pathlib.Path, stem: str) -> pathlib.Path:
-    names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
-    return next(path for name in names if not os.path.lexists(path := folder / f"{name}.zarr"))
+
+def how_to_open(path: pathlib.Path) -> str:
+    """Returns the sentences that give the commands for a saved incident."""
+    text = f"To see it: batchstudio replay {shlex.quote(str(path))}"
+    if path.suffix != files.ZIP_SUFFIX:
+        return text
+    command = shlex.join(["batchstudio", "save", str(path), "--out", path.name])
+    return f"Its model is elsewhere in the run, and `{command}` makes one file to send. {text}"
+
+
+def _key(entry: SavedClip) -> _Key:
+    return entry.step, entry.envs[0]

@@ -1,10 +1,13 @@
-"""Opens a rank's journal in the right part of a run, with no word from the other ranks."""
+"""Finds the folder and the part of a run in which a rank goes on, without asking the others."""
 
+import contextlib
+import dataclasses
+import itertools
 import os
 import pathlib
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
 import psutil
@@ -12,53 +15,111 @@ import psutil
 from batchstudio import errors
 from batchstudio.history import run_folder
 from batchstudio.history.run_folder import End, Journal, Start
-from batchstudio.probe.settings import Rank
+from batchstudio.probe.settings import Rank, absolute
 
 # A launcher gives each of these one value in all the ranks of a job, on every host.
 _JOB_VARIABLES = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
+# A journal is locked, and then begun, within this time after it appears.
+_OPENING_SECONDS = 2.0
 
 
-class OpenJournal(NamedTuple):
-    """A new journal, which is locked. `earlier` are the journals of the parts before its own."""
+@dataclasses.dataclass(frozen=True)
+class LogFolder(os.PathLike[str]):
+    """A probe's `log=`, with what to do if it is taken.
 
-    file: BinaryIO
+    Attributes:
+        may_move: Whether to use a numbered folder beside it then, and not to refuse.
+        may_resume: Whether a run that has ended may be continued, or counts as taken.
+    """
+
+    path: pathlib.Path
+    may_move: bool = False
+    may_resume: bool = True
+
+    @classmethod
+    def of(cls, log: str | os.PathLike[str]) -> "LogFolder":
+        return log if isinstance(log, LogFolder) else cls(absolute(log))
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def candidates(self) -> Iterator[pathlib.Path]:
+        yield self.path
+        yield from (pathlib.Path(f"{self.path}-{number}") for number in itertools.count(2))
+
+
+class RunPlace(NamedTuple):
+    """Where a rank goes on in a run. `earlier` are the journals of the parts before its own."""
+
+    journal: pathlib.Path
     start: Start
     earlier: Sequence[Journal]
 
 
-def this_start() -> Start:
-    """Returns the first entry for a journal of this process, but for its step."""
-    job = ":".join(os.environ.get(name, "") for name in _JOB_VARIABLES)
-    return Start(0, socket.gethostname(), job, os.environ.get("TORCHELASTIC_RESTART_COUNT", ""))
+def job_text() -> str:
+    """Returns text that is the same in all the ranks of a job, and often differs between jobs."""
+    return ":".join(os.environ.get(name, "") for name in _JOB_VARIABLES)
 
 
-def open_journal(folder: pathlib.Path, rank: Rank, every: int) -> OpenJournal:
-    """Makes or continues a run. Raises `Error` if another trainer is writing it."""
-    taken = errors.Error(
-        f"A trainer that is running keeps its log in {folder}. Give this one another folder."
-    )
-    run_folder.create(folder)
-    journals = [Journal(each).refresh() for each in run_folder.journal_paths(folder)]
-    if any(j.is_locked for j in journals if j.rank == rank.number or j.ranks != rank.total):
-        raise taken
-    start, part = this_start(), max((journal.part for journal in journals), default=0)
+def find_place(
+    folder: pathlib.Path,
+    rank: Rank,
+    every: int,
+    may_resume: bool,
+    note_progress: Callable[[], None],
+) -> RunPlace:
+    """Reads a folder, and writes nothing. Raises `Error` if this rank cannot keep its log there."""
+    # A folder that cannot be entered is the disk's fault, and any beside it would fail as well.
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        os.stat(folder / run_folder.MARKER)
+    run_folder.check_target(folder)
+    journals = [Journal(each) for each in run_folder.journal_paths(folder)]
+    rivals = [each for each in journals if each.rank == rank.number or each.ranks != rank.total]
+    if any(not may_resume or _is_opening(each) or each.is_locked for each in rivals):
+        raise _taken(folder)
+    for journal in journals:
+        journal.refresh()
+        note_progress()
+    tries = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+    start = Start(0, socket.gethostname(), job_text(), tries)
+    part = max((journal.part for journal in journals), default=0)
     newest = [journal for journal in journals if journal.part == part]
-    if newest and not is_same_start(newest, rank, start):
+    if newest and not _is_same_start(newest, rank, start):
         part, newest = part + 1, []
+    if part and not may_resume:
+        raise _taken(folder)
     earlier = [journal for journal in journals if journal.part < part]
     steps = (e.step for j in earlier for e in j.entries if not isinstance(e, Start | End))
     first_step = (max(steps, default=-1) // every + 1) * every
     # An earlier part may have been written to since the first rank of this one began.
     start = start._replace(step=next((j.start.step for j in newest if j.start), first_step))
+    return RunPlace(run_folder.journal_path(folder, part, rank.number, rank.total), start, earlier)
+
+
+def create_journal(place: RunPlace) -> BinaryIO:
+    """Returns the empty journal, locked. Raises `Error` if another trainer has just made it."""
+    folder = place.journal.parents[1]
+    run_folder.create(folder)
     try:
-        file = run_folder.journal_path(folder, part, rank.number, rank.total).open("xb", 0)
+        file = place.journal.open("xb", 0)
     except FileExistsError:
-        raise taken from None
+        raise _taken(folder) from None
     run_folder.try_lock(file)
-    return OpenJournal(file, start, earlier)
+    return file
 
 
-def is_same_start(others: Sequence[Journal], rank: Rank, start: Start) -> bool:
+def _taken(folder: pathlib.Path) -> errors.Error:
+    return errors.Error(
+        f"A trainer that is running keeps its log in {folder}. Give this one another folder."
+    )
+
+
+def _is_opening(journal: Journal) -> bool:
+    status = journal.path.stat()
+    return not status.st_size and abs(time.time() - status.st_mtime) < _OPENING_SECONDS
+
+
+def _is_same_start(others: Sequence[Journal], rank: Rank, start: Start) -> bool:
     """Returns whether this process belongs to the start of a job that wrote the journals of a part.
 
     The ranks of one start are alive at the same time, however far apart they make their probes.

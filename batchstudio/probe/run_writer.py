@@ -1,18 +1,16 @@
-"""Writes one rank's part of a run on a thread of its own, and keeps it within its limit."""
+"""Writes one rank's part of a run: its journal, its clips and their model."""
 
-import concurrent.futures
 import contextlib
+import errno
+import functools
 import itertools
 import os
 import pathlib
-import queue
-import shutil
-import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import BinaryIO, NamedTuple
 
 import mujoco
-import numpy as np
 
 from batchstudio import errors
 from batchstudio.base.machine import size_text
@@ -22,180 +20,195 @@ from batchstudio.history.model import model_files
 from batchstudio.history.origin import Tags
 from batchstudio.history.recording import writer
 from batchstudio.history.recording.files import SHARED_MODELS
-from batchstudio.history.run_folder import (
-    DIP,
-    INCIDENT,
-    PERIODIC,
-    End,
-    Entry,
-    Journal,
-    SavedClip,
-    Setup,
-)
+from batchstudio.history.run_folder import CLIPS, INCIDENT, End, Entry, SavedClip, Setup
 from batchstudio.probe import run_start
-from batchstudio.probe.faults import Faults
+from batchstudio.probe.disk_queue import DiskQueue, Job, Lane
+from batchstudio.probe.faults import LOG, Faults
+from batchstudio.probe.run_space import RunSpace
+from batchstudio.probe.run_start import LogFolder
 from batchstudio.probe.settings import Rank
 
-# A disk that takes longer than this for one job is taken to hang, and nobody waits for it.
-_PATIENCE_SECONDS = 30.0
-_MAX_QUEUED_BYTES = 256 << 20
-# The curves and the incidents do not queue behind the other clips.
-_URGENT, _ORDINARY, _LAST = range(3)
-_ORDER_OF_DELETION = (PERIODIC, DIP, INCIDENT)
-# This is for `run.json`.
-_RESERVED_BYTES = 64
 
-_Job = Callable[[], pathlib.Path | None]
-_Written = concurrent.futures.Future[pathlib.Path | None]
+class QueuedClip(NamedTuple):
+    """A clip's write, and the path that it has once that is done."""
+
+    job: Job
+    path: pathlib.Path
 
 
 class RunWriter:
     """The journal and the clips of one rank. Creating it makes the folder, or continues its run.
 
+    Only the thread of its queue touches the disk.
+
     Attributes:
+        path: The run's folder.
         first_step: The step at which this part of the run begins.
+        queue: Does the writes.
     """
 
     def __init__(
-        self, path: pathlib.Path, rank: Rank, every: int, limit: int, faults: Faults
+        self, log: str | os.PathLike[str], rank: Rank, every: int, limit: int, faults: Faults
     ) -> None:
-        self.path = path
-        self._rank = rank
+        """Raises `Error` if the folder is another trainer's or another program's."""
+        folder = LogFolder.of(log)
+        self.path = folder.path
+        self._folder, self._rank, self._every, self._limit = folder, rank, every, limit
         self._faults = faults
-        self._journal, start, earlier = run_start.open_journal(path, rank, every)
-        self.first_step = start.step
-        own = [journal for journal in earlier if journal.rank % rank.total == rank.number]
-        self._space = _Space(path, limit, rank.total, own)
-        self._suffix = f"-rank{rank.number}" if rank.total > 1 else ""
-        for unfinished in path.glob(f"*/.*-rank{rank.number}.partial"):
-            unfinished.unlink()
-        self._model_name = ""
-        self._is_closed = False
-        self._jobs = queue.PriorityQueue[tuple[int, int, _Job, _Written]]()
-        self._numbers = itertools.count()
-        self._unfinished: dict[_Written, int] = {}
-        self.add(start)
-        # It is a daemon, so that a disk which hangs cannot keep the trainer's process alive.
-        threading.Thread(target=self._work, name="batchstudio log", daemon=True).start()
+        self._journal: BinaryIO | None = None
+        self._model_name, self._zipped_model = "", b""
+        self._last_step = 0
+        self._file_names: set[str] = set()
+        self._listed: set[str] = set()
+        self._refusal: errors.Error | None = None
+        # A disk that hangs does not say in time where the run goes on, and training begins at 0.
+        self.first_step = 0
+        self._has_begun = False
+        self._beginning = threading.Lock()
+        self.queue = DiskQueue(f"write its log in {self.path}", faults, self._beat, self._end)
+        self.queue.wait_for(self.queue.add(Lane.JOURNAL, self._open))
+        with self._beginning:
+            self._has_begun = True
+        if self._refusal is not None:
+            self.queue.close()
+            raise self._refusal
 
     def add(self, entry: Entry) -> None:
         """Queues an entry for the journal."""
-        self._submit(lambda: self._append(entry), 0, _LAST if isinstance(entry, End) else _URGENT)
+        self.queue.add(Lane.JOURNAL, functools.partial(self._append, entry))
 
     def describe(self, model: mujoco.MjModel, tags: Tags) -> None:
         """Takes the model that the clips share, and the tags of the first step."""
-
-        def append() -> None:
-            self._model_name = model_files.fingerprint(model)
-            self._append(Setup(self.first_step, self._model_name, tags))
-
-        self._submit(append, 0, _URGENT)
-
-    def add_clip(self, clip: SavedClip, rows: MemoryStore) -> _Written:
-        """Queues a clip, and gives it its `file`. The result is its path, or None if not saved."""
-        is_behind = sum(self._unfinished.copy().values()) > _MAX_QUEUED_BYTES
-        if is_behind and clip.why != INCIDENT:
-            self._faults.log_once(
-                "a slow disk", f"The disk of {self.path} is too slow, so some clips are not saved."
-            )
-            return self._submit(lambda: None, 0, _URGENT)
-        priority = _URGENT if clip.why == INCIDENT else _ORDINARY
-        return self._submit(lambda: self._write_clip(clip, rows), rows.nbytes, priority)
-
-    def wait(self, only: _Written | None = None) -> bool:
-        """Waits for one clip, or for all that is queued. Returns False if the disk hangs."""
-        return all(
-            concurrent.futures.wait([each], _PATIENCE_SECONDS).done
-            for each in (self._unfinished.copy() if only is None else [only])
+        self.queue.add(
+            Lane.JOURNAL, lambda: self._append(Setup(self.first_step, self._name_of(model), tags))
         )
 
+    def add_clip(self, clip: SavedClip, rows: MemoryStore) -> QueuedClip:
+        """Queues a clip, and gives it a file that no other has."""
+        env = f"-env{clip.envs[0]}" if clip.why == INCIDENT else ""
+        rank = f"-rank{self._rank.number}" if self._rank.total > 1 else ""
+        numbers = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+        names = (f"step{clip.step:09}-{clip.why}{env}{number}{rank}.zip" for number in numbers)
+        clip = clip._replace(file=next(name for name in names if name not in self._file_names))
+        self._file_names.add(clip.file)
+        # A disk that stays full is tried every second, which must not compress anything again.
+        data = functools.cache(
+            lambda: writer.zipped_clip(rows, self._name_of(rows.origin.models.nominal))
+        )
+        write = functools.partial(self._write_clip, clip, rows.origin.models.nominal, data)
+        job = self.queue.add(Lane.INCIDENT if env else Lane.CLIP, write, rows.nbytes)
+        return QueuedClip(job, self.path / CLIPS / clip.file)
+
+    def remove(self, clip: QueuedClip) -> None:
+        """Deletes a clip, or keeps it from being written."""
+        self.queue.cancel(clip.job)
+        self.queue.add(Lane.REMOVAL, lambda: self._delete(clip.path.name))
+
+    def wait(self) -> bool:
+        """Waits for all that is queued. Returns False if the disk hangs, or stays full."""
+        return self.queue.wait()
+
     def close(self, last_step: int) -> None:
-        if self._is_closed:
-            return
-        self.add(End(last_step))
-        self._is_closed = True
-        if self.wait():
-            self._journal.close()
+        self._last_step = last_step
+        self.queue.close()
 
-    def _submit(self, job: _Job, size: int, priority: int) -> _Written:
-        future = _Written()
-        if self._is_closed:
-            future.set_result(None)
-            return future
-        self._unfinished[future] = size
-        self._jobs.put((priority, next(self._numbers), job, future))
-        return future
-
-    def _work(self) -> None:
-        priority = _URGENT
-        while priority != _LAST:
+    def _open(self) -> None:
+        """Begins the journal, in the first folder that can have it."""
+        candidates = self._folder.candidates()
+        while self._journal is None:
             try:
-                priority, _, job, future = self._jobs.get(timeout=run_folder.HEARTBEAT_SECONDS)
-            except queue.Empty:
-                with contextlib.suppress(OSError):
-                    os.utime(self._journal.fileno())
-                continue
-            result = None
-            with self._faults.contained(f"write its log in {self.path}"):
-                result = job()
-            future.set_result(result)
-            del self._unfinished[future]
+                self._open_in(next(candidates))
+            except errors.Error as refusal:
+                with self._beginning:
+                    if not (self._has_begun or self._folder.may_move):
+                        self._refusal = refusal
+                        return
+        self._append(self._start)
+        if self.path != self._folder.path and not self._folder.may_move:
+            LOG.warning("%s answered too late, so the log is in %s.", self._folder.path, self.path)
+
+    def _open_in(self, path: pathlib.Path) -> None:
+        """Opens the journal in a folder. Raises `Error` if that cannot have it."""
+        rank, may_resume = self._rank, self._folder.may_resume
+        place = run_start.find_place(path, rank, self._every, may_resume, self.queue.note_progress)
+        with self._beginning:
+            if self._has_begun and place.start.step != self.first_step:
+                raise errors.Error(f"The run in {path} goes on at another step.")
+            self.path, self.first_step, self._start = path, place.start.step, place.start
+        own = [each for each in place.earlier if each.rank % rank.total == rank.number]
+        self._space = RunSpace(path, self._limit, rank.total, own)
+        for unfinished in path.glob(f"*/.*-rank{rank.number}.partial"):
+            unfinished.unlink(missing_ok=True)
+        self._journal = run_start.create_journal(place)
+
+    def _delete(self, file: str) -> None:
+        if file in self._listed:
+            self._space.delete(file)
+
+    def _beat(self) -> None:
+        if self._journal is not None:
+            os.utime(self._journal.fileno())
+
+    def _end(self) -> None:
+        if self._journal is not None:
+            with self._journal, contextlib.suppress(OSError):
+                self._append(End(self._last_step))
 
     def _append(self, entry: Entry) -> None:
         line = run_folder.to_line(entry)
-        if not self._make_room(len(line), None):
+        journal = self._opened()
+        # A clip's entry has been counted with its file.
+        if not isinstance(entry, SavedClip) and not self._make_room(len(line), None):
             return
-        end = self._journal.tell()
+        end = journal.tell()
         try:
-            if self._journal.write(line) != len(line):
-                raise errors.Error("The disk is full.")
-        except (OSError, errors.Error):
+            if journal.write(line) != len(line):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        except OSError:
             # Half a line would spoil the next one.
-            self._journal.truncate(self._journal.seek(end))
+            journal.truncate(journal.seek(end))
             raise
         self._space.add_journal_bytes(len(line))
 
-    def _write_clip(self, clip: SavedClip, rows: MemoryStore) -> pathlib.Path | None:
-        # The many small files of a draft are kept off the run's disk, which may be a cluster's.
-        with tempfile.TemporaryDirectory(prefix="batchstudio-") as temporary:
-            scratch = pathlib.Path(temporary)
-            if not self._write_model(rows.origin.models.nominal, scratch):
-                return None
-            env = f"-env{clip.envs[0]}" if clip.why == INCIDENT else ""
-            clip = clip._replace(file=f"step{clip.step:09}-{clip.why}{env}{self._suffix}.zip")
-            source, positions = scratch / clip.file, np.arange(len(rows.env_ids))
-            writer.save(rows, source, rows.steps, positions, False, self._model_name)
-            size = source.stat().st_size
-            if not self._make_room(size + len(run_folder.to_line(clip)), clip.why):
-                return None
-            # The entry comes first, so that a kill leaves no clip that the journal lacks.
+    def _opened(self) -> BinaryIO:
+        if self._journal is None:
+            raise errors.Error("Its journal is not open.")
+        return self._journal
+
+    def _name_of(self, model: mujoco.MjModel) -> str:
+        self._model_name = self._model_name or model_files.fingerprint(model)
+        return self._model_name
+
+    def _write_clip(
+        self, clip: SavedClip, model: mujoco.MjModel, data: Callable[[], bytes]
+    ) -> None:
+        if not self._opened().tell():
+            raise errors.Error("Its journal has not begun.")
+        path = self.path / SHARED_MODELS / f"{self._name_of(model)}.zip"
+        if not path.exists():
+            self._zipped_model = self._zipped_model or writer.zipped_model(model)
+            if not self._make_room(len(self._zipped_model), clip.why):
+                return
+            self._write_whole(path, self._zipped_model)
+        self._zipped_model = b""
+        if not self._make_room(len(data()) + len(run_folder.to_line(clip)), clip.why):
+            return
+        # The entry comes first, so that a kill leaves no clip that the journal lacks.
+        if clip.file not in self._listed:
             self._append(clip)
-            path = self._place(source, run_folder.CLIPS)
-        self._space.add_clip(clip, size)
-        return path
+            self._listed.add(clip.file)
+        self._write_whole(self.path / CLIPS / clip.file, data())
+        self._space.add_clip(clip, len(data()))
 
-    def _write_model(self, model: mujoco.MjModel, scratch: pathlib.Path) -> bool:
-        """Stores the model under its hash, unless the run has it. Returns whether it is there."""
-        source = scratch / f"{self._model_name}.zip"
-        if (self.path / SHARED_MODELS / source.name).exists():
-            return True
-        writer.save_model(model, source)
-        if not self._make_room(source.stat().st_size, PERIODIC):
-            return False
-        self._place(source, SHARED_MODELS)
-        return True
-
-    def _place(self, source: pathlib.Path, subfolder: str) -> pathlib.Path:
-        """Copies a file into the run. It appears there only once it is whole."""
-        path = self.path / subfolder / source.name
+    def _write_whole(self, path: pathlib.Path, data: bytes) -> None:
+        """Writes a file of the run. It appears only once it is whole."""
         path.parent.mkdir(exist_ok=True)
         unfinished = path.with_name(f".{path.stem}-rank{self._rank.number}.partial")
         try:
-            shutil.copyfile(source, unfinished)
+            unfinished.write_bytes(data)
             os.replace(unfinished, path)
         finally:
             unfinished.unlink(missing_ok=True)
-        return path
 
     def _make_room(self, size: int, why: str | None) -> bool:
         has_room = self._space.make_room(size, why)
@@ -203,65 +216,7 @@ class RunWriter:
             what = "its curves are" if why is None else f"some {why} clips are"
             self._faults.log_once(
                 f"room for {why}",
-                f"The log in {self.path} has reached its limit of {size_text(self._space.limit)}, "
+                f"The log in {self.path} has reached its limit of {size_text(self._limit)}, "
                 f"so {what} not saved. To keep more, raise log_limit.",
             )
         return has_room
-
-
-class _Space:
-    """Keeps one rank within its share of the limit, by deleting the clips that are needed least.
-
-    The ranks share the limit and the models' size equally.
-    """
-
-    def __init__(
-        self, path: pathlib.Path, limit: int, ranks: int, earlier: Sequence[Journal]
-    ) -> None:
-        """Takes the journals of earlier parts of the run, whose clips this rank may delete."""
-        self.limit = limit
-        self._path = path
-        self._ranks = ranks
-        self._journal_bytes = sum(journal.path.stat().st_size for journal in earlier)
-        # The step, the reason and the size of each clip, by its file.
-        self._clips: dict[str, tuple[int, str, int]] = {}
-        for entry in (entry for journal in earlier for entry in journal.entries):
-            if isinstance(entry, SavedClip):
-                with contextlib.suppress(FileNotFoundError):
-                    self.add_clip(entry, (path / run_folder.CLIPS / entry.file).stat().st_size)
-
-    def add_journal_bytes(self, size: int) -> None:
-        self._journal_bytes += size
-
-    def add_clip(self, clip: SavedClip, size: int) -> None:
-        self._clips[clip.file] = clip.step, clip.why, size
-
-    def make_room(self, size: int, why: str | None) -> bool:
-        """Deletes clips until `size` more bytes fit, and returns False if they never would.
-
-        A new clip takes the place only of clips that matter no more than it. An entry of the
-        journal, for which `why` is None, may take that of any.
-        """
-        models = sum(each.stat().st_size for each in self._path.glob(f"{SHARED_MODELS}/[!.]*"))
-        share = (self.limit - models - _RESERVED_BYTES) // self._ranks
-        used = self._journal_bytes + sum(each for _, _, each in self._clips.values())
-        kinds = _ORDER_OF_DELETION[: None if why is None else _ORDER_OF_DELETION.index(why) + 1]
-        spare = sum(each for _, kind, each in self._clips.values() if kind in kinds)
-        if used - spare + size > share:
-            return False
-        for kind in kinds:
-            while used + size > share and (file := self._least_needed(kind, kind == why)):
-                (self._path / run_folder.CLIPS / file).unlink(missing_ok=True)
-                used -= self._clips.pop(file)[2]
-        return True
-
-    def _least_needed(self, why: str, is_replaced: bool) -> str | None:
-        """Returns the clip of a kind whose neighbours are nearest to each other, if there is one.
-
-        The first and the newest go last. `is_replaced` says that a newer one is coming.
-        """
-        clips = sorted((step, file) for file, (step, kind, _) in self._clips.items() if kind == why)
-        if len(clips) < 3:
-            return clips[-1 if is_replaced else 0][1] if clips else None
-        gaps = [after[0] - before[0] for before, after in zip(clips, clips[2:], strict=False)]
-        return clips[1 + gaps.index(min(gaps))][1]

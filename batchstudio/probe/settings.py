@@ -13,7 +13,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.base import validation
-from batchstudio.history import conditions, run_folder
+from batchstudio.history import conditions
 from batchstudio.history.model import model_files
 from batchstudio.history.model.model_arrays import Fields
 from batchstudio.probe.inputs import EngineInfo
@@ -104,8 +104,6 @@ class ProbeOptions:
             validation.whole_number("max_incidents", self.max_incidents, 0)
         validation.whole_number("log_every", self.log_every, 1)
         validation.whole_number("log_limit, in bytes,", self.log_limit, _MIN_LOG_LIMIT, 2**63)
-        if self.log is not None:
-            run_folder.check_target(absolute(self.log))
 
     @property
     def saves_incidents(self) -> bool:

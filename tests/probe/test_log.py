@@ -6,7 +6,6 @@ import random
 import signal
 import subprocess
 import sys
-import threading
 import time
 
 import jax
@@ -15,7 +14,6 @@ import pytest
 import zarr
 
 import batchstudio as bs
-from batchstudio.probe import run_writer
 from tests.support import logged
 from tests.support.findings import of_run
 from tests.support.logged import DT, ENVS, MODEL
@@ -155,21 +153,6 @@ def test_a_limit_too_small_for_a_clip_keeps_the_curves_and_says_so(tmp_path, cap
     assert sum("raise log_limit" in text for text in caplog.messages) == 1
 
 
-def test_training_does_not_wait_for_the_disk_or_stop_when_it_fails(tmp_path, monkeypatch, caplog):
-    gate = threading.Event()
-
-    def hanging(*_):
-        gate.wait()
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(run_writer.shutil, "copyfile", hanging)
-    with bs.Probe(MODEL, history=1.0, dt=DT, log=tmp_path, log_every=50) as probe:
-        logged.record(probe, logged.rows(200))
-        gate.set()
-    assert (len(bs.Run(tmp_path).curve("reward")[0]), bs.Run(tmp_path).clips) == (4, [])
-    assert sum("No space left" in text for text in caplog.messages) == 1
-
-
 @pytest.mark.parametrize("form", ["numpy", "write"])
 def test_a_resumed_run_goes_on_in_the_same_folder(tmp_path, form):
     logged.log(tmp_path, logged.rows(130), log_every=100)
@@ -238,8 +221,8 @@ ENDS_WHILE_A_CLIP_IS_WRITTEN = """
 import sys, threading, mujoco, numpy as np, batchstudio as bs
 from batchstudio.history.recording import writer
 
-began, closing, save = threading.Event(), threading.Event(), writer.save
-writer.save = lambda *arguments: (save(*arguments), began.set(), closing.wait(60))
+began, closing, zipped = threading.Event(), threading.Event(), writer.zipped_clip
+writer.zipped_clip = lambda *arguments: (began.set(), closing.wait(60), zipped(*arguments))[2]
 model = mujoco.MjModel.from_xml_string("<mujoco><worldbody><body><joint/><geom size='1'/></body></worldbody></mujoco>")
 probe = bs.Probe(model, "ending", log=sys.argv[1], log_every=32)
 probe.recorder.at_close(closing.set)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import io
 import math
 import os
 import pathlib
@@ -200,6 +201,15 @@ def pack(folder: pathlib.Path, path: pathlib.Path) -> None:
     sync(path)
 
 
+def zipped(contents: Mapping[str, bytes]) -> bytes:
+    """Returns what `pack` would write for files that are in memory, by their names."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, data in sorted(contents.items()):
+            archive.writestr(name, data)
+    return buffer.getvalue()
+
+
 def sync(path: pathlib.Path) -> None:
     """Waits until a file's bytes, or the names in a folder, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -244,14 +254,17 @@ def stays_inside(path: str) -> bool:
     return all(_SAFE_PART.fullmatch(part) for part in path.split("/"))
 
 
+def group_text(header: dict[str, Any] | None) -> str:
+    attributes = {} if header is None else {_ATTRIBUTE: header}
+    return json_text.for_file({"zarr_format": 3, "node_type": "group", "attributes": attributes})
+
+
 def write_group(folder: pathlib.Path, header: dict[str, Any] | None = None) -> None:
     """Replaces a group's metadata atomically, so that no reader or power cut finds half of it."""
-    attributes = {} if header is None else {_ATTRIBUTE: header}
-    text = json_text.for_file({"zarr_format": 3, "node_type": "group", "attributes": attributes})
     folder.mkdir(exist_ok=True)
     draft = folder / ".zarr.json.draft"
     try:
-        draft.write_text(text)
+        draft.write_text(group_text(header))
         sync(draft)
         os.replace(draft, folder / METADATA)
         sync(folder)
@@ -265,6 +278,7 @@ def create_array(
     chunk: Sequence[int],
     axes: Sequence[str] = (),
     shard: Sequence[int] = (),
+    context: "tensorstore.Context | None" = None,
 ) -> "tensorstore.Future[tensorstore.TensorStore]":
     """Starts to create an array with the shape and type of `like`, and returns the future.
 
@@ -281,7 +295,8 @@ def create_array(
         options = {"chunk_shape": chunk, "codecs": _CODECS}
         metadata["codecs"] = [{"name": "sharding_indexed", "configuration": options}]
         metadata["chunk_key_encoding"] = {"name": "default", "configuration": {"separator": "."}}
-    return _open(store, {"metadata": metadata}, create=True, dtype=np.dtype(like.dtype))
+    dtype = np.dtype(like.dtype)
+    return _open(store, {"metadata": metadata}, create=True, dtype=dtype, context=context)
 
 
 def open_array(

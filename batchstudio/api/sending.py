@@ -1,0 +1,50 @@
+"""Finds a clip of a run, and writes it as a recording that needs nothing else."""
+
+import dataclasses
+import pathlib
+from collections.abc import Sequence
+
+from batchstudio import errors
+from batchstudio.analysis.history import History
+from batchstudio.api.runs import Clip, Run
+from batchstudio.history import run_folder, run_index
+
+
+def clip_at(paths: Sequence[str], model: str | None) -> Clip | None:
+    """Returns the clip of all ranks if `paths` is one rank's file of it, inside its run."""
+    path = pathlib.Path(paths[0]).expanduser().resolve()
+    folder = path.parent.parent
+    if len(paths) > 1 or path.parent.name != run_folder.CLIPS or not run_folder.is_marked(folder):
+        return None
+    return next((clip for clip in Run(folder, model=model).clips if path in clip.files.paths), None)
+
+
+def clip_near(run: Run, step: int | None) -> Clip:
+    """Returns the clip nearest to a step. With none, it is the newest incident, or else clip."""
+    index = run.reader.read()
+    if not index.clips:
+        raise errors.Error(f"The run {run.path} has no clip.")
+    last = max(each.step for each in (*index.points, *index.clips))
+    if step is not None and not 0 <= step <= last:
+        raise errors.Error(f"Step {step:,} is not in this run, which has steps 0 to {last:,}.")
+
+    def order(clip: run_index.ClipFiles) -> tuple[float, ...]:
+        is_incident = clip.why == run_folder.INCIDENT
+        return (
+            (not is_incident, -clip.step)
+            if step is None
+            else (clip.distance(step), not is_incident)
+        )
+
+    return run.clip(min(index.clips, key=order))
+
+
+def save(source: Clip | History, path: str, envs: Sequence[int] | None, *, force: bool) -> str:
+    """Writes a recording, and returns words for what it has. A clip's `why` becomes a tag."""
+    if isinstance(source, History):
+        source.save(path, envs, force=force)
+        return path
+    store = source.history.store
+    store.origin = dataclasses.replace(store.origin, tags={"why": source.why, **source.tags})
+    source.history.save(path, envs, force=force)
+    return f"the {source.why} clip of step {source.step:,} to {path}"
