@@ -72,9 +72,7 @@ def save(parsed: argparse.Namespace) -> None:
     if isinstance(source, Run):
         source = sending.clip_near(source, parsed.step)
     elif parsed.step is not None:
-        raise errors.Error(
-            "--step chooses a clip of a run. Give a run's folder, or leave it out."
-        )
+        raise errors.Error("--step chooses a clip of a run. Give a run's folder, or leave it out.")
     with _sigterm_as_interrupt():
         what = sending.save(source, parsed.out, parsed.envs, force=parsed.force)
     errors.say(f"Wrote {what}. To see it: batchstudio replay {shlex.quote(parsed.out)}", sys.stderr)

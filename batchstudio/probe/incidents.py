@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import shlex
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from batchstudio.history.run_folder import INCIDENT, SavedClip
 from batchstudio.history.schema.state import BAD_NUMBER, Health
 from batchstudio.history.store import Store
 from batchstudio.probe import events
-from batchstudio.probe.clips import ClipSaver, CopiedClip
+from batchstudio.probe.clips import ClipSaver, CopiedClip, how_to_open
 from batchstudio.probe.events import Event, Kind
 from batchstudio.probe.faults import Faults
 
@@ -206,7 +205,7 @@ class Incidents:
         if tally.is_repeating:
             text += f" That has happened {tally.count:,} times, and only some are kept."
         if path is not None:
-            text += f" To see it: batchstudio replay {shlex.quote(str(path))}"
+            text += f" {how_to_open(path)}"
         tally.unannounced = text
         rivals = [each for each in self._saved if each[0].is_bad_number == kind.is_bad_number]
         alike = [each for each in rivals if each[0] == kind]
