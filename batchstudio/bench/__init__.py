@@ -17,6 +17,7 @@ _SECTIONS = {
     "startup": "startup",
     "lite": "window",
     "mjlab": "training",
+    "mjlab_more": "training",
     "log": "training",
     "restarts": "throughput",
     "throughput": "throughput",

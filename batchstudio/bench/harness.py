@@ -37,6 +37,7 @@ class Figure:
         unit: The unit of both.
         at_least: The target for the ratio, if it should be high.
         at_most: The target for the ratio, if it should be low.
+        interval: The ratio's 95% confidence interval, where noise may be as large as the cost.
     """
 
     key: str
@@ -46,6 +47,7 @@ class Figure:
     unit: str
     at_least: float | None = None
     at_most: float | None = None
+    interval: tuple[float, float] | None = None
 
     @property
     def ratio(self) -> float | None:
@@ -129,6 +131,13 @@ def paired_medians(rounds: np.ndarray) -> np.ndarray:
     drift.
     """
     return np.median(rounds / rounds[:, -1:], axis=0) * np.median(rounds[:, -1])
+
+
+def ratio_interval(above: np.ndarray, below: np.ndarray) -> tuple[float, float]:
+    """Returns a 95% confidence interval for the ratio of two sums, by resampling their pairs."""
+    drawn = np.random.default_rng(0).integers(len(above), size=(10_000, len(above)))
+    low, high = np.percentile(above[drawn].sum(axis=1) / below[drawn].sum(axis=1), [2.5, 97.5])
+    return float(low), float(high)
 
 
 def all_seconds(calls: Sequence[Callable[[], object]], rounds: int) -> np.ndarray:

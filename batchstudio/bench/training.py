@@ -6,6 +6,8 @@ The two trainings take turns. A round is an epoch of Brax's PPO, or an iteration
 import contextlib
 import functools
 import importlib.util
+import itertools
+import math
 import os
 import pathlib
 import queue
@@ -14,10 +16,11 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from batchstudio import errors
@@ -35,128 +38,230 @@ _PROBE_NAME = f"bench-{os.getpid()}"
 _WARM_ROUNDS = 2
 # The steps per epoch on a CPU. An epoch lasts seconds, so a viewer takes several clips during it.
 _EPOCH_STEPS = {"CheetahRun": 160, "CartpoleBalance": 500}
+# With these, no interval ends with an epoch, where its clip would be saved in the other's turn.
+_LOGGED_EPOCH_STEPS, _LOGGED_STEPS = 180, 4 * LOG_EVERY
+_GO1 = "Mjlab-Velocity-Flat-Unitree-Go1"
 # The cartpole has the cheapest step, so it shows the probe's cost most.
-_MJLAB_TASKS = {"go1": "Mjlab-Velocity-Flat-Unitree-Go1", "cartpole": "Mjlab-Cartpole-Balance"}
-_MJLAB_CARTPOLE_ITERATION_STEPS = 32
+_MJLAB_CARTPOLE = "Mjlab-Cartpole-Balance"
+_MJLAB_SECONDS = 210.0
+_KEPT_SPEED = 0.98
 
-_Rounds = Callable[[int, str], np.ndarray]
-"""`fn(count, what)` trains, and returns `[count, 2]` env-steps per second: probed, and not."""
+
+class Round(NamedTuple):
+    """One turn of each training.
+
+    Attributes:
+        env_steps: How many each has taken.
+        seconds: The time of the training with a probe.
+        plain_seconds: The time of the training without.
+        cpu_seconds: The CPU time of the whole process, during the turn with a probe.
+        probe_seconds: The probe's part of that, or NaN if the round does not show it.
+    """
+
+    env_steps: float
+    seconds: float
+    plain_seconds: float
+    cpu_seconds: float
+    probe_seconds: float = math.nan
 
 
 def measure_training(_: Workload) -> Iterator[Figure]:
     on_cpu = jax.default_backend() == "cpu"
     targets = {"probe": 0.97, "viewer": 0.93} if on_cpu else {"probe": 0.99, "viewer": 0.97}
+    count = 16
     for task, steps in _EPOCH_STEPS.items():
-        rates, count = {}, 16
-        if importlib.util.find_spec("mujoco_playground"):
-            with _brax_trainings(task, steps if on_cpu else 400, 2 * count) as rounds:
-                rates = _rates_by_way(rounds, count)
-        for way, target in targets.items():
-            rate, without = rates.get(way, (None, None))
-            what = f"PPO on {task}: with a {way} / without"
-            if task == "CartpoleBalance":
-                # It is the worst case, and has no target.
-                yield Figure(f"ppo_{way}_cartpole", what, rate, without, RATE)
-            else:
-                yield Figure(f"ppo_{way}", what, rate, without, RATE, at_least=target)
+        with _brax_rounds(task, steps if on_cpu else 400, 2 * count) as rounds:
+            for way, target in targets.items():
+                with _viewer() if way == "viewer" and rounds else contextlib.nullcontext():
+                    taken = list(itertools.islice(rounds or (), count))
+                what = f"PPO on {task}: with a {way} / without"
+                if task == "CartpoleBalance":
+                    # It is the worst case, and has no target.
+                    yield _speed(f"ppo_{way}_cartpole", what, taken, None)
+                else:
+                    yield _speed(f"ppo_{way}", what, taken, target)
+
+
+def measure_log(_: Workload) -> Iterator[Figure]:
+    task, count = "CheetahRun", math.ceil(_LOGGED_STEPS / _LOGGED_EPOCH_STEPS)
+    with tempfile.TemporaryDirectory() as folder:
+        with _brax_rounds(task, _LOGGED_EPOCH_STEPS, count, f"{folder}/real") as rounds:
+            taken = list(rounds or ())
+        yield _speed("log_ppo", f"PPO on {task}: with a log / with no probe", taken, _KEPT_SPEED)
+        own = _probe_seconds_in_brax(task, count, f"{folder}/bare") if taken else None
+    yield _share("log_ppo_share", f"PPO on {task}", own, taken)
 
 
 def measure_mjlab(workload: Workload) -> Iterator[Figure]:
-    for key, task in _MJLAB_TASKS.items():
-        rates = {}
-        if workload.mjlab_python:
-            with _mjlab_trainings(workload.mjlab_python, task) as rounds:
-                rates = _rates_by_way(rounds, 24)
-        for way, target in (("probe", 0.98), ("viewer", 0.95)):
-            rate, without = rates.get(way, (None, None))
-            what = f"RSL-RL on {task}: with a {way} / without"
-            yield Figure(f"mjlab_{way}_{key}", what, rate, without, RATE, at_least=target)
+    yield from _mjlab_figures(workload, "go1", _GO1, _MJLAB_SECONDS)
 
 
-def measure_log(workload: Workload) -> Iterator[Figure]:
-    steps, rates = 4 * LOG_EVERY, {}
-    brax_task, mjlab_task = "CheetahRun", _MJLAB_TASKS["cartpole"]
-    with tempfile.TemporaryDirectory() as folder:
-        if workload.mjlab_python:
-            with _mjlab_trainings(workload.mjlab_python, mjlab_task, f"{folder}/a") as rounds:
-                rates["mjlab"] = rounds(steps // _MJLAB_CARTPOLE_ITERATION_STEPS, "with a log")
-        if importlib.util.find_spec("mujoco_playground"):
-            epoch_steps = _EPOCH_STEPS[brax_task]
-            count = steps // epoch_steps
-            with _brax_trainings(brax_task, epoch_steps, count, f"{folder}/b") as rounds:
-                rates["ppo"] = rounds(count, "with a log")
+def measure_mjlab_more(workload: Workload) -> Iterator[Figure]:
+    yield from _mjlab_figures(workload, "cartpole", _MJLAB_CARTPOLE, _MJLAB_SECONDS / 2)
+    for key, task in (("cartpole", _MJLAB_CARTPOLE), ("go1", _GO1)):
+        taken = _mjlab_rounds(workload, task, _MJLAB_SECONDS / 2, _viewer())
+        what = f"RSL-RL on {task}: with a log and a viewer / with no probe"
+        yield _speed(f"mjlab_viewer_{key}", what, taken, 0.95)
+
+
+def _mjlab_figures(workload: Workload, key: str, task: str, seconds: float) -> Iterator[Figure]:
+    taken = _mjlab_rounds(workload, task, seconds, contextlib.nullcontext())
+    what = f"RSL-RL on {task}"
+    yield _speed(f"mjlab_probe_{key}", f"{what}: with a log / with no probe", taken, _KEPT_SPEED)
+    own = sum(each.probe_seconds for each in taken) if taken else None
+    yield _share(f"mjlab_share_{key}", what, own, taken)
+
+
+def _speed(key: str, what: str, rounds: Sequence[Round], target: float | None) -> Figure:
+    """Returns the speeds of both trainings, with the interval of their ratio."""
+    if not rounds:
+        return Figure(key, what, None, None, RATE, at_least=target)
+    env_steps, seconds, plain_seconds, *_ = np.array(rounds).T
     # A median would leave out the few rounds in which a clip is saved, so the times are added up.
-    for key, training in (("ppo", f"PPO on {brax_task}"), ("mjlab", f"RSL-RL on {mjlab_task}")):
-        logged, plain = 1 / np.mean(1 / rates[key], axis=0) if key in rates else (None, None)
-        what = f"{training}: with a log / with no probe"
-        yield Figure(f"log_{key}", what, logged, plain, RATE, at_least=0.99)
+    rates = (float(env_steps.sum() / each.sum()) for each in (seconds, plain_seconds))
+    interval = harness.ratio_interval(plain_seconds, seconds)
+    return Figure(key, what, next(rates), next(rates), RATE, at_least=target, interval=interval)
 
 
-def _rates_by_way(rounds: _Rounds, count: int) -> dict[str, np.ndarray]:
-    """Returns env-steps per second as [with, without], for a probe and for a viewer too."""
-    alone = harness.paired_medians(rounds(count, "with a probe"))
-    with _viewer():
-        return {"probe": alone, "viewer": harness.paired_medians(rounds(count, "with a viewer"))}
+def _share(key: str, training: str, own: float | None, rounds: Sequence[Round]) -> Figure:
+    what = f"{training}: the probe's own CPU time, with its threads / that of the process"
+    whole = sum(each.cpu_seconds for each in rounds)
+    return Figure(key, what, own, whole, "s", at_most=round(1 - _KEPT_SPEED, 3))
 
 
-@contextlib.contextmanager
-def _mjlab_trainings(python: str, task: str, *log: str) -> Iterator[_Rounds]:
-    """Starts `mjlab_trainer` in another Python, with the folder of a log if one is given."""
-    # Without -P, this folder's modules would hide any of the same names.
-    program = pathlib.Path(__file__).with_name("mjlab_trainer.py")
-    command = [python, "-P", program, task, _PROBE_NAME, *log]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as trainer:
+def _mjlab_rounds(
+    workload: Workload, task: str, seconds: float, viewer: contextlib.AbstractContextManager[None]
+) -> list[Round]:
+    """Runs `mjlab_trainer` in another Python for about so long, or returns [] if there is none."""
+    python = workload.mjlab_python
+    if python is None:
+        return []
+    program, pipe = pathlib.Path(__file__).with_name("mjlab_trainer.py"), subprocess.PIPE
+    print(f"RSL-RL on {task}: starting, then {seconds:.0f} s.", file=sys.stderr, flush=True)
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context(tempfile.TemporaryDirectory())
+        # Without -P, this folder's modules would hide any of the same names.
+        command = [python, "-P", program, task, _PROBE_NAME, log]
+        trainer = stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
 
-        def rounds(count: int, what: str) -> np.ndarray:
+        def train(line: str) -> Round:
             assert trainer.stdin is not None and trainer.stdout is not None
-            print(f"RSL-RL on {task}: {what}.", file=sys.stderr, flush=True)
-            print(count, file=trainer.stdin, flush=True)
-            lines = [trainer.stdout.readline().split() for _ in range(count)]
-            if not all(lines):
+            print(line, file=trainer.stdin, flush=True)
+            if not (numbers := trainer.stdout.readline().split()):
                 raise errors.Error(f"{python} could not train {task}. Does it have mjlab?")
-            return np.array(lines, float)
+            return Round(*map(float, numbers))
 
-        rounds(_WARM_ROUNDS, "starting")
-        yield rounds
+        train("warm")
+        with viewer:
+            end, rounds = time.monotonic() + seconds, [train("next")]
+            while time.monotonic() < end:
+                rounds.append(train("next"))
+        return [*rounds, train("last")]
 
 
 @contextlib.contextmanager
-def _brax_trainings(
-    task: str, steps: int, epochs: int, log: str | None = None
-) -> Iterator[_Rounds]:
-    """Starts two trainings that are identical to the bit, for so many epochs of so many steps."""
-    from mujoco_playground import registry, wrapper
+def _brax_rounds(
+    task: str, steps: int, count: int, log: str | None = None
+) -> Iterator[Iterator[Round] | None]:
+    """Starts two trainings that are identical to the bit, for so many epochs of so many steps.
 
-    # Brax resets the envs that it would evaluate with, and the cartpole is quickest at that.
-    env, eval_env = (
-        registry.load(name, config_overrides={"impl": "jax"}) for name in (task, "CartpoleBalance")
-    )
+    It gives None if Playground is not installed.
+    """
+    if not importlib.util.find_spec("mujoco_playground"):
+        yield None
+        return
+    from mujoco_playground import wrapper
+
+    env = _playground_task(task)
     with Probe(env.mj_model, _PROBE_NAME, log=log) as probe:
         wraps = probe.wrap(wrapper.wrap_for_brax_training), wrapper.wrap_for_brax_training
-        trainings = [_epochs(env, eval_env, wrap, steps, _WARM_ROUNDS + epochs) for wrap in wraps]
+        watched, plain = (_epochs(env, wrap, steps, _WARM_ROUNDS + count) for wrap in wraps)
 
-        def rounds(count: int, what: str) -> np.ndarray:
-            print(f"PPO on {task}: {what}.", file=sys.stderr, flush=True)
-            return np.array([[next(each) for each in trainings] for _ in range(count)])
+        def train(index: int) -> Round:
+            order = (plain, watched) if index % 2 else (watched, plain)
+            took = {training: next(training) for training in order}
+            (seconds, cpu_seconds), (plain_seconds, _) = took[watched], took[plain]
+            return Round(steps * _brax_envs(), seconds, plain_seconds, cpu_seconds)
 
-        rounds(_WARM_ROUNDS, "compiling, which takes minutes")
-        yield rounds
-        for training in trainings:
+        print(f"PPO on {task}: compiling, which takes minutes.", file=sys.stderr, flush=True)
+        for index in range(_WARM_ROUNDS):
+            train(index)
+        yield map(train, range(count))
+        for training in (watched, plain):
             next(training, None)
 
 
+def _probe_seconds_in_brax(task: str, count: int, log: str) -> float:
+    """Returns the CPU time that a probe adds to so many epochs, with that of its threads.
+
+    Its work is compiled into the trainer's, and the difference of two real trainings is mostly
+    noise. So both get the same rows from a task with no physics, and networks with no hidden layer.
+    """
+    from brax.training.agents.ppo.networks import make_ppo_networks
+    from mujoco_playground import wrapper
+
+    env = _WithoutPhysics(_playground_task(task))
+    networks = functools.partial(
+        make_ppo_networks, policy_hidden_layer_sizes=(), value_hidden_layer_sizes=()
+    )
+
+    def cpu_seconds(wrap: Callable[..., Any], finish: Callable[[], None]) -> float:
+        total = _WARM_ROUNDS + count
+        epochs = _epochs(env, wrap, _LOGGED_EPOCH_STEPS, total, network_factory=networks)
+        list(itertools.islice(epochs, _WARM_ROUNDS))
+        began = time.process_time()
+        list(epochs)
+        finish()
+        return time.process_time() - began
+
+    plain = cpu_seconds(wrapper.wrap_for_brax_training, lambda: None)
+    with Probe(env.mj_model, _PROBE_NAME, log=log) as probe:
+        return cpu_seconds(probe.wrap(wrapper.wrap_for_brax_training), probe.close) - plain
+
+
+class _WithoutPhysics:
+    """A Playground task whose state, observation and reward are noise from its actions."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self._like = jax.eval_shape(env.reset, jax.random.PRNGKey(0))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def reset(self, _key: jax.Array) -> Any:
+        return jax.tree.map(jnp.zeros_like, self._like)
+
+    def step(self, state: Any, action: jax.Array) -> Any:
+        def stirred(array: jax.Array) -> jax.Array:
+            return 0.9 * array + jnp.resize(action, array.shape)
+
+        parts = ("qpos", "qvel", "qacc_warmstart", "ctrl")
+        data = state.data.replace(**{part: stirred(getattr(state.data, part)) for part in parts})
+        return state.replace(data=data, obs=stirred(state.obs), reward=stirred(state.reward))
+
+
+def _playground_task(task: str) -> Any:
+    from mujoco_playground import registry
+
+    return registry.load(task, config_overrides={"impl": "jax"})
+
+
+def _brax_envs() -> int:
+    return 128 if jax.default_backend() == "cpu" else 4096
+
+
 def _epochs(
-    env: Any, eval_env: Any, wrap: Callable[..., Any], steps: int, count: int
-) -> Iterator[float]:
-    """Trains on a thread that waits after each epoch, and yields each one's steps per second."""
+    env: Any, wrap: Callable[..., Any], steps: int, count: int, **options: object
+) -> Iterator[tuple[float, float]]:
+    """Trains on a thread that waits after each epoch. Yields its seconds, and those of the CPU."""
     from brax.training.agents.ppo import train as ppo
 
-    envs = 128 if jax.default_backend() == "cpu" else 4096
-    reported: queue.Queue[float] = queue.Queue()
+    envs = _brax_envs()
+    reported: queue.Queue[None] = queue.Queue()
 
-    def report(_: int, metrics: Mapping[str, jax.Array]) -> None:
-        reported.put(float(metrics["training/sps"]))
+    def report(*_: object) -> None:
+        reported.put(None)
         reported.join()
 
     train = functools.partial(
@@ -166,7 +271,8 @@ def _epochs(
         num_timesteps=count * envs * steps,
         num_evals=count + 1,
         run_evals=False,
-        eval_env=eval_env,
+        # Brax resets the envs that it would evaluate with, and these are quickest at that.
+        eval_env=_WithoutPhysics(_playground_task("CartpoleBalance")),
         num_eval_envs=1,
         episode_length=1000,
         num_envs=envs,
@@ -176,12 +282,16 @@ def _epochs(
         num_updates_per_batch=2,
         normalize_observations=True,
         progress_fn=report,
+        **options,
     )
     thread = threading.Thread(target=train, daemon=True)
     thread.start()
+    began, cpu_began = time.perf_counter(), time.process_time()
     while thread.is_alive():
         with contextlib.suppress(queue.Empty):
-            yield reported.get(timeout=0.5)
+            reported.get(timeout=0.5)
+            yield time.perf_counter() - began, time.process_time() - cpu_began
+            began, cpu_began = time.perf_counter(), time.process_time()
             reported.task_done()
 
 

@@ -22,7 +22,7 @@ def add_options(parser: arguments.Parser) -> None:
     arguments.add_simulation(parser)
     parser.add_argument("--only", metavar="A,B", help="some sections, such as throughput,memory")
     parser.add_argument(
-        "--mjlab", metavar="PYTHON", help="a Python with mjlab and the probe, for the section mjlab"
+        "--mjlab", metavar="PYTHON", help="a Python with mjlab and the probe, for its two sections"
     )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     add = parser.add_argument_group("sweep").add_argument
@@ -100,4 +100,8 @@ def _line(figure: "Figure") -> str:
     both = " / ".join(
         f"{x:,.0f}" if x >= 100 else f"{x:.3g}" for x in (figure.value, figure.beside)
     )
-    return f"{figure.ratio:>8.3g}  {target:<16} {figure.what}: {both} {figure.unit}"
+    line = f"{figure.ratio:>8.3g}  {target:<16} {figure.what}: {both} {figure.unit}"
+    if figure.interval is None:
+        return line
+    low, high = figure.interval
+    return f"{line} (95% interval: {low:.3f} to {high:.3f})"
