@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -51,21 +52,28 @@ class DiskQueue:
     ) -> None:
         """`what` completes the text "batchstudio cannot ...". The thread calls both functions."""
         self._what, self._faults = what, faults
+        self._when_idle, self._at_end = when_idle, at_end
+        self._is_closed = False
+        self._start()
+
+    def _start(self) -> None:
+        self._process = os.getpid()
         self._changed = threading.Condition()
         self._jobs: list[Job] = []
         # For each lane whose first job has failed, when to try that again.
         self._retry_at: dict[Lane, float] = {}
-        self._is_writing = self._is_slow = self._is_closed = False
+        self._is_writing = self._is_slow = False
         self._began_at = self._progress_at = 0.0
         self._give_up_at: float | None = None
         # It is a daemon, so that a disk which hangs cannot keep the trainer's process alive.
-        self._thread = threading.Thread(
-            target=self._work, args=(when_idle, at_end), name="batchstudio disk", daemon=True
-        )
+        self._thread = threading.Thread(target=self._work, name="batchstudio disk", daemon=True)
         self._thread.start()
 
     def add(self, lane: Lane, write: Callable[[], None], size: int = 0) -> Job:
         """Queues a write. It is called again later if it raises `OSError` or `Error`."""
+        if self._process != os.getpid():
+            # The trainer is a worker that was forked after the probe was made.
+            self._start()
         job = Job(lane, write, size)
         with self._changed:
             if not self._is_closed:
@@ -111,11 +119,15 @@ class DiskQueue:
                 self._changed.wait(0.05)
             return not self._jobs
 
-    def close(self) -> None:
-        is_done = self.wait()
+    def stop(self) -> None:
+        """Has the thread end once each job has had one more try. It does not wait for that."""
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()
+
+    def close(self) -> None:
+        is_done = self.wait()
+        self.stop()
         if is_done:
             self._thread.join(_PATIENCE_SECONDS)
         else:
@@ -137,15 +149,15 @@ class DiskQueue:
             text = f"batchstudio cannot {self._what} fast enough, so some clips are not saved."
             self._faults.log_once(text, text)
 
-    def _work(self, when_idle: Callable[[], None], at_end: Callable[[], None]) -> None:
+    def _work(self) -> None:
         while self._jobs or not self._is_closed:
             if (job := self._next()) is not None:
                 self._try(job)
             else:
                 with contextlib.suppress(OSError):
-                    when_idle()
+                    self._when_idle()
         with self._faults.contained(self._what):
-            at_end()
+            self._at_end()
 
     def _next(self) -> Job | None:
         """Returns the most urgent job that is due. If there is none, it waits a while instead."""

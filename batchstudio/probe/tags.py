@@ -11,6 +11,7 @@ from batchstudio import errors
 from batchstudio.history.origin import TRAIN_STEP, WALL_TIME, Tags
 from batchstudio.history.schema.arrays import to_numpy
 from batchstudio.history.schema.json_text import Json
+from batchstudio.probe.disk_queue import DiskQueue, Lane
 from batchstudio.probe.faults import Faults
 from batchstudio.probe.settings import EnvDescription
 
@@ -27,6 +28,8 @@ class Tagger:
         self._of_task: dict[str, Json] = {}
         self._train_step: Callable[[int], int | None] = lambda _: None
         self._checkpoints: Callable[[], Iterable[pathlib.Path]] = tuple
+        self._searches: DiskQueue | None = None
+        self._checkpoint: Tags = {}
         self._faults = faults
         self._users: Tags = {}
         # The user's recent values of `train_step`, each with the first step that it holds for.
@@ -47,7 +50,9 @@ class Tagger:
     ) -> None:
         """Takes the functions that `Recorder.follow` describes."""
         self._train_step = train_step or self._train_step
-        self._checkpoints = checkpoints or self._checkpoints
+        if checkpoints is not None:
+            self._checkpoints = checkpoints
+            self._searches = self._searches or DiskQueue("find the newest checkpoint", self._faults)
 
     def add(self, given: Mapping[str, object], step: int) -> None:
         """Takes the user's tags, which hold from a step on. None removes one."""
@@ -75,10 +80,21 @@ class Tagger:
 
     def of(self, step: int) -> Tags:
         found = {**self._of_task, **self.progress(step)}
+        if self._searches is not None:
+            # The checkpoints are often on the log's disk, which may hang.
+            self._searches.wait_for(self._searches.add(Lane.CLIP, self._find_checkpoint))
+        found |= self._checkpoint
+        return {**found, **self._users}
+
+    def close(self) -> None:
+        if self._searches is not None:
+            self._searches.stop()
+
+    def _find_checkpoint(self) -> None:
         with self._faults.contained("find the newest checkpoint"):
             if paths := list(self._checkpoints()):
-                found["checkpoint"] = str(max(paths, key=lambda p: (p.stat().st_mtime_ns, p)))
-        return {**found, **self._users}
+                newest = max(paths, key=lambda path: (path.stat().st_mtime_ns, path))
+                self._checkpoint = {"checkpoint": str(newest)}
 
     def _given_train_step(self, step: int) -> Json:
         given = self._train_steps.copy()
