@@ -25,8 +25,8 @@ MARKER, CLIPS = "run.json", "clips"
 
 PERCENTILES = (5, 50, 95)
 PERIODIC, DIP, INCIDENT = "periodic", "dip", "incident"
-REWARD, EPISODE_LENGTH = "reward", "episode length"
-"""The signals that can have a dip."""
+REWARD, LOW_TAIL, FAILURES, EPISODE_LENGTH = "reward", "low tail", "failures", "episode length"
+"""The signals that can have a dip. Only a run of format 1 has dips of the last."""
 
 Changes = Mapping[str, Sequence[float]]
 """Some means by their names, each before a dip and during it."""
@@ -77,6 +77,7 @@ class Point(NamedTuple):
         samples: With several ranks, for each curve: how many envs had a mean, and `packed` evenly
             spaced quantiles of those. Percentiles alone could not be merged.
         envs: How many envs its rank has, or 0 if the journal does not say.
+        fine: The `packed` arrays of `fine_curves`. Format 1 has none.
     """
 
     step: int
@@ -86,6 +87,7 @@ class Point(NamedTuple):
     episodes: Mapping[str, int]
     samples: Mapping[str, tuple[int, str]]
     envs: int = 0
+    fine: Mapping[str, str] = {}
 
 
 class SavedClip(NamedTuple):
@@ -93,11 +95,13 @@ class SavedClip(NamedTuple):
 
     Attributes:
         step: Its last step.
-        why: `PERIODIC`, `DIP` or `INCIDENT`.
+        why: `PERIODIC` or `INCIDENT`. In format 1, it may be `DIP`.
         file: The name of its recording.
         envs: Its envs, the worst first.
-        score: The value by which the first of those was ranked. The lowest is the worst.
+        score: How it did against the steps before it. The lowest is the worst, and from -1 down it
+            stood out.
         focus: The step at which to begin to look.
+        rows: How many steps it has, or 1 if the journal does not say.
     """
 
     step: int
@@ -107,38 +111,42 @@ class SavedClip(NamedTuple):
     envs: Sequence[int]
     score: float
     focus: int
+    rows: int = 1
 
 
 class Dip(NamedTuple):
-    """A fall of the mean reward or of the episodes' length.
+    """A stretch in which the batch, or a part of it, did clearly worse than before.
 
-    It is written when it is noticed, and again when it is over. The later entry counts.
+    `dips.found_in` finds them when a run is read. Only a journal of format 1 lists them, each when
+    it was noticed and again when it was over.
 
     Attributes:
         step: Its first step.
         last: Its last step so far.
-        noticed: The step of its clip.
+        noticed: The step of its clip, if it has one.
         tags: The tags of its first step.
-        signal: `REWARD` or `EPISODE_LENGTH`.
+        signal: `REWARD`, `LOW_TAIL`, `FAILURES` or `EPISODE_LENGTH`.
         level: The signal's level before it.
         value: The signal's mean during it.
         has_recovered: Whether the signal has come back.
-        env: The env that did worst in it.
+        env: The env that did worst in its clip.
         terms: The reward's terms.
         reasons: The episodes that ended for each reason, in 1,000 steps of one env.
+        descent: How many steps it took to reach its depth.
     """
 
     step: int
     last: int
-    noticed: int
+    noticed: int | None
     tags: Tags
     signal: str
     level: float
     value: float
     has_recovered: bool
-    env: int
+    env: int | None
     terms: Changes
     reasons: Changes
+    descent: int = 0
 
 
 class End(NamedTuple):
@@ -285,7 +293,8 @@ def to_line(entry: Entry) -> bytes:
 
 
 def packed(values: np.ndarray) -> str:
-    return base64.b64encode(values.astype("<f4").tobytes()).decode()
+    with np.errstate(over="ignore"):
+        return base64.b64encode(values.astype("<f4").tobytes()).decode()
 
 
 def unpacked(text: str) -> np.ndarray:
@@ -321,14 +330,18 @@ def _entry(stored: dict[str, Any]) -> Entry:
                 name: (_step(n), packed(unpacked(text)))
                 for name, (n, text) in stored["samples"].items()
             }
-            envs = _step(stored.get("envs", 0))
-            return Point(step, int(stored["rows"]), tags, curves, episodes, samples, envs)
+            envs, fine = _step(stored.get("envs", 0)), dict(stored.get("fine", {}))
+            if len({len(unpacked(text)) for text in fine.values()}) > 1:
+                raise ValueError("the fine curves differ in length")
+            return Point(step, int(stored["rows"]), tags, curves, episodes, samples, envs, fine)
         case "clip":
             why, file, envs = stored["why"], stored["file"], list(map(_step, stored["envs"]))
             # The name must not lead out of the folder, since a writer deletes old clips.
             if why in (PERIODIC, DIP, INCIDENT) and envs and re.fullmatch(r"[\w-]+\.zip", file):
                 score, focus = float(stored["score"]), _step(stored["focus"])
-                return SavedClip(step, why, tags, file, envs, score, focus)
+                return SavedClip(
+                    step, why, tags, file, envs, score, focus, _step(stored.get("rows", 1))
+                )
         case "dip":
             return Dip(
                 step,

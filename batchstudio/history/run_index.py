@@ -15,10 +15,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history import run_folder, run_parts
-from batchstudio.history.origin import WALL_TIME, Tags
+from batchstudio.history import dips, fine_curves, run_folder, run_parts
+from batchstudio.history.fine_curves import FineCurves
+from batchstudio.history.origin import TRAIN_STEP, WALL_TIME, Tags
 from batchstudio.history.recording import files
 from batchstudio.history.recording.reader import Contents
+from batchstudio.history.ring.totals import BIN_STEPS
 from batchstudio.history.run_folder import PERCENTILES, Dip, Journal, Point, SavedClip, Setup
 from batchstudio.history.run_parts import Mark, Part
 
@@ -35,7 +37,9 @@ class ClipFiles(NamedTuple):
     Attributes:
         envs: The envs of the rank that had the worst one, the worst first.
         focus: The step at which to begin to look.
-        dip: The dip that it was saved for, if any.
+        dip: The dip that it shows best, if any.
+        rows: How many steps it has, or 1 if that is not known.
+        score: That of its worst rank's `SavedClip`.
     """
 
     step: int
@@ -45,11 +49,19 @@ class ClipFiles(NamedTuple):
     envs: Sequence[int]
     focus: int
     dip: Dip | None = None
+    rows: int = 1
+    score: float = 0.0
+
+    @property
+    def steps(self) -> range:
+        return range(self.step + 1 - self.rows, self.step + 1)
 
     def distance(self, step: float) -> float:
-        """Returns how far a step is from this clip's last one, or from any step of its dip."""
-        first, last = (self.step, self.step) if self.dip is None else self.dip[:2]
-        return max(first - step, step - max(last, self.step), 0)
+        """Returns how far a step is from those of this clip."""
+        first = self.steps.start
+        if self.dip is not None and self.rows == 1:
+            first = self.dip.step
+        return max(first - step, step - self.step, 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +73,7 @@ class RunIndex:
         lacks_ranks: Whether some of the ranks have yet to write the newest point.
         num_envs: The most envs that its trainer has had, or 0 if no point says.
         parts: One for each start of its job that has recorded any steps.
+        fine: The curves that have a value for every few steps.
     """
 
     points: Sequence[Point] = ()
@@ -70,6 +83,7 @@ class RunIndex:
     lacks_ranks: bool = False
     num_envs: int = 0
     parts: Sequence[Part] = ()
+    fine: FineCurves = dataclasses.field(default_factory=lambda: fine_curves.of_parts(()))
 
     @functools.cached_property
     def marks(self) -> list[Mark]:
@@ -97,7 +111,8 @@ class RunIndex:
         return {r: np.array([point.episodes.get(r, 0) for point in self.points]) for r in reasons}
 
     def nearest_clip(self, step: float) -> ClipFiles | None:
-        return min(self.clips, key=lambda clip: clip.distance(step), default=None)
+        """Returns the clip that has a step, or else the nearest. Of several, it takes the worst."""
+        return min(self.clips, key=lambda clip: (clip.distance(step), clip.score), default=None)
 
 
 class RunReader:
@@ -115,6 +130,7 @@ class RunReader:
         self._lock = threading.Lock()
         self._journals: dict[pathlib.Path, Journal] = {}
         self._merged: dict[tuple[int, ...], Point] = {}
+        self._judged: tuple[int, FineCurves, list[Dip]] | None = None
         self._setups: dict[Journal, Setup] = {}
         self._incidents: dict[pathlib.Path, ClipFiles] = {}
 
@@ -142,12 +158,26 @@ class RunReader:
         found = [entry for journal in journals for entry in journal.entries]
         parts = run_parts.parts_of(journals, running, self._setup_of)
         points = [ranks for part in parts for ranks in _aligned(part)]
-        dips = _dips(journals)
-        clips = self._clips((each for each in found if isinstance(each, SavedClip)), dips)
         lacks_ranks = bool(points) and len(points[-1]) < parts[-1].ranks
         sizes = (e.envs * j.ranks for j in journals for e in j.entries if isinstance(e, Point))
         merged = list(map(self._point, points))
-        return RunIndex(merged, clips, dips, is_live, lacks_ranks, max(sizes, default=0), parts)
+        fine, judged = self._fine_curves_and_dips(parts)
+        listed = _listed_dips(journals)
+        clips = self._clips((each for each in found if isinstance(each, SavedClip)), listed)
+        counted = [each for each in found if isinstance(each, Setup | Point)]
+        shown = [
+            _with_clip(dip._replace(tags=_tags_at(dip.step, counted)), clips) for dip in judged
+        ]
+        every, envs = sorted([*listed, *shown], key=lambda dip: dip.step), max(sizes, default=0)
+        return RunIndex(merged, clips, every, is_live, lacks_ranks, envs, parts, fine)
+
+    def _fine_curves_and_dips(self, parts: Sequence[Part]) -> tuple[FineCurves, list[Dip]]:
+        """Judges the whole run again if it has a new point."""
+        count = sum(len(points) for part in parts for points in part.points.values())
+        if self._judged is None or self._judged[0] != count:
+            fine = fine_curves.of_parts(parts)
+            self._judged = count, fine, dips.found_in(fine, parts)
+        return self._judged[1:]
 
     def _setup_of(self, journal: Journal) -> Setup | None:
         """Returns a journal's `Setup`. In format 1, only the clips say which model they have."""
@@ -166,8 +196,8 @@ class RunReader:
             self._merged[key] = ranks[0] if len(ranks) == 1 else _merged_point(ranks)
         return self._merged[key]
 
-    def _clips(self, saved: Iterable[SavedClip], dips: Sequence[Dip]) -> list[ClipFiles]:
-        noticed = {(dip.noticed, run_folder.DIP): dip for dip in dips}
+    def _clips(self, saved: Iterable[SavedClip], listed: Sequence[Dip]) -> list[ClipFiles]:
+        noticed = {(dip.noticed, run_folder.DIP): dip for dip in listed}
         place = self.path / run_folder.CLIPS
         present = {path.name for path in place.glob("*")}
         groups = _by_key(
@@ -181,7 +211,17 @@ class RunReader:
             paths = tuple(place / each.file for each in ranks)
             tags, dip = ranks[0].tags, noticed.get((worst.step, worst.why))
             clips.append(
-                ClipFiles(worst.step, worst.why, tags, paths, worst.envs, worst.focus, dip)
+                ClipFiles(
+                    worst.step,
+                    worst.why,
+                    tags,
+                    paths,
+                    worst.envs,
+                    worst.focus,
+                    dip,
+                    worst.rows,
+                    worst.score,
+                )
             )
         return clips
 
@@ -303,21 +343,63 @@ def _merged_point(ranks: Sequence[Point]) -> Point:
     return furthest._replace(curves=curves, episodes=dict(episodes), samples={})
 
 
-def _dips(journals: Sequence[Journal]) -> list[Dip]:
-    """Returns each dip once. Of those that several ranks had at once, the earliest stands."""
+def _listed_dips(journals: Sequence[Journal]) -> list[Dip]:
+    """Returns each dip of format 1 once. Of those that ranks had at once, the earliest stands."""
     newest = {
         (entry.step, journal.rank, entry.signal): entry
         for journal in journals
         for entry in journal.entries
         if isinstance(entry, Dip)
     }
-    dips: list[Dip] = []
+    found: list[Dip] = []
     last_rank = None
     for (_, rank, _), dip in sorted(newest.items()):
-        if not dips or dip.step > dips[-1].last or rank == last_rank:
-            dips.append(dip)
+        if not found or dip.step > found[-1].last or rank == last_rank:
+            found.append(dip)
             last_rank = rank
-    return dips
+    return found
+
+
+def _with_clip(dip: Dip, clips: list[ClipFiles]) -> Dip:
+    """Marks the periodic clip that shows a dip best, and returns the dip with its step and env."""
+    deepest = dip.step + dip.descent
+
+    def rank(index: int) -> tuple[object, ...]:
+        clip = clips[index]
+        is_for_it = clip.score <= -1 and dip.step - BIN_STEPS <= clip.focus <= dip.last + BIN_STEPS
+        return not is_for_it, clip.distance(deepest), clip.dip is not None, clip.score
+
+    during = [
+        index
+        for index, clip in enumerate(clips)
+        if clip.why != run_folder.INCIDENT
+        and clip.steps.start <= dip.last
+        and clip.step >= dip.step
+    ]
+    if not during:
+        return dip
+    clip = clips[best := min(during, key=rank)]
+    dip = dip._replace(noticed=clip.step, env=clip.envs[0])
+    clips[best] = clip._replace(why=run_folder.DIP, dip=clip.dip or dip)
+    return dip
+
+
+def _tags_at(step: int, entries: Sequence[Setup | Point]) -> Tags:
+    """Returns the wall time and the trainer's count at a step, between those of two entries."""
+    before = max(
+        (each for each in entries if each.step <= step), key=lambda e: e.step, default=None
+    )
+    after = min(
+        (each for each in entries if each.step > step), key=lambda e: e.step, default=before
+    )
+    if before is None or after is None:
+        return {}
+    share, found = (step - before.step) / max(after.step - before.step, 1), {}
+    for name in (TRAIN_STEP, WALL_TIME):
+        old, new = before.tags.get(name), after.tags.get(name)
+        if isinstance(old, int | float) and isinstance(new, int | float):
+            found[name] = old + type(new)(share * (new - old))
+    return found
 
 
 def _counts(counts: Mapping[str, int]) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 from jax.experimental import io_callback
 from numpy.typing import DTypeLike
 
-from batchstudio.history.ring import queries
+from batchstudio.history.ring import queries, totals
 from batchstudio.history.ring.queries import BAND_PERCENTILES, ConditionTable
 from batchstudio.probe.tape import Plan, Tape, first_hit
 
@@ -304,7 +304,7 @@ def _answer_branches(
         branch(queries.bands, *measure, slots[:BAND_STEPS], question.percents),
         branch(queries.in_slots, *measure, slots[: value_steps(plan)]),
         branch(queries.rank, *measure, slots[: plan.capacity]),
-        branch(queries.sum_slots, plan.layout, tape.blocks, slots[: total_steps(plan)], numbers[0])
+        branch(totals.sum_bins, totals.Summing(plan.layout, total_bins(plan)), tape.blocks, numbers)
         if host.log_periods
         else no_answer,
         *(branch(gathered, tape.blocks[dtype]) for dtype in plan.layout.widths),
@@ -321,9 +321,9 @@ def value_steps(plan: Plan) -> int:
     return min(max(_ANSWER_BYTES // (4 * plan.envs), 1), BAND_STEPS)
 
 
-def total_steps(plan: Plan) -> int:
-    """Returns how many steps one answer sums up. More would take more scratch memory."""
-    return min(max(plan.capacity // 4, 1), 64)
+def total_bins(plan: Plan) -> int:
+    """Returns how many bins one answer sums up. More would take more scratch memory."""
+    return min(max(plan.capacity // 4 // totals.BIN_STEPS, 1), 8)
 
 
 def gather_size(dtype: DTypeLike, width: int) -> int:

@@ -14,7 +14,7 @@ from jax.core import Tracer
 
 from batchstudio import errors
 from batchstudio.history.origin import Origin
-from batchstudio.history.ring import jax_devices, packing, queries
+from batchstudio.history.ring import jax_devices, packing, queries, totals
 from batchstudio.history.ring.jax_arrays import JaxArrays
 from batchstudio.history.ring.jax_devices import Device
 from batchstudio.history.ring.ring_store import RingArrays, RingFunction, RingStore
@@ -182,14 +182,14 @@ class TapeSession(Session):
         if must_read or log.is_due(steps.stop, self.plan.capacity):
             self.paused_by[_LOG] = Pause("the log")
             self._pause_at_call = device.calls
-            threading.Thread(target=self._read_for_log, args=[log], daemon=True).start()
+            threading.Thread(target=self._read_for_log, args=[log, must_read], daemon=True).start()
 
-    def _read_for_log(self, log: RunLog) -> None:
+    def _read_for_log(self, log: RunLog, may_be_last: bool) -> None:
         try:
             with self.changed:
                 self.changed.wait_for(lambda: self.is_readable or self.is_closed, _ANSWER_SECONDS)
             if self.is_readable:
-                log.read(self.store, keep_spare=True)
+                log.read(self.store, keep_spare=may_be_last or not log.has_clip)
         finally:
             self.unpause(_LOG)
 
@@ -239,11 +239,14 @@ class _TapeArrays(RingArrays):
         self.capacity = plan.capacity
         self.devices = len(asks)
         self.value_steps = host_calls.value_steps(plan)
-        self.total_steps = host_calls.total_steps(plan)
 
     @property
     def place(self) -> str:
         return "device"
+
+    @property
+    def total_bins(self) -> int:
+        return host_calls.total_bins(self._plan)
 
     def incident_state(self, device: int) -> np.ndarray:
         """Returns the tape's `incident_rows` and `severity`, as `[2, envs]`."""
@@ -268,10 +271,8 @@ class _TapeArrays(RingArrays):
                 found = found.reshape(len(slots), -1)
             case queries.in_slots, coded, slots:
                 found = ask(host_calls.VALUES, numbers=coded, slots=slots).reshape(-1, envs)
-            case queries.sum_slots, slots, count:
-                found = ask(host_calls.TOTALS, numbers=[count], slots=slots).reshape(
-                    envs + len(slots), 2, -1
-                )
+            case totals.sum_bins, asked:
+                found = ask(host_calls.TOTALS, numbers=asked)
             case _:
                 raise ValueError(f"A tape has no question for {function.__name__}.")
         return completed(found)

@@ -2,21 +2,27 @@
 
 import collections
 import threading
+import time
 from collections.abc import Mapping
 
 import numpy as np
 
-from batchstudio.history import measures, run_folder
-from batchstudio.history.ring import queries
+from batchstudio.history import fine_curves, run_folder
+from batchstudio.history.ring import totals
 from batchstudio.history.ring.ring_store import RingStore
-from batchstudio.history.run_folder import Dip, Point
-from batchstudio.probe.clips import ClipSaver, CopiedClip
-from batchstudio.probe.dips import DipFinder
-from batchstudio.probe.faults import LOG, Faults
+from batchstudio.history.ring.totals import BIN_STEPS, Column, Totals
+from batchstudio.history.run_folder import Point
+from batchstudio.history.schema.channels import REWARD_TERMS
+from batchstudio.probe.clips import ClipSaver
+from batchstudio.probe.faults import Faults
 from batchstudio.probe.run_writer import RunWriter
+from batchstudio.probe.worst_stretches import Bins, WorstStretches
 
-_MAX_STEPS_BETWEEN_READS = 128
-_WORST, _MIDDLING, _BEST, _AT_RANDOM = 4, 2, 2, 16
+# A ring is read about twice in each of its turns. These periods fall on the steps of its checks.
+_READ_PERIODS = (128, 64, 32, 16, 8, 4, 2, 1)
+_MAX_READ_SHARE = 0.55
+# If the first interval has taken this long, it gets a point whenever its steps have doubled.
+_EARLY_SECONDS, _MIN_EARLY_STEPS = 20.0, 8
 # With this many evenly spaced quantiles, each of `run_folder.PERCENTILES` is among them.
 _QUANTILES = 81
 
@@ -44,21 +50,28 @@ class RunLog:
         self._next_step = self._last_read_step = writer.first_step
         self._rows_to_point = every
         self._reads_eagerly = False
-        # The totals of each env since the last point, and the number of rows in them.
-        self._by_env: np.ndarray | None = None
+        self._began: float | None = None
+        self._early_rows = _MIN_EARLY_STEPS
+        self._stretches = WorstStretches(clips)
+        self._binner = _Binner()
+        # What has come since the last point: its rows, each env's totals, and the fine curves.
         self._rows = 0
-        self._columns: queries.TotalColumns | None = None
-        self._finder: DipFinder | None = None
-        self._open_dips: dict[str, Dip] = {}
-        self._has_clips = False
+        self._by_env: dict[Column, np.ndarray] = {}
+        self._fine: list[tuple[np.ndarray, dict[str, np.ndarray]]] = []
         self._learner = collections.defaultdict[str, list[float]](list)
-        self._random = np.random.default_rng(0)
-        self._spare_clip: CopiedClip | None = None
+
+    @property
+    def has_clip(self) -> bool:
+        """Whether this interval would have a clip even if its ring could not be read again."""
+        return self._stretches.has_clip
 
     def is_due(self, next_step: int, capacity: int) -> bool:
         """Returns whether to read a ring that has the rows before that step."""
-        most = 1 if self._reads_eagerly else min(capacity // 2, _MAX_STEPS_BETWEEN_READS)
-        return next_step - self._next_step >= min(max(most, 1), self._rows_to_point)
+        period = next((each for each in _READ_PERIODS if each <= _MAX_READ_SHARE * capacity), 1)
+        period = 1 if self._reads_eagerly else period
+        done, read = next_step - self.first_step, self._next_step - self.first_step
+        is_early = self._is_early_point(next_step)
+        return done // period > read // period or done - read >= self._rows_to_point or is_early
 
     def add_learner(self, values: Mapping[str, float]) -> None:
         """Takes statistics of one update. The next point has their means, as `learner/NAME`."""
@@ -74,14 +87,11 @@ class RunLog:
         with self._lock:
             self._reads_eagerly |= self.has_unread(old_steps) and bool(old_steps)
             self._next_step = first_step
-            if self._finder is not None:
-                self._finder.restart()
 
     def read(self, store: RingStore, *, keep_spare: bool = False) -> None:
         """Takes in the new rows.
 
-        With `keep_spare`, a clip is kept in memory until the run has one. That is for a ring that
-        cannot be read once training has ended.
+        With `keep_spare`, they are also kept as a clip, for a ring that may not be read again.
         """
         with self._lock, self._faults.contained("keep its log"):
             first, self._next_step = self._next_step, max(store.steps.stop, self._next_step)
@@ -99,8 +109,10 @@ class RunLog:
                 self._add(store, steps)
                 if self._rows_to_point == self._every:
                     self._end_interval(store, steps[-1])
-            if keep_spare and not self._has_clips and store.steps:
-                self._spare_clip = self._periodic_clip(store, store.steps[-1])
+            if self._rows and self._is_early_point(self._next_step):
+                self._end_interval(store, self._last_read_step)
+            if keep_spare and self._rows:
+                self._stretches.keep_spare(store)
 
     def read_and_skip(self, store: RingStore, step: int) -> None:
         """Takes in the new rows, and goes on at `step`, since the rows before that are lost."""
@@ -121,31 +133,43 @@ class RunLog:
     def close(self) -> None:
         self._writer.close(self._next_step)
 
+    def _is_early_point(self, next_step: int) -> bool:
+        """Returns whether the rows before that step get a point, because the trainer is slow.
+
+        The clock only decides whether, and the count of rows where, so that all ranks agree.
+        """
+        rows, now = next_step - self.first_step, time.monotonic()
+        self._began = self._began or now
+        if now - self._began < _EARLY_SECONDS:
+            self._early_rows = max(1 << rows.bit_length(), _MIN_EARLY_STEPS)
+        return self._early_rows <= rows < self._every
+
     def _add(self, store: RingStore, steps: range) -> None:
-        if self._finder is None:
-            self._columns = queries.total_columns(store.layout)
-            self._finder = DipFinder(self._columns, len(store.env_ids))
-        by_env, by_step = store.sum_up(steps)
-        self._by_env = by_env if self._by_env is None else self._by_env + by_env
+        found = store.sum_up(steps)
+        for column, sums in found.by_env.items():
+            self._by_env[column] = self._by_env.get(column, 0) + sums
         self._rows += len(steps)
         self._last_read_step = steps[-1]
-        for dip in self._finder.add(steps, by_step):
-            self._keep_dip(store, dip)
+        bins = self._binner.add(steps, found)
+        if len(bins.steps):
+            self._fine.append((bins.steps, bins.curves))
+            self._stretches.add(store, bins, steps[-1])
 
     def _end_interval(self, store: RingStore | None, step: int) -> None:
         self._writer.add(self._point(step))
-        self._by_env, self._rows = None, 0
-        clip = self._spare_clip if store is None else self._periodic_clip(store, step)
-        if clip is not None:
+        self._early_rows = 1 << (step + 1 - self.first_step).bit_length()
+        self._by_env, self._fine, self._rows = {}, [], 0
+        self._learner.clear()
+        for clip in self._stretches.take(store, step):
             self._clips.save(clip)
-        self._has_clips, self._spare_clip = True, None
 
     def _point(self, step: int) -> Point:
-        assert self._by_env is not None and self._columns is not None
-        means = queries.means(self._by_env)
-        curves, samples = {}, {}
-        for name, column in self._columns.curves.items():
-            if len(values := means[np.isfinite(means[:, column]), column]):
+        curves, samples, episodes = {}, {}, {}
+        for (kind, name), sums in self._by_env.items():
+            means = totals.means(sums)
+            if kind == totals.REASON and sums[0].any():
+                episodes[name] = int(sums[0].sum())
+            elif kind == totals.CURVE and len(values := means[np.isfinite(means)]):
                 found = np.percentile(values, run_folder.PERCENTILES)
                 curves[name] = [float(f"{each:.8g}") for each in found]
                 if self._has_ranks:
@@ -153,42 +177,37 @@ class RunLog:
                     samples[name] = len(values), run_folder.packed(quantiles)
         for name, values in self._learner.items():
             curves[name] = [sum(values) / len(values)] * len(run_folder.PERCENTILES)
-        self._learner.clear()
-        ended = self._by_env[:, 0].sum(axis=0)
-        episodes = {name: int(ended[i]) for name, i in self._columns.reasons.items() if ended[i]}
-        tags = self._clips.tagger.progress(step)
-        return Point(step, self._rows, tags, curves, episodes, samples, len(self._by_env))
+        tags, envs = self._clips.tagger.progress(step), self._by_env[totals.FAILED].shape[1]
+        fine = fine_curves.for_point(step, self._fine)
+        return Point(step, self._rows, tags, curves, episodes, samples, envs, fine)
 
-    def _keep_dip(self, store: RingStore, dip: Dip) -> None:
-        """Saves the clip of a new dip. Of one that is known, only the journal is updated."""
-        known = self._open_dips.get(dip.signal)
-        if known is None or known.step != dip.step:
-            window = range(max(dip.step, store.steps.start), store.steps.stop)
-            by_reward = dip.signal == run_folder.REWARD
-            clip = self._clip(store, run_folder.DIP, window, by_reward)
-            self._clips.save(clip)
-            tags = self._clips.tagger.progress(dip.step)
-            known = dip._replace(noticed=clip.entry.step, env=clip.entry.envs[0], tags=tags)
-            self._open_dips[dip.signal] = known
-            LOG.warning(
-                "The mean %s fell from %.3g to %.3g at step %d. A clip of it is in %s.",
-                *(dip.signal, dip.level, dip.value, dip.step, self.path),
-            )
-        self._writer.add(dip._replace(noticed=known.noticed, env=known.env, tags=known.tags))
 
-    def _periodic_clip(self, store: RingStore, step: int) -> CopiedClip:
-        window = range(store.steps.start, step + 1)
-        return self._clip(store, run_folder.PERIODIC, window, "reward" in store.layout.fields)
+class _Binner:
+    """Makes whole bins of the totals of each read, which may begin or end inside one."""
 
-    def _clip(self, store: RingStore, why: str, window: range, by_reward: bool) -> CopiedClip:
-        """Copies the ring up to the end of `window`, for the envs that stand out in that window."""
-        measure = measures.Measure("reward") if by_reward else measures.FAILED
-        count = len(store.env_ids)
-        ranked = store.rank(measure, np.asarray(window), "mean", count, not by_reward).result()
-        middle = max((count - _MIDDLING) // 2, _WORST)
-        places = np.r_[:_WORST, middle : middle + _MIDDLING, count - _BEST : count]
-        positions = ranked["position"][np.unique(places.clip(0, count - 1))]
-        worst = ranked["value"][0] * (1 if by_reward else -1)
-        score = float(np.nan_to_num(worst, nan=-np.finfo(float).max))
-        sample = self._random.choice(count, min(_AT_RANDOM, count), replace=False).tolist()
-        return self._clips.copy(store, why, window, positions, score, sample=sample)
+    def __init__(self) -> None:
+        # The step at which the last read ended, and its totals.
+        self._last: tuple[int, Totals] | None = None
+
+    def add(self, steps: range, found: Totals) -> Bins:
+        """Returns the bins that end in some new steps. It adds the first one's earlier steps."""
+        if self._last is not None and self._last[0] == steps.start and steps.start % BIN_STEPS:
+            old = self._last[1]
+            for column in found.by_bin.keys() & old.by_bin.keys():
+                found.by_bin[column][:, 0] += old.by_bin[column][:, -1]
+            found.rewards[:, 0] += old.rewards[:, -1]
+            found.failures[0] += old.failures[-1]
+        self._last = steps.stop, found
+        firsts = np.arange(steps.start // BIN_STEPS, steps[-1] // BIN_STEPS + 1) * BIN_STEPS
+        # A bin that lacks some steps would be noisier than its neighbours.
+        is_whole = found.by_bin[totals.FAILED][1] == BIN_STEPS * found.failures.shape[1]
+        rewards = totals.means(found.rewards[:, is_whole])
+        names = {totals.FAILED: fine_curves.FAILED, totals.BEGUN: fine_curves.BEGUN}
+        for column in found.by_bin:
+            if column.kind == totals.REASON:
+                names[column] = fine_curves.REASONS + column.name
+            elif column.name.startswith(REWARD_TERMS):
+                names[column] = column.name
+        curves = {name: totals.means(found.by_bin[c][:, is_whole]) for c, name in names.items()}
+        curves |= fine_curves.of_rewards(rewards)
+        return Bins(firsts[is_whole], rewards, found.failures[is_whole], curves)

@@ -11,8 +11,9 @@ import batchstudio as bs
 from batchstudio.base.recipe import Recipe
 from batchstudio.history.ring import jax_arrays, packing
 from batchstudio.history.ring.jax_arrays import JaxArrays
-from batchstudio.history.ring.queries import ConditionTable, sum_slots
+from batchstudio.history.ring.queries import ConditionTable
 from batchstudio.history.ring.ring_store import RingStore
+from batchstudio.history.ring.totals import Summing, sum_bins
 from batchstudio.history.store import Query
 from batchstudio.rl.policies import policy_loader
 from batchstudio.rl.tasks import task_loader
@@ -67,8 +68,8 @@ def queries(program, capacity):
         "percentiles": [Query.BANDS],
     }
     compiled = {name: [p for q in each for p in ring.programs(q)] for name, each in asked.items()}
-    slots = np.zeros(ring.arrays.total_steps, np.int32)
-    compiled["totals"] = ring.compile(sum_slots, layout, slots, np.int32(0))
+    summing = Summing(layout, ring.arrays.total_bins)
+    compiled["totals"] = ring.compile(sum_bins, summing, np.zeros(3, np.int32))
     compiled["breakpoint"] = breakpoints.compiled_test(ring, None, ConditionTable.blank())
     return {
         name: Cost(*map(max, zip(*(_cost(p, blocks.values()) for p in each), strict=True)))

@@ -11,6 +11,11 @@ from batchstudio.history.schema.channels import REWARD_TERMS
 _MAX_NAMED = 3
 # A change is named if it is at least this share of its own size, and of the greatest change.
 _MIN_SHARE = 0.1
+_ABRUPT_STEPS = 64
+_WORDS = {
+    run_folder.LOW_TAIL: ("A part of the batch did worse: the reward of its worst envs", "fell"),
+    run_folder.FAILURES: ("Episodes became shorter: the failures in 1,000 steps of an env", "rose"),
+}
 
 
 @check(of="run", overlay="trail", order=5)
@@ -19,9 +24,11 @@ def dip(run: LoggedRun) -> Iterator[Finding]:
 
 
 def finding_of(dip: Dip) -> Finding:
-    text = (
-        f"The mean {dip.signal} fell from {dip.level:.3g} to {dip.value:.3g} at step {dip.step:,}"
-    )
+    is_slow = dip.descent > _ABRUPT_STEPS
+    subject, verb = _WORDS.get(dip.signal, (f"The mean {dip.signal}", "fell"))
+    text = f"{subject} {verb} from {dip.level:.3g} to {dip.value:.3g} "
+    text += f"over about {dip.descent:,} steps, from step" if is_slow else "at step"
+    text += f" {dip.step:,}"
     if isinstance(train_step := dip.tags.get(TRAIN_STEP), int):
         text += f" (the trainer's step {train_step:,})"
     values = {"level": dip.level, "value": dip.value, "steps": dip.last - dip.step + 1}
@@ -32,9 +39,13 @@ def finding_of(dip: Dip) -> Finding:
         text += f" The reward terms that changed most: {_listed(terms)}."
     if reasons:
         text += f" The reasons for ending that changed most, in 1,000 steps: {_listed(reasons)}."
-    text += f" Env {dip.env} did worst. Look at the clip of step {dip.noticed:,}."
-    channel = "reward" if dip.signal == run_folder.REWARD else "episode_step"
-    if terms and dip.signal == run_folder.REWARD:
+    if dip.noticed is None:
+        text += " No clip has its steps."
+    else:
+        text += f" Env {dip.env} did worst. Look at the clip of step {dip.noticed:,}."
+    is_of_reward = dip.signal in (run_folder.REWARD, run_folder.LOW_TAIL)
+    channel = "reward" if is_of_reward else "episode_step"
+    if terms and is_of_reward:
         channel = REWARD_TERMS + next(iter(terms))
     values |= {"has_recovered": dip.has_recovered, "clip_step": dip.noticed}
     values |= {f"terms/{name}": change for name, change in terms.items()}

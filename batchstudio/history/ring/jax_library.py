@@ -62,6 +62,13 @@ class JaxLibrary(Library):
         flat = block.reshape(len(block), -1)
         return jax.lax.dynamic_update_index_in_dim(flat, rows.ravel(), slot, 0).reshape(block.shape)
 
+    def take_rows(self, columns: Any, slots: Any) -> Any:
+        return columns[slots]
+
+    def finite_sums(self, values: Any) -> tuple[Any, Any]:
+        is_finite = jnp.isfinite(values)
+        return jnp.where(is_finite, values, 0).sum(-2), is_finite.sum(-2, dtype=values.dtype)
+
     def any_bits(self, array: Array) -> Array:
         return jnp.bitwise_or.reduce(jnp.asarray(array), axis=None)
 

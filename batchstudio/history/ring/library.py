@@ -98,6 +98,22 @@ class Library:
         block[slot] = rows
         return block
 
+    def take_rows(self, columns: Any, slots: Any) -> Any:
+        """Returns some slots of a slice of a block's columns. It is much faster than indexing."""
+        if columns.shape[2] < columns.strides[1] // columns.itemsize and columns.size:
+            # NumPy copies the few numbers of each row faster if it takes them for one item.
+            items = columns.view(f"V{columns.shape[2] * columns.itemsize}")
+            return np.stack([items[slot] for slot in slots]).view(columns.dtype)
+        return columns[slots]
+
+    def finite_sums(self, values: Any) -> tuple[Any, Any]:
+        """Returns the sum and the number of the finite values along the last axis but one."""
+        sums = values.sum(axis=-2)
+        if np.isfinite(sums).all():
+            return sums, np.full_like(sums, values.shape[-2])
+        is_finite = np.isfinite(values)
+        return np.where(is_finite, values, 0).sum(axis=-2), is_finite.sum(axis=-2, dtype=sums.dtype)
+
     def any_bits(self, array: Array) -> Array:
         """Returns the bitwise OR of all the elements."""
         return np.bitwise_or.reduce(to_numpy(array), axis=None)

@@ -9,7 +9,7 @@ import numpy as np
 
 from batchstudio.history import measures
 from batchstudio.history.origin import Origin
-from batchstudio.history.ring import packing, queries
+from batchstudio.history.ring import packing, queries, totals
 from batchstudio.history.ring.queries import BAND_PERCENTILES, CODE_SIZE, RANK_QUERY_SIZE
 from batchstudio.history.schema.arrays import Array, ArrayT, to_numpy
 from batchstudio.history.schema.row import Field, Layout
@@ -20,6 +20,9 @@ _GRID_SIZES = (16, 64)
 _BULK_BYTES = 8 << 20
 # A longer request waits for its first pieces, or the pieces could take as much memory as the ring.
 _PIECES_IN_FLIGHT = 8
+# How many bins of one env are summed at once. A CPU is fastest if they stay in its cache, and a GPU
+# with few operations.
+_SUMMED_ON_A_CPU, _SUMMED_ON_A_GPU, _MAX_BINS = 1 << 12, 1 << 16, 17
 
 RingFunction = Callable[..., Array]
 """`fn(about, blocks, *arguments)`. In JAX, each value of `about` compiles a program."""
@@ -37,14 +40,12 @@ class RingArrays(Generic[ArrayT]):
         compiles: Whether each new shape of an argument costs a compile.
         band_steps: The number of steps in one call of `queries.bands`.
         value_steps: The number of steps in one call of `queries.in_slots`.
-        total_steps: The number of steps in one call of `queries.sum_slots`.
     """
 
     devices = 1
     compiles = False
     band_steps = 16
     value_steps = 16
-    total_steps = 32
 
     def __init__(self, channels: dict[str, ArrayT]) -> None:
         self.channels = channels
@@ -55,6 +56,13 @@ class RingArrays(Generic[ArrayT]):
     def place(self) -> str:
         """The names of the devices, for the user."""
         return packing.library_of(self.channels).place
+
+    @property
+    def total_bins(self) -> int:
+        """The most bins in one call of `totals.sum_bins`."""
+        envs = next(iter(self.channels.values())).shape[-2]
+        room = _SUMMED_ON_A_CPU if self.place == "cpu" else _SUMMED_ON_A_GPU
+        return min(max(room // envs, 1), _MAX_BINS)
 
     def wait(self) -> None:
         """Waits until `channels` has the arrays of the newest write."""
@@ -266,18 +274,19 @@ class RingStore(Store):
             found = self._on_each_device(packing.any_bits, field, first, count)
         return merged(found, np.bitwise_or.reduce)
 
-    def sum_up(self, steps: range) -> queries.Totals:
+    def sum_up(self, steps: range) -> totals.Totals:
         """Returns the totals of some steps of the ring. It waits for the devices."""
-        asked = [
-            self._on_each_device(queries.sum_slots, self.layout, slots, count)
-            for slots, count in self._in_groups(np.asarray(steps), self.arrays.total_steps)
-        ]
-        # Its axes are the group of steps, the device, the envs and then the steps, 2, and columns.
-        found = np.array([[each.result() for each in group] for group in asked], float)
-        by_env, by_step = np.split(found, [self.envs_per_device], axis=2)
-        return queries.Totals(
-            np.concatenate(by_env.sum(axis=0)), np.concatenate(by_step.sum(axis=1))[: len(steps)]
-        )
+        most, size = self.arrays.total_bins, totals.BIN_STEPS
+        bins = range(steps.start // size, steps[-1] // size + 1)
+        asked = []
+        for index in range(0, len(bins), most):
+            group = bins[index : index + most]
+            about = totals.Summing(self.layout, most if self.arrays.compiles else len(group))
+            first = group.start * size
+            numbers = [(first - self.zero) % self.capacity, steps.start - first, steps.stop - first]
+            asked.append(self._on_each_device(totals.sum_bins, about, np.array(numbers, np.int32)))
+        found = [[each.result() for each in group] for group in asked]
+        return totals.decoded(self.layout, self.envs_per_device, found, len(bins))
 
     def _on_each_device(
         self, function: RingFunction, about: Hashable, *arguments: object

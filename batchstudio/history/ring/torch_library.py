@@ -76,6 +76,14 @@ class TorchLibrary(Library):
             for part, array in zip(parts, arrays, strict=True)
         ]
 
+    def take_rows(self, columns: Any, slots: Any) -> Any:
+        return columns.index_select(0, slots)
+
+    def finite_sums(self, values: Any) -> tuple[Any, Any]:
+        # Zero times a value is NaN unless that is finite. `isfinite` takes five times as long.
+        others = (values * 0).nan_to_num_(1).sum(dim=-2)
+        return values.nan_to_num(0, 0, 0).sum(dim=-2), values.shape[-2] - others
+
     def map_over_envs(
         self, function: Callable[[Mapping[str, Array]], object], row: Mapping[str, Array]
     ) -> Array:

@@ -11,7 +11,7 @@ from mujoco.studio import viewer_protocol
 from batchstudio.analysis.checks import dips
 from batchstudio.analysis.checks.registry import LoggedRun
 from batchstudio.history import run_folder, run_index
-from batchstudio.history.ring.queries import EPISODE_LENGTH
+from batchstudio.history.ring.totals import EPISODE_LENGTH
 from batchstudio.history.run_index import ClipFiles, RunIndex
 from batchstudio.history.schema.channels import REWARD_TERMS
 from batchstudio.viewer.events import BackEvent, ClipEvent, Report
