@@ -1,5 +1,6 @@
 """Finds running trainers by their names, and opens them as histories. It loads no JAX."""
 
+import contextlib
 import itertools
 import os
 import pathlib
@@ -15,20 +16,17 @@ from batchstudio.history.origin import Origin
 from batchstudio.history.schema import state
 from batchstudio.history.store import JoinedStore
 from batchstudio.link import address
-from batchstudio.link.client import (
-    Client,
-    GoneError,
-    RemoteStore,
-    RemoteTrainer,
-    fetch_model,
-    fetch_models,
-)
+from batchstudio.link.client import Client, GoneError, RemoteTrainer
+from batchstudio.link.remote_store import RemoteStore, fetch_model, fetch_models
 
 Sockets = Mapping[str, pathlib.Path]
 """The socket of each of a trainer's ranks, by its name."""
 
+# A rank that is not read, and does not answer in this time, is left running.
+_OTHER_RANK_SECONDS = 2.0
 _TUNNEL_HINT = (
-    "If it is forwarded, check the tunnel, and the folder that `doctor` names on the server."
+    "Attach on the host that the trainer has printed. If the socket is forwarded, check the "
+    "tunnel, and the path that the trainer has printed."
 )
 
 
@@ -39,13 +37,14 @@ def attach(sockets: Sockets, model: mujoco.MjModel | None, timeout: float) -> Hi
     clients.sort(key=lambda client: client.about["first_env"])
     model = model or fetch_model(clients[0])
     forward = LazyPass(clients[0].about["backend"])
+    trainer = RemoteTrainer(clients, _other_ranks(clients[0], sockets))
     stores = []
     for client in clients:
         shapes = {name: tuple(shape) for name, (_, shape) in client.about["channels"].items()}
         models = fetch_models(client, state.checked_model(model, shapes))
-        stores.append(RemoteStore(client, Origin.from_json(client.about, models, forward)))
+        stores.append(RemoteStore(trainer, client, Origin.from_json(client.about, models, forward)))
     if len(stores) == 1:
-        return History(stores[0], RemoteTrainer(clients))
+        return History(stores[0], trainer)
     for before, after in itertools.pairwise(stores):
         pair = f"{before.client.name} and {after.client.name}"
         if before.client.about["job"] != after.client.about["job"]:
@@ -59,13 +58,13 @@ def attach(sockets: Sockets, model: mujoco.MjModel | None, timeout: float) -> Hi
                 "Name one of them."
             )
     place = f"the trainer {address.without_rank(clients[0].name)}"
-    return History(JoinedStore(stores, place), RemoteTrainer(clients))
+    return History(JoinedStore(stores, place), trainer)
 
 
 def find(name: str | None) -> Sockets:
     """Returns a trainer's sockets, given its name or a socket's path. None means the only one."""
-    if name is not None and (path := pathlib.Path(name).expanduser()).is_socket():
-        return {name: path}
+    if name is not None and (found := _sockets_at(name, pathlib.Path(name).expanduser())):
+        return found
     running = address.running()
     if name is None and len({address.without_rank(each) for each in running}) == 1:
         return running
@@ -76,7 +75,8 @@ def find(name: str | None) -> Sockets:
     if not running:
         offer = (
             "None is running as this user. Start it with `batchstudio run -- COMMAND`, or give its "
-            "script a batchstudio.Probe."
+            "script a batchstudio.Probe. If a scheduler has started it, go to the host that it has "
+            "printed, and give the path of its socket."
         )
         named = f" named {name!r}" if name else ""
         raise errors.Error(f"There is no trainer{named}. {offer}")
@@ -87,8 +87,8 @@ def find(name: str | None) -> Sockets:
 
 def sockets_named(source: str | os.PathLike[str], path: pathlib.Path) -> Sockets:
     """Returns the sockets that `source` names, if any. A recording of that name has priority."""
-    if path.is_socket():
-        return {str(source): path}
+    if found := _sockets_at(str(source), path):
+        return found
     if not isinstance(source, str) or (path / "zarr.json").exists():
         return {}
     running = address.running()
@@ -99,6 +99,23 @@ def sockets_named(source: str | os.PathLike[str], path: pathlib.Path) -> Sockets
             f"The recording {source} does not exist, and no trainer has that name.{offer}"
         )
     return ranks
+
+
+def _sockets_at(given: str, path: pathlib.Path) -> Sockets:
+    """Returns the socket at a path, or else those of its ranks, such as `x.0.sock` for `x.sock`."""
+    if path.is_socket():
+        return {given: path}
+    return {str(each): each for each in address.rank_files(path)}
+
+
+def _other_ranks(client: Client, sockets: Sockets) -> list[Client]:
+    """Connects to the ranks of a client's job whose sockets lie beside `sockets`."""
+    others: list[Client] = []
+    if client.about["ranks"] > len(sockets):
+        for path in set(address.job_files(sockets[client.name])) - set(sockets.values()):
+            with contextlib.suppress(errors.Error):
+                others.append(Client(path.stem, path, _OTHER_RANK_SECONDS))
+    return [other for other in others if other.about["job"] == client.about["job"]]
 
 
 def _connect(name: str, path: pathlib.Path, timeout: float) -> Client:

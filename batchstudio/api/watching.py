@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import shlex
 import sys
 import weakref
@@ -12,6 +11,7 @@ from typing import Any
 from batchstudio import errors
 from batchstudio.api.probe import Probe
 from batchstudio.link import address
+from batchstudio.link.server import names_in_this_process
 from batchstudio.probe import settings
 from batchstudio.probe.faults import LOG
 from batchstudio.probe.recorder import Recorder
@@ -103,11 +103,8 @@ def _start(adapter: type[Adapter], env: object) -> Recorder | None:
 
 def _free_name(name: str) -> str:
     """Returns the run's name, with a number if this process has several envs at once."""
-    if name == settings.DEFAULT_NAME:
-        # A probe numbers this name by itself.
-        return name
-    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-    return next(each for each in names if each not in _names_in_use)
+    own, suffix = names_in_this_process(), settings.this_rank().suffix
+    return next(each for each in address.numbered(name) if each + suffix not in own)
 
 
 def _say_how_to_attach(probe: Probe) -> None:

@@ -146,13 +146,8 @@ def _bytes(text: str) -> int:
 
 def _check_name(name: str) -> None:
     from batchstudio.link import address
-    from batchstudio.probe import settings
 
     address.file_name(name)
-    # A launcher such as torchrun may start this command once for each rank.
-    own = name + settings.this_rank().suffix
-    if name != settings.DEFAULT_NAME and address.ranks_of(own, address.running()):
-        raise errors.Error(f"A trainer named {name!r} is running. Give this one another --name.")
 
 
 def _say(text: str) -> None:

@@ -1,12 +1,17 @@
 """Finds, opens and connects to a trainer's Unix socket, by the trainer's name."""
 
 import contextlib
+import fcntl
 import functools
+import glob
+import itertools
+import json
 import os
 import pathlib
 import re
 import secrets
 import socket
+import time
 import urllib.parse
 import warnings
 from collections.abc import Iterator, Mapping
@@ -16,7 +21,10 @@ import platformdirs
 from batchstudio import errors
 
 _SUFFIX = ".sock"
-_MAX_NAME_LENGTH = 72
+# The file beside a rank's socket that says which job has the name.
+_JOB_SUFFIX = ".job"
+_CHOOSE_SECONDS = 5.0
+_MAX_NAME_LENGTH, _MAX_LENGTH_BEFORE_NUMBER = 72, 60
 _MAX_FILE_BYTES = 240
 _MAX_ADDRESS_BYTES = 100
 
@@ -53,6 +61,48 @@ def file_name(name: str) -> str:
     return escaped + _SUFFIX
 
 
+def numbered(name: str) -> Iterator[str]:
+    """Yields `name`, `name-2`, `name-3` and so on."""
+    yield name
+    yield from (f"{name[:_MAX_LENGTH_BEFORE_NUMBER]}-{number}" for number in itertools.count(2))
+
+
+@contextlib.contextmanager
+def choosing_name(name: str, job: str) -> Iterator[Iterator[str]]:
+    """Yields the names to try, without a rank. Other trainers wait with their choice meanwhile.
+
+    First comes any that another rank of the same `job` has got. See `mark_job`.
+    """
+    with open(folder() / "names.lock", "w", encoding="utf-8") as lock:
+        deadline = time.monotonic() + _CHOOSE_SECONDS
+        # The process that has the lock may be suspended, so the wait is limited.
+        while time.monotonic() < deadline:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            time.sleep(0.01)
+        jobs = dict(_name_and_job(*each) for each in running().items())
+        ours = [each for each in jobs if job and jobs[each] == job]
+        yield itertools.chain(ours, (each for each in numbered(name) if each not in jobs))
+
+
+def mark_job(path: pathlib.Path, name: str, job: str) -> None:
+    """Notes beside a socket that it is a rank of a job, which has that name."""
+    path.with_suffix(_JOB_SUFFIX).write_text(json.dumps([name, job]), encoding="utf-8")
+
+
+def remove(path: pathlib.Path) -> None:
+    path.with_suffix(_JOB_SUFFIX).unlink(missing_ok=True)
+    path.unlink(missing_ok=True)
+
+
+def _name_and_job(name: str, path: pathlib.Path) -> tuple[str, str]:
+    with contextlib.suppress(OSError, ValueError):
+        jobs_name, job = json.loads(path.with_suffix(_JOB_SUFFIX).read_bytes())
+        return jobs_name, job
+    return name, ""
+
+
 def ranks_of(name: str, sockets: Mapping[str, pathlib.Path]) -> dict[str, pathlib.Path]:
     """Returns the socket of that name, or else those of its ranks: `name.0`, `name.1` and so on."""
     if name in sockets:
@@ -62,6 +112,20 @@ def ranks_of(name: str, sockets: Mapping[str, pathlib.Path]) -> dict[str, pathli
 
 def without_rank(name: str) -> str:
     return re.sub(r"\.(0|[1-9]\d*)$", "", name)
+
+
+def rank_files(path: pathlib.Path) -> list[pathlib.Path]:
+    """Returns the sockets `x.0.sock`, `x.1.sock` and so on, given the path of `x.sock`."""
+    found = (
+        path.parent.glob(f"{glob.escape(path.stem)}.*{_SUFFIX}") if path.suffix == _SUFFIX else ()
+    )
+    return sorted(each for each in found if without_rank(each.stem) == path.stem)
+
+
+def job_files(path: pathlib.Path) -> list[pathlib.Path]:
+    """Returns where the sockets of a job are, given one rank's. JAX's first has no number."""
+    unnumbered = path.with_stem(without_rank(path.stem))
+    return [unnumbered, *rank_files(unnumbered), *rank_files(path)]
 
 
 def running() -> dict[str, pathlib.Path]:
@@ -75,7 +139,7 @@ def alive(path: pathlib.Path) -> bool:
     try:
         connect(path, 1.0).close()
     except ConnectionRefusedError:
-        path.unlink(missing_ok=True)
+        remove(path)
     except OSError:
         # A trainer whose process is suspended has a full queue, but is alive.
         pass

@@ -1,7 +1,6 @@
-"""The viewer's end of the socket: it pauses a trainer, sets its breakpoint, and reads its ring."""
+"""The viewer's end of the socket: it pauses a trainer's ranks, and sets their breakpoint."""
 
 import contextlib
-import dataclasses
 import os
 import pathlib
 import socket
@@ -11,24 +10,15 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import mujoco
-import numpy as np
-
 from batchstudio import errors
-from batchstudio.history import measures
-from batchstudio.history.model import model_files, models
-from batchstudio.history.model.model_arrays import Fields
-from batchstudio.history.model.models import Models
-from batchstudio.history.origin import Origin
-from batchstudio.history.schema.row import Field, Layout
-from batchstudio.history.store import Request, Store, completed
 from batchstudio.link import address, wire
 
 _HEARTBEAT_SECONDS = wire.LEASE_SECONDS / 5
 _HIT_POLL_SECONDS = 0.05
+# How long one question waits for a rank to pause, before the others are asked again.
+_ROUND_SECONDS = 0.25
 _CATCH_UP_SECONDS = 5.0
 _PROGRAM = "a Python program"
-_MAX_INDICES = 1 << 17
 
 
 class GoneError(errors.Error):
@@ -40,7 +30,7 @@ class BusyError(errors.Error):
 
 
 class Client:
-    """A connection to a trainer. Pauses can be nested, from any thread.
+    """A connection to one rank of a trainer. Any thread may use it.
 
     The trainer ends this viewer's pause and breakpoint when the connection closes.
 
@@ -57,12 +47,16 @@ class Client:
         self._link: socket.socket | None = None
         self._identity = None
         self._lock = threading.RLock()
-        self._pause_depth = 0
+        self._has_pause = False
         self._has_breakpoint = False
         # Whether the answer to an earlier question, which timed out, is still to come.
         self._answer_is_late = False
-        self.about = self._ask_until_ready("hello", timeout, "It has recorded nothing yet")["about"]
+        self.about = self._greet()
         threading.Thread(target=_send_heartbeats, args=[weakref.ref(self)], daemon=True).start()
+
+    @property
+    def steps(self) -> range:
+        return range(*self.status["steps"])
 
     def ask(self, op: str, **more: Any) -> wire.Message:
         """Sends one question and returns the answer. An error in the answer is raised."""
@@ -79,27 +73,26 @@ class Client:
             raise errors.Error(answer["error"])
         return answer
 
-    def pause(self, timeout: float, requester: str = "") -> None:
-        """Pauses the trainer, or raises `BusyError` if that takes over `timeout` seconds.
+    def pause(
+        self, turn: int, seconds: float, requester: str = "", has_all_ranks: bool = False
+    ) -> None:
+        """Asks the rank to stop at a turn, or as soon after it as it can, until `unpause`.
 
-        If a `requester` is given, such as "a window", the trainer logs the pause. Without one, the
-        pause is for a short read.
+        It waits for that for up to `seconds`. `status` then has the `turn`, and whether the rank is
+        `paused`. See `probe.session.Pause` for the other arguments.
         """
         with self._lock:
-            if requester or not self._pause_depth:
-                who = _describe(requester or "a read")
-                why = "It answers only while it steps"
-                self._ask_until_ready("pause", timeout, why, who=who, announce=bool(requester))
-            self._pause_depth += 1
+            who, announce = _describe(requester or "a read"), bool(requester)
+            how = {"turn": turn, "who": who, "announce": announce, "has_all_ranks": has_all_ranks}
+            self.ask("pause", seconds=seconds, **how)
+            self._has_pause = True
 
     def unpause(self) -> None:
-        """Undoes one `pause`. Training continues after the last."""
-        with self._lock:
-            self._pause_depth -= 1
-            # If this message does not arrive, it is sent again or the connection is closed.
-            with contextlib.suppress(errors.Error):
-                if not self._pause_depth:
-                    self.ask("unpause")
+        # If this message does not arrive, it is sent again or the connection is closed.
+        with self._lock, contextlib.suppress(errors.Error):
+            if self._has_pause:
+                self._has_pause = False
+                self.ask("unpause")
 
     def set_breakpoint(self, condition: str, requester: str) -> None:
         """Sets the breakpoint at which the trainer pauses. `status` reports a hit."""
@@ -123,20 +116,17 @@ class Client:
 
     @property
     def _must_stay_connected(self) -> bool:
-        return self._pause_depth > 0 or self._has_breakpoint
+        return self._has_pause or self._has_breakpoint
 
-    def _ask_until_ready(self, op: str, timeout: float, why: str, **more: Any) -> wire.Message:
-        """Repeats a question until the trainer is ready. `why` goes into the error on a timeout."""
-        deadline = time.monotonic() + timeout
+    def _greet(self) -> wire.Message:
+        """Returns what the trainer records, once it has a row."""
+        deadline = time.monotonic() + self.timeout
         while True:
-            answer = self.ask(op, seconds=max(deadline - time.monotonic(), 0), **more)
+            answer = self.ask("hello", seconds=max(deadline - time.monotonic(), 0))
             if answer["ready"]:
-                return answer
+                return answer["about"]
             if time.monotonic() >= deadline:
-                raise BusyError(
-                    f"The trainer {self.name!r} is busy: no answer in {timeout:g} s. {why}, "
-                    "and may be compiling or evaluating. Try again, or give a longer timeout."
-                )
+                raise _busy(self.name, self.timeout, "It has recorded nothing yet")
 
     def _exchange(self, question: wire.Message, retry: bool = True) -> wire.Message:
         """Sends a question and receives its answer. With `retry`, it reconnects once if it must."""
@@ -174,7 +164,7 @@ class Client:
     def _catch_up(self, link: socket.socket) -> None:
         """Drops a late answer, and undoes a pause or a breakpoint that is no longer wanted."""
         self._receive(link)
-        if not self._pause_depth:
+        if not self._has_pause:
             wire.send(link, {"op": "unpause"})
             self._receive(link)
         if not self._has_breakpoint:
@@ -194,12 +184,25 @@ class Client:
 class RemoteTrainer:
     """The connections to a trainer's ranks. Most trainers have only one.
 
-    The properties describe the trainer as it was at the last answer. `poll` brings them up to date.
+    Ranks wait for each other in collectives, so they are all paused at one turn. Pauses can be
+    nested, from any thread. The properties describe the trainer as it was at the last answer.
+    `poll` brings them up to date.
+
+    Attributes:
+        clients: The ranks that are read.
+        has_all_ranks: Whether the last pause had every rank of the job. If not, it ends by itself.
     """
 
-    def __init__(self, clients: Sequence[Client]) -> None:
+    def __init__(self, clients: Sequence[Client], others: Sequence[Client] = ()) -> None:
+        """`others` are more ranks of the same job. They are only paused, as far as they can be."""
         self.clients = clients
         self.timeout = clients[0].timeout
+        self.has_all_ranks = False
+        self._others = others
+        self._lock = threading.RLock()
+        self._pause_depth = 0
+        # A breakpoint stops only the rank that meets it. This viewer then pauses the rest.
+        self._pauses_for_hit = False
 
     @property
     def is_paused(self) -> bool:
@@ -230,21 +233,34 @@ class RemoteTrainer:
         return pathlib.Path(path) if isinstance(path, str) else None
 
     def poll(self) -> None:
-        for client in self.clients:
-            client.ask("status")
+        """Asks for each rank's status. After a hit, it also has all ranks stop at one turn."""
+        with self._lock:
+            for client in self.clients:
+                client.ask("status")
+            self._pauses_for_hit = self.hit is not None and self.clients[0].about["ranks"] > 1
+            if self._pauses_for_hit and not self._pause_depth:
+                self._stop_ranks(0.0, "")
+            self._release_if_unwanted()
 
     def pause(self, timeout: float, requester: str = "") -> None:
-        """Pauses every rank, or none. See `Client.pause`."""
-        self._let_ranks_reach_the_hit()
-        with contextlib.ExitStack() as on_error:
-            for client in self.clients:
-                client.pause(timeout, requester)
-                on_error.callback(client.unpause)
+        """Pauses every rank, or raises `BusyError` if that takes over `timeout` seconds.
+
+        If a `requester` is given, such as "a window", the trainer logs the pause. Without one, the
+        pause is for a short read.
+        """
+        with self._lock, contextlib.ExitStack() as on_error:
+            self._pause_depth += 1
+            on_error.callback(self.unpause)
+            if (requester or self._pause_depth == 1) and not self._stop_ranks(timeout, requester):
+                late = next((c for c in self.clients if not c.status["paused"]), self.clients[0])
+                raise _busy(late.name, timeout, "It answers only while it steps")
             on_error.pop_all()
 
     def unpause(self) -> None:
-        for client in self.clients:
-            client.unpause()
+        """Undoes one `pause`. Training continues after the last."""
+        with self._lock:
+            self._pause_depth -= 1
+            self._release_if_unwanted()
 
     def set_breakpoint(self, condition: str, requester: str) -> None:
         """Sets the breakpoint. A rank pauses itself when one of its envs meets it."""
@@ -254,11 +270,13 @@ class RemoteTrainer:
     def clear_breakpoint(self) -> None:
         for client in self.clients:
             client.clear_breakpoint()
+        self._end_pause_for_hit()
 
     def resume(self) -> None:
         """Ends the pause that the breakpoint has caused, and keeps the breakpoint."""
         for client in self.clients:
             client.ask("resume")
+        self._end_pause_for_hit()
 
     @contextlib.contextmanager
     def paused(self, until: str | None) -> Iterator[tuple[int, int] | None]:
@@ -276,16 +294,60 @@ class RemoteTrainer:
             undo.callback(self.unpause)
             yield hit
 
-    def _let_ranks_reach_the_hit(self) -> None:
-        """Waits for the ranks that are behind, since joined ranks show only their common steps."""
-        deadline = time.monotonic() + _CATCH_UP_SECONDS
-        while (hit := self.hit) and time.monotonic() < deadline:
-            _, step = hit
-            running = (client for client in self.clients if not client.status["paused"])
-            if all(step < range(*client.status["steps"]).stop for client in running):
-                return
-            time.sleep(_HIT_POLL_SECONDS)
-            self.poll()
+    def _stop_ranks(self, timeout: float, requester: str) -> bool:
+        """Stops the ranks at one turn. Returns whether they have all got there in time.
+
+        Each rank is first asked to stop as soon as it can. One of them may be in a collective that
+        waits for the others, so all then go on to the latest of their turns.
+        """
+        began, patience = time.monotonic(), min(timeout / 2, _CATCH_UP_SECONDS)
+        ranks, turn, seconds, insists = [*self.clients, *self._others], 0, 0.0, True
+        while True:
+            for rank in list(ranks):
+                must_meet = len(ranks) > 1 and (insists or not rank.about["answers_when_idle"])
+                if not self._ask_to_stop(rank, turn if must_meet else 0, seconds, insists):
+                    rank.unpause()
+                    ranks.remove(rank)
+            turns = {rank.status["turn"] for rank in ranks}
+            stopped = [rank.status["paused"] for rank in ranks]
+            if all(stopped) and (len(turns) == 1 or not insists):
+                break
+            waited = time.monotonic() - began
+            # A rank that has not been told the turn may be what another is waiting for.
+            is_known = max(turns) == turn or len(ranks) == 1
+            if waited >= timeout and is_known:
+                return False
+            turn = max(turns)
+            seconds = min(max(timeout - waited, 0), _ROUND_SECONDS) if is_known else 0.0
+            # Ranks that take different numbers of steps may never meet.
+            insists = insists and not (any(stopped) and waited > patience > 0)
+        self.has_all_ranks = len(ranks) == ranks[0].about["ranks"] and len(turns) == 1
+        if requester or len(ranks) > 1:
+            for rank in ranks:
+                rank.pause(rank.status["turn"], 0.0, requester, self.has_all_ranks)
+        return True
+
+    def _ask_to_stop(self, rank: Client, turn: int, seconds: float, insists: bool) -> bool:
+        """Asks a rank to stop. Returns False for one of the others that must be left running."""
+        if rank in self.clients:
+            rank.pause(turn, seconds)
+            return True
+        with contextlib.suppress(errors.Error):
+            rank.pause(turn, seconds)
+            # Catching up with a rank that is far ahead would push the hit out of the ring.
+            hit = self.hit
+            return insists and not (hit and rank.steps.stop - hit[1] > rank.about["capacity"] // 2)
+        return False
+
+    def _end_pause_for_hit(self) -> None:
+        with self._lock:
+            self._pauses_for_hit = False
+            self._release_if_unwanted()
+
+    def _release_if_unwanted(self) -> None:
+        if not (self._pause_depth or self._pauses_for_hit):
+            for rank in (*self.clients, *self._others):
+                rank.unpause()
 
     def _wait_for_hit(self, condition: str) -> tuple[int, int]:
         self.set_breakpoint(condition, _PROGRAM)
@@ -298,111 +360,11 @@ class RemoteTrainer:
             time.sleep(_HIT_POLL_SECONDS)
 
 
-class RemoteStore(Store):
-    """Reads a trainer's ring over its socket, while the trainer is paused.
-
-    `one_moment` pauses it. Each request is complete when the call returns.
-    """
-
-    is_remote = True
-
-    def __init__(self, client: Client, origin: Origin) -> None:
-        channels = client.about["channels"].items()
-        layout = Layout({name: Field(shape, np.dtype(kind), 0) for name, (kind, shape) in channels})
-        super().__init__(origin, layout, _env_ids(client), range(0), f"the trainer {client.name}")
-        self.client = client
-        self._models_version = 0
-
-    @property
-    def steps(self) -> range:
-        return range(*self.client.status["steps"])
-
-    @steps.setter
-    def steps(self, _: range) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
-        """Ignores the value, because only the trainer decides which steps are in its ring."""
-
-    @property
-    def nbytes(self) -> int:
-        return self.client.about["capacity"] * len(self.env_ids) * self.layout.row_bytes
-
-    @contextlib.contextmanager
-    def one_moment(self) -> Iterator[None]:
-        self.client.pause(self.client.timeout)
-        try:
-            self.refresh()
-            yield
-        finally:
-            self.client.unpause()
-
-    def refresh(self) -> None:
-        """Learns of new rows. During a pause it learns of changed models too."""
-        if not self.client.status["paused"]:
-            self.client.ask("status")
-        elif (version := self.client.status["models"]) != self._models_version:
-            old = self.origin.models
-            newest = fetch_models(self.client, old.nominal, old.given_fields)
-            newest = newest.from_version(self.origin.mujoco_version)
-            self.origin = dataclasses.replace(self.origin, models=newest)
-            self._models_version = version
-        self.revision = self.client.status["revision"]
-
-    def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:
-        item = self.layout.record if channel is None else self.layout.record[channel]
-        out = np.empty((len(steps), len(envs), *item.shape), item.base)
-        if not out.nbytes:
-            return completed(out)
-        # One question may ask for only so much, so the result is fetched in rectangular pieces.
-        max_items = max(wire.MAX_ROWS_BYTES // item.itemsize, 1)
-        width = min(len(envs), max_items, _MAX_INDICES)
-        height = min(max_items // width, _MAX_INDICES)
-        for top in range(0, len(steps), height):
-            for left in range(0, len(envs), width):
-                wanted = {"steps": steps[top : top + height], "envs": envs[left : left + width]}
-                piece = out[top : top + height, left : left + width]
-                got = self._ask("rows", wanted, channel=channel)
-                piece[...] = got.view(item.base).reshape(piece.shape)
-        return completed(out)
-
-    def rank(
-        self, measure: measures.Measure, steps: np.ndarray, reduce: str, count: int, highest: bool
-    ) -> Request:
-        how = {"measure": measure, "reduce": reduce, "count": count, "highest": highest}
-        return completed(self._ask("rank", {"steps": steps}, **how).view(measures.RANKED))
-
-    def bands(
-        self, measure: measures.Measure, steps: np.ndarray, percents: Sequence[float]
-    ) -> Request:
-        got = self._ask("bands", {"steps": steps}, measure=measure, percents=list(percents))
-        return completed(got.view(float).reshape(len(steps), len(percents)))
-
-    def _ask(self, op: str, arrays: dict[str, np.ndarray], **more: Any) -> np.ndarray:
-        return self.client.ask(op, arrays=arrays, **more)["arrays"]["bytes"]
-
-
-def _env_ids(client: Client) -> np.ndarray:
-    return client.about["first_env"] + np.arange(client.about["num_envs"])
-
-
-def fetch_models(client: Client, model: mujoco.MjModel, known: Fields | None = None) -> Models:
-    """Fetches the randomised fields at once, since a snapshot must outlive the trainer.
-
-    `known` is `Models.given_fields` from an earlier call. Then only the changes are fetched.
-    """
-    arrays = client.ask("fields", only_changes=known is not None)["arrays"]
-    fields = known or {name: array for name, array in arrays.items() if "/" not in name}
-    others = {name: array for name, array in arrays.items() if "/" in name}
-    ids = _env_ids(client)
-    try:
-        changes = models.changes_from_arrays(others, ids)
-    except ValueError as error:
-        raise wire.ProtocolError(f"The trainer's models cannot be read: {error}.") from error
-    return Models(lambda: model, lambda: fields, ids, lambda: changes)
-
-
-def fetch_model(client: Client) -> mujoco.MjModel:
-    """Fetches the trainer's nominal model, whichever version of MuJoCo the trainer has."""
-    files = client.ask("model", mujoco_version=mujoco.__version__)["arrays"]
-    return model_files.unpack(files.get, "the trainer")
+def _busy(name: str, timeout: float, why: str) -> BusyError:
+    return BusyError(
+        f"The trainer {name!r} is busy: no answer in {timeout:g} s. {why}, and may be compiling or "
+        "evaluating. Try again, or give a longer timeout."
+    )
 
 
 def _describe(requester: str) -> str:

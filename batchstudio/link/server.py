@@ -11,7 +11,7 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from batchstudio import errors
@@ -59,18 +59,23 @@ class Server:
     """Accepts viewers on a trainer's socket. It listens from the start, to reserve the name.
 
     Attributes:
-        name: The name under which it listens.
         responder: Answers the viewers. It is None until the probe has been given data.
     """
 
     def __init__(
         self,
-        names: Iterable[str],
+        name: str,
+        rank_suffix: str,
+        job: str,
         contained: Callable[[str], contextlib.AbstractContextManager[None]],
     ) -> None:
-        """Opens the socket under the first of `names` that is free.
+        """Opens the socket under `name`, with a number if another trainer has that.
 
-        `contained(job)` keeps a job's exceptions from reaching the trainer.
+        Args:
+            name: The name that the user wants.
+            rank_suffix: What this rank adds to the name.
+            job: Is the same for the ranks that must get the same number, and otherwise empty.
+            contained: Keeps the exceptions of a block from reaching the trainer.
         """
         self.responder: Responder | None = None
         self._contained = contained
@@ -79,22 +84,28 @@ class Server:
         self._links: set[socket.socket] = set()
         self._closed = threading.Event()
         self._bind_lock = threading.Lock()
-        for name in names:
-            self.name = name
-            self._file = address.file_name(name)
-            taken = False
-            with contained("open its socket"):
-                taken = not self._bind()
-            if not taken:
-                break
-        else:
-            raise errors.Error(
-                f"The name {self.name!r} is in use by a trainer that is running. Give this one "
-                "another, as Probe(..., name=...), or close that one's probe."
-            )
+        self._job = job and f"{job} {name}"
+        self._job_name, self._rank_suffix = name, rank_suffix
+        address.file_name(name + rank_suffix if rank_suffix else name)
+        with contained("open its socket"), address.choosing_name(name, self._job) as names:
+            while True:
+                self._job_name = next(names)
+                if self._bind():
+                    break
         _servers.add(self)
         self._thread = threading.Thread(target=self._accept, name="batchstudio socket", daemon=True)
         self._thread.start()
+
+    @property
+    def name(self) -> str:
+        """The name under which it listens, with any number and rank."""
+        return self._job_name + self._rank_suffix
+
+    @property
+    def path(self) -> pathlib.Path | None:
+        """The socket's file, unless it is closed or could not be opened."""
+        bound = self._bound
+        return bound and bound.path
 
     def close(self) -> None:
         self._closed.set()
@@ -122,7 +133,7 @@ class Server:
 
         It is called repeatedly, because a logout can delete the file and its folder.
         """
-        path = address.folder() / self._file
+        path = address.folder() / address.file_name(self.name)
         with self._bind_lock:
             bound = self._bound
             if self._closed.is_set() or (bound and bound.path == path and path.exists()):
@@ -137,6 +148,8 @@ class Server:
             # `select` would fail in a trainer that has over 1,024 files open. A timeout does not.
             listener.settimeout(_TICK_SECONDS)
             self._bound = _BoundSocket(listener, path, path.stat().st_ino)
+            if self._job:
+                address.mark_job(path, self._job_name, self._job)
         return True
 
     def _unbind(self) -> None:
@@ -145,7 +158,7 @@ class Server:
             self._bound = None
             with contextlib.suppress(OSError):
                 if path.stat().st_ino == inode:
-                    path.unlink()
+                    address.remove(path)
             # Without the shutdown, a thread in `accept` would keep the socket open for a tick.
             with contextlib.suppress(OSError):
                 listener.shutdown(socket.SHUT_RDWR)
@@ -234,6 +247,10 @@ class Server:
         if self.responder is None:
             raise errors.Error("The trainer has recorded nothing yet.")
         return self.responder.answer(link, question)
+
+
+def names_in_this_process() -> set[str]:
+    return {server.name for server in _servers if server.path}
 
 
 def _forget_in_child() -> None:

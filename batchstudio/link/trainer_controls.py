@@ -223,23 +223,39 @@ class TrainerControls:
         self._wake.set()
 
     def _run(self) -> None:
-        while not self._closed and self.mode is not Mode.GONE:
-            self._wake.wait(_POLL_SECONDS)
-            self._wake.clear()
-            try:
-                self._sync()
-                self.problem = ""
-            except GoneError:
-                self.mode = Mode.GONE
-                self.paused, self.waiting_hit = False, None
-                self.problem = ""
-            except BusyError:
-                self.problem = "The trainer is not stepping. It may be compiling or evaluating."
-            except errors.Error as error:
-                self.problem = str(error)
+        try:
+            while not self._closed and self.mode is not Mode.GONE:
+                self._wake.wait(_POLL_SECONDS)
+                self._wake.clear()
+                self.problem = self._try_to_sync()
+        finally:
+            self._end_pause()
+            self._trainer.clear_breakpoint()
+
+    def _try_to_sync(self) -> str:
+        """Returns the `problem`, if there is one."""
+        try:
+            self._sync()
+        except GoneError:
+            self.mode, self.waiting_hit = Mode.GONE, None
+        except BusyError:
+            return "The trainer is not stepping. It may be compiling or evaluating."
+        except errors.Error as error:
+            return str(error)
+        except Exception as error:
+            # It may happen in every try, and the heartbeat would keep the trainer paused.
+            self._end_pause()
+            self._trainer.clear_breakpoint()
+            self.waiting_hit = self._sent_condition = None
+            if self.mode is not Mode.HOLD:
+                self._give_up_pause(f"the window has failed to read it: {errors.describe(error)}")
+            return errors.describe(error)
+        return ""
+
+    def _end_pause(self) -> None:
         if self.paused:
+            self.paused, self.hit = False, None
             self._trainer.unpause()
-        self._trainer.clear_breakpoint()
 
     def _sync(self) -> None:
         """Applies the mode and the breakpoint to the trainer, and fetches a clip if one is due."""
@@ -253,12 +269,14 @@ class TrainerControls:
         if self.mode is Mode.PAUSE and not self.is_seen:
             self._give_up_pause("nobody was looking at the window")
         elif self.mode is Mode.PAUSE and self.paused and not trainer.is_paused:
-            self._give_up_pause("the connection to the trainer was interrupted")
+            self._give_up_pause(
+                "the connection to the trainer was interrupted"
+                if trainer.has_all_ranks
+                else "the ranks of its job that are not paused cannot wait any longer"
+            )
         if self.paused and self.mode is not Mode.PAUSE:
-            self.paused = False
-            self.hit = None
             self._clip_wanted = True
-            trainer.unpause()
+            self._end_pause()
             trainer.resume()
         self._sync_breakpoint()
         if self.mode is Mode.PAUSE and not self.paused:

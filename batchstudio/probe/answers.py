@@ -14,7 +14,7 @@ from batchstudio.history.ring.queries import ConditionTable
 from batchstudio.link import wire
 from batchstudio.link.wire import seconds_to_wait
 from batchstudio.probe import settings
-from batchstudio.probe.session import Session
+from batchstudio.probe.session import MAX_ALONE_SECONDS, Pause, Session
 
 _MAX_PERCENTILES = 128
 _MAX_WHO_LENGTH = 160
@@ -35,6 +35,8 @@ class SessionResponder:
         return {
             **store.origin.to_json(),
             "job": settings.job_id(),
+            "ranks": self._session.num_ranks,
+            "answers_when_idle": self._session.answers_when_idle,
             "log": self._session.log and str(self._session.log.path),
             "first_env": int(store.env_ids[0]),
             "num_envs": len(store.env_ids),
@@ -45,11 +47,13 @@ class SessionResponder:
     def status(self, viewer: socket.socket) -> wire.Message:
         with self._session.changed:
             steps = self._session.store.steps
+            pause = self._session.paused_by.get(viewer)
             has_breakpoint = self._session.breakpoint_owner is viewer
             return {
                 "steps": [steps.start, steps.stop],
                 "revision": self._session.store.revision,
-                "paused": viewer in self._session.paused_by and self._session.is_readable,
+                "paused": self._session.has_stopped_for(viewer),
+                "turn": pause.turn if pause else 0,
                 "has_breakpoint": has_breakpoint,
                 "models": self._session.models_version,
                 "paused_by": [each.who for each in self._session.announced_pauses],
@@ -69,8 +73,11 @@ class SessionResponder:
             case "status":
                 return {}
             case "pause":
+                turn = validation.whole_number("turn", question.get("turn", 0), 0, 2**63)
+                wanted = Pause(_who(question), turn, bool(question.get("has_all_ranks")))
                 seconds, announce = seconds_to_wait(question), bool(question["announce"])
-                return {"ready": self._session.pause(viewer, seconds, _who(question), announce)}
+                self._session.pause(viewer, wanted, seconds, announce)
+                return {}
             case "unpause":
                 self._session.unpause(viewer)
                 return {}
@@ -90,7 +97,9 @@ class SessionResponder:
             case "fields":
                 return {"arrays": _fields(models, question)}
             case "rows" | "rank" | "bands":
-                found = np.ascontiguousarray(_read(self._session, viewer, question))
+                # If the pause ends meanwhile, a loop still waits for this lock inside `record`.
+                with store.lock:
+                    found = np.ascontiguousarray(_read(self._session, viewer, question))
                 return {"arrays": {"bytes": found.reshape(-1).view(np.uint8)}}
         raise ValueError(f"{op!r} is no question")
 
@@ -98,7 +107,7 @@ class SessionResponder:
         return viewer in self._session.paused_by or viewer is self._session.breakpoint_owner
 
     def tick(self) -> None:
-        self._session.announce_long_pauses()
+        self._session.tick()
 
     def forget(self, viewer: socket.socket) -> None:
         self._session.set_breakpoint(viewer, None)
@@ -108,10 +117,11 @@ class SessionResponder:
 def _read(session: Session, viewer: socket.socket, question: wire.Message) -> np.ndarray:
     """Answers a `rows`, `rank` or `bands` question, for a viewer that has paused the trainer."""
     store, arrays = session.store, question["arrays"]
-    if viewer not in session.paused_by or not session.is_readable:
-        raise errors.Error(
-            "Training has gone on: the pause lapsed while this process was not answering."
-        )
+    if not session.has_stopped_for(viewer):
+        text = "Training has gone on: the pause lapsed while this process was not answering"
+        if session.num_ranks > 1:
+            text += f", or because it lacked some of the job's ranks for {MAX_ALONE_SECONDS:g} s"
+        raise errors.Error(f"{text}.")
     steps = _indices(arrays["steps"], store.steps)
     if question["op"] == "rows":
         envs = _indices(arrays["envs"], range(len(store.env_ids)))

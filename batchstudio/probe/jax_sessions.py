@@ -22,8 +22,9 @@ from batchstudio.history.schema.arrays import Array
 from batchstudio.history.store import Request, completed
 from batchstudio.probe import jax_host_calls as host_calls
 from batchstudio.probe.jax_host_calls import CheckIn, Question
+from batchstudio.probe.loop_session import LoopSession
 from batchstudio.probe.run_log import RunLog
-from batchstudio.probe.session import LoopSession, Pause, Savers, Session, Viewer
+from batchstudio.probe.session import Pause, Savers, Session, Viewer
 from batchstudio.probe.tape import Plan, Tape
 
 _ANSWER_SECONDS = 30.0
@@ -62,7 +63,8 @@ class TapeSession(Session):
 
     It implements `host_calls.Callbacks`, whose methods run on the devices' threads. Devices drift
     apart between collectives, but they all make the same sequence of calls. So that a read sees one
-    moment, all devices pause at the same call: the first that none has made yet.
+    moment, all devices pause at the same call: the first that none has made yet, or a later one
+    that another host needs.
 
     Attributes:
         num_tapes: How many tapes have been begun.
@@ -83,13 +85,8 @@ class TapeSession(Session):
             RingStore(origin, plan.layout, _TapeArrays(plan, [ask]), ids)
             for ask, ids in zip(asks, ids_by_device, strict=True)
         ]
-        self._pause_at_call: int | None = None
         self.num_tapes = 0
         self.tape_start = -1
-
-    @property
-    def is_readable(self) -> bool:
-        return all(device.is_stopped for device in self._devices)
 
     @property
     def log_periods(self) -> list[int]:
@@ -128,14 +125,14 @@ class TapeSession(Session):
                     device.next_first = max(device.next_first, steps.stop + room)
                 device.calls += 1
                 self._pause_if_log_is_due(device, steps, bool(report.for_log))
-                device.is_stopped = device.calls == self._pause_at_call
+                device.is_stopped = self._must_stop_at(device.calls)
             if report.alarm and self._wants_incidents:
                 device.is_saving = True
                 dropped = host_calls.rows_dropped(self.plan, report.checked, report.count)
                 arguments = report.device, report.checked - dropped
                 threading.Thread(target=self._save, args=arguments, daemon=True).start()
             if self.paused_by:
-                self.changed.notify_all()
+                self._apply_pauses()
             has_questions = (
                 device.is_stopped or device.is_saving or device.table_version != self._table_version
             )
@@ -180,28 +177,38 @@ class TapeSession(Session):
         if log is None or self.is_closed or not is_first or not log.has_unread(steps):
             return
         if must_read or log.is_due(steps.stop, self.plan.capacity):
-            self.paused_by[_LOG] = Pause("the log")
-            self._pause_at_call = device.calls
+            self.paused_by[_LOG] = Pause("the log", device.calls, has_all_ranks=True)
             threading.Thread(target=self._read_for_log, args=[log, must_read], daemon=True).start()
 
     def _read_for_log(self, log: RunLog, may_be_last: bool) -> None:
         try:
             with self.changed:
-                self.changed.wait_for(lambda: self.is_readable or self.is_closed, _ANSWER_SECONDS)
-            if self.is_readable:
+                self.changed.wait_for(lambda: self._is_readable or self.is_closed, _ANSWER_SECONDS)
+            if self._is_readable:
                 log.read(self.store, keep_spare=may_be_last or not log.has_clip)
         finally:
             self.unpause(_LOG)
 
-    def _add_pause(self, viewer: Viewer, who: str) -> None:
-        super()._add_pause(viewer, who)
-        if self.paused_by and self._pause_at_call is None:
-            self._pause_at_call = max(device.calls for device in self._devices) + 1
+    @property
+    def _is_readable(self) -> bool:
+        return all(device.is_stopped for device in self._devices)
 
-    def _continue_training(self) -> None:
-        self._pause_at_call = None
+    @property
+    def _is_held(self) -> bool:
+        return any(device.is_stopped for device in self._devices)
+
+    @property
+    def _turn(self) -> int:
+        return max(device.calls for device in self._devices)
+
+    @property
+    def _next_turn(self) -> int:
+        return self._turn + (not self._is_held)
+
+    def _apply_pauses(self) -> None:
         for device in self._devices:
-            device.is_stopped = False
+            device.is_stopped &= self._must_stop_at(device.calls)
+        super()._apply_pauses()
 
     def _ask(self, device: _Device, question: Question) -> np.ndarray:
         """Sends a question to a device that is paused or saving, and waits for the answer."""

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import os
 import pathlib
+import socket
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -27,20 +28,22 @@ from batchstudio.history.ring.library import Library
 from batchstudio.history.schema import autoreset, labels, signals, state
 from batchstudio.history.schema.arrays import Array, dtype_name, to_numpy
 from batchstudio.history.schema.channels import OFFERED
-from batchstudio.link.server import Server
+from batchstudio.link.server import Server, names_in_this_process
 from batchstudio.probe import inputs, sigterm
 from batchstudio.probe.answers import SessionResponder
 from batchstudio.probe.clips import ClipSaver
 from batchstudio.probe.faults import LOG, Faults
 from batchstudio.probe.incidents import Incidents
+from batchstudio.probe.loop_session import LoopSession
 from batchstudio.probe.run_log import RunLog
 from batchstudio.probe.run_writer import RunWriter
-from batchstudio.probe.session import Fetch, LoopSession, MakeFetch, Savers, Session
+from batchstudio.probe.session import Fetch, MakeFetch, Savers, Session
 from batchstudio.probe.settings import (
+    DEFAULT_NAME,
     EnvDescription,
     ProbeOptions,
     absolute,
-    names_to_try,
+    job_id,
     this_rank,
 )
 from batchstudio.probe.tags import Tagger
@@ -90,9 +93,7 @@ class Recorder:
         self._at_close = contextlib.ExitStack()
         self._model_log: ModelLog | None = None
         self._early_changes: list[tuple[np.ndarray | None, Fields]] = []
-        self._server = Server(names_to_try(options.name), self.faults.contained)
-        if self.name != next(names_to_try(options.name)):
-            LOG.warning("Another trainer has the default name, so this is %r.", self.name)
+        self._server = _open_server(options.name, self.faults)
         self._savers = self._open_savers()
         # This is the one count of a Python loop's rows. Those in the queue are its newest.
         self._next_step = self._savers.first_step
@@ -437,7 +438,7 @@ class Recorder:
     def _flush(self, session: LoopSession) -> None:
         """Writes the queue now, or as soon as training is not paused."""
         if self._queue:
-            with session.trainers_turn(), session.store.lock:
+            with session.trainers_turn(adds_row=False), session.store.lock:
                 self._write_queue(session)
 
     def _change_models(
@@ -527,6 +528,25 @@ class Recorder:
                 self._write_queue(session)
         with self.faults.contained("save an incident"):
             session.save_pending()
+
+
+def _open_server(name: str, faults: Faults) -> Server:
+    """Opens the trainer's socket, and prints where it is."""
+    rank = this_rank()
+    wanted = f"{name}{rank.suffix}"
+    if name != DEFAULT_NAME and wanted in names_in_this_process():
+        raise errors.Error(
+            f"The name {wanted!r} is in use by a trainer that is running in this process. Give "
+            "this one another, as Probe(..., name=...), or close that one's probe."
+        )
+    server = Server(name, rank.suffix, job_id() if rank.total > 1 else "", faults.contained)
+    if server.name != wanted:
+        LOG.warning("Another trainer has the name %r, so this is %r.", wanted, server.name)
+    if server.path is not None:
+        with faults.contained("print where its socket is"):
+            where = f"on {socket.gethostname()} at {server.path}"
+            errors.say(f"batchstudio: {server.name} listens {where}", sys.stderr)
+    return server
 
 
 def _are_equal(first: Fields, second: Fields) -> bool:

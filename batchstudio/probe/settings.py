@@ -1,11 +1,10 @@
 """What a probe is told before it records: the env, the user's options, and its rank."""
 
 import dataclasses
-import itertools
 import os
 import pathlib
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import mujoco
@@ -124,12 +123,15 @@ class Rank(NamedTuple):
 
 
 def this_rank() -> Rank:
-    """Returns the rank that `jax.distributed` or torchrun has given this process."""
+    """Returns the rank that `jax.distributed`, torchrun or PyTorch has given this process."""
     jax = sys.modules.get("jax")
     if jax is not None and jax.distributed.is_initialized():
         number = jax.process_index()
         return Rank(number, jax.process_count(), f".{number}" if number else "")
     number, total = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    group = sys.modules.get("torch.distributed")
+    if not total and group is not None and group.is_available() and group.is_initialized():
+        number, total = str(group.get_rank()), str(group.get_world_size())
     if number.isdecimal() and total.isdecimal() and int(total) > 1:
         return Rank(int(number), int(total), f".{int(number)}")
     return Rank()
@@ -137,12 +139,5 @@ def this_rank() -> Rank:
 
 def job_id() -> str:
     """Returns text that is the same for the ranks of one torchrun job, and differs between jobs."""
-    return ":".join(os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT"))
-
-
-def names_to_try(name: str) -> Iterator[str]:
-    """Yields the name for this rank's socket. If it is the default, numbered ones follow."""
-    suffix = this_rank().suffix
-    yield name + suffix if suffix else name
-    if name == DEFAULT_NAME:
-        yield from (f"{name}-{number}{suffix}" for number in itertools.count(2))
+    names = "MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID"
+    return ":".join(os.environ.get(name, "") for name in names)

@@ -86,13 +86,12 @@ def test_a_signal_arrives_once_whether_it_was_for_run_or_for_its_group(send, num
         ("--incidents README.md -- true", "is a file"),
         ("--history -1 -- true", "--history must be"),
         ("--nmae x -- true", "Did you mean '--name'"),
-        ("--name taken -- true", "A trainer named 'taken' is running"),
+        (f"--name {'x' * 73} -- true", "1 to 72 letters"),
     ],
 )
 def test_a_mistake_is_refused_before_the_command_starts(words, message, capsys, monkeypatch):
     monkeypatch.chdir(ROOT)
-    with bs.Probe(ROOT / "batchstudio/rl/tasks/models/cartpole.xml", "taken"):
-        assert cli.main(["run", *words.split()]) == 2
+    assert cli.main(["run", *words.split()]) == 2
     assert re.search(message, capsys.readouterr().err)
 
 

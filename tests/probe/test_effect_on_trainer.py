@@ -99,9 +99,9 @@ def test_a_windows_pause_and_breakpoint_last_only_while_somebody_looks(
 def test_a_clip_answers_what_was_ordered_and_costs_one_pause(running, monkeypatch):
     running("ordering")
     history = bs.open("ordering")
-    controls, client = TrainerControls(history.store, history.trainer), history.trainer.clients[0]
-    store, pauses, pause = controls.store, [], client.pause
-    monkeypatch.setattr(client, "pause", lambda *given: pauses.append(given) or pause(*given))
+    controls, trainer = TrainerControls(history.store, history.trainer), history.trainer
+    store, pauses, pause = controls.store, [], trainer.pause
+    monkeypatch.setattr(trainer, "pause", lambda *given: pauses.append(given) or pause(*given))
     middle = trainer_controls.BandsQuery(measures.checked(store.layout, "qpos"), (50,))
 
     with pytest.raises(bs.Error, match="not in this clip"):
