@@ -42,34 +42,44 @@ class CheckState(NamedTuple):
     Attributes:
         first: The step that row 0 was at the last check, as the two numbers of `split_step`.
         checked: The tape's `count` at the last check.
+        muted: The `Tape.marks` that wait for a regular call, since incidents come in a flood.
         table: A viewer's breakpoint.
         met: Whether each env met the breakpoint in the last row that was checked.
     """
 
     first: jax.Array
     checked: jax.Array
+    muted: jax.Array
     table: ConditionTable
     met: jax.Array
 
     @classmethod
     def blank(cls, envs: int) -> "CheckState":
         zeros = functools.partial(jnp.zeros, dtype=jnp.int32)
-        return cls(zeros(2), zeros(()), ConditionTable.blank(), zeros(envs))
+        return cls(zeros(2), zeros(()), zeros(()), ConditionTable.blank(), zeros(envs))
 
     def packed(self) -> jax.Array:
         """Returns it as one array, since a GPU launches a copy for each output of a cond."""
         clauses, limits, count = self.table
-        parts = self.first, self.checked, count, clauses, limits.view(jnp.int32), self.met
+        parts = (
+            self.first,
+            self.checked,
+            self.muted,
+            count,
+            clauses,
+            limits.view(jnp.int32),
+            self.met,
+        )
         return jnp.concatenate([jnp.ravel(part) for part in parts], dtype=jnp.int32)
 
     @classmethod
     def unpacked(cls, packed: jax.Array) -> "CheckState":
         blank = ConditionTable.blank()
-        ends = np.cumsum([2, 2, blank.clauses.size, blank.limits.size])
-        first, (checked, count), clauses, limits, met = jnp.split(packed, ends)
+        ends = np.cumsum([2, 3, blank.clauses.size, blank.limits.size])
+        first, (checked, muted, count), clauses, limits, met = jnp.split(packed, ends)
         limits = limits.view(jnp.float32).reshape(blank.limits.shape)
         table = ConditionTable(clauses.reshape(blank.clauses.shape), limits, count)
-        return cls(first, checked, table, met.astype(bool))
+        return cls(first, checked, muted, table, met.astype(bool))
 
 
 def split_step(step: int) -> tuple[int, int]:
@@ -137,7 +147,7 @@ class Callbacks(Protocol):
         ...
 
     def arrive(self, news: jax.Array) -> np.ndarray:
-        """Takes a `CheckIn`. Returns the tape's `first`, and whether there are questions."""
+        """Takes a `CheckIn`. Returns the tape's `first` and `muted`, and whether questions wait."""
         ...
 
     def next_question(self, device: jax.Array, turn: jax.Array) -> Question:
@@ -198,8 +208,9 @@ def check_in_if_needed(
         return check_in(plan, tape, device, host, for_log)
     due = ((tape.count - 1) % every == 0) | for_log
     state = CheckState.unpacked(tape.check_state)
+    is_alarming = _has_incident(plan, tape, state.checked, state.muted)
     # At the end of a lap it calls in any case. Correcting for the lap here would cost two kernels.
-    urgent = due | _has_incident(plan, tape, state.checked) | (state.checked > tape.count)
+    urgent = due | is_alarming | (state.checked > tape.count)
 
     def test_and_call_if_needed() -> jax.Array:
         hit, check_state = _test_breakpoint(plan, tape)
@@ -221,9 +232,13 @@ def check_in(
     return _call_host(plan, tape, device, host, check_state, hit, jnp.array(True), for_log)
 
 
-def _has_incident(plan: Plan, tape: Tape, since: jax.Array) -> jax.Array:
+def _has_incident(
+    plan: Plan, tape: Tape, since: jax.Array, muted: jax.Array | int = 0
+) -> jax.Array:
     """Returns whether any env has had an incident in the row `since` or later."""
-    return (tape.incident_rows >= since).any() if plan.finds_incidents else jnp.array(False)
+    if not plan.finds_incidents:
+        return jnp.array(False)
+    return ((tape.incident_rows >= since) & ((muted == 0) | (tape.marks & ~muted != 0))).any()
 
 
 def _test_breakpoint(plan: Plan, tape: Tape) -> tuple[jax.Array, CheckState]:
@@ -269,11 +284,11 @@ def _call_host(
 
     alarm = _has_incident(plan, tape, old.checked - rows_dropped(plan, old.checked, tape.count))
     news = jnp.array([device, *old.first, tape.count, old.checked, due, for_log, alarm, *hit])
-    reply_shape = jax.ShapeDtypeStruct((3,), np.int32)
+    reply_shape = jax.ShapeDtypeStruct((4,), np.int32)
     reply = io_callback(host.arrive, reply_shape, news.astype(jnp.int32))
-    first, has_questions = reply[:2], reply[2] > 0
+    first, muted, has_questions = reply[:2], reply[2], reply[3] > 0
     turn = first[0]  # Any part of the reply will do, since it only orders the calls.
-    state = has_questions, turn, check_state._replace(first=first)
+    state = has_questions, turn, check_state._replace(first=first, muted=muted)
     _, _, check_state = jax.lax.while_loop(lambda state: state[0], answer, state)
     return check_state.packed()
 
@@ -300,7 +315,7 @@ def _answer_branches(
     return [
         no_answer,  # STOP
         no_answer,  # TABLE
-        branch(lambda: jnp.stack([tape.incident_rows, tape.severity])),
+        branch(lambda: jnp.stack([tape.incident_rows, tape.marks])),
         branch(queries.bands, *measure, slots[:BAND_STEPS], question.percents),
         branch(queries.in_slots, *measure, slots[: value_steps(plan)]),
         branch(queries.rank, *measure, slots[: plan.capacity]),

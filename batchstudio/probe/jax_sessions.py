@@ -19,6 +19,7 @@ from batchstudio.history.ring.jax_arrays import JaxArrays
 from batchstudio.history.ring.jax_devices import Device
 from batchstudio.history.ring.ring_store import RingArrays, RingFunction, RingStore
 from batchstudio.history.schema.arrays import Array
+from batchstudio.history.schema.state import BAD_NUMBER
 from batchstudio.history.store import Request, completed
 from batchstudio.probe import jax_host_calls as host_calls
 from batchstudio.probe.jax_host_calls import CheckIn, Question
@@ -43,6 +44,7 @@ class _Device:
             still needs it.
         is_stopped: Whether the device is paused for a viewer.
         is_saving: Whether one of its incidents is being saved.
+        muted: The tape's `CheckState.muted`.
         inbox: The questions that wait for the device, each with the future for its answer.
         answering: The future for the question that the device has taken.
     """
@@ -52,6 +54,7 @@ class _Device:
     table_version: int = 0
     is_stopped: bool = False
     is_saving: bool = False
+    muted: int = 0
     inbox: list[tuple[Question, concurrent.futures.Future[np.ndarray]]] = dataclasses.field(
         default_factory=list
     )
@@ -97,7 +100,7 @@ class TapeSession(Session):
         return self._devices[0].next_first
 
     def arrive(self, news: jax.Array) -> np.ndarray:
-        """Takes a device's report. Returns the tape's `first`, and whether questions wait."""
+        """Takes a device's report. Returns `first`, `muted`, and whether questions wait."""
         report = CheckIn(*np.asarray(news).tolist())
         device, part = self._devices[report.device], self._parts[report.device]
         stored_first = report.first_high, report.first_low
@@ -115,6 +118,7 @@ class TapeSession(Session):
                 if steps.stop <= self.store.steps.stop:
                     self.store.revision += 1
                 self.store.zero, self.store.steps = first, steps
+            last_reported = part.steps.stop
             part.zero, part.steps = first, steps
             if report.hit_row >= 0 and device.table_version == self._table_version:
                 self._pause_for_hit(part.env_ids[report.hit_env], first + report.hit_row)
@@ -126,17 +130,13 @@ class TapeSession(Session):
                 device.calls += 1
                 self._pause_if_log_is_due(device, steps, bool(report.for_log))
                 device.is_stopped = self._must_stop_at(device.calls)
-            if report.alarm and self._wants_incidents:
-                device.is_saving = True
-                dropped = host_calls.rows_dropped(self.plan, report.checked, report.count)
-                arguments = report.device, report.checked - dropped
-                threading.Thread(target=self._save, args=arguments, daemon=True).start()
+            self._save_if_needed(report, last_reported)
             if self.paused_by:
                 self._apply_pauses()
             has_questions = (
                 device.is_stopped or device.is_saving or device.table_version != self._table_version
             )
-        return np.array([*host_calls.split_step(first), has_questions], np.int32)
+        return np.array([*host_calls.split_step(first), device.muted, has_questions], np.int32)
 
     def next_question(self, device: jax.Array, turn: jax.Array) -> Question:
         own = self._devices[int(device)]
@@ -161,6 +161,8 @@ class TapeSession(Session):
             self.changed.wait_for(
                 lambda: not any(device.is_saving for device in self._devices), _ANSWER_SECONDS
             )
+        if self._incidents is not None:
+            self._incidents.flush()
         if self.log is not None:
             self.log.flush(None)
 
@@ -220,14 +222,30 @@ class TapeSession(Session):
             self.changed.notify_all()
         return future.result(_ANSWER_SECONDS)
 
+    def _save_if_needed(self, report: CheckIn, last_reported: int) -> None:
+        """Has a device wait while its incidents are saved. Its last call was at `last_reported`."""
+        device, part = self._devices[report.device], self._parts[report.device]
+        incidents = self._incidents
+        if incidents is None or not self._wants_incidents:
+            return
+        since = report.checked - host_calls.rows_dropped(self.plan, report.checked, report.count)
+        if device.muted:
+            # A breakpoint has rows checked without a call.
+            since = min(since, last_reported - part.zero)
+        if report.alarm or device.muted or incidents.is_write_due(part.steps.stop):
+            device.is_saving = True
+            threading.Thread(target=self._save, args=(report.device, since), daemon=True).start()
+        flooding = incidents.flooding_marks(part.zero + since)
+        device.muted = flooding and flooding | ~BAD_NUMBER
+
     def _save(self, index: int, since: int) -> None:
         """Saves the incidents of device `index` from row `since` on, while that device waits."""
         part, incidents = self._parts[index], self._incidents
         try:
             assert incidents is not None
-            rows, severity = self._arrays.incident_state(index)
+            rows, marks = self._arrays.incident_state(index)
             part.origin = self.store.origin
-            incidents.save(part, rows, severity, since, part.zero)
+            incidents.save(part, rows, marks, since, part.zero)
         finally:
             with self.changed:
                 self._devices[index].is_saving = False
@@ -256,7 +274,7 @@ class _TapeArrays(RingArrays):
         return host_calls.total_bins(self._plan)
 
     def incident_state(self, device: int) -> np.ndarray:
-        """Returns the tape's `incident_rows` and `severity`, as `[2, envs]`."""
+        """Returns the tape's `incident_rows` and `marks`, as `[2, envs]`."""
         return self._ask(device, host_calls.INCIDENTS).reshape(2, -1)
 
     def run(
@@ -313,9 +331,8 @@ class JaxLoopSession(LoopSession):
         """Allocates the ring on the devices that `qpos` is on."""
 
         @jax.named_scope("batchstudio.write")
-        def written(tape: Tape, block: Mapping[str, Array], rows: jax.Array) -> Tape:
-            row, checked = rows
-            return plan.written(tape._replace(count=row), block, checked)
+        def written(tape: Tape, block: Mapping[str, Array], row: jax.Array) -> Tape:
+            return plan.written(tape._replace(count=row), block)
 
         self._written = jax.jit(written, donate_argnums=0)
         self._needs_x64 = any(field.dtype.itemsize > 4 for field in plan.layout.fields.values())
@@ -332,10 +349,10 @@ class JaxLoopSession(LoopSession):
             self._tape = jax.device_put(self.plan.blank(), None if others else device)
         return JaxArrays(self._tape.blocks)
 
-    def _write_tape(self, block: Mapping[str, Array], row: int, checked: int) -> None:
+    def _write_tape(self, block: Mapping[str, Array], row: int) -> None:
         with jax.enable_x64(self._needs_x64):
             placed = jax.tree.map(self._on_ring_devices, block)
-            self._tape = self._written(self._tape, placed, np.array([row, checked], np.int32))
+            self._tape = self._written(self._tape, placed, np.int32(row))
         self.store.arrays.channels = self._tape.blocks
 
     def _meets(self, slots: np.ndarray) -> Array:

@@ -90,7 +90,7 @@ class LoopSession(Session):
                 self.log.read_and_skip(store, steps.start)
         try:
             with self.plan.library.computing():
-                self._write_tape(make_block(), steps.start - self._row_zero, 0)
+                self._write_tape(make_block(), steps.start - self._row_zero)
             start, stop = steps.start if follows_a_loss else start, steps.stop
         finally:
             # Even a write that has failed may have changed the slots of the oldest rows.
@@ -154,7 +154,7 @@ class LoopSession(Session):
             self._tape = self.plan.blank()
         return RingArrays(self._tape.blocks)
 
-    def _write_tape(self, block: Mapping[str, Array], row: int, checked: int) -> None:
+    def _write_tape(self, block: Mapping[str, Array], row: int) -> None:
         self._tape = self.plan.written(self._tape._replace(count=row), block)
 
     @property

@@ -62,10 +62,6 @@ class Tape(NamedTuple):
     incident_rows: Any
     check_state: Any = None
 
-    @property
-    def severity(self) -> Any:
-        return self.marks
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
@@ -134,7 +130,7 @@ class Plan:
             incident_rows=library.full((self.envs,), -1, "int32"),
         )
 
-    def written(self, tape: Tape, block: Mapping[str, Array], *_: object) -> Tape:
+    def written(self, tape: Tape, block: Mapping[str, Array]) -> Tape:
         """Returns the tape with a block's rows added. They must not outnumber its slots."""
         xp = self.library.xp
         steps = block["qpos"].shape[0] // self.envs
