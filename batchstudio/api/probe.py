@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import os
 import pathlib
+import sys
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +17,11 @@ from batchstudio.analysis.history import History
 from batchstudio.history.model import model_files, models
 from batchstudio.history.model.model_arrays import Fields
 from batchstudio.probe import inputs
+from batchstudio.probe.invocation import Invocation
 from batchstudio.probe.recorder import Recorder
 from batchstudio.probe.settings import LOG_EVERY, LOG_LIMIT, EnvDescription, ProbeOptions
 from batchstudio.probe.tape import Tape
+from batchstudio.trainers.launch import Launch
 from batchstudio.trainers.workarounds import apply_workarounds
 
 if TYPE_CHECKING:
@@ -90,6 +93,9 @@ class Probe:
         )
         # This is for batchstudio's own code, not for users' programs.
         self.recorder = Recorder(description, options)
+        launch = Launch.of_this_process()
+        command, folder = (launch.command, None) if launch else (sys.orig_argv, None)
+        self.recorder.tagger.invocation = Invocation(command, folder).setup
         self._axis_name = axis_name
 
     @property
@@ -130,8 +136,18 @@ class Probe:
         """Keeps some values with every clip and incident from now on. None removes a tag.
 
         `train_step` is the trainer's own count of steps, and `checkpoint` its newest checkpoint.
+        `settings` is its config. Give all or a part of that again when a curriculum changes it.
+        `policy_obs` names the channels of the observations that the policy reads.
         """
         self.recorder.tag(**tags)
+
+    def log_learner(self, /, **values: ArrayLike) -> None:
+        """Adds the statistics of one update to the log's curves, as `learner/NAME`.
+
+        The usual names are `kl`, `action_std`, `value_loss`, `policy_loss`, `entropy` and
+        `learning_rate`. An array counts as its mean, and is waited for if it is on a device.
+        """
+        self.recorder.log_learner(**values)
 
     def init(self, data: inputs.Data, *, axis_name: Hashable = None, **channels: Any) -> Tape:
         """Returns an empty tape, a pytree for the loop's carry. Give it what `write` will get."""

@@ -19,6 +19,7 @@ from batchstudio.history.origin import Tags
 from batchstudio.history.recording import files
 from batchstudio.history.schema import json_text
 from batchstudio.history.schema.json_text import Json
+from batchstudio.history.setup import Change, TrainingSetup
 
 FORMAT = 2
 MARKER, CLIPS = "run.json", "clips"
@@ -64,6 +65,16 @@ class Setup(NamedTuple):
     tags: Tags
 
 
+class Config(NamedTuple):
+    """A rank's `TrainingSetup`, without its changes, each of which is an entry of its own.
+
+    It is written again only if it gains something. So the entries of clips need not have settings.
+    """
+
+    step: int
+    setup: Mapping[str, Json]
+
+
 class Point(NamedTuple):
     """One point of the curves.
 
@@ -88,6 +99,13 @@ class Point(NamedTuple):
     samples: Mapping[str, tuple[int, str]]
     envs: int = 0
     fine: Mapping[str, str] = {}
+
+
+class LateUpdate(NamedTuple):
+    """The learner's curves of the last point, with the update that came after the last row."""
+
+    step: int
+    curves: Mapping[str, Sequence[float]]
 
 
 class SavedClip(NamedTuple):
@@ -155,8 +173,18 @@ class End(NamedTuple):
     step: int
 
 
-Entry = Start | Setup | Point | SavedClip | Dip | End
-_KINDS = {Start: "start", Setup: "setup", Point: "point", SavedClip: "clip", Dip: "dip", End: "end"}
+Entry = Start | Setup | Config | Change | Point | LateUpdate | SavedClip | Dip | End
+_KINDS = {
+    Start: "start",
+    Setup: "setup",
+    Config: "config",
+    Change: "change",
+    Point: "point",
+    LateUpdate: "late_update",
+    SavedClip: "clip",
+    Dip: "dip",
+    End: "end",
+}
 
 
 class Journal:
@@ -323,6 +351,10 @@ def _entry(stored: dict[str, Any]) -> Entry:
             return Start(step, str(stored["host"]), job, tries)
         case "setup":
             return Setup(step, str(stored["model"]), tags)
+        case "config":
+            return Config(step, TrainingSetup.from_json(stored["setup"]).to_json())
+        case "change":
+            return Change(step, str(stored["key"]), stored["old"], stored["new"])
         case "point":
             curves = _lists(stored["curves"], len(PERCENTILES))
             episodes = {name: int(count) for name, count in stored["episodes"].items()}
@@ -334,6 +366,8 @@ def _entry(stored: dict[str, Any]) -> Entry:
             if len({len(unpacked(text)) for text in fine.values()}) > 1:
                 raise ValueError("the fine curves differ in length")
             return Point(step, int(stored["rows"]), tags, curves, episodes, samples, envs, fine)
+        case "late_update":
+            return LateUpdate(step, _lists(stored["curves"], len(PERCENTILES)))
         case "clip":
             why, file, envs = stored["why"], stored["file"], list(map(_step, stored["envs"]))
             # The name must not lead out of the folder, since a writer deletes old clips.

@@ -11,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from batchstudio import errors
+from batchstudio.history.origin import TRAIN_STEP, WALL_TIME, Tags, tags_and_setup
+from batchstudio.history.setup import TrainingSetup
 from batchstudio.link import address, wire
 
 _HEARTBEAT_SECONDS = wire.LEASE_SECONDS / 5
@@ -52,6 +54,7 @@ class Client:
         # Whether the answer to an earlier question, which timed out, is still to come.
         self._answer_is_late = False
         self.about = self._greet()
+        self._tags, self._setup = tags_and_setup(self.about)
         threading.Thread(target=_send_heartbeats, args=[weakref.ref(self)], daemon=True).start()
 
     @property
@@ -104,6 +107,18 @@ class Client:
         self._has_breakpoint = False
         with contextlib.suppress(errors.Error):
             self.ask("breakpoint", condition=None, who="")
+
+    def tags_at(self, step: int) -> tuple[Tags, TrainingSetup]:
+        """Returns the tags and the setup at a step. Of a trainer that is gone, the last known."""
+        try:
+            answer = self.ask("tags", step=max(int(step), 0))
+        except errors.Error:
+            lasting = {k: v for k, v in self._tags.items() if k not in (TRAIN_STEP, WALL_TIME)}
+            return lasting, self._setup
+        tags, setup = tags_and_setup(answer["origin"])
+        if step >= self.steps.stop - 1:
+            self._tags, self._setup = tags, setup
+        return tags, setup
 
     def send_heartbeat(self) -> None:
         """Tells the trainer that this viewer is alive, if it has a pause or a breakpoint."""

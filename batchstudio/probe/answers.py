@@ -15,6 +15,7 @@ from batchstudio.link import wire
 from batchstudio.link.wire import seconds_to_wait
 from batchstudio.probe import settings
 from batchstudio.probe.session import MAX_ALONE_SECONDS, Pause, Session
+from batchstudio.probe.tags import Tagger
 
 _MAX_PERCENTILES = 128
 _MAX_WHO_LENGTH = 160
@@ -23,8 +24,9 @@ _MAX_WHO_LENGTH = 160
 class SessionResponder:
     """The server's `Responder` for a probe's session."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, tagger: Tagger) -> None:
         self._session = session
+        self._tagger = tagger
 
     def about(self) -> wire.Message | None:
         store = self._session.store
@@ -33,7 +35,7 @@ class SessionResponder:
         # A viewer asks this first, so its queries are compiled before it pauses the trainer.
         self._session.warm()
         return {
-            **store.origin.to_json(),
+            **store.origin.at(store.steps[-1]).to_json(),
             "job": settings.job_id(),
             "ranks": self._session.num_ranks,
             "answers_when_idle": self._session.answers_when_idle,
@@ -56,6 +58,7 @@ class SessionResponder:
                 "turn": pause.turn if pause else 0,
                 "has_breakpoint": has_breakpoint,
                 "models": self._session.models_version,
+                "tags": self._tagger.version,
                 "paused_by": [each.who for each in self._session.announced_pauses],
                 "hit": self._session.hit if has_breakpoint else None,
             }
@@ -92,6 +95,9 @@ class SessionResponder:
                     table = ConditionTable.of(store.layout, parsed)
                 self._session.set_breakpoint(viewer, table, _who(question))
                 return {}
+            case "tags":
+                step = validation.whole_number("The step", question["step"], 0, 2**48)
+                return {"origin": store.origin.at(step).to_json()}
             case "model":
                 return {"arrays": model_files.pack(models.nominal, str(question["mujoco_version"]))}
             case "fields":

@@ -95,6 +95,7 @@ class Recorder:
         self._early_changes: list[tuple[np.ndarray | None, Fields]] = []
         self._server = _open_server(options.name, self.faults)
         self._savers = self._open_savers()
+        self.tagger.first_step = self._savers.first_step
         # This is the one count of a Python loop's rows. Those in the queue are its newest.
         self._next_step = self._savers.first_step
         self._queue: list[Any] = []
@@ -265,6 +266,11 @@ class Recorder:
         """Keeps some values with every clip and incident from now on. None removes a tag."""
         self.tagger.add(tags, self.next_step)
 
+    def log_learner(self, /, **values: ArrayLike) -> None:
+        """Adds the statistics of one update to the log, as `Probe.log_learner` describes."""
+        if self._savers.log is not None:
+            self._savers.log.add_learner({name: _mean(name, v) for name, v in values.items()})
+
     def follow(
         self,
         train_step: Callable[[int], int | None] | None = None,
@@ -363,6 +369,7 @@ class Recorder:
             matmul_precision=precision,
             tf32=tf32,
             components=described.components,
+            live_tags=self.tagger.at,
             signals=Signals(
                 sees_obs=signals.OBS in kinds, obs_after_reset=described.obs_after_reset
             ),
@@ -375,7 +382,7 @@ class Recorder:
         default = max(every_on_a_cpu, 1 if plan.library.place == "cpu" else _ACCELERATOR_EVERY)
         every = max(min(self._options.answer_every or default, plan.capacity // 4), 1)
         self._session = make_session(plan, every, self._savers, self.make_origin(num_devices))
-        self._server.responder = SessionResponder(self._session)
+        self._server.responder = SessionResponder(self._session, self.tagger)
         # The user may have set a handler since the probe was made, or forked a worker.
         self._watch_for_the_end()
         return self._session
@@ -553,6 +560,17 @@ def _are_equal(first: Fields, second: Fields) -> bool:
     return first.keys() == second.keys() and all(
         np.array_equal(first[name], second[name]) for name in first
     )
+
+
+def _mean(name: str, value: ArrayLike) -> float:
+    try:
+        # A loss that is not finite is kept, and is no reason for a warning.
+        with np.errstate(all="ignore"):
+            return float(to_numpy(value).astype(float, casting="same_kind").mean())
+    except Exception as error:
+        raise errors.Error(
+            f"log_learner takes numbers, outside compiled code. {name} is a {type(value).__name__}."
+        ) from error
 
 
 def _positions(envs: ArrayLike | None) -> np.ndarray | None:

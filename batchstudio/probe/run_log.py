@@ -11,7 +11,7 @@ from batchstudio.history import fine_curves, run_folder
 from batchstudio.history.ring import totals
 from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.history.ring.totals import BIN_STEPS, Column, Totals
-from batchstudio.history.run_folder import Point
+from batchstudio.history.run_folder import LateUpdate, Point
 from batchstudio.history.schema.channels import REWARD_TERMS
 from batchstudio.probe.clips import ClipSaver
 from batchstudio.probe.faults import Faults
@@ -59,6 +59,7 @@ class RunLog:
         self._by_env: dict[Column, np.ndarray] = {}
         self._fine: list[tuple[np.ndarray, dict[str, np.ndarray]]] = []
         self._learner = collections.defaultdict[str, list[float]](list)
+        self._last_learner: dict[str, list[float]] = {}
 
     @property
     def has_clip(self) -> bool:
@@ -128,6 +129,10 @@ class RunLog:
                 self.read(store)
             if self._rows:
                 self._end_interval(store, self._last_read_step)
+            elif self._learner:
+                # The update that ends training, perhaps with a NaN, has no row after it.
+                late = {n: self._last_learner.get(n, []) + new for n, new in self._learner.items()}
+                self._writer.add(LateUpdate(self._last_read_step, _learner_curves(late)))
         self._writer.wait()
 
     def close(self) -> None:
@@ -159,7 +164,7 @@ class RunLog:
         self._writer.add(self._point(step))
         self._early_rows = 1 << (step + 1 - self.first_step).bit_length()
         self._by_env, self._fine, self._rows = {}, [], 0
-        self._learner.clear()
+        self._last_learner, self._learner = self._learner, collections.defaultdict(list)
         for clip in self._stretches.take(store, step):
             self._clips.save(clip)
 
@@ -175,11 +180,15 @@ class RunLog:
                 if self._has_ranks:
                     quantiles = np.quantile(values, np.linspace(0, 1, min(len(values), _QUANTILES)))
                     samples[name] = len(values), run_folder.packed(quantiles)
-        for name, values in self._learner.items():
-            curves[name] = [sum(values) / len(values)] * len(run_folder.PERCENTILES)
+        curves |= _learner_curves(self._learner)
         tags, envs = self._clips.tagger.progress(step), self._by_env[totals.FAILED].shape[1]
         fine = fine_curves.for_point(step, self._fine)
         return Point(step, self._rows, tags, curves, episodes, samples, envs, fine)
+
+
+def _learner_curves(updates: Mapping[str, list[float]]) -> dict[str, list[float]]:
+    count = len(run_folder.PERCENTILES)
+    return {name: [sum(values) / len(values)] * count for name, values in updates.items()}
 
 
 class _Binner:

@@ -30,30 +30,33 @@ class EnvDescription:
         model: The `MjModel`.
         dt: The seconds per step. The default is the model's timestep.
         task: The task's name. The default is the model's.
-        settings: The task's settings, as plain data. Each clip is tagged with them.
+        settings: The task's config, such as a dict or a dataclass. It is flattened to dotted keys.
         action_repeat: How many of the task's own steps make one row. It becomes a tag too.
         components: The task's own names for the numbers of some channels.
         fields: The fields in which the envs' models differ, as `[envs, ...]` NumPy arrays by their
             `MjModel` names. If they cover only one device's envs, each device gets the same.
         obs_after_reset: Whether a row with `done` set has the next episode's first observation.
         engine: The engine, if the rows are arrays that were taken out of the engine's own data.
+        policy_obs: The channels of the observations that the policy reads.
     """
 
     model: mujoco.MjModel
     dt: float | None = None
     task: str | None = None
-    settings: Mapping[str, object] | None = None
+    settings: object = None
     action_repeat: int | None = None
     components: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     fields: Fields = dataclasses.field(default_factory=dict)
     obs_after_reset: bool = False
     engine: EngineInfo | None = None
+    policy_obs: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, mujoco.MjModel):
             raise errors.Error(f"model must be an MjModel, not {type(self.model).__name__}.")
         if not self.step_seconds:
             raise errors.Error("dt is 0. It must be the seconds that one step takes.")
+        channel_names(self.policy_obs)
         if not isinstance(self.components, Mapping):
             raise errors.Error("components must be a dict of lists of names, by channel.")
         for channel, names in self.components.items():
@@ -107,6 +110,14 @@ class ProbeOptions:
     @property
     def saves_incidents(self) -> bool:
         return self.incidents is not None or self.log is not None
+
+
+def channel_names(policy_obs: object) -> tuple[str, ...]:
+    """Returns the user's `policy_obs`, which is one name, several, or None."""
+    names = [policy_obs] if isinstance(policy_obs, str) else policy_obs
+    if not isinstance(names, list | tuple | None) or any(type(n) is not str for n in names or ()):
+        raise errors.Error('policy_obs must be the names of channels, such as ["obs/actor"].')
+    return tuple(names or ())
 
 
 def absolute(path: str | os.PathLike[str]) -> pathlib.Path:

@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import pathlib
 import traceback
 from collections.abc import Callable
 from types import ModuleType
@@ -26,7 +25,7 @@ from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import jax_channels, labels
 from batchstudio.probe.jax_tapes import Tapes, check_callbacks
 from batchstudio.probe.settings import EnvDescription
-from batchstudio.trainers import launch
+from batchstudio.trainers import brax_training, launch
 from batchstudio.trainers.adapter import Adapter, Start
 from batchstudio.trainers.workarounds import apply_workarounds
 
@@ -37,7 +36,6 @@ if TYPE_CHECKING:
 
 _TAPE_KEY = "batchstudio_tape"
 _EVALUATOR_MODULE = "brax.training.acting"
-_TRAINER_MODULES = "brax.training.agents."
 
 Channels = dict[str, jax.Array]
 Guard = Callable[[], contextlib.AbstractContextManager[object]]
@@ -92,7 +90,9 @@ def wrap(
     check_callbacks()
     chooser = _Chooser(tapes)
 
+    @functools.wraps(wrap_env, updated=())
     def wrap_and_record(*arguments: object, **options: object) -> _Wrapper:
+        chooser.look_at_train()
         return _Recorded(wrap_env(*arguments, **options), channels, tapes, chooser, guard)
 
     return wrap_and_record
@@ -155,14 +155,21 @@ class _Chooser:
         self._tapes = tapes
         self._recorder = tapes.recorder
         self._chosen: _Recorded | None = None
+        self._call: brax_training.TrainCall | None = None
 
-    def records(self, env: "_Recorded", num_envs: int) -> bool:
+    def look_at_train(self) -> None:
+        if self._call is not None:
+            self._call.look_again()
+
+    def records(self, env: "_Recorded", state: "State") -> bool:
         """Returns whether to record some envs. Call it while they are being reset."""
+        self.look_at_train()
+        num_envs = state.done.shape[0] if state.done.shape else 0
         callers = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None)}
         if _EVALUATOR_MODULE in callers:
             return False
-        in_brax = any(str(name).startswith(_TRAINER_MODULES) for name in callers)
-        if self._chosen not in (None, env) and not in_brax:
+        train = brax_training.train_frame()
+        if self._chosen not in (None, env) and train is None:
             return False
         plan = self._recorder.plan
         if plan is not None and plan.envs != num_envs:
@@ -172,8 +179,14 @@ class _Chooser:
                 f"batch of {num_envs}. To record that too, make another Probe.",
             )
             return False
-        if env is not self._chosen:
-            _follow_progress(self._tapes)
+        if env is not self._chosen and train is not None:
+            with self._recorder.faults.contained("follow Brax's train"):
+                obs = list(jax_channels.observations(state.obs))
+                self._call = brax_training.TrainCall(self._tapes, train, obs)
+                # A script may train in stages, each with another config of its task.
+                self._recorder.tag(
+                    settings=playground_internals.name_and_settings(_layers(env)[-1])[1]
+                )
         self._chosen = env
         return True
 
@@ -217,7 +230,7 @@ class _Recorded(_Wrapper):
 
     def reset(self, rng: jax.Array) -> _BraxState:
         state = self.env.reset(rng)
-        if not self._chooser.records(self, state.done.shape[0] if state.done.shape else 0):
+        if not self._chooser.records(self, state):
             return state
         with self._guard():
             recorder = self._tapes.recorder
@@ -235,6 +248,7 @@ class _Recorded(_Wrapper):
         state, data, channels = self._captured.step(state.replace(info=info), action)
         if tape is None:
             return state
+        self._chooser.look_at_train()
         return state.replace(info=state.info | {self._key: self._tapes.write(tape, data, channels)})
 
 
@@ -302,36 +316,3 @@ class CapturedEnv:
 
 def _data_of(state: "State") -> "mjx.Data":
     return getattr(state, "data" if hasattr(state, "data") else "pipeline_state")
-
-
-def _follow_progress(tapes: Tapes) -> None:
-    """Has clips tagged with Brax's own count of steps, and with its newest checkpoint.
-
-    Brax tells an env neither. Both follow from the local variables of its `train`, so call this
-    once for each call of `train`, while that traces its first reset.
-    """
-    with tapes.recorder.faults.contained("follow Brax's count of steps"):
-        for frame, _ in traceback.walk_stack(None):
-            module = str(frame.f_globals.get("__name__"))
-            if module.startswith(_TRAINER_MODULES) and frame.f_code.co_name == "train":
-                _follow_train(tapes, frame.f_locals)
-
-
-def _follow_train(tapes: Tapes, variables: dict[str, Any]) -> None:
-    steps_per_row = int(variables["num_envs"]) * int(variables["action_repeat"])
-    # Only PPO resets its envs during training. It does so after each epoch, with a new tape.
-    steps_per_update = int(variables.get("env_step_per_training_step", 0))
-    updates = int(variables.get("num_training_steps_per_epoch", 0))
-    epoch_rows = updates * steps_per_update // steps_per_row
-    earlier_tapes = tapes.count
-
-    def train_step(step: int) -> int:
-        rows_before = (tapes.count - 1 - earlier_tapes) * epoch_rows
-        return max(rows_before + step - tapes.newest_start + 1, 0) * steps_per_row
-
-    tapes.recorder.follow(train_step, period=epoch_rows)
-    if given := variables.get("save_checkpoint_path") or variables.get("checkpoint_logdir"):
-        folder = pathlib.Path(given).absolute()
-        # Brax writes this file last.
-        pattern = "[0-9]*/*_network_config.json"
-        tapes.recorder.follow(checkpoints=lambda: (each.parent for each in folder.glob(pattern)))

@@ -28,7 +28,9 @@ class PlaygroundAdapter(Adapter):
 
     def attach(self) -> None:
         recorder, captured = self.recorder, brax.CapturedEnv(self.env.env)
-        runner_finder = RunnerFinder(recorder)
+        # The wrapper calls an observation that is one array `state`.
+        channel = "obs/{}" if self.env.asymmetric_obs else "obs"
+        runner_finder = RunnerFinder(recorder, channel.format)
 
         @jax.jit
         def step_with_row(state: State, action: jax.Array) -> tuple[State, dict[str, object]]:

@@ -89,7 +89,7 @@ class _Tables:
             "num_envs": len(envs),
             "env_ids": store.env_ids[envs].tolist(),
             "first_step": int(steps.start),
-            **store.origin.to_json(),
+            **store.origin.at(steps.stop - 1).to_json(),
             "versions": _versions(),
             "health": 0,
             "arrays": self._draft.paths,

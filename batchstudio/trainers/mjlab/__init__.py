@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from batchstudio.probe.configs import ConfigWatcher
 from batchstudio.probe.settings import EnvDescription
 from batchstudio.trainers.adapter import Adapter
 from batchstudio.trainers.mjlab import channels, description
@@ -33,3 +34,15 @@ class MjlabAdapter(Adapter):
             self.after(env.event_manager, "apply", rows.after_events)
         self.after(env, "reset", rows.after_reset)
         self.after(env, "close", lambda _: recorder.close())
+        with recorder.faults.contained("follow what curricula change"):
+            self._follow_curricula()
+
+    def _follow_curricula(self) -> None:
+        watcher, recorder = ConfigWatcher(description.live_terms(self.env)), self.recorder
+
+        def take_changes(*_: object, **__: object) -> None:
+            if changed := watcher.changed():
+                recorder.tagger.set(changed, recorder.next_step)
+
+        # A step begins with this call, so a change gets the first step to which it applies.
+        self.after(self.env.action_manager, "process_action", take_changes)

@@ -38,12 +38,33 @@ def _task_in_command() -> str | None:
 
 
 def _settings(env: "ManagerBasedRlEnv", faults: Faults) -> dict[str, object]:
-    """Returns the plain numbers of an env's config, and the weights of its reward's terms."""
+    """Returns the env's config, with its terms as they are at present."""
     found: dict[str, object] = {"num_envs": env.num_envs}
     with faults.contained("keep the task's settings"):
-        found |= {name: v for name, v in vars(env.cfg).items() if isinstance(v, int | float | str)}
-        found["timestep"] = env.physics_dt
-        found["rewards"] = {name: term.weight for name, term in env.cfg.rewards.items() if term}
+        found |= {"timestep": env.physics_dt, **vars(env.cfg), **live_terms(env)}
+    return found
+
+
+def live_terms(env: "ManagerBasedRlEnv") -> dict[str, object]:
+    """Returns the configs that a curriculum can change, by their keys in the env's config.
+
+    Most managers work on a copy of their part of that, so a change shows only there.
+    """
+    managers = {
+        "rewards": env.reward_manager,
+        "terminations": env.termination_manager,
+        "events": env.event_manager,
+        "commands": env.command_manager,
+        "actions": env.action_manager,
+    }
+    found = {
+        f"{part}.{name}": term
+        for part, manager in managers.items()
+        for name, term in (manager.cfg or {}).items()
+    }
+    manager = env.observation_manager
+    for group, names in manager.active_terms.items():
+        found |= {f"observations.{group}.terms.{n}": manager.get_term_cfg(group, n) for n in names}
     return found
 
 
