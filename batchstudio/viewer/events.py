@@ -234,6 +234,7 @@ class BackEvent(messages.Event):
 
 @dataclasses.dataclass(frozen=True)
 class ClipEvent(messages.Event):
-    """Shows a clip of the run, on its worst env."""
+    """Shows a clip of the run, on its worst env. With a `step`, it waits there."""
 
     clip: ClipFiles
+    step: int | None = None

@@ -44,6 +44,7 @@ class Curves:
         bands: `[steps, 3]`, the batch's low, middle and high percentiles.
         logarithmic: Whether the y axis is logarithmic.
         notes: Sentences that say which lines are missing, and why.
+        marks_gaps: Whether a named line's values that are not finite are marked as bad numbers.
     """
 
     steps: range
@@ -51,6 +52,7 @@ class Curves:
     bands: np.ndarray | None = None
     logarithmic: bool = False
     notes: Sequence[str] = ()
+    marks_gaps: bool = True
 
 
 class Chart:
@@ -173,7 +175,7 @@ class Chart:
                     (each.ghost_of or each.name, paint.points(piece), each.colour, width)
                     for piece in (_dashes(_thinned(run)) if each.ghost_of else [_thinned(run)])
                 ]
-            if each.name and len(gap_edges):
+            if each.name and len(gap_edges) and curves.marks_gaps:
                 lefts, rights = xs[gap_edges[::2]] - 1, xs[gap_edges[1::2] - 1] + 1
                 top = np.full_like(lefts, area.y)
                 colour = widgets.faded(widgets.DANGER, 0.25)

@@ -195,7 +195,7 @@ class FindingsPanel:
             if finding.step is not None:
                 ui.tip(f"Open the clip nearest to step {finding.step:,}")
                 if is_clicked:
-                    strip.open(strip.index.nearest_clip(finding.step))
+                    strip.open_event(finding.step)
 
     def _draw_card(self, ui: Widgets, key: str, finding: Finding) -> bool:
         title, colour = finding.title or finding.kind, _COLOURS[finding.severity]

@@ -219,6 +219,7 @@ class PlotsPanel:
         if controls.num_envs > 1:
             ui.same_line()
             whose = "batch" if controls.report.clip is None else "clip"
+            whose = "sample" if len(controls.store.sample) else whose
             ui.text(f"and the {whose}'s 5 to 95%", widgets.MUTED)
         widgets.progress_bar(ui, "plots", self.derived_query)
         self.plots = [plot for plot in self.plots if not plot.is_removed]

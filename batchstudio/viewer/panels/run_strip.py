@@ -1,35 +1,51 @@
 """The strip above the timeline: a run's curve from start to end, with marks for its clips."""
 
+import bisect
 import sys
 import textwrap
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
 from mujoco.studio import viewer_protocol
 
 from batchstudio.analysis.checks import dips
 from batchstudio.analysis.checks.registry import LoggedRun
-from batchstudio.history import run_folder, run_index
+from batchstudio.history import fine_curves, run_folder, run_index
 from batchstudio.history.ring.totals import EPISODE_LENGTH
 from batchstudio.history.run_index import ClipFiles, RunIndex
-from batchstudio.history.schema.channels import REWARD_TERMS
 from batchstudio.viewer.events import BackEvent, ClipEvent, Report
 from batchstudio.viewer.jobs import BackgroundQuery
-from batchstudio.viewer.panels.chart import Chart, Curves, Series
+from batchstudio.viewer.panels import run_chart
+from batchstudio.viewer.panels.chart import COLOURS, Chart, Curves
 from batchstudio.viewer.ui import widgets
-from batchstudio.viewer.ui.widgets import Widgets
+from batchstudio.viewer.ui.widgets import Area, Colour, Widgets
 
 HEIGHT_EMS = 8.6
 _CHART_EMS, _MARKS_EMS = 5.0, 1.1
 _POLL_SECONDS = 2.0
-_MIN_SAMPLES = 400
+# A click this near to a sag is meant for it.
+_REACH_EMS = 0.4
 # The colour and the radius, in ems, of each kind of clip. The later ones are drawn on top.
 _MARKS = {
     run_folder.PERIODIC: (widgets.MUTED, 0.18),
     run_folder.DIP: (widgets.WARNING, 0.32),
     run_folder.INCIDENT: (widgets.DANGER, 0.32),
 }
+_CURVE_OF_SIGNAL = {
+    run_folder.FAILURES: fine_curves.FAILED,
+    run_folder.EPISODE_LENGTH: EPISODE_LENGTH,
+}
+
+
+class _Dot(NamedTuple):
+    """The mark of a clip, or else of a resume or a missing rank. Its place and size are pixels."""
+
+    x: float
+    radius: float
+    colour: Colour
+    clip: ClipFiles | None
+    text: str = ""
 
 
 class RunStrip:
@@ -37,6 +53,7 @@ class RunStrip:
 
     Attributes:
         run: The run.
+        index: What the run had when it was last read.
         name: The curve that is shown.
     """
 
@@ -50,60 +67,82 @@ class RunStrip:
         self._viewer, self._ask = viewer, ask
         self.run = run
         self.query: BackgroundQuery[RunIndex] = BackgroundQuery()
+        self.index = RunIndex()
         self.name = ""
         self._chart = Chart()
         self._curves: Curves | None = None
         self._names: list[str] = []
-        self._curves_key: object = None
+        self._curves_name = ""
+        self._dots: list[_Dot] = []
+        self._dots_key: object = None
+        # The clips, in the order in which the keys go through them.
+        self._clips: list[ClipFiles] = []
+        self._pressed_step: int | None = None
         # The clip that was asked for last, which may still be loading.
         self._wanted: ClipFiles | None = None
         self._shown: ClipFiles | None = None
 
-    @property
-    def index(self) -> RunIndex:
-        return self.query.result or RunIndex()
-
     def update(self, report: Report) -> None:
         """Call it in every frame, also while the strip is hidden."""
-        self.query.poll(None, self.run.reader.read, time.monotonic() // _POLL_SECONDS)
+        index = self.query.poll(None, self.run.reader.read, time.monotonic() // _POLL_SECONDS)
+        if index is not None and index is not self.index:
+            self._curves = self._dots_key = None
+            self.index, self._clips = index, sorted(index.clips, key=_order)
         if report.clip is not self._shown and report.store.origin.parent is None:
             self._shown = report.clip
             self._wanted = report.clip and (self._wanted or report.clip)
             if report.clip is not None and (dip := report.clip.dip) is not None:
-                self.name = "reward" if dip.signal == run_folder.REWARD else EPISODE_LENGTH
+                self.name = _CURVE_OF_SIGNAL.get(dip.signal, "reward")
 
-    def open(self, clip: ClipFiles | None) -> None:
-        if clip is not None and clip != self._wanted:
-            self._ask(lambda: self._request(clip))
+    def open(self, clip: ClipFiles | None, step: int | None = None) -> None:
+        """Shows a clip on its worst env. With a `step`, it waits there."""
+        if clip is not None:
+            self._ask(lambda: self._request(clip, step))
 
-    def _request(self, clip: ClipFiles) -> None:
+    def open_event(self, step: int) -> None:
+        """Shows the clip of the dip that begins at a step, or else the nearest clip."""
+        noticed = {dip.noticed for dip in self.index.dips if dip.step == step}
+        own = [c for c in self._clips if c.why == run_folder.DIP and c.step in noticed]
+        self.open(own[0] if own else self.index.nearest_clip(step))
+
+    def _open_near(self, step: int, reach: float) -> None:
+        """Goes to the deepest sag within `reach` steps, or else as near to the step as it can."""
+        if sag := run_chart.deepest_sag(self.index, self.name, step, reach):
+            self.open(sag, sag.focus)
+        elif clip := self.index.nearest_clip(step):
+            self.open(clip, step if step in clip.steps else run_chart.sag_of(clip))
+
+    def _request(self, clip: ClipFiles, step: int | None) -> None:
         self._wanted = clip
-        self._viewer.send_to_sim(ClipEvent(clip))
+        self._viewer.send_to_sim(ClipEvent(clip, step))
 
     def neighbour(self, by: int) -> ClipFiles | None:
         """Returns the next clip (`by=1`) or the previous one (-1). A trainer comes after all."""
-        here = (sys.maxsize, "", 0) if self._wanted is None else _order(self._wanted)
+        here = (sys.maxsize, False, 0) if self._wanted is None else _order(self._wanted)
+        place = bisect.bisect_left(self._clips, here, key=_order) - 1
         if by > 0:
-            return min((c for c in self.index.clips if _order(c) > here), key=_order, default=None)
-        return max((c for c in self.index.clips if _order(c) < here), key=_order, default=None)
+            place = bisect.bisect_right(self._clips, here, key=_order)
+        return self._clips[place] if 0 <= place < len(self._clips) else None
 
     def draw(self, ui: Widgets, report: Report) -> None:
         curves = self._current_curves()
-        self._draw_buttons(ui, report)
+        self._draw_buttons(ui, report, curves)
         cursor = report.step if report.store.origin.parent is None else -1
-        corner = ui.imgui.GetCursorScreenPos()
+        corner, width = ui.imgui.GetCursorScreenPos(), max(ui.room, 1)
         step = self._chart.draw(ui, "run", curves if self.name else None, cursor, _CHART_EMS)
         if self.query.result is not None and not self.name:
             text = "The run has no point yet." if self.index.is_live else "The run has no curves."
             ui.painter().text((corner.x + ui.em / 2, corner.y + ui.em / 3), text, widgets.MUTED)
-        if step is not None:
-            self.open(self.index.nearest_clip(step))
+        if step is not None and step != self._pressed_step:
+            reach = _REACH_EMS * ui.em / width * curves.steps[-1]
+            self._open_near(step, max(reach, curves.steps.step))
+        self._pressed_step = step
         self._draw_marks(ui, curves.steps)
 
     def close(self) -> None:
         self.query.close()
 
-    def _draw_buttons(self, ui: Widgets, report: Report) -> None:
+    def _draw_buttons(self, ui: Widgets, report: Report, curves: Curves) -> None:
         for by, icon, tip in (
             (-1, widgets.PREVIOUS, "The previous clip (Shift+Left)"),
             (1, widgets.NEXT, "The next clip (Shift+Right)"),
@@ -114,7 +153,11 @@ class RunStrip:
             ui.same_line()
         if self.name:
             self.name = ui.select("curve", self.name, self._names, 12)
-            ui.tip("The 5th, 50th and 95th percentile over the envs")
+            ui.tip("The 5th, 50th and 95th percentile over the envs are grey")
+            ui.same_line()
+        for line in (each for each in curves.series if each.name):
+            ui.label(f"{line.name}  ", line.colour)
+            ui.tip("Its worst value among the steps of each column")
             ui.same_line()
         if report.clip is not None and report.can_go_back:
             if ui.button("Back to the trainer"):
@@ -133,68 +176,72 @@ class RunStrip:
             ui.tip(run_index.tags_text(report.clip.tags, "\n"))
 
     def _draw_marks(self, ui: Widgets, steps: range) -> None:
-        area, paint, index = ui.area("clips", _MARKS_EMS), ui.painter(), self.index
-        middle, margin = area.y + area.height / 2, ui.em / 2
-
-        def x_of(step: int) -> float:
-            x = area.x + area.width * step / steps[-1]
-            return min(max(x, area.x + margin), area.x + area.width - margin)
-
-        for dip in index.dips:
-            top = area.y - _CHART_EMS * ui.em - ui.imgui.GetStyle().ItemSpacing.y
-            low, high = (x_of(dip.step) - 1, top), (x_of(dip.last) + 1, middle)
-            paint.box(low, high, widgets.faded(widgets.WARNING, 0.35))
+        area, paint = ui.area("clips", _MARKS_EMS), ui.painter()
+        middle = area.y + area.height / 2
+        top = area.y - _CHART_EMS * ui.em - ui.imgui.GetStyle().ItemSpacing.y
+        if self._dots_key != (key := (area.rect, ui.em, steps)):
+            self._dots_key, self._dots = key, _dots_of(self.index, area, ui.em, steps)
+        for dip in self.index.dips:
+            left, right = (_x_of(step, area, steps) for step in (dip.step, dip.last))
+            paint.box((left - 1, top), (right + 1, middle), widgets.faded(widgets.WARNING, 0.25))
         if self._wanted is not None:
-            paint.disc((x_of(self._wanted.step), middle), 0.5 * ui.em, widgets.ACCENT)
-        # A long run has more clips than pixels, so each pixel is drawn once.
-        marks = {(c.why, round(x_of(c.step))): c for c in reversed(index.clips)}
-        for why, (colour, radius) in _MARKS.items():
-            for x in (x for kind, x in marks if kind == why):
-                paint.disc((x, middle), radius * ui.em, colour)
-        if marks and (area.hovered or area.clicked):
+            x = _x_of(self._wanted.focus, area, steps, ui.em / 2)
+            paint.disc((x, middle), 0.5 * ui.em, widgets.ACCENT)
+        for x, radius, colour, clip, _ in self._dots:
+            if clip is None:
+                paint.box((x - 0.5, top), (x + 0.5, middle), colour)
+                paint.box((x - radius, middle - radius), (x + radius, middle + radius), colour)
+            else:
+                paint.disc((x, middle), radius, colour)
+        if self._dots and (area.hovered or area.clicked):
             # A large mark is hit wherever it is drawn, even among many small ones.
-            nearest = min(
-                marks, key=lambda m: abs(m[1] - area.mouse[0]) - 2 * _MARKS[m[0]][1] * ui.em
-            )
-            ui.popup(self._description(marks[nearest]))
-            if area.clicked:
-                self.open(marks[nearest])
-
-    def _description(self, clip: ClipFiles) -> str:
-        if clip.dip is None:
-            return _title(clip)
-        return f"{_title(clip)}\n{textwrap.fill(dips.finding_of(clip.dip).text, 70)}"
+            dot = min(self._dots, key=lambda dot: abs(dot.x - area.mouse[0]) - 2 * dot.radius)
+            ui.popup(_description(dot.clip) if dot.clip else textwrap.fill(dot.text, 70))
+            if area.clicked and dot.clip:
+                self.open(dot.clip, run_chart.sag_of(dot.clip))
 
     def _current_curves(self) -> Curves:
-        """Returns the chosen curve at evenly spaced steps. A point stands for all it covers."""
-        index = self.index
-        last = max([1, *(each.step for each in (*index.points[-1:], *index.clips[-1:]))])
-        key = self.name, len(index.points), last
-        if self._curves is None or key != self._curves_key:
-            self._names = sorted(index.curve_names, key=_place_in_list)
+        if self._curves is None or self._curves_name != self.name:
+            self._names = run_chart.names_of(self.index)
             self.name = self.name or next(iter(self._names), "")
-            stride = max(last // max(_MIN_SAMPLES, 2 * len(index.points)), 1)
-            steps = range(last % stride, last + 1, stride)
-            values = np.vstack([index.curve(self.name), np.full((1, 3), np.nan)])
-            bands = values[np.searchsorted(index.steps, steps)]
-            median = Series("", bands[:, 1], widgets.ACCENT)
-            self._curves = Curves(steps, [median], bands)
-            self._curves_key = self.name, len(index.points), last
+            self._curves = run_chart.curves_of(self.index, self.name)
+            self._curves_name = self.name
         return self._curves
 
 
-def _order(clip: ClipFiles) -> tuple[int, str, int]:
-    return clip.step, clip.why, clip.envs[0]
+def _x_of(step: int, area: Area, steps: range, margin: float = 0.0) -> float:
+    return area.x + min(max(area.width * step / steps[-1], margin), area.width - margin)
+
+
+def _dots_of(index: RunIndex, area: Area, em: float, steps: range) -> list[_Dot]:
+    """Returns the marks, in the order in which they are drawn."""
+    dots: dict[tuple[str, float], _Dot] = {}
+    for why, (colour, ems) in _MARKS.items():
+        # A long run has more clips than pixels. Of those in one place, the worst stands for all.
+        for clip in sorted((c for c in index.clips if c.why == why), key=lambda c: c.score):
+            x = _x_of(clip.focus, area, steps, em / 2)
+            dots.setdefault((why, x // (ems * em)), _Dot(x, ems * em, colour, clip))
+    for mark in index.marks:
+        x, colour = _x_of(mark.step, area, steps), widgets.DANGER if mark.is_warning else COLOURS[2]
+        dots[mark.text, x] = _Dot(x, 0.25 * em, colour, None, mark.text)
+    # The marks of dips and incidents go on top, since they can be clicked.
+    return sorted(dots.values(), key=lambda dot: dot.radius)
+
+
+def _order(clip: ClipFiles) -> tuple[int, bool, int]:
+    # A periodic clip may turn out to be a dip's while it is on show.
+    return clip.step, clip.why == run_folder.INCIDENT, clip.envs[0]
 
 
 def _title(clip: ClipFiles) -> str:
     if clip.dip is not None:
-        return f"Dip of the {clip.dip.signal} from step {clip.dip.step:,}"
+        return f"Dip from step {clip.dip.step:,}"
     if clip.why == run_folder.PERIODIC:
         return f"Clip up to step {clip.step:,}"
     return f"{clip.why.capitalize()} at step {clip.focus:,}"
 
 
-def _place_in_list(name: str) -> tuple[bool, ...]:
-    """Sorts the reward first, and then the episodes' length and the reward's terms."""
-    return name != "reward", name != EPISODE_LENGTH, not name.startswith(REWARD_TERMS)
+def _description(clip: ClipFiles) -> str:
+    if clip.dip is None:
+        return _title(clip)
+    return f"{_title(clip)}\n{textwrap.fill(dips.finding_of(clip.dip).text, 70)}"

@@ -77,6 +77,7 @@ class Loader(plugin.SimPlugin):
         self._branch_points: list[_BranchPoint] = []
         self._branching: tuple[BranchEvent, concurrent.futures.Future[Playable]] | None = None
         self._opening: concurrent.futures.Future[Playable] | None = None
+        self._step_in_clip: int | None = None
         self._player: Player | None = None
         self._loaded: _LoadedBatch | None = None
         self._wanted: _ModelRequest | None = None
@@ -177,7 +178,11 @@ class Loader(plugin.SimPlugin):
     def _on_clip(self, event: ClipEvent) -> None:
         if self._opening is not None:
             self._opening.cancel()
-        self._opening = jobs.start(lambda: self._factory.opened(event.clip))
+        self._opening, self._step_in_clip = None, event.step
+        if self._loaded is not None and self._loaded.playable.clip == event.clip:
+            self._go_to_worst_env()
+        else:
+            self._opening = jobs.start(lambda: self._factory.opened(event.clip))
 
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_compare(self, event: CompareEvent) -> None:
@@ -231,12 +236,14 @@ class Loader(plugin.SimPlugin):
         self._go_to_worst_env()
 
     def _go_to_worst_env(self) -> None:
-        """Selects a clip's worst env. A periodic clip plays, and others wait at their focus."""
+        """Selects a clip's worst env. With no step asked for, only a periodic clip plays."""
         assert self._loaded is not None and self._player is not None
         store, clip = self._loaded.playable.store, self._loaded.playable.clip
         if clip is None:
             return
-        if clip.why == run_folder.PERIODIC:
+        if self._step_in_clip is not None:
+            self._player.seek(self._step_in_clip)
+        elif clip.why == run_folder.PERIODIC:
             self._player.play()
         else:
             self._player.seek(clip.focus)
