@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pathlib
 import shlex
 import sys
 import weakref
@@ -15,14 +16,13 @@ from batchstudio.link.server import names_in_this_process
 from batchstudio.probe import settings
 from batchstudio.probe.faults import LOG
 from batchstudio.probe.recorder import Recorder
+from batchstudio.probe.run_start import LogFolder
 from batchstudio.trainers import adapter as adapters
-from batchstudio.trainers import launch
+from batchstudio.trainers import default_log, launch
 from batchstudio.trainers.adapter import Adapter
 
 # The env of each open probe.
 _envs: dict[Probe, weakref.ref[object]] = {}
-# The names that this process's open probes were asked to take by `run`.
-_names_in_use: list[str] = []
 
 
 def watch(
@@ -89,16 +89,26 @@ def _start(adapter: type[Adapter], env: object) -> Recorder | None:
         given = launch.Launch.of_this_process()
         assert given is not None
         name, options = _free_name(given.name), dict[str, Any](given.options)
-        # A second env that is open at once gets a log of its own.
-        if "log" in options and _names_in_use:
-            options["log"] = f"{options['log']}-{len(_names_in_use) + 1}"
+        if "log" in options:
+            options["log"] = _log_folder(given, pathlib.Path(options["log"]))
         probe = watch(env, name, adapter=adapter, **options)
-        _names_in_use.append(name)
-        probe.recorder.at_close(lambda: _names_in_use.remove(name))
         given.report(launch.WATCHED)
         _say_how_to_attach(probe)
         return probe.recorder
     return None
+
+
+def _log_folder(given: launch.Launch, path: pathlib.Path) -> LogFolder:
+    """Returns where to keep the log. An env that finds it taken gets a folder beside it."""
+    rank = settings.this_rank()
+
+    def say_where(chosen: pathlib.Path) -> None:
+        given.report(str(chosen), launch.LOG)
+        if not rank.number:
+            errors.say(f"batchstudio: the log is in {chosen}", sys.stderr)
+
+    shared = default_log.of_job(path, rank, given.has_rank) if given.has_default_log else None
+    return LogFolder(shared or path, may_move=True, may_resume=not shared, on_open=say_where)
 
 
 def _free_name(name: str) -> str:

@@ -7,6 +7,7 @@ import dataclasses
 import datetime
 import functools
 import pathlib
+import re
 import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -200,10 +201,11 @@ class RunReader:
         noticed = {(dip.noticed, run_folder.DIP): dip for dip in listed}
         place = self.path / run_folder.CLIPS
         present = {path.name for path in place.glob("*")}
+        # Format 1 could list a file twice. The ranks' files of one clip differ only in their ends.
+        by_file = {each.file: each for each in saved if each.file in present}
         groups = _by_key(
-            ((each.step, each.why, each.file if each.why == run_folder.INCIDENT else ""), each)
-            for each in saved
-            if each.file in present
+            ((each.step, each.why, re.sub(r"(-rank\d+)?\.zip$", "", file)), each)
+            for file, each in by_file.items()
         )
         clips = []
         for ranks in groups:

@@ -30,11 +30,13 @@ class LogFolder(os.PathLike[str]):
     Attributes:
         may_move: Whether to use a numbered folder beside it then, and not to refuse.
         may_resume: Whether a run that has ended may be continued, or counts as taken.
+        on_open: Is called with the folder in which the log has begun, on the log's thread.
     """
 
     path: pathlib.Path
     may_move: bool = False
     may_resume: bool = True
+    on_open: Callable[[pathlib.Path], None] | None = None
 
     @classmethod
     def of(cls, log: str | os.PathLike[str]) -> "LogFolder":

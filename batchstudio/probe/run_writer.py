@@ -124,7 +124,11 @@ class RunWriter:
                         self._refusal = refusal
                         return
         self._append(self._start)
-        if self.path != self._folder.path and not self._folder.may_move:
+        if self._folder.on_open is not None:
+            # A failure here must not have the journal begun again.
+            with self._faults.contained("say where its log is"):
+                self._folder.on_open(self.path)
+        elif self.path != self._folder.path:
             LOG.warning("%s answered too late, so the log is in %s.", self._folder.path, self.path)
 
     def _open_in(self, path: pathlib.Path) -> None:

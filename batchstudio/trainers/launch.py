@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import pathlib
+import tempfile
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,8 @@ WATCHED = "watched"
 
 INCIDENT = "incident"
 """The kind of report that announces an incident."""
+LOG = "log"
+"""The kind of report that gives the folder of a probe's log."""
 _ENV = "env"
 
 
@@ -36,17 +39,21 @@ class Launch:
         command: The words of the command.
         name: The trainer's name.
         options: The other arguments of `Probe` that the user has given.
-        report_file: The file to which the command's processes add a line for each env
-            and each incident.
+        report_file: The path and the inode of the file to which the command's processes add a
+            line for each env, log and incident.
         modules: The trainers' modules for which `run` itself has an adapter. A Python that imports
             one of them, and lacks the probe, can then say what to install.
+        has_default_log: Whether `run` has chosen the folder of the log.
+        has_rank: Whether a launcher has started `run` itself as one of several ranks.
     """
 
     command: list[str]
     name: str
     options: dict[str, str | float]
-    report_file: str
+    report_file: tuple[str, int]
     modules: list[str]
+    has_default_log: bool = False
+    has_rank: bool = False
 
     @classmethod
     def of_this_process(cls) -> "Launch | None":
@@ -64,20 +71,34 @@ class Launch:
 
     def report(self, text: str, kind: str = _ENV) -> bool:
         """Adds a line to the file. Returns False if `run` cannot get it."""
-        # The file is gone if this process has outlived the command, or is on another machine.
-        with contextlib.suppress(OSError), open(self.report_file, "a", encoding="utf-8") as file:
-            file.write(json.dumps([kind, text]) + "\n")
-            file.flush()
-            return True
+        path, inode = self.report_file
+        # It is gone if this process has outlived the command. On another machine, the path may lead
+        # to a file of some other process.
+        with contextlib.suppress(OSError):
+            if os.stat(path).st_ino == inode:
+                with open(path, "a", encoding="utf-8") as file:
+                    file.write(json.dumps([kind, text]) + "\n")
+                return True
         return False
 
     def reports(self, kind: str = _ENV) -> list[str]:
         """Returns the different reports of a kind, the earliest first."""
-        with contextlib.suppress(OSError), open(self.report_file, encoding="utf-8") as file:
+        with contextlib.suppress(OSError), open(self.report_file[0], encoding="utf-8") as file:
             # The last line may be half written.
             entries = [json.loads(line) for line in file if line.endswith("\n")]
             return list(dict.fromkeys(text for own, text in entries if own == kind))
         return []
+
+
+@contextlib.contextmanager
+def new_report_file() -> Iterator[tuple[str, int]]:
+    """Yields a `Launch.report_file`. On Linux it needs no disk, and a kill leaves nothing."""
+    if hasattr(os, "memfd_create"):
+        with open(os.memfd_create("batchstudio-reports"), "rb") as file:
+            yield f"/proc/{os.getpid()}/fd/{file.fileno()}", os.fstat(file.fileno()).st_ino
+    else:
+        with tempfile.NamedTemporaryFile(prefix="batchstudio-run-") as file:
+            yield file.name, os.fstat(file.fileno()).st_ino
 
 
 def announce(text: str) -> None:

@@ -81,7 +81,7 @@ def test_a_signal_arrives_once_whether_it_was_for_run_or_for_its_group(send, num
         ("", "Give a training command after --"),
         ("-- no-such-trainer", "Cannot run 'no-such-trainer'.*environment active"),
         ("-- train.py", "Put python before it"),
-        ("--when done -- true", "Give --incidents or --log a folder too"),
+        ("--no-log --when done -- true", "Give --incidents a folder, or leave out --no-log"),
         ("--incidents x --when reward< -- true", "Expected a number"),
         ("--incidents README.md -- true", "is a file"),
         ("--history -1 -- true", "--history must be"),
@@ -110,7 +110,7 @@ def test_a_python_without_the_probe_trains_on_and_is_told_what_to_install(tmp_pa
 @pytest.fixture(scope="module")
 def jax_trainers(tmp_path_factory):
     folder = tmp_path_factory.mktemp("jax")
-    options = ["--name=auto", "--when=episode_step == 4", "--incidents", folder]
+    options = ["--name=auto", "--no-log", "--when=episode_step == 4", "--incidents", folder]
     done = run(*options, sys.executable, "-m", "tests.support.unchanged_trainers", folder)
     assert done.returncode == 0, done.stderr
     return folder, done

@@ -61,7 +61,7 @@ def test_a_moved_run_opens_and_a_damaged_line_loses_only_itself(run, tmp_path):
         ("publish . --tensorboard a", "is not a run"),
         ("publish RUN --tensorboard clip.zip", "Cannot write to"),
         ("replay clip.zip", "Copy the whole run"),
-        ("run --log-every 5 -- true", "Give --log a folder too"),
+        ("run --no-log --log-every 5 -- true", "Leave out --no-log"),
         ("run --log a --log-limit lots -- true", "no number of bytes"),
         ("run --log clip.zip -- true", "is a file"),
     ],

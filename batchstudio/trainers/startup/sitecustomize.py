@@ -39,8 +39,11 @@ def _patch(module: ModuleType) -> None:
             "batchstudio-probe in that environment."
         )
         print(f"batchstudio: {text} Training goes on.", file=sys.stderr)
-        with contextlib.suppress(OSError), open(_LAUNCH["report_file"], "a") as file:
-            file.write(json.dumps(["env", text]) + "\n")
+        path, inode = _LAUNCH["report_file"]
+        with contextlib.suppress(OSError):
+            if os.stat(path).st_ino == inode:
+                with open(path, "a") as file:
+                    file.write(json.dumps(["env", text]) + "\n")
     else:
         watching.patch(module)
 
