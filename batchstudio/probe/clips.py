@@ -78,12 +78,12 @@ class ClipSaver:
     """Copies and saves every clip of one probe: the periodic ones and the incidents."""
 
     def __init__(
-        self, tagger: Tagger, run: RunWriter | None, incidents: pathlib.Path | None, name: str
+        self, tagger: Tagger, run: RunWriter | None, incidents: IncidentFolder | None
     ) -> None:
         """Clips go to the `run`. An incident also goes to the folder `incidents`."""
         self.tagger = tagger
         self._run = run
-        self._incidents = incidents and IncidentFolder(incidents, name, Faults())
+        self._incidents = incidents
         self._has_saved = False
         self._in_run: dict[_Key, QueuedClip] = {}
 

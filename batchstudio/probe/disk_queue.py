@@ -109,6 +109,9 @@ class DiskQueue:
 
     def wait(self) -> bool:
         """Waits for all jobs, as training ends. Returns False if the disk hangs or still fails."""
+        if self._process != os.getpid():
+            # These are the jobs of the process that has forked this one.
+            return True
         with self._changed:
             while self._jobs and not self._is_stuck_for(_LAST_PATIENCE_SECONDS):
                 self._give_up_at = self._give_up_at or time.monotonic() + _PATIENCE_SECONDS

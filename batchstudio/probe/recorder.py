@@ -8,7 +8,6 @@ import os
 import pathlib
 import socket
 import sys
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Final, TypeVar
 
@@ -31,7 +30,7 @@ from batchstudio.history.schema.channels import OFFERED
 from batchstudio.link.server import Server, names_in_this_process
 from batchstudio.probe import inputs, sigterm
 from batchstudio.probe.answers import SessionResponder
-from batchstudio.probe.clips import ClipSaver
+from batchstudio.probe.clips import ClipSaver, IncidentFolder
 from batchstudio.probe.faults import LOG, Faults
 from batchstudio.probe.incidents import Incidents
 from batchstudio.probe.loop_session import LoopSession
@@ -94,6 +93,7 @@ class Recorder:
         self._model_log: ModelLog | None = None
         self._early_changes: list[tuple[np.ndarray | None, Fields]] = []
         self._server = _open_server(options.name, self.faults)
+        self._incident_folder: IncidentFolder | None = None
         self._savers = self._open_savers()
         self.tagger.first_step = self._savers.first_step
         # This is the one count of a Python loop's rows. Those in the queue are its newest.
@@ -302,6 +302,9 @@ class Recorder:
             self._session.close()
         if self._savers.log is not None and os.getpid() == self._process:
             self._savers.log.close()
+        if self._incident_folder is not None and os.getpid() == self._process:
+            self._incident_folder.queue.close()
+        self.tagger.close()
         with self.faults.contained("stop watching for SIGTERM"):
             sigterm.unwatch(self._save_pending)
         self._server.close()
@@ -469,17 +472,17 @@ class Recorder:
         if options.log is not None:
             try:
                 writer = RunWriter(
-                    absolute(options.log), rank, options.log_every, options.log_limit, self.faults
+                    options.log, rank, options.log_every, options.log_limit, self.faults
                 )
-            except OSError as error:
-                LOG.warning("batchstudio cannot keep its log. Training goes on. %s", error)
             except errors.Error:
                 self._server.close()
                 raise
-        folder = None if options.incidents is None else absolute(options.incidents)
-        if writer is None and folder is None:
+        if options.incidents is not None:
+            folder = absolute(options.incidents)
+            self._incident_folder = IncidentFolder(folder, options.name, self.faults)
+        elif writer is None:
             return Savers(None, None)
-        clips = ClipSaver(self.tagger, writer, folder, options.name)
+        clips = ClipSaver(self.tagger, writer, self._incident_folder)
         log = writer and RunLog(writer, clips, options.log_every, rank.total > 1, self.faults)
         return Savers(Incidents(clips, options.max_incidents, self.faults, self._announce), log)
 
@@ -510,9 +513,6 @@ class Recorder:
 
     def _watch_for_the_end(self) -> None:
         """Has the probe closed at exit, and what is pending saved on SIGTERM."""
-        # The first finalizer registers the exit function that deletes all temporary folders. It
-        # must run after ours, since a clip may be half written in one, so it is registered first.
-        weakref.finalize(self, int).detach()
         atexit.unregister(self.close)
         atexit.register(self.close)
         # A worker of `multiprocessing` ends without running what `atexit` has.
@@ -535,6 +535,8 @@ class Recorder:
                 self._write_queue(session)
         with self.faults.contained("save an incident"):
             session.save_pending()
+        if self._incident_folder is not None:
+            self._incident_folder.queue.wait()
 
 
 def _open_server(name: str, faults: Faults) -> Server:
