@@ -21,7 +21,8 @@ from batchstudio.probe.invocation import Invocation
 from batchstudio.probe.recorder import Recorder
 from batchstudio.probe.settings import LOG_EVERY, LOG_LIMIT, EnvDescription, ProbeOptions
 from batchstudio.probe.tape import Tape
-from batchstudio.trainers.launch import Launch
+from batchstudio.trainers import rsl_rl
+from batchstudio.trainers.launch import Launch, announce
 from batchstudio.trainers.workarounds import apply_workarounds
 
 if TYPE_CHECKING:
@@ -45,10 +46,11 @@ class Probe:
         dt: The seconds per step. The default is the model's timestep. `wrap` uses the task's.
         model: The fields in which the envs' models differ, as a dict of `[envs, ...]` arrays by
             their `MjModel` names, or as `(batched mjx model, in_axes)`.
-        incidents: A folder. The first time that an env turns unhealthy, its past is saved there.
+        incidents: A folder. When an env turns unhealthy, its past is saved there.
         when: A further cause of incidents: a condition as text, or `fn(channels) -> bool` for one
             env.
-        max_incidents: How many incidents with a bad number are saved, and how many others.
+        max_incidents: How many incidents with a bad number are kept, and how many others. The
+            newest always has room.
         axis_name: The `pmap` axis that the envs are sharded over. By default it is detected.
         answer_every: The steps between two checks for a viewer. The default is 16. On a CPU it is
             8 for `write` and 1 for `record`, but still 16 for mjlab.
@@ -92,7 +94,9 @@ class Probe:
             log_limit=log_limit,
         )
         # This is for batchstudio's own code, not for users' programs.
-        self.recorder = Recorder(description, options)
+        self.recorder = Recorder(description, options, announce)
+        if options.saves_incidents:
+            rsl_rl.save_when_learn_fails(self.recorder)
         launch = Launch.of_this_process()
         command, folder = (launch.command, None) if launch else (sys.orig_argv, None)
         self.recorder.tagger.invocation = Invocation(command, folder).setup

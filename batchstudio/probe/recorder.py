@@ -293,11 +293,24 @@ class Recorder:
         """Has a function called when the recorder is closed. The last one given comes first."""
         self._at_close.callback(callback)
 
+    def save_pending(self) -> None:
+        """Saves the last rows, incidents and part of the log, even during a pause."""
+        session = self._session
+        if session is None or session.is_closed or not self._is_trainer:
+            return
+        if isinstance(session, LoopSession):
+            with session.store.lock:
+                self._write_queue(session)
+        with self.faults.contained("save an incident"):
+            session.save_pending()
+        if self._incident_folder is not None:
+            self._incident_folder.queue.wait()
+
     def close(self) -> None:
         """Saves what is pending, and frees the trainer's name. It is also called at exit."""
         atexit.unregister(self.close)
         self._at_close.close()
-        self._save_pending()
+        self.save_pending()
         if self._session is not None and self._is_trainer:
             self._session.close()
         if self._savers.log is not None and os.getpid() == self._process:
@@ -306,7 +319,7 @@ class Recorder:
             self._incident_folder.queue.close()
         self.tagger.close()
         with self.faults.contained("stop watching for SIGTERM"):
-            sigterm.unwatch(self._save_pending)
+            sigterm.unwatch(self.save_pending)
         self._server.close()
 
     # The next three methods are the steps with which both a Python loop and `Tapes` begin.
@@ -523,20 +536,7 @@ class Recorder:
             util.Finalize(None, self.close, exitpriority=0)
         if self._savers.incidents is not None:
             with self.faults.contained("watch for SIGTERM"):
-                sigterm.watch(self._save_pending)
-
-    def _save_pending(self) -> None:
-        """Saves the last rows, incidents and part of the log, even during a pause."""
-        session = self._session
-        if session is None or session.is_closed or not self._is_trainer:
-            return
-        if isinstance(session, LoopSession):
-            with session.store.lock:
-                self._write_queue(session)
-        with self.faults.contained("save an incident"):
-            session.save_pending()
-        if self._incident_folder is not None:
-            self._incident_folder.queue.wait()
+                sigterm.watch(self.save_pending)
 
 
 def _open_server(name: str, faults: Faults) -> Server:

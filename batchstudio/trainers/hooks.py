@@ -29,13 +29,29 @@ def replace(
 ) -> None:
     """Calls `function` in place of a method, as `Adapter.replace` describes."""
     # A recorder lives until it is closed, and must not keep an env's memory from being freed.
-    undo = weakref.WeakMethod(_Hook(owner, method, function).undo)
+    undo = weakref.WeakMethod(_Hook(owner, method, saving_on_error(recorder, function)).undo)
 
     def undo_if_alive() -> None:
         if alive := undo():
             alive()
 
     recorder.at_close(undo_if_alive)
+
+
+def saving_on_error(recorder: Recorder, function: Callable[..., object]) -> Callable[..., object]:
+    """Returns a function that saves what is pending before it passes an exception on.
+
+    A launcher may keep the failed process alive for minutes, or kill it.
+    """
+
+    def call(*arguments: object, **options: object) -> object:
+        try:
+            return function(*arguments, **options)
+        except Exception:
+            recorder.save_pending()
+            raise
+
+    return call
 
 
 class _Hook:

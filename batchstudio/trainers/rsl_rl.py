@@ -6,6 +6,7 @@ An env does not know its runner, but the runner's `learn` is on the stack while 
 import functools
 import inspect
 import pathlib
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,6 +28,24 @@ _CURVES = {
     "Optimizer/learning_rate": "learning_rate",
     "Optimizer/actor_learning_rate": "learning_rate",
 }
+
+
+def save_when_learn_fails(recorder: Recorder) -> None:
+    """Has what is pending saved when an exception leaves a runner's `learn`, as on any NaN.
+
+    The class is changed until the recorder is closed, since no runner exists before its env does.
+    """
+    runners = getattr(sys.modules.get("rsl_rl.runners"), "__dict__", {}).values()
+    for runner in (each for each in runners if isinstance(each, type) and "learn" in vars(each)):
+        own = vars(runner)["learn"]
+        runner.learn = functools.wraps(own)(hooks.saving_on_error(recorder, own))
+        recorder.at_close(functools.partial(_restore_learn, runner, runner.learn, own))
+
+
+def _restore_learn(runner: Any, ours: object, own: object) -> None:
+    # Whoever has wrapped it since still calls ours, which does nothing once the recorder is closed.
+    if runner.learn is ours:
+        runner.learn = own
 
 
 class RunnerFinder:
