@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from batchstudio import errors
@@ -55,7 +55,7 @@ class Client:
         self._answer_is_late = False
         self.about = self._greet()
         self._tags, self._setup = tags_and_setup(self.about)
-        threading.Thread(target=_send_heartbeats, args=[weakref.ref(self)], daemon=True).start()
+        _repeat(weakref.WeakMethod(self.send_heartbeat))
 
     @property
     def steps(self) -> range:
@@ -218,6 +218,8 @@ class RemoteTrainer:
         self._pause_depth = 0
         # A breakpoint stops only the rank that meets it. This viewer then pauses the rest.
         self._pauses_for_hit = False
+        if clients[0].about["ranks"] > 1:
+            _repeat(weakref.WeakMethod(self._end_broken_pause))
 
     @property
     def is_paused(self) -> bool:
@@ -354,6 +356,15 @@ class RemoteTrainer:
             return insists and not (hit and rank.steps.stop - hit[1] > rank.about["capacity"] // 2)
         return False
 
+    def _end_broken_pause(self) -> None:
+        """Lets all ranks go on if one has lost its pause, since that one will wait for them."""
+        with self._lock:
+            ranks = *self.clients, *self._others
+            is_whole = all(rank.status["paused"] for rank in ranks)
+            if self._pause_depth and self.has_all_ranks and not is_whole:
+                for rank in ranks:
+                    rank.unpause()
+
     def _end_pause_for_hit(self) -> None:
         with self._lock:
             self._pauses_for_hit = False
@@ -387,9 +398,13 @@ def _describe(requester: str) -> str:
     return f"{requester} (process {os.getpid()} on {socket.gethostname()})"
 
 
-def _send_heartbeats(reference: "weakref.ref[Client]") -> None:
-    """Sends a client's heartbeats. It has only a weak reference, and ends with the client."""
-    while client := reference():
-        client.send_heartbeat()
-        del client
-        time.sleep(_HEARTBEAT_SECONDS)
+def _repeat(reference: "weakref.WeakMethod[Callable[[], None]]") -> None:
+    """Has a thread call a method at each heartbeat, for as long as its object lives."""
+
+    def run() -> None:
+        while method := reference():
+            method()
+            del method
+            time.sleep(_HEARTBEAT_SECONDS)
+
+    threading.Thread(target=run, daemon=True).start()

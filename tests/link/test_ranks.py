@@ -6,6 +6,7 @@ import socket
 import subprocess
 import threading
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -137,19 +138,19 @@ def job(monkeypatch):
 
 def adder(probe, form):
     """Returns a function that adds the row of a step."""
-    xp, tapes = np if form == "numpy" else jnp, []
+    xp, tapes, write = np if form == "numpy" else jnp, [], jax.jit(probe.write)
 
     def add(step):
         row = {"qpos": xp.full((3, 1), step, np.float32)}
         if form != "tape":
             return probe.record(row)
-        tapes[:] = [probe.write(tapes[0] if tapes else probe.init(row), row)]
+        tapes[:] = [write(tapes[0] if tapes else probe.init(row), row)]
         return tapes[0].check_state.block_until_ready()
 
     return add
 
 
-@pytest.mark.parametrize("form", ["numpy", "jax", "tape"])
+@pytest.mark.parametrize("form", ["numpy", "jax", pytest.param("tape", marks=pytest.mark.slow)])
 def test_every_form_stops_its_ranks_at_one_step(job, form):
     history = job("lockstep", form)
     for until_ in (None, None, None, "qpos > 0"):
@@ -170,6 +171,13 @@ def test_only_a_pause_of_the_whole_job_may_last(job, monkeypatch):
                 part.read("qpos")
         assert whole.read("qpos", 0).ravel().tolist() == list(steps)
     assert part.read("qpos").shape[1] == 6
+
+
+def test_all_ranks_go_on_when_one_has_lost_its_connection(job):
+    history = job("broken", "numpy")
+    with history.paused():
+        history.trainer.clients[1]._disconnect()
+        goes_on(bs.open("broken"))
 
 
 def test_a_rank_is_read_by_its_name_even_if_the_ranks_never_meet(job):
