@@ -33,7 +33,8 @@ def test_a_clip_is_saved_with_its_ranks_model_and_tags(table, caplog):
     assert cli.main(["save", str(clip.files.paths[1]), "--out", "path.zip"]) == 0
     assert cli.main(["save", "a run", "--step", str(clip.step), "--out", "step.zip"]) == 0
     assert cli.main(["save", "a run", "--out", "default.zip"]) == 0
-    _, *logged_words = shlex.split(re.search("`(batchstudio save .*)`", caplog.text)[1])
+    line = caplog.get_records("setup")[-1].getMessage()
+    _, *logged_words = shlex.split(re.search("`(batchstudio save .*)`", line)[1])
     assert cli.main(logged_words) == 0
     shutil.rmtree("a run")
     for name in ("path.zip", "step.zip", "default.zip", logged_words[-1]):
