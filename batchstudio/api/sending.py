@@ -30,11 +30,10 @@ def clip_near(run: Run, step: int | None) -> Clip:
 
     def order(clip: run_index.ClipFiles) -> tuple[float, ...]:
         is_incident = clip.why == run_folder.INCIDENT
-        return (
-            (not is_incident, -clip.step)
-            if step is None
-            else (clip.distance(step), not is_incident)
-        )
+        if step is None:
+            return not is_incident, -clip.step
+        # A finding names a clip by its last step, which other clips may have among theirs.
+        return clip.step != step, clip.distance(step), not is_incident, clip.score
 
     return run.clip(min(index.clips, key=order))
 

@@ -195,6 +195,8 @@ def test_no_point_is_erased(tmp_path, parts, steps, after_each_part):
     (curves,) = shown(board).values()
     assert curves[MEDIAN] == [(step, value) for value, step in enumerate(steps)]
     assert [count for _, count in curves["batchstudio/train_step"]] == [*itertools.chain(*parts)]
+    resumes = [number for number, counts in enumerate(parts) for _ in counts]
+    assert [number for _, number in curves["batchstudio/resumes"]] == resumes
 
 
 def test_a_users_findings_are_published_once(run, tmp_path, own_checks):
