@@ -42,8 +42,10 @@ class Probe:
         mj_model: The `MjModel`, or an `MjSpec` or a path.
         name: The name by which `attach` finds the trainer. A rank of a distributed run adds its
             number. The default gets a number too, if another trainer has it.
-        history: The least number of simulated seconds that the ring keeps.
-        dt: The seconds per step. The default is the model's timestep. `wrap` uses the task's.
+        history: The least number of simulated seconds that the ring keeps. By default it keeps 5,
+            or as many as fit in a tenth of the device's memory.
+        dt: The seconds per step. By default it is how far the rows' `time` advances, or else the
+            model's timestep. `wrap` uses the task's.
         model: The fields in which the envs' models differ, as a dict of `[envs, ...]` arrays by
             their `MjModel` names, or as `(batched mjx model, in_axes)`.
         incidents: A folder. When an env turns unhealthy, its past is saved there.
@@ -55,6 +57,7 @@ class Probe:
         answer_every: The steps between two checks for a viewer. The default is 16. On a CPU it is
             8 for `write` and 1 for `record`, but still 16 for mjlab.
         obs: Whether `wrap` and `watch` record the observations. They check them in any case.
+        images: Whether to record channels that are images, such as a camera's.
         log: A folder in which to keep the whole run: curves, clips and incidents. If it has a run
             already, that is continued.
         log_every: The steps between two points of the curves. Each has a clip.
@@ -65,7 +68,7 @@ class Probe:
         self,
         mj_model: mujoco.MjModel | mujoco.MjSpec | str | pathlib.Path,
         name: str = "trainer",
-        history: float = 5.0,
+        history: float | None = None,
         dt: float | None = None,
         *,
         model: "Mapping[str, ArrayLike] | tuple[mjx.Model, Any] | None" = None,
@@ -75,6 +78,7 @@ class Probe:
         axis_name: Hashable = None,
         answer_every: int | None = None,
         obs: bool = True,
+        images: bool = False,
         log: str | os.PathLike[str] | None = None,
         log_every: int = LOG_EVERY,
         log_limit: int = LOG_LIMIT,
@@ -89,6 +93,7 @@ class Probe:
             max_incidents=max_incidents,
             answer_every=answer_every,
             obs=bool(obs),
+            images=bool(images),
             log=log,
             log_every=log_every,
             log_limit=log_limit,

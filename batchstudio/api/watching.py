@@ -28,7 +28,7 @@ _envs: dict[Probe, weakref.ref[object]] = {}
 def watch(
     env: object,
     name: str = "trainer",
-    history: float = 5.0,
+    history: float | None = None,
     *,
     adapter: type[Adapter] | None = None,
     **options: Any,
@@ -41,7 +41,7 @@ def watch(
         env: An mjlab env, Playground's `RSLRLBraxWrapper`, or any other env that has an `Adapter`.
             It may be inside wrappers that give it as `unwrapped`.
         name: The name by which `attach` finds the trainer.
-        history: The least number of simulated seconds that the ring keeps.
+        history: The least number of simulated seconds that the ring keeps, as for `Probe`.
         adapter: The adapter to use. The default is the one that is installed for the env's class.
         **options: The other options of `Probe`, such as `incidents` and `when`.
 

@@ -34,7 +34,7 @@ _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 def add_options(parser: arguments.Parser) -> None:
     add = parser.add_argument
     add("--name", default="trainer", help="the name to give to `attach` (default: trainer)")
-    add("--history", type=float, metavar="SECONDS", help="how much to keep (default: 5)")
+    add("--history", type=float, metavar="SECONDS", help="how much to keep (default: up to 5)")
     add("--log", metavar="DIR", help="keep or resume the run there (default: batchstudio-runs/)")
     add("--no-log", action="store_true", help="keep no curves, clips and incidents")
     add("--log-every", type=int, metavar="N", help="steps between two points (default: 2000)")
@@ -42,6 +42,7 @@ def add_options(parser: arguments.Parser) -> None:
     add("--incidents", metavar="DIR", help="save the past of an env that turns unhealthy there")
     add("--when", metavar="CONDITION", help='a further cause of incidents, such as "reward < -1"')
     add("--no-obs", action="store_true", help="check the observations, but do not record them")
+    add("--images", action="store_true", help="record the images of cameras too")
     arguments.add_checks(parser)
     parser.add_command("the training command")
 
@@ -113,6 +114,8 @@ def _probe_options(parsed: argparse.Namespace) -> dict[str, str | float]:
     options: dict[str, str | float] = {}
     if parsed.no_obs:
         options["obs"] = False
+    if parsed.images:
+        options["images"] = True
     if parsed.history is not None:
         options["history"] = validation.not_negative("--history", parsed.history)
     if parsed.incidents is not None:

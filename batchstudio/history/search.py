@@ -8,7 +8,7 @@ import numpy as np
 
 from batchstudio.history import conditions, derived, measures, region
 from batchstudio.history.measures import Measure
-from batchstudio.history.schema import channels
+from batchstudio.history.schema import channels, signals, state
 from batchstudio.history.store import Query, Store
 
 
@@ -89,7 +89,29 @@ def rank(
         if not len(counted) or not count:
             return np.zeros(0, measures.RANKED)
         request = store.rank(measure, counted, reduce, min(count, len(store.env_ids)), highest)
-    return request.result()
+    ranked = request.result()
+    given = _steps_with_value(store, measure, counted, ranked[:1])
+    if 0 < len(given) < len(counted):
+        return rank(store, measure, given, reduce, count, highest)
+    return ranked
+
+
+def _steps_with_value(
+    store: Store, measure: Measure, steps: np.ndarray, first: np.ndarray
+) -> np.ndarray:
+    """Returns the steps in which a trainer gave a signal, given the first env of its ranking.
+
+    A missing signal is NaN in every env, and unlike a trainer's own NaN, is not in `health`.
+    """
+    is_checked = store.origin.signals.in_health and signals.kind_of(measure.channel)
+    if first["finite"].all() or not is_checked:
+        return steps
+    with store.one_moment():
+        steps = steps[np.isin(steps, store.steps)]
+        asked = [store.request(steps, first["position"], n) for n in (measure.channel, "health")]
+    values, health = (each.result() for each in asked)
+    is_nan = np.isnan(measures.of_array(measure, values))
+    return steps[~(is_nan & (health & state.Health.SIGNAL_NOT_FINITE == 0))[:, 0]]
 
 
 def percentiles(

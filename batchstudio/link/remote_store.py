@@ -8,6 +8,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from batchstudio import errors
 from batchstudio.history import measures
 from batchstudio.history.model import model_files, models
 from batchstudio.history.model.model_arrays import Fields
@@ -69,6 +70,10 @@ class RemoteStore(Store):
             newest = newest.from_version(self.origin.mujoco_version)
             self.origin = dataclasses.replace(self.origin, models=newest)
             self._models_version = version
+        if self.client.status["layout"] != self.client.about["layout"]:
+            raise errors.Error(f"The channels of {self.place} have changed. Attach to it again.")
+        if (dt := self.client.status["dt"]) != self.origin.dt:
+            self.origin = dataclasses.replace(self.origin, dt=dt)
         self.revision = self.client.status["revision"]
 
     def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:

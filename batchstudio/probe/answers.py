@@ -43,6 +43,7 @@ class SessionResponder:
             "first_env": int(store.env_ids[0]),
             "num_envs": len(store.env_ids),
             "capacity": self._session.plan.capacity,
+            "layout": self._session.layout_version,
             "channels": {name: [f.dtype.name, f.shape] for name, f in store.layout.fields.items()},
         }
 
@@ -57,6 +58,8 @@ class SessionResponder:
                 "paused": self._session.has_stopped_for(viewer),
                 "turn": pause.turn if pause else 0,
                 "has_breakpoint": has_breakpoint,
+                "layout": self._session.layout_version,
+                "dt": self._session.store.origin.dt,
                 "models": self._session.models_version,
                 "tags": self._tagger.version,
                 "paused_by": [each.who for each in self._session.announced_pauses],
@@ -154,7 +157,7 @@ def _read(session: Session, viewer: socket.socket, question: wire.Message) -> np
         return store.bands(measure, steps, percents).result()
     count = validation.whole_number("k", question["count"], 1)
     reduce, highest = question["reduce"], bool(question["highest"])
-    return store.rank(measure, np.unique(steps), reduce, count, highest).result()
+    return search.rank(store, measure, steps, reduce, count, highest)
 
 
 def _indices(array: np.ndarray, valid: range) -> np.ndarray:

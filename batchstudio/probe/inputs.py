@@ -1,15 +1,17 @@
 """Turns what a training loop gives into named arrays, and checks them.
 
-The first row is checked strictly, since the user is there to read an error. A later row that does
-not fit is made to fit, and the difference is logged, because training must go on. MuJoCo Warp's
-data is read without importing Warp.
+The first row is checked strictly, since the user is there to read an error. A later row may bring
+a new channel or a wider type. Where the ring cannot follow it, the row is made to fit, and the
+difference is logged, because training must go on. MuJoCo Warp's data is read without
+importing Warp.
 """
 
+import contextlib
 import dataclasses
 import importlib.util
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import array_api_compat
@@ -40,18 +42,24 @@ _USUAL_CHANNELS = {*naming.SCALARS, "command", "metrics", "timeout"}.union(
 )
 # A NaN in these, or in a signal, would count as a failure or as the end of an episode.
 _NEVER_NAN = (*state.PARTS, "done", "truncated", "episode_step")
-# Signed and unsigned integers count as equally wide.
-_WIDTH_OF_KIND = {"b": 0, "i": 1, "u": 1, "f": 2}
+# These are stored in one type, whichever they are given in.
+_CONVERTED = ("done", "truncated", "episode_step")
+# The least height and width of an image, and the least size of one that has been flattened.
+_MIN_SIDE, _MIN_FLAT_BYTES = 16, 768
 
 _WARP_FIELDS = ("overflow", "nefc", "nacon", "ncollision")
 WARP_COUNTERS = tuple(f"Warp's {name}" for name in _WARP_FIELDS)
 """The names under which Warp's counters travel beside the channels. They are not recorded."""
 WARP_OVERFLOW = WARP_COUNTERS[0]
+_ALWAYS_WHOLE = (*_NEVER_NAN, *WARP_COUNTERS, autoreset.WARNING, "tree_asleep")
 
 MISSING = "(missing) "
 """The start of the names under which NaN stands for a signal that a row lacks."""
 
 _T = TypeVar("_T")
+
+Keeps = Callable[[str, object], bool]
+"""`fn(name, value)`, which returns whether to record a channel."""
 
 
 class HasQpos(Protocol):
@@ -71,7 +79,7 @@ class FirstRow(NamedTuple):
     Attributes:
         arrays: The state and the channels, as `[envs, ...]`.
         aliases: For those of the arrays that come under another tool's name, that name.
-        unusable: The entries of a dict of data that cannot be channels, and are left out.
+        unusable: What is left out: images, and entries that cannot be channels.
     """
 
     arrays: dict[str, Array]
@@ -154,6 +162,7 @@ def first_row(
     data: Data,
     channels: Mapping[str, object],
     library: Library,
+    keeps: Keeps,
     faults: Faults,
 ) -> FirstRow:
     """Returns the first row. Raises `Error` if its arrays are not batched, or do not fit."""
@@ -165,13 +174,51 @@ def first_row(
         _check_spelling(model, data)
         data, unusable = _split_off_unusable(data, library, faults)
     values = named_values(model, data, channels)
+    unusable |= {name for name, value in values.items() if not keeps(name, value)}
+    values = {name: value for name, value in values.items() if name not in unusable}
     arrays = {name: _array(name, value, library) for name, value in values.items()}
-    given = {name: _Given(name, getattr(value, "shape", ())) for name, value in values.items()}
-    found = naming.under_our_names(given, _shape(values.get("qpos"))[:1])
-    aliases = {ours: theirs.name for ours, theirs in found.items()}
+    aliases = _aliases(values)
     arrays |= {ours: arrays[theirs] for ours, theirs in aliases.items()}
     _check_shapes(model, arrays)
     return FirstRow(arrays, aliases, unusable)
+
+
+def with_new_channels(
+    model: mujoco.MjModel,
+    first: FirstRow,
+    values: Mapping[str, object],
+    library: Library,
+    keeps: Keeps,
+) -> FirstRow:
+    """Returns `first` with those channels of a later row that it lacks, or else itself.
+
+    One that cannot be a channel is skipped here, and `fitted` reports it.
+    """
+    first.unusable.update(name for name, value in values.items() if not keeps(name, value))
+    values = {name: value for name, value in values.items() if name not in first.unusable}
+    aliases, new = _aliases(values) | first.aliases, {}
+    for name in [name for name in (*values, *aliases) if name not in first.arrays]:
+        with contextlib.suppress(errors.Error):
+            array = _array(name, values[name if name in values else aliases[name]], library)
+            _check_shapes(model, {"qpos": first.arrays["qpos"], name: array})
+            naming.check_count(len(first.arrays) + len(new) + 1)
+            new[name] = without_values(array, _with_nan(name, array))
+    return FirstRow(first.arrays | new, aliases, first.unusable) if new else first
+
+
+def with_wider_types(
+    first: FirstRow, values: Mapping[str, object], library: Library, make_room_for_nan: bool
+) -> FirstRow:
+    """Returns `first` with types that can hold a later row too, or else itself."""
+    wider = {}
+    for name, like in first.arrays.items():
+        try:
+            dtype = _wider(like.dtype, _numpy_dtype(_later(first, name, values, library, 1)))
+        except errors.Error:
+            dtype = _with_nan(name, like) if make_room_for_nan else like.dtype
+        if dtype != like.dtype and name not in _CONVERTED:
+            wider[name] = without_values(like, dtype)
+    return first._replace(arrays=first.arrays | wider) if wider else first
 
 
 def fitted(
@@ -197,37 +244,53 @@ def fitted(
         report(f"channel {name}", problem, "It is not recorded.")
     arrays = {}
     for name, like in first.arrays.items():
-        shape = like.shape if steps == 1 else (steps * like.shape[0], *like.shape[1:])
-        given_as = name if name in values else first.aliases.get(name, name)
         try:
-            array = _array(name, values[given_as], library) if given_as in values else None
-            if array is None or tuple(array.shape) != shape:
-                now = "missing" if array is None else tuple(array.shape)
-                raise errors.Error(
-                    f"The channel {name} has changed shape: it was {shape}, and is now {now}. "
-                    "Give the same channels at every call."
-                )
+            array = arrays[name] = _later(first, name, values, library, steps)
         except errors.Error as error:
             if name == "qpos":
                 raise
-            is_nan = name == "reward" or (like.dtype.kind == "f" and name not in _NEVER_NAN)
-            blank, dtype = (
-                (np.nan, np.promote_types(like.dtype, "f2")) if is_nan else (0, like.dtype)
-            )
-            report(f"channel {name}", str(error), f"Such rows have {blank} in its place.")
-            is_signal = is_nan and signals.kind_of(name.removeprefix(naming.OFFERED))
-            arrays[MISSING + name if is_signal else name] = library.full(shape, blank, dtype.name)
+            if name in _NEVER_NAN:
+                report(f"channel {name}", str(error), "Such rows have its default.")
+                continue
+            is_nan = name == "reward" or like.dtype.kind == "f"
+            blank, dtype = (np.nan, "float32") if is_nan else (0, like.dtype.name)
+            # The state after a reset is needed only in the steps that begin an episode.
+            if name in values or name not in naming.AFTER_RESET:
+                report(f"channel {name}", str(error), f"Such rows have {blank} in its place.")
+            is_signal = signals.kind_of(name.removeprefix(naming.OFFERED))
+            shape = (steps * like.shape[0], *like.shape[1:])
+            arrays[MISSING + name if is_signal else name] = library.full(shape, blank, dtype)
             continue
         dtype = _numpy_dtype(array)
-        is_wider = _WIDTH_OF_KIND[dtype.kind] > _WIDTH_OF_KIND[like.dtype.kind]
-        if is_wider and name not in naming.SCALARS:
+        is_cut = like.dtype.kind != "f" and _wider(like.dtype, dtype) != like.dtype
+        if is_cut and name not in naming.SCALARS:
             problem = (
                 f"The channel {name} has changed type: it was {like.dtype}, and is now {dtype}. "
                 "Give the wider type from the start."
             )
             report(f"type of {name}", problem, "Its values are converted.")
-        arrays[name] = array
     return arrays
+
+
+def is_image(name: str, value: object) -> bool:
+    """Returns whether a channel's `[envs, ...]` array is from a camera, in colour or in depth."""
+    shape = tuple(getattr(value, "shape", ()))[1:]
+    if not shape or name in state.PARTS:
+        return False
+    is_obs = name.partition("/")[0].lower() in naming.OTHER_NAMES["obs"]
+    short, long = (1, *sorted(shape))[-2:]
+    if str(getattr(value, "dtype", "")).endswith("uint8"):
+        return short >= _MIN_SIDE or (is_obs and long >= _MIN_FLAT_BYTES)
+    if len(shape) > 2:
+        return short >= _MIN_SIDE
+    # A matrix may as well be a Jacobian, or an observation's history, which is far from square.
+    return is_obs and ("pixels" in name.split("/") or short >= max(_MIN_SIDE, long / 2))
+
+
+def without_values(array: Array, dtype: np.dtype | None = None) -> np.ndarray:
+    """Returns an array of the same shape, and by default of the same type, that takes no memory."""
+    zero = np.zeros((), _numpy_dtype(array) if dtype is None else dtype)
+    return np.broadcast_to(zero, tuple(array.shape))
 
 
 def state_and_channels(arrays: Mapping[str, _T]) -> tuple[dict[str, _T], dict[str, _T]]:
@@ -252,6 +315,45 @@ def library_for(values: Mapping[str, object]) -> Library:
     # Only JAX can read its own random keys.
     has_jax = any(array_api_compat.is_jax_array(value) for value in values.values())
     return libraries.jax() if has_jax else libraries.numpy()
+
+
+def _later(
+    first: FirstRow, name: str, values: Mapping[str, object], library: Library, steps: int
+) -> Array:
+    """Returns a channel of later rows. Raises `Error` if it is missing, or has another shape."""
+    envs, *rest = first.arrays[name].shape
+    shape = (steps * envs, *rest)
+    given_as = name if name in values else first.aliases.get(name, name)
+    array = _array(name, values[given_as], library) if given_as in values else None
+    if array is None or tuple(array.shape) != shape:
+        now = "missing" if array is None else tuple(array.shape)
+        raise errors.Error(
+            f"The channel {name} was {shape}, and is now {now}. "
+            "Give the same channels at every call."
+        )
+    return array
+
+
+def _wider(old: np.dtype, new: np.dtype) -> np.dtype:
+    """Returns the type for a channel that has had both. With any floats, it is one of floats."""
+    if old == new or (old.kind == "f" and new.kind != "f"):
+        return old
+    if new.kind == "f" and old.kind != "f":
+        return np.promote_types(new, np.float32)
+    return np.promote_types(old, new)
+
+
+def _with_nan(name: str, like: Array) -> np.dtype:
+    """Returns the type for a channel that some rows lack. Doubles keep whole numbers exact."""
+    dtype = _numpy_dtype(like)
+    is_count = dtype.kind in "iu" and name not in _ALWAYS_WHOLE
+    return np.dtype(np.float64) if is_count and not is_image(name, like) else dtype
+
+
+def _aliases(values: Mapping[str, object]) -> dict[str, str]:
+    given = {name: _Given(name, getattr(value, "shape", ())) for name, value in values.items()}
+    found = naming.under_our_names(given, _shape(values.get("qpos"))[:1])
+    return {ours: theirs.name for ours, theirs in found.items()}
 
 
 def _library_for_foreign(qpos: object) -> Library:
@@ -329,7 +431,7 @@ def _array(name: str, value: object, library: Library) -> Array:
         raise errors.Error(
             f"{name} must be numbers, in an array that NumPy or DLPack can take. {cause}"
         ) from error
-    if dtype.kind not in _WIDTH_OF_KIND:
+    if dtype.kind not in "biuf":
         raise errors.Error(f"{name} must be numbers, not {dtype}.")
     return array
 

@@ -17,6 +17,7 @@ from numpy.typing import DTypeLike
 
 from batchstudio.history.ring import queries, totals
 from batchstudio.history.ring.queries import BAND_PERCENTILES, ConditionTable
+from batchstudio.probe import step_clock
 from batchstudio.probe.tape import Plan, Tape, first_hit
 
 # The kinds of question. STOP ends the loop of questions, and TABLE sets a new breakpoint.
@@ -29,6 +30,7 @@ _PIECE_BYTES = 64 << 10
 PAIRS = 4096  # (slot, env) pairs in one gather
 _ANSWER_BYTES = 12 * _PIECE_BYTES
 BAND_STEPS = 64
+_TIMED_ENVS = 64
 _STEP_BASE = 2**30
 _Count = TypeVar("_Count", int, jax.Array)
 _INT = jax.ShapeDtypeStruct((), np.int32)
@@ -146,8 +148,11 @@ class Callbacks(Protocol):
         """The log must read a tape whose count of rows is a multiple of any of these."""
         ...
 
-    def arrive(self, news: jax.Array) -> np.ndarray:
-        """Takes a `CheckIn`. Returns the tape's `first` and `muted`, and whether questions wait."""
+    def arrive(self, news: jax.Array, *times: jax.Array) -> np.ndarray:
+        """Takes a `CheckIn`. Returns the tape's `first` and `muted`, and whether questions wait.
+
+        If the plan has a clock, it also gets the `time` of the newest rows, for some envs.
+        """
         ...
 
     def next_question(self, device: jax.Array, turn: jax.Array) -> Question:
@@ -285,12 +290,20 @@ def _call_host(
     alarm = _has_incident(plan, tape, old.checked - rows_dropped(plan, old.checked, tape.count))
     news = jnp.array([device, *old.first, tape.count, old.checked, due, for_log, alarm, *hit])
     reply_shape = jax.ShapeDtypeStruct((4,), np.int32)
-    reply = io_callback(host.arrive, reply_shape, news.astype(jnp.int32))
+    times = [] if plan.clock is None else [_newest_times(plan, tape)]
+    reply = io_callback(host.arrive, reply_shape, news.astype(jnp.int32), *times)
     first, muted, has_questions = reply[:2], reply[2], reply[3] > 0
     turn = first[0]  # Any part of the reply will do, since it only orders the calls.
     state = has_questions, turn, check_state._replace(first=first, muted=muted)
     _, _, check_state = jax.lax.while_loop(lambda state: state[0], answer, state)
     return check_state.packed()
+
+
+def _newest_times(plan: Plan, tape: Tape) -> jax.Array:
+    """Returns `[steps, envs]` of `time`. While the tape is short, its first steps mean nothing."""
+    field, count = plan.layout.fields["time"], min(step_clock.ROWS, plan.capacity)
+    slots = (tape.count - count + jnp.arange(count)) % plan.capacity
+    return tape.blocks[field.block][slots, :_TIMED_ENVS, field.start]
 
 
 def _answer_branches(

@@ -24,6 +24,7 @@ from batchstudio.history.store import Request, completed
 from batchstudio.probe import jax_host_calls as host_calls
 from batchstudio.probe.jax_host_calls import CheckIn, Question
 from batchstudio.probe.loop_session import LoopSession
+from batchstudio.probe.planner import Room
 from batchstudio.probe.run_log import RunLog
 from batchstudio.probe.session import Pause, Savers, Session, Viewer
 from batchstudio.probe.tape import Plan, Tape
@@ -99,12 +100,14 @@ class TapeSession(Session):
     def first_step_of_new_tape(self) -> int:
         return self._devices[0].next_first
 
-    def arrive(self, news: jax.Array) -> np.ndarray:
+    def arrive(self, news: jax.Array, *times: jax.Array) -> np.ndarray:
         """Takes a device's report. Returns `first`, `muted`, and whether questions wait."""
         report = CheckIn(*np.asarray(news).tolist())
         device, part = self._devices[report.device], self._parts[report.device]
         stored_first = report.first_high, report.first_low
         first = host_calls.first_step(self.plan, stored_first, report.checked, report.count)
+        for newest in times:
+            self.read_times(np.asarray(newest)[max(len(newest) - report.count, 0) :])
         with self.changed:
             if report.checked == 0:
                 # The tape is new. It continues the count of steps, and has no breakpoint yet.
@@ -137,6 +140,14 @@ class TapeSession(Session):
                 device.is_stopped or device.is_saving or device.table_version != self._table_version
             )
         return np.array([*host_calls.split_step(first), device.muted, has_questions], np.int32)
+
+    def read_times(self, times: np.ndarray) -> None:
+        """Takes the seconds of a step from the newest rows' `time`, unless they are known."""
+        clock = self.plan.clock
+        with self.changed:
+            if clock is not None and not clock.is_known:
+                clock.read(times)
+                self.store.origin = dataclasses.replace(self.store.origin, dt=clock.seconds)
 
     def next_question(self, device: jax.Array, turn: jax.Array) -> Question:
         own = self._devices[int(device)]
@@ -329,6 +340,14 @@ class JaxLoopSession(LoopSession):
 
     def __init__(self, qpos: Array, plan: Plan, every: int, savers: Savers, origin: Origin) -> None:
         """Allocates the ring on the devices that `qpos` is on."""
+        self._sharding = _sharding_for(qpos)
+        super().__init__(plan, every, savers, origin)
+
+    def finish_writing(self) -> None:
+        jax.block_until_ready(self._tape)
+
+    def _allocate(self, make_tape: Callable[[], Tape]) -> JaxArrays:
+        plan = self.plan
 
         @jax.named_scope("batchstudio.write")
         def written(tape: Tape, block: Mapping[str, Array], row: jax.Array) -> Tape:
@@ -336,17 +355,10 @@ class JaxLoopSession(LoopSession):
 
         self._written = jax.jit(written, donate_argnums=0)
         self._needs_x64 = any(field.dtype.itemsize > 4 for field in plan.layout.fields.values())
-        self._sharding = _sharding_for(qpos)
-        super().__init__(plan, every, savers, origin)
-
-    def finish_writing(self) -> None:
-        jax.block_until_ready(self._tape)
-
-    def _allocate(self) -> JaxArrays:
         device, *others = self._sharding.device_set
         with jax.enable_x64(self._needs_x64), jax.default_device(None if others else device):
             # With several devices, the first write shards the ring in the same way as the data.
-            self._tape = jax.device_put(self.plan.blank(), None if others else device)
+            self._tape = jax.device_put(make_tape(), None if others else device)
         return JaxArrays(self._tape.blocks)
 
     def _write_tape(self, block: Mapping[str, Array], row: int) -> None:
@@ -370,9 +382,8 @@ def steps_in_ring(first: int, count: int, capacity: int) -> range:
     return range(first + max(count - capacity, 0), first + count)
 
 
-def room_on(device: Device) -> tuple[int, str]:
-    """Returns how many bytes are free on a device, and its name."""
-    return jax_devices.free_bytes(device), device.device_kind
+def room_on(device: Device) -> Room:
+    return Room(jax_devices.free_bytes(device), jax_devices.total_bytes(device), device.device_kind)
 
 
 def check_concrete(values: Iterable[object]) -> None:

@@ -14,7 +14,7 @@ from batchstudio.history.ring import jax_devices, libraries
 from batchstudio.history.ring.jax_arrays import JaxArrays
 from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.history.schema.arrays import Array
-from batchstudio.probe import inputs, jax_host_calls, jax_sessions
+from batchstudio.probe import inputs, jax_host_calls, jax_sessions, step_clock
 from batchstudio.probe.jax_host_calls import CheckState
 from batchstudio.probe.jax_sessions import TapeSession, steps_in_ring
 from batchstudio.probe.recorder import Recorder
@@ -59,14 +59,14 @@ class Tapes:
     def write(
         self, tape: Tape, data: inputs.Data, channels: Channels, axis_name: Hashable = None
     ) -> Tape:
-        plan = self._plan_of(tape)
+        plan = self._plan_for_write(tape, data, channels)
         session, device = self._session(plan, axis_name)
         return _written(session, tape, self._arrays(plan, data, channels), device)
 
     def append(
         self, tape: Tape, data: inputs.Data, channels: Channels, axis_name: Hashable
     ) -> Tape:
-        plan = self._plan_of(tape)
+        plan = self._plan_for_write(tape, data, channels)
         self._session(plan, axis_name)
         return _appended(plan, tape, self._arrays(plan, data, channels))
 
@@ -85,7 +85,11 @@ class Tapes:
         ids = origin.models.env_ids
         store = RingStore(origin, plan.layout, JaxArrays(tape.blocks, len(ids) // plan.envs), ids)
         store.zero, store.steps = first, steps_in_ring(first, count, plan.capacity)
-        return History(store)
+        history = History(store)
+        if isinstance(session, TapeSession) and plan.clock and not plan.clock.is_known:
+            session.read_times(history.read("time", steps=store.steps[-step_clock.ROWS :]))
+            store.origin = session.store.origin
+        return history
 
     def next_step(self, tape: Tape) -> int:
         """Returns the step of the row that will be written to a tape next."""
@@ -107,12 +111,12 @@ class Tapes:
     def _make_plan(self, data: inputs.Data, channels: Channels) -> None:
         recorder, library = self.recorder, libraries.jax()
         first = inputs.first_row(
-            recorder.description.model, data, channels, library, recorder.faults
+            recorder.description.model, data, channels, library, recorder.keeps, recorder.faults
         )
         qpos = first.arrays["qpos"]
         is_placed = isinstance(qpos, jax.Array) and not isinstance(qpos, Tracer)
         device = jax_sessions.first_device(qpos) if is_placed else jax.local_devices()[0]
-        recorder.make_plan(data, first, library, jax_sessions.room_on(device))
+        recorder.make_plan(data, first, library, jax_sessions.room_on(device), "tape")
 
     def _arrays(self, plan: Plan, data: inputs.Data, channels: Channels) -> dict[str, Array]:
         """Returns a row's arrays. A mismatch is an error until training has recorded a row."""
@@ -131,6 +135,15 @@ class Tapes:
         if len(session.store.env_ids) != count * plan.envs:
             raise errors.Error("This probe has written on another number of devices. Make another.")
         return session, device
+
+    def _plan_for_write(self, tape: Tape, data: inputs.Data, channels: Channels) -> Plan:
+        """Returns the plan. The first write may give floats where `init` had integers."""
+        recorder = self.recorder
+        self._plan_of(tape)
+        if recorder.session is None:
+            values = inputs.named_values(recorder.description.model, data, channels)
+            recorder.planner.revise_tape(values)
+        return self._plan()
 
     def _plan_of(self, tape: object) -> Plan:
         if not isinstance(tape, Tape) or self.recorder.plan is None:

@@ -1,6 +1,7 @@
 """The session of a Python loop: it writes and checks blocks of rows, and stops for viewers."""
 
 import contextlib
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -8,14 +9,14 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from batchstudio.history.origin import Origin
-from batchstudio.history.ring import queries
+from batchstudio.history.ring import packing, queries
 from batchstudio.history.ring.ring_store import RingArrays, RingStore
 from batchstudio.history.schema.arrays import Array
 from batchstudio.history.store import Query
 from batchstudio.probe import sigterm
 from batchstudio.probe.incidents import FLOOD_STEPS
 from batchstudio.probe.session import Fetch, MakeFetch, Savers, Session
-from batchstudio.probe.tape import Plan
+from batchstudio.probe.tape import Plan, Tape
 
 
 class LoopSession(Session):
@@ -36,7 +37,9 @@ class LoopSession(Session):
     def __init__(self, plan: Plan, every: int, savers: Savers, origin: Origin) -> None:
         super().__init__(plan, every, savers)
         first = savers.first_step
-        self.store = RingStore(origin, plan.layout, self._allocate(), origin.models.env_ids)
+        self.store = RingStore(
+            origin, plan.layout, self._allocate(plan.blank), origin.models.env_ids
+        )
         self.store.zero, self.store.steps = first, range(first, first)
         # The step that is the tape's row 0. It moves on by a lap now and then. See `Tape`.
         self._row_zero = first
@@ -97,6 +100,28 @@ class LoopSession(Session):
             store.steps = range(min(max(start, steps.stop - store.capacity), stop), stop)
             self._row_zero = store.zero + max((steps.stop - store.zero) // lap - 1, 0) * lap
 
+    def adopt(self, plan: Plan, every: int) -> None:
+        """Goes on with another plan, and keeps the rows. Call it in the trainer's turn."""
+        store = self.store
+        with store.lock:
+            self.check_rows()
+            if self.log is not None:
+                self.log.read(store)
+            # The rows wait on the host, so that the device never has two rings.
+            steps = store.steps[-plan.capacity :]
+            rows = store.request(np.asarray(steps), np.arange(plan.envs)).result()
+            slots = (np.asarray(steps, int) - self._row_zero) % plan.capacity
+            blocks = packing.blocks_of(plan.layout, plan.capacity, slots, rows)
+            if plan.layout != store.layout:
+                self.layout_version += 1
+                self.set_breakpoint(self.breakpoint_owner, None)
+            self.plan, self.every = plan, every
+            self._tape.blocks.clear()
+            store.arrays = self._allocate(lambda: plan.continuing(self._tape, blocks))
+            store.layout, store.capacity = plan.layout, plan.capacity
+            store.zero, store.steps = self._row_zero, steps
+            store.origin = dataclasses.replace(store.origin, dt=plan.make_row.dt)
+
     def finish_writing(self) -> None:
         """Returns once the arrays of the last block may be changed."""
         # PyTorch runs operations in the order in which they are queued, so it need not wait.
@@ -149,9 +174,9 @@ class LoopSession(Session):
             with self.store.lock:
                 self.log.flush(self.store)
 
-    def _allocate(self) -> RingArrays:
+    def _allocate(self, make_tape: Callable[[], Tape]) -> RingArrays:
         with self.plan.library.computing():
-            self._tape = self.plan.blank()
+            self._tape = make_tape()
         return RingArrays(self._tape.blocks)
 
     def _write_tape(self, block: Mapping[str, Array], row: int) -> None:

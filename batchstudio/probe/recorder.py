@@ -22,9 +22,8 @@ from batchstudio.history.model import models
 from batchstudio.history.model.model_arrays import Fields
 from batchstudio.history.model.models import ModelLog, Models
 from batchstudio.history.origin import Origin, Signals
-from batchstudio.history.ring import packing
 from batchstudio.history.ring.library import Library
-from batchstudio.history.schema import autoreset, labels, signals, state
+from batchstudio.history.schema import signals
 from batchstudio.history.schema.arrays import Array, dtype_name, to_numpy
 from batchstudio.history.schema.channels import OFFERED
 from batchstudio.link.server import Server, names_in_this_process
@@ -34,6 +33,7 @@ from batchstudio.probe.clips import ClipSaver, IncidentFolder
 from batchstudio.probe.faults import LOG, Faults
 from batchstudio.probe.incidents import Incidents
 from batchstudio.probe.loop_session import LoopSession
+from batchstudio.probe.planner import Form, Planner, Room
 from batchstudio.probe.run_log import RunLog
 from batchstudio.probe.run_writer import RunWriter
 from batchstudio.probe.session import Fetch, MakeFetch, Savers, Session
@@ -46,13 +46,10 @@ from batchstudio.probe.settings import (
     this_rank,
 )
 from batchstudio.probe.tags import Tagger
-from batchstudio.probe.tape import Plan, Row, RowMaker, TextCondition
+from batchstudio.probe.tape import Plan
 
 # The default of `answer_every`, where a check for viewers has to wait for a GPU.
 _ACCELERATOR_EVERY = 16
-_MAX_BLOCK_STEPS = 32
-# With camera images among the observations, a block has fewer steps.
-_MAX_BLOCK_BYTES = 256 << 20
 _RECORD_LOST_ROWS = "record some rows, so its history begins again after them"
 
 _Queued = TypeVar("_Queued")
@@ -63,10 +60,11 @@ class Recorder:
     """Keeps the rows of one batch of envs, answers viewers, and saves clips.
 
     A Python loop calls `record` in each step, or `begin_blocks` once and then `add`. A compiled
-    loop goes through `jax_tapes.Tapes`. The first row decides the plan of the ring.
+    loop goes through `jax_tapes.Tapes`.
 
     Attributes:
         faults: Keeps exceptions from ending training.
+        planner: Decides the ring's channels and its length.
         tagger: Gives the tags of the clips.
     """
 
@@ -86,7 +84,7 @@ class Recorder:
         self.tagger.describe(description)
         self._description = description
         self._options = options
-        self._plan: Plan | None = None
+        self.planner: Final = Planner(options, self.faults)
         self._session: Session | None = None
         self._process = os.getpid()
         self._at_close = contextlib.ExitStack()
@@ -99,7 +97,6 @@ class Recorder:
         # This is the one count of a Python loop's rows. Those in the queue are its newest.
         self._next_step = self._savers.first_step
         self._queue: list[Any] = []
-        self._block_steps = 1
         self._unpack: Callable[[Sequence[Any]], Mapping[str, Array]] | None = None
         self._watch_for_the_end()
 
@@ -114,7 +111,7 @@ class Recorder:
 
     @property
     def plan(self) -> Plan | None:
-        return self._plan
+        return self.planner.plan
 
     @property
     def session(self) -> Session | None:
@@ -134,10 +131,11 @@ class Recorder:
         if self._unpack is not None:
             raise errors.Error("This probe gets its rows from its env. Record with another.")
         with self.faults.contained("record a row"):
-            plan = session.plan
             values = inputs.named_values(self._description.model, data, channels)
+            with self.faults.contained("change its ring to fit the rows"):
+                self.planner.revise(values, functools.partial(self._adopt, session))
             try:
-                row = inputs.fitted(plan.first, values, plan.library, self.faults)
+                row = inputs.fitted(session.plan.first, values, session.plan.library, self.faults)
             except errors.Error:
                 # Its `qpos` does not fit, so it is no step of this batch.
                 raise
@@ -164,16 +162,16 @@ class Recorder:
             unpack: Returns the state and the channels of consecutive rows by their names, as
                 `[len(rows) * envs, ...]` arrays. In JAX, it gets one row at a time.
         """
-        if self._plan is not None:
+        if self.plan is not None:
             raise errors.Error("This recorder has rows already. Call begin_blocks first.")
         self._open_loop(*inputs.state_and_channels(unpack([example])), in_blocks=True)
         self._unpack = unpack
-        return self._block_steps
+        return self.planner.block_steps
 
     @property
     def next_slot(self) -> int:
         """The next row's place in its block. The rows of one `unpack` have consecutive places."""
-        return (self._next_step - self._savers.first_step) % self._block_steps
+        return (self._next_step - self._savers.first_step) % self.planner.block_steps
 
     def add(self, row: object) -> None:
         """Adds a row for the `unpack` of `begin_blocks`. It waits while training is paused.
@@ -236,7 +234,7 @@ class Recorder:
         """
         model, old_fields = self._description.model, self._description.fields
         fields = description.fields or old_fields
-        if self._plan is None:
+        if self.plan is None:
             self._description = description
             self.tagger.describe(description)
         self._description = dataclasses.replace(self._description, fields=fields)
@@ -247,7 +245,11 @@ class Recorder:
 
     def leave_out_obs(self) -> None:
         """Has the task's observations checked but not recorded. Call it before the first row."""
-        self._options = dataclasses.replace(self._options, obs=False)
+        self.planner.options = dataclasses.replace(self.planner.options, obs=False)
+
+    def keeps(self, name: str, value: object) -> bool:
+        """Returns whether a channel is recorded. An adapter need not copy one that is not."""
+        return self.planner.keeps(name, value)
 
     def set_models(
         self,
@@ -325,42 +327,17 @@ class Recorder:
     # The next three methods are the steps with which both a Python loop and `Tapes` begin.
 
     def make_plan(
-        self, data: inputs.Data, first: inputs.FirstRow, library: Library, room: tuple[int, str]
-    ) -> Plan:
-        """Plans a ring for rows like `first`. `room` is the free bytes, and the device's name.
-
-        The observations are left out if, with them, it leaves training less than half of those.
-        """
-        described, options = self._description, self._options
-        dt, (free_bytes, place) = described.step_seconds, room
-        float_type = "float64" if dtype_name(first.arrays["qpos"]) == "float64" else "float32"
-        at_rest = {
-            part: library.convert(value if value.dtype == bool else value.astype(float_type))
-            for part, value in state.defaults(described.model).items()
-        }
-        engine = described.engine or inputs.EngineInfo.of(data)
-        # C MuJoCo runs on the host, so a step on a GPU has no need to look for its resets.
-        resets = None
-        if engine.backend == "mujoco" and library.place == "cpu":
-            resets = autoreset.Detector(at_rest["qpos"], described.model.opt.timestep)
-        when = self._incident_test(library)
-        make_row = RowMaker(library, at_rest, dt, engine.overflows, when, resets)
-        capacity = packing.capacity_for(options.history, dt)
-        plan = Plan.of(first, make_row, capacity, options.saves_incidents)
-        is_large = capacity * plan.envs * plan.layout.row_bytes > free_bytes / 2
-        must_shrink = options.obs and bool(plan.offered_obs) and is_large
-        if must_shrink or not options.obs:
-            plan = plan.without_offered_obs()
-        packing.check_probe_ring(plan.envs * plan.layout.row_bytes, capacity, dt, free_bytes, place)
-        if must_shrink:
-            LOG.warning(packing.OBS_LEFT_OUT)
-        self._description = dataclasses.replace(described, engine=engine)
-        self._plan = plan
-        return plan
+        self, data: inputs.Data, first: inputs.FirstRow, library: Library, room: Room, form: Form
+    ) -> None:
+        """Plans a ring for rows like `first`."""
+        engine = self._description.engine or inputs.EngineInfo.of(data)
+        described = dataclasses.replace(self._description, engine=engine)
+        self.planner.begin(described, first, library, room, form)
+        self._description = described
 
     def make_origin(self, num_devices: int) -> Origin:
         """Returns the origin of the rows that this process will write on that many devices."""
-        plan, described = self._plan, self._description
+        plan, described = self.plan, self._description
         assert plan is not None and described.engine is not None
         rank, count = this_rank(), num_devices * plan.envs
         ids = rank.number * count + np.arange(count)
@@ -376,6 +353,7 @@ class Recorder:
             log.add(0, _changed_envs(ids, positions, changed), changed, oldest_step=0)
         precision, tf32 = plan.library.matmul_precision()
         kinds = {signals.kind_of(name.removeprefix(OFFERED)) for name in plan.first.arrays}
+        sees_obs = signals.OBS in kinds - set(map(signals.kind_of, self.planner.images))
         return Origin(
             log.models,
             LazyPass(described.engine.backend),
@@ -386,22 +364,28 @@ class Recorder:
             tf32=tf32,
             components=described.components,
             live_tags=self.tagger.at,
-            signals=Signals(
-                sees_obs=signals.OBS in kinds, obs_after_reset=described.obs_after_reset
-            ),
+            signals=Signals(sees_obs=sees_obs, obs_after_reset=described.obs_after_reset),
         )
 
     def open(self, make_session: _MakeSession, num_devices: int, every_on_a_cpu: int) -> Session:
         """Starts the session, and lets viewers use it."""
-        plan = self._plan
+        plan = self.plan
         assert plan is not None
-        default = max(every_on_a_cpu, 1 if plan.library.place == "cpu" else _ACCELERATOR_EVERY)
-        every = max(min(self._options.answer_every or default, plan.capacity // 4), 1)
+        every = self._every(plan, every_on_a_cpu)
         self._session = make_session(plan, every, self._savers, self.make_origin(num_devices))
         self._server.responder = SessionResponder(self._session, self.tagger)
         # The user may have set a handler since the probe was made, or forked a worker.
         self._watch_for_the_end()
         return self._session
+
+    def _every(self, plan: Plan, on_a_cpu: int) -> int:
+        """Returns the steps between two checks."""
+        default = max(on_a_cpu, 1 if plan.library.place == "cpu" else _ACCELERATOR_EVERY)
+        return max(min(self._options.answer_every or default, plan.capacity // 4), 1)
+
+    def _adopt(self, session: LoopSession, plan: Plan) -> None:
+        with session.trainers_turn(adds_row=False):
+            session.adopt(plan, self._every(plan, 1))
 
     def _open_loop(
         self, data: inputs.Data, channels: Mapping[str, object], in_blocks: bool
@@ -409,21 +393,17 @@ class Recorder:
         """Allocates a ring for rows like this one. Raises `Error` if they cannot be recorded."""
         model = self._description.model
         library = inputs.library_for(inputs.named_values(model, data, channels))
-        first = inputs.first_row(model, data, channels, library, self.faults)
+        first = inputs.first_row(model, data, channels, library, self.keeps, self.faults)
         if library.name != "JAX":
-            plan = self.make_plan(data, first, library, (library.free_bytes(), library.place))
-            if in_blocks:
-                row_bytes = sum(np.asarray(like).nbytes for like in plan.first.arrays.values())
-                most = min(_MAX_BLOCK_BYTES // row_bytes, plan.capacity // 4, _MAX_BLOCK_STEPS)
-                self._block_steps = max(most, 1)
-            return self.open(LoopSession, 1, self._block_steps)
+            room = Room(library.free_bytes(), library.total_bytes(), library.place)
+            self.make_plan(data, first, library, room, "blocks" if in_blocks else "rows")
+            return self.open(LoopSession, 1, self.planner.block_steps)
         from batchstudio.probe import jax_sessions
 
         qpos = first.arrays["qpos"]
         jax_sessions.check_concrete(first.arrays.values())
         room = jax_sessions.room_on(jax_sessions.first_device(qpos))
-        with jax_sessions.keeping_doubles(first.arrays.values()):
-            self.make_plan(data, first, library, room)
+        self.make_plan(data, first, library, room, "rows")
         return self.open(functools.partial(jax_sessions.JaxLoopSession, qpos), 1, 1)
 
     def _add(self, session: LoopSession, row: object) -> None:
@@ -498,26 +478,6 @@ class Recorder:
         clips = ClipSaver(self.tagger, writer, self._incident_folder)
         log = writer and RunLog(writer, clips, options.log_every, rank.total > 1, self.faults)
         return Savers(Incidents(clips, options.max_incidents, self.faults, self._announce), log)
-
-    def _incident_test(self, library: Library) -> Callable[[Row], Array] | None:
-        """Returns the test of `when=`. If it fails after the first row, the row is still kept."""
-        when, described = self._options.when, self._description
-        if when is None:
-            return None
-        if isinstance(when, str):
-            namer = functools.partial(labels.components, described.model, described.components)
-            test = TextCondition(when, namer)
-        else:
-            test = functools.partial(library.test_each_env, when)
-
-        def contained_test(row: Row) -> Array:
-            if self._session is None:
-                return test(row)
-            with self.faults.contained("test a row with when=, so it counts as not met"):
-                return test(row)
-            return library.full(row["qpos"].shape[:1], False, "bool")
-
-        return contained_test
 
     @property
     def _is_trainer(self) -> bool:

@@ -90,6 +90,7 @@ class Session(abc.ABC):
         hit: The env and the step at which the breakpoint was met, until that viewer resumes.
         is_closed: Whether the probe has been closed, after which nobody can pause the trainer.
         models_version: How many times the envs' models have been changed.
+        layout_version: How many times the channels or their types have changed.
         num_ranks: How many processes the job has, on all hosts.
         answers_when_idle: Whether the ring can be read while the trainer does other things.
     """
@@ -110,7 +111,7 @@ class Session(abc.ABC):
         self._table = ConditionTable.blank()
         self._table_version = 0
         self.is_closed = False
-        self.models_version = 0
+        self.models_version = self.layout_version = 0
         self.num_ranks = this_rank().total
         self._alone_since: float | None = None
         self._rest_until = 0.0

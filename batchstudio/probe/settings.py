@@ -20,6 +20,7 @@ from batchstudio.probe.inputs import EngineInfo
 DEFAULT_NAME = "trainer"
 LOG_EVERY, LOG_LIMIT = 2000, 2 << 30
 _MIN_LOG_LIMIT = 1 << 10
+_HISTORY_SECONDS = 5.0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,7 +29,7 @@ class EnvDescription:
 
     Attributes:
         model: The `MjModel`.
-        dt: The seconds per step. The default is the model's timestep.
+        dt: The seconds per step. By default the rows' `time` shows it, or else it is the timestep.
         task: The task's name. The default is the model's.
         settings: The task's config, such as a dict or a dataclass. It is flattened to dotted keys.
         action_repeat: How many of the task's own steps make one row. It becomes a tag too.
@@ -82,18 +83,19 @@ class ProbeOptions:
     """The options that `Probe` describes. Creating this checks them."""
 
     name: str = DEFAULT_NAME
-    history: float = 5.0
+    history: float | None = None
     incidents: str | os.PathLike[str] | None = None
     when: str | Callable[..., Any] | None = None
     max_incidents: int = 16
     answer_every: int | None = None
     obs: bool = True
+    images: bool = False
     log: str | os.PathLike[str] | None = None
     log_every: int = LOG_EVERY
     log_limit: int = LOG_LIMIT
 
     def __post_init__(self) -> None:
-        validation.not_negative("history", self.history)
+        validation.not_negative("history", self.seconds)
         if self.when is not None and not self.saves_incidents:
             raise errors.Error(
                 "when= says what is an incident. Give incidents= or log= a folder too."
@@ -106,6 +108,11 @@ class ProbeOptions:
             validation.whole_number("max_incidents", self.max_incidents, 0)
         validation.whole_number("log_every", self.log_every, 1)
         validation.whole_number("log_limit, in bytes,", self.log_limit, _MIN_LOG_LIMIT, 2**63)
+
+    @property
+    def seconds(self) -> float:
+        """The length of the ring, if there is room for it."""
+        return _HISTORY_SECONDS if self.history is None else self.history
 
     @property
     def saves_incidents(self) -> bool:

@@ -18,18 +18,19 @@ import numpy as np
 from batchstudio.history.ring import packing, queries
 from batchstudio.history.ring.library import Library
 from batchstudio.history.ring.queries import ConditionTable
+from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import signals
 from batchstudio.history.schema.arrays import Array, cast, dtype_name, namespace, reshaped
 from batchstudio.history.schema.row import Layout
 from batchstudio.history.schema.state import BAD_NUMBER, Health
-from batchstudio.probe.inputs import FirstRow
+from batchstudio.probe.inputs import FirstRow, is_image, without_values
 from batchstudio.probe.row_maker import (
     Row,
     RowMaker,
     RunningTotals,
-    TextCondition,  # noqa: F401
     offered_in,
 )
+from batchstudio.probe.step_clock import StepClock
 
 # A tape counts its rows in an int32, so it takes about this many off the count now and then.
 _LAP_ROWS = 2**29
@@ -71,6 +72,8 @@ class Plan:
         first: The first row that the trainer has given for one device. Of its arrays, only the
             shapes and types are kept.
         finds_incidents: Whether to check for incidents.
+        clock: Finds the seconds of a step, if the user has not given them.
+        room: The widths of the ring's blocks, if they have more columns than the layout needs.
     """
 
     first: FirstRow
@@ -78,6 +81,8 @@ class Plan:
     layout: Layout
     capacity: int
     finds_incidents: bool
+    clock: StepClock | None = None
+    room: Mapping[str, int] | None = None
 
     @classmethod
     def of(
@@ -92,7 +97,7 @@ class Plan:
 
         given, row = library.shapes_of_result(trial, first.arrays)
         ordered = {n: row[n] for n in [*make_row.at_rest, *first.arrays, *row] if n in row}
-        first = first._replace(arrays={name: _without_values(given[name]) for name in first.arrays})
+        first = first._replace(arrays={name: without_values(given[name]) for name in first.arrays})
         return cls(first, make_row, packing.layout_of(ordered), capacity, finds_incidents)
 
     @property
@@ -115,6 +120,32 @@ class Plan:
         kept = {name: field for name, field in self.layout.fields.items() if name not in left_out}
         return dataclasses.replace(self, layout=Layout(kept))
 
+    def with_room_for_floats(self) -> "Plan":
+        """Returns a plan whose tapes have spare columns, in case some integers turn into floats.
+
+        A tape is made before its first `write` is traced, and a loop cannot change its shapes.
+        """
+        spare = sum(
+            math.prod(like.shape[1:])
+            for name, like in self.first.arrays.items()
+            if like.dtype.kind != "f"
+            and name in self.layout.fields
+            and name not in (*naming.ALWAYS, "reward")
+            and not is_image(name, like)
+        )
+        floats = dtype_name(self.make_row.at_rest["time"])
+        room = self.layout.widths | {floats: self.layout.widths.get(floats, 0) + spare}
+        return dataclasses.replace(self, room=room)
+
+    @property
+    def widths(self) -> Mapping[str, int]:
+        return self.room or self.layout.widths
+
+    @property
+    def step_bytes(self) -> int:
+        """The memory that one row of every env takes in the ring."""
+        return self.envs * sum(np.dtype(name).itemsize * n for name, n in self.widths.items())
+
     @functools.cached_property
     def lap(self) -> int:
         """A large number of rows that is a multiple of the capacity."""
@@ -123,11 +154,27 @@ class Plan:
     def blank(self) -> Tape:
         library = self.library
         return Tape(
-            blocks=packing.allocate(library, self.layout, self.capacity, self.envs),
+            blocks={
+                dtype: library.full((self.capacity, self.envs, width), 0, dtype)
+                for dtype, width in self.widths.items()
+            },
             count=library.numbers(0),
             before=self.make_row.start(self.first.arrays),
             marks=library.full((self.envs,), 0, "int32"),
             incident_rows=library.full((self.envs,), -1, "int32"),
+        )
+
+    def continuing(self, old: Tape, blocks: Mapping[str, np.ndarray]) -> Tape:
+        """Returns a tape of this plan with these blocks, and the counters of another plan's."""
+        before = self.make_row.start(self.first.arrays)
+        after_reset = {
+            name: cast(old.before.after_reset.get(name, blank + math.nan), dtype_name(blank))
+            for name, blank in before.after_reset.items()
+        }
+        clock = old.before.clock or before.clock
+        return old._replace(
+            blocks={dtype: self.library.convert(block) for dtype, block in blocks.items()},
+            before=old.before._replace(after_reset=after_reset, clock=clock),
         )
 
     def written(self, tape: Tape, block: Mapping[str, Array]) -> Tape:
@@ -202,11 +249,6 @@ def marks_of(channels: Mapping[str, Any], is_first_env: Any) -> Any:
 def new_marks(marks: Any, before: Any) -> Any:
     """Returns the marks that the row before had not. A bad number that spreads is not new."""
     return marks & ~namespace(marks).where(before & BAD_NUMBER != 0, before | BAD_NUMBER, before)
-
-
-def _without_values(array: Array) -> np.ndarray:
-    """Returns an array of the same shape and type that takes no memory."""
-    return np.broadcast_to(np.zeros((), dtype_name(array)), tuple(array.shape))
 
 
 def first_hit(

@@ -37,7 +37,8 @@ class PlaygroundAdapter(Adapter):
             state, data, channels = captured.step(state, action)
             engine = inputs.EngineInfo.of(data)
             recorder.describe(dataclasses.replace(recorder.description, engine=engine))
-            return state, inputs.named_values(recorder.description.model, data, channels)
+            row = inputs.named_values(recorder.description.model, data, channels)
+            return state, {name: each for name, each in row.items() if recorder.keeps(name, each)}
 
         def step(state: State, action: jax.Array) -> State:
             runner_finder.before_step()

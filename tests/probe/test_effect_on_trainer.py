@@ -276,15 +276,9 @@ def test_a_channel_that_changes_is_logged_once_and_training_goes_on(caplog):
     assert history.read("qpos", 0).ravel().tolist() == [0, 1, 2, 3, 1, 2, 3]
 
     np.testing.assert_array_equal(history.read("obs", 0)[:4, 0, 0], [1, 2, np.nan, np.nan])
-    assert history.read("count", 0).ravel().tolist()[:4] == [1, 2, 1, 0]
+    np.testing.assert_array_equal(history.read("count", 0).ravel()[:4], [1, 2.5, 1, np.nan])
     assert not history.read("health").any()
-    for words in (
-        "new was not in",
-        "count has changed type",
-        "now (3, 4)",
-        "now missing",
-        "now (5, 1)",
-    ):
+    for words in ("(yours) was not in", "now (3, 4)", "(3,), and is now missing", "now (5, 1)"):
         assert sum(words in text for text in caplog.messages) == 1
 
 

@@ -386,7 +386,7 @@ def test_a_tape_refuses_other_channels_than_it_was_made_for_until_it_has_a_row(p
     for channels, message in [
         ({"obs": np.zeros((3, 4), np.int32)}, r"was \(3, 2\), and is now \(3, 4\)"),
         ({}, "is now missing"),
-        ({"obs": np.zeros((3, 2), np.float32)}, "changed type"),
+        ({"obs": np.zeros((3, 2), np.int32), "new": np.zeros(3)}, "not in the first row"),
     ]:
         with pytest.raises(bs.Error, match=message):
             recorder.write(tape, GOOD, **channels)

@@ -49,12 +49,17 @@ def free_bytes(device: Device | None = None) -> int:
     return limit - stats["bytes_in_use"]
 
 
+def total_bytes(device: Device) -> int:
+    """Returns a device's whole memory. If the driver cannot say, it is the share that JAX has."""
+    stats = device.memory_stats()
+    if not stats or "bytes_limit" not in stats:
+        return psutil.virtual_memory().total
+    return _ask_card(device, "memory.total") or stats["bytes_limit"]
+
+
 def unclaimed_bytes(device: Device) -> int | None:
     """Returns the memory of a GPU that no process has taken, or None if the driver cannot say."""
-    number = device.local_hardware_id
-    visible = _visible_cards()
-    free_mib = _ask_driver("memory.free", f"--id={visible[number] if visible else number}")
-    return int(free_mib[0]) << 20 if free_mib and free_mib[0].isdigit() else None
+    return _ask_card(device, "memory.free")
 
 
 def driver_version() -> str:
@@ -85,6 +90,13 @@ def uses_tf32(precision: str) -> bool:
 def _visible_cards() -> list[str] | None:
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return None if listed is None else [name.strip() for name in listed.split(",") if name.strip()]
+
+
+def _ask_card(device: Device, field: str) -> int | None:
+    """Returns one of a GPU's sizes in bytes."""
+    number, visible = device.local_hardware_id, _visible_cards()
+    mib = _ask_driver(field, f"--id={visible[number] if visible else number}")
+    return int(mib[0]) << 20 if mib and mib[0].isdigit() else None
 
 
 def _ask_driver(field: str, *options: str) -> list[str]:

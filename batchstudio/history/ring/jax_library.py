@@ -38,6 +38,9 @@ class JaxLibrary(Library):
     def free_bytes(self) -> int:
         return jax_devices.free_bytes()
 
+    def total_bytes(self) -> int:
+        return jax_devices.total_bytes(jax.local_devices()[0])
+
     def convert(self, value: Any) -> Array:
         """Returns a JAX array, or a NumPy array for a value in CPU memory. `jit` takes both."""
         if not isinstance(value, jax.Array):

@@ -67,6 +67,10 @@ class Library:
         """Returns how much more memory can be allocated on the device."""
         return psutil.virtual_memory().available
 
+    def total_bytes(self) -> int:
+        """Returns the size of the device's whole memory."""
+        return psutil.virtual_memory().total
+
     def convert(self, value: object) -> Array:
         """Returns a list, or an array of any library, as an array on the device.
 

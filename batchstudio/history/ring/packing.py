@@ -63,11 +63,29 @@ def packed(layout: Layout, row: Mapping[str, ArrayT]) -> dict[str, ArrayT]:
 def write(
     layout: Layout, blocks: Mapping[str, ArrayT], slot: Array | int, row: Mapping[str, ArrayT]
 ) -> dict[str, ArrayT]:
-    """Returns the blocks with every env's row in one slot."""
-    rows = packed(layout, row)
-    return {
-        dtype: libraries.of(block).put(block, slot, rows[dtype]) for dtype, block in blocks.items()
-    }
+    """Returns the blocks with every env's row in one slot. A block may have spare columns."""
+    written = dict(blocks)
+    for dtype, rows in packed(layout, row).items():
+        block = blocks[dtype]
+        library = libraries.of(block)
+        if spare := block.shape[-1] - rows.shape[-1]:
+            rows = library.xp.concat([rows, library.full((rows.shape[0], spare), 0, dtype)], axis=1)
+        written[dtype] = library.put(block, slot, rows)
+    return written
+
+
+def blocks_of(
+    layout: Layout, capacity: int, slots: np.ndarray, rows: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Returns blocks with `[slots, envs]` of another layout's records. What they lack is NaN."""
+    blocks = allocate(libraries.numpy(), layout, capacity, rows.shape[1])
+    for name, field in layout.fields.items():
+        if size := math.prod(field.shape):
+            values = np.nan if field.dtype.kind == "f" else 0
+            if name in (rows.dtype.names or ()):
+                values = rows[name].reshape(*rows.shape, size)
+            blocks[field.block][slots, :, field.columns] = values
+    return blocks
 
 
 def gather_rows(layout: Layout, blocks: Blocks, pairs: Array) -> Array:
@@ -77,7 +95,7 @@ def gather_rows(layout: Layout, blocks: Blocks, pairs: Array) -> Array:
     """
     library = library_of(blocks)
     pairs = library.convert(pairs)
-    rows = [blocks[dtype][pairs[0], pairs[1]] for dtype in layout.widths]
+    rows = [blocks[dtype][pairs[0], pairs[1], :width] for dtype, width in layout.widths.items()]
     return library.xp.concat([library.view(row, "uint8") for row in rows], axis=1)
 
 
@@ -109,15 +127,14 @@ def capacity_for(history: float, dt: float) -> int:
     return math.ceil(round(min(history / dt, 1e30), 6)) + 1
 
 
-def check_probe_ring(step_bytes: int, rows: int, dt: float, free: int, place: str) -> None:
-    """Refuses a probe's ring that does not fit. The advice leaves half the memory for training."""
-    if rows * step_bytes > free:
-        seconds = (free / 2 // step_bytes - 1) * dt
-        fix = f"history={rounded_down(seconds)}" if seconds > 0 else "fewer envs or channels"
-        raise errors.Error(
-            f"A ring of {(rows - 1) * dt:g} s needs {size_text(rows * step_bytes)} of memory, but "
-            f"{place} has {size_text(free)} free. It fits with {fix}."
-        )
+def too_long(step_bytes: int, rows: int, dt: float, free: int, place: str) -> errors.Error:
+    """Returns the refusal of a probe's ring. The advice leaves half the memory for training."""
+    seconds = (free / 2 // step_bytes - 1) * dt
+    fix = f"history={rounded_down(seconds)}" if seconds > 0 else "fewer envs or channels"
+    return errors.Error(
+        f"A ring of {(rows - 1) * dt:g} s needs {size_text(rows * step_bytes)} of memory, but "
+        f"{place} has {size_text(free)} free. It fits with {fix}."
+    )
 
 
 def rounded_down(value: float) -> str:

@@ -51,6 +51,9 @@ class TorchLibrary(Library):
         cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
         return unclaimed + cached
 
+    def total_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[1] if self._is_cuda else super().total_bytes()
+
     def convert(self, value: object) -> Array:
         tensor: Any = value if isinstance(value, torch.Tensor) else as_tensor(value)
         dtype = _STORED_AS.get(str(tensor.dtype), tensor.dtype)

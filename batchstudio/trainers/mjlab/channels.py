@@ -10,6 +10,7 @@ from batchstudio.history.ring.torch_library import as_tensor
 from batchstudio.history.schema import channels as naming
 from batchstudio.probe import inputs
 from batchstudio.probe.faults import Faults
+from batchstudio.probe.inputs import Keeps
 from batchstudio.probe.torch_snapshots import Reader, Tensors
 
 if TYPE_CHECKING:
@@ -127,7 +128,8 @@ class Observations:
         newest: The groups of observations. Until the first step, they are zeros.
     """
 
-    def __init__(self, env: "ManagerBasedRlEnv", faults: Faults) -> None:
+    def __init__(self, env: "ManagerBasedRlEnv", faults: Faults, keeps: Keeps) -> None:
+        self._keeps = keeps
         self.newest: dict[str, torch.Tensor | dict[str, torch.Tensor]] = {}
         self._keys: dict[str, tuple[str, ...]] = {}
         with faults.contained("record mjlab's observations"):
@@ -141,7 +143,10 @@ class Observations:
     def _zeros(self, env: "ManagerBasedRlEnv", space: "Space", *keys: str) -> Any:
         if hasattr(space, "spaces"):
             return {key: self._zeros(env, each, *keys, key) for key, each in space.spaces.items()}
-        self._keys[naming.OFFERED + "/".join(["obs", *keys])] = keys
+        name = naming.OFFERED + "/".join(["obs", *keys])
+        if not self._keeps(name, torch.empty(space.shape, device="meta")):
+            return None
+        self._keys[name] = keys
         return torch.zeros(space.shape, device=env.device)
 
     def _read(self, keys: tuple[str, ...]) -> "torch.Tensor":

@@ -43,7 +43,7 @@ class RowCopier:
         outcome = {
             name: functools.partial(self._outcome.__getitem__, name) for name in self._outcome
         }
-        self._obs = channels.Observations(env, faults)
+        self._obs = channels.Observations(env, faults, recorder.keeps)
         self._terms = channels.Terms(env, faults)
         data = channels.of_data(env)
         motion = {name: data[name] for name in _MOTION}
