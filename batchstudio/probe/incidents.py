@@ -207,16 +207,23 @@ class Incidents:
         if path is not None:
             text += f" {how_to_open(path)}"
         tally.unannounced = text
+        self._saved.append((kind, incident.clip.entry))
         rivals = [each for each in self._saved if each[0].is_bad_number == kind.is_bad_number]
         alike = [each for each in rivals if each[0] == kind]
-        self._saved.append((kind, incident.clip.entry))
-        if len(alike) >= tally.room or len(rivals) >= self._limit:
-            self._remove_one(alike if len(alike) >= tally.room else rivals)
+        among = alike if len(alike) > tally.room else rivals if len(rivals) > self._limit else None
+        if among:
+            _, entry = among[_least_needed([kind for kind, _ in among])]
+            self._saved = [each for each in self._saved if each[1] is not entry]
+            self._clips.remove(entry)
 
-    def _remove_one(self, among: list[tuple[Kind, SavedClip]]) -> None:
-        """Deletes the oldest repeat of the commonest kind, or else the second oldest incident."""
-        (kind, count), *_ = collections.Counter(kind for kind, _ in among).most_common()
-        candidates = [each for each in among if each[0] == kind] if count > 1 else among
-        victim = candidates[min(1, len(candidates) - 1)]
-        self._saved = [each for each in self._saved if each is not victim]
-        self._clips.remove(victim[1])
+
+def _least_needed(kinds: list[Kind]) -> int:
+    """Returns the index of the incident to delete, given the kind of each, the oldest first."""
+
+    def need(index: int) -> tuple[int, ...]:
+        kind = kinds[index]
+        is_first, is_last = kind not in kinds[:index], kind not in kinds[index + 1 :]
+        may_have_caused_the_newest = index == len(kinds) - 2 and is_last and not kind.is_contained
+        return may_have_caused_the_newest, is_first, is_last, index == 0, -kinds.count(kind)
+
+    return min(range(len(kinds) - 1), key=need)

@@ -124,5 +124,5 @@ def test_a_signal_that_keeps_turning_leaves_room_for_another_fault(tmp_path):
         row["qpos"][0] = np.nan if step == 30 else 0
 
     _, saved = record(tmp_path, plant)
-    repeats = [f"signals-env{each}-step{each}.zarr" for each in range(1, 5)]
+    repeats = [f"signals-env{each}-step{each}.zarr" for each in (1, 18, 3, 4)]
     assert saved == ["signals-env0-step30.zarr", *repeats]
