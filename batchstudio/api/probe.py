@@ -103,7 +103,7 @@ class Probe:
         if options.saves_incidents:
             rsl_rl.save_when_learn_fails(self.recorder)
         launch = Launch.of_this_process()
-        command, folder = (launch.command, None) if launch else (sys.orig_argv, None)
+        command, folder = (launch.command, launch.folder) if launch else (sys.orig_argv, None)
         self.recorder.tagger.invocation = Invocation(command, folder).setup
         self._axis_name = axis_name
 

@@ -3,6 +3,7 @@
 import functools
 import os
 import pathlib
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -13,9 +14,11 @@ from batchstudio.analysis.checks.registry import Finding
 from batchstudio.analysis.history import History
 from batchstudio.api import sources
 from batchstudio.history.model import model_files
+from batchstudio.history.origin import SETTINGS
 from batchstudio.history.region import span
-from batchstudio.history.run_index import ClipFiles, RunReader
+from batchstudio.history.run_index import LEARNER, ClipFiles, RunReader
 from batchstudio.history.run_parts import Mark, Part
+from batchstudio.history.setup import TrainingSetup
 
 
 class Clip:
@@ -24,18 +27,23 @@ class Clip:
     Attributes:
         step: Its last step.
         why: `periodic`, `dip` or `incident`.
-        tags: What was known about training at that step, such as `train_step` and `checkpoint`.
         worst_env: The env that did worst in it, or that had the incident.
     """
 
-    def __init__(self, files: ClipFiles, model: mujoco.MjModel | None) -> None:
+    def __init__(self, files: ClipFiles, reader: RunReader, model: mujoco.MjModel | None) -> None:
         # This is for batchstudio's own code, not for users' programs.
         self.files = files
+        self._reader = reader
         self._model = model
         self.step = files.step
         self.why = files.why
-        self.tags = dict(files.tags)
         self.worst_env = files.envs[0]
+
+    @functools.cached_property
+    def tags(self) -> dict[str, Any]:
+        """What was known about training at its step, such as `train_step` and `settings`."""
+        settings = dict(self._reader.settings_at(self.step))
+        return ({SETTINGS: settings} if settings else {}) | dict(self.files.tags)
 
     @functools.cached_property
     def history(self) -> History:
@@ -89,17 +97,24 @@ class Run:
         point before. Only finite values count, and a point that has none is NaN.
 
         Args:
-            name: A scalar channel, `episodes/length` or `episodes/reward`.
+            name: A scalar channel, `episodes/length` or `episodes/reward`. A curve `learner/NAME`
+                has only the points that follow an update, so a NaN in it is the learner's own.
         """
         index = self.reader.read()
         if index.points and name not in index.curve_names:
             raise errors.unknown("curve", name, index.curve_names)
-        return index.steps, index.curve(name)
+        kept = [name in point.curves or not name.startswith(LEARNER) for point in index.points]
+        return index.steps[kept], index.curve(name)[kept]
 
     def episodes(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Returns the steps of the points, and for each reason the episodes that ended in each."""
         index = self.reader.read()
         return index.steps, index.episodes()
+
+    @property
+    def setup(self) -> TrainingSetup:
+        """How it was trained: the command, the commit, the config, and each change of a setting."""
+        return self.reader.read().setup
 
     @property
     def parts(self) -> list[Part]:
@@ -135,7 +150,7 @@ class Run:
             )
 
     def clip(self, files: ClipFiles) -> Clip:
-        return Clip(files, self._model)
+        return Clip(files, self.reader, self._model)
 
     def __repr__(self) -> str:
         index = self.reader.read()

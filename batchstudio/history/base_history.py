@@ -268,7 +268,9 @@ class BaseHistory:
             positions = np.unique(region.positions_of(self.store, envs))
             step_bytes = len(positions) * self.store.layout.row_bytes
             steps = self._consecutive_steps(steps, positions, step_bytes)
-            return type(self)(MemoryStore.copied(self.store, steps, positions))
+            copy = MemoryStore.copied(self.store, steps, positions)
+            copy.origin = copy.origin.at(steps.stop - 1)
+            return type(self)(copy)
 
     def save(
         self,

@@ -41,8 +41,7 @@ class MemoryStore(Store):
     def copied(cls, source: Store, steps: range, envs: np.ndarray) -> "MemoryStore":
         """Copies consecutive steps of some envs, given as ascending positions, out of `source`."""
         rows = source.request(np.asarray(steps), envs).result()
-        origin = source.origin.at(steps.stop - 1)
-        copy = cls(origin, source.layout, source.env_ids[envs], steps.start, rows)
+        copy = cls(source.origin, source.layout, source.env_ids[envs], steps.start, rows)
         if source.resume is not None:
             copy.set_resume(source.resume, source.request_resume(np.asarray(steps), envs).result())
         return copy

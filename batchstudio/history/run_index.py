@@ -16,20 +16,30 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history import dips, fine_curves, run_folder, run_parts
+from batchstudio.history import dips, fine_curves, run_folder, run_parts, run_setups
 from batchstudio.history.fine_curves import FineCurves
-from batchstudio.history.origin import TRAIN_STEP, WALL_TIME, Tags
+from batchstudio.history.origin import SETTINGS, TRAIN_STEP, WALL_TIME, Tags, tags_and_setup
 from batchstudio.history.recording import files
 from batchstudio.history.recording.reader import Contents
 from batchstudio.history.ring.totals import BIN_STEPS
-from batchstudio.history.run_folder import PERCENTILES, Dip, Journal, Point, SavedClip, Setup
+from batchstudio.history.run_folder import (
+    PERCENTILES,
+    Dip,
+    Journal,
+    LateUpdate,
+    Point,
+    SavedClip,
+    Setup,
+)
 from batchstudio.history.run_parts import Mark, Part
+from batchstudio.history.setup import Settings, TrainingSetup
 
 _MAX_MERGED_VALUES = 1 << 12
 _Key = TypeVar("_Key", int, tuple[int, str, str])
 _Entry = TypeVar("_Entry", Point, SavedClip)
 
 _MAX_LISTED = 8
+LEARNER = "learner/"
 
 
 class ClipFiles(NamedTuple):
@@ -75,6 +85,7 @@ class RunIndex:
         num_envs: The most envs that its trainer has had, or 0 if no point says.
         parts: One for each start of its job that has recorded any steps.
         fine: The curves that have a value for every few steps.
+        setup: The newest setup, with every change of a setting. Ask its `changed` for some steps.
     """
 
     points: Sequence[Point] = ()
@@ -85,6 +96,7 @@ class RunIndex:
     num_envs: int = 0
     parts: Sequence[Part] = ()
     fine: FineCurves = dataclasses.field(default_factory=lambda: fine_curves.of_parts(()))
+    setup: TrainingSetup = dataclasses.field(default_factory=TrainingSetup)
 
     @functools.cached_property
     def marks(self) -> list[Mark]:
@@ -133,16 +145,23 @@ class RunReader:
         self._merged: dict[tuple[int, ...], Point] = {}
         self._judged: tuple[int, FineCurves, list[Dip]] | None = None
         self._setups: dict[Journal, Setup] = {}
+        self._training_setups: run_setups.Setups = {}
         self._incidents: dict[pathlib.Path, ClipFiles] = {}
 
     def read(self) -> RunIndex:
         try:
             with self._lock:
                 if not run_folder.is_marked(self.path):
-                    return RunIndex(clips=self._loose_incidents())
+                    clips = self._loose_incidents()
+                    return RunIndex(clips=clips, setup=run_setups.joined(self._training_setups))
                 return self._read_journals()
         except OSError as error:
             raise errors.Error(f"Cannot read the run {self.path}: {error.strerror}.") from error
+
+    def settings_at(self, step: int) -> Settings:
+        """Returns the settings at a step that the last `read` has found."""
+        begun = [setup for first, setup in self._training_setups.items() if first <= step]
+        return begun[-1].at(step).settings if begun else {}
 
     def _read_journals(self) -> RunIndex:
         for path in run_folder.journal_paths(self.path):
@@ -161,7 +180,11 @@ class RunReader:
         points = [ranks for part in parts for ranks in _aligned(part)]
         lacks_ranks = bool(points) and len(points[-1]) < parts[-1].ranks
         sizes = (e.envs * j.ranks for j in journals for e in j.entries if isinstance(e, Point))
-        merged = list(map(self._point, points))
+        late = {each.step: each.curves for each in reversed(found) if isinstance(each, LateUpdate)}
+        merged = [
+            each._replace(curves={**each.curves, **late[each.step]}) if each.step in late else each
+            for each in map(self._point, points)
+        ]
         fine, judged = self._fine_curves_and_dips(parts)
         listed = _listed_dips(journals)
         clips = self._clips((each for each in found if isinstance(each, SavedClip)), listed)
@@ -170,7 +193,9 @@ class RunReader:
             _with_clip(dip._replace(tags=_tags_at(dip.step, counted)), clips) for dip in judged
         ]
         every, envs = sorted([*listed, *shown], key=lambda dip: dip.step), max(sizes, default=0)
-        return RunIndex(merged, clips, every, is_live, lacks_ranks, envs, parts, fine)
+        self._training_setups = run_setups.of_parts(journals)
+        setup = run_setups.joined(self._training_setups)
+        return RunIndex(merged, clips, every, is_live, lacks_ranks, envs, parts, fine, setup)
 
     def _fine_curves_and_dips(self, parts: Sequence[Part]) -> tuple[FineCurves, list[Dip]]:
         """Judges the whole run again if it has a new point."""
@@ -229,13 +254,18 @@ class RunReader:
 
     def _loose_incidents(self) -> list[ClipFiles]:
         paths = _recordings_in(self.path)
-        for path in set(paths) - self._incidents.keys():
+        for path in sorted(set(paths) - self._incidents.keys()):
             try:
                 header = Contents(path).header
             except errors.Error as error:
                 warnings.warn(f"{error} It is left out of the run.", stacklevel=2)
                 continue
-            step, tags = header["first_step"] + header["num_steps"] - 1, header.get("tags", {})
+            step, (tags, setup) = (
+                header["first_step"] + header["num_steps"] - 1,
+                tags_and_setup(header),
+            )
+            if all(step >= each.step for each in self._incidents.values()):
+                self._training_setups = {0: setup}
             clip = ClipFiles(step, run_folder.INCIDENT, tags, (path,), header["env_ids"], step)
             self._incidents[path] = clip
         clips = (self._incidents[path] for path in paths if path in self._incidents)
@@ -265,6 +295,8 @@ def summary_of(index: RunIndex) -> dict[str, Any]:
         "dips": [dip._asdict() for dip in index.dips],
         "parts": [part.to_json() for part in index.parts],
         "marks": [mark._asdict() for mark in index.marks],
+        "learner": _learner(index.points),
+        **index.setup.to_json(),
     }
 
 
@@ -276,6 +308,7 @@ def summary_lines(found: Mapping[str, Any]) -> dict[str, str]:
     steps = "none yet" if last is None else f"up to {last:,}, in {found['num_points']:,} points"
     words = {
         "task": str(tags.get("task", "")),
+        **TrainingSetup.from_json(found).lines(),
         "steps": steps + (", and training goes on" if found["is_live"] else ""),
         "episodes": _counts(found["episodes"]),
         "clips": _counts(collections.Counter(clip["why"] for clip in clips)) or "none",
@@ -283,6 +316,7 @@ def summary_lines(found: Mapping[str, Any]) -> dict[str, str]:
         "dips": _at_steps([dip["step"] for dip in found["dips"]]),
         "marks": " ".join(mark["text"] for mark in found["marks"]),
         "incidents": _at_steps(incidents),
+        "learner": ", ".join(f"{name} {value:.3g}" for name, value in found["learner"].items()),
         "curves": ", ".join(found["curves"]),
     }
     return {heading: text for heading, text in words.items() if text}
@@ -294,7 +328,7 @@ def tags_text(tags: Tags, separator: str = ", ") -> str:
     for name, value in tags.items():
         if name == WALL_TIME and isinstance(value, float) and 0 <= value < 1e11:
             parts.append(f"{datetime.datetime.fromtimestamp(value):%Y-%m-%d %H:%M:%S}")
-        elif name not in ("task", "settings", "action_repeat"):
+        elif name not in ("task", SETTINGS, "action_repeat"):
             parts.append(f"{name} {value:,}" if type(value) is int else f"{name} {value}")
     return separator.join(parts)
 
@@ -402,6 +436,12 @@ def _tags_at(step: int, entries: Sequence[Setup | Point]) -> Tags:
         if isinstance(old, int | float) and isinstance(new, int | float):
             found[name] = old + type(new)(share * (new - old))
     return found
+
+
+def _learner(points: Sequence[Point]) -> dict[str, float]:
+    """Returns the newest value of each of the learner's curves."""
+    newest = {name: values[1] for point in points for name, values in point.curves.items()}
+    return {n.removeprefix(LEARNER): value for n, value in newest.items() if n.startswith(LEARNER)}
 
 
 def _counts(counts: Mapping[str, int]) -> str:

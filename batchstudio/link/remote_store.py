@@ -34,10 +34,11 @@ class RemoteStore(Store):
         """`client` is the rank of `trainer` whose ring this is."""
         channels = client.about["channels"].items()
         layout = Layout({name: Field(shape, np.dtype(kind), 0) for name, (kind, shape) in channels})
+        origin = dataclasses.replace(origin, live_tags=client.tags_at)
         super().__init__(origin, layout, _env_ids(client), range(0), f"the trainer {client.name}")
         self.client = client
         self._trainer = trainer
-        self._models_version = 0
+        self._models_version = self._tags_version = 0
 
     @property
     def steps(self) -> range:
@@ -74,6 +75,10 @@ class RemoteStore(Store):
             raise errors.Error(f"The channels of {self.place} have changed. Attach to it again.")
         if (dt := self.client.status["dt"]) != self.origin.dt:
             self.origin = dataclasses.replace(self.origin, dt=dt)
+        # The window can save its clip after the trainer has died, so this is not left until then.
+        if self.client.status["paused"] and self.client.status["tags"] != self._tags_version:
+            self._tags_version = self.client.status["tags"]
+            self.client.tags_at(self.steps.stop)
         self.revision = self.client.status["revision"]
 
     def request(self, steps: np.ndarray, envs: np.ndarray, channel: str | None = None) -> Request:

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from batchstudio.history.memory_store import MemoryStore
-from batchstudio.history.origin import IncidentMark
+from batchstudio.history.origin import SETTINGS, IncidentMark
 from batchstudio.history.recording import files, writer
-from batchstudio.history.run_folder import INCIDENT, SavedClip
+from batchstudio.history.run_folder import INCIDENT, Config, SavedClip
 from batchstudio.history.store import Store
 from batchstudio.probe.disk_queue import DiskQueue, Job, Lane
 from batchstudio.probe.faults import Faults
@@ -104,10 +104,14 @@ class ClipSaver:
         """
         every = np.union1d(positions, sample).astype(int)
         rows = MemoryStore.copied(store, range(store.steps.start, window.stop), every)
-        tags = self.tagger.of(window[-1])
         drawn = tuple(sorted(store.env_ids[list(sample)].tolist()))
-        rows.origin = dataclasses.replace(rows.origin, incident=incident, sample=drawn, tags=tags)
-        envs = store.env_ids[positions].tolist()
+        rows.origin = dataclasses.replace(
+            rows.origin.at(window[-1]), incident=incident, sample=drawn
+        )
+        envs, tags = store.env_ids[positions].tolist(), dict(rows.origin.tags)
+        # The journal has the settings once, and not with each clip.
+        if isinstance(tags.get(SETTINGS), dict):
+            del tags[SETTINGS]
         return CopiedClip(SavedClip(window[-1], why, tags, "", envs, score, window.start), rows)
 
     def save(self, clip: CopiedClip) -> pathlib.Path | None:
@@ -121,6 +125,8 @@ class ClipSaver:
         if run is not None and not self._has_saved:
             self._has_saved = True
             run.describe(rows.origin.models.nominal, self.tagger.progress(run.first_step))
+        if run is not None:
+            self._save_setup(run)
         queued = run and run.add_clip(entry, rows)
         if entry.why != INCIDENT:
             return None
@@ -141,6 +147,14 @@ class ClipSaver:
             self._run.remove(queued)
         if self._incidents is not None:
             self._incidents.remove(entry)
+
+    def _save_setup(self, run: RunWriter) -> None:
+        """Gives the journal what is new in the setup, such as a curriculum's changes."""
+        setup, changes = self.tagger.take_for_journal()
+        if setup is not None:
+            run.add(Config(run.first_step, setup.to_json()))
+        for change in changes:
+            run.add(change)
 
 
 def how_to_open(path: pathlib.Path) -> str:

@@ -98,8 +98,7 @@ class _Flattener:
         """Returns what a container has, by name. A value that is one setting has nothing."""
         if _is_one_value(value):
             return {}
-        # This is also true of a ConfigDict, which is no Mapping.
-        if inspect.ismethod(getattr(value, "items", None)) or isinstance(value, Mapping):
+        if _has_items(value):
             if isinstance(value, dict):
                 self._views.append(value.values())
             with contextlib.suppress(Exception):
@@ -147,6 +146,11 @@ def _is_list_of_values(value: object, depth: int = 0) -> bool:
     return _is_one_value(value) and not _may_be_on_a_device(value)
 
 
+def _has_items(value: object) -> bool:
+    # A ConfigDict is no Mapping.
+    return isinstance(value, Mapping) or inspect.ismethod(getattr(value, "items", None))
+
+
 def _is_array(value: object) -> bool:
     return not isinstance(value, type) and hasattr(value, "__dlpack__")
 
@@ -178,7 +182,7 @@ def _plain(value: Any) -> Json:
             return _plain(array.tolist())
         if isinstance(value, Sequence | Set) and not isinstance(value, range):
             return _plain_list(value)
-        if isinstance(value, Mapping) and not value:
+        if _has_items(value) and not value:
             return {}
         # Only the text of a value that has no attributes, such as a slice, says what it is.
         has_text = not (callable(value) or hasattr(value, "__dict__") or " at 0x" in repr(value))

@@ -83,16 +83,14 @@ class Tagger:
         given = dict(given)
         policy_obs = channel_names(given.pop("policy_obs", self._policy_obs))
         settings = configs.flattened(given[SETTINGS]) if SETTINGS in given else {}
-        if "" in settings:
-            # One value, such as the path of a config, is a tag like any other.
-            settings = {}
-        elif settings:
+        # One value, such as the path of a config, is a tag like any other.
+        if SETTINGS in given and settings.pop("", {}) == {}:
             given[SETTINGS] = None
         checked = {name: _as_json(f"The tag {name}", value) for name, value in given.items()}
         merged = {**self._users, **checked, TRAIN_STEP: None}
         users = {name: value for name, value in merged.items() if value is not None}
         # A trainer may give its count at every step, and the other tags can be large.
-        has_others = any(name != TRAIN_STEP for name in checked)
+        has_others = list(checked) != [TRAIN_STEP]
         if len(users) > _MAX_TAGS or (has_others and len(json.dumps(users)) > _MAX_TOTAL_BYTES):
             raise errors.Error(
                 f"A probe keeps up to {_MAX_TAGS:,} tags, of 4 MiB in all. Remove some by setting "
@@ -122,9 +120,6 @@ class Tagger:
             given = self._given_train_step(step)
             found[TRAIN_STEP] = self._train_step(step) if given is None else given
         return {name: value for name, value in found.items() if value is not None}
-
-    def of(self, step: int) -> Tags:
-        return self.at(step)[0]
 
     def at(self, step: int) -> tuple[Tags, TrainingSetup]:
         """Returns the tags and the setup of some rows that end at a step."""

@@ -43,6 +43,7 @@ class Launch:
             line for each env, log and incident.
         modules: The trainers' modules for which `run` itself has an adapter. A Python that imports
             one of them, and lacks the probe, can then say what to install.
+        folder: The folder in which the command was started.
         has_default_log: Whether `run` has chosen the folder of the log.
         has_rank: Whether a launcher has started `run` itself as one of several ranks.
     """
@@ -52,6 +53,7 @@ class Launch:
     options: dict[str, str | float]
     report_file: tuple[str, int]
     modules: list[str]
+    folder: str = dataclasses.field(default_factory=os.getcwd)
     has_default_log: bool = False
     has_rank: bool = False
 

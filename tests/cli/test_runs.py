@@ -41,9 +41,11 @@ def test_an_env_with_no_clip_can_be_explained_if_the_run_counts_its_envs(run, tm
 def test_a_moved_run_opens_and_a_damaged_line_loses_only_itself(run, tmp_path):
     shutil.copytree(run.path, moved := tmp_path / "a b")
     (journal,) = (moved / "journals").iterdir()
-    start, point, setup, clip, *rest = journal.read_bytes().splitlines(keepends=True)
+    start, point, setup, config, clip, *rest = journal.read_bytes().splitlines(keepends=True)
     outside = clip.replace(b'"step000', b'"../step000')
-    journal.write_bytes(b"".join([start, point[:40] + b"\n", setup, outside, *rest, b'{"kind":']))
+    journal.write_bytes(
+        b"".join([start, point[:40] + b"\n", setup, config, outside, *rest, b'{"kind":'])
+    )
     with pytest.warns(UserWarning, match="2 of its lines are left out"):
         damaged = bs.Run(moved / ".." / "a b")
         assert damaged.curve("reward")[0].tolist() == [399, 599, 799]
