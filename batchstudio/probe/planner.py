@@ -117,29 +117,30 @@ class Planner:
         if tuple(np.shape(values.get("qpos", ()))) != first.arrays["qpos"].shape:
             # It is no step of this batch.
             return
-        has_learnt_dt = False
         if clock is not None and not clock.is_known:
             times = to_numpy(values.get("time", math.nan)).ravel()
             self._times.append(np.resize(times, self.plan.envs))
             clock.read(np.array(self._times))
-            has_learnt_dt = clock.is_known
+        # The times are kept until the ring has its full length, so a failure is tried again.
+        must_grow = clock is not None and clock.is_known and bool(self._times)
         # A list has no `dtype`, so it is looked at every time.
         kinds = {
             (name, getattr(value, "dtype", object()), getattr(value, "shape", None))
             for name, value in values.items()
         }
-        if kinds != self._last_kinds and self._plans_left:
+        if kinds != self._last_kinds:
             self._last_kinds = kinds
             (description, library, *_), keeps = self._setting, self.keeps
             first = inputs.with_new_channels(description.model, first, values, library, keeps)
             first = inputs.with_wider_types(first, values, library, make_room_for_nan=True)
-        if has_learnt_dt or first is not self.plan.first:
-            self._plans_left = max(self._plans_left - 1, 0)
+        if (must_grow or first is not self.plan.first) and self._plans_left:
+            self._plans_left -= 1
             plan = self._plan_for(first)
             adopt(plan)
             self.plan = plan
-        if has_learnt_dt:
-            self._announce()
+            if must_grow:
+                self._times.clear()
+                self._announce()
 
     def revise_tape(self, values: Mapping[str, object]) -> None:
         """Takes the types of a tape's first `write`, if the arrays that `init` made have room."""
@@ -173,6 +174,8 @@ class Planner:
         wanted = packing.capacity_for(options.seconds, self._dt)
         if form == "rows" and self._clock is not None and not self._clock.is_known:
             wanted = min(wanted, step_clock.ROWS)
+        # After the first plan, these are stand-ins in NumPy.
+        first = first._replace(arrays={n: library.convert(a) for n, a in first.arrays.items()})
         with _keeping_doubles(library, first, form):
             plan = Plan.of(first, make_row, wanted, options.saves_incidents)
         return self._shortened(dataclasses.replace(plan, clock=self._clock))

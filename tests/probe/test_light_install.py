@@ -62,7 +62,8 @@ def trainer(request, tmp_path_factory):
 def with_torch(tmp_path_factory):
     folder = tmp_path_factory.mktemp("torch")
     np.save(folder / "values.npy", VALUES)
-    return findings("3.11", folder, "arrival,dispatched,queries,with_warp") | {"folder": folder}
+    programs = "arrival,changing,dispatched,queries,with_warp"
+    return findings("3.11", folder, programs) | {"folder": folder}
 
 
 @pytest.mark.parametrize("source", ["light", "whole.zarr"])
@@ -164,3 +165,10 @@ def test_warps_own_data_goes_through_pytorch(with_torch):
     assert (found["ring"], found["contacts"]) == ("torch", 1)
     assert found["heights"] == pytest.approx([0.3, 0.2, 0.09])
     assert found["health"] == [[0, 0, 0], [0, 8, 0], [0, 0, 0]]
+
+
+def test_the_ring_follows_tensors_that_change(with_torch):
+    found = with_torch["changing"]
+    assert (found["dt"], found["failures"]) == (0.1, [])
+    assert found["m"] == [0, 0, 0, 0.75, 0.75, 0.75] and found["id"] == [2**60 + 1] * 6
+    np.testing.assert_array_equal(found["reward"], [np.nan, np.nan, 1, np.nan, 1, np.nan])

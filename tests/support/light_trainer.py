@@ -98,6 +98,25 @@ def arrival(folder):
     }
 
 
+def changing(folder):
+    """Returns what is kept of tensors whose types and channels change, and that show their `dt`."""
+    import torch
+
+    import batchstudio as bs
+
+    with bs.Probe(MODEL, history=0.5) as probe:
+        for step in range(30):
+            data = {"qpos": torch.zeros(2, MODEL.nq), "time": torch.full((2,), 0.1 * step)}
+            channels = {"m": torch.full((2,), 0 if step < 27 else 0.75)}
+            channels["id"] = torch.full((2,), 2**60 + 1)
+            if step in (26, 28):
+                channels["reward"] = torch.ones(2)
+            probe.record(data, **channels)
+        history = probe.history()
+        found = {name: history.read(name, 0).ravel().tolist() for name in ("m", "id", "reward")}
+        return found | {"dt": history.dt, "failures": history.failures()}
+
+
 def dispatched(folder):
     """Returns the operations of one step that is not due, for several numbers of channels."""
     import torch
