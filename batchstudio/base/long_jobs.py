@@ -10,6 +10,9 @@ import concurrent.futures
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
+
+# This import fails once Python is exiting, so it is not left to the first use.
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from batchstudio import errors
@@ -21,7 +24,7 @@ class Worker:
     """Runs jobs in the order in which they are submitted, all on one thread of its own."""
 
     def __init__(self, name: str) -> None:
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, f"batchstudio {name}")
+        self._thread = ThreadPoolExecutor(1, f"batchstudio {name}")
 
     def submit(self, job: Callable[[], _T]) -> concurrent.futures.Future[_T]:
         try:

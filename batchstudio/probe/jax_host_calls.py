@@ -95,6 +95,13 @@ def first_step(plan: Plan, first: Sequence[int], checked: int, count: int) -> in
     return high * _STEP_BASE + low + rows_dropped(plan, checked, count)
 
 
+def counters(plan: Plan, tape: Tape) -> tuple[int, int, int]:
+    """Returns the step of row 0, `checked` and `count`, of a tape that is outside any program."""
+    state = CheckState.unpacked(tape.check_state.addressable_data(0).ravel())
+    checked, count = int(state.checked), int(tape.count.addressable_data(0).ravel()[0])
+    return first_step(plan, state.first.tolist(), checked, count), checked, count
+
+
 def rows_dropped(plan: Plan, checked: _Count, count: _Count) -> _Count:
     """Returns by how much the rows' numbers have gone down since the last check: a lap, or 0."""
     return (checked > count) * plan.lap

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ from batchstudio.probe.session import Pause, Savers, Session, Viewer
 from batchstudio.probe.tape import Plan, Tape
 
 _ANSWER_SECONDS = 30.0
+_LAST_SCAN_SECONDS = 120.0
 # The log pauses the devices as a viewer does.
 _LOG: Viewer = object()
 
@@ -73,6 +75,7 @@ class TapeSession(Session):
     Attributes:
         num_tapes: How many tapes have been begun.
         tape_start: The first step of the newest of them.
+        newest_tape: The last tape that has come out of a program, if its rows are to be saved.
     """
 
     def __init__(self, plan: Plan, every: int, savers: Savers, origin: Origin) -> None:
@@ -91,6 +94,7 @@ class TapeSession(Session):
         ]
         self.num_tapes = 0
         self.tape_start = -1
+        self.newest_tape: Tape | None = None
 
     @property
     def log_periods(self) -> list[int]:
@@ -167,15 +171,59 @@ class TapeSession(Session):
         return np.int32(0)
 
     def save_pending(self) -> None:
-        # The devices report each incident at once, so it is enough to wait for the saving.
+        # A device reports an incident at its next call, and then waits for the saving.
         with self.changed:
             self.changed.wait_for(
                 lambda: not any(device.is_saving for device in self._devices), _ANSWER_SECONDS
             )
-        if self._incidents is not None:
-            self._incidents.flush()
+        try:
+            self._read_newest_tape()
+        finally:
+            if self._incidents is not None:
+                self._incidents.flush()
+            if self.log is not None:
+                self.log.flush(None)
+
+    def finish_tape(self) -> None:
+        """Takes in the last rows of the newest tape, which will not be written again."""
+        # The wait is limited, since the program may be in a collective with a host that has died.
+        deadline = time.monotonic() + _LAST_SCAN_SECONDS
+        while self.newest_tape and _is_running(self.newest_tape) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        try:
+            if steps := self._read_newest_tape():
+                for device in self._devices:
+                    device.next_first = max(device.next_first, steps.stop)
+        finally:
+            self.newest_tape = None
+
+    def _read_newest_tape(self) -> range | None:
+        """Gives the log and the incidents the rows that no call has. Returns the tape's steps."""
+        tape = self.newest_tape
+        if tape is None or _is_running(tape) or _is_donated(tape):
+            return None
+        first, checked, count = host_calls.counters(self.plan, tape)
+        with self.changed:
+            if not checked:
+                first = self.first_step_of_new_tape
+            steps = steps_in_ring(first, count, self.plan.capacity)
+            # A program may have gone on with the tape, and not have returned it.
+            if not steps or steps.stop < self.store.steps.stop:
+                return None
+            if not checked and first > self.tape_start:
+                self._start_tape(first)
+            self.store.steps = steps
+        store = ring_of(self.plan, tape, self.store.origin, first, count)
+        if self._incidents is not None and self._wants_incidents:
+            since = checked - host_calls.rows_dropped(self.plan, checked, count)
+            if checked and any(device.muted for device in self._devices):
+                # A breakpoint has rows checked without a call.
+                since = min(since, *(part.steps.stop - first for part in self._parts))
+            rows, marks = map(_of_local_envs, (tape.incident_rows, tape.marks))
+            self._incidents.save(store, rows, marks, since, first)
         if self.log is not None:
-            self.log.flush(None)
+            self.log.read(store, keep_spare=True)
+        return steps
 
     def _start_tape(self, first: int) -> None:
         self.num_tapes += 1
@@ -380,6 +428,29 @@ class JaxLoopSession(LoopSession):
 def steps_in_ring(first: int, count: int, capacity: int) -> range:
     """Returns the steps that are in a ring after `count` rows, of which the first was `first`."""
     return range(first + max(count - capacity, 0), first + count)
+
+
+def ring_of(plan: Plan, tape: Tape, origin: Origin, first: int, count: int) -> RingStore:
+    """Returns the store of a tape that is outside any program. Its row 0 is the step `first`."""
+    ids = origin.models.env_ids
+    store = RingStore(origin, plan.layout, JaxArrays(tape.blocks, len(ids) // plan.envs), ids)
+    store.zero, store.steps = first, steps_in_ring(first, count, plan.capacity)
+    return store
+
+
+def _is_donated(tape: Tape) -> bool:
+    return any(leaf.is_deleted() for leaf in jax.tree.leaves(tape))
+
+
+def _is_running(tape: Tape) -> bool:
+    return not (_is_donated(tape) or all(leaf.is_ready() for leaf in jax.tree.leaves(tape)))
+
+
+def _of_local_envs(array: jax.Array) -> np.ndarray:
+    """Returns a tape's number for each env of this process, without asking any other host."""
+    shards = sorted(array.addressable_shards, key=lambda shard: shard.index)
+    parts = [array] if array.is_fully_addressable else [shard.data for shard in shards]
+    return np.concatenate(parts, axis=None)
 
 
 def room_on(device: Device) -> Room:

@@ -1,7 +1,7 @@
 """The forms of a probe inside `jit`, `scan` or `pmap`, where the caller carries the tape."""
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -11,12 +11,10 @@ from jax.core import Tracer
 from batchstudio import errors
 from batchstudio.analysis.history import History
 from batchstudio.history.ring import jax_devices, libraries
-from batchstudio.history.ring.jax_arrays import JaxArrays
-from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.history.schema.arrays import Array
-from batchstudio.probe import inputs, jax_host_calls, jax_sessions, step_clock
+from batchstudio.probe import inputs, jax_host_calls, jax_sessions
 from batchstudio.probe.jax_host_calls import CheckState
-from batchstudio.probe.jax_sessions import TapeSession, steps_in_ring
+from batchstudio.probe.jax_sessions import TapeSession
 from batchstudio.probe.recorder import Recorder
 from batchstudio.probe.tape import Plan, Tape
 
@@ -32,6 +30,8 @@ class Tapes:
     def __init__(self, recorder: Recorder, axis_name: Hashable) -> None:
         self.recorder = recorder
         self._axis_name = axis_name
+        self._tape_class = _class_that_reports_to(self._note)
+        recorder.at_close(self._close)
 
     @property
     def count(self) -> int:
@@ -52,7 +52,8 @@ class Tapes:
             self._make_plan(data, channels)
         plan = self._plan()
         self._arrays(plan, data, channels)
-        blank = plan.blank()
+        self._finish_tape()
+        blank = self._tape_class._make(plan.blank())
         count = jax.numpy.zeros((), np.int32)
         return blank._replace(count=count, check_state=CheckState.blank(plan.envs).packed())
 
@@ -75,21 +76,16 @@ class Tapes:
         if tape.count.ndim:
             raise errors.Error("That tape has an axis of devices. Call answer inside pmap.")
         session, device = self._session(plan, axis_name)
-        return tape._replace(check_state=_checked_in(session, tape, device))
+        answered = tape._replace(check_state=_checked_in(session, tape, device))
+        self._note(answered)
+        return answered
 
     def history(self, tape: Tape) -> History:
         plan, session = self._plan_of(tape), self.recorder.session
         first, count = self._first_and_count(tape)
         num_devices = len(tape.count.addressable_shards) if tape.count.ndim else 1
         origin = session.store.origin if session else self.recorder.make_origin(num_devices)
-        ids = origin.models.env_ids
-        store = RingStore(origin, plan.layout, JaxArrays(tape.blocks, len(ids) // plan.envs), ids)
-        store.zero, store.steps = first, steps_in_ring(first, count, plan.capacity)
-        history = History(store)
-        if isinstance(session, TapeSession) and plan.clock and not plan.clock.is_known:
-            session.read_times(history.read("time", steps=store.steps[-step_clock.ROWS :]))
-            store.origin = session.store.origin
-        return history
+        return History(jax_sessions.ring_of(plan, tape, origin, first, count))
 
     def next_step(self, tape: Tape) -> int:
         """Returns the step of the row that will be written to a tape next."""
@@ -103,10 +99,32 @@ class Tapes:
         plan = self._plan_of(tape)
         if isinstance(tape.count, Tracer) or tape.count.is_deleted():
             raise errors.Error("That tape is inside jit, or has been donated. Give the newest.")
-        state = CheckState.unpacked(tape.check_state.addressable_data(0).ravel())
-        count = int(tape.count.addressable_data(0).ravel()[0])
-        first = jax_host_calls.first_step(plan, state.first.tolist(), int(state.checked), count)
+        first, _, count = jax_host_calls.counters(plan, tape)
         return first, count
+
+    def _note(self, tape: Tape) -> None:
+        """Has the session keep a tape that has all of its devices' arrays."""
+        session, count = self.recorder.session, tape.count
+        if isinstance(count, Tracer) or not isinstance(count, jax.Array):
+            return
+        if isinstance(session, TapeSession) and session.plan.finds_incidents:
+            is_whole = count.ndim or len(session.store.devices) == 1
+            if is_whole and not session.is_closed:
+                session.newest_tape = tape
+
+    def _finish_tape(self) -> None:
+        if isinstance(session := self.recorder.session, TapeSession):
+            # `init` may be traced, but the old tape is real.
+            with (
+                self.recorder.faults.contained("read a tape's last rows"),
+                jax.ensure_compile_time_eval(),
+            ):
+                session.finish_tape()
+
+    def _close(self) -> None:
+        if isinstance(session := self.recorder.session, TapeSession) and self.recorder.is_trainer:
+            session.end_pauses()
+            self._finish_tape()
 
     def _make_plan(self, data: inputs.Data, channels: Channels) -> None:
         recorder, library = self.recorder, libraries.jax()
@@ -155,6 +173,27 @@ class Tapes:
         if plan is None or not isinstance(session, TapeSession | None):
             raise errors.Error("This probe has recorded from a loop. Make another for the tape.")
         return plan
+
+
+def _class_that_reports_to(note: Callable[[Tape], None]) -> type[Tape]:
+    """Returns a kind of tape that is handed to `note` whenever JAX builds one.
+
+    JAX does so for each result of a program. That is how the rows after a tape's last call to the
+    host can still be read, with no work in a step and no call by the user.
+    """
+
+    class ReportedTape(Tape):
+        __slots__ = ()
+
+        def __new__(cls, *fields: Any, **named: Any) -> "ReportedTape":
+            tape = super().__new__(cls, *fields, **named)
+            note(tape)
+            return tape
+
+        def __reduce__(self) -> tuple[type[Tape], tuple[Any, ...]]:
+            return Tape, tuple(self)
+
+    return ReportedTape
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)

@@ -298,7 +298,7 @@ class Recorder:
     def save_pending(self) -> None:
         """Saves the last rows, incidents and part of the log, even during a pause."""
         session = self._session
-        if session is None or session.is_closed or not self._is_trainer:
+        if session is None or session.is_closed or not self.is_trainer:
             return
         if isinstance(session, LoopSession):
             with session.store.lock:
@@ -313,7 +313,7 @@ class Recorder:
         atexit.unregister(self.close)
         self._at_close.close()
         self.save_pending()
-        if self._session is not None and self._is_trainer:
+        if self._session is not None and self.is_trainer:
             self._session.close()
         if self._savers.log is not None and os.getpid() == self._process:
             self._savers.log.close()
@@ -480,7 +480,7 @@ class Recorder:
         return Savers(Incidents(clips, options.max_incidents, self.faults, self._announce), log)
 
     @property
-    def _is_trainer(self) -> bool:
+    def is_trainer(self) -> bool:
         # A forked worker has no responder, and must leave the session to the trainer.
         return self._server.responder is not None
 
