@@ -15,7 +15,7 @@ PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 run: .venv/installed
 	$(BIN)/batchstudio $(ARGS)
 
-test: .venv/installed-dev .venv/cuda-compiler system-packages bytecode .venv/probe-3.11/installed .venv/probe-3.3/installed
+test: .venv/installed-dev .venv/cuda-compiler system-packages bytecode .venv/probe-3.11/installed .venv/probe-3.3/installed .venv/rsl-rl-6
 	$(PYTEST) $(ARGS)
 
 quick: .venv/installed-dev bytecode
@@ -62,6 +62,12 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $(PACKAGES) ./packaging/probe
 	touch $@
+
+# mjlab needs RSL-RL 5. A test puts this version ahead of it on the path.
+.venv/rsl-rl-6: | $(BIN)/pip
+	rm -rf $@.partial
+	$(BIN)/pip install --quiet --no-deps --target $@.partial 'rsl-rl-lib==6.1.*'
+	mv $@.partial $@
 
 # XLA's compiler for NVIDIA's cards, which needs none. It is kept apart from the other packages,
 # where JAX would warn in every process that it finds no card.

@@ -130,6 +130,7 @@ def test_an_unchanged_jax_trainer_is_recorded_beneath_its_auto_reset(jax_trainer
         frame = history.frame(history.env_ids[0])
         assert (history.store.origin.task, frame.channels["truncated"]) == (task, True)
         assert history.store.origin.tags.get("train_step") == (None if trainer == "rsl_rl" else 16)
+        assert history.setup.settings.get("agent.num_envs") == (None if trainer == "rsl_rl" else 4)
         assert history.channels["obs"] == (1 if trainer == "own_env" else 2,)
         assert frame.data.time == pytest.approx(4 * history.dt)
         assert frame.model.dof_damping[0] == (0.5 if trainer == "own_env" else 0)

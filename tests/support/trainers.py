@@ -7,6 +7,7 @@ import ast
 import contextlib
 import functools
 import hashlib
+import json
 import os
 import sys
 import time
@@ -110,6 +111,10 @@ def ppo(name=None, gate=None):
             while not os.path.exists(gate):
                 time.sleep(0.2)
 
+    def report(_, metrics):
+        if name:
+            print("metrics", json.dumps({key: float(v) for key, v in metrics.items()}), flush=True)
+
     env, total = pole(), 16 * 2 * 800
     wrap = wrapper.wrap_for_brax_training
     if name:
@@ -125,6 +130,7 @@ def ppo(name=None, gate=None):
         num_evals=3,
         save_checkpoint_path=name and f"{gate}-checkpoints",
         policy_params_fn=wait_halfway,
+        progress_fn=report,
         num_resets_per_eval=2,
         episode_length=40,
         action_repeat=2,

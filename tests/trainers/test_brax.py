@@ -1,5 +1,6 @@
 """Brax's PPO under a probe."""
 
+import json
 import re
 
 import numpy as np
@@ -51,3 +52,12 @@ def test_ppo_learns_the_same_bits_without_a_probe_with_one_and_with_a_viewer(tmp
     assert run.episodes()[1]["out of steps"].tolist() == [16 * 8] * 5
     assert [clip.tags.get("checkpoint", "")[-5:] for clip in clips] == ["", "", *["12800"] * 3]
     assert (clips[0].tags["task"], clips[0].tags["action_repeat"]) == ("Pole", 2)
+
+    # `progress_fn` gets every second epoch's metrics. The last point has the last two epochs'.
+    reported = json.loads(re.findall(r"metrics (.*)", trainer.output)[0])
+    names = {"kl": "kl_mean", "action_std": "policy_dist_mean_std", "value_loss": "v_loss"}
+    for name, own in {**names, "policy_loss": "policy_loss"}.items():
+        values = run.curve(f"learner/{name}")[1][:, 1]
+        assert values[1] == pytest.approx(reported[f"training/{own}"], rel=1e-4, abs=1e-7)
+    assert run.setup.settings["agent.network_factory.policy_hidden_layer_sizes"] == [8]
+    assert run.setup.policy_obs == ("obs",) and not run.setup.changes
