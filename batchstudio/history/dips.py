@@ -34,6 +34,8 @@ _LONGEST_EPISODE_STEPS = 2000
 _SETTLING_BINS = 8, 64
 _SMOOTHING_BINS = 128
 _COMPARED_BINS = 32
+# A few envs stumble together for a moment by chance.
+_MIN_TAIL_BINS = 3
 _SAME_EVENT_BINS = 16
 _MAX_EPISODE_BINS = 1024
 # A restart is of this share of the envs, and of this many times as many as is usual in a bin.
@@ -98,14 +100,19 @@ class _Judge:
     def _by_chance(self, level: float, at: int) -> float:
         """Returns the deviation of the rate of failures that are independent of each other."""
         rows = self._fine.envs[at] * BIN_STEPS
-        return float(np.sqrt(max(-level * rows, 0.25)) / rows)
+        return float(np.sqrt(max(-level * rows, 1)) / rows)
 
     def _is_real(self, signal: str, raw: np.ndarray, curve: Curve, fall: Fall) -> bool:
         least = curve.least(fall.level, fall.first)
-        if not self._episodes.is_new(raw, fall, least):
+        if not self._episodes.is_new(raw, fall, least, signal != run_folder.LOW_TAIL):
+            return False
+        # Robots that begin in a good pose lose it gradually.
+        if fall.descent > 2 and fall.first < _COMPARED_BINS and fall.low.start < _SMOOTHING_BINS:
             return False
         if signal == run_folder.REWARD:
             return True
+        if signal == run_folder.LOW_TAIL and fall.last - fall.first < _MIN_TAIL_BINS:
+            return False
         if signal == run_folder.FAILURES:
             envs, steps = self._fine.envs[fall.first], (fall.last + 1 - fall.first) * BIN_STEPS
             if fall.drop * steps < max(_FAILED_ENVS_SHARE, _MIN_FAILURES / envs):
@@ -119,7 +126,8 @@ class _Judge:
         begun, failed = self._begun * BIN_STEPS, self._failed * BIN_STEPS
         least = np.maximum(_RESTART_SHARE, 4 / self._fine.envs)
         is_many = begun > np.maximum(least, _RESTART_FACTOR * _smoothed(begun))
-        bins = np.flatnonzero(is_many & ~np.append(False, is_many[:-1]))
+        bursts = (run for run in falls.runs(is_many) if run.stop - run.start <= 2)
+        bins = np.array([run.start for run in bursts], int)
         is_mishap = failed[bins] + failed[np.maximum(bins - 1, 0)] > begun[bins] / 2
         # A loop that does not flag its time limit has failures at equal distances.
         is_even = np.abs(np.diff(bins, 2)) <= 1
@@ -218,27 +226,40 @@ class _Episodes:
         even[self._bins[self._bins >= 0]] -= usual[self._bins >= 0]
         return even
 
-    def is_new(self, values: np.ndarray, fall: Fall, least: float) -> bool:
-        """Returns whether a fall is more than the course of an episode, which learning changes."""
+    def is_new(self, values: np.ndarray, fall: Fall, least: float, is_of_all: bool) -> bool:
+        """Returns whether a fall is more than the course of an episode, which learning changes.
+
+        What a few envs do varies more between episodes than what all do.
+        """
         if not self._bins.size:
             return True
+        # A restart may come at any step of its bin.
+        if fall.last - fall.first < 2 and (np.abs(self._edges - fall.first) <= 1).any():
+            return False
+        drops = [self._drop_since(values, fall, n) for n in range(1 if is_of_all else 3)]
+        if (known := [each for each in drops if each is not None]) and min(known) >= least * 0.75:
+            return True
+        # It may be no lower than the last episode was, if the policy has learnt much since.
+        phase = fall.first - self._edges[self._edges <= fall.first + 1 + fall.descent].max()
+        if phase < _SAME_EVENT_BINS or (known and not is_of_all):
+            return False
+        drop = np.median(values[: fall.first][-_SAME_EVENT_BINS:]) - np.median(values[fall.low])
+        return drop >= least and abs(drop - fall.drop) < fall.drop / 3
+
+    def _drop_since(self, values: np.ndarray, fall: Fall, skipped: int) -> float | None:
+        """Returns how far a fall is below the same phase of an episode before it, if there is one.
+
+        It skips so many episodes, from the last one back.
+        """
         low = np.asarray(fall.low)
-        episodes = np.searchsorted(self._edges, low, "right") - 1
-        phases = low - self._edges[episodes]
-        began_in = np.searchsorted(self._edges, fall.first + 1, "right") - 1
-        earlier = np.where(phases < fall.first - self._edges[began_in], began_in, began_in - 1)
+        phases = low - self._edges[np.searchsorted(self._edges, low, "right") - 1]
+        own = np.searchsorted(self._edges, fall.first + 1, "right") - 1
+        earlier = np.where(phases < fall.first - self._edges[own], own, own - 1) - skipped
         is_known = (earlier >= 0) & (phases < self._bins.shape[1])
         bins = self._bins[earlier[is_known], phases[is_known]]
         now, bins = values[low[is_known]][bins >= 0], bins[bins >= 0]
-        if len(bins):
-            then = np.min([values[(bins + k).clip(0, len(values) - 1)] for k in (-1, 0, 1)], axis=0)
-            if np.mean(then - now) >= least * 0.75:
-                return True
-        # It may be no lower than the last episode was, if the policy has learnt much since.
-        before = values[: fall.first][-_SAME_EVENT_BINS:]
-        drop = np.median(before) - np.median(values[low]) if len(before) else 0
-        is_at_restart = (np.abs(self._edges - fall.first) <= 1 + fall.descent).any()
-        return not is_at_restart and drop >= least and abs(drop - fall.drop) < fall.drop / 3
+        then = [values[(bins + shift).clip(0, len(values) - 1)] for shift in (-1, 0, 1)]
+        return float(np.mean(np.min(then, axis=0) - now)) if len(bins) else None
 
 
 def _are_one_event(first: Fall, second: Fall) -> bool:

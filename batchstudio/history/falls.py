@@ -16,13 +16,16 @@ _LEVEL_BINS, _MIN_LEVEL_BINS = 32, 16
 # Its noise is measured this far to both sides, and the larger result counts.
 _NEAR_BINS, _FAR_BINS = 128, 1024
 # If so many falls within `_FAR_BINS` are at least this share as deep, they are the task's nature.
-_USUAL_COUNT, _USUAL_SHARE = 7, 0.6
+_USUAL_COUNT, _USUAL_SHARE = 7, 0.45
 
-# A lasting fall is measured in blocks of this length, and of its doublings.
+# A lasting fall is measured in blocks of this length and its doublings. A short curve halves it.
 _BLOCK_BINS = 32
 _MIN_BLOCKS, _LEVEL_BLOCKS, _NOISE_BLOCKS = 6, 32, 24
 # Training wanders for hundreds of steps, which blocks show only if they are this far apart.
 _NOISE_LAG_BINS = 256
+
+# A descent is gradual from the first length on. From the second, a line is fitted to its blocks.
+_GRADUAL_BINS, _FITTED_BINS, _FITTED_BLOCKS = 4, 32, 48
 
 _DEVIATIONS = 6.0
 _DEVIATIONS_PER_MEDIAN = 1.48
@@ -76,6 +79,7 @@ class _Candidate(NamedTuple):
 
     bins: range
     level: float
+    drop: float
 
 
 def found_in(curve: Curve, is_real: Callable[[Fall], bool]) -> list[Fall]:
@@ -83,9 +87,12 @@ def found_in(curve: Curve, is_real: Callable[[Fall], bool]) -> list[Fall]:
     found: list[Fall] = []
     if len(curve.values) <= _MIN_LEVEL_BINS:
         return found
-    for candidate in (*_abrupt(curve), *_lasting(curve)):
+    # The width that fits a fall best goes first, since a narrow one is misled by the noise in it.
+    abrupt = sorted(_abrupt(curve), key=lambda each: -each.drop * len(each.bins) ** 0.5)
+    for candidate in (*abrupt, *_lasting(curve)):
         fall = _measured(curve, candidate)
-        if fall.drop >= curve.least(fall.level, fall.first) and is_real(fall):
+        is_deep = fall.drop >= curve.least(fall.level, fall.first)
+        if is_deep and not _is_ordinary(curve.values, fall) and is_real(fall):
             found = _merged(found, fall)
     return sorted(found, key=lambda fall: fall.first)
 
@@ -102,44 +109,49 @@ def _abrupt(curve: Curve) -> Iterator[_Candidate]:
     for width in _WIDTHS:
         means = sliding_window_view(values, width).mean(axis=1)
         drops = levels[: len(means)] - means
-        for run in _runs(drops >= least[: len(means)]):
+        for run in runs(drops >= least[: len(means)]):
             at = run.start + int(drops[run].argmax())
-            near, far = (drops[max(at - n, 0) : at + n] for n in (_NEAR_BINS, _FAR_BINS))
-            noise = max(_deviation(near), curve.chance(levels[at], at) / width**0.5)
-            if drops[at] < _DEVIATIONS * noise or drops[at] < _DEVIATIONS * _deviation(far):
+            near, far = (_around(drops, at, reach) for reach in (_NEAR_BINS, _FAR_BINS))
+            recent = values[max(run.start - _LEVEL_BINS, 0) : run.start]
+            white = max(_roughness(recent), curve.chance(levels[at], at)) / width**0.5
+            if drops[at] < _DEVIATIONS * max(white, _deviation(near)):
                 continue
-            alike = np.flatnonzero(far >= _USUAL_SHARE * drops[at])
-            if 1 + np.count_nonzero(np.diff(alike) > _MIN_LEVEL_BINS) < _USUAL_COUNT:
-                yield _Candidate(range(at, at + width), levels[run.start])
+            if drops[at] < _DEVIATIONS * _deviation(far) * _growth(values, run.start):
+                continue
+            if _times(far >= _USUAL_SHARE * drops[at], _MIN_LEVEL_BINS) < _USUAL_COUNT:
+                yield _Candidate(range(at, at + width), levels[run.start], drops[at])
 
 
 def _lasting(curve: Curve) -> Iterator[_Candidate]:
     """Yields the longest first, so that a slow decline is seen whole before any part of it."""
     count = len(curve.values)
-    doublings = (count // _MIN_BLOCKS // _BLOCK_BINS).bit_length()
-    for width in (_BLOCK_BINS << each for each in reversed(range(doublings))):
+    shortest = _BLOCK_BINS if count >= _MIN_BLOCKS * _BLOCK_BINS else _BLOCK_BINS // 2
+    doublings = (count // _MIN_BLOCKS // shortest).bit_length()
+    for width in (shortest << each for each in reversed(range(doublings))):
         blocks = _block_means(curve.values, width)
         starts = count % width + width * np.arange(len(blocks))
         held = np.median(sliding_window_view(blocks, 3), axis=1)
         earlier = np.pad(held, (_LEVEL_BLOCKS + 2, 0), constant_values=blocks.min())
         levels = sliding_window_view(earlier, _LEVEL_BLOCKS).max(axis=1)[: len(blocks)]
         drops = levels - blocks
-        for run in _runs(drops >= curve.least(levels, starts)):
+        for run in runs(drops >= curve.least(levels, starts)):
             at = run.start + int(drops[run].argmax())
             start = int(starts[at])
             chance = curve.chance(levels[at], start) / width**0.5
-            noise = max(_wandering(curve.values, start, width), chance)
+            noise = _wandering(curve.values, start, width) * _growth(
+                curve.values, starts[run.start]
+            )
+            noise = max(noise, chance)
             if drops[at] >= _DEVIATIONS * noise:
                 # The highest level is high partly by chance, so it is averaged with those near it.
                 recent = blocks[max(at - _LEVEL_BLOCKS - 2, 0) : at]
                 level = np.median(recent[recent >= levels[at] - min(4 * noise, drops[at] / 3)])
-                yield _Candidate(range(start, start + width), level)
+                yield _Candidate(range(start, start + width), level, drops[at])
 
 
 def _wandering(values: np.ndarray, at: int, width: int) -> float:
     """Returns the deviation of the means of `width` bins from the curve's trend, around a bin."""
-    reach = max(2 * _NOISE_BLOCKS * width, _FAR_BINS)
-    around = values[max(at - reach, 0) : at + reach]
+    around = _around(values, at, max(2 * _NOISE_BLOCKS * width, _FAR_BINS))
     width = min(width, len(around) // _NOISE_BLOCKS)
     blocks = _block_means(around, width)
     lag = max(min(_NOISE_LAG_BINS // width, len(blocks) // 12), 1)
@@ -149,7 +161,7 @@ def _wandering(values: np.ndarray, at: int, width: int) -> float:
 
 def _measured(curve: Curve, candidate: _Candidate) -> Fall:
     """Follows a fall down to its depth, back to its start and on to its end."""
-    values, (bins, level) = curve.values, candidate
+    values, (bins, level, _) = curve.values, candidate
     width, value = len(bins), float(values[bins].mean())
     patience, least = max(width, 4), curve.least(level, bins.start)
 
@@ -168,14 +180,42 @@ def _measured(curve: Curve, candidate: _Candidate) -> Fall:
     # A straight descent takes twice as long from its start to its middle as over a quarter of it.
     quarter = max(min(half - early, late - half), 0)
     first, bottom = max(half - 2 * quarter, 0), min(half + 2 * quarter, bins.stop - 1)
+    if late - early >= _FITTED_BINS:
+        first = min(_start_of_line(values, max(2 * early - late, 0), bins.stop), half)
     below = (level + value) / 2 - values[bottom:]
     stop = bottom + max(
         _while_positive(below, (level - value) / 2 * patience, bins.stop - bottom), 1
     )
     low = range(bottom, min(stop, max(bins.stop, bottom + _LEVEL_BINS)))
     has_recovered = below[stop - bottom :].sum() < 0 or len(values) - stop > patience
-    value = float(np.median(values[low]) if len(low) > 2 else values[low].min())
+    # The first and the last bin may be only partly in the fall.
+    value = float(values[low[1:-1]].mean() if len(low) > 2 else values[low].min())
     return Fall(first, low, stop - 1, float(level), value, bool(has_recovered))
+
+
+def _start_of_line(values: np.ndarray, start: int, stop: int) -> int:
+    """Fits a level, a straight descent and a second level to some bins. Returns where it begins."""
+    width = max((stop - start) // _FITTED_BLOCKS, 1)
+    blocks = _block_means(values[start:stop], width)
+    begins, ends = np.triu_indices(len(blocks), 1)
+    shapes = ((np.arange(len(blocks))[:, None] - begins) / (ends - begins)).clip(0, 1)
+    shapes -= shapes.mean(axis=0)
+    best = np.argmin(blocks @ shapes / np.linalg.norm(shapes, axis=0))
+    # The step is taken a little late, so that the descent has surely begun there.
+    return stop - width * (len(blocks) - int(begins[best]) - 2)
+
+
+def _is_ordinary(values: np.ndarray, fall: Fall) -> bool:
+    """Returns whether a fall is only the end of a brief rise, or one of many that are alike."""
+    length, middle = fall.last + 1 - fall.first, fall.level - fall.drop / 2
+    held = np.count_nonzero(values[: fall.first + fall.descent][-_FAR_BINS:] > middle)
+    if held < min(_LEVEL_BINS, length / 4, fall.first / 2):
+        return True
+    width = max(length // 2, 1)
+    around = _around(values, fall.first, max(_FAR_BINS, 2 * _USUAL_COUNT * length))
+    sums = np.cumsum(np.append(0, around - middle))
+    times = _times(sums[width:] < sums[:-width], max(width, _MIN_LEVEL_BINS))
+    return fall.has_recovered and times >= _USUAL_COUNT
 
 
 def _while_positive(values: np.ndarray, tolerance: float, at_least: int) -> int:
@@ -191,6 +231,10 @@ def _while_positive(values: np.ndarray, tolerance: float, at_least: int) -> int:
 
 def _merged(known: list[Fall], new: Fall) -> list[Fall]:
     """Returns the falls with a new one, unless that is another view of one that is known."""
+    for old in known:
+        is_inside = old.has_recovered and old.first <= new.first <= old.last
+        if is_inside and new.drop < old.drop / 2:
+            return known
     reach = max(new.descent // 2, 2)
     during = [
         old
@@ -202,10 +246,22 @@ def _merged(known: list[Fall], new: Fall) -> list[Fall]:
     apart = [old for old in during if 4 * (old.last - old.first) < new.descent]
     if not lasting and len(apart) == len(during):
         return [*known, new]
-    is_part = all(old.descent * 4 >= new.descent for old in lasting)
-    if lasting and is_part and sum(old.drop for old in lasting) < 0.6 * new.drop:
+    # The steepest parts of a long descent are found first.
+    is_whole = len(lasting) > 1 or sum(old.drop for old in lasting) < 0.6 * new.drop
+    if lasting and is_whole and all(old.descent >= _GRADUAL_BINS for old in lasting):
         return [*(old for old in known if old not in lasting), new]
     return known
+
+
+def _around(values: np.ndarray, at: int, reach: int) -> np.ndarray:
+    """Returns the values within reach of a bin. Near an end, it takes more from the other side."""
+    start = max(min(at - reach, len(values) - 2 * reach), 0)
+    return values[start : start + 2 * reach]
+
+
+def _times(is_set: np.ndarray, gap: int) -> int:
+    """Returns how many times something happens, if it is the same time until it has had a gap."""
+    return 1 + np.count_nonzero(np.diff(np.flatnonzero(is_set)) > gap)
 
 
 def _block_means(values: np.ndarray, width: int) -> np.ndarray:
@@ -218,6 +274,21 @@ def _deviation(values: np.ndarray) -> float:
     return _DEVIATIONS_PER_MEDIAN * float(np.median(np.abs(values - np.median(values))))
 
 
-def _runs(is_set: np.ndarray) -> list[slice]:
+def _growth(values: np.ndarray, at: int) -> float:
+    """Returns how much noisier than usual a curve is just before a bin, as a cost is while high."""
+    recent, usual = (
+        float(np.median(np.abs(np.diff(each))))
+        for each in (values[:at][-2 * _LEVEL_BINS :], _around(values, at, _FAR_BINS))
+    )
+    return max(recent / usual, 1) if usual else 1
+
+
+def _roughness(values: np.ndarray) -> float:
+    """Returns the deviation that a curve would have if each bin's noise were its own."""
+    return 0.89 * float(np.abs(np.diff(values)).mean())
+
+
+def runs(is_set: np.ndarray) -> list[slice]:
+    """Returns the stretches in which some flags are set."""
     edges = np.flatnonzero(np.diff(is_set, prepend=False, append=False)).tolist()
     return [slice(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]

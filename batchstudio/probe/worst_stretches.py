@@ -91,7 +91,7 @@ class WorstStretches:
         """Takes new bins, and copies the rows up to `last_step` if they have a sag to keep."""
         self._remember(bins, store.steps.start)
         new = self._worst(len(bins.steps), len(store.env_ids))
-        same = next((old for old in self._held if new and old.focus >= new.steps.start), None)
+        same = next((old for old in self._held if new and old.steps.stop >= new.steps.start), None)
         if new is not None and (same is None or new.size > _DEEPER * same.size):
             self._held = _kept([*(old for old in self._held if old is not same), new])
         elif new is not None and same is not None:
@@ -141,6 +141,8 @@ class WorstStretches:
         new_sags = np.fmin(self._level, self._in_last_episode(signals)) - signals
         noise, least = self._noise_and_least(signals, before, envs)
         smoothed = np.array([_trailing_means(each, _SMOOTHING_BINS) for each in new_sags])
+        # A mean must not make a sag go on after its end.
+        smoothed = np.minimum(smoothed, new_sags)
         needed = np.maximum(least, _DEVIATIONS * noise)
         sizes = np.maximum(new_sags / needed, smoothed / np.maximum(least, needed / 2))[:, -count:]
         depth = float(sags[_BATCH, -count:].max())
