@@ -1,7 +1,6 @@
 """Copies clips out of a probe's ring, tags them and saves them. An incident is one kind."""
 
 import dataclasses
-import importlib
 import itertools
 import os
 import pathlib
@@ -46,10 +45,11 @@ class IncidentFolder:
 
     def add(self, clip: CopiedClip) -> Job:
         key, rows = _key(clip.entry), clip.rows
+        contents = self.queue.once(lambda: writer.in_memory(rows))
 
         def write() -> None:
             path = next(each for each in self._paths(key) if not os.path.lexists(each))
-            writer.save(rows, path, rows.steps, np.arange(len(rows.env_ids)), force=False)
+            writer.save_files(contents(), path)
             self._written[key] = path
 
         self._jobs[key] = self.queue.add(Lane.INCIDENT, write, rows.nbytes)
@@ -130,8 +130,6 @@ class ClipSaver:
         queued = run and run.add_clip(entry, rows)
         if entry.why != INCIDENT:
             return None
-        # Its first import can take seconds, which would pass for a disk that hangs.
-        importlib.import_module("tensorstore")
         job = folder and folder.add(clip)
         if run and queued:
             self._in_run[_key(entry)], path = queued, queued.path

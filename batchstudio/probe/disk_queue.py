@@ -3,10 +3,13 @@
 import contextlib
 import dataclasses
 import enum
+import functools
+import math
 import os
 import threading
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 from batchstudio import errors
 from batchstudio.history.run_folder import HEARTBEAT_SECONDS
@@ -16,6 +19,8 @@ from batchstudio.probe.faults import Faults
 _PATIENCE_SECONDS, _LAST_PATIENCE_SECONDS = 3.0, 10.0
 _RETRY_SECONDS = 1.0
 _MAX_BYTES = 256 << 20
+
+_Result = TypeVar("_Result")
 
 
 class Lane(enum.IntEnum):
@@ -91,6 +96,21 @@ class DiskQueue:
     def note_progress(self) -> None:
         """Says that a long job is getting on, so that it is not taken for a disk that hangs."""
         self._progress_at = time.monotonic()
+
+    def once(self, compute: Callable[[], _Result]) -> Callable[[], _Result]:
+        """Returns a job's work that needs no disk, as a function that keeps its result.
+
+        It is not done again when a write is repeated, and its time is not held against the disk.
+        """
+
+        def computed() -> _Result:
+            self._progress_at = math.inf
+            try:
+                return compute()
+            finally:
+                self.note_progress()
+
+        return functools.cache(computed)
 
     def wait_for(self, job: Job) -> None:
         """Waits until a job has been tried. A disk that was too slow once must catch up first."""

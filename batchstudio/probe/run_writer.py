@@ -18,8 +18,7 @@ from batchstudio.history import run_folder
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model import model_files
 from batchstudio.history.origin import Tags
-from batchstudio.history.recording import writer
-from batchstudio.history.recording.files import SHARED_MODELS
+from batchstudio.history.recording import files, writer
 from batchstudio.history.run_folder import CLIPS, INCIDENT, End, Entry, SavedClip, Setup
 from batchstudio.probe import run_start
 from batchstudio.probe.disk_queue import DiskQueue, Job, Lane
@@ -56,7 +55,6 @@ class RunWriter:
         self._folder, self._rank, self._every, self._limit = folder, rank, every, limit
         self._faults = faults
         self._journal: BinaryIO | None = None
-        self._model_name, self._zipped_model = "", b""
         self._last_step = 0
         self._file_names: set[str] = set()
         self._listed: set[str] = set()
@@ -78,9 +76,11 @@ class RunWriter:
         self.queue.add(Lane.JOURNAL, functools.partial(self._append, entry))
 
     def describe(self, model: mujoco.MjModel, tags: Tags) -> None:
-        """Takes the model that the clips share, and the tags of the first step."""
+        """Takes the model that the clips share, and the first step's tags, before any clip."""
+        self._model_name = self.queue.once(lambda: model_files.fingerprint(model))
+        self._zipped_model = self.queue.once(lambda: writer.zipped_model(model))
         self.queue.add(
-            Lane.JOURNAL, lambda: self._append(Setup(self.first_step, self._name_of(model), tags))
+            Lane.JOURNAL, lambda: self._append(Setup(self.first_step, self._model_name(), tags))
         )
 
     def add_clip(self, clip: SavedClip, rows: MemoryStore) -> QueuedClip:
@@ -91,11 +91,8 @@ class RunWriter:
         names = (f"step{clip.step:09}-{clip.why}{env}{number}{rank}.zip" for number in numbers)
         clip = clip._replace(file=next(name for name in names if name not in self._file_names))
         self._file_names.add(clip.file)
-        # A disk that stays full is tried every second, which must not compress anything again.
-        data = functools.cache(
-            lambda: writer.zipped_clip(rows, self._name_of(rows.origin.models.nominal))
-        )
-        write = functools.partial(self._write_clip, clip, rows.origin.models.nominal, data)
+        data = self.queue.once(lambda: files.zipped(writer.in_memory(rows, self._model_name())))
+        write = functools.partial(self._write_clip, clip, data)
         job = self.queue.add(Lane.INCIDENT if env else Lane.CLIP, write, rows.nbytes)
         return QueuedClip(job, self.path / CLIPS / clip.file)
 
@@ -179,22 +176,14 @@ class RunWriter:
             raise errors.Error("Its journal is not open.")
         return self._journal
 
-    def _name_of(self, model: mujoco.MjModel) -> str:
-        self._model_name = self._model_name or model_files.fingerprint(model)
-        return self._model_name
-
-    def _write_clip(
-        self, clip: SavedClip, model: mujoco.MjModel, data: Callable[[], bytes]
-    ) -> None:
+    def _write_clip(self, clip: SavedClip, data: Callable[[], bytes]) -> None:
         if not self._opened().tell():
             raise errors.Error("Its journal has not begun.")
-        path = self.path / SHARED_MODELS / f"{self._name_of(model)}.zip"
+        path = self.path / files.SHARED_MODELS / f"{self._model_name()}.zip"
         if not path.exists():
-            self._zipped_model = self._zipped_model or writer.zipped_model(model)
-            if not self._make_room(len(self._zipped_model), clip.why):
+            if not self._make_room(len(self._zipped_model()), clip.why):
                 return
-            self._write_whole(path, self._zipped_model)
-        self._zipped_model = b""
+            self._write_whole(path, self._zipped_model())
         if not self._make_room(len(data()) + len(run_folder.to_line(clip)), clip.why):
             return
         # The entry comes first, so that a kill leaves no clip that the journal lacks.

@@ -225,8 +225,8 @@ def test_no_finding_or_video_is_erased_by_one_at_the_same_or_an_earlier_step(tmp
         assert publish(run, board, "--no-videos") == 0
     assert publish(run, board) == publish(run, board) == 0
     found, clips = shown(board)["."], bs.Run(run).clips
-    expected = [finding.text for finding in of_run(bs.Run(run))]
-    assert len(expected) == 3
+    *expected, resume = [finding.text for finding in of_run(bs.Run(run))]
+    assert found["batchstudio/findings/resume"] == [(150, resume)]
     assert found["batchstudio/findings/not_finite"] == [
         *zip([100, 101, 150], expected, strict=True)
     ]

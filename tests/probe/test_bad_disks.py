@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import os
 import pathlib
 import resource
 import signal
@@ -75,15 +74,15 @@ def saver(folder, limit=1 << 30):
 @pytest.mark.parametrize("place", PLACES)
 def test_a_disk_that_hangs_is_waited_for_once(tmp_path, monkeypatch, place):
     monkeypatch.setattr(disk_queue, "_PATIENCE_SECONDS", 0.2)
-    gate, replace = threading.Event(), os.replace
+    gate, write = threading.Event(), pathlib.Path.write_bytes
 
-    def hanging(*paths):
+    def hanging(*arguments):
         assert threading.current_thread() is not threading.main_thread()
         gate.wait()
-        replace(*paths)
+        write(*arguments)
 
     with bs.Probe(MODEL, history=1.0, dt=DT, **{place: tmp_path}) as probe:
-        monkeypatch.setattr(os, "replace", hanging)
+        monkeypatch.setattr(pathlib.Path, "write_bytes", hanging)
         logged.record(probe, with_nans(50, (10, 1)))
         # A second wait would never end.
         monkeypatch.setattr(disk_queue, "_PATIENCE_SECONDS", 1e6)

@@ -305,7 +305,7 @@ def test_failed_saves_and_frequent_conditions_leave_room_for_a_nan(tmp_path, whe
             qpos[env] = np.nan if env == 7 else 2
             probe.record({"qpos": qpos})
     names = sorted(path.name for path in folder.iterdir())
-    assert names == ["p-env3-step3.zarr", "p-env4-step4.zarr", "p-env7-step7.zarr"]
+    assert names == ["p-env0-step0.zarr", "p-env6-step6.zarr", "p-env7-step7.zarr"]
 
 
 @pytest.mark.parametrize("form", ["numpy", "jax", "tape"])

@@ -350,9 +350,9 @@ def test_a_folder_or_socket_that_cannot_be_made_is_logged_once(
     init, run = run_tape(recorder, 8, 30)
     assert recorder.history(run(init(), 0)).steps[-1] == 29
     said = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
-    assert [line.partition(".")[0] for line in said] == [
+    assert [line.partition(". ")[0] for line in said if "cannot" in line] == [
         "batchstudio cannot open its socket",
-        "batchstudio cannot save an incident",
+        f"batchstudio cannot save an incident in {tmp_path}/file/below",
     ]
 
 

@@ -221,8 +221,8 @@ ENDS_WHILE_A_CLIP_IS_WRITTEN = """
 import sys, threading, mujoco, numpy as np, batchstudio as bs
 from batchstudio.history.recording import writer
 
-began, closing, zipped = threading.Event(), threading.Event(), writer.zipped_clip
-writer.zipped_clip = lambda *arguments: (began.set(), closing.wait(60), zipped(*arguments))[2]
+began, closing, zipped = threading.Event(), threading.Event(), writer.in_memory
+writer.in_memory = lambda *arguments: (began.set(), closing.wait(60), zipped(*arguments))[2]
 model = mujoco.MjModel.from_xml_string("<mujoco><worldbody><body><joint/><geom size='1'/></body></worldbody></mujoco>")
 probe = bs.Probe(model, "ending", log=sys.argv[1], log_every=32)
 probe.recorder.at_close(closing.set)

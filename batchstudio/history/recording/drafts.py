@@ -120,9 +120,9 @@ class MemoryDraft(Draft):
     def store(self, group: str, name: str) -> files.KeyValueStore:
         return {"driver": "memory", "path": f"{group}/{self.paths[group][name]}/"}
 
-    def zipped(self) -> bytes:
-        names = self._files.list().result()
-        return files.zipped({name.decode(): self._files[name] for name in names})
+    def contents(self) -> dict[str, bytes]:
+        """Returns the files by their names."""
+        return {name.decode(): self._files[name] for name in self._files.list().result()}
 
 
 class FolderDraft(Draft):

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import pathlib
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import mujoco
@@ -46,13 +47,29 @@ def save(
         writer.publish()
 
 
-def zipped_clip(store: Store, shared_model: str) -> bytes:
-    """Returns the zip file of a store's rows, for a run that has their model under that name."""
+def in_memory(store: Store, shared_model: str | None = None) -> dict[str, bytes]:
+    """Returns the files of a recording of a whole store, by their names.
+
+    For a clip of a run, `shared_model` is the name under which the run has the nominal model.
+    """
     draft = MemoryDraft()
     tables = _Tables(store, draft, store.steps, np.arange(len(store.env_ids)))
     tables.create(shared_model)
     tables.append_all()
-    return draft.zipped()
+    return draft.contents()
+
+
+def save_files(contents: Mapping[str, bytes], path: pathlib.Path) -> None:
+    """Writes the result of `in_memory`. Nothing appears at `path` until all of it is written."""
+    draft = FolderDraft(path, force=False)
+    try:
+        with draft.reporting_errors():
+            for name, data in contents.items():
+                (draft.folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (draft.folder / name).write_bytes(data)
+            draft.publish()
+    finally:
+        draft.discard()
 
 
 def zipped_model(model: mujoco.MjModel) -> bytes:
@@ -60,7 +77,7 @@ def zipped_model(model: mujoco.MjModel) -> bytes:
     draft = MemoryDraft()
     draft.write_whole("model", model_files.pack(model))
     draft.write_group("", {"format": files.VERSION, "arrays": draft.paths})
-    return draft.zipped()
+    return files.zipped(draft.contents())
 
 
 class _Tables:
