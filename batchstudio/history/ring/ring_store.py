@@ -22,7 +22,7 @@ _BULK_BYTES = 8 << 20
 _PIECES_IN_FLIGHT = 8
 # How many bins of one env are summed at once. A CPU is fastest if they stay in its cache, and a GPU
 # with few operations.
-_SUMMED_ON_A_CPU, _SUMMED_ON_A_GPU, _MAX_BINS = 1 << 12, 1 << 16, 17
+_SUMMED_ON_A_CPU, _SUMMED_ON_A_GPU, _MAX_BINS = 1 << 14, 1 << 17, 17
 
 RingFunction = Callable[..., Array]
 """`fn(about, blocks, *arguments)`. In JAX, each value of `about` compiles a program."""
@@ -286,7 +286,7 @@ class RingStore(Store):
             numbers = [(first - self.zero) % self.capacity, steps.start - first, steps.stop - first]
             asked.append(self._on_each_device(totals.sum_bins, about, np.array(numbers, np.int32)))
         found = [[each.result() for each in group] for group in asked]
-        return totals.decoded(self.layout, self.envs_per_device, found, len(bins))
+        return totals.decoded(self.layout, self.envs_per_device, steps, found)
 
     def _on_each_device(
         self, function: RingFunction, about: Hashable, *arguments: object
