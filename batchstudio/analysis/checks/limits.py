@@ -121,6 +121,6 @@ def _findings(
             )
         text += f" {words.advice}"
         finding = Finding(words.kind, WARNING, text, env, step, None, components[index], values)
-        in_envs = is_found.any(axis=1) if len(worst) > _MAX_LISTED else is_found[:, index]
-        found.append(scanning.weighed(finding, rows, in_envs))
+        spoken_of = is_found if len(worst) > _MAX_LISTED else is_found[:, [index]]
+        found.append(scanning.weighed(finding, rows, np.any(spoken_of, axis=1)))
     return found
