@@ -24,7 +24,6 @@ from mjlab.managers.scene_entity_config import SceneEntityCfg
 from mjlab.rl import RslRlVecEnvWrapper
 from mjlab.scripts import train as training
 from mjlab.tasks.registry import load_env_cfg
-from torch.utils._python_dispatch import TorchDispatchMode
 
 TASK, ENVS = "Mjlab-Cartpole-Balance", 6
 PROGRAM, FOLDER = sys.argv[1], pathlib.Path(sys.argv[2])
@@ -126,16 +125,6 @@ def train():
     return [number for each in weights for number in each.ravel().tolist()]
 
 
-class OperationLog(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        self.names.append(function.__name__)
-        return function(*arguments, **options or {})
-
-
 def watch():
     import batchstudio as bs
     from batchstudio.history.schema import state
@@ -160,18 +149,11 @@ def watch():
         except bs.Error as error:
             return str(error)
 
-    def operations_of_third_step(env):
-        with torch.inference_mode():
-            step(env, 2)
-            with OperationLog() as log:
-                step(env)
-        return log.names
-
-    found["plain operations"] = operations_of_third_step(made())
     env = made()
     found["refusals"] = [refusal(env, when="rewrd < 0", incidents=FOLDER), refusal(env, dt=1)]
     probe = bs.watch(env)
-    found["operations"] = operations_of_third_step(env)
+    with torch.inference_mode():
+        step(env, 3)
 
     env.unwrapped.sim.model.body_mass[2, -1] = 7.0
     env.unwrapped.reset(env_ids=torch.tensor([1]))

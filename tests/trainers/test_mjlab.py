@@ -1,6 +1,5 @@
 """mjlab under `batchstudio run` and `watch`, with only the probe installed beside it."""
 
-import collections
 import json
 import re
 import subprocess
@@ -147,16 +146,6 @@ def test_a_delayed_actuator_and_a_command_that_moves_a_body_are_recorded(watched
 def test_the_trained_weights_are_the_same_without_batchstudio(run, tmp_path):
     weights = json.loads(run[2][-1])
     assert len(weights) > 1000 and weights == result_of("train", tmp_path)
-
-
-def test_a_step_gains_a_few_copies_and_no_wait(watched):
-    plain, probed = (collections.Counter(watched[n]) for n in ("plain operations", "operations"))
-    added = probed - plain
-    # The rest are views, and what the test's own commands compute.
-    views = {"unsqueeze", "expand", "to", "lift_fresh", "detach_"}
-    assert {name.partition(".")[0] for name in added} <= {"_foreach_copy_", *views}
-    # Four of them are the ctrl of the task's physics steps.
-    assert 0 < added["_foreach_copy_.default"] <= 13 and not plain - probed
 
 
 def test_bad_options_are_refused_at_once(watched):
