@@ -6,6 +6,7 @@ channels are packed only once, as the block is written to the ring.
 """
 
 import collections
+import functools
 from collections.abc import Callable, Iterable, Mapping
 
 import torch  # pyright: ignore[reportMissingImports]
@@ -50,6 +51,9 @@ class Snapshots:
                 lost(name, error)
                 continue
             self.buffers[name] = tensor.detach()[None]
+        # A GPU copies many tensors at once only if they have one type. Most are float32 already.
+        are_whole = all(buffer.nbytes % 4 == 0 for buffer in self.buffers.values())
+        self._as_words = functools.partial(_viewed_as, torch.float32 if are_whole else torch.uint8)
         self.allocate(1)
         copy_all(self.copies(0))
 
@@ -60,7 +64,7 @@ class Snapshots:
         for name, old in self.buffers.items():
             self.buffers[name] = old.new_empty((slots, *old.shape[1:]))
         self._targets = {
-            name: [(target, _as_words(target)) for target in buffer]
+            name: [(target, self._as_words(target)) for target in buffer]
             for name, buffer in self.buffers.items()
         }
 
@@ -72,7 +76,7 @@ class Snapshots:
             source = self._read(name, target)
             known, words = self._sources.get(name, (None, source))
             if source is not known:
-                words = _as_words(source)
+                words = self._as_words(source)
                 self._sources[name] = source, words
             found.append((target if words is source else target_words, words))
         return found
@@ -116,11 +120,11 @@ def rows_in(buffers: Tensors, slots: slice, envs: int) -> Tensors:
     return rows
 
 
-def _as_words(tensor: "torch.Tensor") -> "torch.Tensor":
-    """Views a tensor's bytes as float32 where that can be done, so that it joins their copy."""
-    if tensor.dtype == torch.float32 or not tensor.is_contiguous():
+def _viewed_as(dtype: "torch.dtype", tensor: "torch.Tensor") -> "torch.Tensor":
+    """Views a tensor's bytes as another type, or returns the tensor if that cannot be done."""
+    if tensor.dtype == dtype or not tensor.is_contiguous():
         return tensor
-    if tensor.nbytes % 4 or tensor.storage_offset() * tensor.itemsize % 4:
+    if tensor.storage_offset() * tensor.itemsize % dtype.itemsize:
         return tensor
     # `flatten` would keep any stride that a tensor of one number has, which `view` refuses.
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.float32)
+    return tensor.as_strided((tensor.numel(),), (1,)).view(dtype)

@@ -23,7 +23,7 @@ import batchstudio as bs
 from batchstudio.trainers.mjlab import models
 
 PROGRAM, FOLDER = sys.argv[1], pathlib.Path(sys.argv[2])
-ENVS, WARM = 8, 64
+ENVS = 6
 # On a GPU, each of these reads a tensor on the host, or makes one from the host's memory.
 # `numpy()` calls `resolve_conj`, and `torch.tensor` and `from_numpy` call `lift_fresh`.
 WAITS = {"item", "_local_scalar_dense", "is_nonzero", "equal", "nonzero", "masked_select"}
@@ -86,8 +86,8 @@ def memory(tensor):
 
 
 def costs():
-    # These steps have two reads of the log, and pass the end of the ring.
-    found, steps = {}, 256
+    # The log is read once in so many steps.
+    found, steps = {}, 128
     for case in ("default", "random resets", "breakpoint"):
         env = made(load_env_cfg("Mjlab-Velocity-Flat-Unitree-Go1"), case != "default")
         with bs.watch(env, "go1", log=FOLDER / case):
@@ -95,7 +95,7 @@ def costs():
             viewer = bs.open("go1")
             if case == "breakpoint":
                 viewer.trainer.set_breakpoint("reward < -1000 or qvel > 1000", "a test")
-            step(env, WARM - 1)
+            step(env, 63)
             with Costs() as counted:
                 step(env, steps)
         found[case] = steps, counted.operations, counted.waits

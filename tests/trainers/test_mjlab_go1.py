@@ -68,7 +68,7 @@ def test_each_row_has_the_model_that_its_physics_had(recorded):
     history, _, starts, *_ = recorded
     assert len(np.unique(starts["body_ipos"][:32, 3], axis=0)) > 3
     for step in history.steps:
-        fields = history.store.origin.models.fields_of(np.arange(8), step)
+        fields = history.store.origin.models.fields_of(np.arange(6), step)
         for name in ("geom_friction", "body_ipos"):
             np.testing.assert_allclose(fields[name], starts[name][step], 1e-6, 1e-9, err_msg=name)
 
