@@ -29,6 +29,7 @@ from batchstudio.api import sources
 from batchstudio.api.probe import Probe
 from batchstudio.bench import harness
 from batchstudio.bench.harness import RATE, Figure, Workload
+from batchstudio.history import run_folder
 from batchstudio.history.measures import Measure
 from batchstudio.link.client import RemoteTrainer
 from batchstudio.link.trainer_controls import BandsQuery, RankQuery, TrainerControls
@@ -43,7 +44,7 @@ _LOGGED_EPOCH_STEPS, _LOGGED_STEPS = 180, 4 * LOG_EVERY
 _GO1 = "Mjlab-Velocity-Flat-Unitree-Go1"
 # The cartpole has the cheapest step, so it shows the probe's cost most.
 _MJLAB_CARTPOLE = "Mjlab-Cartpole-Balance"
-_MJLAB_SECONDS = 210.0
+_MJLAB_SECONDS = 180.0
 _KEPT_SPEED = 0.98
 
 
@@ -151,7 +152,9 @@ def _mjlab_rounds(
                 raise errors.Error(f"{python} could not train {task}. Does it have mjlab?")
             return Round(*map(float, numbers))
 
-        train("warm")
+        # The first clip comes with the model, which a run writes only once.
+        while not any(pathlib.Path(log, run_folder.CLIPS).glob("*.zip")):
+            train("warm")
         with viewer:
             end, rounds = time.monotonic() + seconds, [train("next")]
             while time.monotonic() < end:

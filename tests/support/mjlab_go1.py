@@ -7,6 +7,7 @@ prints what it found as its last line.
 import collections
 import json
 import logging
+import math
 import pathlib
 import sys
 
@@ -20,6 +21,7 @@ from mjlab.tasks.registry import load_env_cfg
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import batchstudio as bs
+from batchstudio.probe import run_log
 from batchstudio.trainers.mjlab import models
 
 PROGRAM, FOLDER = sys.argv[1], pathlib.Path(sys.argv[2])
@@ -88,6 +90,8 @@ def memory(tensor):
 def costs():
     # The log is read once in so many steps.
     found, steps = {}, 128
+    # A slow machine would get early clips, which a long training does not have.
+    run_log._EARLY_SECONDS = math.inf
     for case in ("default", "random resets", "breakpoint"):
         env = made(load_env_cfg("Mjlab-Velocity-Flat-Unitree-Go1"), case != "default")
         with bs.watch(env, "go1", log=FOLDER / case):

@@ -54,6 +54,12 @@ def test_a_channel_is_mjlabs_own_tensor_from_before_the_reset(recorded, name):
     np.testing.assert_array_equal(history.read(name), own[name])
 
 
+def test_an_encoders_bias_goes_by_its_joint(recorded):
+    history, own, *_ = recorded
+    worst, *_ = history.rank("encoder_bias/robot", component="FR_thigh_joint", reduce="min")
+    assert worst.value == own["encoder_bias/robot"][..., 1].min()
+
+
 def test_every_row_of_an_episode_has_the_state_right_after_its_reset(recorded):
     history, own, starts, *_ = recorded
     for part in ("qpos", "qvel"):
@@ -86,4 +92,4 @@ def test_a_term_that_mjlab_turns_into_0_is_an_incident_that_names_it(recorded):
     assert saved == ["go1-env2-step40", "go1-env5-step45"]
     assert any(f"({name} is NaN) at step 40" in message for message in messages)
     finding = bs.open(folder / "incidents" / "go1-env2-step40.zarr").explain()[0]
-    assert f"{name} of env 2 turned NaN" in finding.text
+    assert f"{name} of env 2 turned NaN" in finding.text and "So did" not in finding.text

@@ -249,7 +249,7 @@ def _advice(rows: Region, onset: Onset) -> str:
         )
     if bad.channel is None:
         return "Its state was finite. Record the observations to see which one it was."
-    if bad.kind == "reward":
+    if bad.channel == "reward":
         terms = [
             n
             for n in rows.store.layout.fields

@@ -4,6 +4,7 @@ import itertools
 import sys
 from typing import TYPE_CHECKING
 
+from batchstudio.history.schema.channels import ENCODER_BIAS
 from batchstudio.probe import inputs
 from batchstudio.probe.faults import Faults
 from batchstudio.probe.settings import EnvDescription
@@ -69,7 +70,7 @@ def live_terms(env: "ManagerBasedRlEnv") -> dict[str, object]:
 
 
 def _component_names(env: "ManagerBasedRlEnv", faults: Faults) -> dict[str, list[str]]:
-    """Names the observations, and the action, which is not in the actuators' order."""
+    """Names the observations, the encoders, and the action, whose order is not the actuators'."""
     found: dict[str, list[str]] = {}
     with faults.contained("name the parts of mjlab's observations"):
         manager = env.observation_manager
@@ -78,6 +79,10 @@ def _component_names(env: "ManagerBasedRlEnv", faults: Faults) -> dict[str, list
             if all(len(shape) == 1 for shape in shapes):
                 parts = (_numbered(term, int(n)) for term, (n,) in zip(terms, shapes, strict=True))
                 found[f"obs/{group}"] = list(itertools.chain(*parts))
+    with faults.contained("name mjlab's encoders"):
+        for name, entity in env.scene.entities.items():
+            if entity.joint_names:
+                found[ENCODER_BIAS + name] = list(entity.joint_names)
     names: list[str] = []
     with faults.contained("name the parts of mjlab's action"):
         manager = env.action_manager
