@@ -217,9 +217,9 @@ def _probe_seconds_in_brax(task: str, count: int, log: str) -> float:
         finish()
         return time.process_time() - began
 
-    plain = cpu_seconds(wrapper.wrap_for_brax_training, lambda: None)
     with Probe(env.mj_model, _PROBE_NAME, log=log) as probe:
-        return cpu_seconds(probe.wrap(wrapper.wrap_for_brax_training), probe.close) - plain
+        watched = cpu_seconds(probe.wrap(wrapper.wrap_for_brax_training), probe.close)
+    return watched - cpu_seconds(wrapper.wrap_for_brax_training, lambda: None)
 
 
 class _WithoutPhysics:
@@ -295,7 +295,10 @@ def _epochs(
             reported.get(timeout=0.5)
             yield time.perf_counter() - began, time.process_time() - cpu_began
             began, cpu_began = time.perf_counter(), time.process_time()
+            count -= 1
             reported.task_done()
+    if count > 0:
+        raise RuntimeError("The training ended before its time.")
 
 
 @contextlib.contextmanager

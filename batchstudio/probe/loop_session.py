@@ -266,5 +266,7 @@ class LoopSession(Session):
         return Fetch([self._meets(store.slots(np.asarray(steps), self.every))], find_hit)
 
     def _meets(self, slots: np.ndarray) -> Array:
-        """Returns `[slots, envs]`: whether each row meets the breakpoint."""
-        return queries.meets(self.plan.layout, self._tape.blocks, slots, self._breakpoint)
+        """Returns `[slots, envs]`: whether each of some consecutive rows meets the breakpoint."""
+        # The slots are counted on the device, because a copy from the host may wait for it.
+        on_device = (self.plan.library.arange(len(slots)) + int(slots[0])) % self.plan.capacity
+        return queries.meets(self.plan.layout, self._tape.blocks, on_device, self._breakpoint)

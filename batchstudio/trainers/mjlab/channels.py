@@ -22,7 +22,7 @@ ON_REWARD_TERM = "_check_term_shape"
 """The reward manager's method that gets each term's name and value, before a NaN is zeroed."""
 
 # Each of these two is read as one `[envs, terms]` tensor.
-_REWARD_TERMS, _METRICS_TERMS = "metrics/reward", "the metrics manager's terms"
+_REWARD_TERMS, _METRICS_TERMS = naming.REWARD_TERMS, "the metrics manager's terms"
 _UNWEIGHTED = "the value of the reward's term "
 _TERRAIN = {"terrain_level": "terrain_levels", "terrain_type": "terrain_types"}
 
