@@ -30,6 +30,7 @@ ENVS = 6
 # `numpy()` calls `resolve_conj`, and `torch.tensor` and `from_numpy` call `lift_fresh`.
 WAITS = {"item", "_local_scalar_dense", "is_nonzero", "equal", "nonzero", "masked_select"}
 WAITS |= {"resolve_conj", "lift_fresh"}
+HOOKED = {"step", "process_action", "compute", "apply"}
 
 
 def made(config, randomises_at_resets):
@@ -56,7 +57,7 @@ def is_called_by_the_probe(frame):
         package = frame.f_globals["__name__"].partition(".")[0]
         if package == "batchstudio":
             return True
-        if package == "mjlab" and frame.f_code.co_name in ("step", "compute", "apply"):
+        if package == "mjlab" and frame.f_code.co_name in HOOKED:
             return False
         frame = frame.f_back
     return False
