@@ -206,7 +206,8 @@ def zipped(contents: Mapping[str, bytes]) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, data in sorted(contents.items()):
-            archive.writestr(name, data)
+            # The header is text, and has the trainer's whole config.
+            archive.writestr(name, data, zipfile.ZIP_DEFLATED if name == METADATA else None)
     return buffer.getvalue()
 
 
