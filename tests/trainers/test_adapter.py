@@ -6,6 +6,7 @@ import os
 import pickle
 import re
 import shlex
+import socket
 import subprocess
 import sys
 import tomllib
@@ -47,11 +48,11 @@ def package(tmp_path, monkeypatch):
         sys.modules.pop(name.removesuffix(".py"), None)
 
 
-def run_the_command(folder):
+def run_the_command(folder, *options):
     words = [sys.executable if word == "python" else word for word in shlex.split(COMMAND)]
     paths = os.pathsep.join([str(folder), os.environ["PYTHONPATH"]])
     return subprocess.run(
-        [sys.executable, "-m", "batchstudio", *words],
+        [sys.executable, "-m", "batchstudio", words[0], *options, *words[1:]],
         cwd=folder,
         env=os.environ | WITHOUT_WARP | {"PYTHONPATH": paths},
         capture_output=True,
@@ -94,6 +95,15 @@ def test_run_records_the_unchanged_script_of_the_page(package, adapter_imports_t
     np.testing.assert_array_equal(clip.read("done"), np.abs(angles) > 1)
     assert (clip.dt, clip.store.origin.task) == (0.02, "Swing")
     assert clip.store.origin.tags["settings"] == {"num_envs": 8}
+
+
+@pytest.mark.slow
+def test_run_takes_a_numbered_name_if_another_job_has_its_name(package):
+    with bs.Probe(mujoco.MjModel.from_xml_string("<mujoco/>"), "array"):
+        done = run_the_command(package, "--name", "array")
+    assert done.returncode == 0 and "batchstudio attach array-2\n" in done.stderr
+    assert f"array-2 listens on {socket.gethostname()} at /" in done.stderr
+    assert bs.Run(package / "runs" / "swing").clips
 
 
 @pytest.mark.slow
