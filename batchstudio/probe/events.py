@@ -73,21 +73,24 @@ def find(store: Store, positions: np.ndarray, since: int, num_other_finite: int)
     `num_other_finite` is how many of the other envs have no bad number.
     """
     steps = np.arange(max(since - 1, store.steps.start), store.steps.stop)
-    names = [name for name in tape.MARKED_BY if name in store.layout.fields]
+    names = [name for name in ("done", *tape.MARKED_BY) if name in store.layout.fields]
     read = {name: store.request(steps, positions, name).result() for name in names}
+    if steps[0] >= since:
+        # Nothing was wrong before the first row.
+        read = {name: np.pad(values, [(1, 0), (0, 0)]) for name, values in read.items()}
     marks = np.asarray(tape.marks_of(read, positions == 0))
-    before = np.concatenate([np.zeros_like(marks[:1]), marks[:-1]])
-    new = np.where((steps >= since)[:, None], tape.new_marks(marks, before), 0)
+    steps = steps[steps >= since]
+    others = marks[1:] & ~marks[:-1] & ~BAD_NUMBER
     found = []
-    others = np.where(new & BAD_NUMBER, 0, new)
     for row, column in zip(*np.nonzero(others), strict=True):
         mark = IncidentMark(int(steps[row]), 1, len(store.env_ids))
         found.append(Event(Kind(int(others[row, column])), mark, positions[[column]]))
-    finite_before = (before & BAD_NUMBER == 0).sum(axis=1) + num_other_finite
-    bad_rows = np.flatnonzero((new & BAD_NUMBER).any(axis=1))
+    became_bad, was_clear = signals.origins(marks, read["done"])
+    finite_before = was_clear.sum(axis=1) + num_other_finite
+    bad_rows = np.flatnonzero(became_bad.any(axis=1))
     for start in range(0, len(bad_rows), _STEPS_IN_ONE_READ):
         rows = bad_rows[start : start + _STEPS_IN_ONE_READ]
-        bits = new[rows] & BAD_NUMBER
+        bits = np.where(became_bad[rows], marks[1:][rows], 0)
         found += _bad_numbers(store, steps[rows], positions, bits, finite_before[rows])
     return sorted(found, key=lambda event: event.mark.step)
 
@@ -124,6 +127,6 @@ def _kind_of(row: np.void, mark: IncidentMark) -> Kind:
     return Kind(
         int(row["health"]) & BAD_NUMBER,
         *((bad.channel, bad.component) if bad and is_signal else (None, None)),
-        signals.is_contained(row),
+        bool(signals.is_contained(row["health"], row["done"])),
         not_finite.is_nearly_all(mark.turned, mark.finite_before),
     )

@@ -206,9 +206,9 @@ class Plan:
         marks = marks_of(read, self.library.arange(self.envs) == 0)
         lasting = known & ~BAD_NUMBER
         if steps == 1:
-            return lasting | marks, new_marks(marks, known)
+            return lasting | marks, marks & ~known
         before = xp.concat([known[None], marks[:-1] | lasting])
-        new = xp.max(new_marks(marks, before), axis=0)
+        new = xp.max(marks & ~before, axis=0)
         return lasting | (new & ~BAD_NUMBER) | marks[-1], new
 
     def _stored(self, ring: dict[str, Any], slot: Any, rows: Row, steps: int) -> dict[str, Any]:
@@ -244,11 +244,6 @@ def marks_of(channels: Mapping[str, Any], is_first_env: Any) -> Any:
         others = xp.where(channels["incident"], others | CONDITION, others)
     bad = health & BAD_NUMBER
     return xp.where(bad != 0, bad, others)
-
-
-def new_marks(marks: Any, before: Any) -> Any:
-    """Returns the marks that the row before had not. A bad number that spreads is not new."""
-    return marks & ~namespace(marks).where(before & BAD_NUMBER != 0, before | BAD_NUMBER, before)
 
 
 def first_hit(

@@ -100,6 +100,15 @@ def test_a_flood_costs_little_and_hides_nothing(tmp_path, form, caplog, monkeypa
     assert "at step 229. That has happened 230 times" in caplog.messages[-1]
 
 
+def test_a_nan_right_after_a_reset_is_an_origin_but_an_env_that_stays_bad_is_one(tmp_path):
+    rows = rows_of(40)
+    rows["qvel"][10, 3], rows["done"][10, 3], rows["reward"][11, 3] = 1e12, True, np.nan
+    rows["qpos"][20:, 4], rows["done"][20:, 4] = np.nan, True
+    rows["qvel"][30:, 5], rows["qpos"][31:, 5], rows["action"][32:, 5] = 1e12, np.nan, np.nan
+    run = train(tmp_path, rows, option="incidents")
+    assert incidents(run) == list(origins(run)) == [10, 11, 20, 30]
+
+
 def test_a_signal_that_was_harmless_before_is_the_origin_later(tmp_path):
     rows = rows_of(640)
     rows["obs"][10:250:10, 20] = np.where(np.eye(24), np.nan, 0)

@@ -52,9 +52,13 @@ class Onset(NamedTuple):
     finite_before: int
     in_every_action: bool
 
+    @property
+    def is_contained(self) -> bool:
+        return bool(signals.is_contained(self.row["health"], self.row["done"]))
+
 
 class _BadStep(NamedTuple):
-    """The envs that have a bad number at a step, and had none in the step before."""
+    """The envs that have a bad number at a step, which does not follow from the step before."""
 
     step: int
     positions: np.ndarray
@@ -78,7 +82,7 @@ def not_finite(history: BaseHistory, env: int | None) -> list[Finding]:
     more -= len(late)
     # Only a trainer learns, so only there can one env's NaN reach the others.
     onsets = (_examine(store, *each) for each in bad_steps[:_MAX_EXAMINED_STEPS])
-    harmful = (each for each in onsets if not signals.is_contained(each.row))
+    harmful = (each for each in onsets if not each.is_contained)
     cause = next(harmful, None) if store.origin.seed is None else None
     for each in wanted[:_MAX_EXAMINED_STEPS] + late:
         onset = _examine(store, *each)
@@ -169,19 +173,16 @@ def _bad_steps(rows: Region) -> list[_BadStep]:
     store = rows.store
     names = [name for name in store.layout.fields if signals.kind_of(name)]
     unchecked = [] if store.origin.signals.in_health else names
-    was_bad, bad_steps = np.zeros(len(rows.positions), bool), []
-    for steps, arrays in rows.blocks("health", *unchecked):
-        health = arrays.pop("health")
-        is_bad = (health | signals.health(arrays.values(), 2)) & state.BAD_NUMBER != 0
-        before = np.concatenate([was_bad[None], is_bad[:-1]])
-        became_bad = is_bad & ~before
+    health, done = (np.zeros((1, len(rows.positions)), kind) for kind in (np.uint8, bool))
+    bad_steps = []
+    for steps, arrays in rows.blocks("health", "done", *unchecked):
+        done = np.concatenate([done[-1:], arrays.pop("done")])
+        own = arrays.pop("health") | signals.health(arrays.values(), 2)
+        health = np.concatenate([health[-1:], own])
+        became_bad, was_clear = signals.origins(health, done)
         for row in np.flatnonzero(became_bad.any(axis=1)).tolist():
-            bad_steps.append(
-                _BadStep(
-                    int(steps[row]), rows.positions[became_bad[row]], int((~before[row]).sum())
-                )
-            )
-        was_bad = is_bad[-1]
+            positions = rows.positions[became_bad[row]]
+            bad_steps.append(_BadStep(int(steps[row]), positions, int(was_clear[row].sum())))
     return bad_steps
 
 
@@ -190,7 +191,7 @@ def _finding(rows: Region, onset: Onset) -> Finding:
         "value": onset.bad.value,
         "envs": onset.affected,
         "in_every_action": onset.in_every_action,
-        "is_contained": signals.is_contained(onset.row),
+        "is_contained": onset.is_contained,
     }
     place = onset.envs[0], onset.step, onset.bad.channel, onset.bad.component
     return Finding("not_finite", FAULT, _text(rows, onset), *place, values)

@@ -110,11 +110,22 @@ def first_bad_kinds(rows: np.ndarray) -> np.ndarray:
     return found
 
 
-def is_contained(row: np.void) -> bool:
-    """Returns whether a bad row's env was reset before any bad number could reach a learner."""
-    health = Health(int(row["health"]))
-    was_reset = bool(row["done"]) or Health.RESET_BY_MUJOCO in health
-    return was_reset and Health.SIGNAL_NOT_FINITE not in health
+def is_contained(health: np.ndarray, done: np.ndarray) -> np.ndarray:
+    """Returns whether bad rows' envs were reset before any bad number could reach a learner."""
+    was_reset = done | (health & int(Health.RESET_BY_MUJOCO) != 0)
+    return was_reset & (health & int(Health.SIGNAL_NOT_FINITE) == 0)
+
+
+def origins(health: np.ndarray, done: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Finds the bad numbers that do not follow from the row before, in `[steps, envs]` rows.
+
+    Returns:
+        For each step but the first, which envs have one, and which had nothing to pass on to it.
+    """
+    bits = health & state.BAD_NUMBER
+    was_clear = ((bits == 0) | is_contained(bits, done))[:-1]
+    # An env that is done in every row, and bad in the same way, has stayed bad.
+    return was_clear & (bits[1:] & ~bits[:-1] != 0), was_clear
 
 
 def _in_order(channels: Collection[str]) -> list[tuple[str, str]]:
