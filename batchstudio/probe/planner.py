@@ -6,7 +6,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -114,7 +114,8 @@ class Planner:
         """Has a Python loop `adopt` a new plan, if the row that it is about to write needs one."""
         assert self.plan is not None
         first, clock = self.plan.first, self._clock
-        if tuple(np.shape(values.get("qpos", ()))) != first.arrays["qpos"].shape:
+        qpos: Any = values.get("qpos", ())
+        if tuple(np.shape(qpos)) != first.arrays["qpos"].shape:
             # It is no step of this batch.
             return
         if clock is not None and not clock.is_known:

@@ -167,9 +167,10 @@ class Plan:
     def continuing(self, old: Tape, blocks: Mapping[str, np.ndarray]) -> Tape:
         """Returns a tape of this plan with these blocks, and the counters of another plan's."""
         before = self.make_row.start(self.first.arrays)
+        known = {name: blank + math.nan for name, blank in before.after_reset.items()}
+        known |= old.before.after_reset
         after_reset = {
-            name: cast(old.before.after_reset.get(name, blank + math.nan), dtype_name(blank))
-            for name, blank in before.after_reset.items()
+            name: cast(known[name], dtype_name(blank)) for name, blank in before.after_reset.items()
         }
         clock = old.before.clock or before.clock
         return old._replace(

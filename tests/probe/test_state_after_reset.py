@@ -100,3 +100,13 @@ def test_a_simulation_records_the_start_of_every_episode():
     assert len(np.unique(drawn)) == 8
     np.testing.assert_array_equal(sim.history.read("reset_qpos"), drawn)
     np.testing.assert_array_equal(sim.history.read("reset_qvel"), -drawn)
+
+
+def test_a_loop_may_give_the_state_only_after_a_reset_and_it_outlasts_a_new_ring(caplog):
+    with bs.Probe(MODEL, "late", dt=0.1) as probe:
+        for step in range(5):
+            row = {"qpos": np.zeros((1, 1)), "done": [step == 1], "m": [0 if step < 4 else 0.5]}
+            probe.record(row, reset_qpos=[[7.0]] if step == 2 else None)
+        found = probe.history().read("reset_qpos").ravel()
+    np.testing.assert_array_equal(found, [np.nan, np.nan, 7, 7, 7])
+    assert not caplog.messages

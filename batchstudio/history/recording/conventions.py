@@ -252,8 +252,8 @@ def from_xyzw(model: mujoco.MjModel, arrays: Arrays) -> dict[str, np.ndarray]:
     """Returns the channels, with their quaternions changed from x, y, z, w to MuJoCo's order."""
     in_qpos, columns = np.arange(model.nq), _quaternions(model)[1]
     in_qpos[columns] = columns[:, _FROM_XYZW]
-    orders = dict.fromkeys(("qpos", channels.COMMAND_QPOS, channels.RESET_QPOS), in_qpos)
-    orders["mocap_quat"] = np.array(_FROM_XYZW)
+    poses = ("qpos", channels.COMMAND_QPOS, channels.RESET_QPOS)
+    orders = {"mocap_quat": _FROM_XYZW, **dict.fromkeys(poses, in_qpos)}
     return dict(arrays) | {
         name: arrays[name][..., order]
         for name, order in orders.items()
