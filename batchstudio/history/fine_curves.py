@@ -106,7 +106,7 @@ def _band(ordered: np.ndarray, low: float, high: float) -> float:
 def _of_point(point: Point) -> FineCurves:
     curves = {name: run_folder.unpacked(text) for name, text in point.fine.items()}
     bins = point.step // BIN_STEPS - curves.pop(_BINS, np.zeros(0)).astype(int)
-    return FineCurves(bins * BIN_STEPS, np.full(len(bins), point.envs), curves)
+    return FineCurves(bins * BIN_STEPS, np.full(len(bins), max(point.envs, 1)), curves)
 
 
 def _values(piece: FineCurves, name: str) -> np.ndarray:

@@ -120,6 +120,7 @@ class SavedClip(NamedTuple):
             stood out.
         focus: The step at which to begin to look.
         rows: How many steps it has, or 1 if the journal does not say.
+        reward: The mean reward of its worst env, over the steps for which that was chosen.
     """
 
     step: int
@@ -130,6 +131,7 @@ class SavedClip(NamedTuple):
     score: float
     focus: int
     rows: int = 1
+    reward: float = 0.0
 
 
 class Dip(NamedTuple):
@@ -373,9 +375,8 @@ def _entry(stored: dict[str, Any]) -> Entry:
             # The name must not lead out of the folder, since a writer deletes old clips.
             if why in (PERIODIC, DIP, INCIDENT) and envs and re.fullmatch(r"[\w-]+\.zip", file):
                 score, focus = float(stored["score"]), _step(stored["focus"])
-                return SavedClip(
-                    step, why, tags, file, envs, score, focus, _step(stored.get("rows", 1))
-                )
+                rows, reward = _step(stored.get("rows", 1)), float(stored.get("reward", 0))
+                return SavedClip(step, why, tags, file, envs, score, focus, rows, reward)
         case "dip":
             return Dip(
                 step,

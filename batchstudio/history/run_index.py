@@ -51,6 +51,7 @@ class ClipFiles(NamedTuple):
         dip: The dip that it shows best, if any.
         rows: How many steps it has, or 1 if that is not known.
         score: That of its worst rank's `SavedClip`.
+        reward: The same.
     """
 
     step: int
@@ -62,6 +63,7 @@ class ClipFiles(NamedTuple):
     dip: Dip | None = None
     rows: int = 1
     score: float = 0.0
+    reward: float = 0.0
 
     @property
     def steps(self) -> range:
@@ -234,7 +236,7 @@ class RunReader:
         )
         clips = []
         for ranks in groups:
-            worst = min(ranks, key=lambda each: each.score)
+            worst = min(ranks, key=lambda each: (each.score > -1, each.reward, each.score))
             paths = tuple(place / each.file for each in ranks)
             tags, dip = ranks[0].tags, noticed.get((worst.step, worst.why))
             clips.append(
@@ -248,6 +250,7 @@ class RunReader:
                     dip,
                     worst.rows,
                     worst.score,
+                    worst.reward,
                 )
             )
         return clips
@@ -403,7 +406,7 @@ def _with_clip(dip: Dip, clips: list[ClipFiles]) -> Dip:
     def rank(index: int) -> tuple[object, ...]:
         clip = clips[index]
         is_for_it = clip.score <= -1 and dip.step - BIN_STEPS <= clip.focus <= dip.last + BIN_STEPS
-        return not is_for_it, clip.distance(deepest), clip.dip is not None, clip.score
+        return not is_for_it, clip.distance(deepest), clip.dip is not None, clip.reward
 
     during = [
         index

@@ -25,8 +25,8 @@ _BATCH, _TAIL, _LOWEST, _SURVIVAL = range(4)
 # A sag stands out if it is this share of its signal's scale, and this many times the noise.
 _SHARES = np.array([[0.1], [0.2], [0.5], [0.5]])
 _DEVIATIONS = 6.0
-# A sag of the batch is only noise below this part of what stands out.
-_NOISE = 0.6
+# A lesser sag of the batch is kept if it is beyond the noise, or has this part of that share.
+_WORTH_KEEPING = 0.5
 # A sag that goes on is copied again only if it has grown by this factor.
 _DEEPER = 1.25
 
@@ -66,6 +66,11 @@ class _Stretch:
     depth: float
     clip: CopiedClip | None = None
 
+    def is_deeper_than(self, other: "_Stretch") -> bool:
+        if max(self.size, other.size) < 1:
+            return self.depth > _DEEPER * other.depth
+        return self.size > _DEEPER * other.size or other.size < 1
+
 
 class WorstStretches:
     """Follows the bins of one probe, and holds the clips of the interval so far."""
@@ -92,16 +97,16 @@ class WorstStretches:
         self._remember(bins, store.steps.start)
         new = self._worst(len(bins.steps), len(store.env_ids))
         same = next((old for old in self._held if new and old.steps.stop >= new.steps.start), None)
-        if new is not None and (same is None or new.size > _DEEPER * same.size):
+        if new is not None and (same is None or new.is_deeper_than(same)):
             self._held = _kept([*(old for old in self._held if old is not same), new])
         elif new is not None and same is not None:
             same.steps = range(same.steps.start, new.steps.stop)
-        # A sag that stands out is copied again if its clip had ended just after it.
+        # A sag is copied again if its clip had ended just after it.
         margin = store.capacity // 4
         for each in self._held:
             is_cut = each.clip is not None and each.clip.entry.step - each.focus < margin
             can_wait = each.steps.start - store.steps.start >= margin // 2
-            if each.clip is None or (is_cut and can_wait and each.size >= 1):
+            if each.clip is None or (is_cut and can_wait):
                 each.clip = self._copy(store, last_step, each)
 
     def keep_spare(self, store: RingStore) -> None:
@@ -149,9 +154,9 @@ class WorstStretches:
         signal = int(sizes.max(axis=1).argmax())
         size = float(sizes[signal].max())
         if size < 1:
-            signal, size = _BATCH, min(depth / min(needed[_BATCH, 0], least[_BATCH, 0]), 0.99)
-            if size < _NOISE:
+            if depth < min(_WORTH_KEEPING * least[_BATCH, 0], _DEVIATIONS * noise[_BATCH, 0]):
                 return None
+            signal, size = _BATCH, min(depth / needed[_BATCH, 0], 0.99)
         own = (sags if size < 1 else new_sags)[signal]
         deepest = len(own) - count + int(own[-count:].argmax())
         above = np.r_[-1, np.flatnonzero(own < own[deepest] / 2), len(own)]
@@ -182,23 +187,28 @@ class WorstStretches:
         noise[_LOWEST] = max(noise[_LOWEST, 0], (lowest - np.quantile(before[_LOWEST], 0.02)) / 2)
         scale = max(abs(batch), batch - tail)
         least = _SHARES * [[scale], [scale], [scale], [-survival]]
-        return noise, np.maximum(least, np.finfo("f").eps)
+        least = np.maximum(least, np.finfo("f").eps)
+        # Rounding is no sag.
+        return np.maximum(noise, least / 1000), least
 
     def _copy(self, store: RingStore, last_step: int, stretch: _Stretch | None) -> CopiedClip:
         """Copies the ring up to a step, for the envs that stand out in a stretch or throughout."""
         rows = range(store.steps.start, last_step + 1)
         steps = rows if stretch is None else stretch.steps
         count = len(store.env_ids)
-        positions = self._ranked(steps, count, stretch is not None and stretch.signal == _SURVIVAL)
+        rewards, failures = self._of_each_env(steps, count)
+        positions = _chosen(rewards, failures, stretch is not None and stretch.signal == _SURVIVAL)
         sample = self._random.choice(count, min(_AT_RANDOM, count), replace=False).tolist()
         focus = rows.start if stretch is None else min(max(stretch.focus, rows.start), last_step)
         score = 0.0 if stretch is None else -stretch.size
         window = range(focus, rows.stop)
         clip = self._clips.copy(store, run_folder.PERIODIC, window, positions, score, sample=sample)
-        return clip._replace(entry=clip.entry._replace(rows=len(rows)))
+        return clip._replace(
+            entry=clip.entry._replace(rows=len(rows), reward=rewards[positions[0]].item())
+        )
 
-    def _ranked(self, steps: range, count: int, by_failures: bool) -> np.ndarray:
-        """Returns the positions of the envs to keep for some steps, the worst first."""
+    def _of_each_env(self, steps: range, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each env's mean reward and its number of failures, in the bins of some steps."""
         total, finite, failures = np.zeros((3, count))
         for bins in self._in_ring:
             is_wanted = (bins.steps + BIN_STEPS > steps.start) & (bins.steps < steps.stop)
@@ -208,11 +218,17 @@ class WorstStretches:
         # An env with no finite reward has an incident of its own, and is taken for a middling one.
         rewards = total / np.maximum(finite, 1)
         rewards[finite == 0] = np.median(rewards)
-        order = np.lexsort((rewards, -failures) if by_failures else (-failures, rewards))
-        middle = max((count - _MIDDLING) // 2, _WORST)
-        places = np.r_[:_WORST, middle : middle + _MIDDLING, count - _BEST : count]
-        failing = np.argsort(-failures, kind="stable")[: min(_FAILING, np.count_nonzero(failures))]
-        return order[np.isin(order, [*order[places.clip(0, count - 1)], *failing])]
+        return rewards, failures
+
+
+def _chosen(rewards: np.ndarray, failures: np.ndarray, by_failures: bool) -> np.ndarray:
+    """Returns the positions of the envs to keep, the worst first."""
+    count = len(rewards)
+    order = np.lexsort((rewards, -failures) if by_failures else (-failures, rewards))
+    middle = max((count - _MIDDLING) // 2, _WORST)
+    places = np.r_[:_WORST, middle : middle + _MIDDLING, count - _BEST : count]
+    failing = np.argsort(-failures, kind="stable")[: min(_FAILING, np.count_nonzero(failures))]
+    return order[np.isin(order, [*order[places.clip(0, count - 1)], *failing])]
 
 
 def _kept(stretches: list[_Stretch]) -> list[_Stretch]:

@@ -1,8 +1,13 @@
-"""Which falls of a curve are dips, and what `explain` says of one."""
+"""Which stretches a log keeps, and what `explain` says of a dip."""
 
+from unittest import mock
+
+import numpy as np
 import pytest
 
 import batchstudio as bs
+from batchstudio.history import fine_curves
+from batchstudio.probe import run_log
 from tests.support import logged
 from tests.support.findings import of_run, place
 
@@ -15,7 +20,8 @@ def test_explain_names_the_step_the_term_and_the_reason(tmp_path):
     assert "at step 500, and came back after 60 steps" in reward.text
     assert "speed from 1.12 to -0.0312" in reward.text
     assert "alive" not in reward.text and "tripped" not in reward.text
-    assert "The mean episode length fell from 40 to" in length.text and "terms" not in length.text
+    assert "Episodes became shorter" in length.text and "terms" not in length.text
+    assert (length.values["level"], length.values["value"]) == pytest.approx((0, 200), abs=20)
     assert abs(length.step - 1000) < 5 and "in 1,000 steps: tripped from 0 to" in length.text
     clips = [clip for clip in run.clips if clip.why == "dip"]
     assert [{500, 1000} & set(clip.history.steps) for clip in clips] == [{500}, {1000}]
@@ -30,7 +36,86 @@ def test_a_dip_has_the_trainers_step_of_its_start_and_a_click_in_it_opens_its_cl
     run = bs.Run(tmp_path)
     assert "at step 490 (the trainer's step 4,900)" in of_run(run)[0].text
     index = run.reader.read()
-    assert [index.nearest_clip(step).why for step in (300, 492, 615)] == ["periodic", "dip", "dip"]
+    assert [index.nearest_clip(step).why for step in (250, 492, 520)] == ["periodic", "dip", "dip"]
+
+
+def test_the_fine_curves_are_robust_means_of_every_eight_steps(tmp_path):
+    # No point, read or turn of the ring falls on the end of a bin.
+    table = logged.rows(400, 50, falls=[range(100, 200)])
+    table["reward"][203, 7] = -1e6
+    table["reward"][300:330, 9] = np.nan
+    fine = logged.log(tmp_path, table, log_every=75).reader.read().fine
+    assert fine.steps.tolist() == list(range(0, 400, 8))
+
+    def by_bin(name):
+        return np.ma.masked_invalid(table[name].reshape(50, 8, 50).astype(float)).mean(axis=1)
+
+    ordered = [np.sort(each.compressed()) for each in by_bin("reward")]
+    wanted = {
+        fine_curves.BATCH: [each[1:-1].mean() for each in ordered],
+        fine_curves.TAIL: [each[1:4].mean() for each in ordered],
+        fine_curves.LOWEST: [each[0] for each in ordered],
+        fine_curves.FAILED: by_bin("done").mean(axis=1),
+        fine_curves.REASONS + "out of steps": by_bin("truncated").mean(axis=1),
+        "metrics/reward/speed": by_bin("metrics/reward/speed").mean(axis=1),
+    }
+    for name, values in wanted.items():
+        np.testing.assert_allclose(fine.curves[name], values, rtol=1e-5, err_msg=name)
+
+
+def test_an_interval_keeps_its_deepest_sag_after_the_ring_has_moved_on(tmp_path):
+    table = logged.rows(2000, 64)
+    for first, loss in ((300, 0.1), (900, 0.15), (1500, 0.12)):
+        table["reward"][first : first + 20] -= loss
+        table["reward"][first : first + 20, first // 100 + 30] -= 0.5
+    run = logged.log(tmp_path, table)
+    clip = run.clip(run.reader.read().nearest_clip(910))
+    assert {899, 900, 915} < set(clip.history.steps) and 900 <= clip.files.focus < 920
+    assert (clip.why, clip.worst_env, of_run(run)) == ("periodic", 39, [])
+
+
+@pytest.mark.parametrize("envs", [[4], [4, 9]])
+def test_a_few_envs_that_fall_are_kept_but_one_is_no_dip(tmp_path, envs):
+    table = logged.rows(1000, 32)
+    table["reward"][500:600, envs] = 0
+    run = logged.log(tmp_path, table)
+    (clip,) = run.clips
+    assert {499, 500} < set(clip.history.steps) and sorted(clip.files.envs[: len(envs)]) == envs
+    assert [(each.step, each.env in envs) for each in of_run(run)] == [(500, True)] * (
+        len(envs) - 1
+    )
+
+
+def test_the_start_of_each_episode_does_not_crowd_out_a_shallower_dip(tmp_path):
+    table, phase = logged.rows(2400, 16), np.arange(2400)[:, None] % 200
+    table["truncated"] = np.broadcast_to(phase == 199, table["done"].shape)
+    table["reward"] *= np.minimum(phase / 40, 1).astype(np.float32)
+    table["reward"][1700:1740] *= 0.6
+    run = logged.log(tmp_path, table)
+    (dip,) = of_run(run)
+    (clip,) = (each for each in run.clips if each.why == "dip")
+    assert abs(dip.step - 1700) < 4 and 1710 in clip.history.steps
+
+
+def test_each_clip_has_sixteen_envs_that_are_drawn_whatever_they_did(tmp_path):
+    clips = logged.log(tmp_path, logged.rows(160, 400), 0.2, log_every=8).clips
+    assert all(len(set(clip.sample) & set(clip.history.env_ids)) == 16 for clip in clips)
+    # An env's reward grows with its index, so a choice by the reward would show in these counts.
+    counts, _ = np.histogram([env for clip in clips for env in clip.sample], 4, (0, 400))
+    assert counts.sum() == 320 and counts.min() > 55
+
+
+def test_a_slow_trainer_gets_its_first_points_and_clips_early(tmp_path, monkeypatch):
+    table, now = logged.rows(300), [0.0]
+    monkeypatch.setattr(run_log, "time", mock.Mock(monotonic=lambda: 1000 + now[0]))
+    for name, seconds in (("slow", 0.5), ("fast", 0.05)):
+        with bs.Probe(logged.MODEL, dt=logged.DT, log=tmp_path / name, log_every=200) as probe:
+            for step in range(300):
+                now[0] = step * seconds
+                probe.record({key: each[step] for key, each in table.items()})
+    slow, fast = bs.Run(tmp_path / "slow"), bs.Run(tmp_path / "fast")
+    assert slow.curve("reward")[0].tolist() == [c.step for c in slow.clips] == [63, 127, 199, 299]
+    assert fast.curve("reward")[0].tolist() == [199, 299]
 
 
 def test_a_damaged_incident_does_not_hide_the_dips(tmp_path):

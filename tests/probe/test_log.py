@@ -80,10 +80,11 @@ def test_the_curves_cover_every_step_and_the_clips_have_the_right_envs(tmp_path,
     assert list(ended) == ["out of steps"]
     assert (ended["out of steps"] == table["truncated"].reshape(4, -1).sum(axis=1)).all()
 
-    assert [clip.why for clip in run.clips] == [*["periodic"] * 2, "dip", *["periodic"] * 2]
+    assert [clip.why for clip in run.clips] == ["periodic", "periodic", "dip", "periodic"]
     first, _, dip, *_ = run.clips
-    order = table["reward"][first.history.steps].mean(axis=0).argsort()
-    assert first.history.env_ids == sorted(order[[0, 1, 2, 3, 5, 6, 10, 11]])
+    # The envs are ranked over whole bins of 8 steps.
+    order = table["reward"][96:144].mean(axis=0).argsort()
+    assert list(first.files.envs) == order[[0, 1, 2, 3, 5, 6, 10, 11]].tolist()
     assert (first.step, first.history.steps[-1], first.worst_env) == (149, 149, order[0])
     assert {332, 333} < set(dip.history.steps) and dip.worst_env == 5
     for clip in run.clips:
@@ -179,7 +180,7 @@ def test_several_ranks_make_one_run(tmp_path, monkeypatch, envs, tolerance):
         run = logged.log(tmp_path, own, log_every=200)
     np.testing.assert_allclose(run.curve("reward")[1], expected(table["reward"], 200), tolerance)
     assert run.episodes()[1]["out of steps"].sum() == table["truncated"].sum()
-    first, dip, _ = run.clips
+    first, (dip,) = run.clips[0], (clip for clip in run.clips if clip.why == "dip")
     assert first.history.env_ids[0] < envs // 2 <= first.history.env_ids[-1]
     assert (dip.why, dip.worst_env, len(of_run(run))) == ("dip", 5, 1)
 
