@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import mujoco
 import numpy as np
 
 from batchstudio import errors
@@ -31,6 +32,7 @@ from batchstudio.bench import harness
 from batchstudio.bench.harness import RATE, Figure, Workload
 from batchstudio.history import run_folder
 from batchstudio.history.measures import Measure
+from batchstudio.history.schema.channels import REWARD_TERMS
 from batchstudio.link.client import RemoteTrainer
 from batchstudio.link.trainer_controls import BandsQuery, RankQuery, TrainerControls
 from batchstudio.probe.settings import LOG_EVERY
@@ -46,6 +48,11 @@ _GO1 = "Mjlab-Velocity-Flat-Unitree-Go1"
 _MJLAB_CARTPOLE = "Mjlab-Cartpole-Balance"
 _MJLAB_SECONDS = 180.0
 _KEPT_SPEED = 0.98
+# It has as many joints as a quadruped.
+_LINKS = 12 * "<body><joint/><geom size='1'/></body>"
+_ROBOT = (
+    f"<mujoco><worldbody><body><freejoint/><geom size='1'/>{_LINKS}</body></worldbody></mujoco>"
+)
 
 
 class Round(NamedTuple):
@@ -84,6 +91,7 @@ def measure_training(_: Workload) -> Iterator[Figure]:
 
 
 def measure_log(_: Workload) -> Iterator[Figure]:
+    yield _log_read()
     task, count = "CheetahRun", math.ceil(_LOGGED_STEPS / _LOGGED_EPOCH_STEPS)
     with tempfile.TemporaryDirectory() as folder:
         with _brax_rounds(task, _LOGGED_EPOCH_STEPS, count, f"{folder}/real") as rounds:
@@ -91,6 +99,26 @@ def measure_log(_: Workload) -> Iterator[Figure]:
         yield _speed("log_ppo", f"PPO on {task}: with a log / with no probe", taken, _KEPT_SPEED)
         own = _probe_seconds_in_brax(task, count, f"{folder}/bare") if taken else None
     yield _share("log_ppo_share", f"PPO on {task}", own, taken)
+
+
+def _log_read() -> Figure:
+    envs, terms, steps, rounds = 4096, 15, 128, 7
+    model = mujoco.MjModel.from_xml_string(_ROBOT)
+    rng = np.random.default_rng(0)
+    rewards = rng.random((1 + terms, envs), np.float32)
+    row = {"qpos": np.zeros((envs, model.nq), np.float32), "obs": np.zeros((envs, 120), np.float32)}
+    row |= {f"{REWARD_TERMS}{term}": rewards[term] for term in range(terms)}
+    seconds = np.zeros((rounds, 2))
+    with tempfile.TemporaryDirectory() as folder, Probe(model, dt=0.02, log=folder) as probe:
+        for own in seconds:
+            # The last of these steps has the log's read.
+            for step in range(steps):
+                done, began = rng.random(envs) < 0.003, time.process_time()
+                probe.record(row, reward=rewards[-1], done=done, termination={"fell": done})
+                own[int(step < steps - 1)] += 1000 * (time.process_time() - began)
+    read, written = np.median(seconds, axis=0).tolist()
+    what = f"NumPy, {envs:,} envs with {terms} terms: the log's read / writing its rows"
+    return Figure("log_read", what, read - written / (steps - 1), written, "ms of CPU")
 
 
 def measure_mjlab(workload: Workload) -> Iterator[Figure]:

@@ -19,12 +19,12 @@ def add_info_options(parser: arguments.Parser) -> None:
 
 def info(parsed: argparse.Namespace) -> None:
     from batchstudio.api.runs import Run
-    from batchstudio.history import run_index, summary
+    from batchstudio.history import run_summary, summary
     from batchstudio.history.schema import json_text
 
     source = arguments.run_or_source(parsed)
     if isinstance(source, Run):
-        found, as_lines = run_index.summary_of(source.reader.read()), run_index.summary_lines
+        found, as_lines = run_summary.summary_of(source.reader.read()), run_summary.summary_lines
     else:
         source.store.check()
         found, as_lines = summary.of(source.store), summary.lines

@@ -1,6 +1,7 @@
 """`Origin`, which says what produced a history's rows."""
 
 import dataclasses
+import datetime
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -232,3 +233,14 @@ def tags_and_setup(stored: Mapping[str, Any]) -> tuple[Tags, TrainingSetup]:
     """Returns those two from the result of `Origin.to_json`."""
     tags = stored.get("tags", {})
     return tags, TrainingSetup.from_json({**stored.get("setup", {}), SETTINGS: tags.get(SETTINGS)})
+
+
+def tags_text(tags: Tags, separator: str = ", ") -> str:
+    """Returns the tags that say where in training a clip is, as text."""
+    parts = []
+    for name, value in tags.items():
+        if name == WALL_TIME and isinstance(value, float) and 0 <= value < 1e11:
+            parts.append(f"{datetime.datetime.fromtimestamp(value):%Y-%m-%d %H:%M:%S}")
+        elif name not in ("task", SETTINGS, "action_repeat"):
+            parts.append(f"{name} {value:,}" if type(value) is int else f"{name} {value}")
+    return separator.join(parts)

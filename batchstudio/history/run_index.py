@@ -4,21 +4,20 @@ import bisect
 import collections
 import contextlib
 import dataclasses
-import datetime
 import functools
 import pathlib
 import re
 import threading
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from batchstudio import errors
 from batchstudio.history import dips, fine_curves, run_folder, run_parts, run_setups
 from batchstudio.history.fine_curves import FineCurves
-from batchstudio.history.origin import SETTINGS, TRAIN_STEP, WALL_TIME, Tags, tags_and_setup
+from batchstudio.history.origin import TRAIN_STEP, WALL_TIME, Tags, tags_and_setup
 from batchstudio.history.recording import files
 from batchstudio.history.recording.reader import Contents
 from batchstudio.history.ring.totals import BIN_STEPS
@@ -38,7 +37,6 @@ _MAX_MERGED_VALUES = 1 << 12
 _Key = TypeVar("_Key", int, tuple[int, str, str])
 _Entry = TypeVar("_Entry", Point, SavedClip)
 
-_MAX_LISTED = 8
 LEARNER = "learner/"
 
 
@@ -282,60 +280,6 @@ def is_run(path: pathlib.Path) -> bool:
     return run_folder.is_marked(path) or bool(_recordings_in(path))
 
 
-def summary_of(index: RunIndex) -> dict[str, Any]:
-    """Returns what the `info` command says of a run, as JSON data."""
-    steps = [each.step for each in (*index.points, *index.clips)]
-    return {
-        "is_live": index.is_live,
-        "last_step": max(steps, default=None),
-        "num_points": len(index.points),
-        "curves": index.curve_names,
-        "episodes": {reason: int(counts.sum()) for reason, counts in index.episodes().items()},
-        "clips": [
-            {"step": c.step, "why": c.why, "tags": c.tags, "paths": list(map(str, c.paths))}
-            for c in index.clips
-        ],
-        "dips": [dip._asdict() for dip in index.dips],
-        "parts": [part.to_json() for part in index.parts],
-        "marks": [mark._asdict() for mark in index.marks],
-        "learner": _learner(index.points),
-        **index.setup.to_json(),
-    }
-
-
-def summary_lines(found: Mapping[str, Any]) -> dict[str, str]:
-    """Returns the result of `summary_of` as lines of text, by their headings."""
-    clips, last = found["clips"], found["last_step"]
-    tags = clips[-1]["tags"] if clips else {}
-    incidents = [clip["step"] for clip in clips if clip["why"] == run_folder.INCIDENT]
-    steps = "none yet" if last is None else f"up to {last:,}, in {found['num_points']:,} points"
-    words = {
-        "task": str(tags.get("task", "")),
-        **TrainingSetup.from_json(found).lines(),
-        "steps": steps + (", and training goes on" if found["is_live"] else ""),
-        "episodes": _counts(found["episodes"]),
-        "clips": _counts(collections.Counter(clip["why"] for clip in clips)) or "none",
-        "newest": tags_text(tags),
-        "dips": _at_steps([dip["step"] for dip in found["dips"]]),
-        "marks": " ".join(mark["text"] for mark in found["marks"]),
-        "incidents": _at_steps(incidents),
-        "learner": ", ".join(f"{name} {value:.3g}" for name, value in found["learner"].items()),
-        "curves": ", ".join(found["curves"]),
-    }
-    return {heading: text for heading, text in words.items() if text}
-
-
-def tags_text(tags: Tags, separator: str = ", ") -> str:
-    """Returns the tags that say where in training a clip is, as text."""
-    parts = []
-    for name, value in tags.items():
-        if name == WALL_TIME and isinstance(value, float) and 0 <= value < 1e11:
-            parts.append(f"{datetime.datetime.fromtimestamp(value):%Y-%m-%d %H:%M:%S}")
-        elif name not in ("task", SETTINGS, "action_repeat"):
-            parts.append(f"{name} {value:,}" if type(value) is int else f"{name} {value}")
-    return separator.join(parts)
-
-
 def _recordings_in(path: pathlib.Path) -> list[pathlib.Path]:
     with contextlib.suppress(OSError):
         return sorted(each.parent for each in path.glob(f"[!.]*.zarr/{files.METADATA}"))
@@ -439,19 +383,3 @@ def _tags_at(step: int, entries: Sequence[Setup | Point]) -> Tags:
         if isinstance(old, int | float) and isinstance(new, int | float):
             found[name] = old + type(new)(share * (new - old))
     return found
-
-
-def _learner(points: Sequence[Point]) -> dict[str, float]:
-    """Returns the newest value of each of the learner's curves."""
-    newest = {name: values[1] for point in points for name, values in point.curves.items()}
-    return {n.removeprefix(LEARNER): value for n, value in newest.items() if n.startswith(LEARNER)}
-
-
-def _counts(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{n:,} {name}" for name, n in collections.Counter(counts).most_common())
-
-
-def _at_steps(steps: list[int]) -> str:
-    listed = "; ".join(f"{step:,}" for step in steps[:_MAX_LISTED])
-    more = f", and {len(steps) - _MAX_LISTED} more" if len(steps) > _MAX_LISTED else ""
-    return f"at step {listed}{more}" if steps else "none"

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from batchstudio.history import episodes
-from batchstudio.history.origin import SETTINGS
+from batchstudio.history.origin import SETTINGS, tags_text
 from batchstudio.history.region import Region, span
-from batchstudio.history.run_index import tags_text
 from batchstudio.history.schema import state
 from batchstudio.history.setup import TrainingSetup
 from batchstudio.history.store import Store, blocks

@@ -281,8 +281,11 @@ class RingStore(Store):
         asked = []
         for index in range(0, len(bins), most):
             group = bins[index : index + most]
-            about = totals.Summing(self.layout, most if self.arrays.compiles else len(group))
-            first = group.start * size
+            first, stop = group.start * size, group.stop * size
+            about = totals.Summing(self.layout, most)
+            if not self.arrays.compiles:
+                are_whole = steps.start <= first and stop <= steps.stop
+                about = totals.Summing(self.layout, len(group), are_whole)
             numbers = [(first - self.zero) % self.capacity, steps.start - first, steps.stop - first]
             asked.append(self._on_each_device(totals.sum_bins, about, np.array(numbers, np.int32)))
         found = [[each.result() for each in group] for group in asked]

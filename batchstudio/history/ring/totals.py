@@ -57,10 +57,11 @@ class Totals(NamedTuple):
 
 
 class Summing(NamedTuple):
-    """The static argument of `sum_bins`."""
+    """The static argument of `sum_bins`. `are_whole` says that every step of the bins counts."""
 
     layout: Layout
     bins: int
+    are_whole: bool = False
 
 
 class _Group(NamedTuple):
@@ -82,14 +83,11 @@ def sum_bins(about: Summing, blocks: Blocks, asked: Array) -> Array:
     first_slot, start, stop = library.numbers(asked)[:3]
     capacity = next(iter(blocks.values())).shape[0]
     steps = library.arange(about.bins * BIN_STEPS)
-    is_partial = (start > 0) | (stop < about.bins * BIN_STEPS)
 
     def in_bins(values: Any, blank: float) -> Any:
-        def masked() -> Array:
-            return xp.where(((steps >= start) & (steps < stop))[:, None, None], values, blank)
-
-        wanted = library.switch(is_partial, [lambda: values, masked])
-        return xp.reshape(wanted, (about.bins, BIN_STEPS, -1))
+        if not about.are_whole:
+            values = xp.where(((steps >= start) & (steps < stop))[:, None, None], values, blank)
+        return xp.reshape(values, (about.bins, BIN_STEPS, -1))
 
     def by_column(sums: Any, group: _Group) -> Array:
         sums = xp.reshape(sums, (about.bins, *group.values.shape[1:]))

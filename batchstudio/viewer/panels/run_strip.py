@@ -11,7 +11,8 @@ from mujoco.studio import viewer_protocol
 
 from batchstudio.analysis.checks import dips
 from batchstudio.analysis.checks.registry import LoggedRun
-from batchstudio.history import fine_curves, run_folder, run_index
+from batchstudio.history import fine_curves, run_folder
+from batchstudio.history.origin import tags_text
 from batchstudio.history.ring.totals import EPISODE_LENGTH
 from batchstudio.history.run_index import ClipFiles, RunIndex
 from batchstudio.viewer.events import BackEvent, ClipEvent, Report
@@ -172,8 +173,8 @@ class RunStrip:
             ui.same_line()
             tags = dict(report.clip.tags)
             tags.pop("checkpoint", None)
-            ui.label(ui.fitted(run_index.tags_text(tags), ui.room), widgets.MUTED)
-            ui.tip(run_index.tags_text(report.clip.tags, "\n"))
+            ui.label(ui.fitted(tags_text(tags), ui.room), widgets.MUTED)
+            ui.tip(tags_text(report.clip.tags, "\n"))
 
     def _draw_marks(self, ui: Widgets, steps: range) -> None:
         area, paint = ui.area("clips", _MARKS_EMS), ui.painter()
