@@ -73,7 +73,7 @@ class Detector:
         running = xp.where(done, 0, time)
         old_time = before(last.time, running)
         stride, speed, ctrl = time - old_time, largest("qvel"), largest("ctrl")
-        warnings = xp.zeros_like(time)
+        warnings: Any = xp.zeros_like(time)
         # The state of an env that is not reset can be NaN, which must not reach the others.
         longest = xp.maximum(last.longest, xp.max(xp.where(xp.isfinite(time), time, 0)))
         went_back = (time > 0) & (time < old_time) & ~done
@@ -81,22 +81,20 @@ class Detector:
             went_back = went_back & (largest("episode_step") > 1)
         if _has_counters(given):
             counters = by_row(given[WARNING])
-            warnings = sum((counters[..., index] for index in _COUNTERS), warnings)
+            warnings = xp.sum(xp.stack([counters[..., index] for index in _COUNTERS]), axis=0)
             # The reset clears the counters before it counts, so a second one leaves them at 1.
             is_reset = (warnings > before(last.warnings, warnings)) | (went_back & (warnings > 0))
         else:
             old_stride, slack = before(last.stride, stride), self._timestep / 2
             substeps = time / self._timestep
-            is_stepped = (xp.abs(substeps - xp.round(substeps)) < 0.01) & (
-                time < old_stride + slack
-            )
+            is_whole = xp.abs(substeps - xp.round(substeps)) < 0.01
+            is_stepped = is_whole & (time < old_stride + slack)
             # A trainer resets between two steps, and never in the middle of one.
             is_sure = (time < old_stride - slack) | (before(last.speed, speed) > _WILD_SPEED)
             # MuJoCo starts from rest in the model's own pose, and clears `ctrl`.
             moved = xp.max(xp.abs(by_row(given["qpos"]) - self._qpos0), axis=2)
-            is_at_rest = (ctrl == 0) & (
-                moved <= 2 * speed * time + 1e-6 if "qvel" in given else True
-            )
+            reach = 2 * speed * time + 1e-6 if "qvel" in given else xp.inf
+            is_at_rest = (ctrl == 0) & (moved <= reach)
             # No env outlives a time limit, and a trainer may reset its whole batch at once.
             is_alone = xp.sum(cast(went_back, "int32"), axis=1, keepdims=True) <= envs // 2
             is_early = (old_time < longest - slack) & is_alone
