@@ -106,8 +106,8 @@ class _Flattener:
             return {}
         if isinstance(value, functools.partial):
             return {"func": value.func, **dict(enumerate(value.args)), **value.keywords}
-        if isinstance(value, tuple) and hasattr(value, "_fields"):
-            return dict(zip(type(value).__match_args__, value, strict=True))
+        if isinstance(value, tuple) and (fields := getattr(value, "_fields", None)):
+            return dict(zip(fields, value, strict=True))
         if isinstance(value, Sequence):
             if isinstance(value, list):
                 self._views.append(value)

@@ -44,8 +44,8 @@ def of_text(text: str) -> str:
 
 def of_command(words: Sequence[str]) -> list[str]:
     """Returns the words of a command without their secrets."""
-    # A shell may have put a variable's value after any option.
-    values = [value for name, value in os.environ.items() if is_secret(name)]
+    # A shell may have put a variable's value after any option. A path, as in `PWD`, is no secret.
+    values = [v for name, v in os.environ.items() if is_secret(name) and not os.path.isabs(v)]
     kept = []
     for before, word in zip(["", *words], words, strict=False):
         name, equals, _ = word.partition("=")

@@ -185,7 +185,7 @@ class _Chooser:
                 self._call = brax_training.TrainCall(self._tapes, train, obs)
                 # A script may train in stages, each with another config of its task.
                 self._recorder.tag(
-                    settings=playground_internals.name_and_settings(_layers(env)[-1])[1]
+                    settings=playground_internals.name_and_settings(_layers(env.env)[-1])[1]
                 )
         self._chosen = env
         return True

@@ -133,7 +133,8 @@ def test_settings_differ_only_if_their_configs_do_and_stay_small(make):
 )
 def test_a_commands_secrets_are_hidden_and_the_rest_is_kept(command, monkeypatch):
     monkeypatch.setenv("LAB_TOKEN", "from-S3CRET-variable")
-    rest = ["--policy-obs-key", "state", "--max-tokens=4", "--keyframe", "home", "a:b", "--n=1"]
+    monkeypatch.setenv("PWD", "/home/me/lab")
+    rest = ["--policy-obs-key", "state", "--max-tokens=4", "--keyframe", "home", "/home/me/lab/a:b"]
     kept = redaction.of_command(["train", *command.split("|"), *rest])
     assert "S3CRET" not in " ".join(kept) and "more" not in " ".join(kept)
     assert [kept[0], *kept[-len(rest) :]] == ["train", *rest]

@@ -18,8 +18,10 @@ import numpy as np
 import torch
 from mjlab.envs import ManagerBasedRlEnv
 from mjlab.envs.mdp import dr
+from mjlab.envs.mdp.curriculums import reward_curriculum
 from mjlab.managers import EventTermCfg, RecorderTerm, RecorderTermCfg, TerminationTermCfg
 from mjlab.managers.command_manager import CommandTerm, CommandTermCfg
+from mjlab.managers.curriculum_manager import CurriculumTermCfg
 from mjlab.managers.scene_entity_config import SceneEntityCfg
 from mjlab.rl import RslRlVecEnvWrapper
 from mjlab.scripts import train as training
@@ -97,6 +99,7 @@ class Witness(RecorderTerm):
             "termination/time_out": env.reset_time_outs,
             "commands/count": env.command_manager.get_command("count"),
             "body_mass": env.sim.model.body_mass[:],
+            "weight": torch.tensor(env.reward_manager.get_term_cfg("smooth_reward").weight),
         }
         return {name: tensor.numpy().copy() for name, tensor in tensors.items()}
 
@@ -118,6 +121,8 @@ class Witness(RecorderTerm):
 def train():
     config = training.TrainConfig.from_task(TASK)
     eventful(config.env).recorders = {"witness": RecorderTermCfg(func=Witness)}
+    stages = {"reward_name": "smooth_reward", "stages": [{"step": 50, "weight": 0.5}]}
+    config.env.curriculum = {"less": CurriculumTermCfg(func=reward_curriculum, params=stages)}
     config.agent.max_iterations, config.agent.logger = 4, "tensorboard"
     training.launch_training(TASK, dataclasses.replace(config, log_root=FOLDER, gpu_ids=None))
     (checkpoint,) = FOLDER.glob("*/*/model_3.pt")

@@ -67,7 +67,7 @@ def test_the_rows_are_mjlabs_own_tensors_from_before_the_reset(run):
         "Mjlab-Cartpole-Balance",
         "warp",
     )
-    for name in own.keys() - {"body_mass"}:
+    for name in own.keys() - {"body_mass", "weight"}:
         np.testing.assert_array_equal(history.read(name), own[name], name)
     fell, timed_out = own["termination/tilted"], own["termination/time_out"]
     assert fell.any() and timed_out.any()
@@ -101,6 +101,18 @@ def test_the_log_has_mjlabs_rewards_and_rsl_rls_iterations(run):
     assert logged.clips[1].history.frame(3, 40).model.body_mass == pytest.approx(
         own["body_mass"][40, 3]
     )
+
+
+def test_the_setup_has_both_configs_and_the_step_of_a_curriculums_change(run):
+    history, own, _, folder = run
+    step = int(np.argmax(own["weight"] == 0.5))
+    for setup in (bs.Run(folder / "run").setup, history.setup):
+        assert step >= 50 and setup.changes == ((step, "rewards.smooth_reward.weight", 1, 0.5),)
+        assert setup.settings["events.mass.params.ranges"] == [0.5, 2]
+        assert setup.settings["events.push.func"] == "__main__.push"
+        assert setup.settings["agent.max_iterations"] == 4
+        assert (setup.policy_obs, setup.folder) == (("obs/actor",), str(folder))
+        assert setup.command.startswith(f"{BIN / 'python'} -P ")
 
 
 def test_episodes_are_counted_across_the_rows_that_are_written_together(run):
