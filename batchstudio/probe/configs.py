@@ -46,16 +46,40 @@ class ConfigWatcher:
     def __init__(self, parts: Mapping[str, object]) -> None:
         """Takes parts of a config by their dotted keys. Only a part that changes is read again."""
         self._parts = parts
-        self._read = {key: _Flattener(part, key) for key, part in parts.items()}
+        self._read = {key: _Flattener(part, key).contents for key, part in parts.items()}
+        self._whole = self._joined()
 
     def changed(self) -> dict[str, Json]:
         """Returns the settings of the parts that were written to since the last call."""
+        if not self._whole.is_stale():
+            return {}
         found = {}
-        for key, read in self._read.items():
-            if read.is_stale():
-                self._read[key] = _Flattener(self._parts[key], key)
-                found |= self._read[key].settings
+        for key, contents in self._read.items():
+            if contents.is_stale():
+                again = _Flattener(self._parts[key], key)
+                self._read[key] = again.contents
+                found |= again.settings
+        self._whole = self._joined()
         return found
+
+    def _joined(self) -> "_Contents":
+        return _Contents([view for each in self._read.values() for view in each.views])
+
+
+class _Contents:
+    """What some containers had at one moment. Each view shows what one has at present."""
+
+    def __init__(self, views: Sequence[Collection[object]]) -> None:
+        self.views = views
+        self._seen = self._items()
+
+    def is_stale(self) -> bool:
+        # Identities are compared, because `==` on a tensor would wait for the device.
+        now = self._items()
+        return len(now) != len(self._seen) or not all(map(operator.is_, now, self._seen))
+
+    def _items(self) -> list[object]:
+        return list(itertools.chain.from_iterable(self.views))
 
 
 class _Flattener:
@@ -64,15 +88,9 @@ class _Flattener:
     def __init__(self, config: object, key: str, reads_devices: bool = False) -> None:
         self.settings: dict[str, Json] = {}
         self._reads_devices = reads_devices
-        # Each of these shows what one container of the config has at present.
         self._views: list[Collection[object]] = []
         self._add(key, config, ())
-        self._seen = list(itertools.chain(*self._views))
-
-    def is_stale(self) -> bool:
-        # Identities are compared, because `==` on a tensor would wait for the device.
-        now = list(itertools.chain(*self._views))
-        return len(now) != len(self._seen) or not all(map(operator.is_, now, self._seen))
+        self.contents = _Contents(self._views)
 
     def _add(self, key: str, value: object, parents: tuple[int, ...]) -> None:
         if len(self.settings) > _MAX_SETTINGS:
