@@ -23,6 +23,7 @@ from batchstudio.history.schema.arrays import Array
 from batchstudio.history.schema.state import BAD_NUMBER
 from batchstudio.history.store import Request, completed
 from batchstudio.probe import jax_host_calls as host_calls
+from batchstudio.probe import step_clock
 from batchstudio.probe.jax_host_calls import CheckIn, Question
 from batchstudio.probe.loop_session import LoopSession
 from batchstudio.probe.planner import Room
@@ -111,7 +112,7 @@ class TapeSession(Session):
         stored_first = report.first_high, report.first_low
         first = host_calls.first_step(self.plan, stored_first, report.checked, report.count)
         for newest in times:
-            self.read_times(np.asarray(newest)[max(len(newest) - report.count, 0) :])
+            self._read_times(np.asarray(newest)[max(len(newest) - report.count, 0) :])
         with self.changed:
             if report.checked == 0:
                 # The tape is new. It continues the count of steps, and has no breakpoint yet.
@@ -145,7 +146,16 @@ class TapeSession(Session):
             )
         return np.array([*host_calls.split_step(first), device.muted, has_questions], np.int32)
 
-    def read_times(self, times: np.ndarray) -> None:
+    def store_of(self, tape: Tape, first: int, count: int) -> RingStore:
+        """Like `ring_of`. The tape's rows may be the first to show the seconds of a step."""
+        store, clock = ring_of(self.plan, tape, self.store.origin, first, count), self.plan.clock
+        if clock is not None and not clock.is_known:
+            steps, envs = np.asarray(store.steps[-step_clock.ROWS :]), np.arange(self.plan.envs)
+            self._read_times(store.request(steps, envs, "time").result())
+            store.origin = self.store.origin
+        return store
+
+    def _read_times(self, times: np.ndarray) -> None:
         """Takes the seconds of a step from the newest rows' `time`, unless they are known."""
         clock = self.plan.clock
         with self.changed:
@@ -213,7 +223,7 @@ class TapeSession(Session):
             if not checked and first > self.tape_start:
                 self._start_tape(first)
             self.store.steps = steps
-        store = ring_of(self.plan, tape, self.store.origin, first, count)
+        store = self.store_of(tape, first, count)
         if self._incidents is not None and self._wants_incidents:
             since = checked - host_calls.rows_dropped(self.plan, checked, count)
             if checked and any(device.muted for device in self._devices):

@@ -83,8 +83,10 @@ class Tapes:
     def history(self, tape: Tape) -> History:
         plan, session = self._plan_of(tape), self.recorder.session
         first, count = self._first_and_count(tape)
+        if isinstance(session, TapeSession):
+            return History(session.store_of(tape, first, count))
         num_devices = len(tape.count.addressable_shards) if tape.count.ndim else 1
-        origin = session.store.origin if session else self.recorder.make_origin(num_devices)
+        origin = self.recorder.make_origin(num_devices)
         return History(jax_sessions.ring_of(plan, tape, origin, first, count))
 
     def next_step(self, tape: Tape) -> int:

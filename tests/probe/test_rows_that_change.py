@@ -139,11 +139,11 @@ def test_dt_is_not_guessed(given, advance, expected):
         assert (history.dt, len(history.steps)) == (expected, 21)
 
 
-@pytest.mark.parametrize("form", ["write", "append"])
+@pytest.mark.parametrize("form", ["write", "append", "append, and never answer"])
 def test_a_tapes_time_gives_dt_to_its_history_and_its_incidents(form, tmp_path):
     rows = [pose(np.nan if step == 3 else 0) | timed(step) for step in range(4)]
     with contextlib.closing(bs.Probe(MODEL, "timed", 0.1, incidents=tmp_path)) as probe:
-        tape, step = probe.init(rows[0]), jax.jit(getattr(probe, form))
+        tape, step = probe.init(rows[0]), jax.jit(getattr(probe, form.split(",")[0]))
         for row in rows:
             tape = step(tape, row)
         if form == "append":
