@@ -131,7 +131,7 @@ def test_tags_that_are_not_finite_are_written_as_valid_json_and_come_back(tmp_pa
     for line in next(tmp_path.glob("journals/*")).read_text().splitlines():
         strict(line)
     clips = bs.Run(tmp_path).clips
-    assert [clip.why for clip in clips] == ["periodic", "incident", "dip", "periodic"]
+    assert [clip.why for clip in clips] == ["periodic", "incident", "dip"]
     for clip in clips:
         strict(zipfile.ZipFile(clip.files.paths[0]).read("zarr.json"))
         for tags in (clip.tags, clip.history.store.origin.tags):
