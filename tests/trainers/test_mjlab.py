@@ -156,7 +156,7 @@ def test_a_delayed_actuator_and_a_command_that_moves_a_body_are_recorded(watched
 
 
 def test_the_trained_weights_are_the_same_without_batchstudio(run, tmp_path):
-    weights = json.loads(run[2][-1])
+    weights = json.loads(max(run[2], key=len))
     assert len(weights) > 1000 and weights == result_of("train", tmp_path)
 
 
