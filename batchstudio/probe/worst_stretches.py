@@ -111,7 +111,8 @@ class WorstStretches:
 
     def keep_spare(self, store: RingStore) -> None:
         """Copies the newest rows, in case the interval has no sag and ends without its ring."""
-        self._spare = self._copy(store, store.steps[-1], None)
+        if not self._held:
+            self._spare = self._copy(store, store.steps[-1], None)
 
     def take(self, store: RingStore | None, last_step: int) -> list[CopiedClip]:
         """Ends the interval, and returns its clips. With no sag, that is the ring as it is."""
