@@ -24,11 +24,11 @@ from batchstudio.analysis.checks.examination import RunExamination
 from batchstudio.analysis.checks.registry import NOT_EXAMINED
 from batchstudio.api import rendering
 from batchstudio.api.runs import Clip, Run
-from batchstudio.history import run_folder
 from batchstudio.history.origin import TRAIN_STEP, WALL_TIME
-from batchstudio.history.run_folder import Dip, Point
-from batchstudio.history.run_index import ClipFiles, RunIndex
-from batchstudio.history.run_parts import Part
+from batchstudio.history.runs import run_folder
+from batchstudio.history.runs.run_folder import Dip, Point
+from batchstudio.history.runs.run_index import ClipFiles, RunIndex
+from batchstudio.history.runs.run_parts import Part
 from batchstudio.rendering import video
 
 _PREFIX = "batchstudio"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from batchstudio import errors
 from batchstudio.analysis.history import History
 from batchstudio.api.runs import Clip, Run
-from batchstudio.history import run_folder, run_index
+from batchstudio.history.runs import run_folder, run_index
 
 
 def clip_at(paths: Sequence[str], model: str | None) -> Clip | None:

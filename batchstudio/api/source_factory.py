@@ -17,10 +17,10 @@ from batchstudio.api import branching
 from batchstudio.api.runs import Run
 from batchstudio.api.simulation import Simulation, build_batch
 from batchstudio.base.recipe import Recipe
-from batchstudio.history import run_folder, run_index
 from batchstudio.history.model import model_files
 from batchstudio.history.region import Region
-from batchstudio.history.run_index import ClipFiles
+from batchstudio.history.runs import run_folder, run_index
+from batchstudio.history.runs.run_index import ClipFiles
 from batchstudio.history.store import Store
 from batchstudio.link.client import RemoteTrainer
 from batchstudio.link.trainer_controls import TrainerControls

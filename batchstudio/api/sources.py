@@ -15,13 +15,13 @@ from batchstudio import errors
 from batchstudio.analysis.history import History
 from batchstudio.analysis.lazy_pass import LazyPass
 from batchstudio.api import trainers
-from batchstudio.history import run_index
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models
 from batchstudio.history.origin import IncidentMark, Origin, Tags
 from batchstudio.history.recording import rollouts
 from batchstudio.history.recording.reader import Contents, RecordingStore
+from batchstudio.history.runs import run_index
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import state
 from batchstudio.history.store import JoinedStore

@@ -30,8 +30,8 @@ from batchstudio.api import sources
 from batchstudio.api.probe import Probe
 from batchstudio.bench import harness
 from batchstudio.bench.harness import RATE, Figure, Workload
-from batchstudio.history import run_folder
 from batchstudio.history.measures import Measure
+from batchstudio.history.runs import run_folder
 from batchstudio.history.schema.channels import REWARD_TERMS
 from batchstudio.link.client import RemoteTrainer
 from batchstudio.link.trainer_controls import BandsQuery, RankQuery, TrainerControls

@@ -272,7 +272,7 @@ def source(parsed: argparse.Namespace, path: str | None = None) -> "History":
 def run_or_source(parsed: argparse.Namespace) -> "Run | History":
     """Like `source`, but a run's folder is opened too."""
     from batchstudio.api.runs import Run
-    from batchstudio.history import run_index
+    from batchstudio.history.runs import run_index
 
     path = pathlib.Path(parsed.source[0]).expanduser()
     is_alone = len(parsed.source) == 1 and not _rollout_options(parsed)

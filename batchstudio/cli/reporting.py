@@ -19,7 +19,8 @@ def add_info_options(parser: arguments.Parser) -> None:
 
 def info(parsed: argparse.Namespace) -> None:
     from batchstudio.api.runs import Run
-    from batchstudio.history import run_summary, summary
+    from batchstudio.history import summary
+    from batchstudio.history.runs import run_summary
     from batchstudio.history.schema import json_text
 
     source = arguments.run_or_source(parsed)
@@ -48,7 +49,7 @@ def add_compare_options(parser: arguments.Parser) -> None:
 
 def compare(parsed: argparse.Namespace) -> None:
     from batchstudio.analysis import compare as comparing
-    from batchstudio.history import run_index
+    from batchstudio.history.runs import run_index
     from batchstudio.history.schema import json_text
 
     for path in (parsed.a, parsed.b):

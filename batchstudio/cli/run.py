@@ -156,7 +156,7 @@ def _prepare_folders(log: object, incidents: object) -> None:
 
     The log's is made now, so that `publish` can follow it while the trainer starts.
     """
-    from batchstudio.history import run_folder
+    from batchstudio.history.runs import run_folder
 
     refusals: list[errors.Error] = []
 

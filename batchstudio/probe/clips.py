@@ -15,7 +15,7 @@ import numpy as np
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.origin import SETTINGS, IncidentMark
 from batchstudio.history.recording import files, writer
-from batchstudio.history.run_folder import INCIDENT, Config, SavedClip
+from batchstudio.history.runs.run_folder import INCIDENT, Config, SavedClip
 from batchstudio.history.store import Store
 from batchstudio.probe.disk_queue import DiskQueue, Job, Lane
 from batchstudio.probe.faults import Faults

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from batchstudio import errors
-from batchstudio.history.run_folder import HEARTBEAT_SECONDS
+from batchstudio.history.runs.run_folder import HEARTBEAT_SECONDS
 from batchstudio.probe.faults import Faults
 
 # How long training waits for a disk that shows no progress, and how long its end does.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchstudio.analysis.checks.not_finite import MAX_OF_ONE_SIGNAL
-from batchstudio.history.run_folder import INCIDENT, SavedClip
+from batchstudio.history.runs.run_folder import INCIDENT, SavedClip
 from batchstudio.history.schema.state import BAD_NUMBER, Health
 from batchstudio.history.store import Store
 from batchstudio.probe import events

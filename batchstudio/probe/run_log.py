@@ -7,11 +7,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from batchstudio.history import fine_curves, run_folder
 from batchstudio.history.ring import totals
 from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.history.ring.totals import BIN_STEPS, Column, Totals
-from batchstudio.history.run_folder import LateUpdate, Point
+from batchstudio.history.runs import fine_curves, run_folder
+from batchstudio.history.runs.run_folder import LateUpdate, Point
 from batchstudio.history.schema.channels import REWARD_TERMS
 from batchstudio.probe.clips import ClipSaver
 from batchstudio.probe.faults import Faults

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from batchstudio.history.recording.files import SHARED_MODELS
-from batchstudio.history.run_folder import CLIPS, DIP, INCIDENT, PERIODIC, Journal, SavedClip
+from batchstudio.history.runs.run_folder import CLIPS, DIP, INCIDENT, PERIODIC, Journal, SavedClip
 
 _ORDER_OF_DELETION = (PERIODIC, DIP, INCIDENT)
 # This is for `run.json`.

@@ -13,8 +13,8 @@ from typing import BinaryIO, NamedTuple
 import psutil
 
 from batchstudio import errors
-from batchstudio.history import run_folder
-from batchstudio.history.run_folder import End, Journal, Start
+from batchstudio.history.runs import run_folder
+from batchstudio.history.runs.run_folder import End, Journal, Start
 from batchstudio.probe.settings import Rank, absolute
 
 # A launcher gives each of these one value in all the ranks of a job, on every host.

@@ -14,12 +14,12 @@ import mujoco
 
 from batchstudio import errors
 from batchstudio.base.machine import size_text
-from batchstudio.history import run_folder
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model import model_files
 from batchstudio.history.origin import Tags
 from batchstudio.history.recording import files, writer
-from batchstudio.history.run_folder import CLIPS, INCIDENT, End, Entry, SavedClip, Setup
+from batchstudio.history.runs import run_folder
+from batchstudio.history.runs.run_folder import CLIPS, INCIDENT, End, Entry, FirstStep, SavedClip
 from batchstudio.probe import run_start
 from batchstudio.probe.disk_queue import DiskQueue, Job, Lane
 from batchstudio.probe.faults import LOG, Faults
@@ -80,7 +80,7 @@ class RunWriter:
         self._model_name = self.queue.once(lambda: model_files.fingerprint(model))
         self._zipped_model = self.queue.once(lambda: writer.zipped_model(model))
         self.queue.add(
-            Lane.JOURNAL, lambda: self._append(Setup(self.first_step, self._model_name(), tags))
+            Lane.JOURNAL, lambda: self._append(FirstStep(self.first_step, self._model_name(), tags))
         )
 
     def add_clip(self, clip: SavedClip, rows: MemoryStore) -> QueuedClip:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchstudio.history import fine_curves, run_folder
 from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.history.ring.totals import BIN_STEPS
+from batchstudio.history.runs import fine_curves, run_folder
 from batchstudio.probe.clips import ClipSaver, CopiedClip
 
 _WORST, _MIDDLING, _BEST, _FAILING, _AT_RANDOM = 4, 2, 2, 2, 16

@@ -9,7 +9,7 @@ import mujoco
 
 from batchstudio.analysis.checks.registry import LoggedRun
 from batchstudio.analysis.compare import Comparison
-from batchstudio.history.run_index import ClipFiles
+from batchstudio.history.runs.run_index import ClipFiles
 from batchstudio.history.store import Store
 from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.steppers.batch import Batch

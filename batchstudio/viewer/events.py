@@ -10,7 +10,7 @@ import numpy as np
 from mujoco.studio import messages
 
 from batchstudio.analysis.compare import Comparison
-from batchstudio.history.run_index import ClipFiles
+from batchstudio.history.runs.run_index import ClipFiles
 from batchstudio.history.store import Store
 from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.overlays.registry import Choice

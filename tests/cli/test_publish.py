@@ -22,7 +22,7 @@ from tensorboard.data import grpc_provider
 import batchstudio as bs
 from batchstudio import cli
 from batchstudio.api import publishing
-from batchstudio.history import run_folder
+from batchstudio.history.runs import run_folder
 from tests.support import logged
 from tests.support.findings import of_run
 from tests.support.running import ROOT, Command, until

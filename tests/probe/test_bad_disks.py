@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
-from batchstudio.history import run_folder
+from batchstudio.history.runs import run_folder
 from batchstudio.probe import disk_queue, run_start
 from batchstudio.probe.clips import ClipSaver, IncidentFolder
 from batchstudio.probe.faults import Faults

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
-from batchstudio.history import fine_curves
+from batchstudio.history.runs import fine_curves
 from batchstudio.probe import run_log
 from tests.support import logged
 from tests.support.findings import of_run, place

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from batchstudio.analysis.checks.registry import WARNING, Finding, LoggedRun, check, counted
-from batchstudio.history import run_folder
 from batchstudio.history.origin import TRAIN_STEP
-from batchstudio.history.run_folder import Changes, Dip
+from batchstudio.history.runs import run_folder
+from batchstudio.history.runs.run_folder import Changes, Dip
 from batchstudio.history.schema.channels import REWARD_TERMS
 
 _MAX_NAMED = 3

@@ -30,8 +30,8 @@ from batchstudio.history import derived, region
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.forward import MujocoPass
 from batchstudio.history.memory_store import MemoryStore
-from batchstudio.history.run_folder import INCIDENT
-from batchstudio.history.run_index import ClipFiles
+from batchstudio.history.runs.run_folder import INCIDENT
+from batchstudio.history.runs.run_index import ClipFiles
 from batchstudio.history.store import Query
 
 # A running source waits while its rows are copied. Of a larger ring, only some envs are taken.

@@ -6,7 +6,7 @@ from batchstudio import errors
 from batchstudio.analysis.checks.dropped import dropped
 from batchstudio.analysis.checks.not_finite import not_finite
 from batchstudio.analysis.checks.registry import WARNING, Finding, LoggedRun, check
-from batchstudio.history.run_folder import INCIDENT
+from batchstudio.history.runs.run_folder import INCIDENT
 
 
 @check(of="run", order=4)

@@ -14,7 +14,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.history.base_history import BaseHistory
-from batchstudio.history.run_index import ClipFiles, RunReader
+from batchstudio.history.runs.run_index import ClipFiles, RunReader
 
 SEVERITIES = FAULT, WARNING, NOTE = "fault", "warning", "note"
 NOT_EXAMINED = "not_examined"

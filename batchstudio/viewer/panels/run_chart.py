@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from batchstudio.history import fine_curves
 from batchstudio.history.ring.totals import BIN_STEPS, EPISODE_LENGTH
-from batchstudio.history.run_index import ClipFiles, RunIndex
+from batchstudio.history.runs import fine_curves
+from batchstudio.history.runs.run_index import ClipFiles, RunIndex
 from batchstudio.history.schema.channels import REWARD_TERMS
 from batchstudio.viewer.panels.chart import COLOURS, Curves, Series
 from batchstudio.viewer.ui import widgets

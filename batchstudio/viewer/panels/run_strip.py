@@ -11,10 +11,10 @@ from mujoco.studio import viewer_protocol
 
 from batchstudio.analysis.checks import dips
 from batchstudio.analysis.checks.registry import LoggedRun
-from batchstudio.history import fine_curves, run_folder
 from batchstudio.history.origin import tags_text
 from batchstudio.history.ring.totals import EPISODE_LENGTH
-from batchstudio.history.run_index import ClipFiles, RunIndex
+from batchstudio.history.runs import fine_curves, run_folder
+from batchstudio.history.runs.run_index import ClipFiles, RunIndex
 from batchstudio.viewer.events import BackEvent, ClipEvent, Report
 from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.panels import run_chart

@@ -14,7 +14,7 @@ from mujoco.studio import messages, plugin
 
 from batchstudio import errors
 from batchstudio.analysis.history import History
-from batchstudio.history import run_folder
+from batchstudio.history.runs import run_folder
 from batchstudio.history.schema import state
 from batchstudio.rl.policies.checkpoints import StoredPolicy
 from batchstudio.steppers import placement

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import signal
 
-from batchstudio.history import dips, fine_curves
-from batchstudio.history.run_parts import Part
+from batchstudio.history.runs import dips, fine_curves
+from batchstudio.history.runs.run_parts import Part
 
 STEPS = np.arange(20_000)
 LEARNT = 1 - np.exp(-STEPS / 3000)

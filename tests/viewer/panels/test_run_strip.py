@@ -8,10 +8,10 @@ import pytest
 from mujoco.studio.dear_imgui import dear_imgui as imgui
 
 import batchstudio as bs
-from batchstudio.history import fine_curves
-from batchstudio.history.fine_curves import FineCurves
-from batchstudio.history.run_folder import Point
-from batchstudio.history.run_index import ClipFiles, RunIndex
+from batchstudio.history.runs import fine_curves
+from batchstudio.history.runs.fine_curves import FineCurves
+from batchstudio.history.runs.run_folder import Point
+from batchstudio.history.runs.run_index import ClipFiles, RunIndex
 from batchstudio.viewer.panels import run_chart
 from batchstudio.viewer.ui.widgets import Widgets
 from tests.support import logged

@@ -4,10 +4,10 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from batchstudio.history import run_folder
 from batchstudio.history.origin import tags_text
-from batchstudio.history.run_folder import Point
-from batchstudio.history.run_index import LEARNER, RunIndex
+from batchstudio.history.runs import run_folder
+from batchstudio.history.runs.run_folder import Point
+from batchstudio.history.runs.run_index import LEARNER, RunIndex
 from batchstudio.history.setup import TrainingSetup
 
 _MAX_LISTED = 8

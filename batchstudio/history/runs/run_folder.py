@@ -57,7 +57,7 @@ class Start(NamedTuple):
     tries: str = ""
 
 
-class Setup(NamedTuple):
+class FirstStep(NamedTuple):
     """The hash of a rank's model, and the tags of its first step. It precedes the first clip."""
 
     step: int
@@ -175,10 +175,10 @@ class End(NamedTuple):
     step: int
 
 
-Entry = Start | Setup | Config | Change | Point | LateUpdate | SavedClip | Dip | End
+Entry = Start | FirstStep | Config | Change | Point | LateUpdate | SavedClip | Dip | End
 _KINDS = {
     Start: "start",
-    Setup: "setup",
+    FirstStep: "setup",
     Config: "config",
     Change: "change",
     Point: "point",
@@ -352,7 +352,7 @@ def _entry(stored: dict[str, Any]) -> Entry:
             job, tries = str(stored.get("job", "")), str(stored.get("tries", ""))
             return Start(step, str(stored["host"]), job, tries)
         case "setup":
-            return Setup(step, str(stored["model"]), tags)
+            return FirstStep(step, str(stored["model"]), tags)
         case "config":
             return Config(step, TrainingSetup.from_json(stored["setup"]).to_json())
         case "change":

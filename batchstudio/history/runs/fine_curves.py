@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from batchstudio.history import run_folder
 from batchstudio.history.ring.totals import BIN_STEPS
-from batchstudio.history.run_folder import Point
-from batchstudio.history.run_parts import Part
+from batchstudio.history.runs import run_folder
+from batchstudio.history.runs.run_folder import Point
+from batchstudio.history.runs.run_parts import Part
 
 BATCH, TAIL, LOWEST = "reward", "reward/tail", "reward/lowest"
 """The reward of the batch without its outliers, of its low tail, and of its lowest env."""

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from batchstudio.history import falls, fine_curves, run_folder
-from batchstudio.history.falls import Curve, Fall
-from batchstudio.history.fine_curves import BATCH, BEGUN, FAILED, REASONS, TAIL, FineCurves
 from batchstudio.history.ring.totals import BIN_STEPS
-from batchstudio.history.run_folder import Dip
-from batchstudio.history.run_parts import Part
+from batchstudio.history.runs import falls, fine_curves, run_folder
+from batchstudio.history.runs.falls import Curve, Fall
+from batchstudio.history.runs.fine_curves import BATCH, BEGUN, FAILED, REASONS, TAIL, FineCurves
+from batchstudio.history.runs.run_folder import Dip
+from batchstudio.history.runs.run_parts import Part
 from batchstudio.history.schema.channels import REWARD_TERMS
 
 # The batch's reward must fall by this share of its level, and of the spread between its envs.

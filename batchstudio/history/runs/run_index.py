@@ -15,22 +15,22 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history import dips, fine_curves, run_folder, run_parts, run_setups
-from batchstudio.history.fine_curves import FineCurves
 from batchstudio.history.origin import TRAIN_STEP, WALL_TIME, Tags, tags_and_setup
 from batchstudio.history.recording import files
 from batchstudio.history.recording.reader import Contents
 from batchstudio.history.ring.totals import BIN_STEPS
-from batchstudio.history.run_folder import (
+from batchstudio.history.runs import dips, fine_curves, run_folder, run_parts, run_setups
+from batchstudio.history.runs.fine_curves import FineCurves
+from batchstudio.history.runs.run_folder import (
     PERCENTILES,
     Dip,
+    FirstStep,
     Journal,
     LateUpdate,
     Point,
     SavedClip,
-    Setup,
 )
-from batchstudio.history.run_parts import Mark, Part
+from batchstudio.history.runs.run_parts import Mark, Part
 from batchstudio.history.setup import Settings, TrainingSetup
 
 _MAX_MERGED_VALUES = 1 << 12
@@ -144,7 +144,7 @@ class RunReader:
         self._journals: dict[pathlib.Path, Journal] = {}
         self._merged: dict[tuple[int, ...], Point] = {}
         self._judged: tuple[int, FineCurves, list[Dip]] | None = None
-        self._setups: dict[Journal, Setup] = {}
+        self._setups: dict[Journal, FirstStep] = {}
         self._training_setups: run_setups.Setups = {}
         self._incidents: dict[pathlib.Path, ClipFiles] = {}
 
@@ -176,7 +176,7 @@ class RunReader:
                 text = f"{each.path} is damaged. {each.num_damaged} of its lines are left out."
                 warnings.warn(text, stacklevel=2)
         found = [entry for journal in journals for entry in journal.entries]
-        parts = run_parts.parts_of(journals, running, self._setup_of)
+        parts = run_parts.parts_of(journals, running, self._first_step_of)
         points = [ranks for part in parts for ranks in _aligned(part)]
         lacks_ranks = bool(points) and len(points[-1]) < parts[-1].ranks
         sizes = (e.envs * j.ranks for j in journals for e in j.entries if isinstance(e, Point))
@@ -188,7 +188,7 @@ class RunReader:
         fine, judged = self._fine_curves_and_dips(parts)
         listed = _listed_dips(journals)
         clips = self._clips((each for each in found if isinstance(each, SavedClip)), listed)
-        counted = [each for each in found if isinstance(each, Setup | Point)]
+        counted = [each for each in found if isinstance(each, FirstStep | Point)]
         shown = [
             _with_clip(dip._replace(tags=_tags_at(dip.step, counted)), clips) for dip in judged
         ]
@@ -205,15 +205,17 @@ class RunReader:
             self._judged = count, fine, dips.found_in(fine, parts)
         return self._judged[1:]
 
-    def _setup_of(self, journal: Journal) -> Setup | None:
-        """Returns a journal's `Setup`. In format 1, only the clips say which model they have."""
+    def _first_step_of(self, journal: Journal) -> FirstStep | None:
+        """Returns a journal's `FirstStep`. In format 1, only the clips name the model."""
         for entry in journal.entries:
-            if isinstance(entry, Setup):
+            if isinstance(entry, FirstStep):
                 return entry
             if isinstance(entry, SavedClip) and journal not in self._setups:
                 with contextlib.suppress(errors.Error):
                     header = files.at(self.path / run_folder.CLIPS / entry.file).header()
-                    self._setups[journal] = Setup(entry.step, str(header.get("shared_model")), {})
+                    self._setups[journal] = FirstStep(
+                        entry.step, str(header.get("shared_model")), {}
+                    )
         return self._setups.get(journal)
 
     def _point(self, ranks: list[Point]) -> Point:
@@ -367,7 +369,7 @@ def _with_clip(dip: Dip, clips: list[ClipFiles]) -> Dip:
     return dip
 
 
-def _tags_at(step: int, entries: Sequence[Setup | Point]) -> Tags:
+def _tags_at(step: int, entries: Sequence[FirstStep | Point]) -> Tags:
     """Returns the wall time and the trainer's count at a step, between those of two entries."""
     before = max(
         (each for each in entries if each.step <= step), key=lambda e: e.step, default=None

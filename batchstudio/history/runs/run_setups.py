@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 from batchstudio.history.origin import tags_and_setup
-from batchstudio.history.run_folder import Config, Journal, SavedClip
+from batchstudio.history.runs.run_folder import Config, Journal, SavedClip
 from batchstudio.history.setup import Change, TrainingSetup
 
 Setups = dict[int, TrainingSetup]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from batchstudio.history.origin import TRAIN_STEP, Tags
-from batchstudio.history.run_folder import Journal, Point, SavedClip, Setup
+from batchstudio.history.runs.run_folder import FirstStep, Journal, Point, SavedClip
 
 RESUME, MISSING_RANK = "resume", "missing_rank"
 
@@ -62,7 +62,7 @@ class Mark(NamedTuple):
 def parts_of(
     journals: Sequence[Journal],
     running: Sequence[Journal],
-    setup_of: Callable[[Journal], Setup | None],
+    first_step_of: Callable[[Journal], FirstStep | None],
 ) -> list[Part]:
     """Returns the parts that have any steps. The journals are in the order of their parts."""
     parts: list[Part] = []
@@ -74,7 +74,7 @@ def parts_of(
         if not progress:
             continue
         progress.sort(key=lambda each: each.step)
-        setups = list(filter(None, map(setup_of, own)))
+        setups = list(filter(None, map(first_step_of, own)))
         first = min((journal.start.step for journal in own if journal.start), default=0)
         first = max(first, parts[-1].last_step + 1) if parts else first
         points = {j.rank: [each for each in j.entries if isinstance(each, Point)] for j in own}

@@ -1,0 +1,1 @@
+"""A training run on disk: its folder, its index, and the dips of its curves."""
