@@ -29,6 +29,8 @@ _DEVIATIONS = 6.0
 _WORTH_KEEPING = 0.5
 # A sag that goes on is copied again only if it has grown by this factor.
 _DEEPER = 1.25
+# Sags that come this close to each other are one.
+_NEAR_STEPS = 64
 
 
 class Bins(NamedTuple):
@@ -66,6 +68,13 @@ class _Stretch:
     depth: float
     clip: CopiedClip | None = None
 
+    def goes_on_as(self, new: "_Stretch") -> bool:
+        """Returns whether a newer sag is this one, perhaps as another signal shows it."""
+        if abs(new.focus - self.focus) <= _NEAR_STEPS:
+            return True
+        is_alike = new.signal == self.signal or self.steps.start - _NEAR_STEPS <= new.steps.start
+        return is_alike and new.steps.start <= min(self.steps.stop, self.focus + _NEAR_STEPS)
+
     def is_deeper_than(self, other: "_Stretch") -> bool:
         if max(self.size, other.size) < 1:
             return self.depth > _DEEPER * other.depth
@@ -95,16 +104,19 @@ class WorstStretches:
     def add(self, store: RingStore, bins: Bins, last_step: int) -> None:
         """Takes new bins, and copies the rows up to `last_step` if they have a sag to keep."""
         self._remember(bins, store.steps.start)
-        new = self._worst(len(bins.steps), len(store.env_ids))
-        same = next((old for old in self._held if new and old.steps.stop >= new.steps.start), None)
-        if new is not None and (same is None or new.is_deeper_than(same)):
-            self._held = _kept([*(old for old in self._held if old is not same), new])
-        elif new is not None and same is not None:
-            same.steps = range(same.steps.start, new.steps.stop)
-        # A sag is copied again if its clip had ended just after it.
+        for new in self._sags(len(bins.steps), len(store.env_ids)):
+            alike = [old for old in self._held if old.goes_on_as(new)]
+            if all(map(new.is_deeper_than, alike)):
+                # A sag that stood out keeps its clip, unless the new one will have those rows too.
+                replaced = [old for old in alike if old.size < 1 or old.focus in store.steps]
+                self._held = _kept([*(old for old in self._held if old not in replaced), new])
+            for old in alike:
+                old.steps = range(old.steps.start, max(old.steps.stop, new.steps.stop))
         margin = store.capacity // 4
         for each in self._held:
-            is_cut = each.clip is not None and each.clip.entry.step - each.focus < margin
+            # A sag is copied again if its clip has too little of what followed it.
+            wanted = margin if each.size >= 1 else 2 * BIN_STEPS
+            is_cut = each.clip is not None and each.clip.entry.step - each.focus < wanted
             can_wait = each.steps.start - store.steps.start >= margin // 2
             if each.clip is None or (is_cut and can_wait):
                 each.clip = self._copy(store, last_step, each)
@@ -136,8 +148,11 @@ class WorstStretches:
         self._is_restart = np.append(self._is_restart[-_KEPT_BINS:], is_restart)
         self._in_ring = [*(old for old in self._in_ring if old.steps[-1] >= oldest_step), bins]
 
-    def _worst(self, count: int, envs: int) -> _Stretch | None:
-        """Returns the worst sag of the newest `count` bins, unless they have only noise."""
+    def _sags(self, count: int, envs: int) -> list[_Stretch]:
+        """Returns the sags that stand out in the newest `count` bins, the worst first.
+
+        If none does, it returns the batch's deepest, unless that is only noise.
+        """
         signals = np.array([fine_curves.filled(each) for each in self._signals])
         before = signals[:, :-count] if signals.shape[1] > count else signals
         latest = np.median(before[:, -_LEVEL_BINS:], axis=1, keepdims=True)
@@ -152,15 +167,23 @@ class WorstStretches:
         needed = np.maximum(least, _DEVIATIONS * noise)
         sizes = np.maximum(new_sags / needed, smoothed / np.maximum(least, needed / 2))[:, -count:]
         depth = float(sags[_BATCH, -count:].max())
-        signal = int(sizes.max(axis=1).argmax())
-        size = float(sizes[signal].max())
-        if size < 1:
-            if depth < min(_WORTH_KEEPING * least[_BATCH, 0], _DEVIATIONS * noise[_BATCH, 0]):
-                return None
-            signal, size = _BATCH, min(depth / needed[_BATCH, 0], 0.99)
-        own = (sags if size < 1 else new_sags)[signal]
-        deepest = len(own) - count + int(own[-count:].argmax())
-        above = np.r_[-1, np.flatnonzero(own < own[deepest] / 2), len(own)]
+        peaks = sizes.max(axis=1).tolist()
+        found = [
+            self._stretch(new_sags[signal], count, signal, peaks[signal], depth)
+            for signal in np.argsort(peaks)[::-1].tolist()
+            if peaks[signal] >= 1
+        ]
+        if found or depth < min(_WORTH_KEEPING * least[_BATCH, 0], _DEVIATIONS * noise[_BATCH, 0]):
+            return found
+        size = min(depth / needed[_BATCH, 0], 0.99)
+        return [self._stretch(sags[_BATCH], count, _BATCH, size, depth)]
+
+    def _stretch(
+        self, sags: np.ndarray, count: int, signal: int, size: float, depth: float
+    ) -> _Stretch:
+        """Returns the stretch around the deepest of the newest `count` of one signal's sags."""
+        deepest = len(sags) - count + int(sags[-count:].argmax())
+        above = np.r_[-1, np.flatnonzero(sags < sags[deepest] / 2), len(sags)]
         first, last = above[above < deepest].max() + 1, above[above > deepest].min() - 1
         steps = range(self._steps[first], self._steps[last] + BIN_STEPS)
         return _Stretch(steps, int(self._steps[deepest]) + BIN_STEPS // 2, signal, size, depth)
@@ -235,7 +258,7 @@ def _chosen(rewards: np.ndarray, failures: np.ndarray, by_failures: bool) -> np.
 def _kept(stretches: list[_Stretch]) -> list[_Stretch]:
     """Returns the one in which the batch sank deepest, and those that stand out most."""
     standing_out = sorted((each for each in stretches if each.size >= 1), key=lambda e: -e.size)
-    deepest = max(stretches, key=lambda each: each.depth)
+    deepest = max(stretches, key=lambda each: (each.depth, each.signal == _BATCH))
     return [
         each for each in stretches if each is deepest or each in standing_out[:_MAX_STANDING_OUT]
     ]

@@ -86,6 +86,17 @@ def test_a_few_envs_that_fall_are_kept_but_one_is_no_dip(tmp_path, envs):
     )
 
 
+@pytest.mark.parametrize("loss", [0.4, 1.5])
+def test_a_fall_that_lasts_leaves_room_for_a_later_dip(tmp_path, loss):
+    table = logged.rows(2000, 40)
+    table["reward"][400:, :4] = 0
+    table["reward"][1300:1340] -= loss
+    run = logged.log(tmp_path, table)
+    assert [each.step for each in of_run(run)] == [400, 1300]
+    clips = [set(clip.history.steps) for clip in run.clips if clip.why == "dip"]
+    assert [steps & {400, 1300} for steps in clips] == [{400}, {1300}]
+
+
 def test_the_start_of_each_episode_does_not_crowd_out_a_shallower_dip(tmp_path):
     table, phase = logged.rows(2400, 16), np.arange(2400)[:, None] % 200
     table["truncated"] = np.broadcast_to(phase == 199, table["done"].shape)

@@ -1,8 +1,13 @@
-"""The rows of `format3.zip`, `format4.zip` and `run1.zip`.
+"""The rows of `format3.zip`, `format4.zip`, `run1.zip` and `run2.zip`.
 
-The first and the last were written by commit 8b7dd41. None must ever be written again: they stand
-for users' files. A new format gets a fixture of its own, which this writes when it is run.
+`format3.zip` and `run1.zip` were written by commit 8b7dd41. None must ever be written again: they
+stand for users' files. A new format gets a fixture of its own, which this writes when it is run.
 """
+
+import os
+import shutil
+import tempfile
+from unittest import mock
 
 import mujoco
 import numpy as np
@@ -10,6 +15,7 @@ import numpy as np
 import batchstudio as bs
 from batchstudio.history.model import model_files
 from batchstudio.history.recording import files
+from batchstudio.history.runs import run_folder
 
 XML = """<mujoco model="sled"><worldbody><geom name="floor" type="plane" size="0 0 1"/>
 <body name="sled" pos="0 0 .2"><joint name="x" type="slide" axis="1 0 0"/><geom size=".2" mass="1"/>
@@ -58,5 +64,32 @@ def write_fixture(path):
         probe.history().save(path, steps=SHORT_STEPS)
 
 
+def write_run(path):
+    """Logs two ranks, with a resume, a changed setting and the learner's curves."""
+    model = mujoco.MjModel.from_xml_string(XML)
+    with tempfile.TemporaryDirectory() as folder:
+        for steps in (range(RESUME_STEP), range(RESUME_STEP, END_STEP)):
+            probes = []
+            for rank in range(2):
+                with mock.patch.dict(os.environ, RANK=str(rank), WORLD_SIZE="2"):
+                    probes.append(bs.Probe(model, history=1.0, dt=DT, log=folder, log_every=EVERY))
+                    log_steps(probes[rank], rank, steps[:1])
+            for rank, probe in enumerate(probes):
+                log_steps(probe, rank, steps[1:])
+            for probe in probes:
+                probe.close()
+        shutil.make_archive(path.removesuffix(".zip"), "zip", folder)
+
+
+def log_steps(probe, rank, steps):
+    envs = range(rank * ENVS_PER_RANK, (rank + 1) * ENVS_PER_RANK)
+    for step in steps:
+        probe.set_models({"body_mass": np.array([[0, mass(env, step)] for env in envs])})
+        probe.tag(train_step=10 * step, settings={"weights": {"speed": 1 + (step >= CHANGE_STEP)}})
+        probe.log_learner(kl=step // EVERY / 64)
+        probe.record({name: each[0] for name, each in rows([step], envs).items()})
+
+
 if __name__ == "__main__":
     write_fixture(f"format{files.VERSION}.zip")
+    write_run(f"run{run_folder.FORMAT}.zip")
