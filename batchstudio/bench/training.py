@@ -34,7 +34,8 @@ from batchstudio.history.measures import Measure
 from batchstudio.history.runs import run_folder
 from batchstudio.history.schema.channels import REWARD_TERMS
 from batchstudio.link.client import RemoteTrainer
-from batchstudio.link.trainer_controls import BandsQuery, RankQuery, TrainerControls
+from batchstudio.link.live_clips import BandsQuery, RankQuery
+from batchstudio.link.trainer_controls import TrainerControls
 from batchstudio.probe.settings import LOG_EVERY
 
 _PROBE_NAME = f"bench-{os.getpid()}"

@@ -20,14 +20,14 @@ from batchstudio.analysis.history import History
 from batchstudio.analysis.lazy_pass import LazyPass
 from batchstudio.history.model import models
 from batchstudio.history.model.model_arrays import Fields
-from batchstudio.history.model.models import ModelLog, Models
+from batchstudio.history.model.models import Models
 from batchstudio.history.origin import Origin, Signals
 from batchstudio.history.ring.library import Library
 from batchstudio.history.schema import signals
 from batchstudio.history.schema.arrays import Array, dtype_name, to_numpy
 from batchstudio.history.schema.channels import OFFERED
 from batchstudio.link.server import Server, names_in_this_process
-from batchstudio.probe import inputs, sigterm
+from batchstudio.probe import env_models, inputs, sigterm
 from batchstudio.probe.answers import SessionResponder
 from batchstudio.probe.clips import ClipSaver, IncidentFolder
 from batchstudio.probe.faults import LOG, Faults
@@ -88,8 +88,7 @@ class Recorder:
         self._session: Session | None = None
         self._process = os.getpid()
         self._at_close = contextlib.ExitStack()
-        self._model_log: ModelLog | None = None
-        self._early_changes: list[tuple[np.ndarray | None, Fields]] = []
+        self._models = env_models.EnvModels()
         self._server = _open_server(options.name, self.faults)
         self._incident_folder: IncidentFolder | None = None
         self._savers = self._open_savers()
@@ -211,7 +210,8 @@ class Recorder:
         every_env = np.arange(session.plan.envs)
         given: Any = envs
         if getattr(given, "shape", None) != every_env.shape or dtype_name(given) != "bool":
-            given = np.isin(every_env, _selected(every_env, _positions(envs)))
+            chosen = env_models.selected(every_env, env_models.positions_of(envs))
+            given = np.isin(every_env, chosen)
         self._flush(session)
         session.restart(given)
 
@@ -238,7 +238,7 @@ class Recorder:
             self._description = description
             self.tagger.describe(description)
         self._description = dataclasses.replace(self._description, fields=fields)
-        if self._session is not None and not _are_equal(fields, old_fields):
+        if self._session is not None and not env_models.are_equal(fields, old_fields):
             ids = self._session.store.env_ids
             own = {name: values[ids % len(values)] for name, values in fields.items()}
             self._change_models(None, Models(lambda: model, lambda: own, ids).fields, None)
@@ -259,7 +259,7 @@ class Recorder:
     ) -> None:
         """Changes some envs' models, as `Probe.set_models` describes. A tape needs the `step`."""
         checked = models.checked_fields(self._description.model, fields)
-        positions = _positions(envs)
+        positions = env_models.positions_of(envs)
         if step is None and not isinstance(self._session, LoopSession | None):
             raise errors.Error("This probe writes a tape. Give the newest one, as tape=.")
         self._change_models(positions, checked, step)
@@ -341,21 +341,12 @@ class Recorder:
         assert plan is not None and described.engine is not None
         rank, count = this_rank(), num_devices * plan.envs
         ids = rank.number * count + np.arange(count)
-        fields = {}
-        for name, values in described.fields.items():
-            if len(values) not in (1, plan.envs, count, count * rank.total):
-                raise errors.Error(
-                    f"The model has {name} for {len(values)} envs, but the data has {count}."
-                )
-            fields[name] = values[ids % len(values)]
-        log = self._model_log = ModelLog(described.model, fields, ids)
-        for positions, changed in self._early_changes:
-            log.add(0, _changed_envs(ids, positions, changed), changed, oldest_step=0)
+        first_models = self._models.begin(described, ids, plan.envs, rank.total)
         precision, tf32 = plan.library.matmul_precision()
         kinds = {signals.kind_of(name.removeprefix(OFFERED)) for name in plan.first.arrays}
         sees_obs = signals.OBS in kinds - set(map(signals.kind_of, self.planner.images))
         return Origin(
-            log.models,
+            first_models,
             LazyPass(described.engine.backend),
             described.task_name,
             described.engine.backend,
@@ -448,16 +439,16 @@ class Recorder:
         self, positions: np.ndarray | None, fields: Fields, step: int | None
     ) -> None:
         """Gives the envs at some positions, or all, new fields from `step` or the next row on."""
-        session, log = self._session, self._model_log
-        if session is None or log is None:
-            self._early_changes.append((positions, fields))
+        session = self._session
+        if session is None:
+            self._models.add_before_first_row(positions, fields)
             return
         store = session.store
-        envs = _changed_envs(store.env_ids, positions, fields)
         with store.lock:
-            log.add(self.next_step if step is None else step, envs, fields, store.steps.start)
-            if log.models is not store.origin.models:
-                session.set_origin(dataclasses.replace(store.origin, models=log.models))
+            since = self.next_step if step is None else step
+            changed = self._models.add(positions, fields, since, store.steps.start)
+            if changed is not store.origin.models:
+                session.set_origin(dataclasses.replace(store.origin, models=changed))
 
     def _open_savers(self) -> Savers:
         options, rank = self._options, this_rank()
@@ -518,12 +509,6 @@ def _open_server(name: str, faults: Faults) -> Server:
     return server
 
 
-def _are_equal(first: Fields, second: Fields) -> bool:
-    return first.keys() == second.keys() and all(
-        np.array_equal(first[name], second[name]) for name in first
-    )
-
-
 def _mean(name: str, value: ArrayLike) -> float:
     try:
         # A loss that is not finite is kept, and is no reason for a warning.
@@ -533,38 +518,3 @@ def _mean(name: str, value: ArrayLike) -> float:
         raise errors.Error(
             f"log_learner takes numbers, outside compiled code. {name} is a {type(value).__name__}."
         ) from error
-
-
-def _positions(envs: ArrayLike | None) -> np.ndarray | None:
-    """Returns a copy of the user's `envs=`, which is indices or a mask."""
-    if envs is None:
-        return None
-    positions = np.array(to_numpy(envs), ndmin=1)
-    if not positions.size:
-        positions = positions.astype(int)
-    if positions.ndim != 1 or positions.dtype.kind not in "biu":
-        raise errors.Error("envs= must be a list of whole numbers, or a mask.")
-    return positions
-
-
-def _selected(ids: np.ndarray, positions: np.ndarray | None) -> np.ndarray:
-    if positions is None:
-        return ids
-    if positions.dtype == bool:
-        if len(positions) != len(ids):
-            raise errors.Error(f"The mask envs= has {len(positions)} entries, for {len(ids)} envs.")
-    elif not ((positions >= 0) & (positions < len(ids))).all():
-        raise errors.Error(f"envs= must be indices into this trainer's envs, 0 to {len(ids) - 1}.")
-    return ids[positions]
-
-
-def _changed_envs(ids: np.ndarray, positions: np.ndarray | None, fields: Fields) -> np.ndarray:
-    """Returns the envs that `set_models` has been given, after checking them against the fields."""
-    envs = _selected(ids, positions)
-    for name, values in fields.items():
-        if len(values) != len(envs):
-            raise errors.Error(
-                f"{name} has values for {len(values)} envs, but {len(envs)} are to be changed. "
-                "Give one value for each of envs=."
-            )
-    return envs

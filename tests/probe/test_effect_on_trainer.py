@@ -18,7 +18,7 @@ import batchstudio as bs
 from batchstudio import cli
 from batchstudio.api import trainers
 from batchstudio.history import measures
-from batchstudio.link import address, server, trainer_controls, wire
+from batchstudio.link import address, live_clips, server, trainer_controls, wire
 from batchstudio.link.trainer_controls import Availability, Mode, TrainerControls
 from batchstudio.probe import settings
 from batchstudio.probe import tape as tapes
@@ -102,7 +102,7 @@ def test_a_clip_answers_what_was_ordered_and_costs_one_pause(running, monkeypatc
     controls, trainer = TrainerControls(history.store, history.trainer), history.trainer
     store, pauses, pause = controls.store, [], trainer.pause
     monkeypatch.setattr(trainer, "pause", lambda *given: pauses.append(given) or pause(*given))
-    middle = trainer_controls.BandsQuery(measures.checked(store.layout, "qpos"), (50,))
+    middle = live_clips.BandsQuery(measures.checked(store.layout, "qpos"), (50,))
 
     with pytest.raises(bs.Error, match="not in this clip"):
         bs.History(store).percentiles("qpos", [50])

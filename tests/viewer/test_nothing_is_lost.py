@@ -10,7 +10,7 @@ from mujoco.studio.dear_imgui import dear_imgui as imgui
 import batchstudio as bs
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.schema.state import Health
-from batchstudio.link import trainer_controls
+from batchstudio.link import live_clips, trainer_controls
 from batchstudio.link.trainer_controls import Mode
 from batchstudio.viewer.panels import heat_map, save_dialog
 from batchstudio.viewer.ui.question import Loss
@@ -156,7 +156,7 @@ def test_dropped_contacts_neither_hide_a_nan_nor_crowd_it_out_of_a_clip():
     rows["health"][1, 10:] = Health.CONTACTS_DROPPED
     rows["health"][5, 55] = Health.NOT_FINITE
     ring = MemoryStore(store.origin, store.layout, store.env_ids, 0, rows)
-    clip = trainer_controls.copy_clip(ring, trainer_controls._NO_CLIP, [0], [])
+    clip = live_clips.copy_clip(ring, live_clips.NO_CLIP, [0], [])
     assert clip.health[[0, 54, 55]].tolist() == [0, 4, 4 | 1]
     assert clip.rows.keys() == {0, 55, *range(10, 18)}
 

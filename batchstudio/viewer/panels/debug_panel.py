@@ -13,7 +13,8 @@ from batchstudio.base import validation
 from batchstudio.history import episodes, measures, region
 from batchstudio.history.model.models import Models
 from batchstudio.history.store import Query
-from batchstudio.link.trainer_controls import Availability, RankQuery, order
+from batchstudio.link.live_clips import RankQuery
+from batchstudio.link.trainer_controls import Availability, order
 from batchstudio.rl.tasks import playground
 from batchstudio.steppers.engines import backends
 from batchstudio.steppers.task import live_task

@@ -9,7 +9,8 @@ from batchstudio.history import measures, search
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.schema.channels import DIFFERENCE, GHOST
 from batchstudio.history.store import Store
-from batchstudio.link.trainer_controls import Availability, RankQuery, order
+from batchstudio.link.live_clips import RankQuery
+from batchstudio.link.trainer_controls import Availability, order
 from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.panels.channel_picker import ChannelPicker, is_offered
 from batchstudio.viewer.ui import widgets

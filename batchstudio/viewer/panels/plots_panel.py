@@ -11,7 +11,8 @@ from batchstudio.history.derived import Reading, find
 from batchstudio.history.measures import Measure
 from batchstudio.history.schema.channels import DIFFERENCE, GHOST
 from batchstudio.history.store import Query, Store
-from batchstudio.link.trainer_controls import Availability, BandsQuery, order
+from batchstudio.link.live_clips import BandsQuery
+from batchstudio.link.trainer_controls import Availability, order
 from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.panels.channel_picker import NORM, ChannelPicker, is_offered
 from batchstudio.viewer.panels.chart import COLOURS, Chart, Curves, Series
