@@ -1,4 +1,4 @@
-"""Recordings of formats 3 and 4 and a run of format 1, as a release wrote them, open whole."""
+"""Recordings of formats 3 and 4 and runs of formats 1 and 2, as a release wrote them, open whole."""
 
 import json
 import math
@@ -97,6 +97,25 @@ def test_a_run_has_its_clips_tags_and_findings(run_path):
         assert (clip.tags["train_step"], clip.tags["note"]) == (10 * clip.step, "größer")
     found = [(each.kind, each.step) for each in of_run(run) if each.kind != "resume"]
     assert found == [("not_finite", stored.NAN_STEP), ("dip", stored.DIP.start)]
+
+
+def test_a_run_of_format_2_has_its_curves_setup_clips_and_findings(tmp_path):
+    shutil.unpack_archive(ROOT / "tests/history/runs/run2.zip", tmp_path)
+    run = bs.Run(tmp_path)
+    reward = stored.rows(range(stored.END_STEP), ENVS)["reward"].reshape(5, stored.EVERY, -1)
+    expected = np.percentile(np.nanmean(reward, axis=1), [5, 50, 95], axis=1).T
+    np.testing.assert_allclose(run.curve("reward")[1], expected, rtol=1e-5)
+    assert run.curve("learner/kl")[1][:, 1].tolist() == [point / 64 for point in range(5)]
+    assert run.setup.command == "python train.py"
+    assert run.setup.changes == ((stored.CHANGE_STEP, "weights.speed", 1, 2),)
+    assert [clip.why for clip in run.clips if clip.why != "periodic"] == ["dip", "incident"]
+    for clip in run.clips:
+        assert_has_its_rows_and_models(clip.history)
+    assert {(each.kind, each.step) for each in of_run(run)} == {
+        ("not_finite", stored.NAN_STEP),
+        ("dip", stored.DIP.start),
+        ("resume", stored.RESUME_STEP),
+    }
 
 
 def test_a_resumed_run_gets_the_newest_format_and_a_newer_one_is_refused(run_path):

@@ -16,6 +16,8 @@ import batchstudio as bs
 from batchstudio.history.model import model_files
 from batchstudio.history.recording import files
 from batchstudio.history.runs import run_folder
+from batchstudio.history.setup import TrainingSetup
+from batchstudio.probe.invocation import Invocation
 
 XML = """<mujoco model="sled"><worldbody><geom name="floor" type="plane" size="0 0 1"/>
 <body name="sled" pos="0 0 .2"><joint name="x" type="slide" axis="1 0 0"/><geom size=".2" mass="1"/>
@@ -67,7 +69,11 @@ def write_fixture(path):
 def write_run(path):
     """Logs two ranks, with a resume, a changed setting and the learner's curves."""
     model = mujoco.MjModel.from_xml_string(XML)
-    with tempfile.TemporaryDirectory() as folder:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch("socket.gethostname", lambda: "node"),
+        mock.patch.object(Invocation, "setup", lambda _: TrainingSetup("python train.py", "/lab")),
+    ):
         for steps in (range(RESUME_STEP), range(RESUME_STEP, END_STEP)):
             probes = []
             for rank in range(2):
