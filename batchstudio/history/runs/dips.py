@@ -29,6 +29,7 @@ _TAIL_FACTOR, _TAIL_SPREAD_SHARE = 2.0, 0.75
 # Failures must add this share to the episodes that end, and must strike this share of the envs.
 _ENDINGS_SHARE, _FAILED_ENVS_SHARE, _MIN_FAILURES = 0.5, 0.1, 12
 _LONGEST_EPISODE_STEPS = 2000
+_REASON_DEVIATIONS = 3.0
 
 # These count bins. After a start, the envs take half an episode to settle, within these bounds.
 _SETTLING_BINS = 8, 64
@@ -189,7 +190,10 @@ class _Judge:
                 known = fine_curves.filled(values) * unit
                 before = known[: max(fall.first - 1, 1)][-compared:].mean()
                 during = known[fall.low[1:-1] or fall.low].mean()
-                if before or during:
+                # Episodes end a little more or less often by chance.
+                rows = self._fine.envs[fall.first] * len(fall.low) * BIN_STEPS / unit
+                chance = _REASON_DEVIATIONS * np.sqrt(before / rows) if prefix == REASONS else 0
+                if abs(during - before) > chance:
                     yield name.removeprefix(prefix), [float(before), float(during)]
 
 
