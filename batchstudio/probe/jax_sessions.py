@@ -28,13 +28,11 @@ from batchstudio.probe.jax_host_calls import CheckIn, Question
 from batchstudio.probe.loop_session import LoopSession
 from batchstudio.probe.planner import Room
 from batchstudio.probe.run_log import RunLog
-from batchstudio.probe.session import Pause, Savers, Session, Viewer
+from batchstudio.probe.session import LOG_READER, Pause, Savers, Session
 from batchstudio.probe.tape import Plan, Tape
 
 _ANSWER_SECONDS = 30.0
 _LAST_SCAN_SECONDS = 120.0
-# The log pauses the devices as a viewer does.
-_LOG: Viewer = object()
 
 
 @dataclasses.dataclass
@@ -248,7 +246,7 @@ class TapeSession(Session):
         if log is None or self.is_closed or not is_first or not log.has_unread(steps):
             return
         if must_read or log.is_due(steps.stop, self.plan.capacity):
-            self.paused_by[_LOG] = Pause("the log", device.calls, has_all_ranks=True)
+            self.paused_by[LOG_READER] = Pause("the log", device.calls, has_all_ranks=True)
             threading.Thread(target=self._read_for_log, args=[log, must_read], daemon=True).start()
 
     def _read_for_log(self, log: RunLog, may_be_last: bool) -> None:
@@ -258,7 +256,7 @@ class TapeSession(Session):
             if self._is_readable:
                 log.read(self.store, keep_spare=may_be_last or not log.has_clip)
         finally:
-            self.unpause(_LOG)
+            self.unpause(LOG_READER)
 
     @property
     def _is_readable(self) -> bool:

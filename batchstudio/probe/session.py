@@ -27,6 +27,9 @@ Viewer = Hashable
 _HIT: Viewer = object()
 _LONG_READ_SECONDS = 2.0
 
+LOG_READER: Viewer = object()
+"""The log pauses a tape's devices as a viewer does. It always ends that pause by itself."""
+
 MAX_ALONE_SECONDS = 30.0
 """How long a rank stays paused while others of its job may be waiting for it in a collective."""
 
@@ -182,9 +185,10 @@ class Session(abc.ABC):
                 self.end_pauses()
 
     def end_pauses(self) -> None:
+        """Ends the viewers' pauses. That of the log stays, or the rows it is reading are lost."""
         with self.changed:
             self.hit = None
-            for viewer in list(self.paused_by):
+            for viewer in self.paused_by.keys() - {LOG_READER}:
                 self.unpause(viewer)
 
     def set_breakpoint(self, viewer: Viewer, table: ConditionTable | None, who: str = "") -> None:
@@ -216,6 +220,7 @@ class Session(abc.ABC):
         with self.changed:
             self.is_closed = True
             self.end_pauses()
+            self.changed.notify_all()
 
     @property
     @abc.abstractmethod

@@ -1,11 +1,15 @@
 """The rows that a tape gets after its last call to the host."""
 
+import threading
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import batchstudio as bs
+from batchstudio.probe.run_log import RunLog
+from batchstudio.probe.session import Session
 from tests.support.running import Command
 from tests.support.trainers import MODEL
 
@@ -49,6 +53,28 @@ def test_closing_keeps_the_last_rows_in_the_curves_the_clip_and_the_incidents(tm
     with bs.Probe(MODEL, dt=0.02, log=tmp_path) as probe:
         train(probe, form, range(60))
     check(tmp_path, [range(60)])
+
+
+def test_closing_while_the_log_reads_a_running_tape_loses_no_row(tmp_path, monkeypatch, caplog):
+    is_reading, is_closing = threading.Event(), threading.Event()
+    read, end_pauses = RunLog.read, Session.end_pauses
+
+    def late_read(*arguments, **options):
+        is_reading.set()
+        assert is_closing.wait(60)
+        read(*arguments, **options)
+
+    monkeypatch.setattr(RunLog, "read", late_read)
+    monkeypatch.setattr(Session, "end_pauses", lambda own: (end_pauses(own), is_closing.set()))
+    with bs.Probe(MODEL, dt=0.02, log=tmp_path, log_every=16) as probe:
+        # The thread stands for a GPU, whose program goes on after the call has returned.
+        program = threading.Thread(target=train, args=[probe, "write", range(20)])
+        program.start()
+        assert is_reading.wait(60)
+        probe.recorder.at_close(program.join)
+        probe.recorder.at_close(probe.recorder.session.end_pauses)
+    assert bs.Run(tmp_path).curve("tick")[1][:, 1].tolist() == [7.5, 17.5]
+    assert not caplog.messages
 
 
 def test_a_new_tape_follows_the_last_rows_of_the_old_one_also_in_a_resumed_run(tmp_path):
