@@ -133,9 +133,11 @@ class RunWriter:
         rank, may_resume = self._rank, self._folder.may_resume
         place = run_start.find_place(path, rank, self._every, may_resume, self.queue.note_progress)
         with self._beginning:
-            if self._has_begun and place.start.step != self.first_step:
+            # Once training has begun, its steps stand. Only a new run can begin at any step.
+            step = self.first_step if self._has_begun else place.start.step
+            if place.earlier and step != place.start.step:
                 raise errors.Error(f"The run in {path} goes on at another step.")
-            self.path, self.first_step, self._start = path, place.start.step, place.start
+            self.path, self.first_step, self._start = path, step, place.start._replace(step=step)
         own = [each for each in place.earlier if each.rank % rank.total == rank.number]
         self._space = RunSpace(path, self._limit, rank.total, own)
         for unfinished in path.glob(f"*/.*-rank{rank.number}.partial"):

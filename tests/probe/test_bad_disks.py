@@ -117,6 +117,27 @@ def test_a_disk_that_hangs_at_the_start_gets_the_log_later(tmp_path, monkeypatch
     assert len(bs.Run(tmp_path / "run").parts) == 1
 
 
+def test_a_resumed_run_that_is_taken_while_its_disk_hangs_goes_on_beside_it(tmp_path, monkeypatch):
+    logged.log(tmp_path / "run", logged.rows(20))
+    asked, gate, create = threading.Event(), threading.Event(), run_start.create_journal
+
+    def second_to_create(place):
+        asked.set()
+        gate.wait()
+        if place.earlier:
+            place.journal.touch()
+        return create(place)
+
+    monkeypatch.setattr(run_start, "create_journal", second_to_create)
+    with monkeypatch.context() as hung:
+        hung.setattr(disk_queue.DiskQueue, "wait_for", lambda *_: asked.wait(60))
+        probe = bs.Probe(MODEL, history=1.0, dt=DT, log=tmp_path / "run")
+    with probe:
+        logged.record(probe, with_nans(30, (10, 1)))
+        gate.set()
+    assert incidents(tmp_path / "run-2") == [(2010, 1)]
+
+
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("from_the_start", [False, True])
 def test_a_disk_that_is_full_for_a_while_loses_nothing(tmp_path, place, from_the_start):
