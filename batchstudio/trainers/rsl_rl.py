@@ -8,6 +8,7 @@ import inspect
 import pathlib
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,6 +30,8 @@ _CURVES = {
     "Optimizer/actor_learning_rate": "learning_rate",
 }
 
+_of_closed_recorders = weakref.WeakSet[Callable[..., object]]()
+
 
 def save_when_learn_fails(recorder: Recorder) -> None:
     """Has what is pending saved when an exception leaves a runner's `learn`, as on any NaN.
@@ -39,13 +42,14 @@ def save_when_learn_fails(recorder: Recorder) -> None:
     for runner in (each for each in runners if isinstance(each, type) and "learn" in vars(each)):
         own = vars(runner)["learn"]
         runner.learn = functools.wraps(own)(hooks.saving_on_error(recorder, own))
-        recorder.at_close(functools.partial(_restore_learn, runner, runner.learn, own))
+        recorder.at_close(functools.partial(_restore_learn, runner, runner.learn))
 
 
-def _restore_learn(runner: Any, ours: object, own: object) -> None:
-    # Whoever has wrapped it since still calls ours, which does nothing once the recorder is closed.
-    if runner.learn is ours:
-        runner.learn = own
+def _restore_learn(runner: Any, ours: Callable[..., object]) -> None:
+    # Another probe may have wrapped it since. Ours then only passes calls on, until that one goes.
+    _of_closed_recorders.add(ours)
+    while runner.learn in _of_closed_recorders:
+        runner.learn = runner.learn.__wrapped__
 
 
 class RunnerFinder:

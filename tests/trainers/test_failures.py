@@ -1,6 +1,8 @@
 """What is pending is saved as soon as an exception leaves the trainer, and `run` prints it."""
 
 import os
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -55,3 +57,18 @@ def test_an_exception_in_a_step_saves_the_incident_before_it(tmp_path):
         with pytest.raises(ValueError, match="The state is NaN"):
             env.step()
         assert [clip.step for clip in bs.Run(tmp_path).clips] == [2]
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_runner_has_its_own_learn_again_once_all_probes_are_closed(tmp_path, monkeypatch, order):
+    class Runner:
+        def learn(self):
+            return "trained"
+
+    own = Runner.learn
+    monkeypatch.setitem(sys.modules, "rsl_rl.runners", types.SimpleNamespace(Runner=Runner))
+    probes = [bs.Probe(MODEL, incidents=tmp_path) for _ in order]
+    for index in order:
+        assert Runner.learn is not own and Runner().learn() == "trained"
+        probes[index].close()
+    assert Runner.learn is own
