@@ -23,7 +23,7 @@ from batchstudio.history.recording import rollouts
 from batchstudio.history.recording.reader import Contents, RecordingStore
 from batchstudio.history.runs import run_index
 from batchstudio.history.schema import channels as naming
-from batchstudio.history.schema import state
+from batchstudio.history.schema import signals, state
 from batchstudio.history.store import JoinedStore
 from batchstudio.probe import inputs
 
@@ -170,6 +170,7 @@ def from_states(
         quat_order: The order of the quaternions, as for `from_arrays`.
     """
     model = model_files.resolve(model)
+    lacking: dict[str, list[int]] = {}
     if isinstance(states, list | tuple) and not hasattr(states, "data"):
         steps = [_channels(each) for each in states]
         if not steps:
@@ -178,13 +179,16 @@ def from_states(
         likes = {name: value for each in steps for name, value in each.items()}
         blanks = {name: _blank(name, like) for name, like in likes.items()}
         arrays = {name: [each.get(name, blanks[name]) for each in steps] for name in likes}
+        for name in filter(signals.kind_of, likes):
+            if places := [index for index, each in enumerate(steps) if name not in each]:
+                lacking[name] = places
         if np.ndim(steps[0]["qpos"]) == 2:
             axes = axes or "steps,envs"
     else:
         arrays = _channels(states)
         axes = axes or rollouts.axes_by_time(arrays["time"], 'axes="{}"')
     stated = rollouts.Stated(dt, axes, quat_order)
-    return _rollout(model_files.name_of(model), model, arrays, stated, {})
+    return _rollout(model_files.name_of(model), model, arrays, stated, {}, lacking=lacking)
 
 
 def _blank(name: str, like: np.ndarray) -> np.ndarray:
@@ -199,8 +203,16 @@ def _rollout(
     stated: rollouts.Stated,
     tags: Tags,
     copy: bool = True,
+    lacking: Mapping[str, list[int]] | None = None,
 ) -> History:
+    """`lacking` has the places along the arrays' first axis at which a signal was not given."""
     channels, dt, about_dt = rollouts.completed(model, arrays, stated, copy)
+    # This NaN is not the task's, so it is put in after the health is known.
+    for signal, places in (lacking or {}).items():
+        index = np.s_[:, places] if str(stated.axes).startswith("envs") else places
+        for each in ("reward", "episode_reward") if signal == "reward" else (signal,):
+            channels[each] = channels[each].astype(np.result_type(channels[each], np.float32))
+            channels[each][index] = np.nan
     models = Models(lambda: model, dict, np.arange(channels["qpos"].shape[1]))
     origin = Origin(models, LazyPass("mujoco"), name, "mujoco", dt, tags={**about_dt, **tags})
     return History(MemoryStore.of_channels(origin, channels))

@@ -155,13 +155,14 @@ class ClipSaver:
             run.add(change)
 
 
-def how_to_open(path: pathlib.Path) -> str:
+def how_to_open(path: pathlib.Path, also_how_to_send: bool) -> str:
     """Returns the sentences that give the commands for a saved incident."""
     text = f"To see it: batchstudio replay {shlex.quote(str(path))}"
-    if path.suffix != files.ZIP_SUFFIX:
+    # A folder of incidents has recordings with their own models.
+    if not also_how_to_send or path.suffix != files.ZIP_SUFFIX:
         return text
     command = shlex.join(["batchstudio", "save", str(path), "--out", path.name])
-    return f"Its model is elsewhere in the run, and `{command}` makes one file to send. {text}"
+    return f"`{command}` makes one file to send, with the model. {text}"
 
 
 def _key(entry: SavedClip) -> _Key:

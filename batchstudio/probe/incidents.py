@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import threading
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ FLOOD_STEPS = 16
 """Repeats that come this often are looked at together, once in so many steps."""
 
 _MAX_HELD_STEPS = 1000
+# A trainer that has stopped stepping may be hanging, and is often killed without notice.
+_IDLE_SECONDS = 2.0
 # Any further components of one channel count as one kind.
 _MAX_COMPONENTS = 4
 # The devices of one process report the same step at most this many events apart.
@@ -64,8 +67,9 @@ class Incidents:
     """Saves the past of envs that go wrong, even if no viewer is attached.
 
     The first events of a kind are written at once. Of its later ones the newest is held in memory,
-    and is written after a while, when something new happens, or at the end. So an event that comes
-    in every step costs few files and few lines. A newer incident takes the place of a repeat.
+    and is written after a while, when something new happens, or when the steps stop. So an event
+    that comes in every step costs few files and few lines. A newer incident takes the place of a
+    repeat.
     """
 
     def __init__(
@@ -81,6 +85,8 @@ class Incidents:
         self._known: set[tuple[int, int]] = set()
         self._saved: list[tuple[Kind, SavedClip]] = []
         self._last_written_step = 0
+        self._last_checked_at = 0.0
+        self._idle_timer: threading.Timer | None = None
         self._lock = threading.Lock()
 
     @property
@@ -123,11 +129,29 @@ class Incidents:
                 self._take(store, events.find(store, positions, zero + since, num_other_finite))
             if self.is_write_due(store.steps.stop):
                 self._write_held(store.steps.stop)
+            self._last_checked_at = time.monotonic()
+            if self._idle_timer is None and any(each.held for each in self._tallies.values()):
+                self._start_idle_timer(_IDLE_SECONDS)
 
     def flush(self) -> None:
         """Writes and announces the newest incident of each kind, if that has not been done."""
         with self._lock:
             self._write_held(self._last_written_step, must_announce=True)
+
+    def _start_idle_timer(self, seconds: float) -> None:
+        self._idle_timer = threading.Timer(seconds, self._write_if_idle)
+        self._idle_timer.daemon = True
+        self._idle_timer.start()
+
+    def _write_if_idle(self) -> None:
+        with self._lock, self._faults.contained("save an incident"):
+            # The trainer may have written the repeats while this thread waited for the lock.
+            if threading.current_thread() is not self._idle_timer:
+                return
+            if (left := self._last_checked_at + _IDLE_SECONDS - time.monotonic()) > 0:
+                self._start_idle_timer(left)
+            else:
+                self._write_held(self._last_written_step)
 
     def _take(self, store: Store, found: list[Event]) -> None:
         # A copy waits for the device, so it is put off until it is known to be needed.
@@ -191,6 +215,9 @@ class Incidents:
 
     def _write_held(self, step: int, must_announce: bool = False) -> None:
         self._last_written_step = step
+        if self._idle_timer is not None:
+            self._idle_timer.cancel()
+            self._idle_timer = None
         for kind, tally in sorted(self._tallies.items(), key=lambda each: each[1].steps[-1]):
             held, tally.held = tally.held, None
             if held is not None:
@@ -205,7 +232,7 @@ class Incidents:
         if tally.is_repeating:
             text += f" That has happened {tally.count:,} times, and only some are kept."
         if path is not None:
-            text += f" {how_to_open(path)}"
+            text += f" {how_to_open(path, also_how_to_send=tally.count == 1)}"
         tally.unannounced = text
         self._saved.append((kind, incident.clip.entry))
         rivals = [each for each in self._saved if each[0].is_bad_number == kind.is_bad_number]

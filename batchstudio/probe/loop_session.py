@@ -56,6 +56,9 @@ class LoopSession(Session):
         library = plan.library
         can_capture = library.name == "PyTorch" and library.place != "cpu"
         self.answers_when_idle = library.name == "NumPy" or not (self.num_ranks > 1 or can_capture)
+        # Ranks must have their points at the same steps, so theirs depend only on what is due.
+        if self.log is not None and self.answers_when_idle and self.num_ranks == 1:
+            self.log.idle_store = self.store
 
     @contextlib.contextmanager
     def trainers_turn(self, *, adds_row: bool = True) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Reads a probe's ring often enough to miss no step, and makes the points and clips of a run."""
 
 import collections
+import contextlib
 import threading
 import time
 from collections.abc import Mapping
@@ -23,6 +24,8 @@ _READ_PERIODS = (128, 64, 32, 16, 8, 4, 2, 1)
 _MAX_READ_SHARE = 0.55
 # If the first interval has taken this long, it gets a point whenever its steps have doubled.
 _EARLY_SECONDS, _MIN_EARLY_STEPS = 20.0, 8
+# If there is still no point after this long, the trainer has paused, and a thread makes one.
+_FIRST_POINT_SECONDS = 30.0
 # With this many evenly spaced quantiles, each of `run_folder.PERCENTILES` is among them.
 _QUANTILES = 81
 
@@ -33,6 +36,7 @@ class RunLog:
     Attributes:
         periods: A tape is read whenever its count of rows is a multiple of one of these. A trainer
             may add to them before its loop is traced.
+        idle_store: The ring, if another thread may read it while the trainer does other things.
     """
 
     def __init__(
@@ -40,6 +44,7 @@ class RunLog:
     ) -> None:
         self._every = every
         self.periods = [every]
+        self.idle_store: RingStore | None = None
         self.path = writer.path
         self.first_step = writer.first_step
         self._writer = writer
@@ -52,6 +57,7 @@ class RunLog:
         self._reads_eagerly = False
         self._began: float | None = None
         self._early_rows = _MIN_EARLY_STEPS
+        self._has_point_or_end = threading.Event()
         self._stretches = WorstStretches(clips)
         self._binner = _Binner()
         # What has come since the last point: its rows, each env's totals, and the fine curves.
@@ -112,6 +118,8 @@ class RunLog:
                     self._end_interval(store, steps[-1])
             if self._rows and self._is_early_point(self._next_step):
                 self._end_interval(store, self._last_read_step)
+            # If the trainer pauses before its first point, that needs a clip too.
+            keep_spare |= not (self._has_point_or_end.is_set() or self.has_clip or self.idle_store)
             if keep_spare and self._rows:
                 self._stretches.keep_spare(store)
 
@@ -136,7 +144,20 @@ class RunLog:
         self._writer.wait()
 
     def close(self) -> None:
+        self._has_point_or_end.set()
         self._writer.close(self._next_step)
+
+    def _ensure_first_point(self) -> None:
+        """If no point comes in time, makes one of the ring's rows, or of those that were read."""
+        if self._has_point_or_end.wait(_FIRST_POINT_SECONDS):
+            return
+        store = self.idle_store
+        ring_lock = store.lock if store else contextlib.nullcontext()
+        with ring_lock, self._lock, self._faults.contained("keep its log"):
+            if store:
+                self.read(store)
+            if self._rows and not self._has_point_or_end.is_set():
+                self._end_interval(store, self._last_read_step)
 
     def _is_early_point(self, next_step: int) -> bool:
         """Returns whether the rows before that step get a point, because the trainer is slow.
@@ -144,7 +165,10 @@ class RunLog:
         The clock only decides whether, and the count of rows where, so that all ranks agree.
         """
         rows, now = next_step - self.first_step, time.monotonic()
-        self._began = self._began or now
+        if self._began is None:
+            self._began = now
+            with self._faults.contained("keep its log"):
+                threading.Thread(target=self._ensure_first_point, daemon=True).start()
         if now - self._began < _EARLY_SECONDS:
             self._early_rows = max(1 << rows.bit_length(), _MIN_EARLY_STEPS)
         return self._early_rows <= rows < self._every
@@ -162,6 +186,7 @@ class RunLog:
 
     def _end_interval(self, store: RingStore | None, step: int) -> None:
         self._writer.add(self._point(step))
+        self._has_point_or_end.set()
         self._early_rows = 1 << (step + 1 - self.first_step).bit_length()
         self._by_env, self._fine, self._rows = {}, [], 0
         self._last_learner, self._learner = self._learner, collections.defaultdict(list)

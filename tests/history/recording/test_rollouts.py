@@ -167,6 +167,16 @@ def test_a_metric_that_the_first_state_lacks_is_kept():
     np.testing.assert_array_equal(speeds, [[np.nan], [2]])
 
 
+def test_a_reward_that_a_state_lacks_is_nan_and_no_failure():
+    data = types.SimpleNamespace(qpos=np.zeros((1, 2)))
+    given = (None, np.ones(1), None, np.ones(1), np.full(1, np.nan))
+    history = bs.from_states(MODEL, [types.SimpleNamespace(data=data, reward=r) for r in given])
+    np.testing.assert_array_equal(history.read("reward")[:4, 0], [np.nan, 1, np.nan, 1])
+    np.testing.assert_array_equal(history.read("episode_reward")[:4, 0], [np.nan, 1, np.nan, 2])
+    assert np.flatnonzero(history.read("health")).tolist() == [4]
+    assert [each.step for each in history.explain() if each.kind == "not_finite"] == [4]
+
+
 def test_a_notebook_shows_the_summary_with_names_as_text():
     model = mujoco.MjModel.from_xml_string(tasks.SLIDER.replace("slider", "&lt;b&gt;"))
     qpos = np.zeros((5, 3, 1))
