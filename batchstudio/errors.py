@@ -77,6 +77,11 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip()}"
 
 
+def cause_of(error: BaseException) -> str:
+    """Like `describe`, but an `Error` has whole sentences already and needs no class name."""
+    return str(error) if isinstance(error, Error) else describe(error)
+
+
 def install_command(extra: str) -> str:
     return f"pip install 'batchstudio[{extra}]'"
 

@@ -41,7 +41,7 @@ class Probe:
     Args:
         mj_model: The `MjModel`, or an `MjSpec` or a path.
         name: The name by which `attach` finds the trainer. A rank of a distributed run adds its
-            number. The default gets a number too, if another trainer has it.
+            number. If another trainer has the name, it becomes `NAME-2`.
         history: The least number of simulated seconds that the ring keeps. By default it keeps 5,
             or as many as fit in a tenth of the device's memory.
         dt: The seconds per step. By default it is how far the rows' `time` advances, or else the
@@ -55,12 +55,12 @@ class Probe:
             newest always has room.
         axis_name: The `pmap` axis that the envs are sharded over. By default it is detected.
         answer_every: The steps between two checks for a viewer. The default is 16. On a CPU it is
-            8 for `write` and 1 for `record`, but still 16 for mjlab.
+            8 for `write` and 1 for `record`, and for mjlab it is up to 32.
         obs: Whether `wrap` and `watch` record the observations. They check them in any case.
         images: Whether to record channels that are images, such as a camera's.
         log: A folder in which to keep the whole run: curves, clips and incidents. If it has a run
             already, that is continued.
-        log_every: The steps between two points of the curves. Each has a clip.
+        log_every: The steps between two points of the curves. Each has a clip or more.
         log_limit: The most bytes that the run may take.
     """
 

@@ -103,7 +103,7 @@ def _log_folder(given: launch.Launch, path: pathlib.Path) -> LogFolder:
     rank = settings.this_rank()
 
     def say_where(chosen: pathlib.Path) -> None:
-        given.report(str(chosen), launch.LOG)
+        given.report(str(chosen), launch.LOG_REPORT)
         if not rank.number:
             errors.say(f"batchstudio: the log is in {chosen}", sys.stderr)
 

@@ -14,8 +14,8 @@ from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.cli import arguments, child, explain
 from batchstudio.trainers.launch import (
-    INCIDENT,
-    LOG,
+    INCIDENT_REPORT,
+    LOG_REPORT,
     WATCHED,
     Launch,
     entry_points,
@@ -71,7 +71,7 @@ def run(parsed: argparse.Namespace) -> None:
         print_incidents = functools.partial(_print_incidents, launch, [])
         status = child.run(parsed.command, launch.added_to(environment), print_incidents)
         print_incidents()
-        reports, logs = launch.reports(), launch.reports(LOG)
+        reports, logs = launch.reports(), launch.reports(LOG_REPORT)
     if not reports:
         _say(
             "the command made no env that batchstudio knows, so nothing was recorded. "
@@ -93,7 +93,7 @@ def run(parsed: argparse.Namespace) -> None:
 
 def _print_incidents(launch: Launch, printed: list[str]) -> None:
     """Prints the incidents that the command has reported since, and adds them to `printed`."""
-    for text in launch.reports(INCIDENT)[len(printed) :]:
+    for text in launch.reports(INCIDENT_REPORT)[len(printed) :]:
         printed.append(text)
         _say(text)
 

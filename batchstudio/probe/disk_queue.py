@@ -205,7 +205,7 @@ class DiskQueue:
                 job.write()
             except (OSError, errors.Error) as error:
                 must_repeat = not self._is_closed
-                cause = str(error) if isinstance(error, errors.Error) else errors.describe(error)
+                cause = errors.cause_of(error)
                 self._faults.log_once(
                     f"retry to {self._what}",
                     f"batchstudio cannot {self._what}. Training goes on, and what could not be "

@@ -27,5 +27,5 @@ class Faults:
         try:
             yield
         except Exception as error:
-            cause = str(error) if isinstance(error, errors.Error) else errors.describe(error)
+            cause = errors.cause_of(error)
             self.log_once(job, f"batchstudio cannot {job}. Training goes on. {cause}")

@@ -52,7 +52,7 @@ class Room(NamedTuple):
         return min(self.total // 10, self.free // 4)
 
 
-class _Setting(NamedTuple):
+class _Common(NamedTuple):
     """What all the plans of one probe have in common."""
 
     description: EnvDescription
@@ -71,7 +71,7 @@ class Planner:
         block_steps: The most rows that one block may have.
     """
 
-    _setting: _Setting
+    _common: _Common
 
     def __init__(self, options: ProbeOptions, faults: Faults) -> None:
         self.options = options
@@ -100,7 +100,7 @@ class Planner:
         form: Form,
     ) -> Plan:
         """Makes the first plan. Raises `Error` if the `history` that was asked for does not fit."""
-        self._setting = _Setting(description, library, room, form)
+        self._common = _Common(description, library, room, form)
         if description.dt is None and "time" in first.arrays and form != "blocks":
             on_known = self._announce if form == "tape" else lambda: None
             self._clock = step_clock.StepClock(description.step_seconds, on_known)
@@ -131,7 +131,7 @@ class Planner:
         }
         if kinds != self._last_kinds:
             self._last_kinds = kinds
-            (description, library, *_), keeps = self._setting, self.keeps
+            (description, library, *_), keeps = self._common, self.keeps
             first = inputs.with_new_channels(description.model, first, values, library, keeps)
             first = inputs.with_wider_types(first, values, library, make_room_for_nan=True)
         if (must_grow or first is not self.plan.first) and self._plans_left:
@@ -156,10 +156,10 @@ class Planner:
 
     @property
     def _dt(self) -> float:
-        return self._clock.seconds if self._clock else self._setting.description.step_seconds
+        return self._clock.seconds if self._clock else self._common.description.step_seconds
 
     def _plan_for(self, first: inputs.FirstRow) -> Plan:
-        (description, library, _, form), options = self._setting, self.options
+        (description, library, _, form), options = self._common, self.options
         float_type = "float64" if dtype_name(first.arrays["qpos"]) == "float64" else "float32"
         at_rest = {
             part: library.convert(value if value.dtype == bool else value.astype(float_type))
@@ -183,7 +183,7 @@ class Planner:
 
     def _shortened(self, plan: Plan) -> Plan:
         """Returns a plan that fits in the memory, with fewer channels or rows if need be."""
-        (_, _, room, form), options = self._setting, self.options
+        (_, _, room, form), options = self._common, self.options
         wanted = least = plan.capacity
         if options.history is None:
             least = min(wanted, packing.capacity_for(_MIN_SECONDS_WITH_OBS, self._dt))
@@ -204,18 +204,18 @@ class Planner:
     @property
     def _copies(self) -> int:
         """How many rings exist at once. A trainer has its old tape until the new one is made."""
-        return 2 if self._setting.form == "tape" else 1
+        return 2 if self._common.form == "tape" else 1
 
     def _block_steps(self, plan: Plan) -> int:
         """Returns the rows of a block. Its copies may take a quarter of the budget."""
-        _, _, room, form = self._setting
+        _, _, room, form = self._common
         most_bytes = min(_MAX_BLOCK_BYTES, room.budget // 4 // _COPIES_OF_A_BLOCK)
         steps = min(most_bytes // _given_bytes(plan), plan.capacity // 4, _MAX_BLOCK_STEPS)
         return max(steps, 1) if form == "blocks" else 1
 
     def _rows_that_fit(self, plan: Plan) -> int:
         """Returns the longest ring within the budget, or for a given `history`, half the room."""
-        room = self._setting.room
+        room = self._common.room
         if self.options.history is not None:
             return room.free // 2 // (self._copies * plan.step_bytes)
         working = _COPIES_OF_A_BLOCK * self._block_steps(plan) * _given_bytes(plan)
@@ -225,7 +225,7 @@ class Planner:
 
     def _incident_test(self) -> Callable[[Row], Array] | None:
         """Returns the test of `when=`. If it fails after the first row, the row is still kept."""
-        when, (described, library, *_) = self.options.when, self._setting
+        when, (described, library, *_) = self.options.when, self._common
         if when is None:
             return None
         if isinstance(when, str):
@@ -249,7 +249,7 @@ class Planner:
         assert plan is not None
         line = (
             f"batchstudio: the ring keeps {(plan.capacity - 1) * self._dt:.3g} s of {plan.envs:,} "
-            f"envs, in {size_text(plan.capacity * plan.step_bytes)} on {self._setting.room.place}."
+            f"envs, in {size_text(plan.capacity * plan.step_bytes)} on {self._common.room.place}."
         )
         if plan.capacity < packing.capacity_for(options.seconds, self._dt):
             line += f" It is shorter than {options.seconds:g} s to leave memory for training."

@@ -15,10 +15,8 @@ import psutil
 from batchstudio import errors
 from batchstudio.history.runs import run_folder
 from batchstudio.history.runs.run_folder import End, Journal, Start
-from batchstudio.probe.settings import Rank, absolute
+from batchstudio.probe.settings import Rank, absolute, job_id_across_hosts
 
-# A launcher gives each of these one value in all the ranks of a job, on every host.
-_JOB_VARIABLES = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
 # A journal is locked, and then begun, within this time after it appears.
 _OPENING_SECONDS = 2.0
 
@@ -58,11 +56,6 @@ class RunPlace(NamedTuple):
     earlier: Sequence[Journal]
 
 
-def job_text() -> str:
-    """Returns text that is the same in all the ranks of a job, and often differs between jobs."""
-    return ":".join(os.environ.get(name, "") for name in _JOB_VARIABLES)
-
-
 def find_place(
     folder: pathlib.Path,
     rank: Rank,
@@ -83,7 +76,7 @@ def find_place(
         journal.refresh()
         note_progress()
     tries = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
-    start = Start(0, socket.gethostname(), job_text(), tries)
+    start = Start(0, socket.gethostname(), job_id_across_hosts(), tries)
     part = max((journal.part for journal in journals), default=0)
     newest = [journal for journal in journals if journal.part == part]
     if newest and not _is_same_start(newest, rank, start):

@@ -157,5 +157,13 @@ def this_rank() -> Rank:
 
 def job_id() -> str:
     """Returns text that is the same for the ranks of one torchrun job, and differs between jobs."""
-    names = "MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID"
+    return _variables("MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID")
+
+
+def job_id_across_hosts() -> str:
+    """Like `job_id`, for one start of a job. It has no address, since hosts may differ in that."""
+    return _variables("MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
+
+
+def _variables(*names: str) -> str:
     return ":".join(os.environ.get(name, "") for name in names)

@@ -22,11 +22,12 @@ from batchstudio.probe.settings import EnvDescription, channel_names
 
 _MAX_TAG_BYTES = 1 << 20
 _MAX_TAGS, _MAX_TOTAL_BYTES = 1024, 4 << 20
-# A dip is tagged some hundred steps after it began.
+# A clip or a point is tagged up to a ring's length after its step.
 _KEPT_TRAIN_STEPS = 4096
-# A setting that is annealed may change at every step. So many of its changes stay in memory, go
-# with some rows, and go to a run's journal with each clip.
-_KEPT_CHANGES, _CHANGES_OF_ROWS, _CHANGES_OF_JOURNAL = 4096, 256, 16
+# A setting that is annealed may change at every step, so the changes of each setting are limited.
+_KEPT_CHANGES = 4096  # in memory
+_CHANGES_OF_ROWS = 256  # in a recording
+_CHANGES_OF_JOURNAL = 16  # in a run's journal, from one clip to the next
 
 
 class Tagger:

@@ -11,8 +11,7 @@ import platformdirs
 
 from batchstudio import errors
 from batchstudio.base import validation
-from batchstudio.probe import run_start
-from batchstudio.probe.settings import Rank
+from batchstudio.probe.settings import Rank, job_id_across_hosts
 
 _RUNS = "batchstudio-runs"
 # Under srun and mpirun, these count the processes that the launcher has started.
@@ -41,7 +40,7 @@ def of_job(path: pathlib.Path, rank: Rank, run_has_rank: bool) -> pathlib.Path |
         return None
     # Jobs on one machine each may all call theirs localhost.
     host = socket.gethostname() if on_this_host == rank.total else os.environ.get("MASTER_ADDR")
-    name = hashlib.sha256(repr((host, run_start.job_text())).encode()).hexdigest()[:6]
+    name = hashlib.sha256(repr((host, job_id_across_hosts())).encode()).hexdigest()[:6]
     if number := _count("SLURM_JOB_ID"):
         name = f"{number}_{name}"
     return path.with_name(f"job_{name}")

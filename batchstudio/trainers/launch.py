@@ -24,11 +24,11 @@ _STARTUP_FOLDER = pathlib.Path(__file__).parent / "startup"
 WATCHED = "watched"
 """The report of an env that is being recorded. Any other report says why one is not."""
 
-INCIDENT = "incident"
+INCIDENT_REPORT = "incident"
 """The kind of report that announces an incident."""
-LOG = "log"
+LOG_REPORT = "log"
 """The kind of report that gives the folder of a probe's log."""
-_ENV = "env"
+_ENV_REPORT = "env"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Launch:
         }
         return {**environment, **added}
 
-    def report(self, text: str, kind: str = _ENV) -> bool:
+    def report(self, text: str, kind: str = _ENV_REPORT) -> bool:
         """Adds a line to the file. Returns False if `run` cannot get it."""
         path, inode = self.report_file
         # It is gone if this process has outlived the command. On another machine, the path may lead
@@ -83,7 +83,7 @@ class Launch:
                 return True
         return False
 
-    def reports(self, kind: str = _ENV) -> list[str]:
+    def reports(self, kind: str = _ENV_REPORT) -> list[str]:
         """Returns the different reports of a kind, the earliest first."""
         with contextlib.suppress(OSError), open(self.report_file[0], encoding="utf-8") as file:
             # The last line may be half written.
@@ -106,7 +106,7 @@ def new_report_file() -> Iterator[tuple[str, int]]:
 def announce(text: str) -> None:
     """Tells the user of an incident. `run` prints it, since a rank may have no console."""
     launch = Launch.of_this_process()
-    if not (launch and launch.report(text, INCIDENT)):
+    if not (launch and launch.report(text, INCIDENT_REPORT)):
         logging.getLogger("batchstudio").warning("%s", text)
 
 
@@ -132,7 +132,7 @@ def reporting_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = str(error) if isinstance(error, errors.Error) else errors.describe(error)
+        cause = errors.cause_of(error)
         logging.getLogger("batchstudio").warning(
             "batchstudio cannot record this env. Training goes on. %s", cause
         )

@@ -73,4 +73,4 @@ def _in_channel(rows: Region, channel: str, columns: np.ndarray) -> list[Finding
     text += f" {_ADVICE[channel]}"
     values = {"sign_changes": changes, "steps": length, "envs": num_envs, "components": len(worst)}
     finding = Finding("chatter", WARNING, text, env, start, channel, component, values)
-    return [scanning.weighed(finding, rows, is_found.any(axis=1))]
+    return [scanning.weighed(finding, rows, np.any(is_found, axis=1))]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from batchstudio.analysis.checks.registry import WARNING, Finding, LoggedRun, check, counted
 from batchstudio.history.origin import TRAIN_STEP
 from batchstudio.history.runs import run_folder
-from batchstudio.history.runs.run_folder import Changes, Dip
+from batchstudio.history.runs.run_folder import BeforeAndDuring, Dip
 from batchstudio.history.schema.channels import REWARD_TERMS
 
 _MAX_NAMED = 3
@@ -53,7 +53,7 @@ def finding_of(dip: Dip) -> Finding:
     return Finding("dip", WARNING, text, dip.env, dip.step, channel, None, values)
 
 
-def _most_changed(changes: Changes) -> Changes:
+def _most_changed(changes: BeforeAndDuring) -> BeforeAndDuring:
     sizes = {name: abs(during - before) for name, (before, during) in changes.items()}
     names = sorted(sizes, key=sizes.__getitem__, reverse=True)[:_MAX_NAMED]
     return {
@@ -63,5 +63,5 @@ def _most_changed(changes: Changes) -> Changes:
     }
 
 
-def _listed(changes: Changes) -> str:
+def _listed(changes: BeforeAndDuring) -> str:
     return ", ".join(f"{name} from {old:.3g} to {new:.3g}" for name, (old, new) in changes.items())

@@ -289,7 +289,7 @@ def _failure(check: Check, error: BaseException) -> Finding:
     frames = traceback.extract_tb(error.__traceback__)
     lines = [each.lineno for each in frames if each.filename == code.co_filename]
     place = f"{code.co_filename}:{lines[-1] if lines else code.co_firstlineno}"
-    cause = str(error) if isinstance(error, errors.Error) else errors.describe(error)
+    cause = errors.cause_of(error)
     if len(cause) > _MAX_CAUSE_LENGTH:
         # A list of every channel would fill the Findings panel.
         cause = cause.partition(" Choose from")[0]

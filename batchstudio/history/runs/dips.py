@@ -1,7 +1,8 @@
 """Judges a run's fine curves with hindsight, and says where it did clearly worse than before.
 
-`falls` knows noise. This file knows training: what size of fall matters, that a fresh start looks
-worse for a while, and that envs which restart together make a curve follow their episodes.
+`falls` tells a fall from noise. This file adds the rules of training: what size of fall matters,
+that a fresh start looks worse for a while, and that envs which restart together make a curve follow
+their episodes.
 """
 
 import functools
@@ -127,8 +128,8 @@ class _Judge:
         begun, failed = self._begun * BIN_STEPS, self._failed * BIN_STEPS
         least = np.maximum(_RESTART_SHARE, 4 / self._fine.envs)
         is_many = begun > np.maximum(least, _RESTART_FACTOR * _smoothed(begun))
-        bursts = (run for run in falls.runs(is_many) if run.stop - run.start <= 2)
-        bins = np.array([run.start for run in bursts], int)
+        bursts = (each for each in falls.stretches(is_many) if each.stop - each.start <= 2)
+        bins = np.array([each.start for each in bursts], int)
         is_mishap = failed[bins] + failed[np.maximum(bins - 1, 0)] > begun[bins] / 2
         # A loop that does not flag its time limit has failures at equal distances.
         is_even = np.abs(np.diff(bins, 2)) <= 1
@@ -183,7 +184,7 @@ class _Judge:
         )
 
     def _changes(self, prefix: str, unit: float, fall: Fall) -> Iterator[tuple[str, list[float]]]:
-        """Yields the entries of `Changes` for the curves whose names begin in some way."""
+        """Yields the entries of `BeforeAndDuring` for the curves whose names begin in some way."""
         compared = max(_COMPARED_BINS, fall.descent // 4)
         for name, values in self._fine.curves.items():
             if name.startswith(prefix):

@@ -109,17 +109,17 @@ def _abrupt(curve: Curve) -> Iterator[_Candidate]:
     for width in _WIDTHS:
         means = sliding_window_view(values, width).mean(axis=1)
         drops = levels[: len(means)] - means
-        for run in runs(drops >= least[: len(means)]):
-            at = run.start + int(drops[run].argmax())
+        for stretch in stretches(drops >= least[: len(means)]):
+            at = stretch.start + int(drops[stretch].argmax())
             near, far = (_around(drops, at, reach) for reach in (_NEAR_BINS, _FAR_BINS))
-            recent = values[max(run.start - _LEVEL_BINS, 0) : run.start]
-            white = max(_roughness(recent), curve.chance(levels[at], at)) / width**0.5
+            recent = values[max(stretch.start - _LEVEL_BINS, 0) : stretch.start]
+            white = max(_roughness(recent), curve.chance(float(levels[at]), at)) / width**0.5
             if drops[at] < _DEVIATIONS * max(white, _deviation(near)):
                 continue
-            if drops[at] < _DEVIATIONS * _deviation(far) * _growth(values, run.start):
+            if drops[at] < _DEVIATIONS * _deviation(far) * _growth(values, stretch.start):
                 continue
             if _times(far >= _USUAL_SHARE * drops[at], _MIN_LEVEL_BINS) < _USUAL_COUNT:
-                yield _Candidate(range(at, at + width), levels[run.start], drops[at])
+                yield _Candidate(range(at, at + width), float(levels[stretch.start]), drops[at])
 
 
 def _lasting(curve: Curve) -> Iterator[_Candidate]:
@@ -134,14 +134,12 @@ def _lasting(curve: Curve) -> Iterator[_Candidate]:
         earlier = np.pad(held, (_LEVEL_BLOCKS + 2, 0), constant_values=blocks.min())
         levels = sliding_window_view(earlier, _LEVEL_BLOCKS).max(axis=1)[: len(blocks)]
         drops = levels - blocks
-        for run in runs(drops >= curve.least(levels, starts)):
-            at = run.start + int(drops[run].argmax())
+        for stretch in stretches(drops >= curve.least(levels, starts)):
+            at = stretch.start + int(drops[stretch].argmax())
             start = int(starts[at])
             chance = curve.chance(levels[at], start) / width**0.5
-            noise = _wandering(curve.values, start, width) * _growth(
-                curve.values, starts[run.start]
-            )
-            noise = max(noise, chance)
+            growth = _growth(curve.values, int(starts[stretch.start]))
+            noise = max(_wandering(curve.values, start, width) * growth, chance)
             if drops[at] >= _DEVIATIONS * noise:
                 # The highest level is high partly by chance, so it is averaged with those near it.
                 recent = blocks[max(at - _LEVEL_BLOCKS - 2, 0) : at]
@@ -261,7 +259,7 @@ def _around(values: np.ndarray, at: int, reach: int) -> np.ndarray:
 
 def _times(is_set: np.ndarray, gap: int) -> int:
     """Returns how many times something happens, if it is the same time until it has had a gap."""
-    return 1 + np.count_nonzero(np.diff(np.flatnonzero(is_set)) > gap)
+    return 1 + int(np.count_nonzero(np.diff(np.flatnonzero(is_set)) > gap))
 
 
 def _block_means(values: np.ndarray, width: int) -> np.ndarray:
@@ -288,7 +286,7 @@ def _roughness(values: np.ndarray) -> float:
     return 0.89 * float(np.abs(np.diff(values)).mean())
 
 
-def runs(is_set: np.ndarray) -> list[slice]:
+def stretches(is_set: np.ndarray) -> list[slice]:
     """Returns the stretches in which some flags are set."""
     edges = np.flatnonzero(np.diff(is_set, prepend=False, append=False)).tolist()
     return [slice(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]

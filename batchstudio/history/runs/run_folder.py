@@ -29,7 +29,7 @@ PERIODIC, DIP, INCIDENT = "periodic", "dip", "incident"
 REWARD, LOW_TAIL, FAILURES, EPISODE_LENGTH = "reward", "low tail", "failures", "episode length"
 """The signals that can have a dip. Only a run of format 1 has dips of the last."""
 
-Changes = Mapping[str, Sequence[float]]
+BeforeAndDuring = Mapping[str, Sequence[float]]
 """Some means by their names, each before a dip and during it."""
 
 _JOURNALS = "journals"
@@ -164,8 +164,8 @@ class Dip(NamedTuple):
     value: float
     has_recovered: bool
     env: int | None
-    terms: Changes
-    reasons: Changes
+    terms: BeforeAndDuring
+    reasons: BeforeAndDuring
     descent: int = 0
 
 

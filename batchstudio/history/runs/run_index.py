@@ -5,6 +5,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import operator
 import pathlib
 import re
 import threading
@@ -48,8 +49,8 @@ class ClipFiles(NamedTuple):
         focus: The step at which to begin to look.
         dip: The dip that it shows best, if any.
         rows: How many steps it has, or 1 if that is not known.
-        score: That of its worst rank's `SavedClip`.
-        reward: The same.
+        score: The `SavedClip.score` of its worst rank.
+        reward: The `SavedClip.reward` of that rank.
     """
 
     step: int
@@ -144,8 +145,8 @@ class RunReader:
         self._journals: dict[pathlib.Path, Journal] = {}
         self._merged: dict[tuple[int, ...], Point] = {}
         self._judged: tuple[int, FineCurves, list[Dip]] | None = None
-        self._setups: dict[Journal, FirstStep] = {}
-        self._training_setups: run_setups.Setups = {}
+        self._first_steps: dict[Journal, FirstStep] = {}
+        self._setups: run_setups.Setups = {}
         self._incidents: dict[pathlib.Path, ClipFiles] = {}
 
     def read(self) -> RunIndex:
@@ -153,14 +154,14 @@ class RunReader:
             with self._lock:
                 if not run_folder.is_marked(self.path):
                     clips = self._loose_incidents()
-                    return RunIndex(clips=clips, setup=run_setups.joined(self._training_setups))
+                    return RunIndex(clips=clips, setup=run_setups.joined(self._setups))
                 return self._read_journals()
         except OSError as error:
             raise errors.Error(f"Cannot read the run {self.path}: {error.strerror}.") from error
 
     def settings_at(self, step: int) -> Settings:
         """Returns the settings at a step that the last `read` has found."""
-        begun = [setup for first, setup in self._training_setups.items() if first <= step]
+        begun = [setup for first, setup in self._setups.items() if first <= step]
         return begun[-1].at(step).settings if begun else {}
 
     def _read_journals(self) -> RunIndex:
@@ -180,6 +181,7 @@ class RunReader:
         points = [ranks for part in parts for ranks in _aligned(part)]
         lacks_ranks = bool(points) and len(points[-1]) < parts[-1].ranks
         sizes = (e.envs * j.ranks for j in journals for e in j.entries if isinstance(e, Point))
+        envs = max(sizes, default=0)
         late = {each.step: each.curves for each in reversed(found) if isinstance(each, LateUpdate)}
         merged = [
             each._replace(curves={**each.curves, **late[each.step]}) if each.step in late else each
@@ -192,10 +194,10 @@ class RunReader:
         shown = [
             _with_clip(dip._replace(tags=_tags_at(dip.step, counted)), clips) for dip in judged
         ]
-        every, envs = sorted([*listed, *shown], key=lambda dip: dip.step), max(sizes, default=0)
-        self._training_setups = run_setups.of_parts(journals)
-        setup = run_setups.joined(self._training_setups)
-        return RunIndex(merged, clips, every, is_live, lacks_ranks, envs, parts, fine, setup)
+        all_dips = sorted([*listed, *shown], key=lambda dip: dip.step)
+        self._setups = run_setups.of_parts(journals)
+        setup = run_setups.joined(self._setups)
+        return RunIndex(merged, clips, all_dips, is_live, lacks_ranks, envs, parts, fine, setup)
 
     def _fine_curves_and_dips(self, parts: Sequence[Part]) -> tuple[FineCurves, list[Dip]]:
         """Judges the whole run again if it has a new point."""
@@ -210,13 +212,12 @@ class RunReader:
         for entry in journal.entries:
             if isinstance(entry, FirstStep):
                 return entry
-            if isinstance(entry, SavedClip) and journal not in self._setups:
+            if isinstance(entry, SavedClip) and journal not in self._first_steps:
                 with contextlib.suppress(errors.Error):
                     header = files.at(self.path / run_folder.CLIPS / entry.file).header()
-                    self._setups[journal] = FirstStep(
-                        entry.step, str(header.get("shared_model")), {}
-                    )
-        return self._setups.get(journal)
+                    model = str(header.get("shared_model"))
+                    self._first_steps[journal] = FirstStep(entry.step, model, {})
+        return self._first_steps.get(journal)
 
     def _point(self, ranks: list[Point]) -> Point:
         key = tuple(point.step for point in ranks)
@@ -263,12 +264,10 @@ class RunReader:
             except errors.Error as error:
                 warnings.warn(f"{error} It is left out of the run.", stacklevel=2)
                 continue
-            step, (tags, setup) = (
-                header["first_step"] + header["num_steps"] - 1,
-                tags_and_setup(header),
-            )
+            step = header["first_step"] + header["num_steps"] - 1
+            tags, setup = tags_and_setup(header)
             if all(step >= each.step for each in self._incidents.values()):
-                self._training_setups = {0: setup}
+                self._setups = {0: setup}
             clip = ClipFiles(step, run_folder.INCIDENT, tags, (path,), header["env_ids"], step)
             self._incidents[path] = clip
         clips = (self._incidents[path] for path in paths if path in self._incidents)
@@ -371,12 +370,9 @@ def _with_clip(dip: Dip, clips: list[ClipFiles]) -> Dip:
 
 def _tags_at(step: int, entries: Sequence[FirstStep | Point]) -> Tags:
     """Returns the wall time and the trainer's count at a step, between those of two entries."""
-    before = max(
-        (each for each in entries if each.step <= step), key=lambda e: e.step, default=None
-    )
-    after = min(
-        (each for each in entries if each.step > step), key=lambda e: e.step, default=before
-    )
+    by_step = operator.attrgetter("step")
+    before = max((each for each in entries if each.step <= step), key=by_step, default=None)
+    after = min((each for each in entries if each.step > step), key=by_step, default=before)
     if before is None or after is None:
         return {}
     share, found = (step - before.step) / max(after.step - before.step, 1), {}

@@ -74,16 +74,17 @@ def parts_of(
         if not progress:
             continue
         progress.sort(key=lambda each: each.step)
-        setups = list(filter(None, map(first_step_of, own)))
+        first_steps = list(filter(None, map(first_step_of, own)))
         first = min((journal.start.step for journal in own if journal.start), default=0)
         first = max(first, parts[-1].last_step + 1) if parts else first
         points = {j.rank: [each for each in j.entries if isinstance(each, Point)] for j in own}
         live = {journal.rank for journal in own if journal in running}
         missing = _missing(points, own[0].ranks, first, live)
         # Ranks may differ from each other, as with a terrain that is drawn from each one's seed.
-        own_models = {each.model for each in setups}
+        own_models = {each.model for each in first_steps}
         is_other = bool(models and own_models) and models.isdisjoint(own_models)
-        counts = [n for each in (*setups, *progress) if (n := _count(each.tags)) is not None]
+        tagged = *first_steps, *progress
+        counts = [n for each in tagged if (n := _train_step(each.tags)) is not None]
         back = (count, counts[0]) if counts and count is not None and counts[0] < count else None
         parts.append(Part(first, progress[-1].step, own[0].ranks, missing, is_other, back, points))
         models, count = own_models or models, counts[-1] if counts else count
@@ -112,7 +113,7 @@ def _missing(
     return {r: end for r, end in ends.items() if r not in live and end + slack <= furthest[-1].step}
 
 
-def _count(tags: Tags) -> float | None:
+def _train_step(tags: Tags) -> float | None:
     count = tags.get(TRAIN_STEP)
     return count if isinstance(count, int | float) else None
 
