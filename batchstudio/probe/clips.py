@@ -15,7 +15,7 @@ import numpy as np
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.origin import SETTINGS, IncidentMark
 from batchstudio.history.recording import files, writer
-from batchstudio.history.runs.run_folder import INCIDENT, Config, SavedClip
+from batchstudio.history.runs.run_folder import INCIDENT, SavedClip, SavedSetup
 from batchstudio.history.store import Store
 from batchstudio.probe.disk_queue import DiskQueue, Job, Lane
 from batchstudio.probe.faults import Faults
@@ -150,7 +150,7 @@ class ClipSaver:
         """Gives the journal what is new in the setup, such as a curriculum's changes."""
         setup, changes = self.tagger.take_for_journal()
         if setup is not None:
-            run.add(Config(run.first_step, setup.to_json()))
+            run.add(SavedSetup(run.first_step, setup.to_json()))
         for change in changes:
             run.add(change)
 

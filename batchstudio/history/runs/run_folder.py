@@ -65,7 +65,7 @@ class FirstStep(NamedTuple):
     tags: Tags
 
 
-class Config(NamedTuple):
+class SavedSetup(NamedTuple):
     """A rank's `TrainingSetup`, without its changes, each of which is an entry of its own.
 
     It is written again only if it gains something. So the entries of clips need not have settings.
@@ -175,11 +175,11 @@ class End(NamedTuple):
     step: int
 
 
-Entry = Start | FirstStep | Config | Change | Point | LateUpdate | SavedClip | Dip | End
+Entry = Start | FirstStep | SavedSetup | Change | Point | LateUpdate | SavedClip | Dip | End
 _KINDS = {
     Start: "start",
     FirstStep: "setup",
-    Config: "config",
+    SavedSetup: "config",
     Change: "change",
     Point: "point",
     LateUpdate: "late_update",
@@ -354,7 +354,7 @@ def _entry(stored: dict[str, Any]) -> Entry:
         case "setup":
             return FirstStep(step, str(stored["model"]), tags)
         case "config":
-            return Config(step, TrainingSetup.from_json(stored["setup"]).to_json())
+            return SavedSetup(step, TrainingSetup.from_json(stored["setup"]).to_json())
         case "change":
             return Change(step, str(stored["key"]), stored["old"], stored["new"])
         case "point":

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 from batchstudio.history.origin import tags_and_setup
-from batchstudio.history.runs.run_folder import Config, Journal, SavedClip
+from batchstudio.history.runs.run_folder import Journal, SavedClip, SavedSetup
 from batchstudio.history.setup import Change, TrainingSetup
 
 Setups = dict[int, TrainingSetup]
@@ -40,9 +40,9 @@ def joined(setups: Setups) -> TrainingSetup:
 
 
 def _of_journal(journal: Journal) -> TrainingSetup | None:
-    if configs := [each for each in journal.entries if isinstance(each, Config)]:
+    if saved := [each for each in journal.entries if isinstance(each, SavedSetup)]:
         changes = (each for each in journal.entries if isinstance(each, Change))
-        return TrainingSetup.from_json(configs[-1].setup).after(changes)
+        return TrainingSetup.from_json(saved[-1].setup).after(changes)
     # In format 1, each clip has the settings among its tags.
     clips = [each for each in journal.entries if isinstance(each, SavedClip)]
     return tags_and_setup({"tags": clips[-1].tags})[1] if clips else None
