@@ -1,5 +1,6 @@
 """`Probe`, which a training script uses to record its envs and to let viewers attach."""
 
+import dataclasses
 import functools
 import importlib.util
 import os
@@ -21,8 +22,8 @@ from batchstudio.probe.invocation import Invocation
 from batchstudio.probe.recorder import Recorder
 from batchstudio.probe.settings import LOG_EVERY, LOG_LIMIT, EnvDescription, ProbeOptions
 from batchstudio.probe.tape import Tape
-from batchstudio.trainers import rsl_rl
-from batchstudio.trainers.launch import Launch, announce
+from batchstudio.trainers import default_log, rsl_rl
+from batchstudio.trainers.launch import WATCHED, Launch, announce
 from batchstudio.trainers.workarounds import apply_workarounds
 
 if TYPE_CHECKING:
@@ -98,11 +99,16 @@ class Probe:
             log_every=log_every,
             log_limit=log_limit,
         )
+        launch = Launch.of_this_process()
+        # `run` keeps its log with the script's own probe, unless it has a trainer to record itself.
+        if launch and log is None and sys.modules.keys().isdisjoint(launch.modules):
+            options = dataclasses.replace(options, **default_log.options_of(launch))
         # This is for batchstudio's own code, not for users' programs.
         self.recorder = Recorder(description, options, announce)
         if options.saves_incidents:
             rsl_rl.save_when_learn_fails(self.recorder)
-        launch = Launch.of_this_process()
+        if launch:
+            launch.report(WATCHED)
         command, folder = (launch.command, launch.folder) if launch else (sys.orig_argv, None)
         self.recorder.tagger.invocation = Invocation(command, folder).setup
         self._axis_name = axis_name

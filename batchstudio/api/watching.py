@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import pathlib
 import shlex
 import sys
 import weakref
@@ -16,7 +15,6 @@ from batchstudio.link.server import names_in_this_process
 from batchstudio.probe import settings
 from batchstudio.probe.faults import LOG
 from batchstudio.probe.recorder import Recorder
-from batchstudio.probe.run_start import LogFolder
 from batchstudio.trainers import adapter as adapters
 from batchstudio.trainers import default_log, launch
 from batchstudio.trainers.adapter import Adapter
@@ -65,6 +63,9 @@ def watch(
             f"{adapter.__name__}.describe must return a batchstudio.EnvDescription, not "
             f"{type(description).__name__}."
         )
+    # Under `run`, this probe takes the place of the one that has kept the log so far.
+    if (given := launch.Launch.of_this_process()) and options.get("log") is None:
+        options |= default_log.options_of(given)
     with contextlib.ExitStack() as on_error:
         probe = on_error.enter_context(Probe(description.model, name, history, **options))
         probe.recorder.describe(description)
@@ -88,27 +89,11 @@ def _start(adapter: type[Adapter], env: object) -> Recorder | None:
     with launch.reporting_errors(), errors.user_errors(adapter.__name__):
         given = launch.Launch.of_this_process()
         assert given is not None
-        name, options = _free_name(given.name), dict[str, Any](given.options)
-        if "log" in options:
-            options["log"] = _log_folder(given, pathlib.Path(options["log"]))
-        probe = watch(env, name, adapter=adapter, **options)
-        given.report(launch.WATCHED)
+        options = {**given.options, **default_log.options_of(given)}
+        probe = watch(env, _free_name(given.name), adapter=adapter, **options)
         _say_how_to_attach(probe)
         return probe.recorder
     return None
-
-
-def _log_folder(given: launch.Launch, path: pathlib.Path) -> LogFolder:
-    """Returns where to keep the log. An env that finds it taken gets a folder beside it."""
-    rank = settings.this_rank()
-
-    def say_where(chosen: pathlib.Path) -> None:
-        given.report(str(chosen), launch.LOG_REPORT)
-        if not rank.number:
-            errors.say(f"batchstudio: the log is in {chosen}", sys.stderr)
-
-    shared = default_log.of_job(path, rank, given.has_rank) if given.has_default_log else None
-    return LogFolder(shared or path, may_move=True, may_resume=not shared, on_open=say_where)
 
 
 def _free_name(name: str) -> str:

@@ -9,7 +9,6 @@ import pytest
 
 import batchstudio as bs
 from batchstudio import cli
-from batchstudio.api import watching
 from batchstudio.trainers import default_log
 from batchstudio.trainers.launch import Launch
 from tests.support import logged
@@ -21,6 +20,21 @@ import os, subprocess, sys, train_swing
 subprocess.run([sys.executable, "train_swing.py"], check=True)
 if sys.argv[1:]:
     os.killpg(0, 9)
+"""
+OWN_PROBE = """
+import mujoco, numpy as np, batchstudio as bs
+probe = bs.Probe(mujoco.MjModel.from_xml_string(
+    '<mujoco><worldbody><body><joint/><geom size="1"/></body></worldbody></mujoco>'
+))
+for _ in range(200):
+    probe.record({"qpos": np.zeros((8, 1))}, reward=np.ones(8))
+"""
+OWN_WATCH = """
+import numpy as np, batchstudio as bs, swing_trainer
+envs = swing_trainer.SwingEnvs(8)
+bs.watch(envs, "mine")
+for _ in range(200):
+    envs.step(np.zeros((8, 1)))
 """
 
 
@@ -54,6 +68,16 @@ def test_no_log_keeps_none(package):  # noqa: F811
     assert "recording" in done.stderr and not (package / "batchstudio-runs").exists()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("script", [OWN_PROBE, OWN_WATCH], ids=["Probe", "watch"])
+def test_a_scripts_own_probe_keeps_the_log(package, script):  # noqa: F811
+    done = run(package, "--log-every=100", "--", sys.executable, "-c", script)
+    (folder,) = (package / "batchstudio-runs").iterdir()
+    assert bs.Run(folder).curve("reward")[0].tolist() == [99, 199]
+    assert not bs.Run(folder).marks
+    assert f"replay {folder}" in done.stderr and "nothing was recorded" not in done.stderr
+
+
 def test_a_command_that_makes_no_env_leaves_nothing(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match="0"):
@@ -79,8 +103,8 @@ def test_ranks_with_a_run_each_share_a_folder_that_the_next_job_leaves_alone(
     for rank in "1001":
         for name, value in {"WORLD_SIZE": "2", "RANK": rank, **launcher}.items():
             monkeypatch.setenv(name, value)
-        given = Launch([], "", {}, ("", 0), [], has_default_log=True, has_rank=not launcher)
-        folder = watching._log_folder(given, default_log.new_path())
-        logged.log(folder, logged.rows(3))
+        options: dict[str, str | float] = {"log": str(default_log.new_path())}
+        given = Launch([], "", options, ("", 0), [], has_default_log=True, has_rank=not launcher)
+        logged.log(default_log.options_of(given)["log"], logged.rows(3))
     runs = [bs.Run(path) for path in (tmp_path / "batchstudio-runs").iterdir()]
     assert [[list(part.points) for part in run.parts] for run in runs] == [[[0, 1]]] * 2

@@ -39,7 +39,8 @@ def summary_lines(found: Mapping[str, Any]) -> dict[str, str]:
     clips, last = found["clips"], found["last_step"]
     tags = clips[-1]["tags"] if clips else {}
     incidents = [clip["step"] for clip in clips if clip["why"] == run_folder.INCIDENT]
-    steps = "none yet" if last is None else f"up to {last:,}, in {found['num_points']:,} points"
+    points = "1 point" if found["num_points"] == 1 else f"{found['num_points']:,} points"
+    steps = "none yet" if last is None else f"up to {last:,}, in {points}"
     words = {
         "task": str(tags.get("task", "")),
         **TrainingSetup.from_json(found).lines(),
