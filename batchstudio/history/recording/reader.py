@@ -167,9 +167,9 @@ class Contents:
         path = run / files.SHARED_MODELS / (self.header["shared_model"] + files.ZIP_SUFFIX)
         if not path.is_file():
             raise errors.Error(
-                f"{self.folder} is a clip of a run, and the run's model {path} is missing. To "
-                "make one file to send, run `batchstudio save CLIP --out FILE.zip` on the clip in "
-                "its run. Or copy the whole run, or give the model's file with --model."
+                f"{self.folder} is a clip of a run, and the run's model {path} is missing. Copy "
+                "the whole run, or give the model's file with --model. For a clip that is still in "
+                "its run, `batchstudio save CLIP --out FILE.zip` makes one file to send."
             )
         shared = files.at(path)
         return shared, shared.header().get("arrays")
