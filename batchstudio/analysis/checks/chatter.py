@@ -6,7 +6,7 @@ import mujoco
 import numpy as np
 
 from batchstudio.analysis.checks import scanning
-from batchstudio.analysis.checks.registry import WARNING, Finding, check, counted
+from batchstudio.analysis.checks.registry import Finding, check, counted
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.region import Region
 from batchstudio.history.schema import signals
@@ -72,5 +72,5 @@ def _in_channel(rows: Region, channel: str, columns: np.ndarray) -> list[Finding
         text += f" That happens in {envs}, and in {len(worst)} of {len(columns)} components."
     text += f" {_ADVICE[channel]}"
     values = {"sign_changes": changes, "steps": length, "envs": num_envs, "components": len(worst)}
-    finding = Finding("chatter", WARNING, text, env, start, channel, component, values)
-    return [scanning.weighed(finding, rows, np.any(is_found, axis=1))]
+    severity = scanning.severity_in(rows)
+    return [Finding("chatter", severity, text, env, start, channel, component, values)]

@@ -7,7 +7,7 @@ import mujoco
 import numpy as np
 
 from batchstudio.analysis.checks import scanning
-from batchstudio.analysis.checks.registry import WARNING, Finding, check, counted
+from batchstudio.analysis.checks.registry import Finding, check, counted
 from batchstudio.history import derived
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.derived import Reading
@@ -120,7 +120,6 @@ def _findings(
                 f"{mean:.0%} of the steps on average."
             )
         text += f" {words.advice}"
-        finding = Finding(words.kind, WARNING, text, env, step, None, components[index], values)
-        spoken_of = is_found if len(worst) > _MAX_LISTED else is_found[:, [index]]
-        found.append(scanning.weighed(finding, rows, np.any(spoken_of, axis=1)))
+        severity, component = scanning.severity_in(rows), components[index]
+        found.append(Finding(words.kind, severity, text, env, step, None, component, values))
     return found

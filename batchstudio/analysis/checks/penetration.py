@@ -6,7 +6,7 @@ import mujoco
 import numpy as np
 
 from batchstudio.analysis.checks import scanning
-from batchstudio.analysis.checks.registry import WARNING, Finding, check, counted
+from batchstudio.analysis.checks.registry import Finding, check, counted
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.derived import Derived, Reading
 from batchstudio.history.forward import CONTACTS
@@ -68,8 +68,7 @@ def penetration(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         "a reset gives."
     )
     numbers = {"depth": depth, "share_of_radius": share, "other_envs": others}
-    finding = Finding("penetration", WARNING, text, env, steps[row], values=numbers)
-    yield scanning.weighed(finding, rows, is_found)
+    yield Finding("penetration", scanning.severity_in(rows), text, env, steps[row], values=numbers)
 
 
 def _radii(model: mujoco.MjModel) -> np.ndarray:

@@ -1,10 +1,8 @@
 """How checks go over rows: `Streaks` counts how long something holds, and a sample saves time."""
 
-import dataclasses
-
 import numpy as np
 
-from batchstudio.analysis.checks.registry import NOTE, Finding, counted, not_examined
+from batchstudio.analysis.checks.registry import NOTE, WARNING, Finding, counted, not_examined
 from batchstudio.history.region import Region
 
 # So many forward passes take seconds on any device.
@@ -72,20 +70,11 @@ def spread(values: np.ndarray, count: int) -> np.ndarray:
     return values[np.linspace(0, len(values) - 1, min(count, len(values))).round().astype(int)]
 
 
-def weighed(finding: Finding, rows: Region, is_found: np.ndarray) -> Finding:
-    """Weighs a warning about a behaviour that is ordinary in some envs of a healthy batch.
+def severity_in(rows: Region) -> str:
+    """Returns the severity of a behaviour that is ordinary in some envs of a healthy batch.
 
-    A run's clip has the worst envs by design. So there it is only a note, unless half of the sample
-    show it too. `is_found` has a flag for each env of the rows.
+    A run's clip has the worst envs and stretches by design, often of a policy that is still young.
+    What they do is no sign of trouble in the run.
     """
-    store, sample = rows.store, rows.store.sample
-    if store.origin.sample is None or store.origin.incident or len(sample) == len(store.env_ids):
-        return finding
-    if not len(sample) or not np.isin(sample, rows.positions).all():
-        return dataclasses.replace(finding, severity=NOTE)
-    count = int(np.isin(sample, rows.positions[is_found]).sum())
-    return dataclasses.replace(
-        finding.extended(f"It shows in {count} of the {len(sample)} envs drawn at random."),
-        severity=finding.severity if 2 * count >= len(sample) else NOTE,
-        values={**finding.values, "share_of_sample": count / len(sample)},
-    )
+    origin = rows.store.origin
+    return WARNING if origin.sample is None or origin.incident else NOTE
