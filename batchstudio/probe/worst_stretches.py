@@ -14,8 +14,9 @@ from batchstudio.history.runs import fine_curves, run_folder
 from batchstudio.probe.clips import ClipSaver, CopiedClip
 
 _WORST, _MIDDLING, _BEST, _FAILING, _AT_RANDOM = 4, 2, 2, 2, 16
-# Besides its deepest sag, an interval keeps this many that stand out.
-_MAX_STANDING_OUT = 3
+# Besides its deepest sag, an interval keeps this many that stand out. It keeps more of the batch's
+# own, since each of those is likely to be a dip.
+_MAX_STANDING_OUT, _MAX_OF_BATCH = 3, 8
 
 # These count bins.
 _LEVEL_BINS, _SMOOTHING_BINS, _KEPT_BINS = 16, 8, 512
@@ -258,10 +259,10 @@ def _chosen(rewards: np.ndarray, failures: np.ndarray, by_failures: bool) -> np.
 def _kept(stretches: list[_Stretch]) -> list[_Stretch]:
     """Returns the one in which the batch sank deepest, and those that stand out most."""
     standing_out = sorted((each for each in stretches if each.size >= 1), key=lambda e: -e.size)
+    of_batch = [each for each in standing_out if each.signal == _BATCH]
     deepest = max(stretches, key=lambda each: (each.depth, each.signal == _BATCH))
-    return [
-        each for each in stretches if each is deepest or each in standing_out[:_MAX_STANDING_OUT]
-    ]
+    kept = [deepest, *standing_out[:_MAX_STANDING_OUT], *of_batch[:_MAX_OF_BATCH]]
+    return [each for each in stretches if each in kept]
 
 
 def _trailing_means(values: np.ndarray, count: int) -> np.ndarray:

@@ -134,3 +134,29 @@ def test_a_damaged_incident_does_not_hide_the_dips(tmp_path):
     next(tmp_path.glob("clips/*incident*")).write_bytes(b"damaged")
     with pytest.warns(UserWarning, match="An incident is left out"):
         assert [each.kind for each in of_run(run)] == ["dip"]
+
+
+def test_each_of_six_dips_in_one_interval_has_its_clip(tmp_path):
+    dips = [range(first, first + 30) for first in range(300, 2000, 300)]
+    run = logged.log(tmp_path, logged.rows(2000, 32, dips=dips), 2.0)
+    clips = [clip for clip in run.clips if clip.why == "dip"]
+    assert len(of_run(run)) == len(clips) == 6
+    assert all(dip[15] in clip.history.steps for dip, clip in zip(dips, clips, strict=True))
+
+
+def test_a_dip_that_begins_just_before_a_point_gets_the_clip_that_has_most_of_it(tmp_path):
+    run = logged.log(tmp_path, logged.rows(800, dips=[range(490, 600)]), 5.0, log_every=100)
+    assert [clip.step for clip in run.clips if clip.why == "dip"] == [599]
+
+
+def test_a_dip_names_a_change_or_a_resume_at_its_start_and_no_other(tmp_path):
+    table = logged.rows(2400, dips=[range(500, 560), range(1200, 1260), range(1600, 2400)])
+    for steps in (range(1600), range(1600, 2400)):
+        with bs.Probe(logged.MODEL, dt=logged.DT, log=tmp_path, log_every=400) as probe:
+            for step in steps:
+                probe.tag(settings={"weight": 1.0 if step < 498 else 2.0})
+                probe.record({name: each[step] for name, each in table.items()})
+    changed, plain, resumed = (e.text for e in bs.Run(tmp_path).explain() if e.kind == "dip")
+    assert changed.endswith("At step 498, the setting weight changed from 1.0 to 2.0.")
+    assert resumed.endswith("It began when training was resumed, at step 1,600.")
+    assert "setting" not in plain + resumed and "resumed" not in plain + changed

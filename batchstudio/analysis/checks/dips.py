@@ -1,17 +1,22 @@
 """Says when a run's dip began, and what changed most in it."""
 
+import functools
 from collections.abc import Iterator
 
 from batchstudio.analysis.checks.registry import WARNING, Finding, LoggedRun, check, counted
 from batchstudio.history.origin import TRAIN_STEP
+from batchstudio.history.ring.totals import BIN_STEPS
 from batchstudio.history.runs import run_folder
 from batchstudio.history.runs.run_folder import BeforeAndDuring, Dip
+from batchstudio.history.runs.run_index import RunIndex
 from batchstudio.history.schema.channels import REWARD_TERMS
 
 _MAX_NAMED = 3
 # A change is named if it is at least this share of its own size, and of the greatest change.
 _MIN_SHARE = 0.1
 _ABRUPT_STEPS = 64
+# A new setting may take this many steps to show in the curves.
+_DELAY_STEPS = 256
 _WORDS = {
     run_folder.LOW_TAIL: ("A part of the batch did worse: the reward of its worst envs", "fell"),
     run_folder.FAILURES: ("Episodes became shorter: the failures in 1,000 steps of an env", "rose"),
@@ -20,7 +25,9 @@ _WORDS = {
 
 @check(of="run", overlay="trail", order=5)
 def dip(run: LoggedRun) -> Iterator[Finding]:
-    return map(finding_of, run.reader.read().dips)
+    index = run.reader.read()
+    for each in index.dips:
+        yield functools.reduce(Finding.extended, _circumstances(each, index), finding_of(each))
 
 
 def finding_of(dip: Dip) -> Finding:
@@ -51,6 +58,21 @@ def finding_of(dip: Dip) -> Finding:
     values |= {f"terms/{name}": change for name, change in terms.items()}
     values |= {f"reasons/{name}": change for name, change in reasons.items()}
     return Finding("dip", WARNING, text, dip.env, dip.step, channel, None, values)
+
+
+def _circumstances(dip: Dip, index: RunIndex) -> Iterator[str]:
+    """Yields a sentence for each resume and each change of a setting at a dip's start."""
+    # The start of a slow decline is known only roughly.
+    slack = BIN_STEPS + dip.descent // 4
+    first, last = dip.step - _DELAY_STEPS - slack, dip.step + slack
+    for part in index.parts[1:]:
+        if first <= part.first_step <= last:
+            yield f"It began when training was resumed, at step {part.first_step:,}."
+    changed = index.setup.changed(first, last)
+    for step, key, old, new in changed[:_MAX_NAMED]:
+        yield f"At step {step:,}, the setting {key} changed from {old} to {new}."
+    if len(changed) > _MAX_NAMED:
+        yield f"In all, {len(changed):,} settings changed then."
 
 
 def _most_changed(changes: BeforeAndDuring) -> BeforeAndDuring:

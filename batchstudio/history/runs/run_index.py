@@ -351,7 +351,8 @@ def _with_clip(dip: Dip, clips: list[ClipFiles]) -> Dip:
     def rank(index: int) -> tuple[object, ...]:
         clip = clips[index]
         is_for_it = clip.score <= -1 and dip.step - BIN_STEPS <= clip.focus <= dip.last + BIN_STEPS
-        return not is_for_it, clip.distance(deepest), clip.dip is not None, clip.reward
+        shown = len(range(max(clip.steps.start, deepest), min(clip.step, dip.last) + 1))
+        return not is_for_it, clip.distance(deepest), clip.dip is not None, -shown, clip.reward
 
     during = [
         index
