@@ -160,3 +160,12 @@ def test_a_dip_names_a_change_or_a_resume_at_its_start_and_no_other(tmp_path):
     assert changed.endswith("At step 498, the setting weight changed from 1.0 to 2.0.")
     assert resumed.endswith("It began when training was resumed, at step 1,600.")
     assert "setting" not in plain + resumed and "resumed" not in plain + changed
+
+
+@pytest.mark.parametrize(("shift", "count"), [(0, 0), (90, 8)])
+def test_severe_falls_that_recur_are_dips_unless_they_come_at_equal_distances(
+    tmp_path, shift, count
+):
+    firsts = [400 * n + shift * (n % 2) for n in range(1, 9)]
+    table = logged.rows(3500, dips=[range(first, first + 30) for first in firsts])
+    assert [each.step for each in of_run(logged.log(tmp_path, table))] == firsts[:count]

@@ -5,6 +5,7 @@ that a fresh start looks worse for a while, and that envs which restart together
 their episodes.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,8 @@ from batchstudio.history.schema.channels import REWARD_TERMS
 _LEVEL_SHARE = 0.15
 # It must also lose this share of what it has gained. That counts where its level is near 0.
 _GAIN_SHARE = 0.07
+# A fall of this many times as much is severe.
+_SEVERE_FACTOR = 2.5
 # The low tail must fall by this many times as much, and by this share of that spread.
 _TAIL_FACTOR, _TAIL_SPREAD_SHARE = 2.0, 0.75
 # Failures must add this share to the episodes that end, and must strike this share of the envs.
@@ -75,13 +78,13 @@ class _Judge:
         """Returns one dip for each event, of the first of the signals that shows it."""
         found: list[tuple[Fall, Dip]] = []
         for signal, curve in (
-            (run_folder.REWARD, Curve(self._batch, self._least_of_batch)),
+            (run_folder.REWARD, Curve(self._batch, self._least_of_batch, severe=_SEVERE_FACTOR)),
             (run_folder.FAILURES, Curve(-self._failed, self._least_of_failures, self._by_chance)),
             (run_folder.LOW_TAIL, Curve(self._tail, self._least_of_tail)),
         ):
             known = [fall for fall, _ in found]
             raw = self._settled(curve.values)
-            even = Curve(self._episodes.without_course(raw), curve.least, curve.chance)
+            even = dataclasses.replace(curve, values=self._episodes.without_course(raw))
             for fall in falls.found_in(even, functools.partial(self._is_real, signal, raw, even)):
                 if not any(_are_one_event(fall, other) for other in known):
                     found.append((fall, self._described(signal, even.values, fall)))

@@ -17,6 +17,8 @@ _LEVEL_BINS, _MIN_LEVEL_BINS = 32, 16
 _NEAR_BINS, _FAR_BINS = 128, 1024
 # If so many falls within `_FAR_BINS` are at least this share as deep, they are the task's nature.
 _USUAL_COUNT, _USUAL_SHARE = 7, 0.45
+# Severe falls are that only if they come at equal distances, or if there are this many.
+_USUAL_SEVERE_COUNT = 24
 
 # A lasting fall is measured in blocks of this length and its doublings. A short curve halves it.
 _BLOCK_BINS = 32
@@ -39,11 +41,13 @@ class Curve:
         values: `[bins]`, all finite.
         least: Given levels and their bins, returns the least fall from each that matters.
         chance: Given the same, returns the deviation that one bin has at least.
+        severe: A fall is severe if it is this many times the least.
     """
 
     values: np.ndarray
     least: Callable[[Any, Any], Any]
     chance: Callable[[float, int], float] = lambda _level, _bin: 0.0
+    severe: float = np.inf
 
 
 class Fall(NamedTuple):
@@ -91,8 +95,12 @@ def found_in(curve: Curve, is_real: Callable[[Fall], bool]) -> list[Fall]:
     abrupt = sorted(_abrupt(curve), key=lambda each: -each.drop * len(each.bins) ** 0.5)
     for candidate in (*abrupt, *_lasting(curve)):
         fall = _measured(curve, candidate)
-        is_deep = fall.drop >= curve.least(fall.level, fall.first)
-        if is_deep and not _is_ordinary(curve.values, fall) and is_real(fall):
+        size = fall.drop / curve.least(fall.level, fall.first)
+        if (
+            size >= 1
+            and not _is_ordinary(curve.values, fall, size >= curve.severe)
+            and is_real(fall)
+        ):
             found = _merged(found, fall)
     return sorted(found, key=lambda fall: fall.first)
 
@@ -118,7 +126,8 @@ def _abrupt(curve: Curve) -> Iterator[_Candidate]:
                 continue
             if drops[at] < _DEVIATIONS * _deviation(far) * _growth(values, stretch.start):
                 continue
-            if _times(far >= _USUAL_SHARE * drops[at], _MIN_LEVEL_BINS) < _USUAL_COUNT:
+            is_severe = drops[at] >= curve.severe * least[at]
+            if not _is_usual(far >= _USUAL_SHARE * drops[at], _MIN_LEVEL_BINS, is_severe):
                 yield _Candidate(range(at, at + width), float(levels[stretch.start]), drops[at])
 
 
@@ -203,7 +212,7 @@ def _start_of_line(values: np.ndarray, start: int, stop: int) -> int:
     return stop - width * (len(blocks) - int(begins[best]) - 2)
 
 
-def _is_ordinary(values: np.ndarray, fall: Fall) -> bool:
+def _is_ordinary(values: np.ndarray, fall: Fall, is_severe: bool) -> bool:
     """Returns whether a fall is only the end of a brief rise, or one of many that are alike."""
     length, middle = fall.last + 1 - fall.first, fall.level - fall.drop / 2
     held = np.count_nonzero(values[: fall.first + fall.descent][-_FAR_BINS:] > middle)
@@ -212,8 +221,8 @@ def _is_ordinary(values: np.ndarray, fall: Fall) -> bool:
     width = max(length // 2, 1)
     around = _around(values, fall.first, max(_FAR_BINS, 2 * _USUAL_COUNT * length))
     sums = np.cumsum(np.append(0, around - middle))
-    times = _times(sums[width:] < sums[:-width], max(width, _MIN_LEVEL_BINS))
-    return fall.has_recovered and times >= _USUAL_COUNT
+    is_low = sums[width:] < sums[:-width]
+    return fall.has_recovered and _is_usual(is_low, max(width, _MIN_LEVEL_BINS), is_severe)
 
 
 def _while_positive(values: np.ndarray, tolerance: float, at_least: int) -> int:
@@ -257,9 +266,14 @@ def _around(values: np.ndarray, at: int, reach: int) -> np.ndarray:
     return values[start : start + 2 * reach]
 
 
-def _times(is_set: np.ndarray, gap: int) -> int:
-    """Returns how many times something happens, if it is the same time until it has had a gap."""
-    return 1 + int(np.count_nonzero(np.diff(np.flatnonzero(is_set)) > gap))
+def _is_usual(is_set: np.ndarray, gap: int, is_severe: bool) -> bool:
+    """Returns whether something keeps happening. It is the same time until it has had a gap."""
+    bins = np.flatnonzero(is_set)
+    starts = bins[np.diff(bins, prepend=-np.inf) > gap]
+    if len(starts) < _USUAL_COUNT:
+        return False
+    is_regular = np.median(np.abs(np.diff(starts, 2))) <= 2
+    return bool(not is_severe or is_regular or len(starts) >= _USUAL_SEVERE_COUNT)
 
 
 def _block_means(values: np.ndarray, width: int) -> np.ndarray:
