@@ -169,3 +169,11 @@ def test_severe_falls_that_recur_are_dips_unless_they_come_at_equal_distances(
     firsts = [400 * n + shift * (n % 2) for n in range(1, 9)]
     table = logged.rows(3500, dips=[range(first, first + 30) for first in firsts])
     assert [each.step for each in of_run(logged.log(tmp_path, table))] == firsts[:count]
+
+
+def test_a_sparse_reward_that_stops_for_good_is_one_dip(tmp_path):
+    reward = np.random.default_rng(0).random((4000, 64)) < 0.01
+    reward[2500:] = False
+    table = {"qpos": np.zeros((4000, 64, 1)), "reward": reward.astype(float)}
+    (dip,) = of_run(logged.log(tmp_path, table))
+    assert abs(dip.step - 2500) < 64 and not dip.values["has_recovered"]

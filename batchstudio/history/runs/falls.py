@@ -288,11 +288,11 @@ def _deviation(values: np.ndarray) -> float:
 
 def _growth(values: np.ndarray, at: int) -> float:
     """Returns how much noisier than usual a curve is just before a bin, as a cost is while high."""
-    recent, usual = (
-        float(np.median(np.abs(np.diff(each))))
-        for each in (values[:at][-2 * _LEVEL_BINS :], _around(values, at, _FAR_BINS))
-    )
-    return max(recent / usual, 1) if usual else 1
+    recent = np.abs(np.diff(values[:at][-2 * _LEVEL_BINS :]))
+    # A sparse reward that has collapsed has no noise, which must not make the rest look noisy.
+    around = np.trim_zeros(np.abs(np.diff(_around(values, at, _FAR_BINS))), "b")
+    usual = np.median(around) if len(around) else 0
+    return max(float(np.median(recent) / usual), 1) if usual else 1
 
 
 def _roughness(values: np.ndarray) -> float:
