@@ -267,11 +267,8 @@ def test_run_prints_the_findings_and_keeps_the_status_in_the_light_install(examp
     assert re.findall(r"^\d\. (\w+)", done.stderr, re.M) == [kind for kind, *_ in OF_RUN[:-1]]
 
 
-@pytest.mark.parametrize(
-    ("envs", "stuck", "severity", "status"),
-    [(8, 3, "warning", 1), (40, 3, "note", 0), (40, np.s_[3:], "warning", 1)],
-)
-def test_what_only_a_runs_picked_envs_do_is_a_note(tmp_path, envs, stuck, severity, status):
+@pytest.mark.parametrize(("envs", "stuck"), [(8, 3), (40, np.s_[3:])])
+def test_what_the_envs_of_a_runs_clips_do_is_a_note(tmp_path, envs, stuck):
     qpos = healthy()["qpos"][:, :envs]
     qpos[:, stuck, MODEL.joint("elbow").qposadr[0]] = MODEL.joint("elbow").range[1]
     reward = np.where(np.arange(envs) == 3, 0.9, 1.0)
@@ -280,5 +277,5 @@ def test_what_only_a_runs_picked_envs_do_is_a_note(tmp_path, envs, stuck, severi
             probe.record({"qpos": row}, reward=reward)
     found = of_run(bs.Run(tmp_path))
     assert [each.env for each in found if each.kind == "joint_limit"] == [3]
-    assert {each.severity for each in found} == {severity}
-    assert cli.main(["explain", str(tmp_path), "--strict"]) == status
+    assert {each.severity for each in found} == {"note"}
+    assert cli.main(["explain", str(tmp_path), "--strict"]) == 0
