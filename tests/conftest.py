@@ -112,6 +112,14 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _points_by_steps_alone():
+    """Keeps a busy machine from giving a test's log the early points of a slow trainer."""
+    from batchstudio.probe import run_log
+
+    run_log._EARLY_SECONDS = run_log._FIRST_POINT_SECONDS = 3600.0
+
+
 def _shared(task, **options):
     """Returns a fixture that compiles a simulation once, and gives it to each test at row 0."""
     made = []

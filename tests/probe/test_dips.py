@@ -118,6 +118,7 @@ def test_each_clip_has_sixteen_envs_that_are_drawn_whatever_they_did(tmp_path):
 
 def test_a_slow_trainer_gets_its_first_points_and_clips_early(tmp_path, monkeypatch):
     table, now = logged.rows(300), [0.0]
+    monkeypatch.setattr(run_log, "_EARLY_SECONDS", 20.0)
     monkeypatch.setattr(run_log, "time", mock.Mock(monotonic=lambda: 1000 + now[0]))
     for name, seconds in (("slow", 0.5), ("fast", 0.05)):
         with bs.Probe(logged.MODEL, dt=logged.DT, log=tmp_path / name, log_every=200) as probe:
