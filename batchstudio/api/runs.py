@@ -16,7 +16,8 @@ from batchstudio.api import sources
 from batchstudio.history.model import model_files
 from batchstudio.history.origin import SETTINGS
 from batchstudio.history.region import span
-from batchstudio.history.runs.run_index import LEARNER, ClipFiles, RunReader
+from batchstudio.history.runs.run_folder import LEARNER
+from batchstudio.history.runs.run_index import ClipFiles, RunReader
 from batchstudio.history.runs.run_parts import Mark, Part
 from batchstudio.history.setup import TrainingSetup
 

@@ -84,7 +84,7 @@ class RunLog:
         """Takes statistics of one update. The next point has their means, as `learner/NAME`."""
         with self._lock:
             for name, value in values.items():
-                self._learner[f"learner/{name}"].append(value)
+                self._learner[run_folder.LEARNER + name].append(value)
 
     def has_unread(self, steps: range) -> bool:
         return steps.stop > self._next_step

@@ -49,6 +49,7 @@ class Tagger:
         self._checkpoint: Tags = {}
         self._faults = faults
         self._users: Tags = {}
+        self._timed = -1, 0.0
         # The user's recent values of `train_step`, each with the first step that it holds for.
         self._train_steps = collections.deque[tuple[int, Json]](maxlen=_KEPT_TRAIN_STEPS)
         self._policy_obs: tuple[str, ...] = ()
@@ -116,7 +117,12 @@ class Tagger:
 
     def progress(self, step: int) -> Tags:
         """Returns the wall time, in seconds since 1970, and the trainer's own count of steps."""
-        found: dict[str, Json] = {WALL_TIME: round(time.time(), 3)}
+        # The last row of a trainer that has stopped keeps its time, however often it is read.
+        timed_step, seconds = self._timed
+        if step != timed_step:
+            seconds = round(time.time(), 3)
+            self._timed = step, seconds
+        found: dict[str, Json] = {WALL_TIME: seconds}
         with self._faults.contained("read the trainer's count of steps"):
             given = self._given_train_step(step)
             found[TRAIN_STEP] = self._train_step(step) if given is None else given

@@ -25,6 +25,8 @@ FORMAT = 2
 MARKER, CLIPS = "run.json", "clips"
 
 PERCENTILES = (5, 50, 95)
+LEARNER = "learner/"
+"""The start of the names of the learner's curves."""
 PERIODIC, DIP, INCIDENT = "periodic", "dip", "incident"
 REWARD, LOW_TAIL, FAILURES, EPISODE_LENGTH = "reward", "low tail", "failures", "episode length"
 """The signals that can have a dip. Only a run of format 1 has dips of the last."""

@@ -38,8 +38,6 @@ _MAX_MERGED_VALUES = 1 << 12
 _Key = TypeVar("_Key", int, tuple[int, str, str])
 _Entry = TypeVar("_Entry", Point, SavedClip)
 
-LEARNER = "learner/"
-
 
 class ClipFiles(NamedTuple):
     """One clip of a run, and each rank's recording of it.

@@ -6,8 +6,8 @@ from typing import Any
 
 from batchstudio.history.origin import tags_text
 from batchstudio.history.runs import run_folder
-from batchstudio.history.runs.run_folder import Point
-from batchstudio.history.runs.run_index import LEARNER, RunIndex
+from batchstudio.history.runs.run_folder import LEARNER, Point
+from batchstudio.history.runs.run_index import RunIndex
 from batchstudio.history.setup import TrainingSetup
 
 _MAX_LISTED = 8
