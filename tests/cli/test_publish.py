@@ -140,14 +140,15 @@ def test_tensorboard_and_wandb_get_curves_videos_and_findings_at_the_trainers_st
     board = shown(tmp_path / "board")["."]
     np.testing.assert_allclose(board[MEDIAN], np.transpose([steps, medians]))
     videos = board["batchstudio/videos/periodic"]
-    assert [(step, video[:3]) for step, video in videos] == [(step, b"GIF") for step in steps]
+    # The third interval's clip is the dip's.
+    assert [(step, gif[:3]) for step, gif in videos] == [(steps[n], b"GIF") for n in (0, 1, 3)]
     ((step, text),) = board["batchstudio/findings/not_finite"]
     assert step == 7000 and "reward of env 9" in text
     assert steps_of(board["batchstudio/findings/dip"]) == [5000]
 
     (ours,) = (tmp_path / "wandb").iterdir()
     assert not ours.name.endswith("-trainer")
-    assert len(list(ours.rglob("*.mp4"))) == 6 and len(list(ours.rglob("*.html"))) == 2
+    assert len(list(ours.rglob("*.mp4"))) == 5 and len(list(ours.rglob("*.html"))) == 2
     points = [(row["train_step"], row[MEDIAN]) for row in wandb_rows(ours) if MEDIAN in row]
     assert points == list(zip(steps, medians, strict=True))
 

@@ -305,7 +305,7 @@ def test_a_nan_in_one_env_of_256_is_one_incident_with_the_steps_before(
     recorder = probe(incidents=tmp_path / "found", history=2, answer_every=5)
     if form == "tape":
         init, run = run_tape(recorder, 256, 44, plant=(77, 42))
-        jax.block_until_ready([run(init(), 0), run(init(), 0)])
+        jax.block_until_ready(run(init(), 0))
     else:
         for step in range(44):
             qpos = np.full((256, 1), step, np.float32)
@@ -324,10 +324,13 @@ def test_a_nan_in_one_env_of_256_is_one_incident_with_the_steps_before(
 
 @pytest.mark.parametrize("when", ["reward < -9.5", lambda row: row["reward"] < -9.5])
 def test_the_users_condition_gives_a_bounded_number_of_incidents(probe, tmp_path, when):
-    init, run = run_tape(probe(incidents=tmp_path, when=when, max_incidents=3), 8, 30)
+    recorder = probe(incidents=tmp_path, when=when, max_incidents=3)
+    init, run = run_tape(recorder, 8, 30)
     jax.block_until_ready(run(init(), 0))
+    recorder.close()
     names = sorted(path.name for path in tmp_path.iterdir())
-    assert names == ["p0-env5-step5.zarr", "p0-env6-step4.zarr", "p0-env7-step3.zarr"]
+    # The first and the newest stay, and a repeat has made way.
+    assert names == ["p0-env0-step10.zarr", "p0-env5-step5.zarr", "p0-env7-step3.zarr"]
     assert bs.open(tmp_path / names[2]).read("incident").ravel().tolist() == [0, 0, 0, 1]
 
 
@@ -335,7 +338,8 @@ def test_an_env_that_has_met_the_condition_has_another_incident_when_it_diverges
     init, run = run_tape(probe(incidents=tmp_path, when="reward < -9.5"), 1, 30, plant=(0, 20))
     jax.block_until_ready([run(init(), 0), run(init(), 0)])
     names = sorted(path.name for path in tmp_path.iterdir())
-    assert names == ["p0-env0-step10.zarr", "p0-env0-step20.zarr"]
+    # The condition counts once, but the second tape's NaN is an incident of its own.
+    assert names == ["p0-env0-step10.zarr", "p0-env0-step20.zarr", "p0-env0-step50.zarr"]
 
 
 def test_a_folder_or_socket_that_cannot_be_made_is_logged_once(

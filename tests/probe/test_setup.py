@@ -165,7 +165,7 @@ def test_the_folder_and_the_commit_are_kept_with_whether_it_was_edited(tmp_path,
         return setup.folder, setup.commit, setup.is_dirty
 
     monkeypatch.setattr(invocation, "_WAIT_SECONDS", 60)
-    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(tmp_path / "train.py"))
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(tmp_path / "train.py"), False)
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
     monkeypatch.chdir(tmp_path)
     assert found() == (str(tmp_path), None, None)

@@ -47,7 +47,7 @@ def log(folder, table, history=1.0, **options):
 
 
 def eventful(folder):
-    """Returns a run with four periodic clips, a dip from step 500, and an incident at step 700."""
+    """Returns a run with four intervals, a dip from step 500, and an incident at step 700."""
     table = rows(800, dips=[range(500, 530)])
     table["reward"][700, 9] = np.nan
     with bs.Probe(MODEL, history=1.0, dt=DT, log=folder, log_every=200) as probe:

@@ -28,7 +28,7 @@ def mjlab_camera():
     own_copy, copied, found = torch_snapshots.copy_each, [], []
 
     def noting_copy(targets, sources):
-        copied.extend(each for each in sources if each.shape[-2:] == (32, 32))
+        copied.extend(each for each in sources if each.numel() >= 2 * 32 * 32)
         own_copy(targets, sources)
 
     torch_snapshots.copy_each = noting_copy

@@ -258,7 +258,7 @@ def test_the_channels_and_the_tags_have_limits():
         for tags in (terms(1024), dict.fromkeys("abcde", "x" * 1_000_000)):
             with pytest.raises(bs.Error, match="1,024 tags, of 4 MiB in all"):
                 probe.tag(**tags)
-        assert probe.recorder.tagger.of(0).keys() == {"kept", "task", "wall_time"}
+        assert probe.recorder.tagger.at(0)[0].keys() == {"kept", "task", "wall_time"}
 
 
 @pytest.mark.parametrize(

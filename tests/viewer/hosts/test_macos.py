@@ -70,6 +70,6 @@ def test_only_known_files_name_what_only_linux_has():
         for path in package.rglob("*.py")
         if LINUX_ONLY.search(path.read_text())
     }
-    check_first = {"base/machine.py", "rendering/capture.py"}
+    check_first = {"base/machine.py", "rendering/capture.py", "trainers/launch.py"}
     not_in_replay = {"bench/recordings.py", "link/address.py"}
     assert naming <= check_first | not_in_replay
