@@ -36,10 +36,11 @@ def test_a_trainer_that_pauses_gets_a_first_point(tmp_path, monkeypatch, ranks, 
 
 
 def test_the_newest_repeat_is_written_when_the_steps_stop(tmp_path, caplog):
-    table = logged.rows(48)
+    # In such a flood the rows are checked once in 16 steps, and the last of these is due.
+    table = logged.rows(43)
     table["reward"][2::2, 7] = np.nan
     with bs.Probe(logged.MODEL, dt=logged.DT, log=tmp_path) as probe:
         logged.record(probe, table)
-        until(lambda: 46 in [clip.step for clip in bs.Run(tmp_path).clips], "the newest repeat")
+        until(lambda: 42 in [clip.step for clip in bs.Run(tmp_path).clips], "the newest repeat")
     lines = [each for each in caplog.messages if "batchstudio replay" in each]
     assert ["batchstudio save" in each for each in lines] == [True] + [False] * (len(lines) - 1)
