@@ -93,7 +93,10 @@ _LONGEST = (
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     places = {name: place for place, name in enumerate(_LONGEST)}
-    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+    # This file makes many of Studio's web viewers in one process, as no program does. It is suspected
+    # of making later windows there abort in the garbage collector, so none follows it.
+    last = {"test_web_viewer": len(places) + 1}
+    items.sort(key=lambda item: (places | last).get(item.path.stem, len(places)))
 
 
 def pytest_runtest_setup(item):
