@@ -24,6 +24,7 @@ from mujoco.studio import (
 )
 from mujoco.studio import sim as studio_sim
 from mujoco.studio.dear_imgui import dear_imgui as imgui
+from mujoco.studio.implot import implot
 
 from batchstudio import overlays
 from batchstudio.analysis.history import History
@@ -270,7 +271,10 @@ class Windowless:
     def __init__(self, plugins: list[Any]) -> None:
         self._context = imgui.CreateContext()
         imgui.SetCurrentContext(self._context)
-        ux.set_imgui_context(self._context)
+        # Studio's modules would otherwise go on using the freed contexts of an earlier viewer.
+        for module in (ux, implot):
+            module.set_imgui_context(self._context)
+            module.set_implot_context(0)
         io = imgui.GetIO()
         io.DisplaySize = imgui.Vec2(1280, 800)
         io.ConfigFlags |= int(imgui.ConfigFlags.DockingEnable)
