@@ -117,6 +117,7 @@ class RunExamination:
         files = [each.files for each in clips]
         chosen = {
             "all": files,
+            "some": files[-2:],
             "incidents": [each for each in files if each.why == INCIDENT],
             "newest": files[-1:],
             "none": [],

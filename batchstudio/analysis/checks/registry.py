@@ -18,6 +18,7 @@ from batchstudio.history.runs.run_index import ClipFiles, RunReader
 
 SEVERITIES = FAULT, WARNING, NOTE = "fault", "warning", "note"
 NOT_EXAMINED = "not_examined"
+_CHOICES_OF_CLIPS = "all", "some", "incidents", "newest", "none"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Finding:
         values: The numbers of the text, by name.
         title: Its heading in the window. The default is its check's, or else its kind in words.
         overlay: The overlay that shows it. The default is its check's.
+        topic: Which fault of its kind it is, such as `dead` or `wrong_sign/slip`. Findings with the
+            same kind and topic are of the same fault, in whatever clip or run they are.
+        explains: Its symptoms, each as a kind or as the start of a `key`. If it is a fault or a
+            warning, then it takes the place of those findings.
     """
 
     kind: str
@@ -49,9 +54,11 @@ class Finding:
     values: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
     title: str | None = None
     overlay: str | None = None
+    topic: str | None = None
+    explains: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        for name in ("kind", "severity", "text", "channel", "title", "overlay"):
+        for name in ("kind", "severity", "text", "channel", "title", "overlay", "topic"):
             value, is_needed = getattr(self, name), name in ("kind", "severity", "text")
             if not (isinstance(value, str) and value) and (is_needed or value is not None):
                 raise errors.Error(f"A finding's {name} must be text, not {value!r}.")
@@ -62,6 +69,15 @@ class Finding:
             if value is not None and not (name == "component" and isinstance(value, str)):
                 object.__setattr__(self, name, _whole_number(name, value))
         object.__setattr__(self, "values", _plain_values(self.values))
+        symptoms = [self.explains] if isinstance(self.explains, str) else self.explains
+        if not (isinstance(symptoms, list | tuple) and all(isinstance(s, str) for s in symptoms)):
+            raise errors.Error(f"A finding's explains must be a list of kinds, not {symptoms!r}.")
+        object.__setattr__(self, "explains", tuple(symptoms))
+
+    @property
+    def key(self) -> str:
+        """Its kind and its topic, as in `reward/wrong_sign/slip`."""
+        return self.kind if self.topic is None else f"{self.kind}/{self.topic}"
 
     def __str__(self) -> str:
         return errors.printable(self.text)
@@ -132,6 +148,7 @@ class Check:
     order: float
     clips: str
     every_env: bool
+    may_be_outgrown: bool
 
     @property
     def name(self) -> str:
@@ -159,6 +176,7 @@ def check(
     order: float = ...,
     clips: str = ...,
     every_env: bool = ...,
+    may_be_outgrown: bool = ...,
 ) -> Callable[[_Function], _Function]: ...
 
 
@@ -173,6 +191,7 @@ def check(
     order: float = 100,
     clips: str = "all",
     every_env: bool = False,
+    may_be_outgrown: bool = False,
 ) -> Callable[..., Any]:
     """Registers a function that yields `Finding`s, so that `explain` and the window run it.
 
@@ -188,13 +207,15 @@ def check(
         overlay: The overlay that a click on one of its findings switches on.
         order: Among findings of one severity, the lowest comes first. Give a cause a lower number
             than its symptoms. The built-in checks have numbers below 100.
-        clips: Which of a run's clips a check of a history gets: `all`, `incidents`, `newest` or
-            `none`.
+        clips: Which of a run's clips a check of a history gets: `all`, `some`, `incidents`,
+            `newest` or `none`. `some` is for a state that lasts. It gives the newest few, and then
+            as many earlier ones as it takes to find since when a finding has been there.
         every_env: Gives it a running source itself, which waits meanwhile. Otherwise it gets a
             copy, which has only some of the envs of a large batch.
+        may_be_outgrown: Makes its findings notes in a run whose policy is still getting better.
     """
     validation.names_among("value of `of`:", [of], ("history", "run"))
-    validation.names_among("value of `clips`:", [clips], ("all", "incidents", "newest", "none"))
+    validation.names_among("value of `clips`:", [clips], _CHOICES_OF_CLIPS)
     order = validation.not_negative("A check's order", order)
 
     def register(function: _Function) -> _Function:
@@ -203,7 +224,9 @@ def check(
                 f'A check is a function, not {function!r}. Give options by name, as in of="run".'
             )
         key = function.__module__, function.__qualname__, title
-        _checks[key] = Check(function, of, title, plot, overlay, order, clips, every_env)
+        _checks[key] = Check(
+            function, of, title, plot, overlay, order, clips, every_env, may_be_outgrown
+        )
         return function
 
     return register if function is None else register(function)
