@@ -14,7 +14,6 @@ import time
 
 import numpy as np
 from PIL import Image, ImageGrab
-from playwright.sync_api import sync_playwright
 
 ROOT = pathlib.Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -249,6 +248,9 @@ CHROMIUM_FLAGS = [
 
 @contextlib.contextmanager
 def browser(window):
+    # `make gpu WITH=python3` imports this file with a Python that may lack Playwright.
+    from playwright.sync_api import sync_playwright
+
     with sync_playwright() as playwright:
         chromium = playwright.chromium.launch(
             executable_path=shutil.which("chromium"), args=CHROMIUM_FLAGS
