@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from batchstudio.history.base_history import Frame
-from batchstudio.overlays import anatomy
+from batchstudio.history.model import anatomy
 from batchstudio.overlays.canvas import Canvas
 
 _AT_LIMIT = (1.0, 0.05, 0.05, 1.0)

@@ -13,9 +13,9 @@ import numpy as np
 
 from batchstudio.base import validation
 from batchstudio.history.base_history import BaseHistory, Frame
+from batchstudio.history.model import anatomy
 from batchstudio.history.schema import channels, labels, state
 from batchstudio.history.store import Store
-from batchstudio.overlays import anatomy
 from batchstudio.overlays.canvas import ARROW, SPHERE, TUBE, Canvas
 
 TRAIL, GHOST = (0.1, 0.95, 0.85, 1.0), (0.6, 0.85, 1.0)

@@ -7,7 +7,7 @@ import mujoco
 import numpy as np
 
 from batchstudio.history.base_history import Frame
-from batchstudio.overlays import anatomy
+from batchstudio.history.model import anatomy
 from batchstudio.overlays.canvas import Canvas
 
 CONTACT = (1.0, 0.9, 0.05, 1.0)

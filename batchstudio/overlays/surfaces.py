@@ -8,9 +8,9 @@ import mujoco
 import numpy as np
 
 from batchstudio.history.base_history import Frame
+from batchstudio.history.model import anatomy
 from batchstudio.history.model.models import HIDDEN_GROUP
 from batchstudio.history.schema import state
-from batchstudio.overlays import anatomy
 from batchstudio.overlays.canvas import Canvas
 
 # A seed is an integer that selects a colour. These two are grey: a moving body in no island, and a

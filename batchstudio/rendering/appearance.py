@@ -8,8 +8,8 @@ import numpy as np
 from mujoco.studio import batch_fields
 
 from batchstudio.history.base_history import Frame
+from batchstudio.history.model import anatomy
 from batchstudio.history.model.models import HIDDEN_GROUP, Models
-from batchstudio.overlays import anatomy
 from batchstudio.overlays.canvas import Canvas
 from batchstudio.rendering import footprint, geoms
 

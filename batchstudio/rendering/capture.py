@@ -12,9 +12,10 @@ from mujoco.rendering.classic import gl_context
 from batchstudio import errors
 from batchstudio.base import patching
 from batchstudio.history.base_history import Frame
+from batchstudio.history.model import anatomy
 from batchstudio.history.model.models import Models
 from batchstudio.history.schema import labels, state
-from batchstudio.overlays import anatomy, poses, surfaces
+from batchstudio.overlays import poses, surfaces
 from batchstudio.overlays.canvas import Canvas
 from batchstudio.rendering import appearance, geoms
 from batchstudio.rendering.footprint import Footprint

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import mujoco
 import numpy as np
 
-from batchstudio.overlays import anatomy
+from batchstudio.history.model import anatomy
 
 _TERRAIN_RATIO = 12
 # The distance at which two robots no longer overlap, in sides of a robot.

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
-from batchstudio.overlays import anatomy
+from batchstudio.history.model import anatomy
 
 
 def by_colour(canvas, channel):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from mujoco.studio import viewer_protocol
 
-from batchstudio.overlays import anatomy
+from batchstudio.history.model import anatomy
 from batchstudio.overlays.canvas import Canvas, joined
 from batchstudio.rendering import appearance, geoms
 from batchstudio.rendering.footprint import Footprint

@@ -14,8 +14,9 @@ from batchstudio import errors
 from batchstudio.analysis.history import History
 from batchstudio.history.base_history import Frame
 from batchstudio.history.forward import ForwardPass
+from batchstudio.history.model import anatomy
 from batchstudio.history.schema import state
-from batchstudio.overlays import Canvas, anatomy
+from batchstudio.overlays import Canvas
 from batchstudio.overlays.registry import Choice
 from batchstudio.rendering import appearance
 from batchstudio.rendering.footprint import Footprint

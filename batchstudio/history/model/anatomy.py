@@ -122,10 +122,11 @@ def torso(model: mujoco.MjModel) -> int:
 
     The robot is the articulation with the most degrees of freedom, or else such a prop.
     """
-    roots = model.dof_bodyid[model.tree_dofadr]
+    _, first_dofs, sizes = np.unique(model.dof_treeid, return_index=True, return_counts=True)
+    roots = model.dof_bodyid[first_dofs]
     # The bonus of `nv` ranks every articulation above every prop.
     bonus = np.where(of(model).articulated[roots], model.nv, 0)
-    return int(roots[np.argmax(model.tree_dofnum + bonus)])
+    return int(roots[np.argmax(sizes + bonus)])
 
 
 def label_point(model: mujoco.MjModel, data: mujoco.MjData) -> tuple[float, float, float]:
