@@ -1,0 +1,311 @@
+"""Finds what each action does: its actuator, scale, offset and gains.
+
+Each actuator's `ctrl` is regressed on one action and on its joint's state. The model's gain, bias
+and damping are then folded in, so a servo and a motor with a PD law in the script come to one law.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import mujoco
+import numpy as np
+
+from batchstudio.analysis.caching import once_per_history
+from batchstudio.analysis.meaning.excerpt import Excerpt, centred, earlier
+from batchstudio.history.base_history import BaseHistory
+from batchstudio.history.schema import channels, labels
+
+POSITION, VELOCITY, FORCE, OTHER = "position", "velocity", "force", "other"
+
+_MAX_LAG = 4
+_MIN_ROWS = 10
+_EXACT = 1e-3
+# Gains that are drawn for each env leave this much of a script's PD law unexplained.
+_MAX_UNEXPLAINED = 0.35
+_JOINT = int(mujoco.mjtTrn.mjTRN_JOINT)
+_ONE_DOF = int(mujoco.mjtJoint.mjJNT_SLIDE), int(mujoco.mjtJoint.mjJNT_HINGE)
+_LINEAR_DYNAMICS = tuple(
+    int(getattr(mujoco.mjtDyn, f"mjDYN_{name}")) for name in ("NONE", "FILTER", "FILTEREXACT")
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class ActionMeaning:
+    """What one action does to one actuator: `target = offset + scale * action`.
+
+    Attributes:
+        index: The action's position in the flattened channel `action`.
+        actuator: The actuator's id.
+        joint: The id of the hinge or slide that it drives, or None.
+        name: That joint's name, or else the actuator's.
+        control: What the target is: a `position`, `velocity` or `force` of the joint, or of the
+            actuator if it has no joint. For `other`, it is the `ctrl` itself.
+        scale: The change of the target for an action of 1.
+        offset: The target for an action of 0.
+        is_relative: Whether that is added to the joint's position or to the last target.
+        lag: The steps until the action is applied. If that varies, it is the commonest.
+        kp: The stiffness at the joint, in the median env.
+        kd: The damping there, with the joint's own.
+        in_script: Whether the gains are those of the script's own PD law, on a motor.
+        clip: The lowest and highest action that has an effect, if the script was seen to clip it.
+            An end that was not seen is infinite.
+        unexplained: The share of the standard deviation of `ctrl` that this law misses.
+    """
+
+    index: int
+    actuator: int
+    joint: int | None
+    name: str
+    control: str
+    scale: float
+    offset: float
+    is_relative: bool
+    lag: int
+    kp: float
+    kd: float
+    in_script: bool
+    clip: tuple[float, float] | None
+    unexplained: float
+
+
+class _Law(NamedTuple):
+    """`ctrl = offset + scale * action + the sum of each weight times what it is named for`."""
+
+    index: int
+    lag: int
+    scale: float
+    offset: float
+    weights: dict[str, float]
+    unexplained: float
+    clip: tuple[float, float] | None
+
+
+@once_per_history
+def of(history: BaseHistory) -> tuple[ActionMeaning, ...]:
+    """Returns a meaning for each actuator whose `ctrl` the actions explain, by actuator."""
+    store = history.store
+    if "action" not in store.layout.fields or not store.steps:
+        return ()
+    rows, model = Excerpt(store), store.origin.models.nominal
+    # An actuator with several inputs has no such law.
+    if not rows["action"].size or rows["ctrl"].shape[2] != len(model.actuator_trntype):
+        return ()
+    with np.errstate(all="ignore"):
+        fitter, gains = _Fitter(rows), _median_gains(rows)
+        laws = ((each, fitter.law(each)) for each in range(model.nu))
+        return tuple(_meaning(model, gains, each, law) for each, law in laws if law is not None)
+
+
+class _Fitter:
+    """Fits the law of one actuator after another."""
+
+    def __init__(self, rows: Excerpt) -> None:
+        self._rows, self._model = rows, rows.origin.models.nominal
+        self._qpos, self._qvel, self._ctrl = rows["qpos"], rows["qvel"], rows["ctrl"]
+        self._first_ctrl = self._ctrl
+        if channels.CTRL_SUBSTEPS in rows and rows[channels.CTRL_SUBSTEPS].size >= self._ctrl.size:
+            self._first_ctrl = rows[channels.CTRL_SUBSTEPS][..., : self._model.nu]
+        action = rows["action"]
+        self._is_usable = rows.is_sound & np.isfinite(action).all(axis=2)
+        # Short episodes leave room only for short lags.
+        ages = rows.age[self._is_usable]
+        self._reach = min(int(np.median(ages)), _MAX_LAG) if len(ages) else 0
+        for lag in range(1, self._reach + 1):
+            self._is_usable &= (rows.age >= lag) & earlier(np.isfinite(action).all(axis=2), lag)
+        self._actions = np.stack([earlier(action, lag) for lag in range(self._reach + 1)], axis=2)
+        # The search for the action is by correlation, which one runaway env must not decide.
+        flat = self._actions.reshape(*action.shape[:2], -1)
+        self._search = centred(flat, self._is_usable)
+        size = np.abs(self._search).max(axis=1, initial=0)
+        typical = np.median(size) if len(size) else 0
+        self._row_weights = 1 / np.maximum(size / (10 * typical or np.inf), 1)[:, None]
+        self._search *= self._row_weights
+        self._squares = np.square(self._search).sum(axis=0)
+
+    def law(self, actuator: int) -> _Law | None:
+        """Returns the simplest law that fits, or None."""
+        best = None
+        for ctrl, others in self._forms(actuator):
+            index, lag = self._best_action(actuator, ctrl, others)
+            law = self._fit(ctrl, others, index, np.full(ctrl.shape, lag))
+            if law is not None and law.unexplained > _EXACT and self._reach:
+                law = self._with_random_delay(ctrl, others, index) or law
+            if law is not None and (best is None or law.unexplained < best.unexplained / 2):
+                best = law
+            if best is not None and best.unexplained < _EXACT:
+                break
+        return best if best is not None and best.unexplained < _MAX_UNEXPLAINED else None
+
+    def _forms(self, actuator: int) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+        """Yields a `ctrl`, and what beside the action a script may compute it from."""
+        ctrl = self._ctrl[..., actuator]
+        if self._is_usable.sum() < _MIN_ROWS or not np.isfinite(ctrl[self._is_usable]).all():
+            return
+        yield ctrl, {}
+        if self._reach:
+            yield ctrl, {"ctrl": earlier(ctrl, 1)}
+        if (joint := _joint_of(self._model, actuator)) is None:
+            return
+        q = self._qpos[..., self._model.jnt_qposadr[joint]]
+        v = self._qvel[..., self._model.jnt_dofadr[joint]]
+        if self._reach:
+            yield self._first_ctrl[..., actuator], {"q": earlier(q, 1), "v": earlier(v, 1)}
+        # A law that runs at every physics step last saw the state of one such step ago.
+        yield ctrl, {"q": q - self._model.opt.timestep * v, "v": v}
+
+    def _best_action(
+        self, actuator: int, ctrl: np.ndarray, others: dict[str, np.ndarray]
+    ) -> tuple[int, int]:
+        """Returns the action and the lag with the highest partial correlation."""
+        columns = centred(np.stack([*others.values(), ctrl], axis=2), self._is_usable)
+        basis = np.linalg.qr(np.nan_to_num(columns * self._row_weights))[0]
+        along = np.square(basis.T @ self._search)
+        scores = along[-1] / np.maximum(self._squares - along[:-1].sum(axis=0), 1e-30)
+        scores = np.nan_to_num(scores).reshape(self._reach + 1, -1)
+        # Of actions that are equal, as in a scripted gait, it is most likely the one in its place.
+        scores[:, actuator : actuator + 1] += 1e-9
+        lag, index = np.unravel_index(scores.argmax(), scores.shape)
+        return int(index), int(lag)
+
+    def _with_random_delay(
+        self, ctrl: np.ndarray, others: dict[str, np.ndarray], index: int
+    ) -> _Law | None:
+        """Returns the law that is exact if each row has a lag of its own, if there is one."""
+        actions = self._actions[..., index]
+        columns = np.dstack([actions, *others.values(), ctrl])
+        is_used = self._is_usable & np.isfinite(columns).all(axis=2)
+        if (fit := _regress(columns, is_used)) is None:
+            return None
+        # The scale is shared out among the lags, and is their sum.
+        shares, weights = np.split(fit[0], [self._reach + 1])
+        rest = ctrl - columns[..., self._reach + 1 : -1] @ weights
+        scale, law = shares.sum(), None
+        offset = np.median((rest - actions @ shares)[is_used])
+        for _ in range(4):
+            lags = np.abs(rest[..., None] - offset - scale * actions).argmin(axis=2)
+            law, before = self._fit(ctrl, others, index, lags), law
+            if law is None or law.unexplained < _EXACT:
+                return law
+            if before is not None and law.unexplained > 0.8 * before.unexplained:
+                break
+            scale, offset = law.scale, law.offset
+            rest = ctrl - sum(weight * others[name] for name, weight in law.weights.items())
+        # What is left then is an encoder's bias, which has misled the choice in a few rows.
+        return law if law is not None and law.unexplained < 0.05 and not others else None
+
+    def _fit(
+        self, ctrl: np.ndarray, others: dict[str, np.ndarray], index: int, lags: np.ndarray
+    ) -> _Law | None:
+        """Fits a law, given the action's lag in each row."""
+        action = np.take_along_axis(self._actions[..., index], lags[..., None], axis=2)[..., 0]
+        columns = np.dstack([action, *others.values(), ctrl])
+        is_free = self._is_usable & np.isfinite(columns).all(axis=2)
+        # A clipped `ctrl` stays at the highest or lowest value of its env. A switch has no others.
+        low = np.where(is_free, ctrl, np.inf).min(axis=0)
+        high = np.where(is_free, ctrl, -np.inf).max(axis=0)
+        is_inside = is_free & (ctrl > low) & (ctrl < high)
+        is_used = is_inside if is_inside.sum() >= _MIN_ROWS else is_free
+        best = _regress(columns, is_used)
+        # An action that is clipped before it is added to something leaves no such trace.
+        is_small = is_used & (np.abs(action) < 1)
+        if best is not None and best[1] > _EXACT and (small := _regress(columns, is_small)):
+            best, is_used = (small, is_small) if small[1] < best[1] / 2 else (best, is_used)
+        if best is None:
+            return None
+        weights, unexplained = best
+        misses = ctrl - columns[..., :-1] @ weights
+        offset, scale = float(np.median(misses[is_used])), float(weights[0])
+        # The action must matter. A `ctrl` that only follows the state is not its doing.
+        if not abs(scale) * action[is_used].std() > 1.5 * max(unexplained, _EXACT) * ctrl[is_used].std():
+            return None
+        clip = None
+        if unexplained < _EXACT and not others:
+            applied = action + (misses - offset) / scale
+            slack = 0.05 * action[is_used].std() + np.ptp(applied[is_used] - action[is_used])
+            below, above = (is_free & (sign * (applied - action) > slack) for sign in (1, -1))
+            if below.any() or above.any():
+                clip = (
+                    float(np.median(applied[below])) if below.any() else -np.inf,
+                    float(np.median(applied[above])) if above.any() else np.inf,
+                )
+        named = dict(zip(others, weights[1:].tolist(), strict=True))
+        lag = int(np.bincount(lags[is_used]).argmax())
+        return _Law(index, lag, scale, offset, named, unexplained, clip)
+
+
+def _regress(columns: np.ndarray, is_used: np.ndarray) -> tuple[np.ndarray, float] | None:
+    """Returns the weights that give the last column from the others, and the share they miss."""
+    # Each env's own mean takes up one row.
+    if is_used.sum() - is_used.any(axis=0).sum() < columns.shape[2] + _MIN_ROWS // 2:
+        return None
+    values = centred(columns, is_used)
+    inputs, output = values[:, :-1], values[:, -1]
+    if not output.std() > 1e-6 * np.abs(columns[is_used, -1]).max():
+        return None
+    weights = np.linalg.lstsq(inputs.T @ inputs, inputs.T @ output, rcond=1e-12)[0]
+    return weights, float((output - inputs @ weights).std() / output.std())
+
+
+def _joint_of(model: mujoco.MjModel, actuator: int) -> int | None:
+    joint = int(model.actuator_trnid[actuator, 0])
+    is_of_joint = model.actuator_trntype[actuator] == _JOINT
+    return joint if is_of_joint and model.jnt_type[joint] in _ONE_DOF else None
+
+
+def _median_gains(rows: Excerpt) -> dict[str, np.ndarray]:
+    models = rows.origin.models
+    fields = models.fields_of(rows.envs, rows.steps[-1])
+    names = "actuator_gainprm", "actuator_biasprm", "actuator_gear", "dof_damping"
+    return {name: np.median(models.per_row(name, fields), axis=0) for name in names}
+
+
+def _meaning(
+    model: mujoco.MjModel, gains: dict[str, np.ndarray], actuator: int, law: _Law
+) -> ActionMeaning:
+    """Folds the actuator's own law into the script's."""
+    joint = _joint_of(model, actuator)
+    gears = gains["actuator_gear"][:, 0] if joint is not None else np.ones(model.nu)
+    is_affine = model.actuator_biastype == int(mujoco.mjtBias.mjBIAS_AFFINE)
+    bias = gains["actuator_biasprm"][:, :3] * is_affine[:, None]
+    gear = gears[actuator]
+    gain = gear * gains["actuator_gainprm"][actuator, 0]
+    own_kp, own_kd = -(gear**2) * bias[actuator, 1:]
+    script_kp, script_kd = (-gain * law.weights.get(name, 0) for name in ("q", "v"))
+    memory = law.weights.get("ctrl", 0)
+    is_relative = bool(memory > 0.99 or (own_kp > 0 and abs(script_kp / own_kp + 1) < 0.05))
+    # A filter's scale and offset are those at which it settles.
+    settled = 1 if is_relative else 1 / (1 - memory)
+    scale, offset = settled * gain * law.scale, settled * gain * law.offset
+    offset += 0 if is_relative else gear * bias[actuator, 0]
+    kp, kd = (own_kp, own_kd) if is_relative else (own_kp + script_kp, own_kd + script_kd)
+    # The rounding of a fit must not turn a velocity servo into a position servo.
+    is_stiff = kp > 0 and kp > 1e-3 * kd
+    control, divisor = (POSITION, kp) if is_stiff else (VELOCITY, kd) if kd > 0 else (FORCE, 1)
+    is_linear = model.actuator_gaintype[actuator] == int(mujoco.mjtGain.mjGAIN_FIXED)
+    if not (is_linear and gain and model.actuator_dyntype[actuator] in _LINEAR_DYNAMICS):
+        control, scale, offset, divisor = OTHER, law.scale, law.offset, 1
+    if control in (FORCE, OTHER):
+        kp = kd = 0
+    elif joint is not None:
+        # A second actuator on the joint may be the D of a PD law.
+        twins = [each for each in range(model.nu) if _joint_of(model, each) == joint]
+        kd -= sum(gears[each] ** 2 * bias[each, 2] for each in twins if each != actuator)
+        kd += gains["dof_damping"][model.jnt_dofadr[joint]]
+    kind, number = ("actuator", actuator) if joint is None else ("joint", joint)
+    return ActionMeaning(
+        index=law.index,
+        actuator=actuator,
+        joint=joint,
+        name=labels.name_of(model, kind, number),
+        control=control,
+        scale=float(scale / divisor),
+        offset=float(offset / divisor),
+        is_relative=is_relative,
+        lag=law.lag,
+        kp=float(kp) if control == POSITION else 0.0,
+        kd=float(kd),
+        in_script="q" in law.weights and not is_relative,
+        clip=law.clip,
+        unexplained=law.unexplained,
+    )
