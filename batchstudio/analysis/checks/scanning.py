@@ -1,37 +1,14 @@
 """How checks go over rows: `Streaks` counts how long something holds, and a sample saves time."""
 
-import functools
-import weakref
-from collections.abc import Callable
-from typing import TypeVar
-
 import numpy as np
 
+from batchstudio.analysis.caching import once_per_history as once_per_history
 from batchstudio.analysis.checks.registry import NOTE, WARNING, Finding, counted, not_examined
-from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.region import Region
-from batchstudio.history.store import Store
 
 # So many forward passes take seconds on any device.
 _MAX_PASSES = 256
 _MIN_STEPS = 32
-
-_T = TypeVar("_T")
-
-
-def once_per_history(function: Callable[[BaseHistory], _T]) -> Callable[[BaseHistory], _T]:
-    """Keeps a result that several checks need. It must not refer to the history or its store."""
-    results: weakref.WeakKeyDictionary[Store, _T] = weakref.WeakKeyDictionary()
-
-    @functools.wraps(function)
-    def cached(history: BaseHistory) -> _T:
-        if not history.store.rows_immutable:
-            return function(history)
-        if history.store not in results:
-            results[history.store] = function(history)
-        return results[history.store]
-
-    return cached
 
 
 class Streaks:

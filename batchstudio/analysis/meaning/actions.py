@@ -129,8 +129,8 @@ class _Fitter:
         for ctrl, others in self._forms(actuator):
             index, lag = self._best_action(actuator, ctrl, others)
             law = self._fit(ctrl, others, index, np.full(ctrl.shape, lag))
-            if law is not None and law.unexplained > _EXACT and self._reach:
-                law = self._with_random_delay(ctrl, others, index) or law
+            if not others and self._reach and (law is None or law.unexplained > _EXACT):
+                law = self._with_random_delay(ctrl, index) or law
             if law is not None and (best is None or law.unexplained < best.unexplained / 2):
                 best = law
             if best is not None and best.unexplained < _EXACT:
@@ -168,31 +168,22 @@ class _Fitter:
         lag, index = np.unravel_index(scores.argmax(), scores.shape)
         return int(index), int(lag)
 
-    def _with_random_delay(
-        self, ctrl: np.ndarray, others: dict[str, np.ndarray], index: int
-    ) -> _Law | None:
+    def _with_random_delay(self, ctrl: np.ndarray, index: int) -> _Law | None:
         """Returns the law that is exact if each row has a lag of its own, if there is one."""
-        actions = self._actions[..., index]
-        columns = np.dstack([actions, *others.values(), ctrl])
-        is_used = self._is_usable & np.isfinite(columns).all(axis=2)
-        if (fit := _regress(columns, is_used)) is None:
-            return None
-        # The scale is shared out among the lags, and is their sum.
-        shares, weights = np.split(fit[0], [self._reach + 1])
-        rest = ctrl - columns[..., self._reach + 1 : -1] @ weights
-        scale, law = shares.sum(), None
-        offset = np.median((rest - actions @ shares)[is_used])
+        actions, is_used = self._actions[..., index], self._is_usable
+        # Such a delay shrinks a regression's scale, but changes neither the spread nor the mean.
+        given, made = actions[is_used, 0], ctrl[is_used]
+        sign = np.sign((made - made.mean()) @ actions[is_used].sum(axis=1))
+        scale = sign * made.std() / given.std()
+        offset, law = made.mean() - scale * given.mean(), None
         for _ in range(4):
-            lags = np.abs(rest[..., None] - offset - scale * actions).argmin(axis=2)
-            law, before = self._fit(ctrl, others, index, lags), law
-            if law is None or law.unexplained < _EXACT:
-                return law
-            if before is not None and law.unexplained > 0.8 * before.unexplained:
+            lags = np.abs(ctrl[..., None] - offset - scale * actions).argmin(axis=2)
+            law = self._fit(ctrl, {}, index, lags)
+            if law is None or not _EXACT < law.unexplained < 0.2:
                 break
             scale, offset = law.scale, law.offset
-            rest = ctrl - sum(weight * others[name] for name, weight in law.weights.items())
         # What is left then is an encoder's bias, which has misled the choice in a few rows.
-        return law if law is not None and law.unexplained < 0.05 and not others else None
+        return law if law is not None and law.unexplained < 0.05 else None
 
     def _fit(
         self, ctrl: np.ndarray, others: dict[str, np.ndarray], index: int, lags: np.ndarray
@@ -217,7 +208,10 @@ class _Fitter:
         misses = ctrl - columns[..., :-1] @ weights
         offset, scale = float(np.median(misses[is_used])), float(weights[0])
         # The action must matter. A `ctrl` that only follows the state is not its doing.
-        if not abs(scale) * action[is_used].std() > 1.5 * max(unexplained, _EXACT) * ctrl[is_used].std():
+        if (
+            not abs(scale) * action[is_used].std()
+            > 1.5 * max(unexplained, _EXACT) * ctrl[is_used].std()
+        ):
             return None
         clip = None
         if unexplained < _EXACT and not others:
