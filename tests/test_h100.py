@@ -32,6 +32,7 @@ def test_the_mjx_step_the_probe_and_the_queries_are_lean(tmp_path):
         "health",
         "rank",
         "percentiles",
+        "outliers",
         "totals",
         "breakpoint",
     ]

@@ -54,7 +54,7 @@ class History(BaseHistory):
         Faults come first, then warnings, then notes. A note of the kind `not_examined` says what
         was left out.
         """
-        return list(Examination(self, env).findings())
+        return Examination(self, env).findings()
 
 
 class HasHistory(Protocol):

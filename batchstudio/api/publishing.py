@@ -20,8 +20,8 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import NamedTuple, Protocol
 
 from batchstudio import errors
-from batchstudio.analysis.checks.examination import RunExamination
 from batchstudio.analysis.checks.registry import NOT_EXAMINED
+from batchstudio.analysis.checks.run_examination import RunExamination
 from batchstudio.api import rendering
 from batchstudio.api.runs import Clip, Run
 from batchstudio.history.origin import TRAIN_STEP, WALL_TIME

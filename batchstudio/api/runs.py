@@ -9,8 +9,8 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.analysis.checks.examination import RunExamination
 from batchstudio.analysis.checks.registry import Finding
+from batchstudio.analysis.checks.run_examination import RunExamination
 from batchstudio.analysis.history import History
 from batchstudio.api import sources
 from batchstudio.history.model import model_files

@@ -3,10 +3,9 @@
 import argparse
 import contextlib
 import dataclasses
-import os
 import sys
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, TextIO
 
 from batchstudio import errors
@@ -14,6 +13,7 @@ from batchstudio.cli import arguments
 
 if TYPE_CHECKING:
     from batchstudio.analysis.checks.registry import Finding
+    from batchstudio.api.runs import Run
 
 SUMMARY = "Say what went wrong in a recording, a run or a trainer, the most severe first."
 
@@ -28,51 +28,62 @@ def add_options(parser: arguments.Parser) -> None:
 
 def run(parsed: argparse.Namespace) -> int:
     from batchstudio.analysis.checks.registry import NOTE
+    from batchstudio.api.runs import Run
     from batchstudio.history.schema import json_text
 
+    # What a user's check prints must not end up in the JSON.
+    with contextlib.redirect_stdout(sys.stderr if parsed.json else sys.stdout):
+        arguments.load_checks(parsed)
+        source = arguments.run_or_source(parsed)
+        found = source.explain(parsed.env)
     if parsed.json:
-        # What a user's check prints must not end up in the JSON.
-        with contextlib.redirect_stdout(sys.stderr):
-            found = list(_findings(parsed))
         print(json_text.for_output([dataclasses.asdict(each) for each in found]))
+    elif isinstance(source, Run):
+        print_report(source, found, sys.stdout)
     else:
-        found = print_findings(_findings(parsed), sys.stdout)
+        envs = source.num_envs if parsed.env is None else 1
+        _print_findings(found, {"env": envs, "step": len(source.steps)}, sys.stdout)
     return int(parsed.strict and any(each.severity != NOTE for each in found))
 
 
-def print_findings(findings: "Iterable[Finding]", file: TextIO) -> "list[Finding]":
-    """Prints each finding as it comes, and returns them. What was left out goes to stderr."""
-    from batchstudio.analysis.checks.registry import NOT_EXAMINED, NOTE
+def print_report(run: "Run", findings: "Sequence[Finding]", file: TextIO) -> None:
+    """Prints three lines on how a run's training is going, and then its findings."""
+    from batchstudio.analysis.progress import Progress
 
-    found, left_out = [], []
-    for finding in findings:
-        if (finding.kind, finding.severity) == (NOT_EXAMINED, NOTE):
-            left_out.append(finding)
-            continue
-        found.append(finding)
+    index = run.reader.read()
+    if lines := Progress.of(index).lines():
+        for heading, text in lines.items():
+            errors.say(_filled(text, f"{heading:10}"), file)
+        errors.say("", file)
+    _print_findings(findings, {"clip": len(index.clips), "curve": len(index.curve_names)}, file)
+
+
+def _print_findings(findings: "Sequence[Finding]", seen: dict[str, int], file: TextIO) -> None:
+    """`seen` counts what was examined, by its noun. What was left out goes to stderr."""
+    from batchstudio.analysis.checks.registry import NOTE, counted, joined
+
+    listed = [each for each in findings if not each.is_left_out]
+    counts = [counted(count, noun) for noun, count in seen.items() if count]
+    if counts and all(each.severity == NOTE for each in listed):
+        errors.say(f"No fault or warning in {joined(counts)}.", file)
+    for number, finding in enumerate(listed, 1):
         numbers = {"env": finding.env, "step": finding.step}
         place = ", ".join(f"{name} {n}" for name, n in numbers.items() if n is not None)
         heading = f"{finding.kind}: {place}" if place else finding.kind
-        errors.say(f"{len(found)}. {heading} ({finding.severity})", file)
-        # Lines break only between words, so that a channel's name can be copied.
-        lines = textwrap.fill(finding.text, 97, break_long_words=False, break_on_hyphens=False)
-        errors.say(textwrap.indent(lines, "   "), file)
-    if not found:
-        errors.say("Nothing was found.", file)
-    for note in left_out:
-        errors.say(note, sys.stderr)
-    return found + left_out
+        errors.say(f"{number}. {heading} ({finding.severity})", file)
+        errors.say(_filled(finding.text, "   "), file)
+    file.flush()
+    for note in (each for each in findings if each.is_left_out):
+        errors.say(_filled(note.text, ""), sys.stderr)
 
 
-def _findings(parsed: argparse.Namespace) -> "Iterable[Finding]":
-    from batchstudio.analysis.checks.examination import Examination
-    from batchstudio.api.runs import Run
-
-    arguments.load_checks(parsed)
-    source = arguments.run_or_source(parsed)
-    if isinstance(source, Run):
-        return source.explain(parsed.env)
-    if source.trainer is not None:
-        # Leave the GPU's memory to the trainer.
-        os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
-    return Examination(source, parsed.env).findings()
+def _filled(text: str, margin: str) -> str:
+    # Lines break only between words, so that a channel's name can be copied.
+    return textwrap.fill(
+        text,
+        100,
+        initial_indent=margin,
+        subsequent_indent=" " * len(margin),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

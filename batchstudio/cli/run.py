@@ -103,7 +103,8 @@ def _print_findings(log: str) -> None:
 
     _say(f"the findings of {log}:")
     try:
-        explain.print_findings(Run(log).explain(), sys.stderr)
+        run = Run(log)
+        explain.print_report(run, run.explain(), sys.stderr)
     except errors.Error as error:
         # The exit status stays the command's.
         _say(f"the log cannot be examined. {error}")

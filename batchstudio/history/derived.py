@@ -357,12 +357,6 @@ def _cache_of(store: Store) -> _Cache:
     return cache
 
 
-def share_cache(source: Store, copy: Store) -> None:
-    """Lets a fixed copy of some rows use their source's cache."""
-    _caches[copy] = _cache_of(source)
-    copy.revision = source.revision
-
-
 def _saturation(models: Models, fields: Fields, force: np.ndarray, qfrc: np.ndarray) -> np.ndarray:
     """Returns `[rows, actuators]`, from 0 to 1.
 

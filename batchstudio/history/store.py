@@ -13,7 +13,8 @@ from typing import TypeVar
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history import measures
+from batchstudio.base import long_jobs
+from batchstudio.history import measures, outliers
 from batchstudio.history.model.models import Models
 from batchstudio.history.origin import Origin
 from batchstudio.history.schema.row import Layout
@@ -59,6 +60,7 @@ class Query(enum.Enum):
     RANK_OF_ONE_STEP = enum.auto()
     BANDS = enum.auto()
     HEALTH_BITS = enum.auto()
+    OUTLIERS = enum.auto()
 
 
 class Store(abc.ABC):
@@ -173,6 +175,19 @@ class Store(abc.ABC):
             )
         )
 
+    def outliers(self, steps: range) -> Request:
+        """Asks for a list of `OUTLIER`: the envs that stand out most over some steps."""
+        envs, profile = np.arange(len(self.env_ids)), None
+        with np.errstate(all="ignore"):
+            # A recording is read fastest in whole chunks, so these blocks are larger than others.
+            for block in blocks(np.asarray(steps), len(envs) * self.layout.row_bytes // 64):
+                long_jobs.raise_if_stopped()
+                for row in self.request(block, envs).result():
+                    values = outliers.columns_of_records(self.layout, row)
+                    profile = profile.after(values) if profile else outliers.Profile.of(values)
+            assert profile is not None
+            return completed(outliers.decoded(self.layout, profile.extremes()))
+
     def _runs(
         self, measure: measures.Measure, steps: np.ndarray
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -231,13 +246,17 @@ class EnvSplit:
 
     def ranking(self, rankings: Sequence[Request], count: int, highest: bool) -> Request:
         """Returns the first `count` of all the envs, given the first of each part as `RANKED`."""
+        return self.listed(rankings).then(lambda found: measures.first(found, count, highest))
+
+    def listed(self, lists: Sequence[Request]) -> Request:
+        """Joins a list of records from each part, each with the `position` of an env."""
 
         def merge(found: list[np.ndarray]) -> np.ndarray:
             joined = np.concatenate(found)
             joined["position"] += np.repeat(self._starts, list(map(len, found)))
-            return measures.first(joined, count, highest)
+            return joined
 
-        return merged(rankings, merge)
+        return merged(lists, merge)
 
 
 class JoinedStore(Store):
@@ -313,3 +332,6 @@ class JoinedStore(Store):
     ) -> Request:
         rankings = [part.rank(measure, steps, reduce, count, highest) for part in self._parts]
         return self._split.ranking(rankings, count, highest)
+
+    def outliers(self, steps: range) -> Request:
+        return self._split.listed([part.outliers(steps) for part in self._parts])

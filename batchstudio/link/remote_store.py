@@ -9,7 +9,7 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history import measures
+from batchstudio.history import measures, outliers
 from batchstudio.history.model import model_files, models
 from batchstudio.history.model.model_arrays import Fields
 from batchstudio.history.model.models import Models
@@ -109,6 +109,10 @@ class RemoteStore(Store):
     ) -> Request:
         got = self._ask("bands", {"steps": steps}, measure=measure, percents=list(percents))
         return completed(got.view(float).reshape(len(steps), len(percents)))
+
+    def outliers(self, steps: range) -> Request:
+        ends = np.array([steps[0], steps[-1]])
+        return completed(self._ask("outliers", {"steps": ends}).view(outliers.OUTLIER))
 
     def _ask(self, op: str, arrays: dict[str, np.ndarray], **more: Any) -> np.ndarray:
         return self.client.ask(op, arrays=arrays, **more)["arrays"]["bytes"]

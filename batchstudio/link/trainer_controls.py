@@ -389,6 +389,11 @@ class ClipStore(Store):
             return self._from_trainer(lambda: self._remote.bands(measure, steps, percents))
         return self._answer(query, steps - self.clip.steps.start)
 
+    def outliers(self, steps: range) -> Request:
+        if self._controls.paused:
+            return self._from_trainer(lambda: self._remote.outliers(steps))
+        return super().outliers(steps)
+
     def _from_trainer(self, ask: Callable[[], Request]) -> Request:
         """Returns a request that reads from the paused trainer, and not from the clip.
 

@@ -105,7 +105,7 @@ class SessionResponder:
                 return {"arrays": model_files.pack(models.nominal, str(question["mujoco_version"]))}
             case "fields":
                 return {"arrays": _fields(models, question)}
-            case "rows" | "rank" | "bands":
+            case "rows" | "rank" | "bands" | "outliers":
                 # If the pause ends meanwhile, a loop still waits for this lock inside `record`.
                 with store.lock:
                     found = np.ascontiguousarray(_read(self._session, viewer, question))
@@ -124,7 +124,7 @@ class SessionResponder:
 
 
 def _read(session: Session, viewer: socket.socket, question: wire.Message) -> np.ndarray:
-    """Answers a `rows`, `rank` or `bands` question, for a viewer that has paused the trainer."""
+    """Answers a question about the ring's rows, for a viewer that has paused the trainer."""
     store, arrays = session.store, question["arrays"]
     if not session.has_stopped_for(viewer):
         text = "Training has gone on: the pause lapsed while this process was not answering"
@@ -140,6 +140,8 @@ def _read(session: Session, viewer: socket.socket, question: wire.Message) -> np
         if count > 1 and count * max(item.itemsize, 1) > wire.MAX_ROWS_BYTES:
             raise ValueError("too many rows")
         return store.request(steps, envs, channel).result()
+    if question["op"] == "outliers":
+        return store.outliers(range(steps.min(), steps.max() + 1)).result()
     measure = measures.Measure(*question["measure"])
     if measure not in (measures.FAILED, measures.ENDED_EARLY):
         checked = measures.checked(store.layout, measure.channel, measure.component)

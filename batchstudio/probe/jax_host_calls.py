@@ -21,7 +21,7 @@ from batchstudio.probe import step_clock
 from batchstudio.probe.tape import Plan, Tape, first_hit
 
 # The kinds of question. STOP ends the loop of questions, and TABLE sets a new breakpoint.
-STOP, TABLE, INCIDENTS, BANDS, VALUES, RANK, TOTALS, GATHER = range(8)
+STOP, TABLE, INCIDENTS, BANDS, VALUES, RANK, EXTREMES, TOTALS, GATHER = range(9)
 
 # An answer is sent in pieces of this size. On a CPU, a larger argument of a callback is copied by
 # XLA's thread pool, whose threads may all be waiting.
@@ -339,6 +339,7 @@ def _answer_branches(
         branch(queries.bands, *measure, slots[:BAND_STEPS], question.percents),
         branch(queries.in_slots, *measure, slots[: value_steps(plan)]),
         branch(queries.rank, *measure, slots[: plan.capacity]),
+        branch(queries.extremes, *measure),
         branch(totals.sum_bins, totals.Summing(plan.layout, total_bins(plan)), tape.blocks, numbers)
         if host.log_periods
         else no_answer,

@@ -363,6 +363,8 @@ class _TapeArrays(RingArrays):
                 found = found.reshape(len(slots), -1)
             case queries.in_slots, coded, slots:
                 found = ask(host_calls.VALUES, numbers=coded, slots=slots).reshape(-1, envs)
+            case queries.extremes, asked:
+                found = ask(host_calls.EXTREMES, numbers=asked)
             case totals.sum_bins, asked:
                 found = ask(host_calls.TOTALS, numbers=asked)
             case _:

@@ -66,6 +66,7 @@ def queries(program, capacity):
         "health": [Query.HEALTH_BITS],
         "rank": [Query.RANK, Query.RANK_OF_ONE_STEP],
         "percentiles": [Query.BANDS],
+        "outliers": [Query.OUTLIERS],
     }
     compiled = {name: [p for q in each for p in ring.programs(q)] for name, each in asked.items()}
     summing = Summing(layout, ring.arrays.total_bins)

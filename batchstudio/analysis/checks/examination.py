@@ -1,46 +1,39 @@
-"""Runs the checks on a history or a run, and puts their findings in order."""
+"""Runs the checks on a history, and puts their findings in order, each cause for its symptoms."""
 
 import dataclasses
 import inspect
-import itertools
 import traceback
-import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
 
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.analysis.checks import not_finite, registry, scanning
+from batchstudio.analysis.checks import registry, screening
 from batchstudio.analysis.checks.registry import (
-    FAULT,
     NOT_EXAMINED,
     NOTE,
     SEVERITIES,
     WARNING,
     Check,
     Finding,
-    LoggedClip,
     LoggedRun,
     counted,
+    joined,
     not_examined,
 )
 from batchstudio.base import long_jobs
-from batchstudio.history import derived, region
+from batchstudio.history import region
 from batchstudio.history.base_history import BaseHistory
-from batchstudio.history.forward import MujocoPass
-from batchstudio.history.memory_store import MemoryStore
-from batchstudio.history.runs.run_folder import INCIDENT
-from batchstudio.history.runs.run_index import ClipFiles
+from batchstudio.history.region import Region
 from batchstudio.history.store import Query
 
-# A running source waits while its rows are copied. Of a larger ring, only some envs are taken.
-_MAX_COPIED_BYTES = 128 << 20
+# The built-in checks take a few seconds for so many rows, which are 256 envs over 256 steps.
+_MAX_ROWS = 1 << 16
 # A check that yields a finding for each row would bury the others, and freeze the window.
 _MAX_OF_ONE_CHECK = 1000
 _MAX_CAUSE_LENGTH = 200
-
-_History = TypeVar("_History", bound=BaseHistory)
+# These have often ended the training, so they are listed after their cause and never left out.
+_ALWAYS_LISTED = "not_finite", "dropped"
 
 Results = list[tuple[Check, list[Finding]]]
 
@@ -56,184 +49,90 @@ class Examination:
         self, history: BaseHistory, env: int | None, among: np.ndarray | None = None
     ) -> None:
         """Takes the env that is asked about, if any, and the positions that can be read."""
-        store = history.store
+        store, checks = history.store, registry.registered("history")
         asked = region.positions_of(store, [] if env is None else [env])
         self._env = None if env is None else int(env)
-        self._checks = registry.registered("history")
         self._notes: list[Finding] = []
-        store.warm("health", Query.ROWS)
+        is_large = len(store.steps) * len(store.env_ids) > _MAX_ROWS
+        store.warm("health", Query.ROWS, Query.RANK, *[Query.OUTLIERS] * is_large)
         with region.everything(store, among) as whole:
             if not whole.steps:
                 raise errors.Error("The history has no rows yet.")
             self.steps = whole.steps
+            choice = screening.choose(whole, asked, _MAX_ROWS)
+            self._notes += _left_out(whole, choice)
+            of_built_in = of_others = type(history)(choice.copied())
             if among is not None:
-                history = _copied(history, whole.steps, np.union1d(among, asked))
-            self._results = {
-                each: _of_history(each, history, self._env)
-                for each in self._checks
-                if each.every_env
-            }
-            self._history = (
-                history if history.store.rows_immutable else self._sample(history, asked)
-            )
-
-    def findings(self, others: Iterable[tuple[Check, list[Finding]]] = ()) -> Iterator[Finding]:
-        """Yields the findings in their order, together with other checks' results.
-
-        Each fault comes as soon as it is found. The rest may take seconds.
-        """
-        known = self._results | dict(others)
-        results = (
-            (each, known[each] if each in known else _of_history(each, self._history, self._env))
-            for each in sorted(dict.fromkeys([*known, *self._checks]), key=lambda each: each.order)
-        )
-        return in_order(results, self._notes)
-
-    def _sample(self, history: _History, asked: np.ndarray) -> _History:
-        """Returns a copy of as many envs as fit, which include those at the positions `asked`."""
-        positions = np.arange(history.num_envs)
-        fitting = max(_MAX_COPIED_BYTES // (len(self.steps) * history.store.layout.row_bytes), 1)
-        if fitting < len(positions):
-            positions = np.union1d(scanning.spread(positions, fitting), asked)
-            text = (
-                f"All envs were examined for {_names(c for c in self._checks if c.every_env)}, "
-                f"and {len(positions):,} of {history.num_envs:,} for the rest."
-            )
-            self._notes.append(not_examined(text, examined=len(positions), envs=history.num_envs))
-        return _copied(history, self.steps, positions)
-
-
-class RunExamination:
-    """Examines a run, again and again if it grows. Each clip is read only once."""
-
-    def __init__(self, run: LoggedRun, env: int | None = None) -> None:
-        self._run, self._env = run, env
-        self._of_clip: dict[tuple[object, Check], list[Finding] | None] = {}
-
-    def findings(self) -> list[Finding]:
-        """Returns the findings of the run's checks, and those of the other checks on its clips."""
-        checks = registry.registered("history")
-        clips = [each for each in self._run.clips if self._may_have_env(each.files)]
-        files = [each.files for each in clips]
-        chosen = {
-            "all": files,
-            "some": files[-2:],
-            "incidents": [each for each in files if each.why == INCIDENT],
-            "newest": files[-1:],
-            "none": [],
+                history = of_built_in
+            elif store.rows_immutable:
+                of_others = history
+            elif choice.sample is not None and not all(each.is_built_in for each in checks):
+                of_others = type(history)(screening.choose(whole, asked).copied())
+            self._results = {c: of_history(c, history, self._env) for c in checks if c.every_env}
+        self._pending = {
+            each: of_built_in if each.is_built_in else of_others
+            for each in checks
+            if not each.every_env
         }
-        paths = {name: {each.paths for each in some} for name, some in chosen.items()}
-        with long_jobs.counting("Examining clips", len(clips), "clip") as advance:
-            while clips:
-                # A clip keeps its rows in memory, so each is let go once it has been examined.
-                clip = clips.pop(0)
-                self._examine(
-                    clip, [each for each in checks if clip.files.paths in paths[each.clips]]
-                )
-                advance(1)
-        results = [(each, self._over_clips(each, chosen[each.clips])) for each in checks]
-        results += of_run(self._run, self._env)
-        results.sort(key=lambda each: each[0].order)
-        return list(in_order(results, [self._scope(checks, len(files))]))
 
-    def _may_have_env(self, files: ClipFiles) -> bool:
-        # Only one rank's envs are listed.
-        return self._env is None or self._env in files.envs or len(files.paths) > 1
+    def findings(self, of_run: Results | None = None, is_improving: bool = False) -> list[Finding]:
+        """Returns the findings in their order.
 
-    def _examine(self, clip: LoggedClip, checks: list[Check]) -> None:
-        """Keeps each check's findings on a clip, or None if the clip cannot be examined."""
-        paths = clip.files.paths
-        checks = [each for each in checks if (paths, each) not in self._of_clip]
-        self._of_clip |= {(paths, each): None for each in checks}
-        try:
-            if checks and self._env in (None, *clip.history.env_ids):
-                # The rows' own engine would be compiled again for each clip.
-                store = clip.history.store
-                store.origin = dataclasses.replace(store.origin, forward=MujocoPass())
-                for each in checks:
-                    self._of_clip[paths, each] = _of_history(each, clip.history, self._env)
-        except errors.Error as error:
-            what = "An incident" if clip.files.why == INCIDENT else "A clip"
-            warnings.warn(f"{what} is left out. {error}", stacklevel=2)
-
-    def _over_clips(self, check: Check, clips: list[ClipFiles]) -> list[Finding]:
-        """Returns a check's findings on some clips. What recurs is given once, where it began."""
-        examined = [
-            (clip.step, found)
-            for clip in clips
-            if (found := self._of_clip[clip.paths, check]) is not None
-        ]
-        if check.function is not_finite.not_finite:
-            return not_finite.across_incidents(examined)
-        if check.clips == "incidents":
-            # Each incident is an event of its own, but a later clip may have an earlier one's rows.
-            by_place: dict[tuple[str, int | None, int | None], Finding] = {}
-            for each in itertools.chain.from_iterable(found for _, found in examined):
-                by_place.setdefault((each.kind, each.env, each.step), each)
-            return list(by_place.values())
-        by_kind: dict[tuple[str, str], list[tuple[int, list[Finding]]]] = {}
-        for step, found in examined:
-            for key in dict.fromkeys((each.kind, each.severity) for each in found):
-                own = [each for each in found if (each.kind, each.severity) == key]
-                by_kind.setdefault(key, []).append((step, own))
-        kept = []
-        for (since, found), *later in by_kind.values():
-            # Their counts and shares are those of one clip, and not of the batch or the run.
-            sentences = [f"This is from the clip of step {since:,}."] * len(found)
-            if later:
-                sentences[0] = (
-                    f"Findings of this kind are in {len(later) + 1:,} of {len(examined):,} clips, "
-                    f"from the clip of step {since:,} to that of step {later[-1][0]:,}. This is "
-                    "from the first."
-                )
-            kept += map(Finding.extended, found, sentences)
-        return kept
-
-    def _scope(self, checks: list[Check], num_clips: int) -> Finding:
-        """Returns the note that says how much of the run the checks have seen."""
-        with_env = "" if self._env is None else f" with env {self._env}"
-        text = f"The run has no clip{with_env}, so only its curves were examined."
-        if not num_clips and not self._run.reader.read().points:
-            text = "The run has no rows yet, so nothing was examined."
-        elif num_clips:
-            newest, none = (_names(c for c in checks if c.clips == v) for v in ("newest", "none"))
-            text = (
-                f"Of the run's rows, only those in its {counted(num_clips, 'clip')}{with_env} can "
-                f"be examined. Only the newest clip was examined for {newest}, and none for "
-                f"{none}. For those, explain one clip."
+        For a run's clip, give the results of the run's checks, and whether its policy is still
+        getting better.
+        """
+        results = list(self._results.items())
+        for check, history in self._pending.items():
+            found = of_history(check, history, self._env)
+            results.append(
+                (check, outgrown(found) if check.may_be_outgrown and is_improving else found)
             )
-        return not_examined(text, clips=num_clips)
+        return in_order([*results, *(of_run or ())], self._notes)
 
 
-def of_run(run: LoggedRun, env: int | None) -> Results:
-    """Returns the results of the checks that take a whole run."""
-    index = run.reader.read()
-    num_envs = index.num_envs
-    num_steps = max((each.step + 1 for each in (*index.points, *index.clips)), default=0)
-
-    def placed(finding: Finding) -> Finding:
-        if num_envs and finding.env is not None and finding.env not in range(num_envs):
-            raise errors.Error(f"Env {finding.env} is not among the run's {num_envs:,} envs.")
-        if finding.step is None or finding.step >= 0:
-            return finding
-        if finding.step < -num_steps:
-            raise errors.Error(f"Step {finding.step} is before the run's first.")
-        return dataclasses.replace(finding, step=num_steps + finding.step)
-
-    return [(each, _applied(each, run, env, placed)) for each in registry.registered("run")]
+def outgrown(findings: Iterable[Finding]) -> list[Finding]:
+    """Returns the findings of a policy that is still getting better, as notes."""
+    sentence = "The policy is still improving, so this may pass."
+    return [
+        each
+        if each.severity == NOTE
+        else dataclasses.replace(each.extended(sentence), severity=NOTE)
+        for each in findings
+    ]
 
 
-def _of_history(check: Check, history: BaseHistory, env: int | None) -> list[Finding]:
+def _left_out(whole: Region, choice: screening.Choice) -> Iterator[Finding]:
+    """Yields the notes that say which rows the checks have not looked at closely."""
+    steps, examined, envs = choice.rows.steps, len(choice.rows.positions), len(whole.positions)
+    if choice.sample is not None:
+        yield not_examined(
+            f"All {envs:,} envs were screened, and {examined:,} were examined closely: the "
+            f"{len(choice.suspects):,} that stand out, and {len(choice.sample):,} drawn at random.",
+            examined=examined,
+            envs=envs,
+        )
+    if steps != whole.steps:
+        yield not_examined(
+            f"Only the newest {counted(len(steps), 'step')} of {len(whole.steps):,} were examined "
+            "closely. For earlier ones, save them as a recording of their own.",
+            examined=len(steps),
+            steps=len(whole.steps),
+        )
+
+
+def of_history(check: Check, history: BaseHistory, env: int | None) -> list[Finding]:
+    """Returns what one check finds in a history."""
+
     def placed(finding: Finding) -> Finding:
         region.positions_of(history.store, [] if finding.env is None else [finding.env])
         if finding.step is None:
             return finding
         return dataclasses.replace(finding, step=region.checked_step(history.store, finding.step))
 
-    return _applied(check, history, env, placed)
+    return applied(check, history, env, placed)
 
 
-def _applied(
+def applied(
     check: Check,
     source: BaseHistory | LoggedRun,
     env: int | None,
@@ -298,36 +197,49 @@ def _failure(check: Check, error: BaseException) -> Finding:
     return Finding("check_failed", WARNING, text, title="A check failed")
 
 
-def in_order(
-    results: Iterable[tuple[Check, list[Finding]]], notes: Iterable[Finding] = ()
-) -> Iterator[Finding]:
-    """Yields the faults as they come, then the warnings and notes, and then what was left out.
+def in_order(results: Results, notes: Iterable[Finding] = ()) -> list[Finding]:
+    """Returns the faults, the warnings, the notes, and then what was left out.
 
-    The results must come in the order of their checks.
+    A cause takes the place of its symptoms, and the gravest of their severities.
     """
-    held: list[Finding] = []
-    for _, found in results:
-        for finding in found:
-            if finding.severity == FAULT:
-                yield finding
-            elif finding.kind == NOT_EXAMINED and finding.severity == NOTE:
-                notes = [*notes, finding]
-            else:
-                held.append(finding)
-    yield from sorted(held, key=lambda each: SEVERITIES.index(each.severity))
+    # A run's curves know more than its clips do of the same fault.
+    of_run = {f.key for check, found in results if check.of == "run" for f in found if f.topic}
+    ordered = [
+        finding
+        for check, found in sorted(results, key=lambda each: each[0].order)
+        for finding in found
+        if check.of == "run" or finding.key not in of_run
+    ]
+    left_out = [each for each in ordered if each.is_left_out]
+    groups = [_folded(*group) for group in _by_cause([f for f in ordered if not f.is_left_out])]
+    listed = [each for group in groups for each in group]
+    listed.sort(key=lambda each: SEVERITIES.index(each.severity))
     # Several checks may have left out the same rows.
-    yield from dict.fromkeys(notes)
+    return [*listed, *dict.fromkeys([*left_out, *notes])]
 
 
-def _copied(history: _History, steps: range, positions: np.ndarray) -> _History:
-    """Returns a fixed copy without the task's own state, which shares the derived channels."""
-    store = history.store
-    rows = store.request(np.asarray(steps), positions).result()
-    copy = MemoryStore(store.origin, store.layout, store.env_ids[positions], steps.start, rows)
-    derived.share_cache(store, copy)
-    return type(history)(copy)
+def _by_cause(findings: list[Finding]) -> list[list[Finding]]:
+    """Returns groups of a cause and its symptoms, in the order of their first members."""
+    cause_of = list(range(len(findings)))
+    for index, finding in enumerate(findings):
+        if finding.severity == NOTE or not finding.explains:
+            continue
+        starts = tuple(f"{each.rstrip('/')}/" for each in finding.explains)
+        root = cause_of[index]
+        for other, symptom in enumerate(findings):
+            if cause_of[other] == other != root and f"{symptom.key}/".startswith(starts):
+                cause_of = [root if each == other else each for each in cause_of]
+    groups = {root: [findings[root]] for root in cause_of}
+    for index, root in enumerate(cause_of):
+        groups[root] += [findings[index]] * (index != root)
+    return list(groups.values())
 
 
-def _names(checks: Iterable[Check]) -> str:
-    *others, last = (each.name for each in checks)
-    return f"{', '.join(others)} and {last}" if others else last
+def _folded(cause: Finding, *symptoms: Finding) -> list[Finding]:
+    """Returns the cause with a sentence on its symptoms, and those that are listed anyway."""
+    severity = min((each.severity for each in (cause, *symptoms)), key=SEVERITIES.index)
+    listed = [each for each in symptoms if each.kind in _ALWAYS_LISTED]
+    folded = [each for each in symptoms if each.severity != NOTE and each not in listed]
+    if titles := dict.fromkeys(f'"{each.title}"' for each in folded):
+        cause = cause.extended(f"It also explains what else was found: {joined(titles)}.")
+    return [dataclasses.replace(cause, severity=severity), *listed]

@@ -79,6 +79,11 @@ class Finding:
         """Its kind and its topic, as in `reward/wrong_sign/slip`."""
         return self.kind if self.topic is None else f"{self.kind}/{self.topic}"
 
+    @property
+    def is_left_out(self) -> bool:
+        """Whether it only says what was not examined."""
+        return (self.kind, self.severity) == (NOT_EXAMINED, NOTE)
+
     def __str__(self) -> str:
         return errors.printable(self.text)
 
@@ -96,6 +101,12 @@ def not_examined(text: str, **values: float) -> Finding:
 def counted(count: int, noun: str) -> str:
     """Returns words such as `1 env` or `1,024 envs`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def joined(words: Iterable[str]) -> str:
+    """Returns words such as `hip, knee and ankle`."""
+    *others, last = words
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _whole_number(name: str, value: Any) -> int:
@@ -130,6 +141,8 @@ class LoggedRun(Protocol):
 
     @property
     def clips(self) -> Sequence[LoggedClip]: ...
+
+    def clip(self, files: ClipFiles) -> LoggedClip: ...
 
 
 CheckFunction = Callable[..., Iterable[Finding] | Finding | None]

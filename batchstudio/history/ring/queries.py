@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchstudio.history import conditions, measures
+from batchstudio.history import conditions, measures, outliers
 from batchstudio.history.measures import Measure
 from batchstudio.history.ring.packing import Blocks, library_of
 from batchstudio.history.schema.arrays import Array, ArrayT, cast, namespace
@@ -154,6 +154,20 @@ def bands(layout: Layout, blocks: Blocks, coded: Array, slots: Array, percents: 
     return measures.percentiles(
         in_slots(layout, blocks, coded, slots), library_of(blocks).convert(percents)
     )
+
+
+def extremes(layout: Layout, blocks: Blocks, asked: Array) -> Array:
+    """Returns `Profile.extremes`. `asked` has the first slot, and the number of steps."""
+    library = library_of(blocks)
+    first_slot, count = library.numbers(asked)[:2]
+    capacity = next(iter(blocks.values())).shape[0]
+
+    def row(index: int) -> Array:
+        slot = (first_slot + index) % capacity
+        return outliers.columns(layout, {dtype: block[slot] for dtype, block in blocks.items()})
+
+    first = outliers.Profile.of(row(0))
+    return library.fori_loop(1, count, lambda i, so_far: so_far.after(row(i)), first).extremes()
 
 
 class ConditionTable(NamedTuple):

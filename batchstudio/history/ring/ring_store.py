@@ -1,13 +1,14 @@
 """A ring as a `Store`: which steps it has, on which devices, and how they are read."""
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic
 
 import numpy as np
 
-from batchstudio.history import measures
+from batchstudio.history import measures, outliers
 from batchstudio.history.origin import Origin
 from batchstudio.history.ring import packing, queries, totals
 from batchstudio.history.ring.queries import BAND_PERCENTILES, CODE_SIZE, RANK_QUERY_SIZE
@@ -197,6 +198,8 @@ class RingStore(Store):
                 return self.compile(
                     queries.bands, layout, code, _zeros(arrays.band_steps), percents
                 )
+            case Query.OUTLIERS:
+                return self.compile(queries.extremes, layout, _zeros(2))
             case Query.HEALTH_BITS:
                 return self.compile(packing.any_bits, layout.fields["health"], scalar, scalar)
         kind, item = _kind(layout.fields[query]), layout.record[query]
@@ -273,6 +276,12 @@ class RingStore(Store):
             first, count = self.slots(np.array(self.steps.start)), np.int32(len(self.steps))
             found = self._on_each_device(packing.any_bits, field, first, count)
         return merged(found, np.bitwise_or.reduce)
+
+    def outliers(self, steps: range) -> Request:
+        asked = np.array([self.slots(np.array(steps.start)), len(steps)], np.int32)
+        found = self._on_each_device(queries.extremes, self.layout, asked)
+        decoded = functools.partial(outliers.decoded, self.layout)
+        return self._split.listed([each.then(decoded) for each in found])
 
     def sum_up(self, steps: range) -> totals.Totals:
         """Returns the totals of some steps of the ring. It waits for the devices."""

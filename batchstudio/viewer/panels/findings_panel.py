@@ -5,8 +5,9 @@ import dataclasses
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.analysis.checks import examination
-from batchstudio.analysis.checks.registry import FAULT, NOT_EXAMINED, NOTE, WARNING, Finding
+from batchstudio.analysis.checks import examination, run_examination
+from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding
+from batchstudio.analysis.progress import Progress
 from batchstudio.base import validation
 from batchstudio.history import search
 from batchstudio.history.region import span
@@ -16,14 +17,14 @@ from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
 from batchstudio.viewer.ui.widgets import Widgets
 
-# ImGui draws a hidden tab too while it is being docked, and an examination may compile.
+# ImGui draws a hidden tab too while it is being docked, and an examination takes time.
 _DOCKING_FRAMES = 4
 _COLOURS = {FAULT: widgets.DANGER, WARNING: widgets.WARNING, NOTE: widgets.ACCENT}
 
 
 @dataclasses.dataclass(eq=False)
 class Examined:
-    """The result of one examination. It fills up meanwhile, so that the faults show at once.
+    """The result of one examination.
 
     Attributes:
         findings: Those of the rows on show.
@@ -76,7 +77,7 @@ class FindingsPanel:
         if self._waiting_at == (controls.selected, controls.report.step):
             self._has_arrived = True
             self._poll()
-            if (found := self.examined.findings) and found[0].kind != NOT_EXAMINED:
+            if (found := self.examined.findings) and not found[0].is_left_out:
                 self._waiting_at = None
                 self.show(found[0])
         elif self._has_arrived:
@@ -109,8 +110,8 @@ class FindingsPanel:
         ui.text(examined.scope, widgets.MUTED, wrap=True)
         if not controls.is_paused and not self.query.busy:
             ui.text("Pause to examine the newest steps.", widgets.MUTED, wrap=True)
-        findings = list(examined.findings)
-        notes = [each for each in findings if (each.kind, each.severity) == (NOT_EXAMINED, NOTE)]
+        findings = examined.findings
+        notes = [each for each in findings if each.is_left_out]
         for index, finding in enumerate(each for each in findings if each not in notes):
             if self._draw_card(ui, f"finding{index}", finding):
                 self.show(finding)
@@ -122,8 +123,8 @@ class FindingsPanel:
             ui.error(self.query.problem)
         elif self.query.busy and not self.query.meter.what:
             ui.text("Looking...", widgets.MUTED)
-        elif examined.is_complete and findings == notes:
-            ui.text("Nothing was found.")
+        elif examined.is_complete and all(each.severity == NOTE for each in findings):
+            ui.text("No fault or warning was found.")
         for note in notes:
             ui.text(note.text, widgets.MUTED, wrap=True)
         if examined.of_run:
@@ -148,13 +149,14 @@ class FindingsPanel:
         if controls.store.origin.has_ghost:
             scope += " The ghost is not examined. Open it alone for its findings."
         self.examined = examined = Examined(scope)
-        results = [] if controls.run is None else examination.of_run(controls.run.run, env)
+        run = None if controls.run is None else controls.run.run
+        results = [] if run is None else run_examination.of_run(run, env)
         here = [(check, list(filter(self._is_in_clip, found))) for check, found in results]
         examined.of_run = [
             each for each in examination.in_order(results) if not self._is_in_clip(each)
         ]
-        for finding in of_rows.findings(here):
-            examined.findings.append(finding)
+        is_improving = run is not None and Progress.of(run.reader.read()).is_improving
+        examined.findings = of_rows.findings(here, is_improving)
         examined.is_complete = True
 
     def _is_in_clip(self, finding: Finding) -> bool:
