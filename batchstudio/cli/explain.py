@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import os
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -35,6 +36,9 @@ def run(parsed: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr if parsed.json else sys.stdout):
         arguments.load_checks(parsed)
         source = arguments.run_or_source(parsed)
+        if not isinstance(source, Run) and source.trainer is not None:
+            # Leave the GPU's memory to the trainer, whatever a user's check computes.
+            os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
         found = source.explain(parsed.env)
     if parsed.json:
         print(json_text.for_output([dataclasses.asdict(each) for each in found]))
@@ -55,7 +59,8 @@ def print_report(run: "Run", findings: "Sequence[Finding]", file: TextIO) -> Non
         for heading, text in lines.items():
             errors.say(_filled(text, f"{heading:10}"), file)
         errors.say("", file)
-    _print_findings(findings, {"clip": len(index.clips), "curve": len(index.curve_names)}, file)
+    clips = max((each.values.get("clips", 0) for each in findings if each.is_left_out), default=0)
+    _print_findings(findings, {"clip": clips, "curve": len(index.curve_names)}, file)
 
 
 def _print_findings(findings: "Sequence[Finding]", seen: dict[str, int], file: TextIO) -> None:

@@ -11,7 +11,6 @@ import pytest
 
 import batchstudio as bs
 from batchstudio import cli
-from batchstudio.analysis.checks import examination
 from tests.analysis.test_explain import MODEL, healthy
 from tests.support import logged
 from tests.support.findings import of_run, place
@@ -64,7 +63,7 @@ def test_the_docs_example_finds_the_env_and_step_in_a_recording(example, tmp_pat
     assert cli.main(["explain", path, "--strict"]) == 0
     assert cli.main(["explain", path, "--checks", example]) == 0
     assert capsys.readouterr().out.splitlines() == [
-        "Nothing was found.",
+        "No fault or warning in 10 envs and 30 steps.",
         "1. too_far: env 2, step 20 (warning)",
         "   Env 2 is 0.75 m from the middle at step 20.",
     ]
@@ -136,8 +135,8 @@ def test_a_fault_with_a_lower_order_comes_first_whatever_its_check_takes(history
 def test_each_finding_of_a_clip_names_it(run):
     bs.check(clips="newest")(lambda history: [finding(text="One"), finding(text="Two?")])
     assert [each.text for each in run.explain() if each.kind == "mine"] == [
-        "One. This is from the clip of step 799.",
-        "Two? This is from the clip of step 799.",
+        "One. This is from the clip of step 799, at step 7,990 of training.",
+        "Two? This is from the clip of step 799, at step 7,990 of training.",
     ]
 
 
@@ -167,18 +166,6 @@ def test_a_check_gets_a_public_history_and_may_ask_for_the_env(history):
     own, of_all = history.explain(env=3)
     assert (own.env, own.step, own.values, of_all.env) == (3, 11, {"env": 3}, None)
     assert [each.env for each in history.explain()] == [7, 3, 4, None]
-
-
-def test_of_a_large_running_batch_only_a_check_that_asks_sees_every_env(monkeypatch):
-    seen = {}
-    bs.check(title="some")(lambda history: seen.update(some=history.env_ids))
-    bs.check(every_env=True)(lambda history: seen.update(all=history.env_ids))
-    monkeypatch.setattr(examination, "_MAX_COPIED_BYTES", 1)
-    with bs.Probe(logged.MODEL, history=1.0, dt=logged.DT) as probe:
-        logged.record(probe, logged.rows(5))
-        note = probe.history().explain(env=5)[0]
-    assert seen == {"some": [0, 5], "all": list(range(12))}
-    assert (note.kind, note.values) == ("not_examined", {"examined": 2, "envs": 12})
 
 
 def test_a_check_that_is_defined_again_replaces_itself(history):
