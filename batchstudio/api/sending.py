@@ -19,8 +19,11 @@ def clip_at(paths: Sequence[str], model: str | None) -> Clip | None:
     return next((clip for clip in Run(folder, model=model).clips if path in clip.files.paths), None)
 
 
-def clip_near(run: Run, step: int | None) -> Clip:
-    """Returns the clip nearest to a step. With none, it is the newest incident, or else clip."""
+def clip_near(run: Run, step: int | None, envs: Sequence[int] = ()) -> Clip:
+    """Returns the clip nearest to a step. With none, it is the newest incident, or else clip.
+
+    Only clips that have all of `envs` count.
+    """
     index = run.reader.read()
     if not index.clips:
         raise errors.Error(f"The run {run.path} has no clip.")
@@ -35,7 +38,16 @@ def clip_near(run: Run, step: int | None) -> Clip:
         # A finding names a clip by its last step, which other clips may have among theirs.
         return clip.step != step, clip.distance(step), not is_incident, clip.score
 
-    return run.clip(min(index.clips, key=order))
+    for clip in map(run.clip, sorted(index.clips, key=order)):
+        # Only one rank's envs are listed.
+        is_joined = bool(envs) and len(clip.files.paths) > 1
+        if set(envs) <= set(clip.history.env_ids if is_joined else clip.files.envs):
+            return clip
+    nearest = min(index.clips, key=order)
+    raise errors.Error(
+        f"No clip of this run has env {' and '.join(map(str, envs[:8]))}. The clip of step "
+        f"{nearest.step:,} has envs {', '.join(map(str, sorted(nearest.envs)))}."
+    )
 
 
 def save(source: Clip | History, path: str, envs: Sequence[int] | None, *, force: bool) -> str:

@@ -9,6 +9,7 @@ probe's saves, and the loops that serve sockets.
 import concurrent.futures
 import contextlib
 import contextvars
+import sys
 from collections.abc import Callable, Iterator
 
 # This import fails once Python is exiting, so it is not left to the first use.
@@ -85,6 +86,11 @@ def raise_if_stopped() -> None:
         raise StoppedError
 
 
+def can_show_bars() -> bool:
+    """Returns whether stderr is a terminal or a notebook. In a pipe or a file, a bar is litter."""
+    return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+
+
 @contextlib.contextmanager
 def counting(what: str, rows: int, unit: str = "row") -> Iterator[Callable[[int], object]]:
     """Yields a function that counts so many more of the rows as done, and may raise to stop."""
@@ -97,6 +103,7 @@ def counting(what: str, rows: int, unit: str = "row") -> Iterator[Callable[[int]
             total=rows,
             unit=unit,
             leave=False,
+            disable=not can_show_bars(),
             delay=_SECONDS,
             mininterval=_SECONDS,
         ) as bar:

@@ -14,13 +14,25 @@ from typing import NamedTuple
 
 from batchstudio import errors
 from batchstudio.base import machine
-from batchstudio.cli import arguments, bench, doctor, explain, reporting, run, showing, writing
+from batchstudio.cli import (
+    arguments,
+    bench,
+    doctor,
+    explain,
+    info,
+    output,
+    querying,
+    reporting,
+    run,
+    showing,
+    writing,
+)
 
 
 class _Command(NamedTuple):
     summary: str
-    run: Callable[[argparse.Namespace], int | None]
-    add_options: Callable[[arguments.Parser], None] = lambda parser: None
+    run: Callable[[argparse.Namespace], output.Printout | int | None]
+    add_options: Callable[[arguments.Parser], None] = output.add_json
 
 
 _COMMANDS = {
@@ -29,8 +41,13 @@ _COMMANDS = {
     "replay": _Command(showing.REPLAY_SUMMARY, showing.replay, showing.add_replay_options),
     "run": _Command(run.SUMMARY, run.run, run.add_options),
     "attach": _Command(showing.ATTACH_SUMMARY, showing.attach, showing.add_attach_options),
-    "info": _Command(reporting.INFO_SUMMARY, reporting.info, reporting.add_info_options),
+    "info": _Command(info.SUMMARY, info.run, info.add_options),
     "explain": _Command(explain.SUMMARY, explain.run, explain.add_options),
+    "read": _Command(querying.READ_SUMMARY, querying.read, querying.add_read_options),
+    "rank": _Command(querying.RANK_SUMMARY, querying.rank, querying.add_rank_options),
+    "cross-check": _Command(
+        querying.CROSS_CHECK_SUMMARY, querying.cross_check, querying.add_cross_check_options
+    ),
     "compare": _Command(
         reporting.COMPARE_SUMMARY, reporting.compare, reporting.add_compare_options
     ),
@@ -41,7 +58,9 @@ _COMMANDS = {
     "envs": _Command(reporting.ENVS_SUMMARY, reporting.envs),
     "doctor": _Command(doctor.SUMMARY, doctor.run),
 }
-_IN_LIGHT_INSTALL = ("run", "info", "explain", "save", "doctor")
+_IN_LIGHT_INSTALL = ("run", "info", "explain", "read", "rank", "cross-check", "save", "doctor")
+# These have an exit status of their own, and return no `Printout`.
+_PRINT_THEIR_OWN = ("run", "explain")
 # The exit statuses that a shell reports for SIGINT and SIGPIPE.
 _EXIT_INTERRUPTED = 130
 _EXIT_BROKEN_PIPE = 141
@@ -67,9 +86,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if name not in _IN_LIGHT_INSTALL:
             machine.require_full_install(f"The command {name}")
         with _no_lost_interrupts():
-            status = _COMMANDS[name].run(parsed)
+            status = _run(name, parsed)
         sys.stdout.flush()
-        return status or 0
+        return status
     except BrokenPipeError:
         # The reader has gone, as with `| head`. A normal exit would try to flush again.
         os._exit(_EXIT_BROKEN_PIPE)
@@ -81,6 +100,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         # A compile cannot be stopped, and a normal exit would wait for it.
         os._exit(_EXIT_INTERRUPTED)
+
+
+def _run(name: str, parsed: argparse.Namespace) -> int:
+    as_json = getattr(parsed, "json", False) and name not in _PRINT_THEIR_OWN
+    with output.stdout_to_stderr() if as_json else contextlib.nullcontext():
+        result = _COMMANDS[name].run(parsed)
+    if not isinstance(result, output.Printout):
+        return result or 0
+    result.show(as_json)
+    return 0
 
 
 def parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:

@@ -38,7 +38,7 @@ class Parser(argparse.ArgumentParser):
     """Parses one command's options, with hyphens or underscores, and raises our own errors."""
 
     def __init__(self, command: str, summaries: Mapping[str, str]) -> None:
-        listing = "\n".join(f"  {name:8}{summary}" for name, summary in summaries.items())
+        listing = "\n".join(f"  {name:12}{summary}" for name, summary in summaries.items())
         # `batchstudio --help` shows the help of `view`, so that one also lists the commands.
         others = f"\n\ncommands (view if none is given):\n{listing}" if command == "view" else ""
         super().__init__(
@@ -277,3 +277,38 @@ def run_or_source(parsed: argparse.Namespace) -> "Run | History":
     path = pathlib.Path(parsed.source[0]).expanduser()
     is_alone = len(parsed.source) == 1 and not _rollout_options(parsed)
     return Run(path, model=parsed.model) if is_alone and run_index.is_run(path) else source(parsed)
+
+
+def envs(text: str) -> list[int]:
+    """Parses a list of envs and half-open ranges, such as `0,3,8:12`."""
+    found: list[int] = []
+    for part in text.replace(" ", "").strip(",").split(","):
+        match = re.fullmatch(r"(\d{1,9})(?::(\d{1,7}))?", part)
+        if not match:
+            raise argparse.ArgumentTypeError(f"{part!r} is neither an env's number nor A:B")
+        start, stop = match.groups()
+        found += range(int(start), int(stop) if stop else int(start) + 1)
+    return found
+
+
+def steps(text: str) -> slice:
+    """Parses one step, or a half-open range such as `10:20` or `::5`."""
+    match = re.fullmatch(r"(\d+)|(\d*):(\d*)(?::([1-9]\d*))?", text.replace(" ", ""))
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a step nor A:B")
+    one, start, stop, stride = (int(part) if part else None for part in match.groups())
+    return slice(start, stop, stride or 1) if one is None else slice(one, one + 1, 1)
+
+
+def steps_in(chosen: slice | None, present: range) -> range:
+    """Returns the steps that `steps` has parsed. An end that is left out is that of `present`."""
+    if chosen is None:
+        return present
+    start = present.start if chosen.start is None else chosen.start
+    stop = present.stop if chosen.stop is None else chosen.stop
+    if start >= stop:
+        raise errors.Error(
+            f"--steps chooses no step. There are steps {present.start} to {present.stop - 1}, and "
+            "in A:B, B is left out."
+        )
+    return range(start, stop, chosen.step)

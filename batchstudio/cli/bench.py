@@ -1,16 +1,13 @@
 """`batchstudio bench`."""
 
 import argparse
-import json
 import pathlib
 import shutil
-import sys
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from batchstudio import errors
 from batchstudio.base import validation
-from batchstudio.cli import arguments
+from batchstudio.cli import arguments, output
 
 if TYPE_CHECKING:
     from batchstudio.bench.harness import Figure
@@ -24,7 +21,7 @@ def add_options(parser: arguments.Parser) -> None:
     parser.add_argument(
         "--mjlab", metavar="PYTHON", help="a Python with mjlab and the probe, for its two sections"
     )
-    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    output.add_json(parser, "the figures")
     add = parser.add_argument_group("sweep").add_argument
     add(
         "--sweep",
@@ -36,11 +33,10 @@ def add_options(parser: arguments.Parser) -> None:
     add("--force", action="store_true", help="replace it if it exists")
 
 
-def run(parsed: argparse.Namespace) -> None:
+def run(parsed: argparse.Namespace) -> output.Printout:
     arguments.check_simulation(parsed)
     if parsed.sweep:
-        _sweep(parsed)
-        return
+        return _sweep(parsed)
     if parsed.mjlab is not None and not shutil.which(parsed.mjlab):
         raise errors.Error(f"--mjlab needs a Python program, and {parsed.mjlab} is none.")
     from batchstudio import bench
@@ -49,16 +45,14 @@ def run(parsed: argparse.Namespace) -> None:
 
     def show(figure: "Figure") -> None:
         figures.append(figure.as_json())
-        print(_line(figure), file=sys.stderr if parsed.json else sys.stdout, flush=True)
+        print(_line(figure), flush=True)
 
     setup = bench.run(arguments.simulation(parsed), parsed.only, parsed.mjlab, show)
-    if parsed.json:
-        print(json.dumps(setup | {"figures": figures}, indent=2))
-    else:
-        print("\n" + ", ".join(f"{name} {value}" for name, value in setup.items()))
+    text = "\n" + ", ".join(f"{name} {value}" for name, value in setup.items())
+    return output.Printout(setup | {"figures": figures}, text)
 
 
-def _sweep(parsed: argparse.Namespace) -> None:
+def _sweep(parsed: argparse.Namespace) -> output.Printout:
     path = pathlib.Path(parsed.out).expanduser()
     minutes = validation.not_negative("--minutes", parsed.minutes)
     validation.require_extra("plot", "The sweep", "matplotlib")
@@ -72,21 +66,14 @@ def _sweep(parsed: argparse.Namespace) -> None:
     from batchstudio.bench import throughput
 
     points = throughput.sweep(options, minutes)
-    if parsed.json:
-        print(json.dumps([point._asdict() for point in points], indent=2))
-    else:
-        table = [("backend", "envs", "way", "env-steps/s", "quartiles", "share")]
-        for backend, envs, way, rate, low, high, share in points:
-            quartiles = f"{low:,.0f} to {high:,.0f}"
-            table.append((backend, f"{envs:,}", way, f"{rate:,.0f}", quartiles, f"{share:.2f}"))
-        _print_table(table)
+    table = [("backend", "envs", "way", "env-steps/s", "quartiles", "share")]
+    for backend, envs, way, rate, low, high, share in points:
+        quartiles = f"{low:,.0f} to {high:,.0f}"
+        table.append((backend, f"{envs:,}", way, f"{rate:,.0f}", quartiles, f"{share:.2f}"))
+    # The figures took minutes, so they are printed even if the plot fails.
+    print(output.table(table), flush=True)
     throughput.plot_sweep(points, options.get("task", "quadruped"), path)
-
-
-def _print_table(table: Sequence[tuple[str, ...]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for line in table:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    return output.Printout([point._asdict() for point in points])
 
 
 def _line(figure: "Figure") -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from batchstudio import errors
 from batchstudio.base import machine
+from batchstudio.cli import output
 
 SUMMARY = "Say what this machine can run, and how to mend what it cannot."
 
@@ -15,12 +16,15 @@ _Result = tuple[str, str, str]
 """What was checked, what was found, and the command that fixes it ("" if nothing is wrong)."""
 
 
-def run(_: argparse.Namespace) -> None:
+def run(_: argparse.Namespace) -> output.Printout:
     own = _ring_libraries() if machine.has_only_probe() else (*_device(), *_packages(), *_opengl())
+    results, lines = [], []
     for what, found, fix in (*_install(), *_versions(), *own, *_trainers()):
-        errors.say(f"{'gap' if fix else 'ok':5}{what:14}{found}")
+        results.append({"what": what, "ok": not fix, "found": found, "fix": fix or None})
+        lines.append(f"{'gap' if fix else 'ok':5}{what:14}{found}")
         if fix:
-            print(f"{'':19}To mend it: {fix}")
+            lines.append(f"{'':19}To mend it: {fix}")
+    return output.Printout(results, "\n".join(lines))
 
 
 def _install() -> Iterator[_Result]:

@@ -1,42 +1,14 @@
-"""The commands that print a report: `info`, `compare` and `envs`."""
+"""The commands that print a report: `compare` and `envs`."""
 
 import argparse
 import pathlib
 import textwrap
 
 from batchstudio import errors
-from batchstudio.cli import arguments
+from batchstudio.cli import arguments, output
 
-INFO_SUMMARY = "Say what a recording, a run or a trainer holds."
 COMPARE_SUMMARY = "Say how a second recording of the same envs differs from the first."
 ENVS_SUMMARY = "List the tasks on offer."
-
-
-def add_info_options(parser: arguments.Parser) -> None:
-    arguments.add_source(parser)
-    parser.add_argument("--json", action="store_true", help="print it as JSON")
-
-
-def info(parsed: argparse.Namespace) -> None:
-    from batchstudio.api.runs import Run
-    from batchstudio.history import summary
-    from batchstudio.history.runs import run_summary
-    from batchstudio.history.schema import json_text
-
-    source = arguments.run_or_source(parsed)
-    if isinstance(source, Run):
-        found, as_lines = run_summary.summary_of(source.reader.read()), run_summary.summary_lines
-    else:
-        source.store.check()
-        found, as_lines = summary.of(source.store), summary.lines
-        if source.trainer is not None:
-            found["paused_by"] = source.trainer.paused_by
-    if parsed.json:
-        print(json_text.for_output(found))
-        return
-    for name, text in as_lines(found).items():
-        wrapped = textwrap.wrap(text, 90, break_long_words=False, break_on_hyphens=False)
-        errors.say(f"{name:10}" + ("\n" + " " * 10).join(wrapped))
 
 
 def add_compare_options(parser: arguments.Parser) -> None:
@@ -44,13 +16,12 @@ def add_compare_options(parser: arguments.Parser) -> None:
     add("a", metavar="A", help="a recording, a trainer's name, or a rollout")
     add("b", metavar="B", help="the one to compare with it")
     arguments.add_reading(parser)
-    add("--json", action="store_true", help="print it as JSON")
+    output.add_json(parser)
 
 
-def compare(parsed: argparse.Namespace) -> None:
+def compare(parsed: argparse.Namespace) -> output.Printout:
     from batchstudio.analysis import compare as comparing
     from batchstudio.history.runs import run_index
-    from batchstudio.history.schema import json_text
 
     for path in (parsed.a, parsed.b):
         if run_index.is_run(pathlib.Path(path).expanduser()):
@@ -60,23 +31,23 @@ def compare(parsed: argparse.Namespace) -> None:
             )
     a, b = (arguments.source(parsed, path) for path in (parsed.a, parsed.b))
     comparison = comparing.compare(a, b)
-    errors.say(json_text.for_output(comparison.to_json()) if parsed.json else comparison)
+    return output.Printout(comparison.to_json(), str(comparison))
 
 
-def envs(_: argparse.Namespace) -> None:
+def envs(_: argparse.Namespace) -> output.Printout:
     from batchstudio.history.model import playground_internals
     from batchstudio.rl.tasks import task_loader
 
-    print("Built in:")
-    for name, task in task_loader.BUILT_IN.items():
-        print(f"  {name:12}{task.summary}")
-    suites = playground_internals.task_names()
+    built_in = {name: task.summary for name, task in task_loader.BUILT_IN.items()}
+    suites = {suite: list(names) for suite, names in playground_internals.task_names().items()}
+    lines = ["Built in:", *(f"  {name:12}{summary}" for name, summary in built_in.items())]
     for suite, names in suites.items():
         needs = "" if suite == "dm_control_suite" else " (downloads meshes on first use)"
-        print(f"\nPlayground, {suite}{needs}:")
-        print(textwrap.indent(textwrap.fill("  ".join(names), 96), "  "))
+        lines.append(f"\nPlayground, {suite}{needs}:")
+        lines.append(textwrap.indent(textwrap.fill("  ".join(names), 96), "  "))
     if not suites:
-        print(f"\nFor MuJoCo Playground's tasks: {errors.install_command('playground')}")
-    print(
+        lines.append(f"\nFor MuJoCo Playground's tasks: {errors.install_command('playground')}")
+    lines.append(
         "\n--env also takes a model file (XML, URDF, MJZ, MJB), module:factory or file.py:factory."
     )
+    return output.Printout({"built_in": built_in, "playground": suites}, "\n".join(lines))

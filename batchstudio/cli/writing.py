@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from batchstudio import errors
 from batchstudio.base import validation
-from batchstudio.cli import arguments
+from batchstudio.cli import arguments, output
 
 RECORD_SUMMARY = "Step a batch with no window, and write it to a recording."
 SAVE_SUMMARY = "Write a clip of a run, or any other source, with its model as one file to send."
@@ -28,7 +28,7 @@ def add_record_options(parser: arguments.Parser) -> None:
     arguments.add_simulation(parser)
 
 
-def record(parsed: argparse.Namespace) -> None:
+def record(parsed: argparse.Namespace) -> output.Printout:
     path = pathlib.Path(parsed.out).expanduser()
     _check_record(parsed, path)
     from batchstudio.api import simulation
@@ -38,6 +38,7 @@ def record(parsed: argparse.Namespace) -> None:
     with _sigterm_as_interrupt():
         simulation.record(recipe, path, parsed.steps, parsed.envs, force=parsed.force)
     errors.say(f"Done. To see it: batchstudio replay {shlex.quote(parsed.out)}", sys.stderr)
+    return _written(parsed.out, range(parsed.steps + 1), parsed.envs)
 
 
 def _check_record(parsed: argparse.Namespace, path: pathlib.Path) -> None:
@@ -64,8 +65,8 @@ def add_save_options(parser: arguments.Parser) -> None:
     )
 
 
-def save(parsed: argparse.Namespace) -> None:
-    from batchstudio.api import sending
+def save(parsed: argparse.Namespace) -> output.Printout:
+    from batchstudio.api import sending, sources
     from batchstudio.api.runs import Run
 
     source = sending.clip_at(parsed.source, parsed.model) or arguments.run_or_source(parsed)
@@ -76,40 +77,32 @@ def save(parsed: argparse.Namespace) -> None:
     with _sigterm_as_interrupt():
         what = sending.save(source, parsed.out, parsed.envs, force=parsed.force)
     errors.say(f"Wrote {what}. To see it: batchstudio replay {shlex.quote(parsed.out)}", sys.stderr)
+    saved = sources.open(pathlib.Path(parsed.out))
+    return _written(parsed.out, saved.steps, saved.env_ids)
 
 
 def add_render_options(parser: arguments.Parser) -> None:
     arguments.add_source(parser)
     _add_output(parser, "FILE", ".png, .mp4, .gif, .html, or .npy for exact values", "the first")
     add = parser.add_argument
-    add("--steps", type=_steps, metavar="A:B[:STRIDE]", help="B is left out (default: all)")
+    add(
+        "--steps", type=arguments.steps, metavar="A:B[:STRIDE]", help="B is left out (default: all)"
+    )
     add("--mode", default="rgb", metavar="rgb|depth|instance|semantic", help="default: rgb")
     add("--overlays", default="", metavar="A,B", help="names, and any SETTING=VALUE")
     add("--camera", metavar="NAME", help="one of the model's (default: follow the robot)")
     add("--size", type=_size, default=(640, 480), metavar="WxH", help="default: 640x480")
 
 
-def render(parsed: argparse.Namespace) -> None:
+def render(parsed: argparse.Namespace) -> output.Printout:
     history = arguments.source(parsed)
     from batchstudio.api import rendering
 
-    steps = parsed.steps
-    if steps is not None:
-        first, end = history.steps.start, history.steps.stop
-        start = first if steps.start is None else steps.start
-        stop = end if steps.stop is None else steps.stop
-        steps = range(start, stop, steps.step)
+    steps = parsed.steps and arguments.steps_in(parsed.steps, history.steps)
     given = {name: getattr(parsed, name) for name in ("envs", "mode", "overlays", "camera", "size")}
     with _sigterm_as_interrupt():
         rendering.render(history, parsed.out, steps=steps, force=parsed.force, **given)
-
-
-def _steps(text: str) -> slice:
-    match = re.fullmatch(r"(\d+)|(\d*):(\d*)(?::([1-9]\d*))?", text.replace(" ", ""))
-    if not match:
-        raise argparse.ArgumentTypeError(f"{text!r} is neither a step nor A:B")
-    one, start, stop, stride = (int(part) if part else None for part in match.groups())
-    return slice(start, stop, stride or 1) if one is None else slice(one, one + 1, 1)
+    return output.Printout({"path": _absolute(parsed.out)})
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -126,10 +119,11 @@ def add_publish_options(parser: arguments.Parser) -> None:
     add("--wandb", nargs="?", const="", metavar="PROJECT", help="log to Weights & Biases")
     add("--once", action="store_true", help="publish what is there now, and do not wait for more")
     add("--no-videos", action="store_true", help="leave out the videos, which need EGL")
+    output.add_json(parser)
     arguments.add_checks(parser)
 
 
-def publish(parsed: argparse.Namespace) -> None:
+def publish(parsed: argparse.Namespace) -> output.Printout:
     if parsed.tensorboard is None and parsed.wandb is None:
         raise errors.Error("Say where to publish: --tensorboard DIR, --wandb, or both.")
     for extra in ("tensorboard", "wandb"):
@@ -154,25 +148,34 @@ def publish(parsed: argparse.Namespace) -> None:
         if source.reader.read().is_live and not parsed.once:
             print("Following the run until its trainer ends.", file=sys.stderr, flush=True)
         Follower(source, boards, with_videos=not parsed.no_videos).publish(follow=not parsed.once)
+    index = source.reader.read()
+    return output.Printout(
+        {
+            "run": str(source.path),
+            "num_points": len(index.points),
+            "num_clips": len(index.clips),
+            "tensorboard": parsed.tensorboard and _absolute(parsed.tensorboard),
+            "wandb": parsed.wandb,
+        }
+    )
 
 
 def _add_output(parser: arguments.Parser, metavar: str, what: str, envs: str) -> None:
-    """Adds `--out`, `--force` and `--envs`. `what` and `envs` go into the help text."""
+    """Adds `--out`, `--force`, `--envs` and `--json`. `what` and `envs` go into the help text."""
     parser.add_argument("--out", required=True, metavar=metavar, help=what)
     parser.add_argument("--force", action="store_true", help="replace it if it exists")
-    parser.add_argument("--envs", type=_envs, metavar="0,3,8:12", help=f"default: {envs}")
+    parser.add_argument("--envs", type=arguments.envs, metavar="0,3,8:12", help=f"default: {envs}")
+    output.add_json(parser, "what was written")
 
 
-def _envs(text: str) -> list[int]:
-    """Parses a list of envs and half-open ranges, such as `0,3,8:12`."""
-    found: list[int] = []
-    for part in text.replace(" ", "").strip(",").split(","):
-        match = re.fullmatch(r"(\d{1,9})(?::(\d{1,7}))?", part)
-        if not match:
-            raise argparse.ArgumentTypeError(f"{part!r} is neither an env's number nor A:B")
-        start, stop = match.groups()
-        found += range(int(start), int(stop) if stop else int(start) + 1)
-    return found
+def _written(path: str, steps: range, envs: list[int] | None) -> output.Printout:
+    """Describes a recording. `envs` is None if it has the whole batch."""
+    rows = {"first_step": steps.start, "num_steps": len(steps), "env_ids": envs and sorted({*envs})}
+    return output.Printout({"path": _absolute(path), **rows})
+
+
+def _absolute(path: str) -> str:
+    return str(pathlib.Path(path).expanduser().absolute())
 
 
 @contextlib.contextmanager

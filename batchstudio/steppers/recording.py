@@ -11,7 +11,7 @@ import time
 import numpy as np
 import tqdm
 
-from batchstudio.base.long_jobs import Worker
+from batchstudio.base.long_jobs import Worker, can_show_bars
 from batchstudio.history.recording.writer import Block, Writer
 from batchstudio.history.store import Request
 from batchstudio.steppers.batch import Batch
@@ -30,7 +30,7 @@ def record_steps(
     batch: Batch, path: pathlib.Path, count: int, envs: np.ndarray, *, force: bool, quiet: bool
 ) -> None:
     """Writes the newest row and `count` more, for the envs at the positions `envs`."""
-    first = batch.store.steps[-1]
+    first, quiet = batch.store.steps[-1], quiet or not can_show_bars()
     with (
         Writer(batch.store, path, range(first, first + count + 1), envs, force) as writer,
         tqdm.tqdm(total=count, unit="step", disable=quiet, mininterval=0.5) as bar,

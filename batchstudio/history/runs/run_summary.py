@@ -21,6 +21,7 @@ def summary_of(index: RunIndex) -> dict[str, Any]:
         "last_step": max(steps, default=None),
         "num_points": len(index.points),
         "curves": index.curve_names,
+        "values": {name: _ends(index.points, name) for name in index.curve_names},
         "episodes": {reason: int(counts.sum()) for reason, counts in index.episodes().items()},
         "clips": [
             {"step": c.step, "why": c.why, "tags": c.tags, "paths": list(map(str, c.paths))}
@@ -52,9 +53,14 @@ def summary_lines(found: Mapping[str, Any]) -> dict[str, str]:
         "marks": " ".join(mark["text"] for mark in found["marks"]),
         "incidents": _at_steps(incidents),
         "learner": ", ".join(f"{name} {value:.3g}" for name, value in found["learner"].items()),
-        "curves": ", ".join(found["curves"]),
     }
     return {heading: text for heading, text in words.items() if text}
+
+
+def _ends(points: Sequence[Point], name: str) -> dict[str, float]:
+    """Returns a curve's first and latest median."""
+    medians = [point.curves[name][1] for point in points if name in point.curves]
+    return {"first": medians[0], "latest": medians[-1]}
 
 
 def _learner(points: Sequence[Point]) -> dict[str, float]:

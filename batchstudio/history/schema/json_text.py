@@ -28,9 +28,9 @@ def from_file(text: bytes) -> Any:
     return json.loads(text, object_hook=unmarked)
 
 
-def for_output(value: Json) -> str:
+def for_output(value: Json, indent: int | None = 2) -> str:
     """Returns the JSON that a command prints, with null for a number that is not finite."""
-    return json.dumps(_replaced(value, lambda _: None), indent=2)
+    return json.dumps(_replaced(value, lambda _: None), indent=indent)
 
 
 def _replaced(value: Json, replacement: Callable[[float], Json]) -> Json:

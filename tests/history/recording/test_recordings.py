@@ -271,6 +271,7 @@ def test_stepping_waits_for_a_slow_disk_and_says_so(tmp_path, counter, monkeypat
         append(self, block)
 
     monkeypatch.setattr(writer.Writer, "append", slow)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     recording.record_steps(
         counter.batch, tmp_path / "a", 60, np.arange(5), force=False, quiet=False
     )
