@@ -7,6 +7,7 @@ import math
 import pathlib
 import re
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -54,6 +55,8 @@ _TILE_ENVS = 16
 _POLL_SECONDS = 0.2
 # A writer adds rows every second or two. One that has been silent this long was killed.
 _SILENT_SECONDS = 30.0
+# A robot takes a second to load, and its rows far less. A run's model is named by its hash.
+_shared_models = weakref.WeakValueDictionary[pathlib.Path, mujoco.MjModel]()
 
 
 class Contents:
@@ -118,8 +121,13 @@ class Contents:
 
     def model(self) -> mujoco.MjModel:
         """Loads the model, also if another version of MuJoCo has stored it."""
-        if "shared_model" in self.header:
-            self._shared_model  # noqa: B018  (raises if it is missing)
+        if "shared_model" not in self.header:
+            return self._load_model()
+        path = self._shared_model[0].path
+        model = _shared_models[path] = _shared_models.get(path) or self._load_model()
+        return model
+
+    def _load_model(self) -> mujoco.MjModel:
         try:
             return model_files.unpack(
                 self._model_file, str(self.folder), lambda: self._read_group("model/edits")
