@@ -2,10 +2,10 @@
 
 A parameter is a randomised number of the model, a command, or a number of the starting state.
 
-This is a permutation test. Each parameter gets the rank-sum statistic of the group. It is
-significant if fewer than one in a hundred random groups of that size score as high on any
-parameter at all. That allows for the number of parameters tested, for ties, and for parameters
-that are correlated.
+This is a permutation test. Each parameter gets the sum of the group's ranks, and the same with
+weights that stress either end of its range. It is significant if fewer than one in a hundred random
+groups of that size score as high on any parameter at all. That allows for the number of parameters
+tested, for ties, and for parameters that are correlated.
 """
 
 import math
@@ -15,12 +15,18 @@ from typing import NamedTuple
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.analysis import randomised
+from batchstudio.analysis.randomised import Parameter
 from batchstudio.history.model.models import Models
 from batchstudio.history.region import Region
-from batchstudio.history.schema import labels
+from batchstudio.history.schema import channels
 
 _START = ("qpos", "qvel")
-_SHUFFLES = 499
+_SHUFFLES = 999
+# Parameters whose ranks correlate as much as this are copies, or else one follows from the other.
+_COPIES, _LINKED = 0.99, 0.7
+# A first row stands for the start if the envs differ by this many times the motion of a step.
+_MIN_SPREAD = 5
 _SIGNIFICANCE_LEVEL = 0.01
 # A larger group needs no more arithmetic to be seen to be large enough.
 _ALWAYS_ENOUGH = 16
@@ -61,57 +67,55 @@ class Cause(NamedTuple):
         return errors.printable(f"{self.name}: failing {failing}, others {others}")
 
 
-class Parameter(NamedTuple):
-    """The first three members of a `Cause`, and each env's value. That is NaN where not known."""
-
-    name: str
-    field: str
-    where: tuple[int, ...]
-    values: np.ndarray
-
-
 class Study:
     """The parameters that vary among some envs, prepared for the test."""
 
     def __init__(self, parameters: Iterable[Parameter]) -> None:
-        self.parameters = [each for each in parameters if _varies(each.values)]
+        self.parameters = [each for each in parameters if _varies(each)]
         if not self.parameters:
             raise errors.Error(
                 "No parameter of the model, command or starting state is known to differ between "
                 "these envs. A simulation varies its models with --randomize."
             )
         scores = [_scores(each.values) for each in self.parameters]
+        # `[envs, 3, parameters]`
         self._scores = np.ascontiguousarray(np.transpose(scores), np.float32)
 
     def causes(self, failing: np.ndarray) -> list[Cause]:
         """Returns the significant parameters, best first, given which envs are in the group."""
-        # A group and its complement have the same statistic, so draw the smaller one.
-        size = min(failing.sum(), (~failing).sum())
-        if not size:
+        if failing.all() or not failing.any():
             return []
         random = np.random.default_rng(0)
-        groups = (random.choice(len(failing), size, replace=False) for _ in range(_SHUFFLES))
-        random_maxima = np.array([self._statistics(group).max() for group in groups])
-        statistics = self._statistics(failing)
-        as_high = (random_maxima[:, None] >= statistics * (1 - 1e-4)).sum(axis=0)
-        chances = (as_high + 1) / (_SHUFFLES + 1)
-        # Of a number and its size, only the better one is listed.
-        found: dict[tuple[str, tuple[int, ...]], Cause] = {}
-        for index in np.argsort(-statistics, kind="stable").tolist():
-            if chances[index] <= _SIGNIFICANCE_LEVEL:
-                name, field, where, values = self.parameters[index]
-                own, others = (float(np.nanmean(values[each])) for each in (failing, ~failing))
-                found.setdefault(
-                    (field, where), Cause(name, field, where, own, others, float(chances[index]))
-                )
-        return list(found.values())
+        groups = np.vstack([failing, random.permuted(np.tile(failing, (_SHUFFLES, 1)), axis=1)])
+        sums = np.tensordot(groups.astype(np.float32), self._scores, 1)
+        # The ranks and the ends are two tests, which share the chance of a false alarm.
+        tests = np.stack([np.abs(sums[:, 0]), sums[:, 1:].max(axis=1)], axis=1)
+        own, random_maxima = tests[0], tests[1:].max(axis=2, keepdims=True)
+        as_high = (random_maxima >= own * (1 - 1e-4)).sum(axis=0).min(axis=0)
+        chances = 2 * (as_high + 1) / (_SHUFFLES + 1)
+        order = np.argsort(-(own / random_maxima.mean(axis=0)).max(axis=0), kind="stable")
+        left = order[chances[order] <= _SIGNIFICANCE_LEVEL]
+        ranks, found = self._scores[:, 0], []
+        while len(left):
+            name, field, where, values = self.parameters[best := left[0]]
+            correlations = np.abs(ranks[:, best] @ ranks[:, left]) / len(ranks)
+            copies = (self.parameters[each] for each in left[correlations >= _COPIES])
+            own_mean, others = (float(np.nanmean(values[each])) for each in (failing, ~failing))
+            cause = Cause(name, field, where, own_mean, others, float(chances[best]))
+            found.append(
+                cause._replace(name=randomised.name_of(copies)) if cause.in_model else cause
+            )
+            # Of a number and its size, only the better one is listed.
+            is_same = [self.parameters[each][1:3] == (field, where) for each in left]
+            left = left[(correlations < _LINKED) & ~np.array(is_same)]
+        return found
 
     def too_few(self, failing: np.ndarray) -> str:
         """Returns a sentence that says so if even a perfect cause could not be told from chance."""
         count, size = len(failing), int(min(failing.sum(), (~failing).sum()))
         # A parameter puts a given group at one of its two ends with this chance.
         chance = 2 / math.comb(count, min(size, _ALWAYS_ENOUGH))
-        if not size or chance * len(self.parameters) <= _SIGNIFICANCE_LEVEL:
+        if not size or 2 * chance * len(self.parameters) <= _SIGNIFICANCE_LEVEL:
             return ""
         return (
             f"{failing.sum():,} of {count:,} envs are too few to tell a cause from chance. Use "
@@ -119,11 +123,8 @@ class Study:
         )
 
     def values_of(self, cause: Cause) -> np.ndarray:
-        return next(each.values for each in self.parameters if each[:3] == cause[:3])
-
-    def _statistics(self, group: np.ndarray) -> np.ndarray:
-        """Returns, for each parameter, the absolute sum of a group's standardised ranks."""
-        return np.abs(self._scores[group].sum(axis=0, dtype=float))
+        own = [each for each in self.parameters if each[1:3] == cause[1:3]]
+        return next((each for each in own if each.name == cause.name), own[0]).values
 
 
 def envs_to_compare(whole: Region, group: np.ndarray | list[int]) -> Region:
@@ -142,11 +143,7 @@ def steps_to_compare(region: Region, first_failures: Mapping[int, int]) -> np.nd
 
 def of_models(models: Models, envs: np.ndarray, steps: np.ndarray) -> list[Parameter]:
     """Returns the numbers in which the envs' models differ, each env's at its own step."""
-    return [
-        Parameter(labels.parameter(models.nominal, field, where), field, where, values[:, *where])
-        for field, values in models.fields_of(envs, steps).items()
-        for where in map(tuple, np.argwhere((values != values[0]).any(axis=0)).tolist())
-    ]
+    return randomised.parameters(models, models.fields_of(envs, steps))
 
 
 def of_rows(region: Region, steps: np.ndarray) -> list[Parameter]:
@@ -154,16 +151,38 @@ def of_rows(region: Region, steps: np.ndarray) -> list[Parameter]:
     rows = region.at(steps)
     commands = {name: rows[name] for name in rows.dtype.names or () if _is_command(name)}
     found = _parameters(region, commands, "{}")
+    return found + _parameters(region, _starts(region, steps, rows), "{} at the start")
+
+
+def _starts(region: Region, steps: np.ndarray, rows: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns the `qpos` and `qvel` with which the episodes of some rows began, or NaN."""
+    if (
+        channels.RESET_QPOS in region.store.layout.fields
+        and np.isfinite(rows[channels.RESET_QPOS]).any()
+    ):
+        return {
+            part: rows[name]
+            for name, part in channels.AFTER_RESET.items()
+            if name in (rows.dtype.names or ())
+        }
     # Only a source's first episodes have a row from before their first step. So that all envs are
     # alike, that row is used only if all have it.
     starts = steps - rows["episode_step"]
     is_known = starts + 1 >= region.steps.start
     first = region.at(np.clip(starts, region.steps.start, steps))
-    if (first["episode_step"][is_known] != 0).any():
-        is_known &= starts < steps
-        first = region.at(np.clip(starts + 1, region.steps.start, steps))
-    states = {name: np.where(is_known[:, None], first[name], np.nan) for name in _START}
-    return found + _parameters(region, states, "{} at the start")
+    if not first["episode_step"][is_known].any():
+        return {name: np.where(is_known[:, None], first[name], np.nan) for name in _START}
+    # After a step, the velocities are effects, and so are the positions that hardly differ.
+    first = region.at(np.clip(starts + 1, region.steps.start, steps))
+    is_known &= (starts < steps) & np.isfinite(first["qvel"]).all(axis=1)
+    if not is_known.any():
+        return {}
+    origin = region.store.origin
+    model, speeds = origin.models.nominal, np.abs(first["qvel"][is_known]).max(axis=0)
+    of_joint = np.maximum.reduceat(speeds, model.jnt_dofadr) if model.njnt else speeds
+    motion = origin.dt * np.repeat(of_joint, np.diff([*model.jnt_qposadr, model.nq]))
+    is_start = np.ptp(first["qpos"][is_known], axis=0) > _MIN_SPREAD * motion
+    return {"qpos": np.where(is_known[:, None] & is_start, first["qpos"], np.nan)}
 
 
 def _parameters(region: Region, arrays: Mapping[str, np.ndarray], form: str) -> list[Parameter]:
@@ -189,16 +208,23 @@ def _is_command(channel: str) -> bool:
     return channel == "command" or channel.startswith("commands/")
 
 
-def _varies(values: np.ndarray) -> bool:
-    known = values[np.isfinite(values)]
-    return bool((known != known[:1]).any())
+def _varies(parameter: Parameter) -> bool:
+    # A state that should be 0 has the rounding errors of the numbers around it.
+    return bool(randomised.varies(parameter.values, floor=parameter.field in _START))
 
 
 def _scores(values: np.ndarray) -> np.ndarray:
-    """Returns the standardised ranks. Equal values share a rank, and an unknown value gets 0."""
+    """Returns `[3, envs]`: the ranks, and scores that stress the highest and the lowest values.
+
+    The last two find a cause behind only some of the failures. Each is standardised. Values that
+    are equal but for rounding share a rank, and an unknown value gets 0.
+    """
     is_known = np.isfinite(values)
-    _, which, counts = np.unique(values[is_known], return_inverse=True, return_counts=True)
-    ranks = (np.cumsum(counts) - counts / 2)[which]
-    scores = np.zeros(len(values))
-    scores[is_known] = ranks - ranks.mean()
-    return scores / scores.std()
+    known = values[is_known].astype(float)
+    levels = np.round(known / (randomised.ROUNDING * np.abs(known).max()))
+    _, which, counts = np.unique(levels, return_inverse=True, return_counts=True)
+    shares = (np.cumsum(counts) - counts / 2)[which] / len(known)
+    own = np.stack([shares, -np.log1p(-shares), -np.log(shares)])
+    scores = np.zeros((3, len(values)))
+    scores[:, is_known] = own - own.mean(axis=1, keepdims=True)
+    return scores / scores.std(axis=1, keepdims=True)

@@ -1,9 +1,11 @@
 """`batchstudio info`."""
 
 import argparse
+import contextlib
 import math
 from typing import TYPE_CHECKING, Any
 
+from batchstudio import errors
 from batchstudio.cli import arguments, output
 
 if TYPE_CHECKING:
@@ -36,6 +38,11 @@ def _of_run(run: "Run") -> output.Printout:
     progress, found = Progress.of(index), run_summary.summary_of(index)
     found["progress"] = progress.to_json()
     parts = [output.headed(progress.lines() | run_summary.summary_lines(found))]
+    found["randomised"] = []
+    # The curves can be read without the clips and their model.
+    with contextlib.suppress(errors.Error):
+        for clip in run.clips[-1:]:
+            parts += _randomised(clip.history, found, " of the newest clip")
     if rows := [(name, *ends.values()) for name, ends in found["values"].items()]:
         parts.append(output.table([("curve, in the median env", "first", "latest"), *rows]))
     return output.Printout(found, "\n\n".join(parts))
@@ -51,6 +58,7 @@ def _of_history(history: "History") -> output.Printout:
     found["values"], found["values_num_envs"] = values, count = _values(history)
     others = {name: shape for name, shape in found["channels"].items() if name not in values}
     parts = [output.headed(summary.lines(found | {"channels": others}))]
+    parts += _randomised(history, found)
     if values:
         among = f", in {count:,} of the envs" if count < history.num_envs else ""
         rows = [(f"channel{among}", "mean", "min", "max", "")]
@@ -59,6 +67,16 @@ def _of_history(history: "History") -> output.Printout:
             rows.append((name, each["mean"], each["min"], each["max"], bad))
         parts.append(output.table(rows))
     return output.Printout(found, "\n\n".join(parts))
+
+
+def _randomised(history: "History", found: dict[str, Any], source: str = "") -> list[str]:
+    """Adds what is randomised over which range to the JSON, and returns it as a paragraph."""
+    from batchstudio.analysis import randomised
+
+    ranges = randomised.ranges(history.store.origin.models, history.store.env_ids)
+    found["randomised"] = [each._asdict() for each in ranges]
+    heading = f"randomised, in the {history.num_envs:,} envs{source}"
+    return ["\n  ".join([heading, *map(str, ranges)])] if ranges else []
 
 
 def _values(history: "History") -> tuple[dict[str, dict[str, Any]], int]:

@@ -61,3 +61,47 @@ def test_too_few_envs_are_said_to_be_too_few():
     history = bs.from_arrays(MODEL, qpos=np.arange(6.0).reshape(1, 6, 1))
     with pytest.warns(UserWarning, match="2 of 6 envs are too few"):
         assert history.causes([0, 1]) == []
+
+
+def with_frictions(frictions, fails, **arrays):
+    friction = np.tile(MODEL.geom_friction, (len(fails), 1, 1))
+    friction[..., 0] = frictions
+    history = bs.from_arrays(MODEL, qpos=np.zeros((1, len(fails), 1)), done=fails[None], **arrays)
+    models = Models(lambda: MODEL, lambda: {"geom_friction": friction}, np.arange(len(fails)))
+    vars(history.store.origin)["models"] = models
+    return history
+
+
+def test_a_cause_behind_eight_of_twelve_failures_is_found():
+    named = []
+    for seed in range(10):
+        random = np.random.default_rng(seed)
+        frictions = random.uniform(0.3, 1.3, (256, 50))
+        order = np.argsort(frictions[:, 9])
+        failing = [*random.choice(order[-16:], 8, False), *random.choice(order[:-16], 4, False)]
+        causes = with_frictions(frictions, np.isin(np.arange(256), failing)).causes()
+        named.append([each.name for each in causes] == ["friction of foot9"])
+    assert sum(named) >= 9
+
+
+def test_copies_of_one_draw_are_one_cause_and_rounding_is_none():
+    draws = np.random.default_rng(0).uniform(0.3, 1.3, 128)
+    frictions = np.ones((128, 50))
+    frictions[:, :3] = draws[:, None]
+    frictions[:, 7] += 1e-7 * (draws < 0.5)
+    (cause,) = with_frictions(frictions, draws < 0.5).causes()
+    assert cause.name == "friction of foot0, foot1 and foot2"
+
+
+def test_what_the_first_step_has_done_is_no_cause():
+    hit = np.arange(64) % 4 == 0
+    qvel = np.where(hit, 2.0, 0.0)[None, :, None]
+    rows = {
+        "qpos": 0.01 * qvel,
+        "qvel": qvel,
+        "done": hit[None],
+        "command": np.arange(64.0)[None] % 3,
+    }
+    with bs.Probe(MODEL, dt=0.01) as probe:
+        probe.record({name: each[0] for name, each in rows.items()})
+        assert probe.history().causes() == []

@@ -1,12 +1,10 @@
-"""Says which parameters set the worst envs apart.
-
-Of a clip, only the sample counts as the batch. It is small, so this does not go over a whole run.
-"""
+"""Says which parameters set the worst envs apart. Of a clip, only the sample counts as the rest."""
 
 import numpy as np
 
 from batchstudio import errors
 from batchstudio.analysis import causes
+from batchstudio.analysis.checks import scanning
 from batchstudio.analysis.checks.registry import (
     NOTE,
     Finding,
@@ -24,9 +22,11 @@ _MIN_ENVS = 8
 # the comparisons between a failing env and another.
 _MIN_SEPARATION = 0.9
 _MAX_CAUSES = 3
+# More envs than this in either group would add time, and hardly any certainty.
+_MAX_GROUP = 384
 
 
-@check(title="What set them apart", overlay="trail", order=90, clips="none")
+@check(title="What set them apart", overlay="trail", order=90, clips="some", every_env=True)
 def cause(history: BaseHistory, env: int | None) -> list[Finding]:
     """Returns the parameters of the envs that failed, or else of the worst, if `env` is one."""
     rows = Region.of(history.store)
@@ -35,6 +35,7 @@ def cause(history: BaseHistory, env: int | None) -> list[Finding]:
         return [not_examined(text, needed_envs=_MIN_ENVS)] if len(rows.positions) > 1 else []
     failures = {hit.env: hit.step for hit in history.failures(rows.steps)}
     rows = causes.envs_to_compare(rows, list(failures))
+    rows = _thinned(rows, np.isin(rows.envs, list(failures)), _is_asked(rows, env))
     failed, asked = np.isin(rows.envs, list(failures)), _is_asked(rows, env)
     steps = causes.steps_to_compare(rows, failures)
     of_models = causes.of_models(rows.store.origin.models, rows.envs, steps)
@@ -42,10 +43,16 @@ def cause(history: BaseHistory, env: int | None) -> list[Finding]:
         parameters = [*of_models, *causes.of_rows(rows, steps)]
         if found := _causes(rows, parameters, failed, asked, steps, "that failed"):
             return found
-    worst = EnvMeans(rows).worst_tenth()
+    worst = EnvMeans(rows).worst_tenth() if of_models else np.zeros_like(asked)
     if not (worst & asked).any():
         return []
     return _causes(rows, of_models, worst, asked, steps, "with the lowest reward")
+
+
+def _thinned(rows: Region, group: np.ndarray, asked: np.ndarray) -> Region:
+    """Returns at most `_MAX_GROUP` envs of a group and as many others, with one that is `asked`."""
+    kept = [scanning.spread(rows.positions[each], _MAX_GROUP) for each in (group, ~group)]
+    return rows._replace(positions=np.unique(np.concatenate([*kept, rows.positions[asked][:1]])))
 
 
 def _is_asked(rows: Region, env: int | None) -> np.ndarray:
@@ -78,13 +85,14 @@ def _causes(
             component = signals.component(channel, shape, index, rows.store.origin.component_names)
         failing, others = cause.means_text()
         text = (
-            f"In the {counted(int(group.sum()), 'env')} {which}, {cause.name} averages {failing}, "
+            f"In {counted(int(group.sum()), 'env')} {which}, {cause.name} averages {failing}, "
             f"against {others} in the others. Of random groups, {cause.chance:.1%} or fewer differ "
             "as much. Test it with a branch, or narrow that range."
         )
         numbers = {"envs": group.sum(), "mean": cause.failing, "others": cause.others}
         place = rows.envs[column], steps[column], channel, component
-        found.append(Finding("cause", NOTE, text, *place, numbers | {"chance": cause.chance}))
+        numbers["chance"] = cause.chance
+        found.append(Finding("cause", NOTE, text, *place, numbers, topic=cause.name))
     return found[:_MAX_CAUSES]
 
 
