@@ -244,6 +244,9 @@ class Models:
         if not own:
             return
         recompute_all_frames(model, own)
+        # `mj_setConst` refuses a "simple" body, such as a cube, whose centre of mass has moved.
+        # Its pose is then exact. Its inertia matrix stays diagonal, so forces are a little off.
+        model.body_simple[model.body_sameframe == 0] = 0
         _set_all(model, own)
         mujoco.mj_setConst(model, mujoco.MjData(model))
         _set_all(model, {name: get_field(self.nominal, name) for name in NOMINAL_FIELDS} | own)

@@ -22,3 +22,13 @@ def test_rows_in_any_order_get_the_fields_that_their_envs_had():
     np.testing.assert_array_equal(found[:, 1], masses[steps, positions])
     np.testing.assert_array_equal(log.models.fields_of(ids)["body_mass"][:, 1], masses[-1])
     assert log.models.of(9, 20).body_mass[1] == masses[20, 3]
+
+
+def test_a_free_cube_may_have_its_centre_of_mass_randomised():
+    cube = '<body><freejoint/><geom type="box" size=".1 .1 .1"/></body>'
+    nominal = mujoco.MjModel.from_xml_string(f"<mujoco><worldbody>{cube}</worldbody></mujoco>")
+    centres = np.array([[[0, 0, 0], [0.01, 0, 0]]])
+    model = ModelLog(nominal, {"body_ipos": centres}, np.array([0], np.int32)).models.of(0, 0)
+    data = mujoco.MjData(model)
+    mujoco.mj_forward(model, data)
+    np.testing.assert_allclose(data.xipos[1], [0.01, 0, 0])
