@@ -59,6 +59,7 @@ class Walker:
         self.nominal = model or spec().compile()
         self.models = [copy.copy(self.nominal) for _ in range(envs)]
         self.datas = [mujoco.MjData(model) for model in self.models]
+        self._scratch = mujoco.MjData(self.nominal)
         self.rngs = [np.random.default_rng(self.seed_of(env)) for env in range(envs)]
         self.feet = [self.nominal.geom(f"foot_{leg}").id for leg in LEGS]
         self.torso = self.nominal.body("torso").id
@@ -80,7 +81,7 @@ class Walker:
 
     def reset(self, env):
         self.randomise(self.models[env], self.rngs[env])
-        mujoco.mj_setConst(self.models[env], mujoco.MjData(self.models[env]))
+        mujoco.mj_setConst(self.models[env], self._scratch)
         self.reset_state(self.models[env], self.datas[env], self.rngs[env])
         self.reset_buffers(env)
         self.command[env] = self.draw_command(self.rngs[env])
@@ -143,7 +144,7 @@ class Walker:
         return (self.motion()[1][:, 2] > -0.5) | (self.gather("qpos")[:, 2] < 0.1)
 
     def curriculum(self):
-        """Called before each step. It may change the settings."""
+        """Called every 25 steps. It may change the settings."""
 
     def step(self, action):
         """Returns the channels of one step. It resets no env."""
@@ -200,8 +201,9 @@ def run(site, walker, policy=None, steps=500, clip=250, learner=None):
     with bs.Probe(walker.nominal, dt=DT, model=walker.fields(), **options) as probe:
         obs = walker.observe()
         for step in range(steps):
-            walker.curriculum()
-            probe.tag(train_step=step // 25, settings=walker.settings)
+            if step % 25 == 0:
+                walker.curriculum()
+                probe.tag(train_step=step // 25, settings=walker.settings)
             start = {"reset_qpos": walker.gather("qpos"), "reset_qvel": walker.gather("qvel")}
             action = policy(obs, step)
             rows.add(obs=obs, action=action, age=walker.age, **start, **walker.fields())
