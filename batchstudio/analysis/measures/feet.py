@@ -20,7 +20,9 @@ _BEARING = 0.2
 _SAMPLE_SECONDS = 0.02
 # With rows further apart than this, a whole swing can pass between two of them.
 _LONGEST_STEP = 0.06
-_MAX_WINDOWS = 40
+# A foot that is in the air for fewer samples than this has only bounced.
+_SHORTEST_SWING = 5
+_MAX_WINDOWS = 60
 # The least upward part of the normal of a contact that one can stand on.
 _GROUND_NORMAL = 0.5
 _GEOM, _JOINT = mujoco.mjtGeom, mujoco.mjtJoint
@@ -98,7 +100,13 @@ def gait(history: BaseHistory, windows: motion.Windows) -> Gait | None:
     geoms = np.unique(np.concatenate([limb.geoms for limb in limbs]))
     samples = _sample(history, windows, geoms, stride)
     measured = [(each, _foot(each, geoms, samples, stride * history.dt)) for each in limbs]
-    feet = [foot for limb, foot in measured if limb.is_low or foot.duty > _BEARING]
+    # A tail may hang as low as the feet. A foot that never touches has a twin of its own size.
+    sizes = [round(model.geom_rbound[limb.geoms].sum(), 3) for limb in limbs]
+    feet = [
+        foot
+        for (limb, foot), size in zip(measured, sizes, strict=True)
+        if foot.duty > _BEARING or (limb.is_low and (foot.duty > 0 or sizes.count(size) > 1))
+    ]
     bodies = np.where(np.isin(samples.geom, geoms), -1, model.geom_bodyid[samples.geom])
     others = {}
     for body in np.unique(bodies[bodies >= 0]).tolist():
@@ -191,12 +199,17 @@ def _sample(
                 models.apply_fields(model, env, steps[0])
                 applied = key
             for part in ("mocap_pos", "mocap_quat"):
-                getattr(data, part)[:] = store.request(steps[:1], position[None], part).result()[0, 0]
+                getattr(data, part)[:] = store.request(steps[:1], position[None], part).result()[
+                    0, 0
+                ]
             for sample, pose in enumerate(store.request(steps, position[None], "qpos").result()):
                 qpos[:] = pose[0]
                 mujoco.mj_kinematics(model, data)
                 mujoco.mj_collision(model, data)
-                places[window, sample], rotations[window, sample] = geom_xpos[geoms], geom_xmat[geoms]
+                places[window, sample], rotations[window, sample] = (
+                    geom_xpos[geoms],
+                    geom_xmat[geoms],
+                )
                 each = data.contact
                 counts.append(len(each))
                 columns = each.geom, each.pos, each.frame, each.friction, each.dim, each.exclude
@@ -234,14 +247,8 @@ def _foot(limb: _Limb, geoms: np.ndarray, samples: _Samples, seconds: float) -> 
     sliding = np.minimum(np.nansum(slides, axis=1) / np.maximum(way, 1e-9), 1)
     stances = slides[np.isfinite(slides)]
 
-    bottoms, times = samples.bottoms[:, :, columns].min(axis=2), np.arange(touches.shape[1])
-    peaks = []
-    for window, (bottom, is_down) in enumerate(zip(bottoms, touches, strict=True)):
-        # On rough terrain, the ground is taken to run straight from one foothold to the next.
-        ground = samples.bottoms[window].min()
-        if is_down.any():
-            ground = np.interp(times, times[is_down], bottom[is_down])
-        peaks.append((bottom - ground).max())
+    bottoms, lowest = samples.bottoms[:, :, columns].min(axis=2), samples.bottoms.min(axis=2)
+    peaks = [_clearance(*each) for each in zip(bottoms, touches, lowest, strict=True)]
     duty = touches.mean(axis=1)
     unusualness = np.abs(duty - np.median(duty)) + np.abs(sliding - np.median(sliding))
     return Foot(
@@ -253,6 +260,17 @@ def _foot(limb: _Limb, geoms: np.ndarray, samples: _Samples, seconds: float) -> 
         friction=float(np.median(samples.friction[is_own])) if is_own.any() else np.nan,
         window=int(unusualness.argmin()),
     )
+
+
+def _clearance(bottom: np.ndarray, touches: np.ndarray, lowest: np.ndarray) -> float:
+    """Returns a foot's greatest height in a window. `lowest` is the bottom of the lowest limb."""
+    if not len(down := np.flatnonzero(touches)):
+        return (bottom - lowest).max()
+    # On rough terrain, the ground is taken to run straight from one foothold to the next. So a
+    # swing that lacks one of them counts only if there is no whole one.
+    heights = bottom - np.interp(np.arange(len(bottom)), down, bottom[down])
+    has_whole_swing = (np.diff(down) > _SHORTEST_SWING).any()
+    return heights[down[0] : down[-1]].max() if has_whole_swing else heights.max()
 
 
 def _slides(

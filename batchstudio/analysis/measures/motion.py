@@ -6,6 +6,7 @@ import math
 import mujoco
 import numpy as np
 
+from batchstudio.analysis.caching import once_per_history
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.model import anatomy
 from batchstudio.history.schema import channels, state
@@ -22,7 +23,7 @@ _LONGEST_STEP = 0.2
 _JUMP = 0.1
 _UPRIGHT = math.cos(math.radians(50))
 _EARTH_GRAVITY = 9.81
-# Slower than this is not walking. The first is in units of `Base.natural_speed`, the second in rad/s.
+# Slower than this is not walking. They are in units of `Base.natural_speed`, and in rad/s.
 _SLOW, _SLOW_TURN = 0.08, 0.2
 _MIN_WINDOWS = 4
 
@@ -129,6 +130,7 @@ def typical_rows(history: BaseHistory, channel: str) -> np.ndarray:
     return values.reshape(*values.shape[:2], math.prod(values.shape[2:]))
 
 
+@once_per_history
 def steady_windows(history: BaseHistory) -> Windows | None:
     """Returns the history's windows, or None if it has none, or its model has no base."""
     store, model = history.store, history.store.origin.models.nominal

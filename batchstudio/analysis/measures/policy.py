@@ -2,13 +2,17 @@
 
 import numpy as np
 
+from batchstudio.analysis.caching import once_per_history
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.origin import TRAIN_STEP
 
 # An untrained network's actions are its exploration noise, whose lag-1 autocorrelation is near 0.
-_MIN_CORRELATION = 0.25
+# A trained one's are mostly noise too in the joints that it hardly uses, so the top quarter counts.
+_MIN_CORRELATION = 0.2
 _STANDARD_ERRORS = 4
 _MIN_PAIRS = 16
+# How much the actions' means differ from each other, over the noise, if they hold a learnt pose.
+_MIN_POSE = 0.6
 # Trainers begin with a standard deviation of 0.5 to 1, and take some thousand steps to lower it.
 _NARROW_SPREAD = 0.35
 _MIN_TRAINED_STEPS = 2000
@@ -30,6 +34,7 @@ def is_untrained(history: BaseHistory) -> bool:
     return _verdict(history) is False
 
 
+@once_per_history
 def _verdict(history: BaseHistory) -> bool | None:
     store = history.store
     channel = "action" if "action" in store.layout.fields else "ctrl"
@@ -61,13 +66,14 @@ def _verdict(history: BaseHistory) -> bool | None:
     if not (varies := spreads > 1e-6).any():
         return None
     chance = _STANDARD_ERRORS / np.sqrt(is_pair.sum())
-    if np.abs(correlations[varies]).mean() > max(_MIN_CORRELATION, chance):
+    highest = np.sort(np.abs(correlations[varies]))[int(0.75 * varies.sum()) :]
+    if highest.mean() > max(_MIN_CORRELATION, chance):
         return True
 
     # A policy that has learnt to stand has a steady mean with noise on top. Where the actions are
     # the joints' targets themselves, that mean is only the default pose.
     spread = spreads[varies].mean()
     is_target = ctrl.shape[2:] == centre.shape and np.allclose(ctrl[-1, has_pairs], actions[-1])
-    has_pose = not is_target and centre.std() > max(0.8, chance) * spread
+    has_pose = not is_target and centre.std() > max(_MIN_POSE, chance) * spread
     has_trained = bool(store.origin.tags.get(TRAIN_STEP)) and steps[0] > _MIN_TRAINED_STEPS
     return bool(has_pose or (has_trained and spread < _NARROW_SPREAD))
