@@ -1,76 +1,313 @@
-"""Finds actions and joint velocities that change sign at nearly every step."""
+"""Finds gains that the integrator cannot follow, joints that shake, and actions that chatter."""
 
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import mujoco
 import numpy as np
 
-from batchstudio.analysis.checks import scanning
-from batchstudio.analysis.checks.registry import Finding, check, counted
+from batchstudio.analysis.checks import drives as driven
+from batchstudio.analysis.checks.drives import HINGE, SLIDE, share
+from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, check, counted
 from batchstudio.history.base_history import BaseHistory
-from batchstudio.history.region import Region
-from batchstudio.history.schema import signals
+from batchstudio.history.schema import channels, labels
 
-# A swing from one step to the next that is smaller than this is too slight to matter.
-_MIN_SWING = {"action": 0.02, "qvel": 0.1}
-# With this penalty, a streak grows only while more than four in five steps change the sign.
-_PENALTY = 4
-# In noise, whose sign is random, a streak reaches the score s with a chance of exp(-0.656 s).
-_DECAY = 0.656
+_INTEGRATOR = mujoco.mjtIntegrator
+# The speeds in rad/s and m/s below which a shake is too slight to matter, and the same of actions.
+_MIN_SPEED = {HINGE: 0.5, SLIDE: 0.05}
+_MIN_ACTION_SWING = 0.1
+# A velocity is unexplained if it is this many times the mean speed of the steps on both sides.
+_UNEXPLAINED, _UNEXPLAINED_SHARE = 3, 0.5
+# A streak of zigzags gains 1 for each, and loses this much for any other step. Noise has a zigzag
+# in at most half of its steps, and reaches the score s with a chance of exp(-_DECAY * s).
+_PENALTY, _DECAY = 4, 0.656
 _FALSE_ALARM_CHANCE = 1e-3
-_ADVICE = {
-    "action": "Penalise the action rate, filter the action, or lower the controller's gains.",
-    "qvel": "Unless the action chatters too, lower the timestep or the gains, or add armature.",
-}
+# Exploration noise has a lag-1 autocorrelation of 0, and smooth actions a positive one.
+_CHATTERING_CORRELATION, _STANDARD_ERRORS = -0.3, 6
+# Contacts and constraints add inertia, so gains must be this far past the bound if nothing shakes.
+_SURELY_UNSTABLE = 2
+_OF_A_SHAKE = "saturation/stuck", "saturation/action_scale", "chatter/action", "gait"
 
 
-@check(overlay="joints", order=60)
-def chatter(history: BaseHistory, env: int | None) -> list[Finding]:
-    """Returns the worst action and the worst joint, if they chatter."""
-    rows = Region.of(history.store, env)
-    model, fields = rows.store.origin.models.nominal, rows.store.layout.fields
-    # A loose object may rock on its contacts, which is no fault of a joint's.
-    is_free = model.jnt_type[model.dof_jntid] == int(mujoco.mjtJoint.mjJNT_FREE)
-    found = _in_channel(rows, "qvel", np.flatnonzero(~is_free))
-    if "action" in fields and fields["action"].dtype.kind in "if":
-        found = _in_channel(rows, "action", np.arange(math.prod(fields["action"].shape))) + found
+class _Zigzags(NamedTuple):
+    """The longest stretch in which each number turns at nearly every step, as `[envs, numbers]`."""
+
+    is_found: np.ndarray
+    first: np.ndarray
+    length: np.ndarray
+
+
+class _Shakes(NamedTuple):
+    """How each hinge or slide shakes, as `[envs, joints]`.
+
+    Attributes:
+        share: The share of the rows in which it shakes, or 0 if it is not found to.
+        first: The row that begins the stretch which shows it best.
+        is_hidden: Whether it is too fast for the rows, whose positions then do not show it.
+        speed: Its usual speed in those rows.
+    """
+
+    share: np.ndarray
+    first: np.ndarray
+    is_hidden: np.ndarray
+    speed: np.ndarray
+
+
+class _Stability(NamedTuple):
+    """How near each hinge or slide is to the integrator's bound, as `[envs, joints]`.
+
+    Attributes:
+        excess: Its gains over the highest that are stable.
+        kp: Its stiffness.
+        kd: That part of its damping which is integrated explicitly.
+        inertia: What it feels while the other joints are free.
+    """
+
+    excess: np.ndarray
+    kp: np.ndarray
+    kd: np.ndarray
+    inertia: np.ndarray
+
+
+@check(title="A joint shakes", plot="qvel", overlay="joints", order=24, clips="some")
+def shake(history: BaseHistory, env: int | None) -> Iterator[Finding]:
+    model = history.store.origin.models.nominal
+    joints = np.flatnonzero(np.isin(model.jnt_type, list(_MIN_SPEED)))
+    if not len(joints) or len(history.steps) < driven.MIN_ROWS:
+        return
+    with np.errstate(all="ignore"):
+        shakes, stability = _shakes(history, joints), _stability(history, joints)
+    is_asked = (np.equal(history.env_ids, env) | (env is None))[:, None]
+    has_failed = driven.read(history, "health").any(axis=0)
+    unstable = is_asked & (stability.excess > 1)
+    moves = shakes.speed > 0
+    unstable &= (shakes.share > 0) | has_failed | (moves & (stability.excess > _SURELY_UNSTABLE))
+    found = unstable if unstable.any() else is_asked & (shakes.share > 0)
+    if not found.any():
+        return
+    scores = found * (stability.excess if unstable.any() else shakes.share * shakes.speed)
+    at = np.unravel_index(scores.argmax(), scores.shape)
+    joint, timestep = joints[at[1]], model.opt.timestep
+    order = np.argsort(-scores.max(axis=0))
+    names = [labels.name_of(model, "joint", joints[i]) for i in order if found[:, i].any()]
+    where = f"{driven.listed(names)} in {counted(found.any(axis=1).sum(), 'env')}"
+    speed = f"{shakes.speed[at]:.3g} {'rad' if model.jnt_type[joint] == HINGE else 'm'}/s"
+    inertia, kp, kd = stability.inertia[at], stability.kp[at], stability.kd[at]
+    values = {"envs": found.any(axis=1).sum(), "joints": len(names), "speed": shakes.speed[at]}
+    values |= {"inertia": inertia, "share": shakes.share[at]}
+    if unstable.any():
+        is_damping = 2 * kd > kp * timestep
+        values |= {"kp": kp, "kd": kd, "excess": stability.excess[at]}
+        text = (
+            f"The gains are unstable at a timestep of {timestep:.3g} s, for {where}. The "
+            f"{'damping' if is_damping else 'stiffness'} of {names[0]} is "
+            f"{kd if is_damping else kp:.3g} on an inertia of {inertia:.3g}, which is "
+            f"{stability.excess[at]:.3g} times what the integrator can follow"
+            f"{f', and it shakes at {speed}' if shakes.share[at] else ''}. Lower that gain or the "
+            "timestep, or add armature."
+        )
+        if is_damping:
+            text += " Damping in the model's own actuator is stable with implicitfast."
+    else:
+        how = "turns round at nearly every step"
+        if shakes.is_hidden[at]:
+            how = "shakes between the rows: its position hardly changes from one to the next"
+        text = f"The joint {names[0]} {how}, at a speed of {speed}."
+        text += f" That happens to {where}." if found.sum() > 1 else ""
+        # A law in a script may be held for a whole step, but is at best run at each physics step.
+        text += (
+            f" Its inertia is {inertia:.3g}, so a PD law in a script needs a damping well below "
+            f"{2 * inertia / timestep:.3g} and a stiffness well below "
+            f"{4 * inertia / timestep**2:.3g}. Lower the gains or the timestep, or add armature."
+        )
+    # A robot that has fallen or caught a foot may rattle for a moment.
+    is_rare = not unstable.any() and np.median(shakes.share[history.store.typical, at[1]]) == 0
+    is_passing = is_rare and shakes.share[at] < _UNEXPLAINED_SHARE
+    yield Finding(
+        "chatter",
+        FAULT if unstable.any() and shakes.share[at] else NOTE if is_passing else WARNING,
+        text,
+        history.env_ids[at[0]],
+        history.steps[shakes.first[at]],
+        component=driven.component(history, "qvel", model.jnt_dofadr[joint]),
+        values=values,
+        topic="unstable_gains" if unstable.any() else "shake",
+        explains=(*_OF_A_SHAKE, "runaway/velocity") if unstable.any() else ("saturation/stuck",),
+    )
+
+
+def _shakes(history: BaseHistory, joints: np.ndarray) -> _Shakes:
+    model = history.store.origin.models.nominal
+    is_sound, is_continued = driven.sound_rows(history), driven.continued_rows(history)
+    qpos = np.where(is_sound, driven.read(history, "qpos"), 0)
+    velocity = np.where(is_sound, driven.read(history, "qvel")[..., model.jnt_dofadr[joints]], 0)
+    rate = np.diff(qpos[..., model.jnt_qposadr[joints]], axis=0) / history.dt
+    floor = np.array([_MIN_SPEED[kind] for kind in model.jnt_type[joints].tolist()])
+    is_inner, inner = is_continued[1:] & is_continued[:-1], velocity[1:-1]
+
+    # A shake at the rate of the physics leaves a speed in each row that takes the joint nowhere.
+    around = np.maximum(np.abs(rate[1:]), np.abs(rate[:-1]))
+    is_idle = is_inner & (np.abs(inner) > np.maximum(_UNEXPLAINED * around, floor))
+    # With a wrong `dt`, the two still rise and fall together.
+    agrees = share(rate * (velocity[1:] + velocity[:-1]) > 0, is_continued) > 0.9
+    agrees &= share(np.abs(inner) < 50 * around, is_inner) > 0.9
+    # Positions that were never recorded, beside velocities that were, are no steady shake.
+    is_steady = share(np.abs(np.diff(np.abs(velocity), axis=0)) < floor / 5, is_continued) > 0.5
+    is_idle &= ~agrees & (is_steady | (share(rate != 0, is_continued) > 0.5))
+    is_idle |= is_inner & _ringing(history, joints)[1:-1] & (np.abs(inner) > floor)
+    is_hidden = share(is_idle, is_inner) >= _UNEXPLAINED_SHARE
+    is_hidden &= is_idle.sum(axis=0) >= driven.MIN_ROWS
+
+    zigzags = _zigzags(velocity, is_continued, 2 * floor)
+    shares = np.where(is_hidden, share(is_idle, is_inner), zigzags.length / len(velocity))
+    is_found = is_hidden | zigzags.is_found
+    is_driven = np.isin(joints, model.actuator_trnid[model.actuator_trntype <= 1, 0])
+    # A passive joint may rattle on its contacts, and a driven one may just do as it is told.
+    is_found &= is_driven | (model.jnt_stiffness[joints] > 0)
+    if (is_found & ~is_hidden).any():
+        is_found &= is_hidden | ~_chattering(history)[0].any(axis=1, keepdims=True)
+    first = np.where(is_hidden, is_idle.argmax(axis=0) + 1, zigzags.first)
+    return _Shakes(shares * is_found, first, is_hidden, np.percentile(abs(velocity), 75, axis=0))
+
+
+def _ringing(history: BaseHistory, joints: np.ndarray) -> np.ndarray:
+    """Returns `[steps, envs, joints]`, whether a script's force flips at each physics step.
+
+    That shows a shake even while the joint is moving fast for other reasons.
+    """
+    found = np.zeros((len(history.steps), history.num_envs, len(joints)), bool)
+    drives, shape = driven.of(history), history.channels.get(channels.CTRL_SUBSTEPS, ())
+    if drives and len(shape) == 2 and shape[0] >= 4 and shape[1] == len(drives.model.actuator_gear):
+        ctrl = driven.read(history, channels.CTRL_SUBSTEPS).reshape(*found.shape[:2], *shape)
+        swings = np.diff(ctrl[..., drives.actuators], axis=2)
+        flips = (swings[:, :, 1:] * swings[:, :, :-1] < 0).all(axis=2)
+        lasts = np.abs(swings[:, :, -1]) > 0.9 * np.abs(swings[:, :, -3])
+        found[..., np.searchsorted(joints, drives.joints)] = flips & lasts
     return found
 
 
-def _in_channel(rows: Region, channel: str, columns: np.ndarray) -> list[Finding]:
-    if not len(columns):
-        return []
-    shape = len(rows.positions), len(columns)
-    counts, last = scanning.Streaks(shape, _PENALTY), np.zeros(shape)
-    for steps, arrays in rows.blocks(channel):
-        now = arrays[channel].reshape(len(steps), shape[0], -1)[..., columns]
-        before, last = np.concatenate([last[None], now[:-1]]), now[-1]
-        with np.errstate(all="ignore"):
-            counts.add(steps, (now * before < 0) & (np.abs(now - before) >= _MIN_SWING[channel]))
-    needed = math.log(len(rows.steps) * math.prod(shape) / _FALSE_ALARM_CHANCE) / _DECAY
-    is_found = counts.best >= needed
-    worst = scanning.worst(counts.best, is_found)
-    if not worst:
-        return []
+def _zigzags(values: np.ndarray, is_continued: np.ndarray, floor: np.ndarray | float) -> _Zigzags:
+    """Finds where `[steps, envs, numbers]` go up and down by turns, and about as far each way."""
+    swings = np.diff(values, axis=0)
+    ratio = -swings[1:] / swings[:-1]
+    turns = (ratio > 0.5) & (ratio < 2) & (np.abs(swings[1:]) >= floor)
+    turns &= is_continued[1:] & is_continued[:-1]
+    total = np.cumsum(np.where(turns, 1, -_PENALTY), axis=0)
+    scores = total - np.minimum(np.minimum.accumulate(total, axis=0), 0)
+    last = scores.argmax(axis=0)
+    length = np.take_along_axis(driven.run_lengths(scores > 0), last[None], axis=0)[0]
+    needed = math.log(max(values.size, 1) / _FALSE_ALARM_CHANCE) / _DECAY
+    return _Zigzags(scores.max(axis=0) >= needed, last + 2 - length, length)
 
-    store, at = rows.store, worst[0]
-    env, start, stop = int(rows.envs[at[0]]), int(counts.start[at]), int(counts.stop[at])
-    length = stop - start + 1
-    changes = (int(counts.best[at]) + _PENALTY * length) // (_PENALTY + 1)
-    own_shape = store.layout.fields[channel].shape
-    component = signals.component(
-        channel, own_shape, int(columns[at[1]]), store.origin.component_names
-    )
-    name = channel if component is None else f"{channel}[{component}]"
+
+def _stability(history: BaseHistory, joints: np.ndarray) -> _Stability:
+    """Holds each joint's gains against the bound of the model's integrator.
+
+    A step of h is stable while `kp h^2 + 2 h explicit < 4 inertia + 2 h implicit`, where those two
+    are the parts of the damping that are integrated in each way.
+    """
+    models, model = history.store.origin.models, history.store.origin.models.nominal
+    fields = models.fields_of(history.env_ids, history.steps[-1])
+    dofs, h = model.jnt_dofadr[joints], model.opt.timestep
+
+    def own(name: str, index: np.ndarray) -> np.ndarray:
+        return np.zeros((history.num_envs, 1)) + models.per_row(name, fields)[:, index]
+
+    data, inverse = mujoco.MjData(model), np.zeros((len(dofs), model.nv))
+    qpos = driven.read(history, "qpos")[driven.sound_rows(history)[..., 0]]
+    if len(qpos):
+        data.qpos[model.jnt_qposadr[joints]] = np.median(qpos[:, model.jnt_qposadr[joints]], axis=0)
+    for stage in (mujoco.mj_kinematics, mujoco.mj_comPos, mujoco.mj_tendon):
+        stage(model, data)
+    getattr(mujoco, "mj_makeM", mujoco.mj_crb)(model, data)
+    mujoco.mj_factorM(model, data)
+    mujoco.mj_solveM(model, data, inverse, np.eye(model.nv)[dofs])
+    inertia = 1 / inverse[np.arange(len(dofs)), dofs]
+    inertia = inertia - model.dof_armature[dofs] + own("dof_armature", dofs)
+
+    kp, passive = own("jnt_stiffness", joints), own("dof_damping", dofs)
+    of_servos, of_script = np.zeros((2, *kp.shape))
+    if drives := driven.of(history):
+        onto = np.equal(drives.joints[:, None], joints) * 1.0
+        kp += drives.kp @ onto
+        of_servos, of_script = (drives.kd * (drives.in_script == x) @ onto for x in (False, True))
+    integrator, implicit = int(model.opt.integrator), np.zeros_like(kp)
+    if integrator in (int(_INTEGRATOR.mjINT_IMPLICIT), int(_INTEGRATOR.mjINT_IMPLICITFAST)):
+        implicit = passive + of_servos
+    elif integrator == int(_INTEGRATOR.mjINT_EULER) and not driven.is_disabled(model, "EULERDAMP"):
+        implicit = passive
+    kd = passive + of_servos + of_script - implicit
+    excess = (kp * h**2 + 2 * h * kd) / (4 * inertia + 2 * h * implicit)
+    if integrator == int(_INTEGRATOR.mjINT_RK4):
+        excess = np.maximum(kp * h**2 / 8, kd * h / 2.78) / inertia
+    elif integrator > int(_INTEGRATOR.mjINT_IMPLICITFAST):
+        # Later integrators take the model's stiffness implicitly too.
+        excess = np.zeros_like(excess)
+    return _Stability(np.nan_to_num(excess), kp, kd, inertia)
+
+
+@check(title="The action chatters", overlay="joints", order=62, clips="some", may_be_outgrown=True)
+def chatter(history: BaseHistory, env: int | None) -> Iterator[Finding]:
+    with np.errstate(all="ignore"):
+        found, first, swing = _chattering(history)
+    is_common = found[history.store.typical].mean(axis=0) >= 0.5
+    found = found & (np.equal(history.env_ids, env) | (env is None))[:, None]
+    if not found.any():
+        return
+    scores = found * (swing + is_common * swing.max())
+    at = np.unravel_index(scores.argmax(), scores.shape)
+    component = driven.component(history, "action", at[1])
+    name = "the action" if component is None else f"action[{component}]"
+    values = {"swing": swing[at], "envs": found.any(axis=1).sum()}
+    values["components"] = found.any(axis=0).sum()
     text = (
-        f"In env {env}, {name} changes sign in {changes:,} of the {length:,} steps from step "
-        f"{start:,} on."
+        f"In env {history.env_ids[at[0]]}, {name} swings back and forth from one step to the next, "
+        f"by {swing[at]:.3g} on average, and more regularly than noise would."
     )
-    num_envs = int(is_found.any(axis=1).sum())
-    if is_found.sum() > 1:
-        envs = counted(num_envs, "env")
-        text += f" That happens in {envs}, and in {len(worst)} of {len(columns)} components."
-    text += f" {_ADVICE[channel]}"
-    values = {"sign_changes": changes, "steps": length, "envs": num_envs, "components": len(worst)}
-    severity = scanning.severity_in(rows)
-    return [Finding("chatter", severity, text, env, start, channel, component, values)]
+    if found.sum() > 1:
+        text += (
+            f" That happens in {counted(values['envs'], 'env')}, and in {values['components']} of "
+            f"{counted(found.shape[1], 'component')}."
+        )
+    drives, severity = driven.of(history), WARNING
+    if drives and not drives.kp.any():
+        severity = NOTE
+        text += " On plain motors that is bang-bang control. For a real robot, penalise its rate."
+    else:
+        text += (
+            " A real motor would buzz and heat up. Penalise the action's rate, and look for a "
+            "delay or a stiffness that the policy was not trained with."
+        )
+    if drives:
+        own = [each is not None and each.index == at[1] for each in drives.meanings]
+        has_fallen = drives.is_upright[first[at] :, at[0]].mean() < 0.5
+        if has_fallen or (drives.is_finger & ~drives.is_hinge)[own].any():
+            severity = NOTE
+    place = history.env_ids[at[0]], history.steps[first[at]], "action", component
+    yield Finding("chatter", severity, text, *place, values, topic="action")
+
+
+def _chattering(history: BaseHistory) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns `[envs, actions]`: whether each chatters, from which row on, and its mean swing."""
+    fields = history.store.layout.fields
+    is_real = "action" in fields and fields["action"].dtype.kind in "if"
+    if not is_real or len(history.steps) < driven.MIN_ROWS:
+        nothing = np.zeros((history.num_envs, 0), int)
+        return nothing > 0, nothing, nothing
+    action = np.clip(np.nan_to_num(driven.read(history, "action")), -1e30, 1e30)
+    is_continued = driven.continued_rows(history)
+    zigzags = _zigzags(action, is_continued, _MIN_ACTION_SWING)
+    pairs = np.maximum(is_continued.sum(axis=0), 1)
+    swing = (np.abs(np.diff(action, axis=0)) * is_continued).sum(axis=0) / pairs
+    # Exploration noise breaks up the streaks, but leaves the correlation.
+    centred = action - action.mean(axis=0)
+    products = (centred[1:] * centred[:-1] * is_continued).sum(axis=0)
+    correlation = np.nan_to_num(products / np.square(centred).sum(axis=0))
+    chance, typical = _STANDARD_ERRORS / np.sqrt(pairs), history.store.typical
+    # Taking out an env's own mean lowers its correlation by about 1 / pairs.
+    usual = np.median((correlation + 1 / pairs)[typical], axis=0)
+    in_batch = usual < min(_CHATTERING_CORRELATION, -np.median(chance) / len(typical) ** 0.5)
+    in_env = correlation < np.minimum(2 * _CHATTERING_CORRELATION, -chance)
+    swings = (in_env | (in_batch & (correlation <= usual))) & (swing >= _MIN_ACTION_SWING)
+    return zigzags.is_found | swings, np.where(zigzags.is_found, zigzags.first, 0), swing

@@ -1,0 +1,350 @@
+"""Finds an action, an observation or a velocity that grows without bound or spikes, while finite."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import mujoco
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.analysis import progress
+from batchstudio.analysis.checks import drives as driven
+from batchstudio.analysis.checks.registry import FAULT, WARNING, Finding, LoggedRun, check, counted
+from batchstudio.history.base_history import BaseHistory
+from batchstudio.history.model import anatomy
+from batchstudio.history.ring.totals import BIN_STEPS
+from batchstudio.history.runs.run_index import RunIndex
+from batchstudio.history.schema import channels, signals, state
+
+ACTION, VELOCITY, OBSERVATION = "action", "velocity", "observation"
+
+
+class _Bounds(NamedTuple):
+    """When a kind of signal has run away.
+
+    Attributes:
+        floor: The least that counts as its usual size. Envs that are at rest are no measure.
+        growth: How many times its usual size it must reach, if it grows step by step.
+        spike: The same, if it jumps.
+    """
+
+    floor: float
+    growth: float
+    spike: float
+
+
+# They are in the order in which a step computes them. An observed force may jump in any contact.
+_BOUNDS = {
+    ACTION: _Bounds(1, 8, 20),
+    VELOCITY: _Bounds(10, 30, 50),
+    OBSERVATION: _Bounds(1, 50, 1000),
+}
+_SURELY = 100
+# Where all envs have it, a signal must have grown exponentially by this factor, or be this large.
+_GROWTH_OF_ALL, _ABSURD = 30, 1e6
+_MIN_GROWING_STEPS = 4
+# A state that is lost within so many steps of leaving its range has simply diverged.
+_DIVERGING_STEPS = 10
+# A small loose thing spins very fast when it is flicked.
+_SPIN_OF_PROPS = 10
+# In the curves, a penalty must rise to this many times its usual high, and over this many bins.
+_RISE_OF_TERM, _MIN_GROWING_BINS, _MIN_CALM_BINS = 100, 3, 4
+_SYMPTOMS = (
+    *("runaway", "not_finite", "reward/spike", "reward/swamps", "reward_term", "observation/scale"),
+    *("saturation/stuck", "saturation/large_actions", "chatter/action", "chatter/shake"),
+    *("joint_limit/pinned", "penetration/through"),
+)
+_OF_A_GRAVE_ONE = "learner/value_loss", "learner/not_finite", "dip"
+_TAGGED_CHECKPOINT = " The newest checkpoint at the end of these rows is "
+
+
+class _Runaway(NamedTuple):
+    """The worst env of one channel.
+
+    Attributes:
+        column: That env's position.
+        first: The row in which it left its usual range.
+        last: The row of its peak.
+        index: The number of the channel that peaked.
+        envs: How many envs have run away.
+        is_growing: Whether it grew step by step. Otherwise it jumped.
+    """
+
+    topic: str
+    channel: str
+    column: int
+    first: int
+    last: int
+    index: int
+    peak: float
+    usual: float
+    envs: int
+    is_growing: bool
+
+
+@check(title="Runaway", order=8, clips="all")
+def runaway(history: BaseHistory, env: int | None) -> Iterator[Finding]:
+    """Yields the signal that ran away first. The others have followed it."""
+    topics = {"action": ACTION, "qvel": VELOCITY}
+    fields = history.store.layout.fields
+    topics |= {name: OBSERVATION for name in fields if signals.kind_of(name) == signals.OBS}
+    with np.errstate(all="ignore"):
+        found = [
+            each
+            for name, topic in topics.items()
+            if name in fields and fields[name].dtype.kind == "f" and np.prod(fields[name].shape)
+            if (each := _in_channel(history, name, topic, env))
+        ]
+        if not found:
+            return
+        # Signals that grow together leave their ranges at slightly different steps.
+        earliest = min(found, key=lambda each: each.first)
+        cause = next(
+            each
+            for each in found
+            if each is earliest or (each.is_growing and each.first <= earliest.last)
+            if each is earliest or earliest.is_growing
+        )
+        finding = _finding(history, cause)
+    checkpoint = history.store.origin.tags.get("checkpoint")
+    if finding and isinstance(checkpoint, str):
+        text = f"{finding.text}{_TAGGED_CHECKPOINT}{checkpoint}."
+        values = {**finding.values, "checkpoint": checkpoint}
+        finding = dataclasses.replace(finding, text=text, values=values)
+    yield from filter(None, [finding])
+
+
+def with_checkpoint(finding: Finding, index: RunIndex) -> Finding:
+    """Names the checkpoint that precedes a runaway, which a run knows better than its clip."""
+    text = finding.text.partition(_TAGGED_CHECKPOINT)[0]
+    values = {name: value for name, value in finding.values.items() if name != "checkpoint"}
+    if checkpoint := progress.checkpoint_before(index, finding.step or 0):
+        text += f" The last checkpoint before it is {checkpoint}."
+        values["checkpoint"] = checkpoint
+    return dataclasses.replace(finding, text=text, values=values)
+
+
+def _sizes(history: BaseHistory, channel: str) -> np.ndarray:
+    """Returns `[steps, envs, numbers]` magnitudes, with 0 for what is not finite."""
+    steps, envs = np.asarray(history.steps), np.arange(history.num_envs)
+    sizes = np.abs(history.store.request(steps, envs, channel).result())
+    sizes = sizes.reshape(len(steps), len(envs), -1)
+    if not np.isfinite(sizes.max()):
+        sizes[~np.isfinite(sizes)] = 0
+    if channel == "qvel":
+        model = history.store.origin.models.nominal
+        is_free = model.jnt_type[model.dof_jntid] == int(mujoco.mjtJoint.mjJNT_FREE)
+        sizes[..., is_free & anatomy.of(model).prop[model.dof_bodyid]] /= _SPIN_OF_PROPS
+    return sizes
+
+
+def _in_channel(history: BaseHistory, channel: str, topic: str, env: int | None) -> _Runaway | None:
+    bounds, sizes = _BOUNDS[topic], _sizes(history, channel)
+    size, typical = sizes.max(axis=2).astype(float), history.store.typical
+    peaks, lasts = size.max(axis=0), size.argmax(axis=0)
+    # The lower median, so that of two envs one can stand out.
+    of_others = max(np.sort(peaks[typical])[(len(typical) - 1) // 2], bounds.floor)
+    candidates = []
+    for column in np.flatnonzero(peaks > bounds.growth * bounds.floor).tolist():
+        rise, usual = size[: lasts[column] + 1, column], of_others
+        ratio, is_exponential = rise[-1] / usual, False
+        if ratio < bounds.growth:
+            # The other envs may be no better, and then its own past is the measure.
+            usual = max(float(np.percentile(rise, 10)), bounds.floor)
+            is_exponential = _is_exponential(rise, max(bounds.growth, _GROWTH_OF_ALL), usual)
+            if not is_exponential and rise[-1] < _ABSURD * max(usual * (topic != ACTION), 1):
+                continue
+        calm = np.flatnonzero(rise <= 2 * usual)
+        first = min(calm[-1] + 1, len(rise) - 1) if len(calm) else 0
+        is_growing = is_exponential or _is_growing(rise[max(first - 1, 0) :], _MIN_GROWING_STEPS)
+        if is_growing or not bounds.growth <= ratio < bounds.spike:
+            candidates.append((column, first, usual, is_growing))
+    asked = [each for each in candidates if env in (None, history.env_ids[each[0]])]
+    if not asked:
+        return None
+    column, first, usual, is_growing = max(asked, key=lambda each: peaks[each[0]])
+    last = int(lasts[column])
+    index = int(sizes[last, column].argmax())
+    peak = float(driven.read(history, channel)[last, column, index])
+    return _Runaway(
+        topic, channel, column, first, last, index, peak, usual, len(candidates), is_growing
+    )
+
+
+def _is_growing(rise: np.ndarray, steps: int) -> bool:
+    """Returns whether sizes that end at their peak have got there in many steps, not in a jump."""
+    logs = np.log(np.maximum(rise, 1e-30))
+    gains = np.diff(np.maximum.accumulate(logs))
+    return bool((gains > 0).sum() >= steps and gains.max() < 0.6 * gains.sum())
+
+
+def _is_exponential(rise: np.ndarray, factor: float, usual: float) -> bool:
+    """Returns whether the last growth by a factor has kept its pace, as a ramp does not."""
+    levels = rise[-1] / np.array([factor, factor**0.5])
+    if levels[0] < usual:
+        return False
+    start, middle = (int(np.flatnonzero(rise <= level).max(initial=0)) for level in levels)
+    is_paced = middle - start >= max(0.55 * (len(rise) - 1 - middle), 2)
+    return is_paced and _is_growing(rise[start:], _MIN_GROWING_STEPS)
+
+
+def _finding(history: BaseHistory, found: _Runaway) -> Finding | None:
+    steps, env = history.steps, history.env_ids[found.column]
+    health = driven.read(history, "health")[found.first :, found.column, 0].astype(int)
+    lost = found.first + np.flatnonzero(health & state.BAD_NUMBER)[:1]
+    # What follows a NaN at once, or is just its first sign, is for `not_finite` to tell.
+    if len(lost) and lost[0] - found.first < (_DIVERGING_STEPS if found.topic == VELOCITY else 1):
+        return None
+    component = driven.component(history, found.channel, found.index)
+    name = found.channel if component is None else f"{found.channel}[{component}]"
+    ratio = abs(found.peak) / found.usual
+    values = {"peak": found.peak, "usual": found.usual, "ratio": ratio, "envs": found.envs}
+    text = f"In env {env}, {name} jumps to {found.peak:.3g} at step {steps[found.last]:,}"
+    if found.is_growing:
+        text = (
+            f"In env {env}, {name} runs away from step {steps[found.first]:,} on, and reaches "
+            f"{found.peak:.3g} at step {steps[found.last]:,}"
+        )
+    text += f", which is {ratio:,.0f} times" if ratio < 1e6 else f", which is {ratio:.2g} times"
+    text += f" the usual peak of {found.usual:.3g}."
+    if ratio < 2:
+        text = f"In env {env}, {name} is as large as {found.peak:.3g}, and has been all along."
+    if found.envs > 1:
+        text += f" That happens in {found.envs:,} of the {counted(history.num_envs, 'env')} here."
+    if len(lost):
+        text += f" That is what makes the env go bad at step {steps[lost[0]]:,}."
+    loop = _fed_back(history, found) if found.topic == ACTION and found.is_growing else None
+    values["is_fed_back"] = loop is not None
+    is_grave = bool(len(lost) or loop or ratio >= _SURELY or abs(found.peak) >= _ABSURD)
+    return Finding(
+        "runaway",
+        FAULT if is_grave else WARNING,
+        f"{text} {_advice(found, loop)}",
+        env,
+        steps[found.first if found.is_growing else found.last],
+        found.channel,
+        component,
+        values,
+        topic=found.topic,
+        explains=[
+            *(each for each in _SYMPTOMS if len(lost) or each != "not_finite"),
+            *_OF_A_GRAVE_ONE * (ratio >= _SURELY),
+        ],
+    )
+
+
+def _advice(found: _Runaway, loop: str | None) -> str:
+    if loop:
+        return (
+            f"It feeds back: the policy reads its own last action in {loop}, and answers with a "
+            "larger one. Clip the action before it is observed, or clip that observation."
+        )
+    if found.topic == ACTION:
+        return (
+            "One such env can wreck an update, through the penalties on actions and the "
+            "normaliser. Clip the action, and look at what the policy read just before."
+        )
+    if found.topic == VELOCITY:
+        return (
+            "The physics is gaining energy, as from a deep contact, a push or unstable gains. Look "
+            "at the step before, try a smaller timestep, and end episodes at such a speed."
+        )
+    cause = "a sum that nothing resets" if found.is_growing else "a division by a small number"
+    return (
+        f"It can wreck the normaliser and the value function. Look in its code for {cause}, and "
+        "clip the observation."
+    )
+
+
+def _fed_back(history: BaseHistory, found: _Runaway) -> str | None:
+    """Returns the name of an input of the policy that holds an action which has run away."""
+    names = [n for n in history.store.layout.fields if signals.kind_of(n) == signals.OBS]
+    if groups := history.store.origin.setup.policy_obs:
+        names = [n for n in names if f"{n}/".startswith(tuple(f"{each}/" for each in groups))]
+    action = driven.read(history, "action")[: found.last + 1, found.column, found.index]
+    best, least = None, 0.05
+    for name in names:
+        obs = driven.read(history, name)[: found.last + 1, found.column]
+        for lag in range(min(3, found.last - found.first)):
+            ratios = obs[lag:] / action[: len(action) - lag, None]
+            # While all grows alike, any multiple fits. The calm rows before tell them apart.
+            scale = np.median(ratios[found.first :], axis=0)
+            misses = np.fmin(np.abs(ratios / scale - 1), 1)
+            scores = np.median(misses[found.first :], axis=0) + 0.04 * misses.mean(axis=0)
+            if len(scores) and scores.min() < least:
+                least, component = scores.min(), driven.component(history, name, scores.argmin())
+                best = name if component is None else f"{name}[{component}]"
+    return best
+
+
+@check(of="run", title="Runaway", order=8)
+def runaway_in_curves(run: LoggedRun) -> Iterator[Finding]:
+    """Finds a penalty that grows without bound. In a large batch, no clip may have that env."""
+    index = run.reader.read()
+    terms = {n: c for n, c in index.fine.curves.items() if n.startswith(channels.REWARD_TERMS)}
+    if not terms:
+        return
+    sizes = np.abs(np.nan_to_num(list(terms.values()), posinf=0, neginf=0), dtype=float)
+    rises = [
+        (*rise, name)
+        for name, size in zip(terms, sizes, strict=True)
+        if (rise := _rise_of_term(size, sizes.sum(axis=0) - size))
+    ]
+    if not rises:
+        return
+    first, last, usual, name = min(rises, key=lambda each: ("action" not in each[3], each[0]))
+    step, peak_step = (int(index.fine.steps[each]) for each in (first, last))
+    # The rows say more than the curves do.
+    for clip in [c for c in index.clips if c.step >= step and c.steps.start <= peak_step][:3]:
+        try:
+            if any(runaway(run.clip(clip).history, None)):
+                return
+        except errors.Error:
+            # The examination of the clips warns of one that cannot be read.
+            continue
+    term, peak = name.removeprefix(channels.REWARD_TERMS), terms[name][last]
+    is_of_action = "action" in term
+    text = (
+        f"The reward term {term} runs away from {progress.when(index, step)} on: its mean over the "
+        f"batch grows from {usual:.3g} or less in size to {peak:.3g} within "
+        f"{peak_step - step + BIN_STEPS:,} steps. No clip shows an env that does it. "
+    )
+    text += (
+        "An action that feeds back through the last-action observation does that. Clip the action."
+        if is_of_action
+        else "What the term measures is growing without bound. Clip that, or end such episodes."
+    )
+    finding = Finding(
+        "runaway",
+        FAULT,
+        text,
+        step=step,
+        channel=name,
+        values={"peak": peak, "usual": usual, "ratio": abs(peak) / usual},
+        topic=f"term/{term}",
+        explains=[*_SYMPTOMS[2:5], *_OF_A_GRAVE_ONE],
+    )
+    yield with_checkpoint(finding, index)
+
+
+def _rise_of_term(size: np.ndarray, others: np.ndarray) -> tuple[int, int, float] | None:
+    """Returns the first and the last bin of a term's first runaway, and its size before that."""
+    if len(size) <= _MIN_CALM_BINS:
+        return None
+    # A curriculum may raise a small term by any factor, but not far above all the others.
+    floor = max(np.percentile(size, 10), np.median(others) / 10)
+    high = np.flatnonzero(size > _RISE_OF_TERM * floor) if floor else np.zeros(0, int)
+    for start in high[np.diff(high, prepend=-2) > 1][:64].tolist():
+        calm = np.flatnonzero(size[:start] <= 2 * max(np.median(size[: start + 1]), floor))
+        if len(calm) < _MIN_CALM_BINS:
+            continue
+        first, usual = calm[-1] + 1, max(float(np.percentile(size[calm], 95)), floor)
+        ends = np.flatnonzero(size[start:] <= _RISE_OF_TERM * floor)
+        last = start + int(size[start:][: ends[0] if len(ends) else None].argmax())
+        # A step in a weight may straddle two bins, so it takes three that each raise it clearly.
+        highs = np.maximum.accumulate(np.maximum(size[first - 1 : last + 1], usual))
+        is_gradual = _is_growing(highs, _MIN_GROWING_BINS)
+        if size[last] > _RISE_OF_TERM * usual and is_gradual:
+            return int(first), last, usual
+    return None

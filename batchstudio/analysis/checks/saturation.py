@@ -1,0 +1,302 @@
+"""Finds action scales that cannot work, and servos that are stuck at their force limit."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import mujoco
+import numpy as np
+
+from batchstudio.analysis.checks import drives as driven
+from batchstudio.analysis.checks.drives import Drives, share
+from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, check, counted
+from batchstudio.analysis.meaning import actions
+from batchstudio.history.base_history import BaseHistory
+from batchstudio.history.schema import labels, state
+
+# The shares of the targets that are outside the range: of all joints, surely wrong, and of one.
+_OUTSIDE, _SURELY_OUTSIDE, _OUTSIDE_OF_ONE = 0.5, 0.7, 0.85
+# A scale above this many radians asks a limb to swing further in a step than in a whole stride.
+_MAX_SWING, _OUTSIDE_WITH_SWING = 1.15, 0.25
+# An action of 1 may ask for this many times the force limit: of a motor, and of a position law.
+_MAX_MOTOR_DEMAND, _MAX_SERVO_DEMAND = 2.8, 4.0
+_MOSTLY_CLIPPED = 0.55
+# The least that an action must be able to do: in radians, of the range, and of the force limit.
+_MIN_ANGLE, _MIN_OF_RANGE, _MIN_OF_FORCE = 0.06, 0.04, 0.06
+_STUCK_SECONDS, _STUCK_SHARE, _ALWAYS = 0.75, 0.4, 0.9
+_OF_WILD_ACTIONS = (
+    *("saturation/stuck", "joint_limit/pinned", "chatter/shake", "chatter/action"),
+    *("penetration/deep", "runaway/velocity", "command/ignored", "gait"),
+)
+_OF_FEEBLE_ACTIONS = "command/ignored", "command/stands_still", "gait"
+
+
+@check(title="Action scale", plot="ctrl", overlay="joints", order=26, clips="some")
+def action_scale(history: BaseHistory) -> Iterator[Finding]:
+    drives = driven.of(history)
+    if drives is None or drives.is_sound[:, history.store.typical].sum() < 3 * driven.MIN_ROWS:
+        return
+    with np.errstate(all="ignore"):
+        large = _targets_outside(history, drives) or _forces_clipped(history, drives)
+        small = _too_small(history, drives)
+    yield from filter(None, [large, small])
+
+
+def _targets_outside(history: BaseHistory, drives: Drives) -> Finding | None:
+    """Finds targets that swing beyond both ends of their joints' ranges."""
+    envs = history.store.typical
+    target, (low, high) = drives.target[:, envs], drives.joint_range[:, envs]
+    # A task that clips its targets leaves them exactly at the ends.
+    slack, is_known = 1e-4 * (high - low), np.isfinite(target)
+    below, above = (
+        share(beyond, is_known, (0, 1))
+        for beyond in (target <= low + slack, target >= high - slack)
+    )
+    # Targets beyond one end alone come from the default pose, or from what a policy has learnt.
+    outside = np.minimum(below + above, 6 * np.minimum(below, above))
+    width = np.median(high - low, axis=0)
+    # A gripper is opened and closed by targets beyond its range.
+    is_judged = drives.is_servo & np.isfinite(width) & (drives.is_hinge | ~drives.is_finger)
+    # Targets that move in small steps may wander to both ends.
+    is_narrow = drives.scale < 0.25 * width
+    is_judged &= drives.is_absolute | ~is_narrow | (outside < _OUTSIDE)
+    if not is_judged.any():
+        return None
+    mean, limbs = outside[is_judged].mean(), is_judged & drives.is_floating & drives.is_hinge
+    swings = limbs.any() and np.median(drives.scale[limbs]) > _MAX_SWING
+    is_general = mean >= (_OUTSIDE_WITH_SWING if swings else _OUTSIDE)
+    found = is_judged & (outside >= (mean / 2 if is_general else _OUTSIDE_OF_ONE))
+    if not found.any():
+        return None
+    worst, counted_in = int(np.argmax(outside * found)), is_judged if is_general else found
+    values = {"outside": (below + above)[counted_in].mean(), "range": width[worst]}
+    unit, scale = drives.unit(worst), drives.scale[worst]
+    whose = f"the {is_judged.sum()} limited joints" if is_general and is_judged.sum() > 1 else ""
+    text = (
+        f"{values['outside']:.0%} of the targets of {whose or drives.named(found, outside)} are "
+        "outside the joint's range, where one action does much the same as another. "
+    )
+    if is_narrow[found].mean() > 0.5:
+        values["action"] = np.nanstd(target[..., worst]) / scale
+        text = (
+            f"The actions are too large: {text}Those of {drives.names[worst]} have a spread of "
+            f"{values['action']:.3g}. Look at the policy's standard deviation, and clip or "
+            "penalise the actions."
+        )
+        finding = _of_scale(history, drives, worst, WARNING, text, values)
+        return dataclasses.replace(finding, topic="large_actions", title="Large actions")
+    text = f"The action scale is too large: {text}"
+    if np.isfinite(scale):
+        values["scale"] = scale
+        text += f"An action of 1 moves the target of {drives.names[worst]} by {scale:.3g} {unit}"
+    else:
+        text += f"The target of {drives.names[worst]} is the most often outside"
+    text += (
+        f", and its whole range is {width[worst]:.3g} {unit}. Lower the scale to a quarter of the "
+        "range or less, and check its units."
+    )
+    severity = FAULT if mean >= _SURELY_OUTSIDE else WARNING
+    return _of_scale(history, drives, worst, severity, text, values)
+
+
+def _forces_clipped(history: BaseHistory, drives: Drives) -> Finding | None:
+    """Finds forces that are clipped by ordinary actions. Bang-bang control takes large ones."""
+    envs = history.store.typical
+    limit = np.median(np.abs(drives.force_range[:, envs]).max(axis=0), axis=0)
+    is_motor = _controls(drives, actions.FORCE)
+    kp = np.median(drives.kp[envs], axis=0)
+    demand = drives.scale * np.where(is_motor, 1, kp) / limit
+    clipped = share(drives.clipped[:, envs] != 0, drives.is_sound[:, envs], (0, 1))
+    # A hand's weak motors are meant to be at their limit.
+    is_judged = is_motor | (drives.is_servo & ~drives.is_finger & np.isfinite(drives.scale))
+    found = is_judged & (demand > np.where(is_motor, _MAX_MOTOR_DEMAND, _MAX_SERVO_DEMAND))
+    found &= clipped >= _MOSTLY_CLIPPED
+    if 2 * found.sum() < max(is_judged.sum(), 1):
+        return None
+    worst = int(np.argmax(np.where(found, demand, 0)))
+    values = {"clipped": clipped[found].mean(), "demand": demand[worst], "limit": limit[worst]}
+    values["scale"] = drives.scale[worst]
+    gains = "" if is_motor[worst] else f" for a stiffness of {kp[worst]:.3g}"
+    text = (
+        f"The action scale is too large{gains}: the force of {drives.named(found, demand)} is "
+        f"clipped in {values['clipped']:.0%} of the steps, so the policy can only switch between "
+        f"its limits. An action of 1 asks {drives.names[worst]} for {demand[worst]:.3g} times its "
+        f"limit of {limit[worst]:.3g} {drives.force_unit(worst)}. Lower the scale"
+        f"{gains and ' or the stiffness'} by that factor, or check the limit."
+    )
+    return _of_scale(history, drives, worst, WARNING, text, values)
+
+
+def _of_scale(
+    history: BaseHistory, drives: Drives, drive: int, severity: str, text: str, values: dict
+) -> Finding:
+    return Finding(
+        "saturation",
+        severity,
+        text,
+        *_place(history, drives, drive),
+        values,
+        topic="action_scale",
+        explains=_OF_WILD_ACTIONS,
+    )
+
+
+def _place(history: BaseHistory, drives: Drives, drive: int) -> tuple:
+    """Returns an env, a step, a channel and a component that show what all envs are given."""
+    env = history.env_ids[history.store.typical[0]]
+    name = driven.component(history, "ctrl", driven.inputs(drives.model)[drives.actuators[drive]])
+    return env, history.steps[-1], "ctrl", name
+
+
+def _controls(drives: Drives, control: str) -> np.ndarray:
+    return np.array([bool(each and each.control == control) for each in drives.meanings])
+
+
+def _too_small(history: BaseHistory, drives: Drives) -> Finding | None:
+    """Finds joints that the actions can hardly move, or cannot move at all."""
+    if not np.prod(history.channels.get("action", 0)):
+        return None
+    envs = history.store.typical
+    action = driven.read(history, "action")[:, envs]
+    action = np.nan_to_num(action[drives.is_sound[:, envs, 0]])
+    if finding := _without_effect(history, drives, action):
+        return finding
+    # A policy may make up for a small scale with large actions.
+    spread = np.maximum(np.subtract(*np.percentile(action, [84, 16], axis=0)) / 2, 1)
+    reach = drives.scale * spread[[each.index if each else 0 for each in drives.meanings]]
+    width = np.median(np.diff(drives.joint_range[:, envs], axis=0)[0], axis=0)
+    limit = np.median(np.abs(drives.force_range[:, envs]).max(axis=0), axis=0)
+    is_motor = _controls(drives, actions.FORCE)
+    of_range = np.where(drives.is_hinge, np.minimum(2.5 * _MIN_OF_RANGE * width, _MIN_ANGLE), 0)
+    of_range = np.where(drives.is_hinge, of_range, _MIN_OF_RANGE * width)
+    needed = np.where(is_motor, _MIN_OF_FORCE * limit, of_range)
+    is_judged = (is_motor | drives.is_servo) & drives.is_absolute & np.isfinite(needed)
+    ratio = np.where(is_judged, reach / needed, np.inf)
+    # A stiff wrist has a small scale by design, so a few joints count only if theirs is tiny.
+    is_general = 2 * (ratio < 1).sum() > is_judged.sum()
+    if not (found := ratio < (1 if is_general else 0.2)).any():
+        return None
+    worst = int(np.argmin(ratio))
+    scale, name = drives.scale[worst], drives.names[worst]
+    values = {"scale": scale, "joints": found.sum()}
+    text = f"The action scale is too small for the policy to move {drives.named(found, -ratio)}. "
+    if is_motor[worst]:
+        unit, values["limit"] = drives.force_unit(worst), limit[worst]
+        text += (
+            f"An action of 1 gives {name} {scale:.3g} {unit}, of the {limit[worst]:.3g} {unit} "
+            "that its motor has. Raise the scale to about that limit."
+        )
+    else:
+        unit = drives.unit(worst)
+        usual = "0.25 to 0.5 rad" if drives.is_hinge[worst] else "a quarter of the joint's range"
+        text += (
+            f"An action of 1 moves the target of {name} by only {scale:.3g} {unit}. Raise the "
+            f"scale to {usual}, and check that it is not applied twice."
+        )
+    severity = FAULT if is_general and np.median(ratio[found]) < 0.2 else WARNING
+    place = _place(history, drives, worst)
+    return _of_small_scale(severity, text, place, values)
+
+
+def _without_effect(history: BaseHistory, drives: Drives, action: np.ndarray) -> Finding | None:
+    """Finds actuators whose `ctrl` stays as it is in every episode, although the actions change."""
+    envs = history.store.typical
+    # With fewer actions than actuators, the task holds some of those still on purpose.
+    if action.shape[1] != drives.model.nu or (action.min(axis=0) == action.max(axis=0)).any():
+        return None
+    ctrl = driven.read(history, "ctrl")[:, envs]
+    if np.isnan(drives.force).all() or driven.read(history, "qfrc_applied").any():
+        return None
+    is_continued = driven.continued_rows(history)[:, envs]
+    changes = ((np.diff(ctrl, axis=0) != 0) & is_continued).any(axis=(0, 1))
+    found = ~changes[driven.inputs(drives.model)[drives.actuators]]
+    # An action that stays far from 0 may be clipped to one value, as an open gripper's is.
+    low, high = np.percentile(action, [10, 90], axis=0)
+    is_centred = (np.abs(low + high) <= 2 * (high - low)).all()
+    if not (found.all() or (found.any() and is_centred)) or is_continued.sum() < driven.MIN_ROWS:
+        return None
+    text = (
+        f"The actions have no effect on {drives.named(found, found * 1.0)}: they change, while the "
+        "actuator's ctrl stays the same. Look for an action scale of 0, or for an action that is "
+        "never applied."
+    )
+    place = _place(history, drives, int(found.argmax()))
+    values = {"scale": 0.0, "joints": found.sum()}
+    return _of_small_scale(FAULT if found.all() else WARNING, text, place, values)
+
+
+def _of_small_scale(severity: str, text: str, place: tuple, values: dict) -> Finding:
+    topic = "small_action_scale"
+    return Finding(
+        "saturation", severity, text, *place, values, topic=topic, explains=_OF_FEEBLE_ACTIONS
+    )
+
+
+@check(title="At a force limit", plot="saturation", overlay="joints", order=60, clips="some")
+def saturation(history: BaseHistory, env: int | None) -> Iterator[Finding]:
+    """Finds servos that push one way at their limit, for far longer than a stride or an impact."""
+    drives = driven.of(history)
+    if drives is None:
+        return
+    # A plain motor at its limit is bang-bang control, and a finger at its limit is a grip.
+    counts = drives.is_sound & drives.is_upright & drives.is_servo & ~drives.is_finger
+    lengths = sum(driven.run_lengths(counts & (drives.clipped == side)) for side in (1, -1))
+    longest, shares = np.max(lengths, axis=0), np.mean(np.greater(lengths, 0), axis=0)
+    needed = max(_STUCK_SECONDS / history.dt, driven.MIN_ROWS)
+    found = (longest >= needed) & (shares >= _STUCK_SHARE)
+    if env is not None:
+        found &= (history.env_ids == env)[:, None]
+    if not found.any():
+        return
+    is_common = found[history.store.typical].mean(axis=0) >= 0.5
+    column, drive = np.unravel_index(np.argmax(found * (shares + is_common)), found.shape)
+    last = int(np.argmax(np.asarray(lengths)[:, column, drive]))
+    first = last + 1 - longest[column, drive]
+    others = int(found[:, drive].sum()) - 1
+    limit = abs(drives.force_range[int(drives.clipped[last, column, drive] > 0), column, drive])
+    name = labels.name_of(drives.model, "actuator", drives.actuators[drive])
+    text = (
+        f"The actuator {name} of env {history.env_ids[column]} is at its force limit of "
+        f"{limit:.3g} {drives.force_unit(drive)} in {shares[column, drive]:.0%} of the steps, and "
+        f"pushes one way for {longest[column, drive] * history.dt:.2g} s on end."
+    )
+    if found.sum() > 1:
+        text += (
+            f" That happens in {counted(found.any(axis=1).sum(), 'env')}, to "
+            f"{drives.named(found.any(axis=0), (found * shares).sum(axis=0))}."
+        )
+    if drives.is_floating[drive]:
+        # Among thousands of robots, one has always caught its foot for a while.
+        obstacle, is_ordinary = None, not is_common[drive] and shares[column, drive] < _ALWAYS
+    else:
+        obstacle = _obstacle(history, drives.joints[drive], column, (first + last) // 2)
+        is_ordinary = obstacle is not None
+    if obstacle:
+        text += f" It presses against {obstacle}. If it should not, penalise that contact."
+    else:
+        text += (
+            " It cannot reach its target, so the policy cannot steer it. Check the limit, the load "
+            "and what blocks the joint, or penalise the torque."
+        )
+    yield Finding(
+        "saturation",
+        NOTE if is_ordinary else WARNING,
+        text,
+        history.env_ids[column],
+        history.steps[first],
+        component=name,
+        values={"share": shares[column, drive], "other_envs": others},
+        topic="stuck",
+    )
+
+
+def _obstacle(history: BaseHistory, joint: int, column: int, row: int) -> str | None:
+    """Returns the name of a geom that something beyond a joint touches in a row, if any."""
+    model = history.store.origin.models.of(int(history.env_ids[column]), history.steps[row])
+    values = history.store.request(np.array([history.steps[row]]), np.array([column])).result()
+    data = mujoco.MjData(model)
+    state.put(model, data, values[0, 0])
+    mujoco.mj_fwdPosition(model, data)
+    pairs = data.contact.geom[(data.contact.geom >= 0).all(axis=1)]
+    is_own = driven.lineage(model)[model.jnt_bodyid[joint]][model.geom_bodyid[pairs]]
+    touched = pairs[~is_own & is_own[:, ::-1]]
+    return labels.name_of(model, "geom", touched[0]) if len(touched) else None

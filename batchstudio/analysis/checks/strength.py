@@ -1,0 +1,180 @@
+"""Finds gains and force limits with which a robot cannot carry its own weight."""
+
+from collections.abc import Iterator
+
+import mujoco
+import numpy as np
+
+from batchstudio.analysis.checks import drives as driven
+from batchstudio.analysis.checks.drives import Drives, share
+from batchstudio.analysis.checks.registry import FAULT, WARNING, Finding, check
+from batchstudio.history.base_history import BaseHistory
+from batchstudio.history.model import anatomy
+from batchstudio.history.schema import labels
+
+# The radians by which a joint gives way under its load, and by which the rows must show it to.
+_MAX_SAG, _SEEN_SAG = 0.45, 0.12
+# A robot that walks must carry itself on half of its legs. An arm needs a little to spare.
+_MAX_LOAD_OF_LEG, _MAX_LOAD_OF_ARM = 0.5, 0.9
+_SEEN_CLIPPED = 0.4
+# Randomised gains have a weak tail by design, so an env on its own must be this much worse.
+_MARGIN_OF_ONE_ENV = 2
+# The feet are the bodies that reach to within this share of the base's height from the lowest.
+_SOLE = 0.12
+_SYMPTOMS = (
+    *("saturation/stuck", "saturation/action_scale", "joint_limit/pinned", "termination/falls"),
+    *("command/ignored", "command/stands_still", "gait"),
+)
+
+
+@check(title="Too weak", overlay="joints", order=25, clips="some")
+def strength(history: BaseHistory, env: int | None) -> Iterator[Finding]:
+    drives = driven.of(history)
+    if drives is None or not drives.is_servo.any() or driven.is_disabled(drives.model, "GRAVITY"):
+        return
+    # A force from outside the actuators may carry the weight.
+    if share(driven.read(history, "qfrc_applied") != 0, drives.is_sound, (0, 1)).max() > 0.5:
+        return
+    load = _static_load(history, drives)
+    way, counts = np.sign(load), drives.is_sound & drives.is_servo
+    is_long = counts.sum(axis=0) >= driven.MIN_ROWS
+    with np.errstate(all="ignore"):
+        limit = np.abs(np.where(load > 0, drives.force_range[1], drives.force_range[0]))
+        allowed = np.where(drives.is_floating, _MAX_LOAD_OF_LEG, _MAX_LOAD_OF_ARM)
+        clipped = share(drives.clipped == way, counts)
+        overload = np.where(is_long & (clipped >= _SEEN_CLIPPED), abs(load) / limit / allowed, 0)
+        error = np.nansum(way * (drives.target - drives.position), axis=0) / counts.sum(axis=0)
+        sags = is_long & drives.is_hinge & (error > _SEEN_SAG)
+        sag = np.where(sags, abs(load) / drives.kp, 0)
+
+    if worst := _worst(history, overload, env):
+        column, drive, subject = worst[0], worst[1], worst[2] + drives.named(*worst[3:])
+        unit, topic, excess = drives.force_unit(drive), "force_limit", overload[column, drive]
+        values = {"limit": limit[column, drive], "clipped": clipped[column, drive]}
+        text = (
+            f"The force limit is too low for the robot's weight {subject}. Merely to hold its "
+            f"pose, {drives.names[drive]} needs {abs(load[drive]):.3g} {unit} of its "
+            f"{values['limit']:.3g} {unit}, and it is at that limit in {values['clipped']:.0%} of "
+            "the steps. Check the limit against the real motor's, with its gear, and the masses."
+        )
+        place = "saturation", labels.name_of(drives.model, "actuator", drives.actuators[drive])
+    elif worst := _worst(history, sag / _MAX_SAG, env):
+        column, drive, subject = worst[0], worst[1], worst[2] + drives.named(*worst[3:])
+        topic, excess = "weak_gains", sag[column, drive] / _MAX_SAG
+        values = {"kp": drives.kp[column, drive], "sag": sag[column, drive]}
+        values["error"] = error[column, drive]
+        text = (
+            f"The gains are too weak for the robot's weight {subject}. To hold its pose, "
+            f"{drives.names[drive]} needs {abs(load[drive]):.3g} N m, for which a stiffness of "
+            f"{values['kp']:.3g} must give way by {values['sag']:.2g} rad. It is "
+            f"{values['error']:.2g} rad short of its target on average. Raise the stiffness to "
+            f"about {abs(load[drive]) / 0.15:.3g}, or check the masses."
+        )
+        address = drives.model.jnt_qposadr[drives.joints[drive]]
+        place = "qpos", driven.component(history, "qpos", address)
+    else:
+        return
+    yield Finding(
+        "saturation",
+        FAULT if excess > 2 else WARNING,
+        text,
+        history.env_ids[column],
+        history.steps[-1],
+        *place,
+        values | {"load": abs(load[drive])},
+        topic=topic,
+        explains=_SYMPTOMS,
+    )
+
+
+def _worst(
+    history: BaseHistory, excess: np.ndarray, env: int | None
+) -> tuple[int, int, str, np.ndarray, np.ndarray] | None:
+    """Finds where `[envs, n]` ratios are above 1 in most envs, or far above it in one.
+
+    Returns:
+        An env's position, a drive, words that go before the joints' names, whether each drive is
+        affected, and its ratio.
+    """
+    excess, typical = np.nan_to_num(excess), history.store.typical
+    columns = np.flatnonzero(np.equal(history.env_ids, env) | (env is None))
+    usual = np.median(excess[typical], axis=0)
+    if (usual > 1).any():
+        drive = int(usual.argmax())
+        column = columns[np.abs(excess[columns, drive] - usual[drive]).argmin()]
+        return (column, drive, "at ", usual > 1, usual) if excess[column, drive] > 1 else None
+    column = columns[excess[columns].max(axis=1).argmax()]
+    own, where = excess[column], f"in env {history.env_ids[column]}, at "
+    return (
+        (column, int(own.argmax()), where, own > 1, own) if own.max() > _MARGIN_OF_ONE_ENV else None
+    )
+
+
+def _static_load(history: BaseHistory, drives: Drives) -> np.ndarray:
+    """Returns `[n]`, the force that each drive needs to hold the usual target pose.
+
+    A robot with a free base stands upright on its feet. It is 0 where the load is not known.
+    """
+    store, typical = history.store, history.store.typical
+    # The heaviest envs of a randomised batch are not the measure, so this is the middle one.
+    fields = store.origin.models.fields_of(history.env_ids[typical], history.steps[-1])
+    masses = store.origin.models.per_row("body_mass", fields).sum(axis=1)
+    weight = np.median(masses) / max(drives.model.body_mass.sum(), mujoco.mjMINVAL)
+    model, data = drives.model, mujoco.MjData(drives.model)
+    wanted = np.where(np.isfinite(drives.target), drives.target, drives.position)[:, typical]
+    pose = np.clip(np.median(wanted, axis=(0, 1)), *np.median(drives.joint_range, axis=1))
+    data.qpos[model.jnt_qposadr[drives.joints]] = pose
+    mujoco.mj_kinematics(model, data)
+    mujoco.mj_comPos(model, data)
+    mujoco.mj_tendon(model, data)
+    mujoco.mj_fwdVelocity(model, data)
+    needed = data.qfrc_bias - data.qfrc_passive
+
+    dofs, bodies = model.jnt_dofadr[drives.joints], model.jnt_bodyid[drives.joints]
+    is_held = np.isin(np.arange(model.nv), dofs)
+    bases, load = driven.free_joints(model)[bodies], np.zeros(len(dofs))
+    for drive in np.flatnonzero(bases < 0):
+        # Beneath a passive joint, such as a planar walker's, something else takes a share.
+        is_above = driven.lineage(model)[model.dof_bodyid, bodies[drive]]
+        load[drive] = needed[dofs[drive]] * is_held[is_above].all()
+    for base in np.unique(bases[bases >= 0]):
+        own = (bases == base) & drives.is_servo
+        stiffness = np.median(drives.kp[:, own], axis=0)
+        load[own] = _standing_load(model, data, needed, base, dofs[own], stiffness)
+    # The links of a closed chain share their load in a way that this does not know.
+    closes = np.isin(model.eq_type, [int(mujoco.mjtEq.mjEQ_CONNECT), int(mujoco.mjtEq.mjEQ_WELD)])
+    return weight * np.where((bases >= 0) & closes.any(), 0, load)
+
+
+def _standing_load(
+    model: mujoco.MjModel,
+    data: mujoco.MjData,
+    needed: np.ndarray,
+    base: int,
+    dofs: np.ndarray,
+    stiffness: np.ndarray,
+) -> np.ndarray:
+    """Returns the forces at some `dofs` when the feet share the weight so that they sag least."""
+    in_robot = driven.free_joints(model)[model.geom_bodyid] == base
+    geoms = np.flatnonzero(in_robot & anatomy.of(model).collides)
+    if not len(geoms) or not len(dofs):
+        return np.zeros(len(dofs))
+    up = data.geom_xmat[geoms, 6:]
+    centre, half = model.geom_aabb[geoms, :3], model.geom_aabb[geoms, 3:]
+    bottom = data.geom_xpos[geoms, 2] + (up * centre - np.abs(up) * half).sum(axis=1)
+    height = data.xpos[model.jnt_bodyid[base], 2] - bottom.min()
+    soles = geoms[bottom <= bottom.min() + _SOLE * abs(height)]
+    feet, columns = np.unique(model.geom_bodyid[soles]), []
+    for foot in feet:
+        linear, angular = np.zeros((2, 3, model.nv))
+        point = data.geom_xpos[soles[model.geom_bodyid[soles] == foot]].mean(axis=0)
+        mujoco.mj_jac(model, data, linear, angular, point, foot)
+        # A biped balances by the moments of its soles.
+        columns += [linear[2], *angular[:2]] if len(feet) <= 2 else [linear[2]]
+    support = np.transpose(columns)
+    root = model.jnt_dofadr[base] + np.arange(6)
+    # The balance of the base is a constraint, which a large weight stands in for.
+    weights = np.concatenate([np.full(6, 1e3), stiffness.min() / stiffness])
+    rows = np.concatenate([root, dofs])
+    forces = np.linalg.lstsq(weights[:, None] * support[rows], weights * needed[rows], 1e-9)[0]
+    return (needed - support @ forces)[dofs]
