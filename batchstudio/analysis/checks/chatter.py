@@ -11,7 +11,7 @@ from batchstudio.analysis.checks import drives as driven
 from batchstudio.analysis.checks.drives import HINGE, SLIDE, share
 from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, check, counted
 from batchstudio.history.base_history import BaseHistory
-from batchstudio.history.schema import channels, labels
+from batchstudio.history.schema import channels, labels, state
 
 _INTEGRATOR = mujoco.mjtIntegrator
 # The speeds in rad/s and m/s below which a shake is too slight to matter, and the same of actions.
@@ -27,7 +27,10 @@ _FALSE_ALARM_CHANCE = 1e-3
 _CHATTERING_CORRELATION, _STANDARD_ERRORS = -0.3, 6
 # Contacts and constraints add inertia, so gains must be this far past the bound if nothing shakes.
 _SURELY_UNSTABLE = 2
-_OF_A_SHAKE = "saturation/stuck", "saturation/action_scale", "chatter/action", "gait"
+_OF_UNSTABLE_GAINS = (
+    *("saturation/stuck", "saturation/action_scale", "chatter/action", "runaway/velocity"),
+    *("not_finite/state", "penetration/through", "gait"),
+)
 
 
 class _Zigzags(NamedTuple):
@@ -78,11 +81,16 @@ def shake(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         return
     with np.errstate(all="ignore"):
         shakes, stability = _shakes(history, joints), _stability(history, joints)
-    is_asked = (np.equal(history.env_ids, env) | (env is None))[:, None]
-    has_failed = driven.read(history, "health").any(axis=0)
+    is_asked = (np.equal(history.store.env_ids, env) | (env is None))[:, None]
+    health = driven.read(history, "health").astype(int)
+    has_failed = (health & (state.DIVERGED | int(state.Health.RESET_BY_MUJOCO))).any(axis=0)
     unstable = is_asked & (stability.excess > 1)
-    moves = shakes.speed > 0
-    unstable &= (shakes.share > 0) | has_failed | (moves & (stability.excess > _SURELY_UNSTABLE))
+    shows = (shakes.share > 0) | has_failed
+    if drives := driven.of(history):
+        # A force limit keeps such a joint from diverging, and is then hit all the time.
+        is_clipped = share(drives.clipped != 0, drives.is_sound) > 0.5
+        shows[:, np.searchsorted(joints, drives.joints)] |= is_clipped
+    unstable &= shows | ((shakes.speed > 0) & (stability.excess > _SURELY_UNSTABLE))
     found = unstable if unstable.any() else is_asked & (shakes.share > 0)
     if not found.any():
         return
@@ -126,14 +134,15 @@ def shake(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     is_passing = is_rare and shakes.share[at] < _UNEXPLAINED_SHARE
     yield Finding(
         "chatter",
-        FAULT if unstable.any() and shakes.share[at] else NOTE if is_passing else WARNING,
+        FAULT if unstable.any() and shows[at] else NOTE if is_passing else WARNING,
         text,
-        history.env_ids[at[0]],
+        history.store.env_ids[at[0]],
         history.steps[shakes.first[at]],
         component=driven.component(history, "qvel", model.jnt_dofadr[joint]),
         values=values,
+        title="Unstable gains" if unstable.any() else None,
         topic="unstable_gains" if unstable.any() else "shake",
-        explains=(*_OF_A_SHAKE, "runaway/velocity") if unstable.any() else ("saturation/stuck",),
+        explains=_OF_UNSTABLE_GAINS if unstable.any() else ("saturation/stuck",),
     )
 
 
@@ -208,7 +217,7 @@ def _stability(history: BaseHistory, joints: np.ndarray) -> _Stability:
     are the parts of the damping that are integrated in each way.
     """
     models, model = history.store.origin.models, history.store.origin.models.nominal
-    fields = models.fields_of(history.env_ids, history.steps[-1])
+    fields = models.fields_of(history.store.env_ids, history.steps[-1])
     dofs, h = model.jnt_dofadr[joints], model.opt.timestep
 
     def own(name: str, index: np.ndarray) -> np.ndarray:
@@ -252,7 +261,7 @@ def chatter(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     with np.errstate(all="ignore"):
         found, first, swing = _chattering(history)
     is_common = found[history.store.typical].mean(axis=0) >= 0.5
-    found = found & (np.equal(history.env_ids, env) | (env is None))[:, None]
+    found = found & (np.equal(history.store.env_ids, env) | (env is None))[:, None]
     if not found.any():
         return
     scores = found * (swing + is_common * swing.max())
@@ -262,7 +271,7 @@ def chatter(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     values = {"swing": swing[at], "envs": found.any(axis=1).sum()}
     values["components"] = found.any(axis=0).sum()
     text = (
-        f"In env {history.env_ids[at[0]]}, {name} swings back and forth from one step to the next, "
+        f"In env {history.store.env_ids[at[0]]}, {name} swings back and forth from one step to the next, "
         f"by {swing[at]:.3g} on average, and more regularly than noise would."
     )
     if found.sum() > 1:
@@ -284,7 +293,7 @@ def chatter(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         has_fallen = drives.is_upright[first[at] :, at[0]].mean() < 0.5
         if has_fallen or (drives.is_finger & ~drives.is_hinge)[own].any():
             severity = NOTE
-    place = history.env_ids[at[0]], history.steps[first[at]], "action", component
+    place = history.store.env_ids[at[0]], history.steps[first[at]], "action", component
     yield Finding("chatter", severity, text, *place, values, topic="action")
 
 

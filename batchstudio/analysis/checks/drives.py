@@ -182,6 +182,11 @@ class Drives:
         return np.array([abs(each.scale) if each else np.nan for each in self.meanings])
 
     @property
+    def offset(self) -> np.ndarray:
+        """`[n]`, what an action of 0 asks for, or NaN if it is not known."""
+        return np.array([each.offset if each else np.nan for each in self.meanings])
+
+    @property
     def is_absolute(self) -> np.ndarray:
         """`[n]`, whether the action is known to set the target itself, and not a change of it."""
         return np.array([bool(each and not each.is_relative) for each in self.meanings])

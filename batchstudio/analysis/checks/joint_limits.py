@@ -63,11 +63,10 @@ def _default_pose(history: BaseHistory, drives: Drives) -> Finding | None:
     target = drives.target[:, envs][drives.is_sound[:, envs, 0]]
     if len(target) < driven.MIN_ROWS:
         return None
-    default = np.array([each.offset if each else np.nan for each in drives.meanings])
     # Where nothing moves a target, it is its own default.
     first, middle, last = np.percentile(target, [5, 50, 95], axis=0)
     is_fixed = last - first < _BEYOND * (high - low)
-    default = np.where(drives.is_absolute, default, np.where(is_fixed, middle, np.nan))
+    default = np.where(drives.is_absolute, drives.offset, np.where(is_fixed, middle, np.nan))
     beyond = np.maximum(low - default, default - high) / (high - low)
     # A policy that has learnt to make up for it does not suffer from it, nor does a gripper.
     found = drives.is_servo & (beyond > _BEYOND) & ((middle <= low) | (middle >= high))
@@ -105,7 +104,7 @@ def joint_limit(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     shares = at_stop.mean(axis=1)
     found = (shares >= _PINNED) & (at_stop.sum(axis=1) >= driven.MIN_ROWS)
     if env is not None:
-        found &= (history.env_ids == env)[:, None]
+        found &= (history.store.env_ids == env)[:, None]
     has_learnt = found.any() and policy.has_learnt(history)
     found &= ~drives.is_floating | has_learnt
     if not found.any():
@@ -118,7 +117,7 @@ def joint_limit(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     lengths = driven.run_lengths(at_stop[side, :, column, drive])
     others = int(found[side, :, drive].sum()) - 1
     text = (
-        f"The joint {drives.names[drive]} of env {history.env_ids[column]} rests on its "
+        f"The joint {drives.names[drive]} of env {history.store.env_ids[column]} rests on its "
         f"{'upper' if side else 'lower'} stop, at {drives.joint_range[side, column, drive]:.3g} "
         f"rad, in {shares[side, column, drive]:.0%} of the steps."
     )
@@ -158,4 +157,4 @@ def _place(
     history: BaseHistory, drives: Drives, column: int, row: int, drive: int
 ) -> tuple[int, int, str, str | int | None]:
     name = driven.component(history, "qpos", drives.model.jnt_qposadr[drives.joints[drive]])
-    return history.env_ids[column], history.steps[row], "qpos", name
+    return history.store.env_ids[column], history.steps[row], "qpos", name

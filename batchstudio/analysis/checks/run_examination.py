@@ -12,7 +12,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.analysis import progress
-from batchstudio.analysis.checks import examination, not_finite, registry, scanning
+from batchstudio.analysis.checks import examination, not_finite, registry, runaway, scanning
 from batchstudio.analysis.checks.examination import Results
 from batchstudio.analysis.checks.registry import (
     FAULT,
@@ -114,6 +114,8 @@ class RunExamination:
         examined = [(c, found) for c in chosen if (found := self._of_clip(check, c)) is not None]
         if check.function is not_finite.not_finite:
             return not_finite.across_incidents([(clip.step, found) for clip, found in examined])
+        if check.function is runaway.runaway:
+            examined = [(c, [runaway.with_checkpoint(f, index) for f in fs]) for c, fs in examined]
         if check.clips == "incidents":
             # Each incident is an event of its own, but a later clip may have an earlier one's rows.
             by_place: dict[tuple[str, int | None, int | None], Finding] = {}

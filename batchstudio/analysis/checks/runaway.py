@@ -160,7 +160,7 @@ def _in_channel(history: BaseHistory, channel: str, topic: str, env: int | None)
         is_growing = is_exponential or _is_growing(rise[max(first - 1, 0) :], _MIN_GROWING_STEPS)
         if is_growing or not bounds.growth <= ratio < bounds.spike:
             candidates.append((column, first, usual, is_growing))
-    asked = [each for each in candidates if env in (None, history.env_ids[each[0]])]
+    asked = [each for each in candidates if env in (None, history.store.env_ids[each[0]])]
     if not asked:
         return None
     column, first, usual, is_growing = max(asked, key=lambda each: peaks[each[0]])
@@ -190,7 +190,7 @@ def _is_exponential(rise: np.ndarray, factor: float, usual: float) -> bool:
 
 
 def _finding(history: BaseHistory, found: _Runaway) -> Finding | None:
-    steps, env = history.steps, history.env_ids[found.column]
+    steps, env = history.steps, history.store.env_ids[found.column]
     health = driven.read(history, "health")[found.first :, found.column, 0].astype(int)
     lost = found.first + np.flatnonzero(health & state.BAD_NUMBER)[:1]
     # What follows a NaN at once, or is just its first sign, is for `not_finite` to tell.

@@ -20,12 +20,16 @@ _MAX_SWING, _OUTSIDE_WITH_SWING = 1.15, 0.25
 # An action of 1 may ask for this many times the force limit: of a motor, and of a position law.
 _MAX_MOTOR_DEMAND, _MAX_SERVO_DEMAND = 2.8, 4.0
 _MOSTLY_CLIPPED = 0.55
+# Beyond this standard deviation of the actions, it is they that are too large, and not the scale.
+_MAX_SPREAD = 3
+# In radians for each second: what actions that add up must reach, and what a stuck joint does not.
+_MIN_RATE, _MAX_CREEP = 0.05, 0.25
 # The least that an action must be able to do: in radians, of the range, and of the force limit.
 _MIN_ANGLE, _MIN_OF_RANGE, _MIN_OF_FORCE = 0.06, 0.04, 0.06
 _STUCK_SECONDS, _STUCK_SHARE, _ALWAYS = 0.75, 0.4, 0.9
 _OF_WILD_ACTIONS = (
     *("saturation/stuck", "joint_limit/pinned", "chatter/shake", "chatter/action"),
-    *("penetration/deep", "runaway/velocity", "command/ignored", "gait"),
+    *("penetration/through", "runaway/velocity", "command/ignored", "gait"),
 )
 _OF_FEEBLE_ACTIONS = "command/ignored", "command/stands_still", "gait"
 
@@ -57,8 +61,7 @@ def _targets_outside(history: BaseHistory, drives: Drives) -> Finding | None:
     # A gripper is opened and closed by targets beyond its range.
     is_judged = drives.is_servo & np.isfinite(width) & (drives.is_hinge | ~drives.is_finger)
     # Targets that move in small steps may wander to both ends.
-    is_narrow = drives.scale < 0.25 * width
-    is_judged &= drives.is_absolute | ~is_narrow | (outside < _OUTSIDE)
+    is_judged &= drives.is_absolute | ~(drives.scale < 0.25 * width) | (outside < _OUTSIDE)
     if not is_judged.any():
         return None
     mean, limbs = outside[is_judged].mean(), is_judged & drives.is_floating & drives.is_hinge
@@ -75,8 +78,9 @@ def _targets_outside(history: BaseHistory, drives: Drives) -> Finding | None:
         f"{values['outside']:.0%} of the targets of {whose or drives.named(found, outside)} are "
         "outside the joint's range, where one action does much the same as another. "
     )
-    if is_narrow[found].mean() > 0.5:
-        values["action"] = np.nanstd(target[..., worst]) / scale
+    spread = np.subtract(*np.nanpercentile(target[..., worst], [84, 16])) / 2 / scale
+    if drives.is_absolute[worst] and spread > _MAX_SPREAD:
+        values["action"] = spread
         text = (
             f"The actions are too large: {text}Those of {drives.names[worst]} have a spread of "
             f"{values['action']:.3g}. Look at the policy's standard deviation, and clip or "
@@ -110,7 +114,8 @@ def _forces_clipped(history: BaseHistory, drives: Drives) -> Finding | None:
     is_judged = is_motor | (drives.is_servo & ~drives.is_finger & np.isfinite(drives.scale))
     found = is_judged & (demand > np.where(is_motor, _MAX_MOTOR_DEMAND, _MAX_SERVO_DEMAND))
     found &= clipped >= _MOSTLY_CLIPPED
-    if 2 * found.sum() < max(is_judged.sum(), 1):
+    # A humanoid may have stiff, weak arms by design.
+    if found.sum() < max((0.75 if drives.is_floating.any() else 0.5) * is_judged.sum(), 1):
         return None
     worst = int(np.argmax(np.where(found, demand, 0)))
     values = {"clipped": clipped[found].mean(), "demand": demand[worst], "limit": limit[worst]}
@@ -142,7 +147,7 @@ def _of_scale(
 
 def _place(history: BaseHistory, drives: Drives, drive: int) -> tuple:
     """Returns an env, a step, a channel and a component that show what all envs are given."""
-    env = history.env_ids[history.store.typical[0]]
+    env = history.store.env_ids[history.store.typical[0]]
     name = driven.component(history, "ctrl", driven.inputs(drives.model)[drives.actuators[drive]])
     return env, history.steps[-1], "ctrl", name
 
@@ -169,7 +174,9 @@ def _too_small(history: BaseHistory, drives: Drives) -> Finding | None:
     of_range = np.where(drives.is_hinge, np.minimum(2.5 * _MIN_OF_RANGE * width, _MIN_ANGLE), 0)
     of_range = np.where(drives.is_hinge, of_range, _MIN_OF_RANGE * width)
     needed = np.where(is_motor, _MIN_OF_FORCE * limit, of_range)
-    is_judged = (is_motor | drives.is_servo) & drives.is_absolute & np.isfinite(needed)
+    needed = np.where(drives.is_absolute, needed, _MIN_RATE * history.dt)
+    is_judged = (is_motor | drives.is_servo) & (drives.is_absolute | drives.is_hinge)
+    is_judged &= np.isfinite(needed * reach)
     ratio = np.where(is_judged, reach / needed, np.inf)
     # A stiff wrist has a small scale by design, so a few joints count only if theirs is tiny.
     is_general = 2 * (ratio < 1).sum() > is_judged.sum()
@@ -188,6 +195,7 @@ def _too_small(history: BaseHistory, drives: Drives) -> Finding | None:
     else:
         unit = drives.unit(worst)
         usual = "0.25 to 0.5 rad" if drives.is_hinge[worst] else "a quarter of the joint's range"
+        usual = usual if drives.is_absolute[worst] else f"{history.dt:.3g} rad or more"
         text += (
             f"An action of 1 moves the target of {name} by only {scale:.3g} {unit}. Raise the "
             f"scale to {usual}, and check that it is not applied twice."
@@ -239,23 +247,27 @@ def saturation(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         return
     # A plain motor at its limit is bang-bang control, and a finger at its limit is a grip.
     counts = drives.is_sound & drives.is_upright & drives.is_servo & ~drives.is_finger
-    lengths = sum(driven.run_lengths(counts & (drives.clipped == side)) for side in (1, -1))
-    longest, shares = np.max(lengths, axis=0), np.mean(np.greater(lengths, 0), axis=0)
+    lengths = np.add(*(driven.run_lengths(counts & (drives.clipped == way)) for way in (1, -1)))
+    longest, lasts, shares = lengths.max(axis=0), lengths.argmax(axis=0), (lengths > 0).mean(axis=0)
+    firsts = np.minimum(lasts + 1 - longest, lasts)
+    ends = np.take_along_axis(drives.position, np.array([firsts, lasts]), axis=0)
+    gained = (ends[1] - ends[0]) * np.take_along_axis(drives.clipped, lasts[None], axis=0)[0]
     needed = max(_STUCK_SECONDS / history.dt, driven.MIN_ROWS)
     found = (longest >= needed) & (shares >= _STUCK_SHARE)
+    # A joint that is on its way to a far target is not stuck.
+    found &= gained < np.where(drives.is_hinge, 1, 0.1) * _MAX_CREEP * longest * history.dt
     if env is not None:
-        found &= (history.env_ids == env)[:, None]
+        found &= (history.store.env_ids == env)[:, None]
     if not found.any():
         return
     is_common = found[history.store.typical].mean(axis=0) >= 0.5
     column, drive = np.unravel_index(np.argmax(found * (shares + is_common)), found.shape)
-    last = int(np.argmax(np.asarray(lengths)[:, column, drive]))
-    first = last + 1 - longest[column, drive]
+    first, last = firsts[column, drive], lasts[column, drive]
     others = int(found[:, drive].sum()) - 1
     limit = abs(drives.force_range[int(drives.clipped[last, column, drive] > 0), column, drive])
     name = labels.name_of(drives.model, "actuator", drives.actuators[drive])
     text = (
-        f"The actuator {name} of env {history.env_ids[column]} is at its force limit of "
+        f"The actuator {name} of env {history.store.env_ids[column]} is at its force limit of "
         f"{limit:.3g} {drives.force_unit(drive)} in {shares[column, drive]:.0%} of the steps, and "
         f"pushes one way for {longest[column, drive] * history.dt:.2g} s on end."
     )
@@ -268,7 +280,9 @@ def saturation(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         # Among thousands of robots, one has always caught its foot for a while.
         obstacle, is_ordinary = None, not is_common[drive] and shares[column, drive] < _ALWAYS
     else:
-        obstacle = _obstacle(history, drives.joints[drive], column, (first + last) // 2)
+        rows = np.linspace(first, last, 5).astype(int)
+        touched = (_obstacle(history, drives.joints[drive], column, row) for row in rows)
+        obstacle = next(filter(None, touched), None)
         is_ordinary = obstacle is not None
     if obstacle:
         text += f" It presses against {obstacle}. If it should not, penalise that contact."
@@ -281,7 +295,7 @@ def saturation(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         "saturation",
         NOTE if is_ordinary else WARNING,
         text,
-        history.env_ids[column],
+        history.store.env_ids[column],
         history.steps[first],
         component=name,
         values={"share": shares[column, drive], "other_envs": others},
@@ -291,7 +305,7 @@ def saturation(history: BaseHistory, env: int | None) -> Iterator[Finding]:
 
 def _obstacle(history: BaseHistory, joint: int, column: int, row: int) -> str | None:
     """Returns the name of a geom that something beyond a joint touches in a row, if any."""
-    model = history.store.origin.models.of(int(history.env_ids[column]), history.steps[row])
+    model = history.store.origin.models.of(int(history.store.env_ids[column]), history.steps[row])
     values = history.store.request(np.array([history.steps[row]]), np.array([column])).result()
     data = mujoco.MjData(model)
     state.put(model, data, values[0, 0])

@@ -42,14 +42,6 @@ class Streaks:
             self.stop[is_best] = step
 
 
-def worst(scores: np.ndarray, is_found: np.ndarray) -> list[tuple[int, int]]:
-    """Returns each found component with its worst env, as (env, component), the worst first."""
-    scores = np.where(is_found, scores, -np.inf)
-    components = np.flatnonzero(is_found.any(axis=0))
-    order = np.argsort(-scores[:, components].max(axis=0, initial=-np.inf), kind="stable")
-    return [(int(scores[:, each].argmax()), each) for each in components[order].tolist()]
-
-
 def sample_for_forward_pass(rows: Region) -> tuple[Region, np.ndarray, list[Finding]]:
     """Returns the envs and steps whose derived channels to compute, and a note if not all are."""
     origin = rows.store.origin

@@ -19,10 +19,15 @@ _MAX_LOAD_OF_LEG, _MAX_LOAD_OF_ARM = 0.5, 0.9
 _SEEN_CLIPPED = 0.4
 # Randomised gains have a weak tail by design, so an env on its own must be this much worse.
 _MARGIN_OF_ONE_ENV = 2
-# The feet are the bodies that reach to within this share of the base's height from the lowest.
-_SOLE = 0.12
+# The heights below which a geom is a sole and a joint an ankle, as shares of the base's height.
+_SOLE, _ANKLE = 0.12, 0.2
 _SYMPTOMS = (
-    *("saturation/stuck", "saturation/action_scale", "joint_limit/pinned", "termination/falls"),
+    *(
+        "saturation/stuck",
+        "saturation/action_scale",
+        "joint_limit/pinned",
+        "termination/ended_early",
+    ),
     *("command/ignored", "command/stands_still", "gait"),
 )
 
@@ -35,7 +40,8 @@ def strength(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     # A force from outside the actuators may carry the weight.
     if share(driven.read(history, "qfrc_applied") != 0, drives.is_sound, (0, 1)).max() > 0.5:
         return
-    load = _static_load(history, drives)
+    pose = _default_pose(history, drives)
+    load = _static_load(history, drives, pose)
     way, counts = np.sign(load), drives.is_sound & drives.is_servo
     is_long = counts.sum(axis=0) >= driven.MIN_ROWS
     with np.errstate(all="ignore"):
@@ -45,6 +51,8 @@ def strength(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         overload = np.where(is_long & (clipped >= _SEEN_CLIPPED), abs(load) / limit / allowed, 0)
         error = np.nansum(way * (drives.target - drives.position), axis=0) / counts.sum(axis=0)
         sags = is_long & drives.is_hinge & (error > _SEEN_SAG)
+        # A policy may have learnt to stand on soft joints, by targets beyond the pose.
+        sags &= np.sum(way * (pose - drives.position) * counts, 0) / counts.sum(axis=0) > _SEEN_SAG
         sag = np.where(sags, abs(load) / drives.kp, 0)
 
     if worst := _worst(history, overload, env):
@@ -78,7 +86,7 @@ def strength(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         "saturation",
         FAULT if excess > 2 else WARNING,
         text,
-        history.env_ids[column],
+        history.store.env_ids[column],
         history.steps[-1],
         *place,
         values | {"load": abs(load[drive])},
@@ -97,32 +105,38 @@ def _worst(
         affected, and its ratio.
     """
     excess, typical = np.nan_to_num(excess), history.store.typical
-    columns = np.flatnonzero(np.equal(history.env_ids, env) | (env is None))
+    columns = np.flatnonzero(np.equal(history.store.env_ids, env) | (env is None))
     usual = np.median(excess[typical], axis=0)
     if (usual > 1).any():
         drive = int(usual.argmax())
         column = columns[np.abs(excess[columns, drive] - usual[drive]).argmin()]
         return (column, drive, "at ", usual > 1, usual) if excess[column, drive] > 1 else None
     column = columns[excess[columns].max(axis=1).argmax()]
-    own, where = excess[column], f"in env {history.env_ids[column]}, at "
+    own, where = excess[column], f"in env {history.store.env_ids[column]}, at "
     return (
         (column, int(own.argmax()), where, own > 1, own) if own.max() > _MARGIN_OF_ONE_ENV else None
     )
 
 
-def _static_load(history: BaseHistory, drives: Drives) -> np.ndarray:
-    """Returns `[n]`, the force that each drive needs to hold the usual target pose.
+def _default_pose(history: BaseHistory, drives: Drives) -> np.ndarray:
+    """Returns `[n]`, each joint's target with no action, or else its usual target or position."""
+    wanted = np.where(np.isfinite(drives.target), drives.target, drives.position)
+    usual = np.median(wanted[:, history.store.typical], axis=(0, 1))
+    pose = np.where(drives.is_absolute & drives.is_servo, drives.offset, usual)
+    return np.clip(pose, *np.median(drives.joint_range, axis=1))
+
+
+def _static_load(history: BaseHistory, drives: Drives, pose: np.ndarray) -> np.ndarray:
+    """Returns `[n]`, the force that each drive needs to hold a pose.
 
     A robot with a free base stands upright on its feet. It is 0 where the load is not known.
     """
     store, typical = history.store, history.store.typical
     # The heaviest envs of a randomised batch are not the measure, so this is the middle one.
-    fields = store.origin.models.fields_of(history.env_ids[typical], history.steps[-1])
+    fields = store.origin.models.fields_of(history.store.env_ids[typical], history.steps[-1])
     masses = store.origin.models.per_row("body_mass", fields).sum(axis=1)
     weight = np.median(masses) / max(drives.model.body_mass.sum(), mujoco.mjMINVAL)
     model, data = drives.model, mujoco.MjData(drives.model)
-    wanted = np.where(np.isfinite(drives.target), drives.target, drives.position)[:, typical]
-    pose = np.clip(np.median(wanted, axis=(0, 1)), *np.median(drives.joint_range, axis=1))
     data.qpos[model.jnt_qposadr[drives.joints]] = pose
     mujoco.mj_kinematics(model, data)
     mujoco.mj_comPos(model, data)
@@ -169,12 +183,15 @@ def _standing_load(
         linear, angular = np.zeros((2, 3, model.nv))
         point = data.geom_xpos[soles[model.geom_bodyid[soles] == foot]].mean(axis=0)
         mujoco.mj_jac(model, data, linear, angular, point, foot)
-        # A biped balances by the moments of its soles.
+        # A biped's soles can take moments.
         columns += [linear[2], *angular[:2]] if len(feet) <= 2 else [linear[2]]
     support = np.transpose(columns)
-    root = model.jnt_dofadr[base] + np.arange(6)
+    # A biped keeps its balance by leaning a little, so only its weight counts.
+    root = model.jnt_dofadr[base] + np.arange(3 if len(feet) <= 2 else 6)
     # The balance of the base is a constraint, which a large weight stands in for.
-    weights = np.concatenate([np.full(6, 1e3), stiffness.min() / stiffness])
+    weights = np.concatenate([np.full(len(root), 1e3), stiffness.min() / stiffness])
     rows = np.concatenate([root, dofs])
     forces = np.linalg.lstsq(weights[:, None] * support[rows], weights * needed[rows], 1e-9)[0]
-    return (needed - support @ forces)[dofs]
+    # An ankle's load depends on where the sole presses, which the policy chooses.
+    is_ankle = data.xanchor[model.dof_jntid[dofs], 2] < bottom.min() + _ANKLE * height
+    return np.where(is_ankle, 0, (needed - support @ forces)[dofs])
