@@ -271,8 +271,8 @@ def chatter(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     values = {"swing": swing[at], "envs": found.any(axis=1).sum()}
     values["components"] = found.any(axis=0).sum()
     text = (
-        f"In env {history.store.env_ids[at[0]]}, {name} swings back and forth from one step to the next, "
-        f"by {swing[at]:.3g} on average, and more regularly than noise would."
+        f"In env {history.store.env_ids[at[0]]}, {name} swings back and forth from one step to the "
+        f"next, by {swing[at]:.3g} on average, and more regularly than noise would."
     )
     if found.sum() > 1:
         text += (

@@ -1,4 +1,4 @@
-"""Finds an action, an observation or a velocity that grows without bound or spikes, while finite."""
+"""Finds a signal that grows without bound or spikes, while it is still finite."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -229,7 +229,7 @@ def _finding(history: BaseHistory, found: _Runaway) -> Finding | None:
         topic=found.topic,
         explains=[
             *(each for each in _SYMPTOMS if len(lost) or each != "not_finite"),
-            *_OF_A_GRAVE_ONE * (ratio >= _SURELY),
+            *(_OF_A_GRAVE_ONE if ratio >= _SURELY else ()),
         ],
     )
 

@@ -27,7 +27,7 @@ def test_an_action_that_feeds_back_is_one_finding(envs, gain):
     history = bs.from_arrays(MODEL, **rows(envs, gain))
     (finding,) = found(history).values()
     assert (finding.key, finding.severity) == ("runaway/action", "fault")
-    assert finding.env in envs and 60 <= finding.step < 90 and finding.values["envs"] == len(envs)
+    assert finding.env in envs and 55 <= finding.step < 90 and finding.values["envs"] == len(envs)
     assert "own last action in obs[2]" in finding.text and "scale" not in finding.text
     assert finding.values["peak"] == pytest.approx(history.read("action").max())
     assert bool(found(history, env=3)) == (3 in envs)

@@ -109,4 +109,4 @@ def test_bad_numbers_raise_nothing(steps, fill):
             if fill == 0:
                 arrays["qpos"][..., 3] = 1
                 arrays["qpos"][..., 4:7] = 0
-            found(bs.from_arrays(model, dt=0.02, **arrays))
+            found(bs.from_arrays(model, dt=0.02, axes="steps,envs", **arrays))

@@ -20,8 +20,11 @@ def test_a_robot_that_cannot_stand_is_told_why(options, topic):
 
 
 def test_soft_gains_are_fine_if_the_policy_stands_on_them():
+    standing = rollout(quadruped(kp=400, kv=5), around(), noise(0), envs=1)
+    force = standing.read("actuator_force")[-1, 0]
+
     def leaning(step, random, size):
-        return np.tile([0, 2.2], 4) + 0.1 * random.normal(size=size)
+        return force / 6 / 0.25 + 0.1 * random.normal(size=size)
 
     assert not found(rollout(quadruped(kp=6), around(), leaning))
 
@@ -51,6 +54,9 @@ def test_one_env_with_weak_gains_is_found():
     fields = {n: [getattr(m, n) for m in models] for n in ("actuator_gainprm", "actuator_biasprm")}
     names = "qpos", "qvel", "ctrl", "action"
     arrays = {n: np.concatenate([part.read(n) for part in parts], axis=1) for n in names}
-    history = bs.from_arrays(models[0], dt=0.02, fields=fields, **arrays)
+    with bs.Probe(models[0], dt=0.02, model=fields) as probe:
+        for step in range(100):
+            probe.record({name: values[step] for name, values in arrays.items()})
+        history = probe.history().snapshot()
     (finding,) = found(history).values()
     assert (finding.topic, finding.env) == ("weak_gains", 5) and not found(history, env=4)
