@@ -42,7 +42,7 @@ _STANDARD_ERRORS = 3
 _UNITS = {"forward": "m/s", "left": "m/s", "turn": "rad/s"}
 # At zero command, in units of `Base.slow`. A biped that steps to a clock cannot help wandering.
 _DRIFT, _BIPED_DRIFT = 0.5, 1.5
-_MIN_WINDOWS = 4
+_MIN_WINDOWS, _SURE_WINDOWS = 4, 12
 # The clearance of a step, as a share of the base's reach.
 _STEP_HEIGHT = 0.04
 _WORDS = {
@@ -202,7 +202,8 @@ def judged_windows(history: BaseHistory) -> motion.Windows | None:
         return windows
     # Much noise can hide the skill in the actions, but noise alone follows no command.
     gains = [each.gain - _margin(each) for each in motion.tracking(windows).values()]
-    return windows if len(gains) > 1 and max(gains) > _IGNORED else None
+    follows = len(windows) >= _SURE_WINDOWS and max(gains, default=0) > _IGNORED
+    return windows if follows else None
 
 
 def _margin(tracking: motion.Tracking) -> float:
