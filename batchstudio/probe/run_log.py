@@ -190,8 +190,7 @@ class RunLog:
         self._early_rows = 1 << (step + 1 - self.first_step).bit_length()
         self._by_env, self._fine, self._rows = {}, [], 0
         self._last_learner, self._learner = self._learner, collections.defaultdict(list)
-        for clip in self._stretches.take(store, step):
-            self._clips.save(clip)
+        self._stretches.end_interval(store, step)
 
     def _point(self, step: int) -> Point:
         curves, samples, episodes = {}, {}, {}

@@ -90,6 +90,7 @@ class WorstStretches:
         self._random = np.random.default_rng(0)
         self._held: list[_Stretch] = []
         self._spare: CopiedClip | None = None
+        self._saved_steps: set[int] = set()
         # The recent bins, and those of them that are in the ring.
         self._steps = np.zeros(0, int)
         self._signals = np.zeros((len(_SHARES), 0))
@@ -121,23 +122,32 @@ class WorstStretches:
             can_wait = each.steps.start - store.steps.start >= margin // 2
             if each.clip is None or (is_cut and can_wait):
                 each.clip = self._copy(store, last_step, each)
+            # A trainer that is killed must not take a sag with it. This copy is the last.
+            if each.size >= 1 and each.focus < store.steps.start:
+                self._save(each.clip)
 
     def keep_spare(self, store: RingStore) -> None:
         """Copies the newest rows, in case the interval has no sag and ends without its ring."""
         if not self._held:
             self._spare = self._copy(store, store.steps[-1], None)
 
-    def take(self, store: RingStore | None, last_step: int) -> list[CopiedClip]:
-        """Ends the interval, and returns its clips. With no sag, that is the ring as it is."""
+    def end_interval(self, store: RingStore | None, last_step: int) -> None:
+        """Saves the interval's clips. With no sag, that is the ring as it is."""
         clips = [each.clip for each in self._held if each.clip is not None]
         if not clips:
             newest = self._spare if store is None else self._copy(store, last_step, None)
             clips = [] if newest is None else [newest]
         self._held, self._spare = [], None
         self._level[:] = np.nan
+        for clip in sorted(clips, key=lambda each: (each.entry.step, each.entry.score)):
+            self._save(clip)
+        self._saved_steps.clear()
+
+    def _save(self, clip: CopiedClip) -> None:
         # Two sags may have been copied with the same rows.
-        by_step = {clip.entry.step: clip for clip in sorted(clips, key=lambda c: -c.entry.score)}
-        return [by_step[step] for step in sorted(by_step)]
+        if clip.entry.step not in self._saved_steps:
+            self._saved_steps.add(clip.entry.step)
+            self._clips.save(clip)
 
     def _remember(self, bins: Bins, oldest_step: int) -> None:
         names = fine_curves.BATCH, fine_curves.TAIL, fine_curves.LOWEST, fine_curves.FAILED

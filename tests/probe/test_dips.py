@@ -10,6 +10,7 @@ from batchstudio.history.runs import fine_curves
 from batchstudio.probe import run_log
 from tests.support import logged
 from tests.support.findings import of_run, place
+from tests.support.running import until
 
 
 def test_explain_names_the_step_the_term_and_the_reason(tmp_path):
@@ -178,3 +179,12 @@ def test_a_sparse_reward_that_stops_for_good_is_one_dip(tmp_path):
     table = {"qpos": np.zeros((4000, 64, 1)), "reward": reward.astype(float)}
     (dip,) = of_run(logged.log(tmp_path, table))
     assert abs(dip.step - 2500) < 64 and not dip.values["has_recovered"]
+
+
+def test_a_sag_is_on_the_disk_long_before_its_interval_ends(tmp_path):
+    with bs.Probe(logged.MODEL, history=1.0, dt=logged.DT, log=tmp_path) as probe:
+        logged.record(probe, logged.rows(700, dips=[range(500, 530)]))
+        until(lambda: bs.Run(tmp_path).clips, "the sag's clip")
+        (early,) = bs.Run(tmp_path).clips
+        assert early.history.read("reward").min() < 0 and not bs.Run(tmp_path).curves
+    assert [(each.step, each.why) for each in bs.Run(tmp_path).clips] == [(early.step, "dip")]
