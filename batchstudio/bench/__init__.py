@@ -34,6 +34,7 @@ _SECTIONS = {
     "rollouts": "recordings",
     "shards": "recordings",
     "searching": "ring",
+    "explain": "explaining",
     "training": "training",
 }
 
