@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import importlib.util
+import json
 import os
 import pathlib
+import secrets
 import sys
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -20,10 +22,17 @@ from batchstudio.history.model.model_arrays import Fields
 from batchstudio.probe import inputs
 from batchstudio.probe.invocation import Invocation
 from batchstudio.probe.recorder import Recorder
-from batchstudio.probe.settings import LOG_EVERY, LOG_LIMIT, EnvDescription, ProbeOptions
+from batchstudio.probe.settings import LOG_EVERY, LOG_LIMIT, EnvDescription, ProbeOptions, this_rank
 from batchstudio.probe.tape import Tape
 from batchstudio.trainers import default_log, rsl_rl
-from batchstudio.trainers.launch import WATCHED, Launch, announce
+from batchstudio.trainers.launch import (
+    FAILURE_REPORT,
+    PROBE_REPORT,
+    WATCHED,
+    Launch,
+    ProbeReport,
+    announce,
+)
 from batchstudio.trainers.workarounds import apply_workarounds
 
 if TYPE_CHECKING:
@@ -108,7 +117,7 @@ class Probe:
         if options.saves_incidents:
             rsl_rl.save_when_learn_fails(self.recorder)
         if launch:
-            launch.report(WATCHED)
+            _report_to_run(launch, self.recorder, options)
         command, folder = (launch.command, launch.folder) if launch else (sys.orig_argv, None)
         self.recorder.tagger.invocation = Invocation(command, folder).setup
         self._axis_name = axis_name
@@ -258,3 +267,13 @@ def _fields_of(nominal: mujoco.MjModel, model: object) -> Fields:
         raise errors.Error(
             f"model= must be a dict of arrays, or (batched mjx model, in_axes). {cause}"
         ) from error
+
+
+def _report_to_run(launch: Launch, recorder: Recorder, options: ProbeOptions) -> None:
+    """Tells `batchstudio run` of a new probe, and later of those of its jobs that keep failing."""
+    launch.report(WATCHED)
+    recorder.faults.on_repeat = lambda *failure: launch.report(json.dumps(failure), FAILURE_REPORT)
+    if not (rank := this_rank()).number:
+        place = recorder.name, rank.suffix, recorder.log_path, recorder.next_step
+        report = ProbeReport(*place, options.saves_incidents, secrets.token_hex(4))
+        launch.report(json.dumps(report), PROBE_REPORT)

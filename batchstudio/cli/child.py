@@ -1,17 +1,20 @@
 """Runs a command so that it gets this process's signals, and this process ends as it did."""
 
+import contextlib
 import os
 import resource
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import NoReturn
 
 from batchstudio import errors
 
-_PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
+PASSED_ON = [
+    signal.Signals[f"SIG{name}"] for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM")
+]
 _WITNESS_SECONDS = 0.1
 
 
@@ -42,38 +45,48 @@ class _Witness:
         return subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={"PATH": os.defpath})
 
 
-def run(command: Sequence[str], environment: Mapping[str, str], poll: Callable[[], None]) -> int:
-    """Returns the command's exit status, or the negated number of the signal that ended it.
-
-    `poll` is called several times a second while the command runs.
-    """
+@contextlib.contextmanager
+def noting_signals() -> Iterator[list[int]]:
+    """Yields a list to which each signal is added, in place of its usual effect."""
     received: list[int] = []
 
     def note(number: int, _: FrameType | None) -> None:
         received.append(number)
 
     # A signal that is ignored, as under `nohup`, must stay ignored for the command.
-    numbers = [signal.Signals[name] for name in _PASSED_ON]
-    handlers = {n: signal.signal(n, note) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
-    witness = _Witness()
+    numbers = [each for each in PASSED_ON if signal.getsignal(each) != signal.SIG_IGN]
+    handlers = {each: signal.signal(each, note) for each in numbers}
     try:
-        process = _start(command, environment)
+        yield received
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def run(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    received: Sequence[int],
+    poll: Callable[[], None],
+) -> int:
+    """Returns the command's exit status, or the negated number of the signal that ended it.
+
+    `received` is the list of `noting_signals`. `poll` is called several times a second.
+    """
+    with contextlib.closing(_Witness()) as witness:
+        process, num_passed = _start(command, environment), 0
         while True:
             try:
                 return process.wait(_WITNESS_SECONDS)
             except subprocess.TimeoutExpired:
                 poll()
                 # `timeout` signals this process and then its group, which counts as one signal.
-                if received:
+                if len(received) > num_passed:
                     was_for_the_group = witness.got_it_too()
-                    while received:
-                        number = received.pop(0)
+                    for number in received[num_passed:]:
+                        num_passed += 1
                         if not was_for_the_group:
                             process.send_signal(number)
-    finally:
-        witness.close()
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
 
 
 def exit_like(status: int) -> NoReturn:
@@ -84,7 +97,14 @@ def exit_like(status: int) -> NoReturn:
             signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
     # The first process of a container survives its own signals. This is the shell's form of one.
-    sys.exit(status if status >= 0 else 128 - status)
+    status = status if status >= 0 else 128 - status
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except OSError:
+        # A normal exit would fail in the same way, and have another status for that.
+        os._exit(status)
+    sys.exit(status)
 
 
 def _start(command: Sequence[str], environment: Mapping[str, str]) -> "subprocess.Popen[bytes]":

@@ -46,7 +46,7 @@ def run(parsed: argparse.Namespace) -> int:
         print_report(source, found, sys.stdout)
     else:
         envs = source.num_envs if parsed.env is None else 1
-        _print_findings(found, {"env": envs, "step": len(source.steps)}, sys.stdout)
+        print_findings(found, {"env": envs, "step": len(source.steps)}, sys.stdout)
     return int(parsed.strict and any(each.severity != NOTE for each in found))
 
 
@@ -60,10 +60,10 @@ def print_report(run: "Run", findings: "Sequence[Finding]", file: TextIO) -> Non
             errors.say(_filled(text, f"{heading:10}"), file)
         errors.say("", file)
     clips = max((each.values.get("clips", 0) for each in findings if each.is_left_out), default=0)
-    _print_findings(findings, {"clip": clips, "curve": len(index.curve_names)}, file)
+    print_findings(findings, {"clip": clips, "curve": len(index.curve_names)}, file)
 
 
-def _print_findings(findings: "Sequence[Finding]", seen: dict[str, int], file: TextIO) -> None:
+def print_findings(findings: "Sequence[Finding]", seen: dict[str, int], file: TextIO) -> None:
     """`seen` counts what was examined, by its noun. What was left out goes to stderr."""
     from batchstudio.analysis.checks.registry import NOTE, counted, joined
 

@@ -3,30 +3,37 @@
 import argparse
 import contextlib
 import errno
-import functools
+import json
 import os
 import pathlib
 import shlex
 import sys
 import threading
+from collections.abc import Mapping
 
 from batchstudio import errors
 from batchstudio.base import validation
-from batchstudio.cli import arguments, child, explain
+from batchstudio.cli import arguments, child, output
+from batchstudio.cli.live_findings import Examined, LiveFindings
 from batchstudio.trainers.launch import (
+    FAILURE_REPORT,
     INCIDENT_REPORT,
     LOG_REPORT,
+    PROBE_REPORT,
     WATCHED,
     Launch,
+    ProbeReport,
     entry_points,
     known_trainers,
     new_report_file,
 )
 
-SUMMARY = "Run an unchanged mjlab or Brax training command, with a probe in it."
+SUMMARY = "Run an unchanged mjlab or Brax training command, and say what is wrong with it."
 
 _EXAMPLE = "batchstudio run -- train Mjlab-Velocity-Flat-Unitree-Go1"
 _DISK_PATIENCE_SECONDS = 3.0
+# The wait for the last examination. After a signal, a container is killed within 10 seconds.
+_SUMMARY_SECONDS, _SUMMARY_SECONDS_AFTER_SIGNAL = 30.0, 8.0
 # These may pass, and the probe tries again.
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
@@ -44,6 +51,7 @@ def add_options(parser: arguments.Parser) -> None:
     add("--no-obs", action="store_true", help="check the observations, but do not record them")
     add("--images", action="store_true", help="record the images of cameras too")
     arguments.add_checks(parser)
+    output.add_json(parser, "the summary")
     parser.add_command("the training command")
 
 
@@ -54,11 +62,13 @@ def run(parsed: argparse.Namespace) -> None:
     environment = dict(os.environ)
     options = _probe_options(parsed)
     _check_name(parsed.name)
-    arguments.load_checks(parsed)
+    diverted = output.stdout_to_stderr if parsed.json else contextlib.nullcontext
+    with diverted():
+        arguments.load_checks(parsed)
     _prepare_folders(options.get("log") if parsed.log else None, options.get("incidents"))
     from batchstudio.probe.settings import this_rank
 
-    with new_report_file() as report_file:
+    with new_report_file() as report_file, child.noting_signals() as signals:
         launch = Launch(
             parsed.command,
             parsed.name,
@@ -68,46 +78,98 @@ def run(parsed: argparse.Namespace) -> None:
             has_default_log=not parsed.log,
             has_rank=this_rank().total > 1,
         )
-        print_incidents = functools.partial(_print_incidents, launch, [])
-        status = child.run(parsed.command, launch.added_to(environment), print_incidents)
-        print_incidents()
-        reports, logs = launch.reports(), launch.reports(LOG_REPORT)
-    if not reports:
-        _say(
-            "the command made no env that batchstudio knows, so nothing was recorded. "
-            f"{known_trainers()} For another trainer, add a batchstudio.Probe to the script, or "
-            "write a batchstudio.Adapter."
-        )
-    for report in reports:
-        if report != WATCHED:
-            _say(f"an env was not recorded. {report}")
-    for log in logs:
-        _say(f"to see the run: batchstudio replay {shlex.quote(log)}")
-    if parsed.checks:
-        # A script's own probe may have written to the folder of --log.
-        named = [str(options["log"])] if parsed.log else []
-        for log in logs or named:
-            _print_findings(log)
+        live = LiveFindings(parsed.checks, environment, _say_apart)
+        with contextlib.closing(live), diverted():
+            status = _follow(launch, environment, signals, live)
+        _print_summary(launch, live, status, parsed.json)
     child.exit_like(status)
 
 
-def _print_incidents(launch: Launch, printed: list[str]) -> None:
-    """Prints the incidents that the command has reported since, and adds them to `printed`."""
-    for text in launch.reports(INCIDENT_REPORT)[len(printed) :]:
-        printed.append(text)
+def _follow(
+    launch: Launch, environment: Mapping[str, str], signals: list[int], live: LiveFindings
+) -> int:
+    """Runs the command, prints its incidents and findings, and returns its status."""
+    incidents: list[str] = []
+
+    def print_incidents() -> None:
+        for text in launch.reports(INCIDENT_REPORT)[len(incidents) :]:
+            incidents.append(text)
+            _say_apart(text)
+
+    def poll() -> None:
+        print_incidents()
+        live.poll(launch.reports(PROBE_REPORT))
+
+    status = child.run(launch.command, launch.added_to(environment), signals, poll)
+    print_incidents()
+    count = len(signals)
+    seconds = _SUMMARY_SECONDS_AFTER_SIGNAL if count else _SUMMARY_SECONDS
+    live.finish(launch.reports(PROBE_REPORT), seconds, lambda: len(signals) > count)
+    return status
+
+
+def _print_summary(launch: Launch, live: LiveFindings, status: int, as_json: bool) -> None:
+    """Of several ranks that have a `run` each, all but the first print only their own problems."""
+    probes = [ProbeReport(*json.loads(each)) for each in launch.reports(PROBE_REPORT)]
+    known = {each.log or each.name: Examined(each.name, each.log) for each in probes}
+    results = list((known | live.examined).values())
+    # An env that never stepped, as one that is made only to be looked at, needs no summary.
+    results = [each for each in results if each.steps and each.steps[1] >= 0] or results[:1]
+    for each in results:
+        lines = [each.heading, each.text, _shortfall(each, live.problem)]
+        _say_apart("\n".join([f"summary of {each.log or each.trainer}", *filter(None, lines)]))
+    problems = _problems(launch)
+    for text in problems:
         _say(text)
+    logs = [*launch.reports(LOG_REPORT), *(each.log for each in results if each.log)]
+    for log in map(shlex.quote, dict.fromkeys(logs if probes else ())):
+        _say(f"to see the run: batchstudio replay {log}")
+    if as_json:
+        first, *others = (
+            {
+                "log": each.log,
+                "progress": each.progress,
+                "findings": each.steps and each.findings,
+                "shortfall": _shortfall(each, live.problem) or None,
+            }
+            for each in results or [Examined("", next(iter(logs), None))]
+        )
+        data = {"status": status, **first, "others": others, "problems": problems}
+        # The exit status stays the command's, even if nobody reads this.
+        with contextlib.suppress(OSError):
+            output.Printout(data | {"incidents": launch.reports(INCIDENT_REPORT)}).show(True)
 
 
-def _print_findings(log: str) -> None:
-    from batchstudio.api.runs import Run
+def _shortfall(examined: Examined, problem: str) -> str:
+    """Returns sentences that say which steps were not examined and why, or "" if all were."""
+    if not examined.trainer:
+        return "Nothing was examined."
+    if examined.log and examined.steps and not (problem or examined.error):
+        return ""
+    why = "With no log, a trainer can be examined only while it runs."
+    if problem or examined.error:
+        why = f"The last examination did not finish. {examined.error or problem}"
+    what = f"Nothing after step {examined.steps[1]:,}" if examined.steps else "Nothing"
+    fix = f" To do it now: batchstudio explain {shlex.quote(examined.log)}" if examined.log else ""
+    return f"{what} was examined. {why}{fix}"
 
-    _say(f"the findings of {log}:")
-    try:
-        run = Run(log)
-        explain.print_report(run, run.explain(), sys.stderr)
-    except errors.Error as error:
-        # The exit status stays the command's.
-        _say(f"the log cannot be examined. {error}")
+
+def _problems(launch: Launch) -> list[str]:
+    """Returns what has kept an env, or a part of one, from being recorded."""
+    if not (reports := launch.reports()):
+        return [
+            "the command made no env that batchstudio knows, so nothing was recorded. "
+            f"{known_trainers()} For another trainer, add a batchstudio.Probe to the script, or "
+            "write a batchstudio.Adapter."
+        ]
+    failures = sorted(map(json.loads, launch.reports(FAILURE_REPORT)))
+    return [
+        *(f"an env was not recorded. {each}" for each in reports if each != WATCHED),
+        *{
+            job: f"the probe failed at least {count:,} times to {job}. {cause}"
+            for job, count, cause in failures
+        }.values(),
+    ]
 
 
 def _probe_options(parsed: argparse.Namespace) -> dict[str, str | float]:
@@ -139,10 +201,8 @@ def _log_options(parsed: argparse.Namespace) -> dict[str, str | float]:
     given = {"log_every": parsed.log_every, "log_limit": parsed.log_limit}
     given = {name: value for name, value in given.items() if value is not None}
     if parsed.no_log:
-        if given or parsed.log or parsed.checks:
-            raise errors.Error(
-                "--log, --log-every, --log-limit and --checks need a log. Leave out --no-log."
-            )
+        if given or parsed.log:
+            raise errors.Error("--log, --log-every and --log-limit need a log. Leave out --no-log.")
         return {}
     from batchstudio.probe.settings import ProbeOptions, absolute
     from batchstudio.trainers import default_log
@@ -194,7 +254,14 @@ def _check_name(name: str) -> None:
     address.file_name(name)
 
 
-def _say(text: str) -> None:
+def _say(text: str, before: str = "") -> None:
     # The command goes on if the terminal has gone or its file is full, and so must this process.
     with contextlib.suppress(OSError):
-        errors.say(f"batchstudio: {text}", sys.stderr)
+        # One write keeps the command's own output out of the line.
+        sys.stderr.write(errors.printable(f"{before}batchstudio: {text}\n"))
+        sys.stderr.flush()
+
+
+def _say_apart(text: str) -> None:
+    """Begins a new line first, since the command may have left one open, as a progress bar does."""
+    _say(text, before="\n")

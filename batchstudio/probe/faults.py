@@ -1,8 +1,9 @@
 """Keeps an exception in the probe from ending training."""
 
+import collections
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from batchstudio import errors
 
@@ -10,10 +11,16 @@ LOG = logging.getLogger("batchstudio")
 
 
 class Faults:
-    """Catches every exception of the probe's jobs, and logs the first one of each job."""
+    """Catches every exception of the probe's jobs, and logs the first one of each job.
+
+    Attributes:
+        on_repeat: Gets the job, the count and the cause whenever a job's failures have doubled.
+    """
 
     def __init__(self) -> None:
+        self.on_repeat: Callable[[str, int, str], object] = lambda job, count, cause: None
         self._logged: set[str] = set()
+        self._counts = collections.Counter[str]()
 
     def log_once(self, key: str, text: str) -> None:
         """Logs a warning, unless one with the same key has been logged."""
@@ -29,3 +36,6 @@ class Faults:
         except Exception as error:
             cause = errors.cause_of(error)
             self.log_once(job, f"batchstudio cannot {job}. Training goes on. {cause}")
+            count = self._counts[job] = self._counts[job] + 1
+            if count > 1 and count.bit_count() == 1:
+                self.on_repeat(job, count, cause)

@@ -105,6 +105,10 @@ class Recorder:
         return self._server.name
 
     @property
+    def log_path(self) -> str | None:
+        return self._savers.log and str(self._savers.log.path)
+
+    @property
     def description(self) -> EnvDescription:
         return self._description
 

@@ -11,7 +11,7 @@ import os
 import pathlib
 import tempfile
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from batchstudio import errors
 
@@ -28,7 +28,29 @@ INCIDENT_REPORT = "incident"
 """The kind of report that announces an incident."""
 LOG_REPORT = "log"
 """The kind of report that gives the folder of a probe's log."""
+PROBE_REPORT = "probe"
+"""The kind of report that has a `ProbeReport`, as JSON."""
+FAILURE_REPORT = "failure"
+"""The kind of report that has the job of a probe that keeps failing, a count, and the cause."""
 _ENV_REPORT = "env"
+
+
+class ProbeReport(NamedTuple):
+    """What `run` needs to examine a probe. Of several ranks, only the first reports it.
+
+    Attributes:
+        name: The trainer's name, which ends in `rank_suffix`.
+        log: The folder of its log, if it keeps one.
+        first_step: The step at which it begins, which is not 0 if it resumes a run.
+        token: Tells it from another probe that has had the same name.
+    """
+
+    name: str
+    rank_suffix: str
+    log: str | None
+    first_step: int
+    saves_incidents: bool
+    token: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +62,7 @@ class Launch:
         name: The trainer's name.
         options: The other arguments of `Probe` that the user has given.
         report_file: The path and the inode of the file to which the command's processes add a
-            line for each env, log and incident.
+            line for each env, log, probe, incident and failure.
         modules: The trainers' modules for which `run` itself has an adapter. A Python that imports
             one of them, and lacks the probe, can then say what to install.
         folder: The folder in which the command was started.
