@@ -1,0 +1,47 @@
+"""`compare`, for two runs or two histories."""
+
+from typing import TYPE_CHECKING, Any, overload
+
+from batchstudio import errors
+from batchstudio.analysis import compare_runs
+from batchstudio.analysis.compare_runs import RunComparison
+from batchstudio.analysis.history import HasHistory, History
+from batchstudio.api.runs import Run
+from batchstudio.base import machine
+
+if TYPE_CHECKING:
+    from batchstudio.analysis.compare import Comparison
+
+
+@overload
+def compare(a: Run, b: Run) -> RunComparison: ...
+
+
+@overload
+def compare(a: History | HasHistory, b: History | HasHistory) -> "Comparison": ...
+
+
+def compare(a: Any, b: Any) -> "RunComparison | Comparison":
+    """Says how `b` differs from `a`. Printing the result gives a summary.
+
+    Of two `Run`s, it gives the settings that differ, the curves and terms that moved, and the
+    findings that only one has.
+
+    Two histories, such as those of two checkpoints, engines or models, are paired where their envs'
+    indices and starting states agree, which takes far fewer envs to show a difference. A running
+    source waits while it is read. Of a run's clip, only the envs that were drawn at random count.
+    One that has none is refused.
+    """
+    if isinstance(a, Run) and isinstance(b, Run):
+        return compare_runs.compare(a, b)
+    for each in (a, b):
+        if isinstance(each, Run):
+            raise errors.Error(
+                f"{each.path} is a run, and the other is not. Give two runs, or one of this run's "
+                "clips, whose files `batchstudio info --json` lists."
+            )
+    # The intervals need SciPy.
+    machine.require_full_install("Comparing anything but two runs")
+    from batchstudio.analysis import compare as of_histories
+
+    return of_histories.compare(a, b)
