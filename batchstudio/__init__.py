@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from batchstudio.analysis.checks.registry import check as check
     from batchstudio.analysis.cross_check import cross_check as cross_check
     from batchstudio.analysis.history import History as History
+    from batchstudio.api.comparing import compare as compare
     from batchstudio.api.probe import Probe as Probe
     from batchstudio.api.runs import Run as Run
     from batchstudio.api.sources import from_arrays as from_arrays
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
 
 # `batchstudio-probe` lacks the dependencies for these.
 if TYPE_CHECKING:
-    from batchstudio.analysis.compare import compare as compare
     from batchstudio.api.branching import branch as branch
     from batchstudio.api.rendering import render as render
     from batchstudio.api.simulation import Simulation as Simulation

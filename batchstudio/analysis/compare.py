@@ -127,12 +127,7 @@ class Comparison:
 
 
 def compare(a: History | HasHistory, b: History | HasHistory) -> Comparison:
-    """Compares two histories, such as those of two checkpoints, two engines or two models.
-
-    They are paired where their envs' indices and starting states agree, which takes far fewer envs
-    to show a difference. A running source waits while it is read. Of a run's clip, only the envs
-    that were drawn at random count. One that has none is refused.
-    """
+    """Compares two histories, as `batchstudio.compare` describes."""
     with contextlib.ExitStack() as paused:
         first, second = (
             paused.enter_context(region.everything(history_of(h).store)) for h in (a, b)

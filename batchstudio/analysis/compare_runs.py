@@ -28,9 +28,11 @@ _END_SHARE, _BLOCKS = 0.25, 8
 # A curve has moved if it has by this share of its size, and by so many times its scatter between
 # blocks, between points, and between envs (as a standard error).
 _MIN_SHARE, _BLOCK_SCATTERS, _POINT_SCATTERS, _ERRORS = 0.1, 2.0, 3.0, 4.0
-# The scatter between points is that of the last few. With fewer than three it is not known, and a
-# curve of the learner's, which has no envs either, must then have doubled or halved.
-_RECENT_POINTS, _MIN_POINTS, _MIN_SHARE_OF_UNKNOWN = 6, 3, 0.5
+# The scatter between points is that of the last few, and with fewer than three it is not known.
+_RECENT_POINTS, _MIN_POINTS = 6, 3
+# A curve of the learner's has no blocks or envs, so it must move by more: with that scatter, and
+# without it.
+_MIN_LEARNER_SHARES = 0.25, 0.5
 # A term's move must also be this share of all the terms' sizes.
 _MIN_SHARE_OF_TERMS = 0.01
 # The 5th and 95th percentile of a normal distribution are so many standard deviations apart.
@@ -117,8 +119,9 @@ class RunComparison:
         }
         lines = []
         if self.is_alike:
-            what = "no curve or term moved beyond its noise, and" if any(self.steps) else "at least"
-            lines.append(f"The runs are alike: {what} neither has a fault or warning of its own.")
+            verdict = "The runs are alike: no curve or term moved beyond its noise."
+            lines += [verdict] if any(self.steps) else []
+            lines.append("Neither has a fault or a warning that the other lacks.")
         if not settings:
             lines.append("No recorded setting differs.")
         for heading, items in ((h, items) for h, items in sections.items() if items):
@@ -149,7 +152,9 @@ def compare(a: LoggedRun, b: LoggedRun) -> RunComparison:
     changes = [Change(0, key, *(each.settings.get(key) for each in setups)) for key in keys]
     # A whole group that only one run has must not bury a changed number.
     changes.sort(key=lambda each: each.old is None or each.new is None)
-    commits = [s.commit and s.commit + " with uncommitted changes" * bool(s.is_dirty) for s in setups]
+    commits = [
+        s.commit and s.commit + " with uncommitted changes" * bool(s.is_dirty) for s in setups
+    ]
     commands = setups[0].command, setups[1].command
     found = [RunExamination(run).findings() for run in (a, b)]
     endings, endings_differ = _endings(first, second)
@@ -207,13 +212,15 @@ class _Stretch(NamedTuple):
         """Returns how much a curve changes from point to point, if it has enough of them."""
         begun = [p for p in self.index.points if p.step + 1 - p.rows < self.steps.stop]
         values = [p.curves[name][1] for p in begun if name in p.curves][-_RECENT_POINTS:]
-        return float(np.median(np.abs(np.diff(values)))) if len(values) >= _MIN_POINTS else None
+        return float(np.abs(np.diff(values)).mean()) if len(values) >= _MIN_POINTS else None
 
     def endings(self) -> collections.Counter[str]:
         """Returns how many episodes have ended for each reason."""
         fine = self.index.fine.between(self.steps.start, self.steps.stop - 1)
         if not len(fine.steps):
-            return sum((collections.Counter(p.episodes) for p in self.points), collections.Counter())
+            return sum(
+                (collections.Counter(p.episodes) for p in self.points), collections.Counter()
+            )
         counts = {
             name.removeprefix(fine_curves.REASONS): round(np.nansum(rates * fine.envs) * BIN_STEPS)
             for name, rates in fine.curves.items()
@@ -236,7 +243,8 @@ def _stretches(a: RunIndex, b: RunIndex) -> tuple[_Stretch, _Stretch, str]:
         size = max(round(_END_SHARE * (stop - start)), min(_BLOCKS * BIN_STEPS, stop - start), 1)
         found.append(_Stretch(index, range(stop - size, stop)))
     first, second = (
-        f"from {progress.when(index, steps[0])} to {progress.when(index, steps[-1])}"
+        f"from {progress.when(index, steps[0]).removesuffix(' of training')} to "
+        + progress.when(index, steps[-1])
         for index, steps in found
     )
     where = first if first == second else f"{first} in the first, and {second} in the second"
@@ -250,7 +258,7 @@ def _stretches(a: RunIndex, b: RunIndex) -> tuple[_Stretch, _Stretch, str]:
 
 
 def _counts(a: RunIndex, b: RunIndex) -> list[tuple[int, int]] | None:
-    """Returns each trainer's own count at its start and end, unless the probes' steps do as well."""
+    """Returns each trainer's own count at its start and end, unless the steps do as well."""
     spans, rates = [], []
     for index in (a, b):
         steps = progress.steps_of(index)
@@ -285,7 +293,10 @@ def _moves(a: _Stretch, b: _Stretch) -> tuple[dict[str, Move], list[str]]:
             continue
         is_known = [name in each or not _is_term(name) for each in (own, other)]
         means = np.array(
-            [s.means(name, count) if k else np.zeros(count) for s, k in zip((a, b), is_known, strict=True)]
+            [
+                s.means(name, count) if k else np.zeros(count)
+                for s, k in zip((a, b), is_known, strict=True)
+            ]
         )
         if (means := means[:, np.isfinite(means).all(axis=0)]).size:
             moves[name] = Move(*means.mean(axis=1).tolist(), _noise(a, b, name, means, is_fine))
@@ -307,8 +318,8 @@ def _noise(a: _Stretch, b: _Stretch, name: str, means: np.ndarray, is_fine: bool
         # If a curve explodes in one run, only the other shows what its usual noise is.
         scatters = [each for each in (a.scatter(name), b.scatter(name)) if each is not None]
         found.append(_POINT_SCATTERS * min(scatters, default=0))
-        if not scatters and name.startswith(LEARNER):
-            found.append(_MIN_SHARE_OF_UNKNOWN * size)
+        if name.startswith(LEARNER):
+            found.append(_MIN_LEARNER_SHARES[not scatters] * size)
     return float(max(found))
 
 
@@ -354,12 +365,16 @@ def _move_lines(moves: Mapping[str, Move]) -> list[str]:
 
 
 def _pair(a: Json, b: Json) -> str:
-    return " -> ".join(_shortened(["not set" if v is None else json.dumps(v, ensure_ascii=False) for v in (a, b)]))
+    return " -> ".join(
+        _shortened(["not set" if v is None else json.dumps(v, ensure_ascii=False) for v in (a, b)])
+    )
 
 
 def _shortened(texts: Sequence[str]) -> Iterator[str]:
     """Yields the part of each of two long texts in which they begin to differ."""
-    same = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*texts, strict=False))))
+    same = len(
+        list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*texts, strict=False)))
+    )
     start = max(same - _MAX_VALUE_LENGTH // 3, 0) if max(map(len, texts)) > _MAX_VALUE_LENGTH else 0
     for text in texts:
         stop = start + _MAX_VALUE_LENGTH

@@ -58,7 +58,17 @@ _COMMANDS = {
     "envs": _Command(reporting.ENVS_SUMMARY, reporting.envs),
     "doctor": _Command(doctor.SUMMARY, doctor.run),
 }
-_IN_LIGHT_INSTALL = ("run", "info", "explain", "read", "rank", "cross-check", "save", "doctor")
+_IN_LIGHT_INSTALL = (
+    "run",
+    "info",
+    "explain",
+    "read",
+    "rank",
+    "cross-check",
+    "compare",
+    "save",
+    "doctor",
+)
 # These have an exit status of their own, and return no `Printout`.
 _PRINT_THEIR_OWN = ("run", "explain")
 # The exit statuses that a shell reports for SIGINT and SIGPIPE.

@@ -269,14 +269,16 @@ def source(parsed: argparse.Namespace, path: str | None = None) -> "History":
     return sources.open(path or parsed.source, model=parsed.model, **options)
 
 
-def run_or_source(parsed: argparse.Namespace) -> "Run | History":
+def run_or_source(parsed: argparse.Namespace, path: str | None = None) -> "Run | History":
     """Like `source`, but a run's folder is opened too."""
     from batchstudio.api.runs import Run
     from batchstudio.history.runs import run_index
 
-    path = pathlib.Path(parsed.source[0]).expanduser()
-    is_alone = len(parsed.source) == 1 and not _rollout_options(parsed)
-    return Run(path, model=parsed.model) if is_alone and run_index.is_run(path) else source(parsed)
+    folder = pathlib.Path(path or parsed.source[0]).expanduser()
+    is_alone = (path or len(parsed.source) == 1) and not _rollout_options(parsed)
+    if is_alone and run_index.is_run(folder):
+        return Run(folder, model=parsed.model)
+    return source(parsed, path)
 
 
 def envs(text: str) -> list[int]:

@@ -1,36 +1,30 @@
 """The commands that print a report: `compare` and `envs`."""
 
 import argparse
-import pathlib
 import textwrap
 
 from batchstudio import errors
 from batchstudio.cli import arguments, output
 
-COMPARE_SUMMARY = "Say how a second recording of the same envs differs from the first."
+COMPARE_SUMMARY = "Say how a second run, or recording of the same envs, differs from the first."
 ENVS_SUMMARY = "List the tasks on offer."
 
 
 def add_compare_options(parser: arguments.Parser) -> None:
     add = parser.add_argument
-    add("a", metavar="A", help="a recording, a trainer's name, or a rollout")
+    add("a", metavar="A", help="a run, a recording, a trainer's name, or a rollout")
     add("b", metavar="B", help="the one to compare with it")
     arguments.add_reading(parser)
+    arguments.add_checks(parser)
     output.add_json(parser)
 
 
 def compare(parsed: argparse.Namespace) -> output.Printout:
-    from batchstudio.analysis import compare as comparing
-    from batchstudio.history.runs import run_index
+    from batchstudio.api import comparing
 
-    for path in (parsed.a, parsed.b):
-        if run_index.is_run(pathlib.Path(path).expanduser()):
-            raise errors.Error(
-                f"{path} is a run. Give one of its clips, whose files `batchstudio info --json` "
-                "lists."
-            )
-    a, b = (arguments.source(parsed, path) for path in (parsed.a, parsed.b))
-    comparison = comparing.compare(a, b)
+    arguments.load_checks(parsed)
+    a, b = (arguments.run_or_source(parsed, path) for path in (parsed.a, parsed.b))
+    comparison = comparing.compare(a, b)  # pyright: ignore[reportCallIssue, reportArgumentType]
     return output.Printout(comparison.to_json(), str(comparison))
 
 

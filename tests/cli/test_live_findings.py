@@ -187,5 +187,5 @@ def test_a_healthy_run_says_what_was_examined_and_a_failing_hook_is_reported(pac
     adapter = FILES["swing_adapter.py"].replace('self.after(self.env, "re', broken)
     (package / "swing_adapter.py").write_text(adapter)
     _, summary = run_the_command(package).stderr.split("batchstudio: summary of")
-    assert "No fault or warning in 1 clip and" in summary
+    assert "No fault or warning in 2 clips and" in summary
     assert "failed at least 128 times to follow SwingEnvs.advance. ZeroDivisionError" in summary

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 
 import mujoco
@@ -13,6 +14,7 @@ from batchstudio import cli
 from batchstudio.base import long_jobs
 from batchstudio.cli import arguments
 from tests.support import logged
+from tests.support.doc_checker import BLOCK
 from tests.support.running import ROOT
 
 ARM = mujoco.MjModel.from_xml_string("""<mujoco><worldbody><body>
@@ -185,3 +187,16 @@ cli.main(["doctor", "--json"])
     done = subprocess.run([python, "-c", script], capture_output=True, text=True, check=True)
     assert json.loads(done.stdout)[0]["what"] == "install"
     assert all(word in done.stderr for word in ("python", "buffered", "shell", "native"))
+
+
+def test_the_page_for_scripts_leads_to_the_cause_that_it_names(ask, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = dict(BLOCK.findall((ROOT / "docs" / "scripts.md").read_text()))
+    exec(blocks["python"], {})
+    lines = [shlex.split(line, comments=True)[1:] for line in blocks["sh"].splitlines()]
+    found, compared, _, read, ranked, checked = (ask(*words, "--json") for words in lines)
+    assert [found[0][key] for key in ("channel", "env", "step")] == ["reward", 7, 64]
+    assert compared["settings"] == {"stiffness": [40, 19.5]}
+    assert np.sign(np.ravel(read["values"])[-2:]).tolist() == [1, -1] and read["steps"][-1] == 64
+    assert [hit["env"] for hit in ranked["hits"] if hit["value"] < 0] == [7]
+    assert checked["verdict"].startswith("C MuJoCo does the same")
