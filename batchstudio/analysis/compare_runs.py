@@ -307,9 +307,10 @@ def _moves(a: _Stretch, b: _Stretch) -> tuple[dict[str, Move], list[str]]:
 def _noise(a: _Stretch, b: _Stretch, name: str, means: np.ndarray, is_fine: bool) -> float:
     """Returns the largest difference that is not yet a move, given `[2, blocks]` means."""
     size = np.abs(means.mean(axis=1)).max()
-    with np.errstate(over="ignore"):
-        # The difference of two blocks leaves out the trend and the rhythm that both runs have.
-        found = [_MIN_SHARE * size, _BLOCK_SCATTERS * np.diff(means, axis=0).std()]
+    # The gap between the runs has neither the trend nor the rhythm that both have. Its changes from
+    # block to block are the noise, so a gap that opens within the stretch still counts.
+    changes = np.abs(np.diff(means[1] - means[0]))
+    found = [_MIN_SHARE * size, _BLOCK_SCATTERS * changes.mean() if len(changes) else 0]
     found.append(_ERRORS * math.hypot(a.error(name), b.error(name)))
     if name == fine_curves.FAILED:
         rows = [len(each.steps) * max(each.index.num_envs, 1) for each in (a, b)]

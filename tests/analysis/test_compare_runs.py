@@ -103,3 +103,8 @@ def test_a_run_of_a_few_steps_and_no_reward_can_be_compared(base, tmp_path, step
     short = logged.log(tmp_path, {"qpos": np.zeros((steps, 1, 1))})
     assert bs.compare(short, short).is_alike
     assert bs.compare(base, short).settings["weights.slip"] == (0.1, None)
+
+
+def test_a_gap_that_opens_late_in_the_compared_steps_counts(base, tmp_path):
+    found = bs.compare(base, train(tmp_path, 1, dips=[range(560, 640)]))
+    assert found.curves["reward"].b < found.curves["reward"].a and list(found.terms) == ["speed"]
