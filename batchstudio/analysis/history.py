@@ -9,10 +9,11 @@ from batchstudio import errors
 from batchstudio.analysis import causes
 from batchstudio.analysis.checks.examination import Examination
 from batchstudio.analysis.checks.registry import Finding
+from batchstudio.analysis.meaning import observations
 from batchstudio.history import region
-from batchstudio.history.base_history import BaseHistory, Hit
+from batchstudio.history.base_history import BaseHistory, Hit, PausableTrainer
 from batchstudio.history.region import Indices
-from batchstudio.history.store import Query
+from batchstudio.history.store import Query, Store
 
 
 class History(BaseHistory):
@@ -20,6 +21,10 @@ class History(BaseHistory):
 
     Each call sees a consistent set of rows, even while another thread steps the batch.
     """
+
+    def __init__(self, store: Store, trainer: PausableTrainer | None = None) -> None:
+        super().__init__(store, trainer)
+        store.origin.inferred.offer(store, observations.names)
 
     def causes(self, failing: Indices | list[Hit] = None) -> list[causes.Cause]:
         """Returns the parameters that separate a group of envs from the rest, best first.

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import mujoco
@@ -40,9 +40,12 @@ class PausableTrainer(Protocol):
         ...
 
     def paused(
-        self, until: str | None
+        self, until: str | None, names: Mapping[str, list[str]]
     ) -> contextlib.AbstractContextManager[tuple[int, int] | None]:
-        """Pauses it, at once or when a condition is met. Gives the env and step that met it."""
+        """Pauses it, at once or when a condition is met. Gives the env and step that met it.
+
+        `names` has the names in the condition that the trainer does not know, by their channels.
+        """
         ...
 
 
@@ -258,7 +261,7 @@ class BaseHistory:
                 raise errors.Error("until= is for a trainer. A Simulation has run_until.")
             yield None
             return
-        with self.trainer.paused(until) as hit:
+        with self.trainer.paused(until, search.inferred_names_in(self.store, until)) as hit:
             yield None if hit is None else breakpoint_hit(self, *hit, until)
 
     def snapshot(self, envs: Indices = None, steps: range | None = None) -> Self:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.schema import channels, labels, state
+from batchstudio.history.schema import channels, labels, signals, state
 from batchstudio.history.schema.arrays import ArrayT, namespace
 from batchstudio.history.schema.row import Layout
 
@@ -207,6 +207,10 @@ def named(
 
     The name `torso` stands for `torso.x`, `torso.y` and `torso.z` together.
     """
+    # An observation's index stays valid once it has a name, and needs no search for the names.
+    is_observed = signals.kind_of(channel) == signals.OBS if isinstance(channel, str) else False
+    if is_observed and isinstance(component, str) and component.isdecimal():
+        component = int(component)
     if isinstance(component, str):
         assert namer is not None
         names = namer(channel, layout.fields[checked(layout, channel).channel].shape)

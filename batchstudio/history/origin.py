@@ -10,6 +10,7 @@ import numpy as np
 
 from batchstudio.history import measures
 from batchstudio.history.forward import Contacts, ForwardPass
+from batchstudio.history.inferred_names import InferredNames
 from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models
 from batchstudio.history.schema import labels
@@ -118,6 +119,7 @@ class Origin:
         setup: How the training run was set up, as of the last row.
         live_tags: For a trainer's ring, it returns the tags and the setup at a step. See `at`.
         has_ghost: Whether the rows also have a second history's, under `channels.GHOST`.
+        inferred: The names of the observations that the task has not named. Copies share them.
     """
 
     models: Models
@@ -140,6 +142,7 @@ class Origin:
     setup: TrainingSetup = dataclasses.field(default_factory=TrainingSetup)
     live_tags: Callable[[int], tuple[Tags, TrainingSetup]] | None = None
     has_ghost: bool = False
+    inferred: InferredNames = dataclasses.field(default_factory=InferredNames, compare=False)
 
     @property
     def is_from_arrays(self) -> bool:
@@ -156,7 +159,15 @@ class Origin:
         return dataclasses.replace(self, tags={**self.tags, SETTINGS: setup.settings}, setup=setup)
 
     def component_names(self, channel: str, shape: tuple[int, ...]) -> list[str]:
-        """Returns a name for each number of a channel: the task's, or else the model's."""
+        """Returns a name for each number of a channel, or its index as text.
+
+        The first call for an observation that the task has not named reads some rows, to find out
+        what it holds. A trainer's thread and the window's must use `given_names`.
+        """
+        return self.inferred.names(channel, self.given_names(channel, shape))
+
+    def given_names(self, channel: str, shape: tuple[int, ...]) -> list[str]:
+        """Returns only the task's or the model's names for a channel's numbers, or else indices."""
         return labels.components(self.models.nominal, self.components, channel, shape)
 
     def contacts_of(self, env: int, step: int, row: Mapping[str, np.ndarray]) -> Contacts:

@@ -1,11 +1,13 @@
 """Reads and searches a store by any channel, recorded or derived, for `History` and the window."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from batchstudio import errors
 from batchstudio.history import conditions, derived, measures, region
 from batchstudio.history.measures import Measure
 from batchstudio.history.schema import channels, signals, state
@@ -22,6 +24,22 @@ def condition_of(store: Store, text: str, *, with_derived: bool) -> conditions.C
     """Parses a condition on the store's rows."""
     find = functools.partial(derived.layout_with, store) if with_derived else None
     return conditions.parse(text, store.layout, store.origin.component_names, find)
+
+
+def inferred_names_in(store: Store, text: object) -> dict[str, list[str]]:
+    """Returns the names that a condition needs and a trainer lacks, by their channels."""
+    found: dict[str, list[str]] = {}
+
+    def namer(channel: str, shape: tuple[int, ...]) -> list[str]:
+        names = store.origin.component_names(channel, shape)
+        if names != store.origin.given_names(channel, shape):
+            found[channel] = names
+        return names
+
+    # The trainer reports what is wrong with the condition.
+    with contextlib.suppress(errors.Error):
+        conditions.parse(text if isinstance(text, str) else "", store.layout, namer)
+    return found
 
 
 def first_to_meet(

@@ -114,6 +114,11 @@ class Store(abc.ABC):
         """The positions of the envs that best stand for the batch: the sample, or else all."""
         return sample if len(sample := self.sample) else np.arange(len(self.env_ids))
 
+    @property
+    def at_hand(self) -> np.ndarray:
+        """The positions of the `typical` envs, or of the only ones whose rows can be read now."""
+        return self.typical
+
     @contextlib.contextmanager
     def one_moment(self) -> Iterator[None]:
         """Keeps the rows from changing inside a `with` block, so that several reads agree.

@@ -7,13 +7,15 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from batchstudio import errors
 from batchstudio.history.origin import TRAIN_STEP, WALL_TIME, Tags, tags_and_setup
 from batchstudio.history.setup import TrainingSetup
 from batchstudio.link import address, wire
+
+_Names = Mapping[str, list[str]]
 
 _HEARTBEAT_SECONDS = wire.LEASE_SECONDS / 5
 _HIT_POLL_SECONDS = 0.05
@@ -97,9 +99,9 @@ class Client:
                 self._has_pause = False
                 self.ask("unpause")
 
-    def set_breakpoint(self, condition: str, requester: str) -> None:
+    def set_breakpoint(self, condition: str, requester: str, names: _Names | None) -> None:
         """Sets the breakpoint at which the trainer pauses. `status` reports a hit."""
-        self.ask("breakpoint", condition=condition, who=_describe(requester))
+        self.ask("breakpoint", condition=condition, who=_describe(requester), names=names)
         self._has_breakpoint = True
 
     def clear_breakpoint(self) -> None:
@@ -279,10 +281,13 @@ class RemoteTrainer:
             self._pause_depth -= 1
             self._release_if_unwanted()
 
-    def set_breakpoint(self, condition: str, requester: str) -> None:
-        """Sets the breakpoint. A rank pauses itself when one of its envs meets it."""
+    def set_breakpoint(self, condition: str, requester: str, names: _Names | None = None) -> None:
+        """Sets the breakpoint. A rank pauses itself when one of its envs meets it.
+
+        `names` has the names of components that the trainer does not know, by their channels.
+        """
         for client in self.clients:
-            client.set_breakpoint(condition, requester)
+            client.set_breakpoint(condition, requester, names)
 
     def clear_breakpoint(self) -> None:
         for client in self.clients:
@@ -296,7 +301,7 @@ class RemoteTrainer:
         self._end_pause_for_hit()
 
     @contextlib.contextmanager
-    def paused(self, until: str | None) -> Iterator[tuple[int, int] | None]:
+    def paused(self, until: str | None, names: _Names) -> Iterator[tuple[int, int] | None]:
         """Pauses the trainer for a `with` block, at once or when `until` is met. Yields `hit`."""
         with contextlib.ExitStack() as undo:
             hit = None
@@ -306,7 +311,7 @@ class RemoteTrainer:
                         "A trainer's breakpoint cannot be a function. Give the condition as text."
                     )
                 undo.callback(self.clear_breakpoint)
-                hit = self._wait_for_hit(until)
+                hit = self._wait_for_hit(until, names)
             self.pause(self.timeout, _PROGRAM)
             undo.callback(self.unpause)
             yield hit
@@ -375,14 +380,14 @@ class RemoteTrainer:
             for rank in (*self.clients, *self._others):
                 rank.unpause()
 
-    def _wait_for_hit(self, condition: str) -> tuple[int, int]:
-        self.set_breakpoint(condition, _PROGRAM)
+    def _wait_for_hit(self, condition: str, names: _Names) -> tuple[int, int]:
+        self.set_breakpoint(condition, _PROGRAM, names)
         while True:
             self.poll()
             if hit := self.hit:
                 return hit
             if not self.has_breakpoint:
-                self.set_breakpoint(condition, _PROGRAM)
+                self.set_breakpoint(condition, _PROGRAM, names)
             time.sleep(_HIT_POLL_SECONDS)
 
 

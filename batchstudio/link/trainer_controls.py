@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.history import search
 from batchstudio.history.measures import Measure
 from batchstudio.history.origin import Origin
 from batchstudio.history.store import Request, Store, completed
@@ -260,7 +261,8 @@ class TrainerControls:
             return
         self._sent_condition = wanted
         if wanted is not None:
-            self._trainer.set_breakpoint(wanted, _REQUESTER)
+            names = search.inferred_names_in(self.store, wanted)
+            self._trainer.set_breakpoint(wanted, _REQUESTER, names)
             return
         self._trainer.clear_breakpoint()
         if self.condition is not None:
@@ -320,6 +322,10 @@ class ClipStore(Store):
     @property
     def nbytes(self) -> int:
         return self._remote.nbytes
+
+    @property
+    def at_hand(self) -> np.ndarray:
+        return np.array(sorted(self.clip.rows), int)
 
     def replace_clip(self, clip: LiveClip, origin: Origin) -> None:
         with self.lock:

@@ -7,10 +7,12 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.base import validation
-from batchstudio.history import measures, search
+from batchstudio.history import conditions, measures, search
 from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models, changes_to_arrays
+from batchstudio.history.origin import Origin
 from batchstudio.history.ring.queries import ConditionTable
+from batchstudio.history.schema.labels import Namer
 from batchstudio.link import wire
 from batchstudio.link.wire import seconds_to_wait
 from batchstudio.probe import settings
@@ -94,7 +96,7 @@ class SessionResponder:
                 text = question["condition"]
                 table = None
                 if text is not None:
-                    parsed = search.condition_of(store, text, with_derived=False)
+                    parsed = conditions.parse(text, store.layout, _namer(store.origin, question))
                     table = ConditionTable.of(store.layout, parsed)
                 self._session.set_breakpoint(viewer, table, _who(question))
                 return {}
@@ -176,6 +178,19 @@ def _indices(array: np.ndarray, valid: range) -> np.ndarray:
 def _fields(models: Models, question: wire.Message) -> dict[str, np.ndarray]:
     changes = changes_to_arrays(models.changes)
     return changes if question["only_changes"] else models.given_fields | changes
+
+
+def _namer(origin: Origin, question: wire.Message) -> Namer:
+    """Takes the names that the viewer has inferred, since a trainer never spends time on that."""
+    sent = question.get("names")
+
+    def namer(channel: str, shape: tuple[int, ...]) -> list[str]:
+        names = sent.get(channel) if isinstance(sent, dict) else None
+        if isinstance(names, list) and len(names) == math.prod(shape):
+            return list(map(str, names))
+        return origin.given_names(channel, shape)
+
+    return namer
 
 
 def _who(question: wire.Message) -> str:

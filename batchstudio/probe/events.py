@@ -55,7 +55,7 @@ class Event(NamedTuple):
 
     def text(self, store: Store) -> str:
         if self.row is not None:
-            what = f"turned unhealthy ({signals.first_bad(self.row, store.origin.component_names)})"
+            what = f"turned unhealthy ({signals.first_bad(self.row, store.origin.given_names)})"
         elif self.kind.marks == tape.CONDITION:
             what = "met the condition"
         else:

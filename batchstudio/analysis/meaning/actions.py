@@ -12,7 +12,7 @@ import mujoco
 import numpy as np
 
 from batchstudio.analysis.caching import once_per_history
-from batchstudio.analysis.meaning.excerpt import Excerpt, centred, earlier
+from batchstudio.analysis.meaning.excerpt import Excerpt, earlier
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.schema import channels, labels
 
@@ -101,26 +101,16 @@ class _Fitter:
     """Fits the law of one actuator after another."""
 
     def __init__(self, rows: Excerpt) -> None:
-        self._rows, self._model = rows, rows.origin.models.nominal
+        self._model = rows.origin.models.nominal
         self._qpos, self._qvel, self._ctrl = rows["qpos"], rows["qvel"], rows["ctrl"]
         self._first_ctrl = self._ctrl
         if channels.CTRL_SUBSTEPS in rows and rows[channels.CTRL_SUBSTEPS].size >= self._ctrl.size:
             self._first_ctrl = rows[channels.CTRL_SUBSTEPS][..., : self._model.nu]
         action = rows["action"]
-        self._is_usable = rows.is_sound & np.isfinite(action).all(axis=2)
-        # Short episodes leave room only for short lags.
-        ages = rows.age[self._is_usable]
-        self._reach = min(int(np.median(ages)), _MAX_LAG) if len(ages) else 0
-        for lag in range(1, self._reach + 1):
-            self._is_usable &= (rows.age >= lag) & earlier(np.isfinite(action).all(axis=2), lag)
+        self._reach = rows.reach(_MAX_LAG)
+        self._is_usable = rows.is_sound & (rows.age >= self._reach)
         self._actions = np.stack([earlier(action, lag) for lag in range(self._reach + 1)], axis=2)
-        # The search for the action is by correlation, which one runaway env must not decide.
-        flat = self._actions.reshape(*action.shape[:2], -1)
-        self._search = centred(flat, self._is_usable)
-        size = np.abs(self._search).max(axis=1, initial=0)
-        typical = np.median(size) if len(size) else 0
-        self._row_weights = 1 / np.maximum(size / (10 * typical or np.inf), 1)[:, None]
-        self._search *= self._row_weights
+        self._search = _centred(self._actions.reshape(*action.shape[:2], -1), self._is_usable)
         self._squares = np.square(self._search).sum(axis=0)
 
     def law(self, actuator: int) -> _Law | None:
@@ -158,8 +148,8 @@ class _Fitter:
         self, actuator: int, ctrl: np.ndarray, others: dict[str, np.ndarray]
     ) -> tuple[int, int]:
         """Returns the action and the lag with the highest partial correlation."""
-        columns = centred(np.stack([*others.values(), ctrl], axis=2), self._is_usable)
-        basis = np.linalg.qr(np.nan_to_num(columns * self._row_weights))[0]
+        columns = _centred(np.stack([*others.values(), ctrl], axis=2), self._is_usable)
+        basis = np.linalg.qr(np.nan_to_num(columns))[0]
         along = np.square(basis.T @ self._search)
         scores = along[-1] / np.maximum(self._squares - along[:-1].sum(axis=0), 1e-30)
         scores = np.nan_to_num(scores).reshape(self._reach + 1, -1)
@@ -228,12 +218,19 @@ class _Fitter:
         return _Law(index, lag, scale, offset, named, unexplained, clip)
 
 
+def _centred(values: np.ndarray, is_used: np.ndarray) -> np.ndarray:
+    """Returns the used rows of `[steps, envs, n]` as `[rows, n]`, less the mean of their env."""
+    kept = np.where(is_used[..., None], values, 0)
+    means = kept.sum(axis=0) / np.maximum(is_used.sum(axis=0), 1)[:, None]
+    return (kept - means)[is_used]
+
+
 def _regress(columns: np.ndarray, is_used: np.ndarray) -> tuple[np.ndarray, float] | None:
     """Returns the weights that give the last column from the others, and the share they miss."""
     # Each env's own mean takes up one row.
     if is_used.sum() - is_used.any(axis=0).sum() < columns.shape[2] + _MIN_ROWS // 2:
         return None
-    values = centred(columns, is_used)
+    values = _centred(columns, is_used)
     inputs, output = values[:, :-1], values[:, -1]
     if not output.std() > 1e-6 * np.abs(columns[is_used, -1]).max():
         return None

@@ -1,6 +1,7 @@
 """A ring as a `Store`: which steps it has, on which devices, and how they are read."""
 
 import collections
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -134,7 +135,7 @@ class RingStore(Store):
 
     def replace_origin(self, origin: Origin) -> None:
         """Drops all rows but the newest, because the rows that follow have a different origin."""
-        self.origin = origin
+        self.origin = dataclasses.replace(origin, inferred=self.origin.inferred)
         self.steps = self.steps[-1:]
         self.revision += 1
 

@@ -1,5 +1,6 @@
 """The drop-downs with which the user picks a channel, and one of its components."""
 
+import concurrent.futures
 import functools
 import math
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from batchstudio.history import search
 from batchstudio.history.derived import colliding_objects, contact_name, contact_objects, shapes
 from batchstudio.history.schema import channels
 from batchstudio.history.store import Store
+from batchstudio.viewer import jobs
 from batchstudio.viewer.ui.widgets import Widgets
 from batchstudio.viewer.ui.workspace import Picked
 
@@ -43,6 +45,8 @@ class ChannelPicker:
             second.append(CONTACT)
         listed = dict.fromkeys([*first, *extras, *second, *recorded])
         self._offered = [name for name in listed if math.prod(self._shapes.get(name, ()))]
+        self._naming: concurrent.futures.Future[list[str]] | None = None
+        self._named_at: object = None
         self.choose(channel, component)
 
     @property
@@ -59,19 +63,23 @@ class ChannelPicker:
 
     @property
     def picked(self) -> Picked:
-        return Picked(self.channel, None if self.component is None else self.name)
+        # A name that was inferred may not be known yet in the next history, but its index is.
+        return Picked(self.channel, None if self.component is None else self._given[self.component])
 
     def choose(self, channel: str, component: str | int | None = None) -> None:
         if channel == CONTACT and channel not in self._shapes:
             channel = contact_name(self._objects[0])
         shape = self._shapes.get(channel)
-        self._names = self._store.origin.component_names(channel, shape) if shape else []
+        self._given = self._store.origin.given_names(channel, shape) if shape else []
         self.channel = channel
-        self.component = self._names.index(component) if isinstance(component, str) else component
+        self._awaited = component if isinstance(component, str) else None
+        self.component = None if isinstance(component, str) else component
         self._pair = contact_objects(channel) if self.is_derived else []
+        self._update_names()
 
     def draw_channel(self, ui: Widgets, key: str, width: float) -> bool:
         """Draws the channel's drop-down, and returns whether the user has just picked one."""
+        self._update_names()
         shown = CONTACT if self._pair else self.channel
         if (picked := ui.choice(key, shown, self._offered, width)) is not None:
             self.choose(self._offered[picked])
@@ -82,7 +90,7 @@ class ChannelPicker:
         shown = whole if self.component is None else self.name
         options = [whole, *self._names]
         if (picked := ui.choice(f"{key}part", shown, options, width)) is not None:
-            self.component = picked - 1 if picked else None
+            self.component, self._awaited = picked - 1 if picked else None, None
 
     def draw_contact_pair(self, ui: Widgets, key: str) -> None:
         """Draws a line with the two bodies or geoms, if a contact force is chosen."""
@@ -98,6 +106,19 @@ class ChannelPicker:
         if (picked := ui.choice(f"{key}b", shown, [_ANYTHING, *objects], width)) is not None:
             self.choose(contact_name(first, *objects[picked - 1 : picked]))
         ui.tip("What it touches")
+
+    def _update_names(self) -> None:
+        """Takes the names that an observation has by now, and has any more found meanwhile."""
+        store, channel, given = self._store, self.channel, self._given
+        inferred, moment = store.origin.inferred, (store.revision, store.steps)
+        is_idle = self._naming is None or self._naming.done()
+        if is_idle and moment != self._named_at and inferred.are_due(channel, given):
+            self._named_at = moment
+            self._naming = jobs.start(lambda: inferred.names(channel, given))
+        self._names = inferred.known(channel, given)
+        for names in (given, self._names):
+            if self._awaited in names:
+                self.component, self._awaited = names.index(self._awaited), None
 
     @functools.cached_property
     def _objects(self) -> list[str]:

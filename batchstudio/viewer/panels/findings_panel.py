@@ -170,8 +170,15 @@ class FindingsPanel:
         return finding.step in store.steps and finding.env in (None, *store.env_ids)
 
     def _show_plot(self, finding: Finding) -> None:
-        if finding.channel is not None:
-            measure = search.measure_of(self._controls.store, finding.channel, finding.component)
+        store, channel = self._controls.store, finding.channel
+        if channel is not None:
+            field = store.layout.fields.get(channel)
+            given = store.origin.given_names(channel, field.shape) if field else []
+            if isinstance(finding.component, str) and store.origin.inferred.are_due(channel, given):
+                # The plot finds the name in the background.
+                self._controls.wanted_plot = channel, finding.component
+                return
+            measure = search.measure_of(store, channel, finding.component)
             component = finding.component if measure.size == 1 else None
             # A plot takes no index from the end.
             component = measure.component if isinstance(component, int) else component
