@@ -27,9 +27,10 @@ _FALSE_ALARM_CHANCE = 1e-3
 _CHATTERING_CORRELATION, _STANDARD_ERRORS = -0.3, 6
 # Contacts and constraints add inertia, so gains must be this far past the bound if nothing shakes.
 _SURELY_UNSTABLE = 2
+_OF_A_SHAKE = "saturation/stuck", *driven.POOR_BEHAVIOUR
 _OF_UNSTABLE_GAINS = (
-    *("saturation/stuck", "saturation/action_scale", "chatter/action", "runaway/velocity"),
-    *("not_finite/state", "penetration/through", "gait"),
+    *("saturation/action_scale", "chatter/action", "runaway/velocity"),
+    *("not_finite/state", "penetration/through", *_OF_A_SHAKE),
 )
 
 
@@ -65,12 +66,14 @@ class _Stability(NamedTuple):
         kp: Its stiffness.
         kd: That part of its damping which is integrated explicitly.
         inertia: What it feels while the other joints are free.
+        period: The seconds for which its force is held.
     """
 
     excess: np.ndarray
     kp: np.ndarray
     kd: np.ndarray
     inertia: np.ndarray
+    period: np.ndarray
 
 
 @check(title="A joint shakes", plot="qvel", overlay="joints", order=24, clips="some")
@@ -88,7 +91,7 @@ def shake(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     shows = (shakes.share > 0) | has_failed
     if drives := driven.of(history):
         # A force limit keeps such a joint from diverging, and is then hit all the time.
-        is_clipped = share(drives.clipped != 0, drives.is_sound) > 0.5
+        is_clipped = (share(drives.clipped != 0, drives.is_sound) > 0.5) & ~drives.is_finger
         shows[:, np.searchsorted(joints, drives.joints)] |= is_clipped
     unstable &= shows | ((shakes.speed > 0) & (stability.excess > _SURELY_UNSTABLE))
     found = unstable if unstable.any() else is_asked & (shakes.share > 0)
@@ -96,7 +99,7 @@ def shake(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         return
     scores = found * (stability.excess if unstable.any() else shakes.share * shakes.speed)
     at = np.unravel_index(scores.argmax(), scores.shape)
-    joint, timestep = joints[at[1]], model.opt.timestep
+    joint, timestep = joints[at[1]], stability.period[at]
     order = np.argsort(-scores.max(axis=0))
     names = [labels.name_of(model, "joint", joints[i]) for i in order if found[:, i].any()]
     where = f"{driven.listed(names)} in {counted(found.any(axis=1).sum(), 'env')}"
@@ -115,7 +118,9 @@ def shake(history: BaseHistory, env: int | None) -> Iterator[Finding]:
             f"{f', and it shakes at {speed}' if shakes.share[at] else ''}. Lower that gain or the "
             "timestep, or add armature."
         )
-        if is_damping:
+        if timestep > model.opt.timestep:
+            text += " The script holds its force that long, so compute it at every physics step."
+        elif is_damping:
             text += " Damping in the model's own actuator is stable with implicitfast."
     else:
         how = "turns round at nearly every step"
@@ -123,12 +128,13 @@ def shake(history: BaseHistory, env: int | None) -> Iterator[Finding]:
             how = "shakes between the rows: its position hardly changes from one to the next"
         text = f"The joint {names[0]} {how}, at a speed of {speed}."
         text += f" That happens to {where}." if found.sum() > 1 else ""
-        # A law in a script may be held for a whole step, but is at best run at each physics step.
         text += (
             f" Its inertia is {inertia:.3g}, so a PD law in a script needs a damping well below "
             f"{2 * inertia / timestep:.3g} and a stiffness well below "
             f"{4 * inertia / timestep**2:.3g}. Lower the gains or the timestep, or add armature."
         )
+        if not shakes.is_hidden[at] and history.dt > 1.5 * timestep:
+            text += " Those bounds are for a law that is computed at every physics step."
     # A robot that has fallen or caught a foot may rattle for a moment.
     is_rare = not unstable.any() and np.median(shakes.share[history.store.typical, at[1]]) == 0
     is_passing = is_rare and shakes.share[at] < _UNEXPLAINED_SHARE
@@ -142,7 +148,7 @@ def shake(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         values=values,
         title="Unstable gains" if unstable.any() else None,
         topic="unstable_gains" if unstable.any() else "shake",
-        explains=_OF_UNSTABLE_GAINS if unstable.any() else ("saturation/stuck",),
+        explains=_OF_UNSTABLE_GAINS if unstable.any() else _OF_A_SHAKE,
     )
 
 
@@ -176,8 +182,9 @@ def _shakes(history: BaseHistory, joints: np.ndarray) -> _Shakes:
     is_found &= is_driven | (model.jnt_stiffness[joints] > 0)
     if (is_found & ~is_hidden).any():
         is_found &= is_hidden | ~_chattering(history)[0].any(axis=1, keepdims=True)
+    speed = np.percentile(abs(velocity), 75, axis=0)
     first = np.where(is_hidden, is_idle.argmax(axis=0) + 1, zigzags.first)
-    return _Shakes(shares * is_found, first, is_hidden, np.percentile(abs(velocity), 75, axis=0))
+    return _Shakes(shares * is_found, first, is_hidden & ~zigzags.is_found, speed)
 
 
 def _ringing(history: BaseHistory, joints: np.ndarray) -> np.ndarray:
@@ -253,7 +260,15 @@ def _stability(history: BaseHistory, joints: np.ndarray) -> _Stability:
     elif integrator > int(_INTEGRATOR.mjINT_IMPLICITFAST):
         # Later integrators take the model's stiffness implicitly too.
         excess = np.zeros_like(excess)
-    return _Stability(np.nan_to_num(excess), kp, kd, inertia)
+    is_held = np.isin(joints, drives.joints[drives.is_held] if drives else [])
+    if history.dt > 1.5 * h and is_held.any():
+        # A force that is held is late by half a step, which takes away damping. Friction may make
+        # up for that, so this alone is never taken as sure.
+        late = np.minimum(kp * history.dt / (2 * (of_script + passive)), _SURELY_UNSTABLE)
+        held = np.maximum(of_script * history.dt / (2 * inertia + passive * history.dt), late)
+        excess = np.where(is_held, held, excess)
+    period = np.where(is_held, history.dt, h) + 0 * excess
+    return _Stability(np.nan_to_num(excess), kp, kd, inertia, period)
 
 
 @check(title="The action chatters", overlay="joints", order=62, clips="some", may_be_outgrown=True)

@@ -35,6 +35,11 @@ _FINGER_MASS = 0.005
 _UPRIGHT = 0.7
 _MAX_NAMED = 3
 
+POOR_BEHAVIOUR = (
+    *("command/ignores", "command/stands_still", "command/too_slow", "command/at_rest", "gait"),
+)
+"""The symptoms of any fault that keeps a policy from moving its joints as it wants to."""
+
 
 def read(history: BaseHistory, channel: str) -> np.ndarray:
     """Returns a channel as `[steps, envs, numbers]` floats, with NaN where one is not finite."""
@@ -131,6 +136,7 @@ class Drives:
         meanings: What the policy's action does to each, or None where that is not known.
         kp: `[envs, n]`, the stiffness of the model's or the script's position law, or else 0.
         kd: `[envs, n]`, that law's damping, without the joint's own.
+        is_held: `[n]`, whether a script computes that law only once in a step.
         force_range: `[2, envs, n]`, the tightest limits of the force. They may be infinite.
         joint_range: `[2, envs, n]`, the same of the position.
         is_sound: `[steps, envs, 1]`, whether the row's state is fit to compute with.
@@ -149,6 +155,7 @@ class Drives:
     meanings: list[ActionMeaning | None]
     kp: np.ndarray
     kd: np.ndarray
+    is_held: np.ndarray
     force_range: np.ndarray
     joint_range: np.ndarray
     is_sound: np.ndarray
@@ -259,12 +266,15 @@ def of(history: BaseHistory) -> Drives | None:
 
     by_actuator = {each.actuator: each for each in actions.of(history)}
     meanings = [by_actuator.get(each) for each in ids.tolist()]
+    is_held = np.zeros(len(ids), bool)
     for drive, meaning in enumerate(meanings):
         if meaning and meaning.in_script and meaning.control == actions.POSITION:
             action = read(history, "action")[..., meaning.index]
             target[..., drive] = meaning.offset + meaning.scale * action
             kp[:, drive] = meaning.kp
             kd[:, drive] = meaning.kd - model.dof_damping[model.jnt_dofadr[joints[drive]]]
+            rows = (each[..., drive] for each in (force, target, position, velocity, kp, kd))
+            is_held[drive] = _is_held(*rows)
     has_stops = model.jnt_limited * (not is_disabled(model, "LIMIT", "CONSTRAINT"))
     is_sound = sound_rows(history)
     return Drives(
@@ -276,6 +286,7 @@ def of(history: BaseHistory) -> Drives | None:
         meanings=meanings,
         kp=np.maximum(kp, 0),
         kd=kd,
+        is_held=is_held,
         force_range=np.array([np.fmax.reduce(low), np.fmin.reduce(high)]),
         joint_range=limits("jnt_range", joints, has_stops),
         is_sound=is_sound,
@@ -284,6 +295,21 @@ def of(history: BaseHistory) -> Drives | None:
         target=np.where(is_sound, target, np.nan),
         force=force,
     )
+
+
+def _is_held(
+    force: np.ndarray,
+    target: np.ndarray,
+    q: np.ndarray,
+    v: np.ndarray,
+    kp: np.ndarray,
+    kd: np.ndarray,
+) -> bool:
+    """Returns whether `[steps, envs]` forces are a PD law of the state in the row before."""
+    with np.errstate(all="ignore"):
+        misses = np.abs(force[1:] - kp * (target[1:] - q[:-1]) + kd * v[:-1])
+        is_free = np.abs(force[1:]) < np.fmax.reduce(np.abs(force), axis=None)
+        return bool(share(misses < 0.02 * np.abs(force[1:]), is_free, (0, 1)) > 0.8)
 
 
 def sound_rows(history: BaseHistory) -> np.ndarray:

@@ -16,7 +16,7 @@ _NEAR, _BEYOND = 0.01, 0.05
 # A whole turn that is read as degrees comes to 0.11 rad.
 _NARROW = 0.12
 _PINNED = 0.6
-_OF_A_WRONG_RANGE = "joint_limit/pinned", "saturation/stuck", "gait"
+_OF_A_WRONG_RANGE = "joint_limit/pinned", "saturation/stuck", *driven.POOR_BEHAVIOUR
 
 
 @check(title="Outside the range", plot="qpos", overlay="joints", order=23, clips="some")
@@ -52,7 +52,7 @@ def _narrow_range(history: BaseHistory, drives: Drives) -> Finding | None:
         *_place(history, drives, envs[0], -1, drive),
         {"range": width[drive], "joints": found.sum()},
         topic="narrow_range",
-        explains=(*_OF_A_WRONG_RANGE, "saturation/action_scale", "command"),
+        explains=(*_OF_A_WRONG_RANGE, "saturation/action_scale"),
     )
 
 

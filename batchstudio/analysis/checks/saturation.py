@@ -26,12 +26,13 @@ _MAX_SPREAD = 3
 _MIN_RATE, _MAX_CREEP = 0.05, 0.25
 # The least that an action must be able to do: in radians, of the range, and of the force limit.
 _MIN_ANGLE, _MIN_OF_RANGE, _MIN_OF_FORCE = 0.06, 0.04, 0.06
+# The same as an acceleration, of a hinge and of a slide.
+_MIN_ACCELERATION = 10, 1.2
 _STUCK_SECONDS, _STUCK_SHARE, _ALWAYS = 0.75, 0.4, 0.9
 _OF_WILD_ACTIONS = (
     *("saturation/stuck", "joint_limit/pinned", "chatter/shake", "chatter/action"),
-    *("penetration/through", "runaway/velocity", "command/ignored", "gait"),
+    *("penetration/through", "runaway/velocity", *driven.POOR_BEHAVIOUR),
 )
-_OF_FEEBLE_ACTIONS = "command/ignored", "command/stands_still", "gait"
 
 
 @check(title="Action scale", plot="ctrl", overlay="joints", order=26, clips="some")
@@ -66,6 +67,8 @@ def _targets_outside(history: BaseHistory, drives: Drives) -> Finding | None:
         return None
     mean, limbs = outside[is_judged].mean(), is_judged & drives.is_floating & drives.is_hinge
     swings = limbs.any() and np.median(drives.scale[limbs]) > _MAX_SWING
+    # It is a convention to map the actions from -1 to 1 onto the range, however wide that is.
+    swings = swings and np.median((drives.scale / width)[limbs]) > 0.55
     is_general = mean >= (_OUTSIDE_WITH_SWING if swings else _OUTSIDE)
     found = is_judged & (outside >= (mean / 2 if is_general else _OUTSIDE_OF_ONE))
     if not found.any():
@@ -173,7 +176,12 @@ def _too_small(history: BaseHistory, drives: Drives) -> Finding | None:
     is_motor = _controls(drives, actions.FORCE)
     of_range = np.where(drives.is_hinge, np.minimum(2.5 * _MIN_OF_RANGE * width, _MIN_ANGLE), 0)
     of_range = np.where(drives.is_hinge, of_range, _MIN_OF_RANGE * width)
-    needed = np.where(is_motor, _MIN_OF_FORCE * limit, of_range)
+    # A limit may be generous, so on a fixed base the force must be too small for the inertia too.
+    inertia = 1 / drives.model.dof_invweight0[drives.model.jnt_dofadr[drives.joints]]
+    brisk = inertia * np.where(drives.is_hinge, *_MIN_ACCELERATION)
+    of_force = np.where(drives.is_hinge, 1, 2.5) * _MIN_OF_FORCE * limit
+    of_force = np.where(drives.is_floating, of_force, np.minimum(of_force, brisk))
+    needed = np.where(is_motor, of_force, of_range)
     needed = np.where(drives.is_absolute, needed, _MIN_RATE * history.dt)
     is_judged = (is_motor | drives.is_servo) & (drives.is_absolute | drives.is_hinge)
     is_judged &= np.isfinite(needed * reach)
@@ -235,7 +243,7 @@ def _without_effect(history: BaseHistory, drives: Drives, action: np.ndarray) ->
 def _of_small_scale(severity: str, text: str, place: tuple, values: dict) -> Finding:
     topic = "small_action_scale"
     return Finding(
-        "saturation", severity, text, *place, values, topic=topic, explains=_OF_FEEBLE_ACTIONS
+        "saturation", severity, text, *place, values, topic=topic, explains=driven.POOR_BEHAVIOUR
     )
 
 

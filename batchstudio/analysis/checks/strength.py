@@ -28,7 +28,7 @@ _SYMPTOMS = (
         "joint_limit/pinned",
         "termination/ended_early",
     ),
-    *("command/ignored", "command/stands_still", "gait"),
+    *driven.POOR_BEHAVIOUR,
 )
 
 

@@ -99,3 +99,25 @@ def test_chatter_in_one_env_is_found_unless_it_is_tiny():
 def test_bang_bang_control_of_a_motor_is_a_note():
     history = rollout(hinge(MOTOR), around(0, 20), lambda step, *_: np.array([(-1.0) ** step]))
     assert [each.severity for each in found(history).values()] == ["note"]
+
+
+@pytest.mark.parametrize("damping", [0.4, 2])
+def test_a_law_that_is_held_for_a_whole_step_has_a_lower_bound(damping):
+    held = {}
+
+    def law(action, data):
+        force = 10 * (action / 4 - data.qpos) - damping * data.qvel
+        return held.setdefault(action.item(), force)
+
+    findings = found(rollout(hinge('motor ctrlrange="-8 8"'), law))
+    assert list(findings) == ["chatter/unstable_gains"] * (damping == 2)
+    assert all("every physics step" in each.text for each in findings.values())
+
+
+@pytest.mark.parametrize(("decay", "keys"), [(-1, ["chatter/shake"]), (-0.5, []), (0.8, [])])
+def test_a_force_that_flips_at_each_physics_step_shows_a_shake_in_a_moving_joint(decay, keys):
+    moving = rollout(hinge('position kp="20" kv="1"'), around(0, 1))
+    arrays = {name: moving.read(name) for name in ("qpos", "qvel")}
+    substeps = np.zeros((100, 4, 4, 1)) + decay ** np.arange(4)[:, None]
+    history = bs.from_arrays(hinge(MOTOR), dt=0.02, ctrl_substeps=substeps, **arrays)
+    assert list(found(history)) == keys

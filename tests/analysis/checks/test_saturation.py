@@ -110,3 +110,12 @@ def test_bad_numbers_raise_nothing(steps, fill):
                 arrays["qpos"][..., 3] = 1
                 arrays["qpos"][..., 4:7] = 0
             found(bs.from_arrays(model, dt=0.02, axes="steps,envs", **arrays))
+
+
+def test_a_generous_force_limit_does_not_make_the_scale_small():
+    assert not found(rollout(hinge('motor ctrlrange="-500 500"', 'damping="1"'), around(0, 1)))
+
+
+def test_actions_that_are_mapped_onto_the_whole_range_are_fine():
+    model = quadruped(knee="-2.9 -0.3")
+    assert not found(rollout(model, around(scale=1.3)))
