@@ -145,7 +145,7 @@ def compare(a: LoggedRun, b: LoggedRun) -> RunComparison:
     curves = {n: m for n, m in moves.items() if abs(m.b - m.a) > m.noise and not _is_term(n)}
     # A curriculum has gone further in the longer run, which is no difference between the two.
     setups = [
-        each.index.setup.at(each.steps.stop) if each.steps else each.index.setup
+        each.run.setup.at(each.steps.stop) if each.steps else each.run.setup
         for each in (first, second)
     ]
     keys = dict.fromkeys(key for each in setups for key in each.settings)
@@ -173,21 +173,21 @@ def compare(a: LoggedRun, b: LoggedRun) -> RunComparison:
     )
 
 
-class _Stretch(NamedTuple):
+class _Side(NamedTuple):
     """The steps of one run that are compared."""
 
-    index: RunIndex
+    run: RunIndex
     steps: range
 
     @property
     def points(self) -> list[Point]:
         start, stop = self.steps.start, self.steps.stop
-        return [p for p in self.index.points if p.step >= start and p.step + 1 - p.rows < stop]
+        return [p for p in self.run.points if p.step >= start and p.step + 1 - p.rows < stop]
 
     @property
     def offset(self) -> float:
         """How far the middle of its points is from its own, in units of its length."""
-        points = self.points or self.index.points
+        points = self.points or self.run.points
         middle = (points[0].step + 1 - points[0].rows + points[-1].step + 1) / 2
         return (middle - self.steps.start) / len(self.steps) - 0.5
 
@@ -195,13 +195,13 @@ class _Stretch(NamedTuple):
         """Returns a curve's mean in each of so many blocks."""
         edges = np.linspace(self.steps.start, self.steps.stop, count + 1).astype(int).tolist()
         blocks = itertools.starmap(range, itertools.pairwise(edges))
-        return np.array([progress.mean_in(self.index, name, each) for each in blocks])
+        return np.array([progress.mean_in(self.run, name, each) for each in blocks])
 
     def error(self, name: str) -> float:
         """Returns the standard error that comes from a curve's spread over the envs."""
         found = []
         for point in (each for each in self.points if name in each.curves):
-            count = point.envs or self.index.num_envs
+            count = point.envs or self.run.num_envs
             if name.startswith("episodes/"):
                 count = min(count, sum(point.episodes.values()))
             low, _, high = point.curves[name]
@@ -210,13 +210,13 @@ class _Stretch(NamedTuple):
 
     def scatter(self, name: str) -> float | None:
         """Returns how much a curve changes from point to point, if it has enough of them."""
-        begun = [p for p in self.index.points if p.step + 1 - p.rows < self.steps.stop]
+        begun = [p for p in self.run.points if p.step + 1 - p.rows < self.steps.stop]
         values = [p.curves[name][1] for p in begun if name in p.curves][-_RECENT_POINTS:]
         return float(np.abs(np.diff(values)).mean()) if len(values) >= _MIN_POINTS else None
 
     def endings(self) -> collections.Counter[str]:
         """Returns how many episodes have ended for each reason."""
-        fine = self.index.fine.between(self.steps.start, self.steps.stop - 1)
+        fine = self.run.fine.between(self.steps.start, self.steps.stop - 1)
         if not len(fine.steps):
             return sum(
                 (collections.Counter(p.episodes) for p in self.points), collections.Counter()
@@ -229,11 +229,11 @@ class _Stretch(NamedTuple):
         return +collections.Counter(counts)
 
 
-def _stretches(a: RunIndex, b: RunIndex) -> tuple[_Stretch, _Stretch, str]:
+def _stretches(a: RunIndex, b: RunIndex) -> tuple[_Side, _Side, str]:
     """Returns the end of the training that both runs have had, and a sentence that names it."""
     wholes = progress.steps_of(a), progress.steps_of(b)
     if not all(wholes):
-        return _Stretch(a, range(0)), _Stretch(b, range(0)), "One run has no curves to compare."
+        return _Side(a, range(0)), _Side(b, range(0)), "One run has no curves to compare."
     spans = _counts(a, b) or [(each.start, each.stop) for each in wholes]
     low, high = max(start for start, _ in spans), min(stop for _, stop in spans)
     found = []
@@ -241,7 +241,7 @@ def _stretches(a: RunIndex, b: RunIndex) -> tuple[_Stretch, _Stretch, str]:
         common = np.interp([low, high] if low < high else span, span, [whole.start, whole.stop])
         start, stop = np.round(common).astype(int).tolist()
         size = max(round(_END_SHARE * (stop - start)), min(_BLOCKS * BIN_STEPS, stop - start), 1)
-        found.append(_Stretch(index, range(stop - size, stop)))
+        found.append(_Side(index, range(stop - size, stop)))
     first, second = (
         f"from {progress.when(index, steps[0]).removesuffix(' of training')} to "
         + progress.when(index, steps[-1])
@@ -253,7 +253,7 @@ def _stretches(a: RunIndex, b: RunIndex) -> tuple[_Stretch, _Stretch, str]:
         text += " The runs have no part of their training in common."
     for word, whole, each in zip(("first", "second"), wholes, found, strict=True):
         if whole.stop - each.steps.stop > BIN_STEPS:
-            text += f" The {word} goes on to {progress.when(each.index, whole[-1])}."
+            text += f" The {word} goes on to {progress.when(each.run, whole[-1])}."
     return found[0], found[1], text
 
 
@@ -273,17 +273,17 @@ def _counts(a: RunIndex, b: RunIndex) -> list[tuple[int, int]] | None:
     return None if is_in_step or ratio > _MAX_RATE_RATIO else spans
 
 
-def _moves(a: _Stretch, b: _Stretch) -> tuple[dict[str, Move], list[str]]:
+def _moves(a: _Side, b: _Side) -> tuple[dict[str, Move], list[str]]:
     """Returns the curves that can be compared, and sentences on those that cannot."""
     if not a.steps:
         return {}, []
     own, other = (
-        [n for n in each.index.curve_names if n not in _BOOKKEEPING and "termination/" not in n]
+        [n for n in each.run.curve_names if n not in _BOOKKEEPING and "termination/" not in n]
         for each in (a, b)
     )
     # A term that only one run has pays nothing in the other.
     names = [n for n in dict.fromkeys(own + other) if _is_term(n) or (n in own and n in other)]
-    fine = a.index.fine.curves.keys() & b.index.fine.curves.keys()
+    fine = a.run.fine.curves.keys() & b.run.fine.curves.keys()
     count = min(max(min(len(a.steps), len(b.steps)) // BIN_STEPS, 1), _BLOCKS)
     moves, too_coarse = {}, 0
     for name in (*names, *fine & {fine_curves.FAILED}):
@@ -299,12 +299,13 @@ def _moves(a: _Stretch, b: _Stretch) -> tuple[dict[str, Move], list[str]]:
             ]
         )
         if (means := means[:, np.isfinite(means).all(axis=0)]).size:
-            moves[name] = Move(*means.mean(axis=1).tolist(), _noise(a, b, name, means, is_fine))
+            noise = _noise(a, b, name, means, is_fine)
+            moves[name] = Move(float(means[0].mean()), float(means[1].mean()), noise)
     text = f"{counted(too_coarse, 'curve')} had no points at that stage in both, and are left out."
     return moves, [text] if too_coarse else []
 
 
-def _noise(a: _Stretch, b: _Stretch, name: str, means: np.ndarray, is_fine: bool) -> float:
+def _noise(a: _Side, b: _Side, name: str, means: np.ndarray, is_fine: bool) -> float:
     """Returns the largest difference that is not yet a move, given `[2, blocks]` means."""
     size = np.abs(means.mean(axis=1)).max()
     # The gap between the runs has neither the trend nor the rhythm that both have. Its changes from
@@ -313,7 +314,7 @@ def _noise(a: _Stretch, b: _Stretch, name: str, means: np.ndarray, is_fine: bool
     found = [_MIN_SHARE * size, _BLOCK_SCATTERS * changes.mean() if len(changes) else 0]
     found.append(_ERRORS * math.hypot(a.error(name), b.error(name)))
     if name == fine_curves.FAILED:
-        rows = [len(each.steps) * max(each.index.num_envs, 1) for each in (a, b)]
+        rows = [len(each.steps) * max(each.run.num_envs, 1) for each in (a, b)]
         found.append(_ERRORS * math.sqrt(size / rows[0] + size / rows[1]))
     if not is_fine:
         # If a curve explodes in one run, only the other shows what its usual noise is.
@@ -324,7 +325,7 @@ def _noise(a: _Stretch, b: _Stretch, name: str, means: np.ndarray, is_fine: bool
     return float(max(found))
 
 
-def _endings(a: _Stretch, b: _Stretch) -> tuple[dict[str, tuple[float, float]], bool]:
+def _endings(a: _Side, b: _Side) -> tuple[dict[str, tuple[float, float]], bool]:
     """Returns the shares of each reason, and whether any differs beyond chance."""
     own, other = (each.endings() if each.steps else collections.Counter[str]() for each in (a, b))
     totals = [max(each.total(), 1) for each in (own, other)]
@@ -383,5 +384,5 @@ def _shortened(texts: Sequence[str]) -> Iterator[str]:
 
 
 def _filled(text: str, margin: str) -> str:
-    options = {"break_long_words": False, "break_on_hyphens": False}
-    return textwrap.fill(text, 100, initial_indent=margin, subsequent_indent=2 * margin, **options)
+    lines = textwrap.wrap(text, 96, break_long_words=False, break_on_hyphens=False)
+    return margin + f"\n{2 * margin}".join(lines)

@@ -34,12 +34,11 @@ def compare(a: Any, b: Any) -> "RunComparison | Comparison":
     """
     if isinstance(a, Run) and isinstance(b, Run):
         return compare_runs.compare(a, b)
-    for each in (a, b):
-        if isinstance(each, Run):
-            raise errors.Error(
-                f"{each.path} is a run, and the other is not. Give two runs, or one of this run's "
-                "clips, whose files `batchstudio info --json` lists."
-            )
+    if isinstance(a, Run) or isinstance(b, Run):
+        raise errors.Error(
+            f"{(a if isinstance(a, Run) else b).path} is a run, and the other is not. Give two "
+            "runs, or one of this run's clips, whose files `batchstudio info --json` lists."
+        )
     # The intervals need SciPy.
     machine.require_full_install("Comparing anything but two runs")
     from batchstudio.analysis import compare as of_histories

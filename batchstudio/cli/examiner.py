@@ -1,7 +1,7 @@
 """The process in which `batchstudio run` examines its trainer, given the files of `--checks`.
 
 Each line of its input is a `ProbeReport`, and an empty one says that the command has ended. Each
-line of its output is an `Examined`. When its input is closed, it ends at once.
+line of its output is an `Outcome`. When its input is closed, it ends at once.
 """
 
 import abc
@@ -30,7 +30,7 @@ from batchstudio.analysis.progress import Progress
 from batchstudio.api import trainers
 from batchstudio.api.runs import Run
 from batchstudio.cli import arguments, child, explain, output
-from batchstudio.cli.live_findings import INCIDENT_KINDS, Examined
+from batchstudio.cli.live_findings import INCIDENT_KINDS, Outcome
 from batchstudio.history import region
 from batchstudio.history.runs.run_folder import INCIDENT
 from batchstudio.link import address
@@ -59,11 +59,11 @@ class _Subject(abc.ABC):
         due: The time from which it should be examined again.
     """
 
-    def __init__(self, probe: ProbeReport, send: Callable[[Examined], None]) -> None:
+    def __init__(self, probe: ProbeReport, send: Callable[[Outcome], None]) -> None:
         self.due = 0.0
         self._probe, self._send = probe, send
         self._gap = _FIRST_GAP_SECONDS
-        self._examined = Examined(probe.name, probe.log)
+        self._outcome = Outcome(probe.name, probe.log)
 
     def update(self, has_ended: bool) -> None:
         """Examines it if there is something new, and sends the result."""
@@ -83,8 +83,8 @@ class _Subject(abc.ABC):
         self._gap = min(2 * self._gap, _LAST_GAP_SECONDS)
 
     def _tell(self, **changes: Any) -> None:
-        self._examined = dataclasses.replace(self._examined, **changes)
-        self._send(self._examined)
+        self._outcome = dataclasses.replace(self._outcome, **changes)
+        self._send(self._outcome)
 
     def _tell_findings(self, found: Sequence[Finding], seen: dict[str, int], **more: Any) -> None:
         """`seen` counts what was examined, by its noun."""
@@ -97,7 +97,7 @@ class _Subject(abc.ABC):
 
 
 class _Log(_Subject):
-    def __init__(self, probe: ProbeReport, send: Callable[[Examined], None]) -> None:
+    def __init__(self, probe: ProbeReport, send: Callable[[Outcome], None]) -> None:
         super().__init__(probe, send)
         self._opened: tuple[Run, RunExamination] | None = None
         self._state: object = None
@@ -127,7 +127,7 @@ class _Log(_Subject):
 
 
 class _Ring(_Subject):
-    def __init__(self, probe: ProbeReport, send: Callable[[Examined], None]) -> None:
+    def __init__(self, probe: ProbeReport, send: Callable[[Outcome], None]) -> None:
         super().__init__(probe, send)
         self._history: History | None = None
         self._found: dict[str, Finding] = {}
@@ -205,8 +205,8 @@ def main() -> None:
     threading.Thread(target=_read_input, args=[lines], daemon=True).start()
     with open(os.dup(1), "w") as results, output.stdout_to_stderr():
 
-        def send(examined: Examined) -> None:
-            print(json.dumps(vars(examined)), file=results, flush=True)
+        def send(outcome: Outcome) -> None:
+            print(json.dumps(vars(outcome)), file=results, flush=True)
 
         arguments.load_checks(argparse.Namespace(checks=sys.argv[1:]))
         _examine_until_the_end(lines, send)
@@ -214,7 +214,7 @@ def main() -> None:
     os._exit(0)
 
 
-def _examine_until_the_end(lines: "queue.Queue[str]", send: Callable[[Examined], None]) -> None:
+def _examine_until_the_end(lines: "queue.Queue[str]", send: Callable[[Outcome], None]) -> None:
     subjects: dict[object, _Subject] = {}
     rested = 0.0
     while True:

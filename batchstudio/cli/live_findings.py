@@ -29,7 +29,7 @@ _ONE_CORE_AND_NO_GPU = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Examined:
+class Outcome:
     """What is known so far of one probe's log, or of its ring if it has none.
 
     Attributes:
@@ -57,14 +57,14 @@ class LiveFindings:
     """Owns the examiner's process, and prints each new fault or warning once.
 
     Attributes:
-        examined: The newest result for each log, or for each trainer that has none.
+        outcomes: The newest result for each log, or for each trainer that has none.
         problem: Why the examiner has not finished its last examination, if it has not.
     """
 
     def __init__(
         self, checks: Sequence[str], environment: Mapping[str, str], say: Callable[[str], None]
     ) -> None:
-        self.examined: dict[str, Examined] = {}
+        self.outcomes: dict[str, Outcome] = {}
         self.problem = ""
         self._checks, self._say = checks, say
         self._environment = {**environment, **_ONE_CORE_AND_NO_GPU}
@@ -80,8 +80,8 @@ class LiveFindings:
         """Takes the lines of all `ProbeReport`s so far, and prints what is new."""
         if probes and time.monotonic() >= self._next_start:
             self._send(probes)
-        for examined in self._receive():
-            self._print_new(examined)
+        for outcome in self._receive():
+            self._print_new(outcome)
         if self._process is not None and self._process.poll() is not None:
             self._note_end()
             self._say_failure(self.problem)
@@ -139,7 +139,7 @@ class LiveFindings:
         self._num_sent, self._unread, self.problem = 0, b"", ""
         return process
 
-    def _receive(self) -> list[Examined]:
+    def _receive(self) -> list[Outcome]:
         if self._process is None or self._process.stdout is None:
             return []
         *lines, self._unread = (self._unread + (self._process.stdout.read() or b"")).split(b"\n")
@@ -147,12 +147,12 @@ class LiveFindings:
         for line in lines:
             # A `sitecustomize` of the user's may have printed something.
             with contextlib.suppress(ValueError, TypeError):
-                received.append(Examined(**json.loads(line)))
+                received.append(Outcome(**json.loads(line)))
         for each in received:
-            known = self.examined.get(each.log or each.trainer)
+            known = self.outcomes.get(each.log or each.trainer)
             # An examiner that has been started again knows less at first.
             if known is None or each.steps or not known.steps:
-                self.examined[each.log or each.trainer] = each
+                self.outcomes[each.log or each.trainer] = each
         return received
 
     def _note_end(self) -> None:
@@ -168,18 +168,18 @@ class LiveFindings:
             self._has_said_failure = True
             self._say(f"an examination failed. Training goes on. {cause}")
 
-    def _print_new(self, examined: Examined) -> None:
-        if examined.error:
-            self._say_failure(examined.error)
-        first, last = examined.steps or (0, 0)
+    def _print_new(self, outcome: Outcome) -> None:
+        if outcome.error:
+            self._say_failure(outcome.error)
+        first, last = outcome.steps or (0, 0)
         before = dict(self._printed)
-        for finding in examined.findings:
+        for finding in outcome.findings:
             kind, key, step = finding["kind"], finding["key"], finding["step"]
             is_new = key not in self._printed
             if kind == "dip" and step is not None:
                 # Dips share their keys, and the start of one may move as the run grows.
                 is_new = step > before.get(key, first - 1)
-            is_announced = examined.has_incidents and kind in INCIDENT_KINDS
+            is_announced = outcome.has_incidents and kind in INCIDENT_KINDS
             if is_new and not is_announced and finding["severity"] != "note":
                 self._printed[key] = last
                 numbers = [f"{n} {finding[n]}" for n in ("env", "step") if finding[n] is not None]

@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.cli import arguments, child, output
-from batchstudio.cli.live_findings import Examined, LiveFindings
+from batchstudio.cli.live_findings import LiveFindings, Outcome
 from batchstudio.trainers.launch import (
     FAILURE_REPORT,
     INCIDENT_REPORT,
@@ -111,8 +111,8 @@ def _follow(
 def _print_summary(launch: Launch, live: LiveFindings, status: int, as_json: bool) -> None:
     """Of several ranks that have a `run` each, all but the first print only their own problems."""
     probes = [ProbeReport(*json.loads(each)) for each in launch.reports(PROBE_REPORT)]
-    known = {each.log or each.name: Examined(each.name, each.log) for each in probes}
-    results = list((known | live.examined).values())
+    known = {each.log or each.name: Outcome(each.name, each.log) for each in probes}
+    results = list((known | live.outcomes).values())
     # An env that never stepped, as one that is made only to be looked at, needs no summary.
     results = [each for each in results if each.steps and each.steps[1] >= 0] or results[:1]
     for each in results:
@@ -132,7 +132,7 @@ def _print_summary(launch: Launch, live: LiveFindings, status: int, as_json: boo
                 "findings": each.steps and each.findings,
                 "shortfall": _shortfall(each, live.problem) or None,
             }
-            for each in results or [Examined("", next(iter(logs), None))]
+            for each in results or [Outcome("", next(iter(logs), None))]
         )
         data = {"status": status, **first, "others": others, "problems": problems}
         # The exit status stays the command's, even if nobody reads this.
@@ -140,17 +140,17 @@ def _print_summary(launch: Launch, live: LiveFindings, status: int, as_json: boo
             output.Printout(data | {"incidents": launch.reports(INCIDENT_REPORT)}).show(True)
 
 
-def _shortfall(examined: Examined, problem: str) -> str:
+def _shortfall(outcome: Outcome, problem: str) -> str:
     """Returns sentences that say which steps were not examined and why, or "" if all were."""
-    if not examined.trainer:
+    if not outcome.trainer:
         return "Nothing was examined."
-    if examined.log and examined.steps and not (problem or examined.error):
+    if outcome.log and outcome.steps and not (problem or outcome.error):
         return ""
     why = "With no log, a trainer can be examined only while it runs."
-    if problem or examined.error:
-        why = f"The last examination did not finish. {examined.error or problem}"
-    what = f"Nothing after step {examined.steps[1]:,}" if examined.steps else "Nothing"
-    fix = f" To do it now: batchstudio explain {shlex.quote(examined.log)}" if examined.log else ""
+    if problem or outcome.error:
+        why = f"The last examination did not finish. {outcome.error or problem}"
+    what = f"Nothing after step {outcome.steps[1]:,}" if outcome.steps else "Nothing"
+    fix = f" To do it now: batchstudio explain {shlex.quote(outcome.log)}" if outcome.log else ""
     return f"{what} was examined. {why}{fix}"
 
 

@@ -42,7 +42,7 @@ def test_runs_that_differ_only_in_their_seeds_are_alike(base, tmp_path):
     for a, b in itertools.combinations(runs, 2):
         found = bs.compare(a, b)
         assert found.is_alike and not found.settings, str(found)
-    assert str(found).startswith("The runs are alike")
+        assert str(found).startswith("The runs are alike")
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import subprocess
 import psutil
 import pytest
 
-from batchstudio.cli.live_findings import Examined, LiveFindings
+from batchstudio.cli.live_findings import LiveFindings, Outcome
 from tests.support.running import ROOT, until
 from tests.trainers.test_adapter import FILES, package, run_the_command  # noqa: F401
 
@@ -49,32 +49,27 @@ def mine(history):
 """
 
 
-class Job:
-    """`run` in the light install, with its stderr in a file."""
+def started(folder, *options, check="pass", words=(), **more):
+    """Starts `TRAINER` under `run`, in the light install."""
+    (checks := folder / "checks.py").write_text(CHECKS.format(check))
+    log = [] if "--no-log" in options else ["--log", folder / "log", "--log-every=200"]
+    run = [LIGHT / "batchstudio", "run", "--checks", checks, *log, *options, "--"]
+    return Job(folder, [*run, LIGHT / "python", "-c", TRAINER, folder, *words], **more)
 
-    def __init__(self, folder, *options, check="pass", words=(), name="job", **environment):
-        (checks := folder / "checks.py").write_text(CHECKS.format(check))
-        self.folder, self._errors = folder, folder / f"{name}.txt"
-        command = [LIGHT / "batchstudio", "run", "--checks", checks, *options, "--"]
-        if "--no-log" not in options:
-            command[2:2] = ["--log", folder / "log", "--log-every=200"]
-        with self._errors.open("w") as errors:
+
+class Job:
+    """A command in a session of its own, with its output in files."""
+
+    def __init__(self, folder, command, name="job", **environment):
+        self.folder, self._out, self._errors = folder, folder / f"{name}.out", folder / name
+        paths = os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])
+        with self._out.open("w") as out, self._errors.open("w") as errors:
             self.process = subprocess.Popen(
-                [
-                    "env",
-                    "--default-signal=INT",
-                    *command,
-                    LIGHT / "python",
-                    "-c",
-                    TRAINER,
-                    folder,
-                    *words,
-                ],
-                cwd=ROOT,
-                env=os.environ | environment,
-                stdout=subprocess.PIPE,
+                ["env", "--default-signal=INT", *command],
+                cwd=folder,
+                env=os.environ | {"PYTHONPATH": paths} | environment,
+                stdout=out,
                 stderr=errors,
-                text=True,
                 start_new_session=True,
             )
 
@@ -84,15 +79,15 @@ class Job:
     def __exit__(self, *_):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.communicate()
+        self.process.wait()
         print(self.text)
 
     @property
     def text(self):
         return self._errors.read_text()
 
-    def wait_for(self, words):
-        until(lambda: words in self.text or self.process.poll() is not None, words)
+    def wait_for(self, words, seconds=120):
+        until(lambda: words in self.text or self.process.poll() is not None, words, seconds)
         assert words in self.text
 
     def examiner(self):
@@ -101,12 +96,13 @@ class Job:
 
     def stop(self):
         (self.folder / "stop").touch()
-        return self.process.stdout.read(), self.process.wait()
+        status = self.process.wait()
+        return self._out.read_text(), status
 
 
 @pytest.mark.parametrize("options", [[], ["--no-log"]], ids=["log", "no log"])
 def test_a_warning_comes_once_while_it_trains_and_again_in_the_summary(tmp_path, options):
-    with Job(tmp_path, "--json", *options) as job:
+    with started(tmp_path, "--json", *options) as job:
         job.wait_for("an open line\nbatchstudio: warning (mine): Mine, up to")
         (tmp_path / f"examined-{job.examiner().pid}").unlink()
         job.examiner()
@@ -121,7 +117,7 @@ def test_a_warning_comes_once_while_it_trains_and_again_in_the_summary(tmp_path,
 
 
 def test_an_incident_is_announced_once_and_ctrl_c_still_gives_a_summary(tmp_path):
-    with Job(tmp_path, words=["nan"]) as job:
+    with started(tmp_path, words=["nan"]) as job:
         job.wait_for("turned unhealthy")
         (tmp_path / f"examined-{job.examiner().pid}").unlink()
         job.examiner()
@@ -133,7 +129,7 @@ def test_an_incident_is_announced_once_and_ctrl_c_still_gives_a_summary(tmp_path
 
 
 def test_a_check_that_crashes_leaves_training_alone(tmp_path):
-    with Job(tmp_path, check="os.kill(os.getpid(), 9)") as job:
+    with started(tmp_path, check="os.kill(os.getpid(), 9)") as job:
         job.wait_for("an examination failed. Training goes on.")
         assert job.stop() == ("loading\nan open linetrained\n", 3)
     assert "Nothing was examined. The last examination did not finish. It crashed" in job.text
@@ -141,7 +137,7 @@ def test_a_check_that_crashes_leaves_training_alone(tmp_path):
 
 @pytest.mark.parametrize("options", [[], ["--no-log"]], ids=["log", "no log"])
 def test_a_check_that_hangs_holds_up_neither_training_nor_a_signal(tmp_path, options):
-    with Job(tmp_path, *options, check="time.sleep(3600)") as job:
+    with started(tmp_path, *options, check="time.sleep(3600)") as job:
         examiner = job.examiner()
         (tmp_path / "stop").touch()
         until(lambda: len(psutil.Process(job.process.pid).children()) == 1, "the trainer's end")
@@ -152,7 +148,7 @@ def test_a_check_that_hangs_holds_up_neither_training_nor_a_signal(tmp_path, opt
 
 
 def test_the_examiner_does_not_outlive_a_run_that_is_killed(tmp_path):
-    with Job(tmp_path, check="time.sleep(3600)") as job:
+    with started(tmp_path, check="time.sleep(3600)") as job:
         examiner = job.examiner()
 
     def has_ended():
@@ -164,7 +160,7 @@ def test_the_examiner_does_not_outlive_a_run_that_is_killed(tmp_path):
 
 
 def test_of_ranks_with_a_run_each_only_the_first_speaks(tmp_path):
-    first, second = (Job(tmp_path, name=rank, RANK=rank, WORLD_SIZE="2") for rank in "01")
+    first, second = (started(tmp_path, name=rank, RANK=rank, WORLD_SIZE="2") for rank in "01")
     with first, second:
         first.wait_for("warning (mine)")
         assert first.stop()[1] == second.stop()[1] == 3
@@ -178,7 +174,7 @@ def test_each_dip_is_printed_once_although_its_start_moves():
     for last, starts in [(2999, [500, 2500]), (3999, [500, 2480]), (5999, [500, 2480, 4100])]:
         dip = {"kind": "dip", "key": "dip", "severity": "warning", "env": None, "text": "Down."}
         dips = [dip | {"step": step} for step in starts]
-        live._print_new(Examined("trainer", "log", findings=dips, steps=(2000, last)))
+        live._print_new(Outcome("trainer", "log", findings=dips, steps=(2000, last)))
     assert printed == [f"warning (dip, step {step}): Down." for step in (2500, 4100)]
 
 
@@ -189,3 +185,16 @@ def test_a_healthy_run_says_what_was_examined_and_a_failing_hook_is_reported(pac
     _, summary = run_the_command(package).stderr.split("batchstudio: summary of")
     assert "No fault or warning in 2 clips and" in summary
     assert "failed at least 128 times to follow SwingEnvs.advance. ZeroDivisionError" in summary
+
+
+def test_nobody_trains_mjlabs_cartpole_overnight_on_episodes_of_one_step(tmp_path):
+    programs = ROOT / ".venv" / "probe-3.11" / "bin"
+    train = [programs / "python", "-m", "mjlab.scripts.train", "Mjlab-Cartpole-Balance"]
+    train += ["--env.episode-length-s=0.05", "--env.scene.num-envs=32", "--gpu-ids=None"]
+    train += ["--agent.logger=tensorboard", "--agent.max-iterations=1000000"]
+    command = [programs / "batchstudio", "run", "--", *train]
+    with Job(tmp_path, command) as job:
+        job.wait_for("batchstudio: fault (termination", seconds=600)
+        os.killpg(job.process.pid, signal.SIGINT)
+        job.process.wait()
+    assert "1. termination" in job.text.split("batchstudio: summary of")[1]
