@@ -9,7 +9,7 @@ import numpy as np
 
 from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, check, joined
 from batchstudio.analysis.meaning import blanks, observations, quantities
-from batchstudio.analysis.meaning.blanks import NOISE, STILL, Stretch, Survey
+from batchstudio.analysis.meaning.blanks import NOISE, STILL, Missing, Stretch, Survey
 from batchstudio.analysis.meaning.excerpt import Excerpt
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.schema import channels, signals
@@ -34,6 +34,8 @@ _LARGE_UNKNOWN, _BLATANT_UNKNOWN = 100.0, 1000.0
 _MIN_ORIGIN_SPREAD, _MIN_ORIGIN_ENVS = 1.0, 6
 _POSITION = r"pos(\b|_|ition)|_to_|dist"
 _OF_THE_ROBOT = r"(\b|_)(ee|tcp|gripper|hand|tip|fingertips?|foot|feet)_"
+_REVIVE = "Check what it reads and its scale, and that each step computes it anew."
+_UNFOLLOWED = "command/stands_still", "command/ignores", "command/too_slow"
 _TITLES = {
     "dead": "Dead observation",
     "noise": "Observation drowned in noise",
@@ -136,18 +138,7 @@ def _blank(rows: Excerpt, survey: Survey, stretch: Stretch) -> _Flaw | None:
             # The scale is not known, so the noise may be the usual one, scaled down.
             is_dead = shows_through > max(limit / 3, noise)
         if is_dead:
-            statement = (
-                f"{_stillness(survey, stretch)}, while {'' if name else 'it has the place of '}"
-                f"{quantity}{'' if name else ', which'} varies by {motion:.2g}"
-            )
-            advice = (
-                f"The policy gets {'that part of ' * missing.is_partial}{quantity} nowhere else. "
-                "Check the sensor that it reads and its scale, and that each step computes it anew."
-            )
-            severity = FAULT if name else WARNING
-            return _Flaw(
-                stretch, f"dead/{quantity}", severity, statement, advice, {"motion": motion}
-            )
+            return _dead_flaw(survey, stretch, missing, motion)
         is_alone = name or held.shape[1] == len(stretch.indices)
         if stretch.blank == NOISE and is_alone and noise > limit:
             return _noise_flaw(stretch, noise, motion)
@@ -162,8 +153,21 @@ def _blank(rows: Excerpt, survey: Survey, stretch: Stretch) -> _Flaw | None:
     if not (is_position and is_whole and should_move and motion > 0.01):
         return None
     statement = f"{_stillness(survey, stretch)}, while the robot moves"
-    advice = "Check what it reads and its scale, and that each step computes it anew."
-    return _Flaw(stretch, f"dead/{name}", WARNING, statement, advice, {"motion": motion})
+    return _Flaw(stretch, f"dead/{name}", WARNING, statement, _REVIVE, {"motion": motion})
+
+
+def _dead_flaw(survey: Survey, stretch: Stretch, missing: Missing, motion: float) -> _Flaw:
+    name = missing.quantity
+    if missing.is_partial and len(missing.parts) < 4:
+        name = joined([f"{name}.{part}" for part in missing.parts])
+    clue = "name" if stretch.own_name else "size and place"
+    statement = (
+        f"{_stillness(survey, stretch)}. By its {clue} it should hold {name}, which varies by "
+        f"{motion:.2g}, and which the policy gets nowhere else"
+    )
+    severity = FAULT if stretch.own_name else WARNING
+    topic = f"dead/{missing.quantity}"
+    return _Flaw(stretch, topic, severity, statement, _REVIVE, {"motion": motion})
 
 
 def _stillness(survey: Survey, stretch: Stretch) -> str:
@@ -284,7 +288,8 @@ def _out_of_scale(survey: Survey, stretch: Stretch, has_normaliser: bool) -> _Fl
             return None
         is_blatant = bool(unit) or not _TINY_FACTOR < scale < _BLATANT_FACTOR
         topic, numbers = f"scale/{unit}" if unit else "scale", {"scale": scale, "size": size}
-        statement = f"is {scale:.4g} times {term.quantity}, with values of about {size:.3g}"
+        factor, usual = (f"{float(f'{each:.3g}'):,g}" for each in (scale, size))
+        statement = f"is {factor} times {term.quantity}, with values of about {usual}"
         if unit:
             statement += f", as if it were converted to {unit}"
             advice = "Give it in radians and metres, as MuJoCo does"
@@ -344,4 +349,5 @@ def _finding(rows: Excerpt, survey: Survey, flaws: Sequence[_Flaw]) -> Finding:
         first.values,
         title=_TITLES[first.topic.partition("/")[0]],
         topic=first.topic,
+        explains=_UNFOLLOWED if first.topic in ("dead/command", "dead/all") else (),
     )

@@ -41,6 +41,12 @@ _NAMES = {
 BY_DESIGN = r"target|goal|ref|desired|default|limit|bias|scale|offset|pad|command|cmd|scan|push"
 """Words in the name of something that may well be constant."""
 _OF_A_THING = r"cube|box|ball|obj"
+_USUAL_NEIGHBOURS = {
+    LIN_VEL: (ANG_VEL,),
+    ANG_VEL: (LIN_VEL, GRAVITY),
+    JOINT_POS: (JOINT_VEL,),
+    JOINT_VEL: (JOINT_POS,),
+}
 _STANDS_FOR = {"joint_cos": JOINT_POS, "joint_sin": JOINT_POS, "ctrl": ACTION}
 _STANDS_FOR |= dict.fromkeys(quantities.ORIENTATIONS, GRAVITY)
 _STANDS_FOR |= {f"{each}_world": each for each in (LIN_VEL, ANG_VEL)}
@@ -67,9 +73,10 @@ class Stretch(NamedTuple):
 
 
 class Missing(NamedTuple):
-    """The `[steps, envs, numbers]` of a quantity that the policy does not get, or gets in part."""
+    """A quantity that the policy does not get, or the parts of it that it does not get."""
 
     quantity: str
+    parts: list[str]
     values: np.ndarray
     is_partial: bool
 
@@ -109,7 +116,7 @@ class Survey:
             for each in self.stretches
             if each is not stretch and each.blank == NOISE and not each.own_name
         )
-        size = missing.values.shape[2]
+        size = len(missing.parts)
         return max((self.spread(e.values, 1) for e in others if len(e.indices) >= size), default=0)
 
     def meant_for(self, stretch: Stretch) -> list[Missing]:
@@ -120,14 +127,14 @@ class Survey:
             meant = COMMAND if re.search(_NAMES[COMMAND], name) else meant
             if meant != COMMAND and re.search(f"{BY_DESIGN}|{_OF_A_THING}", name):
                 return []
-            fits = (m for m in missing if not m.is_partial or size % m.values.shape[2] == 0)
+            fits = (m for m in missing if not m.is_partial or size % len(m.parts) == 0)
             return [each for each in fits if each.quantity == meant][:1]
         # Stacked frames repeat a quantity.
         names = [term.quantity for term in self._terms]
         copies = {1, max(map(names.count, names), default=1)}
         for count in range(1, 4):
             for some in itertools.combinations(missing, count):
-                total = sum(each.values.shape[2] for each in some)
+                total = sum(len(each.parts) for each in some)
                 is_distinct = len({each.quantity for each in some}) == count
                 fits = is_distinct and size in {total * each for each in copies}
                 if fits and (found := [each for each in some if self._suits(stretch, each)]):
@@ -186,7 +193,8 @@ class Survey:
             if each.name in _NAMES and not each.lag and not each.site:
                 lacks = [part not in found.get(each.name, ()) for part in each.parts]
                 if each.name not in found or (any(lacks) and each.name in beside):
-                    yield Missing(each.name, each.values[..., lacks], each.name in found)
+                    parts = list(itertools.compress(each.parts, lacks))
+                    yield Missing(each.name, parts, each.values[..., lacks], each.name in found)
 
     def _neighbours(self, stretch: Stretch) -> list[Stretch]:
         at = next(index for index, each in enumerate(self.stretches) if each is stretch)
@@ -194,7 +202,7 @@ class Survey:
 
     def _suits(self, stretch: Stretch, missing: Missing) -> bool:
         """Returns whether a stretch with no name is more likely a quantity than a constant."""
-        values, size = stretch.values[self.is_used], missing.values.shape[2]
+        values, size = stretch.values[self.is_used], len(missing.parts)
         beside = [each.term.quantity for each in self._neighbours(stretch) if each.term]
         if stretch.blank == STILL and self._is_held(stretch, missing):
             return True
@@ -213,15 +221,11 @@ class Survey:
         # Other values that last for an episode are most often a goal or a command.
         if missing.quantity == GRAVITY and not missing.is_partial:
             return bool(np.abs(np.linalg.norm(values[:, :3], axis=1) - 1).max() < 0.15)
-        if missing.quantity == ANG_VEL:
-            return (
-                not missing.is_partial
-                and (LIN_VEL in beside or GRAVITY in beside)
-                and (any(term.quantity.startswith(COMMAND) for term in self._terms))
-            )
-        return missing.quantity == JOINT_POS and (
-            beside.count(JOINT_POS) == 2 if missing.is_partial else JOINT_VEL in beside
-        )
+        if missing.is_partial:
+            return missing.quantity == JOINT_POS and beside.count(JOINT_POS) == 2
+        has_command = any(term.quantity.startswith(COMMAND) for term in self._terms)
+        is_in_place = not set(beside).isdisjoint(_USUAL_NEIGHBOURS.get(missing.quantity, ()))
+        return is_in_place and (has_command or missing.quantity == JOINT_POS)
 
     def _is_held(self, stretch: Stretch, missing: Missing) -> bool:
         """Returns whether a stretch takes a quantity's value whenever it does change."""

@@ -251,7 +251,7 @@ class Matcher:
         # A flag may follow a quantity closely, but does not hold it.
         is_valid &= ~varies | (_levels(seen) > 3) | (noise <= _EXACT * signal)
         if quantity.name.startswith(INPUTS):
-            is_valid &= noise < 0.1 * signal + 1e-12
+            is_valid &= noise < _LONE_MISS * signal + 1e-12
         elif not is_term:
             is_valid &= noise < signal + 1e-12
         # A part with no evidence of its own must look like the others: as noisy, or as exact.

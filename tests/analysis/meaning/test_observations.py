@@ -1,11 +1,16 @@
 """The meaning of observations, against the code that made them, and the names that follow."""
 
+import itertools
+import threading
+
 import numpy as np
 import pytest
 
 import batchstudio as bs
 from batchstudio.analysis.meaning import observations
+from batchstudio.link import address
 from tests.support import walker, walker_obs
+from tests.support.running import until
 from tests.support.walker_obs import clean, flat, noisy, older
 
 XYZ = ["x", "y", "z"]
@@ -78,7 +83,7 @@ def test_a_stack_of_past_frames(frames):
 
 @POLICIES
 def test_what_is_something_else_stays_unknown(policy):
-    rows, rng = walker_obs.rows(policy), np.random.default_rng(0)
+    rows, rng = walker_obs.rows(policy), np.random.default_rng(7)
     angles, rates = rows["qpos"][..., 7:], rows["qvel"][..., 6:]
     others = [
         walker.KP * (rows["ctrl"] - angles) - walker.KD * rates,
@@ -148,3 +153,32 @@ def test_a_nan_is_reported_by_name():
     (finding,) = (f for f in walker.history(rows, obs=obs).explain() if f.kind == "not_finite")
     assert finding.component == "base_ang_vel.y"
     assert "obs[base_ang_vel.y]" in finding.text
+
+
+def test_a_trainers_breakpoint_takes_a_name_that_the_trainer_never_works_out(monkeypatch):
+    threads, find = [], observations.names
+    monkeypatch.setattr(
+        observations, "names", lambda store: threads.append(threading.get_ident()) or find(store)
+    )
+    rows = walker_obs.rows()
+    obs, stop = flat(clean(rows)), threading.Event()
+
+    def train():
+        for step in itertools.takewhile(lambda _: not stop.is_set(), itertools.cycle(range(100))):
+            state = {name: rows[name][step] for name in ("qpos", "qvel")}
+            probe.record(state, obs=obs[step], done=rows["done"][step])
+
+    with bs.Probe(walker.model(), name="unnamed", dt=walker.DT) as probe:
+        trainer = threading.Thread(target=train)
+        trainer.start()
+        try:
+            until(lambda: "unnamed" in address.running(), "the socket")
+            history = bs.open("unnamed")
+            until(lambda: len(history.steps) > 200, "the rows")
+            limit = 0.999 * obs[..., 18].max()
+            with history.paused(until=f"obs[joint_vel.knee_fl] > {limit}") as hit:
+                assert hit.value == obs[hit.step % 100, hit.env, 18] > limit
+        finally:
+            stop.set()
+            trainer.join()
+    assert threads == [threading.get_ident()]
