@@ -44,6 +44,8 @@ _SURELY = 100
 # Where all envs have it, a signal must have grown exponentially by this factor, or be this large.
 _GROWTH_OF_ALL, _ABSURD = 30, 1e6
 _MIN_GROWING_STEPS = 4
+# When one pole falls among balanced ones, its signals grow with its speed, and that is no runaway.
+_FOLLOWING = 3
 # A state that is lost within so many steps of leaving its range has simply diverged.
 _DIVERGING_STEPS = 10
 # A small loose thing spins very fast when it is flicked.
@@ -130,7 +132,7 @@ def _sizes(history: BaseHistory, channel: str) -> np.ndarray:
     steps, envs = np.asarray(history.steps), np.arange(history.num_envs)
     sizes = np.abs(history.store.request(steps, envs, channel).result())
     sizes = sizes.reshape(len(steps), len(envs), -1)
-    if not np.isfinite(sizes.max()):
+    if not np.isfinite(sizes.max(initial=0)):
         sizes[~np.isfinite(sizes)] = 0
     if channel == "qvel":
         model = history.store.origin.models.nominal
@@ -216,6 +218,9 @@ def _finding(history: BaseHistory, found: _Runaway) -> Finding | None:
         text += f" That is what makes the env go bad at step {steps[lost[0]]:,}."
     loop = _fed_back(history, found) if found.topic == ACTION and found.is_growing else None
     values["is_fed_back"] = loop is not None
+    is_mild = found.topic == OBSERVATION or (found.topic == ACTION and ratio < _SURELY)
+    if is_mild and found.is_growing and not loop and ratio < _FOLLOWING * _haste(history, found):
+        return None
     is_grave = bool(len(lost) or loop or ratio >= _SURELY or abs(found.peak) >= _ABSURD)
     return Finding(
         "runaway",
@@ -232,6 +237,13 @@ def _finding(history: BaseHistory, found: _Runaway) -> Finding | None:
             *(_OF_A_GRAVE_ONE if ratio >= _SURELY else ()),
         ],
     )
+
+
+def _haste(history: BaseHistory, found: _Runaway) -> float:
+    """Returns how many times as fast as the median env a runaway's env has moved by its peak."""
+    speeds = _sizes(history, "qvel").max(axis=2, initial=0)
+    usual = np.median(speeds[:, history.store.typical].max(axis=0))
+    return speeds[found.first : found.last + 1, found.column].max() / max(usual, 1e-3)
 
 
 def _advice(found: _Runaway, loop: str | None) -> str:

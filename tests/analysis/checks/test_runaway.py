@@ -106,3 +106,11 @@ def test_a_spike_or_a_new_weight_in_the_curves_is_no_runaway(tmp_path, steps):
     table = logged.rows(400)
     table["metrics/reward/speed"][steps] *= -1e5
     assert not found(log(tmp_path, table))
+
+
+def test_one_pole_that_falls_among_balanced_ones_is_no_runaway():
+    qvel = np.random.default_rng(0).normal(0, 0.02, (STEPS, ENVS, 1))
+    qvel[50:80, 3, 0] = 0.05 * 1.2 ** np.arange(30)
+    arrays = {"qpos": 0 * qvel, "qvel": qvel, "obs": np.degrees(qvel)}
+    assert not found(bs.from_arrays(MODEL, **arrays))
+    assert not found(bs.from_arrays(MODEL, qpos=0 * qvel, qvel=qvel, action=-5 * qvel))
