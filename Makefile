@@ -10,7 +10,7 @@ SYSTEM_PACKAGES := xvfb xauth xdotool chromium libgl1 libegl1 libgl1-mesa-dri li
 # Three workers keep two cores busy, since many tests wait for another process.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test quick gpu h100 soak dips lint system-packages bytecode
+.PHONY: run test quick gpu h100 soak dips faults lint system-packages bytecode
 
 run: .venv/installed
 	$(BIN)/batchstudio $(ARGS)
@@ -37,6 +37,9 @@ soak: .venv/installed-dev system-packages
 
 dips: .venv/installed-dev
 	$(BIN)/python -m tests.dips $(ARGS)
+
+faults: .venv/installed-dev .venv/probe-3.11/installed
+	$(BIN)/python -m tests.faults $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

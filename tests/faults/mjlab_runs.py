@@ -24,6 +24,13 @@ def config(task, envs=16):
     return found
 
 
+def quick_config(task, envs):
+    """Returns a cartpole with one physics step for each action, which trains three times as fast."""
+    found = config(task, envs)
+    found.decimation, found.sim.mujoco.timestep = 1, 0.025
+    return found
+
+
 def run(site, config, policy=None, steps=240, clip=120, prepare=None, watch=None):
     """Returns the rows. Their state is that after any reset.
 

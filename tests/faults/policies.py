@@ -28,12 +28,12 @@ def sampled(policy, std):
 def from_onnx(path):
     """Returns the network in a file, with any number of envs in place of its batch of one."""
     import onnx
-    from onnx.reference import ReferenceEvaluator
+    import onnxruntime
 
-    network = ReferenceEvaluator(onnx.load(path))
-
-    def act(obs, step):
-        with np.errstate(all="ignore"):
-            return network.run(None, {network.input_names[0]: np.float32(obs)})[0]
-
-    return act
+    network, options = onnx.load(path), onnxruntime.SessionOptions()
+    del network.graph.value_info[:]
+    for each in (*network.graph.input, *network.graph.output):
+        each.type.tensor_type.shape.dim[0].dim_param = "envs"
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(network.SerializeToString(), options)
+    return lambda obs, step: session.run(None, {network.graph.input[0].name: np.float32(obs)})[0]

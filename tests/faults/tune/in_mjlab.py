@@ -8,7 +8,17 @@ from mjlab.managers import CurriculumTermCfg, RewardTermCfg, TerminationTermCfg
 
 from tests.faults import commands, measures
 from tests.faults.cases import Cases, measured
-from tests.faults.mjlab_runs import CARTPOLE, G1, GO1, YAM, agent_config, config, run, train
+from tests.faults.mjlab_runs import (
+    CARTPOLE,
+    G1,
+    GO1,
+    YAM,
+    agent_config,
+    config,
+    quick_config,
+    run,
+    train,
+)
 
 CASES = Cases()
 
@@ -40,7 +50,7 @@ def mjlab_g1_untrained(site):
 @CASES.healthy()
 def mjlab_cartpole_training(site):
     """mjlab's own `train` on its cartpole, under `batchstudio run`."""
-    commands.train_in_mjlab(site, CARTPOLE, envs=128, iterations=120, log_every=256)
+    commands.train_in_mjlab(site, CARTPOLE, envs=128, iterations=80, log_every=256)
 
 
 def pole_leans(env, angle):
@@ -50,13 +60,13 @@ def pole_leans(env, angle):
 @CASES.fault("termination", blatant=0.7, mild=4.0, naming="fell_over")
 def tilt_limit_too_tight(site, degrees):
     """The angle at which the robot counts as fallen is a fraction of what was meant."""
-    task = config(GO1)
+    task = config(GO1, envs=10)
     task.terminations["fell_over"].params["limit_angle"] = math.radians(degrees)
     rows = run(site, task, steps=120, clip=60)
     return measured("steps in an episode", measures.episode_length(rows), below=15)
 
 
-@CASES.fault("termination", math.inf, 2.5, naming="time.?out|time limit", quick=True)
+@CASES.fault("termination", math.inf, 3.5, naming="time.?out|time limit", quick=True)
 def time_out_is_a_failure(site, angle):
     """The term for the time limit lacks `time_out=True`. Some poles may fall before it."""
     task = config(CARTPOLE)
@@ -72,7 +82,7 @@ def time_out_is_a_failure(site, angle):
 @CASES.fault("reset", blatant=0.2, mild=0.07, naming="terrain|ground|floor")
 def starts_in_the_ground(site, depth):
     """The base's height at a reset is that of a smaller robot."""
-    task = config(GO1)
+    task = config(GO1, envs=10)
     task.episode_length_s = 2.0
     task.events["reset_base"].params["pose_range"]["z"] = (-depth, -depth + 0.02)
     rows = run(site, task, steps=120, clip=60)
@@ -92,7 +102,7 @@ def observation_in_other_units(site, scale):
 @CASES.fault("randomisation", blatant="FR", mild="FR|FL|RR", naming="friction")
 def friction_misses_feet(site, legs):
     """The pattern of the feet whose friction is drawn matches only some of them."""
-    task = config(GO1)
+    task = config(GO1, envs=10)
     task.events["foot_friction_slide"].params["asset_cfg"].geom_names = f"({legs})_foot_collision"
     rows = run(
         site, task, steps=120, clip=60, watch=lambda env: {"mu": env.sim.model.geom_friction[:]}
@@ -104,7 +114,7 @@ def friction_misses_feet(site, legs):
 @CASES.fault("reward", blatant=0.1, mild=0.005, naming="action_rate_l2")
 def penalty_with_a_positive_weight(site, weight):
     """The weight of the penalty on the action's rate lacks its minus."""
-    task = config(GO1)
+    task = config(GO1, envs=10)
     task.rewards["action_rate_l2"].weight = weight
     rows = run(site, task, steps=120, clip=60)
     return measured("what it pays", rows["action_rate_l2"].mean(), above=0)
@@ -113,7 +123,7 @@ def penalty_with_a_positive_weight(site, weight):
 @CASES.fault("reward", blatant=-2.5e-3, mild=-1e-4, naming="joint_acc")
 def acceleration_penalty_swamps(site, weight):
     """The penalty on the joints' acceleration, usually -2.5e-7, has the wrong exponent."""
-    task = config(GO1)
+    task = config(GO1, envs=10)
     task.rewards["joint_acc"] = RewardTermCfg(func=mdp.joint_acc_l2, weight=weight)
     rows = run(site, task, steps=120, clip=60)
     return measured(
@@ -124,7 +134,7 @@ def acceleration_penalty_swamps(site, weight):
 @CASES.fault("reward", blatant=-3.0, mild=-1.1, naming="short|soon|quit|early")
 def falling_pays(site, weight):
     """The bonus for being alive has a minus, so PPO learns to drop the pole."""
-    task = config(CARTPOLE, envs=64)
+    task = quick_config(CARTPOLE, envs=64)
     task.terminations["fell"] = TerminationTermCfg(func=pole_leans, params={"angle": 0.8})
     task.rewards["alive"] = RewardTermCfg(func=mdp.is_alive, weight=weight)
     length = train(site, task, agent_config(CARTPOLE), 24)["length"]
@@ -140,7 +150,7 @@ def entropy_bonus_too_large(site, coefficient):
     """The entropy's coefficient is so large that the standard deviation only grows."""
     agent = agent_config(CARTPOLE, entropy_coef=coefficient, schedule="fixed", learning_rate=0.005)
     agent.actor.distribution_cfg["std_type"] = "log"
-    std = train(site, config(CARTPOLE, envs=32), agent, 32)["std"]
+    std = train(site, quick_config(CARTPOLE, envs=32), agent, 32)["std"]
     return measured("the last standard deviation", std[-1], above=3)
 
 
@@ -150,7 +160,7 @@ def entropy_is_penalised(site, coefficient):
     rate = 0.012 if coefficient < -0.5 else 0.007
     agent = agent_config(CARTPOLE, entropy_coef=coefficient, schedule="fixed", learning_rate=rate)
     agent.actor.distribution_cfg["std_type"] = "log"
-    std = train(site, config(CARTPOLE, envs=32), agent, 32)["std"]
+    std = train(site, quick_config(CARTPOLE, envs=32), agent, 32)["std"]
     return measured("the last standard deviation", std[-1], below=0.04)
 
 
@@ -158,7 +168,7 @@ def entropy_is_penalised(site, coefficient):
 def discount_above_one(site, gamma):
     """The discount is above 1, so the critic's targets grow without bound."""
     agent = agent_config(CARTPOLE, gamma=gamma, use_clipped_value_loss=False, schedule="fixed")
-    loss = train(site, config(CARTPOLE, envs=32), agent, 32)["value_loss"]
+    loss = train(site, quick_config(CARTPOLE, envs=32), agent, 32)["value_loss"]
     return measured("the last value loss over the first", loss[-1] / loss[:3].mean(), above=100)
 
 
@@ -171,7 +181,7 @@ def balances(obs, step):
 @CASES.fault("dip", blatant=-20.0, mild=-5.0, naming="action_rate.*weight|weight.*action_rate")
 def penalty_raised_by_a_curriculum(site, weight):
     """A curriculum makes the penalty on the action's rate far heavier at step 640."""
-    task = config(CARTPOLE)
+    task = quick_config(CARTPOLE, envs=16)
     task.rewards["action_rate"] = RewardTermCfg(func=mdp.action_rate_l2, weight=-0.1)
     stages = [{"step": 640, "weight": weight}]
     params = {"reward_name": "action_rate", "stages": stages}
@@ -192,7 +202,7 @@ def learning_rate_jumps(site, rate):
             algorithm.schedule, algorithm.learning_rate = "fixed", rate
             algorithm.optimizer.param_groups[0]["lr"] = rate
 
-    task, agent = config(CARTPOLE, envs=64), agent_config(CARTPOLE)
+    task, agent = quick_config(CARTPOLE, envs=64), agent_config(CARTPOLE)
     task.terminations["fell"] = TerminationTermCfg(func=pole_leans, params={"angle": 0.8})
     agent.actor.distribution_cfg["std_type"] = "log"
     length = train(site, task, agent, 60, schedule)["length"]

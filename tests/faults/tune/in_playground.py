@@ -25,6 +25,7 @@ CASES = Cases()
 MESHES, TRAINED = ("menagerie",), ("menagerie", "policies")
 # In Go1's observation.
 LAST_ACTION, COMMAND = slice(33, 45), slice(45, 48)
+SHORT = {"steps": 240, "clip": 120, "envs": 16}
 WEIGHT = "reward_config.scales."
 
 
@@ -43,7 +44,7 @@ def playground_go1_untrained(site):
 @CASES.healthy(MESHES)
 def playground_leap_untrained(site):
     """Playground's LEAP hand, turning a cube about one axis, with Brax's untrained policy."""
-    run(site, load_hand(site, "LeapCubeRotateZAxis"), steps=240, clip=120, envs=16)
+    run(site, load_hand(site, "LeapCubeRotateZAxis"), **SHORT)
 
 
 @CASES.healthy(MESHES)
@@ -125,10 +126,10 @@ def observation_is_zero(site, part):
     return measured("its spread", run(site, task)["obs"][..., part].std(), below=1e-9)
 
 
-@CASES.fault("observation", blatant=3.0, mild=0.6, naming="pos|angle|joint", needs=MESHES)
+@CASES.fault("observation", blatant=3.0, mild=1.0, naming="pos|angle|joint", needs=MESHES)
 def joint_noise_too_large(site, noise):
     """The noise of the joints' angles was meant in degrees."""
-    rows = run(site, load(site, GO1, {"noise_config.scales.joint_pos": noise}))
+    rows = run(site, load(site, GO1, {"noise_config.scales.joint_pos": noise}), **SHORT)
     angles = rows["qpos"][:-1, :, 7:]
     ratio = (rows["obs"][1:, :, 9:21] - angles).std(axis=0).mean() / angles.std(axis=0).mean()
     return measured("noise over signal", ratio, above=2)
@@ -138,21 +139,23 @@ def joint_noise_too_large(site, noise):
 def command_range_is_zero(site, scale):
     """The commands' amplitudes were left at 0, or divided by 100."""
     amplitudes = [scale * each for each in (1.5, 0.8, 1.2)]
-    rows = run(site, load(site, GO1, {"command_config.a": amplitudes}))
+    rows = run(site, load(site, GO1, {"command_config.a": amplitudes}), **SHORT)
     return measured("the largest command", np.abs(rows["command"]).max(), below=0.02)
 
 
 @CASES.fault("saturation", blatant=10.0, mild=3.0, naming="scale", needs=MESHES)
 def action_scale_too_large(site, scale):
     """The action scale is that of a task whose actions are torques."""
-    rows = run(site, load(site, GO1, {"action_scale": scale}))
+    rows = run(site, load(site, GO1, {"action_scale": scale}), **SHORT)
     return measured("share of targets outside the range", measures.targets_outside(rows), 0.4)
 
 
 @CASES.fault("chatter", blatant=10000.0, mild=3500.0, naming="gain|kp|stiff", needs=MESHES)
 def stiffness_too_high(site, stiffness):
     """Kp is too high for the timestep, so the joints ring."""
-    rows = run(site, load(site, GO1, {"Kp": stiffness}), lambda obs, _: np.zeros((len(obs), 12)))
+    rows = run(
+        site, load(site, GO1, {"Kp": stiffness}), lambda obs, _: np.zeros((len(obs), 12)), **SHORT
+    )
     return measured("the joints' rad/s under a constant target", rows["qvel"][..., 6:].std(), 1)
 
 
@@ -161,7 +164,7 @@ def torque_limit_too_low(site, share):
     """The torque limits are those of the motors, without their gears."""
     task = load(site, GO1)
     edit_model(task, lambda model: model.actuator_forcerange.__imul__(share))
-    force = np.abs(run(site, task)["actuator_force"])
+    force = np.abs(run(site, task, **SHORT)["actuator_force"])
     is_at_limit = force > 0.99 * task.mj_model.actuator_forcerange[:, 1]
     return measured("share of torques at their limit", is_at_limit.mean(), above=0.6)
 
@@ -170,7 +173,9 @@ def torque_limit_too_low(site, share):
 def one_key_for_all_envs(site, action_noise):
     """The random key is broadcast and not split. The actions may still be sampled."""
     keys = jnp.tile(jax.random.PRNGKey(3), (24, 1))
-    rows = run(site, load(site, GO1), trained(site, std=action_noise), keys=keys)
+    rows = run(
+        site, load(site, GO1), trained(site, std=action_noise), steps=300, clip=150, keys=keys
+    )
     return measured(
         "the commands' spread over the envs", np.ptp(rows["command"], 1).max(), below=1e-9
     )
@@ -181,14 +186,14 @@ def bonus_kernel_too_narrow(site, width):
     """The kernel of the bonus for the pose is so narrow that it pays next to nothing."""
     task = load(site, GO1)
     change_result(task, "_reward_pose", lambda bonus, _: bonus ** (1 / width))
-    paid = run(site, task, trained(site))["reward/pose"].mean() / 0.5
+    paid = run(site, task, trained(site), **SHORT)["reward/pose"].mean() / 0.5
     return measured("share of its weight that it pays", paid, below=0.005)
 
 
 @CASES.fault("reward", blatant=-0.2, mild=-0.025, naming="clip|exactly 0", needs=TRAINED)
 def total_clipped_to_zero(site, weight):
     """The penalty on torques outweighs the bonuses, and the task clips the total at 0."""
-    rows = run(site, load(site, GO1, {WEIGHT + "torques": weight}), trained(site))
+    rows = run(site, load(site, GO1, {WEIGHT + "torques": weight}), trained(site), **SHORT)
     return measured("share of rewards that are 0", (rows["reward"] == 0).mean(), above=0.6)
 
 
