@@ -25,7 +25,7 @@ _MEANINGS = {
     title="Dropped by the engine",
     plot="health",
     overlay="contacts",
-    order=20,
+    order=12,
     clips="incidents",
     every_env=True,
 )
@@ -52,4 +52,8 @@ def dropped(history: BaseHistory, env: int | None) -> Iterator[Finding]:
             f"{counted(num_envs, 'env')}, first in env {place[0]} at step {place[1]:,}. To keep "
             f"them, {rows.store.origin.remedies.get(bit, fix)}."
         )
-        yield Finding("dropped", FAULT, text, *place, values={"rows": num_rows, "envs": num_envs})
+        values = {"rows": num_rows, "envs": num_envs}
+        topic = str(bit.name).lower().removesuffix("_dropped")
+        # What has lost its contacts sinks.
+        symptoms = "penetration/sinks", "penetration/through"
+        yield Finding("dropped", FAULT, text, *place, values=values, topic=topic, explains=symptoms)

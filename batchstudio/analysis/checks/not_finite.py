@@ -5,19 +5,22 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import mujoco
 import numpy as np
 
+from batchstudio.analysis import progress
 from batchstudio.analysis.checks.registry import FAULT, Finding, check, counted
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.region import Region
-from batchstudio.history.schema import channels, signals, state
+from batchstudio.history.runs.run_index import RunIndex
+from batchstudio.history.schema import channels, labels, signals, state
 from batchstudio.history.schema.signals import BadValue
 from batchstudio.history.store import Store
 
 MAX_OF_ONE_SIGNAL = 4
 """A signal that becomes NaN again and again has one cause. Keep only this many examples of it."""
 
-_MAX_ORIGINS = 32
+_MAX_SIGNALS = 5
 _MAX_EXAMINED_STEPS = 512
 _MAX_EXAMINED_ENVS = 64
 # A few envs of a large batch may have had a fault of their own in the same step.
@@ -25,8 +28,16 @@ _NEARLY_ALL = 0.9
 # An update follows a NaN within this many steps, which is about what a ring keeps by default.
 _MAX_STEPS_TO_SPREAD = 256
 _USUAL_CAUSES = "a division by zero, or a sqrt, log or arccos outside its range"
-
-_Signal = tuple[str | None, str | int | None]
+_ZERO_BY_ZERO = (
+    "divides by zero or normalises a zero vector. Add a small number to the divisor or the norm."
+)
+_AT_A_START = (
+    "Velocities, forces, timers and sums are still 0 then, so the code that computes it most "
+    f"likely {_ZERO_BY_ZERO}"
+)
+_WEIGHTS = "weights"
+# No action or observation is this large, unless it is running away.
+_HUGE = 1e4
 
 
 class Onset(NamedTuple):
@@ -56,6 +67,19 @@ class Onset(NamedTuple):
     def is_contained(self) -> bool:
         return bool(signals.is_contained(self.row["health"], self.row["done"]))
 
+    @property
+    def topic(self) -> str:
+        """Names the fault. A divergence is one fault, whichever joint shows it first."""
+        bad = self.bad
+        if self.in_every_action:
+            return _WEIGHTS
+        if bad.kind == "reward":
+            return (_bad_term(self.row) or "reward").removeprefix("metrics/")
+        if bad.kind in ("action", signals.STATE) or bad.channel is None:
+            return bad.channel if bad.channel and bad.channel in state.INPUTS else bad.kind
+        is_named = isinstance(bad.component, str)
+        return f"{bad.channel}/{str(bad.component).partition('.')[0]}" if is_named else bad.channel
+
 
 class _BadStep(NamedTuple):
     """The envs that have a bad number at a step, which does not follow from the step before."""
@@ -67,73 +91,92 @@ class _BadStep(NamedTuple):
 
 @check(order=10, clips="incidents", every_env=True)
 def not_finite(history: BaseHistory, env: int | None) -> list[Finding]:
-    """Returns one finding for each origin, the earliest first. `env` keeps only that env's."""
+    """Returns one finding for each signal that goes bad by itself, the earliest first."""
     store, rows = history.store, Region.of(history.store)
     bad_steps = _bad_steps(rows)
     position = None if env is None else np.searchsorted(store.env_ids, env)
-    wanted = [each for each in bad_steps if position is None or position in each.positions]
-    found: list[Finding] = []
-    # For each signal, the indices of its findings, and how often it has recurred since the last.
-    listed: dict[_Signal, list[int]] = collections.defaultdict(list)
-    repeats, more = collections.Counter[_Signal](), len(wanted[_MAX_EXAMINED_STEPS:])
     # A probe has saved its rows for the sake of this step, so no limit may leave that out.
     marked = store.origin.incident and store.origin.incident.step
-    late = [each for each in wanted[_MAX_EXAMINED_STEPS:] if each.step == marked]
-    more -= len(late)
+
+    def first_of(some: list[_BadStep]) -> list[_BadStep]:
+        late = [each for each in some[_MAX_EXAMINED_STEPS:] if each.step == marked]
+        return some[:_MAX_EXAMINED_STEPS] + late
+
+    wanted = [each for each in bad_steps if position is None or position in each.positions]
+    every = onsets = [_examine(store, *each) for each in first_of(bad_steps)]
+    if position is not None:
+        onsets = [_of_one_env(store, each, position) for each in first_of(wanted)]
     # Only a trainer learns, so only there can one env's NaN reach the others.
-    onsets = (_examine(store, *each) for each in bad_steps[:_MAX_EXAMINED_STEPS])
-    harmful = (each for each in onsets if not each.is_contained)
-    cause = next(harmful, None) if store.origin.seed is None else None
-    for each in wanted[:_MAX_EXAMINED_STEPS] + late:
-        onset = _examine(store, *each)
-        if position is not None:
-            own = _examine(store, each.step, np.array([position]), each.finite_before)
-            onset = own._replace(affected=onset.affected, in_every_action=onset.in_every_action)
-        finding = _finding(rows, onset)
-        signal, steps = (finding.channel, finding.component), [each.step for each in found]
-        if cause and onset.in_every_action and cause.step < onset.step:
-            if position is None and cause.step in steps and onset.step != marked:
-                index = steps.index(cause.step)
-                found[index] = found[index].extended(_spread_text(onset, cause))
+    spread = next((e for e in onsets if e.in_every_action and store.origin.seed is None), None)
+    harmful = [(each.step, each.topic) for each in every if not each.is_contained]
+    place = spread and _likeliest_cause(spread.step, harmful)
+    cause = next((each for each in every if (each.step, each.topic) == place), None)
+    by_topic: dict[str, list[Onset]] = collections.defaultdict(list)
+    for each in onsets:
+        by_topic[each.topic].append(each)
+    found = []
+    for topic, own in list(by_topic.items()):
+        shown = min(own, key=lambda each: (each is not cause, each.step != marked))
+        finding = _finding(rows, shown)
+        if cause and spread and topic == _WEIGHTS:
+            if position is None:
                 continue
             finding = _as_sequel(finding, _finding(rows, cause))
-        if len(listed[signal]) >= MAX_OF_ONE_SIGNAL and onset.step != marked:
-            repeats[signal] += 1
-        elif len(found) >= _MAX_ORIGINS and onset.step != marked:
-            more += 1
-        else:
-            listed[signal].append(len(found))
-            found.append(finding)
-    for signal, count in repeats.items():
-        text = f"The same signal went bad at {counted(count, 'later step')} too."
-        found[listed[signal][-1]] = found[listed[signal][-1]].extended(text)
-    if more:
-        found[-1] = found[-1].extended(f"Envs went bad at {counted(more, 'later step')} too.")
-    return found
+        if spread and shown is cause:
+            finding = _with_spread(finding, spread.step, spread.affected)
+        if len(own) > 1:
+            others = counted(len(own) - 1, "other step")
+            finding = finding.extended(f"The same signal went bad at {others} too.")
+        found.append(finding)
+    found.sort(key=lambda each: each.step or 0)
+    kept = [each for i, each in enumerate(found) if i < _MAX_SIGNALS or each.step == marked]
+    more = sum(len(by_topic[each.topic or ""]) for each in found if each not in kept)
+    if more := more + len(wanted) - len(onsets):
+        kept[-1] = kept[-1].extended(f"Envs went bad at {counted(more, 'further step')} too.")
+    return kept
 
 
-def across_incidents(examined: Sequence[tuple[int, list[Finding]]]) -> list[Finding]:
+def across_incidents(
+    examined: Sequence[tuple[int, list[Finding]]], index: RunIndex | None = None
+) -> list[Finding]:
     """Returns a run's findings, given the step and the findings of each of its incidents.
 
     An incident has few envs, so its own rows may lack the NaN that spoiled the weights.
     """
-    own = [each for step, found in examined for each in found if each.step == step]
-    by_channel = collections.Counter(each.channel for each in own)
-    # Their earlier rows have other incidents again, and repeats that have made way.
-    others = [each for _, found in examined for each in found if each.channel not in by_channel]
-    distinct = {(each.step or 0, each.env or 0): each for each in reversed(own + others)}
-    harmful = {place: each for place, each in distinct.items() if not each.values["is_contained"]}
-    linked = []
-    for (step, _), finding in sorted(distinct.items()):
-        causes = [
-            (by_channel[each.channel], place)
-            for place, each in harmful.items()
-            if 0 < step - place[0] <= _MAX_STEPS_TO_SPREAD and not each.values["in_every_action"]
-        ]
-        # What training has survived many times is a less likely cause than what is new.
-        is_sequel = finding.values["in_every_action"] and causes
-        linked.append(_as_sequel(finding, harmful[min(causes)[1]]) if is_sequel else finding)
-    return linked
+    # Where several incidents have the same row, the one that was saved for it knows most.
+    ordered = sorted(
+        ((each.step == step, each) for step, found in examined for each in found),
+        key=lambda each: each[0],
+    )
+    distinct = {(each.step or 0, each.topic or ""): each for _, each in ordered}
+    spreads = [
+        (each.values["spread_step"], each.values["spread_envs"])
+        for _, each in ordered
+        if "spread_step" in each.values
+    ]
+    spreads += [(step, e.values["envs"]) for (step, t), e in distinct.items() if t == _WEIGHTS]
+    harmful = [place for place, each in distinct.items() if not each.values["is_contained"]]
+    cause = _likeliest_cause(min(spreads)[0], harmful) if spreads else None
+    by_topic: dict[str, list[tuple[int, str]]] = collections.defaultdict(list)
+    for place in sorted(distinct):
+        by_topic[place[1]].append(place)
+    found = []
+    for topic, places in by_topic.items():
+        if cause and topic == _WEIGHTS:
+            continue
+        finding = distinct[shown := cause if cause and cause in places else places[0]]
+        if shown == cause and "spread_step" not in finding.values:
+            finding = _with_spread(finding, *min(spreads))
+        if len(places) > 1:
+            finding = finding.extended(
+                f"The run's incidents have this fault at {len(places):,} steps, from step "
+                f"{places[0][0]:,} to step {places[-1][0]:,}."
+            )
+        if index is not None and (checkpoint := _checkpoint_before(index, shown[0])):
+            finding = finding.extended(f"The last checkpoint before it is {checkpoint}.")
+            finding = _with_values(finding, checkpoint=checkpoint)
+        found.append(finding)
+    return sorted(found, key=lambda each: each.step or 0)
 
 
 def is_nearly_all(affected: float, finite_before: int) -> bool:
@@ -169,6 +212,17 @@ def _examine(store: Store, step: int, positions: np.ndarray, finite_before: int)
     )
 
 
+def _of_one_env(store: Store, bad_step: _BadStep, position: np.intp) -> Onset:
+    onset = _examine(store, *bad_step)
+    own = _examine(store, bad_step.step, np.array([position]), bad_step.finite_before)
+    return own._replace(affected=onset.affected, in_every_action=onset.in_every_action)
+
+
+def _bad_term(row: np.void) -> str | None:
+    terms = (name for name in row.dtype.names or () if name.startswith(channels.REWARD_TERMS))
+    return next((name for name in terms if not np.isfinite(row[name]).all()), None)
+
+
 def _bad_steps(rows: Region) -> list[_BadStep]:
     store = rows.store
     names = [name for name in store.layout.fields if signals.kind_of(name)]
@@ -194,7 +248,7 @@ def _finding(rows: Region, onset: Onset) -> Finding:
         "is_contained": onset.is_contained,
     }
     place = onset.envs[0], onset.step, onset.bad.channel, onset.bad.component
-    return Finding("not_finite", FAULT, _text(rows, onset), *place, values)
+    return Finding("not_finite", FAULT, _text(rows, onset), *place, values, topic=onset.topic)
 
 
 def _text(rows: Region, onset: Onset) -> str:
@@ -227,6 +281,8 @@ def _verb(bad: BadValue) -> str:
 
 def _advice(rows: Region, onset: Onset) -> str:
     bad, row, origin = onset.bad, onset.row, rows.store.origin
+    if huge := _huge_before(onset):
+        return f"In the step before, {huge} already, so look at what made that grow."
     if bad.kind == "action":
         return _advice_on_action(rows, onset)
     if bad.is_reset:
@@ -234,8 +290,10 @@ def _advice(rows: Region, onset: Onset) -> str:
             "Look at the step before, and try a smaller timestep. If your own code has reset the "
             "env, set done in its last row."
         )
-    if row["episode_step"] == 0 and onset.before is None:
-        return "That is the first row of its episode, so look at the task's reset."
+    after_reset = [name for name in channels.AFTER_RESET if name in rows.store.layout.fields]
+    is_first = row["episode_step"] == 0 or not all(np.isfinite(row[n]).all() for n in after_reset)
+    if bad.kind == signals.STATE and is_first:
+        return "Its episode began with a bad state, so look at the task's reset."
     if bad.kind == signals.STATE and bad.channel in state.INPUTS:
         return "That is an input of the physics, so look at the code that sets it."
     if bad.kind == signals.STATE:
@@ -244,21 +302,58 @@ def _advice(rows: Region, onset: Onset) -> str:
             "value. Run the cross-check from an earlier step, and try a smaller timestep."
         )
     if bad.kind == signals.OBS and row["done"] and origin.signals.obs_after_reset:
-        return (
-            "That is the first observation of its next episode, so look at the reset, and at the "
-            "code that computes this observation right after one."
-        )
+        return f"That is the first observation of its next episode. {_AT_A_START}"
     if bad.channel is None:
         return "Its state was finite. Record the observations to see which one it was."
-    if bad.channel == "reward":
-        terms = [
-            n
-            for n in rows.store.layout.fields
-            if n.startswith(channels.REWARD_TERMS) and not np.isfinite(row[n]).all()
-        ]
-        if terms:
-            return f"So did its term {terms[0]}. Look in that term's code for {_USUAL_CAUSES}."
+    term = _bad_term(row) if bad.channel == "reward" else None
+    opening = f"So did its term {term}. " if term else ""
+    if zeros := _zero_vectors(rows, onset):
+        return (
+            f"{opening}Its state was finite, but {' and '.join(zeros)} "
+            f"{'was' if len(zeros) == 1 else 'were'} exactly 0. So the code that computes it most "
+            f"likely {_ZERO_BY_ZERO}"
+        )
+    if row["episode_step"] <= 1:
+        return f"{opening}That is the first row of its episode, with a finite state. {_AT_A_START}"
+    if term:
+        return f"{opening}Look in that term's code for {_USUAL_CAUSES}."
     return f"Its state was finite, so look in the code that computes it for {_USUAL_CAUSES}."
+
+
+def _huge_before(onset: Onset) -> str | None:
+    """Describes an action or an observation that had run away by the row before, if any had."""
+    before = onset.before
+    if before is None or before["done"]:
+        return None
+    for name in before.dtype.names or ():
+        is_input = signals.kind_of(name) == signals.OBS and onset.topic == "action"
+        if (is_input or name == "action") and (size := float(np.abs(before[name]).max(initial=0))) > _HUGE:
+            return f"its {name} had reached {size:.3g}"
+    return None
+
+
+def _zero_vectors(rows: Region, onset: Onset) -> list[str]:
+    """Returns the inputs that are exactly 0 in a bad row, and were not in the finite row before."""
+    store = rows.store
+    model = store.origin.models.nominal
+    commands = [n for n in store.layout.fields if n.partition("/")[0] in ("command", "commands")]
+    parts = {f"its {name}": (name, np.s_[:]) for name in (*commands[::-1], "action", "qvel")}
+    parts |= {f"the first two numbers of its {name}": (name, np.s_[:2]) for name in commands}
+    for joint in np.flatnonzero(model.jnt_type == int(mujoco.mjtJoint.mjJNT_FREE)).tolist():
+        body, dof = labels.name_of(model, "body", model.jnt_bodyid[joint]), model.jnt_dofadr[joint]
+        parts[f"the horizontal velocity of {body}"] = "qvel", np.s_[dof : dof + 2]
+    # A channel that was not recorded is 0 in every row.
+    other = onset.before
+    if other is None and onset.step + 1 in rows.steps:
+        position = np.searchsorted(store.env_ids, onset.envs[:1])
+        other = store.request(np.array([onset.step + 1]), position).result()[0, 0]
+    found: dict[str, str] = {}
+    for words, (name, part) in parts.items():
+        if other is not None and name in store.layout.fields:
+            now, then = (np.ravel(each[name])[part].any() for each in (onset.row, other))
+            if then and not now:
+                found.setdefault("command" if name in commands else name, words)
+    return list(found.values())
 
 
 def _advice_on_action(rows: Region, onset: Onset) -> str:
@@ -277,8 +372,8 @@ def _advice_on_action(rows: Region, onset: Onset) -> str:
         return f"Its observation is not known, so look at that, and at {suspect}."
     if before["done"] and not known.obs_after_reset:
         return (
-            "Its input was the first observation of the episode, which is not recorded. Look at "
-            "the observation that the task's reset returns, and then at the policy."
+            "Its input was the first observation of the episode, which is not recorded, and is the "
+            f"likely cause. {_AT_A_START}"
         )
     return (
         f"The observation that it came from was finite, so look in the policy for {_USUAL_CAUSES}."
@@ -310,8 +405,26 @@ def _as_sequel(spread: Finding, cause: Finding) -> Finding:
     return dataclasses.replace(spread, text=text)
 
 
-def _spread_text(onset: Onset, first: Onset) -> str:
-    return (
-        f"{counted(onset.step - first.step, 'step')} later, the actions of {onset.affected:,} envs "
-        "went bad at once, as they do when an update carries a NaN into the policy."
+def _with_spread(cause: Finding, step: int, envs: int) -> Finding:
+    text = (
+        f"{counted(step - (cause.step or 0), 'step')} later, the actions of {envs:,} envs went bad "
+        "at once, as they do when an update carries a NaN into the policy."
     )
+    return _with_values(cause.extended(text), spread_step=step, spread_envs=envs)
+
+
+def _with_values(finding: Finding, **values: object) -> Finding:
+    return dataclasses.replace(finding, values={**finding.values, **values})
+
+
+def _likeliest_cause(step: int, harmful: list[tuple[int, str]]) -> tuple[int, str] | None:
+    """Returns the step and the topic of the NaN that has spoilt the weights at a step, if any."""
+    counts = collections.Counter(topic for _, topic in harmful)
+    recent = [e for e in harmful if 0 < step - e[0] <= _MAX_STEPS_TO_SPREAD and e[1] != _WEIGHTS]
+    # What training has survived many times is a less likely cause than what is new.
+    return min(recent, key=lambda each: (counts[each[1]], each[0]), default=None)
+
+
+def _checkpoint_before(index: RunIndex, step: int) -> str | None:
+    # If no earlier clip names one, then the incident's own tag may.
+    return progress.checkpoint_before(index, step) or progress.checkpoint_before(index, step + 1)

@@ -1,88 +1,245 @@
-"""Finds contacts that are deep for the size of their geoms."""
+"""Finds bodies that always collide with each other, and what sinks or passes through the ground."""
 
 from collections.abc import Iterator
 
 import mujoco
 import numpy as np
 
-from batchstudio.analysis.checks import scanning
-from batchstudio.analysis.checks.registry import Finding, check, counted
+from batchstudio.analysis import overlaps
+from batchstudio.analysis.caching import once_per_history
+from batchstudio.analysis.checks import boundaries, scanning
+from batchstudio.analysis.checks.registry import FAULT, WARNING, Finding, check, counted
+from batchstudio.analysis.checks.termination import AT_ONCE, ENDED_EARLY
+from batchstudio.analysis.overlaps import Poses, Scene, length_text
 from batchstudio.history.base_history import BaseHistory
-from batchstudio.history.derived import Derived, Reading
-from batchstudio.history.forward import CONTACTS
-from batchstudio.history.region import Region
 from batchstudio.history.schema import labels
 
-# Depths as shares of the thinner geom's radius. An impact passes the first for a few steps.
-_DEEP_IF_IT_LASTS = 0.4
-_LASTING_SECONDS = 0.16
-_MIN_LASTING_STEPS = 4
-_DEEP = 0.9
-_FLAT = (int(mujoco.mjtGeom.mjGEOM_PLANE), int(mujoco.mjtGeom.mjGEOM_HFIELD))
+_MAX_POSES, _MAX_ENVS, _MIN_POSES = 256, 32, 4
+_TRIED_POSES = 32
+_ALWAYS, _OFTEN = 0.9, 0.3
+# Closed fingers touch by less than this share of the thinner one's radius.
+_MORE_THAN_A_TOUCH = 0.1
+# Depths as shares of the size of the robot, of a prop in the ground, and of a prop in what moves.
+_ROBOT_DEPTH, _PROP_DEPTH, _HELD_DEPTH = 0.08, 0.25, 0.5
+_FALLING_SPEED = 1.0
+_JOINT = mujoco.mjtJoint
+_FREE, _HINGE, _SLIDE = int(_JOINT.mjJNT_FREE), int(_JOINT.mjJNT_HINGE), int(_JOINT.mjJNT_SLIDE)
 
 
-@check(title="Deep contact", plot="penetration", overlay="contacts", order=50, clips="newest")
-def penetration(history: BaseHistory, env: int | None) -> Iterator[Finding]:
-    """Yields the deepest contact, if any is very deep or stays deep."""
-    origin = history.store.origin
-    model = origin.models.nominal
-    if not (model.geom_contype.any() or model.npair):
+@check(title="Self-collision", overlay="contacts", order=22, clips="some")
+def self_collision(history: BaseHistory, env: int | None) -> Iterator[Finding]:
+    """Yields a finding for the bodies of one robot that overlap whatever it does."""
+    scene = overlaps.scene_of(history)
+    poses, found = _sample(history) if env is None else _sample_of(history, env)
+    found = found[_is_own(scene, found)]
+    shares = _shares(scene, found, len(poses.rows))
+    if not (often := [pair for pair, share in shares.items() if share >= _OFTEN]):
         return
-    rows, steps, notes = scanning.sample_for_forward_pass(Region.of(history.store, env))
-    yield from notes
-    radii = _radii(model)
-
-    def deepest(contacts: np.ndarray) -> np.ndarray:
-        """Returns the share, the depth and the two geoms of each row's deepest contact."""
-        shares = -contacts["dist"] / radii[contacts["geom"]].min(axis=2)
-        worst = contacts[np.arange(len(contacts)), shares.argmax(axis=1)]
-        return np.column_stack([shares.max(axis=1), -worst["dist"], worst["geom"]])
-
-    channel = Derived("penetration", (4,), CONTACTS, deepest)
-    lasting = scanning.Streaks((len(rows.positions), 1))
-    peak = np.zeros(len(rows.positions))
-    for some, values in Reading(rows.store, channel, steps, rows.positions).blocks():
-        lasting.add(some, values[..., :1] >= _DEEP_IF_IT_LASTS)
-        peak = np.fmax(peak, np.fmax.reduce(values[..., 0], axis=0))
-    spacing = origin.dt * len(rows.steps) / len(steps)
-    lasts = lasting.best[:, 0] >= max(_LASTING_SECONDS / spacing, _MIN_LASTING_STEPS)
-    is_found = lasts | (peak >= _DEEP)
-    if not is_found.any():
+    # Fingers that are held closed, and limbs that lie on each other, can part.
+    tried = scene.overlaps(history, _random_poses(scene, poses))
+    unavoidable = _shares(scene, tried, _TRIED_POSES)
+    starts = boundaries.starts(history)
+    starts = starts.where(scanning.spread(np.arange(len(starts.rows)), _TRIED_POSES))
+    begun = scene.overlaps(history, starts)
+    is_deep = begun["depth"] > _MORE_THAN_A_TOUCH * scene.radius[begun["geom"]].min(axis=1)
+    at_start = _shares(scene, begun[is_deep], len(starts.rows))
+    wrong = [
+        pair
+        for pair in often
+        if at_start.get(pair, 0) >= _ALWAYS or min(shares[pair], unavoidable.get(pair, 0)) >= 0.6
+    ]
+    if not wrong:
         return
-
-    column = int(np.where(is_found, peak, 0).argmax())
-    env = int(rows.envs[column])
-    blocks = Reading(rows.store, channel, steps, rows.positions[[column]]).blocks()
-    values = np.concatenate([each[:, 0] for _, each in blocks])
-    row = int(np.nanargmax(values[:, 0]))
-    share, depth, *geoms = values[row].tolist()
-    thin, other = (_name(model, each) for each in sorted(map(int, geoms), key=radii.__getitem__))
+    pair = max(wrong, key=shares.__getitem__)
+    own = found[(_bodies(scene, found) == pair).all(axis=1)]
+    pose, geoms, depth = own[np.argsort(own["depth"])[len(own) // 2]].item()
+    first, second = map(scene.body_name, pair)
+    names = [labels.given_name(scene.model, "geom", each) for each in geoms]
     text = (
-        f"In env {env} at step {steps[row]:,}, {thin} is {1000 * depth:,.3g} mm deep in {other}, "
-        f"which is {share:.0%} of its radius."
+        f"The bodies {first} and {second} collide with each other in {shares[pair]:.0%} of the "
+        f"rows: {scene.name(geoms[0])} is {length_text(depth)} deep in {scene.name(geoms[1])}. "
+        + f"So do {counted(len(wrong) - 1, 'other pair')} of bodies. " * (len(wrong) > 1)
+        + _why_unfiltered(scene, pair, geoms)
     )
-    if others := int(is_found.sum()) - 1:
-        text += f" Contacts are deep in {counted(others, 'other env')} too."
-    text += (
-        " Stiffen the contact with solref and solimp, lower the timestep, or check the pose that "
-        "a reset gives."
-    )
-    numbers = {"depth": depth, "share_of_radius": share, "other_envs": others}
-    yield Finding("penetration", scanning.severity_in(rows), text, env, steps[row], values=numbers)
-
-
-def _radii(model: mujoco.MjModel) -> np.ndarray:
-    """Returns half of each geom's smallest extent. The last entry is for the geom -1."""
-    radii = model.geom_aabb[:, 3:].min(axis=1)
-    return np.append(
-        np.where(np.isin(model.geom_type, _FLAT) | (radii <= 0), np.inf, radii), np.inf
+    is_sure = min(shares[pair], unavoidable.get(pair, 0)) >= _ALWAYS
+    symptoms = ["penetration/sinks", "reset/inside"] * (0 in scene.thing[geoms])
+    yield Finding(
+        "penetration",
+        FAULT if is_sure else WARNING,
+        text,
+        *boundaries.place(history, poses.rows[pose], poses.columns[pose]),
+        f"contact({names[0]}, {names[1]})" if all(map(str.isidentifier, names)) else "penetration",
+        values={"share": shares[pair], "depth": depth, "pairs": len(wrong)},
+        topic="self_collision",
+        explains=(*symptoms, AT_ONCE, *["joint_limit"] * _presses_a_stop(scene, pair, poses)),
     )
 
 
-def _name(model: mujoco.MjModel, geom: int) -> str:
-    if geom < 0:
-        return "a flex"
+@check(title="Deep contact", plot="penetration", overlay="contacts", order=62, clips="some")
+def sinks(history: BaseHistory, env: int | None) -> Iterator[Finding]:
+    """Yields a finding if something stays deep in another thing, for its own size."""
+    scene = overlaps.scene_of(history)
+    poses, found = _sample(history) if env is None else _sample_of(history, env)
+    geom, other = found["geom"].T
+    of_prop = np.where(scene.thing[other] > 0, _HELD_DEPTH, _PROP_DEPTH)
+    harmless = np.where(scene.is_prop[geom], of_prop, _ROBOT_DEPTH) * scene.size[geom]
+    scores = found["depth"] / harmless * (scene.thing[geom] != scene.thing[other])
+    deepest = overlaps.deepest_of_each(found, scores, len(poses.rows))
+    is_deep = deepest >= 1
+    deep, examined = (np.bincount(poses.columns, each) for each in (is_deep, np.ones(len(is_deep))))
+    # An impact is over within a few steps, and so is the push out of a bad start.
+    stays = (deep >= _MIN_POSES) & (deep >= 0.75 * examined)
+    is_typical = boundaries.is_asked(history, env)[poses.columns]
+    is_common = is_deep[is_typical].sum() >= max(_OFTEN * is_typical.sum(), _MIN_POSES)
+    if not (is_common or stays.any()):
+        return
+    chosen = np.flatnonzero(is_deep & (is_common | stays[poses.columns]))
+    pose = chosen[np.argsort(deepest[chosen])[len(chosen) // 2]]
+    _, (geom, other), depth = found[np.where(found["pose"] == pose, scores, 0).argmax()].item()
+    env, step = boundaries.place(history, poses.rows[pose], poses.columns[pose])
+    share, envs = depth / scene.size[geom], len(np.unique(poses.columns[chosen]))
+    text = (
+        f"In env {env} at step {step:,}, {scene.name(geom)} has sunk {length_text(depth)} into "
+        f"{scene.name(other)}, which is {share:.0%} of the size of "
+        f"{scene.body_name(scene.thing[geom])}. Contacts stay that deep in {counted(envs, 'env')}. "
+        "Stiffen the contact with solref and solimp, give the solver more iterations, and check "
+        "the masses."
+    )
+    values = {"depth": depth, "share_of_size": share, "envs": envs}
+    yield Finding("penetration", WARNING, text, env, step, values=values, topic="sinks")
+
+
+@check(title="Falls through the ground", plot="qpos", overlay="trail", order=21, clips="some")
+def falls_through(history: BaseHistory, env: int | None) -> Iterator[Finding]:
+    """Yields a finding if a free body is falling, with all of the ground above it."""
+    scene = overlaps.scene_of(history)
+    if not (scene.free_bodies and len(scene.ground)):
+        return
+    qpos, ends = history.read("qpos"), boundaries.of(history)
+    low, high = scene.bounds[scene.ground, 0], scene.bounds[scene.ground, 1]
+    goes_on = ends.is_sound[1:] & ends.is_sound[:-1] & ~ends.begins[1:]
+    goes_on &= True if env is None else boundaries.is_asked(history, env)
+    for body in scene.free_bodies:
+        place = np.where(ends.is_sound[..., None], qpos[..., body.address : body.address + 3], 0)
+        speed = -np.diff(place[..., 2], axis=0) / history.dt
+        is_below = goes_on & (place[1:, :, 2] < low[:, 2].min() - body.size)
+        # A state that is diverging goes anywhere, but not for three rows at the pace of a fall.
+        is_below[1:] &= np.abs(np.diff(speed, axis=0) / history.dt / scene.gravity - 1) < 0.5
+        is_below &= speed > _FALLING_SPEED
+        is_below[:1] = False
+        for column in np.flatnonzero(is_below.sum(axis=0) >= 3).tolist():
+            row = int(is_below[:, column].argmax()) + 1
+            point = place[row, column]
+            above = ((low[:, :2] <= point[:2]) & (point[:2] <= high[:, :2])).all(axis=1)
+            if not above.any():
+                # It has gone over the edge.
+                continue
+            ground, name = scene.name(scene.ground[above][0]), scene.body_name(body.body)
+            env, step = boundaries.place(history, row, column)
+            text = (
+                f"In env {env}, {name} has passed through {ground}, and at step {step:,} it is "
+                f"falling at a height of {point[2]:.3g} m. Check that contype and conaffinity let "
+                "them collide, and that it starts above the ground. If it was fast, lower the "
+                "timestep."
+            )
+            component = labels.components(scene.model, {}, "qpos", qpos.shape[2:])[body.address + 2]
+            yield Finding(
+                "penetration",
+                FAULT if body.is_actuated else WARNING,
+                text,
+                env,
+                step,
+                component=component,
+                values={"height": point[2]},
+                topic="through",
+                explains=("penetration/sinks", ENDED_EARLY, "runaway/velocity", "gait", "cause"),
+            )
+            return
+
+
+@once_per_history
+def _sample(history: BaseHistory) -> tuple[Poses, np.ndarray]:
+    return _sample_of(history, None)
+
+
+def _sample_of(history: BaseHistory, env: int | None) -> tuple[Poses, np.ndarray]:
+    """Returns some rows' poses, evenly spaced in each of some envs, and their overlaps."""
+    asked = boundaries.is_asked(history, env)
+    suspects = np.flatnonzero(~asked & (env is None))
+    columns = np.union1d(
+        *(scanning.spread(each, _MAX_ENVS) for each in (np.flatnonzero(asked), suspects))
+    )
+    count = max(_MAX_POSES // len(columns), _MIN_POSES)
+    is_chosen = np.zeros((len(history.store.steps), history.num_envs), bool)
+    is_chosen[np.ix_(scanning.spread(np.arange(len(is_chosen)), count), columns.astype(int))] = True
+    is_chosen &= boundaries.of(history).is_sound
+    poses = Poses(*np.nonzero(is_chosen), history.read("qpos")[is_chosen].astype(float))
+    return poses, overlaps.scene_of(history).overlaps(history, poses)
+
+
+def _is_own(scene: Scene, found: np.ndarray) -> np.ndarray:
+    """Returns which overlaps are within one robot. One that is fixed includes its mount."""
+    model = scene.model
+    geom, other = found["geom"].T
+    body = model.body_weldid[model.geom_bodyid[geom]]
+    is_first_link = model.body_weldid[model.body_parentid[body]] == 0
+    is_mounted = is_first_link & (model.body_dofnum[body] == 1) & np.isfinite(scene.radius[other])
+    is_deep = found["depth"] > _MORE_THAN_A_TOUCH * scene.radius[found["geom"]].min(axis=1)
+    in_mount = is_mounted & is_deep & (scene.thing[other] == 0)
+    return (scene.thing[geom] == scene.thing[other]) | in_mount
+
+
+def _bodies(scene: Scene, found: np.ndarray) -> np.ndarray:
+    return np.sort(scene.model.geom_bodyid[found["geom"]], axis=1)
+
+
+def _shares(scene: Scene, found: np.ndarray, count: int) -> dict[tuple[int, int], float]:
+    """Returns for each pair of bodies the share of `count` poses in which they overlap."""
+    distinct = np.unique(np.column_stack([_bodies(scene, found), found["pose"]]), axis=0)
+    pairs, counts = np.unique(distinct[:, :2], axis=0, return_counts=True)
+    return {(a, b): each / count for (a, b), each in zip(pairs.tolist(), counts, strict=True)}
+
+
+def _random_poses(scene: Scene, poses: Poses) -> Poses:
+    """Returns poses of the first env, with its hinges and slides anywhere in their ranges."""
+    model, tried = scene.model, poses.where(np.zeros(_TRIED_POSES, int))
+    is_limited = model.jnt_limited != 0
+    joints = (model.jnt_type == _HINGE) | ((model.jnt_type == _SLIDE) & is_limited)
+    low, high = np.where(is_limited[:, None], model.jnt_range, [-np.pi, np.pi])[joints].T
+    shares = np.random.default_rng(0).random((_TRIED_POSES, len(low)))
+    tried.qpos[:, model.jnt_qposadr[joints]] = low + shares * (high - low)
+    return tried
+
+
+def _presses_a_stop(scene: Scene, pair: tuple[int, int], poses: Poses) -> bool:
+    """Returns whether a joint of two bodies is at one end of its range in most poses."""
+    model = scene.model
+    is_scalar = np.isin(model.jnt_type, (_HINGE, _SLIDE))
+    joints = np.isin(model.jnt_bodyid, model.body_weldid[list(pair)]) & is_scalar
+    joints &= model.jnt_limited != 0
+    (low, high), qpos = model.jnt_range[joints].T, poses.qpos[:, model.jnt_qposadr[joints]]
+    at_stop = np.minimum(qpos - low, high - qpos) < 0.02 * (high - low)
+    return bool((at_stop.mean(axis=0) > _OFTEN).any())
+
+
+def _why_unfiltered(scene: Scene, pair: tuple[int, int], geoms: np.ndarray) -> str:
+    """Says why MuJoCo does not leave two bodies out of its collisions, and how to make it."""
+    model = scene.model
+    listed = np.sort(np.column_stack([model.pair_geom1, model.pair_geom2]), axis=1)
+    if (listed == np.sort(geoms)).all(axis=1).any():
+        return "A <pair> of the model asks for that contact. Remove it, or shrink the geoms."
+    first, second = map(scene.body_name, pair)
+    parent, child = sorted(model.body_weldid[list(pair)])
+    if model.body_weldid[model.body_parentid[child]] != parent:
+        why = "MuJoCo leaves out only the contacts of a body with its own parent."
+    elif parent == 0:
+        why = (
+            "MuJoCo leaves out the contacts of a body with its parent, but not if the parent is "
+            "fixed to the world, as it is here."
+        )
+    else:
+        why = "MuJoCo would leave out a body and its parent, but the flag filterparent is disabled."
     return (
-        labels.given_name(model, "geom", geom)
-        or f"a geom of {labels.name_of(model, 'body', model.geom_bodyid[geom])}"
+        f'{why} Add <exclude body1="{first}" body2="{second}"/> to <contact>, or keep them apart '
+        "with contype and conaffinity."
     )

@@ -91,15 +91,14 @@ class Detector:
             is_stepped = is_whole & (time < old_stride + slack)
             # A trainer resets between two steps, and never in the middle of one.
             is_sure = (time < old_stride - slack) | (before(last.speed, speed) > _WILD_SPEED)
-            # MuJoCo starts from rest in the model's own pose, and clears `ctrl`.
+            # MuJoCo starts from rest in the model's own pose. So does `mj_resetData`, but a trainer
+            # then sets `ctrl` again. Only a `ctrl` that has dropped to 0 tells the two apart.
             moved = xp.max(xp.abs(by_row(given["qpos"]) - self._qpos0), axis=2)
             reach = 2 * speed * time + 1e-6 if "qvel" in given else xp.inf
-            is_at_rest = (ctrl == 0) & (moved <= reach)
+            is_at_rest = (ctrl == 0) & (before(last.ctrl, ctrl) > 0) & (moved <= reach)
             # No env outlives a time limit, and a trainer may reset its whole batch at once.
             is_alone = xp.sum(cast(went_back, "int32"), axis=1, keepdims=True) <= envs // 2
-            is_early = (old_time < longest - slack) & is_alone
-            if envs == 1:
-                is_early = (old_time < longest - slack) | (before(last.ctrl, ctrl) > 0)
+            is_early = ((old_time < longest - slack) & is_alone) | (envs == 1)
             is_reset = went_back & is_stepped & (is_sure | (is_at_rest & is_early))
         found = xp.where(is_reset, int(Health.RESET_BY_MUJOCO), 0)
         return found, Clock(running[-1], stride[-1], speed[-1], ctrl[-1], warnings[-1], longest)

@@ -1,0 +1,303 @@
+"""Finds what outlives a reset: a NaN, a velocity, an actuator's state or the last action."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from batchstudio.analysis.checks import boundaries, not_finite, scanning
+from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, check, counted
+from batchstudio.analysis.checks.termination import AT_ONCE, ENDED_EARLY
+from batchstudio.history.base_history import BaseHistory
+from batchstudio.history.region import Region
+from batchstudio.history.schema import channels, signals, state
+
+_MIN_BAD_RESETS = 3
+_MIN_RESETS = 4
+# Healthy tasks have a correlation of up to 0.34 across a reset.
+_MIN_CORRELATION = 0.7
+# In standard deviations of Fisher's z. Chance passes it less than once in 10,000 components.
+_MIN_SIGNIFICANCE = 5
+_COPY, _CLIPPED_COPY = 0.995, 0.9
+_MAX_LAG = 2
+_MAX_ROWS, _MAX_WIDTH = 400, 2048
+
+
+class _Resets(NamedTuple):
+    """The last rows of the episodes whose next row is in the history, and the envs' positions."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+
+    def of(self, values: np.ndarray, shift: int = 0) -> np.ndarray:
+        """Returns `[resets, components]` of a channel, `shift` rows after each last row."""
+        chosen = values[self.rows + shift, self.columns]
+        return chosen.reshape(len(chosen), -1).astype(float)
+
+
+@check(title="A NaN outlives the reset", order=9.5, every_env=True)
+def nan_outlives_reset(history: BaseHistory, env: int | None) -> Iterator[Finding]:
+    """Yields a finding if an env, once bad, stays bad however often it is reset."""
+    store = history.store
+    region = Region.of(store, env)
+    blocks = [arrays for _, arrays in region.blocks("health", "done")]
+    health, done = (np.concatenate([each[name] for each in blocks]) for name in ("health", "done"))
+    is_bad = health & (state.BAD_NUMBER & ~int(state.Health.RESET_BY_MUJOCO)) != 0
+    stays_bad = np.logical_and.accumulate(is_bad[::-1])[::-1]
+    resets = (stays_bad & (done != 0))[:-1]
+    is_stuck = resets.sum(axis=0) >= _MIN_BAD_RESETS
+    # If all have been bad all along, then the reset may as well be where it comes from.
+    if not is_stuck.any() or stays_bad[0].all():
+        return
+    first = np.where(is_stuck, resets.argmax(axis=0), len(resets))
+    column = int(first.argmin())
+    step = region.steps[first[column]] + 1
+    last, begun = store.request(np.array([step - 1, step]), region.positions[[column]]).result()[:, 0]
+    since = int(stays_bad[:, column].argmax())
+    at_onset = int(stays_bad[since].sum()), int((~stays_bad[max(since - 1, 0)]).sum())
+    if (carrier := _carrier(history, last, begun, not_finite.is_nearly_all(*at_onset))) is None:
+        return
+    channel, component, advice = carrier
+    env, count = int(region.envs[column]), int(resets[:, column].sum())
+    others = int(is_stuck.sum()) - 1
+    text = (
+        f"A NaN outlives the reset: env {env} has been bad after each of its {count:,} resets "
+        f"since step {step - 1:,}"
+        + f", and {counted(others, 'other env')} stayed bad too" * bool(others)
+        + f". {advice}"
+    )
+    values = {"resets": count, "envs": others + 1}
+    yield Finding(
+        "reset",
+        FAULT,
+        text,
+        env,
+        step,
+        channel,
+        component,
+        values,
+        topic="outlives/nan",
+        explains=("not_finite", AT_ONCE, ENDED_EARLY, "cause", "reward_term"),
+    )
+
+
+@check(title="Outlives the reset", order=20.6, clips="some")
+def outlives_reset(history: BaseHistory, env: int | None) -> Iterator[Finding]:
+    """Yields a finding for each signal with which an episode begins as the last one ended."""
+    ends = boundaries.of(history)
+    is_clean = history.read("health") & state.BAD_NUMBER == 0
+    resets = _Resets(*np.nonzero(ends.done[:-1] & is_clean[:-1] & is_clean[1:] & (ends.age[:-1] > 0)))
+    resets = _Resets(*(scanning.spread(each, _MAX_ROWS) for each in resets))
+    if len(resets.rows) < _MIN_RESETS or not _pose_jumps(history, resets):
+        return
+    within = is_clean & ~ends.done & (ends.age > _MAX_LAG + 1)
+    within[:_MAX_LAG] = False
+    ordinary = _Resets(*(scanning.spread(each, _MAX_ROWS) for each in np.nonzero(within)))
+    own = np.flatnonzero(env is None or history.store.env_ids[resets.columns] == env)
+    if not len(own):
+        return
+    place = boundaries.place(history, resets.rows[own[0]] + 1, resets.columns[own[0]])
+    origin = history.store.origin
+    # Brax's auto-reset restores only the physics and the observation, in every stock task.
+    is_brax = origin.backend != "mujoco" and origin.seed is None and not origin.signals.obs_after_reset
+    for topic, channel, correlations, advice in _carried(history, resets, ordinary):
+        if not correlations.any():
+            continue
+        index, others = int(correlations.argmax()), int((correlations > 0).sum()) - 1
+        component = signals.component(channel, history.channels[channel], index, origin.component_names)
+        name = channel if component is None else f"{channel}[{component}]"
+        is_usual = is_brax and topic != "velocity"
+        if is_usual:
+            advice = "Brax's auto-reset keeps `info` as it is, unless it is given full_reset=True."
+        text = (
+            f"The {topic.replace('_', ' ')} outlives the reset: an episode's first {name} follows "
+            f"from the end of the one before, with a correlation of {correlations[index]:.2f} over "
+            f"{counted(len(resets.rows), 'reset')}"
+            + f", and so it does with {counted(others, 'other component')}" * bool(others)
+            + f". {advice}"
+        )
+        values = {"correlation": correlations[index], "resets": len(resets.rows)}
+        yield Finding(
+            "reset",
+            NOTE if is_usual else WARNING,
+            text,
+            *place,
+            channel,
+            component,
+            values | {"components": others + 1},
+            topic=f"outlives/{topic}",
+            explains=(AT_ONCE, ENDED_EARLY, "cause") if topic == "velocity" else (),
+        )
+
+
+def _carrier(
+    history: BaseHistory, last: np.void, begun: np.void, is_everywhere: bool
+) -> tuple[str | None, str | int | None, str] | None:
+    """Returns the channel and component that carry a NaN through a reset, and what to do."""
+    origin = history.store.origin
+    bad = signals.first_bad(begun, origin.component_names)
+    if bad is None or (bad.kind == "action" and is_everywhere):
+        # The policy's weights are spoilt, which no reset can mend.
+        return None
+    for name, part in channels.AFTER_RESET.items():
+        if name in history.channels and not np.isfinite(begun[name]).all():
+            advice = f"Its {part} is bad right after the reset. Have the reset overwrite all of it."
+            return name, None, advice
+    if bad.kind == signals.STATE:
+        kept = [
+            part
+            for part in state.PARTS
+            if part not in ("time", "qpos", "qvel") and not np.isfinite(last[part]).all()
+        ]
+        suspects = " and ".join(kept) or "the solver's warm start, qacc_warmstart"
+        advice = f"Have the reset clear the whole state, as mj_resetData does, including {suspects}."
+        return next(iter(kept), bad.channel), None, advice
+    advice = (
+        f"In the new episode, {bad.name} is the first to be bad. Have the reset clear what that is "
+        "computed from: the last action, a history, a filter or the policy's memory. Assign 0, "
+        "since a NaN that is multiplied by 0 stays."
+    )
+    return bad.channel, bad.component, advice
+
+
+def _pose_jumps(history: BaseHistory, resets: _Resets) -> bool:
+    """Returns whether the envs are reset between those rows and the next.
+
+    They are not if a loop records the new episode's pose with `done`, or has no auto-reset.
+    """
+    qpos = history.read("qpos")
+    last = resets.of(qpos)
+    if boundaries.has_exact_starts(history):
+        return bool((resets.of(history.read(channels.RESET_QPOS), 1) != last).any(1).mean() > 0.5)
+    before = _Resets(np.maximum(resets.rows - 1, 0), resets.columns).of(qpos)
+    jump, stride = (np.linalg.norm(each - last, axis=1) for each in (resets.of(qpos, 1), before))
+    return bool((jump > 2 * stride).mean() > 0.5)
+
+
+def _carried(
+    history: BaseHistory, resets: _Resets, ordinary: _Resets
+) -> Iterator[tuple[str, str, np.ndarray, str]]:
+    """Yields each topic with its channel, its components' correlations or 0, and its advice."""
+    qvel, is_exact = history.read("qvel"), channels.RESET_QVEL in history.channels
+    begun = resets.of(history.read(channels.RESET_QVEL) if is_exact else qvel, 1)
+    found = _correlations(resets.of(qvel), begun, least_slope=0.5)
+    if is_exact:
+        # Brax gives each env the same start every time, and a short episode ends much as it began.
+        found *= (begun == resets.of(history.read(channels.RESET_QVEL))).mean(axis=0) < 0.5
+    yield "velocity", "qvel", found, "Have the reset set qvel as well as qpos."
+    if len(ordinary.rows) < 10 * _MIN_RESETS:
+        return
+    ctrl = history.read("ctrl")
+    # A controller that reads the velocities would only repeat that finding.
+    is_moving_on = found.any()
+    found = _remembered(history.read("act"), ctrl, resets, ordinary)
+    yield "activation", "act", found, "Have the reset clear act, as mj_resetData does."
+    if not np.prod(history.channels.get("action", 0)):
+        return
+    action = history.read("action")
+    for name, shape in history.channels.items():
+        if signals.kind_of(name) == signals.OBS and 0 < np.prod(shape) <= _MAX_WIDTH:
+            obs = history.read(name)
+            shift = 0 if _is_after_reset(history, obs, resets, ordinary) else 1
+            if (found := _old_actions(obs, action, resets, ordinary, shift, _COPY)).any():
+                yield "last_action", name, found, "Have the reset set the last action to 0."
+                return
+    if not ctrl.size:
+        return
+    if (found := _old_actions(ctrl, action, resets, ordinary, 1, _CLIPPED_COPY)).any():
+        yield "last_action", "ctrl", found, "Have the reset clear the actions that are delayed."
+    elif not is_moving_on:
+        found = _remembered(ctrl, action, resets, ordinary)
+        advice = "Have the reset clear the targets, and any filter of the actions."
+        yield "control", "ctrl", found, advice
+
+
+def _remembered(
+    values: np.ndarray, inputs: np.ndarray, resets: _Resets, ordinary: _Resets
+) -> np.ndarray:
+    """Returns `_correlations` of a signal that follows some inputs, without their part in it."""
+    usual, given = ordinary.of(values), ordinary.of(inputs)
+    if not (usual.size and given.size):
+        return np.zeros(0)
+    change = usual - ordinary.of(values, -1)
+    source = np.abs(_standard(change).T @ _standard(given)).argmax(axis=1)
+    # Inputs that go on through the reset, as a script's do, would be taken for the signal's memory.
+    goes_on = _correlations(resets.of(inputs), resets.of(inputs, 1), least_slope=0.2)[source] > 0
+    last, begun, new = resets.of(values), resets.of(values, 1), resets.of(inputs, 1)[:, source]
+    found = np.zeros(len(source))
+    for index in np.flatnonzero(~goes_on):
+        terms = [ordinary.of(values[..., index], -1)[:, 0], given[:, source[index]]]
+        terms = np.column_stack([*terms, np.ones(len(usual))])
+        memory, gain, _ = np.linalg.lstsq(terms, usual[:, index], rcond=None)[0]
+        if memory > 0.2:
+            rest = begun[:, [index]] - gain * new[:, [index]]
+            found[index] = _correlations(last[:, [index]], rest, least_slope=memory / 2)[0]
+    return found
+
+
+def _old_actions(
+    values: np.ndarray,
+    action: np.ndarray,
+    resets: _Resets,
+    ordinary: _Resets,
+    shift: int,
+    least: float,
+) -> np.ndarray:
+    """Returns `_correlations` of at least `least` for the components that copy an earlier action.
+
+    An episode's first value is `shift` rows after the last row of the episode before.
+    """
+    usual = _standard(ordinary.of(values))
+    found = np.zeros(usual.shape[1])
+    fits = np.abs([_standard(ordinary.of(action, -lag)).T @ usual for lag in range(_MAX_LAG + 1)])
+    lags, sources = np.divmod(fits.reshape(-1, len(found)).argmax(axis=0), fits.shape[1])
+    best = fits.max(axis=(0, 1))
+    # A smooth action fits at any lag, so a lag must fit far better than none.
+    is_copy = (best > least) & ((lags == 0) | (1 - best < (1 - fits[0].max(axis=0)) / 4))
+    resets = _Resets(*(each[resets.rows >= _MAX_LAG] for each in resets))
+    for lag in range(shift, _MAX_LAG + 1) if len(resets.rows) else ():
+        own = is_copy & (lags == lag)
+        old = resets.of(action, shift - lag)[:, sources[own]]
+        found[own] = _correlations(old, resets.of(values, shift)[:, own], least_slope=0)
+    return np.where(found > least, found, 0)
+
+
+def _is_after_reset(
+    history: BaseHistory, obs: np.ndarray, resets: _Resets, ordinary: _Resets
+) -> bool:
+    """Returns whether a row with `done` has the next episode's observation, and not its own."""
+    if history.store.origin.signals.obs_after_reset:
+        return True
+    qpos = history.read("qpos")
+    fits = np.abs(_standard(ordinary.of(qpos)).T @ _standard(ordinary.of(obs)))
+    follows = fits.max(axis=0) > 0.95
+    ended = _standard(resets.of(qpos))[:, fits.argmax(axis=0)] * _standard(resets.of(obs))
+    return bool(follows.any() and np.abs(ended.sum(axis=0))[follows].max() < _MIN_CORRELATION)
+
+
+def _correlations(old: np.ndarray, new: np.ndarray, least_slope: float) -> np.ndarray:
+    """Returns the correlation of each pair of columns where it is beyond chance, and else 0."""
+    # Envs that do the very same thing are no further evidence.
+    pairs = np.unique(np.hstack([old, new])[np.isfinite(new).all(axis=1)], axis=0)
+    if len(pairs) < _MIN_RESETS:
+        return np.zeros(old.shape[1])
+    old, new = np.hsplit(pairs, 2)
+    found = (_standard(old) * _standard(new)).sum(axis=0).clip(-1 + 1e-12, 1 - 1e-12)
+    # One wild episode could make a correlation of the values, but not one of their ranks.
+    of_ranks = (_standard(_ranks(old)) * _standard(_ranks(new))).sum(axis=0)
+    weaker = np.minimum(found, of_ranks).clip(min=0)
+    counts = np.arctanh(weaker) * np.sqrt(len(old) - 3) > _MIN_SIGNIFICANCE
+    counts &= found * new.std(axis=0) >= least_slope * old.std(axis=0)
+    return np.where(counts & (found >= _MIN_CORRELATION), found, 0)
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    return (values[:, None] > values).sum(axis=1).astype(float)
+
+
+def _standard(values: np.ndarray) -> np.ndarray:
+    """Returns columns with a mean of 0 and a norm of 1. One that hardly varies becomes 0."""
+    values = np.where(np.abs(values) <= state.LIMIT, values, 0)
+    centred = values - values.mean(axis=0)
+    norms = np.linalg.norm(centred, axis=0)
+    return centred / np.where(norms > 1e-5 * np.sqrt(len(values)), norms, np.inf)

@@ -1,0 +1,202 @@
+"""Finds episodes that begin in a bad pose: inside something, in the air or beyond a joint's range."""
+
+from collections.abc import Iterator
+
+import mujoco
+import numpy as np
+
+from batchstudio.analysis import overlaps
+from batchstudio.analysis.checks import boundaries, scanning
+from batchstudio.analysis.checks.registry import FAULT, WARNING, Finding, check, counted
+from batchstudio.analysis.checks.termination import AT_ONCE, ENDED_EARLY, TIGHT_LIMIT
+from batchstudio.analysis.overlaps import Poses, Scene, length_text
+from batchstudio.history.base_history import BaseHistory
+from batchstudio.history.schema import labels
+
+_MAX_STARTS = 96
+# Depths as shares of the size of the robot, of a prop in the ground, and of a prop in what moves.
+_ROBOT_DEPTH, _PROP_DEPTH, _HELD_DEPTH = 0.06, 0.2, 0.45
+# Where only some starts are affected, they must be this many times as deep.
+_DEEPER_IF_FEW = 2.5
+_MIN_SHARE = 0.1
+_HIGH = 0.5
+# Starts that differ by more than this are tossed on purpose, as for learning to get up.
+_UPRIGHT_DEGREES = 30
+# As shares of the joint's range: in most starts, and in a fifth of them.
+_USUALLY_BEYOND, _OFTEN_BEYOND = 0.1, 0.5
+_ENDINGS = (AT_ONCE, TIGHT_LIMIT, ENDED_EARLY)
+_JOINT = mujoco.mjtJoint
+_HINGE, _SLIDE = int(_JOINT.mjJNT_HINGE), int(_JOINT.mjJNT_SLIDE)
+
+
+@check(title="Starts inside something", plot="penetration", overlay="contacts", order=20, clips="some")
+def starts_inside(history: BaseHistory, env: int | None) -> Iterator[Finding]:
+    """Yields a finding if episodes begin deep inside the ground or another object."""
+    scene, starts = overlaps.scene_of(history), _starts(history, env)
+    count = len(starts.rows)
+    found, scores = _scored(history, scene, starts)
+    if not len(found):
+        return
+    deepest = overlaps.deepest_of_each(found, scores, count)
+    lengths = boundaries.of(history).lengths()[starts.rows, starts.columns]
+    is_brief = lengths <= boundaries.at_once(history.dt)
+    is_inside = deepest >= 1
+    is_usual = is_inside.mean() > 0.5
+    is_fatal = is_inside.sum() >= 3 and is_brief[is_inside].mean() >= 0.8
+    if not (is_usual or is_fatal):
+        # Many tasks draw the joints at random, and then a limb often begins in the floor.
+        calm = starts.qpos.copy()
+        hinges = scene.model.jnt_qposadr[scene.model.jnt_type == _HINGE]
+        calm[:, hinges] = np.median(calm[:, hinges], axis=0)
+        is_inside = deepest >= _DEEPER_IF_FEW
+        if is_inside.any():
+            again = _scored(history, scene, starts._replace(qpos=calm))
+            is_inside &= overlaps.deepest_of_each(*again, count) >= _DEEPER_IF_FEW
+        if is_inside.sum() < max(_MIN_SHARE * count, 2):
+            return
+    inside = np.flatnonzero(is_inside)
+    example = inside[np.argsort(deepest[inside])[len(inside) // 2]]
+    _, (geom, other), depth = found[np.where(found["pose"] == example, scores, 0).argmax()].item()
+    row, column = starts.rows[example], starts.columns[example]
+    env, step = boundaries.place(history, row, column)
+    share, in_ground = depth / scene.size[geom], not scene.thing[other]
+    name = scene.body_name(scene.thing[geom])
+    if not in_ground:
+        advice = "Have the reset place them apart, or draw again when they overlap."
+    elif is_inside.all():
+        advice = f"Raise the position that the reset gives {name}."
+    else:
+        advice = f"Have the reset add the height of the ground at the place where {name} starts."
+    text = (
+        f"{_how_many(is_inside)} inside {'the ground' if in_ground else 'another object'}: in env "
+        f"{env}, {scene.name(geom)} is {length_text(depth)} deep in {scene.name(other)}, which is "
+        f"{share:.0%} of the size of {name}.{' Those episodes end at once.' * bool(is_fatal)} {advice}"
+    )
+    values = {"depth": depth, "share_of_size": share, "starts": len(inside), "examined": count}
+    yield Finding(
+        "reset",
+        FAULT if is_fatal or deepest[example] >= _DEEPER_IF_FEW else WARNING,
+        text,
+        env,
+        step,
+        values=values,
+        topic="inside",
+        explains=(*_ENDINGS, "penetration/sinks", "penetration/through", "cause"),
+    )
+
+
+@check(title="Starts in the air", plot="qpos", overlay="trail", order=20.2, clips="some")
+def starts_in_the_air(history: BaseHistory, env: int | None) -> Iterator[Finding]:
+    """Yields a finding if an upright robot begins its episodes with a long fall."""
+    scene, starts = overlaps.scene_of(history), _starts(history, env)
+    ends, qpos = boundaries.of(history), history.read("qpos")
+    for base in (each for each in scene.free_bodies if each.is_actuated and len(starts.rows)):
+        z, orientation = base.address + 2, slice(base.address + 3, base.address + 7)
+        upright = scene.model.qpos0[orientation]
+        if np.median(boundaries.tilts(starts.qpos[:, orientation], upright)) > _UPRIGHT_DEGREES:
+            continue
+        own, gaps = scene.thing == base.body, np.zeros(len(starts.rows))
+        for index, model, data in scene.posed(history, starts):
+            bottom = (data.geom_xpos[own, 2] - scene.radius[own]).min()
+            gaps[index] = bottom - scene.top(model, data, data.xpos[base.body])
+        is_high = np.isfinite(gaps) & (gaps > _HIGH * base.size)
+        # What flies, hangs or stands on something that moves does not fall from there.
+        age = ends.age[starts.rows, starts.columns]
+        wanted = np.ceil(np.sqrt(_HIGH * base.size / scene.gravity) / history.dt).astype(int)
+        lengths = ends.lengths()[starts.rows, starts.columns]
+        ages = np.minimum(lengths, wanted).astype(int)
+        later = starts.rows + ages - age
+        seen = np.flatnonzero(is_high & (ages > age) & (later < len(qpos)))
+        drops = qpos[starts.rows[seen], starts.columns[seen], z] - qpos[later[seen], starts.columns[seen], z]
+        free_fall = scene.gravity / 2 * (ages[seen] ** 2 - age[seen] ** 2) * history.dt**2
+        if is_high.mean() < 2 * _MIN_SHARE or not len(seen) or np.median(drops / free_fall) < 0.7:
+            continue
+        gap, name = float(np.median(gaps[is_high])), scene.body_name(base.body)
+        text = (
+            f"{_how_many(is_high)} in the air: {name} falls by {length_text(gap)} before it "
+            f"touches the ground, which is {gap / base.size:.0%} of its size. Lower the height that "
+            "the reset gives it, and check that the ground's height is not added twice."
+        )
+        place = boundaries.place(history, starts.rows[seen[0]], starts.columns[seen[0]])
+        component = labels.components(scene.model, {}, "qpos", (scene.model.nq,))[z]
+        values = {"height": gap, "share_of_size": gap / base.size}
+        yield Finding(
+            "reset",
+            WARNING,
+            text,
+            *place,
+            component=component,
+            values=values,
+            topic="in_the_air",
+            explains=(ENDED_EARLY, "penetration/sinks"),
+        )
+        return
+
+
+@check(title="Starts beyond a joint's range", plot="qpos", overlay="joints", order=20.4, clips="some")
+def starts_beyond_range(history: BaseHistory, env: int | None) -> Iterator[Finding]:
+    """Yields a finding for the joints that begin their episodes far outside their ranges."""
+    models, starts = history.store.origin.models, _starts(history, env)
+    model = models.nominal
+    joints = np.flatnonzero(np.isin(model.jnt_type, (_HINGE, _SLIDE)) & (model.jnt_limited != 0))
+    is_off = model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_LIMIT)
+    if is_off or not (len(joints) and len(starts.rows)):
+        return
+    envs, steps = history.store.env_ids[starts.columns], history.store.steps.start + starts.rows
+    fields = models.fields_of(envs, steps) if "jnt_range" in models.fields else {}
+    angles = starts.qpos[:, model.jnt_qposadr[joints]]
+    ranges = models.per_row("jnt_range", fields)[:, joints]
+    low, high = (np.broadcast_to(ranges[..., each], angles.shape) for each in (0, 1))
+    # A joint that is locked by a tiny range leaves it by many times that range under any load.
+    least = np.where(model.jnt_type[joints] == _HINGE, 0.5, 0.02)
+    excess = np.maximum(low - angles, angles - high) / np.maximum(high - low, least)
+    usual, often = np.quantile(excess, [0.5, 0.8], axis=0)
+    scores = np.maximum(usual / _USUALLY_BEYOND, often / _OFTEN_BEYOND)
+    if scores.max() < 1:
+        return
+    worst = int(scores.argmax())
+    at = int(excess[:, worst].argmax()), worst
+    name, others = labels.name_of(model, "jnt", joints[worst]), int((scores >= 1).sum()) - 1
+    text = (
+        f"{_how_many(excess[:, worst] > 0)} with {name} outside its range of {low[at]:.3g} to "
+        f"{high[at]:.3g}, as far as at {angles[at]:.3g}. "
+        + f"The same holds for {counted(others, 'other joint')}. " * bool(others)
+        + "The limit then throws the joint back. Check the pose that the reset gives, its order of "
+        "joints, its units and its noise."
+    )
+    yield Finding(
+        "reset",
+        WARNING,
+        text,
+        *boundaries.place(history, starts.rows[at[0]], starts.columns[at[0]]),
+        component=name,
+        values={"value": angles[at], "low": low[at], "high": high[at], "joints": others + 1},
+        topic="beyond_range",
+        explains=(ENDED_EARLY,),
+    )
+
+
+def _starts(history: BaseHistory, env: int | None) -> Poses:
+    """Returns some starts of each env, so that one which is reset in every step hides no other."""
+    starts, asked = boundaries.starts(history), np.flatnonzero(boundaries.is_asked(history, env))
+    asked = scanning.spread(asked, _MAX_STARTS)
+    each = min(_MAX_STARTS // len(asked), 8)
+    chosen = [scanning.spread(np.flatnonzero(starts.columns == column), each) for column in asked]
+    return starts.where(np.concatenate(chosen))
+
+
+def _scored(history: BaseHistory, scene: Scene, poses: Poses) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the overlaps between different things, and each depth over what is harmless."""
+    found = scene.overlaps(history, poses, buried=True)
+    geom, other = found["geom"].T
+    # What is fixed to the world may stand in the floor, or slide along a rail, by design.
+    is_apart = (scene.thing[geom] != scene.thing[other]) & (scene.model.body_weldid[scene.model.geom_bodyid[geom]] > 0)
+    of_prop = np.where(scene.thing[other] > 0, _HELD_DEPTH, _PROP_DEPTH)
+    harmless = np.where(scene.is_prop[geom], of_prop, _ROBOT_DEPTH) * scene.size[geom]
+    return found[is_apart], (found["depth"] / harmless)[is_apart]
+
+
+def _how_many(is_affected: np.ndarray) -> str:
+    if is_affected.all():
+        return "Episodes start"
+    return f"{is_affected.sum():,} of {counted(len(is_affected), 'episode')} start"
