@@ -22,8 +22,9 @@ _PLANE, _HFIELD, _MESH = int(_GEOM.mjGEOM_PLANE), int(_GEOM.mjGEOM_HFIELD), int(
 _FREE = int(mujoco.mjtJoint.mjJNT_FREE)
 _DOWN = np.array([0.0, 0.0, -1.0])
 # Only these randomised fields decide what touches what.
-_GEOMETRIC = ("qpos0", "jnt_pos", "jnt_axis", "body_pos", "body_quat", "hfield_", "mesh_") + tuple(
-    f"geom_{each}" for each in ("pos", "quat", "size", "dataid", "con", "rbound", "aabb")
+_GEOMETRIC = (
+    *("qpos0", "jnt_pos", "jnt_axis", "body_pos", "body_quat", "hfield_", "mesh_"),
+    *(f"geom_{each}" for each in ("pos", "quat", "size", "dataid", "con", "rbound", "aabb")),
 )
 
 
@@ -178,7 +179,9 @@ class Scene:
     @functools.cached_property
     def _own_model(self) -> mujoco.MjModel:
         """The model that takes each env's fields in turn. A copy for each env would be slow."""
-        return self.model if len(self._ignored) == len(self.models.fields) else copy.copy(self.model)
+        return (
+            self.model if len(self._ignored) == len(self.models.fields) else copy.copy(self.model)
+        )
 
 
 @once_per_history

@@ -12,7 +12,7 @@ from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.region import Region
 from batchstudio.history.schema import channels, signals, state
 
-_MIN_BAD_RESETS = 3
+_MIN_BAD_ROWS = 3
 _MIN_RESETS = 4
 # Healthy tasks have a correlation of up to 0.34 across a reset.
 _MIN_CORRELATION = 0.7
@@ -45,15 +45,22 @@ def nan_outlives_reset(history: BaseHistory, env: int | None) -> Iterator[Findin
     is_bad = health & (state.BAD_NUMBER & ~int(state.Health.RESET_BY_MUJOCO)) != 0
     stays_bad = np.logical_and.accumulate(is_bad[::-1])[::-1]
     resets = (stays_bad & (done != 0))[:-1]
-    is_stuck = resets.sum(axis=0) >= _MIN_BAD_RESETS
+    is_stuck = resets[: max(len(done) - _MIN_BAD_ROWS, 0)].any(axis=0)
     # If all have been bad all along, then the reset may as well be where it comes from.
     if not is_stuck.any() or stays_bad[0].all():
         return
     first = np.where(is_stuck, resets.argmax(axis=0), len(resets))
     column = int(first.argmin())
     step = region.steps[first[column]] + 1
-    last, begun = store.request(np.array([step - 1, step]), region.positions[[column]]).result()[:, 0]
     since = int(stays_bad[:, column].argmax())
+    steps = np.array([region.steps[since], step - 1, step])
+    onset, last, begun = store.request(steps, region.positions[[column]]).result()[:, 0]
+    is_first = onset["episode_step"] <= 1 or (
+        onset["done"] and store.origin.signals.obs_after_reset
+    )
+    if since and is_first and not onset["health"] & state.DIVERGED:
+        # It has come from the start of an episode, and each later one makes it anew.
+        return
     at_onset = int(stays_bad[since].sum()), int((~stays_bad[max(since - 1, 0)]).sum())
     if (carrier := _carrier(history, last, begun, not_finite.is_nearly_all(*at_onset))) is None:
         return
@@ -61,8 +68,8 @@ def nan_outlives_reset(history: BaseHistory, env: int | None) -> Iterator[Findin
     env, count = int(region.envs[column]), int(resets[:, column].sum())
     others = int(is_stuck.sum()) - 1
     text = (
-        f"A NaN outlives the reset: env {env} has been bad after each of its {count:,} resets "
-        f"since step {step - 1:,}"
+        f"A NaN outlives the reset: env {env} has been bad since step {steps[0]:,}, despite "
+        + counted(count, "reset")
         + f", and {counted(others, 'other env')} stayed bad too" * bool(others)
         + f". {advice}"
     )
@@ -86,7 +93,9 @@ def outlives_reset(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     """Yields a finding for each signal with which an episode begins as the last one ended."""
     ends = boundaries.of(history)
     is_clean = history.read("health") & state.BAD_NUMBER == 0
-    resets = _Resets(*np.nonzero(ends.done[:-1] & is_clean[:-1] & is_clean[1:] & (ends.age[:-1] > 0)))
+    resets = _Resets(
+        *np.nonzero(ends.done[:-1] & is_clean[:-1] & is_clean[1:] & (ends.age[:-1] > 0))
+    )
     resets = _Resets(*(scanning.spread(each, _MAX_ROWS) for each in resets))
     if len(resets.rows) < _MIN_RESETS or not _pose_jumps(history, resets):
         return
@@ -98,15 +107,15 @@ def outlives_reset(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         return
     place = boundaries.place(history, resets.rows[own[0]] + 1, resets.columns[own[0]])
     origin = history.store.origin
-    # Brax's auto-reset restores only the physics and the observation, in every stock task.
-    is_brax = origin.backend != "mujoco" and origin.seed is None and not origin.signals.obs_after_reset
     for topic, channel, correlations, advice in _carried(history, resets, ordinary):
         if not correlations.any():
             continue
         index, others = int(correlations.argmax()), int((correlations > 0).sum()) - 1
-        component = signals.component(channel, history.channels[channel], index, origin.component_names)
+        component = signals.component(
+            channel, history.channels[channel], index, origin.component_names
+        )
         name = channel if component is None else f"{channel}[{component}]"
-        is_usual = is_brax and topic != "velocity"
+        is_usual = topic != "velocity" and _is_brax(history, resets)
         if is_usual:
             advice = "Brax's auto-reset keeps `info` as it is, unless it is given full_reset=True."
         text = (
@@ -150,7 +159,9 @@ def _carrier(
             if part not in ("time", "qpos", "qvel") and not np.isfinite(last[part]).all()
         ]
         suspects = " and ".join(kept) or "the solver's warm start, qacc_warmstart"
-        advice = f"Have the reset clear the whole state, as mj_resetData does, including {suspects}."
+        advice = (
+            f"Have the reset clear the whole state, as mj_resetData does, including {suspects}."
+        )
         return next(iter(kept), bad.channel), None, advice
     advice = (
         f"In the new episode, {bad.name} is the first to be bad. Have the reset clear what that is "
@@ -172,6 +183,19 @@ def _pose_jumps(history: BaseHistory, resets: _Resets) -> bool:
     before = _Resets(np.maximum(resets.rows - 1, 0), resets.columns).of(qpos)
     jump, stride = (np.linalg.norm(each - last, axis=1) for each in (resets.of(qpos, 1), before))
     return bool((jump > 2 * stride).mean() > 0.5)
+
+
+def _is_brax(history: BaseHistory, resets: _Resets) -> bool:
+    """Returns whether each env is given its own first pose again, as by Brax's auto-reset.
+
+    That restores only the physics and the observation, so every stock task keeps its last action.
+    """
+    origin = history.store.origin
+    if not boundaries.has_exact_starts(history) or origin.signals.obs_after_reset:
+        return False
+    old, new = (resets.of(history.read(channels.RESET_QPOS), shift) for shift in (0, 1))
+    is_playground = "ctrl_dt" in origin.setup.settings
+    return bool((old == new).all(axis=1).mean() > 0.5 and (is_playground or (new != new[0]).any()))
 
 
 def _carried(

@@ -53,6 +53,7 @@ def self_collision(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     pair = max(wrong, key=shares.__getitem__)
     own = found[(_bodies(scene, found) == pair).all(axis=1)]
     pose, geoms, depth = own[np.argsort(own["depth"])[len(own) // 2]].item()
+    geoms = geoms[np.argsort(scene.radius[geoms])]
     first, second = map(scene.body_name, pair)
     names = [labels.given_name(scene.model, "geom", each) for each in geoms]
     text = (
@@ -231,7 +232,7 @@ def _why_unfiltered(scene: Scene, pair: tuple[int, int], geoms: np.ndarray) -> s
     first, second = map(scene.body_name, pair)
     parent, child = sorted(model.body_weldid[list(pair)])
     if model.body_weldid[model.body_parentid[child]] != parent:
-        why = "MuJoCo leaves out only the contacts of a body with its own parent."
+        why = "MuJoCo leaves out the contacts of a body with its parent, but not with other links."
     elif parent == 0:
         why = (
             "MuJoCo leaves out the contacts of a body with its parent, but not if the parent is "

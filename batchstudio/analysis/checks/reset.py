@@ -1,4 +1,4 @@
-"""Finds episodes that begin in a bad pose: inside something, in the air or beyond a joint's range."""
+"""Finds episodes that begin in a bad pose: inside something, in the air or out of range."""
 
 from collections.abc import Iterator
 
@@ -29,7 +29,9 @@ _JOINT = mujoco.mjtJoint
 _HINGE, _SLIDE = int(_JOINT.mjJNT_HINGE), int(_JOINT.mjJNT_SLIDE)
 
 
-@check(title="Starts inside something", plot="penetration", overlay="contacts", order=20, clips="some")
+@check(
+    title="Starts inside something", plot="penetration", overlay="contacts", order=20, clips="some"
+)
 def starts_inside(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     """Yields a finding if episodes begin deep inside the ground or another object."""
     scene, starts = overlaps.scene_of(history), _starts(history, env)
@@ -67,10 +69,12 @@ def starts_inside(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         advice = f"Raise the position that the reset gives {name}."
     else:
         advice = f"Have the reset add the height of the ground at the place where {name} starts."
+    if is_fatal:
+        advice = f"Those episodes end at once. {advice}"
     text = (
         f"{_how_many(is_inside)} inside {'the ground' if in_ground else 'another object'}: in env "
         f"{env}, {scene.name(geom)} is {length_text(depth)} deep in {scene.name(other)}, which is "
-        f"{share:.0%} of the size of {name}.{' Those episodes end at once.' * bool(is_fatal)} {advice}"
+        f"{share:.0%} of the size of {name}. {advice}"
     )
     values = {"depth": depth, "share_of_size": share, "starts": len(inside), "examined": count}
     yield Finding(
@@ -107,15 +111,18 @@ def starts_in_the_air(history: BaseHistory, env: int | None) -> Iterator[Finding
         ages = np.minimum(lengths, wanted).astype(int)
         later = starts.rows + ages - age
         seen = np.flatnonzero(is_high & (ages > age) & (later < len(qpos)))
-        drops = qpos[starts.rows[seen], starts.columns[seen], z] - qpos[later[seen], starts.columns[seen], z]
+        drops = (
+            qpos[starts.rows[seen], starts.columns[seen], z]
+            - qpos[later[seen], starts.columns[seen], z]
+        )
         free_fall = scene.gravity / 2 * (ages[seen] ** 2 - age[seen] ** 2) * history.dt**2
         if is_high.mean() < 2 * _MIN_SHARE or not len(seen) or np.median(drops / free_fall) < 0.7:
             continue
         gap, name = float(np.median(gaps[is_high])), scene.body_name(base.body)
         text = (
             f"{_how_many(is_high)} in the air: {name} falls by {length_text(gap)} before it "
-            f"touches the ground, which is {gap / base.size:.0%} of its size. Lower the height that "
-            "the reset gives it, and check that the ground's height is not added twice."
+            f"touches the ground, which is {gap / base.size:.0%} of its size. Lower the height "
+            "that the reset gives it, and check that the ground's height is not added twice."
         )
         place = boundaries.place(history, starts.rows[seen[0]], starts.columns[seen[0]])
         component = labels.components(scene.model, {}, "qpos", (scene.model.nq,))[z]
@@ -133,7 +140,9 @@ def starts_in_the_air(history: BaseHistory, env: int | None) -> Iterator[Finding
         return
 
 
-@check(title="Starts beyond a joint's range", plot="qpos", overlay="joints", order=20.4, clips="some")
+@check(
+    title="Starts beyond a joint's range", plot="qpos", overlay="joints", order=20.4, clips="some"
+)
 def starts_beyond_range(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     """Yields a finding for the joints that begin their episodes far outside their ranges."""
     models, starts = history.store.origin.models, _starts(history, env)
@@ -160,7 +169,8 @@ def starts_beyond_range(history: BaseHistory, env: int | None) -> Iterator[Findi
     text = (
         f"{_how_many(excess[:, worst] > 0)} with {name} outside its range of {low[at]:.3g} to "
         f"{high[at]:.3g}, as far as at {angles[at]:.3g}. "
-        + f"The same holds for {counted(others, 'other joint')}. " * bool(others)
+        + f"The same holds for {counted(others, 'other joint')}. "
+        * bool(others)
         + "The limit then throws the joint back. Check the pose that the reset gives, its order of "
         "joints, its units and its noise."
     )
@@ -190,7 +200,9 @@ def _scored(history: BaseHistory, scene: Scene, poses: Poses) -> tuple[np.ndarra
     found = scene.overlaps(history, poses, buried=True)
     geom, other = found["geom"].T
     # What is fixed to the world may stand in the floor, or slide along a rail, by design.
-    is_apart = (scene.thing[geom] != scene.thing[other]) & (scene.model.body_weldid[scene.model.geom_bodyid[geom]] > 0)
+    is_apart = (scene.thing[geom] != scene.thing[other]) & (
+        scene.model.body_weldid[scene.model.geom_bodyid[geom]] > 0
+    )
     of_prop = np.where(scene.thing[other] > 0, _HELD_DEPTH, _PROP_DEPTH)
     harmless = np.where(scene.is_prop[geom], of_prop, _ROBOT_DEPTH) * scene.size[geom]
     return found[is_apart], (found["depth"] / harmless)[is_apart]

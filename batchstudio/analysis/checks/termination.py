@@ -111,7 +111,9 @@ def tight_limit(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     most, lowest = float(tilt[goes_on].max()), float(height[goes_on].min())
     if most < _TIGHT_DEGREES and (tilt[failed] > most).mean() >= _NEARLY_ALL:
         limit, what = most, f"tilts by more than {most:.0f}°"
-    elif lowest > (1 - _TIGHT_HEIGHT) * start > 0 and (height[failed] < lowest).mean() >= _NEARLY_ALL:
+    elif (
+        lowest > (1 - _TIGHT_HEIGHT) * start > 0 and (height[failed] < lowest).mean() >= _NEARLY_ALL
+    ):
         limit, what = lowest, f"is lower than {lowest:.3g} m, from {start:.3g} m at the start"
     else:
         return
@@ -167,7 +169,9 @@ def endings_of_run(run: LoggedRun) -> Iterator[Finding]:
     # A clip can also say why, so its finding is the better one.
     if newest is not None and any(ends_at_once(newest, None)):
         return
-    if found := _at_once_in_curves(index.points[-1], 2 if newest is None else boundaries.at_once(newest.dt)):
+    if found := _at_once_in_curves(
+        index.points[-1], 2 if newest is None else boundaries.at_once(newest.dt)
+    ):
         yield found
     if unflagged or newest is None or _distinct(newest.read("qpos")[-1]) < _MIN_ENVS_AT_LIMIT:
         return
@@ -204,7 +208,9 @@ def termination(history: BaseHistory, env: int | None) -> list[Finding]:
     )
     values = {"envs": len(rows.positions), "episodes": counts.ended}
     values |= {f"episodes/{name}": count for name, count in counts.reasons.items()}
-    return [Finding("termination", NOTE, text, env, step, channel, None, values, topic="ended_early")]
+    return [
+        Finding("termination", NOTE, text, env, step, channel, None, values, topic="ended_early")
+    ]
 
 
 def _short_time_limit(history: BaseHistory, asked: np.ndarray) -> Finding | None:
@@ -336,7 +342,7 @@ def _has_successes(point: Point) -> bool:
 
 
 def _at_once_in_curves(point: Point, limit: int) -> Finding | None:
-    """Returns a finding if, in at least a twentieth of the envs, nearly every row ends an episode."""
+    """Returns a finding if the episodes of at least a twentieth of the envs end at once."""
     low, _, high = point.curves.get("done", (0, 0, 0))
     if point.rows < _MIN_EPISODES * limit or high * limit < 1 or not point.episodes:
         return None
