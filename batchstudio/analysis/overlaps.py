@@ -72,10 +72,7 @@ class Scene:
         model = self.model = models.nominal
         data, parts = mujoco.MjData(model), anatomy.of(model)
         mujoco.mj_kinematics(model, data)
-        frames = data.geom_xmat.reshape(-1, 3, 3)
-        centres = data.geom_xpos + np.einsum("gij,gj->gi", frames, model.geom_aabb[:, :3])
-        halves = np.einsum("gij,gj->gi", np.abs(frames), model.geom_aabb[:, 3:])
-        self.bounds = np.stack([centres - halves, centres + halves], axis=1)
+        self.bounds = bounds_of(model, data, np.arange(model.ngeom))
         is_plane = model.geom_type == _PLANE
         self.bounds[is_plane, :, 2] = data.geom_xpos[is_plane, 2:]
         root = model.body_rootid[model.geom_bodyid]
@@ -187,6 +184,14 @@ class Scene:
 @once_per_history
 def scene_of(history: BaseHistory) -> Scene:
     return Scene(history.store.origin.models)
+
+
+def bounds_of(model: mujoco.MjModel, data: mujoco.MjData, geoms: np.ndarray) -> np.ndarray:
+    """Returns `[geoms, 2, 3]`, the lowest and the highest corner of a box around each geom."""
+    frames, boxes = data.geom_xmat[geoms].reshape(-1, 3, 3), model.geom_aabb[geoms]
+    centres = data.geom_xpos[geoms] + np.einsum("gij,gj->gi", frames, boxes[:, :3])
+    halves = np.einsum("gij,gj->gi", np.abs(frames), boxes[:, 3:])
+    return np.stack([centres - halves, centres + halves], axis=1)
 
 
 def deepest_of_each(overlaps: np.ndarray, scores: np.ndarray, count: int) -> np.ndarray:

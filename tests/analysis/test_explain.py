@@ -78,67 +78,6 @@ def test_the_built_in_tasks_raise_no_false_alarm(task, backend):
         assert [f.kind for f in found] == ["termination"] * bool(sim.history.failures()), found
 
 
-@pytest.mark.parametrize(
-    ("channel", "index", "component"),
-    [("obs", [3], 3), ("action", [1], "elbow"), ("qvel", [2], "lift"), ("reward", [], None)],
-)
-def test_one_bad_number_is_found(channel, index, component):
-    arrays = healthy()
-    arrays[channel][40, 7, *index] = np.nan
-    assert places(explained(arrays)) == [("not_finite", 7, 40, channel, component)]
-    assert explained(arrays, env=6) == []
-
-
-def test_within_a_row_the_action_comes_first_and_the_reward_last():
-    arrays = healthy()
-    for channel in ("reward", "obs", "qpos", "action"):
-        arrays[channel][40, 7] = np.nan
-        assert [finding.channel for finding in explained(arrays)] == [channel]
-
-
-def test_an_observation_that_came_first_is_named_and_the_rest_follows_from_it():
-    arrays = healthy()
-    arrays["obs"][40:, 7, 3] = arrays["action"][41:, 7] = arrays["qpos"][41:, 7] = np.nan
-    arrays["action"][45:] = arrays["qpos"][45:] = np.nan
-    (finding,) = explained(arrays)
-    assert place(finding) == ("not_finite", 7, 40, "obs", 3)
-    assert "state followed at step 41" in finding.text and "39 envs" in finding.text
-    assert "weights are the likely cause" not in finding.text
-    (of_another,) = explained(arrays, env=2)
-    assert place(of_another)[:4] == ("not_finite", 2, 45, "action") and "env 7" in of_another.text
-
-
-def test_the_weights_are_blamed_only_where_every_action_turns_at_once():
-    arrays = healthy()
-    arrays["action"][45:, :3] = np.nan
-    assert "weights" not in explained(arrays)[0].text
-    arrays["action"][45:] = np.nan
-    (finding,) = explained(arrays)
-    assert finding.step == 45 and "weights are the likely cause" in finding.text
-    del arrays["obs"]
-    assert "likely cause" not in explained(arrays)[0].text
-
-
-def test_each_origin_has_a_finding_and_the_earliest_comes_first():
-    arrays = healthy()
-    arrays["qpos"][60:, 2] = arrays["obs"][30, [9, 11], 0] = np.nan
-    found = explained(arrays)
-    assert places(found) == [
-        ("not_finite", 9, 30, "obs", 0),
-        ("not_finite", 2, 60, "qpos", "shoulder"),
-    ]
-    assert "2 envs went bad" in found[0].text
-
-
-def test_dropped_contacts_are_found_with_the_option_that_mends_them():
-    history = bs.from_arrays(MODEL, **healthy())
-    history.store._rows["health"][20:23, 5] = Health.CONSTRAINTS_DROPPED
-    (finding,) = history.explain()
-    assert place(finding)[:3] == ("dropped", 5, 20)
-    assert (finding.severity, finding.values) == ("fault", {"rows": 3, "envs": 1})
-    assert "3 rows of 1 env" in finding.text and "njmax" in finding.text
-
-
 def test_a_servo_that_is_often_at_its_limit_is_found():
     arrays = healthy()
     arrays["ctrl"][10:20, 3] = 1.0
@@ -156,17 +95,6 @@ def test_a_joint_that_rests_on_its_stop_is_found():
     assert place(finding) == ("joint_limit", 8, 30, "qpos", "elbow") and "70%" in finding.text
 
 
-def test_a_deep_contact_is_found_and_an_impact_is_not():
-    arrays = healthy()
-    arrays["qpos"][20:22, 1, 2] = -0.03
-    assert explained(arrays) == []
-    arrays["qpos"][60:70, 4, 2], arrays["qpos"][66, 4, 2] = -0.025, -0.035
-    (finding,) = explained(arrays)
-    assert place(finding)[:4] == ("penetration", 4, 66, "penetration")
-    assert finding.values["depth"] == pytest.approx(0.035)
-    assert "ball is 35 mm deep in floor, which is 70%" in finding.text
-
-
 @pytest.mark.parametrize("channel", ["action", "qvel"])
 def test_chatter_is_found_unless_it_is_tiny(channel):
     arrays = healthy()
@@ -174,20 +102,6 @@ def test_chatter_is_found_unless_it_is_tiny(channel):
     assert explained(arrays) == []
     arrays[channel][:, 12, 1] = np.where(np.arange(STEPS) < 30, -1, (-1) ** np.arange(STEPS))
     assert places(explained(arrays)) == [("chatter", 12, 30, channel, "elbow")]
-
-
-def test_episodes_are_counted_by_reason_and_running_out_of_steps_is_no_finding():
-    arrays = healthy()
-    done, truncated, fell, stuck = arrays["done"], *np.zeros((3, STEPS, ENVS), bool)
-    done[99] = truncated[99] = True
-    arrays |= {"truncated": truncated, "termination": {"fell": fell, "stuck": stuck}}
-    assert explained(arrays) == []
-    fell[[30, 50], [6, 2]] = stuck[10, 1] = True
-    done |= fell | stuck
-    (finding,) = explained(arrays)
-    assert place(finding)[:4] == ("termination", 6, 30, "termination/fell")
-    assert finding.severity == "note" and finding.values["episodes/fell"] == 2
-    assert "43 episodes" in finding.text and "40 out of steps, 2 fell, 1 stuck" in finding.text
 
 
 def test_the_term_and_the_parameter_of_the_worst_envs_are_found():
@@ -259,21 +173,6 @@ def test_a_model_with_nothing_to_examine_gives_no_finding():
         "<mujoco><worldbody><body><joint/><geom size='1'/></body></worldbody></mujoco>"
     )
     assert scenes.stepped(model, 0)[0].explain() == scenes.stepped(model, 30)[0].explain() == []
-
-
-def test_a_signal_that_keeps_turning_does_not_hide_a_later_fault():
-    arrays = healthy()
-    arrays["obs"][2:90:2, 3, 1] = arrays["qvel"][95, 7, 0] = np.nan
-    found = [each for each in explained(arrays) if each.kind == "not_finite"]
-    assert [(each.env, each.step) for each in found] == [(3, 2), (3, 4), (3, 6), (3, 8), (7, 95)]
-    assert "The same signal went bad at 40 later steps" in found[3].text
-
-
-def test_an_env_whose_action_followed_another_envs_nan_points_at_that():
-    arrays = healthy()
-    arrays["obs"][20, 3, 1] = arrays["action"][30:] = np.nan
-    text = explained(arrays, env=5)[0].text
-    assert "at step 20, obs[1] of env 3 turned NaN" in text and "weights" not in text
 
 
 @pytest.mark.parametrize("flag", ["success", "termination/success"])

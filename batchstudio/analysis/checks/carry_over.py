@@ -35,6 +35,15 @@ class _Resets(NamedTuple):
         return chosen.reshape(len(chosen), -1).astype(float)
 
 
+class _Carried(NamedTuple):
+    """A channel, with a correlation for each component that outlives the reset, and else 0."""
+
+    topic: str
+    channel: str
+    correlations: np.ndarray
+    advice: str
+
+
 @check(title="A NaN outlives the reset", order=9.5, every_env=True)
 def nan_outlives_reset(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     """Yields a finding if an env, once bad, stays bad however often it is reset."""
@@ -108,8 +117,6 @@ def outlives_reset(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     place = boundaries.place(history, resets.rows[own[0]] + 1, resets.columns[own[0]])
     origin = history.store.origin
     for topic, channel, correlations, advice in _carried(history, resets, ordinary):
-        if not correlations.any():
-            continue
         index, others = int(correlations.argmax()), int((correlations > 0).sum()) - 1
         component = signals.component(
             channel, history.channels[channel], index, origin.component_names
@@ -198,24 +205,31 @@ def _is_brax(history: BaseHistory, resets: _Resets) -> bool:
     return bool((old == new).all(axis=1).mean() > 0.5 and (is_playground or (new != new[0]).any()))
 
 
-def _carried(
-    history: BaseHistory, resets: _Resets, ordinary: _Resets
-) -> Iterator[tuple[str, str, np.ndarray, str]]:
-    """Yields each topic with its channel, its components' correlations or 0, and its advice."""
+def _carried(history: BaseHistory, resets: _Resets, ordinary: _Resets) -> list[_Carried]:
+    """Returns the signals that outlive the resets."""
+    has_rows = len(ordinary.rows) >= 10 * _MIN_RESETS
+    tried = _of_controller(history, resets, ordinary) if has_rows else ()
+    found = [each for each in tried if each.correlations.any()]
     qvel, is_exact = history.read("qvel"), channels.RESET_QVEL in history.channels
-    begun = resets.of(history.read(channels.RESET_QVEL) if is_exact else qvel, 1)
-    found = _correlations(resets.of(qvel), begun, least_slope=0.5)
+    begun = history.read(channels.RESET_QVEL) if is_exact else qvel
+    kept = _correlations(resets.of(qvel), resets.of(begun, 1), least_slope=0.5)
     if is_exact:
         # Brax gives each env the same start every time, and a short episode ends much as it began.
-        found *= (begun == resets.of(history.read(channels.RESET_QVEL))).mean(axis=0) < 0.5
-    yield "velocity", "qvel", found, "Have the reset set qvel as well as qpos."
-    if len(ordinary.rows) < 10 * _MIN_RESETS:
-        return
+        kept *= (resets.of(begun, 1) == resets.of(begun)).mean(axis=0) < 0.5
+    elif found:
+        # By the first row, a target that was left over has moved its joint as it did before.
+        kept *= kept > 0.95
+    if not kept.any():
+        return found
+    # A controller that reads the velocities would only repeat this finding.
+    velocity = _Carried("velocity", "qvel", kept, "Have the reset set qvel as well as qpos.")
+    return [velocity, *(each for each in found if each.topic != "control")]
+
+
+def _of_controller(history: BaseHistory, resets: _Resets, ordinary: _Resets) -> Iterator[_Carried]:
     ctrl = history.read("ctrl")
-    # A controller that reads the velocities would only repeat that finding.
-    is_moving_on = found.any()
     found = _remembered(history.read("act"), ctrl, resets, ordinary)
-    yield "activation", "act", found, "Have the reset clear act, as mj_resetData does."
+    yield _Carried("activation", "act", found, "Have the reset clear act, as mj_resetData does.")
     if not np.prod(history.channels.get("action", 0)):
         return
     action = history.read("action")
@@ -224,16 +238,14 @@ def _carried(
             obs = history.read(name)
             shift = 0 if _is_after_reset(history, obs, resets, ordinary) else 1
             if (found := _old_actions(obs, action, resets, ordinary, shift, _COPY)).any():
-                yield "last_action", name, found, "Have the reset set the last action to 0."
+                yield _Carried("last_action", name, found, "Have the reset set it to 0.")
                 return
-    if not ctrl.size:
-        return
-    if (found := _old_actions(ctrl, action, resets, ordinary, 1, _CLIPPED_COPY)).any():
-        yield "last_action", "ctrl", found, "Have the reset clear the actions that are delayed."
-    elif not is_moving_on:
-        found = _remembered(ctrl, action, resets, ordinary)
+    if ctrl.size and (found := _old_actions(ctrl, action, resets, ordinary, 1, _CLIPPED_COPY)).any():
+        advice = "Have the reset clear the actions that are delayed."
+        yield _Carried("last_action", "ctrl", found, advice)
+    else:
         advice = "Have the reset clear the targets, and any filter of the actions."
-        yield "control", "ctrl", found, advice
+        yield _Carried("control", "ctrl", _remembered(ctrl, action, resets, ordinary), advice)
 
 
 def _remembered(

@@ -21,6 +21,8 @@ _ALWAYS, _OFTEN = 0.9, 0.3
 _MORE_THAN_A_TOUCH = 0.1
 # Depths as shares of the size of the robot, of a prop in the ground, and of a prop in what moves.
 _ROBOT_DEPTH, _PROP_DEPTH, _HELD_DEPTH = 0.08, 0.25, 0.5
+# By then the contacts have pushed a bad start out of the ground.
+_SETTLING_SECONDS = 0.1
 _FALLING_SPEED = 1.0
 _JOINT = mujoco.mjtJoint
 _FREE, _HINGE, _SLIDE = int(_JOINT.mjJNT_FREE), int(_JOINT.mjJNT_HINGE), int(_JOINT.mjJNT_SLIDE)
@@ -86,9 +88,10 @@ def sinks(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     harmless = np.where(scene.is_prop[geom], of_prop, _ROBOT_DEPTH) * scene.size[geom]
     scores = found["depth"] / harmless * (scene.thing[geom] != scene.thing[other])
     deepest = overlaps.deepest_of_each(found, scores, len(poses.rows))
-    is_deep = deepest >= 1
+    ages = boundaries.of(history).age[poses.rows, poses.columns]
+    is_deep = (deepest >= 1) & (ages * history.dt > _SETTLING_SECONDS)
     deep, examined = (np.bincount(poses.columns, each) for each in (is_deep, np.ones(len(is_deep))))
-    # An impact is over within a few steps, and so is the push out of a bad start.
+    # An impact is over within a few steps.
     stays = (deep >= _MIN_POSES) & (deep >= 0.75 * examined)
     is_typical = boundaries.is_asked(history, env)[poses.columns]
     is_common = is_deep[is_typical].sum() >= max(_OFTEN * is_typical.sum(), _MIN_POSES)

@@ -101,7 +101,7 @@ def starts_in_the_air(history: BaseHistory, env: int | None) -> Iterator[Finding
             continue
         own, gaps = scene.thing == base.body, np.zeros(len(starts.rows))
         for index, model, data in scene.posed(history, starts):
-            bottom = (data.geom_xpos[own, 2] - scene.radius[own]).min()
+            bottom = overlaps.bounds_of(model, data, own)[:, 0, 2].min()
             gaps[index] = bottom - scene.top(model, data, data.xpos[base.body])
         is_high = np.isfinite(gaps) & (gaps > _HIGH * base.size)
         # What flies, hangs or stands on something that moves does not fall from there.

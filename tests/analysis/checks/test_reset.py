@@ -80,7 +80,7 @@ def test_a_prop_starts_in_the_robot_or_merely_touches_it(x, keys):
 @pytest.mark.parametrize("exact", [False, True])
 def test_a_long_fall_is_found_unless_the_robot_hovers_or_is_tossed(exact):
     finding = found(reset=raised_by(0.6), exact=exact)["reset/in_the_air"]
-    assert finding.values["height"] == pytest.approx(0.6, abs=0.15)
+    assert finding.values["height"] == pytest.approx(0.6, abs=0.01)
     assert finding.component == "root.z"
 
     def hover(data, _action):

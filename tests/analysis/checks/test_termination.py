@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
+from tests.analysis.test_explain import ENVS, STEPS, explained, healthy
 from tests.support import stool
+from tests.support.findings import place
 
 MODEL = stool.model()
 NOTE = ["termination/ended_early"]
@@ -140,3 +142,17 @@ def test_the_curves_show_it_when_the_clips_are_gone(tmp_path):
     for clip in (tmp_path / "clips").iterdir():
         clip.unlink()
     assert bs.Run(tmp_path).explain()[0].key == "termination/at_once"
+
+
+def test_episodes_are_counted_by_reason_and_running_out_of_steps_is_no_finding():
+    arrays = healthy()
+    done, truncated, fell, stuck = arrays["done"], *np.zeros((3, STEPS, ENVS), bool)
+    done[99] = truncated[99] = True
+    arrays |= {"truncated": truncated, "termination": {"fell": fell, "stuck": stuck}}
+    assert explained(arrays) == []
+    fell[[30, 50], [6, 2]] = stuck[10, 1] = True
+    done |= fell | stuck
+    (finding,) = explained(arrays)
+    assert place(finding)[:4] == ("termination", 6, 30, "termination/fell")
+    assert finding.severity == "note" and finding.values["episodes/fell"] == 2
+    assert "43 episodes" in finding.text and "40 out of steps, 2 fell, 1 stuck" in finding.text
