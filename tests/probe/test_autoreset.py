@@ -12,7 +12,8 @@ MODEL = mujoco.MjModel.from_xml_string("""
   <worldbody><body><joint name="j" axis="0 1 0"/><geom size=".1" pos=".3 0 0"/></body></worldbody>
   <actuator><motor joint="j"/></actuator>
 </mujoco>""")
-PARTS = ("time", "qpos", "qvel")
+NO_CTRL = ("time", "qpos", "qvel")
+PARTS = (*NO_CTRL, "ctrl")
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +65,8 @@ def record(rows, convert=np.asarray, restarts=()):
 @pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
 def test_it_is_an_incident_and_a_finding(convert, caplog):
     run = record(simulate(kick([20, 45], [2])), convert)
-    assert faults(run) == [(2, 20), (2, 45)]
+    assert faults(run) == [(2, 20)]
+    assert [clip.step for clip in run.clips if clip.why == "incident"] == [20, 45]
     assert "Env 2 turned unhealthy (it diverged, and C MuJoCo has reset it)" in caplog.text
     first = next(clip for clip in run.clips if clip.why == "incident")
     assert "C MuJoCo reset it" in bs.open(first.files.paths[0]).explain()[0].text
@@ -72,7 +74,7 @@ def test_it_is_an_incident_and_a_finding(convert, caplog):
 
 @pytest.mark.parametrize(
     ("envs", "in_substep", "parts"),
-    [(1, 2, PARTS), (3, 2, PARTS), (1, 0, (*PARTS, "ctrl")), (3, 0, ("qpos", "warning"))],
+    [(1, 2, NO_CTRL), (3, 2, NO_CTRL), (1, 0, PARTS), (3, 0, ("qpos", "warning"))],
     ids=["mid-step", "all mid-step", "ctrl is cleared", "counters"],
 )
 def test_it_is_seen_where_no_other_env_goes_on(envs, in_substep, parts):
@@ -85,7 +87,7 @@ def test_a_spring_that_is_too_stiff_is_seen_in_every_env():
     def spring(_step, _substep, _env, data):
         data.qfrc_applied = -1e6 * data.qpos
 
-    env, step = faults(record(rows := simulate(spring)))[0]
+    env, step = faults(record(rows := simulate(spring, parts=NO_CTRL)))[0]
     assert rows[step]["time"][env] < rows[step - 1]["time"][env]
 
 
@@ -95,11 +97,11 @@ def test_a_rollout_shows_it_too():
     assert faults(bs.open("rollout.npz", model=MODEL)) == [(2, 20)]
 
 
-def reset_if(is_due, noise=0.0):
+def reset_if(is_due, noise=0.0, ctrl=0.1):
     def meddle(step, substep, env, data):
         if not substep and is_due(step, env, data):
             mujoco.mj_resetData(MODEL, data)
-            data.qpos, data.ctrl = data.qpos + noise, 0.1
+            data.qpos, data.ctrl = data.qpos + noise, ctrl
 
     return meddle
 
@@ -119,14 +121,15 @@ def all_at_once(step, env, _data):
 @pytest.mark.parametrize(
     ("meddle", "parts", "done_at"),
     [
-        (reset_if(early), PARTS, 19),
-        (reset_if(early), PARTS, 20),
-        (reset_if(early), (*PARTS, "ctrl"), None),
-        (reset_if(early), (*PARTS, "warning"), None),
+        (reset_if(early, ctrl=0), PARTS, 19),
+        (reset_if(early, ctrl=0), PARTS, 20),
+        (reset_if(early), PARTS, None),
+        (reset_if(early), NO_CTRL, None),
+        (reset_if(early, ctrl=0), (*PARTS, "warning"), None),
         (reset_if(early), ("qpos", "qvel"), None),
-        (reset_if(early, noise=0.05), PARTS, None),
-        (reset_if(at_the_limit), PARTS, 6),
-        (reset_if(all_at_once), PARTS, 6),
+        (reset_if(early, noise=0.05, ctrl=0), PARTS, None),
+        (reset_if(at_the_limit, ctrl=0), PARTS, 6),
+        (reset_if(all_at_once, ctrl=0), PARTS, 6),
     ],
 )
 @pytest.mark.parametrize("substeps", [1, 3])
@@ -138,4 +141,4 @@ def test_a_trainers_own_reset_is_none(meddle, parts, done_at, substeps):
 
 
 def test_a_restart_is_none():
-    assert not faults(record(simulate(reset_if(early)), restarts=[20]))
+    assert not faults(record(simulate(reset_if(early, ctrl=0)), restarts=[20]))

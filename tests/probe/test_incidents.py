@@ -106,7 +106,8 @@ def test_a_nan_right_after_a_reset_is_an_origin_but_an_env_that_stays_bad_is_one
     rows["qpos"][20:, 4], rows["done"][20:, 4] = np.nan, True
     rows["qvel"][30:, 5], rows["qpos"][31:, 5], rows["action"][32:, 5] = 1e12, np.nan, np.nan
     run = train(tmp_path, rows, option="incidents")
-    assert incidents(run) == list(origins(run)) == [10, 11, 20, 30]
+    assert incidents(run) == [10, 11, 20, 30] and list(origins(run)) == [10, 11]
+    assert "at 3 steps, from step 10 to step 30" in origins(run)[10].text
 
 
 def test_a_signal_that_was_harmless_before_is_the_origin_later(tmp_path):
@@ -115,7 +116,7 @@ def test_a_signal_that_was_harmless_before_is_the_origin_later(tmp_path):
     rows["obs"][600, 20, 23] = rows["action"][605:] = np.nan
     found = origins(train(tmp_path, rows, max_incidents=3))
     assert (found[600].env, found[600].component) == (20, 23)
-    assert "at step 600, obs[23] of env 20 turned NaN" in found[605].text
+    assert list(found) == [600] and "5 steps later, the actions of 32 envs" in found[600].text
     assert not any("weights" in each.text for each in found.values())
 
 
@@ -126,7 +127,9 @@ def test_a_nan_on_one_rank_is_the_origin_of_the_actions_of_another(tmp_path, mon
         rows = rows_of(40)
         rows["reward"][20, 4], rows["action"][24:] = np.nan if rank else 1, np.nan
         run = train(tmp_path, rows, option="incidents")
-    assert f"at step 20, reward of env {ENVS + 4} turned NaN" in origins(run)[24].text
+    (finding,) = origins(run).values()
+    assert (finding.env, finding.channel) == (ENVS + 4, "reward")
+    assert "4 steps later, the actions" in finding.text
 
 
 def test_the_newest_repeat_is_written_while_training_goes_on(tmp_path):
