@@ -21,6 +21,9 @@ _GEOM = mujoco.mjtGeom
 _PLANE, _HFIELD, _MESH = int(_GEOM.mjGEOM_PLANE), int(_GEOM.mjGEOM_HFIELD), int(_GEOM.mjGEOM_MESH)
 _FREE = int(mujoco.mjtJoint.mjJNT_FREE)
 _DOWN = np.array([0.0, 0.0, -1.0])
+# As shares of the size of a robot, of a prop in the ground, and of a prop in what moves.
+# Playground's Go1 starts 4% deep in the floor, and the LEAP hand's cube up to 35% in its fingers.
+_ROBOT_DEPTH, _PROP_DEPTH, _HELD_DEPTH = 0.06, 0.2, 0.45
 # Only these randomised fields decide what touches what.
 _GEOMETRIC = (
     *("qpos0", "jnt_pos", "jnt_axis", "body_pos", "body_quat", "hfield_", "mesh_"),
@@ -153,6 +156,15 @@ class Scene:
                     each["depth"] = np.maximum(each["depth"], below)
                 found.append(each)
         return np.concatenate(found)
+
+    def excess(self, overlaps: np.ndarray) -> np.ndarray:
+        """Returns each depth over the most that is harmless, or 0 if it is within one thing."""
+        geom, other = overlaps["geom"].T
+        of_prop = np.where(self.thing[other] > 0, _HELD_DEPTH, _PROP_DEPTH)
+        harmless = np.where(self.is_prop[geom], of_prop, _ROBOT_DEPTH) * self.size[geom]
+        # What is fixed to the world may stand in the floor by design.
+        moves = self.model.body_weldid[self.model.geom_bodyid[geom]] > 0
+        return overlaps["depth"] / harmless * (moves & (self.thing[geom] != self.thing[other]))
 
     def top(self, model: mujoco.MjModel, data: mujoco.MjData, point: np.ndarray) -> float:
         """Returns the height of the highest ground below a point, or minus infinity."""

@@ -18,7 +18,7 @@ from batchstudio.api import trainers
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models
-from batchstudio.history.origin import IncidentMark, Origin, Tags
+from batchstudio.history.origin import IncidentMark, Origin, Signals, Tags
 from batchstudio.history.recording import rollouts
 from batchstudio.history.recording.reader import Contents, RecordingStore
 from batchstudio.history.runs import run_index
@@ -214,7 +214,9 @@ def _rollout(
             channels[each] = channels[each].astype(np.result_type(channels[each], np.float32))
             channels[each][index] = np.nan
     models = Models(lambda: model, dict, np.arange(channels["qpos"].shape[1]))
-    origin = Origin(models, LazyPass("mujoco"), name, "mujoco", dt, tags={**about_dt, **tags})
+    has_truncated = any(each.lower() in naming.OTHER_NAMES["truncated"] for each in arrays)
+    known, tags = Signals(has_truncated=has_truncated), {**about_dt, **tags}
+    origin = Origin(models, LazyPass("mujoco"), name, "mujoco", dt, signals=known, tags=tags)
     return History(MemoryStore.of_channels(origin, channels))
 
 

@@ -35,11 +35,13 @@ class Signals:
         in_health: Whether `health` says where they are not finite. The first release's did not.
         sees_obs: Whether the observations were checked, also where they are not recorded.
         obs_after_reset: Whether a row with `done` set has the next episode's first observation.
+        has_truncated: Whether the source gives `truncated`. If not, a time-out is merely `done`.
     """
 
     in_health: bool = True
     sees_obs: bool = False
     obs_after_reset: bool = False
+    has_truncated: bool = False
 
 
 class IncidentMark(NamedTuple):

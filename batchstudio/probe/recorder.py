@@ -359,7 +359,11 @@ class Recorder:
             tf32=tf32,
             components=described.components,
             live_tags=self.tagger.at,
-            signals=Signals(sees_obs=sees_obs, obs_after_reset=described.obs_after_reset),
+            signals=Signals(
+                sees_obs=sees_obs,
+                obs_after_reset=described.obs_after_reset,
+                has_truncated="truncated" in plan.first.arrays,
+            ),
         )
 
     def open(self, make_session: _MakeSession, num_devices: int, every_on_a_cpu: int) -> Session:

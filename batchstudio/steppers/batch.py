@@ -318,7 +318,7 @@ class Batch:
             matmul_precision=task.matmul_precision,
             tf32=jax_devices.uses_tf32(task.matmul_precision),
             components={name: each for name, each in names.items() if name not in replaced},
-            signals=Signals(sees_obs=bool(program.obs_paths)),
+            signals=Signals(sees_obs=bool(program.obs_paths), has_truncated=True),
         )
 
 

@@ -10,7 +10,6 @@ import pytest
 import batchstudio as bs
 from batchstudio import cli
 from batchstudio.history.model.models import Models
-from batchstudio.history.schema.state import Health
 from tests.support import scenes
 from tests.support.findings import place
 

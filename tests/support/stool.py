@@ -64,7 +64,9 @@ def rows(model, reset=None, fails=None, control=None, limit=30, steps=100, envs=
             fell = bool(fails and fails(data))
             row = {part: getattr(data, part).copy() for part in ("qpos", "qvel", "ctrl", "act")}
             row |= {"action": action, "done": fell, "truncated": age >= limit and not fell}
-            own.append(row | {"termination/fell": fell, "episode_step": age} | (start if exact else {}))
+            own.append(
+                row | {"termination/fell": fell, "episode_step": age} | (start if exact else {})
+            )
             age *= not (fell or age >= limit)
         found.append(own)
     return {n: np.array([[r[n] for r in own] for own in found]).swapaxes(0, 1) for n in found[0][0]}
@@ -73,5 +75,5 @@ def rows(model, reset=None, fails=None, control=None, limit=30, steps=100, envs=
 def found(model, arrays, env=None):
     """Returns the findings of the kinds that are about episodes, by their keys."""
     kinds = ("termination", "reset", "penetration", "not_finite")
-    findings = bs.from_arrays(model, dt=DT, **arrays).explain(env)
+    findings = bs.from_arrays(model, dt=DT, axes="steps,envs", **arrays).explain(env)
     return {each.key: each for each in findings if each.kind in kinds}

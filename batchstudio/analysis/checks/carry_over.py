@@ -240,7 +240,10 @@ def _of_controller(history: BaseHistory, resets: _Resets, ordinary: _Resets) -> 
             if (found := _old_actions(obs, action, resets, ordinary, shift, _COPY)).any():
                 yield _Carried("last_action", name, found, "Have the reset set it to 0.")
                 return
-    if ctrl.size and (found := _old_actions(ctrl, action, resets, ordinary, 1, _CLIPPED_COPY)).any():
+    if (
+        ctrl.size
+        and (found := _old_actions(ctrl, action, resets, ordinary, 1, _CLIPPED_COPY)).any()
+    ):
         advice = "Have the reset clear the actions that are delayed."
         yield _Carried("last_action", "ctrl", found, advice)
     else:

@@ -19,8 +19,6 @@ _TRIED_POSES = 32
 _ALWAYS, _OFTEN = 0.9, 0.3
 # Closed fingers touch by less than this share of the thinner one's radius.
 _MORE_THAN_A_TOUCH = 0.1
-# Depths as shares of the size of the robot, of a prop in the ground, and of a prop in what moves.
-_ROBOT_DEPTH, _PROP_DEPTH, _HELD_DEPTH = 0.08, 0.25, 0.5
 # By then the contacts have pushed a bad start out of the ground.
 _SETTLING_SECONDS = 0.1
 _FALLING_SPEED = 1.0
@@ -83,16 +81,13 @@ def sinks(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     """Yields a finding if something stays deep in another thing, for its own size."""
     scene = overlaps.scene_of(history)
     poses, found = _sample(history) if env is None else _sample_of(history, env)
-    geom, other = found["geom"].T
-    of_prop = np.where(scene.thing[other] > 0, _HELD_DEPTH, _PROP_DEPTH)
-    harmless = np.where(scene.is_prop[geom], of_prop, _ROBOT_DEPTH) * scene.size[geom]
-    scores = found["depth"] / harmless * (scene.thing[geom] != scene.thing[other])
+    scores = scene.excess(found)
     deepest = overlaps.deepest_of_each(found, scores, len(poses.rows))
     ages = boundaries.of(history).age[poses.rows, poses.columns]
     is_deep = (deepest >= 1) & (ages * history.dt > _SETTLING_SECONDS)
-    deep, examined = (np.bincount(poses.columns, each) for each in (is_deep, np.ones(len(is_deep))))
-    # An impact is over within a few steps.
-    stays = (deep >= _MIN_POSES) & (deep >= 0.75 * examined)
+    # An impact is over within a few steps. A single env must stay deeper, and for nearly all along.
+    deep = np.bincount(poses.columns, is_deep & (deepest >= 2))
+    stays = deep >= np.maximum(_MIN_POSES, 0.75 * np.bincount(poses.columns))
     is_typical = boundaries.is_asked(history, env)[poses.columns]
     is_common = is_deep[is_typical].sum() >= max(_OFTEN * is_typical.sum(), _MIN_POSES)
     if not (is_common or stays.any()):

@@ -9,14 +9,12 @@ from batchstudio.analysis import overlaps
 from batchstudio.analysis.checks import boundaries, scanning
 from batchstudio.analysis.checks.registry import FAULT, WARNING, Finding, check, counted
 from batchstudio.analysis.checks.termination import AT_ONCE, ENDED_EARLY, TIGHT_LIMIT
-from batchstudio.analysis.overlaps import Poses, Scene, length_text
+from batchstudio.analysis.overlaps import Poses, length_text
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.schema import labels
 
 _MAX_STARTS = 96
-# Depths as shares of the size of the robot, of a prop in the ground, and of a prop in what moves.
-_ROBOT_DEPTH, _PROP_DEPTH, _HELD_DEPTH = 0.06, 0.2, 0.45
-# Where only some starts are affected, they must be this many times as deep.
+# Where only some starts are affected, they must be this many times as deep as is harmless.
 _DEEPER_IF_FEW = 2.5
 _MIN_SHARE = 0.1
 _HIGH = 0.5
@@ -36,9 +34,10 @@ def starts_inside(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     """Yields a finding if episodes begin deep inside the ground or another object."""
     scene, starts = overlaps.scene_of(history), _starts(history, env)
     count = len(starts.rows)
-    found, scores = _scored(history, scene, starts)
+    found = scene.overlaps(history, starts, buried=True)
     if not len(found):
         return
+    scores = scene.excess(found)
     deepest = overlaps.deepest_of_each(found, scores, count)
     lengths = boundaries.of(history).lengths()[starts.rows, starts.columns]
     is_brief = lengths <= boundaries.at_once(history.dt)
@@ -52,8 +51,10 @@ def starts_inside(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         calm[:, hinges] = np.median(calm[:, hinges], axis=0)
         is_inside = deepest >= _DEEPER_IF_FEW
         if is_inside.any():
-            again = _scored(history, scene, starts._replace(qpos=calm))
-            is_inside &= overlaps.deepest_of_each(*again, count) >= _DEEPER_IF_FEW
+            again = scene.overlaps(history, starts._replace(qpos=calm), buried=True)
+            is_inside &= (
+                overlaps.deepest_of_each(again, scene.excess(again), count) >= _DEEPER_IF_FEW
+            )
         if is_inside.sum() < max(_MIN_SHARE * count, 2):
             return
     inside = np.flatnonzero(is_inside)
@@ -193,19 +194,6 @@ def _starts(history: BaseHistory, env: int | None) -> Poses:
     each = min(_MAX_STARTS // len(asked), 8)
     chosen = [scanning.spread(np.flatnonzero(starts.columns == column), each) for column in asked]
     return starts.where(np.concatenate(chosen))
-
-
-def _scored(history: BaseHistory, scene: Scene, poses: Poses) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the overlaps between different things, and each depth over what is harmless."""
-    found = scene.overlaps(history, poses, buried=True)
-    geom, other = found["geom"].T
-    # What is fixed to the world may stand in the floor, or slide along a rail, by design.
-    is_apart = (scene.thing[geom] != scene.thing[other]) & (
-        scene.model.body_weldid[scene.model.geom_bodyid[geom]] > 0
-    )
-    of_prop = np.where(scene.thing[other] > 0, _HELD_DEPTH, _PROP_DEPTH)
-    harmless = np.where(scene.is_prop[geom], of_prop, _ROBOT_DEPTH) * scene.size[geom]
-    return found[is_apart], (found["depth"] / harmless)[is_apart]
 
 
 def _how_many(is_affected: np.ndarray) -> str:

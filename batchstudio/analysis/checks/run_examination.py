@@ -113,7 +113,9 @@ class RunExamination:
         """Returns a check's findings on some clips, with what recurs only once."""
         examined = [(c, found) for c in chosen if (found := self._of_clip(check, c)) is not None]
         if check.function is not_finite.not_finite:
-            return not_finite.across_incidents([(clip.step, found) for clip, found in examined], index)
+            return not_finite.across_incidents(
+                [(clip.step, found) for clip, found in examined], index
+            )
         if check.function is runaway.runaway:
             examined = [(c, [runaway.with_checkpoint(f, index) for f in fs]) for c, fs in examined]
         if check.clips == "incidents":

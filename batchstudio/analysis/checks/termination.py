@@ -101,20 +101,21 @@ def tight_limit(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     if base is None or failed.sum() < 2 * _MIN_EPISODES:
         return
     length = float(np.median(ends.age[failed]))
-    if not boundaries.at_once(history.dt) < length <= _SHORT_SECONDS / history.dt:
+    if length > _SHORT_SECONDS / history.dt or any(ends_at_once(history, env)):
         return
     goes_on, begins = (each & ends.is_sound & asked for each in (~ends.done, ends.begins))
     if not (goes_on.any() and begins.any()):
         return
     height, tilt = _height_and_tilt(history, base, history.read("qpos"))
     start = float(np.median(height[begins]))
-    most, lowest = float(tilt[goes_on].max()), float(height[goes_on].min())
-    if most < _TIGHT_DEGREES and (tilt[failed] > most).mean() >= _NEARLY_ALL:
-        limit, what = most, f"tilts by more than {most:.0f}°"
-    elif (
-        lowest > (1 - _TIGHT_HEIGHT) * start > 0 and (height[failed] < lowest).mean() >= _NEARLY_ALL
-    ):
-        limit, what = lowest, f"is lower than {lowest:.3g} m, from {start:.3g} m at the start"
+    # A task may test the pose of one physics step earlier, which blurs its limit.
+    most, lowest = np.quantile(tilt[goes_on], 0.95), np.quantile(height[goes_on], 0.05)
+    last_tilt, last_height = float(np.median(tilt[failed])), float(np.median(height[failed]))
+    is_high = last_height > (1 - _TIGHT_HEIGHT) * start > 0
+    if last_tilt < _TIGHT_DEGREES and (tilt[failed] > most).mean() >= _NEARLY_ALL:
+        limit, what = last_tilt, f"tilts by about {last_tilt:.0f}°"
+    elif is_high and (height[failed] < lowest).mean() >= _NEARLY_ALL:
+        limit, what = last_height, f"sinks from {start:.3g} m to about {last_height:.3g} m"
     else:
         return
     reason, channel, where = _commonest_reason(history, failed)
@@ -345,6 +346,9 @@ def _at_once_in_curves(point: Point, limit: int) -> Finding | None:
     """Returns a finding if the episodes of at least a twentieth of the envs end at once."""
     low, _, high = point.curves.get("done", (0, 0, 0))
     if point.rows < _MIN_EPISODES * limit or high * limit < 1 or not point.episodes:
+        return None
+    # In a batch that merely falls soon, some envs do so a little sooner.
+    if low * limit < 1 and high < 3 * low:
         return None
     reason = max(point.episodes, key=point.episodes.__getitem__)
     subject = "Episodes" if low * limit >= 1 else "In a part of the envs, episodes"

@@ -85,7 +85,9 @@ def test_the_state_of_an_actuator_a_filter_or_a_delay(topic, is_cleared):
 def test_a_script_that_goes_on_through_the_reset_is_none(healthy):
     phases = np.random.default_rng(0).uniform(0, 6, (8, 4))
     action = np.sin(np.arange(100)[:, None, None] / 9 + phases)
-    assert stool.found(MODEL, healthy | {"action": action, "ctrl": action.clip(-0.8, 0.8) / 9}) == {}
+    assert (
+        stool.found(MODEL, healthy | {"action": action, "ctrl": action.clip(-0.8, 0.8) / 9}) == {}
+    )
 
 
 @pytest.mark.parametrize("channel", ["obs", "qpos"])

@@ -58,7 +58,7 @@ def test_closed_fingers_and_a_squeezed_object_are_none(opening, cube_z):
     assert data.ncon and stool.found(model, {"qpos": qpos}) == {}
 
 
-@pytest.mark.parametrize(("seconds", "keys"), [(0.1, []), (0.5, ["penetration/sinks"])])
+@pytest.mark.parametrize(("seconds", "keys"), [(0.08, []), (0.5, ["penetration/sinks"])])
 def test_a_soft_floor_is_judged_against_the_robot_and_not_its_feet(seconds, keys):
     floor = f'<geom name="floor" type="plane" size="1 1 1" priority="1" solref="{seconds} 1"/>'
     model = stool.model(floor.replace("/>", ' solimp=".7 .7 .001"/>'))

@@ -70,7 +70,9 @@ def test_a_limb_that_random_joints_put_in_the_floor_is_none():
 
 @pytest.mark.parametrize(("x", "keys"), [(0, ["reset/inside"]), (0.285, [])])
 def test_a_prop_starts_in_the_robot_or_merely_touches_it(x, keys):
-    cube = f'<body pos="{x} 0 .3"><freejoint/><geom name="cube" type="box" size=".04 .04 .04"/></body>'
+    cube = (
+        f'<body pos="{x} 0 .3"><freejoint/><geom name="cube" type="box" size=".04 .04 .04"/></body>'
+    )
     model = stool.model(stool.FLOOR + cube)
     findings = stool.found(model, {"qpos": model.qpos0[None, None]})
     assert list(findings) == keys
