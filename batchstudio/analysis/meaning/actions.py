@@ -72,7 +72,7 @@ class ActionMeaning:
 class _Law(NamedTuple):
     """`ctrl = offset + scale * action + the sum of each weight times what it is named for`."""
 
-    index: int
+    action: int
     lag: int
     scale: float
     offset: float
@@ -285,7 +285,7 @@ def _meaning(
         kd += gains["dof_damping"][model.jnt_dofadr[joint]]
     kind, number = ("actuator", actuator) if joint is None else ("joint", joint)
     return ActionMeaning(
-        index=law.index,
+        index=law.action,
         actuator=actuator,
         joint=joint,
         name=labels.name_of(model, kind, number),

@@ -19,8 +19,8 @@ INPUTS = ACTION, COMMAND, "ctrl"
 _XYZ = "x", "y", "z"
 _MATRIX = [row + column for row in _XYZ for column in _XYZ]
 _MAX_OBJECTS, _MAX_SITES, _MAX_COLUMNS = 4, 16, 128
-# MuJoCo's kinematics go over every geom, and a terrain has thousands.
-_MAX_GEOMS = 1000
+# MuJoCo's kinematics go over every geom, of which a terrain has thousands, and it casts every ray.
+_MAX_GEOMS, _MAX_RAYS = 1000, 16
 _FREE, _SLIDE, _HINGE = (
     int(getattr(mujoco.mjtJoint, f"mjJNT_{name}")) for name in ("FREE", "SLIDE", "HINGE")
 )
@@ -28,7 +28,7 @@ _SENSOR = mujoco.mjtSensor
 _CHEAP_SENSORS = [
     int(getattr(_SENSOR, f"mjSENS_{name.upper()}"))
     for name in (
-        *("gyro", "velocimeter", "accelerometer", "magnetometer", "tendonpos", "tendonvel"),
+        *("gyro", "velocimeter", "accelerometer", "magnetometer", "tendonpos"),
         *("framepos", "framequat", "framexaxis", "frameyaxis", "framezaxis", "framelinvel"),
         *("frameangvel", "subtreecom", "subtreelinvel", "subtreeangmom"),
     )
@@ -74,7 +74,8 @@ def of_sensors(rows: Excerpt) -> list[Quantity]:
     model = rows.origin.models.nominal
     sensors = np.flatnonzero(np.isin(model.sensor_type, _CHEAP_SENSORS))[:_MAX_COLUMNS].tolist()
     sites = np.flatnonzero(model.body_weldid[model.site_bodyid])[:_MAX_SITES].tolist()
-    if not (sensors or sites) or model.ngeom > _MAX_GEOMS:
+    rays = np.count_nonzero(model.sensor_type == int(_SENSOR.mjSENS_RANGEFINDER))
+    if not (sensors or sites) or model.ngeom > _MAX_GEOMS or rays > _MAX_RAYS:
         return []
     data, found = mujoco.MjData(model), []
     has_accelerometer = int(_SENSOR.mjSENS_ACCELEROMETER) in model.sensor_type
@@ -92,7 +93,7 @@ def of_sensors(rows: Excerpt) -> list[Quantity]:
                 mujoco.mj_comPos(model, data)
                 mujoco.mj_tendon(model, data)
                 mujoco.mj_sensorPos(model, data)
-                mujoco.mj_fwdVelocity(model, data)
+                mujoco.mj_comVel(model, data)
                 mujoco.mj_sensorVel(model, data)
             if has_accelerometer:
                 data.qacc = others["qacc_warmstart"][at]

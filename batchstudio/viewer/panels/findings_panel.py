@@ -182,7 +182,7 @@ class FindingsPanel:
             component = finding.component if measure.size == 1 else None
             # A plot takes no index from the end.
             component = measure.component if isinstance(component, int) else component
-            self._controls.wanted_plot = finding.channel, component
+            self._controls.wanted_plot = channel, component
 
     def _show_overlay(self, finding: Finding) -> None:
         """Switches a finding's overlay on, in place of the one that the last finding added."""
