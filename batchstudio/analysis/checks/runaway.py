@@ -68,7 +68,7 @@ class _Runaway(NamedTuple):
         column: That env's position.
         first: The row in which it left its usual range.
         last: The row of its peak.
-        index: The number of the channel that peaked.
+        number: The number of the channel that peaked.
         envs: How many envs have run away.
         is_growing: Whether it grew step by step. Otherwise it jumped.
     """
@@ -78,7 +78,7 @@ class _Runaway(NamedTuple):
     column: int
     first: int
     last: int
-    index: int
+    number: int
     peak: float
     usual: float
     envs: int
@@ -198,7 +198,7 @@ def _finding(history: BaseHistory, found: _Runaway) -> Finding | None:
     # What follows a NaN at once, or is just its first sign, is for `not_finite` to tell.
     if len(lost) and lost[0] - found.first < (_DIVERGING_STEPS if found.topic == VELOCITY else 1):
         return None
-    component = driven.component(history, found.channel, found.index)
+    component = driven.component(history, found.channel, found.number)
     name = found.channel if component is None else f"{found.channel}[{component}]"
     ratio = abs(found.peak) / found.usual
     values = {"peak": found.peak, "usual": found.usual, "ratio": ratio, "envs": found.envs}
@@ -240,10 +240,11 @@ def _finding(history: BaseHistory, found: _Runaway) -> Finding | None:
 
 
 def _haste(history: BaseHistory, found: _Runaway) -> float:
-    """Returns how many times as fast as the median env a runaway's env has moved by its peak."""
+    """Returns how many times as fast as the median env, or as before, a runaway's env moves."""
     speeds = _sizes(history, "qvel").max(axis=2, initial=0)
-    usual = np.median(speeds[:, history.store.typical].max(axis=0))
-    return speeds[found.first : found.last + 1, found.column].max() / max(usual, 1e-3)
+    own = speeds[: found.last + 1, found.column]
+    usual = min(np.median(speeds[:, history.store.typical].max(axis=0)), np.percentile(own, 10))
+    return float(own[found.first :].max() / max(usual, 1e-3))
 
 
 def _advice(found: _Runaway, loop: str | None) -> str:
@@ -274,7 +275,7 @@ def _fed_back(history: BaseHistory, found: _Runaway) -> str | None:
     names = [n for n in history.store.layout.fields if signals.kind_of(n) == signals.OBS]
     if groups := history.store.origin.setup.policy_obs:
         names = [n for n in names if f"{n}/".startswith(tuple(f"{each}/" for each in groups))]
-    action = driven.read(history, "action")[: found.last + 1, found.column, found.index]
+    action = driven.read(history, "action")[: found.last + 1, found.column, found.number]
     best, least = None, 0.05
     for name in names:
         obs = driven.read(history, name)[: found.last + 1, found.column]

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -33,6 +34,8 @@ _OF_WILD_ACTIONS = (
     *("saturation/stuck", "joint_limit/pinned", "chatter/shake", "chatter/action"),
     *("penetration/through", "runaway/velocity", *driven.POOR_BEHAVIOUR),
 )
+
+_Place = tuple[int, int, str, str | int | None]
 
 
 @check(title="Action scale", plot="ctrl", overlay="joints", order=26, clips="some")
@@ -135,7 +138,12 @@ def _forces_clipped(history: BaseHistory, drives: Drives) -> Finding | None:
 
 
 def _of_scale(
-    history: BaseHistory, drives: Drives, drive: int, severity: str, text: str, values: dict
+    history: BaseHistory,
+    drives: Drives,
+    drive: int,
+    severity: str,
+    text: str,
+    values: dict[str, Any],
 ) -> Finding:
     return Finding(
         "saturation",
@@ -148,7 +156,7 @@ def _of_scale(
     )
 
 
-def _place(history: BaseHistory, drives: Drives, drive: int) -> tuple:
+def _place(history: BaseHistory, drives: Drives, drive: int) -> _Place:
     """Returns an env, a step, a channel and a component that show what all envs are given."""
     env = history.store.env_ids[history.store.typical[0]]
     name = driven.component(history, "ctrl", driven.inputs(drives.model)[drives.actuators[drive]])
@@ -240,7 +248,7 @@ def _without_effect(history: BaseHistory, drives: Drives, action: np.ndarray) ->
     return _of_small_scale(FAULT if found.all() else WARNING, text, place, values)
 
 
-def _of_small_scale(severity: str, text: str, place: tuple, values: dict) -> Finding:
+def _of_small_scale(severity: str, text: str, place: _Place, values: dict[str, Any]) -> Finding:
     topic = "small_action_scale"
     return Finding(
         "saturation", severity, text, *place, values, topic=topic, explains=driven.POOR_BEHAVIOUR

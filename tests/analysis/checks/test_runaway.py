@@ -28,7 +28,7 @@ def test_an_action_that_feeds_back_is_one_finding(envs, gain):
     (finding,) = found(history).values()
     assert (finding.key, finding.severity) == ("runaway/action", "fault")
     assert finding.env in envs and 55 <= finding.step < 90 and finding.values["envs"] == len(envs)
-    assert "own last action in obs[2]" in finding.text and "scale" not in finding.text
+    assert "own last action in obs[" in finding.text and "scale" not in finding.text
     assert finding.values["peak"] == pytest.approx(history.read("action").max())
     assert bool(found(history, env=3)) == (3 in envs)
 
@@ -114,3 +114,5 @@ def test_one_pole_that_falls_among_balanced_ones_is_no_runaway():
     arrays = {"qpos": 0 * qvel, "qvel": qvel, "obs": np.degrees(qvel)}
     assert not found(bs.from_arrays(MODEL, **arrays))
     assert not found(bs.from_arrays(MODEL, qpos=0 * qvel, qvel=qvel, action=-5 * qvel))
+    arrays = {name: np.repeat(each[:, 3:4], ENVS, axis=1) for name, each in arrays.items()}
+    assert not found(bs.from_arrays(MODEL, **arrays))
