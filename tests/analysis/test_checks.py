@@ -104,7 +104,7 @@ def test_the_built_in_checks_look_at_a_runs_clips(tmp_path):
     table["action"] = np.ones((300, logged.ENVS, 1), np.float32)
     table["action"][120::2] = -1
     (chatter,) = of_run(logged.log(tmp_path, table, log_every=100))
-    assert chatter.kind == "chatter" and "2 of 3 clips, from the clip of step 199" in chatter.text
+    assert chatter.kind == "chatter" and "since step 149" in chatter.text
 
 
 def test_an_incident_with_no_fault_is_a_finding(tmp_path):

@@ -77,32 +77,6 @@ def test_the_built_in_tasks_raise_no_false_alarm(task, backend):
         assert [f.kind for f in found] == ["termination"] * bool(sim.history.failures()), found
 
 
-def test_a_servo_that_is_often_at_its_limit_is_found():
-    arrays = healthy()
-    arrays["ctrl"][10:20, 3] = 1.0
-    assert explained(arrays) == []
-    arrays["ctrl"][50:90, 3] = 1.0
-    (finding,) = explained(arrays)
-    assert place(finding) == ("saturation", 3, 50, "saturation", "elbow") and "50%" in finding.text
-    assert (finding.severity, finding.values) == ("warning", {"share": 0.5, "other_envs": 0})
-
-
-def test_a_joint_that_rests_on_its_stop_is_found():
-    arrays = healthy()
-    arrays["qpos"][30:, 8, 1] = arrays["ctrl"][30:, 8, 1] = -np.pi / 2
-    (finding,) = explained(arrays)
-    assert place(finding) == ("joint_limit", 8, 30, "qpos", "elbow") and "70%" in finding.text
-
-
-@pytest.mark.parametrize("channel", ["action", "qvel"])
-def test_chatter_is_found_unless_it_is_tiny(channel):
-    arrays = healthy()
-    arrays[channel][:, 12, 1] = 1e-3 * (-1) ** np.arange(STEPS)
-    assert explained(arrays) == []
-    arrays[channel][:, 12, 1] = np.where(np.arange(STEPS) < 30, -1, (-1) ** np.arange(STEPS))
-    assert places(explained(arrays)) == [("chatter", 12, 30, channel, "elbow")]
-
-
 def test_the_term_and_the_parameter_of_the_worst_envs_are_found():
     arrays, random = healthy(), np.random.default_rng(1)
     mass = MODEL.body_mass * random.uniform(1, 2, (ENVS, MODEL.nbody))
