@@ -5,21 +5,23 @@ import contextlib
 import dataclasses
 import pathlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchstudio.analysis import ledger
 from batchstudio.history.origin import TRAIN_STEP
 from batchstudio.history.ring.totals import BIN_STEPS, EPISODE_LENGTH, EPISODE_REWARD
 from batchstudio.history.runs import fine_curves
+from batchstudio.history.runs.run_folder import Point
 from batchstudio.history.runs.run_index import RunIndex
 from batchstudio.history.schema.channels import REWARD_TERMS
 
 # A run's start and its recent past are each this share of its steps.
 _END_SHARE = 0.2
 # That is some 40 iterations of PPO, and one episode of most tasks.
-_YOUNG_STEPS = 1000
+YOUNG_STEPS = 1000
 # The last quarter of a run must beat the one before by this share of the curve's size, and by this
 # many standard errors of the means of a few blocks.
 _MIN_GAIN, _MIN_ERRORS, _BLOCKS = 0.05, 2.0, 4
@@ -66,14 +68,13 @@ class Progress:
         size = max(round(_END_SHARE * len(steps)), 1)
         early, late = steps[:size], steps[-size:]
         trends = {"reward": Trend(*(mean_in(index, "reward", each) for each in (early, late)))}
+        ended = [point for point in index.points if point.episodes]
+        first, last = (_leading(each, size, index.num_envs) for each in (ended, ended[::-1]))
         for name, curve in (("return", EPISODE_REWARD), ("episode_length", EPISODE_LENGTH)):
-            trends[name] = _trend_of_episodes(index, curve, size)
-        endings = collections.Counter[str]()
-        for point in reversed(index.points):
-            if point.step >= late.start or not endings:
-                endings.update(point.episodes)
-        terms = {n.removeprefix(REWARD_TERMS): mean_in(index, n, late) for n in term_names(index)}
-        is_young = sum(point.rows for point in index.points) < _YOUNG_STEPS
+            trends[name] = Trend(_mean_of_episodes(first, curve), _mean_of_episodes(last, curve))
+        endings = sum((collections.Counter(each.episodes) for each in last), collections.Counter())
+        terms = _means_of_terms(index, late)
+        is_young = sum(point.rows for point in index.points) < YOUNG_STEPS
         return cls(
             is_young,
             is_young or _is_improving(index, steps),
@@ -139,11 +140,6 @@ def steps_of(index: RunIndex) -> range:
     return range(index.points[0].step + 1 - max(index.points[0].rows, 1), index.points[-1].step + 1)
 
 
-def term_names(index: RunIndex) -> list[str]:
-    """Returns the names of the curves of the reward's terms."""
-    return [name for name in index.curve_names if name.startswith(REWARD_TERMS)]
-
-
 def mean_in(index: RunIndex, name: str, steps: range) -> float:
     """Returns a curve's mean over some steps, or NaN if it has no value there.
 
@@ -163,7 +159,7 @@ def mean_in(index: RunIndex, name: str, steps: range) -> float:
         )
         > 0
     ]
-    return sum(v * n for v, n in pairs) / sum(n for _, n in pairs) if pairs else np.nan
+    return _weighted_mean(pairs)
 
 
 def when(index: RunIndex, step: int) -> str:
@@ -232,18 +228,38 @@ def _part_with(index: RunIndex, step: int) -> range:
     return range(first, min((each for each in starts if each > step), default=2**62))
 
 
-def _trend_of_episodes(index: RunIndex, name: str, size: int) -> Trend:
-    """Returns the means over the first and the last `size` steps in which episodes have ended."""
-    points = [point for point in index.points if name in point.curves and point.episodes]
-    if not points:
-        return Trend(np.nan, np.nan)
-    first = [each for each in points if each.step < points[0].step + size]
-    last = [each for each in points if each.step > points[-1].step - size]
-    means = (
-        np.average([p.curves[name][1] for p in own], weights=[max(p.rows, 1) for p in own])
-        for own in (first, last)
-    )
-    return Trend(*map(float, means))
+def _leading(points: Sequence[Point], steps: int, envs: int) -> Sequence[Point]:
+    """Returns the first of some points: enough for so many steps, and for half the envs to end."""
+    episodes = 0
+    for count, point in enumerate(points):
+        if abs(point.step - points[0].step) >= steps and 2 * episodes >= envs:
+            return points[:count]
+        episodes += sum(point.episodes.values())
+    return points
+
+
+def _mean_of_episodes(points: Sequence[Point], name: str) -> float:
+    pairs = [(p.curves[name][1], sum(p.episodes.values())) for p in points if name in p.curves]
+    return _weighted_mean(pairs)
+
+
+def _weighted_mean(pairs: Sequence[tuple[float, int]]) -> float:
+    total = sum(weight for _, weight in pairs)
+    return sum(value * weight for value, weight in pairs) / total if total else np.nan
+
+
+def _means_of_terms(index: RunIndex, steps: range) -> dict[str, float]:
+    """Returns each term's mean, with its weight also if it was recorded without."""
+    terms = ledger.terms_among(index.curve_names, index.setup.settings)
+    names = [term.channel for term in terms]
+    means = np.array([mean_in(index, name, steps) for name in names])
+    # Only the reward's terms have fine curves, and a run may have few points.
+    curves = [np.nan_to_num(index.curve(name)).ravel() for name in (*names, "reward")]
+    if {*names, "reward"} <= index.fine.curves.keys():
+        curves = [fine_curves.filled(index.fine.curves[name]) for name in (*names, "reward")]
+    if terms and ledger.lack_weights(terms, np.array(curves[:-1]), curves[-1]):
+        means *= ledger.weights_of(terms)
+    return {term.name: float(mean) for term, mean in zip(terms, means, strict=True)}
 
 
 def _is_improving(index: RunIndex, steps: range) -> bool:

@@ -1,15 +1,25 @@
-"""Says when a run's dip began, and what changed most in it."""
+"""Says when a run's dip began, what changed in it and with it, and whether it matters."""
 
+import collections
+import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from batchstudio.analysis.checks.registry import WARNING, Finding, LoggedRun, check, counted
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.analysis import ledger, progress
+from batchstudio.analysis.checks import learner
+from batchstudio.analysis.checks.registry import NOTE, WARNING, Finding, LoggedRun, check, counted
+from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.origin import TRAIN_STEP
 from batchstudio.history.ring.totals import BIN_STEPS
 from batchstudio.history.runs import run_folder
-from batchstudio.history.runs.run_folder import BeforeAndDuring, Dip
+from batchstudio.history.runs.run_folder import LEARNER, BeforeAndDuring, Dip
 from batchstudio.history.runs.run_index import RunIndex
 from batchstudio.history.schema.channels import REWARD_TERMS
+from batchstudio.history.setup import Change
 
 _MAX_NAMED = 3
 # A change is named if it is at least this share of its own size, and of the greatest change.
@@ -17,27 +27,65 @@ _MIN_SHARE = 0.1
 _ABRUPT_STEPS = 64
 # A new setting may take this many steps to show in the curves.
 _DELAY_STEPS = 256
+# Of more dips with one topic than the first, only the deepest is a warning. The second are listed.
+_MAX_WARNINGS, _MAX_LISTED = 3, 8
+# A curriculum's step may cost this share of the reward for good.
+_MILD_LOSS = 0.3
+# A policy is young in this share of the run, while it has less than this share of its later gain.
+_YOUNG_SHARE = 0.3
+# By how many times one of the learner's curves must leave its level, to be named with a dip.
+_LEARNER_FACTORS = {learner.KL: 3.0, learner.STD: 1.5, learner.RATE: 3.0, learner.VALUE_LOSS: 10.0}
+# A command's range has grown if this many envs exceed the old one by this factor.
+_WIDER, _MIN_WIDER_ENVS = 1.3, 3
+_CURRICULUM = r"curricul\w+|levels?|difficulty|stage"
 _WORDS = {
     run_folder.LOW_TAIL: ("A part of the batch did worse: the reward of its worst envs", "fell"),
     run_folder.FAILURES: ("Episodes became shorter: the failures in 1,000 steps of an env", "rose"),
 }
 
 
-@check(of="run", overlay="trail", order=5)
+class _Circumstance(NamedTuple):
+    """Something that changed with a dip. The `cause` of a dip's first one begins its topic."""
+
+    cause: str
+    sentence: str
+
+
+@check(of="run", overlay="trail", order=55)
 def dip(run: LoggedRun) -> Iterator[Finding]:
     index = run.reader.read()
+    failures = learner.failures(index) if index.dips else []
+    by_topic = collections.defaultdict[str, list[tuple[Dip, list[_Circumstance]]]](list)
     for each in index.dips:
-        yield functools.reduce(Finding.extended, _circumstances(each, index), finding_of(each))
+        found = [*_of_setup(each, index), *_of_curves(each, index, failures)]
+        signal = each.signal.replace(" ", "_")
+        by_topic[f"{found[0].cause}/{signal}" if found else signal].append((each, found))
+    findings = []
+    for topic, own in by_topic.items():
+        own.sort(key=lambda pair: (pair[0].has_recovered, -abs(pair[0].level - pair[0].value)))
+        listed = [_judged(run, index, topic, *pair) for pair in own[:_MAX_LISTED]]
+        if len(own) > _MAX_WARNINGS:
+            listed.sort(key=lambda finding: finding.severity == NOTE)
+            first, last = (progress.when(index, f(d.step for d, _ in own)) for f in (min, max))
+            sentence = f"It is the worst of {len(own):,} such dips, from {first} to {last}."
+            repeats = [dataclasses.replace(each, severity=NOTE) for each in listed[1:]]
+            listed = [listed[0].extended(sentence), *repeats]
+        findings += listed
+    yield from sorted(findings, key=lambda finding: finding.step or 0)
 
 
-def finding_of(dip: Dip) -> Finding:
+def finding_of(dip: Dip, when: str = "") -> Finding:
+    """Describes a dip by itself. `when` is its start in the trainer's words."""
     is_slow = dip.descent > _ABRUPT_STEPS
     subject, verb = _WORDS.get(dip.signal, (f"The mean {dip.signal}", "fell"))
     text = f"{subject} {verb} from {dip.level:.3g} to {dip.value:.3g} "
-    text += f"over about {dip.descent:,} steps, from step" if is_slow else "at step"
-    text += f" {dip.step:,}"
-    if isinstance(train_step := dip.tags.get(TRAIN_STEP), int):
-        text += f" (the trainer's step {train_step:,})"
+    text += f"over about {dip.descent:,} steps, from " if is_slow else "at "
+    if when.startswith("iteration"):
+        text += f"{when} (step {dip.step:,})"
+    elif isinstance(train_step := dip.tags.get(TRAIN_STEP), int):
+        text += f"step {dip.step:,} (the trainer's step {train_step:,})"
+    else:
+        text += f"step {dip.step:,}"
     values = {"level": dip.level, "value": dip.value, "steps": dip.last - dip.step + 1}
     length = counted(values["steps"], "step")
     text += f", and came back after {length}." if dip.has_recovered else f", for {length} or more."
@@ -60,19 +108,162 @@ def finding_of(dip: Dip) -> Finding:
     return Finding("dip", WARNING, text, dip.env, dip.step, channel, None, values)
 
 
-def _circumstances(dip: Dip, index: RunIndex) -> Iterator[str]:
-    """Yields a sentence for each resume and each change of a setting at a dip's start."""
+def _judged(
+    run: LoggedRun, index: RunIndex, topic: str, dip: Dip, found: Sequence[_Circumstance]
+) -> Finding:
+    """Returns a dip's finding, with its circumstances and the severity that they give it."""
+    finding = finding_of(dip, progress.when(index, dip.step))
+    sentences, causes = [each.sentence for each in found], {each.cause for each in found}
+    if causes.isdisjoint({"setting", "curriculum"}):
+        sentences += _wider_command(run, dip)
+    is_mild = dip.signal != run_folder.REWARD or dip.level - dip.value < _MILD_LOSS * abs(dip.level)
+    is_mild &= dip.signal != run_folder.FAILURES or dip.value < 3 * max(dip.level, 1)
+    excuse = None
+    if causes - {"update"} == {"curriculum"} and (dip.has_recovered or is_mild):
+        excuse = "Such a dip is ordinary when a curriculum makes the task harder."
+    elif causes <= {"update"} and _is_of_young_policy(dip, index):
+        excuse = "The policy was still young, and has done much better since."
+    values = dict(finding.values)
+    if excuse is not None:
+        sentences.append(excuse)
+    elif checkpoint := progress.checkpoint_before(index, dip.step):
+        sentences.append(f"The last checkpoint before it is {checkpoint}.")
+        values["checkpoint"] = checkpoint
+    severity = NOTE if excuse else WARNING
+    finding = dataclasses.replace(finding, severity=severity, topic=topic, values=values)
+    return functools.reduce(Finding.extended, sentences, finding)
+
+
+def _onset(dip: Dip) -> tuple[int, int]:
+    """Returns the first and the last step at which a dip's cause may have come."""
     # The start of a slow decline is known only roughly.
     slack = BIN_STEPS + dip.descent // 4
-    first, last = dip.step - _DELAY_STEPS - slack, dip.step + slack
+    return dip.step - _DELAY_STEPS - slack, dip.step + slack
+
+
+def _of_setup(dip: Dip, index: RunIndex) -> Iterator[_Circumstance]:
+    """Yields each resume and each change of a setting at a dip's start."""
+    first, last = _onset(dip)
     for part in index.parts[1:]:
         if first <= part.first_step <= last:
-            yield f"It began when training was resumed, at step {part.first_step:,}."
+            text = f"It began when training was resumed, at step {part.first_step:,}."
+            yield _Circumstance("resume", text)
     changed = index.setup.changed(first, last)
-    for step, key, old, new in changed[:_MAX_NAMED]:
-        yield f"At step {step:,}, the setting {key} changed from {old} to {new}."
+    # A setting that is annealed all along comes after one that has changed only now.
+    counts = collections.Counter(each.key for each in index.setup.changes)
+    changed.sort(key=lambda each: counts[each.key])
+    for each in changed[:_MAX_NAMED]:
+        is_scheduled = _is_scheduled(each, index)
+        text = f"At {progress.when(index, each.step)}, "
+        text += (
+            f"a curriculum changed {each.key}"
+            if is_scheduled
+            else f"the setting {each.key} changed"
+        )
+        cause = "curriculum" if is_scheduled else "setting"
+        yield _Circumstance(cause, f"{text} from {each.old} to {each.new}.")
     if len(changed) > _MAX_NAMED:
-        yield f"In all, {len(changed):,} settings changed then."
+        cause = "curriculum" if all(_is_scheduled(each, index) for each in changed) else "setting"
+        yield _Circumstance(cause, f"In all, {len(changed):,} settings changed then.")
+
+
+def _is_scheduled(change: Change, index: RunIndex) -> bool:
+    """Returns whether a setting is a curriculum's own, or its new value is in one's stages."""
+    name = change.key.rpartition(".")[2]
+    return "curricul" in change.key or any(
+        key.startswith("curriculum.") and key.endswith(f".{name}") and value == change.new
+        for key, value in index.setup.settings.items()
+    )
+
+
+def _of_curves(
+    dip: Dip, index: RunIndex, failures: Sequence[learner.Failure]
+) -> Iterator[_Circumstance]:
+    """Yields the curves of the learner and of a curriculum that moved with a dip."""
+    _, last = _onset(dip)
+    has_failed = any(each.lasts and each.steps.start <= last for each in failures)
+    before = [point for point in index.points if point.step < dip.step][-8:]
+    deepest = dip.step + dip.descent
+    during = [p for p in index.points if p.step >= dip.step and p.step - p.rows <= deepest + 64]
+    moved = []
+    for name, factor in _LEARNER_FACTORS.items():
+        old, new = (
+            np.array([p.curves[LEARNER + name][1] for p in points if LEARNER + name in p.curves])
+            for points in (before, during)
+        )
+        if not (len(old) and len(new) and (np.abs(old) < np.inf).all() and old.min() > 0):
+            continue
+        # The standard deviation drifts, and the others scatter.
+        level, high = (old[-1], old[-1]) if name == learner.STD else (np.median(old), old.max())
+        rose = new.max() > max(factor * level, high)
+        fell = name in (learner.STD, learner.RATE) and new.min() < old.min() / factor
+        if rose or fell:
+            value = new.max() if rose else new.min()
+            moved.append(f"{learner.WORDS[name]} went from {level:.3g} to {value:.3g}")
+    if has_failed:
+        yield _Circumstance("learner", f"With it, {', and '.join(moved) or 'the learner failed'}.")
+    for name in during[-1].curves if before and during else ():
+        if name.startswith((REWARD_TERMS, LEARNER)) or name not in before[-1].curves:
+            continue
+        if ledger.has_word(name, _CURRICULUM):
+            old, new = (float(np.mean(point.curves[name])) for point in (before[-1], during[-1]))
+            if abs(new - old) > _MIN_SHARE * max(abs(old), abs(new)):
+                yield _Circumstance(
+                    "curriculum", f"With it, {name} went from {old:.3g} to {new:.3g}."
+                )
+    if moved and not has_failed:
+        yield _Circumstance("update", f"With it, {', and '.join(moved)}.")
+
+
+def _wider_command(run: LoggedRun, dip: Dip) -> list[str]:
+    """Returns a sentence if the clips show a command whose range grew with a dip."""
+    first, _ = _onset(dip)
+    clips = [clip for clip in run.clips if clip.files.why != run_folder.INCIDENT]
+    earlier = [clip for clip in clips if clip.files.steps.start < dip.step - dip.descent // 4]
+    later = [clip for clip in clips if clip.files.step >= min(dip.step + dip.descent, dip.last)]
+    if not earlier or not later:
+        return []
+    try:
+        olds, new = [clip.history for clip in earlier[-2:]], later[0].history
+    except errors.Error:
+        return []
+    for name in (n for n in new.channels if n == "command" or n.startswith("commands/")):
+        # Commands are drawn one env at a time, so the new range begins before the dip does.
+        known = [
+            _largest(old, name, range(max(first, old.steps.start + 1)))
+            for old in olds
+            if old.channels.get(name) == new.channels[name]
+        ]
+        if not known or not np.prod(new.channels[name]):
+            continue
+        was, now = np.vstack(known).max(axis=0), _largest(new, name, new.steps)
+        counts = (now > _WIDER * was).sum(axis=0)
+        if counts.max() >= _MIN_WIDER_ENVS:
+            at = int(counts.argmax())
+            label = new.store.origin.component_names(name, new.channels[name])[at]
+            return [
+                f"With it, the range of {name}[{label}] grew: its largest size went from "
+                f"{was[at]:.3g} to {now[:, at].max():.3g}."
+            ]
+    return []
+
+
+def _largest(history: BaseHistory, channel: str, steps: range) -> np.ndarray:
+    """Returns `[envs, numbers]`, a channel's largest size in those of some steps that it has."""
+    values = np.abs(history.read(channel)[: steps.stop - history.steps.start], dtype=float)
+    return np.fmax.reduce(values, axis=0, initial=0).reshape(history.num_envs, -1)
+
+
+def _is_of_young_policy(dip: Dip, index: RunIndex) -> bool:
+    """Returns whether a dip came and went early, before most of what the policy has learnt."""
+    steps = progress.steps_of(index)
+    if not dip.has_recovered or dip.step - steps.start > _YOUNG_SHARE * len(steps):
+        return False
+    start, then, now = (
+        progress.mean_in(index, "reward", each)
+        for each in (steps[:64], range(dip.step - 64, dip.step), steps[-(len(steps) // 5 + 1) :])
+    )
+    return now - then > max((1 - _YOUNG_SHARE) * (now - start), 0.5 * abs(then))
 
 
 def _most_changed(changes: BeforeAndDuring) -> BeforeAndDuring:

@@ -1,0 +1,396 @@
+"""Finds terms of the reward that never pay, have the wrong sign or swamp the rest, and clipping."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from batchstudio import errors
+from batchstudio.analysis import ledger, progress
+from batchstudio.analysis.checks.registry import (
+    FAULT,
+    NOTE,
+    WARNING,
+    Finding,
+    LoggedRun,
+    check,
+    counted,
+)
+from batchstudio.analysis.ledger import FALL, GOAL, Term
+from batchstudio.analysis.measures import policy
+from batchstudio.history.base_history import BaseHistory
+from batchstudio.history.model import anatomy
+from batchstudio.history.runs.run_folder import INCIDENT, LEARNER
+
+_MIN_ROWS, _MIN_STEPS = 200, 20
+# A term has one sign if this share of its values that are not 0 have it.
+_ONE_SIGN, _MIN_SIGNED_ROWS = 0.99, 5
+# A kernel is too narrow if it pays less than these shares of its weight, on average and mostly.
+_NARROW_MEAN, _NARROW_MEDIAN = 0.02, 1e-4
+# A humanoid that flails earns only 0.5% of a stock bonus for its angular velocity.
+_NARROW_MEAN_OF_TURN = 5e-4
+# A policy has had its chance at a goal after this many steps.
+_PATIENCE_STEPS = 2000
+_PENALTY_SWAMPS, _BONUS_SWAMPS = 5.0, 20.0
+# The shares of clipped rows that count: at all, for a policy with some skill, and for any policy.
+# Playground's untrained Go1 has 99%, from a dozen penalties that come to 7 times its pay.
+_CLIPPED, _CLIPPED_WITH_SKILL, _ALL_CLIPPED = 0.5, 0.9, 0.995
+_HOPELESS_DEFICIT, _DOMINANT = 25.0, 0.6
+_MAX_CORRELATED_ROWS = 2000
+
+_TRACKING = r"track\w*"
+_TURN = r"ang\w*|yaw|turn\w*|rot\w*"
+_ALIVE = r"alive|surviv\w+|healthy"
+_UPRIGHT = r"upright|orientation|tilt|flat"
+# These are paid only once the robot has got up.
+_AT_REST = r"still|stand\w*|posture"
+_COST = (
+    r"penalt\w+|pen|costs?|l1|l2|err|errors?|deviation|rate|torques?|energy|power|effort|jerk|acc|"
+    r"accel\w*|slip\w*|slide|drag|stumble|collisions?|limits?|impact|undesired|vel_z|ang_vel_xy|"
+    r"(?:joint|dof)_vel\w*|soft_landing"
+)
+# With one of these, a cost's name is that of a bonus for keeping the cost low.
+_KERNEL = rf"no|not|small|low|min|exp|tanh|kernel|avoid\w*|free|within|bonus|{_TRACKING}"
+_MAIN_COST = rf"dist|distance|err|errors?|state|{_TRACKING}|{GOAL}"
+
+
+@check(title="The reward", order=50, clips="some")
+def reward(history: BaseHistory) -> Iterator[Finding]:
+    if not (batch := _Batch(history)).is_enough:
+        return
+    with np.errstate(all="ignore"):
+        flipped = [found for term in batch.values if (found := _wrong_sign(batch, term))]
+        unpaid = [found for term in batch.values if (found := _never_pays(batch, term))]
+        swamping, clipped = _swamps(batch), _clipped(batch)
+    yield from filter(None, (*flipped, swamping, *unpaid, clipped))
+
+
+@check(of="run", title="The reward", order=50)
+def reward_of_stalled_run(run: LoggedRun) -> Iterator[Finding]:
+    """Yields what is ordinary for a young policy, but not for one that has stopped improving."""
+    index = run.reader.read()
+    steps = progress.steps_of(index)
+    if len(steps) < progress.YOUNG_STEPS or progress.Progress.of(index).is_improving:
+        return
+    if (newest := newest_history(run)) is None:
+        return
+    # Random actions say nothing of what a policy could reach, unless a learner has had its chance.
+    is_learning = any(name.startswith(LEARNER) for name in index.curve_names)
+    if policy.is_untrained(newest) and not (is_learning and len(steps) >= _PATIENCE_STEPS):
+        return
+    until = f"up to {progress.when(index, steps[-1])}"
+    if (batch := _Batch(newest)).is_enough and (found := _clipped(batch, has_stalled=True)):
+        yield found.extended(f"The policy has not got out of it {until}.")
+    # A curriculum may have switched a bonus on only lately.
+    changed = {each.key for each in index.setup.changed(steps.stop - _PATIENCE_STEPS, steps.stop)}
+    for term in ledger.terms_among(index.fine.curves, index.setup.settings):
+        has_paid = np.nan_to_num(index.fine.curves[term.channel]).any()
+        is_due = len(steps) >= _PATIENCE_STEPS and term.setting not in changed
+        if is_due and (term.weight or 0) > 0 and not has_paid:
+            text = (
+                f"The reward's term {term.name} has the weight {term.weight:g}, but has not paid "
+                f"once {until}, and the policy has stopped improving. Check its condition and its "
+                "threshold. If they are right, add a term that leads there."
+            )
+            values = {"weight": term.weight, "mean": 0.0, "steps": len(steps)}
+            topic = f"never_pays/{term.name}"
+            yield Finding("reward", WARNING, text, channel=term.channel, values=values, topic=topic)
+
+
+def newest_history(run: LoggedRun) -> BaseHistory | None:
+    """Returns the rows of a run's newest clip that is no incident, if they can be read."""
+    clips = [clip for clip in run.clips if clip.files.why != INCIDENT]
+    try:
+        return clips[-1].history if clips else None
+    except errors.Error:
+        # The examination of the clips reports it.
+        return None
+
+
+class _Batch:
+    """The ledger of the envs that stand for the batch. Each array is `[steps, envs]`."""
+
+    def __init__(self, history: BaseHistory) -> None:
+        self.history, self.ledger = history, ledger.ledger_of(history)
+        self.positions = history.store.typical
+        self.is_known = self.ledger.is_known[:, self.positions]
+        self.values = {term: each[:, self.positions] for term, each in self.ledger.values.items()}
+
+    @property
+    def is_enough(self) -> bool:
+        has_rows = len(self.is_known) >= _MIN_STEPS and self.is_known.sum() >= _MIN_ROWS
+        return bool(self.values and has_rows)
+
+    def read(self, channel: str) -> np.ndarray:
+        return self.history.read(channel)[:, self.positions]
+
+    def finding(
+        self, severity: str, topic: str, text: str, term: Term, values: dict[str, Any], **more: Any
+    ) -> Finding:
+        """Returns a finding at a row in which a term is large, but not at its most extreme."""
+        sizes = np.where(self.is_known, np.abs(self.values[term]), -1).ravel()
+        rows = np.flatnonzero(sizes > 0 if sizes.max() > 0 else sizes == 0)
+        chosen = rows[np.argsort(sizes[rows], kind="stable")[len(rows) * 9 // 10]]
+        row, column = np.unravel_index(chosen, self.is_known.shape)
+        place = self.history.env_ids[self.positions[column]], self.history.steps[row]
+        values = values if term.weight is None else values | {"weight": term.weight}
+        channel = more.pop("channel", term.channel)
+        return Finding("reward", severity, text, *place, channel, None, values, topic=topic, **more)
+
+    @functools.cached_property
+    def means(self) -> dict[Term, float]:
+        """Each term's mean in the median env, which a few envs that run away cannot move."""
+        counts = self.is_known.sum(axis=0)
+        return {
+            term: float(np.median(each.sum(axis=0)[counts > 0] / counts[counts > 0]))
+            for term, each in self.values.items()
+        }
+
+    @functools.cached_property
+    def base(self) -> tuple[int, int] | None:
+        """Where the robot's free joint is in `qpos` and `qvel`, if it has a velocity command."""
+        model = self.history.store.origin.models.nominal
+        if self.history.channels.get("command") != (3,) or not model.nv:
+            return None
+        joint = model.body_jntadr[anatomy.torso(model)]
+        if joint < 0 or model.jnt_type[joint] != int(mujoco.mjtJoint.mjJNT_FREE):
+            return None
+        return model.jnt_qposadr[joint], model.jnt_dofadr[joint]
+
+    @functools.cached_property
+    def vices(self) -> dict[str, np.ndarray]:
+        """Quantities that tasks charge for and never pay for, by the words that describe them."""
+        found, qvel = {}, self.read("qvel").astype(float)
+        if "action" in self.history.channels:
+            action = self.read("action").reshape(*self.is_known.shape, -1).astype(float)
+            change = np.diff(action, axis=0, prepend=np.nan)
+            found["the action changes"] = (change**2).sum(axis=2)
+            if action.shape[2] > 1:
+                found["the action grows"] = (action**2).sum(axis=2)
+        if self.base is not None:
+            (at, dof), command = self.base, self.read("command")
+            w, axis = np.split(self.read("qpos")[..., at + 3 : at + 7].astype(float), [1], axis=2)
+            twice = 2 * np.cross(qvel[..., dof : dof + 3], axis)
+            velocity = qvel[..., dof : dof + 3] + w * twice + np.cross(twice, axis)
+            found |= {
+                _MISSES_SPEED: ((velocity - command)[..., :2] ** 2).sum(axis=2),
+                _MISSES_TURN: (qvel[..., dof + 5] - command[..., 2]) ** 2,
+                _TILTS: (axis[..., :2] ** 2).sum(axis=2),
+                "the base bounces": qvel[..., dof + 2] ** 2,
+                "the base rocks": (qvel[..., dof + 3 : dof + 5] ** 2).sum(axis=2),
+            }
+        return found | {_MOVES: (qvel**2).sum(axis=2)}
+
+    @functools.cached_property
+    def plain_rows(self) -> np.ndarray:
+        """The flat indices of some rows that are away from resets, and whose vices are finite."""
+        is_plain = self.is_known & (self.read("episode_step") > 1) & (self.read("done") == 0)
+        rows = np.flatnonzero(is_plain & np.isfinite(list(self.vices.values())).all(axis=0))
+        return rows[:: len(rows) // _MAX_CORRELATED_ROWS + 1]
+
+    @functools.cached_property
+    def _ranked_vices(self) -> np.ndarray:
+        return np.array([_ranked(each.flat[self.plain_rows]) for each in self.vices.values()])
+
+    def correlations(self, term: Term) -> dict[str, float]:
+        """Returns a term's rank correlation with each vice."""
+        if len(self.plain_rows) < _MIN_ROWS // 2:
+            return dict.fromkeys(self.vices, 0.0)
+        found = self._ranked_vices @ _ranked(self.values[term].flat[self.plain_rows])
+        return dict(zip(self.vices, found.tolist(), strict=True))
+
+
+_MISSES_SPEED = "the base misses the commanded velocity"
+_MISSES_TURN = "the base misses the commanded turn"
+_TILTS, _MOVES = "the base tilts", "the joints move"
+
+
+def _ranked(values: np.ndarray) -> np.ndarray:
+    """Returns the ranks of some values, centred and scaled so that dot products correlate them."""
+    _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
+    ranks = (np.cumsum(counts) - counts / 2)[inverse] - len(values) / 2
+    return ranks / max(np.linalg.norm(ranks), 1e-30)
+
+
+def _wrong_sign(batch: _Batch, term: Term) -> Finding | None:
+    values = batch.values[term][batch.is_known]
+    signed = values[values != 0]
+    if len(signed) < _MIN_SIGNED_ROWS or not batch.ledger.are_weighted:
+        return None
+    pays, charges = ((sign * signed > 0).mean() >= _ONE_SIGN for sign in (1, -1))
+    if not (pays or charges):
+        return None
+    correlations = batch.correlations(term)
+    vice = max(correlations, key=correlations.__getitem__)
+    # A kernel follows an error less closely than a cost follows the quantity that it squares.
+    needed = {_MISSES_SPEED: 0.9, _MISSES_TURN: 0.9, _MOVES: np.inf, _TILTS: np.inf}
+    needed |= {_TILTS: 0.9} if term.is_named(_UPRIGHT) else {}
+    is_seen = correlations[vice] > needed.get(vice, 0.99)
+    is_negated = pays and (term.weight or 0) < 0
+    discourages = -min(correlations.values()) > max(correlations[vice], 0.3)
+    if not (is_seen or (not discourages and (is_negated or _belies_name(term, values, pays)))):
+        return None
+
+    mean = float(values.mean())
+    text = f"The reward's term {term.name} {'pays' if pays else 'charges'} {abs(mean):.3g} a step"
+    if is_seen:
+        text += (
+            f", and the policy gains as {vice}, with a rank correlation of "
+            f"{correlations[vice]:.2f}. So its sign is wrong."
+        )
+    elif is_negated:
+        text += ", though its weight is that of a penalty."
+    else:
+        text += f", though by its name it is a {'penalty' if pays else 'bonus'}."
+    if is_negated:
+        text += (
+            f" Its function is negative and so is {term.setting}, which is {term.weight:g}. "
+            "Remove one of the two minus signs."
+        )
+    elif term.weight is not None:
+        text += f" Change the sign of {term.setting}, which is {term.weight:g}."
+    else:
+        text += " Check the sign of its weight."
+    numbers = {"mean": mean} | ({"correlation": correlations[vice]} if is_seen else {})
+    symptoms = [f"reward/swamps/{term.name}"] + ["reward/clipped", "reward/quitting_pays"] * charges
+    severity, topic = FAULT if is_seen else WARNING, f"wrong_sign/{term.name}"
+    return batch.finding(severity, topic, text, term, numbers, explains=symptoms)
+
+
+def _belies_name(term: Term, values: np.ndarray, pays: bool) -> bool:
+    """Returns whether a term that only pays is named as a cost, or the reverse."""
+    is_cost = term.is_named(_COST) and not term.is_named(_KERNEL)
+    if not pays:
+        is_bonus = term.is_named(rf"{_ALIVE}|success|bonus") and not term.is_named(rf"not?|{_COST}")
+        is_kernel = (term.weight or 0) < 0 and ledger.has_word(term.function, "exp|reward")
+        return is_bonus or (is_kernel and not is_cost)
+    if term.is_named(rf"terminat\w+|{FALL}") and not term.is_named(rf"{_KERNEL}|{GOAL}"):
+        return bool((values != 0).mean() < 0.25)
+    # A bonus for keeping a cost low is often near its top. A cost has a long tail.
+    return is_cost and bool((values > 0.95 * values.max()).mean() < 0.25)
+
+
+def _never_pays(batch: _Batch, term: Term) -> Finding | None:
+    values = batch.values[term][batch.is_known]
+    is_tracking = term.is_named(_TRACKING) and not term.is_named(GOAL)
+    if (values < 0).any() or (term.weight is not None and term.weight <= 0):
+        return None
+    setup, steps = batch.history.setup, batch.history.steps
+    if any(each.key == term.setting for each in setup.changed(steps[0], steps[-1])):
+        return None
+    rows, topic = counted(len(values), "row"), f"never_pays/{term.name}"
+    mean, median = float(values.mean()), float(np.median(values))
+    if values.any():
+        # Some loops record their terms times the length of a step.
+        size = min(term.weight or np.inf, _size_of_others(batch, term))
+        share = _NARROW_MEAN_OF_TURN if term.is_named(_TURN) else _NARROW_MEAN
+        top = values.max() if term.weight is None else size
+        if not (is_tracking and mean < share * size and median < _NARROW_MEDIAN * top):
+            return None
+        text = (
+            f"The reward's term {term.name} almost never pays: it averages {mean:.2g} over {rows}, "
+            f"with a median of {median:.2g}"
+            + ("" if term.weight is None else f" and a weight of {term.weight:g}")
+            + ". Its kernel is too narrow to tell a near miss from a wide one. Raise its sigma or "
+            "std to about the size of the errors."
+        )
+        numbers = {"mean": mean, "median": median, "rows": len(values)}
+        return batch.finding(WARNING, topic, text, term, numbers, explains=["reward/clipped"])
+    if term.weight is None:
+        return None
+    text = f"The reward's term {term.name} has the weight {term.weight:g}, but is 0 in all {rows}. "
+    is_staged = not is_tracking and _may_be_out_of_reach(batch, term)
+    if is_staged:
+        text += "The policy may not have reached it yet. If it stays so, check its condition."
+    elif is_tracking:
+        text += "Its kernel may be too narrow: raise its sigma or std, and check what it compares."
+    else:
+        text += "So it teaches nothing. Check its threshold, and the sensor or body that it reads."
+    numbers = {"mean": 0.0, "rows": len(values)}
+    return batch.finding(NOTE if is_staged else WARNING, topic, text, term, numbers)
+
+
+def _size_of_others(batch: _Batch, term: Term) -> float:
+    """Returns the size that the other terms have together, or infinity if they are all 0."""
+    return sum(abs(mean) for other, mean in batch.means.items() if other != term) or np.inf
+
+
+def _may_be_out_of_reach(batch: _Batch, term: Term) -> bool:
+    """Returns whether a bonus may be for a later stage of the task, or for a rare event."""
+    if term.is_named(rf"{GOAL}|{_AT_REST}") and not term.is_named("foot|feet"):
+        return True
+    model = batch.history.store.origin.models.nominal
+    is_free = model.jnt_type == int(mujoco.mjtJoint.mjJNT_FREE)
+    has_prop = not anatomy.of(model).articulated[model.jnt_bodyid[is_free]].all()
+    if has_prop and model.nu and batch.base is None:
+        return True
+    # A robot that has only just begun may still be on its way down to the ground.
+    return len(batch.history.steps) * batch.history.dt < 1
+
+
+def _swamps(batch: _Batch) -> Finding | None:
+    if not batch.ledger.are_weighted:
+        return None
+    is_going = batch.is_known & (batch.read("done") == 0)
+    rows = max(is_going.sum(), 1)
+    term = max(batch.means, key=lambda each: abs(batch.means[each]))
+    mean, own = batch.means[term], batch.values[term]
+    others = {each: values for each, values in batch.values.items() if each != term}
+    bonuses = [each for each, values in others.items() if (values[is_going] > 0).sum() > rows / 2]
+    # What the policy could earn counts, since a young one earns little.
+    rest = sum(
+        max(np.abs(values[is_going]).sum() / rows, np.quantile(values, 0.99))
+        for values in others.values()
+    )
+    if not bonuses or not rest or np.abs(own[is_going]).sum() < np.abs(own).sum() / 2:
+        return None
+    is_beside_task = any(each.is_named(_TRACKING) for each in bonuses)
+    if mean < 0:
+        is_main = term.is_named(_MAIN_COST) and not is_beside_task
+    else:
+        is_dense = (own[is_going] > 0).sum() > rows / 2
+        is_task = term.is_named(rf"{_TRACKING}|{GOAL}|forward|progress|task|main")
+        is_idle = term.is_named(_ALIVE) or np.ptp(own[is_going]) == 0
+        is_main = not is_dense or not (is_idle or is_beside_task or len(bonuses) > 1 > is_task)
+    if is_main or abs(mean) < (_PENALTY_SWAMPS if mean < 0 else _BONUS_SWAMPS) * rest:
+        return None
+    ratio = abs(mean) / (sum(abs(batch.means[each]) for each in others) or rest)
+    lowered = "its weight" if term.weight is None else f"{term.setting}, which is {term.weight:g}"
+    text = (
+        f"The reward's term {term.name} swamps the rest: it averages {mean:.3g}, which is "
+        f"{ratio:,.0f} times all other terms together. The policy will learn little but to "
+        f"{'avoid' if mean < 0 else 'collect'} it. Check its units, and scale down {lowered}."
+    )
+    symptoms = ["reward/clipped", "reward/quitting_pays"] if mean < 0 else []
+    numbers = {"mean": mean, "ratio": ratio}
+    return batch.finding(WARNING, f"swamps/{term.name}", text, term, numbers, explains=symptoms)
+
+
+def _clipped(batch: _Batch, has_stalled: bool = False) -> Finding | None:
+    if batch.ledger.reward is None:
+        return None
+    total = sum(batch.values.values(), np.zeros(1))[batch.is_known]
+    reward = batch.ledger.reward[:, batch.positions][batch.is_known]
+    share = float(((reward == 0) & (total < 0)).mean())
+    if share < _CLIPPED or (reward < 0).mean() > 0.01:
+        return None
+    paid = sum(mean for mean in batch.means.values() if mean > 0)
+    charged = -sum(mean for mean in batch.means.values() if mean < 0)
+    term = min(batch.means, key=batch.means.__getitem__)
+    is_lopsided = charged > _HOPELESS_DEFICIT * paid or -batch.means[term] > _DOMINANT * charged
+    is_wrong = has_stalled or (share > _ALL_CLIPPED and is_lopsided)
+    is_wrong |= share > _CLIPPED_WITH_SKILL and not policy.is_untrained(batch.history)
+    text = (
+        f"The reward is clipped to 0 in {share:.1%} of the rows, since its terms charge "
+        f"{charged:.3g} and pay only {paid:.3g}. The largest penalty is {term.name}, with "
+        f"{batch.means[term]:.3g}. "
+    )
+    if is_wrong:
+        text += "A reward of 0 teaches nothing, so lower the penalties, or phase them in."
+    else:
+        text += "That is common while a policy is young. If it lasts, lower the penalties."
+    numbers = {"share": share, "paid": paid, "charged": charged}
+    severity = WARNING if is_wrong else NOTE
+    return batch.finding(severity, "clipped", text, term, numbers, channel="reward")
