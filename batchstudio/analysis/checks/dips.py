@@ -13,7 +13,6 @@ from batchstudio.analysis import ledger, progress
 from batchstudio.analysis.checks import learner
 from batchstudio.analysis.checks.registry import NOTE, WARNING, Finding, LoggedRun, check, counted
 from batchstudio.history.base_history import BaseHistory
-from batchstudio.history.origin import TRAIN_STEP
 from batchstudio.history.ring.totals import BIN_STEPS
 from batchstudio.history.runs import run_folder
 from batchstudio.history.runs.run_folder import LEARNER, BeforeAndDuring, Dip
@@ -80,12 +79,7 @@ def finding_of(dip: Dip, when: str = "") -> Finding:
     subject, verb = _WORDS.get(dip.signal, (f"The mean {dip.signal}", "fell"))
     text = f"{subject} {verb} from {dip.level:.3g} to {dip.value:.3g} "
     text += f"over about {dip.descent:,} steps, from " if is_slow else "at "
-    if when.startswith("iteration"):
-        text += f"{when} (step {dip.step:,})"
-    elif isinstance(train_step := dip.tags.get(TRAIN_STEP), int):
-        text += f"step {dip.step:,} (the trainer's step {train_step:,})"
-    else:
-        text += f"step {dip.step:,}"
+    text += when or f"step {dip.step:,}"
     values = {"level": dip.level, "value": dip.value, "steps": dip.last - dip.step + 1}
     length = counted(values["steps"], "step")
     text += f", and came back after {length}." if dip.has_recovered else f", for {length} or more."
@@ -112,7 +106,7 @@ def _judged(
     run: LoggedRun, index: RunIndex, topic: str, dip: Dip, found: Sequence[_Circumstance]
 ) -> Finding:
     """Returns a dip's finding, with its circumstances and the severity that they give it."""
-    finding = finding_of(dip, progress.when(index, dip.step))
+    finding = finding_of(dip, _moment(index, dip.step))
     sentences, causes = [each.sentence for each in found], {each.cause for each in found}
     if causes.isdisjoint({"setting", "curriculum"}):
         sentences += _wider_command(run, dip)
@@ -132,6 +126,14 @@ def _judged(
     severity = NOTE if excuse else WARNING
     finding = dataclasses.replace(finding, severity=severity, topic=topic, values=values)
     return functools.reduce(Finding.extended, sentences, finding)
+
+
+def _moment(index: RunIndex, step: int) -> str:
+    """Returns a step as the probe counts it, and as the trainer does."""
+    words, count = progress.when(index, step), progress.train_step_at(index, step)
+    if words.startswith("iteration"):
+        return f"{words} (step {step:,})"
+    return words if count is None else f"step {step:,} (the trainer's step {count:,})"
 
 
 def _onset(dip: Dip) -> tuple[int, int]:
@@ -154,7 +156,7 @@ def _of_setup(dip: Dip, index: RunIndex) -> Iterator[_Circumstance]:
     changed.sort(key=lambda each: counts[each.key])
     for each in changed[:_MAX_NAMED]:
         is_scheduled = _is_scheduled(each, index)
-        text = f"At {progress.when(index, each.step)}, "
+        text = f"At {_moment(index, each.step)}, "
         text += (
             f"a curriculum changed {each.key}"
             if is_scheduled

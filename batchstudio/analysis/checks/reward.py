@@ -33,11 +33,16 @@ _NARROW_MEAN, _NARROW_MEDIAN = 0.02, 1e-4
 _NARROW_MEAN_OF_TURN = 5e-4
 # A policy has had its chance at a goal after this many steps.
 _PATIENCE_STEPS = 2000
-_PENALTY_SWAMPS, _BONUS_SWAMPS = 5.0, 20.0
+# The stock penalties on an untrained robot's actions come to twice the other terms.
+_PENALTY_SWAMPS, _PENALTY_SWAMPS_WITH_SKILL, _BONUS_SWAMPS = 7.0, 4.0, 20.0
 # The shares of clipped rows that count: at all, for a policy with some skill, and for any policy.
 # Playground's untrained Go1 has 99%, from a dozen penalties that come to 7 times its pay.
 _CLIPPED, _CLIPPED_WITH_SKILL, _ALL_CLIPPED = 0.5, 0.9, 0.995
 _HOPELESS_DEFICIT, _DOMINANT = 25.0, 0.6
+# The rank correlations of a term with a vice: if it is that vice's cost, if it is a kernel of an
+# error that is measured a little differently, and if its name also says what it is about.
+_EXACT, _CLOSE, _AS_NAMED = 0.99, 0.9, 0.6
+_DISCOURAGES = 0.3
 _MAX_CORRELATED_ROWS = 2000
 
 _TRACKING = r"track\w*"
@@ -54,9 +59,19 @@ _COST = (
 # With one of these, a cost's name is that of a bonus for keeping the cost low.
 _KERNEL = rf"no|not|small|low|min|exp|tanh|kernel|avoid\w*|free|within|bonus|{_TRACKING}"
 _MAIN_COST = rf"dist|distance|err|errors?|state|{_TRACKING}|{GOAL}"
+_MISSES_SPEED = "the base misses the commanded velocity"
+_MISSES_TURN = "the base misses the commanded turn"
+_TILTS, _ROCKS, _MOVES = "the base tilts", "the base rocks", "the joints move"
+_OF_A_LARGE_PENALTY = "reward/clipped", "reward/quitting_pays"
+_TITLES = {
+    "wrong_sign": "A term has the wrong sign",
+    "never_pays": "A bonus never pays",
+    "swamps": "One term swamps the rest",
+    "clipped": "The reward is clipped",
+}
 
 
-@check(title="The reward", order=50, clips="some")
+@check(order=50, clips="some")
 def reward(history: BaseHistory) -> Iterator[Finding]:
     if not (batch := _Batch(history)).is_enough:
         return
@@ -67,7 +82,7 @@ def reward(history: BaseHistory) -> Iterator[Finding]:
     yield from filter(None, (*flipped, swamping, *unpaid, clipped))
 
 
-@check(of="run", title="The reward", order=50)
+@check(of="run", title=_TITLES["never_pays"], order=50)
 def reward_of_stalled_run(run: LoggedRun) -> Iterator[Finding]:
     """Yields what is ordinary for a young policy, but not for one that has stopped improving."""
     index = run.reader.read()
@@ -82,7 +97,7 @@ def reward_of_stalled_run(run: LoggedRun) -> Iterator[Finding]:
         return
     until = f"up to {progress.when(index, steps[-1])}"
     if (batch := _Batch(newest)).is_enough and (found := _clipped(batch, has_stalled=True)):
-        yield found.extended(f"The policy has not got out of it {until}.")
+        yield found.extended(f"The policy has stopped improving, and it is still so {until}.")
     # A curriculum may have switched a bonus on only lately.
     changed = {each.key for each in index.setup.changed(steps.stop - _PATIENCE_STEPS, steps.stop)}
     for term in ledger.terms_among(index.fine.curves, index.setup.settings):
@@ -137,6 +152,7 @@ class _Batch:
         place = self.history.env_ids[self.positions[column]], self.history.steps[row]
         values = values if term.weight is None else values | {"weight": term.weight}
         channel = more.pop("channel", term.channel)
+        more["title"] = _TITLES[topic.partition("/")[0]]
         return Finding("reward", severity, text, *place, channel, None, values, topic=topic, **more)
 
     @functools.cached_property
@@ -179,7 +195,7 @@ class _Batch:
                 _MISSES_TURN: (qvel[..., dof + 5] - command[..., 2]) ** 2,
                 _TILTS: (axis[..., :2] ** 2).sum(axis=2),
                 "the base bounces": qvel[..., dof + 2] ** 2,
-                "the base rocks": (qvel[..., dof + 3 : dof + 5] ** 2).sum(axis=2),
+                _ROCKS: (qvel[..., dof + 3 : dof + 5] ** 2).sum(axis=2),
             }
         return found | {_MOVES: (qvel**2).sum(axis=2)}
 
@@ -202,11 +218,6 @@ class _Batch:
         return dict(zip(self.vices, found.tolist(), strict=True))
 
 
-_MISSES_SPEED = "the base misses the commanded velocity"
-_MISSES_TURN = "the base misses the commanded turn"
-_TILTS, _MOVES = "the base tilts", "the joints move"
-
-
 def _ranked(values: np.ndarray) -> np.ndarray:
     """Returns the ranks of some values, centred and scaled so that dot products correlate them."""
     _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
@@ -223,13 +234,11 @@ def _wrong_sign(batch: _Batch, term: Term) -> Finding | None:
     if not (pays or charges):
         return None
     correlations = batch.correlations(term)
-    vice = max(correlations, key=correlations.__getitem__)
-    # A kernel follows an error less closely than a cost follows the quantity that it squares.
-    needed = {_MISSES_SPEED: 0.9, _MISSES_TURN: 0.9, _MOVES: np.inf, _TILTS: np.inf}
-    needed |= {_TILTS: 0.9} if term.is_named(_UPRIGHT) else {}
-    is_seen = correlations[vice] > needed.get(vice, 0.99)
+    needed = _needed_correlations(term)
+    vice = max(correlations, key=lambda each: correlations[each] - needed.get(each, _EXACT))
+    is_seen = correlations[vice] > needed.get(vice, _EXACT)
     is_negated = pays and (term.weight or 0) < 0
-    discourages = -min(correlations.values()) > max(correlations[vice], 0.3)
+    discourages = -min(correlations.values()) > max(*correlations.values(), _DISCOURAGES)
     if not (is_seen or (not discourages and (is_negated or _belies_name(term, values, pays)))):
         return None
 
@@ -254,9 +263,24 @@ def _wrong_sign(batch: _Batch, term: Term) -> Finding | None:
     else:
         text += " Check the sign of its weight."
     numbers = {"mean": mean} | ({"correlation": correlations[vice]} if is_seen else {})
-    symptoms = [f"reward/swamps/{term.name}"] + ["reward/clipped", "reward/quitting_pays"] * charges
-    severity, topic = FAULT if is_seen else WARNING, f"wrong_sign/{term.name}"
+    symptoms = [f"reward/swamps/{term.name}", *(_OF_A_LARGE_PENALTY if charges else ())]
+    severity, topic = (
+        FAULT if is_seen and correlations[vice] > _CLOSE else WARNING,
+        f"wrong_sign/{term.name}",
+    )
     return batch.finding(severity, topic, text, term, numbers, explains=symptoms)
+
+
+def _needed_correlations(term: Term) -> dict[str, float]:
+    """Returns the correlations that prove a wrong sign, for the vices that differ from `_EXACT`."""
+    is_tracking = term.is_named(_TRACKING)
+    return {
+        **dict.fromkeys((_MISSES_SPEED, _MISSES_TURN), _AS_NAMED if is_tracking else _CLOSE),
+        _ROCKS: _AS_NAMED if is_tracking and term.is_named(_TURN) else _EXACT,
+        # Some tasks pay for a handstand, and many for motion.
+        _TILTS: _AS_NAMED if term.is_named(_UPRIGHT) else np.inf,
+        _MOVES: np.inf,
+    }
 
 
 def _belies_name(term: Term, values: np.ndarray, pays: bool) -> bool:
@@ -338,23 +362,23 @@ def _swamps(batch: _Batch) -> Finding | None:
     term = max(batch.means, key=lambda each: abs(batch.means[each]))
     mean, own = batch.means[term], batch.values[term]
     others = {each: values for each, values in batch.values.items() if each != term}
-    bonuses = [each for each, values in others.items() if (values[is_going] > 0).sum() > rows / 2]
-    # What the policy could earn counts, since a young one earns little.
-    rest = sum(
-        max(np.abs(values[is_going]).sum() / rows, np.quantile(values, 0.99))
-        for values in others.values()
-    )
+    bonuses = [each for each in others if (others[each][is_going] > 0).sum() > 0.75 * rows]
+    rest = sum(np.abs(values[is_going]).sum() / rows for values in others.values())
     if not bonuses or not rest or np.abs(own[is_going]).sum() < np.abs(own).sum() / 2:
         return None
     is_beside_task = any(each.is_named(_TRACKING) for each in bonuses)
     if mean < 0:
         is_main = term.is_named(_MAIN_COST) and not is_beside_task
+        needed = _PENALTY_SWAMPS
+        if -mean > _PENALTY_SWAMPS_WITH_SKILL * rest and policy.has_learnt(batch.history):
+            needed = _PENALTY_SWAMPS_WITH_SKILL
     else:
-        is_dense = (own[is_going] > 0).sum() > rows / 2
         is_task = term.is_named(rf"{_TRACKING}|{GOAL}|forward|progress|task|main")
         is_idle = term.is_named(_ALIVE) or np.ptp(own[is_going]) == 0
-        is_main = not is_dense or not (is_idle or is_beside_task or len(bonuses) > 1 > is_task)
-    if is_main or abs(mean) < (_PENALTY_SWAMPS if mean < 0 else _BONUS_SWAMPS) * rest:
+        is_main = not (is_idle or is_beside_task or (len(bonuses) > 1 and not is_task))
+        # What the other bonuses could pay counts, since a young policy earns little of it.
+        needed, rest = _BONUS_SWAMPS, max(rest, sum(np.quantile(others[b], 0.99) for b in bonuses))
+    if is_main or abs(mean) < needed * rest:
         return None
     ratio = abs(mean) / (sum(abs(batch.means[each]) for each in others) or rest)
     lowered = "its weight" if term.weight is None else f"{term.setting}, which is {term.weight:g}"
@@ -363,7 +387,7 @@ def _swamps(batch: _Batch) -> Finding | None:
         f"{ratio:,.0f} times all other terms together. The policy will learn little but to "
         f"{'avoid' if mean < 0 else 'collect'} it. Check its units, and scale down {lowered}."
     )
-    symptoms = ["reward/clipped", "reward/quitting_pays"] if mean < 0 else []
+    symptoms = _OF_A_LARGE_PENALTY if mean < 0 else ()
     numbers = {"mean": mean, "ratio": ratio}
     return batch.finding(WARNING, f"swamps/{term.name}", text, term, numbers, explains=symptoms)
 

@@ -19,7 +19,7 @@ _SPIKE, _SPIKE_OF_EVENT = 100.0, 1000.0
 _LARGEST_BY_DESIGN = 2000.0
 # A kernel may go from next to nothing to its weight, which is seldom more than this.
 _LARGEST_KERNEL = 10.0
-_MAX_SHARE = 0.02
+_MAX_SHARE, _MAX_TRIED = 0.02, 64
 # In a run's fine curves, a term's mean over the batch must be this many times all terms' sizes.
 _SPIKE_OF_BATCH = 30.0
 _MAX_BINS = 3
@@ -30,7 +30,7 @@ _ADVICE = (
 )
 
 
-@check(title="The reward", overlay="trail", order=50)
+@check(title="The reward spikes", overlay="trail", order=50)
 def reward_spike(history: BaseHistory) -> Iterator[Finding]:
     if len(history.steps) < _MIN_STEPS or history.channels.get("reward") != ():
         return
@@ -48,19 +48,24 @@ def reward_spike(history: BaseHistory) -> Iterator[Finding]:
     for flag in channels.success_flags(history.store.layout.record):
         is_spike &= (history.read(flag) != 1) | (sizes > _LARGEST_BY_DESIGN * max(usual, 1))
     is_spike &= (book.reward < 0) | (sizes > _LARGEST_KERNEL)
-    if not is_spike.any():
-        return
-    at = np.unravel_index(np.where(is_spike, sizes, 0).argmax(), sizes.shape)
-    value, ratio = float(book.reward[at]), float(sizes[at] / usual)
-    term = max(book.values, key=lambda each: abs(book.values[each][at]), default=None)
-    if term is not None and abs(book.values[term][at]) * (book.factor or 1) < abs(value) / 2:
-        term = None
-    is_last = bool(history.read("done")[at])
-    if term is not None and (book.values[term] != 0).mean() > 0.25:
-        # A dense term may still have a bonus or a penalty for the episode's end in it.
-        if is_last and _is_fixed(book.values[term], at, usual / (book.factor or 1)):
-            return
-    elif _is_by_design(book.reward, at, usual, is_last, term):
+    # A bonus that is paid by design may be larger than a spike.
+    largest = np.argsort(-np.where(is_spike, sizes, 0), axis=None)[
+        : min(is_spike.sum(), _MAX_TRIED)
+    ]
+    done = history.read("done")
+    for at in zip(*np.unravel_index(largest, sizes.shape), strict=True):
+        value, ratio = float(book.reward[at]), float(sizes[at] / usual)
+        term = max(book.values, key=lambda each, at=at: abs(book.values[each][at]), default=None)
+        if term is not None and abs(book.values[term][at]) * (book.factor or 1) < abs(value) / 2:
+            term = None
+        if term is not None and (book.values[term] != 0).mean() > 0.25:
+            # A dense term may still have a bonus or a penalty for the episode's end in it.
+            if not (done[at] and _is_fixed(book.values[term], at, usual / (book.factor or 1))):
+                break
+        elif not _is_by_design(book.reward, at, usual, bool(done[at]), term):
+            break
+        is_spike[at] = False
+    else:
         return
     env, step, count = history.env_ids[at[1]], history.steps[at[0]], int(is_spike.sum())
     text = f"The reward of env {env} spikes to {value:.3g} at step {step:,}, which is {ratio:,.0f} "
@@ -71,7 +76,7 @@ def reward_spike(history: BaseHistory) -> Iterator[Finding]:
     yield _finding(f"{text} {_ADVICE}", env, step, term, values)
 
 
-@check(of="run", title="The reward", order=50)
+@check(of="run", title="The reward spikes", order=50)
 def reward_spike_in_curves(run: LoggedRun) -> Iterator[Finding]:
     """Yields the spike that moves a term's mean over the whole batch, if no clip has its steps."""
     index = run.reader.read()

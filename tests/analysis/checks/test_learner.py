@@ -5,6 +5,7 @@ import pytest
 
 import batchstudio as bs
 from batchstudio.analysis import progress
+from batchstudio.analysis.checks import examination, run_examination
 from tests.support import logged
 
 POINTS, EVERY = 12, 120
@@ -28,7 +29,7 @@ def trained(folder, table=None, pay=FLAT, settings=lambda _: {}, **curves):
 
 
 def found_in(run):
-    return [each for each in run.explain() if each.kind in ("learner", "dip")]
+    return examination.in_order(run_examination.of_run(run, None))
 
 
 def then(level, *values):

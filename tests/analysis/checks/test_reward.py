@@ -8,6 +8,7 @@ import pytest
 
 import batchstudio as bs
 from batchstudio.analysis import ledger
+from batchstudio.analysis.checks import quitting, reward, reward_spike
 from batchstudio.history.setup import TrainingSetup
 from tests.support import logged
 
@@ -58,7 +59,12 @@ def explained(rows, terms, weights=(), *, has_settings=True, floor=-np.inf, are_
 
 
 def of_reward(source):
-    return {each.topic: each for each in source.explain() if each.kind == "reward"}
+    if isinstance(source, bs.Run):
+        found = source.explain()
+    else:
+        checks = reward.reward, reward_spike.reward_spike, quitting.quitting_pays_in_rows
+        found = [each for check in checks for each in check(source)]
+    return {each.topic: each for each in found if each.kind == "reward"}
 
 
 def severities(found):
