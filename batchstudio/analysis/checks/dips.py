@@ -26,8 +26,9 @@ _MIN_SHARE = 0.1
 _ABRUPT_STEPS = 64
 # A new setting may take this many steps to show in the curves.
 _DELAY_STEPS = 256
-# Of more dips with one topic than the first, only the deepest is a warning. The second are listed.
-_MAX_WARNINGS, _MAX_LISTED = 3, 8
+# If more dips than this are alike, then only one of them is a warning.
+_MAX_WARNINGS = 3
+_MAX_LISTED = 8
 # A curriculum's step may cost this share of the reward for good.
 _MILD_LOSS = 0.3
 # A policy is young in this share of the run, while it has less than this share of its later gain.
@@ -54,21 +55,23 @@ class _Circumstance(NamedTuple):
 def dip(run: LoggedRun) -> Iterator[Finding]:
     index = run.reader.read()
     failures = learner.failures(index) if index.dips else []
-    by_topic = collections.defaultdict[str, list[tuple[Dip, list[_Circumstance]]]](list)
+    alike = collections.defaultdict[tuple[str, bool], list[tuple[Dip, list[_Circumstance]]]](list)
     for each in index.dips:
         found = [*_of_setup(each, index), *_of_curves(each, index, failures)]
         signal = each.signal.replace(" ", "_")
-        by_topic[f"{found[0].cause}/{signal}" if found else signal].append((each, found))
+        topic = f"{found[0].cause}/{signal}" if found else signal
+        alike[topic, each.has_recovered].append((each, found))
     findings = []
-    for topic, own in by_topic.items():
-        own.sort(key=lambda pair: (pair[0].has_recovered, -abs(pair[0].level - pair[0].value)))
+    for (topic, _), own in alike.items():
         listed = [_judged(run, index, topic, *pair) for pair in own[:_MAX_LISTED]]
         if len(own) > _MAX_WARNINGS:
-            listed.sort(key=lambda finding: finding.severity == NOTE)
-            first, last = (progress.when(index, f(d.step for d, _ in own)) for f in (min, max))
-            sentence = f"It is the worst of {len(own):,} such dips, from {first} to {last}."
-            repeats = [dataclasses.replace(each, severity=NOTE) for each in listed[1:]]
-            listed = [listed[0].extended(sentence), *repeats]
+            first, *repeats = sorted(listed, key=lambda finding: finding.severity == NOTE)
+            deepest = max((each for each, _ in own), key=lambda each: abs(each.level - each.value))
+            first = first.extended(
+                f"There are {len(own):,} such dips, up to {_moment(index, own[-1][0].step)}. The "
+                f"deepest is at {_moment(index, deepest.step)}."
+            )
+            listed = [first, *(dataclasses.replace(each, severity=NOTE) for each in repeats)]
         findings += listed
     yield from sorted(findings, key=lambda finding: finding.step or 0)
 

@@ -126,7 +126,7 @@ def test_an_early_dip_of_a_policy_that_goes_on_to_learn_is_a_note(tmp_path):
 def test_dips_that_recur_are_one_warning(tmp_path):
     table = logged.rows(2000, 32, dips=[range(n, n + 30) for n in range(300, 2000, 300)])
     first, *others = found_in(logged.log(tmp_path, table, 2.0))
-    assert first.severity == "warning" and "the worst of 6 such dips" in first.text
+    assert first.severity == "warning" and "There are 6 such dips" in first.text
     assert {each.severity for each in others} == {"note"}
 
 
