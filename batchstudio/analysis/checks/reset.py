@@ -14,9 +14,14 @@ from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.schema import labels
 
 _MAX_STARTS = 96
-# Where only some starts are affected, they must be this many times as deep as is harmless.
-_DEEPER_IF_FEW = 2.5
-_MIN_SHARE = 0.1
+# Depths in units of what is harmless. On mjlab's rough terrain, 6% of Go1's starts are deeper than
+# 1, 2.5% are deeper than the first of these, and none in 600 is deeper than the second.
+_DEEP, _VERY_DEEP = 2.5, 7
+_USUAL_SHARE_INSIDE, _USUAL_SHARE_DEEP = 0.12, 0.04
+# However large the robot, most of its starts should not be this many metres deep.
+_MAX_USUAL_DEPTH = 0.05
+_MAX_SUSPECTS, _STARTS_OF_ONE_ENV = 3, 8
+_MIN_SHARE_HIGH = 0.2
 _HIGH = 0.5
 # Starts that differ by more than this are tossed on purpose, as for learning to get up.
 _UPRIGHT_DEGREES = 30
@@ -32,31 +37,42 @@ _HINGE, _SLIDE = int(_JOINT.mjJNT_HINGE), int(_JOINT.mjJNT_SLIDE)
 )
 def starts_inside(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     """Yields a finding if episodes begin deep inside the ground or another object."""
-    scene, starts = overlaps.scene_of(history), _starts(history, env)
-    count = len(starts.rows)
+    counts = boundaries.of(history).begins.sum(axis=0) * ~boundaries.is_asked(history, env)
+    often = np.argsort(-counts, kind="stable")[: _MAX_SUSPECTS if env is None else 0]
+    suspects = history.store.env_ids[often[counts[often] >= _STARTS_OF_ONE_ENV]].tolist()
+    for each in (env, *suspects):
+        if found := _inside(history, _starts(history, each), is_suspect=each != env):
+            yield found
+            return
+
+
+def _inside(history: BaseHistory, starts: Poses, is_suspect: bool) -> Finding | None:
+    """Judges some starts. A suspect was picked for how it did, so all of its own must be deep."""
+    scene, count = overlaps.scene_of(history), len(starts.rows)
     found = scene.overlaps(history, starts, buried=True)
     if not len(found):
-        return
+        return None
     scores = scene.excess(found)
     deepest = overlaps.deepest_of_each(found, scores, count)
+    if is_suspect and deepest.min() < _DEEP:
+        return None
+    metres = overlaps.deepest_of_each(found, found["depth"] * (scores > 0.5), count)
     lengths = boundaries.of(history).lengths()[starts.rows, starts.columns]
     is_brief = lengths <= boundaries.at_once(history.dt)
-    is_inside = deepest >= 1
-    is_usual = is_inside.mean() > 0.5
-    is_fatal = is_inside.sum() >= 3 and is_brief[is_inside].mean() >= 0.8
-    if not (is_usual or is_fatal):
+    is_inside = (deepest >= 1) | (metres > _MAX_USUAL_DEPTH)
+    is_fatal = is_inside.any() and is_brief[is_inside].mean() >= 0.8
+    if is_inside.mean() <= 0.5 and not (is_fatal and _is_many(is_inside, _USUAL_SHARE_INSIDE)):
+        if deepest.max() < _DEEP:
+            return None
         # Many tasks draw the joints at random, and then a limb often begins in the floor.
         calm = starts.qpos.copy()
         hinges = scene.model.jnt_qposadr[scene.model.jnt_type == _HINGE]
         calm[:, hinges] = np.median(calm[:, hinges], axis=0)
-        is_inside = deepest >= _DEEPER_IF_FEW
-        if is_inside.any():
-            again = scene.overlaps(history, starts._replace(qpos=calm), buried=True)
-            is_inside &= (
-                overlaps.deepest_of_each(again, scene.excess(again), count) >= _DEEPER_IF_FEW
-            )
-        if is_inside.sum() < max(_MIN_SHARE * count, 2):
-            return
+        again = scene.overlaps(history, starts._replace(qpos=calm), buried=True)
+        anyway = np.minimum(deepest, overlaps.deepest_of_each(again, scene.excess(again), count))
+        is_inside = anyway >= _DEEP
+        if not (_is_many(is_inside, _USUAL_SHARE_DEEP) or (anyway >= _VERY_DEEP).sum() >= 2):
+            return None
     inside = np.flatnonzero(is_inside)
     example = inside[np.argsort(deepest[inside])[len(inside) // 2]]
     _, (geom, other), depth = found[np.where(found["pose"] == example, scores, 0).argmax()].item()
@@ -66,21 +82,22 @@ def starts_inside(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     name = scene.body_name(scene.thing[geom])
     if not in_ground:
         advice = "Have the reset place them apart, or draw again when they overlap."
-    elif is_inside.all():
-        advice = f"Raise the position that the reset gives {name}."
+    elif is_inside.mean() > 0.5 and not is_suspect:
+        advice = f"Raise the position that the reset gives {name}, above the ground at that place."
     else:
         advice = f"Have the reset add the height of the ground at the place where {name} starts."
+    how_many = "In some envs, episodes start" if is_suspect else _how_many(is_inside)
     if is_fatal:
         advice = f"Those episodes end at once. {advice}"
     text = (
-        f"{_how_many(is_inside)} inside {'the ground' if in_ground else 'another object'}: in env "
+        f"{how_many} inside {'the ground' if in_ground else 'another object'}: in env "
         f"{env}, {scene.name(geom)} is {length_text(depth)} deep in {scene.name(other)}, which is "
         f"{share:.0%} of the size of {name}. {advice}"
     )
     values = {"depth": depth, "share_of_size": share, "starts": len(inside), "examined": count}
-    yield Finding(
+    return Finding(
         "reset",
-        FAULT if is_fatal or deepest[example] >= _DEEPER_IF_FEW else WARNING,
+        FAULT if is_fatal or deepest[example] >= _DEEP else WARNING,
         text,
         env,
         step,
@@ -117,7 +134,7 @@ def starts_in_the_air(history: BaseHistory, env: int | None) -> Iterator[Finding
             - qpos[later[seen], starts.columns[seen], z]
         )
         free_fall = scene.gravity / 2 * (ages[seen] ** 2 - age[seen] ** 2) * history.dt**2
-        if is_high.mean() < 2 * _MIN_SHARE or not len(seen) or np.median(drops / free_fall) < 0.7:
+        if is_high.mean() < _MIN_SHARE_HIGH or not len(seen) or np.median(drops / free_fall) < 0.7:
             continue
         gap, name = float(np.median(gaps[is_high])), scene.body_name(base.body)
         text = (
@@ -191,9 +208,15 @@ def _starts(history: BaseHistory, env: int | None) -> Poses:
     """Returns some starts of each env, so that one which is reset in every step hides no other."""
     starts, asked = boundaries.starts(history), np.flatnonzero(boundaries.is_asked(history, env))
     asked = scanning.spread(asked, _MAX_STARTS)
-    each = min(_MAX_STARTS // len(asked), 8)
+    each = min(_MAX_STARTS // len(asked), _STARTS_OF_ONE_ENV)
     chosen = [scanning.spread(np.flatnonzero(starts.columns == column), each) for column in asked]
     return starts.where(np.concatenate(chosen))
+
+
+def _is_many(is_affected: np.ndarray, usual_share: float) -> bool:
+    """Returns whether more starts are affected than chance would make of a usual share."""
+    expected = usual_share * len(is_affected)
+    return bool(is_affected.sum() > expected + 3.5 * np.sqrt(expected) + 1)
 
 
 def _how_many(is_affected: np.ndarray) -> str:

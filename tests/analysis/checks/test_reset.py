@@ -1,9 +1,12 @@
 """Episodes that begin in a bad pose, and the many ways in which a start is merely untidy."""
 
+import dataclasses
+
 import mujoco
 import numpy as np
 import pytest
 
+import batchstudio as bs
 from tests.support import stool
 
 MODEL = stool.model()
@@ -103,3 +106,20 @@ def test_a_joint_that_starts_far_outside_its_range(angle, keys):
     findings = found(reset=reset, exact=True)
     assert list(findings) == keys
     assert all((f.component, f.values["value"]) == ("hip1", angle) for f in findings.values())
+
+
+def test_a_few_starts_on_a_bump_are_none_even_if_they_end_at_once():
+    qpos = np.tile(MODEL.qpos0, (1, 64, 1))
+    qpos[0, :4, 2] -= 0.1
+    assert "reset/inside" not in stool.found(MODEL, {"qpos": qpos, "done": qpos[..., 2] < 0.25})
+    qpos[0, :16, 2] = 0.2
+    assert "reset/inside" in stool.found(MODEL, {"qpos": qpos})
+
+
+def test_an_env_outside_a_clips_sample_counts_if_all_of_its_starts_are_deep():
+    qpos = np.tile(MODEL.qpos0, (20, 8, 1))
+    qpos[:, 7, 2] -= 0.1
+    history = bs.from_arrays(MODEL, dt=0.02, axes="steps,envs", qpos=qpos, done=qpos[..., 2] < 0.25)
+    history.store.origin = dataclasses.replace(history.store.origin, sample=(0, 1, 2, 3))
+    first = history.explain()[0]
+    assert (first.key, first.env) == ("reset/inside", 7) and "In some envs" in first.text
