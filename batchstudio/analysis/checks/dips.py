@@ -120,6 +120,8 @@ def _judged(
         excuse = "Such a dip is ordinary when a curriculum makes the task harder."
     elif causes <= {"update"} and _is_of_young_policy(dip, index):
         excuse = "The policy was still young, and has done much better since."
+    elif not causes and dip.signal == run_folder.REWARD and _is_clipped(dip):
+        excuse = "The reward was mostly clipped to 0 before it too, so this says little."
     values = dict(finding.values)
     if excuse is not None:
         sentences.append(excuse)
@@ -257,6 +259,12 @@ def _largest(history: BaseHistory, channel: str, steps: range) -> np.ndarray:
     """Returns `[envs, numbers]`, a channel's largest size in those of some steps that it has."""
     values = np.abs(history.read(channel)[: steps.stop - history.steps.start], dtype=float)
     return np.fmax.reduce(values, axis=0, initial=0).reshape(history.num_envs, -1)
+
+
+def _is_clipped(dip: Dip) -> bool:
+    """Returns whether a reward that is not negative had terms with a clearly negative sum."""
+    means = [before for before, _ in dip.terms.values()]
+    return dip.value >= 0 and sum(means) < -_MIN_SHARE * sum(map(abs, means))
 
 
 def _is_of_young_policy(dip: Dip, index: RunIndex) -> bool:

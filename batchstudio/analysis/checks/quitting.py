@@ -25,6 +25,7 @@ _MIN_FAILED_SHARE = 0.5
 # Episodes that are this much longer than at their shortest have begun to recover.
 _RECOVERING = 1.3
 _STRETCHES = 5
+_TITLE = "Quitting pays, so episodes get shorter"
 
 
 class _Stretch(NamedTuple):
@@ -36,7 +37,7 @@ class _Stretch(NamedTuple):
     total: float
 
 
-@check(of="run", title="Quitting pays", order=50)
+@check(of="run", title=_TITLE, order=50)
 def quitting_pays(run: LoggedRun) -> Iterator[Finding]:
     index = run.reader.read()
     stretches = _of_points(index)
@@ -58,7 +59,7 @@ def quitting_pays(run: LoggedRun) -> Iterator[Finding]:
     yield _finding(stretches, pair, since, reason, state.terms)
 
 
-@check(title="Quitting pays", order=50, clips="newest")
+@check(title=_TITLE, order=50, clips="some")
 def quitting_pays_in_rows(history: BaseHistory) -> Iterator[Finding]:
     """Yields the same for a recording or a ring that is many episodes long."""
     if history.store.origin.sample is not None or "episode_reward" not in history.channels:
@@ -172,8 +173,8 @@ def _finding(
         f"from {before.total:.3g} to {after.total:.3g}"
     )
     text += "." if reason == channels.BY_THE_TASK else f", and most now end with {reason}."
+    worst = min(terms, key=terms.__getitem__, default=None)
     if after.total < 0 or before.total < 0:
-        worst = min(terms, key=terms.__getitem__, default=None)
         text += " Each step costs more than it pays"
         text += f", above all in the term {worst}." if worst and terms[worst] < 0 else "."
         text += " Add a bonus for being alive or a penalty for ending, or lower the penalties."
@@ -193,5 +194,5 @@ def _finding(
         channel="episode_step",
         values=values,
         topic="quitting_pays",
-        explains=["dip/failures"],
+        explains=["dip/failures", f"reward/swamps/{worst}"],
     )

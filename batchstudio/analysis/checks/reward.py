@@ -30,7 +30,7 @@ _ONE_SIGN, _MIN_SIGNED_ROWS = 0.99, 5
 # A kernel is too narrow if it pays less than these shares of its weight, on average and mostly.
 _NARROW_MEAN, _NARROW_MEDIAN = 0.02, 1e-4
 # A humanoid that flails earns only 0.5% of a stock bonus for its angular velocity.
-_NARROW_MEAN_OF_TURN = 5e-4
+_NARROW_MEAN_OF_OTHERS = 5e-4
 # A policy has had its chance at a goal after this many steps.
 _PATIENCE_STEPS = 2000
 # The stock penalties on an untrained robot's actions come to twice the other terms.
@@ -62,7 +62,6 @@ _MAIN_COST = rf"dist|distance|err|errors?|state|{_TRACKING}|{GOAL}"
 _MISSES_SPEED = "the base misses the commanded velocity"
 _MISSES_TURN = "the base misses the commanded turn"
 _TILTS, _ROCKS, _MOVES = "the base tilts", "the base rocks", "the joints move"
-_OF_A_LARGE_PENALTY = "reward/clipped", "reward/quitting_pays"
 _TITLES = {
     "wrong_sign": "A term has the wrong sign",
     "never_pays": "A bonus never pays",
@@ -263,7 +262,8 @@ def _wrong_sign(batch: _Batch, term: Term) -> Finding | None:
     else:
         text += " Check the sign of its weight."
     numbers = {"mean": mean} | ({"correlation": correlations[vice]} if is_seen else {})
-    symptoms = [f"reward/swamps/{term.name}", *(_OF_A_LARGE_PENALTY if charges else ())]
+    symptoms = [f"reward/swamps/{term.name}", ]
+    symptoms += ["reward/clipped", "reward/quitting_pays"] if charges else []
     severity, topic = (
         FAULT if is_seen and correlations[vice] > _CLOSE else WARNING,
         f"wrong_sign/{term.name}",
@@ -309,9 +309,12 @@ def _never_pays(batch: _Batch, term: Term) -> Finding | None:
     if values.any():
         # Some loops record their terms times the length of a step.
         size = min(term.weight or np.inf, _size_of_others(batch, term))
-        share = _NARROW_MEAN_OF_TURN if term.is_named(_TURN) else _NARROW_MEAN
+        is_easy = is_tracking and not term.is_named(_TURN)
+        share = _NARROW_MEAN if is_easy else _NARROW_MEAN_OF_OTHERS
         top = values.max() if term.weight is None else size
-        if not (is_tracking and mean < share * size and median < _NARROW_MEDIAN * top):
+        if not (mean < share * size and median < _NARROW_MEDIAN * top):
+            return None
+        if not is_tracking and not _is_kernel_within_reach(batch, term):
             return None
         text = (
             f"The reward's term {term.name} almost never pays: it averages {mean:.2g} over {rows}, "
@@ -331,9 +334,17 @@ def _never_pays(batch: _Batch, term: Term) -> Finding | None:
     elif is_tracking:
         text += "Its kernel may be too narrow: raise its sigma or std, and check what it compares."
     else:
-        text += "So it teaches nothing. Check its threshold, and the sensor or body that it reads."
+        text += "So it teaches nothing. Check its threshold or its kernel's width, and what it reads."
     numbers = {"mean": 0.0, "rows": len(values)}
     return batch.finding(NOTE if is_staged else WARNING, topic, text, term, numbers)
+
+
+def _is_kernel_within_reach(batch: _Batch, term: Term) -> bool:
+    """Returns whether a weighted term pays a little in most rows, and should pay more by now."""
+    is_dense = (batch.values[term][batch.is_known] > 0).mean() > 0.5
+    if term.weight is None or not is_dense or _may_be_out_of_reach(batch, term):
+        return False
+    return not policy.is_untrained(batch.history)
 
 
 def _size_of_others(batch: _Batch, term: Term) -> float:
@@ -387,7 +398,7 @@ def _swamps(batch: _Batch) -> Finding | None:
         f"{ratio:,.0f} times all other terms together. The policy will learn little but to "
         f"{'avoid' if mean < 0 else 'collect'} it. Check its units, and scale down {lowered}."
     )
-    symptoms = _OF_A_LARGE_PENALTY if mean < 0 else ()
+    symptoms = ["reward/clipped"] if mean < 0 else []
     numbers = {"mean": mean, "ratio": ratio}
     return batch.finding(WARNING, f"swamps/{term.name}", text, term, numbers, explains=symptoms)
 
@@ -405,7 +416,7 @@ def _clipped(batch: _Batch, has_stalled: bool = False) -> Finding | None:
     term = min(batch.means, key=batch.means.__getitem__)
     is_lopsided = charged > _HOPELESS_DEFICIT * paid or -batch.means[term] > _DOMINANT * charged
     is_wrong = has_stalled or (share > _ALL_CLIPPED and is_lopsided)
-    is_wrong |= share > _CLIPPED_WITH_SKILL and not policy.is_untrained(batch.history)
+    is_wrong |= (is_lopsided or share > _CLIPPED_WITH_SKILL) and not policy.is_untrained(batch.history)
     text = (
         f"The reward is clipped to 0 in {share:.1%} of the rows, since its terms charge "
         f"{charged:.3g} and pay only {paid:.3g}. The largest penalty is {term.name}, with "

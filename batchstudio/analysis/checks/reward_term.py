@@ -48,8 +48,9 @@ def reward_term(history: BaseHistory, env: int | None) -> Iterator[Finding]:
             f"in the others. That is {share:.0%} of what they lose. Look at what they do, and at "
             "that term's weight."
         )
+        topic = name.removeprefix(channels.REWARD_TERMS)
         values = {"envs": count, "mean": low, "others": others, "share": share}
-        yield Finding("reward_term", NOTE, text, example, step, name, None, values)
+        yield Finding("reward_term", NOTE, text, example, step, name, None, values, topic=topic)
 
 
 class EnvMeans:

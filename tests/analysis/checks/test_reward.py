@@ -111,6 +111,15 @@ def test_a_narrow_kernel_never_pays(is_trained):
     assert "too narrow" in found["never_pays/tracking"].text
 
 
+@pytest.mark.parametrize(
+    ("name", "is_trained", "count"), [("pose", True, 1), ("pose", False, 0), ("lift", True, 0)]
+)
+def test_another_kernel_must_pay_only_once_it_is_within_reach(name, is_trained, count):
+    rows, terms = walking(is_trained=is_trained)
+    terms[name] = np.exp(-10 - 50 * terms["slip"])
+    assert len(explained(rows, terms, {name: 1})) == count
+
+
 @pytest.mark.parametrize("name", ["action_rate", "tracking"])
 def test_the_rows_show_a_wrong_sign_whatever_the_term_is_called(name):
     rows, terms = walking()
