@@ -262,7 +262,9 @@ def _wrong_sign(batch: _Batch, term: Term) -> Finding | None:
     else:
         text += " Check the sign of its weight."
     numbers = {"mean": mean} | ({"correlation": correlations[vice]} if is_seen else {})
-    symptoms = [f"reward/swamps/{term.name}", ]
+    symptoms = [
+        f"reward/swamps/{term.name}",
+    ]
     symptoms += ["reward/clipped", "reward/quitting_pays"] if charges else []
     severity, topic = (
         FAULT if is_seen and correlations[vice] > _CLOSE else WARNING,
@@ -334,7 +336,9 @@ def _never_pays(batch: _Batch, term: Term) -> Finding | None:
     elif is_tracking:
         text += "Its kernel may be too narrow: raise its sigma or std, and check what it compares."
     else:
-        text += "So it teaches nothing. Check its threshold or its kernel's width, and what it reads."
+        text += (
+            "So it teaches nothing. Check its threshold or its kernel's width, and what it reads."
+        )
     numbers = {"mean": 0.0, "rows": len(values)}
     return batch.finding(NOTE if is_staged else WARNING, topic, text, term, numbers)
 
@@ -416,7 +420,9 @@ def _clipped(batch: _Batch, has_stalled: bool = False) -> Finding | None:
     term = min(batch.means, key=batch.means.__getitem__)
     is_lopsided = charged > _HOPELESS_DEFICIT * paid or -batch.means[term] > _DOMINANT * charged
     is_wrong = has_stalled or (share > _ALL_CLIPPED and is_lopsided)
-    is_wrong |= (is_lopsided or share > _CLIPPED_WITH_SKILL) and not policy.is_untrained(batch.history)
+    is_wrong |= (is_lopsided or share > _CLIPPED_WITH_SKILL) and not policy.is_untrained(
+        batch.history
+    )
     text = (
         f"The reward is clipped to 0 in {share:.1%} of the rows, since its terms charge "
         f"{charged:.3g} and pay only {paid:.3g}. The largest penalty is {term.name}, with "
