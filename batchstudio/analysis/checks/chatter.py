@@ -84,7 +84,7 @@ def shake(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         return
     with np.errstate(all="ignore"):
         shakes, stability = _shakes(history, joints), _stability(history, joints)
-    is_asked = (np.equal(history.store.env_ids, env) | (env is None))[:, None]
+    is_asked = driven.asked_about(history, env)
     health = driven.read(history, "health").astype(int)
     has_failed = (health & (state.DIVERGED | int(state.Health.RESET_BY_MUJOCO))).any(axis=0)
     unstable = is_asked & (stability.excess > 1)
@@ -98,10 +98,10 @@ def shake(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     if not found.any():
         return
     scores = found * (stability.excess if unstable.any() else shakes.share * shakes.speed)
-    at = np.unravel_index(scores.argmax(), scores.shape)
+    at = driven.highest(scores)
     joint, timestep = joints[at[1]], stability.period[at]
     order = np.argsort(-scores.max(axis=0))
-    names = [labels.name_of(model, "joint", joints[i]) for i in order if found[:, i].any()]
+    names = [labels.name_of(model, "joint", int(joints[i])) for i in order if found[:, i].any()]
     where = f"{driven.listed(names)} in {counted(found.any(axis=1).sum(), 'env')}"
     speed = f"{shakes.speed[at]:.3g} {'rad' if model.jnt_type[joint] == HINGE else 'm'}/s"
     inertia, kp, kd = stability.inertia[at], stability.kp[at], stability.kd[at]
@@ -276,11 +276,11 @@ def chatter(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     with np.errstate(all="ignore"):
         found, first, swing = _chattering(history)
     is_common = found[history.store.typical].mean(axis=0) >= 0.5
-    found = found & (np.equal(history.store.env_ids, env) | (env is None))[:, None]
+    found = found & driven.asked_about(history, env)
     if not found.any():
         return
     scores = found * (swing + is_common * swing.max())
-    at = np.unravel_index(scores.argmax(), scores.shape)
+    at = driven.highest(scores)
     component = driven.component(history, "action", at[1])
     name = "the action" if component is None else f"action[{component}]"
     values = {"swing": swing[at], "envs": found.any(axis=1).sum()}

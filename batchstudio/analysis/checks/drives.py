@@ -56,6 +56,17 @@ def share(holds: np.ndarray, among: np.ndarray, axis: int | tuple[int, ...] = 0)
     return (holds & among).sum(axis) / np.maximum(among.sum(axis), 1)
 
 
+def asked_about(history: BaseHistory, env: int | None) -> np.ndarray:
+    """Returns `[envs, 1]`, whether each env is the one that is asked about. None is all of them."""
+    ids = history.store.env_ids
+    return (np.ones(len(ids), bool) if env is None else ids == env)[:, None]
+
+
+def highest(scores: np.ndarray) -> tuple[int, ...]:
+    """Returns the index of the highest score."""
+    return tuple(map(int, np.unravel_index(scores.argmax(), scores.shape)))
+
+
 def run_lengths(holds: np.ndarray) -> np.ndarray:
     """Returns for how many steps in a row something has held, at each step of `[steps, ...]`."""
     counts = np.cumsum(holds, axis=0)
@@ -176,7 +187,7 @@ class Drives:
     @property
     def is_servo(self) -> np.ndarray:
         """`[n]`, whether the joint follows a target position that the rows have."""
-        return np.isfinite(self.target).any(axis=(0, 1))
+        return np.asarray(np.isfinite(self.target).any(axis=(0, 1)))
 
     @property
     def in_script(self) -> np.ndarray:

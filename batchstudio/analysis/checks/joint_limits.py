@@ -103,8 +103,7 @@ def joint_limit(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     at_stop = counts & [drives.position <= low + margin, drives.position >= high - margin]
     shares = at_stop.mean(axis=1)
     found = (shares >= _PINNED) & (at_stop.sum(axis=1) >= driven.MIN_ROWS)
-    if env is not None:
-        found &= (history.store.env_ids == env)[:, None]
+    found &= driven.asked_about(history, env)
     has_learnt = found.any() and policy.has_learnt(history)
     found &= ~drives.is_floating | has_learnt
     if not found.any():
@@ -113,7 +112,7 @@ def joint_limit(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     usual = np.median(shares[:, history.store.typical], axis=1)
     is_habit = (usual >= _PINNED) & _are_legs(drives) & has_learnt
     scores = found * (shares + is_habit[:, None])
-    side, column, drive = np.unravel_index(scores.argmax(), scores.shape)
+    side, column, drive = driven.highest(scores)
     lengths = driven.run_lengths(at_stop[side, :, column, drive])
     others = int(found[side, :, drive].sum()) - 1
     text = (

@@ -52,8 +52,9 @@ _DIVERGING_STEPS = 10
 _SPIN_OF_PROPS = 10
 # In the curves, a penalty must rise to this many times its usual high, and over this many bins.
 _RISE_OF_TERM, _MIN_GROWING_BINS, _MIN_CALM_BINS = 100, 3, 4
+_OF_THE_REWARD = "reward/spike", "reward/swamps", "reward_term"
 _SYMPTOMS = (
-    *("runaway", "not_finite", "reward/spike", "reward/swamps", "reward_term", "observation/scale"),
+    *("runaway", "observation/scale", *_OF_THE_REWARD),
     *("saturation/stuck", "saturation/large_actions", "chatter/action", "chatter/shake"),
     *("joint_limit/pinned", "penetration/through"),
 )
@@ -233,7 +234,8 @@ def _finding(history: BaseHistory, found: _Runaway) -> Finding | None:
         values,
         topic=found.topic,
         explains=[
-            *(each for each in _SYMPTOMS if len(lost) or each != "not_finite"),
+            *_SYMPTOMS,
+            *(("not_finite", "cause") if len(lost) else ()),
             *(_OF_A_GRAVE_ONE if ratio >= _SURELY else ()),
         ],
     )
@@ -336,7 +338,7 @@ def runaway_in_curves(run: LoggedRun) -> Iterator[Finding]:
         channel=name,
         values={"peak": peak, "usual": usual, "ratio": abs(peak) / usual},
         topic=f"term/{term}",
-        explains=[*_SYMPTOMS[2:5], *_OF_A_GRAVE_ONE],
+        explains=[*_OF_THE_REWARD, *_OF_A_GRAVE_ONE],
     )
     yield with_checkpoint(finding, index)
 

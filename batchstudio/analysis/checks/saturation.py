@@ -158,8 +158,10 @@ def _of_scale(
 
 def _place(history: BaseHistory, drives: Drives, drive: int) -> _Place:
     """Returns an env, a step, a channel and a component that show what all envs are given."""
-    env = history.store.env_ids[history.store.typical[0]]
-    name = driven.component(history, "ctrl", driven.inputs(drives.model)[drives.actuators[drive]])
+    env = int(history.store.env_ids[history.store.typical[0]])
+    name = driven.component(
+        history, "ctrl", int(driven.inputs(drives.model)[drives.actuators[drive]])
+    )
     return env, history.steps[-1], "ctrl", name
 
 
@@ -272,12 +274,11 @@ def saturation(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     found = (longest >= needed) & (shares >= _STUCK_SHARE)
     # A joint that is on its way to a far target is not stuck.
     found &= gained < np.where(drives.is_hinge, 1, 0.1) * _MAX_CREEP * longest * history.dt
-    if env is not None:
-        found &= (history.store.env_ids == env)[:, None]
+    found &= driven.asked_about(history, env)
     if not found.any():
         return
     is_common = found[history.store.typical].mean(axis=0) >= 0.5
-    column, drive = np.unravel_index(np.argmax(found * (shares + is_common)), found.shape)
+    column, drive = driven.highest(found * (shares + is_common))
     first, last = firsts[column, drive], lasts[column, drive]
     others = int(found[:, drive].sum()) - 1
     limit = abs(drives.force_range[int(drives.clipped[last, column, drive] > 0), column, drive])

@@ -105,13 +105,13 @@ def _worst(
         affected, and its ratio.
     """
     excess, typical = np.nan_to_num(excess), history.store.typical
-    columns = np.flatnonzero(np.equal(history.store.env_ids, env) | (env is None))
+    columns = np.flatnonzero(driven.asked_about(history, env))
     usual = np.median(excess[typical], axis=0)
     if (usual > 1).any():
         drive = int(usual.argmax())
-        column = columns[np.abs(excess[columns, drive] - usual[drive]).argmin()]
+        column = int(columns[np.abs(excess[columns, drive] - usual[drive]).argmin()])
         return (column, drive, "at ", usual > 1, usual) if excess[column, drive] > 1 else None
-    column = columns[excess[columns].max(axis=1).argmax()]
+    column = int(columns[excess[columns].max(axis=1).argmax()])
     own, where = excess[column], f"in env {history.store.env_ids[column]}, at "
     return (
         (column, int(own.argmax()), where, own > 1, own) if own.max() > _MARGIN_OF_ONE_ENV else None
