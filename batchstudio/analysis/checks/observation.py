@@ -337,13 +337,13 @@ def _finding(rows: Excerpt, survey: Survey, flaws: Sequence[_Flaw]) -> Finding:
     text = f"The policy's input {own} {first.statement}."
     if others:
         text += f" {joined(others)} {'have' if others[1:] else 'has'} the same problem."
-    step, env = np.argwhere(survey.is_used)[-1]
+    step, env = np.argwhere(survey.is_used)[-1].tolist()
     return Finding(
         "observation",
         first.severity,
         f"{text} {first.advice}",
-        rows.envs[env],
-        rows.steps[step],
+        int(rows.envs[env]),
+        int(rows.steps[step]),
         stretch.channel,
         stretch.indices[0] if rows.shape_of(stretch.channel) else None,
         first.values,

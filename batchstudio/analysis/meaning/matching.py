@@ -47,7 +47,7 @@ class _Guess(NamedTuple):
     lag: int
 
 
-class _Episodes:
+class _FittedRows:
     """Picks the usable rows of `[steps, envs, n]` arrays, in the order of their episodes."""
 
     def __init__(self, rows: Excerpt, is_used: np.ndarray) -> None:
@@ -97,7 +97,7 @@ class Matcher:
         self._observed = np.where(is_finite & ~is_lost, observed, 0)
         # A last row may have the next episode's observation, and the newest has no next command.
         is_used = rows.is_sound & (rows.age >= reach) & (earlier(rows.age, -1) > rows.age)
-        self._episodes = _Episodes(rows, is_used & (is_finite | is_lost).all(axis=2))
+        self._episodes = _FittedRows(rows, is_used & (is_finite | is_lost).all(axis=2))
         self._within: list[np.ndarray] = []
 
     def terms(self) -> list[dict[int, Match]]:
@@ -262,7 +262,7 @@ class Matcher:
         if not (is_valid & (is_strong | is_equal)).any() and is_valid.mean() < 0.9:
             return {}
         ends = zip(seen.min(axis=0).tolist(), seen.max(axis=0).tolist(), strict=True)
-        clips = [None if free else end for free, end in zip(is_free.all(axis=0), ends, strict=True)]
+        clips = [None if is_free[:, at].all() else end for at, end in enumerate(ends)]
         return {
             int(places[at]): Match(
                 quantity,

@@ -117,7 +117,7 @@ def of_excerpt(rows: Excerpt, channels: Sequence[str]) -> tuple[ObservationTerm,
 
 def _unknown(observed: np.ndarray, terms: list[dict[int, Match]]) -> np.ndarray:
     """Returns the places of the numbers that change within an env, and have no match."""
-    changes = (np.abs(np.diff(observed, axis=0)) > 0).any(axis=(0, 1))
+    changes = np.asarray((np.abs(np.diff(observed, axis=0)) > 0).any(axis=(0, 1)))
     changes[[place for term in terms for place in term]] = False
     return np.flatnonzero(changes)
 
