@@ -30,7 +30,7 @@ _SURELY_UNSTABLE = 2
 _OF_A_SHAKE = "saturation/stuck", *driven.POOR_BEHAVIOUR
 _OF_UNSTABLE_GAINS = (
     *("saturation/action_scale", "chatter/action", "runaway/velocity"),
-    *("not_finite/state", "penetration/through", *_OF_A_SHAKE),
+    *("not_finite/state", "penetration/through", "reward/clipped", "reward/swamps", *_OF_A_SHAKE),
 )
 
 

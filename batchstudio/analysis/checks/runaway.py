@@ -148,21 +148,34 @@ def _in_channel(history: BaseHistory, channel: str, topic: str, env: int | None)
     peaks, lasts = size.max(axis=0), size.argmax(axis=0)
     # The lower median, so that of two envs one can stand out.
     of_others = max(np.sort(peaks[typical])[(len(typical) - 1) // 2], bounds.floor)
-    candidates = []
-    for column in np.flatnonzero(peaks > bounds.growth * bounds.floor).tolist():
-        rise, usual = size[: lasts[column] + 1, column], of_others
-        ratio, is_exponential = rise[-1] / usual, False
-        if ratio < bounds.growth:
+    suspects = np.flatnonzero(peaks > bounds.growth * bounds.floor).tolist()
+    done = driven.read(history, "done")[..., 0] if suspects else np.zeros_like(size)
+    candidates, alike = [], []
+    for column in suspects:
+        last = lasts[column]
+        rise, usual = size[: last + 1, column], of_others
+        stands_out = rise[-1] >= bounds.growth * usual
+        # What has no bound is stopped only by a reset, a NaN or the end of the rows.
+        after = size[last + 1 : last + 4, column]
+        is_cut_off = (
+            len(after) < 3 or not after.all() or done[max(last - 1, 0) : last + 3, column].any()
+        )
+        if not stands_out:
             # The other envs may be no better, and then its own past is the measure.
-            usual = max(float(np.percentile(rise, 10)), bounds.floor)
-            is_exponential = _is_exponential(rise, max(bounds.growth, _GROWTH_OF_ALL), usual)
-            if not is_exponential and rise[-1] < _ABSURD * max(usual * (topic != ACTION), 1):
-                continue
+            usual = max(float(np.percentile(size[:, column], 25)), bounds.floor)
         calm = np.flatnonzero(rise <= 2 * usual)
-        first = min(calm[-1] + 1, len(rise) - 1) if len(calm) else 0
-        is_growing = is_exponential or _is_growing(rise[max(first - 1, 0) :], _MIN_GROWING_STEPS)
-        if is_growing or not bounds.growth <= ratio < bounds.spike:
+        first = min(calm[-1] + 1, last) if len(calm) else 0
+        is_growing = _is_growing(rise[max(first - 1, 0) :], _MIN_GROWING_STEPS)
+        if stands_out:
+            is_lasting = is_growing and (is_cut_off or topic != OBSERVATION)
+            if is_lasting or rise[-1] >= bounds.spike * usual:
+                candidates.append((column, first, usual, is_growing))
+        elif rise[-1] >= _ABSURD * (1 if topic == ACTION else usual):
             candidates.append((column, first, usual, is_growing))
+        elif is_cut_off and _is_exponential(rise, max(bounds.growth, _GROWTH_OF_ALL), usual):
+            alike.append((column, first, usual, True))
+    if 4 * len(alike) >= len(typical):
+        candidates += alike
     asked = [each for each in candidates if env in (None, history.store.env_ids[each[0]])]
     if not asked:
         return None

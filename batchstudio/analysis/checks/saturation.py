@@ -33,6 +33,7 @@ _STUCK_SECONDS, _STUCK_SHARE, _ALWAYS = 0.75, 0.4, 0.9
 _OF_WILD_ACTIONS = (
     *("saturation/stuck", "joint_limit/pinned", "chatter/shake", "chatter/action"),
     *("penetration/through", "runaway/velocity", *driven.POOR_BEHAVIOUR),
+    *("reward/clipped", "reward/swamps"),
 )
 
 _Place = tuple[int, int, str, str | int | None]

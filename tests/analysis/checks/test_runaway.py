@@ -116,3 +116,11 @@ def test_one_pole_that_falls_among_balanced_ones_is_no_runaway():
     assert not found(bs.from_arrays(MODEL, qpos=0 * qvel, qvel=qvel, action=-5 * qvel))
     arrays = {name: np.repeat(each[:, 3:4], ENVS, axis=1) for name, each in arrays.items()}
     assert not found(bs.from_arrays(MODEL, **arrays))
+
+
+def test_wide_noise_and_a_force_that_comes_and_goes_are_no_runaway():
+    action = np.random.default_rng(0).normal(0, 40, (30, 2000, 1))
+    assert not found(bs.from_arrays(MODEL, axes="steps,envs", qpos=0 * action, action=action))
+    arrays = rows()
+    arrays["obs"][:, 4, 0] += 400 * np.exp(-(((np.arange(STEPS) - 60) / 8) ** 2))
+    assert not found(bs.from_arrays(MODEL, **arrays))
