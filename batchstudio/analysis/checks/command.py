@@ -86,7 +86,7 @@ def command_never_given(history: BaseHistory) -> Iterator[Finding]:
     is_zero = (np.abs(command) <= (_ZERO if has_base else 0)).all(axis=2)
     jumps = np.abs(np.diff(command, axis=0)).max(axis=2) > 0.25 * np.abs(command).mean()
     setting = _setting_that_zeroes(history.store.origin.setup.settings)
-    share, envs = float(is_zero.mean()), is_zero.shape[1]
+    share, envs = float(is_zero.mean()), command.shape[1]
     if share > _MOSTLY and (setting or _is_beyond_chance(share, envs + int(jumps.sum()))):
         text = (
             f"The command is zero in {share:.0%} of the rows of {counted(envs, 'env')}, so the "

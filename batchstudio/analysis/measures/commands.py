@@ -49,7 +49,7 @@ def _is_in_another_frame(windows: motion.Windows) -> bool:
     own = windows.velocity[:, :2]
     turned = own[:, ::-1] * [1, -1]
     misses = [np.linalg.norm(each - command) for each in (in_world, turned, -turned)]
-    return min(misses) < 0.5 * min(np.linalg.norm(command), np.linalg.norm(own - command))
+    return bool(min(misses) < 0.5 * min(np.linalg.norm(command), np.linalg.norm(own - command)))
 
 
 def _is_something_else(windows: motion.Windows, axis: int) -> bool:

@@ -5,6 +5,7 @@ import math
 
 import mujoco
 import numpy as np
+import numpy.typing as npt
 
 from batchstudio.analysis.caching import once_per_history
 from batchstudio.history.base_history import BaseHistory
@@ -105,7 +106,7 @@ class Windows:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def where(self, chosen: np.ndarray) -> "Windows":
+    def where(self, chosen: npt.ArrayLike) -> "Windows":
         """Returns some of the windows, given a mask or indices."""
         arrays = {name: each[chosen] for name, each in vars(self).items() if np.ndim(each)}
         return dataclasses.replace(self, **arrays)
@@ -115,7 +116,7 @@ class Windows:
 
     @property
     def is_moving(self) -> np.ndarray:
-        return (np.abs(self.velocity) > self.base.slow).any(axis=1)
+        return (np.abs(self.velocity) / self.base.slow).max(axis=1) > 1
 
     @property
     def is_asked(self) -> np.ndarray:

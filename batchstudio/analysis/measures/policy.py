@@ -45,7 +45,7 @@ def _verdict(history: BaseHistory) -> bool | None:
         store.request(steps, envs, name).result() for name in (channel, "ctrl", "done")
     )
     actions = actions.reshape(len(steps), len(envs), -1).astype(float)
-    is_usable = (np.abs(actions) < 1e30).all(axis=2)
+    is_usable = np.abs(actions).max(axis=2) < 1e30
     actions[~is_usable] = 0
     is_pair = is_usable[1:] & is_usable[:-1] & (done[:-1] == 0)
     # A loop may hold one action for several rows. Discrete actions also repeat by chance.
