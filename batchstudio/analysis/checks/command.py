@@ -1,11 +1,13 @@
 """Finds a command that never comes, and one that a policy does not obey."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from batchstudio import errors
 from batchstudio.analysis.checks.registry import (
     NOTE,
     WARNING,
@@ -110,8 +112,10 @@ def command_never_given(history: BaseHistory) -> Iterator[Finding]:
 @check(of="run", title="Command never given", order=45)
 def command_never_redrawn(run: LoggedRun) -> Iterator[Finding]:
     """Compares the commands of the envs that several of a run's clips have in common."""
-    newest = [clip.history for clip in run.clips[-_COMPARED_CLIPS:]]
-    return _never_redrawn([each for each in newest if "command" in each.channels])
+    # The examination of the clips reports one that is damaged.
+    with contextlib.suppress(errors.Error):
+        newest = [clip.history for clip in run.clips[-_COMPARED_CLIPS:]]
+        yield from _never_redrawn([each for each in newest if "command" in each.channels])
 
 
 def _finding(

@@ -26,6 +26,7 @@ _SLIDES = 0.25
 _SLIP, _SLIP_ON_ICE = 0.06, 0.045
 _LOW_FRICTION = 0.3
 _KNEELING = 0.25
+_SYMPTOMS = "command/stands_still", "command/ignores", "command/too_slow", "command/at_rest"
 
 
 @check(overlay="contacts", order=75, clips="some", may_be_outgrown=True)
@@ -64,9 +65,9 @@ def _finding(
     env, step = command.place_of(history, gait.windows, window)
     title = {"spared": "Foot not used", "dragged": "Foot dragged"}.get(topic, topic.capitalize())
     found = Finding("gait", WARNING, text, env, step, values=values, title=title, topic=topic)
-    # A robot that limps does not stay in its place.
+    # A robot that limps neither keeps its course nor stays in its place.
     limps = topic in ("spared", "dragged")
-    return dataclasses.replace(found, explains=("command/at_rest",) if limps else ())
+    return dataclasses.replace(found, explains=_SYMPTOMS if limps else ())
 
 
 def _named(some: list[feet.Foot]) -> str:
@@ -96,8 +97,7 @@ def _skating(history: BaseHistory, gait: feet.Gait, walks: bool) -> Iterator[Fin
     found = _finding(
         history, gait, skating[0].window, "skating", text, slip=slip, friction=friction
     )
-    symptoms = "command/stands_still", "command/ignores", "command/at_rest"
-    yield dataclasses.replace(found, explains=symptoms if on_ice else ())
+    yield dataclasses.replace(found, explains=_SYMPTOMS if on_ice else ())
 
 
 def _spared(history: BaseHistory, gait: feet.Gait) -> Iterator[Finding]:
