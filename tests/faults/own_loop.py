@@ -15,18 +15,43 @@ import batchstudio as bs
 from tests.faults import policies
 from tests.faults.cases import Rows
 
-LEGS = ("fl", "fr", "hl", "hr")
 STANCE = np.tile([0.0, 0.8, -1.6], 4)
-# The parts of the observation.
-VELOCITY, COMMAND, JOINTS, RATES = slice(0, 3), slice(6, 9), slice(11, 23), slice(23, 35)
-LAST_ACTION, _PHASE = slice(35, 47), slice(9, 11)
+# Some parts of a quadruped's observation.
+VELOCITY, COMMAND, _PHASE, LAST_ACTION = slice(0, 3), slice(6, 9), slice(9, 11), slice(35, 47)
 _MODEL = pathlib.Path(bs.__file__).parent / "rl" / "tasks" / "models" / "quadruped.xml"
 _SUBSTEPS, DT, _STRIDE_SECONDS = 4, 0.02, 0.36
-_HIPS = np.array([[0.2, 0.12], [0.2, -0.12], [-0.2, 0.12], [-0.2, -0.12]])
+# Each leg's hip as (x, y), and its phase in a stride.
+LEGS = {
+    "fl": (0.2, 0.12, 0),
+    "fr": (0.2, -0.12, 0.5),
+    "hl": (-0.2, 0.12, 0.5),
+    "hr": (-0.2, -0.12, 0),
+}
 
 
 def spec():
     return mujoco.MjSpec.from_file(str(_MODEL))
+
+
+def with_legs(legs):
+    """Returns the model with the legs of a dict that is like `LEGS`, and begins with those."""
+    edited = spec()
+    for leg, (x, y, _) in list(legs.items())[4:]:
+        body = edited.body("torso")
+        for link, joint, place in (
+            ("hip", "roll", (x, y, 0)),
+            ("thigh", "hip", (0, 0, 0)),
+            ("shin", "knee", (0, 0, -0.2)),
+        ):
+            body = body.add_body(name=f"{link}_{leg}", pos=place)
+            body.add_joint(edited.find_default(joint), name=f"{joint}_{leg}")
+            body.add_geom(edited.find_default(link))
+            servo = edited.add_actuator(edited.default, name=f"{joint}_{leg}")
+            servo.trntype, servo.target = mujoco.mjtTrn.mjTRN_JOINT, f"{joint}_{leg}"
+        body.add_geom(edited.find_default("foot"), name=f"foot_{leg}")
+    stance = np.resize(STANCE, 3 * len(legs))
+    edited.keys[0].qpos, edited.keys[0].ctrl = [0, 0, 0.3, 1, 0, 0, 0, *stance], stance
+    return edited.compile()
 
 
 @dataclasses.dataclass
@@ -52,7 +77,7 @@ class Settings:
 
 
 class Walker:
-    """A batch of quadrupeds that follow velocity commands."""
+    """A batch of robots that follow velocity commands."""
 
     def __init__(self, model=None, envs=24, **settings):
         self.settings, self.envs, self.steps = Settings(**settings), envs, 0
@@ -61,9 +86,10 @@ class Walker:
         self.datas = [mujoco.MjData(model) for model in self.models]
         self._scratch = mujoco.MjData(self.nominal)
         self.rngs = [np.random.default_rng(self.seed_of(env)) for env in range(envs)]
-        self.feet = [self.nominal.geom(f"foot_{leg}").id for leg in LEGS]
+        self.feet = np.flatnonzero(self.nominal.geom_priority)
+        self.stance = np.resize(STANCE, self.nominal.nu)
         self.torso = self.nominal.body("torso").id
-        self.command, self.last_action = np.zeros((envs, 3)), np.zeros((envs, 12))
+        self.command, self.last_action = np.zeros((envs, 3)), np.zeros((envs, self.nominal.nu))
         self.phase, self.age = np.zeros(envs), np.zeros(envs, int)
         for env in range(envs):
             self.reset(env)
@@ -96,7 +122,7 @@ class Walker:
         mujoco.mj_resetDataKeyframe(model, data, 0)
         half_yaw = rng.uniform(-np.pi, np.pi) / 2
         data.qpos[2:7] = 0.305, np.cos(half_yaw), 0, 0, np.sin(half_yaw)
-        data.qpos[7:] += rng.uniform(-0.03, 0.03, 12)
+        data.qpos[7:] += rng.uniform(-0.03, 0.03, model.nu)
 
     def reset_buffers(self, env):
         self.last_action[env] = 0
@@ -113,12 +139,12 @@ class Walker:
 
     def observe(self):
         angle = 2 * np.pi * self.phase
-        joints, rates = self.gather("qpos")[:, 7:] - STANCE, 0.05 * self.gather("qvel")[:, 6:]
+        joints, rates = self.gather("qpos")[:, 7:] - self.stance, 0.05 * self.gather("qvel")[:, 6:]
         clock = np.c_[np.sin(angle), np.cos(angle)]
         return np.hstack([*self.motion(), self.command, clock, joints, rates, self.last_action])
 
     def targets(self, action):
-        return STANCE + self.settings.action_scale * action
+        return self.stance + self.settings.action_scale * action
 
     def advance(self, model, data, target):
         data.ctrl = target
@@ -170,33 +196,34 @@ class Walker:
         }
 
 
-def trot(lift=0.08, height=0.28, steps_at_rest=False, std=0.05):
+def trot(lift=0.08, height=0.28, legs=LEGS, std=0.05):
     """Returns a scripted policy. `lift` and `height` are in metres, for all legs or for each."""
+    hips, phases = np.split(np.array([*legs.values()]), [2], axis=1)
 
     def act(obs, step):
         command, velocity = obs[:, COMMAND], obs[:, VELOCITY]
         sweep = 1.1 * command + 0.3 * (command - velocity)
-        turn = sweep[:, 2, None, None] * _HIPS[:, ::-1] * [-1, 1]
-        phase = (np.arctan2(*obs[:, _PHASE].T)[:, None] / (2 * np.pi) + [0, 0.5, 0.5, 0]) % 1
+        turn = sweep[:, 2, None, None] * hips[:, ::-1] * [-1, 1]
+        phase = (np.arctan2(*obs[:, _PHASE].T)[:, None] / (2 * np.pi) + phases.T) % 1
         swings, progress = phase >= 0.5, 2 * phase % 1
         along = np.where(swings, -0.5 * np.cos(np.pi * progress), 0.5 - progress)[..., None]
         landed = np.where(swings, progress, 1 - progress)[..., None]
         feet = along * (sweep[:, None, :2] + turn) * _STRIDE_SECONDS / 2
         feet += 0.1 * (velocity - command)[:, None, :2] * landed
-        moves = command.any(axis=1, keepdims=True) | steps_at_rest
+        moves = command.any(axis=1, keepdims=True)
         x, y = (moves * feet[..., axis] for axis in (0, 1))
         z = moves * swings * np.multiply(lift, np.sin(np.pi * progress)) - np.asarray(height)
         x, drop = x - 0.015, np.hypot(y, z)
         bend = np.arccos(np.minimum(np.hypot(x, drop) / 0.4, 0.97))
         angles = np.stack([np.arctan2(y, -z), bend - np.arctan2(x, drop), -2 * bend], axis=-1)
-        return (angles.reshape(len(obs), 12) - STANCE) / Settings.action_scale
+        return (angles - STANCE[:3]).reshape(len(obs), -1) / Settings.action_scale
 
     return policies.sampled(act, std)
 
 
 def run(site, walker, policy=None, steps=500, clip=250, learner=None):
     """Returns the rows. `learner(step)` gives the statistics of an update, every 25 steps."""
-    policy, rows = policy or policies.untrained(12), Rows()
+    policy, rows = policy or policies.untrained(walker.nominal.nu), Rows()
     options = site.probe_options(DT, clip)
     with bs.Probe(walker.nominal, dt=DT, model=walker.fields(), **options) as probe:
         obs = walker.observe()

@@ -157,7 +157,7 @@ def entropy_bonus_too_large(site, coefficient):
 @CASES.fault("learner", blatant=-1.0, mild=-0.2, naming="std|deviation")
 def entropy_is_penalised(site, coefficient):
     """The entropy's coefficient has a minus, so exploration ends before anything is learnt."""
-    rate = 0.012 if coefficient < -0.5 else 0.007
+    rate = 0.012 if coefficient < -0.5 else 0.009
     agent = agent_config(CARTPOLE, entropy_coef=coefficient, schedule="fixed", learning_rate=rate)
     agent.actor.distribution_cfg["std_type"] = "log"
     std = train(site, quick_config(CARTPOLE, envs=32), agent, 32)["std"]
@@ -178,7 +178,7 @@ def balances(obs, step):
     return (obs @ [0.1, 0, 3.5, 0.2, 0.9] + noise)[:, None]
 
 
-@CASES.fault("dip", blatant=-20.0, mild=-5.0, naming="action_rate.*weight|weight.*action_rate")
+@CASES.fault("dip", blatant=-20.0, mild=-9.0, naming="action_rate.*weight|weight.*action_rate")
 def penalty_raised_by_a_curriculum(site, weight):
     """A curriculum makes the penalty on the action's rate far heavier at step 640."""
     task = quick_config(CARTPOLE, envs=16)

@@ -5,9 +5,10 @@ import numpy as np
 
 from tests.faults import measures
 from tests.faults.cases import Cases, measured
-from tests.faults.own_loop import STANCE, Walker, run, spec, trot
+from tests.faults.own_loop import LEGS, STANCE, Walker, run, spec, trot, with_legs
 
 CASES = Cases()
+SIX_LEGS = LEGS | {"ml": (0, 0.12, 0.5), "mr": (0, -0.12, 0)}
 
 
 @CASES.healthy(quick=True)
@@ -157,6 +158,16 @@ def hind_foot_dragged(site, lift):
     return measured(
         "its clearance over the others'", clearance[2] / clearance[[0, 1, 3]].mean(), below=0.35
     )
+
+
+@CASES.fault("gait", blatant=0.17, mild=0.255, naming="_ml", quick=True)
+def middle_leg_spared(site, height):
+    """A hexapod's policy keeps one leg short, so that it seldom or never carries weight."""
+    policy = trot(height=[0.28] * 4 + [height, 0.28], legs=SIX_LEGS)
+    duty = (run(site, Walker(with_legs(SIX_LEGS)), policy)["feet"][..., 2] < 0.025).mean(
+        axis=(0, 1)
+    )
+    return measured("its time on the ground over the others'", duty[4] / duty[:4].mean(), below=0.3)
 
 
 @CASES.fault("dip", blatant=3.0, mild=1.4, naming="max_command", quick=True)

@@ -234,22 +234,6 @@ def skates_on_ice(site, friction):
     return measured("the median slip, in m/s", slip, above=0.15)
 
 
-@CASES.fault("gait", blatant=1.0, mild=0.75, naming="RL", needs=TRAINED)
-def spares_a_hind_leg(site, share):
-    """The policy holds one hind leg up, and hops on three."""
-    policy = trained(site)
-
-    def limping(obs, step):
-        action = policy(obs, step)
-        action[:, 9:] += share * ([0, 1.2, -1.8] - action[:, 9:])
-        return action
-
-    duty = (feet_of(run(site, load(site, GO1), limping))[..., 2] < 0.023).mean(axis=(0, 1))
-    return measured(
-        "its time on the ground over the others'", duty[3] / duty[:3].mean(), below=0.35
-    )
-
-
 @CASES.fault("runaway", blatant=1.2, mild=1.04, naming="action", needs=TRAINED)
 def action_feeds_on_itself(site, growth):
     """Late in the run, one env's action starts to grow through the last action that it observes."""
