@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import mujoco
 import numpy as np
 
+from batchstudio.analysis.caching import once_per_history
 from batchstudio.analysis.checks import command
 from batchstudio.analysis.checks.registry import NOTE, WARNING, Finding, check, joined, not_examined
 from batchstudio.analysis.measures import commands, feet
@@ -29,9 +30,28 @@ _KNEELING = 0.25
 _SYMPTOMS = "command/stands_still", "command/ignores", "command/too_slow", "command/at_rest"
 
 
+@check(overlay="contacts", order=69, clips="some")
+def slippery_ground(history: BaseHistory) -> list[Finding]:
+    """Returns skating that low friction causes, which no more training will mend."""
+    return [each for each in _findings(history) if _is_on_ice(each)]
+
+
 @check(overlay="contacts", order=75, clips="some", may_be_outgrown=True)
-def gait(history: BaseHistory) -> Iterator[Finding]:
-    """Yields what is wrong with the gait of a policy that has learnt something."""
+def gait(history: BaseHistory) -> list[Finding]:
+    """Returns what else is wrong with the gait of a policy that has learnt something."""
+    return [each for each in _findings(history) if not _is_on_ice(each)]
+
+
+def _is_on_ice(finding: Finding) -> bool:
+    return finding.topic == "low_friction"
+
+
+@once_per_history
+def _findings(history: BaseHistory) -> list[Finding]:
+    return list(_examine(history))
+
+
+def _examine(history: BaseHistory) -> Iterator[Finding]:
     if (windows := command.judged_windows(history)) is None:
         return
     has_command = commands.is_velocity(history, windows)
@@ -97,7 +117,7 @@ def _skating(history: BaseHistory, gait: feet.Gait, walks: bool) -> Iterator[Fin
     found = _finding(
         history, gait, skating[0].window, "skating", text, slip=slip, friction=friction
     )
-    yield dataclasses.replace(found, explains=_SYMPTOMS if on_ice else ())
+    yield dataclasses.replace(found, topic="low_friction", explains=_SYMPTOMS) if on_ice else found
 
 
 def _spared(history: BaseHistory, gait: feet.Gait) -> Iterator[Finding]:

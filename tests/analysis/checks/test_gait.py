@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from batchstudio.analysis.checks.gait import gait
+from batchstudio.analysis.checks.gait import gait, slippery_ground
 from tests.support import walkers
 
 COMMANDS = walkers.commands()
@@ -11,7 +11,8 @@ ROBOTS = {"quadruped": (walkers.FOUR, walkers.SPHERE), "biped": (walkers.TWO, wa
 
 
 def found(model, velocity=COMMANDS, command=COMMANDS, **options):
-    return list(gait(walkers.history(model, walkers.walk(model, velocity, **options), command)))
+    history = walkers.history(model, walkers.walk(model, velocity, **options), command)
+    return slippery_ground(history) + gait(history)
 
 
 @pytest.mark.parametrize("robot", ROBOTS)
@@ -69,7 +70,7 @@ def test_wheels_are_no_feet():
 
 def test_a_real_trot():
     assert not list(gait(walkers.trot()))
-    (on_ice,) = gait(walkers.trot(friction=0.05))
-    assert on_ice.topic == "skating" and "a friction of only 0.05" in on_ice.text
+    (on_ice,) = slippery_ground(walkers.trot(friction=0.05))
+    assert on_ice.topic == "low_friction" and "a friction of only 0.05" in on_ice.text
     (lame,) = gait(walkers.trot(lame_lift=0.0))
     assert lame.topic == "dragged" and "paw3" in lame.text
