@@ -215,10 +215,10 @@ def test_a_users_findings_are_published_once(run, tmp_path, own_checks):
 
 def test_no_finding_or_video_is_erased_by_one_at_the_same_or_an_earlier_step(tmp_path, videos):
     run, board = tmp_path / "run", tmp_path / "board"
-    for envs in ([3, 7], [5]):
+    for envs in ({3: "reward", 7: "metrics/reward/speed"}, {5: "metrics/reward/alive"}):
         table = logged.rows(200)
-        for env in envs:
-            table["reward"][20 * env + 10, env] = np.nan
+        for env, signal in envs.items():
+            table[signal][20 * env + 10, env] = np.nan
         with bs.Probe(logged.MODEL, history=1.0, dt=logged.DT, log=run, log_every=200) as probe:
             # The trainer's step is the same in both incidents, and counts from 0 after the resume.
             probe.tag(train_step=50 * len(envs))

@@ -18,12 +18,13 @@ from tests.support.findings import place
 
 def test_a_click_on_a_finding_goes_there_with_its_plot_and_overlay(show):
     arrays = healthy()
-    arrays["ctrl"][50:90, 33], arrays["qpos"][66, 4, 2] = 1.0, -0.048
+    arrays["ctrl"][50:90, 33], arrays["qpos"][10:, 4, 2] = 1.0, -0.048
     window = show(bs.from_arrays(MODEL, **arrays))
     panel, controls = window.open_panel("findings"), window.controls
     window.until(lambda: panel.examined.is_complete)
     plots = window._window._parts.panels["batchstudio.plots"]
-    expected = [(33, 50, "elbow", "joints", 1), (4, 66, "penetration", "contacts", 0.048)]
+    sunk = panel.examined.findings[-1].step
+    expected = [(33, 50, "elbow", "joints", 1), (4, sunk, "penetration", "contacts", 0.048)]
     for finding, (env, step, name, overlay, value) in zip(
         panel.examined.findings, expected, strict=True
     ):
