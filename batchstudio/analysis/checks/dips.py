@@ -33,6 +33,8 @@ _MAX_LISTED = 8
 _MILD_LOSS = 0.3
 # A policy is young in this share of the run, while it has less than this share of its later gain.
 _YOUNG_SHARE = 0.3
+# In its first 100 iterations or so, a policy may lose this share for a while.
+_EXPLORING_STEPS, _WOBBLE_LOSS = 2400, 0.4
 # By how many times one of the learner's curves must leave its level, to be named with a dip.
 _LEARNER_FACTORS = {learner.KL: 3.0, learner.STD: 1.5, learner.RATE: 3.0, learner.VALUE_LOSS: 10.0}
 # A command's range has grown if this many envs exceed the old one by this factor.
@@ -120,6 +122,8 @@ def _judged(
         excuse = "Such a dip is ordinary when a curriculum makes the task harder."
     elif causes <= {"update"} and _is_of_young_policy(dip, index):
         excuse = "The policy was still young, and has done much better since."
+    elif causes <= {"update"} and _is_early_wobble(dip, index):
+        excuse = "Such a dip is ordinary while a young policy explores."
     elif not causes and dip.signal == run_folder.REWARD and _is_clipped(dip):
         excuse = "The reward was mostly clipped to 0 before it too, so this says little."
     values = dict(finding.values)
@@ -265,6 +269,14 @@ def _is_clipped(dip: Dip) -> bool:
     """Returns whether a reward that is not negative had terms with a clearly negative sum."""
     means = [before for before, _ in dip.terms.values()]
     return dip.value >= 0 and sum(means) < -_MIN_SHARE * sum(map(abs, means))
+
+
+def _is_early_wobble(dip: Dip, index: RunIndex) -> bool:
+    """Returns whether a learner's first updates have moved the reward a little, for a while."""
+    is_learning = any(name.startswith(LEARNER) for name in index.curve_names)
+    is_early = dip.step - progress.steps_of(index).start < _EXPLORING_STEPS
+    is_shallow = abs(dip.level - dip.value) < _WOBBLE_LOSS * abs(dip.level)
+    return is_learning and is_early and is_shallow and dip.has_recovered
 
 
 def _is_of_young_policy(dip: Dip, index: RunIndex) -> bool:

@@ -7,7 +7,8 @@ import numpy as np
 
 from batchstudio.analysis import progress
 from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, LoggedRun, check
-from batchstudio.history.ring.totals import EPISODE_LENGTH, EPISODE_REWARD
+from batchstudio.history.ring.totals import EPISODE_REWARD
+from batchstudio.history.runs.fine_curves import FAILED
 from batchstudio.history.runs.run_folder import LEARNER
 from batchstudio.history.runs.run_index import RunIndex
 
@@ -22,7 +23,7 @@ WORDS = {
 # The standard deviation over its first value, and over its lowest.
 _STD_GROWTH, _STD_REBOUND = 3.0, 8.0
 # The same, downwards. The second is for a run whose reward has not risen.
-_STD_COLLAPSE, _STD_COLLAPSE_WITHOUT_GAIN = 0.01, 0.05
+_STD_COLLAPSE, _STD_COLLAPSE_WITHOUT_GAIN = 0.01, 0.08
 # The value loss over its median so far and over its early values, both for the reward's size then.
 _LOSS_GROWTH, _LOSS_OVER_EARLY, _LOSS_COLLAPSE = 100.0, 10.0, 1e-5
 # PPO aims at a KL divergence of 0.01 to 0.03.
@@ -79,7 +80,12 @@ def failures(index: RunIndex) -> list[Failure]:
     names = [name.removeprefix(LEARNER) for name in index.curve_names if name.startswith(LEARNER)]
     with np.errstate(all="ignore"):
         found = [each for name in names for each in _Curve(index, name).failures()]
-    return sorted(found, key=lambda each: (each.seen, each.name not in WORDS, each.name == KL))
+    # The KL divergence is in units of the standard deviation, so it follows a collapse of that.
+    follows = any(each.name == STD and each.value < each.level for each in found)
+    return sorted(
+        found,
+        key=lambda f: (follows and f.name == KL, f.seen, f.name not in WORDS, f.name == KL),
+    )
 
 
 class _Curve:
@@ -143,16 +149,14 @@ class _Curve:
             yield from self._left(is_high, 1)
 
     def _has_gained(self) -> bool:
-        """Returns whether the reward or the episodes' length is above that of the run's start."""
+        """Returns whether the reward has risen since the run's start, or failures have halved."""
         steps = progress.steps_of(self._index)
-        size = max(len(steps) // 20, 1)
-        first, last = (
-            progress.mean_in(self._index, "reward", s) for s in (steps[:size], steps[-size:])
+        size = max(len(steps) // 10, 1)
+        (first, last), (failed_first, failed_last) = (
+            [progress.mean_in(self._index, name, own) for own in (steps[:size], steps[-size:])]
+            for name in ("reward", FAILED)
         )
-        lengths = self._index.curve(EPISODE_LENGTH)[:, 1]
-        lengths = lengths[np.isfinite(lengths)]
-        lives_longer = len(lengths) > 1 and lengths[-1] > 2 * lengths[0]
-        return bool(lives_longer or not last - first <= _MIN_GAIN * abs(first))
+        return failed_first > 2 * failed_last or not last - first <= _MIN_GAIN * abs(first)
 
     def _left(self, is_wrong: np.ndarray, sign: int, start: float = np.nan) -> Iterator[Failure]:
         """Yields the last stretch of wrong values, from where the curve left its course."""

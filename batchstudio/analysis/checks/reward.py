@@ -399,7 +399,7 @@ def _swamps(batch: _Batch) -> Finding | None:
     lowered = "its weight" if term.weight is None else f"{term.setting}, which is {term.weight:g}"
     text = (
         f"The reward's term {term.name} swamps the rest: it averages {mean:.3g}, which is "
-        f"{ratio:,.0f} times all other terms together. The policy will learn little but to "
+        f"{ledger.times(ratio)} all other terms together. The policy will learn little but to "
         f"{'avoid' if mean < 0 else 'collect'} it. Check its units, and scale down {lowered}."
     )
     symptoms = ["reward/clipped"] if mean < 0 else []
@@ -410,7 +410,7 @@ def _swamps(batch: _Batch) -> Finding | None:
 def _clipped(batch: _Batch, has_stalled: bool = False) -> Finding | None:
     if batch.ledger.reward is None:
         return None
-    total = sum(batch.values.values(), np.zeros(1))[batch.is_known]
+    total = np.sum(list(batch.values.values()), axis=0)[batch.is_known]
     reward = batch.ledger.reward[:, batch.positions][batch.is_known]
     share = float(((reward == 0) & (total < 0)).mean())
     if share < _CLIPPED or (reward < 0).mean() > 0.01:

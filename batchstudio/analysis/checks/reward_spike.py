@@ -41,7 +41,9 @@ def reward_spike(history: BaseHistory) -> Iterator[Finding]:
         return
     book = ledger.ledger_of(history)
     if book.factor is not None:
-        usual = max(usual, book.factor * _usual(sum(map(np.abs, book.values.values())), history))
+        usual = max(
+            usual, book.factor * _usual(np.abs(list(book.values.values())).sum(axis=0), history)
+        )
     is_spike = book.is_known & (sizes > _SPIKE * usual)
     if book.reward is None or not usual or is_spike.mean() > _MAX_SHARE:
         return
@@ -68,8 +70,8 @@ def reward_spike(history: BaseHistory) -> Iterator[Finding]:
     else:
         return
     env, step, count = history.env_ids[at[1]], history.steps[at[0]], int(is_spike.sum())
-    text = f"The reward of env {env} spikes to {value:.3g} at step {step:,}, which is {ratio:,.0f} "
-    text += f"times its usual size of {usual:.3g}."
+    text = f"The reward of env {env} spikes to {value:.3g} at step {step:,}, which is "
+    text += f"{ledger.times(ratio)} its usual size of {usual:.3g}."
     text += "" if term is None else f" It comes from the term {term.name}."
     text += f" In all, {counted(count, 'row')} have such a spike." if count > 1 else ""
     values = {"value": value, "usual": usual, "ratio": ratio, "rows": count}

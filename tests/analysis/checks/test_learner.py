@@ -45,6 +45,7 @@ def then(level, *values):
         ({"value_loss": then(0.1, 2, 50, 1e4)}, "value_loss/explodes", "warning"),
         ({"value_loss": then(0.1, 1e-9)}, "value_loss/collapses", "warning"),
         ({"value_loss": then(0.1, 100, 0.1)}, "value_loss/explodes", "note"),
+        ({"kl": then(0.01, 5), "action_std": then(1, 0.001)}, "action_std/collapses", "warning"),
         ({"kl": then(0.01, 5)}, "kl/explodes", "warning"),
         ({"kl": then(0.01, np.nan), "policy_loss": then(0, np.nan)}, "not_finite", "fault"),
         (
@@ -121,6 +122,12 @@ def test_a_dip_names_a_terrain_level_or_a_commands_range_only_if_it_grew(tmp_pat
 def test_an_early_dip_of_a_policy_that_goes_on_to_learn_is_a_note(tmp_path):
     pay = np.array([1, 1, 1, 0.3, 1, 1, 1, 2, 3, 4, 5, 5])
     assert [each.severity for each in found_in(trained(tmp_path, pay=pay))] == ["note"]
+
+
+@pytest.mark.parametrize(("kept", "severity"), [(0.7, "note"), (0.3, "warning")])
+def test_a_shallow_dip_in_a_learners_first_iterations_is_a_note(tmp_path, kept, severity):
+    (dip,) = found_in(trained(tmp_path, pay=then(1, kept, 1), action_std=FLAT))
+    assert dip.severity == severity
 
 
 def test_dips_that_recur_are_one_warning(tmp_path):
