@@ -76,6 +76,8 @@ def parameters(models: Models, fields: Fields) -> list[Parameter]:
 
 def varies(values: np.ndarray, floor: float = 0.0) -> np.ndarray:
     """Returns where the first axis has values that differ. `floor` is their least usual size."""
+    if not len(values):
+        return np.zeros(values.shape[1:], bool)
     high, low = (f.reduce(values, axis=0).astype(float) for f in (np.fmax, np.fmin))
     with np.errstate(invalid="ignore"):
         return high - low > ROUNDING * np.maximum(np.maximum(high, -low), floor)
