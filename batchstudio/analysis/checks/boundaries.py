@@ -89,7 +89,8 @@ def starts(history: BaseHistory) -> Poses:
         # The channel is 0 in an episode whose beginning the recorder has not seen.
         begins[0] |= qpos[0].any(axis=1)
     begins &= ends.is_sound & (np.abs(qpos) <= state.LIMIT).all(axis=2)
-    return Poses(*np.nonzero(begins), qpos[begins].astype(float))
+    rows, columns = np.nonzero(begins)
+    return Poses(rows, columns, qpos[begins].astype(float))
 
 
 def tilts(quaternions: np.ndarray, upright: np.ndarray) -> np.ndarray:

@@ -52,6 +52,8 @@ class Onset(NamedTuple):
         affected: How many envs are affected, including those that an incident has left out.
         finite_before: How many envs were finite in the step before.
         in_every_action: Whether it began in the action of nearly all of those.
+        is_named: Whether the task has named the bad number. A name that is worked out from the
+            rows may differ between clips.
     """
 
     step: int
@@ -62,6 +64,7 @@ class Onset(NamedTuple):
     affected: int
     finite_before: int
     in_every_action: bool
+    is_named: bool
 
     @property
     def is_contained(self) -> bool:
@@ -77,8 +80,8 @@ class Onset(NamedTuple):
             return (_bad_term(self.row) or "reward").removeprefix("metrics/")
         if bad.kind in ("action", signals.STATE) or bad.channel is None:
             return bad.channel if bad.channel and bad.channel in state.INPUTS else bad.kind
-        is_named = isinstance(bad.component, str)
-        return f"{bad.channel}/{str(bad.component).partition('.')[0]}" if is_named else bad.channel
+        term = str(bad.component).partition(".")[0]
+        return f"{bad.channel}/{term}" if self.is_named else bad.channel
 
 
 class _BadStep(NamedTuple):
@@ -200,15 +203,17 @@ def _examine(store: Store, step: int, positions: np.ndarray, finite_before: int)
     if origin.incident is not None and origin.incident.step == step:
         _, affected, finite_before = origin.incident
     with_bad_action = affected * float(np.mean(kinds == signals.ORDER.index("action")))
+    bad = signals.first_bad(row, origin.component_names) or unknown
     return Onset(
         step,
         envs,
-        signals.first_bad(row, origin.component_names) or unknown,
+        bad,
         row,
         rows[0, first] if len(steps) > 1 else None,
         affected,
         finite_before,
         is_nearly_all(with_bad_action, finite_before),
+        bad.channel in origin.components,
     )
 
 

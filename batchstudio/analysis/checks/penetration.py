@@ -172,7 +172,8 @@ def _sample_of(history: BaseHistory, env: int | None) -> tuple[Poses, np.ndarray
     is_chosen = np.zeros((len(history.store.steps), history.num_envs), bool)
     is_chosen[np.ix_(scanning.spread(np.arange(len(is_chosen)), count), columns.astype(int))] = True
     is_chosen &= boundaries.of(history).is_sound
-    poses = Poses(*np.nonzero(is_chosen), history.read("qpos")[is_chosen].astype(float))
+    rows, columns = np.nonzero(is_chosen)
+    poses = Poses(rows, columns, history.read("qpos")[is_chosen].astype(float))
     return poses, overlaps.scene_of(history).overlaps(history, poses)
 
 

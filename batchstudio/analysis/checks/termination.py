@@ -34,6 +34,8 @@ _SYMPTOMS = (ENDED_EARLY, "command", "gait", "reward/never_pays", "reward_term",
 _MIN_EPISODES = 5
 _NEARLY_ALL = 0.8
 _MIN_SHARE_OF_STARTS = 0.2
+# By this factor, a first step must be more likely to fail than one soon after.
+_RISK_RATIO = 8
 _SHORT_SECONDS, _SHORT_STEPS = 0.5, 25
 # Stock tasks allow a tilt of 70 degrees, or the loss of a quarter of the height.
 _TIGHT_DEGREES, _TIGHT_HEIGHT = 20, 0.15
@@ -62,8 +64,10 @@ def ends_at_once(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     is_stuck &= asked | (env is None)
     count, begun = int(short[:, asked].sum()), int(ends.begins[:, asked].sum())
     # Ordinary falls go on after the first few steps. Those of a bad start do not.
-    soon_after = (ends.failed & (ends.age > limit) & (ends.age <= 3 * limit))[:, asked].sum()
-    is_common = count >= max(_MIN_SHARE_OF_STARTS * begun, 2 * _MIN_EPISODES, 3 * soon_after)
+    early, later = (asked & each for each in (ends.age <= limit, ends.age > limit))
+    later &= ends.age <= 3 * limit
+    is_apart = count * later.sum() >= _RISK_RATIO * (ends.failed & later).sum() * early.sum()
+    is_common = is_apart and count >= max(_MIN_SHARE_OF_STARTS * begun, 2 * _MIN_EPISODES)
     if not (is_stuck.any() or is_common):
         return
     short &= is_stuck if is_stuck.any() else asked

@@ -163,3 +163,9 @@ def test_episodes_are_counted_by_reason_and_running_out_of_steps_is_no_finding()
     assert place(finding)[:4] == ("termination", 6, 30, "termination/fell")
     assert finding.severity == "note" and finding.values["episodes/fell"] == 2
     assert "43 episodes" in finding.text and "40 out of steps, 2 fell, 1 stuck" in finding.text
+
+
+def test_a_stretch_in_which_envs_trip_at_any_age_is_a_note():
+    done = np.random.default_rng(0).random((120, 16)) < 0.3
+    done[40:] = False
+    assert list(stool.found(MODEL, standing() | {"done": done})) == NOTE
