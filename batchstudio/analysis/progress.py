@@ -77,7 +77,7 @@ class Progress:
         is_young = sum(point.rows for point in index.points) < YOUNG_STEPS
         return cls(
             is_young,
-            is_young or _is_improving(index, steps),
+            is_young or is_rising(index, steps),
             when(index, steps[-1]),
             {name: trend for name, trend in trends.items() if np.isfinite(trend).all()},
             {reason: count / endings.total() for reason, count in endings.most_common() if count},
@@ -262,7 +262,7 @@ def _means_of_terms(index: RunIndex, steps: range) -> dict[str, float]:
     return {term.name: float(mean) for term, mean in zip(terms, means, strict=True)}
 
 
-def _is_improving(index: RunIndex, steps: range) -> bool:
+def is_rising(index: RunIndex, steps: range) -> bool:
     """Returns whether the reward still rises, or failures still become rarer."""
     edges = np.linspace(steps.start, steps.stop, 4 * _BLOCKS + 1).astype(int).tolist()
     blocks = list(map(range, edges, edges[1:]))

@@ -101,7 +101,7 @@ def outgrown(findings: Iterable[Finding]) -> list[Finding]:
     ]
 
 
-def _left_out(whole: Region, choice: screening.Choice) -> Iterator[Finding]:
+def _left_out(whole: Region, choice: screening.ChosenEnvs) -> Iterator[Finding]:
     """Yields the notes that say which rows the checks have not looked at closely."""
     steps, examined, envs = choice.rows.steps, len(choice.rows.positions), len(whole.positions)
     if choice.sample is not None:

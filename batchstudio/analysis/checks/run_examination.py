@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import contextlib
 import dataclasses
 import itertools
 import warnings
@@ -25,10 +26,11 @@ from batchstudio.analysis.checks.registry import (
     joined,
     not_examined,
 )
+from batchstudio.analysis.measures import policy
 from batchstudio.base import long_jobs
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.forward import MujocoPass
-from batchstudio.history.runs.run_folder import DIP, INCIDENT
+from batchstudio.history.runs.run_folder import DIP, INCIDENT, LEARNER
 from batchstudio.history.runs.run_index import ClipFiles, RunIndex
 
 # A check of `some` clips gets the newest few, some that are spread over the run, and the first of
@@ -38,6 +40,8 @@ _NEWEST, _SPREAD, _OF_EVENTS = 3, 3, 2
 _MAX_CLIPS = 128
 # The search for a finding's start often comes back to the same clips.
 _KEPT_OPEN = 8
+# No policy learns a skill within so many steps, which are four iterations of PPO.
+_FIRST_STEPS = 100
 
 _Paths = tuple[object, ...]
 
@@ -66,11 +70,11 @@ class RunExamination:
                     for check in wanted[clip.paths]:
                         self._of_clip(check, clip)
                     advance(1)
-            is_improving = progress.Progress.of(index).is_improving
+            may_outgrow = is_improving(self._run)
             results: Results = []
             for check, some in chosen.items():
                 found = self._over_clips(check, some, clips, index)
-                if check.may_be_outgrown and is_improving:
+                if check.may_be_outgrown and may_outgrow:
                     found = examination.outgrown(found)
                 results.append((check, found))
         finally:
@@ -272,6 +276,24 @@ def _of_events(seen: list[_Sighting], num_clips: int, index: RunIndex) -> Iterat
             f"{seen[0].clip.step:,} to that of step {seen[-1].clip.step:,}."
         )
     return map(Finding.extended, found, sentences)
+
+
+def is_improving(run: LoggedRun) -> bool:
+    """Returns whether a run's policy may yet outgrow what it does."""
+    index = run.reader.read()
+    if not (trend := progress.Progress.of(index)).is_young:
+        return trend.is_improving
+    # A trainer's first steps have no trend. But a short run may also be of a finished policy.
+    steps = progress.steps_of(index)
+    is_learning = any(name.startswith(LEARNER) for name in index.curve_names)
+    is_learning |= progress.train_step_at(index, steps.stop) is not None
+    for clip in index.clips[:1]:
+        if is_learning and (
+            first := clip.steps[: max(steps.start + _FIRST_STEPS - clip.steps.start, 0)]
+        ):
+            with contextlib.suppress(errors.Error):
+                is_learning = not policy.has_learnt(run.clip(clip).history.snapshot(steps=first))
+    return is_learning or (bool(steps) and progress.is_rising(index, steps))
 
 
 def of_run(run: LoggedRun, env: int | None) -> Results:

@@ -16,7 +16,7 @@ _MIN_ENVS = 6
 _MIN_SCORE = 5.0
 
 
-class Choice(NamedTuple):
+class ChosenEnvs(NamedTuple):
     """Some envs of a store over its newest steps.
 
     Attributes:
@@ -39,7 +39,7 @@ class Choice(NamedTuple):
         return MemoryStore(origin, store.layout, self.rows.envs, steps.start, rows)
 
 
-def choose(whole: Region, asked: np.ndarray, max_rows: float = np.inf) -> Choice:
+def choose(whole: Region, asked: np.ndarray, max_rows: float = np.inf) -> ChosenEnvs:
     """Returns all envs if they fit. Otherwise it screens them all, and keeps those `asked` for."""
     store = whole.store
     most_rows = _MAX_COPIED_BYTES // store.layout.row_bytes
@@ -47,7 +47,7 @@ def choose(whole: Region, asked: np.ndarray, max_rows: float = np.inf) -> Choice
     count = max(int(min(most_rows, max_rows)) // len(steps), _MIN_ENVS)
     rows = whole._replace(steps=steps, positions=np.union1d(whole.positions, asked))
     if count >= len(whole.positions):
-        return Choice(rows, np.zeros(0, int), None)
+        return ChosenEnvs(rows, np.zeros(0, int), None)
     suspects = np.zeros(0, int)
     # The window's clip of a running trainer has only some of the envs.
     if len(whole.positions) == len(store.env_ids):
@@ -55,7 +55,7 @@ def choose(whole: Region, asked: np.ndarray, max_rows: float = np.inf) -> Choice
     typical = np.intersect1d(store.typical, whole.positions)
     sample = np.sort(np.random.default_rng(0).permutation(typical)[: count - len(suspects)])
     positions = np.unique(np.concatenate([suspects, sample, asked]))
-    return Choice(rows._replace(positions=positions), suspects, sample)
+    return ChosenEnvs(rows._replace(positions=positions), suspects, sample)
 
 
 def _by_suspicion(outliers: np.ndarray) -> np.ndarray:

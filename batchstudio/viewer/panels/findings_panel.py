@@ -7,7 +7,6 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.analysis.checks import examination, run_examination
 from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding
-from batchstudio.analysis.progress import Progress
 from batchstudio.base import validation
 from batchstudio.history import search
 from batchstudio.history.region import span
@@ -155,7 +154,7 @@ class FindingsPanel:
         examined.of_run = [
             each for each in examination.in_order(results) if not self._is_in_clip(each)
         ]
-        is_improving = run is not None and Progress.of(run.reader.read()).is_improving
+        is_improving = run is not None and run_examination.is_improving(run)
         examined.findings = of_rows.findings(here, is_improving)
         examined.is_complete = True
 
