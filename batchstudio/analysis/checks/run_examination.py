@@ -285,15 +285,14 @@ def is_improving(run: LoggedRun) -> bool:
         return trend.is_improving
     # A trainer's first steps have no trend. But a short run may also be of a finished policy.
     steps = progress.steps_of(index)
-    is_learning = any(name.startswith(LEARNER) for name in index.curve_names)
-    is_learning |= progress.train_step_at(index, steps.stop) is not None
     for clip in index.clips[:1]:
-        if is_learning and (
-            first := clip.steps[: max(steps.start + _FIRST_STEPS - clip.steps.start, 0)]
-        ):
+        if first := clip.steps[: max(steps.start + _FIRST_STEPS - clip.steps.start, 0)]:
             with contextlib.suppress(errors.Error):
-                is_learning = not policy.has_learnt(run.clip(clip).history.snapshot(steps=first))
-    return is_learning or (bool(steps) and progress.is_rising(index, steps))
+                if policy.has_learnt(run.clip(clip).history.snapshot(steps=first)):
+                    return False
+    has_learner = any(name.startswith(LEARNER) for name in index.curve_names)
+    has_learner |= progress.train_step_at(index, steps.stop) is not None
+    return has_learner or (bool(steps) and progress.is_rising(index, steps))
 
 
 def of_run(run: LoggedRun, env: int | None) -> Results:

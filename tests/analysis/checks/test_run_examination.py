@@ -119,3 +119,14 @@ def test_a_nan_is_listed_after_its_cause():
         ("root", "fault"),
         ("not_finite", "fault"),
     ]
+
+
+@pytest.mark.parametrize(("is_skilled", "severity"), [(True, "warning"), (False, "note")])
+def test_a_short_run_is_young_only_if_it_began_untrained(tmp_path, is_skilled, severity):
+    table, shape = logged.rows(200), (200, logged.ENVS, 1)
+    noise = np.random.default_rng(0).normal(size=shape)
+    table["action"] = noise + 5 * is_skilled * np.sin(np.arange(200) / 5)[:, None, None]
+    with bs.Probe(logged.MODEL, dt=logged.DT, log=tmp_path) as probe:
+        probe.tag(train_step=0)
+        logged.record(probe, table)
+    assert state(bs.Run(tmp_path), range(200), may_be_outgrown=True)[0].severity == severity
