@@ -16,8 +16,8 @@ import time
 from xml.etree import ElementTree
 
 # The most telling come first. Each run of the benchmark is a process, and compiles its task once.
-SECTIONS = ("restarts", "throughput,memory,fetching,searching,contacts", "training")
-NEEDS = {"training": "mujoco_playground"}
+SECTIONS = ("log", "restarts", "throughput,memory,fetching,searching,contacts", "training")
+NEEDS = dict.fromkeys(("log", "training"), "mujoco_playground")
 # Users train with JAX's defaults, so these tests do not get the suite's own.
 DEFAULTS = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_FLAGS": ""}
 
@@ -69,7 +69,7 @@ def bench(sections, options, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to `bench`.")
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("gpu-results.json"))
-    parser.add_argument("--minutes", type=float, default=9.5)
+    parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--sections", nargs="*", default=SECTIONS)
     options, for_bench = parser.parse_known_args()
     deadline, results = time.monotonic() + 60 * options.minutes, {}
