@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, SupportsInt
 
 import mujoco
 import numpy as np
@@ -108,8 +108,8 @@ class Scene:
         owner = self.body_name(body) if body else "the world"
         return labels.given_name(self.model, "geom", geom) or f"a geom of {owner}"
 
-    def body_name(self, body: int) -> str:
-        return labels.name_of(self.model, "body", body)
+    def body_name(self, body: SupportsInt) -> str:
+        return labels.name_of(self.model, "body", int(body))
 
     def posed(
         self, history: BaseHistory, poses: Poses

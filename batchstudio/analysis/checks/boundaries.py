@@ -1,6 +1,6 @@
 """Where a history's episodes begin and end, for the checks of resets and terminations."""
 
-from typing import NamedTuple
+from typing import NamedTuple, SupportsIndex
 
 import numpy as np
 
@@ -68,7 +68,7 @@ def is_asked(history: BaseHistory, env: int | None) -> np.ndarray:
     return np.isin(np.arange(history.num_envs), positions)
 
 
-def place(history: BaseHistory, row: int, column: int) -> tuple[int, int]:
+def place(history: BaseHistory, row: SupportsIndex, column: SupportsIndex) -> tuple[int, int]:
     """Returns the env and the step of a row."""
     return int(history.store.env_ids[column]), history.store.steps[row]
 

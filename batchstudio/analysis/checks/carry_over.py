@@ -118,11 +118,11 @@ def outlives_reset(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     origin = history.store.origin
     for topic, channel, correlations, advice in _carried(history, resets, ordinary):
         index, others = int(correlations.argmax()), int((correlations > 0).sum()) - 1
-        component = signals.component(
-            channel, history.channels[channel], index, origin.component_names
-        )
-        name = channel if component is None else f"{channel}[{component}]"
         is_usual = topic != "velocity" and _is_brax(history, resets)
+        # To work out an observation's names may take seconds, which a note is not worth.
+        namer = origin.given_names if is_usual else origin.component_names
+        component = signals.component(channel, history.channels[channel], index, namer)
+        name = channel if component is None else f"{channel}[{component}]"
         if is_usual:
             advice = "Brax's auto-reset keeps `info` as it is, unless it is given full_reset=True."
         text = (
