@@ -38,15 +38,13 @@ def clip_near(run: Run, step: int | None, envs: Sequence[int] = ()) -> Clip:
         # A finding names a clip by its last step, which other clips may have among theirs.
         return clip.step != step, clip.distance(step), not is_incident, clip.score
 
-    for clip in map(run.clip, sorted(index.clips, key=order)):
-        # Only one rank's envs are listed.
-        is_joined = bool(envs) and len(clip.files.paths) > 1
-        if set(envs) <= set(clip.history.env_ids if is_joined else clip.files.envs):
-            return clip
+    for clip in sorted(index.clips, key=order):
+        if not envs or set(envs) <= clip.read_envs():
+            return run.clip(clip)
     nearest = min(index.clips, key=order)
     raise errors.Error(
         f"No clip of this run has env {' and '.join(map(str, envs[:8]))}. The clip of step "
-        f"{nearest.step:,} has envs {', '.join(map(str, sorted(nearest.envs)))}."
+        f"{nearest.step:,} has envs {', '.join(map(str, sorted(nearest.read_envs())))}."
     )
 
 

@@ -21,7 +21,7 @@ from batchstudio.history.model.models import Models
 from batchstudio.history.origin import IncidentMark, Origin, Signals, Tags
 from batchstudio.history.recording import rollouts
 from batchstudio.history.recording.reader import Contents, RecordingStore
-from batchstudio.history.runs import run_index
+from batchstudio.history.runs import run_folder, run_index
 from batchstudio.history.schema import channels as naming
 from batchstudio.history.schema import signals, state
 from batchstudio.history.store import JoinedStore
@@ -78,6 +78,8 @@ def open(
             f"{path} is a run, which has many clips. Give one of them. To open the whole run, use "
             "`batchstudio replay` or batchstudio.Run."
         )
+    if runs := sorted(path.glob(f"*/{run_folder.MARKER}")):
+        raise errors.Error(f"{path} is a folder of runs. Give one, such as {runs[-1].parent}.")
     return History(_recording(path, model))
 
 

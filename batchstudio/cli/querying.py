@@ -148,7 +148,7 @@ def _read_rows(parsed: argparse.Namespace, opened: _Opened) -> output.Printout:
 def add_rank_options(parser: arguments.Parser) -> None:
     _add_channel(parser, "a vector is ranked by its norm, unless a component is given")
     add = parser.add_argument
-    add("--reduce", default="min", metavar="min|max|mean|sum|last", help="default: min")
+    add("--reduce", metavar="min|max|mean|sum|last", help="default: min, or max for highest")
     add("--order", metavar="lowest|highest", help="which come first (default: highest for max)")
     add("-k", "--k", type=int, default=8, metavar="N", help="how many envs to list (default: 8)")
 
@@ -156,9 +156,11 @@ def add_rank_options(parser: arguments.Parser) -> None:
 def rank(parsed: argparse.Namespace) -> output.Printout:
     opened = _with_steps(parsed, _source(parsed), ())
     history = opened.history
+    reduce = parsed.reduce or ("max" if parsed.order == "highest" else "min")
+    what = parsed.channel + ("" if parsed.component is None else f"[{parsed.component}]")
     hits = history.rank(
         parsed.channel,
-        parsed.reduce,
+        reduce,
         parsed.k,
         order=parsed.order,
         steps=parsed.steps and arguments.steps_in(parsed.steps, history.steps),
@@ -166,7 +168,7 @@ def rank(parsed: argparse.Namespace) -> output.Printout:
     )
     return opened.printout(
         {"channel": parsed.channel, "hits": [hit._asdict() for hit in hits]},
-        output.table([("env", "step", f"{parsed.reduce} of {parsed.channel}"), *hits]),
+        output.table([("env", "step", f"{reduce} of {what}"), *hits]),
     )
 
 

@@ -81,6 +81,8 @@ def test_read_and_rank_give_the_rows_of_a_recording_and_a_trainer(arms, ask, is_
     assert x == pytest.approx(0.6 * np.cos(rows["qpos"][9, 4, 0]))
     hits = ask("rank", source, "reward", "--reduce=mean", "-k", 3, "--json")["hits"]
     assert [hit["env"] for hit in hits] == rows["reward"].mean(axis=0).argsort()[:3].tolist()
+    hit = ask("rank", source, "qvel", "--component=elbow", "--order=highest", "--json")["hits"][0]
+    assert hit["value"] == pytest.approx(rows["qvel"][..., 1].max())
 
 
 def test_text_is_bounded_and_says_what_it_leaves_out(arms, ask):
@@ -109,6 +111,15 @@ def test_a_run_gives_its_curve_or_the_clip_that_has_a_step_and_an_env(run, ask):
     assert (found["values"], found["clip"]["why"]) == ([[None]], "incident")
     assert "\n510 " in ask("read", run, "reward", "--step=510")
     assert ask("rank", run, "reward", "--json")["clip"]["why"] == "periodic"
+
+
+def test_an_env_that_a_clip_has_only_by_chance_can_be_read(ask, tmp_path):
+    table = logged.rows(50, envs=64)
+    (clip,) = logged.log(tmp_path / "only", table).clips
+    env = max(set(clip.sample) - set(clip.files.envs))
+    found = ask("read", tmp_path / "only", "reward", "--envs", env, "--json")
+    np.testing.assert_allclose(np.ravel(found["values"]), table["reward"][:, env])
+    assert f"such as {tmp_path / 'only'}." in ask("read", tmp_path, "reward", status=2)
 
 
 @pytest.mark.parametrize(

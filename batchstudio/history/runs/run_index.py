@@ -43,7 +43,7 @@ class ClipFiles(NamedTuple):
     """One clip of a run, and each rank's recording of it.
 
     Attributes:
-        envs: The envs of the rank that had the worst one, the worst first.
+        envs: The worst envs of the rank that had the worst one, the worst first.
         focus: The step at which to begin to look.
         dip: The dip that it shows best, if any.
         rows: How many steps it has, or 1 if that is not known.
@@ -65,6 +65,14 @@ class ClipFiles(NamedTuple):
     @property
     def steps(self) -> range:
         return range(self.step + 1 - self.rows, self.step + 1)
+
+    def read_envs(self) -> set[int]:
+        """Returns all its envs. Only its files list those of the sample and of other ranks."""
+        found = set(self.envs)
+        for path in self.paths:
+            with contextlib.suppress(errors.Error, KeyError, TypeError):
+                found.update(files.at(path).header()["env_ids"])
+        return found
 
     def distance(self, step: float) -> float:
         """Returns how far a step is from those of this clip."""

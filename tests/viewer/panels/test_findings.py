@@ -153,18 +153,17 @@ def trainer():
 
 
 def test_on_a_trainer_the_viewer_computes_for_the_clip_while_training_goes_on(
-    trainer, show, monkeypatch
+    trainer, show, own_checks
 ):
-    quantities, gained = MujocoPass.quantities, []
+    gained = []
 
-    def after_some_training(*arguments):
+    @bs.check
+    def waits_for_some_training(history):
         first, deadline = trainer[0], time.monotonic() + 30
         while not gained and trainer[0] < first + 10 and time.monotonic() < deadline:
             time.sleep(0.01)
         gained.append(trainer[0] - first)
-        return quantities(*arguments)
 
-    monkeypatch.setattr(MujocoPass, "quantities", after_some_training)
     window = show(bs.open("sinking"))
     window.controls.follow_trainer(Mode.HOLD)
     window.until(lambda: window.report.paused)
