@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.analysis import randomised
+from batchstudio.analysis import numerics, randomised
 from batchstudio.analysis.randomised import Parameter
 from batchstudio.history.model.models import Models
 from batchstudio.history.region import Region
@@ -54,7 +54,7 @@ class Cause(NamedTuple):
     @property
     def in_model(self) -> bool:
         """Whether it is a number of the model, and not a command or a starting state."""
-        return self.field not in _START and not _is_command(self.field)
+        return self.field not in _START and not channels.is_command(self.field)
 
     def means_text(self) -> tuple[str, str]:
         """Returns `failing` and `others` with the fewest digits that show a difference."""
@@ -149,7 +149,7 @@ def of_models(models: Models, envs: np.ndarray, steps: np.ndarray) -> list[Param
 def of_rows(region: Region, steps: np.ndarray) -> list[Parameter]:
     """Returns each env's commands at its own step, and the state in which that episode began."""
     rows = region.at(steps)
-    commands = {name: rows[name] for name in rows.dtype.names or () if _is_command(name)}
+    commands = {name: rows[name] for name in rows.dtype.names or () if channels.is_command(name)}
     found = _parameters(region, commands, "{}")
     return found + _parameters(region, _starts(region, steps, rows), "{} at the start")
 
@@ -204,10 +204,6 @@ def _parameters(region: Region, arrays: Mapping[str, np.ndarray], form: str) -> 
     return list(found.values())
 
 
-def _is_command(channel: str) -> bool:
-    return channel == "command" or channel.startswith("commands/")
-
-
 def _varies(parameter: Parameter) -> bool:
     # A state that should be 0 has the rounding errors of the numbers around it.
     return bool(randomised.varies(parameter.values, floor=parameter.field in _START))
@@ -222,8 +218,7 @@ def _scores(values: np.ndarray) -> np.ndarray:
     is_known = np.isfinite(values)
     known = values[is_known].astype(float)
     levels = np.round(known / (randomised.ROUNDING * np.abs(known).max()))
-    _, which, counts = np.unique(levels, return_inverse=True, return_counts=True)
-    shares = (np.cumsum(counts) - counts / 2)[which] / len(known)
+    shares = numerics.ranks(levels)
     own = np.stack([shares, -np.log1p(-shares), -np.log(shares)])
     scores = np.zeros((3, len(values)))
     scores[:, is_known] = own - own.mean(axis=1, keepdims=True)

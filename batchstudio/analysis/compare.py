@@ -10,8 +10,8 @@ import numpy as np
 from scipy import special
 
 from batchstudio import errors
-from batchstudio.analysis.checks.registry import counted
 from batchstudio.analysis.history import HasHistory, History, history_of
+from batchstudio.analysis.wording import counted
 from batchstudio.history import region, search
 from batchstudio.history.base_history import Hit
 from batchstudio.history.region import Region, span

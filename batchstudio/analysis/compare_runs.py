@@ -13,8 +13,9 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.analysis import progress
-from batchstudio.analysis.checks.registry import NOTE, Finding, LoggedRun, counted
+from batchstudio.analysis.checks.registry import NOTE, Finding, LoggedRun
 from batchstudio.analysis.checks.run_examination import RunExamination
+from batchstudio.analysis.wording import counted
 from batchstudio.history.ring.totals import BIN_STEPS
 from batchstudio.history.runs import fine_curves
 from batchstudio.history.runs.run_folder import LEARNER, Point

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchstudio.analysis import ledger
+from batchstudio.analysis.measures import ledger
 from batchstudio.history.origin import TRAIN_STEP
 from batchstudio.history.ring.totals import BIN_STEPS, EPISODE_LENGTH, EPISODE_REWARD
 from batchstudio.history.runs import fine_curves
-from batchstudio.history.runs.run_folder import Point
+from batchstudio.history.runs.run_folder import LEARNER, Point
 from batchstudio.history.runs.run_index import RunIndex
 from batchstudio.history.schema.channels import REWARD_TERMS
 
@@ -138,6 +138,11 @@ def steps_of(index: RunIndex) -> range:
     if not index.points:
         return range(0)
     return range(index.points[0].step + 1 - max(index.points[0].rows, 1), index.points[-1].step + 1)
+
+
+def has_learner(index: RunIndex) -> bool:
+    """Returns whether a run has the curves of an optimiser."""
+    return any(name.startswith(LEARNER) for name in index.curve_names)
 
 
 def mean_in(index: RunIndex, name: str, steps: range) -> float:

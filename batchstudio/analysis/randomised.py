@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from batchstudio.analysis.wording import listed
 from batchstudio.history.model.model_arrays import Fields
 from batchstudio.history.model.models import NOMINAL_FIELDS, Models, nominal_field
 from batchstudio.history.schema import labels
@@ -18,7 +19,6 @@ DERIVED_FIELDS = frozenset(
 
 # Single precision rounds to 6e-8 of a value, and a few operations add up.
 ROUNDING = 1e-6
-_MAX_OWNERS = 4
 
 
 class Parameter(NamedTuple):
@@ -116,10 +116,7 @@ def name_of(group: Iterable[Parameter]) -> str:
 
 
 def _name(what: str, owners: list[str]) -> str:
-    if len(owners) > _MAX_OWNERS:
-        owners = [*owners[:2], f"{len(owners) - 2} more"]
-    *others, last = owners or [""]
-    return f"{what}{' of ' * bool(last)}{', '.join(others)}{' and ' * bool(others)}{last}"
+    return f"{what} of {listed(owners, shown=2)}" if owners else what
 
 
 def _ranges(models: Models, what: str, group: list[Parameter]) -> Iterator[Range]:

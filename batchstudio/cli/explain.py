@@ -65,7 +65,8 @@ def print_report(run: "Run", findings: "Sequence[Finding]", file: TextIO) -> Non
 
 def print_findings(findings: "Sequence[Finding]", seen: dict[str, int], file: TextIO) -> None:
     """`seen` counts what was examined, by its noun. What was left out goes to stderr."""
-    from batchstudio.analysis.checks.registry import NOTE, counted, joined
+    from batchstudio.analysis.checks.registry import NOTE
+    from batchstudio.analysis.wording import counted, joined
 
     listed = [each for each in findings if not each.is_left_out]
     counts = [counted(count, noun) for noun, count in seen.items() if count]

@@ -5,9 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchstudio.analysis.checks import boundaries, not_finite, scanning
-from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, check, counted
+from batchstudio.analysis import numerics
+from batchstudio.analysis.checks import not_finite
+from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, check
 from batchstudio.analysis.checks.termination import AT_ONCE, ENDED_EARLY
+from batchstudio.analysis.measures import boundaries, reading
+from batchstudio.analysis.numerics import standardised, standardised_ranks
+from batchstudio.analysis.wording import counted
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.region import Region
 from batchstudio.history.schema import channels, signals, state
@@ -105,16 +109,16 @@ def outlives_reset(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     resets = _Resets(
         *np.nonzero(ends.done[:-1] & is_clean[:-1] & is_clean[1:] & (ends.age[:-1] > 0))
     )
-    resets = _Resets(*(scanning.spread(each, _MAX_ROWS) for each in resets))
+    resets = _Resets(*(numerics.spread(each, _MAX_ROWS) for each in resets))
     if len(resets.rows) < _MIN_RESETS or not _pose_jumps(history, resets):
         return
     within = is_clean & ~ends.done & (ends.age > _MAX_LAG + 1)
     within[:_MAX_LAG] = False
-    ordinary = _Resets(*(scanning.spread(each, _MAX_ROWS) for each in np.nonzero(within)))
+    ordinary = _Resets(*(numerics.spread(each, _MAX_ROWS) for each in np.nonzero(within)))
     own = np.flatnonzero(env is None or history.store.env_ids[resets.columns] == env)
     if not len(own):
         return
-    place = boundaries.place(history, resets.rows[own[0]] + 1, resets.columns[own[0]])
+    place = reading.place(history, resets.rows[own[0]] + 1, resets.columns[own[0]])
     origin = history.store.origin
     for topic, channel, correlations, advice in _carried(history, resets, ordinary):
         index, others = int(correlations.argmax()), int((correlations > 0).sum()) - 1
@@ -122,7 +126,7 @@ def outlives_reset(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         # To work out an observation's names may take seconds, which a note is not worth.
         namer = origin.given_names if is_usual else origin.component_names
         component = signals.component(channel, history.channels[channel], index, namer)
-        name = channel if component is None else f"{channel}[{component}]"
+        name = reading.label(channel, component)
         if is_usual:
             advice = "Brax's auto-reset keeps `info` as it is, unless it is given full_reset=True."
         text = (
@@ -230,7 +234,7 @@ def _of_controller(history: BaseHistory, resets: _Resets, ordinary: _Resets) -> 
     ctrl = history.read("ctrl")
     found = _remembered(history.read("act"), ctrl, resets, ordinary)
     yield _Carried("activation", "act", found, "Have the reset clear act, as mj_resetData does.")
-    if not np.prod(history.channels.get("action", 0)):
+    if not reading.width(history, "action"):
         return
     action = history.read("action")
     for name, shape in history.channels.items():
@@ -259,7 +263,7 @@ def _remembered(
     if not (usual.size and given.size):
         return np.zeros(0)
     change = usual - ordinary.of(values, -1)
-    source = np.abs(_standard(change).T @ _standard(given)).argmax(axis=1)
+    source = np.abs(standardised(change).T @ standardised(given)).argmax(axis=1)
     # Inputs that go on through the reset, as a script's do, would be taken for the signal's memory.
     goes_on = _correlations(resets.of(inputs), resets.of(inputs, 1), least_slope=0.2)[source] > 0
     last, begun, new = resets.of(values), resets.of(values, 1), resets.of(inputs, 1)[:, source]
@@ -286,9 +290,11 @@ def _old_actions(
 
     An episode's first value is `shift` rows after the last row of the episode before.
     """
-    usual = _standard(ordinary.of(values))
+    usual = standardised(ordinary.of(values))
     found = np.zeros(usual.shape[1])
-    fits = np.abs([_standard(ordinary.of(action, -lag)).T @ usual for lag in range(_MAX_LAG + 1)])
+    fits = np.abs(
+        [standardised(ordinary.of(action, -lag)).T @ usual for lag in range(_MAX_LAG + 1)]
+    )
     lags, sources = np.divmod(fits.reshape(-1, len(found)).argmax(axis=0), fits.shape[1])
     best = fits.max(axis=(0, 1))
     # A smooth action fits at any lag, so a lag must fit far better than none.
@@ -308,9 +314,9 @@ def _is_after_reset(
     if history.store.origin.signals.obs_after_reset:
         return True
     qpos = history.read("qpos")
-    fits = np.abs(_standard(ordinary.of(qpos)).T @ _standard(ordinary.of(obs)))
+    fits = np.abs(standardised(ordinary.of(qpos)).T @ standardised(ordinary.of(obs)))
     follows = fits.max(axis=0) > 0.95
-    ended = _standard(resets.of(qpos))[:, fits.argmax(axis=0)] * _standard(resets.of(obs))
+    ended = standardised(resets.of(qpos))[:, fits.argmax(axis=0)] * standardised(resets.of(obs))
     return bool(follows.any() and np.abs(ended.sum(axis=0))[follows].max() < _MIN_CORRELATION)
 
 
@@ -321,22 +327,10 @@ def _correlations(old: np.ndarray, new: np.ndarray, least_slope: float) -> np.nd
     if len(pairs) < _MIN_RESETS:
         return np.zeros(old.shape[1])
     old, new = np.hsplit(pairs, 2)
-    found = (_standard(old) * _standard(new)).sum(axis=0).clip(-1 + 1e-12, 1 - 1e-12)
+    found = (standardised(old) * standardised(new)).sum(axis=0).clip(-1 + 1e-12, 1 - 1e-12)
     # One wild episode could make a correlation of the values, but not one of their ranks.
-    of_ranks = (_standard(_ranks(old)) * _standard(_ranks(new))).sum(axis=0)
+    of_ranks = (standardised_ranks(old) * standardised_ranks(new)).sum(axis=0)
     weaker = np.minimum(found, of_ranks).clip(min=0)
     counts = np.arctanh(weaker) * np.sqrt(len(old) - 3) > _MIN_SIGNIFICANCE
     counts &= found * new.std(axis=0) >= least_slope * old.std(axis=0)
     return np.where(counts & (found >= _MIN_CORRELATION), found, 0)
-
-
-def _ranks(values: np.ndarray) -> np.ndarray:
-    return (values[:, None] > values).sum(axis=1).astype(float)
-
-
-def _standard(values: np.ndarray) -> np.ndarray:
-    """Returns columns with a mean of 0 and a norm of 1. One that hardly varies becomes 0."""
-    values = np.where(np.abs(values) <= state.LIMIT, values, 0)
-    centred = values - values.mean(axis=0)
-    norms = np.linalg.norm(centred, axis=0)
-    return centred / np.where(norms > 1e-5 * np.sqrt(len(values)), norms, np.inf)

@@ -3,19 +3,13 @@
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.analysis import causes
-from batchstudio.analysis.checks import scanning
-from batchstudio.analysis.checks.registry import (
-    NOTE,
-    Finding,
-    check,
-    counted,
-    not_examined,
-)
+from batchstudio.analysis import causes, numerics
+from batchstudio.analysis.checks.registry import NOTE, Finding, check, not_examined
 from batchstudio.analysis.checks.reward_term import EnvMeans
+from batchstudio.analysis.measures import reading
+from batchstudio.analysis.wording import counted
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.region import Region
-from batchstudio.history.schema import signals
 
 _MIN_ENVS = 8
 # Harder commands and starts always fail more often. That counts only if it settles this share of
@@ -35,31 +29,33 @@ def cause(history: BaseHistory, env: int | None) -> list[Finding]:
         return [not_examined(text, needed_envs=_MIN_ENVS)] if len(rows.positions) > 1 else []
     failures = {hit.env: hit.step for hit in history.failures(rows.steps)}
     rows = causes.envs_to_compare(rows, list(failures))
-    rows = _thinned(rows, np.isin(rows.envs, list(failures)), _is_asked(rows, env))
-    failed, asked = np.isin(rows.envs, list(failures)), _is_asked(rows, env)
+    rows = _thinned(
+        rows, np.isin(rows.envs, list(failures)), reading.is_asked(history, env)[rows.positions]
+    )
+    failed, asked = (
+        np.isin(rows.envs, list(failures)),
+        reading.is_asked(history, env)[rows.positions],
+    )
     steps = causes.steps_to_compare(rows, failures)
     of_models = causes.of_models(rows.store.origin.models, rows.envs, steps)
     if (failed & asked).any():
         parameters = [*of_models, *causes.of_rows(rows, steps)]
-        if found := _causes(rows, parameters, failed, asked, steps, "that failed"):
+        if found := _causes(history, rows, parameters, failed, asked, steps, "that failed"):
             return found
     worst = EnvMeans(rows).worst_tenth() if of_models else np.zeros_like(asked)
     if not (worst & asked).any():
         return []
-    return _causes(rows, of_models, worst, asked, steps, "with the lowest reward")
+    return _causes(history, rows, of_models, worst, asked, steps, "with the lowest reward")
 
 
 def _thinned(rows: Region, group: np.ndarray, asked: np.ndarray) -> Region:
     """Returns at most `_MAX_GROUP` envs of a group and as many others, with one that is `asked`."""
-    kept = [scanning.spread(rows.positions[each], _MAX_GROUP) for each in (group, ~group)]
+    kept = [numerics.spread(rows.positions[each], _MAX_GROUP) for each in (group, ~group)]
     return rows._replace(positions=np.unique(np.concatenate([*kept, rows.positions[asked][:1]])))
 
 
-def _is_asked(rows: Region, env: int | None) -> np.ndarray:
-    return np.ones(len(rows.positions), bool) if env is None else rows.envs == env
-
-
 def _causes(
+    history: BaseHistory,
     rows: Region,
     parameters: list[causes.Parameter],
     group: np.ndarray,
@@ -80,9 +76,9 @@ def _causes(
         column = column if (group & asked)[column] else int((group & asked).argmax())
         channel, component = None, None
         if not cause.in_model:
-            channel, shape = cause.field, rows.store.layout.fields[cause.field].shape
-            index = int(np.ravel_multi_index(cause.where, shape)) if shape else 0
-            component = signals.component(channel, shape, index, rows.store.origin.component_names)
+            channel, shape = cause.field, history.channels[cause.field]
+            index = np.ravel_multi_index(cause.where, shape) if shape else 0
+            component = reading.component(history, channel, index)
         failing, others = cause.means_text()
         text = (
             f"In {counted(int(group.sum()), 'env')} {which}, {cause.name} averages {failing}, "

@@ -7,11 +7,16 @@ from typing import NamedTuple
 import mujoco
 import numpy as np
 
-from batchstudio.analysis.checks import drives as driven
-from batchstudio.analysis.checks.drives import HINGE, SLIDE, share
-from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, check, counted
+from batchstudio.analysis import numerics, skeleton
+from batchstudio.analysis.checks.command import POOR_BEHAVIOUR
+from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, check
+from batchstudio.analysis.measures import boundaries, reading
+from batchstudio.analysis.measures.drives import MIN_ROWS, drives_of
+from batchstudio.analysis.numerics import share
+from batchstudio.analysis.skeleton import HINGE, SLIDE
+from batchstudio.analysis.wording import counted, listed
 from batchstudio.history.base_history import BaseHistory
-from batchstudio.history.schema import channels, labels, state
+from batchstudio.history.schema import channels, labels
 
 _INTEGRATOR = mujoco.mjtIntegrator
 # The speeds in rad/s and m/s below which a shake is too slight to matter, and the same of actions.
@@ -27,7 +32,7 @@ _FALSE_ALARM_CHANCE = 1e-3
 _CHATTERING_CORRELATION, _STANDARD_ERRORS = -0.3, 6
 # Contacts and constraints add inertia, so gains must be this far past the bound if nothing shakes.
 _SURELY_UNSTABLE = 2
-_OF_A_SHAKE = "saturation/stuck", *driven.POOR_BEHAVIOUR
+_OF_A_SHAKE = "saturation/stuck", *POOR_BEHAVIOUR
 _OF_UNSTABLE_GAINS = (
     *("saturation/action_scale", "chatter/action", "runaway/velocity"),
     *("not_finite/state", "penetration/through", "reward/clipped", "reward/swamps", *_OF_A_SHAKE),
@@ -79,17 +84,16 @@ class _Stability(NamedTuple):
 @check(title="A joint shakes", plot="qvel", overlay="joints", order=24, clips="some")
 def shake(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     model = history.store.origin.models.nominal
-    joints = np.flatnonzero(np.isin(model.jnt_type, list(_MIN_SPEED)))
-    if not len(joints) or len(history.steps) < driven.MIN_ROWS:
+    joints = skeleton.scalar_joints(model)
+    if not len(joints) or len(history.steps) < MIN_ROWS:
         return
     with np.errstate(all="ignore"):
         shakes, stability = _shakes(history, joints), _stability(history, joints)
-    is_asked = driven.asked_about(history, env)
-    health = driven.read(history, "health").astype(int)
-    has_failed = (health & (state.DIVERGED | int(state.Health.RESET_BY_MUJOCO))).any(axis=0)
+    is_asked = reading.is_asked(history, env)[:, None]
+    has_failed = boundaries.of(history).is_broken.any(axis=0)[:, None]
     unstable = is_asked & (stability.excess > 1)
     shows = (shakes.share > 0) | has_failed
-    if drives := driven.of(history):
+    if drives := drives_of(history):
         # A force limit keeps such a joint from diverging, and is then hit all the time.
         is_clipped = (share(drives.clipped != 0, drives.is_sound) > 0.5) & ~drives.is_finger
         shows[:, np.searchsorted(joints, drives.joints)] |= is_clipped
@@ -98,11 +102,11 @@ def shake(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     if not found.any():
         return
     scores = found * (stability.excess if unstable.any() else shakes.share * shakes.speed)
-    at = driven.highest(scores)
+    at = numerics.highest(scores)
     joint, timestep = joints[at[1]], stability.period[at]
     order = np.argsort(-scores.max(axis=0))
     names = [labels.name_of(model, "joint", int(joints[i])) for i in order if found[:, i].any()]
-    where = f"{driven.listed(names)} in {counted(found.any(axis=1).sum(), 'env')}"
+    where = f"{listed(names)} in {counted(found.any(axis=1).sum(), 'env')}"
     speed = f"{shakes.speed[at]:.3g} {'rad' if model.jnt_type[joint] == HINGE else 'm'}/s"
     inertia, kp, kd = stability.inertia[at], stability.kp[at], stability.kd[at]
     values = {"envs": found.any(axis=1).sum(), "joints": len(names), "speed": shakes.speed[at]}
@@ -142,9 +146,8 @@ def shake(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         "chatter",
         FAULT if unstable.any() and shows[at] else NOTE if is_passing else WARNING,
         text,
-        history.store.env_ids[at[0]],
-        history.steps[shakes.first[at]],
-        component=driven.component(history, "qvel", model.jnt_dofadr[joint]),
+        *reading.place(history, shakes.first[at], at[0]),
+        component=reading.component(history, "qvel", model.jnt_dofadr[joint]),
         values=values,
         title="Unstable gains" if unstable.any() else None,
         topic="unstable_gains" if unstable.any() else "shake",
@@ -154,9 +157,10 @@ def shake(history: BaseHistory, env: int | None) -> Iterator[Finding]:
 
 def _shakes(history: BaseHistory, joints: np.ndarray) -> _Shakes:
     model = history.store.origin.models.nominal
-    is_sound, is_continued = driven.sound_rows(history), driven.continued_rows(history)
-    qpos = np.where(is_sound, driven.read(history, "qpos"), 0)
-    velocity = np.where(is_sound, driven.read(history, "qvel")[..., model.jnt_dofadr[joints]], 0)
+    ends = boundaries.of(history)
+    is_sound, is_continued = ends.is_sound[..., None], ends.is_continued[..., None]
+    qpos = np.where(is_sound, reading.floats(history, "qpos"), 0)
+    velocity = np.where(is_sound, reading.floats(history, "qvel")[..., model.jnt_dofadr[joints]], 0)
     rate = np.diff(qpos[..., model.jnt_qposadr[joints]], axis=0) / history.dt
     floor = np.array([_MIN_SPEED[kind] for kind in model.jnt_type[joints].tolist()])
     is_inner, inner = is_continued[1:] & is_continued[:-1], velocity[1:-1]
@@ -172,12 +176,12 @@ def _shakes(history: BaseHistory, joints: np.ndarray) -> _Shakes:
     is_idle &= ~agrees & (is_steady | (share(rate != 0, is_continued) > 0.5))
     is_idle |= is_inner & _ringing(history, joints)[1:-1] & (np.abs(inner) > floor)
     is_hidden = share(is_idle, is_inner) >= _UNEXPLAINED_SHARE
-    is_hidden &= is_idle.sum(axis=0) >= driven.MIN_ROWS
+    is_hidden &= is_idle.sum(axis=0) >= MIN_ROWS
 
     zigzags = _zigzags(velocity, is_continued, 2 * floor)
     shares = np.where(is_hidden, share(is_idle, is_inner), zigzags.length / len(velocity))
     is_found = is_hidden | zigzags.is_found
-    is_driven = np.isin(joints, model.actuator_trnid[model.actuator_trntype <= 1, 0])
+    is_driven = np.isin(joints, skeleton.joint_of_actuator(model))
     # A passive joint may rattle on its contacts, and a driven one may just do as it is told.
     is_found &= is_driven | (model.jnt_stiffness[joints] > 0)
     if (is_found & ~is_hidden).any():
@@ -193,9 +197,9 @@ def _ringing(history: BaseHistory, joints: np.ndarray) -> np.ndarray:
     That shows a shake even while the joint is moving fast for other reasons.
     """
     found = np.zeros((len(history.steps), history.num_envs, len(joints)), bool)
-    drives, shape = driven.of(history), history.channels.get(channels.CTRL_SUBSTEPS, ())
+    drives, shape = drives_of(history), history.channels.get(channels.CTRL_SUBSTEPS, ())
     if drives and len(shape) == 2 and shape[0] >= 4 and shape[1] == len(drives.model.actuator_gear):
-        ctrl = driven.read(history, channels.CTRL_SUBSTEPS).reshape(*found.shape[:2], *shape)
+        ctrl = reading.floats(history, channels.CTRL_SUBSTEPS).reshape(*found.shape[:2], *shape)
         swings = np.diff(ctrl[..., drives.actuators], axis=2)
         flips = (swings[:, :, 1:] * swings[:, :, :-1] < 0).all(axis=2)
         lasts = np.abs(swings[:, :, -1]) > 0.9 * np.abs(swings[:, :, -3])
@@ -212,7 +216,7 @@ def _zigzags(values: np.ndarray, is_continued: np.ndarray, floor: np.ndarray | f
     total = np.cumsum(np.where(turns, 1, -_PENALTY), axis=0)
     scores = total - np.minimum(np.minimum.accumulate(total, axis=0), 0)
     last = scores.argmax(axis=0)
-    length = np.take_along_axis(driven.run_lengths(scores > 0), last[None], axis=0)[0]
+    length = np.take_along_axis(numerics.run_lengths(scores > 0), last[None], axis=0)[0]
     needed = math.log(max(values.size, 1) / _FALSE_ALARM_CHANCE) / _DECAY
     return _Zigzags(scores.max(axis=0) >= needed, last + 2 - length, length)
 
@@ -223,19 +227,16 @@ def _stability(history: BaseHistory, joints: np.ndarray) -> _Stability:
     A step of h is stable while `kp h^2 + 2 h explicit < 4 inertia + 2 h implicit`, where those two
     are the parts of the damping that are integrated in each way.
     """
-    models, model = history.store.origin.models, history.store.origin.models.nominal
-    fields = models.fields_of(history.store.env_ids, history.steps[-1])
+    model = history.store.origin.models.nominal
     dofs, h = model.jnt_dofadr[joints], model.opt.timestep
 
     def own(name: str, index: np.ndarray) -> np.ndarray:
-        return np.zeros((history.num_envs, 1)) + models.per_row(name, fields)[:, index]
+        return reading.model_field(history, name)[:, index]
 
-    data, inverse = mujoco.MjData(model), np.zeros((len(dofs), model.nv))
-    qpos = driven.read(history, "qpos")[driven.sound_rows(history)[..., 0]]
-    if len(qpos):
-        data.qpos[model.jnt_qposadr[joints]] = np.median(qpos[:, model.jnt_qposadr[joints]], axis=0)
-    for stage in (mujoco.mj_kinematics, mujoco.mj_comPos, mujoco.mj_tendon):
-        stage(model, data)
+    qpos = reading.floats(history, "qpos")[boundaries.of(history).is_sound]
+    usual = np.median(qpos, axis=0) if len(qpos) else model.qpos0
+    data = skeleton.posed(model, joints, usual[model.jnt_qposadr[joints]])
+    inverse = np.zeros((len(dofs), model.nv))
     getattr(mujoco, "mj_makeM", mujoco.mj_crb)(model, data)
     mujoco.mj_factorM(model, data)
     mujoco.mj_solveM(model, data, inverse, np.eye(model.nv)[dofs])
@@ -244,14 +245,16 @@ def _stability(history: BaseHistory, joints: np.ndarray) -> _Stability:
 
     kp, passive = own("jnt_stiffness", joints), own("dof_damping", dofs)
     of_servos, of_script = np.zeros((2, *kp.shape))
-    if drives := driven.of(history):
+    if drives := drives_of(history):
         onto = np.equal(drives.joints[:, None], joints) * 1.0
         kp += drives.kp @ onto
         of_servos, of_script = (drives.kd * (drives.in_script == x) @ onto for x in (False, True))
     integrator, implicit = int(model.opt.integrator), np.zeros_like(kp)
     if integrator in (int(_INTEGRATOR.mjINT_IMPLICIT), int(_INTEGRATOR.mjINT_IMPLICITFAST)):
         implicit = passive + of_servos
-    elif integrator == int(_INTEGRATOR.mjINT_EULER) and not driven.is_disabled(model, "EULERDAMP"):
+    elif integrator == int(_INTEGRATOR.mjINT_EULER) and not skeleton.is_disabled(
+        model, "EULERDAMP"
+    ):
         implicit = passive
     kd = passive + of_servos + of_script - implicit
     excess = (kp * h**2 + 2 * h * kd) / (4 * inertia + 2 * h * implicit)
@@ -276,12 +279,12 @@ def chatter(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     with np.errstate(all="ignore"):
         found, first, swing = _chattering(history)
     is_common = found[history.store.typical].mean(axis=0) >= 0.5
-    found = found & driven.asked_about(history, env)
+    found = found & reading.is_asked(history, env)[:, None]
     if not found.any():
         return
     scores = found * (swing + is_common * swing.max())
-    at = driven.highest(scores)
-    component = driven.component(history, "action", at[1])
+    at = numerics.highest(scores)
+    component = reading.component(history, "action", at[1])
     name = "the action" if component is None else f"action[{component}]"
     values = {"swing": swing[at], "envs": found.any(axis=1).sum()}
     values["components"] = found.any(axis=0).sum()
@@ -294,7 +297,7 @@ def chatter(history: BaseHistory, env: int | None) -> Iterator[Finding]:
             f" That happens in {counted(values['envs'], 'env')}, and in {values['components']} of "
             f"{counted(found.shape[1], 'component')}."
         )
-    drives, severity = driven.of(history), WARNING
+    drives, severity = drives_of(history), WARNING
     if drives and not drives.kp.any():
         severity = NOTE
         text += " On plain motors that is bang-bang control. For a real robot, penalise its rate."
@@ -308,19 +311,19 @@ def chatter(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         has_fallen = drives.is_upright[first[at] :, at[0]].mean() < 0.5
         if has_fallen or (drives.is_finger & ~drives.is_hinge)[own].any():
             severity = NOTE
-    place = history.store.env_ids[at[0]], history.steps[first[at]], "action", component
-    yield Finding("chatter", severity, text, *place, values, topic="action")
+    place = reading.place(history, first[at], at[0])
+    yield Finding("chatter", severity, text, *place, "action", component, values, topic="action")
 
 
 def _chattering(history: BaseHistory) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns `[envs, actions]`: whether each chatters, from which row on, and its mean swing."""
     fields = history.store.layout.fields
     is_real = "action" in fields and fields["action"].dtype.kind in "if"
-    if not is_real or len(history.steps) < driven.MIN_ROWS:
+    if not is_real or len(history.steps) < MIN_ROWS:
         nothing = np.zeros((history.num_envs, 0), int)
         return nothing > 0, nothing, nothing
-    action = np.clip(np.nan_to_num(driven.read(history, "action")), -1e30, 1e30)
-    is_continued = driven.continued_rows(history)
+    action = np.clip(np.nan_to_num(reading.floats(history, "action")), -1e30, 1e30)
+    is_continued = boundaries.of(history).is_continued[..., None]
     zigzags = _zigzags(action, is_continued, _MIN_ACTION_SWING)
     pairs = np.maximum(is_continued.sum(axis=0), 1)
     swing = (np.abs(np.diff(action, axis=0)) * is_continued).sum(axis=0) / pairs

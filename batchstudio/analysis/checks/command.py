@@ -1,27 +1,22 @@
 """Finds a command that never comes, and one that a policy does not obey."""
 
-import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from batchstudio import errors
-from batchstudio.analysis.checks.registry import (
-    NOTE,
-    WARNING,
-    Finding,
-    LoggedRun,
-    check,
-    counted,
-    joined,
-)
-from batchstudio.analysis.measures import commands, feet, motion, policy
+from batchstudio.analysis.checks.registry import NOTE, WARNING, Finding, LoggedRun, check, readable
+from batchstudio.analysis.measures import commands, feet, motion, policy, reading
+from batchstudio.analysis.wording import counted, joined
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.origin import TRAIN_STEP
 from batchstudio.history.schema import state
 from batchstudio.history.setup import Settings
+
+NOT_FOLLOWED = "command/stands_still", "command/ignores", "command/too_slow"
+POOR_BEHAVIOUR = *NOT_FOLLOWED, "command/at_rest", "gait"
+"""The symptoms of any fault that keeps a policy from moving its joints as it wants to."""
 
 # A command whose every number is smaller than this asks for nothing.
 _ZERO = 0.05
@@ -77,9 +72,9 @@ _WORDS = {
 @check(title="Command never given", order=45, clips="some")
 def command_never_given(history: BaseHistory) -> Iterator[Finding]:
     """Yields a finding if the command is nearly always zero, never drawn again, or never held."""
-    if not math.prod(history.channels.get("command", (0,))) or len(history.steps) < 2:
+    if not reading.width(history, "command") or len(history.steps) < 2:
         return
-    command = motion.typical_rows(history, "command").astype(float)
+    command = reading.typical(history, "command")
     if not np.isfinite(command).any():
         return
     command = np.where(np.abs(command) < state.LIMIT, command, 1.0)
@@ -112,10 +107,8 @@ def command_never_given(history: BaseHistory) -> Iterator[Finding]:
 @check(of="run", title="Command never given", order=45)
 def command_never_redrawn(run: LoggedRun) -> Iterator[Finding]:
     """Compares the commands of the envs that several of a run's clips have in common."""
-    # The examination of the clips reports one that is damaged.
-    with contextlib.suppress(errors.Error):
-        newest = [clip.history for clip in run.clips[-_COMPARED_CLIPS:]]
-        yield from _never_redrawn([each for each in newest if "command" in each.channels])
+    newest = readable(run.clips[-_COMPARED_CLIPS:])
+    yield from _never_redrawn([each for each in newest if "command" in each.channels])
 
 
 def _finding(
@@ -140,7 +133,7 @@ def _is_beyond_chance(share: float, draws: int) -> bool:
 
 def _is_noise(history: BaseHistory, command: np.ndarray) -> bool:
     """Returns whether, within episodes, a command is most often as unlike the last as any other."""
-    goes_on = ~motion.typical_rows(history, "done")[:-1, :, 0].astype(bool)
+    goes_on = reading.typical(history, "done")[:-1, :, 0] == 0
     changes = np.abs(np.diff(command, axis=0)).sum(axis=2)[goes_on]
     return (
         len(changes) > _MIN_ROWS and np.median(changes) > 0.5 * command.std(axis=(0, 1)).sum() > 0
@@ -260,7 +253,7 @@ def _not_followed(history: BaseHistory, windows: motion.Windows) -> Iterator[Fin
             "command",
             NOTE if topic == "too_slow" else WARNING,
             f"The robot {claim}: it reaches {joined(speeds)}. {advice}",
-            *place_of(history, windows, int(np.nanargmax(np.abs(windows.command[:, axis])))),
+            *windows.place(history, int(np.nanargmax(np.abs(windows.command[:, axis])))),
             component=axis if history.channels["command"] else None,
             channel="command",
             values=values,
@@ -304,11 +297,6 @@ def _not_at_rest(history: BaseHistory, windows: motion.Windows) -> Iterator[Find
     )
     values = {"speed": speeds[0], "turn": speeds[1]}
     shown = int(np.abs(windows.velocity / windows.base.slow).sum(axis=1).argmax())
-    env, step = place_of(history, windows, shown)
+    env, step = windows.place(history, shown)
     severity, title = WARNING if is_wrong else NOTE, "Moves at zero command"
     yield Finding("command", severity, text, env, step, values=values, title=title, topic="at_rest")
-
-
-def place_of(history: BaseHistory, windows: motion.Windows, index: int) -> tuple[int, int]:
-    """Returns the env and the first step of one window."""
-    return int(history.store.env_ids[windows.positions[index]]), int(windows.starts[index])

@@ -8,15 +8,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchstudio import errors
-from batchstudio.analysis import ledger, progress
+from batchstudio.analysis import progress
 from batchstudio.analysis.checks import learner
-from batchstudio.analysis.checks.registry import NOTE, WARNING, Finding, LoggedRun, check, counted
+from batchstudio.analysis.checks.registry import (
+    NOTE,
+    WARNING,
+    Finding,
+    LoggedRun,
+    check,
+    readable,
+    with_checkpoint,
+)
+from batchstudio.analysis.measures import ledger, reading
+from batchstudio.analysis.wording import counted
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.ring.totals import BIN_STEPS
 from batchstudio.history.runs import run_folder
 from batchstudio.history.runs.run_folder import LEARNER, BeforeAndDuring, Dip
 from batchstudio.history.runs.run_index import RunIndex
+from batchstudio.history.schema import channels
 from batchstudio.history.schema.channels import REWARD_TERMS
 from batchstudio.history.setup import Change
 
@@ -126,15 +136,11 @@ def _judged(
         excuse = "Such a dip is ordinary while a young policy explores."
     elif not causes and dip.signal == run_folder.REWARD and _is_clipped(dip):
         excuse = "The reward was mostly clipped to 0 before it too, so this says little."
-    values = dict(finding.values)
-    if excuse is not None:
-        sentences.append(excuse)
-    elif checkpoint := progress.checkpoint_before(index, dip.step):
-        sentences.append(f"The last checkpoint before it is {checkpoint}.")
-        values["checkpoint"] = checkpoint
-    severity = NOTE if excuse else WARNING
-    finding = dataclasses.replace(finding, severity=severity, topic=topic, values=values)
-    return functools.reduce(Finding.extended, sentences, finding)
+    finding = functools.reduce(Finding.extended, sentences, finding)
+    finding = dataclasses.replace(finding, topic=topic)
+    if excuse is None:
+        return with_checkpoint(finding, index, dip.step)
+    return dataclasses.replace(finding.extended(excuse), severity=NOTE)
 
 
 def _moment(index: RunIndex, step: int) -> str:
@@ -232,20 +238,17 @@ def _wider_command(run: LoggedRun, dip: Dip) -> list[str]:
     clips = [clip for clip in run.clips if clip.files.why != run_folder.INCIDENT]
     earlier = [clip for clip in clips if clip.files.steps.start < dip.step - dip.descent // 4]
     later = [clip for clip in clips if clip.files.step >= min(dip.step + dip.descent, dip.last)]
-    if not earlier or not later:
+    if not earlier or (new := next(readable(later[:1]), None)) is None:
         return []
-    try:
-        olds, new = [clip.history for clip in earlier[-2:]], later[0].history
-    except errors.Error:
-        return []
-    for name in (n for n in new.channels if n == "command" or n.startswith("commands/")):
+    olds = list(readable(earlier[-2:]))
+    for name in filter(channels.is_command, new.channels):
         # Commands are drawn one env at a time, so the new range begins before the dip does.
         known = [
             _largest(old, name, range(max(first, old.steps.start + 1)))
             for old in olds
             if old.channels.get(name) == new.channels[name]
         ]
-        if not known or not np.prod(new.channels[name]):
+        if not known or not reading.width(new, name):
             continue
         was, now = np.vstack(known).max(axis=0), _largest(new, name, new.steps)
         counts = (now > _WIDER * was).sum(axis=0)
@@ -261,8 +264,8 @@ def _wider_command(run: LoggedRun, dip: Dip) -> list[str]:
 
 def _largest(history: BaseHistory, channel: str, steps: range) -> np.ndarray:
     """Returns `[envs, numbers]`, a channel's largest size in those of some steps that it has."""
-    values = np.abs(history.read(channel)[: steps.stop - history.steps.start], dtype=float)
-    return np.fmax.reduce(values, axis=0, initial=0).reshape(history.num_envs, -1)
+    values = reading.floats(history, channel)[: steps.stop - history.steps.start]
+    return np.fmax.reduce(np.abs(values), axis=0, initial=0)
 
 
 def _is_clipped(dip: Dip) -> bool:
@@ -273,10 +276,9 @@ def _is_clipped(dip: Dip) -> bool:
 
 def _is_early_wobble(dip: Dip, index: RunIndex) -> bool:
     """Returns whether a learner's first updates have moved the reward a little, for a while."""
-    is_learning = any(name.startswith(LEARNER) for name in index.curve_names)
     is_early = dip.step - progress.steps_of(index).start < _EXPLORING_STEPS
     is_shallow = abs(dip.level - dip.value) < _WOBBLE_LOSS * abs(dip.level)
-    return is_learning and is_early and is_shallow and dip.has_recovered
+    return progress.has_learner(index) and is_early and is_shallow and dip.has_recovered
 
 
 def _is_of_young_policy(dip: Dip, index: RunIndex) -> bool:

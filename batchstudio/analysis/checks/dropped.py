@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from batchstudio.analysis.checks.registry import FAULT, Finding, check, counted
+from batchstudio.analysis import numerics
+from batchstudio.analysis.checks.registry import FAULT, Finding, check
+from batchstudio.analysis.wording import counted
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.region import Region
 from batchstudio.history.schema.state import Health
@@ -42,7 +44,7 @@ def dropped(history: BaseHistory, env: int | None) -> Iterator[Finding]:
             is_set = (health & int(bit) != 0) & ~(too_fine & (bit == Health.CONTACTS_DROPPED))
             counts[bit] += is_set.sum(axis=0)
             if bit not in first and is_set.any():
-                row, column = np.unravel_index(is_set.argmax(), is_set.shape)
+                row, column = numerics.highest(is_set)
                 first[bit] = int(rows.envs[column]), int(steps[row])
     for bit, place in first.items():
         what, fix = _MEANINGS[bit]

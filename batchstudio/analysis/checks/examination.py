@@ -17,10 +17,9 @@ from batchstudio.analysis.checks.registry import (
     Check,
     Finding,
     LoggedRun,
-    counted,
-    joined,
     not_examined,
 )
+from batchstudio.analysis.wording import counted, joined
 from batchstudio.base import long_jobs
 from batchstudio.history import region
 from batchstudio.history.base_history import BaseHistory
@@ -138,7 +137,7 @@ def applied(
     env: int | None,
     placed: Callable[[Finding], Finding],
 ) -> list[Finding]:
-    """Returns what a check finds. If a user's check fails, a last finding says why.
+    """Returns what a check finds. If the check fails, a last finding says why.
 
     `placed` raises `Error` if a finding's env or step is not in the source.
     """
@@ -153,8 +152,9 @@ def applied(
             if env is None or finding.env in (None, env):
                 found.append(finding)
     except (Exception, SystemExit) as error:
-        # Where a built-in check fails, the source cannot be read, and no other check would do.
-        if check.is_built_in or isinstance(error, long_jobs.StoppedError):
+        # If a built-in check cannot read the source, then no other check would do.
+        is_unreadable = check.is_built_in and isinstance(error, errors.Error | OSError | SystemExit)
+        if is_unreadable or isinstance(error, long_jobs.StoppedError):
             raise
         found.append(_failure(check, error))
     return found

@@ -3,13 +3,14 @@
 import dataclasses
 from collections.abc import Iterator
 
-import mujoco
 import numpy as np
 
+from batchstudio.analysis import skeleton
 from batchstudio.analysis.caching import once_per_history
 from batchstudio.analysis.checks import command
-from batchstudio.analysis.checks.registry import NOTE, WARNING, Finding, check, joined, not_examined
+from batchstudio.analysis.checks.registry import NOTE, WARNING, Finding, check, not_examined
 from batchstudio.analysis.measures import commands, feet
+from batchstudio.analysis.wording import joined
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.schema import channels
 
@@ -27,7 +28,7 @@ _SLIDES = 0.25
 _SLIP, _SLIP_ON_ICE = 0.06, 0.045
 _LOW_FRICTION = 0.3
 _KNEELING = 0.25
-_SYMPTOMS = "command/stands_still", "command/ignores", "command/too_slow", "command/at_rest"
+_SYMPTOMS = *command.NOT_FOLLOWED, "command/at_rest"
 
 
 @check(overlay="contacts", order=69, clips="some")
@@ -72,9 +73,7 @@ def _examine(history: BaseHistory) -> Iterator[Finding]:
         found += [*_kneeling(history, measured), *_spared(history, measured)]
         found += [] if found else _dragged(history, measured)
     # A planar walker is paid for speed by any means, and a dancer does as its reference does.
-    model = history.store.origin.models.nominal
-    joint = model.jnt_type[model.body_jntadr[windows.base.body]]
-    is_planar = joint != int(mujoco.mjtJoint.mjJNT_FREE)
+    is_planar = skeleton.base_joint(history.store.origin.models.nominal) is None
     may_do_so = not has_command and (is_planar or channels.COMMAND_QPOS in history.channels)
     yield from (dataclasses.replace(each, severity=NOTE) if may_do_so else each for each in found)
 
@@ -82,7 +81,7 @@ def _examine(history: BaseHistory) -> Iterator[Finding]:
 def _finding(
     history: BaseHistory, gait: feet.Gait, window: int, topic: str, text: str, **values: float
 ) -> Finding:
-    env, step = command.place_of(history, gait.windows, window)
+    env, step = gait.windows.place(history, window)
     title = {"spared": "Foot not used", "dragged": "Foot dragged"}.get(topic, topic.capitalize())
     found = Finding("gait", WARNING, text, env, step, values=values, title=title, topic=topic)
     # A robot that limps neither keeps its course nor stays in its place.

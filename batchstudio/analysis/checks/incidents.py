@@ -2,22 +2,17 @@
 
 from collections.abc import Iterator
 
-from batchstudio import errors
 from batchstudio.analysis.checks.dropped import dropped
 from batchstudio.analysis.checks.not_finite import not_finite
-from batchstudio.analysis.checks.registry import WARNING, Finding, LoggedRun, check
+from batchstudio.analysis.checks.registry import WARNING, Finding, LoggedRun, check, readable
 from batchstudio.history.runs.run_folder import INCIDENT
 
 
 @check(of="run", order=4)
 def incident(run: LoggedRun) -> Iterator[Finding]:
     for clip in (each for each in run.clips if each.files.why == INCIDENT):
-        try:
-            history = clip.history
-        except errors.Error:
-            # The examination of the clips warns of one that cannot be read.
-            continue
-        if not (not_finite(history, None) or any(dropped(history, None))):
+        history = next(readable([clip]), None)
+        if history is not None and not (not_finite(history, None) or any(dropped(history, None))):
             env, step = clip.files.envs[0], clip.files.step
             channel = "incident" if "incident" in history.channels else None
             what = "met the probe's condition" if channel else "had an incident"

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 
-import mujoco
 import numpy as np
 
-from batchstudio.analysis.checks import drives as driven
-from batchstudio.analysis.checks.drives import Drives, share
-from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, check, counted
-from batchstudio.analysis.measures import policy
+from batchstudio.analysis import numerics, skeleton
+from batchstudio.analysis.checks.command import POOR_BEHAVIOUR
+from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, check
+from batchstudio.analysis.measures import policy, reading
+from batchstudio.analysis.measures.drives import MIN_ROWS, Drives, drives_of
+from batchstudio.analysis.numerics import share
+from batchstudio.analysis.wording import counted
 from batchstudio.history.base_history import BaseHistory
 
 # These two are shares of the joint's range.
@@ -16,12 +18,12 @@ _NEAR, _BEYOND = 0.01, 0.05
 # A whole turn that is read as degrees comes to 0.11 rad.
 _NARROW = 0.12
 _PINNED = 0.6
-_OF_A_WRONG_RANGE = "joint_limit/pinned", "saturation/stuck", *driven.POOR_BEHAVIOUR
+_OF_A_WRONG_RANGE = "joint_limit/pinned", "saturation/stuck", *POOR_BEHAVIOUR
 
 
 @check(title="Outside the range", plot="qpos", overlay="joints", order=23, clips="some")
 def joint_range(history: BaseHistory) -> Iterator[Finding]:
-    drives = driven.of(history)
+    drives = drives_of(history)
     if drives is not None:
         with np.errstate(all="ignore"):
             finding = _narrow_range(history, drives) or _default_pose(history, drives)
@@ -61,7 +63,7 @@ def _default_pose(history: BaseHistory, drives: Drives) -> Finding | None:
     envs = history.store.typical
     low, high = np.median(drives.joint_range[:, envs], axis=1)
     target = drives.target[:, envs][drives.is_sound[:, envs, 0]]
-    if len(target) < driven.MIN_ROWS:
+    if len(target) < MIN_ROWS:
         return None
     # Where nothing moves a target, it is its own default.
     first, middle, last = np.percentile(target, [5, 50, 95], axis=0)
@@ -94,7 +96,7 @@ def _default_pose(history: BaseHistory, drives: Drives) -> Finding | None:
 @check(title="At a joint limit", overlay="joints", order=64, clips="some", may_be_outgrown=True)
 def joint_limit(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     """Finds driven hinges that rest on one of their stops. A cart may rest at its rail's end."""
-    drives = driven.of(history)
+    drives = drives_of(history)
     if drives is None:
         return
     low, high = drives.joint_range
@@ -102,8 +104,8 @@ def joint_limit(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     counts = drives.is_sound & drives.is_upright & drives.is_hinge & ~drives.is_finger
     at_stop = counts & [drives.position <= low + margin, drives.position >= high - margin]
     shares = at_stop.mean(axis=1)
-    found = (shares >= _PINNED) & (at_stop.sum(axis=1) >= driven.MIN_ROWS)
-    found &= driven.asked_about(history, env)
+    found = (shares >= _PINNED) & (at_stop.sum(axis=1) >= MIN_ROWS)
+    found &= reading.is_asked(history, env)[:, None]
     has_learnt = found.any() and policy.has_learnt(history)
     found &= ~drives.is_floating | has_learnt
     if not found.any():
@@ -112,8 +114,8 @@ def joint_limit(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     usual = np.median(shares[:, history.store.typical], axis=1)
     is_habit = (usual >= _PINNED) & _are_legs(drives) & has_learnt
     scores = found * (shares + is_habit[:, None])
-    side, column, drive = driven.highest(scores)
-    lengths = driven.run_lengths(at_stop[side, :, column, drive])
+    side, column, drive = numerics.highest(scores)
+    lengths = numerics.run_lengths(at_stop[side, :, column, drive])
     others = int(found[side, :, drive].sum()) - 1
     text = (
         f"The joint {drives.names[drive]} of env {history.store.env_ids[column]} rests on its "
@@ -142,11 +144,9 @@ def joint_limit(history: BaseHistory, env: int | None) -> Iterator[Finding]:
 def _are_legs(drives: Drives) -> np.ndarray:
     """Returns `[n]`, whether each joint leads to one of the lowest bodies of a free robot."""
     model = drives.model
-    data = mujoco.MjData(model)
-    data.qpos[model.jnt_qposadr[drives.joints]] = np.median(drives.position, axis=(0, 1))
-    mujoco.mj_kinematics(model, data)
+    data = skeleton.posed(model, drives.joints, np.median(drives.position, axis=(0, 1)))
     bodies = model.jnt_bodyid[drives.joints]
-    below = driven.lineage(model)[bodies][:, model.geom_bodyid]
+    below = skeleton.lineage(model)[bodies][:, model.geom_bodyid]
     depth = data.xpos[model.body_rootid[bodies], 2:] - data.geom_xpos[:, 2]
     reach = np.where(below, depth, 0).max(axis=1, initial=0)
     return drives.is_floating & (reach > 0.7 * reach.max())
@@ -155,5 +155,5 @@ def _are_legs(drives: Drives) -> np.ndarray:
 def _place(
     history: BaseHistory, drives: Drives, column: int, row: int, drive: int
 ) -> tuple[int, int, str, str | int | None]:
-    name = driven.component(history, "qpos", drives.model.jnt_qposadr[drives.joints[drive]])
-    return history.store.env_ids[column], history.steps[row], "qpos", name
+    name = reading.component(history, "qpos", drives.model.jnt_qposadr[drives.joints[drive]])
+    return *reading.place(history, row, column), "qpos", name

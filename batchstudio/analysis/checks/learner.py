@@ -6,7 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from batchstudio.analysis import progress
-from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, LoggedRun, check
+from batchstudio.analysis.checks.registry import (
+    FAULT,
+    NOTE,
+    WARNING,
+    Finding,
+    LoggedRun,
+    check,
+    with_checkpoint,
+)
 from batchstudio.history.ring.totals import EPISODE_REWARD
 from batchstudio.history.runs.fine_curves import FAILED
 from batchstudio.history.runs.run_folder import LEARNER
@@ -44,6 +52,10 @@ _ADVICE = {
     (KL, True): "Each update throws the policy far away. Lower the learning rate or the number of "
     "epochs, or adapt the rate to the KL divergence.",
 }
+_ADVICE_ON_NAN = (
+    "Look for a NaN or a huge value in the observations and rewards before it, or lower the "
+    "learning rate and clip the gradients."
+)
 
 
 class Failure(NamedTuple):
@@ -56,6 +68,7 @@ class Failure(NamedTuple):
         level: Its value before, or NaN if it was wrong from the start.
         value: Its worst value.
         lasts: Whether the newest value is still wrong.
+        is_high: Whether it has become too high, and not too low.
     """
 
     name: str
@@ -64,6 +77,7 @@ class Failure(NamedTuple):
     level: float
     value: float
     lasts: bool
+    is_high: bool
 
 
 @check(of="run", title="The learner", order=18)
@@ -79,16 +93,16 @@ def failures(index: RunIndex) -> list[Failure]:
     """Returns what has gone wrong in the learner's curves, the earliest first."""
     names = [name.removeprefix(LEARNER) for name in index.curve_names if name.startswith(LEARNER)]
     with np.errstate(all="ignore"):
-        found = [each for name in names for each in _Curve(index, name).failures()]
+        found = [each for name in names for each in _LearnerCurve(index, name).failures()]
     # The KL divergence is in units of the standard deviation, so it follows a collapse of that.
-    follows = any(each.name == STD and each.value < each.level for each in found)
+    follows = any(each.name == STD and not each.is_high for each in found)
     return sorted(
         found,
         key=lambda f: (follows and f.name == KL, f.seen, f.name not in WORDS, f.name == KL),
     )
 
 
-class _Curve:
+class _LearnerCurve:
     """One of the learner's curves, at the points that follow an update."""
 
     def __init__(self, index: RunIndex, name: str) -> None:
@@ -171,19 +185,19 @@ class _Curve:
                 break
             first -= 1
         worst = sign * (sign * values[first : last + 1]).max()
-        yield self._failure(first, last, values[first - 1] if first else start, worst)
+        yield self._failure(first, last, values[first - 1] if first else start, worst, sign)
 
     @staticmethod
     def _last_stretch(is_wrong: np.ndarray) -> tuple[int, int]:
         last = int(np.flatnonzero(is_wrong)[-1])
         return int(np.flatnonzero(~is_wrong[:last]).max(initial=-1)) + 1, last
 
-    def _failure(self, first: int, last: int, level: float, value: float) -> Failure:
+    def _failure(self, first: int, last: int, level: float, value: float, sign: int = 1) -> Failure:
         steps = self._index.steps[self._at].tolist()
         start = steps[first - 1] + 1 if first else progress.steps_of(self._index).start
         lasts = last == len(steps) - 1
         own = range(start, steps[last] + 1)
-        return Failure(self._name, own, steps[first], float(level), float(value), lasts)
+        return Failure(self._name, own, steps[first], float(level), float(value), lasts, sign > 0)
 
 
 def _finding(index: RunIndex, found: list[Failure]) -> Finding:
@@ -202,32 +216,29 @@ def _finding(index: RunIndex, found: list[Failure]) -> Finding:
     if dips:
         text += f" With it, the mean reward fell from {dips[0].level:.3g} to {dips[0].value:.3g}."
     values = {"level": first.level, "value": first.value, "has_recovered": not first.lasts}
-    if checkpoint := progress.checkpoint_before(index, first.steps.start):
-        text += f" The last checkpoint before it is {checkpoint}."
-        values["checkpoint"] = checkpoint
-    is_high = not first.value < first.level
     if first is broken:
-        topic = "not_finite"
-        text += " Look for a NaN or a huge value in the observations and rewards before it, or "
-        text += "lower the learning rate and clip the gradients."
+        topic, advice = "not_finite", _ADVICE_ON_NAN
     else:
-        topic = f"{first.name}/{'explodes' if is_high else 'collapses'}"
-        text += f" {_ADVICE[first.name, is_high]}" if first.lasts else ""
+        topic = f"{first.name}/{'explodes' if first.is_high else 'collapses'}"
+        advice = _ADVICE[first.name, first.is_high] if first.lasts else ""
     # One large update is common, and a policy mostly gets over it.
     is_grave = first.lasts and (first.name != KL or first.steps[-1] > first.seen or bool(others))
     severity = WARNING if is_grave or broken else NOTE
     severity = FAULT if broken and broken.lasts else severity
     symptoms = ["dip/learner"] if first.lasts else []
     step = first.steps.start
-    return Finding(
+    finding = Finding(
         "learner", severity, text, step=step, values=values, topic=topic, explains=symptoms
     )
+    finding = with_checkpoint(finding, index, step)
+    return finding.extended(advice) if advice else finding
 
 
 def _course(failure: Failure) -> str:
     subject = WORDS.get(failure.name, LEARNER + failure.name)
     if not np.isfinite(failure.value):
         return f"{subject} became {'NaN' if np.isnan(failure.value) else 'infinite'}"
-    verb = "collapsed" if failure.value < failure.level else "exploded"
-    origin = f" from {failure.level:.3g}" if np.isfinite(failure.level) else ""
+    verb = "exploded" if failure.is_high else "collapsed"
+    has_level = failure.level < failure.value if failure.is_high else failure.level > failure.value
+    origin = f" from {failure.level:.3g}" if has_level else ""
     return f"{subject} {verb}{origin} to {failure.value:.3g}"

@@ -5,11 +5,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import mujoco
 import numpy as np
 
-from batchstudio.analysis import progress
-from batchstudio.analysis.checks.registry import FAULT, Finding, check, counted
+from batchstudio.analysis import progress, skeleton
+from batchstudio.analysis.checks.registry import FAULT, Finding, check, with_checkpoint
+from batchstudio.analysis.wording import counted
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.region import Region
 from batchstudio.history.runs.run_index import RunIndex
@@ -175,9 +175,10 @@ def across_incidents(
                 f"The run's incidents have this fault at {len(places):,} steps, from step "
                 f"{places[0][0]:,} to step {places[-1][0]:,}."
             )
-        if index is not None and (checkpoint := _checkpoint_before(index, shown[0])):
-            finding = finding.extended(f"The last checkpoint before it is {checkpoint}.")
-            finding = _with_values(finding, checkpoint=checkpoint)
+        if index is not None:
+            # If no earlier clip names a checkpoint, then the incident's own tag may.
+            has_earlier = progress.checkpoint_before(index, shown[0]) is not None
+            finding = with_checkpoint(finding, index, shown[0] if has_earlier else shown[0] + 1)
         found.append(finding)
     return sorted(found, key=lambda each: each.step or 0)
 
@@ -343,10 +344,10 @@ def _zero_vectors(rows: Region, onset: Onset) -> list[str]:
     """Returns the inputs that are exactly 0 in a bad row, and were not in the finite row before."""
     store = rows.store
     model = store.origin.models.nominal
-    commands = [n for n in store.layout.fields if n.partition("/")[0] in ("command", "commands")]
+    commands = list(filter(channels.is_command, store.layout.fields))
     parts = {f"its {name}": (name, np.s_[:]) for name in (*commands[::-1], "action", "qvel")}
     parts |= {f"the first two numbers of its {name}": (name, np.s_[:2]) for name in commands}
-    for joint in np.flatnonzero(model.jnt_type == int(mujoco.mjtJoint.mjJNT_FREE)).tolist():
+    for joint in skeleton.free_joints(model):
         body, dof = labels.name_of(model, "body", model.jnt_bodyid[joint]), model.jnt_dofadr[joint]
         parts[f"the horizontal velocity of {body}"] = "qvel", np.s_[dof : dof + 2]
     # A channel that was not recorded is 0 in every row.
@@ -417,11 +418,7 @@ def _with_spread(cause: Finding, step: int, envs: int) -> Finding:
         f"{counted(step - (cause.step or 0), 'step')} later, the actions of {envs:,} envs went bad "
         "at once, as they do when an update carries a NaN into the policy."
     )
-    return _with_values(cause.extended(text), spread_step=step, spread_envs=envs)
-
-
-def _with_values(finding: Finding, **values: object) -> Finding:
-    return dataclasses.replace(finding, values={**finding.values, **values})
+    return cause.extended(text, spread_step=step, spread_envs=envs)
 
 
 def _likeliest_cause(step: int, harmful: list[tuple[int, str]]) -> tuple[int, str] | None:
@@ -430,8 +427,3 @@ def _likeliest_cause(step: int, harmful: list[tuple[int, str]]) -> tuple[int, st
     recent = [e for e in harmful if 0 < step - e[0] <= _MAX_STEPS_TO_SPREAD and e[1] != _WEIGHTS]
     # What training has survived many times is a less likely cause than what is new.
     return min(recent, key=lambda each: (counts[each[1]], each[0]), default=None)
-
-
-def _checkpoint_before(index: RunIndex, step: int) -> str | None:
-    # If no earlier clip names one, then the incident's own tag may.
-    return progress.checkpoint_before(index, step) or progress.checkpoint_before(index, step + 1)

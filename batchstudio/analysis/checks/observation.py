@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, check, joined
+from batchstudio.analysis import skeleton
+from batchstudio.analysis.checks.command import NOT_FOLLOWED
+from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, check
 from batchstudio.analysis.meaning import blanks, observations, quantities
 from batchstudio.analysis.meaning.blanks import NOISE, STILL, Missing, Stretch, Survey
 from batchstudio.analysis.meaning.excerpt import Excerpt
+from batchstudio.analysis.wording import joined
 from batchstudio.history.base_history import BaseHistory
-from batchstudio.history.schema import channels, signals
-from batchstudio.history.store import Store
+from batchstudio.history.schema import channels
 
 _MIN_ROWS = 30
 # The most noise that is plausible, as a standard deviation in MuJoCo's units. Each is about three
@@ -35,7 +37,6 @@ _MIN_ORIGIN_SPREAD, _MIN_ORIGIN_ENVS = 1.0, 6
 _POSITION = r"pos(\b|_|ition)|_to_|dist"
 _OF_THE_ROBOT = r"(\b|_)(ee|tcp|gripper|hand|tip|fingertips?|foot|feet)_"
 _REVIVE = "Check what it reads and its scale, and that each step computes it anew."
-_UNFOLLOWED = "command/stands_still", "command/ignores", "command/too_slow"
 _TITLES = {
     "dead": "Dead observation",
     "noise": "Observation drowned in noise",
@@ -59,7 +60,7 @@ class _Flaw(NamedTuple):
 @check(order=40, clips="some")
 def observation(history: BaseHistory) -> Iterator[Finding]:
     store = history.store
-    read = observations.channels_of(store, _policy_channels(store))
+    read = observations.channels_of(store, observations.policy_channels(store))
     if not read or len(store.steps) < 3:
         return
     rows = Excerpt(store)
@@ -70,16 +71,6 @@ def observation(history: BaseHistory) -> Iterator[Finding]:
         flaws = list(_flaws(rows, survey))
     for topic in dict.fromkeys(each.topic for each in flaws):
         yield _finding(rows, survey, [each for each in flaws if each.topic == topic])
-
-
-def _policy_channels(store: Store) -> list[str]:
-    """Returns the channels that the policy reads. If that is not known, it goes by their names."""
-    fields = store.layout.fields
-    if told := store.origin.setup.policy_obs:
-        return [name for name in fields if any(f"{name}/".startswith(f"{t}/") for t in told)]
-    every = [name for name in fields if signals.kind_of(name) == signals.OBS]
-    named = [name for name in every if re.match(r"obs/(actor|policy)(/|$)", name)]
-    return named or [n for n in every if not re.search(r"critic|priv|teacher|value", n.lower())]
 
 
 def _has_normaliser(rows: Excerpt) -> bool:
@@ -247,7 +238,7 @@ def _world_position(rows: Excerpt, survey: Survey, stretch: Stretch) -> _Flaw | 
 
     model = rows.origin.models.nominal
     starts = rows[channels.RESET_QPOS if channels.RESET_QPOS in rows else "qpos"]
-    free = model.jnt_qposadr[quantities.free_joints(model)]
+    free = model.jnt_qposadr[skeleton.free_joints(model)]
     places = means(np.dstack([starts[..., [*free, *free + 1]], rows["mocap_pos"]]))
     places = places[:, places.std(axis=0) > _MIN_ORIGIN_SPREAD]
     seen = means(stretch.values)
@@ -349,5 +340,5 @@ def _finding(rows: Excerpt, survey: Survey, flaws: Sequence[_Flaw]) -> Finding:
         first.values,
         title=_TITLES[first.topic.partition("/")[0]],
         topic=first.topic,
-        explains=_UNFOLLOWED if first.topic in ("dead/command", "dead/all") else (),
+        explains=NOT_FOLLOWED if first.topic in ("dead/command", "dead/all") else (),
     )

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 
-import mujoco
 import numpy as np
 
-from batchstudio.analysis import overlaps
+from batchstudio.analysis import numerics
 from batchstudio.analysis.caching import once_per_history
-from batchstudio.analysis.checks import boundaries, scanning
-from batchstudio.analysis.checks.registry import FAULT, WARNING, Finding, check, counted
+from batchstudio.analysis.checks.registry import FAULT, WARNING, Finding, check
 from batchstudio.analysis.checks.termination import AT_ONCE, ENDED_EARLY
-from batchstudio.analysis.overlaps import Poses, Scene, length_text
+from batchstudio.analysis.measures import boundaries, overlaps, reading
+from batchstudio.analysis.measures.overlaps import CollisionScene, Poses
+from batchstudio.analysis.skeleton import HINGE, SLIDE
+from batchstudio.analysis.wording import counted, length_text
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.schema import labels
 
@@ -22,8 +23,6 @@ _MORE_THAN_A_TOUCH = 0.1
 # By then the contacts have pushed a bad start out of the ground.
 _SETTLING_SECONDS = 0.1
 _FALLING_SPEED = 1.0
-_JOINT = mujoco.mjtJoint
-_FREE, _HINGE, _SLIDE = int(_JOINT.mjJNT_FREE), int(_JOINT.mjJNT_HINGE), int(_JOINT.mjJNT_SLIDE)
 
 
 @check(title="Self-collision", overlay="contacts", order=22, clips="some")
@@ -39,7 +38,7 @@ def self_collision(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     tried = scene.overlaps(history, _random_poses(scene, poses))
     unavoidable = _shares(scene, tried, _TRIED_POSES)
     starts = boundaries.starts(history)
-    starts = starts.where(scanning.spread(np.arange(len(starts.rows)), _TRIED_POSES))
+    starts = starts.where(numerics.spread(np.arange(len(starts.rows)), _TRIED_POSES))
     begun = scene.overlaps(history, starts)
     is_deep = begun["depth"] > _MORE_THAN_A_TOUCH * scene.radius[begun["geom"]].min(axis=1)
     at_start = _shares(scene, begun[is_deep], len(starts.rows))
@@ -68,7 +67,7 @@ def self_collision(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         "penetration",
         FAULT if is_sure else WARNING,
         text,
-        *boundaries.place(history, poses.rows[pose], poses.columns[pose]),
+        *reading.place(history, poses.rows[pose], poses.columns[pose]),
         f"contact({names[0]}, {names[1]})" if all(map(str.isidentifier, names)) else "penetration",
         values={"share": shares[pair], "depth": depth, "pairs": len(wrong)},
         topic="self_collision",
@@ -88,14 +87,14 @@ def sinks(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     # An impact is over within a few steps. A single env must stay deeper, and for nearly all along.
     deep = np.bincount(poses.columns, is_deep & (deepest >= 2))
     stays = deep >= np.maximum(_MIN_POSES, 0.75 * np.bincount(poses.columns))
-    is_typical = boundaries.is_asked(history, env)[poses.columns]
+    is_typical = reading.is_judged(history, env)[poses.columns]
     is_common = is_deep[is_typical].sum() >= max(_OFTEN * is_typical.sum(), _MIN_POSES)
     if not (is_common or stays.any()):
         return
     chosen = np.flatnonzero(is_deep & (is_common | stays[poses.columns]))
     pose = chosen[np.argsort(deepest[chosen])[len(chosen) // 2]]
     _, (geom, other), depth = found[np.where(found["pose"] == pose, scores, 0).argmax()].item()
-    env, step = boundaries.place(history, poses.rows[pose], poses.columns[pose])
+    env, step = reading.place(history, poses.rows[pose], poses.columns[pose])
     share, envs = depth / scene.size[geom], len(np.unique(poses.columns[chosen]))
     text = (
         f"In env {env} at step {step:,}, {scene.name(geom)} has sunk {length_text(depth)} into "
@@ -117,7 +116,7 @@ def falls_through(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     qpos, ends = history.read("qpos"), boundaries.of(history)
     low, high = scene.bounds[scene.ground, 0], scene.bounds[scene.ground, 1]
     goes_on = ends.is_sound[1:] & ends.is_sound[:-1] & ~ends.begins[1:]
-    goes_on &= True if env is None else boundaries.is_asked(history, env)
+    goes_on &= reading.is_asked(history, env)
     for body in scene.free_bodies:
         place = np.where(ends.is_sound[..., None], qpos[..., body.address : body.address + 3], 0)
         speed = -np.diff(place[..., 2], axis=0) / history.dt
@@ -134,14 +133,14 @@ def falls_through(history: BaseHistory, env: int | None) -> Iterator[Finding]:
                 # It has gone over the edge.
                 continue
             ground, name = scene.name(scene.ground[above][0]), scene.body_name(body.body)
-            env, step = boundaries.place(history, row, column)
+            env, step = reading.place(history, row, column)
             text = (
                 f"In env {env}, {name} has passed through {ground}, and at step {step:,} it is "
                 f"falling at a height of {point[2]:.3g} m. Check that contype and conaffinity let "
                 "them collide, and that it starts above the ground. If it was fast, lower the "
                 "timestep."
             )
-            component = labels.components(scene.model, {}, "qpos", qpos.shape[2:])[body.address + 2]
+            component = reading.component(history, "qpos", body.address + 2)
             yield Finding(
                 "penetration",
                 FAULT if body.is_actuated else WARNING,
@@ -163,21 +162,21 @@ def _sample(history: BaseHistory) -> tuple[Poses, np.ndarray]:
 
 def _sample_of(history: BaseHistory, env: int | None) -> tuple[Poses, np.ndarray]:
     """Returns some rows' poses, evenly spaced in each of some envs, and their overlaps."""
-    asked = boundaries.is_asked(history, env)
+    asked = reading.is_judged(history, env)
     suspects = np.flatnonzero(~asked & (env is None))
     columns = np.union1d(
-        *(scanning.spread(each, _MAX_ENVS) for each in (np.flatnonzero(asked), suspects))
+        *(numerics.spread(each, _MAX_ENVS) for each in (np.flatnonzero(asked), suspects))
     )
     count = max(_MAX_POSES // len(columns), _MIN_POSES)
     is_chosen = np.zeros((len(history.store.steps), history.num_envs), bool)
-    is_chosen[np.ix_(scanning.spread(np.arange(len(is_chosen)), count), columns.astype(int))] = True
+    is_chosen[np.ix_(numerics.spread(np.arange(len(is_chosen)), count), columns.astype(int))] = True
     is_chosen &= boundaries.of(history).is_sound
     rows, columns = np.nonzero(is_chosen)
     poses = Poses(rows, columns, history.read("qpos")[is_chosen].astype(float))
     return poses, overlaps.scene_of(history).overlaps(history, poses)
 
 
-def _is_own(scene: Scene, found: np.ndarray) -> np.ndarray:
+def _is_own(scene: CollisionScene, found: np.ndarray) -> np.ndarray:
     """Returns which overlaps are within one robot. One that is fixed includes its mount."""
     model = scene.model
     geom, other = found["geom"].T
@@ -189,32 +188,32 @@ def _is_own(scene: Scene, found: np.ndarray) -> np.ndarray:
     return (scene.thing[geom] == scene.thing[other]) | in_mount
 
 
-def _bodies(scene: Scene, found: np.ndarray) -> np.ndarray:
+def _bodies(scene: CollisionScene, found: np.ndarray) -> np.ndarray:
     return np.sort(scene.model.geom_bodyid[found["geom"]], axis=1)
 
 
-def _shares(scene: Scene, found: np.ndarray, count: int) -> dict[tuple[int, int], float]:
+def _shares(scene: CollisionScene, found: np.ndarray, count: int) -> dict[tuple[int, int], float]:
     """Returns for each pair of bodies the share of `count` poses in which they overlap."""
     distinct = np.unique(np.column_stack([_bodies(scene, found), found["pose"]]), axis=0)
     pairs, counts = np.unique(distinct[:, :2], axis=0, return_counts=True)
     return {(a, b): each / count for (a, b), each in zip(pairs.tolist(), counts, strict=True)}
 
 
-def _random_poses(scene: Scene, poses: Poses) -> Poses:
+def _random_poses(scene: CollisionScene, poses: Poses) -> Poses:
     """Returns poses of the first env, with its hinges and slides anywhere in their ranges."""
     model, tried = scene.model, poses.where(np.zeros(_TRIED_POSES, int))
     is_limited = model.jnt_limited != 0
-    joints = (model.jnt_type == _HINGE) | ((model.jnt_type == _SLIDE) & is_limited)
+    joints = (model.jnt_type == HINGE) | ((model.jnt_type == SLIDE) & is_limited)
     low, high = np.where(is_limited[:, None], model.jnt_range, [-np.pi, np.pi])[joints].T
     shares = np.random.default_rng(0).random((_TRIED_POSES, len(low)))
     tried.qpos[:, model.jnt_qposadr[joints]] = low + shares * (high - low)
     return tried
 
 
-def _presses_a_stop(scene: Scene, pair: tuple[int, int], poses: Poses) -> bool:
+def _presses_a_stop(scene: CollisionScene, pair: tuple[int, int], poses: Poses) -> bool:
     """Returns whether a joint of two bodies is at one end of its range in most poses."""
     model = scene.model
-    is_scalar = np.isin(model.jnt_type, (_HINGE, _SLIDE))
+    is_scalar = np.isin(model.jnt_type, (HINGE, SLIDE))
     joints = np.isin(model.jnt_bodyid, model.body_weldid[list(pair)]) & is_scalar
     joints &= model.jnt_limited != 0
     (low, high), qpos = model.jnt_range[joints].T, poses.qpos[:, model.jnt_qposadr[joints]]
@@ -222,7 +221,7 @@ def _presses_a_stop(scene: Scene, pair: tuple[int, int], poses: Poses) -> bool:
     return bool((at_stop.mean(axis=0) > _OFTEN).any())
 
 
-def _why_unfiltered(scene: Scene, pair: tuple[int, int], geoms: np.ndarray) -> str:
+def _why_unfiltered(scene: CollisionScene, pair: tuple[int, int], geoms: np.ndarray) -> str:
     """Says why MuJoCo does not leave two bodies out of its collisions, and how to make it."""
     model = scene.model
     listed = np.sort(np.column_stack([model.pair_geom1, model.pair_geom2]), axis=1)

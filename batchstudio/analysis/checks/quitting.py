@@ -5,10 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchstudio.analysis import ledger, progress
-from batchstudio.analysis.checks.registry import NOTE, WARNING, Finding, LoggedRun, check
-from batchstudio.analysis.checks.reward import newest_history
-from batchstudio.analysis.ledger import FALL, GOAL
+from batchstudio.analysis import progress
+from batchstudio.analysis.checks.registry import (
+    NOTE,
+    WARNING,
+    Finding,
+    LoggedRun,
+    check,
+    newest_history,
+)
+from batchstudio.analysis.measures import boundaries, ledger
+from batchstudio.analysis.measures.ledger import FALL, GOAL
 from batchstudio.history import measures
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.ring.totals import BIN_STEPS, EPISODE_LENGTH, EPISODE_REWARD
@@ -28,7 +35,7 @@ _STRETCHES = 5
 _TITLE = "Quitting pays, so episodes get shorter"
 
 
-class _Stretch(NamedTuple):
+class _EndedEpisodes(NamedTuple):
     """The episodes that ended in some steps: how many, and their mean length and return."""
 
     steps: range
@@ -72,18 +79,16 @@ def quitting_pays_in_rows(history: BaseHistory) -> Iterator[Finding]:
     for rows in np.array_split(np.arange(len(steps)), _STRETCHES):
         if (own := has_ended[rows]).any():
             means = (float(each[rows][own].mean(dtype=float)) for each in (length, total))
-            stretches.append(_Stretch(steps[rows[0] : rows[-1] + 1], own.sum(), *means))
+            stretches.append(_EndedEpisodes(steps[rows[0] : rows[-1] + 1], own.sum(), *means))
     pair = _before_and_after(stretches)
     # In a stretch that is shorter than an episode, chance decides which of them end.
     if pair is None or len(steps) < 2 * pair[0].length:
         return
     late = slice(pair[1].steps.start - steps.start, None)
     failed = measures.combined(measures.FAILED, history.read, record)[late, typical]
-    arrays = {
-        n: history.read(n)[late, typical] for n in channels.ending_channels(record.names or ())
-    }
-    counts = {key[0]: where.sum() for key, where in channels.endings_by_reason(arrays).items()}
-    reason = max(counts, key=counts.__getitem__)
+    is_late = np.zeros((len(steps), history.num_envs), bool)
+    is_late[late, typical] = True
+    reason, _, _ = boundaries.commonest_reason(history, is_late)
     if failed[has_ended[late]].mean() < _MIN_FAILED_SHARE or _ends_in_success(reason, history):
         return
     terms = {t.name: v[late, typical].mean() for t, v in ledger.ledger_of(history).values.items()}
@@ -91,9 +96,9 @@ def quitting_pays_in_rows(history: BaseHistory) -> Iterator[Finding]:
     yield _finding(stretches, pair, since, reason, terms)
 
 
-def _of_points(index: RunIndex) -> list[_Stretch]:
+def _of_points(index: RunIndex) -> list[_EndedEpisodes]:
     return [
-        _Stretch(
+        _EndedEpisodes(
             range(point.step + 1 - max(point.rows, 1), point.step + 1),
             sum(point.episodes.values()),
             point.curves[EPISODE_LENGTH][1],
@@ -105,7 +110,7 @@ def _of_points(index: RunIndex) -> list[_Stretch]:
     ]
 
 
-def _of_fine_curves(index: RunIndex) -> list[_Stretch]:
+def _of_fine_curves(index: RunIndex) -> list[_EndedEpisodes]:
     """Estimates the stretches of a run with few points, from how often episodes begin."""
     fine = index.fine.between(_newest_models_start(index) + BIN_STEPS, np.inf)
     if len(fine.steps) < _STRETCHES or not {fine_curves.BEGUN, "reward"} <= fine.curves.keys():
@@ -118,7 +123,7 @@ def _of_fine_curves(index: RunIndex) -> list[_Stretch]:
         length = len(bins) * BIN_STEPS / (of_env + (of_env < 4))
         steps = range(fine.steps[bins[0]], fine.steps[bins[-1]] + BIN_STEPS)
         count = max(of_env, 1) * fine.envs[bins[0]]
-        found.append(_Stretch(steps, count, length, length * reward[bins].mean()))
+        found.append(_EndedEpisodes(steps, count, length, length * reward[bins].mean()))
     return found if begun[-len(begun) // _STRETCHES :].sum() * BIN_STEPS >= 4 else []
 
 
@@ -126,14 +131,16 @@ def _newest_models_start(index: RunIndex) -> int:
     return max((part.first_step for part in index.parts if part.has_other_model), default=0)
 
 
-def _before_and_after(stretches: Sequence[_Stretch]) -> tuple[_Stretch, _Stretch] | None:
+def _before_and_after(
+    stretches: Sequence[_EndedEpisodes],
+) -> tuple[_EndedEpisodes, _EndedEpisodes] | None:
     """Returns the longest episodes and the newest, if these are clearly shorter and earn more."""
     stretches = [each for each in stretches if each.episodes >= _MIN_EPISODES and each.length > 0]
     if len(stretches) < 2:
         return None
     *earlier, after = stretches
 
-    def is_beaten(before: _Stretch) -> bool:
+    def is_beaten(before: _EndedEpisodes) -> bool:
         # The lengths of episodes that end by chance vary as much as their mean.
         chance = _STANDARD_ERRORS * np.sqrt(1 / before.episodes + 1 / after.episodes)
         share = min(_SHORTER if before.total < 0 else _SHORTER_IF_PAID, np.exp(-chance))
@@ -160,8 +167,8 @@ def _ends_in_success(reason: str, history: BaseHistory | None) -> bool:
 
 
 def _finding(
-    stretches: Sequence[_Stretch],
-    pair: tuple[_Stretch, _Stretch],
+    stretches: Sequence[_EndedEpisodes],
+    pair: tuple[_EndedEpisodes, _EndedEpisodes],
     since: str,
     reason: str,
     terms: Mapping[str, float],

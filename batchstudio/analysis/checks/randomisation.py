@@ -5,9 +5,11 @@ from collections.abc import Hashable, Iterator
 import mujoco
 import numpy as np
 
-from batchstudio.analysis import randomised
-from batchstudio.analysis.checks.registry import FAULT, WARNING, Finding, check, counted, joined
+from batchstudio.analysis import randomised, skeleton
+from batchstudio.analysis.checks.registry import FAULT, WARNING, Finding, check
+from batchstudio.analysis.measures import reading
 from batchstudio.analysis.randomised import Parameter
+from batchstudio.analysis.wording import counted, joined
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.model.models import Models, nominal_field
 from batchstudio.history.schema import channels, labels
@@ -169,11 +171,8 @@ def _shapes(model: mujoco.MjModel, kind: str) -> list[Hashable]:
         case "dof":
             return [(joint(j), dof - model.jnt_dofadr[j]) for dof, j in enumerate(model.dof_jntid)]
         case "actuator":
-            on_joint = model.actuator_trntype == int(mujoco.mjtTrn.mjTRN_JOINT)
-            targets = zip(
-                model.actuator_trnid[:, 0], model.actuator_biastype, on_joint, strict=True
-            )
-            return [(joint(target), bias) if is_on else None for target, bias, is_on in targets]
+            targets = zip(skeleton.joint_of_actuator(model), model.actuator_biastype, strict=True)
+            return [(joint(target), bias) if target >= 0 else None for target, bias in targets]
     return []
 
 
@@ -216,8 +215,8 @@ def _shared_draws(history: BaseHistory) -> Iterator[str]:
     if _share_starts(history):
         yield "the states in which their episodes begin"
     for name in ("command", channels.COMMAND_GOAL):
-        if name in history.channels and len(history.steps) > 1:
-            command = history.read(name)[1:].reshape(len(history.steps) - 1, history.num_envs, -1)
+        if reading.width(history, name) and len(history.steps) > 1:
+            command = reading.floats(history, name)[1:]
             # A command that changes all the time follows a schedule.
             is_held = (command[1:] == command[:-1]).all(axis=2).sum() > 0.9 * command[..., 0].size
             # Envs that restart at other times are at other places in the same series.

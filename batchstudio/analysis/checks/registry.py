@@ -1,20 +1,23 @@
 """`Finding`, and `check`, which registers a function that yields findings."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
 import operator
 import pathlib
 import pkgutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar, overload
 
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.analysis import progress
 from batchstudio.base import validation
 from batchstudio.history.base_history import BaseHistory
-from batchstudio.history.runs.run_index import ClipFiles, RunReader
+from batchstudio.history.runs.run_folder import INCIDENT
+from batchstudio.history.runs.run_index import ClipFiles, RunIndex, RunReader
 
 SEVERITIES = FAULT, WARNING, NOTE = "fault", "warning", "note"
 NOT_EXAMINED = "not_examined"
@@ -87,26 +90,16 @@ class Finding:
     def __str__(self) -> str:
         return errors.printable(self.text)
 
-    def extended(self, sentence: str) -> "Finding":
-        """Returns a copy whose text ends with one more sentence."""
+    def extended(self, sentence: str, **values: object) -> "Finding":
+        """Returns a copy whose text ends with one more sentence, and which has its values too."""
         stop = "" if self.text.endswith((".", "?", "!")) else "."
-        return dataclasses.replace(self, text=f"{self.text}{stop} {sentence}")
+        text = f"{self.text}{stop} {sentence}"
+        return dataclasses.replace(self, text=text, values={**self.values, **values})
 
 
 def not_examined(text: str, **values: float) -> Finding:
     """Returns the note that says what was left out."""
     return Finding(NOT_EXAMINED, NOTE, text, values=values, title="Not examined")
-
-
-def counted(count: int, noun: str) -> str:
-    """Returns words such as `1 env` or `1,024 envs`."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def joined(words: Iterable[str]) -> str:
-    """Returns words such as `hip, knee and ankle`."""
-    *others, last = words
-    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _whole_number(name: str, value: Any) -> int:
@@ -143,6 +136,25 @@ class LoggedRun(Protocol):
     def clips(self) -> Sequence[LoggedClip]: ...
 
     def clip(self, files: ClipFiles) -> LoggedClip: ...
+
+
+def readable(clips: Iterable[LoggedClip]) -> Iterator[BaseHistory]:
+    """Yields the rows of some clips, but not of a damaged one, which the examination reports."""
+    for clip in clips:
+        with contextlib.suppress(errors.Error):
+            yield clip.history
+
+
+def newest_history(run: LoggedRun) -> BaseHistory | None:
+    """Returns the rows of a run's newest clip that is no incident, if they can be read."""
+    return next(readable([clip for clip in run.clips if clip.files.why != INCIDENT][-1:]), None)
+
+
+def with_checkpoint(finding: Finding, index: RunIndex, step: int) -> Finding:
+    """Adds the last checkpoint before a step to a finding, if the run has one."""
+    if (path := progress.checkpoint_before(index, step)) is None:
+        return finding
+    return finding.extended(f"The last checkpoint before it is {path}.", checkpoint=path)
 
 
 CheckFunction = Callable[..., Iterable[Finding] | Finding | None]

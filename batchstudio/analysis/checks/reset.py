@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
-import mujoco
 import numpy as np
 
-from batchstudio.analysis import overlaps
-from batchstudio.analysis.checks import boundaries, scanning
-from batchstudio.analysis.checks.registry import FAULT, WARNING, Finding, check, counted
+from batchstudio.analysis import numerics, skeleton
+from batchstudio.analysis.checks.registry import FAULT, WARNING, Finding, check
 from batchstudio.analysis.checks.termination import AT_ONCE, ENDED_EARLY, TIGHT_LIMIT
-from batchstudio.analysis.overlaps import Poses, length_text
+from batchstudio.analysis.measures import boundaries, overlaps, reading
+from batchstudio.analysis.measures.overlaps import Poses
+from batchstudio.analysis.skeleton import HINGE, SLIDE
+from batchstudio.analysis.wording import counted, length_text
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.schema import labels
 
@@ -28,8 +29,6 @@ _UPRIGHT_DEGREES = 30
 # As shares of the joint's range: in most starts, and in a fifth of them.
 _USUALLY_BEYOND, _OFTEN_BEYOND = 0.1, 0.5
 _ENDINGS = (AT_ONCE, TIGHT_LIMIT, ENDED_EARLY)
-_JOINT = mujoco.mjtJoint
-_HINGE, _SLIDE = int(_JOINT.mjJNT_HINGE), int(_JOINT.mjJNT_SLIDE)
 
 
 @check(
@@ -37,7 +36,7 @@ _HINGE, _SLIDE = int(_JOINT.mjJNT_HINGE), int(_JOINT.mjJNT_SLIDE)
 )
 def starts_inside(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     """Yields a finding if episodes begin deep inside the ground or another object."""
-    counts = boundaries.of(history).begins.sum(axis=0) * ~boundaries.is_asked(history, env)
+    counts = boundaries.of(history).begins.sum(axis=0) * ~reading.is_judged(history, env)
     often = np.argsort(-counts, kind="stable")[: _MAX_SUSPECTS if env is None else 0]
     suspects = history.store.env_ids[often[counts[often] >= _STARTS_OF_ONE_ENV]].tolist()
     for each in (env, *suspects):
@@ -66,7 +65,7 @@ def _inside(history: BaseHistory, starts: Poses, is_suspect: bool) -> Finding | 
             return None
         # Many tasks draw the joints at random, and then a limb often begins in the floor.
         calm = starts.qpos.copy()
-        hinges = scene.model.jnt_qposadr[scene.model.jnt_type == _HINGE]
+        hinges = scene.model.jnt_qposadr[scene.model.jnt_type == HINGE]
         calm[:, hinges] = np.median(calm[:, hinges], axis=0)
         again = scene.overlaps(history, starts._replace(qpos=calm), buried=True)
         anyway = np.minimum(deepest, overlaps.deepest_of_each(again, scene.excess(again), count))
@@ -77,7 +76,7 @@ def _inside(history: BaseHistory, starts: Poses, is_suspect: bool) -> Finding | 
     example = inside[np.argsort(deepest[inside])[len(inside) // 2]]
     _, (geom, other), depth = found[np.where(found["pose"] == example, scores, 0).argmax()].item()
     row, column = starts.rows[example], starts.columns[example]
-    env, step = boundaries.place(history, row, column)
+    env, step = reading.place(history, row, column)
     share, in_ground = depth / scene.size[geom], not scene.thing[other]
     name = scene.body_name(scene.thing[geom])
     if not in_ground:
@@ -113,13 +112,12 @@ def starts_in_the_air(history: BaseHistory, env: int | None) -> Iterator[Finding
     scene, starts = overlaps.scene_of(history), _starts(history, env)
     ends, qpos = boundaries.of(history), history.read("qpos")
     for base in (each for each in scene.free_bodies if each.is_actuated and len(starts.rows)):
-        z, orientation = base.address + 2, slice(base.address + 3, base.address + 7)
-        upright = scene.model.qpos0[orientation]
-        if np.median(boundaries.tilts(starts.qpos[:, orientation], upright)) > _UPRIGHT_DEGREES:
+        z = base.address + 2
+        if np.median(skeleton.tilts(scene.model, base.joint, starts.qpos)) > _UPRIGHT_DEGREES:
             continue
         own, gaps = scene.thing == base.body, np.zeros(len(starts.rows))
         for index, model, data in scene.posed(history, starts):
-            bottom = overlaps.bounds_of(model, data, own)[:, 0, 2].min()
+            bottom = skeleton.bounds(model, data, own)[:, 0, 2].min()
             gaps[index] = bottom - scene.top(model, data, data.xpos[base.body])
         is_high = np.isfinite(gaps) & (gaps > _HIGH * base.size)
         # What flies, hangs or stands on something that moves does not fall from there.
@@ -142,8 +140,8 @@ def starts_in_the_air(history: BaseHistory, env: int | None) -> Iterator[Finding
             f"touches the ground, which is {gap / base.size:.0%} of its size. Lower the height "
             "that the reset gives it, and check that the ground's height is not added twice."
         )
-        place = boundaries.place(history, starts.rows[seen[0]], starts.columns[seen[0]])
-        component = labels.components(scene.model, {}, "qpos", (scene.model.nq,))[z]
+        place = reading.place(history, starts.rows[seen[0]], starts.columns[seen[0]])
+        component = reading.component(history, "qpos", z)
         values = {"height": gap, "share_of_size": gap / base.size}
         yield Finding(
             "reset",
@@ -165,9 +163,8 @@ def starts_beyond_range(history: BaseHistory, env: int | None) -> Iterator[Findi
     """Yields a finding for the joints that begin their episodes far outside their ranges."""
     models, starts = history.store.origin.models, _starts(history, env)
     model = models.nominal
-    joints = np.flatnonzero(np.isin(model.jnt_type, (_HINGE, _SLIDE)) & (model.jnt_limited != 0))
-    is_off = model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_LIMIT)
-    if is_off or not (len(joints) and len(starts.rows)):
+    joints = np.flatnonzero(np.isin(model.jnt_type, (HINGE, SLIDE)) & (model.jnt_limited != 0))
+    if skeleton.is_disabled(model, "LIMIT") or not (len(joints) and len(starts.rows)):
         return
     envs, steps = history.store.env_ids[starts.columns], history.store.steps.start + starts.rows
     fields = models.fields_of(envs, steps) if "jnt_range" in models.fields else {}
@@ -175,7 +172,7 @@ def starts_beyond_range(history: BaseHistory, env: int | None) -> Iterator[Findi
     ranges = models.per_row("jnt_range", fields)[:, joints]
     low, high = (np.broadcast_to(ranges[..., each], angles.shape) for each in (0, 1))
     # A joint that is locked by a tiny range leaves it by many times that range under any load.
-    least = np.where(model.jnt_type[joints] == _HINGE, 0.5, 0.02)
+    least = np.where(model.jnt_type[joints] == HINGE, 0.5, 0.02)
     excess = np.maximum(low - angles, angles - high) / np.maximum(high - low, least)
     usual, often = np.quantile(excess, [0.5, 0.8], axis=0)
     scores = np.maximum(usual / _USUALLY_BEYOND, often / _OFTEN_BEYOND)
@@ -196,7 +193,7 @@ def starts_beyond_range(history: BaseHistory, env: int | None) -> Iterator[Findi
         "reset",
         WARNING,
         text,
-        *boundaries.place(history, starts.rows[at[0]], starts.columns[at[0]]),
+        *reading.place(history, starts.rows[at[0]], starts.columns[at[0]]),
         component=name,
         values={"value": angles[at], "low": low[at], "high": high[at], "joints": others + 1},
         topic="beyond_range",
@@ -206,10 +203,10 @@ def starts_beyond_range(history: BaseHistory, env: int | None) -> Iterator[Findi
 
 def _starts(history: BaseHistory, env: int | None) -> Poses:
     """Returns some starts of each env, so that one which is reset in every step hides no other."""
-    starts, asked = boundaries.starts(history), np.flatnonzero(boundaries.is_asked(history, env))
-    asked = scanning.spread(asked, _MAX_STARTS)
+    starts, asked = boundaries.starts(history), np.flatnonzero(reading.is_judged(history, env))
+    asked = numerics.spread(asked, _MAX_STARTS)
     each = min(_MAX_STARTS // len(asked), _STARTS_OF_ONE_ENV)
-    chosen = [scanning.spread(np.flatnonzero(starts.columns == column), each) for column in asked]
+    chosen = [numerics.spread(np.flatnonzero(starts.columns == column), each) for column in asked]
     return starts.where(np.concatenate(chosen))
 
 

@@ -4,11 +4,9 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import mujoco
 import numpy as np
 
-from batchstudio import errors
-from batchstudio.analysis import ledger, progress
+from batchstudio.analysis import progress, skeleton
 from batchstudio.analysis.checks.registry import (
     FAULT,
     NOTE,
@@ -16,13 +14,13 @@ from batchstudio.analysis.checks.registry import (
     Finding,
     LoggedRun,
     check,
-    counted,
+    newest_history,
 )
-from batchstudio.analysis.ledger import FALL, GOAL, Term
-from batchstudio.analysis.measures import policy
+from batchstudio.analysis.measures import ledger, policy, reading
+from batchstudio.analysis.measures.ledger import FALL, GOAL, Term
+from batchstudio.analysis.numerics import standardised_ranks
+from batchstudio.analysis.wording import counted, times
 from batchstudio.history.base_history import BaseHistory
-from batchstudio.history.model import anatomy
-from batchstudio.history.runs.run_folder import INCIDENT, LEARNER
 
 _MIN_ROWS, _MIN_STEPS = 200, 20
 # A term has one sign if this share of its values that are not 0 have it.
@@ -72,7 +70,7 @@ _TITLES = {
 
 @check(order=50, clips="some")
 def reward(history: BaseHistory) -> Iterator[Finding]:
-    if not (batch := _Batch(history)).is_enough:
+    if not (batch := _TypicalLedger(history)).is_enough:
         return
     with np.errstate(all="ignore"):
         flipped = [found for term in batch.values if (found := _wrong_sign(batch, term))]
@@ -91,11 +89,12 @@ def reward_of_stalled_run(run: LoggedRun) -> Iterator[Finding]:
     if (newest := newest_history(run)) is None:
         return
     # Random actions say nothing of what a policy could reach, unless a learner has had its chance.
-    is_learning = any(name.startswith(LEARNER) for name in index.curve_names)
-    if policy.is_untrained(newest) and not (is_learning and len(steps) >= _PATIENCE_STEPS):
+    if policy.is_untrained(newest) and not (
+        progress.has_learner(index) and len(steps) >= _PATIENCE_STEPS
+    ):
         return
     until = f"up to {progress.when(index, steps[-1])}"
-    if (batch := _Batch(newest)).is_enough and (found := _clipped(batch, has_stalled=True)):
+    if (batch := _TypicalLedger(newest)).is_enough and (found := _clipped(batch, has_stalled=True)):
         yield found.extended(f"The policy has stopped improving, and it is still so {until}.")
     # A curriculum may have switched a bonus on only lately.
     changed = {each.key for each in index.setup.changed(steps.stop - _PATIENCE_STEPS, steps.stop)}
@@ -113,17 +112,7 @@ def reward_of_stalled_run(run: LoggedRun) -> Iterator[Finding]:
             yield Finding("reward", WARNING, text, channel=term.channel, values=values, topic=topic)
 
 
-def newest_history(run: LoggedRun) -> BaseHistory | None:
-    """Returns the rows of a run's newest clip that is no incident, if they can be read."""
-    clips = [clip for clip in run.clips if clip.files.why != INCIDENT]
-    try:
-        return clips[-1].history if clips else None
-    except errors.Error:
-        # The examination of the clips reports it.
-        return None
-
-
-class _Batch:
+class _TypicalLedger:
     """The ledger of the envs that stand for the batch. Each array is `[steps, envs]`."""
 
     def __init__(self, history: BaseHistory) -> None:
@@ -167,10 +156,8 @@ class _Batch:
     def base(self) -> tuple[int, int] | None:
         """Where the robot's free joint is in `qpos` and `qvel`, if it has a velocity command."""
         model = self.history.store.origin.models.nominal
-        if self.history.channels.get("command") != (3,) or not model.nv:
-            return None
-        joint = model.body_jntadr[anatomy.torso(model)]
-        if joint < 0 or model.jnt_type[joint] != int(mujoco.mjtJoint.mjJNT_FREE):
+        joint = skeleton.base_joint(model)
+        if joint is None or self.history.channels.get("command") != (3,):
             return None
         return model.jnt_qposadr[joint], model.jnt_dofadr[joint]
 
@@ -179,20 +166,19 @@ class _Batch:
         """Quantities that tasks charge for and never pay for, by the words that describe them."""
         found, qvel = {}, self.read("qvel").astype(float)
         if "action" in self.history.channels:
-            action = self.read("action").reshape(*self.is_known.shape, -1).astype(float)
+            action = reading.typical(self.history, "action")
             change = np.diff(action, axis=0, prepend=np.nan)
             found["the action changes"] = (change**2).sum(axis=2)
             if action.shape[2] > 1:
                 found["the action grows"] = (action**2).sum(axis=2)
         if self.base is not None:
             (at, dof), command = self.base, self.read("command")
-            w, axis = np.split(self.read("qpos")[..., at + 3 : at + 7].astype(float), [1], axis=2)
-            twice = 2 * np.cross(qvel[..., dof : dof + 3], axis)
-            velocity = qvel[..., dof : dof + 3] + w * twice + np.cross(twice, axis)
+            xmat = skeleton.rotations(self.read("qpos")[..., at + 3 : at + 7])
+            velocity = np.einsum("...ji,...j->...i", xmat, qvel[..., dof : dof + 3])
             found |= {
                 _MISSES_SPEED: ((velocity - command)[..., :2] ** 2).sum(axis=2),
                 _MISSES_TURN: (qvel[..., dof + 5] - command[..., 2]) ** 2,
-                _TILTS: (axis[..., :2] ** 2).sum(axis=2),
+                _TILTS: 1 - xmat[..., 2, 2],
                 "the base bounces": qvel[..., dof + 2] ** 2,
                 _ROCKS: (qvel[..., dof + 3 : dof + 5] ** 2).sum(axis=2),
             }
@@ -207,24 +193,19 @@ class _Batch:
 
     @functools.cached_property
     def _ranked_vices(self) -> np.ndarray:
-        return np.array([_ranked(each.flat[self.plain_rows]) for each in self.vices.values()])
+        return np.array(
+            [standardised_ranks(each.flat[self.plain_rows]) for each in self.vices.values()]
+        )
 
     def correlations(self, term: Term) -> dict[str, float]:
         """Returns a term's rank correlation with each vice."""
         if len(self.plain_rows) < _MIN_ROWS // 2:
             return dict.fromkeys(self.vices, 0.0)
-        found = self._ranked_vices @ _ranked(self.values[term].flat[self.plain_rows])
+        found = self._ranked_vices @ standardised_ranks(self.values[term].flat[self.plain_rows])
         return dict(zip(self.vices, found.tolist(), strict=True))
 
 
-def _ranked(values: np.ndarray) -> np.ndarray:
-    """Returns the ranks of some values, centred and scaled so that dot products correlate them."""
-    _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
-    ranks = (np.cumsum(counts) - counts / 2)[inverse] - len(values) / 2
-    return ranks / max(np.linalg.norm(ranks), 1e-30)
-
-
-def _wrong_sign(batch: _Batch, term: Term) -> Finding | None:
+def _wrong_sign(batch: _TypicalLedger, term: Term) -> Finding | None:
     values = batch.values[term][batch.is_known]
     signed = values[values != 0]
     if len(signed) < _MIN_SIGNED_ROWS or not batch.ledger.are_weighted:
@@ -298,7 +279,7 @@ def _belies_name(term: Term, values: np.ndarray, pays: bool) -> bool:
     return is_cost and bool((values > 0.95 * values.max()).mean() < 0.25)
 
 
-def _never_pays(batch: _Batch, term: Term) -> Finding | None:
+def _never_pays(batch: _TypicalLedger, term: Term) -> Finding | None:
     values = batch.values[term][batch.is_known]
     is_tracking = term.is_named(_TRACKING) and not term.is_named(GOAL)
     if (values < 0).any() or (term.weight is not None and term.weight <= 0):
@@ -343,7 +324,7 @@ def _never_pays(batch: _Batch, term: Term) -> Finding | None:
     return batch.finding(NOTE if is_staged else WARNING, topic, text, term, numbers)
 
 
-def _is_kernel_within_reach(batch: _Batch, term: Term) -> bool:
+def _is_kernel_within_reach(batch: _TypicalLedger, term: Term) -> bool:
     """Returns whether a weighted term pays a little in most rows, and should pay more by now."""
     is_dense = (batch.values[term][batch.is_known] > 0).mean() > 0.5
     if term.weight is None or not is_dense or _may_be_out_of_reach(batch, term):
@@ -351,25 +332,23 @@ def _is_kernel_within_reach(batch: _Batch, term: Term) -> bool:
     return not policy.is_untrained(batch.history)
 
 
-def _size_of_others(batch: _Batch, term: Term) -> float:
+def _size_of_others(batch: _TypicalLedger, term: Term) -> float:
     """Returns the size that the other terms have together, or infinity if they are all 0."""
     return sum(abs(mean) for other, mean in batch.means.items() if other != term) or np.inf
 
 
-def _may_be_out_of_reach(batch: _Batch, term: Term) -> bool:
+def _may_be_out_of_reach(batch: _TypicalLedger, term: Term) -> bool:
     """Returns whether a bonus may be for a later stage of the task, or for a rare event."""
     if term.is_named(rf"{GOAL}|{_AT_REST}") and not term.is_named("foot|feet"):
         return True
     model = batch.history.store.origin.models.nominal
-    is_free = model.jnt_type == int(mujoco.mjtJoint.mjJNT_FREE)
-    has_prop = not anatomy.of(model).articulated[model.jnt_bodyid[is_free]].all()
-    if has_prop and model.nu and batch.base is None:
+    if len(skeleton.prop_joints(model)) and model.nu and batch.base is None:
         return True
     # A robot that has only just begun may still be on its way down to the ground.
     return len(batch.history.steps) * batch.history.dt < 1
 
 
-def _swamps(batch: _Batch) -> Finding | None:
+def _swamps(batch: _TypicalLedger) -> Finding | None:
     if not batch.ledger.are_weighted:
         return None
     is_going = batch.is_known & (batch.read("done") == 0)
@@ -399,7 +378,7 @@ def _swamps(batch: _Batch) -> Finding | None:
     lowered = "its weight" if term.weight is None else f"{term.setting}, which is {term.weight:g}"
     text = (
         f"The reward's term {term.name} swamps the rest: it averages {mean:.3g}, which is "
-        f"{ledger.times(ratio)} all other terms together. The policy will learn little but to "
+        f"{times(ratio)} all other terms together. The policy will learn little but to "
         f"{'avoid' if mean < 0 else 'collect'} it. Check its units, and scale down {lowered}."
     )
     symptoms = ["reward/clipped"] if mean < 0 else []
@@ -407,7 +386,7 @@ def _swamps(batch: _Batch) -> Finding | None:
     return batch.finding(WARNING, f"swamps/{term.name}", text, term, numbers, explains=symptoms)
 
 
-def _clipped(batch: _Batch, has_stalled: bool = False) -> Finding | None:
+def _clipped(batch: _TypicalLedger, has_stalled: bool = False) -> Finding | None:
     if batch.ledger.reward is None:
         return None
     total = np.sum(list(batch.values.values()), axis=0)[batch.is_known]

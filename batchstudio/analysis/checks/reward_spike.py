@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from batchstudio.analysis import ledger, progress
-from batchstudio.analysis.checks.registry import WARNING, Finding, LoggedRun, check, counted
-from batchstudio.analysis.ledger import FALL, GOAL, Term
+from batchstudio.analysis import progress
+from batchstudio.analysis.checks.registry import WARNING, Finding, LoggedRun, check
+from batchstudio.analysis.measures import ledger
+from batchstudio.analysis.measures.ledger import FALL, GOAL, Term
+from batchstudio.analysis.wording import counted, times
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.ring.totals import BIN_STEPS
 from batchstudio.history.schema import channels
@@ -71,7 +73,7 @@ def reward_spike(history: BaseHistory) -> Iterator[Finding]:
         return
     env, step, count = history.env_ids[at[1]], history.steps[at[0]], int(is_spike.sum())
     text = f"The reward of env {env} spikes to {value:.3g} at step {step:,}, which is "
-    text += f"{ledger.times(ratio)} its usual size of {usual:.3g}."
+    text += f"{times(ratio)} its usual size of {usual:.3g}."
     text += "" if term is None else f" It comes from the term {term.name}."
     text += f" In all, {counted(count, 'row')} have such a spike." if count > 1 else ""
     values = {"value": value, "usual": usual, "ratio": ratio, "rows": count}

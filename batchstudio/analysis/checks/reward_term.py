@@ -5,12 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from batchstudio.analysis.checks.registry import (
-    NOTE,
-    Finding,
-    check,
-    counted,
-)
+from batchstudio.analysis.checks.registry import NOTE, Finding, check
+from batchstudio.analysis.wording import counted
 from batchstudio.history import measures
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.region import Region, positions_of

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.analysis import progress
-from batchstudio.analysis.checks import examination, not_finite, registry, runaway, scanning
+from batchstudio.analysis import numerics, progress
+from batchstudio.analysis.checks import examination, not_finite, registry, runaway
 from batchstudio.analysis.checks.examination import Results
 from batchstudio.analysis.checks.registry import (
     FAULT,
@@ -22,15 +22,14 @@ from batchstudio.analysis.checks.registry import (
     Check,
     Finding,
     LoggedRun,
-    counted,
-    joined,
     not_examined,
 )
 from batchstudio.analysis.measures import policy
+from batchstudio.analysis.wording import counted, joined
 from batchstudio.base import long_jobs
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.forward import MujocoPass
-from batchstudio.history.runs.run_folder import DIP, INCIDENT, LEARNER
+from batchstudio.history.runs.run_folder import DIP, INCIDENT
 from batchstudio.history.runs.run_index import ClipFiles, RunIndex
 
 # A check of `some` clips gets the newest few, some that are spread over the run, and the first of
@@ -117,11 +116,13 @@ class RunExamination:
         """Returns a check's findings on some clips, with what recurs only once."""
         examined = [(c, found) for c in chosen if (found := self._of_clip(check, c)) is not None]
         if check.function is not_finite.not_finite:
-            return not_finite.across_incidents(
-                [(clip.step, found) for clip, found in examined], index
-            )
+            own = [(c.step, [f for f in found if f.kind == check.name]) for c, found in examined]
+            failures = [f for _, found in examined for f in found if f.kind != check.name]
+            return [*not_finite.across_incidents(own, index), *failures[:1]]
         if check.function is runaway.runaway:
-            examined = [(c, [runaway.with_checkpoint(f, index) for f in fs]) for c, fs in examined]
+            examined = [
+                (c, [runaway.with_checkpoint_of_run(f, index) for f in fs]) for c, fs in examined
+            ]
         if check.clips == "incidents":
             # Each incident is an event of its own, but a later clip may have an earlier one's rows.
             by_place: dict[tuple[str, int | None, int | None], Finding] = {}
@@ -259,7 +260,7 @@ def _regular(clips: list[ClipFiles]) -> list[ClipFiles]:
 
 
 def _spread(clips: Sequence[ClipFiles], count: int) -> list[ClipFiles]:
-    return [clips[index] for index in scanning.spread(np.arange(len(clips)), count)]
+    return [clips[index] for index in numerics.spread(np.arange(len(clips)), count)]
 
 
 def _of_events(seen: list[_Sighting], num_clips: int, index: RunIndex) -> Iterator[Finding]:
@@ -290,9 +291,10 @@ def is_improving(run: LoggedRun) -> bool:
             with contextlib.suppress(errors.Error):
                 if policy.has_learnt(run.clip(clip).history.snapshot(steps=first)):
                     return False
-    has_learner = any(name.startswith(LEARNER) for name in index.curve_names)
-    has_learner |= progress.train_step_at(index, steps.stop) is not None
-    return has_learner or (bool(steps) and progress.is_rising(index, steps))
+    is_training = (
+        progress.has_learner(index) or progress.train_step_at(index, steps.stop) is not None
+    )
+    return is_training or (bool(steps) and progress.is_rising(index, steps))
 
 
 def of_run(run: LoggedRun, env: int | None) -> Results:

@@ -4,15 +4,22 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import mujoco
 import numpy as np
 
-from batchstudio import errors
-from batchstudio.analysis import progress
-from batchstudio.analysis.checks import drives as driven
-from batchstudio.analysis.checks.registry import FAULT, WARNING, Finding, LoggedRun, check, counted
+from batchstudio.analysis import progress, skeleton
+from batchstudio.analysis.checks.registry import (
+    FAULT,
+    WARNING,
+    Finding,
+    LoggedRun,
+    check,
+    readable,
+    with_checkpoint,
+)
+from batchstudio.analysis.meaning import observations
+from batchstudio.analysis.measures import reading
+from batchstudio.analysis.wording import counted, times
 from batchstudio.history.base_history import BaseHistory
-from batchstudio.history.model import anatomy
 from batchstudio.history.ring.totals import BIN_STEPS
 from batchstudio.history.runs.run_index import RunIndex
 from batchstudio.history.schema import channels, signals, state
@@ -59,7 +66,7 @@ _SYMPTOMS = (
     *("joint_limit/pinned", "penetration/through"),
 )
 _OF_A_GRAVE_ONE = "learner/value_loss", "learner/not_finite", "dip"
-_TAGGED_CHECKPOINT = " The newest checkpoint at the end of these rows is "
+_TAGGED_CHECKPOINT = "The newest checkpoint at the end of these rows is"
 
 
 class _Runaway(NamedTuple):
@@ -96,7 +103,7 @@ def runaway(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         found = [
             each
             for name, topic in topics.items()
-            if name in fields and fields[name].dtype.kind == "f" and np.prod(fields[name].shape)
+            if reading.width(history, name) and fields[name].dtype.kind == "f"
             if (each := _in_channel(history, name, topic, env))
         ]
         if not found:
@@ -112,20 +119,16 @@ def runaway(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         finding = _finding(history, cause)
     checkpoint = history.store.origin.tags.get("checkpoint")
     if finding and isinstance(checkpoint, str):
-        text = f"{finding.text}{_TAGGED_CHECKPOINT}{checkpoint}."
-        values = {**finding.values, "checkpoint": checkpoint}
-        finding = dataclasses.replace(finding, text=text, values=values)
+        finding = finding.extended(f"{_TAGGED_CHECKPOINT} {checkpoint}.", checkpoint=checkpoint)
     yield from filter(None, [finding])
 
 
-def with_checkpoint(finding: Finding, index: RunIndex) -> Finding:
+def with_checkpoint_of_run(finding: Finding, index: RunIndex) -> Finding:
     """Names the checkpoint that precedes a runaway, which a run knows better than its clip."""
-    text = finding.text.partition(_TAGGED_CHECKPOINT)[0]
+    text = finding.text.partition(f" {_TAGGED_CHECKPOINT}")[0]
     values = {name: value for name, value in finding.values.items() if name != "checkpoint"}
-    if checkpoint := progress.checkpoint_before(index, finding.step or 0):
-        text += f" The last checkpoint before it is {checkpoint}."
-        values["checkpoint"] = checkpoint
-    return dataclasses.replace(finding, text=text, values=values)
+    untagged = dataclasses.replace(finding, text=text, values=values)
+    return with_checkpoint(untagged, index, finding.step or 0)
 
 
 def _sizes(history: BaseHistory, channel: str) -> np.ndarray:
@@ -137,8 +140,7 @@ def _sizes(history: BaseHistory, channel: str) -> np.ndarray:
         sizes[~np.isfinite(sizes)] = 0
     if channel == "qvel":
         model = history.store.origin.models.nominal
-        is_free = model.jnt_type[model.dof_jntid] == int(mujoco.mjtJoint.mjJNT_FREE)
-        sizes[..., is_free & anatomy.of(model).prop[model.dof_bodyid]] /= _SPIN_OF_PROPS
+        sizes[..., np.isin(model.dof_jntid, skeleton.prop_joints(model))] /= _SPIN_OF_PROPS
     return sizes
 
 
@@ -149,7 +151,7 @@ def _in_channel(history: BaseHistory, channel: str, topic: str, env: int | None)
     # The lower median, so that of two envs one can stand out.
     of_others = max(np.sort(peaks[typical])[(len(typical) - 1) // 2], bounds.floor)
     suspects = np.flatnonzero(peaks > bounds.growth * bounds.floor).tolist()
-    done = driven.read(history, "done")[..., 0] if suspects else np.zeros_like(size)
+    done = reading.floats(history, "done")[..., 0] if suspects else np.zeros_like(size)
     candidates, alike = [], []
     for column in suspects:
         last = lasts[column]
@@ -182,7 +184,7 @@ def _in_channel(history: BaseHistory, channel: str, topic: str, env: int | None)
     column, first, usual, is_growing = max(asked, key=lambda each: peaks[each[0]])
     last = int(lasts[column])
     index = int(sizes[last, column].argmax())
-    peak = float(driven.read(history, channel)[last, column, index])
+    peak = float(reading.floats(history, channel)[last, column, index])
     return _Runaway(
         topic, channel, column, first, last, index, peak, usual, len(candidates), is_growing
     )
@@ -207,13 +209,13 @@ def _is_exponential(rise: np.ndarray, factor: float, usual: float) -> bool:
 
 def _finding(history: BaseHistory, found: _Runaway) -> Finding | None:
     steps, env = history.steps, history.store.env_ids[found.column]
-    health = driven.read(history, "health")[found.first :, found.column, 0].astype(int)
+    health = reading.floats(history, "health")[found.first :, found.column, 0].astype(int)
     lost = found.first + np.flatnonzero(health & state.BAD_NUMBER)[:1]
     # What follows a NaN at once, or is just its first sign, is for `not_finite` to tell.
     if len(lost) and lost[0] - found.first < (_DIVERGING_STEPS if found.topic == VELOCITY else 1):
         return None
-    component = driven.component(history, found.channel, found.number)
-    name = found.channel if component is None else f"{found.channel}[{component}]"
+    component = reading.component(history, found.channel, found.number)
+    name = reading.label(found.channel, component)
     ratio = abs(found.peak) / found.usual
     values = {"peak": found.peak, "usual": found.usual, "ratio": ratio, "envs": found.envs}
     text = f"In env {env}, {name} jumps to {found.peak:.3g} at step {steps[found.last]:,}"
@@ -222,8 +224,7 @@ def _finding(history: BaseHistory, found: _Runaway) -> Finding | None:
             f"In env {env}, {name} runs away from step {steps[found.first]:,} on, and reaches "
             f"{found.peak:.3g} at step {steps[found.last]:,}"
         )
-    text += f", which is {ratio:,.0f} times" if ratio < 1e6 else f", which is {ratio:.2g} times"
-    text += f" the usual peak of {found.usual:.3g}."
+    text += f", which is {times(ratio)} the usual peak of {found.usual:.3g}."
     if ratio < 2:
         text = f"In env {env}, {name} is as large as {found.peak:.3g}, and has been all along."
     if found.envs > 1:
@@ -287,13 +288,10 @@ def _advice(found: _Runaway, loop: str | None) -> str:
 
 def _fed_back(history: BaseHistory, found: _Runaway) -> str | None:
     """Returns the name of an input of the policy that holds an action which has run away."""
-    names = [n for n in history.store.layout.fields if signals.kind_of(n) == signals.OBS]
-    if groups := history.store.origin.setup.policy_obs:
-        names = [n for n in names if f"{n}/".startswith(tuple(f"{each}/" for each in groups))]
-    action = driven.read(history, "action")[: found.last + 1, found.column, found.number]
+    action = reading.floats(history, "action")[: found.last + 1, found.column, found.number]
     best, least = None, 0.05
-    for name in names:
-        obs = driven.read(history, name)[: found.last + 1, found.column]
+    for name in observations.policy_channels(history.store):
+        obs = reading.floats(history, name)[: found.last + 1, found.column]
         for lag in range(min(3, found.last - found.first)):
             ratios = obs[lag:] / action[: len(action) - lag, None]
             # While all grows alike, any multiple fits. The calm rows before tell them apart.
@@ -301,8 +299,8 @@ def _fed_back(history: BaseHistory, found: _Runaway) -> str | None:
             misses = np.fmin(np.abs(ratios / scale - 1), 1)
             scores = np.median(misses[found.first :], axis=0) + 0.04 * misses.mean(axis=0)
             if len(scores) and scores.min() < least:
-                least, component = scores.min(), driven.component(history, name, scores.argmin())
-                best = name if component is None else f"{name}[{component}]"
+                least, component = scores.min(), reading.component(history, name, scores.argmin())
+                best = reading.label(name, component)
     return best
 
 
@@ -324,13 +322,9 @@ def runaway_in_curves(run: LoggedRun) -> Iterator[Finding]:
     first, last, usual, name = min(rises, key=lambda each: ("action" not in each[3], each[0]))
     step, peak_step = (int(index.fine.steps[each]) for each in (first, last))
     # The rows say more than the curves do.
-    for clip in [c for c in index.clips if c.step >= step and c.steps.start <= peak_step][:3]:
-        try:
-            if any(runaway(run.clip(clip).history, None)):
-                return
-        except errors.Error:
-            # The examination of the clips warns of one that cannot be read.
-            continue
+    clips = [c for c in run.clips if c.files.step >= step and c.files.steps.start <= peak_step]
+    if any(any(runaway(history, None)) for history in readable(clips[:3])):
+        return
     term, peak = name.removeprefix(channels.REWARD_TERMS), terms[name][last]
     is_of_action = "action" in term
     text = (
@@ -353,7 +347,7 @@ def runaway_in_curves(run: LoggedRun) -> Iterator[Finding]:
         topic=f"term/{term}",
         explains=[*_OF_THE_REWARD, *_OF_A_GRAVE_ONE],
     )
-    yield with_checkpoint(finding, index)
+    yield with_checkpoint(finding, index, step)
 
 
 def _rise_of_term(size: np.ndarray, others: np.ndarray) -> tuple[int, int, float] | None:

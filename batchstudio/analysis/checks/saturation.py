@@ -7,10 +7,14 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from batchstudio.analysis.checks import drives as driven
-from batchstudio.analysis.checks.drives import Drives, share
-from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, check, counted
+from batchstudio.analysis import numerics, skeleton
+from batchstudio.analysis.checks.command import POOR_BEHAVIOUR
+from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, check
 from batchstudio.analysis.meaning import actions
+from batchstudio.analysis.measures import boundaries, reading
+from batchstudio.analysis.measures.drives import MIN_ROWS, Drives, drives_of
+from batchstudio.analysis.numerics import share
+from batchstudio.analysis.wording import counted
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.schema import labels, state
 
@@ -32,7 +36,7 @@ _MIN_ACCELERATION = 10, 1.2
 _STUCK_SECONDS, _STUCK_SHARE, _ALWAYS = 0.75, 0.4, 0.9
 _OF_WILD_ACTIONS = (
     *("saturation/stuck", "joint_limit/pinned", "chatter/shake", "chatter/action"),
-    *("penetration/through", "runaway/velocity", *driven.POOR_BEHAVIOUR),
+    *("penetration/through", "runaway/velocity", *POOR_BEHAVIOUR),
     *("reward/clipped", "reward/swamps"),
 )
 
@@ -41,8 +45,8 @@ _Place = tuple[int, int, str, str | int | None]
 
 @check(title="Action scale", plot="ctrl", overlay="joints", order=26, clips="some")
 def action_scale(history: BaseHistory) -> Iterator[Finding]:
-    drives = driven.of(history)
-    if drives is None or drives.is_sound[:, history.store.typical].sum() < 3 * driven.MIN_ROWS:
+    drives = drives_of(history)
+    if drives is None or drives.is_sound[:, history.store.typical].sum() < 3 * MIN_ROWS:
         return
     with np.errstate(all="ignore"):
         large = _targets_outside(history, drives) or _forces_clipped(history, drives)
@@ -159,11 +163,8 @@ def _of_scale(
 
 def _place(history: BaseHistory, drives: Drives, drive: int) -> _Place:
     """Returns an env, a step, a channel and a component that show what all envs are given."""
-    env = int(history.store.env_ids[history.store.typical[0]])
-    name = driven.component(
-        history, "ctrl", int(driven.inputs(drives.model)[drives.actuators[drive]])
-    )
-    return env, history.steps[-1], "ctrl", name
+    name = reading.component(history, "ctrl", drives.inputs[drive])
+    return *reading.place(history, -1, history.store.typical[0]), "ctrl", name
 
 
 def _controls(drives: Drives, control: str) -> np.ndarray:
@@ -172,10 +173,10 @@ def _controls(drives: Drives, control: str) -> np.ndarray:
 
 def _too_small(history: BaseHistory, drives: Drives) -> Finding | None:
     """Finds joints that the actions can hardly move, or cannot move at all."""
-    if not np.prod(history.channels.get("action", 0)):
+    if not reading.width(history, "action"):
         return None
     envs = history.store.typical
-    action = driven.read(history, "action")[:, envs]
+    action = reading.typical(history, "action")
     action = np.nan_to_num(action[drives.is_sound[:, envs, 0]])
     if finding := _without_effect(history, drives, action):
         return finding
@@ -230,16 +231,16 @@ def _without_effect(history: BaseHistory, drives: Drives, action: np.ndarray) ->
     # With fewer actions than actuators, the task holds some of those still on purpose.
     if action.shape[1] != drives.model.nu or (action.min(axis=0) == action.max(axis=0)).any():
         return None
-    ctrl = driven.read(history, "ctrl")[:, envs]
-    if np.isnan(drives.force).all() or driven.read(history, "qfrc_applied").any():
+    ctrl = reading.typical(history, "ctrl")
+    if np.isnan(drives.force).all() or reading.floats(history, "qfrc_applied").any():
         return None
-    is_continued = driven.continued_rows(history)[:, envs]
+    is_continued = boundaries.of(history).is_continued[..., None][:, envs]
     changes = ((np.diff(ctrl, axis=0) != 0) & is_continued).any(axis=(0, 1))
-    found = ~changes[driven.inputs(drives.model)[drives.actuators]]
+    found = ~changes[drives.inputs]
     # An action that stays far from 0 may be clipped to one value, as an open gripper's is.
     low, high = np.percentile(action, [10, 90], axis=0)
     is_centred = (np.abs(low + high) <= 2 * (high - low)).all()
-    if not (found.all() or (found.any() and is_centred)) or is_continued.sum() < driven.MIN_ROWS:
+    if not (found.all() or (found.any() and is_centred)) or is_continued.sum() < MIN_ROWS:
         return None
     text = (
         f"The actions have no effect on {drives.named(found, found * 1.0)}: they change, while the "
@@ -254,32 +255,32 @@ def _without_effect(history: BaseHistory, drives: Drives, action: np.ndarray) ->
 def _of_small_scale(severity: str, text: str, place: _Place, values: dict[str, Any]) -> Finding:
     topic = "small_action_scale"
     return Finding(
-        "saturation", severity, text, *place, values, topic=topic, explains=driven.POOR_BEHAVIOUR
+        "saturation", severity, text, *place, values, topic=topic, explains=POOR_BEHAVIOUR
     )
 
 
 @check(title="At a force limit", plot="saturation", overlay="joints", order=60, clips="some")
 def saturation(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     """Finds servos that push one way at their limit, for far longer than a stride or an impact."""
-    drives = driven.of(history)
+    drives = drives_of(history)
     if drives is None:
         return
     # A plain motor at its limit is bang-bang control, and a finger at its limit is a grip.
     counts = drives.is_sound & drives.is_upright & drives.is_servo & ~drives.is_finger
-    lengths = np.add(*(driven.run_lengths(counts & (drives.clipped == way)) for way in (1, -1)))
+    lengths = np.add(*(numerics.run_lengths(counts & (drives.clipped == way)) for way in (1, -1)))
     longest, lasts, shares = lengths.max(axis=0), lengths.argmax(axis=0), (lengths > 0).mean(axis=0)
     firsts = np.minimum(lasts + 1 - longest, lasts)
     ends = np.take_along_axis(drives.position, np.array([firsts, lasts]), axis=0)
     gained = (ends[1] - ends[0]) * np.take_along_axis(drives.clipped, lasts[None], axis=0)[0]
-    needed = max(_STUCK_SECONDS / history.dt, driven.MIN_ROWS)
+    needed = max(_STUCK_SECONDS / history.dt, MIN_ROWS)
     found = (longest >= needed) & (shares >= _STUCK_SHARE)
     # A joint that is on its way to a far target is not stuck.
     found &= gained < np.where(drives.is_hinge, 1, 0.1) * _MAX_CREEP * longest * history.dt
-    found &= driven.asked_about(history, env)
+    found &= reading.is_asked(history, env)[:, None]
     if not found.any():
         return
     is_common = found[history.store.typical].mean(axis=0) >= 0.5
-    column, drive = driven.highest(found * (shares + is_common))
+    column, drive = numerics.highest(found * (shares + is_common))
     first, last = firsts[column, drive], lasts[column, drive]
     others = int(found[:, drive].sum()) - 1
     limit = abs(drives.force_range[int(drives.clipped[last, column, drive] > 0), column, drive])
@@ -313,8 +314,7 @@ def saturation(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         "saturation",
         NOTE if is_ordinary else WARNING,
         text,
-        history.store.env_ids[column],
-        history.steps[first],
+        *reading.place(history, first, column),
         component=name,
         values={"share": shares[column, drive], "other_envs": others},
         topic="stuck",
@@ -329,6 +329,6 @@ def _obstacle(history: BaseHistory, joint: int, column: int, row: int) -> str | 
     state.put(model, data, values[0, 0])
     mujoco.mj_fwdPosition(model, data)
     pairs = data.contact.geom[(data.contact.geom >= 0).all(axis=1)]
-    is_own = driven.lineage(model)[model.jnt_bodyid[joint]][model.geom_bodyid[pairs]]
+    is_own = skeleton.lineage(model)[model.jnt_bodyid[joint]][model.geom_bodyid[pairs]]
     touched = pairs[~is_own & is_own[:, ::-1]]
     return labels.name_of(model, "geom", touched[0]) if len(touched) else None

@@ -5,9 +5,12 @@ from collections.abc import Iterator
 import mujoco
 import numpy as np
 
-from batchstudio.analysis.checks import drives as driven
-from batchstudio.analysis.checks.drives import Drives, share
+from batchstudio.analysis import skeleton
+from batchstudio.analysis.checks.command import POOR_BEHAVIOUR
 from batchstudio.analysis.checks.registry import FAULT, WARNING, Finding, check
+from batchstudio.analysis.measures import reading
+from batchstudio.analysis.measures.drives import MIN_ROWS, Drives, drives_of
+from batchstudio.analysis.numerics import share
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.model import anatomy
 from batchstudio.history.schema import labels
@@ -28,22 +31,22 @@ _SYMPTOMS = (
         "joint_limit/pinned",
         "termination/ended_early",
     ),
-    *driven.POOR_BEHAVIOUR,
+    *POOR_BEHAVIOUR,
 )
 
 
 @check(title="Too weak", overlay="joints", order=25, clips="some")
 def strength(history: BaseHistory, env: int | None) -> Iterator[Finding]:
-    drives = driven.of(history)
-    if drives is None or not drives.is_servo.any() or driven.is_disabled(drives.model, "GRAVITY"):
+    drives = drives_of(history)
+    if drives is None or not drives.is_servo.any() or skeleton.is_disabled(drives.model, "GRAVITY"):
         return
     # A force from outside the actuators may carry the weight.
-    if share(driven.read(history, "qfrc_applied") != 0, drives.is_sound, (0, 1)).max() > 0.5:
+    if share(reading.floats(history, "qfrc_applied") != 0, drives.is_sound, (0, 1)).max() > 0.5:
         return
     pose = _default_pose(history, drives)
     load = _static_load(history, drives, pose)
     way, counts = np.sign(load), drives.is_sound & drives.is_servo
-    is_long = counts.sum(axis=0) >= driven.MIN_ROWS
+    is_long = counts.sum(axis=0) >= MIN_ROWS
     with np.errstate(all="ignore"):
         limit = np.abs(np.where(load > 0, drives.force_range[1], drives.force_range[0]))
         allowed = np.where(drives.is_floating, _MAX_LOAD_OF_LEG, _MAX_LOAD_OF_ARM)
@@ -79,15 +82,14 @@ def strength(history: BaseHistory, env: int | None) -> Iterator[Finding]:
             f"about {abs(load[drive]) / 0.15:.3g}, or check the masses."
         )
         address = drives.model.jnt_qposadr[drives.joints[drive]]
-        place = "qpos", driven.component(history, "qpos", address)
+        place = "qpos", reading.component(history, "qpos", address)
     else:
         return
     yield Finding(
         "saturation",
         FAULT if excess > 2 else WARNING,
         text,
-        history.store.env_ids[column],
-        history.steps[-1],
+        *reading.place(history, -1, column),
         *place,
         values | {"load": abs(load[drive])},
         topic=topic,
@@ -105,7 +107,7 @@ def _worst(
         affected, and its ratio.
     """
     excess, typical = np.nan_to_num(excess), history.store.typical
-    columns = np.flatnonzero(driven.asked_about(history, env))
+    columns = np.flatnonzero(reading.is_asked(history, env))
     usual = np.median(excess[typical], axis=0)
     if (usual > 1).any():
         drive = int(usual.argmax())
@@ -131,25 +133,19 @@ def _static_load(history: BaseHistory, drives: Drives, pose: np.ndarray) -> np.n
 
     A robot with a free base stands upright on its feet. It is 0 where the load is not known.
     """
-    store, typical = history.store, history.store.typical
     # The heaviest envs of a randomised batch are not the measure, so this is the middle one.
-    fields = store.origin.models.fields_of(history.store.env_ids[typical], history.steps[-1])
-    masses = store.origin.models.per_row("body_mass", fields).sum(axis=1)
+    masses = reading.model_field(history, "body_mass")[history.store.typical].sum(axis=1)
     weight = np.median(masses) / max(drives.model.body_mass.sum(), mujoco.mjMINVAL)
-    model, data = drives.model, mujoco.MjData(drives.model)
-    data.qpos[model.jnt_qposadr[drives.joints]] = pose
-    mujoco.mj_kinematics(model, data)
-    mujoco.mj_comPos(model, data)
-    mujoco.mj_tendon(model, data)
+    model, data = drives.model, skeleton.posed(drives.model, drives.joints, pose)
     mujoco.mj_fwdVelocity(model, data)
     needed = data.qfrc_bias - data.qfrc_passive
 
     dofs, bodies = model.jnt_dofadr[drives.joints], model.jnt_bodyid[drives.joints]
     is_held = np.isin(np.arange(model.nv), dofs)
-    bases, load = driven.free_joints(model)[bodies], np.zeros(len(dofs))
+    bases, load = skeleton.free_joint_of_body(model)[bodies], np.zeros(len(dofs))
     for drive in np.flatnonzero(bases < 0):
         # Beneath a passive joint, such as a planar walker's, something else takes a share.
-        is_above = driven.lineage(model)[model.dof_bodyid, bodies[drive]]
+        is_above = skeleton.lineage(model)[model.dof_bodyid, bodies[drive]]
         load[drive] = needed[dofs[drive]] * is_held[is_above].all()
     for base in np.unique(bases[bases >= 0]):
         own = (bases == base) & drives.is_servo
@@ -169,13 +165,11 @@ def _standing_load(
     stiffness: np.ndarray,
 ) -> np.ndarray:
     """Returns the forces at some `dofs` when the feet share the weight so that they sag least."""
-    in_robot = driven.free_joints(model)[model.geom_bodyid] == base
+    in_robot = skeleton.free_joint_of_body(model)[model.geom_bodyid] == base
     geoms = np.flatnonzero(in_robot & anatomy.of(model).collides)
     if not len(geoms) or not len(dofs):
         return np.zeros(len(dofs))
-    up = data.geom_xmat[geoms, 6:]
-    centre, half = model.geom_aabb[geoms, :3], model.geom_aabb[geoms, 3:]
-    bottom = data.geom_xpos[geoms, 2] + (up * centre - np.abs(up) * half).sum(axis=1)
+    bottom = skeleton.bounds(model, data, geoms)[:, 0, 2]
     height = data.xpos[model.jnt_bodyid[base], 2] - bottom.min()
     soles = geoms[bottom <= bottom.min() + _SOLE * abs(height)]
     feet, columns = np.unique(model.geom_bodyid[soles]), []

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from batchstudio import errors
-from batchstudio.analysis import overlaps
-from batchstudio.analysis.checks import boundaries
+from batchstudio.analysis import skeleton
 from batchstudio.analysis.checks.registry import (
     FAULT,
     NOTE,
@@ -15,8 +13,10 @@ from batchstudio.analysis.checks.registry import (
     Finding,
     LoggedRun,
     check,
-    counted,
+    readable,
 )
+from batchstudio.analysis.measures import boundaries, overlaps, reading
+from batchstudio.analysis.wording import counted
 from batchstudio.history import episodes
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.model import anatomy
@@ -51,7 +51,7 @@ _TIME_OUT_ADVICE = (
 def ends_at_once(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     """Yields a finding if the task or its time limit leaves the policy only a few steps."""
     ends, limit = boundaries.of(history), boundaries.at_once(history.dt)
-    asked = boundaries.is_asked(history, env)
+    asked = reading.is_judged(history, env)
     if found := _short_time_limit(history, asked):
         yield found
         return
@@ -89,7 +89,7 @@ def ends_at_once(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         "termination",
         FAULT if share >= _NEARLY_ALL else WARNING,
         text,
-        *boundaries.place(history, row, column),
+        *reading.place(history, row, column),
         channel,
         values=values,
         topic="at_once",
@@ -100,7 +100,7 @@ def ends_at_once(history: BaseHistory, env: int | None) -> Iterator[Finding]:
 @check(title="A limit is too tight", overlay="trail", order=30.2, clips="some")
 def tight_limit(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     """Yields a finding if short episodes end at a tilt or a height at which nothing has fallen."""
-    ends, asked = boundaries.of(history), boundaries.is_asked(history, env)
+    ends, asked = boundaries.of(history), reading.is_judged(history, env)
     failed, base = ends.failed & asked, _base(history)
     if base is None or failed.sum() < 2 * _MIN_EPISODES:
         return
@@ -110,7 +110,8 @@ def tight_limit(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     goes_on, begins = (each & ends.is_sound & asked for each in (~ends.done, ends.begins))
     if not (goes_on.any() and begins.any()):
         return
-    height, tilt = _height_and_tilt(history, base, history.read("qpos"))
+    qpos, model = history.read("qpos"), history.store.origin.models.nominal
+    height, tilt = qpos[..., base.address + 2], skeleton.tilts(model, base.joint, qpos)
     start = float(np.median(height[begins]))
     # A task may test the pose of one physics step earlier, which blurs its limit.
     most, lowest = np.quantile(tilt[goes_on], 0.95), np.quantile(height[goes_on], 0.05)
@@ -128,7 +129,7 @@ def tight_limit(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         f"{overlaps.scene_of(history).body_name(base.body)} {what}. It has not fallen by then, and "
         "cannot take a step within that limit. Widen the limit, and check its units."
     )
-    place = boundaries.place(history, *np.argwhere(where)[0])
+    place = reading.place(history, *np.argwhere(where)[0])
     values = {"length": length, "limit": limit}
     found = Finding("termination", WARNING, text, *place, channel, values=values)
     yield dataclasses.replace(found, topic="tight_limit", explains=(ENDED_EARLY,))
@@ -152,8 +153,8 @@ def time_out(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     ):
         return
     reason, _, where = _commonest_reason(history, at_limit)
-    if env is None or (where := where & boundaries.is_asked(history, env)).any():
-        place = boundaries.place(history, *np.argwhere(where)[0])
+    if env is None or (where := where & reading.is_judged(history, env)).any():
+        place = reading.place(history, *np.argwhere(where)[0])
         yield _same_length(history, length, reason, *place)
 
 
@@ -161,11 +162,7 @@ def time_out(history: BaseHistory, env: int | None) -> Iterator[Finding]:
 def endings_of_run(run: LoggedRun) -> Iterator[Finding]:
     """Yields what the curves and the settings show, since a clip may lack an episode's end."""
     index = run.reader.read()
-    try:
-        newest = run.clips[-1].history if run.clips else None
-    except errors.Error:
-        # The examination of the clips warns of one that cannot be read.
-        newest = None
+    newest = next(readable(run.clips[-1:]), None)
     if unflagged := _unflagged_term(index.setup.settings):
         yield dataclasses.replace(unflagged, title="A time-out counts as a failure")
     ended = [each for each in index.points if EPISODE_LENGTH in each.curves]
@@ -232,7 +229,7 @@ def _short_time_limit(history: BaseHistory, asked: np.ndarray) -> Finding | None
         f"{length * history.dt:.3g} s. Check whether the episode's length is given in steps or in "
         "seconds."
     )
-    place = boundaries.place(history, *np.argwhere(at_limit)[0])
+    place = reading.place(history, *np.argwhere(at_limit)[0])
     severity = FAULT if length <= is_brief else WARNING
     found = Finding("termination", severity, text, *place, "episode_step", None, {"length": length})
     return dataclasses.replace(found, topic="at_once", explains=_SYMPTOMS)
@@ -240,15 +237,9 @@ def _short_time_limit(history: BaseHistory, asked: np.ndarray) -> Finding | None
 
 def _commonest_reason(history: BaseHistory, among: np.ndarray) -> tuple[str, str, np.ndarray]:
     """Returns words for the term that has ended most of some episodes, its channel and its rows."""
-    arrays = {
-        name: history.read(name)
-        for name in channels.ending_channels(history.channels)
-        if 0 not in history.channels[name]
-    }
-    reasons = channels.endings_by_reason(arrays)
-    (name, channel), where = max(reasons.items(), key=lambda each: (each[1] & among).sum())
+    name, channel, where = boundaries.commonest_reason(history, among)
     is_named = channel.startswith(channels.TERMINATIONS)
-    return f", by the term {name}" if is_named else "", channel, where & among
+    return f", by the term {name}" if is_named else "", channel, where
 
 
 def _base(history: BaseHistory) -> overlaps.FreeBody | None:
@@ -256,15 +247,6 @@ def _base(history: BaseHistory) -> overlaps.FreeBody | None:
     scene = overlaps.scene_of(history)
     own = (each for each in scene.free_bodies if each.body == anatomy.torso(scene.model))
     return next(own, None)
-
-
-def _height_and_tilt(
-    history: BaseHistory, base: overlaps.FreeBody, qpos: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    upright = history.store.origin.models.nominal.qpos0[base.address + 3 : base.address + 7]
-    with np.errstate(all="ignore"):
-        tilt = boundaries.tilts(qpos[..., base.address + 3 : base.address + 7], upright)
-    return qpos[..., base.address + 2], tilt
 
 
 def _why(history: BaseHistory, row: int, column: int) -> str:
@@ -276,7 +258,10 @@ def _why(history: BaseHistory, row: int, column: int) -> str:
             return "Each begins in the pose in which the last one ended, so look at the reset."
     scene, facts = overlaps.scene_of(history), []
     if base is not None:
-        height, tilt = _height_and_tilt(history, base, qpos[row])
+        height, tilt = (
+            qpos[row, base.address + 2],
+            skeleton.tilts(scene.model, base.joint, qpos[row]),
+        )
         name = scene.body_name(base.body)
         if tilt > 3 * _TIGHT_DEGREES:
             return (

@@ -11,8 +11,10 @@ from typing import NamedTuple
 import mujoco
 import numpy as np
 
+from batchstudio.analysis import skeleton
 from batchstudio.analysis.caching import once_per_history
 from batchstudio.analysis.meaning.excerpt import Excerpt, earlier
+from batchstudio.analysis.skeleton import HINGE, SLIDE
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.schema import channels, labels
 
@@ -23,8 +25,6 @@ _MIN_ROWS = 10
 _EXACT = 1e-3
 # Gains that are drawn for each env leave this much of a script's PD law unexplained.
 _MAX_UNEXPLAINED = 0.35
-_JOINT = int(mujoco.mjtTrn.mjTRN_JOINT)
-_ONE_DOF = int(mujoco.mjtJoint.mjJNT_SLIDE), int(mujoco.mjtJoint.mjJNT_HINGE)
 _LINEAR_DYNAMICS = tuple(
     int(getattr(mujoco.mjtDyn, f"mjDYN_{name}")) for name in ("NONE", "FILTER", "FILTEREXACT")
 )
@@ -198,10 +198,8 @@ class _Fitter:
         misses = ctrl - columns[..., :-1] @ weights
         offset, scale = float(np.median(misses[is_used])), float(weights[0])
         # The action must matter. A `ctrl` that only follows the state is not its doing.
-        if (
-            not abs(scale) * action[is_used].std()
-            > 1.5 * max(unexplained, _EXACT) * ctrl[is_used].std()
-        ):
+        effect = abs(scale) * action[is_used].std()
+        if not effect > 1.5 * max(unexplained, _EXACT) * ctrl[is_used].std():
             return None
         clip = None
         if unexplained < _EXACT and not others:
@@ -239,9 +237,8 @@ def _regress(columns: np.ndarray, is_used: np.ndarray) -> tuple[np.ndarray, floa
 
 
 def _joint_of(model: mujoco.MjModel, actuator: int) -> int | None:
-    joint = int(model.actuator_trnid[actuator, 0])
-    is_of_joint = model.actuator_trntype[actuator] == _JOINT
-    return joint if is_of_joint and model.jnt_type[joint] in _ONE_DOF else None
+    joint = int(skeleton.joint_of_actuator(model)[actuator])
+    return joint if joint >= 0 and model.jnt_type[joint] in (HINGE, SLIDE) else None
 
 
 def _median_gains(rows: Excerpt) -> dict[str, np.ndarray]:
@@ -280,7 +277,7 @@ def _meaning(
         kp = kd = 0
     elif joint is not None:
         # A second actuator on the joint may be the D of a PD law.
-        twins = [each for each in range(model.nu) if _joint_of(model, each) == joint]
+        twins = np.flatnonzero(skeleton.joint_of_actuator(model) == joint)
         kd -= sum(gears[each] ** 2 * bias[each, 2] for each in twins if each != actuator)
         kd += gains["dof_damping"][model.jnt_dofadr[joint]]
     kind, number = ("actuator", actuator) if joint is None else ("joint", joint)

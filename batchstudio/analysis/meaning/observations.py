@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -78,6 +79,16 @@ def channels_of(store: Store, among: Iterable[str] | None = None) -> list[str]:
             found.append(name)
             room -= size
     return found
+
+
+def policy_channels(store: Store) -> list[str]:
+    """Returns the channels that the policy reads. If that is not known, it goes by their names."""
+    fields = store.layout.fields
+    if told := store.origin.setup.policy_obs:
+        return [name for name in fields if any(f"{name}/".startswith(f"{t}/") for t in told)]
+    every = [name for name in fields if signals.kind_of(name) == signals.OBS]
+    named = [name for name in every if re.match(r"obs/(actor|policy)(/|$)", name)]
+    return named or [n for n in every if not re.search(r"critic|priv|teacher|value", n.lower())]
 
 
 def names(store: Store) -> dict[str, list[str]]:

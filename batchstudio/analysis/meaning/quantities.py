@@ -6,7 +6,9 @@ from typing import NamedTuple
 import mujoco
 import numpy as np
 
+from batchstudio.analysis import skeleton
 from batchstudio.analysis.meaning.excerpt import Excerpt, earlier
+from batchstudio.analysis.skeleton import HINGE
 from batchstudio.history.model import anatomy
 from batchstudio.history.schema import channels, labels
 
@@ -21,9 +23,6 @@ _MATRIX = [row + column for row in _XYZ for column in _XYZ]
 _MAX_OBJECTS, _MAX_SITES, _MAX_COLUMNS = 4, 16, 128
 # MuJoCo's kinematics go over every geom, of which a terrain has thousands, and it casts every ray.
 _MAX_GEOMS, _MAX_RAYS = 1000, 16
-_FREE, _SLIDE, _HINGE = (
-    int(getattr(mujoco.mjtJoint, f"mjJNT_{name}")) for name in ("FREE", "SLIDE", "HINGE")
-)
 _SENSOR = mujoco.mjtSensor
 _CHEAP_SENSORS = [
     int(getattr(_SENSOR, f"mjSENS_{name.upper()}"))
@@ -118,9 +117,9 @@ def _motions(rows: Excerpt) -> tuple[_Motion, _Motion]:
     timestep = min(model.opt.timestep, rows.origin.dt)
     if not np.nan_to_num(qacc).any():
         qacc = (qvel - earlier(qvel, 1)) / rows.origin.dt
-    before, joints = qpos.copy(), _simple_joints(model)
+    before, joints = qpos.copy(), skeleton.scalar_joints(model).tolist()
     before[..., model.jnt_qposadr[joints]] -= timestep * qvel[..., model.jnt_dofadr[joints]]
-    for joint in free_joints(model):
+    for joint in skeleton.free_joints(model).tolist():
         pose, step = before[..., model.jnt_qposadr[joint] :], qvel[..., model.jnt_dofadr[joint] :]
         pose[..., :3] -= timestep * step[..., :3]
         real, axis, turn = pose[..., 3:4], pose[..., 4:7], -timestep / 2 * step[..., 3:6]
@@ -130,19 +129,10 @@ def _motions(rows: Excerpt) -> tuple[_Motion, _Motion]:
     return _Motion(qpos, qvel, 0.0), stale
 
 
-def free_joints(model: mujoco.MjModel) -> list[int]:
-    return np.flatnonzero(model.jnt_type == _FREE).tolist()
-
-
-def _simple_joints(model: mujoco.MjModel) -> list[int]:
-    return np.flatnonzero(np.isin(model.jnt_type, (_SLIDE, _HINGE))).tolist()
-
-
 def _of_joints(rows: Excerpt) -> Iterator[Quantity]:
     model, qpos, qvel = rows.origin.models.nominal, rows["qpos"], rows["qvel"]
-    joints = _simple_joints(model)
-    is_of_joint = model.actuator_trntype == int(mujoco.mjtTrn.mjTRN_JOINT)
-    driven = dict.fromkeys(j for j in model.actuator_trnid[is_of_joint, 0].tolist() if j in joints)
+    joints = skeleton.scalar_joints(model).tolist()
+    driven = dict.fromkeys(j for j in skeleton.joint_of_actuator(model).tolist() if j in joints)
 
     def names(some: list[int]) -> list[str]:
         return [labels.name_of(model, "joint", joint) for joint in some]
@@ -150,7 +140,7 @@ def _of_joints(rows: Excerpt) -> Iterator[Quantity]:
     for some in map(list, dict.fromkeys([tuple(joints), tuple(driven)])):
         yield Quantity(JOINT_POS, names(some), qpos[..., model.jnt_qposadr[some]], True)
         yield Quantity(JOINT_VEL, names(some), qvel[..., model.jnt_dofadr[some]], True)
-    endless = [j for j in joints if model.jnt_type[j] == _HINGE and not model.jnt_limited[j]]
+    endless = [j for j in joints if model.jnt_type[j] == HINGE and not model.jnt_limited[j]]
     angles = qpos[..., model.jnt_qposadr[endless]]
     yield Quantity("joint_cos", names(endless), np.cos(angles))
     yield Quantity("joint_sin", names(endless), np.sin(angles))
@@ -158,7 +148,7 @@ def _of_joints(rows: Excerpt) -> Iterator[Quantity]:
 
 def _of_free_bodies(rows: Excerpt, motion: _Motion) -> Iterator[Quantity]:
     model = rows.origin.models.nominal
-    joints = free_joints(model)
+    joints = skeleton.free_joints(model).tolist()
     base = anatomy.torso(model) if joints else 0
     joints.sort(key=lambda joint: model.jnt_bodyid[joint] != base)
     for joint in joints[:_MAX_OBJECTS]:
@@ -166,7 +156,7 @@ def _of_free_bodies(rows: Excerpt, motion: _Motion) -> Iterator[Quantity]:
         name = "base" if body == base else labels.name_of(model, "body", body)
         pose = motion.qpos[..., model.jnt_qposadr[joint] :][..., :7]
         linear, angular = np.split(motion.qvel[..., model.jnt_dofadr[joint] :][..., :6], 2, axis=2)
-        xmat = _matrices(pose[..., 3:])
+        xmat = skeleton.rotations(pose[..., 3:])
         local = np.einsum("...ji,...j->...i", xmat, linear)
         vectors = {f"{name}_lin_vel": local, f"{name}_ang_vel": angular}
         if body == base:
@@ -177,17 +167,12 @@ def _of_free_bodies(rows: Excerpt, motion: _Motion) -> Iterator[Quantity]:
             at_site = local + np.cross(angular, model.site_pos[site])
             where = labels.name_of(model, "site", site)
             yield Quantity(f"{name}_lin_vel", _XYZ, at_site, True, where, motion.lag)
-        angles = (
-            np.arctan2(xmat[..., 2, 1], xmat[..., 2, 2]),
-            np.arcsin(np.clip(-xmat[..., 2, 0], -1, 1)),
-            np.arctan2(xmat[..., 1, 0], xmat[..., 0, 0]),
-        )
         others = {
             "pos": (_XYZ, pose[..., :3]),
             "quat": (("w", *_XYZ), pose[..., 3:]),
             "lin_vel_world": (_XYZ, linear),
             "ang_vel_world": (_XYZ, np.einsum("...ij,...j->...i", xmat, angular)),
-            "euler": (("roll", "pitch", "yaw"), np.dstack(angles)),
+            "euler": (("roll", "pitch", "yaw"), skeleton.euler_angles(xmat)),
             "xmat": (_MATRIX, xmat.reshape(*xmat.shape[:2], 9)),
         }
         if body == base:
@@ -201,14 +186,6 @@ def _imu_sites(model: mujoco.MjModel, body: int) -> list[int]:
     sites = model.sensor_objid[model.sensor_type == int(_SENSOR.mjSENS_VELOCIMETER)]
     is_aligned = (model.site_bodyid[sites] == body) & (model.site_quat[sites, 0] > 1 - 1e-6)
     return np.unique(sites[is_aligned & model.site_pos[sites].any(axis=1)]).tolist()
-
-
-def _matrices(quats: np.ndarray) -> np.ndarray:
-    """Returns the `[..., 3, 3]` rotations of `[..., 4]` quaternions."""
-    quats = quats / np.linalg.norm(quats, axis=-1, keepdims=True)
-    real, axis = quats[..., None, :1], quats[..., None, 1:]
-    twice = 2 * np.cross(axis, np.eye(3))
-    return (np.eye(3) + real * twice + np.cross(axis, twice)).swapaxes(-1, -2)
 
 
 def _of_inputs(rows: Excerpt) -> Iterator[Quantity]:

@@ -1,1 +1,1 @@
-"""What rows and the model alone say of a policy: whether it has learnt, its tracking and gait."""
+"""What the checks measure in a history: episodes, overlaps, drives, the reward, and gait."""

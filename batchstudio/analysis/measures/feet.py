@@ -7,7 +7,9 @@ from typing import NamedTuple
 import mujoco
 import numpy as np
 
+from batchstudio.analysis import skeleton
 from batchstudio.analysis.measures import motion
+from batchstudio.analysis.skeleton import SLIDE
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.model import anatomy, mujoco_log
 from batchstudio.history.schema import labels
@@ -25,7 +27,7 @@ _SHORTEST_SWING = 5
 _MAX_WINDOWS = 60
 # The least upward part of the normal of a contact that one can stand on.
 _GROUND_NORMAL = 0.5
-_GEOM, _JOINT = mujoco.mjtGeom, mujoco.mjtJoint
+_GEOM = mujoco.mjtGeom
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,9 +120,8 @@ def gait(history: BaseHistory, windows: motion.Windows) -> Gait | None:
 @anatomy.per_model
 def _limbs(model: mujoco.MjModel) -> list[_Limb]:
     """Returns the ends of the robot's limbs, other than wheels."""
-    base, data = motion.base_of(model), mujoco.MjData(model)
+    base, data = motion.base_of(model), skeleton.posed(model)
     assert base is not None
-    mujoco.mj_kinematics(model, data)
     # Bodies with no joint between them count as one.
     link = model.body_weldid[model.geom_bodyid]
     in_robot = model.body_treeid[link] == model.body_treeid[base.body]
@@ -160,7 +161,7 @@ def _limbs(model: mujoco.MjModel) -> list[_Limb]:
 def _is_wheel(model: mujoco.MjModel, data: mujoco.MjData, body: int, geom: int) -> bool:
     """Returns whether a body's last joint can spin a geom about its own centre without end."""
     joint = model.body_jntadr[body] + model.body_jntnum[body] - 1
-    if model.jnt_limited[joint] or model.jnt_type[joint] == int(_JOINT.mjJNT_SLIDE):
+    if model.jnt_limited[joint] or model.jnt_type[joint] == SLIDE:
         return False
     off_axis = np.cross(data.geom_xpos[geom] - data.xanchor[joint], data.xaxis[joint])
     is_round = model.geom_type[geom] != int(_GEOM.mjGEOM_BOX)
@@ -199,17 +200,14 @@ def _sample(
                 models.apply_fields(model, env, steps[0])
                 applied = key
             for part in ("mocap_pos", "mocap_quat"):
-                getattr(data, part)[:] = store.request(steps[:1], position[None], part).result()[
-                    0, 0
-                ]
+                first = store.request(steps[:1], position[None], part).result()
+                getattr(data, part)[:] = first[0, 0]
             for sample, pose in enumerate(store.request(steps, position[None], "qpos").result()):
                 qpos[:] = pose[0]
                 mujoco.mj_kinematics(model, data)
                 mujoco.mj_collision(model, data)
-                places[window, sample], rotations[window, sample] = (
-                    geom_xpos[geoms],
-                    geom_xmat[geoms],
-                )
+                places[window, sample] = geom_xpos[geoms]
+                rotations[window, sample] = geom_xmat[geoms]
                 each = data.contact
                 counts.append(len(each))
                 columns = each.geom, each.pos, each.frame, each.friction, each.dim, each.exclude

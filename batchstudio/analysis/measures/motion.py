@@ -7,7 +7,11 @@ import mujoco
 import numpy as np
 import numpy.typing as npt
 
+from batchstudio.analysis import numerics, skeleton
 from batchstudio.analysis.caching import once_per_history
+from batchstudio.analysis.measures import boundaries, reading
+from batchstudio.analysis.numerics import spread
+from batchstudio.analysis.skeleton import FREE, SLIDE
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.model import anatomy
 from batchstudio.history.schema import channels, state
@@ -59,14 +63,12 @@ def base_of(model: mujoco.MjModel) -> Base | None:
     """Returns the robot's base. An arm, a hand, a cart on a rail or a loose object has none."""
     if not model.nv or not anatomy.of(model).articulated[body := anatomy.torso(model)]:
         return None
-    is_on_joint = model.actuator_trntype == int(mujoco.mjtTrn.mjTRN_JOINT)
-    is_passive = ~np.isin(np.arange(model.njnt), model.actuator_trnid[is_on_joint, 0])
+    is_passive = ~np.isin(np.arange(model.njnt), skeleton.joint_of_actuator(model))
     own = model.jnt_type[(model.jnt_bodyid == body) & is_passive]
-    is_planar = (own == int(mujoco.mjtJoint.mjJNT_SLIDE)).sum() >= 2
-    if not (is_planar or int(mujoco.mjtJoint.mjJNT_FREE) in own):
+    is_planar = (own == SLIDE).sum() >= 2
+    if not (is_planar or FREE in own):
         return None
-    data = mujoco.MjData(model)
-    mujoco.mj_kinematics(model, data)
+    data = skeleton.posed(model)
     in_robot = model.body_treeid[model.geom_bodyid] == model.body_treeid[body]
     distances = np.linalg.norm(data.geom_xpos - data.xpos[body], axis=1) + model.geom_rbound
     rotation = data.xmat[body].reshape(3, 3)
@@ -112,7 +114,11 @@ class Windows:
         return dataclasses.replace(self, **arrays)
 
     def at_most(self, count: int) -> "Windows":
-        return self.where(_evenly(len(self), count))
+        return self.where(spread(np.arange(len(self)), count))
+
+    def place(self, history: BaseHistory, index: int) -> tuple[int, int]:
+        """Returns the env and the first step of one window."""
+        return int(history.store.env_ids[self.positions[index]]), int(self.starts[index])
 
     @property
     def is_moving(self) -> np.ndarray:
@@ -122,13 +128,6 @@ class Windows:
     def is_asked(self) -> np.ndarray:
         """`[windows, 3]`, whether the command asks for more than a slow motion along each axis."""
         return np.abs(self.command) > self.base.slow
-
-
-def typical_rows(history: BaseHistory, channel: str) -> np.ndarray:
-    """Returns a channel of the envs that stand for the batch, as `[steps, envs, numbers]`."""
-    store = history.store
-    values = store.request(np.asarray(store.steps), store.typical, channel).result()
-    return values.reshape(*values.shape[:2], math.prod(values.shape[2:]))
 
 
 @once_per_history
@@ -142,25 +141,22 @@ def steady_windows(history: BaseHistory) -> Windows | None:
         return None
     command = np.full((len(store.steps), len(store.typical), 3), np.nan)
     if "command" in history.channels:
-        given = typical_rows(history, "command")[..., :3]
+        given = reading.typical(history, "command")[..., :3]
         command[..., : given.shape[2]] = np.where(np.abs(given) < state.LIMIT, given, np.nan)
 
-    is_steady = _is_steady(history, base, command)
-    rows = np.arange(len(is_steady))[:, None]
-    streak = rows - np.maximum.accumulate(np.where(is_steady, -1, rows), axis=0)
+    streak = numerics.run_lengths(_is_steady(history, base, command))
     columns, lasts = np.nonzero(((streak > 1) & (streak % length == 1)).T)
     if not len(lasts):
         return None
-    kept = _evenly(len(lasts), _MAX_WINDOWS)
-    columns, firsts = columns[kept], lasts[kept] - length
+    columns, firsts = spread(columns, _MAX_WINDOWS), spread(lasts, _MAX_WINDOWS) - length
 
-    offsets = _evenly(length + 1, _POSES_PER_WINDOW)
+    offsets = spread(np.arange(length + 1), _POSES_PER_WINDOW)
     at = firsts[:, None] + offsets, columns[:, None]
-    places, rotations = _base_poses(model, base, typical_rows(history, "qpos")[at])
+    places, rotations = _base_poses(model, base, reading.typical(history, "qpos")[at])
     midway = (rotations[:, 1:] + rotations[:, :-1]) / 2
     travel = np.einsum("wkij,wki->wj", midway, np.diff(places, axis=1))
     turns = np.einsum("wkji,wkjl->wkil", rotations[:, :-1], rotations[:, 1:])
-    travel[:, 2] = _angles(turns)[..., 2].sum(axis=1)
+    travel[:, 2] = skeleton.euler_angles(turns)[..., 2].sum(axis=1)
     seconds = length * history.dt
     windows = Windows(
         base,
@@ -170,7 +166,7 @@ def steady_windows(history: BaseHistory) -> Windows | None:
         starts=store.steps.start + firsts,
         velocity=travel / seconds,
         command=command[at].mean(axis=1),
-        poses=np.concatenate([places, _angles(rotations)], axis=2)[:, [0, -1]],
+        poses=np.concatenate([places, skeleton.euler_angles(rotations)], axis=2)[:, [0, -1]],
     )
     is_upright = (rotations[..., 2, 2] > _UPRIGHT).all(axis=1)
     return windows.where(is_upright) if is_upright.any() else None
@@ -179,26 +175,22 @@ def steady_windows(history: BaseHistory) -> Windows | None:
 def _is_steady(history: BaseHistory, base: Base, command: np.ndarray) -> np.ndarray:
     """Returns `[steps, envs]`, whether each row is clear of resets, pushes, falls and changes."""
     model, settling = history.store.origin.models.nominal, round(_SETTLING_SECONDS / history.dt)
-    done, truncated, age, health = (
-        typical_rows(history, name)[..., 0]
-        for name in ("done", "truncated", "episode_step", "health")
-    )
-    is_broken = health & (state.DIVERGED | int(state.Health.RESET_BY_MUJOCO)) != 0
-    is_event = is_broken | (done != 0)
+    ends, envs = boundaries.of(history), history.store.typical
+    is_event = (ends.is_broken | ends.done)[:, envs]
     for name in {channels.PUSH, channels.STATE_WAS_SET}.intersection(history.channels):
-        is_event |= typical_rows(history, name).any(axis=2)
+        is_event |= reading.typical(history, name).any(axis=2)
     # A force that lasts, such as a wind, is part of the task.
-    on_joints = typical_rows(history, "qfrc_applied")[..., model.dof_bodyid == base.body]
-    for forces in (on_joints, typical_rows(history, "xfrc_applied")):
+    on_joints = reading.typical(history, "qfrc_applied")[..., model.dof_bodyid == base.body]
+    for forces in (on_joints, reading.typical(history, "xfrc_applied")):
         is_event[1:] |= (forces[1:] != forces[:-1]).any(axis=2)
     is_event[1:] |= (np.abs(np.diff(command, axis=0)) > _JUMP).any(axis=2)
-    has_failed = is_broken | ((done != 0) & (truncated == 0))
+    has_failed = (ends.is_broken | (ends.done & ~ends.truncated))[:, envs]
 
     def follows(events: np.ndarray) -> np.ndarray:
         rows = np.arange(len(events))[:, None]
         return rows - np.maximum.accumulate(np.where(events, rows, -settling - 1)) <= settling
 
-    return (age >= settling) & ~follows(is_event) & ~follows(has_failed[::-1])[::-1]
+    return (ends.age[:, envs] >= settling) & ~follows(is_event) & ~follows(has_failed[::-1])[::-1]
 
 
 def _base_poses(
@@ -213,17 +205,6 @@ def _base_poses(
         mujoco.mj_kinematics(model, data)
         places[index], rotations[index] = place, rotation
     return places, rotations.reshape(*shape, 3, 3) @ base.axes
-
-
-def _angles(rotations: np.ndarray) -> np.ndarray:
-    """Returns the roll, the pitch and the yaw of each matrix."""
-    roll = np.arctan2(rotations[..., 2, 1], rotations[..., 2, 2])
-    yaw = np.arctan2(rotations[..., 1, 0], rotations[..., 0, 0])
-    return np.stack([roll, -np.arcsin(rotations[..., 2, 0].clip(-1, 1)), yaw], axis=-1)
-
-
-def _evenly(size: int, count: int) -> np.ndarray:
-    return np.linspace(0, size - 1, min(count, size)).round().astype(int)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from batchstudio.analysis.caching import once_per_history
+from batchstudio.analysis.measures import boundaries, reading
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.origin import TRAIN_STEP
 
@@ -38,16 +39,12 @@ def is_untrained(history: BaseHistory) -> bool:
 def _verdict(history: BaseHistory) -> bool | None:
     store = history.store
     channel = "action" if "action" in store.layout.fields else "ctrl"
-    steps, envs = np.asarray(store.steps), store.typical
-    if len(steps) < 2 or not np.prod(history.channels[channel]):
+    if len(store.steps) < 2 or not reading.width(history, channel):
         return None
-    actions, ctrl, done = (
-        store.request(steps, envs, name).result() for name in (channel, "ctrl", "done")
-    )
-    actions = actions.reshape(len(steps), len(envs), -1).astype(float)
+    actions, ctrl = reading.typical(history, channel), reading.typical(history, "ctrl")
     is_usable = np.abs(actions).max(axis=2) < 1e30
     actions[~is_usable] = 0
-    is_pair = is_usable[1:] & is_usable[:-1] & (done[:-1] == 0)
+    is_pair = is_usable[1:] & is_usable[:-1] & ~boundaries.of(history).done[:-1, store.typical]
     # A loop may hold one action for several rows. Discrete actions also repeat by chance.
     if len(np.unique(actions[is_usable][:, 0])) > _MIN_PAIRS:
         is_pair &= (actions[1:] != actions[:-1]).any(axis=2)
@@ -75,5 +72,5 @@ def _verdict(history: BaseHistory) -> bool | None:
     spread = spreads[varies].mean()
     is_target = ctrl.shape[2:] == centre.shape and np.allclose(ctrl[-1, has_pairs], actions[-1])
     has_pose = not is_target and centre.std() > max(_MIN_POSE, chance) * spread
-    has_trained = bool(store.origin.tags.get(TRAIN_STEP)) and steps[0] > _MIN_TRAINED_STEPS
+    has_trained = bool(store.origin.tags.get(TRAIN_STEP)) and store.steps[0] > _MIN_TRAINED_STEPS
     return bool(has_pose or (has_trained and spread < _NARROW_SPREAD))

@@ -104,6 +104,11 @@ def under_our_names(given: Mapping[str, _T], leading: tuple[int, ...]) -> dict[s
     return found
 
 
+def is_command(name: str) -> bool:
+    """Returns whether a channel is the task's command, or one of several by name."""
+    return name == "command" or name.startswith("commands/")
+
+
 def is_derived(name: object) -> bool:
     return isinstance(name, str) and (name in DERIVED or bool(re.match(r"\s*contact\s*\(", name)))
 

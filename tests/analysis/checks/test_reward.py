@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
-from batchstudio.analysis import ledger
 from batchstudio.analysis.checks import quitting, reward, reward_spike
+from batchstudio.analysis.measures import ledger
 from batchstudio.history.setup import TrainingSetup
 from tests.support import logged
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
-from batchstudio.analysis.checks import drives
+from batchstudio.analysis.measures import drives
 from tests.support.driven import STANCE, around, found, hinge, noise, quadruped, rollout, smooth
 
 MOTOR = 'motor gear="2" ctrlrange="-1 1"'
@@ -21,7 +21,7 @@ def test_a_healthy_robot_has_no_finding(policy, scale):
 def test_the_forces_are_those_that_mujoco_computes():
     model = hinge('position kp="3" kv=".1" gear="-2" forcerange="-1 2" ctrlrange="-1 .5"')
     history = rollout(model, around(0, 1))
-    own, data = drives.of(history), mujoco.MjData(model)
+    own, data = drives.drives_of(history), mujoco.MjData(model)
     for step in range(0, 100, 5):
         for name in ("qpos", "qvel", "ctrl"):
             getattr(data, name)[:] = history.read(name, 1, step)[0, 0]

@@ -71,10 +71,6 @@ class Ledger:
     is_known: np.ndarray
 
 
-def times(ratio: float) -> str:
-    return f"{ratio:,.0f} times" if ratio < 1e7 else f"{ratio:.0e} times"
-
-
 def words_of(name: str) -> list[str]:
     return re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
 

@@ -8,6 +8,7 @@ from typing import NamedTuple, SupportsInt
 import mujoco
 import numpy as np
 
+from batchstudio.analysis import skeleton
 from batchstudio.analysis.caching import once_per_history
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.model import anatomy, mujoco_log
@@ -19,7 +20,6 @@ OVERLAP = np.dtype([("pose", int), ("geom", int, 2), ("depth", float)])
 
 _GEOM = mujoco.mjtGeom
 _PLANE, _HFIELD, _MESH = int(_GEOM.mjGEOM_PLANE), int(_GEOM.mjGEOM_HFIELD), int(_GEOM.mjGEOM_MESH)
-_FREE = int(mujoco.mjtJoint.mjJNT_FREE)
 _DOWN = np.array([0.0, 0.0, -1.0])
 # As shares of the size of a robot, of a prop in the ground, and of a prop in what moves.
 # Playground's Go1 starts 4% deep in the floor, and the LEAP hand's cube up to 35% in its fingers.
@@ -52,12 +52,13 @@ class FreeBody(NamedTuple):
     """A body with a free joint, whose position begins at `qpos[address]`."""
 
     body: int
+    joint: int
     address: int
     size: float
     is_actuated: bool
 
 
-class Scene:
+class CollisionScene:
     """The things of a model: each child of the world that has a joint in it, with all below it.
 
     Attributes:
@@ -73,9 +74,8 @@ class Scene:
     def __init__(self, models: Models) -> None:
         self.models = models
         model = self.model = models.nominal
-        data, parts = mujoco.MjData(model), anatomy.of(model)
-        mujoco.mj_kinematics(model, data)
-        self.bounds = bounds_of(model, data, np.arange(model.ngeom))
+        data, parts = skeleton.posed(model), anatomy.of(model)
+        self.bounds = skeleton.bounds(model, data, np.arange(model.ngeom))
         is_plane = model.geom_type == _PLANE
         self.bounds[is_plane, :, 2] = data.geom_xpos[is_plane, 2:]
         root = model.body_rootid[model.geom_bodyid]
@@ -90,17 +90,17 @@ class Scene:
         is_fixed = (self.thing == 0) & (model.body_mocapid[root] < 0)
         self.ground = np.flatnonzero(is_fixed & parts.collides)
         self.can_collide = bool(parts.collides.any())
-        has_gravity = not model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_GRAVITY)
-        self.gravity = -float(model.opt.gravity[2]) * has_gravity
-        is_joint = model.actuator_trntype == int(mujoco.mjtTrn.mjTRN_JOINT)
-        driven = model.body_rootid[model.jnt_bodyid[model.actuator_trnid[is_joint, 0]]]
-        self.free_bodies = [
-            FreeBody(body, address, float(self.size[self.thing == body][0]), body in driven)
-            for body, address, kind in zip(
-                model.jnt_bodyid.tolist(), model.jnt_qposadr.tolist(), model.jnt_type, strict=True
-            )
-            if kind == _FREE and body in self.thing and self.gravity > 0
-        ]
+        self.gravity = (
+            0.0 if skeleton.is_disabled(model, "GRAVITY") else -float(model.opt.gravity[2])
+        )
+        driven = skeleton.joint_of_actuator(model)
+        robots = model.body_rootid[model.jnt_bodyid[driven[driven >= 0]]]
+        self.free_bodies: list[FreeBody] = []
+        for joint in skeleton.free_joints(model).tolist() if self.gravity > 0 else ():
+            body, address = int(model.jnt_bodyid[joint]), int(model.jnt_qposadr[joint])
+            if body in self.thing:
+                size = float(self.size[self.thing == body][0])
+                self.free_bodies.append(FreeBody(body, joint, address, size, body in robots))
         self._ignored = [name for name in models.fields if not name.startswith(_GEOMETRIC)]
 
     def name(self, geom: int) -> str:
@@ -194,16 +194,8 @@ class Scene:
 
 
 @once_per_history
-def scene_of(history: BaseHistory) -> Scene:
-    return Scene(history.store.origin.models)
-
-
-def bounds_of(model: mujoco.MjModel, data: mujoco.MjData, geoms: np.ndarray) -> np.ndarray:
-    """Returns `[geoms, 2, 3]`, the lowest and the highest corner of a box around each geom."""
-    frames, boxes = data.geom_xmat[geoms].reshape(-1, 3, 3), model.geom_aabb[geoms]
-    centres = data.geom_xpos[geoms] + np.einsum("gij,gj->gi", frames, boxes[:, :3])
-    halves = np.einsum("gij,gj->gi", np.abs(frames), boxes[:, 3:])
-    return np.stack([centres - halves, centres + halves], axis=1)
+def scene_of(history: BaseHistory) -> CollisionScene:
+    return CollisionScene(history.store.origin.models)
 
 
 def deepest_of_each(overlaps: np.ndarray, scores: np.ndarray, count: int) -> np.ndarray:
@@ -211,10 +203,6 @@ def deepest_of_each(overlaps: np.ndarray, scores: np.ndarray, count: int) -> np.
     deepest = np.zeros(count)
     np.maximum.at(deepest, overlaps["pose"], scores)
     return deepest
-
-
-def length_text(metres: float) -> str:
-    return f"{metres:,.2f} m" if metres >= 1 else f"{1000 * metres:.3g} mm"
 
 
 def _ray(model: mujoco.MjModel, data: mujoco.MjData, geom: int, point: np.ndarray) -> float:

@@ -1,13 +1,12 @@
-"""Where a history's episodes begin and end, for the checks of resets and terminations."""
+"""Finds where a history's episodes begin and end, and why they end."""
 
-from typing import NamedTuple, SupportsIndex
+from typing import NamedTuple
 
 import numpy as np
 
 from batchstudio.analysis.caching import once_per_history
-from batchstudio.analysis.overlaps import Poses
+from batchstudio.analysis.measures.overlaps import Poses
 from batchstudio.history.base_history import BaseHistory
-from batchstudio.history.region import positions_of
 from batchstudio.history.schema import channels, state
 
 # An untrained hopper or inverted pendulum lasts for 0.16 s, and for 6 steps.
@@ -24,6 +23,8 @@ class Boundaries(NamedTuple):
         failed: Whether the task has ended it, with no success and no bad number.
         begins: Whether it is its episode's first.
         is_sound: Whether its state can be computed with.
+        is_broken: Whether its state has diverged, or C MuJoCo has reset it for that reason.
+        is_continued: `[steps - 1, envs]`, whether the physics alone has led from it to the next.
     """
 
     age: np.ndarray
@@ -32,6 +33,8 @@ class Boundaries(NamedTuple):
     failed: np.ndarray
     begins: np.ndarray
     is_sound: np.ndarray
+    is_broken: np.ndarray
+    is_continued: np.ndarray
 
     def lengths(self) -> np.ndarray:
         """Returns the length of each row's episode, or infinity if it has not ended."""
@@ -52,25 +55,18 @@ def of(history: BaseHistory) -> Boundaries:
     # A simulation has a row 0, which is the start itself.
     begins = age <= 1
     begins[1:] &= (age[:-1] != 0) | done[:-1]
-    return Boundaries(age, done, truncated, failed, begins, health & state.DIVERGED == 0)
+    is_sound = health & state.DIVERGED == 0
+    is_broken = ~is_sound | (health & int(state.Health.RESET_BY_MUJOCO) != 0)
+    is_continued = is_sound[1:] & is_sound[:-1] & ~done[:-1]
+    if channels.STATE_WAS_SET in history.channels:
+        is_continued &= history.read(channels.STATE_WAS_SET)[1:] == 0
+    return Boundaries(age, done, truncated, failed, begins, is_sound, is_broken, is_continued)
 
 
 def at_once(dt: float) -> int:
     """Returns the most steps that an episode has if it ends before the policy can matter."""
     steps = int(_AT_ONCE_SECONDS / dt + 1e-6)
     return max(min(steps, _AT_ONCE_STEPS), steps // 2, 2)
-
-
-def is_asked(history: BaseHistory, env: int | None) -> np.ndarray:
-    """Returns `[envs]`: the env that is asked about, or else those that stand for the batch."""
-    store = history.store
-    positions = store.typical if env is None else positions_of(store, env)
-    return np.isin(np.arange(history.num_envs), positions)
-
-
-def place(history: BaseHistory, row: SupportsIndex, column: SupportsIndex) -> tuple[int, int]:
-    """Returns the env and the step of a row."""
-    return int(history.store.env_ids[column]), history.store.steps[row]
 
 
 def has_exact_starts(history: BaseHistory) -> bool:
@@ -93,12 +89,9 @@ def starts(history: BaseHistory) -> Poses:
     return Poses(rows, columns, qpos[begins].astype(float))
 
 
-def tilts(quaternions: np.ndarray, upright: np.ndarray) -> np.ndarray:
-    """Returns the degrees by which `[..., 4]` orientations lean away from an upright one."""
-    up, reference = _up_in_body(quaternions), _up_in_body(upright)
-    return np.degrees(np.arctan2(np.linalg.norm(np.cross(up, reference), axis=-1), up @ reference))
-
-
-def _up_in_body(quaternions: np.ndarray) -> np.ndarray:
-    w, x, y, z = np.moveaxis(quaternions.astype(float), -1, 0)
-    return np.stack([2 * (x * z - w * y), 2 * (y * z + w * x), w * w - x * x - y * y + z * z], -1)
+def commonest_reason(history: BaseHistory, among: np.ndarray) -> tuple[str, str, np.ndarray]:
+    """Returns the reason that has ended most of some episodes, its channel and its rows."""
+    names = [n for n in channels.ending_channels(history.channels) if 0 not in history.channels[n]]
+    reasons = channels.endings_by_reason({name: history.read(name) for name in names})
+    (reason, channel), where = max(reasons.items(), key=lambda each: (each[1] & among).sum())
+    return reason, channel, where & among
