@@ -66,7 +66,7 @@ def tilt_limit_too_tight(site, degrees):
     return measured("steps in an episode", measures.episode_length(rows), below=15)
 
 
-@CASES.fault("termination", math.inf, 3.5, naming="time.?out|time limit", quick=True)
+@CASES.fault("termination", math.inf, 5.2, naming="time.?out|time limit", quick=True)
 def time_out_is_a_failure(site, angle):
     """The term for the time limit lacks `time_out=True`. Some poles may fall before it."""
     task = config(CARTPOLE)
