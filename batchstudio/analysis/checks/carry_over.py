@@ -133,7 +133,7 @@ def outlives_reset(history: BaseHistory, env: int | None) -> Iterator[Finding]:
             f"The {topic.replace('_', ' ')} outlives the reset: an episode's first {name} follows "
             f"from the end of the one before, with a correlation of {correlations[index]:.2f} over "
             f"{counted(len(resets.rows), 'reset')}"
-            + f", and so it does with {counted(others, 'other component')}" * bool(others)
+            + f". The same holds for {counted(others, 'other component')}" * bool(others)
             + f". {advice}"
         )
         values = {"correlation": correlations[index], "resets": len(resets.rows)}

@@ -117,7 +117,7 @@ def shake(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         text = (
             f"The gains are unstable at a timestep of {timestep:.3g} s, for {where}. The "
             f"{'damping' if is_damping else 'stiffness'} of {names[0]} is "
-            f"{kd if is_damping else kp:.3g} on an inertia of {inertia:.3g}, which is "
+            f"{kd if is_damping else kp:,.5g} on an inertia of {inertia:.3g}, which is "
             f"{stability.excess[at]:.3g} times what the integrator can follow"
             f"{f', and it shakes at {speed}' if shakes.share[at] else ''}. Lower that gain or the "
             "timestep, or add armature."

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -88,8 +87,8 @@ def dip(run: LoggedRun) -> Iterator[Finding]:
     yield from sorted(findings, key=lambda finding: finding.step or 0)
 
 
-def finding_of(dip: Dip, when: str = "") -> Finding:
-    """Describes a dip by itself. `when` is its start in the trainer's words."""
+def finding_of(dip: Dip, when: str = "", circumstances: Sequence[str] = ()) -> Finding:
+    """Describes a dip. `when` is its start in the trainer's words."""
     is_slow = dip.descent > _ABRUPT_STEPS
     subject, verb = _WORDS.get(dip.signal, (f"The mean {dip.signal}", "fell"))
     text = f"{subject} {verb} from {dip.level:.3g} to {dip.value:.3g} "
@@ -98,6 +97,7 @@ def finding_of(dip: Dip, when: str = "") -> Finding:
     values = {"level": dip.level, "value": dip.value, "steps": dip.last - dip.step + 1}
     length = counted(values["steps"], "step")
     text += f", and came back after {length}." if dip.has_recovered else f", for {length} or more."
+    text = " ".join([text, *circumstances])
     terms, reasons = _most_changed(dip.terms), _most_changed(dip.reasons)
     if terms:
         text += f" The reward terms that changed most: {_listed(terms)}."
@@ -121,7 +121,6 @@ def _judged(
     run: LoggedRun, index: RunIndex, topic: str, dip: Dip, found: Sequence[_Circumstance]
 ) -> Finding:
     """Returns a dip's finding, with its circumstances and the severity that they give it."""
-    finding = finding_of(dip, _moment(index, dip.step))
     sentences, causes = [each.sentence for each in found], {each.cause for each in found}
     if causes.isdisjoint({"setting", "curriculum"}):
         sentences += _wider_command(run, dip)
@@ -136,7 +135,7 @@ def _judged(
         excuse = "Such a dip is ordinary while a young policy explores."
     elif not causes and dip.signal == run_folder.REWARD and _is_clipped(dip):
         excuse = "The reward was mostly clipped to 0 before it too, so this says little."
-    finding = functools.reduce(Finding.extended, sentences, finding)
+    finding = finding_of(dip, _moment(index, dip.step), sentences)
     finding = dataclasses.replace(finding, topic=topic)
     if excuse is None:
         return with_checkpoint(finding, index, dip.step)

@@ -52,6 +52,7 @@ _ADVICE = {
     (KL, True): "Each update throws the policy far away. Lower the learning rate or the number of "
     "epochs, or adapt the rate to the KL divergence.",
 }
+_DISCOUNTS = "gamma", "discount", "discounting"
 _ADVICE_ON_NAN = (
     "Look for a NaN or a huge value in the observations and rewards before it, or lower the "
     "learning rate and clip the gradients."
@@ -221,6 +222,11 @@ def _finding(index: RunIndex, found: list[Failure]) -> Finding:
     else:
         topic = f"{first.name}/{'explodes' if first.is_high else 'collapses'}"
         advice = _ADVICE[first.name, first.is_high] if first.lasts else ""
+    for key, value in index.setup.settings.items() if first.name == VALUE_LOSS else ():
+        if key.endswith(_DISCOUNTS) and isinstance(value, int | float) and value > 1:
+            advice = (
+                f"The discount {key} is {value:g}, so the values have no bound. Set it below 1."
+            )
     # One large update is common, and a policy mostly gets over it.
     is_grave = first.lasts and (first.name != KL or first.steps[-1] > first.seen or bool(others))
     severity = WARNING if is_grave or broken else NOTE

@@ -57,7 +57,7 @@ class RunExamination:
     def findings(self) -> list[Finding]:
         """Returns the findings of the run's checks, and those of the other checks on its clips."""
         index, checks = self._run.reader.read(), registry.registered("history")
-        clips = [each for each in index.clips if self._may_have_env(each)]
+        clips = [c for c in index.clips if self._env is None or self._env in c.read_envs()]
         chosen = {each: _chosen(each, clips) for each in checks}
         wanted = collections.defaultdict(list)
         for check, some in chosen.items():
@@ -81,20 +81,12 @@ class RunExamination:
         results += of_run(self._run, self._env)
         return examination.in_order(results, [self._scope(index, chosen, len(clips))])
 
-    def _may_have_env(self, clip: ClipFiles) -> bool:
-        # Only one rank's envs are listed.
-        return self._env is None or self._env in clip.envs or len(clip.paths) > 1
-
     def _of_clip(self, check: Check, clip: ClipFiles) -> list[Finding] | None:
         """Returns a check's findings on a clip, or None if the clip cannot be examined."""
         key = clip.paths, check
         if key not in self._results and clip.paths not in self._unusable:
             try:
-                history = self._history(clip)
-                if self._env in (None, *history.env_ids):
-                    self._results[key] = examination.of_history(check, history, self._env)
-                else:
-                    self._unusable.add(clip.paths)
+                self._results[key] = examination.of_history(check, self._history(clip), self._env)
             except errors.Error as error:
                 self._unusable.add(clip.paths)
                 what = "An incident" if clip.why == INCIDENT else "A clip"
@@ -158,27 +150,28 @@ class RunExamination:
         # A clip may lack what shows a fault, such as a reset, so one without it is not enough.
         lasts = recent[-1] or (2 * sum(recent) >= len(recent) and not check.may_be_outgrown)
         clip, found = gravest[-1]
+        source = "The numbers are from the clip of step {:,}."
+        if check.is_built_in and found[0].severity == NOTE:
+            # What is no problem needs no date, and no word once it has gone.
+            if any(recent) or clip.why in (DIP, INCIDENT):
+                yield from (each.extended(source.format(clip.step)) for each in found)
+            return
         if not lasts and seen[-1].clip.step == examined[-1].step:
             clip, found = seen[-1]
             steps, lasts = {each.clip.step for each in seen}, True
         since = self._start(check, _Sighting(clip, found), min(steps), examined, clips)
         began = "the start" if since is None else progress.when(index, since)
-        sentence = (
-            f"It has been so since {began}. The numbers are from the clip of step {clip.step:,}."
-        )
-        severity = None
+        sentence, severity = f"It has been so since {began}.", None
         if not lasts:
-            sentence = (
-                f"It shows from {began} to {progress.when(index, clip.step)}, and not in the "
-                f"newest clips. The numbers are from the clip of step {clip.step:,}."
-            )
+            ended = progress.when(index, clip.step)
+            sentence = f"It shows from {began} to {ended}, and not in the newest clips."
             is_resumed = any(part.first_step > clip.step for part in index.parts)
             is_sure = clip.why == INCIDENT or found[0].severity == FAULT
             severity = NOTE if check.may_be_outgrown or is_resumed or not is_sure else None
         for each in found:
             values = {**each.values, "since_step": since or 0, "clip_step": clip.step}
             changed = dataclasses.replace(each, severity=severity or each.severity, values=values)
-            yield changed.extended(sentence)
+            yield changed.extended(f"{sentence} {source.format(clip.step)}")
 
     def _start(
         self,
@@ -209,12 +202,13 @@ class RunExamination:
             text = f"The run has no clip{with_env}, so only its curves were examined."
             text = text if index.points else "The run has no rows yet, so nothing was examined."
             return not_examined(text, clips=0)
-        text = f"Of the run's rows, only those in its {counted(count, 'clip')}{with_env} are kept."
+        text = f"Of its rows, the run has kept only {counted(count, 'clip')}{with_env}."
         for which, words in (("some", "what lasts"), ("all", "rare events")):
             fewest = min((len(v) for c, v in chosen.items() if c.clips == which), default=count)
-            text += f" {fewest:,} of them were examined for {words}." * (fewest < count)
+            text += f" The search for {words} took {fewest:,} of them." * (fewest < count)
         for which, words in (("newest", "Only the newest was"), ("none", "None was")):
-            if names := [each.name for each in chosen if each.clips == which]:
+            # The three lines of progress stand in for the built-in checks that get no clip.
+            if names := [c.name for c in chosen if c.clips == which and not c.is_built_in]:
                 text += f" {words} examined for {joined(names)}."
         return not_examined(text, clips=count)
 

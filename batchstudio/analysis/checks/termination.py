@@ -58,9 +58,10 @@ def ends_at_once(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     short = ends.failed & (ends.age <= limit)
     if not boundaries.has_exact_starts(history):
         # A rollout with no auto-reset stays done from its first fall on.
-        short &= ~((ends.age > limit).any(axis=0) & ends.done[-_MIN_EPISODES:].all(axis=0))
+        stays_done = (ends.age > limit).any(axis=0) & ends.done[-_MIN_EPISODES:].all(axis=0)
+        short &= ~stays_done | ((ends.done[:-1] & ~ends.done[1:]).sum(axis=0) >= _MIN_EPISODES)
     steps_lost = (ends.age * short).sum(axis=0)
-    is_stuck = (short.sum(axis=0) >= _MIN_EPISODES) & (steps_lost >= _NEARLY_ALL * len(short))
+    is_stuck = (short.sum(axis=0) >= _MIN_EPISODES) & (2 * steps_lost >= len(short))
     is_stuck &= asked | (env is None)
     count, begun = int(short[:, asked].sum()), int(ends.begins[:, asked].sum())
     # Ordinary falls go on after the first few steps. Those of a bad start do not.

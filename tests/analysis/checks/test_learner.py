@@ -62,6 +62,12 @@ def test_a_failure_is_one_finding_with_its_start_and_checkpoint(tmp_path, curves
     assert found.values["checkpoint"] == "model_30.pt"
 
 
+@pytest.mark.parametrize("gamma", [0.99, 1.03])
+def test_a_discount_above_1_is_named_with_the_value_loss(tmp_path, gamma):
+    run = trained(tmp_path, settings=lambda _: {"gamma": gamma}, value_loss=then(0.1, 2, 50, 1e4))
+    assert ("The discount gamma is" in found_in(run)[0].text) == (gamma > 1)
+
+
 @pytest.mark.parametrize(
     "curves",
     [

@@ -5,6 +5,7 @@ import pytest
 
 import batchstudio as bs
 from batchstudio import cli
+from batchstudio.analysis.checks import registry
 from tests.support import logged
 
 pytestmark = pytest.mark.usefixtures("own_checks")
@@ -82,7 +83,25 @@ def test_a_healthy_run_is_told_in_three_lines_and_what_was_examined(run, capsys)
     assert (
         f"No fault or warning in {len(run.clips)} clips and {len(run.curves)} curves" in printed.out
     )
-    assert "Of the run's rows, only those in its" in printed.err
+    assert f"the run has kept only {len(run.clips)} clips" in printed.err
+    assert "None was examined" not in printed.err
+
+
+def test_an_env_that_a_clip_has_only_by_chance_is_examined(tmp_path):
+    run = logged.log(tmp_path, logged.rows(50, envs=64))
+    env = max(set(run.clips[0].sample) - set(run.clips[0].files.envs))
+    assert run.explain(env)[-1].values == {"clips": 1}
+
+
+@pytest.mark.parametrize(("last", "count"), [(2500, 0), (STEPS, 1)])
+def test_a_built_in_note_has_no_date_and_is_dropped_once_it_has_gone(run, last, count):
+    def mine(history):
+        return [bs.Finding("mine", "note", "Look.")] * (history.steps[-1] < last)
+
+    mine.__module__ = f"{registry.__package__}.mine"
+    bs.check(clips="some")(mine)
+    texts = [each.text for each in run.explain() if each.kind == "mine"]
+    assert texts == [f"Look. The numbers are from the clip of step {run.clips[-1].step:,}."] * count
 
 
 def explained(*findings):

@@ -50,6 +50,13 @@ def test_a_robot_that_starts_upside_down():
     assert "tilted by 180°" in stool.found(MODEL, arrays)["termination/at_once"].text
 
 
+def test_a_few_lucky_episodes_do_not_make_it_a_matter_of_some_envs():
+    done = np.random.default_rng(0).random((120, 16)) < 0.9
+    done[20:60, ::2] = False
+    finding = stool.found(MODEL, standing() | {"done": done})["termination/at_once"]
+    assert finding.severity == "fault" and finding.text.startswith("Episodes end at once")
+
+
 def test_one_env_of_many_and_a_part_of_the_episodes():
     done = np.zeros((120, 16), bool)
     done[:, 5] = True
