@@ -219,9 +219,7 @@ class _Side(NamedTuple):
         """Returns how many episodes have ended for each reason."""
         fine = self.run.fine.between(self.steps.start, self.steps.stop - 1)
         if not len(fine.steps):
-            return sum(
-                (collections.Counter(p.episodes) for p in self.points), collections.Counter()
-            )
+            return progress.endings_of(self.points)
         counts = {
             name.removeprefix(fine_curves.REASONS): round(np.nansum(rates * fine.envs) * BIN_STEPS)
             for name, rates in fine.curves.items()
@@ -345,10 +343,10 @@ def _endings(a: _Side, b: _Side) -> tuple[dict[str, tuple[float, float]], bool]:
 def _only_in(own: Sequence[Finding], other: Sequence[Finding]) -> list[Finding]:
     """Returns the first finding of each key that the other run lacks, or has only as a note."""
     known = {each.key for each in other}
-    grave = {each.key for each in other if each.severity != NOTE}
+    severe = {each.key for each in other if each.severity != NOTE}
     found: dict[str, Finding] = {}
     for each in own:
-        if not each.is_left_out and each.key not in (known if each.severity == NOTE else grave):
+        if not each.is_left_out and each.key not in (known if each.severity == NOTE else severe):
             found.setdefault(each.key, each)
     return list(found.values())
 

@@ -72,7 +72,7 @@ class Progress:
         first, last = (_leading(each, size, index.num_envs) for each in (ended, ended[::-1]))
         for name, curve in (("return", EPISODE_REWARD), ("episode_length", EPISODE_LENGTH)):
             trends[name] = Trend(_mean_of_episodes(first, curve), _mean_of_episodes(last, curve))
-        endings = sum((collections.Counter(each.episodes) for each in last), collections.Counter())
+        endings = endings_of(last)
         terms = _means_of_terms(index, late)
         is_young = sum(point.rows for point in index.points) < YOUNG_STEPS
         return cls(
@@ -140,6 +140,11 @@ def steps_of(index: RunIndex) -> range:
     return range(index.points[0].step + 1 - max(index.points[0].rows, 1), index.points[-1].step + 1)
 
 
+def endings_of(points: Sequence[Point]) -> collections.Counter[str]:
+    """Returns how many episodes have ended for each reason."""
+    return sum((collections.Counter(each.episodes) for each in points), collections.Counter())
+
+
 def has_learner(index: RunIndex) -> bool:
     """Returns whether a run has the curves of an optimiser."""
     return any(name.startswith(LEARNER) for name in index.curve_names)
@@ -155,15 +160,11 @@ def mean_in(index: RunIndex, name: str, steps: range) -> float:
         values = index.fine.curves[name][own]
         if np.isfinite(values).any():
             return float(values.mean(where=np.isfinite(values)))
-    pairs = [
-        (point.curves[name][1], rows)
-        for point in index.points
-        if name in point.curves
-        and (
-            rows := min(point.step + 1, steps.stop) - max(point.step + 1 - point.rows, steps.start)
-        )
-        > 0
-    ]
+    pairs = []
+    for point in (each for each in index.points if name in each.curves):
+        rows = min(point.step + 1, steps.stop) - max(point.step + 1 - point.rows, steps.start)
+        if rows > 0:
+            pairs.append((point.curves[name][1], rows))
     return _weighted_mean(pairs)
 
 

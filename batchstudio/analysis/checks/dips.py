@@ -169,13 +169,9 @@ def _of_setup(dip: Dip, index: RunIndex) -> Iterator[_Circumstance]:
     counts = collections.Counter(each.key for each in index.setup.changes)
     changed.sort(key=lambda each: counts[each.key])
     for each in changed[:_MAX_NAMED]:
-        is_scheduled = _is_scheduled(each, index)
+        key, is_scheduled = each.key, _is_scheduled(each, index)
         text = f"At {_moment(index, each.step)}, "
-        text += (
-            f"a curriculum changed {each.key}"
-            if is_scheduled
-            else f"the setting {each.key} changed"
-        )
+        text += f"a curriculum changed {key}" if is_scheduled else f"the setting {key} changed"
         cause = "curriculum" if is_scheduled else "setting"
         yield _Circumstance(cause, f"{text} from {each.old} to {each.new}.")
     if len(changed) > _MAX_NAMED:

@@ -200,7 +200,7 @@ def _failure(check: Check, error: BaseException) -> Finding:
 def in_order(results: Results, notes: Iterable[Finding] = ()) -> list[Finding]:
     """Returns the faults, the warnings, the notes, and then what was left out.
 
-    A cause takes the place of its symptoms, and the gravest of their severities.
+    A cause takes the place of its symptoms, and the highest of their severities.
     """
     # A run's curves know more than its clips do of the same fault.
     of_run = {f.key for check, found in results if check.of == "run" for f in found if f.topic}

@@ -33,7 +33,7 @@ def joint_range(history: BaseHistory) -> Iterator[Finding]:
 def _narrow_range(history: BaseHistory, drives: Drives) -> Finding | None:
     envs = history.store.typical
     (low, high), target = drives.joint_range[:, envs], drives.target[:, envs]
-    width = np.median(high - low, axis=0)
+    width = drives.usual_width
     is_far = (target < 2 * low - high) | (target > 2 * high - low)
     found = drives.is_hinge & (width < _NARROW)
     # A joint or two may be locked on purpose, but a whole robot is not.

@@ -132,11 +132,11 @@ class _LearnerCurve:
             return
         lowest = np.minimum.accumulate(np.minimum(values, first))
         is_high = values > np.maximum(np.minimum(_STD_GROWTH * first, _STD_REBOUND * lowest), first)
-        yield from self._left(is_high, 1, first)
+        yield from self._departures(is_high, 1, first)
         share = _STD_COLLAPSE if self._has_gained() else _STD_COLLAPSE_WITHOUT_GAIN
         # A policy that was loaded may have done its learning before this run.
         share = _STD_COLLAPSE if values[0] < share * first else share
-        yield from self._left(values < share * first, -1, first)
+        yield from self._departures(values < share * first, -1, first)
 
     def _of_value_loss(self) -> Iterator[Failure]:
         values = self._values
@@ -152,16 +152,16 @@ class _LearnerCurve:
             is_high[at] = values[at] > max(
                 _LOSS_GROWTH * np.median(allowed), _LOSS_OVER_EARLY * early
             )
-        yield from self._left(is_high, 1)
+        yield from self._departures(is_high, 1)
         if not self._has_gained():
-            yield from self._left(values < _LOSS_COLLAPSE * np.median(values[:3]), -1)
+            yield from self._departures(values < _LOSS_COLLAPSE * np.median(values[:3]), -1)
 
     def _of_kl(self) -> Iterator[Failure]:
         is_high = self._values > _KL_LIMIT
         # Brax's first epoch also moves the normaliser of the observations a long way.
         is_high[0] = False
         if is_high.sum() > 1 or self._values.max() > _KL_GROWTH * np.median(self._values):
-            yield from self._left(is_high, 1)
+            yield from self._departures(is_high, 1)
 
     def _has_gained(self) -> bool:
         """Returns whether the reward has risen since the run's start, or failures have halved."""
@@ -173,7 +173,9 @@ class _LearnerCurve:
         )
         return failed_first > 2 * failed_last or not last - first <= _MIN_GAIN * abs(first)
 
-    def _left(self, is_wrong: np.ndarray, sign: int, start: float = np.nan) -> Iterator[Failure]:
+    def _departures(
+        self, is_wrong: np.ndarray, sign: int, start: float = np.nan
+    ) -> Iterator[Failure]:
         """Yields the last stretch of wrong values, from where the curve left its course."""
         if not is_wrong.any():
             return
@@ -228,8 +230,8 @@ def _finding(index: RunIndex, found: list[Failure]) -> Finding:
                 f"The discount {key} is {value:g}, so the values have no bound. Set it below 1."
             )
     # One large update is common, and a policy mostly gets over it.
-    is_grave = first.lasts and (first.name != KL or first.steps[-1] > first.seen or bool(others))
-    severity = WARNING if is_grave or broken else NOTE
+    is_severe = first.lasts and (first.name != KL or first.steps[-1] > first.seen or bool(others))
+    severity = WARNING if is_severe or broken else NOTE
     severity = FAULT if broken and broken.lasts else severity
     symptoms = ["dip/learner"] if first.lasts else []
     step = first.steps.start

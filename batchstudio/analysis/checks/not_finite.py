@@ -333,9 +333,9 @@ def _huge_before(onset: Onset) -> str | None:
         return None
     for name in before.dtype.names or ():
         is_input = signals.kind_of(name) == signals.OBS and onset.topic == "action"
-        if (is_input or name == "action") and (
-            size := float(np.abs(before[name]).max(initial=0))
-        ) > _HUGE:
+        if not (is_input or name == "action"):
+            continue
+        if (size := float(np.abs(before[name]).max(initial=0))) > _HUGE:
             return f"its {name} had reached {size:.3g}"
     return None
 

@@ -40,8 +40,7 @@ def self_collision(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     starts = boundaries.starts(history)
     starts = starts.where(numerics.spread(np.arange(len(starts.rows)), _TRIED_POSES))
     begun = scene.overlaps(history, starts)
-    is_deep = begun["depth"] > _MORE_THAN_A_TOUCH * scene.radius[begun["geom"]].min(axis=1)
-    at_start = _shares(scene, begun[is_deep], len(starts.rows))
+    at_start = _shares(scene, begun[_is_more_than_a_touch(scene, begun)], len(starts.rows))
     wrong = [
         pair
         for pair in often
@@ -114,13 +113,13 @@ def falls_through(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     if not (scene.free_bodies and len(scene.ground)):
         return
     qpos, ends = history.read("qpos"), boundaries.of(history)
-    low, high = scene.bounds[scene.ground, 0], scene.bounds[scene.ground, 1]
+    bottom = scene.bounds[scene.ground, 0, 2].min()
     goes_on = ends.is_sound[1:] & ends.is_sound[:-1] & ~ends.begins[1:]
     goes_on &= reading.is_asked(history, env)
     for body in scene.free_bodies:
         place = np.where(ends.is_sound[..., None], qpos[..., body.address : body.address + 3], 0)
         speed = -np.diff(place[..., 2], axis=0) / history.dt
-        is_below = goes_on & (place[1:, :, 2] < low[:, 2].min() - body.size)
+        is_below = goes_on & (place[1:, :, 2] < bottom - body.size)
         # A state that is diverging goes anywhere, but not for three rows at the pace of a fall.
         is_below[1:] &= np.abs(np.diff(speed, axis=0) / history.dt / scene.gravity - 1) < 0.5
         is_below &= speed > _FALLING_SPEED
@@ -128,11 +127,10 @@ def falls_through(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         for column in np.flatnonzero(is_below.sum(axis=0) >= 3).tolist():
             row = int(is_below[:, column].argmax()) + 1
             point = place[row, column]
-            above = ((low[:, :2] <= point[:2]) & (point[:2] <= high[:, :2])).all(axis=1)
-            if not above.any():
+            if not len(above := scene.ground_at(point)):
                 # It has gone over the edge.
                 continue
-            ground, name = scene.name(scene.ground[above][0]), scene.body_name(body.body)
+            ground, name = scene.name(above[0]), scene.body_name(body.body)
             env, step = reading.place(history, row, column)
             text = (
                 f"In env {env}, {name} has passed through {ground}, and at step {step:,} it is "
@@ -183,9 +181,12 @@ def _is_own(scene: CollisionScene, found: np.ndarray) -> np.ndarray:
     body = model.body_weldid[model.geom_bodyid[geom]]
     is_first_link = model.body_weldid[model.body_parentid[body]] == 0
     is_mounted = is_first_link & (model.body_dofnum[body] == 1) & np.isfinite(scene.radius[other])
-    is_deep = found["depth"] > _MORE_THAN_A_TOUCH * scene.radius[found["geom"]].min(axis=1)
-    in_mount = is_mounted & is_deep & (scene.thing[other] == 0)
+    in_mount = is_mounted & _is_more_than_a_touch(scene, found) & (scene.thing[other] == 0)
     return (scene.thing[geom] == scene.thing[other]) | in_mount
+
+
+def _is_more_than_a_touch(scene: CollisionScene, found: np.ndarray) -> np.ndarray:
+    return found["depth"] > _MORE_THAN_A_TOUCH * scene.radius[found["geom"]].min(axis=1)
 
 
 def _bodies(scene: CollisionScene, found: np.ndarray) -> np.ndarray:

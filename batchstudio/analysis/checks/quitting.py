@@ -57,13 +57,13 @@ def quitting_pays(run: LoggedRun) -> Iterator[Finding]:
         progress.mean_in(index, name, after.steps)
         for name in (fine_curves.FAILED, fine_curves.BEGUN)
     )
-    state = progress.Progress.of(index)
-    reason = next(iter(state.endings), channels.BY_THE_TASK)
+    trend = progress.Progress.of(index)
+    reason = next(iter(trend.endings), channels.BY_THE_TASK)
     if not failed > _MIN_FAILED_SHARE * begun or _ends_in_success(reason, newest_history(run)):
         return
     since = f"From {progress.when(index, before.steps[-1])} to "
     since += progress.when(index, after.steps[-1])
-    yield _finding(stretches, pair, since, reason, state.terms)
+    yield _finding(stretches, pair, since, reason, trend.terms)
 
 
 @check(title=_TITLE, order=50, clips="some")
@@ -157,12 +157,12 @@ def _ends_in_success(reason: str, history: BaseHistory | None) -> bool:
         return False
     if ledger.has_word(reason, GOAL):
         return True
-    book, done = ledger.ledger_of(history), history.read("done") != 0
-    is_last = book.is_known & done & (history.read("truncated") == 0)
-    if book.reward is None or not is_last.any() or not (book.is_known & ~done).any():
+    paid, done = ledger.ledger_of(history), history.read("done") != 0
+    is_last = paid.is_known & done & (history.read("truncated") == 0)
+    if paid.reward is None or not is_last.any() or not (paid.is_known & ~done).any():
         return False
     # A goal is paid for, or is where a distance is smallest. A fall is no better than other steps.
-    last, others = np.median(book.reward[is_last]), book.reward[book.is_known & ~done]
+    last, others = np.median(paid.reward[is_last]), paid.reward[paid.is_known & ~done]
     return bool((others < last).mean() > 0.8)
 
 

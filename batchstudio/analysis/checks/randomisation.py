@@ -1,5 +1,6 @@
 """Finds a randomiser that compounds or misses a twin, and envs that share their random numbers."""
 
+import itertools
 from collections.abc import Hashable, Iterator
 
 import mujoco
@@ -46,9 +47,7 @@ def compounding(history: BaseHistory) -> Iterator[Finding]:
         drawn = randomised.parameters(models, both)
         chance = _FALSE_ALARM_CHANCE / max(len(drawn), 1)
         memory = [_memory(*each.values.astype(float).reshape(2, -1), env, chance) for each in drawn]
-        if drifting := [
-            each for each, correlation in zip(drawn, memory, strict=True) if correlation
-        ]:
+        if drifting := list(itertools.compress(drawn, memory)):
             yield _compounds(models, drifting, np.median(list(filter(None, memory))), env, step)
 
 
@@ -146,13 +145,8 @@ def _shapes(model: mujoco.MjModel, kind: str) -> list[Hashable]:
         body = bodies[model.geom_bodyid[index]]
         form = np.append(model.geom_size[index], model.geom_pos[index])
         touches = bool(model.geom_contype[index] | model.geom_conaffinity[index])
-        return body and (
-            body,
-            model.geom_type[index],
-            rounded(form),
-            touches,
-            model.geom_group[index],
-        )
+        looks = model.geom_type[index], rounded(form), model.geom_group[index]
+        return body and (body, looks, touches)
 
     def joint(index: int) -> Hashable:
         body = model.jnt_bodyid[index]
@@ -229,10 +223,8 @@ def _shared_draws(history: BaseHistory) -> Iterator[str]:
     models = history.store.origin.models
     for field, values in models.fields_of(history.env_ids).items():
         if field not in randomised.DERIVED_FIELDS and not randomised.varies(values).any():
-            nominal, own = (
-                nominal_field(models.nominal, field).astype(float),
-                values[0].astype(float),
-            )
+            nominal = nominal_field(models.nominal, field).astype(float)
+            own = values[0].astype(float)
             with np.errstate(all="ignore"):
                 forms = own, own / nominal, own - nominal
             is_new = randomised.varies(np.stack([own, nominal]), 0.01)

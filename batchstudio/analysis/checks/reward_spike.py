@@ -6,7 +6,7 @@ import numpy as np
 
 from batchstudio.analysis import progress
 from batchstudio.analysis.checks.registry import WARNING, Finding, LoggedRun, check
-from batchstudio.analysis.measures import ledger
+from batchstudio.analysis.measures import ledger, reading
 from batchstudio.analysis.measures.ledger import FALL, GOAL, Term
 from batchstudio.analysis.wording import counted, times
 from batchstudio.history.base_history import BaseHistory
@@ -37,36 +37,32 @@ def reward_spike(history: BaseHistory) -> Iterator[Finding]:
     if len(history.steps) < _MIN_STEPS or history.channels.get("reward") != ():
         return
     # Nearly all clips end here, before their terms are read.
-    sizes = np.abs(history.read("reward").astype(float))
-    sizes[~np.isfinite(sizes)] = 0
+    sizes = np.nan_to_num(np.abs(reading.floats(history, "reward")[..., 0]))
     if not sizes.max() > _SPIKE * (usual := _usual(sizes, history)):
         return
-    book = ledger.ledger_of(history)
-    if book.factor is not None:
-        usual = max(
-            usual, book.factor * _usual(np.abs(list(book.values.values())).sum(axis=0), history)
-        )
-    is_spike = book.is_known & (sizes > _SPIKE * usual)
-    if book.reward is None or not usual or is_spike.mean() > _MAX_SHARE:
+    paid = ledger.ledger_of(history)
+    if paid.factor is not None:
+        of_terms = np.abs(list(paid.values.values())).sum(axis=0)
+        usual = max(usual, paid.factor * _usual(of_terms, history))
+    is_spike = paid.is_known & (sizes > _SPIKE * usual)
+    if paid.reward is None or not usual or is_spike.mean() > _MAX_SHARE:
         return
     for flag in channels.success_flags(history.store.layout.record):
         is_spike &= (history.read(flag) != 1) | (sizes > _LARGEST_BY_DESIGN * max(usual, 1))
-    is_spike &= (book.reward < 0) | (sizes > _LARGEST_KERNEL)
+    is_spike &= (paid.reward < 0) | (sizes > _LARGEST_KERNEL)
     # A bonus that is paid by design may be larger than a spike.
-    largest = np.argsort(-np.where(is_spike, sizes, 0), axis=None)[
-        : min(is_spike.sum(), _MAX_TRIED)
-    ]
+    largest = np.argsort(-np.where(is_spike, sizes, 0), axis=None)[: is_spike.sum()]
     done = history.read("done")
-    for at in zip(*np.unravel_index(largest, sizes.shape), strict=True):
-        value, ratio = float(book.reward[at]), float(sizes[at] / usual)
-        term = max(book.values, key=lambda each, at=at: abs(book.values[each][at]), default=None)
-        if term is not None and abs(book.values[term][at]) * (book.factor or 1) < abs(value) / 2:
+    for at in zip(*np.unravel_index(largest[:_MAX_TRIED], sizes.shape), strict=True):
+        value, ratio = float(paid.reward[at]), float(sizes[at] / usual)
+        term = max(paid.values, key=lambda each, at=at: abs(paid.values[each][at]), default=None)
+        if term is not None and abs(paid.values[term][at]) * (paid.factor or 1) < abs(value) / 2:
             term = None
-        if term is not None and (book.values[term] != 0).mean() > 0.25:
+        if term is not None and (paid.values[term] != 0).mean() > 0.25:
             # A dense term may still have a bonus or a penalty for the episode's end in it.
-            if not (done[at] and _is_fixed(book.values[term], at, usual / (book.factor or 1))):
+            if not (done[at] and _is_fixed(paid.values[term], at, usual / (paid.factor or 1))):
                 break
-        elif not _is_by_design(book.reward, at, usual, bool(done[at]), term):
+        elif not _is_by_design(paid.reward, at, usual, bool(done[at]), term):
             break
         is_spike[at] = False
     else:

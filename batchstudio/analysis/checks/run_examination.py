@@ -5,6 +5,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import pathlib
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -42,7 +43,7 @@ _KEPT_OPEN = 8
 # No policy learns a skill within so many steps, which are four iterations of PPO.
 _FIRST_STEPS = 100
 
-_Paths = tuple[object, ...]
+_Paths = tuple[pathlib.Path, ...]
 
 
 class RunExamination:
@@ -144,12 +145,12 @@ class RunExamination:
         index: RunIndex,
     ) -> Iterator[Finding]:
         """Yields the newest findings of a state that lasts, and says since when it has."""
-        gravest = [each for each in seen if each.rank == min(other.rank for other in seen)]
-        steps = {each.clip.step for each in gravest}
+        most_severe = [each for each in seen if each.rank == min(other.rank for other in seen)]
+        steps = {each.clip.step for each in most_severe}
         recent = [clip.step in steps for clip in examined[-_NEWEST:]]
         # A clip may lack what shows a fault, such as a reset, so one without it is not enough.
         lasts = recent[-1] or (2 * sum(recent) >= len(recent) and not check.may_be_outgrown)
-        clip, found = gravest[-1]
+        clip, found = most_severe[-1]
         source = "The numbers are from the clip of step {:,}."
         if check.is_built_in and found[0].severity == NOTE:
             # What is no problem needs no date, and no word once it has gone.
@@ -221,7 +222,7 @@ class _Sighting(NamedTuple):
 
     @property
     def rank(self) -> int:
-        """The index of their gravest severity."""
+        """The index in `SEVERITIES` of the most severe of them."""
         return min(SEVERITIES.index(each.severity) for each in self.findings)
 
 
@@ -258,7 +259,7 @@ def _spread(clips: Sequence[ClipFiles], count: int) -> list[ClipFiles]:
 
 
 def _of_events(seen: list[_Sighting], num_clips: int, index: RunIndex) -> Iterator[Finding]:
-    """Yields the findings of the first clip in which they are gravest, and says if they recur."""
+    """Yields the findings of the first clip that has them at their worst, and says how often."""
     clip, found = min(seen, key=lambda each: each.rank)
     # Their counts and shares are those of one clip, and not of the batch or the run.
     source = f"This is from the clip of step {clip.step:,}"

@@ -65,7 +65,7 @@ _SYMPTOMS = (
     *("saturation/stuck", "saturation/large_actions", "chatter/action", "chatter/shake"),
     *("joint_limit/pinned", "penetration/through"),
 )
-_OF_A_GRAVE_ONE = "learner/value_loss", "learner/not_finite", "dip"
+_OF_A_SEVERE_ONE = "learner/value_loss", "learner/not_finite", "dip"
 _TAGGED_CHECKPOINT = "The newest checkpoint at the end of these rows is"
 
 
@@ -234,12 +234,17 @@ def _finding(history: BaseHistory, found: _Runaway) -> Finding | None:
     loop = _fed_back(history, found) if found.topic == ACTION and found.is_growing else None
     values["is_fed_back"] = loop is not None
     is_mild = found.topic == OBSERVATION or (found.topic == ACTION and ratio < _SURELY)
-    if is_mild and found.is_growing and not loop and ratio < _FOLLOWING * _haste(history, found):
+    if (
+        is_mild
+        and found.is_growing
+        and not loop
+        and ratio < _FOLLOWING * _relative_speed(history, found)
+    ):
         return None
-    is_grave = bool(len(lost) or loop or ratio >= _SURELY or abs(found.peak) >= _ABSURD)
+    is_severe = bool(len(lost) or loop or ratio >= _SURELY or abs(found.peak) >= _ABSURD)
     return Finding(
         "runaway",
-        FAULT if is_grave else WARNING,
+        FAULT if is_severe else WARNING,
         f"{text} {_advice(found, loop)}",
         env,
         steps[found.first if found.is_growing else found.last],
@@ -250,12 +255,12 @@ def _finding(history: BaseHistory, found: _Runaway) -> Finding | None:
         explains=[
             *_SYMPTOMS,
             *(("not_finite", "cause") if len(lost) else ()),
-            *(_OF_A_GRAVE_ONE if ratio >= _SURELY else ()),
+            *(_OF_A_SEVERE_ONE if ratio >= _SURELY else ()),
         ],
     )
 
 
-def _haste(history: BaseHistory, found: _Runaway) -> float:
+def _relative_speed(history: BaseHistory, found: _Runaway) -> float:
     """Returns how many times as fast as the median env, or as before, a runaway's env moves."""
     speeds = _sizes(history, "qvel").max(axis=2, initial=0)
     own = speeds[: found.last + 1, found.column]
@@ -345,7 +350,7 @@ def runaway_in_curves(run: LoggedRun) -> Iterator[Finding]:
         channel=name,
         values={"peak": peak, "usual": usual, "ratio": abs(peak) / usual},
         topic=f"term/{term}",
-        explains=[*_OF_THE_REWARD, *_OF_A_GRAVE_ONE],
+        explains=[*_OF_THE_REWARD, *_OF_A_SEVERE_ONE],
     )
     yield with_checkpoint(finding, index, step)
 

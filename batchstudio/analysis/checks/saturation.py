@@ -2,9 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
-import mujoco
 import numpy as np
 
 from batchstudio.analysis import numerics, skeleton
@@ -16,7 +14,7 @@ from batchstudio.analysis.measures.drives import MIN_ROWS, Drives, drives_of
 from batchstudio.analysis.numerics import share
 from batchstudio.analysis.wording import counted
 from batchstudio.history.base_history import BaseHistory
-from batchstudio.history.schema import labels, state
+from batchstudio.history.schema import labels
 
 # The shares of the targets that are outside the range: of all joints, surely wrong, and of one.
 _OUTSIDE, _SURELY_OUTSIDE, _OUTSIDE_OF_ONE = 0.5, 0.7, 0.85
@@ -34,13 +32,12 @@ _MIN_ANGLE, _MIN_OF_RANGE, _MIN_OF_FORCE = 0.06, 0.04, 0.06
 # The same as an acceleration, of a hinge and of a slide.
 _MIN_ACCELERATION = 10, 1.2
 _STUCK_SECONDS, _STUCK_SHARE, _ALWAYS = 0.75, 0.4, 0.9
+_TOO_LARGE, _TOO_SMALL, _LARGE_ACTIONS = "action_scale", "small_action_scale", "large_actions"
 _OF_WILD_ACTIONS = (
     *("saturation/stuck", "joint_limit/pinned", "chatter/shake", "chatter/action"),
     *("penetration/through", "runaway/velocity", *POOR_BEHAVIOUR),
     *("reward/clipped", "reward/swamps"),
 )
-
-_Place = tuple[int, int, str, str | int | None]
 
 
 @check(title="Action scale", plot="ctrl", overlay="joints", order=26, clips="some")
@@ -66,7 +63,7 @@ def _targets_outside(history: BaseHistory, drives: Drives) -> Finding | None:
     )
     # Targets beyond one end alone come from the default pose, or from what a policy has learnt.
     outside = np.minimum(below + above, 6 * np.minimum(below, above))
-    width = np.median(high - low, axis=0)
+    width = drives.usual_width
     # A gripper is opened and closed by targets beyond its range.
     is_judged = drives.is_servo & np.isfinite(width) & (drives.is_hinge | ~drives.is_finger)
     # Targets that move in small steps may wander to both ends.
@@ -97,8 +94,7 @@ def _targets_outside(history: BaseHistory, drives: Drives) -> Finding | None:
             f"{values['action']:.3g}. Look at the policy's standard deviation, and clip or "
             "penalise the actions."
         )
-        finding = _of_scale(history, drives, worst, WARNING, text, values)
-        return dataclasses.replace(finding, topic="large_actions", title="Large actions")
+        return _finding(history, drives.inputs[worst], _LARGE_ACTIONS, WARNING, text, values)
     text = f"The action scale is too large: {text}"
     if np.isfinite(scale):
         values["scale"] = scale
@@ -110,13 +106,13 @@ def _targets_outside(history: BaseHistory, drives: Drives) -> Finding | None:
         "range or less, and check its units."
     )
     severity = FAULT if mean >= _SURELY_OUTSIDE else WARNING
-    return _of_scale(history, drives, worst, severity, text, values)
+    return _finding(history, drives.inputs[worst], _TOO_LARGE, severity, text, values)
 
 
 def _forces_clipped(history: BaseHistory, drives: Drives) -> Finding | None:
     """Finds forces that are clipped by ordinary actions. Bang-bang control takes large ones."""
     envs = history.store.typical
-    limit = np.median(np.abs(drives.force_range[:, envs]).max(axis=0), axis=0)
+    limit = drives.usual_limit
     is_motor = _controls(drives, actions.FORCE)
     kp = np.median(drives.kp[envs], axis=0)
     demand = drives.scale * np.where(is_motor, 1, kp) / limit
@@ -139,32 +135,19 @@ def _forces_clipped(history: BaseHistory, drives: Drives) -> Finding | None:
         f"limit of {limit[worst]:.3g} {drives.force_unit(worst)}. Lower the scale"
         f"{gains and ' or the stiffness'} by that factor, or check the limit."
     )
-    return _of_scale(history, drives, worst, WARNING, text, values)
+    return _finding(history, drives.inputs[worst], _TOO_LARGE, WARNING, text, values)
 
 
-def _of_scale(
-    history: BaseHistory,
-    drives: Drives,
-    drive: int,
-    severity: str,
-    text: str,
-    values: dict[str, Any],
+def _finding(
+    history: BaseHistory, ctrl: int, topic: str, severity: str, text: str, values: dict[str, float]
 ) -> Finding:
-    return Finding(
-        "saturation",
-        severity,
-        text,
-        *_place(history, drives, drive),
-        values,
-        topic="action_scale",
-        explains=_OF_WILD_ACTIONS,
-    )
-
-
-def _place(history: BaseHistory, drives: Drives, drive: int) -> _Place:
-    """Returns an env, a step, a channel and a component that show what all envs are given."""
-    name = reading.component(history, "ctrl", drives.inputs[drive])
-    return *reading.place(history, -1, history.store.typical[0]), "ctrl", name
+    """Returns a finding about what all envs are given, which one typical env's `ctrl` shows."""
+    place = reading.place(history, -1, history.store.typical[0])
+    component = reading.component(history, "ctrl", ctrl)
+    symptoms = POOR_BEHAVIOUR if topic == _TOO_SMALL else _OF_WILD_ACTIONS
+    finding = Finding("saturation", severity, text, *place, "ctrl", component, values, topic=topic)
+    title = "Large actions" if topic == _LARGE_ACTIONS else None
+    return dataclasses.replace(finding, title=title, explains=symptoms)
 
 
 def _controls(drives: Drives, control: str) -> np.ndarray:
@@ -183,16 +166,15 @@ def _too_small(history: BaseHistory, drives: Drives) -> Finding | None:
     # A policy may make up for a small scale with large actions.
     spread = np.maximum(np.subtract(*np.percentile(action, [84, 16], axis=0)) / 2, 1)
     reach = drives.scale * spread[[each.index if each else 0 for each in drives.meanings]]
-    width = np.median(np.diff(drives.joint_range[:, envs], axis=0)[0], axis=0)
-    limit = np.median(np.abs(drives.force_range[:, envs]).max(axis=0), axis=0)
+    width, limit = drives.usual_width, drives.usual_limit
     is_motor = _controls(drives, actions.FORCE)
     of_range = np.where(drives.is_hinge, np.minimum(2.5 * _MIN_OF_RANGE * width, _MIN_ANGLE), 0)
     of_range = np.where(drives.is_hinge, of_range, _MIN_OF_RANGE * width)
     # A limit may be generous, so on a fixed base the force must be too small for the inertia too.
     inertia = 1 / drives.model.dof_invweight0[drives.model.jnt_dofadr[drives.joints]]
-    brisk = inertia * np.where(drives.is_hinge, *_MIN_ACCELERATION)
+    to_accelerate = inertia * np.where(drives.is_hinge, *_MIN_ACCELERATION)
     of_force = np.where(drives.is_hinge, 1, 2.5) * _MIN_OF_FORCE * limit
-    of_force = np.where(drives.is_floating, of_force, np.minimum(of_force, brisk))
+    of_force = np.where(drives.is_floating, of_force, np.minimum(of_force, to_accelerate))
     needed = np.where(is_motor, of_force, of_range)
     needed = np.where(drives.is_absolute, needed, _MIN_RATE * history.dt)
     is_judged = (is_motor | drives.is_servo) & (drives.is_absolute | drives.is_hinge)
@@ -221,8 +203,7 @@ def _too_small(history: BaseHistory, drives: Drives) -> Finding | None:
             f"scale to {usual}, and check that it is not applied twice."
         )
     severity = FAULT if is_general and np.median(ratio[found]) < 0.2 else WARNING
-    place = _place(history, drives, worst)
-    return _of_small_scale(severity, text, place, values)
+    return _finding(history, drives.inputs[worst], _TOO_SMALL, severity, text, values)
 
 
 def _without_effect(history: BaseHistory, drives: Drives, action: np.ndarray) -> Finding | None:
@@ -247,16 +228,8 @@ def _without_effect(history: BaseHistory, drives: Drives, action: np.ndarray) ->
         "actuator's ctrl stays the same. Look for an action scale of 0, or for an action that is "
         "never applied."
     )
-    place = _place(history, drives, int(found.argmax()))
-    values = {"scale": 0.0, "joints": found.sum()}
-    return _of_small_scale(FAULT if found.all() else WARNING, text, place, values)
-
-
-def _of_small_scale(severity: str, text: str, place: _Place, values: dict[str, Any]) -> Finding:
-    topic = "small_action_scale"
-    return Finding(
-        "saturation", severity, text, *place, values, topic=topic, explains=POOR_BEHAVIOUR
-    )
+    severity, values = FAULT if found.all() else WARNING, {"scale": 0.0, "joints": found.sum()}
+    return _finding(history, drives.inputs[found.argmax()], _TOO_SMALL, severity, text, values)
 
 
 @check(title="At a force limit", plot="saturation", overlay="joints", order=60, clips="some")
@@ -323,11 +296,8 @@ def saturation(history: BaseHistory, env: int | None) -> Iterator[Finding]:
 
 def _obstacle(history: BaseHistory, joint: int, column: int, row: int) -> str | None:
     """Returns the name of a geom that something beyond a joint touches in a row, if any."""
-    model = history.store.origin.models.of(int(history.store.env_ids[column]), history.steps[row])
-    values = history.store.request(np.array([history.steps[row]]), np.array([column])).result()
-    data = mujoco.MjData(model)
-    state.put(model, data, values[0, 0])
-    mujoco.mj_fwdPosition(model, data)
+    frame = history.frame(*reading.place(history, row, column))
+    model, data = frame.model, frame.data
     pairs = data.contact.geom[(data.contact.geom >= 0).all(axis=1)]
     is_own = skeleton.lineage(model)[model.jnt_bodyid[joint]][model.geom_bodyid[pairs]]
     touched = pairs[~is_own & is_own[:, ::-1]]

@@ -25,13 +25,8 @@ _MARGIN_OF_ONE_ENV = 2
 # The heights below which a geom is a sole and a joint an ankle, as shares of the base's height.
 _SOLE, _ANKLE = 0.12, 0.2
 _SYMPTOMS = (
-    *(
-        "saturation/stuck",
-        "saturation/action_scale",
-        "joint_limit/pinned",
-        "termination/ended_early",
-    ),
-    *POOR_BEHAVIOUR,
+    *("saturation/stuck", "saturation/action_scale", "joint_limit/pinned"),
+    *("termination/ended_early", *POOR_BEHAVIOUR),
 )
 
 
@@ -58,8 +53,8 @@ def strength(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         sags &= np.sum(way * (pose - drives.position) * counts, 0) / counts.sum(axis=0) > _SEEN_SAG
         sag = np.where(sags, abs(load) / drives.kp, 0)
 
-    if worst := _worst(history, overload, env):
-        column, drive, subject = worst[0], worst[1], worst[2] + drives.named(*worst[3:])
+    if worst := _worst(history, drives, overload, env):
+        column, drive, subject = worst
         unit, topic, excess = drives.force_unit(drive), "force_limit", overload[column, drive]
         values = {"limit": limit[column, drive], "clipped": clipped[column, drive]}
         text = (
@@ -69,8 +64,8 @@ def strength(history: BaseHistory, env: int | None) -> Iterator[Finding]:
             "the steps. Check the limit against the real motor's, with its gear, and the masses."
         )
         place = "saturation", labels.name_of(drives.model, "actuator", drives.actuators[drive])
-    elif worst := _worst(history, sag / _MAX_SAG, env):
-        column, drive, subject = worst[0], worst[1], worst[2] + drives.named(*worst[3:])
+    elif worst := _worst(history, drives, sag / _MAX_SAG, env):
+        column, drive, subject = worst
         topic, excess = "weak_gains", sag[column, drive] / _MAX_SAG
         values = {"kp": drives.kp[column, drive], "sag": sag[column, drive]}
         values["error"] = error[column, drive]
@@ -98,26 +93,25 @@ def strength(history: BaseHistory, env: int | None) -> Iterator[Finding]:
 
 
 def _worst(
-    history: BaseHistory, excess: np.ndarray, env: int | None
-) -> tuple[int, int, str, np.ndarray, np.ndarray] | None:
+    history: BaseHistory, drives: Drives, excess: np.ndarray, env: int | None
+) -> tuple[int, int, str] | None:
     """Finds where `[envs, n]` ratios are above 1 in most envs, or far above it in one.
 
-    Returns:
-        An env's position, a drive, words that go before the joints' names, whether each drive is
-        affected, and its ratio.
+    It returns an env's position, a drive, and words that say where that is.
     """
-    excess, typical = np.nan_to_num(excess), history.store.typical
-    columns = np.flatnonzero(reading.is_asked(history, env))
-    usual = np.median(excess[typical], axis=0)
+    excess, columns = np.nan_to_num(excess), np.flatnonzero(reading.is_asked(history, env))
+    usual = np.median(excess[history.store.typical], axis=0)
     if (usual > 1).any():
         drive = int(usual.argmax())
         column = int(columns[np.abs(excess[columns, drive] - usual[drive]).argmin()])
-        return (column, drive, "at ", usual > 1, usual) if excess[column, drive] > 1 else None
+        where = f"at {drives.named(usual > 1, usual)}"
+        return (column, drive, where) if excess[column, drive] > 1 else None
     column = int(columns[excess[columns].max(axis=1).argmax()])
-    own, where = excess[column], f"in env {history.store.env_ids[column]}, at "
-    return (
-        (column, int(own.argmax()), where, own > 1, own) if own.max() > _MARGIN_OF_ONE_ENV else None
-    )
+    own = excess[column]
+    if own.max() <= _MARGIN_OF_ONE_ENV:
+        return None
+    where = f"in env {history.store.env_ids[column]}, at {drives.named(own > 1, own)}"
+    return column, int(own.argmax()), where
 
 
 def _default_pose(history: BaseHistory, drives: Drives) -> np.ndarray:

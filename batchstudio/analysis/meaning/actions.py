@@ -48,9 +48,6 @@ class ActionMeaning:
         kp: The stiffness at the joint, in the median env.
         kd: The damping there, with the joint's own.
         in_script: Whether the gains are those of the script's own PD law, on a motor.
-        clip: The lowest and highest action that has an effect, if the script was seen to clip it.
-            An end that was not seen is infinite.
-        unexplained: The share of the standard deviation of `ctrl` that this law misses.
     """
 
     index: int
@@ -65,8 +62,6 @@ class ActionMeaning:
     kp: float
     kd: float
     in_script: bool
-    clip: tuple[float, float] | None
-    unexplained: float
 
 
 class _Law(NamedTuple):
@@ -78,7 +73,6 @@ class _Law(NamedTuple):
     offset: float
     weights: dict[str, float]
     unexplained: float
-    clip: tuple[float, float] | None
 
 
 @once_per_history
@@ -201,19 +195,9 @@ class _Fitter:
         effect = abs(scale) * action[is_used].std()
         if not effect > 1.5 * max(unexplained, _EXACT) * ctrl[is_used].std():
             return None
-        clip = None
-        if unexplained < _EXACT and not others:
-            applied = action + (misses - offset) / scale
-            slack = 0.05 * action[is_used].std() + np.ptp(applied[is_used] - action[is_used])
-            below, above = (is_free & (sign * (applied - action) > slack) for sign in (1, -1))
-            if below.any() or above.any():
-                clip = (
-                    float(np.median(applied[below])) if below.any() else -np.inf,
-                    float(np.median(applied[above])) if above.any() else np.inf,
-                )
         named = dict(zip(others, weights[1:].tolist(), strict=True))
         lag = int(np.bincount(lags[is_used]).argmax())
-        return _Law(index, lag, scale, offset, named, unexplained, clip)
+        return _Law(index, lag, scale, offset, named, unexplained)
 
 
 def _centred(values: np.ndarray, is_used: np.ndarray) -> np.ndarray:
@@ -294,6 +278,4 @@ def _meaning(
         kp=float(kp) if control == POSITION else 0.0,
         kd=float(kd),
         in_script="q" in law.weights and not is_relative,
-        clip=law.clip,
-        unexplained=law.unexplained,
     )

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from batchstudio.analysis import numerics
 from batchstudio.history.inferred_names import ENOUGH_ROWS
 from batchstudio.history.memory_store import begins_episode
 from batchstudio.history.schema import channels, state
@@ -49,8 +50,8 @@ class Excerpt:
         if channels.STATE_WAS_SET in self:
             begins |= self[channels.STATE_WAS_SET].any(axis=2)
         begins |= ~earlier(self.is_sound, 1)
-        index = np.arange(len(rows))[:, None]
-        self.age = index - np.maximum.accumulate(np.where(begins, index, 0), axis=0)
+        begins[0] = True
+        self.age = numerics.run_lengths(~begins)
 
     @property
     def names(self) -> Collection[str]:

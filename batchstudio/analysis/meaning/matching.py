@@ -65,9 +65,8 @@ class _FittedRows:
         """Returns for each row the mean of its episode, over the entries where `counts` is set."""
         counts = np.ones((len(values), 1), bool) if counts is None else counts
         sums = np.add.reduceat(values * counts, self._starts)
-        return (sums / np.maximum(np.add.reduceat(counts, self._starts, dtype=int), 1))[
-            self._of_row
-        ]
+        sizes = np.add.reduceat(counts, self._starts, dtype=int)
+        return (sums / np.maximum(sizes, 1))[self._of_row]
 
 
 def _unit(centred: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -291,9 +290,8 @@ def _is_clipped(seen: np.ndarray, held: np.ndarray) -> np.ndarray:
     """Returns where a number stays at its highest or lowest value while the quantity moves on."""
     found = np.zeros(seen.shape, bool)
     for is_at_end in (seen == seen.max(axis=0), seen == seen.min(axis=0)):
-        spread = np.where(is_at_end, held, -np.inf).max(0) - np.where(is_at_end, held, np.inf).min(
-            0
-        )
+        highest = np.where(is_at_end, held, -np.inf).max(axis=0)
+        spread = highest - np.where(is_at_end, held, np.inf).min(axis=0)
         found |= is_at_end & (is_at_end.sum(axis=0) > 3) & (spread > 0.1 * held.std(axis=0) + 1e-6)
     return found & ((~found).sum(axis=0) >= MIN_ROWS)
 

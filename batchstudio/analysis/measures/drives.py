@@ -68,6 +68,8 @@ class Drives:
         is_held: `[n]`, whether a script computes that law only once in a step.
         force_range: `[2, envs, n]`, the tightest limits of the force. They may be infinite.
         joint_range: `[2, envs, n]`, the same of the position.
+        usual_limit: `[n]`, the size of the larger force limit in the median env.
+        usual_width: `[n]`, the width of the joint's range in the median env.
         is_sound: `[steps, envs, 1]`, whether the row's state is fit to compute with.
         is_upright: `[steps, envs, n]`, False where the joint's robot has fallen over.
         position: `[steps, envs, n]`.
@@ -89,6 +91,8 @@ class Drives:
     is_held: np.ndarray
     force_range: np.ndarray
     joint_range: np.ndarray
+    usual_limit: np.ndarray
+    usual_width: np.ndarray
     is_sound: np.ndarray
     is_upright: np.ndarray
     position: np.ndarray
@@ -188,7 +192,8 @@ def drives_of(history: BaseHistory) -> Drives | None:
             np.sort(np.where(is_motor, gain * ctrl_range, np.nan), axis=0),
             limits("jnt_actfrcrange", joints, model.jnt_actfrclimited),
         ]
-    low, high = np.swapaxes(ranges, 0, 1)
+    lows, highs = np.swapaxes(ranges, 0, 1)
+    force_range = np.array([np.fmax.reduce(lows), np.fmin.reduce(highs)])
 
     by_actuator = {each.actuator: each for each in actions.of(history)}
     meanings = [by_actuator.get(each) for each in ids.tolist()]
@@ -206,6 +211,7 @@ def drives_of(history: BaseHistory) -> Drives | None:
         is_unclipped = sizes[1:] < np.fmax.reduce(sizes, axis=(0, 1))
         is_held = in_script & (share(misses < 0.02 * sizes[1:], is_unclipped, (0, 1)) > 0.8)
     has_stops = model.jnt_limited * (not skeleton.is_disabled(model, "LIMIT", "CONSTRAINT"))
+    joint_range = limits("jnt_range", joints, has_stops)
     is_sound = boundaries.of(history).is_sound[..., None]
     bases = skeleton.free_joint_of_body(model)[model.jnt_bodyid[joints]]
     has_fallen = np.zeros(position.shape, bool)
@@ -225,8 +231,10 @@ def drives_of(history: BaseHistory) -> Drives | None:
         kd=kd,
         in_script=in_script,
         is_held=is_held,
-        force_range=np.array([np.fmax.reduce(low), np.fmin.reduce(high)]),
-        joint_range=limits("jnt_range", joints, has_stops),
+        force_range=force_range,
+        joint_range=joint_range,
+        usual_limit=np.median(np.abs(force_range[:, store.typical]).max(axis=0), axis=0),
+        usual_width=np.median(np.diff(joint_range[:, store.typical], axis=0)[0], axis=0),
         is_sound=is_sound,
         is_upright=~(has_fallen & is_sound),
         position=np.where(is_sound, position, 0),

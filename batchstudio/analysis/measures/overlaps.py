@@ -166,11 +166,14 @@ class CollisionScene:
         moves = self.model.body_weldid[self.model.geom_bodyid[geom]] > 0
         return overlaps["depth"] / harmless * (moves & (self.thing[geom] != self.thing[other]))
 
+    def ground_at(self, point: np.ndarray) -> list[int]:
+        """Returns the geoms of the ground whose boxes are straight above or below a point."""
+        low, high = self.bounds[self.ground, 0, :2], self.bounds[self.ground, 1, :2]
+        return self.ground[((low <= point[:2]) & (point[:2] <= high)).all(axis=1)].tolist()
+
     def top(self, model: mujoco.MjModel, data: mujoco.MjData, point: np.ndarray) -> float:
         """Returns the height of the highest ground below a point, or minus infinity."""
-        low, high = self.bounds[self.ground, 0], self.bounds[self.ground, 1]
-        near = self.ground[((low[:, :2] <= point[:2]) & (point[:2] <= high[:, :2])).all(axis=1)]
-        distances = [_ray(model, data, geom, point) for geom in near.tolist()]
+        distances = [_ray(model, data, geom, point) for geom in self.ground_at(point)]
         return point[2] - min((each for each in distances if each >= 0), default=np.inf)
 
     def _burial(self, model: mujoco.MjModel, data: mujoco.MjData, geom: int, other: int) -> float:

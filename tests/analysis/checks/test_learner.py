@@ -163,3 +163,8 @@ def test_a_step_is_given_in_the_trainers_words(tmp_path):
     ]
     assert (progress.when(plain, 20), progress.checkpoint_before(plain, 20)) == ("step 20", None)
     assert progress.Progress.of(plain).is_improving
+
+
+def test_a_kl_that_stays_high_after_a_higher_first_epoch_has_exploded(tmp_path):
+    (found,) = found_in(trained(tmp_path, kl=np.array([50.0] + [2.0] * (POINTS - 1))))
+    assert found.topic == "kl/explodes" and "exploded to 2." in found.text

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
+from batchstudio.analysis.measures import drives
 
 LEG = """
 <body pos="{x} 0 0"><joint name="hip{x}" axis="0 1 0" range="-40 40"/>
@@ -70,3 +71,11 @@ def test_any_values(channels, spoiler):
     model, rows = rollout("walker", 80, 9)
     spoilt = [name for name in rows if set(name.split("/")) & set(channels.split())]
     assert not failures(model, rows | {name: SPOILERS[spoiler](rows[name]) for name in spoilt})
+
+
+def test_a_built_in_check_that_fails_leaves_the_others_their_findings(monkeypatch):
+    model, rows = rollout("walker", 12, 2)
+    rows["obs"][5:, 1] = np.nan
+    monkeypatch.setattr(drives, "_linear_actuators", lambda _: 1 / 0)
+    found = bs.from_arrays(model, dt=0.02, axes="steps,envs", **rows).explain()
+    assert {"not_finite", "check_failed"} <= {each.kind for each in found}

@@ -32,7 +32,7 @@ def test_a_servo_with_its_actions_in_another_order(given):
     order, scales = np.roll(np.arange(8), 2), np.linspace(0.1, 0.4, 8)
     found = meanings(lambda _, a: HOME + scales * a[-1][order], given=given)
     assert_all(found, index=order, scale=scales, offset=HOME, kp=KP, kd=KD + DAMPING, lag=0)
-    assert_all(found, control="position", is_relative=False, in_script=False, clip=None)
+    assert_all(found, control="position", is_relative=False, in_script=False)
 
 
 @pytest.mark.parametrize(("every_substep", "tolerance"), [(False, 1e-3), (True, 0.25)])
@@ -62,7 +62,7 @@ def test_a_delay_a_filter_and_a_clip():
     filtered = meanings(lambda data, a: 0.7 * data.ctrl + 0.3 * (HOME + 0.25 * a[-1]))
     assert_all(filtered, scale=0.25, offset=HOME, is_relative=False)
     clipped = meanings(lambda _, a: HOME + 0.25 * np.clip(a[-1], -0.5, 1))
-    assert_all(clipped, scale=0.25, clip=(-0.5, 1))
+    assert_all(clipped, scale=0.25)
 
 
 def test_a_random_delay_does_not_bias_the_scale():
