@@ -24,7 +24,7 @@ from batchstudio.history.schema import channels
 _START = ("qpos", "qvel")
 _SHUFFLES = 999
 # Parameters whose ranks correlate as much as this are copies, or else one follows from the other.
-_COPIES, _LINKED = 0.99, 0.7
+_COPIES, _LINKED = 0.97, 0.7
 # A first row stands for the start if the envs differ by this many times the motion of a step.
 _MIN_SPREAD = 5
 _SIGNIFICANCE_LEVEL = 0.01

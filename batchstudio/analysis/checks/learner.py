@@ -160,6 +160,8 @@ class _LearnerCurve:
         is_high = self._values > _KL_LIMIT
         # Brax's first epoch also moves the normaliser of the observations a long way.
         is_high[0] = False
+        if self._values.argmax() == 0 and self._has_gained():
+            return
         if is_high.sum() > 1 or self._values.max() > _KL_GROWTH * np.median(self._values):
             yield from self._departures(is_high, 1)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchstudio.analysis import progress, skeleton
+from batchstudio.analysis.checks import learner
 from batchstudio.analysis.checks.registry import FAULT, Finding, check, with_checkpoint
 from batchstudio.analysis.wording import counted
 from batchstudio.history.base_history import BaseHistory
@@ -179,8 +180,20 @@ def across_incidents(
             # If no earlier clip names a checkpoint, then the incident's own tag may.
             has_earlier = progress.checkpoint_before(index, shown[0]) is not None
             finding = with_checkpoint(finding, index, shown[0] if has_earlier else shown[0] + 1)
+            if not finding.values["is_contained"] and _spoils_the_learner(index, places):
+                finding = dataclasses.replace(finding, explains=["learner/not_finite"])
         found.append(finding)
     return sorted(found, key=lambda each: each.step or 0)
+
+
+def _spoils_the_learner(index: RunIndex, places: Sequence[tuple[int, str]]) -> bool:
+    """Returns whether the learner's curves turned NaN right after one of some NaNs."""
+    return any(
+        each.steps.start - _MAX_STEPS_TO_SPREAD <= step <= each.seen
+        for each in learner.failures(index)
+        for step, _ in places
+        if not np.isfinite(each.value)
+    )
 
 
 def is_nearly_all(affected: float, finite_before: int) -> bool:

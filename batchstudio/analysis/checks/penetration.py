@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import mujoco
 import numpy as np
 
 from batchstudio.analysis import numerics
@@ -23,6 +24,8 @@ _MORE_THAN_A_TOUCH = 0.1
 # By then the contacts have pushed a bad start out of the ground.
 _SETTLING_SECONDS = 0.1
 _FALLING_SPEED = 1.0
+# At this friction, a pyramidal cone's contact is ten times as soft as at 1.
+_SOFTENING_FRICTION = 2.0
 
 
 @check(title="Self-collision", overlay="contacts", order=22, clips="some")
@@ -99,9 +102,16 @@ def sinks(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         f"In env {env} at step {step:,}, {scene.name(geom)} has sunk {length_text(depth)} into "
         f"{scene.name(other)}, which is {share:.0%} of the size of "
         f"{scene.body_name(scene.thing[geom])}. Contacts stay that deep in {counted(envs, 'env')}. "
-        "Stiffen the contact with solref and solimp, give the solver more iterations, and check "
-        "the masses."
     )
+    model = history.frame(env, step).model
+    friction = max(
+        zip(model.geom_priority[[geom, other]], model.geom_friction[[geom, other], 0], strict=True)
+    )[1]
+    if friction > _SOFTENING_FRICTION and model.opt.cone == mujoco.mjtCone.mjCONE_PYRAMIDAL:
+        text += f"A friction of {friction:.2g} makes a pyramidal cone's contact soft. Lower it."
+    else:
+        text += "Stiffen the contact with solref and solimp, give the solver more iterations, and "
+        text += "check the masses."
     values = {"depth": depth, "share_of_size": share, "envs": envs}
     yield Finding("penetration", WARNING, text, env, step, values=values, topic="sinks")
 

@@ -168,3 +168,15 @@ def test_a_step_is_given_in_the_trainers_words(tmp_path):
 def test_a_kl_that_stays_high_after_a_higher_first_epoch_has_exploded(tmp_path):
     (found,) = found_in(trained(tmp_path, kl=np.array([50.0] + [2.0] * (POINTS - 1))))
     assert found.topic == "kl/explodes" and "exploded to 2." in found.text
+
+
+def test_a_kl_that_began_high_is_no_failure_while_the_policy_learns(tmp_path):
+    assert found_in(trained(tmp_path, pay=RISING, kl=np.geomspace(9, 1.5, POINTS))) == []
+
+
+@pytest.mark.parametrize(("step", "more"), [(7 * EVERY + 5, []), (50, ["learner"])])
+def test_a_nan_in_the_rows_explains_one_in_the_learner_right_after_it(tmp_path, step, more):
+    table = logged.rows(STEPS)
+    table["reward"][step, 3] = np.nan
+    found = trained(tmp_path, table, value_loss=then(1, np.nan)).explain()
+    assert [each.kind for each in found if each.severity != "note"] == ["not_finite", *more]

@@ -68,6 +68,13 @@ def test_a_soft_floor_is_judged_against_the_robot_and_not_its_feet(seconds, keys
     found = stool.found(model, arrays)
     assert list(found) == keys
     assert all(each.values["depth"] == pytest.approx(depth, rel=0.3) for each in found.values())
+    assert all("Stiffen" in each.text for each in found.values())
+
+
+def test_a_high_friction_is_named_where_it_has_softened_the_contact():
+    model = stool.model(stool.FLOOR.replace("/>", ' friction="8"/>'))
+    found = stool.found(model, stool.rows(model, limit=100, envs=2))
+    assert "A friction of 8 " in found["penetration/sinks"].text
 
 
 def test_a_robot_falls_through_a_floor_that_it_cannot_touch_but_may_step_off_an_edge():
