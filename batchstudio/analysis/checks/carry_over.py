@@ -23,6 +23,7 @@ _MIN_CORRELATION = 0.7
 # In standard deviations of Fisher's z. Chance passes it less than once in 10,000 components.
 _MIN_SIGNIFICANCE = 5
 _COPY, _CLIPPED_COPY = 0.995, 0.9
+_COPY_OF_CTRL = 0.97
 _MAX_LAG = 2
 _MAX_ROWS, _MAX_WIDTH = 400, 2048
 
@@ -192,8 +193,10 @@ def _pose_jumps(history: BaseHistory, resets: _Resets) -> bool:
     if boundaries.has_exact_starts(history):
         return bool((resets.of(history.read(channels.RESET_QPOS), 1) != last).any(1).mean() > 0.5)
     before = _Resets(np.maximum(resets.rows - 1, 0), resets.columns).of(qpos)
-    jump, stride = (np.linalg.norm(each - last, axis=1) for each in (resets.of(qpos, 1), before))
-    return bool((jump > 2 * stride).mean() > 0.5)
+    after, stride = resets.of(qpos, 1) - last, last - before
+    # A fast env ends within a few strides of its start, but the reset still turns it back.
+    jump = np.maximum(np.linalg.norm(after, axis=1), 1.3 * np.linalg.norm(after - stride, axis=1))
+    return bool((jump > 2 * np.linalg.norm(stride, axis=1)).mean() > 0.5)
 
 
 def _is_brax(history: BaseHistory, resets: _Resets) -> bool:
@@ -223,6 +226,12 @@ def _carried(history: BaseHistory, resets: _Resets, ordinary: _Resets) -> list[_
     elif found:
         # By the first row, a target that was left over has moved its joint as it did before.
         kept *= kept > 0.95
+    if not is_exact and has_rows and reading.width(history, "ctrl"):
+        # A wheel's servo reaches its speed within a step, from whatever speed it had.
+        follows = standardised(ordinary.of(history.read("ctrl"))).T @ standardised(
+            ordinary.of(qvel)
+        )
+        kept *= np.abs(follows).max(axis=0) < _COPY_OF_CTRL
     if not kept.any():
         return found
     # A controller that reads the velocities would only repeat this finding.

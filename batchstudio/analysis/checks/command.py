@@ -282,7 +282,7 @@ def _not_at_rest(history: BaseHistory, windows: motion.Windows) -> Iterator[Find
         axis = int(drift.argmax())
         verb = ("walks" if steps else "drifts", "turns")[axis]
         text = f"At zero command, the robot {verb} at {speeds[axis]:.2f} {('m/s', 'rad/s')[axis]}."
-        is_wrong = drift.max() > (_DRIFT if len(own) > 2 else _BIPED_DRIFT)
+        is_wrong = drift.max() > (_BIPED_DRIFT if len(own) in (1, 2) else _DRIFT)
     elif steps:
         height = float(np.median([foot.clearance for foot in own]))
         text = (

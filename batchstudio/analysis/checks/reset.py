@@ -21,6 +21,8 @@ _DEEP, _VERY_DEEP = 2.5, 7
 _USUAL_SHARE_INSIDE, _USUAL_SHARE_DEEP = 0.12, 0.04
 # However large the robot, most of its starts should not be this many metres deep.
 _MAX_USUAL_DEPTH = 0.05
+# MuJoCo's default time constant of a contact.
+_CONTACT_SECONDS = 0.02
 _MAX_SUSPECTS, _STARTS_OF_ONE_ENV = 3, 8
 _MIN_SHARE_HIGH = 0.2
 _HIGH = 0.5
@@ -48,6 +50,14 @@ def starts_inside(history: BaseHistory, env: int | None) -> Iterator[Finding]:
 def _inside(history: BaseHistory, starts: Poses, is_suspect: bool) -> Finding | None:
     """Judges some starts. A suspect was picked for how it did, so all of its own must be deep."""
     scene, count = overlaps.scene_of(history), len(starts.rows)
+    if not boundaries.has_exact_starts(history):
+        # By the first row, the ground has begun to throw out what started inside it.
+        has_stepped = boundaries.of(history).age[starts.rows, starts.columns] > 0
+        qvel = history.read("qvel")[starts.rows, starts.columns] * has_stepped[:, None]
+        starts = starts._replace(qpos=starts.qpos.copy())
+        for base in scene.free_bodies:
+            rise = qvel[:, scene.model.jnt_dofadr[base.joint] + 2].clip(min=0)
+            starts.qpos[:, base.address + 2] -= rise * min(history.dt, _CONTACT_SECONDS)
     found = scene.overlaps(history, starts, buried=True)
     if not len(found):
         return None
@@ -174,7 +184,8 @@ def starts_beyond_range(history: BaseHistory, env: int | None) -> Iterator[Findi
     # A joint that is locked by a tiny range leaves it by many times that range under any load.
     least = np.where(model.jnt_type[joints] == HINGE, 0.5, 0.02)
     excess = np.maximum(low - angles, angles - high) / np.maximum(high - low, least)
-    usual, often = np.quantile(excess, [0.5, 0.8], axis=0)
+    # Noise on a pose at the limit, such as a closed gripper's, puts half of the starts outside.
+    usual, often = np.quantile(excess, [0.25, 0.8], axis=0)
     scores = np.maximum(usual / _USUALLY_BEYOND, often / _OFTEN_BEYOND)
     if scores.max() < 1:
         return

@@ -101,11 +101,10 @@ def reward_of_stalled_run(run: LoggedRun) -> Iterator[Finding]:
     for term in ledger.terms_among(index.fine.curves, index.setup.settings):
         has_paid = np.nan_to_num(index.fine.curves[term.channel]).any()
         is_due = len(steps) >= _PATIENCE_STEPS and term.setting not in changed
-        if is_due and (term.weight or 0) > 0 and not has_paid:
+        if is_due and not has_paid and (bonus := _as_bonus(term)):
             text = (
-                f"The reward's term {term.name} has the weight {term.weight:g}, but has not paid "
-                f"once {until}, and the policy has stopped improving. Check its condition and its "
-                "threshold. If they are right, add a term that leads there."
+                f"{bonus} has not paid once {until}, and the policy has stopped improving. Check "
+                "its condition and its threshold. If they are right, add a term that leads there."
             )
             values = {"weight": term.weight, "mean": 0.0, "steps": len(steps)}
             topic = f"never_pays/{term.name}"
@@ -216,7 +215,8 @@ def _wrong_sign(batch: _TypicalLedger, term: Term) -> Finding | None:
     correlations = batch.correlations(term)
     needed = _needed_correlations(term)
     vice = max(correlations, key=lambda each: correlations[each] - needed.get(each, _EXACT))
-    is_seen = correlations[vice] > needed.get(vice, _EXACT)
+    # A sine is largest where it changes least, so the cost of one vice may pay for another.
+    is_seen = correlations[vice] > needed.get(vice, _EXACT) and min(correlations.values()) > -_EXACT
     is_negated = pays and (term.weight or 0) < 0
     discourages = -min(correlations.values()) > max(*correlations.values(), _DISCOURAGES)
     if not (is_seen or (not discourages and (is_negated or _belies_name(term, values, pays)))):
@@ -308,9 +308,9 @@ def _never_pays(batch: _TypicalLedger, term: Term) -> Finding | None:
         )
         numbers = {"mean": mean, "median": median, "rows": len(values)}
         return batch.finding(WARNING, topic, text, term, numbers, explains=["reward/clipped"])
-    if term.weight is None:
+    if not (bonus := _as_bonus(term)):
         return None
-    text = f"The reward's term {term.name} has the weight {term.weight:g}, but is 0 in all {rows}. "
+    text = f"{bonus} is 0 in all {rows}. "
     is_staged = not is_tracking and _may_be_out_of_reach(batch, term)
     if is_staged:
         text += "The policy may not have reached it yet. If it stays so, check its condition."
@@ -324,10 +324,19 @@ def _never_pays(batch: _TypicalLedger, term: Term) -> Finding | None:
     return batch.finding(NOTE if is_staged else WARNING, topic, text, term, numbers)
 
 
+def _as_bonus(term: Term) -> str:
+    """Returns the start of a sentence that says why a term should pay, or "" if it need not."""
+    if term.weight is None:
+        is_bonus = term.is_named(rf"{_TRACKING}|{_ALIVE}|succe\w+|goals?|reach\w*|bonus")
+        is_bonus &= not term.is_named(rf"not?|{_COST}|{FALL}")
+        return f"The reward's term {term.name} is named as a bonus, but" * is_bonus
+    return f"The reward's term {term.name} has the weight {term.weight:g}, but" * (term.weight > 0)
+
+
 def _is_kernel_within_reach(batch: _TypicalLedger, term: Term) -> bool:
-    """Returns whether a weighted term pays a little in most rows, and should pay more by now."""
+    """Returns whether a term pays a little in most rows, and should pay more by now."""
     is_dense = (batch.values[term][batch.is_known] > 0).mean() > 0.5
-    if term.weight is None or not is_dense or _may_be_out_of_reach(batch, term):
+    if not is_dense or _may_be_out_of_reach(batch, term):
         return False
     return not policy.is_untrained(batch.history)
 

@@ -23,6 +23,8 @@ _MAX_SWING, _OUTSIDE_WITH_SWING = 1.15, 0.25
 # An action of 1 may ask for this many times the force limit: of a motor, and of a position law.
 _MAX_MOTOR_DEMAND, _MAX_SERVO_DEMAND = 2.8, 4.0
 _MOSTLY_CLIPPED = 0.55
+# Normal noise has a correlation of 0.8 with its own sign.
+_FOLLOWS = 0.6
 # Beyond this standard deviation of the actions, it is they that are too large, and not the scale.
 _MAX_SPREAD = 3
 # In radians for each second: what actions that add up must reach, and what a stuck joint does not.
@@ -47,6 +49,7 @@ def action_scale(history: BaseHistory) -> Iterator[Finding]:
         return
     with np.errstate(all="ignore"):
         large = _targets_outside(history, drives) or _forces_clipped(history, drives)
+        large = large or _clipped_by_script(history, drives)
         small = _too_small(history, drives)
     yield from filter(None, [large, small])
 
@@ -136,6 +139,31 @@ def _forces_clipped(history: BaseHistory, drives: Drives) -> Finding | None:
         f"{gains and ' or the stiffness'} by that factor, or check the limit."
     )
     return _finding(history, drives.inputs[worst], _TOO_LARGE, WARNING, text, values)
+
+
+def _clipped_by_script(history: BaseHistory, drives: Drives) -> Finding | None:
+    """Finds a script's law that is clipped so often that the rows do not show its gains."""
+    envs = history.store.typical
+    is_sound, sides = drives.is_sound[:, envs], drives.clipped[:, envs]
+    clipped = share(sides != 0, is_sound, (0, 1))
+    is_unknown = ~drives.is_servo & np.isnan(drives.scale) & ~drives.kd.any(axis=0)
+    found = is_unknown & ~drives.is_finger & (clipped > _ALWAYS)
+    if 2 * found.sum() <= (~drives.is_finger).sum() or not reading.width(history, "action"):
+        return None
+    action = np.nan_to_num(reading.typical(history, "action")[is_sound[..., 0]])
+    sides = numerics.standardised(sides[is_sound[..., 0]][:, found] * 1.0)
+    # A policy may choose the side itself, by a discrete action or by an action's sign.
+    follows = np.abs(numerics.standardised(action).T @ sides).max()
+    if follows > _FOLLOWS or len(np.unique(action[:, 0])) < len(action) / 2:
+        return None
+    values = {"clipped": clipped[found].mean()}
+    text = (
+        f"The force that the script gives {drives.named(found, clipped)} is clipped in "
+        f"{values['clipped']:.0%} of the steps, on a side that hardly depends on the action. Its "
+        "gains are too high for the force limit or the timestep. Lower them, and check their units."
+    )
+    worst = drives.inputs[np.argmax(clipped * found)]
+    return _finding(history, worst, _TOO_LARGE, WARNING, text, values)
 
 
 def _finding(

@@ -129,6 +129,8 @@ class Survey:
                 return []
             fits = (m for m in missing if not m.is_partial or size % len(m.parts) == 0)
             return [each for each in fits if each.quantity == meant][:1]
+        # A command that is always 0 accounts for a blank of its size, so it is tried first.
+        missing.sort(key=lambda each: each.quantity != COMMAND or each.values.any())
         # Stacked frames repeat a quantity.
         names = [term.quantity for term in self._terms]
         copies = {1, max(map(names.count, names), default=1)}

@@ -55,6 +55,15 @@ def _is_in_another_frame(windows: motion.Windows) -> bool:
 def _is_something_else(windows: motion.Windows, axis: int) -> bool:
     """Returns whether a number of the command is a place, a height, an angle or another speed."""
     command, (first, last) = windows.command[:, axis], windows.poses.swapaxes(0, 1)
+    gaps = command - np.array([first, last])[..., (0, 1, 5)[axis]]
+    # The speed towards a goal goes with what is left of the way, and not with the goal itself.
+    speed = windows.velocity[:, axis]
+    of_command, of_gap = (
+        np.linalg.norm(speed - each * (each @ speed) / (each @ each + 1e-12))
+        for each in (command, gaps.mean(axis=0))
+    )
+    if of_command < min(0.95 * of_gap, 0.4 * np.linalg.norm(speed)):
+        return False
     others = [*last.T, (last - first)[:, 2] / windows.seconds]
     if np.isnan(windows.command[:, 2]).all():
         others.append(windows.velocity[:, 2])
@@ -64,7 +73,6 @@ def _is_something_else(windows: motion.Windows, axis: int) -> bool:
     # along the world's x, as commands to walk straight ahead seem to.
     if axis == 0 and not np.nan_to_num(windows.command[:, 1]).any():
         return False
-    gaps = command - np.array([first, last])[..., (0, 1, 5)[axis]]
     before, after = np.abs(gaps if axis < 2 else (gaps + np.pi) % (2 * np.pi) - np.pi)
     step = 0.25 * windows.base.slow[axis] * windows.seconds
     is_closing = (after < before - step) | (after < 0.3 * np.abs(command))

@@ -107,3 +107,18 @@ def test_spoilt_weights_and_a_nan_that_each_start_makes_do_not_outlive_it(health
     arrays = {name: each.copy() for name, each in with_obs(healthy, 0, True).items()}
     arrays[channel][rows] = np.nan
     assert [each.kind for each in stool.found(MODEL, arrays).values()] == ["not_finite"]
+
+
+def test_a_velocity_that_ends_each_episode_within_two_steps():
+    def reset(data, old, _env, rng):
+        data.qpos[:3] = 0, 0, 0.5
+        data.qvel[:2] = old.qvel[:2] if old.time else rng.uniform(3, 4, 2)
+
+    arrays = stool.rows(MODEL, reset, lambda data: data.qpos[0] > 0.1, steps=20)
+    assert list(stool.found(MODEL, arrays)) == ["reset/outlives/velocity"]
+
+
+def test_a_velocity_that_follows_a_scripts_ctrl_through_the_reset_is_none(healthy):
+    ctrl = np.sin(np.arange(100)[:, None, None] / 16 + np.arange(32).reshape(8, 4))
+    qvel = np.concatenate([healthy["qvel"][..., :6], ctrl], axis=2)
+    assert stool.found(MODEL, healthy | {"ctrl": ctrl, "action": ctrl, "qvel": qvel}) == {}

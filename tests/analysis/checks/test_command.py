@@ -131,3 +131,12 @@ def test_odd_rows_raise_nothing(shape, value):
     for steps in (1, 2, 130):
         history = walkers.history(MODEL, {name: each[:steps] for name, each in rows.items()})
         topics(history), list(gait.gait(history))
+
+
+def test_slow_robots_that_all_set_out_from_the_origin_are_not_on_their_way_to_a_goal():
+    given = COMMANDS * [1, 0.02, 0]
+    channels = walkers.walk(MODEL, 0.25 * given, steps=170)
+    time = walkers.DT * np.arange(len(channels["qpos"]))[:, None]
+    channels["qpos"][..., 0], channels["qpos"][..., 1] = 0.25 * given[:, 0] * time, 0
+    channels["qpos"][..., 3:7] = 1, 0, 0, 0
+    assert topics(walkers.history(MODEL, channels, given)) == ["stands_still"]

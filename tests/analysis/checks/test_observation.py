@@ -199,3 +199,10 @@ def test_odd_rows_are_quiet(steps, kept):
         assert not topics(rows, {}, obs=obs)
     assert not topics(rows | {"qpos": np.nan * rows["qpos"]}, {}, obs=rows["qpos"])
     assert not topics(rows | {"done": np.ones((steps, 1), bool)}, {}, obs=rows["qpos"])
+
+
+def test_a_command_of_0_is_not_taken_for_another_quantity_of_its_size():
+    rows = walker_obs.rows("trot")
+    terms = clean(rows) | {"wish": constant(0, 0, 0)}
+    del terms["down"]
+    assert not topics(rows | {"command": terms["wish"]}, terms)

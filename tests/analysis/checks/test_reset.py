@@ -38,6 +38,18 @@ def test_a_start_in_the_floor_has_its_depth(metres, severity):
     assert "deep in floor" in finding.text and "Raise" in finding.text
 
 
+def test_the_depth_is_that_before_the_first_step_even_without_reset_qpos():
+    (finding,) = found(reset=raised_by(-0.05)).values()
+    assert finding.values["depth"] == pytest.approx(0.05, rel=0.15)
+
+
+def test_noise_on_a_pose_at_the_limit_is_none():
+    def reset(data, _old, env, _rng):
+        data.qpos[8] = MODEL.joint("hip1").range[1] + (0.25 if env < 5 else -0.25)
+
+    assert found(reset=reset, exact=True) == {}
+
+
 @pytest.mark.parametrize("fails", [None, lambda data: data.qpos[0] > 3 and data.qpos[2] < 0.45])
 def test_some_envs_start_in_raised_ground_and_that_explains_their_ends(fails):
     def reset(data, _old, env, _rng):

@@ -96,13 +96,14 @@ def test_a_weight_is_found_under_the_keys_that_configs_use(key, is_weight):
     assert term.weight == (-2 if is_weight else None)
 
 
-def test_a_bonus_that_never_pays_needs_a_weight_and_must_be_within_reach():
+def test_a_bonus_that_never_pays_needs_a_weight_or_a_name_and_must_be_within_reach():
     rows, terms = walking(is_trained=False)
     terms["air_time"] = terms["success"] = np.zeros((STEPS, ENVS))
     found = severities(explained(rows, terms, {"success": 10}))
     assert found == {"never_pays/air_time": "warning", "never_pays/success": "note"}
     assert explained(rows, terms, {"air_time": 0, "success": 0}) == {}
-    assert explained(rows, terms, {"success": 10}, has_settings=False) == {}
+    found = severities(explained(rows, terms, {"success": 10}, has_settings=False))
+    assert found == {"never_pays/success": "note"}
 
 
 @pytest.mark.parametrize("is_trained", [True, False])
@@ -244,3 +245,18 @@ def test_rows_without_usable_numbers_have_no_finding(value):
     same = np.full((STEPS, ENVS), value)
     history = bs.from_arrays(MODEL, dt=DT, reward=same, metrics={"reward": {"a": same}}, **rows)
     assert of_reward(history) == {}
+
+
+def test_the_cost_of_a_sines_rate_does_not_pay_for_its_size():
+    rows, terms = walking()
+    phases = np.arange(STEPS)[:, None, None] / 16 + np.arange(ENVS)[:, None] + [0, 0.5]
+    rows["action"] = np.sin(phases)
+    terms["action_rate"] = (np.diff(rows["action"], axis=0, prepend=0) ** 2).sum(axis=2)
+    assert explained(rows, terms, has_settings=False) == {}
+
+
+def test_without_weights_a_bonus_that_is_always_0_is_known_by_its_name():
+    rows, terms = walking()
+    terms["tracking"] *= 0
+    found = explained(rows, terms, has_settings=False)
+    assert severities(found) == {"never_pays/tracking": "warning"}

@@ -119,3 +119,12 @@ def test_a_generous_force_limit_does_not_make_the_scale_small():
 def test_actions_that_are_mapped_onto_the_whole_range_are_fine():
     model = quadruped(knee="-2.9 -0.3")
     assert not found(rollout(model, around(scale=1.3)))
+
+
+@pytest.mark.parametrize("is_by_action", [False, True])
+def test_a_script_whose_force_is_always_clipped_whatever_the_action(is_by_action):
+    action, other = np.random.default_rng(0).normal(size=(2, 100, 8, 1))
+    ctrl = np.sign(action if is_by_action else other)
+    rows = {"qpos": np.cumsum(ctrl, axis=0) / 100, "ctrl": ctrl, "action": action}
+    findings = bs.from_arrays(hinge(MOTOR), dt=0.02, axes="steps,envs", **rows).explain()
+    assert any("that the script gives" in each.text for each in findings) != is_by_action
