@@ -79,7 +79,9 @@ class RunExamination:
                 results.append((check, found))
         finally:
             self._open.clear()
-        results += of_run(self._run, self._env)
+        in_clips = [each for _, found in results for each in found]
+        for check, found in of_run(self._run, self._env):
+            results.append((check, [runaway.explained_by(each, in_clips) for each in found]))
         return examination.in_order(results, [self._scope(index, chosen, len(clips))])
 
     def _of_clip(self, check: Check, clip: ClipFiles) -> list[Finding] | None:

@@ -131,6 +131,17 @@ def with_checkpoint_of_run(finding: Finding, index: RunIndex) -> Finding:
     return with_checkpoint(untagged, index, finding.step or 0)
 
 
+def explained_by(finding: Finding, others: list[Finding]) -> Finding:
+    """Has a failure of the learner explain the actions that then ran away in most envs."""
+    runaways = [each for each in others if each.key == f"runaway/{ACTION}"]
+    if finding.kind != "learner" or not all(
+        (each.step or 0) >= (finding.step or 0) and each.values.get("is_in_weights")
+        for each in runaways
+    ):
+        return finding
+    return dataclasses.replace(finding, explains=[*finding.explains, f"runaway/{ACTION}"])
+
+
 def _sizes(history: BaseHistory, channel: str) -> np.ndarray:
     """Returns `[steps, envs, numbers]` magnitudes, with 0 for what is not finite."""
     steps, envs = np.asarray(history.steps), np.arange(history.num_envs)
@@ -241,6 +252,10 @@ def _finding(history: BaseHistory, found: _Runaway) -> Finding | None:
         and ratio < _FOLLOWING * _relative_speed(history, found)
     ):
         return None
+    # What most envs do alike, with no feedback, is in the policy's weights.
+    values["is_in_weights"] = (
+        found.topic == ACTION and not loop and 2 * found.envs > history.num_envs
+    )
     is_severe = bool(len(lost) or loop or ratio >= _SURELY or abs(found.peak) >= _ABSURD)
     return Finding(
         "runaway",
@@ -255,7 +270,7 @@ def _finding(history: BaseHistory, found: _Runaway) -> Finding | None:
         explains=[
             *_SYMPTOMS,
             *(("not_finite", "cause") if len(lost) else ()),
-            *(_OF_A_SEVERE_ONE if ratio >= _SURELY else ()),
+            *(_OF_A_SEVERE_ONE if ratio >= _SURELY and not values["is_in_weights"] else ()),
         ],
     )
 

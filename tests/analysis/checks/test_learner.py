@@ -170,6 +170,16 @@ def test_a_kl_that_stays_high_after_a_higher_first_epoch_has_exploded(tmp_path):
     assert found.topic == "kl/explodes" and "exploded to 2." in found.text
 
 
+@pytest.mark.parametrize(("envs", "first"), [(slice(None), "learner"), (3, "runaway")])
+def test_a_wild_update_explains_huge_actions_unless_they_are_one_envs(tmp_path, envs, first):
+    table = logged.rows(STEPS)
+    table["action"] = np.random.default_rng(0).normal(size=(STEPS, logged.ENVS, 1))
+    table["action"][8 * EVERY - 10 :, envs] *= 1e7
+    found = trained(tmp_path, table, kl=then(0.01, 5e4)).explain()
+    kinds = [each.kind for each in found if each.severity != "note"]
+    assert kinds[0] == first and kinds.count("runaway") == (first == "runaway")
+
+
 def test_a_kl_that_began_high_is_no_failure_while_the_policy_learns(tmp_path):
     assert found_in(trained(tmp_path, pay=RISING, kl=np.geomspace(9, 1.5, POINTS))) == []
 
