@@ -39,6 +39,6 @@ def _log(history: History, folder: str) -> None:
     names = [name for name in history.channels if name not in _OF_THE_PROBE]
     table = {name: history.read(name)[1:] for name in names}
     options = {"dt": history.dt, "log": folder, "log_every": _LOG_EVERY}
-    with Probe(history.model, f"{folder}/probe", **options) as probe:
+    with Probe(history.store.origin.models.nominal, f"{folder}/probe", **options) as probe:
         for step in range(_CLIPS * _LOG_EVERY):
             probe.record({name: each[step % len(each)] for name, each in table.items()})

@@ -90,7 +90,7 @@ def shake(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     with np.errstate(all="ignore"):
         shakes, stability = _shakes(history, joints), _stability(history, joints)
     is_asked = reading.is_asked(history, env)[:, None]
-    has_failed = boundaries.of(history).is_broken.any(axis=0)[:, None]
+    has_failed = boundaries.of(history).is_broken[..., None].any(axis=0)
     unstable = is_asked & (stability.excess > 1)
     shows = (shakes.share > 0) | has_failed
     if drives := drives_of(history):

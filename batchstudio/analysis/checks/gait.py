@@ -28,23 +28,27 @@ _SLIDES = 0.25
 _SLIP, _SLIP_ON_ICE = 0.06, 0.045
 _LOW_FRICTION = 0.3
 _KNEELING = 0.25
-_SYMPTOMS = *command.NOT_FOLLOWED, "command/at_rest"
+# A robot that limps or slips neither keeps its course nor stays in its place.
+_OFF_COURSE = *command.NOT_FOLLOWED, "command/at_rest"
+_TITLES_AND_SYMPTOMS = {
+    "spared": ("Foot not used", _OFF_COURSE),
+    "dragged": ("Foot dragged", _OFF_COURSE),
+    "low_friction": ("Skating", _OFF_COURSE),
+    "skating": ("Skating", ()),
+    "kneeling": ("Kneeling", ("gait/spared",)),
+}
 
 
 @check(overlay="contacts", order=69, clips="some")
 def slippery_ground(history: BaseHistory) -> list[Finding]:
     """Returns skating that low friction causes, which no more training will mend."""
-    return [each for each in _findings(history) if _is_on_ice(each)]
+    return [each for each in _findings(history) if each.topic == "low_friction"]
 
 
 @check(overlay="contacts", order=75, clips="some", may_be_outgrown=True)
 def gait(history: BaseHistory) -> list[Finding]:
     """Returns what else is wrong with the gait of a policy that has learnt something."""
-    return [each for each in _findings(history) if not _is_on_ice(each)]
-
-
-def _is_on_ice(finding: Finding) -> bool:
-    return finding.topic == "low_friction"
+    return [each for each in _findings(history) if each.topic != "low_friction"]
 
 
 @once_per_history
@@ -82,11 +86,10 @@ def _finding(
     history: BaseHistory, gait: feet.Gait, window: int, topic: str, text: str, **values: float
 ) -> Finding:
     env, step = gait.windows.place(history, window)
-    title = {"spared": "Foot not used", "dragged": "Foot dragged"}.get(topic, topic.capitalize())
-    found = Finding("gait", WARNING, text, env, step, values=values, title=title, topic=topic)
-    # A robot that limps neither keeps its course nor stays in its place.
-    limps = topic in ("spared", "dragged")
-    return dataclasses.replace(found, explains=_SYMPTOMS if limps else ())
+    title, symptoms = _TITLES_AND_SYMPTOMS[topic]
+    return Finding(
+        "gait", WARNING, text, env, step, values=values, title=title, topic=topic, explains=symptoms
+    )
 
 
 def _named(some: list[feet.Foot]) -> str:
@@ -113,10 +116,8 @@ def _skating(history: BaseHistory, gait: feet.Gait, walks: bool) -> Iterator[Fin
             f"The friction of {friction:.2g} is not the cause. Penalise the speed of a foot in "
             "contact, and reward its time in the air."
         )
-    found = _finding(
-        history, gait, skating[0].window, "skating", text, slip=slip, friction=friction
-    )
-    yield dataclasses.replace(found, topic="low_friction", explains=_SYMPTOMS) if on_ice else found
+    topic = "low_friction" if on_ice else "skating"
+    yield _finding(history, gait, skating[0].window, topic, text, slip=slip, friction=friction)
 
 
 def _spared(history: BaseHistory, gait: feet.Gait) -> Iterator[Finding]:
@@ -165,5 +166,4 @@ def _kneeling(history: BaseHistory, gait: feet.Gait) -> Iterator[Finding]:
             f"contact lasts for {duty:.0%} of the time. Penalise those contacts or end the "
             "episode at them, and reward the base's height."
         )
-        found = _finding(history, gait, window, "kneeling", text, duty=duty)
-        yield dataclasses.replace(found, explains=("gait/spared",))
+        yield _finding(history, gait, window, "kneeling", text, duty=duty)

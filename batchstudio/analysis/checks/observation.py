@@ -9,7 +9,7 @@ import numpy as np
 
 from batchstudio.analysis import skeleton
 from batchstudio.analysis.checks.command import NOT_FOLLOWED
-from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, check
+from batchstudio.analysis.checks.registry import FAULT, NOTE, SEVERITIES, WARNING, Finding, check
 from batchstudio.analysis.meaning import blanks, observations, quantities
 from batchstudio.analysis.meaning.blanks import NOISE, STILL, Missing, Stretch, Survey
 from batchstudio.analysis.meaning.excerpt import Excerpt
@@ -36,7 +36,7 @@ _LARGE_UNKNOWN, _BLATANT_UNKNOWN = 100.0, 1000.0
 _MIN_ORIGIN_SPREAD, _MIN_ORIGIN_ENVS = 1.0, 6
 _POSITION = r"pos(\b|_|ition)|_to_|dist"
 _OF_THE_ROBOT = r"(\b|_)(ee|tcp|gripper|hand|tip|fingertips?|foot|feet)_"
-_REVIVE = "Check what it reads and its scale, and that each step computes it anew."
+_ADVICE_ON_DEAD = "Check what it reads and its scale, and that each step computes it anew."
 _TITLES = {
     "dead": "Dead observation",
     "noise": "Observation drowned in noise",
@@ -144,7 +144,7 @@ def _blank(rows: Excerpt, survey: Survey, stretch: Stretch) -> _Flaw | None:
     if not (is_position and is_whole and should_move and motion > 0.01):
         return None
     statement = f"{_stillness(survey, stretch)}, while the robot moves"
-    return _Flaw(stretch, f"dead/{name}", WARNING, statement, _REVIVE, {"motion": motion})
+    return _Flaw(stretch, f"dead/{name}", WARNING, statement, _ADVICE_ON_DEAD, {"motion": motion})
 
 
 def _dead_flaw(survey: Survey, stretch: Stretch, missing: Missing, motion: float) -> _Flaw:
@@ -158,7 +158,7 @@ def _dead_flaw(survey: Survey, stretch: Stretch, missing: Missing, motion: float
     )
     severity = FAULT if stretch.own_name else WARNING
     topic = f"dead/{missing.quantity}"
-    return _Flaw(stretch, topic, severity, statement, _REVIVE, {"motion": motion})
+    return _Flaw(stretch, topic, severity, statement, _ADVICE_ON_DEAD, {"motion": motion})
 
 
 def _stillness(survey: Survey, stretch: Stretch) -> str:
@@ -315,16 +315,15 @@ def _label(stretch: Stretch, survey: Survey) -> str:
 
 
 def _finding(rows: Excerpt, survey: Survey, flaws: Sequence[_Flaw]) -> Finding:
-    first = min(flaws, key=lambda each: (FAULT, WARNING, NOTE).index(each.severity))
+    first = min(flaws, key=lambda each: SEVERITIES.index(each.severity))
     stretch = first.stretch
     # Stacked frames repeat a flaw, and add nothing to it.
-    labels = {
-        (each.stretch.term and each.stretch.term.quantity) or _label(each.stretch, survey): each
-        for each in reversed(flaws)
-    }
+    labels: dict[str, str] = {}
+    for each in (flaw.stretch for flaw in flaws):
+        label = _label(each, survey)
+        labels.setdefault(each.term.quantity if each.term else label, label)
     own = _label(stretch, survey)
-    others = [_label(each.stretch, survey) for each in reversed(labels.values())]
-    others = [each for each in dict.fromkeys(others) if each != own][:5]
+    others = [each for each in dict.fromkeys(labels.values()) if each != own][:5]
     text = f"The policy's input {own} {first.statement}."
     if others:
         text += f" {joined(others)} {'have' if others[1:] else 'has'} the same problem."

@@ -46,7 +46,8 @@ def compounding(history: BaseHistory) -> Iterator[Finding]:
         both = {field: models.fields_of(np.tile(env, 2), np.append(step - 1, step))[field]}
         drawn = randomised.parameters(models, both)
         chance = _FALSE_ALARM_CHANCE / max(len(drawn), 1)
-        memory = [_memory(*each.values.astype(float).reshape(2, -1), env, chance) for each in drawn]
+        pairs = (each.values.astype(float).reshape(2, -1) for each in drawn)
+        memory = [_memory(before, after, env, chance) for before, after in pairs]
         if drifting := list(itertools.compress(drawn, memory)):
             yield _compounds(models, drifting, np.median(list(filter(None, memory))), env, step)
 

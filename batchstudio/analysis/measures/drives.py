@@ -80,7 +80,7 @@ class Drives:
 
     model: mujoco.MjModel
     actuators: np.ndarray
-    inputs: np.ndarray
+    inputs: list[int]
     joints: np.ndarray
     names: list[str]
     is_finger: np.ndarray
@@ -222,7 +222,7 @@ def drives_of(history: BaseHistory) -> Drives | None:
     return Drives(
         model=model,
         actuators=ids,
-        inputs=inputs,
+        inputs=inputs.tolist(),
         joints=joints,
         names=[labels.name_of(model, "joint", joint) for joint in joints.tolist()],
         is_finger=_are_fingers(model, joints),
