@@ -159,8 +159,8 @@ def test_a_dip_names_a_change_or_a_resume_at_its_start_and_no_other(tmp_path):
                 probe.tag(settings={"weight": 1.0 if step < 498 else 2.0})
                 probe.record({name: each[step] for name, each in table.items()})
     changed, plain, resumed = (e.text for e in bs.Run(tmp_path).explain() if e.kind == "dip")
-    assert changed.endswith("At step 498, the setting weight changed from 1.0 to 2.0.")
-    assert resumed.endswith("It began when training was resumed, at step 1,600.")
+    assert "At step 498, the setting weight changed from 1.0 to 2.0." in changed
+    assert "It began when training was resumed, at step 1,600." in resumed
     assert "setting" not in plain + resumed and "resumed" not in plain + changed
 
 

@@ -22,6 +22,9 @@ FLAG = re.compile(r"(?<![\w=-])--[a-z][\w-]+")
 VARIABLES = ("sim", "history", "frame", "probe", "run", "hit", "finding", "canvas", "comparison")
 # What the docs show of other programs, and our code has no reason to name.
 OF_OTHER_PROGRAMS = {"--samples_per_plugin", "AsyncVectorEnv", "SolverMuJoCo"}
+# Those of `make faults`.
+OF_OTHER_PROGRAMS |= {"--half", "--cache", "--score-only", "--policies", "--menagerie"}
+OF_OTHER_PROGRAMS |= {"--verbose", "--rings"}
 
 
 def mistakes(text, page=ROOT / "docs" / "page.md"):
