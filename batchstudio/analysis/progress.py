@@ -41,7 +41,7 @@ class Trend(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Progress:
+class TrainingProgress:
     """How training is going. "Lately" is the last fifth of the run.
 
     Attributes:
@@ -61,7 +61,7 @@ class Progress:
     terms: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, index: RunIndex) -> "Progress":
+    def of(cls, index: RunIndex) -> "TrainingProgress":
         if not index.points:
             return cls()
         steps = steps_of(index)

@@ -26,7 +26,7 @@ from batchstudio.analysis.checks import screening
 from batchstudio.analysis.checks.registry import NOTE, Finding
 from batchstudio.analysis.checks.run_examination import RunExamination
 from batchstudio.analysis.history import History
-from batchstudio.analysis.progress import Progress
+from batchstudio.analysis.progress import TrainingProgress
 from batchstudio.api import trainers
 from batchstudio.api.runs import Run
 from batchstudio.cli import arguments, child, explain, output
@@ -113,7 +113,7 @@ class _Log(_Subject):
         state = len(index.points), [each.paths for each in index.clips], index.is_live
         if state == self._state or (last < first and not has_ended):
             return
-        progress = Progress.of(index)
+        progress = TrainingProgress.of(index)
         self._tell(progress=progress.to_json(), heading=output.headed(progress.lines()))
         found = examination.findings()
         clips = max((each.values.get("clips", 0) for each in found if each.is_left_out), default=0)

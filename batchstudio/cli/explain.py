@@ -52,10 +52,10 @@ def run(parsed: argparse.Namespace) -> int:
 
 def print_report(run: "Run", findings: "Sequence[Finding]", file: TextIO) -> None:
     """Prints three lines on how a run's training is going, and then its findings."""
-    from batchstudio.analysis.progress import Progress
+    from batchstudio.analysis.progress import TrainingProgress
 
     index = run.reader.read()
-    if lines := Progress.of(index).lines():
+    if lines := TrainingProgress.of(index).lines():
         for heading, text in lines.items():
             errors.say(_filled(text, f"{heading:10}"), file)
         errors.say("", file)

@@ -31,11 +31,11 @@ def run(parsed: argparse.Namespace) -> output.Printout:
 
 
 def _of_run(run: "Run") -> output.Printout:
-    from batchstudio.analysis.progress import Progress
+    from batchstudio.analysis.progress import TrainingProgress
     from batchstudio.history.runs import run_summary
 
     index = run.reader.read()
-    progress, found = Progress.of(index), run_summary.summary_of(index)
+    progress, found = TrainingProgress.of(index), run_summary.summary_of(index)
     found["progress"] = progress.to_json()
     parts = [output.headed(progress.lines() | run_summary.summary_lines(found))]
     found["randomised"] = []

@@ -33,7 +33,7 @@ class Outcome:
     """What is known so far of one probe's log, or of its ring if it has none.
 
     Attributes:
-        progress: The JSON of its `Progress`.
+        progress: The JSON of its `TrainingProgress`.
         heading: The three lines of that.
         findings: The fields of each finding, and its `key`.
         text: The findings, as the summary has them.

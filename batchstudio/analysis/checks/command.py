@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -35,11 +34,10 @@ _SHORT, _CREEPS, _IGNORED, _REVERSED = 0.7, 0.4, 0.2, -0.3
 _IGNORED_OF_BEST = {"forward": 0.42, "left": 0.33, "turn": 0.42}
 # A robot that moves at less than this share of the commands' size, in any direction, stands still.
 _STILL = 0.45
-_STANDARD_ERRORS = 3
 _UNITS = {"forward": "m/s", "left": "m/s", "turn": "rad/s"}
 # At zero command, in units of `Base.slow`. A biped that steps to a clock cannot help wandering.
 _DRIFT, _BIPED_DRIFT = 0.5, 1.5
-_MIN_WINDOWS, _SURE_WINDOWS = 4, 12
+_MIN_WINDOWS = 4
 # The clearance of a step, as a share of the base's reach.
 _STEP_HEIGHT = 0.04
 _WORDS = {
@@ -115,7 +113,7 @@ def _finding(
     history: BaseHistory,
     topic: str,
     text: str,
-    values: dict[str, Any],
+    values: dict[str, float],
     explains: Sequence[str] = (),
     title: str | None = None,
 ) -> Finding:
@@ -192,25 +190,10 @@ def _never_redrawn(histories: Sequence[BaseHistory]) -> Iterator[Finding]:
         yield _finding(histories[-1], "never_redrawn", text, values, title="Command never redrawn")
 
 
-def judged_windows(history: BaseHistory) -> motion.Windows | None:
-    """Returns the windows of a robot whose policy has learnt something, or else None."""
-    windows = motion.steady_windows(history)
-    if windows is None or policy.has_learnt(history):
-        return windows
-    # Much noise can hide the skill in the actions, but noise alone follows no command.
-    gains = [each.gain - _margin(each) for each in motion.tracking(windows).values()]
-    follows = len(windows) >= _SURE_WINDOWS and max(gains, default=0) > _IGNORED
-    return windows if follows else None
-
-
-def _margin(tracking: motion.Tracking) -> float:
-    return _STANDARD_ERRORS * tracking.gain_error
-
-
 @check(plot="command", overlay="command", order=70, clips="some", may_be_outgrown=True)
 def command_not_obeyed(history: BaseHistory) -> Iterator[Finding]:
     """Yields what a policy that has learnt something does instead of following its command."""
-    if "command" not in history.channels or (windows := judged_windows(history)) is None:
+    if "command" not in history.channels or (windows := policy.skilled_windows(history)) is None:
         return
     if commands.is_velocity(history, windows):
         yield from _not_followed(history, windows)
@@ -223,15 +206,15 @@ def _not_followed(history: BaseHistory, windows: motion.Windows) -> Iterator[Fin
     creeps = "forward" in tracked and best < _CREEPS
     topics: dict[str, list[str]] = {}
     for name, each in tracked.items():
-        if each.gain + _margin(each) < _SHORT:
+        if each.gain + each.gain_margin < _SHORT:
             least = _CREEPS if creeps else max(_IGNORED, _IGNORED_OF_BEST[name] * best)
-            is_ignored = each.gain < least and each.gain + _margin(each) < least + _IGNORED
+            is_ignored = each.gain < least and each.gain + each.gain_margin < least + _IGNORED
             topic = "reverses" if each.gain < _REVERSED else "ignores" if is_ignored else "too_slow"
             topics.setdefault(topic, []).append(name)
     is_asked = windows.is_asked.any(axis=1)
     speed, asked = (np.nan_to_num(x[is_asked]) for x in (windows.velocity, windows.command))
-    is_deaf = len(topics.get("ignores", ())) == len(tracked) > 0
-    if is_deaf and np.abs(speed).mean() < _STILL * np.abs(asked).mean():
+    ignores_all = len(topics.get("ignores", ())) == len(tracked) > 0
+    if ignores_all and np.abs(speed).mean() < _STILL * np.abs(asked).mean():
         topics = {"stands_still": topics["ignores"]}
     if len(topics) > 1:
         topics.pop("too_slow", None)
@@ -259,7 +242,7 @@ def _not_followed(history: BaseHistory, windows: motion.Windows) -> Iterator[Fin
             values=values,
             title=title,
             topic=topic,
-            explains=("command/at_rest",) if is_deaf else (),
+            explains=("command/at_rest",) if ignores_all else (),
         )
 
 
@@ -284,10 +267,8 @@ def _not_at_rest(history: BaseHistory, windows: motion.Windows) -> Iterator[Find
         text = f"At zero command, the robot {verb} at {speeds[axis]:.2f} {('m/s', 'rad/s')[axis]}."
         is_wrong = drift.max() > (_BIPED_DRIFT if len(own) in (1, 2) else _DRIFT)
     elif steps:
-        height = float(np.median([foot.clearance for foot in own]))
-        text = (
-            f"At zero command, the robot steps in place, and lifts its feet {100 * height:.1f} cm."
-        )
+        height = 100 * float(np.median([foot.clearance for foot in own]))
+        text = f"At zero command, the robot steps in place, and lifts its feet {height:.1f} cm."
         is_wrong = False
     else:
         return

@@ -9,7 +9,7 @@ from batchstudio.analysis import skeleton
 from batchstudio.analysis.caching import once_per_history
 from batchstudio.analysis.checks import command
 from batchstudio.analysis.checks.registry import NOTE, WARNING, Finding, check, not_examined
-from batchstudio.analysis.measures import commands, feet
+from batchstudio.analysis.measures import commands, feet, policy
 from batchstudio.analysis.wording import joined
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.schema import channels
@@ -57,7 +57,7 @@ def _findings(history: BaseHistory) -> list[Finding]:
 
 
 def _examine(history: BaseHistory) -> Iterator[Finding]:
-    if (windows := command.judged_windows(history)) is None:
+    if (windows := policy.skilled_windows(history)) is None:
         return
     has_command = commands.is_velocity(history, windows)
     is_moving = windows.is_moving

@@ -11,7 +11,7 @@ from batchstudio.analysis import skeleton
 from batchstudio.analysis.checks.command import NOT_FOLLOWED
 from batchstudio.analysis.checks.registry import FAULT, NOTE, SEVERITIES, WARNING, Finding, check
 from batchstudio.analysis.meaning import blanks, observations, quantities
-from batchstudio.analysis.meaning.blanks import NOISE, STILL, Missing, Stretch, Survey
+from batchstudio.analysis.meaning.blanks import NOISE, STILL, Missing, Segment, Survey
 from batchstudio.analysis.meaning.excerpt import Excerpt
 from batchstudio.analysis.wording import joined
 from batchstudio.history.base_history import BaseHistory
@@ -47,9 +47,9 @@ _TITLES = {
 
 
 class _Flaw(NamedTuple):
-    """What is wrong with a stretch. Flaws with one topic have one cause, and make one finding."""
+    """What is wrong with a segment. Flaws with one topic have one cause, and make one finding."""
 
-    stretch: Stretch
+    segment: Segment
     topic: str
     severity: str
     statement: str
@@ -82,10 +82,8 @@ def _has_normaliser(rows: Excerpt) -> bool:
 
 
 def _flaws(rows: Excerpt, survey: Survey) -> Iterator[_Flaw]:
-    stretches = survey.stretches
-    sensed = [
-        s for s in stretches if not (s.term and s.term.quantity.startswith(quantities.INPUTS))
-    ]
+    segments = survey.segments
+    sensed = [s for s in segments if not (s.term and s.term.quantity.startswith(quantities.INPUTS))]
     if all(each.blank == STILL for each in sensed):
         # One constant channel may be all that the user has recorded of a larger observation.
         is_whole = sum(len(each.indices) for each in sensed) > rows["ctrl"].shape[2] + 3
@@ -95,90 +93,90 @@ def _flaws(rows: Excerpt, survey: Survey) -> Iterator[_Flaw]:
             yield _Flaw(sensed[0], "dead/all", FAULT, statement, advice, {"motion": motion})
             return
     has_normaliser = _has_normaliser(rows)
-    for stretch in stretches:
-        if not np.isfinite(stretch.values[survey.is_used]).mean() > 0.9:
+    for segment in segments:
+        if not np.isfinite(segment.values[survey.is_used]).mean() > 0.9:
             continue
         flaw = (
-            (stretch.blank and _blank(rows, survey, stretch))
-            or _clipped(survey, stretch)
-            or _world_position(rows, survey, stretch)
-            or _out_of_scale(survey, stretch, has_normaliser)
-            or _drowned(survey, stretch)
+            (segment.blank and _blank(rows, survey, segment))
+            or _clipped(survey, segment)
+            or _world_position(rows, survey, segment)
+            or _out_of_scale(survey, segment, has_normaliser)
+            or _drowned(survey, segment)
         )
         if flaw:
             yield flaw
 
 
-def _blank(rows: Excerpt, survey: Survey, stretch: Stretch) -> _Flaw | None:
-    """Judges a stretch that is constant, frozen or pure noise."""
-    noise, name = survey.spread(stretch.values, 1), stretch.own_name.lower()
-    for missing in survey.meant_for(stretch):
+def _blank(rows: Excerpt, survey: Survey, segment: Segment) -> _Flaw | None:
+    """Judges a segment that is constant, frozen or pure noise."""
+    noise, name = survey.spread(segment.values, 1), segment.own_name.lower()
+    for missing in survey.meant_for(segment):
         quantity, is_command = missing.quantity, missing.quantity == quantities.COMMAND
         held = missing.values[survey.is_used]
         motion = float(held.std(axis=0).max()) if is_command else survey.spread(missing.values)
         limit = _MAX_NOISE.get(quantity, 0.1)
         # So much motion would have shown through noise of this size.
         shows_through = motion * math.sqrt(held.size) / 20
-        if not name and shows_through < survey.cover(stretch, missing):
+        if not name and shows_through < survey.noise_elsewhere(segment, missing):
             continue
-        if stretch.blank == STILL:
+        if segment.blank == STILL:
             # A command is meant to last. It is dead only if it is the same for different ones.
-            is_alike = not np.ptp(stretch.values[survey.is_used], axis=0).any()
+            is_alike = not np.ptp(segment.values[survey.is_used], axis=0).any()
             is_dead = motion > 0.01 * limit and (is_alike or not is_command)
         else:
             # The scale is not known, so the noise may be the usual one, scaled down.
             is_dead = shows_through > max(limit / 3, noise)
         if is_dead:
-            return _dead_flaw(survey, stretch, missing, motion)
-        is_alone = name or held.shape[1] == len(stretch.indices)
-        if stretch.blank == NOISE and is_alone and noise > limit:
-            return _noise_flaw(stretch, noise, motion)
+            return _dead_flaw(survey, segment, missing, motion)
+        is_alone = name or held.shape[1] == len(segment.indices)
+        if segment.blank == NOISE and is_alone and noise > limit:
+            return _noise_flaw(segment, noise, motion)
     is_position = re.search(_POSITION, name) and not re.search(blanks.BY_DESIGN, name)
-    if stretch.blank == NOISE:
+    if segment.blank == NOISE:
         limit = _MAX_POSITION_NOISE if is_position else _MAX_UNKNOWN_NOISE
-        return _noise_flaw(stretch, noise, None) if noise > limit else None
-    is_whole = sum(each.own_name == stretch.own_name for each in survey.stretches) == 1
-    is_zero = not stretch.values[survey.is_used].any()
+        return _noise_flaw(segment, noise, None) if noise > limit else None
+    is_whole = sum(each.own_name == segment.own_name for each in survey.segments) == 1
+    is_zero = not segment.values[survey.is_used].any()
     motion = survey.spread(rows["qpos"])
-    should_move = re.search(_OF_THE_ROBOT, name) or (is_zero and len(stretch.indices) > 2)
+    should_move = re.search(_OF_THE_ROBOT, name) or (is_zero and len(segment.indices) > 2)
     if not (is_position and is_whole and should_move and motion > 0.01):
         return None
-    statement = f"{_stillness(survey, stretch)}, while the robot moves"
-    return _Flaw(stretch, f"dead/{name}", WARNING, statement, _ADVICE_ON_DEAD, {"motion": motion})
+    statement = f"{_stillness(survey, segment)}, while the robot moves"
+    return _Flaw(segment, f"dead/{name}", WARNING, statement, _ADVICE_ON_DEAD, {"motion": motion})
 
 
-def _dead_flaw(survey: Survey, stretch: Stretch, missing: Missing, motion: float) -> _Flaw:
+def _dead_flaw(survey: Survey, segment: Segment, missing: Missing, motion: float) -> _Flaw:
     name = missing.quantity
     if missing.is_partial and len(missing.parts) < 4:
         name = joined([f"{name}.{part}" for part in missing.parts])
-    clue = "name" if stretch.own_name else "size and place"
+    clue = "name" if segment.own_name else "size and place"
     statement = (
-        f"{_stillness(survey, stretch)}. By its {clue} it should hold {name}, which varies by "
+        f"{_stillness(survey, segment)}. By its {clue} it should hold {name}, which varies by "
         f"{motion:.2g}, and which the policy gets nowhere else"
     )
-    severity = FAULT if stretch.own_name else WARNING
+    severity = FAULT if segment.own_name else WARNING
     topic = f"dead/{missing.quantity}"
-    return _Flaw(stretch, topic, severity, statement, _ADVICE_ON_DEAD, {"motion": motion})
+    return _Flaw(segment, topic, severity, statement, _ADVICE_ON_DEAD, {"motion": motion})
 
 
-def _stillness(survey: Survey, stretch: Stretch) -> str:
-    values = stretch.values[survey.is_used]
-    if stretch.blank == NOISE:
+def _stillness(survey: Survey, segment: Segment) -> str:
+    values = segment.values[survey.is_used]
+    if segment.blank == NOISE:
         return "holds nothing but noise"
-    if share := (survey.changes(stretch.values) != 0).any(axis=1).mean():
+    if share := (survey.changes(segment.values) != 0).any(axis=1).mean():
         return f"changes in only {share:.1%} of the steps"
     if np.ptp(values, axis=0).any():
         return "does not change within an episode"
     return "is constant" if values.any() else "is always 0"
 
 
-def _drowned(survey: Survey, stretch: Stretch) -> _Flaw | None:
-    term = stretch.term
+def _drowned(survey: Survey, segment: Segment) -> _Flaw | None:
+    term = segment.term
     if term is None:
         return None
     is_position = term.quantity.endswith("_pos")
     limit = _MAX_NOISE.get(term.quantity, _MAX_POSITION_NOISE if is_position else math.inf)
-    own = [each for each in term.components if each.index in stretch.indices]
+    own = [each for each in term.components if each.index in segment.indices]
     noises = np.array([each.noise / abs(each.scale) for each in own])
     quantity = next((each for each in survey.quantities if each.name == term.quantity), None)
     noisy = [each.part for each, noise in zip(own, noises, strict=True) if noise > limit]
@@ -186,14 +184,14 @@ def _drowned(survey: Survey, stretch: Stretch) -> _Flaw | None:
         return None
     noise = float(np.median(noises[noises > limit]))
     if quantity is None:
-        total = survey.spread(stretch.values) / abs(own[0].scale)
+        total = survey.spread(segment.values) / abs(own[0].scale)
         motion = math.sqrt(max(total**2 - noise**2, 0))
     else:
         motion = survey.spread(quantity.values[..., np.isin(quantity.parts, noisy)])
-    return _noise_flaw(stretch, noise, motion) if noise > motion / 2 else None
+    return _noise_flaw(segment, noise, motion) if noise > motion / 2 else None
 
 
-def _noise_flaw(stretch: Stretch, noise: float, motion: float | None) -> _Flaw:
+def _noise_flaw(segment: Segment, noise: float, motion: float | None) -> _Flaw:
     statement, values = f"has noise with a standard deviation of {noise:.2g}", {"noise": noise}
     if motion is None:
         statement += ", and no signal shows through it"
@@ -204,14 +202,14 @@ def _noise_flaw(stretch: Stretch, noise: float, motion: float | None) -> _Flaw:
         "The policy can hardly use that. Lower the noise to the real sensor's, and check its units "
         "and whether it is added before or after the scale."
     )
-    return _Flaw(stretch, "noise", WARNING, statement, advice, values)
+    return _Flaw(segment, "noise", WARNING, statement, advice, values)
 
 
-def _clipped(survey: Survey, stretch: Stretch) -> _Flaw | None:
-    values, term = stretch.values[survey.is_used], stretch.term
-    name = term.quantity if term else stretch.own_name
+def _clipped(survey: Survey, segment: Segment) -> _Flaw | None:
+    values, term = segment.values[survey.is_used], segment.term
+    name = term.quantity if term else segment.own_name
     # A policy may well saturate its own action.
-    if stretch.blank or name.startswith(quantities.INPUTS) or "action" in name:
+    if segment.blank or name.startswith(quantities.INPUTS) or "action" in name:
         return None
     low, high = np.nanmin(values), np.nanmax(values)
     # Flags have few values, and forces and rays rest at one end. A clip is the same both ways.
@@ -221,10 +219,10 @@ def _clipped(survey: Survey, stretch: Stretch) -> _Flaw | None:
         return None
     statement = f"is clipped at {low:.3g} or {high:.3g} in {share:.0%} of its values"
     advice = "The policy sees little more than its sign. Widen the clip, or scale it down first."
-    return _Flaw(stretch, "clipped", WARNING, statement, advice, {"share": share, "limit": high})
+    return _Flaw(segment, "clipped", WARNING, statement, advice, {"share": share, "limit": high})
 
 
-def _world_position(rows: Excerpt, survey: Survey, stretch: Stretch) -> _Flaw | None:
+def _world_position(rows: Excerpt, survey: Survey, segment: Segment) -> _Flaw | None:
     """Finds numbers whose mean in each env follows the place of that env in the world."""
     is_used = survey.is_used[..., None]
     counts = is_used.sum(axis=0)
@@ -241,32 +239,32 @@ def _world_position(rows: Excerpt, survey: Survey, stretch: Stretch) -> _Flaw | 
     free = model.jnt_qposadr[skeleton.free_joints(model)]
     places = means(np.dstack([starts[..., [*free, *free + 1]], rows["mocap_pos"]]))
     places = places[:, places.std(axis=0) > _MIN_ORIGIN_SPREAD]
-    seen = means(stretch.values)
+    seen = means(segment.values)
     correlations = np.nan_to_num(seen.T @ places / np.outer(seen.std(axis=0), places.std(axis=0)))
     # With few envs and many numbers, a high correlation comes by chance.
     needed = 1 - min(0.03, (1e-4 / max(correlations.size, 1)) ** (2 / (envs.sum() - 2)))
     follows = (np.abs(correlations) / envs.sum() > needed).any(axis=1)
     spread = float(seen.std(axis=0)[follows].max(initial=0))
-    if not spread > max(3 * survey.spread(stretch.values[..., follows]), 0.1):
+    if not spread > max(3 * survey.spread(segment.values[..., follows]), 0.1):
         return None
     statement = f"is a position in the world, and differs by {spread:.2g} between the envs"
     advice = (
         "It tells the policy where its env lies, which will not hold with another number of envs. "
         "Subtract the env's origin, or give it in the robot's frame."
     )
-    return _Flaw(stretch, "world_position", WARNING, statement, advice, {"spread": spread})
+    return _Flaw(segment, "world_position", WARNING, statement, advice, {"spread": spread})
 
 
-def _out_of_scale(survey: Survey, stretch: Stretch, has_normaliser: bool) -> _Flaw | None:
-    values, term = stretch.values[survey.is_used], stretch.term
+def _out_of_scale(survey: Survey, segment: Segment, has_normaliser: bool) -> _Flaw | None:
+    values, term = segment.values[survey.is_used], segment.term
     size = float(np.sqrt(np.nanmedian(np.square(values).mean(axis=1))))
     advice = "Scale it to about 1"
     if term is None:
         # Forces are large by nature, but they are rough, and are 0 between contacts.
-        is_smooth = survey.spread(stretch.values, 1) < 0.5 * survey.spread(stretch.values)
-        is_position = re.search(_POSITION, stretch.own_name.lower())
+        is_smooth = survey.spread(segment.values, 1) < 0.5 * survey.spread(segment.values)
+        is_position = re.search(_POSITION, segment.own_name.lower())
         is_force = not is_position and ((values == 0).mean() > 0.01 or not is_smooth)
-        if stretch.blank == STILL or is_force or size < _LARGE_UNKNOWN / (5 if is_position else 1):
+        if segment.blank == STILL or is_force or size < _LARGE_UNKNOWN / (5 if is_position else 1):
             return None
         is_blatant = bool(is_position) or size > _BLATANT_UNKNOWN
         topic, statement, numbers = "scale", f"has values of about {size:,.0f}", {"size": size}
@@ -289,7 +287,7 @@ def _out_of_scale(survey: Survey, stretch: Stretch, has_normaliser: bool) -> _Fl
     else:
         advice += ", or normalise the observations. A network learns badly from such an input."
     severity = NOTE if has_normaliser and not is_blatant else WARNING
-    return _Flaw(stretch, topic, severity, statement, advice, numbers)
+    return _Flaw(segment, topic, severity, statement, advice, numbers)
 
 
 def _unit(quantity: str, scale: float) -> str:
@@ -302,27 +300,27 @@ def _unit(quantity: str, scale: float) -> str:
     return next((unit for unit, each in factors.items() if abs(scale / each - 1) < 0.06), "")
 
 
-def _label(stretch: Stretch, survey: Survey) -> str:
-    """Returns words for a stretch, in the form that a condition takes where there is one."""
-    channel, indices = stretch.channel, stretch.indices
-    siblings = [each for each in survey.stretches if each.channel == channel]
+def _label(segment: Segment, survey: Survey) -> str:
+    """Returns words for a segment, in the form that a condition takes where there is one."""
+    channel, indices = segment.channel, segment.indices
+    siblings = [each for each in survey.segments if each.channel == channel]
     if len(siblings) == 1:
         return channel
     place = f"{indices[0]}:{indices.stop}" if len(indices) > 1 else str(indices[0])
-    if stretch.own_name and not channel.endswith(f"/{stretch.own_name}"):
-        return f"{channel}[{stretch.own_name}]"
-    return f"{channel}[{stretch.term.name if stretch.term else place}]"
+    if segment.own_name and not channel.endswith(f"/{segment.own_name}"):
+        return f"{channel}[{segment.own_name}]"
+    return f"{channel}[{segment.term.name if segment.term else place}]"
 
 
 def _finding(rows: Excerpt, survey: Survey, flaws: Sequence[_Flaw]) -> Finding:
     first = min(flaws, key=lambda each: SEVERITIES.index(each.severity))
-    stretch = first.stretch
+    segment = first.segment
     # Stacked frames repeat a flaw, and add nothing to it.
     labels: dict[str, str] = {}
-    for each in (flaw.stretch for flaw in flaws):
+    for each in (flaw.segment for flaw in flaws):
         label = _label(each, survey)
         labels.setdefault(each.term.quantity if each.term else label, label)
-    own = _label(stretch, survey)
+    own = _label(segment, survey)
     others = [each for each in dict.fromkeys(labels.values()) if each != own][:5]
     text = f"The policy's input {own} {first.statement}."
     if others:
@@ -334,8 +332,8 @@ def _finding(rows: Excerpt, survey: Survey, flaws: Sequence[_Flaw]) -> Finding:
         f"{text} {first.advice}",
         int(rows.envs[env]),
         int(rows.steps[step]),
-        stretch.channel,
-        stretch.indices[0] if rows.shape_of(stretch.channel) else None,
+        segment.channel,
+        segment.indices[0] if rows.shape_of(segment.channel) else None,
         first.values,
         title=_TITLES[first.topic.partition("/")[0]],
         topic=first.topic,

@@ -1,8 +1,8 @@
 """Finds terms of the reward that never pay, have the wrong sign or swamp the rest, and clipping."""
 
+import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -37,8 +37,8 @@ _PENALTY_SWAMPS, _PENALTY_SWAMPS_WITH_SKILL, _BONUS_SWAMPS = 7.0, 4.0, 20.0
 # Playground's untrained Go1 has 99%, from a dozen penalties that come to 7 times its pay.
 _CLIPPED, _CLIPPED_WITH_SKILL, _ALL_CLIPPED = 0.5, 0.9, 0.995
 _HOPELESS_DEFICIT, _DOMINANT = 25.0, 0.6
-# The rank correlations of a term with a vice: if it is that vice's cost, if it is a kernel of an
-# error that is measured a little differently, and if its name also says what it is about.
+# The rank correlations of a term with something undesired: if the term is its cost, if it is a
+# kernel of an error that is measured a little differently, and if its name also says what it is.
 _EXACT, _CLOSE, _AS_NAMED = 0.99, 0.9, 0.6
 _DISCOURAGES = 0.3
 _MAX_CORRELATED_ROWS = 2000
@@ -84,7 +84,7 @@ def reward_of_stalled_run(run: LoggedRun) -> Iterator[Finding]:
     """Yields what is ordinary for a young policy, but not for one that has stopped improving."""
     index = run.reader.read()
     steps = progress.steps_of(index)
-    if len(steps) < progress.YOUNG_STEPS or progress.Progress.of(index).is_improving:
+    if len(steps) < progress.YOUNG_STEPS or progress.TrainingProgress.of(index).is_improving:
         return
     if (newest := newest_history(run)) is None:
         return
@@ -129,18 +129,24 @@ class _TypicalLedger:
         return self.history.read(channel)[:, self.positions]
 
     def finding(
-        self, severity: str, topic: str, text: str, term: Term, values: dict[str, Any], **more: Any
+        self,
+        severity: str,
+        topic: str,
+        text: str,
+        term: Term,
+        values: dict[str, float],
+        explains: Sequence[str] = (),
     ) -> Finding:
         """Returns a finding at a row in which a term is large, but not at its most extreme."""
         sizes = np.where(self.is_known, np.abs(self.values[term]), -1).ravel()
         rows = np.flatnonzero(sizes > 0 if sizes.max() > 0 else sizes == 0)
         chosen = rows[np.argsort(sizes[rows], kind="stable")[len(rows) * 9 // 10]]
         row, column = np.unravel_index(chosen, self.is_known.shape)
-        place = self.history.env_ids[self.positions[column]], self.history.steps[row]
+        place = reading.place(self.history, row, self.positions[column])
         values = values if term.weight is None else values | {"weight": term.weight}
-        channel = more.pop("channel", term.channel)
-        more["title"] = _TITLES[topic.partition("/")[0]]
-        return Finding("reward", severity, text, *place, channel, None, values, topic=topic, **more)
+        channel = "reward" if topic == "clipped" else term.channel
+        finding = Finding("reward", severity, text, *place, channel, None, values, topic=topic)
+        return dataclasses.replace(finding, title=_TITLES[topic.split("/")[0]], explains=explains)
 
     @functools.cached_property
     def means(self) -> dict[Term, float]:
@@ -161,7 +167,7 @@ class _TypicalLedger:
         return model.jnt_qposadr[joint], model.jnt_dofadr[joint]
 
     @functools.cached_property
-    def vices(self) -> dict[str, np.ndarray]:
+    def undesired(self) -> dict[str, np.ndarray]:
         """Quantities that tasks charge for and never pay for, by the words that describe them."""
         found, qvel = {}, self.read("qvel").astype(float)
         if "action" in self.history.channels:
@@ -185,23 +191,24 @@ class _TypicalLedger:
 
     @functools.cached_property
     def plain_rows(self) -> np.ndarray:
-        """The flat indices of some rows that are away from resets, and whose vices are finite."""
+        """The flat indices of some rows that are away from resets, and are finite."""
         is_plain = self.is_known & (self.read("episode_step") > 1) & (self.read("done") == 0)
-        rows = np.flatnonzero(is_plain & np.isfinite(list(self.vices.values())).all(axis=0))
+        rows = np.flatnonzero(is_plain & np.isfinite(list(self.undesired.values())).all(axis=0))
         return rows[:: len(rows) // _MAX_CORRELATED_ROWS + 1]
 
     @functools.cached_property
-    def _ranked_vices(self) -> np.ndarray:
-        return np.array(
-            [standardised_ranks(each.flat[self.plain_rows]) for each in self.vices.values()]
-        )
+    def _ranks_of_undesired(self) -> np.ndarray:
+        columns = [each.flat[self.plain_rows] for each in self.undesired.values()]
+        return standardised_ranks(np.column_stack(columns)).T
 
     def correlations(self, term: Term) -> dict[str, float]:
-        """Returns a term's rank correlation with each vice."""
+        """Returns a term's rank correlation with each undesired quantity."""
         if len(self.plain_rows) < _MIN_ROWS // 2:
-            return dict.fromkeys(self.vices, 0.0)
-        found = self._ranked_vices @ standardised_ranks(self.values[term].flat[self.plain_rows])
-        return dict(zip(self.vices, found.tolist(), strict=True))
+            return dict.fromkeys(self.undesired, 0.0)
+        found = self._ranks_of_undesired @ standardised_ranks(
+            self.values[term].flat[self.plain_rows]
+        )
+        return dict(zip(self.undesired, found.tolist(), strict=True))
 
 
 def _wrong_sign(batch: _TypicalLedger, term: Term) -> Finding | None:
@@ -214,20 +221,20 @@ def _wrong_sign(batch: _TypicalLedger, term: Term) -> Finding | None:
         return None
     correlations = batch.correlations(term)
     needed = _needed_correlations(term)
-    vice = max(correlations, key=lambda each: correlations[each] - needed.get(each, _EXACT))
-    # A sine is largest where it changes least, so the cost of one vice may pay for another.
-    is_seen = correlations[vice] > needed.get(vice, _EXACT) and min(correlations.values()) > -_EXACT
+    what = max(correlations, key=lambda each: correlations[each] - needed.get(each, _EXACT))
+    # A sine is largest where it changes least, so the cost of one what may pay for another.
+    is_seen = correlations[what] > needed.get(what, _EXACT) and min(correlations.values()) > -_EXACT
     is_negated = pays and (term.weight or 0) < 0
     discourages = -min(correlations.values()) > max(*correlations.values(), _DISCOURAGES)
-    if not (is_seen or (not discourages and (is_negated or _belies_name(term, values, pays)))):
+    if not (is_seen or (not discourages and (is_negated or _contradicts_name(term, values, pays)))):
         return None
 
     mean = float(values.mean())
     text = f"The reward's term {term.name} {'pays' if pays else 'charges'} {abs(mean):.3g} a step"
     if is_seen:
         text += (
-            f", and the policy gains as {vice}, with a rank correlation of "
-            f"{correlations[vice]:.2f}. So its sign is wrong."
+            f", and the policy gains as {what}, with a rank correlation of "
+            f"{correlations[what]:.2f}. So its sign is wrong."
         )
     elif is_negated:
         text += ", though its weight is that of a penalty."
@@ -242,20 +249,15 @@ def _wrong_sign(batch: _TypicalLedger, term: Term) -> Finding | None:
         text += f" Change the sign of {term.setting}, which is {term.weight:g}."
     else:
         text += " Check the sign of its weight."
-    numbers = {"mean": mean} | ({"correlation": correlations[vice]} if is_seen else {})
-    symptoms = [
-        f"reward/swamps/{term.name}",
-    ]
+    numbers = {"mean": mean} | ({"correlation": correlations[what]} if is_seen else {})
+    symptoms = [f"reward/swamps/{term.name}"]
     symptoms += ["reward/clipped", "reward/quitting_pays"] if charges else []
-    severity, topic = (
-        FAULT if is_seen and correlations[vice] > _CLOSE else WARNING,
-        f"wrong_sign/{term.name}",
-    )
-    return batch.finding(severity, topic, text, term, numbers, explains=symptoms)
+    severity = FAULT if is_seen and correlations[what] > _CLOSE else WARNING
+    return batch.finding(severity, f"wrong_sign/{term.name}", text, term, numbers, symptoms)
 
 
 def _needed_correlations(term: Term) -> dict[str, float]:
-    """Returns the correlations that prove a wrong sign, for the vices that differ from `_EXACT`."""
+    """Returns the correlations that prove a wrong sign, where they differ from `_EXACT`."""
     is_tracking = term.is_named(_TRACKING)
     return {
         **dict.fromkeys((_MISSES_SPEED, _MISSES_TURN), _AS_NAMED if is_tracking else _CLOSE),
@@ -266,7 +268,7 @@ def _needed_correlations(term: Term) -> dict[str, float]:
     }
 
 
-def _belies_name(term: Term, values: np.ndarray, pays: bool) -> bool:
+def _contradicts_name(term: Term, values: np.ndarray, pays: bool) -> bool:
     """Returns whether a term that only pays is named as a cost, or the reverse."""
     is_cost = term.is_named(_COST) and not term.is_named(_KERNEL)
     if not pays:
@@ -408,9 +410,8 @@ def _clipped(batch: _TypicalLedger, has_stalled: bool = False) -> Finding | None
     term = min(batch.means, key=batch.means.__getitem__)
     is_lopsided = charged > _HOPELESS_DEFICIT * paid or -batch.means[term] > _DOMINANT * charged
     is_wrong = has_stalled or (share > _ALL_CLIPPED and is_lopsided)
-    is_wrong |= (is_lopsided or share > _CLIPPED_WITH_SKILL) and not policy.is_untrained(
-        batch.history
-    )
+    if is_lopsided or share > _CLIPPED_WITH_SKILL:
+        is_wrong |= not policy.is_untrained(batch.history)
     text = (
         f"The reward is clipped to 0 in {share:.1%} of the rows, since its terms charge "
         f"{charged:.3g} and pay only {paid:.3g}. The largest penalty is {term.name}, with "
@@ -422,4 +423,4 @@ def _clipped(batch: _TypicalLedger, has_stalled: bool = False) -> Finding | None
         text += "That is common while a policy is young. If it lasts, lower the penalties."
     numbers = {"share": share, "paid": paid, "charged": charged}
     severity = WARNING if is_wrong else NOTE
-    return batch.finding(severity, "clipped", text, term, numbers, channel="reward")
+    return batch.finding(severity, "clipped", text, term, numbers)

@@ -279,7 +279,7 @@ def _of_events(seen: list[_Sighting], num_clips: int, index: RunIndex) -> Iterat
 def is_improving(run: LoggedRun) -> bool:
     """Returns whether a run's policy may yet outgrow what it does."""
     index = run.reader.read()
-    if not (trend := progress.Progress.of(index)).is_young:
+    if not (trend := progress.TrainingProgress.of(index)).is_young:
         return trend.is_improving
     # A trainer's first steps have no trend. But a short run may also be of a finished policy.
     steps = progress.steps_of(index)

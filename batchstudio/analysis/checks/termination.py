@@ -19,7 +19,6 @@ from batchstudio.analysis.measures import boundaries, overlaps, reading
 from batchstudio.analysis.wording import counted
 from batchstudio.history import episodes
 from batchstudio.history.base_history import BaseHistory
-from batchstudio.history.model import anatomy
 from batchstudio.history.region import Region
 from batchstudio.history.ring.totals import EPISODE_LENGTH
 from batchstudio.history.runs.run_folder import Point
@@ -246,8 +245,8 @@ def _commonest_reason(history: BaseHistory, among: np.ndarray) -> tuple[str, str
 def _base(history: BaseHistory) -> overlaps.FreeBody | None:
     """Returns the robot's base, if that can fall."""
     scene = overlaps.scene_of(history)
-    own = (each for each in scene.free_bodies if each.body == anatomy.torso(scene.model))
-    return next(own, None)
+    joint = skeleton.base_joint(scene.model)
+    return next((each for each in scene.free_bodies if each.joint == joint), None)
 
 
 def _why(history: BaseHistory, row: int, column: int) -> str:

@@ -52,7 +52,7 @@ _STANDS_FOR |= dict.fromkeys(quantities.ORIENTATIONS, GRAVITY)
 _STANDS_FOR |= {f"{each}_world": each for each in (LIN_VEL, ANG_VEL)}
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """Neighbouring numbers of one channel that are alike, and are of one of the task's terms.
 
     Attributes:
@@ -82,7 +82,7 @@ class Missing(NamedTuple):
 
 
 class Survey:
-    """The stretches of some channels, in their order.
+    """The segments of some channels, in their order.
 
     Attributes:
         is_used: The rows that continue an episode, and do not end it.
@@ -95,7 +95,7 @@ class Survey:
         self._goes_on = rows.is_sound & (earlier(rows.age, -1) > rows.age)
         self.is_used = self._goes_on & (rows.age > 0)
         self.quantities = quantities.of_rows(rows)
-        self.stretches = [each for name in channels for each in self._stretches(name)]
+        self.segments = [each for name in channels for each in self._segments(name)]
 
     def changes(self, values: np.ndarray, lag: int = 1, skipped: int = 0) -> np.ndarray:
         """Returns the `[rows, numbers]` changes over some steps, after an episode's first few."""
@@ -109,20 +109,20 @@ class Survey:
         changes = np.nan_to_num(self.changes(values, lag or max(reach - skipped - 1, 1), skipped))
         return float(np.sqrt(np.square(changes).sum() / max(2 * changes.size, 1)))
 
-    def cover(self, stretch: Stretch, missing: Missing) -> float:
+    def noise_elsewhere(self, segment: Segment, missing: Missing) -> float:
         """Returns the most noise under which a quantity might be hidden elsewhere."""
         others = (
             each
-            for each in self.stretches
-            if each is not stretch and each.blank == NOISE and not each.own_name
+            for each in self.segments
+            if each is not segment and each.blank == NOISE and not each.own_name
         )
         size = len(missing.parts)
         return max((self.spread(e.values, 1) for e in others if len(e.indices) >= size), default=0)
 
-    def meant_for(self, stretch: Stretch) -> list[Missing]:
-        """Returns the quantities that a blank stretch should hold, or none if that is not known."""
-        missing, size = list(self._missing(stretch)), len(stretch.indices)
-        if name := stretch.own_name.lower():
+    def meant_for(self, segment: Segment) -> list[Missing]:
+        """Returns the quantities that a blank segment should hold, or none if that is not known."""
+        missing, size = list(self._missing(segment)), len(segment.indices)
+        if name := segment.own_name.lower():
             meant = next((kind for kind, words in _NAMES.items() if re.search(words, name)), None)
             meant = COMMAND if re.search(_NAMES[COMMAND], name) else meant
             if meant != COMMAND and re.search(f"{BY_DESIGN}|{_OF_A_THING}", name):
@@ -139,11 +139,11 @@ class Survey:
                 total = sum(len(each.parts) for each in some)
                 is_distinct = len({each.quantity for each in some}) == count
                 fits = is_distinct and size in {total * each for each in copies}
-                if fits and (found := [each for each in some if self._suits(stretch, each)]):
+                if fits and (found := [each for each in some if self._is_likely(segment, each)]):
                     return found
         return []
 
-    def _stretches(self, channel: str) -> Iterator[Stretch]:
+    def _segments(self, channel: str) -> Iterator[Segment]:
         values, names = self._rows[channel], self._rows.given_names(channel)
         terms = {c.index: t for t in self._terms if t.channel == channel for c in t.components}
         blanks = self._blanks(values)
@@ -153,16 +153,13 @@ class Survey:
 
         def key(index: int) -> tuple[str, ObservationTerm | None, str]:
             name = "" if names[index].isdecimal() else re.sub(r"\.\d+$", "", names[index])
-            return (
-                name if is_group else leaf,
-                terms.get(index),
-                blanks[index] * (index not in terms),
-            )
+            term = terms.get(index)
+            return name if is_group else leaf, term, "" if term else blanks[index]
 
         for alike, members in itertools.groupby(range(len(names)), key):
             first, *others = members
             indices = range(first, first + 1 + len(others))
-            yield Stretch(channel, indices, *alike, values[..., indices])
+            yield Segment(channel, indices, *alike, values[..., indices])
 
     def _blanks(self, values: np.ndarray) -> list[str]:
         changes = self.changes(values)
@@ -178,19 +175,18 @@ class Survey:
             causes = np.nan_to_num(self.changes(np.dstack(causes)))
             related = np.square(changes.T @ causes) / np.square(changes).sum(axis=0)[:, None]
             related = np.nan_to_num(related / np.square(causes).sum(axis=0)).max(axis=1, initial=0)
-            is_noise = (np.abs(np.log(ratio)) < 8 / np.sqrt(len(later))) & (changes != 0).all(
-                axis=0
-            )
+            is_noise = np.abs(np.log(ratio)) < 8 / np.sqrt(len(later))
+            is_noise &= (changes != 0).all(axis=0)
             is_noise &= related < 40 / len(changes)
         return np.where(is_still, STILL, np.where(is_noise, NOISE, "")).tolist()
 
-    def _missing(self, stretch: Stretch) -> Iterator[Missing]:
+    def _missing(self, segment: Segment) -> Iterator[Missing]:
         found: dict[str, set[str]] = {}
         for term in self._terms:
             kind = COMMAND if term.quantity.startswith(COMMAND) else term.quantity
             parts = found.setdefault(_STANDS_FOR.get(kind, kind), set())
             parts.update(each.part for each in term.components)
-        beside = {each.term.quantity for each in self._neighbours(stretch) if each.term}
+        beside = {each.term.quantity for each in self._neighbours(segment) if each.term}
         for each in self.quantities:
             if each.name in _NAMES and not each.lag and not each.site:
                 lacks = [part not in found.get(each.name, ()) for part in each.parts]
@@ -198,23 +194,23 @@ class Survey:
                     parts = list(itertools.compress(each.parts, lacks))
                     yield Missing(each.name, parts, each.values[..., lacks], each.name in found)
 
-    def _neighbours(self, stretch: Stretch) -> list[Stretch]:
-        at = next(index for index, each in enumerate(self.stretches) if each is stretch)
-        return [*self.stretches[:at][-1:], *self.stretches[at + 1 : at + 2]]
+    def _neighbours(self, segment: Segment) -> list[Segment]:
+        at = next(index for index, each in enumerate(self.segments) if each is segment)
+        return [*self.segments[:at][-1:], *self.segments[at + 1 : at + 2]]
 
-    def _suits(self, stretch: Stretch, missing: Missing) -> bool:
-        """Returns whether a stretch with no name is more likely a quantity than a constant."""
-        values, size = stretch.values[self.is_used], len(missing.parts)
-        beside = [each.term.quantity for each in self._neighbours(stretch) if each.term]
-        if stretch.blank == STILL and self._is_held(stretch, missing):
+    def _is_likely(self, segment: Segment, missing: Missing) -> bool:
+        """Returns whether a segment with no name is more likely a quantity than a constant."""
+        values, size = segment.values[self.is_used], len(missing.parts)
+        beside = [each.term.quantity for each in self._neighbours(segment) if each.term]
+        if segment.blank == STILL and self._is_held(segment, missing):
             return True
         is_empty = (values == 0).all(axis=0).sum() >= size
-        if stretch.blank == NOISE or is_empty:
+        if segment.blank == NOISE or is_empty:
             # Many policies go without these by design, and padding or a flag may have their size.
             if missing.quantity == LIN_VEL and not missing.is_partial:
-                return ANG_VEL in beside or len(stretch.indices) in (6, 9)
+                return ANG_VEL in beside or len(segment.indices) in (6, 9)
             is_input = missing.quantity in (ACTION, COMMAND)
-            is_last = stretch is self.stretches[-1]
+            is_last = segment is self.segments[-1]
             if missing.is_partial:
                 return not is_last or (missing.quantity == JOINT_VEL and is_empty)
             if is_input:
@@ -229,9 +225,9 @@ class Survey:
         is_in_place = not set(beside).isdisjoint(_USUAL_NEIGHBOURS.get(missing.quantity, ()))
         return is_in_place and (has_command or missing.quantity == JOINT_POS)
 
-    def _is_held(self, stretch: Stretch, missing: Missing) -> bool:
-        """Returns whether a stretch takes a quantity's value whenever it does change."""
-        values = stretch.values
+    def _is_held(self, segment: Segment, missing: Missing) -> bool:
+        """Returns whether a segment takes a quantity's value whenever it does change."""
+        values = segment.values
         is_new = self.is_used & (values != earlier(values, 1)).any(axis=2)
         if is_new.sum() < 20 or values.shape != missing.values.shape:
             return False

@@ -213,14 +213,14 @@ class Tracking:
 
     Attributes:
         gain: The speed that it adds for each unit of command. 1 is perfect, and 0 is no response.
-        gain_error: The standard error of that.
+        gain_margin: Three standard errors of that.
         rmse: The root mean square of the difference between the two, over the windows.
         asked: The mean size of the commands that ask for a motion along this axis.
         reached: The mean speed in the direction of those commands.
     """
 
     gain: float
-    gain_error: float
+    gain_margin: float
     rmse: float
     asked: float
     reached: float
@@ -243,7 +243,7 @@ def tracking(windows: Windows) -> dict[str, Tracking]:
         gain = x @ y / (x @ x)
         found[name] = Tracking(
             gain=float(gain),
-            gain_error=math.sqrt(((y - gain * x) ** 2).sum() / (len(x) - 2) / (x @ x)),
+            gain_margin=3 * math.sqrt(((y - gain * x) ** 2).sum() / (len(x) - 2) / (x @ x)),
             rmse=math.sqrt(((speed - command) ** 2).mean()),
             asked=float(np.abs(command[is_asked]).mean()),
             reached=float((speed * np.sign(command))[is_asked].mean()),

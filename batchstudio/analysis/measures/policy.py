@@ -3,7 +3,7 @@
 import numpy as np
 
 from batchstudio.analysis.caching import once_per_history
-from batchstudio.analysis.measures import boundaries, reading
+from batchstudio.analysis.measures import boundaries, motion, reading
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.origin import TRAIN_STEP
 
@@ -17,6 +17,8 @@ _MIN_POSE = 0.6
 # Trainers begin with a standard deviation of 0.5 to 1, and take some thousand steps to lower it.
 _NARROW_SPREAD = 0.35
 _MIN_TRAINED_STEPS = 2000
+# A robot follows its command if it has this gain over so many windows.
+_MIN_GAIN, _MIN_WINDOWS = 0.2, 12
 
 
 def has_learnt(history: BaseHistory) -> bool:
@@ -33,6 +35,16 @@ def is_untrained(history: BaseHistory) -> bool:
     It is False for actions that never change, and where the rows cannot tell.
     """
     return _verdict(history) is False
+
+
+def skilled_windows(history: BaseHistory) -> motion.Windows | None:
+    """Returns the steady windows of a robot whose policy has learnt something, or else None."""
+    windows = motion.steady_windows(history)
+    if windows is None or has_learnt(history):
+        return windows
+    # Much noise can hide the skill in the actions, but noise alone follows no command.
+    gains = [each.gain - each.gain_margin for each in motion.tracking(windows).values()]
+    return windows if len(windows) >= _MIN_WINDOWS and max(gains, default=0) > _MIN_GAIN else None
 
 
 @once_per_history

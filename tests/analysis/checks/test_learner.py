@@ -147,7 +147,7 @@ def test_dips_that_recur_are_one_warning(tmp_path):
     ("pay", "verdict"), [(RISING, "still"), (FLAT, "not"), (RISING[::-1], "not")]
 )
 def test_progress_has_the_trend_the_endings_and_the_pay(tmp_path, pay, verdict):
-    state = progress.Progress.of(trained(tmp_path, pay=pay).reader.read())
+    state = progress.TrainingProgress.of(trained(tmp_path, pay=pay).reader.read())
     trend, endings, paid = state.lines().values()
     assert trend.startswith(f"{verdict} improving at iteration 59: reward per step")
     assert (endings, paid) == ("out of steps 100%", "speed 69%, alive 31%; charged nothing")
@@ -162,7 +162,7 @@ def test_a_step_is_given_in_the_trainers_words(tmp_path):
         "step 4,500 of training",
     ]
     assert (progress.when(plain, 20), progress.checkpoint_before(plain, 20)) == ("step 20", None)
-    assert progress.Progress.of(plain).is_improving
+    assert progress.TrainingProgress.of(plain).is_improving
 
 
 def test_a_kl_that_stays_high_after_a_higher_first_epoch_has_exploded(tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
-from batchstudio.analysis.checks import quitting, reward, reward_spike
+from batchstudio.analysis.checks import reward, reward_quitting, reward_spike
 from batchstudio.analysis.measures import ledger
 from batchstudio.history.setup import TrainingSetup
 from tests.support import logged
@@ -62,7 +62,7 @@ def of_reward(source):
     if isinstance(source, bs.Run):
         found = source.explain()
     else:
-        checks = reward.reward, reward_spike.reward_spike, quitting.quitting_pays_in_rows
+        checks = reward.reward, reward_spike.reward_spike, reward_quitting.quitting_pays_in_rows
         found = [each for check in checks for each in check(source)]
     return {each.topic: each for each in found if each.kind == "reward"}
 

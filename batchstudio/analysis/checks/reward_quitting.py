@@ -57,7 +57,7 @@ def quitting_pays(run: LoggedRun) -> Iterator[Finding]:
         progress.mean_in(index, name, after.steps)
         for name in (fine_curves.FAILED, fine_curves.BEGUN)
     )
-    trend = progress.Progress.of(index)
+    trend = progress.TrainingProgress.of(index)
     reason = next(iter(trend.endings), channels.BY_THE_TASK)
     if not failed > _MIN_FAILED_SHARE * begun or _ends_in_success(reason, newest_history(run)):
         return

@@ -34,6 +34,10 @@ class _Resets(NamedTuple):
     rows: np.ndarray
     columns: np.ndarray
 
+    @classmethod
+    def among(cls, is_chosen: np.ndarray) -> "_Resets":
+        return cls(*(numerics.spread(each, _MAX_ROWS) for each in np.nonzero(is_chosen)))
+
     def of(self, values: np.ndarray, shift: int = 0) -> np.ndarray:
         """Returns `[resets, components]` of a channel, `shift` rows after each last row."""
         chosen = values[self.rows + shift, self.columns]
@@ -107,16 +111,13 @@ def outlives_reset(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     """Yields a finding for each signal with which an episode begins as the last one ended."""
     ends = boundaries.of(history)
     is_clean = history.read("health") & state.BAD_NUMBER == 0
-    resets = _Resets(
-        *np.nonzero(ends.done[:-1] & is_clean[:-1] & is_clean[1:] & (ends.age[:-1] > 0))
-    )
-    resets = _Resets(*(numerics.spread(each, _MAX_ROWS) for each in resets))
+    resets = _Resets.among(ends.done[:-1] & is_clean[:-1] & is_clean[1:] & (ends.age[:-1] > 0))
     if len(resets.rows) < _MIN_RESETS or not _pose_jumps(history, resets):
         return
     within = is_clean & ~ends.done & (ends.age > _MAX_LAG + 1)
     within[:_MAX_LAG] = False
-    ordinary = _Resets(*(numerics.spread(each, _MAX_ROWS) for each in np.nonzero(within)))
-    own = np.flatnonzero(env is None or history.store.env_ids[resets.columns] == env)
+    ordinary = _Resets.among(within)
+    own = np.flatnonzero(reading.is_asked(history, env)[resets.columns])
     if not len(own):
         return
     place = reading.place(history, resets.rows[own[0]] + 1, resets.columns[own[0]])
