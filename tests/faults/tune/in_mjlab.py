@@ -23,7 +23,7 @@ from tests.faults.mjlab_runs import (
 CASES = Cases()
 
 
-@CASES.healthy(quick=True)
+@CASES.healthy()
 def mjlab_go1_untrained(site):
     """mjlab's Go1 on flat ground, with N(0, 1) actions."""
     run(site, config(GO1))

@@ -170,7 +170,7 @@ def middle_leg_spared(site, height):
     return measured("its time on the ground over the others'", duty[4] / duty[:4].mean(), below=0.3)
 
 
-@CASES.fault("dip", blatant=3.0, mild=1.7, naming="max_command", quick=True)
+@CASES.fault("dip", blatant=3.0, mild=1.7, naming="max_command")
 def command_range_widened(site, speed):
     """A curriculum asks for speeds that the policy cannot reach, from step 1,000 on."""
 
