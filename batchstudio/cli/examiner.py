@@ -89,7 +89,7 @@ class _Subject(abc.ABC):
     def _tell_findings(self, found: Sequence[Finding], seen: dict[str, int], **more: Any) -> None:
         """`seen` counts what was examined, by its noun."""
         self._tell(
-            findings=[dataclasses.asdict(each) | {"key": each.key} for each in found],
+            findings=[dataclasses.asdict(each) for each in found],
             text=_text(found, seen),
             error="",
             **more,

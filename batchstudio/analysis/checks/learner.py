@@ -31,9 +31,11 @@ WORDS = {
 # The standard deviation over its first value, and over its lowest.
 _STD_GROWTH, _STD_REBOUND = 3.0, 8.0
 # The same, downwards. The second is for a run whose reward has not risen.
-_STD_COLLAPSE, _STD_COLLAPSE_WITHOUT_GAIN = 0.01, 0.08
+_STD_COLLAPSE, _STD_COLLAPSE_WITHOUT_GAIN = 0.025, 0.08
 # The value loss over its median so far and over its early values, both for the reward's size then.
-_LOSS_GROWTH, _LOSS_OVER_EARLY, _LOSS_COLLAPSE = 100.0, 10.0, 1e-5
+_LOSS_GROWTH, _LOSS_OVER_EARLY = 50.0, 10.0
+# The same, downwards, against its first values.
+_LOSS_COLLAPSE, _LOSS_COLLAPSE_WITHOUT_GAIN = 1e-8, 1e-5
 # PPO aims at a KL divergence of 0.01 to 0.03.
 _KL_LIMIT, _KL_GROWTH = 1.0, 20.0
 _MIN_GAIN = 0.1
@@ -47,7 +49,7 @@ _ADVICE = {
     "standard deviation a floor, or lower the penalties on actions.",
     (VALUE_LOSS, True): "The reward's size does not account for that. Look for huge rewards or "
     "observations in a few envs and clip them, or lower the learning rate.",
-    (VALUE_LOSS, False): "The reward has not risen, so the critic has nothing left to predict. "
+    (VALUE_LOSS, False): "The critic has nothing left to predict. "
     "Check that the reward still depends on what the policy does.",
     (KL, True): "Each update throws the policy far away. Lower the learning rate or the number of "
     "epochs, or adapt the rate to the KL divergence.",
@@ -153,8 +155,8 @@ class _LearnerCurve:
                 _LOSS_GROWTH * np.median(allowed), _LOSS_OVER_EARLY * early
             )
         yield from self._departures(is_high, 1)
-        if not self._has_gained():
-            yield from self._departures(values < _LOSS_COLLAPSE * np.median(values[:3]), -1)
+        share = _LOSS_COLLAPSE if self._has_gained() else _LOSS_COLLAPSE_WITHOUT_GAIN
+        yield from self._departures(values < share * np.median(values[:3]), -1)
 
     def _of_kl(self) -> Iterator[Failure]:
         is_high = self._values > _KL_LIMIT

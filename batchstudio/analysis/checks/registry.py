@@ -44,6 +44,7 @@ class Finding:
             same kind and topic are of the same fault, in whatever clip or run they are.
         explains: Its symptoms, each as a kind or as the start of a `key`. If it is a fault or a
             warning, then it takes the place of those findings.
+        key: Its kind and its topic, as in `reward/wrong_sign/slip`.
     """
 
     kind: str
@@ -58,7 +59,8 @@ class Finding:
     title: str | None = None
     overlay: str | None = None
     topic: str | None = None
-    explains: Sequence[str] = ()
+    explains: Sequence[str] = dataclasses.field(default=(), compare=False)
+    key: str = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
         for name in ("kind", "severity", "text", "channel", "title", "overlay", "topic"):
@@ -75,12 +77,8 @@ class Finding:
         symptoms = [self.explains] if isinstance(self.explains, str) else self.explains
         if not (isinstance(symptoms, list | tuple) and all(isinstance(s, str) for s in symptoms)):
             raise errors.Error(f"A finding's explains must be a list of kinds, not {symptoms!r}.")
-        object.__setattr__(self, "explains", tuple(symptoms))
-
-    @property
-    def key(self) -> str:
-        """Its kind and its topic, as in `reward/wrong_sign/slip`."""
-        return self.kind if self.topic is None else f"{self.kind}/{self.topic}"
+        object.__setattr__(self, "explains", list(symptoms))
+        object.__setattr__(self, "key", "/".join(filter(None, [self.kind, self.topic])))
 
     @property
     def is_left_out(self) -> bool:

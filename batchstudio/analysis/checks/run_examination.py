@@ -196,7 +196,7 @@ class RunExamination:
 
         between = [each for each in clips if last_without < each.step <= first_seen]
         later = between[bisect.bisect_left(between, True, key=has_it) :]
-        return later[0].steps.start if later else first_seen
+        return (later[0].steps.start or None) if later else first_seen
 
     def _scope(self, index: RunIndex, chosen: dict[Check, list[ClipFiles]], count: int) -> Finding:
         """Returns the note that says how much of the run the checks have seen."""
