@@ -77,10 +77,13 @@ class _Judge:
     def dips(self) -> list[Dip]:
         """Returns one dip for each event, of the first of the signals that shows it."""
         found: list[tuple[Fall, Dip]] = []
+        of_batch, of_tail = (
+            functools.partial(_scatter, each) for each in (self._batch, self._tail)
+        )
         for signal, curve in (
-            (run_folder.REWARD, Curve(self._batch, self._least_of_batch, severe=_SEVERE_FACTOR)),
+            (run_folder.REWARD, Curve(self._batch, self._least_of_batch, of_batch, _SEVERE_FACTOR)),
             (run_folder.FAILURES, Curve(-self._failed, self._least_of_failures, self._by_chance)),
-            (run_folder.LOW_TAIL, Curve(self._tail, self._least_of_tail)),
+            (run_folder.LOW_TAIL, Curve(self._tail, self._least_of_tail, of_tail)),
         ):
             known = [fall for fall, _ in found]
             raw = self._settled(curve.values)
@@ -102,10 +105,12 @@ class _Judge:
     def _least_of_failures(self, level: Any, at: Any) -> Any:
         return _ENDINGS_SHARE * np.maximum(-level, self._endings[at])
 
-    def _by_chance(self, level: float, at: int) -> float:
+    def _by_chance(self, level: float, value: float, bins: range) -> float:
         """Returns the deviation of the rate of failures that are independent of each other."""
-        rows = self._fine.envs[at] * BIN_STEPS
-        return float(np.sqrt(max(-level * rows, 1)) / rows)
+        rows = self._fine.envs[bins.start] * BIN_STEPS * len(bins)
+        # A count's deviation is its square root. Between two counts, it is the mean of their roots.
+        counts = np.maximum(-np.array([level, value]) * rows, 1)
+        return float(np.sqrt(counts).mean() / rows)
 
     def _is_real(self, signal: str, raw: np.ndarray, curve: Curve, fall: Fall) -> bool:
         least = curve.least(fall.level, fall.first)
@@ -268,6 +273,14 @@ class _Episodes:
         now, bins = values[low[is_known]][bins >= 0], bins[bins >= 0]
         then = [values[(bins + shift).clip(0, len(values) - 1)] for shift in (-1, 0, 1)]
         return float(np.mean(np.min(then, axis=0) - now)) if len(bins) else None
+
+
+def _scatter(values: np.ndarray, _level: float, _value: float, bins: range) -> float:
+    """Returns the deviation of a mean over some bins, by the curve as it was recorded before them.
+
+    The curve that is judged has no noise where it was levelled after a start.
+    """
+    return falls.roughness(values[: bins.start][-_COMPARED_BINS:]) / len(bins) ** 0.5
 
 
 def _are_one_event(first: Fall, second: Fall) -> bool:

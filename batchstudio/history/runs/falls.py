@@ -29,7 +29,8 @@ _NOISE_LAG_BINS = 256
 # A descent is gradual from the first length on. From the second, a line is fitted to its blocks.
 _GRADUAL_BINS, _FITTED_BINS, _FITTED_BLOCKS = 4, 32, 48
 
-_DEVIATIONS = 6.0
+# A fall must be so many deviations deep, and a recovery so many above half of its depth.
+_DEVIATIONS, _RECOVERY = 6.0, 3.0
 _DEVIATIONS_PER_MEDIAN = 1.48
 
 
@@ -40,13 +41,14 @@ class Curve:
     Attributes:
         values: `[bins]`, all finite.
         least: Given levels and their bins, returns the least fall from each that matters.
-        chance: Given the same, returns the deviation that one bin has at least.
+        chance: Given a level, a value below it, and the bins over which that is the mean, returns
+            the deviation that this mean has at least.
         severe: A fall is severe if it is this many times the least.
     """
 
     values: np.ndarray
     least: Callable[[Any, Any], Any]
-    chance: Callable[[float, int], float] = lambda _level, _bin: 0.0
+    chance: Callable[[float, float, range], float]
     severe: float = np.inf
 
 
@@ -121,14 +123,15 @@ def _abrupt(curve: Curve) -> Iterator[_Candidate]:
             at = stretch.start + int(drops[stretch].argmax())
             near, far = (_around(drops, at, reach) for reach in (_NEAR_BINS, _FAR_BINS))
             recent = values[max(stretch.start - _LEVEL_BINS, 0) : stretch.start]
-            white = max(_roughness(recent), curve.chance(float(levels[at]), at)) / width**0.5
+            bins = range(at, at + width)
+            white = max(roughness(recent) / width**0.5, curve.chance(levels[at], means[at], bins))
             if drops[at] < _DEVIATIONS * max(white, _deviation(near)):
                 continue
             if drops[at] < _DEVIATIONS * _deviation(far) * _growth(values, stretch.start):
                 continue
             is_severe = drops[at] >= curve.severe * least[at]
             if not _is_usual(far >= _USUAL_SHARE * drops[at], _MIN_LEVEL_BINS, is_severe):
-                yield _Candidate(range(at, at + width), float(levels[stretch.start]), drops[at])
+                yield _Candidate(bins, float(levels[stretch.start]), drops[at])
 
 
 def _lasting(curve: Curve) -> Iterator[_Candidate]:
@@ -146,14 +149,15 @@ def _lasting(curve: Curve) -> Iterator[_Candidate]:
         for stretch in stretches(drops >= curve.least(levels, starts)):
             at = stretch.start + int(drops[stretch].argmax())
             start = int(starts[at])
-            chance = curve.chance(levels[at], start) / width**0.5
+            bins = range(start, start + width)
+            chance = curve.chance(levels[at], blocks[at], bins)
             growth = _growth(curve.values, int(starts[stretch.start]))
             noise = max(_wandering(curve.values, start, width) * growth, chance)
             if drops[at] >= _DEVIATIONS * noise:
                 # The highest level is high partly by chance, so it is averaged with those near it.
                 recent = blocks[max(at - _LEVEL_BLOCKS - 2, 0) : at]
                 level = np.median(recent[recent >= levels[at] - min(4 * noise, drops[at] / 3)])
-                yield _Candidate(range(start, start + width), level, drops[at])
+                yield _Candidate(bins, level, drops[at])
 
 
 def _wandering(values: np.ndarray, at: int, width: int) -> float:
@@ -194,7 +198,13 @@ def _measured(curve: Curve, candidate: _Candidate) -> Fall:
         _while_positive(below, (level - value) / 2 * patience, bins.stop - bottom), 1
     )
     low = range(bottom, min(stop, max(bins.stop, bottom + _LEVEL_BINS)))
-    has_recovered = below[stop - bottom :].sum() < 0 or len(values) - stop > patience
+    # Chance alone may lift a noisy curve for a while, above all at its end.
+    rest = range(stop, len(values))
+    has_recovered = any(
+        values[bins].mean() - (level + value) / 2 > _RECOVERY * curve.chance(level, value, bins)
+        for bins in (rest[:patience], rest)
+        if bins
+    )
     # The first and the last bin may be only partly in the fall.
     value = float(values[low[1:-1]].mean() if len(low) > 2 else values[low].min())
     return Fall(first, low, stop - 1, float(level), value, bool(has_recovered))
@@ -295,7 +305,7 @@ def _growth(values: np.ndarray, at: int) -> float:
     return max(float(np.median(recent) / usual), 1) if usual else 1
 
 
-def _roughness(values: np.ndarray) -> float:
+def roughness(values: np.ndarray) -> float:
     """Returns the deviation that a curve would have if each bin's noise were its own."""
     return 0.89 * float(np.abs(np.diff(values)).mean())
 

@@ -93,3 +93,28 @@ def test_a_fall_across_a_resume_is_a_dip_unless_the_model_is_another(has_other_m
 @pytest.mark.parametrize("steps", [8, 72, 136, 200, 520, 1000])
 def test_a_short_run_has_no_dip(steps):
     assert dips_of(np.ones(steps), np.random.default_rng(4), episode=40) == []
+
+
+def dips_of_few_envs(hazard, seed, penalty=0.0):
+    """Takes each step's chance that one of 24 envs fails. A failure costs `penalty`."""
+    rng = np.random.default_rng(seed)
+    failed = (rng.random((len(hazard), 24)) < hazard[:, None]).reshape(-1, 8, 24).mean(axis=1)
+    rewards = 1 - penalty * failed + 0.02 * rng.normal(size=failed.shape)
+    rate = failed.mean(axis=1)
+    curves = {fine_curves.FAILED: rate, fine_curves.BEGUN: rate + 1 / 200}
+    steps, envs = 8 * np.arange(len(rate)), np.full(len(rate), 24)
+    fine = fine_curves.FineCurves(steps, envs, fine_curves.of_rewards(rewards) | curves)
+    return dips.found_in(fine, [Part(0, len(hazard), 1, {})])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_failures_that_begin_are_a_dip_in_a_small_batch_and_steady_ones_are_not(seed):
+    (dip,) = dips_of_few_envs(0.005 * during(1100)[:2000], seed)
+    assert (dip.signal, dip.has_recovered) == ("failures", False) and abs(dip.step - 1100) < 200
+    for hazard in (0.0003, 0.001, 0.005):
+        assert dips_of_few_envs(np.full(20_000, hazard), seed) == []
+
+
+def test_the_penalties_of_chance_failures_are_no_dip_in_a_short_run():
+    found = [dips_of_few_envs(np.full(240, 0.02), seed, penalty=100) for seed in range(40)]
+    assert not any(found)
