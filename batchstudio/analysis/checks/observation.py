@@ -138,10 +138,20 @@ def _blank(rows: Excerpt, survey: Survey, segment: Segment) -> _Flaw | None:
     is_whole = sum(each.own_name == segment.own_name for each in survey.segments) == 1
     is_zero = not segment.values[survey.is_used].any()
     motion = survey.spread(rows["qpos"])
-    should_move = re.search(_OF_THE_ROBOT, name) or (is_zero and len(segment.indices) > 2)
-    if not (is_position and is_whole and should_move and motion > 0.01):
+    is_of_robot = re.search(_OF_THE_ROBOT, name)
+    if is_whole:
+        should_move = is_of_robot or (is_zero and len(segment.indices) > 2)
+    else:
+        # In a planar scene, one axis of a position is always 0.
+        should_move = (
+            is_of_robot and is_zero and len(skeleton.free_joints(rows.origin.models.nominal))
+        )
+    if not (is_position and should_move and motion > 0.01):
         return None
-    statement = f"{_stillness(survey, segment)}, while the robot moves"
+    statement = _stillness(survey, segment)
+    if not is_whole:
+        statement += f" in {segment.channel}[{_place(segment)}]"
+    statement += ", while the robot moves"
     return _Flaw(segment, f"dead/{name}", WARNING, statement, _ADVICE_ON_DEAD, {"motion": motion})
 
 
@@ -302,14 +312,18 @@ def _unit(quantity: str, scale: float) -> str:
 
 def _label(segment: Segment, survey: Survey) -> str:
     """Returns words for a segment, in the form that a condition takes where there is one."""
-    channel, indices = segment.channel, segment.indices
+    channel = segment.channel
     siblings = [each for each in survey.segments if each.channel == channel]
     if len(siblings) == 1:
         return channel
-    place = f"{indices[0]}:{indices.stop}" if len(indices) > 1 else str(indices[0])
     if segment.own_name and not channel.endswith(f"/{segment.own_name}"):
         return f"{channel}[{segment.own_name}]"
-    return f"{channel}[{segment.term.name if segment.term else place}]"
+    return f"{channel}[{segment.term.name if segment.term else _place(segment)}]"
+
+
+def _place(segment: Segment) -> str:
+    indices = segment.indices
+    return f"{indices[0]}:{indices.stop}" if len(indices) > 1 else str(indices[0])
 
 
 def _finding(rows: Excerpt, survey: Survey, flaws: Sequence[_Flaw]) -> Finding:

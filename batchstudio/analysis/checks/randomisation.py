@@ -23,6 +23,8 @@ _MIN_CORRELATION, _FALSE_ALARM_CHANCE = 0.55, 1e-4
 _JITTER, _MIN_TRIPLES = -0.3, 20
 # Envs that pick from a few starts would repeat one, but for a chance of exp(-6).
 _PAIRS_PER_START = 6
+# Workers that share their seeds make many copies, of which a sample of the envs shows only some.
+_COPIED_SHARE = 0.2
 _SEED_ADVICE = "Give each env its own seed, or split the random key for each env."
 
 
@@ -177,10 +179,19 @@ def identical_envs(history: BaseHistory) -> Iterator[Finding]:
     # The envs of a branch are copies by design.
     if history.num_envs < 2 or history.store.origin.parent is not None:
         return
-    if _are_copies(history):
+    groups = _copies(history)
+    copied = sum(map(len, groups))
+    if len(groups) == 1 and copied == history.num_envs:
         text = (
             f"All {history.num_envs:,} envs are identical: they have the same state and action in "
             f"every step, so the batch has the experience of one env. {_SEED_ADVICE}"
+        )
+    elif len(groups) > 1 and copied >= _COPIED_SHARE * history.num_envs and not _is_grid(history):
+        first, second = np.asarray(history.env_ids)[groups[0][:2]]
+        text = (
+            f"Of {history.num_envs:,} envs, {copied:,} are identical copies of only "
+            f"{len(groups):,}. Envs {first} and {second}, for example, have the same state and "
+            f"action in every step. {_SEED_ADVICE}"
         )
     elif history.num_envs >= _MIN_ENVS and (shared := list(_shared_draws(history))):
         text = (
@@ -189,20 +200,39 @@ def identical_envs(history: BaseHistory) -> Iterator[Finding]:
         )
     else:
         return
-    values, symptoms = {"envs": history.num_envs}, ["observation/dead/command"]
+    values, symptoms = (
+        {"envs": history.num_envs},
+        ["observation/dead/command", "command/never_given"],
+    )
     yield Finding(
         _KIND, WARNING, text, None, None, "qpos", None, values, topic="identical", explains=symptoms
     )
 
 
-def _are_copies(history: BaseHistory) -> bool:
+def _copies(history: BaseHistory) -> list[np.ndarray]:
+    """Returns the positions of each group of envs that move, and do the same in every step."""
     names = [name for name in ("qpos", "qvel", "action", "reward") if name in history.channels]
-    if any(randomised.varies(history.read(name).swapaxes(0, 1), 1).any() for name in names):
-        return False
-    # Copies of a scene that nothing drives and nothing ends are no mistake.
-    is_driven = "action" in names and randomised.varies(history.read("action")[1:, 0]).any()
+    rows = {name: history.read(name) for name in names}
     is_task = "reward" in names and history.read("done").any()
-    return bool((is_driven or is_task) and randomised.varies(history.read("qpos")[:, 0]).any())
+
+    def are_copies(group: np.ndarray) -> bool:
+        if any(randomised.varies(each[:, group].swapaxes(0, 1), 1).any() for each in rows.values()):
+            return False
+        # Copies of a scene that nothing drives and nothing ends are no mistake.
+        is_driven = "action" in rows and randomised.varies(rows["action"][1:, group[0]]).any()
+        return bool((is_driven or is_task) and randomised.varies(rows["qpos"][:, group[0]]).any())
+
+    if are_copies(everyone := np.arange(history.num_envs)):
+        return [everyone]
+    _, which, counts = np.unique(rows["qpos"][-1], axis=0, return_inverse=True, return_counts=True)
+    alike = (np.flatnonzero(which.ravel() == each) for each in np.flatnonzero(counts > 1))
+    return sorted(filter(are_copies, alike), key=min)
+
+
+def _is_grid(history: BaseHistory) -> bool:
+    """Returns whether the envs are given commands that a person has typed, as in an evaluation."""
+    has_command = reading.width(history, "command") > 0
+    return has_command and not _looks_random(reading.floats(history, "command")).any()
 
 
 def _shared_draws(history: BaseHistory) -> Iterator[str]:

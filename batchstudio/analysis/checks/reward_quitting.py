@@ -32,6 +32,9 @@ _MIN_FAILED_SHARE = 0.5
 # Episodes that are this much longer than at their shortest have begun to recover.
 _RECOVERING = 1.3
 _STRETCHES = 5
+_OUT_OF_BOUNDS = r"out_of|outside|off|limits?|exceed\w*|too"
+# The last step of an episode that reaches its goal is better than the usual one by this share.
+_GOAL_GAIN = 0.3
 _TITLE = "Quitting pays, so episodes get shorter"
 
 
@@ -153,7 +156,7 @@ def _before_and_after(
 
 def _ends_in_success(reason: str, history: BaseHistory | None) -> bool:
     """Returns whether episodes seem to end at a goal, in a task that has no flag of success."""
-    if ledger.has_word(reason, rf"{FALL}|out_of") or history is None:
+    if ledger.has_word(reason, rf"{FALL}|{_OUT_OF_BOUNDS}") or history is None:
         return False
     if ledger.has_word(reason, GOAL):
         return True
@@ -163,7 +166,8 @@ def _ends_in_success(reason: str, history: BaseHistory | None) -> bool:
         return False
     # A goal is paid for, or is where a distance is smallest. A fall is no better than other steps.
     last, others = np.median(paid.reward[is_last]), paid.reward[paid.is_known & ~done]
-    return bool((others < last).mean() > 0.8)
+    usual = np.median(others)
+    return bool((others < last).mean() > 0.8 and last - usual > _GOAL_GAIN * abs(usual))
 
 
 def _finding(

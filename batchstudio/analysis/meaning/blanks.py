@@ -29,6 +29,7 @@ STILL, NOISE = "still", "noise"
 _MAX_STILL_CHANGES = 0.13
 _MIN_NOISE_ROWS = 150
 _MOTION_LAG = 16
+_STACKED_FRAMES = 10
 _NAMES = {
     ANG_VEL: r"ang.*vel|gyro|omega",
     GRAVITY: r"grav|(\b|_)up(\b|_|vec)|orient|quat",
@@ -171,8 +172,9 @@ class Survey:
         if lag > 2 and len(later := self.changes(values, lag)) >= _MIN_NOISE_ROWS:
             # White noise changes as much in one step as in many, and with nothing else.
             ratio = np.square(later).mean(axis=0) / np.square(changes).mean(axis=0)
-            causes = [self._rows[name] for name in ("qvel", "ctrl")]
-            causes = np.nan_to_num(self.changes(np.dstack(causes)))
+            # A stack of past frames follows earlier actions, which may be white noise themselves.
+            causes = [earlier(self._rows["ctrl"], each) for each in range(_STACKED_FRAMES)]
+            causes = np.nan_to_num(self.changes(np.dstack([self._rows["qvel"], *causes])))
             related = np.square(changes.T @ causes) / np.square(changes).sum(axis=0)[:, None]
             related = np.nan_to_num(related / np.square(causes).sum(axis=0)).max(axis=1, initial=0)
             is_noise = np.abs(np.log(ratio)) < 8 / np.sqrt(len(later))

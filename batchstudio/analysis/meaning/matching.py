@@ -23,6 +23,7 @@ _TERM_MISS, _LONE_MISS = 0.03, 1e-3
 # Rows that have no accelerations tell only roughly what a sensor read one physics step earlier.
 _STALE_MISS = 0.2
 _MAX_BIAS = 0.15
+_ECHO = 5.0
 _SURE = 5.0  # standard errors
 
 
@@ -105,8 +106,8 @@ class Matcher:
             return []
         scores, is_whole_fit = self._scores()
         guesses = self._joined(self._segments(scores), scores)
-        found = (self._confirmed(guess, is_whole_fit) for guess in guesses)
-        return [term for term in found if term]
+        found = [term for guess in guesses if (term := self._confirmed(guess, is_whole_fit))]
+        return [term for term in found if not _is_echo(term, found)]
 
     def _scores(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns `[lags, observed, held]` log-likelihoods, and which are of uncentred fits.
@@ -284,6 +285,21 @@ class Matcher:
         memory = (unit[1:] * unit[:-1]).sum(axis=0) - 4 / np.sqrt(freedom)
         related = np.max([np.square(unit.T @ each).max(axis=1) for each in self._within], axis=0)
         return np.maximum(np.maximum(memory, related - 30 / freedom), 0)
+
+
+def _is_echo(term: dict[int, Match], terms: Sequence[dict[int, Match]]) -> bool:
+    """Returns whether a term is a faint trace of a quantity that another holds at a larger scale.
+
+    The rays of a height scan, for example, move a little with the joints.
+    """
+    own = term.values()
+    name = next(iter(own)).quantity.name
+    scales = [abs(e.scale) for other in terms for e in other.values() if e.quantity.name == name]
+    return all(
+        _ECHO * abs(each.scale) < max(scales)
+        and abs(each.scale) * np.nanstd(each.quantity.values[..., each.part]) < each.noise
+        for each in own
+    )
 
 
 def _is_clipped(seen: np.ndarray, held: np.ndarray) -> np.ndarray:

@@ -160,6 +160,28 @@ def test_a_tight_clip_but_no_saturated_action():
     assert not topics(rows | {"action": actions}, terms | {"previous": actions})
 
 
+def test_past_errors_of_random_targets_are_not_taken_for_dead_velocities():
+    rows = walker_obs.rows()
+    terms = noisy(clean(rows))
+    error = older(rows["qpos"][..., 7:] - rows["ctrl"], 2) ** 3
+    assert not topics(rows, terms | {"rates": error})
+
+
+def test_a_scan_that_moves_a_little_with_the_joints_is_no_noisy_copy_of_them():
+    rows = walker_obs.rows()
+    terms = clean(rows)
+    scan = 0.03 * terms["angles"] + np.random.default_rng(0).uniform(-0.02, 0.02, (100, 10, 8))
+    assert not topics(rows, noisy(terms) | {"scan": scan})
+
+
+def test_one_axis_of_a_position_is_dead():
+    rows = walker_obs.rows()
+    obs = {OWN_NAMES[name]: each for name, each in noisy(clean(rows)).items()}
+    way = np.sin(9 * rows["qpos"][..., 7:10])
+    assert not topics(rows, {}, obs=obs | {"foot_to_ball": way})
+    assert topics(rows, {}, obs=obs | {"foot_to_ball": way * [1, 1, 0]}) == ["dead/foot_to_ball"]
+
+
 def test_a_position_in_the_world_but_not_one_in_the_env():
     rows = dict(walker_obs.rows())
     own = rows["qpos"][..., :3]

@@ -141,6 +141,22 @@ def test_copies_are_a_warning_if_a_policy_drives_them(is_driven, topics):
     assert [each.topic for each in found(history)] == topics
 
 
+@pytest.mark.parametrize(
+    ("copy_of", "is_typed", "topics"),
+    [
+        (np.arange(ENVS) % 4, False, ["identical"]),
+        (np.arange(ENVS) % 4, True, []),
+        (np.maximum(np.arange(ENVS), 4), False, []),
+    ],
+    ids=["workers with the same seeds", "a grid of commands", "the envs that are told to stand"],
+)
+def test_groups_of_copies(copy_of, is_typed, topics):
+    rows = np.random.default_rng(0).normal(size=(STEPS, ENVS, 3))[:, copy_of]
+    command = np.broadcast_to(rows[0].round(1) if is_typed else rows[0], rows.shape)
+    history = bs.from_arrays(MODEL, dt=0.02, qpos=0.01 * rows, action=rows, command=command)
+    assert [each.topic for each in found(history)] == topics
+
+
 def test_info_gives_the_ranges_that_were_drawn(tmp_path, capsys):
     factors = np.linspace(0.9, 1.1, ENVS)[:, None]
     with_fields("body_mass", (slice(1, 4),), MODEL.body_mass[1:] * factors).save(tmp_path / "a.zip")

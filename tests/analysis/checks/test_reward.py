@@ -219,6 +219,12 @@ def test_a_policy_that_learns_to_fall_sooner_is_named(tmp_path, every):
     assert "fell_over" in first.text and 10 < first.values["length"] < 20
 
 
+@pytest.mark.parametrize(("name", "last"), [("termination/off_the_rail", 0.5), ("other", 0.1)])
+def test_a_last_step_that_costs_a_little_less_is_no_success(tmp_path, name, last):
+    run = logged.log(tmp_path, shortening(-1, last, name), log_every=200)
+    assert list(of_reward(run)) == ["quitting_pays"]
+
+
 def test_quitting_shows_in_a_long_recording():
     assert list(of_reward(bs.from_arrays(logged.MODEL, dt=DT, **shortening(-1)))) == [
         "quitting_pays"
