@@ -42,6 +42,7 @@ class Cause(NamedTuple):
         failing: Its mean in the failing envs.
         others: Its mean in the rest.
         chance: The p-value: how often a random group of envs differs as much, on any parameter.
+        copies: The causes that are drawn together with it, and that `name` has too.
     """
 
     name: str
@@ -50,6 +51,7 @@ class Cause(NamedTuple):
     failing: float
     others: float
     chance: float
+    copies: "tuple[Cause, ...]" = ()
 
     @property
     def in_model(self) -> bool:
@@ -96,17 +98,23 @@ class Study:
         order = np.argsort(-(own / random_maxima.mean(axis=0)).max(axis=0), kind="stable")
         left = order[chances[order] <= _SIGNIFICANCE_LEVEL]
         ranks, found = self._scores[:, 0], []
-        while len(left):
-            name, field, where, values = self.parameters[best := left[0]]
-            correlations = np.abs(ranks[:, best] @ ranks[:, left]) / len(ranks)
-            copies = (self.parameters[each] for each in left[correlations >= _COPIES])
+
+        def cause_of(index: int) -> Cause:
+            name, field, where, values = self.parameters[index]
             own_mean, others = (float(np.nanmean(values[each])) for each in (failing, ~failing))
-            cause = Cause(name, field, where, own_mean, others, float(chances[best]))
-            found.append(
-                cause._replace(name=randomised.name_of(copies)) if cause.in_model else cause
-            )
+            return Cause(name, field, where, own_mean, others, float(chances[index]))
+
+        while len(left):
+            cause = cause_of(best := left[0])
+            correlations = np.abs(ranks[:, best] @ ranks[:, left]) / len(ranks)
+            if cause.in_model:
+                together = left[correlations >= _COPIES]
+                copies = tuple(each for each in map(cause_of, together[1:]) if each.in_model)
+                name = randomised.name_of(self.parameters[each] for each in together)
+                cause = cause._replace(name=name, copies=copies)
+            found.append(cause)
             # Of a number and its size, only the better one is listed.
-            is_same = [self.parameters[each][1:3] == (field, where) for each in left]
+            is_same = [self.parameters[each][1:3] == cause[1:3] for each in left]
             left = left[(correlations < _LINKED) & ~np.array(is_same)]
         return found
 
