@@ -120,7 +120,7 @@ def test_the_command_prints_the_most_severe_first(tmp_path, capsys):
     expected[0]["values"]["value"] = None
     assert json.loads(printed("--json")) == expected
     assert found[1].text in " ".join(printed("--env", "3").split())
-    assert printed("--env", "0") == "Nothing was found.\n"
+    assert printed("--env", "0") == "No fault or warning in 1 env and 100 steps.\n"
     assert cli.main(["explain", path, "--env", "40"]) == 2
 
 

@@ -162,9 +162,9 @@ def test_counts_and_bands_leave_out_the_picked_envs(clip, tmp_path, show):
 
 
 @pytest.mark.parametrize("envs", [8, 40])
-def test_what_all_envs_do_is_a_note_in_a_clip_and_a_warning_in_a_recording(tmp_path, envs):
+def test_what_all_envs_do_is_a_warning_in_a_run_as_in_a_recording(tmp_path, envs):
     action = np.tile([[[1.0]], [[-1.0]]], (STEPS, envs, 1))
     rows = {"qpos": np.zeros_like(action), "action": action}
     sources = logged.log(tmp_path, rows), bs.from_arrays(MODEL, dt=DT, **rows)
     found = [[e.severity for e in each.explain() if e.kind == "chatter"] for each in sources]
-    assert found == [["note"], ["warning"]]
+    assert found == [["warning"], ["warning"]]

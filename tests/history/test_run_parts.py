@@ -13,7 +13,6 @@ import batchstudio as bs
 from batchstudio import cli
 from batchstudio.probe import run_start
 from tests.support import logged
-from tests.support.findings import of_run
 
 
 @pytest.fixture
@@ -33,12 +32,16 @@ def rank(tmp_path, monkeypatch):
     return start
 
 
+MARKS = "resume", "missing_rank"
+
+
 def outline(folder):
     return [(p.first_step, p.last_step, p.missing) for p in bs.Run(folder).parts]
 
 
 def marks(folder):
-    found = [(each.kind, each.severity, each.step) for each in of_run(bs.Run(folder))]
+    findings = bs.Run(folder).explain()
+    found = [(each.kind, each.severity, each.step) for each in findings if each.kind in MARKS]
     assert len(found) == len(bs.Run(folder).marks)
     return found
 

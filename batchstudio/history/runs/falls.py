@@ -48,7 +48,7 @@ class Curve:
 
     values: np.ndarray
     least: Callable[[Any, Any], Any]
-    chance: Callable[[float, float, range], float]
+    chance: Callable[[Any, Any, range], float]
     severe: float = np.inf
 
 

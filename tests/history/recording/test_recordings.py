@@ -204,7 +204,7 @@ def huge_chunks(path):
         (lambda a: shutil.rmtree(a / "model"), "replay a", "--model"),
         (None, f"replay a --model {TEST_DATA / 'pendula.xml'}", "does not fit"),
         (None, "render a --out b.png --steps 150:201", "has steps 0 to 199"),
-        (None, "render a --out b.png --steps 9:3", "no step is selected"),
+        (None, "render a --out b.png --steps 9:3", "--steps chooses no step"),
         (None, "render a --out b.png --envs 2", "has envs 0 to 1"),
         (None, "render a --out b.png --camera side", "Unknown camera 'side'"),
         (None, "render a --out b.jpg", "Choose from: .png"),
