@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from batchstudio.api.sources import open as open
     from batchstudio.api.watching import watch as watch
     from batchstudio.errors import Error as Error
+    from batchstudio.evaluation.report import Evaluation as Evaluation
     from batchstudio.history.base_history import Frame as Frame
     from batchstudio.history.base_history import Hit as Hit
     from batchstudio.history.episodes import Episode as Episode
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 # `batchstudio-probe` lacks the dependencies for these.
 if TYPE_CHECKING:
     from batchstudio.api.branching import branch as branch
+    from batchstudio.api.evaluating import evaluate as evaluate
     from batchstudio.api.rendering import render as render
     from batchstudio.api.simulation import Simulation as Simulation
     from batchstudio.api.window import plugins as plugins

@@ -97,8 +97,8 @@ class Comparison:
         found = [f"Paired: {counted(self.num_envs[0], 'env')}, over steps {span(self.steps)}."]
         found = [*(found if self.paired else ()), *filter(None, [self.note])]
         if self.reward is not None:
-            found.append(_sentence("The mean reward", self.reward, ".3g"))
-        found.append(_sentence("The share of envs that fail", self.failures, ".0%"))
+            found.append(sentence("The mean reward", self.reward, ".3g"))
+        found.append(sentence("The share of envs that fail", self.failures, ".0%"))
         if self.terms:
             moved = (f"{name} from {d.a:.3g} to {d.b:.3g}" for name, d in self.terms.items())
             found.append(f"These reward terms moved: {', '.join(moved)}.")
@@ -393,7 +393,7 @@ def _parting_steps(pair: Pairing, has_reward: bool) -> np.ndarray:
     return first
 
 
-def _sentence(what: str, found: Difference, form: str) -> str:
+def sentence(what: str, found: Difference, form: str) -> str:
     text = f"{what} goes from {found.a:{form}} to {found.b:{form}}"
     if math.isinf(found.low):
         return f"{text}. One env is too few for a confidence interval."

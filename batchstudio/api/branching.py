@@ -32,6 +32,7 @@ from batchstudio.history.origin import Origin, Parent
 from batchstudio.history.ring import jax_devices
 from batchstudio.history.schema import state
 from batchstudio.history.store import Request, Store
+from batchstudio.rl import choices
 from batchstudio.rl.choices import ONNX_SUFFIX
 from batchstudio.rl.policies import policy_loader
 from batchstudio.rl.policies.onnx_policy import OnnxPolicy
@@ -106,6 +107,14 @@ def branch(
     seed = validation.whole_number("seed", seed, 0, 2**32 - 1)
     validation.not_negative("history", history)
     point = _BranchStart(store, env, step)
+    names_a_task = choices.is_from_playground(task) or (
+        task is None and choices.policy_path(policy)
+    )
+    if point.origin.setup.is_of_mjlab and names_a_task:
+        raise errors.Error(
+            "An mjlab task and its policies run only in the trainer's own env. There, run: "
+            + _command_to_offer(point, str(policy) if choices.policy_path(policy) else None)
+        )
     fields = _checked_fields(point.origin.models.nominal, fields or {})
     with compiling.disk_cache():
         model = _edited(point, point.origin.models.nominal, options or {}, {})
@@ -143,6 +152,7 @@ class _BranchStart:
         rows: The same as an array.
         before: The last rows of its episode, up to and including it.
         pair: It and the row before it, or the row after it if it is the oldest.
+        place: The path of the rows, or the word that stands for it in a command.
         fields: The fields in which the env's model differs from the nominal one there.
     """
 
@@ -152,7 +162,7 @@ class _BranchStart:
             self.env, self.step = int(self.after.env_ids[0]), self.after.steps[0]
             self.before = _episode_until(source, self.after)
             self.pair = MemoryStore.starting_at(source, env, max(self.step - 1, source.steps[0]), 1)
-        self.origin = self.after.origin
+        self.origin, self.place = self.after.origin, str(getattr(source, "folder", "CLIP"))
         self.rows = self.after.request(np.asarray(self.after.steps), np.array([0])).result()[:, 0]
         if self.rows["health"][0] & state.DIVERGED:
             raise errors.Error(f"Env {env} has diverged by then. Branch from an earlier step.")
@@ -308,16 +318,23 @@ def _replay(
         "The env's model changes after those." if count < len(episode) else "",
         cross_check.restart_note("every copy", np.asarray(single.steps)[was_set].tolist()),
         missing and f"It cannot repeat the rows. {missing}",
-        f"To run the task itself, give {_arguments_to_offer(origin)}.",
+        f"To run the task itself, {_how_to_run_the_task(point)}",
     ]
     return dataclasses.replace(task, truncates=env.is_at_last_row), " ".join(filter(None, notes))
 
 
-def _arguments_to_offer(origin: Origin) -> str:
-    offer = playground.offer_of(origin)
-    if offer is None:
-        return "task= and policy="
-    return f"task={offer.task!r} and policy=" + (repr(offer.checkpoint) if offer.checkpoint else "")
+def _how_to_run_the_task(point: _BranchStart) -> str:
+    if point.origin.setup.is_of_mjlab:
+        return f"use the trainer's own env: {_command_to_offer(point, None)}"
+    if (offer := playground.offer_of(point.origin)) is None:
+        return "give task= and policy=."
+    return f"give task={offer.task!r} and policy={repr(offer.checkpoint) * bool(offer.checkpoint)}."
+
+
+def _command_to_offer(point: _BranchStart, checkpoint: str | None) -> str:
+    # An ONNX file is only an export of the checkpoint that the trainer needs.
+    weights = checkpoint and ("MODEL.pt" if checkpoint.endswith(ONNX_SUFFIX) else checkpoint)
+    return point.origin.setup.offer_to_branch(point.place, point.env, point.step, weights)
 
 
 def _with_policy(task: Task, policy: PolicySpec, obs_key: str | None) -> Task:

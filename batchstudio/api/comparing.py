@@ -1,5 +1,6 @@
-"""`compare`, for two runs or two histories."""
+"""`compare`, for two runs, two evaluations or two histories."""
 
+import importlib.util
 from typing import TYPE_CHECKING, Any, overload
 
 from batchstudio import errors
@@ -8,9 +9,11 @@ from batchstudio.analysis.compare_runs import RunComparison
 from batchstudio.analysis.history import HasHistory, History
 from batchstudio.api.runs import Run
 from batchstudio.base import machine
+from batchstudio.evaluation.report import Evaluation
 
 if TYPE_CHECKING:
     from batchstudio.analysis.compare import Comparison
+    from batchstudio.evaluation.comparing import EvaluationComparison
 
 
 @overload
@@ -18,20 +21,33 @@ def compare(a: Run, b: Run) -> RunComparison: ...
 
 
 @overload
+def compare(a: Evaluation, b: Evaluation) -> "EvaluationComparison": ...
+
+
+@overload
 def compare(a: History | HasHistory, b: History | HasHistory) -> "Comparison": ...
 
 
-def compare(a: Any, b: Any) -> "RunComparison | Comparison":
+def compare(a: Any, b: Any) -> "RunComparison | EvaluationComparison | Comparison":
     """Says how `b` differs from `a`. Printing the result gives a summary.
 
     Of two `Run`s, it gives the settings that differ, the curves and terms that moved, and the
-    findings that only one has.
+    findings that only one has. Of two `Evaluation`s, it gives the differences with their intervals.
 
     Two histories, such as those of two checkpoints, engines or models, are paired where their envs'
     indices and starting states agree, which takes far fewer envs to show a difference. A running
     source waits while it is read. Of a run's clip, only the envs that were drawn at random count.
     One that has none is refused.
     """
+    if isinstance(a, Evaluation) != isinstance(b, Evaluation):
+        raise errors.Error("One is a report of `evaluate`, and the other is not. Give two reports.")
+    if isinstance(a, Evaluation):
+        # The intervals need SciPy, which every trainer that can be evaluated has.
+        if not importlib.util.find_spec("scipy"):
+            machine.require_full_install("Comparing two reports without SciPy")
+        from batchstudio.evaluation.comparing import EvaluationComparison
+
+        return EvaluationComparison.of(a, b)
     if isinstance(a, Run) and isinstance(b, Run):
         return compare_runs.compare(a, b)
     if isinstance(a, Run) or isinstance(b, Run):

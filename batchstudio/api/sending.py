@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from batchstudio import errors
 from batchstudio.analysis.history import History
+from batchstudio.api import sources
 from batchstudio.api.runs import Clip, Run
 from batchstudio.history.runs import run_folder, run_index
 
@@ -46,6 +47,15 @@ def clip_near(run: Run, step: int | None, envs: Sequence[int] = ()) -> Clip:
         f"No clip of this run has env {' and '.join(map(str, envs[:8]))}. The clip of step "
         f"{nearest.step:,} has envs {', '.join(map(str, sorted(nearest.read_envs())))}."
     )
+
+
+def rows_with(path: str, env: int, step: int) -> History:
+    """Returns the recording at a path. Of a run, it returns the clip that best shows a moment."""
+    if not run_index.is_run(pathlib.Path(path)):
+        return clip.history if (clip := clip_at([path], None)) else sources.open(pathlib.Path(path))
+    run = Run(path)
+    having = [c for c in run.clips if step in c.files.steps and env in c.files.read_envs()]
+    return (having[-1] if having else clip_near(run, step, [env])).history
 
 
 def save(source: Clip | History, path: str, envs: Sequence[int] | None, *, force: bool) -> str:

@@ -32,7 +32,7 @@ from batchstudio.steppers import options as model_options
 from batchstudio.steppers.batch import Batch
 from batchstudio.steppers.engines import backends
 from batchstudio.steppers.launchers import Launcher
-from batchstudio.steppers.task import Randomised
+from batchstudio.steppers.task import Randomised, Task
 
 _Options = ParamSpec("_Options")
 _Self = TypeVar("_Self")
@@ -67,10 +67,7 @@ class Simulation:
     @_with_parameters_of(Recipe)
     def __init__(self, *task: Any, **options: Any) -> None:
         """Takes the options that the class describes."""
-        known = [field.name for field in dataclasses.fields(Recipe)]
-        if unknown := [name for name in options if name not in known]:
-            raise _UnknownOptionError(errors.unknown("option", unknown[0], known))
-        self.set_batch(build_batch(Recipe(*task, **options)))
+        self.set_batch(build_batch(recipe_of(*task, **options)))
 
     def set_batch(self, batch: Batch) -> None:
         """Makes `batch` the one that is stepped. This and `batch` are not for users' programs."""
@@ -151,6 +148,14 @@ class Simulation:
         return f"<Simulation of {envs} {task} envs at step {step}>"
 
 
+def recipe_of(*task: Any, **options: Any) -> Recipe:
+    """Returns the recipe of a user's arguments. For an unknown one, the error suggests others."""
+    known = [field.name for field in dataclasses.fields(Recipe)]
+    if unknown := [name for name in options if name not in known]:
+        raise _UnknownOptionError(errors.unknown("option", unknown[0], known))
+    return Recipe(*task, **options)
+
+
 def simulation_of(batch: Batch) -> Simulation:
     """Returns a simulation of a batch that has been built another way, as a branch is."""
     simulation = Simulation.__new__(Simulation)
@@ -162,23 +167,32 @@ def build_batch(recipe: Recipe, loaded_model: mujoco.MjModel | None = None) -> B
     """Compiles a recipe's batch. If its task is a model file that is loaded, give the model too."""
     env_sharding = _sharding_of(recipe)
     with compiling.disk_cache():
-        loaded = recipe if loaded_model is None else dataclasses.replace(recipe, task=loaded_model)
-        name, env = task_loader.resolve(loaded, env_sharding.per_device)
-        if recipe.backend is None and backends.needs_c_mujoco(env.mj_model, env.mjx_model):
-            return build_batch(dataclasses.replace(recipe, backend="mujoco"), loaded_model)
-        if idle := idle_card():
-            card, fix = idle
-            warnings.warn(f"JAX runs on the CPU, not on the {card}. Run: {fix}", stacklevel=3)
-        actor = policy_loader.resolve(recipe.policy, env, recipe.stochastic, recipe.policy_obs)
-        randomiser = task_loader.randomiser(name, env, recipe.randomize)
-        drawn = Randomised.draw(env, randomiser, env_sharding.total, recipe.seed)
-        task = dataclasses.replace(
-            task_loader.make_task(recipe, name, env, actor),
-            randomised=dataclasses.replace(drawn, fields=env_sharding.own(drawn.fields)),
-        )
-        if recipe.deterministic:
-            task = model_options.deterministic(task)
+        task = build_task(recipe, env_sharding, loaded_model)
+        # A task that turns out to need C MuJoCo may have another default number of envs.
+        if _sharding_of(task.recipe).total != env_sharding.total:
+            return build_batch(task.recipe, loaded_model)
         return Batch(task, env_sharding)
+
+
+def build_task(
+    recipe: Recipe, env_sharding: placement.EnvSharding, loaded_model: mujoco.MjModel | None = None
+) -> Task:
+    """Loads a recipe's task and policy, and draws the models of this process's envs."""
+    loaded = recipe if loaded_model is None else dataclasses.replace(recipe, task=loaded_model)
+    name, env = task_loader.resolve(loaded, env_sharding.per_device)
+    if recipe.backend is None and backends.needs_c_mujoco(env.mj_model, env.mjx_model):
+        return build_task(dataclasses.replace(recipe, backend="mujoco"), env_sharding, loaded_model)
+    if idle := idle_card():
+        card, fix = idle
+        warnings.warn(f"JAX runs on the CPU, not on the {card}. Run: {fix}", stacklevel=4)
+    actor = policy_loader.resolve(recipe.policy, env, recipe.stochastic, recipe.policy_obs)
+    randomiser = task_loader.randomiser(name, env, recipe.randomize)
+    drawn = Randomised.draw(env, randomiser, env_sharding.total, recipe.seed)
+    task = dataclasses.replace(
+        task_loader.make_task(recipe, name, env, actor),
+        randomised=dataclasses.replace(drawn, fields=env_sharding.own(drawn.fields)),
+    )
+    return model_options.deterministic(task) if recipe.deterministic else task
 
 
 def _sharding_of(recipe: Recipe) -> placement.EnvSharding:

@@ -78,6 +78,11 @@ def watch(
 
 def patch(module: ModuleType) -> None:
     """Has each env of a trainer's module watched. `sitecustomize` calls it after the import."""
+    if (given := launch.Launch.of_this_process()) and given.job:
+        from batchstudio.api import takeover
+
+        takeover.prepare(module, given, watch)
+        return
     with launch.reporting_errors():
         adapter = adapters.load(module.__name__)
         with errors.user_errors(f"{adapter.__name__}.patch"):

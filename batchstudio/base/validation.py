@@ -1,15 +1,17 @@
 """Validates the user's arguments and files. Each function raises `Error` with cause and fix."""
 
+import contextlib
 import importlib.util
 import numbers
 import os
 import pathlib
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Iterator
 
 import psutil
 
 from batchstudio.base.machine import size_text
-from batchstudio.errors import Error, install_command, unknown
+from batchstudio.errors import Error, exists, install_command, unknown
 
 # An allocation of up to this size is not checked against the free memory.
 _UNCHECKED_BYTES = 64 << 20
@@ -28,6 +30,13 @@ def not_negative(name: str, value: object) -> float:
     """Returns `value` as a finite float that is 0 or more. The error calls it `name`."""
     if not isinstance(value, numbers.Real) or not 0 <= float(value) < float("inf"):
         raise Error(f"{name} must be a finite number, 0 or more, not {value!r}.")
+    return float(value)
+
+
+def positive(name: str, value: object) -> float:
+    """Returns `value` as a finite float that is above 0. The error calls it `name`."""
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < float("inf"):
+        raise Error(f"{name} must be a finite number above 0, not {value!r}.")
     return float(value)
 
 
@@ -71,6 +80,20 @@ def check_writable(path: pathlib.Path) -> None:
         raise Error(f"Cannot write {path}: {folder} is a file. Choose another path.")
     if not os.access(folder, os.W_OK | os.X_OK):
         raise Error(f"Cannot write {path}: you may not write in {folder}. Choose another path.")
+
+
+@contextlib.contextmanager
+def replacing(path: pathlib.Path, force: bool) -> Iterator[pathlib.Path]:
+    """Yields a path to write a file to. It moves to `path` once the `with` block has succeeded."""
+    if path.is_dir() or (os.path.lexists(path) and not force):
+        raise exists(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
+            yield (draft := pathlib.Path(folder, f"draft{path.suffix}").absolute())
+            os.replace(draft, path)
+    except OSError as error:
+        raise Error(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
 def check_room(what: str, size: int, fix: str) -> None:

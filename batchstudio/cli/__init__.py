@@ -19,6 +19,7 @@ from batchstudio.cli import (
     bench,
     doctor,
     explain,
+    in_trainer,
     info,
     output,
     querying,
@@ -48,6 +49,10 @@ _COMMANDS = {
     "cross-check": _Command(
         querying.CROSS_CHECK_SUMMARY, querying.cross_check, querying.add_cross_check_options
     ),
+    "evaluate": _Command(
+        in_trainer.EVALUATE_SUMMARY, in_trainer.evaluate, in_trainer.add_evaluate_options
+    ),
+    "branch": _Command(in_trainer.BRANCH_SUMMARY, in_trainer.branch, in_trainer.add_branch_options),
     "compare": _Command(
         reporting.COMPARE_SUMMARY, reporting.compare, reporting.add_compare_options
     ),
@@ -65,6 +70,8 @@ _IN_LIGHT_INSTALL = (
     "read",
     "rank",
     "cross-check",
+    "evaluate",
+    "branch",
     "compare",
     "save",
     "doctor",

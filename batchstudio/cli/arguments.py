@@ -19,6 +19,7 @@ from batchstudio.viewer.options import VIEWERS, WindowOptions
 if TYPE_CHECKING:
     from batchstudio.analysis.history import History
     from batchstudio.api.runs import Run
+    from batchstudio.evaluation.report import Evaluation
 
 
 class _Version(argparse.Action):
@@ -48,12 +49,16 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
         )
         self.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
-        self._takes_command = False
+        self._takes_command = self._may_take_command = False
 
     def add_command(self, description: str) -> None:
         """Takes another program's command after the options. Its words are not changed."""
         self._takes_command = True
         self.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help=description)
+
+    def add_optional_command(self) -> None:
+        """Takes the words after `--`, if there is one, as `command`. Sources may come before it."""
+        self._may_take_command = True
 
     def read(self, words: list[str]) -> argparse.Namespace:
         """Parses the arguments. For an unknown option, the error suggests the nearest ones."""
@@ -61,6 +66,12 @@ class Parser(argparse.ArgumentParser):
         self.usage = " ".join(["%(prog)s", *names, "[options]"])
         if self._takes_command:
             self.usage = "%(prog)s [options] -- COMMAND..."
+        command: list[str] = []
+        if self._may_take_command:
+            self.usage += " [-- COMMAND...]"
+            if "--" in words:
+                words, command = words[: words.index("--")], words[words.index("--") + 1 :]
+            self.set_defaults(command=command)
         spelled = [re.sub(r"^--[\w-]+", lambda m: m[0].replace("_", "-"), word) for word in words]
         parsed, rest = self.parse_known_args(spelled)
         if rest and rest[0].startswith("-"):
@@ -77,14 +88,20 @@ class Parser(argparse.ArgumentParser):
         raise errors.Error(f"{message}. See `{self.prog} --help`.")
 
 
-def add_simulation(parser: Parser) -> None:
-    """Adds the options that `simulation` reads. One that is left out keeps the API's default."""
+def add_simulation(parser: Parser, but: Sequence[str] = (), **helps: str) -> None:
+    """Adds the options that `simulation` reads. One that is left out keeps the API's default.
+
+    `but` has the fields of `Recipe` that get no option, and `helps` other texts for some.
+    """
     group = parser.add_argument_group("simulation", argument_default=argparse.SUPPRESS)
     for field in dataclasses.fields(Recipe):
-        if settings := dict(field.metadata):
+        if field.name not in but and (settings := dict(field.metadata)):
+            settings["help"] = helps.get(field.name, settings["help"])
             flag = settings.pop("flag", f"--{field.name.replace('_', '-')}")
             group.add_argument(flag, dest=field.name, **settings)
-    _add_distributed(parser)
+    parser.set_defaults(distributed=None, num_hosts=None, host_index=None)
+    if "devices" not in but:
+        _add_distributed(parser)
 
 
 def _add_distributed(parser: Parser) -> None:
@@ -279,6 +296,14 @@ def run_or_source(parsed: argparse.Namespace, path: str | None = None) -> "Run |
     if is_alone and run_index.is_run(folder):
         return Run(folder, model=parsed.model)
     return source(parsed, path)
+
+
+def any_source(parsed: argparse.Namespace, path: str | None = None) -> "Evaluation | Run | History":
+    """Like `run_or_source`, but a report of `evaluate` is opened too."""
+    from batchstudio.evaluation import report
+
+    folder = pathlib.Path(path or parsed.source[0]).expanduser()
+    return report.Evaluation(folder) if report.is_report(folder) else run_or_source(parsed, path)
 
 
 def envs(text: str) -> list[int]:

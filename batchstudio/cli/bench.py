@@ -55,7 +55,6 @@ def run(parsed: argparse.Namespace) -> output.Printout:
 def _sweep(parsed: argparse.Namespace) -> output.Printout:
     path = pathlib.Path(parsed.out).expanduser()
     minutes = validation.not_negative("--minutes", parsed.minutes)
-    validation.require_extra("plot", "The sweep", "matplotlib")
     validation.names_among("kind of file", [path.suffix.lower()], (".png", ".svg", ".pdf"))
     if not path.parent.is_dir():
         raise errors.Error(f"The folder {path.parent} does not exist. Check the path.")

@@ -6,13 +6,13 @@ import textwrap
 from batchstudio import errors
 from batchstudio.cli import arguments, output
 
-COMPARE_SUMMARY = "Say how a second run, or recording of the same envs, differs from the first."
+COMPARE_SUMMARY = "Say how a second run, report or recording differs from the first."
 ENVS_SUMMARY = "List the tasks on offer."
 
 
 def add_compare_options(parser: arguments.Parser) -> None:
     add = parser.add_argument
-    add("a", metavar="A", help="a run, a recording, a trainer's name, or a rollout")
+    add("a", metavar="A", help="a run, a report, a recording, a trainer's name, or a rollout")
     add("b", metavar="B", help="the one to compare with it")
     arguments.add_reading(parser)
     arguments.add_checks(parser)
@@ -23,7 +23,7 @@ def compare(parsed: argparse.Namespace) -> output.Printout:
     from batchstudio.api import comparing
 
     arguments.load_checks(parsed)
-    a, b = (arguments.run_or_source(parsed, path) for path in (parsed.a, parsed.b))
+    a, b = (arguments.any_source(parsed, path) for path in (parsed.a, parsed.b))
     comparison = comparing.compare(a, b)  # pyright: ignore[reportCallIssue, reportArgumentType]
     return output.Printout(comparison.to_json(), str(comparison))
 

@@ -17,7 +17,7 @@ from batchstudio.cli import arguments, output
 RECORD_SUMMARY = "Step a batch with no window, and write it to a recording."
 SAVE_SUMMARY = "Write a clip of a run, or any other source, with its model as one file to send."
 RENDER_SUMMARY = (
-    "Write pictures, a video, a 3D page, depth or masks of a recording, with no display."
+    "Write pictures, a video or a 3D page of a recording, or the page of a run or a report."
 )
 PUBLISH_SUMMARY = "Log a run's curves, videos and findings to TensorBoard or W&B, as it trains."
 
@@ -95,13 +95,16 @@ def add_render_options(parser: arguments.Parser) -> None:
 
 
 def render(parsed: argparse.Namespace) -> output.Printout:
-    history = arguments.source(parsed)
+    from batchstudio.api import sending
+
+    source = sending.clip_at(parsed.source, parsed.model) or arguments.any_source(parsed)
     from batchstudio.api import rendering
 
-    steps = parsed.steps and arguments.steps_in(parsed.steps, history.steps)
+    present = getattr(getattr(source, "history", source), "steps", range(sys.maxsize))
+    steps = parsed.steps and arguments.steps_in(parsed.steps, present)
     given = {name: getattr(parsed, name) for name in ("envs", "mode", "overlays", "camera", "size")}
     with _sigterm_as_interrupt():
-        rendering.render(history, parsed.out, steps=steps, force=parsed.force, **given)
+        rendering.render(source, parsed.out, steps=steps, force=parsed.force, **given)
     return output.Printout({"path": _absolute(parsed.out)})
 
 

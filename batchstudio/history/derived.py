@@ -276,7 +276,7 @@ def _passes(
         found = origin.forward.quantities(models, envs[batch], steps[batch], rows[batch])
         fields = models.fields_of(envs[batch], steps[batch])
         forces = found["actuator_force"], found.pop("qfrc_actuator")
-        yield batch, found | {"saturation": _saturation(models, fields, *forces)}
+        yield batch, found | {"saturation": saturation(models, fields, *forces)}
 
 
 class _CachedPass(NamedTuple):
@@ -357,7 +357,7 @@ def _cache_of(store: Store) -> _Cache:
     return cache
 
 
-def _saturation(models: Models, fields: Fields, force: np.ndarray, qfrc: np.ndarray) -> np.ndarray:
+def saturation(models: Models, fields: Fields, force: np.ndarray, qfrc: np.ndarray) -> np.ndarray:
     """Returns `[rows, actuators]`, from 0 to 1.
 
     An actuator's limits are its own force range, those of its joints and its tendon, and for a

@@ -29,13 +29,15 @@ class MemoryStore(Store):
         self._resume_rows = np.empty(0)
 
     @classmethod
-    def of_channels(cls, origin: Origin, channels: Mapping[str, np.ndarray]) -> "MemoryStore":
-        """Keeps a rollout's `[steps, envs, ...]` arrays as they are.
+    def of_channels(
+        cls, origin: Origin, channels: Mapping[str, np.ndarray], first: int = 0
+    ) -> "MemoryStore":
+        """Keeps a rollout's `[steps, envs, ...]` arrays as they are, from step `first` on.
 
         Rows are packed only when they are asked for, so an array that is broadcast takes no memory.
         """
         layout = Layout({name: array[0, 0, ...] for name, array in channels.items()})
-        return cls(origin, layout, np.arange(channels["qpos"].shape[1]), 0, channels)
+        return cls(origin, layout, np.arange(channels["qpos"].shape[1]), first, channels)
 
     @classmethod
     def copied(cls, source: Store, steps: range, envs: np.ndarray) -> "MemoryStore":

@@ -1,7 +1,8 @@
 """`TrainingSetup`: how a training run was set up, and which of its settings have changed since."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from batchstudio.history.schema.json_text import Json
@@ -72,6 +73,24 @@ class TrainingSetup:
         every = tuple(sorted([*self.changes, *changes], key=lambda each: each.step))
         settings = {**self.settings, **{each.key: each.new for each in every}}
         return dataclasses.replace(self, settings=settings, changes=every)
+
+    @property
+    def is_of_mjlab(self) -> bool:
+        """Whether the task is mjlab's, which runs only in its trainer's own process."""
+        return {"decimation", "scene.num_envs"} <= self.settings.keys()
+
+    def offer(self, words: Sequence[str]) -> str:
+        """Returns a shell's line that gives the training command to one of batchstudio's own."""
+        # The command may come from anyone, so no word of it may mean anything to the shell.
+        try:
+            command = shlex.split(self.command) or ["COMMAND"]
+        except ValueError:
+            command = ["COMMAND"]
+        return shlex.join(["batchstudio", *words, "--", *command])
+
+    def offer_to_branch(self, clip: str, env: int, step: int, checkpoint: str | None) -> str:
+        weights = ["--checkpoint", checkpoint] if checkpoint else []
+        return self.offer(["branch", clip, "--env", str(env), "--step", str(step), *weights])
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "changes": [each._asdict() for each in self.changes]}

@@ -17,6 +17,7 @@ from batchstudio.base import long_jobs
 from batchstudio.history import measures, outliers
 from batchstudio.history.model.models import Models
 from batchstudio.history.origin import Origin
+from batchstudio.history.schema.channels import ORIGINAL_QPOS
 from batchstudio.history.schema.row import Layout
 
 _BLOCK_VALUES = 1 << 21
@@ -179,6 +180,11 @@ class Store(abc.ABC):
                 [measures.percentiles(run[:, envs], np.array(percents)) for _, run in runs]
             )
         )
+
+    @property
+    def is_branch(self) -> bool:
+        """Whether its envs are copies of one env of another history, which they have as a ghost."""
+        return self.origin.parent is not None or ORIGINAL_QPOS in self.layout.fields
 
     def outliers(self, steps: range) -> Request:
         """Asks for a list of `OUTLIER`: the envs that stand out most over some steps."""

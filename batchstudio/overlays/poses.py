@@ -77,6 +77,8 @@ def ghost(frame: Frame, canvas: Canvas) -> None:
         pose = dict(frame.channels) | {"qpos": frame.channels[name]}
     elif frame.origin.has_ghost:
         pose = {part: frame.channels[channels.GHOST + part] for part in state.POSE}
+    elif channels.ORIGINAL_QPOS in frame.channels:
+        pose = dict(frame.channels) | {"qpos": frame.channels[channels.ORIGINAL_QPOS]}
     elif parent := frame.parent:
         pose = parent.channels_after(frame.step * frame.history.dt)
         if pose is None:

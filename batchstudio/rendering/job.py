@@ -1,18 +1,18 @@
 """Renders steps of a history to an array or a file, for `render` and the window's Save button."""
 
 import contextlib
+import dataclasses
 import json
 import math
-import os
 import pathlib
-import tempfile
 import warnings
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.analysis.checks.registry import NOTE, Finding
 from batchstudio.analysis.history import History
 from batchstudio.base import long_jobs, validation
 from batchstudio.history import region
@@ -37,7 +37,13 @@ _GIF_BYTES_PER_PIXEL = 2
 
 
 class RenderJob:
-    """The pictures of one call of `render`. The constructor checks the arguments."""
+    """The pictures of one call of `render`. The constructor checks the arguments.
+
+    Attributes:
+        findings: What a page is to say beside the history's own findings, such as a run's dip.
+    """
+
+    findings: Sequence[Finding] = ()
 
     def __init__(
         self,
@@ -59,7 +65,7 @@ class RenderJob:
             raise errors.Error(f"Overlays work only in the mode rgb, not in {mode}.")
         self._camera = capture.FOLLOW if camera is None else str(camera)
         validation.names_among("camera", [self._camera], capture.camera_names(self.model))
-        ids = history.store.env_ids
+        ids, self._has_own_envs = history.store.env_ids, envs is not None
         self._envs = (
             ids[:1] if envs is None else ids[region.positions_of(history.store, envs)]
         ).tolist()
@@ -101,19 +107,11 @@ class RenderJob:
         """Writes the kind of file that the suffix names. It appears only once it is complete."""
         legend = path.with_suffix(".json") if self._mode in ("instance", "semantic") else None
         validation.names_among("kind of file", [path.suffix.lower()], _SUFFIXES)
-        for each in filter(None, (path, legend)):
-            if each.is_dir() or (os.path.lexists(each) and not force):
-                raise errors.exists(each)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
-                draft = pathlib.Path(folder, f"draft{path.suffix}").absolute()
-                self._write(draft)
-                os.replace(draft, path)
+        with contextlib.ExitStack() as files:
             if legend:
-                legend.write_text(json.dumps(capture.legend(self.model, self._mode), indent=2))
-        except OSError as error:
-            raise errors.Error(f"Cannot write {path}: {error.strerror or error}.") from error
+                text = json.dumps(capture.legend(self.model, self._mode), indent=2)
+                files.enter_context(validation.replacing(legend, force)).write_text(text)
+            self._write(files.enter_context(validation.replacing(path, force)))
 
     def _write(self, path: pathlib.Path) -> None:
         suffix = path.suffix.lower()
@@ -137,15 +135,24 @@ class RenderJob:
             raise errors.Error(
                 "A page is in 3D, so it takes no mode and no camera. Leave them out."
             )
+        validation.require_extra("html", "A page", "viser", "mjviser")
+        from batchstudio.rendering import document, page
+
+        history = self._history
+        findings = [*self.findings, *history.explain()]
+        named = {env: f"env {env}" for env in self._envs}
+        if not self._has_own_envs:
+            named = document.telling_envs(history, [f.env for f in findings if f.severity != NOTE])
+            self._envs = list(named)
         if (count := len(self._steps) * len(self._envs)) > _MAX_PAGE_FRAMES:
             raise errors.Error(
                 f"A page can have {_MAX_PAGE_FRAMES:,} envs times steps, and this would have "
                 f"{count:,}. Give fewer envs or steps, or a stride."
             )
-        validation.require_extra("html", "A page", "viser", "mjviser")
-        from batchstudio.rendering import page
-
-        page.write(path, self._models, self._frames(), self._choice, self._frame_seconds)
+        scene = page.as_html(self._frames(), self._choice, self._frame_seconds, [*named.values()])
+        title = f"{history.store.origin.task}, steps {span(self._steps)}"
+        text = document.with_caption(scene, title, [dataclasses.asdict(each) for each in findings])
+        path.write_text(text, encoding="utf-8")
 
     def _frames(self) -> Iterator[list[Frame]]:
         """Yields the envs' frames, for one step after another."""

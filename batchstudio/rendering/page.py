@@ -1,12 +1,12 @@
-"""Writes a web page that plays some envs in 3D, with no server. viser's client draws it."""
+"""Makes a web page that plays some envs in 3D, with no server. viser's client draws it."""
 
 import collections
 import contextlib
 import copy
 import enum
+import functools
 import io
 import math
-import pathlib
 import types
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -62,36 +62,37 @@ class Mesh(NamedTuple):
 _Copies = dict[Mesh, np.ndarray]
 
 
-def write(
-    path: pathlib.Path,
-    models: Models,
-    steps: Iterable[Sequence[Frame]],
-    choice: Choice,
-    seconds: float,
-) -> None:
-    """Writes a page. `steps` has each step's frames of the same envs, which are `seconds` apart."""
-    layout, placer = None, Placer(models)
-    copies, marks, envs = [], [], []
+def as_html(
+    steps: Iterable[Sequence[Frame]], choice: Choice, seconds: float, names: Sequence[str]
+) -> str:
+    """Returns a page. `steps` has each step's frames of the same envs, which are `seconds` apart.
+
+    The envs may be of several histories of one model. Each is labelled with its name and its step.
+    """
+    layout, placer_of = None, functools.cache(Placer)
+    copies, marks = [], []
     for frames in steps:
-        layout = layout or _Layout(models.nominal, len(frames))
-        envs, offsets = [frame.env for frame in frames], layout.move_to(frames)
+        layout = layout or _Layout(frames[0].nominal_model, len(frames))
+        offsets = layout.move_to(frames)
         found = collections.defaultdict(list)
         for index, (frame, offset) in enumerate(zip(frames, offsets, strict=True)):
             with_static = not (index and layout.footprint.is_shared)
+            placer = placer_of(frame.origin.models)
             for mesh, fields in placer.place(frame, choice.draw(frame), offset, with_static):
                 found[mesh].append(fields)
         copies.append({mesh: np.array(each, _INSTANCE) for mesh, each in found.items()})
-        marks.append((layout.centre, layout.ground_points.copy(), offsets))
+        texts = [f"{name}, step {each.step:,}" for name, each in zip(names, frames, strict=True)]
+        marks.append((layout.centre, layout.ground_points.copy(), offsets, texts))
     assert layout is not None
     server = _server_without_a_port()
     try:
-        scene = _Scene(server, copy.copy(models.nominal), layout, envs, copies)
+        scene = _Scene(server, copy.copy(layout.model), layout, len(names), copies)
         scene.show(copies[0], *marks[0])
         recording = server.get_scene_serializer()
         for step_copies, step_marks in zip(copies, marks, strict=True):
             scene.show(step_copies, *step_marks)
             recording.insert_sleep(seconds)
-        path.write_text(recording.as_html(), encoding="utf-8")
+        return recording.as_html()
     finally:
         with contextlib.redirect_stdout(io.StringIO()):
             server.stop()
@@ -101,7 +102,7 @@ class _Layout:
     """Where the envs stand. Each robot stays in its own cell, or all share one terrain."""
 
     def __init__(self, model: mujoco.MjModel, count: int) -> None:
-        self._model = model
+        self.model = model
         self.footprint = footprint = Footprint.of(model)
         self.spacing = _SPACING * (
             footprint.subject_side if footprint.is_terrain else footprint.side
@@ -116,7 +117,7 @@ class _Layout:
         """Takes one step's frames, and returns what to add to each env's positions."""
         for index, frame in enumerate(frames):
             if not frame.channels["health"] & state.DIVERGED:
-                self.ground_points[index] = self.footprint.ground_point(self._model, frame.data)
+                self.ground_points[index] = self.footprint.ground_point(self.model, frame.data)
         if self.footprint.is_shared:
             return np.zeros_like(self._cells)
         return self._cells - self.ground_points
@@ -210,7 +211,7 @@ class _Scene:
         server: viser.ViserServer,
         model: mujoco.MjModel,
         layout: _Layout,
-        envs: Sequence[int],
+        num_envs: int,
         copies: Sequence[_Copies],
     ) -> None:
         self._layout, scene = layout, server.scene
@@ -223,8 +224,8 @@ class _Scene:
             for index, (mesh, count) in enumerate(self._counts.items())
         }
         self._labels = [
-            scene.add_label(f"/envs/label{index}", f"env {env}", anchor="top-center")
-            for index, env in enumerate(envs)
+            scene.add_label(f"/envs/label{index}", "", anchor="top-center")
+            for index in range(num_envs)
         ]
         has_floor = (model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE).any()
         self._line_gap = gap = layout.spacing / _FLOOR_LINES
@@ -240,7 +241,7 @@ class _Scene:
                 section_color=_FLOOR_COLOUR,
                 shadow_opacity=0.25,
             )
-            for index in range(len(envs) * bool(has_floor))
+            for index in range(num_envs * bool(has_floor))
         ]
         height = min(layout.footprint.height, layout.footprint.subject_side)
         distance = 0.8 * layout.spacing * (layout.columns + layout.footprint.is_shared)
@@ -248,11 +249,16 @@ class _Scene:
         server.initial_camera.position = distance * np.array([0.3, -0.85, 0.5]) + [0, 0, height / 2]
 
     def show(
-        self, copies: _Copies, centre: np.ndarray, ground_points: np.ndarray, offsets: np.ndarray
+        self,
+        copies: _Copies,
+        centre: np.ndarray,
+        ground_points: np.ndarray,
+        offsets: np.ndarray,
+        texts: Sequence[str],
     ) -> None:
         self._root.position = -centre
-        for label, point, offset in zip(self._labels, ground_points, offsets, strict=True):
-            label.position = point + offset - [0, self._layout.spacing / 4, 0]
+        for label, point, text in zip(self._labels, ground_points + offsets, texts, strict=True):
+            label.position, label.text = point - [0, self._layout.spacing / 4, 0], text
         for floor, point, offset in zip(self._floors, ground_points, offsets, strict=False):
             # The lines stay fixed to the env's world, so that a foot that slips can be seen.
             beneath = np.round(point[:2] / self._line_gap) * self._line_gap

@@ -87,6 +87,12 @@ def is_from_playground(task: object) -> bool:
 
 def _check_in_playground(task: str) -> None:
     offered = [name for suite in playground_internals.task_names().values() for name in suite]
+    if task.lower().startswith("mjlab-"):
+        raise errors.Error(
+            f"{task} is a task of mjlab's, which runs only in its trainer's own env. Use "
+            f"`batchstudio run -- train {task}` to see it, and `batchstudio evaluate --checkpoint "
+            f"MODEL.pt -- train {task}` to try a policy."
+        )
     if task not in offered:
         install = f" Playground's tasks need: {errors.install_command('playground')}"
         raise errors.Error(

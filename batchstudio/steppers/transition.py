@@ -189,21 +189,7 @@ def step(
     """Steps one env, with the user's overrides and noise. `env` is its position."""
     overrides = overrides.on(env)
     key, policy_key = jax.random.split(carry.key)
-    hint = task.policy.hint
-    with user_errors("The policy", hint), jax.named_scope("batchstudio.policy"):
-        action, memory = task.policy.act(params, carry.state.obs, carry.memory, policy_key)
-        action, memory = jnp.asarray(action, float), jax.tree.map(jnp.asarray, memory)
-    if _shapes(memory) != _shapes(carry.memory):
-        raise errors.Error(
-            f"The policy returned a memory of the shapes {_shapes(memory)}, but its initial one "
-            f"has {_shapes(carry.memory)}.{hint}"
-        )
-    if action.shape != carry.action.shape:
-        raise errors.Error(
-            f"The policy returned an action of shape {action.shape}, but {task.name} takes "
-            f"{carry.action.shape}.{hint}"
-        )
-
+    action, memory = act(task, params, carry.state.obs, carry.memory, policy_key)
     drift = noise.drifted(task, carry.drift, carry.key, env)
     action = noise.added(task, overrides.over("action", action), drift)
 
@@ -212,14 +198,9 @@ def step(
             name: overrides.over(name, jnp.where(carry.forced[index], 0.0, getattr(data, name)))
             for index, name in enumerate(FORCES)
         }
-        return task.engine.cleared(data).replace(**forces)
+        return data.replace(**forces)
 
-    with user_errors("The task's step"), jax.named_scope("batchstudio.task"):
-        state = task.env.step(
-            _with_command(_with_data(carry.state, with_forces), overrides), action
-        )
-    state = jax.tree.map(jnp.asarray, state)
-    _check_same(carry.state, state)
+    state = task_step(task, _with_command(_with_data(carry.state, with_forces), overrides), action)
     # The command is overridden again, since the task may just have drawn a new one.
     state = _with_command(state, overrides)
 
@@ -238,6 +219,36 @@ def step(
     return Carry(
         state, key, action, done, truncated, count, total, forced, drift, memory, after_reset
     )
+
+
+def act(
+    task: Task, params: Any, obs: Any, old: PolicyMemory, key: jax.Array
+) -> tuple[jax.Array, PolicyMemory]:
+    """Returns the policy's action and its next memory, after checking their shapes."""
+    hint = task.policy.hint
+    with user_errors("The policy", hint), jax.named_scope("batchstudio.policy"):
+        action, memory = task.policy.act(params, obs, old, key)
+        action, memory = jnp.asarray(action, float), jax.tree.map(jnp.asarray, memory)
+    if _shapes(memory) != _shapes(old):
+        raise errors.Error(
+            f"The policy returned a memory of the shapes {_shapes(memory)}, but its initial one "
+            f"has {_shapes(old)}.{hint}"
+        )
+    if action.shape != (task.env.action_size,):
+        raise errors.Error(
+            f"The policy returned an action of shape {action.shape}, but {task.name} takes "
+            f"{(task.env.action_size,)}.{hint}"
+        )
+    return action, memory
+
+
+def task_step(task: Task, before: StateLike, action: jax.Array) -> StateLike:
+    """Returns the state after the task's own step, which must keep its entries and shapes."""
+    with user_errors("The task's step"), jax.named_scope("batchstudio.task"):
+        state = task.env.step(_with_data(before, task.engine.cleared), action)
+    state = jax.tree.map(jnp.asarray, state)
+    _check_same(before, state)
+    return state
 
 
 def wake(task: Task, carry: Carry) -> Carry:

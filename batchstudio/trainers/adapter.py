@@ -12,15 +12,40 @@ import sys
 from collections.abc import Callable
 from importlib.metadata import EntryPoint
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol
 
 from batchstudio import errors
 from batchstudio.probe.recorder import Recorder
 from batchstudio.probe.settings import EnvDescription
 from batchstudio.trainers import hooks, launch
 
+if TYPE_CHECKING:
+    from batchstudio.evaluation.driver import Driver
+
 Start = Callable[[Any], Recorder | None]
 """Begins to record an env. It never raises, and returns None if the env is not recorded."""
+
+
+class Job(Protocol):
+    """What a trainer does in place of learning. It is not for users' adapters."""
+
+    seed: int
+
+    def num_envs(self, default: int) -> int:
+        """Returns how many envs it needs, given how many suit the trainer's device."""
+        ...
+
+    def record(self, env: object, seconds: float) -> Recorder:
+        """Begins to record an env, with a ring of that length."""
+        ...
+
+    def run(self, make_driver: "Callable[[], Driver]") -> NoReturn:
+        """Does the job, and ends the process before the rest of the script can write anything."""
+        ...
+
+    def refuse(self, cause: str) -> NoReturn:
+        """Ends the process, and tells the user why."""
+        ...
 
 
 class Adapter(abc.ABC):
@@ -69,6 +94,15 @@ class Adapter(abc.ABC):
                     start(env)
 
         env_class.__init__ = initialise_and_start
+
+    @classmethod
+    def take_over(cls, module: ModuleType, job: Job) -> None:
+        """Has the trainer do a job in place of learning, for `evaluate` and `branch`.
+
+        It is called instead of `patch`. By default, the job is refused as soon as there is an env.
+        """
+        cause = f"{module.__name__} can be recorded, but not evaluated or branched in."
+        cls.patch(module, lambda _: job.refuse(cause))
 
     def after(self, owner: object, method: str, callback: Callable[..., object]) -> None:
         """Calls `callback(result, *arguments, **options)` after each call of an object's method.

@@ -26,7 +26,7 @@ from batchstudio.history.schema import jax_channels, labels
 from batchstudio.probe.jax_tapes import Tapes, check_callbacks
 from batchstudio.probe.settings import EnvDescription
 from batchstudio.trainers import brax_training, launch
-from batchstudio.trainers.adapter import Adapter, Start
+from batchstudio.trainers.adapter import Adapter, Job, Start
 from batchstudio.trainers.workarounds import apply_workarounds
 
 if TYPE_CHECKING:
@@ -59,6 +59,20 @@ class BraxAdapter(Adapter):
                 return train(*call.args, **call.kwargs)
 
         vars(module)["train"] = train_and_record
+
+    @classmethod
+    def take_over(cls, module: ModuleType, job: Job) -> None:
+        signature = inspect.signature(module.train)
+
+        @functools.wraps(module.train)
+        def drive(*arguments: object, **options: object) -> None:
+            from batchstudio.trainers.brax_driver import BraxDriver
+
+            call = signature.bind(*arguments, **options)
+            call.apply_defaults()
+            job.run(lambda: BraxDriver(module.__name__, call.arguments, job))
+
+        vars(module)["train"] = drive
 
     @classmethod
     def describe(cls, env: inspect.BoundArguments) -> EnvDescription:
@@ -100,7 +114,7 @@ def wrap(
 
 def description_of(wrapped: "Env") -> EnvDescription:
     """Describes a task in its wrappers: its name, its seconds per step, its randomised models."""
-    chain = _layers(wrapped)
+    chain = layers(wrapped)
     # A wrapper of the user's can be what gives a task its model.
     task = next((each for each in chain[::-1] if hasattr(each, "mjx_model")), chain[-1])
     attributes = {name: value for layer in chain for name, value in vars(layer).items()}
@@ -185,7 +199,7 @@ class _Chooser:
                 self._call = brax_training.TrainCall(self._tapes, train, obs)
                 # A script may train in stages, each with another config of its task.
                 self._recorder.tag(
-                    settings=playground_internals.name_and_settings(_layers(env.env)[-1])[1]
+                    settings=playground_internals.name_and_settings(layers(env.env)[-1])[1]
                 )
         self._chosen = env
         return True
@@ -226,7 +240,7 @@ class _Recorded(_Wrapper):
         self._chooser = chooser
         self._guard = guard
         # A script that has a probe of its own can be started by `batchstudio run` too.
-        self._key = _TAPE_KEY + "_" * sum(isinstance(each, _Recorded) for each in _layers(env))
+        self._key = _TAPE_KEY + "_" * sum(isinstance(each, _Recorded) for each in layers(env))
 
     def reset(self, rng: jax.Array) -> _BraxState:
         state = self.env.reset(rng)
@@ -252,7 +266,7 @@ class _Recorded(_Wrapper):
         return state.replace(info=state.info | {self._key: self._tapes.write(tape, data, channels)})
 
 
-def _layers(wrapped: "Env") -> list[Any]:
+def layers(wrapped: "Env") -> list[Any]:
     """Returns the wrappers of a task, the outermost first, and then the task."""
     chain: list[Any] = [wrapped]
     while "env" in vars(chain[-1]):
@@ -282,7 +296,7 @@ class CapturedEnv:
 
     def __init__(self, wrapped: "Env", channels: "ChannelFunction | None" = None) -> None:
         """Puts one more wrapper among those of `wrapped`. It only passes steps on."""
-        chain = _layers(wrapped)
+        chain = layers(wrapped)
         self._channels = channels
         resetters = [layer for layer in chain if "AutoReset" in type(layer).__name__]
         if resetters:
@@ -304,15 +318,15 @@ class CapturedEnv:
         """Returns the data and the channels of the step that has led from `old` to `state`."""
         found = naming.of_state(state) | {"action": action}
         for name, part in naming.AFTER_RESET.items():
-            found[name] = getattr(_data_of(old), part)
+            found[name] = getattr(data_of(old), part)
         if self._channels is not None:
             own = functools.partial(jax_channels.users_channels, self._channels, taken=found)
             found |= jax.vmap(own)(state)
         for name, leaf in jax_channels.observations(state.obs).items():
             if np.shape(leaf)[:1] == np.shape(action)[:1]:
                 found[naming.OFFERED + name] = leaf
-        return _data_of(state), found
+        return data_of(state), found
 
 
-def _data_of(state: "State") -> "mjx.Data":
+def data_of(state: "State") -> "mjx.Data":
     return getattr(state, "data" if hasattr(state, "data") else "pipeline_state")

@@ -11,7 +11,7 @@ import os
 import pathlib
 import tempfile
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from batchstudio import errors
 
@@ -32,6 +32,8 @@ PROBE_REPORT = "probe"
 """The kind of report that has a `ProbeReport`, as JSON."""
 FAILURE_REPORT = "failure"
 """The kind of report that has the job of a probe that keeps failing, a count, and the cause."""
+RESULT_REPORT, ERROR_REPORT = "result", "error"
+"""The kinds of report that end a `Launch.job`: with its result as JSON, or with why it failed."""
 _ENV_REPORT = "env"
 
 
@@ -55,7 +57,7 @@ class ProbeReport(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    """One `batchstudio run`.
+    """One `batchstudio run`, or one `evaluate` or `branch` that was given a training command.
 
     Attributes:
         command: The words of the command.
@@ -68,6 +70,7 @@ class Launch:
         folder: The folder in which the command was started.
         has_default_log: Whether `run` has chosen the folder of the log.
         has_rank: Whether a launcher has started `run` itself as one of several ranks.
+        job: What the command is to do in place of training, as `api/takeover.py` reads it.
     """
 
     command: list[str]
@@ -78,6 +81,7 @@ class Launch:
     folder: str = dataclasses.field(default_factory=os.getcwd)
     has_default_log: bool = False
     has_rank: bool = False
+    job: dict[str, Any] | None = None
 
     @classmethod
     def of_this_process(cls) -> "Launch | None":

@@ -92,15 +92,19 @@ class RunnerFinder:
 
     def _describe(self, runner: Any) -> None:
         self._recorder.tag(settings={"agent": runner.cfg})
-        # The runner has filled in the groups that the user left out.
-        groups = runner.cfg["obs_groups"]
-        own = next(groups[name] for name in ("student", "actor", "policy") if name in groups)
-        self._recorder.tag(policy_obs=list(map(self._channel_of, own)))
+        self._recorder.tag(policy_obs=list(map(self._channel_of, policy_groups(runner))))
         # Version 5 takes the names of the classes out of its config.
         policy = runner.alg.get_policy()
         parts = {"algorithm": runner.alg, "policy": policy, "distribution": policy.distribution}
         classes = {name: type(part) for name, part in parts.items()}
         self._recorder.tag(settings={"agent.classes": classes})
+
+
+def policy_groups(runner: Any) -> list[str]:
+    """Returns the groups of observations that a runner's policy reads."""
+    # The runner has filled in the groups that the user left out.
+    groups = runner.cfg["obs_groups"]
+    return list(next(groups[name] for name in ("student", "actor", "policy") if name in groups))
 
 
 def _follow_updates(algorithm: Any, recorder: Recorder) -> None:

@@ -78,6 +78,58 @@ def test_the_rows_are_mjlabs_own_tensors_from_before_the_reset(run):
     assert history.rank("action", component="slider")
 
 
+def in_trainer(folder, *words):
+    """Runs one of our commands with the trainer's, and returns its JSON."""
+    command = [BIN / "batchstudio", *words, "--json", "--", *TRAINER, "train", folder]
+    return json.loads(subprocess.check_output(command, cwd=folder, text=True))
+
+
+def files_in(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+def test_evaluate_takes_over_the_command_and_leaves_only_its_report(run, tmp_path):
+    folder = run[-1]
+    before, (logs,) = files_in(folder), {each.parent for each in folder.glob("*/*/model_*.pt")}
+    options = "--conditions", "mass=0:40,delay", "--num-envs", "16", "--out", tmp_path / "report"
+    found = in_trainer(folder, "evaluate", "--checkpoint", logs, *options)
+    assert files_in(folder) == before
+    assert [each["name"] for each in found["checkpoints"]["tried"]] == ["model_0.pt", "model_3.pt"]
+    assert found["relies_on"].keys() == {"cart_pos", "pole_angle", "cart_vel", "pole_vel"}
+    assert found["num_envs"] == 16 and list(found["limits"]) == ["mass", "delay"]
+    low, high = found["limits"]["mass"]["trained"]
+    assert -0.5 <= low < 0 < high <= 1
+    assert "not shown in 3D" in (tmp_path / "report" / "index.html").read_text()
+    bs.render(bs.Evaluation(tmp_path / "report"), tmp_path / "page.html")
+    assert "<iframe" in (tmp_path / "page.html").read_text()
+
+
+def test_branch_repeats_a_clip_in_the_trainers_env_with_its_mass_and_its_pushes(run, tmp_path):
+    history, own, _, folder = run
+    # This is an episode's second row, and a push comes before its end.
+    is_pushed = np.abs(history.read("qvel_push")).sum(axis=2) > 0
+    step, env = next(
+        (step, env)
+        for step, env in np.argwhere(history.read("episode_step") == 2).tolist()
+        if step > 20
+        and not own["done"][step : step + 7, env].any()
+        and is_pushed[step + 1 : step + 7, env].any()
+    )
+    history.save(clip := tmp_path / "clip.zip")
+    place = "--env", str(env), "--step", str(step), "--out", tmp_path / "again.zip"
+    assert in_trainer(folder, "branch", clip, *place)["gap"] < 1e-5
+    again = bs.open(tmp_path / "again.zip")
+    steps = slice(step, step + len(again.steps))
+    assert len(again.steps) > 7 and again.store.is_branch
+    for name in ("qpos", "qvel", "done", "commands/count"):
+        np.testing.assert_allclose(again.read(name)[:, 0], own[name][steps, env], atol=1e-5)
+    np.testing.assert_array_equal(again.read("original_qpos")[:, 0], own["qpos"][steps, env])
+    np.testing.assert_allclose(again.frame(0).model.body_mass, own["body_mass"][step, env])
+    for given in ({"task": "Mjlab-Cartpole-Balance"}, {"policy": "model_3.pt"}):
+        with pytest.raises(bs.Error, match=f"batchstudio branch {clip} --env {env} .* -- .*train"):
+            bs.branch(bs.open(clip), env, step, **given)
+
+
 def test_an_observation_is_what_the_step_returned_and_goes_by_its_terms(run):
     history, own, *_ = run
     goes_on = ~own["done"]

@@ -177,7 +177,7 @@ def _shapes(model: mujoco.MjModel, kind: str) -> list[Hashable]:
 def identical_envs(history: BaseHistory) -> Iterator[Finding]:
     """Yields a finding if the envs do the same, or get the same random numbers."""
     # The envs of a branch are copies by design.
-    if history.num_envs < 2 or history.store.origin.parent is not None:
+    if history.num_envs < 2 or history.store.is_branch:
         return
     groups = _copies(history)
     copied = sum(map(len, groups))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchstudio.analysis.meaning import quantities
+from batchstudio.analysis.meaning import observations, quantities
 from batchstudio.analysis.meaning.excerpt import Excerpt, earlier
 from batchstudio.analysis.meaning.observations import ObservationTerm
 from batchstudio.analysis.meaning.quantities import (
@@ -148,9 +148,7 @@ class Survey:
         values, names = self._rows[channel], self._rows.given_names(channel)
         terms = {c.index: t for t in self._terms if t.channel == channel for c in t.components}
         blanks = self._blanks(values)
-        # The name of a group, such as `obs/actor`, says nothing of what is in it.
-        leaf = channel.rpartition("/")[2]
-        is_group = re.search(r"obs|state|actor|policy|proprio|student|hist", leaf.lower())
+        leaf, is_group = channel.rpartition("/")[2], observations.is_group(channel)
 
         def key(index: int) -> tuple[str, ObservationTerm | None, str]:
             name = "" if names[index].isdecimal() else re.sub(r"\.\d+$", "", names[index])

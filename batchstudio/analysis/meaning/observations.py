@@ -91,6 +91,12 @@ def policy_channels(store: Store) -> list[str]:
     return named or [n for n in every if not re.search(r"critic|priv|teacher|value", n.lower())]
 
 
+def is_group(channel: str) -> bool:
+    """Returns whether a channel's name, such as `obs/actor`, says nothing of what is in it."""
+    leaf = channel.rpartition("/")[2].lower()
+    return bool(re.search(r"obs|state|actor|policy|proprio|student|hist", leaf))
+
+
 def names(store: Store) -> dict[str, list[str]]:
     """Returns names for the observations that the task has not named. Unknown ones keep indices."""
     fields = store.layout.fields

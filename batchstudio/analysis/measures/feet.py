@@ -36,6 +36,7 @@ class Foot:
 
     Attributes:
         name: That of its geom if it has only one, or else that of its body.
+        geoms: The ids of its geoms.
         duty: The share of the time for which it touches the ground.
         clearance: The greatest height of its lowest point above the ground.
         slip: The speed at which it slides while it touches. Rolling and pivoting do not count.
@@ -45,6 +46,7 @@ class Foot:
     """
 
     name: str
+    geoms: tuple[int, ...]
     duty: float
     clearance: float
     slip: float
@@ -251,6 +253,7 @@ def _foot(limb: _Limb, geoms: np.ndarray, samples: _Samples, seconds: float) -> 
     unusualness = np.abs(duty - np.median(duty)) + np.abs(sliding - np.median(sliding))
     return Foot(
         name=limb.name,
+        geoms=tuple(limb.geoms.tolist()),
         duty=float(np.median(duty)),
         clearance=float(np.median(peaks)),
         slip=float(np.median(stances)) / seconds if len(stances) else 0.0,

@@ -51,6 +51,9 @@ COMMAND_GOAL = "command_goal"
 COMMAND_QPOS = "command_qpos"
 """The pose that the task asks for, as in a reference motion."""
 
+ORIGINAL_QPOS = "original_qpos"
+"""In a recording of a branch, the pose that the env which it was started from had then."""
+
 GHOST, DIFFERENCE = "ghost/", "difference/"
 """While two histories are compared, the start of the second's channels, and of their changes."""
 

@@ -36,7 +36,7 @@ def components(
     names: list[str] = []
     if channel in own:
         names = list(own[channel])
-    elif channel in ("qpos", channels.COMMAND_QPOS, channels.RESET_QPOS):
+    elif channel in ("qpos", channels.COMMAND_QPOS, channels.ORIGINAL_QPOS, channels.RESET_QPOS):
         names = _of_joints(model, _QPOS)
     elif channel in _DOF_CHANNELS or channel.startswith("qfrc_"):
         names = _of_joints(model, _DOFS)
@@ -82,6 +82,14 @@ def parameter(model: mujoco.MjModel, field: str, index: tuple[int, ...]) -> str:
         what += f" {_XYZ[index[1]]}" if what.endswith("pos") else f"{list(index[1:])}"
     owner = _of_joints(model, _DOFS)[index[0]] if kind == "dof" else name_of(model, kind, index[0])
     return f"{what} of {owner}"
+
+
+def owners(model: mujoco.MjModel, field: str) -> list[str]:
+    """Returns a name for each row of a field, such as the joints' for `dof_damping`, if it can."""
+    kind = field.partition("_")[0]
+    if kind == "dof":
+        return [name_of(model, "joint", joint) for joint in model.dof_jntid.tolist()]
+    return _objects(model, kind) if kind in _KINDS else []
 
 
 def force_outputs(model: mujoco.MjModel) -> np.ndarray:

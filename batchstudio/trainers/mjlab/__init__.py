@@ -1,10 +1,11 @@
 """The adapter of mjlab."""
 
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from batchstudio.probe.configs import ConfigWatcher
 from batchstudio.probe.settings import EnvDescription
-from batchstudio.trainers.adapter import Adapter
+from batchstudio.trainers.adapter import Adapter, Job
 from batchstudio.trainers.mjlab import channels, description
 from batchstudio.trainers.mjlab.rows import RowCopier
 
@@ -20,6 +21,12 @@ class MjlabAdapter(Adapter):
     @classmethod
     def describe(cls, env: "ManagerBasedRlEnv") -> EnvDescription:
         return description.describe(env)
+
+    @classmethod
+    def take_over(cls, module: ModuleType, job: Job) -> None:
+        from batchstudio.trainers.mjlab import takeover
+
+        takeover.prepare(getattr(module, cls.env_class), job)
 
     def attach(self) -> None:
         """Allocates the ring, and hooks the env. Raises `Error` if its rows cannot be recorded."""

@@ -38,12 +38,15 @@ def _patch(module: ModuleType) -> None:
             f"{sys.executable} cannot load the probe ({error}). Install or upgrade "
             "batchstudio-probe in that environment."
         )
-        print(f"batchstudio: {text} Training goes on.", file=sys.stderr)
         path, inode = _LAUNCH["report_file"]
         with contextlib.suppress(OSError):
             if os.stat(path).st_ino == inode:
                 with open(path, "a") as file:
-                    file.write(json.dumps(["env", text]) + "\n")
+                    file.write(json.dumps(["error" if _LAUNCH["job"] else "env", text]) + "\n")
+        # A command that was started to be taken over must not train.
+        if _LAUNCH["job"]:
+            os._exit(2)
+        print(f"batchstudio: {text} Training goes on.", file=sys.stderr)
     else:
         watching.patch(module)
 

@@ -357,7 +357,9 @@ class BranchForm:
             "task": (same, "Needed where it is not built in: a name or file.py:factory"),
             "options": ("gravity=0 0 -5", "Other values of model.opt, with ; between them"),
         }
-        hidden = {"noise": settings.num_envs == 1, "task": not self._needs_task}
+        setup = controls.store.origin.setup
+        hidden = {"noise": settings.num_envs == 1, "policy": setup.is_of_mjlab}
+        hidden["task"] = setup.is_of_mjlab or not self._needs_task
         for name, (hint, tip) in fields.items():
             if not hidden.get(name):
                 _label(ui, name.capitalize())
@@ -381,12 +383,17 @@ class BranchForm:
         if ui.button(f"Branch from step {step:,}###branch", "Of the selected env"):
             self.submit(causes, step)
         ui.error(controls.branch_problem)
+        if setup.is_of_mjlab and controls.store.origin.parent is None:
+            ui.note("That replays the physics. To run mjlab's task, with any checkpoint:")
+            place = str(getattr(controls.store, "folder", "CLIP"))
+            ui.text(setup.offer_to_branch(place, controls.selected, step, "MODEL.pt"), wrap=True)
 
     def _fields(self, causes: list[Cause]) -> dict[str, np.ndarray]:
         """Returns the selected env's model fields, with each cause set to the other envs' mean."""
         controls = self._controls
         models = controls.store.origin.models
         env_fields = models.fields_of(controls.selected_env, controls.report.step)
+        causes = [each for cause in causes for each in (cause, *cause.copies)]
         fields = {cause.field: np.array(env_fields[cause.field]) for cause in causes}
         for cause in causes:
             fields[cause.field][cause.where] = cause.others

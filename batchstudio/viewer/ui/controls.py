@@ -88,7 +88,7 @@ class Controls:
         self.branch_problem = ""
         self.ranking = np.zeros(0, int)
         self.wanted_plot: tuple[str, str | int | None] | None = None
-        self.needs_ghost = self.store.origin.parent is not None or self.store.origin.has_ghost
+        self.needs_ghost = self.store.is_branch or self.store.origin.has_ghost
         self.breakpoints = Breakpoints(viewer, report)
         self.choose_overlays(
             options.overlays.switched("ghost", on=True) if self.needs_ghost else options.overlays
