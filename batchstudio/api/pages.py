@@ -49,7 +49,7 @@ def _of_evaluation(evaluation: Evaluation) -> str:
 def _of_run(run: Run) -> str:
     index, findings = run.reader.read(), run.explain()
     task = next((str(each.tags["task"]) for each in index.clips if "task" in each.tags), "")
-    title = f"The run {run.path.resolve().name}" + f" of {task}" * bool(task)
+    title = f"{task}: " * bool(task) + run.path.resolve().name
     listed = [dataclasses.asdict(each) for each in findings]
     return document.of_run(title, index, listed, _shown(run, findings), shlex.quote(str(run.path)))
 

@@ -88,12 +88,16 @@ class Rerun:
 
     def __str__(self) -> str:
         text = f"From step {self.step:,} of env {self.env}, {self.failed:,} of "
-        text += f"{counted(self.num_envs, 'env')} failed within {self.seconds:.3g} s"
-        text += f", after {self.seconds_to_failure:.3g} s." if self.failed else "."
+        text += f"{counted(self.num_envs, 'env')} failed "
+        text += (
+            f"after {self.seconds_to_failure:.3g} s."
+            if self.failed
+            else f"in {self.seconds:.3g} s."
+        )
         if (seconds := self.original_seconds_to_failure) is not None:
             text += f" The original failed after {seconds:.3g} s."
         if self.gap is not None:
-            text += f" In the first {_CHECKED_STEPS} steps, qpos stays within {self.gap:.1e} of it."
+            text += f" In the first {_CHECKED_STEPS} steps, the gap in qpos is {self.gap:.2g}."
         if self.gap is not None and not self.gap <= _TOLERANCE:
             text += (
                 " So this is no exact rerun. The command may have other settings than the run had, "
@@ -151,10 +155,16 @@ def rerun(
     result = trials.excerpt(history, trial, everyone, kept, {}, {})
     original = rows[np.minimum(kept, len(rows) - 1)]
     replaced = {channels.ORIGINAL_QPOS: np.stack([original["qpos"]] * driver.num_envs, axis=1)}
+    is_first = np.arange(len(kept))[:, None] <= outcomes.length
     for name, shape in result.channels.items():
         if name in names and rows[name].shape[1:] == shape:
-            replaced[name] = result.read(name)
-            replaced[name][0] = original[name][0]
+            values = replaced[name] = result.read(name)
+            # The episode began long before the rows that the task was led along.
+            if name in ("episode_step", "episode_reward"):
+                values += is_first * (original[name][0] - values[0])
+            elif name in channels.AFTER_RESET:
+                values[is_first] = original[name][0]
+            values[0] = original[name][0]
     tags = {"branch_env": moment.env, "branch_step": moment.step}
     result = trials.excerpt(history, trial, everyone, kept, replaced, tags)
     return result, _summary(moment, result, outcomes, is_exact=not (has_policy or noise))

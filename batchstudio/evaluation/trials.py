@@ -29,7 +29,8 @@ class Outcomes(NamedTuple):
         failed: Whether the task ended it without a success, or it had a bad number.
         succeeded: Whether a flag of success was ever set. It is None if the task has no such flag.
         total: Its summed reward. It is None if the task has no reward.
-        settled: Its mean reward in the second half of those steps, or None likewise.
+        settled: Its mean reward in the second half of those steps. It is None likewise, and after a
+            trial's first rows.
     """
 
     length: np.ndarray
@@ -65,8 +66,8 @@ class Outcomes(NamedTuple):
         )
         if before is None:
             return own
-        sums = (None if a is None else a + b for a, b in zip(own, before, strict=True))
-        return cls._make(sums)._replace(settled=None)
+        pairs = zip(own._replace(settled=None), before, strict=True)
+        return cls._make(None if new is None else new + old for new, old in pairs)
 
     def where(self, envs: np.ndarray | slice) -> "Outcomes":
         return self._make(None if each is None else each[envs] for each in self)

@@ -24,7 +24,7 @@ def measured(driver: Driver, steps: int, own: History) -> tuple[dict[str, Any], 
     """
     if motion.base_of(driver.model) is None:
         return {}, []
-    history, found = own, {}
+    history, found, notes = own, {}, []
     windows = motion.steady_windows(own)
     if windows and "command" in driver.input_shapes and commands.is_velocity(own, windows):
         trial = driver.trial("Following a grid of commands", steps, np.arange(driver.num_envs))
@@ -33,6 +33,8 @@ def measured(driver: Driver, steps: int, own: History) -> tuple[dict[str, Any], 
         (history,) = driver.roll(trial)
         if (windows := motion.steady_windows(history)) and (tracking := _tracking(windows)):
             found["tracking"] = tracking
+        else:
+            notes.append("Tracking was not measured, since it takes more envs or more seconds.")
     if not windows:
         return {}, [
             "Tracking and gait were not measured, since no robot stayed upright and undisturbed "
@@ -41,8 +43,8 @@ def measured(driver: Driver, steps: int, own: History) -> tuple[dict[str, Any], 
     moving = windows.where(windows.is_moving)
     gait = feet.gait(history, moving or windows)
     if gait is None:
-        return found, ["The gait was not measured, since a step of this task is too long for that."]
-    return found | (_feet(history, gait) if gait.feet else {}), []
+        notes.append("The gait was not measured, since a step of this task is too long for that.")
+    return found | (_feet(history, gait) if gait and gait.feet else {}), notes
 
 
 def _grid(own: History) -> np.ndarray:

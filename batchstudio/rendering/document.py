@@ -42,7 +42,7 @@ li { margin-bottom: .5em }
 .fault { color: #b3261e } .warning { color: #9a5b00 } .note { color: #5b6470 }
 """
 _CAPTION_STYLE = """
-#caption { position: fixed; top: 0; left: 0; z-index: 10; max-width: 460px; max-height: 45%;
+#caption { position: fixed; top: 0; right: 0; z-index: 10; max-width: 460px; max-height: 45%;
   overflow: auto; padding: .4em .8em; background: #ffffffd8; color: #1d232b;
   font: 13px/1.4 system-ui, sans-serif }
 #caption ol { padding-left: 1.4em; margin: .3em 0 }

@@ -86,6 +86,17 @@ def test_the_load_is_the_weight_and_only_what_is_read_is_relied_on(lift):
     assert lift["power"] < 1e-3 and lift["relies_on"]["unread"] == 0
 
 
+def test_the_load_and_the_power_are_what_a_joints_own_limit_lets_through():
+    class Limited(known_tasks.Creeper):
+        xml = known_tasks.Creeper.xml.replace(
+            'damping="1"', 'damping="1" actuatorfrcrange="-.5 .5"'
+        )
+
+    found = evaluate(Limited(), policy=lambda obs, rng: np.full(1, 3.0), conditions=[], seconds=1)
+    assert found["actuators"]["drive"] == pytest.approx({"rms": 0.5, "peak": 0.5, "saturated": 1})
+    assert found["power"] == pytest.approx(0.5 * 0.5, rel=0.03) and "limits" not in found
+
+
 def test_a_task_that_never_ends_fails_by_its_reward():
     options = {"policy": known_tasks.hold, "conditions": "mass", "seconds": 4}
     found = evaluate(known_tasks.EndlessLift(), **options)

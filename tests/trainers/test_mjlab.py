@@ -123,6 +123,10 @@ def test_branch_repeats_a_clip_in_the_trainers_env_with_its_mass_and_its_pushes(
     assert len(again.steps) > 7 and again.store.is_branch
     for name in ("qpos", "qvel", "done", "commands/count"):
         np.testing.assert_allclose(again.read(name)[:, 0], own[name][steps, env], atol=1e-5)
+    for name in ("episode_step", "episode_reward", "reset_qpos"):
+        np.testing.assert_allclose(
+            again.read(name)[:, 0], history.read(name)[steps, env], atol=1e-5
+        )
     np.testing.assert_array_equal(again.read("original_qpos")[:, 0], own["qpos"][steps, env])
     np.testing.assert_allclose(again.frame(0).model.body_mass, own["body_mass"][step, env])
     for given in ({"task": "Mjlab-Cartpole-Balance"}, {"policy": "model_3.pt"}):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import mujoco
 import numpy as np
 
+from batchstudio.analysis import skeleton
 from batchstudio.analysis.measures import boundaries
 from batchstudio.analysis.measures.feet import Foot
 from batchstudio.analysis.numerics import spread
@@ -61,7 +62,8 @@ def effort(history: BaseHistory) -> Effort:
         for data in _physics_steps(history, position, rows):
             own.append(data.actuator_force.copy())
             on_joints.append(data.qfrc_actuator.copy())
-            powers.append(np.abs(data.actuator_force * data.actuator_velocity).sum())
+            forces.append(delivered := _delivered(data))
+            powers.append(np.abs(delivered * data.actuator_velocity).sum())
             contact = data.contact
             rubs = (contact.dim > 1) & (contact.efc_address >= 0)
             frictions += contact.friction[rubs, 0].tolist()
@@ -69,7 +71,6 @@ def effort(history: BaseHistory) -> Effort:
         if own:
             fields = models.fields_of(store.env_ids[[position]], store.steps[rows[0]])
             shares.append(derived.saturation(models, fields, np.array(own), np.array(on_joints)))
-            forces += own
     actuators = {}
     if forces and len(forces[0]):
         sizes, outputs = np.abs(forces), labels.force_outputs(models.nominal)
@@ -80,6 +81,20 @@ def effort(history: BaseHistory) -> Effort:
     friction = float(np.median(frictions)) if frictions else np.nan
     rubbing = np.array(sorted({*geoms} - {-1}), int)
     return Effort(actuators, float(np.mean(powers or 0)), friction, rubbing)
+
+
+def _delivered(data: mujoco.MjData) -> np.ndarray:
+    """Returns `actuator_force`, lowered where a joint's own limit passes on only a part of it."""
+    model, force = data.model, data.actuator_force.copy()
+    if not model.jnt_actfrclimited.any() or len(force) != len(model.actuator_gear):
+        return force
+    joints = skeleton.joint_of_actuator(model)
+    is_limited = (joints >= 0) & (model.jnt_actfrclimited[joints] != 0)
+    joints, torques = joints[is_limited], (force * model.actuator_gear[:, 0])[is_limited]
+    asked = np.bincount(joints, torques, model.njnt)[joints]
+    given = asked.clip(*model.jnt_actfrcrange[joints].T)
+    force[is_limited] *= np.divide(given, asked, out=np.ones_like(asked), where=asked != 0)
+    return force
 
 
 def foot_forces(
