@@ -116,7 +116,9 @@ class TrainingProgress:
             first, last = (f"{v:,.0f}" if 100 <= abs(v) < 1e9 else f"{v:.3g}" for v in trend)
             course = last if first == last else f"from {first} to {last}"
             parts.append(f"{words.get(name, name)} {course}")
-        verdict = "still improving" if self.is_improving else "not improving"
+        first, last = self.trends.get("return") or self.trends.get("reward") or (0, 0)
+        verdict = "no longer improving" if last - first > abs(first) / 2 else "not improving"
+        verdict = "still improving" if self.is_improving else verdict
         verdict = "too early to tell" if self.is_young else verdict
         return f"{verdict} at {self.until}: {', '.join(parts) or 'no reward is recorded'}"
 

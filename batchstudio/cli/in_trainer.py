@@ -7,7 +7,7 @@ import os
 import pathlib
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from batchstudio import errors
@@ -113,11 +113,21 @@ def _offer_to_evaluate(parsed: argparse.Namespace) -> output.Printout:
             f"The run {parsed.run} has not kept its command. Give it, as in: {_EXAMPLE}"
         )
     words = ["evaluate", "--checkpoint", parsed.checkpoint or newest or "CHECKPOINT"]
-    command = setup.offer([*words, "--out", parsed.out])
+    words += [word for each in parsed.conditions or () for word in ("--conditions", each)]
+    given = _changed(parsed, out="report", force=False, seconds=5.0, num_envs=None, seed=None)
+    command = setup.offer([*words, *given])
     text = (
         f"To evaluate it, check this command, and run it where it was trained, in {setup.folder}:"
     )
     return output.Printout({"command": command, "folder": setup.folder}, f"{text}\n{command}")
+
+
+def _changed(parsed: argparse.Namespace, **defaults: object) -> Iterator[str]:
+    """Yields the words of those options that the user has set."""
+    for name, default in defaults.items():
+        if (value := getattr(parsed, name, default)) != default:
+            yield f"--{name.replace('_', '-')}"
+            yield from [] if value is True else [str(value)]
 
 
 def add_branch_options(parser: arguments.Parser) -> None:
@@ -145,7 +155,10 @@ def branch(parsed: argparse.Namespace) -> output.Printout:
     rows = sending.rows_with(source, parsed.env, parsed.step)
     step = Moment.of(rows, parsed.env, parsed.step, bool(parsed.checkpoint)).step
     if not parsed.command:
-        offer = rows.setup.offer_to_branch(parsed.source, parsed.env, step, parsed.checkpoint)
+        given = _changed(parsed, out="branch.zip", force=False, num_envs=1, noise=0.0, seed=0)
+        offer = rows.setup.offer_to_branch(
+            parsed.source, parsed.env, step, parsed.checkpoint, *given
+        )
         raise errors.Error(f"Give the training command after --. For these rows, that is: {offer}")
     drafts.check_target(pathlib.Path(parsed.out).expanduser(), parsed.force)
     job = {"source": source, "env": parsed.env, "step": step, "noise": parsed.noise}

@@ -111,7 +111,11 @@ def parse(given: str | Iterable[str] | None) -> list[Wish]:
         r"(?:\[[^]]*\]|[^,\s])+", re.sub(r"\s*([,=:*+\[\]])\s*", r"\1", text.strip())
     )
     wishes = [wish for word in words if word != "none" for wish in _parsed(word)]
-    return list({wish.key: wish for wish in wishes}.values())
+    last = {wish.key: wish for wish in wishes}
+    for wish in wishes:
+        if wish.span is not None and last[wish.key].span is not None and wish != last[wish.key]:
+            raise errors.Error(f"The condition {wish.key} is given twice. Try one at a time.")
+    return list(last.values())
 
 
 def _parsed(word: str) -> list[Wish]:
@@ -146,10 +150,29 @@ def fields_of(wishes: Sequence[Wish], driver: Driver) -> list[str]:
         if wish.name not in _FIELDS:
             _mask_of(wish, driver.model)
             if not driver.can_vary(wish.name):
-                raise errors.Error(f"This task cannot give each env its own {wish.name}.")
+                raise errors.Error(
+                    f"This task cannot give each env its own {wish.name}. Set it in the task's "
+                    "config instead, and evaluate once for each value."
+                )
+        if wish.span is not None and wish.name in ("mass", "body_mass", "body_inertia"):
+            _check_positive(wish, driver.model)
         found += _FIELDS.get(wish.name, [wish.name])
     names = dict.fromkeys(found)
     return [n for n in names if driver.can_vary(n) and np.size(get_field(driver.model, n))]
+
+
+def _check_positive(wish: Wish, model: mujoco.MjModel) -> None:
+    """Raises `Error` if a value would leave a body with no mass or inertia."""
+    if wish.name == "mass":
+        own, operation = model.body_mass[[anatomy.torso(model)]], "+="
+    else:
+        own, operation = get_field(model, wish.name)[_mask_of(wish, model)], wish.operation
+    least = min(wish.span or ())
+    if least <= (-own[own > 0].min(initial=np.inf) if operation == "+=" else 0):
+        raise errors.Error(
+            f"At {least:g}, the condition {wish.key} leaves a body with no mass or inertia. Give "
+            "a narrower range."
+        )
 
 
 def max_lag(wishes: Sequence[Wish], dt: float) -> int:
@@ -161,15 +184,18 @@ def max_lag(wishes: Sequence[Wish], dt: float) -> int:
             raise errors.Error(
                 f"The delay is in seconds, and can be up to {_MAX_ASKED_LAG * dt:g} s in this task."
             )
+        if not lag:
+            raise errors.Error(f"A delay is in whole steps, so its range must reach {dt:g} s.")
         return lag
     return 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Circumstances:
-    """What is known of a task once it has run under its own conditions."""
+    """What is known of a task once it has run under its own conditions for `steps`."""
 
     driver: Driver
+    steps: int
     fields: Sequence[str]
     settings: Settings
     effort: Effort
@@ -197,7 +223,7 @@ class Circumstances:
                 yield dataclasses.replace(made, values=np.linspace(*wish.span, _VALUES), own=None)
 
     def _friction(self) -> OperatingCondition | str:
-        own, geoms = self.effort.friction, self.effort.rubbing
+        own = self.effort.friction
         if not own > 1.5 * _LEAST_FRICTION or "geom_friction" not in self.fields:
             return "no contact has a friction that can be lowered"
 
@@ -205,7 +231,7 @@ class Circumstances:
             for name, count in (("geom_friction", 1), ("pair_friction", 2)):
                 self._edit(trial, envs, name, np.s_[:, :count], "=", value)
 
-        drawn = [self._drawn("geom_friction")[:, geoms, 0], self._drawn("pair_friction")[..., 0]]
+        drawn = [self._drawn(name)[..., 0] for name in _FIELDS["friction"]]
         varied = np.concatenate([each[:, randomised.varies(each)].ravel() for each in drawn])
         values = np.geomspace(own, _LEAST_FRICTION, _VALUES + 1)[1:]
         trained = _span(varied if len(varied) else own)
@@ -298,7 +324,7 @@ class Circumstances:
             angles = _GOLDEN_ANGLE * trial.seeds[envs] + 0.1
             kicks = np.stack([np.cos(angles), np.sin(angles)], axis=1) @ along.T
             kicks *= value / np.linalg.norm(kicks, axis=1, keepdims=True)
-            trial.cues.push[int(_PUSH_AT * trial.steps), envs] = kicks
+            trial.cues.push[int(_PUSH_AT * self.steps), envs] = kicks
 
         sizes = self._numbers(r"velocity_kick$|push.*magnitude_range$|push.*velocity_range\.[xy]$")
         if any(
@@ -320,8 +346,9 @@ class Circumstances:
         with np.errstate(all="ignore"):
             view = {"=": drawn, "*=": drawn / nominal, "+=": drawn - nominal}[wish.operation]
         trained = _span(view[np.isfinite(view)].round(6)) if np.isfinite(view).any() else None
-        unit = {"=": "", "*=": "\N{MULTIPLICATION SIGN}", "+=": "added"}[wish.operation]
-        return OperatingCondition(wish.key, wish.key, unit, impose, np.zeros(0), None, trained)
+        unit = "\N{MULTIPLICATION SIGN}" if wish.operation == "*=" else ""
+        label = f"added {wish.key}" if wish.operation == "+=" else wish.key
+        return OperatingCondition(wish.key, label, unit, impose, np.zeros(0), None, trained)
 
     def _is_carried(self, base: int) -> bool:
         """Returns whether the body is only one of several alike, such as a finger of a hand."""

@@ -84,20 +84,25 @@ def evaluate(
         data["actuators"] = {name: each._asdict() for name, each in used.actuators.items()}
         data["power"] = used.power
     inputs = terms.terms_of(driver, own.history)
-    known = Circumstances(driver, fields, origin.setup.settings, used, inputs)
+    known = Circumstances(driver, steps, fields, origin.setup.settings, used, inputs)
     made = list(known.conditions(wishes))
     notes += [*left_out, *(each for each in made if isinstance(each, str))]
 
     setups = [limits.do_nothing, *(term.freeze for term in inputs if own.early.total is not None)]
     groups = trials.in_groups(driver, "Freezing each observation", steps, setups)
     idle, *frozen = (each.outcomes for each in groups)
-    standard = Standard.of(own.early, idle, motion.base_of(driver.model) is not None)
+    standard = Standard.of(own.early, own.whole, idle, motion.base_of(driver.model) is not None)
     if losses := _losses(own, inputs, frozen):
         data["relies_on"] = losses
     clips = {report.clip_path("own", {}): own.clip}
     tried = [each for each in made if not isinstance(each, str)]
-    for limit in limits.search(driver, steps, tried, standard):
-        entry = data.setdefault("limits", {})[limit.condition.key] = limit.to_json()
+    # A success that comes late is a success too.
+    trial_steps = own_steps if standard.needs_success else steps
+    found = limits.search(driver, trial_steps, tried, standard)
+    has_failures = own.whole.failed.any() or any(each.has_failures for each in found)
+    can_fail = bool(standard.beats_idling or has_failures)
+    for limit in found:
+        entry = data.setdefault("limits", {})[limit.condition.key] = limit.to_json(can_fail)
         if limit.clip is not None:
             entry["clip"] = path = report.clip_path(limit.condition.key, clips)
             clips[path] = limit.clip
@@ -107,11 +112,15 @@ def evaluate(
         "backend": origin.backend,
         "seed": seed,
         "num_envs": driver.num_envs,
-        "seconds": round(min(own_steps, driver.episode_length or own_steps) * driver.dt, 6),
+        "seconds": _seconds_of(driver, own_steps),
         "num_seeds": trials.num_seeds(driver),
-        "trial_seconds": round(steps * driver.dt, 6),
+        "trial_seconds": _seconds_of(driver, trial_steps),
         "standard": str(standard),
-        "is_failing_already": bool(standard.failed(own.early).mean() >= limits.FAILING_SHARE),
+        "is_failing_already": standard.is_failing_already(own.whole),
+        "beats_idling": standard.beats_idling
+        if driver.action_size and "mean_reward" in data
+        else None,
+        "can_fail": can_fail,
         "clip": next(iter(clips)),
     }
     rest = {
@@ -134,6 +143,10 @@ def _lengths(driver: Driver, seconds: float) -> tuple[int, int]:
     )
     validation.check_room("A trial's rows", size, "Lower --num-envs or --seconds.")
     return steps, steps * math.ceil(min(episode / steps, _OWN_TRIALS))
+
+
+def _seconds_of(driver: Driver, steps: int) -> float:
+    return round(min(steps, driver.episode_length or steps) * driver.dt, 6)
 
 
 def _own_run(driver: Driver, title: str, steps: int) -> _OwnRun:

@@ -20,7 +20,7 @@ _REFINEMENTS, _BETWEEN = 2, 3
 # paid much for merely standing, so it must lose a share of its whole reward too.
 _LOST_ADVANTAGE, _LOST_REWARD = 0.75, 0.5
 _STANDARD_ERRORS, _MIN_ADVANTAGE = 4.0, 0.05
-_RELIABLE = 0.9
+_RELIABLE, _MIN_GOOD = 0.9, 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,37 +31,52 @@ class Standard:
         own: How the envs did under the task's own conditions. Each one's position is its seed.
         advantage: How much more a step pays there than with actions of 0, or None if not clearly.
         needs_success: Whether nearly all of them succeed, so that an env which does not has failed.
+            The reward then does not count.
         has_base: Whether the robot walks or drives.
+        beats_idling: Whether the policy does clearly better in any way than actions of 0.
     """
 
     own: Outcomes
     advantage: float | None
     needs_success: bool
     has_base: bool
+    beats_idling: bool
 
     @classmethod
-    def of(cls, own: Outcomes, idle: Outcomes, has_base: bool) -> "Standard":
+    def of(cls, own: Outcomes, whole: Outcomes, idle: Outcomes, has_base: bool) -> "Standard":
+        """`own` and `idle` are of one trial's length, and `whole` is of the whole episode."""
+        if whole.succeeded is not None and whole.succeeded.mean() >= _RELIABLE:
+            return cls(whole, None, True, has_base, True)
         advantage = None
         if own.settled is not None and idle.settled is not None:
             gains = own.settled[: len(idle.length)] - idle.settled
             chance = _STANDARD_ERRORS * gains.std() / np.sqrt(len(gains))
             if gains.mean() > max(chance, _MIN_ADVANTAGE * np.abs(own.settled).mean()):
                 advantage = float(gains.mean())
-        needs_success = own.succeeded is not None and bool(own.succeeded.mean() >= _RELIABLE)
-        return cls(own, advantage, needs_success, has_base)
+        lasts_longer = idle.failed.mean() - own.failed.mean() >= FAILING_SHARE
+        return cls(own, advantage, False, has_base, bool(advantage or lasts_longer))
+
+    def is_failing_already(self, whole: Outcomes) -> bool:
+        """Returns whether the policy fails under the task's own conditions, given its episodes."""
+        is_good = ~whole.failed if whole.succeeded is None else whole.succeeded
+        return bool(is_good.mean() < _MIN_GOOD or self.failed(self.own).mean() >= FAILING_SHARE)
 
     def failed(self, outcomes: Outcomes) -> np.ndarray:
-        """Returns whether each env has failed, given one for each of the first seeds."""
-        failed, own = outcomes.failed.copy(), self.own.settled
+        return self.ways(outcomes) != ""
+
+    def ways(self, outcomes: Outcomes) -> np.ndarray:
+        """Returns how each env has failed, or "", given one for each of the first seeds."""
+        ways, own = np.full(len(outcomes.failed), "", object), self.own.settled
         if self.needs_success and outcomes.succeeded is not None:
-            failed |= ~outcomes.succeeded
+            ways[~outcomes.succeeded] = "no success"
         if self.advantage and own is not None and outcomes.settled is not None:
-            own = own[: len(failed)]
+            own = own[: len(ways)]
             least = np.maximum(
                 self.has_base * _LOST_REWARD * np.abs(own), _LOST_ADVANTAGE * self.advantage
             )
-            failed |= own - outcomes.settled > least
-        return failed
+            ways[own - outcomes.settled > least] = "reward lost"
+        ways[outcomes.failed] = "episode ended"
+        return ways
 
     def __str__(self) -> str:
         ways = ["the task ends its episode"] + ["it does not succeed"] * self.needs_success
@@ -80,11 +95,13 @@ class Limit:
 
     Attributes:
         clip: An env that has failed at the mildest value that fails.
+        way: How that env has failed.
     """
 
     def __init__(self, condition: OperatingCondition, standard: Standard) -> None:
         self.condition, self._standard = condition, standard
         self.clip: History | None = None
+        self.way: str | None = None
         values = condition.rounded(condition.values)
         self._failed: dict[float, np.ndarray] = {}
         if condition.own is not None:
@@ -100,6 +117,7 @@ class Limit:
             is_new = ~self._standard.own.failed[: len(failed)]
             seed = int(np.argmax(failed * (1 + group.outcomes.failed + 2 * is_new)))
             self.clip = group.clip(seed, {self.condition.key: value})
+            self.way = self._standard.ways(group.outcomes)[seed]
 
     @property
     def _tried(self) -> list[float]:
@@ -120,11 +138,17 @@ class Limit:
         between = [] if holds is None or fails is None else np.linspace(holds, fails, _BETWEEN + 2)
         self.untried = [v for v in self.condition.rounded(between) if v not in self._failed]
 
-    def to_json(self) -> dict[str, Json]:
+    @property
+    def has_failures(self) -> bool:
+        return any(each.any() for each in self._failed.values())
+
+    def to_json(self, can_fail: bool) -> dict[str, Json]:
+        """If no env could have failed, no value is known to hold."""
         condition, (holds, fails) = self.condition, self.ends
         return {
-            "holds": holds,
+            "holds": holds if can_fail else None,
             "fails": fails,
+            "way": self.way,
             "clip": None,
             "trained": condition.trained,
             "label": condition.label,

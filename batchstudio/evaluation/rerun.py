@@ -75,6 +75,8 @@ class Rerun:
         original_seconds_to_failure: The same of the source, or None if its rows show no failure.
         gap: The largest difference from the source in `qpos` over the first 25 steps. It is None
             with a policy or with noise.
+        reward: The mean reward of the copies in the steps that the source has too, if there is one.
+        original_reward: That of the source in those steps.
     """
 
     env: int
@@ -85,17 +87,21 @@ class Rerun:
     seconds_to_failure: float | None
     original_seconds_to_failure: float | None
     gap: float | None
+    reward: float | None
+    original_reward: float | None
 
     def __str__(self) -> str:
-        text = f"From step {self.step:,} of env {self.env}, {self.failed:,} of "
-        text += f"{counted(self.num_envs, 'env')} failed "
-        text += (
-            f"after {self.seconds_to_failure:.3g} s."
-            if self.failed
-            else f"in {self.seconds:.3g} s."
-        )
+        text, envs = f"From step {self.step:,} of env {self.env}, ", counted(self.num_envs, "env")
+        if self.failed:
+            text += f"{self.failed:,} of {envs} failed after {self.seconds_to_failure:.3g} s."
+        else:
+            text += f"{envs} ran for {self.seconds:.3g} s, and the task ended none as a failure."
         if (seconds := self.original_seconds_to_failure) is not None:
             text += f" The original failed after {seconds:.3g} s."
+        if self.gap is None and self.reward is not None and self.original_reward is not None:
+            is_worse = self.original_reward - self.reward > abs(self.original_reward) / 2
+            text += f" {'But a step pays only' if is_worse and not self.failed else 'A step pays'} "
+            text += f"{self.reward:.3g}, against {self.original_reward:.3g} in the original."
         if self.gap is not None:
             text += f" In the first {_CHECKED_STEPS} steps, the gap in qpos is {self.gap:.2g}."
         if self.gap is not None and not self.gap <= _TOLERANCE:
@@ -194,6 +200,12 @@ def _summary(moment: Moment, result: History, outcomes: Outcomes, is_exact: bool
         result.read(n)[: _CHECKED_STEPS + 1] for n in ("qpos", channels.ORIGINAL_QPOS)
     )
     lasted = outcomes.length[outcomes.failed]
+    reward = original_reward = None
+    if "reward" in result.channels and "reward" in moment.source.channels and len(steps) > 1:
+        later = np.arange(1, min(len(steps), len(result.steps)))
+        rewards = result.read("reward")[later]
+        reward = float(rewards.mean(where=later[:, None] <= outcomes.length))
+        original_reward = float(moment.rows["reward"][moment.first + later].mean())
     return Rerun(
         env=moment.env,
         step=first,
@@ -205,4 +217,6 @@ def _summary(moment: Moment, result: History, outcomes: Outcomes, is_exact: bool
         if original.failed[0]
         else None,
         gap=float(np.abs(poses - originals).max()) if is_exact else None,
+        reward=reward,
+        original_reward=original_reward,
     )

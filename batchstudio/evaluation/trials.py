@@ -12,6 +12,7 @@ from batchstudio.evaluation.driver import Driver, Trial
 from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model.models import Models
 from batchstudio.history.schema import channels, state
+from batchstudio.history.store import Store
 
 # A batch is divided into about so many groups, each with so many seeds.
 _GROUPS, _MIN_SEEDS, _MAX_SEEDS = 8, 4, 64
@@ -107,7 +108,7 @@ def in_groups(driver: Driver, title: str, steps: int, setups: Sequence[Setup]) -
         own = list(zip(setups[first:], places, strict=False))
         for setup, envs in own:
             setup(trial, envs)
-        (history,) = driver.roll(trial)
+        history = _joined(list(driver.roll(trial)))
         outcomes = Outcomes.of(history)
         yield from (Group(outcomes.where(envs), envs, trial, history) for _, envs in own)
 
@@ -130,10 +131,30 @@ def excerpt(
     arrays = {name: found[name] for name in found.dtype.names or ()}
     if (push := trial.cues.push[rows.start : rows.stop, envs]).any():
         arrays[channels.PUSH] = arrays.get(channels.PUSH, 0) + push
-    nominal, fields = store.origin.models.nominal, store.origin.models.fields_of(envs, steps[0])
+    return _history_of(arrays | dict(replaced), store, envs, steps[0], tags)
+
+
+def _joined(parts: Sequence[History]) -> History:
+    """Returns the consecutive parts of a trial as one history."""
+    if len(parts) == 1:
+        return parts[0]
+    store = parts[0].store
+    arrays = {name: np.concatenate([p.read(name) for p in parts]) for name in store.layout.fields}
+    return _history_of(arrays, store, np.arange(parts[0].num_envs), store.steps.start, {})
+
+
+def _history_of(
+    arrays: Mapping[str, np.ndarray],
+    store: Store,
+    envs: np.ndarray,
+    step: int,
+    tags: Mapping[str, str | float],
+) -> History:
+    """Returns rows with the models that some envs of a store have at a step."""
+    nominal, fields = store.origin.models.nominal, store.origin.models.fields_of(envs, step)
     origin = dataclasses.replace(
         store.origin,
         models=Models(lambda: nominal, lambda: fields, np.arange(len(envs))),
         tags={**store.origin.tags, **tags},
     )
-    return History(MemoryStore.of_channels(origin, arrays | dict(replaced)))
+    return History(MemoryStore.of_channels(origin, arrays))

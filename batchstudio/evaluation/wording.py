@@ -1,7 +1,7 @@
 """Puts a report into sentences and tables, for the terminal and for the page."""
 
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from batchstudio.analysis.checks.registry import NOTE
@@ -75,6 +75,8 @@ def _on_skill(data: Data) -> Iterator[str]:
     if "success_rate" in data:
         text += f", and {share(data['success_rate'])} succeed"
     yield f"{text}."
+    if data.get("beats_idling") is False:
+        yield "It does no better than actions of 0 do."
     if tracking := data.get("tracking"):
         gains = [f"{share(each['gain'])} for {axis}" for axis, each in tracking.items()]
         yield f"Of the commanded speed, it reaches {joined(gains)}."
@@ -84,6 +86,9 @@ def _on_limits(data: Data) -> Iterator[str]:
     limits = data.get("limits", {}).values()
     if limits and data["is_failing_already"]:
         yield "It does so badly there that its limits say little."
+        return
+    if limits and not data["can_fail"]:
+        yield "The task ended no episode, so no trial could show a failure, and no limit is known."
         return
     if broken := [each for each in limits if each["fails"] is not None]:
         places = [f"{each['label']} {number(each['fails'], each['unit'])}" for each in broken]
@@ -165,7 +170,7 @@ def _cell(column: str, value: float | None, name: str) -> str:
 
 def _skill(data: Data) -> Table:
     rows = [
-        [heading, form(data[key]), " to ".join(map(form, data["intervals"][key]))]
+        [heading, form(data[key]), _between(form, *data["intervals"][key])]
         for key, (heading, form) in _MEASURES.items()
         if key in data
     ]
@@ -174,16 +179,22 @@ def _skill(data: Data) -> Table:
     return Table("How well it does", [["", "mean", "95% interval"], *rows])
 
 
+def _between(form: Callable[[float], str], low: float | None, high: float | None) -> str:
+    return "" if low is None or high is None else f"{form(low)} to {form(high)}"
+
+
 def _limits(data: Data) -> Table:
-    rows = [["condition", "holds at", "fails at", "in training"]]
+    rows = [["condition", "holds at", "fails at", "how", "in training"]]
+    nothing = "no value" if data["can_fail"] else "not known"
     for each in data["limits"].values():
         holds, fails, unit = each["holds"], each["fails"], each["unit"]
         ends = list(dict.fromkeys(number(end, unit) for end in each["trained"] or ()))
         rows.append(
             [
                 each["label"],
-                "no value" if holds is None else number(holds, unit),
-                "no value" if fails is None else number(fails, unit),
+                nothing if holds is None else number(holds, unit),
+                nothing if fails is None else number(fails, unit),
+                each["way"] or "",
                 " to ".join(ends) or "not known",
             ]
         )

@@ -88,9 +88,11 @@ class TrainingSetup:
             command = ["COMMAND"]
         return shlex.join(["batchstudio", *words, "--", *command])
 
-    def offer_to_branch(self, clip: str, env: int, step: int, checkpoint: str | None) -> str:
-        weights = ["--checkpoint", checkpoint] if checkpoint else []
-        return self.offer(["branch", clip, "--env", str(env), "--step", str(step), *weights])
+    def offer_to_branch(
+        self, clip: str, env: int, step: int, checkpoint: str | None, *options: str
+    ) -> str:
+        given = ["--checkpoint", checkpoint, *options] if checkpoint else options
+        return self.offer(["branch", clip, "--env", str(env), "--step", str(step), *given])
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "changes": [each._asdict() for each in self.changes]}

@@ -96,7 +96,8 @@ def of_evaluation(data: Mapping[str, Any], clip: Callable[[str], History], folde
     labels = {data["clip"]: "own conditions"}
     for each in data.get("limits", {}).values():
         if each["clip"]:
-            labels[each["clip"]] = f"{each['label']} {wording.number(each['fails'], each['unit'])}"
+            value = wording.number(each["fails"], each["unit"])
+            labels[each["clip"]] = f"{each['label']} {value}: {each['way']}"
     text = "They show a usual env under the task's own conditions, and each mildest failure."
     parts += ["<h2>Clips</h2>", _text("p", f"{text} Their files are {', '.join(labels)}.", "small")]
     parts.append(_scenes((Shown(clip(path), 0, label) for path, label in labels.items()), folder))

@@ -79,6 +79,7 @@ def test_a_lift_drops_what_its_motor_cannot_carry(lift):
     assert -31 < limits["opt.gravity[2]"]["fails"] < -29
     assert limits["mass"]["trained"] == pytest.approx([-0.1, 0.2], abs=0.01)
     assert "friction was left out" in lift["notes"][0]
+    assert limits["mass"]["way"] == "episode ended" and "no better" not in lift["verdict"]
 
 
 def test_the_load_is_the_weight_and_only_what_is_read_is_relied_on(lift):
@@ -102,6 +103,29 @@ def test_a_task_that_never_ends_fails_by_its_reward():
     found = evaluate(known_tasks.EndlessLift(), **options)
     assert is_between(found["limits"]["mass"], 30 / G - 1, 0.05)
     assert "actions of 0" in found["standard"] and found["failure_rate"] == 0
+    assert found["limits"]["mass"]["way"] == "reward lost" and "no better" not in found["verdict"]
+
+
+def test_a_policy_in_free_fall_is_not_said_to_survive():
+    found = evaluate(known_tasks.EndlessLift(), policy="zero", conditions="mass", seconds=1)
+    assert (found["limits"]["mass"]["holds"], found["limits"]["mass"]["fails"]) == (None, None)
+    assert "no better than actions of 0" in found["verdict"] and "survives" not in found["verdict"]
+
+
+def test_a_success_that_comes_after_the_seconds_of_a_trial_counts():
+    class Climb(known_tasks.EndlessLift):
+        episode_length = 400
+
+        def state(self, data):
+            return super().state(data)._replace(metrics={"success": data.qpos[0] > 0.2})
+
+    def climb(obs, rng):
+        return (G + 90 * (0.1 - obs["speed"]))[None]
+
+    found = evaluate(Climb(), policy=climb, conditions="mass=0:2", seconds=1)
+    # At 0.05 m/s, it just gets there in time. The added weight takes its speed down to that.
+    assert is_between(found["limits"]["mass"], 90 * 0.05 / G, 0.02)
+    assert (found["limits"]["mass"]["way"], found["trial_seconds"]) == ("no success", 4)
 
 
 def test_a_term_that_it_needs_costs_the_reward_and_one_compile_serves_all(caplog):
@@ -172,6 +196,10 @@ def test_two_reports_are_compared(trot, slope, lift, capsys):
         ("dof_damping[7]=1:2", "has the shape"),
         ("jnt_type=1:2", "no field of real numbers"),
         ("delay=0:40", "in seconds"),
+        ("delay=0:0.004", "must reach 0.01 s"),
+        ("mass=0:-1", "no mass"),
+        ("body_inertia*=1:0", "no mass or inertia"),
+        ("body_mass*=1:4,body_mass+=0:3", "given twice"),
     ],
 )
 def test_a_condition_that_the_model_lacks_is_refused_before_any_compile(wished, message):

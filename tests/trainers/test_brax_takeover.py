@@ -42,10 +42,11 @@ def in_script(trained, monkeypatch, capfd):
 
 
 def test_a_run_alone_prints_the_command_to_use(trained, capsys):
-    assert cli.main(["evaluate", str(trained / "run")]) == 0
+    options = "--conditions push --seconds 2.0 --num-envs 8"
+    assert cli.main(["evaluate", str(trained / "run"), *options.split()]) == 0
     command = capsys.readouterr().out.splitlines()[-1]
     assert command.startswith(f"batchstudio evaluate --checkpoint {trained}/checkpoints/0")
-    assert command.endswith(" ".join(script(trained)))
+    assert command.endswith(" ".join([options, *script(trained)]))
 
 
 def test_evaluate_runs_the_scripts_own_task_and_network(trained, in_script, tmp_path):

@@ -41,13 +41,11 @@ class Effort:
         actuators: Each actuator's load, by its name.
         power: The mean of the sum of each actuator's absolute power, in watts.
         friction: The median coefficient of the contacts that have friction, or NaN.
-        rubbing: The ids of the geoms in those contacts.
     """
 
     actuators: dict[str, Load]
     power: float
     friction: float
-    rubbing: np.ndarray
 
 
 def effort(history: BaseHistory) -> Effort:
@@ -55,7 +53,7 @@ def effort(history: BaseHistory) -> Effort:
     store, models = history.store, history.store.origin.models
     positions = spread(store.typical, _MAX_ENVS)
     count = _MAX_PHYSICS_STEPS // len(positions) // state.substeps(models.nominal, history.dt) + 1
-    forces, shares, powers, frictions, geoms = [], [], [], [], []
+    forces, shares, powers, frictions = [], [], [], []
     for position in positions.tolist():
         rows = spread(np.flatnonzero(boundaries.of(history).is_continued[:, position]), count)
         own, on_joints = [], []
@@ -67,7 +65,6 @@ def effort(history: BaseHistory) -> Effort:
             contact = data.contact
             rubs = (contact.dim > 1) & (contact.efc_address >= 0)
             frictions += contact.friction[rubs, 0].tolist()
-            geoms += contact.geom[rubs].ravel().tolist()
         if own:
             fields = models.fields_of(store.env_ids[[position]], store.steps[rows[0]])
             shares.append(derived.saturation(models, fields, np.array(own), np.array(on_joints)))
@@ -79,8 +76,7 @@ def effort(history: BaseHistory) -> Effort:
         names = store.origin.given_names("actuator_force", sizes.shape[1:])
         actuators = dict(zip(names, map(Load._make, np.transpose(columns).tolist()), strict=True))
     friction = float(np.median(frictions)) if frictions else np.nan
-    rubbing = np.array(sorted({*geoms} - {-1}), int)
-    return Effort(actuators, float(np.mean(powers or 0)), friction, rubbing)
+    return Effort(actuators, float(np.mean(powers or 0)), friction)
 
 
 def _delivered(data: mujoco.MjData) -> np.ndarray:
