@@ -5,8 +5,8 @@ import dataclasses
 import os
 import pathlib
 import warnings
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -34,8 +34,6 @@ from batchstudio.steppers import compiling, placement, transition
 from batchstudio.steppers.engines import engine, warp_patches
 from batchstudio.steppers.placement import EnvSharding
 from batchstudio.steppers.task import Randomised, Task, tracing_env
-
-_T = TypeVar("_T")
 
 _DRAWS = 256
 
@@ -166,6 +164,7 @@ class _TaskDriver(JaxDriver):
         found = task.engine.channels(self.model, state.data) | transition.own_channels(task, state)
         return found | {"health": jax.numpy.asarray(task.engine.health(state.data))}
 
-    def compiling(self, compile_: Callable[[], _T]) -> _T:
+    def compiled(self, programs: Sequence[jax.stages.Lowered]) -> list[jax.stages.Compiled]:
+        options = self._task.engine.compiler_options(self.num_envs, jax.default_backend())
         what = f"the evaluation of {self.num_envs:,} {self._task.name} envs"
-        return compiling.with_progress(what, compile_)
+        return compiling.with_progress(what, lambda: [each.compile(options) for each in programs])

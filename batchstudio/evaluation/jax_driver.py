@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,6 @@ from batchstudio.history.schema.row import EpisodeTotals, complete
 # The program returns to Python this often, so that progress shows and Ctrl-C is heard.
 _MAX_STEPS_IN_A_CALL = 25
 
-_T = TypeVar("_T")
 Arrays = dict[str, jax.Array]
 
 
@@ -128,9 +127,8 @@ class JaxDriver(Driver):
         """Returns more channels of one env. `health` has the bits that only the engine knows."""
         return {}
 
-    def compiling(self, compile_: Callable[[], _T]) -> _T:
-        """Calls the function that compiles the programs."""
-        return compile_()
+    def compiled(self, programs: Sequence[jax.stages.Lowered]) -> list[jax.stages.Compiled]:
+        return [each.compile() for each in programs]
 
     def can_vary(self, field: str) -> bool:
         return field in self._base
@@ -172,7 +170,7 @@ class JaxDriver(Driver):
                 jax.jit(self._begin).lower(*start, cues(0)),
                 jax.jit(self._advance).lower(envs, constants, cues(0)),
             )
-            self._programs = self.compiling(lambda: [each.compile() for each in lowered])
+            self._programs = self.compiled(lowered)
         begin, advance = self._programs
         envs, starts = begin(*start, cues(0))
         constants = jax.device_put(_Constants(self.params, fields, trial.obs, starts))

@@ -119,7 +119,7 @@ def lower(program: Program, env_sharding: EnvSharding, capacity: int) -> Callabl
     return lambda: Executables(
         program=program,
         start=start.compile(),
-        step=step.compile(),
+        step=step.compile(task.engine.compiler_options(program.num_envs, env_sharding.platform)),
         wake=None if wake is None else wake.compile(),
         allocate=allocate,
         amend=env_sharding.jit(

@@ -38,6 +38,11 @@ from batchstudio.steppers.engines.mjx import option_fields
 _PUBLIC = [each.name for each in dataclasses.fields(mjx.Data) if each.name != "_impl"]
 # A step does not compute `qfrc_inverse`.
 _DERIVED = [name for name in _PUBLIC if name not in (*state.PARTS, "qfrc_inverse")]
+# These are most of a state's numbers. No step changes them, and JAX has set them in its precision.
+_FORCES = "qfrc_applied", "xfrc_applied"
+_STEPPED = [part for part in state.PARTS if part not in _FORCES]
+# For up to so many envs, waking XLA's threads between two steps takes longer than their work does.
+_MAX_SERIAL_ENVS = 1024
 _OF_MJX = {each.name for each in types.DataJAX.fields()}
 # These keep data outside the integration state, which no row could restore.
 _UNSUPPORTED = {"sleep": mujoco.mjtEnableBit.mjENBL_SLEEP, "IPC": mujoco.mjtEnableBit.mjENBL_IPC}
@@ -49,7 +54,7 @@ class _Private:
     """What an `mjx.Data` has in its `_impl` on this engine.
 
     Attributes:
-        doubles: The integration state in double precision, with each number as two uint32.
+        doubles: The state without the `_FORCES` in double precision, each number as two uint32.
     """
 
     doubles: jax.Array
@@ -78,6 +83,14 @@ class MujocoEngine(engine.Engine):
 
     def put(self, model: mujoco.MjModel, data: mujoco.MjData) -> tuple[mjx.Model, mjx.Data]:
         return _unchecked_model(model), _data_of(model, data)
+
+    def compiler_options(self, num_envs: int, platform: str) -> dict[str, str | bool]:
+        if platform != "cpu" or num_envs > _MAX_SERIAL_ENVS:
+            return {}
+        return {
+            "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+            "xla_cpu_enable_concurrency_optimized_scheduler": False,
+        }
 
     def ignored(self, model: mujoco.MjModel) -> list[str]:
         return [
@@ -137,10 +150,12 @@ def _run(
     batch = _HostBatch(edited, list(fields), outputs)
     like = {
         name: getattr(private if name in _SUPPLIED else data, name)
-        for name in (*state.PARTS, *outputs)
+        for name in (*_STEPPED, *outputs)
     }
     sizes = [np.size(array) for array in like.values()]
-    rounded = jnp.concatenate([jnp.ravel(like[part]) for part in state.PARTS], dtype=float)
+    rounded = jnp.concatenate(
+        [jnp.ravel(getattr(data, part)) for part in (*_STEPPED, *_FORCES)], dtype=float
+    )
 
     def on_host(
         results: Sequence[ArrayLike],
@@ -222,8 +237,16 @@ def _data_of(model: mujoco.MjModel, data: mujoco.MjData) -> mjx.Data:
 
     doubles = np.empty(mujoco.mj_stateSize(model, state.INTEGRATION))
     mujoco.mj_getState(model, data, doubles, state.INTEGRATION)
+    doubles = np.delete(doubles, _force_columns(model))
     private: Any = _Private(jnp.asarray(doubles.view(np.uint32)), *map(converted, _SUPPLIED))
     return mjx.Data(**{name: converted(name) for name in _PUBLIC}, _impl=private)
+
+
+def _force_columns(model: mujoco.MjModel) -> slice:
+    """Returns where an integration state has the `_FORCES`."""
+    flags = mujoco.mjtState
+    first, after = int(flags.mjSTATE_QFRC_APPLIED), int(flags.mjSTATE_XFRC_APPLIED) << 1
+    return slice(mujoco.mj_stateSize(model, first - 1), mujoco.mj_stateSize(model, after - 1))
 
 
 def _unchecked_model(model: mujoco.MjModel) -> mjx.Model:
@@ -253,7 +276,8 @@ class _HostResults(NamedTuple):
 class _HostBatch:
     """Steps any number of envs of one model on all cores. It keeps no env's state between calls.
 
-    It takes float32 states, with the doubles that they were rounded from.
+    It takes float32 states that end in their applied forces, and the doubles that the rest was
+    rounded from.
     """
 
     def __init__(
@@ -265,7 +289,7 @@ class _HostBatch:
         model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_AUTORESET)
         model.opt.enableflags &= ~sum(map(int, _UNSUPPORTED.values()))
         recompute_all_frames(model, fields)
-        self._outputs = outputs
+        self._outputs, self._forces = outputs, _force_columns(model)
         # For each number of envs, a batch and the fields that it was last given.
         self._batches: dict[int, tuple[mujoco_batch.Batch, Fields]] = {}
         self._lock = threading.Lock()
@@ -281,8 +305,11 @@ class _HostBatch:
         """Takes a step, or with `takes_step=False` a forward pass, from `[envs, size]` states."""
         with self._lock, np.errstate(all="ignore"), mujoco_log.captured_warnings():
             batch = self._batch_with(len(exact), fields)
-            states = batch.state
-            _refine(states, rounded, exact)
+            middle, end = self._forces.start, exact.shape[1]
+            before, after = batch.state[:, :middle], batch.state[:, self._forces.stop :]
+            _refine(results.exact, rounded[:, :end], exact)
+            before[:], after[:] = results.exact[:, :middle], results.exact[:, middle:]
+            batch.state[:, self._forces] = rounded[:, end:]
             # C MuJoCo can fail outright on a state that has diverged.
             is_finite = None
             if not -state.LIMIT <= rounded.min() <= rounded.max() <= state.LIMIT:
@@ -291,9 +318,9 @@ class _HostBatch:
                 (batch.step if takes_step else batch.forward)(is_finite)
             except mujoco_batch.SimulationError as error:
                 batch.qpos[error.ids] = np.nan
-            results.exact[:] = states
+            np.concatenate([before, after], axis=1, out=results.exact)
             outputs = [batch.bind(name).reshape(len(exact), -1) for name in self._outputs]
-            np.concatenate([states, *outputs], axis=1, out=results.rounded)
+            np.concatenate([results.exact, *outputs], axis=1, out=results.rounded)
 
     def _batch_with(self, count: int, fields: Mapping[str, np.ndarray]) -> mujoco_batch.Batch:
         if count not in self._batches:

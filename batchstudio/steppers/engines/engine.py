@@ -63,6 +63,10 @@ class Engine(abc.ABC):
     def put(self, model: mujoco.MjModel, data: mujoco.MjData) -> tuple[mjx.Model, mjx.Data]:
         """Converts a model, and the integration state of its data, to the engine's own types."""
 
+    def compiler_options(self, num_envs: int, platform: str) -> dict[str, str | bool]:
+        """Returns XLA's options for a program that steps so many envs."""
+        return {}
+
     @abc.abstractmethod
     def ignored(self, model: mujoco.MjModel) -> list[str]:
         """Returns a sentence for each feature of the model that the engine ignores."""
