@@ -66,6 +66,8 @@ _LONGEST = (
     "test_h100",
     "test_explain",
     "test_examples",
+    "test_benchmark",
+    "test_evaluate",
     "test_true_branches",
     "test_onnx",
     "test_c_mujoco",
