@@ -22,6 +22,12 @@ TERMINATIONS = "termination/"
 PUSH = "qvel_push"
 """The velocity that a task has added after a step's physics. The row's `qvel` includes it."""
 
+QVEL_BEFORE = "qvel_before"
+"""A deployment's `qvel` before the last physics step, which its stale sensors show."""
+JOINT_TARGET, JOINT_TORQUE = "joint_target", "joint_torque"
+"""A robot's log has these for each hinge and slide, with NaN for one that has no column."""
+LOGGED, UNLOGGED_JOINTS = "logged", "unlogged_joints"
+"""The tags of a robot's log: the quantities that it has, and the joints that it lacks."""
 CTRL_SUBSTEPS = "ctrl_substeps"
 """`[substeps, nu]`, the `ctrl` of each physics step that led to the row. `ctrl` is the last."""
 
