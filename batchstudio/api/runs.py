@@ -13,7 +13,6 @@ from batchstudio.analysis.checks.registry import Finding
 from batchstudio.analysis.checks.run_examination import RunExamination
 from batchstudio.analysis.history import History
 from batchstudio.api import sources
-from batchstudio.history.model import model_files
 from batchstudio.history.origin import SETTINGS
 from batchstudio.history.region import span
 from batchstudio.history.runs.run_folder import LEARNER
@@ -72,7 +71,7 @@ class Run:
 
     Args:
         path: The folder that was given as `log=`, `--log` or `incidents=`.
-        model: An `MjModel`, `MjSpec` or path, to replace the model of the clips.
+        model: A model as for `open`, to replace that of the clips.
     """
 
     def __init__(
@@ -83,7 +82,7 @@ class Run:
     ) -> None:
         # This and `clip` are for batchstudio's own code, not for users' programs.
         self.reader = RunReader(pathlib.Path(path).expanduser())
-        self._model = None if model is None else model_files.resolve(model)
+        self._model = None if model is None else sources.model_of(model)
         self.path = self.reader.path
 
     @property

@@ -1,4 +1,4 @@
-"""Opens histories that were made elsewhere: recordings, trainers and rollouts. It loads no JAX."""
+"""Opens histories that were made elsewhere: recordings, trainers, rollouts and logs."""
 
 import dataclasses
 import itertools
@@ -19,7 +19,8 @@ from batchstudio.history.memory_store import MemoryStore
 from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models
 from batchstudio.history.origin import IncidentMark, Origin, Signals, Tags
-from batchstudio.history.recording import rollouts
+from batchstudio.history.recording import files, rollouts
+from batchstudio.history.recording.logs import motions, rows, tables
 from batchstudio.history.recording.reader import Contents, RecordingStore
 from batchstudio.history.runs import run_folder, run_index
 from batchstudio.history.schema import channels as naming
@@ -40,29 +41,39 @@ def open(
     quat_order: str | None = None,
     timeout: float = 30.0,
 ) -> History:
-    """Returns the history in a recording, a running trainer, or an `.npz` or `.npy` rollout.
+    """Returns the history in a recording, a running trainer, a rollout or a robot's log.
+
+    A rollout is an `.npz` or `.npy` file. A log is a table, such as a `.csv` file.
 
     Args:
         source: A path, or a trainer's name. The recordings of several machines, given as a list or
             as their parent folder, are joined into one history. So are a trainer's ranks.
-        model: An `MjModel`, `MjSpec` or path. A rollout needs one. For a recording, it replaces
-            the recorded model.
+        model: An `MjModel`, an `MjSpec`, or the path of a model file, a run or a recording. A
+            rollout or a log needs one. For a recording, it replaces the recorded model.
         axes: A rollout's leading axes, as for `from_arrays`.
-        dt: A rollout's seconds per step, if not those that its `time` or its entries show.
+        dt: The seconds per step of a rollout or a log, if not those that its `time` or its entries show.
         quat_order: The order of a rollout's quaternions, as for `from_arrays`.
         timeout: The seconds that each call waits for a trainer.
     """
-    model = None if model is None else model_files.resolve(model)
+    model = None if model is None else model_of(model)
     if not isinstance(source, str | os.PathLike):
         if len(source) != 1:
             return _joined([pathlib.Path(each).expanduser() for each in source], model)
         (source,) = source
     path = pathlib.Path(source).expanduser()
     stated = rollouts.Stated(dt, axes, quat_order)
-    if rollouts.is_rollout(path):
+    if needs_model(path):
         if model is None:
-            raise errors.Error(f"{path} is a rollout, which has no model. Give it with --model.")
-        arrays, stated, tags = rollouts.read_file(path, model, stated)
+            raise errors.Error(
+                f"{path} is a {'table' if tables.is_table(path) else 'rollout'}, which has no "
+                "model. Give it with --model: a model file, a run or a recording."
+            )
+        if tables.is_table(path):
+            arrays, stated, tags = rows.of_table(tables.read(path), model, stated)
+        elif motions.is_motion(path):
+            arrays, stated, tags = motions.read(path, model, stated)
+        else:
+            arrays, stated, tags = rollouts.read_file(path, model, stated)
         return _rollout(errors.printable(path.name), model, arrays, stated, tags, copy=False)
     if stated != rollouts.Stated():
         raise errors.Error(
@@ -81,6 +92,31 @@ def open(
     if runs := sorted(path.glob(f"*/{run_folder.MARKER}")):
         raise errors.Error(f"{path} is a folder of runs. Give one, such as {runs[-1].parent}.")
     return History(_recording(path, model))
+
+
+def needs_model(path: pathlib.Path) -> bool:
+    """Returns whether a path is a rollout or a table."""
+    return rollouts.is_rollout(path) or tables.is_table(path)
+
+
+def model_of(given: mujoco.MjModel | mujoco.MjSpec | str | os.PathLike[str]) -> mujoco.MjModel:
+    """Like `model_files.resolve`, but a path may also be that of a run or a recording."""
+    if not isinstance(given, str | os.PathLike):
+        return model_files.resolve(given)
+    path = pathlib.Path(given).expanduser()
+    if run_index.is_run(path):
+        if not (clips := run_index.RunReader(path).read().clips):
+            raise errors.Error(f"The run {path} has no clip yet, so give its model's file instead.")
+        path = clips[-1].paths[0]
+    elif path.is_dir() and not any(path.glob(f"{HOST_PREFIX}*/")):
+        if not (path / files.METADATA).exists():
+            raise errors.Error(
+                f"The model file {path} is a folder, and neither a run nor a recording. Check the "
+                "path."
+            )
+    elif not path.is_dir() and path.suffix.lower() != ".zip":
+        return model_files.load(path)
+    return open(path).store.origin.models.nominal
 
 
 def _recording(path: pathlib.Path, model: mujoco.MjModel | None) -> RecordingStore:
@@ -139,7 +175,7 @@ def from_arrays(
     """Returns a history of arrays that are `[steps, envs, ...]`, or `[steps, ...]` for one env.
 
     Args:
-        model: An `MjModel`, an `MjSpec` or a path.
+        model: An `MjModel`, an `MjSpec`, or the path of a model file, a run or a recording.
         qpos: The poses.
         dt: Seconds per step. By default it comes from `time`, is estimated from `qvel`, or else is
             the model's timestep. In the last two cases, a tag of the history says so.
@@ -149,7 +185,7 @@ def from_arrays(
             if they are clearly not in MuJoCo's order.
         **channels: More of the state by its `MjData` names, `reward`, `done`, or your own.
     """
-    model = model_files.resolve(model)
+    model = model_of(model)
     stated = rollouts.Stated(dt, axes, quat_order)
     return _rollout(model_files.name_of(model), model, {"qpos": qpos, **channels}, stated, {})
 
@@ -165,13 +201,13 @@ def from_states(
     """Returns a history of Playground `State`s or of `mjx.Data`.
 
     Args:
-        model: An `MjModel`, an `MjSpec` or a path.
+        model: An `MjModel`, an `MjSpec`, or the path of a model file, a run or a recording.
         states: A list with one for each step, batched or not, or the stacked output of a scan.
         dt: Seconds per step. By default it comes from the states' `time`.
         axes: The leading axes of stacked states, if they cannot be inferred from `time`.
         quat_order: The order of the quaternions, as for `from_arrays`.
     """
-    model = model_files.resolve(model)
+    model = model_of(model)
     lacking: dict[str, list[int]] = {}
     if isinstance(states, list | tuple) and not hasattr(states, "data"):
         steps = [_channels(each) for each in states]

@@ -8,12 +8,15 @@ import dataclasses
 import os
 import pathlib
 import re
+import sys
+import textwrap
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from batchstudio import errors
 from batchstudio.base import machine, validation
 from batchstudio.base.recipe import Recipe
+from batchstudio.cli import output
 from batchstudio.viewer.options import VIEWERS, WindowOptions
 
 if TYPE_CHECKING:
@@ -254,7 +257,7 @@ def add_source(parser: Parser) -> None:
         "source",
         nargs="+",
         metavar="SOURCE",
-        help="a recording or several hosts', a run, a trainer's name, or an .npz or .npy rollout",
+        help="a recording or several hosts', a run, a trainer's name, a rollout or a CSV log",
     )
     add_reading(parser)
 
@@ -262,9 +265,9 @@ def add_source(parser: Parser) -> None:
 def add_reading(parser: Parser) -> None:
     """Adds the options that say how `source` reads a rollout."""
     add = parser.add_argument
-    add("--model", metavar="FILE", help="a rollout's model, or one in place of a recording's")
+    add("--model", metavar="PATH", help="a model file, a run or a recording, whose model is used")
     add("--axes", metavar="steps,envs|envs,steps", help="the order of a rollout's first axes")
-    add("--dt", type=float, metavar="SECONDS", help="the length of a rollout's steps")
+    add("--dt", type=float, metavar="SECONDS", help="the length of a rollout's or a log's steps")
     add("--quat-order", metavar="wxyz|xyzw", help="the order of a rollout's quaternions")
 
 
@@ -276,14 +279,19 @@ def _rollout_options(parsed: argparse.Namespace) -> dict[str, Any]:
 def source(parsed: argparse.Namespace, path: str | None = None) -> "History":
     """Opens the recording, trainer or rollout at `path`, or else that of the arguments."""
     from batchstudio.api import sources
-    from batchstudio.history.recording.rollouts import is_rollout
+    from batchstudio.history.schema.channels import COLUMNS
 
     # If a rollout is compared with a recording, the options are for the rollout alone.
     named = [*getattr(parsed, "source", ()), *map(vars(parsed).get, ("ghost", "a", "b"))]
-    rollouts = [each for each in named if each and is_rollout(pathlib.Path(each))]
+    rollouts = [each for each in named if each and sources.needs_model(pathlib.Path(each))]
     are_for_another = rollouts and (path or parsed.source[0]) not in rollouts
     options = {} if are_for_another else _rollout_options(parsed)
-    return sources.open(path or parsed.source, model=parsed.model, **options)
+    history = sources.open(path or parsed.source, model=parsed.model, **options)
+    origin = history.store.origin
+    if (path or parsed.source[0]) in rollouts and origin.logged:
+        lines = output.headed(cast("dict[str, str]", origin.tags[COLUMNS]))
+        errors.say(f"Read {origin.task}:\n{textwrap.indent(lines, '  ')}\n", sys.stderr)
+    return history
 
 
 def run_or_source(parsed: argparse.Namespace, path: str | None = None) -> "Run | History":

@@ -68,15 +68,14 @@ def attach(parsed: argparse.Namespace) -> None:
     # Leave the GPU's memory to the trainer. Contacts and branches are computed on the CPU.
     os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
     window = arguments.window(parsed)
-    from batchstudio.api import trainers
-    from batchstudio.history.model import model_files
+    from batchstudio.api import sources, trainers
     from batchstudio.link.client import BusyError
 
     sockets = trainers.find(parsed.name)
     name = ", ".join(sockets)
     if len(sockets) > 1:
         errors.say(f"Joining the ranks {name}. To see only one, give its name.", sys.stderr)
-    model = parsed.model and model_files.resolve(parsed.model)
+    model = parsed.model and sources.model_of(parsed.model)
     from batchstudio.api.source_factory import SourceFactory
     from batchstudio.viewer.hosts import launch
 

@@ -13,7 +13,7 @@ from batchstudio.history.forward import Contacts, ForwardPass
 from batchstudio.history.inferred_names import InferredNames
 from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models
-from batchstudio.history.schema import labels
+from batchstudio.history.schema import channels, labels
 from batchstudio.history.schema.json_text import Json
 from batchstudio.history.setup import TrainingSetup
 
@@ -25,6 +25,7 @@ TRAIN_STEP, WALL_TIME = "train_step", "wall_time"
 """The tags with the trainer's own step, and with the seconds since 1970."""
 SETTINGS = "settings"
 """The tag with the settings of the `TrainingSetup`."""
+_OF_COLUMNS = channels.COLUMNS, channels.UNLOGGED_JOINTS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,6 +152,13 @@ class Origin:
         """Whether the user has chosen the parts of the state. The rest have their defaults."""
         return self.backend == "mujoco" and self.seed is None
 
+    @property
+    def logged(self) -> frozenset[str]:
+        """The quantities that a robot's log or a reference motion has. Other rows have none."""
+        names = frozenset(str(self.tags.get(channels.LOGGED)).split(","))
+        # A user's own tag may have the same name.
+        return names if "joint_pos" in names else frozenset()
+
     def at(self, step: int) -> "Origin":
         """Returns the origin of a fixed copy of some rows that end at a step."""
         if self.live_tags is not None:
@@ -254,6 +262,6 @@ def tags_text(tags: Tags, separator: str = ", ") -> str:
     for name, value in tags.items():
         if name == WALL_TIME and isinstance(value, float) and 0 <= value < 1e11:
             parts.append(f"{datetime.datetime.fromtimestamp(value):%Y-%m-%d %H:%M:%S}")
-        elif name not in ("task", SETTINGS, "action_repeat"):
+        elif name not in ("task", SETTINGS, "action_repeat", *_OF_COLUMNS):
             parts.append(f"{name} {value:,}" if type(value) is int else f"{name} {value}")
     return separator.join(parts)

@@ -143,7 +143,7 @@ def read_file(
     It unpacks only the entries that are used.
     """
     validation.check_file("The rollout", path)
-    with _reporting_errors(path):
+    with reporting_errors(path):
         if path.suffix.lower() == ".npy":
             mapped = np.load(path, mmap_mode="r")
             _select(path, model, {"state": _ArrayHeader(mapped.shape, mapped.dtype)})
@@ -184,7 +184,7 @@ def read_file(
     dt = stated.dt
     # A file's `dt` may be that of the physics, and its `fps` that of a video.
     if dt is None and not _has_seconds(arrays, axes):
-        dt = _stored_dt(timing)
+        dt = stored_dt(timing)
     return arrays, Stated(dt, axes, stated.quat_order or quat_order), tags
 
 
@@ -455,7 +455,7 @@ def _as_tag(array: np.ndarray) -> Json:
     return array.tolist()
 
 
-def _stored_dt(timing: Mapping[str, np.ndarray]) -> float | None:
+def stored_dt(timing: Mapping[str, np.ndarray]) -> float | None:
     """Returns the seconds of a step by the first valid one of a file's entries for them."""
     for name, array in timing.items():
         if array.size and array.dtype.kind in "biuf" and 0 < (value := array.flat[0]) < np.inf:
@@ -467,7 +467,7 @@ def _stored_dt(timing: Mapping[str, np.ndarray]) -> float | None:
 
 
 @contextlib.contextmanager
-def _reporting_errors(path: pathlib.Path) -> Iterator[None]:
+def reporting_errors(path: pathlib.Path) -> Iterator[None]:
     try:
         yield
     except (errors.Error, Warning):

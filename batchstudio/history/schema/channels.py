@@ -28,6 +28,8 @@ JOINT_TARGET, JOINT_TORQUE = "joint_target", "joint_torque"
 """A robot's log has these for each hinge and slide, with NaN for one that has no column."""
 LOGGED, UNLOGGED_JOINTS = "logged", "unlogged_joints"
 """The tags of a robot's log: the quantities that it has, and the joints that it lacks."""
+COLUMNS = "columns"
+"""The tag that says how a log's columns were read, as a text for each heading."""
 CTRL_SUBSTEPS = "ctrl_substeps"
 """`[substeps, nu]`, the `ctrl` of each physics step that led to the row. `ctrl` is the last."""
 
