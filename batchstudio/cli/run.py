@@ -13,7 +13,7 @@ from collections.abc import Mapping
 
 from batchstudio import errors
 from batchstudio.base import validation
-from batchstudio.cli import arguments, child, output
+from batchstudio.cli import arguments, child, output, run_record
 from batchstudio.cli.live_findings import LiveFindings, Outcome
 from batchstudio.trainers.launch import (
     FAILURE_REPORT,
@@ -50,12 +50,18 @@ def add_options(parser: arguments.Parser) -> None:
     add("--when", metavar="CONDITION", help='a further cause of incidents, such as "reward < -1"')
     add("--no-obs", action="store_true", help="check the observations, but do not record them")
     add("--images", action="store_true", help="record the images of cameras too")
+    add("--record", metavar="FILE", help="record a deployment script there, as .zarr or .zip")
+    add("--force", action="store_true", help="replace the file of --record if it exists")
     arguments.add_checks(parser)
     output.add_json(parser, "the summary")
-    parser.add_command("the training command")
+    parser.add_command("the training command, or with --record the script's")
 
 
 def run(parsed: argparse.Namespace) -> None:
+    if parsed.record is not None:
+        run_record.run(parsed, _say)
+    if parsed.force:
+        raise errors.Error("--force replaces the file of --record. Give that, or leave it out.")
     if not parsed.command:
         raise errors.Error(f"Give a training command after --, as in: {_EXAMPLE}")
     # The imports below may add to it.
@@ -160,7 +166,7 @@ def _problems(launch: Launch) -> list[str]:
         return [
             "the command made no env that batchstudio knows, so nothing was recorded. "
             f"{known_trainers()} For another trainer, add a batchstudio.Probe to the script, or "
-            "write a batchstudio.Adapter."
+            "write a batchstudio.Adapter. For a deployment script, give --record FILE."
         ]
     failures = sorted(map(json.loads, launch.reports(FAILURE_REPORT)))
     return [

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 _VARIABLE = "BATCHSTUDIO_RUN"
 _STARTUP_FOLDER = pathlib.Path(__file__).parent / "startup"
 
+TRAINERS, DEPLOYMENTS = "batchstudio.trainers", "batchstudio.deployments"
+"""The groups of entry points with the adapters of trainers, and of a deployment's libraries."""
+
 WATCHED = "watched"
 """The report of an env that is being recorded. Any other report says why one is not."""
 
@@ -71,6 +74,8 @@ class Launch:
         has_default_log: Whether `run` has chosen the folder of the log.
         has_rank: Whether a launcher has started `run` itself as one of several ranks.
         job: What the command is to do in place of training, as `api/takeover.py` reads it.
+        journals: For `run --record`, the folder in which each process keeps its journal. Only the
+            adapters of deployments are loaded then.
     """
 
     command: list[str]
@@ -82,6 +87,7 @@ class Launch:
     has_default_log: bool = False
     has_rank: bool = False
     job: dict[str, Any] | None = None
+    journals: str | None = None
 
     @classmethod
     def of_this_process(cls) -> "Launch | None":
@@ -136,12 +142,12 @@ def announce(text: str) -> None:
         logging.getLogger("batchstudio").warning("%s", text)
 
 
-def entry_points() -> "dict[str, EntryPoint]":
+def entry_points(group: str = TRAINERS) -> "dict[str, EntryPoint]":
     """Returns the installed adapters by their trainers' modules. A user's replace ours."""
     # This takes tens of milliseconds to import, which `--help` should not wait for.
     import importlib.metadata
 
-    points = importlib.metadata.entry_points(group="batchstudio.trainers")
+    points = importlib.metadata.entry_points(group=group)
     ours_first = sorted(points, key=lambda point: not point.module.startswith("batchstudio."))
     return {point.name: point for point in ours_first}
 

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 _LAUNCH = json.loads(os.environ.get("BATCHSTUDIO_RUN", "{}"))
+_IS_DEPLOYMENT = bool(_LAUNCH.get("journals"))
 
 
 def _adapter_modules() -> "dict[str, str]":
@@ -25,14 +26,18 @@ def _adapter_modules() -> "dict[str, str]":
     if _LAUNCH and sys.version_info >= (3, 11):
         from importlib import metadata
 
-        points = metadata.entry_points(group="batchstudio.trainers")
+        group = "batchstudio.deployments" if _IS_DEPLOYMENT else "batchstudio.trainers"
+        points = metadata.entry_points(group=group)
         found.update((point.name, point.value.partition(":")[0].strip()) for point in points)
     return found
 
 
 def _patch(module: ModuleType) -> None:
     try:
-        from batchstudio.api import watching
+        if _IS_DEPLOYMENT:
+            from batchstudio.trainers.deployment.script import patch
+        else:
+            from batchstudio.api.watching import patch
     except Exception as error:
         text = (
             f"{sys.executable} cannot load the probe ({error}). Install or upgrade "
@@ -46,9 +51,10 @@ def _patch(module: ModuleType) -> None:
         # A command that was started to be taken over must not train.
         if _LAUNCH["job"]:
             os._exit(2)
-        print(f"batchstudio: {text} Training goes on.", file=sys.stderr)
+        if not _IS_DEPLOYMENT:
+            print(f"batchstudio: {text} Training goes on.", file=sys.stderr)
     else:
-        watching.patch(module)
+        patch(module)
 
 
 class _Finder:
