@@ -56,12 +56,15 @@ def score(cache, case, rows=None):
     history = bs.open(writing.recording(cache, case))
     if rows:
         history = history.snapshot(steps=history.steps[:rows])
-    return judge(case.naming, list(history.explain(against=_training(cache / case.script.robot))))
+    return judge(case.naming, list(history.explain(**_training(cache / case.script.robot))))
 
 
 @functools.cache
 def _training(folder):
-    return (bs.Run if folder.name == "go1" else bs.open)(folder / "run")
+    """Returns the options of `explain`. Go1's training took random actions, so it has no policy."""
+    if folder.name == "go1":
+        return {"against": bs.Run(folder / "run")}
+    return {"against": bs.open(folder / "run"), "policy": folder / "policy.onnx"}
 
 
 class Totals(NamedTuple):

@@ -1,12 +1,19 @@
 """Writes what a cache lacks: `ROBOT/` has a training and the script's files, `HALF/` the rows."""
 
 import concurrent.futures
+import multiprocessing
 import os
 import pathlib
 import shutil
 import subprocess
 import sys
+import tempfile
 
+import mujoco
+import onnxruntime
+
+from batchstudio.trainers import launch
+from batchstudio.trainers.deployment import rows, script
 from tests.deployments import models, networks
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -24,8 +31,13 @@ def write(cache, cases):
     cases = dict.fromkeys([*cases, *(case.spoiled for case in cases if case.naming)])
     robots = {case.script.robot for case in cases}
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda robot: _train(cache / robot), robots))
-        list(pool.map(lambda case: _record(cache, case), cases))
+        list(pool.map(_train, [cache / robot for robot in robots]))
+    missing = [case for case in cases if not recording(cache, case).exists()]
+    # The adapter's hooks stay, so each case needs a process. A fork saves it the imports.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    with concurrent.futures.ProcessPoolExecutor(2, context, max_tasks_per_child=1) as pool:
+        list(pool.map(_record, [cache] * len(missing), missing))
 
 
 def _train(folder):
@@ -44,19 +56,23 @@ def _train(folder):
 
 
 def _record(cache, case):
+    """Records each robot's plain script with the command, and the others with its adapter."""
     path, calls = recording(cache, case), CALLS if case.naming else CORRECT_CALLS
-    if not path.exists():
-        path.parent.mkdir(exist_ok=True)
-        script = [
-            sys.executable,
-            "-m",
-            "tests.deployments.cases",
-            case.half,
-            case.name,
-            cache,
-            calls,
-        ]
-        _python(sys.executable, "batchstudio", "run", "--record", path, "--", *script)
+    path.parent.mkdir(exist_ok=True)
+    if case.name == case.script.robot:
+        program = [sys.executable, "-m", "tests.deployments.cases", case.half, case.name]
+        _python(
+            sys.executable, "batchstudio", "run", "--record", path, "--", *program, cache, calls
+        )
+        return
+    with launch.new_report_file() as report_file, tempfile.TemporaryDirectory() as journals:
+        given = launch.Launch([], "script", {}, report_file, [], journals=journals)
+        os.environ.update(given.added_to(os.environ))
+        script.patch(mujoco)
+        script.patch(onnxruntime)
+        case.script(cache / case.script.robot).run(calls)
+        assert not given.reports(), f"{case.name} was not recorded: {given.reports()}"
+        rows.save(pathlib.Path(journals), path, force=False)
 
 
 def _python(python, module, *words):
