@@ -190,15 +190,10 @@ class MjlabDriver(Driver):
         """Imposes the cues of a step while it is taken. The reset is step -1."""
         env, cues = self._env, trial.cues
         end, command = env.termination_manager.compute, env.command_manager.compute
-        apply_events = env.event_manager.apply
 
         def push_and_end() -> object:
             self._data["qvel"] += self._tensor(cues.push[step])
             return end()
-
-        def apply_some_events(mode: str, *arguments: object, **options: object) -> None:
-            if mode == "reset" or not trial.is_rerun:
-                apply_events(mode, *arguments, **options)
 
         def command_and_impose(*arguments: object, **options: object) -> None:
             command(*arguments, **options)
@@ -212,10 +207,15 @@ class MjlabDriver(Driver):
 
         with (
             patching.replaced(env.termination_manager, "compute", push_and_end),
-            patching.replaced(env.event_manager, "apply", apply_some_events),
+            contextlib.ExitStack() as stack,
             patching.replaced(env.command_manager, "compute", command_and_impose),
             patching.replaced(env.curriculum_manager, "compute", lambda *_, **__: None),
         ):
+            # The manager is still called, since the row's state is taken right after that.
+            for mode in ("step", "interval") if trial.is_rerun else ():
+                for name in env.event_manager.active_terms.get(mode, ()):
+                    term = env.event_manager.get_term_cfg(name)
+                    stack.enter_context(patching.replaced(term, "func", lambda *_, **__: None))
             yield
 
     def _impose(self, tensor: "torch.Tensor", cue: np.ndarray) -> None:
