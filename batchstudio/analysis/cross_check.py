@@ -73,6 +73,11 @@ def cross_check(
         tolerance: The largest gap at which the two simulations still count as agreeing.
     """
     history = history_of(history)
+    if history.store.origin.logged and not history.read("ctrl", [env]).any():
+        raise errors.Error(
+            "A log has no ctrl, so its steps cannot be repeated. Send its targets to a simulation, "
+            "and hold the two against each other with `batchstudio compare`."
+        )
     tolerance = validation.not_negative("tolerance", tolerance)
     past = MemoryStore.starting_at(
         history.store, env, step, validation.whole_number("count", count, 1)

@@ -1,12 +1,13 @@
-"""`compare`, for two runs, two evaluations or two histories."""
+"""`compare`, for two runs, two evaluations, two histories, or a log and a simulation."""
 
 import importlib.util
 from typing import TYPE_CHECKING, Any, overload
 
 from batchstudio import errors
-from batchstudio.analysis import compare_runs
+from batchstudio.analysis import compare_joints, compare_runs
+from batchstudio.analysis.compare_joints import JointComparison
 from batchstudio.analysis.compare_runs import RunComparison
-from batchstudio.analysis.history import HasHistory, History
+from batchstudio.analysis.history import HasHistory, History, history_of
 from batchstudio.api.runs import Run
 from batchstudio.base import machine
 from batchstudio.evaluation.report import Evaluation
@@ -25,10 +26,12 @@ def compare(a: Evaluation, b: Evaluation) -> "EvaluationComparison": ...
 
 
 @overload
-def compare(a: History | HasHistory, b: History | HasHistory) -> "Comparison": ...
+def compare(a: History | HasHistory, b: History | HasHistory) -> "Comparison | JointComparison": ...
 
 
-def compare(a: Any, b: Any) -> "RunComparison | EvaluationComparison | Comparison":
+def compare(
+    a: Any, b: Any
+) -> "RunComparison | EvaluationComparison | Comparison | JointComparison":
     """Says how `b` differs from `a`. Printing the result gives a summary.
 
     Of two `Run`s, it gives the settings that differ, the curves and terms that moved, and the
@@ -38,6 +41,9 @@ def compare(a: Any, b: Any) -> "RunComparison | EvaluationComparison | Compariso
     indices and starting states agree, which takes far fewer envs to show a difference. A running
     source waits while it is read. Of a run's clip, only the envs that were drawn at random count.
     One that has none is refused.
+
+    If either is a robot's log, the two are aligned in time by their joints' targets, and it gives
+    each joint's error and lag.
     """
     if isinstance(a, Evaluation) != isinstance(b, Evaluation):
         raise errors.Error("One is a report of `evaluate`, and the other is not. Give two reports.")
@@ -55,6 +61,9 @@ def compare(a: Any, b: Any) -> "RunComparison | EvaluationComparison | Compariso
             f"{(a if isinstance(a, Run) else b).path} is a run, and the other is not. Give two "
             "runs, or one of this run's clips, whose files `batchstudio info --json` lists."
         )
+    a, b = history_of(a), history_of(b)
+    if a.store.origin.logged or b.store.origin.logged:
+        return compare_joints.compare(a, b)
     # The intervals need SciPy.
     machine.require_full_install("Comparing anything but two runs")
     from batchstudio.analysis import compare as of_histories

@@ -51,7 +51,7 @@ def open(
         model: An `MjModel`, an `MjSpec`, or the path of a model file, a run or a recording. A
             rollout or a log needs one. For a recording, it replaces the recorded model.
         axes: A rollout's leading axes, as for `from_arrays`.
-        dt: The seconds per step of a rollout or a log, if not those that its `time` or its entries show.
+        dt: The seconds per step of a rollout or a log, if not those that the file shows.
         quat_order: The order of a rollout's quaternions, as for `from_arrays`.
         timeout: The seconds that each call waits for a trainer.
     """

@@ -11,7 +11,7 @@ import re
 import sys
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from batchstudio import errors
 from batchstudio.base import machine, validation
@@ -271,26 +271,38 @@ def add_reading(parser: Parser) -> None:
     add("--quat-order", metavar="wxyz|xyzw", help="the order of a rollout's quaternions")
 
 
-def _rollout_options(parsed: argparse.Namespace) -> dict[str, Any]:
-    given = {name: getattr(parsed, name) for name in ("axes", "dt", "quat_order")}
-    return {name: value for name, value in given.items() if value is not None}
+def _reading(parsed: argparse.Namespace, path: str) -> dict[str, Any]:
+    """Returns those options of `add_reading` that are meant for one of a command's sources."""
+    from batchstudio.api import sources
+    from batchstudio.history.recording.logs.tables import is_table
+
+    given = {name: getattr(parsed, name) for name in ("model", "axes", "dt", "quat_order")}
+    given = {name: value for name, value in given.items() if value is not None}
+    others = map(vars(parsed).get, ("ghost", "a", "b", "against"))
+    named = [each for each in (*getattr(parsed, "source", ()), *others) if each]
+    bare = [each for each in named if sources.needs_model(pathlib.Path(each))]
+    has_table = any(is_table(pathlib.Path(each)) for each in bare)
+    if path in bare:
+        # A table that is held against a run or a recording can have that one's model.
+        having = [each for each in named if each not in bare and has_table]
+        return {"model": having[0], **given} if having else given
+    # If a rollout is compared with a recording, the options are for the rollout alone.
+    if bare:
+        return {} if has_table else {"model": parsed.model}
+    return given
 
 
 def source(parsed: argparse.Namespace, path: str | None = None) -> "History":
-    """Opens the recording, trainer or rollout at `path`, or else that of the arguments."""
+    """Opens the recording, trainer, rollout or log at `path`, or else that of the arguments."""
     from batchstudio.api import sources
     from batchstudio.history.schema.channels import COLUMNS
 
-    # If a rollout is compared with a recording, the options are for the rollout alone.
-    named = [*getattr(parsed, "source", ()), *map(vars(parsed).get, ("ghost", "a", "b"))]
-    rollouts = [each for each in named if each and sources.needs_model(pathlib.Path(each))]
-    are_for_another = rollouts and (path or parsed.source[0]) not in rollouts
-    options = {} if are_for_another else _rollout_options(parsed)
-    history = sources.open(path or parsed.source, model=parsed.model, **options)
+    first = path or parsed.source[0]
+    history = sources.open(path or parsed.source, **_reading(parsed, first))
     origin = history.store.origin
-    if (path or parsed.source[0]) in rollouts and origin.logged:
-        lines = output.headed(cast("dict[str, str]", origin.tags[COLUMNS]))
-        errors.say(f"Read {origin.task}:\n{textwrap.indent(lines, '  ')}\n", sys.stderr)
+    if origin.logged and isinstance(columns := origin.tags.get(COLUMNS), dict):
+        lines = output.headed({name: str(text) for name, text in columns.items()})
+        errors.say(f"The columns of {origin.task}:\n{textwrap.indent(lines, '  ')}\n", sys.stderr)
     return history
 
 
@@ -299,10 +311,11 @@ def run_or_source(parsed: argparse.Namespace, path: str | None = None) -> "Run |
     from batchstudio.api.runs import Run
     from batchstudio.history.runs import run_index
 
-    folder = pathlib.Path(path or parsed.source[0]).expanduser()
-    is_alone = (path or len(parsed.source) == 1) and not _rollout_options(parsed)
+    first = path or parsed.source[0]
+    folder, options = pathlib.Path(first).expanduser(), _reading(parsed, first)
+    is_alone = (path or len(parsed.source) == 1) and options.keys() <= {"model"}
     if is_alone and run_index.is_run(folder):
-        return Run(folder, model=parsed.model)
+        return Run(folder, **options)
     return source(parsed, path)
 
 

@@ -6,13 +6,13 @@ import textwrap
 from batchstudio import errors
 from batchstudio.cli import arguments, output
 
-COMPARE_SUMMARY = "Say how a second run, report or recording differs from the first."
+COMPARE_SUMMARY = "Say how a second run, report, recording or log differs from the first."
 ENVS_SUMMARY = "List the tasks on offer."
 
 
 def add_compare_options(parser: arguments.Parser) -> None:
     add = parser.add_argument
-    add("a", metavar="A", help="a run, a report, a recording, a trainer's name, or a rollout")
+    add("a", metavar="A", help="a run, a report, a recording, a trainer's name, a rollout or a log")
     add("b", metavar="B", help="the one to compare with it")
     arguments.add_reading(parser)
     arguments.add_checks(parser)

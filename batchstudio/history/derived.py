@@ -16,7 +16,7 @@ from batchstudio.history import region
 from batchstudio.history.forward import CONTACTS, Quantities
 from batchstudio.history.model.model_arrays import Fields
 from batchstudio.history.model.models import Models
-from batchstudio.history.origin import Origin
+from batchstudio.history.origin import NO_CONTACTS, Origin
 from batchstudio.history.schema import channels, labels, state
 from batchstudio.history.schema.row import Layout
 from batchstudio.history.store import Query, Store
@@ -57,7 +57,10 @@ def shapes(store: Store) -> dict[str, tuple[int, ...]]:
     """Returns the derived channels of a store. Of the contacts, it lists those on each body."""
     model = store.origin.models.nominal
     found = {name: each.shape for name, each in _fixed(model).items()}
-    found |= {contact_name(body): () for body in _colliding_bodies(model)}
+    if store.origin.has_contacts:
+        found |= {contact_name(body): () for body in _colliding_bodies(model)}
+    else:
+        del found["penetration"]
     return {name: shape for name, shape in found.items() if name not in store.layout.fields}
 
 
@@ -66,7 +69,10 @@ def find(store: Store, name: str) -> Derived:
     if not channels.is_derived(name):
         raise errors.unknown("channel", name, [*store.layout.fields, *channels.DERIVED])
     model = store.origin.models.nominal
-    return _fixed(model).get(name) or _contact(model, name)
+    found = _fixed(model).get(name) or _contact(model, name)
+    if found.quantity == CONTACTS and not store.origin.has_contacts:
+        raise errors.Error(f"Cannot compute {name}. {NO_CONTACTS} Log the base's position too.")
+    return found
 
 
 def layout_with(store: Store, name: str) -> Layout:

@@ -25,6 +25,7 @@ TRAIN_STEP, WALL_TIME = "train_step", "wall_time"
 """The tags with the trainer's own step, and with the seconds since 1970."""
 SETTINGS = "settings"
 """The tag with the settings of the `TrainingSetup`."""
+NO_CONTACTS = "This log does not say where the robot is, so nothing is known about contacts."
 _OF_COLUMNS = channels.COLUMNS, channels.UNLOGGED_JOINTS
 
 
@@ -159,6 +160,11 @@ class Origin:
         # A user's own tag may have the same name.
         return names if "joint_pos" in names else frozenset()
 
+    @property
+    def has_contacts(self) -> bool:
+        """Whether contacts follow from the rows. They do not if a log lacks the base's position."""
+        return not self.logged or "base_pos" in self.logged
+
     def at(self, step: int) -> "Origin":
         """Returns the origin of a fixed copy of some rows that end at a step."""
         if self.live_tags is not None:
@@ -181,6 +187,8 @@ class Origin:
         return labels.components(self.models.nominal, self.components, channel, shape)
 
     def contacts_of(self, env: int, step: int, row: Mapping[str, np.ndarray]) -> Contacts:
+        if not self.has_contacts:
+            return dataclasses.replace(Contacts.none(self.backend), note=NO_CONTACTS)
         found = self.forward.contacts(self.models, env, step, row)
         notes = [self.version_note("The contacts are")]
         if self.is_from_arrays and row["ctrl"].size and not row["ctrl"].any():

@@ -33,6 +33,8 @@ _MAX_OF_ONE_CHECK = 1000
 _MAX_CAUSE_LENGTH = 200
 # These have often ended the training, so they are listed after their cause and never left out.
 _ALWAYS_LISTED = "not_finite", "dropped"
+# The other built-in checks judge a simulation or a task, and a robot's log is of neither.
+_OF_LOGS = "not_finite", "chatter"
 
 Results = list[tuple[Check, list[Finding]]]
 
@@ -52,6 +54,15 @@ class Examination:
         asked = region.positions_of(store, [] if env is None else [env])
         self._env = None if env is None else int(env)
         self._notes: list[Finding] = []
+        if store.origin.logged:
+            checks = [each for each in checks if not each.is_built_in or each.name in _OF_LOGS]
+            self._notes.append(
+                not_examined(
+                    "This is a log, so it was examined only for numbers that are not finite and "
+                    "for chattering actions. Contacts, gait and actuators were not examined. To "
+                    "hold it against training, give --against."
+                )
+            )
         is_large = len(store.steps) * len(store.env_ids) > _MAX_ROWS
         store.warm("health", Query.ROWS, Query.RANK, *[Query.OUTLIERS] * is_large)
         with region.everything(store, among) as whole:

@@ -300,6 +300,8 @@ def _verb(bad: BadValue) -> str:
 
 def _advice(rows: Region, onset: Onset) -> str:
     bad, row, origin = onset.bad, onset.row, rows.store.origin
+    if bad.kind == signals.STATE and origin.logged:
+        return "The log has that value, so look at the sensor, its driver and the logger."
     if huge := _huge_before(onset):
         return f"In the step before, {huge} already, so look at what made that grow."
     if bad.kind == "action":

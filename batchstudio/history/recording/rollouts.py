@@ -102,7 +102,7 @@ def completed(
             arrays[name] = arrays[name].reshape(shape + like.shape)
 
     dt, tags = _step_length(model, arrays, stated.dt)
-    arrays = _in_mujocos_order(model, arrays, stated.quat_order, dt)
+    arrays = in_mujocos_order(model, arrays, stated.quat_order, dt)
     arrays.setdefault("time", np.broadcast_to(dt * np.arange(shape[0])[:, None], shape))
     at_rest = {
         part: np.broadcast_to(value, shape + value.shape)
@@ -250,19 +250,23 @@ def _step_length(
     return model.opt.timestep, {"dt": "is assumed to be the timestep (to set it, give --dt)"}
 
 
-def _in_mujocos_order(
+def in_mujocos_order(
     model: mujoco.MjModel, arrays: dict[str, np.ndarray], quat_order: str | None, dt: float
 ) -> dict[str, np.ndarray]:
     """Returns the channels with their quaternions as w, x, y, z."""
     if quat_order is not None:
         validation.names_among("order of quaternions", [quat_order], _QUAT_ORDERS)
     elif sign := conventions.sign_of_xyzw(model, arrays, dt):
-        raise errors.Error(
-            f"The quaternions in qpos seem to be in x, y, z, w order, since only then {sign}. "
-            'MuJoCo has w first. Give --quat-order xyzw (in Python, quat_order="xyzw") to convert '
-            "them, or wxyz if they are right as they are."
-        )
+        raise seems_xyzw(sign)
     return conventions.from_xyzw(model, arrays) if quat_order == "xyzw" else arrays
+
+
+def seems_xyzw(sign: str) -> errors.Error:
+    return errors.Error(
+        f"The quaternions in qpos seem to be in x, y, z, w order, since only then {sign}. "
+        'MuJoCo has w first. Give --quat-order xyzw (in Python, quat_order="xyzw") to convert '
+        "them, or wxyz if they are right as they are."
+    )
 
 
 def _computed_channels(

@@ -42,6 +42,8 @@ def components(
         names = _of_joints(model, _DOFS)
     elif channel in ("ctrl", "action", "saturation"):
         names = _objects(model, "actuator")
+    elif channel in (channels.JOINT_TARGET, channels.JOINT_TORQUE):
+        names = _of_joints(model, ((), (), ("",), ("",)))
     elif channel == "actuator_force":
         names = _repeated(model, "actuator", force_outputs(model))
     elif channel == "xpos":

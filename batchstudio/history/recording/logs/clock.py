@@ -6,18 +6,20 @@ from typing import NamedTuple
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.history.recording.logs.tables import Table
+from batchstudio.history.recording.logs.tables import TextTable
 
 _UNITS = {1.0: "seconds", 1e-3: "milliseconds", 1e-6: "microseconds", 1e-9: "nanoseconds"}
 # A robot's rows are this many seconds apart. Only one unit can bring a step into that range.
 _SHORTEST, _LONGEST = 4e-4, 0.25
 # The seconds since 1970 of the years 2011 and 2096.
 _EPOCHS = 1.3e9, 4e9
-# A row that is late by up to so many steps was written out of order. More is a restart of the clock.
+# A row that is late by up to so many steps was written out of order. More is a clock's restart.
 _MAX_DISORDER = 5
+# This is a share of the steps.
+_MAX_GAPS = 0.25
 
 
-class Clock(NamedTuple):
+class RowTimes(NamedTuple):
     """When a table's rows were taken.
 
     Attributes:
@@ -35,12 +37,12 @@ class Clock(NamedTuple):
     remarks: list[str]
 
     @classmethod
-    def even(cls, count: int, dt: float, remark: str) -> "Clock":
+    def even(cls, count: int, dt: float, remark: str) -> "RowTimes":
         rows = np.arange(count)
         return cls(rows, dt * rows, dt, np.zeros(count, bool), [remark])
 
 
-def seconds_of(table: Table, column: int, unit: float | None) -> tuple[np.ndarray, str]:
+def seconds_of(table: TextTable, column: int, unit: float | None) -> tuple[np.ndarray, str]:
     """Returns a column as seconds, with NaN for an empty cell, and the name of its unit."""
     if any(":" in cell for cell in table.cells[column][:10]):
         return _of_dates(table, column), "dates"
@@ -73,7 +75,7 @@ def _unit(start: float, step: float) -> float | None:
     return next(fitting, None)
 
 
-def _of_dates(table: Table, column: int) -> np.ndarray:
+def _of_dates(table: TextTable, column: int) -> np.ndarray:
     moments = {}
     for row, cell in enumerate(table.cells[column]):
         if cell:
@@ -88,7 +90,7 @@ def _of_dates(table: Table, column: int) -> np.ndarray:
     return seconds
 
 
-def of_rows(table: Table, seconds: np.ndarray) -> Clock:
+def of_rows(table: TextTable, seconds: np.ndarray) -> RowTimes:
     """Returns the clock of rows that were stamped with those times. No row is made up."""
     remarks = []
     rows = np.flatnonzero(np.isfinite(seconds))
@@ -97,8 +99,8 @@ def of_rows(table: Table, seconds: np.ndarray) -> Clock:
     steps = np.diff(seconds[rows])
     if not steps.any():
         raise errors.Error(
-            f"The time in {table.path} never changes. Log it with more digits, or give the seconds "
-            "between two rows with --dt (in Python, dt=)."
+            f"The time in {table.path} never changes. Log it with more digits, or give the "
+            "seconds between two rows with --dt (in Python, dt=)."
         )
     if np.median(np.sign(steps[steps != 0])) < 0:
         rows, steps = rows[::-1], -steps[::-1]
@@ -130,10 +132,15 @@ def of_rows(table: Table, seconds: np.ndarray) -> Clock:
     is_gap = steps > usual + max(usual / 2, 5 * np.median(np.abs(steps - usual)))
     is_gap[:-1] &= steps[:-1] + steps[1:] > 2.5 * usual
     is_gap[1:] &= steps[:-1] + steps[1:] > 2.5 * usual
+    # Rows that arrive in bursts have many long steps, and none of them is missing.
+    if is_gap.mean() > _MAX_GAPS:
+        is_gap = steps > _MAX_DISORDER * steps.mean()
+    if np.ptp(even := steps[~is_gap]) > 0.1 * usual:
+        remarks.append(f"uneven, from {even.min():.3g} to {even.max():.3g} s")
     if is_gap.any():
         remarks.append(f"gaps: {is_gap.sum():,}, the longest of {steps.max():.3g} s")
-    dt = float(f"{steps[~is_gap].mean():.6g}")
-    return Clock(rows, time - time[0], dt, np.append(False, is_gap) | restarts, remarks)
+    dt = float(f"{even.mean():.6g}")
+    return RowTimes(rows, time - time[0], dt, np.append(False, is_gap) | restarts, remarks)
 
 
 def _spread(time: np.ndarray) -> np.ndarray:

@@ -1,8 +1,8 @@
 """Says what each column of a table holds, by its name."""
 
 import collections
+import itertools
 import math
-import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -58,11 +58,13 @@ _BASE = _set("base root body trunk torso pelvis imu odom mocap floating free fre
 _OF_BASE = _BASE | _FILLERS | _set("pose world w link data field")
 _QUATERNION = _set("quat quaternion orientation ori rot rotation q")
 _GYRO = _set("gyro gyroscope gyr omega angvel")
+# The doubt that an unknown word before a joint's name adds. A bare name has a doubt of 1.
+_STRANGE = 2
 _ANGLES = "roll", "pitch", "yaw"
 _VECTOR_NAMES = {"observation": "obs", "observations": "obs", "actions": "action", "cmd": "command"}
 
 
-class Meaning(NamedTuple):
+class ColumnMeaning(NamedTuple):
     """What a column holds.
 
     Attributes:
@@ -88,21 +90,23 @@ def joint_names(model: mujoco.MjModel) -> list[str]:
     return [labels.name_of(model, "joint", joint) for joint in scalar_joints(model).tolist()]
 
 
-def meanings(model: mujoco.MjModel, names: Sequence[str]) -> dict[int, Meaning]:
+def meanings(model: mujoco.MjModel, names: Sequence[str]) -> dict[int, ColumnMeaning]:
     """Returns the meaning of each column that has one. No two have the same."""
     spellings = _spellings(joint_names(model))
-    rivals = collections.defaultdict[tuple[str, int], list[tuple[int, int, Meaning]]](list)
+    rivals = collections.defaultdict[tuple[str, int], list[tuple[int, int, ColumnMeaning]]](list)
     for column, name in enumerate(names):
         words = words_of(name)
-        found = _of_joint(words, spellings) or _of_clock(words) or _numbered(words)
-        if found := found or _of_base(words):
+        of_joint = _of_joint(words, spellings)
+        other = _of_clock(words) or _numbered(words) or _of_base(words)
+        # `gyro_x` is not the joint `x` of a robot named `gyro`.
+        if found := of_joint if of_joint and of_joint.doubt < _STRANGE else other or of_joint:
             rivals[found.quantity, found.index].append((found.doubt, column, found))
     chosen = {}
     for (quantity, _), each in rivals.items():
         (doubt, column, meaning), *others = sorted(each)
         # ROS keeps a time stamp as seconds and nanoseconds.
         if quantity == TIME and others and (meaning.scale, others[0][2].scale) == (1, 1e-9):
-            chosen[others[0][1]] = Meaning(NANOSECONDS, 0, 1e-9)
+            chosen[others[0][1]] = ColumnMeaning(NANOSECONDS, 0, 1e-9)
         elif quantity != TIME and others and others[0][0] == doubt:
             raise errors.Error(
                 f"The columns {names[column]!r} and {names[others[0][1]]!r} both seem to hold the "
@@ -123,7 +127,9 @@ def _spellings(names: Sequence[str]) -> dict[str, int]:
     """Returns the joint that each spelling stands for. One that fits two joints is left out."""
     whole = [words_of(name) for name in names]
     local = [words_of(name.rpartition("/")[2]) for name in names]
-    shared = len(os.path.commonprefix(local)) if len(names) > 1 else 0
+    # All names may begin with the robot's, as in `go1_FL_hip`.
+    alike = itertools.takewhile(lambda words: len({*words}) == 1, zip(*local, strict=False))
+    shared = len(list(alike)) if len(names) > 1 else 0
     forms = [whole, local, [words[shared:] for words in local]]
     forms += [[[word for word in words if word != "joint"] for words in form] for form in forms]
     found: dict[str, int] = {}
@@ -143,7 +149,7 @@ def _spans(count: int) -> Iterator[tuple[int, int]]:
             yield start, start + length
 
 
-def _of_joint(words: list[str], spellings: dict[str, int]) -> Meaning | None:
+def _of_joint(words: list[str], spellings: dict[str, int]) -> ColumnMeaning | None:
     for start, stop in _spans(min(len(words), 32)):
         joint = spellings.get("".join(words[start:stop]))
         if joint is not None and (found := _quantity(joint, words[:start], words[stop:])):
@@ -151,7 +157,7 @@ def _of_joint(words: list[str], spellings: dict[str, int]) -> Meaning | None:
     return None
 
 
-def _quantity(joint: int, before: list[str], after: list[str]) -> Meaning | None:
+def _quantity(joint: int, before: list[str], after: list[str]) -> ColumnMeaning | None:
     """Returns what the words around a joint's name mean."""
     known = _POSITION | _VELOCITY | _TARGET | _TORQUE | _FILLERS | _UNITS.keys()
     words = {*before, *after}
@@ -165,8 +171,8 @@ def _quantity(joint: int, before: list[str], after: list[str]) -> Meaning | None
     if len(named) > 1:
         return None
     is_bare = not (named or words & _POSITION)
-    return Meaning(
-        named[0] if named else JOINT_POS, joint, _scale(after), 2 * len(strange) + is_bare
+    return ColumnMeaning(
+        named[0] if named else JOINT_POS, joint, _scale(after), _STRANGE * len(strange) + is_bare
     )
 
 
@@ -175,25 +181,25 @@ def _scale(words: Sequence[str]) -> float | None:
     return math.prod(units) if units else None
 
 
-def _of_clock(words: list[str]) -> Meaning | None:
+def _of_clock(words: list[str]) -> ColumnMeaning | None:
     clocks = [_CLOCKS.index(word) for word in words if word in _CLOCKS]
     units = [_TIME_UNITS[word] for word in words if word in _TIME_UNITS]
     others = {*words} - {*_CLOCKS, *_TIME_UNITS, "in"}
     if not others <= _OF_CLOCK or not (clocks or (units and len(words) == 1)):
         return None
     doubt = min(clocks, default=len(_CLOCKS)) + 10 * len(others)
-    return Meaning(TIME, 0, units[0] if units else None, doubt)
+    return ColumnMeaning(TIME, 0, units[0] if units else None, doubt)
 
 
-def _numbered(words: list[str]) -> Meaning | None:
+def _numbered(words: list[str]) -> ColumnMeaning | None:
     words = [word for word in words if word != "policy"]
     if len(words) != 2 or not words[1].isdecimal():
         return None
     name = _VECTOR_NAMES.get(words[0], words[0])
-    return Meaning(name, int(words[1])) if name in VECTORS else None
+    return ColumnMeaning(name, int(words[1])) if name in VECTORS else None
 
 
-def _of_base(words: list[str]) -> Meaning | None:
+def _of_base(words: list[str]) -> ColumnMeaning | None:
     scale = _scale(words)
     words = [word for word in words if word not in _UNITS]
     if not words:
@@ -207,18 +213,18 @@ def _of_base(words: list[str]) -> Meaning | None:
     # An IMU may sit in another frame than the base, so the base's own columns come first.
     doubt = int("imu" in kind)
     if last in _ANGLES and rest <= {"rpy", "euler", "angle"} | _QUATERNION:
-        return Meaning(BASE_EULER, _ANGLES.index(last), scale, doubt)
+        return ColumnMeaning(BASE_EULER, _ANGLES.index(last), scale, doubt)
     if rest and rest <= _QUATERNION and last in (*"wxyz", *"0123"):
         if last.isdigit():
-            return Meaning(NUMBERED_QUAT, int(last), None, doubt) if kind != ["q"] else None
-        return Meaning(BASE_QUAT, "wxyz".index(last), None, doubt)
+            return ColumnMeaning(NUMBERED_QUAT, int(last), None, doubt) if kind != ["q"] else None
+        return ColumnMeaning(BASE_QUAT, "wxyz".index(last), None, doubt)
     if last not in (*"xyz", *"012"):
         return None
     axis = "xyz012".index(last) % 3
     if rest and rest <= _GYRO:
-        return Meaning(BASE_ANG_VEL, axis, scale, doubt)
+        return ColumnMeaning(BASE_ANG_VEL, axis, scale, doubt)
     is_of_base = bool(_BASE.intersection(kind))
     is_position = rest <= {"pos", "position"} and "imu" not in kind
     if is_position and (is_of_base or last in "xyz") and (rest or is_of_base or not kind):
-        return Meaning(BASE_POS, axis, scale, int(not is_of_base))
+        return ColumnMeaning(BASE_POS, axis, scale, int(not is_of_base))
     return None

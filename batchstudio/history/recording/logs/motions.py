@@ -13,7 +13,7 @@ from batchstudio.base import validation
 from batchstudio.history.recording import rollouts
 from batchstudio.history.recording.logs import columns, poses
 from batchstudio.history.recording.logs.columns import BASE_POS, BASE_QUAT, JOINT_POS, JOINT_VEL
-from batchstudio.history.recording.logs.rows import Log
+from batchstudio.history.recording.logs.rows import OpenedLog
 from batchstudio.history.schema import channels
 
 _POS, _QUAT, _LIN_VEL, _ANG_VEL = "body_pos_w", "body_quat_w", "body_lin_vel_w", "body_ang_vel_w"
@@ -33,7 +33,7 @@ def is_motion(path: pathlib.Path) -> bool:
     return False
 
 
-def read(path: pathlib.Path, model: mujoco.MjModel, stated: rollouts.Stated) -> Log:
+def read(path: pathlib.Path, model: mujoco.MjModel, stated: rollouts.Stated) -> OpenedLog:
     """Reads a motion. Its joints are in the model's order, and its first body is the base."""
     with rollouts.reporting_errors(path), zipfile.ZipFile(path) as archive, np.load(path) as file:
         size = sum(each.file_size for each in archive.infolist())
@@ -79,7 +79,7 @@ def read(path: pathlib.Path, model: mujoco.MjModel, stated: rollouts.Stated) -> 
         channels.UNLOGGED_JOINTS: "[]",
         channels.COLUMNS: {"motion": f"mjlab's, with {count} joints and a row every {dt:g} s"},
     }
-    return Log({"qpos": qpos, "qvel": qvel}, rollouts.Stated(dt, "steps", "wxyz"), tags)
+    return OpenedLog({"qpos": qpos, "qvel": qvel}, rollouts.Stated(dt, "steps", "wxyz"), tags)
 
 
 def _gap(model: mujoco.MjModel, qpos: np.ndarray, places: np.ndarray) -> float:

@@ -61,7 +61,7 @@ def state_of(
             qpos[:, at : at + 3] = parts[BASE_POS]
         else:
             qpos[:, at + 2] += _lift(model, qpos)
-    qvel = _differences(model, qpos, time)
+    qvel = differences(model, qpos, time)
     if JOINT_VEL in parts:
         qvel[:, model.jnt_dofadr[joints[has_rate]]] = parts[JOINT_VEL][:, has_rate]
     if base is not None and BASE_ANG_VEL in parts:
@@ -77,13 +77,13 @@ def of_euler(angles: np.ndarray) -> np.ndarray:
     return found
 
 
-def starts_upright(quaternions: np.ndarray) -> bool:
-    """Returns whether the first of some quaternions that is not zero tilts by under 45 degrees."""
-    w, x, y, z = quaternions[quaternions.any(axis=1).argmax()]
-    return bool(x * x + y * y < np.tan(np.pi / 8) ** 2 * (w * w + z * z))
+def is_upright(quaternions: np.ndarray) -> np.ndarray:
+    """Returns whether each of `[..., 4]` quaternions tilts by under 45 degrees."""
+    w, x, y, z = quaternions.T
+    return x * x + y * y < np.tan(np.pi / 8) ** 2 * (w * w + z * z)
 
 
-def _differences(model: mujoco.MjModel, qpos: np.ndarray, time: np.ndarray) -> np.ndarray:
+def differences(model: mujoco.MjModel, qpos: np.ndarray, time: np.ndarray) -> np.ndarray:
     """Returns the mean velocity from the row before each one to the row after it."""
     qvel, last = np.zeros((len(qpos), model.nv)), len(qpos) - 1
     for row in range(len(qpos) if last else 0):

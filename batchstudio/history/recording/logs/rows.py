@@ -12,8 +12,9 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.history.origin import Tags
+from batchstudio.history.recording import rollouts
 from batchstudio.history.recording.logs import clock, columns, poses
-from batchstudio.history.recording.logs.clock import Clock
+from batchstudio.history.recording.logs.clock import RowTimes
 from batchstudio.history.recording.logs.columns import (
     BASE_ANG_VEL,
     BASE_EULER,
@@ -23,7 +24,7 @@ from batchstudio.history.recording.logs.columns import (
     JOINT_VEL,
     NUMBERED_QUAT,
 )
-from batchstudio.history.recording.logs.tables import Table
+from batchstudio.history.recording.logs.tables import TextTable
 from batchstudio.history.recording.rollouts import Stated
 from batchstudio.history.schema import channels
 
@@ -35,9 +36,11 @@ _MEASURED = JOINT_POS, JOINT_VEL, BASE_POS, BASE_ANG_VEL
 _MAX_LISTED = 6
 # An angle that is this far beyond its joint's range, in radians, was not logged in radians.
 _FAR_BEYOND = math.tau
+# These are shares of the rows.
+_MOSTLY, _CLEARLY_MORE = 0.8, 0.2
 
 
-class Log(NamedTuple):
+class OpenedLog(NamedTuple):
     """A table's or a motion's channels, as `[steps, ...]`, with what is known about them."""
 
     arrays: dict[str, np.ndarray]
@@ -45,20 +48,20 @@ class Log(NamedTuple):
     tags: Tags
 
 
-def of_table(table: Table, model: mujoco.MjModel, stated: Stated) -> Log:
+def of_table(table: TextTable, model: mujoco.MjModel, stated: Stated) -> OpenedLog:
     if stated.axes not in (None, "steps"):
         raise errors.Error("--axes is not for a table, whose rows are the steps of one env.")
     if stated.dt is not None:
         validation.positive("dt", stated.dt)
     if stated.quat_order is not None:
         validation.names_among("order of quaternions", [stated.quat_order], ("wxyz", "xyzw"))
-    return _Reader(table, model, stated).log()
+    return _TableReader(table, model, stated).log()
 
 
-class _Reader:
+class _TableReader:
     """Reads one table. It notes what it does, for the tag `columns`."""
 
-    def __init__(self, table: Table, model: mujoco.MjModel, stated: Stated) -> None:
+    def __init__(self, table: TextTable, model: mujoco.MjModel, stated: Stated) -> None:
         self._table, self._model, self._stated = table, model, stated
         self._joints = columns.joint_names(model)
         self._names = table.names or self._names_by_place()
@@ -73,7 +76,7 @@ class _Reader:
         self._report: dict[str, str] = {}
         self._clock = self._read_clock()
 
-    def log(self) -> Log:
+    def log(self) -> OpenedLog:
         model = self._model
         arrays = {name: self._vector(name) for name in columns.VECTORS if name in self._found}
         if "action" in arrays:
@@ -82,6 +85,7 @@ class _Reader:
             arrays["action"][0] = arrays["action"][self._clock.follows_gap] = 0
         if "qpos" in arrays:
             logged, unlogged = poses.parts_of(model, "qvel" in arrays), []
+            self._complete_state(arrays)
         else:
             logged, unlogged = self._add_state(arrays)
         for name in (channels.JOINT_TARGET, channels.JOINT_TORQUE):
@@ -102,8 +106,7 @@ class _Reader:
             channels.UNLOGGED_JOINTS: json.dumps(unlogged),
             channels.COLUMNS: self._report,
         }
-        order = self._stated.quat_order if "qpos" in self._found else "wxyz"
-        return Log(arrays, Stated(self._clock.dt, "steps", order), tags)
+        return OpenedLog(arrays, Stated(self._clock.dt, "steps", "wxyz"), tags)
 
     def _names_by_place(self) -> list[str]:
         """Returns names for the columns of a table that has no header."""
@@ -119,13 +122,13 @@ class _Reader:
             )
         return names
 
-    def _read_clock(self) -> Clock:
+    def _read_clock(self) -> RowTimes:
         table, dt, count = self._table, self._stated.dt, len(self._table.lines)
         if dt is not None:
-            found = Clock.even(count, dt, "as given")
+            found = RowTimes.even(count, dt, "as given")
         elif columns.TIME not in self._found or count == 1:
             dt = self._model.opt.timestep
-            found = Clock.even(
+            found = RowTimes.even(
                 count, dt, "assumed to be the model's timestep (to set it, give --dt)"
             )
         else:
@@ -189,8 +192,26 @@ class _Reader:
             )
         return values
 
+    def _complete_state(self, arrays: dict[str, np.ndarray]) -> None:
+        """Puts the quaternions of a whole `qpos` in MuJoCo's order, and adds a missing `qvel`."""
+        model, order = self._model, self._stated.quat_order
+        if (base := poses.base_joint(model)) is not None:
+            self._report["qpos"] += f", with quaternions as {order or 'wxyz'}"
+            given = arrays["qpos"][:, model.jnt_qposadr[base] + np.arange(3, 7)]
+            own, other = (poses.is_upright(np.roll(given, by, axis=1)).mean() for by in (0, 1))
+            # Retargeted motions have w last, and their model often has no floor to show it.
+            if order is None and other > _MOSTLY > own + _CLEARLY_MORE:
+                raise rollouts.seems_xyzw("the base is upright")
+        given = {name: arrays[name][:, None] for name in ("qpos", "qvel") if name in arrays}
+        arrays["qpos"] = rollouts.in_mujocos_order(model, given, order, self._clock.dt)["qpos"][
+            :, 0
+        ]
+        if "qvel" not in arrays:
+            arrays["qvel"] = poses.differences(model, arrays["qpos"], self._clock.time)
+            self._report["velocities"] = "computed from the positions"
+
     def _add_state(self, arrays: dict[str, np.ndarray]) -> tuple[list[str], list[str]]:
-        """Adds `qpos` and `qvel`. Returns the quantities that they have, and the joints they lack."""
+        """Adds `qpos` and `qvel`. Returns what is logged, and the joints that are not."""
         model, found = self._model, self._found
         if JOINT_POS not in found:
             raise errors.Error(
@@ -235,7 +256,8 @@ class _Reader:
     def _in_order(self, quaternions: np.ndarray) -> np.ndarray:
         """Returns quaternions whose columns are numbered, as w, x, y, z."""
         readings = {"wxyz": quaternions, "xyzw": np.roll(quaternions, 1, axis=1)}
-        upright = [order for order, each in readings.items() if poses.starts_upright(each)]
+        first = quaternions.any(axis=1).argmax()
+        upright = [order for order, each in readings.items() if poses.is_upright(each[first])]
         order = self._stated.quat_order or (upright[0] if len(upright) == 1 else None)
         if order is None:
             raise errors.Error(
@@ -248,7 +270,7 @@ class _Reader:
         return readings[order]
 
     def _check_radians(self, positions: np.ndarray) -> None:
-        """Refuses a table in which most angles are far out of range, and no unit is given."""
+        """Refuses a table in which many angles are far out of range, and have no unit."""
         ids, found = columns.scalar_joints(self._model), self._found[JOINT_POS]
         is_hinge = self._model.jnt_type[ids] == int(mujoco.mjtJoint.mjJNT_HINGE)
         is_limited = is_hinge & self._model.jnt_limited[ids].astype(bool)
@@ -263,8 +285,8 @@ class _Reader:
         name = self._names[column]
         return errors.Error(
             f"The column {name!r} of {self._table.path} reaches "
-            f"{np.nanmax(np.abs(self._values(column))):.4g}, which is too much for radians. Put the "
-            f"unit in the name of each column of angles and their rates, as in {name}_deg or "
+            f"{np.nanmax(np.abs(self._values(column))):.4g}, which is too much for radians. Put "
+            f"the unit in the name of each column of angles and their rates, as in {name}_deg or "
             f"{name}_rad."
         )
 

@@ -1,4 +1,4 @@
-"""`Table`: the header and the cells of a CSV file, however a logger or a spreadsheet wrote it."""
+"""`TextTable`: the header and the cells of a CSV file, from a logger or a spreadsheet."""
 
 import csv
 import dataclasses
@@ -7,6 +7,7 @@ import itertools
 import json
 import pathlib
 import re
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -28,13 +29,14 @@ _NUMBER = re.compile(r"[-+\u2212]?([\d.,]*\d[\d.,]*(e[-+\u2212]?\d+)?|nan|inf)",
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+")
 
 
-class _Line(NamedTuple):
+class _TextLine(NamedTuple):
     number: int
     cells: list[str]
+    is_comment: bool
 
     @property
     def num_numbers(self) -> int:
-        return sum(bool(_NUMBER.fullmatch(cell)) for cell in self.cells)
+        return 0 if self.is_comment else sum(bool(_NUMBER.fullmatch(cell)) for cell in self.cells)
 
     @property
     def words(self) -> list[str]:
@@ -42,7 +44,7 @@ class _Line(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Table:
+class TextTable:
     """The cells of a file, as text.
 
     Attributes:
@@ -102,7 +104,7 @@ def is_table(path: pathlib.Path) -> bool:
     return path.suffix.lower() in _SUFFIXES and not path.is_dir()
 
 
-def read(path: pathlib.Path) -> Table:
+def read(path: pathlib.Path) -> TextTable:
     validation.check_file("The table", path)
     size = _BYTES_PER_BYTE * path.stat().st_size
     validation.check_room(f"Reading {path}", size, "Give a part of it.")
@@ -130,22 +132,22 @@ def read(path: pathlib.Path) -> Table:
             raise errors.Error(
                 f"Line {line.number} of {path} has {len(_trimmed(line.cells))} cells, and "
                 f"{'the header' if names else 'the first row'} has {width}, so it is not clear "
-                "which column each number is in. Correct the line, or delete it. If a comma is both "
-                "the separator and the decimal mark, save the table with semicolons."
+                "which column each number is in. Correct the line, or delete it. If a comma is "
+                "both the separator and the decimal mark, save the table with semicolons."
             )
     cells = list(zip(*(line.cells[:width] for line in rows), strict=True))
-    return Table(path, names, [*cells], [line.number for line in rows], was_cut)
+    return TextTable(path, names, [*cells], [line.number for line in rows], was_cut)
 
 
-def _lines(text: str, separator: str) -> Iterator[_Line]:
+def _lines(text: str, separator: str) -> Iterator[_TextLine]:
     """Yields the lines that are not empty."""
-    lines = io.StringIO(text, newline=None)
+    lines = [line.strip(" \n") for line in io.StringIO(text, newline=None)]
     # NumPy writes its header as a comment.
-    plain = (line.lstrip("#% ").rstrip(" \n") + "\n" for line in lines)
+    plain = (line.lstrip("#% ") + "\n" for line in lines)
     reader = csv.reader(plain, delimiter=separator, skipinitialspace=True)
     for cells in reader:
         if any(stripped := [cell.strip() for cell in cells]):
-            yield _Line(reader.line_num, stripped)
+            yield _TextLine(reader.line_num, stripped, lines[reader.line_num - 1].startswith("#"))
 
 
 def _numbers_with(separator: str, text: str) -> int:
@@ -153,28 +155,36 @@ def _numbers_with(separator: str, text: str) -> int:
     return sum(line.num_numbers for line in sample)
 
 
-def _header(lines: Sequence[_Line]) -> tuple[list[str] | None, int]:
+def _header(lines: Sequence[_TextLine]) -> tuple[list[str] | None, int]:
     """Returns the columns' names, and the index of the first line after them and any title."""
     counts = [line.num_numbers for line in lines]
     most = max(counts, default=0)
-    first = next((index for index, count in enumerate(counts) if 2 * count > most), len(lines))
-    # A title has fewer different words than the header, and so has a line of units.
-    best = max(range(first), key=lambda index: (len({*lines[index].words}), index), default=None)
-    if best is None or len(lines[best].words) <= most / 2:
+    full = [index for index, count in enumerate(counts) if 2 * count > most]
+    if not full:
+        return None, len(lines)
+    width = statistics.mode(len(_trimmed(lines[index].cells)) for index in full)
+
+    def likeness(index: int) -> tuple[bool, int]:
+        """A title has another width than the rows, and a line of units has few different words."""
+        return len(_trimmed(lines[index].cells)) == width, len({*lines[index].words})
+
+    worded = [i for i in range(full[-1]) if len(lines[i].words) > max(most / 2, counts[i])]
+    if not worded:
+        first = next(index for index in full if len(_trimmed(lines[index].cells)) == width)
         # pandas numbers the columns of an array.
-        cells = lines[first].cells if first < len(lines) else []
-        return None, first + (len(cells) > 2 and cells == [*map(str, range(len(cells)))])
-    names, start = _trimmed(lines[best].cells), best + 1
-    if start < first and not counts[start] and len(lines[start].words) > most / 2:
+        return None, first + (width > 2 and lines[first].cells == [*map(str, range(width))])
+    start = max(worded, key=likeness) + 1
+    names = _trimmed(lines[start - 1].cells)
+    if not counts[start] and start in worded and not lines[start].is_comment:
         units = itertools.chain(lines[start].cells, itertools.repeat(""))
         names = [f"{name} {unit}".strip() for name, unit in zip(names, units, strict=False)]
         start += 1
     return names, start
 
 
-def _is_row(path: pathlib.Path, line: _Line, names: list[str] | None) -> bool:
+def _is_row(path: pathlib.Path, line: _TextLine, names: list[str] | None) -> bool:
     """Returns False for a remark among the rows, and for the header if it is repeated."""
-    if any(map(_NUMBER.fullmatch, line.cells)):
+    if not line.is_comment and any(map(_NUMBER.fullmatch, line.cells)):
         return True
     if names and sorted(line.words) == sorted(names) and line.words != names:
         raise errors.Error(
