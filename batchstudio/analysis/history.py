@@ -1,14 +1,15 @@
 """The public `History`, which adds the analyses to `BaseHistory`."""
 
+import os
 import warnings
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
 from batchstudio import errors
 from batchstudio.analysis import causes
 from batchstudio.analysis.checks.examination import Examination
-from batchstudio.analysis.checks.registry import Finding
+from batchstudio.analysis.checks.registry import Finding, LoggedRun
 from batchstudio.analysis.meaning import observations
 from batchstudio.history import region
 from batchstudio.history.base_history import BaseHistory, Hit, PausableTrainer
@@ -53,13 +54,35 @@ class History(BaseHistory):
             warnings.warn(too_few, stacklevel=2)
         return found
 
-    def explain(self, env: int | None = None) -> list[Finding]:
+    def explain(
+        self,
+        env: int | None = None,
+        *,
+        against: "History | HasHistory | LoggedRun | None" = None,
+        policy: str | os.PathLike[str] | None = None,
+    ) -> list[Finding]:
         """Runs every check on the history, or on one env of it, and returns the findings.
 
         Faults come first, then warnings, then notes. A note of the kind `not_examined` says what
         was left out.
+
+        Args:
+            env: The env's index in the whole batch.
+            against: A run or a history of the policy's training. These rows are then taken as its
+                deployment, and the findings say how the two differ. Of several envs, that is `env`
+                or else the first.
+            policy: The trained policy as an ONNX file, if the training does not name one.
         """
-        return Examination(self, env).findings()
+        if against is None:
+            if policy is not None:
+                raise errors.Error("A policy is only checked against its training. Give that too.")
+            return Examination(self, env).findings()
+        from batchstudio.analysis.deployment import against as comparison
+
+        is_run = hasattr(against, "clips")
+        training = cast(LoggedRun, against) if is_run else history_of(against)
+        own = self.snapshot([int(self.store.env_ids[0]) if env is None else env])
+        return comparison.findings(own, training, policy)
 
 
 class HasHistory(Protocol):

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import os
+import pathlib
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from batchstudio.cli import arguments
 
 if TYPE_CHECKING:
     from batchstudio.analysis.checks.registry import Finding
+    from batchstudio.analysis.history import History
     from batchstudio.api.runs import Run
 
 SUMMARY = "Say what went wrong in a recording, a run or a trainer, the most severe first."
@@ -22,6 +24,10 @@ SUMMARY = "Say what went wrong in a recording, a run or a trainer, the most seve
 def add_options(parser: arguments.Parser) -> None:
     arguments.add_source(parser)
     parser.add_argument("--env", type=int, metavar="N", help="only what concerns this env")
+    parser.add_argument(
+        "--against", metavar="RUN", help="a training's run or recording, to hold a deployment against"
+    )
+    parser.add_argument("--policy", metavar="FILE.onnx", help="with --against, the trained policy")
     parser.add_argument("--json", action="store_true", help="print the findings as a JSON list")
     parser.add_argument("--strict", action="store_true", help="exit with 1 on a fault or a warning")
     arguments.add_checks(parser)
@@ -30,16 +36,28 @@ def add_options(parser: arguments.Parser) -> None:
 def run(parsed: argparse.Namespace) -> int:
     from batchstudio.analysis.checks.registry import NOTE
     from batchstudio.api.runs import Run
+    from batchstudio.history.recording.rollouts import is_rollout
     from batchstudio.history.schema import json_text
 
     # What a user's check prints must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr if parsed.json else sys.stdout):
         arguments.load_checks(parsed)
+        training = parsed.against and _training(parsed.against)
+        # A robot's log has no model, and that of its training is the one to use.
+        if parsed.against and parsed.model is None and is_rollout(pathlib.Path(parsed.source[0])):
+            parsed.model = parsed.against
         source = arguments.run_or_source(parsed)
         if not isinstance(source, Run) and source.trainer is not None:
             # Leave the GPU's memory to the trainer, whatever a user's check computes.
             os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
-        found = source.explain(parsed.env)
+        if parsed.against is None and parsed.policy is None:
+            found = source.explain(parsed.env)
+        elif isinstance(source, Run):
+            raise errors.Error(
+                f"{source.path} is a run. Give the deployment first, and the run as --against."
+            )
+        else:
+            found = source.explain(parsed.env, against=training, policy=parsed.policy)
     if parsed.json:
         print(json_text.for_output([dataclasses.asdict(each) for each in found]))
     elif isinstance(source, Run):
@@ -48,6 +66,14 @@ def run(parsed: argparse.Namespace) -> int:
         envs = source.num_envs if parsed.env is None else 1
         print_findings(found, {"env": envs, "step": len(source.steps)}, sys.stdout)
     return int(parsed.strict and any(each.severity != NOTE for each in found))
+
+
+def _training(path: str) -> "Run | History":
+    from batchstudio.api import sources
+    from batchstudio.api.runs import Run
+    from batchstudio.history.runs import run_index
+
+    return Run(path) if run_index.is_run(pathlib.Path(path).expanduser()) else sources.open(path)
 
 
 def print_report(run: "Run", findings: "Sequence[Finding]", file: TextIO) -> None:

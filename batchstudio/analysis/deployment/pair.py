@@ -94,3 +94,8 @@ def _without_common_prefix(names: dict[int, str]) -> dict[int, str]:
     """Takes off the words with which all names begin, such as `go1_`."""
     shared = re.sub(r"[^\W_]*$", "", os.path.commonprefix([*names.values()]))
     return {id_: name.removeprefix(shared) for id_, name in names.items()}
+
+
+def short(name: str) -> str:
+    """Returns a joint's name without what a scene has put before it, and without `_joint`."""
+    return name.rpartition("/")[2].removesuffix("_joint") or name

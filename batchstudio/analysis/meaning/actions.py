@@ -48,6 +48,7 @@ class ActionMeaning:
         kp: The stiffness at the joint, in the median env.
         kd: The damping there, with the joint's own.
         in_script: Whether the gains are those of the script's own PD law, on a motor.
+        smoothing: The weight of the last target in the next one, if the targets are filtered.
     """
 
     index: int
@@ -62,6 +63,7 @@ class ActionMeaning:
     kp: float
     kd: float
     in_script: bool
+    smoothing: float = 0.0
 
 
 class _Law(NamedTuple):
@@ -278,4 +280,5 @@ def _meaning(
         kp=float(kp) if control == POSITION else 0.0,
         kd=float(kd),
         in_script="q" in law.weights and not is_relative,
+        smoothing=0.0 if is_relative else float(memory),
     )

@@ -54,7 +54,9 @@ class Quantity(NamedTuple):
     lag: float = 0.0
 
 
-class _Motion(NamedTuple):
+class Motion(NamedTuple):
+    """`[steps, envs, ...]` states, which are `lag` steps older than their rows."""
+
     qpos: np.ndarray
     qvel: np.ndarray
     lag: float
@@ -62,8 +64,8 @@ class _Motion(NamedTuple):
 
 def of_rows(rows: Excerpt) -> list[Quantity]:
     """Returns those that need no MuJoCo. Of two that are equal, the first has the better name."""
-    now, stale = _motions(rows)
-    found = [*_of_joints(rows), *_of_free_bodies(rows, now), *_of_inputs(rows)]
+    now, stale = motions(rows)
+    found = [*of_joints(rows, now), *_of_free_bodies(rows, now), *_of_inputs(rows)]
     found += _of_free_bodies(rows, stale)
     return [each for each in found if 0 < len(each.parts) <= _MAX_COLUMNS]
 
@@ -79,7 +81,7 @@ def of_sensors(rows: Excerpt) -> list[Quantity]:
     data, found = mujoco.MjData(model), []
     has_accelerometer = int(_SENSOR.mjSENS_ACCELEROMETER) in model.sensor_type
     others = {name: rows[name] for name in ("mocap_pos", "mocap_quat", "qacc_warmstart")}
-    for motion in _motions(rows):
+    for motion in motions(rows):
         readings = np.zeros((*rows.age.shape, model.nsensordata))
         places = np.zeros((*rows.age.shape, model.nsite, 3))
         for at in zip(*np.nonzero(rows.is_sound), strict=True):
@@ -110,7 +112,7 @@ def of_sensors(rows: Excerpt) -> list[Quantity]:
     return found
 
 
-def _motions(rows: Excerpt) -> tuple[_Motion, _Motion]:
+def motions(rows: Excerpt) -> tuple[Motion, Motion]:
     """Returns the rows' state, and that of one physics step before, which stale sensors show."""
     model = rows.origin.models.nominal
     qpos, qvel, qacc = rows["qpos"], rows["qvel"], rows["qacc_warmstart"]
@@ -125,12 +127,12 @@ def _motions(rows: Excerpt) -> tuple[_Motion, _Motion]:
         real, axis, turn = pose[..., 3:4], pose[..., 4:7], -timestep / 2 * step[..., 3:6]
         change = -(axis * turn).sum(axis=2, keepdims=True), real * turn + np.cross(axis, turn)
         pose[..., 3:7] += np.dstack(change)
-    stale = _Motion(before, qvel - timestep * qacc, timestep / rows.origin.dt)
-    return _Motion(qpos, qvel, 0.0), stale
+    stale = Motion(before, qvel - timestep * qacc, timestep / rows.origin.dt)
+    return Motion(qpos, qvel, 0.0), stale
 
 
-def _of_joints(rows: Excerpt) -> Iterator[Quantity]:
-    model, qpos, qvel = rows.origin.models.nominal, rows["qpos"], rows["qvel"]
+def of_joints(rows: Excerpt, motion: Motion) -> Iterator[Quantity]:
+    model, (qpos, qvel, lag) = rows.origin.models.nominal, motion
     joints = skeleton.scalar_joints(model).tolist()
     driven = dict.fromkeys(j for j in skeleton.joint_of_actuator(model).tolist() if j in joints)
 
@@ -138,15 +140,15 @@ def _of_joints(rows: Excerpt) -> Iterator[Quantity]:
         return [labels.name_of(model, "joint", joint) for joint in some]
 
     for some in map(list, dict.fromkeys([tuple(joints), tuple(driven)])):
-        yield Quantity(JOINT_POS, names(some), qpos[..., model.jnt_qposadr[some]], True)
-        yield Quantity(JOINT_VEL, names(some), qvel[..., model.jnt_dofadr[some]], True)
+        yield Quantity(JOINT_POS, names(some), qpos[..., model.jnt_qposadr[some]], True, lag=lag)
+        yield Quantity(JOINT_VEL, names(some), qvel[..., model.jnt_dofadr[some]], True, lag=lag)
     endless = [j for j in joints if model.jnt_type[j] == HINGE and not model.jnt_limited[j]]
     angles = qpos[..., model.jnt_qposadr[endless]]
-    yield Quantity("joint_cos", names(endless), np.cos(angles))
-    yield Quantity("joint_sin", names(endless), np.sin(angles))
+    yield Quantity("joint_cos", names(endless), np.cos(angles), lag=lag)
+    yield Quantity("joint_sin", names(endless), np.sin(angles), lag=lag)
 
 
-def _of_free_bodies(rows: Excerpt, motion: _Motion) -> Iterator[Quantity]:
+def _of_free_bodies(rows: Excerpt, motion: Motion) -> Iterator[Quantity]:
     model = rows.origin.models.nominal
     joints = skeleton.free_joints(model).tolist()
     base = anatomy.torso(model) if joints else 0

@@ -1,0 +1,175 @@
+"""The quantities that a deployment may have given its policy, rightly or by mistake.
+
+They are computed in training's model, so they have the names that training's laws use.
+"""
+
+import copy
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from batchstudio.analysis import skeleton
+from batchstudio.analysis.deployment.pair import Pair, matched
+from batchstudio.analysis.meaning import quantities
+from batchstudio.analysis.meaning.excerpt import Excerpt, earlier
+from batchstudio.analysis.meaning.quantities import ANG_VEL, GRAVITY, LIN_VEL, Motion, Quantity
+from batchstudio.history.memory_store import MemoryStore
+from batchstudio.history.model.models import Models
+from batchstudio.history.schema import channels, labels, state
+
+# The first calls show a mistake as well as any, and the robot has not yet tumbled.
+_MAX_ROWS = 200
+OWN_SENSOR = "the sensor "
+WRONG_ORDER = "with the quaternion's numbers in another order"
+MISREADINGS = {
+    "xyzw": f"{WRONG_ORDER}: MuJoCo's w, x, y, z were read as x, y, z, w",
+    "wxyz": f"{WRONG_ORDER}: x, y, z, w were read as w, x, y, z",
+    "inverse": "rotated the wrong way, from the base's frame into the world's",
+    "twice": "rotated into the base's frame although it was in that frame already",
+    "heading": "in a level frame that only turns with the base's heading",
+    "difference": "as the difference of two positions",
+    "tanh": "squashed by a tanh",
+}
+"""A misread quantity is called `NAME:KEY`. These are the words for each key."""
+
+
+class Calls:
+    """The first calls of a deployment's policy.
+
+    Attributes:
+        own: Their rows.
+        translated: Their states in training's model, with their actions.
+    """
+
+    def __init__(self, pair: Pair) -> None:
+        self._pair, store = pair, pair.deployment.store
+        self.logged = store.origin.tags.get(channels.LOGGED)
+        steps = np.asarray(store.steps[: _MAX_ROWS * (1 if self.logged is None else 50)])
+        rows = store.request(steps, np.zeros(1, int)).result()
+        arrays = {name: rows[name] for name in rows.dtype.names or ()}
+        dt = store.origin.dt
+        if channels.JOINT_TARGET in arrays:
+            arrays[channels.JOINT_TARGET] = earlier(arrays[channels.JOINT_TARGET], 1)
+        if self.logged is not None and ({"obs", "action"} & arrays.keys()):
+            # A robot may log more often than it calls its policy.
+            changing = arrays.get("obs", arrays.get("action"))
+            assert changing is not None
+            kept = np.flatnonzero(np.diff(changing[:, 0], axis=0, prepend=np.nan).any(axis=1))
+            arrays = {name: values[kept[:_MAX_ROWS]] for name, values in arrays.items()}
+            arrays["episode_step"] = np.arange(len(arrays["qpos"]), dtype=np.int32)[:, None]
+            dt *= float(np.median(np.diff(kept))) if len(kept) > 1 else 1
+        if channels.QVEL_BEFORE in arrays:
+            change = arrays["qvel"].astype(float) - arrays[channels.QVEL_BEFORE]
+            arrays["qacc_warmstart"] = change / pair.own_model.opt.timestep
+        origin = dataclasses.replace(store.origin, dt=dt)
+        self.own = Excerpt(MemoryStore.of_channels(origin, arrays))
+        self.translated = self._translated(arrays)
+
+    def _translated(self, arrays: dict[str, np.ndarray]) -> Excerpt:
+        own, model = self._pair.own_model, copy.copy(self._pair.trained_model)
+        model.opt.timestep = own.opt.timestep
+        shape = len(arrays["qpos"]), 1
+        parts = {n: np.tile(v, (*shape, *[1] * v.ndim)) for n, v in state.defaults(model).items()}
+        for theirs, ours in (self._pair.joints | self._free_joints()).items():
+            is_free = model.jnt_type[theirs] == skeleton.FREE
+            for part, address in (("qpos", "jnt_qposadr"), ("qvel", "jnt_dofadr")):
+                to, start = getattr(model, address)[theirs], getattr(own, address)[ours]
+                size = (7 if part == "qpos" else 6) if is_free else 1
+                for name in [part, "qacc_warmstart"][: 1 + (part == "qvel")]:
+                    parts[name][..., to : to + size] = arrays[name][..., start : start + size]
+        kept = "action", "done", "truncated", "episode_step", "health"
+        parts |= {name: arrays[name] for name in kept if name in arrays}
+        models = Models(lambda: model, dict, np.zeros(1, int))
+        origin = dataclasses.replace(self.own.origin, models=models, components={})
+        return Excerpt(MemoryStore.of_channels(origin, parts))
+
+    def _free_joints(self) -> dict[int, int]:
+        """Pairs the two bases, and other free bodies by their names."""
+        models = self._pair.trained_model, self._pair.own_model
+        trained, own = (
+            {
+                j: labels.name_of(m, "body", m.jnt_bodyid[j])
+                for j in skeleton.prop_joints(m).tolist()
+            }
+            for m in models
+        )
+        theirs, ours = map(skeleton.base_joint, models)
+        return matched(trained, own) | ({} if theirs is None or ours is None else {theirs: ours})
+
+    def knows(self, quantity: str, part: str) -> bool:
+        """Returns whether the rows have what it takes to compute a number."""
+        if quantity == quantities.ACTION:
+            return "action" in self.own
+        pair, needed = self._pair, _NEEDED_IN_A_LOG.get(quantity, "nothing logs it")
+        if quantity.startswith("joint_"):
+            lacking = json.loads(str(self.own.origin.tags.get(channels.UNLOGGED_JOINTS, "[]")))
+            if not any(
+                labels.name_of(pair.trained_model, "joint", theirs) == part
+                and labels.name_of(pair.own_model, "joint", ours) not in lacking
+                for theirs, ours in pair.joints.items()
+            ):
+                return False
+        elif quantity.startswith(("base_", GRAVITY)) and not self._free_joints():
+            return False
+        return self.logged is None or needed in str(self.logged).split(",")
+
+    def of_actions(self, names: Sequence[str]) -> list[Quantity]:
+        """Returns the policy's outputs under their names, if it has as many as in training."""
+        if "action" not in self.own or self.own["action"].shape[2] != len(names):
+            return []
+        action = self.own["action"]
+        squashed = Quantity(f"{quantities.ACTION}:tanh", names, np.tanh(action))
+        return [Quantity(quantities.ACTION, names, action), squashed]
+
+    def of_state(self) -> list[Quantity]:
+        """Returns those of the robot's state, the likeliest first."""
+        rows = self.translated
+        now, stale = quantities.motions(rows)
+        found = [q for q in quantities.of_rows(rows) if not q.name.startswith(_NOT_OF_THE_STATE)]
+        found += quantities.of_joints(rows, stale)
+        found += [*_misread(rows, now), *_misread(rows, stale)]
+        for each in [q for q in found if q.name == quantities.JOINT_POS and not q.lag]:
+            rate = (each.values - earlier(each.values, 1)) / rows.origin.dt
+            found.append(Quantity(f"{quantities.JOINT_VEL}:difference", each.parts, rate))
+        found += quantities.of_sensors(rows)
+        return found + [
+            q._replace(name=OWN_SENSOR + q.name) for q in quantities.of_sensors(self.own)
+        ]
+
+
+_NOT_OF_THE_STATE = *quantities.INPUTS, "act"
+_NEEDED_IN_A_LOG = {
+    **dict.fromkeys(quantities.ORIENTATIONS, "base_quat"),
+    **{name: name for name in (quantities.JOINT_POS, quantities.JOINT_VEL, ANG_VEL)},
+}
+
+
+def _misread(rows: Excerpt, motion: Motion) -> Iterator[Quantity]:
+    """Yields the base's vectors as the usual mistakes with its orientation give them."""
+    model = rows.origin.models.nominal
+    if (joint := skeleton.base_joint(model)) is None:
+        return
+    quat = motion.qpos[..., model.jnt_qposadr[joint] + 3 :][..., :4]
+    linear, angular = np.split(motion.qvel[..., model.jnt_dofadr[joint] :][..., :6], 2, axis=2)
+    xmat = skeleton.rotations(quat)
+
+    def local(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
+        return np.einsum("...ji,...j->...i", matrix, vector)
+
+    yaw = skeleton.euler_angles(xmat)[..., 2] / 2
+    frames = {
+        "inverse": xmat.swapaxes(-1, -2),
+        "xyzw": skeleton.rotations(np.roll(quat, 1, axis=-1)),
+        "wxyz": skeleton.rotations(np.roll(quat, -1, axis=-1)),
+        "twice": xmat @ xmat,
+        "heading": skeleton.rotations(np.stack([np.cos(yaw), 0 * yaw, 0 * yaw, np.sin(yaw)], -1)),
+    }
+    spin, down = local(xmat.swapaxes(-1, -2), angular), 0 * linear - [0, 0, 1]
+    for key, frame in frames.items():
+        for name, vector in ((GRAVITY, down), (LIN_VEL, linear), (ANG_VEL, spin)):
+            yield Quantity(f"{name}:{key}", "xyz", local(frame, vector), lag=motion.lag)
+        if key in ("xyzw", "wxyz"):
+            angles = skeleton.euler_angles(frame)
+            yield Quantity(f"base_euler:{key}", ("roll", "pitch", "yaw"), angles, lag=motion.lag)

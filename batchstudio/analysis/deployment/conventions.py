@@ -1,0 +1,210 @@
+"""Holds a deployment's inputs and targets against the laws of training."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from batchstudio.analysis.checks.registry import FAULT, NOTE, Finding, not_examined
+from batchstudio.analysis.deployment import differences, drives, fitting, laws
+from batchstudio.analysis.deployment.candidates import Calls
+from batchstudio.analysis.deployment.differences import Timing
+from batchstudio.analysis.deployment.fitting import Fitter, Reading
+from batchstudio.analysis.deployment.laws import Law
+from batchstudio.analysis.deployment.pair import Pair, mismatch, short
+from batchstudio.analysis.deployment.policy import Normaliser
+from batchstudio.analysis.meaning import actions, observations, quantities
+from batchstudio.analysis.meaning.actions import ActionMeaning
+from batchstudio.analysis.meaning.excerpt import Excerpt, earlier
+from batchstudio.analysis.wording import counted, listed
+from batchstudio.history.schema import channels, signals
+
+MIN_CALLS = 8
+# Lags are tried up to twice training's longest, and so many steps beyond that.
+_EXTRA_LAGS, _MAX_LAG = 5, 30
+
+
+def findings(pair: Pair, normalisers: Mapping[str, Normaliser]) -> Iterator[Finding]:
+    """`normalisers` are those that the script has applied to its inputs, by their channels."""
+    calls, trained = Calls(pair), Excerpt(pair.training.store)
+    if (count := int(calls.own.is_sound.sum()) + 1) < MIN_CALLS or not trained.is_sound.any():
+        yield not_examined(
+            f"The observations and actions were not examined, since that takes {MIN_CALLS} rows on "
+            f"each side. The deployment has {count}, and training {trained.is_sound.sum()}."
+        )
+        return
+    notes: list[Finding] = []
+    readings = _of_inputs(pair, calls, trained, normalisers, notes)
+    meanings = {
+        each.joint: each
+        for each in reversed(actions.of(pair.training))
+        if each.joint is not None and each.joint in pair.joints and each.control != actions.OTHER
+    }
+    found = drives.of(pair, calls.own, dict(sorted(meanings.items(), key=lambda e: e[1].index)))
+    readings += _of_targets(pair, calls, trained, {j: meanings[j] for j in found}, found)
+    readings = _with_unclipped(readings, trained)
+    of_numbers = list(differences.findings(readings, _timing(pair, calls)))
+    yield from of_numbers
+    # Gains that a script lists in the wrong order are part of that mistake.
+    is_reordered = any(each.topic == "joints" for each in of_numbers)
+    for each in drives.findings(pair, meanings, found):
+        yield from [each] * (not (is_reordered and each.topic == "action/gains"))
+    yield from notes
+    yield from _left_out(pair, readings, calls)
+
+
+def _of_inputs(
+    pair: Pair,
+    calls: Calls,
+    trained: Excerpt,
+    normalisers: Mapping[str, Normaliser],
+    notes: list[Finding],
+) -> list[Reading]:
+    own = [name for name in calls.own.names if signals.kind_of(name) == signals.OBS]
+    read = observations.policy_channels(pair.training.store)
+    told = pair.training.store.origin.setup.policy_obs
+    read.sort(key=lambda name: next((i for i, t in enumerate(told) if name.startswith(t)), 0))
+    if not own or not read:
+        side = "Training's" if own else "The deployment's"
+        notes.append(not_examined(f"{side} rows have no observations, so none was examined."))
+        return []
+    read = own if {*own} <= {*trained.names} and own != ["obs"] else read
+    undone = {name: normalisers.get(name, (0.0, 1.0)) for name in own}
+    seen = np.hstack([calls.own[name][:, 0] * std + mean for name, (mean, std) in undone.items()])
+    alike = [name for name in read if trained[name].shape[2] == seen.shape[1]]
+    expected = laws.of_inputs(pair, trained, alike[:1] or read)
+    if len(expected) != seen.shape[1]:
+        text = (
+            f"The policy reads {len(expected):,} numbers in training, and {seen.shape[1]:,} in the "
+            "deployment. It is another policy, or this is not its run."
+        )
+        sizes = {"training": len(expected), "deployment": seen.shape[1]}
+        notes.append(mismatch("size", 1, text, FAULT, **sizes))
+        return []
+    reach = min(2 * math.ceil(max(law.lag for law in expected)) + _EXTRA_LAGS, _MAX_LAG)
+    candidates = [*calls.of_actions(laws.action_names(pair)), *calls.of_state()]
+    readings = Fitter(calls.own, candidates, reach).readings(expected, seen)
+    return [each if _can_judge(each, calls) else _unchecked(each) for each in readings]
+
+
+def _can_judge(reading: Reading, calls: Calls) -> bool:
+    law = reading.law
+    if not law.is_checkable:
+        return True
+    # Other quantities, such as an acceleration, are computed from the rows only roughly.
+    is_core = law.quantity.startswith(("joint_", "base_", quantities.GRAVITY, quantities.ACTION))
+    return calls.knows(law.quantity, law.part) and (is_core or reading.form != fitting.UNEXPLAINED)
+
+
+def _unchecked(reading: Reading) -> Reading:
+    return Reading(reading.law, fitting.UNCHECKED, reading.values)
+
+
+def _of_targets(
+    pair: Pair,
+    calls: Calls,
+    trained: Excerpt,
+    meanings: Mapping[int, ActionMeaning],
+    found: Mapping[int, drives.Drive],
+) -> list[Reading]:
+    candidates = calls.of_actions(laws.action_names(pair))
+    if not found or not candidates:
+        return []
+    expected, model = laws.of_targets(pair, trained, meanings), pair.own_model
+    fitter = Fitter(calls.own, candidates, _EXTRA_LAGS + 3)
+    targets = np.stack([each.targets for each in found.values()], axis=1)
+    poses = calls.own["qpos"][:, 0, model.jnt_qposadr[[pair.joints[joint] for joint in found]]]
+    is_first = calls.own.age == 0
+    ways = [targets] + [
+        np.where(is_first, np.nan, targets - earlier(v, 1)) for v in (poses, targets)
+    ]
+    absolute, *relative = (fitter.readings(expected, each) for each in ways)
+    readings = []
+    for meaning, plain, *others in zip(meanings.values(), absolute, *relative, strict=True):
+        added = min(others, key=lambda each: (not each.is_exact, np.nan_to_num(each.miss, nan=1e9)))
+        own, other = (added, plain) if meaning.is_relative else (plain, added)
+        if other.is_exact and not own.is_exact:
+            form = differences.ABSOLUTE if meaning.is_relative else differences.RELATIVE
+            own = dataclasses.replace(own, form=form)
+        readings.append(own)
+    return readings
+
+
+def _with_unclipped(readings: Sequence[Reading], trained: Excerpt) -> list[Reading]:
+    """Marks the numbers that follow an action beyond the limit at which training clips it."""
+    if "action" not in trained:
+        return list(readings)
+    sizes = np.abs(trained["action"][trained.is_sound])
+    limit = float(np.nanmax(sizes, initial=0))
+    if np.count_nonzero(sizes == limit) < 10:
+        return list(readings)
+
+    def is_beyond(each: Reading) -> bool:
+        if not each.column or (each.column.quantity, each.form) != (
+            quantities.ACTION,
+            fitting.FITTED,
+        ):
+            return False
+        return np.nanmax(np.abs(each.values - each.offset)) > 1.05 * limit * abs(each.scale)
+
+    return [
+        dataclasses.replace(each, form=differences.UNCLIPPED, delay=limit)
+        if is_beyond(each)
+        else each
+        for each in readings
+    ]
+
+
+def _timing(pair: Pair, calls: Calls) -> Timing:
+    def longest(pattern: str) -> float:
+        settings = pair.training.store.origin.setup.settings
+        values = (value for key, value in settings.items() if re.search(pattern, key))
+        return max((each for each in values if isinstance(each, int | float)), default=0)
+
+    dt, step = calls.own.origin.dt, pair.trained_model.opt.timestep
+    slack = max(step / pair.training.dt, pair.own_model.opt.timestep / dt) + 0.01
+    # mjlab counts the lag of an observation in steps, and that of an actuator in physics steps.
+    of_targets = math.ceil(longest(r"actuators.*delay_max_lag$") * step / pair.training.dt)
+    of_inputs = longest(r"^observations\.(actor|policy)\..*delay_max_lag$")
+    # A log does not say whether a row's target was sent before or after that row's call.
+    return Timing(dt, slack, of_inputs, of_targets + (calls.logged is not None))
+
+
+def _left_out(pair: Pair, readings: Sequence[Reading], calls: Calls) -> Iterator[Finding]:
+    def laws_with(form: str) -> list[Law]:
+        return [each.law for each in readings if each.form == form]
+
+    unchecked = laws_with(fitting.UNCHECKED)
+    if commands := [law.index for law in unchecked if law.quantity and not law.is_checkable]:
+        yield not_examined(
+            f"The command in {differences.places(commands)} was not checked, since nothing records "
+            "what the script meant it to be."
+        )
+    if unknown := [law.index for law in unchecked if not law.quantity]:
+        yield not_examined(
+            f"It is not known what {differences.places(unknown)} holds in training, such as a clock "
+            "or a height scan, so that was not checked."
+        )
+    if lacking := [law for law in unchecked if law.is_checkable]:
+        yield not_examined(f"The rows were not enough to check {differences.subject(lacking)}.")
+    is_exact = any(each.is_exact and each.law.noise > 1e-4 * each.law.spread for each in readings)
+    close = [r.law for r in readings if r.form == fitting.CLOSE and r.miss > 0.05 * r.law.spread]
+    if close and is_exact:
+        text = (
+            f"The deployment differs a little from training in {differences.subject(close)}, by "
+            "about as much as training's noise. No known mistake explains how."
+        )
+        yield mismatch("slight", 0, text, NOTE)
+    checked = {each.law.part for each in readings if each.law.is_target}
+    names = laws.action_names(pair)
+    if not names:
+        yield not_examined("Training's rows have no actions, so none was examined.")
+    elif rest := [short(name) for name in names if name not in checked]:
+        why = "No law was found between the policy's outputs and the actuators' inputs"
+        if channels.LOGGED in calls.own.origin.tags:
+            why = "The log lacks the policy's outputs or the targets"
+        yield not_examined(
+            f"{why}, so {counted(len(rest), 'action')} could not be checked: {listed(rest)}."
+        )

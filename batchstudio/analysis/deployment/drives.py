@@ -1,0 +1,269 @@
+"""Finds a deployment's targets and gains, whether its PD law is in the model or in the script."""
+
+import collections
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import mujoco
+import numpy as np
+
+from batchstudio.analysis import skeleton
+from batchstudio.analysis.checks.registry import Finding
+from batchstudio.analysis.deployment.pair import Pair, mismatch, short
+from batchstudio.analysis.meaning import actions
+from batchstudio.analysis.meaning.actions import POSITION, ActionMeaning
+from batchstudio.analysis.meaning.excerpt import Excerpt, earlier
+from batchstudio.analysis.wording import listed
+from batchstudio.history.schema import channels, labels
+
+_EXACT, _NEARLY = 1e-4, 0.03
+_MAX_LAG = 3
+# A gain differs if it is this far outside training's range, and by more than the floor.
+_TOLERANCE, _FLOOR = 0.07, 0.02
+
+
+class Drive(NamedTuple):
+    """How a deployment drives one joint.
+
+    Attributes:
+        targets: In each row, in the units of training's target. It is NaN where that is not known.
+        kp: The stiffness at the joint, or None if it is not known.
+        kd: The damping, without the joint's own.
+        is_slow: Whether the script's PD law runs only once for each call of the policy.
+        follows: The joint whose state that law reads, if it is another than it drives.
+    """
+
+    targets: np.ndarray
+    kp: float | None = None
+    kd: float = 0.0
+    is_slow: bool = False
+    follows: int | None = None
+
+
+class _Fit(NamedTuple):
+    miss: float
+    kp: float
+    kd: float
+
+
+def of(pair: Pair, rows: Excerpt, meanings: Mapping[int, ActionMeaning]) -> dict[int, Drive]:
+    """Returns the drives of some of training's joints, by their ids there."""
+    found, model = {}, pair.own_model
+    for theirs, meaning in meanings.items():
+        joint = pair.joints[theirs]
+        if channels.JOINT_TARGET in rows:
+            at = skeleton.scalar_joints(model).tolist().index(joint)
+            found[theirs] = Drive(rows[channels.JOINT_TARGET][:, 0, at])
+        elif channels.LOGGED not in rows.origin.tags and rows["ctrl"].shape[2] == model.nu:
+            found |= {theirs: each for each in _of_joint(model, rows, joint, meaning)}
+    return found
+
+
+def _of_joint(
+    model: mujoco.MjModel, rows: Excerpt, joint: int, meaning: ActionMeaning
+) -> Iterator[Drive]:
+    (own,) = np.nonzero(skeleton.joint_of_actuator(model) == joint)
+    if not len(own):
+        return
+    gears, is_affine = model.actuator_gear[own, 0], model.actuator_biastype[own] != 0
+    gains = gears * model.actuator_gainprm[own, 0]
+    bias = model.actuator_biasprm[own, :3] * is_affine[:, None]
+    kp, kd = (-(gears**2) @ bias[:, 1:]).tolist()
+    given = rows[channels.CTRL_SUBSTEPS if channels.CTRL_SUBSTEPS in rows else "ctrl"][:, 0]
+    ctrl = given.reshape(len(given), -1, model.nu)[..., own]
+    limits = np.where(model.actuator_ctrllimited[own], model.actuator_ctrlrange[own].T, np.nan)
+    if kp > 0 or meaning.control != POSITION:
+        force = np.fmin(np.fmax(ctrl[:, -1], limits[0]), limits[1]) @ gains + gears @ bias[:, 0]
+        yield Drive(force / (kp or kd or 1), kp, kd)
+    elif (drive := _of_script(model, rows, joint, ctrl @ gains)) is not None:
+        yield drive._replace(kd=drive.kd + kd)
+
+
+def _of_script(model: mujoco.MjModel, rows: Excerpt, joint: int, force: np.ndarray) -> Drive | None:
+    """Undoes the script's PD law, given the `[rows, physics steps]` forces that it asked for."""
+    is_slow = force.shape[1] > 1 and not np.nan_to_num(np.ptp(force, axis=1)).any()
+    # The script may clip its torques, and the greatest then says nothing of the target.
+    is_free = np.abs(force) < (1 - 1e-6) * np.nanmax(np.abs(force))
+    first, last = np.where(is_free & (rows.age[:, :1] > 0), force, np.nan)[:, [0, -1]].T
+    qvel = rows["qvel"][:, 0]
+    before = rows[channels.QVEL_BEFORE][:, 0] if channels.QVEL_BEFORE in rows else qvel
+
+    def states(of: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns a joint's `[rows, 2]` state in each row, and one physics step before."""
+        q, dof = rows["qpos"][:, 0, model.jnt_qposadr[of]], model.jnt_dofadr[of]
+        stale = q - model.opt.timestep * qvel[:, dof], before[:, dof]
+        return np.stack([q, qvel[:, dof]], axis=1), np.stack(stale, axis=1)
+
+    def laws(of: int) -> Iterator[tuple[_Fit, np.ndarray, np.ndarray | None]]:
+        """Yields fits, each with the states that the first and the last physics step read."""
+        fresh, stale = states(of)
+        if not is_slow:
+            # The target stays the same between two calls, so it drops out of this difference.
+            yield _fit(last - first, stale - earlier(fresh, 1)), earlier(fresh, 1), stale
+        action = rows["action"][:, 0] if "action" in rows else np.zeros((len(force), 0))
+        for read in (earlier(fresh, 1), earlier(stale, 1)):
+            for lag in range(_MAX_LAG + 1 if of == joint else 1):
+                known = np.where(rows.age[:, 0] >= lag, first, np.nan)
+                for column in earlier(action, lag).T:
+                    yield _fit(known, np.c_[read, column, 1 + 0 * column]), read, None
+
+    def best(of: int) -> tuple[_Fit, np.ndarray, np.ndarray | None]:
+        found = _Fit(np.inf, 0, 0), qvel, None
+        for each in laws(of):
+            found = each if each[0].miss < found[0].miss else found
+            if found[0].miss < _EXACT:
+                break
+        return found
+
+    found, follows = best(joint), None
+    others = skeleton.scalar_joints(model).tolist() if found[0].miss > _NEARLY else []
+    for other in (each for each in others if each != joint):
+        if (own := best(other))[0].miss < _EXACT:
+            found, follows = own, other
+            break
+    (miss, kp, kd), at_first, at_last = found
+    if miss > _NEARLY or abs(kp) < 1e-6:
+        return None
+    targets = (first + at_first @ [kp, kd]) / kp
+    if at_last is not None:
+        targets = np.where(np.isnan(targets), (last + at_last @ [kp, kd]) / kp, targets)
+    return Drive(targets, kp, kd, is_slow, follows)
+
+
+def _fit(force: np.ndarray, columns: np.ndarray) -> _Fit:
+    """Regresses a force on a position, a velocity and any further columns."""
+    is_known = np.isfinite(force) & np.isfinite(columns).all(axis=1)
+    force, columns = force[is_known], columns[is_known]
+    if len(force) < columns.shape[1] + 2 or not force.std():
+        return _Fit(np.inf, 0, 0)
+    weights = np.linalg.lstsq(columns, force)[0]
+    miss = np.linalg.norm(force - columns @ weights) / np.sqrt(len(force) - columns.shape[1])
+    # With few rows, a wrong law can come close by chance.
+    miss = miss / force.std() if len(force) >= 30 or miss < _EXACT * force.std() else np.inf
+    return _Fit(float(miss), -float(weights[0]), -float(weights[1]))
+
+
+def findings(
+    pair: Pair, meanings: Mapping[int, ActionMeaning], drives: Mapping[int, Drive]
+) -> Iterator[Finding]:
+    """Yields the differences in the gains, and in how the PD law runs."""
+    model, known = pair.own_model, {j: d for j, d in drives.items() if d.kp is not None}
+    names = {joint: short(meanings[joint].name) for joint in known}
+    if crossed := [joint for joint, each in known.items() if each.follows is not None]:
+        read = short(labels.name_of(model, "joint", known[crossed[0]].follows or 0))
+        text = (
+            f"The script's PD law computes a torque from the state of {read}, and writes it to the "
+            f"actuator of {names[crossed[0]]}. The order of the actuators is not that of the "
+            f"joints, for {listed(names[each] for each in crossed)}. Look each actuator up by name."
+        )
+        yield mismatch(
+            "action/actuators", 1, text, "fault", training=names[crossed[0]], deployment=read
+        )
+    if any(each.is_slow for each in known.values()):
+        dt, step = pair.deployment.dt, pair.trained_model.opt.timestep
+        if not all(each.in_script for each in meanings.values()) or _runs_at_every_step(pair):
+            text = (
+                f"The script's PD law runs at {1 / dt:.4g} Hz, once for each call of the policy. In "
+                f"training it runs at every physics step, at {1 / step:.4g} Hz. Hold the target "
+                "between two calls, and not the torque."
+            )
+            yield mismatch("action/pd_rate", 0.9, text, training=1 / step, deployment=1 / dt)
+    yield from _on_gains(pair, meanings, {j: d for j, d in known.items() if not crossed})
+
+
+def _runs_at_every_step(pair: Pair) -> bool:
+    """Returns whether training's own PD law is seen to do so."""
+    if channels.CTRL_SUBSTEPS not in pair.training.channels:
+        return False
+    return bool(np.ptp(pair.training.read(channels.CTRL_SUBSTEPS, steps=-1), axis=-2).any())
+
+
+class _Gain(NamedTuple):
+    name: str
+    value: float
+    low: float
+    high: float
+
+    @property
+    def error(self) -> float:
+        """How far it is outside training's range, as a share of the greater of the two."""
+        gap = max(self.low - self.value, self.value - self.high, 0)
+        return gap / max(abs(self.value), self.high) if gap > _FLOOR else 0
+
+
+def _on_gains(
+    pair: Pair, meanings: Mapping[int, ActionMeaning], drives: Mapping[int, Drive]
+) -> Iterator[Finding]:
+    gains = collections.defaultdict[str, list[_Gain]](list)
+    drawn = {
+        name: np.concatenate(
+            [
+                each.per_row(name, each.fields)
+                for each in (c.store.origin.models for c in pair.clips)
+            ]
+        )
+        for name in ("actuator_gainprm", "actuator_biasprm", "dof_damping")
+    }
+    for joint, drive in drives.items():
+        meaning, name = meanings[joint], short(meanings[joint].name)
+        passive = drawn["dof_damping"][:, pair.trained_model.jnt_dofadr[joint]]
+        own_passive = float(
+            pair.own_model.dof_damping[pair.own_model.jnt_dofadr[pair.joints[joint]]]
+        )
+        active = meaning.kd - np.median(passive)
+        # A script's gains may be drawn too, which the rows show only roughly.
+        factors = (
+            _factors(drawn["actuator_gainprm"][:, meaning.actuator, 0], meaning.in_script),
+            _factors(drawn["actuator_biasprm"][:, meaning.actuator, 2], meaning.in_script),
+        )
+        if meaning.control == actions.POSITION:
+            gains["kp"].append(_Gain(name, drive.kp or 0, *(meaning.kp * factors[0])))
+        passives = np.array([passive.min(), passive.max()])
+        total = _Gain(name, drive.kd + own_passive, *(active * factors[1] + passives))
+        own = _Gain(name, own_passive, *passives)
+        # It does not matter whether the damping is the joint's or the actuator's.
+        if total.error > _TOLERANCE:
+            is_passive = (
+                own.error > _TOLERANCE and abs(drive.kd - active) <= _TOLERANCE * active + _FLOOR
+            )
+            gains["damping" if is_passive else "kd"].append(own if is_passive else total)
+    wrong = {key: [g for g in each if g.error > _TOLERANCE] for key, each in gains.items()}
+    for keys in (("kp", "kd"), ("damping",)):
+        worst = {key: max(wrong[key], key=lambda g: g.error) for key in keys if wrong.get(key)}
+        if not worst:
+            continue
+        names = listed(each.name for key in worst for each in wrong[key])
+        parts = [
+            f"{_GAIN_WORDS[key]} of {each.name} is {each.value:.3g} in the deployment, and "
+            f"{_span(each)} in training."
+            for key, each in worst.items()
+        ]
+        first, subject = (
+            next(iter(worst.values())),
+            "gains differ" if "kp" in keys else "damping differs",
+        )
+        yield mismatch(
+            "action/gains" if "kp" in keys else "model/damping",
+            max(each.error * (1 if key == "kp" else 0.7) for key, each in worst.items()),
+            f"{' '.join(parts)} The {subject} for {names}. Use training's, which `info` lists.",
+            training=[first.low, first.high],
+            deployment=first.value,
+        )
+
+
+_GAIN_WORDS = {
+    "kp": "The stiffness kp",
+    "kd": "The damping kd, with the joint's own,",
+    "damping": "The joint damping",
+}
+
+
+def _factors(draws: np.ndarray, is_rough: bool) -> np.ndarray:
+    """Returns the least and the greatest of some draws, over their median."""
+    middle = np.median(draws)
+    ratios = draws / middle if middle else np.ones(1)
+    return np.array([ratios.min(), ratios.max()]) * ([0.8, 1.25] if is_rough else 1)
+
+
+def _span(gain: _Gain) -> str:
+    return " to ".join(dict.fromkeys(f"{end:.3g}" for end in (gain.low, gain.high)))
