@@ -63,6 +63,12 @@ class Pairing:
         return max(round(np.median(steps)), 1) if steps else 1
 
     @functools.cached_property
+    def duration(self) -> float:
+        """For about how many of the process's physics steps the network was in use."""
+        clocks = np.diff([row.call.clock for row in self.rows])
+        return len(clocks) * float(np.median(clocks)) if len(clocks) else 0.0
+
+    @functools.cached_property
     def action(self) -> str:
         """The name of the output that is the action."""
         outputs, nu = self.last.outputs, self.model.sizes["ctrl"]
@@ -117,13 +123,15 @@ def choose(journal: Journal) -> tuple[Pairing, list[str]] | None:
         likely, lambda each: each.last.outputs[each.action].size == each.model.sizes["ctrl"]
     )
     likely = rivals = _preferring(likely, lambda each: not _feeds_another(each))
-    longest = max(len(each.rows) * each.period for each in likely)
-    likely = _preferring(likely, lambda each: 2 * len(each.rows) * each.period > longest)
+    longest = max(each.duration for each in likely)
+    likely = _preferring(likely, lambda each: 2 * each.duration > longest)
     # A network that is called at every physics step, beside a slower one, models the motors.
     likely = _preferring(likely, lambda each: each.period > 1)
-    network = max(likely, key=lambda each: each.drive(each.action)).last.network
+    driving = max(likely, key=lambda each: each.drive(each.action))
+    network = driving.last.network
+    own = [each for each in rivals if each.last.network == network]
     best = max(
-        (each for each in likely if each.last.network == network),
+        (each for each in own if 2 * len(each.rows) > len(driving.rows)),
         key=lambda each: (each.sight(), each.drive(each.action)),
     )
     others = {each.last.label for each in rivals if each.last.network != network}
@@ -153,19 +161,22 @@ def observations(policy: Pairing) -> tuple[Arrays, str | None]:
 def stacked(arrays: Sequence[Arrays], name: str) -> np.ndarray:
     """Returns `[calls, size]` of an input or an output, with zeros for a call that lacks it."""
     like = next(each[name] for each in reversed(arrays) if name in each)
-    values = (each.get(name) for each in arrays)
-    return np.array([np.zeros_like(like) if np.shape(v) != like.shape else v for v in values])
+    zeros = np.zeros_like(like)
+    values = (each.get(name, zeros) for each in arrays)
+    return np.array([each if each.shape == like.shape else zeros for each in values])
 
 
 def _rows(calls: Sequence[NetworkCall], snapshots: Sequence[DataSnapshot]) -> list[CallRow]:
     """Returns a row for each call. Of several calls in one state, only the last can have acted."""
-    by_number = {call.number: call for call in calls}
     rows: list[CallRow] = []
     since: list[DataSnapshot] = []
     for snapshot in snapshots:
         since.append(snapshot)
-        if (call := by_number.get(snapshot.call)) is None:
+        count = bisect.bisect_right(calls, snapshot.call, key=lambda call: call.number)
+        # The snapshot that is taken at the first step stands for each network's call before it.
+        if not count or (snapshot.steps and calls[count - 1].number != snapshot.call):
             continue
+        call = calls[count - 1]
         was_reset = snapshot.steps and any(each.was_rewound or each.was_moved for each in since)
         if not rows or rows[-1].now.steps < snapshot.steps or was_reset:
             rows.append(CallRow(call, since))
@@ -236,7 +247,7 @@ def _feeds_another(pairing: Pairing) -> bool:
 def _feeding(
     everything: Sequence[NetworkCall], calls: Sequence[NetworkCall], values: np.ndarray
 ) -> list[NetworkCall] | None:
-    """Returns the calls of another network whose outputs are `values`, the inputs of `calls`."""
+    """Returns the calls of another network whose outputs became the `values` of some calls."""
 
     def before(call: NetworkCall) -> list[NetworkCall]:
         end = bisect.bisect_left(everything, call.number, key=lambda each: each.number)
@@ -248,8 +259,7 @@ def _feeding(
         feeding = [each for each in found if each is not None]
         if len(feeding) == len(calls):
             outputs = [each.outputs for each in feeding]
-            # The script may clip a normaliser's output.
-            if any(_mostly_equal(stacked(outputs, name), values) for name in outputs[-1]):
+            if any(_rises_with(values, stacked(outputs, name)) for name in outputs[-1]):
                 return feeding
     return None
 
@@ -263,6 +273,16 @@ def _without_memory(calls: Sequence[NetworkCall], action: str | None) -> Arrays:
         list(inputs), lambda name: not any(_mostly_equal(inputs[name][1:], m) for m in memories)
     )
     return {name: inputs[name] for name in names}
+
+
+def _rises_with(values: np.ndarray, source: np.ndarray) -> bool:
+    """Returns whether `values` are `source`, perhaps after a clip or an activation function."""
+    if values.shape != source.shape or _mostly_equal(values, source):
+        return values.shape == source.shape
+    # Below 0, some activation functions fall.
+    is_positive = source > 0
+    changes = np.diff(values[is_positive][np.argsort(source[is_positive])].astype(float))
+    return bool(changes.any() and (changes > -1e-5).all())
 
 
 def _mostly_equal(a: np.ndarray, b: np.ndarray) -> bool:

@@ -23,7 +23,7 @@ _MAX_STEPS_BETWEEN_CALLS = 10_000
 # Normalising a quaternion changes it by less.
 _ROUNDING = 1e-9
 
-_Callback = Callable[[mujoco.MjModel, mujoco.MjData], None]
+_Callback = Callable[[mujoco.MjModel, mujoco.MjData], Any]
 
 
 def patch(module: ModuleType, script: Script) -> None:
@@ -92,7 +92,8 @@ class _Followed:
         )
         self._left: np.ndarray | None = None
         self._qvel_before: np.ndarray | None = None
-        self._ctrl: collections.deque[np.ndarray] = collections.deque([], _MAX_STEPS_BETWEEN_CALLS)
+        self._ctrl: collections.deque[np.ndarray]
+        self._ctrl = collections.deque(maxlen=_MAX_STEPS_BETWEEN_CALLS)
         self._edits = dict.fromkeys(("was_rewound", "was_moved", "was_pushed"), False)
 
     def look(self, data: mujoco.MjData) -> np.ndarray:

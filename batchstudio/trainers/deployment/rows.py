@@ -49,7 +49,8 @@ def save(folder: pathlib.Path, path: pathlib.Path, force: bool) -> SavedDeployme
     policy, others = max(chosen, key=lambda found: len(found[0].rows))
     model = model_files.unpack(policy.model.files.get, "the script")
     obs, file = choosing.observations(policy)
-    arrays = _physics(policy, model) | {"obs": next(iter(obs.values())) if len(obs) == 1 else obs}
+    arrays = _physics(policy, model)
+    arrays |= {f"obs/{name}" if len(obs) > 1 else "obs": each for name, each in obs.items()}
     actions = choosing.stacked([row.call.outputs for row in policy.rows], policy.action)
     arrays["action"] = np.concatenate([np.zeros_like(actions[:1]), actions[:-1]])
     dt = _seconds_between_calls(policy, model, arrays["time"])

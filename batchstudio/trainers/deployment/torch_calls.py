@@ -71,7 +71,9 @@ class _TorchCalls:
         def inputs() -> dict[str, object]:
             names = _argument_names(owner)
             names += [str(index) for index in range(len(names), len(arguments))]
-            return _arrays(dict(zip(names, arguments, strict=False)) | dict(options))
+            given = dict(zip(names, arguments, strict=False)) | dict(options)
+            # The keys of a single dict of observations are names enough.
+            return _arrays(next(iter(given.values())) if len(given) == 1 else given)
 
         call = functools.partial(function, owner, *arguments, **options)
         return self._script.follow(call, lambda: self._network(owner), inputs, _arrays)
