@@ -11,6 +11,7 @@ from batchstudio.cli import arguments, output
 if TYPE_CHECKING:
     from batchstudio.analysis.history import History
     from batchstudio.api.runs import Run
+    from batchstudio.history.base_history import BaseHistory
 
 SUMMARY = "Say what a recording, a run or a trainer holds, with its values."
 
@@ -31,6 +32,7 @@ def run(parsed: argparse.Namespace) -> output.Printout:
 
 
 def _of_run(run: "Run") -> output.Printout:
+    from batchstudio.analysis.checks.registry import newest_history
     from batchstudio.analysis.progress import TrainingProgress
     from batchstudio.history.runs import run_summary
 
@@ -38,11 +40,13 @@ def _of_run(run: "Run") -> output.Printout:
     progress, found = TrainingProgress.of(index), run_summary.summary_of(index)
     found["progress"] = progress.to_json()
     parts = [output.headed(progress.lines() | run_summary.summary_lines(found))]
-    found["randomised"] = []
+    found["randomised"], found["policy"] = [], None
     # The curves can be read without the clips and their model.
     with contextlib.suppress(errors.Error):
         for clip in run.clips[-1:]:
             parts += _randomised(clip.history, found, " of the newest clip")
+        if (history := newest_history(run)) is not None:
+            parts += _policy(history, found)
     if rows := [(name, *ends.values()) for name, ends in found["values"].items()]:
         parts.append(output.table([("curve, in the median env", "first", "latest"), *rows]))
     return output.Printout(found, "\n\n".join(parts))
@@ -58,7 +62,7 @@ def _of_history(history: "History") -> output.Printout:
     found["values"], found["values_num_envs"] = values, count = _values(history)
     others = {name: shape for name, shape in found["channels"].items() if name not in values}
     parts = [output.headed(summary.lines(found | {"channels": others}))]
-    parts += _randomised(history, found)
+    parts += _randomised(history, found) + _policy(history, found)
     if values:
         among = f", in {count:,} of the envs" if count < history.num_envs else ""
         rows = [(f"channel{among}", "mean", "min", "max", "")]
@@ -77,6 +81,26 @@ def _randomised(history: "History", found: dict[str, Any], source: str = "") -> 
     found["randomised"] = [each._asdict() for each in ranges]
     heading = f"randomised, in the {history.num_envs:,} envs{source}"
     return ["\n  ".join([heading, *map(str, ranges)])] if ranges else []
+
+
+def _policy(history: "BaseHistory", found: dict[str, Any]) -> list[str]:
+    """Adds the meaning of the policy's inputs and outputs to the JSON, and returns its tables."""
+    from batchstudio.analysis.meaning import interface
+
+    found["policy"] = policy = interface.of(history)
+    if policy is None:
+        return []
+    parts = [
+        f"policy, called at {1 / policy['dt']:.4g} Hz (every {1000 * policy['dt']:.4g} ms). "
+        "A lag is in calls.\n"
+        "input = offset + scale * what it holds, and target = default + scale * action"
+    ]
+    for channel in policy["inputs"]:
+        rows, lists = interface.input_rows(channel, policy["outputs"])
+        parts.append("\n".join([output.table(rows), *lists]))
+    if policy["outputs"]:
+        parts.append(output.table(list(interface.output_rows(policy["outputs"]))))
+    return parts
 
 
 def _values(history: "History") -> tuple[dict[str, dict[str, Any]], int]:

@@ -38,6 +38,7 @@ class _Joint(NamedTuple):
         kp: The least and the greatest stiffness among training's envs.
         kd: The same of the damping. A model may have the motor's damping in its joint, so the
             least is without the joint's own, and the greatest is with it.
+        inertia: The joint's inertia in training's model.
         targets: Nearly the lowest and the highest target in training.
     """
 
@@ -48,6 +49,7 @@ class _Joint(NamedTuple):
     torque: np.ndarray
     kp: tuple[float, float]
     kd: tuple[float, float]
+    inertia: float
     targets: tuple[float, float]
 
 
@@ -136,6 +138,7 @@ def _joints(pair: Pair) -> tuple[list[_Joint], list[str]]:
                 torques[:, columns[own]],
                 (kp.min() / doubt, kp.max() * doubt),
                 (max(kd.min(), 0) / doubt, (kd + passive).max() * doubt),
+                trained.model.dof_M0[trained.model.jnt_dofadr[joint]],
                 (low, high),
             )
         )
@@ -147,7 +150,7 @@ def _degrees(joints: Sequence[_Joint]) -> Iterator[Finding]:
     reach = np.array([np.abs(joint.targets).max() for joint in joints])
     ratio = sizes[:, 0].sum() / max(sizes[:, 1].sum(), 1e-9)
     if 25 < ratio < 250 and np.mean(sizes[:, 0] > 2 * reach) >= 0.5:
-        joint = joints[sizes[:, 0].argmax()]
+        joint = joints[int(sizes[:, 0].argmax())]
         yield mismatch(
             "target/units",
             1,
@@ -205,17 +208,18 @@ class _Log:
         self._rows, self._horizon = np.sort(spread), most
 
     def rate(self, trained: float) -> Iterator[Finding]:
-        # Rounding hides some changes of a joint that hardly moves, so take the busiest joint.
-        changes = np.nan_to_num(np.abs(np.diff(self._targets, axis=0))) > 0
-        times = self._time[1:][changes[:, changes.sum(axis=0).argmax()]]
-        if len(times) <= _MIN_CHANGES:
+        steps = np.nan_to_num(np.abs(np.diff(self._targets, axis=0)))
+        busiest = steps[:, np.count_nonzero(steps, axis=0).argmax()]
+        # While the robot stands still, the log's rounding hides most changes.
+        is_clear = busiest[busiest > 0] > 5 * steps[steps > 0].min(initial=np.inf)
+        intervals = np.sort(np.diff(self._time[1:][busiest > 0])[is_clear[1:] & is_clear[:-1]])
+        if len(intervals) < _MIN_CHANGES:
             yield not_examined(
                 "The control rate was not examined: the log's targets hardly change."
             )
             return
         # The usual interval is that in which most time is spent, since a script may ramp the
         # targets in every row while the robot stands up. A pause counts for little.
-        intervals = np.sort(np.diff(times))
         spent = np.cumsum(np.minimum(intervals, 5 * max(trained, self._dt)))
         usual = intervals[np.searchsorted(spent, spent[-1] / 2)]
         is_near = np.abs(intervals - usual) < max(1.6 * self._dt, usual / 2)
@@ -225,7 +229,8 @@ class _Log:
             if period > 1.1 * trained:
                 yield not_examined(
                     f"The control rate was not examined: the log has {1 / self._dt:.3g} rows a "
-                    f"second, and training calls the policy {1 / trained:.3g} times. Log more often."
+                    f"second, and training calls the policy {1 / trained:.3g} times. "
+                    "Log more often."
                 )
         elif abs(period - trained) > 0.05 * trained + self._dt / is_near.sum():
             advice = "That is how often the log's targets change."
@@ -296,7 +301,7 @@ class _Log:
     def _usable(self, joint: _Joint, effect: np.ndarray) -> np.ndarray:
         """Returns the rows that have a joint's columns, and no torque at its limit."""
         targets = [earlier(joint.target, lag) for lag in self._lags]
-        is_usable = np.isfinite([joint.position, joint.velocity, effect, *targets]).all(axis=0)
+        is_usable = np.isfinite(np.sum([joint.position, joint.velocity, effect, *targets], axis=0))
         size = np.nan_to_num(np.abs(joint.torque))
         if size.any():
             is_usable &= size < 0.9 * np.quantile(size[size > 0], 0.995)
@@ -306,8 +311,9 @@ class _Log:
         with_torque = [joint for joint in self._joints if np.isfinite(joint.torque).any()]
         if not with_torque:
             yield not_examined(
-                "The gains were not examined: the log has no torques. Log each motor's, as in a "
-                "column knee_torque."
+                "The gains were not examined: the log has no torques. Without them, a wrong order "
+                "or sign shows only in joints that follow their targets closely. Log each motor's "
+                "torque, as in a column knee_torque."
             )
             return
         fitted = [found for joint in with_torque if (found := self._fit(joint))]
@@ -324,7 +330,10 @@ class _Log:
         sizes = np.array([self._differences(each) for each in wrong])
         worst, which = wrong[sizes.max(axis=1).argmax()], np.array(["kp", "kd"])[sizes.any(axis=0)]
         names, is_kp = [each.joint.name for each in wrong], "kp" in which
-        kp, kd = (" to ".join(dict.fromkeys(f"{x:.3g}" for x in ends)) for ends in worst.joint[5:7])
+        kp, kd = (
+            " to ".join(dict.fromkeys(f"{x:.3g}" for x in ends))
+            for ends in (worst.joint.kp, worst.joint.kd)
+        )
         own_kd = f" and kd {worst.kd:z.2g}" if self._has_velocities else ""
         others = [name for name in names if name != worst.joint.name]
         also = f" The gains also differ for {listed(others)}." if others else ""
@@ -332,8 +341,8 @@ class _Log:
             "gain/kp" if is_kp else "gain/kd",
             min(0.2 + (0.6 if is_kp else 0.3) * sizes.max(), 0.85),
             f"Training gives {worst.joint.name} kp {kp} and kd {kd}, and the log's torques follow "
-            f"kp {worst.kp:.3g}{own_kd}.{also} Send training's {' and '.join(which)} to the motors, "
-            "and check that the torques are logged at the joint, in N m.",
+            f"kp {worst.kp:.3g}{own_kd}.{also} Send training's {' and '.join(which)} to the "
+            "motors, and check that the torques are logged at the joint, in N m.",
             training=np.mean(worst.joint.kp if is_kp else worst.joint.kd),
             deployment=worst.kp if is_kp else worst.kd,
             names=names,
@@ -341,17 +350,17 @@ class _Log:
 
     def _differences(self, gains: _Gains) -> tuple[float, float]:
         """Returns the logarithm of each gain's ratio to training's, or 0 if that is near 1."""
-        # A position that is read a little late looks like a damping.
-        slack = _SKEW * gains.kp
-        ratios = [
-            own / np.clip(own, *ends)
-            for own, ends in [
-                (gains.kp, gains.joint.kp),
-                (max(gains.kd, 0) + slack, np.add(gains.joint.kd, [0, 2 * slack]) + 1e-9),
-            ]
-        ]
-        kp, kd = (abs(np.log(each)) * (max(each, 1 / each) > _SAME_GAIN) for each in ratios)
-        return kp, kd * self._has_velocities
+        joint, slack = gains.joint, _SKEW * gains.kp
+        # A position that is read a little late looks like a damping. A late velocity looks like
+        # another stiffness, unless the rows are close enough to show the acceleration.
+        kd = max(gains.kd, 0) + slack
+        kd_ratio = kd / np.clip(kd, joint.kd[0], joint.kd[1] + 2 * slack)
+        blur = _SKEW * joint.kd[1] / joint.inertia * (self._dt > 1.2 * _SKEW)
+        of_kp, of_kd = np.abs(np.log([gains.kp / np.clip(gains.kp, *joint.kp), kd_ratio]))
+        return (
+            of_kp * (of_kp > np.log(max(_SAME_GAIN, 1.1 + blur))),
+            of_kd * (of_kd > np.log(_SAME_GAIN) and self._has_velocities),
+        )
 
     def _fit(self, joint: _Joint) -> _Gains | None:
         """Returns the gains that give a joint's torques best, or None if none give them."""

@@ -107,20 +107,25 @@ class _Values(NamedTuple):
     drawn: np.ndarray
     own: np.ndarray
 
-    def excess(self) -> np.ndarray:
-        """Returns how far each of `own` is outside what training may have drawn, with its sign."""
+    def nearest(self) -> np.ndarray:
+        """Returns the values nearest to `own` that training may have drawn."""
         low, high = self.drawn.min(axis=0), self.drawn.max(axis=0)
         counts = np.array([len(np.unique(each)) for each in self.drawn.T])
         with np.errstate(invalid="ignore"):
             # Of n uniform draws, the last is within 3/n of the range's end in 95% of samples.
             unseen = np.nan_to_num(3 * (high - low) / np.maximum(counts, 3), posinf=0)
             least = np.where(low > 0, np.maximum(low - unseen, low / 2), low - unseen)
-            return np.nan_to_num(self.own - np.clip(self.own, least, high + unseen))
+        return np.clip(self.own, least, high + unseen)
+
+    def excess(self) -> np.ndarray:
+        """Returns how far each of `own` is outside that range, with its sign."""
+        with np.errstate(invalid="ignore"):
+            return np.nan_to_num(self.own - self.nearest())
 
     def sizes(self, share: float, floor: np.ndarray | float = 0.0) -> np.ndarray:
         """Returns each relative difference, or 0 if it is within a share or a floor."""
         excess = self.excess()
-        smaller = np.minimum(np.abs(self.own), np.abs(self.own - excess))
+        smaller = np.minimum(np.abs(self.own), np.abs(self.nearest()))
         matters = np.abs(excess) > np.maximum(share * smaller, floor)
         with np.errstate(all="ignore"):
             return np.where(matters, np.abs(excess) / np.maximum(smaller, np.abs(excess) / 20), 0)
@@ -261,7 +266,7 @@ class _Torques(NamedTuple):
                 places = found.position[found.is_sound[..., 0]][sizes == peak[at]][:, own.argmax()]
                 if peak[at] > 0 and len(places) > 1 and np.ptp(places) > 1e-3:
                     clip[at] = peak[at]
-        is_script = ~side.acts_on[side.model.actuator_biastype != 0].any(axis=0)
+        is_script = side.acts_on[side.model.actuator_biastype != 0].sum(axis=0) == 0
         return cls(usual, peak, np.where(is_script, clip, np.nan), is_script)
 
 

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.analysis.checks.registry import FAULT, Finding, not_examined
+from batchstudio.analysis.checks.registry import FAULT, WARNING, Finding, not_examined
 from batchstudio.analysis.deployment.pair import Pair, mismatch
 from batchstudio.analysis.meaning import observations, quantities
+from batchstudio.analysis.meaning.excerpt import Excerpt
 from batchstudio.analysis.measures import reading
 from batchstudio.base import validation
 from batchstudio.history.schema import channels, labels, signals
@@ -224,7 +225,7 @@ class _Trial:
         for name, channel in self.channels.items():
             if (given := reading.width(rows, channel)) != (size := math.prod(network.obs[name])):
                 raise _CannotRun(
-                    f"{network.path} takes {size} numbers as {name}, and the deployment has {given}."
+                    f"{network.path} takes {size} numbers as {name}, but the rows have {given}."
                 )
         is_log = channels.LOGGED in rows.store.origin.tags
         self._same = _SAME_IN_A_LOG if is_log else _SAME
@@ -235,7 +236,7 @@ class _Trial:
         window = slice(first, first + _MAX_ROWS + 1)
         self._obs = {n: reading.floats(rows, c)[window, 0][:-1] for n, c in self.channels.items()}
         self._given, self._begins = reading.floats(rows, "action")[window, 0][1:], begins[window]
-        self._is_usable = np.isfinite(np.hstack([*self._obs.values(), self._given])).all(axis=1)
+        self._is_usable = np.isfinite(np.hstack([*self._obs.values(), self._given]).sum(axis=1))
         self._is_usable &= ~self._begins[1:]
         if not self._is_usable.any():
             raise _CannotRun("no row has a finite observation and the action that followed it.")
@@ -266,8 +267,9 @@ class _Trial:
         moved = {quantities.JOINT_POS: qpos[model.jnt_qposadr]}
         moved[quantities.JOINT_VEL] = qvel[model.jnt_dofadr]
         raw, stds = [], []
-        for term in observations.of(pair.training):
-            for each in term.components if term.channel in starts else ():
+        fitted = observations.channels_of(pair.training.store, read)
+        for term in observations.of_excerpt(Excerpt(pair.training.store), fitted) if fitted else ():
+            for each in term.components:
                 if term.quantity in moved and each.part in ids:
                     at = starts[term.channel] + each.index
                     expected = abs(each.scale) * moved[term.quantity][ids[each.part]]
@@ -321,9 +323,9 @@ class _Trial:
             yield self._finding("memory", text, wanted)
         elif network.memory and self._gives(network.actions(obs, np.zeros_like(resets))):
             text = "The script keeps the policy's memory at a reset, and training clears it."
-            yield self._finding("memory", text, wanted, is_fault=False)
+            yield self._finding("memory", text, wanted, WARNING)
         else:
-            yield self._finding("weights", self._other_weights(), wanted, is_fault=False)
+            yield self._finding("weights", self._other_weights(), wanted, WARNING)
 
     def _other_weights(self) -> str:
         for path in self._earlier:
@@ -352,16 +354,17 @@ class _Trial:
     def _gives(self, actions: np.ndarray) -> bool:
         return self._miss(actions) < self._same
 
-    def _finding(self, topic: str, text: str, wanted: np.ndarray, is_fault: bool = True) -> Finding:
+    def _finding(self, topic: str, text: str, wanted: np.ndarray, severity: str = FAULT) -> Finding:
         misses = np.where(self._is_usable[:, None], np.abs(wanted - self._given), 0)
         row, index = np.unravel_index(np.nan_to_num(misses).argmax(), misses.shape)
         trained, own, miss = wanted[row, index], self._given[row, index], self._miss(wanted)
+        least = 0.5 if severity == FAULT else 0.1
         return mismatch(
             f"policy/{topic}",
-            0.5 * is_fault + 0.45 * min(miss, 1) * (2 - is_fault),
-            f"{text} The actions differ by up to {miss:.0%}: where training's policy gives "
+            least + (0.95 - least) * min(miss, 1),
+            f"{text} The actions differ by {miss:.0%}: where training's policy gives "
             f"{trained:.3g} for action[{index}], the deployment's gave {own:.3g}.",
-            *[FAULT] * is_fault,
+            severity,
             training=trained,
             deployment=own,
             file=str(self.network.path),
