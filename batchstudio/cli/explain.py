@@ -25,7 +25,9 @@ def add_options(parser: arguments.Parser) -> None:
     arguments.add_source(parser)
     parser.add_argument("--env", type=int, metavar="N", help="only what concerns this env")
     parser.add_argument(
-        "--against", metavar="RUN", help="a training's run or recording, to hold a deployment against"
+        "--against",
+        metavar="RUN",
+        help="a training's run or recording, to hold a deployment against",
     )
     parser.add_argument("--policy", metavar="FILE.onnx", help="with --against, the trained policy")
     parser.add_argument("--json", action="store_true", help="print the findings as a JSON list")

@@ -129,7 +129,8 @@ class Calls:
         now, stale = quantities.motions(rows)
         found = [q for q in quantities.of_rows(rows) if not q.name.startswith(_NOT_OF_THE_STATE)]
         found += quantities.of_joints(rows, stale)
-        found += [*_misread(rows, now), *_misread(rows, stale)]
+        vectors = [each for each in found if each.name in (GRAVITY, LIN_VEL, ANG_VEL)]
+        found += [*_misread(rows, now, vectors), *_misread(rows, stale, vectors)]
         for each in [q for q in found if q.name == quantities.JOINT_POS and not q.lag]:
             rate = (each.values - earlier(each.values, 1)) / rows.origin.dt
             found.append(Quantity(f"{quantities.JOINT_VEL}:difference", each.parts, rate))
@@ -146,30 +147,26 @@ _NEEDED_IN_A_LOG = {
 }
 
 
-def _misread(rows: Excerpt, motion: Motion) -> Iterator[Quantity]:
-    """Yields the base's vectors as the usual mistakes with its orientation give them."""
+def _misread(rows: Excerpt, motion: Motion, vectors: Sequence[Quantity]) -> Iterator[Quantity]:
+    """Yields vectors in the base's frame as the usual mistakes with its orientation give them."""
     model = rows.origin.models.nominal
     if (joint := skeleton.base_joint(model)) is None:
         return
     quat = motion.qpos[..., model.jnt_qposadr[joint] + 3 :][..., :4]
-    linear, angular = np.split(motion.qvel[..., model.jnt_dofadr[joint] :][..., :6], 2, axis=2)
     xmat = skeleton.rotations(quat)
-
-    def local(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
-        return np.einsum("...ji,...j->...i", matrix, vector)
-
     yaw = skeleton.euler_angles(xmat)[..., 2] / 2
     frames = {
-        "inverse": xmat.swapaxes(-1, -2),
-        "xyzw": skeleton.rotations(np.roll(quat, 1, axis=-1)),
-        "wxyz": skeleton.rotations(np.roll(quat, -1, axis=-1)),
-        "twice": xmat @ xmat,
-        "heading": skeleton.rotations(np.stack([np.cos(yaw), 0 * yaw, 0 * yaw, np.sin(yaw)], -1)),
+        ":inverse": xmat.swapaxes(-1, -2),
+        ":xyzw": skeleton.rotations(np.roll(quat, 1, axis=-1)),
+        ":wxyz": skeleton.rotations(np.roll(quat, -1, axis=-1)),
+        ":twice": xmat @ xmat,
+        ":heading": skeleton.rotations(np.stack([np.cos(yaw), 0 * yaw, 0 * yaw, np.sin(yaw)], -1)),
+        "_world": np.eye(3),
     }
-    spin, down = local(xmat.swapaxes(-1, -2), angular), 0 * linear - [0, 0, 1]
     for key, frame in frames.items():
-        for name, vector in ((GRAVITY, down), (LIN_VEL, linear), (ANG_VEL, spin)):
-            yield Quantity(f"{name}:{key}", "xyz", local(frame, vector), lag=motion.lag)
-        if key in ("xyzw", "wxyz"):
+        for each in (each for each in vectors if each.lag == motion.lag):
+            values = (frame.swapaxes(-1, -2) @ xmat @ each.values[..., None])[..., 0]
+            yield each._replace(name=each.name + key, values=values)
+        if key in (":xyzw", ":wxyz"):
             angles = skeleton.euler_angles(frame)
-            yield Quantity(f"base_euler:{key}", ("roll", "pitch", "yaw"), angles, lag=motion.lag)
+            yield Quantity(f"base_euler{key}", ("roll", "pitch", "yaw"), angles, lag=motion.lag)

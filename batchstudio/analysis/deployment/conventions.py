@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from batchstudio.analysis.checks.registry import FAULT, NOTE, Finding, not_examined
-from batchstudio.analysis.deployment import differences, drives, fitting, laws
+from batchstudio.analysis.deployment import differences, drives, fitting, laws, sentences
 from batchstudio.analysis.deployment.candidates import Calls
-from batchstudio.analysis.deployment.differences import Timing
 from batchstudio.analysis.deployment.fitting import Fitter, Reading
 from batchstudio.analysis.deployment.laws import Law
 from batchstudio.analysis.deployment.pair import Pair, mismatch, short
 from batchstudio.analysis.deployment.policy import Normaliser
+from batchstudio.analysis.deployment.sentences import Timing
 from batchstudio.analysis.meaning import actions, observations, quantities
 from batchstudio.analysis.meaning.actions import ActionMeaning
 from batchstudio.analysis.meaning.excerpt import Excerpt, earlier
@@ -126,7 +126,7 @@ def _of_targets(
         added = min(others, key=lambda each: (not each.is_exact, np.nan_to_num(each.miss, nan=1e9)))
         own, other = (added, plain) if meaning.is_relative else (plain, added)
         if other.is_exact and not own.is_exact:
-            form = differences.ABSOLUTE if meaning.is_relative else differences.RELATIVE
+            form = fitting.ABSOLUTE if meaning.is_relative else fitting.RELATIVE
             own = dataclasses.replace(own, form=form)
         readings.append(own)
     return readings
@@ -150,9 +150,7 @@ def _with_unclipped(readings: Sequence[Reading], trained: Excerpt) -> list[Readi
         return np.nanmax(np.abs(each.values - each.offset)) > 1.05 * limit * abs(each.scale)
 
     return [
-        dataclasses.replace(each, form=differences.UNCLIPPED, delay=limit)
-        if is_beyond(each)
-        else each
+        dataclasses.replace(each, form=fitting.UNCLIPPED, amount=limit) if is_beyond(each) else each
         for each in readings
     ]
 
@@ -179,21 +177,21 @@ def _left_out(pair: Pair, readings: Sequence[Reading], calls: Calls) -> Iterator
     unchecked = laws_with(fitting.UNCHECKED)
     if commands := [law.index for law in unchecked if law.quantity and not law.is_checkable]:
         yield not_examined(
-            f"The command in {differences.places(commands)} was not checked, since nothing records "
+            f"The command in {sentences.places(commands)} was not checked, since nothing records "
             "what the script meant it to be."
         )
     if unknown := [law.index for law in unchecked if not law.quantity]:
         yield not_examined(
-            f"It is not known what {differences.places(unknown)} holds in training, such as a clock "
+            f"It is not known what {sentences.places(unknown)} holds in training, such as a clock "
             "or a height scan, so that was not checked."
         )
     if lacking := [law for law in unchecked if law.is_checkable]:
-        yield not_examined(f"The rows were not enough to check {differences.subject(lacking)}.")
+        yield not_examined(f"The rows were not enough to check {sentences.subject(lacking)}.")
     is_exact = any(each.is_exact and each.law.noise > 1e-4 * each.law.spread for each in readings)
     close = [r.law for r in readings if r.form == fitting.CLOSE and r.miss > 0.05 * r.law.spread]
     if close and is_exact:
         text = (
-            f"The deployment differs a little from training in {differences.subject(close)}, by "
+            f"The deployment differs a little from training in {sentences.subject(close)}, by "
             "about as much as training's noise. No known mistake explains how."
         )
         yield mismatch("slight", 0, text, NOTE)

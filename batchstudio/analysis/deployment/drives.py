@@ -55,16 +55,17 @@ def of(pair: Pair, rows: Excerpt, meanings: Mapping[int, ActionMeaning]) -> dict
             at = skeleton.scalar_joints(model).tolist().index(joint)
             found[theirs] = Drive(rows[channels.JOINT_TARGET][:, 0, at])
         elif channels.LOGGED not in rows.origin.tags and rows["ctrl"].shape[2] == model.nu:
-            found |= {theirs: each for each in _of_joint(model, rows, joint, meaning)}
+            if (drive := _of_joint(model, rows, joint, meaning)) is not None:
+                found[theirs] = drive
     return found
 
 
 def _of_joint(
     model: mujoco.MjModel, rows: Excerpt, joint: int, meaning: ActionMeaning
-) -> Iterator[Drive]:
+) -> Drive | None:
     (own,) = np.nonzero(skeleton.joint_of_actuator(model) == joint)
     if not len(own):
-        return
+        return None
     gears, is_affine = model.actuator_gear[own, 0], model.actuator_biastype[own] != 0
     gains = gears * model.actuator_gainprm[own, 0]
     bias = model.actuator_biasprm[own, :3] * is_affine[:, None]
@@ -74,9 +75,9 @@ def _of_joint(
     limits = np.where(model.actuator_ctrllimited[own], model.actuator_ctrlrange[own].T, np.nan)
     if kp > 0 or meaning.control != POSITION:
         force = np.fmin(np.fmax(ctrl[:, -1], limits[0]), limits[1]) @ gains + gears @ bias[:, 0]
-        yield Drive(force / (kp or kd or 1), kp, kd)
-    elif (drive := _of_script(model, rows, joint, ctrl @ gains)) is not None:
-        yield drive._replace(kd=drive.kd + kd)
+        return Drive(force / (kp or kd or 1), kp, kd)
+    drive = _of_script(model, rows, joint, ctrl @ gains)
+    return drive and drive._replace(kd=drive.kd + kd)
 
 
 def _of_script(model: mujoco.MjModel, rows: Excerpt, joint: int, force: np.ndarray) -> Drive | None:
@@ -163,8 +164,8 @@ def findings(
         dt, step = pair.deployment.dt, pair.trained_model.opt.timestep
         if not all(each.in_script for each in meanings.values()) or _runs_at_every_step(pair):
             text = (
-                f"The script's PD law runs at {1 / dt:.4g} Hz, once for each call of the policy. In "
-                f"training it runs at every physics step, at {1 / step:.4g} Hz. Hold the target "
+                f"The script's PD law runs at {1 / dt:.4g} Hz, once for each call of the policy. "
+                f"In training it runs at every physics step, at {1 / step:.4g} Hz. Hold the target "
                 "between two calls, and not the torque."
             )
             yield mismatch("action/pd_rate", 0.9, text, training=1 / step, deployment=1 / dt)

@@ -15,16 +15,20 @@ import numpy as np
 
 from batchstudio.analysis.deployment.laws import Law
 from batchstudio.analysis.meaning.excerpt import Excerpt, earlier
-from batchstudio.analysis.meaning.quantities import Quantity
+from batchstudio.analysis.meaning.quantities import ACTION, Quantity
+from batchstudio.history.schema import channels
 
-FITTED, CONSTANT, CLIPPED, FILTERED, HELD = "fitted", "constant", "clipped", "filtered", "held"
+FITTED, CONSTANT, CLIPPED, FILTERED, HELD = "fitted", "constant", "clip", "filter", "held"
+ROTATED, SLEWED, NOISY = "rotated", "slewed", "noise"
+RELATIVE, ABSOLUTE, UNCLIPPED = "relative", "absolute", "unclipped"
 CLOSE, UNEXPLAINED, UNCHECKED = "close", "unexplained", "unchecked"
 
-_MIN_ROWS = 4
+# It takes more rows to believe in another candidate than in training's own.
+_MIN_ROWS, _MIN_ROWS_OF_ANOTHER = 4, 6
 # A fit is exact if it misses by less than this share of the number's spread, beside rounding.
 _EXACT, _ROUNDING = 1e-4, 3e-7
-# Training's law holds if it misses by less than its noise times this, plus this share of its spread.
-_NOISE, _SLACK = 1.5, 0.25
+# Training's law holds if it misses by less than its noise times this, and a share of its spread.
+_NOISE, _SLACK, _SLACK_OF_TARGETS = 1.5, 0.25, 0.05
 # In log-likelihoods: what another quantity costs a term, and another part a number.
 _OTHER_QUANTITY, _OTHER_PART = 12.0, 9.0
 
@@ -48,7 +52,9 @@ class Reading:
         miss: The root mean square by which training's law misses it.
         values: The number in each row.
         smoothing: The weight of its last value, if that is all of its filter.
-        delay: The steps by which a filter makes it late, or for which it is held.
+        amount: The steps by which a filter makes it late, or for which it is held; the side at
+            which it is clipped, as a sign; the limit of its change, or of training's actions; the
+            degrees by which its frame is turned; or its noise.
     """
 
     law: Law
@@ -63,7 +69,27 @@ class Reading:
     centre: float = 0.0
     is_exact: bool = False
     smoothing: float | None = None
-    delay: float = 0.0
+    amount: float = 0.0
+
+    @property
+    def relative_miss(self) -> float:
+        """`miss` in units of the number's spread in training. An unknown one counts as 1."""
+        return float(np.nan_to_num(self.miss / (self.law.spread + 1e-9), nan=1))
+
+    @property
+    def shift(self) -> float:
+        """By how much the number is too high, in its quantity's unit, such as radians."""
+        law = self.law
+        # The better known of the two scales carries both sides' means to the same place.
+        scale = self.scale if self.scale_error < law.scale_error else law.scale
+        own = self.offset + self.scale * self.centre + scale * (law.centre - self.centre)
+        return (own - law.offset - law.scale * law.centre) / law.unit
+
+    @property
+    def shift_error(self) -> float:
+        law = self.law
+        of_scale = min(self.scale_error, law.scale_error) * (law.centre - self.centre)
+        return math.hypot(self.level_error, law.level_error, of_scale) / law.unit
 
 
 class _Table(NamedTuple):
@@ -83,7 +109,9 @@ class Fitter:
 
     def __init__(self, rows: Excerpt, candidates: Sequence[Quantity], reach: int) -> None:
         self._is_sound, age = rows.is_sound[:, 0], rows.age[:, 0]
+        self._is_log = channels.LOGGED in rows.origin.tags
         self.columns: list[Column] = []
+        self._own_columns: dict[Law, np.ndarray] = {}
         blocks, owners = [], []
         for number, (each, lag) in enumerate(itertools.product(candidates, range(reach + 1))):
             values = earlier(each.values[:, 0], lag)
@@ -101,23 +129,22 @@ class Fitter:
     def readings(self, laws: Sequence[Law], seen: np.ndarray) -> list[Reading]:
         """Takes `[rows, laws]` numbers, in which NaN is a value that is not known."""
         seen = np.where(self._is_sound[:, None], seen, np.nan)
-        trained = np.isin(self._names, [law.quantity for law in laws])
+        self._is_trained = np.isin(self._names, [law.quantity for law in laws])
         terms = [[*g] for _, g in itertools.groupby(range(len(laws)), lambda at: laws[at].term)]
-        found = [self._exact([laws[at] for at in t], seen[:, t], trained) for t in terms]
+        found = [self._exact([laws[at] for at in t], seen[:, t]) for t in terms]
         # The policy's own outputs are exact even where every sensor has noise.
-        has_noise = not any(
-            each.is_exact and (each.law.noise > 1e-4 * each.law.spread or each.law.is_target)
-            for term in found
-            for each in term
-        )
+        sensed = [r for term in found for r in term if r.law.quantity != ACTION]
+        has_noise = self._is_log or (bool(sensed) and not any(r.is_exact for r in sensed))
         return [each for term in found for each in self._inexact(term, has_noise)]
 
     def _own(self, law: Law) -> np.ndarray:
         """Returns the columns that are the law's own quantity, the likeliest first."""
-        is_own = (self._names == law.quantity) & (self._parts == law.part)
-        (own,) = np.nonzero(is_own & (self._lags // 1 == law.lag // 1))
-        costs = np.abs(self._lags[own] - law.lag) + np.not_equal(self._sites[own], law.site)  # pyright: ignore
-        return own[np.argsort(costs, kind="stable")]
+        if law not in self._own_columns:
+            is_own = (self._names == law.quantity) & (self._parts == law.part)
+            (own,) = np.nonzero(is_own & (self._lags // 1 == law.lag // 1))
+            costs = np.abs(self._lags[own] - law.lag) + (self._sites[own] != law.site)
+            self._own_columns[law] = own[np.argsort(costs, kind="stable")]
+        return self._own_columns[law]
 
     def _table(self, seen: np.ndarray) -> _Table:
         def centred(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -139,11 +166,14 @@ class Fitter:
         is_exact = moves & (noise <= _EXACT * size + rounding) & (size > 30 * rounding)
         return _Table(count, scale, level - scale * centre, noise, spread, centre, is_exact)
 
-    def _exact(self, laws: Sequence[Law], seen: np.ndarray, trained: np.ndarray) -> list[Reading]:
+    def _exact(self, laws: Sequence[Law], seen: np.ndarray) -> list[Reading]:
         """Returns a term's readings. Those without an exact fit are `UNEXPLAINED` for now."""
         table, found = self._table(seen), []
-        scales = np.array([law.scale for law in laws])[:, None]
-        is_plain = table.is_exact & np.isclose(table.scale, scales, 0.1)
+        for at, law in enumerate(laws):
+            is_own = np.isin(np.arange(len(self.columns)), self._own(law))
+            table.is_exact[at] &= is_own | (table.count[at] >= _MIN_ROWS_OF_ANOTHER)
+        is_plain = np.isclose(table.scale, np.array([law.scale for law in laws])[:, None], 0.1)
+        is_plain |= self._names == laws[0].quantity
         # Several quantities share single numbers, so the one that gives most of the term wins.
         in_place = table.is_exact & (self._positions == np.arange(len(laws))[:, None])
         votes = np.bincount(self._owners, (in_place * (1 + is_plain)).sum(axis=0))[self._owners]
@@ -151,7 +181,9 @@ class Fitter:
             reading = Reading(law, UNEXPLAINED, seen[:, at], self._miss(law, seen[:, at]))
             if table.is_exact[at].any():
                 is_named = (self._names == law.quantity) & (self._parts == law.part)
-                costs = 1e-3 * np.abs(self._lags - law.lag) - 0.1 * is_named - 0.3 * trained
+                costs = (
+                    1e-3 * np.abs(self._lags - law.lag) - 0.1 * is_named - 0.3 * self._is_trained
+                )
                 costs -= votes * (votes > len(laws) / 2) * law.is_checkable
                 costs[self._own(law)[:1]] -= 0.01
                 best = np.where(table.is_exact[at], costs + 1e-6 * self._owners, np.inf).argmin()
@@ -161,6 +193,8 @@ class Fitter:
 
     def _fitted(self, reading: Reading, table: _Table, at: int, column: int) -> Reading:
         count, scale, offset, noise, spread, centre, is_exact = (each[at, column] for each in table)
+        # A few rows can make noise look smaller than it is.
+        noise = noise if is_exact else max(noise, reading.law.noise)
         return dataclasses.replace(
             reading,
             form=FITTED,
@@ -188,23 +222,86 @@ class Fitter:
         """Explains the rest of a term's numbers."""
         left = [r for r in term if r.form == UNEXPLAINED and r.law.is_checkable]
         left = [r for r in left if np.isfinite(r.values - self._expected(r.law)).sum() >= _MIN_ROWS]
-        moving = [r for r in left if np.nanmax(r.values) > np.nanmin(r.values)]
-        explained = {}
-        for attempt in (self._clipped, self._held, *[self._noisy] * has_noise, self._filtered):
-            if moving and not explained:
-                explained = {each.law.index: each for each in attempt(left)}
-        for each in term:
+        attempts = [self._held, self._filtered, self._rotated, self._clipped, self._slewed]
+        attempts += [self._within_noise, self._noisy] if has_noise else [self._between_limits]
+        explained: dict[Law, Reading] = {}
+        for attempt in [*attempts, self._drowned]:
+            if any(_moves(each) for each in left):
+                explained |= {each.law: each for each in attempt(left)}
+                left = [each for each in left if each.law not in explained]
+        for each in left:
             law = each.law
-            if law.index in explained or each.form == FITTED:
-                yield explained.get(law.index, each)
-                continue
-            motion = _spread(self._expected(law))
-            is_stuck = all(each is not r for r in moving) and motion > 0.02 * law.spread
-            form = CLOSE if each.miss <= _NOISE * law.noise + _SLACK * law.spread else UNEXPLAINED
-            form = CONSTANT if is_stuck else form
-            yield dataclasses.replace(
-                each, form=form if any(each is r for r in left) else UNCHECKED
-            )
+            slack = _SLACK_OF_TARGETS if law.is_target and not self._is_log else _SLACK
+            form = CLOSE if each.miss <= _NOISE * law.noise + slack * law.spread else UNEXPLAINED
+            if not _moves(each) and _spread(self._expected(law)) > 0.02 * law.spread:
+                form = CONSTANT
+            explained[law] = dataclasses.replace(each, form=form)
+        for each in term:
+            unchecked = dataclasses.replace(each, form=UNCHECKED)
+            yield explained.get(each.law, each if each.form == FITTED else unchecked)
+
+    def _between_limits(self, readings: Sequence[Reading]) -> list[Reading]:
+        """Fits numbers without their highest and lowest values, which may have been clipped."""
+        seen = np.stack([each.values for each in readings], axis=1)
+        is_inside = (seen > np.nanmin(seen, axis=0)) & (seen < np.nanmax(seen, axis=0))
+        found = self._exact([each.law for each in readings], np.where(is_inside, seen, np.nan))
+        # Where the rest is as in training, it is the clipping that is not understood.
+        return [
+            dataclasses.replace(new, miss=old.miss)
+            for old, new in zip(readings, found, strict=True)
+            if new.is_exact
+            and (new.miss > 0.03 * new.law.spread or old.miss < 0.1 * new.law.spread)
+        ]
+
+    def _rotated(self, readings: Sequence[Reading]) -> list[Reading]:
+        """Fits a vector to the right one, turned by a fixed rotation."""
+        if [each.law.part for each in readings] != ["x", "y", "z"]:
+            return []
+        for at in (0, 1):
+            pairs = [(self._expected(r.law, at) - r.law.offset, r.values) for r in readings]
+            rows = np.array(pairs).transpose(2, 1, 0)
+            given, seen = rows[np.isfinite(rows).all(axis=(1, 2))].transpose(1, 0, 2)
+            left, _, right = np.linalg.svd(seen.T @ given)
+            turned = given @ (turn := left @ right).T
+            misses = seen - turned * (seen * turned).sum() / (turned * turned).sum()
+            degrees = math.degrees(math.acos(np.clip((np.trace(turn) - 1) / 2, -1, 1)))
+            if _rms(misses) < 10 * _EXACT * _rms(seen - seen.mean(axis=0)) and degrees > 0.5:
+                return [dataclasses.replace(r, form=ROTATED, amount=degrees) for r in readings]
+        return []
+
+    def _slewed(self, readings: Sequence[Reading]) -> list[Reading]:
+        """Finds numbers that may change by only so much in one step."""
+        changes = [np.nan_to_num(np.abs(np.diff(each.values))) for each in readings]
+        limit = np.max(changes)
+        counts = [np.count_nonzero(each > (1 - _EXACT) * limit) for each in changes]
+        found = [each for each, count in zip(readings, counts, strict=True) if count]
+        is_limit = sum(counts) >= 4 and all(len(np.unique(r.values)) > 4 for r in found)
+        return (
+            [dataclasses.replace(r, form=SLEWED, amount=float(limit)) for r in found]
+            if is_limit
+            else []
+        )
+
+    def _within_noise(self, readings: Sequence[Reading]) -> list[Reading]:
+        """Accepts a term that training's law misses by no more than training's noise."""
+        allowed = [_NOISE * each.law.noise + 0.03 * each.law.spread for each in readings]
+        shares = np.array([each.miss for each in readings]) / allowed
+        is_close = _rms(shares) <= 1 and shares.max() <= 2
+        return [dataclasses.replace(each, form=CLOSE) for each in readings if is_close]
+
+    def _drowned(self, readings: Sequence[Reading]) -> list[Reading]:
+        """Finds a term that has far more white noise than in training."""
+        misses = np.stack([each.values - self._expected(each.law) for each in readings], axis=1)
+        noise, trained = _rms(misses), _rms(np.array([each.law.noise for each in readings]))
+        spread = _rms(np.array([each.law.spread for each in readings]))
+        # The differences of white noise are greater than it by the root of 2.
+        is_white = 1.2 < _rms(np.diff(misses, axis=0)) / noise < 1.6
+        signal = np.stack([self._expected(each.law) for each in readings], axis=1)
+        signal -= np.nanmean(signal, axis=0)
+        is_white &= abs(np.nanmean(misses * signal)) < 0.4 * noise * _rms(signal)
+        if not is_white or noise < max(2 * trained, _SLACK * spread) or readings[0].law.is_target:
+            return []
+        return [dataclasses.replace(each, form=NOISY, amount=noise) for each in readings]
 
     def _clipped(self, readings: Sequence[Reading]) -> list[Reading]:
         found = []
@@ -215,9 +312,9 @@ class Fitter:
             if is_limit and each.miss > 1e-3 * each.law.spread + 4 * min(map(_rms, misses)):
                 excess = self._expected(each.law) - each.values
                 side = float(np.sign(excess[np.nanargmax(np.abs(excess))]))
-                found.append(dataclasses.replace(each, form=CLIPPED, delay=side))
+                found.append(dataclasses.replace(each, form=CLIPPED, amount=side))
         # A single number that stays put is also the expected one, clipped to its own range.
-        return found if any(np.nanmax(r.values) > np.nanmin(r.values) for r in found) else []
+        return found if any(map(_moves, found)) else []
 
     def _held(self, readings: Sequence[Reading]) -> list[Reading]:
         changes = np.diff(np.stack([each.values for each in readings], axis=1), axis=0)
@@ -225,7 +322,7 @@ class Fitter:
         is_new = np.nan_to_num(changes).any(axis=1)
         if len(readings) < 2 or not len(changes) or not 0 < is_new.mean() < 0.7:
             return []
-        return [dataclasses.replace(r, form=HELD, delay=1 / is_new.mean()) for r in readings]
+        return [dataclasses.replace(r, form=HELD, amount=1 / is_new.mean()) for r in readings]
 
     def _filtered(self, readings: Sequence[Reading]) -> list[Reading]:
         """Fits one filter to the whole term: of its last value, or of its last few inputs."""
@@ -246,12 +343,12 @@ class Fitter:
             last = float(weights[-1]) if memory else 0.0
             if miss < 0.1 * _rms(rows[:, -1] - rows[:, :1] @ plain) and -0.05 < last < 0.999:
                 delay = weights[:lags] @ np.arange(lags) / weights[:lags].sum() + last / (1 - last)
-                changes = {"smoothing": last if lags == 1 else None, "delay": float(delay)}
+                changes = {"smoothing": last if lags == 1 else None, "amount": float(delay)}
                 return [dataclasses.replace(r, form=FILTERED, **changes) for r in readings]
         return []
 
     def _noisy(self, readings: Sequence[Reading]) -> list[Reading]:
-        """Takes the quantity that fits the whole term best, if what it leaves is training's noise."""
+        """Takes the quantity that fits the whole term best, if it leaves only training's noise."""
         table = self._table(np.stack([each.values for each in readings], axis=1))
         laws, numbers = [each.law for each in readings], np.arange(len(readings))
         own = np.array(
@@ -268,7 +365,9 @@ class Fitter:
         sizes = np.bincount(self._owners)[self._owners]
         for start in starts[sizes[starts] == sizes[own[0]]]:
             columns = start + self._positions[own]
-            if (gain := gains[numbers, columns].sum()) > most:
+            ratios = table.scale[numbers, columns] / [law.scale for law in laws]
+            is_plain = self._names[start] == laws[0].quantity or (np.abs(ratios - 1) < 0.5).all()
+            if is_plain and (gain := gains[numbers, columns].sum()) > most:
                 best, most = columns, gain
         siblings = np.where(self._owners == self._owners[own][:, None], gains, -np.inf)
         is_swapped = siblings.max(axis=1) > _OTHER_PART
@@ -281,6 +380,10 @@ class Fitter:
         if not _rms(table.noise[numbers, best] / allowed) <= 1:
             return []
         return [self._fitted(each, table, at, int(best[at])) for at, each in enumerate(readings)]
+
+
+def _moves(reading: Reading) -> bool:
+    return bool(np.nanmax(reading.values) > np.nanmin(reading.values))
 
 
 def _rms(values: np.ndarray) -> float:

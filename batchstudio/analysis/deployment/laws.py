@@ -54,6 +54,11 @@ class Law:
     smoothing: float = 0.0
 
     @property
+    def unit(self) -> float:
+        """The size in this number of one unit of what it stands for, such as one radian."""
+        return 1.0 if self.is_target else abs(self.scale)
+
+    @property
     def is_checkable(self) -> bool:
         """A command is not, since nothing records what the script meant it to be."""
         return bool(self.quantity) and not self.quantity.startswith(quantities.COMMAND)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import os
+import itertools
 import re
 from collections.abc import Callable, Sequence
 
@@ -92,7 +92,8 @@ def _unique(names: dict[int, str], form: Callable[[str], str]) -> dict[str, int]
 
 def _without_common_prefix(names: dict[int, str]) -> dict[int, str]:
     """Takes off the words with which all names begin, such as `go1_`."""
-    shared = re.sub(r"[^\W_]*$", "", os.path.commonprefix([*names.values()]))
+    words = zip(*(re.findall(r"[^\W_]*[\W_]", name) for name in names.values()), strict=False)
+    shared = "".join(each[0] for each in itertools.takewhile(lambda w: len({*w}) == 1, words))
     return {id_: name.removeprefix(shared) for id_, name in names.items()}
 
 
