@@ -217,6 +217,11 @@ TICKS = np.arange(len(TIME))
         {"stamp.sec": 100 + TICKS // 50, "stamp.nanosec": TICKS % 50 * 20_000_000},
         {"time": [each.isoformat() for each in MOMENTS]},
         {"time": [f"{each:%Y-%m-%d %H:%M:%S,%f}" for each in MOMENTS]},
+        {
+            "time": [
+                f"{each + datetime.timedelta(hours=9):%d.%m.%Y %H:%M:%S.%f}" for each in MOMENTS
+            ]
+        },
         {"time": [f"{each:%H:%M:%S.%f}" for each in MOMENTS]},
     ],
 )
@@ -293,6 +298,8 @@ GERMAN = TEXT.replace(",", ";").replace(".", ",")
         f"Prüfstand 3, 14.03.2025\nrate;50\n\n{GERMAN}".encode("cp1252"),
         f"kp,20,20,20,20\n{TEXT}".encode(),
         f"The third try on the new floor\n{TEXT.replace(',', ' ')}".encode(),
+        GERMAN.replace("0,00", "980").replace("0,02", "1.000").replace("0,04", "1.020").encode(),
+        GERMAN.replace("0,0", "0.0").encode(),
         f"sep=;\n{GERMAN}".encode(),
         (
             "# " + TEXT.replace("\n0.02", "\n\n,,,\n# paused, for 3 s\n#0.01,9,walk,9\n0.02")
@@ -324,7 +331,7 @@ def test_another_spelling_of_a_table_gives_the_same_rows(tmp_path, data):
         ("t,hip_fl,qx,qy,qz\n0,1,0,0,0\n", "3 columns of base_quat.* needs 4"),
         ("t,hip_fl,obs_0,obs_2\n0,1,0,0\n", "Number 1 is missing"),
         ("t,hip_fl\n5,1\n5,2\n", "never changes"),
-        ("t,hip_fl\n01/02/2025 10:00:00.1,1\n01/02/2025 10:00:00.2,2\n", "Line 2 .* not a date"),
+        ("t,hip_fl\n01/02/2025 23:59:59.9,1\n02/02/2025 00:00:00.0,2\n", "Line 2 .* not a date"),
         ("0.5,1,2\n0.5,1,2\n", "no header, and 3 columns.* the 19 of this model's qpos"),
     ],
 )

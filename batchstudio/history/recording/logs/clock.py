@@ -1,6 +1,7 @@
 """Reads a table's time, from any origin and in any unit, and puts its rows in order."""
 
 import datetime
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -76,8 +77,11 @@ def _unit(start: float, step: float) -> float | None:
 
 
 def _of_dates(table: TextTable, column: int) -> np.ndarray:
-    moments = {}
-    for row, cell in enumerate(table.cells[column]):
+    cells, moments = table.cells[column], {}
+    # On one day, it does not matter how the date is written.
+    days = {re.sub(r"\d+:.*", "", cell) for cell in cells if cell}
+    day = days.pop() if len(days) == 1 else ""
+    for row, cell in enumerate(each.removeprefix(day) for each in cells):
         if cell:
             dated = f"2000-01-01 {cell}" if ":" in cell[:3] else cell.replace("/", "-")
             try:

@@ -1,7 +1,9 @@
 """`TextTable`: the header and the cells of a CSV file, from a logger or a spreadsheet."""
 
+import contextlib
 import csv
 import dataclasses
+import functools
 import io
 import itertools
 import json
@@ -26,7 +28,7 @@ _SAMPLED_LINES = 200
 _BYTES_PER_BYTE = 16
 _MISSING = frozenset({"", "-", "na", "n/a", "#n/a", "null", "none"})
 _NUMBER = re.compile(r"[-+\u2212]?([\d.,]*\d[\d.,]*(e[-+\u2212]?\d+)?|nan|inf)", re.IGNORECASE)
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}([.,]\d{3})+([.,]\d+)?")
 
 
 class _TextLine(NamedTuple):
@@ -63,10 +65,9 @@ class TextTable:
     def numbers(self, column: int) -> np.ma.MaskedArray:
         """Returns a column's numbers, with its empty cells masked."""
         cells = self.cells[column]
-        try:
-            return np.ma.array(np.array(cells, float), mask=False)
-        except ValueError:
-            pass
+        if self._decimal_mark == ".":
+            with contextlib.suppress(ValueError):
+                return np.ma.array(np.array(cells, float), mask=False)
         values, marks = np.ma.masked_all(len(cells)), self._marks(column)
         filled = [row for row, cell in enumerate(cells) if cell.lower() not in _MISSING]
         found = []
@@ -85,18 +86,20 @@ class TextTable:
             f"column {name}, which is not {wanted}. Correct that cell, or delete the line."
         )
 
+    @functools.cached_property
+    def _decimal_mark(self) -> str:
+        """The mark that most of the numbers have."""
+        sample = [cell for each in self.cells for cell in each[:_SAMPLED_LINES]]
+        text = "".join(filter(_NUMBER.fullmatch, sample))
+        return max(".,", key=text.count)
+
     def _marks(self, column: int) -> dict[int, str]:
         """Returns the translation of a column's numbers into Python's spelling."""
-        with_comma = [cell for cell in self.cells[column] if "," in cell]
-        has_points = any(
-            "." in cell for each in self.cells for cell in each[-3:] if "," not in cell
-        )
-        groups = any(re.search(r",.*[.,]", cell) for cell in with_comma) or (
-            has_points and all(_THOUSANDS.fullmatch(cell) for cell in with_comma)
-        )
-        marks = {"\u2212": "-", "\xa0": "", "\u202f": "", ",": "" if groups else "."}
-        if any(re.search(r"\..*,", cell) for cell in with_comma):
-            marks["."] = ""
+        marks = {"\u2212": "-", "\xa0": "", "\u202f": "", ",": "."}
+        other = "," if self._decimal_mark == "." else "."
+        # A logger may write its time with another decimal mark, which then parts no thousands.
+        if all(_THOUSANDS.fullmatch(cell) for cell in self.cells[column] if other in cell):
+            marks[other] = ""
         return str.maketrans(marks)
 
 
