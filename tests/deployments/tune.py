@@ -161,7 +161,7 @@ class VelocityInTheWorld(Quadruped):
         return self.data.qvel[:3].copy()
 
 
-@mistake(r"history", r"newest|oldest|revers")
+@mistake(r"history", r"newest|oldest|revers|opposite order")
 class HistoryNewestFirst(Go1):
     def stack(self):
         frames = list(reversed(self.frames))
