@@ -5,6 +5,7 @@ where training's own law misses by well over the noise, which is what the best l
 """
 
 import itertools
+import json
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -85,7 +86,7 @@ def findings(pair: Pair) -> Iterator[Finding]:
             f"The targets and gains of {listed(lacking)} were not examined: the log lacks the "
             "position or the target."
         )
-    log = _Log(pair, joints, has_velocities="joint_vel" in logged.split(","))
+    log = _LogFitter(pair, joints, has_velocities="joint_vel" in logged.split(","))
     yield from log.rate(pair.training.dt)
     # Each of these mistakes would show in the later tests too.
     if found := [*_degrees(joints)] or [*log.wiring()]:
@@ -109,7 +110,7 @@ def _joints(pair: Pair) -> tuple[list[_Joint], list[str]]:
     torques = np.full_like(targets, np.nan)
     if channels.JOINT_TORQUE in rows.channels:
         torques = reading.floats(rows, channels.JOINT_TORQUE)[:, 0]
-    unlogged = rows.store.origin.tags.get(channels.UNLOGGED_JOINTS)
+    unlogged = json.loads(str(rows.store.origin.tags.get(channels.UNLOGGED_JOINTS, "[]")))
     columns = {joint: at for at, joint in enumerate(skeleton.scalar_joints(model).tolist())}
     damping = reading.model_field(pair.training, "dof_damping")
     found, lacking = [], []
@@ -120,8 +121,11 @@ def _joints(pair: Pair) -> tuple[list[_Joint], list[str]]:
             continue
         own = pair.joints.get(joint)
         name = trained.names[drive] if own is None else labels.name_of(model, "joint", own)
-        is_unlogged = isinstance(unlogged, list) and name in unlogged
-        if own is None or is_unlogged or np.isfinite(targets[:, columns[own]]).sum() < _MIN_ROWS:
+        if (
+            own is None
+            or name in unlogged
+            or np.isfinite(targets[:, columns[own]]).sum() < _MIN_ROWS
+        ):
             lacking.append(name)
             continue
         kp, kd = trained.kp[:, drive], trained.kd[:, trained.joints == joint].sum(axis=1)
@@ -190,7 +194,7 @@ def _target_text(joint: _Joint) -> str:
     )
 
 
-class _Log:
+class _LogFitter:
     """Fits laws to the joints of a log."""
 
     def __init__(self, pair: Pair, joints: list[_Joint], has_velocities: bool) -> None:

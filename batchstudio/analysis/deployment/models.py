@@ -180,7 +180,7 @@ class _Draws:
         )
 
 
-class _Side(NamedTuple):
+class _Robot(NamedTuple):
     """A model's shared joints, and its fields. The deployment has one draw."""
 
     model: mujoco.MjModel
@@ -255,7 +255,7 @@ class _Torques(NamedTuple):
     is_script: np.ndarray
 
     @classmethod
-    def of(cls, history: BaseHistory, side: _Side) -> "_Torques":
+    def of(cls, history: BaseHistory, side: _Robot) -> "_Torques":
         usual, peak, clip = np.full((3, len(side.joints)), np.nan)
         found = drives.drives_of(history)
         for at, joint in enumerate(side.joints):
@@ -275,8 +275,8 @@ class _Comparison:
 
     def __init__(self, pair: Pair) -> None:
         self._pair, self._both = pair, links.overlaid(pair)
-        self._trained = _Side(pair.trained_model, list(pair.joints), _Draws(pair))
-        self._own = _Side(pair.own_model, list(pair.joints.values()))
+        self._trained = _Robot(pair.trained_model, list(pair.joints), _Draws(pair))
+        self._own = _Robot(pair.own_model, list(pair.joints.values()))
         self._names = [labels.name_of(pair.own_model, "joint", j) for j in self._own.joints]
         self._torques = _Torques.of(pair.training, self._trained)
 

@@ -44,6 +44,7 @@ def found(tmp_path):
         table = [columns[name] + NOISE[name] * rng.normal(size=(600, 8)) for name in kept]
         time = 0.005 * np.arange(600) + rng.uniform(0, 0.001, 600)
         header = ",".join(["time", *(f"{joint}_{name}" for name in kept for joint in JOINTS)])
+        header = header.replace(options.get("misnamed", "?"), "other")
         path = tmp_path / "lab.csv"
         np.savetxt(path, np.column_stack([time, *table])[1::every], "%.4f", ",", header=header)
         return list(logged.findings(Pair(bs.open(path, model=walker.model()), [training()])))
@@ -109,6 +110,7 @@ def test_targets_in_degrees_or_around_another_pose(found):
         ({"without": ["target"]}, "has no targets"),
         ({"without": ["torque"], "kp": 20}, "has no torques"),
         ({"without": ["vel"], "kd": 0.4}, "has no velocities"),
+        ({"misnamed": "knee_fr_pos"}, "gains of knee_fr were not examined: the log lacks"),
         ({"every": 8}, "Log more often"),
         ({"every": 100}, "12 rows"),
         ({"scale": 0}, "hardly change"),
