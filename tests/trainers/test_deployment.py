@@ -324,3 +324,45 @@ def test_a_journal_that_is_cut_short_has_its_whole_entries(tmp_path):
         path.write_bytes(whole[:size])
         (call,) = journal.Journal(path).calls
         assert_array_equal(call.inputs["x"], np.ones(4))
+
+
+def test_a_motors_network_and_a_brief_policy_are_left_out_and_named(tmp_path):
+    loop = """
+onnx.save(graph, "stand.onnx"), onnx.save(graph, "walk.onnx"), onnx.save(graph, "motor.onnx")
+stand, walk, motor = (onnxruntime.InferenceSession(f"{n}.onnx") for n in ("stand", "walk", "motor"))
+for call in range(16):
+    obs = np.float32([*data.qpos, *data.qvel])
+    target = (stand if call < 4 else walk).run(None, {"x": obs})[0]
+    for _ in range(5):
+        data.ctrl = motor.run(None, {"x": np.float32([*(target - data.qpos), 1])})[0]
+        mujoco.mj_step(model, data)
+"""
+    done = record_code(tmp_path, PENDULUM + SESSION + loop)
+    assert "recorded 12 calls of walk.onnx, at 100 Hz" in done.stderr
+    assert "the calls of motor.onnx and stand.onnx were left out" in done.stderr
+
+
+def test_a_robot_that_is_held_in_place_stays_in_one_episode(tmp_path):
+    loop = """
+for _ in range(12):
+    data.qpos = 0.5
+    data.ctrl = act(*data.qpos, *data.qvel)
+    mujoco.mj_step(model, data, 5)
+"""
+    record_code(tmp_path, PENDULUM + SESSION + loop)
+    assert_array_equal(rows(bs.open(tmp_path / "rows.zip"), "episode_step"), range(12))
+
+
+def test_a_journal_that_cannot_be_written_does_not_stop_the_script(tmp_path):
+    loop = """
+import resource
+for call in range(12):
+    if call == 5:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+    data.ctrl = act(*data.qpos, *data.qvel)
+    mujoco.mj_step(model, data, 5)
+print(round(data.time, 6))
+"""
+    done = record_code(tmp_path, PENDULUM + SESSION + loop)
+    assert (done.returncode, done.stdout) == (0, "0.12\n")
+    assert "recorded 5 calls" in done.stderr and "may end before the script" in done.stderr
