@@ -10,7 +10,7 @@ import re
 import sys
 
 # Each is a file beside this one, with a `CASES = Cases(HALF)`.
-HALVES = ("tune",)
+HALVES = ("tune", "held")
 
 
 @dataclasses.dataclass(frozen=True)
