@@ -322,7 +322,7 @@ def test_a_journal_that_is_cut_short_has_its_whole_entries(tmp_path):
     whole = path.read_bytes()
     for size in range(len(whole) // 2, len(whole)):
         path.write_bytes(whole[:size])
-        (call,) = journal.Journal(path).calls
+        (call,) = journal.ScriptJournal(path).calls
         assert_array_equal(call.inputs["x"], np.ones(4))
 
 

@@ -13,9 +13,9 @@ import numpy as np
 from batchstudio.trainers.deployment.journal import (
     Arrays,
     DataSnapshot,
-    Journal,
     JournalModel,
     NetworkCall,
+    ScriptJournal,
 )
 
 # So many rows are enough for any choice.
@@ -42,10 +42,10 @@ class CallRow(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Pairing:
+class PolicyRows:
     """The rows that there would be if one network were the policy and one `MjData` the robot."""
 
-    journal: Journal
+    journal: ScriptJournal
     rows: list[CallRow]
 
     @property
@@ -104,14 +104,14 @@ class Pairing:
         return inputs, np.hstack([parts["qpos"], parts["qvel"]])
 
 
-def choose(journal: Journal) -> tuple[Pairing, list[str]] | None:
+def choose(journal: ScriptJournal) -> tuple[PolicyRows, list[str]] | None:
     """Returns the policy's rows, and the labels of other networks that could have been it."""
     networks = collections.defaultdict(list)
     for call in sorted(journal.calls, key=lambda call: call.number):
         # A warm-up may have another size of batch.
         networks[call.network, next(iter(call.inputs.values())).size].append(call)
     pairings = [
-        Pairing(journal, rows)
+        PolicyRows(journal, rows)
         for calls in networks.values()
         for snapshots in journal.snapshots.values()
         if (rows := _rows(calls, snapshots))
@@ -138,7 +138,7 @@ def choose(journal: Journal) -> tuple[Pairing, list[str]] | None:
     return _joined(best, pairings), sorted(others)
 
 
-def observations(policy: Pairing) -> tuple[Arrays, str | None]:
+def observations(policy: PolicyRows) -> tuple[Arrays, str | None]:
     """Returns `[rows, size]` of each input that is not a memory, and the policy's file.
 
     A network whose output is the policy's whole input, such as a normaliser, is a part of the
@@ -188,7 +188,7 @@ def _rows(calls: Sequence[NetworkCall], snapshots: Sequence[DataSnapshot]) -> li
     return rows
 
 
-def _joined(best: Pairing, pairings: Sequence[Pairing]) -> Pairing:
+def _joined(best: PolicyRows, pairings: Sequence[PolicyRows]) -> PolicyRows:
     """Adds the episodes for which the script has made a new `MjData`, and drops a warm-up."""
     parts = [best.rows]
     for each in sorted(pairings, key=lambda each: -len(each.rows)):
@@ -198,17 +198,17 @@ def _joined(best: Pairing, pairings: Sequence[Pairing]) -> Pairing:
             if is_apart and len(each.rows) > 1:
                 parts.append(each.rows)
     rows, *later = sorted(parts, key=lambda part: part[0].call.number)
-    rows = rows[1:] if _begins_with_warm_up(Pairing(best.journal, rows)) else rows
+    rows = rows[1:] if _begins_with_warm_up(PolicyRows(best.journal, rows)) else rows
     calls_before_stepping = not rows[0].now.steps
     for part in later:
         if rows[-1].call is not part[0].call:
             rows = rows + part
         else:
             rows = rows[:-1] + part if calls_before_stepping else rows + part[1:]
-    return Pairing(best.journal, rows)
+    return PolicyRows(best.journal, rows)
 
 
-def _begins_with_warm_up(pairing: Pairing) -> bool:
+def _begins_with_warm_up(pairing: PolicyRows) -> bool:
     """Returns whether the first call is outside the script's loop, and unlike the calls in it."""
     first, *rest = pairing.rows
     if not rest or any(row.call.site == first.call.site for row in rest):
@@ -231,7 +231,7 @@ def _begins_with_warm_up(pairing: Pairing) -> bool:
     return False
 
 
-def _feeds_another(pairing: Pairing) -> bool:
+def _feeds_another(pairing: PolicyRows) -> bool:
     """Returns whether a network's output goes into another's input before the next step."""
     call = pairing.rows[len(pairing.rows) // 2].call
     output = call.outputs[pairing.action].astype(np.float32)

@@ -63,7 +63,7 @@ class DataSnapshot:
     Attributes:
         call: The number of the call.
         data: Tells the `MjData` from the others.
-        model: The key of its model in `Journal.models`.
+        model: The key of its model in `ScriptJournal.models`.
         steps: How many physics steps it has taken in all.
         was_rewound: Whether the script has set its time back.
         was_moved: Whether the script has set its `qpos`.
@@ -109,7 +109,7 @@ class JournalModel:
         return dict(zip(self.sizes, np.split(states, ends[:-1], axis=1), strict=True))
 
 
-class Journal:
+class ScriptJournal:
     """What one process has written.
 
     Attributes:

@@ -17,8 +17,8 @@ from batchstudio.history.origin import Origin, Signals
 from batchstudio.history.recording import rollouts, writer
 from batchstudio.history.schema import autoreset, channels, state
 from batchstudio.trainers.deployment import choosing
-from batchstudio.trainers.deployment.choosing import CallRow, Pairing
-from batchstudio.trainers.deployment.journal import Arrays, Journal
+from batchstudio.trainers.deployment.choosing import CallRow, PolicyRows
+from batchstudio.trainers.deployment.journal import Arrays, ScriptJournal
 
 _NO_STEP = "took no step with mujoco.mj_step or mj_step2"
 _NO_CALL = "called no policy through onnxruntime's InferenceSession.run, TorchScript or PyTorch"
@@ -42,7 +42,7 @@ class SavedDeployment(NamedTuple):
 
 def save(folder: pathlib.Path, path: pathlib.Path, force: bool) -> SavedDeployment:
     """Writes the rows of the process that has the most. If none has any, `Error` says why."""
-    journals = [Journal(each) for each in sorted(folder.iterdir())]
+    journals = [ScriptJournal(each) for each in sorted(folder.iterdir())]
     chosen = [found for each in journals if (found := choosing.choose(each))]
     if not chosen:
         raise errors.Error(_why_no_rows(journals))
@@ -72,7 +72,7 @@ def save(folder: pathlib.Path, path: pathlib.Path, force: bool) -> SavedDeployme
     return SavedDeployment(len(policy.rows), dt, policy.last.label, others)
 
 
-def _physics(policy: Pairing, model: mujoco.MjModel) -> Arrays:
+def _physics(policy: PolicyRows, model: mujoco.MjModel) -> Arrays:
     """Returns the channels that come from the snapshots, as `[rows, ...]`."""
     rows, defaults = policy.rows, state.defaults(model)
     parts = policy.model.parts(np.array([row.now.state for row in rows]))
@@ -113,7 +113,7 @@ def _ctrl_substeps(rows: Sequence[CallRow], period: int, nu: int) -> np.ndarray:
     return substeps
 
 
-def _seconds_between_calls(policy: Pairing, model: mujoco.MjModel, time: np.ndarray) -> float:
+def _seconds_between_calls(policy: PolicyRows, model: mujoco.MjModel, time: np.ndarray) -> float:
     """Returns the mean, since calls by a clock are uneven. Pauses and resets are left out."""
     steps = np.array([len(row.ctrl) for row in policy.rows[1:]])
     intervals = np.diff(time)
@@ -124,7 +124,7 @@ def _seconds_between_calls(policy: Pairing, model: mujoco.MjModel, time: np.ndar
     return round(float(intervals[is_usual].mean()), 12)
 
 
-def _why_no_rows(journals: Sequence[Journal]) -> str:
+def _why_no_rows(journals: Sequence[ScriptJournal]) -> str:
     has_stepped = any(each.has_stepped for each in journals)
     has_called = any(each.calls for each in journals)
     if has_stepped and has_called:
