@@ -10,7 +10,7 @@ SYSTEM_PACKAGES := xvfb xauth xdotool chromium libgl1 libegl1 libgl1-mesa-dri li
 # Three workers keep two cores busy, since many tests wait for another process.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test quick gpu h100 soak dips faults lint system-packages bytecode
+.PHONY: run test quick gpu h100 soak dips faults deployments lint system-packages bytecode
 
 run: .venv/installed
 	$(BIN)/batchstudio $(ARGS)
@@ -40,6 +40,9 @@ dips: .venv/installed-dev
 
 faults: .venv/installed-dev .venv/probe-3.11/installed
 	$(BIN)/python -m tests.faults $(ARGS)
+
+deployments: .venv/installed-dev .venv/probe-3.11/installed
+	$(BIN)/python -m tests.deployments $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -38,16 +38,12 @@ def add_options(parser: arguments.Parser) -> None:
 def run(parsed: argparse.Namespace) -> int:
     from batchstudio.analysis.checks.registry import NOTE
     from batchstudio.api.runs import Run
-    from batchstudio.history.recording.rollouts import is_rollout
     from batchstudio.history.schema import json_text
 
     # What a user's check prints must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr if parsed.json else sys.stdout):
         arguments.load_checks(parsed)
-        training = parsed.against and _training(parsed.against)
-        # A robot's log has no model, and that of its training is the one to use.
-        if parsed.against and parsed.model is None and is_rollout(pathlib.Path(parsed.source[0])):
-            parsed.model = parsed.against
+        training = None if parsed.against is None else _training(parsed.against)
         source = arguments.run_or_source(parsed)
         if not isinstance(source, Run) and source.trainer is not None:
             # Leave the GPU's memory to the trainer, whatever a user's check computes.

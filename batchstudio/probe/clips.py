@@ -17,7 +17,7 @@ from batchstudio.history.origin import SETTINGS, IncidentMark
 from batchstudio.history.recording import files, writer
 from batchstudio.history.runs.run_folder import INCIDENT, SavedClip, SavedSetup
 from batchstudio.history.store import Store
-from batchstudio.probe.disk_queue import DiskQueue, Job, Lane
+from batchstudio.probe.disk_queue import DiskQueue, DiskJob, Lane
 from batchstudio.probe.faults import Faults
 from batchstudio.probe.run_writer import QueuedClip, RunWriter
 from batchstudio.probe.tags import Tagger
@@ -40,10 +40,10 @@ class IncidentFolder:
         self.queue = DiskQueue(f"save an incident in {path}", faults)
         self._path = path
         self._prefix = re.sub(r"\W+", "-", name).strip("-") or "trainer"
-        self._jobs: dict[_Key, Job] = {}
+        self._jobs: dict[_Key, DiskJob] = {}
         self._written: dict[_Key, pathlib.Path] = {}
 
-    def add(self, clip: CopiedClip) -> Job:
+    def add(self, clip: CopiedClip) -> DiskJob:
         key, rows = _key(clip.entry), clip.rows
         contents = self.queue.once(lambda: writer.in_memory(rows))
 

@@ -33,7 +33,7 @@ class Lane(enum.IntEnum):
 
 
 @dataclasses.dataclass(eq=False)
-class Job:
+class DiskJob:
     """One write. `size` is the memory that it holds until it is done."""
 
     lane: Lane
@@ -64,7 +64,7 @@ class DiskQueue:
     def _start(self) -> None:
         self._process = os.getpid()
         self._changed = threading.Condition()
-        self._jobs: list[Job] = []
+        self._jobs: list[DiskJob] = []
         # For each lane whose first job has failed, when to try that again.
         self._retry_at: dict[Lane, float] = {}
         self._is_writing = self._is_slow = False
@@ -74,12 +74,12 @@ class DiskQueue:
         self._thread = threading.Thread(target=self._work, name="batchstudio disk", daemon=True)
         self._thread.start()
 
-    def add(self, lane: Lane, write: Callable[[], None], size: int = 0) -> Job:
+    def add(self, lane: Lane, write: Callable[[], None], size: int = 0) -> DiskJob:
         """Queues a write. It is called again later if it raises `OSError` or `Error`."""
         if self._process != os.getpid():
             # The trainer is a worker that was forked after the probe was made.
             self._start()
-        job = Job(lane, write, size)
+        job = DiskJob(lane, write, size)
         with self._changed:
             if not self._is_closed:
                 self._jobs.append(job)
@@ -87,7 +87,7 @@ class DiskQueue:
                 self._changed.notify_all()
         return job
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: DiskJob) -> None:
         with self._changed, contextlib.suppress(ValueError):
             self._jobs.remove(job)
             # Whoever keeps the job must not keep its rows alive.
@@ -112,7 +112,7 @@ class DiskQueue:
 
         return functools.cache(computed)
 
-    def wait_for(self, job: Job) -> None:
+    def wait_for(self, job: DiskJob) -> None:
         """Waits until a job has been tried. A disk that was too slow once must catch up first."""
         since = time.monotonic()
         with self._changed:
@@ -182,7 +182,7 @@ class DiskQueue:
         with self._faults.contained(self._what):
             self._at_end()
 
-    def _next(self) -> Job | None:
+    def _next(self) -> DiskJob | None:
         """Returns the most urgent job that is due. If there is none, it waits a while instead."""
         with self._changed:
             now = time.monotonic()
@@ -198,7 +198,7 @@ class DiskQueue:
                 self._changed.wait(HEARTBEAT_SECONDS)
             return None
 
-    def _try(self, job: Job) -> None:
+    def _try(self, job: DiskJob) -> None:
         must_repeat = False
         with self._faults.contained(self._what):
             try:

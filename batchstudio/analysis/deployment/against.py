@@ -19,6 +19,13 @@ from batchstudio.history.runs.run_folder import INCIDENT
 from batchstudio.history.schema import state
 
 _MAX_CLIPS = 4
+# A mismatch is only a symptom if one of these is found too.
+_CAUSES = {
+    "action/gains": ("joints",),
+    "sign/joints": ("model/axis",),
+    "default_pose": ("model/zero",),
+    "clock": ("rate", "terms"),
+}
 
 
 def findings(
@@ -35,6 +42,8 @@ def findings(
     with np.errstate(all="ignore"):
         found = [*models.findings(pair), *policy.findings(pair, path), *logged.findings(pair)]
         found += conventions.findings(pair, policy.applied_by_script(pair, path))
+    topics = {each.topic for each in found if each.severity != NOTE}
+    found = [each for each in found if topics.isdisjoint(_CAUSES.get(each.topic or "", ()))]
     alarms = sorted((f for f in found if f.severity != NOTE), key=lambda f: -f.values["impact"])
     notes = sorted((f for f in found if f.severity == NOTE), key=lambda f: f.is_left_out)
     return [*_by_severity(alarms), *_bad_numbers(deployment, bool(alarms)), *notes]

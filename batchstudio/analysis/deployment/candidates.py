@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from batchstudio.analysis import skeleton
+from batchstudio.analysis import numerics, skeleton
+from batchstudio.analysis.deployment import links
 from batchstudio.analysis.deployment.pair import Pair, matched
 from batchstudio.analysis.meaning import quantities
 from batchstudio.analysis.meaning.excerpt import Excerpt, earlier
@@ -21,6 +22,7 @@ from batchstudio.history.schema import channels, labels, state
 
 # The first calls show a mistake as well as any, and the robot has not yet tumbled.
 _MAX_ROWS = 200
+_ROWS_FOR_A_CALL = 50
 OWN_SENSOR = "the sensor "
 WRONG_ORDER = "with the quaternion's numbers in another order"
 MISREADINGS = {
@@ -41,24 +43,36 @@ class Calls:
     Attributes:
         own: Their rows.
         translated: Their states in training's model, with their actions.
+        logged: What a robot's log has. It is empty for a script's recording.
+        conventions: By training's id, each joint's sign and zero in the deployment's model.
     """
 
     def __init__(self, pair: Pair) -> None:
         self._pair, store = pair, pair.deployment.store
-        self.logged = store.origin.tags.get(channels.LOGGED)
-        steps = np.asarray(store.steps[: _MAX_ROWS * (1 if self.logged is None else 50)])
+        self.logged = store.origin.logged
+        self.conventions = dict.fromkeys(pair.joints, (1.0, 0.0))
+        if pair.joints:
+            both = links.overlaid(pair)
+            self.conventions = dict(
+                zip(pair.joints, zip(both.signs, both.zeros, strict=True), strict=True)
+            )
+        steps = np.asarray(store.steps[: _MAX_ROWS * (_ROWS_FOR_A_CALL if self.logged else 1)])
         rows = store.request(steps, np.zeros(1, int)).result()
         arrays = {name: rows[name] for name in rows.dtype.names or ()}
         dt = store.origin.dt
         if channels.JOINT_TARGET in arrays:
             arrays[channels.JOINT_TARGET] = earlier(arrays[channels.JOINT_TARGET], 1)
-        if self.logged is not None and ({"obs", "action"} & arrays.keys()):
+        if self.logged and ({"obs", "action"} & arrays.keys()):
             # A robot may log more often than it calls its policy.
-            changing = arrays.get("obs", arrays.get("action"))
-            assert changing is not None
+            changing = arrays["obs" if "obs" in arrays else "action"]
             kept = np.flatnonzero(np.diff(changing[:, 0], axis=0, prepend=np.nan).any(axis=1))
             arrays = {name: values[kept[:_MAX_ROWS]] for name, values in arrays.items()}
-            arrays["episode_step"] = np.arange(len(arrays["qpos"]), dtype=np.int32)[:, None]
+            # A gap in the log has begun a new episode.
+            goes_on = (
+                np.diff(arrays["episode_step"], axis=0, prepend=np.inf)
+                == np.diff(kept[:_MAX_ROWS], prepend=0)[:, None]
+            )
+            arrays["episode_step"] = numerics.run_lengths(goes_on).astype(np.int32)
             dt *= float(np.median(np.diff(kept))) if len(kept) > 1 else 1
         if channels.QVEL_BEFORE in arrays:
             change = arrays["qvel"].astype(float) - arrays[channels.QVEL_BEFORE]
@@ -74,11 +88,13 @@ class Calls:
         parts = {n: np.tile(v, (*shape, *[1] * v.ndim)) for n, v in state.defaults(model).items()}
         for theirs, ours in (self._pair.joints | self._free_joints()).items():
             is_free = model.jnt_type[theirs] == skeleton.FREE
+            sign, zero = self.conventions.get(theirs, (1.0, 0.0))
             for part, address in (("qpos", "jnt_qposadr"), ("qvel", "jnt_dofadr")):
                 to, start = getattr(model, address)[theirs], getattr(own, address)[ours]
                 size = (7 if part == "qpos" else 6) if is_free else 1
                 for name in [part, "qacc_warmstart"][: 1 + (part == "qvel")]:
-                    parts[name][..., to : to + size] = arrays[name][..., start : start + size]
+                    values = arrays[name][..., start : start + size] - zero * (name == "qpos")
+                    parts[name][..., to : to + size] = sign * values
         kept = "action", "done", "truncated", "episode_step", "health"
         parts |= {name: arrays[name] for name in kept if name in arrays}
         models = Models(lambda: model, dict, np.zeros(1, int))
@@ -113,7 +129,7 @@ class Calls:
                 return False
         elif quantity.startswith(("base_", GRAVITY)) and not self._free_joints():
             return False
-        return self.logged is None or needed in str(self.logged).split(",")
+        return not self.logged or needed in self.logged
 
     def of_actions(self, names: Sequence[str]) -> list[Quantity]:
         """Returns the policy's outputs under their names, if it has as many as in training."""

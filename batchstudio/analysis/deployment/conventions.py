@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from batchstudio.analysis.checks.registry import FAULT, NOTE, Finding, not_examined
-from batchstudio.analysis.deployment import differences, drives, fitting, laws, sentences
+from batchstudio.analysis.deployment import clocks, differences, drives, fitting, laws, sentences
 from batchstudio.analysis.deployment.candidates import Calls
-from batchstudio.analysis.deployment.fitting import Fitter, Reading
+from batchstudio.analysis.deployment.fitting import Fit, Fitter
 from batchstudio.analysis.deployment.laws import Law
 from batchstudio.analysis.deployment.pair import Pair, mismatch, short
 from batchstudio.analysis.deployment.policy import Normaliser
@@ -19,7 +19,7 @@ from batchstudio.analysis.meaning import actions, observations, quantities
 from batchstudio.analysis.meaning.actions import ActionMeaning
 from batchstudio.analysis.meaning.excerpt import Excerpt, earlier
 from batchstudio.analysis.wording import counted, listed
-from batchstudio.history.schema import channels, signals
+from batchstudio.history.schema import signals
 
 MIN_CALLS = 8
 # Lags are tried up to twice training's longest, and so many steps beyond that.
@@ -36,23 +36,22 @@ def findings(pair: Pair, normalisers: Mapping[str, Normaliser]) -> Iterator[Find
         )
         return
     notes: list[Finding] = []
-    readings = _of_inputs(pair, calls, trained, normalisers, notes)
+    fits = _of_inputs(pair, calls, trained, normalisers, notes)
     meanings = {
         each.joint: each
         for each in reversed(actions.of(pair.training))
         if each.joint is not None and each.joint in pair.joints and each.control != actions.OTHER
     }
     found = drives.of(pair, calls.own, dict(sorted(meanings.items(), key=lambda e: e[1].index)))
-    readings += _of_targets(pair, calls, trained, {j: meanings[j] for j in found}, found)
-    readings = _with_unclipped(readings, trained)
-    of_numbers = list(differences.findings(readings, _timing(pair, calls)))
-    yield from of_numbers
-    # Gains that a script lists in the wrong order are part of that mistake.
-    is_reordered = any(each.topic == "joints" for each in of_numbers)
-    for each in drives.findings(pair, meanings, found):
-        yield from [each] * (not (is_reordered and each.topic == "action/gains"))
+    driven = {joint: each for joint, each in found.items() if not each.misuse}
+    fits += _of_targets(pair, calls, trained, {j: meanings[j] for j in driven}, driven)
+    fits = _with_unclipped(fits, trained)
+    yield from differences.findings(fits, _timing(pair, calls))
+    yield from drives.findings(pair, meanings, found)
     yield from notes
-    yield from _left_out(pair, readings, calls)
+    ticking = clocks.among(fits)
+    yield from clocks.findings(ticking, pair.training.dt, calls.own.origin.dt)
+    yield from _left_out(pair, [each for each in fits if each not in ticking], calls)
 
 
 def _of_inputs(
@@ -61,7 +60,7 @@ def _of_inputs(
     trained: Excerpt,
     normalisers: Mapping[str, Normaliser],
     notes: list[Finding],
-) -> list[Reading]:
+) -> list[Fit]:
     own = [name for name in calls.own.names if signals.kind_of(name) == signals.OBS]
     read = observations.policy_channels(pair.training.store)
     told = pair.training.store.origin.setup.policy_obs
@@ -85,21 +84,21 @@ def _of_inputs(
         return []
     reach = min(2 * math.ceil(max(law.lag for law in expected)) + _EXTRA_LAGS, _MAX_LAG)
     candidates = [*calls.of_actions(laws.action_names(pair)), *calls.of_state()]
-    readings = Fitter(calls.own, candidates, reach).readings(expected, seen)
-    return [each if _can_judge(each, calls) else _unchecked(each) for each in readings]
+    fits = Fitter(calls.own, candidates, reach).fits(expected, seen)
+    return [each if _can_judge(each, calls) else _unchecked(each) for each in fits]
 
 
-def _can_judge(reading: Reading, calls: Calls) -> bool:
-    law = reading.law
+def _can_judge(fit: Fit, calls: Calls) -> bool:
+    law = fit.law
     if not law.is_checkable:
         return True
     # Other quantities, such as an acceleration, are computed from the rows only roughly.
     is_core = law.quantity.startswith(("joint_", "base_", quantities.GRAVITY, quantities.ACTION))
-    return calls.knows(law.quantity, law.part) and (is_core or reading.form != fitting.UNEXPLAINED)
+    return calls.knows(law.quantity, law.part) and (is_core or fit.form != fitting.UNEXPLAINED)
 
 
-def _unchecked(reading: Reading) -> Reading:
-    return Reading(reading.law, fitting.UNCHECKED, reading.values)
+def _unchecked(fit: Fit) -> Fit:
+    return Fit(fit.law, fitting.UNCHECKED, fit.values)
 
 
 def _of_targets(
@@ -108,40 +107,42 @@ def _of_targets(
     trained: Excerpt,
     meanings: Mapping[int, ActionMeaning],
     found: Mapping[int, drives.Drive],
-) -> list[Reading]:
+) -> list[Fit]:
     candidates = calls.of_actions(laws.action_names(pair))
     if not found or not candidates:
         return []
-    expected, model = laws.of_targets(pair, trained, meanings), pair.own_model
+    expected, model = laws.of_targets(pair, trained, meanings), pair.trained_model
     fitter = Fitter(calls.own, candidates, _EXTRA_LAGS + 3)
-    targets = np.stack([each.targets for each in found.values()], axis=1)
-    poses = calls.own["qpos"][:, 0, model.jnt_qposadr[[pair.joints[joint] for joint in found]]]
+    signs, zeros = np.transpose([calls.conventions[joint] for joint in found])
+    zeros *= [each.control == actions.POSITION for each in meanings.values()]
+    targets = signs * (np.stack([each.targets for each in found.values()], axis=1) - zeros)
+    poses = calls.translated["qpos"][:, 0, model.jnt_qposadr[[*found]]]
     is_first = calls.own.age == 0
     ways = [targets] + [
         np.where(is_first, np.nan, targets - earlier(v, 1)) for v in (poses, targets)
     ]
-    absolute, *relative = (fitter.readings(expected, each) for each in ways)
-    readings = []
+    absolute, *relative = (fitter.fits(expected, each) for each in ways)
+    fits = []
     for meaning, plain, *others in zip(meanings.values(), absolute, *relative, strict=True):
         added = min(others, key=lambda each: (not each.is_exact, np.nan_to_num(each.miss, nan=1e9)))
         own, other = (added, plain) if meaning.is_relative else (plain, added)
         if other.is_exact and not own.is_exact:
             form = fitting.ABSOLUTE if meaning.is_relative else fitting.RELATIVE
             own = dataclasses.replace(own, form=form)
-        readings.append(own)
-    return readings
+        fits.append(own)
+    return fits
 
 
-def _with_unclipped(readings: Sequence[Reading], trained: Excerpt) -> list[Reading]:
+def _with_unclipped(fits: Sequence[Fit], trained: Excerpt) -> list[Fit]:
     """Marks the numbers that follow an action beyond the limit at which training clips it."""
     if "action" not in trained:
-        return list(readings)
+        return list(fits)
     sizes = np.abs(trained["action"][trained.is_sound])
     limit = float(np.nanmax(sizes, initial=0))
     if np.count_nonzero(sizes == limit) < 10:
-        return list(readings)
+        return list(fits)
 
-    def is_beyond(each: Reading) -> bool:
+    def is_beyond(each: Fit) -> bool:
         if not each.column or (each.column.quantity, each.form) != (
             quantities.ACTION,
             fitting.FITTED,
@@ -151,7 +152,7 @@ def _with_unclipped(readings: Sequence[Reading], trained: Excerpt) -> list[Readi
 
     return [
         dataclasses.replace(each, form=fitting.UNCLIPPED, amount=limit) if is_beyond(each) else each
-        for each in readings
+        for each in fits
     ]
 
 
@@ -167,12 +168,12 @@ def _timing(pair: Pair, calls: Calls) -> Timing:
     of_targets = math.ceil(longest(r"actuators.*delay_max_lag$") * step / pair.training.dt)
     of_inputs = longest(r"^observations\.(actor|policy)\..*delay_max_lag$")
     # A log does not say whether a row's target was sent before or after that row's call.
-    return Timing(dt, slack, of_inputs, of_targets + (calls.logged is not None))
+    return Timing(dt, slack, of_inputs, of_targets + bool(calls.logged))
 
 
-def _left_out(pair: Pair, readings: Sequence[Reading], calls: Calls) -> Iterator[Finding]:
+def _left_out(pair: Pair, fits: Sequence[Fit], calls: Calls) -> Iterator[Finding]:
     def laws_with(form: str) -> list[Law]:
-        return [each.law for each in readings if each.form == form]
+        return [each.law for each in fits if each.form == form]
 
     unchecked = laws_with(fitting.UNCHECKED)
     if commands := [law.index for law in unchecked if law.quantity and not law.is_checkable]:
@@ -187,21 +188,21 @@ def _left_out(pair: Pair, readings: Sequence[Reading], calls: Calls) -> Iterator
         )
     if lacking := [law for law in unchecked if law.is_checkable]:
         yield not_examined(f"The rows were not enough to check {sentences.subject(lacking)}.")
-    is_exact = any(each.is_exact and each.law.noise > 1e-4 * each.law.spread for each in readings)
-    close = [r.law for r in readings if r.form == fitting.CLOSE and r.miss > 0.05 * r.law.spread]
+    is_exact = any(each.is_exact and each.law.noise > 1e-4 * each.law.spread for each in fits)
+    close = [r.law for r in fits if r.form == fitting.CLOSE and r.miss > 0.05 * r.law.spread]
     if close and is_exact:
         text = (
             f"The deployment differs a little from training in {sentences.subject(close)}, by "
             "about as much as training's noise. No known mistake explains how."
         )
         yield mismatch("slight", 0, text, NOTE)
-    checked = {each.law.part for each in readings if each.law.is_target}
+    checked = {each.law.part for each in fits if each.law.is_target}
     names = laws.action_names(pair)
     if not names:
         yield not_examined("Training's rows have no actions, so none was examined.")
     elif rest := [short(name) for name in names if name not in checked]:
         why = "No law was found between the policy's outputs and the actuators' inputs"
-        if channels.LOGGED in calls.own.origin.tags:
+        if calls.logged:
             why = "The log lacks the policy's outputs or the targets"
         yield not_examined(
             f"{why}, so {counted(len(rest), 'action')} could not be checked: {listed(rest)}."

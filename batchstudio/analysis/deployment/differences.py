@@ -10,7 +10,7 @@ import numpy as np
 from batchstudio.analysis.checks.registry import FAULT, Finding
 from batchstudio.analysis.deployment import fitting, sentences
 from batchstudio.analysis.deployment.candidates import MISREADINGS, WRONG_ORDER
-from batchstudio.analysis.deployment.fitting import Reading
+from batchstudio.analysis.deployment.fitting import Fit
 from batchstudio.analysis.deployment.pair import mismatch
 from batchstudio.analysis.deployment.sentences import OF_JOINTS, SMOOTHING, Timing
 from batchstudio.analysis.meaning.quantities import ACTION, JOINT_POS
@@ -22,21 +22,21 @@ _SCALE, _OFFSET = 0.04, 0.02
 _LEAST_IMPACT_OF_A_FAULT = 0.4
 _VAGUE = fitting.CONSTANT, fitting.UNEXPLAINED, fitting.NOISY
 
-_Groups = dict[str, list[Reading]]
+_Groups = dict[str, list[Fit]]
 
 
-def findings(readings: Sequence[Reading], timing: Timing) -> Iterator[Finding]:
+def findings(fits: Sequence[Fit], timing: Timing) -> Iterator[Finding]:
     """Yields one finding for each mistake, however many numbers it has changed."""
     groups: _Groups = collections.defaultdict(list)
-    trained = {each.law.quantity for each in readings if not each.law.is_target}
-    for each in readings:
+    trained = {each.law.quantity for each in fits if not each.law.is_target}
+    for each in fits:
         for topic in _topics(each, trained, timing):
             groups[topic].append(each)
     for merge in (_merge_history, _merge_layout, _merge_scales, _merge_quaternion, _merge_vague):
-        merge(groups, readings)
+        merge(groups, fits)
     for topic, group in groups.items():
         if group:
-            said = sentences.of(topic.partition("/")[0], group, readings, timing)
+            said = sentences.of(topic.partition("/")[0], group, fits, timing)
             impact = max(_impact(group), _LEAST_IMPACT_OF_A_FAULT * (said.severity == FAULT))
             yield mismatch(
                 topic,
@@ -49,11 +49,11 @@ def findings(readings: Sequence[Reading], timing: Timing) -> Iterator[Finding]:
             )
 
 
-def _topics(reading: Reading, trained: set[str], timing: Timing) -> Iterator[str]:
+def _topics(fit: Fit, trained: set[str], timing: Timing) -> Iterator[str]:
     """Yields how a number differs. Numbers with the same topic are of one mistake."""
-    law, column, form = reading.law, reading.column, reading.form
+    law, column, form = fit.law, fit.column, fit.form
     if form != fitting.FITTED:
-        if not _is_as_in_training(reading):
+        if not _is_as_in_training(fit):
             topic = fitting.RELATIVE if form == fitting.ABSOLUTE else form
             yield f"{topic}/{law.quantity}" if form == fitting.CONSTANT else topic
     elif column is not None and column.quantity != law.quantity:
@@ -71,31 +71,31 @@ def _topics(reading: Reading, trained: set[str], timing: Timing) -> Iterator[str
             yield "delay"
         if law.smoothing > SMOOTHING:
             yield fitting.FILTERED
-        yield from _of_values(reading, is_elsewhere=reading.is_exact and column.site != law.site)
+        yield from _of_values(fit, is_elsewhere=fit.is_exact and column.site != law.site)
 
 
-def _is_as_in_training(reading: Reading) -> bool:
-    law = reading.law
-    if reading.form == fitting.FILTERED and reading.smoothing is not None:
-        return abs(reading.smoothing - law.smoothing) <= SMOOTHING
-    if reading.form == fitting.CLIPPED:
-        side, (low, high) = reading.amount, law.span
-        gap = high - np.nanmax(reading.values) if side > 0 else np.nanmin(reading.values) - low
+def _is_as_in_training(fit: Fit) -> bool:
+    law = fit.law
+    if fit.form == fitting.FILTERED and fit.smoothing is not None:
+        return abs(fit.smoothing - law.smoothing) <= SMOOTHING
+    if fit.form == fitting.CLIPPED:
+        side, (low, high) = fit.amount, law.span
+        gap = high - np.nanmax(fit.values) if side > 0 else np.nanmin(fit.values) - low
         return gap <= 0.03 * (high - low) + 2 * law.noise
-    return reading.form in (fitting.CLOSE, fitting.UNCHECKED)
+    return fit.form in (fitting.CLOSE, fitting.UNCHECKED)
 
 
-def _of_values(reading: Reading, is_elsewhere: bool) -> Iterator[str]:
+def _of_values(fit: Fit, is_elsewhere: bool) -> Iterator[str]:
     """Yields the topic of a number that holds the right quantity, if it has other values."""
-    law, ratio = reading.law, reading.scale / reading.law.scale
-    tolerance = _SCALE + _SURE * math.hypot(reading.scale_error, law.scale_error) / abs(law.scale)
+    law, ratio = fit.law, fit.scale / fit.law.scale
+    tolerance = _SCALE + _SURE * math.hypot(fit.scale_error, law.scale_error) / abs(law.scale)
     if abs(ratio + 1) <= tolerance < abs(ratio - 1):
         yield f"sign/{'joints' if law.quantity in OF_JOINTS else 'base'}"
     elif abs(ratio - 1) > tolerance:
         yield f"scale/{'action' if law.is_target else law.quantity}"
-    elif is_elsewhere and reading.miss > 0.1 * law.spread:
+    elif is_elsewhere and fit.miss > 0.1 * law.spread:
         yield f"quantity/{law.quantity}"
-    elif abs(reading.shift) > _OFFSET + _SURE * reading.shift_error:
+    elif abs(fit.shift) > _OFFSET + _SURE * fit.shift_error:
         is_pose = law.is_target or law.quantity == JOINT_POS
         yield "default_pose" if is_pose else f"offset/{law.quantity}"
 
@@ -106,19 +106,19 @@ def _move(groups: _Groups, source: str, target: str, only_inputs: bool = False) 
     groups[target] += moved
 
 
-def _merge_history(groups: _Groups, readings: Sequence[Reading]) -> None:
+def _merge_history(groups: _Groups, fits: Sequence[Fit]) -> None:
     """A delay makes all frames of a stack equally late. Anything else is of the stack itself."""
     late = {each.law.quantity for each in groups.get("delay", ()) if not each.law.is_target}
     shifts = {
         (each.law.quantity, each.law.part, round(each.column.lag - each.law.lag))
-        for each in readings
+        for each in fits
         if each.column and not each.law.is_target and each.law.quantity in late
     }
     if len(shifts) > len({each[:2] for each in shifts}):
         _move(groups, "delay", "history", only_inputs=True)
 
 
-def _merge_layout(groups: _Groups, _: Sequence[Reading]) -> None:
+def _merge_layout(groups: _Groups, _: Sequence[Fit]) -> None:
     """A term that has moved shifts joints and frames, and puts the command in another's place."""
     displaced = "joints", "axes", "history", "delay", "quantity", fitting.CLIPPED, *_VAGUE
     for topic in [*groups] if groups.get("terms") else ():
@@ -126,7 +126,7 @@ def _merge_layout(groups: _Groups, _: Sequence[Reading]) -> None:
             _move(groups, topic, "terms", only_inputs=True)
 
 
-def _merge_scales(groups: _Groups, _: Sequence[Reading]) -> None:
+def _merge_scales(groups: _Groups, _: Sequence[Fit]) -> None:
     """One wrong unit scales several terms alike, and the actions by its inverse."""
     scaled = [topic for topic in groups if topic.startswith("scale/")]
     for first, second in itertools.combinations(scaled, 2):
@@ -136,7 +136,7 @@ def _merge_scales(groups: _Groups, _: Sequence[Reading]) -> None:
                 _move(groups, second, first)
 
 
-def _merge_quaternion(groups: _Groups, _: Sequence[Reading]) -> None:
+def _merge_quaternion(groups: _Groups, _: Sequence[Fit]) -> None:
     is_of_quaternion = all(each.law.quantity == "base_quat" for each in groups.get("axes", ()))
     if groups.get("quantity/order") and is_of_quaternion:
         _move(groups, "axes", "quantity/order")
@@ -145,11 +145,11 @@ def _merge_quaternion(groups: _Groups, _: Sequence[Reading]) -> None:
         _move(groups, "sign/base", "axes")
 
 
-def _merge_vague(groups: _Groups, _: Sequence[Reading]) -> None:
+def _merge_vague(groups: _Groups, _: Sequence[Fit]) -> None:
     """What is not understood of a quantity belongs to a mistake that is named for its rest."""
 
-    def key(reading: Reading) -> tuple[str, bool]:
-        return reading.law.quantity, reading.law.is_target
+    def key(fit: Fit) -> tuple[str, bool]:
+        return fit.law.quantity, fit.law.is_target
 
     for vague in (fitting.UNEXPLAINED, fitting.NOISY, fitting.CONSTANT, fitting.CLIPPED):
         topics = [topic for topic in groups if topic.startswith(vague)]
@@ -158,7 +158,7 @@ def _merge_vague(groups: _Groups, _: Sequence[Reading]) -> None:
             groups[topic] = [each for each in groups[topic] if key(each) not in named]
 
 
-def _impact(group: Sequence[Reading]) -> float:
+def _impact(group: Sequence[Fit]) -> float:
     """Grows with how far the numbers are off, in units of their spread in training."""
     weights = [2 if r.law.is_target else 0.5 if r.law.quantity == ACTION else 1 for r in group]
     size = np.linalg.norm(np.multiply(weights, [each.relative_miss for each in group]))

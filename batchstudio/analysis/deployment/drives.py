@@ -8,7 +8,7 @@ import mujoco
 import numpy as np
 
 from batchstudio.analysis import skeleton
-from batchstudio.analysis.checks.registry import Finding
+from batchstudio.analysis.checks.registry import FAULT, Finding
 from batchstudio.analysis.deployment.pair import Pair, mismatch, short
 from batchstudio.analysis.meaning import actions
 from batchstudio.analysis.meaning.actions import POSITION, ActionMeaning
@@ -20,6 +20,14 @@ _EXACT, _NEARLY = 1e-4, 0.03
 _MAX_LAG = 3
 # A gain differs if it is this far outside training's range, and by more than the floor.
 _TOLERANCE, _FLOOR = 0.07, 0.02
+_TARGETS_TO_MOTORS = (
+    "In training an action sets a position target, for a PD law. The deployment writes that target "
+    "to a torque motor with no PD law, so its kp and kd are 0."
+)
+_TORQUES_TO_SERVOS = (
+    "In training one PD law drives each joint. The deployment computes a torque with its own, and "
+    "writes it to a position actuator, which takes it for a target."
+)
 
 
 class Drive(NamedTuple):
@@ -31,6 +39,7 @@ class Drive(NamedTuple):
         kd: The damping, without the joint's own.
         is_slow: Whether the script's PD law runs only once for each call of the policy.
         follows: The joint whose state that law reads, if it is another than it drives.
+        misuse: A sentence, if the script takes the actuator for one of another kind.
     """
 
     targets: np.ndarray
@@ -38,9 +47,10 @@ class Drive(NamedTuple):
     kd: float = 0.0
     is_slow: bool = False
     follows: int | None = None
+    misuse: str = ""
 
 
-class _Fit(NamedTuple):
+class _Gains(NamedTuple):
     miss: float
     kp: float
     kd: float
@@ -54,9 +64,8 @@ def of(pair: Pair, rows: Excerpt, meanings: Mapping[int, ActionMeaning]) -> dict
         if channels.JOINT_TARGET in rows:
             at = skeleton.scalar_joints(model).tolist().index(joint)
             found[theirs] = Drive(rows[channels.JOINT_TARGET][:, 0, at])
-        elif channels.LOGGED not in rows.origin.tags and rows["ctrl"].shape[2] == model.nu:
-            if (drive := _of_joint(model, rows, joint, meaning)) is not None:
-                found[theirs] = drive
+        elif (drive := _of_joint(model, rows, joint, meaning)) is not None:
+            found[theirs] = drive
     return found
 
 
@@ -64,7 +73,7 @@ def _of_joint(
     model: mujoco.MjModel, rows: Excerpt, joint: int, meaning: ActionMeaning
 ) -> Drive | None:
     (own,) = np.nonzero(skeleton.joint_of_actuator(model) == joint)
-    if not len(own):
+    if not len(own) or rows.origin.logged or rows["ctrl"].shape[2] != model.nu:
         return None
     gears, is_affine = model.actuator_gear[own, 0], model.actuator_biastype[own] != 0
     gains = gears * model.actuator_gainprm[own, 0]
@@ -75,7 +84,10 @@ def _of_joint(
     limits = np.where(model.actuator_ctrllimited[own], model.actuator_ctrlrange[own].T, np.nan)
     if kp > 0 or meaning.control != POSITION:
         force = np.fmin(np.fmax(ctrl[:, -1], limits[0]), limits[1]) @ gains + gears @ bias[:, 0]
-        return Drive(force / (kp or kd or 1), kp, kd)
+        has_own_law = kp > 0 and np.nan_to_num(np.ptp(ctrl, axis=1)).any()
+        law = _of_script(model, rows, joint, ctrl.sum(axis=2)) if has_own_law else None
+        misuse = _TORQUES_TO_SERVOS if law and (law.kp or 0) > 1 else ""
+        return Drive(force / (kp or kd or 1), kp, kd, misuse=misuse)
     drive = _of_script(model, rows, joint, ctrl @ gains)
     return drive and drive._replace(kd=drive.kd + kd)
 
@@ -95,7 +107,7 @@ def _of_script(model: mujoco.MjModel, rows: Excerpt, joint: int, force: np.ndarr
         stale = q - model.opt.timestep * qvel[:, dof], before[:, dof]
         return np.stack([q, qvel[:, dof]], axis=1), np.stack(stale, axis=1)
 
-    def laws(of: int) -> Iterator[tuple[_Fit, np.ndarray, np.ndarray | None]]:
+    def laws(of: int) -> Iterator[tuple[_Gains, np.ndarray, np.ndarray | None]]:
         """Yields fits, each with the states that the first and the last physics step read."""
         fresh, stale = states(of)
         if not is_slow:
@@ -108,8 +120,8 @@ def _of_script(model: mujoco.MjModel, rows: Excerpt, joint: int, force: np.ndarr
                 for column in earlier(action, lag).T:
                     yield _fit(known, np.c_[read, column, 1 + 0 * column]), read, None
 
-    def best(of: int) -> tuple[_Fit, np.ndarray, np.ndarray | None]:
-        found = _Fit(np.inf, 0, 0), qvel, None
+    def best(of: int) -> tuple[_Gains, np.ndarray, np.ndarray | None]:
+        found = _Gains(np.inf, 0, 0), qvel, None
         for each in laws(of):
             found = each if each[0].miss < found[0].miss else found
             if found[0].miss < _EXACT:
@@ -123,32 +135,41 @@ def _of_script(model: mujoco.MjModel, rows: Excerpt, joint: int, force: np.ndarr
             found, follows = own, other
             break
     (miss, kp, kd), at_first, at_last = found
-    if miss > _NEARLY or abs(kp) < 1e-6:
+    if miss > _NEARLY:
         return None
+    if abs(kp) < 1e-3:
+        return Drive(first, misuse=_TARGETS_TO_MOTORS if abs(kd) < 1e-3 else "")
     targets = (first + at_first @ [kp, kd]) / kp
     if at_last is not None:
         targets = np.where(np.isnan(targets), (last + at_last @ [kp, kd]) / kp, targets)
     return Drive(targets, kp, kd, is_slow, follows)
 
 
-def _fit(force: np.ndarray, columns: np.ndarray) -> _Fit:
+def _fit(force: np.ndarray, columns: np.ndarray) -> _Gains:
     """Regresses a force on a position, a velocity and any further columns."""
     is_known = np.isfinite(force) & np.isfinite(columns).all(axis=1)
     force, columns = force[is_known], columns[is_known]
     if len(force) < columns.shape[1] + 2 or not force.std():
-        return _Fit(np.inf, 0, 0)
+        return _Gains(np.inf, 0, 0)
     weights = np.linalg.lstsq(columns, force)[0]
     miss = np.linalg.norm(force - columns @ weights) / np.sqrt(len(force) - columns.shape[1])
     # With few rows, a wrong law can come close by chance.
     miss = miss / force.std() if len(force) >= 30 or miss < _EXACT * force.std() else np.inf
-    return _Fit(float(miss), -float(weights[0]), -float(weights[1]))
+    return _Gains(float(miss), -float(weights[0]), -float(weights[1]))
 
 
 def findings(
     pair: Pair, meanings: Mapping[int, ActionMeaning], drives: Mapping[int, Drive]
 ) -> Iterator[Finding]:
     """Yields the differences in the gains, and in how the PD law runs."""
-    model, known = pair.own_model, {j: d for j, d in drives.items() if d.kp is not None}
+    if misused := {joint: each.misuse for joint, each in drives.items() if each.misuse}:
+        which = listed(short(meanings[joint].name) for joint in misused)
+        text = (
+            f"{next(iter(misused.values()))} That holds for {which}. Check the model's actuators."
+        )
+        yield mismatch("action/kind", 1, text, FAULT)
+    model = pair.own_model
+    known = {j: each for j, each in drives.items() if each.kp is not None and not each.misuse}
     names = {joint: short(meanings[joint].name) for joint in known}
     if crossed := [joint for joint, each in known.items() if each.follows is not None]:
         read = short(labels.name_of(model, "joint", known[crossed[0]].follows or 0))
@@ -158,7 +179,7 @@ def findings(
             f"joints, for {listed(names[each] for each in crossed)}. Look each actuator up by name."
         )
         yield mismatch(
-            "action/actuators", 1, text, "fault", training=names[crossed[0]], deployment=read
+            "action/actuators", 1, text, FAULT, training=names[crossed[0]], deployment=read
         )
     if any(each.is_slow for each in known.values()):
         dt, step = pair.deployment.dt, pair.trained_model.opt.timestep
@@ -235,7 +256,7 @@ def _on_gains(
             continue
         names = listed(each.name for key in worst for each in wrong[key])
         parts = [
-            f"{_GAIN_WORDS[key]} of {each.name} is {each.value:.3g} in the deployment, and "
+            f"{_GAIN_WORDS[key].format(each.name)} is {each.value:.3g} in the deployment, and "
             f"{_span(each)} in training."
             for key, each in worst.items()
         ]
@@ -246,16 +267,17 @@ def _on_gains(
         yield mismatch(
             "action/gains" if "kp" in keys else "model/damping",
             max(each.error * (1 if key == "kp" else 0.7) for key, each in worst.items()),
-            f"{' '.join(parts)} The {subject} for {names}. Use training's, which `info` lists.",
+            f"{' '.join(parts)} The {subject} for {names}. Use training's, which "
+            "`batchstudio info` lists.",
             training=[first.low, first.high],
             deployment=first.value,
         )
 
 
 _GAIN_WORDS = {
-    "kp": "The stiffness kp",
-    "kd": "The damping kd, with the joint's own,",
-    "damping": "The joint damping",
+    "kp": "The stiffness kp of {}",
+    "kd": "The damping of {}, which is kd plus the joint's own,",
+    "damping": "The joint damping of {}",
 }
 
 

@@ -16,7 +16,6 @@ import numpy as np
 from batchstudio.analysis.deployment.laws import Law
 from batchstudio.analysis.meaning.excerpt import Excerpt, earlier
 from batchstudio.analysis.meaning.quantities import ACTION, Quantity
-from batchstudio.history.schema import channels
 
 FITTED, CONSTANT, CLIPPED, FILTERED, HELD = "fitted", "constant", "clip", "filter", "held"
 ROTATED, SLEWED, NOISY = "rotated", "slewed", "noise"
@@ -27,13 +26,15 @@ CLOSE, UNEXPLAINED, UNCHECKED = "close", "unexplained", "unchecked"
 _MIN_ROWS, _MIN_ROWS_OF_ANOTHER = 4, 6
 # A fit is exact if it misses by less than this share of the number's spread, beside rounding.
 _EXACT, _ROUNDING = 1e-4, 3e-7
+# A number must vary by this share of its size to be taken for another quantity.
+_MIN_MOTION = 1e-3
 # Training's law holds if it misses by less than its noise times this, and a share of its spread.
 _NOISE, _SLACK, _SLACK_OF_TARGETS = 1.5, 0.25, 0.05
 # In log-likelihoods: what another quantity costs a term, and another part a number.
 _OTHER_QUANTITY, _OTHER_PART = 12.0, 9.0
 
 
-class Column(NamedTuple):
+class Candidate(NamedTuple):
     """One number of a quantity, `lag` steps ago. `position` is its place in the quantity."""
 
     quantity: str
@@ -44,7 +45,7 @@ class Column(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Reading:
+class Fit:
     """What a deployment has in the place of one law.
 
     Attributes:
@@ -61,7 +62,7 @@ class Reading:
     form: str
     values: np.ndarray
     miss: float = 0.0
-    column: Column | None = None
+    column: Candidate | None = None
     scale: float = 1.0
     offset: float = 0.0
     scale_error: float = 0.0
@@ -109,8 +110,8 @@ class Fitter:
 
     def __init__(self, rows: Excerpt, candidates: Sequence[Quantity], reach: int) -> None:
         self._is_sound, age = rows.is_sound[:, 0], rows.age[:, 0]
-        self._is_log = channels.LOGGED in rows.origin.tags
-        self.columns: list[Column] = []
+        self._is_log = bool(rows.origin.logged)
+        self.columns: list[Candidate] = []
         self._own_columns: dict[Law, np.ndarray] = {}
         blocks, owners = [], []
         for number, (each, lag) in enumerate(itertools.product(candidates, range(reach + 1))):
@@ -118,7 +119,7 @@ class Fitter:
             blocks.append(np.where((self._is_sound & (age >= lag))[:, None], values, np.nan))
             owners += [number] * len(each.parts)
             self.columns += [
-                Column(each.name, each.site, part, at, lag + each.lag)
+                Candidate(each.name, each.site, part, at, lag + each.lag)
                 for at, part in enumerate(each.parts)
             ]
         self._values, self._owners, self._age = np.hstack(blocks), np.array(owners), age
@@ -126,7 +127,7 @@ class Fitter:
             np.array(each) for each in zip(*self.columns, strict=True)
         )
 
-    def readings(self, laws: Sequence[Law], seen: np.ndarray) -> list[Reading]:
+    def fits(self, laws: Sequence[Law], seen: np.ndarray) -> list[Fit]:
         """Takes `[rows, laws]` numbers, in which NaN is a value that is not known."""
         seen = np.where(self._is_sound[:, None], seen, np.nan)
         self._is_trained = np.isin(self._names, [law.quantity for law in laws])
@@ -166,19 +167,21 @@ class Fitter:
         is_exact = moves & (noise <= _EXACT * size + rounding) & (size > 30 * rounding)
         return _Table(count, scale, level - scale * centre, noise, spread, centre, is_exact)
 
-    def _exact(self, laws: Sequence[Law], seen: np.ndarray) -> list[Reading]:
-        """Returns a term's readings. Those without an exact fit are `UNEXPLAINED` for now."""
+    def _exact(self, laws: Sequence[Law], seen: np.ndarray) -> list[Fit]:
+        """Returns a term's fits. Those without an exact fit are `UNEXPLAINED` for now."""
         table, found = self._table(seen), []
         for at, law in enumerate(laws):
             is_own = np.isin(np.arange(len(self.columns)), self._own(law))
-            table.is_exact[at] &= is_own | (table.count[at] >= _MIN_ROWS_OF_ANOTHER)
+            # Near its extreme, gravity's z is a linear function of several other numbers.
+            is_clear = _spread(seen[:, at]) > _MIN_MOTION * np.nan_to_num(_rms(seen[:, at]))
+            table.is_exact[at] &= is_own | (is_clear & (table.count[at] >= _MIN_ROWS_OF_ANOTHER))
         is_plain = np.isclose(table.scale, np.array([law.scale for law in laws])[:, None], 0.1)
         is_plain |= self._names == laws[0].quantity
         # Several quantities share single numbers, so the one that gives most of the term wins.
         in_place = table.is_exact & (self._positions == np.arange(len(laws))[:, None])
         votes = np.bincount(self._owners, (in_place * (1 + is_plain)).sum(axis=0))[self._owners]
         for at, law in enumerate(laws):
-            reading = Reading(law, UNEXPLAINED, seen[:, at], self._miss(law, seen[:, at]))
+            fit = Fit(law, UNEXPLAINED, seen[:, at], self._miss(law, seen[:, at]))
             if table.is_exact[at].any():
                 is_named = (self._names == law.quantity) & (self._parts == law.part)
                 costs = (
@@ -187,16 +190,16 @@ class Fitter:
                 costs -= votes * (votes > len(laws) / 2) * law.is_checkable
                 costs[self._own(law)[:1]] -= 0.01
                 best = np.where(table.is_exact[at], costs + 1e-6 * self._owners, np.inf).argmin()
-                reading = self._fitted(reading, table, at, int(best))
-            found.append(reading)
+                fit = self._fitted(fit, table, at, int(best))
+            found.append(fit)
         return found
 
-    def _fitted(self, reading: Reading, table: _Table, at: int, column: int) -> Reading:
+    def _fitted(self, fit: Fit, table: _Table, at: int, column: int) -> Fit:
         count, scale, offset, noise, spread, centre, is_exact = (each[at, column] for each in table)
         # A few rows can make noise look smaller than it is.
-        noise = noise if is_exact else max(noise, reading.law.noise)
+        noise = noise if is_exact else max(noise, fit.law.noise)
         return dataclasses.replace(
-            reading,
+            fit,
             form=FITTED,
             column=self.columns[column],
             scale=float(scale),
@@ -218,15 +221,15 @@ class Fitter:
         """A sensor may be fresh or stale, so the better of the two counts."""
         return min(_rms(seen - self._expected(law, at)) for at in range(2))
 
-    def _inexact(self, term: list[Reading], has_noise: bool) -> Iterator[Reading]:
+    def _inexact(self, term: list[Fit], has_noise: bool) -> Iterator[Fit]:
         """Explains the rest of a term's numbers."""
         left = [r for r in term if r.form == UNEXPLAINED and r.law.is_checkable]
         left = [r for r in left if np.isfinite(r.values - self._expected(r.law)).sum() >= _MIN_ROWS]
-        attempts = [self._held, self._filtered, self._rotated, self._clipped, self._slewed]
+        attempts = [self._clipped, self._held, self._filtered, self._rotated, self._slewed]
         attempts += [self._within_noise, self._noisy] if has_noise else [self._between_limits]
-        explained: dict[Law, Reading] = {}
+        explained: dict[Law, Fit] = {}
         for attempt in [*attempts, self._drowned]:
-            if any(_moves(each) for each in left):
+            if any(_moves(each) and each.miss > each.law.negligible for each in left):
                 explained |= {each.law: each for each in attempt(left)}
                 left = [each for each in left if each.law not in explained]
         for each in left:
@@ -240,25 +243,25 @@ class Fitter:
             unchecked = dataclasses.replace(each, form=UNCHECKED)
             yield explained.get(each.law, each if each.form == FITTED else unchecked)
 
-    def _between_limits(self, readings: Sequence[Reading]) -> list[Reading]:
+    def _between_limits(self, fits: Sequence[Fit]) -> list[Fit]:
         """Fits numbers without their highest and lowest values, which may have been clipped."""
-        seen = np.stack([each.values for each in readings], axis=1)
+        seen = np.stack([each.values for each in fits], axis=1)
         is_inside = (seen > np.nanmin(seen, axis=0)) & (seen < np.nanmax(seen, axis=0))
-        found = self._exact([each.law for each in readings], np.where(is_inside, seen, np.nan))
+        found = self._exact([each.law for each in fits], np.where(is_inside, seen, np.nan))
         # Where the rest is as in training, it is the clipping that is not understood.
         return [
             dataclasses.replace(new, miss=old.miss)
-            for old, new in zip(readings, found, strict=True)
+            for old, new in zip(fits, found, strict=True)
             if new.is_exact
             and (new.miss > 0.03 * new.law.spread or old.miss < 0.1 * new.law.spread)
         ]
 
-    def _rotated(self, readings: Sequence[Reading]) -> list[Reading]:
+    def _rotated(self, fits: Sequence[Fit]) -> list[Fit]:
         """Fits a vector to the right one, turned by a fixed rotation."""
-        if [each.law.part for each in readings] != ["x", "y", "z"]:
+        if [each.law.part for each in fits] != ["x", "y", "z"]:
             return []
         for at in (0, 1):
-            pairs = [(self._expected(r.law, at) - r.law.offset, r.values) for r in readings]
+            pairs = [(self._expected(r.law, at) - r.law.offset, r.values) for r in fits]
             rows = np.array(pairs).transpose(2, 1, 0)
             given, seen = rows[np.isfinite(rows).all(axis=(1, 2))].transpose(1, 0, 2)
             left, _, right = np.linalg.svd(seen.T @ given)
@@ -266,15 +269,15 @@ class Fitter:
             misses = seen - turned * (seen * turned).sum() / (turned * turned).sum()
             degrees = math.degrees(math.acos(np.clip((np.trace(turn) - 1) / 2, -1, 1)))
             if _rms(misses) < 10 * _EXACT * _rms(seen - seen.mean(axis=0)) and degrees > 0.5:
-                return [dataclasses.replace(r, form=ROTATED, amount=degrees) for r in readings]
+                return [dataclasses.replace(r, form=ROTATED, amount=degrees) for r in fits]
         return []
 
-    def _slewed(self, readings: Sequence[Reading]) -> list[Reading]:
+    def _slewed(self, fits: Sequence[Fit]) -> list[Fit]:
         """Finds numbers that may change by only so much in one step."""
-        changes = [np.nan_to_num(np.abs(np.diff(each.values))) for each in readings]
+        changes = [np.nan_to_num(np.abs(np.diff(each.values))) for each in fits]
         limit = np.max(changes)
         counts = [np.count_nonzero(each > (1 - _EXACT) * limit) for each in changes]
-        found = [each for each, count in zip(readings, counts, strict=True) if count]
+        found = [each for each, count in zip(fits, counts, strict=True) if count]
         is_limit = sum(counts) >= 4 and all(len(np.unique(r.values)) > 4 for r in found)
         return (
             [dataclasses.replace(r, form=SLEWED, amount=float(limit)) for r in found]
@@ -282,75 +285,81 @@ class Fitter:
             else []
         )
 
-    def _within_noise(self, readings: Sequence[Reading]) -> list[Reading]:
+    def _within_noise(self, fits: Sequence[Fit]) -> list[Fit]:
         """Accepts a term that training's law misses by no more than training's noise."""
-        allowed = [_NOISE * each.law.noise + 0.03 * each.law.spread for each in readings]
-        shares = np.array([each.miss for each in readings]) / allowed
+        allowed = [_NOISE * each.law.noise + 0.03 * each.law.spread for each in fits]
+        shares = np.array([each.miss for each in fits]) / allowed
         is_close = _rms(shares) <= 1 and shares.max() <= 2
-        return [dataclasses.replace(each, form=CLOSE) for each in readings if is_close]
+        return [dataclasses.replace(each, form=CLOSE) for each in fits if is_close]
 
-    def _drowned(self, readings: Sequence[Reading]) -> list[Reading]:
+    def _drowned(self, fits: Sequence[Fit]) -> list[Fit]:
         """Finds a term that has far more white noise than in training."""
-        misses = np.stack([each.values - self._expected(each.law) for each in readings], axis=1)
-        noise, trained = _rms(misses), _rms(np.array([each.law.noise for each in readings]))
-        spread = _rms(np.array([each.law.spread for each in readings]))
+        misses = np.stack([each.values - self._expected(each.law) for each in fits], axis=1)
+        noise, trained = _rms(misses), _rms(np.array([each.law.noise for each in fits]))
+        spread = _rms(np.array([each.law.spread for each in fits]))
         # The differences of white noise are greater than it by the root of 2.
         is_white = 1.2 < _rms(np.diff(misses, axis=0)) / noise < 1.6
-        signal = np.stack([self._expected(each.law) for each in readings], axis=1)
+        signal = np.stack([self._expected(each.law) for each in fits], axis=1)
         signal -= np.nanmean(signal, axis=0)
         is_white &= abs(np.nanmean(misses * signal)) < 0.4 * noise * _rms(signal)
-        if not is_white or noise < max(2 * trained, _SLACK * spread) or readings[0].law.is_target:
+        if not is_white or noise < max(2 * trained, _SLACK * spread) or fits[0].law.is_target:
             return []
-        return [dataclasses.replace(each, form=NOISY, amount=noise) for each in readings]
+        return [dataclasses.replace(each, form=NOISY, amount=noise) for each in fits]
 
-    def _clipped(self, readings: Sequence[Reading]) -> list[Reading]:
+    def _clipped(self, fits: Sequence[Fit]) -> list[Fit]:
         found = []
-        for each in readings:
+        for each in fits:
             low, high = np.nanmin(each.values), np.nanmax(each.values)
             misses = (each.values - self._expected(each.law, at).clip(low, high) for at in (0, 1))
             is_limit = low < high or low != 0
-            if is_limit and each.miss > 1e-3 * each.law.spread + 4 * min(map(_rms, misses)):
+            if is_limit and each.miss > each.law.negligible + 4 * min(map(_rms, misses)):
                 excess = self._expected(each.law) - each.values
                 side = float(np.sign(excess[np.nanargmax(np.abs(excess))]))
                 found.append(dataclasses.replace(each, form=CLIPPED, amount=side))
         # A single number that stays put is also the expected one, clipped to its own range.
         return found if any(map(_moves, found)) else []
 
-    def _held(self, readings: Sequence[Reading]) -> list[Reading]:
-        changes = np.diff(np.stack([each.values for each in readings], axis=1), axis=0)
+    def _held(self, fits: Sequence[Fit]) -> list[Fit]:
+        changes = np.diff(np.stack([each.values for each in fits], axis=1), axis=0)
         changes = changes[np.isfinite(changes).any(axis=1)]
         is_new = np.nan_to_num(changes).any(axis=1)
-        if len(readings) < 2 or not len(changes) or not 0 < is_new.mean() < 0.7:
+        if len(fits) < 2 or not len(changes) or not 0 < is_new.mean() < 0.7:
             return []
-        return [dataclasses.replace(r, form=HELD, amount=1 / is_new.mean()) for r in readings]
+        return [dataclasses.replace(r, form=HELD, amount=1 / is_new.mean()) for r in fits]
 
-    def _filtered(self, readings: Sequence[Reading]) -> list[Reading]:
+    def _filtered(self, fits: Sequence[Fit]) -> list[Fit]:
         """Fits one filter to the whole term: of its last value, or of its last few inputs."""
-        for lags, memory, at in itertools.product((1, 2, 3, 5), (1, 0), (0, 1)):
-            blocks = []
-            for each in readings:
-                expected = self._expected(each.law, at)
-                inputs = [earlier(expected, lag) for lag in range(lags)]
-                block = np.stack([*inputs, *[earlier(each.values, 1)] * memory, each.values], 1)
-                block = block[(self._age >= max(lags - 1, 1)) & np.isfinite(block).all(axis=1)]
-                blocks += [block - block.mean(axis=0)] if len(block) else []
-            rows = np.concatenate(blocks or [np.zeros((0, 2))])
-            if lags + memory < 2 or len(rows) - len(blocks) < 2 * (lags + memory) + 2:
-                continue
-            weights = np.linalg.lstsq(rows[:, :-1], rows[:, -1])[0]
-            plain = np.linalg.lstsq(rows[:, :1], rows[:, -1])[0]
-            miss = _rms(rows[:, -1] - rows[:, :-1] @ weights)
+        for lags, memory in itertools.product((1, 2, 3, 5), (1, 0)):
+            tried = (self._filter(fits, lags, memory, at) for at in (0, 1) if lags + memory > 1)
+            left, weights = min(tried, key=lambda each: each[0], default=(1, np.zeros(1)))
             last = float(weights[-1]) if memory else 0.0
-            if miss < 0.1 * _rms(rows[:, -1] - rows[:, :1] @ plain) and -0.05 < last < 0.999:
+            if left < 0.1 and -0.05 < last < 0.999:
                 delay = weights[:lags] @ np.arange(lags) / weights[:lags].sum() + last / (1 - last)
                 changes = {"smoothing": last if lags == 1 else None, "amount": float(delay)}
-                return [dataclasses.replace(r, form=FILTERED, **changes) for r in readings]
+                return [dataclasses.replace(r, form=FILTERED, **changes) for r in fits]
         return []
 
-    def _noisy(self, readings: Sequence[Reading]) -> list[Reading]:
+    def _filter(
+        self, fits: Sequence[Fit], lags: int, memory: int, at: int
+    ) -> tuple[float, np.ndarray]:
+        """Returns the share that a filter leaves of what a plain factor misses, and its weights."""
+        blocks = []
+        for each in fits:
+            inputs = [earlier(self._expected(each.law, at), lag) for lag in range(lags)]
+            block = np.stack([*inputs, *[earlier(each.values, 1)] * memory, each.values], 1)
+            block = block[(self._age >= max(lags - 1, 1)) & np.isfinite(block).all(axis=1)]
+            blocks += [block - block.mean(axis=0)] if len(block) else []
+        if sum(len(each) - 1 for each in blocks) < 2 * (lags + memory) + 2:
+            return 1.0, np.zeros(1)
+        given, seen = np.split(np.concatenate(blocks), [-1], axis=1)
+        weights, plain = (np.linalg.lstsq(each, seen)[0] for each in (given, given[:, :1]))
+        misses = _rms(seen - given @ weights), _rms(seen - given[:, :1] @ plain)
+        return misses[0] / (misses[1] + 1e-30), weights[:, 0]
+
+    def _noisy(self, fits: Sequence[Fit]) -> list[Fit]:
         """Takes the quantity that fits the whole term best, if it leaves only training's noise."""
-        table = self._table(np.stack([each.values for each in readings], axis=1))
-        laws, numbers = [each.law for each in readings], np.arange(len(readings))
+        table = self._table(np.stack([each.values for each in fits], axis=1))
+        laws, numbers = [each.law for each in fits], np.arange(len(fits))
         own = np.array(
             [min(self._own(law), key=table.noise[at].__getitem__) for at, law in enumerate(laws)]
         )
@@ -379,11 +388,11 @@ class Fitter:
         allowed = [max(ratio, 1) * (_NOISE * law.noise + 0.02 * law.spread) for law in laws]
         if not _rms(table.noise[numbers, best] / allowed) <= 1:
             return []
-        return [self._fitted(each, table, at, int(best[at])) for at, each in enumerate(readings)]
+        return [self._fitted(each, table, at, int(best[at])) for at, each in enumerate(fits)]
 
 
-def _moves(reading: Reading) -> bool:
-    return bool(np.nanmax(reading.values) > np.nanmin(reading.values))
+def _moves(fit: Fit) -> bool:
+    return bool(np.nanmax(fit.values) > np.nanmin(fit.values))
 
 
 def _rms(values: np.ndarray) -> float:

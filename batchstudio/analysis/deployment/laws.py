@@ -33,6 +33,7 @@ class Law:
         spread: The number's standard deviation, with its noise.
         span: Its lowest and highest value.
         smoothing: The weight of its last value in its next one.
+        turns: If it is a clock's sine or cosine, the least and the most that it turns in a step.
     """
 
     index: int
@@ -52,11 +53,17 @@ class Law:
     centre: float = 0.0
     level_error: float = 0.0
     smoothing: float = 0.0
+    turns: tuple[float, float] | None = None
 
     @property
     def unit(self) -> float:
         """The size in this number of one unit of what it stands for, such as one radian."""
         return 1.0 if self.is_target else abs(self.scale)
+
+    @property
+    def negligible(self) -> float:
+        """A miss that says nothing, since the law itself is known no better."""
+        return 2e-3 * self.spread + _SURE * self.level_error
 
     @property
     def is_checkable(self) -> bool:
@@ -108,7 +115,22 @@ def of_inputs(pair: Pair, rows: Excerpt, channels: Sequence[str]) -> list[Law]:
                 centre=(means[at] - each.offset) / each.scale,
                 level_error=level_error,
             )
+    whole = np.where((rows.age > 0)[..., None], np.dstack([rows[n] for n in channels]), np.nan)
+    for at in (law.index for law in laws if not law.quantity):
+        if turns := [turn for each in whole[..., at].T if (turn := turn_of(each))]:
+            laws[at] = dataclasses.replace(laws[at], turns=(min(turns), max(turns)))
     return _with_shared_scales(laws)
+
+
+def turn_of(values: np.ndarray) -> float | None:
+    """Returns the share of a period by which a sine goes on in a row, or None if it is no sine."""
+    with np.errstate(all="ignore"):
+        cosines = ((values[2:] + values[:-2]) / (2 * values[1:-1]))[np.abs(values[1:-1]) > 0.1]
+    cosines = cosines[np.abs(cosines) < 1 - 1e-5]
+    turns = np.arccos(cosines) / (2 * np.pi)
+    if len(turns) < 5 or np.isclose(turns, np.median(turns), 2e-3).mean() < 0.7:
+        return None
+    return float(np.median(turns))
 
 
 def _with_shared_scales(laws: list[Law]) -> list[Law]:
@@ -121,6 +143,9 @@ def _with_shared_scales(laws: list[Law]) -> list[Law]:
         is_shared = np.abs(scales - scales[errors.argmin()]) < _SURE * errors + 1e-4 * abs(scales)
         weights = is_shared / errors**2
         shared, error = weights @ scales / weights.sum(), weights.sum() ** -0.5
+        # People choose round scales.
+        rounded = (float(f"{shared:.{digits}g}") for digits in range(1, 18))
+        shared = next(each for each in rounded if abs(each - shared) <= 3 * error)
         for law in (each for each, shares in zip(group, is_shared, strict=True) if shares):
             offset = law.offset + (law.scale - shared) * law.centre
             laws[law.index] = dataclasses.replace(

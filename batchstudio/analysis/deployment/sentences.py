@@ -12,7 +12,7 @@ import numpy as np
 from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING
 from batchstudio.analysis.deployment import fitting
 from batchstudio.analysis.deployment.candidates import MISREADINGS, OWN_SENSOR
-from batchstudio.analysis.deployment.fitting import Column, Reading
+from batchstudio.analysis.deployment.fitting import Candidate, Fit
 from batchstudio.analysis.deployment.laws import Law
 from batchstudio.analysis.deployment.pair import short
 from batchstudio.analysis.meaning import quantities
@@ -75,7 +75,7 @@ class Said(NamedTuple):
     severity: str = WARNING
 
 
-def of(kind: str, group: Sequence[Reading], every: Sequence[Reading], timing: Timing) -> Said:
+def of(kind: str, group: Sequence[Fit], every: Sequence[Fit], timing: Timing) -> Said:
     """Describes the numbers of one mistake. `every` has all the numbers."""
     return getattr(_Mistake(group, every, timing), kind)()
 
@@ -106,7 +106,7 @@ def _term(quantity: str) -> str:
     return f"{words}, {MISREADINGS[misreading]}" if misreading else words
 
 
-def _number(of: Law | Column) -> str:
+def _number(of: Law | Candidate) -> str:
     if of.quantity in OF_JOINTS:
         return f"{short(of.part)}'s {OF_JOINTS[of.quantity]}"
     return _term(of.quantity) + f" ({of.part})" * bool(of.part)
@@ -116,8 +116,8 @@ def _placed(law: Law) -> str:
     return subject([law]) if law.is_target else f"{_number(law)} in {law.place}"
 
 
-def _held(reading: Reading) -> Law | Column:
-    return reading.column or reading.law
+def _held(fit: Fit) -> Law | Candidate:
+    return fit.column or fit.law
 
 
 def _is_mirror(first: str, second: str, words: Sequence[Sequence[str]]) -> bool:
@@ -132,7 +132,7 @@ def _is_mirror(first: str, second: str, words: Sequence[Sequence[str]]) -> bool:
 class _Mistake:
     """Each public method describes the mistakes whose topics begin with its name."""
 
-    def __init__(self, group: Sequence[Reading], every: Sequence[Reading], timing: Timing) -> None:
+    def __init__(self, group: Sequence[Fit], every: Sequence[Fit], timing: Timing) -> None:
         self._group, self._first, self._dt = group, group[0], timing.dt
         self._inputs = [each for each in every if not each.law.is_target]
         self._subject = subject([each.law for each in group])
@@ -174,6 +174,11 @@ class _Mistake:
             each.column.quantity if each.column else "" if each.law in moved else each.law.quantity
             for each in self._inputs
         ]
+        # A command does not follow the state, so it is known only by the room that is left for it.
+        (command, *_) = [name for name in trained if name.startswith(quantities.COMMAND)] or [""]
+        room = [at for at, name in enumerate(own) if name == command or (not name and trained[at])]
+        if len(room) == trained.count(command):
+            own = [command if at in room else name for at, name in enumerate(own)]
         orders = [[n for n, _ in itertools.groupby(filter(None, each))] for each in (trained, own)]
         by_frame = [len(each) >= 1.5 * len({*each}) for each in orders]
         there = _placed(first.law) if first.law.quantity else f"something else in {first.law.place}"
@@ -187,8 +192,8 @@ class _Mistake:
         else:
             before, after = (", ".join(dict.fromkeys(each)) for each in orders)
             text += (
-                f"The terms are in another order. Training has {before}. Of those that can be "
-                f"recognised, the deployment has {after}."
+                f"The terms are in another order. Training has {before}. The deployment has "
+                f"{after}."
             )
         return Said(text, *orders, FAULT)
 
@@ -243,7 +248,9 @@ class _Mistake:
             f"The sign of {_placed(first.law)} is flipped: its scale is {first.scale:.3g} in the "
             f"deployment, and {first.law.scale:.3g} in training."
         )
-        text += f" That holds for {self._parts}, in {self._subject}." * (len(self._group) > 1)
+        if len(self._group) > 1:
+            has_names = all(each.law.is_target for each in self._group)
+            text += f" That holds for {f'{self._parts}, in ' * (not has_names)}{self._subject}."
         return Said(text, first.law.scale, first.scale, FAULT)
 
     def scale(self) -> Said:
@@ -272,6 +279,7 @@ class _Mistake:
             f"{trained:z.2f} in training. The offset differs for {self._parts}, in "
             f"{joined(sides)}. Use training's default pose, {_SEE_INFO}."
         )
+        text += " The script seems to leave it out there." * bool(abs(own) < 0.03)
         return Said(text, trained, own, FAULT if abs(own - trained) > 0.1 else WARNING)
 
     def offset(self) -> Said:

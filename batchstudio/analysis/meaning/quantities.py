@@ -125,8 +125,10 @@ def motions(rows: Excerpt) -> tuple[Motion, Motion]:
         pose, step = before[..., model.jnt_qposadr[joint] :], qvel[..., model.jnt_dofadr[joint] :]
         pose[..., :3] -= timestep * step[..., :3]
         real, axis, turn = pose[..., 3:4], pose[..., 4:7], -timestep / 2 * step[..., 3:6]
+        angle = np.linalg.norm(turn, axis=2, keepdims=True)
+        turn = turn * np.sinc(angle / np.pi)
         change = -(axis * turn).sum(axis=2, keepdims=True), real * turn + np.cross(axis, turn)
-        pose[..., 3:7] += np.dstack(change)
+        pose[..., 3:7] = np.cos(angle) * pose[..., 3:7] + np.dstack(change)
     stale = Motion(before, qvel - timestep * qacc, timestep / rows.origin.dt)
     return Motion(qpos, qvel, 0.0), stale
 
