@@ -50,7 +50,7 @@ class Drive(NamedTuple):
     misuse: str = ""
 
 
-class _Gains(NamedTuple):
+class _PdFit(NamedTuple):
     miss: float
     kp: float
     kd: float
@@ -107,7 +107,7 @@ def _of_script(model: mujoco.MjModel, rows: Excerpt, joint: int, force: np.ndarr
         stale = q - model.opt.timestep * qvel[:, dof], before[:, dof]
         return np.stack([q, qvel[:, dof]], axis=1), np.stack(stale, axis=1)
 
-    def laws(of: int) -> Iterator[tuple[_Gains, np.ndarray, np.ndarray | None]]:
+    def laws(of: int) -> Iterator[tuple[_PdFit, np.ndarray, np.ndarray | None]]:
         """Yields fits, each with the states that the first and the last physics step read."""
         fresh, stale = states(of)
         if not is_slow:
@@ -120,8 +120,8 @@ def _of_script(model: mujoco.MjModel, rows: Excerpt, joint: int, force: np.ndarr
                 for column in earlier(action, lag).T:
                     yield _fit(known, np.c_[read, column, 1 + 0 * column]), read, None
 
-    def best(of: int) -> tuple[_Gains, np.ndarray, np.ndarray | None]:
-        found = _Gains(np.inf, 0, 0), qvel, None
+    def best(of: int) -> tuple[_PdFit, np.ndarray, np.ndarray | None]:
+        found = _PdFit(np.inf, 0, 0), qvel, None
         for each in laws(of):
             found = each if each[0].miss < found[0].miss else found
             if found[0].miss < _EXACT:
@@ -145,17 +145,17 @@ def _of_script(model: mujoco.MjModel, rows: Excerpt, joint: int, force: np.ndarr
     return Drive(targets, kp, kd, is_slow, follows)
 
 
-def _fit(force: np.ndarray, columns: np.ndarray) -> _Gains:
+def _fit(force: np.ndarray, columns: np.ndarray) -> _PdFit:
     """Regresses a force on a position, a velocity and any further columns."""
     is_known = np.isfinite(force) & np.isfinite(columns).all(axis=1)
     force, columns = force[is_known], columns[is_known]
     if len(force) < columns.shape[1] + 2 or not force.std():
-        return _Gains(np.inf, 0, 0)
+        return _PdFit(np.inf, 0, 0)
     weights = np.linalg.lstsq(columns, force)[0]
     miss = np.linalg.norm(force - columns @ weights) / np.sqrt(len(force) - columns.shape[1])
     # With few rows, a wrong law can come close by chance.
     miss = miss / force.std() if len(force) >= 30 or miss < _EXACT * force.std() else np.inf
-    return _Gains(float(miss), -float(weights[0]), -float(weights[1]))
+    return _PdFit(float(miss), -float(weights[0]), -float(weights[1]))
 
 
 def findings(

@@ -225,9 +225,11 @@ class Fitter:
         """Explains the rest of a term's numbers."""
         left = [r for r in term if r.form == UNEXPLAINED and r.law.is_checkable]
         left = [r for r in left if np.isfinite(r.values - self._expected(r.law)).sum() >= _MIN_ROWS]
-        attempts = [self._clipped, self._held, self._filtered, self._rotated, self._slewed]
+        attempts = [self._clipped, self._held, self._filtered, self._slewed]
         attempts += [self._within_noise, self._noisy] if has_noise else [self._between_limits]
-        explained: dict[Law, Fit] = {}
+        # A turn about one axis leaves that number as it is, so it takes the whole term.
+        explained = {each.law: each for each in self._rotated(term)} if left else {}
+        left = [each for each in left if each.law not in explained]
         for attempt in [*attempts, self._drowned]:
             if any(_moves(each) and each.miss > each.law.negligible for each in left):
                 explained |= {each.law: each for each in attempt(left)}
