@@ -17,7 +17,7 @@ from batchstudio.history.origin import SETTINGS, IncidentMark
 from batchstudio.history.recording import files, writer
 from batchstudio.history.runs.run_folder import INCIDENT, SavedClip, SavedSetup
 from batchstudio.history.store import Store
-from batchstudio.probe.disk_queue import DiskQueue, DiskJob, Lane
+from batchstudio.probe.disk_queue import DiskJob, DiskQueue, Lane
 from batchstudio.probe.faults import Faults
 from batchstudio.probe.run_writer import QueuedClip, RunWriter
 from batchstudio.probe.tags import Tagger

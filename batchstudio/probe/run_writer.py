@@ -21,7 +21,7 @@ from batchstudio.history.recording import files, writer
 from batchstudio.history.runs import run_folder
 from batchstudio.history.runs.run_folder import CLIPS, INCIDENT, End, Entry, FirstStep, SavedClip
 from batchstudio.probe import run_start
-from batchstudio.probe.disk_queue import DiskQueue, DiskJob, Lane
+from batchstudio.probe.disk_queue import DiskJob, DiskQueue, Lane
 from batchstudio.probe.faults import LOG, Faults
 from batchstudio.probe.run_space import RunSpace
 from batchstudio.probe.run_start import LogFolder

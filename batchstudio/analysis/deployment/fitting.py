@@ -96,7 +96,7 @@ class Fit:
 class _Table(NamedTuple):
     """The regressions of some numbers on every column, each as `[numbers, columns]`."""
 
-    count: np.ndarray
+    rows: np.ndarray
     scale: np.ndarray
     offset: np.ndarray
     noise: np.ndarray
@@ -174,7 +174,7 @@ class Fitter:
             is_own = np.isin(np.arange(len(self.columns)), self._own(law))
             # Near its extreme, gravity's z is a linear function of several other numbers.
             is_clear = _spread(seen[:, at]) > _MIN_MOTION * np.nan_to_num(_rms(seen[:, at]))
-            table.is_exact[at] &= is_own | (is_clear & (table.count[at] >= _MIN_ROWS_OF_ANOTHER))
+            table.is_exact[at] &= is_own | (is_clear & (table.rows[at] >= _MIN_ROWS_OF_ANOTHER))
         is_plain = np.isclose(table.scale, np.array([law.scale for law in laws])[:, None], 0.1)
         is_plain |= self._names == laws[0].quantity
         # Several quantities share single numbers, so the one that gives most of the term wins.
@@ -365,8 +365,8 @@ class Fitter:
         own = np.array(
             [min(self._own(law), key=table.noise[at].__getitem__) for at, law in enumerate(laws)]
         )
-        rows = table.count[numbers, own][:, None]
-        gains = np.minimum(rows, table.count) * np.log(
+        rows = table.rows[numbers, own][:, None]
+        gains = np.minimum(rows, table.rows) * np.log(
             table.noise[numbers, own][:, None] / table.noise
         )
         gains = np.nan_to_num(gains, nan=-np.inf, neginf=-np.inf)

@@ -195,7 +195,7 @@ class _Mistake:
                 f"The terms are in another order. Training has {before}. The deployment has "
                 f"{after}."
             )
-        return Said(text, *orders, FAULT)
+        return Said(text, orders[0], orders[1], FAULT)
 
     def history(self) -> Said:
         law = self._first.law
