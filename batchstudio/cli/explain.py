@@ -60,6 +60,10 @@ def run(parsed: argparse.Namespace) -> int:
         print(json_text.for_output([dataclasses.asdict(each) for each in found]))
     elif isinstance(source, Run):
         print_report(source, found, sys.stdout)
+    elif training is not None:
+        if all(each.severity == NOTE for each in found):
+            errors.say("No mismatch in what could be checked.", sys.stdout)
+        print_findings(found, {}, sys.stdout)
     else:
         envs = source.num_envs if parsed.env is None else 1
         print_findings(found, {"env": envs, "step": len(source.steps)}, sys.stdout)

@@ -21,7 +21,7 @@ from batchstudio.history.schema import state
 _MAX_CLIPS = 4
 # A mismatch is only a symptom if one of these is found too.
 _CAUSES = {
-    "action/gains": ("joints",),
+    "action/order_of_gains": ("joints",),
     "sign/joints": ("model/axis",),
     "default_pose": ("model/zero",),
     "clock": ("rate", "terms"),

@@ -23,6 +23,7 @@ from batchstudio.history.schema import channels, labels, state
 # The first calls show a mistake as well as any, and the robot has not yet tumbled.
 _MAX_ROWS = 200
 _ROWS_FOR_A_CALL = 50
+_SAME_ZERO = 0.075
 OWN_SENSOR = "the sensor "
 WRONG_ORDER = "with the quaternion's numbers in another order"
 MISREADINGS = {
@@ -32,6 +33,7 @@ MISREADINGS = {
     "twice": "rotated into the base's frame although it was in that frame already",
     "heading": "in a level frame that only turns with the base's heading",
     "difference": "as the difference of two positions",
+    "gravity": "turned into projected gravity",
     "tanh": "squashed by a tanh",
 }
 """A misread quantity is called `NAME:KEY`. These are the words for each key."""
@@ -53,8 +55,10 @@ class Calls:
         self.conventions = dict.fromkeys(pair.joints, (1.0, 0.0))
         if pair.joints:
             both = links.overlaid(pair)
+            # A task may draw its joints' zeros, to stand for the errors of encoders.
+            zeros = both.zeros * (np.abs(both.zeros) > _SAME_ZERO)
             self.conventions = dict(
-                zip(pair.joints, zip(both.signs, both.zeros, strict=True), strict=True)
+                zip(pair.joints, zip(both.signs, zeros, strict=True), strict=True)
             )
         steps = np.asarray(store.steps[: _MAX_ROWS * (_ROWS_FOR_A_CALL if self.logged else 1)])
         rows = store.request(steps, np.zeros(1, int)).result()
@@ -131,29 +135,40 @@ class Calls:
             return False
         return not self.logged or needed in self.logged
 
-    def of_actions(self, names: Sequence[str]) -> list[Quantity]:
-        """Returns the policy's outputs under their names, if it has as many as in training."""
-        if "action" not in self.own or self.own["action"].shape[2] != len(names):
-            return []
-        action = self.own["action"]
-        squashed = Quantity(f"{quantities.ACTION}:tanh", names, np.tanh(action))
-        return [Quantity(quantities.ACTION, names, action), squashed]
+    def candidates(self, action_names: Sequence[str]) -> list[Quantity]:
+        """Returns all that an input may hold, with the sensors of the deployment's own model."""
+        sensors = [q._replace(name=OWN_SENSOR + q.name) for q in _of_sensors(self.own)]
+        return [*of_actions(self.own, action_names), *of_state(self.translated), *sensors]
 
-    def of_state(self) -> list[Quantity]:
-        """Returns those of the robot's state, the likeliest first."""
-        rows = self.translated
-        now, stale = quantities.motions(rows)
-        found = [q for q in quantities.of_rows(rows) if not q.name.startswith(_NOT_OF_THE_STATE)]
-        found += quantities.of_joints(rows, stale)
-        vectors = [each for each in found if each.name in (GRAVITY, LIN_VEL, ANG_VEL)]
-        found += [*_misread(rows, now, vectors), *_misread(rows, stale, vectors)]
-        for each in [q for q in found if q.name == quantities.JOINT_POS and not q.lag]:
-            rate = (each.values - earlier(each.values, 1)) / rows.origin.dt
-            found.append(Quantity(f"{quantities.JOINT_VEL}:difference", each.parts, rate))
-        found += quantities.of_sensors(rows)
-        return found + [
-            q._replace(name=OWN_SENSOR + q.name) for q in quantities.of_sensors(self.own)
-        ]
+
+def of_actions(rows: Excerpt, names: Sequence[str]) -> list[Quantity]:
+    """Returns the policy's outputs under their names, if it has as many as in training."""
+    if "action" not in rows or rows["action"].shape[2] != len(names):
+        return []
+    squashed = Quantity(f"{quantities.ACTION}:tanh", names, np.tanh(rows["action"]))
+    return [Quantity(quantities.ACTION, names, rows["action"]), squashed]
+
+
+def of_state(rows: Excerpt) -> list[Quantity]:
+    """Returns those of the robot's state, the likeliest first."""
+    now, stale = quantities.motions(rows)
+    found = [q for q in quantities.of_rows(rows) if not q.name.startswith(_NOT_OF_THE_STATE)]
+    found += quantities.of_joints(rows, stale)
+    vectors = [each for each in found if each.name in (GRAVITY, LIN_VEL, ANG_VEL)]
+    found += [*_misread(rows, now, vectors), *_misread(rows, stale, vectors)]
+    for each in [q for q in found if q.name == quantities.JOINT_POS and not q.lag]:
+        rate = (each.values - earlier(each.values, 1)) / rows.origin.dt
+        found.append(Quantity(f"{quantities.JOINT_VEL}:difference", each.parts, rate))
+    return found + _of_sensors(rows)
+
+
+def _of_sensors(rows: Excerpt) -> list[Quantity]:
+    """A script may also take gravity from the orientation of any IMU."""
+    found = quantities.of_sensors(rows)
+    for each in [q for q in found if len(q.parts) == 4]:
+        down = -skeleton.rotations(each.values)[..., 2, :]
+        found.append(each._replace(name=f"{each.name}:gravity", parts="xyz", values=down))
+    return found
 
 
 _NOT_OF_THE_STATE = *quantities.INPUTS, "act"

@@ -8,8 +8,17 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from batchstudio.analysis.checks.registry import FAULT, NOTE, Finding, not_examined
-from batchstudio.analysis.deployment import clocks, differences, drives, fitting, laws, sentences
+from batchstudio.analysis.deployment import (
+    candidates,
+    clocks,
+    differences,
+    drives,
+    fitting,
+    laws,
+    sentences,
+)
 from batchstudio.analysis.deployment.candidates import Calls
+from batchstudio.analysis.deployment.evidence import Evidence
 from batchstudio.analysis.deployment.fitting import Fit, Fitter
 from batchstudio.analysis.deployment.laws import Law
 from batchstudio.analysis.deployment.pair import Pair, mismatch, short
@@ -19,11 +28,11 @@ from batchstudio.analysis.meaning import actions, observations, quantities
 from batchstudio.analysis.meaning.actions import ActionMeaning
 from batchstudio.analysis.meaning.excerpt import Excerpt, earlier
 from batchstudio.analysis.wording import counted, listed
-from batchstudio.history.schema import signals
 
 MIN_CALLS = 8
 # Lags are tried up to twice training's longest, and so many steps beyond that.
 _EXTRA_LAGS, _MAX_LAG = 5, 30
+_CERTAIN = fitting.FITTED, fitting.CLOSE, fitting.CONSTANT
 
 
 def findings(pair: Pair, normalisers: Mapping[str, Normaliser]) -> Iterator[Finding]:
@@ -35,23 +44,24 @@ def findings(pair: Pair, normalisers: Mapping[str, Normaliser]) -> Iterator[Find
             f"each side. The deployment has {count}, and training {trained.is_sound.sum()}."
         )
         return
-    notes: list[Finding] = []
-    fits = _of_inputs(pair, calls, trained, normalisers, notes)
+    others: list[Finding] = []
+    fits = _of_inputs(pair, calls, trained, normalisers, others)
     meanings = {
         each.joint: each
-        for each in reversed(actions.of(pair.training))
+        for each in sorted(actions.of(pair.training), key=lambda each: each.index)
         if each.joint is not None and each.joint in pair.joints and each.control != actions.OTHER
     }
-    found = drives.of(pair, calls.own, dict(sorted(meanings.items(), key=lambda e: e[1].index)))
-    driven = {joint: each for joint, each in found.items() if not each.misuse}
-    fits += _of_targets(pair, calls, trained, {j: meanings[j] for j in driven}, driven)
-    fits = _with_unclipped(fits, trained)
+    found = drives.of(pair, calls.own, meanings)
+    targets = _of_targets(pair, calls, trained, meanings, found)
+    if any(each.form == fitting.UNEXPLAINED for each in targets):
+        misfits = _misfits_of_training(pair, trained, meanings)
+        is_unsure = [r.form == fitting.UNEXPLAINED and r.law.index in misfits for r in targets]
+        targets = [_unchecked(r) if u else r for r, u in zip(targets, is_unsure, strict=True)]
+    fits += targets
     yield from differences.findings(fits, _timing(pair, calls))
     yield from drives.findings(pair, meanings, found)
-    yield from notes
-    ticking = clocks.among(fits)
-    yield from clocks.findings(ticking, pair.training.dt, calls.own.origin.dt)
-    yield from _left_out(pair, [each for each in fits if each not in ticking], calls)
+    yield from others
+    yield from _left_out(pair, fits, calls)
 
 
 def _of_inputs(
@@ -59,15 +69,15 @@ def _of_inputs(
     calls: Calls,
     trained: Excerpt,
     normalisers: Mapping[str, Normaliser],
-    notes: list[Finding],
+    others: list[Finding],
 ) -> list[Fit]:
-    own = [name for name in calls.own.names if signals.kind_of(name) == signals.OBS]
+    own = observations.policy_channels(pair.deployment.store)
     read = observations.policy_channels(pair.training.store)
     told = pair.training.store.origin.setup.policy_obs
     read.sort(key=lambda name: next((i for i, t in enumerate(told) if name.startswith(t)), 0))
     if not own or not read:
         side = "Training's" if own else "The deployment's"
-        notes.append(not_examined(f"{side} rows have no observations, so none was examined."))
+        others.append(not_examined(f"{side} rows have no observations, so none was examined."))
         return []
     read = own if {*own} <= {*trained.names} and own != ["obs"] else read
     undone = {name: normalisers.get(name, (0.0, 1.0)) for name in own}
@@ -77,24 +87,41 @@ def _of_inputs(
     if len(expected) != seen.shape[1]:
         text = (
             f"The policy reads {len(expected):,} numbers in training, and {seen.shape[1]:,} in the "
-            "deployment. It is another policy, or this is not its run."
+            "deployment. It is another policy, or not its run, or the two were given in the wrong "
+            "order."
         )
         sizes = {"training": len(expected), "deployment": seen.shape[1]}
-        notes.append(mismatch("size", 1, text, FAULT, **sizes))
+        others.append(mismatch("size", 1, text, FAULT, **sizes))
         return []
     reach = min(2 * math.ceil(max(law.lag for law in expected)) + _EXTRA_LAGS, _MAX_LAG)
-    candidates = [*calls.of_actions(laws.action_names(pair)), *calls.of_state()]
-    fits = Fitter(calls.own, candidates, reach).fits(expected, seen)
-    return [each if _can_judge(each, calls) else _unchecked(each) for each in fits]
+    names = laws.action_names(pair)
+    inputs = np.dstack([trained[name] for name in alike[:1] or read])
+    evidence, fitter = (
+        Evidence(trained, inputs, names),
+        Fitter(calls.own, calls.candidates(names), reach),
+    )
+    fits = evidence.weighed(fitter.fits([*map(evidence.with_filter, expected)], seen))
+    fits = [each if _can_judge(each, pair, calls) else _unchecked(each) for each in fits]
+    inputs[trained.age == 0] = np.nan
+    ticking = clocks.among(fits, inputs)
+    others += clocks.findings(ticking, inputs, pair.training.dt, calls.own.origin.dt)
+    return [each for each in fits if each not in [clock.fit for clock in ticking]]
 
 
-def _can_judge(fit: Fit, calls: Calls) -> bool:
+def _skips_calls(pair: Pair, calls: Calls) -> bool:
+    """Returns whether a log has fewer rows than the policy has calls, so that it shows no lag."""
+    return bool(calls.logged) and calls.own.origin.dt > 1.5 * pair.training.dt
+
+
+def _can_judge(fit: Fit, pair: Pair, calls: Calls) -> bool:
     law = fit.law
     if not law.is_checkable:
         return True
+    if _skips_calls(pair, calls) and (law.quantity == quantities.ACTION or law.lag >= 1):
+        return False
     # Other quantities, such as an acceleration, are computed from the rows only roughly.
     is_core = law.quantity.startswith(("joint_", "base_", quantities.GRAVITY, quantities.ACTION))
-    return calls.knows(law.quantity, law.part) and (is_core or fit.form != fitting.UNEXPLAINED)
+    return calls.knows(law.quantity, law.part) and (is_core or fit.form in _CERTAIN)
 
 
 def _unchecked(fit: Fit) -> Fit:
@@ -108,52 +135,40 @@ def _of_targets(
     meanings: Mapping[int, ActionMeaning],
     found: Mapping[int, drives.Drive],
 ) -> list[Fit]:
-    candidates = calls.of_actions(laws.action_names(pair))
-    if not found or not candidates:
+    found = {joint: each for joint, each in found.items() if not each.misuse}
+    meanings = {joint: meanings[joint] for joint in found}
+    outputs = candidates.of_actions(calls.own, laws.action_names(pair))
+    if not found or not outputs:
         return []
     expected, model = laws.of_targets(pair, trained, meanings), pair.trained_model
-    fitter = Fitter(calls.own, candidates, _EXTRA_LAGS + 3)
+    fitter = Fitter(calls.own, outputs, _EXTRA_LAGS + 3)
     signs, zeros = np.transpose([calls.conventions[joint] for joint in found])
     zeros *= [each.control == actions.POSITION for each in meanings.values()]
     targets = signs * (np.stack([each.targets for each in found.values()], axis=1) - zeros)
     poses = calls.translated["qpos"][:, 0, model.jnt_qposadr[[*found]]]
     is_first = calls.own.age == 0
-    ways = [targets] + [
-        np.where(is_first, np.nan, targets - earlier(v, 1)) for v in (poses, targets)
-    ]
-    absolute, *relative = (fitter.fits(expected, each) for each in ways)
+    # A relative target that has reached the end of its range says nothing of the action.
+    is_inside = (targets > np.nanmin(targets, axis=0)) & (targets < np.nanmax(targets, axis=0))
+    changes = (targets - earlier(each, 1) for each in (poses, targets))
+    ways = [targets, *(np.where(is_inside & ~is_first, each, np.nan) for each in changes)]
     fits = []
-    for meaning, plain, *others in zip(meanings.values(), absolute, *relative, strict=True):
-        added = min(others, key=lambda each: (not each.is_exact, np.nan_to_num(each.miss, nan=1e9)))
-        own, other = (added, plain) if meaning.is_relative else (plain, added)
-        if other.is_exact and not own.is_exact:
-            form = fitting.ABSOLUTE if meaning.is_relative else fitting.RELATIVE
-            own = dataclasses.replace(own, form=form)
+    for each in zip(*(fitter.fits(expected, way) for way in ways), strict=True):
+        own = each[each[0].law.added_to]
+        exact = [way for way, fit in enumerate(each) if fit.is_exact]
+        if exact and not own.is_exact:
+            own = dataclasses.replace(own, form=fitting.RELATIVE, amount=exact[0])
         fits.append(own)
     return fits
 
 
-def _with_unclipped(fits: Sequence[Fit], trained: Excerpt) -> list[Fit]:
-    """Marks the numbers that follow an action beyond the limit at which training clips it."""
-    if "action" not in trained:
-        return list(fits)
-    sizes = np.abs(trained["action"][trained.is_sound])
-    limit = float(np.nanmax(sizes, initial=0))
-    if np.count_nonzero(sizes == limit) < 10:
-        return list(fits)
-
-    def is_beyond(each: Fit) -> bool:
-        if not each.column or (each.column.quantity, each.form) != (
-            quantities.ACTION,
-            fitting.FITTED,
-        ):
-            return False
-        return np.nanmax(np.abs(each.values - each.offset)) > 1.05 * limit * abs(each.scale)
-
-    return [
-        dataclasses.replace(each, form=fitting.UNCLIPPED, amount=limit) if is_beyond(each) else each
-        for each in fits
-    ]
+def _misfits_of_training(
+    pair: Pair, trained: Excerpt, meanings: Mapping[int, ActionMeaning]
+) -> set[int]:
+    """Returns the actuators whose targets do not follow their law even in training's own rows."""
+    itself = Pair(pair.training, pair.clips)
+    calls = Calls(itself)
+    fits = _of_targets(itself, calls, trained, meanings, drives.of(itself, calls.own, meanings))
+    return {each.law.index for each in fits if not each.is_exact and each.relative_miss > 0.02}
 
 
 def _timing(pair: Pair, calls: Calls) -> Timing:
@@ -167,6 +182,8 @@ def _timing(pair: Pair, calls: Calls) -> Timing:
     # mjlab counts the lag of an observation in steps, and that of an actuator in physics steps.
     of_targets = math.ceil(longest(r"actuators.*delay_max_lag$") * step / pair.training.dt)
     of_inputs = longest(r"^observations\.(actor|policy)\..*delay_max_lag$")
+    if _skips_calls(pair, calls):
+        of_inputs = of_targets = math.inf
     # A log does not say whether a row's target was sent before or after that row's call.
     return Timing(dt, slack, of_inputs, of_targets + bool(calls.logged))
 
@@ -187,7 +204,9 @@ def _left_out(pair: Pair, fits: Sequence[Fit], calls: Calls) -> Iterator[Finding
             "or a height scan, so that was not checked."
         )
     if lacking := [law for law in unchecked if law.is_checkable]:
-        yield not_examined(f"The rows were not enough to check {sentences.subject(lacking)}.")
+        yield not_examined(
+            f"The rows do not have what it takes to check {sentences.subject(lacking)}."
+        )
     is_exact = any(each.is_exact and each.law.noise > 1e-4 * each.law.spread for each in fits)
     close = [r.law for r in fits if r.form == fitting.CLOSE and r.miss > 0.05 * r.law.spread]
     if close and is_exact:

@@ -1,6 +1,7 @@
 """Groups the numbers that differ from training into mistakes."""
 
 import collections
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from batchstudio.analysis.checks.registry import FAULT, Finding
 from batchstudio.analysis.deployment import fitting, sentences
 from batchstudio.analysis.deployment.candidates import MISREADINGS, WRONG_ORDER
 from batchstudio.analysis.deployment.fitting import Fit
+from batchstudio.analysis.deployment.laws import Law
 from batchstudio.analysis.deployment.pair import mismatch
 from batchstudio.analysis.deployment.sentences import OF_JOINTS, SMOOTHING, Timing
 from batchstudio.analysis.meaning.quantities import ACTION, JOINT_POS
@@ -29,9 +31,14 @@ def findings(fits: Sequence[Fit], timing: Timing) -> Iterator[Finding]:
     """Yields one finding for each mistake, however many numbers it has changed."""
     groups: _Groups = collections.defaultdict(list)
     trained = {each.law.quantity for each in fits if not each.law.is_target}
+    laws = {(r.law.is_target, r.law.quantity, r.law.part): r.law for r in fits}
     for each in fits:
         for topic in _topics(each, trained, timing):
             groups[topic].append(each)
+            if topic == "joints" and each.column is not None:
+                moved = laws.get((each.law.is_target, each.law.quantity, each.column.part))
+                for other in _beside_the_order(each, moved or each.law):
+                    groups[other].append(each)
     for merge in (_merge_history, _merge_layout, _merge_scales, _merge_quaternion, _merge_vague):
         merge(groups, fits)
     for topic, group in groups.items():
@@ -54,15 +61,18 @@ def _topics(fit: Fit, trained: set[str], timing: Timing) -> Iterator[str]:
     law, column, form = fit.law, fit.column, fit.form
     if form != fitting.FITTED:
         if not _is_as_in_training(fit):
-            topic = fitting.RELATIVE if form == fitting.ABSOLUTE else form
-            yield f"{topic}/{law.quantity}" if form == fitting.CONSTANT else topic
+            yield f"{form}/{law.quantity}" if form == fitting.CONSTANT else form
+        elif form == fitting.FILTERED and abs(fit.scale / law.scale - 1) > _SCALE:
+            yield f"scale/{'action' if law.is_target else law.quantity}"
     elif column is not None and column.quantity != law.quantity:
         name, _, misreading = column.quantity.partition(":")
         if column.quantity in trained and not law.is_target:
             yield "terms"
         elif law.is_checkable:
             key = "order" if MISREADINGS.get(misreading, "").startswith(WRONG_ORDER) else misreading
-            yield f"quantity/{key or ('world' if name.endswith('_world') else law.quantity)}"
+            key = key or ("world" if name.endswith("_world") else law.quantity)
+            is_base = name.startswith(("base_", "joint_", "gravity", ACTION))
+            yield f"quantity/{key if is_base else 'sensor'}"
     elif column is not None and column.part != law.part:
         yield "joints" if law.quantity in OF_JOINTS else "axes"
     elif column is not None:
@@ -95,9 +105,30 @@ def _of_values(fit: Fit, is_elsewhere: bool) -> Iterator[str]:
         yield f"scale/{'action' if law.is_target else law.quantity}"
     elif is_elsewhere and fit.miss > 0.1 * law.spread:
         yield f"quantity/{law.quantity}"
+    elif law.is_clipped and _is_beyond_span(fit):
+        yield "unclipped"
     elif abs(fit.shift) > _OFFSET + _SURE * fit.shift_error:
         is_pose = law.is_target or law.quantity == JOINT_POS
         yield "default_pose" if is_pose else f"offset/{law.quantity}"
+
+
+def _is_beyond_span(fit: Fit) -> bool:
+    low, high = fit.law.span
+    beyond = max(low - np.nanmin(fit.values), np.nanmax(fit.values) - high)
+    return beyond > 0.03 * (high - low) and abs(fit.shift) <= _OFFSET + _SURE * fit.shift_error
+
+
+def _beside_the_order(fit: Fit, moved: Law) -> list[str]:
+    """Returns the topics of a number with another joint's value, as if the order were right.
+
+    A script's scales and default pose may have moved with its joints, or have stayed in place.
+    """
+    laws = [
+        dataclasses.replace(a, scale=b.scale, offset=a.offset * (a.is_target or b.scale / a.scale))
+        for a, b in itertools.product((fit.law, moved), repeat=2)
+    ]
+    topics = [[*_of_values(dataclasses.replace(fit, law=law), False)] for law in laws]
+    return [each for each in topics[0] if each != "unclipped"] if all(topics) else []
 
 
 def _move(groups: _Groups, source: str, target: str, only_inputs: bool = False) -> None:
@@ -120,7 +151,12 @@ def _merge_history(groups: _Groups, fits: Sequence[Fit]) -> None:
 
 def _merge_layout(groups: _Groups, _: Sequence[Fit]) -> None:
     """A term that has moved shifts joints and frames, and puts the command in another's place."""
+    displaced = "scale", "sign", "default_pose", "offset"
+    reordered = {*groups.get("joints", ())} if groups.get("terms") else set()
+    for topic in (each for each in groups if each.startswith(displaced)):
+        groups[topic] = [r for r in groups[topic] if r.law.is_target or r not in reordered]
     displaced = "joints", "axes", "history", "delay", "quantity", fitting.CLIPPED, *_VAGUE
+    displaced += fitting.FILTERED, fitting.ROTATED
     for topic in [*groups] if groups.get("terms") else ():
         if topic.startswith(displaced):
             _move(groups, topic, "terms", only_inputs=True)

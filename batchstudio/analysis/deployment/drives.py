@@ -232,7 +232,8 @@ def _on_gains(
         own_passive = float(
             pair.own_model.dof_damping[pair.own_model.jnt_dofadr[pair.joints[joint]]]
         )
-        active = meaning.kd - np.median(passive)
+        # The meaning of an action that sets a force has no damping, not even the joint's.
+        active = meaning.kd and meaning.kd - np.median(passive)
         # A script's gains may be drawn too, which the rows show only roughly.
         factors = (
             _factors(drawn["actuator_gainprm"][:, meaning.actuator, 0], meaning.in_script),
@@ -264,8 +265,13 @@ def _on_gains(
             next(iter(worst.values())),
             "gains differ" if "kp" in keys else "damping differs",
         )
+        is_reordered = "kp" in worst and all(
+            any(other._replace(value=each.value).error <= _TOLERANCE for other in gains["kp"])
+            for each in wrong["kp"]
+        )
+        topic = "action/order_of_gains" if is_reordered else "action/gains"
         yield mismatch(
-            "action/gains" if "kp" in keys else "model/damping",
+            topic if "kp" in keys else "model/damping",
             max(each.error * (1 if key == "kp" else 0.7) for key, each in worst.items()),
             f"{' '.join(parts)} The {subject} for {names}. Use training's, which "
             "`batchstudio info` lists.",

@@ -19,7 +19,7 @@ from batchstudio.analysis.meaning.quantities import ACTION, Quantity
 
 FITTED, CONSTANT, CLIPPED, FILTERED, HELD = "fitted", "constant", "clip", "filter", "held"
 ROTATED, SLEWED, NOISY = "rotated", "slewed", "noise"
-RELATIVE, ABSOLUTE, UNCLIPPED = "relative", "absolute", "unclipped"
+RELATIVE = "relative"
 CLOSE, UNEXPLAINED, UNCHECKED = "close", "unexplained", "unchecked"
 
 # It takes more rows to believe in another candidate than in training's own.
@@ -54,8 +54,8 @@ class Fit:
         values: The number in each row.
         smoothing: The weight of its last value, if that is all of its filter.
         amount: The steps by which a filter makes it late, or for which it is held; the side at
-            which it is clipped, as a sign; the limit of its change, or of training's actions; the
-            degrees by which its frame is turned; or its noise.
+            which it is clipped, as a sign; the limit of its change; the degrees by which its
+            frame is turned; its noise; or what an action is added to, as `Law.added_to` says it.
     """
 
     law: Law
@@ -109,7 +109,8 @@ class Fitter:
     """Holds each candidate at each lag up to `reach`, with NaN in the rows that lack it."""
 
     def __init__(self, rows: Excerpt, candidates: Sequence[Quantity], reach: int) -> None:
-        self._is_sound, age = rows.is_sound[:, 0], rows.age[:, 0]
+        # A trainer's last row of an episode may have the next one's observation.
+        self._is_sound, age = rows.is_sound[:, 0] & (rows["done"][:, 0, 0] == 0), rows.age[:, 0]
         self._is_log = bool(rows.origin.logged)
         self.columns: list[Candidate] = []
         self._own_columns: dict[Law, np.ndarray] = {}
@@ -225,8 +226,8 @@ class Fitter:
         """Explains the rest of a term's numbers."""
         left = [r for r in term if r.form == UNEXPLAINED and r.law.is_checkable]
         left = [r for r in left if np.isfinite(r.values - self._expected(r.law)).sum() >= _MIN_ROWS]
-        attempts = [self._clipped, self._held, self._filtered, self._slewed]
-        attempts += [self._within_noise, self._noisy] if has_noise else [self._between_limits]
+        attempts = [self._between_limits, self._filtered, self._clipped, self._held, self._slewed]
+        attempts += [self._within_noise, self._noisy] if has_noise else []
         # A turn about one axis leaves that number as it is, so it takes the whole term.
         explained = {each.law: each for each in self._rotated(term)} if left else {}
         left = [each for each in left if each.law not in explained]
@@ -250,12 +251,11 @@ class Fitter:
         seen = np.stack([each.values for each in fits], axis=1)
         is_inside = (seen > np.nanmin(seen, axis=0)) & (seen < np.nanmax(seen, axis=0))
         found = self._exact([each.law for each in fits], np.where(is_inside, seen, np.nan))
-        # Where the rest is as in training, it is the clipping that is not understood.
+        # Where the rest is as in training, the clipping is the only difference.
         return [
             dataclasses.replace(new, miss=old.miss)
             for old, new in zip(fits, found, strict=True)
-            if new.is_exact
-            and (new.miss > 0.03 * new.law.spread or old.miss < 0.1 * new.law.spread)
+            if new.is_exact and new.miss > 0.03 * new.law.spread + new.law.negligible
         ]
 
     def _rotated(self, fits: Sequence[Fit]) -> list[Fit]:
@@ -314,7 +314,11 @@ class Fitter:
             low, high = np.nanmin(each.values), np.nanmax(each.values)
             misses = (each.values - self._expected(each.law, at).clip(low, high) for at in (0, 1))
             is_limit = low < high or low != 0
-            if is_limit and each.miss > each.law.negligible + 4 * min(map(_rms, misses)):
+            if (
+                is_limit
+                and not each.law.smoothing
+                and each.miss > each.law.negligible + 4 * min(map(_rms, misses))
+            ):
                 excess = self._expected(each.law) - each.values
                 side = float(np.sign(excess[np.nanargmax(np.abs(excess))]))
                 found.append(dataclasses.replace(each, form=CLIPPED, amount=side))
@@ -338,7 +342,12 @@ class Fitter:
             if left < 0.1 and -0.05 < last < 0.999:
                 delay = weights[:lags] @ np.arange(lags) / weights[:lags].sum() + last / (1 - last)
                 changes = {"smoothing": last if lags == 1 else None, "amount": float(delay)}
-                return [dataclasses.replace(r, form=FILTERED, **changes) for r in fits]
+                gain = float(weights[:lags].sum() / (1 - last))
+                return [
+                    dataclasses.replace(r, form=FILTERED, scale=gain * r.law.scale, **changes)
+                    for r in fits
+                    if 0 < delay < 100 and gain > 0
+                ]
         return []
 
     def _filter(

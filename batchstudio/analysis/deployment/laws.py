@@ -12,6 +12,7 @@ from batchstudio.analysis.meaning import actions, observations, quantities
 from batchstudio.analysis.meaning.actions import ActionMeaning
 from batchstudio.analysis.meaning.excerpt import Excerpt, earlier
 
+ADDED_TO = "the default pose", "the joint's position", "the last target"
 _SURE = 5.0  # standard errors
 
 
@@ -33,7 +34,8 @@ class Law:
         spread: The number's standard deviation, with its noise.
         span: Its lowest and highest value.
         smoothing: The weight of its last value in its next one.
-        turns: If it is a clock's sine or cosine, the least and the most that it turns in a step.
+        is_clipped: Whether training is seen to clip it at the ends of its `span`.
+        added_to: For a target, which of `ADDED_TO` the scaled action is added to.
     """
 
     index: int
@@ -53,7 +55,8 @@ class Law:
     centre: float = 0.0
     level_error: float = 0.0
     smoothing: float = 0.0
-    turns: tuple[float, float] | None = None
+    is_clipped: bool = False
+    added_to: int = 0
 
     @property
     def unit(self) -> float:
@@ -114,23 +117,10 @@ def of_inputs(pair: Pair, rows: Excerpt, channels: Sequence[str]) -> list[Law]:
                 scale_error=abs(each.scale) * level_error / motion,
                 centre=(means[at] - each.offset) / each.scale,
                 level_error=level_error,
+                is_clipped=each.clip is not None
+                or (term.quantity == quantities.ACTION and _is_clipped(rows["action"])),
             )
-    whole = np.where((rows.age > 0)[..., None], np.dstack([rows[n] for n in channels]), np.nan)
-    for at in (law.index for law in laws if not law.quantity):
-        if turns := [turn for each in whole[..., at].T if (turn := turn_of(each))]:
-            laws[at] = dataclasses.replace(laws[at], turns=(min(turns), max(turns)))
     return _with_shared_scales(laws)
-
-
-def turn_of(values: np.ndarray) -> float | None:
-    """Returns the share of a period by which a sine goes on in a row, or None if it is no sine."""
-    with np.errstate(all="ignore"):
-        cosines = ((values[2:] + values[:-2]) / (2 * values[1:-1]))[np.abs(values[1:-1]) > 0.1]
-    cosines = cosines[np.abs(cosines) < 1 - 1e-5]
-    turns = np.arccos(cosines) / (2 * np.pi)
-    if len(turns) < 5 or np.isclose(turns, np.median(turns), 2e-3).mean() < 0.7:
-        return None
-    return float(np.median(turns))
 
 
 def _with_shared_scales(laws: list[Law]) -> list[Law]:
@@ -182,6 +172,14 @@ def of_targets(pair: Pair, rows: Excerpt, meanings: Mapping[int, ActionMeaning])
                 scale=meaning.scale,
                 offset=meaning.offset,
                 smoothing=meaning.smoothing,
+                is_clipped=_is_clipped((targets - meaning.offset) / meaning.scale),
+                added_to=meaning.is_relative + meaning.accumulates,
             )
         )
     return laws
+
+
+def _is_clipped(action: np.ndarray) -> bool:
+    """Returns whether actions often stop at one size on both sides, as no joint's range has it."""
+    size = np.nanmax(np.abs(action), initial=0)
+    return size > 0 and all(np.isclose(action, end, 1e-3).sum() >= 3 for end in (size, -size))

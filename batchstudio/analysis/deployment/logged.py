@@ -216,7 +216,10 @@ class _LogFitter:
         busiest = steps[:, np.count_nonzero(steps, axis=0).argmax()]
         # While the robot stands still, the log's rounding hides most changes.
         is_clear = busiest[busiest > 0] > 5 * steps[steps > 0].min(initial=np.inf)
-        intervals = np.sort(np.diff(self._time[1:][busiest > 0])[is_clear[1:] & is_clear[:-1]])
+        # A change may have been lost where rows are missing.
+        gaps = np.cumsum(np.diff(self._time) > 1.5 * np.median(np.diff(self._time)))[busiest > 0]
+        is_usable = is_clear[1:] & is_clear[:-1] & (np.diff(gaps) == 0)
+        intervals = np.sort(np.diff(self._time[1:][busiest > 0])[is_usable])
         if len(intervals) < _MIN_CHANGES:
             yield not_examined(
                 "The control rate was not examined: the log's targets hardly change."

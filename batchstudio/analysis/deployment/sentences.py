@@ -13,7 +13,7 @@ from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING
 from batchstudio.analysis.deployment import fitting
 from batchstudio.analysis.deployment.candidates import MISREADINGS, OWN_SENSOR
 from batchstudio.analysis.deployment.fitting import Candidate, Fit
-from batchstudio.analysis.deployment.laws import Law
+from batchstudio.analysis.deployment.laws import ADDED_TO, Law
 from batchstudio.analysis.deployment.pair import short
 from batchstudio.analysis.meaning import quantities
 from batchstudio.analysis.meaning.quantities import ACTION, ANG_VEL, GRAVITY, JOINT_POS, LIN_VEL
@@ -114,6 +114,11 @@ def _number(of: Law | Candidate) -> str:
 
 def _placed(law: Law) -> str:
     return subject([law]) if law.is_target else f"{_number(law)} in {law.place}"
+
+
+def _is_nearby(quantity: str, law: Law) -> bool:
+    """Returns whether a quantity may be the law's own, from an IMU in a slightly other place."""
+    return quantity == law.quantity or quantity.startswith(OWN_SENSOR)
 
 
 def _held(fit: Fit) -> Law | Candidate:
@@ -224,9 +229,9 @@ class _Mistake:
             trained, words = (f"{trained} at {each}" for each in sites)
         elif law.quantity in (GRAVITY, LIN_VEL, ANG_VEL):
             trained += ", in the base's frame,"
-        if own == law.quantity or own.startswith(OWN_SENSOR):
+        if own == law.quantity or own.partition(":")[0] not in _TERMS:
             is_slight = all(r.miss < r.law.noise + 0.3 * r.law.spread for r in self._group)
-            severity = NOTE if is_slight else WARNING
+            severity = NOTE if is_slight and _is_nearby(own, law) else WARNING
         where = places(r.law.index for r in self._group if r.law.quantity == law.quantity)
         text = f"Training has {trained} in {where}, and the deployment has {words}."
         if self._worst.law.is_target:
@@ -329,12 +334,13 @@ class _Mistake:
         return Said(text, trained, own)
 
     def unclipped(self) -> Said:
-        own = max(np.nanmax(np.abs(r.values - r.offset)) / abs(r.scale) for r in self._group)
-        text = (
-            f"Training clips the actions at {self._first.amount:.3g}, and the deployment does not. "
-            f"They reach {own:.3g} there. That shows in {self._subject}."
-        )
-        return Said(text, self._first.amount, own)
+        law, values = self._worst.law, self._worst.values
+        is_high = np.nanmax(values) - law.span[1] > law.span[0] - np.nanmin(values)
+        own, trained = (np.nanmax if is_high else np.nanmin)(values), law.span[int(is_high)]
+        text = f"Training clips {law.place if law.is_target else _placed(law)} at {trained:.3g}"
+        text += f", which is an action of {(trained - law.offset) / law.scale:.3g}" * law.is_target
+        text += f". The deployment does not, and reaches {own:.3g}. That shows in {self._subject}."
+        return Said(text, trained, own)
 
     def slewed(self) -> Said:
         text = (
@@ -353,13 +359,10 @@ class _Mistake:
         return Said(text, 1, steps)
 
     def relative(self) -> Said:
-        ways = "added to the default pose", "relative to the joint's position or its last target"
-        own = self._first.form == fitting.RELATIVE
-        text = (
-            f"In the deployment, {self._subject} are {ways[own]}. In training they are "
-            f"{ways[not own]}."
-        )
-        return Said(text, not own, own, FAULT)
+        ways = self._first.law.added_to, int(self._first.amount)
+        trained, own = (f"{'relative' if w else 'absolute'}: added to {ADDED_TO[w]}" for w in ways)
+        text = f"In the deployment, {self._subject} are {own}. In training they are {trained}."
+        return Said(text, ADDED_TO[ways[0]], ADDED_TO[ways[1]], FAULT)
 
     def constant(self) -> Said:
         law, value = self._first.law, float(np.nanmedian(self._first.values))

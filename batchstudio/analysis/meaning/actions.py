@@ -49,6 +49,7 @@ class ActionMeaning:
         kd: The damping there, with the joint's own.
         in_script: Whether the gains are those of the script's own PD law, on a motor.
         smoothing: The weight of the last target in the next one, if the targets are filtered.
+        accumulates: Whether a relative target is added to the last one, and not to the position.
     """
 
     index: int
@@ -64,6 +65,7 @@ class ActionMeaning:
     kd: float
     in_script: bool
     smoothing: float = 0.0
+    accumulates: bool = False
 
 
 class _Law(NamedTuple):
@@ -281,4 +283,5 @@ def _meaning(
         kd=float(kd),
         in_script="q" in law.weights and not is_relative,
         smoothing=0.0 if is_relative else float(memory),
+        accumulates=bool(memory > 0.99),
     )

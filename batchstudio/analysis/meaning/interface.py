@@ -201,6 +201,7 @@ def _outputs(rows: Excerpt, meanings: Sequence[ActionMeaning]) -> list[_Entry]:
             "scale": simplest(each.scale, 1e-4 * abs(each.scale)),
             "offset": offsets.get(each, simplest(each.offset, 1e-4)),
             "is_relative": each.is_relative,
+            "accumulates": each.accumulates,
             "kp": simplest(each.kp),
             "kd": simplest(each.kd),
             "joint_damping": simplest(float(passive)),
@@ -242,6 +243,8 @@ def input_rows(channel: _Entry, outputs: list[_Entry]) -> tuple[list[list[str]],
             misses = np.multiply(term["scale"], [e["offset"] for e in known]) + term["offset"]
             is_default = (np.abs(misses) <= 2 * np.array(term["offset_tolerance"]) + 1e-3).all()
         doubt = max(term["scale_tolerance"])
+        if ends := [end for clip in term["clip"] if clip for end in clip]:
+            lists.append(f"{place} is clipped, to between {min(ends):.4g} and {max(ends):.4g}")
         is_rough = doubt > 0.05 * max(map(abs, term["scale"]))
         table.append(
             [
@@ -265,9 +268,9 @@ def output_rows(outputs: list[_Entry]) -> Iterator[list[str]]:
         if not is_known:
             yield [_places([each["index"] for each in entries]), UNKNOWN, *[""] * 6]
         for each in entries * is_known:
-            sets = "relative " * each["is_relative"] + each["control"].replace(
-                actions.OTHER, "ctrl"
-            )
+            sets = each["control"].replace(actions.OTHER, "ctrl")
+            if each["is_relative"]:
+                sets += f", added to the {'last target' if each['accumulates'] else 'position'}"
             sets += f", keeping {each['smoothing']:g} of the last" * bool(each["smoothing"])
             numbers = [f"{each[name]:g}" for name in ("scale", "offset", "kp", "kd", "lag")]
             if each["kd"] and each["joint_damping"]:

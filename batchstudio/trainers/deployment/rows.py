@@ -133,4 +133,7 @@ def _why_no_rows(journals: Sequence[ScriptJournal]) -> str:
         return f"The script stepped MuJoCo, but {_NO_CALL}."
     if has_called:
         return f"The script called a network, but {_NO_STEP}."
-    return f"The command {_NO_STEP}, and {_NO_CALL}."
+    return (
+        f"The command {_NO_STEP}, and {_NO_CALL}. If it did, it has started Python with another "
+        "PYTHONPATH, through which the recorder is loaded. Add to that variable instead."
+    )

@@ -97,6 +97,7 @@ OWN_LAW = """for _ in range(DECIMATION):
         ([(GYRO, "data.qvel[3:6] ** 3 * 9, COMMAND")], "no known mistake"),
         ([(TARGETS, SLEWED)], "clips their change at 0.05"),
         ([("actions[0]", "np.tanh(actions[0])")], "tanh"),
+        ([("[np.sin(angle), np.cos(angle)]", "[np.cos(angle), np.sin(angle)]")], "other phases"),
         (
             [(f"{TARGETS}\n    mujoco.mj_step(model, data, DECIMATION)", OWN_LAW)],
             "position actuator",
@@ -107,6 +108,47 @@ def test_a_mistake_is_one_finding_and_what_is_made_up_for_is_none(folder, change
     history = bs.open(record(folder, MENDED, *changes)[0])
     found = [each.text for each in alarms(history, folder)]
     assert [words in each for each in found] == [True] if words else not found, found
+
+
+PREPARED = LOADED, LOADED + "rng, gyro = np.random.default_rng(0), 0\n"
+FILTERED = GYRO, "(gyro := 0.6 * gyro + 0.4 * data.qvel[3:6]), COMMAND"
+CLIPPED = GYRO, "data.qvel[3:6].clip(-0.3, 0.3), COMMAND"
+TILT = "[np.arctan2(to_world[7], to_world[8]), -np.arcsin(to_world[6]), 0]"
+ADDED = "data.ctrl[actuators] = {} + 0.01 * actions[0]"
+
+
+@pytest.mark.parametrize(
+    ("trained", "deployed", "words"),
+    [
+        (FILTERED, (GYRO, GYRO), "training has a low-pass filter that keeps 0.6"),
+        (CLIPPED, (GYRO, GYRO), "Training clips"),
+        (
+            (TARGETS, ADDED.format("data.ctrl[actuators]")),
+            (TARGETS, ADDED.format("data.qpos[positions]")),
+            "added to the joint's position. In training they are relative: added to the last",
+        ),
+    ],
+)
+def test_what_training_has_too_is_no_mismatch_and_its_lack_is_one(folder, trained, deployed, words):
+    def rows(change):
+        return bs.open(record(folder, MENDED, change, PREPARED)[0]).snapshot()
+
+    training, other = rows(trained), rows(deployed)
+    for history, expected in ((training, []), (other, [True])):
+        found = history.snapshot(steps=range(40)).explain(against=training)
+        assert [words in f.text for f in found if f.severity != "note"] == expected, found
+
+
+def test_a_small_tilt_that_training_takes_for_gravity_is_no_mismatch(folder):
+    noisy = GYRO, f"{TILT} + rng.normal(0, 0.005, 3) * [1, 1, 0], COMMAND"
+    training = bs.open(record(folder, MENDED, noisy, PREPARED)[0]).snapshot()
+    found = bs.open(record(folder, MENDED, (GYRO, f"{TILT}, COMMAND"))[0]).explain(against=training)
+    assert all(each.severity == "note" for each in found), found
+
+
+def test_swapped_legs_do_not_hide_a_wrong_scale(folder):
+    found = alarms(bs.open(record(folder, ("actions[0]", "2 * actions[0]"))[0]), folder)
+    assert {each.key for each in found} == {"mismatch/joints", "mismatch/scale/action"}
 
 
 def test_of_two_mistakes_the_greater_comes_first(folder):
@@ -137,7 +179,7 @@ def test_a_log_with_the_policys_numbers_is_checked_as_a_script_is(folder, is_men
     found = alarms(log, folder)
     assert ["legs are swapped" in each.text for each in found] == [True] * (not is_mended), found
     notes = " ".join(each.text for each in log.explain(against=bs.open(folder / "training.zip")))
-    assert "not enough to check the base's linear velocity" in notes
+    assert "what it takes to check the base's linear velocity" in notes
 
 
 def test_too_few_rows_are_said_to_be_and_a_policy_needs_its_training(folder):
@@ -148,6 +190,14 @@ def test_too_few_rows_are_said_to_be_and_a_policy_needs_its_training(folder):
     assert any("that takes 8 rows" in each.text for each in found)
     with pytest.raises(bs.Error, match="against its training"):
         history.explain(policy=folder / "trot.onnx")
+
+
+@pytest.mark.parametrize("task", ["cartpole", "arm", "quadruped"])
+def test_a_training_has_no_mismatch_with_itself(task):
+    sim = bs.Simulation(task, backend="mujoco", policy="random", num_envs=12)
+    sim.step(100)
+    found = sim.history.explain(against=sim)
+    assert found and all(each.severity == "note" for each in found), found
 
 
 @pytest.mark.parametrize(
