@@ -117,6 +117,10 @@ TILT = "[np.arctan2(to_world[7], to_world[8]), -np.arcsin(to_world[6]), 0]"
 ADDED = "data.ctrl[actuators] = {} + 0.01 * actions[0]"
 
 
+def as_training(folder, change):
+    return bs.open(record(folder, MENDED, change, PREPARED)[0].replace(folder / "other.zip"))
+
+
 @pytest.mark.parametrize(
     ("trained", "deployed", "words"),
     [
@@ -130,10 +134,8 @@ ADDED = "data.ctrl[actuators] = {} + 0.01 * actions[0]"
     ],
 )
 def test_what_training_has_too_is_no_mismatch_and_its_lack_is_one(folder, trained, deployed, words):
-    def rows(change):
-        return bs.open(record(folder, MENDED, change, PREPARED)[0]).snapshot()
-
-    training, other = rows(trained), rows(deployed)
+    training = as_training(folder, trained)
+    other = bs.open(record(folder, MENDED, deployed)[0])
     for history, expected in ((training, []), (other, [True])):
         found = history.snapshot(steps=range(40)).explain(against=training)
         assert [words in f.text for f in found if f.severity != "note"] == expected, found
@@ -141,7 +143,7 @@ def test_what_training_has_too_is_no_mismatch_and_its_lack_is_one(folder, traine
 
 def test_a_small_tilt_that_training_takes_for_gravity_is_no_mismatch(folder):
     noisy = GYRO, f"{TILT} + rng.normal(0, 0.005, 3) * [1, 1, 0], COMMAND"
-    training = bs.open(record(folder, MENDED, noisy, PREPARED)[0]).snapshot()
+    training = as_training(folder, noisy)
     found = bs.open(record(folder, MENDED, (GYRO, f"{TILT}, COMMAND"))[0]).explain(against=training)
     assert all(each.severity == "note" for each in found), found
 
