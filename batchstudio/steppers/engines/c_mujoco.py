@@ -28,7 +28,7 @@ from batchstudio import errors
 from batchstudio.base import patching
 from batchstudio.base.machine import usable_cores
 from batchstudio.base.recipe import Buffers
-from batchstudio.history.model import jax_models, model_arrays, mujoco_log
+from batchstudio.history.model import jax_models, model_arrays, mujoco_log, rebuilder
 from batchstudio.history.model.model_arrays import Fields, get_field
 from batchstudio.history.model.models import NOMINAL_FIELDS, recompute_all_frames
 from batchstudio.history.schema import state
@@ -284,7 +284,7 @@ class _HostBatch:
         self, model: mujoco.MjModel, fields: Sequence[str], outputs: Sequence[str]
     ) -> None:
         """Takes the model's fields that each env has its own of, and the `MjData` fields wanted."""
-        self._model = model = copy.copy(model)
+        self._model = model = _with_free_inertias(model, fields)
         # An env that diverges must be seen to do so, and not be reset in silence.
         model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_AUTORESET)
         model.opt.enableflags &= ~sum(map(int, _UNSUPPORTED.values()))
@@ -341,6 +341,25 @@ class _HostBatch:
         for name, values in fields.items():
             nominal = np.asarray(get_field(self._model, name))
             _refine(batch.expand(name), values.reshape(len(values), *nominal.shape), nominal)
+
+
+def _with_free_inertias(model: mujoco.MjModel, fields: Sequence[str]) -> mujoco.MjModel:
+    """Returns a copy of a model in which these fields may move a body's centre of mass.
+
+    MuJoCo compiles a "simple" body, such as a cube, with no room for the terms that this takes.
+    """
+    if not (model.dof_simplenum.any() and {"body_ipos", "body_iquat"}.intersection(fields)):
+        return copy.copy(model)
+    arrays = model_arrays.needed_fields(copy.copy(model))
+    arrays["body_simple"][:] = 0
+    enums = model_arrays.installed_enums()
+    made = rebuilder.rebuild(model_arrays.ModelArrays(mujoco.__version__, arrays, enums, {}))
+    if made.lost:
+        raise errors.Error(
+            "The mujoco backend cannot move the centres of mass in this model. Give its free "
+            'bodies simple="false", or use another --backend.'
+        )
+    return made.model
 
 
 def _refine(out: np.ndarray, rounded: np.ndarray, exact: np.ndarray) -> None:

@@ -78,6 +78,26 @@ def test_each_env_is_stepped_with_the_model_that_is_shown():
         np.testing.assert_allclose(states(history, env)[31:], expected, rtol=1e-5, atol=1e-6)
 
 
+def test_a_cube_spins_about_the_centre_of_mass_that_was_drawn_for_it():
+    xml = """<mujoco><worldbody><body simple="{}"><freejoint/><geom type="box" size=".1 .1 .1"/>
+    </body></worldbody><keyframe><key qvel="0 0 0 1 2 3"/></keyframe></mujoco>"""
+
+    def moved(model, rng):
+        fields = {"body_ipos": jnp.tile(model.body_ipos.at[1, 0].set(0.0625), (len(rng), 1, 1))}
+        in_axes = jax.tree.map(lambda _: None, model).tree_replace({"body_ipos": 0})
+        return model.tree_replace(fields), in_axes
+
+    simple, model = (mujoco.MjModel.from_xml_string(xml.format(s)) for s in ("auto", "false"))
+    sim = bs.Simulation(simple, backend="mujoco", num_envs=1, keyframe="0", randomize=moved)
+    sim.step(100)
+    model.body_ipos[1, 0], model.body_sameframe[:] = 0.0625, 0
+    data = mujoco.MjData(model)
+    mujoco.mj_setConst(model, data)
+    mujoco.mj_resetDataKeyframe(model, data, 0)
+    mujoco.mj_step(model, data, 100)
+    np.testing.assert_allclose(states(sim.history, 0)[-1], np.r_[data.qpos, data.qvel], atol=1e-6)
+
+
 def test_an_env_that_diverges_is_seen_to_and_the_others_go_on(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sim = bs.Simulation(bare_arm(), backend="mujoco", num_envs=3, keyframe="0")
