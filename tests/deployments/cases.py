@@ -9,8 +9,9 @@ import pathlib
 import re
 import sys
 
-# Each is a file beside this one, with a `CASES = Cases(HALF)`.
-HALVES = ("tune", "held")
+# Each half's files lie beside this one, and have a `CASES = Cases(HALF)`.
+_FILES = {"tune": ("tune", "tune_more"), "held": ("held",)}
+HALVES = tuple(_FILES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Case:
     """One script.
 
     Attributes:
-        half: The file that lists it.
+        half: The half that it belongs to.
         script: A subclass of `Quadruped` or `Go1`.
         naming: Regular expressions, each of which the first finding's text must contain, in any
             case. A correct script has none.
@@ -40,7 +41,7 @@ class Case:
 
 
 class Cases(list):
-    """The cases of one half. Its methods decorate classes."""
+    """The cases of one file. Its methods decorate classes."""
 
     def __init__(self, half):
         super().__init__()
@@ -61,7 +62,8 @@ class Cases(list):
 
 
 def listed(half):
-    return importlib.import_module(f"tests.deployments.{half}").CASES
+    modules = [importlib.import_module(f"tests.deployments.{name}") for name in _FILES[half]]
+    return [case for module in modules for case in module.CASES]
 
 
 if __name__ == "__main__":

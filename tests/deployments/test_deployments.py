@@ -1,24 +1,24 @@
-"""The first half of the benchmark of deployments, and that its scoring counts what is wrong."""
+"""The benchmark of deployments on the cases of tune.py, and that it counts what is wrong."""
 
 import mujoco
 import numpy as np
 import pytest
 
 import batchstudio as bs
-from tests.deployments import cases, scoring, script, writing
+from tests.deployments import cases, scoring, script, tune, writing
 
 
 @pytest.fixture(scope="module")
 def cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("deployments")
-    writing.write(folder, cases.listed("tune"))
+    writing.write(folder, tune.CASES)
     return folder
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rows", [scoring.FEWEST_ROWS, None])
 def test_the_mistakes_are_named_and_the_correct_scripts_have_no_alarm(cache, rows):
-    verdicts = {case.name: scoring.score(cache, case, rows) for case in cases.listed("tune")}
+    verdicts = {case.name: scoring.score(cache, case, rows) for case in tune.CASES}
     totals = scoring.Totals.of(verdicts.values())
     assert totals.mistakes >= 25 and totals.correct >= 17
     assert totals.passes, {name: each for name, each in verdicts.items() if not each.is_right}
@@ -26,7 +26,7 @@ def test_the_mistakes_are_named_and_the_correct_scripts_have_no_alarm(cache, row
 
 @pytest.mark.slow
 def test_a_mistake_that_changes_nothing_is_refused(cache):
-    unspoiled = cases.Case("tune", cases.listed("tune")[0].script, ("scale",))
+    unspoiled = cases.Case("tune", tune.CASES[0].script, ("scale",))
     with pytest.raises(AssertionError, match="quadruped changes nothing"):
         scoring.score(cache, unspoiled)
 
