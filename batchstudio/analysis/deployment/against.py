@@ -42,11 +42,18 @@ def findings(
     with np.errstate(all="ignore"):
         found = [*models.findings(pair), *policy.findings(pair, path), *logged.findings(pair)]
         found += conventions.findings(pair, policy.applied_by_script(pair, path))
+    if not policy.is_at_hand(pair, path):
+        found = [_unproven(each) if each.topic == "normaliser" else each for each in found]
     topics = {each.topic for each in found if each.severity != NOTE}
     found = [each for each in found if topics.isdisjoint(_CAUSES.get(each.topic or "", ()))]
     alarms = sorted((f for f in found if f.severity != NOTE), key=lambda f: -f.values["impact"])
     notes = sorted((f for f in found if f.severity == NOTE), key=lambda f: f.is_left_out)
     return [*_by_severity(alarms), *_bad_numbers(deployment, bool(alarms)), *notes]
+
+
+def _unproven(finding: Finding) -> Finding:
+    """A script may rightly normalise for a network that does not. Only the ONNX file shows it."""
+    return dataclasses.replace(finding, severity=NOTE).extended("Give --policy to check that.")
 
 
 def _clips_of(training: BaseHistory | LoggedRun) -> list[BaseHistory]:

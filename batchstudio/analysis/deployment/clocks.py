@@ -17,7 +17,7 @@ _SAME_PHASE = 0.3  # radians
 _SLOWEST = 0.01
 
 
-class Clock(NamedTuple):
+class GaitClock(NamedTuple):
     """An input that is a sine on both sides.
 
     Attributes:
@@ -30,7 +30,7 @@ class Clock(NamedTuple):
     own: float
 
 
-def among(fits: Sequence[Fit], seen: np.ndarray) -> list[Clock]:
+def among(fits: Sequence[Fit], seen: np.ndarray) -> list[GaitClock]:
     """`seen` has training's inputs as `[steps, envs, numbers]`."""
     found = []
     for each in fits:
@@ -38,12 +38,12 @@ def among(fits: Sequence[Fit], seen: np.ndarray) -> list[Clock]:
             turns = dict(enumerate(map(_turn, seen[..., each.law.index].T)))
             trained = {env: turn for env, turn in turns.items() if turn}
             if len(trained) >= len(turns) / 2:
-                found.append(Clock(each, trained, own))
+                found.append(GaitClock(each, trained, own))
     return found
 
 
 def findings(
-    clocks: Sequence[Clock], seen: np.ndarray, trained_dt: float, dt: float
+    clocks: Sequence[GaitClock], seen: np.ndarray, trained_dt: float, dt: float
 ) -> Iterator[Finding]:
     """Yields a finding for another period, or else for other phases between the clocks."""
     where = sentences.places(each.fit.law.index for each in clocks) if clocks else ""
@@ -61,7 +61,7 @@ def findings(
             return
     for each in (each for each in clocks[1:] if np.isclose(each.own, clocks[0].own, 0.01)):
         first, second = clocks[0].fit.law.index, each.fit.law.index
-        leads = [_lead(*seen[:, env, [first, second]].T, t) for env, t in each.trained.items()]
+        leads = [_lead(seen[:, e, first], seen[:, e, second], t) for e, t in each.trained.items()]
         own = _lead(clocks[0].fit.values, each.fit.values, each.own)
         if (np.abs(np.angle(np.array(leads) / own)) > _SAME_PHASE).all():
             degrees = [round(np.angle(lead, deg=True)) for lead in (leads[0], own)]

@@ -22,6 +22,8 @@ _SURE = 4.0  # standard errors
 _SCALE, _OFFSET = 0.04, 0.02
 # A wrong frame shows little while the robot still faces the way it started, and matters later.
 _LEAST_IMPACT_OF_A_FAULT = 0.4
+# If so many terms have other scales, that is one mistake.
+_MANY_SCALES = 3
 _VAGUE = fitting.CONSTANT, fitting.UNEXPLAINED, fitting.NOISY
 
 _Groups = dict[str, list[Fit]]
@@ -170,6 +172,13 @@ def _merge_scales(groups: _Groups, _: Sequence[Fit]) -> None:
             a, b = (np.median([r.scale / r.law.scale for r in groups[t]]) for t in (first, second))
             if np.isclose([a / b, a * b], 1, 0.08).any():
                 _move(groups, second, first)
+    scaled = [topic for topic in scaled if groups[topic] and topic != "scale/action"]
+    if len(scaled) >= _MANY_SCALES:
+        # A task's scales leave the last action as it is, and a normaliser does not.
+        is_normalised = any(r.law.quantity == ACTION for topic in scaled for r in groups[topic])
+        shifted = [t for t in groups if t.startswith(("offset", "default_pose")) and is_normalised]
+        for topic in scaled + shifted:
+            _move(groups, topic, "normaliser" if is_normalised else "scales", only_inputs=True)
 
 
 def _merge_quaternion(groups: _Groups, _: Sequence[Fit]) -> None:

@@ -39,6 +39,7 @@ class Drive(NamedTuple):
         kd: The damping, without the joint's own.
         is_slow: Whether the script's PD law runs only once for each call of the policy.
         follows: The joint whose state that law reads, if it is another than it drives.
+        lateness: The seconds after a call until a servo has its new target, on average.
         misuse: A sentence, if the script takes the actuator for one of another kind.
     """
 
@@ -47,6 +48,7 @@ class Drive(NamedTuple):
     kd: float = 0.0
     is_slow: bool = False
     follows: int | None = None
+    lateness: float = 0.0
     misuse: str = ""
 
 
@@ -87,9 +89,21 @@ def _of_joint(
         has_own_law = kp > 0 and np.nan_to_num(np.ptp(ctrl, axis=1)).any()
         law = _of_script(model, rows, joint, ctrl.sum(axis=2)) if has_own_law else None
         misuse = _TORQUES_TO_SERVOS if law and (law.kp or 0) > 1 else ""
-        return Drive(force / (kp or kd or 1), kp, kd, misuse=misuse)
+        lateness = _lateness(ctrl[..., 0], rows.age[:, 0] > 0) * rows.origin.dt
+        return Drive(force / (kp or kd or 1), kp, kd, lateness=lateness, misuse=misuse)
     drive = _of_script(model, rows, joint, ctrl @ gains)
     return drive and drive._replace(kd=drive.kd + kd)
+
+
+def _lateness(ctrl: np.ndarray, is_used: np.ndarray) -> float:
+    """Returns the share of a step by which `[rows, physics steps]` follow a new target late.
+
+    It is 0 unless that is the same in every row, as with a delay or a ramp.
+    """
+    change = ctrl[:, -1] - earlier(ctrl[:, -1], 1)
+    is_used = is_used & (np.abs(change) > 1e-3)
+    shares = (ctrl[is_used, -1] - ctrl[is_used].mean(axis=1)) / change[is_used]
+    return float(np.median(shares)) if len(shares) > 3 and np.ptp(shares) < 0.02 else 0.0
 
 
 def _of_script(model: mujoco.MjModel, rows: Excerpt, joint: int, force: np.ndarray) -> Drive | None:
@@ -183,18 +197,29 @@ def findings(
         )
     if any(each.is_slow for each in known.values()):
         dt, step = pair.deployment.dt, pair.trained_model.opt.timestep
-        if not all(each.in_script for each in meanings.values()) or _runs_at_every_step(pair):
+        if not all(each.in_script for each in meanings.values()) or _changes_within_a_step(pair):
             text = (
                 f"The script's PD law runs at {1 / dt:.4g} Hz, once for each call of the policy. "
                 f"In training it runs at every physics step, at {1 / step:.4g} Hz. Hold the target "
                 "between two calls, and not the torque."
             )
             yield mismatch("action/pd_rate", 0.9, text, training=1 / step, deployment=1 / dt)
+    late = [joint for joint, each in known.items() if each.lateness > 0.1 * pair.training.dt]
+    if late and not _changes_within_a_step(pair):
+        own = known[late[0]].lateness
+        text = (
+            f"The deployment has a delay of {1000 * own:.3g} ms in the targets of "
+            f"{listed(names[joint] for joint in late)}: they arrive some physics steps after the "
+            "call, or are ramped. In training they arrive at once."
+        )
+        yield mismatch(
+            "action/lateness", 0.3 * own / pair.training.dt, text, training=0, deployment=own
+        )
     yield from _on_gains(pair, meanings, {j: d for j, d in known.items() if not crossed})
 
 
-def _runs_at_every_step(pair: Pair) -> bool:
-    """Returns whether training's own PD law is seen to do so."""
+def _changes_within_a_step(pair: Pair) -> bool:
+    """Returns whether training's `ctrl` is seen to change between two calls of the policy."""
     if channels.CTRL_SUBSTEPS not in pair.training.channels:
         return False
     return bool(np.ptp(pair.training.read(channels.CTRL_SUBSTEPS, steps=-1), axis=-2).any())

@@ -353,6 +353,8 @@ class _Comparison:
         advice = "Use training's masses, or draw them over a wider range in training."
         is_whole = whole.sizes(0.05).any()
         if is_whole and np.count_nonzero(sizes) != 1:
+            if 0 < np.count_nonzero(sizes) < len(names):
+                advice = f"The difference is in {listed(np.compress(sizes > 0, names))}. {advice}"
             yield from whole.finding("mass", "mass", "kg", 2 * whole.sizes(0.05), 0.8, advice)
         else:
             yield from each.finding("mass", "mass", "kg", 2 * sizes, 0.8, advice)

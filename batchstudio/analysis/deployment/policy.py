@@ -49,6 +49,11 @@ def findings(pair: Pair, policy: pathlib.Path | None = None) -> Iterator[Finding
         yield not_examined(f"Whether the policy is the trained one was not examined: {reason}")
 
 
+def is_at_hand(pair: Pair, policy: pathlib.Path | None) -> bool:
+    """Returns whether training's network is known, and so its normaliser."""
+    return policy is not None or bool(_files_of_training(pair))
+
+
 def applied_by_script(pair: Pair, policy: pathlib.Path | None = None) -> dict[str, Normaliser]:
     """Returns training's normaliser for each channel that the script has normalised by itself.
 

@@ -40,10 +40,13 @@ _TERMS = {
     quantities.COMMAND: "the command",
 }
 _UNITS = {
-    180 / math.pi: "degrees in place of radians",
-    math.pi / 180: "radians that were taken for degrees",
-    9.81: "m/s² in place of a unit vector",
-    1000: "thousandths, such as millimetres",
+    GRAVITY: {9.81: "m/s² in place of a unit vector"},
+    "": {
+        180 / math.pi: "degrees in place of radians",
+        math.pi / 180: "radians that were taken for degrees",
+        30 / math.pi: "rpm in place of rad/s",
+        1000: "thousandths, such as millimetres",
+    },
 }
 _MIRRORS = {
     "left and right": [("left", "right"), ("l", "r")],
@@ -125,6 +128,12 @@ def _held(fit: Fit) -> Law | Candidate:
     return fit.column or fit.law
 
 
+def _lags_rise(like: Law, held: Sequence[Law | Candidate | None]) -> bool:
+    """Returns whether the newest frame of a number comes first in a history."""
+    lags = [e.lag for e in held if e and (e.quantity, e.part) == (like.quantity, like.part)]
+    return bool(lags) and lags[0] < lags[-1]
+
+
 def _is_mirror(first: str, second: str, words: Sequence[Sequence[str]]) -> bool:
     return any(
         first[: at.start()] + new + first[at.end() :] == second
@@ -194,6 +203,12 @@ class _Mistake:
                 f"The history is stacked in another order: in training {ways[by_frame[0]]}, and in "
                 f"the deployment {ways[by_frame[1]]}."
             )
+            sides = [r.law for r in self._inputs], [r.column for r in self._inputs]
+            rises = [_lags_rise(first.law, each) for each in sides]
+            if rises[0] != rises[1]:
+                ends = "oldest", "newest"
+                text += f" The frames are also reversed: training has the {ends[rises[0]]} first, "
+                text += f"and the deployment the {ends[rises[1]]}."
         else:
             before, after = (", ".join(dict.fromkeys(each)) for each in orders)
             text += (
@@ -265,11 +280,26 @@ class _Mistake:
         text = (
             f"The {what} is {first.scale:.3g} in the deployment, and {law.scale:.3g} in training."
         )
-        for size, words in _UNITS.items():
+        for size, words in _UNITS.get(law.quantity, _UNITS[""]).items():
             if math.isclose(abs(ratio), size, rel_tol=0.06):
                 text += f" That factor suggests other units: {words}."
         text += f" The scale differs for {self._subject}." * (len(self._group) > 1)
         return Said(text, law.scale, first.scale, WARNING if 0.8 < ratio < 1.25 else FAULT)
+
+    def scales(self) -> Said:
+        by_quantity = {r.law.quantity: r for r in sorted(self._group, key=lambda r: -r.scale_error)}
+        pairs = [f"{_term(q)} {r.scale:.3g} for {r.law.scale:.3g}" for q, r in by_quantity.items()]
+        text = f"Most observations have other scales than in training: {joined(pairs)}."
+        trained, own = zip(*((r.law.scale, r.scale) for r in by_quantity.values()), strict=True)
+        return Said(text, trained, own, FAULT)
+
+    def normaliser(self) -> Said:
+        said = self.scales()
+        text = (
+            "The script seems to normalise the observation itself, which is right only with the "
+            f"mean and the standard deviation of training's normaliser. {said.text}"
+        )
+        return said._replace(text=text)
 
     def default_pose(self) -> Said:
         worst = max(self._main, key=lambda each: round(abs(each.shift), 1))
@@ -284,7 +314,8 @@ class _Mistake:
             f"{trained:z.2f} in training. The offset differs for {self._parts}, in "
             f"{joined(sides)}. Use training's default pose, {_SEE_INFO}."
         )
-        text += " The script seems to leave it out there." * bool(abs(own) < 0.03)
+        is_left_out = len(self._main) > 1 and all(abs(r.offset) < 1e-3 for r in self._main)
+        text += " The script seems to leave it out there." * is_left_out
         return Said(text, trained, own, FAULT if abs(own - trained) > 0.1 else WARNING)
 
     def offset(self) -> Said:
@@ -328,7 +359,8 @@ class _Mistake:
     def clip(self) -> Said:
         law, is_high = self._worst.law, self._worst.amount > 0
         own, trained = (np.nanmax if is_high else np.nanmin)(self._worst.values), law.span[is_high]
-        text = f"The deployment clips {law.place if law.is_target else _placed(law)} at {own:.3g}"
+        text = f"The deployment clips {law.place if law.is_target else _placed(law)} at "
+        text += f"{round(own, 6):z.3g}"
         text += f", which is an action of {(own - law.offset) / law.scale:.3g}" * law.is_target
         text += f". In training it reaches {trained:.3g}. The clipping shows in {self._subject}."
         return Said(text, trained, own)
