@@ -10,7 +10,7 @@ import re
 import sys
 
 # Each half's files lie beside this one, and have a `CASES = Cases(HALF)`.
-_FILES = {"tune": ("tune", "tune_more"), "held": ("held",)}
+_FILES = {"tune": ("tune", "tune_observations", "tune_actions"), "held": ("held",)}
 HALVES = tuple(_FILES)
 
 

@@ -1,0 +1,13 @@
+"""The field's words for what several cases have in common, as regular expressions."""
+
+ORDER = r"swap|order|permut|shuffl|exchang"
+SIGN = r"\bsigns?\b|negat|opposite|flipped|invert|revers"
+SCALE = r"scale|times|factor|multipl"
+OFFSET = r"default|offset|\bbias|\bzero"
+DELAY = r"delay|\blate|\blag|\bold|stale|\bago\b|behind"
+FILTER = r"filter|smooth|low-pass|averag"
+GYRO = r"angular|gyro|ang_vel"
+LINEAR = r"linear|lin_vel|(base|torso|body)('s)? velocity"
+RATES = r"veloc|speed|[_q]vel"
+ACTION = r"action|target|output"
+PD_LAW = r"\bPD\b|torque|servo|controller"
