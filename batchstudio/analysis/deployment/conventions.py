@@ -58,7 +58,7 @@ def findings(pair: Pair, normalisers: Mapping[str, Normaliser]) -> Iterator[Find
         is_unsure = [r.form == fitting.UNEXPLAINED and r.law.index in misfits for r in targets]
         targets = [_unchecked(r) if u else r for r, u in zip(targets, is_unsure, strict=True)]
     fits += targets
-    yield from differences.findings(fits, _timing(pair, calls))
+    yield from differences.findings(fits, _timing(pair, calls), bool(normalisers))
     yield from drives.findings(pair, meanings, found)
     yield from others
     yield from _left_out(pair, fits, calls)
@@ -145,18 +145,20 @@ def _of_targets(
     signs, zeros = np.transpose([calls.conventions[joint] for joint in found])
     zeros *= [each.control == actions.POSITION for each in meanings.values()]
     targets = signs * (np.stack([each.targets for each in found.values()], axis=1) - zeros)
-    poses = calls.translated["qpos"][:, 0, model.jnt_qposadr[[*found]]]
+    # A script may read the positions from sensors, which are one physics step old.
+    motions = quantities.motions(calls.translated)
+    fresh, stale = (each.qpos[:, 0, model.jnt_qposadr[[*found]]] for each in motions)
     is_first = calls.own.age == 0
     # A relative target that has reached the end of its range says nothing of the action.
     is_inside = (targets > np.nanmin(targets, axis=0)) & (targets < np.nanmax(targets, axis=0))
-    changes = (targets - earlier(each, 1) for each in (poses, targets))
+    changes = (targets - earlier(each, 1) for each in (fresh, targets, stale))
     ways = [targets, *(np.where(is_inside & ~is_first, each, np.nan) for each in changes)]
     fits = []
     for each in zip(*(fitter.fits(expected, way) for way in ways), strict=True):
-        own = each[each[0].law.added_to]
-        exact = [way for way, fit in enumerate(each) if fit.is_exact]
+        exact = {way: fit for way, fit in zip((0, 1, 2, 1), each, strict=True) if fit.is_exact}
+        own = exact.get(way := each[0].law.added_to, each[way])
         if exact and not own.is_exact:
-            own = dataclasses.replace(own, form=fitting.RELATIVE, amount=exact[0])
+            own = dataclasses.replace(own, form=fitting.RELATIVE, amount=min(exact))
         fits.append(own)
     return fits
 

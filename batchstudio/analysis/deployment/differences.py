@@ -24,13 +24,17 @@ _SCALE, _OFFSET = 0.04, 0.02
 _LEAST_IMPACT_OF_A_FAULT = 0.4
 # If so many terms have other scales, that is one mistake.
 _MANY_SCALES = 3
+_SHIFTED = "offset", "default_pose"
 _VAGUE = fitting.CONSTANT, fitting.UNEXPLAINED, fitting.NOISY
 
 _Groups = dict[str, list[Fit]]
 
 
-def findings(fits: Sequence[Fit], timing: Timing) -> Iterator[Finding]:
-    """Yields one finding for each mistake, however many numbers it has changed."""
+def findings(fits: Sequence[Fit], timing: Timing, is_normalised: bool) -> Iterator[Finding]:
+    """Yields one finding for each mistake, however many numbers it has changed.
+
+    `is_normalised` is whether the script normalises the observation itself.
+    """
     groups: _Groups = collections.defaultdict(list)
     trained = {each.law.quantity for each in fits if not each.law.is_target}
     laws = {(r.law.is_target, r.law.quantity, r.law.part): r.law for r in fits}
@@ -43,6 +47,9 @@ def findings(fits: Sequence[Fit], timing: Timing) -> Iterator[Finding]:
                     groups[other].append(each)
     for merge in (_merge_history, _merge_layout, _merge_scales, _merge_quaternion, _merge_vague):
         merge(groups, fits)
+    shifted = [topic for topic in groups if topic.startswith(_SHIFTED) and groups[topic]]
+    for topic in shifted if is_normalised and len(shifted) > 1 else ():
+        _move(groups, topic, "normaliser", only_inputs=True)
     for topic, group in groups.items():
         if group:
             said = sentences.of(topic.partition("/")[0], group, fits, timing)
@@ -176,7 +183,7 @@ def _merge_scales(groups: _Groups, _: Sequence[Fit]) -> None:
     if len(scaled) >= _MANY_SCALES:
         # A task's scales leave the last action as it is, and a normaliser does not.
         is_normalised = any(r.law.quantity == ACTION for topic in scaled for r in groups[topic])
-        shifted = [t for t in groups if t.startswith(("offset", "default_pose")) and is_normalised]
+        shifted = [t for t in groups if t.startswith(_SHIFTED) and is_normalised]
         for topic in scaled + shifted:
             _move(groups, topic, "normaliser" if is_normalised else "scales", only_inputs=True)
 

@@ -164,7 +164,9 @@ class _Mistake:
         pairs = {(short(r.law.part).lower(), short(_held(r).part).lower()) for r in self._group}
         limbs = "legs" if any(re.search("hip|thigh|knee|calf", a) for a, _ in pairs) else "sides"
         swaps = [s for s, words in _MIRRORS.items() if all(_is_mirror(*p, words) for p in pairs)]
-        text += f" The {swaps[0]} {limbs} are swapped." if swaps else ""
+        joints = {r.law.part for r in self._inputs if r.law.quantity in OF_JOINTS}
+        some = f" for {self._parts}" * (len(pairs) <= len(joints) / 2)
+        text += f" The {swaps[0]} {limbs} are swapped{some}." if swaps else ""
         text += f" The order of the joints differs in {self._subject}. Use training's, {_SEE_INFO}."
         return Said(text, own, other, FAULT)
 
@@ -224,7 +226,8 @@ class _Mistake:
         ]
         trained = [math.floor(each.law.lag) for each in frames if each.column]
         own = [math.floor(each.column.lag) for each in frames if each.column]
-        verdict = "is in the opposite order" if own == trained[::-1] else "has other frames"
+        verdict = "is in another order" if sorted(own) == sorted(trained) else "has other frames"
+        verdict = "is in the opposite order" if own == trained[::-1] else verdict
         if len({*own}) == 1:
             verdict = "repeats one frame, as if its buffer held the same array several times"
         ages = [", ".join(map(str, each)) for each in (trained, own)]
@@ -238,6 +241,10 @@ class _Mistake:
         law = self._first.law
         term = [_held(each) for each in self._group if each.law.term == law.term]
         ((own, _),) = collections.Counter(each.quantity for each in term).most_common(1)
+        # The angles of a misread quaternion are also the right ones in another order.
+        own = (
+            "base_euler" if own.startswith("base_euler:") and law.quantity != "base_euler" else own
+        )
         words, trained, severity = _term(own), _term(law.quantity), FAULT
         if own == law.quantity:
             sites = (f"the site {s}" if s else "its origin" for s in (law.site, term[0].site))
@@ -294,7 +301,8 @@ class _Mistake:
         return Said(text, trained, own, FAULT)
 
     def normaliser(self) -> Said:
-        said = self.scales()
+        is_scaled = any(abs(r.scale / r.law.scale - 1) > 0.1 for r in self._group)
+        said = self.scales() if is_scaled else self.offset()
         text = (
             "The script seems to normalise the observation itself, which is right only with the "
             f"mean and the standard deviation of training's normaliser. {said.text}"
