@@ -1,7 +1,6 @@
 """Aligns a robot's log with a simulation in time, and gives each joint's error and lag."""
 
 import dataclasses
-import json
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -193,8 +192,8 @@ def _side(history: History, which: str) -> _Track:
             middle, targets[rows["episode_step"] == 0] = -middle, np.nan
     time = rows["time"][kept] - rows["time"][0] if origin.logged else origin.dt * (kept - kept[0])
     names = [labels.name_of(model, "joint", joint) for joint in joints.tolist()]
-    unlogged = str(origin.tags.get(channels.UNLOGGED_JOINTS))
-    known = [index for index, name in enumerate(names) if json.dumps(name) not in unlogged]
+    unlogged = origin.unlogged_joints
+    known = [index for index, name in enumerate(names) if name not in unlogged]
     return _Track(
         [names[index] for index in known],
         _Signals(time, positions[kept], origin.dt).of(known),

@@ -1,5 +1,6 @@
 """Puts counts, lists, ratios and lengths into the words of a finding."""
 
+import textwrap
 from collections.abc import Iterable
 
 _MAX_LISTED = 4
@@ -22,6 +23,23 @@ def listed(names: Iterable[str], shown: int = 3) -> str:
     if len(names) > _MAX_LISTED:
         names = [*names[:shown], f"{len(names) - shown} more"]
     return joined(names)
+
+
+def span(low: float, high: float) -> str:
+    """Returns words such as `0.4 to 1.2`, or one number if both ends read the same."""
+    return " to ".join(dict.fromkeys(f"{end:z.3g}" for end in (low, high)))
+
+
+def filled(text: str, margin: str = "") -> str:
+    """Wraps a text behind a margin. Lines break only between words, so a name can be copied."""
+    return textwrap.fill(
+        text,
+        100,
+        initial_indent=margin,
+        subsequent_indent=" " * len(margin),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
 def times(ratio: float) -> str:

@@ -6,7 +6,6 @@ import dataclasses
 import os
 import pathlib
 import sys
-import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TextIO
 
@@ -81,11 +80,12 @@ def _training(path: str) -> "Run | History":
 def print_report(run: "Run", findings: "Sequence[Finding]", file: TextIO) -> None:
     """Prints three lines on how a run's training is going, and then its findings."""
     from batchstudio.analysis.progress import TrainingProgress
+    from batchstudio.analysis.wording import filled
 
     index = run.reader.read()
     if lines := TrainingProgress.of(index).lines():
         for heading, text in lines.items():
-            errors.say(_filled(text, f"{heading:10}"), file)
+            errors.say(filled(text, f"{heading:10}"), file)
         errors.say("", file)
     clips = max((each.values.get("clips", 0) for each in findings if each.is_left_out), default=0)
     print_findings(findings, {"clip": clips, "curve": len(index.curve_names)}, file)
@@ -94,7 +94,7 @@ def print_report(run: "Run", findings: "Sequence[Finding]", file: TextIO) -> Non
 def print_findings(findings: "Sequence[Finding]", seen: dict[str, int], file: TextIO) -> None:
     """`seen` counts what was examined, by its noun. What was left out goes to stderr."""
     from batchstudio.analysis.checks.registry import NOTE
-    from batchstudio.analysis.wording import counted, joined
+    from batchstudio.analysis.wording import counted, filled, joined
 
     listed = [each for each in findings if not each.is_left_out]
     counts = [counted(count, noun) for noun, count in seen.items() if count]
@@ -105,19 +105,7 @@ def print_findings(findings: "Sequence[Finding]", seen: dict[str, int], file: Te
         place = ", ".join(f"{name} {n}" for name, n in numbers.items() if n is not None)
         heading = f"{finding.kind}: {place}" if place else finding.kind
         errors.say(f"{number}. {heading} ({finding.severity})", file)
-        errors.say(_filled(finding.text, "   "), file)
+        errors.say(filled(finding.text, "   "), file)
     file.flush()
     for note in (each for each in findings if each.is_left_out):
-        errors.say(_filled(note.text, ""), sys.stderr)
-
-
-def _filled(text: str, margin: str) -> str:
-    # Lines break only between words, so that a channel's name can be copied.
-    return textwrap.fill(
-        text,
-        100,
-        initial_indent=margin,
-        subsequent_indent=" " * len(margin),
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+        errors.say(filled(note.text), sys.stderr)

@@ -10,6 +10,7 @@ import numpy as np
 from batchstudio import errors
 from batchstudio.analysis import compare
 from batchstudio.analysis.compare import Difference
+from batchstudio.analysis.wording import filled
 from batchstudio.evaluation import wording
 from batchstudio.evaluation.report import Evaluation
 from batchstudio.evaluation.trials import Outcomes
@@ -141,14 +142,14 @@ class EvaluationComparison:
         if other := [key for key in _SAME_ENVS if self.a[key] != self.b[key]]:
             lines.append(f"They differ in {', '.join(other)}, so their envs are not paired.")
         for name, each in self.differences.items():
-            lines.append(wording.filled(compare.sentence(_WORDS[name][0], each, _WORDS[name][1])))
+            lines.append(filled(compare.sentence(_WORDS[name][0], each, _WORDS[name][1])))
         if "power" in self.a and "power" in self.b:
             ends = (number(each["power"], "W") for each in (self.a, self.b))
             lines.append("The power goes from {} to {}.".format(*ends))
         parts = ["\n".join(lines), *map(str, self._tables())]
         for side in "ab":
             texts = (f"Only in {side.upper()}: {each['text']}" for each in self._only_in(side))
-            parts += map(wording.filled, texts)
+            parts += map(filled, texts)
         return errors.printable("\n\n".join(parts))
 
     def _pairs(self, key: str) -> dict[str, tuple[Any, Any]]:

@@ -21,7 +21,7 @@ from batchstudio.evaluation.terms import InputTerm
 from batchstudio.history.model import anatomy
 from batchstudio.history.model.model_arrays import Fields, get_field
 from batchstudio.history.schema import labels
-from batchstudio.history.setup import Settings
+from batchstudio.history.setup import Settings, longest_lags
 
 _GAINS = "actuator_gainprm", "actuator_biasprm"
 _FIELDS = {
@@ -285,14 +285,10 @@ class Circumstances:
             for term in sensed:
                 trial.obs[term.channel].lag[np.ix_(envs, term.indices)] = round(value / dt)
 
-        # mjlab counts the lag of an observation in steps, and that of an actuator in physics steps.
-        of_obs = self._numbers(r"^observations\.(actor|policy)\..*delay_max_lag$")
-        of_drives = self._numbers(r"actuators.*delay_max_lag$")
-        most = dt * max(of_obs, default=0) + self.driver.model.opt.timestep * max(
-            of_drives, default=0
-        )
+        of_obs, of_drives = lags = longest_lags(self.settings)
+        most = dt * (of_obs or 0) + self.driver.model.opt.timestep * (of_drives or 0)
         values = dt * np.geomspace(1, max(longest, 1), _VALUES)
-        trained = (0.0, most) if of_obs or of_drives else None
+        trained = None if lags == (None, None) else (0.0, most)
         return OperatingCondition("delay", "added delay", "s", impose, values, 0.0, trained, dt)
 
     def _noise(self) -> OperatingCondition | str:

@@ -1,18 +1,16 @@
 """Puts a report into sentences and tables, for the terminal and for the page."""
 
-import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from batchstudio.analysis.checks.registry import NOTE
-from batchstudio.analysis.wording import counted, joined, listed
+from batchstudio.analysis.wording import counted, filled, joined, listed
 
 Data = Mapping[str, Any]
 
 # A policy relies on a term if it loses this share of its reward without it.
 _RELIES = 0.1
 _SATURATED = 0.1
-_WIDTH = 100
 SPEED_UNITS = {"forward": "m/s", "left": "m/s", "turn": "rad/s"}
 
 
@@ -41,11 +39,6 @@ def number(value: float | None, unit: str = "") -> str:
 
 def share(value: float | None) -> str:
     return "unknown" if value is None else f"{value:z.{int(0.0005 < abs(value) < 0.095)}%}"
-
-
-def filled(text: str, margin: str = "") -> str:
-    options: Data = {"break_long_words": False, "break_on_hyphens": False}
-    return textwrap.fill(text, _WIDTH, initial_indent=margin, subsequent_indent=margin, **options)
 
 
 def alarms(data: Data) -> list[Data]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -159,6 +160,11 @@ class Origin:
         names = frozenset(str(self.tags.get(channels.LOGGED)).split(","))
         # A user's own tag may have the same name.
         return names if "joint_pos" in names else frozenset()
+
+    @property
+    def unlogged_joints(self) -> list[str]:
+        """The names of the joints for which a robot's log has no position."""
+        return json.loads(str(self.tags.get(channels.UNLOGGED_JOINTS, "[]"))) if self.logged else []
 
     @property
     def has_contacts(self) -> bool:

@@ -1,6 +1,7 @@
 """`TrainingSetup`: how a training run was set up, and which of its settings have changed since."""
 
 import dataclasses
+import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,22 @@ Settings = Mapping[str, Json]
 """A config's values by their dotted keys."""
 
 _MAX_LISTED = 4
+
+
+def longest_lags(settings: Settings) -> tuple[float | None, float | None]:
+    """Returns mjlab's longest lag of the policy's inputs and of the actuators, where it has one.
+
+    The first is in steps, and the second in physics steps.
+    """
+
+    def longest(pattern: str) -> float | None:
+        values = (value for key, value in settings.items() if re.search(pattern, key))
+        return max((each for each in values if isinstance(each, int | float)), default=None)
+
+    return (
+        longest(r"^observations\.(actor|policy)\..*delay_max_lag$"),
+        longest(r"actuators.*delay_max_lag$"),
+    )
 
 
 class Change(NamedTuple):

@@ -5,7 +5,6 @@ They are computed in training's model, so they have the names that training's la
 
 import copy
 import dataclasses
-import json
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -124,7 +123,7 @@ class Calls:
             return "action" in self.own
         pair, needed = self._pair, _NEEDED_IN_A_LOG.get(quantity, "nothing logs it")
         if quantity.startswith("joint_"):
-            lacking = json.loads(str(self.own.origin.tags.get(channels.UNLOGGED_JOINTS, "[]")))
+            lacking = self.own.origin.unlogged_joints
             if not any(
                 labels.name_of(pair.trained_model, "joint", theirs) == part
                 and labels.name_of(pair.own_model, "joint", ours) not in lacking

@@ -9,6 +9,7 @@ from batchstudio.analysis.checks.registry import Finding
 from batchstudio.analysis.deployment import sentences
 from batchstudio.analysis.deployment.fitting import UNCHECKED, Fit
 from batchstudio.analysis.deployment.pair import mismatch
+from batchstudio.analysis.wording import span
 
 # Training may draw a period for each episode, and its few rows do not have the extremes.
 _TOLERANCE, _OF_THE_RANGE = 0.03, 0.5
@@ -52,9 +53,8 @@ def findings(
         ends, own = [periods.min(), periods.max()], 2 * np.pi * own
         slack = _TOLERANCE * ends[1] + _OF_THE_RANGE * np.ptp(ends)
         if not ends[0] - slack <= own <= ends[1] + slack:
-            trained = " to ".join(dict.fromkeys(f"{end:.3g}" for end in ends))
             text = (
-                f"The gait's clock in {where} has a period of {trained} s in training, and of "
+                f"The gait's clock in {where} has a period of {span(*ends)} s in training, and of "
                 f"{own:.3g} s in the deployment."
             )
             yield mismatch("clock", 0.6, text, training=ends, deployment=own)

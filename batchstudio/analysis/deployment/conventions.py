@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -28,6 +27,7 @@ from batchstudio.analysis.meaning import actions, observations, quantities
 from batchstudio.analysis.meaning.actions import ActionMeaning
 from batchstudio.analysis.meaning.excerpt import Excerpt, earlier
 from batchstudio.analysis.wording import counted, listed
+from batchstudio.history.setup import longest_lags
 
 MIN_CALLS = 8
 # Lags are tried up to twice training's longest, and so many steps beyond that.
@@ -56,7 +56,7 @@ def findings(pair: Pair, normalisers: Mapping[str, Normaliser]) -> Iterator[Find
     if any(each.form == fitting.UNEXPLAINED for each in targets):
         misfits = _misfits_of_training(pair, trained, meanings)
         is_unsure = [r.form == fitting.UNEXPLAINED and r.law.index in misfits for r in targets]
-        targets = [_unchecked(r) if u else r for r, u in zip(targets, is_unsure, strict=True)]
+        targets = [r.unchecked() if u else r for r, u in zip(targets, is_unsure, strict=True)]
     fits += targets
     yield from differences.findings(fits, _timing(pair, calls), bool(normalisers))
     yield from drives.findings(pair, meanings, found)
@@ -72,9 +72,7 @@ def _of_inputs(
     others: list[Finding],
 ) -> list[Fit]:
     own = observations.policy_channels(pair.deployment.store)
-    read = observations.policy_channels(pair.training.store)
-    told = pair.training.store.origin.setup.policy_obs
-    read.sort(key=lambda name: next((i for i, t in enumerate(told) if name.startswith(t)), 0))
+    read = observations.in_reading_order(pair.training.store)
     if not own or not read:
         side = "Training's" if own else "The deployment's"
         others.append(not_examined(f"{side} rows have no observations, so none was examined."))
@@ -96,16 +94,15 @@ def _of_inputs(
     reach = min(2 * math.ceil(max(law.lag for law in expected)) + _EXTRA_LAGS, _MAX_LAG)
     names = laws.action_names(pair)
     inputs = np.dstack([trained[name] for name in alike[:1] or read])
-    evidence, fitter = (
-        Evidence(trained, inputs, names),
-        Fitter(calls.own, calls.candidates(names), reach),
-    )
+    evidence = Evidence(trained, inputs, names)
+    fitter = Fitter(calls.own, calls.candidates(names), reach)
     fits = evidence.weighed(fitter.fits([*map(evidence.with_filter, expected)], seen))
-    fits = [each if _can_judge(each, pair, calls) else _unchecked(each) for each in fits]
+    fits = [each if _can_judge(each, pair, calls) else each.unchecked() for each in fits]
     inputs[trained.age == 0] = np.nan
     ticking = clocks.among(fits, inputs)
     others += clocks.findings(ticking, inputs, pair.training.dt, calls.own.origin.dt)
-    return [each for each in fits if each not in [clock.fit for clock in ticking]]
+    checked = {clock.fit for clock in ticking}
+    return [each for each in fits if each not in checked]
 
 
 def _skips_calls(pair: Pair, calls: Calls) -> bool:
@@ -122,10 +119,6 @@ def _can_judge(fit: Fit, pair: Pair, calls: Calls) -> bool:
     # Other quantities, such as an acceleration, are computed from the rows only roughly.
     is_core = law.quantity.startswith(("joint_", "base_", quantities.GRAVITY, quantities.ACTION))
     return calls.knows(law.quantity, law.part) and (is_core or fit.form in _CERTAIN)
-
-
-def _unchecked(fit: Fit) -> Fit:
-    return Fit(fit.law, fitting.UNCHECKED, fit.values)
 
 
 def _of_targets(
@@ -174,16 +167,12 @@ def _misfits_of_training(
 
 
 def _timing(pair: Pair, calls: Calls) -> Timing:
-    def longest(pattern: str) -> float:
-        settings = pair.training.store.origin.setup.settings
-        values = (value for key, value in settings.items() if re.search(pattern, key))
-        return max((each for each in values if isinstance(each, int | float)), default=0)
-
     dt, step = calls.own.origin.dt, pair.trained_model.opt.timestep
     slack = max(step / pair.training.dt, pair.own_model.opt.timestep / dt) + 0.01
-    # mjlab counts the lag of an observation in steps, and that of an actuator in physics steps.
-    of_targets = math.ceil(longest(r"actuators.*delay_max_lag$") * step / pair.training.dt)
-    of_inputs = longest(r"^observations\.(actor|policy)\..*delay_max_lag$")
+    of_inputs, of_drives = (
+        each or 0 for each in longest_lags(pair.training.store.origin.setup.settings)
+    )
+    of_targets = math.ceil(of_drives * step / pair.training.dt)
     if _skips_calls(pair, calls):
         of_inputs = of_targets = math.inf
     # A log does not say whether a row's target was sent before or after that row's call.

@@ -13,7 +13,7 @@ from batchstudio.analysis.deployment.pair import Pair, mismatch, short
 from batchstudio.analysis.meaning import actions
 from batchstudio.analysis.meaning.actions import POSITION, ActionMeaning
 from batchstudio.analysis.meaning.excerpt import Excerpt, earlier
-from batchstudio.analysis.wording import listed
+from batchstudio.analysis.wording import listed, span
 from batchstudio.history.schema import channels, labels
 
 _EXACT, _NEARLY = 1e-4, 0.03
@@ -246,7 +246,7 @@ def _on_gains(
         name: np.concatenate(
             [
                 each.per_row(name, each.fields)
-                for each in (c.store.origin.models for c in pair.clips)
+                for each in (c.store.origin.models for c in pair.clips_of_its_model)
             ]
         )
         for name in ("actuator_gainprm", "actuator_biasprm", "dof_damping")
@@ -283,7 +283,7 @@ def _on_gains(
         names = listed(each.name for key in worst for each in wrong[key])
         parts = [
             f"{_GAIN_WORDS[key].format(each.name)} is {each.value:.3g} in the deployment, and "
-            f"{_span(each)} in training."
+            f"{span(each.low, each.high)} in training."
             for key, each in worst.items()
         ]
         first, subject = (
@@ -317,7 +317,3 @@ def _factors(draws: np.ndarray, is_rough: bool) -> np.ndarray:
     middle = np.median(draws)
     ratios = draws / middle if middle else np.ones(1)
     return np.array([ratios.min(), ratios.max()]) * ([0.8, 1.25] if is_rough else 1)
-
-
-def _span(gain: _Gain) -> str:
-    return " to ".join(dict.fromkeys(f"{end:.3g}" for end in (gain.low, gain.high)))

@@ -42,8 +42,9 @@ class Evidence:
 
     def with_filter(self, law: Law) -> Law:
         """Returns a law with the low-pass filter that training has on its number, if it has one."""
-        x = self._values(dataclasses.replace(law, lag=law.lag % 1))
-        if x is None or law.noise < 0.01 * law.spread or law.lag >= 2:
+        if law.noise < 0.01 * law.spread or law.lag >= 2:
+            return law
+        if (x := self._values(dataclasses.replace(law, lag=law.lag % 1))) is None:
             return law
         y = self._seen[..., law.index]
         rows = np.stack([x, earlier(y, 1), 1 + 0 * y, y], axis=2)[self._is_inner(2)]
@@ -68,7 +69,7 @@ class Evidence:
                 and not each.law.smoothing
                 and self._is_rough(each.law)
             ):
-                changed[each] = Fit(each.law, fitting.UNCHECKED, each.values)
+                changed[each] = each.unchecked()
         return [changed.get(each, each) for each in fits]
 
     def _reread(self, group: Sequence[Fit]) -> list[tuple[Fit, Fit]]:
@@ -81,7 +82,7 @@ class Evidence:
             # What is not known in training is another term only if it is surely not this one.
             unsure = zip(group, pairs, strict=True)
             return [
-                (each, Fit(each.law, fitting.UNCHECKED, each.values))
+                (each, each.unchecked())
                 for each, (_, other) in unsure
                 if other is None or other.noise < 0.7 * each.law.spread or not each.law.spread
             ]

@@ -72,6 +72,9 @@ class Fit:
     smoothing: float | None = None
     amount: float = 0.0
 
+    def unchecked(self) -> "Fit":
+        return Fit(self.law, UNCHECKED, self.values)
+
     @property
     def relative_miss(self) -> float:
         """`miss` in units of the number's spread in training. An unknown one counts as 1."""

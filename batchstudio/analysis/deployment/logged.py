@@ -5,7 +5,6 @@ where training's own law misses by well over the noise, which is what the best l
 """
 
 import itertools
-import json
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -65,8 +64,7 @@ class _Gains(NamedTuple):
 
 def findings(pair: Pair) -> Iterator[Finding]:
     """Yields what a log's targets and torques show. Other rows give nothing."""
-    logged = pair.deployment.store.origin.tags.get(channels.LOGGED)
-    if not isinstance(logged, str):
+    if not (logged := pair.deployment.store.origin.logged):
         return
     if channels.JOINT_TARGET not in pair.deployment.channels:
         yield not_examined(
@@ -86,7 +84,7 @@ def findings(pair: Pair) -> Iterator[Finding]:
             f"The targets and gains of {listed(lacking)} were not examined: the log lacks the "
             "position or the target."
         )
-    log = _LogFitter(pair, joints, has_velocities="joint_vel" in logged.split(","))
+    log = _LogFitter(pair, joints, has_velocities="joint_vel" in logged)
     yield from log.rate(pair.training.dt)
     # Each of these mistakes would show in the later tests too.
     if found := [*_degrees(joints)] or [*log.wiring()]:
@@ -110,7 +108,7 @@ def _joints(pair: Pair) -> tuple[list[_Joint], list[str]]:
     torques = np.full_like(targets, np.nan)
     if channels.JOINT_TORQUE in rows.channels:
         torques = reading.floats(rows, channels.JOINT_TORQUE)[:, 0]
-    unlogged = json.loads(str(rows.store.origin.tags.get(channels.UNLOGGED_JOINTS, "[]")))
+    unlogged = rows.store.origin.unlogged_joints
     columns = {joint: at for at, joint in enumerate(skeleton.scalar_joints(model).tolist())}
     damping = reading.model_field(pair.training, "dof_damping")
     found, lacking = [], []

@@ -12,20 +12,20 @@ from batchstudio.analysis.deployment import links
 from batchstudio.analysis.deployment.pair import Pair, mismatch
 from batchstudio.analysis.meaning import actions
 from batchstudio.analysis.measures import drives, reading
-from batchstudio.analysis.wording import listed
+from batchstudio.analysis.wording import listed, span
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.model.model_arrays import Fields
 from batchstudio.history.model.models import nominal_field
-from batchstudio.history.schema import channels, labels
+from batchstudio.history.schema import labels
 
-_MAX_CLIPS, _MAX_ENVS = 16, 256
+_MAX_ENVS = 256
 _SAME_RATE, _WRONG_RATE, _COARSER = 1.03, 1.2, 2.4
 _SAME_ANGLE = 0.05
 
 
 def findings(pair: Pair) -> Iterator[Finding]:
     """Yields a finding for each quantity in which the deployment is outside what training had."""
-    if channels.LOGGED in pair.deployment.store.origin.tags:
+    if pair.deployment.store.origin.logged:
         yield not_examined("Masses, friction and limits were not examined: a log has no model.")
         return
     yield from _rates(pair)
@@ -138,10 +138,9 @@ class _Values(NamedTuple):
             return
         worst, *others = order
         low, high, own = self.drawn[:, worst].min(), self.drawn[:, worst].max(), self.own[worst]
-        ends = " to ".join(dict.fromkeys(f"{end:z.3g}" for end in (low, high)))
         trained, given = (
             "unlimited" if text == "inf" else f"{text} {unit}".strip()
-            for text in (ends, f"{own:z.3g}")
+            for text in (span(low, high), f"{own:z.3g}")
         )
         also = f" It also differs for {listed(self.names[at] for at in others)}." if others else ""
         yield mismatch(
@@ -156,17 +155,15 @@ class _Values(NamedTuple):
 
 
 class _Draws:
-    """The models of training's envs, at the start and the end of its newest clips."""
+    """The models of training's envs, at the start and the end of its clips."""
 
     def __init__(self, pair: Pair) -> None:
         self._model = pair.trained_model
         self._samples: list[Fields] = [{}]
-        for clip in pair.clips[:_MAX_CLIPS]:
+        for clip in pair.clips_of_its_model:
             store, models = clip.store, clip.store.origin.models
-            # A run may have been resumed with another model.
-            if models.nominal.names == self._model.names and store.steps:
-                steps = [store.steps[0], store.steps[-1]][: 1 + bool(models.changes)]
-                self._samples += [models.fields_of(store.env_ids[:_MAX_ENVS], s) for s in steps]
+            steps = [store.steps[0], store.steps[-1]][: 1 + bool(models.changes)]
+            self._samples += [models.fields_of(store.env_ids[:_MAX_ENVS], s) for s in steps]
 
     def __call__(self, name: str) -> np.ndarray:
         """Returns a field as `[draws, ...]`. All fields have the same draws, the nominal first."""

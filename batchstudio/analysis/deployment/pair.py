@@ -57,6 +57,12 @@ class Pair:
     def trained_model(self) -> mujoco.MjModel:
         return self.training.store.origin.models.nominal
 
+    @property
+    def clips_of_its_model(self) -> list[BaseHistory]:
+        """Those with rows of the newest model. A run may have been resumed with another."""
+        names = self.trained_model.names
+        return [c for c in self.clips if c.steps and c.store.origin.models.nominal.names == names]
+
     @functools.cached_property
     def joints(self) -> dict[int, int]:
         """The deployment's id of each of training's hinges and slides that it has too."""

@@ -17,7 +17,7 @@ from batchstudio.analysis.meaning import observations, quantities
 from batchstudio.analysis.meaning.excerpt import Excerpt
 from batchstudio.analysis.measures import reading
 from batchstudio.base import validation
-from batchstudio.history.schema import channels, labels, signals
+from batchstudio.history.schema import labels, signals
 
 if TYPE_CHECKING:
     import onnx
@@ -232,7 +232,7 @@ class _Trial:
                 raise _CannotRun(
                     f"{network.path} takes {size} numbers as {name}, but the rows have {given}."
                 )
-        is_log = channels.LOGGED in rows.store.origin.tags
+        is_log = bool(rows.store.origin.logged)
         self._same = _SAME_IN_A_LOG if is_log else _SAME
         begins = reading.floats(rows, "episode_step")[:, 0, 0] == 0
         if network.memory and (is_log or not begins.any()):
@@ -254,7 +254,7 @@ class _Trial:
         and `scale / std` times as much if it is normalised.
         """
         pair, model = self._pair, self._pair.own_model
-        read = observations.policy_channels(pair.training.store)
+        read = observations.in_reading_order(pair.training.store)
         widths = [reading.width(pair.training, channel) for channel in read]
         if len(self.network.obs) != 1 or not self.network.normalisers:
             return None

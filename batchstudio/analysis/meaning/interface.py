@@ -46,12 +46,7 @@ _Entry = dict[str, Any]
 def of(history: BaseHistory) -> _Entry | None:
     """Returns the description as JSON, or None if the rows have no observation and no action."""
     store = history.store
-    told = list(store.origin.setup.policy_obs or ())
-    read = sorted(
-        observations.policy_channels(store),
-        key=lambda name: [f"{name}/".startswith(f"{each}/") for each in told],
-        reverse=True,
-    )
+    read = observations.in_reading_order(store)
     if not store.steps or not (read or "action" in history.channels):
         return None
     rows, fitted = Excerpt(store), observations.channels_of(store, read)

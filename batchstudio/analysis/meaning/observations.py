@@ -91,6 +91,16 @@ def policy_channels(store: Store) -> list[str]:
     return named or [n for n in every if not re.search(r"critic|priv|teacher|value", n.lower())]
 
 
+def in_reading_order(store: Store) -> list[str]:
+    """Returns the policy's channels in the order in which it joins them, where that is known."""
+    told = store.origin.setup.policy_obs
+    return sorted(
+        policy_channels(store),
+        key=lambda name: [f"{name}/".startswith(f"{each}/") for each in told],
+        reverse=True,
+    )
+
+
 def is_group(channel: str) -> bool:
     """Returns whether a channel's name, such as `obs/actor`, says nothing of what is in it."""
     leaf = channel.rpartition("/")[2].lower()

@@ -242,5 +242,7 @@ def test_other_legs_are_not_taken_for_other_zeros():
 
 
 def test_the_model_of_a_log_is_not_compared():
-    log = with_origin(stepped(edited('mass="5"', 'mass="9"'), substeps=1), tags={"logged": "x"})
+    log = with_origin(
+        stepped(edited('mass="5"', 'mass="9"'), substeps=1), tags={"logged": "joint_pos"}
+    )
     assert [each.kind for each in models.findings(Pair(log, [training()]))] == ["not_examined"]
