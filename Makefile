@@ -1,6 +1,7 @@
 # Every target sets up what it needs. `make run ARGS="--env cartpole"` passes options on.
 
 PYTHON ?= python3
+PYTHON_312 ?= python3.12
 BIN := .venv/bin
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 
@@ -10,16 +11,20 @@ SYSTEM_PACKAGES := xvfb xauth xdotool chromium libgl1 libegl1 libgl1-mesa-dri li
 # Three workers keep two cores busy, since many tests wait for another process.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test quick gpu h100 soak dips faults deployments lint system-packages bytecode
+.PHONY: run test quick isaac gpu h100 soak dips faults deployments lint system-packages bytecode
 
 run: .venv/installed
 	$(BIN)/batchstudio $(ARGS)
 
-test: .venv/installed-dev .venv/cuda-compiler system-packages bytecode .venv/probe-3.11/installed .venv/probe-3.3/installed .venv/rsl-rl-6
+test: .venv/installed-dev .venv/cuda-compiler system-packages bytecode .venv/probe-3.11/installed .venv/probe-3.3/installed .venv/probe-newton/installed .venv/rsl-rl-6
 	$(PYTEST) $(ARGS)
 
 quick: .venv/installed-dev bytecode
 	$(PYTEST) -m "not slow" $(ARGS)
+
+# Isaac Lab takes 7.5 GB and needs Python 3.12, so `make test` leaves it out.
+isaac: .venv/installed-dev bytecode .venv/probe-isaac/installed
+	$(BIN)/pytest tests/isaac_lab/test_*.py $(ARGS)
 
 # Where PYTHONDONTWRITEBYTECODE is set, each process of the tests would compile the source again.
 bytecode: .venv/installed-dev
@@ -64,6 +69,9 @@ $(BIN)/pip:
 # The environments of trainers that have only the probe, each with another MuJoCo.
 .venv/probe-3.11/installed: PACKAGES := mjlab==1.6.1 torch==2.13.0
 .venv/probe-3.3/installed: PACKAGES := mujoco==3.3.0 'numpy==1.26.*'
+.venv/probe-newton/installed: PACKAGES := 'newton[sim]==1.9.0'
+.venv/probe-isaac/installed: PACKAGES := isaaclab==3.0.0
+.venv/probe-isaac/installed: PYTHON := $(PYTHON_312)
 .venv/probe-%/installed: packaging/probe/pyproject.toml $(shell find batchstudio -name '*.py')
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $(PACKAGES) ./packaging/probe
