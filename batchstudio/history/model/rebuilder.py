@@ -6,6 +6,7 @@ result.
 """
 
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
 import mujoco
@@ -55,6 +56,8 @@ _PART_OF_FIELD = {
     "mesh_facetexcoord": "face",
 }
 
+Extend = Callable[[mujoco.MjSpec], object]
+
 
 class Rebuilt(NamedTuple):
     """A model that was rebuilt from its arrays.
@@ -80,8 +83,10 @@ class _CompileError(errors.Error):
         )
 
 
-def rebuild(arrays: ModelArrays) -> Rebuilt:
+def rebuild(arrays: ModelArrays, extend: Extend = lambda _: None) -> Rebuilt:
     """Returns the model that has these arrays, whichever MuJoCo stored them.
+
+    `extend` may add named geoms, meshes and height fields to the spec. Only geoms then change ids.
 
     Raises:
         errors.Error: The arrays are damaged, or this MuJoCo cannot hold the model's state.
@@ -91,14 +96,14 @@ def rebuild(arrays: ModelArrays) -> Rebuilt:
         # The vertices of an interpolated flex follow nodes, whose layout changes with each version.
         if not stored["flex_interp"].any():
             try:
-                return _build(stored)
+                return _build(stored, extend)
             except _CompileError:
                 # The rules for flexes change often too, and the rest is of use without them.
                 if not stored.ids("flex"):
                     raise
             stored = _translated(arrays)
         translation.drop_flexes(stored)
-        return _build(stored)
+        return _build(stored, extend)
     except (LookupError, ValueError, TypeError, ArithmeticError) as error:
         # NumPy and MuJoCo's bindings raise these where the arrays do not fit each other.
         raise model_arrays.damaged(errors.describe(error).splitlines()[0]) from error
@@ -116,9 +121,10 @@ def _translated(arrays: ModelArrays) -> StoredModel:
     return stored
 
 
-def _build(stored: StoredModel) -> Rebuilt:
+def _build(stored: StoredModel, extend: Extend) -> Rebuilt:
     translation.substitute(stored)
     spec = spec_builder.make_spec(stored)
+    extend(spec)
     # The compiler's warnings would be about the spec's incomplete values, not about the model.
     with mujoco_log.captured_warnings(), warnings.catch_warnings(action="ignore"):
         try:
@@ -128,6 +134,7 @@ def _build(stored: StoredModel) -> Rebuilt:
             raise _CompileError(cause, stored) from error
     _check_layout(model, stored)
     _restore_mesh_frames(model, stored)
+    _take_in_additions(model, stored)
     _write_values(model, stored)
     _clear_spec_names(model, stored)
     refit_boxes(model)
@@ -143,9 +150,25 @@ def _check_layout(model: mujoco.MjModel, stored: StoredModel) -> None:
         if not np.array_equal(getattr(model, field), stored[field]):
             raise _CompileError(f"it gives another {field}", stored)
     for kind, word in KINDS.items():
-        names = labels.given_names(model, kind)
-        if names != [stored.spec_name(kind, index) for index in stored.ids(kind)]:
+        wanted = dict.fromkeys(stored.spec_name(kind, index) for index in stored.ids(kind))
+        if [name for name in labels.given_names(model, kind) if name in wanted] != list(wanted):
             raise _CompileError(f"it gives a {word} another id", stored)
+
+
+def _take_in_additions(model: mujoco.MjModel, stored: StoredModel) -> None:
+    """Gives the stored fields the compiled rows of what has been added to the spec."""
+    own = {stored.spec_name("geom", index): name for index, name in enumerate(stored.names["geom"])}
+    if model.ngeom == len(own):
+        return
+    names = labels.given_names(model, "geom")
+    stored.names["geom"] = [own.get(name, name) for name in names]
+    is_own = [name in own for name in names]
+    for field, current in model_arrays.fields_of(model):
+        kind = field.partition("_")[0]
+        if kind in ("geom", "mesh", "hfield") and field in stored and _is_written(field, current):
+            values = stored[field]
+            stored.fields[field] = current.copy()
+            stored[field][is_own if kind == "geom" else slice(len(values))] = values
 
 
 def _write_values(model: mujoco.MjModel, stored: StoredModel) -> None:

@@ -1,0 +1,1 @@
+"""The adapter of Newton's `SolverMuJoCo`."""
