@@ -22,7 +22,7 @@ _MAX_CLIPS = 4
 # A mismatch is only a symptom if one of these is found too.
 _CAUSES = {
     "action/order_of_gains": ("joints",),
-    "action/lateness": ("filter", "relative"),
+    "action/lateness": ("filter", "relative", "delay"),
     "sign/joints": ("model/axis",),
     "default_pose": ("model/zero",),
     "clock": ("rate", "terms"),

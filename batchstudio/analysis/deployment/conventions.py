@@ -58,7 +58,7 @@ def findings(pair: Pair, normalisers: Mapping[str, Normaliser]) -> Iterator[Find
         is_unsure = [r.form == fitting.UNEXPLAINED and r.law.index in misfits for r in targets]
         targets = [r.unchecked() if u else r for r, u in zip(targets, is_unsure, strict=True)]
     fits += targets
-    yield from differences.findings(fits, _timing(pair, calls), bool(normalisers))
+    yield from differences.findings(fits, _timing(pair, calls, found), bool(normalisers))
     yield from drives.findings(pair, meanings, found)
     yield from others
     yield from _left_out(pair, fits, calls)
@@ -166,7 +166,7 @@ def _misfits_of_training(
     return {each.law.index for each in fits if not each.is_exact and each.relative_miss > 0.02}
 
 
-def _timing(pair: Pair, calls: Calls) -> Timing:
+def _timing(pair: Pair, calls: Calls, found: Mapping[int, drives.Drive]) -> Timing:
     dt, step = calls.own.origin.dt, pair.trained_model.opt.timestep
     slack = max(step / pair.training.dt, pair.own_model.opt.timestep / dt) + 0.01
     of_inputs, of_drives = (
@@ -176,7 +176,9 @@ def _timing(pair: Pair, calls: Calls) -> Timing:
     if _skips_calls(pair, calls):
         of_inputs = of_targets = math.inf
     # A log does not say whether a row's target was sent before or after that row's call.
-    return Timing(dt, slack, of_inputs, of_targets + bool(calls.logged))
+    of_targets += bool(calls.logged)
+    lateness = max((each.lateness for each in found.values()), default=0.0)
+    return Timing(dt, slack, of_inputs, of_targets, lateness)
 
 
 def _left_out(pair: Pair, fits: Sequence[Fit], calls: Calls) -> Iterator[Finding]:

@@ -39,7 +39,7 @@ class Drive(NamedTuple):
         kd: The damping, without the joint's own.
         is_slow: Whether the script's PD law runs only once for each call of the policy.
         follows: The joint whose state that law reads, if it is another than it drives.
-        lateness: The seconds after a call until a servo has its new target, on average.
+        lateness: The seconds after a call until a joint has its new target, on average.
         misuse: A sentence, if the script takes the actuator for one of another kind.
     """
 
@@ -156,6 +156,16 @@ def _of_script(model: mujoco.MjModel, rows: Excerpt, joint: int, force: np.ndarr
     targets = (first + at_first @ [kp, kd]) / kp
     if at_last is not None:
         targets = np.where(np.isnan(targets), (last + at_last @ [kp, kd]) / kp, targets)
+    elif not is_slow and force.shape[1] > 1 and follows is None:
+        # If the last physics step has the next row's first target, that has arrived in between.
+        at_end, later = (last + states(joint)[1] @ [kp, kd]) / kp, np.append(targets[1:], np.nan)
+        misses = np.abs([at_end - later, at_end - targets])
+        of_later, of_first = misses[:, np.isfinite(misses).all(axis=0)].sum(axis=1)
+        if of_later < 0.3 * of_first:
+            changes = np.diff(force[np.isfinite(first + last)], axis=1)
+            jumps = np.abs(changes - np.median(changes, axis=1, keepdims=True)).sum(axis=0)
+            lateness = (jumps.argmax() + 1) / force.shape[1] * rows.origin.dt
+            return Drive(later, kp, kd, lateness=lateness)
     return Drive(targets, kp, kd, is_slow, follows)
 
 
@@ -222,7 +232,8 @@ def _changes_within_a_step(pair: Pair) -> bool:
     """Returns whether training's `ctrl` is seen to change between two calls of the policy."""
     if channels.CTRL_SUBSTEPS not in pair.training.channels:
         return False
-    return bool(np.ptp(pair.training.read(channels.CTRL_SUBSTEPS, steps=-1), axis=-2).any())
+    last = pair.training.read(channels.CTRL_SUBSTEPS, steps=pair.training.steps[-1])
+    return bool(np.ptp(last, axis=-2).any())
 
 
 class _Gain(NamedTuple):

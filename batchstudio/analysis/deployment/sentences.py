@@ -17,7 +17,7 @@ from batchstudio.analysis.deployment.laws import ADDED_TO, Law
 from batchstudio.analysis.deployment.pair import short
 from batchstudio.analysis.meaning import quantities
 from batchstudio.analysis.meaning.quantities import ACTION, ANG_VEL, GRAVITY, JOINT_POS, LIN_VEL
-from batchstudio.analysis.wording import counted, joined, listed
+from batchstudio.analysis.wording import joined, listed
 
 SMOOTHING = 0.03
 """A filter that keeps less of its last value is none."""
@@ -63,12 +63,14 @@ class Timing(NamedTuple):
         slack: The steps by which the lag of a sensor may differ, since it may be stale.
         of_inputs: The steps by which training delays its inputs at random.
         of_targets: The same for its targets.
+        lateness: The seconds by which the deployment's targets are late beyond whole steps.
     """
 
     dt: float
     slack: float
     of_inputs: float
     of_targets: float
+    lateness: float
 
 
 class Said(NamedTuple):
@@ -148,6 +150,7 @@ class _Mistake:
 
     def __init__(self, group: Sequence[Fit], every: Sequence[Fit], timing: Timing) -> None:
         self._group, self._first, self._dt = group, group[0], timing.dt
+        self._lateness = timing.lateness
         self._inputs = [each for each in every if not each.law.is_target]
         self._subject = subject([each.law for each in group])
         self._parts = listed(short(each.law.part) for each in group)
@@ -340,9 +343,12 @@ class _Mistake:
         newest = min(self._main, key=lambda each: each.law.lag)
         trained, own = math.floor(newest.law.lag), math.floor(_held(newest).lag)
         sides = ("The deployment", "training") if own > trained else ("Training", "the deployment")
+        if newest.law.is_target and own > trained and self._lateness:
+            own = round(own + self._lateness / self._dt, 2)
         steps = abs(own - trained)
+        unit = "step" if steps == 1 else "steps"
         text = (
-            f"{sides[0]} has a delay of {counted(steps, 'step')} ({1000 * steps * self._dt:.3g} "
+            f"{sides[0]} has a delay of {steps:g} {unit} ({1000 * steps * self._dt:.3g} "
             f"ms) in {self._subject}, which {sides[1]} does not have. The lag is {own} in the "
             f"deployment, and {trained} in training."
         )
