@@ -67,7 +67,7 @@ $(BIN)/pip:
 	touch $@
 
 # The environments of trainers that have only the probe, each with another MuJoCo.
-.venv/probe-3.11/installed: PACKAGES := mjlab==1.6.1 torch==2.13.0
+.venv/probe-3.11/installed: PACKAGES := mjlab==1.6.1 torch==2.13.0 gymnasium==1.4.0 stable-baselines3==2.9.2
 .venv/probe-3.3/installed: PACKAGES := mujoco==3.3.0 'numpy==1.26.*'
 .venv/probe-newton/installed: PACKAGES := 'newton[sim]==1.9.0'
 .venv/probe-isaac/installed: PACKAGES := isaaclab==3.0.0

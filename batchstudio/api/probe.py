@@ -24,7 +24,7 @@ from batchstudio.probe.invocation import Invocation
 from batchstudio.probe.recorder import Recorder
 from batchstudio.probe.settings import LOG_EVERY, LOG_LIMIT, EnvDescription, ProbeOptions, this_rank
 from batchstudio.probe.tape import Tape
-from batchstudio.trainers import default_log, rsl_rl
+from batchstudio.trainers import adapter, default_log, rsl_rl
 from batchstudio.trainers.launch import (
     FAILURE_REPORT,
     PROBE_REPORT,
@@ -110,7 +110,7 @@ class Probe:
         )
         launch = Launch.of_this_process()
         # `run` keeps its log with the script's own probe, unless it has a trainer to record itself.
-        if launch and log is None and sys.modules.keys().isdisjoint(launch.modules):
+        if launch and log is None and not adapter.awaits_env(launch):
             options = dataclasses.replace(options, **default_log.options_of(launch))
         # This is for batchstudio's own code, not for users' programs.
         self.recorder = Recorder(description, options, announce)

@@ -36,15 +36,17 @@ def watch(
     Go on using the env as before. An env has one probe, so this closes any that it has already.
 
     Args:
-        env: An mjlab env, Playground's `RSLRLBraxWrapper`, or any other env that has an `Adapter`.
-            It may be inside wrappers that give it as `unwrapped`.
+        env: An env of mjlab, Isaac Lab or Gymnasium, a vector env, Newton's solver, Playground's
+            `RSLRLBraxWrapper`, or any other env that has an `Adapter`. It may be inside wrappers
+            that give it as `unwrapped`.
         name: The name by which `attach` finds the trainer.
         history: The least number of simulated seconds that the ring keeps, as for `Probe`.
         adapter: The adapter to use. The default is the one that is installed for the env's class.
         **options: The other options of `Probe`, such as `incidents` and `when`.
 
     Returns:
-        The probe. Closing it ends the recording, and so does closing an mjlab env.
+        The probe. Closing it ends the recording, and so does closing an env that can be
+        closed.
     """
     if adapter is None:
         env, adapter = adapters.find(env)
@@ -52,10 +54,11 @@ def watch(
         env = adapters.unwrapped(env, adapters.checked(adapter, repr(adapter)))
     if found := sorted(options.keys() & {"dt", "model"}):
         raise errors.Error(f"watch reads {found[0]}= from the env. Leave it out.")
+    core = getattr(env, "unwrapped", env) if adapter.keeps_wrappers else env
     for earlier, reference in list(_envs.items()):
-        if reference() is env:
+        if reference() is core:
             LOG.warning("This env is watched again, so its probe %r is closed.", earlier.name)
-        if reference() is env or reference() is None:
+        if reference() is core or reference() is None:
             earlier.close()
     description = adapter.describe(env)
     if not isinstance(description, settings.EnvDescription):
@@ -70,7 +73,7 @@ def watch(
         probe = on_error.enter_context(Probe(description.model, name, history, **options))
         probe.recorder.describe(description)
         adapter(env, probe.recorder).attach()
-        _envs[probe] = weakref.ref(env)
+        _envs[probe] = weakref.ref(core)
         on_error.pop_all()
     probe.recorder.at_close(lambda: _envs.pop(probe))
     return probe

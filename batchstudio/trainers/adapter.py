@@ -56,11 +56,16 @@ class Adapter(abc.ABC):
 
     Attributes:
         env_class: The name of the env's class, in the module that the entry point names.
+        keeps_wrappers: Whether `env` is what the user has given, with its wrappers.
+        leaves_log_to_script: Whether scripts with a `Probe` of their own import the module too.
+            Such a probe then keeps the log of `run`, and `patch` must leave its envs alone.
         env: The env.
         recorder: Takes the rows.
     """
 
     env_class: ClassVar[str] = ""
+    keeps_wrappers: ClassVar[bool] = False
+    leaves_log_to_script: ClassVar[bool] = False
 
     def __init__(self, env: Any, recorder: Recorder) -> None:
         self.env = env
@@ -130,6 +135,15 @@ def load(module: str) -> type[Adapter]:
     return _loaded(point)
 
 
+def awaits_env(given: launch.Launch) -> bool:
+    """Returns whether this process has imported a trainer for whose env `run` keeps its log."""
+    try:
+        imported = sys.modules.keys() & given.modules
+        return not all(load(module).leaves_log_to_script for module in imported)
+    except errors.Error:
+        return True
+
+
 def _loaded(point: EntryPoint) -> type[Adapter]:
     with errors.user_errors(f"Loading the adapter {point.value}"):
         adapter = point.load()
@@ -149,6 +163,8 @@ def checked(adapter: object, name: str) -> type[Adapter]:
 
 def unwrapped(env: object, adapter: type[Adapter]) -> object:
     """Returns the env inside the wrappers if only that is of the adapter's class, or else `env`."""
+    if adapter.keeps_wrappers:
+        return env
     for each in (env, getattr(env, "unwrapped", env)):
         if adapter.env_class in (base.__name__ for base in type(each).__mro__):
             return each
@@ -171,11 +187,11 @@ def find(env: object) -> tuple[object, type[Adapter]]:
                 )
         except errors.Error as error:
             problems.append(error)
-    if by_class.keys().isdisjoint(type(env).__mro__):
-        env = getattr(env, "unwrapped", env)
+    is_wrapped = by_class.keys().isdisjoint(type(env).__mro__)
+    given, env = env, getattr(env, "unwrapped", env) if is_wrapped else env
     for base in type(env).__mro__:
         if base in by_class:
-            return env, by_class[base]
+            return given if by_class[base].keeps_wrappers else env, by_class[base]
     if problems:
         raise problems[0]
     raise errors.Error(

@@ -28,8 +28,13 @@ def replace(
     recorder: Recorder, owner: object, method: str, function: Callable[..., object]
 ) -> None:
     """Calls `function` in place of a method, as `Adapter.replace` describes."""
+    undo_at_close(recorder, Hook(owner, method, saving_on_error(recorder, function)).undo)
+
+
+def undo_at_close(recorder: Recorder, method: Callable[[], None]) -> None:
+    """Has a method called when the recorder is closed, if its object is still alive then."""
     # A recorder lives until it is closed, and must not keep an env's memory from being freed.
-    undo = weakref.WeakMethod(_Hook(owner, method, saving_on_error(recorder, function)).undo)
+    undo = weakref.WeakMethod(method)
 
     def undo_if_alive() -> None:
         if alive := undo():
@@ -54,7 +59,7 @@ def saving_on_error(recorder: Recorder, function: Callable[..., object]) -> Call
     return call
 
 
-class _Hook:
+class Hook:
     """An attribute of one object that takes the place of its method."""
 
     def __init__(self, owner: object, name: str, function: Callable[..., object]) -> None:
