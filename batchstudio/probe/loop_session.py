@@ -103,16 +103,18 @@ class LoopSession(Session):
             store.steps = range(min(max(start, steps.stop - store.capacity), stop), stop)
             self._row_zero = store.zero + max((steps.stop - store.zero) // lap - 1, 0) * lap
 
-    def adopt(self, plan: Plan, every: int) -> None:
-        """Goes on with another plan, and keeps the rows. Call it in the trainer's turn."""
+    def adopt(self, plan: Plan, every: int, keeps_rows: bool = True) -> None:
+        """Goes on with another plan, with or without the rows. Call it in the trainer's turn."""
         store = self.store
         with store.lock:
             self.check_rows()
             if self.log is not None:
                 self.log.read(store)
             # The rows wait on the host, so that the device never has two rings.
-            steps = store.steps[-plan.capacity :]
-            rows = store.request(np.asarray(steps), np.arange(plan.envs)).result()
+            steps = store.steps[-plan.capacity if keeps_rows else len(store.steps) :]
+            rows = np.zeros((0, plan.envs), plan.layout.record)
+            if steps:
+                rows = store.request(np.asarray(steps), np.arange(plan.envs)).result()
             slots = (np.asarray(steps, int) - self._row_zero) % plan.capacity
             blocks = packing.blocks_of(plan.layout, plan.capacity, slots, rows)
             if plan.layout != store.layout:

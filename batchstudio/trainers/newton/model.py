@@ -12,6 +12,7 @@ import mujoco
 import numpy as np
 import warp as wp
 
+from batchstudio import errors
 from batchstudio.history.model import model_arrays, rebuilder
 from batchstudio.history.model.model_arrays import Fields, get_field, set_field
 from batchstudio.history.model.models import nominal_field
@@ -45,13 +46,14 @@ class SolverModel:
 
     def __init__(self, solver: "SolverMuJoCo", timestep: float) -> None:
         """`timestep` is the seconds of one call of the solver's `step`."""
+        check_backend(solver)
         self._template: mujoco.MjModel = solver.mj_model
         self._mjw_model = solver.mjw_model
         self._has_newtons_contacts = not solver.mjw_model.opt.run_collision_detection
         short, shapes = names.short_names(solver), Shapes(solver)
         edits = shapes.edits() | {"opt.timestep": np.array(timestep)}
         self._names = [name for name in _batched_fields(solver) if name not in edits]
-        values = {} if solver.use_mujoco_cpu else self._of_world_0()
+        values = self._of_world_0()
         added = _names_of_added(short, shapes)
 
         def extend(spec: mujoco.MjSpec) -> None:
@@ -104,7 +106,7 @@ class SolverModel:
         return found
 
     def _as_in_template(self, name: str, rows: np.ndarray) -> np.ndarray:
-        """Returns a copy of some worlds' rows, with the shape and the meaning that they have in C."""
+        """Returns a copy of some worlds' rows, with the shape and meaning that they have in C."""
         nominal, types = nominal_field(self._template, name), self._template.geom_type
         rows = np.array(rows).reshape(len(rows), *nominal.shape)
         is_height_field = types == mujoco.mjtGeom.mjGEOM_HFIELD
@@ -143,6 +145,15 @@ class SolverModel:
             if name.startswith("geom_") and name not in _OWN_TO_A_SURFACE:
                 for surface, mesh in self._surfaces.items():
                     getattr(model, name)[surface] = value[self._geoms[mesh]]
+
+
+def check_backend(solver: "SolverMuJoCo") -> None:
+    """Raises `Error` unless the solver steps MuJoCo Warp."""
+    if solver.use_mujoco_cpu:
+        raise errors.Error(
+            "A SolverMuJoCo with use_mujoco_cpu=True cannot be recorded. Leave that option out: "
+            "MuJoCo Warp runs on a CPU too."
+        )
 
 
 def _batched_fields(solver: "SolverMuJoCo") -> list[str]:

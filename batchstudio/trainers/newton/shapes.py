@@ -50,7 +50,7 @@ class Shapes:
         self._of_geom = solver.mjc_geom_to_newton_shape.numpy()[0]
         self._meshes: dict[tuple[object, ...], str] = {}
         self.added = list(self._visuals(solver))
-        if not (solver.use_mujoco_cpu or solver.mjw_model.opt.run_collision_detection):
+        if not solver.mjw_model.opt.run_collision_detection:
             self.added += self._terrains()
 
     def edits(self) -> dict[str, np.ndarray]:
