@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import batchstudio as bs
 from batchstudio.probe import run_log
-from batchstudio.trainers.mjlab import models
+from batchstudio.trainers.managers import models
 
 PROGRAM, FOLDER = sys.argv[1], pathlib.Path(sys.argv[2])
 ENVS = 6

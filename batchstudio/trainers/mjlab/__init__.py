@@ -3,11 +3,11 @@
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from batchstudio.probe.configs import ConfigWatcher
 from batchstudio.probe.settings import EnvDescription
 from batchstudio.trainers.adapter import Adapter, Job
+from batchstudio.trainers.managers import follow_curricula
+from batchstudio.trainers.managers.rows import RowCopier
 from batchstudio.trainers.mjlab import channels, description
-from batchstudio.trainers.mjlab.rows import RowCopier
 
 if TYPE_CHECKING:
     from mjlab.envs import ManagerBasedRlEnv  # pyright: ignore[reportMissingImports]
@@ -31,25 +31,27 @@ class MjlabAdapter(Adapter):
     def attach(self) -> None:
         """Allocates the ring, and hooks the env. Raises `Error` if its rows cannot be recorded."""
         env, recorder = self.env, self.recorder
-        rows = RowCopier(env, recorder)
+        terms, step_physics = channels.Terms(env, recorder.faults), env.sim.step
+        sources = channels.sources(env, terms, recorder.faults)
+        rows = RowCopier(env, recorder, sources)
+
+        def copy_and_step_physics(*arguments: object, **options: object) -> object:
+            rows.at_physics()
+            return step_physics(*arguments, **options)
+
+        def after_events(_result: object, mode: str, *_: object, **__: object) -> None:
+            if mode in channels.MID_STEP_EVENTS:
+                rows.after_events()
+
         self.replace(env, "step", rows.step)
-        self.replace(env.sim, "step", rows.step_physics)
+        self.replace(env.sim, "step", copy_and_step_physics)
         with recorder.faults.contained("see the NaN that mjlab hides in a reward's term"):
-            self.after(env.reward_manager, channels.ON_REWARD_TERM, rows.after_reward_term)
+            self.after(env.reward_manager, channels.ON_REWARD_TERM, terms.take)
         self.after(env.reward_manager, "compute", rows.after_reward)
-        if rows.has_events:
-            self.after(env.event_manager, "apply", rows.after_events)
-        self.after(env, "reset", rows.after_reset)
+        if sources.after_events:
+            self.after(env.event_manager, "apply", after_events)
+        self.after(env, "reset", lambda *_, env_ids=None, **__: rows.after_reset(env_ids))
         self.after(env, "close", lambda _: recorder.close())
+        self.after(env.action_manager, "process_action", lambda *_, **__: terms.unweighted.clear())
         with recorder.faults.contained("follow what curricula change"):
-            self._follow_curricula()
-
-    def _follow_curricula(self) -> None:
-        watcher, recorder = ConfigWatcher(description.live_terms(self.env)), self.recorder
-
-        def take_changes(*_: object, **__: object) -> None:
-            if changed := watcher.changed():
-                recorder.tagger.set(changed, recorder.next_step)
-
-        # A step begins with this call, so a change gets the first step to which it applies.
-        self.after(self.env.action_manager, "process_action", take_changes)
+            follow_curricula(env, recorder, description.live_terms(env))

@@ -1,6 +1,5 @@
 """What mjlab's rows do not say: the task, its settings and the names of components."""
 
-import itertools
 import sys
 from typing import TYPE_CHECKING
 
@@ -9,6 +8,7 @@ from batchstudio.probe import inputs
 from batchstudio.probe.faults import Faults
 from batchstudio.probe.settings import EnvDescription
 from batchstudio.trainers.launch import Launch
+from batchstudio.trainers.managers import channels as shared
 
 if TYPE_CHECKING:
     from mjlab.envs import ManagerBasedRlEnv  # pyright: ignore[reportMissingImports]
@@ -70,27 +70,9 @@ def live_terms(env: "ManagerBasedRlEnv") -> dict[str, object]:
 
 
 def _component_names(env: "ManagerBasedRlEnv", faults: Faults) -> dict[str, list[str]]:
-    """Names the observations, the encoders, and the action, whose order is not the actuators'."""
-    found: dict[str, list[str]] = {}
-    with faults.contained("name the parts of mjlab's observations"):
-        manager = env.observation_manager
-        for group, terms in manager.active_terms.items():
-            shapes = manager.group_obs_term_dim[group]
-            if all(len(shape) == 1 for shape in shapes):
-                parts = (_numbered(term, int(n)) for term, (n,) in zip(terms, shapes, strict=True))
-                found[f"obs/{group}"] = list(itertools.chain(*parts))
+    found = shared.component_names(env, faults, lambda term: getattr(term, "target_names", ()))
     with faults.contained("name mjlab's encoders"):
         for name, entity in env.scene.entities.items():
             if entity.joint_names:
                 found[ENCODER_BIAS + name] = list(entity.joint_names)
-    names: list[str] = []
-    with faults.contained("name the parts of mjlab's action"):
-        manager = env.action_manager
-        for term, size in zip(manager.active_terms, manager.action_term_dim, strict=True):
-            targets = getattr(manager.get_term(term), "target_names", ())
-            names += targets if len(targets) == size else _numbered(term, size)
-    return found | {"action": names}
-
-
-def _numbered(name: str, size: int) -> list[str]:
-    return [name] if size == 1 else [f"{name}.{index}" for index in range(size)]
+    return found

@@ -1,4 +1,4 @@
-"""Follows the fields of the model that mjlab keeps for each env, without waiting for the device.
+"""Follows the fields of the model that each env has for itself, without waiting for the device.
 
 Each step after a write to one of them, by an event or by the user's code, takes a snapshot of them
 all. At the session's next check, the device compares each snapshot with the one before, and the
@@ -7,21 +7,19 @@ envs that differ come to the host with that check's wait.
 
 import functools
 import threading
-import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch  # pyright: ignore[reportMissingImports]
 
+from batchstudio.history.model.model_arrays import Fields
 from batchstudio.history.model.models import nominal_field
 from batchstudio.history.ring.torch_library import write_count
 from batchstudio.history.schema.arrays import to_numpy
 from batchstudio.probe.recorder import Recorder
 from batchstudio.probe.session import Fetch
 from batchstudio.probe.torch_snapshots import Copy, Snapshots, Tensors, copy_all
-
-if TYPE_CHECKING:
-    from mjlab.sim import Simulation  # pyright: ignore[reportMissingImports]
 
 _JOB = "read the envs' models"
 # A write that Warp makes on its own is not counted by PyTorch, and is found within so many steps.
@@ -31,12 +29,26 @@ _MAX_BYTES = 256 << 20
 _MIN_FETCHED_ENVS = 256
 
 
+class ModelSource(NamedTuple):
+    """Where an engine keeps each env's model. The recorder keeps this, so it must not keep the env.
+
+    Attributes:
+        arrays: Returns the `[envs, ...]` arrays by their `MjModel` names. Each has `detach`, which
+            returns a tensor. An array that is new must be another object.
+        as_fields: Turns some envs' rows of those, as `[envs, numbers]`, into the recorded model's.
+    """
+
+    arrays: Callable[[], Mapping[str, Any]]
+    as_fields: Callable[[Fields], Fields] = dict
+
+
 class ModelTracker:
     """Tells the recorder of each env's new fields, and of the step from which they apply."""
 
-    def __init__(self, sim: "Simulation", recorder: Recorder, block_steps: int) -> None:
-        # The recorder keeps this object, and outlives the env.
-        self._sim = weakref.proxy(sim)
+    def __init__(
+        self, source: ModelSource, recorder: Recorder, envs: int, block_steps: int
+    ) -> None:
+        self._source, self._envs = source, envs
         self._recorder = recorder
         self._block_steps = block_steps
         self._lock = threading.RLock()
@@ -53,6 +65,10 @@ class ModelTracker:
         with recorder.faults.contained(_JOB):
             self._find_fields()
         recorder.fetch_at_checks(_JOB, self._compare)
+
+    def note_write(self) -> None:
+        """Has the next step take a snapshot, after a write that PyTorch does not count."""
+        self._write_counts = []
 
     def copy_with(self, others: list[Copy]) -> None:
         """Makes some copies, and with them a snapshot of the fields if those may have changed."""
@@ -77,22 +93,19 @@ class ModelTracker:
         is_due = self._calls % _COMPARE_EVERY == 0
         self._calls += 1
         # mjlab makes new arrays whenever it expands a field.
-        if list(map(id, self._expanded().values())) != list(map(id, self._arrays)):
+        if list(map(id, self._source.arrays().values())) != list(map(id, self._arrays)):
             self._find_fields()
         counts, self._write_counts = self._write_counts, [*map(write_count, self._fields.values())]
         return bool(self._fields) and (is_due or counts != self._write_counts or None in counts)
 
-    def _expanded(self) -> dict[str, Any]:
-        model = self._sim.model
-        return {name: getattr(model, name) for name in sorted(self._sim.expanded_fields)}
-
     def _find_fields(self) -> None:
         self._compare_now()
-        arrays, fields = self._expanded(), {}
+        arrays, fields = self._source.arrays(), {}
         for name, array in arrays.items():
             tensor = array.detach()
             nominal = nominal_field(self._recorder.description.model, name).astype(np.float32)
-            if tensor.shape[1:].numel() != nominal.size:
+            example = {name: np.zeros((1, tensor.shape[1:].numel()), np.float32)}
+            if self._source.as_fields(example)[name].size != nominal.size:
                 self._recorder.faults.log_once(
                     f"field {name}",
                     f"batchstudio cannot keep each env's {name}, which has another size in Warp.",
@@ -112,7 +125,7 @@ class ModelTracker:
                 self._allocate(slots)
 
     def _allocate(self, slots: int) -> None:
-        fields, envs = self._fields, self._sim.num_envs
+        fields, envs = self._fields, self._envs
         readers = {name: functools.partial(fields.__getitem__, name) for name in fields}
         self._snapshots, self._slots = Snapshots(readers, envs, _raise), slots
         self._snapshots.allocate(slots + 1)
@@ -134,6 +147,7 @@ class ModelTracker:
             values = torch.cat(columns, dim=2).float()
             copy_all((each[0], each[last]) for each in buffers.values())
             is_all_new, self._is_all_new = self._is_all_new, False
+        widths = {name: each.shape[2] for name, each in zip(buffers, columns, strict=True)}
         # Their bits are compared, so that a NaN equals itself.
         bits = values.view(torch.int32)
         differs = (bits[1:] != bits[:-1]).any(dim=2)
@@ -152,15 +166,18 @@ class ModelTracker:
             slots, envs = np.divmod(rows[:count], len(differs) // last)
             for slot in np.unique(slots).tolist():
                 own = np.flatnonzero(slots == slot)
-                self._report(list(buffers), steps[slot], envs[own], new[own])
+                self._report(widths, steps[slot], envs[own], new[own])
 
         return Fetch([guess, values[guess]], take)
 
-    def _report(self, names: list[str], step: int, envs: np.ndarray, values: np.ndarray) -> None:
+    def _report(
+        self, widths: dict[str, int], step: int, envs: np.ndarray, values: np.ndarray
+    ) -> None:
         """Gives the recorder what is new among some envs' fields, which are side by side."""
-        ends = np.cumsum([self._known[name].shape[1] for name in names])
+        arrays = np.split(values, np.cumsum(list(widths.values()))[:-1], axis=1)
         fields, is_new = {}, np.zeros(len(envs), bool)
-        for name, new in zip(names, np.split(values, ends[:-1], axis=1), strict=True):
+        for name, field in self._source.as_fields(dict(zip(widths, arrays, strict=True))).items():
+            new = field.reshape(len(envs), -1)
             if (differs := (new != self._known[name][envs]).any(axis=1)).any():
                 self._known[name][envs] = fields[name] = new
                 is_new |= differs
