@@ -22,6 +22,11 @@ _TF32_ADVICE = (
     "Run it again with JAX_DEFAULT_MATMUL_PRECISION=highest."
 )
 
+_NEWTONS_CONTACTS = (
+    "Newton has found the contacts of these rows, and C MuJoCo finds its own, so the two differ "
+    "wherever something touches. To compare those steps too, simulate with use_mujoco_contacts."
+)
+
 _FORCES = ("ctrl", "qfrc_applied", "xfrc_applied")
 # A controller that reacts to a growing state does not grow by this factor in one step.
 _JUMP = 1000.0
@@ -218,6 +223,8 @@ def _verdict(single: SingleSteps, found: CrossCheck, tolerance: float, reset: st
         finding = f"They part at step {parted}, though no single step up to there differs much."
         advice = "The motion is sensitive to small differences."
     is_rounding = step_gaps.max() < _ROUNDING * max(np.abs(rows["qpos"][:count]).max(), 1)
+    if diverged is None and _has_newtons_contacts(origin):
+        return f"{finding} {_NEWTONS_CONTACTS}"
     missing = missing_input(single, count), _unset_inputs(single)
     if any(missing) and not is_rounding:
         advice = "If they still part then, check that the rows were made with this model."
@@ -225,6 +232,11 @@ def _verdict(single: SingleSteps, found: CrossCheck, tolerance: float, reset: st
     # Warp does not multiply through JAX.
     may_be_tf32 = origin.tf32 and origin.backend == "mjx" and c_diverged is None
     return f"{finding} {advice}{_TF32_ADVICE if may_be_tf32 else ''}"
+
+
+def _has_newtons_contacts(origin: Origin) -> bool:
+    settings = origin.setup.settings.items()
+    return any(key.endswith("use_mujoco_contacts") and value is False for key, value in settings)
 
 
 def _misread(single: SingleSteps) -> str:

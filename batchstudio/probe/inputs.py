@@ -109,13 +109,17 @@ class Overflows:
 
     def health(self, arrays: Mapping[str, ArrayT], before: ArrayT) -> tuple[ArrayT, ArrayT]:
         """Returns each env's bits of `health`, and its overflow bits, given those of a step ago."""
+        overflow = cast(reshaped(arrays[WARP_OVERFLOW], tuple(before.shape)), "int32")
+        return state.overflow_health(self.of_last_step(arrays, before), self.bits), overflow
+
+    def of_last_step(self, arrays: Mapping[str, ArrayT], before: ArrayT) -> ArrayT:
+        """Returns those of each env's overflow bits that its last step has set."""
         xp = namespace(before)
         overflow, nefc, nacon, ncollision = (arrays[name] for name in WARP_COUNTERS)
         overflow = cast(reshaped(overflow, tuple(before.shape)), "int32")
         rows_over = reshaped(nefc, tuple(before.shape)) > self.njmax
         contacts_over = xp.reshape(xp.maximum(nacon, ncollision), (-1,)) > self.naconmax
-        new = state.overflow_of_last_step(overflow, before, rows_over, contacts_over, self.bits)
-        return state.overflow_health(new, self.bits), overflow
+        return state.overflow_of_last_step(overflow, before, rows_over, contacts_over, self.bits)
 
 
 class EngineInfo(NamedTuple):

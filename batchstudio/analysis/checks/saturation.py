@@ -22,6 +22,8 @@ _OUTSIDE, _SURELY_OUTSIDE, _OUTSIDE_OF_ONE = 0.5, 0.7, 0.85
 _MAX_SWING, _OUTSIDE_WITH_SWING = 1.15, 0.25
 # An action of 1 may ask for this many times the force limit: of a motor, and of a position law.
 _MAX_MOTOR_DEMAND, _MAX_SERVO_DEMAND = 2.8, 4.0
+# An arm cannot fall, and has stiffer servos. Isaac Lab's UR10 learns to reach with 4.6.
+_MAX_ARM_DEMAND = 6.0
 _MOSTLY_CLIPPED = 0.55
 # Normal noise has a correlation of 0.8 with its own sign.
 _FOLLOWS = 0.6
@@ -122,7 +124,8 @@ def _forces_clipped(history: BaseHistory, drives: Drives) -> Finding | None:
     clipped = share(drives.clipped[:, envs] != 0, drives.is_sound[:, envs], (0, 1))
     # A hand's weak motors are meant to be at their limit.
     is_judged = is_motor | (drives.is_servo & ~drives.is_finger & np.isfinite(drives.scale))
-    found = is_judged & (demand > np.where(is_motor, _MAX_MOTOR_DEMAND, _MAX_SERVO_DEMAND))
+    of_servos = np.where(drives.is_floating, _MAX_SERVO_DEMAND, _MAX_ARM_DEMAND)
+    found = is_judged & (demand > np.where(is_motor, _MAX_MOTOR_DEMAND, of_servos))
     found &= clipped >= _MOSTLY_CLIPPED
     # A humanoid may have stiff, weak arms by design.
     if found.sum() < max((0.75 if drives.is_floating.any() else 0.5) * is_judged.sum(), 1):

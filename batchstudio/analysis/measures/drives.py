@@ -151,12 +151,13 @@ def drives_of(history: BaseHistory) -> Drives | None:
     """Returns the drives of a history, or None if it has none or too few rows."""
     store = history.store
     model = store.origin.models.nominal
-    ids = _linear_actuators(model)
+    ids, dampers = _with_dampers(model, _linear_actuators(model))
     if not len(ids) or len(store.steps) < MIN_ROWS or skeleton.is_disabled(model, "ACTUATION"):
         return None
     joints = model.actuator_trnid[ids, 0]
     # In older MuJoCo, each actuator has exactly one input.
-    inputs = getattr(model, "actuator_ctrladr", np.arange(model.nu))[ids]
+    places = getattr(model, "actuator_ctrladr", np.arange(model.nu))
+    inputs = places[ids]
 
     def own(name: str, index: np.ndarray) -> np.ndarray:
         """Returns `[numbers, envs, n]` of a field."""
@@ -183,8 +184,12 @@ def drives_of(history: BaseHistory) -> Drives | None:
     is_affine = model.actuator_biastype[ids] == int(mujoco.mjtBias.mjBIAS_AFFINE)
     bias = own("actuator_biasprm", ids)[:3] * is_affine * gear
     gain, kp, kd = own("actuator_gainprm", ids)[0] * gear, -bias[1] * gear, -bias[2] * gear
+    damper_gear = own("actuator_gear", dampers)[0] * (dampers >= 0)
+    kd = kd - own("actuator_biasprm", dampers)[2] * damper_gear**2
     with np.errstate(all="ignore"):
         force = gain * given + bias[0] - kp * position - kd * velocity
+        if (dampers >= 0).any():
+            force += own("actuator_gainprm", dampers)[0] * damper_gear * ctrl[..., places[dampers]]
         target = np.where((kp > 0) & (gain != 0), (gain * asked + bias[0]) / kp, np.nan)
         is_motor = ~bias.any(axis=0) & ~is_filtered
         ranges = [
@@ -241,6 +246,21 @@ def drives_of(history: BaseHistory) -> Drives | None:
         target=np.where(is_sound, target, np.nan),
         force=force,
     )
+
+
+def _with_dampers(model: mujoco.MjModel, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the actuators that are drives, and for each the one that is its damper, or -1.
+
+    A velocity servo on the joint of a position servo is the D of one PD law, as in Newton.
+    """
+    is_affine = model.actuator_biastype[ids] == int(mujoco.mjtBias.mjBIAS_AFFINE)
+    kp, kd = -model.actuator_biasprm[ids, 1:3].T * is_affine
+    joints, is_direct = model.actuator_trnid[ids, 0], model.actuator_actadr[ids] < 0
+    is_velocity = (kp == 0) & (kd > 0) & is_direct
+    of_joint = dict(zip(joints[is_velocity], ids[is_velocity], strict=True))
+    dampers = [of_joint.pop(j, -1) if k > 0 else -1 for j, k in zip(joints, kp, strict=True)]
+    is_drive = ~np.isin(ids, dampers)
+    return ids[is_drive], np.array(dampers, int)[is_drive]
 
 
 def _linear_actuators(model: mujoco.MjModel) -> np.ndarray:
