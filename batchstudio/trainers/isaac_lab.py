@@ -110,7 +110,7 @@ class _IsaacLabAdapter(Adapter):
             after_events={},
             after_step=after_step,
             obs_spaces=obs_spaces,
-            models=ModelSource(lambda: arrays, as_fields),
+            models=ModelSource(lambda: arrays, as_fields, notes_writes=True),
             as_channels=as_all_channels,
             rounding=_ROUNDING,
         )

@@ -58,7 +58,7 @@ def test_the_rows_are_isaac_labs_own_tensors_from_before_the_reset(watched, task
 @pytest.mark.parametrize("task", [ARM, HUMANOID, CARTPOLE])
 def test_the_cross_check_agrees_with_the_rows(watched, task):
     history, _ = watched(task)
-    for env in history.envs:
+    for env in history.env_ids:
         check = bs.cross_check(history, env, 11)
         assert len(check.steps) > 5 and not check.restarts and check.step_gap.max() < 1e-5
         assert check.verdict.startswith("C MuJoCo does the same.")
@@ -81,7 +81,7 @@ def test_an_explicit_actuator_is_a_motor_with_its_torque_in_every_physics_step(w
 
 def test_the_cross_check_says_whose_contacts_the_rows_have(watched):
     history, _ = watched(GO2)
-    verdicts = [bs.cross_check(history, env, 41, tolerance=1e-4).verdict for env in history.envs]
+    verdicts = [bs.cross_check(history, env, 41, tolerance=1e-4).verdict for env in history.env_ids]
     assert all("Newton has found the contacts" in each for each in verdicts)
     assert "Newton" not in bs.cross_check(watched(HUMANOID)[0], 0, 11, tolerance=1e-9).verdict
 
@@ -90,10 +90,10 @@ def test_each_row_has_the_mass_that_was_drawn_for_its_episode(watched):
     history, own = watched(GO2)
     base = list(own["bodies"]).index("base")
     masses = [
-        [history.frame(env, step).model.body("base").mass[0] for env in history.envs]
+        [history.frame(env, step).model.body("base").mass[0] for env in history.env_ids]
         for step in history.steps
     ]
-    assert len(np.unique(masses)) > 2 * len(history.envs)
+    assert len(np.unique(masses)) > 2 * len(history.env_ids)
     np.testing.assert_allclose(masses, own["body_mass"][..., base], rtol=1e-6)
 
 

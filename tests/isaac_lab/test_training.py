@@ -72,7 +72,7 @@ def test_a_fault_is_named_while_it_trains_and_a_viewer_attaches(tmp_path, in_isa
             process.terminate()
             process.stderr.read()
     assert "action scale is too large" in first
-    assert len(live.envs) == 16 and live.rank("reward")
+    assert len(live.env_ids) == 16 and live.rank("reward")
 
 
 def test_the_trained_weights_are_the_same_without_batchstudio(tmp_path, in_isaac_lab):

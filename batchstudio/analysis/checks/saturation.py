@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
+import mujoco
 import numpy as np
 
 from batchstudio.analysis import numerics, skeleton
@@ -306,9 +307,13 @@ def saturation(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         rows = np.linspace(first, last, 5).astype(int)
         touched = (_obstacle(history, drives.joints[drive], column, row) for row in rows)
         obstacle = next(filter(None, touched), None)
-        is_ordinary = obstacle is not None
+        weight = _load_of_gravity(history, drives.joints[drive], column, last)
+        is_out_of_reach = weight > drives.usual_limit[drive] and not is_common[drive]
+        is_ordinary = obstacle is not None or is_out_of_reach
     if obstacle:
         text += f" It presses against {obstacle}. If it should not, penalise that contact."
+    elif is_ordinary and not drives.is_floating[drive]:
+        text += " The arm is too weak to hold itself in that pose, which a policy learns to avoid."
     else:
         text += (
             " It cannot reach its target, so the policy cannot steer it. Check the limit, the load "
@@ -323,6 +328,15 @@ def saturation(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         values={"share": shares[column, drive], "other_envs": others},
         topic="stuck",
     )
+
+
+def _load_of_gravity(history: BaseHistory, joint: int, column: int, row: int) -> float:
+    """Returns the force with which a joint of the nominal model holds a row's pose at rest."""
+    frame = history.frame(*reading.place(history, row, column))
+    model, data = frame.nominal_model, mujoco.MjData(frame.nominal_model)
+    data.qpos, data.mocap_quat = frame.data.qpos, frame.data.mocap_quat
+    mujoco.mj_forward(model, data)
+    return abs((data.qfrc_bias - data.qfrc_gravcomp)[model.jnt_dofadr[joint]])
 
 
 def _obstacle(history: BaseHistory, joint: int, column: int, row: int) -> str | None:

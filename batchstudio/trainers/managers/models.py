@@ -36,10 +36,12 @@ class ModelSource(NamedTuple):
         arrays: Returns the `[envs, ...]` arrays by their `MjModel` names. Each has `detach`, which
             returns a tensor. An array that is new must be another object.
         as_fields: Turns some envs' rows of those, as `[envs, numbers]`, into the recorded model's.
+        notes_writes: Whether the adapter calls `note_write`, and never replaces an array.
     """
 
     arrays: Callable[[], Mapping[str, Any]]
     as_fields: Callable[[Fields], Fields] = dict
+    notes_writes: bool = False
 
 
 class ModelTracker:
@@ -56,6 +58,7 @@ class ModelTracker:
         self._arrays: list[object] = []
         self._calls = self._last_count = 0
         self._write_counts: list[int | None] = []
+        self._is_written = False
         # The newest values that the recorder has, as `[envs, numbers]`.
         self._known: dict[str, np.ndarray] = {}
         # The step of each snapshot from slot 1 on. Slot 0 has the one that was compared last.
@@ -68,7 +71,7 @@ class ModelTracker:
 
     def note_write(self) -> None:
         """Has the next step take a snapshot, after a write that PyTorch does not count."""
-        self._write_counts = []
+        self._is_written = True
 
     def copy_with(self, others: list[Copy]) -> None:
         """Makes some copies, and with them a snapshot of the fields if those may have changed."""
@@ -90,8 +93,10 @@ class ModelTracker:
                 self._compare_now()
 
     def _may_have_changed(self) -> bool:
-        is_due = self._calls % _COMPARE_EVERY == 0
-        self._calls += 1
+        is_due = self._is_written or self._calls % _COMPARE_EVERY == 0
+        self._calls, self._is_written = self._calls + 1, False
+        if self._source.notes_writes:
+            return is_due and bool(self._fields)
         # mjlab makes new arrays whenever it expands a field.
         if list(map(id, self._source.arrays().values())) != list(map(id, self._arrays)):
             self._find_fields()

@@ -64,7 +64,7 @@ class Substeps:
         self._taken += 1
 
     def as_channels(self, copied: Tensors) -> Tensors:
-        """Turns what the readers gave in consecutive rows into channels, with the motors' `ctrl`."""
+        """Turns the readers' values in consecutive rows into channels, with the motors' `ctrl`."""
         arrays, parts = dict(copied), []
         for name in self.inputs:
             # Each is `[rows, steps, n]`, or `[rows, calls, steps, n]` if a row has several calls.

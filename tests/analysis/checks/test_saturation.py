@@ -87,6 +87,38 @@ def test_a_servo_that_is_stuck_in_one_env_is_found():
     assert not found(history, env=2)
 
 
+@pytest.mark.parametrize(
+    ("gravity", "envs", "severity"), [(20, 3, "note"), (5, 3, "warning"), (20, 30, "warning")]
+)
+def test_a_few_arms_in_a_pose_that_is_too_heavy_are_a_note(gravity, envs, severity):
+    model = hinge(SERVO)
+    # The arm hangs down at rest. The servo's 2 N m hold it level against 10 m/s².
+    model.body_ipos[1], model.body_sameframe[1], model.opt.gravity = [0.2, 0, 0], 0, [gravity, 0, 0]
+    qpos, ctrl = np.zeros((2, 100, 40, 1))
+    qpos[50:90, :envs], ctrl[50:90, :envs] = 1.5, 2.5
+    finding = found(bs.from_arrays(model, dt=0.02, qpos=qpos, ctrl=ctrl))["saturation/stuck"]
+    assert (finding.severity, "too weak" in finding.text) == (severity, severity == "note")
+
+
+@pytest.mark.parametrize(("scale", "is_found"), [(0.5, False), (0.8, True)])
+def test_an_arms_servo_may_be_stiffer_than_a_legs(scale, is_found):
+    findings = found(rollout(hinge(SERVO), around(0, scale)))
+    assert ("saturation/action_scale" in findings) == is_found
+
+
+def test_a_velocity_servo_beside_a_position_servo_is_its_damper():
+    pair = 'position kp="3" joint="wrist"/><velocity kv=".2"'
+    model = hinge(pair, joint='actuatorfrcrange="-1 1"')
+    rows = np.random.default_rng(0).normal(size=(20, 2, 4)) / 4
+    qpos, qvel, ctrl = rows[..., :1], rows[..., 1:2], rows[..., 2:]
+    history = bs.from_arrays(model, dt=0.02, axes="steps,envs", qpos=qpos, qvel=qvel, ctrl=ctrl)
+    own = drives.drives_of(history)
+    assert (own.actuators.tolist(), own.kd[0, 0]) == ([0], pytest.approx(0.2))
+    for step in history.steps:
+        force = np.clip(own.force[step, 1], -1, 1)
+        assert force == pytest.approx(history.frame(1, step).data.qfrc_actuator, abs=1e-5)
+
+
 def test_pressing_on_something_is_a_note_and_a_grip_is_nothing():
     post = '<geom name="post" size=".05" pos=".18 .1 0"/>'
     (finding,) = found(rollout(hinge(SERVO, beside=post), around(1.5), noise(0))).values()
