@@ -69,6 +69,8 @@ def watch(
     # Under `run`, this probe takes the place of the one that has kept the log so far.
     if (given := launch.Launch.of_this_process()) and options.get("log") is None:
         options |= default_log.options_of(given)
+    # A clip takes as long to save as dozens of steps of a small batch do.
+    options.setdefault("log_every", max(settings.LOG_EVERY, 4 * description.min_steps))
     with contextlib.ExitStack() as on_error:
         probe = on_error.enter_context(Probe(description.model, name, history, **options))
         probe.recorder.describe(description)

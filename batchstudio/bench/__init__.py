@@ -18,6 +18,7 @@ _SECTIONS = {
     "lite": "window",
     "mjlab": "training",
     "mjlab_more": "training",
+    "sb3": "training",
     "log": "training",
     "restarts": "throughput",
     "throughput": "throughput",
@@ -43,6 +44,7 @@ def run(
     options: dict[str, Any],
     only: Sequence[str] | None,
     mjlab_python: str | None,
+    sb3_python: str | None,
     on_figure: Callable[["Figure"], None],
 ) -> dict[str, Any]:
     """Hands on each figure as soon as it is measured, and returns a description of the run.
@@ -56,7 +58,7 @@ def run(
     from batchstudio.bench.harness import Workload
 
     modules = {name: importlib.import_module(f"{__name__}.{_SECTIONS[name]}") for name in wanted}
-    workload = Workload(options, mjlab_python)
+    workload = Workload(options, mjlab_python, sb3_python)
     for name in _SECTIONS:
         if name in wanted:
             print(f"Measuring {name}.", file=sys.stderr, flush=True)

@@ -73,6 +73,7 @@ class Workload:
 
     options: dict[str, Any]
     mjlab_python: str | None = None
+    sb3_python: str | None = None
 
     @functools.cached_property
     def sim(self) -> Simulation:

@@ -8,12 +8,15 @@ probe, which saves a point and a clip.
 # pyright: reportMissingImports=false
 
 import dataclasses
+import functools
 import os
 import signal
 import sys
 import time
 import traceback
 import types
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import psutil
 
@@ -61,10 +64,11 @@ class _ProbeClock:
     """Counts the CPU time of the probe's hooks, and of every thread that is started after it.
 
     A timer samples the stack of the trainer's thread. That thread's time since the sample before is
-    the probe's if, of the probe, mjlab and RSL-RL, the probe is the innermost.
+    the probe's if, of the probe and the trainer's packages, the probe is the innermost.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, packages: Sequence[str]) -> None:
+        self._packages = packages
         self._process = psutil.Process()
         self._trainer_threads = {thread.id for thread in self._process.threads()}
         self._in_hooks, self._sampled = 0.0, time.thread_time()
@@ -86,17 +90,18 @@ class _ProbeClock:
             package = caller.f_globals.get("__name__", "").partition(".")[0]
             if package == "batchstudio":
                 self._in_hooks += self._sampled - before
-            if package in ("batchstudio", "mjlab", "rsl_rl"):
+            if package in ("batchstudio", *self._packages):
                 return
 
 
-def main(task: str, name: str, log: str) -> None:
+def take_turns(make: Callable[..., Any], packages: Sequence[str], name: str, log: str) -> None:
+    """Trains a round for each line of the input. `make` returns something like a `_Training`."""
     # mjlab and Warp print much, which must not get among the results.
     with os.fdopen(os.dup(1), "w") as results, open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), 1)
-        plain = _Training(task)
-        clock = _ProbeClock()
-        watched = _Training(task, name, log)
+        plain = make()
+        clock = _ProbeClock(packages)
+        watched = make(name, log)
         for index, line in enumerate(sys.stdin):
             began, order = clock.read(), (plain, watched) if index % 2 else (watched, plain)
             took = {training: training.iterate(line == "last\n") for training in order}
@@ -107,4 +112,5 @@ def main(task: str, name: str, log: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    task, name, log = sys.argv[1:]
+    take_turns(functools.partial(_Training, task), ("mjlab", "rsl_rl"), name, log)

@@ -1,6 +1,7 @@
 """Measures training with a probe, a viewer or a log, against the same training without.
 
-The two trainings take turns. A round is an epoch of Brax's PPO, or an iteration of mjlab's RSL-RL.
+The two trainings take turns. A round is an epoch of Brax's PPO, or an iteration of mjlab's RSL-RL
+or of Stable-Baselines3's PPO.
 """
 
 import contextlib
@@ -49,6 +50,15 @@ _GO1 = "Mjlab-Velocity-Flat-Unitree-Go1"
 _MJLAB_CARTPOLE = "Mjlab-Cartpole-Balance"
 _MJLAB_SECONDS = 180.0
 _KEPT_SPEED = 0.98
+# The task, the number of envs and the vector env. The cheetah has a cheap step.
+_SB3_CASES = {
+    "1": ("HalfCheetah-v5", "1", "DummyVecEnv"),
+    "8": ("HalfCheetah-v5", "8", "DummyVecEnv"),
+    "1_worker": ("HalfCheetah-v5", "1", "SubprocVecEnv"),
+    "8_workers": ("HalfCheetah-v5", "8", "SubprocVecEnv"),
+    "ant": ("Ant-v5", "1", "DummyVecEnv"),
+}
+_SB3_SECONDS, _SB3_KEPT_SPEED = 60.0, 0.97
 # It has as many joints as a quadruped.
 _LINKS = 12 * "<body><joint/><geom size='1'/></body>"
 _ROBOT = (
@@ -134,6 +144,19 @@ def measure_mjlab_more(workload: Workload) -> Iterator[Figure]:
         yield _speed(f"mjlab_viewer_{key}", what, taken, 0.95)
 
 
+def measure_sb3(workload: Workload) -> Iterator[Figure]:
+    for key, case in _SB3_CASES.items():
+        what = "Stable-Baselines3's PPO on {}, with {} in a {}".format(*case)
+        program, viewer = ("sb3_trainer.py", *case), contextlib.nullcontext()
+        taken = _rounds(workload.sb3_python, program, what, _SB3_SECONDS, viewer)
+        with_log = f"{what}: with a log / with no probe"
+        yield _speed(f"sb3_probe_{key}", with_log, taken, _SB3_KEPT_SPEED)
+        # The clock does not see into the workers.
+        if "worker" not in key:
+            own = sum(each.probe_seconds for each in taken) if taken else None
+            yield _share(f"sb3_share_{key}", what, own, taken, _SB3_KEPT_SPEED)
+
+
 def _mjlab_figures(workload: Workload, key: str, task: str, seconds: float) -> Iterator[Figure]:
     taken = _mjlab_rounds(workload, task, seconds, contextlib.nullcontext())
     what = f"RSL-RL on {task}"
@@ -153,32 +176,44 @@ def _speed(key: str, what: str, rounds: Sequence[Round], target: float | None) -
     return Figure(key, what, next(rates), next(rates), RATE, at_least=target, interval=interval)
 
 
-def _share(key: str, training: str, own: float | None, rounds: Sequence[Round]) -> Figure:
+def _share(
+    key: str, training: str, own: float | None, rounds: Sequence[Round], kept: float = _KEPT_SPEED
+) -> Figure:
     what = f"{training}: the probe's own CPU time, with its threads / that of the process"
     whole = sum(each.cpu_seconds for each in rounds)
-    return Figure(key, what, own, whole, "s", at_most=round(1 - _KEPT_SPEED, 3))
+    return Figure(key, what, own, whole, "s", at_most=round(1 - kept, 3))
 
 
 def _mjlab_rounds(
     workload: Workload, task: str, seconds: float, viewer: contextlib.AbstractContextManager[None]
 ) -> list[Round]:
-    """Runs `mjlab_trainer` in another Python for about so long, or returns [] if there is none."""
-    python = workload.mjlab_python
+    what = f"RSL-RL on {task}"
+    return _rounds(workload.mjlab_python, ("mjlab_trainer.py", task), what, seconds, viewer)
+
+
+def _rounds(
+    python: str | None,
+    words: Sequence[str],
+    what: str,
+    seconds: float,
+    viewer: contextlib.AbstractContextManager[None],
+) -> list[Round]:
+    """Runs one of this folder's programs in another Python for about so long, if there is one."""
     if python is None:
         return []
-    program, pipe = pathlib.Path(__file__).with_name("mjlab_trainer.py"), subprocess.PIPE
-    print(f"RSL-RL on {task}: starting, then {seconds:.0f} s.", file=sys.stderr, flush=True)
+    program, pipe = pathlib.Path(__file__).with_name(words[0]), subprocess.PIPE
+    print(f"{what}: starting, then {seconds:.0f} s.", file=sys.stderr, flush=True)
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(tempfile.TemporaryDirectory())
         # Without -P, this folder's modules would hide any of the same names.
-        command = [python, "-P", program, task, _PROBE_NAME, log]
+        command = [python, "-P", program, *words[1:], _PROBE_NAME, log]
         trainer = stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
 
         def train(line: str) -> Round:
             assert trainer.stdin is not None and trainer.stdout is not None
             print(line, file=trainer.stdin, flush=True)
             if not (numbers := trainer.stdout.readline().split()):
-                raise errors.Error(f"{python} could not train {task}. Does it have mjlab?")
+                raise errors.Error(f"{python} could not run {what}. Does it have that trainer?")
             return Round(*map(float, numbers))
 
         # The first clip comes with the model, which a run writes only once.

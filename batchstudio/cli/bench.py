@@ -21,6 +21,9 @@ def add_options(parser: arguments.Parser) -> None:
     parser.add_argument(
         "--mjlab", metavar="PYTHON", help="a Python with mjlab and the probe, for its two sections"
     )
+    parser.add_argument(
+        "--sb3", metavar="PYTHON", help="a Python with Stable-Baselines3 and the probe"
+    )
     output.add_json(parser, "the figures")
     add = parser.add_argument_group("sweep").add_argument
     add(
@@ -37,8 +40,9 @@ def run(parsed: argparse.Namespace) -> output.Printout:
     arguments.check_simulation(parsed)
     if parsed.sweep:
         return _sweep(parsed)
-    if parsed.mjlab is not None and not shutil.which(parsed.mjlab):
-        raise errors.Error(f"--mjlab needs a Python program, and {parsed.mjlab} is none.")
+    for option, python in (("--mjlab", parsed.mjlab), ("--sb3", parsed.sb3)):
+        if python is not None and not shutil.which(python):
+            raise errors.Error(f"{option} needs a Python program, and {python} is none.")
     from batchstudio import bench
 
     figures = []
@@ -47,7 +51,7 @@ def run(parsed: argparse.Namespace) -> output.Printout:
         figures.append(figure.as_json())
         print(_line(figure), flush=True)
 
-    setup = bench.run(arguments.simulation(parsed), parsed.only, parsed.mjlab, show)
+    setup = bench.run(arguments.simulation(parsed), parsed.only, parsed.mjlab, parsed.sb3, show)
     text = "\n" + ", ".join(f"{name} {value}" for name, value in setup.items())
     return output.Printout(setup | {"figures": figures}, text)
 

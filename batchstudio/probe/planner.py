@@ -26,7 +26,9 @@ from batchstudio.probe.tape import Plan
 # The observations give way, where the ring would be shorter than this with them.
 _MIN_SECONDS_WITH_OBS = 1.0
 _MIN_ROWS = 2
-_MAX_BLOCK_STEPS = 32
+MAX_BLOCK_STEPS = 32
+"""The most steps of a block, unless the batch is so small that it has fewer rows than the next."""
+_SMALL_BLOCK_ROWS = 4096
 _MAX_BLOCK_BYTES = 256 << 20
 # A block exists as an adapter's buffers, as its finished rows, and as its signals side by side.
 _COPIES_OF_A_BLOCK = 3
@@ -173,6 +175,8 @@ class Planner:
         when = self._incident_test()
         make_row = RowMaker(library, at_rest, self._dt, engine.overflows, when, resets)
         wanted = packing.capacity_for(options.seconds, self._dt)
+        if options.history is None:
+            wanted = max(wanted, description.min_steps)
         if form == "rows" and self._clock is not None and not self._clock.is_known:
             wanted = min(wanted, step_clock.ROWS)
         # After the first plan, these are stand-ins in NumPy.
@@ -208,9 +212,12 @@ class Planner:
 
     def _block_steps(self, plan: Plan) -> int:
         """Returns the rows of a block. Its copies may take a quarter of the budget."""
-        _, _, room, form = self._common
+        description, _, room, form = self._common
+        # In NumPy, a block costs about 2 ms however few rows it has.
+        of_small_batch = min(_SMALL_BLOCK_ROWS // plan.envs, description.min_steps)
+        most_steps = max(MAX_BLOCK_STEPS, of_small_batch)
         most_bytes = min(_MAX_BLOCK_BYTES, room.budget // 4 // _COPIES_OF_A_BLOCK)
-        steps = min(most_bytes // _given_bytes(plan), plan.capacity // 4, _MAX_BLOCK_STEPS)
+        steps = min(most_bytes // _given_bytes(plan), plan.capacity // 4, most_steps)
         return max(steps, 1) if form == "blocks" else 1
 
     def _rows_that_fit(self, plan: Plan) -> int:

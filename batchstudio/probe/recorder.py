@@ -8,6 +8,7 @@ import os
 import pathlib
 import socket
 import sys
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Final, TypeVar
 
@@ -33,7 +34,7 @@ from batchstudio.probe.clips import ClipSaver, IncidentFolder
 from batchstudio.probe.faults import LOG, Faults
 from batchstudio.probe.incidents import Incidents
 from batchstudio.probe.loop_session import LoopSession
-from batchstudio.probe.planner import Form, Planner, Room
+from batchstudio.probe.planner import MAX_BLOCK_STEPS, Form, Planner, Room
 from batchstudio.probe.run_log import RunLog
 from batchstudio.probe.run_writer import RunWriter
 from batchstudio.probe.session import Fetch, MakeFetch, Savers, Session
@@ -50,6 +51,8 @@ from batchstudio.probe.tape import Plan
 
 # The default of `answer_every`, where a check for viewers has to wait for a GPU.
 _ACCELERATOR_EVERY = 16
+# The rows of a long block are written after this long, so that viewers see them.
+_MAX_QUEUED_SECONDS = 0.5
 _RECORD_LOST_ROWS = "record some rows, so its history begins again after them"
 
 _Queued = TypeVar("_Queued")
@@ -93,9 +96,11 @@ class Recorder:
         self._incident_folder: IncidentFolder | None = None
         self._savers = self._open_savers()
         self.tagger.first_step = self._savers.first_step
-        # This is the one count of a Python loop's rows. Those in the queue are its newest.
-        self._next_step = self._savers.first_step
+        # This is the one count of a Python loop's rows. Those in the queue come after it.
+        self._written = self._savers.first_step
         self._queue: list[Any] = []
+        # Until the queue has this many rows, or until this time, `add` only appends to it.
+        self._queue_room, self._queue_deadline = 0, float("inf")
         self._unpack: Callable[[Sequence[Any]], Mapping[str, Array]] | None = None
         self._watch_for_the_end()
 
@@ -126,6 +131,10 @@ class Recorder:
         reported = 0 if self._session is None else self._session.store.steps.stop
         return max(self._next_step, reported)
 
+    @property
+    def _next_step(self) -> int:
+        return self._written + len(self._queue)
+
     def record(self, data: inputs.Data, /, **channels: Any) -> None:
         """Adds a row, as `Probe.record` describes. Only the first call raises."""
         session = self._session or self._open_loop(data, channels, in_blocks=False)
@@ -145,7 +154,7 @@ class Recorder:
             except Exception:
                 # The row is lost, but it counts, so that later rows have their true steps.
                 with session.store.lock, self.faults.contained(_RECORD_LOST_ROWS):
-                    self._next_step += 1
+                    self._written += 1
                     raise
                 return
             self._add(session, row)
@@ -169,7 +178,24 @@ class Recorder:
             raise errors.Error("This recorder has rows already. Call begin_blocks first.")
         self._open_loop(*inputs.state_and_channels(unpack([example])), in_blocks=True)
         self._unpack = unpack
+        if self._savers.log is not None and self.planner.block_steps > MAX_BLOCK_STEPS:
+            self._savers.log.expect_small_batch(self.planner.block_steps)
         return self.planner.block_steps
+
+    def begin_again(self, example: object, dt: float) -> None:
+        """Has `add` go on with rows that have other channels, or another `dt`.
+
+        The ring drops its rows, once the log has read them. The steps go on counting.
+        """
+        session, unpack = self._session, self._unpack
+        assert isinstance(session, LoopSession) and unpack is not None
+        self._flush(session)
+        self._description = dataclasses.replace(self._description, dt=dt)
+        data, channels = inputs.state_and_channels(unpack([example]))
+        library, model = session.plan.library, self._description.model
+        first = inputs.first_row(model, data, channels, library, self.keeps, self.faults)
+        plan = self.planner.begin(self._description, first, library, _room_of(library), "blocks")
+        self._adopt(session, plan, keeps_rows=False)
 
     @property
     def next_slot(self) -> int:
@@ -182,10 +208,17 @@ class Recorder:
         The row is kept until its block is written, so nothing may change it. Viewers see it from
         then on.
         """
-        session = self._session
+        session: Any = self._session
+        is_early = len(self._queue) < self._queue_room and time.monotonic() < self._queue_deadline
+        if is_early and not session.paused_by:
+            self._queue.append(row)
+            return
         if not isinstance(session, LoopSession) or self._unpack is None:
             raise errors.Error("Call begin_blocks before add.")
         self._add(session, row)
+        # Ranks must take the same turns.
+        if self.planner.block_steps > MAX_BLOCK_STEPS and session.num_ranks == 1:
+            self._make_room_in_queue(session)
 
     def fetch_at_checks(self, job: str, make_fetch: MakeFetch) -> None:
         """Has an adapter's arrays brought to the host with the one wait of each check.
@@ -382,9 +415,9 @@ class Recorder:
         default = max(on_a_cpu, 1 if plan.library.place == "cpu" else _ACCELERATOR_EVERY)
         return max(min(self._options.answer_every or default, plan.capacity // 4), 1)
 
-    def _adopt(self, session: LoopSession, plan: Plan) -> None:
+    def _adopt(self, session: LoopSession, plan: Plan, keeps_rows: bool = True) -> None:
         with session.trainers_turn(adds_row=False):
-            session.adopt(plan, self._every(plan, 1))
+            session.adopt(plan, self._every(plan, self.planner.block_steps), keeps_rows)
 
     def _open_loop(
         self, data: inputs.Data, channels: Mapping[str, object], in_blocks: bool
@@ -394,8 +427,8 @@ class Recorder:
         library = inputs.library_for(inputs.named_values(model, data, channels))
         first = inputs.first_row(model, data, channels, library, self.keeps, self.faults)
         if library.name != "JAX":
-            room = Room(library.free_bytes(), library.total_bytes(), library.place)
-            self.make_plan(data, first, library, room, "blocks" if in_blocks else "rows")
+            form = "blocks" if in_blocks else "rows"
+            self.make_plan(data, first, library, _room_of(library), form)
             return self.open(LoopSession, 1, self.planner.block_steps)
         from batchstudio.probe import jax_sessions
 
@@ -410,22 +443,37 @@ class Recorder:
         with session.trainers_turn():
             with session.store.lock:
                 self._queue.append(row)
-                self._next_step += 1
-                is_due = self.next_slot == 0 or session.is_due(self._next_step)
+                is_late = time.monotonic() >= self._queue_deadline
+                is_due = self.next_slot == 0 or is_late or session.is_due(self._next_step)
                 if is_due:
                     self._write_queue(session)
             if is_due:
                 with self.faults.contained("check the new rows"):
                     session.check()
 
+    def _make_room_in_queue(self, session: LoopSession) -> None:
+        """Lets `add` skip the trainer's turn for the rows before the next one at which work is due.
+
+        A turn takes a fiftieth of the time in which PPO takes a step of one env.
+        """
+        done, log = self._next_step - self._savers.first_step, self._savers.log
+        steps = [each - done % each for each in (self.planner.block_steps, session.every)]
+        steps += [log.next_interval - self._next_step] if log else []
+        self._queue_room = len(self._queue) + min(steps) - 1
+        if not self._queue:
+            self._queue_deadline = time.monotonic() + _MAX_QUEUED_SECONDS
+
     def _write_queue(self, session: LoopSession) -> None:
         """Appends the rows of the queue to the ring, as one block. The caller has the ring's lock.
 
         If that fails, the rows are lost. They stay counted, so later rows have their true steps.
         """
-        rows, self._queue = self._queue, []
+        # On SIGTERM this runs on another thread, while `add` may append.
+        self._queue_room, rows = 0, self._queue.copy()
         if rows:
-            steps = range(self._next_step - len(rows), self._next_step)
+            steps = range(self._written, self._written + len(rows))
+            del self._queue[: len(rows)]
+            self._written = steps.stop
             with self.faults.contained(_RECORD_LOST_ROWS):
                 session.write(steps, lambda: self._block_of(session.plan, rows))
 
@@ -515,6 +563,10 @@ def _open_server(name: str, faults: Faults) -> Server:
             where = f"on {socket.gethostname()} at {server.path}"
             errors.say(f"batchstudio: {server.name} listens {where}", sys.stderr)
     return server
+
+
+def _room_of(library: Library) -> Room:
+    return Room(library.free_bytes(), library.total_bytes(), library.place)
 
 
 def _mean(name: str, value: ArrayLike) -> float:

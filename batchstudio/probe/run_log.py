@@ -44,6 +44,7 @@ class RunLog:
     ) -> None:
         self._every = every
         self.periods = [every]
+        self._min_period = 1
         self.idle_store: RingStore | None = None
         self.path = writer.path
         self.first_step = writer.first_step
@@ -72,10 +73,20 @@ class RunLog:
         """Whether this interval would have a clip even if its ring could not be read again."""
         return self._stretches.has_clip
 
+    @property
+    def next_interval(self) -> int:
+        """The first step of the next interval."""
+        return self._next_step + self._rows_to_point
+
+    def expect_small_batch(self, block_steps: int) -> None:
+        """Prepares for a long ring of a few envs, which is written in long blocks."""
+        self._min_period = 2 * block_steps
+        self._stretches.is_of_few_envs = True
+
     def is_due(self, next_step: int, capacity: int) -> bool:
         """Returns whether to read a ring that has the rows before that step."""
         period = next((each for each in _READ_PERIODS if each <= _MAX_READ_SHARE * capacity), 1)
-        period = 1 if self._reads_eagerly else period
+        period = 1 if self._reads_eagerly else max(period, self._min_period)
         done, read = next_step - self.first_step, self._next_step - self.first_step
         is_early = self._is_early_point(next_step)
         return done // period > read // period or done - read >= self._rows_to_point or is_early

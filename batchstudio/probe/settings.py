@@ -39,6 +39,8 @@ class EnvDescription:
         obs_after_reset: Whether a row with `done` set has the next episode's first observation.
         engine: The engine, if the rows are arrays that were taken out of the engine's own data.
         policy_obs: The channels of the observations that the policy reads.
+        min_steps: The least steps that the ring keeps by default, for a batch of a few envs.
+            The log's default interval is then four times as long.
     """
 
     model: mujoco.MjModel
@@ -51,6 +53,7 @@ class EnvDescription:
     obs_after_reset: bool = False
     engine: EngineInfo | None = None
     policy_obs: Sequence[str] = ()
+    min_steps: int = 0
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, mujoco.MjModel):

@@ -10,7 +10,7 @@ import numpy as np
 
 from batchstudio.history.ring.ring_store import RingStore
 from batchstudio.history.ring.totals import BIN_STEPS
-from batchstudio.history.runs import fine_curves, run_folder
+from batchstudio.history.runs import dips, fine_curves, run_folder
 from batchstudio.probe.clips import ClipSaver, CopiedClip
 
 _WORST, _MIDDLING, _BEST, _FAILING, _AT_RANDOM = 4, 2, 2, 2, 16
@@ -83,9 +83,15 @@ class _Stretch:
 
 
 class WorstStretches:
-    """Follows the bins of one probe, and holds the clips of the interval so far."""
+    """Follows the bins of one probe, and holds the clips of the interval so far.
+
+    Attributes:
+        is_of_few_envs: Whether only a clear sag of the whole batch is kept. In a small batch, one
+            env stands out all the time.
+    """
 
     def __init__(self, clips: ClipSaver) -> None:
+        self.is_of_few_envs = False
         self._clips = clips
         self._random = np.random.default_rng(0)
         self._held: list[_Stretch] = []
@@ -106,7 +112,12 @@ class WorstStretches:
     def add(self, store: RingStore, bins: Bins, last_step: int) -> None:
         """Takes new bins, and copies the rows up to `last_step` if they have a sag to keep."""
         self._remember(bins, store.steps.start)
-        for new in self._sags(len(bins.steps), len(store.env_ids)):
+        envs = len(store.env_ids)
+        is_too_small = self.is_of_few_envs and envs < dips.MIN_EPISODES
+        sags = [] if is_too_small else self._sags(len(bins.steps), envs)
+        if self.is_of_few_envs:
+            sags = [each for each in sags if each.signal == _BATCH and each.size >= 1]
+        for new in sags:
             alike = [old for old in self._held if old.goes_on_as(new)]
             if all(map(new.is_deeper_than, alike)):
                 # A sag that stood out keeps its clip, unless the new one will have those rows too.

@@ -59,18 +59,18 @@ def saving_on_error(recorder: Recorder, function: Callable[..., object]) -> Call
     return call
 
 
-class Hook:
-    """An attribute of one object that takes the place of its method."""
+class Hook(functools.partial[Any]):
+    """An attribute of one object that takes the place of its method. A call adds no frame."""
+
+    def __new__(cls, owner: object, name: str, function: Callable[..., object]) -> "Hook":
+        return super().__new__(cls, function)
 
     def __init__(self, owner: object, name: str, function: Callable[..., object]) -> None:
-        self._owner, self._name, self._function = owner, name, function
+        self._owner, self._name = owner, name
         self._own = _method(owner, name)
         self._was_inherited = name not in vars(owner)
         functools.update_wrapper(self, self._own, updated=())
         setattr(owner, name, self)
-
-    def __call__(self, *arguments: object, **options: object) -> object:
-        return self._function(*arguments, **options)
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         """Gives a deep copy or a pickle of the owner its own method, and so no hook.
@@ -81,7 +81,7 @@ class Hook:
 
     def undo(self) -> None:
         # If someone has wrapped the hook, or kept it, it stays there and only passes calls on.
-        self._function = self._own
+        self.__setstate__((self._own, (), {}, vars(self)))  # pyright: ignore
         if vars(self._owner).get(self._name) is self:
             if self._was_inherited:
                 delattr(self._owner, self._name)

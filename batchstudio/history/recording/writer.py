@@ -27,6 +27,7 @@ Block = dict[str, Request]
 
 _MIN_BLOCK_STEPS = 4
 _MAX_BLOCK_STEPS = 64
+_MAX_ROWS_AT_ONCE = 8192
 _BLOCK_BYTES = 32 << 20
 _CHUNK_BYTES = 256 << 10
 # A shard is written again, whole, each time that a block is added to it. So it must stay small.
@@ -54,6 +55,10 @@ def in_memory(store: Store, shared_model: str | None = None) -> dict[str, bytes]
     """
     draft = MemoryDraft()
     tables = _Tables(store, draft, store.steps, np.arange(len(store.env_ids)))
+    # Each write costs more than thousands of rows do, so a clip of a few envs takes only one.
+    if len(store.steps) * len(store.env_ids) <= _MAX_ROWS_AT_ONCE:
+        fitting = _BLOCK_BYTES // (len(store.env_ids) * store.layout.row_bytes)
+        tables.block_steps = max(tables.block_steps, min(len(store.steps), fitting))
     tables.create(shared_model)
     tables.append_all()
     return draft.contents()

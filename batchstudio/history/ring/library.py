@@ -104,7 +104,9 @@ class Library:
 
     def take_rows(self, columns: Any, slots: Any) -> Any:
         """Returns some slots of a slice of a block's columns. It is much faster than indexing."""
-        if columns.shape[2] < columns.strides[1] // columns.itemsize and columns.size:
+        is_narrow = columns.shape[2] < columns.strides[1] // columns.itemsize
+        # The loop over the slots pays only if each has many envs.
+        if is_narrow and columns.size and columns.shape[1] > len(slots):
             # NumPy copies the few numbers of each row faster if it takes them for one item.
             items = columns.view(f"V{columns.shape[2] * columns.itemsize}")
             return np.stack([items[slot] for slot in slots]).view(columns.dtype)

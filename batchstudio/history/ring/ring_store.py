@@ -25,6 +25,7 @@ _PIECES_IN_FLIGHT = 8
 # How many bins of one env are summed at once. A CPU is fastest if they stay in its cache, and a GPU
 # with few operations.
 _SUMMED_ON_A_CPU, _SUMMED_ON_A_GPU, _MAX_BINS = 1 << 14, 1 << 17, 17
+_BINS_OF_ONE_ENV = 1024
 
 RingFunction = Callable[..., Array]
 """`fn(about, blocks, *arguments)`. In JAX, each value of `about` compiles a program."""
@@ -64,7 +65,9 @@ class RingArrays(Generic[ArrayT]):
         """The most bins in one call of `totals.sum_bins`."""
         envs = next(iter(self.channels.values())).shape[-2]
         room = _SUMMED_ON_A_CPU if self.place == "cpu" else _SUMMED_ON_A_GPU
-        return min(max(room // envs, 1), _MAX_BINS)
+        # A batch of a few envs has a long ring, and each call costs the same however few they are.
+        most = _MAX_BINS if self.compiles else max(_MAX_BINS, _BINS_OF_ONE_ENV // envs)
+        return min(max(room // envs, 1), most)
 
     def wait(self) -> None:
         """Waits until `channels` has the arrays of the newest write."""

@@ -22,6 +22,12 @@ from batchstudio.history.runs.run_folder import Dip
 from batchstudio.history.runs.run_parts import Part
 from batchstudio.history.schema.channels import REWARD_TERMS
 
+MIN_EPISODES = 8
+"""A fall must be seen in this many episodes, and so must the level before it.
+
+In a batch of fewer envs, a shorter one is only the course of an episode, or its luck.
+"""
+
 # The batch's reward must fall by this share of its level, and of the spread between its envs.
 _LEVEL_SHARE = 0.15
 # It must also lose this share of what it has gained. That counts where its level is near 0.
@@ -113,6 +119,10 @@ class _Judge:
         return float(np.sqrt(counts).mean() / rows)
 
     def _is_real(self, signal: str, raw: np.ndarray, curve: Curve, fall: Fall) -> bool:
+        envs = self._fine.envs[fall.first]
+        begun = self._begun[1 : fall.first].sum(), self._begun[fall.first : fall.last + 1].sum()
+        if envs * (1 + BIN_STEPS * min(begun)) < MIN_EPISODES:
+            return False
         least = curve.least(fall.level, fall.first)
         if not self._episodes.is_new(raw, fall, least, signal != run_folder.LOW_TAIL):
             return False
@@ -124,7 +134,7 @@ class _Judge:
         if signal == run_folder.LOW_TAIL and fall.last - fall.first < _MIN_TAIL_BINS:
             return False
         if signal == run_folder.FAILURES:
-            envs, steps = self._fine.envs[fall.first], (fall.last + 1 - fall.first) * BIN_STEPS
+            steps = (fall.last + 1 - fall.first) * BIN_STEPS
             if fall.drop * steps < max(_FAILED_ENVS_SHARE, _MIN_FAILURES / envs):
                 return False
         # A policy that learns to move fails more, and its envs differ more, while the batch gains.

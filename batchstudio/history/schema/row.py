@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping
-from typing import Generic, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol
 
 import array_api_compat
 import numpy as np
@@ -123,21 +123,45 @@ class EpisodeTotals(NamedTuple, Generic[ArrayT]):
     def before_each_step(self, done: ArrayT, rewards: ArrayT | None) -> "EpisodeTotals[ArrayT]":
         """Returns the totals before each of some steps that follow, as `[steps * envs]`.
 
-        `rewards` is `[steps, envs]`, and `done` lacks the last step. The number of operations does
-        not depend on that of the steps. It is not for JAX, which takes one step at a time.
+        `rewards` is `[steps, envs]`, and `done` lacks the last step. It is not for JAX, which takes
+        one step at a time.
         """
         xp = namespace(done)
         episodes = xp.cumulative_sum(done, axis=0, include_initial=True)
-        order = xp.arange(len(episodes), device=array_api_compat.device(done))
-        # `[steps, steps, envs]`: whether the second step is an earlier one of the first's episode.
-        # A difference of running sums would carry a NaN into the next episode.
-        counts = (episodes[:, None] == episodes) & (order[:, None] > order)[:, :, None]
         goes_on = episodes == 0
-        steps = (xp.where(goes_on, self.steps, 0) + counts.sum(1)).clip(max=_MAX_EPISODE_STEPS)
+        sum_up = _sums_in_numpy if isinstance(episodes, np.ndarray) else _sums_at_once
+        counts, paid = sum_up(episodes, rewards)
+        steps = (xp.where(goes_on, self.steps, 0) + counts).clip(max=_MAX_EPISODE_STEPS)
         reward = xp.where(goes_on, self.reward, 0)
-        if rewards is not None:
-            reward = reward + xp.where(counts, rewards, 0).sum(1)
+        if paid is not None:
+            reward = reward + paid
         return EpisodeTotals(xp.reshape(cast(steps, "int32"), (-1,)), xp.reshape(reward, (-1,)))
+
+
+def _sums_at_once(episodes: Any, rewards: Any) -> tuple[Any, Any]:
+    """Returns the number and the reward of the earlier steps of each row's episode in a block.
+
+    The number of operations does not depend on that of the steps, but the work is its square.
+    """
+    xp = namespace(episodes)
+    order = xp.arange(len(episodes), device=array_api_compat.device(episodes))
+    # `[steps, steps, envs]`: whether the second step is an earlier one of the first's episode.
+    # A difference of running sums would carry a NaN into the next episode.
+    counts = (episodes[:, None] == episodes) & (order[:, None] > order)[:, :, None]
+    return counts.sum(1), None if rewards is None else xp.where(counts, rewards, 0).sum(1)
+
+
+def _sums_in_numpy(episodes: Any, rewards: Any) -> tuple[Any, Any]:
+    """Like `_sums_at_once`, for blocks of hundreds of steps. Each pass doubles a sum's reach."""
+    order = np.arange(len(episodes))[:, None]
+    begins = np.diff(episodes, axis=0, prepend=-1) != 0
+    counts = order - np.maximum.accumulate(np.where(begins, order, 0))
+    if rewards is None:
+        return counts, None
+    sums = np.where(begins, 0, np.roll(rewards, 1, axis=0))
+    for reach in (1 << each for each in range(int(counts.max()).bit_length())):
+        sums[reach:] += np.where(counts[reach:] >= reach, sums[:-reach], 0)
+    return counts, sums
 
 
 def episode_ends(given: Mapping[str, ArrayT], like: ArrayT) -> dict[str, ArrayT]:

@@ -27,6 +27,9 @@ _EVALUATES = re.compile(r"(?i)(^|_)eval(uat[a-z]+)?(_|$)")
 _TRAINS = re.compile(r"(?i)train|learn")
 _FOR_EVALUATION = re.compile(r"(?i)(^|_)(eval|evaluation|test|val|valid|validation)_?env")
 
+# Five seconds of one env are too few rows for the checks, and for writing the ring cheaply.
+_MIN_ROWS, _MAX_STEPS = 8192, 4096
+
 _T = TypeVar("_T")
 _TakeRows = Callable[[], list[tap.Row]]
 
@@ -61,8 +64,10 @@ class _BaseAdapter(Adapter):
     @classmethod
     def describe(cls, env: Any) -> EnvDescription:
         first, *others = cls.visit(env, tap.describe)
-        settings = {"num_envs": 1 + len(others), **first.settings}  # pyright: ignore
-        return dataclasses.replace(first, settings=settings)
+        count = 1 + len(others)
+        settings = {"num_envs": count, **first.settings}  # pyright: ignore
+        steps = min(_MAX_STEPS, _MIN_ROWS >> (count - 1).bit_length())
+        return dataclasses.replace(first, settings=settings, min_steps=steps)
 
     @classmethod
     def patch(cls, module: ModuleType, start: Start) -> None:
@@ -109,15 +114,27 @@ class _BaseAdapter(Adapter):
         for each in self.visit(self.env, lambda env: env):
             self._taps.append(tap.Tap(each, nominal))
             hooks.undo_at_close(self.recorder, self._taps[-1].undo)
-        return lambda: [each.take() for each in self._taps]
+        return lambda: [*map(tap.Tap.take, self._taps)]
 
     def _hook_steps(self) -> None:
         recorder, envs = self.recorder, getattr(self.env, "num_envs", 1)
         first = recorder.next_step
         recorder.follow(lambda step: (step + 1 - first) * envs)
-        self.after(self.env, self.step_ends, self._add_row)
+        own = getattr(self.env, self.step_ends)
 
-    def _add_row(self, *_: object, **__: object) -> None:
+        def step(*arguments: object, **options: object) -> object:
+            result = own(*arguments, **options)
+            # This is `after`, without the cost of entering `contained` in every step.
+            try:
+                self._add_row()
+            except Exception:
+                with recorder.faults.contained("record a row"):
+                    raise
+            return result
+
+        self.replace(self.env, self.step_ends, step)
+
+    def _add_row(self) -> None:
         self._batcher.add(self._take_rows())
 
     def _close(self, *_: object, **__: object) -> None:
@@ -152,7 +169,7 @@ class SyncAdapter(_BaseAdapter):
 
         def step(*arguments: object, **options: object) -> object:
             # Under `run`, the first step had begun before there was a hook on it.
-            if self._taps[0].has_stepped:
+            if self._taps[0].row is not None:
                 with self.recorder.faults.contained("record a row"):
                     self._add_row()
             return own(*arguments, **options)
@@ -191,7 +208,7 @@ class DummyVecAdapter(_BaseAdapter):
         self._follower = sb3.AlgorithmFollower(self.recorder)
         self.after(self.env, "reset", self._follower.after_reset)
 
-    def _add_row(self, *_: object, **__: object) -> None:
+    def _add_row(self) -> None:
         if self._follower.keeps_step(self.env):
             self._batcher.add(self._take_rows())
         else:

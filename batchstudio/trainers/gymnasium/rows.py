@@ -9,10 +9,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.history.schema import autoreset
 from batchstudio.history.schema import channels as naming
 from batchstudio.probe.recorder import Recorder
 from batchstudio.trainers import launch
-from batchstudio.trainers.gymnasium.tap import REPEATS, News, Row, term_name
+from batchstudio.trainers.gymnasium.tap import REPEATS, Form, Row, term_name
 
 _NEWS = operator.itemgetter(2)
 _COST = re.compile(r"cost|penalty")
@@ -25,7 +26,7 @@ class Batcher:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._reader: _Reader | None = None
-        self._firsts: dict[int, News] = {}
+        self._forms: dict[int, Form] = {}
         self._has_skipped = False
 
     def add(self, rows: Sequence[Row]) -> None:
@@ -50,10 +51,10 @@ class Batcher:
                     recorder.set_models({n: v[None] for n, v in each.fields.items()}, [env])
             if self._reader is None:
                 # An env whose first step is only a reset has not shown its arrays yet.
-                self._firsts |= {env: each for env, each in news.items() if each.record}
-                if len(self._firsts) < len(rows):
+                self._forms |= {env: each.form for env, each in news.items() if each.form}
+                if len(self._forms) < len(rows):
                     return False
-                self._begin(rows, list(self._firsts.values()))
+                self._begin(rows, [self._forms[env] for env in range(len(rows))])
             if self._has_skipped:
                 self._has_skipped = False
                 recorder.restart()
@@ -63,22 +64,25 @@ class Batcher:
         recorder.close()
         return False
 
-    def _begin(self, rows: Sequence[Row], news: Sequence[News]) -> None:
+    def _begin(self, rows: Sequence[Row], forms: Sequence[Form]) -> None:
         recorder = self._recorder
-        record, *others = {each.record for each in news}
-        if record is None or others:
+        record, *others = {each.record for each in forms}
+        if others:
             raise errors.Error("The envs' actions or observations differ in their shapes.")
-        reader = _Reader(record, rows)
+        reader = _Reader(forms, rows)
         described = recorder.description
         timestep = described.model.opt.timestep
         # The time goes back if MuJoCo resets an env that has diverged.
-        substeps = max(round(each.seconds / timestep) for each in news)
-        dt = substeps * timestep if substeps > 0 else described.step_seconds * reader.repeats
+        substeps = max(round(each.seconds / timestep) for each in forms)
+        dt = reader.repeats * (substeps * timestep if substeps > 0 else described.step_seconds)
         obs = (name for name in record.names or () if name.startswith(naming.OFFERED))
         policy_obs = [name.removeprefix(naming.OFFERED) for name in obs]
         recorder.describe(
             dataclasses.replace(
-                described, dt=dt, action_repeat=reader.repeats, policy_obs=policy_obs
+                described,
+                dt=dt,
+                action_repeat=reader.repeats,
+                policy_obs=policy_obs,
             )
         )
         recorder.begin_blocks(rows, reader)
@@ -92,12 +96,13 @@ class _Reader:
         repeats: How many of an env's own steps make one row.
     """
 
-    def __init__(self, record: np.dtype, first: Sequence[Row]) -> None:
-        self._record = record
+    def __init__(self, forms: Sequence[Form], first: Sequence[Row]) -> None:
+        self._record = record = forms[0].record
         arrays = np.frombuffer(b"".join([row[0] for row in first]), record)
         self.repeats = int(arrays[REPEATS].max())
-        self._keys = list(dict.fromkeys(key for row in first for key in row[1]))
-        values = self._numbers(first)
+        self._keys = list(dict.fromkeys(key for form in forms for key in form.keys))
+        self._columns = [[self._keys.index(key) for key in form.keys] for form in forms]
+        values = self._numbers([first])
         self._terms = _terms_among(values)
         self._has_rest = False
         if self._terms:
@@ -108,11 +113,12 @@ class _Reader:
         rows = list(itertools.chain.from_iterable(steps))
         table = np.frombuffer(b"".join([row[0] for row in rows]), self._record)
         found = {name: table[name] for name in self._record.names or ()}
+        found[autoreset.WARNING] = found[autoreset.WARNING][:, ::2]
         # A repeat that has ended early cannot be taken again as a whole step.
         found[naming.STATE_WAS_SET] = found[naming.STATE_WAS_SET] | (
             found.pop(REPEATS) != self.repeats
         )
-        values = self._numbers(rows)
+        values = self._numbers(steps)
         with np.errstate(all="ignore"):
             terms = self._signed(values, found["reward"])
             if self._has_rest:
@@ -120,8 +126,13 @@ class _Reader:
         others = {f"metrics/{key}": each for key, each in values.items() if not term_name(key)}
         return found | terms | others
 
-    def _numbers(self, rows: Sequence[Row]) -> dict[str, np.ndarray]:
-        return {key: np.array([row[1].get(key, 0.0) for row in rows]) for key in self._keys}
+    def _numbers(self, steps: Sequence[Sequence[Row]]) -> dict[str, np.ndarray]:
+        """Returns the numbers of `info` by their keys. They are 0 in an env that lacks the key."""
+        table = np.zeros((len(self._keys), len(steps), len(self._columns)))
+        for env, columns in enumerate(self._columns):
+            own = np.frombuffer(b"".join([step[env][1] for step in steps]))
+            table[columns, :, env] = own.reshape(len(steps), len(columns)).T
+        return {key: values.ravel() for key, values in zip(self._keys, table, strict=True)}
 
     def _signed(
         self, values: Mapping[str, np.ndarray], reward: np.ndarray
