@@ -1,4 +1,4 @@
-"""A user's loops over Newton, for an environment that has it: `python newton_loops.py PROGRAM`.
+"""A user's loops over Newton, to run where that is: `python newton_loops.py PROGRAM DEVICE`.
 
 `cases` saves each probe's rows as `CASE.zip`, and Newton's own values as `CASE.npz`.
 """
@@ -19,7 +19,7 @@ from newton_scenes import TIMESTEP, Loop
 
 import batchstudio as bs
 
-CASES = []
+NAME, CASES = "newton-case", []
 
 
 class Notes(dict):
@@ -55,7 +55,7 @@ def launch(loop, graph, notes, count):
 
 @case
 def eager(loop, notes):
-    probe = bs.watch(loop.solver)
+    probe = bs.watch(loop.solver, NAME)
     for step in range(60):
         loop.aim(step)
         if step == 20:
@@ -75,7 +75,7 @@ def eager(loop, notes):
 
 @case
 def captured_after(loop, notes):
-    probe = bs.watch(loop.solver)
+    probe = bs.watch(loop.solver, NAME)
     loop.step(2)
     graph = loop.captured(4)
     other = wp.zeros(1)
@@ -100,7 +100,7 @@ def captured_after(loop, notes):
 def captured_before(loop, notes):
     loop.step()
     graph = loop.captured(5)
-    probe = bs.watch(loop.solver)
+    probe = bs.watch(loop.solver, NAME)
     launch(loop, graph, notes, 20)
     lift(loop, 1)
     launch(loop, graph, notes, 20)
@@ -109,7 +109,7 @@ def captured_before(loop, notes):
 
 @case
 def settled_first(loop, notes):
-    probe = bs.watch(loop.solver, log="settled", log_every=16)
+    probe = bs.watch(loop.solver, NAME, log="settled", log_every=16)
     loop.step(40, TIMESTEP / 2)
     launch(loop, loop.captured(3), notes, 40)
     return probe
@@ -117,13 +117,13 @@ def settled_first(loop, notes):
 
 @case
 def annotated(loop, notes):
-    probe = bs.watch(loop.solver)
+    probe = bs.watch(loop.solver, NAME)
     graph, reward = loop.captured(2), wp.zeros(3)
     start = wp.clone(loop.state.joint_q)
     for step in range(30):
         loop.aim(step)
         wp.capture_launch(graph)
-        loop.step()
+        wp.capture_launch(graph)
         reward.assign(loop.positions()[:, 0, 2].copy())
         done = np.array([False, step == 12, False])
         probe.record(loop.solver, reward=reward, done=done, obs={"actor": loop.positions()[:, 0]})
@@ -136,7 +136,7 @@ def annotated(loop, notes):
 
 
 def _plain(loop, notes):
-    probe = bs.watch(loop.solver)
+    probe = bs.watch(loop.solver, NAME)
     launch(loop, loop.captured(4), notes, 40)
     return probe
 
@@ -165,7 +165,7 @@ def guards():
     found = {"c_mujoco": error_of(bs.watch, Loop(worlds=1, use_mujoco_cpu=True).solver)}
     with wp.ScopedCapture():
         found["capturing"] = error_of(bs.watch, loop.solver)
-    with bs.watch(loop.solver) as probe:
+    with bs.watch(loop.solver, NAME) as probe:
         loop.captured(2)
         found["rows_of_a_capture"] = error_of(probe.history)
         loop.step()
@@ -180,7 +180,7 @@ def guards():
 def states(is_watched):
     """Returns the bytes of the last state of a short loop."""
     loop = Loop()
-    with bs.watch(loop.solver) if is_watched else contextlib.nullcontext():
+    with bs.watch(loop.solver, NAME) if is_watched else contextlib.nullcontext():
         loop.step(3)
         launch(loop, loop.captured(2), Notes(), 40)
     return [each.numpy().tobytes().hex() for each in (loop.state.body_q, loop.state.joint_qd)]
@@ -222,4 +222,5 @@ def with_own_probe():
 
 
 if __name__ == "__main__":
+    wp.set_device(sys.argv[2])
     globals()[sys.argv[1]]()

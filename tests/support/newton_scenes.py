@@ -73,7 +73,9 @@ class Loop:
         builder.replicate(robot(is_fixed), worlds, spacing=(1.0, 1.0, 0.0))
         _add_ground(builder, ground)
         self.model = model = builder.finalize()
-        self.solver = newton.solvers.SolverMuJoCo(model, **{"njmax": 200, "nconmax": 60} | options)
+        self.solver = newton.solvers.SolverMuJoCo(
+            model, **{"solver": "newton", "njmax": 200, "nconmax": 60} | options
+        )
         self.state, self._next, self.control = model.state(), model.state(), model.control()
         newton.eval_fk(model, model.joint_q, model.joint_qd, self.state)
         self._pipeline = self._contacts = None

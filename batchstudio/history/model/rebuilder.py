@@ -86,7 +86,8 @@ class _CompileError(errors.Error):
 def rebuild(arrays: ModelArrays, extend: Extend = lambda _: None) -> Rebuilt:
     """Returns the model that has these arrays, whichever MuJoCo stored them.
 
-    `extend` may add named geoms, meshes and height fields to the spec. Only geoms then change ids.
+    `extend` may add named geoms, meshes and height fields to the spec, and objects of a kind that
+    it has none of. Only geoms then change their ids.
 
     Raises:
         errors.Error: The arrays are damaged, or this MuJoCo cannot hold the model's state.

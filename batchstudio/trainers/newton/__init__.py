@@ -48,7 +48,7 @@ class NewtonAdapter(Adapter):
         initialise = solver_class.__init__
 
         @functools.wraps(initialise)
-        def initialise_and_wait(solver: Any, *arguments: object, **options: object) -> None:
+        def initialise_and_wait(solver: Any, /, *arguments: object, **options: object) -> None:
             initialise(solver, *arguments, **options)
             with launch.reporting_errors():
                 if (given := launch.Launch.of_this_process()) and not awaits_env(given):

@@ -18,7 +18,7 @@ from batchstudio.history.model.model_arrays import Fields, get_field, set_field
 from batchstudio.history.model.models import nominal_field
 from batchstudio.history.schema import labels
 from batchstudio.trainers.newton import names
-from batchstudio.trainers.newton.shapes import Shapes
+from batchstudio.trainers.newton.shapes import Shapes, add_surroundings, use_surroundings
 
 if TYPE_CHECKING:
     from newton.solvers import SolverMuJoCo  # pyright: ignore[reportMissingImports]
@@ -58,6 +58,7 @@ class SolverModel:
 
         def extend(spec: mujoco.MjSpec) -> None:
             spec.modelname = "Newton"
+            add_surroundings(spec)
             for name, each in zip(added, shapes.added, strict=True):
                 shapes.add(spec, short["body"][each.body], name, each)
             # Another world may collide with a mesh that world 0 does not use.
@@ -80,6 +81,7 @@ class SolverModel:
             for name, each in zip(added, shapes.added, strict=True)
             if each.stands_for >= 0
         }
+        use_surroundings(self.model)
         self._finish()
 
     def arrays(self) -> dict[str, wp.array]:

@@ -1,4 +1,4 @@
-"""Adds the shapes that a solver's own model lacks: what is only seen, and a terrain's surface."""
+"""Adds the shapes that a solver's own model lacks: visuals, surroundings and terrains' surfaces."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,6 +17,7 @@ _MESHES = ("MESH", "CONVEX_MESH", "CONE")
 # A terrain is sampled at most this finely, in metres, and at about so many points at most.
 _FINEST, _MAX_POINTS = 0.025, 4e6
 _TERRAIN_BASE = 0.1
+_FLOOR = "floor"
 
 
 class Added(NamedTuple):
@@ -104,9 +105,12 @@ class Shapes:
             shapes = np.array(model.body_shapes.get(newton_body, ()), int)
             is_wanted = self._has(shapes, newton.ShapeFlags.VISIBLE) & (body not in varied)
             is_wanted &= ~self._has(shapes, newton.ShapeFlags.SITE)
-            if not body and model.world_count > 1:
-                # Each world has its own scenery at its own place, which its colliders show.
-                is_wanted &= worlds[shapes] < 0
+            if not body:
+                # Where each world's scenery has a place of its own, only its colliders show it.
+                poses = self._poses[shapes[worlds[shapes] >= 0]]
+                first = self._poses[shapes[worlds[shapes] == 0]]
+                is_alike = np.array_equal(poses, np.tile(first, (model.world_count, 1)))
+                is_wanted &= worlds[shapes] <= (0 if is_alike else -1)
             for shape in shapes[is_wanted].tolist():
                 if shape not in own and self._can_draw(shape, may_be_flat=body or not has_plane):
                     yield Added(body, shape)
@@ -169,3 +173,26 @@ class Shapes:
 
     def _rgba(self, shape: int) -> list[float]:
         return [*self._colours[shape], self._opacities[shape]]
+
+
+def add_surroundings(spec: mujoco.MjSpec) -> None:
+    """Adds a sun, a sky and a floor's pattern. Newton leaves those to its own viewers."""
+    sun = spec.worldbody.add_light(dir=(0.3, 0.2, -1), diffuse=(0.5, 0.5, 0.5), castshadow=False)
+    sun.type, sun.specular = mujoco.mjtLightType.mjLIGHT_DIRECTIONAL, (0, 0, 0)
+    sky = spec.add_texture(name="sky", width=32, height=192, rgb1=(0.4, 0.55, 0.7))
+    sky.type, sky.builtin = mujoco.mjtTexture.mjTEXTURE_SKYBOX, mujoco.mjtBuiltin.mjBUILTIN_GRADIENT
+    sky.rgb2 = 0.1, 0.12, 0.15
+    tiles = spec.add_texture(name=_FLOOR, width=64, height=64, rgb1=(0.3, 0.35, 0.4))
+    tiles.type, tiles.builtin = mujoco.mjtTexture.mjTEXTURE_2D, mujoco.mjtBuiltin.mjBUILTIN_CHECKER
+    tiles.rgb2 = 0.24, 0.28, 0.33
+    material = spec.add_material(name=_FLOOR, texuniform=True, texrepeat=(2, 2))
+    material.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = _FLOOR
+
+
+def use_surroundings(model: mujoco.MjModel) -> None:
+    """Gives the planes that pattern, and lights what the sun does not reach."""
+    is_plane = model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE
+    model.geom_matid[is_plane] = model.material(_FLOOR).id
+    # Any other colour would take the place of the material's.
+    model.geom_rgba[is_plane] = 0.5, 0.5, 0.5, 1
+    model.vis.headlight.ambient = 0.3, 0.3, 0.3
