@@ -100,7 +100,10 @@ def _flaws(rows: Excerpt, survey: Survey) -> Iterator[_Flaw]:
             (segment.blank and _blank(rows, survey, segment))
             or _clipped(survey, segment)
             or _world_position(rows, survey, segment)
-            or _out_of_scale(survey, segment, has_normaliser)
+            or (
+                not _is_motor_force(rows, segment)
+                and _out_of_scale(survey, segment, has_normaliser)
+            )
             or _drowned(survey, segment)
         )
         if flaw:
@@ -189,7 +192,16 @@ def _drowned(survey: Survey, segment: Segment) -> _Flaw | None:
     own = [each for each in term.components if each.index in segment.indices]
     noises = np.array([each.noise / abs(each.scale) for each in own])
     quantity = next((each for each in survey.quantities if each.name == term.quantity), None)
+    # A body's velocity resembles its joint's. If the policy has the joint's too, nothing is lost.
+    clear = {
+        each.part
+        for other in survey.segments
+        if other.term and other.term.quantity == term.quantity
+        for each in other.term.components
+        if each.noise <= limit * abs(each.scale)
+    }
     noisy = [each.part for each, noise in zip(own, noises, strict=True) if noise > limit]
+    noisy = [part for part in noisy if part not in clear]
     if not noisy:
         return None
     noise = float(np.median(noises[noises > limit]))
@@ -263,6 +275,17 @@ def _world_position(rows: Excerpt, survey: Survey, segment: Segment) -> _Flaw | 
         "Subtract the env's origin, or give it in the robot's frame."
     )
     return _Flaw(segment, "world_position", WARNING, statement, advice, {"spread": spread})
+
+
+def _is_motor_force(rows: Excerpt, segment: Segment) -> bool:
+    """Returns whether a segment is the action times the motors' gears. Forces are large."""
+    if segment.term is None or segment.term.quantity not in (quantities.ACTION, "ctrl"):
+        return False
+    model = rows.origin.models.nominal
+    scales = np.array([each.scale for each in segment.term.components])
+    gears = model.actuator_gear[:, 0] * model.actuator_gainprm[:, 0]
+    is_gear = np.isclose(scales[:, None], gears[model.actuator_biastype == 0], rtol=0.02)
+    return bool(is_gear.any(axis=1).all())
 
 
 def _out_of_scale(survey: Survey, segment: Segment, has_normaliser: bool) -> _Flaw | None:

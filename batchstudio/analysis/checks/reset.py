@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from batchstudio.analysis import numerics, skeleton
-from batchstudio.analysis.checks.registry import FAULT, WARNING, Finding, check
+from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, check
 from batchstudio.analysis.checks.termination import AT_ONCE, ENDED_EARLY, TIGHT_LIMIT
 from batchstudio.analysis.measures import boundaries, overlaps, reading
 from batchstudio.analysis.measures.overlaps import Poses
@@ -30,6 +30,10 @@ _HIGH = 0.5
 _UPRIGHT_DEGREES = 30
 # As shares of the joint's range: in most starts, and in a fifth of them.
 _USUALLY_BEYOND, _OFTEN_BEYOND = 0.1, 0.5
+# Gymnasium's robots start in their models' pose, with up to 0.1 of noise. Its cheetah and its lying
+# humanoid then have a limb in the floor, by up to this share of their size.
+_POSE_NOISE, _SMALL_SHARE = 0.15, 0.15
+_AS_MODELLED = "That is the model's own pose, and the episodes go on from it, so it may be meant."
 _ENDINGS = (AT_ONCE, TIGHT_LIMIT, ENDED_EARLY)
 
 
@@ -104,9 +108,12 @@ def _inside(history: BaseHistory, starts: Poses, is_suspect: bool) -> Finding | 
         f"{share:.0%} of the size of {name}. {advice}"
     )
     values = {"depth": depth, "share_of_size": share, "starts": len(inside), "examined": count}
+    severity = FAULT if is_fatal or deepest[example] >= _DEEP else WARNING
+    if not is_fatal and share < _SMALL_SHARE and _are_as_modelled(history, starts):
+        severity, text = NOTE, f"{text} {_AS_MODELLED}"
     return Finding(
         "reset",
-        FAULT if is_fatal or deepest[example] >= _DEEP else WARNING,
+        severity,
         text,
         env,
         step,
@@ -200,10 +207,13 @@ def starts_beyond_range(history: BaseHistory, env: int | None) -> Iterator[Findi
         + "The limit then throws the joint back. Check the pose that the reset gives, its order of "
         "joints, its units and its noise."
     )
+    lengths = boundaries.of(history).lengths()[starts.rows, starts.columns]
+    is_meant = _are_as_modelled(history, starts)
+    is_meant &= (lengths <= boundaries.at_once(history.dt)).mean() < 0.5
     yield Finding(
         "reset",
-        WARNING,
-        text,
+        NOTE if is_meant else WARNING,
+        f"{text} {_AS_MODELLED}" if is_meant else text,
         *reading.place(history, starts.rows[at[0]], starts.columns[at[0]]),
         component=name,
         values={"value": angles[at], "low": low[at], "high": high[at], "joints": others + 1},
@@ -219,6 +229,13 @@ def _starts(history: BaseHistory, env: int | None) -> Poses:
     each = min(_MAX_STARTS // len(asked), _STARTS_OF_ONE_ENV)
     chosen = [numerics.spread(np.flatnonzero(starts.columns == column), each) for column in asked]
     return starts.where(np.concatenate(chosen))
+
+
+def _are_as_modelled(history: BaseHistory, starts: Poses) -> bool:
+    """Returns whether some starts are the model's only pose, with a little noise."""
+    model = history.store.origin.models.nominal
+    has_one_pose = np.allclose(model.key_qpos, model.qpos0)
+    return has_one_pose and bool(np.abs(starts.qpos - model.qpos0).max() < _POSE_NOISE)
 
 
 def _is_many(is_affected: np.ndarray, usual_share: float) -> bool:

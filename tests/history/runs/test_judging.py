@@ -118,3 +118,14 @@ def test_failures_that_begin_are_a_dip_in_a_small_batch_and_steady_ones_are_not(
 def test_the_penalties_of_chance_failures_are_no_dip_in_a_short_run():
     found = [dips_of_few_envs(np.full(240, 0.02), seed, penalty=100) for seed in range(40)]
     assert not any(found)
+
+
+@pytest.mark.parametrize(("length", "count"), [(1000, 0), (12_000, 1)])
+def test_in_one_env_a_bad_episode_is_no_dip_but_a_dozen_are(length, count):
+    steps = 8 * np.arange(5000)
+    rewards = 1 - 0.5 * ((steps >= 20_000) & (steps < 20_000 + length))[:, None]
+    rewards += 0.02 * np.random.default_rng(0).normal(size=rewards.shape)
+    curves = {fine_curves.FAILED: 0.0 * steps, fine_curves.BEGUN: (steps % 1000 == 0) / 8}
+    curves |= fine_curves.of_rewards(rewards)
+    fine = fine_curves.FineCurves(steps, np.ones_like(steps), curves)
+    assert len(dips.found_in(fine, [Part(0, 40_000, 1, {})])) == count
