@@ -233,6 +233,8 @@ class SubprocVecAdapter(DummyVecAdapter):
 def _is_named_for_evaluation(env: object) -> bool:
     """Returns whether a function that is stepping an env, or a variable that holds it, says so."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals is globals():
+            continue
         variables = dict(frame.f_locals)
         variables |= getattr(variables.get("self"), "__dict__", {})
         for name, value in variables.items():

@@ -7,6 +7,7 @@ A whole step of training can take half a millisecond, so a row is one string of 
 many of them at once.
 """
 
+import copy
 import functools
 import inspect
 import numbers
@@ -114,7 +115,8 @@ def describe(env: Any) -> EnvDescription:
     settings["env"] = configs.flattened(core.spec.kwargs if core.spec else {}) | arguments_of(core)
     task = core.spec.id if core.spec else type(core).__name__
     settings = {name: value for name, value in settings.items() if value}
-    return EnvDescription(core.model, float(core.dt), task, settings)
+    # The env's own model may be randomised later.
+    return EnvDescription(copy.copy(core.model), float(core.dt), task, settings)
 
 
 @functools.cache
