@@ -94,7 +94,9 @@ class TrainingSetup:
     @property
     def is_of_mjlab(self) -> bool:
         """Whether the task is mjlab's, which runs only in its trainer's own process."""
-        return {"decimation", "scene.num_envs"} <= self.settings.keys()
+        keys = self.settings.keys()
+        # Isaac Lab's config is much the same, but for the place of its timestep.
+        return {"decimation", "scene.num_envs"} <= keys and "sim.dt" not in keys
 
     def offer(self, words: Sequence[str]) -> str:
         """Returns a shell's line that gives the training command to one of batchstudio's own."""

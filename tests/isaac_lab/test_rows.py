@@ -118,6 +118,7 @@ def test_observations_and_actions_have_the_tasks_names(watched):
 def test_the_setup_has_the_config_and_the_step_of_a_curriculums_change(watched):
     history, own = watched(GO2)
     assert history.setup.settings["actions.joint_pos.scale"] == 0.25
+    assert not history.setup.is_of_mjlab
     ((step, key, old, new),) = history.setup.changes
     assert (key, old, new) == ("rewards.action_rate_l2.weight", -0.005, -0.5)
     charged = np.abs(own["metrics/reward/action_rate_l2"]).mean(axis=1)
