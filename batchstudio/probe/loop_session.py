@@ -103,7 +103,7 @@ class LoopSession(Session):
             store.steps = range(min(max(start, steps.stop - store.capacity), stop), stop)
             self._row_zero = store.zero + max((steps.stop - store.zero) // lap - 1, 0) * lap
 
-    def adopt(self, plan: Plan, every: int, keeps_rows: bool = True) -> None:
+    def adopt(self, plan: Plan, every: int, keeps_rows: bool) -> None:
         """Goes on with another plan, with or without the rows. Call it in the trainer's turn."""
         store = self.store
         with store.lock:

@@ -9,6 +9,7 @@ import json
 import logging
 import pathlib
 import sys
+import tempfile
 import time
 import weakref
 
@@ -164,7 +165,7 @@ def guards():
     loop.step()
     found = {"c_mujoco": error_of(bs.watch, Loop(worlds=1, use_mujoco_cpu=True).solver)}
     with wp.ScopedCapture():
-        found["capturing"] = error_of(bs.watch, loop.solver)
+        found["capturing"] = error_of(bs.watch, loop.solver, NAME)
     with bs.watch(loop.solver, NAME) as probe:
         loop.captured(2)
         found["rows_of_a_capture"] = error_of(probe.history)
@@ -211,6 +212,46 @@ def unchanged():
     print("stepped", flush=True)
     while pathlib.Path("wait").exists():
         time.sleep(0.05)
+
+
+def diverging():
+    loop = Loop()
+    graph = loop.captured(4)
+    for step in range(60):
+        if step == 45:
+            edit(loop.control.joint_f, 2, lambda own: np.put(own, 7, np.nan))
+        wp.capture_launch(graph)
+
+
+def speed():
+    """Prints the share of their speed that some loops keep. It is no test."""
+    for worlds, kind in [
+        (64, "step"),
+        (1, "graph"),
+        (64, "graph"),
+        (64, "record"),
+        (1024, "graph"),
+    ]:
+        plain, watched = _times(worlds, kind)
+        print(f"{worlds} worlds, {kind}: {plain * 1e3:.2f} ms, share {plain / watched:.3f}")
+
+
+def _times(worlds, kind):
+    """Returns the CPU seconds of a row, without a probe and with one."""
+    plain, watched, unhooked = Loop(worlds), Loop(worlds), wp.capture_launch
+    with tempfile.TemporaryDirectory() as log, bs.watch(watched.solver, NAME, log=log) as probe:
+        graphs = [] if kind == "step" else [plain.captured(4), watched.captured(4)]
+        reward, obs = np.zeros(worlds), watched.state.joint_q.reshape((worlds, -1))
+        clock = np.zeros((32 + min(32768 // worlds, 512), 3))
+        for row in clock:
+            row[0] = time.process_time()
+            unhooked(graphs[0]) if graphs else plain.step()
+            row[1] = time.process_time()
+            wp.capture_launch(graphs[1]) if graphs else watched.step()
+            if kind == "record":
+                probe.record(watched.solver, reward=reward, done=reward > 0, obs=obs)
+            row[2] = time.process_time()
+    return np.diff(clock[32:]).mean(axis=0)
 
 
 def with_own_probe():

@@ -209,3 +209,10 @@ def test_run_leaves_the_solver_and_the_log_to_a_scripts_own_probe(tmp_path):
     assert ended.stderr.count(" listens ") == 1
     [clip] = tmp_path.glob("*/clips/*.zip")
     assert clip.parts[-3] == "run" and bs.open(clip).read("reward").all()
+
+
+def test_run_warns_of_a_nan_in_a_graph(tmp_path):
+    ended = subprocess.run(run_command("diverging"), cwd=tmp_path, capture_output=True, text=True)
+    assert ended.returncode == 0 and "No fault" not in ended.stderr
+    [fault] = [each for each in bs.Run(tmp_path / "run").explain() if each.severity == "fault"]
+    assert (fault.env, fault.step) == (2, 45)

@@ -53,7 +53,7 @@ class NewtonAdapter(Adapter):
             with launch.reporting_errors():
                 if (given := launch.Launch.of_this_process()) and not awaits_env(given):
                     # The first step may be in a capture, when nothing can be allocated.
-                    tap.Tap.of(solver)
+                    tap.SolverTap.of(solver)
                     hooks.Hook(solver, "step", _starting(solver, start))
 
         solver_class.__init__ = initialise_and_wait

@@ -35,7 +35,7 @@ _MARKS = "the tap's marks"
 Arrays = dict[str, Any]
 
 
-class Form(NamedTuple):
+class RowForm(NamedTuple):
     """What all the rows of a ring have in common.
 
     Attributes:
@@ -54,7 +54,7 @@ class Form(NamedTuple):
 class Row(NamedTuple):
     """A row's copied arrays, and the new fields that some envs have from this row on."""
 
-    form: Form
+    form: RowForm
     arrays: Arrays
     changes: list[tuple[Fields, np.ndarray]]
 
@@ -64,18 +64,18 @@ class RowReader:
 
     def __init__(self, solver: "SolverMuJoCo", recorder: Recorder) -> None:
         self._solver, self._recorder = solver, recorder
-        self._tap = tap.Tap.of(solver)
+        self._tap = tap.SolverTap.of(solver)
         self._tap.marks.zero_()
         self._model: SolverModel | None = None
         self._count = 0
 
-    def read(self, form: Form, model_has_changed: bool) -> Row:
+    def read(self, form: RowForm, model_has_changed: bool) -> Row:
         """Returns the row of the steps since the last one."""
         model = self._model or self._begin(form.timestep)
-        xp, arrays = self.library.xp, {name: read() for name, read in self._readers.items()}
+        arrays = {name: read() for name, read in self._readers.items()}
         if naming.CTRL_SUBSTEPS in arrays:
             arrays[naming.CTRL_SUBSTEPS] = arrays[naming.CTRL_SUBSTEPS][:, : form.steps]
-        arrays = {name: xp.asarray(array, copy=True) for name, array in arrays.items()}
+        arrays = {name: _copied(array) for name, array in arrays.items()}
         self._tap.marks.zero_()
         is_due = model_has_changed or self._count % _COMPARE_EVERY == 0
         self._count += 1
@@ -102,8 +102,7 @@ class RowReader:
         arrays |= {naming.CTRL_SUBSTEPS: own.ctrl} if own.ctrl.size else {}
         self._readers = {name: self._reader(array) for name, array in arrays.items()}
         self._fields = {name: self._reader(array) for name, array in model.arrays().items()}
-        copy = functools.partial(self.library.xp.asarray, copy=True)
-        self._known = {name: copy(values[:1]) for name, values in self._flat_fields().items()}
+        self._known = {name: _copied(values[:1]) for name, values in self._flat_fields().items()}
         self._model = model
         return model
 
@@ -125,7 +124,7 @@ class RowReader:
         differs = to_numpy(xp.stack(by_field))
         envs = np.flatnonzero(differs.any(axis=0))
         new = {name: now[name] for name, own in zip(now, differs, strict=True) if own.any()}
-        self._known |= {name: xp.asarray(values, copy=True) for name, values in new.items()}
+        self._known |= {name: _copied(values) for name, values in new.items()}
         rows = {name: to_numpy(values[envs]) for name, values in new.items()}
         return [(model.fields(rows), envs)] if new else []
 
@@ -135,7 +134,7 @@ class RowWriter:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._form: Form | None = None
+        self._form: RowForm | None = None
         self._held: list[Row] = []
         self._follows_a_gap = False
 
@@ -203,14 +202,14 @@ class RowWriter:
 
 def joined(rows: Sequence[Row]) -> Row:
     """Returns one row for the steps of some consecutive rows."""
-    first, last = rows[0].arrays, dict(rows[-1].arrays)
-    if len(rows) > 1:
-        xp, marks = namespace(last[_MARKS]), [row.arrays[_MARKS] for row in rows]
-        last[_MARKS] = functools.reduce(operator.or_, marks)
-        last[_MARKS][:, tap.STEPS] = sum(each[:, tap.STEPS] for each in marks)
-        last |= {name: first[name] for name in naming.AFTER_RESET}
-        for name in last.keys() & {naming.CTRL_SUBSTEPS}:
-            last[name] = xp.concat([row.arrays[name] for row in rows], axis=1)
+    if len(rows) == 1:
+        return rows[0]
+    last = rows[-1].arrays | {name: rows[0].arrays[name] for name in naming.AFTER_RESET}
+    xp, marks = namespace(last[_MARKS]), [row.arrays[_MARKS] for row in rows]
+    last[_MARKS] = functools.reduce(operator.or_, marks)
+    last[_MARKS][:, tap.STEPS] = sum(each[:, tap.STEPS] for each in marks)
+    for name in last.keys() & {naming.CTRL_SUBSTEPS}:
+        last[name] = xp.concat([row.arrays[name] for row in rows], axis=1)
     form = rows[-1].form._replace(steps=sum(row.form.steps for row in rows))
     return Row(form, last, [change for row in rows for change in row.changes])
 
@@ -220,7 +219,7 @@ def with_channels(row: Row, channels: Mapping[str, object], recorder: Recorder) 
     library = libraries.of(row.arrays["qpos"])
     values = inputs.named_values(recorder.description.model, {}, channels)
     copies = {
-        name: library.xp.asarray(library.constant(library.convert(value)), copy=True)
+        name: _copied(library.constant(library.convert(value)))
         for name, value in values.items()
         if recorder.keeps(name, value)
     }
@@ -247,5 +246,9 @@ def _unpack(rows: Sequence[Row]) -> Arrays:
     return arrays | {naming.STATE_WAS_SET: was_set, inputs.WARP_OVERFLOW: marks[:, tap.OVERFLOW]}
 
 
-def _span(form: Form) -> str:
+def _copied(array: Any) -> Any:
+    return array.copy() if isinstance(array, np.ndarray) else array.clone()
+
+
+def _span(form: RowForm) -> str:
     return f"{form.steps} x {form.timestep:g} s"

@@ -1,5 +1,8 @@
 """Adds the shapes that a solver's own model lacks: visuals, surroundings and terrains' surfaces."""
 
+# Where Newton is not installed, pyright takes this folder for it.
+# pyright: reportAttributeAccessIssue=false
+
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 

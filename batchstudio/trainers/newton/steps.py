@@ -1,5 +1,6 @@
 """Counts a solver's steps, in Python or in graphs, and decides where each row ends."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,7 +14,7 @@ from batchstudio.probe.recorder import Recorder
 from batchstudio.trainers.newton import rows, tap
 
 if TYPE_CHECKING:
-    from newton import State  # pyright: ignore[reportMissingImports]
+    from newton import State  # pyright: ignore[reportAttributeAccessIssue]
     from newton.solvers import SolverMuJoCo  # pyright: ignore[reportMissingImports]
 
 PHYSICS = "_mujoco_warp_step"
@@ -41,7 +42,7 @@ class StepCounter:
         self._solver, self._recorder, self._writer = solver, recorder, writer
         self._own_step, self._own_physics = solver.step, getattr(solver, PHYSICS)
         self._device: wp.Device = solver.model.device
-        self._tap, self._reader = tap.Tap.of(solver), rows.RowReader(solver, recorder)
+        self._tap, self._reader = tap.SolverTap.of(solver), rows.RowReader(solver, recorder)
         self._graphs = weakref.WeakKeyDictionary[wp.Graph, _Steps]()
         self._state_in: State | None = None
         # The steps since the last row, and how many a row takes.
@@ -63,7 +64,7 @@ class StepCounter:
         with self._recorder.faults.contained(_JOB):
             self._tap.after_step(state_out)
             if not self._device.is_capturing:
-                self._count(_Steps(1, _as_written(dt)))
+                self._count(_Steps(1, _as_written(float(dt))))
         return result
 
     def step_physics(self) -> object:
@@ -135,7 +136,7 @@ class StepCounter:
             self._writer.add(self._read())
 
     def _read(self) -> rows.Row:
-        form = rows.Form(self._steps, self._timestep, self._is_tapped, is_users=False)
+        form = rows.RowForm(self._steps, self._timestep, self._is_tapped, is_users=False)
         has_changed = self._was_notified or self._graph_notifies
         self._steps, self._was_notified = 0, False
         return self._reader.read(form, has_changed)
@@ -154,6 +155,7 @@ class StepCounter:
         return _Steps(max(round(seconds / timestep), 0), timestep, is_tapped=False)
 
 
+@functools.lru_cache(maxsize=8)
 def _as_written(timestep: float) -> float:
     """Returns the shortest decimal for a timestep in single precision, as the device has it."""
     return float(str(np.float32(timestep)))

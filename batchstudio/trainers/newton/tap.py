@@ -4,33 +4,37 @@ Newton writes the user's state and targets into MuJoCo's data only inside `step`
 when a graph replays that. So two small kernels go before and after the physics.
 """
 
+# Warp reads the types of a kernel's arguments from expressions, and `tid` may give a tuple.
+# pyright: reportInvalidTypeForm=false, reportArgumentType=false
+
 import weakref
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import warp as wp
 
 from batchstudio import errors
 
 if TYPE_CHECKING:
-    from newton import State  # pyright: ignore[reportMissingImports]
+    from newton import State  # pyright: ignore[reportAttributeAccessIssue]
     from newton.solvers import SolverMuJoCo  # pyright: ignore[reportMissingImports]
 
 MAX_SUBSTEPS = 32
 """The `ctrl` of each step is kept for rows of at most so many steps."""
 
 STEPS, WAS_SET, OVERFLOW = range(3)
-"""The columns of `Tap.marks`."""
+"""The columns of `SolverTap.marks`."""
 
+_MAX_COMMANDS = 8
 _Floats = wp.array2d(dtype=float)
 _Ints = wp.array2d(dtype=int)
 
 wp.set_module_options({"enable_backward": False})
 
 # A graph has the addresses of a tap's arrays, so those last as long as the solver does.
-_taps = weakref.WeakKeyDictionary[object, "Tap"]()
+_taps = weakref.WeakKeyDictionary[object, "SolverTap"]()
 
 
-class Tap:
+class SolverTap:
     """What a solver's steps have noted since `marks` was last set to zero.
 
     Attributes:
@@ -55,10 +59,12 @@ class Tap:
                 wp.clone(each, requires_grad=False).reshape((data.nworld, -1))
                 for each in (model.joint_q, model.joint_qd)
             ]
+        # A launch that was prepared takes a fraction of the time. There is one for each `State`.
+        self._commands: dict[tuple[object, ...], Any] = {}
         wp.load_module(__name__, self._device)
 
     @classmethod
-    def of(cls, solver: "SolverMuJoCo") -> "Tap":
+    def of(cls, solver: "SolverMuJoCo") -> "SolverTap":
         """Returns the solver's one tap, which a later probe takes over with its graphs."""
         if solver not in _taps:
             _taps[solver] = cls(solver)
@@ -75,8 +81,19 @@ class Tap:
         self._launch(_note_end, state.joint_q, state.joint_qd, *self._last, self._data.overflow)
 
     def _launch(self, kernel: wp.Kernel, *arrays: wp.array) -> None:
-        worlds = len(self.marks)
-        wp.launch(kernel, worlds, [*arrays, self.marks], device=self._device, record_tape=False)
+        key = kernel, arrays[0].ptr, arrays[1].ptr
+        if key not in self._commands:
+            if len(self._commands) == _MAX_COMMANDS:
+                self._commands.clear()
+            self._commands[key] = wp.launch(
+                kernel,
+                len(self.marks),
+                [*arrays, self.marks],
+                device=self._device,
+                record_tape=False,
+                record_cmd=True,
+            )
+        self._commands[key].launch()
 
 
 @wp.func
