@@ -199,3 +199,4 @@ def use_surroundings(model: mujoco.MjModel) -> None:
     # Any other colour would take the place of the material's.
     model.geom_rgba[is_plane] = 0.5, 0.5, 0.5, 1
     model.vis.headlight.ambient = 0.3, 0.3, 0.3
+    model.vis.rgba.haze = 0.25, 0.33, 0.42, 1
