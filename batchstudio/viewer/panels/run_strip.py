@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mujoco.studio import viewer_protocol
 
 from batchstudio.analysis.checks import dips
-from batchstudio.analysis.checks.registry import LoggedRun
+from batchstudio.analysis.checks.registry import Finding, LoggedRun
 from batchstudio.history.origin import tags_text
 from batchstudio.history.ring.totals import EPISODE_LENGTH
 from batchstudio.history.runs import fine_curves, run_folder
@@ -105,6 +105,13 @@ class RunStrip:
         noticed = {dip.noticed for dip in self.index.dips if dip.step == step}
         own = [c for c in self._clips if c.why == run_folder.DIP and c.step in noticed]
         self.open(own[0] if own else self.index.nearest_clip(step))
+
+    def show_finding(self, finding: Finding) -> None:
+        """Shows a finding's curve, if the run has it, and opens the clip nearest to its step."""
+        if finding.channel in run_chart.names_of(self.index):
+            self.name = finding.channel
+        if finding.step is not None:
+            self.open_event(finding.step)
 
     def _open_near(self, step: int, reach: float) -> None:
         """Goes to the deepest sag within `reach` steps, or else as near to the step as it can."""
