@@ -33,7 +33,7 @@ PLAY, PAUSE, BACK, FORWARD, RESET = "\uf04b", "\uf04c", "\uf048", "\uf051", "\uf
 SAVE, ADD, ENLARGE = "\uf0c7", "\uf067", "\uf065"
 PREVIOUS, NEXT, REMOVE, TICK = "\uf053", "\uf054", "\uf00d", "\uf00c"
 
-# A shorter job shows no progress, or the panel would jump with each one.
+# A shorter job shows no progress, or the bar would flicker with each one.
 _PROGRESS_DELAY_SECONDS = 1.0
 _STOP_BUTTON_EMS = 3.4
 
@@ -297,13 +297,13 @@ class Widgets:
             self.text(f"Search to find {len(matches) - _MAX_LISTED:,} more.", MUTED)
         return picked
 
-    def fitted(self, text: str, pixels: float) -> str:
-        """Shortens a text to fit. It keeps the end, which says the most in a channel's name."""
+    def fitted(self, text: str, pixels: float, *, keep_end: bool = True) -> str:
+        """Shortens a text to fit. The end says the most in a channel's name."""
         width = self.text_width(text)
         if width <= pixels:
             return text
         kept = max(int(len(text) * pixels / width) - 1, 1)
-        return ".." + text[-kept:]
+        return ".." + text[-kept:] if keep_end else text[:kept] + ".."
 
     def entry(self, key: str, shown: str, width: float) -> str | None:
         """Draws a text box, and returns its text when the user presses Enter, or else None."""
@@ -483,20 +483,27 @@ def faded(colour: Colour, alpha: float) -> Colour:
 
 
 def progress_bar(ui: Widgets, key: str, query: BackgroundQuery[Any]) -> None:
-    """Shows how far a long job has come, with a button that stops it."""
-    meter = query.meter
+    """Shows how far a long job has come, with a button that stops it.
+
+    It takes one line even when there is no job, so that nothing moves under the mouse.
+    """
+    meter, area = query.meter, ui.area(f"{key}progress", 1.0)
     if query.is_stopped:
-        if ui.button(f"Go on###{key}go", width=_STOP_BUTTON_EMS):
-            query.run_again()
-        ui.same_line()
-        ui.text("Stopped.", MUTED)
+        text, verb, action = "Stopped.", "Go on", query.run_again
     elif meter.what and query.seconds_busy > _PROGRESS_DELAY_SECONDS:
-        first = "" if meter.fraction else ". The first time, it may have to compile."
-        ui.note(meter.what + first)
-        if ui.button(f"Stop###{key}stop", width=_STOP_BUTTON_EMS):
-            query.stop()
-        ui.same_line()
-        area, paint = ui.area(f"{key}bar", 1.3), ui.painter()
-        top, bottom = area.y + 0.35 * area.height, area.y + 0.75 * area.height
-        for share, colour in ((1.0, faded(ui.text_colour, 0.15)), (meter.fraction, ACCENT)):
-            paint.box((area.x, top), (area.x + share * area.width, bottom), colour, 2)
+        text, verb, action = meter.what, "Stop", query.stop
+    else:
+        return
+    paint, right, bottom = ui.painter(), area.x + area.width, area.y + area.height
+    button = right - _STOP_BUTTON_EMS * ui.em
+    room = button - area.x - ui.em / 4
+    for share, colour in ((1.0, faded(MUTED, 0.15)), (meter.fraction, faded(ACCENT, 0.4))):
+        paint.box((area.x, area.y), (area.x + share * room, bottom), colour, 2)
+    paint.text((area.x + 2, area.y), ui.fitted(text, room - 4, keep_end=False), ui.text_colour)
+    paint.box((button, area.y), (right, bottom), ACCENT, 2)
+    paint.text((round((button + right - ui.text_width(verb)) / 2), area.y), verb, WHITE)
+    if area.mouse[0] < button:
+        is_starting = not (meter.fraction or query.is_stopped)
+        ui.tip(f"{text}. The first time, it may have to compile." if is_starting else text)
+    elif area.clicked:
+        action()
