@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.widgets import Area, Colour, Painter, Pixel, Widgets
@@ -19,6 +20,9 @@ COLOURS: tuple[Colour, ...] = tuple(
     )
 )
 _BAND_PIXELS, _LINE_PIXELS, _DASH_PIXELS = 4, 2, 5
+_TIP_PIXELS = 0.05
+_LABEL_EMS = 1.15
+_LEAST_LOGARITHMIC = 1e-9
 _MAX_IN_TOOLTIP = 3
 _MAX_DASHES = 100
 # Values in single precision that differ by this share differ only in their last digit.
@@ -41,7 +45,7 @@ class Curves:
     Attributes:
         steps: The steps along the x axis.
         series: The lines, each with a value for each step.
-        bands: `[steps, 3]`, the batch's low, middle and high percentiles.
+        bands: `[steps, 3]`, a low, the middle and a high percentile over the envs.
         logarithmic: Whether the y axis is logarithmic.
         notes: Sentences that say which lines are missing, and why.
         marks_gaps: Whether a named line's values that are not finite are marked as bad numbers.
@@ -53,6 +57,99 @@ class Curves:
     logarithmic: bool = False
     notes: Sequence[str] = ()
     marks_gaps: bool = True
+
+
+class Scale(NamedTuple):
+    """A y axis: the lowest and the highest value that it shows."""
+
+    low: float
+    high: float
+    logarithmic: bool = False
+
+    @classmethod
+    def of(cls, *charts: Curves) -> "Scale":
+        """Returns the axis on which some curves fit. It is logarithmic if the first asks for it."""
+        parts = [_without_spikes(each.bands) for each in charts if each.bands is not None]
+        parts += [line.values for each in charts for line in each.series]
+        shown = np.concatenate([np.zeros(0), *parts])
+        if logarithmic := charts[0].logarithmic:
+            shown = np.maximum(shown, _LEAST_LOGARITHMIC)
+        finite = shown[np.isfinite(shown)]
+        low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
+        return cls(low, low if math.isclose(low, high, rel_tol=_ROUNDING) else high, logarithmic)
+
+    def labels(self) -> list[str]:
+        """Returns the lowest value as text, and then the highest if that is another."""
+        digits = widgets.digits_to_tell_apart(self.low, self.high)
+        return [widgets.number(each, digits) for each in dict.fromkeys((self.low, self.high))]
+
+    def pixels(self, values: np.ndarray, top: float, bottom: float) -> np.ndarray:
+        """Returns the heights of values. Those beyond the axis are at its ends."""
+        low, high, values = self.low, self.high, np.asarray(values, float)
+        values = np.where(np.isfinite(values), values.clip(low, high), np.nan)
+        if self.logarithmic and high > low:
+            low, high, values = math.log(low), math.log(high), np.log(values)
+        shares = (values - low) / (high - low) if high > low else 0 * values + 0.5
+        return bottom - (bottom - top) * shares
+
+
+class Drawing:
+    """Boxes, lines and texts whose pixels are computed once, to be drawn in many frames."""
+
+    def __init__(self, ui: Widgets) -> None:
+        self._paint, self._em = ui.painter(), ui.em
+        self._boxes: list[tuple[list[Any], list[Any], Colour]] = []
+        self._lines: list[tuple[str, list[Any], Colour, float]] = []
+        self._texts: list[tuple[Pixel, str, Colour]] = []
+
+    def add_boxes(self, corners: ArrayLike, colour: Colour) -> None:
+        """Takes the left, top, right and bottom of each box."""
+        corners = np.reshape(corners, (-1, 4))
+        corners, points = corners[np.isfinite(corners).all(axis=1)], self._paint.points
+        self._boxes.append((points(corners[:, :2]), points(corners[:, 2:]), colour))
+
+    def add_text(self, x: float, y: float, text: str, colour: Colour = widgets.MUTED) -> None:
+        self._texts.append(((round(x), round(y)), text, colour))
+
+    def add_curves(
+        self, curves: Curves, xs: np.ndarray, scale: Scale, top: float, bottom: float
+    ) -> None:
+        """Adds a band and its lines between two heights. `xs` has the pixel of each step."""
+        # The first series is the most important, so it is drawn last, on top.
+        series = list(curves.series)[::-1]
+        if curves.bands is not None and len(curves.bands):
+            series.insert(0, Series("", curves.bands[:, 1], widgets.MUTED))
+            lows, _, highs = scale.pixels(curves.bands, top, bottom).T
+            self.add_boxes(_band(xs, highs, lows), widgets.faded(widgets.MUTED, 0.3))
+        for each in series:
+            heights = scale.pixels(each.values, top, bottom)
+            # A gap is a run of values that are not finite. Its start and its stop alternate here.
+            gap_edges = np.flatnonzero(np.diff(np.isfinite(heights), prepend=True, append=True))
+            width = max(self._em / (16 if each.colour == widgets.MUTED else 10), 1)
+            for run in filter(len, np.split(np.column_stack([xs, heights]), gap_edges)[::2]):
+                line, name = _thinned(run), each.ghost_of or each.name
+                self._lines += [
+                    (name, self._paint.points(_with_flat_tips(piece)), each.colour, width)
+                    for piece in (_dashes(line) if each.ghost_of else [line])
+                ]
+            if each.name and len(gap_edges) and curves.marks_gaps:
+                lefts, rights = xs[gap_edges[::2]] - 1, xs[gap_edges[1::2] - 1] + 1
+                corners = np.column_stack(np.broadcast_arrays(lefts, top, rights, bottom))
+                self.add_boxes(corners, widgets.faded(widgets.DANGER, 0.25))
+
+    def draw(self, paint: Painter) -> None:
+        for lows, highs, colour in self._boxes:
+            paint.boxes(lows, highs, colour)
+        for _, points, colour, width in self._lines:
+            paint.line(points, colour, width)
+        for corner, text, colour in self._texts:
+            paint.text(corner, text, colour)
+
+    def emphasise(self, paint: Painter, line: str, text_colour: Colour) -> None:
+        """Draws a line and its ghost again, thicker. A grey one gets the colour of text."""
+        for name, points, colour, _ in self._lines:
+            if name == line:
+                paint.line(points, text_colour if colour == widgets.MUTED else colour, self._em / 5)
 
 
 class Chart:
@@ -68,142 +165,73 @@ class Chart:
         self._dt = dt
         self.hovered: int | None = None
         self.emphasised = ""
-        self._layout_key: tuple[Curves, tuple[float, ...], float] | None = None
-        self._lines: list[tuple[str, list[Any], Colour, float]] = []
-        self._boxes: list[tuple[list[Any], list[Any], Colour]] = []
-        self._labels: list[tuple[Pixel, str]] = []
-        self._heights = np.zeros((0, 0))
+        self._layout_key: object = None
+        self._layout: tuple[Drawing, Scale] | None = None
 
     def draw(
         self, ui: Widgets, key: str, curves: Curves | None, cursor: int, height: float
     ) -> int | None:
         """Draws the chart, and returns the step that the user is pressing on, if any."""
-        area, paint = ui.area(key, height), ui.painter()
+        area, paint, em, ink = ui.area(key, height), ui.painter(), ui.em, ui.text_colour
         if self._dt is not None:
-            area = area._replace(height=area.height - ui.em)
-        paint.background(area, widgets.faded(ui.text_colour, 0.06))
+            area = area._replace(height=area.height - em)
+        paint.background(area, widgets.faded(ink, 0.06))
         if curves is None:
             return None
-        layout_key = curves, area.rect, ui.em
-        if self._layout_key != layout_key:
+        # The labels have a line of their own above and below the curves.
+        top, bottom = area.y + _LABEL_EMS * em, area.y + area.height - _LABEL_EMS * em
+        layout_key = curves, area.rect, em, ink
+        if self._layout is None or self._layout_key != layout_key:
             self._layout_key = layout_key
-            self._lay_out(ui, area, curves)
-        steps = curves.steps
+            self._layout = self._laid_out(ui, area, curves, top, bottom)
+        (drawing, scale), steps = self._layout, curves.steps
         index = round(min(max((area.mouse[0] - area.x) / area.width, 0), 1) * (len(steps) - 1))
         self.hovered = index if area.hovered else None
         if area.hovered:
-            self._describe(ui, curves, index, area.mouse[1])
-        for lows, highs, colour in self._boxes:
-            paint.boxes(lows, highs, colour)
-        for _, points, colour, width in self._lines:
-            paint.line(points, colour, width)
-        for name, points, colour, _ in self._lines if self.emphasised else ():
-            if name == self.emphasised:
-                paint.line(points, ui.text_colour if colour == widgets.MUTED else colour, ui.em / 5)
-        self.emphasised = ""
-        for corner, text in self._labels:
-            paint.text(corner, text, widgets.MUTED)
+            values = np.array([each.values[index] for each in curves.series])
+            self._describe(ui, curves, index, scale.pixels(values, top, bottom) - area.mouse[1])
+        drawing.draw(paint)
+        if self.emphasised:
+            drawing.emphasise(paint, self.emphasised, ink)
+            self.emphasised = ""
         if cursor >= steps.start:
-            x = area.x + (area.width - 1) * min(
-                (cursor - steps.start) / max(steps[-1] - steps.start, 1), 1
-            )
-            paint.box(
-                (x, area.y), (x + 1, area.y + area.height), widgets.faded(ui.text_colour, 0.7)
-            )
+            share = min((cursor - steps.start) / max(steps[-1] - steps.start, 1), 1)
+            x = area.x + (area.width - 1) * share
+            paint.box((x, top - 2), (x + 1, bottom + 2), widgets.faded(ink, 0.7))
         return steps[index] if area.pressed else None
 
-    def _describe(self, ui: Widgets, curves: Curves, index: int, y: float) -> None:
+    def _describe(self, ui: Widgets, curves: Curves, index: int, offsets: np.ndarray) -> None:
         """Shows the values under the mouse. Of many lines, it shows only the nearest."""
         named = [each for each in curves.series if each.name]
         if len(named) > _MAX_IN_TOOLTIP:
-            distances = np.nan_to_num(np.abs(self._heights[:, index] - y), nan=np.inf)
-            named = [curves.series[int(distances.argmin())]]
+            named = [curves.series[int(np.nan_to_num(np.abs(offsets), nan=np.inf).argmin())]]
             self.emphasised = named[0].ghost_of or named[0].name
         step = curves.steps[index]
         time = f", {format_seconds(step * self._dt, self._dt)}" if self._dt else ""
         lines = [f"{each.name}: {widgets.number(each.values[index])}" for each in named]
         if curves.bands is not None:
-            lines.append("batch 5, 50, 95%: " + ", ".join(map(widgets.number, curves.bands[index])))
+            lines.append("5, 50, 95%: " + ", ".join(map(widgets.number, curves.bands[index])))
         ui.popup("\n".join([f"step {step:,}{time}", *lines]))
 
-    def _lay_out(self, ui: Widgets, area: Area, curves: Curves) -> None:
-        """Computes the pixels of the lines and boxes, and the labels of the axes."""
-        paint = ui.painter()
-        scaled = _logarithm if curves.logarithmic else np.asarray
-        bands = np.zeros((0, 3)) if curves.bands is None else curves.bands
-        shown = scaled(
-            np.concatenate([_without_spikes(bands), *(each.values for each in curves.series)])
-        )
-        finite = shown[np.isfinite(shown)]
-        low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
-        if math.isclose(low, high, rel_tol=_ROUNDING):
-            high = low
-        least, most = (10**low, 10**high) if curves.logarithmic else (low, high)
-        digits, bottom = widgets.digits_to_tell_apart(least, most), area.y + area.height
-        self._labels = [((area.x + 3, bottom - ui.em), widgets.number(least, digits))]
-        if high > low:
-            self._labels.append(((area.x + 3, area.y), widgets.number(most, digits)))
-        xs = area.x + np.linspace(0, area.width, len(curves.steps))
-
-        # The labels have a line of their own above and below the curves.
-        def ys(values: np.ndarray) -> np.ndarray:
-            fractions = (
-                (scaled(values) - low) / (high - low) if high > low else 0 * scaled(values) + 0.5
-            )
-            heights = bottom - ui.em - (area.height - 2 * ui.em) * fractions
-            return np.where(np.isfinite(heights), heights.clip(area.y, bottom), np.nan)
-
-        self._lines, self._boxes = [], []
-        if self._dt is not None:
-            self._add_time_axis(ui, area, curves.steps, self._dt)
-        self._heights = np.array([ys(each.values) for each in curves.series])
-        # The first series is the most important, so it is drawn last, on top.
-        series = list(curves.series)[::-1]
-        if len(bands):
-            band_low, band_middle, band_high = bands.T
-            series.insert(0, Series("", band_middle, widgets.MUTED))
-            lefts, tops, bottoms = _spans(xs, ys(band_high), ys(band_low), _BAND_PIXELS)
-            rights = np.append(lefts[1:], area.x + area.width)
-            self._add_boxes(paint, lefts, tops, rights, bottoms, widgets.faded(widgets.MUTED, 0.3))
-        for each in series:
-            heights = ys(each.values)
-            # A gap is a run of values that are not finite. Its start and its stop alternate here.
-            gap_edges = np.flatnonzero(np.diff(np.isfinite(heights), prepend=True, append=True))
-            width = ui.em / (16 if each.colour == widgets.MUTED else 10)
-            for run in np.split(np.column_stack([xs, heights]), gap_edges)[::2]:
-                self._lines += [
-                    (each.ghost_of or each.name, paint.points(piece), each.colour, width)
-                    for piece in (_dashes(_thinned(run)) if each.ghost_of else [_thinned(run)])
-                ]
-            if each.name and len(gap_edges) and curves.marks_gaps:
-                lefts, rights = xs[gap_edges[::2]] - 1, xs[gap_edges[1::2] - 1] + 1
-                top = np.full_like(lefts, area.y)
-                colour = widgets.faded(widgets.DANGER, 0.25)
-                self._add_boxes(paint, lefts, top, rights, top + area.height, colour)
-
-    def _add_time_axis(self, ui: Widgets, area: Area, steps: range, dt: float) -> None:
-        bottom, paint = area.y + area.height, ui.painter()
-        widest = ui.text_width(format_seconds(steps[-1] * dt, dt)) + 1.5 * ui.em
-        for step, text in time_ticks(steps[0], steps[-1], dt, area.width / widest):
-            x = area.x + area.width * (step - steps[0]) / max(len(steps) - 1, 1)
-            width = ui.text_width(text)
-            left = min(max(x - width / 2, area.x), area.x + area.width - width)
-            self._labels.append(((round(left), bottom), text))
-            corners = np.array([[x, area.y, x + 1, bottom]]).round()
-            self._add_boxes(paint, *corners.T, colour=widgets.faded(ui.text_colour, 0.08))
-
-    def _add_boxes(
-        self,
-        paint: Painter,
-        left: np.ndarray,
-        top: np.ndarray,
-        right: np.ndarray,
-        bottom: np.ndarray,
-        colour: Colour,
-    ) -> None:
-        corners = np.column_stack([left, top, right, bottom])
-        corners = corners[np.isfinite(corners).all(axis=1)]
-        self._boxes.append((paint.points(corners[:, :2]), paint.points(corners[:, 2:]), colour))
+    def _laid_out(
+        self, ui: Widgets, area: Area, curves: Curves, top: float, bottom: float
+    ) -> tuple[Drawing, Scale]:
+        drawing, scale, steps, dt = Drawing(ui), Scale.of(curves), curves.steps, self._dt
+        below = area.y + area.height
+        for y, text in zip((below - ui.em, area.y), scale.labels(), strict=False):
+            drawing.add_text(area.x + 3, y, text)
+        if dt is not None:
+            widest, grid = ui.text_width(format_seconds(steps[-1] * dt, dt)) + 1.5 * ui.em, []
+            for step, text in time_ticks(steps[0], steps[-1], dt, area.width / widest):
+                x = round(area.x + area.width * (step - steps[0]) / max(len(steps) - 1, 1))
+                width = ui.text_width(text)
+                left = min(max(x - width / 2, area.x), area.x + area.width - width)
+                drawing.add_text(left, below, text)
+                grid.append((x, top, x + 1, bottom))
+            drawing.add_boxes(grid, widgets.faded(ui.text_colour, 0.08))
+        xs = area.x + np.linspace(0, area.width, len(steps))
+        drawing.add_curves(curves, xs, scale, top, bottom)
+        return drawing, scale
 
 
 def _without_spikes(bands: np.ndarray) -> np.ndarray:
@@ -213,8 +241,25 @@ def _without_spikes(bands: np.ndarray) -> np.ndarray:
     return ordered[cut : len(ordered) - cut]
 
 
-def _logarithm(values: np.ndarray) -> np.ndarray:
-    return np.log10(np.maximum(values, 1e-9))
+def _band(xs: np.ndarray, tops: np.ndarray, bottoms: np.ndarray) -> np.ndarray:
+    """Returns the corners of a band's boxes. Each costs a call, so equal neighbours are joined."""
+    columns = np.column_stack(_spans(xs, tops.round(), bottoms.round(), _BAND_PIXELS))
+    lefts, tops, bottoms = columns[np.diff(columns[:, 1:], axis=0, prepend=np.nan).any(axis=1)].T
+    return np.column_stack([lefts, tops, np.append(lefts[1:], xs[-1]), bottoms])
+
+
+def _with_flat_tips(points: np.ndarray) -> np.ndarray:
+    """Splits each turn of over 90 degrees in two, and makes a lone point a short line.
+
+    ImGui mitres a line's corners. At a sharp one the line thins to nothing, and shows as dots.
+    """
+    if len(points) == 1:
+        return points + np.array([[-1, 0], [1, 0]])
+    moves = np.diff(points, axis=0)
+    is_tip = np.concatenate([[False], (moves[:-1] * moves[1:]).sum(axis=1) < 0, [False]])
+    split = np.repeat(points, 1 + is_tip, axis=0)
+    split[np.cumsum(1 + is_tip)[is_tip] - 1, 0] += _TIP_PIXELS
+    return split
 
 
 def _spans(
@@ -228,7 +273,7 @@ def _spans(
 def _dashes(points: np.ndarray) -> list[np.ndarray]:
     """Cuts a line into dashes of equal length along it. A very long one has longer dashes."""
     if len(points) < 2:
-        return []
+        return [points]
     along = np.append(0, np.cumsum(np.linalg.norm(np.diff(points, axis=0), axis=1)))
     dash = max(_DASH_PIXELS, along[-1] / _MAX_DASHES)
     dashes = []
@@ -252,10 +297,15 @@ def _thinned(points: np.ndarray) -> np.ndarray:
 def time_ticks(first: int, last: int, dt: float, most: float) -> list[tuple[float, str]]:
     """Returns at most about `most` round times between two steps, each as a step and a label."""
     least = max((last - first) * dt / max(most, 1), dt)
-    power = 10.0 ** math.floor(math.log10(least))
-    interval = next(n * power for n in (1, 2, 5, 10) if n * power >= least * 0.999)
+    interval = round_interval(least)
     counts = range(math.ceil(first * dt / interval), math.floor(last * dt / interval + 1e-9) + 1)
     return [(n * interval / dt, format_seconds(n * interval, interval)) for n in counts]
+
+
+def round_interval(least: float) -> float:
+    """Returns the next number from `least` on that is 1, 2 or 5 times a power of ten."""
+    power = 10.0 ** math.floor(math.log10(least))
+    return next(n * power for n in (1, 2, 5, 10) if n * power >= least * 0.999)
 
 
 def format_seconds(time: float, interval: float) -> str:
