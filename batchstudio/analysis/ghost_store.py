@@ -23,7 +23,8 @@ class GhostStore(Store):
 
     rows_immutable = True
 
-    def __init__(self, pair: Pairing) -> None:
+    def __init__(self, pair: Pairing, sides: tuple[str, str]) -> None:
+        """Takes the two histories, and their names for the user."""
         a, b = self._a, self._b = pair.a, pair.b
         own, other = a.store.layout.fields, b.store.layout.fields
         shared = [name for name in own if name in other and own[name].shape == other[name].shape]
@@ -40,7 +41,7 @@ class GhostStore(Store):
         self._added |= {DIFFERENCE + name: (True, name) for name in floats}
         fields = own | {new: other[name] for new, (_, name) in self._added.items()}
         count = min(len(a.positions), len(b.positions))
-        origin = dataclasses.replace(a.store.origin, has_ghost=True, incident=None)
+        origin = dataclasses.replace(a.store.origin, has_ghost=True, sides=sides, incident=None)
         super().__init__(origin, Layout(fields), a.envs[:count], a.steps, a.store.place)
         self.resume = a.store.resume
 

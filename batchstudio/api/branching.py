@@ -21,6 +21,7 @@ from batchstudio import errors
 from batchstudio.analysis import cross_check
 from batchstudio.analysis.c_steps import SingleSteps
 from batchstudio.analysis.history import History, history_of
+from batchstudio.api import branch_changes
 from batchstudio.api.simulation import Simulation, simulation_of
 from batchstudio.base import long_jobs, machine, validation
 from batchstudio.base.env import Env, Policy, Recurrent
@@ -118,6 +119,10 @@ def branch(
     fields = _checked_fields(point.origin.models.nominal, fields or {})
     with compiling.disk_cache():
         model = _edited(point, point.origin.models.nominal, options or {}, {})
+        changes = [
+            *branch_changes.of_fields(point.model, fields),
+            *branch_changes.of_options(point.origin.models.nominal.opt, model.opt),
+        ]
         made, note = _choose_task(point, model, task, backend, num_envs, policy is not None)
         if policy is not None:
             made = _with_policy(made, policy, policy_obs)
@@ -131,6 +136,8 @@ def branch(
         )
         replayed = made.env.length if isinstance(made.env, ReplayTask) else 0
         parent = Parent(point.env, point.step, point.origin.dt, point.rows, replayed, noise)
+        changes += branch_changes.of_rerun(point.origin, policy, task, made.engine.name, noise)
+        parent.source, parent.changes = branch_changes.name_of(store), tuple(changes)
         batch = Batch(made, env_sharding, model, parent)
         row, resume = _row(point.after.request, point.step), {}
         if not replayed:

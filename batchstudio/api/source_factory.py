@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import pathlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mujoco
@@ -13,7 +13,7 @@ from batchstudio import errors
 from batchstudio.analysis import compare
 from batchstudio.analysis.ghost_store import GhostStore
 from batchstudio.analysis.history import History, history_of
-from batchstudio.api import branching
+from batchstudio.api import branch_changes, branching
 from batchstudio.api.runs import Run
 from batchstudio.api.simulation import Simulation, build_batch
 from batchstudio.base.recipe import Recipe
@@ -46,7 +46,7 @@ class SourceFactory(BatchFactory):
         self._recipe = Recipe()
         if ghost is not None:
             self._simulation = None
-            self._first = _compared(*(_fixed(history_of(each)) for each in (source, ghost)))
+            self._first = _compared([_fixed(history_of(each)) for each in (source, ghost)])
         elif isinstance(source, Simulation):
             self._recipe = source.batch.task.recipe
             self._first = _playable_of(source.batch)
@@ -105,7 +105,7 @@ class SourceFactory(BatchFactory):
             again.step(again.store.capacity - 1)
             again.wait()
             stores.append(again.store)
-        return _compared(stores[0], stores[1])
+        return _compared(stores, ("the checkpoint in use", f"the checkpoint {checkpoint.name}"))
 
     def opened(self, clip: ClipFiles) -> Playable:
         assert self._run is not None
@@ -118,10 +118,12 @@ def _fixed(history: History) -> Store:
     return history.store if history.store.fixed else history.snapshot().store
 
 
-def _compared(*stores: Store) -> Playable:
+def _compared(stores: Sequence[Store], sides: tuple[str, str] | None = None) -> Playable:
     pair = compare.pair_up(*map(Region.of, stores))
     pair.a.store.origin.models.of(int(pair.a.envs[0]))
-    return Playable(GhostStore(pair), comparison=compare.of_stores(*stores))
+    own, ghost = sides or map(branch_changes.name_of, stores)
+    sides = (own, ghost) if own != ghost else (f"the first {own}", f"the second {ghost}")
+    return Playable(GhostStore(pair, sides), comparison=compare.of_stores(*stores))
 
 
 def _run_of(trainer: RemoteTrainer) -> Run | None:

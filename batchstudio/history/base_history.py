@@ -116,6 +116,21 @@ class Frame:
         state.load(self.model, data, self.channels)
         return data
 
+    @property
+    def kinematics(self) -> mujoco.MjData:
+        """As `data`, but it may have only poses and velocities, which take far less time."""
+        return self.data if "data" in vars(self) else self._moved
+
+    @functools.cached_property
+    def _moved(self) -> mujoco.MjData:
+        model = self.model
+        data = self._scratch = self._scratch or mujoco.MjData(model)
+        state.put(model, data, self.channels)
+        mujoco.mj_kinematics(model, data)
+        mujoco.mj_comPos(model, data)
+        mujoco.mj_comVel(model, data)
+        return data
+
     def __repr__(self) -> str:
         return f"<Frame of env {self.env} at step {self.step}>"
 

@@ -12,6 +12,7 @@ import numpy as np
 from batchstudio.history import measures
 from batchstudio.history.forward import Contacts, ForwardPass
 from batchstudio.history.inferred_names import InferredNames
+from batchstudio.history.kept import Kept
 from batchstudio.history.model import model_files
 from batchstudio.history.model.models import Models
 from batchstudio.history.schema import channels, labels
@@ -76,6 +77,8 @@ class Parent:
         noise: The standard deviation of the noise that is added to `qvel` after row 0.
         note: How the branch differs from an exact rerun, if it does. Some of that is known only
             once the branch has been compiled.
+        source: The name of the history that the env is in.
+        changes: A sentence for each thing that the branch was told to do differently.
     """
 
     env: int
@@ -85,6 +88,8 @@ class Parent:
     replayed_steps: int
     noise: float
     note: str = ""
+    source: str = ""
+    changes: tuple[str, ...] = ()
 
     def channels_after(self, seconds: float) -> dict[str, np.ndarray] | None:
         """Returns the env's channels that long after the branch began, or None if not recorded."""
@@ -120,10 +125,12 @@ class Origin:
         incident: If the rows are an incident, what the probe knew about it.
         sample: If a probe has picked these envs for how they did, the ids of those that it drew at
             random instead. Only they stand for the batch. It is None for any other rows.
+        kept: If the rows are of a run's clip, why the run has kept it.
         tags: What was known about the training run at the last row, as JSON.
         setup: How the training run was set up, as of the last row.
         live_tags: For a trainer's ring, it returns the tags and the setup at a step. See `at`.
         has_ghost: Whether the rows also have a second history's, under `channels.GHOST`.
+        sides: In a comparison, the names of the rows' own history and of the second one.
         inferred: The names of the observations that the task has not named. Copies share them.
     """
 
@@ -143,10 +150,12 @@ class Origin:
     signals: Signals = dataclasses.field(default_factory=Signals)
     incident: IncidentMark | None = None
     sample: tuple[int, ...] | None = None
+    kept: Kept | None = None
     tags: Tags = dataclasses.field(default_factory=dict)
     setup: TrainingSetup = dataclasses.field(default_factory=TrainingSetup)
     live_tags: Callable[[int], tuple[Tags, TrainingSetup]] | None = None
     has_ghost: bool = False
+    sides: tuple[str, str] = "the first history", "the second history"
     inferred: InferredNames = dataclasses.field(default_factory=InferredNames, compare=False)
 
     @property
@@ -230,6 +239,7 @@ class Origin:
             "signals": dataclasses.asdict(self.signals),
             "incident": self.incident and self.incident._asdict(),
             "sample": None if self.sample is None else list(self.sample),
+            "kept": self.kept and self.kept.to_json(),
             "tags": dict(self.tags),
             "setup": {name: v for name, v in self.setup.to_json().items() if name != SETTINGS},
         }
@@ -259,6 +269,7 @@ class Origin:
             signals=Signals(*flags),
             incident=IncidentMark(*map(incident.get, IncidentMark._fields)) if incident else None,
             sample=None if sample is None else tuple(e for e in sample if e in models.env_ids),
+            kept=Kept.from_json(stored["kept"]) if stored.get("kept") else None,
             tags=tags,
             setup=setup,
         )

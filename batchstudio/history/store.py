@@ -108,7 +108,8 @@ class Store(abc.ABC):
     @property
     def sample(self) -> np.ndarray:
         """The positions of a clip's envs that were drawn at random. Other rows have none."""
-        return np.flatnonzero(np.isin(self.env_ids, self.origin.sample or ()))
+        sample = self.origin.sample
+        return np.flatnonzero(np.isin(self.env_ids, sample) if sample else ())
 
     @property
     def typical(self) -> np.ndarray:

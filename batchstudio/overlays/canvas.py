@@ -3,7 +3,7 @@
 import dataclasses
 import struct
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import mujoco
 import numpy as np
@@ -115,12 +115,21 @@ class Shape:
     mat: np.ndarray
 
 
+class SceneLabel(NamedTuple):
+    """Says what a colour in the scene stands for. `point` is where that is, if it has a place."""
+
+    text: str
+    rgb: tuple[float, float, float]
+    point: tuple[float, float, float] | None
+
+
 class Canvas:
     """Collects shapes. Each call draws one, or many if it is given arrays with a leading axis.
 
     Attributes:
         settings: The overlays' settings, as they are in the Overlays panel.
         notes: The texts that `note` has been given.
+        labels: What `label` has been given.
         changed_fields: The arrays that `model_field` has returned, by their names.
     """
 
@@ -132,6 +141,7 @@ class Canvas:
         self._blocks: list[np.ndarray] = []
         self.changed_fields: dict[str, np.ndarray] = {}
         self.notes: list[str] = []
+        self.labels: list[SceneLabel] = []
 
     @property
     def shapes(self) -> list[Shape]:
@@ -177,6 +187,12 @@ class Canvas:
     def note(self, text: str) -> None:
         """Shows a line of text at the foot of the scene, while this env is selected."""
         self.notes.append(str(text))
+
+    def label(
+        self, text: str, rgb: Sequence[float], point: tuple[float, float, float] | None = None
+    ) -> None:
+        """Names a colour in the legend of a picture or a page, and at `point` in the window."""
+        self.labels.append(SceneLabel(str(text), (rgb[0], rgb[1], rgb[2]), point))
 
     def model_field(self, field: str) -> np.ndarray:
         """Returns a writable copy of a model field, which is drawn in place of the original."""

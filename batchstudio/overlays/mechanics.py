@@ -26,7 +26,9 @@ _PULLEY = -2  # In `wrap_obj`, where a site is -1 and a geom is its id.
 
 def joints(frame: Frame, canvas: Canvas) -> None:
     """Draws each joint's axis, its range, and its position within that range."""
-    model, data = frame.model, frame.data
+    model, data = frame.model, frame.kinematics
+    if (model.jnt_type == int(_JOINT.mjJNT_FREE)).all():
+        canvas.note("This model has no hinge, slide or ball joint.")
     size = 0.6 * anatomy.body_size(model) * canvas.settings.joint_scale
     for kind, draw_all in (
         (_JOINT.mjJNT_HINGE, _hinges),
@@ -154,6 +156,7 @@ def tendons(frame: Frame, canvas: Canvas) -> None:
     """Draws each tendon as a tube that gets thicker and redder with its effort."""
     model, data, settings = frame.model, frame.data, canvas.settings
     if not model.ntendon:
+        canvas.note("This model has no tendon.")
         return
     # The renderer's own tendons are thicker, and would cover ours.
     canvas.model_field("tendon_width")[:] = 1e-6

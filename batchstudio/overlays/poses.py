@@ -1,4 +1,4 @@
-"""The overlays that show where a body was or should be: `trail`, `ghost`, `marker`, `command`."""
+"""The overlays that show where a body was or should be: `trail`, `marker` and `command`."""
 
 import collections
 import dataclasses
@@ -18,7 +18,7 @@ from batchstudio.history.schema import channels, labels, state
 from batchstudio.history.store import Store
 from batchstudio.overlays.canvas import ARROW, SPHERE, TUBE, Canvas
 
-TRAIL, GHOST = (0.1, 0.95, 0.85, 1.0), (0.6, 0.85, 1.0)
+TRAIL = (0.1, 0.95, 0.85, 1.0)
 _TRAIL_POINTS = 40
 _READ_AHEAD = 32
 _MAX_CACHED_ROWS = 8192
@@ -27,6 +27,9 @@ MARKER = (1.0, 0.55, 0.1, 1.0)
 _AXES = np.array([(0.9, 0.15, 0.15, 1), (0.15, 0.8, 0.15, 1), (0.2, 0.35, 1, 1)])
 # More than this many are a cloud of points, such as a height scan, and are drawn smaller.
 _MAX_LARGE_MARKERS, _MAX_MARKERS = 16, 4096
+
+NO_POSITIONS = "No channel has positions to mark."
+NO_COMMAND = "These rows have no command that is a velocity, a goal or a pose."
 
 _Numbers = tuple[float, ...]
 
@@ -56,49 +59,27 @@ def trail(frame: Frame, canvas: Canvas) -> None:
     stride = math.ceil(max(count, 1) / _TRAIL_POINTS)
     first = math.ceil(max(frame.step - count, 0) / stride) * stride
     positions = []
-    for row in _earlier_rows(frame, range(first, frame.step, stride)):
+    for row in earlier_rows(frame, range(first, frame.step, stride)):
         if row.xipos is None:
             row.xipos = _posed(frame, row.pose).xipos.copy()
         positions.append(row.xipos)
-    points = np.array([*positions, frame.data.xipos])[:, bodies]
+    if not positions:
+        canvas.note("There is no trail, since this episode has no earlier row.")
+    points = np.array([*positions, frame.kinematics.xipos])[:, bodies]
     widths = anatomy.body_size(model) * np.linspace(0.015, 0.05, len(positions))[:, None]
     canvas.wire(points[:-1], points[1:], widths, TRAIL)
-
-
-def ghost(frame: Frame, canvas: Canvas) -> None:
-    """Draws the env as it was `ghost_seconds` ago, or in the pose that `ghost_channel` gives.
-
-    In a branch, the ghost is the original env at the same time. In a comparison, it is the env of
-    the second history.
-    """
-    settings = canvas.settings
-    if name := settings.ghost_channel:
-        validation.names_among("channel with a pose:", [name], pose_channels(frame.history))
-        pose = dict(frame.channels) | {"qpos": frame.channels[name]}
-    elif frame.origin.has_ghost:
-        pose = {part: frame.channels[channels.GHOST + part] for part in state.POSE}
-    elif channels.ORIGINAL_QPOS in frame.channels:
-        pose = dict(frame.channels) | {"qpos": frame.channels[channels.ORIGINAL_QPOS]}
-    elif parent := frame.parent:
-        pose = parent.channels_after(frame.step * frame.history.dt)
-        if pose is None:
-            return
-    else:
-        step = frame.step - round(settings.ghost_seconds / frame.history.dt)
-        earlier = _earlier_rows(frame, range(step, step + 1))
-        if not earlier:
-            return
-        pose = earlier[0].pose
-    _draw_pose(frame, canvas, pose, GHOST)
 
 
 def marker(frame: Frame, canvas: Canvas) -> None:
     """Draws the positions or poses in the world that `marker_channel` has."""
     name = canvas.settings.marker_channel
     if not name:
-        canvas.note("Choose the channel of points under Overlays.")
+        has_any = position_channels(frame.history)
+        canvas.note("Choose the channel of points under Overlays." if has_any else NO_POSITIONS)
         return
     validation.names_among("channel with a position:", [name], position_channels(frame.history))
+    if not np.isfinite(frame.channels[name]).all(axis=-1).any():
+        canvas.note(f"No point of {name} is finite at this step.")
     _draw_markers(frame, canvas, frame.channels[name], MARKER)
 
 
@@ -109,7 +90,9 @@ def command(frame: Frame, canvas: Canvas) -> None:
     if goal is not None and _can_mark(goal.shape):
         _draw_markers(frame, canvas, goal, COMMANDED)
     if qpos is not None and qpos.shape == frame.channels["qpos"].shape:
-        _draw_pose(frame, canvas, frame.channels | {"qpos": qpos}, COMMANDED[:3])
+        draw_pose(
+            frame, canvas, frame.channels | {"qpos": qpos}, COMMANDED[:3], "the reference motion"
+        )
 
 
 @anatomy.per_model
@@ -140,16 +123,20 @@ def has_command(shapes: Mapping[str, tuple[int, ...]]) -> bool:
     return has_goal or shapes.get("command") in _VELOCITY_SHAPES
 
 
-def _draw_pose(
-    frame: Frame, canvas: Canvas, pose: Mapping[str, np.ndarray], rgb: Sequence[float]
+def draw_pose(
+    frame: Frame, canvas: Canvas, pose: Mapping[str, np.ndarray], rgb: Sequence[float], name: str
 ) -> None:
-    """Draws a transparent copy of the env's moving geoms, given the parts of `state.POSE`."""
-    if np.isfinite(pose["qpos"]).all():
-        geoms = _moving_geoms(frame.model)
+    """Draws a labelled, transparent copy of the env's moving geoms, in a `state.POSE`."""
+    geoms = moving_geoms(frame.model)
+    if not len(geoms):
+        canvas.note("There is no ghost, since this model has no visible geom that moves.")
+    elif not np.isfinite(pose["qpos"]).all():
+        canvas.note(f"There is no ghost, since the pose of {name} is not finite.")
+    else:
         data = _posed(frame, pose)
         rotations = data.geom_xmat[geoms].reshape(-1, 3, 3)
-        rgba = *rgb, canvas.settings.ghost_opacity
-        canvas.geom(geoms, data.geom_xpos[geoms], rotations, rgba)
+        canvas.geom(geoms, data.geom_xpos[geoms], rotations, (*rgb, canvas.settings.ghost_opacity))
+        canvas.label(f"ghost: {name}", rgb, anatomy.label_point(frame.model, data))
 
 
 @dataclasses.dataclass
@@ -168,7 +155,7 @@ _rows: weakref.WeakKeyDictionary[Store, _RowCache] = weakref.WeakKeyDictionary()
 _scratch = threading.local()
 
 
-def _earlier_rows(frame: Frame, steps: range) -> list[_PastRow]:
+def earlier_rows(frame: Frame, steps: range) -> list[_PastRow]:
     """Returns the rows at `steps` that are in the history and in the frame's episode.
 
     Rows that have diverged are left out.
@@ -199,7 +186,7 @@ def _earlier_rows(frame: Frame, steps: range) -> list[_PastRow]:
 
 
 @anatomy.per_model
-def _moving_geoms(model: mujoco.MjModel) -> np.ndarray:
+def moving_geoms(model: mujoco.MjModel) -> np.ndarray:
     parts = anatomy.of(model)
     moving = (parts.articulated | parts.prop)[model.geom_bodyid] & anatomy.shown(model)
     solid = model.geom_type > int(mujoco.mjtGeom.mjGEOM_HFIELD)
@@ -246,7 +233,7 @@ def _draw_velocity(frame: Frame, canvas: Canvas) -> None:
         or not math.isfinite(sum(command.tolist()))
     ):
         return
-    model, data = frame.model, frame.data
+    model, data = frame.model, frame.kinematics
     torso = anatomy.torso(model)
     forward_x, forward_y = data.xmat[torso, ::3].tolist()[:2]  # The matrix's first column.
     heading = math.atan2(forward_y, forward_x)

@@ -72,6 +72,8 @@ def contacts(frame: Frame, canvas: Canvas) -> None:
         canvas.note("The ghost has no arrows. Plot the contact force to compare the two.")
     if found.note:
         canvas.note(found.note)
+    elif not len(found.pos):
+        canvas.note("Nothing is in contact at this step.")
 
 
 def sensors(frame: Frame, canvas: Canvas) -> None:

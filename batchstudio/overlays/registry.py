@@ -7,7 +7,7 @@ from batchstudio import errors
 from batchstudio.base import validation
 from batchstudio.history.base_history import Frame
 from batchstudio.history.schema import state
-from batchstudio.overlays import mechanics, poses, readings, surfaces
+from batchstudio.overlays import ghosts, mechanics, poses, readings, surfaces
 from batchstudio.overlays.canvas import Canvas, Settings, SettingValue
 
 Overlay = Callable[[Frame, Canvas], None]
@@ -23,7 +23,7 @@ _BUILT_IN: dict[str, Overlay] = {
     "joints": mechanics.joints,
     "sensors": readings.sensors,
     "trail": poses.trail,
-    "ghost": poses.ghost,
+    "ghost": ghosts.ghost,
     "island": surfaces.island,
     "instance": surfaces.instance,
     "semantic": surfaces.semantic,
@@ -99,6 +99,8 @@ class Choice:
         """
         canvas = Canvas(frame.model, self.settings)
         if int(frame.channels["health"]) & state.DIVERGED:
+            if set(self.names) - {"command"}:
+                canvas.note("This env has diverged, so no overlay is drawn.")
             return canvas
         for name, overlay in (_BUILT_IN | USERS).items():
             try:

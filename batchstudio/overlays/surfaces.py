@@ -21,6 +21,8 @@ _GREYS = {_NO_ISLAND_SEED: 0.7, _STATIC_SEED: 0.45}
 _WIREFRAME = (1.0, 0.0, 1.0, 1.0)
 _GEOM = mujoco.mjtGeom
 _HFIELD_LINES = 9
+_NO_ARTICULATION = "This model has no articulation, such as a robot."
+_NO_PROP = "This model has no prop, such as a free box or a mocap body."
 
 
 def island(frame: Frame, canvas: Canvas) -> None:
@@ -67,6 +69,10 @@ def hide_visuals(frame: Frame, canvas: Canvas) -> None:
     """Shows only the collision geoms of each articulation, even those that the model hides."""
     model, parts = frame.model, anatomy.of(frame.nominal_model)
     own = parts.articulated[model.geom_bodyid]
+    if not own.any():
+        canvas.note(_NO_ARTICULATION)
+    elif np.array_equal(own & parts.collides, own & anatomy.visible(model)):
+        canvas.note("There is nothing to hide, since every geom that is shown also collides.")
     canvas.recolour(own & parts.collides & ~anatomy.visible(model), (0.6, 0.6, 0.6, 1.0))
     canvas.recolour(own & ~parts.collides, (0.0, 0.0, 0.0, 0.0))
     # A transparent geom would still cast a shadow.
@@ -75,12 +81,18 @@ def hide_visuals(frame: Frame, canvas: Canvas) -> None:
 
 def collision(frame: Frame, canvas: Canvas) -> None:
     """Draws wireframes of the articulations' collision geoms."""
-    _draw_wireframes(frame, canvas, anatomy.of(frame.nominal_model).articulated)
+    bodies = anatomy.of(frame.nominal_model).articulated
+    if not _draw_wireframes(frame, canvas, bodies):
+        canvas.note(
+            "No articulation has a geom that collides." if bodies.any() else _NO_ARTICULATION
+        )
 
 
 def props(frame: Frame, canvas: Canvas) -> None:
     """Draws wireframes of the props' collision geoms."""
-    _draw_wireframes(frame, canvas, anatomy.of(frame.nominal_model).prop)
+    bodies = anatomy.of(frame.nominal_model).prop
+    if not _draw_wireframes(frame, canvas, bodies):
+        canvas.note("No prop has a geom that collides." if bodies.any() else _NO_PROP)
 
 
 def instance_seeds(model: mujoco.MjModel) -> np.ndarray:
@@ -149,14 +161,16 @@ def _with_islands(model: mujoco.MjModel) -> mujoco.MjModel:
     return island_model
 
 
-def _draw_wireframes(frame: Frame, canvas: Canvas, bodies: np.ndarray) -> None:
-    model, data = frame.model, frame.data
+def _draw_wireframes(frame: Frame, canvas: Canvas, bodies: np.ndarray) -> bool:
+    """Outlines the collision geoms of a mask of bodies, and returns whether there are any."""
+    model, data = frame.model, frame.kinematics
     geoms, edges = _all_edges(model)
     wanted = bodies[model.geom_bodyid[geoms]]
     geoms = geoms[wanted]
     rotations = data.geom_xmat[geoms].reshape(-1, 3, 3).swapaxes(1, 2)
     ends = edges[wanted] @ rotations + data.geom_xpos[geoms, None]
     canvas.wire(ends[:, 0], ends[:, 1], 0.017 * anatomy.body_size(model), _WIREFRAME)
+    return len(geoms) > 0
 
 
 @anatomy.per_model

@@ -5,6 +5,7 @@ A record is one `mjvGeom` C struct, seen as an element of a NumPy structured arr
 
 import ctypes
 import functools
+import operator
 from collections.abc import Iterable
 
 import mujoco
@@ -99,6 +100,10 @@ class Pool:
 
     def others(self, extra_geoms: list[mujoco.MjvGeom]) -> list[mujoco.MjvGeom]:
         """Returns the geoms of a list that do not belong to this pool."""
+        first = len(extra_geoms) - self._count
+        # Usually the pool's geoms are still at the end, where they were put.
+        if first >= 0 and all(map(operator.is_, extra_geoms[first:], self._geoms)):
+            extra_geoms = extra_geoms[:first]
         return [geom for geom in extra_geoms if id(geom) not in self._own]
 
     def fill(self, made: np.ndarray) -> None:

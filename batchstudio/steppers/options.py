@@ -31,6 +31,14 @@ def changed(before: mujoco.MjOption, after: mujoco.MjOption) -> list[str]:
     ]
 
 
+def text(opt: mujoco.MjOption, name: str) -> str:
+    """Returns an option's value as a user would type it."""
+    value = getattr(opt, name)
+    if name in _ENUMS:
+        return _ENUMS[name](value).name.partition("_")[2].lower()
+    return " ".join(f"{each:.9g}" for each in np.ravel(value).tolist())
+
+
 def fingerprint(opt: mujoco.MjOption) -> object:
     """Returns a value for comparing `MjOption`s. Their own `==` takes several times as long."""
     return _scalars(opt), [array.tobytes() for array in _arrays(opt)]

@@ -13,6 +13,7 @@ from batchstudio.analysis.compare import Comparison
 from batchstudio.history.runs.run_index import ClipFiles
 from batchstudio.history.store import Store
 from batchstudio.link.trainer_controls import TrainerControls
+from batchstudio.overlays.canvas import SceneLabel
 from batchstudio.overlays.registry import Choice
 from batchstudio.steppers import launchers
 from batchstudio.steppers.breakpoints import Breakpoint
@@ -56,6 +57,7 @@ class Cell:
         channels: Its row.
         shapes: Its overlays, as a canvas's table.
         notes: The overlays' notes for the user.
+        labels: The overlays' names for their ghosts and colours.
         label_point: The point above its robot, where the camera looks.
         ground_point: The point on which it stands, where its label goes.
         caster_poses: The poses of its geoms that get a shadow, from `appearance.caster_poses`.
@@ -65,6 +67,7 @@ class Cell:
     channels: dict[str, np.ndarray]
     shapes: np.ndarray
     notes: tuple[str, ...]
+    labels: tuple[SceneLabel, ...]
     label_point: tuple[float, float, float]
     ground_point: np.ndarray
     caster_poses: np.ndarray

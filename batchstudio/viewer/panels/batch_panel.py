@@ -62,27 +62,28 @@ class BatchPanel:
         for query in (self.heat_map.query, self.episodes, self.failures):
             query.close()
 
-    def _draw_branch(self, ui: Widgets) -> None:
-        """Shows where a branch started from, and how many of its copies have failed."""
+    def branch_outcome(self) -> str:
+        """Returns how many of a branch's copies have failed so far."""
         controls, store = self._controls, self._controls.store
         parent = store.origin.parent
+        assert parent is not None
+        failed = self.failures.poll(None, controls.history.failures, (store.revision, store.steps))
+        # With no task to end an episode, a fall goes unnoticed.
+        verb = "diverged" if parent.replayed_steps else "failed"
+        seconds = (len(store.steps) - 1) * store.origin.dt
+        if failed is None:
+            return f"Counting the copies that have {verb}..."
+        return f"{len(failed):,} of {controls.num_envs:,} {verb} in {seconds:.1f} s."
+
+    def _draw_branch(self, ui: Widgets) -> None:
+        """Shows all that the banner may have no room for."""
+        parent = self._controls.store.origin.parent
         if parent is None:
             return
-        ui.text(f"Branch of env {parent.env}, step {parent.first_step:,}", widgets.ACCENT)
-        failed = self.failures.poll(None, controls.history.failures, (store.revision, store.steps))
-        if failed is not None:
-            seconds = (len(store.steps) - 1) * store.origin.dt
-            colour = widgets.WARNING if failed else None
-            # With no task to end an episode, a fall goes unnoticed.
-            verb = "diverged" if parent.replayed_steps else "failed"
-            ui.text(f"{len(failed):,} of {controls.num_envs:,} {verb} in {seconds:.1f} s.", colour)
-            survived = parent.seconds_to_failure()
-            outcome = "did not fail" if survived is None else f"failed after {survived:.1f} s"
-            ui.note(f"The original, drawn as a ghost, {outcome}.")
-        if parent.note:
-            ui.note(parent.note.partition(" To run")[0])
-        if controls.report.can_go_back and ui.button(f"{widgets.PREVIOUS} Back to the original"):
-            controls.go_back()
+        ui.text("This branch", widgets.ACCENT)
+        for sentence in (*parent.changes, parent.note.partition(" To run")[0]):
+            if sentence:
+                ui.note(sentence)
         ui.imgui.Separator()
 
     def _draw_episodes(self, ui: Widgets) -> None:
@@ -149,9 +150,10 @@ def _draw_selection(ui: Widgets, controls: Controls) -> None:
 
 
 def _draw_unhealthy(ui: Widgets, controls: Controls) -> None:
-    positions = np.concatenate(state.by_severity(controls.report.health_report.health))
-    if not len(positions):
+    health = controls.report.health_report.health
+    if not np.count_nonzero(health):
         return
+    positions = np.concatenate(state.by_severity(health))
     ui.heading(f"Unhealthy: {len(positions):,}")
     for index, position in enumerate(positions[:_MAX_UNHEALTHY].tolist()):
         if index % _BUTTONS_PER_LINE:
@@ -210,8 +212,6 @@ def _draw_comparison(ui: Widgets, controls: Controls) -> None:
             controls.jump(int(np.searchsorted(controls.store.env_ids, env)), step)
         ui.tip("Go to the step at which the two part")
     ui.note("Only the scene, the heat map and the plots have the ghost.")
-    if controls.report.can_go_back and ui.button(f"{widgets.PREVIOUS} Back to the batch"):
-        controls.go_back()
     ui.imgui.Separator()
 
 

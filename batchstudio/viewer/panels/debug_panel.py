@@ -32,6 +32,7 @@ FAILED, WORST, BEST, SHOWN = GROUPS = (
     "the envs in the grid",
 )
 _MAX_CAUSES = 4
+_CAUSES_EMS = 10.5
 _MAX_DOTS = 150
 
 _COPY_COUNTS = (1, 16, 64, 256, 1024)
@@ -180,6 +181,11 @@ class CausesView:
             lambda: self._find(members, with_rows),
             (store.revision, store.steps, members, controls.takes_clips),
         )
+        # It has a fixed height, so that the branch's form stays in place when a result comes.
+        with ui.column("causes", 0, _CAUSES_EMS):
+            self._draw_search(ui, search, hint)
+
+    def _draw_search(self, ui: Widgets, search: CauseSearch | None, hint: str) -> None:
         if self.query.problem or search is None:
             ui.note(self.query.problem or "Looking...")
             return
@@ -370,11 +376,13 @@ class BranchForm:
             tip = f"Fills in {self.offer.task}, and {self.offer.checkpoint or 'no checkpoint'}"
             if ui.button("Use the run's task and policy", tip):
                 self.take_offer()
-        if causes:
+        if controls.store.origin.parent is None and controls.store.origin.models.fields:
+            ui.imgui.BeginDisabled(not causes)
             settings.use_others_values = ui.checkbox(
                 "use_others_values", "With the others' values", settings.use_others_values
             )
-            ui.tip("Sets each parameter that stands out to its mean in the other envs")
+            ui.imgui.EndDisabled()
+            ui.tip("Sets each parameter that stands out, if any does, to its mean in the others")
         step = self.step_before_end()
         if step is None:
             step = controls.report.step

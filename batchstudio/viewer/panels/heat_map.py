@@ -1,6 +1,7 @@
 """The heat map of the Batch panel, which has a cell for every env, and its list of the worst."""
 
 import dataclasses
+import functools
 import math
 
 import numpy as np
@@ -15,7 +16,7 @@ from batchstudio.viewer.jobs import BackgroundQuery
 from batchstudio.viewer.panels.channel_picker import ChannelPicker, is_offered
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
-from batchstudio.viewer.ui.widgets import Area, Picture, Pixel, Widgets
+from batchstudio.viewer.ui.widgets import Area, Colour, Picture, Pixel, Widgets
 from batchstudio.viewer.ui.workspace import Picked, Ranking
 
 NOW = "now"
@@ -66,7 +67,23 @@ class HeatMapData:
 
     def text(self, value: float) -> str:
         """Formats a value with enough digits to tell the two ends of the palette apart."""
-        return widgets.number(value, widgets.digits_to_tell_apart(*self.span))
+        return widgets.number(value, self._digits)
+
+    @functools.cached_property
+    def _digits(self) -> int:
+        return widgets.digits_to_tell_apart(*self.span)
+
+    @functools.cached_property
+    def listed(self) -> list[tuple[int, int, str, Colour | None, bool]]:
+        """The worst envs: each one's position, step, value, colour, and whether it has failed."""
+        rows = []
+        for position, step, value, finite in self.worst(_MAX_LISTED).tolist():
+            has_failed = position in self.failed
+            colour = widgets.WARNING if has_failed else None
+            if not finite or position in self.unhealthy:
+                colour = widgets.DANGER
+            rows.append((position, step, self.text(value), colour, has_failed))
+        return rows
 
     def worst(self, count: int) -> np.ndarray:
         """Returns the first of `ranked`. If all values are alike, none is worse for its value."""
@@ -232,19 +249,21 @@ class HeatMap:
         )
         widgets.progress_bar(ui, "heat", self.query)
         data = self.query.result_for((ranking, layout))
-        if self.query.problem:
-            ui.text(self.query.problem, widgets.WARNING, wrap=True)
-        if data is not None:
+        # Each part keeps its room while there is no data, so that nothing moves when that comes.
+        if data is None:
+            height = _map_ems(ui, controls.num_envs, layout[0])
+            with ui.column("no map", 0, height):
+                ui.text(self.query.problem, widgets.WARNING, wrap=True)
+        else:
             controls.ranking = data.ranked["position"]
             self._draw_cells(ui, data)
-            self._draw_legend(ui, data)
-            if 0 < len(data.ranked) < controls.num_envs:
-                text = f"Only the clip's {len(data.ranked)} envs. {controls.way_to_all_envs}"
-                ui.note(text)
-            is_of_ghost = ranking.picked.channel.startswith((GHOST, DIFFERENCE))
-            if store.origin.has_ghost and not is_of_ghost:
-                ui.note("These values are without the ghost.")
-            self._draw_worst(ui, data)
+        self._draw_legend(ui, data)
+        is_of_ghost = ranking.picked.channel.startswith((GHOST, DIFFERENCE))
+        if store.origin.has_ghost and not is_of_ghost:
+            ui.note("These values are without the ghost.")
+        self._draw_worst(ui, data)
+        if data is not None and 0 < len(data.ranked) < controls.num_envs:
+            ui.note(f"Only the clip's {len(data.ranked)} envs. {controls.way_to_all_envs}")
 
     def _draw_settings(self, ui: Widgets) -> None:
         room, picker = ui.room / ui.em, self._picker
@@ -267,8 +286,8 @@ class HeatMap:
 
     def _draw_cells(self, ui: Widgets, data: HeatMapData) -> None:
         controls, columns = self._controls, data.columns
-        side, rows = ui.room / columns, math.ceil(controls.num_envs / columns)
-        area = self.area = ui.area("map", rows * side / ui.em, self._map.showing(data.pixels))
+        side, height = ui.room / columns, _map_ems(ui, controls.num_envs, columns)
+        area = self.area = ui.area("map", height, self._map.showing(data.pixels))
         paint = ui.painter()
 
         def corners(position: int, least: float) -> tuple[Pixel, Pixel]:
@@ -299,13 +318,16 @@ class HeatMap:
             if area.clicked:
                 controls.jump(position)
 
-    def _draw_legend(self, ui: Widgets, data: HeatMapData) -> None:
-        low, high = data.span
+    def _draw_legend(self, ui: Widgets, data: HeatMapData | None) -> None:
+        low, high = (0, 0) if data is None else data.span
+        ui.area("legend", 0.4, None if low == high else self._legend.showing(self._ramp))
+        if data is None:
+            ui.text("")
+            return
         if low == high:
             has_any = np.isfinite(np.delete(data.values, data.unhealthy)).any()
             ui.text(f"All are {data.text(low)}" if has_any else "", widgets.MUTED)
         else:
-            ui.picture(self._legend.showing(self._ramp), ui.room, 0.4 * ui.em)
             ui.text(data.text(low), widgets.MUTED)
         if len(data.unhealthy):
             ui.same_line()
@@ -316,7 +338,7 @@ class HeatMap:
         if low != high:
             ui.hint(data.text(high))
 
-    def _draw_worst(self, ui: Widgets, data: HeatMapData) -> None:
+    def _draw_worst(self, ui: Widgets, data: HeatMapData | None) -> None:
         controls, ranking = self._controls, self.ranking
         ui.label("Worst")
         ui.same_line(3.5)
@@ -324,15 +346,15 @@ class HeatMap:
         picked = ui.choice("order", _ORDER_NAMES[shown], _ORDER_NAMES, ui.room / ui.em)
         if picked is not None:
             self.choose(Ranking(ranking.picked, ranking.reduce, *_ORDERS[picked]))
-        for index, (position, step, value, finite) in enumerate(data.worst(_MAX_LISTED).tolist()):
-            env, has_failed = controls.store.env_ids[position], position in data.failed
-            cells = (0.7, f"env {env}"), (5.3, data.text(value)), (9.2, f"step {step:,}")
-            colour = widgets.WARNING if has_failed else None
-            if not finite or position in data.unhealthy:
-                colour = widgets.DANGER
+        listed = [] if data is None else data.listed
+        for index, (position, step, value, colour, has_failed) in enumerate(listed):
+            env = controls.store.env_ids[position]
+            cells = (0.7, f"env {env}"), (5.3, value), (9.2, f"step {step:,}")
             if ui.item(f"worst{index}", cells, position == controls.selected, colour):
                 controls.jump(position, step)
             ui.tip("Go to its first failure" if has_failed else "Go to that env and step")
+        for _ in range(len(listed), min(_MAX_LISTED, controls.num_envs)):
+            ui.text("")
         ui.label("Grid")
         for at, which in ((3.5, "worst"), (0, "best"), (0, "random")):
             ui.same_line(at)
@@ -346,6 +368,11 @@ def _first_ranking(store: Store) -> Ranking:
     if prefix + "reward" in store.layout.fields:
         return Ranking(Picked(prefix + "reward"), "mean", False, not prefix)
     return Ranking(Picked(prefix + "qpos" if prefix else "qvel"), "max", True, not prefix)
+
+
+def _map_ems(ui: Widgets, count: int, columns: int) -> float:
+    """Returns the height of the map, which is a whole number of pixels."""
+    return max(round(math.ceil(count / columns) * ui.room / columns), 4) / ui.em
 
 
 def _columns(count: int, width: int, em: float) -> int:

@@ -3,6 +3,7 @@
 from batchstudio.overlays import canvas, poses, registry
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import CAMERAS, Controls
+from batchstudio.viewer.ui.memo import Memo
 from batchstudio.viewer.ui.widgets import Widgets
 
 # For each built-in overlay: its label, its key, and the prefix of its settings' names.
@@ -23,23 +24,39 @@ _INDENT_EMS = 2.2
 _VALUE_COLUMN_EMS = 7.0
 
 
-def draw(ui: Widgets, controls: Controls) -> None:
-    history = controls.history
-    applies = {
-        "command": poses.has_command(history.channels),
-        "marker": bool(poses.position_channels(history)),
-    }
-    for name, (label, key, prefix) in BUILT_IN.items():
-        if name == "tendons":
-            _draw_body_colours(ui, controls)
-        if applies.get(name, True) and _draw_switch(ui, controls, name, label, key) and prefix:
-            _draw_settings(ui, controls, prefix)
-    for name in list(registry.USERS):
-        _draw_switch(ui, controls, name, name, "")
-    _draw_camera(ui, controls)
-    if controls.steppable:
-        ui.heading("Launchers")
-        controls.launcher_list.draw(ui, controls.selected)
+class OverlayPanel:
+    """The Overlays panel. In place of an overlay that these rows cannot have, it says why."""
+
+    def __init__(self, controls: Controls) -> None:
+        self._controls = controls
+        self._lacks: Memo[dict[str, str]] = Memo()
+
+    def draw(self, ui: Widgets) -> None:
+        controls = self._controls
+        lacks = self._lacks.get(controls.store.layout, self._find_lacks)
+        for name, (label, key, prefix) in BUILT_IN.items():
+            if name == "tendons":
+                _draw_body_colours(ui, controls)
+            if lacks.get(name):
+                ui.note(lacks[name])
+            elif _draw_switch(ui, controls, name, label, key) and prefix:
+                _draw_settings(ui, controls, prefix)
+        for name in list(registry.USERS):
+            _draw_switch(ui, controls, name, name, "")
+        _draw_camera(ui, controls)
+        if controls.steppable:
+            ui.heading("Launchers")
+            controls.launcher_list.draw(ui, controls.selected)
+
+    def close(self) -> None:
+        """Does nothing, since it has no job."""
+
+    def _find_lacks(self) -> dict[str, str]:
+        history = self._controls.history
+        return {
+            "command": "" if poses.has_command(history.channels) else poses.NO_COMMAND,
+            "marker": "" if poses.position_channels(history) else poses.NO_POSITIONS,
+        }
 
 
 def _draw_switch(ui: Widgets, controls: Controls, name: str, label: str, key: str) -> bool:

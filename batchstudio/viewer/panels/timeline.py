@@ -8,20 +8,20 @@ from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import SPEEDS, Controls
 from batchstudio.viewer.ui.widgets import Colour, Widgets
 
-_BUTTONS_EMS = 32
+_WIDE_EMS = 42
 
 
 def draw(ui: Widgets, controls: Controls) -> None:
     if controls.run is not None:
         controls.run.draw(ui, controls.report)
     _draw_playback_buttons(ui, controls)
-    _draw_scrubber(ui, controls)
+    has_step = _draw_time(ui, controls)
+    _draw_scrubber(ui, controls, with_step=not has_step)
 
 
 def _draw_playback_buttons(ui: Widgets, controls: Controls) -> None:
-    report, dt = controls.report, controls.store.origin.dt
-    time = f"  step {report.step:,}   {chart.format_seconds(report.step * dt, dt)}"
-    is_narrow = ui.room < _BUTTONS_EMS * ui.em + ui.text_width(time)
+    report = controls.report
+    is_narrow = ui.room < _WIDE_EMS * ui.em
     if ui.button(widgets.BACK, "One step back (Left)", width=2.2):
         controls.step_back()
     ui.same_line()
@@ -32,7 +32,7 @@ def _draw_playback_buttons(ui: Widgets, controls: Controls) -> None:
     if ui.button(widgets.FORWARD, "One step on (Right)", width=2.2):
         controls.step_forward()
     ui.same_line()
-    picked = ui.choice("speed", _speed_text(report.speed), list(map(_speed_text, SPEEDS)), 5)
+    picked = ui.choice("speed", _speed_text(report.speed), _SPEED_TEXTS, 5)
     ui.tip("Speed, as a factor of real time")
     if picked is not None:
         controls.set_speed(SPEEDS[picked])
@@ -53,7 +53,14 @@ def _draw_playback_buttons(ui: Widgets, controls: Controls) -> None:
     if ui.button(f"{label}###save", "Pause, and write a recording, a page or a video"):
         controls.saver.anchor = corner.x, corner.y
         controls.start_saving()
-    _draw_first_that_fits(ui, [time, f" step {report.step:,}"], None)
+
+
+def _draw_time(ui: Widgets, controls: Controls) -> bool:
+    """Draws the cursor's step beside the buttons, and returns whether it had room there."""
+    report, dt = controls.report, controls.store.origin.dt
+    time = f"  step {report.step:,}   {chart.format_seconds(report.step * dt, dt)}"
+    if not _draw_first_that_fits(ui, [time, f" step {report.step:,}"], None):
+        return False
     if controls.trainer is not None:
         if controls.trainer.mode is Mode.GONE:
             _draw_first_that_fits(ui, ["  the trainer is gone"], widgets.WARNING)
@@ -62,11 +69,14 @@ def _draw_playback_buttons(ui: Widgets, controls: Controls) -> None:
         _draw_first_that_fits(ui, [f"  {chart.format_seconds(behind, dt)} back"], widgets.MUTED)
     else:
         _draw_first_that_fits(ui, ["  newest row" if report.paused else "  live"], widgets.MUTED)
+    return True
 
 
-def _draw_first_that_fits(ui: Widgets, texts: list[str], colour: Colour | None) -> None:
+def _draw_first_that_fits(ui: Widgets, texts: list[str], colour: Colour | None) -> bool:
     ui.same_line()
-    ui.label(next((text for text in texts if ui.text_width(text) <= ui.room), ""), colour)
+    text = next((text for text in texts if ui.text_width(text) <= ui.room), "")
+    ui.label(text, colour)
+    return bool(text)
 
 
 def _draw_trainer_buttons(ui: Widgets, controls: Controls, trainer: TrainerControls) -> None:
@@ -81,7 +91,7 @@ def _draw_trainer_buttons(ui: Widgets, controls: Controls, trainer: TrainerContr
             controls.follow_trainer(each)
 
 
-def _draw_scrubber(ui: Widgets, controls: Controls) -> None:
+def _draw_scrubber(ui: Widgets, controls: Controls, *, with_step: bool) -> None:
     report, em, dt = controls.report, ui.em, controls.store.origin.dt
     area, paint = ui.area("scrubber", 2.7), ui.painter()
     first, last = report.steps[0], report.steps[-1]
@@ -99,12 +109,18 @@ def _draw_scrubber(ui: Widgets, controls: Controls) -> None:
     )
     paint.box((left, middle - bar), (cursor, middle + bar), widgets.ACCENT, bar)
 
+    ticks_begin = area.x
+    if with_step:
+        text = f"step {report.step:,}"
+        paint.text((area.x, middle + 0.8 * em), text, ui.text_colour)
+        ticks_begin += ui.text_width(text) + em
     for step, text in chart.time_ticks(first, last, dt, width / (7 * em)):
         x = x_of(step)
         paint.box((x, middle + 0.4 * em), (x + 1, middle + 0.75 * em), widgets.MUTED)
         size = ui.text_width(text)
         corner = min(max(x - size / 2, area.x), area.x + area.width - size), middle + 0.8 * em
-        paint.text(corner, text, widgets.MUTED)
+        if corner[0] >= ticks_begin:
+            paint.text(corner, text, widgets.MUTED)
 
     step_at_mouse = first + round(min(max((area.mouse[0] - left) / width, 0), 1) * (last - first))
     tip = f"step {step_at_mouse:,}"
@@ -116,7 +132,7 @@ def _draw_scrubber(ui: Widgets, controls: Controls) -> None:
             (found.incidents, widgets.DANGER, "the env met the probe's condition"),
             (found.became_unhealthy, widgets.DANGER, "the env turned unhealthy"),
         ):
-            in_history = steps[(steps >= first) & (steps <= last)].tolist()
+            in_history = [step for step in steps.tolist() if first <= step <= last]
             # Episodes may be shorter than a pixel, so each pixel is drawn once.
             for x, step in {round(x_of(step)): step for step in in_history}.items():
                 paint.box((x - 1.5, middle - 0.7 * em), (x + 1.5, middle + 0.7 * em), colour, 1)
@@ -135,3 +151,6 @@ def _draw_scrubber(ui: Widgets, controls: Controls) -> None:
 
 def _speed_text(speed: float) -> str:
     return "max" if math.isinf(speed) else f"{speed:.3g}\N{MULTIPLICATION SIGN}"
+
+
+_SPEED_TEXTS = [_speed_text(speed) for speed in SPEEDS]

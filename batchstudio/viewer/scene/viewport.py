@@ -1,26 +1,26 @@
 """Adds overlays, labels and a ring under the selected env to the 3D view, and aims the camera."""
 
-import textwrap
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 from mujoco.studio import viewer_protocol
 
 from batchstudio.history.model import anatomy
-from batchstudio.overlays.canvas import Canvas, joined
+from batchstudio.overlays.canvas import Canvas, SceneLabel, joined
 from batchstudio.rendering import appearance, geoms
 from batchstudio.rendering.footprint import Footprint
+from batchstudio.viewer.scene import tags
 from batchstudio.viewer.scene.camera import Camera, Screen
 from batchstudio.viewer.ui import status, widgets
 from batchstudio.viewer.ui.controls import Controls
+from batchstudio.viewer.ui.memo import Memo
+from batchstudio.viewer.ui.painter import Drawing
 from batchstudio.viewer.ui.widgets import Colour, Widgets
 
 _RING_ANGLES = np.linspace(0, 2 * np.pi, 33)
 _RING = np.stack([np.cos(_RING_ANGLES), np.sin(_RING_ANGLES), 0 * _RING_ANGLES], axis=1)
 _RING_RGBA = (0.2, 0.6, 1.0, 1.0)
-_LABEL: Colour = (0.08, 0.09, 0.11, 0.6)
-_NOTICE: Colour = (0.55, 0.3, 0.02, 0.95)
-_MAX_NOTE_LINES = 8
 _BOX = np.array([[x, y, z] for x in (-0.6, 0.6) for y in (-0.6, 0.6) for z in (0, 1)])
 _BOX_AROUND_ROBOT = (_BOX - [0, 0, 0.5]) * [4, 4, 1]
 
@@ -28,20 +28,50 @@ _BOX_AROUND_ROBOT = (_BOX - [0, 0, 0.5]) * [4, 4, 1]
 _MAX_ON_WEB, _MAX_IN_STUDIO, _MAX_IN_LITE = 1024, 1900, 12_000
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Placed:
+    """Where the shown envs are. Points are in the scene's frame.
+
+    Attributes:
+        envs: Their positions in `env_ids`.
+        selected: The index of the selected one in `envs`, if it is shown.
+        offsets: The shift from each one's world frame to the scene's.
+        ground_points: The point on which each one stands.
+        robot_tops: The point above each one's robot.
+        ghosts: The labels of the selected one's ghosts.
+        tag_points: `ground_points`, and then the points of `ghosts`.
+    """
+
+    envs: list[int]
+    selected: int | None
+    offsets: np.ndarray
+    ground_points: np.ndarray
+    robot_tops: np.ndarray
+    ghosts: list[SceneLabel]
+    tag_points: np.ndarray
+
+
 class Viewport:
-    """Draws the additions to the 3D view, on the viewer thread, from the latest report alone."""
+    """Draws the additions to the 3D view, on the viewer thread, from the latest report alone.
+
+    Attributes:
+        framed_for: Identifies the scene that the camera is aimed at. If the next batch has the same
+            scene, as a model that is loaded again does, it keeps the camera.
+    """
 
     def __init__(
-        self, viewer: viewer_protocol.Viewer, controls: Controls, *, keep_camera: bool
+        self, viewer: viewer_protocol.Viewer, controls: Controls, framed_for: object
     ) -> None:
-        self._keep_camera = keep_camera
+        self.framed_for = framed_for
+        self._is_first = True
         self._viewer = viewer
         self._controls = controls
         self._camera = Camera(viewer)
         self._overlay_geoms = _OverlayGeoms(viewer)
         self._framed_layout: object = None
         self._drawn_key: object = None
-        self._drawn_cells: object = None
+        self._placed: Memo[_Placed | None] = Memo()
+        self._tags: Memo[Drawing] = Memo()
 
     @property
     def notes(self) -> list[str]:
@@ -57,19 +87,14 @@ class Viewport:
     def draw(self, ui: Widgets, screen: Screen, seconds: float) -> None:
         """Draws one frame, `seconds` after the previous one."""
         controls, model = self._controls, self._viewer.model
-        grid, cells = controls.grid, controls.report.cells
-        offsets = grid.offsets(model).astype(float)
-        slots = {
-            env: slot
-            for slot, env in enumerate(grid.positions[: len(offsets)])
-            if env in cells and not cells[env].is_hidden
-        }
-        if not slots:
+        grid = controls.grid
+        offsets, positions = grid.offsets(model), grid.positions
+        key = controls.report.cells, positions, controls.selected, offsets.tobytes()
+        placed = self._placed.get(key, lambda: self._place(positions, offsets.astype(float)))
+        if placed is None:
             return
-        envs, count, offsets = list(slots), len(offsets), offsets[list(slots.values())]
-        robot_tops = np.array([cells[env].label_point for env in envs]) + offsets
-        ground_points = np.array([cells[env].ground_point for env in envs]) + offsets
-        index = envs.index(controls.selected) if controls.selected in slots else None
+        count, index = len(offsets), placed.selected
+        offsets, ground_points, robot_tops = placed.offsets, placed.ground_points, placed.robot_tops
         robot_top = None if index is None else robot_tops[index]
         self._frame_new_layout(screen, count, ground_points, robot_top)
         keyframes = controls.keyframe_camera
@@ -83,9 +108,26 @@ class Viewport:
                 self._camera.centre_after_zoom(middle, screen)
         if not keyframes.is_on:
             self._camera.glide(seconds)
-        self._put_geoms(envs, offsets, ground_points)
-        self._draw_labels(ui, screen, envs, ground_points)
-        _draw_notes(ui, screen, self.notes)
+        self._put_geoms(placed)
+        self._draw_tags(ui, screen, placed)
+
+    def _place(self, positions: list[int], offsets: np.ndarray) -> _Placed | None:
+        """Returns where the envs of the grid are, or None if none of their rows has arrived."""
+        cells, selected = self._controls.report.cells, self._controls.selected
+        slots = {
+            env: slot
+            for slot, env in enumerate(positions[: len(offsets)])
+            if env in cells and not cells[env].is_hidden
+        }
+        if not slots:
+            return None
+        envs, offsets = list(slots), offsets[list(slots.values())]
+        tops = np.array([cells[env].label_point for env in envs]) + offsets
+        feet = np.array([cells[env].ground_point for env in envs]) + offsets
+        index = envs.index(selected) if selected in slots else None
+        ghosts = [] if index is None else [each for each in cells[selected].labels if each.point]
+        points = np.vstack([feet, *(each.point + offsets[index] for each in ghosts)])
+        return _Placed(envs, index, offsets, feet, tops, ghosts, points)
 
     def _frame_new_layout(
         self, screen: Screen, count: int, ground_points: np.ndarray, robot_top: np.ndarray | None
@@ -101,8 +143,14 @@ class Viewport:
         is_near = footprint.is_terrain or is_alone
         close_up = controls.selected if is_near and robot_top is not None else None
         layout = count, grid.spacing(model), grid.layout.columns, close_up, is_alone
-        is_kept = self._keep_camera or layout == self._framed_layout
-        self._keep_camera, self._framed_layout = False, layout
+        # A batch begins with the default grid, even if it has asked for another.
+        if self._is_first and count != len(grid.shown_ids()):
+            return
+        scene = self._viewer.model_path, count, grid.nsim > 1 or is_alone, is_alone
+        is_kept = scene == self.framed_for if self._is_first else layout == self._framed_layout
+        if is_kept and self._is_first and is_alone:
+            self._camera.centre(ground_points[0] + [0, 0, footprint.subject_height / 2], screen)
+        self._is_first, self.framed_for, self._framed_layout = False, scene, layout
         if is_kept:
             return
         if not is_near or robot_top is None:
@@ -117,29 +165,21 @@ class Viewport:
         else:
             self._camera.frame(robot_top + footprint.robot_side * _BOX_AROUND_ROBOT, screen)
 
-    def _put_geoms(self, envs: list[int], offsets: np.ndarray, ground_points: np.ndarray) -> None:
-        """Gives the viewer the overlays' shapes, and the ring under the selected env.
-
-        Args:
-            envs: The positions of the shown envs.
-            offsets: The shift from each one's world frame to the scene's.
-            ground_points: The point in the scene on which each one stands.
-        """
+    def _put_geoms(self, placed: _Placed) -> None:
+        """Gives the viewer the overlays' shapes, and the ring under the selected env."""
         controls, model = self._controls, self._viewer.model
-        cells, selected = controls.report.cells, controls.selected
-        # Studio shifts every extra geom by the active env's offset.
-        active = controls.grid.active_offset(model)
-        shifts = offsets if active is None else offsets - active
-        key = id(cells), selected, shifts.tobytes()
+        key = placed, controls.report.stepped_by_plugin
         if key != self._drawn_key:
-            # Keep a reference to the cells, so that Python cannot reuse their id.
-            self._drawn_key, self._drawn_cells = key, cells
+            self._drawn_key = key
+            cells, selected, envs = controls.report.cells, controls.selected, placed.envs
+            # Studio shifts every extra geom by the active env's offset.
+            active = controls.grid.active_offset(model)
+            shifts = placed.offsets if active is None else placed.offsets - active
             canvas, shift = Canvas(), np.zeros(3)
-            if selected in envs:
-                slot = envs.index(selected)
+            if (slot := placed.selected) is not None:
                 side, shift = Footprint.of(model).subject_side, shifts[slot]
                 if len(envs) > 1:
-                    ring = ground_points[slot] - offsets[slot] + 0.62 * side * _RING
+                    ring = placed.ground_points[slot] - placed.offsets[slot] + 0.62 * side * _RING
                     canvas.path(ring, 0.01 * side, _RING_RGBA)
                 # While a plugin steps the selected env, the pose on screen is not its row's.
                 if not controls.report.stepped_by_plugin:
@@ -165,25 +205,29 @@ class Viewport:
         first = int(report.stepped_by_plugin and controls.selected in envs)
         return appearance.shadows(model, poses[first:], shifts[order][first:])
 
-    def _draw_labels(
-        self, ui: Widgets, screen: Screen, envs: list[int], ground_points: np.ndarray
-    ) -> None:
-        """Labels each env at its feet. Over its head, the label would cover the env behind."""
-        controls, em, paint = self._controls, ui.em, ui.scene_painter()
-        report, selected = controls.report, controls.selected
-        pixels = self._camera.project(ground_points, screen) + np.array([0.0, 0.3 * em])
-        ids, off_centre = controls.store.env_ids[envs].tolist(), screen.off_centre(pixels).tolist()
-        for env, name, (x, y), distance in zip(envs, ids, pixels.tolist(), off_centre, strict=True):
-            if distance > 1:
-                continue
-            note, colour = status.health_label(report.cells[env].channels)
-            note = "no data" if env in report.unread else note
-            text = f"{name}: {note}" if note else str(name)
-            fill = colour or (widgets.ACCENT if env == selected else _LABEL)
-            half = ui.text_width(text) / 2
-            wide, tall = half + em / 3, 0.65 * em
-            paint.box((x - wide, y - tall), (x + wide, y + tall), fill, em / 4)
-            paint.text((round(x - half), round(y - em / 2)), text, widgets.WHITE)
+    def _draw_tags(self, ui: Widgets, screen: Screen, placed: _Placed) -> None:
+        """Draws the labels and the notes. They are laid out again only if something has moved."""
+        controls, notes = self._controls, self.notes
+        pixels = self._camera.project(placed.tag_points, screen)
+
+        def lay_out() -> Drawing:
+            paint, count = Drawing(ui.imgui), len(placed.envs)
+            ids = controls.store.env_ids[placed.envs].tolist()
+            texts = [self._tag(*each) for each in zip(placed.envs, ids, strict=True)]
+            tags.draw_envs(ui, paint, screen, pixels[:count], texts)
+            tags.draw_ghosts(ui, paint, screen, pixels[count:], placed.ghosts)
+            tags.draw_notes(ui, paint, screen, notes)
+            return paint
+
+        key = placed, pixels.tobytes(), screen, ui.em, notes, controls.report.unread
+        ui.scene_painter().replay(self._tags.get(key, lay_out))
+
+    def _tag(self, position: int, env: int) -> tuple[str, Colour]:
+        report, is_selected = self._controls.report, position == self._controls.selected
+        note, colour = status.health_label(report.cells[position].channels)
+        note = "no data" if position in report.unread else note
+        plain = widgets.ACCENT if is_selected else tags.PLAIN
+        return f"{env}: {note}" if note else str(env), colour or plain
 
 
 class _OverlayGeoms:
@@ -264,28 +308,3 @@ class _OverlayGeoms:
         table["start"] += shifts
         table["end"] += shifts
         return table
-
-
-def announce(ui: Widgets, screen: Screen, text: str) -> None:
-    """Shows a notice at the top of the scene."""
-    x, y, width, _ = screen.uncovered
-    em, paint = ui.em, ui.scene_painter()
-    lines = textwrap.wrap(text, max(int(1.5 * width / em), 20), max_lines=4)
-    half, middle = max(map(ui.text_width, lines)) / 2, x + width / 2
-    bottom = y + (1.8 + 1.2 * len(lines)) * em
-    paint.box((middle - half - em, y + em), (middle + half + em, bottom), _NOTICE, em / 3)
-    for index, line in enumerate(lines):
-        corner = round(middle - half), round(y + (1.5 + 1.2 * index) * em)
-        paint.text(corner, line, widgets.WHITE)
-
-
-def _draw_notes(ui: Widgets, screen: Screen, notes: list[str]) -> None:
-    """Shows lines of text in the lower left corner of the scene."""
-    x, y, width, height = screen.uncovered
-    em, paint = ui.em, ui.scene_painter()
-    letters = max(int(1.8 * width / em), 20)
-    lines = [line for note in notes for line in textwrap.wrap(note, letters, max_lines=3)]
-    for index, line in enumerate(reversed(lines[:_MAX_NOTE_LINES])):
-        left, top = round(x + em / 2), round(y + height - (1.8 + 1.3 * index) * em)
-        paint.box((left, top), (left + ui.text_width(line) + em, top + round(1.3 * em)), _LABEL)
-        paint.text((left + round(em / 2), top + round(0.15 * em)), line, widgets.WHITE)

@@ -189,16 +189,19 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
         began = time.monotonic()
         canvases = [self._overlay_drawer.draw(frame) for frame in shown.frames]
         footprint, active = self._footprint, positions.index(self.active_sim)
-        points = np.array([footprint.ground_point(pose.model, pose.data) for pose in shown.poses])
+        points = np.array(
+            [footprint.ground_point(pose.model, pose.kinematics) for pose in shown.poses]
+        )
         hidden = footprint.covering(points, active)
         self._cells = {
             position: Cell(
                 frame.channels,
                 canvas.table(),
                 tuple(canvas.notes),
-                anatomy.label_point(pose.model, pose.data),
+                tuple(canvas.labels),
+                anatomy.label_point(pose.model, pose.kinematics),
                 point,
-                appearance.caster_poses(self._store.origin.models.nominal, pose.data),
+                appearance.caster_poses(self._store.origin.models.nominal, pose.kinematics),
                 is_hidden,
             )
             for position, frame, pose, canvas, point, is_hidden in zip(

@@ -9,6 +9,7 @@ from mujoco.studio import messages, sim, ux, viewer_protocol
 
 from batchstudio.analysis.history import History
 from batchstudio.history.region import span
+from batchstudio.history.schema.channels import GHOST
 from batchstudio.link.trainer_controls import Mode
 from batchstudio.overlays.registry import COLOUR_MODES, Choice
 from batchstudio.steppers import player
@@ -83,12 +84,13 @@ class Controls:
         )
         # While the selected env is shown alone, the envs that the grid had before.
         self._grid_before: list[int] = []
+        self._is_restored = False
         self.saver = workspace.saver
         self.upload_image = viewer.upload_image
         self.branch_problem = ""
         self.ranking = np.zeros(0, int)
         self.wanted_plot: tuple[str, str | int | None] | None = None
-        self.needs_ghost = self.store.is_branch or self.store.origin.has_ghost
+        self.needs_ghost = self.store.is_branch or GHOST + "qpos" in self.store.layout.fields
         self.breakpoints = Breakpoints(viewer, report)
         self.choose_overlays(
             options.overlays.switched("ghost", on=True) if self.needs_ghost else options.overlays
@@ -271,6 +273,24 @@ class Controls:
         else:
             self._grid_before = self.grid.shown_ids().tolist()
             self.fill([self.selected])
+
+    def remember_view(self) -> None:
+        """Notes the grid and the close-up, for `restore_view` of this store and of the next."""
+        if self._is_restored and self.grid.nsim == self.num_envs:
+            shown = self._grid_before if self.is_close_up else self.grid.shown_ids().tolist()
+            self.workspace.grids[self.store] = shown, self.selected
+            self.workspace.is_close_up = self.is_close_up
+
+    def restore_view(self) -> None:
+        """Once, shows the grid that this store had, and stays in a close-up if there was one."""
+        if self._is_restored:
+            return
+        self._is_restored = True
+        if kept := self.workspace.grids.get(self.store):
+            shown, selected = kept
+            self.fill(shown if selected in shown else [selected, *shown[1:]], selected)
+        if self.workspace.is_close_up:
+            self.toggle_close_up()
 
     @property
     def colour_mode(self) -> str:

@@ -5,7 +5,7 @@ The shortcuts are the same in every viewer, and take priority over Studio's own.
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import mujoco
@@ -16,11 +16,14 @@ from mujoco.studio.dear_imgui import dear_imgui
 from batchstudio.viewer.events import PullSnapshot
 from batchstudio.viewer.panels import overlay_panel
 from batchstudio.viewer.scene.camera import Screen
+from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
+from batchstudio.viewer.ui.memo import Memo
 from batchstudio.viewer.ui.widgets import Widgets
 
 # A press that travels further than this, in pixels, is a drag of the camera.
 _CLICK_SLACK = 4.0
+_KEYS_EMS = 6.4
 _ZOOM_PER_NOTCH = 0.05
 _MOVES = mujoco.mjtMouse
 
@@ -188,14 +191,32 @@ def _key_codes(imgui: Any, shifted: bool) -> list[tuple[Any, Key]]:
     ]
 
 
-def draw_help(ui: Widgets, controls: Controls) -> None:
-    for heading, lines in _HELP.items():
-        if heading == _EDITS and not controls.steppable:
-            continue
-        ui.heading(heading)
-        with ui.table(heading, 5.6):
-            for line in lines:
-                ui.row(line.label, line.text)
+class HelpPanel:
+    """The Help panel. Each of its lists is laid out once, as two blocks of text."""
+
+    def __init__(self, controls: Controls) -> None:
+        self._headings = [each for each in _HELP if controls.steppable or each != _EDITS]
+        self._blocks: Memo[list[tuple[str, str]]] = Memo()
+
+    def draw(self, ui: Widgets) -> None:
+        room = ui.room - _KEYS_EMS * ui.em
+        blocks = self._blocks.get(
+            (room, ui.em), lambda: [_columns(ui, _HELP[each], room) for each in self._headings]
+        )
+        for heading, (keys, texts) in zip(self._headings, blocks, strict=True):
+            ui.heading(heading)
+            ui.text(keys, widgets.MUTED)
+            ui.same_line(_KEYS_EMS)
+            ui.text(texts)
+
+    def close(self) -> None:
+        """Does nothing, since it has no job."""
+
+
+def _columns(ui: Widgets, lines: Sequence[_Line], room: float) -> tuple[str, str]:
+    wrapped = [ui.lines(line.text, room) for line in lines]
+    keys = (line.label + "\n" * (len(rows) - 1) for line, rows in zip(lines, wrapped, strict=True))
+    return "\n".join(keys), "\n".join(row for rows in wrapped for row in rows)
 
 
 class Mouse:

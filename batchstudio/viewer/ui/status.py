@@ -35,24 +35,18 @@ def line(report: Report) -> str:
         else f"{origin.backend}, from {store.place.replace('host', 'memory')}",
         "1 env" if envs == 1 else f"{envs:,} envs",
     ]
-    if report.trainer is not None:
-        parts += [report.trainer.problem or _trainer_state(report.trainer)]
-    elif rate:
+    if report.trainer is None and rate:
         parts += [
             f"{rate * envs:,.0f} env-steps/s",
             f"{rate * origin.dt:.3g}\N{MULTIPLICATION SIGN} real time",
         ]
-    elif report.paused:
-        parts += ["paused"]
-    else:
-        parts += ["replaying" if report.replaying else "playing"]
+    elif report.trainer is None:
+        parts += ["paused" if report.paused else "replaying" if report.replaying else "playing"]
     span = (len(report.steps) - 1) * origin.dt
     parts += [f"history {span:,.1f} s, {size_text(store.nbytes)}"]
     unhealthy = np.count_nonzero(report.health_report.health)
     # This goes early in the line, because a narrow window cuts off the end.
     parts.insert(2, f"{unhealthy:,} unhealthy" if unhealthy else "all healthy")
-    if report.original is not None and report.original.trainer is not None:
-        parts.insert(0, _trainer_state(report.original.trainer))
     health_bits = report.health_report.health_bits
     if health_bits & Health.SHAPE_TOO_FINE:
         # A larger buffer would not bring those contacts back.
@@ -60,6 +54,8 @@ def line(report: Report) -> str:
     for bit, remedy in origin.remedies.items():
         if health_bits & bit:
             parts.insert(0, f"{_DROPPED[Health(bit)]}: {remedy}")
+    if trainer := report.trainer or (report.original and report.original.trainer):
+        parts.insert(0, (report.trainer and trainer.problem) or _trainer_state(trainer))
     return "  \N{MIDDLE DOT}  ".join(parts)
 
 

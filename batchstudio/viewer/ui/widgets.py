@@ -1,4 +1,4 @@
-"""The widgets and shapes that panels draw, for both Studio's ImGui and the lite window's.
+"""The widgets that panels draw, for both Studio's ImGui and the lite window's.
 
 Text to be displayed is never passed to ImGui as a format string or as an id.
 """
@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchstudio.viewer.jobs import BackgroundQuery
-
-Colour = tuple[float, float, float, float]
-Pixel = Sequence[float]
+from batchstudio.viewer.ui.painter import Area as Area
+from batchstudio.viewer.ui.painter import Colour as Colour
+from batchstudio.viewer.ui.painter import Painter as Painter
+from batchstudio.viewer.ui.painter import Pixel as Pixel
+from batchstudio.viewer.ui.painter import packed
 
 ACCENT: Colour = (0.13, 0.5, 0.95, 1.0)
 WARNING: Colour = (0.93, 0.5, 0.05, 1.0)
@@ -38,27 +40,6 @@ _PROGRESS_DELAY_SECONDS = 1.0
 _STOP_BUTTON_EMS = 3.4
 
 
-class Area(NamedTuple):
-    """A rectangle to draw in and drag over. Positions and sizes are in screen pixels.
-
-    Attributes:
-        pressed: Whether the mouse button was pressed on it and is still down, or was just released.
-    """
-
-    x: float
-    y: float
-    width: float
-    height: float
-    mouse: tuple[float, float]
-    pressed: bool
-    hovered: bool
-    clicked: bool
-
-    @property
-    def rect(self) -> tuple[float, float, float, float]:
-        return self.x, self.y, self.width, self.height
-
-
 class _ErrorPlace(NamedTuple):
     """In which frame an error message was drawn, and where, in screen pixels."""
 
@@ -66,41 +47,6 @@ class _ErrorPlace(NamedTuple):
     left: float
     right: float
     top: float
-
-
-class Painter:
-    """Draws shapes and text on an ImGui draw list, in screen pixels."""
-
-    def __init__(self, imgui: Any, draw_list: Any) -> None:
-        self._vec2 = imgui.Vec2
-        self._list = draw_list
-
-    def box(self, low: Pixel, high: Pixel, colour: Colour, rounding: float = 0.0) -> None:
-        self._list.AddRectFilled(self._vec2(*low), self._vec2(*high), packed(colour), rounding)
-
-    def background(self, area: Area, colour: Colour) -> None:
-        self.box((area.x, area.y), (area.x + area.width, area.y + area.height), colour, 3)
-
-    def disc(self, centre: Pixel, radius: float, colour: Colour) -> None:
-        self._list.AddCircleFilled(self._vec2(*centre), radius, packed(colour))
-
-    def outline(self, low: Pixel, high: Pixel, colour: Colour, width: float) -> None:
-        self._list.AddRect(self._vec2(*low), self._vec2(*high), packed(colour), 0, width)
-
-    def points(self, pixels: np.ndarray) -> list[Any]:
-        """Converts `[n, 2]` pixels for `line` and `boxes`. This is slow, so keep the result."""
-        return [self._vec2(x, y) for x, y in pixels.tolist()]
-
-    def line(self, points: list[Any], colour: Colour, width: float) -> None:
-        self._list.AddPolyline(points, packed(colour), width, 0)
-
-    def boxes(self, lows: list[Any], highs: list[Any], colour: Colour) -> None:
-        add, fill = self._list.AddRectFilled, packed(colour)
-        for low, high in zip(lows, highs, strict=True):
-            add(low, high, fill)
-
-    def text(self, corner: Pixel, text: str, colour: Colour) -> None:
-        self._list.AddText(self._vec2(*corner), packed(colour), text)
 
 
 class Picture:
@@ -122,12 +68,6 @@ class Picture:
         return self
 
 
-@functools.lru_cache(maxsize=256)
-def packed(colour: Colour) -> int:
-    """Returns a colour as the 32-bit integer that ImGui takes."""
-    return int.from_bytes(bytes(round(255 * part) for part in colour), "little")
-
-
 class Widgets:
     """Draws widgets with ImGui.
 
@@ -142,6 +82,7 @@ class Widgets:
         self._text_style = imgui.Col.Text
         hovered = imgui.HoveredFlags
         self._tip_hover_flags = int(hovered.DelayNormal) | int(hovered.AllowWhenDisabled)
+        self._combo_flags = int(imgui.ComboFlags.HeightLarge)
         self._wrapped = functools.lru_cache(512)(self._wrap)
         self._search = ""
         self._focus_asked_at = -_FOCUS_FRAMES
@@ -204,6 +145,10 @@ class Widgets:
             lines += next(fitting, [paragraph])
         return "\n".join(lines)
 
+    def lines(self, text: str, pixels: float) -> list[str]:
+        """Returns a text's lines, wrapped to that width."""
+        return self._wrapped(text, round(pixels), self.em).split("\n")
+
     def label(self, text: str, colour: Colour | None = None) -> None:
         """Draws text that is vertically aligned with the widgets on its line."""
         self.imgui.AlignTextToFramePadding()
@@ -214,7 +159,7 @@ class Widgets:
         self.imgui.SeparatorText(text)
 
     def same_line(self, at: float = 0.0) -> None:
-        self.imgui.SameLine(at * self.em)
+        self.imgui.SameLine(at and at * self.em)
 
     def indent(self, to: float) -> None:
         """Starts this line `to` ems from the left edge."""
@@ -237,13 +182,17 @@ class Widgets:
         enabled: bool = True,
         is_active: bool = False,
     ) -> bool:
-        self.imgui.BeginDisabled(not enabled)
-        colours = {"Button": ACCENT, "ButtonHovered": ACCENT, "Text": WHITE} if is_active else {}
-        for name, colour in colours.items():
-            self.imgui.PushStyleColor(getattr(self.imgui.Col, name), packed(colour))
-        pressed = self.imgui.Button(label, self.imgui.Vec2(width * self.em, 0))
-        self.imgui.PopStyleColor(len(colours))
-        self.imgui.EndDisabled()
+        imgui = self.imgui
+        if not enabled:
+            imgui.BeginDisabled(True)
+        if is_active:
+            for name, colour in (("Button", ACCENT), ("ButtonHovered", ACCENT), ("Text", WHITE)):
+                imgui.PushStyleColor(getattr(imgui.Col, name), packed(colour))
+        pressed = imgui.Button(label, imgui.Vec2(width and width * self.em, 0))
+        if is_active:
+            imgui.PopStyleColor(3)
+        if not enabled:
+            imgui.EndDisabled()
         self.tip(tip)
         return pressed
 
@@ -256,15 +205,16 @@ class Widgets:
 
     def choice(self, key: str, shown: str, options: Sequence[str], width: float) -> int | None:
         """Draws a drop-down, and returns the index of the option just picked, if any."""
-        picked = None
-        corner, paint = self.imgui.GetCursorScreenPos(), self.painter()
-        self.imgui.SetNextItemWidth(width * self.em)
-        if self.imgui.BeginCombo(f"##{key}", "", int(self.imgui.ComboFlags.HeightLarge)):
+        imgui, picked, pixels = self.imgui, None, width * self.em
+        corner, paint = imgui.GetCursorScreenPos(), self.painter()
+        imgui.SetNextItemWidth(pixels)
+        if imgui.BeginCombo(f"##{key}", "", self._combo_flags):
             picked = self._options(shown, options)
-            self.imgui.EndCombo()
-        padding = self.imgui.GetStyle().FramePadding
-        shown = self.fitted(shown, width * self.em - self.imgui.GetFrameHeight() - padding.x)
-        paint.text((corner.x + padding.x, corner.y + padding.y), shown, self.text_colour)
+            imgui.EndCombo()
+        padding = imgui.GetStyle().FramePadding
+        across, down = padding.x, padding.y
+        shown = self.fitted(shown, pixels - imgui.GetFrameHeight() - across)
+        paint.text((corner.x + across, corner.y + down), shown, self.text_colour)
         return picked
 
     def select(self, key: str, value: str, options: Sequence[str], width: float) -> str:
@@ -350,9 +300,9 @@ class Widgets:
         self.imgui.EndGroup()
 
     @contextlib.contextmanager
-    def column(self, key: str, width: float) -> Iterator[None]:
-        """Opens a part of a window that scrolls by itself. A `width` of 0 takes the rest."""
-        self.imgui.BeginChild(key, self.imgui.Vec2(width * self.em, 0))
+    def column(self, key: str, width: float, height: float = 0) -> Iterator[None]:
+        """Opens a part of a window that scrolls by itself. A size of 0 takes the rest."""
+        self.imgui.BeginChild(key, self.imgui.Vec2(width * self.em, height * self.em))
         yield
         self.imgui.EndChild()
 
@@ -424,15 +374,10 @@ class Widgets:
                 self.popup(text)
 
     @contextlib.contextmanager
-    def table(self, key: str, first: float = 0.0) -> Iterator[None]:
-        """Opens a table of two columns, to be filled by `row`.
-
-        `first` is the width of the first column. With 0, that column fits its text.
-        """
+    def table(self, key: str) -> Iterator[None]:
+        """Opens a table of two columns, to be filled by `row`. The first one fits its text."""
         if self.imgui.BeginTable(key, 2, int(self.imgui.TableFlags.SizingFixedFit)):
-            self.imgui.TableSetupColumn(
-                "name", int(self.imgui.TableColumnFlags.WidthFixed), first * self.em
-            )
+            self.imgui.TableSetupColumn("name", int(self.imgui.TableColumnFlags.WidthFixed), 0)
             self.imgui.TableSetupColumn("value", int(self.imgui.TableColumnFlags.WidthStretch))
             yield
             self.imgui.EndTable()

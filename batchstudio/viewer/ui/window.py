@@ -33,7 +33,8 @@ from batchstudio.viewer.panels.debug_panel import DebugPanel
 from batchstudio.viewer.panels.findings_panel import FindingsPanel
 from batchstudio.viewer.panels.plots_panel import PlotsPanel
 from batchstudio.viewer.panels.run_strip import RunStrip
-from batchstudio.viewer.scene import viewport
+from batchstudio.viewer.scene import tags
+from batchstudio.viewer.scene.banner import Banner
 from batchstudio.viewer.scene.camera import Screen
 from batchstudio.viewer.scene.grid import Grid
 from batchstudio.viewer.scene.viewport import Viewport
@@ -67,16 +68,16 @@ class Panel(NamedTuple):
     in_minimal: bool = False
 
 
-_FINDINGS, _PLOTS = "batchstudio.findings", "batchstudio.plots"
+_BATCH, _FINDINGS, _PLOTS = "batchstudio.batch", "batchstudio.findings", "batchstudio.plots"
 PANELS = {
-    "batchstudio.batch": Panel("Batch", "left", BatchPanel),
+    _BATCH: Panel("Batch", "left", BatchPanel),
     _FINDINGS: Panel("Findings", "left", FindingsPanel),
     _PLOTS: Panel("Plots", "right", PlotsPanel),
-    "batchstudio.overlays": Panel("Overlays", "right", overlay_panel.draw),
+    "batchstudio.overlays": Panel("Overlays", "right", overlay_panel.OverlayPanel),
     "batchstudio.debug": Panel("Debug", "right", DebugPanel),
     CAMERAS: Panel("Cameras", "right", CamerasPanel, opens=False),
     docking.TIMELINE: Panel("Timeline", "bottom", timeline.draw, in_minimal=True),
-    HELP: Panel("Help", "right", inputs.draw_help, opens=False, in_minimal=True),
+    HELP: Panel("Help", "right", inputs.HelpPanel, opens=False, in_minimal=True),
 }
 
 
@@ -129,6 +130,7 @@ class _Parts(NamedTuple):
     viewport: Viewport
     mouse: Mouse
     panels: Panels
+    banner: Banner
 
 
 def studio_app() -> app.App:
@@ -157,8 +159,7 @@ class Window(plugin.ViewerPlugin):
         self._closing.callback(self._workspace.saver.close)
         self._parts: _Parts | None = None
         self._model: mujoco.MjModel | None = None
-        # The model's path and the number of shown envs that the camera was last framed for.
-        self._camera_key: tuple[str, int] | None = None
+        self._framed_for: object = None
         # Identifies the env's values that the viewer's model has.
         self._appearance_key: object = None
         self._notice, self._notice_until = "", 0.0
@@ -225,12 +226,10 @@ class Window(plugin.ViewerPlugin):
         if self._parts is None:
             has_app, strip = self._app is not None, self._run_strip
             controls = Controls(viewer, self._options, report, has_app, strip, self._workspace)
-            # A model that is loaded again keeps the camera.
-            camera_key = viewer.model_path, len(report.cells)
-            scene = Viewport(viewer, controls, keep_camera=self._camera_key == camera_key)
+            scene, panels = Viewport(viewer, controls, self._framed_for), Panels(controls)
             mouse = Mouse(viewer, self._ui.imgui, controls)
-            self._parts = _Parts(controls, scene, mouse, Panels(controls))
-            self._camera_key = camera_key
+            banner = Banner(controls, lambda: panels[_BATCH].branch_outcome())
+            self._parts = _Parts(controls, scene, mouse, panels, banner)
         self._parts.controls.update(report)
         self._trainer = report.trainer or self._trainer
         status_owner = self._app or self._docking
@@ -328,12 +327,13 @@ class Window(plugin.ViewerPlugin):
         if outcome := self._workspace.saver.draw(self._ui):
             self._on_notice(NoticeEvent(outcome, _OUTCOME_SECONDS))
         if self._parts is not None:
+            screen = self._parts.banner.draw(self._ui, screen)
             self._parts.mouse.after_studio()
             self._parts.viewport.draw(self._ui, screen, self._ui.imgui.GetIO().DeltaTime)
         if self._parts is not None and self._parts.controls.report.problem:
-            viewport.announce(self._ui, screen, self._parts.controls.report.problem)
+            tags.announce(self._ui, screen, self._parts.controls.report.problem)
         elif self._notice and time.monotonic() < self._notice_until:
-            viewport.announce(self._ui, screen, self._notice)
+            tags.announce(self._ui, screen, self._notice)
 
     def _ask(self, loss: Loss, action: Callable[[], None]) -> None:
         if self._parts is None:
@@ -344,6 +344,8 @@ class Window(plugin.ViewerPlugin):
     def _update_panels(self, parts: _Parts) -> None:
         controls, panels = parts.controls, parts.panels
         is_ready = controls.grid.nsim == controls.num_envs
+        if is_ready:
+            controls.restore_view()
         if is_ready and self._jump and self._jump.store is controls.store:
             controls.jump(self._jump.position)
             self._jump = None
@@ -369,6 +371,8 @@ class Window(plugin.ViewerPlugin):
             if self._parts.controls.needs_ghost:
                 overlays = overlays.switched("ghost", on="ghost" in self._options.overlays.names)
             self._options = dataclasses.replace(self._options, overlays=overlays)
+            self._parts.controls.remember_view()
+            self._framed_for = self._parts.viewport.framed_for
             self._parts.panels.close()
             self._parts = None
 

@@ -61,13 +61,22 @@ class BranchSettings:
 
 @dataclasses.dataclass
 class Workspace:
-    """One window's choices. `plots` and `ranking` are None until the user has changed them."""
+    """One window's choices. `plots` and `ranking` are None until the user has changed them.
+
+    Attributes:
+        is_close_up: Whether the selected env was shown alone when the last batch was left.
+        grids: For each store that was left, the positions in its grid and the selected one.
+    """
 
     plots: list[Picked] | None = None
     ranking: Ranking | None = None
     branch: BranchSettings = dataclasses.field(default_factory=BranchSettings)
     question: LossDialog = dataclasses.field(default_factory=LossDialog)
     saver: SaveDialog = dataclasses.field(default_factory=SaveDialog)
+    is_close_up: bool = False
+    grids: weakref.WeakKeyDictionary[Store, tuple[list[int], int]] = dataclasses.field(
+        default_factory=weakref.WeakKeyDictionary
+    )
     cross_checks: weakref.WeakKeyDictionary[Store, KeptCrossCheck] = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary
     )
