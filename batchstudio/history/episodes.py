@@ -61,14 +61,6 @@ def step_before_end(store: Store, last_step: int, length: int) -> int:
     return min(max(wanted, last_step - length + 1, store.steps.start), last_step)
 
 
-class Ending(NamedTuple):
-    """The last row of an episode, and the channel that gives its reason."""
-
-    env: int
-    step: int
-    channel: str
-
-
 class Success(NamedTuple):
     """In how many of the ended episodes a flag was set: in their last row, and in any row."""
 
@@ -83,14 +75,11 @@ class EndingCounts:
     Attributes:
         ended: The number of episodes that have ended.
         reasons: The number for each reason. An episode may have several.
-        first_early: For each reason for which the task has ended one, the first such episode that
-            was no success.
         successes: The counts of each channel that is a success flag.
     """
 
     ended: int = 0
     reasons: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    first_early: dict[str, Ending] = dataclasses.field(default_factory=dict)
     successes: dict[str, Success] = dataclasses.field(default_factory=dict)
 
 
@@ -119,16 +108,12 @@ def count_endings(region: Region) -> EndingCounts:
     flags = {
         name: _FlagCounter(len(region.positions)) for name in channels.success_flags(layout.record)
     }
-    for steps, arrays in region.blocks(*ending_channels(layout)):
+    for _, arrays in region.blocks(*ending_channels(layout)):
         done = arrays["done"] != 0
         counts.ended += int(done.sum())
-        is_early = np.all([arrays["truncated"] == 0, *(arrays[n] != 1 for n in flags)], axis=0)
-        for (reason, channel), where in channels.endings_by_reason(arrays).items():
+        for (reason, _), where in channels.endings_by_reason(arrays).items():
             if (count := int(where.sum())) > 0:
                 counts.reasons[reason] += count
-            for row, column in np.argwhere(where & is_early)[:1].tolist():
-                ending = Ending(int(region.envs[column]), int(steps[row]), channel)
-                counts.first_early.setdefault(reason, ending)
         for name, counter in flags.items():
             counter.add(arrays[name], done)
     counted = {name: each for name, each in flags.items() if each.is_flag and counts.ended}

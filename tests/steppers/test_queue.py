@@ -11,7 +11,7 @@ import batchstudio as bs
 from batchstudio.history.measures import Measure
 from batchstudio.history.ring import jax_arrays
 from batchstudio.steppers.breakpoints import BreakpointRunner
-from batchstudio.viewer.panels.plots_panel import CurveFetcher
+from batchstudio.viewer.panels.plot_curves import CurveFetcher
 from batchstudio.viewer.sim.row_fetcher import HealthMonitor
 from tests.support.running import Command
 from tests.support.tasks import Counter

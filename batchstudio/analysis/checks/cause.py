@@ -4,6 +4,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.analysis import causes, numerics
+from batchstudio.analysis.checks import evidence
 from batchstudio.analysis.checks.registry import NOTE, Finding, check, not_examined
 from batchstudio.analysis.checks.reward_term import EnvMeans
 from batchstudio.analysis.measures import reading
@@ -88,7 +89,12 @@ def _causes(
         numbers = {"envs": group.sum(), "mean": cause.failing, "others": cause.others}
         place = rows.envs[column], steps[column], channel, component
         numbers["chance"] = cause.chance
-        found.append(Finding("cause", NOTE, text, *place, numbers, topic=cause.name))
+        title = f"Each env's {cause.name}"
+        name = f"those {which}"
+        shown = evidence.against_others(title, rows.envs, study.values_of(cause), group, name)
+        found.append(
+            Finding("cause", NOTE, text, *place, numbers, topic=cause.name, evidence=[shown])
+        )
     return found[:_MAX_CAUSES]
 
 

@@ -8,6 +8,7 @@ import mujoco
 import numpy as np
 
 from batchstudio.analysis import numerics, skeleton
+from batchstudio.analysis.checks import evidence
 from batchstudio.analysis.checks.command import POOR_BEHAVIOUR
 from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, check
 from batchstudio.analysis.measures import boundaries, reading
@@ -152,7 +153,20 @@ def shake(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         title="Unstable gains" if unstable.any() else None,
         topic="unstable_gains" if unstable.any() else "shake",
         explains=_OF_UNSTABLE_GAINS if unstable.any() else _OF_A_SHAKE,
+        evidence=[_speeds(history, joint, shakes.first[at], at[0])] if shakes.is_hidden[at] else [],
     )
+
+
+def _speeds(history: BaseHistory, joint: int, row: int, column: int) -> evidence.Lines:
+    """Returns a joint's speed in the rows, and the far smaller one that its positions show."""
+    model = history.store.origin.models.nominal
+    position = reading.floats(history, "qpos")[:, column, model.jnt_qposadr[joint]]
+    values = {
+        "in the rows": reading.floats(history, "qvel")[:, column, model.jnt_dofadr[joint]],
+        "from row to row": np.diff(position, prepend=np.nan) / history.dt,
+    }
+    title = f"The speed of {labels.name_of(model, 'joint', joint)}"
+    return evidence.lines(history, row, column, title, values)
 
 
 def _shakes(history: BaseHistory, joints: np.ndarray) -> _Shakes:

@@ -1,10 +1,12 @@
 """Finds a command that never comes, and one that a policy does not obey."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from batchstudio.analysis.checks import evidence
 from batchstudio.analysis.checks.registry import NOTE, WARNING, Finding, LoggedRun, check, readable
 from batchstudio.analysis.measures import commands, feet, motion, policy, reading
 from batchstudio.analysis.wording import counted, joined
@@ -67,7 +69,7 @@ _WORDS = {
 }
 
 
-@check(title="Command never given", order=45, clips="some")
+@check(title="Command never given", overlay="command", order=45, clips="some")
 def command_never_given(history: BaseHistory) -> Iterator[Finding]:
     """Yields a finding if the command is nearly always zero, never drawn again, or never held."""
     if not reading.width(history, "command") or len(history.steps) < 2:
@@ -102,7 +104,7 @@ def command_never_given(history: BaseHistory) -> Iterator[Finding]:
         yield from _never_redrawn([history])
 
 
-@check(of="run", title="Command never given", order=45)
+@check(of="run", title="Command never given", overlay="command", order=45)
 def command_never_redrawn(run: LoggedRun) -> Iterator[Finding]:
     """Compares the commands of the envs that several of a run's clips have in common."""
     newest = readable(run.clips[-_COMPARED_CLIPS:])
@@ -232,18 +234,35 @@ def _not_followed(history: BaseHistory, windows: motion.Windows) -> Iterator[Fin
             for key in ("gain", "rmse", "asked", "reached")
         }
         axis = motion.AXES.index(names[0])
+        window = int(np.nanargmax(np.abs(windows.command[:, axis])))
         yield Finding(
             "command",
             NOTE if topic == "too_slow" else WARNING,
             f"The robot {claim}: it reaches {joined(speeds)}. {advice}",
-            *windows.place(history, int(np.nanargmax(np.abs(windows.command[:, axis])))),
+            *windows.place(history, window),
             component=axis if history.channels["command"] else None,
             channel="command",
             values=values,
             title=title,
             topic=topic,
             explains=("command/at_rest",) if ignores_all else (),
+            evidence=[_tracked(history, windows, window, axis)],
         )
+
+
+def _tracked(
+    history: BaseHistory, windows: motion.Windows, window: int, axis: int
+) -> evidence.Lines:
+    """Returns the speed that the robot reaches around one window, and the one that it is told."""
+    column, name = windows.positions[window], motion.AXES[axis]
+    env, step = windows.place(history, window)
+    rows = evidence.rows_around(history, step - history.steps.start)
+    values = {
+        "reached": motion.velocities(history, windows.base, column, rows)[:, axis],
+        "commanded": reading.floats(history, "command", np.array([column]))[rows, 0, axis],
+    }
+    title = f"The speed for {name}, in {_UNITS[name]}"
+    return evidence.Lines(title, env, history.steps[rows], values)
 
 
 def _not_at_rest(history: BaseHistory, windows: motion.Windows) -> Iterator[Finding]:
@@ -280,4 +299,11 @@ def _not_at_rest(history: BaseHistory, windows: motion.Windows) -> Iterator[Find
     shown = int(np.abs(windows.velocity / windows.base.slow).sum(axis=1).argmax())
     env, step = windows.place(history, shown)
     severity, title = WARNING if is_wrong else NOTE, "Moves at zero command"
-    yield Finding("command", severity, text, env, step, values=values, title=title, topic="at_rest")
+    asked = np.isfinite(windows.command[shown])
+    fastest = int((np.abs(windows.velocity[shown] / windows.base.slow) * asked).argmax())
+    lines = [_tracked(history, windows, shown, fastest)]
+    if gait and drift.max() <= _DRIFT:
+        lines = [evidence.foot_heights(history, gait, own[0].window, own[0])]
+        env, step = gait.windows.place(history, own[0].window)
+    found = Finding("command", severity, text, env, step, values=values, title=title)
+    yield dataclasses.replace(found, topic="at_rest", evidence=lines)

@@ -21,8 +21,8 @@ from batchstudio.analysis.checks.registry import (
 from batchstudio.analysis.measures import ledger, reading
 from batchstudio.analysis.wording import counted
 from batchstudio.history.base_history import BaseHistory
-from batchstudio.history.ring.totals import BIN_STEPS
-from batchstudio.history.runs import run_folder
+from batchstudio.history.ring.totals import BIN_STEPS, EPISODE_LENGTH
+from batchstudio.history.runs import fine_curves, run_folder
 from batchstudio.history.runs.run_folder import LEARNER, BeforeAndDuring, Dip
 from batchstudio.history.runs.run_index import RunIndex
 from batchstudio.history.schema import channels
@@ -49,6 +49,7 @@ _LEARNER_FACTORS = {learner.KL: 3.0, learner.STD: 1.5, learner.RATE: 3.0, learne
 # A command's range has grown if this many envs exceed the old one by this factor.
 _WIDER, _MIN_WIDER_ENVS = 1.3, 3
 _CURRICULUM = r"curricul\w+|levels?|difficulty|stage"
+_CURVES = {run_folder.FAILURES: fine_curves.FAILED, run_folder.EPISODE_LENGTH: EPISODE_LENGTH}
 _WORDS = {
     run_folder.LOW_TAIL: ("A part of the batch did worse: the reward of its worst envs", "fell"),
     run_folder.FAILURES: ("Episodes became shorter: the failures in 1,000 steps of an env", "rose"),
@@ -107,10 +108,7 @@ def finding_of(dip: Dip, when: str = "", circumstances: Sequence[str] = ()) -> F
         text += " No clip has its steps."
     else:
         text += f" Env {dip.env} did worst. Look at the clip of step {dip.noticed:,}."
-    is_of_reward = dip.signal in (run_folder.REWARD, run_folder.LOW_TAIL)
-    channel = "reward" if is_of_reward else "episode_step"
-    if terms and is_of_reward:
-        channel = REWARD_TERMS + next(iter(terms))
+    channel = _CURVES.get(dip.signal, "reward")
     values |= {"has_recovered": dip.has_recovered, "clip_step": dip.noticed}
     values |= {f"terms/{name}": change for name, change in terms.items()}
     values |= {f"reasons/{name}": change for name, change in reasons.items()}

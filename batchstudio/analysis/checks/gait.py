@@ -7,11 +7,12 @@ import numpy as np
 
 from batchstudio.analysis import skeleton
 from batchstudio.analysis.caching import once_per_history
-from batchstudio.analysis.checks import command
+from batchstudio.analysis.checks import command, evidence
 from batchstudio.analysis.checks.registry import NOTE, WARNING, Finding, check, not_examined
 from batchstudio.analysis.measures import commands, feet, policy
 from batchstudio.analysis.wording import joined
 from batchstudio.history.base_history import BaseHistory
+from batchstudio.history.derived import contact_name
 from batchstudio.history.schema import channels
 
 _MIN_WINDOWS = 3
@@ -83,13 +84,20 @@ def _examine(history: BaseHistory) -> Iterator[Finding]:
 
 
 def _finding(
-    history: BaseHistory, gait: feet.Gait, window: int, topic: str, text: str, **values: float
+    place: tuple[int, int], touching: str, topic: str, text: str, **values: float
 ) -> Finding:
-    env, step = gait.windows.place(history, window)
+    """Returns a finding whose plot is the contact force on the geom or the body `touching`."""
     title, symptoms = _TITLES_AND_SYMPTOMS[topic]
-    return Finding(
-        "gait", WARNING, text, env, step, values=values, title=title, topic=topic, explains=symptoms
-    )
+    found = Finding("gait", WARNING, text, *place, contact_name(touching), values=values)
+    return dataclasses.replace(found, title=title, topic=topic, explains=symptoms)
+
+
+def _of_foot(
+    history: BaseHistory, gait: feet.Gait, foot: feet.Foot, topic: str, text: str, **values: float
+) -> Finding:
+    shows = evidence.foot_slips if "slip" in values else evidence.foot_heights
+    found = _finding(gait.windows.place(history, foot.window), foot.name, topic, text, **values)
+    return dataclasses.replace(found, evidence=[shows(history, gait, foot.window, foot)])
 
 
 def _named(some: list[feet.Foot]) -> str:
@@ -117,7 +125,7 @@ def _skating(history: BaseHistory, gait: feet.Gait, walks: bool) -> Iterator[Fin
             "contact, and reward its time in the air."
         )
     topic = "low_friction" if on_ice else "skating"
-    yield _finding(history, gait, skating[0].window, topic, text, slip=slip, friction=friction)
+    yield _of_foot(history, gait, skating[0], topic, text, slip=slip, friction=friction)
 
 
 def _spared(history: BaseHistory, gait: feet.Gait) -> Iterator[Finding]:
@@ -132,7 +140,7 @@ def _spared(history: BaseHistory, gait: feet.Gait) -> Iterator[Finding]:
             f"{others:.0%} for the rest. Check that leg's actuators and default "
             "pose, and that the reward does not pay for time in the air without limit."
         )
-        yield _finding(history, gait, spared[0].window, "spared", text, duty=duty, others=others)
+        yield _of_foot(history, gait, spared[0], "spared", text, duty=duty, others=others)
 
 
 def _dragged(history: BaseHistory, gait: feet.Gait) -> Iterator[Finding]:
@@ -155,15 +163,16 @@ def _dragged(history: BaseHistory, gait: feet.Gait) -> Iterator[Finding]:
             "reward each foot's clearance."
         )
         values = {"sliding": worst.sliding, "clearance": worst.clearance, "highest": highest}
-        yield _finding(history, gait, worst.window, "dragged", text, **values)
+        yield _of_foot(history, gait, worst, "dragged", text, **values)
 
 
 def _kneeling(history: BaseHistory, gait: feet.Gait) -> Iterator[Finding]:
     if bodies := {name: each for name, each in gait.others.items() if each[0] > _KNEELING}:
-        duty, window = max(bodies.values())
+        body = max(bodies, key=bodies.__getitem__)
+        duty, window = bodies[body]
         text = (
             f"The robot walks on {joined(list(bodies))}, and not on its feet alone. That "
             f"contact lasts for {duty:.0%} of the time. Penalise those contacts or end the "
             "episode at them, and reward the base's height."
         )
-        yield _finding(history, gait, window, "kneeling", text, duty=duty)
+        yield _finding(gait.windows.place(history, window), body, "kneeling", text, duty=duty)

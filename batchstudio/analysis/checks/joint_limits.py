@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from batchstudio.analysis import numerics, skeleton
+from batchstudio.analysis.checks import evidence
 from batchstudio.analysis.checks.command import POOR_BEHAVIOUR
 from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, check
 from batchstudio.analysis.measures import policy, reading
@@ -54,6 +55,7 @@ def _narrow_range(history: BaseHistory, drives: Drives) -> Finding | None:
         *_place(history, drives, envs[0], -1, drive),
         {"range": width[drive], "joints": found.sum()},
         topic="narrow_range",
+        evidence=[evidence.position(history, drives, -1, envs[0], drive)],
         explains=(*_OF_A_WRONG_RANGE, "saturation/action_scale"),
     )
 
@@ -89,6 +91,7 @@ def _default_pose(history: BaseHistory, drives: Drives) -> Finding | None:
         *_place(history, drives, envs[0], -1, drive),
         {"default": default[drive], "low": low[drive], "high": high[drive], "joints": found.sum()},
         topic="default_pose",
+        evidence=[evidence.position(history, drives, -1, envs[0], drive)],
         explains=_OF_A_WRONG_RANGE,
     )
 
@@ -116,6 +119,7 @@ def joint_limit(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     scores = found * (shares + is_habit[:, None])
     side, column, drive = numerics.highest(scores)
     lengths = numerics.run_lengths(at_stop[side, :, column, drive])
+    row = int(lengths.argmax() + 1 - lengths.max())
     others = int(found[side, :, drive].sum()) - 1
     text = (
         f"The joint {drives.names[drive]} of env {history.store.env_ids[column]} rests on its "
@@ -135,9 +139,10 @@ def joint_limit(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         "joint_limit",
         WARNING if is_habit[side, drive] else NOTE,
         text,
-        *_place(history, drives, column, lengths.argmax() + 1 - lengths.max(), drive),
+        *_place(history, drives, column, row, drive),
         {"share": shares[side, column, drive], "other_envs": others},
         topic="pinned",
+        evidence=[evidence.position(history, drives, row, column, drive)],
     )
 
 

@@ -238,9 +238,9 @@ def _finding(index: RunIndex, found: list[Failure]) -> Finding:
     severity = WARNING if is_severe or broken else NOTE
     severity = FAULT if broken and broken.lasts else severity
     symptoms = ["dip/learner"] if first.lasts else []
-    step = first.steps.start
+    step, curve = first.steps.start, LEARNER + first.name
     finding = Finding(
-        "learner", severity, text, step=step, values=values, topic=topic, explains=symptoms
+        "learner", severity, text, None, step, curve, values=values, topic=topic, explains=symptoms
     )
     finding = with_checkpoint(finding, index, step)
     return finding.extended(advice) if advice else finding

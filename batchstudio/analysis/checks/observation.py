@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchstudio.analysis import skeleton
+from batchstudio.analysis.checks import evidence
 from batchstudio.analysis.checks.command import NOT_FOLLOWED
 from batchstudio.analysis.checks.registry import FAULT, NOTE, SEVERITIES, WARNING, Finding, check
 from batchstudio.analysis.meaning import blanks, observations, quantities
@@ -55,6 +56,7 @@ class _Flaw(NamedTuple):
     statement: str
     advice: str
     values: dict[str, float]
+    missing: Missing | None = None
 
 
 @check(order=40, clips="some")
@@ -133,7 +135,7 @@ def _blank(rows: Excerpt, survey: Survey, segment: Segment) -> _Flaw | None:
             return _dead_flaw(survey, segment, missing, motion)
         is_alone = name or held.shape[1] == len(segment.indices)
         if segment.blank == NOISE and is_alone and noise > limit:
-            return _noise_flaw(segment, noise, motion)
+            return _noise_flaw(segment, noise, motion)._replace(missing=missing)
     is_position = re.search(_POSITION, name) and not re.search(blanks.BY_DESIGN, name)
     if segment.blank == NOISE:
         limit = _MAX_POSITION_NOISE if is_position else _MAX_UNKNOWN_NOISE
@@ -169,7 +171,7 @@ def _dead_flaw(survey: Survey, segment: Segment, missing: Missing, motion: float
     )
     severity = FAULT if segment.own_name else WARNING
     topic = f"dead/{missing.quantity}"
-    return _Flaw(segment, topic, severity, statement, _ADVICE_ON_DEAD, {"motion": motion})
+    return _Flaw(segment, topic, severity, statement, _ADVICE_ON_DEAD, {"motion": motion}, missing)
 
 
 def _stillness(survey: Survey, segment: Segment) -> str:
@@ -363,6 +365,7 @@ def _finding(rows: Excerpt, survey: Survey, flaws: Sequence[_Flaw]) -> Finding:
     if others:
         text += f" {joined(others)} {'have' if others[1:] else 'has'} the same problem."
     step, env = np.argwhere(survey.is_used)[-1].tolist()
+    index, shown = _proof(rows, survey, first, env)
     return Finding(
         "observation",
         first.severity,
@@ -370,9 +373,43 @@ def _finding(rows: Excerpt, survey: Survey, flaws: Sequence[_Flaw]) -> Finding:
         int(rows.envs[env]),
         int(rows.steps[step]),
         segment.channel,
-        segment.indices[0] if rows.shape_of(segment.channel) else None,
+        segment.indices[index] if rows.shape_of(segment.channel) else None,
         first.values,
         title=_TITLES[first.topic.partition("/")[0]],
         topic=first.topic,
         explains=NOT_FOLLOWED if first.topic in ("dead/command", "dead/all") else (),
+        evidence=shown,
     )
+
+
+def _proof(
+    rows: Excerpt, survey: Survey, flaw: _Flaw, column: int
+) -> tuple[int, list[evidence.Exhibit]]:
+    """Returns which of a segment's numbers shows its flaw best, and what to hold that against."""
+    segment, term = flaw.segment, flaw.segment.term
+    values = np.nan_to_num(segment.values)
+    if flaw.topic == "world_position":
+        means = values.mean(axis=0)
+        index = int(means.std(axis=0).argmax())
+        title = f"Each env's mean of {segment.channel}[{segment.indices[index]}]"
+        return index, [evidence.Spread(title, (evidence.Group("all", rows.envs, means[:, index]),))]
+    # A number that is clipped, noisy or too large is among the largest.
+    index = int(np.abs(values[:, column]).mean(axis=0).argmax())
+    if flaw.missing is not None:
+        name, parts, held, _ = flaw.missing
+        part = int(np.nan_to_num(held[:, column]).std(axis=0).argmax())
+        index = part if len(parts) == len(segment.indices) else index
+    elif term and (same := [q for q in survey.quantities if q.name == term.quantity]):
+        name, parts, held = same[0][:3]
+        meant = [each.part for each in term.components if each.index == segment.indices[index]]
+        if not meant or meant[0] not in parts:
+            return index, []
+        part = list(parts).index(meant[0])
+    else:
+        return index, []
+    lines = {
+        f"{segment.channel}[{segment.indices[index]}]": segment.values[:, column, index].copy(),
+        f"{name}[{parts[part]}]": held[:, column, part].copy(),
+    }
+    title, steps = "The input against the real value", range(rows.steps[0], rows.steps[-1] + 1)
+    return index, [evidence.Lines(title, int(rows.envs[column]), steps, lines)]

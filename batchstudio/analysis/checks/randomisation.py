@@ -1,5 +1,6 @@
 """Finds a randomiser that compounds or misses a twin, and envs that share their random numbers."""
 
+import dataclasses
 import itertools
 from collections.abc import Hashable, Iterator
 
@@ -7,12 +8,13 @@ import mujoco
 import numpy as np
 
 from batchstudio.analysis import randomised, skeleton
+from batchstudio.analysis.checks import evidence
 from batchstudio.analysis.checks.registry import FAULT, WARNING, Finding, check
 from batchstudio.analysis.measures import reading
 from batchstudio.analysis.randomised import Parameter
 from batchstudio.analysis.wording import counted, joined
 from batchstudio.history.base_history import BaseHistory
-from batchstudio.history.model.models import Models, nominal_field
+from batchstudio.history.model.models import nominal_field
 from batchstudio.history.schema import channels, labels
 
 _KIND = "randomisation"
@@ -28,7 +30,7 @@ _COPIED_SHARE = 0.2
 _SEED_ADVICE = "Give each env its own seed, or split the random key for each env."
 
 
-@check(title="A randomiser compounds", overlay="trail", order=19, clips="some")
+@check(title="A randomiser compounds", order=19, clips="some")
 def compounding(history: BaseHistory) -> Iterator[Finding]:
     """Yields each field whose new value at a reset depends on the one before."""
     models = history.store.origin.models
@@ -51,7 +53,7 @@ def compounding(history: BaseHistory) -> Iterator[Finding]:
         pairs = (each.values.astype(float).reshape(2, -1) for each in drawn)
         memory = [_memory(before, after, env, chance) for before, after in pairs]
         if drifting := list(itertools.compress(drawn, memory)):
-            yield _compounds(models, drifting, np.median(list(filter(None, memory))), env, step)
+            yield _compounds(history, drifting, np.median(list(filter(None, memory))), env, step)
 
 
 def _memory(before: np.ndarray, after: np.ndarray, envs: np.ndarray, chance: float) -> float:
@@ -76,13 +78,13 @@ def _memory(before: np.ndarray, after: np.ndarray, envs: np.ndarray, chance: flo
 
 
 def _compounds(
-    models: Models,
+    history: BaseHistory,
     drifting: list[Parameter],
     correlation: float,
     envs: np.ndarray,
     steps: np.ndarray,
 ) -> Finding:
-    first = drifting[0]
+    first, models = drifting[0], history.store.origin.models
     values = first.values[len(envs) :]
     nominal = float(nominal_field(models.nominal, first.field)[first.where])
     worst = int(np.abs(values - nominal).argmax())
@@ -95,13 +97,32 @@ def _compounds(
     )
     numbers = {"correlation": correlation, "resets": len(envs), "value": values[worst]}
     place, topic = (envs[worst], steps[worst]), f"compounds/{first.field}"
-    return Finding(_KIND, FAULT, text, *place, values=numbers, topic=topic, explains=["cause"])
+    span = history.steps[evidence.rows_around(history, steps[worst] - history.steps.start)]
+    course = models.fields_of(np.full(len(span), envs[worst]), span)[first.field][:, *first.where]
+    line = {first.name: course.astype(float)}
+    moments = (("at the last step", history.steps[-1]), ("at the first step", history.steps[0]))
+    groups = tuple(_group(history, name, first.field, first.where, at) for name, at in moments)
+    shown = [
+        evidence.Lines(f"The {first.name}", int(envs[worst]), span, line, {"nominal": nominal}),
+        evidence.Spread(f"Each env's {first.name}", groups),
+    ]
+    found = Finding(_KIND, FAULT, text, *place, values=numbers, topic=topic, explains=["cause"])
+    return dataclasses.replace(found, evidence=shown)
+
+
+def _group(
+    history: BaseHistory, name: str, field: str, where: tuple[int, ...], step: int
+) -> evidence.Group:
+    """Returns one number of each env's model at a step."""
+    envs = history.store.env_ids
+    values = history.store.origin.models.fields_of(envs, step)[field][:, *where]
+    return evidence.Group(name, envs, values.astype(float))
 
 
 @check(title="A twin is not randomised", order=35, clips="some")
 def missed_twin(history: BaseHistory) -> Iterator[Finding]:
     """Yields each field that is drawn for some of a robot's like parts, and not for the others."""
-    models = history.store.origin.models
+    models, last = history.store.origin.models, history.steps[-1]
     for drawn in randomised.every_draw(models, np.asarray(history.env_ids)):
         field, varied = drawn[0].field, {each.where for each in drawn}
         # A motor that fails now and then need not have failed on both sides.
@@ -125,7 +146,13 @@ def missed_twin(history: BaseHistory) -> Iterator[Finding]:
                 "randomiser writes to, and that a second write does not drop the first."
             )
             values = {"value": value, "low": low, "high": high}
-            yield Finding(_KIND, WARNING, text, values=values, topic=f"missed_twin/{field}")
+            groups = tuple(
+                _group(history, labels.parameter(models.nominal, field, at), field, at, last)
+                for at in (where, twin.where)
+            )
+            shown = evidence.Spread("The two twins in each env", groups)
+            topic = f"missed_twin/{field}"
+            yield Finding(_KIND, WARNING, text, values=values, topic=topic, evidence=[shown])
 
 
 def _shapes(model: mujoco.MjModel, kind: str) -> list[Hashable]:
@@ -180,7 +207,7 @@ def identical_envs(history: BaseHistory) -> Iterator[Finding]:
     if history.num_envs < 2 or history.store.is_branch:
         return
     groups = _copies(history)
-    copied = sum(map(len, groups))
+    copied, shown = sum(map(len, groups)), [_of_copies(history, each) for each in groups[:1]]
     if len(groups) == 1 and copied == history.num_envs:
         text = (
             f"All {history.num_envs:,} envs are identical: they have the same state and action in "
@@ -193,7 +220,8 @@ def identical_envs(history: BaseHistory) -> Iterator[Finding]:
             f"{len(groups):,}. Envs {first} and {second}, for example, have the same state and "
             f"action in every step. {_SEED_ADVICE}"
         )
-    elif history.num_envs >= _MIN_ENVS and (shared := list(_shared_draws(history))):
+    elif history.num_envs >= _MIN_ENVS and (shared := dict(_shared_draws(history))):
+        shown = list(shared.values())
         text = (
             f"All {history.num_envs:,} envs get identical random numbers, for {joined(shared)}. "
             f"{_SEED_ADVICE}"
@@ -204,9 +232,18 @@ def identical_envs(history: BaseHistory) -> Iterator[Finding]:
         {"envs": history.num_envs},
         ["observation/dead/command", "command/never_given"],
     )
-    yield Finding(
-        _KIND, WARNING, text, None, None, "qpos", None, values, topic="identical", explains=symptoms
-    )
+    found = Finding(_KIND, WARNING, text, None, None, "qpos", None, values, topic="identical")
+    yield dataclasses.replace(found, explains=symptoms, evidence=shown)
+
+
+def _of_copies(history: BaseHistory, group: np.ndarray, channel: str = "qpos") -> evidence.Exhibit:
+    """Returns the liveliest number of a channel in a few envs, whose lines lie on one another."""
+    values = reading.floats(history, channel, group[:_MIN_ENVS])
+    index = int(np.nan_to_num(values[:, 0]).std(axis=0).argmax())
+    envs = history.store.env_ids[group[:_MIN_ENVS]]
+    lines = {f"env {env}": values[:, at, index] for at, env in enumerate(envs)}
+    name = reading.label(channel, reading.component(history, channel, index))
+    return evidence.lines(history, -1, group[0], f"{name} in {len(envs)} envs", lines)
 
 
 def _copies(history: BaseHistory) -> list[np.ndarray]:
@@ -235,10 +272,12 @@ def _is_grid(history: BaseHistory) -> bool:
     return has_command and not _looks_random(reading.floats(history, "command")).any()
 
 
-def _shared_draws(history: BaseHistory) -> Iterator[str]:
-    """Yields the words for each thing that looks drawn at random, and is the same in all envs."""
+def _shared_draws(history: BaseHistory) -> Iterator[tuple[str, evidence.Exhibit]]:
+    """Yields the words and the proof for what looks drawn at random, and is alike in all envs."""
+    everyone = np.arange(history.num_envs)
     if _share_starts(history):
-        yield "the states in which their episodes begin"
+        starts = _of_copies(history, everyone, channels.RESET_QPOS)
+        yield "the states in which their episodes begin", starts
     for name in ("command", channels.COMMAND_GOAL):
         if reading.width(history, name) and len(history.steps) > 1:
             command = reading.floats(history, name)[1:]
@@ -249,7 +288,7 @@ def _shared_draws(history: BaseHistory) -> Iterator[str]:
             is_common = (command[..., None, :] == drawn[: 2 * _MIN_ENVS]).all(axis=3).any(axis=0)
             is_random = _looks_random(drawn[: 2 * _MIN_ENVS]).sum(axis=1) >= 2
             if is_held and is_random.any() and np.median(is_common.mean(axis=0)[is_random]) > 0.75:
-                yield "their commands"
+                yield "their commands", _of_copies(history, everyone, name)
                 break
     models = history.store.origin.models
     for field, values in models.fields_of(history.env_ids).items():
@@ -262,7 +301,10 @@ def _shared_draws(history: BaseHistory) -> Iterator[str]:
             is_random = is_new & np.all([_looks_random(each) for each in forms], axis=0)
             if is_random.any() and not field.endswith(("quat", "inertia")):
                 where = tuple(np.argwhere(is_random)[0].tolist())
-                yield f"the {labels.parameter(models.nominal, field, where)} ({own[where]:.4g})"
+                name = labels.parameter(models.nominal, field, where)
+                group = _group(history, "all", field, where, history.steps[-1])
+                shown = evidence.Spread(f"Each env's {name}", (group,))
+                yield f"the {name} ({own[where]:.4g})", shown
 
 
 def _share_starts(history: BaseHistory) -> bool:

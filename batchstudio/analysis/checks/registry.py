@@ -14,6 +14,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.analysis import progress
+from batchstudio.analysis.checks.evidence import Exhibit
 from batchstudio.base import validation
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.runs.run_folder import INCIDENT
@@ -44,6 +45,7 @@ class Finding:
             same kind and topic are of the same fault, in whatever clip or run they are.
         explains: Its symptoms, each as a kind or as the start of a `key`. If it is a fault or a
             warning, then it takes the place of those findings.
+        evidence: What a built-in check has computed for the window to draw, beside `channel`.
         key: Its kind and its topic, as in `reward/wrong_sign/slip`.
     """
 
@@ -60,9 +62,12 @@ class Finding:
     overlay: str | None = None
     topic: str | None = None
     explains: Sequence[str] = dataclasses.field(default=(), compare=False)
+    # It is no field, so that `dataclasses.asdict` stays fit for JSON. `replace` still keeps it.
+    evidence: dataclasses.InitVar[Sequence[Exhibit]] = ()
     key: str = dataclasses.field(init=False)
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, evidence: Sequence[Exhibit]) -> None:
+        object.__setattr__(self, "evidence", tuple(evidence))
         for name in ("kind", "severity", "text", "channel", "title", "overlay", "topic"):
             value, is_needed = getattr(self, name), name in ("kind", "severity", "text")
             if not (isinstance(value, str) and value) and (is_needed or value is not None):
@@ -79,6 +84,11 @@ class Finding:
             raise errors.Error(f"A finding's explains must be a list of kinds, not {symptoms!r}.")
         object.__setattr__(self, "explains", list(symptoms))
         object.__setattr__(self, "key", "/".join(filter(None, [self.kind, self.topic])))
+
+    @property
+    def exhibits(self) -> tuple[Exhibit, ...]:
+        """What was given as `evidence`."""
+        return vars(self)["evidence"]
 
     @property
     def is_left_out(self) -> bool:

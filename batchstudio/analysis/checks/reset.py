@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from batchstudio.analysis import numerics, skeleton
+from batchstudio.analysis.checks import evidence
 from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, check
 from batchstudio.analysis.checks.termination import AT_ONCE, ENDED_EARLY, TIGHT_LIMIT
 from batchstudio.analysis.measures import boundaries, overlaps, reading
@@ -123,7 +124,7 @@ def _inside(history: BaseHistory, starts: Poses, is_suspect: bool) -> Finding | 
     )
 
 
-@check(title="Starts in the air", plot="qpos", overlay="trail", order=20.2, clips="some")
+@check(title="Starts in the air", plot="qpos", overlay="contacts", order=20.2, clips="some")
 def starts_in_the_air(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     """Yields a finding if an upright robot begins its episodes with a long fall."""
     scene, starts = overlaps.scene_of(history), _starts(history, env)
@@ -210,14 +211,21 @@ def starts_beyond_range(history: BaseHistory, env: int | None) -> Iterator[Findi
     lengths = boundaries.of(history).lengths()[starts.rows, starts.columns]
     is_meant = _are_as_modelled(history, starts)
     is_meant &= (lengths <= boundaries.at_once(history.dt)).mean() < 0.5
+    row, column = starts.rows[at[0]], starts.columns[at[0]]
+    position = history.read("qpos")[:, column, model.jnt_qposadr[joints[worst]]]
+    levels = {"at this start": angles[at], "upper stop": high[at], "lower stop": low[at]}
+    shown = evidence.lines(
+        history, row, column, f"The joint {name}", {"position": position}, levels
+    )
     yield Finding(
         "reset",
         NOTE if is_meant else WARNING,
         f"{text} {_AS_MODELLED}" if is_meant else text,
-        *reading.place(history, starts.rows[at[0]], starts.columns[at[0]]),
+        *reading.place(history, row, column),
         component=name,
         values={"value": angles[at], "low": low[at], "high": high[at], "joints": others + 1},
         topic="beyond_range",
+        evidence=[shown],
         explains=(ENDED_EARLY,),
     )
 

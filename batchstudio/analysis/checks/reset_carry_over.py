@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchstudio.analysis import numerics
-from batchstudio.analysis.checks import not_finite
+from batchstudio.analysis.checks import evidence, not_finite
 from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, check
 from batchstudio.analysis.checks.termination import AT_ONCE, ENDED_EARLY
 from batchstudio.analysis.measures import boundaries, reading
@@ -120,7 +120,8 @@ def outlives_reset(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     own = np.flatnonzero(reading.is_asked(history, env)[resets.columns])
     if not len(own):
         return
-    place = reading.place(history, resets.rows[own[0]] + 1, resets.columns[own[0]])
+    at = resets.rows[own[0]] + 1, resets.columns[own[0]]
+    place = reading.place(history, *at)
     origin = history.store.origin
     for topic, channel, correlations, advice in _carried(history, resets, ordinary):
         index, others = int(correlations.argmax()), int((correlations > 0).sum()) - 1
@@ -148,6 +149,7 @@ def outlives_reset(history: BaseHistory, env: int | None) -> Iterator[Finding]:
             component,
             values | {"components": others + 1},
             topic=f"outlives/{topic}",
+            evidence=[evidence.episode_ages(history, *at)],
             explains=(AT_ONCE, ENDED_EARLY, "cause") if topic == "velocity" else (),
         )
 

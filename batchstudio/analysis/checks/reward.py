@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from batchstudio.analysis import progress, skeleton
+from batchstudio.analysis.checks import evidence
 from batchstudio.analysis.checks.registry import (
     FAULT,
     NOTE,
@@ -136,8 +137,12 @@ class _TypicalLedger:
         term: Term,
         values: dict[str, float],
         explains: Sequence[str] = (),
+        undesired: str = "",
     ) -> Finding:
-        """Returns a finding at a row in which a term is large, but not at its most extreme."""
+        """Returns a finding at a row in which a term is large, but not at its most extreme.
+
+        `undesired` is the quantity that the term pays for, if there is one.
+        """
         sizes = np.where(self.is_known, np.abs(self.values[term]), -1).ravel()
         rows = np.flatnonzero(sizes > 0 if sizes.max() > 0 else sizes == 0)
         chosen = rows[np.argsort(sizes[rows], kind="stable")[len(rows) * 9 // 10]]
@@ -146,7 +151,27 @@ class _TypicalLedger:
         values = values if term.weight is None else values | {"weight": term.weight}
         channel = "reward" if topic == "clipped" else term.channel
         finding = Finding("reward", severity, text, *place, channel, None, values, topic=topic)
-        return dataclasses.replace(finding, title=_TITLES[topic.split("/")[0]], explains=explains)
+        shown = [
+            evidence.lines(self.history, row, self.positions[column], *each)
+            for each in self._proof(topic, term, int(column), undesired)
+        ]
+        title = _TITLES[topic.split("/")[0]]
+        return dataclasses.replace(finding, title=title, explains=explains, evidence=shown)
+
+    def _proof(
+        self, topic: str, term: Term, column: int, undesired: str
+    ) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
+        """Yields the titles and the lines that show a finding in one env."""
+        own = self.values[term][:, column]
+        total = np.sum([each[:, column] for each in self.values.values()], axis=0)
+        if undesired:
+            yield f"How much {undesired}", {"size": self.undesired[undesired][:, column]}
+        elif topic == "clipped":
+            reward = self.read("reward")[:, column]
+            values = {"reward": reward, "sum of the terms": total, f"term {term.name}": own}
+            yield "The reward against its terms", values
+        elif not topic.startswith("wrong_sign"):
+            yield "The term against the rest", {term.name: own, "all other terms": total - own}
 
     @functools.cached_property
     def means(self) -> dict[Term, float]:
@@ -253,7 +278,8 @@ def _wrong_sign(batch: _TypicalLedger, term: Term) -> Finding | None:
     symptoms = [f"reward/swamps/{term.name}"]
     symptoms += ["reward/clipped", "reward/quitting_pays"] if charges else []
     severity = FAULT if is_seen and correlations[what] > _CLOSE else WARNING
-    return batch.finding(severity, f"wrong_sign/{term.name}", text, term, numbers, symptoms)
+    topic = f"wrong_sign/{term.name}"
+    return batch.finding(severity, topic, text, term, numbers, symptoms, what if is_seen else "")
 
 
 def _needed_correlations(term: Term) -> dict[str, float]:

@@ -1,11 +1,13 @@
 """Finds a policy that learns to end its episodes sooner, since their return then is higher."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from batchstudio.analysis import progress
+from batchstudio.analysis.checks import evidence
 from batchstudio.analysis.checks.registry import (
     NOTE,
     WARNING,
@@ -66,7 +68,8 @@ def quitting_pays(run: LoggedRun) -> Iterator[Finding]:
         return
     since = f"From {progress.when(index, before.steps[-1])} to "
     since += progress.when(index, after.steps[-1])
-    yield _finding(stretches, pair, since, reason, trend.terms)
+    finding = _finding(stretches, pair, since, reason, trend.terms)
+    yield dataclasses.replace(finding, channel=EPISODE_LENGTH)
 
 
 @check(title=_TITLE, order=50, clips="some")
@@ -96,7 +99,16 @@ def quitting_pays_in_rows(history: BaseHistory) -> Iterator[Finding]:
         return
     terms = {t.name: v[late, typical].mean() for t, v in ledger.ledger_of(history).values.items()}
     since = f"From step {pair[0].steps[-1]:,} to step {pair[1].steps[-1]:,}"
-    yield _finding(stretches, pair, since, reason, terms)
+
+    def ended(name: str, stretch: _EndedEpisodes, values: np.ndarray) -> evidence.Group:
+        rows, columns = np.nonzero(has_ended & np.isin(steps, stretch.steps)[:, None])
+        return evidence.Group(name, history.store.env_ids[typical[columns]], values[rows, columns])
+
+    shown = [
+        evidence.Spread(title, (ended("later", pair[1], values), ended("before", pair[0], values)))
+        for title, values in (("Each episode's steps", length), ("Each episode's return", total))
+    ]
+    yield dataclasses.replace(_finding(stretches, pair, since, reason, terms), evidence=shown)
 
 
 def _of_points(index: RunIndex) -> list[_EndedEpisodes]:

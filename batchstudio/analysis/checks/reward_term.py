@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from batchstudio.analysis.checks import evidence
 from batchstudio.analysis.checks.registry import NOTE, Finding, check
 from batchstudio.analysis.wording import counted
 from batchstudio.history import measures
@@ -46,7 +47,10 @@ def reward_term(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         )
         topic = name.removeprefix(channels.REWARD_TERMS)
         values = {"envs": count, "mean": low, "others": others, "share": share}
-        yield Finding("reward_term", NOTE, text, example, step, name, None, values, topic=topic)
+        title, group = f"Each env's mean of the term {topic}", "those with the lowest reward"
+        shown = evidence.against_others(title, rows.envs, mean, worst, group)
+        place = example, step, name, None
+        yield Finding("reward_term", NOTE, text, *place, values, topic=topic, evidence=[shown])
 
 
 class EnvMeans:

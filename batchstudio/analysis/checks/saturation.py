@@ -1,12 +1,13 @@
 """Finds action scales that cannot work, and servos that are stuck at their force limit."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import mujoco
 import numpy as np
 
 from batchstudio.analysis import numerics, skeleton
+from batchstudio.analysis.checks import evidence
 from batchstudio.analysis.checks.command import POOR_BEHAVIOUR
 from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING, Finding, check
 from batchstudio.analysis.meaning import actions
@@ -100,7 +101,7 @@ def _targets_outside(history: BaseHistory, drives: Drives) -> Finding | None:
             f"{values['action']:.3g}. Look at the policy's standard deviation, and clip or "
             "penalise the actions."
         )
-        return _finding(history, drives.inputs[worst], _LARGE_ACTIONS, WARNING, text, values)
+        return _finding(history, drives, worst, _LARGE_ACTIONS, WARNING, text, values)
     text = f"The action scale is too large: {text}"
     if np.isfinite(scale):
         values["scale"] = scale
@@ -112,7 +113,7 @@ def _targets_outside(history: BaseHistory, drives: Drives) -> Finding | None:
         "range or less, and check its units."
     )
     severity = FAULT if mean >= _SURELY_OUTSIDE else WARNING
-    return _finding(history, drives.inputs[worst], _TOO_LARGE, severity, text, values)
+    return _finding(history, drives, worst, _TOO_LARGE, severity, text, values)
 
 
 def _forces_clipped(history: BaseHistory, drives: Drives) -> Finding | None:
@@ -142,7 +143,7 @@ def _forces_clipped(history: BaseHistory, drives: Drives) -> Finding | None:
         f"limit of {limit[worst]:.3g} {drives.force_unit(worst)}. Lower the scale"
         f"{gains and ' or the stiffness'} by that factor, or check the limit."
     )
-    return _finding(history, drives.inputs[worst], _TOO_LARGE, WARNING, text, values)
+    return _finding(history, drives, worst, _TOO_LARGE, WARNING, text, values, evidence.force)
 
 
 def _clipped_by_script(history: BaseHistory, drives: Drives) -> Finding | None:
@@ -166,20 +167,28 @@ def _clipped_by_script(history: BaseHistory, drives: Drives) -> Finding | None:
         f"{values['clipped']:.0%} of the steps, on a side that hardly depends on the action. Its "
         "gains are too high for the force limit or the timestep. Lower them, and check their units."
     )
-    worst = drives.inputs[np.argmax(clipped * found)]
-    return _finding(history, worst, _TOO_LARGE, WARNING, text, values)
+    worst = int(np.argmax(clipped * found))
+    return _finding(history, drives, worst, _TOO_LARGE, WARNING, text, values, evidence.force)
 
 
 def _finding(
-    history: BaseHistory, ctrl: int, topic: str, severity: str, text: str, values: dict[str, float]
+    history: BaseHistory,
+    drives: Drives,
+    drive: int,
+    topic: str,
+    severity: str,
+    text: str,
+    values: dict[str, float],
+    shows: Callable[[BaseHistory, Drives, int, int, int], evidence.Lines] = evidence.position,
 ) -> Finding:
     """Returns a finding about what all envs are given, which one typical env's `ctrl` shows."""
-    place = reading.place(history, -1, history.store.typical[0])
-    component = reading.component(history, "ctrl", ctrl)
+    column = history.store.typical[0]
+    place, shown = reading.place(history, -1, column), shows(history, drives, -1, column, drive)
+    component = reading.component(history, "ctrl", drives.inputs[drive])
     symptoms = POOR_BEHAVIOUR if topic == _TOO_SMALL else _OF_WILD_ACTIONS
     finding = Finding("saturation", severity, text, *place, "ctrl", component, values, topic=topic)
     title = "Large actions" if topic == _LARGE_ACTIONS else None
-    return dataclasses.replace(finding, title=title, explains=symptoms)
+    return dataclasses.replace(finding, title=title, explains=symptoms, evidence=[shown])
 
 
 def _controls(drives: Drives, control: str) -> np.ndarray:
@@ -235,7 +244,8 @@ def _too_small(history: BaseHistory, drives: Drives) -> Finding | None:
             f"scale to {usual}, and check that it is not applied twice."
         )
     severity = FAULT if is_general and np.median(ratio[found]) < 0.2 else WARNING
-    return _finding(history, drives.inputs[worst], _TOO_SMALL, severity, text, values)
+    shows = evidence.force if is_motor[worst] else evidence.position
+    return _finding(history, drives, worst, _TOO_SMALL, severity, text, values, shows)
 
 
 def _without_effect(history: BaseHistory, drives: Drives, action: np.ndarray) -> Finding | None:
@@ -261,7 +271,18 @@ def _without_effect(history: BaseHistory, drives: Drives, action: np.ndarray) ->
         "never applied."
     )
     severity, values = FAULT if found.all() else WARNING, {"scale": 0.0, "joints": found.sum()}
-    return _finding(history, drives.inputs[found.argmax()], _TOO_SMALL, severity, text, values)
+    return _finding(
+        history, drives, int(found.argmax()), _TOO_SMALL, severity, text, values, _action_and_ctrl
+    )
+
+
+def _action_and_ctrl(
+    history: BaseHistory, drives: Drives, row: int, column: int, drive: int
+) -> evidence.Lines:
+    """Returns what a drive is given, in a model that has an action for each actuator."""
+    places = {"ctrl": drives.inputs[drive], "action": drives.actuators[drive]}
+    values = {name: reading.floats(history, name)[:, column, at] for name, at in places.items()}
+    return evidence.lines(history, row, column, f"What {drives.names[drive]} is given", values)
 
 
 @check(title="At a force limit", plot="saturation", overlay="joints", order=60, clips="some")
@@ -327,6 +348,7 @@ def saturation(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         component=name,
         values={"share": shares[column, drive], "other_envs": others},
         topic="stuck",
+        evidence=[evidence.force(history, drives, first, column, drive)],
     )
 
 

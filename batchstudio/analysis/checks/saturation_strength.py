@@ -6,6 +6,7 @@ import mujoco
 import numpy as np
 
 from batchstudio.analysis import skeleton
+from batchstudio.analysis.checks import evidence
 from batchstudio.analysis.checks.command import POOR_BEHAVIOUR
 from batchstudio.analysis.checks.registry import FAULT, WARNING, Finding, check
 from batchstudio.analysis.measures import reading
@@ -64,6 +65,7 @@ def strength(history: BaseHistory, env: int | None) -> Iterator[Finding]:
             "the steps. Check the limit against the real motor's, with its gear, and the masses."
         )
         place = "saturation", labels.name_of(drives.model, "actuator", drives.actuators[drive])
+        shown = evidence.force(history, drives, -1, column, drive)
     elif worst := _worst(history, drives, sag / _MAX_SAG, env):
         column, drive, subject = worst
         topic, excess = "weak_gains", sag[column, drive] / _MAX_SAG
@@ -78,6 +80,7 @@ def strength(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         )
         address = drives.model.jnt_qposadr[drives.joints[drive]]
         place = "qpos", reading.component(history, "qpos", address)
+        shown = evidence.position(history, drives, -1, column, drive)
     else:
         return
     yield Finding(
@@ -89,6 +92,7 @@ def strength(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         values | {"load": abs(load[drive])},
         topic=topic,
         explains=_SYMPTOMS,
+        evidence=[shown],
     )
 
 

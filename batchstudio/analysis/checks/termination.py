@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from batchstudio.analysis import skeleton
+from batchstudio.analysis.checks import evidence
 from batchstudio.analysis.checks.registry import (
     FAULT,
     NOTE,
@@ -41,6 +42,8 @@ _TIGHT_DEGREES, _TIGHT_HEIGHT = 20, 0.15
 # Whatever is dropped from one height lands in the same step, but not a second later.
 _MIN_LIMIT_SECONDS = 1.0
 _MIN_ENVS_AT_LIMIT = 4
+# A fall takes about this long.
+_LEAD_SECONDS = 1.0
 _TIME_OUT_ADVICE = (
     "The learner then takes the last state for worthless, although nothing went wrong in it."
 )
@@ -93,6 +96,7 @@ def ends_at_once(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         channel,
         values=values,
         topic="at_once",
+        evidence=[evidence.episode_ages(history, row, column)],
         explains=_SYMPTOMS if share >= _NEARLY_ALL else (ENDED_EARLY,),
     )
 
@@ -129,9 +133,11 @@ def tight_limit(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         f"{overlaps.scene_of(history).body_name(base.body)} {what}. It has not fallen by then, and "
         "cannot take a step within that limit. Widen the limit, and check its units."
     )
-    place = reading.place(history, *np.argwhere(where)[0])
+    at = _best_seen(history, where)
     values = {"length": length, "limit": limit}
-    found = Finding("termination", WARNING, text, *place, channel, values=values)
+    shown = _poses(history, *at)[:: -1 if "tilts" in what else 1]
+    place = reading.place(history, *at)
+    found = Finding("termination", WARNING, text, *place, channel, values=values, evidence=shown)
     yield dataclasses.replace(found, topic="tight_limit", explains=(ENDED_EARLY,))
 
 
@@ -154,11 +160,16 @@ def time_out(history: BaseHistory, env: int | None) -> Iterator[Finding]:
         return
     reason, _, where = _commonest_reason(history, at_limit)
     if env is None or (where := where & reading.is_judged(history, env)).any():
-        place = reading.place(history, *np.argwhere(where)[0])
-        yield _same_length(history, length, reason, *place)
+        found = _same_length(
+            history, length, reason, *reading.place(history, *_best_seen(history, where))
+        )
+        rows, columns = np.nonzero(ends.failed)
+        lengths = evidence.Group("done", history.store.env_ids[columns], ends.age[rows, columns])
+        shown = evidence.Spread("The steps of each episode that was not truncated", (lengths,))
+        yield dataclasses.replace(found, evidence=[shown])
 
 
-@check(of="run", order=30)
+@check(of="run", plot=EPISODE_LENGTH, order=30)
 def endings_of_run(run: LoggedRun) -> Iterator[Finding]:
     """Yields what the curves and the settings show, since a clip may lack an episode's end."""
     index = run.reader.read()
@@ -193,14 +204,16 @@ def endings_of_run(run: LoggedRun) -> Iterator[Finding]:
 def termination(history: BaseHistory, env: int | None) -> list[Finding]:
     """Returns a note that counts the episodes by their reasons, if the task has ended any."""
     rows = Region.typical(history.store) if env is None else Region.of(history.store, env)
-    counts = episodes.count_endings(rows)
-    if not counts.first_early:
+    failed = boundaries.of(history).failed & reading.is_judged(history, env)
+    if not failed.any():
         return []
+    counts = episodes.count_endings(rows)
     among = counted(len(rows.positions), "env")
     if env is None and len(history.store.sample):
         among += " drawn at random"
-    reason = max(counts.first_early, key=counts.reasons.__getitem__)
-    env, step, channel = counts.first_early[reason]
+    _, channel, where = boundaries.commonest_reason(history, failed)
+    at = _best_seen(history, where)
+    env, step = reading.place(history, *at)
     ended = counted(counts.ended, "episode")
     what = f"{ended} ended: {episodes.reasons_text(counts.reasons)}"
     if list(counts.reasons) == [channels.BY_THE_TASK]:
@@ -210,9 +223,34 @@ def termination(history: BaseHistory, env: int | None) -> list[Finding]:
     )
     values = {"envs": len(rows.positions), "episodes": counts.ended}
     values |= {f"episodes/{name}": count for name, count in counts.reasons.items()}
-    return [
-        Finding("termination", NOTE, text, env, step, channel, None, values, topic="ended_early")
-    ]
+    found = Finding("termination", NOTE, text, env, step, channel, None, values)
+    return [dataclasses.replace(found, topic="ended_early", evidence=_poses(history, *at))]
+
+
+def _best_seen(history: BaseHistory, endings: np.ndarray) -> tuple[int, int]:
+    """Returns the row and the column of the first ending that has enough of its episode before it.
+
+    If none has, it is the one that has most.
+    """
+    before = np.minimum(boundaries.of(history).age, np.arange(len(endings))[:, None])
+    scores = np.where(endings, np.minimum(before, _LEAD_SECONDS / history.dt), -1)
+    row, column = np.unravel_index(scores.argmax(), scores.shape)
+    return int(row), int(column)
+
+
+def _poses(history: BaseHistory, row: int, column: int) -> list[evidence.Lines]:
+    """Returns the height and the tilt of the robot's base, if it has one that can fall."""
+    if (base := _base(history)) is None:
+        return []
+    scene, qpos = overlaps.scene_of(history), reading.floats(history, "qpos", np.array([column]))
+    name, qpos = scene.body_name(base.body), qpos[:, 0]
+    with np.errstate(all="ignore"):
+        tilts = skeleton.tilts(scene.model, base.joint, qpos)
+    shown = {
+        f"The height of {name}, in m": {"height": qpos[:, base.address + 2]},
+        f"The tilt of {name}, in degrees": {"tilt": tilts},
+    }
+    return [evidence.lines(history, row, column, *each) for each in shown.items()]
 
 
 def _short_time_limit(history: BaseHistory, asked: np.ndarray) -> Finding | None:

@@ -43,6 +43,8 @@ class Foot:
         sliding: The share of its way that it slides along the ground.
         friction: The coefficient of its contacts with the ground. It is NaN if it has none.
         window: The index of a window in which it behaves as it usually does.
+        heights: `[windows, samples]`, the height of its lowest point in the world.
+        slips: The same of `slip`. It is NaN where the foot does not touch.
     """
 
     name: str
@@ -53,6 +55,8 @@ class Foot:
     sliding: float
     friction: float
     window: int
+    heights: np.ndarray = dataclasses.field(compare=False, repr=False)
+    slips: np.ndarray = dataclasses.field(compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,11 +68,13 @@ class Gait:
         feet: The feet. A robot on wheels has none.
         others: For the name of any other body that touches, the median share of the time, and the
             index of the window in which it touches most.
+        stride: The steps from one sample to the next.
     """
 
     windows: motion.Windows
     feet: list[Foot]
     others: dict[str, tuple[float, int]]
+    stride: int = 1
 
 
 class _Limb(NamedTuple):
@@ -116,7 +122,7 @@ def gait(history: BaseHistory, windows: motion.Windows) -> Gait | None:
     for body in np.unique(bodies[bodies >= 0]).tolist():
         shares = _touches(samples, bodies == body).mean(axis=1)
         others[labels.name_of(model, "body", body)] = float(np.median(shares)), int(shares.argmax())
-    return Gait(windows, feet if len(samples.geom) else [], others)
+    return Gait(windows, feet if len(samples.geom) else [], others, stride)
 
 
 @anatomy.per_model
@@ -260,6 +266,8 @@ def _foot(limb: _Limb, geoms: np.ndarray, samples: _Samples, seconds: float) -> 
         sliding=float(np.median(sliding)),
         friction=float(np.median(samples.friction[is_own])) if is_own.any() else np.nan,
         window=int(unusualness.argmin()),
+        heights=bottoms,
+        slips=slides / seconds,
     )
 
 

@@ -117,8 +117,9 @@ class Windows:
         return self.where(spread(np.arange(len(self)), count))
 
     def place(self, history: BaseHistory, index: int) -> tuple[int, int]:
-        """Returns the env and the first step of one window."""
-        return int(history.store.env_ids[self.positions[index]]), int(self.starts[index])
+        """Returns the env and the middle step of one window."""
+        env = int(history.store.env_ids[self.positions[index]])
+        return env, int(self.starts[index]) + self.length // 2
 
     @property
     def is_moving(self) -> np.ndarray:
@@ -153,10 +154,7 @@ def steady_windows(history: BaseHistory) -> Windows | None:
     offsets = spread(np.arange(length + 1), _POSES_PER_WINDOW)
     at = firsts[:, None] + offsets, columns[:, None]
     places, rotations = _base_poses(model, base, reading.typical(history, "qpos")[at])
-    midway = (rotations[:, 1:] + rotations[:, :-1]) / 2
-    travel = np.einsum("wkij,wki->wj", midway, np.diff(places, axis=1))
-    turns = np.einsum("wkji,wkjl->wkil", rotations[:, :-1], rotations[:, 1:])
-    travel[:, 2] = skeleton.euler_angles(turns)[..., 2].sum(axis=1)
+    travel = _travel(places, rotations).sum(axis=1)
     seconds = length * history.dt
     windows = Windows(
         base,
@@ -170,6 +168,26 @@ def steady_windows(history: BaseHistory) -> Windows | None:
     )
     is_upright = (rotations[..., 2, 2] > _UPRIGHT).all(axis=1)
     return windows.where(is_upright) if is_upright.any() else None
+
+
+def velocities(history: BaseHistory, base: Base, column: int, rows: slice) -> np.ndarray:
+    """Returns `[rows, 3]`, one env's velocity along `AXES` since the row before, or else NaN."""
+    qpos = reading.floats(history, "qpos", np.array([column]))[rows, 0]
+    places, rotations = _base_poses(history.store.origin.models.nominal, base, qpos[None])
+    found = np.full((len(qpos), 3), np.nan)
+    with np.errstate(all="ignore"):
+        found[1:] = _travel(places, rotations)[0] / history.dt
+    found[1:][~boundaries.of(history).is_continued[:, column][rows.start : rows.stop - 1]] = np.nan
+    return found
+
+
+def _travel(places: np.ndarray, rotations: np.ndarray) -> np.ndarray:
+    """Returns `[windows, poses - 1, 3]`, the way along `AXES` from each pose to the next."""
+    midway = (rotations[:, 1:] + rotations[:, :-1]) / 2
+    travel = np.einsum("wkij,wki->wkj", midway, np.diff(places, axis=1))
+    turns = np.einsum("wkji,wkjl->wkil", rotations[:, :-1], rotations[:, 1:])
+    travel[..., 2] = skeleton.euler_angles(turns)[..., 2]
+    return travel
 
 
 def _is_steady(history: BaseHistory, base: Base, command: np.ndarray) -> np.ndarray:

@@ -1,34 +1,28 @@
 """The Plots panel: the channels of the selected env against the percentiles of the batch."""
 
-import dataclasses
-
 import numpy as np
 
-from batchstudio import errors
-from batchstudio.analysis.ghost_store import GhostStore
-from batchstudio.history import measures, search
-from batchstudio.history.derived import Reading, find
+from batchstudio.analysis.checks.registry import Finding
+from batchstudio.history import search
 from batchstudio.history.measures import Measure
 from batchstudio.history.schema.channels import DIFFERENCE, GHOST
-from batchstudio.history.store import Query, Store
-from batchstudio.link.live_clips import BandsQuery
-from batchstudio.link.trainer_controls import Availability, order
 from batchstudio.viewer.jobs import BackgroundQuery
+from batchstudio.viewer.panels import evidence_view, run_chart
 from batchstudio.viewer.panels.channel_picker import NORM, ChannelPicker, is_offered
-from batchstudio.viewer.panels.chart import COLOURS, Chart, Curves, Series
+from batchstudio.viewer.panels.chart import COLOURS, Chart, Curves
+from batchstudio.viewer.panels.legend import Legend
+from batchstudio.viewer.panels.plot_curves import (
+    GROUPS,
+    MAX_SERIES,
+    CurveFetcher,
+    derived_curves,
+    group_measures,
+    plotted_steps,
+)
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.controls import Controls
 from batchstudio.viewer.ui.widgets import Picture, Widgets
 from batchstudio.viewer.ui.workspace import Picked
-
-TERMS, METRICS = "(reward terms)", "(all metrics)"
-GROUPS = {TERMS: "metrics/reward/", METRICS: "metrics/"}
-"""The plots of several channels, and what the names of those begin with."""
-
-_PERCENTILES = (5, 50, 95)
-_MAX_STEPS, _MAX_SERIES = 600, 48
-# While a batch runs, a plot's lines keep their order and colours for this many steps.
-_STEPS_IN_ORDER = 150
 
 _MIN_IMAGE_SIDE = 8
 _IMAGE_DEPTHS = (1, 3, 4)
@@ -59,6 +53,7 @@ class Plot:
         self.is_large = self.is_removed = False
         self.pixels: np.ndarray | None = None
         self._chart = Chart(controls.store.origin.dt)
+        self._legend, self._legend_of = Legend(self._chart), ""
         self._picture = Picture(controls.upload_image)
         self._image_bytes: list[bytes] = []
 
@@ -71,24 +66,30 @@ class Plot:
         field = self._controls.store.layout.fields.get(self.picker.channel)
         return field is not None and is_image(field.shape)
 
-    def draw(self, ui: Widgets, key: str, curves: Curves | None) -> None:
+    def draw(self, ui: Widgets, key: str, curves: Curves | None, num_lines: int) -> None:
+        """Draws it. Until the curves come, it leaves room for `num_lines` in the legend."""
         self._draw_header(ui, key)
+        if self._legend_of != self.picker.channel:
+            self._legend, self._legend_of = Legend(self._chart), self.picker.channel
         if self.is_large:
             self._draw_large(ui, key, curves)
         elif self.is_image:
             self._draw_image(ui, _IMAGE_EMS)
         else:
             self._draw_chart(ui, key, curves, _CHART_EMS)
-            self._draw_legend(ui, curves)
+            self._legend.draw(ui, key, curves, self._controls.report.step, num_lines)
 
     def _draw_header(self, ui: Widgets, key: str) -> None:
         picker, room = self.picker, ui.room / ui.em - 2 * (_BUTTON_EMS + 0.45)
-        picker.draw_channel(ui, key, room * 0.45 if picker.is_vector else room)
+        whole = "picture" if self._holds_image else NORM
+        part = whole if picker.component is None else picker.name
+        # Each drop-down gets room for its text, and for an arrow that is as wide as four letters.
+        share = (len(picker.channel) + 4) / (len(picker.channel) + len(part) + 8)
+        share = min(max(share, 0.35), 0.65) if picker.is_vector else 1.0
+        picker.draw_channel(ui, key, room * share)
         if picker.is_vector:
             ui.same_line()
-            picker.draw_component(
-                ui, key, room * 0.55 - 0.4, "picture" if self._holds_image else NORM
-            )
+            picker.draw_component(ui, key, room * (1 - share) - 0.4, whole)
         ui.same_line()
         label = f"{widgets.ENLARGE}###{key}large"
         self.is_large ^= ui.button(
@@ -115,40 +116,13 @@ class Plot:
                     self._draw_chart(ui, key, curves, height)
                 ui.same_line()
                 with ui.column("legend", 0):
-                    self._draw_legend(ui, curves)
+                    self._legend.draw(ui, key, curves, self._controls.report.step, 1)
         imgui.End()
 
     def _draw_chart(self, ui: Widgets, key: str, curves: Curves | None, height: float) -> None:
         step = self._chart.draw(ui, f"{key}chart", curves, self._controls.report.step, height)
         if step is not None:
             self._controls.seek(step)
-
-    def _draw_legend(self, ui: Widgets, curves: Curves | None) -> None:
-        """Lists the lines, with their values under the mouse or else at the cursor."""
-        if curves is None:
-            return
-        index = self._chart.hovered
-        if index is None:
-            index = self._controls.report.step - curves.steps.start
-        index = min(max(index, 0), len(curves.steps) - 1)
-        # A line and its ghost share a row.
-        rows: dict[str, list[Series]] = {}
-        for each in curves.series:
-            rows.setdefault(each.ghost_of or each.name, []).append(each)
-        has_dashes = any(each.ghost_of for each in curves.series)
-        if has_dashes:
-            ui.text("Dashed: the ghost", widgets.MUTED)
-            ui.hint("own / ghost")
-        for name, lines in rows.items():
-            values = {bool(each.ghost_of): widgets.number(each.values[index]) for each in lines}
-            own, ghost = values.get(False, "none"), values.get(True, "none")
-            room = ui.room - (9.5 if has_dashes else 4.5) * ui.em
-            ui.text(ui.fitted(name, room), lines[0].colour)
-            if len(curves.series) > 1 and ui.imgui.IsItemHovered():
-                self._chart.emphasised = name
-            ui.hint(f"{own} / {ghost}" if has_dashes else own)
-        for note in curves.notes:
-            ui.note(note)
 
     def _draw_image(self, ui: Widgets, max_height: float) -> None:
         controls = self._controls
@@ -175,19 +149,29 @@ class Plot:
         ui.picture(self._picture.showing(self.pixels), scale * width, scale * height)
 
 
+# Each plot with what it measures, and the name of its line.
+_Wanted = list[tuple[Plot, list[Measure], str]]
+
+
 class PlotsPanel:
     """The Plots panel. It fetches rows only while it is visible.
 
     Attributes:
         query: Fetches the curves of the recorded channels.
         derived_query: Computes those of the derived channels, which may take long.
+        finding: The finding whose evidence is at the top, if any.
+        exhibits: The views of what its check has computed.
     """
 
     def __init__(self, controls: Controls) -> None:
         self._controls = controls
         store = controls.store
-        groups = {name: _group_measures(store, name) for name in GROUPS}
+        groups = {name: group_measures(store, name) for name in GROUPS}
         self._groups = {name: members for name, members in groups.items() if members}
+        self._group_sizes = {
+            name: min(len({each.channel.removeprefix(GHOST) for each in members}), MAX_SERIES)
+            for name, members in self._groups.items()
+        }
         kept = controls.workspace.plots or []
         usable = [each for each in kept if each.channel in self._groups or is_offered(store, each)]
         # These are kept for the history that has them, as after a branch.
@@ -200,22 +184,40 @@ class PlotsPanel:
             self.add(*picked)
         self.query: BackgroundQuery[dict[Plot, Curves]] = BackgroundQuery(rest=0.15)
         self.derived_query: BackgroundQuery[dict[Plot, Curves]] = BackgroundQuery(rest=0.5)
+        self.finding: Finding | None = None
+        self.exhibits: list[evidence_view.LinesView | evidence_view.SpreadView] = []
         self._of_finding: Plot | None = None
+        self._scrolls_up = self._is_on_strip = False
+        self._wanted: list[_Wanted] = [[], []]
+        self._wanted_key: object = None
+        self._band = self._band_envs()
 
     def add(self, channel: str, component: str | int | None = None) -> Plot:
         picker = ChannelPicker(self._controls.store, channel, component, list(self._groups))
         self.plots.append(Plot(self._controls, picker))
         return self.plots[-1]
 
-    def show_first(self, channel: str, component: str | int | None) -> None:
-        """Puts a finding's plot at the top, in place of the last finding's."""
+    def show_first(
+        self, channel: str | None, component: str | int | None, finding: Finding | None = None
+    ) -> None:
+        """Puts a finding's evidence and its plot at the top, in place of the last finding's."""
         self.plots = [plot for plot in self.plots if plot is not self._of_finding]
-        self._of_finding = self.add(channel, component)
-        self.plots.insert(0, self.plots.pop())
+        self.finding, self._of_finding, self._scrolls_up = finding, None, True
+        exhibits, strip = finding.exhibits if finding else (), self._controls.run
+        curves = () if strip is None else run_chart.names_of(strip.index)
+        self._is_on_strip = finding is not None and finding.channel in curves
+        self.exhibits = [evidence_view.view_of(self._controls, each) for each in exhibits]
+        if channel is not None:
+            self._of_finding = self.add(channel, component)
+            self.plots.insert(0, self.plots.pop())
 
     def draw(self, ui: Widgets) -> None:
-        controls, band = self._controls, self._band_envs()
-        found = self._poll(self.query, None) | self._poll(self.derived_query, band)
+        controls = self._controls
+        self.plots = [plot for plot in self.plots if not plot.is_removed]
+        found = self._poll()
+        if self._scrolls_up:
+            self._scrolls_up = False
+            ui.imgui.SetScrollY(0.0)
         ui.text(f"Env {controls.selected_env}", COLOURS[0])
         if controls.num_envs > 1:
             ui.same_line()
@@ -223,14 +225,18 @@ class PlotsPanel:
             whose = "sample" if len(controls.store.sample) else whose
             ui.text(f"and the {whose}'s 5 to 95%", widgets.MUTED)
         widgets.progress_bar(ui, "plots", self.derived_query)
-        self.plots = [plot for plot in self.plots if not plot.is_removed]
+        first = self.plots[:1] if self._of_finding in self.plots else []
+        if self.finding is not None:
+            self._draw_evidence(ui, self.finding, has_plot=bool(first))
         for index, plot in enumerate(self.plots):
-            plot.draw(ui, f"plot{index}", found.get(plot))
-            if plot in found and plot.picker.is_derived and len(band) < controls.num_envs:
-                ui.text(f"The band is of {len(band)} envs.", widgets.MUTED)
-        ui.error(self.query.problem or self.derived_query.problem)
+            if index == len(first) and self.finding is not None:
+                ui.heading("Other plots")
+            plot.draw(ui, f"plot{index}", found.get(plot), self._num_lines(plot.picker))
+            if plot.picker.is_derived and len(self._band) < controls.num_envs:
+                ui.text(f"The band is of {len(self._band)} envs.", widgets.MUTED)
         if ui.button(f"{widgets.ADD} Add a plot", enabled=len(self.plots) < _MAX_PLOTS):
             self.add("qpos", 0)
+        ui.error(self.query.problem or self.derived_query.problem)
 
     def close(self) -> None:
         self.query.close()
@@ -254,184 +260,65 @@ class PlotsPanel:
         envs = np.arange(self._controls.num_envs) if readable is None else readable
         return envs[:: -(-len(envs) // _MAX_BAND_ENVS)]
 
-    def _poll(
-        self, query: BackgroundQuery[dict[Plot, Curves]], band: np.ndarray | None
-    ) -> dict[Plot, Curves]:
-        """Returns the curves of the derived channels if `band` is given, or else of the others."""
-        store = self._controls.store
-        position, cursor = self._controls.selected, self._controls.report.step
-        plots = [plot for plot in self.plots if plot.picker.is_derived == (band is not None)]
-        plots = [plot for plot in plots if not plot.is_image]
-        wanted = [(plot, self._measures(plot.picker), plot.picker.name) for plot in plots]
+    def _draw_evidence(self, ui: Widgets, finding: Finding, has_plot: bool) -> None:
+        is_closed = ui.button(f"{widgets.REMOVE}###evidence", "Remove its plots", width=_BUTTON_EMS)
+        ui.same_line()
+        title = f"{finding.severity.capitalize()}: {finding.title or finding.kind}"
+        ui.text(title, evidence_view.SEVERITY_COLOURS[finding.severity], wrap=True)
+        for index, view in enumerate(self.exhibits):
+            view.draw(ui, f"exhibit{index}")
+        if not (self.exhibits or has_plot):
+            ui.note("The run's strip has its curve." if self._is_on_strip else "No plot shows it.")
+        if is_closed:
+            self.show_first(None, None)
 
-        def job() -> dict[Plot, Curves]:
+    def _num_lines(self, picker: ChannelPicker) -> int:
+        """Returns how many rows a plot's legend has at least."""
+        return self._group_sizes.get(picker.channel, 1)
+
+    def _poll(self) -> dict[Plot, Curves]:
+        """Returns the curves that have come, and asks for those that are out of date."""
+        controls, store = self._controls, self._controls.store
+        picks = [(plot, plot.picker.channel, plot.picker.name) for plot in self.plots]
+        if self._wanted_key != picks:
+            self._wanted_key, self._wanted = picks, [[], []]
+            for plot in (each for each in self.plots if not each.is_image):
+                entry = plot, self._measures(plot.picker), plot.picker.name
+                self._wanted[plot.picker.is_derived].append(entry)
+        (recorded, derived), position, cursor = (
+            self._wanted,
+            controls.selected,
+            controls.report.step,
+        )
+        if derived and controls.trainer is not None:
+            self._band = self._band_envs()
+        band = self._band
+
+        def of_recorded() -> dict[Plot, Curves]:
             return {
                 plot: plot.fetcher.curves(store, own, name, position, cursor)
-                if band is None
-                else _derived_curves(store, own[0], name, position, cursor, band)
-                for plot, own, name in wanted
+                for plot, own, name in recorded
             }
 
-        moment = store.revision, _plotted_steps(store, "", cursor)
-        query.poll((position, wanted), job, moment if plots else None)
-        return query.result_for((position, wanted)) or {}
+        def of_derived() -> dict[Plot, Curves]:
+            return {
+                plot: derived_curves(store, own[0], name, position, cursor, band)
+                for plot, own, name in derived
+            }
+
+        moment, found = (store.revision, plotted_steps(store, "", cursor)), {}
+        for query, wanted, job in (
+            (self.query, recorded, of_recorded),
+            (self.derived_query, derived, of_derived),
+        ):
+            query.poll((position, wanted), job, moment if wanted else None)
+            found |= query.result_for((position, wanted)) or {}
+        return found
 
     def _measures(self, picker: ChannelPicker) -> list[Measure]:
         if picker.channel in self._groups:
             return self._groups[picker.channel]
         return [search.measure_of(self._controls.store, picker.channel, picker.component)]
-
-
-class CurveFetcher:
-    """Fetches the curves of recorded channels, for one plot."""
-
-    def __init__(self) -> None:
-        # The percentiles from the last fetch: their cache key, their steps and their values.
-        self._bands: tuple[object, range, np.ndarray] = None, range(0), np.zeros((0, 3))
-        self._order: tuple[object, list[str]] = None, []
-
-    def curves(
-        self, store: Store, wanted: list[Measure], name: str, position: int, cursor: int
-    ) -> Curves:
-        """Fetches one env's values and, for a single measure, the batch's percentiles.
-
-        Percentiles are cached, so only those of new steps are requested.
-        """
-        # A trainer's clip has the env's rows, but percentiles only if they were ordered in time.
-        has_bands = (
-            len(wanted) == 1
-            and len(store.env_ids) > 1
-            and order(store, BandsQuery(wanted[0], _PERCENTILES)) is Availability.READY
-        )
-        store.warm(Query.BANDS, *(each.channel for each in wanted))
-        with store.one_moment():
-            steps = _plotted_steps(store, wanted[0].channel, cursor)
-            key = store.revision, wanted
-            requests = {
-                m.channel: store.request(np.asarray(steps), np.array([position]), m.channel)
-                for m in wanted
-            }
-            cached_key, cached_steps, bands = self._bands
-            if cached_key == key and steps.start in cached_steps:
-                bands = bands[steps.start - cached_steps.start :]
-            else:
-                bands = bands[:0]
-            new_steps = np.asarray(steps[len(bands) :])
-            new_bands = None
-            if len(new_steps) and has_bands:
-                new_bands = store.bands(wanted[0], new_steps, _PERCENTILES)
-        values = [
-            measures.values(each, lambda channel: requests[channel].result())[:, 0]
-            for each in wanted
-        ]
-        if name in GROUPS:
-            lines = dict(zip((each.channel for each in wanted), values, strict=True))
-            order_key = key, position, steps.stop // _STEPS_IN_ORDER
-            curves = self._of_group(store, GROUPS[name], steps, lines, order_key)
-        else:
-            curves = _of_one(store, wanted[0], name, steps, position, values[0])
-        if not has_bands:
-            return curves
-        bands = np.concatenate([bands, new_bands.result()]) if new_bands else bands[: len(steps)]
-        self._bands = key, steps, bands
-        return dataclasses.replace(curves, bands=bands)
-
-    def _of_group(
-        self, store: Store, start: str, steps: range, lines: dict[str, np.ndarray], key: object
-    ) -> Curves:
-        """Gives each channel a colour, which the dashed line of its ghost shares."""
-        prefix = GHOST if _has_ghost(store) else ""
-        if self._order[0] != key:
-            # The largest come first, and the order changes only with the key.
-            values = np.array(list(lines.values()))
-            sizes = np.where(np.isfinite(values), np.abs(values), np.inf).mean(axis=1)
-            by_size = (
-                list(lines)[i].removeprefix(prefix) for i in np.argsort(-sizes, kind="stable")
-            )
-            self._order = key, list(dict.fromkeys(by_size))
-        series, notes, channels = [], [], self._order[1]
-        colours = [*COLOURS, *[widgets.MUTED] * _MAX_SERIES]
-        for channel, colour in zip(channels, colours[:_MAX_SERIES], strict=False):
-            name = channel.removeprefix(start)
-            if channel in lines:
-                series.append(Series(name, lines[channel], colour))
-            if prefix and prefix + channel in lines:
-                series.append(Series(f"{name} (ghost)", lines[prefix + channel], colour, name))
-            elif prefix:
-                notes.append(f"The ghost has no {name}.")
-        if len(channels) > _MAX_SERIES:
-            notes.append(f"The {len(channels) - _MAX_SERIES:,} smallest are left out.")
-        return Curves(steps, series, notes=notes)
-
-
-def _group_measures(store: Store, name: str) -> list[Measure]:
-    """Returns what one of `GROUPS` plots. In a comparison, that includes the ghost's channels."""
-    starts = GROUPS[name], *[GHOST + GROUPS[name]] * _has_ghost(store)
-    fields = store.layout.fields
-    return [Measure(each) for each in fields if each.startswith(starts) and not fields[each].shape]
-
-
-def _has_ghost(store: Store) -> bool:
-    """Returns whether the rows are those of a comparison, which may have been saved."""
-    return GHOST + "qpos" in store.layout.fields
-
-
-def _saved_ghost(store: Store, measure: Measure, steps: range, position: int) -> np.ndarray:
-    """Returns the ghost's values in a saved comparison, which lacks the ghost's model."""
-    channel = GHOST + measure.channel
-    if channel not in store.layout.fields:
-        raise errors.Error(f"The saved ghost has no {measure.channel}.")
-    if measure.component is not None:
-        # The ghost's components may be in another order, and their names are not saved.
-        raise errors.Error(f"Plot {channel} to see the ghost's.")
-    values = search.read(store, channel, np.asarray(steps), np.array([position]))
-    return measures.of_array(measure, values)[:, 0]
-
-
-def _of_one(
-    store: Store, measure: Measure, name: str, steps: range, position: int, values: np.ndarray
-) -> Curves:
-    """Returns the line of one measure, with the ghost's or else the reason why it has none."""
-    own = Series(name, values, COLOURS[0])
-    if not _has_ghost(store) or measure.channel.startswith((GHOST, DIFFERENCE)):
-        return Curves(steps, [own])
-    try:
-        if isinstance(store, GhostStore):
-            ghost = store.ghost_values(measure, steps, position)
-        else:
-            ghost = _saved_ghost(store, measure, steps, position)
-    except errors.Error as error:
-        return Curves(steps, [own], notes=[str(error)])
-    return Curves(steps, [own, Series("ghost", ghost, COLOURS[1])])
-
-
-def _derived_curves(
-    store: Store, measure: Measure, name: str, position: int, cursor: int, band: np.ndarray
-) -> Curves:
-    """Computes one env's values of a derived channel, and the percentiles of the envs `band`."""
-    positions = np.union1d(band, [position])
-    store.warm(Query.ROWS)
-    with store.one_moment():
-        steps = _plotted_steps(store, measure.channel, cursor)
-        reading = Reading(store, find(store, measure.channel), steps, positions)
-    values = np.concatenate([measures.of_array(measure, each) for _, each in reading.blocks()])
-    own = values[:, np.searchsorted(positions, position)]
-    curves = _of_one(store, measure, name, steps, position, own)
-    bands = measures.percentiles(values[:, np.isin(positions, band)], np.array(_PERCENTILES))
-    return dataclasses.replace(curves, bands=bands if len(band) > 1 else None)
-
-
-def _plotted_steps(store: Store, channel: str, cursor: int) -> range:
-    """Returns the steps to plot: all of them, or at most `_MAX_STEPS` around the cursor.
-
-    That range moves in jumps of a quarter of its length, rather than with every step.
-    """
-    steps = store.steps
-    if len(steps) > 1 and steps.start == 0 and search.undefined_in_row_0(store, channel):
-        steps = steps[1:]
-    leap = _MAX_STEPS // 4
-    stop = min(max((cursor // leap + 3) * leap, steps.start + _MAX_STEPS), steps.stop)
-    return range(max(stop - _MAX_STEPS, steps.start), stop)
 
 
 def is_image(shape: tuple[int, ...]) -> bool:

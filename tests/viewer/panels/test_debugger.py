@@ -10,7 +10,7 @@ from mujoco.studio.dear_imgui import dear_imgui as imgui
 
 import batchstudio as bs
 from batchstudio.link.trainer_controls import Mode
-from batchstudio.viewer.panels import heat_map, plots_panel
+from batchstudio.viewer.panels import heat_map, plot_curves
 from batchstudio.viewer.ui.workspace import Picked, Ranking
 from tests.support import trainers
 from tests.support.running import ROOT
@@ -76,7 +76,7 @@ def test_plots_follow_the_selected_env_and_keys_jump_between_marks(show, played)
     own, terms, _ = settled(window, panel.query).values()
     np.testing.assert_array_equal(own.series[0].values, reward[:, 31])
     np.testing.assert_allclose(own.bands, np.percentile(reward, [5, 50, 95], axis=1).T)
-    assert panel.plots[1].picker.channel == plots_panel.TERMS
+    assert panel.plots[1].picker.channel == plot_curves.TERMS
     assert [(each.name, each.values[12]) for each in terms.series] == [("calm", 3), ("up", -1.5)]
     for key, step in [("Period", 20), ("Comma", 5)]:
         window.key(getattr(imgui.Key, key))

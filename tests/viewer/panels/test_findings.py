@@ -47,14 +47,15 @@ def test_a_users_finding_needs_no_place_and_a_wrong_plot_or_overlay_is_said(show
     window = show(bs.from_arrays(MODEL, **healthy()))
     panel, controls = window.open_panel("findings"), window.controls
     window.until(lambda: panel.examined.is_complete)
-    problems = []
+    plots, problems, firsts = window.open_panel("plots"), [], []
     for finding in panel.examined.findings:
         panel.show(finding)
         problems.append(panel.problem)
         window.frame(5)
+        firsts.append((plots.plots[0].picker.channel, plots.plots[0].picker.component))
     window.until(lambda: (controls.selected, window.report.step) == (30, 40))
-    picker = window.open_panel("plots").plots[0].picker
-    assert (picker.channel, picker.component) == ("qvel", 2) and "trail" in controls.overlays.names
+    assert firsts == [("qvel", 2), ("reward", None), ("reward", None)]
+    assert "trail" in controls.overlays.names
     assert problems[0] == "" and "channel 'qpso'" in problems[1] and "overlay 'tail'" in problems[2]
 
 

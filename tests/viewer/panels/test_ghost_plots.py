@@ -6,7 +6,7 @@ import pytest
 
 import batchstudio as bs
 from batchstudio.api.source_factory import SourceFactory
-from batchstudio.viewer.panels import plots_panel
+from batchstudio.viewer.panels import plot_curves
 from tests.support import scenes
 
 BALL = """<mujoco><worldbody><geom name="floor" type="plane" size="1 1 1"/>
@@ -36,16 +36,16 @@ def test_the_plots_of_several_metrics_have_both_sides(show):
     first = resting(1, metrics={"reward": {"up": ROWS, "old": 2 * ROWS}, "speed": 3 * ROWS})
     second = resting(1, metrics={"reward": {"up": -ROWS, "new": 4 * ROWS}, "speed": 5 * ROWS})
     window = show(SourceFactory(first, second))
-    lines, notes = plotted(window, plots_panel.TERMS)
+    lines, notes = plotted(window, plot_curves.TERMS)
     factors = {"up": 1, "old": 2, "up (ghost)": -1, "new (ghost)": 4}
     assert lines == {name: (factor * ROWS).tolist() for name, factor in factors.items()}
     assert notes == ["The ghost has no old."]
-    lines, _ = plotted(window, plots_panel.METRICS)
+    lines, _ = plotted(window, plot_curves.METRICS)
     assert (lines["speed"][1], lines["speed (ghost)"][1], len(lines)) == (3, 5, 6)
     lines, notes = plotted(window, "metrics/reward/old")
     assert (len(lines), notes) == (1, ["The ghost has no metrics/reward/old."])
 
-    lines, notes = plotted(show(first), plots_panel.METRICS)
+    lines, notes = plotted(show(first), plot_curves.METRICS)
     assert (lines.keys(), notes) == ({"reward/up", "reward/old", "speed"}, [])
 
 
@@ -53,7 +53,7 @@ def test_a_saved_comparison_plots_its_ghost_or_says_why_not(show, tmp_path):
     first, second = (resting(1, metrics={"speed": k * ROWS}) for k in (3, 5))
     show(SourceFactory(first, second)).controls.history.save(tmp_path / "both.zarr")
     window = show(bs.open(tmp_path / "both.zarr"))
-    for channel in (plots_panel.METRICS, "metrics/speed"):
+    for channel in (plot_curves.METRICS, "metrics/speed"):
         lines, notes = plotted(window, channel)
         assert (list(lines.values()), notes) == ([(k * ROWS).tolist() for k in (3, 5)], [])
     assert plotted(window, "qpos", 0)[1] == ["Plot ghost/qpos to see the ghost's."]
